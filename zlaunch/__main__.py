@@ -1,0 +1,3 @@
+from zlaunch.cli import app
+
+app(prog_name="zlaunch")

@@ -1,0 +1,60 @@
+"""One rank's part of `zlaunch train`: load, train, export."""
+
+import json
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+
+from zlaunch.progress import Progress
+from zlaunch.run_folder import RunFolder
+from zlaunch.spec import Spec
+from zlaunch.tasks import TASKS
+from zlaunch.training.loop import Loop
+from zlaunch.training.records import Records
+from zlaunch.zero.session import Session
+
+
+def train_rank(run: RunFolder) -> None:
+    spec = Spec.model_validate(yaml.safe_load(run.spec.read_bytes()))
+    job = json.loads(run.job.read_bytes())
+    task = TASKS[spec.task](spec, job["inputs"], Progress())  # the launcher has shown its notes
+    if spec.train.gradient_checkpointing:
+        task.enable_checkpointing()
+
+    session = Session(run.accelerate_config, spec.launch, spec.train)
+    records = Records(run, session.rank)
+    records.stage("Loading the weights into partitions")
+    session.prepare(task.components)
+    figures = Loop(session, task, records).train(job["steps"])
+    records.emit("summary", **figures)
+
+    peaks: list[int] = []
+
+    def trained_weights() -> Iterator[tuple[str, torch.Tensor]]:
+        yield from session.trained_weights()
+        # The other ranks are free from here on, so verifying and merging may take longer than any timeout.
+        peaks.append(int(session.max(_peak_memory(session.device))))
+        session.close()
+
+    if session.rank == 0:
+        results = task.save(trained_weights(), run, _card_facts(spec, figures), records)
+        peak = max(*peaks, _peak_memory(session.device))
+        records.emit("summary", results=[asdict(result) for result in results], peak_memory_bytes=peak)
+    else:
+        deque(trained_weights(), maxlen=0)
+
+
+def _peak_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_reserved(device)
+    # Not getrusage, which counts what the launcher held when it started this process.
+    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
+
+
+def _card_facts(spec: Spec, figures: dict[str, Any]) -> dict[str, Any]:
+    return spec.model_dump(include={"task", "lora", "train"}, exclude_none=True) | {"outcome": figures}

@@ -1,0 +1,1 @@
+"""Files to examples to deterministic global batches. Nothing here knows of DeepSpeed."""

@@ -1,0 +1,202 @@
+"""The layouts of text datasets, recognised by their columns and brought to two forms: plain text and a chat."""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, get_args
+
+from zlaunch.errors import some_of
+from zlaunch.spec.schema import Column
+
+Row = dict[str, Any]
+Message = dict[str, Any]
+
+# In order of precedence: chat datasets often carry a `prompt` too, and alpaca a rendered `text`.
+LAYOUTS = {
+    "messages": {"messages"},
+    "ShareGPT": {"conversations"},
+    "prompt/completion": {"prompt", "completion"},
+    "alpaca": {"instruction", "output"},
+    "text": {"text"},
+}
+COLUMNS = set(get_args(Column))
+ROLES = {
+    "system": "system", "developer": "developer", "user": "user", "human": "user", "assistant": "assistant",
+    "gpt": "assistant", "model": "assistant", "function_call": "tool_call", "tool_call": "tool_call", "tool": "tool",
+    "observation": "tool", "tool_response": "tool",
+}  # fmt: skip
+
+
+class BadRow(Exception):
+    """What is wrong with a row, and the fix. The caller adds where it stands."""
+
+
+@dataclass
+class Plain:
+    prompt: str
+    completion: str
+
+
+@dataclass
+class Chat:
+    messages: list[Message]
+    answers: list[int]  # the turns that are trained on
+    tools: list[Row] | None
+
+
+class Columns:
+    """Brings a file's column names to the layouts' own, whatever their letter case."""
+
+    def __init__(self, renaming: Mapping[str, str]) -> None:
+        self._renaming = {_folded(theirs): ours for theirs, ours in renaming.items()}
+
+    def is_header(self, names: Iterable[str]) -> bool:
+        return _layout({self._ours(name) for name in names}) is not None
+
+    def select(self, row: Any) -> Row:
+        if not isinstance(row, dict):
+            raise BadRow(f'a row must be an object, such as {{"text": "..."}}, not {_shown(row)}.')
+        folded = {_folded(name): value for name, value in row.items()}
+        if len(folded) < len(row) and len([n for n in row if self._ours(n) in COLUMNS]) > len(folded.keys() & COLUMNS):
+            raise BadRow("two columns differ only in letter case or spaces. Keep one.")
+        if folded.get("images") or folded.get("image"):
+            raise BadRow("this row has images, and this version of zlaunch trains on text only. Remove them.")
+        mapped = {ours: folded[theirs] for theirs, ours in self._renaming.items() if theirs in folded}
+        others = {name: value for name, value in folded.items() if name in COLUMNS and name not in self._renaming}
+        # A renaming that makes a whole layout is the user's choice of it, whatever else the file has.
+        if chosen := _layout(mapped):
+            rivals = set().union(*LAYOUTS.values()) - LAYOUTS[chosen]
+            others = {name: value for name, value in others.items() if name not in rivals}
+        if not _layout(selected := others | mapped):
+            known = "; ".join(" + ".join(sorted(columns, reverse=True)) for columns in LAYOUTS.values())
+            raise BadRow(
+                f"its columns ({some_of(row, 10)}) make no known layout ({known}). "
+                "Add what it lacks, or map your columns with data.columns, as in {question: prompt}."
+            )
+        return selected
+
+    def _ours(self, name: str) -> str:
+        return self._renaming.get(_folded(name), _folded(name))
+
+
+def parse(row: Row) -> Plain | Chat:
+    match _layout(row):
+        case "text":
+            return Plain("", _text(row["text"], "text"))
+        case "prompt/completion" if not any(_holds_turns(row[name]) for name in ("prompt", "completion")):
+            system = _text(row["system"], "system") + "\n\n" if row.get("system") else ""
+            return Plain(system + _text(row["prompt"], "prompt"), _text(row["completion"], "completion"))
+        case "prompt/completion":
+            prompt = [turn | {"weight": 0} for turn in _turns(row, "prompt", "user")]
+            return _chat(row, prompt + _turns(row, "completion", "assistant"))
+        case "alpaca":
+            return _chat(row, _alpaca_turns(row))
+        case layout:
+            return _chat(row, _turns(row, "messages" if layout == "messages" else "conversations"))
+
+
+def _folded(name: str) -> str:
+    return name.strip().lower()
+
+
+def _layout(names: Iterable[str]) -> str | None:
+    return next((layout for layout, columns in LAYOUTS.items() if columns.issubset(names)), None)
+
+
+def _shown(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=repr)[:60]
+
+
+def _text(value: Any, name: str) -> str:
+    if type(value) is int:
+        return str(value)
+    if not isinstance(value, str):
+        raise BadRow(f"`{name}` must be text in quotes, not {_shown(value)}.")
+    return value
+
+
+def _decoded(value: Any, name: str) -> Any:
+    """Lists and objects come as JSON text from CSV files, and from datasets that keep their schema flat."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        raise BadRow(f"`{name}` must be a list or object, or JSON text of one, not {_shown(value)}.") from None
+
+
+def _objects(value: Any, name: str) -> list[Row]:
+    value = _decoded(value, name)
+    listed = [value] if isinstance(value, dict) else value
+    if not isinstance(listed, list) or not all(isinstance(item, dict) for item in listed):
+        raise BadRow(f"`{name}` must be a list of objects, not {_shown(value)}.")
+    return listed
+
+
+def _holds_turns(value: Any) -> bool:
+    return isinstance(value, list) or (isinstance(value, str) and value.startswith(('[{"role"', '[{"content"')))
+
+
+def _turns(row: Row, name: str, role_of_text: str | None = None) -> list[Message]:
+    if role_of_text and not _holds_turns(row[name]):
+        return [{"role": role_of_text, "content": _text(row[name], name)}]
+    return [_message(turn) for turn in _objects(row[name], name)]
+
+
+def _alpaca_turns(row: Row) -> list[Message]:
+    history = _decoded(row.get("history") or [], "history")
+    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        raise BadRow(f"`history` must be a list of [user, assistant] pairs, not {_shown(history)}.")
+    parts = [_text(row[name], name) for name in ("instruction", "input") if row.get(name) not in (None, "")]
+    return [
+        {"role": role, "content": _text(content, "history")}
+        for pair in (*history, ("\n".join(parts), _text(row["output"], "output")))
+        for role, content in zip(("user", "assistant"), pair, strict=True)
+    ]
+
+
+def _message(turn: Row) -> Message:
+    turn = {_folded(key): value for key, value in turn.items() if value is not None}
+    written_role = turn.pop("role", None) or turn.pop("from", None)
+    if not (role := ROLES.get(_folded(str(written_role)))):
+        raise BadRow(f"a turn's role must be system, user, assistant or tool, not {_shown(written_role)}.")
+    content = turn.pop("content", turn.pop("value", None))
+    if role == "tool_call":
+        role, content, turn["tool_calls"] = "assistant", None, content
+    if calls := turn.pop("tool_calls", None):
+        turn["tool_calls"] = [_tool_call(call) for call in _objects(calls, "tool_calls")]
+    elif content is None:
+        raise BadRow(f"a turn of the {role} has no `content`. Give it one.")
+    return turn | {"role": role, "content": "" if content is None else _content(content)}
+
+
+def _content(content: Any) -> str:
+    if not isinstance(content, list):
+        return _text(content, "content")
+    parts = _objects(content, "content")
+    if any(part.get("type") != "text" for part in parts):
+        raise BadRow("a turn has a part that is not text, and this version of zlaunch trains on text only. Remove it.")
+    return "".join(_text(part.get("text"), "text") for part in parts)
+
+
+def _function(entry: Row, name: str) -> Row:
+    function = entry.get("function", entry)
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise BadRow(f"each entry of `{name}` needs a function `name`, unlike {_shown(entry)}.")
+    return function
+
+
+def _tool_call(call: Row) -> Row:
+    function = _function(call, "tool_calls")
+    function = function | {"arguments": _decoded(function.get("arguments") or {}, "arguments")}
+    return {"type": "function"} | (call if "function" in call else {}) | {"function": function}
+
+
+def _chat(row: Row, turns: list[Message]) -> Chat:
+    if row.get("system") and not (turns and turns[0]["role"] == "system"):
+        turns = [{"role": "system", "content": _text(row["system"], "system")}, *turns]
+    answers = [
+        index
+        for index, turn in enumerate(turns)
+        if turn.pop("weight", 1) and turn["role"] == "assistant" and (turn["content"].strip() or "tool_calls" in turn)
+    ]
+    tools = [{"type": "function", "function": _function(t, "tools")} for t in _objects(row.get("tools") or [], "tools")]
+    return Chat(turns, answers, tools or None)

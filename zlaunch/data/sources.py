@@ -1,0 +1,99 @@
+"""From what the spec names (a file, a pattern, a folder or a hub dataset) to rows."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import datasets
+import xxhash
+from datasets.data_files import DataFilesDict, EmptyDatasetError, get_data_patterns
+
+from zlaunch.data.readers import IsHeader, Rows, read_file, without_nulls
+from zlaunch.errors import UsageError, some_of
+from zlaunch.spec import paths
+from zlaunch.spec.schema import DataSpec
+
+TRAIN_SPLIT = "train"
+
+
+@dataclass(frozen=True)
+class RowSource:
+    name: str
+    fingerprint: str  # of the content
+    rows: Callable[[IsHeader], Rows]
+
+
+def training_sources(data: DataSpec) -> list[RowSource]:
+    return [source for place in data.path for source in _sources(place, data.subset, data.split, "data.path")]
+
+
+def held_out_sources(data: DataSpec) -> list[RowSource]:
+    if not isinstance(data.eval, str):
+        return []
+    with_splits = [place for place in data.path if paths.is_hub_id(place) or Path(place).is_dir()]
+    if not with_splits or "/" in data.eval or any(path.is_file() for path in paths.matches(data.eval)):
+        return _sources(data.eval, None, None, "data.eval")
+    if data.eval == (data.split or TRAIN_SPLIT):
+        raise UsageError(f"the split {data.eval} is the one that trains. Hold out another.", "data.eval")
+    return [source for place in with_splits for source in _sources(place, data.subset, data.eval, "data.eval")]
+
+
+def file_digest(path: Path) -> str:
+    digest = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 20):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
+def _sources(place: str, subset: str | None, split: str | None, key: str) -> list[RowSource]:
+    folder = Path(place)
+    try:
+        if paths.is_hub_id(place) or (folder.is_dir() and (subset or _has_card(folder))):
+            return [_dataset(place, datasets.load_dataset(place, subset, split=split or TRAIN_SPLIT))]
+        if (folder / "state.json").exists() or (folder / "dataset_dict.json").exists():
+            saved = datasets.load_from_disk(place)
+            return [_dataset(place, saved if isinstance(saved, datasets.Dataset) else saved[_pick(saved, split)])]
+        files = _files_of_split(folder, split) if folder.is_dir() else paths.matches(place)
+        return [RowSource(str(file), file_digest(file), partial(read_file, file)) for file in files]
+    except (OSError, ValueError, RuntimeError, EmptyDatasetError, datasets.exceptions.DatasetsError) as error:
+        if paths.is_hub_id(place):
+            raise UsageError(
+                f"{place} is no file here, and can't be loaded from the Hugging Face Hub: {error} "
+                "Check the name, data.subset, data.split and the network; a private dataset needs HF_TOKEN.",
+                key,
+            ) from error
+        raise UsageError(f"{place} can't be read: {error}", key) from error
+
+
+def _has_card(folder: Path) -> bool:
+    """Whether this is a copy of a hub dataset, whose README says which files make which split."""
+    card = folder / "README.md"
+    return card.is_file() and b"\nconfigs:" in card.read_bytes()
+
+
+def _pick(splits: dict[str, object], split: str | None) -> str:
+    wanted = split or (next(iter(splits)) if len(splits) == 1 else TRAIN_SPLIT)
+    if wanted not in splits:
+        raise ValueError(f"it has no split {wanted}, only {some_of(splits)}.")
+    return wanted
+
+
+def _files_of_split(folder: Path, split: str | None) -> list[Path]:
+    """As on the hub, names such as train.jsonl and test/ make splits, so that test files are never trained on."""
+    base = str(folder.resolve())
+    splits = DataFilesDict.from_patterns(get_data_patterns(base), base)
+    found = sorted(folder / Path(file).relative_to(base) for file in splits[_pick(splits, split)])
+    tables = [file for file in found if file.suffix.lower() in paths.DATA_SUFFIXES]
+    # Beside other data, a .txt file is a note or a licence.
+    if not (files := [file for file in tables if file.suffix.lower() != ".txt"] or tables):
+        raise ValueError(f"it has no file that ends in one of {', '.join(paths.DATA_SUFFIXES)}.")
+    return files
+
+
+def _dataset(name: str, dataset: datasets.Dataset) -> RowSource:
+    def rows(_: IsHeader) -> Rows:
+        return ((f"{name}, row {number}", without_nulls(row)) for number, row in enumerate(dataset, 1))
+
+    return RowSource(name, dataset._fingerprint, rows)

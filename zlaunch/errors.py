@@ -1,0 +1,35 @@
+"""The errors that users see. Each says what happened, where, and what to do."""
+
+import signal
+from collections.abc import Iterable
+
+
+class ZlaunchError(Exception):
+    """The job failed."""
+
+    exit_status = 1
+
+
+class UsageError(ZlaunchError):
+    """The command, the spec or the data is wrong. `key` names the spec key at fault, so that its line can be shown."""
+
+    exit_status = 2
+
+    def __init__(self, message: str, key: str | None = None) -> None:
+        super().__init__(message)
+        self.key = key
+
+
+class Stopped(BaseException):
+    """A signal ended the job. Like KeyboardInterrupt, it passes the `except Exception` of libraries."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(f"Stopped by {signal.Signals(number).name}.")
+        self.exit_status = 128 + number
+
+
+def some_of(names: Iterable[str], most: int = 5) -> str:
+    """A list for a message, cut short where it is long."""
+    listed = list(names)
+    rest = f" and {len(listed) - most} more" if len(listed) > most else ""
+    return ", ".join(listed[:most]) + rest

@@ -1,0 +1,44 @@
+"""The environment variables of the ranks."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from accelerate.utils import check_cuda_p2p_ib_support
+
+# What another launcher or an accelerate config left behind would change the job.
+FOREIGN_PREFIXES = ("ACCELERATE_", "FSDP_", "PARALLELISM_CONFIG_", "TORCHELASTIC_", "PMI_", "OMPI_COMM_", "MV2_COMM_")
+
+
+def rank_environment(device: str, ranks: int) -> dict[str, str]:
+    defaults = {
+        "OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // ranks)),
+        "TOKENIZERS_PARALLELISM": "false",
+    }
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(FOREIGN_PREFIXES)}
+    fixed = {
+        "DS_ACCELERATOR": device,
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "HF_HUB_OFFLINE": "1",  # the launcher has fetched everything
+        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+        "PYTHONUNBUFFERED": "1",
+    }
+    if device == "cpu":
+        fixed["CUDA_VISIBLE_DEVICES"] = ""
+    elif not check_cuda_p2p_ib_support():  # accelerate insists on these for RTX 4000 cards
+        defaults |= {"NCCL_P2P_DISABLE": "1", "NCCL_IB_DISABLE": "1"}
+    return defaults | inherited | fixed
+
+
+@contextmanager
+def replaced_environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """The elastic launcher gives its own environment to the ranks, and takes no other."""
+    before = dict(os.environ)
+    os.environ.clear()
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)

@@ -1,0 +1,55 @@
+"""A rank's side of a job. It imports nothing heavy, so that a rank is tied to the launcher from its first moment."""
+
+import ctypes
+import faulthandler
+import os
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+from zlaunch.errors import ZlaunchError
+from zlaunch.run_folder import RunFolder, write_json
+
+RUN_VARIABLE = "ZLAUNCH_RUN"
+LAUNCHER_VARIABLE = "ZLAUNCH_LAUNCHER_PID"
+PR_SET_PDEATHSIG = 1
+
+
+def serve(work: Callable[[RunFolder], None]) -> NoReturn:
+    """Runs `work` with all output going to this rank's log, and leaves any error where the launcher looks."""
+    _die_with_launcher()
+    run, rank = RunFolder(Path(os.environ[RUN_VARIABLE])), int(os.environ["RANK"])
+    with run.rank_log(rank).open("a") as log:
+        os.dup2(log.fileno(), sys.stdout.fileno())
+        os.dup2(log.fileno(), sys.stderr.fileno())
+    faulthandler.enable()
+    status = 1
+    try:
+        work(run)
+        status = 0
+    except Exception as error:
+        explained = isinstance(error, ZlaunchError)
+        report = {
+            "time": time.time(),
+            "message": str(error) if explained else f"{type(error).__name__}: {error}",
+            "explained": explained,
+            "exit_status": getattr(error, "exit_status", 1),
+            "traceback": traceback.format_exc(),
+        }
+        write_json(run.rank_error(rank), report)
+        traceback.print_exc()
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        # An orderly exit could wait for ever on a collective that the other ranks have left.
+        os._exit(status)
+
+
+def _die_with_launcher() -> None:
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != int(os.environ[LAUNCHER_VARIABLE]):  # it died before the request was made
+        os._exit(1)

@@ -1,0 +1,1 @@
+"""Spec, shapes, data statistics and hardware to a `Plan`. Nothing here has side effects."""

@@ -1,0 +1,54 @@
+"""The ranks that a spec gets on this machine."""
+
+from dataclasses import dataclass
+
+import psutil
+import torch
+
+from zlaunch.errors import UsageError
+from zlaunch.spec import Spec
+
+CPU_RANKS = 2
+
+
+@dataclass(frozen=True)
+class Machine:
+    gpus: int
+    gpu_name: str
+    gpu_memory: int  # of the smallest
+    gpus_have_bf16: bool
+    host_memory: int
+
+    @classmethod
+    def detect(cls) -> "Machine":
+        gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+        return cls(
+            gpus=len(gpus),
+            gpu_name=gpus[0].name if gpus else "",
+            gpu_memory=min((gpu.total_memory for gpu in gpus), default=0),
+            gpus_have_bf16=all(gpu.major >= 8 for gpu in gpus),
+            host_memory=psutil.virtual_memory().total,
+        )
+
+    def resolve(self, spec: Spec) -> Spec:
+        """Fills in the device, the number of ranks and the precision."""
+        device, processes, precision = spec.launch.device, spec.launch.processes, spec.train.precision
+        if device == "auto":
+            device = "cuda" if self.gpus else "cpu"
+        if device == "cuda" and not self.gpus:
+            raise UsageError("PyTorch sees no GPU. Check nvidia-smi and that torch is a CUDA build.", "launch.device")
+        on_gpus = device == "cuda"
+        if processes == "auto":
+            processes = self.gpus if on_gpus else CPU_RANKS
+        if on_gpus and processes > self.gpus:
+            raise UsageError(f"{processes} ranks need a GPU each, and {self.gpus} are visible.", "launch.processes")
+        if precision == "auto":
+            precision = "fp32" if not on_gpus else "bf16" if self.gpus_have_bf16 else "fp16"
+        if precision == "bf16" and on_gpus and not self.gpus_have_bf16:
+            raise UsageError(f"a {self.gpu_name} has no bf16. Use fp16 or fp32.", "train.precision")
+        return spec.but(
+            launch=spec.launch.but(device=device, processes=processes), train=spec.train.but(precision=precision)
+        )
+
+    def memory_per_rank(self, spec: Spec) -> int:
+        return self.gpu_memory if spec.launch.device == "cuda" else self.host_memory // int(spec.launch.processes)

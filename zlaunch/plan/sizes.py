@@ -1,0 +1,38 @@
+"""The parameter counts of a job, from its unloaded models."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from torch import nn
+
+from zlaunch.weights.component import Component
+
+
+@dataclass(frozen=True)
+class Sizes:
+    parameters: int
+    trainable: int
+    largest_block: int
+    largest_tensor: int
+
+    @classmethod
+    def of(cls, components: Iterable[Component]) -> "Sizes":
+        components = list(components)
+        parameters = {parameter for component in components for parameter in component.module.parameters()}
+        blocks = [block for component in components for block in component.blocks()]
+        largest_tensor = max(parameter.numel() for parameter in parameters)
+        return cls(
+            parameters=_count(parameters),
+            trainable=_count(parameter for parameter in parameters if parameter.requires_grad),
+            largest_block=max((_count(block.parameters()) for block in blocks), default=largest_tensor),
+            largest_tensor=largest_tensor,
+        )
+
+    @property
+    def gathered(self) -> int:
+        """The most that is whole at once: the largest tensor, beside a block that runs and one that arrives."""
+        return self.largest_tensor + 2 * self.largest_block
+
+
+def _count(parameters: Iterable[nn.Parameter]) -> int:
+    return sum(parameter.numel() for parameter in parameters)

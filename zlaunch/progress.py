@@ -1,0 +1,14 @@
+"""How slow work tells the user what it is doing, without knowing of a screen."""
+
+
+class Progress:
+    """Says nothing. The launcher's screen and a rank's event log override it."""
+
+    def stage(self, text: str) -> None:
+        """A new piece of work begins."""
+
+    def advance(self, done: float, total: float) -> None:
+        """How far the current stage has come."""
+
+    def note(self, text: str) -> None:
+        """Something that the user should know."""

@@ -1,0 +1,51 @@
+"""What was derived from the spec, said before training starts."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from zlaunch.plan.hardware import Machine
+from zlaunch.plan.plan import Plan
+from zlaunch.screen.text import plural, rounded
+from zlaunch.spec import SpecFile
+from zlaunch.tasks.task import Task
+
+
+def derived_lines(spec_file: SpecFile, plan: Plan, task: Task, machine: Machine) -> dict[str, str]:
+    spec, sizes = plan.spec, plan.sizes
+    where = f"{machine.gpu_name} (NCCL)" if spec.launch.device == "cuda" else "the CPU (gloo)"
+    held_out = f", {len(task.held_out):,} held out" if task.held_out else ""
+    offload = {"none": "", "optimizer": ", optimizer offloaded", "all": ", optimizer and parameters offloaded"}
+    return {
+        "Model": f"{spec.model.path}, {rounded(sizes.parameters)} parameters",
+        "Trains": f"{f'a LoRA of rank {spec.lora.rank}' if spec.lora else 'in full'}: "
+        f"{sizes.trainable:,} parameters ({sizes.trainable / sizes.parameters:.2%})",
+        "Data": f"{plural(len(task.examples), 'row')} with {int(task.examples.targets.sum()):,} trained {task.unit}"
+        + held_out,
+        "Ranks": f"{plan.ranks} on {where}, ZeRO-3, {spec.train.precision}{offload[spec.zero.offload]}",
+        "Batch": f"{plural(spec.train.batch_size, 'row')} a step: {plural(plan.ranks, 'rank')} x "
+        f"{plural(plan.accumulation, 'micro-batch', 'es')} of up to {plural(plan.micro_batch_size, 'row')}",
+        "Steps": f"{plan.steps:,} ({plan.steps_per_epoch:,} an epoch)",
+        "Defaults": " ".join(_defaults(spec_file, plan)),
+    }
+
+
+def plan_notes(plan: Plan, task: Task) -> Iterator[str]:
+    train = plan.spec.train
+    if min(train.batch_size, len(task.examples)) < plan.ranks:
+        yield f"A step has fewer rows than the {plan.ranks} ranks, so some idle. Raise train.batch_size."
+    if train.warmup_steps >= plan.steps:
+        yield f"The run ends before its {train.warmup_steps} warm-up steps do, below the full learning rate."
+
+
+def _defaults(spec_file: SpecFile, plan: Plan) -> Iterator[str]:
+    """Each value that zlaunch chose, as the override that would set it."""
+    given = spec_file.spec.model_dump()
+    for section, values in plan.spec.model_dump(exclude_none=True).items():
+        for name, value in values.items() if isinstance(values, dict) else ():
+            chosen = not spec_file.sets(f"{section}.{name}") or given[section][name] == "auto"
+            if chosen and name != "path" and value != [] and not isinstance(value, dict):
+                yield f"{section}.{name}={_as_typed(value)}"
+
+
+def _as_typed(value: Any) -> str:
+    return ",".join(value) if isinstance(value, list) else str(value).lower()

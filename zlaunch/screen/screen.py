@@ -1,0 +1,134 @@
+"""A run's progress: a live bar on a terminal, and plain lines anywhere else."""
+
+import statistics
+import textwrap
+import time
+from collections import deque
+from contextlib import suppress
+from typing import Any, Self, TextIO
+
+from rich.console import Console
+from rich.progress import BarColumn, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.progress import Progress as Bars
+from rich.text import Text
+
+from zlaunch.progress import Progress
+from zlaunch.screen.text import duration, printable, rounded
+
+LABEL_WIDTH = 10
+PLAIN_LINE_SECONDS = 30  # when piped, a long run prints a step this often; metrics.jsonl has them all
+PLAIN_LINES = 100
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """`zlaunch train | head` must not cost the run."""
+        self.quiet = True
+
+
+class Screen(Progress):
+    def __init__(self, out: TextIO) -> None:
+        self._live = out.isatty()
+        self._console = _Console(file=out, force_terminal=self._live, soft_wrap=True, highlight=False)
+        self._bars = Bars(
+            SpinnerColumn(),
+            TextColumn("{task.description}", markup=False),
+            BarColumn(bar_width=20),
+            TextColumn("{task.fields[detail]}", markup=False),
+            TimeElapsedColumn(),
+            console=self._console,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+            disable=not self._live,
+        )
+        self._bar = self._bars.add_task("", total=None, detail="")
+        self._recent: deque[dict[str, Any]] = deque(maxlen=20)
+        self._last_line = 0.0
+
+    def __enter__(self) -> Self:
+        if self._live:
+            self._bars.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._live:
+            with suppress(OSError):  # the terminal is gone
+                self._bars.stop()
+
+    def stage(self, text: str) -> None:
+        self._bars.remove_task(self._bar)
+        self._bar = self._bars.add_task(printable(text), total=None, detail="")
+        if not self._live:
+            self._print(f"{text} ...")
+
+    def advance(self, done: float, total: float) -> None:
+        detail = f"{done / max(total, 1):.0%}"
+        self._bars.update(self._bar, completed=done, total=total, detail=detail)
+        if not self._live and time.monotonic() - self._last_line > PLAIN_LINE_SECONDS:
+            self._print(detail)
+
+    def note(self, text: str) -> None:
+        self._print(f"Note: {text}", "yellow")
+
+    def begin(self, derived: dict[str, str], steps: int, unit: str) -> None:
+        self._steps, self._unit = steps, unit
+        self._print("")
+        for label, text in derived.items():
+            lines = textwrap.wrap(text, max(40, self._console.width - LABEL_WIDTH), break_long_words=False)
+            self._print(label.ljust(LABEL_WIDTH) + f"\n{' ' * LABEL_WIDTH}".join(lines), "dim" * (label == "Defaults"))
+        self._print("")
+
+    def show(self, event: dict[str, Any]) -> None:
+        match event:
+            case {"event": "stage", "text": text}:
+                self.stage(text)
+            case {"event": "note", "text": text}:
+                self.note(text)
+            case {"event": "pause", "text": text}:
+                self._bars.update(self._bar, description=text)
+            case {"event": "step"}:
+                self._step(event)
+            case {"event": "evaluation", "step": step, "eval_loss": loss}:
+                self._print(f"step {step}  held-out loss {_number(loss)}", "cyan")
+            case {"event": "sample", "step": step, "prompt": prompt, "answer": answer}:
+                self._print(f"step {step}  > {prompt}", "cyan")
+                self._print(textwrap.indent(answer.strip() or "(no answer)", "    "))
+
+    def finish(self, summary: dict[str, Any]) -> None:
+        self._print("")
+        if summary["skipped_steps"]:
+            self.note(f"{summary['skipped_steps']} of {summary['steps']} steps overflowed and were skipped.")
+        if "eval_loss" in summary:
+            self._print(f"Held-out loss: {_number(summary['eval_loss_before'])} -> {_number(summary['eval_loss'])}")
+        for result in summary["results"]:
+            size = f"{result['tensors']} tensors, {rounded(result['bytes'], 'B')}"
+            self._print(f"Saved the {result['kind']} to {result['path']} ({size})", "bold green")
+            self._print(f"Verified: {', '.join(result['verified'])}. To load it:\n")
+            self._print(textwrap.indent(result["python"], "    ") + "\n")
+
+    def _step(self, metrics: dict[str, Any]) -> None:
+        step = metrics["step"]
+        if step == 2:
+            self._recent.clear()  # the first step is slow, and says little about the rest
+        self._recent.append(metrics)
+        seconds = statistics.fmean(recent["seconds"] for recent in self._recent)
+        speed = statistics.fmean(recent[self._unit] for recent in self._recent) / seconds
+        detail = (
+            f"{'overflow, skipped' if metrics.get('skipped') else 'loss ' + _number(metrics['loss'])}  "
+            f"{seconds:.2f} s/step  {rounded(speed)} {self._unit}/s  {duration(seconds * (self._steps - step))} left"
+        )
+        description = f"step {step}/{self._steps}"
+        self._bars.update(self._bar, description=description, completed=step, total=self._steps, detail=detail)
+        due = step % -(-self._steps // PLAIN_LINES) == 0 or time.monotonic() - self._last_line > PLAIN_LINE_SECONDS
+        if step == self._steps or (not self._live and (due or step == 1)):
+            self._print(f"{description}  {detail}")
+
+    def _print(self, text: str, style: str = "") -> None:
+        self._last_line = time.monotonic()
+        with suppress(OSError):  # a screen that is gone or full must not cost the run
+            self._console.print(Text(printable(text), style))
+
+
+def _number(value: float | None) -> str:
+    return "NaN" if value is None else f"{value:.4f}"

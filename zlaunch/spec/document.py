@@ -1,0 +1,128 @@
+"""YAML text and overrides as plain values that remember where each key was written."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from zlaunch.errors import UsageError
+
+Key = tuple[str | int, ...]
+
+MAX_BYTES = 100_000
+MAX_DEPTH = 12
+MAX_VALUES = 10_000
+# YAML 1.1, which PyYAML speaks, takes 2e-4 for text, 010 for 8 and 1:30 for 90. Plain values are read by these instead.
+INTEGER = re.compile(r"[-+]?[0-9](_?[0-9]){0,30}")
+DECIMAL = re.compile(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
+WORDS = {"null": None, "~": None, "true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+# What `key:` with nothing after it holds, as against an explicit null.
+BLANK: Any = object()
+
+
+def dotted(key: Key) -> str:
+    return ".".join(str(part) for part in key)
+
+
+def plain_value(text: str) -> Any:
+    if not text:
+        return BLANK
+    if INTEGER.fullmatch(text):
+        return int(text)
+    if DECIMAL.fullmatch(text):
+        number = float(text)
+        return int(number) if number.is_integer() and abs(number) < 2**63 else number
+    return WORDS.get(text.lower(), text)
+
+
+class _ShallowLoader(yaml.SafeLoader):
+    depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self.depth += 1
+        if self.depth > MAX_DEPTH:
+            raise yaml.MarkedYAMLError(
+                problem=f"it nests deeper than {MAX_DEPTH} levels", problem_mark=self.peek_event().start_mark
+            )
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        return node
+
+
+@dataclass
+class Document:
+    name: str
+    values: dict[str, Any] = field(default_factory=dict)
+    origins: dict[Key, str] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, path: Path) -> "Document":
+        try:
+            with path.open("rb") as file:
+                text = file.read(MAX_BYTES + 1)
+        except OSError as error:
+            raise UsageError(f"{path}: can't read the spec ({error.strerror}). Give the path of a YAML file.") from None
+        if len(text) > MAX_BYTES:
+            raise UsageError(f"{path}: a spec is at most {MAX_BYTES // 1000} kB. Is this the right file?")
+        document = cls(str(path))
+        document.values = document._parse(text, (), origin=None)
+        if not isinstance(document.values, dict):
+            raise UsageError(f"{path}:1: a spec is `key: value` lines, with at least task, model, data and output.")
+        return document
+
+    def origin(self, key: Key) -> str:
+        """Where `key` was written, or else its nearest section."""
+        return next((self.origins[key[:end]] for end in range(len(key), 0, -1) if key[:end] in self.origins), self.name)
+
+    def override(self, key: tuple[str, ...], text: str, origin: str) -> None:
+        section = self.values
+        for depth, name in enumerate(key[:-1], 1):
+            if section.get(name) is None or section[name] is BLANK:
+                section[name] = {}
+                self.origins[key[:depth]] = origin
+            section = section[name]
+            if not isinstance(section, dict):
+                raise UsageError(f"{origin}: `{dotted(key[:depth])}` holds a value, not keys. Set it as a whole.")
+        self.origins[key] = origin
+        structured = text.startswith(("[", "{", "'", '"'))
+        section[key[-1]] = self._parse(text, key, origin) if structured else plain_value(text)
+
+    def _parse(self, text: str | bytes, key: Key, origin: str | None) -> Any:
+        try:
+            node = yaml.compose(text, _ShallowLoader)
+        except yaml.MarkedYAMLError as error:
+            line = error.problem_mark.line + 1 if error.problem_mark else 1
+            raise UsageError(
+                f"{origin or f'{self.name}:{line}'}: this is not valid YAML: {error.problem}. Indent with spaces, "
+                "not tabs, and put quotes around text that holds `: ` or begins with a sign such as * or {."
+            ) from None
+        except yaml.reader.ReaderError as error:
+            raise UsageError(f"{origin or self.name}: can't be read as text ({error.reason}). Use UTF-8.") from None
+        return node and self._value(node, key, origin)
+
+    def _value(self, node: yaml.Node, key: Key, origin: str | None) -> Any:
+        def place(of: yaml.Node) -> str:
+            return origin or f"{self.name}:{of.start_mark.line + 1}"
+
+        # Aliases can make a small file endless or huge.
+        if len(key) > MAX_DEPTH or len(self.origins) > MAX_VALUES:
+            raise UsageError(f"{place(node)}: a spec holds at most {MAX_VALUES:,} values, {MAX_DEPTH} levels deep.")
+        if not node.tag.startswith("tag:yaml.org,2002:") or "python/" in node.tag:
+            raise UsageError(f"{place(node)}: YAML tags such as {node.tag} are not read. Write the plain value.")
+        if isinstance(node, yaml.ScalarNode):
+            return node.value if node.style else plain_value(node.value)
+        if isinstance(node, yaml.SequenceNode):
+            self.origins.update({(*key, index): place(item) for index, item in enumerate(node.value)})
+            return [self._value(item, (*key, index), origin) for index, item in enumerate(node.value)]
+        mapping: dict[str, Any] = {}
+        for name, value in node.value:
+            if not isinstance(name, yaml.ScalarNode):
+                raise UsageError(f"{place(name)}: a key must be a name. Put quotes around text that holds braces.")
+            inner = (*key, name.value)
+            if name.value in mapping:
+                raise UsageError(f"{place(name)}: `{dotted(inner)}` is repeated from {self.origins[inner]}. Keep one.")
+            self.origins[inner] = place(name)
+            mapping[name.value] = self._value(value, inner, origin)
+        return mapping

@@ -1,0 +1,75 @@
+"""What to say to someone who brings a key from another tool."""
+
+_RENAMED = {
+    "model": "base_model model_name_or_path pretrained_model_name_or_path name_or_path model_name",
+    "model.revision": "model_revision revision_of_model",
+    "model.attention": "attn_implementation flash_attention flash_attn sdp_attention",
+    "model.chat_template": "template chat_template_jinja chat_template_path",
+    "data": "datasets dataset dataset_name dataset_path train_file data_files train_data_dir instance_data_dir",
+    "data.subset": "dataset_config dataset_config_name",
+    "data.split": "dataset_train_split train_split",
+    "data.columns": "dataset_text_field field_messages",
+    "data.max_length": "sequence_len cutoff_len max_seq_length max_sequence_length model_max_length block_size",
+    "data.eval": "val_set_size val_size split_dataset_ratio eval_dataset test_datasets validation_file",
+    "output": "output_dir output_path",
+    "lora.rank": "lora_r lora_rank r network_dim",
+    "lora.alpha": "lora_alpha network_alpha",
+    "lora.dropout": "lora_dropout network_dropout",
+    "lora.targets": "lora_target_modules lora_target target_modules lora_layers lora_target_linear",
+    "lora.also_train": "modules_to_save lora_modules_to_save additional_target",
+    "train.learning_rate": "lr unet_lr text_encoder_lr",
+    "train.epochs": "num_epochs num_train_epochs max_train_epochs",
+    "train.steps": "max_steps max_train_steps",
+    "train.schedule": "lr_scheduler lr_scheduler_type scheduler",
+    "train.warmup_steps": "lr_warmup_steps warmup_ratio",
+    "train.optimizer": "optim optimizer_type",
+    "train.weight_decay": "adam_weight_decay",
+    "train.max_grad_norm": "gradient_clipping",
+    "train.precision": "bf16 fp16 bfloat16 tf32 mixed_precision torch_dtype",
+    "train.gradient_checkpointing": "use_gradient_checkpointing activation_checkpointing",
+    "zero.stage": "zero_stage",
+    "zero.offload": "offload_optimizer offload_param offload_optimizer_device offload_param_device cpu_offload",
+    "zero.deepspeed": "deepspeed_config deepspeed_config_file",
+    "launch.processes": "num_processes nproc_per_node num_gpus gpus",
+    "launch.timeout": "ddp_timeout",
+    "eval.every": "eval_steps",
+    "eval.prompts": "validation_prompt sample_prompts",
+}
+_EXPLAINED = {
+    "Did you mean `train.batch_size`? It counts a step's rows over all GPUs; `train.micro_batch_size` caps the rows "
+    "that one GPU takes at once.": "per_device_train_batch_size train_batch_size train_micro_batch_size_per_gpu",
+    "Did you mean `train.batch_size`? Set it to GPUs x rows per GPU x accumulation steps, and the accumulation is "
+    "derived; `train.micro_batch_size` caps the rows that one GPU takes at once.": "gradient_accumulation_steps",
+    "Did you mean `lora`? Write `lora: {rank: 16}` for a LoRA, or leave it out for a full fine-tune.": (
+        "adapter finetuning_type tuner_type train_type use_peft"
+    ),
+    "Remove it: the loss falls on the answers only. To train on every token, give the rows as `text`.": (
+        "train_on_inputs train_on_prompt completion_only_loss assistant_only_loss"
+    ),
+    "Remove it: every step is logged to metrics.jsonl.": "logging_steps steps_per_print",
+    "Remove it: the weights are always gathered for saving.": "stage3_gather_16bit_weights_on_model_save",
+}
+_ABSENT = {
+    "checkpoints or resuming": "checkpoint save_steps checkpointing_steps save_every_n_steps save_total_limit "
+    "checkpoints_total_limit resume_from_checkpoint resume init",
+    "quantisation": "quantize load_in_4bit load_in_8bit quantization_bit quant_bits",
+    "packing": "sample_packing packing neat_packing",
+    "trackers (metrics.jsonl has every step)": "report_to log_with",
+    "DPO": "beta rl_beta pref_beta",
+    "vision-language training": "components processor freeze_vision_tower freeze_vit image_max_pixels max_pixels",
+    "diffusion training": "resolution enable_bucket snr_gamma min_snr_gamma weighting_scheme timestep_sampling "
+    "use_ema ema cache_latents caption_dropout caption_dropout_rate random_flip flip_aug",
+    "way to add tokens": "add_tokens",
+    "way to keep weights gathered": "resident",
+    "training across machines": "nodes node_rank address num_machines",
+}
+
+ADVICE = {
+    name: advice
+    for advice, names in (
+        {f"Did you mean `{key}`?": names for key, names in _RENAMED.items()}
+        | _EXPLAINED
+        | {f"Remove it: this version of zlaunch has no {feature}.": names for feature, names in _ABSENT.items()}
+    ).items()
+    for name in names.split()
+}

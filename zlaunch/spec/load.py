@@ -1,0 +1,88 @@
+"""From a file and its overrides to a `Spec`, or to every reason why not."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from zlaunch.errors import UsageError
+from zlaunch.spec import checks
+from zlaunch.spec.document import BLANK, Document, Key, dotted
+from zlaunch.spec.explain import explain, known_keys
+from zlaunch.spec.schema import Spec, ZeroOptimizationSpec
+
+MOST_PROBLEMS_SHOWN = 20
+SHORT_FOR_PATH = ("model", "data")
+
+
+class SpecFile:
+    """A valid spec, and the line that each of its keys came from."""
+
+    def __init__(self, path: Path, overrides: Sequence[str] = ()) -> None:
+        self._document = Document.read(path)
+        self._expand_shorthands()
+        self._apply(overrides)
+        try:
+            self.spec = Spec.model_validate(_without_unset(self._document.values, ())).with_defaults()
+        except ValidationError as error:
+            raise self._refusal(explain(error)) from None
+        if problems := dict(checks.problems(self.spec)):
+            raise self._refusal(problems)
+
+    def origin(self, key: str) -> str:
+        return self._document.origin(tuple(key.split(".")))
+
+    def sets(self, key: str) -> bool:
+        return tuple(key.split(".")) in self._document.origins
+
+    def _apply(self, overrides: Sequence[str]) -> None:
+        seen: set[str] = set()
+        for override in overrides:
+            origin = f"override {override[:100]}"
+            name, equals, text = override.partition("=")
+            if not equals or not text or not re.fullmatch(r"[^.]+(\.[^.]+){0,9}", name):
+                raise UsageError(f"{origin}: write it as key.path=value with no spaces, as in train.epochs=3.")
+            if name in seen:
+                raise UsageError(f"{origin}: `{name}` is overridden twice. Keep one.")
+            seen.add(name)
+            is_shorthand = name in SHORT_FOR_PATH and not text.startswith("{")
+            self._document.override((name, "path") if is_shorthand else tuple(name.split(".")), text, origin)
+            self._expand_shorthands()
+
+    def _expand_shorthands(self) -> None:
+        values, origins = self._document.values, self._document.origins
+        for name in SHORT_FOR_PATH:
+            if isinstance(values.get(name), str | list):
+                values[name] = {"path": values[name]}
+        # DeepSpeed's tuning keys may be written without their `zero_optimization` level.
+        deepspeed = values["zero"].get("deepspeed") if isinstance(values.get("zero"), dict) else None
+        if not isinstance(deepspeed, dict) or not isinstance(deepspeed.setdefault("zero_optimization", {}), dict):
+            return
+        for name in deepspeed.keys() & ZeroOptimizationSpec.model_fields:
+            short, full = ("zero", "deepspeed", name), ("zero", "deepspeed", "zero_optimization", name)
+            if full in origins and not origins[short].startswith("override "):
+                raise self._refusal({short: f"`{name}` is repeated from {origins[full]}. Keep one."})
+            deepspeed["zero_optimization"][name] = deepspeed.pop(name)
+            origins[full] = origins[short]
+
+    def _refusal(self, problems: dict[Key, str]) -> UsageError:
+        # What was written comes first, in its order: a missing key often follows from a misspelt one.
+        order = {key: index for index, key in enumerate(self._document.origins)}
+        keys = sorted(problems, key=lambda key: order.get(key, len(order)))
+        lines = [f"{self._document.origin(key)}: {problems[key]}" for key in keys[:MOST_PROBLEMS_SHOWN]]
+        if len(keys) > MOST_PROBLEMS_SHOWN:
+            lines.append(f"... and {len(keys) - MOST_PROBLEMS_SHOWN} more.")
+        return UsageError("\n".join(lines))
+
+
+def _without_unset(section: dict[str, Any], at: Key) -> dict[str, Any]:
+    """Null or nothing means the default. A bare `lora:` is kept for refusal: it could mean either kind of run."""
+    kept = {}
+    for name, value in section.items():
+        key = (*at, name)
+        unset = value is None or (value is BLANK and key != ("lora",))
+        if not (unset and dotted(key) in known_keys()):
+            kept[name] = _without_unset(value, key) if isinstance(value, dict) else value
+    return kept

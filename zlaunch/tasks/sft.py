@@ -1,0 +1,81 @@
+"""Supervised fine-tuning of a causal language model."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from zlaunch.progress import Progress
+from zlaunch.run_folder import RunFolder
+from zlaunch.spec import Spec
+from zlaunch.tasks import causal_lm, sft_data
+from zlaunch.tasks.sft_export import SftExport
+from zlaunch.tasks.task import Inputs, Result, Task
+from zlaunch.weights.download import fetch_settings, fetch_weights
+from zlaunch.weights.tensors import Stream
+
+COMPONENT = "language_model"
+
+
+class Sft(Task):
+    unit = "tokens"
+
+    @staticmethod
+    def fetch(spec: Spec, progress: Progress) -> Inputs:
+        folder = fetch_settings(spec.model)
+        config, tokenizer = causal_lm.load_config(spec.model, folder), causal_lm.load_tokenizer(spec.model, folder)
+        max_length = causal_lm.max_length(config, spec.data.max_length)
+        data = sft_data.prepare(spec, tokenizer, folder, max_length, config.get_text_config().vocab_size, progress)
+        fetch_weights(spec.model, folder, progress)
+        return {"model": str(folder), "max_length": max_length, "data": data}
+
+    def __init__(self, spec: Spec, inputs: Inputs, progress: Progress) -> None:
+        folder = Path(inputs["model"])
+        self._tokenizer = causal_lm.load_tokenizer(spec.model, folder)
+        self._chat = inputs["data"]["chat"]
+        self.examples, self.held_out = sft_data.open_examples(spec, inputs["data"])
+        self.counts = inputs["data"]["rows"] | {"train": len(self.examples), "held_out": len(self.held_out or ())}
+
+        base, component = causal_lm.build(spec, folder, progress)
+        self._model = base.module
+        self.components = {COMPONENT: component}
+        self.activations = causal_lm.activations(base.module, spec.train.precision)
+
+        stored = "fp32" if spec.lora and not spec.export.merge else base.stored_precision
+        self.spec = spec.but(
+            model=spec.model.but(attention=base.module.config._attn_implementation),
+            data=spec.data.but(max_length=inputs["max_length"]),
+            export=spec.export.but(dtype=stored if spec.export.dtype == "auto" else spec.export.dtype),
+        )
+        self._export = SftExport(self.spec, base, component, self._tokenizer)
+        self.result_bytes = self._export.bytes
+        self._prompts(spec.eval.prompts)
+
+    def enable_checkpointing(self) -> None:
+        self._model.activation_checkpointing_enable()
+
+    def loss(self, batch: dict[str, list[Any]], device: torch.device) -> torch.Tensor:
+        padding = self._tokenizer.eos_token_id
+        tokens = _padded(batch["tokens"], padding, device)
+        present = _padded([[1] * len(row) for row in batch["tokens"]], 0, device)
+        return causal_lm.summed_loss(self._model, tokens, present, _padded(batch["trained"], False, device))
+
+    def sample(self, prompts: list[str], device: torch.device) -> list[str]:
+        rows, eos = self._prompts(prompts), self._tokenizer.eos_token_id
+        tokens = _padded(rows, eos, device, side="left")
+        present = _padded([[1] * len(row) for row in rows], 0, device, side="left")
+        answers = causal_lm.generate(self._model, tokens, present, eos, self.spec.eval.max_new_tokens)
+        return self._tokenizer.batch_decode(answers, skip_special_tokens=True)
+
+    def save(self, trained: Stream, run: RunFolder, facts: dict[str, Any], progress: Progress) -> list[Result]:
+        values = ((name.removeprefix(f"{COMPONENT}."), value) for name, value in trained)
+        return self._export.save(values, run, facts, progress)
+
+    def _prompts(self, prompts: list[str]) -> list[list[int]]:
+        """Prompts are put to the model as its training rows were."""
+        return [causal_lm.prompt_tokens(self._model, self._tokenizer, prompt, self._chat) for prompt in prompts]
+
+
+def _padded(rows: list[list[Any]], value: float, device: torch.device, side: str = "right") -> torch.Tensor:
+    tensors = [torch.tensor(row) for row in rows]
+    return torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=value, padding_side=side).to(device)

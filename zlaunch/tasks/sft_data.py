@@ -1,0 +1,95 @@
+"""The examples of `sft`: tokenised in the launcher, then split into training and held-out rows."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow.compute
+from transformers import PreTrainedTokenizerBase
+
+from zlaunch.data.batches import Examples, shuffled
+from zlaunch.data.encode import Encoder
+from zlaunch.data.layouts import Columns
+from zlaunch.data.sources import RowSource, file_digest, held_out_sources, training_sources
+from zlaunch.data.tokenised import Tokenised, tokenise
+from zlaunch.errors import UsageError, some_of
+from zlaunch.progress import Progress
+from zlaunch.spec import Spec
+from zlaunch.weights.side_files import CODE_FILES, TOKENIZER_FILES, files_in
+
+
+def prepare(
+    spec: Spec, tokenizer: PreTrainedTokenizerBase, model: Path, max_length: int, vocabulary: int, progress: Progress
+) -> dict[str, Any]:
+    files = {file.name: file_digest(file) for file in files_in(model, ("config.json", *TOKENIZER_FILES, *CODE_FILES))}
+    settings = [files, tokenizer.chat_template, max_length, spec.data.columns]
+
+    def prepared(sources: list[RowSource], key: str) -> tuple[Path, dict[str, int]]:
+        names = some_of((source.name for source in sources), 3)
+        progress.stage(f"Tokenising {names}")
+        folder = tokenise(sources, Columns(spec.data.columns), Encoder(tokenizer, max_length), settings)
+        rows = Tokenised.open(folder)
+        _check_vocabulary(rows, tokenizer, vocabulary)
+        return folder, _report(rows, names, max_length, key, progress)
+
+    progress.stage("Reading the data")
+    training, held_out = training_sources(spec.data), held_out_sources(spec.data)
+    if both := {source.fingerprint for source in training} & {source.fingerprint for source in held_out}:
+        twin = next(source.name for source in held_out if source.fingerprint in both)
+        progress.note(f"The rows of {twin} are trained on too, so the held-out loss will flatter the model.")
+    folder, counts = prepared(training, "data.path")
+    return {
+        "train": str(folder),
+        "held_out": str(prepared(held_out, "data.eval")[0]) if held_out else None,
+        "chat": bool(Tokenised.open(folder).column("chat").any()),
+        "rows": counts,
+    }
+
+
+def open_examples(spec: Spec, prepared: dict[str, Any]) -> tuple[Examples, Examples | None]:
+    rows = Tokenised.open(Path(prepared["train"]))
+    usable = rows.usable()
+    if prepared["held_out"]:
+        held_out = Tokenised.open(Path(prepared["held_out"]))
+        return rows.examples(usable), held_out.examples(held_out.usable())
+    if not isinstance(spec.data.eval, float):
+        return rows.examples(usable), None
+    count = max(1, round(spec.data.eval * len(usable)))
+    if count >= len(usable):
+        raise UsageError(f"holding out {count} of {len(usable)} rows leaves none to train on. Lower it.", "data.eval")
+    order = usable[shuffled(len(usable), spec.train.seed)]
+    return rows.examples(np.sort(order[count:])), rows.examples(np.sort(order[:count]))
+
+
+def _report(rows: Tokenised, names: str, max_length: int, key: str, progress: Progress) -> dict[str, int]:
+    usable, cut = rows.column("targets") > 0, rows.column("truncated")
+    if not usable.any():
+        first = rows.places(np.arange(1))[0]
+        if cut.any():
+            raise UsageError(
+                f"no row of {names} has any of its answer within the first {max_length} tokens. Raise data.max_length.",
+                "data.max_length",
+            )
+        raise UsageError(f"no row has an answer to learn from, beginning with {first}. Check the columns.", key)
+    for which, what in (
+        (usable & cut, f"truncated to {max_length} tokens (data.max_length)"),
+        (~usable & cut, f"dropped, with no answer within {max_length} tokens (data.max_length)"),
+        (~usable & ~cut, "dropped, with no answer"),
+    ):
+        if len(found := np.flatnonzero(which)):
+            places = ", ".join(rows.places(found[:3])) + (", ..." if len(found) > 3 else "")
+            progress.note(f"{len(found):,} of {len(usable):,} rows {what}: {places}")
+    return {"read": len(usable), "truncated": int((usable & cut).sum()), "dropped": int((~usable).sum())}
+
+
+def _check_vocabulary(rows: Tokenised, tokenizer: PreTrainedTokenizerBase, vocabulary: int) -> None:
+    """A token past the embedding would end training with an index error, perhaps hours in."""
+    if max(tokenizer.get_vocab().values()) < vocabulary:
+        return
+    highest = pyarrow.compute.max(pyarrow.compute.list_flatten(rows.table.data.column("tokens"))).as_py()
+    if highest >= vocabulary:
+        raise UsageError(
+            f"the data holds the token {tokenizer.decode([highest])!r} (id {highest}), and the model's embedding has "
+            f"only {vocabulary} rows. Remove that token, or give a model that matches its tokenizer.",
+            "model.path",
+        )

@@ -1,0 +1,87 @@
+"""How the result of `sft` is laid out: an adapter, a whole model, or both."""
+
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from zlaunch.progress import Progress
+from zlaunch.run_folder import RunFolder
+from zlaunch.spec import Spec
+from zlaunch.spec.paths import is_hub_id
+from zlaunch.tasks.task import Result
+from zlaunch.weights.card import write_card
+from zlaunch.weights.component import Component
+from zlaunch.weights.export import AdapterExport, ModelExport
+from zlaunch.weights.lora import Merge
+from zlaunch.weights.pretrained import Pretrained
+from zlaunch.weights.side_files import save_tokenizer
+from zlaunch.weights.tensors import Layout, Stream, size_of
+from zlaunch.weights.verify import staged
+
+VERIFIED = ["keys", "shapes", "checksums", "finite values", "tokenizer", "stock loader"]
+SIDE_FILE_BYTES = 50_000_000
+
+
+class SftExport:
+    def __init__(self, spec: Spec, base: Pretrained, component: Component, tokenizer: PreTrainedTokenizerBase) -> None:
+        self._spec, self._folder, self._tokenizer = spec, base.folder, tokenizer
+        self._on_hub = is_hub_id(spec.model.path)
+        self._base_name = spec.model.path if self._on_hub else str(base.folder)
+        precision = spec.export.dtype
+        self._export: ModelExport | AdapterExport
+        if spec.lora:
+            adapter_precision = "fp32" if spec.export.merge else precision
+            self._export = AdapterExport(
+                base, component.module, adapter_precision, self._base_name, spec.model.revision
+            )
+        else:
+            trained = [name for name, parameter in base.module.named_parameters() if parameter.requires_grad]
+            self._export = ModelExport(base, trained, precision)
+        self.bytes = size_of(self._export.layout) + SIDE_FILE_BYTES
+        if spec.export.merge:
+            merged = ModelExport(base, Merge(base, component.module).changed, precision)
+            self.bytes += size_of(merged.layout) + SIDE_FILE_BYTES
+
+    def save(self, trained: Stream, run: RunFolder, facts: dict[str, Any], progress: Progress) -> list[Result]:
+        progress.stage(f"Saving and verifying {run.model}")
+        if isinstance(self._export, ModelExport):
+            return [self._save_model(self._export, trained, run.model, "model", facts)]
+        with staged(run.model) as folder:
+            self._export.write(folder, trained)
+            adapter = self._finish(folder, run.model, "adapter", self._export.layout, facts)
+            base, adapted = self._export.load_with_peft(folder)
+        if not self._spec.export.merge:
+            return [adapter]
+        progress.stage(f"Merging into {run.merged}")
+        merge = Merge(base, adapted)
+        export = ModelExport(base, merge.changed, self._spec.export.dtype)
+        return [adapter, self._save_model(export, merge.values(), run.merged, "merged model", facts)]
+
+    def _save_model(self, export: ModelExport, values: Stream, final: Path, kind: str, facts: dict[str, Any]) -> Result:
+        with staged(final) as folder:
+            export.write(folder, values)
+            result = self._finish(folder, final, kind, export.layout, facts)
+            export.check_stock_loader(folder)
+        return result
+
+    def _finish(self, folder: Path, final: Path, kind: str, layout: Layout, facts: dict[str, Any]) -> Result:
+        save_tokenizer(self._tokenizer, self._folder, folder, self._spec.model.trust_remote_code)
+        python = self._loading_lines(final, kind == "adapter")
+        header = {"library_name": "peft" if kind == "adapter" else "transformers", "pipeline_tag": "text-generation"}
+        header |= {"base_model": self._base_name} if self._on_hub else {}
+        write_card(folder, header, f"Fine-tuned {kind}", facts, python)
+        return Result(str(final), kind, len(layout), size_of(layout), VERIFIED, python)
+
+    def _loading_lines(self, final: Path, is_adapter: bool) -> str:
+        model, path = self._spec.model, repr(str(final))
+        trust = ", trust_remote_code=True" if model.trust_remote_code else ""
+        revision = f", revision={model.revision!r}" if model.revision else ""
+        lines = ["from transformers import AutoModelForCausalLM, AutoTokenizer", ""]
+        if is_adapter:
+            lines.insert(0, "from peft import PeftModel")
+            lines.append(f"base = AutoModelForCausalLM.from_pretrained({self._base_name!r}{revision}{trust})")
+            lines.append(f"model = PeftModel.from_pretrained(base, {path})")
+        else:
+            lines.append(f"model = AutoModelForCausalLM.from_pretrained({path}{trust})")
+        return "\n".join([*lines, f"tokenizer = AutoTokenizer.from_pretrained({path}{trust})"])

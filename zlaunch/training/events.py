@@ -1,0 +1,60 @@
+"""Rank 0 tells the launcher what happens through a file of JSON lines."""
+
+import json
+import math
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from zlaunch.progress import Progress
+
+Event = dict[str, Any]
+
+POLL_SECONDS = 0.1
+
+
+def append_line(path: Path, values: dict[str, Any]) -> None:
+    """JSON has no NaN or infinity, so they are written as null."""
+    finite = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in values.items()}
+    with path.open("a", encoding="utf-8") as file:
+        file.write(json.dumps(finite, ensure_ascii=False) + "\n")
+
+
+class EventLog(Progress):
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def emit(self, event: str, **values: Any) -> None:
+        append_line(self._path, {"event": event} | values)
+
+    def stage(self, text: str) -> None:
+        self.emit("stage", text=text)
+
+    def note(self, text: str) -> None:
+        self.emit("note", text=text)
+
+
+@contextmanager
+def following(path: Path, handle: Callable[[Event], None]) -> Iterator[None]:
+    """Hands over each event as it is written, and all of them by the end of the block."""
+    done = threading.Event()
+
+    def follow() -> None:
+        with path.open("rb") as file:
+            unfinished, last = b"", False
+            while not last:
+                last = done.wait(POLL_SECONDS)
+                *lines, unfinished = (unfinished + file.read()).split(b"\n")
+                for line in lines:
+                    handle(json.loads(line))
+
+    path.touch()
+    thread = threading.Thread(target=follow, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()

@@ -1,0 +1,66 @@
+"""A model as a task declares it: built and shaped, but with its stored weights still on disk."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+
+@dataclass
+class Component:
+    """`origins` maps each parameter or buffer that is still to be loaded to the name that `read` knows it by.
+
+    What requires grad trains. Tensors that are not in `origins`, such as a new adapter's, hold their real values.
+    """
+
+    module: nn.Module
+    origins: dict[torch.Tensor, str]
+    read: Callable[[str], torch.Tensor]
+
+    def blocks(self) -> list[nn.Module]:
+        """The repeated layers, each of which is gathered as a whole.
+
+        One that shares a parameter with anything else is left out, as its gradient would be reduced twice.
+        """
+        uses = _uses(self.module)
+        return [
+            block
+            for block in _repeated(self.module)
+            if (own := _uses(block)) and all(uses[parameter] == count for parameter, count in own.items())
+        ]
+
+
+def _uses(module: nn.Module) -> Counter[torch.Tensor]:
+    return Counter(parameter for _, parameter in module.named_parameters(remove_duplicate=False))
+
+
+def _repeated(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        if isinstance(module, nn.ModuleList) and not isinstance(child, nn.ModuleList | nn.ModuleDict):
+            yield child
+        else:
+            yield from _repeated(child)
+
+
+@contextmanager
+def parameters_on_meta() -> Iterator[None]:
+    """Modules built inside get real buffers and weightless parameters. Unlike accelerate's, it keeps any sharing."""
+
+    def to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter:
+        return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+        yield
+
+
+def make_placeholder(parameter: nn.Parameter, dtype: torch.dtype) -> None:
+    """Turns `parameter` into one NaN, seen in its full shape.
+
+    It costs no memory and can't be used unnoticed. Unlike a meta tensor it is on the CPU, so that peft gives the
+    adapters beside it real values.
+    """
+    value = torch.full((), torch.nan if dtype.is_floating_point else 0, dtype=dtype).expand(parameter.shape)
+    torch.utils.swap_tensors(parameter, nn.Parameter(value, parameter.requires_grad))

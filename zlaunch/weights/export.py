@@ -1,0 +1,83 @@
+"""A whole model or an adapter, written into a folder and checked there.
+
+Each export is laid out from the unloaded model, so whatever can be refused is refused before training.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from copy import deepcopy
+from pathlib import Path
+
+import torch
+from peft import PeftConfig, PeftModel, get_peft_model, get_peft_model_state_dict
+
+from zlaunch.errors import some_of
+from zlaunch.weights.lora import ADAPTER
+from zlaunch.weights.pretrained import Pretrained
+from zlaunch.weights.side_files import MODEL_SETTINGS, amend_config, copy_files
+from zlaunch.weights.tensors import PRECISIONS, Stream, TensorInfo
+from zlaunch.weights.verify import VerificationError, verify_tensors
+from zlaunch.weights.writer import write_tensors
+
+
+class ModelExport:
+    """The base model under its own keys, with new values for the `changed` names."""
+
+    def __init__(self, base: Pretrained, changed: Collection[str], precision: str) -> None:
+        self._base, self._changed, self._precision = base, changed, precision
+        self.layout = base.saved_layout(precision, changed)
+
+    def write(self, folder: Path, values: Stream) -> None:
+        base, path = self._base, folder / "model.safetensors"
+        checksums = write_tensors(path, self.layout, base.saved_stream(self._changed, values))
+        copy_files(base.folder, folder, MODEL_SETTINGS)
+        if self._precision != base.stored_precision:
+            amend_config(folder, dtype=str(PRECISIONS[self._precision]).removeprefix("torch."))
+        if base.untied:
+            amend_config(folder, tie_word_embeddings=False)
+        verify_tensors(path, self.layout, checksums, base.verbatim_keys())
+
+    def check_stock_loader(self, folder: Path) -> None:
+        if complaints := self._base.stock_complaints(folder):
+            raise VerificationError(f"transformers says that {some_of(complaints)}")
+
+
+class AdapterExport:
+    """A peft adapter, under the keys that peft itself would write."""
+
+    def __init__(self, base: Pretrained, adapted: PeftModel, precision: str, base_name: str, revision: str | None):
+        self._base = base
+        self._config = deepcopy(adapted.peft_config[ADAPTER])
+        self._config.base_model_name_or_path, self._config.revision = base_name, revision
+        self._config.inference_mode = True
+        tensors = get_peft_model_state_dict(adapted, adapted.state_dict(keep_vars=True), save_embedding_layers=False)
+        self.layout = {
+            key: TensorInfo(tuple(tensor.shape), PRECISIONS[precision] if tensor.is_floating_point() else tensor.dtype)
+            for key, tensor in tensors.items()
+        }
+        names = {parameter: name for name, parameter in adapted.named_parameters()}
+        self._buffers = {key: tensor for key, tensor in tensors.items() if tensor not in names}
+        self._keys: dict[str, list[str]] = defaultdict(list)  # a tied head and embedding are stored under both
+        for key, tensor in tensors.items():
+            if tensor in names:
+                self._keys[names[tensor]].append(key)
+
+    def write(self, folder: Path, values: Stream) -> None:
+        path = folder / "adapter_model.safetensors"
+        checksums = write_tensors(path, self.layout, self._stream(values), shard_bytes=float("inf"))  # peft reads one
+        self._config.save_pretrained(folder)
+        verify_tensors(path, self.layout, checksums)
+
+    def load_with_peft(self, folder: Path) -> tuple[Pretrained, PeftModel]:
+        """A weightless copy of the base, and the saved adapter on it."""
+        base = self._base.rebuilt()
+        adapted = get_peft_model(base.module, PeftConfig.from_pretrained(folder))
+        report = adapted.load_adapter(folder, ADAPTER, torch_device="cpu")
+        if strays := [*report.missing_keys, *report.unexpected_keys]:
+            raise VerificationError(f"peft finds these keys missing or not expected: {some_of(strays)}")
+        return base, adapted
+
+    def _stream(self, values: Stream) -> Iterator[tuple[str, torch.Tensor]]:
+        for name, value in values:
+            yield from ((key, value) for key in self._keys[name])
+        yield from self._buffers.items()

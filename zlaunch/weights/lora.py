@@ -1,0 +1,111 @@
+"""Adds a LoRA to a model that is not loaded yet, and folds a saved one into its base. peft does the arithmetic."""
+
+import difflib
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from peft.tuners.lora import LoraLayer, ParamWrapper
+from peft.utils import ModulesToSaveWrapper
+from torch import nn
+
+from zlaunch.errors import UsageError, some_of
+from zlaunch.spec.schema import EVERY_LINEAR_LAYER, LoraSpec
+from zlaunch.weights.component import Component, make_placeholder
+from zlaunch.weights.pretrained import Pretrained
+
+ADAPTER = "default"
+
+
+def add_lora(base: Pretrained, lora: LoraSpec, task_type: str, left_alone: list[str]) -> Component:
+    """The modules named in `left_alone` get no adapters from all-linear."""
+    origins = base.component().origins
+    modules = dict(base.module.named_modules())
+    whole = _matching(lora.also_train, modules, "lora.also_train")
+    head = next((name for name, module in modules.items() if module is base.module.get_output_embeddings()), "")
+    trains_tie = any(base.is_tied(parameter) for name in whole for parameter in modules[name].parameters())
+    every_linear = lora.targets == [EVERY_LINEAR_LAYER]
+    config = LoraConfig(
+        task_type=task_type,
+        r=lora.rank,
+        lora_alpha=lora.alpha,
+        lora_dropout=lora.dropout,
+        target_modules=EVERY_LINEAR_LAYER if every_linear else lora.targets,
+        exclude_modules=rf"({'|'.join(map(re.escape, left_alone))})(\..*)?" if left_alone and every_linear else None,
+        # peft keeps a tie only if it is told the head's name.
+        modules_to_save=[*lora.also_train, *([head] if trains_tie and head not in whole else [])] or None,
+        ensure_weight_tying=trains_tie,
+    )
+    try:
+        adapted = get_peft_model(base.module, config)
+    except (ValueError, TypeError) as error:
+        _matching([] if every_linear else lora.targets, modules, "lora.targets")
+        raise UsageError(f"peft can't add this LoRA: {str(error)[:400]}", "lora") from error
+    # peft passes over a name that matches nothing. It has by now taken out those that it maps to fused experts.
+    _matching([name for name in lora.targets if name in config.target_modules], modules, "lora.targets")
+
+    copies: dict[torch.Tensor, torch.Tensor] = {}
+    for original, copy in _trained_copies(adapted):
+        if copy is None or copies.setdefault(original, copy) is not copy:
+            raise UsageError(
+                f"peft can't train {base.name_of(original)} whole and keep this model's head tied to its embedding. "
+                "Take it out of lora.also_train, or fine-tune in full.",
+                "lora.also_train",
+            )
+        if original in origins:
+            origins[copy] = origins[original]
+            if isinstance(copy, nn.Parameter):
+                make_placeholder(copy, original.dtype)
+    return Component(adapted, origins, base.read)
+
+
+class Merge:
+    """The base's tensors that an adapter changes, by name, and their merged values in fp32."""
+
+    def __init__(self, base: Pretrained, adapted: PeftModel) -> None:
+        self._base = base
+        self._replacements = {base.name_of(old): new for old, new in _trained_copies(adapted)}
+        self._layers: dict[str, list[LoraLayer]] = defaultdict(list)
+        for name, layer in adapted.named_modules():
+            if isinstance(layer, LoraLayer):
+                weight = layer.get_param() if isinstance(layer, ParamWrapper) else layer.get_base_layer().weight
+                if base.is_tied(weight):
+                    raise UsageError(
+                        f"a LoRA on {name.removeprefix('base_model.model.')} can't be merged, since the embedding and "
+                        "the head share that weight. Move it from lora.targets to lora.also_train.",
+                        "export.merge",
+                    )
+                self._layers[base.name_of(weight)].append(layer)
+        self.changed = [*self._layers, *self._replacements]
+
+    def values(self) -> Iterator[tuple[str, torch.Tensor]]:
+        for name, layers in self._layers.items():
+            yield name, sum((layer.get_delta_weight(ADAPTER).detach() for layer in layers), self._base.read(name))
+        yield from ((name, value.detach()) for name, value in self._replacements.items())
+
+
+def _trained_copies(adapted: PeftModel) -> Iterator[tuple[torch.Tensor, Any]]:
+    """Each tensor of the modules that train whole, with the copy of it that peft trains."""
+    for wrapper in adapted.modules():
+        if isinstance(wrapper, ModulesToSaveWrapper):
+            copies = wrapper.modules_to_save[ADAPTER].state_dict(keep_vars=True)
+            for name, original in wrapper.original_module.state_dict(keep_vars=True).items():
+                yield original, copies.get(name)
+
+
+def _matching(wanted: list[str], modules: dict[str, nn.Module], key: str) -> list[str]:
+    """The full names of the modules whose names end in one of `wanted`, each of which must match."""
+    matched = []
+    for ending in wanted:
+        if not (found := [name for name in modules if f".{name}".endswith(f".{ending}")]):
+            known = sorted(
+                {name.rpartition(".")[2] for name, m in modules.items() if list(m.parameters(recurse=False))}
+            )
+            close = difflib.get_close_matches(ending, known, 1)
+            guess = f"Did you mean {close[0]}? " if close else ""
+            raise UsageError(f"the model has no module named {ending}. {guess}It has {some_of(known, 30)}.", key)
+        matched += found
+    return matched

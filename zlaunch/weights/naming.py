@@ -1,0 +1,85 @@
+"""Between a transformers model's own tensor names and the keys in its files.
+
+The two differ wherever transformers renames, fuses or splits on loading. Its rules do the work; this module runs them
+on one small group of tensors at a time, and is the only user of their private names.
+"""
+
+from collections.abc import Callable
+from copy import deepcopy
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+    revert_weight_conversion,
+)
+
+from zlaunch.weights.tensors import Layout, TensorInfo
+
+Tensors = dict[str, torch.Tensor]
+
+
+@dataclass(eq=False)
+class Group:
+    """Stored keys that load together. Without a converter, one key is one tensor of the model."""
+
+    first_name: str
+    converter: Any
+    patterns: dict[str, Any] = field(default_factory=dict)  # by stored key: the converter's pattern that it matched
+    loads: Layout = field(default_factory=dict)  # by the model's name
+
+
+class Naming:
+    def __init__(self, model: PreTrainedModel, stored: Layout) -> None:
+        self._model = model
+        self._stored = stored
+        self.unused: list[str] = []
+        rules = get_model_conversion_mapping(model)
+        renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+        converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+        by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+        names, prefix = model.state_dict(), model.base_model_prefix
+
+        groups: dict[str, Group] = {}
+        for key in sorted(stored, key=dot_natural_key):
+            name, pattern = rename_source_key(key, renamings, converters, prefix, names)
+            if name not in names and key in names:
+                name, pattern = key, None
+            if name in names and (pattern or name not in groups):
+                groups.setdefault(name, Group(name, by_pattern.get(pattern))).patterns[key] = pattern
+            else:
+                self.unused.append(key)
+        self._used_rules = [rule for rule in rules if rule.was_used()]
+        for group in groups.values():
+            loaded = self.load(group, lambda key: stored[key].meta())
+            group.loads = {name: TensorInfo.of(tensor) for name, tensor in loaded.items()}
+        self.groups = {name: group for group in groups.values() for name in group.loads}
+
+    def load(self, group: Group, read: Callable[[str], torch.Tensor]) -> Tensors:
+        """The group's tensors, by the model's names."""
+        if not group.converter:
+            return {group.first_name: read(key) for key in group.patterns}
+        converter = deepcopy(group.converter)
+        for key, pattern in group.patterns.items():
+            converter.add_tensor(group.first_name, key, pattern, read(key))
+        converted = converter.convert(group.first_name, model=self._model, config=self._model.config)
+        return {name: value[0] if isinstance(value, list) else value for name, value in converted.items()}
+
+    def store(self, group: Group, tensors: Tensors) -> Tensors:
+        """The reverse of `load`."""
+        if not group.converter:
+            return dict.fromkeys(group.patterns, tensors[group.first_name])
+        self._model._weight_conversions = self._used_rules
+        prefix = f"{self._model.base_model_prefix}."
+        reverted = revert_weight_conversion(self._model, tensors)
+        return {key if key in self._stored else key.removeprefix(prefix): value for key, value in reverted.items()}
+
+    def is_reversible(self, group: Group) -> bool:
+        stored = self.store(group, {name: info.meta() for name, info in group.loads.items()})
+        return {key: t.shape for key, t in stored.items()} == {key: self._stored[key].shape for key in group.patterns}

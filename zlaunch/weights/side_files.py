@@ -1,0 +1,63 @@
+"""What a result carries beside its weights. Unchanged files are copied byte for byte, for older libraries' sake."""
+
+import json
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
+
+from zlaunch.weights.verify import VerificationError
+
+MODEL_SETTINGS = ("config.json", "generation_config.json", "*processor_config.json", "LICENSE*", "NOTICE*")
+CODE_FILES = ("*.py",)
+TOKENIZER_FILES = (
+    "tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab*", "merges.txt", "tekken.json", "*.model",
+    "*.tiktoken", "*.spm", "*.codes", "chat_template.*", "additional_chat_templates/*",
+)  # fmt: skip
+_PROBE = "Hello,  world!\n\tZoë paid 1234.5 € in 東京"
+
+
+def files_in(folder: Path, patterns: Iterable[str]) -> list[Path]:
+    return sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
+
+
+def copy_files(source: Path, folder: Path, patterns: Iterable[str]) -> None:
+    for path in files_in(source, patterns):
+        copy = folder / path.relative_to(source)
+        copy.parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, copy)
+
+
+def amend_config(folder: Path, **changes: Any) -> None:
+    """Sets keys of config.json, also in the sections that repeat them and under their older spelling."""
+    if not changes:
+        return
+    config = json.loads((folder / "config.json").read_bytes()) | changes
+    changes |= {"torch_dtype": changes["dtype"]} if "dtype" in changes else {}
+    for section in (config, *(value for value in config.values() if isinstance(value, dict))):
+        section |= {key: value for key, value in changes.items() if key in section}
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+
+def save_tokenizer(tokenizer: PreTrainedTokenizerBase, source: Path, folder: Path, trust_remote_code: bool) -> None:
+    """Leaves in `folder` a tokenizer that loads as the one that was trained with."""
+
+    def loads_the_same() -> bool:
+        try:
+            saved = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        except (OSError, ValueError):
+            return False
+        return _behaviour(saved) == _behaviour(tokenizer)
+
+    copy_files(source, folder, TOKENIZER_FILES + (CODE_FILES if trust_remote_code else ()))
+    # Copies fall short where the chat template was replaced, or where only the base's config.json names the class.
+    if not loads_the_same():
+        tokenizer.save_pretrained(folder)
+        if not loads_the_same():
+            raise VerificationError("its tokenizer does not load as the one that was trained with")
+
+
+def _behaviour(tokenizer: PreTrainedTokenizerBase) -> tuple[Any, ...]:
+    return len(tokenizer), tokenizer.eos_token_id, tokenizer.chat_template, tokenizer(_PROBE)["input_ids"]

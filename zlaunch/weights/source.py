@@ -1,0 +1,65 @@
+"""Reads a folder's weight files one tensor at a time."""
+
+import json
+import pickle
+from collections.abc import Container
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from zlaunch.errors import ZlaunchError
+from zlaunch.weights.tensors import SAFETENSORS_DTYPES, Layout, TensorInfo
+
+MODEL_FILES = ("model.safetensors", "pytorch_model.bin")
+INDEX_SUFFIX = ".index.json"
+
+
+class UnreadableWeights(ZlaunchError):
+    pass
+
+
+def weight_files(folder: Path, present: Container[str], names: tuple[str, ...] = MODEL_FILES) -> list[str]:
+    """The files that the stock loader would read, given the names that are `present`. Indexes are in `folder`."""
+    for name in names:
+        if name in present:
+            return [name]
+        if name + INDEX_SUFFIX in present:
+            return sorted(set(json.loads((folder / (name + INDEX_SUFFIX)).read_bytes())["weight_map"].values()))
+    raise UnreadableWeights(f"it has no {' or '.join(names)}")
+
+
+class Source:
+    def __init__(self, folder: Path, names: tuple[str, ...] = MODEL_FILES) -> None:
+        self.layout: Layout = {}
+        self._files: dict[str, Path] = {}
+        for name in weight_files(folder, {path.name for path in folder.iterdir()}, names):
+            try:
+                layout = _layout_of(folder / name)
+            except (OSError, RuntimeError, SafetensorError, pickle.UnpicklingError) as error:
+                cause = str(error).partition("\n")[0]
+                raise UnreadableWeights(f"{name} is missing, cut short or not plain weights ({cause})") from error
+            self.layout |= layout
+            self._files |= dict.fromkeys(layout, folder / name)
+
+    def read(self, key: str) -> torch.Tensor:
+        # No mapping stays open: its pages would count against this process until the whole model had been read.
+        path = self._files[key]
+        if path.suffix == ".bin":
+            return torch.load(path, "cpu", weights_only=True, mmap=True)[key].clone()
+        with safe_open(path, "pt", backend="pread") as file:
+            return file.get_tensor(key)
+
+
+def _layout_of(path: Path) -> Layout:
+    if path.suffix == ".bin":
+        tensors = torch.load(path, "cpu", weights_only=True, mmap=True)
+        return {key: TensorInfo.of(tensor) for key, tensor in tensors.items()}
+    layout = {}
+    with safe_open(path, "pt", backend="pread") as file:
+        for key in file.keys():  # noqa: SIM118 (not a dict)
+            entry = file.get_slice(key)
+            if entry.get_dtype() not in SAFETENSORS_DTYPES:
+                raise UnreadableWeights(f"{key} is stored as {entry.get_dtype()}, a quantised type")
+            layout[key] = TensorInfo(tuple(entry.get_shape()), SAFETENSORS_DTYPES[entry.get_dtype()])
+    return layout

@@ -1,0 +1,36 @@
+"""Joins this process to the job's ranks, as the run's accelerate config says."""
+
+import os
+from datetime import timedelta
+from pathlib import Path
+
+import deepspeed
+import torch.distributed as dist
+from accelerate import Accelerator, DeepSpeedPlugin, InitProcessGroupKwargs, PartialState
+from accelerate.commands.config.config_args import load_config_from_file
+
+from zlaunch.errors import ZlaunchError
+from zlaunch.zero import internals
+
+
+def join(accelerate_config: Path, device: str, timeout_seconds: int) -> Accelerator:
+    config = load_config_from_file(str(accelerate_config))
+    timeout = timedelta(seconds=timeout_seconds)
+    if device == "cpu":
+        internals.allow_cpu_ranks()
+        # Without these two, accelerate and DeepSpeed each take a CPU rank to be alone.
+        PartialState(cpu=True, timeout=timeout)
+        deepspeed.init_distributed("gloo", auto_mpi_discovery=False, timeout=timeout)
+    else:
+        os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
+    plugin = DeepSpeedPlugin(
+        hf_ds_config=config.deepspeed_config["deepspeed_config_file"],
+        zero3_init_flag=config.deepspeed_config["zero3_init_flag"],
+    )
+    accelerator = Accelerator(deepspeed_plugin=plugin, kwargs_handlers=[InitProcessGroupKwargs(timeout=timeout)])
+    if not config.num_processes == accelerator.num_processes == dist.get_world_size():
+        raise ZlaunchError(
+            f"{accelerate_config} asks for {config.num_processes} ranks, but accelerate sees "
+            f"{accelerator.num_processes} and torch {dist.get_world_size()}. Start the job with zlaunch train."
+        )
+    return accelerator

@@ -1,0 +1,38 @@
+"""Loads models straight into partitions. Rank 0 reads one tensor at a time, and every rank keeps its slice."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from zlaunch.weights.component import Component
+from zlaunch.zero.internals import Partitioner, is_partitioned
+
+
+def load_partitioned(
+    components: Iterable[Component], config: dict[str, Any], device: torch.device, dtype: torch.dtype
+) -> None:
+    partition = Partitioner(config)
+    # DeepSpeed keeps offloaded parameters that train in one buffer of one type.
+    one_type = "offload_param" in config["zero_optimization"]
+    for component in components:
+        for parameter in component.module.parameters():
+            if is_partitioned(parameter):
+                continue  # shared with an earlier model
+            # A new adapter computes in the training type too. Its fp32 master copy is the one that is saved.
+            casts = parameter.requires_grad and (one_type or parameter not in component.origins)
+            parameter.data = _value(component, parameter, device, dtype if casts else parameter.dtype)
+            partition(parameter)
+        # Buffers keep their own types: RoPE's frequencies must stay fp32.
+        for buffer in component.module.buffers():
+            buffer.data = _value(component, buffer, device, buffer.dtype)
+            if buffer.numel():
+                dist.broadcast(buffer.view(-1).view(torch.uint8), src=0)
+
+
+def _value(component: Component, tensor: torch.Tensor, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+    if dist.get_rank() != 0:
+        return torch.empty(tensor.shape, dtype=dtype, device=device)
+    value = component.read(component.origins[tensor]) if tensor in component.origins else tensor.data
+    return value.to(device, dtype).contiguous()

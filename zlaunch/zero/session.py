@@ -1,0 +1,132 @@
+"""One rank's hold on the job's engine. Every method is collective: all ranks call it, in the same order."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from deepspeed.utils import safe_get_full_fp32_param
+from transformers.integrations.deepspeed import set_hf_deepspeed_config, unset_hf_deepspeed_config
+
+from zlaunch.errors import ZlaunchError
+from zlaunch.spec.schema import LaunchSpec, TrainSpec
+from zlaunch.weights.component import Component
+from zlaunch.weights.tensors import PRECISIONS
+from zlaunch.zero import audit, group, internals
+from zlaunch.zero.loading import load_partitioned
+from zlaunch.zero.optimizer import make_optimizer, parameter_groups
+from zlaunch.zero.root import Root, make_leaf
+
+Value = TypeVar("Value")
+
+MOST_OVERFLOWS_IN_A_ROW = 10
+
+
+@dataclass(frozen=True)
+class Step:
+    loss: float
+    grad_norm: float | None  # before clipping; None if the step overflowed and was skipped
+
+
+class Session:
+    def __init__(self, accelerate_config: Path, launch: LaunchSpec, train: TrainSpec) -> None:
+        self._accelerator = group.join(accelerate_config, launch.device, launch.timeout)
+        self._train = train
+        self._overflows = 0
+        self.rank: int = self._accelerator.process_index
+        self.ranks: int = self._accelerator.num_processes
+        self.device: torch.device = self._accelerator.device
+        unset_hf_deepspeed_config()
+        if train.precision == "fp32":
+            torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+
+    def prepare(self, components: Mapping[str, Component]) -> None:
+        """Loads all the models into partitions, under one root in one engine, and audits the outcome."""
+        self._root = Root({name: component.module for name, component in components.items()})
+        audit.check_ranks_agree(self._root)
+        groups = parameter_groups(self._root, self._train.weight_decay)
+        if not groups:
+            raise ZlaunchError("No parameter trains. Unfreeze some, or add an adapter.")
+        for component in components.values():
+            for block in component.blocks():
+                make_leaf(block)
+        config = self._accelerator.deepspeed_plugin.deepspeed_config
+        load_partitioned(components.values(), config, self.device, PRECISIONS[self._train.precision])
+        self._optimizer = make_optimizer(groups, self._train)
+        self._engine, _ = self._accelerator.prepare(self._root, self._optimizer)
+        internals.report_overflow_at_least_scale(self._engine)
+        audit.check_engine(self._engine)
+        self._engine.train()
+
+    def step(self, losses: Sequence[Callable[[], torch.Tensor]], learning_rate: float) -> Step:
+        """One update, on the sum of all ranks' `losses`. Every rank must give equally many."""
+        for parameters in self._optimizer.param_groups:
+            parameters["lr"] = learning_rate
+        had_least_scale = internals.is_at_least_scale(self._engine)
+        total = torch.zeros((), device=self.device)
+        for number, compute in enumerate(losses, 1):
+            self._engine.set_gradient_accumulation_boundary(number == len(losses))
+            with self._as_zero3():
+                loss = self._engine(compute)
+                self._engine.backward(loss * self.ranks, scale_wrt_gas=False)  # the engine averages over ranks
+            self._engine.step()
+            total += loss.detach()
+        if self._engine.was_step_applied():
+            self._overflows = 0
+            return Step(self.sum(total), float(self._engine.get_global_grad_norm()))
+        self._overflows += 1
+        in_fp16 = self._train.precision == "fp16"
+        if had_least_scale if in_fp16 else self._overflows >= MOST_OVERFLOWS_IN_A_ROW:
+            raise self.overflow_error()
+        return Step(self.sum(total), None)
+
+    def overflow_error(self) -> ZlaunchError:
+        wider = "Set train.precision to bf16 or fp32, or lower" if self._train.precision == "fp16" else "Lower"
+        return ZlaunchError(
+            f"The gradients overflowed (NaN or infinity) in the last {self._overflows} steps, so nothing is being "
+            f"learnt. {wider} train.learning_rate; keep train.max_grad_norm above 0, and add train.warmup_steps."
+        )
+
+    def run(self, work: Callable[[], Value]) -> Value:
+        """Runs anything that uses the models, such as `generate`, in eval mode and without gradients."""
+        results: list[Value] = []
+        self._engine.eval()
+        with torch.no_grad(), self._as_zero3():
+            self._engine(lambda: results.append(work()))  # the engine's hooks accept only tensors back
+        # Weights were prefetched for a backward pass that never came.
+        self._engine.empty_partition_cache()
+        self._engine.train()
+        return results[0]
+
+    def trained_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """The fp32 value of each parameter that trains, gathered as it is asked for. All ranks must exhaust it."""
+        for name, parameter in self._root.named_parameters():
+            if parameter.requires_grad:
+                yield name, safe_get_full_fp32_param(parameter)
+
+    def sum(self, value: float | torch.Tensor) -> float:
+        return self._reduce(value, dist.ReduceOp.SUM)
+
+    def max(self, value: float) -> float:
+        return self._reduce(value, dist.ReduceOp.MAX)
+
+    def close(self) -> None:
+        dist.destroy_process_group()
+
+    def _reduce(self, value: float | torch.Tensor, operation: Any) -> float:
+        tensor = torch.as_tensor(value, dtype=torch.float64, device=self.device)
+        dist.all_reduce(tensor, operation)
+        return tensor.item()
+
+    @contextmanager
+    def _as_zero3(self) -> Iterator[None]:
+        """Models and peft ask transformers whether they are partitioned. It says yes only while the engine runs,
+        since it would also partition whatever `from_pretrained` loads, with no engine to gather it."""
+        set_hf_deepspeed_config(self._accelerator.deepspeed_plugin.dschf)
+        try:
+            yield
+        finally:
+            unset_hf_deepspeed_config()
