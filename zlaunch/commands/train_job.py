@@ -18,7 +18,7 @@ from zlaunch.training.summary import Summary
 
 
 def run_job(spec_file: SpecFile, run: RunFolder, screen: Screen, summary: Summary) -> None:
-    plan = _prepare(spec_file, run, screen, summary)
+    plan = prepare_job(spec_file, run, screen, summary)
     gc.collect()  # the launcher's copy of the task holds a whole adapter
 
     def handle(event: Event) -> None:
@@ -31,7 +31,8 @@ def run_job(spec_file: SpecFile, run: RunFolder, screen: Screen, summary: Summar
     screen.finish(summary.values)
 
 
-def _prepare(spec_file: SpecFile, run: RunFolder, screen: Screen, summary: Summary) -> Plan:
+def prepare_job(spec_file: SpecFile, run: RunFolder, screen: Screen, summary: Summary) -> Plan:
+    """Leaves in the run folder all that the ranks need."""
     machine = Machine.detect()
     spec = machine.resolve(spec_file.spec)
     inputs = TASKS[spec.task].fetch(spec, screen)

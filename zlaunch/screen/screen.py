@@ -75,7 +75,8 @@ class Screen(Progress):
         self._steps, self._unit = steps, unit
         self._print("")
         for label, text in derived.items():
-            lines = textwrap.wrap(text, max(40, self._console.width - LABEL_WIDTH), break_long_words=False)
+            width = max(40, self._console.width - LABEL_WIDTH)
+            lines = textwrap.wrap(text, width, break_long_words=False, break_on_hyphens=False)
             self._print(label.ljust(LABEL_WIDTH) + f"\n{' ' * LABEL_WIDTH}".join(lines), "dim" * (label == "Defaults"))
         self._print("")
 

@@ -64,7 +64,8 @@ class Naming:
     def load(self, group: Group, read: Callable[[str], torch.Tensor]) -> Tensors:
         """The group's tensors, by the model's names."""
         if not group.converter:
-            return {group.first_name: read(key) for key in group.patterns}
+            (key,) = group.patterns
+            return {group.first_name: read(key)}
         converter = deepcopy(group.converter)
         for key, pattern in group.patterns.items():
             converter.add_tensor(group.first_name, key, pattern, read(key))

@@ -1,0 +1,140 @@
+"""Two ways to run real ZeRO-3 ranks, each under a timeout.
+
+`command` is the command line. `forked` forks the ranks from a process that has the libraries
+imported already, which saves most of a tiny job's time.
+"""
+
+import io
+import json
+import multiprocessing
+import os
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import yaml
+
+from zlaunch.commands.train_job import prepare_job
+from zlaunch.errors import ZlaunchError
+from zlaunch.launch.deaths import first_cause
+from zlaunch.launch.environment import rank_environment
+from zlaunch.launch.worker import LAUNCHER_VARIABLE, RUN_VARIABLE, serve
+from zlaunch.run_folder import RunFolder
+from zlaunch.screen.screen import Screen
+from zlaunch.spec import SpecFile
+from zlaunch.training.summary import Summary
+
+TIMEOUT = 240
+ZLAUNCH = [sys.executable, "-m", "zlaunch"]
+_FORKS = multiprocessing.get_context("forkserver")
+_FORKS.set_forkserver_preload(["zlaunch.commands.train_rank", __name__])
+
+
+@dataclass
+class Job:
+    output: Path
+    status: int = 0
+    out: str = ""
+    err: str = ""
+
+    @property
+    def metrics(self):
+        return json_lines(self.output / "metrics.jsonl")
+
+    def column(self, name):
+        return [line.get(name) for line in self.metrics]
+
+    @property
+    def summary(self):
+        return json.loads((self.output / "summary.json").read_text())
+
+
+def json_lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def write_spec(folder, model, data, ranks=2, **sections):
+    """On CPU ranks, in file order, with plain SGD, and with nothing prefetched or kept gathered."""
+    spec = {
+        "task": "sft",
+        "model": {"path": str(model)},
+        "data": {"path": str(data), "shuffle": False},
+        "output": str(folder / "run"),
+        "train": {"optimizer": "sgd", "learning_rate": 0.1, "schedule": "constant", "batch_size": 4},
+        "launch": {"processes": ranks, "device": "cpu"},
+        "zero": {"deepspeed": {"stage3_prefetch_bucket_size": 0}},
+    }
+    for name, values in sections.items():
+        name = name.removesuffix("_keys")
+        spec[name] = spec.get(name, {}) | values if isinstance(values, dict) else values
+    folder.mkdir(exist_ok=True)
+    (folder / "spec.yaml").write_text(yaml.safe_dump(spec))
+    return folder / "spec.yaml"
+
+
+def command(spec, *arguments, env=None, program=ZLAUNCH, cwd=None):
+    done = subprocess.run(
+        [*program, "train", spec, *arguments],
+        capture_output=True,
+        text=True,
+        timeout=TIMEOUT,
+        env=os.environ | (env or {}),
+        cwd=cwd or spec.parent,
+    )
+    return Job(Path(yaml.safe_load(spec.read_text())["output"]), done.returncode, done.stdout, done.stderr)
+
+
+def prepared(spec, *overrides):
+    """All that the launcher does before it starts the ranks."""
+    spec_file, out = SpecFile(spec, overrides), io.StringIO()
+    run = RunFolder(Path(spec_file.spec.output))
+    with run.claimed():
+        plan = prepare_job(spec_file, run, Screen(out), Summary(run))
+    return run, plan, out.getvalue()
+
+
+def forked(spec, *overrides, work=None):
+    """Raises what the user would be shown if the job fails. `work(run)` replaces what a rank does."""
+    run, plan, out = prepared(spec, *overrides)
+    store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True)
+    variables = rank_environment("cpu", plan.ranks) | {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(store.port),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+        "WORLD_SIZE": str(plan.ranks),
+        "LOCAL_WORLD_SIZE": str(plan.ranks),
+        RUN_VARIABLE: str(run.path),
+    }
+    ranks = [_FORKS.Process(target=_rank, args=(rank, variables, work)) for rank in range(plan.ranks)]
+    for process in ranks:
+        process.start()
+    deadline = time.monotonic() + TIMEOUT
+    while any(p.is_alive() for p in ranks) and not any(p.exitcode for p in ranks) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    for process in ranks:
+        process.terminate()
+        process.join()
+    if time.monotonic() > deadline:
+        raise TimeoutError(f"the ranks of {spec} hung")
+    if failed := {rank: process.exitcode for rank, process in enumerate(ranks) if process.exitcode}:
+        raise first_cause(run, failed)
+    return Job(run.path, out=out)
+
+
+def failure(spec, *overrides, work=None):
+    try:
+        forked(spec, *overrides, work=work)
+    except ZlaunchError as error:
+        return error
+    raise AssertionError("the job succeeded")
+
+
+def _rank(rank, variables, work):
+    from zlaunch.commands.train_rank import train_rank
+
+    os.environ.update(variables, RANK=str(rank), LOCAL_RANK=str(rank), **{LAUNCHER_VARIABLE: str(os.getppid())})
+    torch.set_num_threads(1)
+    serve(work or train_rank)

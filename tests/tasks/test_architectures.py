@@ -1,0 +1,53 @@
+"""Other architectures than Llama, against the plain loop. `--all-architectures` runs every one that can be shrunk."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from tests.support import jobs, oracle, tiny
+from zlaunch.weights.source import Source
+
+# Each has a trait of its own: Conv1D layers and a tied head; capped logits; experts that are fused on loading;
+# a head that is renamed on loading; state-space layers; a vision tower that text never reaches.
+CHOSEN = ["gpt2", "gemma2", "mixtral", "gpt_neox", "jamba", "gemma3"]
+
+
+def pytest_generate_tests(metafunc):
+    everything = metafunc.config.getoption("--all-architectures")
+    metafunc.parametrize("base", list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES) if everything else CHOSEN, indirect=True)
+
+
+@pytest.fixture
+def base(request, tmp_path):
+    try:
+        with torch.device("meta"):
+            assert AutoModelForCausalLM.from_config(tiny.config(request.param)).num_parameters() < 8e6
+        folder = tiny.save_model(tmp_path / "base", request.param)
+        oracle.train(folder, [tiny.rows(1)], [0.1])
+    except Exception:
+        if request.param in CHOSEN:
+            raise
+        pytest.skip("can't be shrunk by the common settings")
+    return folder
+
+
+def test_full_fine_tune_equals_the_plain_loop(tmp_path, base, data, rows):
+    job = jobs.forked(jobs.write_spec(tmp_path, base, data))
+
+    expected = oracle.train(base, [rows[:4], rows[4:]], [0.1, 0.1], clip=1)
+    assert job.column("loss") == pytest.approx(expected.losses, rel=1e-4)
+    oracle.assert_same_weights(oracle.load(job.output / "model"), expected.model)
+    assert Source(job.output / "model").layout == Source(base).layout
+
+
+def test_lora_learns_and_merges_as_peft_does(tmp_path, base, data, rows):
+    job = jobs.forked(jobs.write_spec(tmp_path, base, data, lora={"rank": 3}, export={"merge": True}))
+
+    adapted = oracle.load(job.output / "model", base)
+    settings = {name: getattr(adapted.peft_config["default"], name) for name in ("r", "lora_alpha", "exclude_modules")}
+    expected = oracle.train(base, [rows[:4], rows[4:]], [0.1, 0.1], clip=1, lora=settings)
+    assert job.column("grad_norm") == pytest.approx(expected.norms, rel=1e-3)
+    oracle.assert_same_weights(adapted, expected.model)
+    oracle.assert_same_weights(oracle.load(job.output / "merged"), adapted.merge_and_unload())
+    assert Source(job.output / "merged").layout == Source(base).layout
