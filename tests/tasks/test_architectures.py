@@ -9,8 +9,11 @@ from tests.support import jobs, oracle, tiny
 from zlaunch.weights.source import Source
 
 # Each has a trait of its own: Conv1D layers and a tied head; capped logits; experts that are fused on loading;
-# a head that is renamed on loading; state-space layers; a vision tower that text never reaches.
-CHOSEN = ["gpt2", "gemma2", "mixtral", "gpt_neox", "jamba", "gemma3"]
+# a head that is renamed on loading; state-space layers; a vision tower that text never reaches; blocks that run
+# several times; blocks that return a list; a router that is a Linear.
+CHOSEN = ["gpt2", "gemma2", "mixtral", "gpt_neox", "mamba", "gemma3", "hrm_text", "openai-gpt", "phimoe"]
+# With these tiny settings their gradients are large, and so is the rounding.
+TOLERANCES = dict.fromkeys(["cpmant", "prophetnet", "youtu"], 1e-4)
 
 
 def pytest_generate_tests(metafunc):
@@ -23,7 +26,7 @@ def base(request, tmp_path):
     try:
         with torch.device("meta"):
             assert AutoModelForCausalLM.from_config(tiny.config(request.param)).num_parameters() < 8e6
-        folder = tiny.save_model(tmp_path / "base", request.param)
+        folder = tiny.save_model(tmp_path / request.param, request.param)
         oracle.train(folder, [tiny.rows(1)], [0.1])
     except Exception:
         if request.param in CHOSEN:
@@ -37,17 +40,20 @@ def test_full_fine_tune_equals_the_plain_loop(tmp_path, base, data, rows):
 
     expected = oracle.train(base, [rows[:4], rows[4:]], [0.1, 0.1], clip=1)
     assert job.column("loss") == pytest.approx(expected.losses, rel=1e-4)
-    oracle.assert_same_weights(oracle.load(job.output / "model"), expected.model)
+    oracle.assert_same_weights(oracle.load(job.output / "model"), expected.model, TOLERANCES.get(base.name, 1e-5))
     assert Source(job.output / "model").layout == Source(base).layout
 
 
 def test_lora_learns_and_merges_as_peft_does(tmp_path, base, data, rows):
-    job = jobs.forked(jobs.write_spec(tmp_path, base, data, lora={"rank": 3}, export={"merge": True}))
+    spec = jobs.write_spec(tmp_path, base, data, lora={"rank": 3}, export={"merge": True})
+    if base.name == "laguna":
+        pytest.skip("refused: see test_results.py")
+    job = jobs.forked(spec)
 
     adapted = oracle.load(job.output / "model", base)
     settings = {name: getattr(adapted.peft_config["default"], name) for name in ("r", "lora_alpha", "exclude_modules")}
     expected = oracle.train(base, [rows[:4], rows[4:]], [0.1, 0.1], clip=1, lora=settings)
     assert job.column("grad_norm") == pytest.approx(expected.norms, rel=1e-3)
-    oracle.assert_same_weights(adapted, expected.model)
+    oracle.assert_same_weights(adapted, expected.model, TOLERANCES.get(base.name, 1e-5))
     oracle.assert_same_weights(oracle.load(job.output / "merged"), adapted.merge_and_unload())
     assert Source(job.output / "merged").layout == Source(base).layout

@@ -76,7 +76,7 @@ def _has_card(folder: Path) -> bool:
 def _pick(splits: dict[str, object], split: str | None) -> str:
     wanted = split or (next(iter(splits)) if len(splits) == 1 else TRAIN_SPLIT)
     if wanted not in splits:
-        raise ValueError(f"it has no split {wanted}, only {some_of(splits)}.")
+        raise ValueError(f"it has no split {wanted}, only {some_of(map(str, splits))}.")
     return wanted
 
 

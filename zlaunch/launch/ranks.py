@@ -1,6 +1,7 @@
 """The launcher's side of a job."""
 
 import os
+import signal
 import socket
 import sys
 
@@ -37,6 +38,8 @@ def run_ranks(module: str, run: RunFolder, device: str, ranks: int) -> None:
         max_restarts=0,
         logs_specs=DefaultLogsSpecs(log_dir=os.devnull),
         shutdown_timeout=SHUTDOWN_SECONDS,
+        # By default the launcher would undo nohup, and a closed SSH session would end the job.
+        signals_to_handle="SIGTERM,SIGINT,SIGQUIT" + ",SIGHUP" * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN),
     )
     # The folder goes by the environment, since the launcher expands `$` in arguments.
     variables = rank_environment(device, ranks) | {RUN_VARIABLE: str(run.path), LAUNCHER_VARIABLE: str(os.getpid())}

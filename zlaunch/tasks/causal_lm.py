@@ -1,5 +1,6 @@
 """Any transformers causal language model: opening it, its loss and its answers."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -59,11 +60,11 @@ def load_tokenizer(model: ModelSpec, folder: Path) -> PreTrainedTokenizerBase:
     return tokenizer
 
 
-def max_length(config: PreTrainedConfig, wanted: int | None) -> int:
-    limit = _position_limit(config)
-    if wanted and limit and wanted > limit:
-        raise UsageError(f"the model takes at most {limit} tokens. Lower data.max_length to that.", "data.max_length")
-    return wanted or min(DEFAULT_MAX_LENGTH, limit or DEFAULT_MAX_LENGTH)
+def max_length(config: PreTrainedConfig, wanted: int | None, progress: Progress) -> int:
+    length = min(wanted or DEFAULT_MAX_LENGTH, _position_limit(config))
+    if wanted and length < wanted:
+        progress.note(f"The model takes at most {length} tokens, so that is data.max_length.")
+    return length
 
 
 def build(spec: Spec, folder: Path, progress: Progress) -> tuple[Pretrained, Component]:
@@ -145,7 +146,7 @@ def prompt_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, pr
     else:
         tokens = tokenizer(prompt)["input_ids"]
         tokens = tokens[:-1] if tokens[1:][-1:] == [tokenizer.eos_token_id] else tokens  # some tokenizers append one
-    if not 0 < len(tokens) < (_position_limit(model.config) or len(tokens) + 1):
+    if not 0 < len(tokens) < _position_limit(model.config):
         raise UsageError(f"a prompt of {len(tokens)} tokens leaves the model no room to answer.", "eval.prompts")
     return tokens
 
@@ -158,7 +159,7 @@ def generate(
     output = model.generate(
         input_ids=tokens,
         attention_mask=present,
-        max_new_tokens=min(most_tokens, (_position_limit(model.config) or length + most_tokens) - length),
+        max_new_tokens=min(most_tokens, _position_limit(model.config) - length),
         do_sample=False,
         eos_token_id=[eos, *(own if isinstance(own, list) else [] if own is None else [own])],
         pad_token_id=eos,
@@ -167,11 +168,11 @@ def generate(
     return output[:, length:].tolist()
 
 
-def _position_limit(config: PreTrainedConfig) -> int | None:
+def _position_limit(config: PreTrainedConfig) -> int:
     text = config.get_text_config()
     limit = getattr(text, "max_position_embeddings", None)
     if not limit or limit < 0:
-        return None
+        return sys.maxsize
     return int(limit * ((getattr(text, "rope_parameters", None) or {}).get("factor") or 1))
 
 

@@ -24,7 +24,7 @@ class Sft(Task):
     def fetch(spec: Spec, progress: Progress) -> Inputs:
         folder = fetch_settings(spec.model)
         config, tokenizer = causal_lm.load_config(spec.model, folder), causal_lm.load_tokenizer(spec.model, folder)
-        max_length = causal_lm.max_length(config, spec.data.max_length)
+        max_length = causal_lm.max_length(config, spec.data.max_length, progress)
         data = sft_data.prepare(spec, tokenizer, folder, max_length, config.get_text_config().vocab_size, progress)
         fetch_weights(spec.model, folder, progress)
         return {"model": str(folder), "max_length": max_length, "data": data}

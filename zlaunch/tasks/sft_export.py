@@ -5,6 +5,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
+from zlaunch.errors import ZlaunchError
 from zlaunch.progress import Progress
 from zlaunch.run_folder import RunFolder
 from zlaunch.spec import Spec
@@ -56,7 +57,10 @@ class SftExport:
         progress.stage(f"Merging into {run.merged}")
         merge = Merge(base, adapted)
         export = ModelExport(base, merge.changed, self._spec.export.dtype)
-        return [adapter, self._save_model(export, merge.values(), run.merged, "merged model", facts)]
+        try:
+            return [adapter, self._save_model(export, merge.values(), run.merged, "merged model", facts)]
+        except ZlaunchError as error:
+            raise ZlaunchError(f"{error} The adapter in {run.model} is whole and verified.") from error
 
     def _save_model(self, export: ModelExport, values: Stream, final: Path, kind: str, facts: dict[str, Any]) -> Result:
         with staged(final) as folder:

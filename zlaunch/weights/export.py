@@ -9,15 +9,18 @@ from copy import deepcopy
 from pathlib import Path
 
 import torch
-from peft import PeftConfig, PeftModel, get_peft_model, get_peft_model_state_dict
+from peft import PeftConfig, PeftModel, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
 
-from zlaunch.errors import some_of
+from zlaunch.errors import UsageError, some_of
 from zlaunch.weights.lora import ADAPTER
 from zlaunch.weights.pretrained import Pretrained
 from zlaunch.weights.side_files import MODEL_SETTINGS, amend_config, copy_files
+from zlaunch.weights.source import Source
 from zlaunch.weights.tensors import PRECISIONS, Stream, TensorInfo
 from zlaunch.weights.verify import VerificationError, verify_tensors
 from zlaunch.weights.writer import write_tensors
+
+ADAPTER_FILE = "adapter_model.safetensors"
 
 
 class ModelExport:
@@ -55,6 +58,12 @@ class AdapterExport:
             key: TensorInfo(tuple(tensor.shape), PRECISIONS[precision] if tensor.is_floating_point() else tensor.dtype)
             for key, tensor in tensors.items()
         }
+        lora = {key: tensor.detach() for key, tensor in tensors.items() if ".lora_" in key}
+        if lost := set_peft_model_state_dict(adapted, lora).unexpected_keys:
+            raise UsageError(
+                f"peft would not load this adapter back: it misplaces {some_of(lost, 2)}. Name other layers.",
+                "lora.targets",
+            )
         names = {parameter: name for name, parameter in adapted.named_parameters()}
         self._buffers = {key: tensor for key, tensor in tensors.items() if tensor not in names}
         self._keys: dict[str, list[str]] = defaultdict(list)  # a tied head and embedding are stored under both
@@ -63,7 +72,7 @@ class AdapterExport:
                 self._keys[names[tensor]].append(key)
 
     def write(self, folder: Path, values: Stream) -> None:
-        path = folder / "adapter_model.safetensors"
+        path = folder / ADAPTER_FILE
         checksums = write_tensors(path, self.layout, self._stream(values), shard_bytes=float("inf"))  # peft reads one
         self._config.save_pretrained(folder)
         verify_tensors(path, self.layout, checksums)
@@ -75,6 +84,9 @@ class AdapterExport:
         report = adapted.load_adapter(folder, ADAPTER, torch_device="cpu")
         if strays := [*report.missing_keys, *report.unexpected_keys]:
             raise VerificationError(f"peft finds these keys missing or not expected: {some_of(strays)}")
+        saved, loaded = Source(folder, (ADAPTER_FILE,)), get_peft_model_state_dict(adapted, save_embedding_layers=False)
+        if changed := [key for key in self.layout if not torch.equal(loaded[key], saved.read(key).to(loaded[key]))]:
+            raise VerificationError(f"peft loads other values for {some_of(changed)}")
         return base, adapted
 
     def _stream(self, values: Stream) -> Iterator[tuple[str, torch.Tensor]]:

@@ -28,6 +28,7 @@ def add_lora(base: Pretrained, lora: LoraSpec, task_type: str, left_alone: list[
     head = next((name for name, module in modules.items() if module is base.module.get_output_embeddings()), "")
     trains_tie = any(base.is_tied(parameter) for name in whole for parameter in modules[name].parameters())
     every_linear = lora.targets == [EVERY_LINEAR_LAYER]
+    left_alone = [*left_alone, *_unadaptable(modules)]
     config = LoraConfig(
         task_type=task_type,
         r=lora.rank,
@@ -85,6 +86,23 @@ class Merge:
         for name, layers in self._layers.items():
             yield name, sum((layer.get_delta_weight(ADAPTER).detach() for layer in layers), self._base.read(name))
         yield from ((name, value.detach()) for name, value in self._replacements.items())
+
+
+def _unadaptable(modules: dict[str, nn.Module]) -> list[str]:
+    """Linear layers in name only: routers that return more than a product, and what Mamba's kernels read directly."""
+    subclasses = {type(m): m for m in modules.values() if isinstance(m, nn.Linear) and type(m) is not nn.Linear}
+    unusual = {kind for kind, layer in subclasses.items() if not _acts_linear(layer)}
+    mixers = [name for name, module in modules.items() if re.search("Mamba|Mixer", type(module).__name__)]
+    routers = [name for name, module in modules.items() if type(module) in unusual]
+    return routers + [f"{name}.out_proj" for name in mixers if f"{name}.out_proj" in modules]
+
+
+@torch.no_grad()
+def _acts_linear(layer: nn.Linear) -> bool:
+    try:
+        return layer(layer.weight.new_zeros(1, 3, layer.in_features)).shape == (1, 3, layer.out_features)
+    except (AttributeError, RuntimeError, TypeError, ValueError):
+        return False
 
 
 def _trained_copies(adapted: PeftModel) -> Iterator[tuple[torch.Tensor, Any]]:

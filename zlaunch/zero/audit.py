@@ -44,6 +44,15 @@ def check_engine(engine: Any) -> None:
         )
 
 
+def check_gradients_were_reduced(trained: dict[str, nn.Parameter]) -> None:
+    """DeepSpeed takes each gradient away as it reduces it. One that is left would be dropped in silence."""
+    if left := [name for name, parameter in trained.items() if parameter.grad is not None]:
+        raise ZlaunchError(
+            f"The gradients of {some_of(left, 2)} were not reduced, so they would not train. "
+            "Each of the model's blocks must take a tensor, and return a tensor or a tuple."
+        )
+
+
 def _partitioned_outside(inside: set[nn.Parameter]) -> list[str]:
     gc.collect()
     # `type`, since isinstance would wake the lazy modules and proxies among all objects.

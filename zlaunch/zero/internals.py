@@ -1,5 +1,6 @@
 """Every use of a name that DeepSpeed does not promise to keep. Check this file when its version range moves."""
 
+from collections.abc import Callable
 from typing import Any
 
 import deepspeed
@@ -32,6 +33,29 @@ class Partitioner:
             self._first = parameter
         else:
             self._first.convert_to_zero_parameters([parameter])
+
+
+def reduce_after_last_use(leaf: nn.Module) -> None:
+    """DeepSpeed reduces a leaf's gradients after each of its backward passes. A looped model runs a block several
+    times, and only the last of those passes has the gradients, so the hook that DeepSpeed registers is made to wait."""
+    register, waiting = leaf.register_full_backward_hook, 0
+
+    def count(*_: Any) -> None:
+        nonlocal waiting
+        is_recomputing = torch._C._current_graph_task_id() != -1
+        waiting += torch.is_grad_enabled() and not is_recomputing
+
+    def register_waiting(reduce: Callable[..., None]) -> Any:
+        def reduce_if_last(*arguments: Any) -> None:
+            nonlocal waiting
+            waiting = max(0, waiting - 1)
+            if not waiting:
+                reduce(*arguments)
+
+        return register(reduce_if_last)
+
+    leaf.register_forward_pre_hook(count)
+    vars(leaf)["register_full_backward_hook"] = register_waiting
 
 
 def optimized_parameters(engine: Any) -> set[nn.Parameter]:

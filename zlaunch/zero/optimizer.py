@@ -1,17 +1,18 @@
 """The optimizers. ZeRO hands them flat slices, so only element-wise ones can be offered."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import nn
 
 from zlaunch.spec.schema import TrainSpec
 
 
-def parameter_groups(root: nn.Module, weight_decay: float) -> list[dict[str, object]]:
+def parameter_groups(trained: Iterable[nn.Parameter], weight_decay: float) -> list[dict[str, object]]:
     """As in transformers' Trainer, biases and norms are spared the decay. Call it while shapes are still whole."""
     groups: dict[float, list[nn.Parameter]] = {}
-    for parameter in root.parameters():
-        if parameter.requires_grad:
-            groups.setdefault(weight_decay if parameter.ndim > 1 else 0.0, []).append(parameter)
+    for parameter in trained:
+        groups.setdefault(weight_decay if parameter.ndim > 1 else 0.0, []).append(parameter)
     return [{"params": parameters, "weight_decay": decay} for decay, parameters in groups.items()]
 
 

@@ -8,6 +8,8 @@ import torch
 from deepspeed.utils import set_z3_leaf_module
 from torch import nn
 
+from zlaunch.zero.internals import reduce_after_last_use
+
 
 class Root(nn.ModuleDict):
     """Holds every model by name. Partitioned weights can be used only inside its forward, so that runs any work."""
@@ -28,6 +30,9 @@ def make_leaf(block: nn.Module) -> None:
     set_z3_leaf_module(block, True)
     if _trains(block):
         block.register_forward_pre_hook(_with_differentiable_input, with_kwargs=True)
+        # torch's backward hooks, which DeepSpeed reduces in, can't see into a list.
+        block.register_forward_hook(lambda _block, _args, output: tuple(output) if isinstance(output, list) else None)
+        reduce_after_last_use(block)
 
 
 def _trains(module: nn.Module) -> bool:

@@ -47,9 +47,10 @@ class Session:
         """Loads all the models into partitions, under one root in one engine, and audits the outcome."""
         self._root = Root({name: component.module for name, component in components.items()})
         audit.check_ranks_agree(self._root)
-        groups = parameter_groups(self._root, self._train.weight_decay)
-        if not groups:
+        self._trained = {name: tensor for name, tensor in self._root.named_parameters() if tensor.requires_grad}
+        if not self._trained:
             raise ZlaunchError("No parameter trains. Unfreeze some, or add an adapter.")
+        groups = parameter_groups(self._trained.values(), self._train.weight_decay)
         for component in components.values():
             for block in component.blocks():
                 make_leaf(block)
@@ -72,6 +73,7 @@ class Session:
             with self._as_zero3():
                 loss = self._engine(compute)
                 self._engine.backward(loss * self.ranks, scale_wrt_gas=False)  # the engine averages over ranks
+            audit.check_gradients_were_reduced(self._trained)
             self._engine.step()
             total += loss.detach()
         if self._engine.was_step_applied():
@@ -103,9 +105,7 @@ class Session:
 
     def trained_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
         """The fp32 value of each parameter that trains, gathered as it is asked for. All ranks must exhaust it."""
-        for name, parameter in self._root.named_parameters():
-            if parameter.requires_grad:
-                yield name, safe_get_full_fp32_param(parameter)
+        return ((name, safe_get_full_fp32_param(parameter)) for name, parameter in self._trained.items())
 
     def sum(self, value: float | torch.Tensor) -> float:
         return self._reduce(value, dist.ReduceOp.SUM)

@@ -1,0 +1,196 @@
+"""`zlaunch train` as a user runs it."""
+
+import os
+import pty
+import re
+import socket
+import subprocess
+import sys
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+
+import pytest
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+
+from tests.support import jobs, oracle, tiny
+
+STRAY_CONFIG = "distributed_type: FSDP\nnum_processes: 7\nmixed_precision: fp16\n"
+STRAY_VARIABLES = {
+    "ACCELERATE_MIXED_PRECISION": "fp16",
+    "ACCELERATE_USE_CPU": "true",
+    "ACCELERATE_USE_FSDP": "true",
+    "ACCELERATE_DEEPSPEED_ZERO_STAGE": "1",
+    "ACCELERATE_CONFIG_DS_FIELDS": "zero_stage",
+    "WORLD_SIZE": "7",
+    "RANK": "5",
+}
+
+
+@pytest.fixture(scope="module")
+def offloaded(tmp_path_factory, llama):
+    """LoRA on 4 ranks, accumulating twice, clipped and offloaded, on a machine where much is in the way."""
+    folder, rows = tmp_path_factory.mktemp("offloaded"), tiny.rows(19)
+    (folder / "home/accelerate").mkdir(parents=True)
+    (folder / "home/accelerate/default_config.yaml").write_text(STRAY_CONFIG)
+    (folder / "datasets.py").write_text("raise SystemExit('imported from the working directory')")
+    spec = jobs.write_spec(
+        folder, llama, tiny.save_rows(folder / "rows.jsonl", rows), ranks=4,
+        output=str(folder / "it's [red]$$ é"), lora={"rank": 3}, zero={"offload": "all"},
+        train={"batch_size": 8, "micro_batch_size": 1, "max_grad_norm": 1.0, "optimizer": "adamw", "learning_rate": 1e-3},
+        eval={"prompts": ["\x1b[2J[bold]"], "max_new_tokens": 2},
+    )  # fmt: skip
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        hostile = {"HF_HOME": str(folder / "home"), "MASTER_PORT": str(busy.getsockname()[1]), "PATH": "/nowhere"}
+        job = jobs.command(spec, env=STRAY_VARIABLES | hostile, program=[sys.executable, "-P", "-m", "zlaunch"])
+    assert (job.status, job.err) == (0, "")
+    return job, rows
+
+
+def test_the_offloaded_lora_job_merges_to_the_plain_loops_model(offloaded, llama):
+    """Failure kinds 24 (a busy port), 25 (a stray config) and 32 (no compiler)."""
+    job, rows = offloaded
+    merged = PeftModel.from_pretrained(
+        AutoModelForCausalLM.from_pretrained(llama), job.output / "model"
+    ).merge_and_unload()
+
+    adamw = partial(torch.optim.AdamW, weight_decay=0)
+    expected = oracle.train(llama, [rows[:8], rows[8:16], rows[16:]], [1e-3] * 3, 1, {"r": 3, "lora_alpha": 6}, adamw)
+    assert job.column("grad_norm") == pytest.approx(expected.norms, rel=1e-4)
+    oracle.assert_same_weights(merged, expected.model.merge_and_unload())
+    assert not torch.allclose(oracle.logits(merged), oracle.logits(oracle.load(llama)), atol=1e-3)
+
+
+def test_the_screen_says_what_was_derived_and_nothing_else(offloaded):
+    out = offloaded[0].out
+
+    assert "4 on the CPU (gloo), ZeRO-3, fp32, optimizer and parameters offloaded" in out
+    assert "8 rows a step: 4 ranks x 2 micro-batches of up to 1 row" in out
+    assert "1,986 parameters (9.56%)" in out
+    assert "lora.alpha=6" in out
+    assert "train.batch_size=" not in out
+    assert len(re.findall(r"(?m)^step \d/3  loss \d\.\d{4}  [\d.]+ s/step  .* tokens/s  0:00:\d\d left$", out)) == 3
+    assert r"> \x1b[2J[bold]" in out
+    assert not re.search("[\x1b\r]|(?i:warning|deepspeed)", out)
+
+
+def test_the_printed_python_loads_the_result(offloaded):
+    scope = {}
+    exec(textwrap.dedent(offloaded[0].out.partition("To load it:\n")[2]), scope)
+
+    assert isinstance(scope["model"], PeftModel)
+    assert scope["tokenizer"].chat_template == tiny.CHATML
+
+
+def test_the_run_folder(offloaded):
+    job = offloaded[0]
+
+    assert sorted(path.name for path in job.output.iterdir()) == [
+        ".zlaunch", "config", "logs", "metrics.jsonl", "model", "samples", "summary.json",
+    ]  # fmt: skip
+    assert {"launcher.log", "rank-0.log", "rank-3.log"} <= {path.name for path in (job.output / "logs").iterdir()}
+    assert (job.summary["status"], job.summary["ranks"], job.summary["steps"]) == ("finished", 4, 3)
+    assert job.summary["versions"]["torch"] == torch.__version__
+    assert job.summary["peak_memory_bytes"] > 10**8
+    assert "stock loader" in job.summary["results"][0]["verified"]
+
+
+def test_a_second_run_leaves_the_result_alone(offloaded):
+    job = offloaded[0]
+    again = jobs.command(job.output.parent / "spec.yaml", program=[sys.executable, "-P", "-m", "zlaunch"])
+
+    assert again.status == 2
+    assert re.search(r"spec.yaml:\d+: `output`: .* Add --restart", again.err)
+    assert job.summary["status"] == "finished"
+
+
+def test_two_jobs_at_once_and_preprocessing_slower_than_the_timeout(tmp_path, llama, data, rows):
+    """Failure kinds 24 and 38."""
+    slow = (
+        "import time, zlaunch.cli, zlaunch.data.encode as e; call = e.Encoder.__call__; "
+        "e.Encoder.__call__ = lambda *a: time.sleep(3) or call(*a); zlaunch.cli.app()"
+    )
+    own_data = tiny.save_rows(tmp_path / "uncached.jsonl", rows)
+    with ThreadPoolExecutor() as pool:
+        slow_spec = jobs.write_spec(tmp_path / "slow", llama, own_data, launch={"timeout": 20})
+        both = [
+            pool.submit(jobs.command, slow_spec, program=[sys.executable, "-c", slow]),
+            pool.submit(jobs.command, jobs.write_spec(tmp_path / "long", llama, data), "train.steps=400"),
+        ]
+    slow_job, long_job = (future.result() for future in both)
+
+    assert (slow_job.status, slow_job.err, long_job.status, long_job.err) == (0, "", 0, "")
+    assert slow_job.column("loss") == long_job.column("loss")[:2]
+
+
+def test_a_terminal_gets_a_bar_and_restart_keeps_the_earlier_run(tmp_path, llama, data):
+    spec = jobs.write_spec(tmp_path, llama, data, ranks=1, train={"steps": 60})
+    (jobs.prepared(spec)[0].model).mkdir()
+    ours, theirs = pty.openpty()
+    env = os.environ | {"TERM": "xterm", "COLUMNS": "120"}
+    with subprocess.Popen([*jobs.ZLAUNCH, "train", spec, "--restart"], stdout=theirs, env=env) as process:
+        os.close(theirs)
+        shown = b""
+        with suppress(OSError):  # how a terminal ends
+            while chunk := os.read(ours, 4096):
+                shown += chunk
+
+    assert process.returncode == 0
+    assert re.search(r"step \d+/60 .*━.* loss \d\.\d{4} .* s/step .* left", shown.decode())
+    assert (tmp_path / "run.old-1/model").exists()
+
+
+def test_bad_data_is_refused_with_its_line_before_any_rank_starts(tmp_path, llama):
+    data = tiny.save_rows(tmp_path / "rows.jsonl", [{"text": "a"}, {"\x1b[2Jtxt": "b"}])
+    job = jobs.command(jobs.write_spec(tmp_path, llama, data))
+
+    assert job.status == 2
+    assert job.err.startswith(rf"Error: {data}:2: its columns (\x1b[2Jtxt)")
+    assert (job.summary["status"], list(job.output.glob("logs/rank-*"))) == ("failed", [])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        (["--help"], 0, "train"),
+        (["train", "--help"], 0, "--restart"),
+        (["train", "gone.yaml"], 2, "gone.yaml: can't read the spec"),
+        (["train", "spec.yaml", "--lora_r=8"], 2, "Did you mean `lora.rank`?"),
+        (["train", "spec.yaml", "data=gone.jsonl"], 2, "there is no data file"),
+        (["train", "spec.yaml", "output=spec.yaml/run"], 2, "can't write to"),
+    ],
+)
+def test_help_and_spec_errors_import_no_torch(tmp_path, llama, data, arguments, status, message):
+    jobs.write_spec(tmp_path, llama, data)
+    program = [sys.executable, "-X", "importtime", "-m", "zlaunch", *arguments]
+    done = subprocess.run(program, capture_output=True, text=True, cwd=tmp_path, timeout=jobs.TIMEOUT)
+
+    imported = set(re.findall(r"(?m)^import time:.*\| +(\w+)", done.stderr))
+    assert done.returncode == status
+    assert message in done.stdout + done.stderr
+    assert "typer" in imported
+    assert not imported & {"torch", "transformers", "datasets", "numpy"}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("lora", [None, {"rank": 3}], ids=["full", "lora"])
+@pytest.mark.parametrize(
+    ("settings", "tolerance"),
+    [
+        (["train.precision=fp32"], 1e-5),
+        (["train.precision=fp32", "zero.offload=all", "train.gradient_checkpointing=true"], 1e-5),
+        (["train.precision=auto"], 5e-3),
+        (["train.precision=fp16", "zero.offload=optimizer"], 5e-3),
+    ],
+)
+def test_on_every_gpu_the_result_is_the_plain_loops(tmp_path, llama, data, rows, lora, settings, tolerance):
+    launch = {"device": "cuda", "processes": "auto"}
+    spec = jobs.write_spec(tmp_path, llama, data, launch=launch, lora=lora, eval={"prompts": ["a"]})
+    job = jobs.command(spec, "zero.deepspeed=null", *settings)
+
+    assert (job.status, job.err) == (0, "")
+    expected = oracle.train(llama, [rows[:4], rows[4:]], [0.1] * 2, 1, lora and {"r": 3, "lora_alpha": 6})
+    oracle.assert_same_weights(oracle.load(job.output / "model", lora and llama), expected.model, tolerance)

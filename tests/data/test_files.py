@@ -1,0 +1,206 @@
+"""From files as people save them to examples, with the launcher's own preparation."""
+
+import csv
+import io
+import json
+from pathlib import Path
+
+import datasets
+import pytest
+
+from tests.support import jobs, tiny
+from zlaunch.data import tokenised
+from zlaunch.errors import UsageError
+from zlaunch.progress import Progress
+from zlaunch.spec import SpecFile
+from zlaunch.tasks import Sft, sft_data
+
+# What a reader that guesses types would change.
+ROWS = [
+    {"prompt": 'a, "b"; é\nc', "completion": "007"},
+    {"prompt": "NA", "completion": "2024-01-01"},
+    {"prompt": "true", "completion": "1.50"},
+]
+TEXTS = [f"<s>{row['prompt']}{row['completion']}</s>" for row in ROWS]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def table(delimiter=",", header=("prompt", "completion")):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows([header, *(row.values() for row in ROWS)])
+    return text.getvalue()
+
+
+class Notes(Progress, list):
+    note = list.append
+
+
+@pytest.fixture
+def read(tmp_path, llama, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def texts(examples):
+        return examples and tiny.tokenizer().batch_decode(examples.table[list(range(len(examples)))]["tokens"])
+
+    def read(place, **keys):
+        spec = SpecFile(jobs.write_spec(tmp_path, llama, "", data_keys={"path": place} | keys)).spec
+        read.notes = Notes()
+        read.inputs = Sft.fetch(spec, read.notes)["data"]
+        training, held_out = sft_data.open_examples(spec, read.inputs)
+        read.held_out = texts(held_out)
+        return texts(training)
+
+    return read
+
+
+def save(name, text, encoding="utf-8"):
+    Path(name).parent.mkdir(exist_ok=True)
+    Path(name).write_bytes(text.encode(encoding))
+    return name
+
+
+@pytest.mark.parametrize(
+    "saved_as", [str, lambda text: "\ufeff" + text.replace("\n", "\r\n")], ids=["clean", "Windows"]
+)
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.jsonl", JSONL),
+        ("a.JSONL", "\n" + JSONL.replace("}\n", "}\n \n").replace('"prompt"', '"Prompt"')),
+        ("a.json", json.dumps(ROWS, indent=2)),
+        ("a.json", JSONL),
+        ("a.csv", table()),
+        ("a.csv", table(";", (" Prompt", "COMPLETION "))),
+        ("a.csv", "My data, v2\n,\n" + table() + ",\n\n"),
+        ("a.csv", "sep=;\n" + table(";")),
+        ("a.tsv", table("\t")),
+    ],
+)
+def test_every_form_of_a_file_gives_the_same_examples(read, name, text, saved_as):
+    assert read(save(name, saved_as(text))) == TEXTS
+
+
+def test_a_text_file_has_a_row_on_each_filled_line(read):
+    assert read(save("a.txt", "\ufeffone\r\n\r\n two\n")) == ["<s>one</s>", "<s> two</s>"]
+
+
+def test_parquet_and_saved_datasets(read):
+    dataset = datasets.Dataset.from_list(ROWS)
+    dataset.to_parquet("a.parquet")
+    datasets.DatasetDict(train=dataset, test=dataset.select([1])).save_to_disk("saved")
+
+    assert read("a.parquet") == TEXTS
+    assert (read("saved", eval="test"), read.held_out) == (TEXTS, TEXTS[1:2])
+
+
+def test_arrows_nulls_do_not_reach_a_tool_call(read, tmp_path, llama):
+    from zlaunch.data.readers import read_file
+
+    calls = [{"calls": [{"arguments": {"a": 1}}]}, {"calls": [{"arguments": {"b": 2}}]}]
+    datasets.Dataset.from_list(calls).to_parquet("a.parquet")
+    assert [row for _, row in read_file(Path("a.parquet"), bool)] == calls
+
+
+def test_lists_patterns_and_folders(read):
+    lines = JSONL.splitlines(keepends=True)
+    save("d/train-1.jsonl", lines[0]), save("d/train-2.jsonl", lines[1]), save("d/test.jsonl", lines[2])
+    save("e/a.jsonl", JSONL), save("e/b.csv", table()), save("e/notes.txt", "mine"), save("e/cat.png", "")
+
+    assert read(["d/test.jsonl", "d/train-*.jsonl"]) == [TEXTS[2], *TEXTS[:2]]
+    assert (read("d", eval="test"), read.held_out) == (TEXTS[:2], TEXTS[2:])
+    assert read("d", split="test") == TEXTS[2:]
+    assert read("e") == TEXTS * 2
+    with pytest.raises(UsageError, match="no split dev, only train, test"):
+        read("d", eval="dev")
+
+
+def test_a_dataset_repository_by_subset_and_split(read):
+    files = "  data_files:\n  - {split: train, path: one.jsonl}\n  - {split: dev, path: %s}\n"
+    save(
+        "repo/README.md",
+        f"---\nconfigs:\n- config_name: a\n{files % 'one.jsonl'}- config_name: b\n{files % 'two.jsonl'}---\n",
+    )
+    save("repo/one.jsonl", '{"text": "one"}\n'), save("repo/two.jsonl", '{"text": "two"}\n')
+
+    assert (read("repo", subset="b", eval="dev"), read.held_out) == (["<s>one</s>"], ["<s>two</s>"])
+    assert read("repo", subset="b", split="dev") == ["<s>two</s>"]
+    with pytest.raises(UsageError, match=r"'c' not found. Available: \['a', 'b'\]"):
+        read("repo", subset="c")
+
+
+def test_a_held_out_share_takes_each_row_to_one_side(read):
+    training = read(save("a.txt", "".join(f"{number:02}\n" for number in range(20))), eval=0.25)
+
+    assert len(read.held_out) == 5
+    assert sorted(training + read.held_out) == [f"<s>{number:02}</s>" for number in range(20)]
+    assert training == sorted(training)
+    with pytest.raises(UsageError, match="leaves none to train on"):
+        read(save("b.txt", "one"), eval=0.1)
+
+
+def test_truncated_and_dropped_rows_are_counted_and_named(read):
+    """Failure kind 36."""
+    pairs = [("a", "b"), ("a", "b" * 20), ("a" * 20, "b"), ("a", " "), ("a" * 7, "b")]
+    tiny.save_rows(Path("a.jsonl"), [{"prompt": prompt, "completion": completion} for prompt, completion in pairs])
+
+    assert read("a.jsonl", max_length=8) == ["<s>ab</s>", "<s>abbbbbb"]
+    assert read.inputs["rows"] == {"read": 5, "truncated": 1, "dropped": 3}
+    assert read.notes == [
+        "1 of 5 rows truncated to 8 tokens (data.max_length): a.jsonl:2",
+        "2 of 5 rows dropped, with no answer within 8 tokens (data.max_length): a.jsonl:3, a.jsonl:5",
+        "1 of 5 rows dropped, with no answer: a.jsonl:4",
+    ]
+    with pytest.raises(UsageError, match=r"no row of a\.jsonl has any of its answer .* Raise data\.max_length"):
+        read("a.jsonl", max_length=2)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.jsonl", JSONL + '\n{"prompt": "a", ', "a.jsonl:5: this is not valid JSON"),
+        ("a.jsonl", JSONL + '{"prompt": "a"}', "a.jsonl:4: its columns (prompt) make no known layout"),
+        ("a.jsonl", JSONL + '{"prompt": "a", "completion": {}}', "a.jsonl:4: `completion` must be text"),
+        ("a.jsonl", '{"text": "a", "text": "b"}', "a.jsonl:1: this JSON can't be read: an object has the same key"),
+        ("a.jsonl", "[" * 100_000, "a.jsonl:1: this JSON can't be read: it nests too deeply"),
+        ("a.jsonl", '{"messages": %s}' % ("[" * 99 + "]" * 99), "a.jsonl:1: it nests deeper than 50"),
+        ("a.jsonl", "\n", "a.jsonl has no rows"),
+        ("a.json", '[\n{"text": "a"},\n{"txt":\n"b"}]', "a.json:3: its columns (txt)"),
+        ("a.json", '[\n{"text": "a"},\n{"text":\n b}]', "a.json:4: this is not valid JSON"),
+        ("a.json", '[{"text": "a"},', "a.json: its list is cut short"),
+        ("a.csv", table() + "a,b,c\n", "a.csv:6: this row has 3 cells, and the header 2"),
+        ("a.csv", table() + '"a,b\nc,d\n', "a.csv:6: a quote is misplaced"),
+        ("a.csv", "question,answer\na,b\n", "a.csv:1: no header names the columns of a known layout"),
+        ("a.csv", "text,text\na,b\n", "a.csv:1: the header names a column twice"),
+        ("a.txt", "a" * 16_000_001, "a.txt:1: a line is at most 16,000,000 characters"),
+        ("a.parquet", "no parquet", "a.parquet can't be read"),
+        ("a.xlsx", "", "the name must end in one of .jsonl"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_a_bad_file_is_refused_with_its_line(read, name, text, message):
+    with pytest.raises(UsageError) as refusal:
+        read(save(name, text))
+    assert message in str(refusal.value)
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le"])
+def test_another_encoding_is_named(read, encoding):
+    with pytest.raises(UsageError, match="not UTF-8"):
+        read(save("a.csv", table(), encoding))
+
+
+def test_rows_are_tokenised_once_and_again_when_anything_changes(read, monkeypatch):
+    read(save("a.jsonl", JSONL))
+    with monkeypatch.context() as patch:
+        patch.delattr(tokenised, "_encode")
+        assert read("a.jsonl") == TEXTS
+
+    assert read("a.jsonl", max_length=6) == ["<s>NA202", "<s>true1"]
+    assert read(save("a.jsonl", JSONL.replace("007", "008")))[0].endswith("008</s>")
+
+
+def test_several_processes_keep_the_order_and_name_a_bad_row(read, monkeypatch):
+    monkeypatch.setattr(tokenised, "ROWS_PER_PROCESS", 3)
+    assert read(save("many.jsonl", JSONL * 3)) == TEXTS * 3
+    with pytest.raises(UsageError, match=r"many\.jsonl:10: `text` must be text"):
+        read(save("many.jsonl", JSONL * 3 + '{"text": null}'))

@@ -1,0 +1,135 @@
+"""Failure kind 28: however a job ends, no rank outlives it, and the user is told the first cause once."""
+
+import json
+import shutil
+import signal
+import subprocess
+import time
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from tests.support import jobs
+from zlaunch.commands.train_rank import train_rank
+
+
+@pytest.fixture
+def start(tmp_path, llama, data):
+    """Starts an endless job, and returns the launcher and its ranks once `ready` exists."""
+    started = []
+
+    def start(ready="metrics.jsonl", prefix=()):
+        spec = jobs.write_spec(tmp_path, llama, data, train={"steps": 10**6, "learning_rate": 1e-4})
+        launcher = psutil.Popen(
+            [*prefix, *jobs.ZLAUNCH, "train", spec],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        started.append(launcher)
+        deadline = time.monotonic() + jobs.TIMEOUT
+        while not (tmp_path / "run" / ready).exists():
+            assert launcher.poll() is None
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+        ranks = [child for child in launcher.children() if "RANK" in child.environ()]
+        started.extend(ranks)
+        assert len(ranks) == 2
+        return launcher, sorted(ranks, key=lambda rank: rank.environ()["RANK"])
+
+    yield start
+    for process in started:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+def survivors(processes, seconds):
+    def lives(process):
+        with suppress(psutil.NoSuchProcess):
+            return process.status() != psutil.STATUS_ZOMBIE
+
+    deadline = time.monotonic() + seconds
+    while any(map(lives, processes)) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return list(filter(lives, processes))
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_stops_the_job_with_its_status(start, tmp_path, number):
+    launcher, ranks = start()
+    listening = [c.laddr.ip for p in (launcher, *ranks) for c in p.net_connections() if c.status == psutil.CONN_LISTEN]
+    launcher.send_signal(number)
+
+    assert launcher.communicate(timeout=60)[1] == f"Stopped by {number.name}.\n"
+    assert launcher.returncode == 128 + number
+    assert survivors(ranks, 0) == []
+    assert jobs.Job(tmp_path / "run").summary["status"] == "stopped"
+    assert set(listening) == {"127.0.0.1"}
+
+
+def test_under_nohup_a_closed_terminal_leaves_the_job_running(start):
+    launcher, ranks = start(prefix=["nohup"])
+    launcher.send_signal(signal.SIGHUP)
+
+    assert survivors(ranks, 2) == ranks
+
+
+@pytest.mark.parametrize("ready", ["logs/rank-1.log", "metrics.jsonl"], ids=["while importing", "while training"])
+def test_ranks_die_with_a_killed_launcher(start, ready):
+    launcher, ranks = start(ready)
+    launcher.kill()
+
+    assert survivors(ranks, 2) == []
+
+
+def test_a_killed_rank_is_named_and_not_the_one_that_lost_it(start):
+    launcher, ranks = start()
+    ranks[1].kill()
+
+    assert launcher.communicate(timeout=60)[1].startswith(
+        "Error: Rank 1 was killed (SIGKILL), most often by the system"
+    )
+    assert launcher.returncode == 1
+    assert survivors(ranks, 0) == []
+
+
+def test_the_first_error_is_shown_once_and_its_traceback_on_request(tmp_path, llama, data):
+    base = shutil.copytree(llama, tmp_path / "base")
+    (base / "own.py").write_text(
+        "import os\nfrom transformers import LlamaForCausalLM\n"
+        "class Own(LlamaForCausalLM):\n"
+        "    def forward(self, **inputs):\n"
+        "        if os.environ['RANK'] == '1':\n"
+        "            raise KeyError('only here')\n"
+        "        return super().forward(**inputs)\n"
+    )
+    config = json.loads((base / "config.json").read_text()) | {"auto_map": {"AutoModelForCausalLM": "own.Own"}}
+    (base / "config.json").write_text(json.dumps(config))
+    spec = jobs.write_spec(tmp_path, base, data, ranks=3, model_keys={"trust_remote_code": True})
+
+    job = jobs.command(spec)
+    assert job.status == 1
+    assert (
+        job.err == f"Error: Rank 1 failed: KeyError: 'only here'\nThe traceback is in {job.output}/logs/rank-1.log.\n"
+    )
+    assert "own.py" in (job.output / "logs/rank-1.log").read_text()
+    assert job.summary["status"] == "failed"
+    assert "own.py" in jobs.command(spec, "--debug", "launch.processes=2").err
+
+
+def last_rank_hangs(run):
+    import torch.distributed as dist
+
+    from zlaunch.tasks import Sft
+
+    loss = Sft.loss
+    Sft.loss = lambda *arguments: time.sleep(999) if dist.get_rank() else loss(*arguments)
+    train_rank(run)
+
+
+def test_a_hang_ends_after_the_timeout(tmp_path, llama, data):
+    error = jobs.failure(jobs.write_spec(tmp_path, llama, data, launch={"timeout": 5}), work=last_rank_hangs)
+
+    assert "launch.timeout" in str(error)

@@ -1,0 +1,114 @@
+"""Plans for machines that the tests do not have."""
+
+import json
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+import yaml
+from accelerate.commands.config.config_args import load_config_from_file
+from accelerate.commands.launch import _validate_launch_command, launch_command_parser
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+from tests.support import jobs
+from zlaunch.data.batches import Examples
+from zlaunch.errors import UsageError
+from zlaunch.plan.configs import deepspeed_config
+from zlaunch.plan.hardware import Machine
+from zlaunch.plan.plan import make_plan
+from zlaunch.spec import Spec, SpecFile
+from zlaunch.tasks.causal_lm import activations
+from zlaunch.weights.component import Component
+
+
+def machine(gpus, gigabytes=80, bf16=True):
+    return Machine(gpus, "Some GPU", gigabytes * 10**9, bf16, 64 * 10**9)
+
+
+def spec(**sections):
+    least = {"task": "sft", "model": {"path": "a/b"}, "data": {"path": "c/d"}, "output": "out"}
+    return Spec.model_validate(least | sections).with_defaults()
+
+
+def plan_for_7b(on, length, rows=1000, **sections):
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(LlamaConfig())
+    task = SimpleNamespace(
+        spec=on.resolve(spec(**sections)),
+        components={"model": Component(model, {}, None)},
+        examples=Examples(None, np.full(rows, length), np.ones(rows)),
+        held_out=None,
+        activations=activations(model, "bf16"),
+    )
+    return make_plan(task, on)
+
+
+@pytest.mark.parametrize(
+    ("on", "expected"),
+    [
+        (machine(0), ("cpu", 2, "fp32")),
+        (machine(8), ("cuda", 8, "bf16")),
+        (machine(1, bf16=False), ("cuda", 1, "fp16")),
+    ],
+)
+def test_auto_follows_the_hardware(on, expected):
+    resolved = on.resolve(spec())
+    assert (resolved.launch.device, resolved.launch.processes, resolved.train.precision) == expected
+
+
+@pytest.mark.parametrize(
+    ("on", "sections", "key"),
+    [
+        (machine(0), {"launch": {"device": "cuda"}}, "launch.device"),
+        (machine(2), {"launch": {"processes": 3}}, "launch.processes"),
+        (machine(2, bf16=False), {"train": {"precision": "bf16"}}, "train.precision"),
+    ],
+)
+def test_what_the_hardware_lacks_is_refused(on, sections, key):
+    with pytest.raises(UsageError) as refusal:
+        on.resolve(spec(**sections))
+    assert refusal.value.key == key
+
+
+def test_longer_rows_get_checkpointing_and_then_smaller_micro_batches():
+    plans = [plan_for_7b(machine(4), length, train={"batch_size": 64}) for length in (64, 512, 4096)]
+
+    assert [(plan.spec.train.gradient_checkpointing, plan.micro_batch_size) for plan in plans] == [
+        (False, 16), (True, 16), (True, 4),
+    ]  # fmt: skip
+    assert plans[2].accumulation == 4
+
+
+@pytest.mark.parametrize(("epochs", "rows", "steps"), [(1, 17, 2), (3, 17, 6), (0.07, 1600, 7), (0.01, 17, 1)])
+def test_steps_follow_from_epochs(epochs, rows, steps):
+    assert plan_for_7b(machine(1), 8, rows, train={"epochs": epochs}).steps == steps
+
+
+def test_buckets_are_sized_to_the_model_and_overrides_win():
+    zero = {"deepspeed": {"zero_optimization": {"sub_group_size": 7}, "communication_data_type": "fp32"}}
+    config = deepspeed_config(plan_for_7b(machine(4), 64, zero=zero))
+
+    block = 4 * 4096 * 4096 + 3 * 4096 * 11008 + 2 * 4096
+    settings = config["zero_optimization"]
+    assert settings["stage3_prefetch_bucket_size"] == settings["reduce_bucket_size"] == block
+    assert (settings["sub_group_size"], settings["stage"], config["communication_data_type"]) == (7, 3, "fp32")
+
+
+def test_the_written_configs_are_complete_and_accelerate_accepts_them(tmp_path, llama, data):
+    run, plan, _ = jobs.prepared(jobs.write_spec(tmp_path, llama, data, ranks=3, lora={}), "zero.offload=all")
+
+    assert all(value != "auto" for path in run.config.iterdir() for value in leaves(yaml.safe_load(path.read_text())))
+    assert SpecFile(run.spec).spec == plan.spec
+    assert load_config_from_file(str(run.accelerate_config)).num_processes == 3
+    arguments, *_ = _validate_launch_command(
+        launch_command_parser().parse_args(["--config_file", str(run.accelerate_config), "script.py"])
+    )
+    assert (arguments.use_deepspeed, arguments.deepspeed_config_file) == (True, str(run.deepspeed_config))
+    settings = json.loads(run.deepspeed_config.read_text())["zero_optimization"]
+    assert settings["offload_param"]["device"] == settings["offload_optimizer"]["device"] == "cpu"
+    assert settings["reduce_bucket_size"] == plan.sizes.trainable
+
+
+def leaves(value):
+    return [leaf for inner in value.values() for leaf in leaves(inner)] if isinstance(value, dict) else [value]

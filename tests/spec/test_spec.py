@@ -1,0 +1,190 @@
+import re
+from pathlib import Path
+
+import pytest
+import yaml
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from zlaunch.errors import UsageError
+from zlaunch.spec import SpecFile, foreign
+from zlaunch.spec.explain import known_keys
+
+REPOSITORY = Path(__file__).parents[2]
+LEAST = "task: sft\nmodel: some/model\ndata: rows.jsonl\noutput: out\n"
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("rows.jsonl").touch()
+
+    def load(text, *overrides, encoding="utf-8"):
+        Path("spec.yaml").write_bytes(text.encode(encoding))
+        return SpecFile(Path("spec.yaml"), overrides).spec
+
+    return load
+
+
+def refusal(load, *arguments):
+    with pytest.raises(UsageError) as caught:
+        load(*arguments)
+    assert caught.value.exit_status == 2
+    return str(caught.value)
+
+
+def test_defaults_depend_on_the_method(load):
+    full, lora = load(LEAST), load(LEAST + "lora: {rank: 4}")
+
+    assert (full.lora, full.train.learning_rate, full.train.epochs, full.train.batch_size) == (None, 1e-5, 1, 16)
+    assert (lora.lora.alpha, lora.lora.targets, lora.train.learning_rate) == (8, ["all-linear"], 2e-4)
+    assert (full.model.path, full.data.path) == ("some/model", ["rows.jsonl"])
+
+
+def test_numbers_are_read_as_people_write_them(load):
+    train = load(
+        LEAST + "train: {learning_rate: 2e-4, steps: 1e3, seed: 010, warmup_steps: 1_0, weight_decay: .1}"
+    ).train
+
+    assert (train.learning_rate, train.steps, train.seed, train.warmup_steps, train.weight_decay) == (
+        2e-4,
+        1000,
+        10,
+        10,
+        0.1,
+    )
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_spec_saved_on_windows_is_the_same_spec(load, encoding):
+    assert load(LEAST.replace("\n", "\r\n"), encoding=encoding) == load(LEAST)
+
+
+def test_overrides(load):
+    spec = load(
+        LEAST + "train: {epochs: 2}\nzero: {deepspeed: {zero_optimization: {sub_group_size: 5}}}",
+        "train.epochs=null", "train.steps=7", "train.learning_rate=3e-5", "model.revision=v2", "model=other/model",
+        "lora.targets=q_proj,v_proj", "eval.prompts=Why: is #1 = 1?", "output=2024-01-01", "data.columns={q: text}",
+        "zero.deepspeed.sub_group_size=1e6",
+    )  # fmt: skip
+
+    assert (spec.train.epochs, spec.train.steps, spec.train.learning_rate) == (None, 7, 3e-5)
+    assert (spec.model.path, spec.model.revision, spec.output) == ("other/model", "v2", "2024-01-01")
+    assert (spec.lora.targets, spec.eval.prompts) == (["q_proj", "v_proj"], ["Why: is #1 = 1?"])
+    assert (spec.data.columns, spec.zero.deepspeed.zero_optimization.sub_group_size) == ({"q": "text"}, 10**6)
+    assert load(LEAST + "lora: {}", "lora=null").lora is None
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        ("trian: {}", ":5: `trian` is not a key. Did you mean `train`?"),
+        ("train:\n  Epochs: 2", ":6: `train.Epochs` is not a key. Did you mean `train.epochs`?"),
+        ("learning_rate: 1", ":5: `learning_rate` is not a key. Did you mean `train.learning_rate`?"),
+        ("--lora-r: 8", "Did you mean `lora.rank`?"),
+        ("per_device_train_batch_size: 8", "Did you mean `train.batch_size`? It counts a step's rows over all GPUs"),
+        ("checkpoint: {every: 15m}", "has no checkpoints"),
+        ("export: {colour:}", "The keys here are: merge, dtype."),
+        ("train.epochs: 2", "indent `epochs:` under `train:`"),
+        ("train:\n  seed: 1\n  seed: 2", ":7: `train.seed` is repeated from spec.yaml:6"),
+        ("train:\n  epochs: 1\n  steps: 2", ":7: `train.steps` and `train.epochs` both"),
+        ("export: {merge: true}", ":5: `export.merge` needs a LoRA"),
+        ("lora:", "Write `lora: {}`"),
+        ("train: {batch_size: 2.5}", "`train.batch_size` must be a whole number (at least 1), not 2.5."),
+        ("train: {batch_size: true}", "must be a whole number"),
+        ("train: {micro_batch_size: 0}", "must be auto or a whole number (at least 1), not 0."),
+        ("train: {learning_rate: '0,1'}", 'must be a number (above 0), not "0,1".'),
+        ("train: {learning_rate: 1e999}", "must be a number"),
+        ("train: {precision: BF16}", 'must be one of auto, bf16, fp16, fp32, not "BF16".'),
+        ("zero: {stage: 2}", "`zero.stage` must be 3, not 2."),
+        ("eval:\n  prompts:\n  - Say: hi", "put it in quotes"),
+        ("zero:\n  deepspeed:\n    gradient_clipping: 2", ":7: `zero.deepspeed.gradient_clipping` can't be set here"),
+        ("zero: {deepspeed: {bf16: {enabled: true}}}", "can't be set here, since zlaunch derives it"),
+        ("zero: {deepspeed: {optimizer: {}}}", "Did you mean `train.optimizer`?"),
+        ("zero: {deepspeed: {zero_optimization: {stage: 2}}}", "Did you mean `zero.stage`?"),
+        ("zero: {deepspeed: {zero_optimization: {offload_param: {}}}}", "Did you mean `zero.offload`?"),
+        ("zero: {deepspeed: {stage3_prefetch_bucket_size: auto}}", "must be a whole number"),
+        ("train:\n\tseed: 1", ":6: this is not valid YAML"),
+        ("train: !!python/object/apply:os.getcwd []", "tags such as"),
+        ("a: " + "[" * 5000, "nests deeper than 12"),
+        ("a: &a [*a]", "12 levels deep"),
+        (
+            "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(9)),
+            "at most 10,000 values",
+        ),
+        ("#" * 100_000, "at most 100 kB"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_a_wrong_spec_is_refused_with_line_and_fix(load, more, message):
+    """Includes failure kind 25: a DeepSpeed setting that would conflict with the spec."""
+    text = refusal(load, LEAST + more)
+    assert text.startswith("spec.yaml")
+    assert message in text
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["train.lr=1"], "override train.lr=1: `train.lr` is not a key. Did you mean `train.learning_rate`?"),
+        (["train.seed"], "write it as key.path=value"),
+        (["train.seed=1", "train.seed=2"], "overridden twice"),
+        (["output.x=1"], "`output` holds a value"),
+        (["data=gone.jsonl"], "there is no data file or folder gone.jsonl"),
+        (["data=gone/*.csv"], "there is no data file or folder gone/*.csv"),
+        (["data.eval=test"], "there is no held-out file test"),
+        (["data.eval=./rows.jsonl"], "in both `data.path` and `data.eval`"),
+        (["data.split=test"], "is for hub datasets and folders"),
+        (["data.columns={a: answer}"], "maps each of your columns to one of text"),
+        (["model=./gone"], "there is no model folder ./gone"),
+        (["model=."], "has no config.json"),
+        (["model.chat_template=chatml"], "takes a Jinja file"),
+        (["output=."], "`output` holds rows.jsonl"),
+    ],
+)
+def test_a_wrong_override_or_a_missing_file_is_refused(load, overrides, message):
+    assert message in refusal(load, LEAST, *overrides)
+
+
+def test_every_problem_is_listed_at_once_in_the_files_order(load):
+    assert refusal(load, "task: sft\nbase_model: a/b\ndata: rows.jsonl\noutput_dir: o\n").splitlines() == [
+        "spec.yaml:2: `base_model` is not a key. Did you mean `model`?",
+        "spec.yaml:4: `output_dir` is not a key. Did you mean `output`?",
+        "spec.yaml: `model` is missing. Add it: a spec needs task, model, data and output.",
+        "spec.yaml: `output` is missing. Add it: a spec needs task, model, data and output.",
+    ]
+
+
+values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["path", "rank", "a.b", ""]), inner),
+    max_leaves=4,
+)
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=500)
+@given(st.sampled_from(sorted(known_keys())), values)
+def test_any_value_of_any_key_is_taken_or_refused_with_its_place(load, key, value):
+    text = yaml.safe_dump([value], default_flow_style=True, width=9999).strip()[1:-1]
+    try:
+        load(LEAST, f"{key}={text}")
+    except UsageError as error:
+        assert str(error).startswith(("override", "spec.yaml"))
+
+
+def test_advice_names_only_keys_that_exist():
+    named = {key for advice in foreign.ADVICE.values() for key in re.findall(r"Did you mean `(.+?)`", advice)}
+    assert named <= known_keys().keys()
+
+
+def test_the_reference_lists_every_key():
+    page = (REPOSITORY / "docs/spec.md").read_text()
+    sections = {key.rpartition(".")[0] for key in known_keys()}
+    leaves = {re.sub(r"zero\.deepspeed\.(zero_optimization\.)?", "", key) for key in known_keys().keys() - sections}
+    assert {key for key in leaves if f"`{key}`" not in page} == set()
+
+
+@pytest.mark.parametrize("path", sorted(REPOSITORY.glob("configs/*.yaml")), ids=lambda path: path.name)
+def test_every_shipped_spec_is_valid(path, monkeypatch):
+    monkeypatch.chdir(REPOSITORY)
+    assert SpecFile(path).spec.output.startswith("runs/")
