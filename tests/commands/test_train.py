@@ -69,7 +69,7 @@ def test_the_screen_says_what_was_derived_and_nothing_else(offloaded):
 
     assert "4 on the CPU (gloo), ZeRO-3, fp32, optimizer and parameters offloaded" in out
     assert "8 rows a step: 4 ranks x 2 micro-batches of up to 1 row" in out
-    assert "1,986 parameters (9.56%)" in out
+    assert "1,986 parameters (9.81%)" in out
     assert "lora.alpha=6" in out
     assert "train.batch_size=" not in out
     assert len(re.findall(r"(?m)^step \d/3  loss \d\.\d{4}  [\d.]+ s/step  .* tokens/s  0:00:\d\d left$", out)) == 3

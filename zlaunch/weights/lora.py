@@ -97,10 +97,10 @@ def _unadaptable(modules: dict[str, nn.Module]) -> list[str]:
     return routers + [f"{name}.out_proj" for name in mixers if f"{name}.out_proj" in modules]
 
 
-@torch.no_grad()
 def _acts_linear(layer: nn.Linear) -> bool:
     try:
-        return layer(layer.weight.new_zeros(1, 3, layer.in_features)).shape == (1, 3, layer.out_features)
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):  # a router's noise must not shift the LoRA's start
+            return layer(layer.weight.new_zeros(1, 3, layer.in_features)).shape == (1, 3, layer.out_features)
     except (AttributeError, RuntimeError, TypeError, ValueError):
         return False
 
