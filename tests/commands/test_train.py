@@ -40,7 +40,8 @@ def offloaded(tmp_path_factory, llama):
     spec = jobs.write_spec(
         folder, llama, tiny.save_rows(folder / "rows.jsonl", rows), ranks=4,
         output=str(folder / "it's [red]$$ é"), lora={"rank": 3}, zero={"offload": "all"},
-        train={"batch_size": 8, "micro_batch_size": 1, "max_grad_norm": 1.0, "optimizer": "adamw", "learning_rate": 1e-3},
+        train={"batch_size": 8, "micro_batch_size": 1, "max_grad_norm": 1.0, "optimizer": "adamw",
+               "learning_rate": 1e-3},
         eval={"prompts": ["\x1b[2J[bold]"], "max_new_tokens": 2},
     )  # fmt: skip
     with socket.create_server(("127.0.0.1", 0)) as busy:
@@ -70,6 +71,7 @@ def test_the_screen_says_what_was_derived_and_nothing_else(offloaded):
     assert "4 on the CPU (gloo), ZeRO-3, fp32, optimizer and parameters offloaded" in out
     assert "8 rows a step: 4 ranks x 2 micro-batches of up to 1 row" in out
     assert "1,986 parameters (9.81%)" in out
+    assert "prompt/completion: as plain text, with no chat template" in out
     assert "lora.alpha=6" in out
     assert "train.batch_size=" not in out
     assert len(re.findall(r"(?m)^step \d/3  loss \d\.\d{4}  [\d.]+ s/step  .* tokens/s  0:00:\d\d left$", out)) == 3

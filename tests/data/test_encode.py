@@ -17,15 +17,14 @@ MARKED = tiny.CHATML.replace(
     "{% if m.role == 'assistant' %}{% generation %}{{ m.content }}<|end|>{% endgeneration %}"
     "{% else %}{{ m.content }}<|end|>{% endif %}{{ '' }}",
 )
-WITH_TOOLS = (
-    "{% if tools %}<|start|>tools\n{{ tools | map(attribute='function.name') | join(',') }}<|end|>\n{% endif %}"
-    + tiny.CHATML.replace(
-        "{{ m.content }}",
-        "{{ m.content }}{% for c in m.tool_calls %}{{ c.function.name }}{{ c.function.arguments | tojson }}{% endfor %}",
-    )
-)
+TOOLS = "{% if tools %}<|start|>tools\n{{ tools | map(attribute='function.name') | join(',') }}<|end|>\n{% endif %}"
+CALLS = "{% for c in m.tool_calls %}{{ c.function.name }}{{ c.function.arguments | tojson }}{% endfor %}"
+WITH_TOOLS = TOOLS + tiny.CHATML.replace("{{ m.content }}", "{{ m.content }}" + CALLS)
 CHAT = [("user", "Hi"), ("assistant", "Ho"), ("user", "Ho"), ("assistant", "Hi")]
-CHAT_TEXT = "<|start|>user\nHi<|end|>\n<|start|>assistant\n«Ho<|end|>»\n<|start|>user\nHo<|end|>\n<|start|>assistant\n«Hi<|end|>»\n"
+CHAT_TEXT = (
+    "<|start|>user\nHi<|end|>\n<|start|>assistant\n«Ho<|end|>»\n"
+    "<|start|>user\nHo<|end|>\n<|start|>assistant\n«Hi<|end|>»\n"
+)
 
 
 def turns(pairs):
@@ -54,8 +53,9 @@ def test_plain_rows_get_the_tokenizers_own_tokens_and_one_trained_eos(row, expec
     assert shown(row, tokenizer=tiny.tokenizer(frame=frame)) == expected
 
 
-def test_a_text_that_ends_in_eos_gets_no_second_one():
-    assert shown({"text": "ab</s>"}) == "<s>«ab</s>»"
+@pytest.mark.parametrize("text", ["ab</s>", "<s>ab", "<s>ab</s>\n"])
+def test_rendered_text_gets_no_second_bos_or_eos(text):
+    assert shown({"text": text}) == "<s>«ab</s>»"
 
 
 def test_a_tokenizer_without_offsets_marks_the_same_tokens():
@@ -89,6 +89,7 @@ def test_every_chat_layout_trains_on_the_answers_and_their_closing_token(row, te
         {"prompt": turns(CHAT[:3]), "completion": turns(CHAT[3:])},
         {"prompt": turns(CHAT[:3]), "completion": "Hi"},
         {"messages": [turn | {"weight": int(index == 3)} for index, turn in enumerate(turns(CHAT))]},
+        {"messages": [turn | {"loss": index == 3} for index, turn in enumerate(turns(CHAT))]},
     ],
 )
 def test_answers_within_the_prompt_are_not_trained(row, template):
@@ -172,7 +173,7 @@ CALL = {"name": "add", "arguments": {"a": 1}}
                     "role": "assistant",
                     "tool_calls": [{"type": "function", "function": CALL | {"arguments": '{"a": 1}'}}],
                 },
-                *turns([("tool", "1"), ("assistant", "A")]),
+                *turns([("tool", 1), ("assistant", "A")]),
             ],
             "tools": [{"type": "function", "function": {"name": "add"}}],
         },

@@ -114,6 +114,36 @@ def test_lists_patterns_and_folders(read):
         read("d", eval="dev")
 
 
+@pytest.mark.parametrize("names", [("sales", "support", "dev_chats"), ("train", "extra")])
+def test_a_folder_never_loses_files_in_silence(read, names):
+    for name in names:
+        save(f"d/{name}.jsonl", JSONL)
+    with pytest.raises(UsageError, match=rf"these are in none: .*d/{names[1]}\.jsonl"):
+        read("d")
+
+
+def test_a_misspelt_column_mapping_is_refused(read):
+    tiny.save_rows(Path("a.jsonl"), [{"question": "a", "answer": "b", "text": "c"}])
+
+    assert read("a.jsonl", columns={"question": "prompt", "answer": "completion"}) == ["<s>ab</s>"]
+    assert read.inputs["layouts"] == ["prompt/completion"]
+    with pytest.raises(UsageError, match="has no column anwser"):
+        read("a.jsonl", columns={"question": "prompt", "anwser": "completion"})
+
+
+def test_a_null_answer_in_a_table_is_dropped_and_not_taken_for_another_layout(read):
+    rows = {"prompt": ["a", "b"], "completion": ["c", None], "text": ["x", "y"]}
+    datasets.Dataset.from_dict(rows).to_parquet("a.parquet")
+
+    assert read("a.parquet") == ["<s>ac</s>"]
+    assert read.notes == ["1 of 2 rows dropped, with no answer: a.parquet, row 2"]
+
+
+def test_spaces_after_the_separator_are_padding_only_if_the_header_has_them(read):
+    assert read(save("a.csv", 'prompt, completion\n"a", "b, c"\n')) == ["<s>ab, c</s>"]
+    assert read(save("a.csv", "prompt,completion\na, b\n")) == ["<s>a b</s>"]
+
+
 def test_a_dataset_repository_by_subset_and_split(read):
     files = "  data_files:\n  - {split: train, path: one.jsonl}\n  - {split: dev, path: %s}\n"
     save(
@@ -170,6 +200,7 @@ def test_truncated_and_dropped_rows_are_counted_and_named(read):
         ("a.csv", table() + "a,b,c\n", "a.csv:6: this row has 3 cells, and the header 2"),
         ("a.csv", table() + '"a,b\nc,d\n', "a.csv:6: a quote is misplaced"),
         ("a.csv", "question,answer\na,b\n", "a.csv:1: no header names the columns of a known layout"),
+        ("a.csv", "id,type,content\n1,text,Hi\n2,code,Ho\n", "a.csv:1: no header names"),
         ("a.csv", "text,text\na,b\n", "a.csv:1: the header names a column twice"),
         ("a.txt", "a" * 16_000_001, "a.txt:1: a line is at most 16,000,000 characters"),
         ("a.parquet", "no parquet", "a.parquet can't be read"),

@@ -1,6 +1,7 @@
 """Failure kind 28: however a job ends, no rank outlives it, and the user is told the first cause once."""
 
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -117,6 +118,17 @@ def test_the_first_error_is_shown_once_and_its_traceback_on_request(tmp_path, ll
     assert "own.py" in (job.output / "logs/rank-1.log").read_text()
     assert job.summary["status"] == "failed"
     assert "own.py" in jobs.command(spec, "--debug", "launch.processes=2").err
+
+
+def abort_as_nccl_does(_run):
+    os.write(2, b"Watchdog caught collective operation timeout")
+    os.abort()
+
+
+def test_a_rank_that_aborts_is_explained_from_its_log(tmp_path, llama, data):
+    error = jobs.failure(jobs.write_spec(tmp_path, llama, data, ranks=1), work=abort_as_nccl_does)
+
+    assert str(error).startswith("Rank 0 was ended by signal 6 (Aborted). A rank waited too long")
 
 
 def last_rank_hangs(run):

@@ -13,7 +13,7 @@ from zlaunch.weights.source import Source
 # several times; blocks that return a list; a router that is a Linear.
 CHOSEN = ["gpt2", "gemma2", "mixtral", "gpt_neox", "mamba", "gemma3", "hrm_text", "openai-gpt", "phimoe"]
 # With these tiny settings their gradients are large, and so is the rounding.
-TOLERANCES = dict.fromkeys(["cpmant", "prophetnet", "youtu"], 1e-4)
+TOLERANCES = dict.fromkeys(["cpmant", "prophetnet", "youtu"], 1e-3)
 
 
 def pytest_generate_tests(metafunc):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import textwrap
 
 import pytest
 import torch
@@ -109,13 +110,14 @@ def test_a_base_with_nan_is_refused_as_it_loads(tmp_path, llama, data):
     assert "model.norm.weight holds NaN" in str(error)
 
 
-def test_old_files_keep_their_keys_and_what_the_model_does_not_use(tmp_path, data, rows):
+@pytest.mark.parametrize("zipped", [True, False])
+def test_old_files_keep_their_keys_and_what_the_model_does_not_use(tmp_path, data, rows, zipped):
     """As in the published GPT-2: no prefix on the keys, and stored masks; here as a pickle of plain tensors."""
     base = tiny.save_model(tmp_path / "base", "gpt2")
     old = {key.removeprefix("transformer."): tensor for key, tensor in weights(base).items()}
     old |= {"h.0.attn.bias": torch.tensor([[True, False]]), "extra.mask": torch.tensor([0, -torch.inf])}
     (base / "model.safetensors").unlink()
-    torch.save(old, base / "pytorch_model.bin")
+    torch.save(old, base / "pytorch_model.bin", _use_new_zipfile_serialization=zipped)
     job = jobs.forked(jobs.write_spec(tmp_path, base, data))
 
     saved = weights(job.output / "model")
@@ -224,12 +226,33 @@ def test_max_length_stays_within_the_models_limit(tmp_path, data):
 
 def test_a_replaced_chat_template_travels_with_the_result(tmp_path, llama):
     data = tiny.save_rows(tmp_path / "rows.jsonl", [{"instruction": "Hi", "output": "Ho"}])
-    job = jobs.forked(jobs.write_spec(tmp_path, llama, data, lora={}, model_keys={"chat_template": "plain"}))
+    base = shutil.copytree(llama, tmp_path / "base")
+    tiny.tokenizer({"default": tiny.CHATML, "tool_use": tiny.CHATML}).save_pretrained(base)
+    job = jobs.forked(jobs.write_spec(tmp_path, base, data, lora={}, model_keys={"chat_template": "plain"}))
 
     saved = AutoTokenizer.from_pretrained(job.output / "model")
     prompt = saved.apply_chat_template([{"role": "user", "content": "Hi"}], add_generation_prompt=True, tokenize=False)
     assert prompt == "<s>User:\nHi\n\nAssistant:\n"
     assert job.column("tokens") == [len("Ho") + 1]
+
+
+def test_the_result_stops_at_the_token_that_its_answers_end_in(tmp_path, llama):
+    """Failure kind 11: this model stops at </s>, and its template closes a turn with <|end|>."""
+    data = tiny.save_rows(tmp_path / "rows.jsonl", [{"instruction": "Hi", "output": "Ho"}])
+    lora, train = {"also_train": "lm_head"}, {"steps": 25, "optimizer": "adamw", "learning_rate": 0.02}
+    job = jobs.forked(
+        jobs.write_spec(tmp_path, llama, data, 1, lora=lora, train=train, export={"merge": True}), "eval.prompts=Hi"
+    )
+
+    assert jobs.json_lines(job.output / "samples/step-25.jsonl")[0]["answer"] == "Ho"
+    for result in ("model", "merged"):
+        card, scope = (job.output / result / "README.md").read_text(), {}
+        exec(textwrap.dedent(card.partition("## Loading")[2].partition("## ")[0]), scope)
+        prompt = scope["tokenizer"].apply_chat_template(
+            [{"role": "user", "content": "Hi"}], add_generation_prompt=True, return_tensors="pt"
+        )
+        output = scope["model"].generate(**prompt, max_new_tokens=9)
+        assert scope["tokenizer"].decode(output[0, prompt["input_ids"].shape[1] :]) == "Ho<|end|>"
 
 
 def test_a_models_own_code_runs_only_when_asked_and_travels_with_the_result(tmp_path, llama, data, rows):

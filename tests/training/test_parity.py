@@ -66,7 +66,8 @@ def test_accumulation_does_not_scale_the_loss_or_its_gradient(tmp_path, tied_lla
         ["zero.offload=all", "train.gradient_checkpointing=true"],
         ["zero.deepspeed=null"],
         [
-            "zero.deepspeed={stage3_param_persistence_threshold: 1e5, stage3_max_reuse_distance: 1e9, sub_group_size: 99}"
+            "zero.deepspeed={stage3_param_persistence_threshold: 1e5, stage3_max_reuse_distance: 1e9}",
+            "zero.deepspeed.sub_group_size=99",
         ],
     ],
     ids=["checkpointing", "optimizer offload", "full offload", "default prefetch", "kept gathered"],

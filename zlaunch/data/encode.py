@@ -1,5 +1,6 @@
 """A row as tokens, with a mark on each token that the loss falls on."""
 
+import itertools
 from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -35,11 +36,25 @@ class Encoder:
         # Nothing predicts the first token.
         return Encoded(whole.tokens[:cut], [False, *whole.trained[1:cut]], truncated=len(whole.tokens) > cut)
 
+    def closing_token(self) -> int | None:
+        """The token that a chat's answers are trained to end with."""
+        turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+        try:
+            encoded = self._chat(Chat(turns, answers=[1], tools=None))
+        except BadRow:
+            return None
+        trained = itertools.compress(encoded.tokens, encoded.trained)
+        return next((token for token in reversed(list(trained)) if token in self._special), None)
+
     def _plain(self, row: Plain) -> Encoded:
         if not row.completion.strip():
             return Encoded([self._eos], [False])
         text = row.prompt + row.completion
-        encoded = self._mark(text, [(len(row.prompt), len(text))], add_special_tokens=True)
+        # Text that was rendered beforehand has its own BOS and EOS.
+        if text.rstrip().endswith(self._tokenizer.eos_token):
+            text = text.rstrip()
+        has_bos = bool(self._tokenizer.bos_token) and text.startswith(self._tokenizer.bos_token)
+        encoded = self._mark(text, [(len(row.prompt), len(text))], add_special_tokens=not has_bos)
         if encoded.tokens[-1:] != [self._eos]:
             encoded.tokens.append(self._eos)
             encoded.trained.append(True)

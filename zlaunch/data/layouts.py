@@ -49,9 +49,10 @@ class Columns:
 
     def __init__(self, renaming: Mapping[str, str]) -> None:
         self._renaming = {_folded(theirs): ours for theirs, ours in renaming.items()}
+        self.unseen = set(self._renaming)  # the renamed columns that no row has had yet
 
     def is_header(self, names: Iterable[str]) -> bool:
-        return _layout({self._ours(name) for name in names}) is not None
+        return layout_of({self._ours(name) for name in names}) is not None
 
     def select(self, row: Any) -> Row:
         if not isinstance(row, dict):
@@ -61,13 +62,14 @@ class Columns:
             raise BadRow("two columns differ only in letter case or spaces. Keep one.")
         if folded.get("images") or folded.get("image"):
             raise BadRow("this row has images, and this version of zlaunch trains on text only. Remove them.")
+        self.unseen -= folded.keys()
         mapped = {ours: folded[theirs] for theirs, ours in self._renaming.items() if theirs in folded}
         others = {name: value for name, value in folded.items() if name in COLUMNS and name not in self._renaming}
         # A renaming that makes a whole layout is the user's choice of it, whatever else the file has.
-        if chosen := _layout(mapped):
+        if chosen := layout_of(mapped):
             rivals = set().union(*LAYOUTS.values()) - LAYOUTS[chosen]
             others = {name: value for name, value in others.items() if name not in rivals}
-        if not _layout(selected := others | mapped):
+        if not layout_of(selected := others | mapped):
             known = "; ".join(" + ".join(sorted(columns, reverse=True)) for columns in LAYOUTS.values())
             raise BadRow(
                 f"its columns ({some_of(row, 10)}) make no known layout ({known}). "
@@ -80,7 +82,7 @@ class Columns:
 
 
 def parse(row: Row) -> Plain | Chat:
-    match _layout(row):
+    match layout_of(row):
         case "text":
             return Plain("", _text(row["text"], "text"))
         case "prompt/completion" if not any(_holds_turns(row[name]) for name in ("prompt", "completion")):
@@ -99,7 +101,7 @@ def _folded(name: str) -> str:
     return name.strip().lower()
 
 
-def _layout(names: Iterable[str]) -> str | None:
+def layout_of(names: Iterable[str]) -> str | None:
     return next((layout for layout, columns in LAYOUTS.items() if columns.issubset(names)), None)
 
 
@@ -138,7 +140,7 @@ def _holds_turns(value: Any) -> bool:
 def _turns(row: Row, name: str, role_of_text: str | None = None) -> list[Message]:
     if role_of_text and not _holds_turns(row[name]):
         return [{"role": role_of_text, "content": _text(row[name], name)}]
-    return [_message(turn) for turn in _objects(row[name], name)]
+    return [_message(turn) for turn in _objects(row[name] or [], name)]
 
 
 def _alpaca_turns(row: Row) -> list[Message]:
@@ -165,7 +167,13 @@ def _message(turn: Row) -> Message:
         turn["tool_calls"] = [_tool_call(call) for call in _objects(calls, "tool_calls")]
     elif content is None:
         raise BadRow(f"a turn of the {role} has no `content`. Give it one.")
+    if role == "tool" and not isinstance(content, str) and not _is_parts(content):
+        content = json.dumps(content, ensure_ascii=False)
     return turn | {"role": role, "content": "" if content is None else _content(content)}
+
+
+def _is_parts(content: Any) -> bool:
+    return isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
 
 
 def _content(content: Any) -> str:
@@ -196,7 +204,9 @@ def _chat(row: Row, turns: list[Message]) -> Chat:
     answers = [
         index
         for index, turn in enumerate(turns)
-        if turn.pop("weight", 1) and turn["role"] == "assistant" and (turn["content"].strip() or "tool_calls" in turn)
+        if turn.pop("weight", turn.pop("loss", True))
+        and turn["role"] == "assistant"
+        and (turn["content"].strip() or "tool_calls" in turn)
     ]
     tools = [{"type": "function", "function": _function(t, "tools")} for t in _objects(row.get("tools") or [], "tools")]
     return Chat(turns, answers, tools or None)

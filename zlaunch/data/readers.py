@@ -5,6 +5,7 @@ answer "007" into 7 and "2024-01-01" into a timestamp.
 """
 
 import csv
+import itertools
 import json
 import re
 from collections.abc import Callable, Iterator
@@ -46,17 +47,22 @@ def read_file(path: Path, is_header: IsHeader) -> Rows:
         raise UsageError(f"{path} can't be read ({error}). Check the file.") from None
 
 
-def without_nulls(value: Any) -> Any:
+def from_arrow(row: dict[str, Any]) -> dict[str, Any]:
+    """A null cell counts as an empty one, as in a CSV file. Without its column the row could take another layout."""
+    return {name: "" if value is None else _without_nulls(value) for name, value in row.items()}
+
+
+def _without_nulls(value: Any) -> Any:
     """Arrow gives every row the keys of all rows, as nulls. In a tool's arguments they would be trained on."""
     if isinstance(value, dict):
-        return {key: without_nulls(inner) for key, inner in value.items() if inner is not None}
-    return [without_nulls(inner) for inner in value] if isinstance(value, list) else value
+        return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
+    return [_without_nulls(inner) for inner in value] if isinstance(value, list) else value
 
 
 def _parquet(path: Path) -> Rows:
     with pyarrow.parquet.ParquetFile(path) as file:
         rows = (row for batch in file.iter_batches(1000) for row in batch.to_pylist())
-        yield from ((f"{path}, row {number}", without_nulls(row)) for number, row in enumerate(rows, 1))
+        yield from ((f"{path}, row {number}", from_arrow(row)) for number, row in enumerate(rows, 1))
 
 
 def _lines(path: Path, file: TextIO) -> Iterator[str]:
@@ -124,8 +130,8 @@ def _bad_json(where: str, error: Exception, fix: str) -> UsageError:
 def _table(path: Path, file: TextIO, is_header: IsHeader) -> Rows:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     lines = _lines(path, file)
-    above, separator, header = _find_header(path, lines, is_header)
-    reader = csv.reader(lines, delimiter=separator, strict=True)
+    above, dialect, header = _find_header(path, lines, is_header)
+    reader = csv.reader(lines, strict=True, **dialect)
     while True:
         where = f"{path}:{above + reader.line_num + 1}"
         try:
@@ -134,30 +140,37 @@ def _table(path: Path, file: TextIO, is_header: IsHeader) -> Rows:
             raise UsageError(f'{where}: a quote is misplaced ({error}). In a quoted cell, write " as "".') from None
         if cells is None:
             return
-        if not any(cell.strip() for cell in cells) or cells == header:
+        if not _filled(cells) or cells == header:
             continue
-        if len(cells) < len(header) or any(cell.strip() for cell in cells[len(header) :]):
+        if len(cells) < len(header) or _filled(cells[len(header) :]):
             raise UsageError(
                 f"{where}: this row has {len(cells)} cells, and the header {len(header)}. "
-                f"Put quotes around a cell that holds {separator!r} or a line break."
+                f"Put quotes around a cell that holds {dialect['delimiter']!r} or a line break."
             )
         yield where, dict(zip(header, cells, strict=False))
 
 
-def _find_header(path: Path, lines: Iterator[str], is_header: IsHeader) -> tuple[int, str, list[str]]:
-    """The first line that names a layout's columns, with the separator that makes it do so."""
-    first = ""
-    for number, line in zip(range(1, HEADER_SEARCH_LINES + 1), lines, strict=False):
-        first = first or line.strip()
+def _find_header(path: Path, lines: Iterator[str], is_header: IsHeader) -> tuple[int, dict[str, Any], list[str]]:
+    """The line that names a layout's columns, with the separator that makes it do so. Titles may stand above it."""
+    seen: list[str] = []
+    for line in itertools.islice(lines, HEADER_SEARCH_LINES):
+        seen.append(line)
         for separator in "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|":
-            header = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-            while header and not header[-1].strip():
-                header.pop()
-            if is_header(header):
-                if len(named := [name for name in header if name.strip()]) > len(set(named)):
-                    raise UsageError(f"{path}:{number}: the header names a column twice. Rename one.")
-                return number, separator, header
+            dialect: dict[str, Any] = {"delimiter": separator, "skipinitialspace": f"{separator} " in line}
+            *above, header = (next(csv.reader([text], **dialect)) for text in seen)
+            # Below a line as wide as itself, one word such as "text" is a row's value, and no header.
+            could_be_row = any(len(_filled(cells)) >= max(2, len(_filled(header))) for cells in above)
+            if is_header(header) and not (could_be_row and any(is_header([name]) for name in header)):
+                if len(_filled(header)) > len(set(_filled(header))):
+                    raise UsageError(f"{path}:{len(seen)}: the header names a column twice. Rename one.")
+                while not header[-1].strip():
+                    header.pop()
+                return len(seen), dialect, header
     raise UsageError(
-        f"{path}:1: no header names the columns of a known layout; the file begins {first[:100]!r}. "
+        f"{path}:1: no header names the columns of a known layout; the file begins {''.join(seen).strip()[:80]!r}. "
         "Name them text, or prompt and completion, or map yours with data.columns, as in {question: prompt}."
     )
+
+
+def _filled(cells: list[str]) -> list[str]:
+    return [cell for cell in cells if cell.strip()]

@@ -1,15 +1,16 @@
 """From what the spec names (a file, a pattern, a folder or a hub dataset) to rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import datasets
 import xxhash
-from datasets.data_files import DataFilesDict, EmptyDatasetError, get_data_patterns
+from datasets.data_files import DataFilesDict, EmptyDatasetError, get_data_patterns, resolve_pattern
 
-from zlaunch.data.readers import IsHeader, Rows, read_file, without_nulls
+from zlaunch.data.readers import IsHeader, Rows, from_arrow, read_file
 from zlaunch.errors import UsageError, some_of
 from zlaunch.spec import paths
 from zlaunch.spec.schema import DataSpec
@@ -54,7 +55,7 @@ def _sources(place: str, subset: str | None, split: str | None, key: str) -> lis
             return [_dataset(place, datasets.load_dataset(place, subset, split=split or TRAIN_SPLIT))]
         if (folder / "state.json").exists() or (folder / "dataset_dict.json").exists():
             saved = datasets.load_from_disk(place)
-            return [_dataset(place, saved if isinstance(saved, datasets.Dataset) else saved[_pick(saved, split)])]
+            return [_dataset(place, saved if isinstance(saved, datasets.Dataset) else _pick(saved, split))]
         files = _files_of_split(folder, split) if folder.is_dir() else paths.matches(place)
         return [RowSource(str(file), file_digest(file), partial(read_file, file)) for file in files]
     except (OSError, ValueError, RuntimeError, EmptyDatasetError, datasets.exceptions.DatasetsError) as error:
@@ -73,27 +74,35 @@ def _has_card(folder: Path) -> bool:
     return card.is_file() and b"\nconfigs:" in card.read_bytes()
 
 
-def _pick(splits: dict[str, object], split: str | None) -> str:
-    wanted = split or (next(iter(splits)) if len(splits) == 1 else TRAIN_SPLIT)
-    if wanted not in splits:
-        raise ValueError(f"it has no split {wanted}, only {some_of(map(str, splits))}.")
-    return wanted
+def _pick(splits: dict[str, Any], split: str | None) -> Any:
+    if (wanted := split or TRAIN_SPLIT) not in splits:
+        raise ValueError(f"it has no split {wanted}, only {some_of(map(str, splits))}. Name one of those.")
+    return splits[wanted]
 
 
 def _files_of_split(folder: Path, split: str | None) -> list[Path]:
     """As on the hub, names such as train.jsonl and test/ make splits, so that test files are never trained on."""
     base = str(folder.resolve())
-    splits = DataFilesDict.from_patterns(get_data_patterns(base), base)
-    found = sorted(folder / Path(file).relative_to(base) for file in splits[_pick(splits, split)])
-    tables = [file for file in found if file.suffix.lower() in paths.DATA_SUFFIXES]
+
+    def local(files: Iterable[str]) -> list[Path]:
+        return sorted(folder / Path(file).relative_to(base) for file in files)
+
+    tables = [file for file in local(resolve_pattern("**", base)) if file.suffix.lower() in paths.DATA_SUFFIXES]
     # Beside other data, a .txt file is a note or a licence.
-    if not (files := [file for file in tables if file.suffix.lower() != ".txt"] or tables):
+    data = {file for file in tables if file.suffix.lower() != ".txt"} or set(tables)
+    splits = {name: local(files) for name, files in DataFilesDict.from_patterns(get_data_patterns(base), base).items()}
+    if strays := sorted(data.difference(*splits.values())):
+        raise ValueError(
+            f"some of its files are named as splits ({some_of(map(str, splits))}), and these are in none: "
+            f"{some_of(map(str, strays))}. List the files that you mean, or give a pattern such as {folder}/*.jsonl."
+        )
+    if not (files := [file for file in _pick(splits, split) if file in data]):
         raise ValueError(f"it has no file that ends in one of {', '.join(paths.DATA_SUFFIXES)}.")
     return files
 
 
 def _dataset(name: str, dataset: datasets.Dataset) -> RowSource:
     def rows(_: IsHeader) -> Rows:
-        return ((f"{name}, row {number}", without_nulls(row)) for number, row in enumerate(dataset, 1))
+        return ((f"{name}, row {number}", from_arrow(row)) for number, row in enumerate(dataset, 1))
 
     return RowSource(name, dataset._fingerprint, rows)

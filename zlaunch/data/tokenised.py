@@ -18,7 +18,7 @@ from datasets import Dataset, Features, List, Value
 
 from zlaunch.data.batches import Examples, Rows
 from zlaunch.data.encode import Encoder
-from zlaunch.data.layouts import BadRow, Chat, Columns, parse
+from zlaunch.data.layouts import BadRow, Chat, Columns, layout_of, parse
 from zlaunch.data.sources import RowSource, file_digest
 from zlaunch.errors import UsageError
 
@@ -32,6 +32,7 @@ _TOKENISED = Features(
     targets=Value("int32"),
     truncated=Value("bool"),
     chat=Value("bool"),
+    layout=Value("string"),
     where=Value("string"),
 )
 
@@ -54,6 +55,9 @@ class Tokenised:
 
     def examples(self, rows: Rows) -> Examples:
         return Examples(_Selection(self.table, rows), self.column("size")[rows], self.column("targets")[rows])
+
+    def layouts(self) -> list[str]:
+        return self.table.data.column("layout").unique().to_pylist()
 
     def places(self, rows: Rows) -> list[str]:
         return self.table[rows.tolist()]["where"]
@@ -111,6 +115,8 @@ def _gathered(sources: list[RowSource], columns: Columns, scratch: str, key: str
                     raise UsageError(f"{where}: {error}") from None
             if where is None and len(sources) == 1:
                 raise UsageError(f"{source.name} has no rows. Give a file with some.")
+        if columns.unseen:
+            raise UsageError(f"{sources[0].name} has no column {min(columns.unseen)}. Check its name.", "data.columns")
 
     try:
         return Dataset.from_generator(rows, _RAW, cache_dir=scratch, fingerprint=key)
@@ -129,10 +135,12 @@ def _shallow(value: Any, depth: int = 0) -> Any:
 
 
 def _encode(batch: dict[str, list[str]], encoder: Encoder) -> dict[str, list[Any]]:
-    encoded, chats = [], []
+    encoded, chats, layouts = [], [], []
     for where, text in zip(batch["where"], batch["row"], strict=True):
+        columns = json.loads(text)
+        layouts.append(layout_of(columns))
         try:
-            row = parse(json.loads(text))
+            row = parse(columns)
             encoded.append(encoder(row))
         except BadRow as error:
             raise UsageError(f"{where}: {error}") from None
@@ -144,5 +152,6 @@ def _encode(batch: dict[str, list[str]], encoder: Encoder) -> dict[str, list[Any
         "targets": [sum(row.trained) for row in encoded],
         "truncated": [row.truncated for row in encoded],
         "chat": chats,
+        "layout": layouts,
         "where": batch["where"],
     }

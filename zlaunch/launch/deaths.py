@@ -32,7 +32,7 @@ def first_cause(run: RunFolder, exit_codes: dict[int, int]) -> ZlaunchError:
 def _reported(run: RunFolder, rank: int, report: dict[str, Any]) -> ZlaunchError:
     message = report["message"]
     if not report["explained"]:
-        advice = "".join(f"{text} " for pattern, text in _ADVICE.items() if pattern.search(message))
+        advice = _advice(message)
         message = f"Rank {rank} failed: {message[:2000].rstrip()}\n{advice}The traceback is in {run.rank_log(rank)}."
     error = ZlaunchError(message)
     error.exit_status = report["exit_status"]
@@ -48,4 +48,10 @@ def _silent(run: RunFolder, rank: int, code: int) -> ZlaunchError:
             "zero.offload needs more RAM, not less."
         )
     how = f"was ended by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
-    return ZlaunchError(f"Rank {rank} {how}. Its last words are in {log}.")
+    # NCCL's watchdog, for one, aborts the process and leaves only a line in the log.
+    last_words = log.read_text(errors="replace")[-20_000:] if log.exists() else ""
+    return ZlaunchError(f"Rank {rank} {how}. {_advice(last_words)}Its last words are in {log}.")
+
+
+def _advice(error: str) -> str:
+    return "".join(f"{text} " for pattern, text in _ADVICE.items() if pattern.search(error))

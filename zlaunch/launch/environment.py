@@ -14,6 +14,11 @@ def rank_environment(device: str, ranks: int) -> dict[str, str]:
     defaults = {
         "OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // ranks)),
         "TOKENIZERS_PARALLELISM": "false",
+        # Left to itself, glibc puts gathered weights among long-lived memory, and the heap outgrows the whole model.
+        # So large tensors get mappings of their own, on huge pages to keep that cheap.
+        "MALLOC_MMAP_THRESHOLD_": str(2 << 20),
+        "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
+        "THP_MEM_ALLOC_ENABLE": "1",
     }
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(FOREIGN_PREFIXES)}
     fixed = {

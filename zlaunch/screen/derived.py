@@ -21,6 +21,7 @@ def derived_lines(spec_file: SpecFile, plan: Plan, task: Task, machine: Machine)
         f"{sizes.trainable:,} parameters ({sizes.trainable / sizes.parameters:.2%})",
         "Data": f"{plural(len(task.examples), 'row')} with {int(task.examples.targets.sum()):,} trained {task.unit}"
         + held_out,
+        **task.described,
         "Ranks": f"{plan.ranks} on {where}, ZeRO-3, {spec.train.precision}{offload[spec.zero.offload]}",
         "Batch": f"{plural(spec.train.batch_size, 'row')} a step: {plural(plan.ranks, 'rank')} x "
         f"{plural(plan.accumulation, 'micro-batch', 'es')} of up to {plural(plan.micro_batch_size, 'row')}",

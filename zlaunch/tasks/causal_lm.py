@@ -139,6 +139,11 @@ def summed_loss(
     return torch.nn.functional.cross_entropy(logits.float(), tokens[trained], reduction="sum")
 
 
+def stop_tokens(model: PreTrainedModel) -> list[int]:
+    own = model.generation_config.eos_token_id
+    return own if isinstance(own, list) else [] if own is None else [own]
+
+
 def prompt_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, prompt: str, as_chat: bool) -> list[int]:
     if as_chat:
         turn = [{"role": "user", "content": prompt}]
@@ -154,14 +159,13 @@ def prompt_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, pr
 def generate(
     model: PreTrainedModel, tokens: torch.Tensor, present: torch.Tensor, eos: int, most_tokens: int
 ) -> list[list[int]]:
-    own = model.generation_config.eos_token_id
     length = tokens.shape[1]
     output = model.generate(
         input_ids=tokens,
         attention_mask=present,
         max_new_tokens=min(most_tokens, _position_limit(model.config) - length),
         do_sample=False,
-        eos_token_id=[eos, *(own if isinstance(own, list) else [] if own is None else [own])],
+        eos_token_id=[eos, *stop_tokens(model)],
         pad_token_id=eos,
         synced_gpus=True,  # a rank that finished first would leave the others waiting for its share of the weights
     )

@@ -1,17 +1,21 @@
 """Supervised fine-tuning of a causal language model."""
 
+import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from zlaunch.data.encode import Encoder
 from zlaunch.progress import Progress
 from zlaunch.run_folder import RunFolder
 from zlaunch.spec import Spec
 from zlaunch.tasks import causal_lm, sft_data
 from zlaunch.tasks.sft_export import SftExport
-from zlaunch.tasks.task import Inputs, Result, Task
+from zlaunch.tasks.task import Batch, Inputs, Result, Task
 from zlaunch.weights.download import fetch_settings, fetch_weights
+from zlaunch.weights.side_files import save_tokenizer
 from zlaunch.weights.tensors import Stream
 
 COMPONENT = "language_model"
@@ -26,6 +30,8 @@ class Sft(Task):
         config, tokenizer = causal_lm.load_config(spec.model, folder), causal_lm.load_tokenizer(spec.model, folder)
         max_length = causal_lm.max_length(config, spec.data.max_length, progress)
         data = sft_data.prepare(spec, tokenizer, folder, max_length, config.get_text_config().vocab_size, progress)
+        with tempfile.TemporaryDirectory() as scratch:  # if it can't be saved, find out now
+            save_tokenizer(tokenizer, folder, Path(scratch), spec.model.trust_remote_code)
         fetch_weights(spec.model, folder, progress)
         return {"model": str(folder), "max_length": max_length, "data": data}
 
@@ -34,6 +40,8 @@ class Sft(Task):
         self._tokenizer = causal_lm.load_tokenizer(spec.model, folder)
         self._chat = inputs["data"]["chat"]
         self.examples, self.held_out = sft_data.open_examples(spec, inputs["data"])
+        how = "through the chat template" if self._chat else "as plain text, with no chat template"
+        self.described = {"Layout": f"{', '.join(inputs['data']['layouts'])}: {how}"}
         self.counts = inputs["data"]["rows"] | {"train": len(self.examples), "held_out": len(self.held_out or ())}
 
         base, component = causal_lm.build(spec, folder, progress)
@@ -47,18 +55,18 @@ class Sft(Task):
             data=spec.data.but(max_length=inputs["max_length"]),
             export=spec.export.but(dtype=stored if spec.export.dtype == "auto" else spec.export.dtype),
         )
-        self._export = SftExport(self.spec, base, component, self._tokenizer)
+        self._export = SftExport(self.spec, base, component, self._tokenizer, self._extend_stop_tokens(progress))
         self.result_bytes = self._export.bytes
         self._prompts(spec.eval.prompts)
 
     def enable_checkpointing(self) -> None:
         self._model.activation_checkpointing_enable()
 
-    def loss(self, batch: dict[str, list[Any]], device: torch.device) -> torch.Tensor:
+    def loss(self, batch: Batch, device: torch.device) -> torch.Tensor:
         padding = self._tokenizer.eos_token_id
-        tokens = _padded(batch["tokens"], padding, device)
-        present = _padded([[1] * len(row) for row in batch["tokens"]], 0, device)
-        return causal_lm.summed_loss(self._model, tokens, present, _padded(batch["trained"], False, device))
+        tokens = _padded(batch.examples["tokens"], padding, device)
+        present = _padded([[1] * len(row) for row in batch.examples["tokens"]], 0, device)
+        return causal_lm.summed_loss(self._model, tokens, present, _padded(batch.examples["trained"], False, device))
 
     def sample(self, prompts: list[str], device: torch.device) -> list[str]:
         rows, eos = self._prompts(prompts), self._tokenizer.eos_token_id
@@ -70,6 +78,17 @@ class Sft(Task):
     def save(self, trained: Stream, run: RunFolder, facts: dict[str, Any], progress: Progress) -> list[Result]:
         values = ((name.removeprefix(f"{COMPONENT}."), value) for name, value in trained)
         return self._export.save(values, run, facts, progress)
+
+    def _extend_stop_tokens(self, progress: Progress) -> list[int] | None:
+        """A base model's template may close a turn with a token that `generate` does not stop at. Returns the
+        model's new stop tokens if so."""
+        closing = Encoder(self._tokenizer, sys.maxsize).closing_token() if self._chat else None
+        stops = causal_lm.stop_tokens(self._model)
+        if closing is None or closing in stops:
+            return None
+        progress.note(f"Answers end in {self._tokenizer.decode([closing])}, so the result will stop at that token too.")
+        self._model.generation_config.eos_token_id = [*stops, closing]
+        return [*stops, closing]
 
     def _prompts(self, prompts: list[str]) -> list[list[int]]:
         """Prompts are put to the model as its training rows were."""

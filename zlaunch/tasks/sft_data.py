@@ -38,10 +38,12 @@ def prepare(
         twin = next(source.name for source in held_out if source.fingerprint in both)
         progress.note(f"The rows of {twin} are trained on too, so the held-out loss will flatter the model.")
     folder, counts = prepared(training, "data.path")
+    rows = Tokenised.open(folder)
     return {
         "train": str(folder),
         "held_out": str(prepared(held_out, "data.eval")[0]) if held_out else None,
-        "chat": bool(Tokenised.open(folder).column("chat").any()),
+        "chat": bool(rows.column("chat").any()),
+        "layouts": rows.layouts(),
         "rows": counts,
     }
 

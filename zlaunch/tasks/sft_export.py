@@ -16,7 +16,7 @@ from zlaunch.weights.component import Component
 from zlaunch.weights.export import AdapterExport, ModelExport
 from zlaunch.weights.lora import Merge
 from zlaunch.weights.pretrained import Pretrained
-from zlaunch.weights.side_files import save_tokenizer
+from zlaunch.weights.side_files import save_stop_tokens, save_tokenizer
 from zlaunch.weights.tensors import Layout, Stream, size_of
 from zlaunch.weights.verify import staged
 
@@ -25,7 +25,15 @@ SIDE_FILE_BYTES = 50_000_000
 
 
 class SftExport:
-    def __init__(self, spec: Spec, base: Pretrained, component: Component, tokenizer: PreTrainedTokenizerBase) -> None:
+    def __init__(
+        self,
+        spec: Spec,
+        base: Pretrained,
+        component: Component,
+        tokenizer: PreTrainedTokenizerBase,
+        new_stop_tokens: list[int] | None,
+    ) -> None:
+        self._new_stop_tokens = new_stop_tokens
         self._spec, self._folder, self._tokenizer = spec, base.folder, tokenizer
         self._on_hub = is_hub_id(spec.model.path)
         self._base_name = spec.model.path if self._on_hub else str(base.folder)
@@ -71,6 +79,8 @@ class SftExport:
 
     def _finish(self, folder: Path, final: Path, kind: str, layout: Layout, facts: dict[str, Any]) -> Result:
         save_tokenizer(self._tokenizer, self._folder, folder, self._spec.model.trust_remote_code)
+        if self._new_stop_tokens:
+            save_stop_tokens(self._new_stop_tokens, self._folder, folder)
         python = self._loading_lines(final, kind == "adapter")
         header = {"library_name": "peft" if kind == "adapter" else "transformers", "pipeline_tag": "text-generation"}
         header |= {"base_model": self._base_name} if self._on_hub else {}
@@ -86,6 +96,8 @@ class SftExport:
             lines.insert(0, "from peft import PeftModel")
             lines.append(f"base = AutoModelForCausalLM.from_pretrained({self._base_name!r}{revision}{trust})")
             lines.append(f"model = PeftModel.from_pretrained(base, {path})")
+            if self._new_stop_tokens:  # peft reads no generation_config.json
+                lines.append(f"model.generation_config.eos_token_id = {self._new_stop_tokens}")
         else:
             lines.append(f"model = AutoModelForCausalLM.from_pretrained({path}{trust})")
         return "\n".join([*lines, f"tokenizer = AutoTokenizer.from_pretrained({path}{trust})"])

@@ -25,6 +25,15 @@ class Activations:
 
 
 @dataclass(frozen=True)
+class Batch:
+    """One rank's micro-batch. Any randomness in its loss must come from the seed, `step` and `rows` alone."""
+
+    examples: Any
+    rows: list[int]
+    step: int  # 0 for held-out examples, so that their loss can be compared
+
+
+@dataclass(frozen=True)
 class Result:
     """A folder that was written and verified."""
 
@@ -48,6 +57,7 @@ class Task(ABC):
     examples: Examples
     held_out: Examples | None
     counts: dict[str, int]  # of the rows, for summary.json
+    described: dict[str, str]  # what the task recognised, as labelled lines for the screen
     activations: Activations
     result_bytes: int
 
@@ -63,7 +73,7 @@ class Task(ABC):
     def enable_checkpointing(self) -> None: ...
 
     @abstractmethod
-    def loss(self, batch: Any, device: torch.device) -> torch.Tensor:
+    def loss(self, batch: Batch, device: torch.device) -> torch.Tensor:
         """The fp32 sum over the batch's targets. It must call the same modules whatever the batch holds."""
 
     @abstractmethod

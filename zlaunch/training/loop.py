@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from zlaunch.data.batches import Examples, MicroBatch, Rows, batches, deal, global_batches
-from zlaunch.tasks.task import Task
+from zlaunch.tasks.task import Batch, Task
 from zlaunch.training.records import Records
 from zlaunch.training.schedule import learning_rates
 from zlaunch.zero.session import Session
@@ -33,7 +33,7 @@ class Loop:
             started = time.perf_counter()
             self._seed_dropout(step)
             targets, learning_rate = int(examples.targets[rows].sum()), learning_rate_after(updates)
-            outcome = self._session.step(self._losses(examples, rows, targets), learning_rate)
+            outcome = self._session.step(self._losses(examples, rows, targets, step), learning_rate)
             skipped = outcome.grad_norm is None
             updates += not skipped
             metrics = {
@@ -62,7 +62,7 @@ class Loop:
             self._records.emit("pause", text="Evaluating")
             targets = int(held_out.targets.sum())
             parts = batches(np.argsort(held_out.sizes, kind="stable"), self._micro_batch_size * self._session.ranks)
-            losses = (loss for rows in parts for loss in self._losses(held_out, rows, targets))
+            losses = (loss for rows in parts for loss in self._losses(held_out, rows, targets, step=0))
             metrics["eval_loss"] = self._session.sum(sum(float(self._session.run(loss)) for loss in losses))
             self._records.emit("evaluation", step=step, **metrics)
         if prompts := self._spec.eval.prompts:
@@ -72,12 +72,12 @@ class Loop:
                 self._records.sample(step, prompt, answer)
         return metrics
 
-    def _losses(self, examples: Examples, rows: Rows, targets: int) -> list[Callable[[], torch.Tensor]]:
+    def _losses(self, examples: Examples, rows: Rows, targets: int, step: int) -> list[Callable[[], torch.Tensor]]:
         """This rank's parts of the mean loss of `rows`: summed over all ranks, they make it up."""
 
         def part(micro_batch: MicroBatch) -> torch.Tensor:
-            loss = self._task.loss(examples.table[micro_batch.rows], self._session.device)
-            return loss * (micro_batch.counts / targets)
+            batch = Batch(examples.table[micro_batch.rows], micro_batch.rows, step)
+            return self._task.loss(batch, self._session.device) * (micro_batch.counts / targets)
 
         hands = deal(rows, examples.sizes, self._session.ranks, self._micro_batch_size)
         return [partial(part, micro_batch) for micro_batch in hands[self._session.rank]]

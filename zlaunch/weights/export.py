@@ -58,8 +58,7 @@ class AdapterExport:
             key: TensorInfo(tuple(tensor.shape), PRECISIONS[precision] if tensor.is_floating_point() else tensor.dtype)
             for key, tensor in tensors.items()
         }
-        lora = {key: tensor.detach() for key, tensor in tensors.items() if ".lora_" in key}
-        if lost := set_peft_model_state_dict(adapted, lora).unexpected_keys:
+        if lost := set_peft_model_state_dict(adapted, dict(tensors)).unexpected_keys:
             raise UsageError(
                 f"peft would not load this adapter back: it misplaces {some_of(lost, 2)}. Name other layers.",
                 "lora.targets",

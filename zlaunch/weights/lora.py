@@ -44,7 +44,10 @@ def add_lora(base: Pretrained, lora: LoraSpec, task_type: str, left_alone: list[
         adapted = get_peft_model(base.module, config)
     except (ValueError, TypeError) as error:
         _matching([] if every_linear else lora.targets, modules, "lora.targets")
-        raise UsageError(f"peft can't add this LoRA: {str(error)[:400]}", "lora") from error
+        fix = (
+            "Fused experts take no dropout: set lora.dropout to 0, or name" if "lora_dropout" in str(error) else "Name"
+        )
+        raise UsageError(f"peft can't add this LoRA ({str(error)[:400]}). {fix} other lora.targets.", "lora") from error
     # peft passes over a name that matches nothing. It has by now taken out those that it maps to fused experts.
     _matching([name for name in lora.targets if name in config.target_modules], modules, "lora.targets")
 

@@ -12,9 +12,10 @@ from zlaunch.weights.verify import VerificationError
 
 MODEL_SETTINGS = ("config.json", "generation_config.json", "*processor_config.json", "LICENSE*", "NOTICE*")
 CODE_FILES = ("*.py",)
+TEMPLATE_FILES = ("chat_template.*", "additional_chat_templates/*")
 TOKENIZER_FILES = (
     "tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab*", "merges.txt", "tekken.json", "*.model",
-    "*.tiktoken", "*.spm", "*.codes", "chat_template.*", "additional_chat_templates/*",
+    "*.tiktoken", "*.spm", "*.codes", *TEMPLATE_FILES,
 )  # fmt: skip
 _PROBE = "Hello,  world!\n\tZoë paid 1234.5 € in 東京"
 
@@ -41,6 +42,13 @@ def amend_config(folder: Path, **changes: Any) -> None:
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 
+def save_stop_tokens(tokens: list[int], source: Path, folder: Path) -> None:
+    name = "generation_config.json"
+    settings = json.loads((source / name).read_bytes()) if (source / name).exists() else {}
+    settings.pop("_from_model_config", None)  # it lets transformers put config.json's values back
+    (folder / name).write_text(json.dumps(settings | {"eos_token_id": tokens}, indent=2) + "\n")
+
+
 def save_tokenizer(tokenizer: PreTrainedTokenizerBase, source: Path, folder: Path, trust_remote_code: bool) -> None:
     """Leaves in `folder` a tokenizer that loads as the one that was trained with."""
 
@@ -54,9 +62,11 @@ def save_tokenizer(tokenizer: PreTrainedTokenizerBase, source: Path, folder: Pat
     copy_files(source, folder, TOKENIZER_FILES + (CODE_FILES if trust_remote_code else ()))
     # Copies fall short where the chat template was replaced, or where only the base's config.json names the class.
     if not loads_the_same():
+        for stale in files_in(folder, TEMPLATE_FILES):
+            stale.unlink()
         tokenizer.save_pretrained(folder)
         if not loads_the_same():
-            raise VerificationError("its tokenizer does not load as the one that was trained with")
+            raise VerificationError("the tokenizer, once saved, does not load as the one in use")
 
 
 def _behaviour(tokenizer: PreTrainedTokenizerBase) -> tuple[Any, ...]:

@@ -2,7 +2,9 @@
 
 import json
 import pickle
+import zipfile
 from collections.abc import Container
+from functools import lru_cache
 from pathlib import Path
 
 import torch
@@ -36,7 +38,7 @@ class Source:
         for name in weight_files(folder, {path.name for path in folder.iterdir()}, names):
             try:
                 layout = _layout_of(folder / name)
-            except (OSError, RuntimeError, SafetensorError, pickle.UnpicklingError) as error:
+            except (OSError, EOFError, RuntimeError, SafetensorError, pickle.UnpicklingError) as error:
                 cause = str(error).partition("\n")[0]
                 raise UnreadableWeights(f"{name} is missing, cut short or not plain weights ({cause})") from error
             self.layout |= layout
@@ -46,15 +48,24 @@ class Source:
         # No mapping stays open: its pages would count against this process until the whole model had been read.
         path = self._files[key]
         if path.suffix == ".bin":
-            return torch.load(path, "cpu", weights_only=True, mmap=True)[key].clone()
+            return _unpickled(path)[key].clone()
         with safe_open(path, "pt", backend="pread") as file:
             return file.get_tensor(key)
 
 
+def _unpickled(path: Path) -> dict[str, torch.Tensor]:
+    return torch.load(path, "cpu", weights_only=True, mmap=True) if zipfile.is_zipfile(path) else _read_whole(path)
+
+
+@lru_cache(maxsize=1)
+def _read_whole(path: Path) -> dict[str, torch.Tensor]:
+    """Files from before torch 1.6 can't be mapped."""
+    return torch.load(path, "cpu", weights_only=True)
+
+
 def _layout_of(path: Path) -> Layout:
     if path.suffix == ".bin":
-        tensors = torch.load(path, "cpu", weights_only=True, mmap=True)
-        return {key: TensorInfo.of(tensor) for key, tensor in tensors.items()}
+        return {key: TensorInfo.of(tensor) for key, tensor in _unpickled(path).items()}
     layout = {}
     with safe_open(path, "pt", backend="pread") as file:
         for key in file.keys():  # noqa: SIM118 (not a dict)

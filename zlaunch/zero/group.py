@@ -5,12 +5,19 @@ from datetime import timedelta
 from pathlib import Path
 
 import deepspeed
+import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DeepSpeedPlugin, InitProcessGroupKwargs, PartialState
 from accelerate.commands.config.config_args import load_config_from_file
 
 from zlaunch.errors import ZlaunchError
 from zlaunch.zero import internals
+
+
+def catch_up(device: torch.device) -> None:
+    """Waits for the collectives queued on a GPU. A rank that ran far ahead of rank 0's disk would time out."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
 
 
 def join(accelerate_config: Path, device: str, timeout_seconds: int) -> Accelerator:

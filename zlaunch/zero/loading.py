@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from zlaunch.weights.component import Component
+from zlaunch.zero.group import catch_up
 from zlaunch.zero.internals import Partitioner, is_partitioned
 
 
@@ -24,6 +25,7 @@ def load_partitioned(
             casts = parameter.requires_grad and (one_type or parameter not in component.origins)
             parameter.data = _value(component, parameter, device, dtype if casts else parameter.dtype)
             partition(parameter)
+            catch_up(device)
         # Buffers keep their own types: RoPE's frequencies must stay fp32.
         for buffer in component.module.buffers():
             buffer.data = _value(component, buffer, device, buffer.dtype)

@@ -105,7 +105,9 @@ class Session:
 
     def trained_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
         """The fp32 value of each parameter that trains, gathered as it is asked for. All ranks must exhaust it."""
-        return ((name, safe_get_full_fp32_param(parameter)) for name, parameter in self._trained.items())
+        for name, parameter in self._trained.items():
+            yield name, safe_get_full_fp32_param(parameter)
+            group.catch_up(self.device)
 
     def sum(self, value: float | torch.Tensor) -> float:
         return self._reduce(value, dist.ReduceOp.SUM)
