@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
@@ -70,6 +71,7 @@ def hub(tmp_path, llama, data):
             "HF_HOME": str(tmp_path / "home"),
             "HF_HUB_OFFLINE": "0",
             "HF_HUB_DISABLE_TELEMETRY": "1",
+            "HF_UPDATE_DOWNLOAD_COUNTS": "0",
             "HF_TOKEN": "hf_secretOfTheTest",
         }
         yield server
@@ -86,6 +88,16 @@ def test_only_what_is_loaded_is_downloaded_and_only_once(tmp_path, hub, data):
     assert not any(b"secretOfTheTest" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
     offline = jobs.command(spec, "--restart", env=hub.env | {"HF_HUB_OFFLINE": "1"})
     assert (offline.status, offline.err) == (0, "")
+
+
+def test_a_hub_dataset_by_subset_and_split(tmp_path, hub, llama, rows):
+    # datasets would also ask its viewer's server, which the stand-in does not replace.
+    start = "import datasets, zlaunch.cli; datasets.config.USE_PARQUET_EXPORT = False; zlaunch.cli.app()"
+    spec = jobs.write_spec(tmp_path, llama, "our/rows", ranks=1, data_keys={"subset": "small", "split": "dev"})
+    job = jobs.command(spec, env=hub.env, program=[sys.executable, "-c", start])
+
+    assert (job.status, job.err) == (0, "")
+    assert sum(job.column("tokens")) == sum(len(row["completion"]) + 1 for row in rows)
 
 
 @pytest.mark.parametrize(

@@ -70,7 +70,7 @@ def _lines(path: Path, file: TextIO) -> Iterator[str]:
         if len(line) > MAX_ROW_CHARACTERS:
             raise UsageError(f"{path}:{number}: a line is at most {MAX_ROW_CHARACTERS:,} characters. Split it.")
         if "\0" in line:
-            raise UsageError(f"{path}:{number}: this is not UTF-8 text. Save it with that encoding.")
+            raise UsageError(f"{path}:{number}: this line holds a NUL, so it is not UTF-8 text. Save it as that.")
         yield line
 
 

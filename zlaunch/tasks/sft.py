@@ -50,8 +50,9 @@ class Sft(Task):
         self.activations = causal_lm.activations(base.module, spec.train.precision)
 
         stored = "fp32" if spec.lora and not spec.export.merge else base.stored_precision
+        attention = base.module.config._attn_implementation  # config.json may ask for one that a spec can't name
         self.spec = spec.but(
-            model=spec.model.but(attention=base.module.config._attn_implementation),
+            model=spec.model.but(attention=attention if attention in ("sdpa", "eager") else "auto"),
             data=spec.data.but(max_length=inputs["max_length"]),
             export=spec.export.but(dtype=stored if spec.export.dtype == "auto" else spec.export.dtype),
         )
