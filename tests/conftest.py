@@ -1,3 +1,4 @@
+import functools
 import os
 import tempfile
 
@@ -52,3 +53,20 @@ def data(tmp_path_factory, rows):
     from tests.support import tiny
 
     return tiny.save_rows(tmp_path_factory.mktemp("data") / "rows.jsonl", rows)
+
+
+@pytest.fixture(scope="session")
+def pipeline_of(tmp_path_factory):
+    """The folder of a family's tiny pipeline."""
+    from tests.support import pipelines
+
+    return functools.cache(lambda family: pipelines.save(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(scope="session")
+def pictures(tmp_path_factory):
+    from tests.support import pipelines
+
+    folder = tmp_path_factory.mktemp("pictures")
+    pipelines.save_pictures(folder, [(16, 16)] * 5)
+    return folder

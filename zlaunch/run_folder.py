@@ -28,6 +28,7 @@ class RunFolder:
         self.path = path
         self.model = path / "model"
         self.merged = path / "merged"
+        self.comfyui = path / "comfyui.safetensors"
         self.metrics = path / "metrics.jsonl"
         self.summary = path / "summary.json"
         self.samples = path / "samples"
@@ -48,6 +49,9 @@ class RunFolder:
 
     def sample(self, step: int) -> Path:
         return self.samples / f"step-{step}.jsonl"
+
+    def sample_folder(self, step: int) -> Path:
+        return self.samples / f"step-{step}"
 
     def move_aside(self) -> Path | None:
         """Renames an earlier run to the first free `NAME.old-N`, and returns that."""
@@ -89,8 +93,10 @@ class RunFolder:
             )
 
     def _begin(self) -> None:
-        results = [self.model, self.merged, *self.path.glob(f"*{STAGING_SUFFIX}/")]
-        if kept := [path.name for path in results if path.exists()]:
+        untrained = {*self.samples.glob("step-0/"), *self.samples.glob(f"step-0{STAGING_SUFFIX}/")}
+        drawn = sorted(set(self.samples.glob("step-*/")) - untrained)  # they may hold the only adapters of a lost run
+        results = [self.model, self.merged, self.comfyui, *self.path.glob(f"*{STAGING_SUFFIX}/"), *drawn]
+        if kept := [str(path.relative_to(self.path)) for path in results if path.exists()]:
             raise UsageError(
                 f"{self.path} already holds an earlier run's {some_of(kept)}. "
                 "Add --restart to move that run aside, or choose another folder.",
@@ -100,6 +106,8 @@ class RunFolder:
         leftovers = (self.samples.glob("step-*.jsonl"), self.logs.glob("rank-*.log"), self.logs.glob("rank-*.json"))
         for path in itertools.chain(*leftovers, (self.metrics, self.events, self.summary)):
             path.unlink(missing_ok=True)
+        for folder in untrained:
+            shutil.rmtree(folder)
         self.config.mkdir(exist_ok=True)
         self.logs.mkdir(exist_ok=True)
 

@@ -40,7 +40,7 @@ def read(tmp_path, llama, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def texts(examples):
-        return examples and tiny.tokenizer().batch_decode(examples.table[list(range(len(examples)))]["tokens"])
+        return examples and tiny.tokenizer().batch_decode(examples.load(list(range(len(examples))), 1)["tokens"])
 
     def read(place, **keys):
         spec = SpecFile(jobs.write_spec(tmp_path, llama, "", data_keys={"path": place} | keys)).spec

@@ -12,7 +12,7 @@ from zlaunch.run_folder import RunFolder, write_json
 from zlaunch.screen.derived import derived_lines, plan_notes
 from zlaunch.screen.screen import Screen
 from zlaunch.spec import SpecFile
-from zlaunch.tasks import TASKS
+from zlaunch.tasks import task_class
 from zlaunch.training.events import Event, following
 from zlaunch.training.summary import Summary
 
@@ -35,13 +35,14 @@ def prepare_job(spec_file: SpecFile, run: RunFolder, screen: Screen, summary: Su
     """Leaves in the run folder all that the ranks need."""
     machine = Machine.detect()
     spec = machine.resolve(spec_file.spec)
-    inputs = TASKS[spec.task].fetch(spec, screen)
+    inputs = task_class(spec.task).fetch(spec, screen)
     screen.stage("Checking the model")
-    task = TASKS[spec.task](spec, inputs, screen)
+    task = task_class(spec.task)(spec, inputs, screen)
     plan = make_plan(task, machine)
-    run.require_space(task.result_bytes)
+    task.check()
+    run.require_space(task.result_bytes + plan.samplings * task.snapshot_bytes)
 
-    run.spec.write_text(yaml.safe_dump(plan.spec.model_dump(exclude_none=True), sort_keys=False))
+    run.spec.write_text(yaml.safe_dump(plan.spec.as_written(), sort_keys=False))
     write_json(run.deepspeed_config, deepspeed_config(plan))
     run.accelerate_config.write_text(yaml.safe_dump(accelerate_config(plan, run.deepspeed_config.resolve())))
     write_json(run.job, {"inputs": inputs, "steps": plan.steps})

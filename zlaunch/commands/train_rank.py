@@ -13,7 +13,7 @@ import yaml
 from zlaunch.progress import Progress
 from zlaunch.run_folder import RunFolder
 from zlaunch.spec import Spec
-from zlaunch.tasks import TASKS
+from zlaunch.tasks import task_class
 from zlaunch.training.loop import Loop
 from zlaunch.training.records import Records
 from zlaunch.zero.session import Session
@@ -22,7 +22,7 @@ from zlaunch.zero.session import Session
 def train_rank(run: RunFolder) -> None:
     spec = Spec.model_validate(yaml.safe_load(run.spec.read_bytes()))
     job = json.loads(run.job.read_bytes())
-    task = TASKS[spec.task](spec, job["inputs"], Progress())  # the launcher has shown its notes
+    task = task_class(spec.task)(spec, job["inputs"], Progress())  # the launcher has shown its notes
     if spec.train.gradient_checkpointing:
         task.enable_checkpointing()
 
@@ -36,7 +36,8 @@ def train_rank(run: RunFolder) -> None:
     peaks: list[int] = []
 
     def trained_weights() -> Iterator[tuple[str, torch.Tensor]]:
-        yield from session.trained_weights()
+        with session.averaged():
+            yield from session.trained_weights()
         # The other ranks are free from here on, so verifying and merging may take longer than any timeout.
         peaks.append(int(session.max(_peak_memory(session.device))))
         session.close()
@@ -57,4 +58,6 @@ def _peak_memory(device: torch.device) -> int:
 
 
 def _card_facts(spec: Spec, figures: dict[str, Any]) -> dict[str, Any]:
-    return spec.model_dump(include={"task", "lora", "train"}, exclude_none=True) | {"outcome": figures}
+    return {key: value for key, value in spec.as_written().items() if key in ("task", "lora", "train")} | {
+        "outcome": figures
+    }

@@ -2,26 +2,41 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from zlaunch.errors import UsageError
+
 Rows = NDArray[np.integer]
 
 
 @dataclass(frozen=True)
 class Examples:
-    """`table[list of rows]` gives the examples. The loop needs only two numbers about each."""
+    """`load(rows, step)` gives the examples, on any thread. The loop needs only a few numbers about each."""
 
-    table: Any
+    load: Callable[[list[int], int], Any]
     sizes: Rows  # what an example costs, such as its tokens
     targets: Rows  # how many terms it adds to the mean loss
+    shapes: Rows | None = None  # a micro-batch holds rows of one shape; None where any rows go together
+    companions: int = 0  # this many last rows are in no epoch: one of them goes with each row of a step
 
     def __len__(self) -> int:
-        return len(self.sizes)
+        return len(self.sizes) - self.companions
+
+    def steps(self, batch_size: int, seed: int, shuffle: bool) -> Iterator[Rows]:
+        """Each step's rows, without end."""
+        companions = itertools.chain.from_iterable(global_batches(self.companions, batch_size, seed, shuffle))
+        for rows in global_batches(len(self), batch_size, seed, shuffle):
+            yield np.append(rows, [len(self) + next(companions) for _ in rows]) if self.companions else rows
+
+    def deal(self, rows: Rows, ranks: int, most_rows: int) -> list[list["MicroBatch"]]:
+        if self.shapes is None:
+            return deal(rows, self.sizes, ranks, most_rows)
+        return deal_by_shape(rows, self.shapes, ranks, most_rows)
 
 
 class MicroBatch(NamedTuple):
@@ -32,6 +47,15 @@ class MicroBatch(NamedTuple):
 def shuffled(count: int, *seed: int) -> Rows:
     # NumPy promises that RandomState's numbers never change between versions; Generator's may.
     return np.random.RandomState(seed).permutation(count)
+
+
+def hold_out(count: int, share: float, seed: int) -> tuple[Rows, Rows]:
+    """The rows that train, and those that are held out."""
+    held = max(1, round(share * count))
+    if held >= count:
+        raise UsageError(f"holding out {held} of {count} rows leaves none to train on. Lower it.", "data.eval")
+    order = shuffled(count, seed)
+    return np.sort(order[held:]), np.sort(order[:held])
 
 
 def batches(order: Rows, batch_size: int) -> Iterator[Rows]:
@@ -57,3 +81,16 @@ def deal(rows: Rows, sizes: Rows, ranks: int, most_rows: int) -> list[list[Micro
         [MicroBatch(part.tolist(), counts=True) if len(part) else stand_in for part in np.array_split(hand, rounds)]
         for hand in hands
     ]
+
+
+def deal_by_shape(rows: Rows, shapes: Rows, ranks: int, most_rows: int) -> list[list[MicroBatch]]:
+    """Each rank's micro-batches, each of one shape: equally many, as few as can be, and then as even as can be."""
+    groups = [rows[shapes[rows] == shape] for shape in np.unique(shapes[rows])]
+    parts = [math.ceil(len(group) / most_rows) for group in groups]
+    places = math.ceil(sum(parts) / ranks) * ranks
+    while sum(parts) < min(places, len(rows)):
+        parts[max(range(len(groups)), key=lambda index: len(groups[index]) / parts[index])] += 1
+    pieces = [piece for group, count in zip(groups, parts, strict=True) for piece in np.array_split(group, count)]
+    dealt = [MicroBatch(piece.tolist(), counts=True) for piece in sorted(pieces, key=len, reverse=True)]
+    dealt += [MicroBatch(dealt[-1].rows[:1], counts=False)] * (places - len(dealt))
+    return [dealt[rank::ranks] for rank in range(ranks)]

@@ -10,7 +10,7 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
 import pyarrow
 import pyarrow.parquet
@@ -19,14 +19,20 @@ from zlaunch.errors import UsageError
 from zlaunch.spec.paths import DATA_SUFFIXES
 
 Rows = Iterator[tuple[str, Any]]  # where it stands, and the row
-IsHeader = Callable[[list[str]], bool]
 
 MAX_ROW_CHARACTERS = 16_000_000
 HEADER_SEARCH_LINES = 20
 _SPACE = re.compile(r"\s*")
 
 
-def read_file(path: Path, is_header: IsHeader) -> Rows:
+class Header(NamedTuple):
+    """How to tell a table's header line, and what to say if it has none."""
+
+    matches: Callable[[list[str]], bool]
+    advice: str
+
+
+def read_file(path: Path, wanted: Header) -> Rows:
     suffix = path.suffix.lower()
     if suffix not in DATA_SUFFIXES:
         raise UsageError(f"{path}: the name must end in one of {', '.join(DATA_SUFFIXES)}, which tells its format.")
@@ -36,7 +42,7 @@ def read_file(path: Path, is_header: IsHeader) -> Rows:
             return
         with path.open(encoding="utf-8-sig") as file:
             if suffix in (".csv", ".tsv"):
-                yield from _table(path, file, is_header)
+                yield from _table(path, file, wanted)
             elif suffix == ".txt":
                 yield from ((where, {"text": line.rstrip("\n")}) for where, line in _filled_lines(path, file))
             else:
@@ -61,7 +67,7 @@ def _without_nulls(value: Any) -> Any:
 
 def _parquet(path: Path) -> Rows:
     with pyarrow.parquet.ParquetFile(path) as file:
-        rows = (row for batch in file.iter_batches(1000) for row in batch.to_pylist())
+        rows = (row for batch in file.iter_batches(100) for row in batch.to_pylist())
         yield from ((f"{path}, row {number}", from_arrow(row)) for number, row in enumerate(rows, 1))
 
 
@@ -127,10 +133,10 @@ def _bad_json(where: str, error: Exception, fix: str) -> UsageError:
     return UsageError(f"{where}: this JSON can't be read: {cause}. Mend it.")
 
 
-def _table(path: Path, file: TextIO, is_header: IsHeader) -> Rows:
+def _table(path: Path, file: TextIO, wanted: Header) -> Rows:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     lines = _lines(path, file)
-    above, dialect, header = _find_header(path, lines, is_header)
+    above, dialect, header = _find_header(path, lines, wanted)
     reader = csv.reader(lines, strict=True, **dialect)
     while True:
         where = f"{path}:{above + reader.line_num + 1}"
@@ -150,7 +156,7 @@ def _table(path: Path, file: TextIO, is_header: IsHeader) -> Rows:
         yield where, dict(zip(header, cells, strict=False))
 
 
-def _find_header(path: Path, lines: Iterator[str], is_header: IsHeader) -> tuple[int, dict[str, Any], list[str]]:
+def _find_header(path: Path, lines: Iterator[str], wanted: Header) -> tuple[int, dict[str, Any], list[str]]:
     """The line that names a layout's columns, with the separator that makes it do so. Titles may stand above it."""
     seen: list[str] = []
     for line in itertools.islice(lines, HEADER_SEARCH_LINES):
@@ -160,7 +166,7 @@ def _find_header(path: Path, lines: Iterator[str], is_header: IsHeader) -> tuple
             *above, header = (next(csv.reader([text], **dialect)) for text in seen)
             # Below a line as wide as itself, one word such as "text" is a row's value, and no header.
             could_be_row = any(len(_filled(cells)) >= max(2, len(_filled(header))) for cells in above)
-            if is_header(header) and not (could_be_row and any(is_header([name]) for name in header)):
+            if wanted.matches(header) and not (could_be_row and any(wanted.matches([name]) for name in header)):
                 if len(_filled(header)) > len(set(_filled(header))):
                     raise UsageError(f"{path}:{len(seen)}: the header names a column twice. Rename one.")
                 while not header[-1].strip():
@@ -168,7 +174,7 @@ def _find_header(path: Path, lines: Iterator[str], is_header: IsHeader) -> tuple
                 return len(seen), dialect, header
     raise UsageError(
         f"{path}:1: no header names the columns of a known layout; the file begins {''.join(seen).strip()[:80]!r}. "
-        "Name them text, or prompt and completion, or map yours with data.columns, as in {question: prompt}."
+        + wanted.advice
     )
 
 

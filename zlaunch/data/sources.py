@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import datasets
-import xxhash
 from datasets.data_files import DataFilesDict, EmptyDatasetError, get_data_patterns, resolve_pattern
 
-from zlaunch.data.readers import IsHeader, Rows, from_arrow, read_file
+from zlaunch.cache import file_digest
+from zlaunch.data.readers import Header, Rows, from_arrow, read_file
 from zlaunch.errors import UsageError, some_of
 from zlaunch.spec import paths
 from zlaunch.spec.schema import DataSpec
@@ -22,11 +22,11 @@ TRAIN_SPLIT = "train"
 class RowSource:
     name: str
     fingerprint: str  # of the content
-    rows: Callable[[IsHeader], Rows]
+    rows: Callable[[Header], Rows]
 
 
 def training_sources(data: DataSpec) -> list[RowSource]:
-    return [source for place in data.path for source in _sources(place, data.subset, data.split, "data.path")]
+    return [source for place in data.path for source in sources_at(place, data.subset, data.split, "data.path")]
 
 
 def held_out_sources(data: DataSpec) -> list[RowSource]:
@@ -34,30 +34,26 @@ def held_out_sources(data: DataSpec) -> list[RowSource]:
         return []
     with_splits = [place for place in data.path if paths.is_hub_id(place) or Path(place).is_dir()]
     if not with_splits or "/" in data.eval or any(path.is_file() for path in paths.matches(data.eval)):
-        return _sources(data.eval, None, None, "data.eval")
+        return sources_at(data.eval, None, None, "data.eval")
     if data.eval == (data.split or TRAIN_SPLIT):
         raise UsageError(f"the split {data.eval} is the one that trains. Hold out another.", "data.eval")
-    return [source for place in with_splits for source in _sources(place, data.subset, data.eval, "data.eval")]
+    return [source for place in with_splits for source in sources_at(place, data.subset, data.eval, "data.eval")]
 
 
-def file_digest(path: Path) -> str:
-    digest = xxhash.xxh3_128()
-    with path.open("rb") as file:
-        while chunk := file.read(1 << 20):
-            digest.update(chunk)
-    return digest.hexdigest()
+def file_source(path: Path) -> RowSource:
+    return RowSource(str(path), file_digest(path), partial(read_file, path))
 
 
-def _sources(place: str, subset: str | None, split: str | None, key: str) -> list[RowSource]:
+def sources_at(place: str, subset: str | None, split: str | None, key: str) -> list[RowSource]:
     folder = Path(place)
     try:
-        if paths.is_hub_id(place) or (folder.is_dir() and (subset or _has_card(folder))):
+        if paths.is_hub_id(place) or (folder.is_dir() and (subset or has_card(folder))):
             return [_dataset(place, datasets.load_dataset(place, subset, split=split or TRAIN_SPLIT))]
         if (folder / "state.json").exists() or (folder / "dataset_dict.json").exists():
             saved = datasets.load_from_disk(place)
             return [_dataset(place, saved if isinstance(saved, datasets.Dataset) else _pick(saved, split))]
         files = _files_of_split(folder, split) if folder.is_dir() else paths.matches(place)
-        return [RowSource(str(file), file_digest(file), partial(read_file, file)) for file in files]
+        return [file_source(file) for file in files]
     except (OSError, ValueError, RuntimeError, EmptyDatasetError, datasets.exceptions.DatasetsError) as error:
         if paths.is_hub_id(place):
             raise UsageError(
@@ -68,7 +64,7 @@ def _sources(place: str, subset: str | None, split: str | None, key: str) -> lis
         raise UsageError(f"{place} can't be read: {error}", key) from error
 
 
-def _has_card(folder: Path) -> bool:
+def has_card(folder: Path) -> bool:
     """Whether this is a copy of a hub dataset, whose README says which files make which split."""
     card = folder / "README.md"
     return card.is_file() and b"\nconfigs:" in card.read_bytes()
@@ -102,7 +98,11 @@ def _files_of_split(folder: Path, split: str | None) -> list[Path]:
 
 
 def _dataset(name: str, dataset: datasets.Dataset) -> RowSource:
-    def rows(_: IsHeader) -> Rows:
+    for column, feature in dataset.features.items():
+        if isinstance(feature, datasets.Image):
+            dataset = dataset.cast_column(column, datasets.Image(decode=False))
+
+    def rows(_: Header) -> Rows:
         return ((f"{name}, row {number}", from_arrow(row)) for number, row in enumerate(dataset, 1))
 
     return RowSource(name, dataset._fingerprint, rows)

@@ -13,17 +13,19 @@ import datasets
 import numpy as np
 import pyarrow
 import transformers
-import xxhash
 from datasets import Dataset, Features, List, Value
 
+from zlaunch.cache import cache_folder, digest_of, file_digest
 from zlaunch.data.batches import Examples, Rows
 from zlaunch.data.encode import Encoder
 from zlaunch.data.layouts import BadRow, Chat, Columns, layout_of, parse
-from zlaunch.data.sources import RowSource, file_digest
+from zlaunch.data.readers import Header
+from zlaunch.data.sources import RowSource
 from zlaunch.errors import UsageError
 
 ROWS_PER_PROCESS = 10_000
 MAX_NESTING = 50
+HEADER_ADVICE = "Name them text, or prompt and completion, or map yours with data.columns, as in {question: prompt}."
 _RAW = Features(where=Value("string"), row=Value("large_string"))
 _TOKENISED = Features(
     tokens=List(Value("int32")),
@@ -54,7 +56,10 @@ class Tokenised:
         return np.flatnonzero(self.column("targets"))
 
     def examples(self, rows: Rows) -> Examples:
-        return Examples(_Selection(self.table, rows), self.column("size")[rows], self.column("targets")[rows])
+        def load(wanted: list[int], _step: int) -> dict[str, list[Any]]:
+            return self.table[rows[wanted].tolist()]
+
+        return Examples(load, self.column("size")[rows], self.column("targets")[rows])
 
     def layouts(self) -> list[str]:
         return self.table.data.column("layout").unique().to_pylist()
@@ -63,21 +68,11 @@ class Tokenised:
         return self.table[rows.tolist()]["where"]
 
 
-@dataclass(frozen=True)
-class _Selection:
-    table: Dataset
-    rows: Rows
-
-    def __getitem__(self, wanted: list[int]) -> dict[str, list[Any]]:
-        return self.table[self.rows[wanted].tolist()]
-
-
 def tokenise(sources: list[RowSource], columns: Columns, encoder: Encoder, settings: Any) -> Path:
     """The cache folder of these rows. `settings` is whatever else decides their tokens, as JSON values."""
     code = [file_digest(file) for file in sorted(Path(__file__).parent.glob("*.py"))]
     identity = [[(source.name, source.fingerprint) for source in sources], settings, code, transformers.__version__]
-    key = xxhash.xxh3_128_hexdigest(json.dumps(identity).encode())
-    folder = Path(datasets.config.HF_DATASETS_CACHE) / "zlaunch" / key
+    folder = cache_folder() / (key := digest_of(identity))
     if folder.exists():
         return folder
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -108,7 +103,7 @@ def _gathered(sources: list[RowSource], columns: Columns, scratch: str, key: str
     def rows() -> Iterator[dict[str, str]]:
         for source in sources:
             where = None
-            for where, row in source.rows(columns.is_header):
+            for where, row in source.rows(Header(columns.is_header, HEADER_ADVICE)):
                 try:
                     yield {"where": where, "row": json.dumps(_shallow(columns.select(row)), default=str)}
                 except BadRow as error:

@@ -20,6 +20,7 @@ class Plan:
     sizes: Sizes
     steps: int
     steps_per_epoch: int
+    rows_per_step: int
 
     @property
     def ranks(self) -> int:
@@ -32,7 +33,11 @@ class Plan:
     @property
     def accumulation(self) -> int:
         """The micro-batches that a rank runs in a full step."""
-        return math.ceil(self.spec.train.batch_size / self.ranks / self.micro_batch_size)
+        return math.ceil(self.rows_per_step / self.ranks / self.micro_batch_size)
+
+    @property
+    def samplings(self) -> int:
+        return 1 + math.ceil(self.steps / self.spec.eval.every) if self.spec.eval.prompts else 0
 
 
 def make_plan(task: Task, machine: Machine) -> Plan:
@@ -43,10 +48,12 @@ def make_plan(task: Task, machine: Machine) -> Plan:
     if steps == 1 and train.warmup_steps:
         raise UsageError("the run's only step would have a learning rate of 0. Remove it.", "train.warmup_steps")
 
-    share = math.ceil(train.batch_size / int(spec.launch.processes))
+    rows = train.batch_size * (2 if task.examples.companions else 1)
+    share = math.ceil(rows / int(spec.launch.processes))
     most_rows = share if train.micro_batch_size == "auto" else min(share, train.micro_batch_size)
     longest = max(int(examples.sizes.max()) for examples in (task.examples, task.held_out) if examples)
-    room = USABLE_MEMORY * machine.memory_per_rank(spec) - _resident_bytes(spec, sizes)
+    kept_models = [component for component in task.components.values() if component.is_kept]
+    room = USABLE_MEMORY * machine.memory_per_rank(spec) - _resident_bytes(spec, Sizes.of(kept_models))
     kept, checkpointed = task.activations.kept, task.activations.checkpointed
 
     checkpointing = train.gradient_checkpointing
@@ -58,7 +65,7 @@ def make_plan(task: Task, machine: Machine) -> Plan:
         fitting = max(1, int(room // (longest * (checkpointed if checkpointing and checkpointed else kept))))
         most_rows = math.ceil(share / math.ceil(share / fitting))
     train = train.but(micro_batch_size=most_rows, gradient_checkpointing=checkpointing)
-    return Plan(spec.but(train=train), sizes, steps, steps_per_epoch)
+    return Plan(spec.but(train=train), sizes, steps, steps_per_epoch, rows)
 
 
 def _resident_bytes(spec: Spec, sizes: Sizes) -> float:
@@ -66,7 +73,8 @@ def _resident_bytes(spec: Spec, sizes: Sizes) -> float:
     itemsize, ranks = PRECISIONS[spec.train.precision].itemsize, int(spec.launch.processes)
     offload = spec.zero.offload if spec.launch.device == "cuda" else "none"
     weights = 0 if offload == "all" else sizes.parameters * itemsize
-    # In fp32: the master weights, the gradients and Adam's two moments.
-    optimizer = 0 if offload != "none" else sizes.trainable * (16 if spec.train.optimizer == "adamw" else 8)
+    # In fp32: the master weights, the gradients, Adam's two moments and the moving average.
+    copies = 2 + 2 * (spec.train.optimizer == "adamw") + bool(spec.train.ema)
+    optimizer = 0 if offload != "none" else sizes.trainable * 4 * copies
     in_flight = sizes.gathered + min(sizes.gathered, sizes.trainable) * 2
     return (weights + optimizer) / ranks + in_flight * itemsize

@@ -1,5 +1,6 @@
 """What was derived from the spec, said before training starts."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +12,7 @@ from zlaunch.tasks.task import Task
 
 
 def derived_lines(spec_file: SpecFile, plan: Plan, task: Task, machine: Machine) -> dict[str, str]:
-    spec, sizes = plan.spec, plan.sizes
+    spec, sizes, shapes = plan.spec, plan.sizes, task.examples.shapes
     where = f"{machine.gpu_name} (NCCL)" if spec.launch.device == "cuda" else "the CPU (gloo)"
     held_out = f", {len(task.held_out):,} held out" if task.held_out else ""
     offload = {"none": "", "optimizer": ", optimizer offloaded", "all": ", optimizer and parameters offloaded"}
@@ -23,8 +24,9 @@ def derived_lines(spec_file: SpecFile, plan: Plan, task: Task, machine: Machine)
         + held_out,
         **task.described,
         "Ranks": f"{plan.ranks} on {where}, ZeRO-3, {spec.train.precision}{offload[spec.zero.offload]}",
-        "Batch": f"{plural(spec.train.batch_size, 'row')} a step: {plural(plan.ranks, 'rank')} x "
-        f"{plural(plan.accumulation, 'micro-batch', 'es')} of up to {plural(plan.micro_batch_size, 'row')}",
+        "Batch": f"{plural(plan.rows_per_step, 'row')} a step: {plural(plan.ranks, 'rank')} x "
+        f"{plural(plan.accumulation, 'micro-batch', 'es')} of up to {plural(plan.micro_batch_size, 'row')}"
+        + (", or more where shapes differ" if shapes is not None and shapes.min() < shapes.max() else ""),
         "Steps": f"{plan.steps:,} ({plan.steps_per_epoch:,} an epoch)",
         "Defaults": " ".join(_defaults(spec_file, plan)),
     }
@@ -32,16 +34,21 @@ def derived_lines(spec_file: SpecFile, plan: Plan, task: Task, machine: Machine)
 
 def plan_notes(plan: Plan, task: Task) -> Iterator[str]:
     train = plan.spec.train
-    if min(train.batch_size, len(task.examples)) < plan.ranks:
+    if min(plan.rows_per_step, len(task.examples.sizes)) < plan.ranks:
         yield f"A step has fewer rows than the {plan.ranks} ranks, so some idle. Raise train.batch_size."
     if train.warmup_steps >= plan.steps:
         yield f"The run ends before its {train.warmup_steps} warm-up steps do, below the full learning rate."
+    if train.ema and (start := train.ema**plan.steps) > 0.1:
+        yield (
+            f"With train.ema at {train.ema}, the untrained weights will be {start:.0%} of the result. "
+            f"For {plural(plan.steps, 'step')}, {math.exp(-5 / plan.steps):.4f} or less lets them fade."
+        )
 
 
 def _defaults(spec_file: SpecFile, plan: Plan) -> Iterator[str]:
     """Each value that zlaunch chose, as the override that would set it."""
     given = spec_file.spec.model_dump()
-    for section, values in plan.spec.model_dump(exclude_none=True).items():
+    for section, values in plan.spec.as_written().items():
         for name, value in values.items() if isinstance(values, dict) else ():
             chosen = not spec_file.sets(f"{section}.{name}") or given[section][name] == "auto"
             if chosen and name != "path" and value != [] and not isinstance(value, dict):

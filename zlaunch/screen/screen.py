@@ -84,6 +84,8 @@ class Screen(Progress):
         match event:
             case {"event": "stage", "text": text}:
                 self.stage(text)
+            case {"event": "advance", "done": done, "total": total}:
+                self.advance(done, total)
             case {"event": "note", "text": text}:
                 self.note(text)
             case {"event": "pause", "text": text}:
@@ -105,8 +107,8 @@ class Screen(Progress):
         for result in summary["results"]:
             size = f"{result['tensors']} tensors, {rounded(result['bytes'], 'B')}"
             self._print(f"Saved the {result['kind']} to {result['path']} ({size})", "bold green")
-            self._print(f"Verified: {', '.join(result['verified'])}. To load it:\n")
-            self._print(textwrap.indent(result["python"], "    ") + "\n")
+            lines = f" To load it:\n\n{textwrap.indent(result['python'], '    ')}" if result["python"] else ""
+            self._print(f"Verified: {', '.join(result['verified'])}.{lines}\n")
 
     def _step(self, metrics: dict[str, Any]) -> None:
         step = metrics["step"]
@@ -117,7 +119,8 @@ class Screen(Progress):
         speed = statistics.fmean(recent[self._unit] for recent in self._recent) / seconds
         detail = (
             f"{'overflow, skipped' if metrics.get('skipped') else 'loss ' + _number(metrics['loss'])}  "
-            f"{seconds:.2f} s/step  {rounded(speed)} {self._unit}/s  {duration(seconds * (self._steps - step))} left"
+            f"{seconds:.2f} s/step  {rounded(speed) if speed >= 10 else f'{speed:.2f}'} {self._unit}/s  "
+            f"{duration(seconds * (self._steps - step))} left"
         )
         description = f"step {step}/{self._steps}"
         self._bars.update(self._bar, description=description, completed=step, total=self._steps, detail=detail)

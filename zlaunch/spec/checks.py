@@ -5,15 +5,31 @@ from pathlib import Path
 
 from zlaunch.spec import paths
 from zlaunch.spec.document import Key
-from zlaunch.spec.schema import EVERY_LINEAR_LAYER, PLAIN_TEMPLATE, DataSpec, ModelSpec, Spec
+from zlaunch.spec.schema import EVERY_LINEAR_LAYER, PLAIN_TEMPLATE, DataSpec, ModelSpec, PriorSpec, Spec
 
 Problems = Iterator[tuple[Key, str]]
 
 
 def problems(spec: Spec) -> Problems:
+    yield from _other_tasks_keys(spec)
     yield from _clashes(spec)
-    yield from _model_files(spec.model)
+    yield from _model_files(spec.model, spec.task)
     yield from _data_files(spec.data)
+    if spec.data.prior and spec.task == "diffusion":
+        yield from _prior(spec.data.prior)
+
+
+def _other_tasks_keys(spec: Spec) -> Problems:
+    for name, keys in spec.other_tasks_keys.items():
+        section = getattr(spec, name)
+        for key in sorted(keys & section.model_fields_set) if section else ():
+            yield (name, key), f"`{name}.{key}` has no meaning for `task: {spec.task}`. Remove it."
+    if spec.task == "sft" and isinstance(spec.train.learning_rate, dict):
+        yield ("train", "learning_rate"), "`task: sft` trains one model, so `train.learning_rate` is one number."
+    targets = set(spec.data.columns.values())
+    if strays := targets - {"image", "text", "prompt"} if spec.task == "diffusion" else targets & {"image"}:
+        fix = "Map your columns to image and text." if spec.task == "diffusion" else "It trains on text only."
+        yield ("data", "columns"), f"`task: {spec.task}` has no column {min(strays)}. {fix}"
 
 
 def _clashes(spec: Spec) -> Problems:
@@ -29,30 +45,57 @@ def _clashes(spec: Spec) -> Problems:
         yield ("lora", "targets"), f"`lora.targets` takes {EVERY_LINEAR_LAYER} or names of layers, not both."
     if spec.lora and (both := set(spec.lora.targets) & set(spec.lora.also_train)):
         yield ("lora", "also_train"), f"{min(both)} is in both `lora.targets` and `lora.also_train`. Keep one."
-    inputs = [spec.model.path, *spec.data.path, spec.data.eval, spec.model.chat_template]
-    for place in inputs:
+    inputs = [spec.model.path, *spec.data.path, spec.data.eval, spec.model.chat_template, spec.model.config]
+    for place in (*inputs, spec.data.prior and spec.data.prior.path):
         if isinstance(place, str) and paths.exists(place) and paths.is_within(place, spec.output):
             yield ("output",), f"`output` holds {place}, which the run reads. Choose a new or empty folder."
     if len(set(spec.data.columns.values())) < len(spec.data.columns):
         yield ("data", "columns"), "`data.columns` gives two columns the same name. Keep one of them."
 
 
-def _model_files(model: ModelSpec) -> Problems:
+def _model_files(model: ModelSpec, task: str) -> Problems:
+    is_single_file = task == "diffusion" and paths.exists(model.path) and Path(model.path).is_file()
     if not paths.is_hub_id(model.path):
         if not paths.exists(model.path):
-            yield ("model", "path"), _not_found("model folder", model.path)
-        elif not Path(model.path, "config.json").is_file():
-            is_adapter = Path(model.path, "adapter_config.json").is_file()
-            fix = "It is an adapter: give its base model." if is_adapter else "Give the folder of a transformers model."
-            yield ("model", "path"), f"{model.path} has no config.json. {fix}"
+            yield ("model", "path"), _not_found("model folder" if task == "sft" else "model", model.path)
+        elif not is_single_file and (problem := _wrong_model_folder(model.path, task)):
+            yield ("model", "path"), problem
         if model.revision:
             yield ("model", "revision"), "`model.revision` is for hub models, and this one is a folder. Remove it."
+    if model.config and task == "diffusion":
+        if not is_single_file:
+            yield ("model", "config"), "`model.config` is for a model that is a single file. Remove it."
+        elif not paths.is_hub_id(model.config) and not paths.exists(f"{model.config}/model_index.json"):
+            yield ("model", "config"), f"{model.config} has no model_index.json. Give a diffusers pipeline."
     if model.chat_template not in (None, PLAIN_TEMPLATE) and not paths.exists(model.chat_template):
         yield (
             ("model", "chat_template"),
             f"`model.chat_template` takes a Jinja file or the word {PLAIN_TEMPLATE}, "
             f"and there is no file {model.chat_template[:200]}.",
         )
+
+
+def _wrong_model_folder(folder: str, task: str) -> str | None:
+    def has(name: str) -> bool:
+        return Path(folder, name).is_file()
+
+    needed, kind = ("config.json", "transformers model") if task == "sft" else ("model_index.json", "whole pipeline")
+    if has(needed):
+        return None
+    if has("adapter_config.json") or has("pytorch_lora_weights.safetensors"):
+        return f"{folder} has no {needed}. It is an adapter: give its base model."
+    if has("model_index.json"):
+        return f"{folder} has no {needed}. It is a diffusers pipeline: write `task: diffusion`."
+    return f"{folder} has no {needed}. Give the folder of a {kind}."
+
+
+def _prior(prior: PriorSpec) -> Problems:
+    if not prior.path and not prior.prompt:
+        yield ("data", "prior"), "`data.prior` needs the `prompt` to draw its pictures from, or their `path`."
+    if prior.path and prior.count:
+        yield ("data", "prior", "count"), "`data.prior.count` is how many pictures to draw, and `path` has them."
+    if prior.path and not paths.is_hub_id(prior.path) and not paths.matches(prior.path):
+        yield ("data", "prior", "path"), _not_found("file or folder", prior.path)
 
 
 def _data_files(data: DataSpec) -> Problems:

@@ -85,6 +85,8 @@ def _wrong_value(key: Key, value: Any) -> str:
     if key == ("data", "columns"):
         names = ", ".join(options[0]["additionalProperties"]["enum"])
         return f"`data.columns` maps each of your columns to one of {names}, as in `{{question: prompt}}`."
+    if key == ("train", "learning_rate"):
+        options = options[:1]  # or, less often, a number for each component
     if any(option.get("type") == "number" for option in options):
         options = [option for option in options if option.get("type") != "integer"]
     shown = "nothing" if value is BLANK else json.dumps(value, ensure_ascii=False, default=lambda _: None)[:60]

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt")
+CHECKPOINT_SUFFIXES = (".safetensors", ".ckpt")
 
 
 def expand_home(place: str) -> str:
@@ -19,7 +20,7 @@ def exists(place: str) -> bool:
 def is_hub_id(place: str) -> bool:
     """Whether `place` is nothing here, and is spelt like a repository and not like a file."""
     spelt_so = re.fullmatch(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", place, re.ASCII)
-    return bool(spelt_so) and not place.lower().endswith(DATA_SUFFIXES) and not exists(place)
+    return bool(spelt_so) and not place.lower().endswith(DATA_SUFFIXES + CHECKPOINT_SUFFIXES) and not exists(place)
 
 
 def is_within(place: str, folder: str) -> bool:

@@ -31,6 +31,19 @@ Column = Literal[
 
 EVERY_LINEAR_LAYER = "all-linear"
 PLAIN_TEMPLATE = "plain"
+TASK_KEYS = {
+    "sft": {
+        "model": {"trust_remote_code", "attention", "chat_template"},
+        "lora": {"also_train"},
+        "eval": {"max_new_tokens"},
+    },
+    "diffusion": {
+        "model": {"config"},
+        "data": {"resolution", "buckets", "flip", "caption_dropout", "prompt", "prior", "cache"},
+        "train": {"components", "snr_gamma", "timestep_sampling", "timestep_shift", "guidance"},
+        "eval": {"inference_steps", "guidance"},
+    },
+}
 
 
 class Section(BaseModel):
@@ -46,6 +59,14 @@ class ModelSpec(Section):
     trust_remote_code: bool = False
     attention: Literal["auto", "sdpa", "eager"] = "auto"
     chat_template: Place | None = None
+    config: Place | None = None
+
+
+class PriorSpec(Section):
+    prompt: Text | None = None
+    path: Place | None = None
+    count: Annotated[int, Field(ge=1, le=100_000)] | None = None
+    weight: Amount = 1.0
 
 
 class DataSpec(Section):
@@ -53,26 +74,34 @@ class DataSpec(Section):
     split: Text | None = None
     subset: Text | None = None
     eval: Annotated[float, Field(gt=0, lt=1)] | Place | None = None
-    columns: dict[str, Column] = {}
+    columns: dict[str, Literal[Column, "image"]] = {}
     shuffle: bool = True
     max_length: Annotated[int, Field(ge=2)] | None = None
+    resolution: Annotated[int, Field(ge=1, le=8192)] | None = None
+    buckets: bool = True
+    flip: bool = False
+    caption_dropout: Annotated[float, Field(ge=0, le=1)] = 0.0
+    prompt: Text | None = None
+    prior: PriorSpec | None = None
+    cache: Auto | bool = "auto"
 
 
 class LoraSpec(Section):
     rank: Count = 16
     alpha: Count | Positive | None = None
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    targets: Annotated[Names, Field(min_length=1)] = [EVERY_LINEAR_LAYER]
+    targets: Annotated[Names, Field(min_length=1)] = []  # the task's own choice
     also_train: Names = []
 
 
 class TrainSpec(Section):
+    components: Annotated[Names, Field(min_length=1)] | None = None
     epochs: Count | Positive | None = None
     steps: Count | None = None
     batch_size: Count = 16
     micro_batch_size: Auto | Count = "auto"
     optimizer: Literal["adamw", "sgd"] = "adamw"
-    learning_rate: Positive | None = None
+    learning_rate: Positive | dict[str, Positive] | None = None
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     warmup_steps: Size = 0
     weight_decay: Amount = 0.0
@@ -80,6 +109,11 @@ class TrainSpec(Section):
     precision: Literal["auto", Precision] = "auto"
     gradient_checkpointing: Auto | bool = "auto"
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    ema: Annotated[float, Field(gt=0, lt=1)] | None = None
+    snr_gamma: Positive | None = None
+    timestep_sampling: Literal["uniform", "logit_normal"] | None = None
+    timestep_shift: Positive | None = None
+    guidance: Amount | None = None
 
 
 class ZeroOptimizationSpec(Section):
@@ -123,6 +157,8 @@ class EvalSpec(Section):
     every: Count = 500
     prompts: Annotated[list[Text], BeforeValidator(_listed)] = []
     max_new_tokens: Count = 64
+    inference_steps: Annotated[int, Field(ge=1, le=999)] | None = None
+    guidance: Amount | None = None
 
 
 class ExportSpec(Section):
@@ -131,7 +167,7 @@ class ExportSpec(Section):
 
 
 class Spec(Section):
-    task: Literal["sft"]
+    task: Literal["sft", "diffusion"]
     model: ModelSpec
     data: DataSpec
     output: Place
@@ -142,14 +178,32 @@ class Spec(Section):
     eval: EvalSpec = EvalSpec()
     export: ExportSpec = ExportSpec()
 
+    @property
+    def usual_learning_rate(self) -> float:
+        return 2e-4 if self.lora else 1e-5
+
+    @property
+    def other_tasks_keys(self) -> dict[str, set[str]]:
+        """By section: the keys that mean nothing to this spec's task."""
+        (keys,) = (keys for task, keys in TASK_KEYS.items() if task != self.task)
+        return keys
+
+    def as_written(self) -> dict[str, Any]:
+        """The values of a spec file that says all of this."""
+        return self.model_dump(exclude=self.other_tasks_keys, exclude_none=True)
+
     def with_defaults(self) -> Self:
         """Fills in the defaults that depend on other keys alone."""
-        train = self.train.but(
-            epochs=self.train.epochs or (None if self.train.steps else 1),
-            learning_rate=self.train.learning_rate or (2e-4 if self.lora else 1e-5),
-        )
-        lora = self.lora and self.lora.but(
-            alpha=self.lora.alpha or 2 * self.lora.rank,
-            targets=[EVERY_LINEAR_LAYER if name in ("all", "all_linear") else name for name in self.lora.targets],
-        )
-        return self.but(train=train, lora=lora)
+        train, data, lora = self.train, self.data, self.lora
+        train = train.but(learning_rate=train.learning_rate or self.usual_learning_rate)
+        if not train.steps and not train.epochs:
+            train = train.but(steps=1000) if self.task == "diffusion" else train.but(epochs=1)
+        if self.task == "diffusion" and "batch_size" not in train.model_fields_set:
+            train = train.but(batch_size=4)
+        if data.prior and not data.prior.path and not data.prior.count:
+            data = data.but(prior=data.prior.but(count=100))
+        if lora:
+            targets = lora.targets or ([EVERY_LINEAR_LAYER] if self.task == "sft" else [])
+            targets = [EVERY_LINEAR_LAYER if name in ("all", "all_linear") else name for name in targets]
+            lora = lora.but(alpha=lora.alpha or 2 * lora.rank, targets=targets)
+        return self.but(train=train, data=data, lora=lora)

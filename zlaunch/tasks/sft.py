@@ -13,7 +13,7 @@ from zlaunch.run_folder import RunFolder
 from zlaunch.spec import Spec
 from zlaunch.tasks import causal_lm, sft_data
 from zlaunch.tasks.sft_export import SftExport
-from zlaunch.tasks.task import Batch, Inputs, Result, Task
+from zlaunch.tasks.task import Batch, Inputs, Result, Runner, Task
 from zlaunch.weights.download import fetch_settings, fetch_weights
 from zlaunch.weights.side_files import save_tokenizer
 from zlaunch.weights.tensors import Stream
@@ -69,11 +69,13 @@ class Sft(Task):
         present = _padded([[1] * len(row) for row in batch.examples["tokens"]], 0, device)
         return causal_lm.summed_loss(self._model, tokens, present, _padded(batch.examples["trained"], False, device))
 
-    def sample(self, prompts: list[str], device: torch.device) -> list[str]:
-        rows, eos = self._prompts(prompts), self._tokenizer.eos_token_id
+    def sample(self, prompts: list[str], runner: Runner) -> list[str]:
+        rows, eos, device = self._prompts(prompts), self._tokenizer.eos_token_id, runner.device
         tokens = _padded(rows, eos, device, side="left")
         present = _padded([[1] * len(row) for row in rows], 0, device, side="left")
-        answers = causal_lm.generate(self._model, tokens, present, eos, self.spec.eval.max_new_tokens)
+        answers = runner.run(
+            lambda: causal_lm.generate(self._model, tokens, present, eos, self.spec.eval.max_new_tokens)
+        )
         return self._tokenizer.batch_decode(answers, skip_special_tokens=True)
 
     def save(self, trained: Stream, run: RunFolder, facts: dict[str, Any], progress: Progress) -> list[Result]:

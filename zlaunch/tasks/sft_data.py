@@ -7,10 +7,11 @@ import numpy as np
 import pyarrow.compute
 from transformers import PreTrainedTokenizerBase
 
-from zlaunch.data.batches import Examples, shuffled
+from zlaunch.cache import file_digest
+from zlaunch.data.batches import Examples, hold_out
 from zlaunch.data.encode import Encoder
 from zlaunch.data.layouts import Columns
-from zlaunch.data.sources import RowSource, file_digest, held_out_sources, training_sources
+from zlaunch.data.sources import RowSource, held_out_sources, training_sources
 from zlaunch.data.tokenised import Tokenised, tokenise
 from zlaunch.errors import UsageError, some_of
 from zlaunch.progress import Progress
@@ -56,11 +57,8 @@ def open_examples(spec: Spec, prepared: dict[str, Any]) -> tuple[Examples, Examp
         return rows.examples(usable), held_out.examples(held_out.usable())
     if not isinstance(spec.data.eval, float):
         return rows.examples(usable), None
-    count = max(1, round(spec.data.eval * len(usable)))
-    if count >= len(usable):
-        raise UsageError(f"holding out {count} of {len(usable)} rows leaves none to train on. Lower it.", "data.eval")
-    order = usable[shuffled(len(usable), spec.train.seed)]
-    return rows.examples(np.sort(order[count:])), rows.examples(np.sort(order[:count]))
+    kept, held = hold_out(len(usable), spec.data.eval, spec.train.seed)
+    return rows.examples(usable[kept]), rows.examples(usable[held])
 
 
 def _report(rows: Tokenised, names: str, max_length: int, key: str, progress: Progress) -> dict[str, int]:

@@ -1,10 +1,13 @@
 """All that the launcher and the loop know of a task."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
 
 import torch
+from PIL.Image import Image
 
 from zlaunch.data.batches import Examples
 from zlaunch.progress import Progress
@@ -14,6 +17,8 @@ from zlaunch.weights.component import Component
 from zlaunch.weights.tensors import Stream
 
 Inputs = dict[str, Any]  # JSON values
+Sample = str | Image
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -35,14 +40,31 @@ class Batch:
 
 @dataclass(frozen=True)
 class Result:
-    """A folder that was written and verified."""
+    """A folder or file that was written and verified."""
 
     path: str
     kind: str
     tensors: int
     bytes: int
     verified: list[str]
-    python: str  # the lines that load it
+    python: str  # the lines that load it, if Python does
+
+
+class Runner(Protocol):
+    """Runs work that uses the models, in eval mode and without gradients."""
+
+    device: torch.device
+
+    def run(self, work: Callable[[], Value]) -> Value: ...
+
+    def map(
+        self,
+        work: Callable[[Any], Value],
+        items: Sequence[Any],
+        load: Callable[[Any], Any] = ...,
+        progress: Progress = ...,
+    ) -> list[Value]:
+        """`work(load(item))` for each item, some of them perhaps twice. Each must call the same modules."""
 
 
 class Task(ABC):
@@ -60,6 +82,7 @@ class Task(ABC):
     described: dict[str, str]  # what the task recognised, as labelled lines for the screen
     activations: Activations
     result_bytes: int
+    snapshot_bytes = 0  # of what `save_snapshot` writes; 0 where the task keeps no weights with its samples
 
     @staticmethod
     @abstractmethod
@@ -69,15 +92,24 @@ class Task(ABC):
     @abstractmethod
     def __init__(self, spec: Spec, inputs: Inputs, progress: Progress) -> None: ...
 
+    def check(self) -> None:  # noqa: B027 (optional)
+        """Whatever else can be refused before training. Only the launcher calls it."""
+
     @abstractmethod
     def enable_checkpointing(self) -> None: ...
+
+    def warm_up(self, runner: Runner, progress: Progress) -> None:  # noqa: B027 (optional)
+        """Work for the loaded models before step 1. Components that are not kept are freed after it."""
 
     @abstractmethod
     def loss(self, batch: Batch, device: torch.device) -> torch.Tensor:
         """The fp32 sum over the batch's targets. It must call the same modules whatever the batch holds."""
 
     @abstractmethod
-    def sample(self, prompts: list[str], device: torch.device) -> list[str]: ...
+    def sample(self, prompts: list[str], runner: Runner) -> Sequence[Sample]: ...
+
+    def save_snapshot(self, trained: Stream, folder: Path) -> None:
+        raise NotImplementedError
 
     @abstractmethod
     def save(self, trained: Stream, run: RunFolder, facts: dict[str, Any], progress: Progress) -> list[Result]:

@@ -32,6 +32,9 @@ class EventLog(Progress):
     def stage(self, text: str) -> None:
         self.emit("stage", text=text)
 
+    def advance(self, done: float, total: float) -> None:
+        self.emit("advance", done=done, total=total)
+
     def note(self, text: str) -> None:
         self.emit("note", text=text)
 

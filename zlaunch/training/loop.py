@@ -9,11 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from zlaunch.data.batches import Examples, MicroBatch, Rows, batches, deal, global_batches
+from zlaunch.data.ahead import ahead
+from zlaunch.data.batches import Examples, Rows, batches
 from zlaunch.tasks.task import Batch, Task
 from zlaunch.training.records import Records
 from zlaunch.training.schedule import learning_rates
 from zlaunch.zero.session import Session
+
+Losses = list[Callable[[], torch.Tensor]]
 
 
 class Loop:
@@ -25,21 +28,22 @@ class Loop:
         """Returns the figures that sum the run up."""
         train, examples = self._spec.train, self._task.examples
         learning_rate_after = learning_rates(train, steps)
+        self._warm_up()
         before = self._evaluate(step=0)
         self._records.stage("Training")
         updates = 0
-        schedule = global_batches(len(examples), train.batch_size, train.seed, self._spec.data.shuffle)
-        for step, rows in enumerate(itertools.islice(schedule, steps), 1):
-            started = time.perf_counter()
+        schedule = itertools.islice(examples.steps(train.batch_size, train.seed, self._spec.data.shuffle), steps)
+        started = time.perf_counter()
+        for step, rows, targets, losses in ahead(self._load_step, enumerate(schedule, 1)):
             self._seed_dropout(step)
-            targets, learning_rate = int(examples.targets[rows].sum()), learning_rate_after(updates)
-            outcome = self._session.step(self._losses(examples, rows, targets, step), learning_rate)
+            learning_rate = learning_rate_after(updates)
+            outcome = self._session.step(losses, learning_rate)
             skipped = outcome.grad_norm is None
             updates += not skipped
             metrics = {
                 "step": step,
                 "loss": outcome.loss,
-                "learning_rate": learning_rate,
+                **_rate_metrics(learning_rate),
                 "grad_norm": outcome.grad_norm,
                 "seconds": time.perf_counter() - started,
                 self._task.unit: targets,
@@ -49,6 +53,7 @@ class Loop:
             if step % self._spec.eval.every == 0 or step == steps:
                 metrics |= self._evaluate(step)
             self._records.metrics(metrics)
+            started = time.perf_counter()
         if not updates:
             raise self._session.overflow_error()
         summary = {"steps": steps, "skipped_steps": steps - updates, "loss": metrics["loss"]}
@@ -56,31 +61,45 @@ class Loop:
             {"eval_loss_before": before["eval_loss"], "eval_loss": metrics["eval_loss"]} if before else {}
         )
 
+    def _warm_up(self) -> None:
+        self._task.warm_up(self._session, self._records)
+        for name, component in self._task.components.items():
+            if not component.is_kept:
+                self._session.free(name)
+
     def _evaluate(self, step: int) -> dict[str, float]:
-        metrics = {}
-        if held_out := self._task.held_out:
-            self._records.emit("pause", text="Evaluating")
-            targets = int(held_out.targets.sum())
-            parts = batches(np.argsort(held_out.sizes, kind="stable"), self._micro_batch_size * self._session.ranks)
-            losses = (loss for rows in parts for loss in self._losses(held_out, rows, targets, step=0))
-            metrics["eval_loss"] = self._session.sum(sum(float(self._session.run(loss)) for loss in losses))
-            self._records.emit("evaluation", step=step, **metrics)
-        if prompts := self._spec.eval.prompts:
-            self._records.emit("pause", text="Sampling")
-            answers = self._session.run(partial(self._task.sample, prompts, self._session.device))
-            for prompt, answer in zip(prompts, answers, strict=True):
-                self._records.sample(step, prompt, answer)
+        with self._session.averaged():
+            metrics = {"eval_loss": self._held_out_loss(step, self._task.held_out)} if self._task.held_out else {}
+            if prompts := self._spec.eval.prompts:
+                self._records.emit("pause", text="Sampling")
+                if self._task.snapshot_bytes:
+                    self._records.snapshot(step, self._session.trained_weights(), self._task.save_snapshot)
+                for number, sample in enumerate(self._task.sample(prompts, self._session)):
+                    self._records.sample(step, number, prompts[number], sample)
         return metrics
 
-    def _losses(self, examples: Examples, rows: Rows, targets: int, step: int) -> list[Callable[[], torch.Tensor]]:
-        """This rank's parts of the mean loss of `rows`: summed over all ranks, they make it up."""
+    def _held_out_loss(self, step: int, held_out: Examples) -> float:
+        self._records.emit("pause", text="Evaluating")
+        order = np.argsort(held_out.sizes if held_out.shapes is None else held_out.shapes, kind="stable")
+        load = partial(self._losses, held_out, targets=int(held_out.targets.sum()), step=0)
+        parts = ahead(load, batches(order, self._micro_batch_size * self._session.ranks))
+        loss = self._session.sum(sum(float(self._session.run(part)) for losses in parts for part in losses))
+        self._records.emit("evaluation", step=step, eval_loss=loss)
+        return loss
 
-        def part(micro_batch: MicroBatch) -> torch.Tensor:
-            batch = Batch(examples.table[micro_batch.rows], micro_batch.rows, step)
-            return self._task.loss(batch, self._session.device) * (micro_batch.counts / targets)
+    def _load_step(self, numbered: tuple[int, Rows]) -> tuple[int, Rows, int, Losses]:
+        (step, rows), examples = numbered, self._task.examples
+        targets = int(examples.targets[rows].sum())
+        return step, rows, targets, self._losses(examples, rows, targets, step)
 
-        hands = deal(rows, examples.sizes, self._session.ranks, self._micro_batch_size)
-        return [partial(part, micro_batch) for micro_batch in hands[self._session.rank]]
+    def _losses(self, examples: Examples, rows: Rows, targets: int, step: int) -> Losses:
+        """This rank's parts of the mean loss of `rows`, with their data loaded. Those of all ranks add up to it."""
+
+        def part(batch: Batch, counts: bool) -> torch.Tensor:
+            return self._task.loss(batch, self._session.device) * (counts / targets)
+
+        hand = examples.deal(rows, self._session.ranks, self._micro_batch_size)[self._session.rank]
+        return [partial(part, Batch(examples.load(own, step), own, step), counts) for own, counts in hand]
 
     @property
     def _micro_batch_size(self) -> int:
@@ -89,3 +108,9 @@ class Loop:
     def _seed_dropout(self, step: int) -> None:
         entropy = np.random.SeedSequence([self._spec.train.seed, step, self._session.rank])
         torch.manual_seed(int(entropy.generate_state(1)[0]))
+
+
+def _rate_metrics(rate: float | dict[str, float]) -> dict[str, Any]:
+    if isinstance(rate, dict):
+        return {"learning_rate": next(iter(rate.values())), "learning_rates": rate}
+    return {"learning_rate": rate}

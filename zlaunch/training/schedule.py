@@ -8,8 +8,10 @@ from transformers import get_scheduler
 from zlaunch.spec.schema import TrainSpec
 
 
-def learning_rates(train: TrainSpec, steps: int) -> Callable[[int], float]:
+def learning_rates(train: TrainSpec, steps: int) -> Callable[[int], float | dict[str, float]]:
     name = "constant_with_warmup" if train.schedule == "constant" else train.schedule
     unused_optimizer = torch.optim.SGD([torch.zeros(1)])
     (factor,) = get_scheduler(name, unused_optimizer, train.warmup_steps, steps).lr_lambdas
-    return lambda updates: train.learning_rate * factor(updates)
+    if isinstance(rates := train.learning_rate, dict):
+        return lambda updates: {name: rate * factor(updates) for name, rate in rates.items()}
+    return lambda updates: rates * factor(updates)

@@ -11,7 +11,7 @@ from zlaunch.errors import Stopped
 from zlaunch.run_folder import RunFolder, write_json
 from zlaunch.training.events import Event
 
-LIBRARIES = ("torch", "deepspeed", "accelerate", "transformers", "peft", "datasets", "safetensors")
+LIBRARIES = ("torch", "deepspeed", "accelerate", "transformers", "diffusers", "peft", "datasets", "safetensors")
 
 
 class Summary:

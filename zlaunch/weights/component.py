@@ -20,6 +20,7 @@ class Component:
     module: nn.Module
     origins: dict[torch.Tensor, str]
     read: Callable[[str], torch.Tensor]
+    is_kept: bool = True  # False for a frozen model that is used only to warm up, and is freed before step 1
 
     def blocks(self) -> list[nn.Module]:
         """The repeated layers, each of which is gathered as a whole.
@@ -40,7 +41,9 @@ def _uses(module: nn.Module) -> Counter[torch.Tensor]:
 
 def _repeated(module: nn.Module) -> Iterator[nn.Module]:
     for child in module.children():
-        if isinstance(module, nn.ModuleList) and not isinstance(child, nn.ModuleList | nn.ModuleDict):
+        # A level of a UNet can be half of the model, and holds blocks of its own.
+        is_level = hasattr(child, "resnets") or hasattr(child, "transformer_blocks")
+        if isinstance(module, nn.ModuleList) and not isinstance(child, nn.ModuleList | nn.ModuleDict) and not is_level:
             yield child
         else:
             yield from _repeated(child)

@@ -1,7 +1,7 @@
 """Brings a hub model to this machine: once, and only the files that will be loaded."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,22 +15,25 @@ from zlaunch.progress import Progress
 from zlaunch.spec.paths import is_hub_id
 from zlaunch.spec.schema import ModelSpec
 from zlaunch.weights.side_files import CODE_FILES, MODEL_SETTINGS, TOKENIZER_FILES
-from zlaunch.weights.source import INDEX_SUFFIX, MODEL_FILES, UnreadableWeights, weight_files
+from zlaunch.weights.source import MODEL_FILES, UnreadableWeights, index_name, weight_files
+
+Parts = Mapping[str, tuple[str, ...]]  # by subfolder: the names that its weights may have
+
+ONE_MODEL: Parts = {".": MODEL_FILES}
+_SETTINGS = (*MODEL_SETTINGS, *TOKENIZER_FILES, *map(index_name, MODEL_FILES))
 
 
-def fetch_settings(model: ModelSpec) -> Path:
+def fetch_settings(model: ModelSpec, patterns: tuple[str, ...] = _SETTINGS) -> Path:
     """The model's folder, with all but the weights, so that bad data is refused before the long download."""
     if not is_hub_id(model.path):
         return Path(model.path).resolve()
-    wanted = [*MODEL_SETTINGS, *TOKENIZER_FILES, *(name + INDEX_SUFFIX for name in MODEL_FILES)]
-    if model.trust_remote_code:
-        wanted += CODE_FILES
+    wanted = [*patterns, *(CODE_FILES if model.trust_remote_code else ())]
     with _explained(model):
         return Path(hub.snapshot_download(model.path, revision=model.revision, allow_patterns=wanted))
 
 
-def fetch_weights(model: ModelSpec, folder: Path, progress: Progress) -> None:
-    if not is_hub_id(model.path) or _has_weights(folder):
+def fetch_weights(model: ModelSpec, folder: Path, progress: Progress, parts: Parts = ONE_MODEL) -> None:
+    if not is_hub_id(model.path) or all(_has_weights(folder / part, names) for part, names in parts.items()):
         return
 
     class Bar(tqdm):
@@ -44,9 +47,9 @@ def fetch_weights(model: ModelSpec, folder: Path, progress: Progress) -> None:
 
     with _explained(model):
         commit = folder.name  # a snapshot's folder is named after its commit
-        listing = hub.list_repo_tree(model.path, revision=commit)
+        listing = hub.list_repo_tree(model.path, revision=commit, recursive=True)
         sizes = {entry.path: entry.size for entry in listing if isinstance(entry, hub.RepoFile)}
-        absent = [name for name in weight_files(folder, sizes) if not (folder / name).exists()]
+        absent = [path for path in _weight_paths(folder, parts, sizes) if not (folder / path).exists()]
         needed, free = sum(sizes.get(name, 0) for name in absent), shutil.disk_usage(folder).free
         if needed > free:
             raise UsageError(
@@ -58,9 +61,15 @@ def fetch_weights(model: ModelSpec, folder: Path, progress: Progress) -> None:
         hub.snapshot_download(model.path, revision=commit, allow_patterns=absent, tqdm_class=Bar)
 
 
-def _has_weights(folder: Path) -> bool:
+def _weight_paths(folder: Path, parts: Parts, listed: Collection[str]) -> Iterator[str]:
+    for part, names in parts.items():
+        present = {path.name for path in map(Path, listed) if path.parent == Path(part)}
+        yield from (str(Path(part, name)) for name in weight_files(folder / part, present, names))
+
+
+def _has_weights(folder: Path, names: tuple[str, ...]) -> bool:
     try:
-        return all((folder / name).exists() for name in weight_files(folder, {p.name for p in folder.iterdir()}))
+        return all((folder / name).exists() for name in weight_files(folder, {p.name for p in folder.glob("*")}, names))
     except UnreadableWeights:
         return False
 

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from copy import deepcopy
 from pathlib import Path
+from typing import Any
 
 import torch
 from peft import PeftConfig, PeftModel, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
@@ -14,8 +15,9 @@ from peft import PeftConfig, PeftModel, get_peft_model, get_peft_model_state_dic
 from zlaunch.errors import UsageError, some_of
 from zlaunch.weights.lora import ADAPTER
 from zlaunch.weights.pretrained import Pretrained
-from zlaunch.weights.side_files import MODEL_SETTINGS, amend_config, copy_files
+from zlaunch.weights.side_files import MODEL_SETTINGS, copy_files
 from zlaunch.weights.source import Source
+from zlaunch.weights.stored import Stored
 from zlaunch.weights.tensors import PRECISIONS, Stream, TensorInfo
 from zlaunch.weights.verify import VerificationError, verify_tensors
 from zlaunch.weights.writer import write_tensors
@@ -26,23 +28,23 @@ ADAPTER_FILE = "adapter_model.safetensors"
 class ModelExport:
     """The base model under its own keys, with new values for the `changed` names."""
 
-    def __init__(self, base: Pretrained, changed: Collection[str], precision: str) -> None:
+    def __init__(self, base: Stored, changed: Collection[str], precision: str) -> None:
         self._base, self._changed, self._precision = base, changed, precision
         self.layout = base.saved_layout(precision, changed)
 
     def write(self, folder: Path, values: Stream) -> None:
-        base, path = self._base, folder / "model.safetensors"
+        base, path = self._base, folder / self._base.FILES[0]
         checksums = write_tensors(path, self.layout, base.saved_stream(self._changed, values))
         copy_files(base.folder, folder, MODEL_SETTINGS)
-        if self._precision != base.stored_precision:
-            amend_config(folder, dtype=str(PRECISIONS[self._precision]).removeprefix("torch."))
-        if base.untied:
-            amend_config(folder, tie_word_embeddings=False)
+        base.amend_settings(folder, self._precision)
         verify_tensors(path, self.layout, checksums, base.verbatim_keys())
 
-    def check_stock_loader(self, folder: Path) -> None:
-        if complaints := self._base.stock_complaints(folder):
-            raise VerificationError(f"transformers says that {some_of(complaints)}")
+    def check_stock_loader(self, folder: Path) -> Any:
+        """Returns the model that it built, without weights."""
+        model, report = self._base.load_weightless(folder)
+        if complaints := self._base.complaints(report):
+            raise VerificationError(f"{type(model).__name__}.from_pretrained says that {some_of(complaints)}")
+        return model
 
 
 class AdapterExport:

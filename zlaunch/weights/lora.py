@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import LoraConfig, get_peft_model
 from peft.tuners.lora import LoraLayer, ParamWrapper
 from peft.utils import ModulesToSaveWrapper
 from torch import nn
@@ -16,6 +16,7 @@ from zlaunch.errors import UsageError, some_of
 from zlaunch.spec.schema import EVERY_LINEAR_LAYER, LoraSpec
 from zlaunch.weights.component import Component, make_placeholder
 from zlaunch.weights.pretrained import Pretrained
+from zlaunch.weights.stored import Stored
 
 ADAPTER = "default"
 
@@ -69,7 +70,7 @@ def add_lora(base: Pretrained, lora: LoraSpec, task_type: str, left_alone: list[
 class Merge:
     """The base's tensors that an adapter changes, by name, and their merged values in fp32."""
 
-    def __init__(self, base: Pretrained, adapted: PeftModel) -> None:
+    def __init__(self, base: Stored, adapted: nn.Module) -> None:
         self._base = base
         self._replacements = {base.name_of(old): new for old, new in _trained_copies(adapted)}
         self._layers: dict[str, list[LoraLayer]] = defaultdict(list)
@@ -108,7 +109,7 @@ def _acts_linear(layer: nn.Linear) -> bool:
         return False
 
 
-def _trained_copies(adapted: PeftModel) -> Iterator[tuple[torch.Tensor, Any]]:
+def _trained_copies(adapted: nn.Module) -> Iterator[tuple[torch.Tensor, Any]]:
     """Each tensor of the modules that train whole, with the copy of it that peft trains."""
     for wrapper in adapted.modules():
         if isinstance(wrapper, ModulesToSaveWrapper):

@@ -1,6 +1,6 @@
-"""Between a transformers model's own tensor names and the keys in its files.
+"""Between a model's own tensor names and the keys in its files.
 
-The two differ wherever transformers renames, fuses or splits on loading. Its rules do the work; this module runs them
+transformers renames, fuses and splits on loading. Its rules do the work; this module runs them
 on one small group of tensors at a time, and is the only user of their private names.
 """
 
@@ -36,10 +36,30 @@ class Group:
 
 
 class Naming:
+    """Stored keys that each load as one tensor of the model: the one that `names` gives."""
+
+    def __init__(self, names: dict[str, str], stored: Layout) -> None:
+        self.groups = {name: Group(name, None, {key: None}, {name: stored[key]}) for key, name in names.items()}
+        self.unused = [key for key in stored if key not in names]
+
+    def load(self, group: Group, read: Callable[[str], torch.Tensor]) -> Tensors:
+        """The group's tensors, by the model's names."""
+        (key,) = group.patterns
+        return {group.first_name: read(key)}
+
+    def store(self, group: Group, tensors: Tensors) -> Tensors:
+        """The reverse of `load`."""
+        return dict.fromkeys(group.patterns, tensors[group.first_name])
+
+    def is_reversible(self, group: Group) -> bool:
+        return True
+
+
+class TransformersNaming(Naming):
     def __init__(self, model: PreTrainedModel, stored: Layout) -> None:
         self._model = model
         self._stored = stored
-        self.unused: list[str] = []
+        self.unused = []
         rules = get_model_conversion_mapping(model)
         renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
         converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
@@ -62,10 +82,8 @@ class Naming:
         self.groups = {name: group for group in groups.values() for name in group.loads}
 
     def load(self, group: Group, read: Callable[[str], torch.Tensor]) -> Tensors:
-        """The group's tensors, by the model's names."""
         if not group.converter:
-            (key,) = group.patterns
-            return {group.first_name: read(key)}
+            return super().load(group, read)
         converter = deepcopy(group.converter)
         for key, pattern in group.patterns.items():
             converter.add_tensor(group.first_name, key, pattern, read(key))
@@ -73,9 +91,8 @@ class Naming:
         return {name: value[0] if isinstance(value, list) else value for name, value in converted.items()}
 
     def store(self, group: Group, tensors: Tensors) -> Tensors:
-        """The reverse of `load`."""
         if not group.converter:
-            return dict.fromkeys(group.patterns, tensors[group.first_name])
+            return super().store(group, tensors)
         self._model._weight_conversions = self._used_rules
         prefix = f"{self._model.base_model_prefix}."
         reverted = revert_weight_conversion(self._model, tensors)

@@ -13,8 +13,9 @@ from safetensors import SafetensorError, safe_open
 from zlaunch.errors import ZlaunchError
 from zlaunch.weights.tensors import SAFETENSORS_DTYPES, Layout, TensorInfo
 
-MODEL_FILES = ("model.safetensors", "pytorch_model.bin")
-INDEX_SUFFIX = ".index.json"
+# A pipeline is often downloaded in its 16-bit variant alone.
+MODEL_FILES = ("model.safetensors", "pytorch_model.bin", "model.fp16.safetensors", "model.bf16.safetensors")
+DIFFUSERS_FILES = tuple(f"diffusion_pytorch_model.{name.partition('.')[2]}" for name in MODEL_FILES)
 
 
 class UnreadableWeights(ZlaunchError):
@@ -26,9 +27,14 @@ def weight_files(folder: Path, present: Container[str], names: tuple[str, ...] =
     for name in names:
         if name in present:
             return [name]
-        if name + INDEX_SUFFIX in present:
-            return sorted(set(json.loads((folder / (name + INDEX_SUFFIX)).read_bytes())["weight_map"].values()))
-    raise UnreadableWeights(f"it has no {' or '.join(names)}")
+        if (index := index_name(name)) in present:
+            return sorted(set(json.loads((folder / index).read_bytes())["weight_map"].values()))
+    raise UnreadableWeights(f"it has no {' or '.join(names[:2])}")
+
+
+def index_name(name: str) -> str:
+    stem, *variant, suffix = name.split(".")
+    return ".".join([stem, suffix, "index", *variant, "json"])
 
 
 class Source:

@@ -34,20 +34,23 @@ def verify_tensors(path: Path, layout: Layout, checksums: dict[str, str], verbat
 
 
 @contextmanager
-def staged(final: Path) -> Iterator[Path]:
-    """Yields a new folder, and renames it to `final` if the block ends well. Otherwise it is kept as it is."""
-    folder = final.with_name(final.name + STAGING_SUFFIX)
+def staged(final: Path, is_folder: bool = True) -> Iterator[Path]:
+    """Yields a new folder or file, and renames it to `final` if the block ends well. Otherwise it is kept as it is."""
+    draft = final.with_name(final.name + STAGING_SUFFIX)
     try:
-        folder.mkdir()
-        yield folder
-        for path in (*folder.rglob("*"), folder):
+        if is_folder:
+            draft.mkdir(parents=True)
+        yield draft
+        for path in (*draft.rglob("*"), draft):
             _sync(path)
-        folder.rename(final)  # fails, and replaces nothing, if `final` holds anything
+        if final.is_file():
+            raise FileExistsError(f"{final} exists")
+        draft.rename(final)  # fails, and replaces nothing, if `final` is a folder that holds anything
         _sync(final.parent)
     except VerificationError as error:
-        raise ZlaunchError(f"{final} failed its check: {error}. What was written is kept in {folder}.") from error
+        raise ZlaunchError(f"{final} failed its check: {error}. What was written is kept in {draft}.") from error
     except OSError as error:
-        raise ZlaunchError(f"Writing {final} failed: {error}. What was written is kept in {folder}.") from error
+        raise ZlaunchError(f"Writing {final} failed: {error}. What was written is kept in {draft}.") from error
 
 
 def _sync(path: Path) -> None:

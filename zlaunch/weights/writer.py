@@ -8,23 +8,25 @@ import json
 from pathlib import Path
 
 from zlaunch.errors import ZlaunchError, some_of
-from zlaunch.weights.source import INDEX_SUFFIX
+from zlaunch.weights.source import index_name
 from zlaunch.weights.tensors import SAFETENSORS_DTYPES, Layout, Stream, checksum, raw_bytes, size_of
 
 SHARD_BYTES = 5 * 10**9
 _DTYPE_NAMES = {dtype: name for name, dtype in SAFETENSORS_DTYPES.items()}
 
 
-def write_tensors(path: Path, layout: Layout, stream: Stream, shard_bytes: float = SHARD_BYTES) -> dict[str, str]:
+def write_tensors(
+    path: Path, layout: Layout, stream: Stream, shard_bytes: float = SHARD_BYTES, metadata: dict[str, str] | None = None
+) -> dict[str, str]:
     """Writes `path`, or its shards and their index, casting to the layout's dtypes. Returns each key's checksum."""
     shards = _split(layout, shard_bytes)
     places: dict[str, tuple[Path, int]] = {}
     for number, shard in enumerate(shards, 1):
         file = path.with_stem(f"{path.stem}-{number:05}-of-{len(shards):05}") if len(shards) > 1 else path
-        places |= {key: (file, offset) for key, offset in _write_header(file, shard).items()}
+        places |= {key: (file, offset) for key, offset in _write_header(file, shard, metadata or {}).items()}
     if len(shards) > 1:
         index = {"metadata": {"total_size": size_of(layout)}, "weight_map": {k: f.name for k, (f, _) in places.items()}}
-        path.with_name(path.name + INDEX_SUFFIX).write_text(json.dumps(index, indent=2) + "\n")
+        path.with_name(index_name(path.name)).write_text(json.dumps(index, indent=2) + "\n")
 
     checksums: dict[str, str] = {}
     for key, tensor in stream:
@@ -55,14 +57,14 @@ def _split(layout: Layout, shard_bytes: float) -> list[Layout]:
     return shards
 
 
-def _write_header(file: Path, shard: Layout) -> dict[str, int]:
+def _write_header(file: Path, shard: Layout, metadata: dict[str, str]) -> dict[str, int]:
     """Returns the position in the file of each tensor's first byte."""
     entries, starts, end = {}, {}, 0
     # Widest types first, so that every tensor is aligned.
     for key, info in sorted(shard.items(), key=lambda item: -item[1].dtype.itemsize):
         starts[key], end = end, end + info.nbytes
         entries[key] = {"dtype": _DTYPE_NAMES[info.dtype], "shape": info.shape, "data_offsets": (starts[key], end)}
-    header = json.dumps({"__metadata__": {"format": "pt"}} | entries, separators=(",", ":")).encode()
+    header = json.dumps({"__metadata__": {"format": "pt"} | metadata} | entries, separators=(",", ":")).encode()
     header += b" " * (-len(header) % 8)
     file.write_bytes(len(header).to_bytes(8, "little") + header)
     return {key: 8 + len(header) + start for key, start in starts.items()}

@@ -70,3 +70,27 @@ def report_overflow_at_least_scale(engine: Any) -> None:
 def is_at_least_scale(engine: Any) -> bool:
     scaler = engine.optimizer.loss_scaler
     return bool(scaler.dynamic and scaler.cur_scale <= scaler.min_scale)
+
+
+def master_slices(engine: Any) -> list[torch.Tensor]:
+    """This rank's fp32 copy of what trains, in a few flat pieces."""
+    return [flat.data for flat in engine.optimizer.fp32_partitioned_groups_flat]
+
+
+def compute_with_masters(engine: Any) -> None:
+    """Passes a change of `master_slices` on to the weights that the models use."""
+    engine.empty_partition_cache()
+    for index in range(len(engine.optimizer.fp32_partitioned_groups_flat)):
+        engine.optimizer._reassign_or_swap_out_partitioned_parameters(index)
+
+
+def drop_partitions(engine: Any, model: nn.Module) -> None:
+    """Frees a frozen model's slices, and sees that DeepSpeed never gathers them again."""
+    engine.empty_partition_cache()
+    coordinator = engine.optimizer.parameter_offload.get_param_coordinator()
+    if not coordinator.is_invalid_trace():  # it would prefetch by the order of earlier calls
+        coordinator._invalidate_trace()
+    dropped: set[Any] = set(model.parameters())
+    engine.optimizer.persistent_parameters[:] = [p for p in engine.optimizer.persistent_parameters if p not in dropped]
+    for parameter in dropped:
+        parameter.ds_tensor.data = parameter.ds_tensor.new_empty(0)

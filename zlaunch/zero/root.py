@@ -28,8 +28,9 @@ class Root(nn.ModuleDict):
 def make_leaf(block: nn.Module) -> None:
     """A leaf is gathered in one collective, so ranks may take different paths through it, as experts do."""
     set_z3_leaf_module(block, True)
+    block.register_forward_pre_hook(_with_positional_inputs, with_kwargs=True)
     if _trains(block):
-        block.register_forward_pre_hook(_with_differentiable_input, with_kwargs=True)
+        block.register_forward_pre_hook(_with_differentiable_input)
         # torch's backward hooks, which DeepSpeed reduces in, can't see into a list.
         block.register_forward_hook(lambda _block, _args, output: tuple(output) if isinstance(output, list) else None)
         reduce_after_last_use(block)
@@ -39,14 +40,18 @@ def _trains(module: nn.Module) -> bool:
     return any(parameter.requires_grad for parameter in module.parameters())
 
 
-def _with_differentiable_input(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """DeepSpeed reduces a leaf's gradients once those of its positional inputs exist, so it needs such an input."""
-    if not torch.is_grad_enabled():
+def _with_positional_inputs(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """DeepSpeed sees the end of a leaf's backward pass only by its positional inputs. Without one, a frozen leaf
+    would stay gathered until the step ends."""
+    if args or not torch.is_grad_enabled():
         return None
-    if not args:
-        bound = inspect.signature(block.forward).bind(**kwargs)
-        args, kwargs = bound.args, bound.kwargs
+    bound = inspect.signature(block.forward).bind(**kwargs)
+    return bound.args, bound.kwargs
+
+
+def _with_differentiable_input(_block: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A leaf's gradients are reduced once those of its inputs exist, so it needs an input that has one."""
     floats = [at for at, value in enumerate(args) if torch.is_tensor(value) and value.is_floating_point()]
-    if floats and not args[first := floats[0]].requires_grad:
-        args = (*args[:first], args[first].detach().requires_grad_(), *args[first + 1 :])
-    return args, kwargs
+    if torch.is_grad_enabled() and floats and not args[first := floats[0]].requires_grad:
+        return (*args[:first], args[first].detach().requires_grad_(), *args[first + 1 :])
+    return args

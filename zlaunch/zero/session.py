@@ -1,8 +1,9 @@
 """One rank's hold on the job's engine. Every method is collective: all ranks call it, in the same order."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,11 +12,14 @@ import torch.distributed as dist
 from deepspeed.utils import safe_get_full_fp32_param
 from transformers.integrations.deepspeed import set_hf_deepspeed_config, unset_hf_deepspeed_config
 
+from zlaunch.data.ahead import ahead
 from zlaunch.errors import ZlaunchError
+from zlaunch.progress import Progress
 from zlaunch.spec.schema import LaunchSpec, TrainSpec
 from zlaunch.weights.component import Component
 from zlaunch.weights.tensors import PRECISIONS
 from zlaunch.zero import audit, group, internals
+from zlaunch.zero.average import MovingAverage
 from zlaunch.zero.loading import load_partitioned
 from zlaunch.zero.optimizer import make_optimizer, parameter_groups
 from zlaunch.zero.root import Root, make_leaf
@@ -50,7 +54,7 @@ class Session:
         self._trained = {name: tensor for name, tensor in self._root.named_parameters() if tensor.requires_grad}
         if not self._trained:
             raise ZlaunchError("No parameter trains. Unfreeze some, or add an adapter.")
-        groups = parameter_groups(self._trained.values(), self._train.weight_decay)
+        groups = parameter_groups(self._trained, self._train.weight_decay)
         for component in components.values():
             for block in component.blocks():
                 make_leaf(block)
@@ -60,12 +64,16 @@ class Session:
         self._engine, _ = self._accelerator.prepare(self._root, self._optimizer)
         internals.report_overflow_at_least_scale(self._engine)
         audit.check_engine(self._engine)
+        self._average = MovingAverage(self._engine, self._train.ema) if self._train.ema else None
         self._engine.train()
 
-    def step(self, losses: Sequence[Callable[[], torch.Tensor]], learning_rate: float) -> Step:
-        """One update, on the sum of all ranks' `losses`. Every rank must give equally many."""
+    def step(self, losses: Sequence[Callable[[], torch.Tensor]], rate: float | Mapping[str, float]) -> Step:
+        """One update, on the sum of all ranks' `losses`. Every rank must give equally many.
+
+        The learning rate is one for all, or one for each component that trains.
+        """
         for parameters in self._optimizer.param_groups:
-            parameters["lr"] = learning_rate
+            parameters["lr"] = rate[parameters["component"]] if isinstance(rate, Mapping) else rate
         had_least_scale = internals.is_at_least_scale(self._engine)
         total = torch.zeros((), device=self.device)
         for number, compute in enumerate(losses, 1):
@@ -78,6 +86,8 @@ class Session:
             total += loss.detach()
         if self._engine.was_step_applied():
             self._overflows = 0
+            if self._average:
+                self._average.update()
             return Step(self.sum(total), float(self._engine.get_global_grad_norm()))
         self._overflows += 1
         in_fp16 = self._train.precision == "fp16"
@@ -102,6 +112,34 @@ class Session:
         self._engine.empty_partition_cache()
         self._engine.train()
         return results[0]
+
+    def map(
+        self,
+        work: Callable[[Any], Value],
+        items: Sequence[Any],
+        load: Callable[[Any], Any] = lambda item: item,
+        progress: Progress = Progress(),  # noqa: B008 (it has no state)
+    ) -> list[Value]:
+        """Shares rank 0's `items` out, runs `work(load(item))` for each, and returns all results to all ranks."""
+        agreed = [items]
+        dist.broadcast_object_list(agreed)
+        items, results = agreed[0], []
+        # A rank that is short repeats the last item, to stay in step.
+        own = [items[min(start + self.rank, len(items) - 1)] for start in range(0, len(items), self.ranks)]
+        for done, loaded in enumerate(ahead(load, own), 1):
+            results.append(self.run(partial(work, loaded)))
+            progress.advance(done, len(own))
+        everyones: list[Any] = [None] * self.ranks
+        dist.all_gather_object(everyones, results)
+        return [everyones[index % self.ranks][index // self.ranks] for index in range(len(items))]
+
+    def free(self, name: str) -> None:
+        """Gives back the memory of a frozen model that will not run again."""
+        internals.drop_partitions(self._engine, self._root.pop(name))
+
+    def averaged(self) -> AbstractContextManager[None]:
+        """Inside, the models and `trained_weights` have the moving average, if the run keeps one."""
+        return self._average.in_place_of_the_weights() if self._average else nullcontext()
 
     def trained_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
         """The fp32 value of each parameter that trains, gathered as it is asked for. All ranks must exhaust it."""

@@ -1,0 +1,185 @@
+"""Every family against its stock pipeline: what training feeds the denoiser, and what the result draws."""
+
+import functools
+import inspect
+import json
+import os
+
+import diffusers
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+
+from tests.support import diffusion_oracle as oracle
+from tests.support import jobs, pipelines
+from zlaunch.commands.train_rank import train_rank
+
+PROMPTS = ["a blue hen", "a fox", "7"]
+WIDE = (32, 8)
+every_family = pytest.mark.parametrize("family", pipelines.FAMILIES)
+
+
+def arguments(module, args, kwargs):
+    """Those of a call that say something about the picture, by name."""
+    bound = inspect.signature(module.forward).bind(*args, **kwargs).arguments
+    return {name: value for name, value in bound.items() if name != "return_dict" and value not in (None, {})}
+
+
+def recording(run):
+    """Trains as usual, and keeps what each rank first feeds the denoiser."""
+    path = run.logs / f"fed-{os.environ['RANK']}.pt"
+
+    def record(module, args, kwargs, _output):
+        is_denoiser = isinstance(module, diffusers.ModelMixin) and not hasattr(module, "decode")
+        if is_denoiser and torch.is_grad_enabled() and not path.exists():
+            torch.save(arguments(module, args, kwargs), path)
+
+    torch.nn.modules.module.register_module_forward_hook(record, with_kwargs=True)
+    train_rank(run)
+
+
+@pytest.fixture(scope="module")
+def lora_run(tmp_path_factory, pipeline_of):
+    @functools.cache
+    def run(family):
+        folder = tmp_path_factory.mktemp("lora")
+        rows = pipelines.save_pictures(folder / "data", [WIDE, WIDE, (16, 16)])
+        spec = pipelines.write_spec(
+            folder, pipeline_of(family), folder / "data", lora={"rank": 4, "alpha": 16}, export={"merge": True},
+            train={"batch_size": 2, "steps": 3, "optimizer": "adamw", "learning_rate": 0.02},
+            eval={"prompts": PROMPTS, "inference_steps": 2, "every": 2},
+        )  # fmt: skip
+        return jobs.forked(spec, work=recording), rows
+
+    return run
+
+
+def one_stock_step(pipeline, prompt, latents, timestep):
+    """Has the stock pipeline denoise `latents` once, and then decode them as they were.
+
+    Returns what it fed the denoiser, the answer that it handed the scheduler, and what it fed the VAE.
+    """
+    seen, scheduler = {}, pipeline.scheduler
+    set_timesteps, prepare_latents, decode = scheduler.set_timesteps, pipeline.prepare_latents, pipeline.vae.decode
+
+    @functools.wraps(set_timesteps)
+    def one_timestep(*args, **kwargs):
+        set_timesteps(*args, **kwargs)
+        scheduler.timesteps = timestep[None]
+
+    def our_latents(*args, **kwargs):
+        own = prepare_latents(*args, **kwargs)
+        return (latents, own[1]) if isinstance(own, tuple) else latents
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(scheduler, "set_timesteps", one_timestep)
+        patch.setattr(scheduler, "step", lambda answer, *_, **__: (seen.update(answer=answer), [latents])[1])
+        patch.setattr(pipeline, "prepare_latents", our_latents)
+        patch.setattr(pipeline.vae, "decode", lambda z, **options: (seen.update(z=z), decode(z, **options))[1])
+        unguided = (
+            {} if isinstance(pipeline, diffusers.FluxPipeline | diffusers.QwenImagePipeline) else {"guidance_scale": 0}
+        )
+        denoiser = getattr(pipeline, pipelines.denoiser_name(pipeline))
+        with denoiser.register_forward_pre_hook(lambda *call: seen.update(fed=arguments(*call)), with_kwargs=True):
+            pipeline(prompt=prompt, width=WIDE[0], height=WIDE[1], num_inference_steps=1, **unguided)
+    return seen["fed"], seen["answer"], seen["z"]
+
+
+def in_stock_layout(pipeline, latents):
+    if isinstance(pipeline, diffusers.Flux2KleinPipeline):
+        return pipeline._pack_latents(pipeline._patchify_latents(latents))
+    return pipeline._pack_latents(latents, *latents.shape) if hasattr(pipeline, "_pack_latents") else latents
+
+
+def noise_level(family, pipeline, draw):
+    """The timestep, and the shares of the picture and of the noise, from the stock scheduler's own tables."""
+    scheduler = type(pipeline.scheduler).from_config(pipeline.scheduler.config)
+    if family == "sd3":
+        draw = torch.distributions.Normal(0, 1).icdf(torch.tensor(draw)).sigmoid()
+    index = int(draw * 1000)
+    if hasattr(scheduler, "alphas_cumprod"):
+        return torch.tensor(index), scheduler.alphas_cumprod[index].sqrt(), (1 - scheduler.alphas_cumprod[index]).sqrt()
+    return scheduler.timesteps[index], 1 - scheduler.sigmas[index], scheduler.sigmas[index]
+
+
+@every_family
+def test_training_feeds_the_denoiser_as_the_stock_pipeline_does(lora_run, pipeline_of, family):
+    """Failure kind 2: with the frozen text encoders and VAE partitioned too, the loss is the reference's."""
+    (job, rows), pipeline, losses = lora_run(family), pipelines.load(pipeline_of(family)), []
+    for rank in (0, 1):
+        (image, caption), draws = rows[rank], oracle.Draws(step=1, row=rank, size=WIDE)
+        timestep, kept, added = noise_level(family, pipeline, draws.time)
+        fed = torch.load(job.output / f"logs/fed-{rank}.pt")
+        noisy = next(iter(fed.values()))
+        noisy = torch.stack(noisy).squeeze(2) if family == "z_image" else noisy
+        stock_fed, answer, decoded = one_stock_step(pipeline, caption, noisy, timestep)
+
+        assert fed.keys() == stock_fed.keys()
+        if family in ("sd", "sd2", "sdxl"):
+            stock_fed["timestep"] = stock_fed["timestep"][None]
+        torch.testing.assert_close(fed, stock_fed, atol=2e-5, rtol=1e-5)
+
+        # The way from the denoiser's latents to the VAE's is affine, so it can be read off at three points.
+        noise, posterior = in_stock_layout(pipeline, draws.noise), oracle.posterior(pipeline, image)
+        of_noise, of_zero = (one_stock_step(pipeline, caption, at, timestep)[2] for at in (noise, 0 * noise))
+        latent = posterior.mean
+        if family not in ("flux2", "z_image"):
+            latent = latent + posterior.std * draws.latent_noise.view_as(latent)
+        expected = of_zero + kept * (latent - of_zero) + added * (of_noise - of_zero)
+        torch.testing.assert_close(decoded, expected, atol=1e-5, rtol=0)
+
+        clean = (noisy - added * noise) / kept
+        target = {"sd": noise, "sdxl": noise, "sd2": kept * noise - added * clean}.get(family, noise - clean)
+        losses.append(((answer - target) * (added if family == "sd3" else 1)).square().mean().item())
+    assert job.metrics[0]["loss"] == pytest.approx(sum(losses) / 2, rel=1e-4)
+
+
+@every_family
+def test_the_stock_pipeline_draws_what_the_live_model_drew(lora_run, pipeline_of, family):
+    """Failure kind 20: alpha is four times the rank."""
+    job, _ = lora_run(family)
+
+    def assert_draws_as_at(step, pipeline):
+        for number, prompt in enumerate(PROMPTS):
+            live = Image.open(job.output / f"samples/step-{step}/{number}.png")
+            assert oracle.difference(oracle.drawn(pipeline, prompt, seed=number), live) <= 1
+
+    pipeline = pipelines.load(pipeline_of(family))
+    assert_draws_as_at(0, pipeline)
+    pipeline.load_lora_weights(job.output / "samples/step-2", weight_name="pytorch_lora_weights.safetensors")
+    assert_draws_as_at(2, pipeline)
+    loading = {}
+    exec(job.summary["results"][0]["python"], loading)
+    assert_draws_as_at(3, loading["pipeline"])
+    assert_draws_as_at(3, pipelines.load(job.output / "merged"))
+
+    first, middle, last = (Image.open(job.output / f"samples/step-{step}/0.png") for step in (0, 2, 3))
+    assert min(oracle.difference(first, last), oracle.difference(middle, last)) > 2
+    adapter = load_file(job.output / "model/pytorch_lora_weights.safetensors")
+    assert sum(value.any() for key, value in adapter.items() if "lora_B" in key) > 0.75 * len(adapter) / 2
+
+
+@every_family
+@pytest.mark.parametrize("lora", [None, {"rank": 3}], ids=["full", "lora"])
+def test_every_part_trains_together_in_bf16_with_checkpointing(tmp_path, pipeline_of, pictures, family, lora):
+    base = pipeline_of(family)
+    index = json.loads((base / "model_index.json").read_text())
+    parts = [name for name in index if name.startswith(("text_encoder", "unet", "transformer"))]
+    train = {"components": parts, "precision": "bf16", "gradient_checkpointing": True, "batch_size": 3}
+    train |= {"optimizer": "adamw", "learning_rate": 0.01, "weight_decay": 0.1}
+    spec = pipelines.write_spec(
+        tmp_path, base, pictures, train=train, lora=lora, eval={"prompts": PROMPTS[:1], "inference_steps": 2},
+        data_keys={"caption_dropout": 0.3, "eval": 0.2}, export={"merge": bool(lora)},
+    )  # fmt: skip
+    job = jobs.forked(spec)
+
+    result = pipelines.load(job.output / ("merged" if lora else "model"))
+    before, after = oracle.weights(pipelines.load(base)), oracle.weights(result)
+    moved = {part for part in before for key in before[part] if (before[part][key] - after[part][key]).abs().sum() > 0}
+    assert moved == set(parts)
+    assert not job.summary["skipped_steps"]
+    if lora:
+        loading = {}
+        exec(job.summary["results"][0]["python"], loading)
+        assert oracle.difference(oracle.drawn(loading["pipeline"], "a fox"), oracle.drawn(result, "a fox")) <= 1

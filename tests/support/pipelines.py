@@ -1,0 +1,204 @@
+"""Tiny pipelines of the real classes, one for each family, and pictures to train them on."""
+
+import diffusers
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+from tokenizers import pre_tokenizers
+
+from tests.support import jobs
+
+SIDE = 16
+BYTES = sorted(pre_tokenizers.ByteLevel.alphabet())
+CHAT = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
+    "{% if not enable_thinking %}<think></think>{% endif %}"
+)
+VAE = {
+    "block_out_channels": (6, 10),
+    "down_block_types": ["DownEncoderBlock2D"] * 2,
+    "up_block_types": ["UpDecoderBlock2D"] * 2,
+    "norm_num_groups": 2,
+    "layers_per_block": 1,
+    "latent_channels": 4,
+}
+UNET = {
+    "sample_size": SIDE // 2,
+    "block_out_channels": (6, 10),
+    "down_block_types": ["DownBlock2D", "CrossAttnDownBlock2D"],
+    "up_block_types": ["CrossAttnUpBlock2D", "UpBlock2D"],
+    "norm_num_groups": 2,
+    "layers_per_block": 1,
+    "attention_head_dim": 2,
+}
+BETAS = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear", "clip_sample": False}
+LANGUAGE_MODEL = {"vocab_size": 261, "hidden_size": 12, "intermediate_size": 17, "initializer_range": 0.2}
+HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1}
+DIT = {"in_channels": 16, "num_layers": 2, "attention_head_dim": 8, "num_attention_heads": 3}
+
+
+def _clip(suffix="", width=10, projected=False):
+    words = [*BYTES, *(f"{byte}</w>" for byte in BYTES), "<|startoftext|>", "<|endoftext|>"]
+    config = transformers.CLIPTextConfig(
+        vocab_size=len(words), hidden_size=width, intermediate_size=13, projection_dim=7, num_hidden_layers=3,
+        num_attention_heads=2, max_position_embeddings=23, bos_token_id=512, eos_token_id=513, pad_token_id=513,
+    )  # fmt: skip
+    vocabulary = {word: index for index, word in enumerate(words)}
+    model_class = transformers.CLIPTextModelWithProjection if projected else transformers.CLIPTextModel
+    tokenizer = transformers.CLIPTokenizer(vocab=vocabulary, merges=[], model_max_length=23)
+    return {f"text_encoder{suffix}": model_class(config), f"tokenizer{suffix}": tokenizer}
+
+
+def _t5(suffix, width):
+    pieces = [(piece, -1.0) for piece in ["<pad>", "</s>", "<unk>", "▁", *"abcdefghijklmnopqrstuvwxyz0123456789"]]
+    config = transformers.T5Config(
+        vocab_size=len(pieces), d_model=width, d_kv=5, d_ff=11, num_layers=2, num_heads=2, dropout_rate=0.0
+    )
+    tokenizer = transformers.T5Tokenizer(vocab=pieces, extra_ids=0)
+    return {f"text_encoder{suffix}": transformers.T5EncoderModel(config), f"tokenizer{suffix}": tokenizer}
+
+
+def _qwen_tokenizer():
+    vocabulary = {word: index for index, word in enumerate([*BYTES, "<|endoftext|>", "<|im_start|>", "<|im_end|>"])}
+    tokenizer = transformers.Qwen2Tokenizer(vocab=vocabulary, merges=[], chat_template=CHAT)
+    tokenizer.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
+    return tokenizer
+
+
+def _qwen3(model_class, layers):
+    config = transformers.Qwen3Config(
+        **LANGUAGE_MODEL, **HEADS, head_dim=6, num_hidden_layers=layers, tie_word_embeddings=True
+    )
+    return {"text_encoder": model_class(config), "tokenizer": _qwen_tokenizer()}
+
+
+def _shifted_vae():
+    return diffusers.AutoencoderKL(**VAE, scaling_factor=1.7, shift_factor=0.3, use_quant_conv=False)
+
+
+def _flow(**settings):
+    return diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0, **settings)
+
+
+def sd(prediction_type="epsilon", linear=False):
+    return diffusers.StableDiffusionPipeline(
+        **_clip(),
+        vae=diffusers.AutoencoderKL(**VAE, scaling_factor=0.7),
+        unet=diffusers.UNet2DConditionModel(**UNET, cross_attention_dim=10, use_linear_projection=linear),
+        scheduler=diffusers.DDIMScheduler(**BETAS, steps_offset=1, prediction_type=prediction_type),
+        safety_checker=None,
+        feature_extractor=None,
+        requires_safety_checker=False,
+    )
+
+
+def sd2():
+    return sd("v_prediction", linear=True)
+
+
+def sdxl():
+    statistics = {"latents_mean": [0.1, -0.2, 0.3, 0.0], "latents_std": [1.5, 0.5, 1.0, 2.0]}
+    added = {"addition_time_embed_dim": 4, "projection_class_embeddings_input_dim": 6 * 4 + 7}
+    return diffusers.StableDiffusionXLPipeline(
+        **_clip(),
+        **_clip("_2", width=14, projected=True),
+        vae=diffusers.AutoencoderKL(**VAE, scaling_factor=0.7, **statistics),
+        unet=diffusers.UNet2DConditionModel(
+            **UNET, **added, cross_attention_dim=24, addition_embed_type="text_time", use_linear_projection=True
+        ),
+        scheduler=diffusers.DDIMScheduler(**BETAS, steps_offset=1),
+    )
+
+
+def sd3():
+    transformer = diffusers.SD3Transformer2DModel(
+        **DIT | {"in_channels": 4}, out_channels=4, sample_size=SIDE // 2, joint_attention_dim=27,
+        caption_projection_dim=24, pooled_projection_dim=14, pos_embed_max_size=9,
+    )  # fmt: skip
+    encoders = _clip(projected=True) | _clip("_2", width=14, projected=True) | _t5("_3", width=27)
+    return diffusers.StableDiffusion3Pipeline(transformer, _flow(), _shifted_vae(), **encoders)
+
+
+def flux():
+    transformer = diffusers.FluxTransformer2DModel(
+        **DIT, num_single_layers=2, joint_attention_dim=13, pooled_projection_dim=10, axes_dims_rope=(2, 2, 4),
+        guidance_embeds=True,
+    )  # fmt: skip
+    scheduler = _flow(use_dynamic_shifting=True)
+    return diffusers.FluxPipeline(scheduler, _shifted_vae(), **_clip(), **_t5("_2", 13), transformer=transformer)
+
+
+def flux2():
+    vae = diffusers.AutoencoderKLFlux2(**VAE)
+    vae.bn.running_mean.normal_(std=0.3)
+    vae.bn.running_var.uniform_(0.5, 2)
+    transformer = diffusers.Flux2Transformer2DModel(
+        **DIT, num_single_layers=2, joint_attention_dim=36, timestep_guidance_channels=8, axes_dims_rope=(2, 2, 2, 2),
+        guidance_embeds=False,
+    )  # fmt: skip
+    encoder = _qwen3(transformers.Qwen3ForCausalLM, layers=28)
+    return diffusers.Flux2KleinPipeline(_flow(use_dynamic_shifting=True), vae, **encoder, transformer=transformer)
+
+
+def qwen_image():
+    rope = {"rope_type": "default", "mrope_section": [1, 1, 1], "rope_theta": 1e6}
+    text = LANGUAGE_MODEL | HEADS | {"num_hidden_layers": 2, "rope_parameters": rope}
+    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 9, "num_heads": 2, "out_hidden_size": 12}
+    config = transformers.Qwen2_5_VLConfig(text_config=text, vision_config=vision | {"patch_size": 2})
+    vae = diffusers.AutoencoderKLQwenImage(
+        base_dim=6, z_dim=4, dim_mult=[1, 2], num_res_blocks=1, temperal_downsample=[False],
+        latents_mean=[0.1, -0.2, 0.3, 0.0], latents_std=[1.5, 0.5, 1.0, 2.0],
+    )  # fmt: skip
+    transformer = diffusers.QwenImageTransformer2DModel(
+        **DIT, out_channels=4, joint_attention_dim=12, axes_dims_rope=(2, 2, 4)
+    )
+    encoder = transformers.Qwen2_5_VLForConditionalGeneration(config)
+    return diffusers.QwenImagePipeline(_flow(use_dynamic_shifting=True), vae, encoder, _qwen_tokenizer(), transformer)
+
+
+def z_image():
+    transformer = diffusers.ZImageTransformer2DModel(
+        in_channels=4, dim=24, n_layers=2, n_refiner_layers=1, n_heads=3, n_kv_heads=3, cap_feat_dim=12,
+        axes_dims=[2, 2, 4], axes_lens=[600, 32, 32],
+    )  # fmt: skip
+    encoder = _qwen3(transformers.Qwen3Model, layers=3)
+    return diffusers.ZImagePipeline(_flow(), _shifted_vae(), **encoder, transformer=transformer)
+
+
+FAMILIES = {build.__name__: build for build in (sd, sd2, sdxl, sd3, flux, flux2, qwen_image, z_image)}
+
+
+def save(folder, family, dtype=torch.float32):
+    torch.manual_seed(1234)
+    FAMILIES[family]().to(dtype).save_pretrained(folder)
+    return folder
+
+
+def load(folder, **options):
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(folder, **options)
+    pipeline.set_progress_bar_config(disable=True)
+    return pipeline
+
+
+def denoiser_name(pipeline):
+    return "unet" if hasattr(pipeline, "unet") else "transformer"
+
+
+def picture(size, seed):
+    return Image.fromarray(np.random.RandomState(seed).randint(0, 256, (size[1], size[0], 3), dtype=np.uint8))
+
+
+def save_pictures(folder, sizes, seed=0):
+    """Each has a caption of its own length. Returns the pictures and captions, in file order."""
+    folder.mkdir(parents=True, exist_ok=True)
+    rows = [(picture(size, seed + row), f"a {'red ' * (row % 3)}fox {seed + row}") for row, size in enumerate(sizes)]
+    for row, (image, caption) in enumerate(rows):
+        image.save(folder / f"{row:02}.png")
+        (folder / f"{row:02}.txt").write_text(caption)
+    return rows
+
+
+def write_spec(folder, model, data, ranks=2, data_keys=None, train=None, **sections):
+    data_keys, train = {"resolution": SIDE} | (data_keys or {}), {"steps": 2, "max_grad_norm": 0} | (train or {})
+    return jobs.write_spec(folder, model, data, ranks, task="diffusion", data_keys=data_keys, train=train, **sections)

@@ -1,0 +1,1 @@
+"""Pictures and their captions: found, checked, sorted into buckets and decoded."""

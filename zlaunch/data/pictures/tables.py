@@ -1,0 +1,61 @@
+"""Pictures that rows name or hold: an imagefolder's metadata, Parquet files and hub datasets."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from zlaunch.data.pictures.found import Found
+from zlaunch.data.readers import Header
+from zlaunch.data.sources import RowSource
+from zlaunch.errors import UsageError, some_of
+
+PICTURE_COLUMNS = ("image", "file_name")
+CAPTION_COLUMNS = ("text", "caption", "prompt")
+_ADVICE = "Name them file_name and text, or map yours with data.columns, as in {photo: image, title: text}."
+
+
+def pictures_in_table(source: RowSource, renaming: Mapping[str, str]) -> Iterator[Found]:
+    mapped = {_folded(theirs): ours for theirs, ours in renaming.items()}
+    picture_columns = [name for name, ours in mapped.items() if ours == "image"] or PICTURE_COLUMNS
+    caption_columns = [name for name, ours in mapped.items() if ours != "image"] or CAPTION_COLUMNS
+    header = Header(lambda names: _first(picture_columns, map(_folded, names)) is not None, _ADVICE)
+    folder = Path(source.name).parent if Path(source.name).is_file() else None
+
+    for where, row in source.rows(header):
+        cells = {_folded(name): value for name, value in row.items()} if isinstance(row, dict) else {}
+        if absent := mapped.keys() - cells.keys():
+            raise UsageError(f"{where} has no column {min(absent)}. Check its name.", "data.columns")
+        if not (column := _first(picture_columns, cells)):
+            raise UsageError(f"{where}: none of its columns ({some_of(cells, 10)}) is a picture's. {_ADVICE}")
+        found = _picture(where, cells[column], folder)
+        captions = cells.get(_first(caption_columns, cells) or "")
+        for caption in captions if isinstance(captions, list) else [captions]:
+            if isinstance(caption, str):
+                found.add_caption(caption)
+            elif caption is not None:
+                found.problem = f"its caption is {str(caption)[:40]}, which is not text"
+        yield found
+
+
+def _picture(where: str, cell: Any, folder: Path | None) -> Found:
+    if isinstance(cell, dict):  # how `datasets` stores a picture
+        cell = cell.get("bytes") or cell.get("path")
+    elif folder is None and isinstance(cell, str):
+        return Found(where, b"", problem="it holds the name of a picture, not the picture")
+    if isinstance(cell, bytes):
+        return Found(where, cell)
+    if not isinstance(cell, str) or not cell.strip():
+        return Found(where, b"", problem="it has no picture")
+    if "://" in cell:
+        return Found(where, b"", problem="it names a URL; download the picture")
+    path = (folder or Path()) / cell.strip().replace("\\", "/")
+    return Found(f"{where} ({cell[:200]})", path)
+
+
+def _first(wanted: Iterable[str], names: Iterable[str]) -> str | None:
+    present = set(names)
+    return next((name for name in wanted if name in present), None)
+
+
+def _folded(name: str) -> str:
+    return name.strip().lower()

@@ -1,0 +1,158 @@
+"""Captions through one text encoder, as the stock pipelines do it. A family says which encoders it has."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from zlaunch.errors import UsageError
+from zlaunch.weights.pipeline import PipelineFolder
+
+Tensors = dict[str, torch.Tensor]
+ATTENTION = ("q_proj", "k_proj", "v_proj")
+
+
+class Captioned(NamedTuple):
+    """A batch of captions, and by encoder what it made of each."""
+
+    captions: list[str]
+    encoded: dict[str, list[Tensors]]
+
+    def rows(self, encoder: str, output: str = "states") -> list[torch.Tensor]:
+        return [one[output] for one in self.encoded[encoder]]
+
+    def stacked(self, encoder: str, output: str = "states") -> torch.Tensor:
+        return torch.stack(self.rows(encoder, output))
+
+
+class Encoder(ABC):
+    lora_targets: tuple[str, ...]
+    length: int  # the most tokens that it reads
+
+    def __init__(self, base: PipelineFolder, name: str) -> None:
+        self.name, self.tokenizer_name = name, name.replace("text_encoder", "tokenizer")
+        self._tokenizer, self._config = base.load(self.tokenizer_name), base.config(name).get_text_config()
+
+    @abstractmethod
+    def encode(self, model: Any, captions: list[str], device: torch.device) -> list[Tensors]: ...
+
+    @property
+    def most_values(self) -> int:
+        """In what it makes of one caption."""
+        return self.length * self._config.hidden_size
+
+    def is_idle(self, parameter: str) -> bool:
+        """Whether the denoiser gets nothing from this parameter, so that it can't learn."""
+        return False
+
+    def cuts(self, caption: str) -> bool:
+        return len(self._tokenizer(self._framed(caption), verbose=False).input_ids) > self.length
+
+    def _framed(self, caption: str) -> str:
+        return caption
+
+    def _tokens(self, captions: list[str], device: torch.device, **padding: Any) -> Any:
+        texts, padding = [self._framed(caption) for caption in captions], padding or {"padding": "max_length"}
+        return self._tokenizer(texts, max_length=self.length, truncation=True, return_tensors="pt", **padding).to(
+            device
+        )
+
+
+class Clip(Encoder):
+    """Gives the hidden states of `layer` (-1 or -2), the pooled output, or both."""
+
+    lora_targets = (*ATTENTION, "out_proj")
+
+    def __init__(self, base: PipelineFolder, name: str, layer: int | None, pooled: bool = False) -> None:
+        super().__init__(base, name)
+        self._layer, self._pooled = layer, pooled
+        self.length = min(self._tokenizer.model_max_length, self._config.max_position_embeddings)
+
+    def encode(self, model: Any, captions: list[str], device: torch.device) -> list[Tensors]:
+        tokens = self._tokens(captions, device)
+        is_masked = self._layer == -1 and getattr(self._config, "use_attention_mask", False)
+        output = model(
+            tokens.input_ids, attention_mask=tokens.attention_mask if is_masked else None, output_hidden_states=True
+        )
+        outputs = {"pooled": output.get("text_embeds", output.get("pooler_output"))} if self._pooled else {}
+        if self._layer:
+            outputs["states"] = output.last_hidden_state if self._layer == -1 else output.hidden_states[self._layer]
+        return [{name: values[row] for name, values in outputs.items()} for row in range(len(captions))]
+
+    def is_idle(self, parameter: str) -> bool:
+        last = rf"layers\.{self._config.num_hidden_layers - 1}\.|final_layer_norm|text_projection"
+        return self._layer == -2 and not self._pooled and bool(re.search(last, parameter))
+
+
+class T5(Encoder):
+    lora_targets = ("q", "k", "v", "o")
+
+    def __init__(self, base: PipelineFolder, name: str, length: int) -> None:
+        super().__init__(base, name)
+        self.length = length
+
+    def encode(self, model: Any, captions: list[str], device: torch.device) -> list[Tensors]:
+        return [{"states": states} for states in model(self._tokens(captions, device).input_ids).last_hidden_state]
+
+
+class LanguageModel(Encoder):
+    """Gives the hidden states of `layers`, side by side, for a caption inside a prompt.
+
+    `frame(tokenizer, caption)` is that prompt, whose first `skipped` tokens are left out. So is the padding, unless
+    the family `keeps_padding`.
+    """
+
+    lora_targets = (*ATTENTION, "o_proj")
+
+    def __init__(
+        self,
+        base: PipelineFolder,
+        length: int,
+        frame: Callable[[Any, str], str],
+        layers: tuple[int, ...],
+        skipped: int = 0,
+        keeps_padding: bool = False,
+    ) -> None:
+        super().__init__(base, "text_encoder")
+        self.length, self._frame, self._skipped, self._keeps_padding = skipped + length, frame, skipped, keeps_padding
+        depth = self._config.num_hidden_layers
+        if max(layers) > depth:
+            raise UsageError(
+                f"its pipeline reads layer {max(layers)} of a text encoder that has {depth}.", "model.path"
+            )
+        self._layers = [layer % (depth + 1) for layer in layers]
+        try:
+            self._framed("")
+        except ValueError as error:
+            raise UsageError(f"its tokenizer can't frame a prompt ({str(error)[:200]}).", "model.path") from error
+
+    def encode(self, model: Any, captions: list[str], device: torch.device) -> list[Tensors]:
+        padding = {} if self._keeps_padding else {"padding": "longest", "padding_side": "right"}
+        tokens = self._tokens(captions, device, **padding)
+        hidden = model.base_model(
+            input_ids=tokens.input_ids, attention_mask=tokens.attention_mask, output_hidden_states=True, use_cache=False
+        ).hidden_states
+        states = torch.cat([hidden[layer] for layer in self._layers], dim=-1)
+        ends = [self.length] * len(captions) if self._keeps_padding else tokens.attention_mask.sum(dim=1).tolist()
+        return [{"states": own[self._skipped : end]} for own, end in zip(states, ends, strict=True)]
+
+    @property
+    def most_values(self) -> int:
+        return super().most_values * len(self._layers)
+
+    def is_idle(self, parameter: str) -> bool:
+        if "visual." in parameter or "lm_head." in parameter:
+            return True
+        if layer := re.search(r"layers\.(\d+)\.", parameter):
+            return int(layer[1]) >= max(self._layers)
+        return "embed_tokens" not in parameter and max(self._layers) < self._config.num_hidden_layers  # the last norm
+
+    def _framed(self, caption: str) -> str:
+        return self._frame(self._tokenizer, caption)
+
+
+def as_chat(tokenizer: Any, caption: str, thinking: bool) -> str:
+    turn = {"role": "user", "content": caption}
+    return tokenizer.apply_chat_template([turn], tokenize=False, add_generation_prompt=True, enable_thinking=thinking)

@@ -1,0 +1,145 @@
+"""How the result of `diffusion` is laid out: a LoRA for diffusers and for ComfyUI, a whole pipeline, or both."""
+
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from zlaunch.errors import UsageError, ZlaunchError
+from zlaunch.progress import Progress
+from zlaunch.run_folder import RunFolder
+from zlaunch.spec.paths import is_hub_id
+from zlaunch.spec.schema import LoraSpec
+from zlaunch.tasks.diffusion.parts import Parts
+from zlaunch.tasks.task import Result
+from zlaunch.weights.card import write_card
+from zlaunch.weights.comfyui import write_comfyui
+from zlaunch.weights.lora import Merge
+from zlaunch.weights.pipeline_export import PipelineExport
+from zlaunch.weights.pipeline_lora import LORA_FILE, LoraExport
+from zlaunch.weights.stored import Stored
+from zlaunch.weights.tensors import PRECISIONS, Layout, Stream, size_of
+from zlaunch.weights.verify import VerificationError, staged
+
+READ_BACK = ["keys", "shapes", "checksums", "finite values"]
+SIDE_FILE_BYTES = 50_000_000
+
+Values = Mapping[str, torch.Tensor]
+
+
+class WholeExport:
+    """A pipeline folder, with new values for the `changed` names of some parts."""
+
+    def __init__(self, parts: Parts, models: Mapping[str, Stored], changed: Mapping[str, Any]) -> None:
+        self._parts = parts
+        self._export = PipelineExport(parts.family.base, models, changed, parts.spec.export.dtype)
+        self.bytes = size_of(self._export.layout) + SIDE_FILE_BYTES
+
+    @classmethod
+    def of_what_trains(cls, parts: Parts) -> "WholeExport":
+        changed = {
+            name: [key for key, parameter in parts.models[name].named_parameters() if parameter.requires_grad]
+            for name in parts.trained
+        }
+        return cls(parts, parts.stored, changed)
+
+    def save(self, trained: Stream, run: RunFolder, facts: dict[str, Any], progress: Progress) -> list[Result]:
+        progress.stage(f"Saving and verifying {run.model}")
+        return [self.write(trained, run.model, "pipeline", facts)]
+
+    def write(self, values: Stream, final: Path, kind: str, facts: dict[str, Any]) -> Result:
+        python = (
+            f"from diffusers import DiffusionPipeline\n\npipeline = DiffusionPipeline.from_pretrained({str(final)!r})"
+        )
+        with staged(final) as folder:
+            self._export.write(folder, values)
+            _write_card(self._parts, folder, kind, facts, python)
+            self._export.check_stock_loader(folder)
+        return _result(final, kind, self._export.layout, python)
+
+
+class AdapterExport:
+    def __init__(self, parts: Parts, lora: LoraSpec) -> None:
+        self._parts, self._scale, base, export = (
+            parts,
+            (lora.alpha or 0) / lora.rank,
+            parts.family.base,
+            parts.spec.export,
+        )
+        self._precision = "fp32" if export.merge or export.dtype == "auto" else export.dtype
+        loadable = base.pipeline_class._lora_loadable_modules
+        self._export = LoraExport(base, parts.stored, lora, loadable, self._precision)
+        self.snapshot_bytes = 2 * size_of(self._export.layout)
+        self.bytes = self.snapshot_bytes + (self._merger(parts.stored)[0].bytes if export.merge else 0)
+
+    def rehearse(self) -> None:
+        """Saves the untrained adapter, so that one which the stock loader would not take costs no training."""
+        models = self._parts.models
+        named = [(f"{part}.{key}", value) for part in models for key, value in models[part].named_parameters()]
+        values = self._export.collect((name, value) for name, value in named if value.requires_grad)
+        with tempfile.TemporaryDirectory() as scratch:
+            try:
+                self._export.write(Path(scratch), values)
+                self._export.load_with_stock_loader(Path(scratch), values)
+            except VerificationError as error:
+                raise UsageError(f"this LoRA could not be used: {error}. Name other layers.", "lora.targets") from error
+
+    def save_snapshot(self, trained: Stream, final: Path) -> None:
+        values = self._export.collect(trained)
+        with staged(final) as folder:
+            self._export.write(folder, values)
+            self._write_comfyui(RunFolder(folder).comfyui, values)
+
+    def save(self, trained: Stream, run: RunFolder, facts: dict[str, Any], progress: Progress) -> list[Result]:
+        progress.stage(f"Saving and verifying {run.model}")
+        values, python = self._export.collect(trained), self._loading_lines(run.model)
+        with staged(run.model) as folder:
+            self._export.write(folder, values)
+            _write_card(self._parts, folder, "LoRA", facts, python)
+            adapted = self._export.load_with_stock_loader(folder, values)
+        results = [_result(run.model, "LoRA", self._export.layout, python)]
+        try:
+            with staged(run.comfyui, is_folder=False) as file:
+                results.append(_result(run.comfyui, "LoRA for ComfyUI", self._write_comfyui(file, values), ""))
+            if self._parts.spec.export.merge:
+                progress.stage(f"Merging into {run.merged}")
+                export, merged = self._merger(self._parts.stored | adapted)
+                results.append(export.write(merged, run.merged, "merged pipeline", facts))
+        except ZlaunchError as error:
+            raise ZlaunchError(f"{error} The LoRA in {run.model} is whole and verified.") from error
+        return results
+
+    def _merger(self, models: Mapping[str, Stored]) -> tuple[WholeExport, Stream]:
+        merges = {name: Merge(models[name], models[name].module) for name in self._parts.trained}
+        values = ((f"{name}.{key}", value) for name, merge in merges.items() for key, value in merge.values())
+        return WholeExport(self._parts, models, {name: merge.changed for name, merge in merges.items()}), values
+
+    def _write_comfyui(self, path: Path, values: Values) -> Layout:
+        return write_comfyui(
+            path, values, self._scale, self._parts.family.comfyui_prefixes, PRECISIONS[self._precision]
+        )
+
+    def _loading_lines(self, final: Path) -> str:
+        model = self._parts.spec.model
+        base = model.path if is_hub_id(model.path) else str(self._parts.family.base.folder)
+        revision = f", revision={model.revision!r}" if model.revision else ""
+        lines = ["from diffusers import DiffusionPipeline", ""]
+        lines.append(f"pipeline = DiffusionPipeline.from_pretrained({base!r}{revision})")
+        if self._export.in_file:
+            lines.append(f"pipeline.load_lora_weights({str(final)!r}, weight_name={LORA_FILE!r})")
+        return "\n".join(
+            lines + [f"pipeline.{part}.load_adapter({str(final / part)!r})" for part in self._export.apart]
+        )
+
+
+def _write_card(parts: Parts, folder: Path, kind: str, facts: dict[str, Any], python: str) -> None:
+    header, base = {"library_name": "diffusers", "pipeline_tag": "text-to-image"}, parts.spec.model.path
+    header |= {"base_model": base} if is_hub_id(base) else {}
+    header |= {"instance_prompt": parts.spec.data.prompt} if parts.spec.data.prompt else {}
+    write_card(folder, header, f"Fine-tuned {parts.family.name} {kind}", facts, python)
+
+
+def _result(path: Path, kind: str, layout: Layout, python: str) -> Result:
+    return Result(str(path), kind, len(layout), size_of(layout), READ_BACK + ["stock loader"] * bool(python), python)

@@ -1,0 +1,40 @@
+"""FLUX.1."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from zlaunch.data.pictures.buckets import Crop
+from zlaunch.tasks.diffusion.encoders import T5, Captioned, Clip, Encoder
+from zlaunch.tasks.diffusion.family import JOINT_ATTENTION, Family, Text, packed, patch_grid, positions, unpacked
+
+
+class Flux(Family):
+    name = "FLUX.1"
+    lora_targets = (*JOINT_ATTENTION, "ff.net.0.proj", "ff.net.2", "ff_context.net.0.proj", "ff_context.net.2")
+    comfyui_prefixes: Mapping[str, str] = {"text_encoder": "lora_te1", "text_encoder_2": "lora_te3"}
+    usual_length = 512
+
+    def text_encoders(self) -> list[Encoder]:
+        return [Clip(self.base, "text_encoder", layer=None, pooled=True), T5(self.base, "text_encoder_2", self.length)]
+
+    def text(self, batch: Captioned) -> Text:
+        return {
+            "prompt_embeds": batch.stacked("text_encoder_2"),
+            "pooled_prompt_embeds": batch.stacked("text_encoder", "pooled"),
+        }
+
+    def predict(
+        self, model: Any, noisy: torch.Tensor, timesteps: torch.Tensor, text: Text, crops: list[Crop]
+    ) -> torch.Tensor:
+        tokens = model(
+            hidden_states=packed(noisy),
+            timestep=timesteps / 1000,
+            guidance=self._guidance_for(noisy),
+            encoder_hidden_states=text["prompt_embeds"],
+            pooled_projections=text["pooled_prompt_embeds"],
+            txt_ids=noisy.new_zeros(self.length, 3),
+            img_ids=positions(1, *patch_grid(noisy)).to(noisy),
+        ).sample
+        return unpacked(tokens, noisy)

@@ -1,0 +1,49 @@
+"""FLUX.2 klein."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn.functional import pixel_shuffle, pixel_unshuffle
+
+from zlaunch.data.pictures.buckets import Crop
+from zlaunch.tasks.diffusion.encoders import Captioned, Encoder, LanguageModel, as_chat
+from zlaunch.tasks.diffusion.family import ATTENTION, Family, Text, packed, patch_grid, per_channel, positions, unpacked
+
+TEXT_LAYERS = (9, 18, 27)  # the pipeline's; diffusers' training script has others
+
+
+class Flux2Klein(Family):
+    name = "FLUX.2 klein"
+    lora_targets = (*ATTENTION, "to_qkv_mlp_proj", "attn.to_out")
+    usual_length = 512
+    samples_latents = False
+
+    def text_encoders(self) -> list[Encoder]:
+        frame = partial(as_chat, thinking=False)
+        return [LanguageModel(self.base, self.length, frame, TEXT_LAYERS, keeps_padding=True)]
+
+    def text(self, batch: Captioned) -> Text:
+        return {"prompt_embeds": batch.stacked("text_encoder")}
+
+    def normalised(self, vae: Any, latents: torch.Tensor) -> torch.Tensor:
+        mean, variance = per_channel(vae.bn.running_mean, latents), per_channel(vae.bn.running_var, latents)
+        return pixel_shuffle((pixel_unshuffle(latents, 2) - mean) / (variance + vae.config.batch_norm_eps).sqrt(), 2)
+
+    def predict(
+        self, model: Any, noisy: torch.Tensor, timesteps: torch.Tensor, text: Text, crops: list[Crop]
+    ) -> torch.Tensor:
+        tokens = model(
+            hidden_states=packed(noisy),
+            timestep=timesteps / 1000,
+            guidance=None,
+            encoder_hidden_states=text["prompt_embeds"],
+            txt_ids=positions(1, 1, 1, self.length).to(noisy.device).expand(len(noisy), -1, -1),
+            img_ids=positions(1, *patch_grid(noisy), 1).to(noisy.device).expand(len(noisy), -1, -1),
+        ).sample
+        return unpacked(tokens, noisy)
+
+    @property
+    def embeds_guidance(self) -> bool:
+        """The pipeline passes none, whatever the config says."""
+        return False

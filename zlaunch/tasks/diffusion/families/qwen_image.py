@@ -1,0 +1,61 @@
+"""Qwen-Image."""
+
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from zlaunch.data.pictures.buckets import Crop
+from zlaunch.tasks.diffusion.encoders import Captioned, Encoder, LanguageModel
+from zlaunch.tasks.diffusion.family import Family, Text, packed, patch_grid, per_channel, unpacked
+
+
+class QwenImage(Family):
+    name = "Qwen-Image"
+    usual_length = 512
+    guidance_argument = "true_cfg_scale"
+
+    def text_encoders(self) -> list[Encoder]:
+        stock = self.base.assemble({})
+        template, skipped = stock.prompt_template_encode, stock.prompt_template_encode_start_idx
+        return [LanguageModel(self.base, self.length, lambda _, caption: template.format(caption), (-1,), skipped)]
+
+    def text(self, batch: Captioned) -> Text:
+        rows = batch.rows("text_encoder")
+        is_even = len({len(row) for row in rows}) == 1  # attention is faster with no mask
+        present = [torch.ones(len(row), dtype=torch.long, device=row.device) for row in rows]
+        return {
+            "prompt_embeds": pad_sequence(rows, batch_first=True),
+            "prompt_embeds_mask": None if is_even else pad_sequence(present, batch_first=True),
+        }
+
+    def posterior(self, vae: Any, pixels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        mean, deviation = super().posterior(vae, pixels.unsqueeze(2))  # a film of one frame
+        return mean.squeeze(2), deviation.squeeze(2)
+
+    def normalised(self, vae: Any, latents: torch.Tensor) -> torch.Tensor:
+        return (latents - per_channel(vae.config.latents_mean, latents)) / per_channel(vae.config.latents_std, latents)
+
+    def predict(
+        self, model: Any, noisy: torch.Tensor, timesteps: torch.Tensor, text: Text, crops: list[Crop]
+    ) -> torch.Tensor:
+        tokens = model(
+            hidden_states=packed(noisy),
+            timestep=timesteps / 1000,
+            guidance=self._guidance_for(noisy),
+            encoder_hidden_states=text["prompt_embeds"],
+            encoder_hidden_states_mask=text["prompt_embeds_mask"],
+            img_shapes=[[(1, *patch_grid(noisy))]] * len(noisy),
+        ).sample
+        return unpacked(tokens, noisy)
+
+    def drawing_options(self) -> dict[str, Any]:
+        return {"guidance_scale": self.guidance, "max_sequence_length": self.length}
+
+    @property
+    def latent_channels(self) -> int:
+        return self.vae_config.z_dim
+
+    @property
+    def vae_scale(self) -> int:
+        return 2 ** len(self.vae_config.temperal_downsample)

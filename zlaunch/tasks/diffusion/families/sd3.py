@@ -1,0 +1,68 @@
+"""Stable Diffusion 3 and 3.5."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from zlaunch.data.pictures.buckets import Crop
+from zlaunch.spec import Spec
+from zlaunch.tasks.diffusion.encoders import T5, Captioned, Clip, Encoder
+from zlaunch.tasks.diffusion.family import JOINT_ATTENTION, Family, Text
+from zlaunch.tasks.diffusion.objectives import Flow, Objective
+
+CLIPS = ("text_encoder", "text_encoder_2")
+OPTIONAL_T5 = "text_encoder_3"
+
+
+class StableDiffusion3(Family):
+    name = "SD3"
+    lora_targets = JOINT_ATTENTION
+    comfyui_prefixes: Mapping[str, str] = {CLIPS[0]: "lora_te1", CLIPS[1]: "lora_te2", OPTIONAL_T5: "lora_te3"}
+    usual_length = 256
+
+    def text_encoders(self) -> list[Encoder]:
+        clips: list[Encoder] = [Clip(self.base, name, layer=-2, pooled=True) for name in CLIPS]
+        return [*clips, T5(self.base, OPTIONAL_T5, self.length)] if OPTIONAL_T5 in self.base.parts else clips
+
+    def make_objective(self, scheduler: Any, spec: Spec) -> Objective:
+        return Flow(scheduler, spec.train, sampling="logit_normal", preconditioned=True)
+
+    def text(self, batch: Captioned) -> Text:
+        clip, width = torch.cat([batch.stacked(name) for name in CLIPS], dim=-1), self.config.joint_attention_dim
+        t5 = (
+            batch.stacked(OPTIONAL_T5)
+            if OPTIONAL_T5 in self.encoders
+            else clip.new_zeros(len(clip), self.length, width)
+        )
+        return {
+            "prompt_embeds": torch.cat([torch.nn.functional.pad(clip, (0, width - clip.shape[-1])), t5], dim=1),
+            "pooled_prompt_embeds": torch.cat([batch.stacked(name, "pooled") for name in CLIPS], dim=-1),
+        }
+
+    def predict(
+        self, model: Any, noisy: torch.Tensor, timesteps: torch.Tensor, text: Text, crops: list[Crop]
+    ) -> torch.Tensor:
+        return model(
+            hidden_states=noisy,
+            timestep=timesteps,
+            encoder_hidden_states=text["prompt_embeds"],
+            pooled_projections=text["pooled_prompt_embeds"],
+        ).sample
+
+    @property
+    def denoiser_channels(self) -> int:
+        return self.latent_channels
+
+    @property
+    def patch(self) -> int:
+        return self.vae_scale * self.config.patch_size
+
+    @property
+    def longest_side(self) -> float:
+        """Its positions are cut from a table."""
+        return (self.config.pos_embed_max_size or torch.inf) * self.patch
+
+    @property
+    def usual_resolution(self) -> int:
+        return self.config.sample_size * self.vae_scale

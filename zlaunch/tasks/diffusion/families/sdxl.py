@@ -1,0 +1,43 @@
+"""Stable Diffusion XL."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from zlaunch.data.pictures.buckets import Crop
+from zlaunch.tasks.diffusion.encoders import Captioned, Clip, Encoder
+from zlaunch.tasks.diffusion.families.sd import StableDiffusion
+from zlaunch.tasks.diffusion.family import Text, per_channel
+
+
+class StableDiffusionXL(StableDiffusion):
+    name = "SDXL"
+    comfyui_prefixes: Mapping[str, str] = {"text_encoder": "lora_te1", "text_encoder_2": "lora_te2"}
+
+    def text_encoders(self) -> list[Encoder]:
+        return [Clip(self.base, "text_encoder", layer=-2), Clip(self.base, "text_encoder_2", layer=-2, pooled=True)]
+
+    def text(self, batch: Captioned) -> Text:
+        states = torch.cat([batch.stacked("text_encoder"), batch.stacked("text_encoder_2")], dim=-1)
+        pooled = batch.stacked("text_encoder_2", "pooled")
+        if self.base.flag("force_zeros_for_empty_prompt", default=True):
+            kept = states.new_tensor([bool(caption) for caption in batch.captions])
+            states, pooled = states * kept[:, None, None], pooled * kept[:, None]
+        return {"prompt_embeds": states, "pooled_prompt_embeds": pooled}
+
+    def normalised(self, vae: Any, latents: torch.Tensor) -> torch.Tensor:
+        if vae.config.latents_mean and vae.config.latents_std:
+            mean, deviation = (
+                per_channel(vae.config.latents_mean, latents),
+                per_channel(vae.config.latents_std, latents),
+            )
+            latents = (latents - mean) / deviation
+        return latents * vae.config.scaling_factor
+
+    def predict(
+        self, model: Any, noisy: torch.Tensor, timesteps: torch.Tensor, text: Text, crops: list[Crop]
+    ) -> torch.Tensor:
+        heights_first = [[*crop.original[::-1], *crop.corner[::-1], *crop.size[::-1]] for crop in crops]
+        added = {"text_embeds": text["pooled_prompt_embeds"], "time_ids": noisy.new_tensor(heights_first)}
+        return model(noisy, timesteps, encoder_hidden_states=text["prompt_embeds"], added_cond_kwargs=added).sample

@@ -1,0 +1,35 @@
+"""Z-Image."""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from zlaunch.data.pictures.buckets import Crop
+from zlaunch.tasks.diffusion.encoders import Captioned, Encoder, LanguageModel, as_chat
+from zlaunch.tasks.diffusion.family import Family, Text
+
+
+class ZImage(Family):
+    name = "Z-Image"
+    usual_length = 512
+    samples_latents = False
+
+    def text_encoders(self) -> list[Encoder]:
+        return [LanguageModel(self.base, self.length, partial(as_chat, thinking=True), (-2,))]
+
+    def text(self, batch: Captioned) -> Text:
+        return {"prompt_embeds": batch.rows("text_encoder")}
+
+    def predict(
+        self, model: Any, noisy: torch.Tensor, timesteps: torch.Tensor, text: Text, crops: list[Crop]
+    ) -> torch.Tensor:
+        # Its time runs from the noise to the picture, and so does its answer.
+        answers = model(list(noisy.unsqueeze(2)), (1000 - timesteps) / 1000, text["prompt_embeds"], return_dict=False)[
+            0
+        ]
+        return -torch.stack(answers).squeeze(2)
+
+    @property
+    def denoiser_channels(self) -> int:
+        return self.latent_channels

@@ -1,0 +1,141 @@
+"""What tells one family of pipelines from another. A family is built from configs alone, and holds no model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import torch
+from torch.nn.functional import pixel_shuffle, pixel_unshuffle
+
+from zlaunch.data.pictures.buckets import Crop
+from zlaunch.errors import UsageError
+from zlaunch.spec import Spec
+from zlaunch.tasks.diffusion.encoders import Captioned, Encoder
+from zlaunch.tasks.diffusion.objectives import Flow, Objective
+from zlaunch.weights.pipeline import PipelineFolder
+
+Text = dict[str, Any]  # the stock pipeline's arguments that stand in for its prompt
+
+VAE = "vae"
+ATTENTION = ("to_q", "to_k", "to_v", "to_out.0")
+JOINT_ATTENTION = (*ATTENTION, "add_q_proj", "add_k_proj", "add_v_proj", "to_add_out")
+USUAL_GUIDANCE = 3.5
+
+
+class Family(ABC):
+    """The defaults are those of a flow transformer that reads 2 x 2 patches. Latents are (batch, channel, y, x)."""
+
+    name: ClassVar[str]
+    denoiser = "transformer"
+    lora_targets: tuple[str, ...] = ATTENTION
+    comfyui_prefixes: Mapping[str, str] = {"text_encoder": "lora_te"}
+    usual_length: int | None = None  # of a caption, in tokens; None where CLIP fixes it
+    samples_latents = True  # False where the VAE's mean is taken
+    guidance_argument = "guidance_scale"
+
+    def __init__(self, base: PipelineFolder, spec: Spec) -> None:
+        self.base, self.config, self.vae_config = base, base.config(self.denoiser), base.config(VAE)
+        if spec.data.max_length and not self.usual_length:
+            raise UsageError(f"the text encoders of {self.name} read a fixed length. Remove it.", "data.max_length")
+        self.length = spec.data.max_length or self.usual_length or 0
+        self.guidance = spec.train.guidance
+        if self.embeds_guidance:
+            self.guidance = USUAL_GUIDANCE if self.guidance is None else self.guidance
+        elif self.guidance is not None:
+            raise UsageError(
+                "this model takes no guidance value. For the samples, set eval.guidance.", "train.guidance"
+            )
+        self.encoders = {encoder.name: encoder for encoder in self.text_encoders()}
+        self.objective = self.make_objective(base.load("scheduler"), spec)
+        if self.config.in_channels != self.denoiser_channels:
+            raise UsageError(
+                f"its {self.denoiser} takes {self.config.in_channels} channels where a picture has "
+                f"{self.denoiser_channels}, as an inpainting model does. Give a text-to-image model.",
+                "model.path",
+            )
+
+    @abstractmethod
+    def text_encoders(self) -> list[Encoder]: ...
+
+    @abstractmethod
+    def text(self, batch: Captioned) -> Text: ...
+
+    @abstractmethod
+    def predict(
+        self, model: Any, noisy: torch.Tensor, timesteps: torch.Tensor, text: Text, crops: list[Crop]
+    ) -> torch.Tensor:
+        """Calls the denoiser as the stock pipeline does. The answer has the shape of `noisy`."""
+
+    def make_objective(self, scheduler: Any, spec: Spec) -> Objective:
+        return Flow(scheduler, spec.train)
+
+    def posterior(self, vae: Any, pixels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The latent's mean and deviation."""
+        posterior = vae.encode(pixels).latent_dist
+        return posterior.mean, posterior.std
+
+    def normalised(self, vae: Any, latents: torch.Tensor) -> torch.Tensor:
+        return (latents - (vae.config.shift_factor or 0)) * vae.config.scaling_factor
+
+    def drawing_options(self) -> dict[str, Any]:
+        """Further arguments of the stock pipeline."""
+        return {}
+
+    @property
+    def embeds_guidance(self) -> bool:
+        return getattr(self.config, "guidance_embeds", False)
+
+    @property
+    def latent_channels(self) -> int:
+        return self.vae_config.latent_channels
+
+    @property
+    def denoiser_channels(self) -> int:
+        return self.latent_channels * 4
+
+    @property
+    def vae_scale(self) -> int:
+        return 2 ** (len(self.vae_config.block_out_channels) - 1)
+
+    @property
+    def patch(self) -> int:
+        """The side of one of the denoiser's tokens, in pixels."""
+        return self.vae_scale * 2
+
+    @property
+    def multiple(self) -> int:
+        """What a picture's sides must be divisible by."""
+        return self.patch
+
+    @property
+    def longest_side(self) -> float:
+        return torch.inf
+
+    @property
+    def usual_resolution(self) -> int:
+        return 1024
+
+    def _guidance_for(self, noisy: torch.Tensor) -> torch.Tensor | None:
+        return None if self.guidance is None else torch.full((len(noisy),), float(self.guidance), device=noisy.device)
+
+
+def packed(latents: torch.Tensor) -> torch.Tensor:
+    """A token for each 2 x 2 patch."""
+    return pixel_unshuffle(latents, 2).flatten(2).transpose(1, 2)
+
+
+def unpacked(tokens: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    return pixel_shuffle(tokens.transpose(1, 2).unflatten(2, patch_grid(like)), 2)
+
+
+def patch_grid(latents: torch.Tensor) -> tuple[int, int]:
+    return latents.shape[2] // 2, latents.shape[3] // 2
+
+
+def positions(*extents: int) -> torch.Tensor:
+    """The coordinates of each cell of a grid, with the last axis running fastest."""
+    return torch.cartesian_prod(*map(torch.arange, extents))
+
+
+def per_channel(values: Any, like: torch.Tensor) -> torch.Tensor:
+    return torch.as_tensor(values).to(like).view(1, -1, 1, 1)

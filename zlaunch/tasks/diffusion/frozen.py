@@ -1,0 +1,67 @@
+"""The disk cache of what frozen parts make of captions and pictures. Every name in it is a digest of content."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import PIL
+import torch
+import transformers
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save_file
+
+from zlaunch.cache import cache_folder, digest_of, drafted, file_digest
+from zlaunch.errors import ZlaunchError
+from zlaunch.tasks.diffusion.encoders import Tensors
+from zlaunch.tasks.diffusion.family import Family
+from zlaunch.weights.side_files import files_in
+from zlaunch.weights.source import weight_files
+
+_PACKAGE = Path(__file__).parents[2]
+_CODE = ("tasks/diffusion/**/*.py", "data/pictures/*.py")
+
+
+def identity(family: Family, part: str) -> str:
+    """Of a part's files, and of the code that runs it."""
+    base, folder = family.base, family.base.folder / part
+    weights = weight_files(folder, {path.name for path in folder.iterdir()}, base.weight_names()[part])
+    files = [folder / "config.json", *(folder / name for name in weights), *files_in(_PACKAGE, _CODE)]
+    if part in family.encoders:
+        files += files_in(base.folder / family.encoders[part].tokenizer_name, ["*"])
+    versions = [library.__version__ for library in (diffusers, transformers, torch, PIL)]
+    return digest_of([base.class_name, part, versions, [file_digest(file) for file in files]])
+
+
+class Shelf:
+    """One part's outputs under one set of settings. A key is any JSON value."""
+
+    def __init__(self, *settings: Any) -> None:
+        self._folder = cache_folder() / "encoded" / digest_of(settings)
+
+    def lacking(self, keys: Iterable[Any]) -> list[Any]:
+        return [key for key in keys if not self._has(key)]
+
+    def put(self, key: Any, tensors: Tensors) -> None:
+        try:
+            with drafted(self._path(key)) as draft:
+                save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, draft)
+        except (OSError, SafetensorError) as error:
+            fix = "Make room, move it with HF_DATASETS_CACHE, or set data.cache to false."
+            raise ZlaunchError(f"Writing to the cache {self._folder} failed ({error}). {fix}") from error
+
+    def get(self, key: Any) -> Tensors:
+        try:
+            return {name: tensor.clone() for name, tensor in load_file(self._path(key)).items()}  # read now, not later
+        except (OSError, SafetensorError) as error:
+            raise ZlaunchError(f"The cache lost {self._path(key)}. Leave it alone while a job runs.") from error
+
+    def _has(self, key: Any) -> bool:
+        try:
+            with safe_open(self._path(key), "pt"):
+                return True
+        except (OSError, SafetensorError):  # a crash may have cut it short
+            return False
+
+    def _path(self, key: Any) -> Path:
+        return self._folder / f"{digest_of(key)}.safetensors"

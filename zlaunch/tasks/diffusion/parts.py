@@ -1,0 +1,117 @@
+"""A pipeline's models, with what trains unfrozen or adapted, and the ways to run them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from PIL.Image import Image
+
+from zlaunch.errors import UsageError
+from zlaunch.spec import Spec
+from zlaunch.tasks.diffusion.encoders import Captioned, Tensors
+from zlaunch.tasks.diffusion.family import VAE, Family, Text
+from zlaunch.tasks.diffusion.feed import Example
+from zlaunch.weights.pipeline_lora import add_loras, has_layer
+from zlaunch.weights.tensors import PRECISIONS
+
+Cached = dict[str, Tensors]
+
+
+class Parts:
+    def __init__(self, family: Family, spec: Spec) -> None:
+        self.family, self.spec, self.dtype = family, spec, PRECISIONS[spec.train.precision]
+        self.trained = spec.train.components or []
+        names = [family.denoiser, *family.encoders, VAE]
+        self.stored = {name: family.base.model(name, torch.float32 if name == VAE else self.dtype) for name in names}
+        self.models: dict[str, Any] = {name: stored.module for name, stored in self.stored.items()}
+        self._freeze()
+        if lora := spec.lora:
+            self.spec = spec.but(lora=(lora := lora.but(targets=lora.targets or self._usual_targets())))
+            add_loras({name: self.models[name] for name in self.trained}, lora, spec.train.seed)
+        vae = self.models[VAE]
+        vae.decode = _in_fp32(vae.decode)
+
+    def enable_checkpointing(self) -> None:
+        self.models[self.family.denoiser].enable_gradient_checkpointing()
+        for name in self.family.encoders.keys() & self.trained:
+            self.models[name].activation_checkpointing_enable()
+
+    def encode(self, name: str, captions: list[str], device: torch.device) -> list[Tensors]:
+        with torch.set_grad_enabled(torch.is_grad_enabled() and name in self.trained):
+            encoded = self.family.encoders[name].encode(self.models[name], captions, device)
+        return [{key: value.to(self.dtype) for key, value in one.items()} for one in encoded]
+
+    @torch.no_grad()
+    def posteriors(self, pixels: list[Any], device: torch.device) -> list[Tensors]:
+        means, deviations = self.family.posterior(self.models[VAE], torch.stack(pixels).to(device))
+        return [{"mean": mean, "deviation": deviation} for mean, deviation in zip(means, deviations, strict=True)]
+
+    def loss(self, examples: list[Example], device: torch.device) -> torch.Tensor:
+        """The weighted sum of each example's mean squared error."""
+        family, cached = self.family, [example.cached for example in examples]
+        noise = torch.stack([example.noise for example in examples]).to(device)
+        times = torch.tensor([example.time for example in examples], device=device)
+        exercise = family.objective.pose(self._latents(examples, device), noise, times)
+        text = self._text([example.caption for example in examples], cached, device)
+        crops = [example.crop for example in examples]
+        answer = family.predict(
+            self.models[family.denoiser], exercise.noisy.to(self.dtype), exercise.timesteps, text, crops
+        )
+        errors = (answer.float() - exercise.target).square().mean(dim=(1, 2, 3))
+        return (errors * exercise.weights * errors.new_tensor([example.weight for example in examples])).sum()
+
+    def draw(self, prompt: str, cached: list[Cached], seed: int, device: torch.device) -> Image:
+        """With the stock pipeline, which needs no text encoder here. `cached` is for `prompt`, and for no prompt."""
+        family, settings, side = self.family, self.spec.eval, self.spec.data.resolution
+        live = {name: self.models[name] for name in (family.denoiser, VAE)}
+        pipeline = family.base.assemble(live | {"scheduler": family.base.load("scheduler")})
+        negative = {f"negative_{name}": value for name, value in self._text([""], cached[1:], device).items()}
+        return pipeline(
+            **self._text([prompt], cached[:1], device),
+            **negative,
+            **{family.guidance_argument: settings.guidance},
+            **family.drawing_options(),
+            width=side,
+            height=side,
+            num_inference_steps=settings.inference_steps,
+            generator=torch.Generator().manual_seed(seed),
+        ).images[0]
+
+    def _latents(self, examples: list[Example], device: torch.device) -> torch.Tensor:
+        if VAE in examples[0].cached:
+            posteriors = [example.cached[VAE] for example in examples]
+        else:
+            posteriors = self.posteriors([example.pixels for example in examples], device)
+        latents, deviations = (
+            torch.stack([one[key] for one in posteriors]).to(device) for key in ("mean", "deviation")
+        )
+        if self.family.samples_latents:
+            latents = latents + deviations * torch.stack([example.latent_noise for example in examples]).to(device)
+        return self.family.normalised(self.models[VAE], latents)
+
+    def _text(self, captions: list[str], cached: list[Cached], device: torch.device) -> Text:
+        def outputs(name: str) -> list[Tensors]:
+            if name not in cached[0]:
+                return self.encode(name, captions, device)
+            return [{key: value.to(device) for key, value in one[name].items()} for one in cached]
+
+        return self.family.text(Captioned(captions, {name: outputs(name) for name in self.family.encoders}))
+
+    def _freeze(self) -> None:
+        for name, model in self.models.items():
+            encoder = self.family.encoders.get(name)
+            for key, parameter in model.named_parameters():
+                if name not in self.trained or (encoder and encoder.is_idle(key)):
+                    parameter.requires_grad_(False)
+            if name in self.trained and not any(parameter.requires_grad for parameter in model.parameters()):
+                raise UsageError(f"nothing in the {name} affects the pictures. Remove it.", "train.components")
+
+    def _usual_targets(self) -> list[str]:
+        owners: dict[str, Any] = {self.family.denoiser: self.family, **self.family.encoders}
+        found = [t for name in self.trained for t in owners[name].lora_targets if has_layer(self.models[name], t)]
+        return list(dict.fromkeys(found))
+
+
+def _in_fp32(decode: Callable[..., Any]) -> Callable[..., Any]:
+    """Most stock pipelines hand the VAE their latents in the denoiser's type."""
+    return lambda latents, **options: decode(latents.float(), **options)

@@ -1,0 +1,75 @@
+"""A spec's pictures, checked and listed before any rank starts."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from zlaunch.cache import cache_folder, digest_of, file_digest
+from zlaunch.data.batches import hold_out
+from zlaunch.data.pictures.catalogue import Picture, check_pictures
+from zlaunch.data.pictures.finder import Finder
+from zlaunch.errors import some_of
+from zlaunch.progress import Progress
+from zlaunch.spec import Spec
+from zlaunch.tasks.diffusion.family import Family
+from zlaunch.tasks.diffusion.feed import Feed
+from zlaunch.weights.side_files import files_in
+
+MUCH_ENLARGED = 1.5
+
+
+class Found(NamedTuple):
+    train: list[Picture]
+    held_out: list[Picture]
+    of_class: list[Picture]
+    origins: Counter[str]  # of the captions
+
+
+def find_pictures(spec: Spec, progress: Progress) -> Found:
+    data, finder = spec.data, Finder(spec.data, progress)
+    progress.stage("Checking the pictures")
+    train, origins = check_pictures(finder.training(), data.prompt, "data.path")
+    held_out: list[Picture] = []
+    if isinstance(data.eval, str):
+        held_out, _ = check_pictures(finder.held_out(data.eval), data.prompt, "data.eval")
+    elif data.eval:  # before the repeats, or the same picture would train too
+        kept, held = hold_out(len(train), data.eval, spec.train.seed)
+        train, held_out = [train[row] for row in kept], [train[row] for row in held]
+    if data.prompt and not origins["the prompt"]:
+        progress.note("Every picture has a caption of its own, so data.prompt is not used.")
+    of_class: list[Picture] = []
+    if data.prior and data.prior.path:
+        of_class, _ = check_pictures(finder.prior(data.prior.path), data.prior.prompt, "data.prior.path")
+    return Found(train, [picture._replace(repeats=1) for picture in held_out], of_class, origins)
+
+
+def pictures_to_draw(spec: Spec, family: Family, identities: dict[str, str]) -> list[Picture]:
+    """The class pictures that the base model will draw, in a folder named after all that decides them."""
+    if not (prior := spec.data.prior) or not prior.prompt or not prior.count:
+        return []
+    scheduler = [file_digest(file) for file in files_in(family.base.folder, ["model_index.json", "scheduler/*"])]
+    side, train = spec.data.resolution or 0, spec.train
+    settings = [side, spec.data.max_length, spec.eval.inference_steps, spec.eval.guidance, train.seed, train.precision]
+    folder = (
+        cache_folder() / "class-pictures" / digest_of([sorted(identities.items()), scheduler, prior.prompt, settings])
+    )
+    return [Picture(os.fsencode(folder / f"{n}.png"), "", side, side, [prior.prompt]) for n in range(prior.count)]
+
+
+def notes_on(feeds: list[Feed], family: Family) -> Iterator[str]:
+    captions = sorted({caption for feed in feeds for caption in feed.captions()})
+    longest: Any = max(family.encoders.values(), key=lambda encoder: encoder.length)
+    if cut := [caption for caption in captions if longest.cuts(caption)]:
+        fix = " (data.max_length)" if longest.length >= family.length > 0 else ""
+        yield (f"{len(cut):,} of {len(captions):,} captions are cut at {longest.length} tokens{fix}: {_quoted(cut)}")
+    views = [view for feed in feeds for view in feed.views() if not view.is_flipped]
+    if small := [str(view.picture.file) for view in views if view.crop.scale > MUCH_ENLARGED]:
+        yield (
+            f"{len(small):,} of {len(views):,} pictures are enlarged over {MUCH_ENLARGED} times, which teaches blur "
+            f"(data.resolution): {some_of(small, 3)}"
+        )
+
+
+def _quoted(captions: Iterable[str]) -> str:
+    return some_of((f'"{caption[:30]}..."' for caption in captions), 3)

@@ -1,0 +1,60 @@
+"""The keys of a spec whose defaults and limits depend on the family."""
+
+import difflib
+import inspect
+
+from zlaunch.errors import UsageError
+from zlaunch.spec import Spec
+from zlaunch.tasks.diffusion.family import VAE, Family
+
+LONGEST_CAPTION = 1024
+
+
+def resolved(spec: Spec, family: Family) -> Spec:
+    trained = _components(spec, family)
+    train = family.objective.train.but(
+        components=trained, learning_rate=_learning_rate(spec, trained), guidance=family.guidance
+    )
+    if family.length > LONGEST_CAPTION:
+        raise UsageError(f"a caption is at most {LONGEST_CAPTION} tokens. Lower it.", "data.max_length")
+    data = spec.data.but(resolution=_resolution(spec, family), max_length=family.length or None)
+    stock, given = inspect.signature(family.base.pipeline_class.__call__).parameters, spec.eval
+    drawing = given.but(
+        inference_steps=given.inference_steps or stock["num_inference_steps"].default,
+        guidance=stock[family.guidance_argument].default if given.guidance is None else given.guidance,
+    )
+    return spec.but(train=train, data=data, eval=drawing)
+
+
+def _components(spec: Spec, family: Family) -> list[str]:
+    trainable, wanted = [family.denoiser, *family.encoders], spec.train.components or [family.denoiser]
+    for name in wanted:
+        if name not in trainable:
+            close = (
+                [family.denoiser] if name in ("unet", "transformer") else difflib.get_close_matches(name, trainable, 1)
+            )
+            cause = "the VAE stays frozen" if name == VAE else f"{family.name} has no {name}"
+            guess = f"Did you mean {close[0]}? " if close else ""
+            raise UsageError(f"{cause}. {guess}These can train: {', '.join(trainable)}.", "train.components")
+    return [name for name in trainable if name in wanted]
+
+
+def _learning_rate(spec: Spec, trained: list[str]) -> float | dict[str, float] | None:
+    if not isinstance(rates := spec.train.learning_rate, dict):
+        return rates
+    if strays := rates.keys() - trained:
+        raise UsageError(
+            f"{min(strays)} does not train; {', '.join(trained)} does. Add it to train.components, or remove it here.",
+            "train.learning_rate",
+        )
+    return {name: rates.get(name, spec.usual_learning_rate) for name in trained}
+
+
+def _resolution(spec: Spec, family: Family) -> int:
+    side, multiple = spec.data.resolution or family.usual_resolution, family.multiple
+    if side % multiple:
+        close = max(1, round(side / multiple)) * multiple
+        raise UsageError(f"{family.name} needs a multiple of {multiple}. Set it to {close}.", "data.resolution")
+    if side > family.longest_side:
+        raise UsageError(f"this model has positions for {family.longest_side} pixels. Lower it.", "data.resolution")
+    return side

@@ -1,0 +1,166 @@
+"""Fine-tuning of a diffusers pipeline: its denoiser, text encoders and VAE in one engine."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL.Image import Image
+
+from zlaunch.cache import cache_folder
+from zlaunch.data.pictures.catalogue import write_catalogue
+from zlaunch.errors import UsageError, some_of
+from zlaunch.progress import Progress
+from zlaunch.run_folder import RunFolder
+from zlaunch.spec import Spec, paths
+from zlaunch.tasks.diffusion import memory, settings
+from zlaunch.tasks.diffusion.export import AdapterExport, WholeExport
+from zlaunch.tasks.diffusion.families import family_of
+from zlaunch.tasks.diffusion.family import VAE, Family
+from zlaunch.tasks.diffusion.feed import Feed
+from zlaunch.tasks.diffusion.frozen import Shelf, identity
+from zlaunch.tasks.diffusion.parts import Parts
+from zlaunch.tasks.diffusion.pictures import find_pictures, notes_on, pictures_to_draw
+from zlaunch.tasks.diffusion.warm_up import WarmUp
+from zlaunch.tasks.task import Batch, Inputs, Result, Runner, Task
+from zlaunch.weights.download import fetch_settings, fetch_weights
+from zlaunch.weights.pipeline import SETTINGS, PipelineFolder
+from zlaunch.weights.single_file import converted
+from zlaunch.weights.tensors import Stream
+
+ALWAYS_WORTH_CACHING = 1000  # pictures
+
+
+class Diffusion(Task):
+    unit = "images"
+
+    @staticmethod
+    def fetch(spec: Spec, progress: Progress) -> Inputs:
+        is_single_file = paths.exists(spec.model.path) and Path(spec.model.path).is_file()
+        base = PipelineFolder(
+            converted(spec.model, progress) if is_single_file else fetch_settings(spec.model, SETTINGS)
+        )
+        family = family_of(base, spec)
+        spec = settings.resolved(spec, family)
+        found = find_pictures(spec, progress)
+
+        used = [family.denoiser, *family.encoders, VAE]
+        saves_all = not spec.lora or spec.export.merge
+        needed = {name: files for name, files in base.weight_names().items() if saves_all or name in used}
+        fetch_weights(spec.model, base.folder, progress, needed)
+        draws = spec.data.prior and not spec.data.prior.path
+        named = used if draws else _frozen(family, spec) if spec.data.cache else []
+        if named:
+            progress.stage("Fingerprinting the model, for the cache")
+        identities = {name: identity(family, name) for name in named}
+        of_class = found.of_class or pictures_to_draw(spec, family, identities)
+        return {
+            "model": str(base.folder),
+            "identities": identities,
+            "train": write_catalogue(found.train + of_class),
+            "class_pictures": len(of_class),
+            "held_out": write_catalogue(found.held_out) if found.held_out else None,
+            "captions": found.origins,
+        }
+
+    def __init__(self, spec: Spec, inputs: Inputs, progress: Progress) -> None:
+        family = family_of(PipelineFolder(Path(inputs["model"])), spec)
+        self._parts = parts = Parts(family, settings.resolved(spec, family))
+        self._progress, spec = progress, parts.spec
+
+        identities, text_settings = inputs["identities"], [spec.train.precision, family.length]
+        self._shelves = {
+            name: Shelf(identities[name], spec.launch.device, [] if name == VAE else text_settings)
+            for name in (_frozen(family, spec) if spec.data.cache else ())
+        }
+        self._feeds = [Feed(inputs["train"], inputs["class_pictures"], family, spec, self._shelves, trains=True)]
+        if inputs["held_out"]:
+            self._feeds.append(Feed(inputs["held_out"], 0, family, spec, self._shelves, trains=False))
+        self.examples, self.held_out = self._feeds[0].examples, self._feeds[1].examples if inputs["held_out"] else None
+        self._warm_up = WarmUp(parts, self._shelves, self._feeds)
+        if spec.data.cache == "auto" and not self._cache_pays(spec):
+            self._shelves.clear()
+        self.spec = spec.but(data=spec.data.but(cache=bool(self._shelves)))
+
+        self.components = {name: stored.component() for name, stored in parts.stored.items()}
+        for name in self._shelves.keys() - {VAE}:
+            self.components[name].is_kept = False
+        self.activations = memory.activations(parts, self.components, cached=bool(self._shelves))
+        self._export = AdapterExport(parts, spec.lora) if spec.lora else WholeExport.of_what_trains(parts)
+        self.result_bytes = self._export.bytes
+        self.snapshot_bytes = self._export.snapshot_bytes if isinstance(self._export, AdapterExport) else 0
+        self.counts = {
+            "train": len(self._feeds[0].pictures) - inputs["class_pictures"],
+            "held_out": len(self.held_out or ()),
+            "class": inputs["class_pictures"],
+        }
+        self.described = self._description(inputs["captions"])
+
+    def check(self) -> None:
+        if self._shelves and (shortfall := self._warm_up.shortfall()):
+            raise UsageError(f"{_no_room(*shortfall)} Make room, or set it to false.", "data.cache")
+        if isinstance(self._export, AdapterExport):
+            self._export.rehearse()
+        for name, stored in self._parts.stored.items():
+            if stored.unused:
+                self._progress.note(f"The {name} stores weights that it does not use: {some_of(stored.unused, 3)}.")
+        for note in notes_on(self._feeds, self._parts.family):
+            self._progress.note(note)
+
+    def enable_checkpointing(self) -> None:
+        self._parts.enable_checkpointing()
+
+    def warm_up(self, runner: Runner, progress: Progress) -> None:
+        self._warm_up.run(runner, progress)
+
+    def loss(self, batch: Batch, device: torch.device) -> torch.Tensor:
+        return self._parts.loss(batch.examples, device)
+
+    def sample(self, prompts: list[str], runner: Runner) -> list[Image]:
+        def draw(number: int) -> Image:
+            prompt = prompts[number]
+            return self._parts.draw(prompt, self._warm_up.cached(prompt), self.spec.train.seed + number, runner.device)
+
+        return runner.map(draw, range(len(prompts)))
+
+    def save_snapshot(self, trained: Stream, folder: Path) -> None:
+        if isinstance(self._export, AdapterExport):
+            self._export.save_snapshot(trained, folder)
+
+    def save(self, trained: Stream, run: RunFolder, facts: dict[str, Any], progress: Progress) -> list[Result]:
+        return self._export.save(trained, run, facts, progress)
+
+    def _cache_pays(self, spec: Spec) -> bool:
+        rows, train = len(self.examples), spec.train
+        seen = train.steps * train.batch_size if train.steps else (train.epochs or 1) * rows
+        if seen < len(self._feeds[0].pictures) > ALWAYS_WORTH_CACHING:
+            return False
+        if shortfall := self._warm_up.shortfall():
+            self._progress.note(f"Nothing is cached: {_no_room(*shortfall)}")
+        return not shortfall
+
+    def _description(self, origins: dict[str, int]) -> dict[str, str]:
+        family, feed, counts = self._parts.family, self._feeds[0], self.counts
+        data = [f"{counts['train']:,} pictures" if counts["train"] > 1 else "1 picture"]
+        data += [f"{len(self.examples):,} rows with their repeats"] * (len(self.examples) > counts["train"])
+        data += [f"{counts['held_out']:,} held out"] * bool(counts["held_out"])
+        data += [f"{counts['class']:,} class pictures"] * bool(counts["class"])
+        buckets = Counter(feed.buckets[bucket] for bucket in feed.bucket_of).most_common()
+        frozen = [name for name in self.components if name not in self._parts.trained]
+        state = {name: " (cached)" if name == VAE else " (cached, then freed)" for name in self._shelves}
+        return {
+            "Data": ", ".join(data),
+            "Captions": ", ".join(f"{origin} ({count:,})" for origin, count in origins.items()),
+            "Buckets": some_of((f"{width}x{height} ({count:,})" for (width, height), count in buckets), 8),
+            "Family": f"{family.name}, {family.objective.name}",
+            "Parts": f"{', '.join(self._parts.trained)} to train; "
+            f"frozen: {', '.join(name + state.get(name, '') for name in frozen)}",
+        }
+
+
+def _frozen(family: Family, spec: Spec) -> list[str]:
+    return [name for name in (*family.encoders, VAE) if name not in (spec.train.components or ())]
+
+
+def _no_room(needed: int, free: int) -> str:
+    return f"it may take {needed / 1e9:.1f} GB, and the disk of {cache_folder()} has {free / 1e9:.1f} GB free."

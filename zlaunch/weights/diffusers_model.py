@@ -1,0 +1,33 @@
+"""A stored diffusers model: a denoiser or a VAE."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from zlaunch.weights.component import parameters_on_meta
+from zlaunch.weights.naming import Naming
+from zlaunch.weights.source import DIFFUSERS_FILES
+from zlaunch.weights.stored import Stored
+
+
+class DiffusersModel(Stored):
+    FILES = DIFFUSERS_FILES
+
+    def __init__(self, folder: Path, model_class: Any, dtype: torch.dtype) -> None:
+        super().__init__(folder)
+        self._class = model_class
+        with parameters_on_meta():
+            module = model_class.from_config(model_class.load_config(folder))
+        # Older VAEs call their attention's weights query, key and value. diffusers renames them on loading.
+        keys = module._fix_state_dict_keys_on_load({key: key for key in self.source.layout})
+        names = {keys[name]: name for name in module.state_dict() if name in keys}
+        self._adopt(module, Naming(names, self.source.layout), module._keep_in_fp32_modules or [], dtype)
+        self._check_shapes()
+        self._refuse_holes(self._missing())
+
+    def rebuilt(self) -> "DiffusersModel":
+        return DiffusersModel(self.folder, self._class, torch.float32)
+
+    def load_weightless(self, folder: Path) -> tuple[Any, dict[str, Any]]:
+        return self._class.from_pretrained(folder, device_map={"": "meta"}, output_loading_info=True)

@@ -1,0 +1,144 @@
+"""A LoRA on parts of a diffusers pipeline: added, and written as the stock loaders read it."""
+
+import difflib
+import json
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+
+import torch
+from peft import LoraConfig, inject_adapter_in_model
+from peft.tuners.lora import LoraLayer
+from torch import nn
+
+from zlaunch.errors import UsageError, some_of
+from zlaunch.spec.schema import EVERY_LINEAR_LAYER, LoraSpec
+from zlaunch.weights.export import ADAPTER_FILE
+from zlaunch.weights.lora import ADAPTER
+from zlaunch.weights.pipeline import PipelineFolder
+from zlaunch.weights.stored import Stored
+from zlaunch.weights.tensors import PRECISIONS, Layout, Stream, TensorInfo
+from zlaunch.weights.verify import VerificationError, verify_tensors
+from zlaunch.weights.writer import write_tensors
+
+LORA_FILE = "pytorch_lora_weights.safetensors"
+_KEY = "lora.targets"
+
+
+def add_loras(models: Mapping[str, nn.Module], lora: LoraSpec, seed: int) -> None:
+    """Only layers whose weights require grad can get one. Afterwards, only the LoRA requires grad."""
+    layers = {part: _adaptable(model) for part, model in models.items()}
+    every = [name for own in layers.values() for name in own]
+    for target in lora.targets:
+        if target != EVERY_LINEAR_LAYER and not any(_ends_in(name, target) for name in every):
+            known = sorted({_ending(name) for name in every})
+            guess = "".join(f"Did you mean {close}? " for close in difflib.get_close_matches(target, known, 1))
+            raise UsageError(f"no layer that trains is named {target}. {guess}There are {some_of(known, 40)}.", _KEY)
+    for part, own in layers.items():
+        if lora.targets == [EVERY_LINEAR_LAYER]:
+            chosen = [name for name, layer in own.items() if isinstance(layer, nn.Linear)]
+        else:
+            chosen = [name for name in own if any(_ends_in(name, target) for target in lora.targets)]
+        if not chosen:
+            known = sorted({_ending(name) for name in own})
+            raise UsageError(f"none of them is a layer of the {part}. Add some of {some_of(known, 40)}.", _KEY)
+        torch.manual_seed(seed)
+        config = LoraConfig(r=lora.rank, lora_alpha=lora.alpha, lora_dropout=lora.dropout, target_modules=chosen)
+        inject_adapter_in_model(config, models[part])
+
+
+def has_layer(model: nn.Module, target: str) -> bool:
+    return any(_ends_in(name, target) for name in _adaptable(model))
+
+
+def lora_layers(model: nn.Module) -> dict[str, LoraLayer]:
+    return {name: layer for name, layer in model.named_modules() if isinstance(layer, LoraLayer)}
+
+
+class LoraExport:
+    """One file for `load_lora_weights`, and a peft adapter for each part that this call does not reach."""
+
+    def __init__(
+        self, base: PipelineFolder, models: Mapping[str, Stored], lora: LoraSpec, loadable: Collection[str], dtype: str
+    ) -> None:
+        self._base, self._models, self._lora = base, models, lora
+        self._layers = {part: list(own) for part, model in models.items() if (own := lora_layers(model.module))}
+        self.in_file = [part for part in self._layers if part in loadable]
+        self.apart = [part for part in self._layers if part not in loadable]
+        self.layout: Layout = {
+            f"{part}.{name}".replace(f".{ADAPTER}.", "."): TensorInfo(tuple(parameter.shape), PRECISIONS[dtype])
+            for part in self._layers
+            for name, parameter in models[part].module.named_parameters()
+            if parameter.requires_grad
+        }
+
+    @staticmethod
+    def collect(trained: Stream) -> dict[str, torch.Tensor]:
+        """By `layout`'s names. An adapter is small, and goes into several files."""
+        return {name.replace(f".{ADAPTER}.", "."): value.detach().cpu() for name, value in trained}
+
+    def write(self, folder: Path, values: Mapping[str, torch.Tensor]) -> None:
+        if self.in_file:
+            settings = {f"{part}.{key}": value for part in self.in_file for key, value in self._config(part).items()}
+            keys = {key: self._stored_key(key) for key in self.layout if key.partition(".")[0] in self.in_file}
+            self._write(folder / LORA_FILE, keys, values, {"lora_adapter_metadata": json.dumps(settings)})
+        for part in self.apart:
+            LoraConfig(**self._config(part), inference_mode=True).save_pretrained(folder / part)
+            own = [key for key in self.layout if key.startswith(f"{part}.")]
+            keys = {key: f"base_model.model{key.removeprefix(part)}" for key in own}
+            self._write(folder / part / ADAPTER_FILE, keys, values, {})
+
+    def load_with_stock_loader(self, folder: Path, values: Mapping[str, torch.Tensor]) -> dict[str, Stored]:
+        """Weightless copies of the adapted parts, with the saved LoRA on them."""
+        models = {part: model.rebuilt() for part, model in self._models.items()}
+        parts = {part: model.module for part, model in models.items()} | {"scheduler": self._base.load("scheduler")}
+        try:
+            if self.in_file:
+                self._base.assemble(parts).load_lora_weights(folder, weight_name=LORA_FILE, adapter_name=ADAPTER)
+            for part in self.apart:
+                parts[part].load_adapter(str(folder / part), ADAPTER)
+        except (ValueError, RuntimeError, KeyError, IndexError) as error:
+            raise VerificationError(f"the stock loader refuses it ({str(error)[:300]})") from error
+        loaded = {key: value for part in self._layers for key, value in self._loaded(part, parts[part])}
+        expected = {key: values[key].to(info.dtype).float() for key, info in self.layout.items()}
+        both = loaded.keys() & expected.keys()
+        if lost := sorted((loaded.keys() | expected.keys()) - {k for k in both if loaded[k].equal(expected[k])}):
+            raise VerificationError(f"the stock loader loses or changes {some_of(lost, 3)}")
+        return {part: models[part] for part in self._layers}
+
+    def _loaded(self, part: str, model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+        for name, layer in lora_layers(model).items():
+            if layer.scaling[ADAPTER] != (self._lora.alpha or 0) / self._lora.rank:
+                raise VerificationError(f"the stock loader scales {part}.{name} by {layer.scaling[ADAPTER]}")
+            yield f"{part}.{name}.lora_A.weight", layer.lora_A[ADAPTER].weight.float()
+            yield f"{part}.{name}.lora_B.weight", layer.lora_B[ADAPTER].weight.float()
+
+    def _write(
+        self, path: Path, keys: dict[str, str], values: Mapping[str, torch.Tensor], metadata: dict[str, str]
+    ) -> None:
+        layout = {stored: self.layout[key] for key, stored in keys.items()}
+        stream = ((stored, values[key]) for key, stored in keys.items())
+        verify_tensors(path, layout, write_tensors(path, layout, stream, float("inf"), metadata))
+
+    def _config(self, part: str) -> dict[str, object]:
+        """Without it, diffusers takes alpha to equal the rank. Few keys, so that an older peft knows them all."""
+        return {"r": self._lora.rank, "lora_alpha": self._lora.alpha, "target_modules": self._layers[part]}
+
+    @staticmethod
+    def _stored_key(key: str) -> str:
+        """transformers 5 dropped the `text_model` level of a CLIP. Files keep it, and diffusers reads them so."""
+        part, _, name = key.partition(".")
+        return f"{part}.text_model.{name}" if part.startswith("text_encoder") and name.startswith("encoder.") else key
+
+
+def _adaptable(model: nn.Module) -> dict[str, nn.Module]:
+    layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)}
+    return {name: layer for name, layer in layers.items() if layer.weight.requires_grad}
+
+
+def _ends_in(name: str, target: str) -> bool:
+    return f".{name}".endswith(f".{target}")
+
+
+def _ending(name: str) -> str:
+    parts = name.split(".")
+    return ".".join(parts[-2:] if parts[-1].isdigit() else parts[-1:])
