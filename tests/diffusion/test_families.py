@@ -31,7 +31,7 @@ def recording(run):
     path = run.logs / f"fed-{os.environ['RANK']}.pt"
 
     def record(module, args, kwargs, _output):
-        is_denoiser = isinstance(module, diffusers.ModelMixin) and not hasattr(module, "decode")
+        is_denoiser = isinstance(module, diffusers.loaders.PeftAdapterMixin) and not hasattr(module, "decode")
         if is_denoiser and torch.is_grad_enabled() and not path.exists():
             torch.save(arguments(module, args, kwargs), path)
 
@@ -149,9 +149,7 @@ def test_the_stock_pipeline_draws_what_the_live_model_drew(lora_run, pipeline_of
     assert_draws_as_at(0, pipeline)
     pipeline.load_lora_weights(job.output / "samples/step-2", weight_name="pytorch_lora_weights.safetensors")
     assert_draws_as_at(2, pipeline)
-    loading = {}
-    exec(job.summary["results"][0]["python"], loading)
-    assert_draws_as_at(3, loading["pipeline"])
+    assert_draws_as_at(3, pipelines.loaded_as_told(job))
     assert_draws_as_at(3, pipelines.load(job.output / "merged"))
 
     first, middle, last = (Image.open(job.output / f"samples/step-{step}/0.png") for step in (0, 2, 3))
@@ -160,26 +158,43 @@ def test_the_stock_pipeline_draws_what_the_live_model_drew(lora_run, pipeline_of
     assert sum(value.any() for key, value in adapter.items() if "lora_B" in key) > 0.75 * len(adapter) / 2
 
 
-@every_family
-@pytest.mark.parametrize("lora", [None, {"rank": 3}], ids=["full", "lora"])
-def test_every_part_trains_together_in_bf16_with_checkpointing(tmp_path, pipeline_of, pictures, family, lora):
-    base = pipeline_of(family)
+def trainable_parts(base):
     index = json.loads((base / "model_index.json").read_text())
-    parts = [name for name in index if name.startswith(("text_encoder", "unet", "transformer"))]
-    train = {"components": parts, "precision": "bf16", "gradient_checkpointing": True, "batch_size": 3}
-    train |= {"optimizer": "adamw", "learning_rate": 0.01, "weight_decay": 0.1}
+    return [name for name in index if name.startswith(("text_encoder", "unet", "transformer"))]
+
+
+@every_family
+def test_every_part_trains_in_full_in_bf16_beside_an_fp32_vae(tmp_path, pipeline_of, pictures, family):
+    base = pipeline_of(family)
+    train = {"components": trainable_parts(base), "precision": "bf16", "gradient_checkpointing": True, "batch_size": 3}
     spec = pipelines.write_spec(
-        tmp_path, base, pictures, train=train, lora=lora, eval={"prompts": PROMPTS[:1], "inference_steps": 2},
-        data_keys={"caption_dropout": 0.3, "eval": 0.2}, export={"merge": bool(lora)},
+        tmp_path, base, pictures, train=train | {"optimizer": "adamw", "learning_rate": 0.01},
+        eval={"prompts": PROMPTS[:1], "inference_steps": 2}, data_keys={"caption_dropout": 0.3, "eval": 0.2},
     )  # fmt: skip
     job = jobs.forked(spec)
 
-    result = pipelines.load(job.output / ("merged" if lora else "model"))
-    before, after = oracle.weights(pipelines.load(base)), oracle.weights(result)
-    moved = {part for part in before for key in before[part] if (before[part][key] - after[part][key]).abs().sum() > 0}
-    assert moved == set(parts)
-    assert not job.summary["skipped_steps"]
-    if lora:
-        loading = {}
-        exec(job.summary["results"][0]["python"], loading)
-        assert oracle.difference(oracle.drawn(loading["pipeline"], "a fox"), oracle.drawn(result, "a fox")) <= 1
+    before, after = oracle.weights(pipelines.load(base)), oracle.weights(pipelines.loaded_as_told(job))
+    torch.testing.assert_close(after["vae"], before.pop("vae"), atol=0, rtol=0)
+    for part, own in before.items():
+        assert max((after[part][key] - old.bfloat16()).abs().max() for key, old in own.items()) > 0.009, part
+    assert None not in job.column("grad_norm")
+
+
+@pytest.mark.parametrize("family", ["sdxl", "sd3", "flux2", "qwen_image", "z_image"])
+def test_a_lora_on_every_part_is_the_same_for_any_split_of_the_rows(tmp_path, pipeline_of, family):
+    """Ranks hold unequal rows of unequal shapes, and DeepSpeed prefetches. One row at a time needs no padding."""
+    base = pipeline_of(family)
+    pipelines.save_pictures(tmp_path / "data", [WIDE, WIDE, WIDE, (16, 16), WIDE])
+    train = {"components": trainable_parts(base), "steps": 4, "batch_size": 5, "learning_rate": 1.0}
+    spec = pipelines.write_spec(
+        tmp_path, base, tmp_path / "data", 3, train=train, lora={"rank": 3}, zero={"deepspeed": {}}
+    )
+    split = jobs.forked(spec, "train.gradient_checkpointing=true", "export.merge=true")
+    alone = jobs.forked(spec, "launch.processes=1", "train.micro_batch_size=1", f"output={tmp_path / 'alone'}")
+
+    for column in ("loss", "grad_norm"):
+        assert split.column(column) == pytest.approx(alone.column(column), rel=1e-3)
+    adapted, merged = pipelines.loaded_as_told(alone), pipelines.load(split.output / "merged")
+    assert oracle.difference(oracle.drawn(adapted, "a fox"), oracle.drawn(merged, "a fox")) <= 1
+    for part in train["components"]:
+        assert any(value.any() for key, value in getattr(adapted, part).state_dict().items() if "lora_B" in key), part

@@ -181,6 +181,13 @@ def load(folder, **options):
     return pipeline
 
 
+def loaded_as_told(job):
+    """By the lines of Python that the run ended with."""
+    names = {}
+    exec(jobs.json_lines(job.output / "logs/events.jsonl")[-1]["results"][0]["python"], names)
+    return names["pipeline"]
+
+
 def denoiser_name(pipeline):
     return "unet" if hasattr(pipeline, "unet") else "transformer"
 

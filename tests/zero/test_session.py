@@ -108,20 +108,20 @@ def test_the_audit_names_what_the_ranks_disagree_on(tmp_path, llama, data, diffe
     )
 
 
-class ReturnsDict(nn.Linear):
-    def forward(self, hidden):
-        return {"hidden": super().forward(hidden)}
+class TakesDict(nn.Linear):
+    def forward(self, inputs):
+        return super().forward(inputs["hidden"])
 
 
-def train_a_block_that_hides_its_output(run):
+def train_a_block_that_hides_its_input(run):
     session, _ = begin(run)
-    blocks = nn.ModuleList([ReturnsDict(3, 3)])
+    blocks = nn.ModuleList([TakesDict(3, 3)])
     session.prepare(components({"network": blocks}))
-    session.step([lambda: blocks[0](torch.ones(3))["hidden"].sum()], 0.1)
+    session.step([lambda: blocks[0]({"hidden": torch.ones(3)}).sum()], 0.1)
 
 
 def test_gradients_that_deepspeed_would_drop_are_an_error(tmp_path, llama, data):
-    error = jobs.failure(jobs.write_spec(tmp_path, llama, data), work=train_a_block_that_hides_its_output)
+    error = jobs.failure(jobs.write_spec(tmp_path, llama, data), work=train_a_block_that_hides_its_input)
 
     assert "The gradients of network.0.weight, network.0.bias were not reduced" in str(error)
 
@@ -146,7 +146,7 @@ def load_in_bf16(run):
 
     from transformers import AutoModelForCausalLM
 
-    from zlaunch.tasks import Sft
+    from zlaunch.tasks.sft import Sft
 
     session, spec = begin(run)
     task = Sft(spec, json.loads(run.job.read_text())["inputs"], Progress())

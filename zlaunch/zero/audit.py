@@ -49,7 +49,7 @@ def check_gradients_were_reduced(trained: dict[str, nn.Parameter]) -> None:
     if left := [name for name, parameter in trained.items() if parameter.grad is not None]:
         raise ZlaunchError(
             f"The gradients of {some_of(left, 2)} were not reduced, so they would not train. "
-            "Each of the model's blocks must take a tensor, and return a tensor or a tuple."
+            "Each of the model's blocks must take a floating-point tensor as an argument of its own."
         )
 
 

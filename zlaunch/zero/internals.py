@@ -35,27 +35,48 @@ class Partitioner:
             self._first.convert_to_zero_parameters([parameter])
 
 
+class _OnGradients(torch.autograd.Function):
+    """Passes tensors through, and calls back once their gradients exist."""
+
+    @staticmethod
+    def forward(context: Any, callback: Callable[[], None], *tensors: torch.Tensor) -> Any:
+        context.callback = callback
+        context.set_materialize_grads(False)
+        return tensors
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor) -> Any:
+        context.callback()
+        return None, *gradients
+
+
 def reduce_after_last_use(leaf: nn.Module) -> None:
-    """DeepSpeed reduces a leaf's gradients after each of its backward passes. A looped model runs a block several
-    times, and only the last of those passes has the gradients, so the hook that DeepSpeed registers is made to wait."""
-    register, waiting = leaf.register_full_backward_hook, 0
+    """Stands in for the backward hook in which DeepSpeed reduces a leaf's gradients.
 
-    def count(*_: Any) -> None:
-        nonlocal waiting
-        is_recomputing = torch._C._current_graph_task_id() != -1
-        waiting += torch.is_grad_enabled() and not is_recomputing
+    torch's hook needs the gradient to come through what the leaf returned, and a hidden state that transformers has
+    recorded goes around that. It also fires for each use of a looped block, and only the last has the gradients.
+    """
+    waiting = 0
 
-    def register_waiting(reduce: Callable[..., None]) -> Any:
-        def reduce_if_last(*arguments: Any) -> None:
+    def register(reduce: Callable[..., None]) -> Any:
+        def reduce_if_last() -> None:
             nonlocal waiting
             waiting = max(0, waiting - 1)
             if not waiting:
-                reduce(*arguments)
+                reduce(leaf, (), ())
 
-        return register(reduce_if_last)
+        def watch(_leaf: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+            nonlocal waiting
+            places = [at for at, value in enumerate(args) if torch.is_tensor(value) and value.requires_grad]
+            if not places or not torch.is_grad_enabled():
+                return args
+            waiting += torch._C._current_graph_task_id() == -1  # not when a checkpoint is recomputed
+            watched = dict(zip(places, _OnGradients.apply(reduce_if_last, *(args[at] for at in places)), strict=True))
+            return tuple(watched.get(at, value) for at, value in enumerate(args))
 
-    leaf.register_forward_pre_hook(count)
-    vars(leaf)["register_full_backward_hook"] = register_waiting
+        return leaf.register_forward_pre_hook(watch)
+
+    vars(leaf)["register_full_backward_hook"] = register
 
 
 def optimized_parameters(engine: Any) -> set[nn.Parameter]:

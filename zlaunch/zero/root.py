@@ -31,8 +31,6 @@ def make_leaf(block: nn.Module) -> None:
     block.register_forward_pre_hook(_with_positional_inputs, with_kwargs=True)
     if _trains(block):
         block.register_forward_pre_hook(_with_differentiable_input)
-        # torch's backward hooks, which DeepSpeed reduces in, can't see into a list.
-        block.register_forward_hook(lambda _block, _args, output: tuple(output) if isinstance(output, list) else None)
         reduce_after_last_use(block)
 
 

@@ -69,6 +69,9 @@ class Family(ABC):
     def make_objective(self, scheduler: Any, spec: Spec) -> Objective:
         return Flow(scheduler, spec.train)
 
+    def adjust(self, denoiser: Any) -> None:  # noqa: B027 (most need nothing)
+        """Readies the denoiser for an engine, without changing what it computes."""
+
     def posterior(self, vae: Any, pixels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The latent's mean and deviation."""
         posterior = vae.encode(pixels).latent_dist

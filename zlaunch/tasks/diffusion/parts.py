@@ -28,6 +28,7 @@ class Parts:
         if lora := spec.lora:
             self.spec = spec.but(lora=(lora := lora.but(targets=lora.targets or self._usual_targets())))
             add_loras({name: self.models[name] for name in self.trained}, lora, spec.train.seed)
+        family.adjust(self.models[family.denoiser])
         vae = self.models[VAE]
         vae.decode = _in_fp32(vae.decode)
 

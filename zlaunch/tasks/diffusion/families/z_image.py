@@ -25,10 +25,12 @@ class ZImage(Family):
         self, model: Any, noisy: torch.Tensor, timesteps: torch.Tensor, text: Text, crops: list[Crop]
     ) -> torch.Tensor:
         # Its time runs from the noise to the picture, and so does its answer.
-        answers = model(list(noisy.unsqueeze(2)), (1000 - timesteps) / 1000, text["prompt_embeds"], return_dict=False)[
-            0
-        ]
-        return -torch.stack(answers).squeeze(2)
+        rows, times = list(noisy.unsqueeze(2)), (1000 - timesteps) / 1000
+        return -model(rows, times, text["prompt_embeds"], return_dict=False)[0].squeeze(2)
+
+    def adjust(self, denoiser: Any) -> None:
+        """It returns a tensor for each row. ZeRO-3 acts on each, so ranks with unequal rows would fall out of step."""
+        denoiser.register_forward_hook(lambda _model, _args, output: (torch.stack(output[0]),))
 
     @property
     def denoiser_channels(self) -> int:

@@ -1,0 +1,169 @@
+"""Ranks, buckets, the cache and the memory settings leave the result that of a plain PyTorch loop."""
+
+from functools import partial
+
+import peft
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+
+from tests.support import diffusion_oracle as oracle
+from tests.support import jobs, pipelines
+
+SQUARE, WIDE, TALL = (16, 16), (32, 8), (8, 32)
+BATCHES = [[0, 1, 2, 3, 4], [5, 6], [0, 1, 2, 3, 4]]
+AUGMENTED = {"flip": True, "caption_dropout": 0.3}
+
+
+@pytest.fixture(scope="module")
+def shapes(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shapes")
+    return folder, pipelines.save_pictures(folder, [SQUARE, WIDE, TALL, SQUARE, WIDE, SQUARE, TALL])
+
+
+def assert_equals_plain_loop(job, loop, folder="model"):
+    assert job.column("loss") == pytest.approx(loop.losses, rel=1e-5)
+    assert job.column("grad_norm") == pytest.approx(loop.norms, rel=1e-4)
+    result = pipelines.load(job.output / folder)
+    torch.testing.assert_close(oracle.weights(result), oracle.weights(loop.pipeline), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_sd2_with_its_text_encoder_equals_the_plain_loop(tmp_path, pipeline_of, shapes, ranks):
+    """Failure kind 30."""
+    base, (data, rows), rates = pipeline_of("sd2"), shapes, {"unet": 0.1, "text_encoder": 0.5}
+    held_out = pipelines.save_pictures(tmp_path / "held", [WIDE, SQUARE], seed=20)
+    train = {"components": list(rates), "learning_rate": rates, "steps": 3, "batch_size": 5, "snr_gamma": 2.0}
+    keys = AUGMENTED | {"eval": str(tmp_path / "held")}
+    job = jobs.forked(pipelines.write_spec(tmp_path, base, data, ranks, keys, train))
+
+    loss = partial(oracle.sd_loss, snr_gamma=2.0)
+    loop = oracle.Loop(pipelines.load(base), loss, rows, **AUGMENTED).train(BATCHES, rates)
+    assert_equals_plain_loop(job, loop)
+    expected = oracle.Loop(loop.pipeline, loss, held_out).mean_loss(0, [0, 1]).item()
+    assert job.metrics[-1]["eval_loss"] == pytest.approx(expected, rel=1e-5)
+    assert job.metrics[0]["learning_rates"] == rates
+    assert job.column("images") == [5, 2, 5]
+    for part, name in [
+        ("unet", "diffusion_pytorch_model"),
+        ("text_encoder", "model"),
+        ("vae", "diffusion_pytorch_model"),
+    ]:
+        old, new = (load_file(folder / part / f"{name}.safetensors") for folder in (base, job.output / "model"))
+        assert old.keys() == new.keys()
+        assert all(new[key].equal(old[key]) for key in old) == (part == "vae")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ["launch.processes=1", "train.components=transformer,text_encoder,text_encoder_2"],
+        ["launch.processes=3", "train.components=transformer,text_encoder,text_encoder_2"],
+        ["launch.processes=3", "data.cache=false", "train.micro_batch_size=1"],
+        ["zero.offload=all", "train.gradient_checkpointing=true"],
+        ["zero.deepspeed={stage3_param_persistence_threshold: 1e5, stage3_max_reuse_distance: 1e9}"],
+        ["train.components=text_encoder_2", "train.gradient_checkpointing=true"],
+    ],
+    ids=" ".join,
+)
+def test_flux_on_three_aspect_ratios_equals_the_plain_loop(tmp_path, pipeline_of, shapes, settings):
+    base, (data, rows) = pipeline_of("flux"), shapes
+    spec = pipelines.write_spec(tmp_path, base, data, data_keys=AUGMENTED, train={"steps": 3, "batch_size": 5})
+    job = jobs.forked(spec, *settings)
+
+    parts = dict(setting.split("=", 1) for setting in settings).get("train.components", "transformer").split(",")
+    loop = oracle.Loop(pipelines.load(base), oracle.flux_loss, rows, **AUGMENTED)
+    assert_equals_plain_loop(job, loop.train(BATCHES, dict.fromkeys(parts, 0.1)))
+
+
+def test_a_lora_equals_pefts_in_the_plain_loop(tmp_path, pipeline_of, shapes):
+    base, (data, rows) = pipeline_of("sd"), shapes
+    train = {
+        "components": ["unet", "text_encoder"],
+        "steps": 3,
+        "batch_size": 5,
+        "learning_rate": 1.0,
+        "snr_gamma": 1.0,
+    }
+    spec = pipelines.write_spec(tmp_path, base, data, train=train, lora={"rank": 3, "alpha": 5}, export={"merge": True})
+    job = jobs.forked(spec)
+
+    pipeline, adapted = pipelines.load(base), []
+    targets = {"unet": ["to_q", "to_k", "to_v", "to_out.0"], "text_encoder": ["q_proj", "k_proj", "v_proj", "out_proj"]}
+    for part, names in targets.items():
+        torch.manual_seed(0)
+        config = peft.LoraConfig(r=3, lora_alpha=5, target_modules=names)
+        adapted.append(peft.get_peft_model(getattr(pipeline, part), config))
+    loop = oracle.Loop(pipeline, partial(oracle.sd_loss, snr_gamma=1.0), rows).train(
+        BATCHES, dict.fromkeys(targets, 1.0)
+    )
+    for model in adapted:
+        model.merge_and_unload()
+    assert_equals_plain_loop(job, loop, "merged")
+
+
+@pytest.mark.parametrize("settings", [["launch.processes=3"], ["zero.offload=all"]], ids=" ".join)
+def test_the_moving_average_is_evaluated_drawn_and_saved(tmp_path, pipeline_of, shapes, settings):
+    """Failure kind 27. Evaluating after each step must not disturb the weights that train."""
+    base, (data, rows) = pipeline_of("sd"), shapes
+    spec = pipelines.write_spec(
+        tmp_path, base, data, train={"steps": 3, "batch_size": 5, "ema": 0.6},
+        eval={"every": 1, "prompts": ["a hen"], "inference_steps": 2},
+    )  # fmt: skip
+    job = jobs.forked(spec, *settings)
+
+    loop = oracle.Loop(pipelines.load(base), oracle.sd_loss, rows).train(BATCHES, {"unet": 0.1}, ema=0.6)
+    assert_equals_plain_loop(job, loop)
+    assert oracle.difference(oracle.drawn(loop.pipeline, "a hen"), Image.open(job.output / "samples/step-3/0.png")) <= 1
+
+
+def test_dreambooth_adds_the_loss_of_class_pictures_that_the_base_model_drew(tmp_path, pipeline_of):
+    base = pipeline_of("sd")
+    images = [pipelines.picture(SQUARE, seed) for seed in (1, 2)]
+    (tmp_path / "dog").mkdir()
+    for number, image in enumerate(images):
+        image.save(tmp_path / "dog" / f"{number}.png")
+    keys = {"prompt": "a sks dog", "prior": {"prompt": "a dog", "count": 3, "weight": 0.5}}
+    train = {"batch_size": 2, "components": ["unet", "text_encoder"]}
+    job = jobs.forked(
+        pipelines.write_spec(tmp_path, base, tmp_path / "dog", 2, keys, train, eval={"inference_steps": 2})
+    )
+
+    pipeline = pipelines.load(base)
+    rows = [(image, "a sks dog") for image in images]
+    rows += [(oracle.drawn(pipeline, "a dog", seed=2**31 + number), "a dog") for number in range(3)]
+    loop = oracle.Loop(pipeline, oracle.sd_loss, rows, weights=dict.fromkeys([2, 3, 4], 0.5))
+    assert_equals_plain_loop(job, loop.train([[0, 1, 2, 3], [0, 1, 4, 2]], {"unet": 0.1, "text_encoder": 0.1}))
+    assert (job.column("images"), job.column("rows")) == ([2, 2], [4, 4])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("offload", ["none", "all"])
+def test_gpus_equal_the_plain_loop(tmp_path, pipeline_of, shapes, offload):
+    base, (data, rows) = pipeline_of("flux"), shapes
+    spec = pipelines.write_spec(
+        tmp_path, base, data, "auto", train={"steps": 3, "batch_size": 5, "precision": "fp32", "ema": 0.6},
+        eval={"prompts": ["a hen"], "inference_steps": 2},
+    )  # fmt: skip
+    job = jobs.command(spec, "launch.device=cuda", f"zero.offload={offload}")
+
+    assert job.status == 0, job.err
+    loop = oracle.Loop(pipelines.load(base), oracle.flux_loss, rows).train(BATCHES, {"transformer": 0.1}, ema=0.6)
+    result = pipelines.load(job.output / "model")
+    torch.testing.assert_close(oracle.weights(result), oracle.weights(loop.pipeline), atol=1e-4, rtol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("family", pipelines.FAMILIES)
+def test_gpus_train_and_draw_in_16_bits(tmp_path, pipeline_of, pictures, family, precision):
+    spec = pipelines.write_spec(
+        tmp_path, pipeline_of(family), pictures, "auto", train={"steps": 12, "gradient_checkpointing": True}, lora={},
+        eval={"prompts": ["a hen"], "inference_steps": 2},
+    )  # fmt: skip
+    job = jobs.command(spec, "launch.device=cuda", f"train.precision={precision}")
+
+    assert job.status == 0, job.err
+    drawn = oracle.drawn(pipelines.loaded_as_told(job), "a hen")
+    assert drawn.size == Image.open(job.output / "samples/step-12/0.png").size
