@@ -1,10 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint install
+.PHONY: demo digits test lint install
 
 demo: install
 	$(BIN)/zlaunch train configs/demo.yaml --restart
+
+digits: install
+	$(BIN)/python examples/digits/run.py
 
 test: install
 	$(BIN)/pytest $(ARGS)

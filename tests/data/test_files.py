@@ -13,7 +13,8 @@ from zlaunch.data import tokenised
 from zlaunch.errors import UsageError
 from zlaunch.progress import Progress
 from zlaunch.spec import SpecFile
-from zlaunch.tasks import Sft, sft_data
+from zlaunch.tasks import sft_data
+from zlaunch.tasks.sft import Sft
 
 # What a reader that guesses types would change.
 ROWS = [

@@ -134,7 +134,7 @@ def test_a_rank_that_aborts_is_explained_from_its_log(tmp_path, llama, data):
 def last_rank_hangs(run):
     import torch.distributed as dist
 
-    from zlaunch.tasks import Sft
+    from zlaunch.tasks.sft import Sft
 
     loss = Sft.loss
     Sft.loss = lambda *arguments: time.sleep(999) if dist.get_rank() else loss(*arguments)

@@ -1,4 +1,4 @@
-"""Diffusion training in a plain PyTorch loop: one process, one picture at a time, and the stock pipeline's own parts."""
+"""Diffusion training in a plain PyTorch loop: one process, one picture at a time, the stock pipeline's own parts."""
 
 from dataclasses import dataclass, field
 

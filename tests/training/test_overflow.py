@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import jobs, oracle
 from zlaunch.commands.train_rank import train_rank
-from zlaunch.tasks import Sft
+from zlaunch.tasks.sft import Sft
 
 
 def overflowing_on_last_rank(steps, run):

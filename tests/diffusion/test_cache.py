@@ -1,0 +1,82 @@
+"""The cache of frozen parts' outputs: used again, never stale, and followed by freeing the text encoders."""
+
+import gc
+import json
+import shutil
+from collections import Counter, namedtuple
+
+import diffusers
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from tests.support import jobs, pipelines
+from zlaunch.cache import cache_folder
+from zlaunch.commands.train_rank import train_rank
+from zlaunch.errors import UsageError
+
+
+def counting(run):
+    """Trains as usual on one rank, and notes how many rows each frozen part encoded and what it holds in the end."""
+    rows, models = Counter(), {}
+
+    def count(module, args):
+        if isinstance(module, transformers.CLIPTextModel | diffusers.models.autoencoders.vae.Encoder):
+            name = "captions" if isinstance(module, transformers.CLIPTextModel) else "pictures"
+            rows[name] += len(args[0])
+            models[name] = module
+
+    torch.nn.modules.module.register_module_forward_pre_hook(count)
+    train_rank(run)
+    gc.collect()
+    held = {
+        name: sum(tensor.untyped_storage().nbytes() for p in model.parameters() for tensor in (p, p.ds_tensor))
+        for name, model in models.items()
+    }
+    (run.logs / "counted.json").write_text(json.dumps([rows, held]))
+
+
+def test_each_output_is_computed_once_and_again_when_its_source_changes(tmp_path, pipeline_of):
+    base, data = shutil.copytree(pipeline_of("sd"), tmp_path / "base"), tmp_path / "data"
+    pipelines.save_pictures(data, [(16, 16)] * 3)
+    shutil.rmtree(cache_folder() / "encoded", ignore_errors=True)
+    drawing = {"prompts": ["a hen"], "inference_steps": 1}
+    spec = pipelines.write_spec(tmp_path, base, data, 1, {"flip": True, "caption_dropout": 0.5}, eval=drawing)
+
+    def run(name, *overrides):
+        job = jobs.forked(spec, f"output={tmp_path / name}", *overrides, work=counting)
+        return job.column("loss"), *json.loads((job.output / "logs/counted.json").read_text())
+
+    losses, rows, held = run("first")
+    assert rows == {"captions": 3 + 2, "pictures": 3 * 2}
+    assert held["captions"] == 0 < held["pictures"]
+
+    data = data.rename(tmp_path / "moved")
+    moved = f"data.path={data}"
+    assert run("moved-run", moved)[:2] == (losses, {})
+
+    next((cache_folder() / "encoded").glob("*/*.safetensors")).write_bytes(b"cut short")
+    again, rows, _ = run("damaged", moved)
+    assert (again, sum(rows.values())) == (pytest.approx(losses), 1)
+
+    pipelines.picture((16, 16), seed=9).save(data / "00.png")
+    weights = load_file(base / "text_encoder/model.safetensors")
+    save_file({key: value * 2 for key, value in weights.items()}, base / "text_encoder/model.safetensors")
+    losses, rows, _ = run("changed", moved)
+    assert rows == {"captions": 5, "pictures": 2}
+    uncached, _, held = run("uncached", moved, "data.cache=false")
+    assert losses == pytest.approx(uncached, rel=1e-6)
+    assert held["captions"] > 0
+
+
+def test_a_full_disk_turns_auto_off_and_refuses_true(tmp_path, pipeline_of, monkeypatch):
+    pipelines.save_pictures(tmp_path / "data", [(16, 16)], seed=777)
+    usage, real = namedtuple("usage", "free"), shutil.disk_usage
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage(10) if path == cache_folder() else real(path))
+    spec = pipelines.write_spec(tmp_path, pipeline_of("sd"), tmp_path / "data")
+
+    _, plan, out = jobs.prepared(spec)
+    assert (plan.spec.data.cache, "Nothing is cached" in out) == (False, True)
+    with pytest.raises(UsageError, match="Make room, or set it to false"):
+        jobs.prepared(spec, "data.cache=true")

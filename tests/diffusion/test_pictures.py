@@ -1,0 +1,201 @@
+"""Pictures and captions as people have them."""
+
+import io
+import json
+import math
+
+import datasets
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import ExifTags, Image
+
+from tests.support import pipelines
+from zlaunch.data.batches import deal_by_shape
+from zlaunch.data.pictures.buckets import Crop, bucket_sizes, nearest
+from zlaunch.data.pictures.decode import BadPicture, checked_size, decode
+from zlaunch.errors import UsageError
+from zlaunch.progress import Progress
+from zlaunch.spec import Spec
+from zlaunch.tasks.diffusion.pictures import find_pictures
+
+UPRIGHT = pipelines.picture((6, 4), seed=0)
+GREY = np.asarray(UPRIGHT)[..., 0]
+
+
+def saved(image, kind="PNG", **options):
+    buffer = io.BytesIO()
+    image.save(buffer, kind, **options)
+    return buffer.getvalue()
+
+
+def write(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        content = saved(pipelines.picture((8, 8), content)) if isinstance(content, int) else content
+        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return folder
+
+
+class Notes(Progress, list):
+    note = list.append
+
+
+def found(path, notes=None, **keys):
+    spec = {"task": "diffusion", "model": {"path": "m"}, "data": {"path": str(path), **keys}, "output": "o"}
+    return find_pictures(Spec.model_validate(spec), Progress() if notes is None else notes)
+
+
+def listed(pictures):
+    """Each as the number that `write` made it from, and its captions."""
+    numbers = {pipelines.picture((8, 8), seed).tobytes(): seed for seed in range(10)}
+    return [(numbers[picture.open().tobytes()], *picture.captions) for picture in pictures]
+
+
+@pytest.mark.parametrize("kind", ["PNG", "TIFF", "WEBP", "JPEG"])
+@pytest.mark.parametrize(
+    ("orientation", "undone"),
+    [(3, Image.Transpose.ROTATE_180), (6, Image.Transpose.ROTATE_90), (8, Image.Transpose.ROTATE_270)],
+)
+def test_a_rotated_photo_comes_out_upright(kind, orientation, undone):
+    upright, exif = UPRIGHT.resize((48, 32), Image.Resampling.NEAREST), Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    options = {"JPEG": {"quality": 100, "subsampling": 0}, "WEBP": {"lossless": True}}.get(kind, {})
+    content = saved(upright.transpose(undone), kind, exif=exif, **options)
+
+    assert checked_size(content) == (48, 32)
+    np.testing.assert_allclose(np.asarray(decode(content), int), upright, atol=3 if kind == "JPEG" else 0)
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        (saved(Image.fromarray(GREY)), np.dstack([GREY] * 3)),
+        (saved(Image.fromarray(GREY.astype(np.uint16) * 257)), np.dstack([GREY] * 3)),
+        (saved(Image.fromarray(GREY.astype(np.uint16) * 257), "TIFF"), np.dstack([GREY] * 3)),
+        (saved(UPRIGHT.convert("CMYK"), "TIFF"), np.asarray(UPRIGHT)),
+        (saved(Image.new("CMYK", (6, 4), (0, 255, 255, 0)), "JPEG", quality=100), np.full((4, 6, 3), (255, 0, 0))),
+        (saved(Image.new("RGBA", (6, 4), (0, 0, 0, 0))), np.full((4, 6, 3), 255)),
+        (saved(Image.new("RGBA", (6, 4), (255, 0, 0, 51))), np.full((4, 6, 3), (255, 204, 204))),
+        (saved(Image.new("LA", (6, 4), (0, 51))), np.full((4, 6, 3), 204)),
+        (saved(Image.new("P", (6, 4)), "GIF", transparency=0), np.full((4, 6, 3), 255)),
+    ],
+    ids=["grey", "16-bit", "16-bit tiff", "cmyk", "cmyk jpeg", "clear", "translucent", "grey alpha", "palette"],
+)
+def test_every_mode_becomes_rgb_on_white(content, expected):
+    np.testing.assert_allclose(np.asarray(decode(content), int), expected, atol=1)
+
+
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP", "BMP"])
+def test_a_picture_that_is_cut_short_is_found_by_the_check(kind):
+    content = saved(pipelines.picture((64, 64), seed=0), kind)
+    with pytest.raises(BadPicture):
+        checked_size(content[: len(content) * 3 // 4])
+
+
+def test_a_huge_picture_is_refused_by_its_header():
+    with pytest.raises(BadPicture, match="over 150 megapixels"):
+        checked_size(saved(Image.new("1", (13_000, 12_000))))
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"a.png": 1, "a.txt": "a fox", "b.png": 2, "b.txt": "a hen"},
+        {"a.PNG": 1, "a.TXT": "\ufeffa fox\r\n", "b.JPG": 2, "B.txt": "\r\na\r\nhen ", ".DS_Store": "", "._a.png": ""},
+        {"a.png": 1, "a.caption": "a fox", "more/b.png": 2, "more/b.png.txt": "a hen", "Thumbs.db": "", "a.npz": ""},
+        {
+            "a.png": 1,
+            "x/b.png": 2,
+            "metadata.csv": "\ufeffMy set\r\nFile_Name;Text\r\na.png;a fox\r\n\r\nx\\b.png;a hen",
+        },
+        {"a.png": 1, "b.png": 2, "metadata.csv": "image,prompt\na.png,a fox\nb.png,a hen\n"},
+        {"train/a.png": 1, "train/metadata.jsonl": '{"file_name": "a.png", "text": "a fox"}\n', "test/c.png": 3}
+        | {"train/b.png": 2, "train/b.txt": "a hen"},
+        {"1_a fox/a.png": 1, "1_other/b.png": 2, "1_other/b.txt": "a hen"},
+    ],
+    ids=["sidecars", "untidy", "nested", "spreadsheet", "diffsynth", "splits", "kohya"],
+)
+def test_every_layout_gives_the_same_pictures(tmp_path, files):
+    assert listed(found(write(tmp_path, files)).train) == [(1, "a fox"), (2, "a hen")]
+
+
+@pytest.mark.parametrize("place", ["data/train.parquet", "data", "data/*.parquet", "saved"])
+def test_pictures_inside_a_dataset(tmp_path, place):
+    images = [pipelines.picture((8, 8), seed) for seed in (1, 2)]
+    rows = datasets.Dataset.from_dict({"photo": images, "title": [["a fox", "a vixen"], ["a hen"]]})
+    rows.to_parquet(tmp_path / "data/train.parquet")
+    rows.save_to_disk(tmp_path / "saved")
+
+    pictures = found(tmp_path / place, columns={"photo": "image", "title": "text"}).train
+    assert listed(pictures) == [(1, "a fox", "a vixen"), (2, "a hen")]
+    with pytest.raises(UsageError, match=r"photo, title.*data\.columns"):
+        found(tmp_path / place)
+
+
+def test_repeats_come_after_the_hold_out(tmp_path):
+    pictures = found(write(tmp_path, {f"10_sks dog/{number}.png": number for number in range(4)}), eval=0.25)
+
+    assert [picture.repeats for picture in (*pictures.train, *pictures.held_out)] == [10, 10, 10, 1]
+    assert sorted(listed(pictures.train + pictures.held_out)) == [(number, "sks dog") for number in range(4)]
+
+
+def test_held_out_and_class_pictures_inside_the_folder_do_not_train(tmp_path):
+    write(tmp_path, {"a.png": 1, "held/b.png": 2, "class/c.png": 3, "notes.pdf": ""})
+    prior, notes = {"path": str(tmp_path / "class"), "prompt": "a dog"}, Notes()
+    pictures = found(tmp_path, notes, prompt="sks", eval=str(tmp_path / "held"), prior=prior)
+
+    assert list(map(listed, pictures[:3])) == [[(1, "sks")], [(2, "sks")], [(3, "a dog")]]
+    assert notes == [f"Passed over, as no picture or caption: {tmp_path}/notes.pdf."]
+
+
+def test_every_bad_picture_is_named_at_once(tmp_path):
+    rows = [{"file_name": "gone.png", "text": "x"}, {"file_name": "number.png", "text": 7}]
+    files = {"good.png": 1, "bare.png": 2, "blank.png": 3, "blank.txt": " \n", "latin.png": 4, "latin.txt": b"caf\xe9"}
+    files |= {"empty.png": "", "lfs.jpg": "version https://git-lfs.github.com/spec/v1", "cut.png": saved(UPRIGHT)[:70]}
+    files |= {"good.txt": "fine", "number.png": 5, "metadata.jsonl": "\n".join(map(json.dumps, rows))}
+    with pytest.raises(UsageError) as error:
+        found(write(tmp_path, files))
+
+    for expected in [
+        "8 of 9 pictures",
+        "metadata.jsonl:1 (gone.png): there is no such file",
+        "metadata.jsonl:2 (number.png): its caption is 7",
+        "bare.png: it has no caption",
+        "blank.png: it has no caption",
+        "latin.png: latin.txt is not UTF-8",
+        "empty.png: it is no picture",
+        "lfs.jpg: it is a Git LFS pointer",
+        "cut.png: it is damaged",
+        "data.prompt",
+    ]:
+        assert expected in str(error.value)
+
+
+@given(st.sampled_from([256, 512, 768, 1024]), st.sampled_from([8, 16]), st.integers(200, 800), st.integers(200, 800))
+def test_a_bucket_keeps_the_area_and_crops_little(resolution, multiple, width, height):
+    buckets = bucket_sizes(resolution, multiple)
+    size = buckets[nearest((width, height), buckets)]
+
+    assert size[0] % multiple == size[1] % multiple == 0
+    assert 0.85 <= math.prod(size) / resolution**2 <= 1
+    assert math.prod(size) / (width * height * Crop((width, height), size).scale ** 2) > 0.77
+
+
+def test_a_crop_takes_the_middle():
+    image = pipelines.picture((20, 8), seed=0)
+    crop = Crop(image.size, (8, 8))
+
+    assert crop.corner == (6, 0)
+    assert crop.of(image).tobytes() == image.crop((6, 0, 14, 8)).tobytes()
+
+
+@given(st.lists(st.integers(0, 3), min_size=1, max_size=30), st.integers(1, 5), st.integers(1, 6))
+def test_dealing_by_shape_loses_no_row_and_keeps_the_ranks_in_step(shapes, ranks, most_rows):
+    hands = deal_by_shape(np.arange(len(shapes)), np.array(shapes), ranks, most_rows)
+    dealt = [batch for hand in hands for batch in hand]
+
+    assert len({len(hand) for hand in hands}) == 1
+    assert sorted(row for batch in dealt if batch.counts for row in batch.rows) == list(range(len(shapes)))
+    assert all(0 < len(batch.rows) <= most_rows and len({shapes[row] for row in batch.rows}) == 1 for batch in dealt)
