@@ -2,16 +2,19 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
-import datasets
 import xxhash
+
+WORTH_REMEMBERING = 10**8  # bytes
 
 
 def cache_folder() -> Path:
+    import datasets  # slow, and of no use to those who want only a digest
+
     return Path(datasets.config.HF_DATASETS_CACHE).resolve() / "zlaunch"
 
 
@@ -26,6 +29,21 @@ def file_digest(path: Path) -> str:
         while chunk := file.read(1 << 20):
             digest.update(chunk)
     return digest.hexdigest()
+
+
+def remembered_digest(path: Path) -> str:
+    """A model's files are read once for this, and again only when they have been touched."""
+    status = path.stat()
+    if status.st_size < WORTH_REMEMBERING:
+        return file_digest(path)
+    stamp = [str(path.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    note = cache_folder() / "digests" / digest_of(stamp)
+    if note.exists() and (digest := note.read_text()):
+        return digest
+    digest = file_digest(path)
+    with suppress(OSError), drafted(note) as draft:
+        draft.write_text(digest)
+    return digest
 
 
 @contextmanager

@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -14,6 +14,9 @@ from zlaunch.errors import Stopped, ZlaunchError
 from zlaunch.screen.text import printable
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+Saved = Annotated[Path, typer.Argument(metavar="PATH", help="A model, pipeline, adapter, run folder or checkpoint.")]
+Debug = Annotated[bool, typer.Option("--debug", help="Show the traceback of an error.")]
 
 
 def _print_version(asked: bool) -> None:
@@ -36,13 +39,46 @@ def train(
         list[str] | None, typer.Argument(metavar="[KEY.PATH=VALUE]...", help="Values that replace the spec's.")
     ] = None,
     restart: Annotated[bool, typer.Option("--restart", help="Move an earlier run in `output` aside.")] = False,
-    debug: Annotated[bool, typer.Option("--debug", help="Show the traceback of an error.")] = False,
+    debug: Debug = False,
 ) -> None:
-    """Train, then save and verify the result."""
+    """Train, or continue the run in `output`. Then save and verify the result."""
     from zlaunch.commands import train as command
 
     with _reporting_errors(debug):
         command.train(spec, overrides or (), restart)
+
+
+@app.command()
+def inspect(
+    path: Saved,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
+    debug: Debug = False,
+) -> None:
+    """Say what a model, adapter or checkpoint is, what is wrong with it, and the command that mends it."""
+    from zlaunch.commands import inspect as command
+
+    with _reporting_errors(debug):
+        raise typer.Exit(0 if command.inspect(path, as_json) else 1)
+
+
+@app.command()
+def export(
+    path: Saved,
+    out: Annotated[Path, typer.Argument(metavar="OUT", help="A new or empty folder.")],
+    merge: Annotated[bool, typer.Option("--merge", help="Fold the LoRA into its base model.")] = False,
+    base: Annotated[str | None, typer.Option(metavar="MODEL", help="The base model's folder or hub id.")] = None,
+    dtype: Annotated[Literal["auto", "fp32", "bf16", "fp16"], typer.Option(help="The type to store.")] = "auto",
+    alpha: Annotated[
+        float | None, typer.Option(min=1e-6, max=1e6, help="The LoRA's alpha, if its config is lost.")
+    ] = None,
+    trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")] = False,
+    debug: Debug = False,
+) -> None:
+    """Make a loadable adapter or model from a checkpoint, zlaunch's or another tool's. It needs no GPU."""
+    from zlaunch.commands import export as command
+
+    with _reporting_errors(debug):
+        command.export(path, out, merge=merge, base=base, dtype=dtype, alpha=alpha, trust_remote_code=trust_remote_code)
 
 
 @contextmanager

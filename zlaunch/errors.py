@@ -1,7 +1,8 @@
 """The errors that users see. Each says what happened, where, and what to do."""
 
 import signal
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class ZlaunchError(Exception):
@@ -25,7 +26,17 @@ class Stopped(BaseException):
 
     def __init__(self, number: int) -> None:
         super().__init__(f"Stopped by {signal.Signals(number).name}.")
-        self.exit_status = 128 + number
+        self.number, self.exit_status = number, 128 + number
+
+
+@contextmanager
+def about(key: str | None) -> Iterator[None]:
+    """A UsageError that names no key of its own is about this one."""
+    try:
+        yield
+    except UsageError as error:
+        error.key = error.key or key
+        raise
 
 
 def some_of(names: Iterable[str], most: int = 5) -> str:

@@ -3,11 +3,11 @@
 import fcntl
 import itertools
 import json
-import shutil
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
 from zlaunch.errors import UsageError, some_of
 
@@ -23,17 +23,33 @@ def write_json(path: Path, value: Any) -> None:
     draft.replace(path)
 
 
+def first_free(numbered: Callable[[int], Path]) -> Path:
+    return next(path for path in map(numbered, itertools.count(1)) if not path.exists())
+
+
+class Places(NamedTuple):
+    """Where the results go."""
+
+    model: Path
+    merged: Path
+    comfyui: Path
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.model = path / "model"
         self.merged = path / "merged"
         self.comfyui = path / "comfyui.safetensors"
+        self.results = Places(self.model, self.merged, self.comfyui)
+        self.checkpoints = path / "checkpoints"
+        self.earlier = path / "earlier"
         self.metrics = path / "metrics.jsonl"
         self.summary = path / "summary.json"
         self.samples = path / "samples"
         self.config = path / "config"
         self.spec = self.config / "spec.yaml"
+        self.record = self.config / "run.json"
         self.accelerate_config = self.config / "accelerate.yaml"
         self.deepspeed_config = self.config / "deepspeed.json"
         self.logs = path / "logs"
@@ -53,25 +69,42 @@ class RunFolder:
     def sample_folder(self, step: int) -> Path:
         return self.samples / f"step-{step}"
 
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step}"
+
+    def saved_steps(self) -> list[int]:
+        """Those that have a checkpoint, oldest first."""
+        names = (re.fullmatch(r"step-([1-9][0-9]*)", path.name) for path in self.checkpoints.glob("step-*/"))
+        return sorted(int(name[1]) for name in names if name)
+
+    @property
+    def is_run(self) -> bool:
+        """`cp run/* elsewhere` leaves the marker behind."""
+        signs = (self.path / MARKER, self.record, *self.checkpoints.glob("step-*/weights-0.safetensors"))
+        return any(path.exists() for path in signs)
+
+    @property
+    def holds_work(self) -> bool:
+        return bool(self.saved_steps()) or self.model.exists()
+
     def move_aside(self) -> Path | None:
         """Renames an earlier run to the first free `NAME.old-N`, and returns that."""
         with self._refusing_os_errors():
-            if not (self.path / MARKER).exists():
+            if not self.is_run:
                 return None
             with self._locked():
                 folder = self.path.resolve()
-                names = (folder.with_name(f"{folder.name}.old-{number}") for number in itertools.count(1))
-                aside = folder.rename(next(name for name in names if not name.exists()))
+                aside = folder.rename(first_free(lambda number: folder.with_name(f"{folder.name}.old-{number}")))
                 folder.mkdir()  # `path` may be a link to it
                 return aside
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Holds the folder for one run. It must be new, empty, or left by a run that produced no result."""
+        """Holds the folder for one run. It must be new, empty or an earlier run's."""
         with self._refusing_os_errors():
             self.path.mkdir(parents=True, exist_ok=True)
             present = sorted(entry.name for entry in self.path.iterdir())
-            if present and MARKER not in present:
+            if present and not self.is_run:
                 raise UsageError(
                     f"{self.path} holds files that zlaunch did not write ({some_of(present)}). "
                     "Choose a new or empty folder.",
@@ -80,36 +113,17 @@ class RunFolder:
             lock = self._locked()
         with lock:
             with self._refusing_os_errors():
-                self._begin()
+                self._mark()
+                self.config.mkdir(exist_ok=True)
+                self.logs.mkdir(exist_ok=True)
             yield
 
-    def require_space(self, needed: int) -> None:
-        free = shutil.disk_usage(self.path).free
-        if free < needed:
-            raise UsageError(
-                f"the result needs {needed / 1e9:.2f} GB, and the disk of {self.path} has {free / 1e9:.2f} GB free. "
-                "Make room, or choose a folder on another disk.",
-                "output",
-            )
-
-    def _begin(self) -> None:
-        untrained = {*self.samples.glob("step-0/"), *self.samples.glob(f"step-0{STAGING_SUFFIX}/")}
-        drawn = sorted(set(self.samples.glob("step-*/")) - untrained)  # they may hold the only adapters of a lost run
-        results = [self.model, self.merged, self.comfyui, *self.path.glob(f"*{STAGING_SUFFIX}/"), *drawn]
-        if kept := [str(path.relative_to(self.path)) for path in results if path.exists()]:
-            raise UsageError(
-                f"{self.path} already holds an earlier run's {some_of(kept)}. "
-                "Add --restart to move that run aside, or choose another folder.",
-                "output",
-            )
-        (self.path / MARKER).write_text(json.dumps({"format_version": FORMAT_VERSION}) + "\n")
-        leftovers = (self.samples.glob("step-*.jsonl"), self.logs.glob("rank-*.log"), self.logs.glob("rank-*.json"))
-        for path in itertools.chain(*leftovers, (self.metrics, self.events, self.summary)):
-            path.unlink(missing_ok=True)
-        for folder in untrained:
-            shutil.rmtree(folder)
-        self.config.mkdir(exist_ok=True)
-        self.logs.mkdir(exist_ok=True)
+    def _mark(self) -> None:
+        marker = self.path / MARKER
+        if not (stored := re.search(r'"format_version": (\d+)', marker.read_text(errors="replace"))):
+            marker.write_text(json.dumps({"format_version": FORMAT_VERSION}) + "\n")
+        elif int(stored[1]) > FORMAT_VERSION:
+            raise UsageError(f"a newer zlaunch wrote {self.path}. Upgrade zlaunch to go on with it.", "output")
 
     def _locked(self) -> TextIO:
         """The open marker file. The lock lasts until it is closed, or its holder dies."""

@@ -8,17 +8,19 @@ import io
 import json
 import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
 import yaml
 
-from zlaunch.commands.train_job import prepare_job
-from zlaunch.errors import ZlaunchError
+from zlaunch.commands.train_job import prepare_job, run_job
+from zlaunch.errors import Stopped, ZlaunchError
 from zlaunch.launch.deaths import first_cause
 from zlaunch.launch.environment import rank_environment
 from zlaunch.launch.worker import LAUNCHER_VARIABLE, RUN_VARIABLE, serve
@@ -100,36 +102,44 @@ def prepared(spec, *overrides):
 
 def forked(spec, *overrides, work=None):
     """Raises what the user would be shown if the job fails. `work(run)` replaces what a rank does."""
-    run, plan, out = prepared(spec, *overrides)
+    spec_file, out = SpecFile(spec, overrides), io.StringIO()
+    run = RunFolder(Path(spec_file.spec.output))
+    with run.claimed(), Summary(run) as summary:
+        run_job(spec_file, run, Screen(out), summary, partial(_fork_ranks, work))
+    return Job(run.path, out=out.getvalue())
+
+
+def _fork_ranks(work, _module, run, _device, count, _progress):
     store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True)
-    variables = rank_environment("cpu", plan.ranks) | {
+    variables = rank_environment("cpu", count) | {
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(store.port),
         "TORCHELASTIC_USE_AGENT_STORE": "True",
-        "WORLD_SIZE": str(plan.ranks),
-        "LOCAL_WORLD_SIZE": str(plan.ranks),
+        "WORLD_SIZE": str(count),
+        "LOCAL_WORLD_SIZE": str(count),
         RUN_VARIABLE: str(run.path),
     }
-    ranks = [_FORKS.Process(target=_rank, args=(rank, variables, work)) for rank in range(plan.ranks)]
+    ranks = [_FORKS.Process(target=_rank, args=(rank, variables, work)) for rank in range(count)]
     for process in ranks:
         process.start()
     deadline = time.monotonic() + TIMEOUT
     while any(p.is_alive() for p in ranks) and not any(p.exitcode for p in ranks) and time.monotonic() < deadline:
         time.sleep(0.05)
+    # Their parent is the fork server, so a SIGTERM from here would ask for a checkpoint.
+    codes = [-signal.SIGTERM if process.is_alive() else process.exitcode for process in ranks]
     for process in ranks:
-        process.terminate()
+        process.kill()
         process.join()
     if time.monotonic() > deadline:
-        raise TimeoutError(f"the ranks of {spec} hung")
-    if failed := {rank: process.exitcode for rank, process in enumerate(ranks) if process.exitcode}:
+        raise TimeoutError(f"the ranks of {run.path} hung")
+    if failed := {rank: code for rank, code in enumerate(codes) if code}:
         raise first_cause(run, failed)
-    return Job(run.path, out=out)
 
 
 def failure(spec, *overrides, work=None):
     try:
         forked(spec, *overrides, work=work)
-    except ZlaunchError as error:
+    except (ZlaunchError, Stopped) as error:
         return error
     raise AssertionError("the job succeeded")
 

@@ -1,13 +1,12 @@
 """`zlaunch train`: check the spec, claim the output, and run the job."""
 
-import signal
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NoReturn
 
-from zlaunch.errors import Stopped, UsageError, ZlaunchError
+from zlaunch.errors import UsageError, ZlaunchError
+from zlaunch.launch.signals import stop_at_once
 from zlaunch.run_folder import RunFolder
 from zlaunch.screen.noise import noise_to
 from zlaunch.screen.screen import Screen
@@ -18,16 +17,15 @@ from zlaunch.training.summary import Summary
 def train(spec_path: Path, overrides: Sequence[str] = (), restart: bool = False) -> None:
     spec_file = SpecFile(spec_path, overrides)
     run = RunFolder(Path(spec_file.spec.output))
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, _stop)
+    stop_at_once()
     try:
         aside = run.move_aside() if restart else None
         with (
             run.claimed(),
             noise_to(run.launcher_log) as out,
             Screen(out) as screen,
-            Summary(run) as summary,
             _logging_surprises(run),
+            Summary(run) as summary,
         ):
             if aside:
                 screen.note(f"Moved the earlier run to {aside}.")
@@ -50,7 +48,3 @@ def _logging_surprises(run: RunFolder) -> Iterator[None]:
     except Exception as error:
         traceback.print_exc()
         raise ZlaunchError(f"{type(error).__name__}: {error}\nThe traceback is in {run.launcher_log}.") from error
-
-
-def _stop(number: int, _frame: object) -> NoReturn:
-    raise Stopped(number)

@@ -1,59 +1,108 @@
 """The launcher's part of `zlaunch train`: prepare and plan, then start the ranks and follow them."""
 
 import gc
+import shlex
+from collections.abc import Callable
 
 import yaml
 
+from zlaunch.errors import Stopped, ZlaunchError
 from zlaunch.launch.ranks import run_ranks
 from zlaunch.plan.configs import accelerate_config, deepspeed_config
+from zlaunch.plan.disk import check_disk
 from zlaunch.plan.hardware import Machine
 from zlaunch.plan.plan import Plan, make_plan
+from zlaunch.rescue.start import with_plain_adapter
 from zlaunch.run_folder import RunFolder, write_json
 from zlaunch.screen.derived import derived_lines, plan_notes
 from zlaunch.screen.screen import Screen
+from zlaunch.screen.text import plural
 from zlaunch.spec import SpecFile
 from zlaunch.tasks import task_class
+from zlaunch.training.earlier import Earlier
 from zlaunch.training.events import Event, following
+from zlaunch.training.rewind import drop_drafts, rewind
 from zlaunch.training.summary import Summary
+from zlaunch.weights.checkpoint import RunRecord
 
 
-def run_job(spec_file: SpecFile, run: RunFolder, screen: Screen, summary: Summary) -> None:
-    plan = prepare_job(spec_file, run, screen, summary)
+def run_job(
+    spec_file: SpecFile, run: RunFolder, screen: Screen, summary: Summary, launch: Callable[..., None] = run_ranks
+) -> None:
+    if not (plan := prepare_job(spec_file, run, screen, summary)):
+        return
     gc.collect()  # the launcher's copy of the task holds a whole adapter
 
     def handle(event: Event) -> None:
         summary.absorb(event)
         screen.show(event)
 
-    screen.stage(f"Starting {plan.ranks} rank{'s' * (plan.ranks > 1)}")
-    with following(run.events, handle):
-        run_ranks("zlaunch.commands.rank", run, plan.spec.launch.device, plan.ranks)
+    screen.stage(f"Starting {plural(plan.ranks, 'rank')}")
+    try:
+        with following(run.events, handle):
+            launch("zlaunch.commands.rank", run, plan.spec.launch.device, plan.ranks, screen)
+    except (ZlaunchError, Stopped) as error:
+        if saved := run.saved_steps():
+            error.args = (f"{error}\n{_way_on(run, saved[-1], plan)}",)
+        raise
     screen.finish(summary.values)
 
 
-def prepare_job(spec_file: SpecFile, run: RunFolder, screen: Screen, summary: Summary) -> Plan:
-    """Leaves in the run folder all that the ranks need."""
-    machine = Machine.detect()
-    spec = machine.resolve(spec_file.spec)
-    inputs = task_class(spec.task).fetch(spec, screen)
+def prepare_job(spec_file: SpecFile, run: RunFolder, screen: Screen, summary: Summary) -> Plan | None:
+    """Leaves in the run folder all that the ranks need. Returns nothing if the run is finished already."""
+    machine, earlier = Machine.detect(), Earlier.find(run, screen)
+    spec = machine.resolve(earlier.with_its_choices(spec_file.spec) if earlier else spec_file.spec)
+    inputs = task_class(spec.task).fetch(with_plain_adapter(spec, screen), screen)
     screen.stage("Checking the model")
     task = task_class(spec.task)(spec, inputs, screen)
     plan = make_plan(task, machine)
+    screen.stage("Fingerprinting the model and the data")
+    record = RunRecord(
+        spec=plan.spec.as_written(), steps=plan.steps, identity=task.identity(), export=task.export_notes
+    )
+    if earlier:
+        earlier.check_is_same_job(record)
+        if earlier.is_finished(record):
+            screen.already_finished(run.model, plan.steps)
+            return None
+        earlier.check_can_go_on()
+    start = earlier.step if earlier else 0
     task.check()
-    run.require_space(task.result_bytes + plan.samplings * task.snapshot_bytes)
+    drop_drafts(run, has_checkpoint=start > 0)
+    check_disk(run, plan, task, start, screen)
 
-    run.spec.write_text(yaml.safe_dump(plan.spec.as_written(), sort_keys=False))
-    write_json(run.deepspeed_config, deepspeed_config(plan))
-    run.accelerate_config.write_text(yaml.safe_dump(accelerate_config(plan, run.deepspeed_config.resolve())))
-    write_json(run.job, {"inputs": inputs, "steps": plan.steps})
     summary.update(
         ranks=plan.ranks,
         device=spec.launch.device,
         parameters=plan.sizes.parameters,
         trainable_parameters=plan.sizes.trainable,
         examples=task.counts,
+        **{"resumed_from": start} if start else {},
     )
-    screen.begin(derived_lines(spec_file, plan, task, machine), plan.steps, task.unit)
+    recorded = rewind(run, start, screen)
+    write_json(run.record, record.model_dump())
+    run.spec.write_text(yaml.safe_dump(record.spec, sort_keys=False))
+    write_json(run.deepspeed_config, deepspeed_config(plan))
+    run.accelerate_config.write_text(yaml.safe_dump(accelerate_config(plan, run.deepspeed_config.resolve())))
+    write_json(run.job, {"inputs": inputs, "start": start, "recorded": recorded})
+
+    resumed = {"Resuming": f"from step {start:,}, in {run.checkpoint(start)}"} if start else {}
+    screen.begin(derived_lines(spec_file, plan, task, machine) | resumed, plan.steps, task.unit)
     for note in plan_notes(plan, task):
         screen.note(note)
+    if earlier and plan.steps > earlier.record.steps and spec.train.schedule != "constant":
+        screen.note(f"The run grows from {earlier.record.steps:,} steps, and follows the longer schedule from here.")
     return plan
+
+
+def _way_on(run: RunFolder, step: int, plan: Plan) -> str:
+    checkpoint, spec = run.checkpoint(step), plan.spec
+    if step < plan.steps:
+        return f"Step {step:,} of {plan.steps:,} is saved in {checkpoint}. The same command continues from there."
+    command = ["zlaunch", "export", str(checkpoint), f"{run.path.resolve()}-export"]
+    command += ["--merge"] * (spec.export.merge and run.model.exists())
+    command += ["--trust-remote-code"] * spec.model.trust_remote_code
+    return (
+        f"The trained weights are safe in {checkpoint}. The same command tries again from there. "
+        f"This exports them, with no GPU, to a folder of your choice:\n    {shlex.join(command)}"
+    )

@@ -5,23 +5,23 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import torch
-import yaml
 
 from zlaunch.progress import Progress
 from zlaunch.run_folder import RunFolder
-from zlaunch.spec import Spec
 from zlaunch.tasks import task_class
+from zlaunch.training.checkpoints import Checkpoints
 from zlaunch.training.loop import Loop
 from zlaunch.training.records import Records
+from zlaunch.weights.card import card_facts
+from zlaunch.weights.checkpoint import RunRecord
 from zlaunch.zero.session import Session
 
 
 def train_rank(run: RunFolder) -> None:
-    spec = Spec.model_validate(yaml.safe_load(run.spec.read_bytes()))
-    job = json.loads(run.job.read_bytes())
+    record = RunRecord.model_validate_json(run.record.read_bytes())
+    spec, job = record.parsed_spec, json.loads(run.job.read_bytes())
     task = task_class(spec.task)(spec, job["inputs"], Progress())  # the launcher has shown its notes
     if spec.train.gradient_checkpointing:
         task.enable_checkpointing()
@@ -30,7 +30,8 @@ def train_rank(run: RunFolder) -> None:
     records = Records(run, session.rank)
     records.stage("Loading the weights into partitions")
     session.prepare(task.components)
-    figures = Loop(session, task, records).train(job["steps"])
+    loop = Loop(session, task, records, Checkpoints(session, run, record, records))
+    figures = loop.train(record.steps, job["start"], job["recorded"])
     records.emit("summary", **figures)
 
     peaks: list[int] = []
@@ -43,7 +44,7 @@ def train_rank(run: RunFolder) -> None:
         session.close()
 
     if session.rank == 0:
-        results = task.save(trained_weights(), run, _card_facts(spec, figures), records)
+        results = task.exporter.save(trained_weights(), run.results, card_facts(spec, figures), records)
         peak = max(*peaks, _peak_memory(session.device))
         records.emit("summary", results=[asdict(result) for result in results], peak_memory_bytes=peak)
     else:
@@ -55,9 +56,3 @@ def _peak_memory(device: torch.device) -> int:
         return torch.cuda.max_memory_reserved(device)
     # Not getrusage, which counts what the launcher held when it started this process.
     return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
-
-
-def _card_facts(spec: Spec, figures: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in spec.as_written().items() if key in ("task", "lora", "train")} | {
-        "outcome": figures
-    }

@@ -12,7 +12,9 @@ from typing import Any
 import datasets
 import numpy as np
 import pyarrow
+import pyarrow.compute
 import transformers
+import xxhash
 from datasets import Dataset, Features, List, Value
 
 from zlaunch.cache import cache_folder, digest_of, file_digest
@@ -60,6 +62,15 @@ class Tokenised:
             return self.table[rows[wanted].tolist()]
 
         return Examples(load, self.column("size")[rows], self.column("targets")[rows])
+
+    def digest(self, rows: Rows) -> str:
+        """Of the tokens that these rows train on, in their order. Checkpoints store it, so it must never change."""
+        digests = {name: xxhash.xxh3_128() for name in ("size", "tokens", "trained")}
+        for batch in self.table.select(rows).select_columns(list(digests)).with_format("arrow").iter(1000):
+            for name, digest in digests.items():
+                values = batch[name] if name == "size" else pyarrow.compute.list_flatten(batch[name])
+                digest.update(values.to_numpy().astype("<i4").tobytes())
+        return digest_of([digest.hexdigest() for digest in digests.values()])
 
     def layouts(self) -> list[str]:
         return self.table.data.column("layout").unique().to_pylist()

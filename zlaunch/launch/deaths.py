@@ -5,7 +5,7 @@ import re
 import signal
 from typing import Any
 
-from zlaunch.errors import ZlaunchError
+from zlaunch.errors import Stopped, ZlaunchError
 from zlaunch.run_folder import RunFolder
 
 _LOST_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|remote process exited|NCCL communicator was aborted")
@@ -17,11 +17,12 @@ _ADVICE = {
 }
 
 
-def first_cause(run: RunFolder, exit_codes: dict[int, int]) -> ZlaunchError:
+def first_cause(run: RunFolder, exit_codes: dict[int, int]) -> ZlaunchError | Stopped:
     """`exit_codes` are by rank, in the order in which the deaths were noticed. A negative one is a signal."""
     reports = {r: json.loads(run.rank_error(r).read_bytes()) for r in exit_codes if run.rank_error(r).exists()}
     earliest = sorted(reports, key=lambda rank: reports[rank]["time"])
     own_errors = [rank for rank in earliest if not _LOST_PEER.search(reports[rank]["message"])]
+    own_errors.sort(key=lambda rank: "signal" in reports[rank])
     # The launcher ends the survivors with SIGTERM, so any other silent death says more.
     silent = sorted(exit_codes.keys() - reports.keys(), key=list(exit_codes).index)
     silent.sort(key=lambda rank: exit_codes[rank] == -signal.SIGTERM)
@@ -29,7 +30,9 @@ def first_cause(run: RunFolder, exit_codes: dict[int, int]) -> ZlaunchError:
     return _reported(run, rank, reports[rank]) if rank in reports else _silent(run, rank, exit_codes[rank])
 
 
-def _reported(run: RunFolder, rank: int, report: dict[str, Any]) -> ZlaunchError:
+def _reported(run: RunFolder, rank: int, report: dict[str, Any]) -> ZlaunchError | Stopped:
+    if "signal" in report:
+        return Stopped(report["signal"])
     message = report["message"]
     if not report["explained"]:
         advice = _advice(message)

@@ -1,10 +1,10 @@
 """The launcher's side of a job."""
 
 import os
-import signal
 import socket
 import sys
 
+import psutil
 from torch.distributed import TCPStore
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
 from torch.distributed.elastic.multiprocessing.api import SignalException
@@ -14,14 +14,16 @@ from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 from zlaunch.errors import Stopped
 from zlaunch.launch.deaths import first_cause
 from zlaunch.launch.environment import rank_environment, replaced_environment
+from zlaunch.launch.signals import passing_on
 from zlaunch.launch.worker import LAUNCHER_VARIABLE, RUN_VARIABLE
+from zlaunch.progress import Progress
 from zlaunch.run_folder import RunFolder
 
 LOOPBACK = "127.0.0.1"
 SHUTDOWN_SECONDS = 5
 
 
-def run_ranks(module: str, run: RunFolder, device: str, ranks: int) -> None:
+def run_ranks(module: str, run: RunFolder, device: str, ranks: int, progress: Progress) -> None:
     """Runs `python -m module` on each rank until all have ended, or one has failed."""
     # The store is opened here, on a port that the system picks and on loopback alone. The launcher then shares it.
     listener = socket.create_server((LOOPBACK, 0))
@@ -38,16 +40,23 @@ def run_ranks(module: str, run: RunFolder, device: str, ranks: int) -> None:
         max_restarts=0,
         logs_specs=DefaultLogsSpecs(log_dir=os.devnull),
         shutdown_timeout=SHUTDOWN_SECONDS,
-        # By default the launcher would undo nohup, and a closed SSH session would end the job.
-        signals_to_handle="SIGTERM,SIGINT,SIGQUIT" + ",SIGHUP" * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN),
+        signals_to_handle="SIGQUIT",  # on any other, it would end the ranks before they have saved
     )
     # The folder goes by the environment, since the launcher expands `$` in arguments.
     variables = rank_environment(device, ranks) | {RUN_VARIABLE: str(run.path), LAUNCHER_VARIABLE: str(os.getpid())}
     try:
-        with replaced_environment(variables):
+        with replaced_environment(variables), passing_on(_is_rank, progress) as signals:
             # -P: a datasets/ folder or a random.py in the user's directory must not be imported.
             elastic_launch(config, sys.executable)("-P", "-m", module)
     except ChildFailedError as error:
-        raise first_cause(run, {rank: failure.exitcode for rank, failure in error.failures.items()}) from None
+        codes = {rank: failure.exitcode for rank, failure in error.failures.items()}
+        cause = first_cause(run, codes)
+        # A rank that has only just started dies of the signal itself.
+        was_asked_for = signals and (isinstance(cause, Stopped) or max(codes.values()) < 0)
+        raise Stopped(signals[0]) if was_asked_for else cause from None
     except SignalException as error:
         raise Stopped(error.sigval) from None
+
+
+def _is_rank(child: psutil.Process) -> bool:
+    return LAUNCHER_VARIABLE in child.environ()

@@ -8,10 +8,12 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
-from zlaunch.errors import ZlaunchError
+from zlaunch.errors import Stopped, ZlaunchError
+from zlaunch.launch.signals import listen
 from zlaunch.run_folder import RunFolder, write_json
 
 RUN_VARIABLE = "ZLAUNCH_RUN"
@@ -27,10 +29,13 @@ def serve(work: Callable[[RunFolder], None]) -> NoReturn:
         os.dup2(log.fileno(), sys.stdout.fileno())
         os.dup2(log.fileno(), sys.stderr.fileno())
     faulthandler.enable()
+    listen(int(os.environ[LAUNCHER_VARIABLE]), partial(_leave, run.rank_error(rank)))
     status = 1
     try:
         work(run)
         status = 0
+    except Stopped as stop:
+        _leave(run.rank_error(rank), stop.number)
     except Exception as error:
         explained = isinstance(error, ZlaunchError)
         report = {
@@ -47,6 +52,13 @@ def serve(work: Callable[[RunFolder], None]) -> NoReturn:
     finally:
         # An orderly exit could wait for ever on a collective that the other ranks have left.
         os._exit(status)
+
+
+def _leave(report: Path, number: int) -> NoReturn:
+    try:
+        write_json(report, {"time": time.time(), "message": "", "signal": number})
+    finally:
+        os._exit(128 + number)
 
 
 def _die_with_launcher() -> None:

@@ -36,8 +36,11 @@ class Plan:
         return math.ceil(self.rows_per_step / self.ranks / self.micro_batch_size)
 
     @property
-    def samplings(self) -> int:
-        return 1 + math.ceil(self.steps / self.spec.eval.every) if self.spec.eval.prompts else 0
+    def checkpoint_bytes(self) -> int:
+        return self.sizes.trainable * 4 * _state_copies(self.spec)
+
+    def samplings_after(self, step: int) -> int:
+        return 1 + math.ceil((self.steps - step) / self.spec.eval.every) if self.spec.eval.prompts else 0
 
 
 def make_plan(task: Task, machine: Machine) -> Plan:
@@ -68,13 +71,17 @@ def make_plan(task: Task, machine: Machine) -> Plan:
     return Plan(spec.but(train=train), sizes, steps, steps_per_epoch, rows)
 
 
+def _state_copies(spec: Spec) -> int:
+    """Of what trains, in fp32: the master weights, Adam's two moments and the moving average."""
+    return 1 + 2 * (spec.train.optimizer == "adamw") + bool(spec.train.ema)
+
+
 def _resident_bytes(spec: Spec, sizes: Sizes) -> float:
     """What a rank's device holds whatever the batch."""
     itemsize, ranks = PRECISIONS[spec.train.precision].itemsize, int(spec.launch.processes)
     offload = spec.zero.offload if spec.launch.device == "cuda" else "none"
     weights = 0 if offload == "all" else sizes.parameters * itemsize
-    # In fp32: the master weights, the gradients, Adam's two moments and the moving average.
-    copies = 2 + 2 * (spec.train.optimizer == "adamw") + bool(spec.train.ema)
+    copies = _state_copies(spec) + 1  # the gradients
     optimizer = 0 if offload != "none" else sizes.trainable * 4 * copies
     in_flight = sizes.gathered + min(sizes.gathered, sizes.trainable) * 2
     return (weights + optimizer) / ranks + in_flight * itemsize

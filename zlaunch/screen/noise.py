@@ -19,7 +19,7 @@ def noise_to(log: Path) -> Iterator[TextIO]:
             stream.flush()
             os.dup2(descriptor, stream.fileno())
 
-    with log.open("w") as file:
+    with log.open("a") as file:
         point_at([file.fileno()] * len(streams))
     try:
         yield open(originals[0], "w", encoding=sys.stdout.encoding, errors="backslashreplace", closefd=False)  # noqa: SIM115

@@ -1,10 +1,12 @@
 """A run's progress: a live bar on a terminal, and plain lines anywhere else."""
 
+import itertools
 import statistics
 import textwrap
 import time
 from collections import deque
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, Self, TextIO
 
 from rich.console import Console
@@ -13,7 +15,7 @@ from rich.progress import Progress as Bars
 from rich.text import Text
 
 from zlaunch.progress import Progress
-from zlaunch.screen.text import duration, printable, rounded
+from zlaunch.screen.text import duration, plural, printable, rounded
 
 LABEL_WIDTH = 10
 PLAIN_LINE_SECONDS = 30  # when piped, a long run prints a step this often; metrics.jsonl has them all
@@ -44,6 +46,7 @@ class Screen(Progress):
         )
         self._bar = self._bars.add_task("", total=None, detail="")
         self._recent: deque[dict[str, Any]] = deque(maxlen=20)
+        self._steps_shown = itertools.count()
         self._last_line = 0.0
 
     def __enter__(self) -> Self:
@@ -92,6 +95,8 @@ class Screen(Progress):
                 self._bars.update(self._bar, description=text)
             case {"event": "step"}:
                 self._step(event)
+            case {"event": "checkpoint", "step": step, "path": path}:
+                self._print(f"step {step}  saved in {path}", "dim")
             case {"event": "evaluation", "step": step, "eval_loss": loss}:
                 self._print(f"step {step}  held-out loss {_number(loss)}", "cyan")
             case {"event": "sample", "step": step, "prompt": prompt, "answer": answer}:
@@ -102,9 +107,16 @@ class Screen(Progress):
         self._print("")
         if summary["skipped_steps"]:
             self.note(f"{summary['skipped_steps']} of {summary['steps']} steps overflowed and were skipped.")
-        if "eval_loss" in summary:
+        if "eval_loss" in summary and summary["eval_loss_before"] is not None:
             self._print(f"Held-out loss: {_number(summary['eval_loss_before'])} -> {_number(summary['eval_loss'])}")
-        for result in summary["results"]:
+        self.results(summary["results"])
+
+    def already_finished(self, result: Path, steps: int) -> None:
+        self._print(f"This run is finished, after {plural(steps, 'step')}. Its result is in {result}.", "bold green")
+        self._print("To train on, raise train.steps or train.epochs. To start again, add --restart.")
+
+    def results(self, results: list[dict[str, Any]]) -> None:
+        for result in results:
             size = f"{result['tensors']} tensors, {rounded(result['bytes'], 'B')}"
             self._print(f"Saved the {result['kind']} to {result['path']} ({size})", "bold green")
             lines = f" To load it:\n\n{textwrap.indent(result['python'], '    ')}" if result["python"] else ""
@@ -112,7 +124,7 @@ class Screen(Progress):
 
     def _step(self, metrics: dict[str, Any]) -> None:
         step = metrics["step"]
-        if step == 2:
+        if (shown := next(self._steps_shown)) == 1:
             self._recent.clear()  # the first step is slow, and says little about the rest
         self._recent.append(metrics)
         seconds = statistics.fmean(recent["seconds"] for recent in self._recent)
@@ -125,7 +137,7 @@ class Screen(Progress):
         description = f"step {step}/{self._steps}"
         self._bars.update(self._bar, description=description, completed=step, total=self._steps, detail=detail)
         due = step % -(-self._steps // PLAIN_LINES) == 0 or time.monotonic() - self._last_line > PLAIN_LINE_SECONDS
-        if step == self._steps or (not self._live and (due or step == 1)):
+        if step == self._steps or (not self._live and (due or not shown)):
             self._print(f"{description}  {detail}")
 
     def _print(self, text: str, style: str = "") -> None:

@@ -15,6 +15,8 @@ def problems(spec: Spec) -> Problems:
     yield from _clashes(spec)
     yield from _model_files(spec.model, spec.task)
     yield from _data_files(spec.data)
+    if spec.lora and spec.lora.init and not paths.exists(spec.lora.init):
+        yield ("lora", "init"), _not_found("adapter or checkpoint", spec.lora.init)
     if spec.data.prior and spec.task == "diffusion":
         yield from _prior(spec.data.prior)
 
@@ -46,7 +48,7 @@ def _clashes(spec: Spec) -> Problems:
     if spec.lora and (both := set(spec.lora.targets) & set(spec.lora.also_train)):
         yield ("lora", "also_train"), f"{min(both)} is in both `lora.targets` and `lora.also_train`. Keep one."
     inputs = [spec.model.path, *spec.data.path, spec.data.eval, spec.model.chat_template, spec.model.config]
-    for place in (*inputs, spec.data.prior and spec.data.prior.path):
+    for place in (*inputs, spec.data.prior and spec.data.prior.path, spec.lora and spec.lora.init):
         if isinstance(place, str) and paths.exists(place) and paths.is_within(place, spec.output):
             yield ("output",), f"`output` holds {place}, which the run reads. Choose a new or empty folder."
     if len(set(spec.data.columns.values())) < len(spec.data.columns):

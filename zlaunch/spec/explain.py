@@ -85,6 +85,8 @@ def _wrong_value(key: Key, value: Any) -> str:
     if key == ("data", "columns"):
         names = ", ".join(options[0]["additionalProperties"]["enum"])
         return f"`data.columns` maps each of your columns to one of {names}, as in `{{question: prompt}}`."
+    if key == ("checkpoint", "every"):
+        return "`checkpoint.every` must be a number of steps such as 500, a time such as 90s, 15m or 2h, or never."
     if key == ("train", "learning_rate"):
         options = options[:1]  # or, less often, a number for each component
     if any(option.get("type") == "number" for option in options):

@@ -28,6 +28,7 @@ _RENAMED = {
     "lora.dropout": "lora_dropout network_dropout",
     "lora.targets": "lora_target_modules lora_target target_modules lora_layers lora_target_linear",
     "lora.also_train": "modules_to_save lora_modules_to_save additional_target",
+    "lora.init": "adapter_name_or_path lora_model_dir network_weights init_lora",
     "train.learning_rate": "lr unet_lr text_encoder_lr",
     "train.epochs": "num_epochs num_train_epochs max_train_epochs",
     "train.steps": "max_steps max_train_steps",
@@ -48,6 +49,8 @@ _RENAMED = {
     "zero.deepspeed": "deepspeed_config deepspeed_config_file",
     "launch.processes": "num_processes nproc_per_node num_gpus gpus",
     "launch.timeout": "ddp_timeout",
+    "checkpoint.every": "save_steps checkpointing_steps save_every_n_steps save_strategy saves_per_epoch",
+    "checkpoint.keep": "save_total_limit checkpoints_total_limit",
     "eval.every": "eval_steps validation_steps sample_every_n_steps",
     "eval.prompts": "validation_prompt sample_prompts",
     "eval.inference_steps": "num_inference_steps sample_steps",
@@ -64,12 +67,12 @@ _EXPLAINED = {
     "Remove it: the loss falls on the answers only. To train on every token, give the rows as `text`.": (
         "train_on_inputs train_on_prompt completion_only_loss assistant_only_loss"
     ),
+    "Remove it: the same command continues the run in `output`. To start from another tool's adapter or checkpoint, "
+    "set `lora.init`.": "resume_from_checkpoint resume auto_resume_from_checkpoints",
     "Remove it: every step is logged to metrics.jsonl.": "logging_steps steps_per_print",
     "Remove it: the weights are always gathered for saving.": "stage3_gather_16bit_weights_on_model_save",
 }
 _ABSENT = {
-    "checkpoints or resuming": "checkpoint save_steps checkpointing_steps save_every_n_steps save_total_limit "
-    "checkpoints_total_limit resume_from_checkpoint resume init",
     "quantisation": "quantize load_in_4bit load_in_8bit quantization_bit quant_bits",
     "packing": "sample_packing packing neat_packing",
     "trackers (metrics.jsonl has every step)": "report_to log_with",

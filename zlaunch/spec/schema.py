@@ -92,6 +92,7 @@ class LoraSpec(Section):
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     targets: Annotated[Names, Field(min_length=1)] = []  # the task's own choice
     also_train: Names = []
+    init: Place | None = None
 
 
 class TrainSpec(Section):
@@ -153,6 +154,18 @@ class LaunchSpec(Section):
     timeout: Annotated[int, Field(ge=1, le=7 * 24 * 3600)] = 1800
 
 
+class CheckpointSpec(Section):
+    every: Count | Literal["never"] | Annotated[str, Field(pattern=r"^[0-9]{1,9}(\.[0-9]+)?[smh]$")] = "15m"
+    keep: Count | Literal["all"] = 2
+
+    @property
+    def seconds(self) -> float | None:
+        """Between checkpoints, if `every` is a time."""
+        if isinstance(self.every, int) or self.every == "never":
+            return None
+        return float(self.every[:-1]) * {"s": 1, "m": 60, "h": 3600}[self.every[-1]]
+
+
 class EvalSpec(Section):
     every: Count = 500
     prompts: Annotated[list[Text], BeforeValidator(_listed)] = []
@@ -175,6 +188,7 @@ class Spec(Section):
     train: TrainSpec = TrainSpec()
     zero: ZeroSpec = ZeroSpec()
     launch: LaunchSpec = LaunchSpec()
+    checkpoint: CheckpointSpec = CheckpointSpec()
     eval: EvalSpec = EvalSpec()
     export: ExportSpec = ExportSpec()
 
@@ -203,7 +217,8 @@ class Spec(Section):
         if data.prior and not data.prior.path and not data.prior.count:
             data = data.but(prior=data.prior.but(count=100))
         if lora:
+            lora = lora.but(targets=[EVERY_LINEAR_LAYER if t in ("all", "all_linear") else t for t in lora.targets])
+        if lora and not lora.init:  # an adapter to start from brings its own
             targets = lora.targets or ([EVERY_LINEAR_LAYER] if self.task == "sft" else [])
-            targets = [EVERY_LINEAR_LAYER if name in ("all", "all_linear") else name for name in targets]
             lora = lora.but(alpha=lora.alpha or 2 * lora.rank, targets=targets)
         return self.but(train=train, data=data, lora=lora)

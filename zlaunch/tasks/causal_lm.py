@@ -16,16 +16,19 @@ from transformers import (
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
+from transformers.pytorch_utils import Conv1D
 
 from zlaunch.data.chat import PLAIN_TEMPLATE_TEXT
 from zlaunch.errors import UsageError, some_of
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
-from zlaunch.spec.schema import PLAIN_TEMPLATE, ModelSpec
+from zlaunch.spec.schema import PLAIN_TEMPLATE, LoraSpec, ModelSpec
 from zlaunch.tasks.task import Activations
 from zlaunch.weights.component import Component
-from zlaunch.weights.lora import add_lora
+from zlaunch.weights.lora import adapted_component, add_lora, lora_layers, unadaptable
+from zlaunch.weights.lora_init import following
 from zlaunch.weights.pretrained import Pretrained
+from zlaunch.weights.saved_adapter import SavedAdapter, adapt, lora_config
 from zlaunch.weights.tensors import PRECISIONS
 
 DEFAULT_MAX_LENGTH = 2048
@@ -67,8 +70,8 @@ def max_length(config: PreTrainedConfig, wanted: int | None, progress: Progress)
     return length
 
 
-def build(spec: Spec, folder: Path, progress: Progress) -> tuple[Pretrained, Component]:
-    """The unloaded model, with its adapter if it has one, and with what trains marked so."""
+def build(spec: Spec, folder: Path, adapter: dict[str, Any] | None, progress: Progress) -> tuple[Pretrained, Component]:
+    """The unloaded model, with what trains marked so. `adapter` is the config of the LoRA that it starts from."""
     options: dict[str, Any] = {"trust_remote_code": spec.model.trust_remote_code}
     if spec.model.attention != "auto":
         options["attn_implementation"] = spec.model.attention
@@ -83,7 +86,10 @@ def build(spec: Spec, folder: Path, progress: Progress) -> tuple[Pretrained, Com
         base.module.generation_config = GenerationConfig(eos_token_id=stored.eos_token_id)
 
     towers = _other_towers(base.module)
-    if spec.lora:
+    if spec.lora and adapter:
+        config = lora_config(adapter, task_type="CAUSAL_LM", lora_dropout=spec.lora.dropout)
+        component = adapted_component(base, adapt(base.module, config))
+    elif spec.lora:
         torch.manual_seed(spec.train.seed)
         component = add_lora(base, spec.lora, "CAUSAL_LM", towers)
     else:
@@ -104,6 +110,18 @@ def build(spec: Spec, folder: Path, progress: Progress) -> tuple[Pretrained, Com
             )
         progress.note(f"{spec.model.path} has no {some_of(new_head)}, which will start from random values.")
     return base, component
+
+
+def start_from(adapter: SavedAdapter, lora: LoraSpec, base: Pretrained, component: Component) -> LoraSpec:
+    adapter.load_into(base, component)
+    modules, head = dict(base.module.named_modules()), base.module.get_output_embeddings()
+    adapted, whole = lora_layers(base.module), adapter.settings.get("modules_to_save") or []
+    spared = [*adapted, *_other_towers(base.module), *unadaptable(modules), *whole]
+    linear = [name for name, module in modules.items() if isinstance(module, torch.nn.Linear | Conv1D)]
+    left_out = [
+        name for name in linear if modules[name] is not head and not any(f".{s}." in f".{name}." for s in spared)
+    ]
+    return following(lora, adapter.settings["r"], adapter.settings["lora_alpha"], adapted, left_out, whole)
 
 
 def activations(model: PreTrainedModel, precision: str) -> Activations:

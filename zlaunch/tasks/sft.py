@@ -8,17 +8,16 @@ from typing import Any
 import torch
 
 from zlaunch.data.encode import Encoder
+from zlaunch.errors import about
 from zlaunch.progress import Progress
-from zlaunch.run_folder import RunFolder
 from zlaunch.spec import Spec
 from zlaunch.tasks import causal_lm, sft_data
-from zlaunch.tasks.sft_export import SftExport
-from zlaunch.tasks.task import Batch, Inputs, Result, Runner, Task
+from zlaunch.tasks.sft_export import COMPONENT, SftExport
+from zlaunch.tasks.task import Batch, Inputs, Runner, Task
 from zlaunch.weights.download import fetch_settings, fetch_weights
+from zlaunch.weights.identity import identity_of
+from zlaunch.weights.saved_adapter import ADAPTER_FILE, SavedAdapter
 from zlaunch.weights.side_files import save_tokenizer
-from zlaunch.weights.tensors import Stream
-
-COMPONENT = "language_model"
 
 
 class Sft(Task):
@@ -33,18 +32,32 @@ class Sft(Task):
         with tempfile.TemporaryDirectory() as scratch:  # if it can't be saved, find out now
             save_tokenizer(tokenizer, folder, Path(scratch), spec.model.trust_remote_code)
         fetch_weights(spec.model, folder, progress)
-        return {"model": str(folder), "max_length": max_length, "data": data}
+        return {"model": str(folder), "max_length": max_length, "data": data, "init": spec.lora and spec.lora.init}
+
+    @staticmethod
+    def exporter_of(spec: Spec, notes: dict[str, Any], progress: Progress) -> SftExport:
+        folder = fetch_settings(spec.model)
+        fetch_weights(spec.model, folder, progress)
+        tokenizer = causal_lm.load_tokenizer(spec.model.but(chat_template=None), folder)
+        tokenizer.chat_template = notes["chat_template"]
+        base, component = causal_lm.build(spec, folder, notes["adapter"], Progress())
+        return SftExport(spec, base, component, tokenizer, notes["stop_tokens"])
 
     def __init__(self, spec: Spec, inputs: Inputs, progress: Progress) -> None:
         folder = Path(inputs["model"])
         self._tokenizer = causal_lm.load_tokenizer(spec.model, folder)
-        self._chat = inputs["data"]["chat"]
+        self._data, self._chat = inputs["data"], inputs["data"]["chat"]
         self.examples, self.held_out = sft_data.open_examples(spec, inputs["data"])
         how = "through the chat template" if self._chat else "as plain text, with no chat template"
         self.described = {"Layout": f"{', '.join(inputs['data']['layouts'])}: {how}"}
         self.counts = inputs["data"]["rows"] | {"train": len(self.examples), "held_out": len(self.held_out or ())}
 
-        base, component = causal_lm.build(spec, folder, progress)
+        self._init = Path(inputs["init"]) if inputs["init"] else None
+        adapter = SavedAdapter(self._init) if self._init else None
+        with about("lora.init" if adapter else None):
+            base, component = causal_lm.build(spec, folder, adapter.settings if adapter else None, progress)
+            if adapter and spec.lora:
+                spec = spec.but(lora=causal_lm.start_from(adapter, spec.lora, base, component))
         self._model = base.module
         self.components = {COMPONENT: component}
         self.activations = causal_lm.activations(base.module, spec.train.precision)
@@ -56,9 +69,19 @@ class Sft(Task):
             data=spec.data.but(max_length=inputs["max_length"]),
             export=spec.export.but(dtype=stored if spec.export.dtype == "auto" else spec.export.dtype),
         )
-        self._export = SftExport(self.spec, base, component, self._tokenizer, self._extend_stop_tokens(progress))
-        self.result_bytes = self._export.bytes
+        stop_tokens = self._extend_stop_tokens(progress)
+        self.exporter = SftExport(self.spec, base, component, self._tokenizer, stop_tokens)
+        self.export_notes = {
+            "model": str(folder),
+            "chat_template": self._tokenizer.chat_template,
+            "stop_tokens": stop_tokens,
+            "adapter": adapter.settings if adapter else None,
+        }
         self._prompts(spec.eval.prompts)
+
+    def identity(self) -> dict[str, str]:
+        init = {"lora.init": identity_of([self._init / ADAPTER_FILE])} if self._init else {}
+        return {"model": self.exporter.base_identity(), "data": sft_data.identity(self.spec, self._data)} | init
 
     def enable_checkpointing(self) -> None:
         self._model.activation_checkpointing_enable()
@@ -77,10 +100,6 @@ class Sft(Task):
             lambda: causal_lm.generate(self._model, tokens, present, eos, self.spec.eval.max_new_tokens)
         )
         return self._tokenizer.batch_decode(answers, skip_special_tokens=True)
-
-    def save(self, trained: Stream, run: RunFolder, facts: dict[str, Any], progress: Progress) -> list[Result]:
-        values = ((name.removeprefix(f"{COMPONENT}."), value) for name, value in trained)
-        return self._export.save(values, run, facts, progress)
 
     def _extend_stop_tokens(self, progress: Progress) -> list[int] | None:
         """A base model's template may close a turn with a token that `generate` does not stop at. Returns the

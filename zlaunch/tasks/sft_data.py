@@ -8,7 +8,7 @@ import pyarrow.compute
 from transformers import PreTrainedTokenizerBase
 
 from zlaunch.cache import file_digest
-from zlaunch.data.batches import Examples, hold_out
+from zlaunch.data.batches import Examples, Rows, hold_out
 from zlaunch.data.encode import Encoder
 from zlaunch.data.layouts import Columns
 from zlaunch.data.sources import RowSource, held_out_sources, training_sources
@@ -51,14 +51,24 @@ def prepare(
 
 def open_examples(spec: Spec, prepared: dict[str, Any]) -> tuple[Examples, Examples | None]:
     rows = Tokenised.open(Path(prepared["train"]))
-    usable = rows.usable()
+    trained, held = _split(spec, rows)
     if prepared["held_out"]:
         held_out = Tokenised.open(Path(prepared["held_out"]))
-        return rows.examples(usable), held_out.examples(held_out.usable())
+        return rows.examples(trained), held_out.examples(held_out.usable())
+    return rows.examples(trained), None if held is None else rows.examples(held)
+
+
+def identity(spec: Spec, prepared: dict[str, Any]) -> str:
+    rows = Tokenised.open(Path(prepared["train"]))
+    return rows.digest(_split(spec, rows)[0])
+
+
+def _split(spec: Spec, rows: Tokenised) -> tuple[Rows, Rows | None]:
+    usable = rows.usable()
     if not isinstance(spec.data.eval, float):
-        return rows.examples(usable), None
+        return usable, None
     kept, held = hold_out(len(usable), spec.data.eval, spec.train.seed)
-    return rows.examples(usable[kept]), rows.examples(usable[held])
+    return usable[kept], usable[held]
 
 
 def _report(rows: Tokenised, names: str, max_length: int, key: str, progress: Progress) -> dict[str, int]:

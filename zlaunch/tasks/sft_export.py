@@ -7,19 +7,23 @@ from transformers import PreTrainedTokenizerBase
 
 from zlaunch.errors import ZlaunchError
 from zlaunch.progress import Progress
-from zlaunch.run_folder import RunFolder
+from zlaunch.run_folder import Places
 from zlaunch.spec import Spec
 from zlaunch.spec.paths import is_hub_id
 from zlaunch.tasks.task import Result
 from zlaunch.weights.card import write_card
 from zlaunch.weights.component import Component
 from zlaunch.weights.export import AdapterExport, ModelExport
-from zlaunch.weights.lora import Merge
+from zlaunch.weights.identity import identity_of
+from zlaunch.weights.lora import lora_layers
+from zlaunch.weights.merge import Merge
 from zlaunch.weights.pretrained import Pretrained
+from zlaunch.weights.saved_adapter import SavedAdapter
 from zlaunch.weights.side_files import save_stop_tokens, save_tokenizer
 from zlaunch.weights.tensors import Layout, Stream, size_of
 from zlaunch.weights.verify import staged
 
+COMPONENT = "language_model"
 VERIFIED = ["keys", "shapes", "checksums", "finite values", "tokenizer", "stock loader"]
 SIDE_FILE_BYTES = 50_000_000
 
@@ -34,41 +38,44 @@ class SftExport:
         new_stop_tokens: list[int] | None,
     ) -> None:
         self._new_stop_tokens = new_stop_tokens
-        self._spec, self._folder, self._tokenizer = spec, base.folder, tokenizer
+        self._spec, self._base, self._tokenizer = spec, base, tokenizer
         self._on_hub = is_hub_id(spec.model.path)
         self._base_name = spec.model.path if self._on_hub else str(base.folder)
         precision = spec.export.dtype
         self._export: ModelExport | AdapterExport
         if spec.lora:
             adapter_precision = "fp32" if spec.export.merge else precision
-            self._export = AdapterExport(
-                base, component.module, adapter_precision, self._base_name, spec.model.revision
-            )
+            self._export = AdapterExport(base, component, adapter_precision, self._base_name, spec.model.revision)
         else:
             trained = [name for name, parameter in base.module.named_parameters() if parameter.requires_grad]
             self._export = ModelExport(base, trained, precision)
         self.bytes = size_of(self._export.layout) + SIDE_FILE_BYTES
         if spec.export.merge:
-            merged = ModelExport(base, Merge(base, component.module).changed, precision)
-            self.bytes += size_of(merged.layout) + SIDE_FILE_BYTES
+            merged = ModelExport(base, Merge(base, lora_layers(component.module).values()).changed, precision).layout
+            untied_head = max(info.nbytes for info in merged.values())
+            self.bytes += size_of(merged) + untied_head + SIDE_FILE_BYTES
 
-    def save(self, trained: Stream, run: RunFolder, facts: dict[str, Any], progress: Progress) -> list[Result]:
-        progress.stage(f"Saving and verifying {run.model}")
+    def base_identity(self) -> str:
+        return identity_of(self._base.files)
+
+    def save(self, trained: Stream, places: Places, facts: dict[str, Any], progress: Progress) -> list[Result]:
+        progress.stage(f"Saving and verifying {places.model}")
+        values = ((name.removeprefix(f"{COMPONENT}."), value) for name, value in trained)
         if isinstance(self._export, ModelExport):
-            return [self._save_model(self._export, trained, run.model, "model", facts)]
-        with staged(run.model) as folder:
-            self._export.write(folder, trained)
-            adapter = self._finish(folder, run.model, "adapter", self._export.layout, facts)
-            base, adapted = self._export.load_with_peft(folder)
+            return [self._save_model(self._export, values, places.model, "model", facts)]
+        with staged(places.model) as folder:
+            self._export.write(folder, values)
+            adapter = self._finish(folder, places.model, "adapter", self._export.layout, facts)
+            self._export.check_stock_loader(folder)
         if not self._spec.export.merge:
             return [adapter]
-        progress.stage(f"Merging into {run.merged}")
-        merge = Merge(base, adapted)
-        export = ModelExport(base, merge.changed, self._spec.export.dtype)
+        progress.stage(f"Merging into {places.merged}")
         try:
-            return [adapter, self._save_model(export, merge.values(), run.merged, "merged model", facts)]
+            merge = SavedAdapter(places.model).merged_into(base := self._base.rebuilt())
+            export = ModelExport(base, merge.changed, self._spec.export.dtype)
+            return [adapter, self._save_model(export, merge.values(), places.merged, "merged model", facts)]
         except ZlaunchError as error:
-            raise ZlaunchError(f"{error} The adapter in {run.model} is whole and verified.") from error
+            raise ZlaunchError(f"{error} The adapter in {places.model} is whole and verified.") from error
 
     def _save_model(self, export: ModelExport, values: Stream, final: Path, kind: str, facts: dict[str, Any]) -> Result:
         with staged(final) as folder:
@@ -78,9 +85,9 @@ class SftExport:
         return result
 
     def _finish(self, folder: Path, final: Path, kind: str, layout: Layout, facts: dict[str, Any]) -> Result:
-        save_tokenizer(self._tokenizer, self._folder, folder, self._spec.model.trust_remote_code)
+        save_tokenizer(self._tokenizer, self._base.folder, folder, self._spec.model.trust_remote_code)
         if self._new_stop_tokens:
-            save_stop_tokens(self._new_stop_tokens, self._folder, folder)
+            save_stop_tokens(self._new_stop_tokens, self._base.folder, folder)
         python = self._loading_lines(final, kind == "adapter")
         header = {"library_name": "peft" if kind == "adapter" else "transformers", "pipeline_tag": "text-generation"}
         header |= {"base_model": self._base_name} if self._on_hub else {}

@@ -11,7 +11,7 @@ from PIL.Image import Image
 
 from zlaunch.data.batches import Examples
 from zlaunch.progress import Progress
-from zlaunch.run_folder import RunFolder
+from zlaunch.run_folder import Places
 from zlaunch.spec import Spec
 from zlaunch.weights.component import Component
 from zlaunch.weights.tensors import Stream
@@ -67,6 +67,18 @@ class Runner(Protocol):
         """`work(load(item))` for each item, some of them perhaps twice. Each must call the same modules."""
 
 
+class Exporter(Protocol):
+    """Turns what trained into results. It needs no data, so `zlaunch export` can build one for a checkpoint."""
+
+    bytes: int  # of all that `save` writes
+
+    def base_identity(self) -> str:
+        """A digest of the model that training began from."""
+
+    def save(self, trained: Stream, places: Places, facts: dict[str, Any], progress: Progress) -> list[Result]:
+        """`trained` has values named `component.parameter`. `facts` go on the model card."""
+
+
 class Task(ABC):
     """The launcher calls `fetch` once. It and every rank then build the same task from what that returned.
 
@@ -81,7 +93,8 @@ class Task(ABC):
     counts: dict[str, int]  # of the rows, for summary.json
     described: dict[str, str]  # what the task recognised, as labelled lines for the screen
     activations: Activations
-    result_bytes: int
+    exporter: Exporter
+    export_notes: dict[str, Any]  # JSON values: what `exporter_of` needs beside the spec
     snapshot_bytes = 0  # of what `save_snapshot` writes; 0 where the task keeps no weights with its samples
 
     @staticmethod
@@ -91,6 +104,15 @@ class Task(ABC):
 
     @abstractmethod
     def __init__(self, spec: Spec, inputs: Inputs, progress: Progress) -> None: ...
+
+    @staticmethod
+    @abstractmethod
+    def exporter_of(spec: Spec, notes: dict[str, Any], progress: Progress) -> Exporter:
+        """For a checkpoint of the resolved `spec`. It fetches the base model."""
+
+    @abstractmethod
+    def identity(self) -> dict[str, str]:
+        """Digests of the content of `model`, `data` and `lora.init`. Checkpoints store them, so they never change."""
 
     def check(self) -> None:  # noqa: B027 (optional)
         """Whatever else can be refused before training. Only the launcher calls it."""
@@ -110,7 +132,3 @@ class Task(ABC):
 
     def save_snapshot(self, trained: Stream, folder: Path) -> None:
         raise NotImplementedError
-
-    @abstractmethod
-    def save(self, trained: Stream, run: RunFolder, facts: dict[str, Any], progress: Progress) -> list[Result]:
-        """Writes the result from the `component.parameter` values in `trained`. `facts` go on its model card."""

@@ -15,11 +15,14 @@ Event = dict[str, Any]
 POLL_SECONDS = 0.1
 
 
+def with_null_for_nan(values: dict[str, Any]) -> dict[str, Any]:
+    """JSON has no NaN or infinity."""
+    return {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in values.items()}
+
+
 def append_line(path: Path, values: dict[str, Any]) -> None:
-    """JSON has no NaN or infinity, so they are written as null."""
-    finite = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in values.items()}
     with path.open("a", encoding="utf-8") as file:
-        file.write(json.dumps(finite, ensure_ascii=False) + "\n")
+        file.write(json.dumps(with_null_for_nan(values), ensure_ascii=False) + "\n")
 
 
 class EventLog(Progress):

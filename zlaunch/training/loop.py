@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -12,35 +12,56 @@ import torch
 from zlaunch.data.ahead import ahead
 from zlaunch.data.batches import Examples, Rows, batches
 from zlaunch.tasks.task import Batch, Task
+from zlaunch.training.checkpoints import Checkpoints, NotSaved
+from zlaunch.training.events import with_null_for_nan
 from zlaunch.training.records import Records
 from zlaunch.training.schedule import learning_rates
+from zlaunch.weights.checkpoint import Position
 from zlaunch.zero.session import Session
 
 Losses = list[Callable[[], torch.Tensor]]
 
 
 class Loop:
-    def __init__(self, session: Session, task: Task, records: Records) -> None:
-        self._session, self._task, self._records = session, task, records
+    def __init__(self, session: Session, task: Task, records: Records, checkpoints: Checkpoints) -> None:
+        self._session, self._task, self._records, self._checkpoints = session, task, records, checkpoints
         self._spec = task.spec
 
-    def train(self, steps: int) -> dict[str, Any]:
-        """Returns the figures that sum the run up."""
-        train, examples = self._spec.train, self._task.examples
-        learning_rate_after = learning_rates(train, steps)
+    def train(self, steps: int, start: int, recorded: dict[str, Any] | None) -> dict[str, Any]:
+        """Goes on from the checkpoint of step `start`, whose line in metrics.jsonl is `recorded` if it has one.
+
+        Returns the figures that sum the run up.
+        """
         self._warm_up()
-        before = self._evaluate(step=0)
+        if start:
+            position = self._checkpoints.restore(start)
+        else:
+            position = Position(**with_null_for_nan({"eval_loss_before": self._evaluate(0)}))
+        line = recorded or (self._record(position, steps) if start else {})
         self._records.stage("Training")
-        updates = 0
-        schedule = itertools.islice(examples.steps(train.batch_size, train.seed, self._spec.data.shuffle), steps)
+        with self._checkpoints.saving_when_stopped(position):
+            for metrics in self._steps(start, steps):
+                position.step, position.metrics = metrics["step"], with_null_for_nan(metrics)
+                self._records.emit("step", **metrics)
+                self._save_if_due(position, steps)  # first, since evaluation may be what runs out of memory
+                line = self._record(position, steps)
+        if not (updates := self._session.state.updates):
+            raise self._session.overflow_error()
+        summary = {"steps": steps, "skipped_steps": steps - updates, "loss": line["loss"]}
+        if "eval_loss" in line:
+            summary |= {"eval_loss_before": position.eval_loss_before, "eval_loss": line["eval_loss"]}
+        return summary
+
+    def _steps(self, start: int, steps: int) -> Iterator[dict[str, Any]]:
+        train = self._spec.train
+        learning_rate_after = learning_rates(train, steps)
+        schedule = enumerate(self._task.examples.steps(train.batch_size, train.seed, self._spec.data.shuffle), 1)
         started = time.perf_counter()
-        for step, rows, targets, losses in ahead(self._load_step, enumerate(schedule, 1)):
+        for step, rows, targets, losses in ahead(self._load_step, itertools.islice(schedule, start, steps)):
             self._seed_dropout(step)
-            learning_rate = learning_rate_after(updates)
+            learning_rate = learning_rate_after(self._session.state.updates)
             outcome = self._session.step(losses, learning_rate)
-            skipped = outcome.grad_norm is None
-            updates += not skipped
-            metrics = {
+            yield {
                 "step": step,
                 "loss": outcome.loss,
                 **_rate_metrics(learning_rate),
@@ -48,18 +69,24 @@ class Loop:
                 "seconds": time.perf_counter() - started,
                 self._task.unit: targets,
                 "rows": len(rows),
-            } | ({"skipped": True} if skipped else {})
-            self._records.emit("step", **metrics)
-            if step % self._spec.eval.every == 0 or step == steps:
-                metrics |= self._evaluate(step)
-            self._records.metrics(metrics)
+            } | ({"skipped": True} if outcome.grad_norm is None else {})
             started = time.perf_counter()
-        if not updates:
-            raise self._session.overflow_error()
-        summary = {"steps": steps, "skipped_steps": steps - updates, "loss": metrics["loss"]}
-        return summary | (
-            {"eval_loss_before": before["eval_loss"], "eval_loss": metrics["eval_loss"]} if before else {}
-        )
+
+    def _save_if_due(self, position: Position, steps: int) -> None:
+        if position.step == steps:
+            try:
+                self._checkpoints.save(position)
+            except NotSaved as error:  # the result is smaller, and may still fit
+                self._records.note(f"{error} Saving the result all the same.")
+        elif self._checkpoints.is_due(position.step):
+            self._checkpoints.save(position)
+
+    def _record(self, position: Position, steps: int) -> dict[str, Any]:
+        line, is_due = position.metrics, position.step % self._spec.eval.every == 0 or position.step == steps
+        if is_due and (loss := self._evaluate(position.step)) is not None:
+            line = line | {"eval_loss": loss}
+        self._records.metrics(line)
+        return line
 
     def _warm_up(self) -> None:
         self._task.warm_up(self._session, self._records)
@@ -67,16 +94,17 @@ class Loop:
             if not component.is_kept:
                 self._session.free(name)
 
-    def _evaluate(self, step: int) -> dict[str, float]:
+    def _evaluate(self, step: int) -> float | None:
+        """Samples, and returns the held-out loss."""
         with self._session.averaged():
-            metrics = {"eval_loss": self._held_out_loss(step, self._task.held_out)} if self._task.held_out else {}
+            loss = self._held_out_loss(step, self._task.held_out) if self._task.held_out else None
             if prompts := self._spec.eval.prompts:
                 self._records.emit("pause", text="Sampling")
                 if self._task.snapshot_bytes:
                     self._records.snapshot(step, self._session.trained_weights(), self._task.save_snapshot)
                 for number, sample in enumerate(self._task.sample(prompts, self._session)):
                     self._records.sample(step, number, prompts[number], sample)
-        return metrics
+        return loss
 
     def _held_out_loss(self, step: int, held_out: Examples) -> float:
         self._records.emit("pause", text="Evaluating")

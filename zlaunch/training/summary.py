@@ -1,5 +1,6 @@
 """summary.json: how the run stands. The launcher keeps it, since it outlives any rank."""
 
+import json
 import platform
 import time
 from contextlib import suppress
@@ -14,18 +15,32 @@ from zlaunch.training.events import Event
 LIBRARIES = ("torch", "deepspeed", "accelerate", "transformers", "diffusers", "peft", "datasets", "safetensors")
 
 
+def stored_summary(run: RunFolder) -> dict[str, Any]:
+    try:
+        return dict(json.loads(run.summary.read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
 class Summary:
     def __init__(self, run: RunFolder) -> None:
         self._path = run.summary
         self._started = time.monotonic()
-        self.values: dict[str, Any] = {}
+        self._is_ours = not run.holds_work  # an earlier run's summary stands until this one is sure to go on
+        versions = {"zlaunch": __version__, "python": platform.python_version()}
+        self.values: dict[str, Any] = {
+            "status": "running",
+            "versions": versions | {name: metadata.version(name) for name in LIBRARIES},
+        }
 
     def __enter__(self) -> Self:
-        versions = {"zlaunch": __version__, "python": platform.python_version()}
-        self.update(status="running", versions=versions | {name: metadata.version(name) for name in LIBRARIES})
+        if self._is_ours:
+            self.update()
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if not self._is_ours:
+            return
         seconds = round(time.monotonic() - self._started, 1)
         if not error:
             self.update(status="finished", seconds=seconds)
@@ -34,6 +49,7 @@ class Summary:
             self.update(status="stopped" if isinstance(error, Stopped) else "failed", seconds=seconds, error=str(error))
 
     def update(self, **values: Any) -> None:
+        self._is_ours = True
         self.values |= values
         write_json(self._path, self.values)
 

@@ -7,6 +7,13 @@ from typing import Any
 import yaml
 
 from zlaunch import __version__
+from zlaunch.spec import Spec
+
+
+def card_facts(spec: Spec, outcome: dict[str, Any]) -> dict[str, Any]:
+    written = spec.as_written()
+    written.get("lora", {}).pop("init", None)  # a card is published, and a path is private
+    return {key: value for key, value in written.items() if key in ("task", "lora", "train")} | {"outcome": outcome}
 
 
 def write_card(folder: Path, header: dict[str, str], title: str, facts: dict[str, Any], python: str) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from zlaunch.weights.component import parameters_on_meta
-from zlaunch.weights.naming import Naming
+from zlaunch.weights.naming import diffusers_naming
 from zlaunch.weights.source import DIFFUSERS_FILES
 from zlaunch.weights.stored import Stored
 
@@ -19,10 +19,7 @@ class DiffusersModel(Stored):
         self._class = model_class
         with parameters_on_meta():
             module = model_class.from_config(model_class.load_config(folder))
-        # Older VAEs call their attention's weights query, key and value. diffusers renames them on loading.
-        keys = module._fix_state_dict_keys_on_load({key: key for key in self.source.layout})
-        names = {keys[name]: name for name in module.state_dict() if name in keys}
-        self._adopt(module, Naming(names, self.source.layout), module._keep_in_fp32_modules or [], dtype)
+        self._adopt(module, diffusers_naming(module, self.source.layout), module._keep_in_fp32_modules or [], dtype)
         self._check_shapes()
         self._refuse_holes(self._missing())
 

@@ -13,16 +13,16 @@ import torch
 from peft import PeftConfig, PeftModel, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
 
 from zlaunch.errors import UsageError, some_of
+from zlaunch.weights.component import Component
 from zlaunch.weights.lora import ADAPTER
 from zlaunch.weights.pretrained import Pretrained
+from zlaunch.weights.saved_adapter import ADAPTER_FILE
 from zlaunch.weights.side_files import MODEL_SETTINGS, copy_files
 from zlaunch.weights.source import Source
 from zlaunch.weights.stored import Stored
 from zlaunch.weights.tensors import PRECISIONS, Stream, TensorInfo
 from zlaunch.weights.verify import VerificationError, verify_tensors
 from zlaunch.weights.writer import write_tensors
-
-ADAPTER_FILE = "adapter_model.safetensors"
 
 
 class ModelExport:
@@ -50,8 +50,9 @@ class ModelExport:
 class AdapterExport:
     """A peft adapter, under the keys that peft itself would write."""
 
-    def __init__(self, base: Pretrained, adapted: PeftModel, precision: str, base_name: str, revision: str | None):
-        self._base = base
+    def __init__(self, base: Pretrained, component: Component, precision: str, base_name: str, revision: str | None):
+        self._base, self._component = base, component
+        adapted: PeftModel = component.module
         self._config = deepcopy(adapted.peft_config[ADAPTER])
         self._config.base_model_name_or_path, self._config.revision = base_name, revision
         self._config.inference_mode = True
@@ -78,19 +79,20 @@ class AdapterExport:
         self._config.save_pretrained(folder)
         verify_tensors(path, self.layout, checksums)
 
-    def load_with_peft(self, folder: Path) -> tuple[Pretrained, PeftModel]:
-        """A weightless copy of the base, and the saved adapter on it."""
-        base = self._base.rebuilt()
-        adapted = get_peft_model(base.module, PeftConfig.from_pretrained(folder))
+    def check_stock_loader(self, folder: Path) -> None:
+        adapted = get_peft_model(self._base.rebuilt().module, PeftConfig.from_pretrained(folder))
+        for parameter in adapted.parameters():
+            if 0 in parameter.stride() and parameter.ndim == 1:  # a placeholder for a bias that the adapter may hold
+                parameter.data = parameter.data.clone()
         report = adapted.load_adapter(folder, ADAPTER, torch_device="cpu")
         if strays := [*report.missing_keys, *report.unexpected_keys]:
             raise VerificationError(f"peft finds these keys missing or not expected: {some_of(strays)}")
         saved, loaded = Source(folder, (ADAPTER_FILE,)), get_peft_model_state_dict(adapted, save_embedding_layers=False)
         if changed := [key for key in self.layout if not torch.equal(loaded[key], saved.read(key).to(loaded[key]))]:
             raise VerificationError(f"peft loads other values for {some_of(changed)}")
-        return base, adapted
 
     def _stream(self, values: Stream) -> Iterator[tuple[str, torch.Tensor]]:
         for name, value in values:
             yield from ((key, value) for key in self._keys[name])
-        yield from self._buffers.items()
+        origins, read = self._component.origins, self._component.read
+        yield from ((key, read(origins[own]) if own in origins else own) for key, own in self._buffers.items())

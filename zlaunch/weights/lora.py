@@ -1,14 +1,13 @@
-"""Adds a LoRA to a model that is not loaded yet, and folds a saved one into its base. peft does the arithmetic."""
+"""Adds a LoRA to a model that is not loaded yet."""
 
 import difflib
 import re
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
-from peft.tuners.lora import LoraLayer, ParamWrapper
+from peft.tuners.lora import LoraLayer
 from peft.utils import ModulesToSaveWrapper
 from torch import nn
 
@@ -16,20 +15,18 @@ from zlaunch.errors import UsageError, some_of
 from zlaunch.spec.schema import EVERY_LINEAR_LAYER, LoraSpec
 from zlaunch.weights.component import Component, make_placeholder
 from zlaunch.weights.pretrained import Pretrained
-from zlaunch.weights.stored import Stored
 
 ADAPTER = "default"
 
 
 def add_lora(base: Pretrained, lora: LoraSpec, task_type: str, left_alone: list[str]) -> Component:
     """The modules named in `left_alone` get no adapters from all-linear."""
-    origins = base.component().origins
     modules = dict(base.module.named_modules())
     whole = _matching(lora.also_train, modules, "lora.also_train")
     head = next((name for name, module in modules.items() if module is base.module.get_output_embeddings()), "")
     trains_tie = any(base.is_tied(parameter) for name in whole for parameter in modules[name].parameters())
     every_linear = lora.targets == [EVERY_LINEAR_LAYER]
-    left_alone = [*left_alone, *_unadaptable(modules)]
+    left_alone = [*left_alone, *unadaptable(modules)]
     config = LoraConfig(
         task_type=task_type,
         r=lora.rank,
@@ -60,39 +57,29 @@ def add_lora(base: Pretrained, lora: LoraSpec, task_type: str, left_alone: list[
                 "Take it out of lora.also_train, or fine-tune in full.",
                 "lora.also_train",
             )
-        if original in origins:
+    return adapted_component(base, adapted)
+
+
+def adapted_component(base: Pretrained, adapted: nn.Module) -> Component:
+    """The modules that train whole start from the base's values."""
+    origins = base.component().origins
+    for original, copy in _trained_copies(adapted):
+        if original in origins and copy is not None:
             origins[copy] = origins[original]
             if isinstance(copy, nn.Parameter):
                 make_placeholder(copy, original.dtype)
     return Component(adapted, origins, base.read)
 
 
-class Merge:
-    """The base's tensors that an adapter changes, by name, and their merged values in fp32."""
-
-    def __init__(self, base: Stored, adapted: nn.Module) -> None:
-        self._base = base
-        self._replacements = {base.name_of(old): new for old, new in _trained_copies(adapted)}
-        self._layers: dict[str, list[LoraLayer]] = defaultdict(list)
-        for name, layer in adapted.named_modules():
-            if isinstance(layer, LoraLayer):
-                weight = layer.get_param() if isinstance(layer, ParamWrapper) else layer.get_base_layer().weight
-                if base.is_tied(weight):
-                    raise UsageError(
-                        f"a LoRA on {name.removeprefix('base_model.model.')} can't be merged, since the embedding and "
-                        "the head share that weight. Move it from lora.targets to lora.also_train.",
-                        "export.merge",
-                    )
-                self._layers[base.name_of(weight)].append(layer)
-        self.changed = [*self._layers, *self._replacements]
-
-    def values(self) -> Iterator[tuple[str, torch.Tensor]]:
-        for name, layers in self._layers.items():
-            yield name, sum((layer.get_delta_weight(ADAPTER).detach() for layer in layers), self._base.read(name))
-        yield from ((name, value.detach()) for name, value in self._replacements.items())
+def lora_layers(model: nn.Module) -> dict[str, LoraLayer]:
+    return {name: layer for name, layer in model.named_modules() if isinstance(layer, LoraLayer)}
 
 
-def _unadaptable(modules: dict[str, nn.Module]) -> list[str]:
+def ends_in(name: str, ending: str) -> bool:
+    return f".{name}".endswith(f".{ending}")
+
+
+def unadaptable(modules: dict[str, nn.Module]) -> list[str]:
     """Linear layers in name only: routers that return more than a product, and what Mamba's kernels read directly."""
     subclasses = {type(m): m for m in modules.values() if isinstance(m, nn.Linear) and type(m) is not nn.Linear}
     unusual = {kind for kind, layer in subclasses.items() if not _acts_linear(layer)}
@@ -122,7 +109,7 @@ def _matching(wanted: list[str], modules: dict[str, nn.Module], key: str) -> lis
     """The full names of the modules whose names end in one of `wanted`, each of which must match."""
     matched = []
     for ending in wanted:
-        if not (found := [name for name in modules if f".{name}".endswith(f".{ending}")]):
+        if not (found := [name for name in modules if ends_in(name, ending)]):
             known = sorted(
                 {name.rpartition(".")[2] for name, m in modules.items() if list(m.parameters(recurse=False))}
             )

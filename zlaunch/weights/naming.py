@@ -55,6 +55,12 @@ class Naming:
         return True
 
 
+def diffusers_naming(model: Any, stored: Layout) -> Naming:
+    """Older VAEs call their attention's weights query, key and value. diffusers renames them on loading."""
+    keys = model._fix_state_dict_keys_on_load({key: key for key in stored})
+    return Naming({keys[name]: name for name in model.state_dict() if name in keys}, stored)
+
+
 class TransformersNaming(Naming):
     def __init__(self, model: PreTrainedModel, stored: Layout) -> None:
         self._model = model

@@ -12,7 +12,7 @@ from zlaunch.weights.pipeline import SETTINGS, PipelineFolder
 from zlaunch.weights.side_files import copy_files, files_in
 from zlaunch.weights.source import Source, UnreadableWeights
 from zlaunch.weights.stored import Stored
-from zlaunch.weights.tensors import Layout, Stream
+from zlaunch.weights.tensors import Layout, Stream, streamed
 from zlaunch.weights.verify import VerificationError, verify_tensors
 from zlaunch.weights.writer import write_tensors
 
@@ -49,7 +49,7 @@ class PipelineExport:
         for name, source in self._bystanders.items():
             path = folder / name / base.weight_names()[name][0]
             path.parent.mkdir(exist_ok=True)
-            checksums = write_tensors(path, source.layout, ((key, source.read(key)) for key in source.layout))
+            checksums = write_tensors(path, source.layout, streamed(source))
             verify_tensors(path, source.layout, checksums, source.layout)
 
     def check_stock_loader(self, folder: Path) -> None:

@@ -7,20 +7,19 @@ from pathlib import Path
 
 import torch
 from peft import LoraConfig, inject_adapter_in_model
-from peft.tuners.lora import LoraLayer
 from torch import nn
 
 from zlaunch.errors import UsageError, some_of
 from zlaunch.spec.schema import EVERY_LINEAR_LAYER, LoraSpec
-from zlaunch.weights.export import ADAPTER_FILE
-from zlaunch.weights.lora import ADAPTER
+from zlaunch.weights.lora import ADAPTER, ends_in, lora_layers
 from zlaunch.weights.pipeline import PipelineFolder
+from zlaunch.weights.saved_adapter import ADAPTER_FILE
+from zlaunch.weights.source import LORA_FILE
 from zlaunch.weights.stored import Stored
 from zlaunch.weights.tensors import PRECISIONS, Layout, Stream, TensorInfo
 from zlaunch.weights.verify import VerificationError, verify_tensors
 from zlaunch.weights.writer import write_tensors
 
-LORA_FILE = "pytorch_lora_weights.safetensors"
 _KEY = "lora.targets"
 
 
@@ -29,7 +28,7 @@ def add_loras(models: Mapping[str, nn.Module], lora: LoraSpec, seed: int) -> Non
     layers = {part: _adaptable(model) for part, model in models.items()}
     every = [name for own in layers.values() for name in own]
     for target in lora.targets:
-        if target != EVERY_LINEAR_LAYER and not any(_ends_in(name, target) for name in every):
+        if target != EVERY_LINEAR_LAYER and not any(ends_in(name, target) for name in every):
             known = sorted({_ending(name) for name in every})
             guess = "".join(f"Did you mean {close}? " for close in difflib.get_close_matches(target, known, 1))
             raise UsageError(f"no layer that trains is named {target}. {guess}There are {some_of(known, 40)}.", _KEY)
@@ -37,21 +36,21 @@ def add_loras(models: Mapping[str, nn.Module], lora: LoraSpec, seed: int) -> Non
         if lora.targets == [EVERY_LINEAR_LAYER]:
             chosen = [name for name, layer in own.items() if isinstance(layer, nn.Linear)]
         else:
-            chosen = [name for name in own if any(_ends_in(name, target) for target in lora.targets)]
+            chosen = [name for name in own if any(ends_in(name, target) for target in lora.targets)]
         if not chosen:
             known = sorted({_ending(name) for name in own})
             raise UsageError(f"none of them is a layer of the {part}. Add some of {some_of(known, 40)}.", _KEY)
-        torch.manual_seed(seed)
-        config = LoraConfig(r=lora.rank, lora_alpha=lora.alpha, lora_dropout=lora.dropout, target_modules=chosen)
-        inject_adapter_in_model(config, models[part])
+        add_lora_to(models[part], chosen, lora, seed)
+
+
+def add_lora_to(model: nn.Module, layers: list[str], lora: LoraSpec, seed: int) -> None:
+    torch.manual_seed(seed)
+    config = LoraConfig(r=lora.rank, lora_alpha=lora.alpha, lora_dropout=lora.dropout, target_modules=layers)
+    inject_adapter_in_model(config, model)
 
 
 def has_layer(model: nn.Module, target: str) -> bool:
-    return any(_ends_in(name, target) for name in _adaptable(model))
-
-
-def lora_layers(model: nn.Module) -> dict[str, LoraLayer]:
-    return {name: layer for name, layer in model.named_modules() if isinstance(layer, LoraLayer)}
+    return any(ends_in(name, target) for name in _adaptable(model))
 
 
 class LoraExport:
@@ -133,10 +132,6 @@ class LoraExport:
 def _adaptable(model: nn.Module) -> dict[str, nn.Module]:
     layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)}
     return {name: layer for name, layer in layers.items() if layer.weight.requires_grad}
-
-
-def _ends_in(name: str, target: str) -> bool:
-    return f".{name}".endswith(f".{target}")
 
 
 def _ending(name: str) -> str:

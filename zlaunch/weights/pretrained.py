@@ -25,6 +25,7 @@ class Pretrained(Stored):
     ) -> None:
         super().__init__(folder)
         self._recipe = model_class, config, dtype, options
+        self._twins: dict[str, str] = {}
         self._build(config)
         # transformers keeps a stored head that differs from the embedding, whatever the config says.
         self.untied = any(not self._stored_equal(names) for names in self._aliases.values())
@@ -38,6 +39,17 @@ class Pretrained(Stored):
     def rebuilt(self) -> "Pretrained":
         model_class, config, _, options = self._recipe
         return Pretrained(self.folder, model_class, config, torch.float32, **options)
+
+    def untie(self) -> None:
+        """Rebuilds the module with a head of its own, which starts as a copy of the embedding."""
+        stored_as = {name: stored[0] for name in self._tensors if (stored := self._stored_names(name))}
+        self.untied = True
+        self._build(_untied(self._recipe[1]))
+        self.fresh = self._missing()
+        self._twins = {name: stored_as[name] for name in self.fresh}
+
+    def read(self, name: str) -> torch.Tensor:
+        return super().read(self._twins.get(name, name))
 
     def load_weightless(self, folder: Path) -> tuple[Any, dict[str, Any]]:
         model_class, _, _, options = self._recipe

@@ -16,6 +16,8 @@ from zlaunch.weights.tensors import SAFETENSORS_DTYPES, Layout, TensorInfo
 # A pipeline is often downloaded in its 16-bit variant alone.
 MODEL_FILES = ("model.safetensors", "pytorch_model.bin", "model.fp16.safetensors", "model.bf16.safetensors")
 DIFFUSERS_FILES = tuple(f"diffusion_pytorch_model.{name.partition('.')[2]}" for name in MODEL_FILES)
+LORA_FILE = "pytorch_lora_weights.safetensors"
+PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 
 
 class UnreadableWeights(ZlaunchError):
@@ -38,13 +40,16 @@ def index_name(name: str) -> str:
 
 
 class Source:
-    def __init__(self, folder: Path, names: tuple[str, ...] = MODEL_FILES) -> None:
+    def __init__(self, folder: Path, names: tuple[str, ...] = MODEL_FILES, exactly: bool = False) -> None:
+        """Reads the files that the stock loader would choose by `names`, or `exactly` those."""
         self.layout: Layout = {}
         self._files: dict[str, Path] = {}
-        for name in weight_files(folder, {path.name for path in folder.iterdir()}, names):
+        chosen = names if exactly else weight_files(folder, {path.name for path in folder.iterdir()}, names)
+        self.files = [folder / name for name in chosen]
+        for name in chosen:
             try:
                 layout = _layout_of(folder / name)
-            except (OSError, EOFError, RuntimeError, SafetensorError, pickle.UnpicklingError) as error:
+            except (OSError, EOFError, RuntimeError, AttributeError, SafetensorError, pickle.UnpicklingError) as error:
                 cause = str(error).partition("\n")[0]
                 raise UnreadableWeights(f"{name} is missing, cut short or not plain weights ({cause})") from error
             self.layout |= layout
@@ -53,7 +58,7 @@ class Source:
     def read(self, key: str) -> torch.Tensor:
         # No mapping stays open: its pages would count against this process until the whole model had been read.
         path = self._files[key]
-        if path.suffix == ".bin":
+        if path.suffix in PICKLE_SUFFIXES:
             return _unpickled(path)[key].clone()
         with safe_open(path, "pt", backend="pread") as file:
             return file.get_tensor(key)
@@ -70,7 +75,7 @@ def _read_whole(path: Path) -> dict[str, torch.Tensor]:
 
 
 def _layout_of(path: Path) -> Layout:
-    if path.suffix == ".bin":
+    if path.suffix in PICKLE_SUFFIXES:
         return {key: TensorInfo.of(tensor) for key, tensor in _unpickled(path).items()}
     layout = {}
     with safe_open(path, "pt", backend="pread") as file:

@@ -69,12 +69,21 @@ class Stored(ABC):
         expected = [*(self.module._keys_to_ignore_on_load_unexpected or ()), r"\.inv_freq$", r"position_ids$"]
         return [key for key in self._naming.unused if not any(re.search(pattern, key) for pattern in expected)]
 
+    @property
+    def files(self) -> list[Path]:
+        """Those that decide what it computes."""
+        return [self.folder / "config.json", *self.source.files]
+
     def component(self) -> Component:
         origins = {tensor: names[0] for tensor, names in self._aliases.items() if names[0] not in self.fresh}
         return Component(self.module, origins, self.read)
 
     def name_of(self, tensor: torch.Tensor) -> str:
         return self._aliases[tensor][0]
+
+    def aliases_of(self, name: str) -> list[str]:
+        """All the names of this tensor."""
+        return self._aliases[self._tensors[name]] if name in self._tensors else []
 
     def is_tied(self, tensor: torch.Tensor) -> bool:
         return len(self._aliases[tensor]) > 1

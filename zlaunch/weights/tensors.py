@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 import xxhash
@@ -40,6 +40,19 @@ class TensorInfo(NamedTuple):
 
 Layout = dict[str, TensorInfo]
 Stream = Iterable[tuple[str, torch.Tensor]]
+
+
+class Weights(Protocol):
+    """Named tensors that are read one at a time."""
+
+    @property
+    def layout(self) -> Layout: ...
+
+    def read(self, key: str, /) -> torch.Tensor: ...
+
+
+def streamed(weights: Weights) -> Stream:
+    return ((key, weights.read(key)) for key in weights.layout)
 
 
 def size_of(layout: Layout) -> int:

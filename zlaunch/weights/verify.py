@@ -36,24 +36,28 @@ def verify_tensors(path: Path, layout: Layout, checksums: dict[str, str], verbat
 @contextmanager
 def staged(final: Path, is_folder: bool = True) -> Iterator[Path]:
     """Yields a new folder or file, and renames it to `final` if the block ends well. Otherwise it is kept as it is."""
-    draft = final.with_name(final.name + STAGING_SUFFIX)
+    draft = draft_of(final)
     try:
         if is_folder:
             draft.mkdir(parents=True)
         yield draft
         for path in (*draft.rglob("*"), draft):
-            _sync(path)
+            sync(path)
         if final.is_file():
             raise FileExistsError(f"{final} exists")
         draft.rename(final)  # fails, and replaces nothing, if `final` is a folder that holds anything
-        _sync(final.parent)
+        sync(final.parent)
     except VerificationError as error:
         raise ZlaunchError(f"{final} failed its check: {error}. What was written is kept in {draft}.") from error
     except OSError as error:
         raise ZlaunchError(f"Writing {final} failed: {error}. What was written is kept in {draft}.") from error
 
 
-def _sync(path: Path) -> None:
+def draft_of(final: Path) -> Path:
+    return final.with_name(final.name + STAGING_SUFFIX)
+
+
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -4,26 +4,31 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from zlaunch.errors import Stopped
 from zlaunch.zero import internals
 
 
 class MovingAverage:
     def __init__(self, engine: Any, decay: float) -> None:
         self._engine, self._decay = engine, decay
-        self._slices = [master.clone() for master in internals.master_slices(engine)]
+        self.slices = [master.clone() for master in internals.master_slices(engine)]
 
     def update(self) -> None:
-        for average, master in zip(self._slices, internals.master_slices(self._engine), strict=True):
+        for average, master in zip(self.slices, internals.master_slices(self._engine), strict=True):
             average.lerp_(master, 1 - self._decay)
 
     @contextmanager
     def in_place_of_the_weights(self) -> Iterator[None]:
         self._swap()
-        yield
+        try:
+            yield
+        except Stopped:  # a checkpoint follows. After any other error the engine may be unfit for the swap.
+            self._swap()
+            raise
         self._swap()
 
     def _swap(self) -> None:
-        for average, master in zip(self._slices, internals.master_slices(self._engine), strict=True):
+        for average, master in zip(self.slices, internals.master_slices(self._engine), strict=True):
             held = master.clone()
             master.copy_(average)
             average.copy_(held)

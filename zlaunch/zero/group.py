@@ -3,6 +3,7 @@
 import os
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import deepspeed
 import torch
@@ -18,6 +19,11 @@ def catch_up(device: torch.device) -> None:
     """Waits for the collectives queued on a GPU. A rank that ran far ahead of rank 0's disk would time out."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
+
+
+def between_hosts(device: str, timeout_seconds: int) -> Any:
+    """A group for CPU tensors. On CPU ranks that is the default one."""
+    return None if device == "cpu" else dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout_seconds))
 
 
 def join(accelerate_config: Path, device: str, timeout_seconds: int) -> Accelerator:

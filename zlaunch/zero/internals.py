@@ -98,6 +98,28 @@ def master_slices(engine: Any) -> list[torch.Tensor]:
     return [flat.data for flat in engine.optimizer.fp32_partitioned_groups_flat]
 
 
+def slice_within(engine: Any, flats: list[torch.Tensor], parameter: nn.Parameter) -> torch.Tensor:
+    """A view of this rank's padded slice of `parameter`, in `master_slices` or anything laid out like them."""
+    index, start, length = engine.optimizer.grad_position[engine.optimizer.get_param_id(parameter)]
+    return flats[index][start : start + length]
+
+
+def adam_states(engine: Any) -> list[dict[str, torch.Tensor]]:
+    """The optimizer's own dictionary for each of `master_slices`. They are empty until the first update."""
+    return [engine.optimizer.optimizer.state[flat] for flat in engine.optimizer.fp32_partitioned_groups_flat]
+
+
+def loss_scale_state(engine: Any) -> dict[str, int | float]:
+    scaler = engine.optimizer.loss_scaler
+    names = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis") if scaler.dynamic else ()
+    return {name: getattr(scaler, name) for name in names}
+
+
+def set_loss_scale_state(engine: Any, state: dict[str, int | float]) -> None:
+    for name in loss_scale_state(engine):
+        setattr(engine.optimizer.loss_scaler, name, state[name])
+
+
 def compute_with_masters(engine: Any) -> None:
     """Passes a change of `master_slices` on to the weights that the models use."""
     engine.empty_partition_cache()

@@ -13,7 +13,7 @@ from deepspeed.utils import safe_get_full_fp32_param
 from transformers.integrations.deepspeed import set_hf_deepspeed_config, unset_hf_deepspeed_config
 
 from zlaunch.data.ahead import ahead
-from zlaunch.errors import ZlaunchError
+from zlaunch.errors import Stopped, ZlaunchError
 from zlaunch.progress import Progress
 from zlaunch.spec.schema import LaunchSpec, TrainSpec
 from zlaunch.weights.component import Component
@@ -23,6 +23,7 @@ from zlaunch.zero.average import MovingAverage
 from zlaunch.zero.loading import load_partitioned
 from zlaunch.zero.optimizer import make_optimizer, parameter_groups
 from zlaunch.zero.root import Root, make_leaf
+from zlaunch.zero.state import State
 
 Value = TypeVar("Value")
 
@@ -39,7 +40,8 @@ class Session:
     def __init__(self, accelerate_config: Path, launch: LaunchSpec, train: TrainSpec) -> None:
         self._accelerator = group.join(accelerate_config, launch.device, launch.timeout)
         self._train = train
-        self._overflows = 0
+        self._hosts = group.between_hosts(launch.device, launch.timeout)
+        self.stop_request: Callable[[], int] | None = None  # the signal, if any, that this rank has been sent
         self.rank: int = self._accelerator.process_index
         self.ranks: int = self._accelerator.num_processes
         self.device: torch.device = self._accelerator.device
@@ -54,6 +56,7 @@ class Session:
         self._trained = {name: tensor for name, tensor in self._root.named_parameters() if tensor.requires_grad}
         if not self._trained:
             raise ZlaunchError("No parameter trains. Unfreeze some, or add an adapter.")
+        shapes = {name: parameter.shape for name, parameter in self._trained.items()}
         groups = parameter_groups(self._trained, self._train.weight_decay)
         for component in components.values():
             for block in component.blocks():
@@ -65,6 +68,7 @@ class Session:
         internals.report_overflow_at_least_scale(self._engine)
         audit.check_engine(self._engine)
         self._average = MovingAverage(self._engine, self._train.ema) if self._train.ema else None
+        self.state = State(self._engine, self._trained, shapes, self._average, self._train.optimizer == "adamw")
         self._engine.train()
 
     def step(self, losses: Sequence[Callable[[], torch.Tensor]], rate: float | Mapping[str, float]) -> Step:
@@ -77,6 +81,7 @@ class Session:
         had_least_scale = internals.is_at_least_scale(self._engine)
         total = torch.zeros((), device=self.device)
         for number, compute in enumerate(losses, 1):
+            self.stop_if_asked()
             self._engine.set_gradient_accumulation_boundary(number == len(losses))
             with self._as_zero3():
                 loss = self._engine(compute)
@@ -85,26 +90,28 @@ class Session:
             self._engine.step()
             total += loss.detach()
         if self._engine.was_step_applied():
-            self._overflows = 0
+            self.state.updates += 1
+            self.state.overflows = 0
             if self._average:
                 self._average.update()
             return Step(self.sum(total), float(self._engine.get_global_grad_norm()))
-        self._overflows += 1
+        self.state.overflows += 1
         in_fp16 = self._train.precision == "fp16"
-        if had_least_scale if in_fp16 else self._overflows >= MOST_OVERFLOWS_IN_A_ROW:
+        if had_least_scale if in_fp16 else self.state.overflows >= MOST_OVERFLOWS_IN_A_ROW:
             raise self.overflow_error()
         return Step(self.sum(total), None)
 
     def overflow_error(self) -> ZlaunchError:
         wider = "Set train.precision to bf16 or fp32, or lower" if self._train.precision == "fp16" else "Lower"
         return ZlaunchError(
-            f"The gradients overflowed (NaN or infinity) in the last {self._overflows} steps, so nothing is being "
+            f"The gradients overflowed (NaN or infinity) in the last {self.state.overflows} steps, so nothing is being "
             f"learnt. {wider} train.learning_rate; keep train.max_grad_norm above 0, and add train.warmup_steps."
         )
 
     def run(self, work: Callable[[], Value]) -> Value:
         """Runs anything that uses the models, such as `generate`, in eval mode and without gradients."""
         results: list[Value] = []
+        self.stop_if_asked()
         self._engine.eval()
         with torch.no_grad(), self._as_zero3():
             self._engine(lambda: results.append(work()))  # the engine's hooks accept only tensors back
@@ -129,8 +136,7 @@ class Session:
         for done, loaded in enumerate(ahead(load, own), 1):
             results.append(self.run(partial(work, loaded)))
             progress.advance(done, len(own))
-        everyones: list[Any] = [None] * self.ranks
-        dist.all_gather_object(everyones, results)
+        everyones = self.gather(results)
         return [everyones[index % self.ranks][index // self.ranks] for index in range(len(items))]
 
     def free(self, name: str) -> None:
@@ -152,6 +158,23 @@ class Session:
 
     def max(self, value: float) -> float:
         return self._reduce(value, dist.ReduceOp.MAX)
+
+    def gather(self, value: Value) -> list[Value]:
+        """Every rank's small Python value."""
+        everyones: list[Any] = [None] * self.ranks
+        dist.all_gather_object(everyones, value, self._hosts)
+        return everyones
+
+    def agree(self, number: int) -> int:
+        """The highest of the ranks' numbers, without waiting for any GPU."""
+        tensor = torch.tensor(int(number))
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, self._hosts)
+        return int(tensor)
+
+    def stop_if_asked(self) -> None:
+        """Raises on all ranks at once. The weights change only at a step's end, so a step that it cuts is just lost."""
+        if self.stop_request and (number := self.agree(self.stop_request())):
+            raise Stopped(number)
 
     def close(self) -> None:
         dist.destroy_process_group()

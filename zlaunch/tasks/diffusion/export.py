@@ -9,16 +9,18 @@ import torch
 
 from zlaunch.errors import UsageError, ZlaunchError
 from zlaunch.progress import Progress
-from zlaunch.run_folder import RunFolder
+from zlaunch.run_folder import Places, RunFolder
 from zlaunch.spec.paths import is_hub_id
 from zlaunch.spec.schema import LoraSpec
 from zlaunch.tasks.diffusion.parts import Parts
 from zlaunch.tasks.task import Result
 from zlaunch.weights.card import write_card
 from zlaunch.weights.comfyui import write_comfyui
-from zlaunch.weights.lora import Merge
+from zlaunch.weights.lora import lora_layers
+from zlaunch.weights.merge import Merge
 from zlaunch.weights.pipeline_export import PipelineExport
-from zlaunch.weights.pipeline_lora import LORA_FILE, LoraExport
+from zlaunch.weights.pipeline_lora import LoraExport
+from zlaunch.weights.source import LORA_FILE
 from zlaunch.weights.stored import Stored
 from zlaunch.weights.tensors import PRECISIONS, Layout, Stream, size_of
 from zlaunch.weights.verify import VerificationError, staged
@@ -27,6 +29,10 @@ READ_BACK = ["keys", "shapes", "checksums", "finite values"]
 SIDE_FILE_BYTES = 50_000_000
 
 Values = Mapping[str, torch.Tensor]
+
+
+def exporter_for(parts: Parts) -> "AdapterExport | WholeExport":
+    return AdapterExport(parts, parts.spec.lora) if parts.spec.lora else WholeExport.of_what_trains(parts)
 
 
 class WholeExport:
@@ -45,9 +51,12 @@ class WholeExport:
         }
         return cls(parts, parts.stored, changed)
 
-    def save(self, trained: Stream, run: RunFolder, facts: dict[str, Any], progress: Progress) -> list[Result]:
-        progress.stage(f"Saving and verifying {run.model}")
-        return [self.write(trained, run.model, "pipeline", facts)]
+    def base_identity(self) -> str:
+        return self._parts.base_identity()
+
+    def save(self, trained: Stream, places: Places, facts: dict[str, Any], progress: Progress) -> list[Result]:
+        progress.stage(f"Saving and verifying {places.model}")
+        return [self.write(trained, places.model, "pipeline", facts)]
 
     def write(self, values: Stream, final: Path, kind: str, facts: dict[str, Any]) -> Result:
         python = (
@@ -92,27 +101,30 @@ class AdapterExport:
             self._export.write(folder, values)
             self._write_comfyui(RunFolder(folder).comfyui, values)
 
-    def save(self, trained: Stream, run: RunFolder, facts: dict[str, Any], progress: Progress) -> list[Result]:
-        progress.stage(f"Saving and verifying {run.model}")
-        values, python = self._export.collect(trained), self._loading_lines(run.model)
-        with staged(run.model) as folder:
+    def base_identity(self) -> str:
+        return self._parts.base_identity()
+
+    def save(self, trained: Stream, places: Places, facts: dict[str, Any], progress: Progress) -> list[Result]:
+        progress.stage(f"Saving and verifying {places.model}")
+        values, python = self._export.collect(trained), self._loading_lines(places.model)
+        with staged(places.model) as folder:
             self._export.write(folder, values)
             _write_card(self._parts, folder, "LoRA", facts, python)
             adapted = self._export.load_with_stock_loader(folder, values)
-        results = [_result(run.model, "LoRA", self._export.layout, python)]
+        results = [_result(places.model, "LoRA", self._export.layout, python)]
         try:
-            with staged(run.comfyui, is_folder=False) as file:
-                results.append(_result(run.comfyui, "LoRA for ComfyUI", self._write_comfyui(file, values), ""))
+            with staged(places.comfyui, is_folder=False) as file:
+                results.append(_result(places.comfyui, "LoRA for ComfyUI", self._write_comfyui(file, values), ""))
             if self._parts.spec.export.merge:
-                progress.stage(f"Merging into {run.merged}")
+                progress.stage(f"Merging into {places.merged}")
                 export, merged = self._merger(self._parts.stored | adapted)
-                results.append(export.write(merged, run.merged, "merged pipeline", facts))
+                results.append(export.write(merged, places.merged, "merged pipeline", facts))
         except ZlaunchError as error:
-            raise ZlaunchError(f"{error} The LoRA in {run.model} is whole and verified.") from error
+            raise ZlaunchError(f"{error} The LoRA in {places.model} is whole and verified.") from error
         return results
 
     def _merger(self, models: Mapping[str, Stored]) -> tuple[WholeExport, Stream]:
-        merges = {name: Merge(models[name], models[name].module) for name in self._parts.trained}
+        merges = {name: Merge(models[name], lora_layers(models[name].module).values()) for name in self._parts.trained}
         values = ((f"{name}.{key}", value) for name, merge in merges.items() for key, value in merge.values())
         return WholeExport(self._parts, models, {name: merge.changed for name, merge in merges.items()}), values
 

@@ -11,7 +11,7 @@ import transformers
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 
-from zlaunch.cache import cache_folder, digest_of, drafted, file_digest
+from zlaunch.cache import cache_folder, digest_of, drafted, remembered_digest
 from zlaunch.errors import ZlaunchError
 from zlaunch.tasks.diffusion.encoders import Tensors
 from zlaunch.tasks.diffusion.family import Family
@@ -30,7 +30,7 @@ def identity(family: Family, part: str) -> str:
     if part in family.encoders:
         files += files_in(base.folder / family.encoders[part].tokenizer_name, ["*"])
     versions = [library.__version__ for library in (diffusers, transformers, torch, PIL)]
-    return digest_of([base.class_name, part, versions, [file_digest(file) for file in files]])
+    return digest_of([base.class_name, part, versions, [remembered_digest(file) for file in files]])
 
 
 class Shelf:

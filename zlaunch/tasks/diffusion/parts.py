@@ -11,26 +11,37 @@ from zlaunch.spec import Spec
 from zlaunch.tasks.diffusion.encoders import Captioned, Tensors
 from zlaunch.tasks.diffusion.family import VAE, Family, Text
 from zlaunch.tasks.diffusion.feed import Example
-from zlaunch.weights.pipeline_lora import add_loras, has_layer
+from zlaunch.weights.identity import identity_of
+from zlaunch.weights.pipeline_lora import add_lora_to, add_loras, has_layer
+from zlaunch.weights.side_files import files_in
 from zlaunch.weights.tensors import PRECISIONS
 
 Cached = dict[str, Tensors]
 
 
 class Parts:
-    def __init__(self, family: Family, spec: Spec) -> None:
+    def __init__(self, family: Family, spec: Spec, lora_layers: dict[str, list[str]] | None = None) -> None:
+        """`lora_layers`, by part, are those of the LoRA that the run starts from."""
         self.family, self.spec, self.dtype = family, spec, PRECISIONS[spec.train.precision]
         self.trained = spec.train.components or []
         names = [family.denoiser, *family.encoders, VAE]
         self.stored = {name: family.base.model(name, torch.float32 if name == VAE else self.dtype) for name in names}
         self.models: dict[str, Any] = {name: stored.module for name, stored in self.stored.items()}
         self._freeze()
-        if lora := spec.lora:
+        if (lora := spec.lora) and lora_layers:
+            for name, layers in lora_layers.items():
+                add_lora_to(self.models[name], layers, lora, spec.train.seed)
+        elif lora:
             self.spec = spec.but(lora=(lora := lora.but(targets=lora.targets or self._usual_targets())))
             add_loras({name: self.models[name] for name in self.trained}, lora, spec.train.seed)
         family.adjust(self.models[family.denoiser])
         vae = self.models[VAE]
         vae.decode = _in_fp32(vae.decode)
+
+    def base_identity(self) -> str:
+        tokenizers = [f"{encoder.tokenizer_name}/*" for encoder in self.family.encoders.values()]
+        others = files_in(self.family.base.folder, ["scheduler/*.json", *tokenizers])
+        return identity_of([*(file for stored in self.stored.values() for file in stored.files), *others])
 
     def enable_checkpointing(self) -> None:
         self.models[self.family.denoiser].enable_gradient_checkpointing()

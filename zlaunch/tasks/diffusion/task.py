@@ -7,22 +7,22 @@ from typing import Any
 import torch
 from PIL.Image import Image
 
-from zlaunch.cache import cache_folder
+from zlaunch.cache import cache_folder, digest_of
 from zlaunch.data.pictures.catalogue import write_catalogue
 from zlaunch.errors import UsageError, some_of
 from zlaunch.progress import Progress
-from zlaunch.run_folder import RunFolder
 from zlaunch.spec import Spec, paths
 from zlaunch.tasks.diffusion import memory, settings
-from zlaunch.tasks.diffusion.export import AdapterExport, WholeExport
+from zlaunch.tasks.diffusion.export import AdapterExport, exporter_for
 from zlaunch.tasks.diffusion.families import family_of
 from zlaunch.tasks.diffusion.family import VAE, Family
 from zlaunch.tasks.diffusion.feed import Feed
 from zlaunch.tasks.diffusion.frozen import Shelf, identity
 from zlaunch.tasks.diffusion.parts import Parts
 from zlaunch.tasks.diffusion.pictures import find_pictures, notes_on, pictures_to_draw
+from zlaunch.tasks.diffusion.start import read_start, started_parts, with_its_parts
 from zlaunch.tasks.diffusion.warm_up import WarmUp
-from zlaunch.tasks.task import Batch, Inputs, Result, Runner, Task
+from zlaunch.tasks.task import Batch, Exporter, Inputs, Runner, Task
 from zlaunch.weights.download import fetch_settings, fetch_weights
 from zlaunch.weights.pipeline import SETTINGS, PipelineFolder
 from zlaunch.weights.single_file import converted
@@ -36,18 +36,13 @@ class Diffusion(Task):
 
     @staticmethod
     def fetch(spec: Spec, progress: Progress) -> Inputs:
-        is_single_file = paths.exists(spec.model.path) and Path(spec.model.path).is_file()
-        base = PipelineFolder(
-            converted(spec.model, progress) if is_single_file else fetch_settings(spec.model, SETTINGS)
-        )
-        family = family_of(base, spec)
-        spec = settings.resolved(spec, family)
+        family = _fetched_family(spec, progress)
+        if not (spec.lora and spec.lora.init):  # which decides what trains
+            settings.resolved(spec, family)  # refuses before the long download
         found = find_pictures(spec, progress)
-
-        used = [family.denoiser, *family.encoders, VAE]
-        saves_all = not spec.lora or spec.export.merge
-        needed = {name: files for name, files in base.weight_names().items() if saves_all or name in used}
-        fetch_weights(spec.model, base.folder, progress, needed)
+        used = _fetch_weights(spec, family, progress)
+        start = read_start(family, Path(spec.lora.init)) if spec.lora and spec.lora.init else None
+        spec = settings.resolved(with_its_parts(spec, start), family)
         draws = spec.data.prior and not spec.data.prior.path
         named = used if draws else _frozen(family, spec) if spec.data.cache else []
         if named:
@@ -55,7 +50,8 @@ class Diffusion(Task):
         identities = {name: identity(family, name) for name in named}
         of_class = found.of_class or pictures_to_draw(spec, family, identities)
         return {
-            "model": str(base.folder),
+            "model": str(family.base.folder),
+            "start": start,
             "identities": identities,
             "train": write_catalogue(found.train + of_class),
             "class_pictures": len(of_class),
@@ -63,9 +59,16 @@ class Diffusion(Task):
             "captions": found.origins,
         }
 
+    @staticmethod
+    def exporter_of(spec: Spec, notes: dict[str, Any], progress: Progress) -> Exporter:
+        family = _fetched_family(spec, progress)
+        _fetch_weights(spec, family, progress)
+        return exporter_for(Parts(family, spec, notes["lora_layers"]))
+
     def __init__(self, spec: Spec, inputs: Inputs, progress: Progress) -> None:
         family = family_of(PipelineFolder(Path(inputs["model"])), spec)
-        self._parts = parts = Parts(family, settings.resolved(spec, family))
+        self._start = start = inputs["start"]
+        self._parts = parts = started_parts(family, settings.resolved(with_its_parts(spec, start), family), start)
         self._progress, spec = progress, parts.spec
 
         identities, text_settings = inputs["identities"], [spec.train.precision, family.length]
@@ -86,9 +89,9 @@ class Diffusion(Task):
         for name in self._shelves.keys() - {VAE}:
             self.components[name].is_kept = False
         self.activations = memory.activations(parts, self.components, cached=bool(self._shelves))
-        self._export = AdapterExport(parts, spec.lora) if spec.lora else WholeExport.of_what_trains(parts)
-        self.result_bytes = self._export.bytes
-        self.snapshot_bytes = self._export.snapshot_bytes if isinstance(self._export, AdapterExport) else 0
+        self.exporter = exporter_for(parts)
+        self.export_notes = {"model": inputs["model"], "lora_layers": start and start["layers"]}
+        self.snapshot_bytes = self.exporter.snapshot_bytes if isinstance(self.exporter, AdapterExport) else 0
         self.counts = {
             "train": len(self._feeds[0].pictures) - inputs["class_pictures"],
             "held_out": len(self.held_out or ()),
@@ -96,11 +99,19 @@ class Diffusion(Task):
         }
         self.described = self._description(inputs["captions"])
 
+    def identity(self) -> dict[str, str]:
+        pictures, drawing = self._feeds[0].pictures, self.spec.eval
+        rows = [pictures.column(name) for name in ("digest", "captions", "repeats")]
+        # The class pictures that the model draws have no digest, and depend on how it draws.
+        data = digest_of(rows + ([] if all(rows[0]) else [[drawing.inference_steps, float(drawing.guidance or 0)]]))
+        init = {"lora.init": self._start["digest"]} if self._start else {}
+        return {"model": self.exporter.base_identity(), "data": data} | init
+
     def check(self) -> None:
         if self._shelves and (shortfall := self._warm_up.shortfall()):
             raise UsageError(f"{_no_room(*shortfall)} Make room, or set it to false.", "data.cache")
-        if isinstance(self._export, AdapterExport):
-            self._export.rehearse()
+        if isinstance(self.exporter, AdapterExport):
+            self.exporter.rehearse()
         for name, stored in self._parts.stored.items():
             if stored.unused:
                 self._progress.note(f"The {name} stores weights that it does not use: {some_of(stored.unused, 3)}.")
@@ -124,11 +135,8 @@ class Diffusion(Task):
         return runner.map(draw, range(len(prompts)))
 
     def save_snapshot(self, trained: Stream, folder: Path) -> None:
-        if isinstance(self._export, AdapterExport):
-            self._export.save_snapshot(trained, folder)
-
-    def save(self, trained: Stream, run: RunFolder, facts: dict[str, Any], progress: Progress) -> list[Result]:
-        return self._export.save(trained, run, facts, progress)
+        if isinstance(self.exporter, AdapterExport):
+            self.exporter.save_snapshot(trained, folder)
 
     def _cache_pays(self, spec: Spec) -> bool:
         rows, train = len(self.examples), spec.train
@@ -156,6 +164,20 @@ class Diffusion(Task):
             "Parts": f"{', '.join(self._parts.trained)} to train; "
             f"frozen: {', '.join(name + state.get(name, '') for name in frozen)}",
         }
+
+
+def _fetched_family(spec: Spec, progress: Progress) -> Family:
+    is_single_file = paths.exists(spec.model.path) and Path(spec.model.path).is_file()
+    folder = converted(spec.model, progress) if is_single_file else fetch_settings(spec.model, SETTINGS)
+    return family_of(PipelineFolder(folder), spec)
+
+
+def _fetch_weights(spec: Spec, family: Family, progress: Progress) -> list[str]:
+    """Returns the parts that training uses."""
+    used, saves_all = [family.denoiser, *family.encoders, VAE], not spec.lora or spec.export.merge
+    needed = {name: files for name, files in family.base.weight_names().items() if saves_all or name in used}
+    fetch_weights(spec.model, family.base.folder, progress, needed)
+    return used
 
 
 def _frozen(family: Family, spec: Spec) -> list[str]:

@@ -1,0 +1,24 @@
+"""What `inspect` and `export` share. They have no log, so the libraries' noise is dropped."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TextIO
+
+from zlaunch.errors import ZlaunchError
+from zlaunch.launch.signals import stop_at_once
+from zlaunch.screen.noise import noise_to
+
+
+@contextmanager
+def quietly() -> Iterator[TextIO]:
+    stop_at_once()
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # a job may be training on them
+    try:
+        with noise_to(Path(os.devnull)) as out:
+            yield out
+    except ZlaunchError:
+        raise
+    except Exception as error:
+        raise ZlaunchError(f"{type(error).__name__}: {error}\nAdd --debug for the traceback.") from error

@@ -1,0 +1,84 @@
+"""What a signal does to a job: the ranks save their last whole step, and a second Ctrl-C ends them at once."""
+
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import NoReturn
+
+import psutil
+
+from zlaunch.errors import Stopped
+from zlaunch.progress import Progress
+from zlaunch.training.stop import STOP
+
+SAME_KEYPRESS_SECONDS = 0.1  # a wrapper such as `uv run` passes on the Ctrl-C that the terminal has sent already
+
+
+def stop_signals() -> set[signal.Signals]:
+    """Under nohup, a closed SSH session must not end the job."""
+    hang_up = set() if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else {signal.SIGHUP}
+    return {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1} | hang_up
+
+
+def stop_at_once() -> None:
+    def stop(number: int, _frame: object) -> NoReturn:
+        raise Stopped(number)
+
+    for number in stop_signals():
+        signal.signal(number, stop)
+
+
+@contextmanager
+def passing_on(is_rank: Callable[[psutil.Process], bool], progress: Progress) -> Iterator[list[int]]:
+    """In the launcher. Yields the list of the signals that it gets."""
+    received: list[int] = []
+    first_at = 0.0
+
+    def pass_on(number: int, _frame: object) -> None:
+        nonlocal first_at
+        received.append(number)
+        if len(received) > 1:
+            if number == signal.SIGINT and time.monotonic() - first_at > SAME_KEYPRESS_SECONDS:
+                raise Stopped(number)
+            return
+        first_at, told = time.monotonic(), 0
+        for child in psutil.Process().children():
+            with suppress(psutil.Error):
+                if is_rank(child):
+                    child.send_signal(signal.SIGUSR1)
+                    told += 1
+        if not told:
+            raise Stopped(number)
+        progress.note("Stopping, once any unsaved steps are saved. Ctrl-C again stops at once.")
+
+    for number in stop_signals():
+        signal.signal(number, pass_on)
+    try:
+        yield received
+    finally:
+        stop_at_once()
+
+
+def listen(launcher: int, leave: Callable[[int], NoReturn]) -> None:
+    """In a rank, before it has other threads.
+
+    A scheduler sends SIGTERM to every process, and that asks for a checkpoint. The launcher sends it when a rank has
+    died, and then no checkpoint can be made. Only `sigwaitinfo` tells the two apart.
+    """
+    numbers = stop_signals()
+
+    def wait() -> None:
+        while True:
+            got = signal.sigwaitinfo(numbers)
+            if got.si_pid == launcher and got.si_signo == signal.SIGTERM:
+                signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
+                signal.raise_signal(signal.SIGTERM)
+            STOP.number = STOP.number or got.si_signo
+            if not STOP.can_wait:
+                leave(STOP.number)
+
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+    threading.Thread(target=wait, daemon=True).start()

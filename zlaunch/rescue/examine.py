@@ -1,0 +1,145 @@
+"""Says what a path is, what is wrong with it, and where sound weights can be had."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+from zlaunch.errors import UsageError, some_of
+from zlaunch.rescue.finding import Finding, Pipeline, Tensors
+from zlaunch.rescue.folders import SHARD_NAME, file_sets, holds_a_save, numbered_checkpoints, step_of
+from zlaunch.rescue.saved import examine_saved, examine_shards
+from zlaunch.run_folder import RunFolder
+from zlaunch.spec import paths
+from zlaunch.weights.checkpoint import MANIFEST, Checkpoint, Damaged
+from zlaunch.weights.saved_adapter import ADAPTER_FILE
+from zlaunch.weights.source import PICKLE_SUFFIXES
+from zlaunch.weights.zero_shards import shard_files
+
+_SUFFIXES = (".safetensors", *PICKLE_SUFFIXES)
+
+
+def examine(path: Path) -> Finding:
+    if not paths.exists(str(path)):
+        raise UsageError(f"There is no {path}. Give a folder or a file on this machine.")
+    try:
+        return _examine_folder(path) if path.is_dir() else _examine_file(path)
+    except OSError as error:
+        raise UsageError(f"{error.filename or path} can't be read ({error.strerror}).") from error
+
+
+def _examine_file(path: Path) -> Finding:
+    folder = path.parent
+    if _is_ours(folder) or path in shard_files(folder) or SHARD_NAME.search(path.name) or path.suffix == ".json":
+        return _examine_folder(folder)
+    if not path.is_file() or path.suffix.lower() not in _SUFFIXES:
+        raise UsageError(f"{path} is no file of weights ({', '.join(_SUFFIXES)}). Give one, or its folder.")
+    return examine_saved(folder, path)
+
+
+def _examine_folder(folder: Path) -> Finding:
+    if (run := RunFolder(folder)).is_run:
+        return _examine_run(run)
+    if _is_ours(folder):
+        return _examine_ours(folder)
+    if (folder / "model_index.json").exists():
+        return _examine_pipeline(folder)
+    if shard_files(folder):
+        return examine_shards(folder if folder.name not in ("", "..") else folder.resolve())
+    if holds_a_save(folder):
+        return _with_adapters_of_parts(examine_saved(folder), folder)
+    if parts := sorted(folder.glob(f"text_encoder*/{ADAPTER_FILE}")):
+        return _examine_folder(parts[0].parent)
+    files = sorted(path for path in folder.glob("*.safetensors"))
+    if len(files) == 1:
+        return examine_saved(folder, files[0])
+    inner = [path.name for path in sorted(folder.glob("*/")) if _is_ours(path) or holds_a_save(path)]
+    choices = [*inner, *(file.name for file in files)]
+    hint = f"Name one of these in it: {some_of(choices)}." if choices else "Check the path."
+    raise UsageError(f"{folder} is no model, pipeline, adapter, run or checkpoint. {hint}")
+
+
+def _is_ours(folder: Path) -> bool:
+    has_slices = any(folder.glob("weights-[0-9]*.safetensors")) or any(folder.glob("exp_avg-[0-9]*.safetensors"))
+    return has_slices or (folder.name.startswith("step-") and (folder / MANIFEST).exists())
+
+
+def _examine_ours(folder: Path) -> Finding:
+    finding = Finding("a zlaunch checkpoint")
+    try:
+        checkpoint = Checkpoint(folder)
+        spec = checkpoint.run.parsed_spec
+        finding.what += (
+            f" of {'a LoRA' if spec.lora else 'a full fine-tune'} of {spec.model.path}, "
+            f"at step {checkpoint.step:,} of {checkpoint.run.steps:,}"
+        )
+        checkpoint.check(checkpoint.result_kind)
+        finding.remedy = checkpoint
+        finding.needs |= {"--trust-remote-code": ""} if spec.model.trust_remote_code else {}
+        for kind in set(checkpoint.manifest.kinds) - {checkpoint.result_kind}:
+            checkpoint.check(kind)
+    except Damaged as error:
+        finding.problems.append(f"{error}, so training can't go on from it.")
+        if (run := RunFolder(folder.resolve().parents[1])).saved_steps()[1:]:
+            finding.notes.append(f"Its run has other checkpoints: inspect {run.path}.")
+    return finding
+
+
+def _examine_run(run: RunFolder) -> Finding:
+    checkpoints = {step: _examine_ours(run.checkpoint(step)) for step in reversed(run.saved_steps())}
+    results = {path.name: _examine_folder(path) for path in (run.model, run.merged) if path.is_dir()}
+    newest = next((found for found in checkpoints.values() if found.remedy), None)
+    finding = Finding("a zlaunch run")
+    for name, found in (results | {f"checkpoints/step-{step}": found for step, found in checkpoints.items()}).items():
+        finding.problems += found.within(name)
+        finding.notes.append(f"{name} is {found.what}.")
+    saved = newest.remedy if newest else None
+    is_last = isinstance(saved, Checkpoint) and saved.step == saved.run.steps
+    # The last checkpoint is in fp32, where the result may be rounded.
+    best = next((found for found in (is_last and newest, results.get("model"), newest) if found and found.remedy), None)
+    if not results:
+        finding.what += " that has not finished"
+        finding.notes += ["The `zlaunch train` command that began it continues it."] * bool(newest)
+        finding.problems += ["It has no result and no checkpoint: it ended before its first save."] * (not checkpoints)
+        finding.notes += [f"{path.parent} has a LoRA." for path in sorted(run.samples.glob("*/pytorch_lora*"))[-3:]]
+    finding.loads = bool(results) and all(found.loads for found in results.values())
+    return replace(finding, remedy=best.remedy, needs=best.needs) if best else finding
+
+
+def _examine_pipeline(folder: Path) -> Finding:
+    finding = Finding("a diffusers pipeline")
+    try:
+        index = json.loads((folder / "model_index.json").read_bytes())
+        finding.what += f" ({index['_class_name']})"
+        names = [name for name, entry in index.items() if name.isidentifier() and isinstance(entry, list) and entry[0]]
+    except (ValueError, KeyError, TypeError, IndexError):
+        return replace(finding, problems=["model_index.json is garbled. Copy in its base model's."])
+    finding.problems += [f"{name} is missing." for name in names if name[0] != "_" and not (folder / name).is_dir()]
+    is_whole, parts = not finding.problems, {}
+    for name in (name for name in names if (folder / name / "config.json").exists() or any(file_sets(folder / name))):
+        part = examine_saved(folder / name)
+        finding.problems += part.within(name)
+        if isinstance(tensors := part.remedy or _from_a_checkpoint(folder, name, finding), Tensors):
+            parts[name] = tensors
+        else:
+            is_whole = False
+    finding.loads = not finding.problems
+    finding.remedy = Pipeline(folder, parts) if is_whole else None
+    return finding
+
+
+def _from_a_checkpoint(folder: Path, part: str, finding: Finding) -> Tensors | None:
+    """The diffusers scripts give DeepSpeed the denoiser alone."""
+    for checkpoint in numbered_checkpoints(folder) if part in ("unet", "transformer") else ():
+        tensors = examine_saved(checkpoint).remedy
+        if isinstance(tensors, Tensors) and tensors.kind == "model":
+            finding.notes.append(f"{checkpoint.name} has the {part} of step {step_of(checkpoint):,}.")
+            return replace(tensors, homes=[folder / part])
+    return None
+
+
+def _with_adapters_of_parts(finding: Finding, folder: Path) -> Finding:
+    """zlaunch keeps the LoRA of a text encoder that `load_lora_weights` does not reach in a folder of its own."""
+    for file in sorted(folder.glob(f"text_encoder*/{ADAPTER_FILE}")):
+        if problems := examine_saved(file.parent).within(file.parent.name):
+            finding = replace(finding, problems=finding.problems + problems, remedy=None, loads=False)
+    return finding

@@ -1,0 +1,60 @@
+"""What examining a path finds, and what a user may ask of an export."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from zlaunch.rescue.keys import Rekeyed
+from zlaunch.weights.checkpoint import Checkpoint
+
+
+@dataclass
+class Tensors:
+    """Sound weights, under the keys that they should have."""
+
+    kind: Literal["model", "adapter", "LoRA"]  # an adapter is peft's, and a LoRA is a pipeline's
+    weights: Rekeyed
+    origin: Path
+    homes: list[Path]  # where its config and tokenizer may lie, nearest first
+    settings: dict[str, Any] | None = None  # adapter_config.json
+    metadata: dict[str, str] = field(default_factory=dict)  # of a LoRA's file
+    aliases: dict[str, str] = field(default_factory=dict)  # other names of its tensors
+    lacks_alpha: bool = False
+
+    def home_of(self, name: str) -> Path | None:
+        return next((home for home in self.homes if any(home.glob(name))), None)
+
+
+@dataclass
+class Pipeline:
+    folder: Path
+    parts: dict[str, Tensors]
+
+
+Remedy = Tensors | Pipeline | Checkpoint
+
+
+def origin_of(remedy: Remedy) -> Path:
+    return remedy.origin if isinstance(remedy, Tensors) else remedy.folder
+
+
+@dataclass
+class Finding:
+    what: str
+    problems: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    remedy: Remedy | None = None  # what an export would read; None where the weights are gone
+    needs: dict[str, str] = field(default_factory=dict)  # options that the export needs, with a word for each value
+    loads: bool = False  # whether the stock loader takes it as it is
+
+    def within(self, name: str) -> list[str]:
+        return [f"{name}: {problem}" for problem in self.problems]
+
+
+@dataclass(frozen=True)
+class Options:
+    merge: bool = False
+    base: str | None = None
+    dtype: str = "auto"
+    alpha: float | None = None
+    trust_remote_code: bool = False

@@ -1,0 +1,85 @@
+"""From the names that tensors had in a live, wrapped model to the keys that the stock loaders expect."""
+
+import re
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import torch
+
+from zlaunch.errors import UsageError, some_of
+from zlaunch.weights.saved_adapter import LORA_KEY, PEFT_PREFIX
+from zlaunch.weights.tensors import Weights
+
+_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|_forward_module)\.")
+_LEADING = re.compile(r"^(?:module\.)*((?:unet|transformer|text_encoder\w*)\.)?(?:module\.|base_model\.model\.)*")
+_ADAPTER_NAME = re.compile(
+    r"(?P<lora>\.lora_(?:A|B|embedding_A|embedding_B|magnitude_vector))\.(?!(?:weight|bias)$)(?P<name>[^.]+)"
+    r"|\.modules_to_save\.(?P<whole>[^.]+)"
+)
+_OF_A_PIPELINE = re.compile(r"(unet|text_encoder\w*|diffusion_model)\.|transformer\.(?!h\.|blocks\.)|lora_(unet|te)")
+_DENOISERS = {"unet": ("down_blocks.", "mid_block.", "up_blocks."), "transformer": ("transformer_blocks.", "single_")}
+
+
+class Rekeyed:
+    """Tensors of other `Weights`, each under a key of its own."""
+
+    def __init__(self, origins: Mapping[str, tuple[Weights, str]]) -> None:
+        self.origins = dict(origins)
+        self.layout = {key: weights.layout[old] for key, (weights, old) in origins.items()}
+
+    @classmethod
+    def of(cls, weights: Weights, keys: Mapping[str, str]) -> "Rekeyed":
+        return cls({key: (weights, old) for key, old in keys.items()})
+
+    def read(self, key: str) -> torch.Tensor:
+        weights, old = self.origins[key]
+        return weights.read(old)
+
+
+def bare(name: str) -> str:
+    return _LEADING.sub(r"\1", _WRAPPERS.sub("", name))
+
+
+def is_lora(names: Iterable[str]) -> bool:
+    return any(LORA_KEY.search(name) or re.search(r"lora[_.](up|down)\.", name) for name in names)
+
+
+def is_of_a_pipeline(names: Collection[str]) -> bool:
+    is_pefts = any(name.removeprefix("module.").startswith(PEFT_PREFIX) for name in names)
+    return bool(denoiser_of(names)) or (not is_pefts and any(_OF_A_PIPELINE.match(bare(name)) for name in names))
+
+
+def denoiser_of(names: Collection[str]) -> str | None:
+    """The part that these are the names within, if it is a denoiser."""
+    return next((part for part, starts in _DENOISERS.items() if any(bare(n).startswith(starts) for n in names)), None)
+
+
+def adapter_keys(names: Mapping[str, str], prefix: str) -> dict[str, str]:
+    """`names` maps each live name to the stored one. peft's files leave out the adapter's name."""
+    own = {
+        name: found and (found["name"] or found["whole"]) for name in names for found in [_ADAPTER_NAME.search(name)]
+    }
+    adapters = sorted({adapter for adapter in own.values() if adapter})
+    if len(adapters) > 1 and "default" not in adapters:
+        raise UsageError(f"It holds several adapters ({some_of(adapters)}), and none is named default.")
+    keys = {}
+    for name, stored in names.items():
+        if ".original_module." not in name and (len(adapters) < 2 or own[name] in (None, "default")):
+            key = _ADAPTER_NAME.sub(lambda found: found["lora"] or "", bare(name))
+            keys[prefix + re.sub(r"(?<=lora_magnitude_vector)\.weight$", "", key)] = stored
+    return keys
+
+
+def adapter_part(names: Collection[str], settings: dict[str, Any] | None) -> list[str]:
+    """The adapter's own tensors, where a file may hold the base model's too."""
+    if not any(_ADAPTER_NAME.search(name) for name in names):
+        return list(names)
+    lora_biases = {name[: found.start()] + ".base_layer.bias" for name in names if (found := LORA_KEY.search(name))}
+    bias = (settings or {}).get("bias")
+    return [
+        name
+        for name in names
+        if _ADAPTER_NAME.search(name)
+        or (bias == "all" and name.endswith("bias"))
+        or (bias == "lora_only" and name in lora_biases)
+    ]

@@ -1,0 +1,123 @@
+"""Writes a whole model or pipeline from rescued tensors."""
+
+from pathlib import Path
+
+import torch
+
+from zlaunch.errors import UsageError, some_of
+from zlaunch.progress import Progress
+from zlaunch.rescue.architecture import Architecture
+from zlaunch.rescue.base import base_of, fetched, required
+from zlaunch.rescue.faults import may_be_infinite
+from zlaunch.rescue.finding import Options, Pipeline, Tensors
+from zlaunch.rescue.keys import Rekeyed
+from zlaunch.rescue.results import READ_BACK, model_lines, result_of
+from zlaunch.tasks.task import Result
+from zlaunch.weights.side_files import CODE_FILES, MODEL_SETTINGS, TOKENIZER_FILES, amend_config, copy_files
+from zlaunch.weights.source import MODEL_FILES, Source, UnreadableWeights
+from zlaunch.weights.tensors import PRECISIONS, Layout, streamed
+from zlaunch.weights.verify import staged, verify_tensors
+from zlaunch.weights.writer import write_tensors
+
+_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in PRECISIONS.values()}
+
+
+def export_model(tensors: Tensors, out: Path, options: Options, progress: Progress) -> Result:
+    model = WholeModel(tensors, options, progress)
+    with staged(out) as folder:
+        model.write(folder)
+    if not model.architecture:
+        progress.note("With no config.json, these are the weights alone. Add --base for a model that loads by itself.")
+        return result_of(out, "weights", model.layout, READ_BACK, "")
+    python = model_lines(model.architecture, out, options.trust_remote_code)
+    return result_of(out, "model", model.layout, [*READ_BACK, "stock loader"], python)
+
+
+def export_pipeline(pipeline: Pipeline, out: Path, options: Options, progress: Progress) -> Result:
+    from zlaunch.weights.pipeline import PipelineFolder  # imports diffusers
+
+    own = Options(dtype=options.dtype)
+    models = {name: WholeModel(tensors, own, progress) for name, tensors in pipeline.parts.items()}
+    others = [f"{name}/*" for name in PipelineFolder(pipeline.folder).parts if name not in models]
+    with staged(out) as folder:
+        copy_files(pipeline.folder, folder, ["model_index.json", "LICENSE*", "NOTICE*", *others])
+        for name, model in models.items():
+            (folder / name).mkdir()
+            model.write(folder / name)
+    layout = {f"{name}.{key}": info for name, model in models.items() for key, info in model.layout.items()}
+    python = f"from diffusers import DiffusionPipeline\n\npipeline = DiffusionPipeline.from_pretrained({str(out)!r})"
+    return result_of(out, "pipeline", layout, [*READ_BACK, "stock loader"], python)
+
+
+class WholeModel:
+    """Whatever the tensors lack comes from their own tied twins, or else from the base model."""
+
+    def __init__(self, tensors: Tensors, options: Options, progress: Progress) -> None:
+        self._tensors, self._options, self._progress = tensors, options, progress
+        self._base = base_of(tensors, options)
+        self._homes = list(tensors.homes)
+        if self._base and not (tensors.home_of("config.json") and tensors.home_of("tokenizer*")):
+            self._homes.append(fetched(required(self._base, "The export"), progress))
+        home = next((home for home in self._homes if (home / "config.json").exists()), None)
+        self.architecture = Architecture(home, options.trust_remote_code) if home else None
+        self._weights = self._completed(self.architecture) if self.architecture else tensors.weights
+        self._dtype = self._chosen_dtype()
+        self.layout = self._cast(self._weights.layout)
+
+    def write(self, folder: Path) -> None:
+        path = folder / (self.architecture.files if self.architecture else MODEL_FILES)[0]
+        checksums = write_tensors(path, self.layout, streamed(self._weights))
+        verify_tensors(path, self.layout, checksums, {key for key in self.layout if may_be_infinite(key)})
+        for patterns in (MODEL_SETTINGS, TOKENIZER_FILES, CODE_FILES if self._options.trust_remote_code else ()):
+            if home := next((h for h in self._homes if patterns and any(h.glob(patterns[0]))), None):
+                copy_files(home, folder, patterns)
+        if self.architecture:
+            if self._dtype and not self.architecture.is_diffusers and self._dtype != self._declared_dtype():
+                amend_config(folder, dtype=str(self._dtype).removeprefix("torch."))
+            self.architecture.check_stock_loader(folder)
+
+    def _completed(self, architecture: Architecture) -> Rekeyed:
+        weights, aliases = self._tensors.weights, self._tensors.aliases
+        if misshapen := architecture.misshapen(weights.layout):
+            raise UsageError(
+                f"The weights do not match {architecture.folder / 'config.json'}: {some_of(misshapen, 2)}."
+            )
+        twins = [name for name in architecture.missing(weights.layout) if aliases.get(name) in weights.layout]
+        weights = Rekeyed(weights.origins | {name: (weights, aliases[name]) for name in twins})
+        if not (missing := architecture.missing(weights.layout)):
+            return weights
+        if not architecture.naming(weights.layout).groups:
+            raise UsageError(
+                f"None of the weights, such as {min(weights.layout)}, is of {architecture.folder}'s model."
+            )
+        folder = fetched(required(self._base, f"Filling in {some_of(missing, 2)}"), self._progress)
+        try:
+            source = Source(folder, architecture.files)
+        except UnreadableWeights as error:
+            raise UsageError(f"{folder} can't be read: {error}.") from error
+        groups = architecture.naming(source.layout).groups
+        filled = Rekeyed(weights.origins | {k: (source, k) for n in missing if n in groups for k in groups[n].patterns})
+        if faults := architecture.missing(filled.layout) + architecture.misshapen(filled.layout):
+            raise UsageError(f"{folder} is not the base of these weights: see {some_of(faults, 2)}.")
+        self._progress.note(f"Took {some_of(missing, 2)} from {folder}, as frozen weights that were not stored.")
+        return filled
+
+    def _chosen_dtype(self) -> torch.dtype | None:
+        """None leaves each tensor as it is stored."""
+        if self._options.dtype != "auto":
+            return PRECISIONS[self._options.dtype]
+        return self._declared_dtype() if self._tensors.origin.is_dir() else None
+
+    def _declared_dtype(self) -> torch.dtype | None:
+        settings = self.architecture.settings if self.architecture else {}
+        return _DTYPES.get(str(settings.get("dtype") or settings.get("torch_dtype")))
+
+    def _cast(self, layout: Layout) -> Layout:
+        """Buffers keep their types."""
+        buffers = {name for name, _ in self.architecture.module.named_buffers()} if self.architecture else set()
+        return {
+            key: info._replace(dtype=self._dtype)
+            if self._dtype and info.dtype.is_floating_point and key not in buffers
+            else info
+            for key, info in layout.items()
+        }

@@ -1,0 +1,42 @@
+"""Exports a zlaunch checkpoint, with the task's own exporter: the result is what the run would have saved."""
+
+from pathlib import Path
+
+from zlaunch.errors import UsageError
+from zlaunch.progress import Progress
+from zlaunch.rescue.base import required
+from zlaunch.rescue.finding import Options
+from zlaunch.run_folder import Places, RunFolder
+from zlaunch.spec import paths
+from zlaunch.spec.schema import ExportSpec, ModelSpec
+from zlaunch.tasks import task_class
+from zlaunch.tasks.task import Result
+from zlaunch.weights.card import card_facts
+from zlaunch.weights.checkpoint import Checkpoint
+
+
+def base_of_checkpoint(checkpoint: Checkpoint, options: Options) -> ModelSpec:
+    """Code runs only if this command asks for it, whatever the checkpoint says."""
+    model = checkpoint.run.parsed_spec.model.but(trust_remote_code=options.trust_remote_code)
+    folder = Path(checkpoint.run.export["model"])
+    is_from_hub = folder.parent.name == "snapshots" and paths.is_hub_id(model.path)
+    if options.base:
+        return model.but(path=paths.expand_home(options.base), revision=None)
+    if is_from_hub:
+        return model.but(revision=folder.name)  # the commit that was trained on
+    return model if paths.exists(model.path) and not folder.exists() else model.but(path=str(folder), config=None)
+
+
+def export_checkpoint(checkpoint: Checkpoint, out: Path, options: Options, progress: Progress) -> list[Result]:
+    record, spec = checkpoint.run, checkpoint.run.parsed_spec
+    if spec.model.trust_remote_code and not options.trust_remote_code:
+        raise UsageError(f"{spec.model.path} comes with Python code of its own. Read it, then add --trust-remote-code.")
+    base = required(base_of_checkpoint(checkpoint, options), "The export")
+    dtype = "fp32" if spec.lora and options.dtype == "auto" else options.dtype
+    settings = ExportSpec.model_validate({"dtype": spec.export.dtype if dtype == "auto" else dtype})
+    progress.stage(f"Checking {base.path}")
+    exporter = task_class(spec.task).exporter_of(spec.but(model=base, export=settings), record.export, progress)
+    if exporter.base_identity() != record.identity["model"]:
+        raise UsageError(f"{base.path} is not the model that this checkpoint was trained on. Give that with --base.")
+    facts = card_facts(spec, {"steps": checkpoint.step, "loss": checkpoint.manifest.position.metrics.get("loss")})
+    return exporter.save(checkpoint.result(), Places(out, out, RunFolder(out).comfyui), facts, progress)

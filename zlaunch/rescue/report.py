@@ -1,0 +1,50 @@
+"""A finding as `inspect` gives it: as JSON values, and in plain words."""
+
+import shlex
+from pathlib import Path
+from typing import Any
+
+from zlaunch.rescue.examine import examine
+from zlaunch.rescue.finding import Finding, origin_of
+from zlaunch.run_folder import first_free
+
+Report = dict[str, Any]
+
+
+def report_on(path: Path) -> Report:
+    finding = examine(path)
+    wants_export = finding.remedy and not finding.loads
+    return {
+        "path": str(path),
+        "what": finding.what,
+        "problems": finding.problems,
+        "notes": finding.notes,
+        "loads": finding.loads,
+        "recoverable": bool(finding.remedy or finding.loads),
+        "weights_from": str(origin_of(finding.remedy)) if finding.remedy else None,
+        "command": _command(path, finding) if wants_export else None,
+    }
+
+
+def as_text(report: Report) -> str:
+    lines = [f"{report['path']} is {report['what']}.", ""]
+    lines += [f"Problem: {problem}" for problem in report["problems"]] or ["Nothing is wrong with it."]
+    lines += [f"Note: {note}" for note in report["notes"]]
+    if report["command"]:
+        verdict = "It can be recovered" if report["problems"] else "A loadable copy can be made"
+        lines += ["", f"{verdict}, from {report['weights_from']}:", "", f"    {report['command']}"]
+    elif not report["recoverable"]:
+        lines += ["", "It can't be recovered from what is here. Look for another copy, or an earlier checkpoint."]
+    elif report["problems"]:
+        lines += ["", "Its weights load all the same."]
+    return "\n".join(lines)
+
+
+def _command(path: Path, finding: Finding) -> str:
+    folder = path if path.is_dir() else path.parent
+    folder = folder.resolve() if folder.name in ("", "..") else folder
+    out = first_free(lambda number: folder.with_name(f"{folder.name}-export" + f"-{number}" * (number > 1)))
+    places = [f"./{place}" if str(place).startswith("-") else str(place) for place in (path, out)]
+    return shlex.join(
+        ["zlaunch", "export", *places, *(word for need in finding.needs.items() for word in need if word)]
+    )

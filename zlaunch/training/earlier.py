@@ -1,0 +1,130 @@
+"""The run that `output` already holds, and whether a spec may continue it."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from zlaunch.errors import UsageError
+from zlaunch.progress import Progress
+from zlaunch.run_folder import RunFolder
+from zlaunch.spec import Spec
+from zlaunch.training.summary import stored_summary
+from zlaunch.weights.checkpoint import Checkpoint, Damaged, RunRecord
+
+# These leave the trained weights alone, up to rounding. Any key that is not listed counts, a new one too.
+FREE = (
+    "output", "launch", "zero", "checkpoint", "eval", "export", "data.cache", "model.attention",
+    "model.trust_remote_code", "train.micro_batch_size", "train.gradient_checkpointing", "train.steps", "train.epochs",
+)  # fmt: skip
+# These only say where something is. Its content counts, by the entry of the identity that they stand under.
+PLACES = {
+    "model": ("model.path", "model.revision", "model.config"),
+    "data": (
+        "data.path", "data.split", "data.subset", "data.columns", "data.eval", "data.prior.path", "model.chat_template",
+    ),
+    "lora.init": ("lora.init",),
+}  # fmt: skip
+RESTART = "add --restart to move that run aside and start again"
+
+
+@dataclass(frozen=True)
+class Earlier:
+    run: RunFolder
+    record: RunRecord
+    step: int  # of its newest whole checkpoint; 0 for a result that has none
+
+    @classmethod
+    def find(cls, run: RunFolder, progress: Progress) -> "Earlier | None":
+        for step in reversed(run.saved_steps()):
+            progress.stage(f"Checking {run.checkpoint(step)}")
+            try:
+                checkpoint = Checkpoint(run.checkpoint(step))
+                checkpoint.check()
+                if checkpoint.step != step:
+                    raise Damaged(f"it holds step {checkpoint.step}")
+                return cls(run, checkpoint.run, step)
+            except Damaged as error:
+                progress.note(f"Skipping {run.checkpoint(step)}, which is damaged: {error}.")
+        if not run.model.exists():
+            return None
+        if record := _last_record(run):
+            return cls(run, record, 0)
+        raise UsageError(
+            f"{run.path} holds an earlier result, and no checkpoint. Choose another, or {RESTART}.", "output"
+        )
+
+    def with_its_choices(self, spec: Spec) -> Spec:
+        """On another kind of GPU, `auto` would choose another precision."""
+        if spec.train.precision != "auto":
+            return spec
+        return spec.but(train=spec.train.but(precision=self.record.parsed_spec.train.precision))
+
+    def check_is_same_job(self, wanted: RunRecord) -> None:
+        if changes := list(_changes(self.record, wanted)):
+            listed = "".join(f"\n  {change}" for change in changes)
+            raise UsageError(
+                f"{self.run.path} holds a run that this spec can't continue, since the result would change:{listed}\n"
+                f"Undo that, choose another `output`, or {RESTART}."
+            )
+
+    def is_finished(self, wanted: RunRecord) -> bool:
+        """Whether the folder has every result that `wanted` would end with."""
+        summary, last = stored_summary(self.run), _last_record(self.run)
+        results = [self.run.path / Path(result["path"]).name for result in summary.get("results", ())]
+        return (
+            summary.get("status") == "finished"
+            and all(result.exists() for result in results)
+            and last is not None
+            and (last.steps, last.spec["export"]) == (wanted.steps, wanted.spec["export"])
+        )
+
+    def check_can_go_on(self) -> None:
+        if not self.step:
+            raise UsageError(
+                f"{self.run.path} holds a result, and no whole checkpoint to go on from. Set lora.init or model.path "
+                f"to {self.run.model} with another output, or {RESTART}.",
+                "output",
+            )
+
+
+def _last_record(run: RunFolder) -> RunRecord | None:
+    try:
+        return RunRecord.model_validate_json(run.record.read_bytes())
+    except (OSError, ValueError):
+        return None
+
+
+def _changes(earlier: RunRecord, wanted: RunRecord) -> Iterator[str]:
+    old, new = (dict(_flat(record.parsed_spec.model_dump(exclude_none=True))) for record in (earlier, wanted))
+
+    def described(key: str) -> str:
+        was, now = (json.dumps(values[key], ensure_ascii=False) if key in values else "unset" for values in (old, new))
+        return f"`{key}` was {was[:200]}, and is now {now[:200]}"
+
+    differing = [key for key in old | new if old.get(key) != new.get(key)]
+    exempt = FREE + sum(PLACES.values(), ())
+    settings = [key for key in differing if not _is_under(key, exempt)]
+    yield from map(described, settings)
+    for name, keys in PLACES.items():
+        if earlier.identity.get(name) != wanted.identity.get(name):
+            moved = [key for key in differing if _is_under(key, keys)]
+            yield from (f"{described(key)}, with other content" for key in moved)
+            if not moved and not settings:  # a setting such as data.max_length changes the rows too
+                yield f"`{keys[0]}`: the content of {json.dumps(new.get(keys[0]), ensure_ascii=False)} has changed"
+    if wanted.steps < earlier.steps and not settings:
+        key = "train.steps" if "train.steps" in new else "train.epochs"
+        yield f"`{key}` makes {wanted.steps:,} steps, and the run has {earlier.steps:,}: it can only grow"
+
+
+def _flat(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in section.items():
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, sorted(value) if prefix == "lora." and isinstance(value, list) else value
+
+
+def _is_under(key: str, keys: tuple[str, ...]) -> bool:
+    return any(f"{key}.".startswith(f"{other}.") for other in keys)

@@ -1,0 +1,162 @@
+"""zlaunch's checkpoint on disk. docs/checkpoints.md has the format, and every later release must read it.
+
+Each rank stores its slice of every flattened parameter that trains, by name. So any number of ranks can read it.
+"""
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from pydantic import BaseModel, NonNegativeInt, PositiveInt, ValidationError
+from safetensors import safe_open
+
+from zlaunch.cache import digest_of, file_digest
+from zlaunch.errors import UsageError, ZlaunchError
+from zlaunch.spec import Spec
+from zlaunch.weights.tensors import TensorInfo
+from zlaunch.weights.verify import sync
+from zlaunch.weights.writer import write_tensors
+
+FORMAT = "zlaunch-checkpoint"
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+
+Kind = Literal["weights", "exp_avg", "exp_avg_sq", "ema"]
+Slices = dict[Kind, dict[str, torch.Tensor]]
+
+
+class Damaged(ZlaunchError):
+    pass
+
+
+class RunRecord(BaseModel):
+    """What a run is, for continuing it and for exporting its checkpoints."""
+
+    spec: dict[str, Any]  # resolved
+    steps: PositiveInt
+    identity: dict[str, str]  # digests of content, by the section or key that names it
+    export: dict[str, Any]  # the task's own notes
+
+    @property
+    def parsed_spec(self) -> Spec:
+        return Spec.model_validate(self.spec)
+
+
+class Position(BaseModel):
+    """Where the loop stands. The data's order and all randomness follow from the step."""
+
+    step: NonNegativeInt = 0
+    metrics: dict[str, Any] = {}  # of that step, before any evaluation
+    eval_loss_before: float | None = None
+
+
+class Counters(BaseModel):
+    updates: NonNegativeInt  # the steps that were not skipped: the place in the schedule, and Adam's step
+    overflows: NonNegativeInt  # in a row
+    loss_scale: dict[str, int | float]
+
+
+class File(BaseModel):
+    bytes: int
+    xxh3_128: str
+
+
+class Manifest(BaseModel):
+    position: Position
+    counters: Counters
+    ranks: PositiveInt
+    kinds: list[Kind]
+    shapes: dict[str, list[NonNegativeInt]]
+    files: dict[str, File]
+    run: RunRecord
+
+
+def span(size: int, rank: int, ranks: int) -> range:
+    """The elements of a flattened parameter that a rank holds. The last ranks may have few or none."""
+    share = math.ceil(size / ranks)
+    return range(min(size, rank * share), min(size, (rank + 1) * share))
+
+
+def write_slices(folder: Path, rank: int, slices: Slices) -> dict[str, File]:
+    files = {}
+    for kind, tensors in slices.items():
+        path, held = folder / _file_name(kind, rank), {name: own for name, own in tensors.items() if len(own)}
+        write_tensors(path, {name: TensorInfo.of(own) for name, own in held.items()}, held.items(), math.inf)
+        sync(path)
+        files[path.name] = File(bytes=path.stat().st_size, xxh3_128=file_digest(path))
+    return files
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    values = {"format": FORMAT, "format_version": FORMAT_VERSION} | manifest.model_dump()
+    (folder / MANIFEST).write_text(json.dumps(values | {"checksum": digest_of(values)}) + "\n")
+    sync(folder / MANIFEST)
+
+
+class Checkpoint:
+    """Opening one checks its manifest alone. `check` reads the files."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.manifest = folder, _read_manifest(folder)
+        self.step, self.run = self.manifest.position.step, self.manifest.run
+        self.result_kind: Kind = "ema" if "ema" in self.manifest.kinds else "weights"
+        self._open = cache(lambda kind, rank: safe_open(folder / _file_name(kind, rank), "pt", backend="pread"))
+
+    def check(self, *kinds: Kind) -> None:
+        """The files of these kinds, or of all."""
+        for kind in kinds or self.manifest.kinds:
+            for name in (_file_name(kind, rank) for rank in range(self.manifest.ranks)):
+                path, listed = self.folder / name, self.manifest.files.get(name)
+                if not listed or not path.is_file():
+                    raise Damaged(f"{name} is missing")
+                if (size := path.stat().st_size) != listed.bytes:
+                    raise Damaged(f"{name} has {size:,} bytes, not {listed.bytes:,}")
+                if file_digest(path) != listed.xxh3_128:
+                    raise Damaged(f"{name} does not match its checksum")
+
+    def check_shapes(self, shapes: Mapping[str, torch.Size]) -> None:
+        stored, live = ({(n, *shape) for n, shape in each.items()} for each in (self.manifest.shapes, shapes))
+        if differing := stored ^ live:
+            raise ZlaunchError(
+                f"{self.folder} and the model differ in {min(differing)[0]}. "
+                "Use the versions of the libraries that the run's summary.json names."
+            )
+
+    def read(self, kind: Kind, name: str, wanted: range) -> torch.Tensor:
+        """Some elements of a flattened parameter, whichever ranks stored them."""
+        size, ranks = math.prod(self.manifest.shapes[name]), self.manifest.ranks
+        values = torch.empty(len(wanted))
+        for rank in range(ranks):
+            held = span(size, rank, ranks)
+            start, stop = max(held.start, wanted.start), min(held.stop, wanted.stop)
+            if start < stop:
+                piece = self._open(kind, rank).get_tensor(name)[start - held.start : stop - held.start]
+                values[start - wanted.start : stop - wanted.start] = piece
+        return values
+
+    def result(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """What the run would have saved, had it ended here."""
+        for name, shape in self.manifest.shapes.items():
+            yield name, self.read(self.result_kind, name, range(math.prod(shape))).view(shape)
+
+
+def _file_name(kind: Kind, rank: int) -> str:
+    return f"{kind}-{rank}.safetensors"
+
+
+def _read_manifest(folder: Path) -> Manifest:
+    try:
+        values = json.loads((folder / MANIFEST).read_bytes())
+        if values["format_version"] > FORMAT_VERSION:
+            raise UsageError(f"A newer zlaunch wrote {folder}. Upgrade zlaunch to read it.")
+        if values.pop("checksum") != digest_of(values):
+            raise Damaged(f"{MANIFEST} does not match its checksum")
+        return Manifest.model_validate(values)
+    except FileNotFoundError:
+        raise Damaged(f"{MANIFEST} is missing") from None
+    except (ValidationError, ValueError, KeyError, TypeError, RecursionError):
+        raise Damaged(f"{MANIFEST} is cut short or garbled") from None

@@ -1,0 +1,152 @@
+"""A peft LoRA in a folder, put on an unloaded model: to merge it, or to train it further."""
+
+import json
+import re
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model, set_peft_model_state_dict
+from torch import nn
+
+from zlaunch.errors import UsageError, some_of
+from zlaunch.weights.component import Component
+from zlaunch.weights.lora import lora_layers
+from zlaunch.weights.merge import Merge, Replacements
+from zlaunch.weights.naming import TransformersNaming
+from zlaunch.weights.pretrained import Pretrained
+from zlaunch.weights.source import Source
+from zlaunch.weights.tensors import is_finite
+
+ADAPTER_FILE = "adapter_model.safetensors"
+ADAPTER_CONFIG = "adapter_config.json"
+PEFT_PREFIX = "base_model.model."
+LORA_KEY = re.compile(r"\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(\.|$)")
+
+_FOLLOWED = {
+    "task_type", "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora", "bias", "lora_bias",
+    "fan_in_fan_out", "target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern",
+    "modules_to_save", "ensure_weight_tying",
+}  # fmt: skip
+_WITHOUT_EFFECT = {
+    "peft_type", "peft_version", "auto_mapping", "base_model_name_or_path", "revision", "inference_mode",
+    "lora_dropout", "megatron_core", "qalora_group_size", "eva_config", "runtime_config", "init_lora_weights",
+}  # fmt: skip
+_STARTS_THAT_SPARE_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
+
+
+class DoesNotFit(UsageError):
+    pass
+
+
+def unfoldable(settings: dict[str, Any]) -> list[str]:
+    """What makes this more than a LoRA on the stored base. A setting that is not known here counts."""
+    if settings.get("peft_type") != "LORA":
+        return [f"peft_type {settings.get('peft_type')}"]
+    found = [name for name, value in settings.items() if value and name not in _FOLLOWED | _WITHOUT_EFFECT]
+    start = settings.get("init_lora_weights", True)
+    return found + [f"init_lora_weights {start}"] * (start not in _STARTS_THAT_SPARE_THE_BASE)
+
+
+def lora_config(settings: dict[str, Any], **changes: Any) -> LoraConfig:
+    if names := unfoldable(settings):
+        raise UsageError(f"this adapter uses {some_of(names)}, which zlaunch can't merge or train. Use peft for that.")
+    return LoraConfig(**{name: value for name, value in settings.items() if name in _FOLLOWED} | changes)
+
+
+def adapt(model: nn.Module, config: LoraConfig) -> nn.Module:
+    try:
+        return get_peft_model(model, config)
+    except (ValueError, TypeError, AttributeError) as error:
+        raise DoesNotFit(f"the adapter does not fit this model: {str(error)[:300]}") from error
+
+
+class SavedAdapter:
+    def __init__(self, folder: Path) -> None:
+        self.settings = json.loads((folder / ADAPTER_CONFIG).read_bytes())
+        self._source = Source(folder, (ADAPTER_FILE,))
+
+    def merged_into(self, base: Pretrained) -> Merge:
+        """`base` must be in fp32. Its head is untied if the adapter makes it differ from the embedding."""
+        # peft would copy the modules that train whole. Here they pass from file to file.
+        config = lora_config(self.settings, task_type=None, modules_to_save=None, ensure_weight_tying=False)
+        replaced = self._replacements(base)
+        if self._parts_a_tie(base, replaced):
+            base.untie()
+        replaced = {name: read for name, read in replaced.items() if base.aliases_of(name)[0] == name}
+        adapted = adapt(base.module, config)
+        layers = {name: layer for name, layer in lora_layers(adapted).items() if not self._trains_whole(name)}
+        own = {n: p for n, p in adapted.named_parameters() if LORA_KEY.search(n) and not self._trains_whole(n)}
+        self._load(adapted, own, [key for key in self._source.layout if LORA_KEY.search(key)])
+        merge = Merge(base, layers.values(), replaced)
+        if tied := [name for name in merge.changed if len(base.aliases_of(name)) > 1 and name not in replaced]:
+            raise UsageError(f"a LoRA on {tied[0]} can't be merged, since other layers share that weight.")
+        return merge
+
+    def load_into(self, base: Pretrained, component: Component) -> None:
+        """Gives what trains its saved values. The component must have been adapted by these settings."""
+        trained = {name: tensor for name, tensor in component.module.named_parameters() if tensor.requires_grad}
+        frozen = {name: tensor for name, tensor in component.module.named_parameters(remove_duplicate=False)
+                  if not tensor.requires_grad}  # fmt: skip
+        # peft also saves an embedding that has a LoRA on it.
+        for key in sorted(frozen.keys() & self._source.layout.keys()):
+            value = self._source.read(key)
+            if not _rounds_alike(value, base.read(base.name_of(frozen[key]))):
+                raise DoesNotFit(f"the adapter brings its own {_name_in_base(key)}. Merge it, and train on that model.")
+        for parameter in trained.values():
+            component.origins.pop(parameter, None)
+        self._load(component.module, trained, [key for key in self._source.layout if key not in frozen])
+
+    def _load(self, adapted: nn.Module, expected: dict[str, nn.Parameter], keys: list[str]) -> None:
+        for parameter in expected.values():
+            parameter.data = torch.full(parameter.shape, torch.nan)  # peft does not say what it has left out
+        try:
+            strays = set_peft_model_state_dict(adapted, {key: self._source.read(key) for key in keys}).unexpected_keys
+        except (RuntimeError, KeyError, ValueError) as error:
+            raise DoesNotFit(f"the adapter does not fit this model: {' '.join(str(error).split())[:400]}") from error
+        if strays:
+            raise DoesNotFit(f"this model has no place for the adapter's {some_of(strays, 2)}.")
+        if unfilled := [name for name, parameter in expected.items() if not is_finite(parameter.data)]:
+            raise DoesNotFit(f"the adapter has no values for this model's {some_of(unfilled, 2)}.")
+
+    def _replacements(self, base: Pretrained) -> Replacements:
+        """The whole tensors that the adapter holds, by every name of the base that they stand in for."""
+        keys = {_name_in_base(key): key for key in self._source.layout if not LORA_KEY.search(key)}
+        naming = TransformersNaming(base.module, {name: self._source.layout[key] for name, key in keys.items()})
+        if strays := naming.unused + [name for name, group in naming.groups.items() if group.converter]:
+            raise DoesNotFit(f"this model has no place for the adapter's {some_of(strays, 3)}.")
+        tensors = base.module.state_dict()
+        replaced: dict[str, Callable[[], torch.Tensor]] = {}
+        for name, group in naming.groups.items():
+            if (shape := group.loads[name].shape) != tensors[name].shape:
+                raise DoesNotFit(
+                    f"{name} is {shape} in the adapter and {tuple(tensors[name].shape)} in the base. If tokens were "
+                    "added, give a base that was resized alike."
+                )
+            read = partial(self._source.read, keys[next(iter(group.patterns))])
+            replaced |= dict.fromkeys([name] if self._trains_whole(name) else base.aliases_of(name), read)
+        return replaced
+
+    def _parts_a_tie(self, base: Pretrained, replaced: Replacements) -> bool:
+        layers = (key[: found.start()] for key in self._source.layout if (found := LORA_KEY.search(key)))
+        if any(len(base.aliases_of(f"{_name_in_base(layer)}.weight")) > 1 for layer in layers):
+            return True
+        return any(
+            other not in replaced or not torch.equal(read(), replaced[other]())
+            for name, read in replaced.items()
+            for other in base.aliases_of(name)
+            if other != name
+        )
+
+    def _trains_whole(self, name: str) -> bool:
+        return any(f".{module}." in f".{name}." for module in self.settings.get("modules_to_save") or ())
+
+
+def _name_in_base(key: str) -> str:
+    return key.removeprefix(PEFT_PREFIX).replace(".base_layer.", ".")
+
+
+def _rounds_alike(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return torch.equal(one, other.to(one.dtype))
