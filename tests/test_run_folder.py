@@ -29,27 +29,42 @@ def test_an_output_that_cannot_be_made_is_refused(tmp_path):
             claim(path)
 
 
-@pytest.mark.parametrize("result", ["model", "merged", "model.partial"])
-def test_a_result_is_never_replaced_and_restart_moves_it_aside(tmp_path, result):
+def test_restart_moves_each_earlier_run_aside(tmp_path):
     run = RunFolder(tmp_path / "run")
     for number in (1, 2):
         claim(run.path)
-        (run.path / result).mkdir()
-        with pytest.raises(UsageError, match="--restart"):
-            claim(run.path)
+        run.model.mkdir()
         assert run.move_aside() == tmp_path / f"run.old-{number}"
-        assert (tmp_path / f"run.old-{number}" / result).exists()
+        assert (tmp_path / f"run.old-{number}/model").exists()
 
 
-def test_a_run_without_a_result_is_begun_anew_and_keeps_the_users_files(tmp_path):
-    run = RunFolder(tmp_path)
-    claim(tmp_path)
-    for path in (run.metrics, run.rank_error(0), run.logs / "mine.txt"):
-        path.touch()
-    claim(tmp_path)
+def test_a_result_with_no_checkpoint_is_never_replaced(tmp_path, llama, data):
+    spec = jobs.write_spec(tmp_path, llama, data)
+    jobs.prepared(spec)[0].model.mkdir()
+    with pytest.raises(UsageError, match=r"no whole checkpoint.*--restart"):
+        jobs.prepared(spec)
 
-    assert not run.metrics.exists()
-    assert [path.name for path in run.logs.iterdir()] == ["mine.txt"]
+
+def test_a_run_that_saved_nothing_is_begun_anew_and_what_may_matter_is_kept(tmp_path, llama, data):
+    spec = jobs.write_spec(tmp_path, llama, data)
+    run = jobs.prepared(spec)[0]
+    run.metrics.write_text('{"step": 1}\n')
+    kept = ["model.partial/model.safetensors", "samples/step-5/pytorch_lora_weights.safetensors"]
+    for path in (*kept, "logs/rank-0.error.json", "logs/mine.txt", "samples/step-0.jsonl"):
+        (run.path / path).parent.mkdir(parents=True, exist_ok=True)
+        (run.path / path).touch()
+    jobs.prepared(spec, "train.learning_rate=0.5")
+
+    assert run.metrics.read_text() == ""
+    assert sorted(path.name for path in run.logs.iterdir()) == ["job.json", "mine.txt"]
+    assert not any(run.samples.iterdir())
+    assert all((run.path / "earlier/1" / path).exists() for path in kept)
+
+
+def test_a_newer_releases_folder_is_refused(tmp_path):
+    (tmp_path / ".zlaunch").write_text('{"format_version": 2}')
+    with pytest.raises(UsageError, match="Upgrade zlaunch"):
+        claim(tmp_path)
 
 
 def test_two_runs_cannot_share_a_folder(tmp_path):

@@ -91,7 +91,7 @@ def test_the_run_folder(offloaded):
     job = offloaded[0]
 
     assert sorted(path.name for path in job.output.iterdir()) == [
-        ".zlaunch", "config", "logs", "metrics.jsonl", "model", "samples", "summary.json",
+        ".zlaunch", "checkpoints", "config", "logs", "metrics.jsonl", "model", "samples", "summary.json",
     ]  # fmt: skip
     assert {"launcher.log", "rank-0.log", "rank-3.log"} <= {path.name for path in (job.output / "logs").iterdir()}
     assert (job.summary["status"], job.summary["ranks"], job.summary["steps"]) == ("finished", 4, 3)
@@ -104,8 +104,8 @@ def test_a_second_run_leaves_the_result_alone(offloaded):
     job = offloaded[0]
     again = jobs.command(job.output.parent / "spec.yaml", program=[sys.executable, "-P", "-m", "zlaunch"])
 
-    assert again.status == 2
-    assert re.search(r"spec.yaml:\d+: `output`: .* Add --restart", again.err)
+    assert (again.status, again.err) == (0, "")
+    assert "This run is finished, after 3 steps" in again.out
     assert job.summary["status"] == "finished"
 
 

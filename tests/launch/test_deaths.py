@@ -57,17 +57,44 @@ def survivors(processes, seconds):
     return list(filter(lives, processes))
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_stops_the_job_with_its_status(start, tmp_path, number):
+@pytest.mark.parametrize(
+    ("number", "to_ranks_too"), [(signal.SIGINT, False), (signal.SIGUSR1, False), (signal.SIGTERM, True)]
+)
+def test_a_signal_saves_the_last_whole_step_and_stops(start, tmp_path, number, to_ranks_too):
+    """A scheduler such as SLURM signals every process of the job."""
     launcher, ranks = start()
     listening = [c.laddr.ip for p in (launcher, *ranks) for c in p.net_connections() if c.status == psutil.CONN_LISTEN]
-    launcher.send_signal(number)
+    for process in (launcher, *(ranks if to_ranks_too else ())):
+        process.send_signal(number)
 
-    assert launcher.communicate(timeout=60)[1] == f"Stopped by {number.name}.\n"
+    said, job = launcher.communicate(timeout=60)[1], jobs.Job(tmp_path / "run")
+    last = job.metrics[-1]["step"]
+    assert said.startswith(f"Stopped by {number.name}.\nStep {last} of 1,000,000 is saved in ")
     assert launcher.returncode == 128 + number
+    assert [path.name for path in (job.output / "checkpoints").iterdir()] == [f"step-{last}"]
     assert survivors(ranks, 0) == []
-    assert jobs.Job(tmp_path / "run").summary["status"] == "stopped"
+    assert job.summary["status"] == "stopped"
     assert set(listening) == {"127.0.0.1"}
+
+
+def test_a_second_ctrl_c_stops_at_once(start, tmp_path):
+    launcher, ranks = start()
+    ranks[1].suspend()  # so that the first can't be carried out
+    launcher.send_signal(signal.SIGINT)
+    assert survivors([launcher, *ranks], 1) == [launcher, *ranks]
+    launcher.send_signal(signal.SIGINT)
+
+    assert launcher.communicate(timeout=60)[1] == "Stopped by SIGINT.\n"
+    assert survivors(ranks, 0) == []
+
+
+def test_a_signal_before_training_stops_at_once(start, tmp_path):
+    launcher, ranks = start("logs/rank-1.log")
+    launcher.terminate()
+
+    assert (launcher.communicate(timeout=60)[1], launcher.returncode) == ("Stopped by SIGTERM.\n", 143)
+    assert survivors(ranks, 0) == []
+    assert not (tmp_path / "run/metrics.jsonl").exists()
 
 
 def test_under_nohup_a_closed_terminal_leaves_the_job_running(start):
@@ -78,11 +105,13 @@ def test_under_nohup_a_closed_terminal_leaves_the_job_running(start):
 
 
 @pytest.mark.parametrize("ready", ["logs/rank-1.log", "metrics.jsonl"], ids=["while importing", "while training"])
-def test_ranks_die_with_a_killed_launcher(start, ready):
+def test_ranks_die_with_a_killed_launcher(start, tmp_path, ready):
     launcher, ranks = start(ready)
     launcher.kill()
 
     assert survivors(ranks, 2) == []
+    launcher.wait()
+    assert jobs.prepared(tmp_path / "spec.yaml")[1]  # the lock died with it
 
 
 def test_a_killed_rank_is_named_and_not_the_one_that_lost_it(start):

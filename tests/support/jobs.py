@@ -91,6 +91,10 @@ def command(spec, *arguments, env=None, program=ZLAUNCH, cwd=None):
     return Job(Path(yaml.safe_load(spec.read_text())["output"]), done.returncode, done.stdout, done.stderr)
 
 
+def zlaunch(*arguments, cwd=None):
+    return subprocess.run([*ZLAUNCH, *arguments], capture_output=True, text=True, timeout=TIMEOUT, cwd=cwd)
+
+
 def prepared(spec, *overrides):
     """All that the launcher does before it starts the ranks."""
     spec_file, out = SpecFile(spec, overrides), io.StringIO()
@@ -105,11 +109,11 @@ def forked(spec, *overrides, work=None):
     spec_file, out = SpecFile(spec, overrides), io.StringIO()
     run = RunFolder(Path(spec_file.spec.output))
     with run.claimed(), Summary(run) as summary:
-        run_job(spec_file, run, Screen(out), summary, partial(_fork_ranks, work))
+        run_job(spec_file, run, Screen(out), summary, partial(fork_ranks, work))
     return Job(run.path, out=out.getvalue())
 
 
-def _fork_ranks(work, _module, run, _device, count, _progress):
+def fork_ranks(work, _module, run, _device, count, _progress):
     store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True)
     variables = rank_environment("cpu", count) | {
         "MASTER_ADDR": "127.0.0.1",

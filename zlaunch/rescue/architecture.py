@@ -60,6 +60,7 @@ class Architecture:
 
     def check_stock_loader(self, folder: Path) -> None:
         options = {"device_map": {"": "meta"}, "output_loading_info": True, "ignore_mismatched_sizes": True}
+        options |= {} if self.is_diffusers else {"use_kernels": False}
         _, report = self.model_class.from_pretrained(folder, **options, **self.options)
         if lost := [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]:
             raise VerificationError(f"the stock loader finds no fitting values for {some_of(sorted(lost))}")

@@ -1,0 +1,46 @@
+"""What a forked rank does in place of plain training: the real work, with a fault at a chosen moment."""
+
+import errno
+import itertools
+import os
+import pkgutil
+import signal
+from functools import partial
+
+from zlaunch.commands.train_rank import train_rank
+
+STEP = "zlaunch.zero.session:Session.step"
+
+
+def at_call(function, number, fault, rank=-1):
+    """`fault()` runs on that rank just before the call of that number to `module:name`."""
+    return partial(_train, function, number, fault, rank)
+
+
+def kill():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def full_disk():
+    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+def ask_to_stop():
+    from zlaunch.training.stop import STOP
+
+    STOP.number = signal.SIGUSR1
+
+
+def _train(function, number, fault, rank, run):
+    module, _, path = function.partition(":")
+    *owners, name = path.split(".")
+    owner = pkgutil.resolve_name(f"{module}:{'.'.join(owners)}")
+    real, calls = getattr(owner, name), itertools.count(1)
+
+    def faulty(*arguments, **options):
+        if next(calls) == number and int(os.environ["RANK"]) == rank % int(os.environ["WORLD_SIZE"]):
+            fault()
+        return real(*arguments, **options)
+
+    setattr(owner, name, faulty)
+    train_rank(run)
