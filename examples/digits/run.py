@@ -134,7 +134,7 @@ def main():
     subprocess.run([sys.executable, "-m", "zlaunch", "train", spec, "--restart", *sys.argv[1:]], check=True)
 
     before, after = draw_each_digit(FOLDER / "base"), draw_each_digit(FOLDER / "run/model")
-    sheet = Image.fromarray(np.vstack([np.hstack(row) for row in after]))
+    sheet = Image.fromarray(np.vstack([np.pad(np.hstack(row), ((2, 2), (0, 0), (0, 0))) for row in after]))
     sheet.resize((sheet.width * 2, sheet.height * 2), Image.Resampling.NEAREST).save(FOLDER / "digits.png")
     print(f"The classifier recognises {classifier.score(shown, shown_labels):.0%} of the real digits. Of those drawn")
     print(

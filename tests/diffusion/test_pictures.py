@@ -114,8 +114,10 @@ def test_a_huge_picture_is_refused_by_its_header():
         {"train/a.png": 1, "train/metadata.jsonl": '{"file_name": "a.png", "text": "a fox"}\n', "test/c.png": 3}
         | {"train/b.png": 2, "train/b.txt": "a hen"},
         {"1_a fox/a.png": 1, "1_other/b.png": 2, "1_other/b.txt": "a hen"},
+        {"train/a.png": 1, "train/b.png": 2, "test/c.png": 3}
+        | {"metadata.csv": "file_name,text\ntrain/a.png,a fox\ntrain/b.png,a hen\ntest/c.png,an owl"},
     ],
-    ids=["sidecars", "untidy", "nested", "spreadsheet", "diffsynth", "splits", "kohya"],
+    ids=["sidecars", "untidy", "nested", "spreadsheet", "diffsynth", "splits", "kohya", "metadata above"],
 )
 def test_every_layout_gives_the_same_pictures(tmp_path, files):
     assert listed(found(write(tmp_path, files)).train) == [(1, "a fox"), (2, "a hen")]
@@ -148,6 +150,39 @@ def test_held_out_and_class_pictures_inside_the_folder_do_not_train(tmp_path):
 
     assert list(map(listed, pictures[:3])) == [[(1, "sks")], [(2, "sks")], [(3, "a dog")]]
     assert notes == [f"Passed over, as no picture or caption: {tmp_path}/notes.pdf."]
+
+
+@pytest.mark.parametrize(
+    ("held_out", "files"), [("val", {}), ("{}/val/*.png", {}), ("{}/val", {"metadata.csv": "image\nval/b.png"})]
+)
+def test_a_held_out_picture_never_trains_however_it_is_named(tmp_path, held_out, files):
+    pictures = found(
+        write(tmp_path, {"a.png": 1, "val/b.png": 2} | files), prompt="sks", eval=held_out.format(tmp_path)
+    )
+
+    assert list(map(listed, pictures[:2])) == [[(1, "sks")], [(2, "sks")]]
+
+
+def test_a_pattern_takes_the_metadata_beside_its_pictures(tmp_path):
+    write(tmp_path, {"a.png": 1, "b.jpg": 2, "metadata.csv": "file_name,text\na.png,a fox\nb.jpg,a hen"})
+
+    assert listed(found(tmp_path / "*.png", prompt="sks").train) == [(1, "a fox")]
+
+
+@pytest.mark.parametrize(
+    ("files", "repeats", "note"),
+    [
+        ({"001_intro/a.png": 1, "2024_trip/b.png": 2, "100_FUJI/c.png": 3}, [1, 100, 1], "100_FUJI (100 times)"),
+        ({"img/10_sks dog/a.png": 1, "reg/1_dog/b.png": 2}, [1, 1], "read as ordinary folders"),
+        ({"a.png": 1, "metadata.csv": "file_name,description\na.png,a fox"}, [1], "has no captions in a text"),
+        ({"a.png": 1, "b.png": 2, "metadata.csv": "file_name,text\na.png,a fox"}, [1, 1], "get data.prompt: "),
+    ],
+)
+def test_what_may_be_a_misreading_is_noted(tmp_path, files, repeats, note):
+    pictures = found(write(tmp_path, files), notes := Notes(), prompt="sks")
+
+    assert [picture.repeats for picture in pictures.train] == repeats
+    assert [note in said for said in notes] == [True]
 
 
 def test_every_bad_picture_is_named_at_once(tmp_path):

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import diffusers
 import pytest
 import torch
 import transformers
@@ -13,6 +14,9 @@ from safetensors.torch import load_file, save_file
 from tests.support import diffusion_oracle as oracle
 from tests.support import jobs, pipelines, single_file
 from zlaunch.errors import UsageError
+from zlaunch.progress import Progress
+from zlaunch.spec.schema import ModelSpec
+from zlaunch.weights.single_file import converted
 
 QUICKLY = {"optimizer": "adamw", "learning_rate": 0.02}
 DRAWING = {"prompts": ["a hen"], "inference_steps": 2}
@@ -119,6 +123,30 @@ def test_a_single_file_is_converted_once(tmp_path, pictures, family, suffix):
     assert result.scheduler.config.prediction_type == ("v_prediction" if family == "sdxl" else "epsilon")
     assert "Converting" in job.out
     assert "Converting" not in jobs.prepared(spec, f"output={tmp_path / 'again'}")[2]
+
+
+def test_a_single_file_keeps_each_parts_type_and_its_zero_terminal_snr(tmp_path):
+    pipeline = pipelines.sd()
+    pipeline.scheduler = diffusers.PNDMScheduler()
+    pipeline.save_pretrained(tmp_path / "settings")
+    pipeline.unet.to(torch.bfloat16)
+    save_file(
+        single_file.checkpoint(pipeline) | {"v_pred": torch.zeros(0), "ztsnr": torch.zeros(0)},
+        tmp_path / "a.safetensors",
+    )
+    folder = converted(ModelSpec(path=str(tmp_path / "a.safetensors"), config=str(tmp_path / "settings")), Progress())
+
+    for part in ("unet", "vae"):
+        stored = load_file(folder / part / "diffusion_pytorch_model.safetensors")
+        torch.testing.assert_close(stored, dict(getattr(pipeline, part).state_dict()), atol=0, rtol=0)
+    assert pipelines.load(folder).scheduler.alphas_cumprod[-1] == 0
+
+
+def test_the_printed_lines_load_a_base_that_has_only_its_16_bit_variant(tmp_path, pictures):
+    pipelines.sd().to(torch.float16).save_pretrained(tmp_path / "base", variant="fp16")
+    job = jobs.forked(pipelines.write_spec(tmp_path, tmp_path / "base", pictures, ranks=1, lora={}))
+
+    assert pipelines.loaded_as_told(job).get_list_adapters()["unet"]
 
 
 def test_a_lora_given_as_the_base_is_refused(tmp_path, pictures):

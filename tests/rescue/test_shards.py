@@ -202,7 +202,7 @@ class Payload:
         self.path = path
 
     def __reduce__(self):
-        return Path.touch, (self.path,)
+        return open, (str(self.path), "w")
 
 
 def test_nothing_in_a_pickle_is_run(tmp_path, copy_of):

@@ -184,7 +184,7 @@ def load(folder, **options):
 def loaded_as_told(job):
     """By the lines of Python that the run ended with."""
     names = {}
-    exec(jobs.json_lines(job.output / "logs/events.jsonl")[-1]["results"][0]["python"], names)
+    exec(job.summary["results"][0]["python"], names)
     return names["pipeline"]
 
 

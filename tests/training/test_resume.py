@@ -25,7 +25,8 @@ def assert_same_run(job, unbroken, tolerance=0):
         tensors_in(job.output / "model"), tensors_in(unbroken.output / "model"), atol=tolerance, rtol=0
     )
     for name in ("step", "learning_rate", "rows", "loss", "grad_norm", "eval_loss"):
-        assert job.column(name) == pytest.approx(unbroken.column(name), rel=10 * tolerance, abs=0)
+        actual, expected = ([value or 0.0 for value in one.column(name)] for one in (job, unbroken))
+        assert actual == pytest.approx(expected, rel=10 * tolerance, abs=0)
 
 
 @pytest.mark.parametrize(
@@ -234,7 +235,7 @@ def test_the_base_and_the_data_count_by_content_and_not_by_place(finished, llama
 
     assert "This run is finished" in jobs.forked(finished, *elsewhere, "launch.processes=3", "eval.every=1").out
     assert contents(tmp_path / "run").items() > before.items()
-    data.write_text(data.read_text().replace("fox", "owl", 1))
+    data.write_text(data.read_text().replace("fox", "owl"))
     flip_a_bit(max(base.glob("*.safetensors")), at=-4)
     with pytest.raises(UsageError, match=r"(?s)`model.path` was .* with other content.*`data.path` was"):
         jobs.prepared(finished, *elsewhere)

@@ -50,7 +50,7 @@ def examine_shards(tag: Path) -> Finding:
     try:
         shards = ZeroShards(tag)
     except UnreadableWeights as error:
-        faults = [fault for path in shard_files(tag) if (fault := file_fault(path))]
+        faults = [fault for path in shard_files(tag) if path.name in str(error) and (fault := file_fault(path))]
         return Finding(what, [f"{tag.name}: {some_of(faults, 1) if faults else f'{error}.'}"])
     tensors = recognise(shards, tag, homes_of(tag.parent))
     stage = "ZeRO-3" if shards.is_stage_3 else "ZeRO-1 or ZeRO-2"

@@ -33,7 +33,9 @@ def fetch_settings(model: ModelSpec, patterns: tuple[str, ...] = _SETTINGS) -> P
 
 
 def fetch_weights(model: ModelSpec, folder: Path, progress: Progress, parts: Parts = ONE_MODEL) -> None:
-    if not is_hub_id(model.path) or all(_has_weights(folder / part, names) for part, names in parts.items()):
+    # A 16-bit variant that happens to be in the cache must not stand in for the hub's own weights.
+    usable = {part: [n for n in names if hub.is_offline_mode() or n.count(".") == 1] for part, names in parts.items()}
+    if not is_hub_id(model.path) or all(_has_weights(folder / part, tuple(names)) for part, names in usable.items()):
         return
 
     class Bar(tqdm):

@@ -72,6 +72,8 @@ class SavedAdapter:
         """`base` must be in fp32. Its head is untied if the adapter makes it differ from the embedding."""
         # peft would copy the modules that train whole. Here they pass from file to file.
         config = lora_config(self.settings, task_type=None, modules_to_save=None, ensure_weight_tying=False)
+        if self.settings.get("ensure_weight_tying") and not config.target_parameters:
+            config.target_modules = set(self._layers())  # peft then adapts the head too, and does not list it
         replaced = self._replacements(base)
         if self._parts_a_tie(base, replaced):
             base.untie()
@@ -130,8 +132,7 @@ class SavedAdapter:
         return replaced
 
     def _parts_a_tie(self, base: Pretrained, replaced: Replacements) -> bool:
-        layers = (key[: found.start()] for key in self._source.layout if (found := LORA_KEY.search(key)))
-        if any(len(base.aliases_of(f"{_name_in_base(layer)}.weight")) > 1 for layer in layers):
+        if any(len(base.aliases_of(f"{layer}.weight")) > 1 for layer in self._layers()):
             return True
         return any(
             other not in replaced or not torch.equal(read(), replaced[other]())
@@ -139,6 +140,9 @@ class SavedAdapter:
             for other in base.aliases_of(name)
             if other != name
         )
+
+    def _layers(self) -> list[str]:
+        return [_name_in_base(key[: found.start()]) for key in self._source.layout if (found := LORA_KEY.search(key))]
 
     def _trains_whole(self, name: str) -> bool:
         return any(f".{module}." in f".{name}." for module in self.settings.get("modules_to_save") or ())

@@ -16,7 +16,7 @@ from diffusers.loaders.single_file_utils import (
     load_single_file_checkpoint,
 )
 
-from zlaunch.cache import cache_folder, digest_of, file_digest
+from zlaunch.cache import cache_folder, digest_of, remembered_digest
 from zlaunch.errors import UsageError
 from zlaunch.progress import Progress
 from zlaunch.spec.paths import CHECKPOINT_SUFFIXES
@@ -27,6 +27,12 @@ from zlaunch.weights.side_files import files_in
 from zlaunch.weights.tensors import PRECISIONS
 
 CONVERTIBLE = ("StableDiffusionPipeline", "StableDiffusionXLPipeline")
+_PREFIXES = {
+    "unet": (LDM_UNET_KEY,),
+    "vae": ("first_stage_model.", "vae."),
+    "text_encoder": ("cond_stage_model.", "conditioner.embedders.0."),
+    "text_encoder_2": ("conditioner.embedders.1.",),
+}
 
 
 def converted(model: ModelSpec, progress: Progress) -> Path:
@@ -35,7 +41,10 @@ def converted(model: ModelSpec, progress: Progress) -> Path:
     settings = PipelineFolder(_settings(model, checkpoint))
     if settings.class_name not in CONVERTIBLE:
         raise UsageError(f"it is a {settings.class_name}. Give one of {', '.join(CONVERTIBLE)}.", "model.config")
-    identity = [[file_digest(file) for file in (path, *files_in(settings.folder, SETTINGS))], diffusers.__version__]
+    identity = [
+        [remembered_digest(file) for file in (path, Path(__file__), *files_in(settings.folder, SETTINGS))],
+        diffusers.__version__,
+    ]
     folder = cache_folder() / "pipelines" / digest_of(identity)
     if not folder.exists():
         progress.stage(f"Converting {path} into {folder}")
@@ -87,14 +96,23 @@ def _settings(model: ModelSpec, checkpoint: dict[str, Any]) -> Path:
         ) from error
 
 
+def _usual_dtype(checkpoint: dict[str, Any], prefixes: tuple[str, ...]) -> torch.dtype:
+    counts = Counter(value.dtype for key, value in checkpoint.items() if str(key).startswith(prefixes))
+    return max(PRECISIONS.values(), key=lambda dtype: counts[dtype])
+
+
 def _convert(path: Path, checkpoint: dict[str, Any], settings: PipelineFolder, folder: Path) -> None:
-    dtypes = Counter(value.dtype for key, value in checkpoint.items() if str(key).startswith(LDM_UNET_KEY))
-    dtype = max(PRECISIONS.values(), key=lambda dtype: dtypes[dtype])
+    dtypes = {name: _usual_dtype(checkpoint, _PREFIXES[name]) for name in settings.parts if name in _PREFIXES}
+    dtype = dtypes["unet"] if len(set(dtypes.values())) == 1 else torch.float32  # which holds any of them exactly
     try:
         pipeline = getattr(diffusers, settings.class_name).from_single_file(
             str(path), config=str(settings.folder), torch_dtype=dtype, local_files_only=True
         )
         # The community marks such checkpoints with an empty tensor, which diffusers passes over.
+        if "ztsnr" in checkpoint and "rescale_betas_zero_snr" not in pipeline.scheduler.config:  # SD 1.5's PNDM
+            pipeline.scheduler = diffusers.DDIMScheduler.from_config(
+                pipeline.scheduler.config, timestep_spacing="trailing"
+            )
         if "v_pred" in checkpoint:
             pipeline.scheduler.register_to_config(
                 prediction_type="v_prediction", rescale_betas_zero_snr="ztsnr" in checkpoint, _use_default_values=[]
@@ -102,6 +120,8 @@ def _convert(path: Path, checkpoint: dict[str, Any], settings: PipelineFolder, f
         for name, part in pipeline.components.items():
             if isinstance(part, torch.nn.Module) and any(parameter.is_meta for parameter in part.parameters()):
                 raise ValueError(f"it lacks weights of the {name}")
+        for name, own in dtypes.items():
+            getattr(pipeline, name).to(own)
         pipeline.save_pretrained(folder)
     except Exception as error:  # its converters fail in many ways on a file of another build
         cause = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"

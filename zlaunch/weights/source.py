@@ -49,7 +49,11 @@ class Source:
         for name in chosen:
             try:
                 layout = _layout_of(folder / name)
-            except (OSError, EOFError, RuntimeError, AttributeError, SafetensorError, pickle.UnpicklingError) as error:
+            except (pickle.UnpicklingError, AttributeError) as error:
+                raise UnreadableWeights(
+                    f"{name} is not plain weights, and other Python objects are not loaded"
+                ) from error
+            except (OSError, EOFError, RuntimeError, SafetensorError) as error:
                 cause = str(error).partition("\n")[0]
                 raise UnreadableWeights(f"{name} is missing, cut short or not plain weights ({cause})") from error
             self.layout |= layout

@@ -2,10 +2,10 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from zlaunch.data.pictures.folders import METADATA, Sidecars, apply_kohya_name, files_under, is_picture
+from zlaunch.data.pictures.folders import KOHYA_NAME, METADATA, Sidecars, apply_kohya_name, files_under, is_picture
 from zlaunch.data.pictures.found import Found
 from zlaunch.data.pictures.tables import pictures_in_table
 from zlaunch.data.sources import TRAIN_SPLIT, file_source, has_card, sources_at
@@ -45,13 +45,15 @@ class Finder:
             yield from self._in_dataset(place, key, subset, split)
         elif not folder.is_dir():
             matched = paths.matches(place)
-            pictures = [path for path in matched if is_picture(path)]
-            yield from self._in_files(pictures, None) if pictures else self._in_dataset(place, key, None, None)
+            if pictures := [path for path in matched if is_picture(path)]:
+                yield from self._in_files(pictures, None, above={path.parent for path in pictures})
+            else:
+                yield from self._in_dataset(place, key, None, None)
         elif not any(map(is_picture, files_under(folder, self._left_out))):
             yield from self._in_tables_of(folder, key, split)
         else:
             top = self._split_of(folder, split, key)
-            yield from self._in_files(files_under(top, self._left_out), top)
+            yield from self._in_files(files_under(top, self._left_out), top, above={folder} - {top})
 
     def _in_tables_of(self, folder: Path, key: str, split: str | None) -> Iterator[Found]:
         files = files_under(folder, self._left_out)
@@ -76,21 +78,49 @@ class Finder:
             self._progress.note(f"Only the split {chosen} trains, and not {some_of(unused)} beside it.")
         return chosen
 
-    def _in_files(self, files: list[Path], top: Path | None) -> Iterator[Found]:
-        tables = [path for path in files if path.name.lower() in METADATA]
-        per_folder = Counter(path.parent for path in tables)
-        if twice := [path for path in tables if per_folder[path.parent] > 1]:
-            raise UsageError(f"{some_of(map(str, twice))} lie in one folder. Keep one, or give it as data.path.")
-        rows = [found for table in tables for found in pictures_in_table(file_source(table), self._data.columns)]
-        listed = {os.path.realpath(found.content) for found in rows if isinstance(found.content, Path)}
+    def _in_files(self, files: list[Path], top: Path | None, above: Iterable[Path]) -> Iterator[Found]:
+        """The metadata in the folders `above` may also list other pictures than `files`."""
+        tables, chosen = _tables(files), {os.path.realpath(path) for path in files}
+        outer = _tables(sorted(path for folder in above for path in folder.iterdir()))
+        rows = [*self._rows(tables), *(found for found in self._rows(outer) if _real(found) in chosen)]
+        listed = set(map(_real, rows))
         loose = [Found(str(path), path) for path in files if is_picture(path) and os.path.realpath(path) not in listed]
+        repeated: dict[str | None, int] = {}
         for found in (*rows, *loose):
             if isinstance(found.content, Path):
                 if not found.captions:
                     self._sidecars.caption(found, found.content)
-                if top and not tables:  # an imagefolder's 0_cat and 1_dog are classes
-                    apply_kohya_name(found, found.content, top)
+                if top and not rows:  # an imagefolder's 0_cat and 1_dog are classes
+                    name = apply_kohya_name(found, found.content, top)
+                    repeated[name] = found.repeats
             yield found
+        if names := [f"{name} ({count} times)" for name, count in repeated.items() if name]:
+            self._progress.note(f"As in kohya, these folders' names repeat their pictures: {some_of(names)}.")
+        numbered = {path.parent for path in files if is_picture(path) and KOHYA_NAME.fullmatch(path.parent.name)}
+        if not rows and (plain := sorted(str(folder) for folder in numbered if folder.name not in repeated)):
+            self._progress.note(
+                f"These are read as ordinary folders, and all their pictures train: {some_of(plain, 3)}. "
+                "For kohya's repeats, give the folder right above them; class pictures go in data.prior.path."
+            )
         used = {*tables, *self._sidecars.used}
         if strays := [str(path) for path in files if not is_picture(path) and path not in used]:
             self._progress.note(f"Passed over, as no picture or caption: {some_of(strays, 3)}.")
+
+    def _rows(self, tables: list[Path]) -> Iterator[Found]:
+        for table in tables:
+            rows = list(pictures_in_table(file_source(table), self._data.columns))
+            if not any(found.captions for found in rows):
+                self._progress.note(f"{table} has no captions in a text, caption or prompt column. See data.columns.")
+            yield from rows
+
+
+def _tables(files: list[Path]) -> list[Path]:
+    tables = [path for path in files if path.name.lower() in METADATA]
+    per_folder = Counter(path.parent for path in tables)
+    if twice := [path for path in tables if per_folder[path.parent] > 1]:
+        raise UsageError(f"{some_of(map(str, twice))} lie in one folder. Keep one, or give it as data.path.")
+    return tables
+
+
+def _real(found: Found) -> str | None:
+    return os.path.realpath(found.content) if isinstance(found.content, Path) else None

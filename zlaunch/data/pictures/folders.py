@@ -12,7 +12,7 @@ from zlaunch.run_folder import MARKER
 
 METADATA = ("metadata.jsonl", "metadata.csv", "metadata.tsv", "metadata.json", "metadata.parquet")
 CAPTION_SUFFIXES = (".txt", ".caption")
-MAX_REPEATS = 1000
+KOHYA_NAME = re.compile(r"([1-9][0-9]{0,2}|1000)_(.+)")  # 001_intro and 2024_holiday are ordinary names
 
 
 def is_picture(path: Path) -> bool:
@@ -62,18 +62,16 @@ class Sidecars:
             found.problem = f"{file.name} can't be read ({error.strerror})"
 
 
-def apply_kohya_name(found: Found, picture: Path, top: Path) -> None:
-    """`10_sks dog`, as `top` or right under it, repeats its pictures 10 times, and captions those that need it."""
+def apply_kohya_name(found: Found, picture: Path, top: Path) -> str | None:
+    """`10_sks dog`, as `top` or right under it, repeats its pictures 10 times, and captions those that need it.
+
+    Returns that name.
+    """
     for name in _candidates(picture, top):
-        if match := re.fullmatch(r"([0-9]+)_(.+)", name):
+        if match := KOHYA_NAME.fullmatch(name):
             found.repeats, found.folder_caption = int(match[1]), match[2].strip()
-            if not 1 <= found.repeats <= MAX_REPEATS:
-                raise UsageError(
-                    f"the folder name {name} says to repeat its pictures {found.repeats} times, and 1 to "
-                    f"{MAX_REPEATS} are allowed. Rename it, or move it away.",
-                    "data.path",
-                )
-            return
+            return name
+    return None
 
 
 def _candidates(picture: Path, top: Path) -> Iterator[str]:

@@ -134,16 +134,35 @@ class AdapterExport:
         )
 
     def _loading_lines(self, final: Path) -> str:
-        model = self._parts.spec.model
-        base = model.path if is_hub_id(model.path) else str(self._parts.family.base.folder)
-        revision = f", revision={model.revision!r}" if model.revision else ""
-        lines = ["from diffusers import DiffusionPipeline", ""]
-        lines.append(f"pipeline = DiffusionPipeline.from_pretrained({base!r}{revision})")
+        lines = _base_lines(self._parts)
         if self._export.in_file:
             lines.append(f"pipeline.load_lora_weights({str(final)!r}, weight_name={LORA_FILE!r})")
         return "\n".join(
             lines + [f"pipeline.{part}.load_adapter({str(final / part)!r})" for part in self._export.apart]
         )
+
+
+def _base_lines(parts: Parts) -> list[str]:
+    model, base = parts.spec.model, parts.family.base
+    if not is_hub_id(model.path) and Path(model.path).is_file():  # its conversion is only in the cache
+        config = f", config={model.config!r}" if model.config else ""
+        lines = ["import diffusers", ""]
+        lines.append(
+            f"pipeline = diffusers.{base.class_name}.from_single_file({str(Path(model.path).resolve())!r}{config})"
+        )
+        scheduler = base.load("scheduler")
+        if scheduler.config.prediction_type == "v_prediction":
+            names = ("prediction_type", "rescale_betas_zero_snr", "timestep_spacing")
+            keys = ", ".join(f"{name}={scheduler.config[name]!r}" for name in names if name in scheduler.config)
+            kind = type(scheduler).__name__
+            lines.append(f"pipeline.scheduler = diffusers.{kind}.from_config(pipeline.scheduler.config, {keys})")
+        return lines
+    arguments = [repr(model.path if is_hub_id(model.path) else str(base.folder))]
+    arguments += [f"revision={model.revision!r}"] * bool(model.revision)
+    files = " ".join(file.name for stored in parts.stored.values() for file in stored.files)
+    arguments += [f"variant={variant!r}" for variant in ("fp16", "bf16") if f".{variant}" in files][:1]
+    loading = f"pipeline = DiffusionPipeline.from_pretrained({', '.join(arguments)})"
+    return ["from diffusers import DiffusionPipeline", "", loading]
 
 
 def _write_card(parts: Parts, folder: Path, kind: str, facts: dict[str, Any], python: str) -> None:

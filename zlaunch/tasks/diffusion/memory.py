@@ -17,7 +17,9 @@ VAE_BYTES = 2500  # four fp32 maps of 128 channels at full size, and some to spa
 def activations(parts: Parts, components: dict[str, Component], cached: bool) -> Activations:
     family, pixels = parts.family, (parts.spec.data.resolution or 1) ** 2
     tokens_a_pixel = {name: one.length / pixels for name, one in family.encoders.items() if name in parts.trained}
-    tokens_a_pixel[family.denoiser] = 1 / family.patch**2
+    tokens_a_pixel[family.denoiser] = (
+        1 / family.patch**2 + family.length / pixels
+    )  # a joint transformer also takes the text
     kept = inputs = largest = 0.0
     for part, tokens in tokens_a_pixel.items():
         model, blocks = parts.models[part], set(components[part].blocks())

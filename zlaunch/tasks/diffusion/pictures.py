@@ -9,7 +9,7 @@ from zlaunch.cache import cache_folder, digest_of, file_digest
 from zlaunch.data.batches import hold_out
 from zlaunch.data.pictures.catalogue import Picture, check_pictures
 from zlaunch.data.pictures.finder import Finder
-from zlaunch.errors import some_of
+from zlaunch.errors import UsageError, some_of
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
 from zlaunch.tasks.diffusion.family import Family
@@ -38,9 +38,17 @@ def find_pictures(spec: Spec, progress: Progress) -> Found:
         train, held_out = [train[row] for row in kept], [train[row] for row in held]
     if data.prompt and not origins["the prompt"]:
         progress.note("Every picture has a caption of its own, so data.prompt is not used.")
+    elif data.prompt and origins["their own"]:
+        prompted = [str(picture.file) for picture in (*train, *held_out) if picture.captions == [data.prompt]]
+        progress.note(f"These have no caption of their own, and get data.prompt: {some_of(prompted, 3)}.")
     of_class: list[Picture] = []
     if data.prior and data.prior.path:
         of_class, _ = check_pictures(finder.prior(data.prior.path), data.prior.prompt, "data.prior.path")
+    others = {picture.path for picture in (*held_out, *of_class)} if data.prior or isinstance(data.eval, str) else ()
+    if twice := [str(picture.file) for picture in train if picture.path in others]:
+        if not (train := [picture for picture in train if picture.path not in others]):
+            raise UsageError("every picture here is also held out, or a class picture. Keep them apart.", "data.path")
+        progress.note(f"Left out of training, as held-out or class pictures: {some_of(twice, 3)}.")
     return Found(train, [picture._replace(repeats=1) for picture in held_out], of_class, origins)
 
 
