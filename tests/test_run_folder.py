@@ -1,10 +1,12 @@
 import shutil
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
 
 from tests.support import jobs
 from zlaunch.errors import UsageError
+from zlaunch.plan.plan import Plan
 from zlaunch.run_folder import RunFolder
 
 
@@ -72,6 +74,16 @@ def test_two_runs_cannot_share_a_folder(tmp_path):
         for second in (claim, lambda path: RunFolder(path).move_aside()):
             with pytest.raises(UsageError, match="another run is using"):
                 second(tmp_path)
+
+
+@pytest.mark.parametrize(("free", "fits"), [(2.9, False), (3.1, True)])
+def test_the_disk_must_hold_one_more_checkpoint_than_is_kept(tmp_path, llama, data, monkeypatch, free, fits):
+    """The result is written after the pruning, into the room that this makes."""
+    monkeypatch.setattr(Plan, "checkpoint_bytes", 10**9)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=free * 10**9))
+    spec = jobs.write_spec(tmp_path, llama, data, train={"steps": 9}, checkpoint={"every": 1, "keep": 2})
+    with nullcontext() if fits else pytest.raises(UsageError, match=r"needs 3\.00 GB"):
+        jobs.prepared(spec)
 
 
 def test_too_little_disk_is_found_out_before_training(tmp_path, llama, data, monkeypatch):

@@ -179,7 +179,7 @@ def test_a_trainers_folder_falls_back_on_its_newest_whole_checkpoint(tmp_path, c
     report = report_on(tmp_path / "run")
 
     assert report["weights_from"] == str(checkpoint / "global_step2")
-    assert "checkpoint-10: " in report["notes"][0]
+    assert report["problems"][-2].startswith("checkpoint-10: global_step2: it was written by 3 ranks")
     assert "step 2, and nothing learnt later" in report["notes"][-1]
     exactly(tensors_in(exported(tmp_path / "run", tmp_path / "a")), tensors_in(exported(checkpoint, tmp_path / "b")))
 

@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 def tensors_in(folder):
     """By key, under the subfolder that holds them."""
     return {
-        "/".join([*file.parent.relative_to(folder).parts, key]): value
+        "/".join([*file.parent.relative_to(folder).parts, key]): value.clone()  # not a mapping of the file
         for file in folder.rglob("*.safetensors")
         if file.name != "comfyui.safetensors"
         for key, value in load_file(file).items()

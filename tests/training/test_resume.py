@@ -1,5 +1,6 @@
 """However a run is broken off, the same command ends it with the unbroken run's weights."""
 
+import json
 import shlex
 import shutil
 from functools import partial
@@ -190,6 +191,40 @@ def test_a_damaged_checkpoint_is_skipped_and_kept(finished, lora_job):
     assert job.summary["resumed_from"] == 5
     assert (run / "earlier/1/checkpoints/step-6").exists()
     assert_same_run(job, lora_job[0])
+
+
+def test_with_no_whole_checkpoint_the_spec_is_still_checked_and_the_records_are_kept(finished, lora_job):
+    run = finished.parent / "run"
+    shutil.rmtree(run / "model")
+    for file in run.glob("checkpoints/*/weights-0.safetensors"):
+        file.unlink()
+
+    assert "train.seed" in str(jobs.failure(finished, "train.seed=1"))
+    assert "so it starts again" in jobs.prepared(finished)[2]
+    assert jobs.json_lines(run / "earlier/1/metrics.jsonl") == lora_job[0].metrics
+
+
+def test_a_stray_line_costs_no_metrics_and_an_unnamed_keep_stays(finished, lora_job):
+    run = finished.parent / "run"
+    (run / "metrics.jsonl").write_text((run / "metrics.jsonl").read_text().replace("\n", "\r\n\n", 1))
+    jobs.forked(finished, "train.steps=7", "checkpoint.keep=all")
+    job = jobs.forked(finished, "train.steps=8")
+
+    assert job.column("step") == [*range(1, 9)]
+    assert saved(run) == ["step-5", "step-6", "step-7", "step-8"]
+
+
+def test_a_template_that_prints_the_date_gives_the_same_rows_on_every_day(tmp_path, llama):
+    (tmp_path / "dated.jinja").write_text("{{ strftime_now('%Y-%m-%d %H:%M:%S.%f') }}" + tiny.CHATML)
+    identities = []
+    for name in ("today", "tomorrow"):  # each name is tokenised anew
+        data = tiny.save_rows(tmp_path / f"{name}.jsonl", [{"instruction": "Hi", "output": "Ho"}])
+        spec = jobs.write_spec(
+            tmp_path / name, llama, data, model_keys={"chat_template": str(tmp_path / "dated.jinja")}
+        )
+        identities.append(json.loads(jobs.prepared(spec)[0].record.read_text())["identity"])
+
+    assert identities[0] == identities[1]
 
 
 def test_a_lora_checkpoint_holds_only_what_trains(lora_job):

@@ -58,7 +58,11 @@ def prepare_job(spec_file: SpecFile, run: RunFolder, screen: Screen, summary: Su
     plan = make_plan(task, machine)
     screen.stage("Fingerprinting the model and the data")
     record = RunRecord(
-        spec=plan.spec.as_written(), steps=plan.steps, identity=task.identity(), export=task.export_notes
+        spec=plan.spec.as_written(),
+        steps=plan.steps,
+        identity=task.identity(),
+        export=task.export_notes,
+        versions=summary.values["versions"],
     )
     if earlier:
         earlier.check_is_same_job(record)
@@ -79,7 +83,7 @@ def prepare_job(spec_file: SpecFile, run: RunFolder, screen: Screen, summary: Su
         examples=task.counts,
         **{"resumed_from": start} if start else {},
     )
-    recorded = rewind(run, start, screen)
+    recorded = rewind(run, start, screen, keep_metrics=bool(earlier and not start))
     write_json(run.record, record.model_dump())
     run.spec.write_text(yaml.safe_dump(record.spec, sort_keys=False))
     write_json(run.deepspeed_config, deepspeed_config(plan))
@@ -90,7 +94,9 @@ def prepare_job(spec_file: SpecFile, run: RunFolder, screen: Screen, summary: Su
     screen.begin(derived_lines(spec_file, plan, task, machine) | resumed, plan.steps, task.unit)
     for note in plan_notes(plan, task):
         screen.note(note)
-    if earlier and plan.steps > earlier.record.steps and spec.train.schedule != "constant":
+    if earlier and not start:
+        screen.note("The earlier run has no whole checkpoint, so it starts again.")
+    elif earlier and plan.steps > earlier.record.steps and spec.train.schedule != "constant":
         screen.note(f"The run grows from {earlier.record.steps:,} steps, and follows the longer schedule from here.")
     return plan
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from datetime import datetime
 from os.path import commonprefix
 from typing import Any
 
@@ -12,6 +13,8 @@ from zlaunch.data.layouts import BadRow, Chat, Message
 
 Span = tuple[int, int]
 
+# Some templates print today's date. The rows would then change overnight, and the run could not be continued.
+TEMPLATE_DATE = datetime(2026, 1, 1)
 # For base models, which have no template and no tokens for roles.
 PLAIN_TEMPLATE_TEXT = (
     "{{ bos_token or '' }}{% for message in messages %}{{ message.role | capitalize }}:\n{{ message.content }}"
@@ -86,6 +89,7 @@ class RenderedChat:
 
     def _render(self, messages: list[Message], **options: Any) -> Any:
         options = {"tools": self._chat.tools, "chat_template": self._template} | self._variables | options
+        options["strftime_now"] = TEMPLATE_DATE.strftime
         try:
             return render_jinja_template([messages], **options)
         except Exception as error:  # a template can raise anything

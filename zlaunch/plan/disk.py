@@ -11,30 +11,39 @@ from zlaunch.tasks.task import Task
 
 def check_disk(run: RunFolder, plan: Plan, task: Task, start: int, progress: Progress) -> None:
     """Refuses a run that is sure to fill the disk, and warns of one that will if it lasts."""
-    free, each = shutil.disk_usage(run.path).free, plan.checkpoint_bytes
+    free, present = shutil.disk_usage(run.path).free, sum(step <= start for step in run.saved_steps())
     results = task.exporter.bytes + plan.samplings_after(start) * task.snapshot_bytes
-    least, most = (results + count * each for count in _more_checkpoints(plan, start, len(run.saved_steps())))
+    least, most = (_peak(plan, present, written, results) for written in _checkpoints_to_come(plan, start))
     room = f"the disk of {run.path} has {free / 1e9:.2f} GB free"
     if free < least:
-        fewer = f" A checkpoint takes {each / 1e9:.2f} GB: see checkpoint.keep and checkpoint.every." * (
-            least > results
+        fewer = (
+            f" That is with checkpoints of {plan.checkpoint_bytes / 1e9:.2f} GB each: all but the newest can be "
+            "deleted, and see checkpoint.keep and checkpoint.every."
         )
         raise UsageError(
-            f"the result needs {least / 1e9:.2f} GB{' with its checkpoints' * (least > results)}, and {room}. "
-            f"Make room, or choose a folder on another disk.{fewer}",
+            f"the result needs {least / 1e9:.2f} GB, and {room}. Make room, or choose a folder on another disk."
+            + fewer * (least > results),
             "output",
         )
     if free < most:
         progress.note(f"With its checkpoints the run may need {most / 1e9:.2f} GB, and {room}. See checkpoint.keep.")
 
 
-def _more_checkpoints(plan: Plan, start: int, present: int) -> tuple[int, int]:
-    """The least and the most that will stand beside the `present` ones. An old one goes once a new one is whole."""
+def _checkpoints_to_come(plan: Plan, start: int) -> tuple[int, int]:
+    """At least, and at most."""
     every, keep = plan.spec.checkpoint.every, plan.spec.checkpoint.keep
     if every == "never" or start == plan.steps:
         return 0, 0
-    written = (plan.steps - 1) // every - start // every + 1 if isinstance(every, int) else None
-    if keep == "all":
-        return written or 1, written or 1
-    most = max(1, keep + 1 - present)
-    return (min(written, most),) * 2 if written else (1, most)
+    if isinstance(every, int):
+        count = (plan.steps - 1) // every - start // every + 1
+        return count, count
+    return 1, 1 if keep == "all" else keep + 1
+
+
+def _peak(plan: Plan, present: int, written: int, results: int) -> int:
+    """An old checkpoint goes once a new one is whole, and before the result is written."""
+    keep, total = plan.spec.checkpoint.keep, present + written
+    if keep == "all" or not written:
+        return written * plan.checkpoint_bytes + results
+    most, last = min(total, max(keep, present) + 1), min(total, keep)
+    return max((most - present) * plan.checkpoint_bytes, (last - present) * plan.checkpoint_bytes + results)

@@ -4,22 +4,25 @@ import json
 import math
 import re
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from zlaunch.errors import UsageError, ZlaunchError
+from zlaunch.errors import UsageError, ZlaunchError, some_of
 from zlaunch.progress import Progress
-from zlaunch.rescue.base import base_of
+from zlaunch.rescue.base import base_of, required
 from zlaunch.rescue.finding import Options, Tensors
+from zlaunch.rescue.keys import Rekeyed
 from zlaunch.rescue.merge import merge_with
 from zlaunch.rescue.recognise import LORA_SETTINGS
 from zlaunch.rescue.results import READ_BACK, result_of
 from zlaunch.spec import paths
 from zlaunch.tasks.task import Result
+from zlaunch.weights.download import fetch_settings
 from zlaunch.weights.saved_adapter import ADAPTER_CONFIG, ADAPTER_FILE, LORA_KEY, PEFT_PREFIX, SavedAdapter, unfoldable
 from zlaunch.weights.side_files import TOKENIZER_FILES, copy_files
 from zlaunch.weights.source import LORA_FILE
-from zlaunch.weights.tensors import PRECISIONS, Layout, streamed
+from zlaunch.weights.tensors import PRECISIONS, Layout, Weights, streamed
 from zlaunch.weights.verify import staged, verify_tensors
 from zlaunch.weights.writer import write_tensors
 
@@ -32,17 +35,22 @@ def export_adapter(tensors: Tensors, out: Path, options: Options, progress: Prog
             if tensors.lacks_alpha
             else "This LoRA has its own alpha. Remove --alpha."
         )
+    tensors = _with_resized_embeddings(tensors, options, progress)
     layout = {
         key: info._replace(dtype=PRECISIONS.get(options.dtype, info.dtype)) if info.dtype.is_floating_point else info
         for key, info in tensors.weights.layout.items()
     }
     with staged(out) as folder:
         if tensors.kind == "LoRA":
-            _write(folder / LORA_FILE, tensors, layout, _lora_metadata(tensors, options))
+            _write(folder / LORA_FILE, tensors.weights, layout, _lora_metadata(tensors, options))
             copy_files(tensors.homes[0], folder, ["text_encoder*/adapter_*"])
             python = f"pipeline.load_lora_weights({str(out)!r}, weight_name={LORA_FILE!r})"
             return result_of(out, "LoRA", layout, READ_BACK, python)
-        _write(folder / ADAPTER_FILE, tensors, layout, {})
+        _write(folder / ADAPTER_FILE, tensors.weights, layout, {})
+        if extras := tensors.extras:
+            name = "value_head" if all(key.startswith("v_head.") for key in extras.layout) else "other_weights"
+            _write(folder / f"{name}.safetensors", extras, extras.layout, {})
+            progress.note(f"{some_of(extras.layout, 2)} trained outside the adapter, and is in {name}.safetensors.")
         if tensors.settings and (home := tensors.home_of(ADAPTER_CONFIG)):
             copy_files(home, folder, [ADAPTER_CONFIG])
         else:
@@ -56,8 +64,23 @@ def export_adapter(tensors: Tensors, out: Path, options: Options, progress: Prog
     return result_of(out, "adapter", layout, verified, _loading_lines(tensors, out, options))
 
 
-def _write(path: Path, tensors: Tensors, layout: Layout, metadata: dict[str, str]) -> None:
-    verify_tensors(path, layout, write_tensors(path, layout, streamed(tensors.weights), math.inf, metadata))
+def _with_resized_embeddings(tensors: Tensors, options: Options, progress: Progress) -> Tensors:
+    """peft saves even frozen embeddings when tokens were added, since their new rows are nowhere else."""
+    if not (embeddings := tensors.embeddings):
+        return tensors
+    try:
+        folder = fetch_settings(required(base_of(tensors, options), "This"), ("config.json",))
+        config = json.loads((folder / "config.json").read_bytes())
+        vocabulary = config.get("text_config", config)["vocab_size"]
+    except (ZlaunchError, OSError, ValueError, KeyError):
+        progress.note("The base model was not found. If tokens were added to it, export again with --base.")
+        return tensors
+    resized = {key: (embeddings, key) for key, info in embeddings.layout.items() if info.shape[0] != vocabulary}
+    return replace(tensors, weights=Rekeyed(resized | tensors.weights.origins))
+
+
+def _write(path: Path, weights: Weights, layout: Layout, metadata: dict[str, str]) -> None:
+    verify_tensors(path, layout, write_tensors(path, layout, streamed(weights), math.inf, metadata))
 
 
 def _lora_metadata(tensors: Tensors, options: Options) -> dict[str, str]:

@@ -21,23 +21,44 @@ class UnknownArchitecture(UsageError):
     pass
 
 
+class RemoteCode(UnknownArchitecture):
+    pass
+
+
 class Architecture:
-    def __init__(self, folder: Path, trust_remote_code: bool = False) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, trust_remote_code: bool = False, **amended: Any) -> None:
+        """`amended` are keys of the config that are to have other values."""
+        self.folder, self.amended = folder, amended
         self.options: dict[str, Any] = {}  # for the stock loader
         try:
             self.settings = json.loads((folder / "config.json").read_bytes())
             self.is_diffusers = "_class_name" in self.settings
             with parameters_on_meta():
                 self.module = self._diffusers_model() if self.is_diffusers else self._model(trust_remote_code)
-        except (OSError, ValueError, TypeError, KeyError, AttributeError, ImportError) as error:
+        except Exception as error:  # a config's validation and a model's constructor can raise anything
             if "trust_remote_code" in str(error):
-                cause = "it comes with Python code of its own; read that, then add --trust-remote-code"
-            else:
-                cause = str(error).strip().partition("\n")[0][:300]
+                raise RemoteCode(
+                    f"{folder} comes with Python code of its own. Read it, then add --trust-remote-code."
+                ) from error
+            cause = " ".join(str(error).split())[:200].partition(". ")[0].rstrip(".")
             raise UnknownArchitecture(f"The model of {folder / 'config.json'} can't be built: {cause}.") from error
         self.files = DIFFUSERS_FILES if self.is_diffusers else MODEL_FILES
         self._tensors = self.module.state_dict(keep_vars=True)
+
+    def with_vocabulary_of(self, layout: Layout) -> "Architecture":
+        """A config that was saved before tokens were added, or that is the base's, has too few."""
+        if self.is_diffusers or not self.misshapen(layout):
+            return self
+        embedding, groups = self.module.get_input_embeddings().weight, self.naming(layout).groups
+        rows = [
+            groups[n].loads[n].shape[0] for n, tensor in self._tensors.items() if tensor is embedding and n in groups
+        ]
+        trusts = self.options.get("trust_remote_code", False)
+        return Architecture(self.folder, trusts, vocab_size=rows[0]) if rows and rows[0] != len(embedding) else self
+
+    def homeless(self, layout: Layout) -> list[str]:
+        """Stored keys that the model has no place for."""
+        return [key for key in self.naming(layout).unused if key.endswith(("weight", "bias")) and "v_head." not in key]
 
     def naming(self, layout: Layout) -> Naming:
         return diffusers_naming(self.module, layout) if self.is_diffusers else TransformersNaming(self.module, layout)
@@ -74,21 +95,16 @@ class Architecture:
     def _model(self, trust_remote_code: bool) -> Any:
         if self.settings.get("quantization_config"):
             raise ValueError("it is quantised")
-        self.options = {"trust_remote_code": trust_remote_code}
-        self.config = transformers.AutoConfig.from_pretrained(self.folder, **self.options)
+        self.config = transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=trust_remote_code)
+        self.config.get_text_config().update(self.amended)
+        # Its own choice, such as flash attention, may not be installed here.
+        self.options = {"attn_implementation": "eager"}
         name = (self.config.architectures or [""])[0]
-        own = {
-            kind.rpartition(".")[2]: auto
-            for auto, kind in self.settings.get("auto_map", {}).items()
-            if isinstance(kind, str)
-        }
-        stock = getattr(transformers, name, None)
-        if (
-            isinstance(stock, type)
-            and issubclass(stock, transformers.PreTrainedModel)
-            and not (trust_remote_code and name in own)
-        ):
-            self.model_class, self.options = stock, {}
-            return self.model_class._from_config(self.config)
-        self.model_class = getattr(transformers, own.get(name, "AutoModelForCausalLM"))
+        auto = [auto for auto, kind in self.settings.get("auto_map", {}).items() if str(kind).endswith(f".{name}")]
+        stock: Any = getattr(transformers, name, None)
+        if hasattr(stock, "_from_config") and not (trust_remote_code and auto):
+            self.model_class = stock
+            return stock._from_config(self.config, **self.options)
+        self.options["trust_remote_code"] = trust_remote_code
+        self.model_class = getattr(transformers, auto[0] if auto else "AutoModelForCausalLM")
         return self.model_class.from_config(self.config, **self.options)

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from zlaunch.errors import UsageError, some_of
 from zlaunch.rescue.finding import Finding, Pipeline, Tensors
-from zlaunch.rescue.folders import SHARD_NAME, file_sets, holds_a_save, numbered_checkpoints, step_of
-from zlaunch.rescue.saved import examine_saved, examine_shards
+from zlaunch.rescue.folders import SHARD_NAME, file_sets, holds_a_save, homes_of, numbered_checkpoints, step_of
+from zlaunch.rescue.saved import examine_saved
+from zlaunch.rescue.sources import examine_shards
 from zlaunch.run_folder import RunFolder
 from zlaunch.spec import paths
 from zlaunch.weights.checkpoint import MANIFEST, Checkpoint, Damaged
@@ -15,6 +16,7 @@ from zlaunch.weights.saved_adapter import ADAPTER_FILE
 from zlaunch.weights.source import PICKLE_SUFFIXES
 from zlaunch.weights.zero_shards import shard_files
 
+_DENOISERS = {"unet", "transformer"}
 _SUFFIXES = (".safetensors", *PICKLE_SUFFIXES)
 
 
@@ -44,7 +46,8 @@ def _examine_folder(folder: Path) -> Finding:
     if (folder / "model_index.json").exists():
         return _examine_pipeline(folder)
     if shard_files(folder):
-        return examine_shards(folder if folder.name not in ("", "..") else folder.resolve())
+        tag = folder.resolve() if folder.name in ("", "..") else folder
+        return examine_shards(tag, homes_of(tag.parent))
     if holds_a_save(folder):
         return _with_adapters_of_parts(examine_saved(folder), folder)
     if parts := sorted(folder.glob(f"text_encoder*/{ADAPTER_FILE}")):
@@ -74,7 +77,8 @@ def _examine_ours(folder: Path) -> Finding:
         )
         checkpoint.check(checkpoint.result_kind)
         finding.remedy = checkpoint
-        finding.needs |= {"--trust-remote-code": ""} if spec.model.trust_remote_code else {}
+        if spec.model.trust_remote_code:
+            finding.needs["--trust-remote-code"] = "Its base model comes with Python code of its own. Read that first."
         for kind in set(checkpoint.manifest.kinds) - {checkpoint.result_kind}:
             checkpoint.check(kind)
     except Damaged as error:
@@ -114,26 +118,33 @@ def _examine_pipeline(folder: Path) -> Finding:
     except (ValueError, KeyError, TypeError, IndexError):
         return replace(finding, problems=["model_index.json is garbled. Copy in its base model's."])
     finding.problems += [f"{name} is missing." for name in names if name[0] != "_" and not (folder / name).is_dir()]
-    is_whole, parts = not finding.problems, {}
+    is_whole, pipeline = not finding.problems, Pipeline(folder, {}, [])
     for name in (name for name in names if (folder / name / "config.json").exists() or any(file_sets(folder / name))):
         part = examine_saved(folder / name)
         finding.problems += part.within(name)
         if isinstance(tensors := part.remedy or _from_a_checkpoint(folder, name, finding), Tensors):
-            parts[name] = tensors
-        else:
-            is_whole = False
+            pipeline.parts[name] = tensors
+        elif not part.loads:
+            pipeline.lost.append(name)
     finding.loads = not finding.problems
-    finding.remedy = Pipeline(folder, parts) if is_whole else None
+    finding.remedy = pipeline if is_whole and not _DENOISERS & set(pipeline.lost) else None
+    if finding.remedy and pipeline.lost:
+        finding.needs["--base"] = (
+            f"The {some_of(pipeline.lost)} can be had from the base pipeline. If it trained, that is lost."
+        )
     return finding
 
 
 def _from_a_checkpoint(folder: Path, part: str, finding: Finding) -> Tensors | None:
     """The diffusers scripts give DeepSpeed the denoiser alone."""
-    for checkpoint in numbered_checkpoints(folder) if part in ("unet", "transformer") else ():
-        tensors = examine_saved(checkpoint).remedy
-        if isinstance(tensors, Tensors) and tensors.kind == "model":
-            finding.notes.append(f"{checkpoint.name} has the {part} of step {step_of(checkpoint):,}.")
-            return replace(tensors, homes=[folder / part])
+    for checkpoint in numbered_checkpoints(folder) if part in _DENOISERS else ():
+        older = examine_saved(checkpoint)
+        if isinstance(older.remedy, Tensors) and older.remedy.kind == "model":
+            finding.notes.append(
+                f"{checkpoint.name} has the {part} of step {step_of(checkpoint):,}, and nothing learnt later."
+            )
+            return replace(older.remedy, homes=[folder / part])
+        finding.problems += older.within(checkpoint.name)
     return None
 
 

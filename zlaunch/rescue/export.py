@@ -39,9 +39,9 @@ def sound_weights(path: Path, progress: Progress) -> Remedy:
     if not finding.remedy:
         causes = "".join(f"\n  {line}" for line in (*finding.problems, *finding.notes))
         raise ZlaunchError(f"{path} has no sound weights to export, so nothing was written.{causes}")
-    if (origin := origin_of(finding.remedy)) != path and origin.is_dir():
+    if (origin := origin_of(finding.remedy)) != path:
         progress.note(f"The weights come from {origin}.")
-    for note in finding.notes if isinstance(finding.remedy, Tensors) and not finding.needs else ():
+    for note in finding.notes:
         progress.note(note)
     return finding.remedy
 

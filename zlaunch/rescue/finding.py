@@ -7,6 +7,8 @@ from typing import Any, Literal
 from zlaunch.rescue.keys import Rekeyed
 from zlaunch.weights.checkpoint import Checkpoint
 
+KINDS = {"model": "model", "adapter": "peft adapter", "LoRA": "LoRA for a diffusion pipeline"}
+
 
 @dataclass
 class Tensors:
@@ -20,6 +22,12 @@ class Tensors:
     metadata: dict[str, str] = field(default_factory=dict)  # of a LoRA's file
     aliases: dict[str, str] = field(default_factory=dict)  # other names of its tensors
     lacks_alpha: bool = False
+    extras: Rekeyed | None = None  # what trained outside an adapter's model, such as a value head
+    embeddings: Rekeyed | None = None  # frozen ones, which an adapter needs if tokens were added
+
+    @property
+    def described(self) -> str:
+        return f"{KINDS[self.kind]} with {len(self.weights.layout):,} tensors"
 
     def home_of(self, name: str) -> Path | None:
         return next((home for home in self.homes if any(home.glob(name))), None)
@@ -29,6 +37,7 @@ class Tensors:
 class Pipeline:
     folder: Path
     parts: dict[str, Tensors]
+    lost: list[str]  # the parts that have to come from the base
 
 
 Remedy = Tensors | Pipeline | Checkpoint
@@ -44,8 +53,13 @@ class Finding:
     problems: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     remedy: Remedy | None = None  # what an export would read; None where the weights are gone
-    needs: dict[str, str] = field(default_factory=dict)  # options that the export needs, with a word for each value
+    needs: dict[str, str] = field(default_factory=dict)  # the options that the export needs, each with the reason
     loads: bool = False  # whether the stock loader takes it as it is
+    listed: Tensors | None = None  # what its file holds, sound or not
+
+    def recover_from(self, other: "Finding") -> None:
+        self.remedy, self.needs = other.remedy, other.needs
+        self.notes += other.notes
 
     def within(self, name: str) -> list[str]:
         return [f"{name}: {problem}" for problem in self.problems]

@@ -11,12 +11,14 @@ from zlaunch.weights.source import DIFFUSERS_FILES, LORA_FILE, MODEL_FILES, inde
 from zlaunch.weights.zero_shards import shard_files
 
 USUAL_NAMES = (ADAPTER_FILE, "adapter_model.bin", LORA_FILE, "pytorch_lora_weights.bin", *MODEL_FILES, *DIFFUSERS_FILES)
+_SUBFOLDERS = ("adapter_model", "unet", "transformer")
 SHARD_NAME = re.compile(r"-[0-9]{5}-of-([0-9]{5})\.")
 
 
 def holds_a_save(folder: Path) -> bool:
-    has_config = any((folder / name).exists() for name in (ADAPTER_CONFIG, "config.json"))
-    return bool(has_config or any(file_sets(folder)) or tags(folder) or numbered_checkpoints(folder))
+    home = homes_of(folder)[0]
+    has_config = any((home / name).exists() for name in (ADAPTER_CONFIG, "config.json"))
+    return bool(has_config or any(file_sets(home)) or tags(folder) or numbered_checkpoints(folder))
 
 
 def file_sets(folder: Path) -> Iterator[list[str]]:
@@ -34,14 +36,17 @@ def file_sets(folder: Path) -> Iterator[list[str]]:
 
 def tags(folder: Path) -> list[Path]:
     """The folders of DeepSpeed's shards: the one that `latest` names, and then the newest first."""
-    latest = (folder / "latest").read_text("utf-8-sig", "replace").strip() if (folder / "latest").is_file() else None
-    found = [path for path in folder.glob("*/") if shard_files(path)]
-    return sorted(found, key=lambda tag: (tag.name == latest, step_of(tag), tag.name), reverse=True)
+    found, named = [path for path in folder.glob("*/") if shard_files(path)], latest(folder)
+    return sorted(found, key=lambda tag: (tag.name == named, step_of(tag), tag.name), reverse=True)
+
+
+def latest(folder: Path) -> str | None:
+    return (folder / "latest").read_text("utf-8-sig", "replace").strip() if (folder / "latest").is_file() else None
 
 
 def numbered_checkpoints(folder: Path) -> list[Path]:
     """The `checkpoint-N` folders of a Trainer or a diffusers script, newest first."""
-    return sorted(folder.glob("checkpoint-[0-9]*/"), key=step_of, reverse=True)
+    return sorted(filter(_is_checkpoint, folder.glob("checkpoint-*/")), key=step_of, reverse=True)
 
 
 def step_of(folder: Path) -> int:
@@ -49,8 +54,20 @@ def step_of(folder: Path) -> int:
 
 
 def homes_of(folder: Path) -> list[Path]:
-    """Older Trainers leave the config out of a checkpoint, and write it at the end, one level up."""
-    return [folder, folder.resolve().parent] if folder.resolve().name.startswith("checkpoint-") else [folder]
+    """Where its files lie, and then where else its config may: older Trainers write that at the end, one level up."""
+    if not any(file_sets(folder)):
+        folder = next((folder / name for name in _SUBFOLDERS if any((folder / name).glob("*"))), folder)
+    outer = checkpoint_around(folder)
+    return list(dict.fromkeys([folder, outer, *([outer.resolve().parent] if _is_checkpoint(outer.resolve()) else [])]))
+
+
+def checkpoint_around(folder: Path) -> Path:
+    """Save hooks put their files in a subfolder, beside DeepSpeed's."""
+    return folder.resolve().parent if folder.resolve().name in _SUBFOLDERS else folder
+
+
+def _is_checkpoint(folder: Path) -> bool:
+    return bool(re.fullmatch(r"checkpoint-[0-9]+", folder.name))
 
 
 def adapter_settings(homes: list[Path]) -> dict[str, Any] | None:

@@ -11,13 +11,19 @@ from zlaunch.weights.saved_adapter import LORA_KEY, PEFT_PREFIX
 from zlaunch.weights.tensors import Weights
 
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|_forward_module)\.")
-_LEADING = re.compile(r"^(?:module\.)*((?:unet|transformer|text_encoder\w*)\.)?(?:module\.|base_model\.model\.)*")
+_LEADING = re.compile(
+    r"^(?:module\.|pretrained_model\.)*((?:unet|transformer|text_encoder\w*)\.)?(?:.*base_model\.model\.)?(?:module\.)*"
+)
 _ADAPTER_NAME = re.compile(
-    r"(?P<lora>\.lora_(?:A|B|embedding_A|embedding_B|magnitude_vector))\.(?!(?:weight|bias)$)(?P<name>[^.]+)"
-    r"|\.modules_to_save\.(?P<whole>[^.]+)"
+    r"(?P<own>\.(?:lora_(?:A|B|embedding_A|embedding_B|magnitude_vector)|trainable_tokens_delta))"
+    r"\.(?!(?:weight|bias)$)(?P<name>[^.]+)|\.modules_to_save\.(?P<whole>[^.]+)"
 )
 _OF_A_PIPELINE = re.compile(r"(unet|text_encoder\w*|diffusion_model)\.|transformer\.(?!h\.|blocks\.)|lora_(unet|te)")
-_DENOISERS = {"unet": ("down_blocks.", "mid_block.", "up_blocks."), "transformer": ("transformer_blocks.", "single_")}
+_DENOISERS = {
+    "unet": ("down_blocks.", "mid_block.", "up_blocks."),
+    "transformer": ("transformer_blocks.", "single_transformer_blocks.", "noise_refiner.", "context_refiner."),
+}
+PARTS = ("unet.", "transformer.", "text_encoder", "diffusion_model.", "lora_")
 
 
 class Rekeyed:
@@ -41,7 +47,7 @@ def bare(name: str) -> str:
 
 
 def is_lora(names: Iterable[str]) -> bool:
-    return any(LORA_KEY.search(name) or re.search(r"lora[_.](up|down)\.", name) for name in names)
+    return any(LORA_KEY.search(name) or re.search(r"lora(_layer)?[_.](up|down)\.", name) for name in names)
 
 
 def is_of_a_pipeline(names: Collection[str]) -> bool:
@@ -56,17 +62,17 @@ def denoiser_of(names: Collection[str]) -> str | None:
 
 def adapter_keys(names: Mapping[str, str], prefix: str) -> dict[str, str]:
     """`names` maps each live name to the stored one. peft's files leave out the adapter's name."""
-    own = {
-        name: found and (found["name"] or found["whole"]) for name in names for found in [_ADAPTER_NAME.search(name)]
-    }
-    adapters = sorted({adapter for adapter in own.values() if adapter})
+    owners = {name: found["name"] or found["whole"] for name in names if (found := _ADAPTER_NAME.search(name))}
+    adapters = sorted(set(owners.values()))
     if len(adapters) > 1 and "default" not in adapters:
         raise UsageError(f"It holds several adapters ({some_of(adapters)}), and none is named default.")
-    keys = {}
+    keys: dict[str, str] = {}
     for name, stored in names.items():
-        if ".original_module." not in name and (len(adapters) < 2 or own[name] in (None, "default")):
-            key = _ADAPTER_NAME.sub(lambda found: found["lora"] or "", bare(name))
-            keys[prefix + re.sub(r"(?<=lora_magnitude_vector)\.weight$", "", key)] = stored
+        if ".original_module." not in name and (len(adapters) < 2 or owners.get(name, "default") == "default"):
+            key = _ADAPTER_NAME.sub(lambda found: found["own"] or "", bare(name)).replace(".lora_layer.", ".lora.")
+            key = prefix + re.sub(r"(?<=lora_magnitude_vector)\.weight$", "", key)
+            if keys.setdefault(key, stored) != stored:
+                raise UsageError(f"It holds the adapters of several models: {keys[key]} and {stored}.")
     return keys
 
 

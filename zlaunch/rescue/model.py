@@ -6,13 +6,16 @@ import torch
 
 from zlaunch.errors import UsageError, some_of
 from zlaunch.progress import Progress
-from zlaunch.rescue.architecture import Architecture
+from zlaunch.rescue.architecture import Architecture, RemoteCode, UnknownArchitecture
 from zlaunch.rescue.base import base_of, fetched, required
 from zlaunch.rescue.faults import may_be_infinite
 from zlaunch.rescue.finding import Options, Pipeline, Tensors
 from zlaunch.rescue.keys import Rekeyed
 from zlaunch.rescue.results import READ_BACK, model_lines, result_of
+from zlaunch.rescue.saved import examine_saved
+from zlaunch.spec.schema import ModelSpec
 from zlaunch.tasks.task import Result
+from zlaunch.weights.download import fetch_settings, fetch_weights
 from zlaunch.weights.side_files import CODE_FILES, MODEL_SETTINGS, TOKENIZER_FILES, amend_config, copy_files
 from zlaunch.weights.source import MODEL_FILES, Source, UnreadableWeights
 from zlaunch.weights.tensors import PRECISIONS, Layout, streamed
@@ -27,7 +30,6 @@ def export_model(tensors: Tensors, out: Path, options: Options, progress: Progre
     with staged(out) as folder:
         model.write(folder)
     if not model.architecture:
-        progress.note("With no config.json, these are the weights alone. Add --base for a model that loads by itself.")
         return result_of(out, "weights", model.layout, READ_BACK, "")
     python = model_lines(model.architecture, out, options.trust_remote_code)
     return result_of(out, "model", model.layout, [*READ_BACK, "stock loader"], python)
@@ -36,8 +38,8 @@ def export_model(tensors: Tensors, out: Path, options: Options, progress: Progre
 def export_pipeline(pipeline: Pipeline, out: Path, options: Options, progress: Progress) -> Result:
     from zlaunch.weights.pipeline import PipelineFolder  # imports diffusers
 
-    own = Options(dtype=options.dtype)
-    models = {name: WholeModel(tensors, own, progress) for name, tensors in pipeline.parts.items()}
+    parts = pipeline.parts | _parts_of_the_base(pipeline.lost, options, progress)
+    models = {name: WholeModel(tensors, Options(dtype=options.dtype), Progress()) for name, tensors in parts.items()}
     others = [f"{name}/*" for name in PipelineFolder(pipeline.folder).parts if name not in models]
     with staged(out) as folder:
         copy_files(pipeline.folder, folder, ["model_index.json", "LICENSE*", "NOTICE*", *others])
@@ -47,6 +49,21 @@ def export_pipeline(pipeline: Pipeline, out: Path, options: Options, progress: P
     layout = {f"{name}.{key}": info for name, model in models.items() for key, info in model.layout.items()}
     python = f"from diffusers import DiffusionPipeline\n\npipeline = DiffusionPipeline.from_pretrained({str(out)!r})"
     return result_of(out, "pipeline", layout, [*READ_BACK, "stock loader"], python)
+
+
+def _parts_of_the_base(names: list[str], options: Options, progress: Progress) -> dict[str, Tensors]:
+    from zlaunch.weights.pipeline import SETTINGS, PipelineFolder
+
+    if not names:
+        return {}
+    base = required(ModelSpec(path=options.base) if options.base else None, f"Filling in the {some_of(names)}")
+    pipeline = PipelineFolder(fetch_settings(base, SETTINGS))
+    fetch_weights(base, pipeline.folder, progress, {n: own for n, own in pipeline.weight_names().items() if n in names})
+    parts = {name: part for name in names if isinstance(part := examine_saved(pipeline.folder / name).remedy, Tensors)}
+    if absent := [name for name in names if name not in parts]:
+        raise UsageError(f"{base.path} has no sound {some_of(absent)} either.")
+    progress.note(f"Took the {some_of(names)} from {base.path}, untrained.")
+    return parts
 
 
 class WholeModel:
@@ -59,7 +76,7 @@ class WholeModel:
         if self._base and not (tensors.home_of("config.json") and tensors.home_of("tokenizer*")):
             self._homes.append(fetched(required(self._base, "The export"), progress))
         home = next((home for home in self._homes if (home / "config.json").exists()), None)
-        self.architecture = Architecture(home, options.trust_remote_code) if home else None
+        self.architecture = self._architecture(home)
         self._weights = self._completed(self.architecture) if self.architecture else tensors.weights
         self._dtype = self._chosen_dtype()
         self.layout = self._cast(self._weights.layout)
@@ -74,7 +91,21 @@ class WholeModel:
         if self.architecture:
             if self._dtype and not self.architecture.is_diffusers and self._dtype != self._declared_dtype():
                 amend_config(folder, dtype=str(self._dtype).removeprefix("torch."))
+            amend_config(folder, **self.architecture.amended)
             self.architecture.check_stock_loader(folder)
+
+    def _architecture(self, home: Path | None) -> Architecture | None:
+        """The weights are worth having even where no loader here can vouch for them."""
+        if not home:
+            self._progress.note("With no config.json, these are the weights alone. Add --base for a model that loads.")
+            return None
+        try:
+            return Architecture(home, self._options.trust_remote_code).with_vocabulary_of(self._tensors.weights.layout)
+        except RemoteCode:
+            raise
+        except UnknownArchitecture as error:
+            self._progress.note(f"{error} So its weights are written as they are, and may be incomplete.")
+            return None
 
     def _completed(self, architecture: Architecture) -> Rekeyed:
         weights, aliases = self._tensors.weights, self._tensors.aliases
@@ -86,9 +117,10 @@ class WholeModel:
         weights = Rekeyed(weights.origins | {name: (weights, aliases[name]) for name in twins})
         if not (missing := architecture.missing(weights.layout)):
             return weights
-        if not architecture.naming(weights.layout).groups:
+        if homeless := architecture.homeless(weights.layout):
             raise UsageError(
-                f"None of the weights, such as {min(weights.layout)}, is of {architecture.folder}'s model."
+                f"{architecture.folder / 'config.json'} is of a {architecture.model_class.__name__}, which has no "
+                f"{some_of(homeless, 2)} and needs {some_of(missing, 2)}. Put its own config beside the weights."
             )
         folder = fetched(required(self._base, f"Filling in {some_of(missing, 2)}"), self._progress)
         try:

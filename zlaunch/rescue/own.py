@@ -19,11 +19,10 @@ def base_of_checkpoint(checkpoint: Checkpoint, options: Options) -> ModelSpec:
     """Code runs only if this command asks for it, whatever the checkpoint says."""
     model = checkpoint.run.parsed_spec.model.but(trust_remote_code=options.trust_remote_code)
     folder = Path(checkpoint.run.export["model"])
-    is_from_hub = folder.parent.name == "snapshots" and paths.is_hub_id(model.path)
     if options.base:
         return model.but(path=paths.expand_home(options.base), revision=None)
-    if is_from_hub:
-        return model.but(revision=folder.name)  # the commit that was trained on
+    if commit := checkpoint.run.hub_commit:
+        return model.but(revision=commit)
     return model if paths.exists(model.path) and not folder.exists() else model.but(path=str(folder), config=None)
 
 

@@ -1,5 +1,6 @@
 """Tells from their names whether stored tensors are a model, a peft adapter or a pipeline's LoRA."""
 
+import re
 from pathlib import Path
 
 from zlaunch.rescue import keys
@@ -7,12 +8,13 @@ from zlaunch.rescue.faults import file_fault, header_of
 from zlaunch.rescue.finding import Tensors
 from zlaunch.rescue.folders import adapter_settings
 from zlaunch.rescue.keys import Rekeyed
-from zlaunch.weights.saved_adapter import PEFT_PREFIX
+from zlaunch.weights.saved_adapter import LORA_KEY, PEFT_PREFIX
 from zlaunch.weights.source import LORA_FILE
 from zlaunch.weights.tensors import Weights
 from zlaunch.weights.zero_shards import ZeroShards
 
 LORA_SETTINGS = "lora_adapter_metadata"
+_EMBEDDING = re.compile(r"\.(embed_tokens|lm_head|wte|embed_in|embed_out|word_embeddings)(\.base_layer)?\.weight$")
 
 
 def recognise(weights: Weights, origin: Path, homes: list[Path]) -> Tensors:
@@ -25,16 +27,32 @@ def recognise(weights: Weights, origin: Path, homes: list[Path]) -> Tensors:
         shared = {keys.bare(alias): keys.bare(owner) for alias, owner in aliases.items()}
         return Tensors("model", Rekeyed.of(weights, {keys.bare(n): n for n in names}), origin, homes, aliases=shared)
 
-    own = {name: name for name in (*trained, *keys.adapter_part(names, settings))}
+    chosen = (
+        [*trained, *(n for n in names if ".modules_to_save." in n)] if trained else keys.adapter_part(names, settings)
+    )
+    own = {name: name for name in chosen}
     own |= {alias: owner for alias, owner in aliases.items() if owner in own and ".modules_to_save." in alias}
-    if is_pefts or not keys.is_of_a_pipeline(own):
-        rekeyed = Rekeyed.of(weights, keys.adapter_keys(own, PEFT_PREFIX))
-        return Tensors("adapter", rekeyed, origin, homes, settings, lacks_alpha=not settings)
-    part, metadata = keys.denoiser_of(own), _metadata(homes[0] / LORA_FILE if origin.is_dir() else origin)
+    file = homes[0] / LORA_FILE if origin.is_dir() else origin
+    if not is_pefts and (keys.is_of_a_pipeline(own) or (file.name.startswith("pytorch_lora") and file.exists())):
+        return _pipeline_lora(weights, own, origin, homes, file)
+
+    tensors = Tensors("adapter", Rekeyed({}), origin, homes, settings, lacks_alpha=not settings)
+    if any(PEFT_PREFIX in name for name in own if LORA_KEY.search(name)):
+        outside = {keys.bare(name): own.pop(name) for name in list(own) if PEFT_PREFIX not in name}
+        tensors.extras = Rekeyed.of(weights, outside) if outside else None
+    tensors.weights = Rekeyed.of(weights, keys.adapter_keys(own, PEFT_PREFIX))
+    frozen = {name: name for name in names if name not in own and _EMBEDDING.search(name)}
+    tensors.embeddings = Rekeyed.of(weights, keys.adapter_keys(frozen, PEFT_PREFIX)) if frozen else None
+    return tensors
+
+
+def _pipeline_lora(weights: Weights, own: dict[str, str], origin: Path, homes: list[Path], file: Path) -> Tensors:
+    """In shards, the names are those within the denoiser."""
+    has_parts = any(keys.bare(name).startswith(keys.PARTS) for name in own)
+    part = keys.denoiser_of(own) or (None if has_parts else "transformer")
     rekeyed = Rekeyed.of(weights, keys.adapter_keys(own, f"{part}." if part else ""))
-    lacks_alpha = origin.is_dir() and LORA_SETTINGS not in metadata
+    is_readable = file.suffix == ".safetensors" and not file_fault(file)
+    metadata = (header_of(file).get("__metadata__") or {}) if is_readable else {}
+    has_alpha = any(LORA_KEY.search(name) for name in own)  # before diffusers used peft, it was the rank
+    lacks_alpha = origin.is_dir() and has_alpha and LORA_SETTINGS not in metadata
     return Tensors("LoRA", rekeyed, origin, homes, metadata=metadata, lacks_alpha=lacks_alpha)
-
-
-def _metadata(path: Path) -> dict[str, str]:
-    return header_of(path).get("__metadata__") or {} if path.suffix == ".safetensors" and not file_fault(path) else {}

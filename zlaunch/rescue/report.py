@@ -10,6 +10,8 @@ from zlaunch.run_folder import first_free
 
 Report = dict[str, Any]
 
+_VALUES = {"--alpha": ["LORA_ALPHA"], "--base": ["BASE_MODEL"]}
+
 
 def report_on(path: Path) -> Report:
     finding = examine(path)
@@ -18,7 +20,7 @@ def report_on(path: Path) -> Report:
         "path": str(path),
         "what": finding.what,
         "problems": finding.problems,
-        "notes": finding.notes,
+        "notes": [*finding.notes, *finding.needs.values()],
         "loads": finding.loads,
         "recoverable": bool(finding.remedy or finding.loads),
         "weights_from": str(origin_of(finding.remedy)) if finding.remedy else None,
@@ -33,6 +35,8 @@ def as_text(report: Report) -> str:
     if report["command"]:
         verdict = "It can be recovered" if report["problems"] else "A loadable copy can be made"
         lines += ["", f"{verdict}, from {report['weights_from']}:", "", f"    {report['command']}"]
+    elif any("`git lfs pull`" in problem for problem in report["problems"]):
+        lines += ["", "Run this in its repository:", "", "    git lfs pull"]
     elif not report["recoverable"]:
         lines += ["", "It can't be recovered from what is here. Look for another copy, or an earlier checkpoint."]
     elif report["problems"]:
@@ -43,8 +47,12 @@ def as_text(report: Report) -> str:
 def _command(path: Path, finding: Finding) -> str:
     folder = path if path.is_dir() else path.parent
     folder = folder.resolve() if folder.name in ("", "..") else folder
-    out = first_free(lambda number: folder.with_name(f"{folder.name}-export" + f"-{number}" * (number > 1)))
-    places = [f"./{place}" if str(place).startswith("-") else str(place) for place in (path, out)]
-    return shlex.join(
-        ["zlaunch", "export", *places, *(word for need in finding.needs.items() for word in need if word)]
+    # Not `checkpoint-8-export`, which a Trainer would count among its checkpoints, and delete.
+    out = first_free(
+        lambda number: folder.with_name(
+            f"rescued-{folder.name.removeprefix('checkpoint-')}" + f"-{number}" * (number > 1)
+        )
     )
+    places = [f"./{place}" if str(place).startswith("-") else str(place) for place in (path, out)]
+    options = [word for option in finding.needs for word in (option, *_VALUES.get(option, ()))]
+    return shlex.join(["zlaunch", "export", *places, *options])

@@ -15,8 +15,7 @@ from zlaunch.tasks import causal_lm, sft_data
 from zlaunch.tasks.sft_export import COMPONENT, SftExport
 from zlaunch.tasks.task import Batch, Inputs, Runner, Task
 from zlaunch.weights.download import fetch_settings, fetch_weights
-from zlaunch.weights.identity import identity_of
-from zlaunch.weights.saved_adapter import ADAPTER_FILE, SavedAdapter
+from zlaunch.weights.saved_adapter import SavedAdapter
 from zlaunch.weights.side_files import save_tokenizer
 
 
@@ -52,8 +51,7 @@ class Sft(Task):
         self.described = {"Layout": f"{', '.join(inputs['data']['layouts'])}: {how}"}
         self.counts = inputs["data"]["rows"] | {"train": len(self.examples), "held_out": len(self.held_out or ())}
 
-        self._init = Path(inputs["init"]) if inputs["init"] else None
-        adapter = SavedAdapter(self._init) if self._init else None
+        self._init = adapter = SavedAdapter(Path(inputs["init"])) if inputs["init"] else None
         with about("lora.init" if adapter else None):
             base, component = causal_lm.build(spec, folder, adapter.settings if adapter else None, progress)
             if adapter and spec.lora:
@@ -80,7 +78,7 @@ class Sft(Task):
         self._prompts(spec.eval.prompts)
 
     def identity(self) -> dict[str, str]:
-        init = {"lora.init": identity_of([self._init / ADAPTER_FILE])} if self._init else {}
+        init = {"lora.init": self._init.identity()} if self._init else {}
         return {"model": self.exporter.base_identity(), "data": sft_data.identity(self.spec, self._data)} | init
 
     def enable_checkpointing(self) -> None:

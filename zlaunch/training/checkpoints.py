@@ -32,7 +32,10 @@ class Checkpoints:
         checkpoint = Checkpoint(self._run.checkpoint(step))
         self._session.state.restore(checkpoint)
         self._saved_step = step
-        return checkpoint.manifest.position
+        position = checkpoint.manifest.position
+        if checkpoint.run.parsed_spec.data.eval != self._record.parsed_spec.data.eval:
+            position.eval_loss_before = None  # it may be of other rows
+        return position
 
     @contextmanager
     def saving_when_stopped(self, position: Position) -> Iterator[None]:

@@ -18,11 +18,12 @@ FREE = (
     "output", "launch", "zero", "checkpoint", "eval", "export", "data.cache", "model.attention",
     "model.trust_remote_code", "train.micro_batch_size", "train.gradient_checkpointing", "train.steps", "train.epochs",
 )  # fmt: skip
-# These only say where something is. Its content counts, by the entry of the identity that they stand under.
+# These count only through the content that they lead to: the entry of the identity that they stand under.
 PLACES = {
     "model": ("model.path", "model.revision", "model.config"),
     "data": (
         "data.path", "data.split", "data.subset", "data.columns", "data.eval", "data.prior.path", "model.chat_template",
+        "eval.inference_steps", "eval.guidance",  # class pictures are drawn with these
     ),
     "lora.init": ("lora.init",),
 }  # fmt: skip
@@ -33,7 +34,7 @@ RESTART = "add --restart to move that run aside and start again"
 class Earlier:
     run: RunFolder
     record: RunRecord
-    step: int  # of its newest whole checkpoint; 0 for a result that has none
+    step: int  # of its newest whole checkpoint; 0 if it has none
 
     @classmethod
     def find(cls, run: RunFolder, progress: Progress) -> "Earlier | None":
@@ -47,19 +48,23 @@ class Earlier:
                 return cls(run, checkpoint.run, step)
             except Damaged as error:
                 progress.note(f"Skipping {run.checkpoint(step)}, which is damaged: {error}.")
-        if not run.model.exists():
-            return None
-        if record := _last_record(run):
+        had_work = run.holds_work or stored_summary(run).get("status") == "finished"
+        if had_work and (record := _last_record(run)):
             return cls(run, record, 0)
-        raise UsageError(
-            f"{run.path} holds an earlier result, and no checkpoint. Choose another, or {RESTART}.", "output"
-        )
+        if run.model.exists():
+            raise UsageError(f"{run.path} holds a result, and no checkpoint. Choose another, or {RESTART}.", "output")
+        return None
 
     def with_its_choices(self, spec: Spec) -> Spec:
-        """On another kind of GPU, `auto` would choose another precision."""
-        if spec.train.precision != "auto":
-            return spec
-        return spec.but(train=spec.train.but(precision=self.record.parsed_spec.train.precision))
+        """What the spec leaves open stays as it was: another GPU has another precision, and a hub model moves on."""
+        was, model, train, checkpoint = self.record.parsed_spec, spec.model, spec.train, spec.checkpoint
+        if model.path == was.model.path:
+            model = model.but(revision=model.revision or self.record.hub_commit)
+        if train.precision == "auto":
+            train = train.but(precision=was.train.precision)
+        if "keep" not in checkpoint.model_fields_set:
+            checkpoint = checkpoint.but(keep=was.checkpoint.keep)
+        return spec.but(model=model, train=train, checkpoint=checkpoint)
 
     def check_is_same_job(self, wanted: RunRecord) -> None:
         if changes := list(_changes(self.record, wanted)):
@@ -81,7 +86,7 @@ class Earlier:
         )
 
     def check_can_go_on(self) -> None:
-        if not self.step:
+        if not self.step and self.run.model.exists():
             raise UsageError(
                 f"{self.run.path} holds a result, and no whole checkpoint to go on from. Set lora.init or model.path "
                 f"to {self.run.model} with another output, or {RESTART}.",

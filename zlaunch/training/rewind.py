@@ -4,9 +4,11 @@ import json
 import re
 import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from zlaunch.cache import drafted
 from zlaunch.errors import some_of
 from zlaunch.progress import Progress
 from zlaunch.run_folder import STAGING_SUFFIX, RunFolder, first_free
@@ -20,13 +22,14 @@ def drop_drafts(run: RunFolder, has_checkpoint: bool) -> None:
         _delete(draft)
 
 
-def rewind(run: RunFolder, step: int, progress: Progress) -> dict[str, Any] | None:
+def rewind(run: RunFolder, step: int, progress: Progress, keep_metrics: bool) -> dict[str, Any] | None:
     """Returns the line of `step` in metrics.jsonl. Without one, that step's evaluation is still to do."""
-    line = _cut_metrics(run.metrics, step)
+    line = None if keep_metrics else _cut_metrics(run.metrics, step)
     samples = dict(_samples_from(run, step + bool(line)))
     adapters = [path for path, drawn_at in samples.items() if drawn_at and any(path.rglob("*.safetensors"))]
     damaged = [run.checkpoint(later) for later in run.saved_steps() if later > step]
     results = [path for result in run.results for path in (result, draft_of(result)) if path.exists()]
+    results += [run.metrics] * (keep_metrics and run.metrics.exists())
     if kept := [path.relative_to(run.path) for path in (*results, *damaged, *adapters)]:
         aside = first_free(lambda number: run.earlier / str(number))
         for path in kept:
@@ -41,17 +44,13 @@ def rewind(run: RunFolder, step: int, progress: Progress) -> dict[str, Any] | No
 def _cut_metrics(path: Path, step: int) -> dict[str, Any] | None:
     if not path.exists():
         return None
-    last, end = None, 0
-    with path.open("r+b") as file:
+    last = None
+    with path.open("rb") as file, drafted(path) as draft, draft.open("wb") as kept:
         for text in file:
-            try:
-                line = json.loads(text)
-                if line["step"] > step or not text.endswith(b"\n"):
-                    break
-            except (ValueError, KeyError, TypeError):  # torn by a kill or a full disk
-                break
-            last, end = line, end + len(text)
-        file.truncate(end)
+            with suppress(ValueError, KeyError, TypeError):  # a line that a kill or a full disk tore
+                if (line := json.loads(text))["step"] <= step:
+                    kept.write(text.rstrip() + b"\n")
+                    last = line
     return last if last and last["step"] == step else None
 
 

@@ -17,6 +17,7 @@ from safetensors import safe_open
 from zlaunch.cache import digest_of, file_digest
 from zlaunch.errors import UsageError, ZlaunchError
 from zlaunch.spec import Spec
+from zlaunch.spec.paths import is_hub_id
 from zlaunch.weights.tensors import TensorInfo
 from zlaunch.weights.verify import sync
 from zlaunch.weights.writer import write_tensors
@@ -39,11 +40,18 @@ class RunRecord(BaseModel):
     spec: dict[str, Any]  # resolved
     steps: PositiveInt
     identity: dict[str, str]  # digests of content, by the section or key that names it
-    export: dict[str, Any]  # the task's own notes
+    export: dict[str, Any]  # the task's own notes, with the base's folder as `model`
+    versions: dict[str, str]  # of the libraries
 
     @property
     def parsed_spec(self) -> Spec:
         return Spec.model_validate(self.spec)
+
+    @property
+    def hub_commit(self) -> str | None:
+        """The one that was trained on, if the base model came from the hub."""
+        folder = Path(self.export["model"])
+        return folder.name if folder.parent.name == "snapshots" and is_hub_id(self.spec["model"]["path"]) else None
 
 
 class Position(BaseModel):
@@ -110,20 +118,17 @@ class Checkpoint:
         """The files of these kinds, or of all."""
         for kind in kinds or self.manifest.kinds:
             for name in (_file_name(kind, rank) for rank in range(self.manifest.ranks)):
-                path, listed = self.folder / name, self.manifest.files.get(name)
-                if not listed or not path.is_file():
-                    raise Damaged(f"{name} is missing")
-                if (size := path.stat().st_size) != listed.bytes:
-                    raise Damaged(f"{name} has {size:,} bytes, not {listed.bytes:,}")
-                if file_digest(path) != listed.xxh3_128:
-                    raise Damaged(f"{name} does not match its checksum")
+                try:
+                    _check_file(self.folder / name, self.manifest.files.get(name))
+                except OSError as error:
+                    raise Damaged(f"{name} can't be read ({error.strerror})") from error
 
     def check_shapes(self, shapes: Mapping[str, torch.Size]) -> None:
         stored, live = ({(n, *shape) for n, shape in each.items()} for each in (self.manifest.shapes, shapes))
         if differing := stored ^ live:
+            versions = ", ".join(f"{name} {version}" for name, version in self.run.versions.items())
             raise ZlaunchError(
-                f"{self.folder} and the model differ in {min(differing)[0]}. "
-                "Use the versions of the libraries that the run's summary.json names."
+                f"{self.folder} and the model differ in {min(differing)[0]}. It was made with {versions}."
             )
 
     def read(self, kind: Kind, name: str, wanted: range) -> torch.Tensor:
@@ -148,6 +153,15 @@ def _file_name(kind: Kind, rank: int) -> str:
     return f"{kind}-{rank}.safetensors"
 
 
+def _check_file(path: Path, listed: File | None) -> None:
+    if not listed or not path.is_file():
+        raise Damaged(f"{path.name} is missing")
+    if (size := path.stat().st_size) != listed.bytes:
+        raise Damaged(f"{path.name} has {size:,} bytes, not {listed.bytes:,}")
+    if file_digest(path) != listed.xxh3_128:
+        raise Damaged(f"{path.name} does not match its checksum")
+
+
 def _read_manifest(folder: Path) -> Manifest:
     try:
         values = json.loads((folder / MANIFEST).read_bytes())
@@ -158,5 +172,7 @@ def _read_manifest(folder: Path) -> Manifest:
         return Manifest.model_validate(values)
     except FileNotFoundError:
         raise Damaged(f"{MANIFEST} is missing") from None
+    except OSError as error:
+        raise Damaged(f"{MANIFEST} can't be read ({error.strerror})") from error
     except (ValidationError, ValueError, KeyError, TypeError, RecursionError):
         raise Damaged(f"{MANIFEST} is cut short or garbled") from None

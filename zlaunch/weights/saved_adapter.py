@@ -11,6 +11,7 @@ import torch
 from peft import LoraConfig, get_peft_model, set_peft_model_state_dict
 from torch import nn
 
+from zlaunch.cache import digest_of
 from zlaunch.errors import UsageError, some_of
 from zlaunch.weights.component import Component
 from zlaunch.weights.lora import lora_layers
@@ -18,7 +19,7 @@ from zlaunch.weights.merge import Merge, Replacements
 from zlaunch.weights.naming import TransformersNaming
 from zlaunch.weights.pretrained import Pretrained
 from zlaunch.weights.source import Source
-from zlaunch.weights.tensors import is_finite
+from zlaunch.weights.tensors import checksum, is_finite, streamed
 
 ADAPTER_FILE = "adapter_model.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -67,6 +68,11 @@ class SavedAdapter:
     def __init__(self, folder: Path) -> None:
         self.settings = json.loads((folder / ADAPTER_CONFIG).read_bytes())
         self._source = Source(folder, (ADAPTER_FILE,))
+
+    def identity(self) -> str:
+        """Checkpoints store it, so it must never change."""
+        scaling = [self.settings.get(name) or None for name in ("lora_alpha", "alpha_pattern", "use_rslora")]
+        return digest_of([scaling, sorted((key, checksum(value.float())) for key, value in streamed(self._source))])
 
     def merged_into(self, base: Pretrained) -> Merge:
         """`base` must be in fp32. Its head is untied if the adapter makes it differ from the embedding."""
@@ -129,6 +135,9 @@ class SavedAdapter:
                 )
             read = partial(self._source.read, keys[next(iter(group.patterns))])
             replaced |= dict.fromkeys([name] if self._trains_whole(name) else base.aliases_of(name), read)
+        whole = [name for name, _ in base.module.named_parameters() if self._trains_whole(name)]
+        if lacking := [name for name in whole if not replaced.keys() & base.aliases_of(name)]:
+            raise DoesNotFit(f"the adapter has no values for {some_of(lacking, 2)}, which its modules_to_save names.")
         return replaced
 
     def _parts_a_tie(self, base: Pretrained, replaced: Replacements) -> bool:

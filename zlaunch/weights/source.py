@@ -49,7 +49,7 @@ class Source:
         for name in chosen:
             try:
                 layout = _layout_of(folder / name)
-            except (pickle.UnpicklingError, AttributeError) as error:
+            except (pickle.UnpicklingError, AttributeError, LookupError, ValueError) as error:
                 raise UnreadableWeights(
                     f"{name} is not plain weights, and other Python objects are not loaded"
                 ) from error
