@@ -40,18 +40,15 @@ def start(spec: Path, output: Path) -> psutil.Popen:
 
 
 def phase_of(run: RunFolder, since: float) -> str:
-    """By what is on disk. Drafts from before `since` were left by an earlier kill."""
-
-    def is_new(path: Path) -> bool:
-        with suppress(OSError):
-            return path.stat().st_mtime > since
-        return False
-
-    if any(map(is_new, run.path.glob("model*"))):
-        return "export"
-    if any(map(is_new, run.checkpoints.glob("*.partial"))):
-        return "checkpoint"
-    return "step" if is_new(run.events) and '"Training"' in run.events.read_text() else "start"
+    """By what is on disk. Until the ranks train, that is what an earlier kill left."""
+    try:
+        if run.events.stat().st_mtime < since or '"Training"' not in run.events.read_text():
+            return "start"
+    except FileNotFoundError:
+        return "start"
+    return (
+        "export" if any(run.path.glob("model*")) else "checkpoint" if any(run.checkpoints.glob("*.partial")) else "step"
+    )
 
 
 def wait_for(phase: str, run: RunFolder, launcher: psutil.Popen) -> float:
@@ -119,7 +116,8 @@ def fill_the_disk(spec: Path, disk: Path, unbroken: RunFolder) -> None:
     while not run.saved_steps():
         require(launcher.poll() is None, "the job ended before its first checkpoint")
         time.sleep(0.01)
-    wait_for("checkpoint", run, launcher)
+    while not any(run.checkpoints.glob("*.partial")):
+        time.sleep(0.002)
     with (disk / "ballast").open("wb", buffering=0) as ballast, suppress(OSError):
         while True:
             ballast.write(bytes(1 << 22))

@@ -7,12 +7,15 @@ import signal
 import subprocess
 import time
 from contextlib import suppress
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from tests.support import jobs
 from zlaunch.commands.train_rank import train_rank
+from zlaunch.launch.deaths import first_cause
+from zlaunch.run_folder import RunFolder
 
 
 @pytest.fixture
@@ -158,6 +161,12 @@ def test_a_rank_that_aborts_is_explained_from_its_log(tmp_path, llama, data):
     error = jobs.failure(jobs.write_spec(tmp_path, llama, data, ranks=1), work=abort_as_nccl_does)
 
     assert str(error).startswith("Rank 0 was ended by signal 6 (Aborted). A rank waited too long")
+
+
+def test_a_rank_that_a_full_disk_silences_is_explained(tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
+
+    assert "No space left" in str(first_cause(RunFolder(tmp_path), {0: 1, 1: -signal.SIGTERM}))
 
 
 def last_rank_hangs(run):

@@ -2,12 +2,14 @@
 
 import json
 import re
+import shutil
 import signal
 from typing import Any
 
 from zlaunch.errors import Stopped, ZlaunchError
 from zlaunch.run_folder import RunFolder
 
+NO_ROOM = 1 << 20  # bytes
 _LOST_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|remote process exited|NCCL communicator was aborted")
 _LESS_MEMORY = "Lower train.micro_batch_size or data.max_length, or set train.gradient_checkpointing: true"
 _ADVICE = {
@@ -50,6 +52,8 @@ def _silent(run: RunFolder, rank: int, code: int) -> ZlaunchError:
             f"Rank {rank} was killed (SIGKILL), most often by the system when it runs out of RAM. {_LESS_MEMORY}; "
             "zero.offload needs more RAM, not less."
         )
+    if shutil.disk_usage(run.path).free < NO_ROOM:  # which also kept the rank from saying so
+        return ZlaunchError(f"Rank {rank} failed: No space left on the disk of {run.path}. Make room on it.")
     how = f"was ended by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
     # NCCL's watchdog, for one, aborts the process and leaves only a line in the log.
     last_words = log.read_text(errors="replace")[-20_000:] if log.exists() else ""
