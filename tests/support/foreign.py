@@ -1,6 +1,7 @@
 """Checkpoints as other tools write them: by plain DeepSpeed loops, with nothing of zlaunch."""
 
 import os
+import shutil
 from functools import partial
 
 import peft
@@ -29,11 +30,11 @@ def _write_all(folder, base, cases, _run):
         _write(folder / name, base, **case)
 
 
-def _write(folder, base, stage, lora=None, frozen=(), store_frozen=True):
+def _write(folder, base, stage, lora=None, frozen=(), store_frozen=True, own_code=None):
     import deepspeed
 
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_pretrained(base)
+    model = AutoModelForCausalLM.from_pretrained(own_code or base, trust_remote_code=bool(own_code))
     if lora:
         model = peft.get_peft_model(model, peft.LoraConfig(**lora, task_type="CAUSAL_LM"))
     for name in frozen:
@@ -59,4 +60,6 @@ def _write(folder, base, stage, lora=None, frozen=(), store_frozen=True):
     if os.environ["RANK"] == "0":
         save_file(live, folder / "expected.safetensors")
         (model.peft_config["default"] if lora else model.config).save_pretrained(folder / "checkpoint-2")
+        if own_code:
+            shutil.copy(own_code / "own.py", folder / "checkpoint-2")
     torch.distributed.barrier()

@@ -31,7 +31,7 @@ def mean_loss(model, tokenizer, rows):
 def train(base, batches, rates, clip=0, lora=None, optimizer=torch.optim.SGD, seed=0, **options):
     model, tokenizer = AutoModelForCausalLM.from_pretrained(base, **options), AutoTokenizer.from_pretrained(base)
     # Loading unfreezes what the class itself freezes, such as sinusoidal positions.
-    for name, declared in AutoModelForCausalLM.from_config(model.config).named_parameters():
+    for name, declared in AutoModelForCausalLM.from_config(model.config, **options).named_parameters():
         model.get_parameter(name).requires_grad_(declared.requires_grad)
     if lora is not None:
         torch.manual_seed(seed)

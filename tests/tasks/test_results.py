@@ -302,6 +302,7 @@ def test_a_result_that_reads_back_wrong_never_gets_its_name(tmp_path, llama, dat
 def test_the_stock_loaders_checks_can_fail(tmp_path, llama):
     from peft import LoraConfig, get_peft_model
 
+    from zlaunch.weights.component import Component
     from zlaunch.weights.export import AdapterExport, ModelExport
     from zlaunch.weights.pretrained import Pretrained
     from zlaunch.weights.verify import VerificationError
@@ -314,5 +315,6 @@ def test_the_stock_loaders_checks_can_fail(tmp_path, llama):
     adapted, folder = get_peft_model(oracle.load(llama), LoraConfig(target_modules=["q_proj"])), tmp_path / "adapter"
     adapted.save_pretrained(folder)
     save_file(dict(list(weights(folder).items())[1:]), folder / "adapter_model.safetensors")
+    export = AdapterExport(base, Component(adapted, {}, base.read), "fp32", str(llama), None)
     with pytest.raises(VerificationError, match=r"layers\.0\.self_attn\.q_proj\.lora_A"):
-        AdapterExport(base, adapted, "fp32", str(llama), None).load_with_peft(folder)
+        export.check_stock_loader(folder)

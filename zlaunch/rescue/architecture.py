@@ -12,6 +12,7 @@ import transformers
 from zlaunch.errors import UsageError, some_of
 from zlaunch.weights.component import parameters_on_meta
 from zlaunch.weights.naming import Naming, TransformersNaming, diffusers_naming
+from zlaunch.weights.sharing import Sharing
 from zlaunch.weights.source import DIFFUSERS_FILES, MODEL_FILES
 from zlaunch.weights.tensors import Layout
 from zlaunch.weights.verify import VerificationError
@@ -35,6 +36,7 @@ class Architecture:
             self.is_diffusers = "_class_name" in self.settings
             with parameters_on_meta():
                 self.module = self._diffusers_model() if self.is_diffusers else self._model(trust_remote_code)
+            self._sharing = None if self.is_diffusers else Sharing(self.module)
         except Exception as error:  # a config's validation and a model's constructor can raise anything
             if "trust_remote_code" in str(error):
                 raise RemoteCode(
@@ -44,6 +46,9 @@ class Architecture:
             raise UnknownArchitecture(f"The model of {folder / 'config.json'} can't be built: {cause}.") from error
         self.files = DIFFUSERS_FILES if self.is_diffusers else MODEL_FILES
         self._tensors = self.module.state_dict(keep_vars=True)
+        self._aliases: dict[torch.Tensor, list[str]] = defaultdict(list)
+        for name, tensor in self._tensors.items():
+            self._aliases[tensor].append(name)
 
     def with_vocabulary_of(self, layout: Layout) -> "Architecture":
         """A config that was saved before tokens were added, or that is the base's, has too few."""
@@ -65,12 +70,19 @@ class Architecture:
 
     def missing(self, layout: Layout) -> list[str]:
         """A tied tensor is missing under all of its names, or under none."""
-        names: dict[torch.Tensor, list[str]] = defaultdict(list)
-        for name, tensor in self._tensors.items():
-            names[tensor].append(name)
         present, optional = self.naming(layout).groups, getattr(self.module, "_keys_to_ignore_on_load_missing", None)
-        absent = (name for own in names.values() if not any(name in present for name in own) for name in own)
+        absent = (name for own in self._aliases.values() if not any(name in present for name in own) for name in own)
         return [name for name in absent if not any(re.search(pattern, name) for pattern in optional or ())]
+
+    def unrestored(self, layout: Layout) -> dict[str, str]:
+        """Names of shared tensors that the stock loader would leave random, each with the key that has its value."""
+        groups = self.naming(layout).groups
+        return {
+            name: next(iter(groups[stored[0]].patterns))
+            for aliases in self._aliases.values()
+            if self._sharing and (stored := [n for n in aliases if n in groups and not groups[n].converter])
+            for name in self._sharing.unrestored(aliases, groups)
+        }
 
     def misshapen(self, layout: Layout) -> list[str]:
         return [

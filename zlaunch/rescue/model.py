@@ -77,7 +77,11 @@ class WholeModel:
             self._homes.append(fetched(required(self._base, "The export"), progress))
         home = next((home for home in self._homes if (home / "config.json").exists()), None)
         self.architecture = self._architecture(home)
-        self._weights = self._completed(self.architecture) if self.architecture else tensors.weights
+        weights = self._completed(self.architecture) if self.architecture else tensors.weights
+        # With no class to say which ties it restores, each name gets its value.
+        twins = self.architecture.unrestored(weights.layout) if self.architecture else tensors.aliases
+        copies = {name: (weights, key) for name, key in twins.items() if key in weights.layout}
+        self._weights = Rekeyed(copies | weights.origins)
         self._dtype = self._chosen_dtype()
         self.layout = self._cast(self._weights.layout)
 

@@ -23,6 +23,7 @@ from zlaunch.errors import UsageError, some_of
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
 from zlaunch.spec.schema import PLAIN_TEMPLATE, LoraSpec, ModelSpec
+from zlaunch.tasks.remote_code import OUT_OF_DATE, out_of_date
 from zlaunch.tasks.task import Activations
 from zlaunch.weights.component import Component
 from zlaunch.weights.lora import adapted_component, add_lora, lora_layers, unadaptable
@@ -94,8 +95,9 @@ def build(spec: Spec, folder: Path, adapter: dict[str, Any] | None, progress: Pr
         component = add_lora(base, spec.lora, "CAUSAL_LM", towers)
     else:
         component = base.component()
-        for name in towers:
-            base.module.get_submodule(name).requires_grad_(False)
+        for tower in map(base.module.get_submodule, towers):
+            for parameter in set(tower.parameters()) - set(base.module.get_decoder().parameters()):
+                parameter.requires_grad_(False)
 
     if base.unused:
         progress.note(f"The model has no use for these stored weights, which stay as they are: {some_of(base.unused)}.")
@@ -185,7 +187,8 @@ def generate(
         do_sample=False,
         eos_token_id=[eos, *stop_tokens(model)],
         pad_token_id=eos,
-        synced_gpus=True,  # a rank that finished first would leave the others waiting for its share of the weights
+        # A rank that finished first would leave the others waiting for its share of the weights.
+        synced_gpus=torch.distributed.is_initialized(),
     )
     return output[:, length:].tolist()
 
@@ -217,7 +220,10 @@ def _other_towers(model: PreTrainedModel) -> list[str]:
 def _explained(model: ModelSpec, what: str, key: str = "model.path") -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, ImportError) as error:
+    except (OSError, ValueError, *OUT_OF_DATE) as error:
+        # transformers itself names the packages that the code needs.
+        if model.trust_remote_code and isinstance(error, OUT_OF_DATE) and "pip install" not in str(error):
+            raise out_of_date(model, error) from error
         if "trust_remote_code" in str(error) and not model.trust_remote_code:
             raise UsageError(
                 f"{model.path} comes with Python code of its own. Read it, then set model.trust_remote_code: true.", key

@@ -11,7 +11,7 @@ from zlaunch.data.encode import Encoder
 from zlaunch.errors import about
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
-from zlaunch.tasks import causal_lm, sft_data
+from zlaunch.tasks import causal_lm, remote_code, sft_data
 from zlaunch.tasks.sft_export import COMPONENT, SftExport
 from zlaunch.tasks.task import Batch, Inputs, Runner, Task
 from zlaunch.weights.download import fetch_settings, fetch_weights
@@ -56,7 +56,7 @@ class Sft(Task):
             base, component = causal_lm.build(spec, folder, adapter.settings if adapter else None, progress)
             if adapter and spec.lora:
                 spec = spec.but(lora=causal_lm.start_from(adapter, spec.lora, base, component))
-        self._model = base.module
+        self._base, self._model = base, base.module
         self.components = {COMPONENT: component}
         self.activations = causal_lm.activations(base.module, spec.train.precision)
 
@@ -80,6 +80,19 @@ class Sft(Task):
     def identity(self) -> dict[str, str]:
         init = {"lora.init": self._init.identity()} if self._init else {}
         return {"model": self.exporter.base_identity(), "data": sft_data.identity(self.spec, self._data)} | init
+
+    def check(self) -> None:
+        """Code of the model's own is tried on two tokens, with placeholders for the weights."""
+        if not self._model.is_custom_code():
+            return
+        model, tokens = self.spec.model, torch.zeros(1, 2, dtype=torch.long)
+        with remote_code.trial(model):
+            self._base.load_weightless(self._base.folder)
+        with remote_code.trial(model), torch.no_grad():
+            causal_lm.summed_loss(self._model, tokens, torch.ones_like(tokens), torch.tensor([[False, True]]))
+        if self.spec.eval.prompts:
+            with remote_code.trial(model, "It trains, but can't generate. Remove eval.prompts.", "eval.prompts"):
+                causal_lm.generate(self._model, tokens, torch.ones_like(tokens), self._tokenizer.eos_token_id, 2)
 
     def enable_checkpointing(self) -> None:
         self._model.activation_checkpointing_enable()

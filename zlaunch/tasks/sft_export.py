@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from zlaunch.errors import ZlaunchError
+from zlaunch.errors import ZlaunchError, about
 from zlaunch.progress import Progress
 from zlaunch.run_folder import Places
 from zlaunch.spec import Spec
@@ -51,7 +51,9 @@ class SftExport:
             self._export = ModelExport(base, trained, precision)
         self.bytes = size_of(self._export.layout) + SIDE_FILE_BYTES
         if spec.export.merge:
-            merged = ModelExport(base, Merge(base, lora_layers(component.module).values()).changed, precision).layout
+            with about("export.merge"):
+                changed = Merge(base, lora_layers(component.module).values()).changed
+            merged = ModelExport(base, changed, precision).layout
             untied_head = max(info.nbytes for info in merged.values())
             self.bytes += size_of(merged) + untied_head + SIDE_FILE_BYTES
 

@@ -85,7 +85,8 @@ class AdapterExport:
             if 0 in parameter.stride() and parameter.ndim == 1:  # a placeholder for a bias that the adapter may hold
                 parameter.data = parameter.data.clone()
         report = adapted.load_adapter(folder, ADAPTER, torch_device="cpu")
-        if strays := [*report.missing_keys, *report.unexpected_keys]:
+        distinct = dict(adapted.named_parameters())  # peft stores a layer with two names once, then misses the other
+        if strays := [*(key for key in report.missing_keys if key in distinct), *report.unexpected_keys]:
             raise VerificationError(f"peft finds these keys missing or not expected: {some_of(strays)}")
         saved, loaded = Source(folder, (ADAPTER_FILE,)), get_peft_model_state_dict(adapted, save_embedding_layers=False)
         if changed := [key for key in self.layout if not torch.equal(loaded[key], saved.read(key).to(loaded[key]))]:

@@ -24,7 +24,13 @@ def add_lora(base: Pretrained, lora: LoraSpec, task_type: str, left_alone: list[
     modules = dict(base.module.named_modules())
     whole = _matching(lora.also_train, modules, "lora.also_train")
     head = next((name for name, module in modules.items() if module is base.module.get_output_embeddings()), "")
-    trains_tie = any(base.is_tied(parameter) for name in whole for parameter in modules[name].parameters())
+    trained = [f"{module}.{name}" for module in whole for name, _ in modules[module].named_parameters()]
+    trains_tie = any(map(base.is_tied, trained))
+    # peft keeps a tie only if it is told the head's name, and copies a shared tensor only where it is named.
+    holders = [
+        other.rpartition(".")[0] for name in trained for other in base.inseparable_from(name) if other not in trained
+    ]
+    holders += [head] if trains_tie and head not in whole else []
     every_linear = lora.targets == [EVERY_LINEAR_LAYER]
     left_alone = [*left_alone, *unadaptable(modules)]
     config = LoraConfig(
@@ -34,8 +40,7 @@ def add_lora(base: Pretrained, lora: LoraSpec, task_type: str, left_alone: list[
         lora_dropout=lora.dropout,
         target_modules=EVERY_LINEAR_LAYER if every_linear else lora.targets,
         exclude_modules=rf"({'|'.join(map(re.escape, left_alone))})(\..*)?" if left_alone and every_linear else None,
-        # peft keeps a tie only if it is told the head's name.
-        modules_to_save=[*lora.also_train, *([head] if trains_tie and head not in whole else [])] or None,
+        modules_to_save=[*lora.also_train, *dict.fromkeys(holders)] or None,
         ensure_weight_tying=trains_tie,
     )
     try:
@@ -49,6 +54,7 @@ def add_lora(base: Pretrained, lora: LoraSpec, task_type: str, left_alone: list[
     # peft passes over a name that matches nothing. It has by now taken out those that it maps to fused experts.
     _matching([name for name in lora.targets if name in config.target_modules], modules, "lora.targets")
 
+    component = adapted_component(base, adapted)
     copies: dict[torch.Tensor, torch.Tensor] = {}
     for original, copy in _trained_copies(adapted):
         if copy is None or copies.setdefault(original, copy) is not copy:
@@ -57,11 +63,12 @@ def add_lora(base: Pretrained, lora: LoraSpec, task_type: str, left_alone: list[
                 "Take it out of lora.also_train, or fine-tune in full.",
                 "lora.also_train",
             )
-    return adapted_component(base, adapted)
+    return component
 
 
 def adapted_component(base: Pretrained, adapted: nn.Module) -> Component:
     """The modules that train whole start from the base's values."""
+    _share_copies(base)
     origins = base.component().origins
     for original, copy in _trained_copies(adapted):
         if original in origins and copy is not None:
@@ -94,6 +101,18 @@ def _acts_linear(layer: nn.Linear) -> bool:
             return layer(layer.weight.new_zeros(1, 3, layer.in_features)).shape == (1, 3, layer.out_features)
     except (AttributeError, RuntimeError, TypeError, ValueError):
         return False
+
+
+def _share_copies(base: Pretrained) -> None:
+    """peft makes a copy for each name. Those of one tensor must stay one."""
+    first: dict[str, nn.Parameter] = {}
+    for place, wrapper in base.module.named_modules():
+        if isinstance(wrapper, ModulesToSaveWrapper):
+            copy = wrapper.modules_to_save[ADAPTER]
+            for name, parameter in list(copy.named_parameters()):
+                if len(shared := base.inseparable_from(f"{place}.{name}")) > 1:
+                    owner, _, attribute = name.rpartition(".")
+                    setattr(copy.get_submodule(owner), attribute, first.setdefault(shared[0], parameter))
 
 
 def _trained_copies(adapted: nn.Module) -> Iterator[tuple[torch.Tensor, Any]]:

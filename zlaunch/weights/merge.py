@@ -7,6 +7,7 @@ import torch
 from peft.tuners.lora import LoraLayer, ParamWrapper
 from torch import nn
 
+from zlaunch.errors import UsageError
 from zlaunch.weights.lora import ADAPTER
 from zlaunch.weights.stored import Stored
 
@@ -23,6 +24,7 @@ class Merge:
             self._layers[tuple(map(base.name_of, _changed_by(layer)))].append(layer)
         self._adapted = dict.fromkeys(name for names in self._layers for name in names)
         self.changed = list(self._adapted | dict.fromkeys(self._replaced))
+        self._refuse_partial_sharing()
 
     @torch.no_grad()
     def values(self) -> Iterator[tuple[str, torch.Tensor]]:
@@ -37,6 +39,20 @@ class Merge:
                 yield name, parameter.data
                 parameter.data = placeholders[name]
         yield from ((name, read()) for name, read in self._replaced.items() if name not in self._adapted)
+
+    def _refuse_partial_sharing(self) -> None:
+        """A merge would change every use of a shared weight, so every use must pass through its LoRA."""
+        places = defaultdict(list)
+        for place, module in self._base.module.named_modules(remove_duplicate=False):
+            places[module].append(place)
+        for (name, *_), layers in self._layers.items():
+            for layer in layers:
+                own = [alias for alias in self._base.aliases_of(name) if alias.rpartition(".")[0] in places[layer]]
+                if own and (others := [other for other in self._base.inseparable_from(own[0]) if other not in own]):
+                    raise UsageError(
+                        f"a LoRA on {own[0]} can't be merged: {others[0]} is the same tensor, and is used without it. "
+                        "Leave that layer out of the LoRA, or keep the adapter unmerged."
+                    )
 
 
 def _changed_by(layer: LoraLayer) -> list[nn.Parameter]:

@@ -9,8 +9,10 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig
 
+from zlaunch.errors import UsageError
 from zlaunch.weights.component import parameters_on_meta
 from zlaunch.weights.naming import TransformersNaming
+from zlaunch.weights.sharing import Sharing
 from zlaunch.weights.side_files import amend_config
 from zlaunch.weights.source import MODEL_FILES
 from zlaunch.weights.stored import Stored
@@ -28,12 +30,18 @@ class Pretrained(Stored):
         self._twins: dict[str, str] = {}
         self._build(config)
         # transformers keeps a stored head that differs from the embedding, whatever the config says.
-        self.untied = any(not self._stored_equal(names) for names in self._aliases.values())
+        self.untied = bool(self._stored_differently())
         if self.untied:
             self._build(_untied(config))
+            if names := self._stored_differently():
+                raise UsageError(
+                    f"{folder} stores different values for {' and '.join(names)}, which are one tensor in its code. "
+                    "Delete the key that is out of date.",
+                    "model.path",
+                )
         self._check_shapes()
         head = self.module.get_output_embeddings() or nn.Identity()
-        self.head_names = {self.name_of(parameter) for parameter in head.parameters() if not self.is_tied(parameter)}
+        self.head_names = {name for name in map(self.name_of, head.parameters()) if len(self.aliases_of(name)) == 1}
         self.fresh = self._initialise_missing()
 
     def rebuilt(self) -> "Pretrained":
@@ -50,6 +58,9 @@ class Pretrained(Stored):
 
     def read(self, name: str) -> torch.Tensor:
         return super().read(self._twins.get(name, name))
+
+    def inseparable_from(self, name: str) -> list[str]:
+        return self._sharing.inseparable(name, self.aliases_of(name))
 
     def load_weightless(self, folder: Path) -> tuple[Any, dict[str, Any]]:
         model_class, _, _, options = self._recipe
@@ -75,13 +86,20 @@ class Pretrained(Stored):
             module = from_config(deepcopy(config), dtype=dtype, **options)
         in_fp32 = [pattern.replace("*", ".*") for pattern in module._get_dtype_plan(dtype)]
         self._adopt(module, TransformersNaming(module, self.source.layout), in_fp32)
+        self._sharing = Sharing(module)
 
-    def _stored_equal(self, names: list[str]) -> bool:
+    def _new_keys(self, name: str) -> list[str]:
+        return self._sharing.unrestored(self.aliases_of(name), self._naming.groups)
+
+    def _stored_differently(self) -> list[str]:
+        """Two names of one tensor under which the files have different values, if there are any."""
+
         def value(name: str) -> torch.Tensor:
             return self._naming.load(self._naming.groups[name], self.source.read)[name]
 
-        stored = self._stored_names(names[0])
-        return all(torch.equal(value(stored[0]), value(other)) for other in stored[1:])
+        stored = (self._stored_names(names[0]) for names in self._aliases.values())
+        pairs = ([names[0], other] for names in stored for other in names[1:])
+        return next((pair for pair in pairs if not torch.equal(*map(value, pair))), [])
 
     def _initialise_missing(self) -> list[str]:
         """A missing head starts as the model's class would start it. Any other hole means a broken model."""

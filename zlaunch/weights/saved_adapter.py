@@ -81,20 +81,22 @@ class SavedAdapter:
         if self.settings.get("ensure_weight_tying") and not config.target_parameters:
             config.target_modules = set(self._layers())  # peft then adapts the head too, and does not list it
         replaced = self._replacements(base)
-        if self._parts_a_tie(base, replaced):
+        changed = [*(f"{layer}.weight" for layer in self._layers()), *_parted(replaced, base.aliases_of)]
+        if any(map(base.is_tied, changed)):
             base.untie()
+        _refuse_parted(base, replaced)
         replaced = {name: read for name, read in replaced.items() if base.aliases_of(name)[0] == name}
         adapted = adapt(base.module, config)
         layers = {name: layer for name, layer in lora_layers(adapted).items() if not self._trains_whole(name)}
         own = {n: p for n, p in adapted.named_parameters() if LORA_KEY.search(n) and not self._trains_whole(n)}
         self._load(adapted, own, [key for key in self._source.layout if LORA_KEY.search(key)])
-        merge = Merge(base, layers.values(), replaced)
-        if tied := [name for name in merge.changed if len(base.aliases_of(name)) > 1 and name not in replaced]:
-            raise UsageError(f"a LoRA on {tied[0]} can't be merged, since other layers share that weight.")
-        return merge
+        return Merge(base, layers.values(), replaced)
 
     def load_into(self, base: Pretrained, component: Component) -> None:
         """Gives what trains its saved values. The component must have been adapted by these settings."""
+        stored = {_name_in_base(key): key for key in self._source.layout}
+        whole = {name: partial(self._source.read, key) for name, key in stored.items() if self._trains_whole(name)}
+        _refuse_parted(base, whole)
         trained = {name: tensor for name, tensor in component.module.named_parameters() if tensor.requires_grad}
         frozen = {name: tensor for name, tensor in component.module.named_parameters(remove_duplicate=False)
                   if not tensor.requires_grad}  # fmt: skip
@@ -140,21 +142,29 @@ class SavedAdapter:
             raise DoesNotFit(f"the adapter has no values for {some_of(lacking, 2)}, which its modules_to_save names.")
         return replaced
 
-    def _parts_a_tie(self, base: Pretrained, replaced: Replacements) -> bool:
-        if any(len(base.aliases_of(f"{layer}.weight")) > 1 for layer in self._layers()):
-            return True
-        return any(
-            other not in replaced or not torch.equal(read(), replaced[other]())
-            for name, read in replaced.items()
-            for other in base.aliases_of(name)
-            if other != name
-        )
-
     def _layers(self) -> list[str]:
         return [_name_in_base(key[: found.start()]) for key in self._source.layout if (found := LORA_KEY.search(key))]
 
     def _trains_whole(self, name: str) -> bool:
         return any(f".{module}." in f".{name}." for module in self.settings.get("modules_to_save") or ())
+
+
+def _parted(replaced: Replacements, sharers: Callable[[str], list[str]]) -> dict[str, str]:
+    """The replaced names that would differ from another name of their tensor, each with that other."""
+    return {
+        name: other
+        for name, read in replaced.items()
+        for other in sharers(name)
+        if other != name and (other not in replaced or not torch.equal(read(), replaced[other]()))
+    }
+
+
+def _refuse_parted(base: Pretrained, replaced: Replacements) -> None:
+    for name, other in _parted(replaced, base.inseparable_from).items():
+        raise UsageError(
+            f"the adapter makes {name} differ from {other}, and they are one tensor in the model's code. "
+            "It can only be used as it is, with peft."
+        )
 
 
 def _name_in_base(key: str) -> str:

@@ -85,8 +85,13 @@ class Stored(ABC):
         """All the names of this tensor."""
         return self._aliases[self._tensors[name]] if name in self._tensors else []
 
-    def is_tied(self, tensor: torch.Tensor) -> bool:
-        return len(self._aliases[tensor]) > 1
+    def inseparable_from(self, name: str) -> list[str]:
+        """The names of this tensor that no config can part from this one, itself included."""
+        return self.aliases_of(name)
+
+    def is_tied(self, name: str) -> bool:
+        """Whether it is shared in a way that a config can undo, as a head is with its embedding."""
+        return len(self.aliases_of(name)) > len(self.inseparable_from(name))
 
     def read(self, name: str) -> torch.Tensor:
         """The stored value of one of the model's tensors."""
@@ -101,7 +106,7 @@ class Stored(ABC):
         return value
 
     def saved_layout(self, precision: str, changed: Collection[str]) -> Layout:
-        """The source's keys and shapes, and the fresh ones. What the source keeps in another type stays so."""
+        """The source's keys and shapes, and those that it lacks. What the source keeps in another type stays so."""
         for group in self._groups_of(changed):
             if not self._naming.is_reversible(group):
                 raise UsageError(
@@ -116,7 +121,11 @@ class Stored(ABC):
             key: info._replace(dtype=wanted) if key in cast and info.dtype == usual else info
             for key, info in self.source.layout.items()
         }
-        return stored | {name: TensorInfo(self._shapes[name], wanted) for name in self.fresh}
+        return stored | {
+            key: TensorInfo(self._shapes[name], wanted if tensor.is_floating_point() else tensor.dtype)
+            for tensor, (name, *_) in self._aliases.items()
+            for key in self._new_keys(name)
+        }
 
     def verbatim_keys(self) -> set[str]:
         """Stored keys that are no parameters, and pass to a result as they are."""
@@ -128,8 +137,7 @@ class Stored(ABC):
         awaited = {alias for name in changed for alias in self._stored_names(name)}
         arrived: dict[Group, Tensors] = defaultdict(dict)
         for name, value in values:
-            if name in self.fresh:
-                yield name, value
+            yield from ((key, value) for key in self._new_keys(name))
             for alias in self._stored_names(name):
                 group = self._naming.groups[alias]
                 arrived[group][alias] = value
@@ -138,7 +146,12 @@ class Stored(ABC):
                     yield from self._naming.store(group, unchanged | arrived.pop(group)).items()
         written = {key for group in self._groups_of(changed) for key in group.patterns}
         yield from ((key, self.source.read(key)) for key in self.source.layout if key not in written)
-        yield from ((name, self.read(name)) for name in self.fresh if name not in changed)
+        as_stored = (names[0] for names in self._aliases.values() if not any(name in changed for name in names))
+        yield from ((key, self.read(name)) for name in as_stored for key in self._new_keys(name))
+
+    def _new_keys(self, name: str) -> list[str]:
+        """Those that a result needs for this tensor, and the source lacks."""
+        return [name] if name in self.fresh else []
 
     def _adopt(self, module: Any, naming: Naming, in_fp32: list[str], dtype: torch.dtype | None = None) -> None:
         """Takes a module whose parameters are on the meta device. Names that match `in_fp32` keep that type."""

@@ -1,0 +1,36 @@
+"""Finds out before training whether a model's own code runs on the installed transformers."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import transformers
+
+from zlaunch.errors import UsageError, ZlaunchError
+from zlaunch.spec.schema import ModelSpec
+
+# What code raises when a name or an argument that it relies on is gone. Any other error may come from trying it
+# with no weights and no GPU.
+OUT_OF_DATE = (AttributeError, ImportError, KeyError, TypeError)
+
+
+def out_of_date(model: ModelSpec, error: Exception, fix: str = "", key: str = "model.path") -> UsageError:
+    fix = fix or (
+        "Remove model.trust_remote_code if transformers has this architecture, or mend the code in a copy of the "
+        "model's folder. Or train with the transformers that it was written for, and save with `zlaunch export`."
+    )
+    cause, *_ = f"{type(error).__name__}: {error}".splitlines()
+    return UsageError(
+        f"the code of {model.path} fails with transformers {transformers.__version__} ({cause}). {fix}", key
+    )
+
+
+@contextmanager
+def trial(model: ModelSpec, fix: str = "", key: str = "model.path") -> Iterator[None]:
+    try:
+        yield
+    except OUT_OF_DATE as error:
+        raise out_of_date(model, error, fix, key) from error
+    except ZlaunchError:
+        raise
+    except Exception:
+        pass
