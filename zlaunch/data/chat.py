@@ -10,6 +10,7 @@ from transformers import PreTrainedTokenizerBase
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from zlaunch.data.layouts import BadRow, Chat, Message
+from zlaunch.data.vision import Vision
 
 Span = tuple[int, int]
 
@@ -26,9 +27,9 @@ _STAND_IN = "zlaunchStandIn0b5e"
 
 
 class RenderedChat:
-    def __init__(self, chat: Chat, tokenizer: PreTrainedTokenizerBase) -> None:
-        self._chat = chat
-        self._template = tokenizer.get_chat_template(tools=chat.tools)
+    def __init__(self, chat: Chat, tokenizer: PreTrainedTokenizerBase, vision: Vision | None = None) -> None:
+        self._chat, self._vision = chat, vision
+        self._template = vision.template if vision else tokenizer.get_chat_template(tools=chat.tools)
         self._variables = tokenizer.special_tokens_map
         turns = [index for index, message in enumerate(chat.messages) if message["role"] == "assistant"]
         # Markers can't tell a trained turn from one in the prompt.
@@ -39,6 +40,10 @@ class RenderedChat:
     def answers(self) -> Iterator[Span]:
         """Each trained turn, from after its header to the end of its closing tokens."""
         return iter(self._marks[0]) if self.marked else map(self._answer, self._chat.answers)
+
+    def prompt(self) -> str:
+        """The chat with the header of an answer after it."""
+        return self._text_of(self._chat.messages, add_generation_prompt=True)
 
     def _answer(self, turn: int) -> Span:
         messages = self._chat.messages
@@ -91,6 +96,6 @@ class RenderedChat:
         options = {"tools": self._chat.tools, "chat_template": self._template} | self._variables | options
         options["strftime_now"] = TEMPLATE_DATE.strftime
         try:
-            return render_jinja_template([messages], **options)
+            return render_jinja_template([self._vision.for_template(messages) if self._vision else messages], **options)
         except Exception as error:  # a template can raise anything
             raise BadRow(f"the chat template refuses this row ({error}). Mend the row or the template.") from error

@@ -3,13 +3,14 @@
 import itertools
 from bisect import bisect_right
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from os.path import commonprefix
 
 from transformers import PreTrainedTokenizerBase
 
 from zlaunch.data.chat import RenderedChat, Span
 from zlaunch.data.layouts import BadRow, Chat, Plain
+from zlaunch.data.vision import Vision
 
 
 @dataclass
@@ -17,11 +18,13 @@ class Encoded:
     tokens: list[int]
     trained: list[bool]  # by position, never by id, so that EOS keeps its label when it is also the padding
     truncated: bool = False
+    text: str = ""  # what the processor is given with the images, if there are any
+    images: list[str] = field(default_factory=list)
 
 
 class Encoder:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, max_length: int) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, max_length: int, vision: Vision | None = None) -> None:
+        self._tokenizer, self._vision = tokenizer, vision
         self._max_length = max_length
         self._eos = tokenizer.eos_token_id
         added = {token for token, text in tokenizer.added_tokens_decoder.items() if str(text).strip()}
@@ -32,9 +35,22 @@ class Encoder:
             whole = self._plain(row) if isinstance(row, Plain) else self._chat(row)
         except (TypeError, UnicodeEncodeError) as error:
             raise BadRow("its text holds half of a character, such as a lone \\ud83d. Remove it.") from error
-        cut = self._max_length
+        cut, tokens, trained = self._max_length, whole.tokens, whole.trained
+        images = row.images if isinstance(row, Chat) and row.answers else []
+        if self._vision:
+            tokens, trained, images_end = self._vision.expand(whole.text, images, tokens, trained)
+            if images_end > cut:
+                raise BadRow(
+                    f"its images reach to token {images_end:,}, and data.max_length is {cut:,}. An image can't be cut: "
+                    "raise data.max_length, or make images smaller with model.processor."
+                )
         # Nothing predicts the first token.
-        return Encoded(whole.tokens[:cut], [False, *whole.trained[1:cut]], truncated=len(whole.tokens) > cut)
+        return Encoded(tokens[:cut], [False, *trained[1:cut]], len(tokens) > cut, whole.text * bool(images), images)
+
+    def question(self, text: str) -> list[int]:
+        """The tokens of a chat that is waiting for its first answer."""
+        rendered = RenderedChat(Chat([{"role": "user", "content": text}], [], None), self._tokenizer, self._vision)
+        return self._tokenizer(rendered.prompt(), add_special_tokens=False)["input_ids"]
 
     def closing_token(self) -> int | None:
         """The token that a chat's answers are trained to end with."""
@@ -62,15 +78,16 @@ class Encoder:
         return encoded
 
     def _chat(self, row: Chat) -> Encoded:
-        if not self._tokenizer.chat_template:
+        if not self._tokenizer.chat_template and not self._vision:
             raise BadRow(
                 "this row is a chat, and the model has no chat template. Use an instruct model, or set "
                 "model.chat_template to a Jinja file, or to the word plain for User:/Assistant: turns."
             )
         if not row.answers:
             return Encoded([self._eos], [False])
-        rendered = RenderedChat(row, self._tokenizer)
+        rendered = RenderedChat(row, self._tokenizer, self._vision)
         encoded = self._mark(rendered.text, rendered.answers(), add_special_tokens=False)
+        encoded.text = rendered.text
         tokens, trained = encoded.tokens, encoded.trained
         ends = [at + 1 for at in range(len(tokens)) if trained[at] and not any(trained[at + 1 : at + 2])]
         for end in ends:
@@ -83,6 +100,7 @@ class Encoder:
             elif end == len(tokens):  # a template that closes no turn would never teach the model to stop
                 tokens.append(self._eos)
                 trained.append(True)
+                encoded.text += self._tokenizer.eos_token
             elif tokens[end] == self._eos:
                 trained[end] = True
         return encoded

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, get_args
 
 from zlaunch.errors import some_of
@@ -10,6 +10,7 @@ from zlaunch.spec.schema import Column
 
 Row = dict[str, Any]
 Message = dict[str, Any]
+Layouts = Mapping[str, set[str]]  # the columns that each needs
 
 # In order of precedence: chat datasets often carry a `prompt` too, and alpaca a rendered `text`.
 LAYOUTS = {
@@ -20,6 +21,9 @@ LAYOUTS = {
     "text": {"text"},
 }
 COLUMNS = set(get_args(Column))
+IMAGE = "\ufdd0"  # where an image stands in a turn; Unicode reserves this character for a program's own use
+IMAGE_TAG = "<image>"
+NO_VISION = "the model has no vision tower. Remove them, or give a vision-language model."
 ROLES = {
     "system": "system", "developer": "developer", "user": "user", "human": "user", "assistant": "assistant",
     "gpt": "assistant", "model": "assistant", "function_call": "tool_call", "tool_call": "tool_call", "tool": "tool",
@@ -42,17 +46,24 @@ class Chat:
     messages: list[Message]
     answers: list[int]  # the turns that are trained on
     tools: list[Row] | None
+    images: list[str] = field(default_factory=list)  # the file of each IMAGE
 
 
 class Columns:
-    """Brings a file's column names to the layouts' own, whatever their letter case."""
+    """Brings a file's column names to the layouts' own, whatever their letter case.
 
-    def __init__(self, renaming: Mapping[str, str]) -> None:
+    `no_images` says why a row can't have any, unless it can.
+    """
+
+    def __init__(
+        self, renaming: Mapping[str, str], layouts: Layouts = LAYOUTS, no_images: str | None = NO_VISION
+    ) -> None:
+        self.layouts, self.no_images = layouts, no_images
         self._renaming = {_folded(theirs): ours for theirs, ours in renaming.items()}
         self.unseen = set(self._renaming)  # the renamed columns that no row has had yet
 
     def is_header(self, names: Iterable[str]) -> bool:
-        return layout_of({self._ours(name) for name in names}) is not None
+        return layout_of({self._ours(name) for name in names}, self.layouts) is not None
 
     def select(self, row: Any) -> Row:
         if not isinstance(row, dict):
@@ -60,21 +71,23 @@ class Columns:
         folded = {_folded(name): value for name, value in row.items()}
         if len(folded) < len(row) and len([n for n in row if self._ours(n) in COLUMNS]) > len(folded.keys() & COLUMNS):
             raise BadRow("two columns differ only in letter case or spaces. Keep one.")
-        if folded.get("images") or folded.get("image"):
-            raise BadRow("this row has images, and this version of zlaunch trains on text only. Remove them.")
         self.unseen -= folded.keys()
         mapped = {ours: folded[theirs] for theirs, ours in self._renaming.items() if theirs in folded}
         others = {name: value for name, value in folded.items() if name in COLUMNS and name not in self._renaming}
         # A renaming that makes a whole layout is the user's choice of it, whatever else the file has.
-        if chosen := layout_of(mapped):
-            rivals = set().union(*LAYOUTS.values()) - LAYOUTS[chosen]
+        if chosen := layout_of(mapped, self.layouts):
+            rivals = set().union(*self.layouts.values()) - self.layouts[chosen]
             others = {name: value for name, value in others.items() if name not in rivals}
-        if not layout_of(selected := others | mapped):
-            known = "; ".join(" + ".join(sorted(columns, reverse=True)) for columns in LAYOUTS.values())
+        if not layout_of(selected := others | mapped, self.layouts):
+            known = "; ".join(" + ".join(sorted(columns, reverse=True)) for columns in self.layouts.values())
             raise BadRow(
                 f"its columns ({some_of(row, 10)}) make no known layout ({known}). "
                 "Add what it lacks, or map your columns with data.columns, as in {question: prompt}."
+                + " For preferences, write `task: dpo`."
+                * ({"chosen", "rejected"} <= selected.keys())
             )
+        if self.no_images and (selected.get("images") or selected.get("image")):
+            raise BadRow(f"this row has images, and {self.no_images}")
         return selected
 
     def _ours(self, name: str) -> str:
@@ -83,33 +96,37 @@ class Columns:
 
 def parse(row: Row) -> Plain | Chat:
     match layout_of(row):
+        case "text" if row.get("images"):
+            raise BadRow("this row has images, and no question. Give it a prompt and a completion, or messages.")
         case "text":
-            return Plain("", _text(row["text"], "text"))
-        case "prompt/completion" if not any(_holds_turns(row[name]) for name in ("prompt", "completion")):
-            system = _text(row["system"], "system") + "\n\n" if row.get("system") else ""
-            return Plain(system + _text(row["prompt"], "prompt"), _text(row["completion"], "completion"))
+            return Plain("", text_of(row["text"], "text"))
+        case "prompt/completion" if not (
+            row.get("images") or holds_turns(row["prompt"]) or holds_turns(row["completion"])
+        ):
+            system = text_of(row["system"], "system") + "\n\n" if row.get("system") else ""
+            return Plain(system + text_of(row["prompt"], "prompt"), text_of(row["completion"], "completion"))
         case "prompt/completion":
-            prompt = [turn | {"weight": 0} for turn in _turns(row, "prompt", "user")]
-            return _chat(row, prompt + _turns(row, "completion", "assistant"))
+            prompt = [turn | {"weight": 0} for turn in turns_of(row, "prompt", "user")]
+            return _chat(row, prompt + turns_of(row, "completion", "assistant"))
         case "alpaca":
-            return _chat(row, _alpaca_turns(row))
+            return _chat(row, alpaca_turns(row))
         case layout:
-            return _chat(row, _turns(row, "messages" if layout == "messages" else "conversations"))
+            return _chat(row, turns_of(row, "messages" if layout == "messages" else "conversations"))
 
 
 def _folded(name: str) -> str:
     return name.strip().lower()
 
 
-def layout_of(names: Iterable[str]) -> str | None:
-    return next((layout for layout, columns in LAYOUTS.items() if columns.issubset(names)), None)
+def layout_of(names: Iterable[str], layouts: Layouts = LAYOUTS) -> str | None:
+    return next((layout for layout, columns in layouts.items() if columns.issubset(names)), None)
 
 
 def _shown(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=repr)[:60]
 
 
-def _text(value: Any, name: str) -> str:
+def text_of(value: Any, name: str) -> str:
     if type(value) is int:
         return str(value)
     if not isinstance(value, str):
@@ -117,7 +134,7 @@ def _text(value: Any, name: str) -> str:
     return value
 
 
-def _decoded(value: Any, name: str) -> Any:
+def decoded(value: Any, name: str) -> Any:
     """Lists and objects come as JSON text from CSV files, and from datasets that keep their schema flat."""
     try:
         return json.loads(value) if isinstance(value, str) else value
@@ -126,31 +143,32 @@ def _decoded(value: Any, name: str) -> Any:
 
 
 def _objects(value: Any, name: str) -> list[Row]:
-    value = _decoded(value, name)
+    value = decoded(value, name)
     listed = [value] if isinstance(value, dict) else value
     if not isinstance(listed, list) or not all(isinstance(item, dict) for item in listed):
         raise BadRow(f"`{name}` must be a list of objects, not {_shown(value)}.")
     return listed
 
 
-def _holds_turns(value: Any) -> bool:
-    return isinstance(value, list) or (isinstance(value, str) and value.startswith(('[{"role"', '[{"content"')))
+def holds_turns(value: Any) -> bool:
+    as_json = isinstance(value, str) and value.startswith(('[{"role"', '[{"content"', '[{"from"'))
+    return as_json or isinstance(value, list) or (isinstance(value, dict) and bool({"role", "from"} & value.keys()))
 
 
-def _turns(row: Row, name: str, role_of_text: str | None = None) -> list[Message]:
-    if role_of_text and not _holds_turns(row[name]):
-        return [{"role": role_of_text, "content": _text(row[name], name)}]
+def turns_of(row: Row, name: str, role_of_text: str | None = None) -> list[Message]:
+    if role_of_text and not holds_turns(row[name]):
+        return [{"role": role_of_text, "content": text_of(row[name], name)}]
     return [_message(turn) for turn in _objects(row[name] or [], name)]
 
 
-def _alpaca_turns(row: Row) -> list[Message]:
-    history = _decoded(row.get("history") or [], "history")
+def alpaca_turns(row: Row) -> list[Message]:
+    history = decoded(row.get("history") or [], "history")
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise BadRow(f"`history` must be a list of [user, assistant] pairs, not {_shown(history)}.")
-    parts = [_text(row[name], name) for name in ("instruction", "input") if row.get(name) not in (None, "")]
+    parts = [text_of(row[name], name) for name in ("instruction", "input") if row.get(name) not in (None, "")]
     return [
-        {"role": role, "content": _text(content, "history")}
-        for pair in (*history, ("\n".join(parts), _text(row["output"], "output")))
+        {"role": role, "content": text_of(content, "history")}
+        for pair in (*history, ("\n".join(parts), text_of(row["output"], "output")))
         for role, content in zip(("user", "assistant"), pair, strict=True)
     ]
 
@@ -178,11 +196,11 @@ def _is_parts(content: Any) -> bool:
 
 def _content(content: Any) -> str:
     if not isinstance(content, list):
-        return _text(content, "content")
+        return text_of(content, "content")
     parts = _objects(content, "content")
-    if any(part.get("type") != "text" for part in parts):
-        raise BadRow("a turn has a part that is not text, and this version of zlaunch trains on text only. Remove it.")
-    return "".join(_text(part.get("text"), "text") for part in parts)
+    if strays := [part.get("type") for part in parts if part.get("type") not in ("text", "image")]:
+        raise BadRow(f"a turn has a part of type {_shown(strays[0])}. Only text and image can be trained on.")
+    return "".join(IMAGE if part["type"] == "image" else text_of(part.get("text"), "text") for part in parts)
 
 
 def _function(entry: Row, name: str) -> Row:
@@ -194,13 +212,13 @@ def _function(entry: Row, name: str) -> Row:
 
 def _tool_call(call: Row) -> Row:
     function = _function(call, "tool_calls")
-    function = function | {"arguments": _decoded(function.get("arguments") or {}, "arguments")}
+    function = function | {"arguments": decoded(function.get("arguments") or {}, "arguments")}
     return {"type": "function"} | (call if "function" in call else {}) | {"function": function}
 
 
 def _chat(row: Row, turns: list[Message]) -> Chat:
     if row.get("system") and not (turns and turns[0]["role"] == "system"):
-        turns = [{"role": "system", "content": _text(row["system"], "system")}, *turns]
+        turns = [{"role": "system", "content": text_of(row["system"], "system")}, *turns]
     answers = [
         index
         for index, turn in enumerate(turns)
@@ -209,4 +227,19 @@ def _chat(row: Row, turns: list[Message]) -> Chat:
         and (turn["content"].strip() or "tool_calls" in turn)
     ]
     tools = [{"type": "function", "function": _function(t, "tools")} for t in _objects(row.get("tools") or [], "tools")]
-    return Chat(turns, answers, tools or None)
+    images = row.get("images") or []
+    return Chat(_with_images_placed(turns, len(images)), answers, tools or None, images)
+
+
+def _with_images_placed(turns: list[Message], count: int) -> list[Message]:
+    """Where no turn marks a place, they go before the first question."""
+    if count and not any(IMAGE in turn["content"] for turn in turns):
+        turns = [turn | {"content": turn["content"].replace(IMAGE_TAG, IMAGE)} for turn in turns]
+    places = sum(turn["content"].count(IMAGE) for turn in turns)
+    if not places and (first := next((turn for turn in turns if turn["role"] == "user"), None)):
+        first["content"], places = IMAGE * count + first["content"], count
+    if places != count:
+        raise BadRow(f"its turns mark {places} places for an image, and its `images` has {count}. Make them agree.")
+    if any(IMAGE in turn["content"] for turn in turns if turn["role"] == "assistant"):
+        raise BadRow("an answer holds an image, and a model can only read them. Move it to a question.")
+    return turns

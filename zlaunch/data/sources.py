@@ -101,6 +101,8 @@ def _dataset(name: str, dataset: datasets.Dataset) -> RowSource:
     for column, feature in dataset.features.items():
         if isinstance(feature, datasets.Image):
             dataset = dataset.cast_column(column, datasets.Image(decode=False))
+        elif isinstance(getattr(feature, "feature", None), datasets.Image):
+            dataset = dataset.cast_column(column, datasets.List(datasets.Image(decode=False)))
 
     def rows(_: Header) -> Rows:
         return ((f"{name}, row {number}", from_arrow(row)) for number, row in enumerate(dataset, 1))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
@@ -20,18 +21,25 @@ from datasets import Dataset, Features, List, Value
 from zlaunch.cache import cache_folder, digest_of, file_digest
 from zlaunch.data.batches import Examples, Rows
 from zlaunch.data.encode import Encoder
-from zlaunch.data.layouts import BadRow, Chat, Columns, layout_of, parse
+from zlaunch.data.layouts import LAYOUTS, BadRow, Chat, Columns, Layouts, Row, layout_of, parse
+from zlaunch.data.pairs import parse_pair
 from zlaunch.data.readers import Header
 from zlaunch.data.sources import RowSource
+from zlaunch.data.vision import with_image_files
 from zlaunch.errors import UsageError
 
 ROWS_PER_PROCESS = 10_000
+IMAGE_ROWS_PER_PROCESS = 200
 MAX_NESTING = 50
-HEADER_ADVICE = "Name them text, or prompt and completion, or map yours with data.columns, as in {question: prompt}."
+HEADER_ADVICE = "Name them {}, or map yours with data.columns, as in {{question: prompt}}."
 _RAW = Features(where=Value("string"), row=Value("large_string"))
 _TOKENISED = Features(
     tokens=List(Value("int32")),
     trained=List(Value("bool")),
+    split=Value("int32"),  # of a pair: where the rejected row begins
+    text=Value("large_string"),
+    images=List(Value("string")),
+    image_digests=List(Value("string")),
     size=Value("int32"),
     targets=Value("int32"),
     truncated=Value("bool"),
@@ -70,7 +78,21 @@ class Tokenised:
             for name, digest in digests.items():
                 values = batch[name] if name == "size" else pyarrow.compute.list_flatten(batch[name])
                 digest.update(values.to_numpy().astype("<i4").tobytes())
-        return digest_of([digest.hexdigest() for digest in digests.values()])
+        parts = [digest.hexdigest() for digest in digests.values()]
+        if self.has_images:
+            parts += self.table.data.column("image_digests").take(rows).to_pylist()
+        return digest_of(parts)
+
+    @property
+    def has_images(self) -> bool:
+        return len(self._flat("images")) > 0
+
+    def images_are_unchanged(self) -> bool:
+        files = dict(zip(self._flat("images").to_pylist(), self._flat("image_digests").to_pylist(), strict=True))
+        return all(Path(file).is_file() and file_digest(Path(file)) == digest for file, digest in files.items())
+
+    def _flat(self, name: str) -> Any:
+        return pyarrow.compute.list_flatten(self.table.data.column(name))
 
     def layouts(self) -> list[str]:
         return self.table.data.column("layout").unique().to_pylist()
@@ -82,19 +104,28 @@ class Tokenised:
 def tokenise(sources: list[RowSource], columns: Columns, encoder: Encoder, settings: Any) -> Path:
     """The cache folder of these rows. `settings` is whatever else decides their tokens, as JSON values."""
     code = [file_digest(file) for file in sorted(Path(__file__).parent.glob("*.py"))]
-    identity = [[(source.name, source.fingerprint) for source in sources], settings, code, transformers.__version__]
-    folder = cache_folder() / (key := digest_of(identity))
+    # Images are named from where the data file lies.
+    places = [(source.name, source.fingerprint, str(_folder_of(source))) for source in sources]
+    folder = cache_folder() / (
+        key := digest_of([places, settings, list(columns.layouts), code, transformers.__version__])
+    )
     if folder.exists():
-        return folder
+        if Tokenised.open(folder).images_are_unchanged():
+            return folder
+        shutil.rmtree(folder)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         draft = Path(scratch, "tokenised")
         draft.mkdir()
         raw = _gathered(sources, columns, scratch, key)
-        processes = min(len(os.sched_getaffinity(0)), 32, len(raw) // ROWS_PER_PROCESS)
+        processes = min(
+            len(os.sched_getaffinity(0)),
+            32,
+            len(raw) // (ROWS_PER_PROCESS if columns.no_images else IMAGE_ROWS_PER_PROCESS),
+        )
         raw.map(
             _encode,
-            fn_kwargs={"encoder": encoder},
+            fn_kwargs={"encoder": encoder, "layouts": columns.layouts},
             batched=True,
             batch_size=100,
             remove_columns=["row"],
@@ -111,12 +142,15 @@ def tokenise(sources: list[RowSource], columns: Columns, encoder: Encoder, setti
 def _gathered(sources: list[RowSource], columns: Columns, scratch: str, key: str) -> Dataset:
     """All rows in one table on disk, each as JSON text, since rows of one file may differ in shape."""
 
+    usual = "text, or prompt and completion" if columns.layouts == LAYOUTS else "prompt, chosen and rejected"
+
     def rows() -> Iterator[dict[str, str]]:
         for source in sources:
-            where = None
-            for where, row in source.rows(Header(columns.is_header, HEADER_ADVICE)):
+            where, folder = None, _folder_of(source)
+            for where, row in source.rows(Header(columns.is_header, HEADER_ADVICE.format(usual))):
                 try:
-                    yield {"where": where, "row": json.dumps(_shallow(columns.select(row)), default=str)}
+                    selected = with_image_files(_shallow(columns.select(row)), folder)
+                    yield {"where": where, "row": json.dumps(selected, default=str)}
                 except BadRow as error:
                     raise UsageError(f"{where}: {error}") from None
             if where is None and len(sources) == 1:
@@ -140,24 +174,35 @@ def _shallow(value: Any, depth: int = 0) -> Any:
     return value
 
 
-def _encode(batch: dict[str, list[str]], encoder: Encoder) -> dict[str, list[Any]]:
-    encoded, chats, layouts = [], [], []
+def _folder_of(source: RowSource) -> Path | None:
+    path = Path(source.name).absolute()
+    return path.parent if path.is_file() else path if path.is_dir() else None
+
+
+def _encode(batch: dict[str, list[str]], encoder: Encoder, layouts: Layouts) -> dict[str, list[Any]]:
+    encoded = []
     for where, text in zip(batch["where"], batch["row"], strict=True):
-        columns = json.loads(text)
-        layouts.append(layout_of(columns))
         try:
-            row = parse(columns)
-            encoded.append(encoder(row))
+            encoded.append(_encode_row(json.loads(text), encoder, layouts) | {"where": where})
         except BadRow as error:
             raise UsageError(f"{where}: {error}") from None
-        chats.append(isinstance(row, Chat))
+    return {name: [row[name] for row in encoded] for name in _TOKENISED}
+
+
+def _encode_row(columns: Row, encoder: Encoder, layouts: Layouts) -> Row:
+    """A pair is stored as its two rows, one after the other. It is one target, if both have an answer."""
+    rows = [parse(columns)] if layouts == LAYOUTS else parse_pair(columns)
+    first, *_ = sides = [encoder(row) for row in rows]
     return {
-        "tokens": [row.tokens for row in encoded],
-        "trained": [row.trained for row in encoded],
-        "size": [len(row.tokens) for row in encoded],
-        "targets": [sum(row.trained) for row in encoded],
-        "truncated": [row.truncated for row in encoded],
-        "chat": chats,
-        "layout": layouts,
-        "where": batch["where"],
+        "tokens": [token for side in sides for token in side.tokens],
+        "trained": [mark for side in sides for mark in side.trained],
+        "split": len(first.tokens),
+        "text": first.text,
+        "images": first.images,
+        "image_digests": [file_digest(Path(file)) for file in first.images],
+        "size": len(sides) * max(len(side.tokens) for side in sides),
+        "targets": sum(first.trained) if len(sides) == 1 else int(all(any(side.trained) for side in sides)),
+        "truncated": any(side.truncated for side in sides),
+        "chat": isinstance(rows[0], Chat),
+        "layout": layout_of(columns, layouts),
     }

@@ -20,7 +20,7 @@ from zlaunch.spec import paths
 from zlaunch.tasks.task import Result
 from zlaunch.weights.download import fetch_settings
 from zlaunch.weights.saved_adapter import ADAPTER_CONFIG, ADAPTER_FILE, LORA_KEY, PEFT_PREFIX, SavedAdapter, unfoldable
-from zlaunch.weights.side_files import TOKENIZER_FILES, copy_files
+from zlaunch.weights.side_files import PROCESSOR_FILES, TOKENIZER_FILES, copy_files
 from zlaunch.weights.source import LORA_FILE
 from zlaunch.weights.tensors import PRECISIONS, Layout, Weights, streamed
 from zlaunch.weights.verify import staged, verify_tensors
@@ -57,7 +57,7 @@ def export_adapter(tensors: Tensors, out: Path, options: Options, progress: Prog
             settings = {"peft_type": "LORA", "base_model_name_or_path": options.base}
             settings |= _settings_from_shapes(layout, PEFT_PREFIX, options.alpha)
             (folder / ADAPTER_CONFIG).write_text(json.dumps(settings, indent=2) + "\n")
-        copy_files(tensors.homes[0], folder, ["generation_config.json"])
+        copy_files(tensors.homes[0], folder, ["generation_config.json", *PROCESSOR_FILES])
         if home := tensors.home_of("tokenizer*"):
             copy_files(home, folder, TOKENIZER_FILES)
         verified = READ_BACK + ["peft's loader, on its base"] * (check and _fits(folder, tensors, options, progress))

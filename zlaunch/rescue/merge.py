@@ -19,7 +19,7 @@ from zlaunch.weights.lora import lora_layers
 from zlaunch.weights.merge import Merge
 from zlaunch.weights.pretrained import Pretrained
 from zlaunch.weights.saved_adapter import DoesNotFit, SavedAdapter, lora_config
-from zlaunch.weights.side_files import CODE_FILES, TOKENIZER_FILES, copy_files
+from zlaunch.weights.side_files import CODE_FILES, PROCESSOR_FILES, TOKENIZER_FILES, copy_files
 from zlaunch.weights.verify import staged
 
 VERIFIED = [*READ_BACK, "stock loader"]
@@ -36,7 +36,7 @@ def merge_model(adapter: Path, base: ModelSpec, out: Path, options: Options, pro
         export.write(draft, merge.values())
         # The adapter's own may have the chat template and the stop tokens that it was trained with.
         copy_files(adapter if any(adapter.glob("tokenizer*")) else folder, draft, TOKENIZER_FILES)
-        copy_files(adapter, draft, ["generation_config.json"])
+        copy_files(adapter, draft, ["generation_config.json", *PROCESSOR_FILES])
         copy_files(folder, draft, CODE_FILES if options.trust_remote_code else ())
         export.check_stock_loader(draft)
     python = model_lines(Architecture(folder, options.trust_remote_code), out, options.trust_remote_code)
@@ -51,6 +51,8 @@ def merge_with(adapter: SavedAdapter, folder: Path, trust_remote_code: bool) -> 
 
     def merged(model_class: type) -> tuple[Pretrained, Merge]:
         model = Pretrained(folder, model_class, own.config, torch.float32, **own.options)
+        if (vocabulary := adapter.vocabulary(model)) > own.config.get_text_config().vocab_size:
+            model = Pretrained(folder, model_class, own.config, torch.float32, vocabulary, **own.options)
         return model, adapter.merged_into(model)
 
     try:

@@ -32,7 +32,7 @@ def with_plain_adapter(spec: Spec, progress: Progress) -> Spec:
         )
         with tempfile.TemporaryDirectory(dir=shelf) as scratch:
             write_plain_adapter(remedy, draft := Path(scratch, "adapter"), options, progress)
-            if spec.task == "sft" and not (draft / ADAPTER_FILE).exists():
+            if spec.task != "diffusion" and not (draft / ADAPTER_FILE).exists():
                 raise UsageError("it is a LoRA for a diffusion pipeline. Write `task: diffusion`.")
             files = files_in(draft, ["**/*.safetensors", "**/adapter_config.json"])
             folder = shelf / digest_of([file_digest(file) for file in files])

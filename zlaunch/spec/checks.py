@@ -26,11 +26,18 @@ def _other_tasks_keys(spec: Spec) -> Problems:
         section = getattr(spec, name)
         for key in sorted(keys & section.model_fields_set) if section else ():
             yield (name, key), f"`{name}.{key}` has no meaning for `task: {spec.task}`. Remove it."
-    if spec.task == "sft" and isinstance(spec.train.learning_rate, dict):
-        yield ("train", "learning_rate"), "`task: sft` trains one model, so `train.learning_rate` is one number."
+    if spec.task != "diffusion" and isinstance(spec.train.learning_rate, dict):
+        yield (
+            ("train", "learning_rate"),
+            f"`task: {spec.task}` trains one model, so `train.learning_rate` is one number.",
+        )
     targets = set(spec.data.columns.values())
-    if strays := targets - {"image", "text", "prompt"} if spec.task == "diffusion" else targets & {"image"}:
-        fix = "Map your columns to image and text." if spec.task == "diffusion" else "It trains on text only."
+    strays, fix = {
+        "sft": (targets & {"chosen", "rejected", "rejected_response"}, "For preferences, write `task: dpo`."),
+        "dpo": (targets & {"image", "images", "text", "completion", "output"}, "It takes chosen and rejected texts."),
+        "diffusion": (targets - {"image", "text", "prompt"}, "Map your columns to image and text."),
+    }[spec.task]
+    if strays:
         yield ("data", "columns"), f"`task: {spec.task}` has no column {min(strays)}. {fix}"
 
 
@@ -47,6 +54,8 @@ def _clashes(spec: Spec) -> Problems:
         yield ("lora", "targets"), f"`lora.targets` takes {EVERY_LINEAR_LAYER} or names of layers, not both."
     if spec.lora and (both := set(spec.lora.targets) & set(spec.lora.also_train)):
         yield ("lora", "also_train"), f"{min(both)} is in both `lora.targets` and `lora.also_train`. Keep one."
+    if blank := [token for token in spec.model.add_tokens if not token.strip()]:
+        yield ("model", "add_tokens"), f"`model.add_tokens` has {blank[0]!r}, which is only white space. Remove it."
     inputs = [spec.model.path, *spec.data.path, spec.data.eval, spec.model.chat_template, spec.model.config]
     for place in (*inputs, spec.data.prior and spec.data.prior.path, spec.lora and spec.lora.init):
         if isinstance(place, str) and paths.exists(place) and paths.is_within(place, spec.output):
@@ -59,7 +68,7 @@ def _model_files(model: ModelSpec, task: str) -> Problems:
     is_single_file = task == "diffusion" and paths.exists(model.path) and Path(model.path).is_file()
     if not paths.is_hub_id(model.path):
         if not paths.exists(model.path):
-            yield ("model", "path"), _not_found("model folder" if task == "sft" else "model", model.path)
+            yield ("model", "path"), _not_found("model" if task == "diffusion" else "model folder", model.path)
         elif not is_single_file and (problem := _wrong_model_folder(model.path, task)):
             yield ("model", "path"), problem
         if model.revision:
@@ -81,7 +90,9 @@ def _wrong_model_folder(folder: str, task: str) -> str | None:
     def has(name: str) -> bool:
         return Path(folder, name).is_file()
 
-    needed, kind = ("config.json", "transformers model") if task == "sft" else ("model_index.json", "whole pipeline")
+    needed, kind = (
+        ("model_index.json", "whole pipeline") if task == "diffusion" else ("config.json", "transformers model")
+    )
     if has(needed):
         return None
     if has("adapter_config.json") or has("pytorch_lora_weights.safetensors"):

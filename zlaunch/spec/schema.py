@@ -26,24 +26,25 @@ Place = Annotated[Text, AfterValidator(expand_home)]
 Names = Annotated[list[Text], BeforeValidator(_comma_separated)]
 Column = Literal[
     "text", "prompt", "completion", "messages", "tools", "instruction", "input", "output", "system", "history",
-    "conversations",
+    "conversations", "image", "images", "chosen", "rejected", "rejected_response",
 ]  # fmt: skip
 
 EVERY_LINEAR_LAYER = "all-linear"
 PLAIN_TEMPLATE = "plain"
+_OF_LANGUAGE_MODELS = {
+    "model.trust_remote_code", "model.attention", "model.chat_template", "model.add_tokens", "lora.also_train",
+    "eval.max_new_tokens",
+}  # fmt: skip
+# Any other key is for every task.
 TASK_KEYS = {
-    "sft": {
-        "model": {"trust_remote_code", "attention", "chat_template"},
-        "lora": {"also_train"},
-        "eval": {"max_new_tokens"},
-    },
+    "sft": {*_OF_LANGUAGE_MODELS, "model.processor", "train.components"},
+    "dpo": {*_OF_LANGUAGE_MODELS, "train.beta"},
     "diffusion": {
-        "model": {"config"},
-        "data": {"resolution", "buckets", "flip", "caption_dropout", "prompt", "prior", "cache"},
-        "train": {"components", "snr_gamma", "timestep_sampling", "timestep_shift", "guidance"},
-        "eval": {"inference_steps", "guidance"},
+        "model.config", "data.resolution", "data.buckets", "data.flip", "data.caption_dropout", "data.prompt",
+        "data.prior", "data.cache", "train.components", "train.snr_gamma", "train.timestep_sampling",
+        "train.timestep_shift", "train.guidance", "eval.inference_steps", "eval.guidance",
     },
-}
+}  # fmt: skip
 
 
 class Section(BaseModel):
@@ -60,6 +61,8 @@ class ModelSpec(Section):
     attention: Literal["auto", "sdpa", "eager"] = "auto"
     chat_template: Place | None = None
     config: Place | None = None
+    add_tokens: Annotated[list[Text], BeforeValidator(_listed)] = []
+    processor: dict[str, Any] = {}
 
 
 class PriorSpec(Section):
@@ -74,7 +77,7 @@ class DataSpec(Section):
     split: Text | None = None
     subset: Text | None = None
     eval: Annotated[float, Field(gt=0, lt=1)] | Place | None = None
-    columns: dict[str, Literal[Column, "image"]] = {}
+    columns: dict[str, Column] = {}
     shuffle: bool = True
     max_length: Annotated[int, Field(ge=2)] | None = None
     resolution: Annotated[int, Field(ge=1, le=8192)] | None = None
@@ -115,6 +118,7 @@ class TrainSpec(Section):
     timestep_sampling: Literal["uniform", "logit_normal"] | None = None
     timestep_shift: Positive | None = None
     guidance: Amount | None = None
+    beta: Positive | None = None
 
 
 class ZeroOptimizationSpec(Section):
@@ -180,7 +184,7 @@ class ExportSpec(Section):
 
 
 class Spec(Section):
-    task: Literal["sft", "diffusion"]
+    task: Literal["sft", "dpo", "diffusion"]
     model: ModelSpec
     data: DataSpec
     output: Place
@@ -194,13 +198,17 @@ class Spec(Section):
 
     @property
     def usual_learning_rate(self) -> float:
-        return 2e-4 if self.lora else 1e-5
+        of_a_lora, in_full = (1e-5, 1e-6) if self.task == "dpo" else (2e-4, 1e-5)
+        return of_a_lora if self.lora else in_full
 
     @property
     def other_tasks_keys(self) -> dict[str, set[str]]:
         """By section: the keys that mean nothing to this spec's task."""
-        (keys,) = (keys for task, keys in TASK_KEYS.items() if task != self.task)
-        return keys
+        sections: dict[str, set[str]] = {}
+        for key in sorted(set().union(*TASK_KEYS.values()) - TASK_KEYS[self.task]):
+            section, name = key.split(".")
+            sections.setdefault(section, set()).add(name)
+        return sections
 
     def as_written(self) -> dict[str, Any]:
         """The values of a spec file that says all of this."""
@@ -214,11 +222,13 @@ class Spec(Section):
             train = train.but(steps=1000) if self.task == "diffusion" else train.but(epochs=1)
         if self.task == "diffusion" and "batch_size" not in train.model_fields_set:
             train = train.but(batch_size=4)
+        if self.task == "dpo":
+            train = train.but(beta=train.beta or 0.1)
         if data.prior and not data.prior.path and not data.prior.count:
             data = data.but(prior=data.prior.but(count=100))
         if lora:
             lora = lora.but(targets=[EVERY_LINEAR_LAYER if t in ("all", "all_linear") else t for t in lora.targets])
         if lora and not lora.init:  # an adapter to start from brings its own
-            targets = lora.targets or ([EVERY_LINEAR_LAYER] if self.task == "sft" else [])
+            targets = lora.targets or ([] if self.task == "diffusion" else [EVERY_LINEAR_LAYER])
             lora = lora.but(alpha=lora.alpha or 2 * lora.rank, targets=targets)
         return self.but(train=train, data=data, lora=lora)

@@ -4,7 +4,11 @@ import pkgutil
 
 from zlaunch.tasks.task import Task
 
-_TASKS = {"sft": "zlaunch.tasks.sft:Sft", "diffusion": "zlaunch.tasks.diffusion.task:Diffusion"}
+_TASKS = {
+    "sft": "zlaunch.tasks.sft:Sft",
+    "dpo": "zlaunch.tasks.dpo:Dpo",
+    "diffusion": "zlaunch.tasks.diffusion.task:Diffusion",
+}
 
 
 def task_class(name: str) -> type[Task]:

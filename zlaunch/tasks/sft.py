@@ -1,79 +1,87 @@
-"""Supervised fine-tuning of a causal language model."""
+"""Supervised fine-tuning of a causal language model, with or without images."""
 
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from zlaunch.data.encode import Encoder
+from zlaunch.data.layouts import LAYOUTS, Layouts
 from zlaunch.errors import about
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
 from zlaunch.tasks import causal_lm, remote_code, sft_data
+from zlaunch.tasks.reader import Reader
 from zlaunch.tasks.sft_export import COMPONENT, SftExport
+from zlaunch.tasks.sft_images import image_inputs, with_images
 from zlaunch.tasks.task import Batch, Inputs, Runner, Task
+from zlaunch.tasks.towers import LANGUAGE_MODEL
 from zlaunch.weights.download import fetch_settings, fetch_weights
 from zlaunch.weights.saved_adapter import SavedAdapter
-from zlaunch.weights.side_files import save_tokenizer
+from zlaunch.weights.tensors import PRECISIONS
 
 
 class Sft(Task):
     unit = "tokens"
+    layouts: Layouts = LAYOUTS
 
-    @staticmethod
-    def fetch(spec: Spec, progress: Progress) -> Inputs:
-        folder = fetch_settings(spec.model)
-        config, tokenizer = causal_lm.load_config(spec.model, folder), causal_lm.load_tokenizer(spec.model, folder)
-        max_length = causal_lm.max_length(config, spec.data.max_length, progress)
-        data = sft_data.prepare(spec, tokenizer, folder, max_length, config.get_text_config().vocab_size, progress)
+    @classmethod
+    def fetch(cls, spec: Spec, progress: Progress) -> Inputs:
+        reader = Reader(spec, folder := fetch_settings(spec.model))
+        if reader.max_length < (spec.data.max_length or 0):
+            progress.note(f"The model takes at most {reader.max_length} tokens, so that is data.max_length.")
+        data = sft_data.prepare(spec, reader, cls.layouts, progress)
         with tempfile.TemporaryDirectory() as scratch:  # if it can't be saved, find out now
-            save_tokenizer(tokenizer, folder, Path(scratch), spec.model.trust_remote_code)
+            reader.save(Path(scratch))
         fetch_weights(spec.model, folder, progress)
-        return {"model": str(folder), "max_length": max_length, "data": data, "init": spec.lora and spec.lora.init}
+        return {"model": str(folder), "data": data, "init": spec.lora and spec.lora.init}
 
     @staticmethod
     def exporter_of(spec: Spec, notes: dict[str, Any], progress: Progress) -> SftExport:
         folder = fetch_settings(spec.model)
         fetch_weights(spec.model, folder, progress)
-        tokenizer = causal_lm.load_tokenizer(spec.model.but(chat_template=None), folder)
-        tokenizer.chat_template = notes["chat_template"]
-        base, component = causal_lm.build(spec, folder, notes["adapter"], Progress())
-        return SftExport(spec, base, component, tokenizer, notes["stop_tokens"])
+        # The template's file may be gone. The notes have its text.
+        reader = Reader(spec.but(model=spec.model.but(chat_template=spec.model.chat_template and "plain")), folder)
+        reader.tokenizer.chat_template = notes["chat_template"]
+        _, base, component = causal_lm.build(spec, reader, notes.get("images", False), notes["adapter"], Progress())
+        return SftExport(spec, base, component, reader, notes["stop_tokens"])
 
     def __init__(self, spec: Spec, inputs: Inputs, progress: Progress) -> None:
-        folder = Path(inputs["model"])
-        self._tokenizer = causal_lm.load_tokenizer(spec.model, folder)
-        self._data, self._chat = inputs["data"], inputs["data"]["chat"]
-        self.examples, self.held_out = sft_data.open_examples(spec, inputs["data"])
-        how = "through the chat template" if self._chat else "as plain text, with no chat template"
-        self.described = {"Layout": f"{', '.join(inputs['data']['layouts'])}: {how}"}
-        self.counts = inputs["data"]["rows"] | {"train": len(self.examples), "held_out": len(self.held_out or ())}
+        self._reader = reader = Reader(spec, Path(inputs["model"]))
+        self._data = data = inputs["data"]
+        self._eos: int = reader.tokenizer.eos_token_id
+        self.examples, self.held_out = sft_data.open_examples(spec, data)
+        if data["images"] and reader.vision:
+            self.examples = with_images(self.examples, reader.vision)
+            self.held_out = self.held_out and with_images(self.held_out, reader.vision)
+            spec = spec.but(train=spec.train.but(components=spec.train.components or [LANGUAGE_MODEL]))
+        how = "through the chat template" if data["chat"] else "as plain text, with no chat template"
+        self.described = {"Layout": f"{', '.join(data['layouts'])}{', with images' * data['images']}: {how}"}
+        self.counts = data["rows"] | {"train": len(self.examples), "held_out": len(self.held_out or ())}
 
         self._init = adapter = SavedAdapter(Path(inputs["init"])) if inputs["init"] else None
         with about("lora.init" if adapter else None):
-            base, component = causal_lm.build(spec, folder, adapter.settings if adapter else None, progress)
-            if adapter and spec.lora:
-                spec = spec.but(lora=causal_lm.start_from(adapter, spec.lora, base, component))
+            spec, base, component = causal_lm.build(spec, reader, data["images"], adapter, progress)
         self._base, self._model = base, base.module
         self.components = {COMPONENT: component}
-        self.activations = causal_lm.activations(base.module, spec.train.precision)
+        self.activations = causal_lm.activations(base.module, spec.train.precision, data["images"])
 
         stored = "fp32" if spec.lora and not spec.export.merge else base.stored_precision
         attention = base.module.config._attn_implementation  # config.json may ask for one that a spec can't name
+        is_for_all_parts = attention in ("sdpa", "eager") and not data["images"]
         self.spec = spec.but(
-            model=spec.model.but(attention=attention if attention in ("sdpa", "eager") else "auto"),
-            data=spec.data.but(max_length=inputs["max_length"]),
+            model=spec.model.but(attention=attention if is_for_all_parts else spec.model.attention),
+            data=spec.data.but(max_length=reader.max_length),
             export=spec.export.but(dtype=stored if spec.export.dtype == "auto" else spec.export.dtype),
         )
         stop_tokens = self._extend_stop_tokens(progress)
-        self.exporter = SftExport(self.spec, base, component, self._tokenizer, stop_tokens)
+        self.exporter = SftExport(self.spec, base, component, reader, stop_tokens)
         self.export_notes = {
-            "model": str(folder),
-            "chat_template": self._tokenizer.chat_template,
+            "model": str(reader.folder),
+            "chat_template": reader.tokenizer.chat_template,
             "stop_tokens": stop_tokens,
             "adapter": adapter.settings if adapter else None,
+            "images": data["images"],
         }
         self._prompts(spec.eval.prompts)
 
@@ -85,49 +93,43 @@ class Sft(Task):
         """Code of the model's own is tried on two tokens, with placeholders for the weights."""
         if not self._model.is_custom_code():
             return
-        model, tokens = self.spec.model, torch.zeros(1, 2, dtype=torch.long)
+        model, inputs = self.spec.model, causal_lm.text_inputs([[0, 0]], 0, torch.device("cpu"))
         with remote_code.trial(model):
             self._base.load_weightless(self._base.folder)
         with remote_code.trial(model), torch.no_grad():
-            causal_lm.summed_loss(self._model, tokens, torch.ones_like(tokens), torch.tensor([[False, True]]))
+            causal_lm.token_losses(self._model, inputs, torch.tensor([[False, True]]))
         if self.spec.eval.prompts:
             with remote_code.trial(model, "It trains, but can't generate. Remove eval.prompts.", "eval.prompts"):
-                causal_lm.generate(self._model, tokens, torch.ones_like(tokens), self._tokenizer.eos_token_id, 2)
+                causal_lm.generate(self._model, inputs, self._eos, 2)
 
     def enable_checkpointing(self) -> None:
         self._model.activation_checkpointing_enable()
 
     def loss(self, batch: Batch, device: torch.device) -> torch.Tensor:
-        padding = self._tokenizer.eos_token_id
-        tokens = _padded(batch.examples["tokens"], padding, device)
-        present = _padded([[1] * len(row) for row in batch.examples["tokens"]], 0, device)
-        return causal_lm.summed_loss(self._model, tokens, present, _padded(batch.examples["trained"], False, device))
+        inputs = causal_lm.text_inputs(batch.examples["tokens"], self._eos, device)
+        if processed := batch.examples.get("processed"):
+            inputs |= image_inputs(processed, inputs["input_ids"], PRECISIONS[self.spec.train.precision])
+        trained = causal_lm.padded(batch.examples["trained"], False, device)
+        return causal_lm.token_losses(self._model, inputs, trained).sum()
 
     def sample(self, prompts: list[str], runner: Runner) -> list[str]:
-        rows, eos, device = self._prompts(prompts), self._tokenizer.eos_token_id, runner.device
-        tokens = _padded(rows, eos, device, side="left")
-        present = _padded([[1] * len(row) for row in rows], 0, device, side="left")
-        answers = runner.run(
-            lambda: causal_lm.generate(self._model, tokens, present, eos, self.spec.eval.max_new_tokens)
-        )
-        return self._tokenizer.batch_decode(answers, skip_special_tokens=True)
+        inputs = causal_lm.text_inputs(self._prompts(prompts), self._eos, runner.device, side="left")
+        answers = runner.run(lambda: causal_lm.generate(self._model, inputs, self._eos, self.spec.eval.max_new_tokens))
+        return self._reader.tokenizer.batch_decode(answers, skip_special_tokens=True)
 
     def _extend_stop_tokens(self, progress: Progress) -> list[int] | None:
         """A base model's template may close a turn with a token that `generate` does not stop at. Returns the
         model's new stop tokens if so."""
-        closing = Encoder(self._tokenizer, sys.maxsize).closing_token() if self._chat else None
+        closing = self._reader.closing_token() if self._data["chat"] else None
         stops = causal_lm.stop_tokens(self._model)
         if closing is None or closing in stops:
             return None
-        progress.note(f"Answers end in {self._tokenizer.decode([closing])}, so the result will stop at that token too.")
+        progress.note(
+            f"Answers end in {self._reader.tokenizer.decode([closing])}, so the result will stop at that token too."
+        )
         self._model.generation_config.eos_token_id = [*stops, closing]
         return [*stops, closing]
 
     def _prompts(self, prompts: list[str]) -> list[list[int]]:
         """Prompts are put to the model as its training rows were."""
-        return [causal_lm.prompt_tokens(self._model, self._tokenizer, prompt, self._chat) for prompt in prompts]
-
-
-def _padded(rows: list[list[Any]], value: float, device: torch.device, side: str = "right") -> torch.Tensor:
-    tensors = [torch.tensor(row) for row in rows]
-    return torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=value, padding_side=side).to(device)
+        return [self._reader.prompt_tokens(prompt, self._data["chat"]) for prompt in prompts]

@@ -1,4 +1,4 @@
-"""The examples of `sft`: tokenised in the launcher, then split into training and held-out rows."""
+"""The examples of `sft` and `dpo`: tokenised in the launcher, then split into training and held-out rows."""
 
 from pathlib import Path
 from typing import Any
@@ -9,28 +9,28 @@ from transformers import PreTrainedTokenizerBase
 
 from zlaunch.cache import file_digest
 from zlaunch.data.batches import Examples, Rows, hold_out
-from zlaunch.data.encode import Encoder
-from zlaunch.data.layouts import Columns
+from zlaunch.data.layouts import Columns, Layouts
 from zlaunch.data.sources import RowSource, held_out_sources, training_sources
 from zlaunch.data.tokenised import Tokenised, tokenise
 from zlaunch.errors import UsageError, some_of
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
-from zlaunch.weights.side_files import CODE_FILES, TOKENIZER_FILES, files_in
+from zlaunch.tasks.reader import Reader
+from zlaunch.weights.side_files import CODE_FILES, MODEL_SETTINGS, TOKENIZER_FILES, files_in
 
 
-def prepare(
-    spec: Spec, tokenizer: PreTrainedTokenizerBase, model: Path, max_length: int, vocabulary: int, progress: Progress
-) -> dict[str, Any]:
-    files = {file.name: file_digest(file) for file in files_in(model, ("config.json", *TOKENIZER_FILES, *CODE_FILES))}
-    settings = [files, tokenizer.chat_template, max_length, spec.data.columns]
+def prepare(spec: Spec, reader: Reader, layouts: Layouts, progress: Progress) -> dict[str, Any]:
+    max_length, model = reader.max_length, spec.model
+    files = {f.name: file_digest(f) for f in files_in(reader.folder, (*MODEL_SETTINGS, *TOKENIZER_FILES, *CODE_FILES))}
+    settings = [files, reader.tokenizer.chat_template, max_length, spec.data.columns, model.add_tokens, model.processor]
+    settings.append(reader.no_images)
 
     def prepared(sources: list[RowSource], key: str) -> tuple[Path, dict[str, int]]:
         names = some_of((source.name for source in sources), 3)
         progress.stage(f"Tokenising {names}")
-        folder = tokenise(sources, Columns(spec.data.columns), Encoder(tokenizer, max_length), settings)
+        folder = tokenise(sources, Columns(spec.data.columns, layouts, reader.no_images), reader.encoder, settings)
         rows = Tokenised.open(folder)
-        _check_vocabulary(rows, tokenizer, vocabulary)
+        _check_vocabulary(rows, reader.tokenizer, reader.vocabulary)
         return folder, _report(rows, names, max_length, key, progress)
 
     progress.stage("Reading the data")
@@ -40,9 +40,11 @@ def prepare(
         progress.note(f"The rows of {twin} are trained on too, so the held-out loss will flatter the model.")
     folder, counts = prepared(training, "data.path")
     rows = Tokenised.open(folder)
+    other = prepared(held_out, "data.eval")[0] if held_out else None
     return {
         "train": str(folder),
-        "held_out": str(prepared(held_out, "data.eval")[0]) if held_out else None,
+        "held_out": str(other) if other else None,
+        "images": rows.has_images or bool(other and Tokenised.open(other).has_images),
         "chat": bool(rows.column("chat").any()),
         "layouts": rows.layouts(),
         "rows": counts,

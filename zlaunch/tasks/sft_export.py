@@ -3,13 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedTokenizerBase
-
 from zlaunch.errors import ZlaunchError, about
 from zlaunch.progress import Progress
 from zlaunch.run_folder import Places
 from zlaunch.spec import Spec
 from zlaunch.spec.paths import is_hub_id
+from zlaunch.tasks.reader import Reader
 from zlaunch.tasks.task import Result
 from zlaunch.weights.card import write_card
 from zlaunch.weights.component import Component
@@ -19,7 +18,7 @@ from zlaunch.weights.lora import lora_layers
 from zlaunch.weights.merge import Merge
 from zlaunch.weights.pretrained import Pretrained
 from zlaunch.weights.saved_adapter import SavedAdapter
-from zlaunch.weights.side_files import save_stop_tokens, save_tokenizer
+from zlaunch.weights.side_files import save_stop_tokens
 from zlaunch.weights.tensors import Layout, Stream, size_of
 from zlaunch.weights.verify import staged
 
@@ -34,11 +33,11 @@ class SftExport:
         spec: Spec,
         base: Pretrained,
         component: Component,
-        tokenizer: PreTrainedTokenizerBase,
+        reader: Reader,
         new_stop_tokens: list[int] | None,
     ) -> None:
         self._new_stop_tokens = new_stop_tokens
-        self._spec, self._base, self._tokenizer = spec, base, tokenizer
+        self._spec, self._base, self._reader = spec, base, reader
         self._on_hub = is_hub_id(spec.model.path)
         self._base_name = spec.model.path if self._on_hub else str(base.folder)
         precision = spec.export.dtype
@@ -87,11 +86,14 @@ class SftExport:
         return result
 
     def _finish(self, folder: Path, final: Path, kind: str, layout: Layout, facts: dict[str, Any]) -> Result:
-        save_tokenizer(self._tokenizer, self._base.folder, folder, self._spec.model.trust_remote_code)
+        self._reader.save(folder)
         if self._new_stop_tokens:
             save_stop_tokens(self._new_stop_tokens, self._base.folder, folder)
         python = self._loading_lines(final, kind == "adapter")
-        header = {"library_name": "peft" if kind == "adapter" else "transformers", "pipeline_tag": "text-generation"}
+        header = {
+            "library_name": "peft" if kind == "adapter" else "transformers",
+            "pipeline_tag": "image-text-to-text" if self._reader.vision else "text-generation",
+        }
         header |= {"base_model": self._base_name} if self._on_hub else {}
         write_card(folder, header, f"Fine-tuned {kind}", facts, python)
         return Result(str(final), kind, len(layout), size_of(layout), VERIFIED, python)
@@ -100,13 +102,16 @@ class SftExport:
         model, path = self._spec.model, repr(str(final))
         trust = ", trust_remote_code=True" if model.trust_remote_code else ""
         revision = f", revision={model.revision!r}" if model.revision else ""
-        lines = ["from transformers import AutoModelForCausalLM, AutoTokenizer", ""]
+        auto, reads = self._base.model_class.__name__, "Processor" if self._reader.vision else "Tokenizer"
+        lines = [f"from transformers import {auto}, Auto{reads}", ""]
         if is_adapter:
             lines.insert(0, "from peft import PeftModel")
-            lines.append(f"base = AutoModelForCausalLM.from_pretrained({self._base_name!r}{revision}{trust})")
+            lines.append(f"base = {auto}.from_pretrained({self._base_name!r}{revision}{trust})")
+            if self._base.grown:
+                lines.append(f"base.resize_token_embeddings({self._reader.vocabulary})")
             lines.append(f"model = PeftModel.from_pretrained(base, {path})")
             if self._new_stop_tokens:  # peft reads no generation_config.json
                 lines.append(f"model.generation_config.eos_token_id = {self._new_stop_tokens}")
         else:
-            lines.append(f"model = AutoModelForCausalLM.from_pretrained({path}{trust})")
-        return "\n".join([*lines, f"tokenizer = AutoTokenizer.from_pretrained({path}{trust})"])
+            lines.append(f"model = {auto}.from_pretrained({path}{trust})")
+        return "\n".join([*lines, f"{reads.lower()} = Auto{reads}.from_pretrained({path}{trust})"])

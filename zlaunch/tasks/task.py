@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
@@ -36,6 +36,7 @@ class Batch:
     examples: Any
     rows: list[int]
     step: int  # 0 for held-out examples, so that their loss can be compared
+    measured: dict[str, torch.Tensor] = field(default_factory=dict)  # `Task.loss` adds the sum of each of its measures
 
 
 @dataclass(frozen=True)
@@ -95,11 +96,12 @@ class Task(ABC):
     activations: Activations
     exporter: Exporter
     export_notes: dict[str, Any]  # JSON values: what `exporter_of` needs beside the spec
+    measures: tuple[str, ...] = ()  # further means over a step's targets, for metrics.jsonl
     snapshot_bytes = 0  # of what `save_snapshot` writes; 0 where the task keeps no weights with its samples
 
-    @staticmethod
+    @classmethod
     @abstractmethod
-    def fetch(spec: Spec, progress: Progress) -> Inputs:
+    def fetch(cls, spec: Spec, progress: Progress) -> Inputs:
         """Downloads and preprocesses. It may take hours, since no rank waits in a collective meanwhile."""
 
     @abstractmethod

@@ -26,6 +26,7 @@ class Loop:
     def __init__(self, session: Session, task: Task, records: Records, checkpoints: Checkpoints) -> None:
         self._session, self._task, self._records, self._checkpoints = session, task, records, checkpoints
         self._spec = task.spec
+        self._measured: dict[str, Any] = {}  # this rank's part of each of the task's measures
 
     def train(self, steps: int, start: int, recorded: dict[str, Any] | None) -> dict[str, Any]:
         """Goes on from the checkpoint of step `start`, whose line in metrics.jsonl is `recorded` if it has one.
@@ -60,12 +61,14 @@ class Loop:
         for step, rows, targets, losses in ahead(self._load_step, itertools.islice(schedule, start, steps)):
             self._seed_dropout(step)
             learning_rate = learning_rate_after(self._session.state.updates)
+            self._measured = dict.fromkeys(self._task.measures, 0.0)
             outcome = self._session.step(losses, learning_rate)
             yield {
                 "step": step,
                 "loss": outcome.loss,
                 **_rate_metrics(learning_rate),
                 "grad_norm": outcome.grad_norm,
+                **{name: self._session.sum(own) for name, own in self._measured.items()},
                 "seconds": time.perf_counter() - started,
                 self._task.unit: targets,
                 "rows": len(rows),
@@ -124,7 +127,10 @@ class Loop:
         """This rank's parts of the mean loss of `rows`, with their data loaded. Those of all ranks add up to it."""
 
         def part(batch: Batch, counts: bool) -> torch.Tensor:
-            return self._task.loss(batch, self._session.device) * (counts / targets)
+            loss = self._task.loss(batch, self._session.device)
+            if step and counts:
+                self._measured |= {name: self._measured[name] + own / targets for name, own in batch.measured.items()}
+            return loss * (counts / targets)
 
         hand = examples.deal(rows, self._session.ranks, self._micro_batch_size)[self._session.rank]
         return [partial(part, Batch(examples.load(own, step), own, step), counts) for own, counts in hand]

@@ -20,7 +20,7 @@ ADAPTER = "default"
 
 
 def add_lora(base: Pretrained, lora: LoraSpec, task_type: str, left_alone: list[str]) -> Component:
-    """The modules named in `left_alone` get no adapters from all-linear."""
+    """The modules named in `left_alone` get no adapters."""
     modules = dict(base.module.named_modules())
     whole = _matching(lora.also_train, modules, "lora.also_train")
     head = next((name for name, module in modules.items() if module is base.module.get_output_embeddings()), "")
@@ -32,15 +32,15 @@ def add_lora(base: Pretrained, lora: LoraSpec, task_type: str, left_alone: list[
     ]
     holders += [head] if trains_tie and head not in whole else []
     every_linear = lora.targets == [EVERY_LINEAR_LAYER]
-    left_alone = [*left_alone, *unadaptable(modules)]
+    left_alone = [*left_alone, *(unadaptable(modules) if every_linear else ())]
     config = LoraConfig(
         task_type=task_type,
         r=lora.rank,
         lora_alpha=lora.alpha,
         lora_dropout=lora.dropout,
         target_modules=EVERY_LINEAR_LAYER if every_linear else lora.targets,
-        exclude_modules=rf"({'|'.join(map(re.escape, left_alone))})(\..*)?" if left_alone and every_linear else None,
-        modules_to_save=[*lora.also_train, *dict.fromkeys(holders)] or None,
+        exclude_modules=rf"({'|'.join(map(re.escape, left_alone))})(\..*)?" if left_alone else None,
+        modules_to_save=list(dict.fromkeys([*lora.also_train, *holders])) or None,
         ensure_weight_tying=trains_tie,
     )
     try:

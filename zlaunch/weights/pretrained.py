@@ -11,9 +11,10 @@ from transformers import PreTrainedConfig
 
 from zlaunch.errors import UsageError
 from zlaunch.weights.component import parameters_on_meta
+from zlaunch.weights.grown import Grown
 from zlaunch.weights.naming import TransformersNaming
 from zlaunch.weights.sharing import Sharing
-from zlaunch.weights.side_files import amend_config
+from zlaunch.weights.side_files import amend_config, amend_vocabulary
 from zlaunch.weights.source import MODEL_FILES
 from zlaunch.weights.stored import Stored
 from zlaunch.weights.tensors import PRECISIONS
@@ -23,12 +24,21 @@ class Pretrained(Stored):
     FILES = MODEL_FILES
 
     def __init__(
-        self, folder: Path, model_class: Any, config: PreTrainedConfig, dtype: torch.dtype, **options: Any
+        self,
+        folder: Path,
+        model_class: Any,
+        config: PreTrainedConfig,
+        dtype: torch.dtype,
+        vocabulary: int = 0,
+        **options: Any,
     ) -> None:
+        """With a `vocabulary` above the stored one, the tensors that have a row for each token are `grown`."""
         super().__init__(folder)
-        self._recipe = model_class, config, dtype, options
+        self.model_class, self._config, self._dtype, self._options = model_class, config, dtype, options
+        self._vocabulary = vocabulary if vocabulary > getattr(config.get_text_config(), "vocab_size", 0) else 0
         self._twins: dict[str, str] = {}
         self._build(config)
+        self.grown = self._grow() if self._vocabulary else []
         # transformers keeps a stored head that differs from the embedding, whatever the config says.
         self.untied = bool(self._stored_differently())
         if self.untied:
@@ -45,14 +55,13 @@ class Pretrained(Stored):
         self.fresh = self._initialise_missing()
 
     def rebuilt(self) -> "Pretrained":
-        model_class, config, _, options = self._recipe
-        return Pretrained(self.folder, model_class, config, torch.float32, **options)
+        return Pretrained(self.folder, self.model_class, self._config, torch.float32, self._vocabulary, **self._options)
 
     def untie(self) -> None:
         """Rebuilds the module with a head of its own, which starts as a copy of the embedding."""
         stored_as = {name: stored[0] for name in self._tensors if (stored := self._stored_names(name))}
         self.untied = True
-        self._build(_untied(self._recipe[1]))
+        self._build(_untied(self._config))
         self.fresh = self._missing()
         self._twins = {name: stored_as[name] for name in self.fresh}
 
@@ -63,14 +72,13 @@ class Pretrained(Stored):
         return self._sharing.inseparable(name, self.aliases_of(name))
 
     def load_weightless(self, folder: Path) -> tuple[Any, dict[str, Any]]:
-        model_class, _, _, options = self._recipe
-        return model_class.from_pretrained(
+        return self.model_class.from_pretrained(
             folder,
             device_map="meta",
             output_loading_info=True,
             ignore_mismatched_sizes=True,
             use_kernels=False,
-            **options,
+            **self._options,
         )
 
     def amend_settings(self, folder: Path, precision: str) -> None:
@@ -78,15 +86,30 @@ class Pretrained(Stored):
             amend_config(folder, dtype=str(PRECISIONS[precision]).removeprefix("torch."))
         if self.untied:
             amend_config(folder, tie_word_embeddings=False)
+        if self._vocabulary:
+            amend_vocabulary(folder, self._vocabulary)
 
     def _build(self, config: PreTrainedConfig) -> None:
-        model_class, _, dtype, options = self._recipe
+        model_class, dtype, config = self.model_class, self._dtype, deepcopy(config)
+        if self._vocabulary:
+            config.get_text_config().vocab_size = self._vocabulary
         from_config = getattr(model_class, "from_config", None) or model_class._from_config  # only Auto classes have it
         with parameters_on_meta():
-            module = from_config(deepcopy(config), dtype=dtype, **options)
+            module = from_config(config, dtype=dtype, **self._options)
         in_fp32 = [pattern.replace("*", ".*") for pattern in module._get_dtype_plan(dtype)]
         self._adopt(module, TransformersNaming(module, self.source.layout), in_fp32)
         self._sharing = Sharing(module)
+
+    def _grow(self) -> list[str]:
+        stored = self._config.get_text_config().vocab_size
+        groups = {
+            name: group
+            for name, group in self._naming.groups.items()
+            if group.loads[name].shape[:1] == (stored,) and self._shapes[name][0] == self._vocabulary
+        }
+        self.source = Grown(self.source, [key for group in groups.values() for key in group.patterns], self._vocabulary)
+        self._build(self._config)
+        return list(groups)
 
     def _new_keys(self, name: str) -> list[str]:
         return self._sharing.unrestored(self.aliases_of(name), self._naming.groups)

@@ -74,6 +74,11 @@ class SavedAdapter:
         scaling = [self.settings.get(name) or None for name in ("lora_alpha", "alpha_pattern", "use_rslora")]
         return digest_of([scaling, sorted((key, checksum(value.float())) for key, value in streamed(self._source))])
 
+    def vocabulary(self, base: Pretrained) -> int:
+        """The rows of the embedding that it brings, which may be more than the base has. 0 if it brings none."""
+        names = base.aliases_of(base.name_of(base.module.get_input_embeddings().weight))
+        return next((info.shape[0] for key, info in self._source.layout.items() if _name_in_base(key) in names), 0)
+
     def merged_into(self, base: Pretrained) -> Merge:
         """`base` must be in fp32. Its head is untied if the adapter makes it differ from the embedding."""
         # peft would copy the modules that train whole. Here they pass from file to file.
@@ -133,10 +138,14 @@ class SavedAdapter:
             if (shape := group.loads[name].shape) != tensors[name].shape:
                 raise DoesNotFit(
                     f"{name} is {shape} in the adapter and {tuple(tensors[name].shape)} in the base. If tokens were "
-                    "added, give a base that was resized alike."
+                    "added, list them in model.add_tokens, or give a base that was resized alike."
                 )
             read = partial(self._source.read, keys[next(iter(group.patterns))])
             replaced |= dict.fromkeys([name] if self._trains_whole(name) else base.aliases_of(name), read)
+        if lacking := [name for name in base.grown if not replaced.keys() & base.aliases_of(name)]:
+            raise DoesNotFit(
+                f"tokens were added, and the adapter has no {lacking[0]}. Give a base that was resized alike."
+            )
         whole = [name for name, _ in base.module.named_parameters() if self._trains_whole(name)]
         if lacking := [name for name in whole if not replaced.keys() & base.aliases_of(name)]:
             raise DoesNotFit(f"the adapter has no values for {some_of(lacking, 2)}, which its modules_to_save names.")

@@ -10,7 +10,8 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from zlaunch.weights.verify import VerificationError
 
-MODEL_SETTINGS = ("config.json", "generation_config.json", "*processor_config.json", "LICENSE*", "NOTICE*")
+PROCESSOR_FILES = ("*processor_config.json",)
+MODEL_SETTINGS = ("config.json", "generation_config.json", *PROCESSOR_FILES, "LICENSE*", "NOTICE*")
 CODE_FILES = ("*.py",)
 TEMPLATE_FILES = ("chat_template.*", "additional_chat_templates/*")
 TOKENIZER_FILES = (
@@ -42,6 +43,14 @@ def amend_config(folder: Path, **changes: Any) -> None:
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 
+def amend_vocabulary(folder: Path, size: int) -> None:
+    """That of the text alone: other parts may have their own."""
+    config = json.loads((folder / "config.json").read_bytes())
+    for section in (config.get("text_config", config), *[config] * ("vocab_size" in config)):
+        section["vocab_size"] = size
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+
 def save_stop_tokens(tokens: list[int], source: Path, folder: Path) -> None:
     name = "generation_config.json"
     settings = json.loads((source / name).read_bytes()) if (source / name).exists() else {}
@@ -67,6 +76,20 @@ def save_tokenizer(tokenizer: PreTrainedTokenizerBase, source: Path, folder: Pat
         tokenizer.save_pretrained(folder)
         if not loads_the_same():
             raise VerificationError("the tokenizer, once saved, does not load as the one in use")
+
+
+def save_processor(processor: Any, source: Path, folder: Path, is_changed: bool) -> None:
+    """After the tokenizer, which it loads as a part of itself."""
+    copy_files(source, folder, PROCESSOR_FILES)
+    if is_changed:
+        (folder / "preprocessor_config.json").unlink(missing_ok=True)
+        processor.to_json_file(folder / "processor_config.json")
+    try:
+        saved = type(processor).from_pretrained(folder, backend="pil")
+    except (OSError, ValueError) as error:
+        raise VerificationError(f"the processor, once saved, does not load ({error})") from error
+    if saved.to_dict() != processor.to_dict():
+        raise VerificationError("the processor, once saved, does not load as the one in use")
 
 
 def _behaviour(tokenizer: PreTrainedTokenizerBase) -> tuple[Any, ...]:

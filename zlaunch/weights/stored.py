@@ -12,6 +12,7 @@ from torch import nn
 
 from zlaunch.errors import UsageError, some_of
 from zlaunch.weights.component import Component, make_placeholder
+from zlaunch.weights.grown import Grown
 from zlaunch.weights.naming import Group, Naming, Tensors
 from zlaunch.weights.source import Source, UnreadableWeights
 from zlaunch.weights.tensors import PRECISIONS, Layout, Stream, TensorInfo, is_finite
@@ -28,7 +29,7 @@ class Stored(ABC):
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         try:
-            self.source = Source(folder, self.FILES)
+            self.source: Source | Grown = Source(folder, self.FILES)
         except UnreadableWeights as error:
             raise UsageError(f"{folder} can't be loaded: {error}. Download the model again.", "model.path") from error
         self.fresh: list[str] = []

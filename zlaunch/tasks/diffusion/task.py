@@ -34,8 +34,8 @@ ALWAYS_WORTH_CACHING = 1000  # pictures
 class Diffusion(Task):
     unit = "images"
 
-    @staticmethod
-    def fetch(spec: Spec, progress: Progress) -> Inputs:
+    @classmethod
+    def fetch(cls, spec: Spec, progress: Progress) -> Inputs:
         family = _fetched_family(spec, progress)
         if not (spec.lora and spec.lora.init):  # which decides what trains
             settings.resolved(spec, family)  # refuses before the long download

@@ -1,0 +1,114 @@
+"""`task: dpo` against TRL's own trainer, and the layouts of its data."""
+
+import json
+
+import datasets
+import peft
+import pytest
+import torch
+import trl
+
+from tests.support import jobs, oracle, tiny
+from tests.support.files import tensors_in
+from tests.support.rescue import exported
+from zlaunch.data.layouts import BadRow, Chat, Columns, Plain
+from zlaunch.data.pairs import PAIR_LAYOUTS, parse_pair
+from zlaunch.errors import UsageError
+
+PAIRS = [
+    {"prompt": row["prompt"], "chosen": row["completion"], "rejected": other["completion"]}
+    for row, other in zip(tiny.rows(7), tiny.rows(7, seed=1), strict=True)
+]
+QUESTION, GOOD, BAD = (
+    {"role": role, "content": text} for role, text in (("user", "Q"), ("assistant", "A"), ("assistant", "B"))
+)
+
+
+def trained_by_trl(folder, base, lora):
+    settings = trl.DPOConfig(
+        folder, per_device_train_batch_size=4, num_train_epochs=2, optim="sgd", learning_rate=0.1, beta=0.3,
+        lr_scheduler_type="constant", train_sampling_strategy="sequential", use_cpu=True, bf16=False, logging_steps=1,
+        save_strategy="no", report_to=[], gradient_checkpointing=False,
+    )  # fmt: skip
+    model = oracle.load(base)
+    if lora:
+        torch.manual_seed(0)
+        config = peft.LoraConfig(r=3, lora_alpha=6, target_modules="all-linear", modules_to_save=lora["also_train"])
+        model = peft.get_peft_model(model, config)
+    reference = None if lora else oracle.load(base)
+    trainer = trl.DPOTrainer(model, reference, settings, train_dataset=datasets.Dataset.from_list(PAIRS))
+    trainer.train()
+    return model, trainer.state.log_history[:-1]
+
+
+@pytest.mark.parametrize(("lora", "ranks"), [(None, 3), ({"rank": 3, "also_train": ["lm_head"]}, 2)])
+def test_it_equals_trl_with_dropout_off(tmp_path, llama, lora, ranks):
+    base = tiny.save_model(tmp_path / "base", attention_dropout=0.5)
+    train = {"epochs": 2, "beta": 0.3, "micro_batch_size": 1, "gradient_checkpointing": bool(lora)}
+    data = tiny.save_rows(tmp_path / "pairs.jsonl", PAIRS)
+    held_out = {"eval": str(tiny.save_rows(tmp_path / "held.jsonl", PAIRS[:3]))}
+    job = jobs.forked(
+        jobs.write_spec(tmp_path, base, data, ranks, task="dpo", lora=lora, train=train, data_keys=held_out)
+    )
+
+    model, log = trained_by_trl(tmp_path / "trl", llama, lora)
+    assert job.column("pairs") == [4, 3, 4, 3]
+    for ours, theirs in [("loss", "loss"), ("grad_norm", "grad_norm"), ("reward_margin", "rewards/margins")]:
+        assert job.column(ours) == pytest.approx([line[theirs] for line in log], abs=1e-4, rel=1e-4)
+    assert job.column("reward_accuracy")[1:] == pytest.approx([line["rewards/accuracies"] for line in log[1:]])
+    assert job.summary["eval_loss"] < job.summary["eval_loss_before"] == pytest.approx(0.6931, abs=1e-4)
+    result = oracle.load(job.output / "model", lora and base)
+    torch.testing.assert_close(oracle.logits(result), oracle.logits(model.eval()), atol=1e-4, rtol=0)
+    again = exported(job.output / "checkpoints/step-4", tmp_path / "again")
+    torch.testing.assert_close(tensors_in(again), tensors_in(job.output / "model"), atol=0, rtol=0)
+
+
+def test_a_continued_run_keeps_its_reference(tmp_path, llama):
+    spec = jobs.write_spec(tmp_path, llama, tiny.save_rows(tmp_path / "pairs.jsonl", PAIRS), task="dpo")
+    unbroken = jobs.forked(spec, "train.steps=3", f"output={tmp_path / 'unbroken'}")
+    jobs.forked(spec, "train.steps=1")
+
+    assert jobs.forked(spec, "train.steps=3").column("loss") == unbroken.column("loss")
+    with pytest.raises(UsageError, match=r"`train\.beta` was 0\.1"):
+        jobs.prepared(spec, "train.steps=4", "train.beta=0.2")
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": [QUESTION], "chosen": [GOOD], "rejected": [BAD]},
+        {"Prompt": json.dumps([QUESTION]), "Chosen": "A", "Rejected": "B"},
+        {"chosen": [QUESTION, GOOD], "rejected": [QUESTION, BAD]},
+        {"prompt": "Q", "chosen": [QUESTION, GOOD], "rejected": [QUESTION, BAD], "messages": [QUESTION, GOOD]},
+        {"instruction": "Q", "input": "", "chosen": "A", "rejected": "B"},
+        {"conversations": [{"from": "human", "value": "Q"}], "chosen": {"from": "gpt", "value": "A"}, "rejected": "B"},
+        {"messages": [QUESTION, GOOD], "rejected_response": "B"},
+    ],
+)
+def test_every_layout_of_a_chat_gives_the_same_pair(row):
+    pair = parse_pair(Columns({}, PAIR_LAYOUTS).select(row))
+    assert pair == [Chat([QUESTION, answer], [1], None) for answer in (GOOD, BAD)]
+
+
+def test_earlier_answers_belong_to_the_prompt():
+    history = [QUESTION, GOOD, QUESTION]
+    assert [side.answers for side in parse_pair({"chosen": [*history, GOOD], "rejected": [*history, BAD]})] == [
+        [3],
+        [3],
+    ]
+
+
+def test_texts_with_no_prompt_part_at_a_word():
+    pair = parse_pair({"chosen": "The sky is blue.", "rejected": "The sky is black."})
+    assert pair == [Plain("The sky is", " blue."), Plain("The sky is", " black.")]
+    with pytest.raises(BadRow, match="no prompt"):
+        parse_pair({"chosen": "Yes", "rejected": "No"})
+
+
+def test_a_pair_that_lacks_one_answer_is_dropped_and_the_wrong_task_is_named(tmp_path, llama):
+    data = tiny.save_rows(tmp_path / "pairs.jsonl", [PAIRS[0], PAIRS[1] | {"rejected": " "}])
+    spec = jobs.write_spec(tmp_path, llama, data, task="dpo")
+
+    assert "1 of 2 rows dropped, with no answer" in jobs.prepared(spec)[2]
+    with pytest.raises(UsageError, match="write `task: dpo`"):
+        jobs.prepared(spec, "task=sft")

@@ -1,0 +1,181 @@
+"""Vision-language `sft`, against a plain loop over the stock processor."""
+
+import functools
+import json
+import shutil
+import textwrap
+
+import datasets
+import peft
+import pytest
+import torch
+from PIL import Image
+from transformers import AutoProcessor
+from transformers.utils import is_torchvision_available
+
+from tests.support import jobs, oracle, tiny, vision
+from tests.support.files import tensors_in
+from tests.support.rescue import exported
+from zlaunch.errors import UsageError
+from zlaunch.weights.side_files import amend_config
+
+TRAIN = {"batch_size": 3, "max_grad_norm": 0}
+EVERYTHING = ["language_model", "projector", "vision_tower"]
+
+
+@pytest.fixture(scope="module")
+def model_of(tmp_path_factory):
+    return functools.cache(lambda name: vision.save_model(tmp_path_factory.mktemp(name), name))
+
+
+@pytest.fixture
+def seen(tmp_path):
+    (folder := tmp_path / "data").mkdir()
+    return vision.save_rows(folder)
+
+
+def identity(spec, *overrides):
+    return json.loads(jobs.prepared(spec, *overrides)[0].record.read_text())["identity"]["data"]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "ranks", "components", "trains"),
+    [
+        ("llava", 3, EVERYTHING, ""),
+        ("idefics3", 2, ["projector"], "connector"),
+        ("gemma3", 1, None, ("language_model", "lm_head")),
+    ],
+)
+def test_a_full_fine_tune_with_text_rows_mixed_in_equals_the_plain_loop(
+    tmp_path, model_of, seen, architecture, ranks, components, trains
+):
+    """Failure kind 4."""
+    base, (data, rows) = model_of(architecture), seen
+    train = TRAIN | {"components": components, "gradient_checkpointing": ranks == 3}
+    job = jobs.forked(
+        jobs.write_spec(tmp_path, base, data, ranks, train=train, eval={"prompts": "Hi", "max_new_tokens": 2})
+    )
+
+    expected = vision.load(base)
+    for name, parameter in expected.named_parameters():
+        parameter.requires_grad_(name.removeprefix("model.").startswith(trains))
+    assert job.column("loss") == pytest.approx(vision.train(expected, base, data.parent, rows), rel=1e-5)
+    oracle.assert_same_weights(vision.load(job.output / "model"), expected)
+    assert tensors_in(job.output / "model").keys() == tensors_in(base).keys()
+    for file in base.glob("*.j*"):
+        assert (
+            file.name == "generation_config.json"
+            or file.read_bytes() == (job.output / "model" / file.name).read_bytes()
+        )
+
+
+@pytest.mark.parametrize(
+    ("architecture", "keys", "settings", "processor"),
+    [
+        ("llava", {"lora": {"also_train": "projector", "targets": "q_proj"}},
+         {"target_modules": r".*language_model.*q_proj", "modules_to_save": ["multi_modal_projector"]}, {}),
+        ("idefics3", {"train": TRAIN | {"components": EVERYTHING}}, {"target_modules": "all-linear"},
+         {"do_image_splitting": False}),
+    ],
+)  # fmt: skip
+def test_a_lora_equals_pefts_and_its_results_load(tmp_path, model_of, seen, architecture, keys, settings, processor):
+    base, (data, rows) = model_of(architecture), seen
+    keys = {"lora": {}, "train": TRAIN, "export": {"merge": True}, "model_keys": {"processor": processor}} | keys
+    job = jobs.forked(jobs.write_spec(tmp_path, base, data, **keys))
+
+    expected = vision.load(base)
+    torch.manual_seed(0)
+    expected = peft.get_peft_model(expected, peft.LoraConfig(r=16, lora_alpha=32, **settings))
+    assert job.column("loss") == pytest.approx(vision.train(expected, base, data.parent, rows, **processor), rel=1e-5)
+    card, scope = (job.output / "model/README.md").read_text(), {}
+    exec(textwrap.dedent(card.partition("## Loading")[2].partition("## ")[0]), scope)
+    oracle.assert_same_weights(scope["model"], expected)
+    wanted = AutoProcessor.from_pretrained(base, **processor)
+    assert scope["processor"].to_dict() == wanted.to_dict()
+    expected = expected.merge_and_unload()
+    for merged in (job.output / "merged", exported(job.output / "checkpoints/step-3", tmp_path / "again", merge=True)):
+        oracle.assert_same_weights(vision.load(merged), expected)
+        assert tensors_in(merged).keys() == tensors_in(base).keys()
+        assert AutoProcessor.from_pretrained(merged).to_dict() == wanted.to_dict()
+
+
+def test_every_layout_gives_the_same_examples(tmp_path, model_of, seen):
+    folder = seen[0].parent
+    answer = {"role": "assistant", "content": "red"}
+    parts = {"messages": [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Q"}]}, answer]}
+    rows = [
+        parts | {"images": ["a.png"]},
+        {"messages": [{"role": "user", "content": "<image>Q"}, answer], "image": str(folder / "a.png")},
+        {
+            "conversations": [{"from": "human", "value": "<image>Q"}, {"from": "gpt", "value": "red"}],
+            "Images": ["a.png"],
+        },
+        {"instruction": "Q", "output": "red", "image": "a.png"},
+    ]
+    files = [tiny.save_rows(folder / f"{number}.jsonl", [row]) for number, row in enumerate(rows)]
+    (folder / "table.csv").write_text('prompt;completion;images\r\nQ;red;"[""a.png""]"\r\n', encoding="utf-8-sig")
+    table = datasets.Dataset.from_list([{"prompt": "Q", "completion": "red", "images": [Image.open(folder / "a.png")]}])
+    table = table.map(lambda _: {"images": [{"bytes": (folder / "a.png").read_bytes(), "path": None}]})
+    table.to_parquet(folder / "table.parquet")
+    table.save_to_disk(folder / "saved")
+    spec = jobs.write_spec(tmp_path, model_of("llava"), files[0])
+
+    others = [*files[1:], folder / "table.csv", folder / "table.parquet", folder / "saved"]
+    assert {identity(spec, f"data={file}") for file in others} == {before := identity(spec)}
+    shutil.copy(folder / "b.png", folder / "a.png")
+    assert identity(spec) != before
+
+
+def test_a_template_for_text_alone_gets_the_images_token(tmp_path, model_of, seen):
+    (tmp_path / "chatml.jinja").write_text(tiny.CHATML)
+    spec = jobs.write_spec(tmp_path, model_of("llava"), seen[0])
+    assert identity(spec, f"model.chat_template={tmp_path / 'chatml.jinja'}") == identity(spec)
+
+
+def test_text_is_cut_and_images_never_are(tmp_path, model_of, seen):
+    """Failure kind 26."""
+    row = {"prompt": "Q", "completion": "red " * 20, "image": "a.png"}
+    spec = jobs.write_spec(tmp_path, model_of("gemma3"), tiny.save_rows(seen[0], [row, row]), 1)
+
+    with pytest.raises(UsageError, match=r"rows\.jsonl:1: its images reach to token 16, and data\.max_length is 15"):
+        jobs.prepared(spec, "data.max_length=15")
+    job = jobs.forked(spec, "data.max_length=40")
+    assert job.summary["examples"]["truncated"] == 2
+    assert job.column("tokens") == [2 * (40 - 16 - len("Q.\n.assistant\n"))]
+
+
+@pytest.mark.parametrize(
+    ("row", "override", "message"),
+    [
+        ({"image": "gone.png"}, "", r"rows\.jsonl:1: there is no image gone\.png"),
+        ({"image": "rows.jsonl"}, "", "no picture of a known format"),
+        ({"image": "https://example.com/a.png"}, "", "Download it"),
+        ({"prompt": "<image><image>", "image": "a.png"}, "", "mark 2 places for an image, and its `images` has 1"),
+        ({"prompt": [{"role": "user", "content": "<image>"}]}, "", "gives it 1 of <image>, and it has 0 images"),
+        ({"completion": "<image>", "image": "a.png"}, "", "an answer holds an image"),
+        ({"image": "a.png"}, "model.processor.max_pixel=4", "no setting max_pixel"),
+        ({"image": "a.png"}, "train.components=unet", "Choose among language_model"),
+        ({}, "train.components=projector", "no row has an image"),
+        ({"chosen": "A", "rejected": "B", "image": "a.png"}, "task=dpo", "takes text only"),
+    ],
+)
+def test_what_is_wrong_is_named_before_training(tmp_path, model_of, seen, row, override, message):
+    data = tiny.save_rows(seen[0], [{"prompt": "Q", "completion": "A"} | row])
+    with pytest.raises(UsageError, match=message):
+        jobs.prepared(jobs.write_spec(tmp_path, model_of("llava"), data), *filter(None, [override]))
+
+
+@pytest.mark.skipif(is_torchvision_available(), reason="torchvision is installed")
+def test_a_processor_that_needs_torchvision_names_the_extra_and_text_still_trains(tmp_path, model_of, seen, data):
+    base = shutil.copytree(model_of("idefics3"), tmp_path / "base")
+    settings = base / "processor_config.json"
+    video = {
+        "processor_class": "SmolVLMProcessor",
+        "video_processor": {"video_processor_type": "SmolVLMVideoProcessor"},
+    }
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | video))
+    amend_config(base, model_type="smolvlm")
+
+    with pytest.raises(UsageError, match=r"needs torchvision\. Run pip install 'zlaunch\[vision\]'"):
+        jobs.prepared(jobs.write_spec(tmp_path, base, seen[0]))
+    assert jobs.prepared(jobs.write_spec(tmp_path, base, data))[1].steps == 2

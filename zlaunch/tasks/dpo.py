@@ -1,0 +1,68 @@
+"""Direct preference optimisation: the sigmoid loss, against a frozen reference in the same engine."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import cast
+
+import torch
+from peft import PeftModel
+from torch import nn
+
+from zlaunch.data.pairs import PAIR_LAYOUTS
+from zlaunch.progress import Progress
+from zlaunch.spec import Spec
+from zlaunch.tasks import causal_lm
+from zlaunch.tasks.sft import Sft
+from zlaunch.tasks.sft_export import COMPONENT
+from zlaunch.tasks.task import Batch, Inputs
+
+
+class Dpo(Sft):
+    unit = "pairs"
+    layouts = PAIR_LAYOUTS
+    measures = ("reward_accuracy", "reward_margin")
+
+    def __init__(self, spec: Spec, inputs: Inputs, progress: Progress) -> None:
+        super().__init__(spec, inputs, progress)
+        # Its noise would count as a difference from the reference.
+        for name, module in self._model.named_modules():
+            if isinstance(module, nn.Dropout) and "lora_dropout" not in name:
+                module.p = 0.0
+            if isinstance(getattr(module, "attention_dropout", None), float):
+                module.attention_dropout = 0.0
+        self.described["Reference"] = "the base model, with the LoRA off" if spec.lora else "a frozen copy of the model"
+        if not spec.lora:
+            self.components["reference"] = causal_lm.unloaded(spec, self._reader, has_images=False).component()
+            self.components["reference"].module.requires_grad_(False)
+        elif spec.lora.init:
+            progress.note(
+                "The reference lacks lora.init. To stay close to that adapter, merge it and train on the result."
+            )
+
+    def loss(self, batch: Batch, device: torch.device) -> torch.Tensor:
+        def chosen_then_rejected(name: str) -> list[list[int]]:
+            pairs = list(zip(batch.examples[name], batch.examples["split"], strict=True))
+            return [pair[:split] for pair, split in pairs] + [pair[split:] for pair, split in pairs]
+
+        inputs = causal_lm.text_inputs(chosen_then_rejected("tokens"), self._eos, device)
+        trained = causal_lm.padded(chosen_then_rejected("trained"), False, device)
+
+        def preference(model: nn.Module) -> torch.Tensor:
+            """For each pair, how much likelier the chosen answer is than the other, as a logarithm."""
+            losses = causal_lm.token_losses(model, inputs, trained)
+            chosen, rejected = losses.new_zeros(trained.shape).masked_scatter(trained, losses).sum(1).chunk(2)
+            return rejected - chosen
+
+        with torch.no_grad(), self._reference() as reference:
+            before = preference(reference)
+        margins = (preference(self._model) - before) * cast(float, self.spec.train.beta)
+        batch.measured.update(reward_accuracy=(margins > 0).sum(), reward_margin=margins.detach().sum())
+        return -nn.functional.logsigmoid(margins).sum()
+
+    @contextmanager
+    def _reference(self) -> Iterator[nn.Module]:
+        if not self.spec.lora:
+            yield self.components["reference"].module
+            return
+        with cast(PeftModel, self.components[COMPONENT].module).disable_adapter():
+            yield self._model

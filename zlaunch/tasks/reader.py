@@ -1,0 +1,161 @@
+"""All that turns rows into a language model's inputs: its config, tokenizer and processor. No weights are needed."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from transformers import (
+    AddedToken,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoProcessor,
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedTokenizerBase,
+)
+
+from zlaunch.data.chat import PLAIN_TEMPLATE_TEXT
+from zlaunch.data.encode import Encoder
+from zlaunch.data.layouts import NO_VISION, BadRow
+from zlaunch.data.vision import Vision
+from zlaunch.errors import UsageError, some_of
+from zlaunch.spec import Spec
+from zlaunch.spec.schema import PLAIN_TEMPLATE, ModelSpec
+from zlaunch.tasks.remote_code import OUT_OF_DATE, out_of_date
+from zlaunch.weights.side_files import save_processor, save_tokenizer
+
+DEFAULT_MAX_LENGTH = 2048
+
+
+class Reader:
+    """A vision-language model whose processor can't be used still trains on text. `no_images` then says why."""
+
+    def __init__(self, spec: Spec, folder: Path) -> None:
+        self.folder, self._model = folder, spec.model
+        self.config, self.tokenizer = _load_config(spec.model, folder), _load_tokenizer(spec.model, folder)
+        stored = self.config.get_text_config().vocab_size
+        self.vocabulary: int = max(stored, len(self.tokenizer)) if spec.model.add_tokens else stored
+        self.max_length = min(spec.data.max_length or DEFAULT_MAX_LENGTH, position_limit(self.config))
+        self.vision: Vision | None = None
+        self.no_images: str | None = (
+            None if spec.task == "sft" else f"`task: {spec.task}` takes text only. Remove them."
+        )
+        try:
+            self.vision = self._load_vision()
+        except BadRow as why:
+            self.no_images = self.no_images or str(why)
+            if spec.model.processor:
+                raise UsageError(f"it is for images, and {why}", "model.processor") from why
+        self.encoder = Encoder(self.tokenizer, self.max_length, self.vision)
+
+    def save(self, folder: Path) -> None:
+        save_tokenizer(self.tokenizer, self.folder, folder, self._model.trust_remote_code)
+        if self.vision:
+            save_processor(self.vision.processor, self.folder, folder, is_changed=bool(self._model.processor))
+
+    def closing_token(self) -> int | None:
+        return Encoder(self.tokenizer, sys.maxsize, self.vision).closing_token()
+
+    def prompt_tokens(self, prompt: str, as_chat: bool) -> list[int]:
+        if as_chat:
+            try:
+                tokens = self.encoder.question(prompt)
+            except BadRow as error:
+                raise UsageError(str(error), "eval.prompts") from error
+        else:
+            tokens = self.tokenizer(prompt)["input_ids"]
+            tokens = tokens[:-1] if tokens[1:][-1:] == [self.tokenizer.eos_token_id] else tokens  # some append one
+        if not 0 < len(tokens) < position_limit(self.config):
+            raise UsageError(f"a prompt of {len(tokens)} tokens leaves the model no room to answer.", "eval.prompts")
+        return tokens
+
+    def _load_vision(self) -> Vision:
+        model = self._model
+        if not has_vision(self.config):
+            own = "zlaunch can't drive a vision tower in a model's own code. Give a model that transformers has."
+            raise BadRow(own if hasattr(self.config, "auto_map") else NO_VISION)
+        try:
+            # With PIL, the pixels do not depend on what else is installed.
+            processor = AutoProcessor.from_pretrained(
+                self.folder, trust_remote_code=model.trust_remote_code, backend="pil", **model.processor
+            )
+        except (ImportError, OSError, ValueError, TypeError) as error:
+            if "torchvision" in str(error).lower():
+                raise BadRow("the model's processor needs torchvision. Run pip install 'zlaunch[vision]'.") from error
+            raise BadRow(f"the model's processor can't be loaded: {_first_line(error)}") from error
+        if not (hasattr(processor, "image_processor") and hasattr(processor, "image_token")):
+            raise BadRow(f"the model's {type(processor).__name__} marks no place for them in the text.")
+        known = {*processor.image_processor.valid_kwargs.__annotations__, *processor.to_dict()}
+        if strays := model.processor.keys() - known:  # it would pass over them
+            raise UsageError(f"it has no setting {min(strays)}, only {some_of(sorted(known), 50)}.", "model.processor")
+        if not (template := (not model.chat_template and processor.chat_template) or self.tokenizer.chat_template):
+            raise BadRow("the model has no chat template. Set model.chat_template.")
+        self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
+        processor.tokenizer = self.tokenizer
+        return Vision(processor, template["default"] if isinstance(template, dict) else template)
+
+
+def has_vision(config: PreTrainedConfig) -> bool:
+    return type(config) in AutoModelForImageTextToText._model_mapping
+
+
+def position_limit(config: PreTrainedConfig) -> int:
+    text = config.get_text_config()
+    limit = getattr(text, "max_position_embeddings", None)
+    if not limit or limit < 0:
+        return sys.maxsize
+    return int(limit * ((getattr(text, "rope_parameters", None) or {}).get("factor") or 1))
+
+
+def _load_config(model: ModelSpec, folder: Path) -> PreTrainedConfig:
+    with explained(model, "config.json"):
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
+    if getattr(config, "quantization_config", None):
+        raise UsageError(f"{model.path} is quantised. Give the model in bf16, fp16 or fp32.", "model.path")
+    has_own_class = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    is_known = type(config) in AutoModelForCausalLM._model_mapping or has_vision(config)
+    if config.is_encoder_decoder or not (has_own_class or is_known):
+        raise UsageError(
+            f"{model.path} is a {config.model_type}, and this task needs a causal language model.", "model.path"
+        )
+    if getattr(config, "is_decoder", None) is False and any("MaskedLM" in n for n in config.architectures or ()):
+        raise UsageError(f"{model.path} sees ahead, and this task needs a causal language model.", "model.path")
+    return config
+
+
+def _load_tokenizer(model: ModelSpec, folder: Path) -> PreTrainedTokenizerBase:
+    with explained(model, "tokenizer"):
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
+    # With no files, transformers builds a tokenizer that knows nothing but its special tokens.
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise UsageError(f"{model.path} has no tokenizer. Copy in the files of its base model's.", "model.path")
+    if tokenizer.eos_token_id is None:
+        raise UsageError(f"{model.path} has no EOS token. Set eos_token in its tokenizer_config.json.", "model.path")
+    if model.chat_template == PLAIN_TEMPLATE:
+        tokenizer.chat_template = PLAIN_TEMPLATE_TEXT
+    elif model.chat_template:
+        with explained(model, f"chat template {model.chat_template}", "model.chat_template"):
+            tokenizer.chat_template = Path(model.chat_template).read_text(encoding="utf-8-sig")
+    tokenizer.add_tokens([AddedToken(token, normalized=False) for token in model.add_tokens])
+    return tokenizer
+
+
+@contextmanager
+def explained(model: ModelSpec, what: str, key: str = "model.path") -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, *OUT_OF_DATE) as error:
+        # transformers itself names the packages that the code needs.
+        if model.trust_remote_code and isinstance(error, OUT_OF_DATE) and "pip install" not in str(error):
+            raise out_of_date(model, error) from error
+        if "trust_remote_code" in str(error) and not model.trust_remote_code:
+            raise UsageError(
+                f"{model.path} comes with Python code of its own. Read it, then set model.trust_remote_code: true.", key
+            ) from error
+        raise UsageError(f"the {what} of {model.path} can't be loaded: {_first_line(error)}", key) from error
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
