@@ -13,7 +13,7 @@ from tests.support import jobs, oracle
 REPOSITORY = Path(__file__).parents[1]
 ORDER = [
     "__version__", "errors", "progress", "cache", "run_folder", "spec", "weights", "data", "tasks", "rescue", "plan",
-    "zero", "training", "launch", "screen", "commands", "cli", "__main__",
+    "zero", "training", "launch", "screen", "script", "commands", "cli", "__main__", "__init__",
 ]  # fmt: skip
 
 

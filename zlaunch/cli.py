@@ -16,6 +16,7 @@ from zlaunch.screen.text import printable
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 Saved = Annotated[Path, typer.Argument(metavar="PATH", help="A model, pipeline, adapter, run folder or checkpoint.")]
+Restart = Annotated[bool, typer.Option("--restart", help="Move an earlier run in `output` aside.")]
 Debug = Annotated[bool, typer.Option("--debug", help="Show the traceback of an error.")]
 
 
@@ -38,7 +39,7 @@ def train(
     overrides: Annotated[
         list[str] | None, typer.Argument(metavar="[KEY.PATH=VALUE]...", help="Values that replace the spec's.")
     ] = None,
-    restart: Annotated[bool, typer.Option("--restart", help="Move an earlier run in `output` aside.")] = False,
+    restart: Restart = False,
     debug: Debug = False,
 ) -> None:
     """Train, or continue the run in `output`. Then save and verify the result."""
@@ -46,6 +47,21 @@ def train(
 
     with _reporting_errors(debug):
         command.train(spec, overrides or (), restart)
+
+
+@app.command(context_settings={"allow_interspersed_args": False})  # what follows the script is the script's
+def run(
+    spec: Annotated[Path, typer.Argument(metavar="SPEC", help="The YAML spec. It needs only `output`.")],
+    script: Annotated[Path, typer.Argument(metavar="SCRIPT", help="A zlaunch.Session, Trainer or accelerate script.")],
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARGS]...", help="For the script.")] = None,
+    restart: Restart = False,
+    debug: Debug = False,
+) -> None:
+    """Run your own script on every rank, under the spec's ZeRO-3 settings. Then check what it saved."""
+    from zlaunch.commands import run as command
+
+    with _reporting_errors(debug):
+        command.run(spec, script, arguments or (), restart)
 
 
 @app.command()

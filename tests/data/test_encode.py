@@ -229,3 +229,10 @@ def test_a_truncated_row_gets_no_false_ending():
 def test_a_bad_row_says_what_is_wrong(row, template, message):
     with pytest.raises(BadRow, match=message):
         shown(row, template)
+
+
+def test_a_templates_today_is_always_the_same_day():
+    template = "\n{% if strftime_now is defined %}{{ strftime_now('%d %b %Y, %A') }}{% endif %}" + tiny.CHATML
+    tokenizer = tiny.tokenizer(template)
+    encoded = Encoder(tokenizer, 999)(parse({"instruction": "Hi", "output": "Ho"}))
+    assert tokenizer.decode(encoded.tokens).startswith("\n01 Jan 2026, Thursday<|start|>user")

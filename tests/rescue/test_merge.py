@@ -78,7 +78,7 @@ def test_on_a_tied_base_the_merge_computes_what_the_adapter_does(tmp_path, tied_
         ({"layer_replication": [[0, 2], [0, 2]]}, "layer_replication"),
         ({"use_something_new": True}, "use_something_new"),
         ({"peft_type": "IA3"}, "peft_type IA3"),
-        ({"r": 4}, "does not fit"),
+        ({"r": 4}, "alpha is stored nowhere"),
         ({"target_modules": ["q_proj"]}, "no place for"),
         ({"target_modules": ["q_proj", "v_proj", "k_proj"]}, "no values for"),
         ({"base_model_name_or_path": "/gone/base"}, "there is no /gone/base.*--base"),

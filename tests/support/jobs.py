@@ -113,6 +113,12 @@ def forked(spec, *overrides, work=None):
     return Job(run.path, out=out.getvalue())
 
 
+def on_ranks(spec, *overrides, work):
+    """Runs `work(run)` on each rank of the prepared job, in place of training."""
+    run, plan, _ = prepared(spec, *overrides)
+    fork_ranks(work, None, run, "cpu", plan.ranks, None)
+
+
 def fork_ranks(work, _module, run, _device, count, _progress):
     store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True)
     variables = rank_environment("cpu", count) | {

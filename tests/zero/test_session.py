@@ -83,7 +83,7 @@ def train_two_models(run):
 def test_a_frozen_and_a_trained_model_with_varying_paths_equal_the_plain_loop(tmp_path, llama, data):
     """Failure kind 31: train, evaluate, gather and train on, with prefetching, while the call order changes."""
     spec = jobs.write_spec(tmp_path, llama, data, ranks=3, train={"max_grad_norm": 0})
-    jobs.forked(spec, "zero.deepspeed=null", work=train_two_models)
+    jobs.on_ranks(spec, "zero.deepspeed=null", work=train_two_models)
 
 
 def build_differently(difference, run):
@@ -165,7 +165,7 @@ def load_in_bf16(run):
 
 def test_each_rank_holds_its_slice_and_fp32_buffers_stay_fp32(tmp_path, llama, data):
     """Failure kind 37."""
-    jobs.forked(jobs.write_spec(tmp_path, llama, data, ranks=3, train={"precision": "bf16"}), work=load_in_bf16)
+    jobs.on_ranks(jobs.write_spec(tmp_path, llama, data, ranks=3, train={"precision": "bf16"}), work=load_in_bf16)
 
 
 def count_whole_weights(run):
@@ -196,4 +196,4 @@ def count_whole_weights(run):
 
 def test_loading_and_saving_hold_a_few_tensors_at_a_time(tmp_path, data):
     base = tiny.save_model(tmp_path / "base", num_hidden_layers=8)
-    jobs.forked(jobs.write_spec(tmp_path, base, data), work=count_whole_weights)
+    jobs.on_ranks(jobs.write_spec(tmp_path, base, data), work=count_whole_weights)

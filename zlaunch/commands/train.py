@@ -1,50 +1,15 @@
 """`zlaunch train`: check the spec, claim the output, and run the job."""
 
-import traceback
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 
-from zlaunch.errors import UsageError, ZlaunchError
-from zlaunch.launch.signals import stop_at_once
-from zlaunch.run_folder import RunFolder
-from zlaunch.screen.noise import noise_to
-from zlaunch.screen.screen import Screen
+from zlaunch.commands.job import opened
 from zlaunch.spec import SpecFile
-from zlaunch.training.summary import Summary
 
 
 def train(spec_path: Path, overrides: Sequence[str] = (), restart: bool = False) -> None:
     spec_file = SpecFile(spec_path, overrides)
-    run = RunFolder(Path(spec_file.spec.output))
-    stop_at_once()
-    try:
-        aside = run.move_aside() if restart else None
-        with (
-            run.claimed(),
-            noise_to(run.launcher_log) as out,
-            Screen(out) as screen,
-            _logging_surprises(run),
-            Summary(run) as summary,
-        ):
-            if aside:
-                screen.note(f"Moved the earlier run to {aside}.")
-            screen.stage("Starting")
-            from zlaunch.commands.train_job import run_job  # imports torch, which nothing above needs
+    with opened(spec_file, restart) as (run, screen, summary):
+        from zlaunch.commands.train_job import run_job  # imports torch, which nothing above needs
 
-            run_job(spec_file, run, screen, summary)
-    except UsageError as error:
-        if error.key:
-            error.args = (f"{spec_file.origin(error.key)}: `{error.key}`: {error}",)
-        raise
-
-
-@contextmanager
-def _logging_surprises(run: RunFolder) -> Iterator[None]:
-    try:
-        yield
-    except ZlaunchError:
-        raise
-    except Exception as error:
-        traceback.print_exc()
-        raise ZlaunchError(f"{type(error).__name__}: {error}\nThe traceback is in {run.launcher_log}.") from error
+        run_job(spec_file, run, screen, summary)

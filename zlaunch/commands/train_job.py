@@ -8,7 +8,7 @@ import yaml
 
 from zlaunch.errors import Stopped, ZlaunchError
 from zlaunch.launch.ranks import run_ranks
-from zlaunch.plan.configs import accelerate_config, deepspeed_config
+from zlaunch.plan.configs import write_configs
 from zlaunch.plan.disk import check_disk
 from zlaunch.plan.hardware import Machine
 from zlaunch.plan.plan import Plan, make_plan
@@ -73,7 +73,7 @@ def prepare_job(spec_file: SpecFile, run: RunFolder, screen: Screen, summary: Su
     start = earlier.step if earlier else 0
     task.check()
     drop_drafts(run, has_checkpoint=start > 0)
-    check_disk(run, plan, task, start, screen)
+    check_disk(run, plan, task.exporter.bytes + plan.samplings_after(start) * task.snapshot_bytes, start, screen)
 
     summary.update(
         ranks=plan.ranks,
@@ -86,8 +86,7 @@ def prepare_job(spec_file: SpecFile, run: RunFolder, screen: Screen, summary: Su
     recorded = rewind(run, start, screen, keep_metrics=bool(earlier and not start))
     write_json(run.record, record.model_dump())
     run.spec.write_text(yaml.safe_dump(record.spec, sort_keys=False))
-    write_json(run.deepspeed_config, deepspeed_config(plan))
-    run.accelerate_config.write_text(yaml.safe_dump(accelerate_config(plan, run.deepspeed_config.resolve())))
+    write_configs(plan, run)
     write_json(run.job, {"inputs": inputs, "start": start, "recorded": recorded})
 
     resumed = {"Resuming": f"from step {start:,}, in {run.checkpoint(start)}"} if start else {}

@@ -29,7 +29,7 @@ def train_rank(run: RunFolder) -> None:
     session = Session(run.accelerate_config, spec.launch, spec.train)
     records = Records(run, session.rank)
     records.stage("Loading the weights into partitions")
-    session.prepare(task.components)
+    session.prepare(task.components, task.checks_calls)
     loop = Loop(session, task, records, Checkpoints(session, run, record, records))
     figures = loop.train(record.steps, job["start"], job["recorded"])
     records.emit("summary", **figures)

@@ -16,6 +16,14 @@ Span = tuple[int, int]
 
 # Some templates print today's date. The rows would then change overnight, and the run could not be continued.
 TEMPLATE_DATE = datetime(2026, 1, 1)
+# A macro, since transformers lets no function of ours into a template.
+_STOPPED_CLOCK = (
+    "{% macro strftime_now(format) %}{{ format"
+    + "".join(
+        f"|replace('%{code}', '{TEMPLATE_DATE:%{code}}')" for code in (*"aAbBcCdDefFHIjmMpRSTuwxXyYzZ", "-d", "-m")
+    )
+    + " }}{% endmacro %}\n"
+)
 # For base models, which have no template and no tokens for roles.
 PLAIN_TEMPLATE_TEXT = (
     "{{ bos_token or '' }}{% for message in messages %}{{ message.role | capitalize }}:\n{{ message.content }}"
@@ -29,7 +37,8 @@ _STAND_IN = "zlaunchStandIn0b5e"
 class RenderedChat:
     def __init__(self, chat: Chat, tokenizer: PreTrainedTokenizerBase, vision: Vision | None = None) -> None:
         self._chat, self._vision = chat, vision
-        self._template = vision.template if vision else tokenizer.get_chat_template(tools=chat.tools)
+        template = vision.template if vision else tokenizer.get_chat_template(tools=chat.tools)
+        self._template = _STOPPED_CLOCK + template if "strftime_now" in template else template
         self._variables = tokenizer.special_tokens_map
         turns = [index for index, message in enumerate(chat.messages) if message["role"] == "assistant"]
         # Markers can't tell a trained turn from one in the prompt.
@@ -94,7 +103,6 @@ class RenderedChat:
 
     def _render(self, messages: list[Message], **options: Any) -> Any:
         options = {"tools": self._chat.tools, "chat_template": self._template} | self._variables | options
-        options["strftime_now"] = TEMPLATE_DATE.strftime
         try:
             return render_jinja_template([self._vision.for_template(messages) if self._vision else messages], **options)
         except Exception as error:  # a template can raise anything

@@ -25,7 +25,6 @@ def rank_environment(device: str, ranks: int) -> dict[str, str]:
         "DS_ACCELERATOR": device,
         "GLOO_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_IFNAME": "lo",
-        "HF_HUB_OFFLINE": "1",  # the launcher has fetched everything
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         "PYTHONUNBUFFERED": "1",
     }

@@ -1,5 +1,6 @@
 """What a signal does to a job: the ranks save their last whole step, and a second Ctrl-C ends them at once."""
 
+import os
 import signal
 import threading
 import time
@@ -81,4 +82,6 @@ def listen(launcher: int, leave: Callable[[int], NoReturn]) -> None:
 
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+    # A script's DataLoader workers must still end when it tells them to.
+    os.register_at_fork(after_in_child=lambda: signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM}))
     threading.Thread(target=wait, daemon=True).start()

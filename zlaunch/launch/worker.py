@@ -21,8 +21,11 @@ LAUNCHER_VARIABLE = "ZLAUNCH_LAUNCHER_PID"
 PR_SET_PDEATHSIG = 1
 
 
-def serve(work: Callable[[RunFolder], None]) -> NoReturn:
-    """Runs `work` with all output going to this rank's log, and leaves any error where the launcher looks."""
+def serve(work: Callable[[RunFolder], None], tidily: bool = False) -> NoReturn:
+    """Runs `work` with all output going to this rank's log, and leaves any error where the launcher looks.
+
+    With `tidily`, a success waits for other threads and for exit handlers, which the user's code may rely on.
+    """
     _die_with_launcher()
     run, rank = RunFolder(Path(os.environ[RUN_VARIABLE])), int(os.environ["RANK"])
     with run.rank_log(rank).open("a") as log:
@@ -50,6 +53,8 @@ def serve(work: Callable[[RunFolder], None]) -> NoReturn:
     except BaseException:
         traceback.print_exc()
     finally:
+        if tidily and not status:
+            sys.exit()
         # An orderly exit could wait for ever on a collective that the other ranks have left.
         os._exit(status)
 

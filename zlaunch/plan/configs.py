@@ -1,12 +1,25 @@
 """The DeepSpeed and accelerate configs of a plan. Every value is written out, since their defaults differ from ours."""
 
-from pathlib import Path
+import json
 from typing import Any
 
+import yaml
+
+from zlaunch.cache import drafted
 from zlaunch.plan.plan import Plan
+from zlaunch.run_folder import RunFolder
+from zlaunch.spec import Spec
 
 LEAST_BUCKET = 10_000_000  # below this, a collective's latency outweighs its size
 OPTIMIZER_SLICE = 100_000_000  # the optimizer steps through this many values at once, and copies as many
+
+
+def write_configs(plan: Plan, run: RunFolder) -> None:
+    _write(run, plan.spec, deepspeed_config(plan))
+
+
+def write_script_configs(spec: Spec, run: RunFolder) -> None:
+    _write(run, spec, script_config(spec))
 
 
 def deepspeed_config(plan: Plan) -> dict[str, Any]:
@@ -24,12 +37,7 @@ def deepspeed_config(plan: Plan) -> dict[str, Any]:
         "stage3_param_persistence_threshold": 0,
         "stage3_max_reuse_distance": 0,
     }
-    if spec.zero.offload != "none":
-        zero["offload_optimizer"] = {"device": "cpu", "pin_memory": on_gpus}
-    if spec.zero.offload == "all":
-        zero["offload_param"] = {"device": "cpu", "pin_memory": on_gpus}
-    overrides = spec.zero.deepspeed.model_dump(exclude_none=True)
-    return {
+    config = {
         # These three are nominal: the loop decides each step's micro-batches.
         "train_batch_size": plan.ranks * plan.micro_batch_size * plan.accumulation,
         "train_micro_batch_size_per_gpu": plan.micro_batch_size,
@@ -46,6 +54,42 @@ def deepspeed_config(plan: Plan) -> dict[str, Any]:
             "min_loss_scale": 1,
         },
         "data_types": {"grad_accum_dtype": "fp32"},
+    }
+    return _with_the_zero_section(config, zero, spec)
+
+
+def script_config(spec: Spec) -> dict[str, Any]:
+    """For a script whose model is not known. accelerate fills each "auto" in from the script's own settings."""
+    train, given = spec.train, spec.train.model_fields_set
+    precision = {
+        name: {"enabled": "auto" if train.precision == "auto" else train.precision == name} for name in ("bf16", "fp16")
+    }
+    config = precision | {
+        "train_batch_size": "auto",
+        "train_micro_batch_size_per_gpu": "auto",
+        "gradient_accumulation_steps": "auto",
+        "gradient_clipping": train.max_grad_norm if "max_grad_norm" in given else "auto",
+    }
+    zero = {
+        "stage": spec.zero.stage,
+        "overlap_comm": spec.launch.device == "cuda",
+        "contiguous_gradients": True,
+        "reduce_bucket_size": 5 * LEAST_BUCKET,
+        "sub_group_size": OPTIMIZER_SLICE,
+        "stage3_max_reuse_distance": 0,  # with any other, the second step of a deep model takes minutes
+        "stage3_gather_16bit_weights_on_model_save": True,  # without it, the script saves placeholders
+    }
+    return _with_the_zero_section(config, zero, spec)
+
+
+def _with_the_zero_section(config: dict[str, Any], zero: dict[str, Any], spec: Spec) -> dict[str, Any]:
+    on_gpus = spec.launch.device == "cuda"
+    if spec.zero.offload != "none":
+        zero["offload_optimizer"] = {"device": "cpu", "pin_memory": on_gpus}
+    if spec.zero.offload == "all":
+        zero["offload_param"] = {"device": "cpu", "pin_memory": on_gpus}
+    overrides = spec.zero.deepspeed.model_dump(exclude_none=True)
+    return config | {
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW runs on the CPU too, and needs no compiler
         **overrides,
@@ -53,14 +97,17 @@ def deepspeed_config(plan: Plan) -> dict[str, Any]:
     }
 
 
-def accelerate_config(plan: Plan, deepspeed_file: Path) -> dict[str, Any]:
+def _write(run: RunFolder, spec: Spec, deepspeed: dict[str, Any]) -> None:
     """Precision and accumulation stand in the DeepSpeed file alone: accelerate refuses them in both."""
-    return {
+    accelerate = {
         "compute_environment": "LOCAL_MACHINE",
         "distributed_type": "DEEPSPEED",
-        "deepspeed_config": {"deepspeed_config_file": str(deepspeed_file), "zero3_init_flag": True},
+        "deepspeed_config": {"deepspeed_config_file": str(run.deepspeed_config.resolve()), "zero3_init_flag": True},
         "num_machines": 1,
         "machine_rank": 0,
-        "num_processes": plan.ranks,
+        "num_processes": spec.launch.processes,
         "use_cpu": False,  # true would turn DeepSpeed off, on CPU ranks too
     }
+    with drafted(run.deepspeed_config) as first, drafted(run.accelerate_config) as second:
+        first.write_text(json.dumps(deepspeed, indent=2) + "\n")
+        second.write_text(yaml.safe_dump(accelerate))

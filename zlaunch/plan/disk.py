@@ -6,13 +6,11 @@ from zlaunch.errors import UsageError
 from zlaunch.plan.plan import Plan
 from zlaunch.progress import Progress
 from zlaunch.run_folder import RunFolder
-from zlaunch.tasks.task import Task
 
 
-def check_disk(run: RunFolder, plan: Plan, task: Task, start: int, progress: Progress) -> None:
-    """Refuses a run that is sure to fill the disk, and warns of one that will if it lasts."""
+def check_disk(run: RunFolder, plan: Plan, results: int, start: int, progress: Progress) -> None:
+    """Refuses a run that is sure to fill the disk, and warns of one that will if it lasts. `results` is in bytes."""
     free, present = shutil.disk_usage(run.path).free, sum(step <= start for step in run.saved_steps())
-    results = task.exporter.bytes + plan.samplings_after(start) * task.snapshot_bytes
     least, most = (_peak(plan, present, written, results) for written in _checkpoints_to_come(plan, start))
     room = f"the disk of {run.path} has {free / 1e9:.2f} GB free"
     if free < least:

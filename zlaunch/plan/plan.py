@@ -11,6 +11,7 @@ from zlaunch.spec import Spec
 from zlaunch.tasks.task import Task
 from zlaunch.weights.tensors import PRECISIONS
 
+PACKED_BYTES = 4.5 / 8
 USABLE_MEMORY = 0.8  # the rest goes to the CUDA context, NCCL's buffers and fragmentation
 
 
@@ -80,7 +81,7 @@ def _resident_bytes(spec: Spec, sizes: Sizes) -> float:
     """What a rank's device holds whatever the batch."""
     itemsize, ranks = PRECISIONS[spec.train.precision].itemsize, int(spec.launch.processes)
     offload = spec.zero.offload if spec.launch.device == "cuda" else "none"
-    weights = 0 if offload == "all" else sizes.parameters * itemsize
+    weights = 0 if offload == "all" else (sizes.parameters - sizes.packed) * itemsize + sizes.packed * PACKED_BYTES
     copies = _state_copies(spec) + 1  # the gradients
     optimizer = 0 if offload != "none" else sizes.trainable * 4 * copies
     in_flight = sizes.gathered + min(sizes.gathered, sizes.trainable) * 2

@@ -14,6 +14,7 @@ class Sizes:
     trainable: int
     largest_block: int
     largest_tensor: int
+    packed: int = 0  # of the parameters
 
     @classmethod
     def of(cls, components: Iterable[Component]) -> "Sizes":
@@ -21,8 +22,10 @@ class Sizes:
         parameters = {parameter for component in components for parameter in component.module.parameters()}
         blocks = [block for component in components for block in component.blocks()]
         largest_tensor = max(parameter.numel() for parameter in parameters)
+        packed = sum(component.packed for component in components)
         return cls(
-            parameters=_count(parameters),
+            parameters=_count(parameters) + packed - packed // 2 - packed // 64,  # not the bytes and scales of those
+            packed=packed,
             trainable=_count(parameter for parameter in parameters if parameter.requires_grad),
             largest_block=max((_count(block.parameters()) for block in blocks), default=largest_tensor),
             largest_tensor=largest_tensor,

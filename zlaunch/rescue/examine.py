@@ -1,6 +1,7 @@
 """Says what a path is, what is wrong with it, and where sound weights can be had."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,8 +15,10 @@ from zlaunch.spec import paths
 from zlaunch.weights.checkpoint import MANIFEST, Checkpoint, Damaged
 from zlaunch.weights.saved_adapter import ADAPTER_FILE
 from zlaunch.weights.source import PICKLE_SUFFIXES
+from zlaunch.weights.verify import draft_of
 from zlaunch.weights.zero_shards import shard_files
 
+DEEPEST_SAVE = 3
 _DENOISERS = {"unet", "transformer"}
 _SUFFIXES = (".safetensors", *PICKLE_SUFFIXES)
 
@@ -39,7 +42,8 @@ def _examine_file(path: Path) -> Finding:
 
 
 def _examine_folder(folder: Path) -> Finding:
-    if (run := RunFolder(folder)).is_run:
+    # A script under `zlaunch run` may save into the run's folder itself.
+    if (run := RunFolder(folder)).is_run and (run.record.exists() or not holds_a_save(folder)):
         return _examine_run(run)
     if _is_ours(folder):
         return _examine_ours(folder)
@@ -71,10 +75,9 @@ def _examine_ours(folder: Path) -> Finding:
     try:
         checkpoint = Checkpoint(folder)
         spec = checkpoint.run.parsed_spec
-        finding.what += (
-            f" of {'a LoRA' if spec.lora else 'a full fine-tune'} of {spec.model.path}, "
-            f"at step {checkpoint.step:,} of {checkpoint.run.steps:,}"
-        )
+        method = f"{'a LoRA' if spec.lora else 'a full fine-tune'} of {spec.model.path}"
+        trained = some_of(checkpoint.run.export["models"]) if spec.is_own_code else method
+        finding.what += f" of {trained}, at step {checkpoint.step:,} of {checkpoint.run.steps:,}"
         checkpoint.check(checkpoint.result_kind)
         finding.remedy = checkpoint
         if spec.model.trust_remote_code:
@@ -88,9 +91,26 @@ def _examine_ours(folder: Path) -> Finding:
     return finding
 
 
+def saves_in(run: RunFolder) -> list[Path]:
+    """Its results, and whatever a script has saved there."""
+
+    def within(folder: Path, depth: int) -> Iterator[Path]:
+        for path in sorted(set(folder.glob("*/")) - not_results):
+            if (path / "model_index.json").exists() or holds_a_save(path):
+                yield path
+            elif depth:
+                yield from within(path, depth - 1)
+
+    not_results = {run.checkpoints, run.earlier, run.samples, run.logs, *map(draft_of, run.results)}
+    if not run.record.exists():
+        return list(within(run.path, DEEPEST_SAVE))
+    several = sorted(card.parent for card in run.model.glob("*/README.md") if not (run.model / "README.md").exists())
+    return several or [path for path in (run.model, run.merged) if path.is_dir()]
+
+
 def _examine_run(run: RunFolder) -> Finding:
     checkpoints = {step: _examine_ours(run.checkpoint(step)) for step in reversed(run.saved_steps())}
-    results = {path.name: _examine_folder(path) for path in (run.model, run.merged) if path.is_dir()}
+    results = {str(path.relative_to(run.path)): _examine_folder(path) for path in saves_in(run)}
     newest = next((found for found in checkpoints.values() if found.remedy), None)
     finding = Finding("a zlaunch run")
     for name, found in (results | {f"checkpoints/step-{step}": found for step, found in checkpoints.items()}).items():
@@ -102,7 +122,7 @@ def _examine_run(run: RunFolder) -> Finding:
     best = next((found for found in (is_last and newest, results.get("model"), newest) if found and found.remedy), None)
     if not results:
         finding.what += " that has not finished"
-        finding.notes += ["The `zlaunch train` command that began it continues it."] * bool(newest)
+        finding.notes += ["The command that began it continues it."] * bool(newest)
         finding.problems += ["It has no result and no checkpoint: it ended before its first save."] * (not checkpoints)
         finding.notes += [f"{path.parent} has a LoRA." for path in sorted(run.samples.glob("*/pytorch_lora*"))[-3:]]
     finding.loads = bool(results) and all(found.loads for found in results.values())

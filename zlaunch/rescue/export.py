@@ -48,6 +48,10 @@ def sound_weights(path: Path, progress: Progress) -> Remedy:
 
 def write_plain_adapter(remedy: Remedy, out: Path, options: Options, progress: Progress) -> None:
     """With no rounding, for merging or for training on."""
+    if isinstance(remedy, Checkpoint) and remedy.run.parsed_spec.is_own_code:
+        raise UsageError(
+            f"{remedy.folder} may hold several models. Export it as it is, then give the adapter's folder."
+        )
     if isinstance(remedy, Checkpoint) and remedy.run.parsed_spec.lora:
         export_checkpoint(remedy, out, replace(options, dtype="auto"), Progress())
     elif isinstance(remedy, Tensors) and remedy.kind != "model":

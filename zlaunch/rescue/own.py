@@ -10,6 +10,7 @@ from zlaunch.run_folder import Places, RunFolder
 from zlaunch.spec import paths
 from zlaunch.spec.schema import ExportSpec, ModelSpec
 from zlaunch.tasks import task_class
+from zlaunch.tasks.own.export import OwnExport
 from zlaunch.tasks.task import Result
 from zlaunch.weights.card import card_facts
 from zlaunch.weights.checkpoint import Checkpoint
@@ -30,6 +31,13 @@ def export_checkpoint(checkpoint: Checkpoint, out: Path, options: Options, progr
     record, spec = checkpoint.run, checkpoint.run.parsed_spec
     if spec.model.trust_remote_code and not options.trust_remote_code:
         raise UsageError(f"{spec.model.path} comes with Python code of its own. Read it, then add --trust-remote-code.")
+    facts = card_facts(spec, {"steps": checkpoint.step, "loss": checkpoint.manifest.position.metrics.get("loss")})
+    places = Places(out, out, RunFolder(out).comfyui)
+    if spec.is_own_code:
+        if options.base:
+            raise UsageError("This checkpoint may have several bases, and reads each where it was. Remove --base.")
+        spec = spec.but(export=spec.export.but(dtype=spec.export.dtype if options.dtype == "auto" else options.dtype))
+        return OwnExport(spec, record.export, progress).save(checkpoint.result(), places, facts, progress)
     base = required(base_of_checkpoint(checkpoint, options), "The export")
     dtype = "fp32" if spec.lora and options.dtype == "auto" else options.dtype
     settings = ExportSpec.model_validate({"dtype": spec.export.dtype if dtype == "auto" else dtype})
@@ -37,5 +45,4 @@ def export_checkpoint(checkpoint: Checkpoint, out: Path, options: Options, progr
     exporter = task_class(spec.task).exporter_of(spec.but(model=base, export=settings), record.export, progress)
     if exporter.base_identity() != record.identity["model"]:
         raise UsageError(f"{base.path} is not the model that this checkpoint was trained on. Give that with --base.")
-    facts = card_facts(spec, {"steps": checkpoint.step, "loss": checkpoint.manifest.position.metrics.get("loss")})
-    return exporter.save(checkpoint.result(), Places(out, out, RunFolder(out).comfyui), facts, progress)
+    return exporter.save(checkpoint.result(), places, facts, progress)

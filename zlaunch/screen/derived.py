@@ -17,7 +17,7 @@ def derived_lines(spec_file: SpecFile, plan: Plan, task: Task, machine: Machine)
     held_out = f", {len(task.held_out):,} held out" if task.held_out else ""
     offload = {"none": "", "optimizer": ", optimizer offloaded", "all": ", optimizer and parameters offloaded"}
     return {
-        "Model": f"{spec.model.path}, {rounded(sizes.parameters)} parameters",
+        "Model": f"{spec.model.path or spec.task}, {rounded(sizes.parameters)} parameters",
         "Trains": f"{f'a LoRA of rank {spec.lora.rank}' if spec.lora else 'in full'}: "
         f"{sizes.trainable:,} parameters ({sizes.trainable / sizes.parameters:.2%})",
         "Data": f"{plural(len(task.examples), 'row')} with {int(task.examples.targets.sum()):,} trained {task.unit}"

@@ -74,6 +74,9 @@ class Screen(Progress):
     def note(self, text: str) -> None:
         self._print(f"Note: {text}", "yellow")
 
+    def say(self, text: str) -> None:
+        self._print(text)
+
     def begin(self, derived: dict[str, str], steps: int, unit: str) -> None:
         self._steps, self._unit = steps, unit
         self._print("")
@@ -91,6 +94,10 @@ class Screen(Progress):
                 self.advance(done, total)
             case {"event": "note", "text": text}:
                 self.note(text)
+            case {"event": "begin", "derived": derived, "steps": steps, "unit": unit}:
+                self.begin(derived, steps, unit)
+            case {"event": "print", "text": text}:
+                self.say(text)
             case {"event": "pause", "text": text}:
                 self._bars.update(self._bar, description=text)
             case {"event": "step"}:

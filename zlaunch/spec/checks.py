@@ -1,11 +1,12 @@
 """What a well-typed spec can still have wrong: keys that clash, and files that are not there."""
 
 from collections.abc import Iterator
+from importlib.util import find_spec
 from pathlib import Path
 
 from zlaunch.spec import paths
 from zlaunch.spec.document import Key
-from zlaunch.spec.schema import EVERY_LINEAR_LAYER, PLAIN_TEMPLATE, DataSpec, ModelSpec, PriorSpec, Spec
+from zlaunch.spec.schema import EVERY_LINEAR_LAYER, PLAIN_TEMPLATE, SCRIPT, DataSpec, ModelSpec, PriorSpec, Spec
 
 Problems = Iterator[tuple[Key, str]]
 
@@ -13,7 +14,10 @@ Problems = Iterator[tuple[Key, str]]
 def problems(spec: Spec) -> Problems:
     yield from _other_tasks_keys(spec)
     yield from _clashes(spec)
-    yield from _model_files(spec.model, spec.task)
+    if spec.is_own_code:
+        yield from _own_code(spec)
+    else:
+        yield from _built_in(spec)
     yield from _data_files(spec.data)
     if spec.lora and spec.lora.init and not paths.exists(spec.lora.init):
         yield ("lora", "init"), _not_found("adapter or checkpoint", spec.lora.init)
@@ -21,11 +25,17 @@ def problems(spec: Spec) -> Problems:
         yield from _prior(spec.data.prior)
 
 
-def _other_tasks_keys(spec: Spec) -> Problems:
-    for name, keys in spec.other_tasks_keys.items():
-        section = getattr(spec, name)
-        for key in sorted(keys & section.model_fields_set) if section else ():
-            yield (name, key), f"`{name}.{key}` has no meaning for `task: {spec.task}`. Remove it."
+def _own_code(spec: Spec) -> Problems:
+    if spec.task != SCRIPT and not paths.exists(file := paths.expand_home(spec.task.rpartition(":")[0])):
+        yield ("task",), _not_found("file", file)
+    if spec.model.path and not paths.is_hub_id(spec.model.path) and not paths.exists(spec.model.path):
+        yield ("model", "path"), _not_found("model", spec.model.path)
+
+
+def _built_in(spec: Spec) -> Problems:
+    yield from _model_files(spec.model, spec.task)
+    if spec.options:
+        yield ("options",), f"`options` is for your own code, and `task: {spec.task}` reads none. Remove it."
     if spec.task != "diffusion" and isinstance(spec.train.learning_rate, dict):
         yield (
             ("train", "learning_rate"),
@@ -41,6 +51,13 @@ def _other_tasks_keys(spec: Spec) -> Problems:
         yield ("data", "columns"), f"`task: {spec.task}` has no column {min(strays)}. {fix}"
 
 
+def _other_tasks_keys(spec: Spec) -> Problems:
+    for name, keys in spec.other_tasks_keys.items():
+        section = getattr(spec, name)
+        for key in sorted(keys & section.model_fields_set) if section else ():
+            yield (name, key), f"`{name}.{key}` has no meaning for `task: {spec.task}`. Remove it."
+
+
 def _clashes(spec: Spec) -> Problems:
     if spec.train.steps and spec.train.epochs:
         yield (
@@ -50,6 +67,13 @@ def _clashes(spec: Spec) -> Problems:
         )
     if spec.export.merge and not spec.lora:
         yield ("export", "merge"), "`export.merge` needs a LoRA to merge. Add a `lora` section, or remove it."
+    if spec.model.quantize and not spec.lora:
+        yield (
+            ("model", "quantize"),
+            "quantised weights can't train, so `model.quantize` needs a `lora` section. Add one.",
+        )
+    if spec.model.quantize and not find_spec("bitsandbytes"):
+        yield ("model", "quantize"), "`model.quantize` needs bitsandbytes. Run pip install 'zlaunch[quantize]'."
     if spec.lora and EVERY_LINEAR_LAYER in spec.lora.targets and len(spec.lora.targets) > 1:
         yield ("lora", "targets"), f"`lora.targets` takes {EVERY_LINEAR_LAYER} or names of layers, not both."
     if spec.lora and (both := set(spec.lora.targets) & set(spec.lora.also_train)):

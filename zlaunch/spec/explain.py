@@ -32,13 +32,17 @@ def explain(error: ValidationError) -> dict[Key, str]:
         if finding["type"] == "extra_forbidden":
             problems[key] = _unknown(key)
         elif finding["type"] == "missing":
-            problems[key] = f"`{dotted(key)}` is missing. Add it: a spec needs task, model, data and output."
+            problems[key] = missing(key)
         else:
             # Pydantic reports each branch of a union, under a location of its own.
             while dotted(key) not in known_keys():
                 key = key[:-1]
             problems.setdefault(key, _wrong_value(key, finding["input"]))
     return problems
+
+
+def missing(key: Key) -> str:
+    return f"`{dotted(key)}` is missing. Add it: a spec needs task, model, data and output."
 
 
 @cache
@@ -85,6 +89,8 @@ def _wrong_value(key: Key, value: Any) -> str:
     if key == ("data", "columns"):
         names = ", ".join(options[0]["additionalProperties"]["enum"])
         return f"`data.columns` maps each of your columns to one of {names}, as in `{{question: prompt}}`."
+    if key == ("task",):
+        return "`task` must be one of sft, dpo, diffusion, or a class of your own, as in my_task.py:MyTask."
     if key == ("checkpoint", "every"):
         return "`checkpoint.every` must be a number of steps such as 500, a time such as 90s, 15m or 2h, or never."
     if key == ("train", "learning_rate"):

@@ -6,6 +6,7 @@ _RENAMED = {
     "model.attention": "attn_implementation flash_attention flash_attn sdp_attention",
     "model.chat_template": "template chat_template_jinja chat_template_path",
     "model.add_tokens": "tokens new_special_tokens add_special_tokens additional_special_tokens",
+    "model.quantize": "load_in_4bit quantization_bit quant_bits",
     "model.processor": "image_max_pixels max_pixels min_pixels",
     "data": "datasets dataset dataset_name dataset_path train_file data_files train_data_dir instance_data_dir",
     "data.subset": "dataset_config dataset_config_name",
@@ -76,7 +77,7 @@ _EXPLAINED = {
     "Remove it: the weights are always gathered for saving.": "stage3_gather_16bit_weights_on_model_save",
 }
 _ABSENT = {
-    "quantisation": "quantize load_in_4bit load_in_8bit quantization_bit quant_bits",
+    "8-bit quantisation (model.quantize: nf4 has 4 bits)": "load_in_8bit",
     "packing": "sample_packing packing neat_packing",
     "trackers (metrics.jsonl has every step)": "report_to log_with",
     "way to keep weights gathered": "resident",

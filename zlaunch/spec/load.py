@@ -10,8 +10,8 @@ from pydantic import ValidationError
 from zlaunch.errors import UsageError
 from zlaunch.spec import checks
 from zlaunch.spec.document import BLANK, Document, Key, dotted
-from zlaunch.spec.explain import explain, known_keys
-from zlaunch.spec.schema import Spec, ZeroOptimizationSpec
+from zlaunch.spec.explain import explain, known_keys, missing
+from zlaunch.spec.schema import SCRIPT, Spec, ZeroOptimizationSpec
 
 MOST_PROBLEMS_SHOWN = 20
 SHORT_FOR_PATH = ("model", "data")
@@ -20,15 +20,20 @@ SHORT_FOR_PATH = ("model", "data")
 class SpecFile:
     """A valid spec, and the line that each of its keys came from."""
 
-    def __init__(self, path: Path, overrides: Sequence[str] = ()) -> None:
+    def __init__(self, path: Path, overrides: Sequence[str] = (), for_script: bool = False) -> None:
         self._document = Document.read(path)
         self._expand_shorthands()
         self._apply(overrides)
+        if for_script:
+            self._document.values["task"] = SCRIPT
+        elif self._document.values.get("task") == SCRIPT:
+            raise self._refusal({("task",): "this spec is for a script. Start that with `zlaunch run SPEC SCRIPT`."})
+        values = _without_unset(self._document.values, ())
         try:
-            self.spec = Spec.model_validate(_without_unset(self._document.values, ())).with_defaults()
+            self.spec = Spec.model_validate(values).with_defaults()
         except ValidationError as error:
-            raise self._refusal(explain(error)) from None
-        if problems := dict(checks.problems(self.spec)):
+            raise self._refusal(_missing_paths(values) | explain(error)) from None
+        if problems := _missing_paths(values) or dict(checks.problems(self.spec)):
             raise self._refusal(problems)
 
     def origin(self, key: str) -> str:
@@ -75,6 +80,17 @@ class SpecFile:
         if len(keys) > MOST_PROBLEMS_SHOWN:
             lines.append(f"... and {len(keys) - MOST_PROBLEMS_SHOWN} more.")
         return UsageError("\n".join(lines))
+
+
+def _missing_paths(values: dict[str, Any]) -> dict[Key, str]:
+    """Only the user's own code can do without a model and data."""
+    if values.get("task") == SCRIPT or ".py:" in str(values.get("task")):
+        return {}
+    keys: list[Key] = [(name,) for name in SHORT_FOR_PATH if name not in values]
+    keys += [
+        (name, "path") for name in SHORT_FOR_PATH if isinstance(values.get(name), dict) and "path" not in values[name]
+    ]
+    return {key: missing(key) for key in keys}
 
 
 def _without_unset(section: dict[str, Any], at: Key) -> dict[str, Any]:

@@ -31,8 +31,12 @@ Column = Literal[
 
 EVERY_LINEAR_LAYER = "all-linear"
 PLAIN_TEMPLATE = "plain"
+SCRIPT = "script"  # the task of `zlaunch run`
+_OF_BUILT_IN_TASKS = {"data.columns", "data.max_length", "lora.init", "export.merge"}
 _OF_LANGUAGE_MODELS = {
-    "model.trust_remote_code", "model.attention", "model.chat_template", "model.add_tokens", "lora.also_train",
+    *_OF_BUILT_IN_TASKS,
+    "model.trust_remote_code", "model.attention", "model.chat_template", "model.add_tokens", "model.quantize",
+    "lora.also_train",
     "eval.max_new_tokens",
 }  # fmt: skip
 # Any other key is for every task.
@@ -40,11 +44,13 @@ TASK_KEYS = {
     "sft": {*_OF_LANGUAGE_MODELS, "model.processor", "train.components"},
     "dpo": {*_OF_LANGUAGE_MODELS, "train.beta"},
     "diffusion": {
+        *_OF_BUILT_IN_TASKS,
         "model.config", "data.resolution", "data.buckets", "data.flip", "data.caption_dropout", "data.prompt",
         "data.prior", "data.cache", "train.components", "train.snr_gamma", "train.timestep_sampling",
         "train.timestep_shift", "train.guidance", "eval.inference_steps", "eval.guidance",
     },
 }  # fmt: skip
+OWN_CODE_KEYS = {"model.trust_remote_code", "lora.also_train", "eval.max_new_tokens"}
 
 
 class Section(BaseModel):
@@ -55,13 +61,14 @@ class Section(BaseModel):
 
 
 class ModelSpec(Section):
-    path: Place
+    path: Place = ""  # the user's own code needs none
     revision: Text | None = None
     trust_remote_code: bool = False
     attention: Literal["auto", "sdpa", "eager"] = "auto"
     chat_template: Place | None = None
     config: Place | None = None
     add_tokens: Annotated[list[Text], BeforeValidator(_listed)] = []
+    quantize: Literal["nf4"] | None = None
     processor: dict[str, Any] = {}
 
 
@@ -73,7 +80,7 @@ class PriorSpec(Section):
 
 
 class DataSpec(Section):
-    path: Annotated[list[Place], Field(min_length=1), BeforeValidator(_listed)]
+    path: Annotated[list[Place], Field(min_length=1), BeforeValidator(_listed)] = []
     split: Text | None = None
     subset: Text | None = None
     eval: Annotated[float, Field(gt=0, lt=1)] | Place | None = None
@@ -184,9 +191,9 @@ class ExportSpec(Section):
 
 
 class Spec(Section):
-    task: Literal["sft", "dpo", "diffusion"]
-    model: ModelSpec
-    data: DataSpec
+    task: Annotated[str, Field(pattern=r"^(sft|dpo|diffusion|script|.+\.py:\w+)$")]
+    model: ModelSpec = ModelSpec()
+    data: DataSpec = DataSpec()
     output: Place
     lora: LoraSpec | None = None
     train: TrainSpec = TrainSpec()
@@ -195,6 +202,11 @@ class Spec(Section):
     checkpoint: CheckpointSpec = CheckpointSpec()
     eval: EvalSpec = EvalSpec()
     export: ExportSpec = ExportSpec()
+    options: dict[str, Any] = {}
+
+    @property
+    def is_own_code(self) -> bool:
+        return self.task not in TASK_KEYS
 
     @property
     def usual_learning_rate(self) -> float:
@@ -205,14 +217,18 @@ class Spec(Section):
     def other_tasks_keys(self) -> dict[str, set[str]]:
         """By section: the keys that mean nothing to this spec's task."""
         sections: dict[str, set[str]] = {}
-        for key in sorted(set().union(*TASK_KEYS.values()) - TASK_KEYS[self.task]):
+        for key in sorted(set().union(*TASK_KEYS.values()) - TASK_KEYS.get(self.task, OWN_CODE_KEYS)):
             section, name = key.split(".")
             sections.setdefault(section, set()).add(name)
         return sections
 
     def as_written(self) -> dict[str, Any]:
         """The values of a spec file that says all of this."""
-        return self.model_dump(exclude=self.other_tasks_keys, exclude_none=True)
+        values = self.model_dump(exclude=self.other_tasks_keys, exclude_none=True)
+        for section, name in ((values["model"], "path"), (values["data"], "path"), (values, "options")):
+            if not section[name]:
+                del section[name]
+        return values
 
     def with_defaults(self) -> Self:
         """Fills in the defaults that depend on other keys alone."""

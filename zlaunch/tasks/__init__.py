@@ -13,4 +13,8 @@ _TASKS = {
 
 def task_class(name: str) -> type[Task]:
     """Imported only now, so that a job does not wait for another task's libraries."""
-    return pkgutil.resolve_name(_TASKS[name])
+    if name in _TASKS:
+        return pkgutil.resolve_name(_TASKS[name])
+    from zlaunch.tasks.own.task import task_in_file
+
+    return task_in_file(*name.rsplit(":", 1))

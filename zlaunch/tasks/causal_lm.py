@@ -1,5 +1,6 @@
 """Any transformers causal language model: opening it, its loss and its answers."""
 
+import re
 from typing import Any
 
 import torch
@@ -83,6 +84,22 @@ def build(
             )
         progress.note(f"{spec.model.path} has no {some_of(new_head)}, which will start from random values.")
     return spec, base, component
+
+
+def quantised(spec: Spec, base: Pretrained, component: Component) -> Component:
+    """The language model's blocks. Towers stay as they are, and so do layers whose weights are read directly."""
+    from zlaunch.weights.nf4 import quantise  # imports bitsandbytes, an extra
+
+    if any(layer.lora_variant for layer in lora_layers(base.module).values()):
+        raise UsageError(
+            "the adapter of lora.init is a DoRA, which needs unpacked weights. Remove one.", "model.quantize"
+        )
+    mixers = [module for module in base.module.modules() if re.search("Mamba|Mixer", type(module).__name__)]
+    packable = set(base.module.get_decoder().parameters()) - {own for mixer in mixers for own in mixer.parameters()}
+    packable = {own for own in packable & component.origins.keys() if own.dtype == PRECISIONS[spec.train.precision]}
+    if not (packed := quantise(component, packable.__contains__, spec.launch.device)).packed:
+        raise UsageError("this model has no frozen linear layer that can be packed. Remove it.", "model.quantize")
+    return packed
 
 
 def _token_tables(base: Pretrained) -> list[str]:

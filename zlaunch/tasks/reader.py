@@ -2,7 +2,8 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from copy import copy
 from pathlib import Path
 
 from transformers import (
@@ -15,6 +16,7 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedTokenizerBase,
 )
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from zlaunch.data.chat import PLAIN_TEMPLATE_TEXT
 from zlaunch.data.encode import Encoder
@@ -53,7 +55,7 @@ class Reader:
     def save(self, folder: Path) -> None:
         save_tokenizer(self.tokenizer, self.folder, folder, self._model.trust_remote_code)
         if self.vision:
-            save_processor(self.vision.processor, self.folder, folder, is_changed=bool(self._model.processor))
+            save_processor(self._stock_processor, self.folder, folder, is_changed=bool(self._model.processor))
 
     def closing_token(self) -> int | None:
         return Encoder(self.tokenizer, sys.maxsize, self.vision).closing_token()
@@ -77,9 +79,8 @@ class Reader:
             own = "zlaunch can't drive a vision tower in a model's own code. Give a model that transformers has."
             raise BadRow(own if hasattr(self.config, "auto_map") else NO_VISION)
         try:
-            # With PIL, the pixels do not depend on what else is installed.
             processor = AutoProcessor.from_pretrained(
-                self.folder, trust_remote_code=model.trust_remote_code, backend="pil", **model.processor
+                self.folder, trust_remote_code=model.trust_remote_code, **model.processor
             )
         except (ImportError, OSError, ValueError, TypeError) as error:
             if "torchvision" in str(error).lower():
@@ -93,7 +94,12 @@ class Reader:
         if not (template := (not model.chat_template and processor.chat_template) or self.tokenizer.chat_template):
             raise BadRow("the model has no chat template. Set model.chat_template.")
         self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
+        self._stock_processor, processor = processor, copy(processor)
         processor.tokenizer = self.tokenizer
+        with suppress(ValueError):  # where there is one for PIL, the pixels do not depend on what else is installed
+            processor.image_processor = AutoImageProcessor.from_pretrained(
+                self.folder, backend="pil", **model.processor
+            )
         return Vision(processor, template["default"] if isinstance(template, dict) else template)
 
 
@@ -113,7 +119,9 @@ def _load_config(model: ModelSpec, folder: Path) -> PreTrainedConfig:
     with explained(model, "config.json"):
         config = AutoConfig.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
     if getattr(config, "quantization_config", None):
-        raise UsageError(f"{model.path} is quantised. Give the model in bf16, fp16 or fp32.", "model.path")
+        raise UsageError(
+            f"{model.path} is quantised. Give the model in bf16, fp16 or fp32; model.quantize packs it.", "model.path"
+        )
     has_own_class = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
     is_known = type(config) in AutoModelForCausalLM._model_mapping or has_vision(config)
     if config.is_encoder_decoder or not (has_own_class or is_known):

@@ -76,6 +76,9 @@ class Sft(Task):
         )
         stop_tokens = self._extend_stop_tokens(progress)
         self.exporter = SftExport(self.spec, base, component, reader, stop_tokens)
+        if spec.model.quantize:  # only now, since the exporter goes by the stored layers
+            self.components[COMPONENT] = causal_lm.quantised(spec, base, component)
+            self.described["Quantised"] = f"{self.components[COMPONENT].packed:,} frozen parameters, to nf4"
         self.export_notes = {
             "model": str(reader.folder),
             "chat_template": reader.tokenizer.chat_template,

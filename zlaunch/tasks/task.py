@@ -97,6 +97,7 @@ class Task(ABC):
     exporter: Exporter
     export_notes: dict[str, Any]  # JSON values: what `exporter_of` needs beside the spec
     measures: tuple[str, ...] = ()  # further means over a step's targets, for metrics.jsonl
+    checks_calls = False  # whether to prove, at a small cost, that all ranks call the same modules
     snapshot_bytes = 0  # of what `save_snapshot` writes; 0 where the task keeps no weights with its samples
 
     @classmethod

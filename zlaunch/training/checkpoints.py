@@ -51,7 +51,16 @@ class Checkpoints:
         STOP.can_wait = False
         self._session.stop_if_asked()
 
-    def is_due(self, step: int) -> bool:
+    def save_if_due(self, position: Position) -> None:
+        if position.step == self._record.steps:
+            try:
+                self.save(position)
+            except NotSaved as error:  # the result is smaller, and may still fit
+                self._records.note(f"{error} Saving the result all the same.")
+        elif self._is_due(position.step):
+            self.save(position)
+
+    def _is_due(self, step: int) -> bool:
         every, seconds = self._settings.every, self._settings.seconds
         if seconds is not None:
             return bool(self._session.agree(time.monotonic() - self._saved_at >= seconds))

@@ -77,13 +77,18 @@ class Earlier:
     def is_finished(self, wanted: RunRecord) -> bool:
         """Whether the folder has every result that `wanted` would end with."""
         summary, last = stored_summary(self.run), _last_record(self.run)
-        results = [self.run.path / Path(result["path"]).name for result in summary.get("results", ())]
+        results = [self._place_of(Path(result["path"])) for result in summary.get("results", ())]
         return (
             summary.get("status") == "finished"
             and all(result.exists() for result in results)
             and last is not None
             and (last.steps, last.spec["export"]) == (wanted.steps, wanted.spec["export"])
         )
+
+    def _place_of(self, result: Path) -> Path:
+        """The run may have moved since it wrote that path."""
+        is_one_of_several = self.record.parsed_spec.is_own_code and len(self.record.export["models"]) > 1
+        return (self.run.model if is_one_of_several else self.run.path) / result.name
 
     def check_can_go_on(self) -> None:
         if not self.step and self.run.model.exists():

@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -12,14 +12,12 @@ import torch
 from zlaunch.data.ahead import ahead
 from zlaunch.data.batches import Examples, Rows, batches
 from zlaunch.tasks.task import Batch, Task
-from zlaunch.training.checkpoints import Checkpoints, NotSaved
+from zlaunch.training.checkpoints import Checkpoints
 from zlaunch.training.events import with_null_for_nan
 from zlaunch.training.records import Records
-from zlaunch.training.schedule import learning_rates
+from zlaunch.training.steps import Losses, take_step
 from zlaunch.weights.checkpoint import Position
 from zlaunch.zero.session import Session
-
-Losses = list[Callable[[], torch.Tensor]]
 
 
 class Loop:
@@ -44,7 +42,7 @@ class Loop:
             for metrics in self._steps(start, steps):
                 position.step, position.metrics = metrics["step"], with_null_for_nan(metrics)
                 self._records.emit("step", **metrics)
-                self._save_if_due(position, steps)  # first, since evaluation may be what runs out of memory
+                self._checkpoints.save_if_due(position)  # first, since evaluation may be what runs out of memory
                 line = self._record(position, steps)
         if not (updates := self._session.state.updates):
             raise self._session.overflow_error()
@@ -55,34 +53,14 @@ class Loop:
 
     def _steps(self, start: int, steps: int) -> Iterator[dict[str, Any]]:
         train = self._spec.train
-        learning_rate_after = learning_rates(train, steps)
         schedule = enumerate(self._task.examples.steps(train.batch_size, train.seed, self._spec.data.shuffle), 1)
         started = time.perf_counter()
         for step, rows, targets, losses in ahead(self._load_step, itertools.islice(schedule, start, steps)):
-            self._seed_dropout(step)
-            learning_rate = learning_rate_after(self._session.state.updates)
             self._measured = dict.fromkeys(self._task.measures, 0.0)
-            outcome = self._session.step(losses, learning_rate)
-            yield {
-                "step": step,
-                "loss": outcome.loss,
-                **_rate_metrics(learning_rate),
-                "grad_norm": outcome.grad_norm,
-                **{name: self._session.sum(own) for name, own in self._measured.items()},
-                "seconds": time.perf_counter() - started,
-                self._task.unit: targets,
-                "rows": len(rows),
-            } | ({"skipped": True} if outcome.grad_norm is None else {})
+            metrics = take_step(self._session, train, steps, step, losses, started)
+            measures = {name: self._session.sum(own) for name, own in self._measured.items()}
+            yield metrics | measures | {self._task.unit: targets, "rows": len(rows)}
             started = time.perf_counter()
-
-    def _save_if_due(self, position: Position, steps: int) -> None:
-        if position.step == steps:
-            try:
-                self._checkpoints.save(position)
-            except NotSaved as error:  # the result is smaller, and may still fit
-                self._records.note(f"{error} Saving the result all the same.")
-        elif self._checkpoints.is_due(position.step):
-            self._checkpoints.save(position)
 
     def _record(self, position: Position, steps: int) -> dict[str, Any]:
         line, is_due = position.metrics, position.step % self._spec.eval.every == 0 or position.step == steps
@@ -138,13 +116,3 @@ class Loop:
     @property
     def _micro_batch_size(self) -> int:
         return int(self._spec.train.micro_batch_size)
-
-    def _seed_dropout(self, step: int) -> None:
-        entropy = np.random.SeedSequence([self._spec.train.seed, step, self._session.rank])
-        torch.manual_seed(int(entropy.generate_state(1)[0]))
-
-
-def _rate_metrics(rate: float | dict[str, float]) -> dict[str, Any]:
-    if isinstance(rate, dict):
-        return {"learning_rate": next(iter(rate.values())), "learning_rates": rate}
-    return {"learning_rate": rate}

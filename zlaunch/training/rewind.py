@@ -36,9 +36,16 @@ def rewind(run: RunFolder, step: int, progress: Progress, keep_metrics: bool) ->
             (aside / path).parent.mkdir(parents=True, exist_ok=True)
             (run.path / path).rename(aside / path)
         progress.note(f"Moved the earlier {some_of(map(str, kept))} to {aside}.")
-    for path in (*samples, *run.logs.glob("rank-*.json"), run.events, *(() if step else run.logs.glob("rank-*.log"))):
+    for path in (*samples, *(() if step else run.logs.glob("rank-*.log"))):
         _delete(path)
+    drop_reports(run)
     return line
+
+
+def drop_reports(run: RunFolder) -> None:
+    """What the ranks of the last command told its launcher."""
+    for path in (*run.logs.glob("rank-*.json"), run.events):
+        _delete(path)
 
 
 def _cut_metrics(path: Path, step: int) -> dict[str, Any] | None:

@@ -21,13 +21,14 @@ class Component:
     origins: dict[torch.Tensor, str]
     read: Callable[[str], torch.Tensor]
     is_kept: bool = True  # False for a frozen model that is used only to warm up, and is freed before step 1
+    packed: int = 0  # how many of its weights are stored in 4 bits, with a scale for every 64
 
-    def blocks(self) -> list[nn.Module]:
+    def blocks(self, root: nn.Module | None = None) -> list[nn.Module]:
         """The repeated layers, each of which is gathered as a whole.
 
-        One that shares a parameter with anything else is left out, as its gradient would be reduced twice.
+        One that shares a parameter with anything else in `root` is left out, as its gradient would be reduced twice.
         """
-        uses = _uses(self.module)
+        uses = _uses(root or self.module)
         return [
             block
             for block in _repeated(self.module)
@@ -68,3 +69,8 @@ def make_placeholder(parameter: nn.Parameter, dtype: torch.dtype) -> None:
     """
     value = torch.full((), torch.nan if dtype.is_floating_point else 0, dtype=dtype).expand(parameter.shape)
     torch.utils.swap_tensors(parameter, nn.Parameter(value, parameter.requires_grad))
+
+
+def is_placeholder(parameter: nn.Parameter) -> bool:
+    """Or a copy of one."""
+    return parameter.numel() > 0 and bool(parameter[(0,) * parameter.ndim].isnan())

@@ -20,10 +20,10 @@ from zlaunch.weights.source import MODEL_FILES, UnreadableWeights, index_name, w
 Parts = Mapping[str, tuple[str, ...]]  # by subfolder: the names that its weights may have
 
 ONE_MODEL: Parts = {".": MODEL_FILES}
-_SETTINGS = (*MODEL_SETTINGS, *TOKENIZER_FILES, *map(index_name, MODEL_FILES))
+SETTINGS = (*MODEL_SETTINGS, *TOKENIZER_FILES, *map(index_name, MODEL_FILES))
 
 
-def fetch_settings(model: ModelSpec, patterns: tuple[str, ...] = _SETTINGS) -> Path:
+def fetch_settings(model: ModelSpec, patterns: tuple[str, ...] = SETTINGS) -> Path:
     """The model's folder, with all but the weights, so that bad data is refused before the long download."""
     if not is_hub_id(model.path):
         return Path(model.path).resolve()

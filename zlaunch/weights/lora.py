@@ -19,7 +19,7 @@ from zlaunch.weights.pretrained import Pretrained
 ADAPTER = "default"
 
 
-def add_lora(base: Pretrained, lora: LoraSpec, task_type: str, left_alone: list[str]) -> Component:
+def add_lora(base: Pretrained, lora: LoraSpec, task_type: str | None, left_alone: list[str]) -> Component:
     """The modules named in `left_alone` get no adapters."""
     modules = dict(base.module.named_modules())
     whole = _matching(lora.also_train, modules, "lora.also_train")

@@ -85,7 +85,7 @@ def save_processor(processor: Any, source: Path, folder: Path, is_changed: bool)
         (folder / "preprocessor_config.json").unlink(missing_ok=True)
         processor.to_json_file(folder / "processor_config.json")
     try:
-        saved = type(processor).from_pretrained(folder, backend="pil")
+        saved = type(processor).from_pretrained(folder)
     except (OSError, ValueError) as error:
         raise VerificationError(f"the processor, once saved, does not load ({error})") from error
     if saved.to_dict() != processor.to_dict():

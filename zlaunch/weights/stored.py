@@ -79,6 +79,9 @@ class Stored(ABC):
         origins = {tensor: names[0] for tensor, names in self._aliases.items() if names[0] not in self.fresh}
         return Component(self.module, origins, self.read)
 
+    def is_own(self, tensor: torch.Tensor) -> bool:
+        return tensor in self._aliases
+
     def name_of(self, tensor: torch.Tensor) -> str:
         return self._aliases[tensor][0]
 

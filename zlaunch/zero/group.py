@@ -8,7 +8,7 @@ from typing import Any
 import deepspeed
 import torch
 import torch.distributed as dist
-from accelerate import Accelerator, DeepSpeedPlugin, InitProcessGroupKwargs, PartialState
+from accelerate import Accelerator, DeepSpeedPlugin, DistributedType, InitProcessGroupKwargs, PartialState
 from accelerate.commands.config.config_args import load_config_from_file
 
 from zlaunch.errors import ZlaunchError
@@ -24,6 +24,18 @@ def catch_up(device: torch.device) -> None:
 def between_hosts(device: str, timeout_seconds: int) -> Any:
     """A group for CPU tensors. On CPU ranks that is the default one."""
     return None if device == "cpu" else dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout_seconds))
+
+
+def ready_for_a_script(device: str, timeout_seconds: int) -> None:
+    """Joins the ranks, for code that sets accelerate up by itself."""
+    if device == "cpu":
+        internals.allow_cpu_ranks()
+        # Left alone, accelerate takes each CPU rank to be the only one.
+        PartialState._prepare_backend = lambda *_, **__: ("gloo", DistributedType.MULTI_CPU)
+    else:
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    backend, timeout = "gloo" if device == "cpu" else "nccl", timedelta(seconds=timeout_seconds)
+    deepspeed.init_distributed(backend, auto_mpi_discovery=False, timeout=timeout)
 
 
 def join(accelerate_config: Path, device: str, timeout_seconds: int) -> Accelerator:

@@ -16,6 +16,10 @@ def allow_cpu_ranks() -> None:
     get_accelerator().is_fp16_supported = lambda: True
 
 
+def is_in_backward_pass() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
 def is_partitioned(parameter: torch.Tensor) -> bool:
     return hasattr(parameter, "ds_id")
 
@@ -70,7 +74,7 @@ def reduce_after_last_use(leaf: nn.Module) -> None:
             places = [at for at, value in enumerate(args) if torch.is_tensor(value) and value.requires_grad]
             if not places or not torch.is_grad_enabled():
                 return args
-            waiting += torch._C._current_graph_task_id() == -1  # not when a checkpoint is recomputed
+            waiting += not is_in_backward_pass()  # not when a checkpoint is recomputed
             watched = dict(zip(places, _OnGradients.apply(reduce_if_last, *(args[at] for at in places)), strict=True))
             return tuple(watched.get(at, value) for at, value in enumerate(args))
 

@@ -21,6 +21,7 @@ from zlaunch.weights.tensors import PRECISIONS
 from zlaunch.zero import audit, group, internals
 from zlaunch.zero.average import MovingAverage
 from zlaunch.zero.loading import load_partitioned
+from zlaunch.zero.lockstep import Lockstep
 from zlaunch.zero.optimizer import make_optimizer, parameter_groups
 from zlaunch.zero.root import Root, make_leaf
 from zlaunch.zero.state import State
@@ -39,7 +40,7 @@ class Step:
 class Session:
     def __init__(self, accelerate_config: Path, launch: LaunchSpec, train: TrainSpec) -> None:
         self._accelerator = group.join(accelerate_config, launch.device, launch.timeout)
-        self._train = train
+        self._train, self._timeout = train, launch.timeout
         self._hosts = group.between_hosts(launch.device, launch.timeout)
         self.stop_request: Callable[[], int] | None = None  # the signal, if any, that this rank has been sent
         self.rank: int = self._accelerator.process_index
@@ -49,7 +50,7 @@ class Session:
         if train.precision == "fp32":
             torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
 
-    def prepare(self, components: Mapping[str, Component]) -> None:
+    def prepare(self, components: Mapping[str, Component], checks_calls: bool = False) -> None:
         """Loads all the models into partitions, under one root in one engine, and audits the outcome."""
         self._root = Root({name: component.module for name, component in components.items()})
         audit.check_ranks_agree(self._root)
@@ -59,7 +60,7 @@ class Session:
         shapes = {name: parameter.shape for name, parameter in self._trained.items()}
         groups = parameter_groups(self._trained, self._train.weight_decay)
         for component in components.values():
-            for block in component.blocks():
+            for block in component.blocks(self._root):
                 make_leaf(block)
         config = self._accelerator.deepspeed_plugin.deepspeed_config
         load_partitioned(components.values(), config, self.device, PRECISIONS[self._train.precision])
@@ -70,6 +71,7 @@ class Session:
         self._average = MovingAverage(self._engine, self._train.ema) if self._train.ema else None
         self.state = State(self._engine, self._trained, shapes, self._average, self._train.optimizer == "adamw")
         self._engine.train()
+        self._lockstep = Lockstep(self._root, self._timeout) if checks_calls else None
 
     def step(self, losses: Sequence[Callable[[], torch.Tensor]], rate: float | Mapping[str, float]) -> Step:
         """One update, on the sum of all ranks' `losses`. Every rank must give equally many.
@@ -84,7 +86,7 @@ class Session:
             self.stop_if_asked()
             self._engine.set_gradient_accumulation_boundary(number == len(losses))
             with self._as_zero3():
-                loss = self._engine(compute)
+                loss = self._forward(compute)
                 self._engine.backward(loss * self.ranks, scale_wrt_gas=False)  # the engine averages over ranks
             audit.check_gradients_were_reduced(self._trained)
             self._engine.step()
@@ -114,7 +116,7 @@ class Session:
         self.stop_if_asked()
         self._engine.eval()
         with torch.no_grad(), self._as_zero3():
-            self._engine(lambda: results.append(work()))  # the engine's hooks accept only tensors back
+            self._forward(lambda: results.append(work()))  # the engine's hooks accept only tensors back
         # Weights were prefetched for a backward pass that never came.
         self._engine.empty_partition_cache()
         self._engine.train()
@@ -178,6 +180,9 @@ class Session:
 
     def close(self) -> None:
         dist.destroy_process_group()
+
+    def _forward(self, work: Callable[[], Any]) -> Any:
+        return self._engine(partial(self._lockstep.run, work) if self._lockstep else work)
 
     def _reduce(self, value: float | torch.Tensor, operation: Any) -> float:
         tensor = torch.as_tensor(value, dtype=torch.float64, device=self.device)

@@ -1,0 +1,90 @@
+"""The launcher's part of `zlaunch run`: write the configs, start the ranks, and inspect what the script saved."""
+
+from collections.abc import Callable
+
+import yaml
+
+from zlaunch.errors import Stopped, ZlaunchError
+from zlaunch.launch.ranks import run_ranks
+from zlaunch.plan.configs import write_script_configs
+from zlaunch.plan.hardware import Machine
+from zlaunch.rescue.examine import saves_in
+from zlaunch.rescue.folders import holds_a_save
+from zlaunch.rescue.report import as_text, report_on
+from zlaunch.run_folder import RunFolder, write_json
+from zlaunch.screen.screen import Screen
+from zlaunch.screen.text import plural
+from zlaunch.spec import Spec
+from zlaunch.training.earlier import Earlier
+from zlaunch.training.events import Event, following
+from zlaunch.training.rewind import drop_drafts, drop_reports, rewind
+from zlaunch.training.summary import Summary
+
+
+def run_script(
+    given: Spec,
+    command: list[str],
+    run: RunFolder,
+    screen: Screen,
+    summary: Summary,
+    launch: Callable[..., None] = run_ranks,
+) -> None:
+    # Only a `Session` leaves a record. Whatever another script has saved is that script's to go on from.
+    earlier = Earlier.find(run, screen) if run.record.exists() or run.saved_steps() else None
+    spec = Machine.detect().resolve(earlier.with_its_choices(given) if earlier else given)
+    start = earlier.step if earlier else 0
+    if earlier:
+        wanted = earlier.record.model_copy(update={"spec": spec.as_written(), "steps": spec.train.steps or 1})
+        earlier.check_is_same_job(wanted)
+        if earlier.is_finished(wanted) and run.model.exists():
+            screen.already_finished(run.model, wanted.steps)
+            return
+        earlier.check_can_go_on()
+    if run.record.exists() or earlier:
+        drop_drafts(run, has_checkpoint=start > 0)
+        rewind(run, start, screen, keep_metrics=bool(earlier and not start))
+    drop_reports(run)
+    summary.update(ranks=spec.launch.processes, device=spec.launch.device, **{"resumed_from": start} if start else {})
+    run.spec.write_text(yaml.safe_dump(spec.as_written(), sort_keys=False))
+    write_script_configs(given.but(launch=spec.launch), run)
+    job = {"command": command, "spec": spec.as_written(), "start": start, "versions": summary.values["versions"]}
+    write_json(run.job, job | {"environment": _as_accelerate_launches(given, run)})
+
+    def handle(event: Event) -> None:
+        summary.absorb(event)
+        screen.show(event)
+
+    screen.stage(f"Running {command[0]} on {plural(int(spec.launch.processes), 'rank')}")
+    try:
+        with following(run.events, handle):
+            launch("zlaunch.commands.script_rank", run, spec.launch.device, spec.launch.processes, screen)
+    except (ZlaunchError, Stopped) as error:
+        if saved := run.saved_steps():
+            error.args = (f"{error}\nStep {saved[-1]:,} is saved. The same command continues from there.",)
+        raise
+    if "results" in summary.values:
+        screen.results(summary.values["results"])
+    else:
+        _inspect_what_it_saved(run, screen)
+
+
+def _as_accelerate_launches(spec: Spec, run: RunFolder) -> dict[str, str]:
+    precision = {"auto": None, "fp32": "no"}.get(spec.train.precision, spec.train.precision)
+    return {
+        "ACCELERATE_USE_DEEPSPEED": "true",
+        "ACCELERATE_DEEPSPEED_CONFIG_FILE": str(run.deepspeed_config.resolve()),
+        "ACCELERATE_DEEPSPEED_ZERO3_INIT": "true",
+        "ZLAUNCH_OUTPUT": str(run.path.resolve()),
+    } | ({"ACCELERATE_MIXED_PRECISION": precision} if precision else {})
+
+
+def _inspect_what_it_saved(run: RunFolder, screen: Screen) -> None:
+    screen.stage(f"Inspecting {run.path}")
+    saves = [run.path] if holds_a_save(run.path) or run.saved_steps() else saves_in(run)
+    reports = [report_on(path) for path in saves]
+    if not reports:
+        screen.note(f"The script saved no weights under {run.path}, so nothing was checked.")
+    for report in (report for report in reports if not report["problems"]):
+        screen.say(as_text(report))
+    if broken := [as_text(report) for report in reports if report["problems"]]:
+        raise ZlaunchError("The script has ended, and what it saved is not sound. " + "\n\n".join(broken))

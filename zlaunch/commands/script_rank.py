@@ -1,0 +1,50 @@
+"""`python -m zlaunch.commands.script_rank`: what the launcher starts on each rank of `zlaunch run`."""
+
+import io
+import json
+import os
+import runpy
+import sys
+from pathlib import Path
+
+from zlaunch.errors import ZlaunchError
+from zlaunch.launch.worker import serve
+from zlaunch.run_folder import RunFolder
+from zlaunch.training.events import EventLog
+
+
+class _AlsoOnScreen(io.TextIOWrapper):
+    """Rank 0's standard output. Standard error, where libraries print, goes to the log alone."""
+
+    def __init__(self, events: EventLog) -> None:
+        super().__init__(sys.stdout.buffer, "utf-8", "replace", write_through=True)
+        self._events, self._unfinished = events, ""
+
+    def write(self, text: str) -> int:
+        *lines, self._unfinished = (self._unfinished + text).split("\n")
+        for line in lines:
+            self._events.emit("print", text=line.encode(errors="replace").decode())
+        return super().write(text)
+
+
+def main(run: RunFolder) -> None:
+    job, rank = json.loads(run.job.read_bytes()), int(os.environ["RANK"])
+    os.environ.update(job["environment"])
+    from zlaunch.zero import group  # slow to import, so only once `serve` guards this process
+
+    group.ready_for_a_script(job["spec"]["launch"]["device"], job["spec"]["launch"]["timeout"])
+    if rank == 0:
+        sys.stdout = _AlsoOnScreen(EventLog(run.events))
+    script, *_ = sys.argv[:] = job["command"]
+    sys.path.insert(0, str(Path(script).resolve().parent))
+    try:
+        runpy.run_path(script, run_name="__main__")
+    except SystemExit as leaving:
+        if leaving.code:
+            *_, last_words = run.rank_log(rank).read_text(errors="replace").splitlines() or [""]
+            said = f"status {leaving.code}: {last_words}" if isinstance(leaving.code, int) else f"this: {leaving.code}"
+            raise ZlaunchError(f"On rank {rank}, {script} exited with {said[:2000]}") from None
+
+
+if __name__ == "__main__":
+    serve(main, tidily=True)

@@ -1,0 +1,139 @@
+"""Saves each of the user's models that trains. All that it needs is in `notes`, which checkpoints keep."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from zlaunch.errors import UsageError
+from zlaunch.progress import Progress
+from zlaunch.run_folder import Places
+from zlaunch.spec import Spec
+from zlaunch.tasks.own import formats
+from zlaunch.tasks.own.models import Origin, OwnModels
+from zlaunch.tasks.sft_export import SIDE_FILE_BYTES
+from zlaunch.tasks.task import Result
+from zlaunch.weights.card import write_card
+from zlaunch.weights.identity import identity_of
+from zlaunch.weights.lora import ADAPTER, lora_layers
+from zlaunch.weights.pretrained import Pretrained
+from zlaunch.weights.tensors import Stream, TensorInfo, size_of
+from zlaunch.weights.verify import staged
+
+
+class OwnExport:
+    """One model is saved in the result's folder itself, and several each in a folder of its name."""
+
+    def __init__(
+        self,
+        spec: Spec,
+        notes: dict[str, Any],
+        progress: Progress,
+        untrained: Mapping[str, formats.Untrained] | None = None,
+    ) -> None:
+        self.notes, self._spec = notes, spec
+        self._formats = {name: self._format(name, own, progress, untrained) for name, own in notes["models"].items()}
+        self.bytes = sum(size_of(own.layout) + SIDE_FILE_BYTES for own in self._formats.values())
+
+    @classmethod
+    def of(cls, spec: Spec, models: OwnModels) -> "OwnExport":
+        """Call it before the models are partitioned."""
+        in_engine = {own: name for name, own in nn.ModuleDict(models.modules).named_parameters() if own.requires_grad}
+        notes, untrained = {}, {}
+        for name, module in models.modules.items():
+            tensors = {key: own for key, own in module.state_dict(keep_vars=True).items() if torch.is_tensor(own)}
+            parameters = module.named_parameters(remove_duplicate=False)
+            if not (trained := {key: [in_engine[own], list(own.shape)] for key, own in parameters if own in in_engine}):
+                continue
+            if module in models.loaded:
+                notes[name] = {"trained": trained} | _of_a_library(name, module, models)
+            elif hasattr(module, "save_pretrained"):
+                raise UsageError(f"{name} trains, so it must come from `load`. If it is new, save it first.")
+            else:
+                rest = {key: own for key, own in tensors.items() if key not in trained}
+                notes[name] = {"trained": trained, "is_whole": not rest}
+                untrained[name] = {key: (TensorInfo.of(own), _reader(own, models)) for key, own in rest.items()}
+        return cls(spec, {"model": "", "models": notes, "identity": models.identity()}, Progress(), untrained)
+
+    def base_identity(self) -> str:
+        """Each base that the export reads has been checked on its own."""
+        return self.notes["identity"]
+
+    def save(self, trained: Stream, places: Places, facts: dict[str, Any], progress: Progress) -> list[Result]:
+        progress.stage(f"Saving and verifying {places.model}")
+        results, shares = [], _Shares(trained, self.notes["models"])
+        with staged(places.model) as draft:
+            for name, own in self._formats.items():
+                part = name * (len(self._formats) > 1)
+                (draft / part).mkdir(exist_ok=True)
+                own.write(draft / part, shares.of(name))
+                python = own.python(final := places.model / part)
+                write_card(draft / part, {}, f"Fine-tuned {own.kind}", facts, python)
+                results.append(Result(str(final), own.kind, len(own.layout), size_of(own.layout), own.verified, python))
+        return results
+
+    def _format(
+        self, name: str, notes: dict[str, Any], progress: Progress, untrained: Mapping[str, formats.Untrained] | None
+    ) -> formats.Format:
+        spec = self._spec
+        trained = {key: TensorInfo(tuple(shape), torch.float32) for key, (_, shape) in notes["trained"].items()}
+        if "origin" not in notes:
+            if untrained is None and not notes["is_whole"]:
+                progress.note(f"A checkpoint has only what trains of {name}. Load that with strict=False.")
+            return formats.StateDict(name, trained, (untrained or {}).get(name, {}), spec)
+        origin = Origin(**notes["origin"])
+        base = origin.open(torch.float32, spec.model.trust_remote_code, progress)
+        if identity_of(base.files) != notes["identity"]:
+            raise UsageError(f"{base.folder} is no longer the model that {name} began from. Put that back.")
+        if not notes["lora"]:
+            return formats.WholeModel(name, origin, base, trained, spec)
+        if isinstance(base, Pretrained):
+            return formats.PeftAdapter(name, origin, base, trained, notes["lora"], spec)
+        return formats.DiffusersLora(name, origin, base, trained, notes["lora"], spec)
+
+
+class _Shares:
+    """Hands one stream, which is in the order of the models, out to them. Only a shared value is kept for later."""
+
+    def __init__(self, stream: Stream, models: dict[str, Any]) -> None:
+        self._stream, self._models = iter(stream), models
+        self._takers = Counter(name for own in models.values() for name in {n for n, _ in own["trained"].values()})
+        self._kept: dict[str, torch.Tensor] = {}
+
+    def of(self, model: str) -> Iterator[tuple[str, torch.Tensor]]:
+        keys = defaultdict(list)
+        for key, (name, _) in self._models[model]["trained"].items():
+            keys[name].append(key)
+        while keys:
+            name, value = next(((name, self._kept[name]) for name in self._kept if name in keys), None) or next(
+                self._stream
+            )
+            yield from ((key, value) for key in keys.pop(name))
+            if self._takers[name] > 1:
+                self._kept[name] = value
+        if model == list(self._models)[-1]:
+            next(self._stream, None)  # its end frees the other ranks
+
+
+def _of_a_library(name: str, module: Any, models: OwnModels) -> dict[str, Any]:
+    origin, stored = models.loaded[module]
+    configs = getattr(module, "peft_config", {})
+    if configs and (list(configs) != [ADAPTER] or not lora_layers(module)):
+        raise UsageError(f"{name} has adapters that can't be saved. Give it one LoRA, with peft's default name.")
+    frozen = [key for key, own in module.named_parameters() if not own.requires_grad]
+    if strays := [key for key in frozen if not stored.is_own(module.get_parameter(key))]:
+        raise UsageError(f"{name}.{strays[0]} is frozen, and not from its files, so it would be lost on saving.")
+    lora = json.loads(json.dumps(configs[ADAPTER].to_dict(), default=sorted)) if configs else None
+    return {"origin": asdict(origin), "identity": identity_of(stored.files), "lora": lora}
+
+
+def _reader(tensor: torch.Tensor, models: OwnModels) -> Any:
+    """A frozen parameter as it is now, and a buffer as it will be."""
+    return models.readers.get(tensor) or partial(
+        torch.detach, tensor.data if isinstance(tensor, nn.Parameter) else tensor
+    )

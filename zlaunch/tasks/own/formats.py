@@ -1,0 +1,168 @@
+"""How one of the user's models is saved. Each takes the trained values by the model's own names."""
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from peft import inject_adapter_in_model
+
+from zlaunch.errors import UsageError, some_of
+from zlaunch.spec import Spec
+from zlaunch.spec.paths import is_hub_id
+from zlaunch.tasks.own.models import Origin
+from zlaunch.weights.export import AdapterExport, ModelExport
+from zlaunch.weights.lora import ADAPTER, adapted_component
+from zlaunch.weights.pretrained import Pretrained
+from zlaunch.weights.saved_adapter import PEFT_PREFIX, adapt, lora_config
+from zlaunch.weights.side_files import CODE_FILES, TOKENIZER_FILES, copy_files
+from zlaunch.weights.source import LORA_FILE, MODEL_FILES, Source
+from zlaunch.weights.stored import Stored
+from zlaunch.weights.tensors import PRECISIONS, Layout, Stream, TensorInfo
+from zlaunch.weights.verify import VerificationError, verify_tensors
+from zlaunch.weights.writer import write_tensors
+
+READ_BACK = ["keys", "shapes", "checksums", "finite values"]
+Untrained = Mapping[str, tuple[TensorInfo, Callable[[], torch.Tensor]]]
+
+
+class Format(Protocol):
+    kind: str
+    layout: Layout
+    verified: list[str]
+
+    def write(self, folder: Path, values: Stream) -> None: ...
+
+    def python(self, folder: Path) -> str: ...
+
+
+class StateDict:
+    """Any module. A shared tensor is stored under each of its names, as `load_state_dict` wants it."""
+
+    kind, verified = "state dict", READ_BACK
+
+    def __init__(self, name: str, trained: Layout, untrained: Untrained, spec: Spec) -> None:
+        self._name, self._untrained = name, untrained
+        dtype = PRECISIONS.get(spec.export.dtype, torch.float32)
+        self.layout = {key: info._replace(dtype=dtype) for key, info in trained.items()}
+        self.layout |= {key: info for key, (info, _) in untrained.items()}
+
+    def write(self, folder: Path, values: Stream) -> None:
+        def stream() -> Stream:
+            yield from values
+            yield from ((key, read()) for key, (_, read) in self._untrained.items())
+
+        path = folder / MODEL_FILES[0]
+        verify_tensors(path, self.layout, write_tensors(path, self.layout, stream(), math.inf), self._untrained)
+
+    def python(self, folder: Path) -> str:
+        file = str(folder / MODEL_FILES[0])
+        return f"from safetensors.torch import load_file\n\n{self._name}.load_state_dict(load_file({file!r}))"
+
+
+class _OfALibrary:
+    verified = [*READ_BACK, "stock loader"]  # noqa: RUF012 (never changed)
+
+    def __init__(self, name: str, origin: Origin, base: Stored, spec: Spec) -> None:
+        self._name, self._origin, self._base = name, origin, base
+        self._trusts = spec.model.trust_remote_code and origin.library == "transformers"
+
+    def _copy_side_files(self, folder: Path) -> None:
+        copy_files(self._base.folder, folder, TOKENIZER_FILES + CODE_FILES * self._trusts)
+
+    def _loading(self, path: str, **options: Any) -> str:
+        origin, options = self._origin, options | {"trust_remote_code": self._trusts}
+        arguments = ", ".join([repr(path), *(f"{name}={value!r}" for name, value in options.items() if value)])
+        imports = f"from {origin.library} import {origin.model_class}"
+        return f"{imports}\n\n{self._name} = {origin.model_class}.from_pretrained({arguments})"
+
+    def _loading_the_base(self) -> str:
+        return self._loading(self._origin.path, subfolder=self._origin.subfolder, revision=self._origin.revision)
+
+    def _check_trains(self, trained: Layout, expected: Mapping[str, Any], exactly: bool) -> None:
+        strays = [key for key, info in trained.items() if key not in expected or expected[key].shape != info.shape]
+        if strays := strays + [key for key in expected if exactly and key not in trained]:
+            raise UsageError(
+                f"{self._name} could not be saved for the stock loader, which knows {some_of(strays, 2)} otherwise. "
+                "Put new layers in a model of their own; beside a LoRA, train whole ones by modules_to_save."
+            )
+
+
+class WholeModel(_OfALibrary):
+    kind = "model"
+
+    def __init__(self, name: str, origin: Origin, base: Stored, trained: Layout, spec: Spec) -> None:
+        super().__init__(name, origin, base, spec)
+        self._check_trains(trained, base.module.state_dict(), exactly=False)
+        precision = base.stored_precision if spec.export.dtype == "auto" else spec.export.dtype
+        self._changed = [key for key in trained if base.aliases_of(key)[0] == key]
+        self._export = ModelExport(base, self._changed, precision)
+        self.layout = self._export.layout
+
+    def write(self, folder: Path, values: Stream) -> None:
+        self._export.write(folder, ((key, value) for key, value in values if key in self._changed))
+        self._copy_side_files(folder)
+        self._export.check_stock_loader(folder)
+
+    def python(self, folder: Path) -> str:
+        return self._loading(str(folder))
+
+
+class PeftAdapter(_OfALibrary):
+    kind = "adapter"
+
+    def __init__(self, name: str, origin: Origin, base: Pretrained, trained: Layout, lora: dict[str, Any], spec: Spec):
+        super().__init__(name, origin, base, spec)
+        component = adapted_component(base, adapt(base.module, lora_config(lora, lora_dropout=lora["lora_dropout"])))
+        self._check_trains(trained, _trainable(base.module), exactly=True)
+        base_name = origin.path if is_hub_id(origin.path) else str(base.folder)
+        precision = "fp32" if spec.export.dtype == "auto" else spec.export.dtype
+        self._export = AdapterExport(base, component, precision, base_name, origin.revision)
+        self.layout = self._export.layout
+
+    def write(self, folder: Path, values: Stream) -> None:
+        self._export.write(folder, ((PEFT_PREFIX + key, value) for key, value in values))
+        self._copy_side_files(folder)
+        self._export.check_stock_loader(folder)
+
+    def python(self, folder: Path) -> str:
+        adapting = f"{self._name} = PeftModel.from_pretrained({self._name}, {str(folder)!r})"
+        return f"from peft import PeftModel\n{self._loading_the_base()}\n{adapting}"
+
+
+class DiffusersLora(_OfALibrary):
+    """Its keys begin with the model's name, so a pipeline's `load_lora_weights` takes that of a `unet`."""
+
+    kind = "LoRA"
+
+    def __init__(self, name: str, origin: Origin, base: Stored, trained: Layout, lora: dict[str, Any], spec: Spec):
+        super().__init__(name, origin, base, spec)
+        inject_adapter_in_model(lora_config(lora), base.module)
+        self._check_trains(trained, {key: own for key, own in _trainable(base.module).items() if "lora_" in key}, True)
+        wanted = ("r", "lora_alpha", "target_modules", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora")
+        self._settings = {f"{name}.{key}": lora[key] for key in wanted if lora.get(key)}
+        dtype = PRECISIONS.get(spec.export.dtype, torch.float32)
+        self._keys = {key: f"{name}.{key}".replace(f".{ADAPTER}.", ".") for key in trained}
+        self.layout = {self._keys[key]: info._replace(dtype=dtype) for key, info in trained.items()}
+
+    def write(self, folder: Path, values: Stream) -> None:
+        path, stream = folder / LORA_FILE, ((self._keys[key], value) for key, value in values)
+        metadata = {"lora_adapter_metadata": json.dumps(self._settings)}
+        verify_tensors(path, self.layout, write_tensors(path, self.layout, stream, math.inf, metadata))
+        model, saved = self._base.rebuilt().module, Source(folder, (LORA_FILE,))
+        model.load_lora_adapter(folder, prefix=self._name, weight_name=LORA_FILE, adapter_name=ADAPTER)
+        loaded = model.state_dict()
+        if lost := [
+            n for n, key in self._keys.items() if n not in loaded or not loaded[n].equal(saved.read(key).float())
+        ]:
+            raise VerificationError(f"the stock loader loses or changes {some_of(lost, 3)}")
+
+    def python(self, folder: Path) -> str:
+        arguments = f"{str(folder)!r}, prefix={self._name!r}, weight_name={LORA_FILE!r}"
+        return f"{self._loading_the_base()}\n{self._name}.load_lora_adapter({arguments})"
+
+
+def _trainable(module: torch.nn.Module) -> dict[str, torch.nn.Parameter]:
+    return {name: own for name, own in module.named_parameters(remove_duplicate=False) if own.requires_grad}
