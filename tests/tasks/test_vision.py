@@ -17,7 +17,6 @@ from tests.support import jobs, oracle, tiny, vision
 from tests.support.files import tensors_in
 from tests.support.rescue import exported
 from zlaunch.errors import UsageError
-from zlaunch.weights.side_files import amend_config
 
 TRAIN = {"batch_size": 3, "max_grad_norm": 0}
 EVERYTHING = ["language_model", "projector", "vision_tower"]
@@ -174,7 +173,6 @@ def test_a_processor_that_needs_torchvision_names_the_extra_and_text_still_train
         "video_processor": {"video_processor_type": "SmolVLMVideoProcessor"},
     }
     settings.write_text(json.dumps(json.loads(settings.read_text()) | video))
-    amend_config(base, model_type="smolvlm")
 
     with pytest.raises(UsageError, match=r"needs torchvision\. Run pip install 'zlaunch\[vision\]'"):
         jobs.prepared(jobs.write_spec(tmp_path, base, seen[0]))
