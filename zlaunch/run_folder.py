@@ -80,8 +80,12 @@ class RunFolder:
     @property
     def is_run(self) -> bool:
         """`cp run/* elsewhere` leaves the marker behind."""
-        signs = (self.path / MARKER, self.record, *self.checkpoints.glob("step-*/weights-0.safetensors"))
-        return any(path.exists() for path in signs)
+        return (self.path / MARKER).exists() or self.is_recorded
+
+    @property
+    def is_recorded(self) -> bool:
+        """Whether zlaunch itself has trained here. Under `zlaunch run`, a script may lay the folder out as it likes."""
+        return self.record.exists() or any(self.checkpoints.glob("step-*/weights-0.safetensors"))
 
     @property
     def holds_work(self) -> bool:

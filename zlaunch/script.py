@@ -55,18 +55,29 @@ class Session:
         self.output: Path = self._run.path
         self.rank: int = int(os.environ["RANK"])
         self.device: torch.device = (
-            torch.device("cpu") if self.spec.launch.device == "cpu" else torch.device("cuda", self.rank)
+            torch.device("cpu")
+            if self.spec.launch.device == "cpu"
+            else torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         )
         self._steps, self._position = self.spec.train.steps, Position()
         self._records = Records(self._run, self.rank)
         self._models = OwnModels(self.spec, self._records)
+        self.dtype: torch.dtype = self._models.dtype
         self._prepared: zero.Session | None = None
 
-    def load(self, model_class: type, path: str | Path, subfolder: str = "", precision: Precision | None = None) -> Any:
+    def load(
+        self,
+        model_class: type,
+        path: str | Path,
+        *,
+        subfolder: str = "",
+        precision: Precision | None = None,
+        **config: Any,
+    ) -> Any:
         """A model of transformers or diffusers, whose weights `prepare` will stream from its files into partitions."""
         if self._prepared:
             raise UsageError(f"This {model_class.__name__} would be outside the engine. Load it before `prepare`.")
-        return self._models.load(model_class, path, subfolder, precision)
+        return self._models.load(model_class, path, subfolder, precision, config)
 
     def prepare(self, **models: nn.Module) -> None:
         """Partitions all the models, trained or frozen, in one engine. Then goes on from the newest checkpoint."""
@@ -78,12 +89,13 @@ class Session:
         record = RunRecord(
             spec=plan.spec.as_written(),
             steps=self._steps,
-            identity={"model": self._exporter.base_identity()},
+            identity={"model": self._exporter.base_identity(), "command": self._job["command"]},
             export=self._exporter.notes,
             versions=self._job["versions"],
         )
         if start and Checkpoint(self._run.checkpoint(start)).run.identity != record.identity:
             raise UsageError(f"The run in {self.output} began from other models. Give those, or add --restart.")
+        self._models.cast()
         write_configs(plan, self._run)  # on every rank, since none can wait for another before it has them
         if self.rank == 0:
             check_disk(self._run, plan, self._exporter.bytes, start, self._records)
@@ -120,13 +132,16 @@ class Session:
         if not len(examples) or not self.steps:
             raise UsageError(f"Step {position.step + 1} has no examples, or lies past train.steps.")
 
+        engine.announce(f"`step` with {len(examples)} examples and {targets or len(examples)} targets")
+
         def part(rows: list[int], counts: bool) -> torch.Tensor:
             return loss([examples[row] for row in rows]) * (counts / (targets or len(examples)))
 
         hand = deal(np.arange(len(examples)), np.ones(len(examples), int), engine.ranks, int(train.micro_batch_size))[
             self.rank
         ]
-        with self._saving_when_stopped():
+        # The step seeds dropout by rank. The script's own draws must stay the same on all.
+        with self._saving_when_stopped(), torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
             losses = [partial(part, rows, counts) for rows, counts in hand]
             metrics = take_step(engine, train, self._steps, position.step + 1, losses, self._started)
         metrics["examples"] = len(examples)
@@ -141,17 +156,19 @@ class Session:
 
     def run(self, work: Callable[[], Value]) -> Value:
         """Runs `generate`, a pipeline or anything else that uses the models, in eval mode and without gradients."""
+        self._engine.announce("`run`")
         with self._saving_when_stopped(), self._engine.averaged():
             return self._engine.run(work)
 
     def checkpoint(self) -> None:
         """Saves the last step now, beside those that `checkpoint.every` asks for."""
-        if self._engine.state.updates:
-            self._checkpoints.save(self._position)
+        self._engine.announce("`checkpoint`")
+        self._checkpoints.save(self._position)
 
     def export(self) -> Path:
         """Gathers, saves and verifies each model that trains. Returns the folder, which is `model` in `output`."""
         engine, position = self._engine, self._position
+        engine.announce("`export`")
         if position.step and not engine.state.updates:
             raise engine.overflow_error()
         if any(engine.gather(self._run.model.exists())):
@@ -173,7 +190,7 @@ class Session:
         return self._prepared
 
     def _plan(self, sizes: Sizes) -> Plan:
-        """What the script will hold is not known, so `auto` means no accumulation and no checkpointing."""
+        """The activations are not known, so `auto` means a rank's whole share of the batch, and no checkpointing."""
         train, share = self.spec.train, math.ceil(self.spec.train.batch_size / int(self.spec.launch.processes))
         rows = share if train.micro_batch_size == "auto" else train.micro_batch_size
         if checkpointing := train.gradient_checkpointing is True:
@@ -186,5 +203,5 @@ class Session:
         try:
             yield
         except Stopped:
-            self.checkpoint()
+            self._checkpoints.save(self._position)
             raise

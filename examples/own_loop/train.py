@@ -13,9 +13,9 @@ import zlaunch
 session = zlaunch.Session()
 base, device, side = session.spec.model.path, session.device, session.spec.options["resolution"]
 models = {
-    "text_encoder": session.load(CLIPTextModel, base, "text_encoder").requires_grad_(False),
-    "vae": session.load(AutoencoderKL, base, "vae", precision="fp32").requires_grad_(False),
-    "unet": session.load(UNet2DConditionModel, base, "unet"),
+    "text_encoder": session.load(CLIPTextModel, base, subfolder="text_encoder").requires_grad_(False),
+    "vae": session.load(AutoencoderKL, base, subfolder="vae", precision="fp32").requires_grad_(False),
+    "unet": session.load(UNet2DConditionModel, base, subfolder="unet"),
 }
 pipeline = StableDiffusionPipeline.from_pretrained(base, **models, safety_checker=None)
 noiser = DDPMScheduler.from_config(pipeline.scheduler.config)
@@ -34,7 +34,7 @@ def loss(examples):
         latents = pipeline.vae.encode(pixels).latent_dist.sample(dice) * pipeline.vae.config.scaling_factor
     noise = torch.stack([torch.randn(latents.shape[1:], generator=own) for own in dice]).to(device)
     times = torch.cat([torch.randint(len(noiser), (1,), generator=own) for own in dice]).to(device)
-    guess = pipeline.unet(noiser.add_noise(latents, noise, times).to(text.dtype), times, text).sample
+    guess = pipeline.unet(noiser.add_noise(latents, noise, times).to(session.dtype), times, text).sample
     wanted = noise if noiser.config.prediction_type == "epsilon" else noiser.get_velocity(latents, noise, times)
     return (guess.float() - wanted).square().mean((1, 2, 3)).sum()
 

@@ -32,8 +32,9 @@ session = zlaunch.Session()
 frozen, net = torch.nn.Linear(3, 5).requires_grad_(False), torch.nn.Linear(5, 1)
 session.prepare(frozen=frozen, net=net)
 for step in session.steps:
-    exec(sys.argv[1])
-    session.step(lambda rows: net(frozen(torch.stack(rows))).square().sum(), list(torch.eye(3) * step))
+    exec(open(sys.argv[1]).read())
+    examples = list(torch.eye(3, dtype=session.dtype) * step)
+    session.step(lambda rows: net(frozen(torch.stack(rows))).square().sum(), examples)
 session.export()
 """
 ACCELERATE = """
@@ -47,8 +48,9 @@ model, optimizer, rows = accelerator.prepare(model, torch.optim.SGD(model.parame
 assert not next(model.parameters()).numel()
 for tokens in rows:
     accelerator.backward(model(tokens, labels=tokens).loss)
-for name, weights in (("gathered", accelerator.get_state_dict(model)), ("placeholders", None)):
-    accelerator.unwrap_model(model).save_pretrained(f"{os.environ['ZLAUNCH_OUTPUT']}/saved/{name}", state_dict=weights)
+for name, weights in (("step-2", accelerator.get_state_dict(model)), ("placeholders", None)):
+    folder = f"{os.environ['ZLAUNCH_OUTPUT']}/checkpoints/{name}"
+    accelerator.unwrap_model(model).save_pretrained(folder, state_dict=weights)
 """
 
 
@@ -63,12 +65,17 @@ def forked(spec, script, *arguments):
     if isinstance(script, str):
         (path := spec.with_name("script.py")).write_text(script)
         script = path
-    given, out = SpecFile(spec, for_script=True).spec, io.StringIO()
-    run = RunFolder(Path(given.output))
+    given, out = SpecFile(spec, for_script=True), io.StringIO()
+    run = RunFolder(Path(given.spec.output))
     with run.claimed(), Summary(run) as summary:
         launch = partial(jobs.fork_ranks, script_rank.main)
         run_script(given, [str(script), *map(str, arguments)], run, Screen(out), summary, launch)
     return jobs.Job(run.path, out=out.getvalue())
+
+
+def own_loop(spec, each_step="", *arguments):
+    (file := spec.with_name("each_step.py")).write_text(each_step)
+    return forked(spec, OWN_LOOP, file, *arguments)
 
 
 class PlainSession:
@@ -76,6 +83,7 @@ class PlainSession:
 
     def __init__(self, spec):
         self.spec, self.device, self.rank, self.steps = spec, torch.device("cpu"), 0, range(1, spec.train.steps + 1)
+        self.dtype = torch.float32
         self.output = Path(spec.output).parent
         self.run = lambda work: torch.no_grad()(work)()
         self.export = lambda: None
@@ -119,10 +127,12 @@ def test_the_diffusion_example_equals_its_plain_run(tmp_path, pipeline_of, pictu
 def test_a_stopped_script_goes_on_from_its_last_step_on_other_ranks(tmp_path):
     train = {"steps": 4, "optimizer": "adamw", "batch_size": 3}
     with pytest.raises(Stopped, match="Step 2 is saved"):
-        forked(write_spec(tmp_path, 2, train), OWN_LOOP, "STOP.number = 15 * (step == 3)")
+        own_loop(write_spec(tmp_path, 2, train), "STOP.number = 15 * (step == 3)")
     with pytest.raises(UsageError, match=r"`train\.learning_rate` was"):
-        forked(write_spec(tmp_path, 2, train | {"learning_rate": 1}), OWN_LOOP, "")
-    job = forked(spec := write_spec(tmp_path, 3, train), OWN_LOOP, "print('at', step)")
+        own_loop(write_spec(tmp_path, 2, train | {"learning_rate": 1}), "")
+    with pytest.raises(UsageError, match="other arguments"):
+        own_loop(write_spec(tmp_path, 2, train), "", "--lr", "5")
+    job = own_loop(spec := write_spec(tmp_path, 3, train), "print('at', step)")
 
     torch.manual_seed(0)
     frozen, net = torch.nn.Linear(3, 5), torch.nn.Linear(5, 1)
@@ -134,7 +144,7 @@ def test_a_stopped_script_goes_on_from_its_last_step_on_other_ranks(tmp_path):
     torch.testing.assert_close(tensors_in(job.output / "model"), net.state_dict(), atol=1e-5, rtol=0)
     assert job.column("step") == [1, 2, 3, 4]
     assert [line for line in job.out.splitlines() if line.startswith("at")] == ["at 3", "at 4"]
-    assert "This run is finished" in forked(spec, OWN_LOOP, "").out
+    assert "This run is finished" in own_loop(spec, "").out
 
 
 @pytest.mark.parametrize(
@@ -142,12 +152,23 @@ def test_a_stopped_script_goes_on_from_its_last_step_on_other_ranks(tmp_path):
     [
         ("frozen(torch.ones(3))", "frozen was called outside the engine"),
         ("session.run(lambda: session.rank or net(torch.ones(5)))", "Rank 0 calls net where rank 1 calls nothing more"),
+        ("session.rank or session.run(list)", "Rank 0 calls `run` where rank 1 calls `step` with 3 examples"),
+        ("net.state_dict()", "net is partitioned, so its state dict would hold empty tensors"),
+        ("net = torch.nn.Sequential(net, torch.nn.PReLU())", "The loss depends on Sequential, which is outside"),
         ("sys.exit('No data.')", "script.py exited with this: No data."),
     ],
 )
 def test_a_mistake_in_a_script_is_named(tmp_path, statement, message):
     with pytest.raises(ZlaunchError, match=message):
-        forked(write_spec(tmp_path, train={"steps": 1}), OWN_LOOP, statement)
+        own_loop(write_spec(tmp_path, train={"steps": 1}), statement)
+
+
+def test_in_bf16_the_scripts_own_draws_agree_between_ranks_and_its_arguments_are_not_stored(tmp_path):
+    each_step = "torch.distributed.all_gather_object(drawn := [0, 0], torch.rand(1).item()); assert len({*drawn}) == 1"
+    job = own_loop(write_spec(tmp_path, train={"steps": 2, "precision": "bf16"}), each_step, "--token", "hf_secret")
+
+    assert job.column("step") == [1, 2]
+    assert not [file for file in job.output.rglob("*") if file.is_file() and b"hf_secret" in file.read_bytes()]
 
 
 def test_a_session_without_its_launcher_says_how_to_start_it():
@@ -187,6 +208,6 @@ def test_an_accelerate_script_equals_the_plain_loop_and_its_broken_save_is_found
         optimizer.step()
         optimizer.zero_grad()
     assert done.returncode == 1 and "placeholders is a" in done.stderr, done.stderr
-    oracle.assert_same_weights(oracle.load(tmp_path / "run/saved/gathered"), expected)
-    assert "gathered is a" in done.stdout
-    assert "saved/placeholders" in problems(tmp_path / "run")
+    oracle.assert_same_weights(oracle.load(tmp_path / "run/checkpoints/step-2"), expected)
+    assert "step-2 is a" in done.stdout and "train.learning_rate, train.schedule had no effect" in done.stdout
+    assert "checkpoints/placeholders" in problems(tmp_path / "run")

@@ -1,6 +1,7 @@
 """`task: file.py:Class`, against the same models and loss in a plain loop."""
 
 import json
+import random
 import textwrap
 from pathlib import Path
 
@@ -131,6 +132,45 @@ def test_a_tensor_that_two_models_share_trains_as_one_and_is_saved_in_both(tmp_p
     assert tensors_in(job.output / "model").keys() - again.keys() == {"head/0.weight", "head/0.bias", "head/scale"}
 
 
+CLASSIFIER = """
+import random, torch, zlaunch
+from transformers import AutoModelForSequenceClassification
+
+class Classifier(zlaunch.CustomTask):
+    def models(self):
+        self.model = self.load(AutoModelForSequenceClassification, self.spec.model.path, num_labels=3).eval()
+        self.model.config.pad_token_id = 9
+        self.model.model.layers[0].requires_grad_(False)
+        return {"model": self.model}
+
+    def data(self, rows):
+        return random.sample(range(10, 99), 4)
+
+    def loss(self, batch, device):
+        tokens = torch.tensor([[1, example] for example in batch.examples])
+        return torch.nn.functional.cross_entropy(self.model(tokens).logits, tokens[:, 1] % 3, reduction="sum")
+"""
+
+
+@pytest.mark.parametrize("lora", [None, {}], ids=["full", "lora"])
+def test_a_new_head_trains_and_the_codes_own_choices_stand(tmp_path, data, lora):
+    """Its eval mode, its frozen layer, its config, and a shuffle that it does not seed."""
+    base = tiny.save_model(tmp_path / "base", attention_dropout=0.5)
+    (tmp_path / "mine.py").write_text(CLASSIFIER)
+    spec = jobs.write_spec(tmp_path, base, data, task=f"{tmp_path}/mine.py:Classifier", lora=lora)
+    jobs.forked(spec, "train.steps=1")
+    exec(json.loads((tmp_path / "run/summary.json").read_text())["results"][0]["python"], scope := {})
+    job = jobs.forked(spec, "train.steps=2")
+
+    tokens = torch.tensor([[1, example] for example in random.Random(0).sample(range(10, 99), 4)])
+    loss = nn.functional.cross_entropy(scope["model"](tokens).logits, tokens[:, 1] % 3).item()
+    assert job.column("loss")[0] > job.column("loss")[1] == pytest.approx(loss, rel=1e-5)
+    if lora is None:
+        assert scope["model"].config.pad_token_id == 9
+    else:
+        assert not [key for key in tensors_in(job.output / "model") if ".layers.0." in key]
+
+
 def test_ranks_that_call_different_modules_are_told_which(tmp_path, llama, data):
     astray = "torch.distributed.get_rank() and self.head[0](torch.ones(20))"
     error = jobs.failure(spec_of(tmp_path, llama, data, loss=astray))
@@ -148,6 +188,10 @@ def test_ranks_that_call_different_modules_are_told_which(tmp_path, llama, data)
         ("self.body.requires_grad_(False)", "lora.rank=2", "no model can take it"),
         ("", "train.learning_rate={head: 1}", "one for each of head, body"),
         ("", "data.max_length=9", "has no meaning for"),
+        ("del self.body.layers[1:]", "", r"layers\.1\..* is no longer as its files have it"),
+        ("nn.init.zeros_(self.body.norm.weight)", "", r"norm\.weight was set in the LlamaModel"),
+        ("self.examples = []", "", r"zlaunch itself sets `self\.examples`"),
+        ("self.load(AutoModel, self.spec.model.path, colour=1)", "", "has no colour"),
         ("self.columns = ['label']", "", r"rows\.jsonl:1: this row has no label"),
     ],
 )

@@ -1,5 +1,7 @@
 """Tiny vision-language models of the real classes, rows with images, and a plain loop over the stock processor."""
 
+from copy import deepcopy
+
 import numpy as np
 import torch
 import transformers
@@ -89,13 +91,10 @@ def mean_loss(model, processor, folder, rows):
     """Row by row. An answer lies between the length of the chat before it and that of the chat through it."""
 
     def processed(row, turns, **options):
-        messages = row["messages"][:turns]
-        count = sum(part["type"] == "image" for message in messages for part in message["content"])
-        images = [Image.open(folder / name) for name in row.get("images", [])[:count]]
-        text = processor.apply_chat_template(messages, **options).removesuffix("\n" * (not options))
-        return processor(
-            text=[text], images=[images] if images else None, add_special_tokens=False, return_tensors="pt"
-        )
+        messages, files = deepcopy(row["messages"][:turns]), iter(row.get("images", []))
+        for part in (part for message in messages for part in message["content"] if part["type"] == "image"):
+            part["image"] = Image.open(folder / next(files))
+        return processor.apply_chat_template(messages, tokenize=True, return_dict=True, return_tensors="pt", **options)
 
     losses = []
     for row in rows:
@@ -105,7 +104,7 @@ def mean_loss(model, processor, folder, rows):
         )
         for turn in range(1, len(row["messages"]), 2):
             start = processed(row, turn, add_generation_prompt=True).input_ids.shape[1]
-            losses.append(each[start - 1 : processed(row, turn + 1).input_ids.shape[1] - 1])
+            losses.append(each[start - 1 : processed(row, turn + 1).input_ids.shape[1] - 2])  # less the line break
     return torch.cat(losses).mean()
 
 

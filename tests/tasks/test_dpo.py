@@ -112,3 +112,16 @@ def test_a_pair_that_lacks_one_answer_is_dropped_and_the_wrong_task_is_named(tmp
     assert "1 of 2 rows dropped, with no answer" in jobs.prepared(spec)[2]
     with pytest.raises(UsageError, match="write `task: dpo`"):
         jobs.prepared(spec, "task=sft")
+
+
+def test_a_question_under_another_name_is_not_passed_over():
+    row = {"Question": "2 + 2?", "chosen": "It is 4", "rejected": "It is 5"}
+    with pytest.raises(BadRow, match=r"data\.columns to \{question: prompt\}"):
+        Columns({}, PAIR_LAYOUTS).select(row)
+    assert parse_pair(Columns({"question": "prompt"}, PAIR_LAYOUTS).select(row))[0] == Plain("2 + 2?", "It is 4")
+
+
+def test_dropout_that_is_no_module_is_off_too(tmp_path):
+    base, data = tiny.save_model(tmp_path / "base", "opt", dropout=0.5), tiny.save_rows(tmp_path / "pairs.jsonl", PAIRS)
+    job = jobs.forked(jobs.write_spec(tmp_path, base, data, 1, task="dpo", train={"steps": 1}))
+    assert job.column("reward_margin") == pytest.approx([0], abs=1e-5)

@@ -10,13 +10,14 @@ import peft
 import pytest
 import torch
 from PIL import Image
-from transformers import AutoProcessor
+from transformers import AutoModelForImageTextToText, AutoProcessor, Qwen2VLConfig
 from transformers.utils import is_torchvision_available
 
 from tests.support import jobs, oracle, tiny, vision
 from tests.support.files import tensors_in
 from tests.support.rescue import exported
 from zlaunch.errors import UsageError
+from zlaunch.tasks.towers import Towers
 
 TRAIN = {"batch_size": 3, "max_grad_norm": 0}
 EVERYTHING = ["language_model", "projector", "vision_tower"]
@@ -125,6 +126,41 @@ def test_every_layout_gives_the_same_examples(tmp_path, model_of, seen):
     assert identity(spec) != before
 
 
+def test_beside_images_a_prompt_without_one_is_a_chat_too(tmp_path, model_of, seen):
+    with_image = {"prompt": "Q", "completion": "A", "image": "a.png"}
+    plain = tiny.save_rows(seen[0], [with_image, {"prompt": "Q", "completion": "A"}])
+    chat = tiny.save_rows(plain.with_stem("chat"), [with_image, {"instruction": "Q", "output": "A"}])
+    spec = jobs.write_spec(tmp_path, model_of("llava"), plain)
+    assert identity(spec) == identity(spec, f"data={chat}")
+
+
+def test_new_tokens_keep_the_template_of_older_files(tmp_path, model_of, seen):
+    base = shutil.copytree(model_of("llava"), tmp_path / "base")
+    template = (base / "chat_template.jinja").read_text()
+    (base / "chat_template.jinja").unlink()
+    (base / "chat_template.json").write_text(json.dumps({"chat_template": template}))
+    keys = {"add_tokens": ["fox", "hen", "r"]}
+    result = jobs.forked(jobs.write_spec(tmp_path, base, seen[0], 1, model_keys=keys)).output / "model"
+
+    processor = AutoProcessor.from_pretrained(result)
+    assert processor.chat_template == template
+    assert processor.tokenizer.get_added_vocab().keys() & set(keys["add_tokens"]) == {"fox", "hen"}
+    assert vision.load(result).get_input_embeddings().num_embeddings == len(processor.tokenizer)
+
+
+def test_a_projector_within_the_tower_is_a_part_of_its_own():
+    with torch.device("meta"):
+        model = AutoModelForImageTextToText.from_config(Qwen2VLConfig())
+    Towers(model, has_images=True).freeze_all_but(["projector"])
+    assert {name.split(".")[2] for name, own in model.named_parameters() if own.requires_grad} == {"merger"}
+
+
+def test_a_part_that_the_lora_misses_is_refused(tmp_path, model_of, seen):
+    spec = jobs.write_spec(tmp_path, model_of("gemma3"), seen[0], lora={}, train={"components": EVERYTHING})
+    with pytest.raises(UsageError, match="no layer in the projector"):
+        jobs.prepared(spec)
+
+
 def test_a_template_for_text_alone_gets_the_images_token(tmp_path, model_of, seen):
     (tmp_path / "chatml.jinja").write_text(tiny.CHATML)
     spec = jobs.write_spec(tmp_path, model_of("llava"), seen[0])
@@ -136,11 +172,11 @@ def test_text_is_cut_and_images_never_are(tmp_path, model_of, seen):
     row = {"prompt": "Q", "completion": "red " * 20, "image": "a.png"}
     spec = jobs.write_spec(tmp_path, model_of("gemma3"), tiny.save_rows(seen[0], [row, row]), 1)
 
-    with pytest.raises(UsageError, match=r"rows\.jsonl:1: its images reach to token 16, and data\.max_length is 15"):
+    with pytest.raises(UsageError, match=r"rows\.jsonl:1: its images reach to token 17, and data\.max_length is 15"):
         jobs.prepared(spec, "data.max_length=15")
     job = jobs.forked(spec, "data.max_length=40")
     assert job.summary["examples"]["truncated"] == 2
-    assert job.column("tokens") == [2 * (40 - 16 - len("Q.\n.assistant\n"))]
+    assert job.column("tokens") == [2 * (40 - 17 - len("Q.\n.assistant\n"))]
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,17 @@
 """The launcher's part of `zlaunch run`: write the configs, start the ranks, and inspect what the script saved."""
 
+import json
+import os
 from collections.abc import Callable
+from pathlib import Path
 
 import yaml
 
-from zlaunch.errors import Stopped, ZlaunchError
+from zlaunch.cache import digest_of
+from zlaunch.errors import Stopped, UsageError, ZlaunchError, some_of
+from zlaunch.launch.environment import replaced_environment
 from zlaunch.launch.ranks import run_ranks
+from zlaunch.launch.worker import SCRIPT_VARIABLE
 from zlaunch.plan.configs import write_script_configs
 from zlaunch.plan.hardware import Machine
 from zlaunch.rescue.examine import saves_in
@@ -14,41 +20,57 @@ from zlaunch.rescue.report import as_text, report_on
 from zlaunch.run_folder import RunFolder, write_json
 from zlaunch.screen.screen import Screen
 from zlaunch.screen.text import plural
-from zlaunch.spec import Spec
+from zlaunch.spec import Spec, SpecFile
+from zlaunch.spec.schema import TrainSpec
 from zlaunch.training.earlier import Earlier
 from zlaunch.training.events import Event, following
 from zlaunch.training.rewind import drop_drafts, drop_reports, rewind
 from zlaunch.training.summary import Summary
 
+FOR_A_SESSION_ALONE = [
+    "lora", "checkpoint", "eval", "export",
+    *(f"train.{name}" for name in TrainSpec.model_fields if name not in ("precision", "max_grad_norm")),
+]  # fmt: skip
+
 
 def run_script(
-    given: Spec,
+    spec_file: SpecFile,
     command: list[str],
     run: RunFolder,
     screen: Screen,
     summary: Summary,
     launch: Callable[..., None] = run_ranks,
 ) -> None:
+    given = spec_file.spec
+    if "--restart" in command:
+        screen.note("After the script's name, --restart is the script's. For zlaunch's, put it before the spec.")
+    invocation = digest_of([Path(command[0]).name, *command[1:]])  # never the arguments, which may hold a token
     # Only a `Session` leaves a record. Whatever another script has saved is that script's to go on from.
-    earlier = Earlier.find(run, screen) if run.record.exists() or run.saved_steps() else None
+    earlier = Earlier.find(run, screen) if run.is_recorded else None
     spec = Machine.detect().resolve(earlier.with_its_choices(given) if earlier else given)
     start = earlier.step if earlier else 0
     if earlier:
+        if earlier.record.identity.get("command") != invocation:
+            raise UsageError(
+                f"{run.path} holds the run of another script, or of other arguments. Give those, choose another "
+                "`output`, or start again with `zlaunch run --restart SPEC SCRIPT`."
+            )
         wanted = earlier.record.model_copy(update={"spec": spec.as_written(), "steps": spec.train.steps or 1})
         earlier.check_is_same_job(wanted)
         if earlier.is_finished(wanted) and run.model.exists():
             screen.already_finished(run.model, wanted.steps)
             return
         earlier.check_can_go_on()
-    if run.record.exists() or earlier:
+    if run.is_recorded:
         drop_drafts(run, has_checkpoint=start > 0)
         rewind(run, start, screen, keep_metrics=bool(earlier and not start))
     drop_reports(run)
     summary.update(ranks=spec.launch.processes, device=spec.launch.device, **{"resumed_from": start} if start else {})
     run.spec.write_text(yaml.safe_dump(spec.as_written(), sort_keys=False))
     write_script_configs(given.but(launch=spec.launch), run)
-    job = {"command": command, "spec": spec.as_written(), "start": start, "versions": summary.values["versions"]}
-    write_json(run.job, job | {"environment": _as_accelerate_launches(given, run)})
+    job = {"command": invocation, "spec": spec.as_written(), "start": start, "versions": summary.values["versions"]}
+    write_json(run.job, job)
+    variables = os.environ | {SCRIPT_VARIABLE: json.dumps([command, _as_accelerate_launches(given, run)])}
 
     def handle(event: Event) -> None:
         summary.absorb(event)
@@ -56,15 +78,17 @@ def run_script(
 
     screen.stage(f"Running {command[0]} on {plural(int(spec.launch.processes), 'rank')}")
     try:
-        with following(run.events, handle):
+        with following(run.events, handle), replaced_environment(variables):
             launch("zlaunch.commands.script_rank", run, spec.launch.device, spec.launch.processes, screen)
     except (ZlaunchError, Stopped) as error:
-        if saved := run.saved_steps():
+        if run.is_recorded and (saved := run.saved_steps()):
             error.args = (f"{error}\nStep {saved[-1]:,} is saved. The same command continues from there.",)
         raise
     if "results" in summary.values:
         screen.results(summary.values["results"])
     else:
+        if not run.is_recorded and (ignored := [key for key in FOR_A_SESSION_ALONE if spec_file.sets(key)]):
+            screen.note(f"The script has no zlaunch.Session, so {some_of(ignored)} had no effect.")
         _inspect_what_it_saved(run, screen)
 
 
@@ -80,7 +104,7 @@ def _as_accelerate_launches(spec: Spec, run: RunFolder) -> dict[str, str]:
 
 def _inspect_what_it_saved(run: RunFolder, screen: Screen) -> None:
     screen.stage(f"Inspecting {run.path}")
-    saves = [run.path] if holds_a_save(run.path) or run.saved_steps() else saves_in(run)
+    saves = [run.path] if holds_a_save(run.path) or run.is_recorded else saves_in(run)
     reports = [report_on(path) for path in saves]
     if not reports:
         screen.note(f"The script saved no weights under {run.path}, so nothing was checked.")

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from zlaunch.errors import ZlaunchError
-from zlaunch.launch.worker import serve
+from zlaunch.launch.worker import SCRIPT_VARIABLE, serve
 from zlaunch.run_folder import RunFolder
 from zlaunch.training.events import EventLog
 
@@ -29,13 +29,14 @@ class _AlsoOnScreen(io.TextIOWrapper):
 
 def main(run: RunFolder) -> None:
     job, rank = json.loads(run.job.read_bytes()), int(os.environ["RANK"])
-    os.environ.update(job["environment"])
+    command, variables = json.loads(os.environ.pop(SCRIPT_VARIABLE))
+    os.environ.update(variables)
     from zlaunch.zero import group  # slow to import, so only once `serve` guards this process
 
     group.ready_for_a_script(job["spec"]["launch"]["device"], job["spec"]["launch"]["timeout"])
     if rank == 0:
         sys.stdout = _AlsoOnScreen(EventLog(run.events))
-    script, *_ = sys.argv[:] = job["command"]
+    script, *_ = sys.argv[:] = command
     sys.path.insert(0, str(Path(script).resolve().parent))
     try:
         runpy.run_path(script, run_name="__main__")

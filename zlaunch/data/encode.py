@@ -50,7 +50,7 @@ class Encoder:
     def question(self, text: str) -> list[int]:
         """The tokens of a chat that is waiting for its first answer."""
         rendered = RenderedChat(Chat([{"role": "user", "content": text}], [], None), self._tokenizer, self._vision)
-        return self._tokenizer(rendered.prompt(), add_special_tokens=False)["input_ids"]
+        return self._tokenizer(prompt := rendered.prompt(), add_special_tokens=self._frames(prompt))["input_ids"]
 
     def closing_token(self) -> int | None:
         """The token that a chat's answers are trained to end with."""
@@ -86,7 +86,7 @@ class Encoder:
         if not row.answers:
             return Encoded([self._eos], [False])
         rendered = RenderedChat(row, self._tokenizer, self._vision)
-        encoded = self._mark(rendered.text, rendered.answers(), add_special_tokens=False)
+        encoded = self._mark(rendered.text, rendered.answers(), self._frames(rendered.text))
         encoded.text = rendered.text
         tokens, trained = encoded.tokens, encoded.trained
         ends = [at + 1 for at in range(len(tokens)) if trained[at] and not any(trained[at + 1 : at + 2])]
@@ -104,6 +104,9 @@ class Encoder:
             elif tokens[end] == self._eos:
                 trained[end] = True
         return encoded
+
+    def _frames(self, chat: str) -> bool:
+        return bool(self._vision and self._vision.adds_special_tokens(chat))
 
     def _is_space(self, token: int) -> bool:
         return token not in self._special and not self._tokenizer.decode([token]).strip()

@@ -86,6 +86,16 @@ class Columns:
                 + " For preferences, write `task: dpo`."
                 * ({"chosen", "rejected"} <= selected.keys())
             )
+        # Otherwise the answers' first words, where they are alike, would pass for the prompt.
+        is_bare_pair = self.layouts != LAYOUTS and not selected.keys() & {
+            "prompt",
+            "instruction",
+            "messages",
+            "conversations",
+        }
+        questions = folded.keys() & {"question", "input", "query", "problem"}
+        if is_bare_pair and questions and not holds_turns(selected["chosen"]):
+            raise BadRow(f"it has a {min(questions)} and no prompt. Set data.columns to {{{min(questions)}: prompt}}.")
         if self.no_images and (selected.get("images") or selected.get("image")):
             raise BadRow(f"this row has images, and {self.no_images}")
         return selected
@@ -94,15 +104,14 @@ class Columns:
         return self._renaming.get(_folded(name), _folded(name))
 
 
-def parse(row: Row) -> Plain | Chat:
+def parse(row: Row, as_chat: bool = False) -> Plain | Chat:
+    """With `as_chat`, a prompt and a completion are turns even where both are text."""
     match layout_of(row):
         case "text" if row.get("images"):
             raise BadRow("this row has images, and no question. Give it a prompt and a completion, or messages.")
         case "text":
             return Plain("", text_of(row["text"], "text"))
-        case "prompt/completion" if not (
-            row.get("images") or holds_turns(row["prompt"]) or holds_turns(row["completion"])
-        ):
+        case "prompt/completion" if not (as_chat or holds_turns(row["prompt"]) or holds_turns(row["completion"])):
             system = text_of(row["system"], "system") + "\n\n" if row.get("system") else ""
             return Plain(system + text_of(row["prompt"], "prompt"), text_of(row["completion"], "completion"))
         case "prompt/completion":

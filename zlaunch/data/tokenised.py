@@ -32,7 +32,7 @@ ROWS_PER_PROCESS = 10_000
 IMAGE_ROWS_PER_PROCESS = 200
 MAX_NESTING = 50
 HEADER_ADVICE = "Name them {}, or map yours with data.columns, as in {{question: prompt}}."
-_RAW = Features(where=Value("string"), row=Value("large_string"))
+_RAW = Features(where=Value("string"), row=Value("large_string"), has_images=Value("bool"))
 _TOKENISED = Features(
     tokens=List(Value("int32")),
     trained=List(Value("bool")),
@@ -118,17 +118,15 @@ def tokenise(sources: list[RowSource], columns: Columns, encoder: Encoder, setti
         draft = Path(scratch, "tokenised")
         draft.mkdir()
         raw = _gathered(sources, columns, scratch, key)
-        processes = min(
-            len(os.sched_getaffinity(0)),
-            32,
-            len(raw) // (ROWS_PER_PROCESS if columns.no_images else IMAGE_ROWS_PER_PROCESS),
-        )
+        has_images = pyarrow.compute.any(raw.data.column("has_images")).as_py()
+        share = IMAGE_ROWS_PER_PROCESS if has_images else ROWS_PER_PROCESS
+        processes = min(len(os.sched_getaffinity(0)), 32, len(raw) // share)
         raw.map(
             _encode,
-            fn_kwargs={"encoder": encoder, "layouts": columns.layouts},
+            fn_kwargs={"encoder": encoder, "layouts": columns.layouts, "as_chat": has_images},
             batched=True,
             batch_size=100,
-            remove_columns=["row"],
+            remove_columns=["row", "has_images"],
             features=_TOKENISED,
             cache_file_name=str(draft / "rows.arrow"),
             new_fingerprint=key,
@@ -144,13 +142,17 @@ def _gathered(sources: list[RowSource], columns: Columns, scratch: str, key: str
 
     usual = "text, or prompt and completion" if columns.layouts == LAYOUTS else "prompt, chosen and rejected"
 
-    def rows() -> Iterator[dict[str, str]]:
+    def rows() -> Iterator[dict[str, Any]]:
         for source in sources:
             where, folder = None, _folder_of(source)
             for where, row in source.rows(Header(columns.is_header, HEADER_ADVICE.format(usual))):
                 try:
                     selected = with_image_files(_shallow(columns.select(row)), folder)
-                    yield {"where": where, "row": json.dumps(selected, default=str)}
+                    yield {
+                        "where": where,
+                        "row": json.dumps(selected, default=str),
+                        "has_images": bool(selected["images"]),
+                    }
                 except BadRow as error:
                     raise UsageError(f"{where}: {error}") from None
             if where is None and len(sources) == 1:
@@ -179,19 +181,19 @@ def _folder_of(source: RowSource) -> Path | None:
     return path.parent if path.is_file() else path if path.is_dir() else None
 
 
-def _encode(batch: dict[str, list[str]], encoder: Encoder, layouts: Layouts) -> dict[str, list[Any]]:
+def _encode(batch: dict[str, list[str]], encoder: Encoder, layouts: Layouts, as_chat: bool) -> dict[str, list[Any]]:
     encoded = []
     for where, text in zip(batch["where"], batch["row"], strict=True):
         try:
-            encoded.append(_encode_row(json.loads(text), encoder, layouts) | {"where": where})
+            encoded.append(_encode_row(json.loads(text), encoder, layouts, as_chat) | {"where": where})
         except BadRow as error:
             raise UsageError(f"{where}: {error}") from None
     return {name: [row[name] for row in encoded] for name in _TOKENISED}
 
 
-def _encode_row(columns: Row, encoder: Encoder, layouts: Layouts) -> Row:
+def _encode_row(columns: Row, encoder: Encoder, layouts: Layouts, as_chat: bool) -> Row:
     """A pair is stored as its two rows, one after the other. It is one target, if both have an answer."""
-    rows = [parse(columns)] if layouts == LAYOUTS else parse_pair(columns)
+    rows = [parse(columns, as_chat)] if layouts == LAYOUTS else parse_pair(columns)
     first, *_ = sides = [encoder(row) for row in rows]
     return {
         "tokens": [token for side in sides for token in side.tokens],

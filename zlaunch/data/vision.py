@@ -1,6 +1,7 @@
 """A chat's images: their files, the tokens that they take up, and the tensors that the model reads them from."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from os.path import commonprefix
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from zlaunch.cache import cache_folder, digest_of, drafted
 from zlaunch.data.layouts import IMAGE, BadRow, Message, Row, decoded
 from zlaunch.data.pictures.decode import MAX_BYTES, BadPicture, decode
 
+_TILING = ("do_image_splitting", "crop_to_patches", "do_pan_and_scan")
 MAY_MERGE = 2  # this many tokens after an image may be split otherwise once the processor has expanded it
 
 
@@ -62,10 +64,21 @@ class Vision:
     def for_template(self, messages: list[Message]) -> list[Message]:
         return [message | {"content": self._content(message["content"])} for message in messages]
 
-    def inputs(self, texts: list[str], images: list[list[Image.Image]]) -> dict[str, Any]:
+    def inputs(self, texts: list[str], images: list[list[Image.Image]], **options: Any) -> dict[str, Any]:
         """For rows that all have images, padded on the right."""
-        options = {"padding": True, "padding_side": "right", "add_special_tokens": False, "return_tensors": "pt"}
-        return dict(self.processor(text=texts, images=images, **options))
+        options |= {"padding": True, "padding_side": "right", "add_special_tokens": self.adds_special_tokens(texts[0])}
+        return dict(self.processor(text=texts, images=images, return_tensors="pt", **options))
+
+    def adds_special_tokens(self, text: str) -> bool:
+        """As the stock processor does to a chat, and a tokenizer alone does not."""
+        bos = self.processor.tokenizer.bos_token
+        return not (bos and text.startswith(bos))
+
+    @cached_property
+    def stand_in(self) -> dict[str, Any]:
+        """The inputs of a row with one small image. Not black: some models take that for padding, and skip it."""
+        whole = {name: False for name in _TILING if getattr(self.processor.image_processor, name, False)}
+        return self.inputs([self.token], [[Image.new("RGB", (56, 56), "white")]], **whole)
 
     def expand(
         self, text: str, files: list[str], tokens: list[int], trained: list[bool]

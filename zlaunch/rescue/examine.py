@@ -15,7 +15,6 @@ from zlaunch.spec import paths
 from zlaunch.weights.checkpoint import MANIFEST, Checkpoint, Damaged
 from zlaunch.weights.saved_adapter import ADAPTER_FILE
 from zlaunch.weights.source import PICKLE_SUFFIXES
-from zlaunch.weights.verify import draft_of
 from zlaunch.weights.zero_shards import shard_files
 
 DEEPEST_SAVE = 3
@@ -43,7 +42,7 @@ def _examine_file(path: Path) -> Finding:
 
 def _examine_folder(folder: Path) -> Finding:
     # A script under `zlaunch run` may save into the run's folder itself.
-    if (run := RunFolder(folder)).is_run and (run.record.exists() or not holds_a_save(folder)):
+    if (run := RunFolder(folder)).is_run and (run.is_recorded or not holds_a_save(folder)):
         return _examine_run(run)
     if _is_ours(folder):
         return _examine_ours(folder)
@@ -95,21 +94,20 @@ def saves_in(run: RunFolder) -> list[Path]:
     """Its results, and whatever a script has saved there."""
 
     def within(folder: Path, depth: int) -> Iterator[Path]:
-        for path in sorted(set(folder.glob("*/")) - not_results):
+        for path in sorted(folder.glob("*/")):
             if (path / "model_index.json").exists() or holds_a_save(path):
                 yield path
             elif depth:
                 yield from within(path, depth - 1)
 
-    not_results = {run.checkpoints, run.earlier, run.samples, run.logs, *map(draft_of, run.results)}
-    if not run.record.exists():
+    if not run.is_recorded:
         return list(within(run.path, DEEPEST_SAVE))
     several = sorted(card.parent for card in run.model.glob("*/README.md") if not (run.model / "README.md").exists())
     return several or [path for path in (run.model, run.merged) if path.is_dir()]
 
 
 def _examine_run(run: RunFolder) -> Finding:
-    checkpoints = {step: _examine_ours(run.checkpoint(step)) for step in reversed(run.saved_steps())}
+    checkpoints = {step: _examine_ours(run.checkpoint(step)) for step in reversed(run.saved_steps()) if run.is_recorded}
     results = {str(path.relative_to(run.path)): _examine_folder(path) for path in saves_in(run)}
     newest = next((found for found in checkpoints.values() if found.remedy), None)
     finding = Finding("a zlaunch run")

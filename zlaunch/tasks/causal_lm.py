@@ -67,6 +67,7 @@ def build(
     else:
         component = base.component()
         towers.freeze_all_but(parts)
+    towers.check_all_train(spec.train.components or [])
     towers.keep_frozen_ones_in_eval_mode()
 
     if spec.model.add_tokens:

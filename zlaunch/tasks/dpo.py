@@ -1,5 +1,6 @@
 """Direct preference optimisation: the sigmoid loss, against a frozen reference in the same engine."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import cast
@@ -28,8 +29,9 @@ class Dpo(Sft):
         for name, module in self._model.named_modules():
             if isinstance(module, nn.Dropout) and "lora_dropout" not in name:
                 module.p = 0.0
-            if isinstance(getattr(module, "attention_dropout", None), float):
-                module.attention_dropout = 0.0
+            for rate, value in vars(module).items():
+                if isinstance(value, float) and re.search("dropout|pdrop|layerdrop", rate):
+                    setattr(module, rate, 0.0)
         self.described["Reference"] = "the base model, with the LoRA off" if spec.lora else "a frozen copy of the model"
         if not spec.lora:
             self.components["reference"] = causal_lm.unloaded(spec, self._reader, has_images=False).component()

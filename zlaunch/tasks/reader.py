@@ -55,7 +55,9 @@ class Reader:
     def save(self, folder: Path) -> None:
         save_tokenizer(self.tokenizer, self.folder, folder, self._model.trust_remote_code)
         if self.vision:
-            save_processor(self._stock_processor, self.folder, folder, is_changed=bool(self._model.processor))
+            save_processor(
+                self._stock_processor, self.vision.template, self.folder, folder, is_changed=bool(self._model.processor)
+            )
 
     def closing_token(self) -> int | None:
         return Encoder(self.tokenizer, sys.maxsize, self.vision).closing_token()
@@ -78,6 +80,8 @@ class Reader:
         if not has_vision(self.config):
             own = "zlaunch can't drive a vision tower in a model's own code. Give a model that transformers has."
             raise BadRow(own if hasattr(self.config, "auto_map") else NO_VISION)
+        if getattr(self.config.get_text_config(), "cross_attention_layers", None):
+            raise BadRow("the model reads them by cross-attention, which zlaunch can't train. Give another model.")
         try:
             processor = AutoProcessor.from_pretrained(
                 self.folder, trust_remote_code=model.trust_remote_code, **model.processor
@@ -146,7 +150,8 @@ def _load_tokenizer(model: ModelSpec, folder: Path) -> PreTrainedTokenizerBase:
     elif model.chat_template:
         with explained(model, f"chat template {model.chat_template}", "model.chat_template"):
             tokenizer.chat_template = Path(model.chat_template).read_text(encoding="utf-8-sig")
-    tokenizer.add_tokens([AddedToken(token, normalized=False) for token in model.add_tokens])
+    known = tokenizer.get_vocab() if model.add_tokens else {}  # adding one of those would split the words that hold it
+    tokenizer.add_tokens([AddedToken(token, normalized=False) for token in model.add_tokens if token not in known])
     return tokenizer
 
 

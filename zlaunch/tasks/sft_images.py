@@ -5,14 +5,11 @@ from functools import partial
 from typing import Any
 
 import torch
-from PIL import Image
 
 from zlaunch.data.batches import Examples
 from zlaunch.data.layouts import BadRow
 from zlaunch.data.vision import Vision, open_image
 from zlaunch.errors import ZlaunchError
-
-STAND_IN_SIZE = (56, 56)
 
 
 def with_images(examples: Examples, vision: Vision) -> Examples:
@@ -38,8 +35,7 @@ def _load(examples: Examples, vision: Vision, rows: list[int], step: int) -> dic
     order = sorted(range(len(rows)), key=lambda index: not batch["images"][index])
     batch = {name: [values[index] for index in order] for name, values in batch.items()}
     if not (count := sum(map(bool, batch["images"]))):
-        # A row of its own, with nothing to train on. Not black: some models take that for padding, and skip it.
-        processed = vision.inputs([vision.token], [[Image.new("RGB", STAND_IN_SIZE, "white")]])
+        processed = vision.stand_in  # a row of its own, with nothing to train on
         (tokens,) = processed["input_ids"].tolist()
         return {
             "tokens": [tokens, *batch["tokens"]],

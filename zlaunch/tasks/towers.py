@@ -37,6 +37,15 @@ class Towers:
                 cause = "the model has none that zlaunch can find" if self._has_images else "no row has an image"
                 raise UsageError(f"the {part} would learn nothing, since {cause}. Remove it.", key)
 
+    def check_all_train(self, parts: list[str]) -> None:
+        for part in parts:
+            modules = map(self._model.get_submodule, self.modules[part])
+            if not any(parameter.requires_grad for module in modules for parameter in module.parameters()):
+                raise UsageError(
+                    f"the LoRA has no layer in the {part}. Add some to lora.targets, or put {part} in lora.also_train.",
+                    "train.components",
+                )
+
     def whole(self, names: list[str]) -> list[str]:
         """`lora.also_train`, with each part replaced by its modules. peft copies no list, so those by their items."""
         self.check([name for name in names if name in PARTS], "lora.also_train")

@@ -13,6 +13,7 @@ from zlaunch.spec import Spec
 def card_facts(spec: Spec, outcome: dict[str, Any]) -> dict[str, Any]:
     written = spec.as_written()
     written.get("lora", {}).pop("init", None)  # a card is published, and a path is private
+    written["task"] = Path(spec.task).name
     return {key: value for key, value in written.items() if key in ("task", "lora", "train")} | {"outcome": outcome}
 
 

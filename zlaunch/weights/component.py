@@ -1,7 +1,7 @@
 """A model as a task declares it: built and shaped, but with its stored weights still on disk."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +21,7 @@ class Component:
     origins: dict[torch.Tensor, str]
     read: Callable[[str], torch.Tensor]
     is_kept: bool = True  # False for a frozen model that is used only to warm up, and is freed before step 1
+    in_eval_mode: Collection[nn.Module] = ()  # modules that stay so, though the model trains
     packed: int = 0  # how many of its weights are stored in 4 bits, with a scale for every 64
 
     def blocks(self, root: nn.Module | None = None) -> list[nn.Module]:

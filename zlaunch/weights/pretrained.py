@@ -52,6 +52,9 @@ class Pretrained(Stored):
         self._check_shapes()
         head = self.module.get_output_embeddings() or nn.Identity()
         self.head_names = {name for name in map(self.name_of, head.parameters()) if len(self.aliases_of(name)) == 1}
+        if "Classification" in type(self.module).__name__:
+            body = set(self.module.base_model.parameters())
+            self.head_names = {name for name, parameter in self.module.named_parameters() if parameter not in body}
         self.fresh = self._initialise_missing()
 
     def rebuilt(self) -> "Pretrained":

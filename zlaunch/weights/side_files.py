@@ -71,14 +71,14 @@ def save_tokenizer(tokenizer: PreTrainedTokenizerBase, source: Path, folder: Pat
     copy_files(source, folder, TOKENIZER_FILES + (CODE_FILES if trust_remote_code else ()))
     # Copies fall short where the chat template was replaced, or where only the base's config.json names the class.
     if not loads_the_same():
-        for stale in files_in(folder, TEMPLATE_FILES):
+        for stale in files_in(folder, (*TEMPLATE_FILES, "special_tokens_map.json", "added_tokens.json")):
             stale.unlink()
         tokenizer.save_pretrained(folder)
         if not loads_the_same():
             raise VerificationError("the tokenizer, once saved, does not load as the one in use")
 
 
-def save_processor(processor: Any, source: Path, folder: Path, is_changed: bool) -> None:
+def save_processor(processor: Any, template: str, source: Path, folder: Path, is_changed: bool) -> None:
     """After the tokenizer, which it loads as a part of itself."""
     copy_files(source, folder, PROCESSOR_FILES)
     if is_changed:
@@ -88,9 +88,17 @@ def save_processor(processor: Any, source: Path, folder: Path, is_changed: bool)
         saved = type(processor).from_pretrained(folder)
     except (OSError, ValueError) as error:
         raise VerificationError(f"the processor, once saved, does not load ({error})") from error
+    if saved.chat_template not in (template, processor.chat_template) or not saved.chat_template:
+        (folder / "chat_template.jinja").write_text(template, encoding="utf-8")  # it went with the tokenizer's
     if saved.to_dict() != processor.to_dict():
         raise VerificationError("the processor, once saved, does not load as the one in use")
 
 
 def _behaviour(tokenizer: PreTrainedTokenizerBase) -> tuple[Any, ...]:
-    return len(tokenizer), tokenizer.eos_token_id, tokenizer.chat_template, tokenizer(_PROBE)["input_ids"]
+    return (
+        len(tokenizer),
+        tokenizer.get_added_vocab(),
+        tokenizer.eos_token_id,
+        tokenizer.chat_template,
+        tokenizer(_PROBE)["input_ids"],
+    )

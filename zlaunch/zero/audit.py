@@ -2,8 +2,11 @@
 
 import gc
 import itertools
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
 
@@ -32,12 +35,12 @@ def check_engine(engine: Any) -> None:
     parameters = dict(engine.module.named_parameters())
     if whole := [name for name, parameter in parameters.items() if not is_partitioned(parameter)]:
         raise ZlaunchError(f"These parameters are not partitioned: {some_of(whole)}. Add them before `prepare`.")
-    optimized = optimized_parameters(engine)
+    optimized, inside = optimized_parameters(engine), set(parameters.values())
     if strays := [
         name for name, parameter in parameters.items() if parameter.requires_grad != (parameter in optimized)
     ]:
         raise ZlaunchError(f"The optimizer and requires_grad disagree on {some_of(strays)}. Freeze before `prepare`.")
-    if outside := _partitioned_outside(set(parameters.values())):
+    if outside := _holders(lambda parameter: is_partitioned(parameter) and parameter not in inside):
         raise ZlaunchError(
             f"{some_of(outside)} is partitioned but not in the engine, so its weights would be empty when it runs. "
             "Prepare it together with the other models."
@@ -53,10 +56,39 @@ def check_gradients_were_reduced(trained: dict[str, nn.Parameter]) -> None:
         )
 
 
-def _partitioned_outside(inside: set[nn.Parameter]) -> list[str]:
+def check_loss(loss: torch.Tensor) -> None:
+    """A parameter that the loss depends on, and the engine lacks, would gather gradients and never change."""
+    if not torch.is_tensor(loss) or loss.ndim or not loss.grad_fn:
+        raise ZlaunchError(
+            "The loss must be one number, in a tensor that comes from the models that train. Return a sum."
+        )
+    seen: set[Any] = set()
+    waiting: list[Any] = [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    leaves = (getattr(node, "variable", None) for node in seen)
+    if strays := {leaf for leaf in leaves if isinstance(leaf, nn.Parameter) and not is_partitioned(leaf)}:
+        raise ZlaunchError(
+            f"The loss depends on {some_of(_holders(strays.__contains__)) or 'a parameter'}, which is outside "
+            "the engine and would not train. Name it together with the other models, or freeze it."
+        )
+
+
+def refuse_state_dicts(root: nn.Module) -> None:
+    def refuse(name: str, *_: object) -> None:
+        raise ZlaunchError(f"{name} is partitioned, so its state dict would hold empty tensors. Let zlaunch export it.")
+
+    for name, module in root.named_modules():
+        module.register_state_dict_pre_hook(partial(refuse, name))
+
+
+def _holders(is_wanted: Callable[[nn.Parameter], bool]) -> list[str]:
+    """The outermost modules, anywhere in this process, that have such a parameter."""
     gc.collect()
     # `type`, since isinstance would wake the lazy modules and proxies among all objects.
     modules = [thing for thing in gc.get_objects() if issubclass(type(thing), nn.Module)]
-    holders = [m for m in modules if any(is_partitioned(p) and p not in inside for p in m.parameters())]
+    holders = [m for m in modules if any(map(is_wanted, m.parameters()))]
     children = {id(child) for holder in holders for child in holder.children()}
     return sorted(type(holder).__name__ for holder in holders if id(holder) not in children)

@@ -15,6 +15,8 @@ from zlaunch.zero.internals import is_in_backward_pass
 
 Value = TypeVar("Value")
 
+_RULE = "Every rank must make each call of the session, with the same examples."
+
 
 class Lockstep:
     """Before a module's weights are gathered, the ranks compare its number. That is one tiny collective a call."""
@@ -33,6 +35,18 @@ class Lockstep:
         self._is_inside = False
         self._compare(0)
         return value
+
+    def announce(self, call: str) -> None:
+        calls: list[Any] = [None] * dist.get_world_size()
+        try:
+            dist.all_gather_object(calls, call, self._group)
+        except RuntimeError as error:
+            raise ZlaunchError(
+                f"Rank {dist.get_rank()} calls {call}, and another rank does not. {_RULE}\n{error}"
+            ) from error
+        for rank, theirs in enumerate(calls):
+            if theirs != calls[0]:
+                raise ZlaunchError(f"Rank 0 calls {calls[0]} where rank {rank} calls {theirs}. {_RULE}")
 
     def _before(self, number: int, _module: nn.Module, _inputs: Any) -> None:
         if is_in_backward_pass():

@@ -1,18 +1,23 @@
 """The one module that the engine sees, and the blocks within it."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import torch
 from deepspeed.utils import set_z3_leaf_module
 from torch import nn
 
+from zlaunch.weights.component import Component
 from zlaunch.zero.internals import reduce_after_last_use
 
 
 class Root(nn.ModuleDict):
     """Holds every model by name. Partitioned weights can be used only inside its forward, so that runs any work."""
+
+    def __init__(self, components: Mapping[str, Component]) -> None:
+        super().__init__({name: component.module for name, component in components.items()})
+        self._in_eval_mode = [module for component in components.values() for module in component.in_eval_mode]
 
     def forward(self, work: Callable[[], Any]) -> Any:
         return work()
@@ -22,6 +27,8 @@ class Root(nn.ModuleDict):
         self.training = mode
         for model in self.values():
             model.train(mode and _trains(model))
+        for module in self._in_eval_mode:
+            module.training = False
         return self
 
 

@@ -52,7 +52,7 @@ class Session:
 
     def prepare(self, components: Mapping[str, Component], checks_calls: bool = False) -> None:
         """Loads all the models into partitions, under one root in one engine, and audits the outcome."""
-        self._root = Root({name: component.module for name, component in components.items()})
+        self._root = Root(components)
         audit.check_ranks_agree(self._root)
         self._trained = {name: tensor for name, tensor in self._root.named_parameters() if tensor.requires_grad}
         if not self._trained:
@@ -72,6 +72,9 @@ class Session:
         self.state = State(self._engine, self._trained, shapes, self._average, self._train.optimizer == "adamw")
         self._engine.train()
         self._lockstep = Lockstep(self._root, self._timeout) if checks_calls else None
+        if checks_calls:
+            audit.refuse_state_dicts(self._root)
+        self._has_stepped = False
 
     def step(self, losses: Sequence[Callable[[], torch.Tensor]], rate: float | Mapping[str, float]) -> Step:
         """One update, on the sum of all ranks' `losses`. Every rank must give equally many.
@@ -87,10 +90,13 @@ class Session:
             self._engine.set_gradient_accumulation_boundary(number == len(losses))
             with self._as_zero3():
                 loss = self._forward(compute)
+                if self._lockstep and not self._has_stepped:
+                    audit.check_loss(loss)
                 self._engine.backward(loss * self.ranks, scale_wrt_gas=False)  # the engine averages over ranks
             audit.check_gradients_were_reduced(self._trained)
             self._engine.step()
             total += loss.detach()
+        self._has_stepped = True
         if self._engine.was_step_applied():
             self.state.updates += 1
             self.state.overflows = 0
@@ -172,6 +178,11 @@ class Session:
         tensor = torch.tensor(int(number))
         dist.all_reduce(tensor, dist.ReduceOp.MAX, self._hosts)
         return int(tensor)
+
+    def announce(self, call: str) -> None:
+        """Raises unless every rank is about to make this same call."""
+        if self._lockstep:
+            self._lockstep.announce(call)
 
     def stop_if_asked(self) -> None:
         """Raises on all ranks at once. The weights change only at a step's end, so a step that it cuts is just lost."""

@@ -15,7 +15,8 @@ from zlaunch.progress import Progress
 from zlaunch.run_folder import Places
 from zlaunch.spec import Spec
 from zlaunch.tasks.own import formats
-from zlaunch.tasks.own.models import Origin, OwnModels
+from zlaunch.tasks.own.loaded import Loaded, Origin
+from zlaunch.tasks.own.models import OwnModels
 from zlaunch.tasks.sft_export import SIDE_FILE_BYTES
 from zlaunch.tasks.task import Result
 from zlaunch.weights.card import write_card
@@ -51,7 +52,7 @@ class OwnExport:
             if not (trained := {key: [in_engine[own], list(own.shape)] for key, own in parameters if own in in_engine}):
                 continue
             if module in models.loaded:
-                notes[name] = {"trained": trained} | _of_a_library(name, module, models)
+                notes[name] = {"trained": trained} | _of_a_library(models.loaded[module])
             elif hasattr(module, "save_pretrained"):
                 raise UsageError(f"{name} trains, so it must come from `load`. If it is new, save it first.")
             else:
@@ -91,7 +92,7 @@ class OwnExport:
         if identity_of(base.files) != notes["identity"]:
             raise UsageError(f"{base.folder} is no longer the model that {name} began from. Put that back.")
         if not notes["lora"]:
-            return formats.WholeModel(name, origin, base, trained, spec)
+            return formats.WholeModel(name, origin, base, trained, notes["config"], spec)
         if isinstance(base, Pretrained):
             return formats.PeftAdapter(name, origin, base, trained, notes["lora"], spec)
         return formats.DiffusersLora(name, origin, base, trained, notes["lora"], spec)
@@ -120,16 +121,18 @@ class _Shares:
             next(self._stream, None)  # its end frees the other ranks
 
 
-def _of_a_library(name: str, module: Any, models: OwnModels) -> dict[str, Any]:
-    origin, stored = models.loaded[module]
-    configs = getattr(module, "peft_config", {})
+def _of_a_library(loaded: Loaded) -> dict[str, Any]:
+    loaded.check_can_be_saved()
+    configs = getattr(module := loaded.stored.module, "peft_config", {})
     if configs and (list(configs) != [ADAPTER] or not lora_layers(module)):
-        raise UsageError(f"{name} has adapters that can't be saved. Give it one LoRA, with peft's default name.")
-    frozen = [key for key, own in module.named_parameters() if not own.requires_grad]
-    if strays := [key for key in frozen if not stored.is_own(module.get_parameter(key))]:
-        raise UsageError(f"{name}.{strays[0]} is frozen, and not from its files, so it would be lost on saving.")
-    lora = json.loads(json.dumps(configs[ADAPTER].to_dict(), default=sorted)) if configs else None
-    return {"origin": asdict(origin), "identity": identity_of(stored.files), "lora": lora}
+        raise UsageError(f"{loaded.name} has adapters that can't be saved. Give it one LoRA, with peft's default name.")
+    notes = {
+        "origin": asdict(loaded.origin),
+        "identity": identity_of(loaded.stored.files),
+        "config": loaded.config_changes(),
+        "lora": configs[ADAPTER].to_dict() if configs else None,
+    }
+    return json.loads(json.dumps(notes, default=sorted))  # peft has sets
 
 
 def _reader(tensor: torch.Tensor, models: OwnModels) -> Any:

@@ -12,12 +12,12 @@ from peft import inject_adapter_in_model
 from zlaunch.errors import UsageError, some_of
 from zlaunch.spec import Spec
 from zlaunch.spec.paths import is_hub_id
-from zlaunch.tasks.own.models import Origin
+from zlaunch.tasks.own.loaded import Origin
 from zlaunch.weights.export import AdapterExport, ModelExport
 from zlaunch.weights.lora import ADAPTER, adapted_component
 from zlaunch.weights.pretrained import Pretrained
 from zlaunch.weights.saved_adapter import PEFT_PREFIX, adapt, lora_config
-from zlaunch.weights.side_files import CODE_FILES, TOKENIZER_FILES, copy_files
+from zlaunch.weights.side_files import CODE_FILES, TOKENIZER_FILES, amend_config, copy_files
 from zlaunch.weights.source import LORA_FILE, MODEL_FILES, Source
 from zlaunch.weights.stored import Stored
 from zlaunch.weights.tensors import PRECISIONS, Layout, Stream, TensorInfo
@@ -73,13 +73,14 @@ class _OfALibrary:
         copy_files(self._base.folder, folder, TOKENIZER_FILES + CODE_FILES * self._trusts)
 
     def _loading(self, path: str, **options: Any) -> str:
-        origin, options = self._origin, options | {"trust_remote_code": self._trusts}
-        arguments = ", ".join([repr(path), *(f"{name}={value!r}" for name, value in options.items() if value)])
+        origin, options = self._origin, options | ({"trust_remote_code": True} if self._trusts else {})
+        arguments = ", ".join([repr(path), *(f"{name}={value!r}" for name, value in options.items())])
         imports = f"from {origin.library} import {origin.model_class}"
         return f"{imports}\n\n{self._name} = {origin.model_class}.from_pretrained({arguments})"
 
     def _loading_the_base(self) -> str:
-        return self._loading(self._origin.path, subfolder=self._origin.subfolder, revision=self._origin.revision)
+        place = {name: value for name in ("subfolder", "revision") if (value := getattr(self._origin, name))}
+        return self._loading(self._origin.path, **place, **self._origin.settings)
 
     def _check_trains(self, trained: Layout, expected: Mapping[str, Any], exactly: bool) -> None:
         strays = [key for key, info in trained.items() if key not in expected or expected[key].shape != info.shape]
@@ -93,8 +94,9 @@ class _OfALibrary:
 class WholeModel(_OfALibrary):
     kind = "model"
 
-    def __init__(self, name: str, origin: Origin, base: Stored, trained: Layout, spec: Spec) -> None:
+    def __init__(self, name: str, origin: Origin, base: Stored, trained: Layout, config: dict[str, Any], spec: Spec):
         super().__init__(name, origin, base, spec)
+        self._config = config
         self._check_trains(trained, base.module.state_dict(), exactly=False)
         precision = base.stored_precision if spec.export.dtype == "auto" else spec.export.dtype
         self._changed = [key for key in trained if base.aliases_of(key)[0] == key]
@@ -103,6 +105,7 @@ class WholeModel(_OfALibrary):
 
     def write(self, folder: Path, values: Stream) -> None:
         self._export.write(folder, ((key, value) for key, value in values if key in self._changed))
+        amend_config(folder, **self._config)
         self._copy_side_files(folder)
         self._export.check_stock_loader(folder)
 
@@ -139,6 +142,8 @@ class DiffusersLora(_OfALibrary):
 
     def __init__(self, name: str, origin: Origin, base: Stored, trained: Layout, lora: dict[str, Any], spec: Spec):
         super().__init__(name, origin, base, spec)
+        if not hasattr(base.module, "load_lora_adapter"):
+            raise UsageError(f"diffusers loads no LoRA into a {origin.model_class}. Train {name} in full.")
         inject_adapter_in_model(lora_config(lora), base.module)
         self._check_trains(trained, {key: own for key, own in _trainable(base.module).items() if "lora_" in key}, True)
         wanted = ("r", "lora_alpha", "target_modules", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora")

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 from torch import nn
+from transformers import set_seed
 
 from zlaunch.cache import digest_of
 from zlaunch.data.batches import Examples, Rows, hold_out
@@ -23,6 +24,8 @@ from zlaunch.spec.schema import Precision
 from zlaunch.tasks.own.export import OwnExport
 from zlaunch.tasks.own.models import OwnModels
 from zlaunch.tasks.task import Activations, Inputs, Runner, Sample, Task
+
+_OURS = Task.__annotations__.keys() - {"spec", "unit"}
 
 
 class CustomTask(Task):
@@ -44,9 +47,17 @@ class CustomTask(Task):
         """How many terms the example adds to `loss`. A step's loss is the mean over all its terms."""
         return 1
 
-    def load(self, model_class: type, path: str | Path, subfolder: str = "", precision: Precision | None = None) -> Any:
+    def load(
+        self,
+        model_class: type,
+        path: str | Path,
+        *,
+        subfolder: str = "",
+        precision: Precision | None = None,
+        **config: Any,
+    ) -> Any:
         """A model of transformers or diffusers, whose weights will go from its files straight into partitions."""
-        return self._models.load(model_class, path, subfolder, precision)
+        return self._models.load(model_class, path, subfolder, precision, config)
 
     def sample(self, prompts: list[str], runner: Runner) -> Sequence[Sample]:
         """A text or picture for each of `eval.prompts`. Use the models inside `runner.run`."""
@@ -64,27 +75,20 @@ class CustomTask(Task):
 
     def __init__(self, spec: Spec, inputs: Inputs, progress: Progress) -> None:
         self.spec, self._models = spec, OwnModels(spec, progress)
+        self.dtype = self._models.dtype
         if not isinstance(models := self.models(), Mapping):
             raise UsageError("`models` must return a dict of names and modules.", "task")
+        examples, held_out = self._training_and_held_out()
+        if taken := vars(self).keys() & _OURS:
+            raise UsageError(f"zlaunch itself sets `self.{min(taken)}` on a task. Give yours another name.", "task")
+        self.examples, self.held_out = examples, held_out
+        self.counts = {"train": len(examples), "held_out": len(held_out or ())}
         self.components = self._models.components(models)
+        self.described = {"Models": ", ".join(self.components)}
         self.exporter = exporter = OwnExport.of(spec, self._models)
         self.export_notes = exporter.notes
+        self._models.cast()
         self.activations = Activations(1, 1 if self._models.checkpointable() else None)  # not known, so never cut
-
-        sources = training_sources(spec.data)
-        examples = self._examples_of(sources, "data.path")
-        trained: Rows = np.arange(len(examples))
-        held = None
-        if isinstance(spec.data.eval, float):
-            trained, held = hold_out(len(examples), spec.data.eval, spec.train.seed)
-        self.examples = self._as_examples(examples, trained)
-        self.held_out = None if held is None else self._as_examples(examples, held)
-        if others := held_out_sources(spec.data):
-            examples = self._examples_of(others, "data.eval")
-            self.held_out = self._as_examples(examples, np.arange(len(examples)))
-        self.counts = {"train": len(self.examples), "held_out": len(self.held_out or ())}
-        self.described = {"Models": ", ".join(self.components)}
-        self._data_identity = digest_of([[source.fingerprint for source in sources], trained.tolist()])
 
     def identity(self) -> dict[str, str]:
         return {"model": self.exporter.base_identity(), "data": self._data_identity}
@@ -92,8 +96,24 @@ class CustomTask(Task):
     def enable_checkpointing(self) -> None:
         self._models.enable_checkpointing()
 
+    def _training_and_held_out(self) -> tuple[Examples, Examples | None]:
+        spec, sources = self.spec, training_sources(self.spec.data)
+        examples = self._examples_of(sources, "data.path")
+        trained: Rows = np.arange(len(examples))
+        held_out = None
+        if isinstance(spec.data.eval, float):
+            trained, held = hold_out(len(examples), spec.data.eval, spec.train.seed)
+            held_out = self._as_examples(examples, held)
+        elif others := held_out_sources(spec.data):
+            own = self._examples_of(others, "data.eval")
+            held_out = self._as_examples(own, np.arange(len(own)))
+        self._data_identity = digest_of([[source.fingerprint for source in sources], trained.tolist()])
+        return self._as_examples(examples, trained), held_out
+
     def _examples_of(self, sources: list[RowSource], key: str) -> Sequence[Any]:
-        examples = self.data([row for source in sources for row in self._rows(source)])
+        rows = [row for source in sources for row in self._rows(source)]
+        set_seed(self.spec.train.seed)  # so that a shuffle is the same on every rank, and on resuming
+        examples = self.data(rows)
         if not hasattr(examples, "__getitem__") or not len(examples):
             raise UsageError("the task has no examples. Give it rows, or return a list from its `data`.", key)
         return examples
