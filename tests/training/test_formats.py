@@ -31,6 +31,16 @@ def test_a_stored_run_exports_and_goes_on(stored):
     torch.testing.assert_close(tensors_in(job.output / "model"), expected, atol=1e-4, rtol=0)
 
 
+def test_a_stored_run_of_a_custom_task_exports_and_goes_on(tmp_path, monkeypatch):
+    monkeypatch.chdir(stored := shutil.copytree(Path(__file__).parent / "format-1/own", tmp_path / "stored"))
+    at_step_2 = tensors_in(exported(stored / "run/checkpoints/step-2", stored / "out", base=stored / "base"))
+    torch.testing.assert_close(at_step_2, load_file("at-step-2.safetensors"), atol=0, rtol=0)
+    job = jobs.forked(stored / "spec.yaml", "train.steps=4", "launch.processes=2")
+
+    assert (job.summary["resumed_from"], job.column("step")) == (2, [1, 2, 3, 4])
+    torch.testing.assert_close(tensors_in(job.output / "model"), load_file("at-step-4.safetensors"), atol=1e-4, rtol=0)
+
+
 def test_inspect_knows_an_unfinished_run_and_each_damage_to_it(stored):
     checkpoint, manifest = stored / "run/checkpoints/step-2", stored / "run/checkpoints/step-2/manifest.json"
     assert (report_on(stored / "run")["what"], problems(stored / "run")) == ("a zlaunch run that has not finished", "")

@@ -1,8 +1,10 @@
 """Exports a zlaunch checkpoint, with the task's own exporter: the result is what the run would have saved."""
 
+from copy import deepcopy
 from pathlib import Path
+from typing import Any
 
-from zlaunch.errors import UsageError
+from zlaunch.errors import UsageError, some_of
 from zlaunch.progress import Progress
 from zlaunch.rescue.base import required
 from zlaunch.rescue.finding import Options
@@ -34,10 +36,9 @@ def export_checkpoint(checkpoint: Checkpoint, out: Path, options: Options, progr
     facts = card_facts(spec, {"steps": checkpoint.step, "loss": checkpoint.manifest.position.metrics.get("loss")})
     places = Places(out, out, RunFolder(out).comfyui)
     if spec.is_own_code:
-        if options.base:
-            raise UsageError("This checkpoint may have several bases, and reads each where it was. Remove --base.")
+        notes = _with_base(record.export, options.base) if options.base else record.export
         spec = spec.but(export=spec.export.but(dtype=spec.export.dtype if options.dtype == "auto" else options.dtype))
-        return OwnExport(spec, record.export, progress).save(checkpoint.result(), places, facts, progress)
+        return OwnExport(spec, notes, progress).save(checkpoint.result(), places, facts, progress)
     base = required(base_of_checkpoint(checkpoint, options), "The export")
     dtype = "fp32" if spec.lora and options.dtype == "auto" else options.dtype
     settings = ExportSpec.model_validate({"dtype": spec.export.dtype if dtype == "auto" else dtype})
@@ -46,3 +47,13 @@ def export_checkpoint(checkpoint: Checkpoint, out: Path, options: Options, progr
     if exporter.base_identity() != record.identity["model"]:
         raise UsageError(f"{base.path} is not the model that this checkpoint was trained on. Give that with --base.")
     return exporter.save(checkpoint.result(), places, facts, progress)
+
+
+def _with_base(notes: dict[str, Any], base: str) -> dict[str, Any]:
+    notes = deepcopy(notes)
+    origins = [model["origin"] for model in notes["models"].values() if "origin" in model]
+    if len(places := {origin["path"] for origin in origins}) != 1:
+        raise UsageError(f"--base can stand for one base, and this checkpoint has {some_of(sorted(places)) or 'none'}.")
+    for origin in origins:
+        origin |= {"path": paths.expand_home(base), "revision": None}
+    return notes

@@ -90,7 +90,7 @@ class OwnExport:
         origin = Origin(**notes["origin"])
         base = origin.open(torch.float32, spec.model.trust_remote_code, progress)
         if identity_of(base.files) != notes["identity"]:
-            raise UsageError(f"{base.folder} is no longer the model that {name} began from. Put that back.")
+            raise UsageError(f"{base.folder} is not the model that {name} began from. Give that with --base.")
         if not notes["lora"]:
             return formats.WholeModel(name, origin, base, trained, notes["config"], spec)
         if isinstance(base, Pretrained):
