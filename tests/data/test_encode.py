@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from transformers import ByT5Tokenizer
 
 from tests.support import tiny
+from zlaunch.data.columns import Columns
 from zlaunch.data.encode import Encoder
-from zlaunch.data.layouts import BadRow, Columns, parse
+from zlaunch.data.layouts import BadRow, parse
 
 MARKED = tiny.CHATML.replace(
     "{{ m.content }}<|end|>",

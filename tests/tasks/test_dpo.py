@@ -11,7 +11,8 @@ import trl
 from tests.support import jobs, oracle, tiny
 from tests.support.files import tensors_in
 from tests.support.rescue import exported
-from zlaunch.data.layouts import BadRow, Chat, Columns, Plain
+from zlaunch.data.columns import Columns
+from zlaunch.data.layouts import BadRow, Chat, Plain
 from zlaunch.data.pairs import PAIR_LAYOUTS, parse_pair
 from zlaunch.errors import UsageError
 

@@ -3,10 +3,7 @@
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, get_args
-
-from zlaunch.errors import some_of
-from zlaunch.spec.schema import Column
+from typing import Any
 
 Row = dict[str, Any]
 Message = dict[str, Any]
@@ -20,10 +17,8 @@ LAYOUTS = {
     "alpaca": {"instruction", "output"},
     "text": {"text"},
 }
-COLUMNS = set(get_args(Column))
 IMAGE = "\ufdd0"  # where an image stands in a turn; Unicode reserves this character for a program's own use
 IMAGE_TAG = "<image>"
-NO_VISION = "the model has no vision tower. Remove them, or give a vision-language model."
 ROLES = {
     "system": "system", "developer": "developer", "user": "user", "human": "user", "assistant": "assistant",
     "gpt": "assistant", "model": "assistant", "function_call": "tool_call", "tool_call": "tool_call", "tool": "tool",
@@ -49,61 +44,6 @@ class Chat:
     images: list[str] = field(default_factory=list)  # the file of each IMAGE
 
 
-class Columns:
-    """Brings a file's column names to the layouts' own, whatever their letter case.
-
-    `no_images` says why a row can't have any, unless it can.
-    """
-
-    def __init__(
-        self, renaming: Mapping[str, str], layouts: Layouts = LAYOUTS, no_images: str | None = NO_VISION
-    ) -> None:
-        self.layouts, self.no_images = layouts, no_images
-        self._renaming = {_folded(theirs): ours for theirs, ours in renaming.items()}
-        self.unseen = set(self._renaming)  # the renamed columns that no row has had yet
-
-    def is_header(self, names: Iterable[str]) -> bool:
-        return layout_of({self._ours(name) for name in names}, self.layouts) is not None
-
-    def select(self, row: Any) -> Row:
-        if not isinstance(row, dict):
-            raise BadRow(f'a row must be an object, such as {{"text": "..."}}, not {_shown(row)}.')
-        folded = {_folded(name): value for name, value in row.items()}
-        if len(folded) < len(row) and len([n for n in row if self._ours(n) in COLUMNS]) > len(folded.keys() & COLUMNS):
-            raise BadRow("two columns differ only in letter case or spaces. Keep one.")
-        self.unseen -= folded.keys()
-        mapped = {ours: folded[theirs] for theirs, ours in self._renaming.items() if theirs in folded}
-        others = {name: value for name, value in folded.items() if name in COLUMNS and name not in self._renaming}
-        # A renaming that makes a whole layout is the user's choice of it, whatever else the file has.
-        if chosen := layout_of(mapped, self.layouts):
-            rivals = set().union(*self.layouts.values()) - self.layouts[chosen]
-            others = {name: value for name, value in others.items() if name not in rivals}
-        if not layout_of(selected := others | mapped, self.layouts):
-            known = "; ".join(" + ".join(sorted(columns, reverse=True)) for columns in self.layouts.values())
-            raise BadRow(
-                f"its columns ({some_of(row, 10)}) make no known layout ({known}). "
-                "Add what it lacks, or map your columns with data.columns, as in {question: prompt}."
-                + " For preferences, write `task: dpo`."
-                * ({"chosen", "rejected"} <= selected.keys())
-            )
-        # Otherwise the answers' first words, where they are alike, would pass for the prompt.
-        is_bare_pair = self.layouts != LAYOUTS and not selected.keys() & {
-            "prompt",
-            "instruction",
-            "messages",
-            "conversations",
-        }
-        questions = folded.keys() & {"question", "input", "query", "problem"}
-        if is_bare_pair and questions and not holds_turns(selected["chosen"]):
-            raise BadRow(f"it has a {min(questions)} and no prompt. Set data.columns to {{{min(questions)}: prompt}}.")
-        if self.no_images and (selected.get("images") or selected.get("image")):
-            raise BadRow(f"this row has images, and {self.no_images}")
-        return selected
-
-    def _ours(self, name: str) -> str:
-        return self._renaming.get(_folded(name), _folded(name))
-
-
 def parse(row: Row, as_chat: bool = False) -> Plain | Chat:
     """With `as_chat`, a prompt and a completion are turns even where both are text."""
     match layout_of(row):
@@ -123,7 +63,7 @@ def parse(row: Row, as_chat: bool = False) -> Plain | Chat:
             return _chat(row, turns_of(row, "messages" if layout == "messages" else "conversations"))
 
 
-def _folded(name: str) -> str:
+def folded(name: str) -> str:
     return name.strip().lower()
 
 
@@ -131,7 +71,7 @@ def layout_of(names: Iterable[str], layouts: Layouts = LAYOUTS) -> str | None:
     return next((layout for layout, columns in layouts.items() if columns.issubset(names)), None)
 
 
-def _shown(value: Any) -> str:
+def shown(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=repr)[:60]
 
 
@@ -139,7 +79,7 @@ def text_of(value: Any, name: str) -> str:
     if type(value) is int:
         return str(value)
     if not isinstance(value, str):
-        raise BadRow(f"`{name}` must be text in quotes, not {_shown(value)}.")
+        raise BadRow(f"`{name}` must be text in quotes, not {shown(value)}.")
     return value
 
 
@@ -148,14 +88,14 @@ def decoded(value: Any, name: str) -> Any:
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
-        raise BadRow(f"`{name}` must be a list or object, or JSON text of one, not {_shown(value)}.") from None
+        raise BadRow(f"`{name}` must be a list or object, or JSON text of one, not {shown(value)}.") from None
 
 
 def _objects(value: Any, name: str) -> list[Row]:
     value = decoded(value, name)
     listed = [value] if isinstance(value, dict) else value
     if not isinstance(listed, list) or not all(isinstance(item, dict) for item in listed):
-        raise BadRow(f"`{name}` must be a list of objects, not {_shown(value)}.")
+        raise BadRow(f"`{name}` must be a list of objects, not {shown(value)}.")
     return listed
 
 
@@ -173,7 +113,7 @@ def turns_of(row: Row, name: str, role_of_text: str | None = None) -> list[Messa
 def alpaca_turns(row: Row) -> list[Message]:
     history = decoded(row.get("history") or [], "history")
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
-        raise BadRow(f"`history` must be a list of [user, assistant] pairs, not {_shown(history)}.")
+        raise BadRow(f"`history` must be a list of [user, assistant] pairs, not {shown(history)}.")
     parts = [text_of(row[name], name) for name in ("instruction", "input") if row.get(name) not in (None, "")]
     return [
         {"role": role, "content": text_of(content, "history")}
@@ -183,10 +123,10 @@ def alpaca_turns(row: Row) -> list[Message]:
 
 
 def _message(turn: Row) -> Message:
-    turn = {_folded(key): value for key, value in turn.items() if value is not None}
+    turn = {folded(key): value for key, value in turn.items() if value is not None}
     written_role = turn.pop("role", None) or turn.pop("from", None)
-    if not (role := ROLES.get(_folded(str(written_role)))):
-        raise BadRow(f"a turn's role must be system, user, assistant or tool, not {_shown(written_role)}.")
+    if not (role := ROLES.get(folded(str(written_role)))):
+        raise BadRow(f"a turn's role must be system, user, assistant or tool, not {shown(written_role)}.")
     content = turn.pop("content", turn.pop("value", None))
     if role == "tool_call":
         role, content, turn["tool_calls"] = "assistant", None, content
@@ -208,14 +148,14 @@ def _content(content: Any) -> str:
         return text_of(content, "content")
     parts = _objects(content, "content")
     if strays := [part.get("type") for part in parts if part.get("type") not in ("text", "image")]:
-        raise BadRow(f"a turn has a part of type {_shown(strays[0])}. Only text and image can be trained on.")
+        raise BadRow(f"a turn has a part of type {shown(strays[0])}. Only text and image can be trained on.")
     return "".join(IMAGE if part["type"] == "image" else text_of(part.get("text"), "text") for part in parts)
 
 
 def _function(entry: Row, name: str) -> Row:
     function = entry.get("function", entry)
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise BadRow(f"each entry of `{name}` needs a function `name`, unlike {_shown(entry)}.")
+        raise BadRow(f"each entry of `{name}` needs a function `name`, unlike {shown(entry)}.")
     return function
 
 

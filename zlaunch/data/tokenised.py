@@ -20,8 +20,9 @@ from datasets import Dataset, Features, List, Value
 
 from zlaunch.cache import cache_folder, digest_of, file_digest
 from zlaunch.data.batches import Examples, Rows
+from zlaunch.data.columns import Columns
 from zlaunch.data.encode import Encoder
-from zlaunch.data.layouts import LAYOUTS, BadRow, Chat, Columns, Layouts, Row, layout_of, parse
+from zlaunch.data.layouts import LAYOUTS, BadRow, Chat, Layouts, Row, layout_of, parse
 from zlaunch.data.pairs import parse_pair
 from zlaunch.data.readers import Header
 from zlaunch.data.sources import RowSource

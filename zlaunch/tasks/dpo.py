@@ -12,7 +12,7 @@ from torch import nn
 from zlaunch.data.pairs import PAIR_LAYOUTS
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
-from zlaunch.tasks import causal_lm
+from zlaunch.tasks import causal_lm, lm_calls
 from zlaunch.tasks.sft import Sft
 from zlaunch.tasks.sft_export import COMPONENT
 from zlaunch.tasks.task import Batch, Inputs
@@ -46,12 +46,12 @@ class Dpo(Sft):
             pairs = list(zip(batch.examples[name], batch.examples["split"], strict=True))
             return [pair[:split] for pair, split in pairs] + [pair[split:] for pair, split in pairs]
 
-        inputs = causal_lm.text_inputs(chosen_then_rejected("tokens"), self._eos, device)
-        trained = causal_lm.padded(chosen_then_rejected("trained"), False, device)
+        inputs = lm_calls.text_inputs(chosen_then_rejected("tokens"), self._eos, device)
+        trained = lm_calls.padded(chosen_then_rejected("trained"), False, device)
 
         def preference(model: nn.Module) -> torch.Tensor:
             """For each pair, how much likelier the chosen answer is than the other, as a logarithm."""
-            losses = causal_lm.token_losses(model, inputs, trained)
+            losses = lm_calls.token_losses(model, inputs, trained)
             chosen, rejected = losses.new_zeros(trained.shape).masked_scatter(trained, losses).sum(1).chunk(2)
             return rejected - chosen
 

@@ -19,8 +19,9 @@ from transformers import (
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from zlaunch.data.chat import PLAIN_TEMPLATE_TEXT
+from zlaunch.data.columns import NO_VISION
 from zlaunch.data.encode import Encoder
-from zlaunch.data.layouts import NO_VISION, BadRow
+from zlaunch.data.layouts import BadRow
 from zlaunch.data.vision import Vision
 from zlaunch.errors import UsageError, some_of
 from zlaunch.spec import Spec

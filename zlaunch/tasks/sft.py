@@ -10,7 +10,7 @@ from zlaunch.data.layouts import LAYOUTS, Layouts
 from zlaunch.errors import about
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
-from zlaunch.tasks import causal_lm, remote_code, sft_data
+from zlaunch.tasks import causal_lm, lm_calls, remote_code, sft_data
 from zlaunch.tasks.reader import Reader
 from zlaunch.tasks.sft_export import COMPONENT, SftExport
 from zlaunch.tasks.sft_images import image_inputs, with_images
@@ -96,35 +96,35 @@ class Sft(Task):
         """Code of the model's own is tried on two tokens, with placeholders for the weights."""
         if not self._model.is_custom_code():
             return
-        model, inputs = self.spec.model, causal_lm.text_inputs([[0, 0]], 0, torch.device("cpu"))
+        model, inputs = self.spec.model, lm_calls.text_inputs([[0, 0]], 0, torch.device("cpu"))
         with remote_code.trial(model):
             self._base.load_weightless(self._base.folder)
         with remote_code.trial(model), torch.no_grad():
-            causal_lm.token_losses(self._model, inputs, torch.tensor([[False, True]]))
+            lm_calls.token_losses(self._model, inputs, torch.tensor([[False, True]]))
         if self.spec.eval.prompts:
             with remote_code.trial(model, "It trains, but can't generate. Remove eval.prompts.", "eval.prompts"):
-                causal_lm.generate(self._model, inputs, self._eos, 2)
+                lm_calls.generate(self._model, inputs, self._eos, 2)
 
     def enable_checkpointing(self) -> None:
         self._model.activation_checkpointing_enable()
 
     def loss(self, batch: Batch, device: torch.device) -> torch.Tensor:
-        inputs = causal_lm.text_inputs(batch.examples["tokens"], self._eos, device)
+        inputs = lm_calls.text_inputs(batch.examples["tokens"], self._eos, device)
         if processed := batch.examples.get("processed"):
             inputs |= image_inputs(processed, inputs["input_ids"], PRECISIONS[self.spec.train.precision])
-        trained = causal_lm.padded(batch.examples["trained"], False, device)
-        return causal_lm.token_losses(self._model, inputs, trained).sum()
+        trained = lm_calls.padded(batch.examples["trained"], False, device)
+        return lm_calls.token_losses(self._model, inputs, trained).sum()
 
     def sample(self, prompts: list[str], runner: Runner) -> list[str]:
-        inputs = causal_lm.text_inputs(self._prompts(prompts), self._eos, runner.device, side="left")
-        answers = runner.run(lambda: causal_lm.generate(self._model, inputs, self._eos, self.spec.eval.max_new_tokens))
+        inputs = lm_calls.text_inputs(self._prompts(prompts), self._eos, runner.device, side="left")
+        answers = runner.run(lambda: lm_calls.generate(self._model, inputs, self._eos, self.spec.eval.max_new_tokens))
         return self._reader.tokenizer.batch_decode(answers, skip_special_tokens=True)
 
     def _extend_stop_tokens(self, progress: Progress) -> list[int] | None:
         """A base model's template may close a turn with a token that `generate` does not stop at. Returns the
         model's new stop tokens if so."""
         closing = self._reader.closing_token() if self._data["chat"] else None
-        stops = causal_lm.stop_tokens(self._model)
+        stops = lm_calls.stop_tokens(self._model)
         if closing is None or closing in stops:
             return None
         progress.note(

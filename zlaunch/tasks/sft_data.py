@@ -9,7 +9,8 @@ from transformers import PreTrainedTokenizerBase
 
 from zlaunch.cache import file_digest
 from zlaunch.data.batches import Examples, Rows, hold_out
-from zlaunch.data.layouts import Columns, Layouts
+from zlaunch.data.columns import Columns
+from zlaunch.data.layouts import Layouts
 from zlaunch.data.sources import RowSource, held_out_sources, training_sources
 from zlaunch.data.tokenised import Tokenised, tokenise
 from zlaunch.errors import UsageError, some_of
