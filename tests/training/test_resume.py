@@ -76,8 +76,8 @@ def with_a_high_loss_scale(run, work=faults.train_rank):
 
     prepare = Session.prepare
 
-    def prepare_and_raise_the_scale(session, components):
-        prepare(session, components)
+    def prepare_and_raise_the_scale(session, *arguments):
+        prepare(session, *arguments)
         scaler = session.state.engine.optimizer.loss_scaler
         scaler.cur_scale *= 32 if scaler.dynamic else 1
 

@@ -160,9 +160,9 @@ def _load_tokenizer(model: ModelSpec, folder: Path) -> PreTrainedTokenizerBase:
 def explained(model: ModelSpec, what: str, key: str = "model.path") -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, *OUT_OF_DATE) as error:
+    except (OSError, ValueError, KeyError, *OUT_OF_DATE) as error:
         # transformers itself names the packages that the code needs.
-        if model.trust_remote_code and isinstance(error, OUT_OF_DATE) and "pip install" not in str(error):
+        if model.trust_remote_code and isinstance(error, (KeyError, *OUT_OF_DATE)) and "pip install" not in str(error):
             raise out_of_date(model, error) from error
         if "trust_remote_code" in str(error) and not model.trust_remote_code:
             raise UsageError(

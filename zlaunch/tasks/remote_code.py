@@ -9,8 +9,8 @@ from zlaunch.errors import UsageError, ZlaunchError
 from zlaunch.spec.schema import ModelSpec
 
 # What code raises when a name or an argument that it relies on is gone. Any other error may come from trying it
-# with no weights and no GPU.
-OUT_OF_DATE = (AttributeError, ImportError, KeyError, TypeError)
+# with no weights, no GPU and no ranks.
+OUT_OF_DATE = (AttributeError, ImportError, TypeError)
 
 
 def out_of_date(model: ModelSpec, error: Exception, fix: str = "", key: str = "model.path") -> UsageError:
