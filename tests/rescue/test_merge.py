@@ -6,6 +6,7 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import ViTConfig, ViTModel
 
 from tests.support import diffusion_oracle, jobs, oracle, pipelines, tiny
 from tests.support.files import tensors_in
@@ -91,6 +92,21 @@ def test_what_cannot_be_folded_is_refused_by_name(tmp_path, llama, change, messa
     with pytest.raises(UsageError, match=message):
         exported(config.parent, tmp_path / "out", merge=True)
     assert not list(tmp_path.glob("out*"))
+
+
+@pytest.mark.parametrize("merge", [False, True])
+def test_a_base_with_no_tokens_takes_its_adapter(tmp_path, merge):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "image_size": 8, "patch_size": 4}
+    ViTModel(ViTConfig(**sizes, num_hidden_layers=1, num_attention_heads=2)).save_pretrained(tmp_path / "base")
+    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    adapted = peft.get_peft_model(ViTModel.from_pretrained(tmp_path / "base"), config)
+    adapted.save_pretrained(tmp_path / "adapter")
+    exported(tmp_path / "adapter", tmp_path / "out", merge=merge)
+
+    if merge:
+        oracle.assert_same_weights(ViTModel.from_pretrained(tmp_path / "out"), adapted.merge_and_unload())
+    else:
+        torch.testing.assert_close(tensors_in(tmp_path / "out"), tensors_in(tmp_path / "adapter"))
 
 
 def test_added_tokens_stop_a_merge_and_not_a_rescue(tmp_path, llama):

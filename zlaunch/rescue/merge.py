@@ -51,7 +51,8 @@ def merge_with(adapter: SavedAdapter, folder: Path, trust_remote_code: bool) -> 
 
     def merged(model_class: type) -> tuple[Pretrained, Merge]:
         model = Pretrained(folder, model_class, own.config, torch.float32, **own.options)
-        if (vocabulary := adapter.vocabulary(model)) > own.config.get_text_config().vocab_size:
+        stored = getattr(own.config.get_text_config(), "vocab_size", None)  # a ViT, for one, has no tokens
+        if stored and (vocabulary := adapter.vocabulary(model)) > stored:
             model = Pretrained(folder, model_class, own.config, torch.float32, vocabulary, **own.options)
         return model, adapter.merged_into(model)
 

@@ -12,7 +12,6 @@ from zlaunch.run_folder import Places, RunFolder
 from zlaunch.spec import paths
 from zlaunch.spec.schema import ExportSpec, ModelSpec
 from zlaunch.tasks import task_class
-from zlaunch.tasks.own.export import OwnExport
 from zlaunch.tasks.task import Result
 from zlaunch.weights.card import card_facts
 from zlaunch.weights.checkpoint import Checkpoint
@@ -36,9 +35,11 @@ def export_checkpoint(checkpoint: Checkpoint, out: Path, options: Options, progr
     facts = card_facts(spec, {"steps": checkpoint.step, "loss": checkpoint.manifest.position.metrics.get("loss")})
     places = Places(out, out, RunFolder(out).comfyui)
     if spec.is_own_code:
+        from zlaunch.tasks.own.task import CustomTask  # imports diffusers
+
         notes = _with_base(record.export, options.base) if options.base else record.export
         spec = spec.but(export=spec.export.but(dtype=spec.export.dtype if options.dtype == "auto" else options.dtype))
-        return OwnExport(spec, notes, progress).save(checkpoint.result(), places, facts, progress)
+        return CustomTask.exporter_of(spec, notes, progress).save(checkpoint.result(), places, facts, progress)
     base = required(base_of_checkpoint(checkpoint, options), "The export")
     dtype = "fp32" if spec.lora and options.dtype == "auto" else options.dtype
     settings = ExportSpec.model_validate({"dtype": spec.export.dtype if dtype == "auto" else dtype})
