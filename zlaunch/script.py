@@ -21,6 +21,7 @@ from zlaunch.errors import Stopped, UsageError
 from zlaunch.launch.worker import RUN_VARIABLE
 from zlaunch.plan.configs import write_configs
 from zlaunch.plan.disk import check_disk
+from zlaunch.plan.memory import resident_share
 from zlaunch.plan.plan import Plan
 from zlaunch.plan.sizes import Sizes
 from zlaunch.run_folder import RunFolder, write_json
@@ -108,6 +109,7 @@ class Session:
         self._records.stage("Loading the weights into partitions")
         self._prepared = zero.Session(self._run.accelerate_config, plan.spec.launch, plan.spec.train)
         self._prepared.prepare(components, checks_calls=True)
+        self._prepared.keep_gathered(plan.spec.zero.resident)
         self._prepared.stop_request = lambda: STOP.number
         self._checkpoints = Checkpoints(self._prepared, self._run, record, self._records)
         if start:
@@ -196,7 +198,8 @@ class Session:
         if checkpointing := train.gradient_checkpointing is True:
             self._models.enable_checkpointing()
         train = train.but(micro_batch_size=rows, gradient_checkpointing=checkpointing)
-        return Plan(self.spec.but(train=train), sizes, self._steps, self._steps, train.batch_size)
+        zero = self.spec.zero.but(resident=resident_share(self.spec, sizes, spare=0))
+        return Plan(self.spec.but(train=train, zero=zero), sizes, self._steps, self._steps, train.batch_size)
 
     @contextmanager
     def _saving_when_stopped(self) -> Iterator[None]:

@@ -69,7 +69,7 @@ def write_spec(folder, model, data, ranks=2, **sections):
         "output": str(folder / "run"),
         "train": {"optimizer": "sgd", "learning_rate": 0.1, "schedule": "constant", "batch_size": 4},
         "launch": {"processes": ranks, "device": "cpu"},
-        "zero": {"deepspeed": {"stage3_prefetch_bucket_size": 0}},
+        "zero": {"resident": False, "deepspeed": {"stage3_prefetch_bucket_size": 0}},
     }
     for name, values in sections.items():
         name = name.removesuffix("_keys")

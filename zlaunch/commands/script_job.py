@@ -97,7 +97,7 @@ def _as_accelerate_launches(spec: Spec, run: RunFolder) -> dict[str, str]:
     return {
         "ACCELERATE_USE_DEEPSPEED": "true",
         "ACCELERATE_DEEPSPEED_CONFIG_FILE": str(run.deepspeed_config.resolve()),
-        "ACCELERATE_DEEPSPEED_ZERO3_INIT": "true",
+        "ACCELERATE_DEEPSPEED_ZERO3_INIT": str(spec.zero.stage == 3).lower(),
         "ZLAUNCH_OUTPUT": str(run.path.resolve()),
     } | ({"ACCELERATE_MIXED_PRECISION": precision} if precision else {})
 

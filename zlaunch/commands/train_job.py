@@ -87,7 +87,7 @@ def prepare_job(spec_file: SpecFile, run: RunFolder, screen: Screen, summary: Su
     write_json(run.record, record.model_dump())
     run.spec.write_text(yaml.safe_dump(record.spec, sort_keys=False))
     write_configs(plan, run)
-    write_json(run.job, {"inputs": inputs, "start": start, "recorded": recorded})
+    write_json(run.job, {"inputs": inputs, "start": start, "recorded": recorded, "most_tokens": plan.most_tokens})
 
     resumed = {"Resuming": f"from step {start:,}, in {run.checkpoint(start)}"} if start else {}
     screen.begin(derived_lines(spec_file, plan, task, machine) | resumed, plan.steps, task.unit)

@@ -30,7 +30,7 @@ def train_rank(run: RunFolder) -> None:
     records = Records(run, session.rank)
     records.stage("Loading the weights into partitions")
     session.prepare(task.components, task.checks_calls)
-    loop = Loop(session, task, records, Checkpoints(session, run, record, records))
+    loop = Loop(session, task, records, Checkpoints(session, run, record, records), job["most_tokens"])
     figures = loop.train(record.steps, job["start"], job["recorded"])
     records.emit("summary", **figures)
 

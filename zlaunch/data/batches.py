@@ -1,5 +1,6 @@
 """Which examples make a step, and how they are shared out. The first never depends on the number of ranks."""
 
+import heapq
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -33,7 +34,10 @@ class Examples:
         for rows in global_batches(len(self), batch_size, seed, shuffle):
             yield np.append(rows, [len(self) + next(companions) for _ in rows]) if self.companions else rows
 
-    def deal(self, rows: Rows, ranks: int, most_rows: int) -> list[list["MicroBatch"]]:
+    def deal(self, rows: Rows, ranks: int, most_rows: int, most_tokens: int | None) -> list[list["MicroBatch"]]:
+        """`most_tokens` is for rows that are joined, and None for those that are padded."""
+        if most_tokens:
+            return deal_by_tokens(rows, self.sizes, ranks, most_rows, most_tokens)
         if self.shapes is None:
             return deal(rows, self.sizes, ranks, most_rows)
         return deal_by_shape(rows, self.shapes, ranks, most_rows)
@@ -81,6 +85,35 @@ def deal(rows: Rows, sizes: Rows, ranks: int, most_rows: int) -> list[list[Micro
         [MicroBatch(part.tolist(), counts=True) if len(part) else stand_in for part in np.array_split(hand, rounds)]
         for hand in hands
     ]
+
+
+def deal_by_tokens(rows: Rows, sizes: Rows, ranks: int, most_rows: int, most_tokens: int) -> list[list[MicroBatch]]:
+    """Each rank's micro-batches: equally many, as few as fit, and of nearly equal tokens where they run together."""
+    size = dict(zip(rows.tolist(), sizes[rows].tolist(), strict=True))
+    longest_first = sorted(rows.tolist(), key=lambda row: -size[row])
+    most_tokens = max(most_tokens, size[longest_first[0]])
+
+    def load(part: list[int]) -> int:
+        return sum(size[row] for row in part)
+
+    rounds = math.ceil(max(len(rows) / most_rows, load(longest_first) / most_tokens) / ranks)
+    while max(map(load, parts := _spread(longest_first, size, rounds * ranks, most_rows))) > most_tokens:
+        rounds += 1 + rounds // 16
+    stand_in = MicroBatch(longest_first[-1:], counts=False)
+    dealt = [MicroBatch(part, counts=True) if part else stand_in for part in sorted(parts, key=load, reverse=True)]
+    return [dealt[rank::ranks] for rank in range(ranks)]
+
+
+def _spread(longest_first: list[int], size: dict[int, int], count: int, most_rows: int) -> list[list[int]]:
+    """Each row goes to the lightest part that has room for one."""
+    parts: list[list[int]] = [[] for _ in range(count)]
+    lightest = [(0, number) for number in range(count)]
+    for row in longest_first:
+        load, number = heapq.heappop(lightest)
+        parts[number].append(row)
+        if len(parts[number]) < most_rows:
+            heapq.heappush(lightest, (load + size[row], number))
+    return parts
 
 
 def deal_by_shape(rows: Rows, shapes: Rows, ranks: int, most_rows: int) -> list[list[MicroBatch]]:

@@ -11,7 +11,9 @@ from zlaunch.run_folder import RunFolder
 
 NO_ROOM = 1 << 20  # bytes
 _LOST_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|remote process exited|NCCL communicator was aborted")
-_LESS_MEMORY = "Lower train.micro_batch_size or data.max_length, or set train.gradient_checkpointing: true"
+_LESS_MEMORY = (
+    "Lower train.micro_batch_size or data.max_length, or set zero.resident: false or train.gradient_checkpointing: true"
+)
 _ADVICE = {
     re.compile(r"out of memory|can't allocate memory", re.IGNORECASE): f"{_LESS_MEMORY}, or zero.offload.",
     re.compile(r"Timed out|collective operation timeout"): "A rank waited too long for another. See launch.timeout.",

@@ -88,6 +88,8 @@ def _with_the_zero_section(config: dict[str, Any], zero: dict[str, Any], spec: S
         zero["offload_optimizer"] = {"device": "cpu", "pin_memory": on_gpus}
     if spec.zero.offload == "all":
         zero["offload_param"] = {"device": "cpu", "pin_memory": on_gpus}
+    if spec.zero.stage < 3:
+        zero = {key: value for key, value in zero.items() if not key.startswith(("stage3_", "sub_group"))}
     overrides = spec.zero.deepspeed.model_dump(exclude_none=True)
     return config | {
         "zero_allow_untested_optimizer": True,
@@ -102,7 +104,10 @@ def _write(run: RunFolder, spec: Spec, deepspeed: dict[str, Any]) -> None:
     accelerate = {
         "compute_environment": "LOCAL_MACHINE",
         "distributed_type": "DEEPSPEED",
-        "deepspeed_config": {"deepspeed_config_file": str(run.deepspeed_config.resolve()), "zero3_init_flag": True},
+        "deepspeed_config": {
+            "deepspeed_config_file": str(run.deepspeed_config.resolve()),
+            "zero3_init_flag": spec.zero.stage == 3,
+        },
         "num_machines": 1,
         "machine_rank": 0,
         "num_processes": spec.launch.processes,

@@ -5,14 +5,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from zlaunch.plan.hardware import Machine
+from zlaunch.plan.memory import weight_bytes
 from zlaunch.plan.plan import Plan
+from zlaunch.plan.sizes import Sizes
 from zlaunch.screen.text import plural, rounded
 from zlaunch.spec import SpecFile
 from zlaunch.tasks.task import Task
 
 
 def derived_lines(spec_file: SpecFile, plan: Plan, task: Task, machine: Machine) -> dict[str, str]:
-    spec, sizes, shapes = plan.spec, plan.sizes, task.examples.shapes
+    spec, sizes = plan.spec, plan.sizes
     where = f"{machine.gpu_name} (NCCL)" if spec.launch.device == "cuda" else "the CPU (gloo)"
     held_out = f", {len(task.held_out):,} held out" if task.held_out else ""
     offload = {"none": "", "optimizer": ", optimizer offloaded", "all": ", optimizer and parameters offloaded"}
@@ -23,13 +25,37 @@ def derived_lines(spec_file: SpecFile, plan: Plan, task: Task, machine: Machine)
         "Data": f"{plural(len(task.examples), 'row')} with {int(task.examples.targets.sum()):,} trained {task.unit}"
         + held_out,
         **task.described,
-        "Ranks": f"{plan.ranks} on {where}, ZeRO-3, {spec.train.precision}{offload[spec.zero.offload]}",
-        "Batch": f"{plural(plan.rows_per_step, 'row')} a step: {plural(plan.ranks, 'rank')} x "
-        f"{plural(plan.accumulation, 'micro-batch', 'es')} of up to {plural(plan.micro_batch_size, 'row')}"
-        + (", or more where shapes differ" if shapes is not None and shapes.min() < shapes.max() else ""),
+        "Ranks": f"{plan.ranks} on {where}, ZeRO-{spec.zero.stage}, {spec.train.precision}{offload[spec.zero.offload]}",
+        "Weights": _weights(plan, task),
+        "Batch": f"{plural(plan.rows_per_step, 'row')} a step: {_split(plan, task)}",
         "Steps": f"{plan.steps:,} ({plan.steps_per_epoch:,} an epoch)",
         "Defaults": " ".join(_defaults(spec_file, plan)),
     }
+
+
+def _weights(plan: Plan, task: Task) -> str:
+    zero, kept = plan.spec.zero, Sizes.of(component for component in task.components.values() if component.is_kept)
+    if not zero.resident:
+        return "partitioned, and gathered a block at a time"
+    size = rounded(float(zero.resident) * weight_bytes(plan.spec, kept), "B")
+    if zero.stage < 3:
+        return f"whole on each rank ({size})"
+    share = "all" if zero.resident == 1 else f"{zero.resident:.0%}"
+    return f"{share} stay gathered on each rank ({size}), for speed; zero.resident=false saves that memory"
+
+
+def _split(plan: Plan, task: Task) -> str:
+    ranks, shapes = plural(plan.ranks, "rank"), task.examples.shapes
+    if plan.most_tokens:
+        most_rows = int(plan.spec.train.micro_batch_size)
+        limits = [plural(most_rows, "row")] * (most_rows < plan.rows_per_step)
+        limits += [f"{plan.most_tokens:,} tokens"] * (plan.most_tokens < most_rows * int(task.examples.sizes.max()))
+        parts = f"micro-batches of up to {' and '.join(limits)}" if limits else "1 micro-batch"
+        return f"{ranks} x {parts}, dealt by their tokens"
+    return (
+        f"{ranks} x {plural(plan.accumulation, 'micro-batch', 'es')} of up to {plural(plan.micro_batch_size, 'row')}"
+        + ", or more where shapes differ" * bool(shapes is not None and shapes.min() < shapes.max())
+    )
 
 
 def plan_notes(plan: Plan, task: Task) -> Iterator[str]:

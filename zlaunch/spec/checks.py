@@ -65,6 +65,12 @@ def _clashes(spec: Spec) -> Problems:
             "`train.steps` and `train.epochs` both set the length of the run. Keep one; on the command line, "
             "train.epochs=null or train.steps=null removes the other.",
         )
+    if (stage := spec.zero.stage) < 3 and spec.zero.offload == "all":
+        yield ("zero", "offload"), f"stage {stage} can offload only the optimizer. Write optimizer, or use stage 3."
+    if stage < 3 and spec.zero.resident not in ("auto", True):
+        yield ("zero", "resident"), f"stage {stage} keeps all weights whole. Remove `zero.resident`, or use stage 3."
+    if spec.zero.offload == "all" and spec.zero.resident not in ("auto", False):
+        yield ("zero", "resident"), "`zero.offload: all` moves the weights off the GPUs. Remove it, or `zero.resident`."
     if spec.export.merge and not spec.lora:
         yield ("export", "merge"), "`export.merge` needs a LoRA to merge. Add a `lora` section, or remove it."
     if spec.model.quantize and not spec.lora:

@@ -33,6 +33,7 @@ _RENAMED = {
     "lora.also_train": "modules_to_save lora_modules_to_save additional_target",
     "lora.init": "adapter_name_or_path lora_model_dir network_weights init_lora",
     "train.learning_rate": "lr unet_lr text_encoder_lr",
+    "train.packing": "sample_packing neat_packing padding_free",
     "train.epochs": "num_epochs num_train_epochs max_train_epochs",
     "train.steps": "max_steps max_train_steps",
     "train.schedule": "lr_scheduler lr_scheduler_type scheduler",
@@ -78,9 +79,7 @@ _EXPLAINED = {
 }
 _ABSENT = {
     "8-bit quantisation (model.quantize: nf4 has 4 bits)": "load_in_8bit",
-    "packing": "sample_packing packing neat_packing",
     "trackers (metrics.jsonl has every step)": "report_to log_with",
-    "way to keep weights gathered": "resident",
     "training across machines": "nodes node_rank address num_machines",
 }
 

@@ -37,6 +37,7 @@ _OF_LANGUAGE_MODELS = {
     *_OF_BUILT_IN_TASKS,
     "model.trust_remote_code", "model.attention", "model.chat_template", "model.add_tokens", "model.quantize",
     "lora.also_train",
+    "train.packing",
     "eval.max_new_tokens",
 }  # fmt: skip
 # Any other key is for every task.
@@ -111,6 +112,7 @@ class TrainSpec(Section):
     steps: Count | None = None
     batch_size: Count = 16
     micro_batch_size: Auto | Count = "auto"
+    packing: Auto | bool = "auto"
     optimizer: Literal["adamw", "sgd"] = "adamw"
     learning_rate: Positive | dict[str, Positive] | None = None
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
@@ -154,8 +156,9 @@ class DeepSpeedSpec(Section):
 
 
 class ZeroSpec(Section):
-    stage: Literal[3] = 3
+    stage: Annotated[int, Field(ge=1, le=3)] = 3
     offload: Literal["none", "optimizer", "all"] = "none"
+    resident: Auto | bool | Annotated[float, Field(ge=0, le=1)] = "auto"
     deepspeed: DeepSpeedSpec = DeepSpeedSpec()
 
 

@@ -11,6 +11,7 @@ from zlaunch.errors import UsageError, some_of
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
 from zlaunch.spec.schema import LoraSpec
+from zlaunch.tasks.head import LOGITS_AT_ONCE, plain_layers
 from zlaunch.tasks.reader import Reader, explained, has_vision
 from zlaunch.tasks.task import Activations
 from zlaunch.tasks.towers import LANGUAGE_MODEL, Towers
@@ -132,16 +133,17 @@ def _start_from(
     return following(lora, adapter.settings["r"], adapter.settings["lora_alpha"], adapted, left_out, whole)
 
 
-def activations(model: PreTrainedModel, precision: str, has_images: bool = False) -> Activations:
-    """Rough, and on the high side: it only chooses the micro-batch size and whether to checkpoint."""
+def activations(model: PreTrainedModel, precision: str, has_images: bool = False, device: str = "cuda") -> Activations:
+    """Rough, and on the high side: it chooses the micro-batch size, whether to checkpoint, and what stays gathered."""
     config, itemsize = model.config.get_text_config(), PRECISIONS[precision].itemsize
     width, layers = getattr(config, "hidden_size", 4096), getattr(config, "num_hidden_layers", 32)
     block, block_input = 40 * width * itemsize, width * itemsize
-    logits = config.vocab_size * (itemsize + 12)  # with fp32 copies for the softmax and its gradient
+    logit = itemsize + 12  # with fp32 copies for the softmax and its gradient
+    logits, chunk = (0, LOGITS_AT_ONCE[device] * logit) if plain_layers(model) else (config.vocab_size * logit, 0)
     kept, checkpointed = layers * block + logits, layers * block_input + 2 * block + logits
     if has_images and (vision := getattr(model.config, "vision_config", None)):
         patches = MOST_PATCHES_PER_TOKEN * getattr(vision, "hidden_size", 1024) * itemsize
         depth = getattr(vision, "num_hidden_layers", None) or getattr(vision, "depth", 32)
         trains = any(parameter.requires_grad for parameter in model.get_encoder(modality="image").parameters())
         kept, checkpointed = kept + 40 * patches * (depth if trains else 1), checkpointed + (80 + depth) * patches
-    return Activations(kept, checkpointed if model.supports_gradient_checkpointing else None)
+    return Activations(kept, checkpointed if model.supports_gradient_checkpointing else None, chunk)

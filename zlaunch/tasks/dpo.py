@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import cast
+from dataclasses import replace
+from typing import Any, cast
 
 import torch
 from peft import PeftModel
@@ -12,10 +13,11 @@ from torch import nn
 from zlaunch.data.pairs import PAIR_LAYOUTS
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
-from zlaunch.tasks import causal_lm, lm_calls
+from zlaunch.tasks import causal_lm
 from zlaunch.tasks.sft import Sft
 from zlaunch.tasks.sft_export import COMPONENT
 from zlaunch.tasks.task import Batch, Inputs
+from zlaunch.tasks.token_losses import TokenLosses
 
 
 class Dpo(Sft):
@@ -42,22 +44,21 @@ class Dpo(Sft):
             )
 
     def loss(self, batch: Batch, device: torch.device) -> torch.Tensor:
-        def chosen_then_rejected(name: str) -> list[list[int]]:
+        def chosen_then_rejected(name: str) -> list[list[Any]]:
             pairs = list(zip(batch.examples[name], batch.examples["split"], strict=True))
             return [pair[:split] for pair, split in pairs] + [pair[split:] for pair, split in pairs]
 
-        inputs = lm_calls.text_inputs(chosen_then_rejected("tokens"), self._eos, device)
-        trained = lm_calls.padded(chosen_then_rejected("trained"), False, device)
+        rows, trained = chosen_then_rejected("tokens"), chosen_then_rejected("trained")
 
-        def preference(model: nn.Module) -> torch.Tensor:
+        def preference(losses: TokenLosses) -> torch.Tensor:
             """For each pair, how much likelier the chosen answer is than the other, as a logarithm."""
-            losses = lm_calls.token_losses(model, inputs, trained)
-            chosen, rejected = losses.new_zeros(trained.shape).masked_scatter(trained, losses).sum(1).chunk(2)
+            by_row = losses(rows, trained, device).split([sum(row) for row in trained])
+            chosen, rejected = torch.stack([row.sum() for row in by_row]).chunk(2)
             return rejected - chosen
 
         with torch.no_grad(), self._reference() as reference:
-            before = preference(reference)
-        margins = (preference(self._model) - before) * cast(float, self.spec.train.beta)
+            before = preference(replace(self._losses, model=reference))
+        margins = (preference(self._losses) - before) * cast(float, self.spec.train.beta)
         batch.measured.update(reward_accuracy=(margins > 0).sum(), reward_margin=margins.detach().sum())
         return -nn.functional.logsigmoid(margins).sum()
 

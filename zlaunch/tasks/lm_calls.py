@@ -1,4 +1,4 @@
-"""Calling any causal language model: its inputs, its loss and its answers."""
+"""Calling any causal language model: its inputs, its logits and its answers."""
 
 from typing import Any
 
@@ -8,25 +8,8 @@ from transformers import PreTrainedModel
 from zlaunch.tasks.reader import position_limit
 
 
-def token_losses(model: PreTrainedModel, inputs: dict[str, Any], trained: torch.Tensor) -> torch.Tensor:
-    """The fp32 cross-entropy of each `trained` token, row after row.
-
-    The model runs its own forward, with whatever scaling or capping it applies to logits, but its head is given
-    only the positions that predict a target. No labels go in, so a router's auxiliary loss is off.
-    """
-    predicts = trained.roll(-1, dims=1)  # the first token is never trained, so nothing wraps around
-    narrowed = False
-
-    def narrow(_head: torch.nn.Module, hidden: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
-        nonlocal narrowed
-        narrowed = len(hidden) == 1 and hidden[0].shape[:-1] == predicts.shape
-        return (hidden[0][predicts][None],) if narrowed else hidden
-
-    head = model.get_output_embeddings() or torch.nn.Identity()
-    with head.register_forward_pre_hook(narrow, prepend=True):
-        logits = model(**inputs, use_cache=False, return_dict=True).logits
-    logits = logits[0] if narrowed else logits[predicts]
-    return torch.nn.functional.cross_entropy(logits.float(), inputs["input_ids"][trained], reduction="none")
+def logits(model: PreTrainedModel, inputs: dict[str, Any]) -> torch.Tensor:
+    return model(**inputs, use_cache=False, return_dict=True).logits
 
 
 def padded(rows: list[list[Any]], value: float, device: torch.device, side: str = "right") -> torch.Tensor:

@@ -7,14 +7,15 @@ from typing import Any
 import torch
 
 from zlaunch.data.layouts import LAYOUTS, Layouts
-from zlaunch.errors import about
+from zlaunch.errors import UsageError, about
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
-from zlaunch.tasks import causal_lm, lm_calls, remote_code, sft_data
+from zlaunch.tasks import causal_lm, lm_calls, packing, remote_code, sft_data
 from zlaunch.tasks.reader import Reader
 from zlaunch.tasks.sft_export import COMPONENT, SftExport
 from zlaunch.tasks.sft_images import image_inputs, with_images
 from zlaunch.tasks.task import Batch, Inputs, Runner, Task
+from zlaunch.tasks.token_losses import TokenLosses
 from zlaunch.tasks.towers import LANGUAGE_MODEL
 from zlaunch.weights.download import fetch_settings, fetch_weights
 from zlaunch.weights.saved_adapter import SavedAdapter
@@ -64,7 +65,8 @@ class Sft(Task):
             spec, base, component = causal_lm.build(spec, reader, data["images"], adapter, progress)
         self._base, self._model = base, base.module
         self.components = {COMPONENT: component}
-        self.activations = causal_lm.activations(base.module, spec.train.precision, data["images"])
+        self.activations = causal_lm.activations(base.module, spec.train.precision, data["images"], spec.launch.device)
+        self._losses = TokenLosses(base.module, self._eos, self._packs(spec))
 
         stored = "fp32" if spec.lora and not spec.export.merge else base.stored_precision
         attention = base.module.config._attn_implementation  # config.json may ask for one that a spec can't name
@@ -72,6 +74,7 @@ class Sft(Task):
         self.spec = spec.but(
             model=spec.model.but(attention=attention if is_for_all_parts else spec.model.attention),
             data=spec.data.but(max_length=reader.max_length),
+            train=spec.train.but(packing=self._losses.packs),
             export=spec.export.but(dtype=stored if spec.export.dtype == "auto" else spec.export.dtype),
         )
         stop_tokens = self._extend_stop_tokens(progress)
@@ -100,7 +103,7 @@ class Sft(Task):
         with remote_code.trial(model):
             self._base.load_weightless(self._base.folder)
         with remote_code.trial(model), torch.no_grad():
-            lm_calls.token_losses(self._model, inputs, torch.tensor([[False, True]]))
+            self._losses([[0, 0]], [[False, True]], torch.device("cpu"))
         if self.spec.eval.prompts:
             with remote_code.trial(model, "It trains, but can't generate. Remove eval.prompts.", "eval.prompts"):
                 lm_calls.generate(self._model, inputs, self._eos, 2)
@@ -108,17 +111,28 @@ class Sft(Task):
     def enable_checkpointing(self) -> None:
         self._model.activation_checkpointing_enable()
 
+    def warm_up(self, runner: Runner, progress: Progress) -> None:
+        runner.run(lambda: self._losses.observe_head(runner.device))
+
     def loss(self, batch: Batch, device: torch.device) -> torch.Tensor:
-        inputs = lm_calls.text_inputs(batch.examples["tokens"], self._eos, device)
-        if processed := batch.examples.get("processed"):
-            inputs |= image_inputs(processed, inputs["input_ids"], PRECISIONS[self.spec.train.precision])
-        trained = lm_calls.padded(batch.examples["trained"], False, device)
-        return lm_calls.token_losses(self._model, inputs, trained).sum()
+        def of_the_images(tokens: torch.Tensor) -> dict[str, Any]:
+            return image_inputs(batch.examples.get("processed", {}), tokens, PRECISIONS[self.spec.train.precision])
+
+        return self._losses(batch.examples["tokens"], batch.examples["trained"], device, of_the_images).sum()
 
     def sample(self, prompts: list[str], runner: Runner) -> list[str]:
         inputs = lm_calls.text_inputs(self._prompts(prompts), self._eos, runner.device, side="left")
         answers = runner.run(lambda: lm_calls.generate(self._model, inputs, self._eos, self.spec.eval.max_new_tokens))
         return self._reader.tokenizer.batch_decode(answers, skip_special_tokens=True)
+
+    def _packs(self, spec: Spec) -> bool:
+        if not spec.train.packing:
+            return False
+        obstacle = packing.obstacle(self._model, self._data["images"])
+        if obstacle and spec.train.packing is True:
+            raise UsageError(f"{obstacle}. Remove it.", "train.packing")
+        self.described["Packing"] = f"off, since {obstacle}" if obstacle else "rows are joined, with no padding"
+        return not obstacle
 
     def _extend_stop_tokens(self, progress: Progress) -> list[int] | None:
         """A base model's template may close a turn with a token that `generate` does not stop at. Returns the

@@ -27,6 +27,7 @@ class Activations:
 
     kept: int
     checkpointed: int | None  # None where the model can't be checkpointed
+    fixed: int = 0  # further bytes, whatever the micro-batch holds
 
 
 @dataclass(frozen=True)

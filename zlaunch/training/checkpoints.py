@@ -109,7 +109,7 @@ class Checkpoints:
             position=position,
             counters=state.counters(),
             ranks=self._session.ranks,
-            kinds=list(state.slices()),
+            kinds=state.kinds,
             shapes={name: list(shape) for name, shape in state.shapes.items()},
             files=files,
             run=self._record,

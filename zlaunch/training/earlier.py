@@ -16,7 +16,8 @@ from zlaunch.weights.checkpoint import Checkpoint, Damaged, RunRecord
 # These leave the trained weights alone, up to rounding. Any key that is not listed counts, a new one too.
 FREE = (
     "output", "launch", "zero", "checkpoint", "eval", "export", "data.cache", "model.attention",
-    "model.trust_remote_code", "train.micro_batch_size", "train.gradient_checkpointing", "train.steps", "train.epochs",
+    "model.trust_remote_code", "train.micro_batch_size", "train.gradient_checkpointing", "train.packing",
+    "train.steps", "train.epochs",
 )  # fmt: skip
 # These count only through the content that they lead to: the entry of the identity that they stand under.
 PLACES = {

@@ -21,9 +21,11 @@ from zlaunch.zero.session import Session
 
 
 class Loop:
-    def __init__(self, session: Session, task: Task, records: Records, checkpoints: Checkpoints) -> None:
+    def __init__(
+        self, session: Session, task: Task, records: Records, checkpoints: Checkpoints, most_tokens: int | None
+    ) -> None:
         self._session, self._task, self._records, self._checkpoints = session, task, records, checkpoints
-        self._spec = task.spec
+        self._spec, self._most_tokens = task.spec, most_tokens
         self._measured: dict[str, Any] = {}  # this rank's part of each of the task's measures
 
     def train(self, steps: int, start: int, recorded: dict[str, Any] | None) -> dict[str, Any]:
@@ -74,6 +76,7 @@ class Loop:
         for name, component in self._task.components.items():
             if not component.is_kept:
                 self._session.free(name)
+        self._session.keep_gathered(self._spec.zero.resident)
 
     def _evaluate(self, step: int) -> float | None:
         """Samples, and returns the held-out loss."""
@@ -110,7 +113,7 @@ class Loop:
                 self._measured |= {name: self._measured[name] + own / targets for name, own in batch.measured.items()}
             return loss * (counts / targets)
 
-        hand = examples.deal(rows, self._session.ranks, self._micro_batch_size)[self._session.rank]
+        hand = examples.deal(rows, self._session.ranks, self._micro_batch_size, self._most_tokens)[self._session.rank]
         return [partial(part, Batch(examples.load(own, step), own, step), counts) for own, counts in hand]
 
     @property

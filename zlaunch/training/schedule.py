@@ -1,6 +1,8 @@
 """The learning rate as a function of the updates made, so that it needs no state and ignores the number of ranks."""
 
 from collections.abc import Callable
+from functools import cache
+from typing import cast
 
 import torch
 from transformers import get_scheduler
@@ -8,10 +10,15 @@ from transformers import get_scheduler
 from zlaunch.spec.schema import TrainSpec
 
 
-def learning_rates(train: TrainSpec, steps: int) -> Callable[[int], float | dict[str, float]]:
-    name = "constant_with_warmup" if train.schedule == "constant" else train.schedule
-    unused_optimizer = torch.optim.SGD([torch.zeros(1)])
-    (factor,) = get_scheduler(name, unused_optimizer, train.warmup_steps, steps).lr_lambdas
+def learning_rate(train: TrainSpec, steps: int, updates: int) -> float | dict[str, float]:
+    factor = _factor(train.schedule, train.warmup_steps, steps)(updates)
     if isinstance(rates := train.learning_rate, dict):
-        return lambda updates: {name: rate * factor(updates) for name, rate in rates.items()}
-    return lambda updates: rates * factor(updates)
+        return {name: rate * factor for name, rate in rates.items()}
+    return cast(float, rates) * factor
+
+
+@cache
+def _factor(schedule: str, warmup_steps: int, steps: int) -> Callable[[int], float]:
+    name = "constant_with_warmup" if schedule == "constant" else schedule
+    unused_optimizer = torch.optim.SGD([torch.zeros(1)])
+    return get_scheduler(name, unused_optimizer, warmup_steps, steps).lr_lambdas[0]

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from zlaunch.spec.schema import TrainSpec
-from zlaunch.training.schedule import learning_rates
+from zlaunch.training.schedule import learning_rate
 from zlaunch.zero.session import Session
 
 Losses = Sequence[Callable[[], torch.Tensor]]
@@ -19,7 +19,7 @@ def take_step(
 ) -> dict[str, Any]:
     entropy = np.random.SeedSequence([train.seed, step, session.rank])
     torch.manual_seed(int(entropy.generate_state(1)[0]))  # for dropout
-    rate = learning_rates(train, steps)(session.state.updates)
+    rate = learning_rate(train, steps, session.state.updates)
     outcome = session.step(losses, rate)
     return {
         "step": step,

@@ -37,6 +37,10 @@ class Component:
         ]
 
 
+def trains(module: nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in module.parameters())
+
+
 def _uses(module: nn.Module) -> Counter[torch.Tensor]:
     return Counter(parameter for _, parameter in module.named_parameters(remove_duplicate=False))
 

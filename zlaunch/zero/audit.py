@@ -11,7 +11,8 @@ import torch.distributed as dist
 from torch import nn
 
 from zlaunch.errors import ZlaunchError, some_of
-from zlaunch.zero.internals import is_partitioned, optimized_parameters
+from zlaunch.zero.internals import is_partitioned
+from zlaunch.zero.internals.stage import Stage
 
 
 def check_ranks_agree(root: nn.Module) -> None:
@@ -31,11 +32,12 @@ def check_ranks_agree(root: nn.Module) -> None:
                 )
 
 
-def check_engine(engine: Any) -> None:
-    parameters = dict(engine.module.named_parameters())
-    if whole := [name for name, parameter in parameters.items() if not is_partitioned(parameter)]:
+def check_engine(stage: Stage) -> None:
+    parameters = dict(stage.engine.module.named_parameters())
+    whole = [name for name, parameter in parameters.items() if not is_partitioned(parameter)]
+    if whole and stage.engine.zero_optimization_stage() == 3:
         raise ZlaunchError(f"These parameters are not partitioned: {some_of(whole)}. Add them before `prepare`.")
-    optimized, inside = optimized_parameters(engine), set(parameters.values())
+    optimized, inside = stage.optimized_parameters(), set(parameters.values())
     if strays := [
         name for name, parameter in parameters.items() if parameter.requires_grad != (parameter in optimized)
     ]:
@@ -47,16 +49,16 @@ def check_engine(engine: Any) -> None:
         )
 
 
-def check_gradients_were_reduced(trained: dict[str, nn.Parameter]) -> None:
-    """DeepSpeed takes each gradient away as it reduces it. One that is left would be dropped in silence."""
-    if left := [name for name, parameter in trained.items() if parameter.grad is not None]:
+def check_gradients_were_reduced(stage: Stage, trained: dict[str, nn.Parameter]) -> None:
+    """One that is left would be dropped in silence."""
+    if left := [name for name, parameter in trained.items() if stage.is_unreduced(parameter)]:
         raise ZlaunchError(
             f"The gradients of {some_of(left, 2)} were not reduced, so they would not train. "
             "Each of the model's blocks must take a floating-point tensor as an argument of its own."
         )
 
 
-def check_loss(loss: torch.Tensor) -> None:
+def check_loss(loss: torch.Tensor, root: nn.Module) -> None:
     """A parameter that the loss depends on, and the engine lacks, would gather gradients and never change."""
     if not torch.is_tensor(loss) or loss.ndim or not loss.grad_fn:
         raise ZlaunchError(
@@ -69,7 +71,7 @@ def check_loss(loss: torch.Tensor) -> None:
             seen.add(node)
             waiting += [earlier for earlier, _ in node.next_functions]
     leaves = (getattr(node, "variable", None) for node in seen)
-    if strays := {leaf for leaf in leaves if isinstance(leaf, nn.Parameter) and not is_partitioned(leaf)}:
+    if strays := {leaf for leaf in leaves if isinstance(leaf, nn.Parameter)} - set(root.parameters()):
         raise ZlaunchError(
             f"The loss depends on {some_of(_holders(strays.__contains__)) or 'a parameter'}, which is outside "
             "the engine and would not train. Name it together with the other models, or freeze it."

@@ -2,19 +2,19 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from zlaunch.errors import Stopped
-from zlaunch.zero import internals
+from zlaunch.zero.internals.stage import Stage
 
 
 class MovingAverage:
-    def __init__(self, engine: Any, decay: float) -> None:
-        self._engine, self._decay = engine, decay
-        self.slices = [master.clone() for master in internals.master_slices(engine)]
+    def __init__(self, stage: Stage, decay: float) -> None:
+        self._stage, self._decay = stage, decay
+        self._masters = [master.data for master in stage.masters()]
+        self.slices = [master.clone() for master in self._masters]
 
     def update(self) -> None:
-        for average, master in zip(self.slices, internals.master_slices(self._engine), strict=True):
+        for average, master in zip(self.slices, self._masters, strict=True):
             average.lerp_(master, 1 - self._decay)
 
     @contextmanager
@@ -28,8 +28,8 @@ class MovingAverage:
         self._swap()
 
     def _swap(self) -> None:
-        for average, master in zip(self.slices, internals.master_slices(self._engine), strict=True):
+        for average, master in zip(self.slices, self._masters, strict=True):
             held = master.clone()
             master.copy_(average)
             average.copy_(held)
-        internals.compute_with_masters(self._engine)
+        self._stage.compute_with_masters()

@@ -8,23 +8,25 @@ import torch.distributed as dist
 
 from zlaunch.weights.component import Component
 from zlaunch.zero.group import catch_up
-from zlaunch.zero.internals import Partitioner, is_partitioned
+from zlaunch.zero.internals import is_partitioned
+from zlaunch.zero.internals.stage import Stage
 
 
-def load_partitioned(
-    components: Iterable[Component], config: dict[str, Any], device: torch.device, dtype: torch.dtype
+def load(
+    stage: Stage, components: Iterable[Component], config: dict[str, Any], device: torch.device, dtype: torch.dtype
 ) -> None:
-    partition = Partitioner(config)
-    # DeepSpeed keeps offloaded parameters that train in one buffer of one type.
-    one_type = "offload_param" in config["zero_optimization"]
+    placed: set[torch.Tensor] = set()
+    # DeepSpeed keeps the parameters that train in one buffer of one type, if they are offloaded or whole.
+    one_type = "offload_param" in config["zero_optimization"] or config["zero_optimization"]["stage"] < 3
     for component in components:
         for parameter in component.module.parameters():
-            if is_partitioned(parameter):
+            if parameter in placed or is_partitioned(parameter):
                 continue  # shared with an earlier model
             # A new adapter computes in the training type too. Its fp32 master copy is the one that is saved.
             casts = parameter.requires_grad and (one_type or parameter not in component.origins)
             parameter.data = _value(component, parameter, device, dtype if casts else parameter.dtype)
-            partition(parameter)
+            stage.place(parameter)
+            placed.add(parameter)
             catch_up(device)
         # Buffers keep their own types: RoPE's frequencies must stay fp32.
         for buffer in component.module.buffers():

@@ -1,5 +1,7 @@
 """One rank's hold on the job's engine. Every method is collective: all ranks call it, in the same order."""
 
+import bisect
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -18,12 +20,13 @@ from zlaunch.progress import Progress
 from zlaunch.spec.schema import LaunchSpec, TrainSpec
 from zlaunch.weights.component import Component
 from zlaunch.weights.tensors import PRECISIONS
-from zlaunch.zero import audit, group, internals
+from zlaunch.zero import audit, group, loading
 from zlaunch.zero.average import MovingAverage
-from zlaunch.zero.loading import load_partitioned
+from zlaunch.zero.internals.partitioned import Partitioned
+from zlaunch.zero.internals.replicated import Replicated
 from zlaunch.zero.lockstep import Lockstep
 from zlaunch.zero.optimizer import make_optimizer, parameter_groups
-from zlaunch.zero.root import Root, make_leaf
+from zlaunch.zero.root import Root
 from zlaunch.zero.state import State
 
 Value = TypeVar("Value")
@@ -59,22 +62,31 @@ class Session:
             raise ZlaunchError("No parameter trains. Unfreeze some, or add an adapter.")
         shapes = {name: parameter.shape for name, parameter in self._trained.items()}
         groups = parameter_groups(self._trained, self._train.weight_decay)
+        config = self._accelerator.deepspeed_plugin.deepspeed_config
+        self._stage = stage = Partitioned(config) if config["zero_optimization"]["stage"] == 3 else Replicated()
         for component in components.values():
             for block in component.blocks(self._root):
-                make_leaf(block)
-        config = self._accelerator.deepspeed_plugin.deepspeed_config
-        load_partitioned(components.values(), config, self.device, PRECISIONS[self._train.precision])
+                stage.add_block(block)
+        self._bytes = {parameter: parameter.nbytes for parameter in self._root.parameters()}
+        loading.load(stage, components.values(), config, self.device, PRECISIONS[self._train.precision])
         self._optimizer = make_optimizer(groups, self._train)
-        self._engine, _ = self._accelerator.prepare(self._root, self._optimizer)
-        internals.report_overflow_at_least_scale(self._engine)
-        audit.check_engine(self._engine)
-        self._average = MovingAverage(self._engine, self._train.ema) if self._train.ema else None
-        self.state = State(self._engine, self._trained, shapes, self._average, self._train.optimizer == "adamw")
+        stage.start(self._root, lambda: self._accelerator.prepare(self._root, self._optimizer)[0])
+        self._engine = stage.engine
+        audit.check_engine(stage)
+        self._average = MovingAverage(stage, self._train.ema) if self._train.ema else None
+        self.state = State(stage, self._trained, shapes, self._average, self._train.optimizer == "adamw")
         self._engine.train()
         self._lockstep = Lockstep(self._root, self._timeout) if checks_calls else None
         if checks_calls:
             audit.refuse_state_dicts(self._root)
         self._has_stepped = False
+
+    def keep_gathered(self, share: Any) -> None:
+        """That share of the weights' bytes is no longer gathered for each use. Call it once, after any `free`."""
+        if share:
+            parameters = list(self._root.parameters())
+            ends = list(itertools.accumulate(self._bytes[parameter] for parameter in parameters))
+            self._stage.keep_gathered(parameters[: bisect.bisect(ends, share * ends[-1])])
 
     def step(self, losses: Sequence[Callable[[], torch.Tensor]], rate: float | Mapping[str, float]) -> Step:
         """One update, on the sum of all ranks' `losses`. Every rank must give equally many.
@@ -83,7 +95,7 @@ class Session:
         """
         for parameters in self._optimizer.param_groups:
             parameters["lr"] = rate[parameters["component"]] if isinstance(rate, Mapping) else rate
-        had_least_scale = internals.is_at_least_scale(self._engine)
+        had_least_scale = self._stage.is_at_least_scale()
         total = torch.zeros((), device=self.device)
         for number, compute in enumerate(losses, 1):
             self.stop_if_asked()
@@ -91,9 +103,9 @@ class Session:
             with self._as_zero3():
                 loss = self._forward(compute)
                 if self._lockstep and not self._has_stepped:
-                    audit.check_loss(loss)
+                    audit.check_loss(loss, self._root)
                 self._engine.backward(loss * self.ranks, scale_wrt_gas=False)  # the engine averages over ranks
-            audit.check_gradients_were_reduced(self._trained)
+            audit.check_gradients_were_reduced(self._stage, self._trained)
             self._engine.step()
             total += loss.detach()
         self._has_stepped = True
@@ -124,7 +136,7 @@ class Session:
         with torch.no_grad(), self._as_zero3():
             self._forward(lambda: results.append(work()))  # the engine's hooks accept only tensors back
         # Weights were prefetched for a backward pass that never came.
-        self._engine.empty_partition_cache()
+        self._stage.release()
         self._engine.train()
         return results[0]
 
@@ -149,7 +161,8 @@ class Session:
 
     def free(self, name: str) -> None:
         """Gives back the memory of a frozen model that will not run again."""
-        internals.drop_partitions(self._engine, self._root.pop(name))
+        self._stage.drop(self._root.pop(name))
+        torch.cuda.empty_cache()
 
     def averaged(self) -> AbstractContextManager[None]:
         """Inside, the models and `trained_weights` have the moving average, if the run keeps one."""

@@ -18,7 +18,7 @@ from zlaunch.spec import Spec
 from zlaunch.spec.paths import expand_home
 from zlaunch.spec.schema import Precision
 from zlaunch.tasks.own.loaded import Loaded, Origin
-from zlaunch.weights.component import Component, is_placeholder
+from zlaunch.weights.component import Component, is_placeholder, trains
 from zlaunch.weights.identity import identity_of
 from zlaunch.weights.lora import adapted_component, add_lora, lora_layers
 from zlaunch.weights.pipeline_lora import add_loras
@@ -91,7 +91,7 @@ class OwnModels:
 
     def checkpointable(self) -> list[nn.Module]:
         able = ("supports_gradient_checkpointing", "_supports_gradient_checkpointing")
-        return [module for module in self.loaded if _trains(module) and any(getattr(module, n, False) for n in able)]
+        return [module for module in self.loaded if trains(module) and any(getattr(module, n, False) for n in able)]
 
     def enable_checkpointing(self) -> None:
         module: Any
@@ -107,7 +107,7 @@ class OwnModels:
         model = self.modules[name]
         stored = {inner for module in self.loaded for inner in module.modules() if isinstance(inner, _BatchNorm)}
         kept = {inner for inner in model.modules() if not inner.training or inner in stored}
-        if _trains(model) and any(isinstance(inner, _BatchNorm) and inner not in kept for inner in model.modules()):
+        if trains(model) and any(isinstance(inner, _BatchNorm) and inner not in kept for inner in model.modules()):
             self._progress.note(f"BatchNorm's statistics in {name} are rank 0's, and start afresh on resuming.")
         return list(kept)
 
@@ -133,7 +133,7 @@ class OwnModels:
     def _add_loras(self) -> None:
         if not (lora := self._spec.lora):
             return
-        bare = {name: m for name, m in self.modules.items() if m in self.loaded and _trains(m) and not lora_layers(m)}
+        bare = {name: m for name, m in self.modules.items() if m in self.loaded and trains(m) and not lora_layers(m)}
         if not bare:
             raise UsageError(
                 "no model can take it. It goes on one from `load` that trains, has no LoRA yet, and is named itself, "
@@ -142,7 +142,7 @@ class OwnModels:
         for name, module in bare.items():
             torch.manual_seed(self._spec.train.seed)
             if isinstance(stored := self.loaded[module].stored, Pretrained):
-                frozen = [n for n, m in module.named_modules() if not _trains(m) and list(m.parameters(recurse=False))]
+                frozen = [n for n, m in module.named_modules() if not trains(m) and list(m.parameters(recurse=False))]
                 whole = [*lora.also_train, *dict.fromkeys(fresh.rpartition(".")[0] for fresh in stored.fresh)]
                 task_type = "CAUSAL_LM" if stored.model_class.__name__.endswith("CausalLM") else None
                 add_lora(stored, lora.but(also_train=whole), task_type, frozen)
@@ -152,14 +152,10 @@ class OwnModels:
                 add_loras({name: module}, lora, self._spec.train.seed)
 
     def _check_rates(self) -> None:
-        if not (training := [name for name, module in self.modules.items() if _trains(module)]):
+        if not (training := [name for name, module in self.modules.items() if trains(module)]):
             raise UsageError("no model has a parameter that requires grad, so nothing would train.")
         if isinstance(rates := self._spec.train.learning_rate, dict) and rates.keys() != set(training):
             raise UsageError(f"give one rate, or one for each of {some_of(training)}.", "train.learning_rate")
-
-
-def _trains(module: nn.Module) -> bool:
-    return any(parameter.requires_grad for parameter in module.parameters())
 
 
 def _unwrapped(name: str, module: Any) -> nn.Module:

@@ -1,0 +1,96 @@
+"""zlaunch, its peer and the unpartitioned floor, in turn on the same work: python -m benchmarks.speed DATA.jsonl"""
+
+import argparse
+import itertools
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.speed.contenders import Contender, measure
+
+ZLAUNCH, TRL = Contender("zlaunch"), Contender("TRL", "trl_peer")
+STRICT = Contender("zlaunch, resident: false", overrides=("zero.resident=false",))
+FLOOR = Contender("floor", "floor", is_tuned=True)
+# The peer comes first.
+CONTENDERS = {
+    "lora": [TRL, ZLAUNCH, STRICT, FLOOR],
+    "full": [TRL, ZLAUNCH, FLOOR],
+    "diffusion": [Contender("diffusers loop", "diffusers_peer"), ZLAUNCH],
+}
+SIDE = 256
+
+
+def arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, nargs="?", help="JSONL rows of prompt and completion, for lora and full")
+    parser.add_argument("--workloads", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--ranks", type=int, default=torch.cuda.device_count() or 2)
+    parser.add_argument("--steps", type=int, default=12, help="each of 4 rows, or 2 pictures, for each rank")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--checkpointing", action="store_true")
+    given = parser.parse_args()
+    if not given.data and given.workloads != ["diffusion"]:
+        parser.error("lora and full need data")
+    if given.steps < 3:
+        parser.error("a steady step needs --steps 3 or more")
+    return given
+
+
+def spec_of(workload: str, given: argparse.Namespace, scratch: Path) -> dict[str, Any]:
+    batch_size = given.ranks * (2 if workload == "diffusion" else 4)
+    rows = batch_size * given.steps
+    train = {"batch_size": batch_size, "epochs": 1, "precision": "bf16", "gradient_checkpointing": given.checkpointing}
+    spec = {
+        "train": train | {"learning_rate": 1e-5 if workload == "full" else 2e-4, "schedule": "constant"},
+        "launch": {"processes": given.ranks, "device": "cuda" if torch.cuda.is_available() else "cpu"},
+    } | ({} if workload == "full" else {"lora": {"rank": 16}})
+    if workload == "diffusion":
+        subprocess.run(
+            [sys.executable, "-m", f"{__package__}.random_pipeline", scratch, str(rows), str(SIDE)], check=True
+        )
+        data = {"path": str(scratch / "pictures"), "resolution": SIDE}
+        return spec | {"task": "diffusion", "model": {"path": str(scratch / "pipeline")}, "data": data}
+    with given.data.open(encoding="utf-8-sig") as lines:
+        (scratch / "rows.jsonl").write_text("".join(itertools.islice(lines, rows)))
+    data = {"path": str(scratch / "rows.jsonl"), "shuffle": False, "max_length": 512}
+    # TRL puts no template around plain strings.
+    return spec | {"task": "sft", "model": {"path": given.model, "chat_template": "plain"}, "data": data}
+
+
+def report(workload: str, runs: dict[str, list[dict[str, float]]]) -> None:
+    medians = {name: {key: statistics.median(run[key] for run in own) for key in own[0]} for name, own in runs.items()}
+    (peer_name, peer), *others = medians.items()
+    print(f"\n| {workload} | {' | '.join(peer)} |\n{'|---' * (len(peer) + 1)}|")
+    for name, figures in medians.items():
+        print(f"| {name} | {' | '.join(f'{value:.4g}' for value in figures.values())} |")
+    print()
+    for name, own in others:
+        whole, step, peak = (peer[key] / own[key] for key in ("whole (s)", "steady step (s)", "peak (GB)"))
+        line = (
+            f"{name}: {whole:.2f}x the speed of {peer_name} in all, {step:.2f}x a step, in {1 / peak:.2f}x its memory"
+        )
+        if FLOOR.name in medians and name != FLOOR.name:
+            line += f"; a step takes {own['steady step (s)'] / medians[FLOOR.name]['steady step (s)']:.2f}x the floor's"
+        print(line, flush=True)
+
+
+def main() -> None:
+    given = arguments()
+    for workload in given.workloads:
+        with tempfile.TemporaryDirectory() as scratch:
+            spec = spec_of(workload, given, Path(scratch))
+            runs: dict[str, list[dict[str, float]]] = {contender.name: [] for contender in CONTENDERS[workload]}
+            for contender in CONTENDERS[workload] * given.repeats:
+                runs[contender.name].append(figures := measure(contender, spec, Path(scratch, "run")))
+                print(workload, contender.name, {key: round(v, 3) for key, v in figures.items()}, file=sys.stderr)
+        report(workload, runs)
+
+
+if __name__ == "__main__":
+    main()

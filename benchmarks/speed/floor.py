@@ -1,0 +1,62 @@
+"""The floor: zlaunch's own arithmetic in a bare loop. There is no DeepSpeed, and nothing is partitioned or saved."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import yaml
+from peft import LoraConfig, get_peft_model
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from zlaunch.data.batches import batches, deal_by_tokens
+from zlaunch.tasks.token_losses import TokenLosses
+
+spec = yaml.safe_load(Path(sys.argv[1]).read_text())
+train, most_tokens = spec["train"], spec["data"]["max_length"]
+device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if torch.cuda.is_available() else torch.device("cpu")
+dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+
+tokenizer = AutoTokenizer.from_pretrained(spec["model"]["path"])
+tokens, trained = [], []
+for row in map(json.loads, Path(spec["data"]["path"]).read_text().splitlines()):
+    whole = [*tokenizer(row["prompt"] + row["completion"]).input_ids, tokenizer.eos_token_id][:most_tokens]
+    prompt = len(tokenizer(row["prompt"]).input_ids)
+    tokens.append(whole)
+    trained.append([at >= prompt for at in range(len(whole))])
+sizes = np.array([len(row) for row in tokens])
+
+model = AutoModelForCausalLM.from_pretrained(spec["model"]["path"], dtype=torch.bfloat16).to(device).train()
+if lora := spec.get("lora"):
+    torch.manual_seed(0)
+    config = LoraConfig(r=lora["rank"], lora_alpha=2 * lora["rank"], target_modules="all-linear")
+    get_peft_model(model, config, autocast_adapter_dtype=False)
+if train["gradient_checkpointing"]:
+    model.activation_checkpointing_enable()
+token_losses = TokenLosses(model, tokenizer.eos_token_id, packs=True)
+with torch.no_grad():
+    token_losses.observe_head(device)
+parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+master = parameters_to_vector(parameters).detach().float()
+optimizer = torch.optim.AdamW([master], train["learning_rate"], weight_decay=0, fused=True)
+
+lines = []
+for rows in batches(np.arange(len(tokens)), train["batch_size"]):
+    ((own, _),) = deal_by_tokens(rows, sizes, dist.get_world_size(), len(rows), sys.maxsize)[dist.get_rank()]
+    losses = token_losses([tokens[row] for row in own], [trained[row] for row in own], device)
+    loss = losses.sum() / sum(sum(trained[row]) for row in rows)
+    gradient = parameters_to_vector(torch.autograd.grad(loss, parameters))
+    dist.all_reduce(gradient)
+    dist.all_reduce(loss := loss.detach())
+    master.grad = gradient.float()
+    torch.nn.utils.clip_grad_norm_(master, 1.0)
+    optimizer.step()
+    vector_to_parameters(master.bfloat16(), parameters)
+    lines.append(json.dumps({"loss": loss.item()}) + "\n")
+if dist.get_rank() == 0:
+    Path(spec["output"], "metrics.jsonl").write_text("".join(lines))
+dist.destroy_process_group()

@@ -1,0 +1,154 @@
+"""A language model's head and its loss as one call, so that tokens x vocabulary never exists whole."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from peft.utils import ModulesToSaveWrapper
+from torch import nn
+from transformers import PreTrainedModel
+
+from zlaunch.tasks import lm_calls
+
+LOGITS_AT_ONCE = {"cpu": 1 << 23, "cuda": 1 << 27}
+_TINY, _HUGE = 2.0**-20, 2.0**60
+
+
+@dataclass(frozen=True)
+class Finish:
+    """What a model does to the output of its head: it may scale it, and cap it softly."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def __call__(self, raw: torch.Tensor) -> torch.Tensor:
+        """In fp32, and in place where `raw` is fp32 already."""
+        logits = raw.float()
+        if self.cap:
+            return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
+        return logits if self.scale == 1 else logits.mul_(self.scale)
+
+    def slope(self, logits: torch.Tensor) -> torch.Tensor | float:
+        return (1 - (logits / self.cap).square_()).mul_(self.scale) if self.cap else self.scale
+
+
+def plain_layers(model: PreTrainedModel) -> list[nn.Linear]:
+    """The head, with peft's copy of it if it trains whole. Empty unless it is the model's last layer, and linear."""
+    head = model.get_output_embeddings()
+    layers = [head.original_module, *head.modules_to_save.values()] if type(head) is ModulesToSaveWrapper else [head]
+    # Any other weight might be applied after the head, where it would get no gradient.
+    beside = [child for child in model.children() if child is not model.base_model and list(child.parameters())]
+    is_last = beside == [head] and not list(model.parameters(recurse=False))
+    return layers if is_last and all(type(layer) is nn.Linear for layer in layers) else []
+
+
+def observed_finish(model: PreTrainedModel, inputs: dict[str, Any]) -> Finish | None:
+    """Hands the model known values as its head's output, and sees what it makes of them. None if it is no `Finish`."""
+    given: list[torch.Tensor] = []
+
+    def replace(_head: nn.Module, _hidden: Any, raw: torch.Tensor) -> torch.Tensor:
+        values = torch.linspace(-40, 40, raw.numel(), device=raw.device)
+        values[0], values[1] = _TINY, _HUGE
+        given.append(values.view(raw.shape))
+        return given[-1].clone()
+
+    with model.get_output_embeddings().register_forward_hook(replace):
+        logits, tokens = lm_calls.logits(model, inputs).float(), inputs["input_ids"]
+    if len(given) != 1 or logits.shape != given[0].shape or logits.shape[:-1] != tokens.shape:
+        return None
+    tiny, huge = logits.flatten()[:2].tolist()
+    finish = Finish(tiny / _TINY, huge if 0 < huge < math.sqrt(_HUGE) else None)
+    return finish if torch.allclose(finish(given[0]), logits, rtol=1e-5, atol=1e-5) else None
+
+
+@contextmanager
+def giving_losses(model: PreTrainedModel, finish: Finish, targets: torch.Tensor) -> Iterator[list[torch.Tensor]]:
+    """Inside, the head puts the cross-entropy of each of `targets` into the list, and the model gets a blank.
+
+    The head is still called once, however many chunks it takes, so every rank gathers its weights equally often.
+    """
+    layers, losses = plain_layers(model), list[torch.Tensor]()
+
+    def forward(layer: nn.Linear, hidden: torch.Tensor) -> torch.Tensor:
+        return _Losses.apply(hidden[0], layer.weight, layer.bias, targets, finish, torch.is_grad_enabled())
+
+    def take(_head: nn.Module, _hidden: Any, output: torch.Tensor) -> torch.Tensor:
+        losses.append(output)
+        return output.new_zeros(1, 1, layers[0].out_features)
+
+    for layer in layers:
+        vars(layer)["forward"] = partial(forward, layer)
+    try:
+        with model.get_output_embeddings().register_forward_hook(take):
+            yield losses
+    finally:
+        for layer in layers:
+            del layer.forward
+
+
+class _Losses(torch.autograd.Function):
+    """Under a frozen head, each token's gradient is found while its logits are at hand.
+
+    A head that trains gets its logits again in the backward pass, this time for a part of the vocabulary at once.
+    So each part of its gradient is one product, and is rounded once.
+    """
+
+    @staticmethod
+    def forward(
+        context: Any,
+        hidden: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        targets: torch.Tensor,
+        finish: Finish,
+        with_gradients: bool,
+    ) -> torch.Tensor:
+        context.finish, context.trains = finish, any(context.needs_input_grad[1:3])
+        at_hand = with_gradients and not context.trains
+        chosen, totals = hidden.new_empty(2, len(hidden), 1, dtype=torch.float32)
+        slopes = torch.empty_like(hidden) if at_hand else None
+        for part in _parts(len(hidden), len(weight), hidden.device):
+            logits = finish(_raw(hidden[part], weight, bias))
+            chosen[part], slope = logits.gather(1, targets[part, None]), finish.slope(logits) if at_hand else 1
+            highest = logits.amax(1, keepdim=True)
+            total = (odds := logits.sub_(highest).exp_()).sum(1, keepdim=True)
+            totals[part] = total.log() + highest
+            if slopes is not None:
+                errors = odds.div_(total).scatter_add_(1, targets[part, None], -torch.ones_like(total))
+                slopes[part] = errors.mul_(slope).to(weight.dtype) @ weight
+        context.save_for_backward(*(slopes,) if at_hand else (hidden, weight, bias, targets, totals))
+        return (totals - chosen)[:, 0]
+
+    @staticmethod
+    def backward(context: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        upstream, finish = upstream[:, None], context.finish
+        if not context.trains:
+            (slopes,) = context.saved_tensors
+            return (slopes * upstream).to(slopes.dtype), None, None, None, None, None
+        hidden, weight, bias, targets, totals = context.saved_tensors
+        of_hidden, of_weight = torch.zeros_like(hidden, dtype=torch.float32), torch.empty_like(weight)
+        of_bias = None if bias is None else torch.empty_like(bias)
+        for part in _parts(len(weight), len(hidden), hidden.device):
+            logits = finish(_raw(hidden, weight[part], None if bias is None else bias[part]))
+            slope, places = finish.slope(logits), targets[:, None] - part.start
+            within = places.clamp(0, logits.shape[1] - 1)
+            errors = logits.sub_(totals).exp_().scatter_add_(1, within, -(within == places).float())
+            errors = errors.mul_(slope * upstream).to(weight.dtype)
+            of_hidden += errors @ weight[part]
+            torch.mm(errors.T, hidden, out=of_weight[part])
+            if of_bias is not None:
+                of_bias[part] = errors.sum(0)
+        return of_hidden.to(hidden.dtype), of_weight, of_bias, None, None, None
+
+
+def _raw(hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    return hidden @ weight.T if bias is None else torch.addmm(bias, hidden, weight.T)
+
+
+def _parts(count: int, width: int, device: torch.device) -> list[slice]:
+    size = max(1, LOGITS_AT_ONCE[device.type] // max(1, width))
+    return [slice(start, start + size) for start in range(0, count, size)]

@@ -1,0 +1,117 @@
+"""Stage 3: each rank holds a slice of every parameter."""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
+from deepspeed.utils import set_z3_leaf_module
+from torch import nn
+
+from zlaunch.weights.checkpoint import span
+from zlaunch.weights.component import trains
+from zlaunch.zero.internals.blocks import after_last_use, give_watchable_inputs
+from zlaunch.zero.internals.stage import Piece, Stage
+
+
+class Partitioned(Stage):
+    def __init__(self, config: dict[str, Any]) -> None:
+        self._config = config
+        self._first: Any = None
+
+    def add_block(self, block: nn.Module) -> None:
+        """As a leaf, it is also gathered in one collective."""
+        set_z3_leaf_module(block, True)
+        give_watchable_inputs(block, trains(block))
+        if trains(block):
+            vars(block)["register_full_backward_hook"] = lambda hook: after_last_use(
+                block, partial(hook, block, (), ())
+            )
+
+    def place(self, parameter: nn.Parameter) -> None:
+        """All go through a single `zero.Init`."""
+        if self._first is None:
+            deepspeed.zero.Init(module=nn.ParameterList([parameter]), config_dict_or_path=self._config)
+            self._first = parameter
+        else:
+            self._first.convert_to_zero_parameters([parameter])
+
+    def optimized_parameters(self) -> set[nn.Parameter]:
+        return {parameter for group in self.engine.optimizer.fp16_groups for parameter in group}
+
+    def is_unreduced(self, parameter: nn.Parameter) -> bool:
+        return parameter.grad is not None  # DeepSpeed takes each gradient away as it reduces it
+
+    def masters(self) -> list[torch.Tensor]:
+        return self.engine.optimizer.fp32_partitioned_groups_flat
+
+    def piece(self, flats: list[torch.Tensor], parameter: Any) -> Piece:
+        index, start, _ = self.engine.optimizer.grad_position[self.engine.optimizer.get_param_id(parameter)]
+        elements = span(parameter.ds_numel, dist.get_rank(), dist.get_world_size())
+        return Piece(elements, flats[index].data[start : start + len(elements)])
+
+    def stored_slice(self, flats: list[torch.Tensor], parameter: nn.Parameter) -> torch.Tensor:
+        return self.piece(flats, parameter).values
+
+    def compute_with_masters(self) -> None:
+        self.release()
+        for index in range(len(self.masters())):
+            self.engine.optimizer._reassign_or_swap_out_partitioned_parameters(index)
+
+    def keep_gathered(self, parameters: Iterable[Any]) -> None:
+        """Frozen ones stay for good. Those that train stay from their first use until they change.
+
+        No setting of DeepSpeed does this: it lets go of all weights at each update, the persistent ones too.
+        """
+        self.release()
+        offload, kept = self.engine.optimizer.parameter_offload, list(parameters)
+        partitions = {parameter: parameter.partition for parameter in kept}
+        trained = [parameter for parameter in kept if parameter.requires_grad]
+        for parameter in kept:
+            parameter.partition = _stay
+            if not parameter.requires_grad:
+                _gather_around_its_slice(parameter)
+        others: Any = nn.ParameterList(
+            p for p in self.engine.module.parameters() if p.requires_grad or p not in partitions
+        )
+        others.ds_external_parameters = tuple
+
+        def release_the_others() -> None:
+            for parameter in trained:
+                parameter.partition = partitions[parameter]
+            offload.get_param_coordinator().release_and_reset_all(others)
+            for parameter in trained:
+                parameter.partition = _stay
+
+        offload.partition_all_parameters = release_the_others
+
+    def release(self) -> None:
+        self.engine.optimizer.empty_partition_cache()  # the engine's also collects garbage, which takes far longer
+
+    def drop(self, model: nn.Module) -> None:
+        """DeepSpeed must never gather it again."""
+        self.release()
+        optimizer = self.engine.optimizer
+        coordinator = optimizer.parameter_offload.get_param_coordinator()
+        if not coordinator.is_invalid_trace():  # it would prefetch by the order of earlier calls
+            coordinator._invalidate_trace()
+        dropped: set[Any] = set(model.parameters())
+        optimizer.persistent_parameters[:] = [p for p in optimizer.persistent_parameters if p not in dropped]
+        for parameter in dropped:
+            parameter.ds_tensor.data = parameter.ds_tensor.new_empty(0)
+
+
+def _stay(*_: Any, **__: Any) -> None:
+    pass
+
+
+def _gather_around_its_slice(parameter: Any) -> None:
+    """The slice becomes a view of the whole, and so takes no memory of its own."""
+    own = parameter.ds_tensor
+    whole = own.new_empty(dist.get_world_size(), len(own))
+    dist.all_gather_single(whole.view(-1), own)
+    own.data, parameter.data = whole[dist.get_rank()], whole.view(-1)[: parameter.ds_numel].view(parameter.ds_shape)
+    parameter.ds_status = ZeroParamStatus.AVAILABLE
