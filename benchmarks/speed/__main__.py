@@ -72,11 +72,9 @@ def report(workload: str, runs: dict[str, list[dict[str, float]]]) -> None:
     print()
     for name, own in others:
         whole, step, peak = (peer[key] / own[key] for key in ("whole (s)", "steady step (s)", "peak (GB)"))
-        line = (
-            f"{name}: {whole:.2f}x the speed of {peer_name} in all, {step:.2f}x a step, in {1 / peak:.2f}x its memory"
-        )
+        line = f"{name}: {whole:.2f}x as fast as {peer_name} in all, {step:.2f}x a step, in {1 / peak:.2f}x its memory"
         if FLOOR.name in medians and name != FLOOR.name:
-            line += f"; a step takes {own['steady step (s)'] / medians[FLOOR.name]['steady step (s)']:.2f}x the floor's"
+            line += f"; step {own['steady step (s)'] / medians[FLOOR.name]['steady step (s)']:.2f}x the floor's"
         print(line, flush=True)
 
 

@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from zlaunch.data.batches import batches, deal_by_tokens
 from zlaunch.tasks.token_losses import TokenLosses
+from zlaunch.weights.lora import scale_where_narrow
 
 spec = yaml.safe_load(Path(sys.argv[1]).read_text())
 train, most_tokens = spec["train"], spec["data"]["max_length"]
@@ -35,6 +36,7 @@ if lora := spec.get("lora"):
     torch.manual_seed(0)
     config = LoraConfig(r=lora["rank"], lora_alpha=2 * lora["rank"], target_modules="all-linear")
     get_peft_model(model, config, autocast_adapter_dtype=False)
+    scale_where_narrow(model)
 if train["gradient_checkpointing"]:
     model.activation_checkpointing_enable()
 token_losses = TokenLosses(model, tokenizer.eos_token_id, packs=True)

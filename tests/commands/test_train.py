@@ -186,6 +186,10 @@ def test_help_and_spec_errors_import_no_torch(tmp_path, llama, data, arguments, 
         (["train.precision=fp32", "zero.offload=all", "train.gradient_checkpointing=true"], 1e-5),
         (["train.precision=auto"], 5e-3),
         (["train.precision=fp16", "zero.offload=optimizer"], 5e-3),
+        (["train.precision=fp32", "zero.resident=auto"], 1e-5),
+        (["train.precision=auto", "zero.resident=0.5", "train.packing=false"], 5e-3),
+        (["train.precision=auto", "zero.resident=auto", "zero.stage=1"], 5e-3),
+        (["train.precision=fp32", "zero.resident=auto", "zero.stage=2"], 1e-5),
     ],
 )
 def test_on_every_gpu_the_result_is_the_plain_loops(tmp_path, llama, data, rows, lora, settings, tolerance):

@@ -1,10 +1,11 @@
 import itertools
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from zlaunch.data.batches import deal, global_batches
+from zlaunch.data.batches import deal, deal_by_tokens, global_batches
 
 
 @given(st.integers(1, 40), st.integers(1, 12), st.integers(0, 2**32 - 1), st.booleans())
@@ -36,3 +37,31 @@ def test_dealing_counts_each_row_once_in_equally_many_micro_batches(sizes, ranks
     assert all(1 <= len(part.rows) <= most_rows for part in parts)
     loads = [sum(sizes[row] for part in hand if part.counts for row in part.rows) for hand in hands]
     assert max(loads) - min(loads) <= max(sizes)
+
+
+@given(
+    st.lists(st.integers(1, 99), min_size=1, max_size=30), st.integers(1, 5), st.integers(1, 30), st.integers(1, 900)
+)
+def test_dealing_by_tokens_keeps_both_limits(sizes, ranks, most_rows, most_tokens):
+    hands = deal_by_tokens(np.arange(len(sizes)), np.array(sizes), ranks, most_rows, most_tokens)
+
+    parts = [part for hand in hands for part in hand]
+    assert sorted(row for part in parts if part.counts for row in part.rows) == list(range(len(sizes)))
+    assert len({len(hand) for hand in hands}) == 1
+    assert all(1 <= len(part.rows) <= most_rows for part in parts)
+    assert all(sum(sizes[row] for row in part.rows) <= max(most_tokens, *sizes) for part in parts)
+    if len(sizes) <= most_rows * ranks and sum(sizes) <= most_tokens:
+        assert len(hands[0]) == 1
+
+
+@pytest.mark.parametrize(
+    ("sizes", "most_tokens", "loads"),
+    [
+        ([70, *[10] * 7], 999, [[70], [70]]),  # by tokens, not by rows
+        ([30, 30, 20, 20, 20], 999, [[60], [60]]),  # only a trade evens these
+        ([50, 50, 50, 20, 20], 70, [[50, 50], [50, 40]]),
+    ],
+)
+def test_ranks_get_equal_tokens_in_the_fewest_micro_batches(sizes, most_tokens, loads):
+    hands = deal_by_tokens(np.arange(len(sizes)), np.array(sizes), 2, len(sizes), most_tokens)
+    assert [[sum(sizes[row] for row in part.rows) for part in hand] for hand in hands] == loads

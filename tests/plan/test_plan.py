@@ -34,6 +34,8 @@ def spec(**sections):
 def plan_for_7b(on, length, rows=1000, **sections):
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(LlamaConfig())
+    if "lora" in sections:
+        model.requires_grad_(False).model.norm.requires_grad_()
     task = SimpleNamespace(
         spec=on.resolve(spec(**sections)),
         components={"model": Component(model, {}, None)},
@@ -75,9 +77,21 @@ def test_longer_rows_get_checkpointing_and_then_smaller_micro_batches():
     plans = [plan_for_7b(machine(4), length, train={"batch_size": 64}) for length in (64, 512, 4096)]
 
     assert [(plan.spec.train.gradient_checkpointing, plan.micro_batch_size) for plan in plans] == [
-        (False, 16), (True, 16), (True, 4),
+        (False, 16), (True, 16), (True, 6),
     ]  # fmt: skip
-    assert plans[2].accumulation == 4
+    assert plans[2].accumulation == 3
+
+
+def test_weights_stay_gathered_as_far_as_memory_allows():
+    def plan(gigabytes, **zero):
+        return plan_for_7b(machine(4, gigabytes), 512, lora={}, train={"packing": True, "batch_size": 64}, zero=zero)
+
+    roomy, tight, full = (plan(gigabytes) for gigabytes in (80, 20, 10))
+    assert (roomy.spec.zero.resident, full.spec.zero.resident) == (True, False)
+    assert 0.1 < tight.spec.zero.resident < 0.9
+    assert roomy.most_tokens > tight.most_tokens >= 4096 > full.most_tokens >= 512
+    assert plan(80, resident=False).most_tokens > roomy.most_tokens
+    assert plan(80, offload="all").spec.zero.resident is False
 
 
 @pytest.mark.parametrize(("epochs", "rows", "steps"), [(1, 17, 2), (3, 17, 6), (0.07, 1600, 7), (0.01, 17, 1)])

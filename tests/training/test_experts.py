@@ -46,12 +46,13 @@ def base(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("lora", [None, {"rank": 3}], ids=["full", "lora"])
-def test_each_rank_routes_to_another_expert_and_one_is_never_used(tmp_path, base, lora):
+@pytest.mark.parametrize(("lora", "stage"), [(None, 3), ({"rank": 3}, 3), (None, 1), ({"rank": 3}, 2)], ids=str)
+def test_each_rank_routes_to_another_expert_and_one_is_never_used(tmp_path, base, lora, stage):
     rows = [row | {"prompt": first + row["prompt"]} for first, row in zip("abccab", tiny.rows(6), strict=True)]
     assert len({tiny.tokenizer()(row["prompt"]).input_ids[1] % 4 for row in rows[:3]}) == 3
     data, trust = tiny.save_rows(tmp_path / "rows.jsonl", rows), {"trust_remote_code": True}
-    job = jobs.forked(jobs.write_spec(tmp_path, base, data, 3, model_keys=trust, train={"batch_size": 3}, lora=lora))
+    spec = jobs.write_spec(tmp_path, base, data, 3, model_keys=trust, train={"batch_size": 3}, lora=lora)
+    job = jobs.forked(spec, *[f"zero.stage={stage}", "zero.resident=auto"] * (stage < 3))
 
     settings = lora and {"r": 3, "lora_alpha": 6}
     expected = oracle.train(base, [rows[:3], rows[3:]], [0.1, 0.1], clip=1, lora=settings, **trust)

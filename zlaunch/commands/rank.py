@@ -2,13 +2,15 @@
 
 import os
 
+from zlaunch.commands.imports import uncollected
 from zlaunch.launch.worker import serve
 from zlaunch.run_folder import RunFolder
 
 
 def main(run: RunFolder) -> None:
     os.environ["HF_HUB_OFFLINE"] = "1"  # the launcher has fetched everything
-    from zlaunch.commands.train_rank import train_rank  # slow to import, so only once `serve` guards this process
+    with uncollected():
+        from zlaunch.commands.train_rank import train_rank  # slow to import, so only once `serve` guards this process
 
     train_rank(run)
 

@@ -14,6 +14,8 @@ from zlaunch.errors import UsageError
 
 Rows = NDArray[np.integer]
 
+TRADED_ROWS = 16
+
 
 @dataclass(frozen=True)
 class Examples:
@@ -105,7 +107,7 @@ def deal_by_tokens(rows: Rows, sizes: Rows, ranks: int, most_rows: int, most_tok
 
 
 def _spread(longest_first: list[int], size: dict[int, int], count: int, most_rows: int) -> list[list[int]]:
-    """Each row goes to the lightest part that has room for one."""
+    """Each row goes to the lightest part that has room for one. Then heavy parts trade rows with light ones."""
     parts: list[list[int]] = [[] for _ in range(count)]
     lightest = [(0, number) for number in range(count)]
     for row in longest_first:
@@ -113,7 +115,20 @@ def _spread(longest_first: list[int], size: dict[int, int], count: int, most_row
         parts[number].append(row)
         if len(parts[number]) < most_rows:
             heapq.heappush(lightest, (load + size[row], number))
+    parts.sort(key=lambda part: sum(size[row] for row in part))
+    for light, heavy in zip(parts[: count // 2], reversed(parts), strict=False):
+        _trade(light, heavy, size)
     return parts
+
+
+def _trade(light: list[int], heavy: list[int], size: dict[int, int]) -> None:
+    """Swaps the two rows that narrow the gap most, among the shortest few of each."""
+    gap = sum(size[row] for row in heavy) - sum(size[row] for row in light)
+    swaps = itertools.product(range(len(light))[-TRADED_ROWS:], range(len(heavy))[-TRADED_ROWS:])
+    left = {(i, j): abs(gap - 2 * (size[heavy[j]] - size[light[i]])) for i, j in swaps}
+    if left and min(left.values()) < gap:
+        i, j = min(left, key=left.__getitem__)
+        light[i], heavy[j] = heavy[j], light[i]
 
 
 def deal_by_shape(rows: Rows, shapes: Rows, ranks: int, most_rows: int) -> list[list[MicroBatch]]:

@@ -20,6 +20,8 @@ def rank_environment(device: str, ranks: int) -> dict[str, str]:
         "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
         "THP_MEM_ALLOC_ENABLE": "1",
     }
+    if device == "cuda" and "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
+        defaults["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"  # each micro-batch has tensors of other sizes
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(FOREIGN_PREFIXES)}
     fixed = {
         "DS_ACCELERATOR": device,

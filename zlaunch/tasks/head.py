@@ -25,9 +25,8 @@ class Finish:
     scale: float = 1.0
     cap: float | None = None
 
-    def __call__(self, raw: torch.Tensor) -> torch.Tensor:
-        """In fp32, and in place where `raw` is fp32 already."""
-        logits = raw.float()
+    def __call__(self, logits: torch.Tensor) -> torch.Tensor:
+        """In place."""
         if self.cap:
             return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
         return logits if self.scale == 1 else logits.mul_(self.scale)
@@ -111,15 +110,15 @@ class _Losses(torch.autograd.Function):
         at_hand = with_gradients and not context.trains
         chosen, totals = hidden.new_empty(2, len(hidden), 1, dtype=torch.float32)
         slopes = torch.empty_like(hidden) if at_hand else None
-        for part in _parts(len(hidden), len(weight), hidden.device):
-            logits = finish(_raw(hidden[part], weight, bias))
+        for part, raw, logits in _chunks(len(hidden), len(weight), hidden):
+            finish(logits.copy_(_linear(hidden[part], weight, bias, raw)))
             chosen[part], slope = logits.gather(1, targets[part, None]), finish.slope(logits) if at_hand else 1
             highest = logits.amax(1, keepdim=True)
             total = (odds := logits.sub_(highest).exp_()).sum(1, keepdim=True)
             totals[part] = total.log() + highest
             if slopes is not None:
                 errors = odds.div_(total).scatter_add_(1, targets[part, None], -torch.ones_like(total))
-                slopes[part] = errors.mul_(slope).to(weight.dtype) @ weight
+                slopes[part] = raw.copy_(errors if finish == Finish() else errors.mul_(slope)) @ weight
         context.save_for_backward(*(slopes,) if at_hand else (hidden, weight, bias, targets, totals))
         return (totals - chosen)[:, 0]
 
@@ -132,12 +131,13 @@ class _Losses(torch.autograd.Function):
         hidden, weight, bias, targets, totals = context.saved_tensors
         of_hidden, of_weight = torch.zeros_like(hidden, dtype=torch.float32), torch.empty_like(weight)
         of_bias = None if bias is None else torch.empty_like(bias)
-        for part in _parts(len(weight), len(hidden), hidden.device):
-            logits = finish(_raw(hidden, weight[part], None if bias is None else bias[part]))
+        for part, raw, logits in _chunks(len(weight), len(hidden), hidden):
+            raw, logits = raw.view(len(hidden), len(raw)), logits.view(len(hidden), len(logits))
+            finish(logits.copy_(_linear(hidden, weight[part], None if bias is None else bias[part], raw)))
             slope, places = finish.slope(logits), targets[:, None] - part.start
             within = places.clamp(0, logits.shape[1] - 1)
             errors = logits.sub_(totals).exp_().scatter_add_(1, within, -(within == places).float())
-            errors = errors.mul_(slope * upstream).to(weight.dtype)
+            errors = raw.copy_(errors.mul_(slope * upstream))
             of_hidden += errors @ weight[part]
             torch.mm(errors.T, hidden, out=of_weight[part])
             if of_bias is not None:
@@ -145,10 +145,14 @@ class _Losses(torch.autograd.Function):
         return of_hidden.to(hidden.dtype), of_weight, of_bias, None, None, None
 
 
-def _raw(hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    return hidden @ weight.T if bias is None else torch.addmm(bias, hidden, weight.T)
+def _linear(hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor) -> torch.Tensor:
+    return torch.mm(hidden, weight.T, out=out) if bias is None else torch.addmm(bias, hidden, weight.T, out=out)
 
 
-def _parts(count: int, width: int, device: torch.device) -> list[slice]:
-    size = max(1, LOGITS_AT_ONCE[device.type] // max(1, width))
-    return [slice(start, start + size) for start in range(0, count, size)]
+def _chunks(count: int, width: int, like: torch.Tensor) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor]]:
+    """Parts of `count` rows, each with room for its logits: in the model's type, and in fp32. All share that room."""
+    size = max(1, min(count, LOGITS_AT_ONCE[like.device.type] // max(1, width)))
+    raw = like.new_empty(size, width)
+    logits = raw if raw.dtype == torch.float32 else torch.empty_like(raw, dtype=torch.float32)
+    for start in range(0, count, size):
+        yield slice(start, start + size), raw[: count - start], logits[: count - start]

@@ -85,8 +85,10 @@ def _attend(
         return stock(layer, query, key, value, attention_mask, **options)
     if stock is sdpa_attention_forward and query.is_cuda and fits_one_kernel(layer, query, value, rows, options):
         return in_one_kernel(query, key, value, rows, options.get("scaling")), None
-    parts = zip(*(states.split(rows.lengths, dim=2) for states in (query, key, value)), rows.masks, strict=True)
-    return torch.cat([stock(layer, *part, **options)[0] for part in parts], dim=1), None
+    # On a CPU, the backward pass of torch's 16-bit kernel takes several times as long as that of its fp32 one.
+    dtype = torch.float32 if stock is sdpa_attention_forward and query.is_cpu else query.dtype
+    parts = zip(*(each.to(dtype).split(rows.lengths, dim=2) for each in (query, key, value)), rows.masks, strict=True)
+    return torch.cat([stock(layer, *part, **options)[0] for part in parts], dim=1).to(query.dtype), None
 
 
 def fits_one_kernel(

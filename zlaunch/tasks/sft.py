@@ -18,6 +18,7 @@ from zlaunch.tasks.task import Batch, Inputs, Runner, Task
 from zlaunch.tasks.token_losses import TokenLosses
 from zlaunch.tasks.towers import LANGUAGE_MODEL
 from zlaunch.weights.download import fetch_settings, fetch_weights
+from zlaunch.weights.lora import scale_where_narrow
 from zlaunch.weights.saved_adapter import SavedAdapter
 from zlaunch.weights.tensors import PRECISIONS
 
@@ -112,6 +113,7 @@ class Sft(Task):
         self._model.activation_checkpointing_enable()
 
     def warm_up(self, runner: Runner, progress: Progress) -> None:
+        scale_where_narrow(self._model)
         runner.run(lambda: self._losses.observe_head(runner.device))
 
     def loss(self, batch: Batch, device: torch.device) -> torch.Tensor:

@@ -1,0 +1,154 @@
+"""Joined rows and the chunked head, against each row alone through the stock model."""
+
+import copy
+
+import pytest
+import torch
+from torch.nn.functional import cross_entropy, scaled_dot_product_attention
+from transformers import AutoModelForCausalLM
+
+from tests.support import jobs, tiny
+from zlaunch.errors import UsageError
+from zlaunch.tasks import head, lm_calls, packing
+from zlaunch.tasks.packable import PACKABLE
+from zlaunch.tasks.token_losses import TokenLosses
+
+CPU = torch.device("cpu")
+_DRAWS = torch.Generator().manual_seed(0)
+ROWS = [torch.randint(5, tiny.VOCABULARY, (length,), generator=_DRAWS).tolist() for length in (23, 2, 11)]
+TRAINED = [[at >= len(row) // 2 for at in range(len(row))] for row in ROWS]
+# Windows are shorter than a row, the rows together outrun the positions, and no scale or cap is neutral.
+TELLING = {
+    "initializer_range": 0.2, "sliding_window": 7, "max_position_embeddings": 30, "num_key_value_heads": 1,
+    "logit_scale": 0.3, "logits_scaling": 1.7, "final_logit_softcapping": 2.5,
+}  # fmt: skip
+LATENT_ATTENTION = ("deepseek_v2", "deepseek_v3", "glm4_moe_lite", "minicpm3")  # these need all their heads
+
+
+def model_of(architecture, **options):
+    config = tiny.config(architecture)
+    text = config.get_text_config()
+    for key, value in TELLING.items():
+        if vars(text).get(key) and not (key == "num_key_value_heads" and architecture in LATENT_ATTENTION):
+            setattr(text, key, value)
+    torch.manual_seed(0)
+    return AutoModelForCausalLM.from_config(config, **options).train()
+
+
+def row_by_row(model, device=CPU):
+    losses = []
+    for row, trained in zip(ROWS, TRAINED, strict=True):
+        tokens = torch.tensor(row, device=device)
+        logits = model(input_ids=tokens[None], use_cache=False).logits[0].float()
+        losses.append(cross_entropy(logits[:-1], tokens[1:], reduction="none")[trained[1:]])
+    return torch.cat(losses)
+
+
+def assert_equals_row_by_row(model, packs, tolerance=1e-4, device=CPU):
+    stock, token_losses = copy.deepcopy(model), TokenLosses(model, tiny.EOS, packs)
+    with torch.no_grad():
+        token_losses.observe_head(device)
+    actual, expected = token_losses(ROWS, TRAINED, device), row_by_row(stock, device)
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
+    weights = torch.linspace(-1, 2, len(actual), device=device) / len(actual)  # DPO weighs tokens unequally
+    for losses in (actual, expected):
+        (losses @ weights).backward()
+    gradients = [{name: p.grad for name, p in each.named_parameters()} for each in (model, stock)]
+    torch.testing.assert_close(*gradients, atol=tolerance, rtol=10 * tolerance)
+    return token_losses, stock
+
+
+@pytest.fixture(autouse=True)
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(head, "LOGITS_AT_ONCE", dict.fromkeys(["cpu", "cuda"], 1000))
+
+
+@pytest.mark.parametrize("architecture", sorted(PACKABLE))
+def test_joined_rows_have_the_losses_and_gradients_of_single_ones(architecture):
+    model = model_of(architecture)
+    assert not packing.obstacle(model, has_images=False)
+    token_losses, stock = assert_equals_row_by_row(model, packs=True)
+
+    assert token_losses.finish
+    prompts = lm_calls.text_inputs([row[:9] for row in ROWS], tiny.EOS, CPU, side="left")
+    assert lm_calls.generate(model.eval(), prompts, tiny.EOS, 3) == lm_calls.generate(
+        stock.eval(), prompts, tiny.EOS, 3
+    )
+
+
+@pytest.mark.parametrize("architecture", ["llama", "mistral", "gpt2"])
+def test_eager_attention_and_checkpointing_keep_rows_apart(architecture):
+    model = model_of(architecture, attn_implementation="eager")
+    model.activation_checkpointing_enable()
+    assert_equals_row_by_row(model, packs=True)
+
+
+@pytest.mark.parametrize("architecture", ["mamba", "roberta"])
+def test_the_comparison_sees_a_model_that_mixes_or_misplaces_rows(architecture):
+    assert packing.obstacle(model_of(architecture), has_images=False)
+    assert_equals_row_by_row(model_of(architecture), packs=False)
+    with pytest.raises(AssertionError, match="not close"):
+        assert_equals_row_by_row(model_of(architecture), packs=True)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma2", "cohere", "granite", "phi"])
+def test_a_frozen_head_keeps_its_scale_cap_and_bias(architecture):
+    model = model_of(architecture)
+    if (bias := model.get_output_embeddings().bias) is not None:
+        torch.nn.init.normal_(bias)
+    model.get_output_embeddings().requires_grad_(False)
+    assert assert_equals_row_by_row(model, packs=False)[0].finish
+
+
+def test_logits_that_are_changed_in_an_unknown_way_are_computed_whole():
+    model = model_of("llama")
+    model.register_forward_hook(lambda _model, _inputs, output: type(output)(logits=output.logits.clamp(-1, 1)))
+    assert assert_equals_row_by_row(model, packs=True)[0].finish is None
+
+
+@pytest.mark.parametrize("trains", [False, True], ids=["frozen head", "trained head"])
+def test_tokens_by_vocabulary_never_exists(trains):
+    class Watcher(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, function, _types, args=(), kwargs=None):
+            if torch.is_tensor(result := function(*args, **kwargs or {})):
+                shapes.add(tuple(result.shape[-2:]))
+            return result
+
+    token_losses, shapes = TokenLosses(model_of("llama"), tiny.EOS, packs=True), set()
+    token_losses.model.lm_head.requires_grad_(trains)
+    token_losses.observe_head(CPU)
+    with Watcher():
+        token_losses(ROWS, TRAINED, CPU).sum().backward()
+    widths = {shape[0] for shape in shapes if len(shape) == 2 and shape[1] == tiny.VOCABULARY}
+    assert widths - {token_losses.model.config.hidden_size} == {1, 1000 // tiny.VOCABULARY}
+
+
+def test_the_screen_says_whether_rows_are_joined_and_a_demand_is_refused(tmp_path, llama, data):
+    mamba = tiny.save_model(tmp_path / "mamba", "mamba")
+
+    assert "rows are joined" in jobs.prepared(jobs.write_spec(tmp_path / "a", llama, data))[2]
+    assert jobs.prepared(jobs.write_spec(tmp_path / "b", llama, data), "train.packing=false")[1].most_tokens is None
+    assert "off, since mamba" in jobs.prepared(jobs.write_spec(tmp_path / "c", mamba, data))[2]
+    with pytest.raises(UsageError, match="mamba is not known"):
+        jobs.prepared(jobs.write_spec(tmp_path / "d", mamba, data), "train.packing=true")
+
+
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_variable_length_kernel_is_causal_attention_by_row(device):
+    """With no GPU, only its arguments and shapes are checked."""
+    query, key, value = (torch.randn(1, heads, 36, 16, device=device, dtype=torch.bfloat16) for heads in (6, 2, 2))
+    rows = packing.RowMasks([23, 2, 11], [None] * 3, torch.device(device))
+    assert packing.fits_one_kernel(torch.nn.Module(), query, value, rows, {})
+    assert not packing.fits_one_kernel(torch.nn.Module(), query, value, rows, {"dropout": 0.1})
+
+    parts = zip(*(states.split(rows.lengths, 2) for states in (query, key, value)), strict=True)
+    by_row = [scaled_dot_product_attention(*part, is_causal=True, scale=0.4, enable_gqa=True) for part in parts]
+    actual, expected = packing.in_one_kernel(query, key, value, rows, 0.4), torch.cat(by_row, 2).transpose(1, 2)
+    torch.testing.assert_close(actual, expected, atol=0.02, rtol=0.02)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("architecture", ["qwen3", "mistral", "gemma2"])
+def test_joined_rows_on_a_gpu_in_bf16(architecture):
+    model = model_of(architecture, dtype=torch.bfloat16).cuda()
+    assert_equals_row_by_row(model, packs=True, tolerance=0.1, device=torch.device("cuda"))
