@@ -14,8 +14,8 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from zlaunch.data.batches import batches, deal_by_tokens
+from zlaunch.tasks import kernels
 from zlaunch.tasks.token_losses import TokenLosses
-from zlaunch.weights.lora import scale_where_narrow
 
 spec = yaml.safe_load(Path(sys.argv[1]).read_text())
 train, most_tokens = spec["train"], spec["data"]["max_length"]
@@ -36,7 +36,9 @@ if lora := spec.get("lora"):
     torch.manual_seed(0)
     config = LoraConfig(r=lora["rank"], lora_alpha=2 * lora["rank"], target_modules="all-linear")
     get_peft_model(model, config, autocast_adapter_dtype=False)
-    scale_where_narrow(model)
+    kernels.scale_loras_where_narrow(model)
+if not kernels.liger_obstacle(model, device.type):
+    kernels.use_liger(model)
 if train["gradient_checkpointing"]:
     model.activation_checkpointing_enable()
 token_losses = TokenLosses(model, tokenizer.eos_token_id, packs=True)

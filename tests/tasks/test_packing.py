@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from tests.support import jobs, tiny
 from zlaunch.errors import UsageError
-from zlaunch.tasks import head, lm_calls, packing
+from zlaunch.tasks import head, kernels, lm_calls, packing
 from zlaunch.tasks.packable import PACKABLE
 from zlaunch.tasks.token_losses import TokenLosses
 
@@ -44,8 +44,9 @@ def row_by_row(model, device=CPU):
     return torch.cat(losses)
 
 
-def assert_equals_row_by_row(model, packs, tolerance=1e-4, device=CPU):
+def assert_equals_row_by_row(model, packs, tolerance=1e-4, device=CPU, tune=lambda _model: None):
     stock, token_losses = copy.deepcopy(model), TokenLosses(model, tiny.EOS, packs)
+    tune(model)
     with torch.no_grad():
         token_losses.observe_head(device)
     actual, expected = token_losses(ROWS, TRAINED, device), row_by_row(stock, device)
@@ -152,3 +153,15 @@ def test_the_variable_length_kernel_is_causal_attention_by_row(device):
 def test_joined_rows_on_a_gpu_in_bf16(architecture):
     model = model_of(architecture, dtype=torch.bfloat16).cuda()
     assert_equals_row_by_row(model, packs=True, tolerance=0.1, device=torch.device("cuda"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("architecture", sorted(kernels.LIKE_LLAMA))
+def test_ligers_kernels_leave_losses_and_gradients_alone(architecture):
+    pytest.importorskip("liger_kernel")
+    assert_equals_row_by_row(model_of(architecture).cuda(), True, device=torch.device("cuda"), tune=kernels.use_liger)
+
+
+def test_liger_is_refused_by_name_where_it_cannot_run(tmp_path, llama, data):
+    with pytest.raises(UsageError, match="need a GPU"):
+        jobs.prepared(jobs.write_spec(tmp_path, llama, data), "train.liger=true")

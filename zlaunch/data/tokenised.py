@@ -1,4 +1,4 @@
-"""Tokenises a dataset once, into Arrow files that every rank and every later run maps."""
+"""Tokenises a dataset once, into Arrow files that every rank and every later run reads."""
 
 import json
 import os
@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import datasets
-import numpy as np
 import pyarrow
 import pyarrow.compute
 import transformers
@@ -19,9 +18,10 @@ import xxhash
 from datasets import Dataset, Features, List, Value
 
 from zlaunch.cache import cache_folder, digest_of, file_digest
-from zlaunch.data.batches import Examples, Rows
+from zlaunch.data.batches import Rows
 from zlaunch.data.columns import Columns
 from zlaunch.data.encode import Encoder
+from zlaunch.data.indexed import write_index
 from zlaunch.data.layouts import LAYOUTS, BadRow, Chat, Layouts, Row, layout_of, parse
 from zlaunch.data.pairs import parse_pair
 from zlaunch.data.readers import Header
@@ -62,15 +62,6 @@ class Tokenised:
 
     def column(self, name: str) -> Any:
         return self.table.data.column(name).to_numpy()
-
-    def usable(self) -> Rows:
-        return np.flatnonzero(self.column("targets"))
-
-    def examples(self, rows: Rows) -> Examples:
-        def load(wanted: list[int], _step: int) -> dict[str, list[Any]]:
-            return self.table[rows[wanted].tolist()]
-
-        return Examples(load, self.column("size")[rows], self.column("targets")[rows])
 
     def digest(self, rows: Rows) -> str:
         """Of the tokens that these rows train on, in their order. Checkpoints store it, so it must never change."""
@@ -133,6 +124,7 @@ def tokenise(sources: list[RowSource], columns: Columns, encoder: Encoder, setti
             new_fingerprint=key,
             num_proc=processes if processes > 1 else None,
         )
+        write_index(draft)
         with suppress(OSError):  # another job got there first
             draft.rename(folder)
     return folder

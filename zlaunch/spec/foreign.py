@@ -34,6 +34,7 @@ _RENAMED = {
     "lora.init": "adapter_name_or_path lora_model_dir network_weights init_lora",
     "train.learning_rate": "lr unet_lr text_encoder_lr",
     "train.packing": "sample_packing neat_packing padding_free",
+    "train.liger": "use_liger use_liger_kernel enable_liger_kernel",
     "train.epochs": "num_epochs num_train_epochs max_train_epochs",
     "train.steps": "max_steps max_train_steps",
     "train.schedule": "lr_scheduler lr_scheduler_type scheduler",

@@ -37,7 +37,7 @@ _OF_LANGUAGE_MODELS = {
     *_OF_BUILT_IN_TASKS,
     "model.trust_remote_code", "model.attention", "model.chat_template", "model.add_tokens", "model.quantize",
     "lora.also_train",
-    "train.packing",
+    "train.packing", "train.liger",
     "eval.max_new_tokens",
 }  # fmt: skip
 # Any other key is for every task.
@@ -113,6 +113,7 @@ class TrainSpec(Section):
     batch_size: Count = 16
     micro_batch_size: Auto | Count = "auto"
     packing: Auto | bool = "auto"
+    liger: Auto | bool = "auto"
     optimizer: Literal["adamw", "sgd"] = "adamw"
     learning_rate: Positive | dict[str, Positive] | None = None
     schedule: Literal["cosine", "linear", "constant"] = "cosine"

@@ -10,7 +10,8 @@ from zlaunch.data.layouts import LAYOUTS, Layouts
 from zlaunch.errors import UsageError, about
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
-from zlaunch.tasks import causal_lm, lm_calls, packing, remote_code, sft_data
+from zlaunch.spec.schema import Auto, TrainSpec
+from zlaunch.tasks import causal_lm, kernels, lm_calls, packing, remote_code, sft_data
 from zlaunch.tasks.reader import Reader
 from zlaunch.tasks.sft_export import COMPONENT, SftExport
 from zlaunch.tasks.sft_images import image_inputs, with_images
@@ -18,7 +19,6 @@ from zlaunch.tasks.task import Batch, Inputs, Runner, Task
 from zlaunch.tasks.token_losses import TokenLosses
 from zlaunch.tasks.towers import LANGUAGE_MODEL
 from zlaunch.weights.download import fetch_settings, fetch_weights
-from zlaunch.weights.lora import scale_where_narrow
 from zlaunch.weights.saved_adapter import SavedAdapter
 from zlaunch.weights.tensors import PRECISIONS
 
@@ -67,7 +67,8 @@ class Sft(Task):
         self._base, self._model = base, base.module
         self.components = {COMPONENT: component}
         self.activations = causal_lm.activations(base.module, spec.train.precision, data["images"], spec.launch.device)
-        self._losses = TokenLosses(base.module, self._eos, self._packs(spec))
+        train = self._with_speed_settled(spec.train, spec.launch.device)
+        self._losses = TokenLosses(base.module, self._eos, packs=train.packing is True)
 
         stored = "fp32" if spec.lora and not spec.export.merge else base.stored_precision
         attention = base.module.config._attn_implementation  # config.json may ask for one that a spec can't name
@@ -75,7 +76,7 @@ class Sft(Task):
         self.spec = spec.but(
             model=spec.model.but(attention=attention if is_for_all_parts else spec.model.attention),
             data=spec.data.but(max_length=reader.max_length),
-            train=spec.train.but(packing=self._losses.packs),
+            train=train,
             export=spec.export.but(dtype=stored if spec.export.dtype == "auto" else spec.export.dtype),
         )
         stop_tokens = self._extend_stop_tokens(progress)
@@ -113,7 +114,9 @@ class Sft(Task):
         self._model.activation_checkpointing_enable()
 
     def warm_up(self, runner: Runner, progress: Progress) -> None:
-        scale_where_narrow(self._model)
+        kernels.scale_loras_where_narrow(self._model)
+        if self.spec.train.liger:
+            kernels.use_liger(self._model)
         runner.run(lambda: self._losses.observe_head(runner.device))
 
     def loss(self, batch: Batch, device: torch.device) -> torch.Tensor:
@@ -127,14 +130,14 @@ class Sft(Task):
         answers = runner.run(lambda: lm_calls.generate(self._model, inputs, self._eos, self.spec.eval.max_new_tokens))
         return self._reader.tokenizer.batch_decode(answers, skip_special_tokens=True)
 
-    def _packs(self, spec: Spec) -> bool:
-        if not spec.train.packing:
-            return False
-        obstacle = packing.obstacle(self._model, self._data["images"])
-        if obstacle and spec.train.packing is True:
-            raise UsageError(f"{obstacle}. Remove it.", "train.packing")
-        self.described["Packing"] = f"off, since {obstacle}" if obstacle else "rows are joined, with no padding"
-        return not obstacle
+    def _with_speed_settled(self, train: TrainSpec, device: str) -> TrainSpec:
+        padded_since = packing.obstacle(self._model, self._data["images"])
+        packs = _is_on(train.packing, padded_since, "train.packing")
+        if train.packing:
+            self.described["Packing"] = "rows are joined, with no padding" if packs else f"off, since {padded_since}"
+        if liger := _is_on(train.liger, kernels.liger_obstacle(self._model, device), "train.liger"):
+            self.described["Kernels"] = "Liger's, for norms and MLPs"
+        return train.but(packing=packs, liger=liger)
 
     def _extend_stop_tokens(self, progress: Progress) -> list[int] | None:
         """A base model's template may close a turn with a token that `generate` does not stop at. Returns the
@@ -152,3 +155,9 @@ class Sft(Task):
     def _prompts(self, prompts: list[str]) -> list[list[int]]:
         """Prompts are put to the model as its training rows were."""
         return [self._reader.prompt_tokens(prompt, self._data["chat"]) for prompt in prompts]
+
+
+def _is_on(wanted: Auto | bool, obstacle: str | None, key: str) -> bool:
+    if obstacle and wanted is True:
+        raise UsageError(f"{obstacle}. Remove it.", key)
+    return bool(wanted) and not obstacle

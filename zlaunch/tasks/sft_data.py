@@ -10,6 +10,7 @@ from transformers import PreTrainedTokenizerBase
 from zlaunch.cache import file_digest
 from zlaunch.data.batches import Examples, Rows, hold_out
 from zlaunch.data.columns import Columns
+from zlaunch.data.indexed import Indexed
 from zlaunch.data.layouts import Layouts
 from zlaunch.data.sources import RowSource, held_out_sources, training_sources
 from zlaunch.data.tokenised import Tokenised, tokenise
@@ -53,20 +54,20 @@ def prepare(spec: Spec, reader: Reader, layouts: Layouts, progress: Progress) ->
 
 
 def open_examples(spec: Spec, prepared: dict[str, Any]) -> tuple[Examples, Examples | None]:
-    rows = Tokenised.open(Path(prepared["train"]))
+    rows = Indexed(Path(prepared["train"]))
     trained, held = _split(spec, rows)
     if prepared["held_out"]:
-        held_out = Tokenised.open(Path(prepared["held_out"]))
+        held_out = Indexed(Path(prepared["held_out"]))
         return rows.examples(trained), held_out.examples(held_out.usable())
     return rows.examples(trained), None if held is None else rows.examples(held)
 
 
 def identity(spec: Spec, prepared: dict[str, Any]) -> str:
-    rows = Tokenised.open(Path(prepared["train"]))
-    return rows.digest(_split(spec, rows)[0])
+    folder = Path(prepared["train"])
+    return Tokenised.open(folder).digest(_split(spec, Indexed(folder))[0])
 
 
-def _split(spec: Spec, rows: Tokenised) -> tuple[Rows, Rows | None]:
+def _split(spec: Spec, rows: Indexed) -> tuple[Rows, Rows | None]:
     usable = rows.usable()
     if not isinstance(spec.data.eval, float):
         return usable, None

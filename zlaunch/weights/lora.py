@@ -3,12 +3,11 @@
 import difflib
 import re
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
-from peft.tuners.lora import Linear, LoraLayer
+from peft.tuners.lora import LoraLayer
 from peft.utils import ModulesToSaveWrapper
 from torch import nn
 
@@ -81,22 +80,6 @@ def adapted_component(base: Pretrained, adapted: nn.Module) -> Component:
 
 def lora_layers(model: nn.Module) -> dict[str, LoraLayer]:
     return {name: layer for name, layer in model.named_modules() if isinstance(layer, LoraLayer)}
-
-
-def scale_where_narrow(model: nn.Module) -> None:
-    """peft scales each adapter's output, which is a pass over it forwards and another backwards. Its r inner values
-    take the scale just as well."""
-
-    def forward(layer: Linear, inputs: torch.Tensor, *more: Any, **options: Any) -> torch.Tensor:
-        if layer.disable_adapters or more or options:
-            return Linear.forward(layer, inputs, *more, **options)
-        result = layer.base_layer(inputs)
-        inner = layer.lora_A[ADAPTER](layer.lora_dropout[ADAPTER](inputs.to(layer.lora_A[ADAPTER].weight.dtype)))
-        return (result + layer.lora_B[ADAPTER](inner * layer.scaling[ADAPTER])).to(result.dtype)
-
-    for layer in lora_layers(model).values():
-        if type(layer) is Linear and not layer.lora_variant and not layer.lora_bias[ADAPTER]:
-            layer.forward = partial(forward, layer)
 
 
 def ends_in(name: str, ending: str) -> bool:
