@@ -15,9 +15,9 @@ from zlaunch.rescue.finding import Options, Tensors
 from zlaunch.rescue.keys import Rekeyed
 from zlaunch.rescue.merge import merge_with
 from zlaunch.rescue.recognise import LORA_SETTINGS
-from zlaunch.rescue.results import READ_BACK, result_of
+from zlaunch.rescue.results import result_of
 from zlaunch.spec import paths
-from zlaunch.tasks.task import Result
+from zlaunch.tasks.task import READ_BACK, Result
 from zlaunch.weights.download import fetch_settings
 from zlaunch.weights.saved_adapter import ADAPTER_CONFIG, ADAPTER_FILE, LORA_KEY, PEFT_PREFIX, SavedAdapter, unfoldable
 from zlaunch.weights.side_files import PROCESSOR_FILES, TOKENIZER_FILES, copy_files

@@ -10,9 +10,9 @@ from zlaunch.progress import Progress
 from zlaunch.rescue.architecture import Architecture
 from zlaunch.rescue.base import fetched
 from zlaunch.rescue.finding import Options
-from zlaunch.rescue.results import READ_BACK, model_lines, result_of
+from zlaunch.rescue.results import model_lines, result_of
 from zlaunch.spec.schema import ModelSpec
-from zlaunch.tasks.task import Result
+from zlaunch.tasks.task import READ_BACK, Result
 from zlaunch.weights.download import fetch_settings, fetch_weights
 from zlaunch.weights.export import ModelExport
 from zlaunch.weights.lora import lora_layers

@@ -11,10 +11,10 @@ from zlaunch.rescue.base import base_of, fetched, required
 from zlaunch.rescue.faults import may_be_infinite
 from zlaunch.rescue.finding import Options, Pipeline, Tensors
 from zlaunch.rescue.keys import Rekeyed
-from zlaunch.rescue.results import READ_BACK, model_lines, result_of
+from zlaunch.rescue.results import model_lines, result_of
 from zlaunch.rescue.saved import examine_saved
 from zlaunch.spec.schema import ModelSpec
-from zlaunch.tasks.task import Result
+from zlaunch.tasks.task import READ_BACK, Result
 from zlaunch.weights.download import fetch_settings, fetch_weights
 from zlaunch.weights.side_files import CODE_FILES, MODEL_SETTINGS, TOKENIZER_FILES, amend_config, copy_files
 from zlaunch.weights.source import MODEL_FILES, Source, UnreadableWeights

@@ -6,8 +6,6 @@ from zlaunch.rescue.architecture import Architecture
 from zlaunch.tasks.task import Result
 from zlaunch.weights.tensors import Layout, size_of
 
-READ_BACK = ["keys", "shapes", "checksums", "finite values"]
-
 
 def result_of(path: Path, kind: str, layout: Layout, verified: list[str], python: str) -> Result:
     return Result(str(path), kind, len(layout), size_of(layout), verified, python)

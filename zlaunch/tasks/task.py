@@ -20,6 +20,8 @@ Inputs = dict[str, Any]  # JSON values
 Sample = str | Image
 Value = TypeVar("Value")
 
+READ_BACK = ["keys", "shapes", "checksums", "finite values"]  # what is verified of every result
+
 
 @dataclass(frozen=True)
 class Activations:

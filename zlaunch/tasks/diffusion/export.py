@@ -13,7 +13,7 @@ from zlaunch.run_folder import Places, RunFolder
 from zlaunch.spec.paths import is_hub_id
 from zlaunch.spec.schema import LoraSpec
 from zlaunch.tasks.diffusion.parts import Parts
-from zlaunch.tasks.task import Result
+from zlaunch.tasks.task import READ_BACK, Result
 from zlaunch.weights.card import write_card
 from zlaunch.weights.comfyui import write_comfyui
 from zlaunch.weights.lora import lora_layers
@@ -25,7 +25,6 @@ from zlaunch.weights.stored import Stored
 from zlaunch.weights.tensors import PRECISIONS, Layout, Stream, size_of
 from zlaunch.weights.verify import VerificationError, staged
 
-READ_BACK = ["keys", "shapes", "checksums", "finite values"]
 SIDE_FILE_BYTES = 50_000_000
 
 Values = Mapping[str, torch.Tensor]

@@ -13,6 +13,7 @@ from zlaunch.errors import UsageError, some_of
 from zlaunch.spec import Spec
 from zlaunch.spec.paths import is_hub_id
 from zlaunch.tasks.own.loaded import Origin
+from zlaunch.tasks.task import READ_BACK
 from zlaunch.weights.export import AdapterExport, ModelExport
 from zlaunch.weights.lora import ADAPTER, adapted_component
 from zlaunch.weights.pretrained import Pretrained
@@ -24,7 +25,6 @@ from zlaunch.weights.tensors import PRECISIONS, Layout, Stream, TensorInfo
 from zlaunch.weights.verify import VerificationError, verify_tensors
 from zlaunch.weights.writer import write_tensors
 
-READ_BACK = ["keys", "shapes", "checksums", "finite values"]
 Untrained = Mapping[str, tuple[TensorInfo, Callable[[], torch.Tensor]]]
 
 
