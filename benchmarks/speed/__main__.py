@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import os
 import statistics
 import subprocess
 import sys
@@ -32,6 +33,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--ranks", type=int, default=torch.cuda.device_count() or 2)
     parser.add_argument("--steps", type=int, default=12, help="each of 4 rows, or 2 pictures, for each rank")
+    parser.add_argument("--peer-rows", type=int, choices=[1, 2, 4], default=2, help="that TRL takes at once")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--checkpointing", action="store_true")
     given = parser.parse_args()
@@ -80,6 +82,7 @@ def report(workload: str, runs: dict[str, list[dict[str, float]]]) -> None:
 
 def main() -> None:
     given = arguments()
+    os.environ["BENCHMARK_PEER_ROWS"] = str(given.peer_rows)
     for workload in given.workloads:
         with tempfile.TemporaryDirectory() as scratch:
             spec = spec_of(workload, given, Path(scratch))
@@ -88,6 +91,9 @@ def main() -> None:
                 runs[contender.name].append(figures := measure(contender, spec, Path(scratch, "run")))
                 print(workload, contender.name, {key: round(v, 3) for key, v in figures.items()}, file=sys.stderr)
         report(workload, runs)
+        losses = [run["mean loss"] for own in runs.values() for run in own]
+        if workload != "diffusion" and max(losses) > 1.03 * min(losses):  # the diffusers loop draws other noise
+            raise SystemExit("The losses differ, so the contenders did not do the same work.")
 
 
 if __name__ == "__main__":

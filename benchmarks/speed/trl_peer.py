@@ -1,4 +1,4 @@
-"""What a user would run instead: TRL's SFTTrainer under ZeRO-3, two rows at a time, and a gathered save."""
+"""What a user would run instead: TRL's SFTTrainer under ZeRO-3, and a gathered save."""
 
 import os
 
@@ -9,7 +9,7 @@ from trl import SFTConfig, SFTTrainer
 
 from benchmarks.speed import stock
 
-ROWS_AT_ONCE = 2
+ROWS_AT_ONCE = int(os.environ["BENCHMARK_PEER_ROWS"])
 
 spec = stock.start()
 train, lora = spec["train"], spec.get("lora")

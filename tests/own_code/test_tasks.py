@@ -214,3 +214,10 @@ def test_a_wrong_class_is_named(tmp_path, name, message):
     (tmp_path / "spec.yaml").write_text(f"task: {tmp_path / name}\noutput: {tmp_path / 'run'}")
     with pytest.raises(UsageError, match=message):
         jobs.prepared(tmp_path / "spec.yaml")
+
+
+def test_stage_2_refuses_to_cast_a_model_that_was_loaded_in_another_precision(tmp_path, llama, data):
+    (tmp_path / "mine.py").write_text(TASK.replace("self.spec.model.path)", "self.spec.model.path, precision='fp32')"))
+    spec = jobs.write_spec(tmp_path, llama, data, task=f"{tmp_path}/mine.py:Mine", train={"precision": "bf16"})
+    with pytest.raises(UsageError, match="LlamaModel is loaded in another"):
+        jobs.prepared(spec, "zero.stage=2", "zero.resident=auto")

@@ -11,14 +11,14 @@ from accelerate.commands.config.config_args import load_config_from_file
 from accelerate.commands.launch import _validate_launch_command, launch_command_parser
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from tests.support import jobs
+from tests.support import jobs, tiny
 from zlaunch.data.batches import Examples
 from zlaunch.errors import UsageError
-from zlaunch.plan.configs import deepspeed_config
+from zlaunch.plan.configs import deepspeed_config, script_config
 from zlaunch.plan.hardware import Machine
 from zlaunch.plan.plan import make_plan
 from zlaunch.spec import Spec, SpecFile
-from zlaunch.tasks.causal_lm import activations
+from zlaunch.tasks.lm_memory import activations
 from zlaunch.weights.component import Component
 
 
@@ -41,7 +41,7 @@ def plan_for_7b(on, length, rows=1000, **sections):
         components={"model": Component(model, {}, None)},
         examples=Examples(None, np.full(rows, length), np.ones(rows)),
         held_out=None,
-        activations=activations(model, "bf16"),
+        activations=activations(model, "bf16", length, "cuda", has_images=False),
     )
     return make_plan(task, on)
 
@@ -92,6 +92,40 @@ def test_weights_stay_gathered_as_far_as_memory_allows():
     assert roomy.most_tokens > tight.most_tokens >= 4096 > full.most_tokens >= 512
     assert plan(80, resident=False).most_tokens > roomy.most_tokens
     assert plan(80, offload="all").spec.zero.resident is False
+
+
+@pytest.mark.parametrize(
+    ("architecture", "settings"),
+    [
+        ("llama", {"intermediate_size": 224}),
+        ("gemma3_text", {"intermediate_size": 512}),
+        ("gemma2", {}),
+        ("gpt_oss", {}),
+    ],
+)
+def test_the_estimate_covers_what_autograd_keeps_and_not_thrice_that(architecture, settings):
+    """Gemma 2 and gpt-oss have eager attention."""
+    length, kept = 400, {}
+    config = tiny.config(architecture, hidden_size=64, **settings)
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
+    weights = {parameter.data_ptr() for parameter in model.parameters()}
+
+    def keep(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        hidden = model.base_model(torch.ones(1, length, dtype=torch.long), use_cache=False)
+    real = sum(size for place, size in kept.items() if place not in weights) / length
+    assert hidden.last_hidden_state.requires_grad
+    assert real < activations(model, "bf16", length, "cpu", has_images=False).kept < 3 * real
+
+
+@pytest.mark.parametrize(("stage", "overlaps"), [(1, False), (2, True), (3, True)])
+def test_stage_1_never_overlaps_since_it_would_then_drop_earlier_micro_batches_gradients(stage, overlaps):
+    plan = plan_for_7b(machine(4), 64, zero={"stage": stage})
+    for config in (deepspeed_config(plan), script_config(plan.spec)):
+        assert config["zero_optimization"]["overlap_comm"] is overlaps
 
 
 @pytest.mark.parametrize(("epochs", "rows", "steps"), [(1, 17, 2), (3, 17, 6), (0.07, 1600, 7), (0.01, 17, 1)])

@@ -102,6 +102,7 @@ def test_overrides(load):
         ("zero: {stage: 2, offload: all}", "stage 2 can offload only the optimizer"),
         ("zero: {stage: 1, resident: false}", "stage 1 keeps all weights whole"),
         ("zero: {offload: all, resident: true}", "moves the weights off the GPUs"),
+        ("zero: {stage: 1, deepspeed: {overlap_comm: true}}", "can lose gradients"),
         ("zero: {resident: 50}", "`zero.resident` must be"),
         ("train: {sample_packing: true}", "Did you mean `train.packing`?"),
         ("eval:\n  prompts:\n  - Say: hi", "put it in quotes"),

@@ -28,7 +28,7 @@ from zlaunch.training.rewind import drop_drafts, drop_reports, rewind
 from zlaunch.training.summary import Summary
 
 FOR_A_SESSION_ALONE = [
-    "lora", "checkpoint", "eval", "export",
+    "lora", "checkpoint", "eval", "export", "zero.resident",
     *(f"train.{name}" for name in TrainSpec.model_fields if name not in ("precision", "max_grad_norm")),
 ]  # fmt: skip
 

@@ -24,10 +24,8 @@ def write_script_configs(spec: Spec, run: RunFolder) -> None:
 
 def deepspeed_config(plan: Plan) -> dict[str, Any]:
     spec, sizes = plan.spec, plan.sizes
-    on_gpus = spec.launch.device == "cuda"
     zero: dict[str, Any] = {
         "stage": spec.zero.stage,
-        "overlap_comm": on_gpus,
         "contiguous_gradients": True,
         "reduce_bucket_size": min(sizes.trainable, max(sizes.largest_block, LEAST_BUCKET)),
         "sub_group_size": min(sizes.trainable, OPTIMIZER_SLICE),
@@ -72,7 +70,6 @@ def script_config(spec: Spec) -> dict[str, Any]:
     }
     zero = {
         "stage": spec.zero.stage,
-        "overlap_comm": spec.launch.device == "cuda",
         "contiguous_gradients": True,
         "reduce_bucket_size": 5 * LEAST_BUCKET,
         "sub_group_size": OPTIMIZER_SLICE,
@@ -84,6 +81,8 @@ def script_config(spec: Spec) -> dict[str, Any]:
 
 def _with_the_zero_section(config: dict[str, Any], zero: dict[str, Any], spec: Spec) -> dict[str, Any]:
     on_gpus = spec.launch.device == "cuda"
+    # Stage 1 would then reduce only the gradients that a step's last micro-batch adds to.
+    zero["overlap_comm"] = on_gpus and spec.zero.stage > 1
     if spec.zero.offload != "none":
         zero["offload_optimizer"] = {"device": "cpu", "pin_memory": on_gpus}
     if spec.zero.offload == "all":

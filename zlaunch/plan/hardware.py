@@ -1,6 +1,8 @@
 """The ranks that a spec gets on this machine."""
 
+import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 import torch
@@ -9,6 +11,7 @@ from zlaunch.errors import UsageError
 from zlaunch.spec import Spec
 
 CPU_RANKS = 2
+CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class Machine:
             gpu_name=gpus[0].name if gpus else "",
             gpu_memory=min((gpu.total_memory for gpu in gpus), default=0),
             gpus_have_bf16=all(gpu.major >= 8 for gpu in gpus),
-            host_memory=psutil.virtual_memory().total,
+            host_memory=min(psutil.virtual_memory().total, _container_memory()),
         )
 
     def resolve(self, spec: Spec) -> Spec:
@@ -52,3 +55,8 @@ class Machine:
 
     def memory_per_rank(self, spec: Spec) -> int:
         return self.gpu_memory if spec.launch.device == "cuda" else self.host_memory // int(spec.launch.processes)
+
+
+def _container_memory() -> int:
+    limit = CONTAINER_LIMIT.read_text().strip() if CONTAINER_LIMIT.exists() else "max"
+    return sys.maxsize if limit == "max" else int(limit)

@@ -11,6 +11,7 @@ from zlaunch.weights.tensors import PRECISIONS
 
 PACKED_BYTES = 4.5 / 8
 USABLE_MEMORY = 0.8  # the rest goes to the CUDA context, NCCL's buffers and fragmentation
+PADDED_MARGIN = 2  # the estimate is rougher for pictures, and for the architectures that are padded
 ENOUGH_TOKENS = 4096  # for a micro-batch's arithmetic to outweigh what each one costs beside it
 
 
@@ -39,7 +40,7 @@ def fitted(task: Task, rows: int, memory: int) -> Fit:
         raise UsageError("this model does not support it. Set it to false.", "train.gradient_checkpointing")
     each = activations.checkpointed if checkpointing and activations.checkpointed else activations.kept
 
-    resident = resident_share(spec, sizes, room - wanted * each)
+    resident = resident_share(spec, sizes, room - wanted * each * (1 if packs else PADDED_MARGIN))
     fitting = max(longest, int((room - resident * _gathered_bytes(spec, sizes)) // each))
     if packs:
         return Fit(

@@ -69,6 +69,8 @@ def _clashes(spec: Spec) -> Problems:
         yield ("zero", "offload"), f"stage {stage} can offload only the optimizer. Write optimizer, or use stage 3."
     if stage < 3 and spec.zero.resident not in ("auto", True):
         yield ("zero", "resident"), f"stage {stage} keeps all weights whole. Remove `zero.resident`, or use stage 3."
+    if stage == 1 and spec.zero.deepspeed.zero_optimization.overlap_comm:
+        yield ("zero", "deepspeed"), "at stage 1, `overlap_comm` can lose gradients. Remove it, or use stage 2."
     if spec.zero.offload == "all" and spec.zero.resident not in ("auto", False):
         yield ("zero", "resident"), "`zero.offload: all` moves the weights off the GPUs. Remove it, or `zero.resident`."
     if spec.export.merge and not spec.lora:

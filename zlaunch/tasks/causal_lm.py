@@ -4,16 +4,14 @@ import re
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, GenerationConfig, PreTrainedModel
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, GenerationConfig
 from transformers.pytorch_utils import Conv1D
 
 from zlaunch.errors import UsageError, some_of
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
 from zlaunch.spec.schema import LoraSpec
-from zlaunch.tasks.head import LOGITS_AT_ONCE, plain_layers
 from zlaunch.tasks.reader import Reader, explained, has_vision
-from zlaunch.tasks.task import Activations
 from zlaunch.tasks.towers import LANGUAGE_MODEL, Towers
 from zlaunch.weights.component import Component
 from zlaunch.weights.lora import adapted_component, add_lora, lora_layers, unadaptable
@@ -21,8 +19,6 @@ from zlaunch.weights.lora_init import following
 from zlaunch.weights.pretrained import Pretrained
 from zlaunch.weights.saved_adapter import SavedAdapter, adapt, lora_config
 from zlaunch.weights.tensors import PRECISIONS
-
-MOST_PATCHES_PER_TOKEN = 16
 
 
 def unloaded(spec: Spec, reader: Reader, has_images: bool) -> Pretrained:
@@ -131,19 +127,3 @@ def _start_from(
         name for name in linear if modules[name] is not head and not any(f".{s}." in f".{name}." for s in spared)
     ]
     return following(lora, adapter.settings["r"], adapter.settings["lora_alpha"], adapted, left_out, whole)
-
-
-def activations(model: PreTrainedModel, precision: str, has_images: bool = False, device: str = "cuda") -> Activations:
-    """Rough, and on the high side: it chooses the micro-batch size, whether to checkpoint, and what stays gathered."""
-    config, itemsize = model.config.get_text_config(), PRECISIONS[precision].itemsize
-    width, layers = getattr(config, "hidden_size", 4096), getattr(config, "num_hidden_layers", 32)
-    block, block_input = 40 * width * itemsize, width * itemsize
-    logit = itemsize + 12  # with fp32 copies for the softmax and its gradient
-    logits, chunk = (0, LOGITS_AT_ONCE[device] * logit) if plain_layers(model) else (config.vocab_size * logit, 0)
-    kept, checkpointed = layers * block + logits, layers * block_input + 2 * block + logits
-    if has_images and (vision := getattr(model.config, "vision_config", None)):
-        patches = MOST_PATCHES_PER_TOKEN * getattr(vision, "hidden_size", 1024) * itemsize
-        depth = getattr(vision, "num_hidden_layers", None) or getattr(vision, "depth", 32)
-        trains = any(parameter.requires_grad for parameter in model.get_encoder(modality="image").parameters())
-        kept, checkpointed = kept + 40 * patches * (depth if trains else 1), checkpointed + (80 + depth) * patches
-    return Activations(kept, checkpointed if model.supports_gradient_checkpointing else None, chunk)

@@ -68,6 +68,9 @@ class RowMasks:
 def _mask(stock: Callable[..., Any], **settings: Any) -> Any:
     if (lengths := _LENGTHS.get()) is None:
         return stock(**settings)
+    if settings["device"].type == "cuda" and settings["dtype"] != torch.bfloat16:
+        # With no mask, shared key heads go to flash attention, and where that can't run, to one that keeps all scores.
+        settings["allow_is_causal_skip"] = False
     masks = [stock(**settings | {"q_length": n, "kv_length": n, "attention_mask": None}) for n in lengths]
     return RowMasks(lengths, masks, settings["device"])
 

@@ -12,6 +12,7 @@ from zlaunch.progress import Progress
 from zlaunch.spec import Spec
 from zlaunch.spec.schema import Auto, TrainSpec
 from zlaunch.tasks import causal_lm, kernels, lm_calls, packing, remote_code, sft_data
+from zlaunch.tasks.lm_memory import activations
 from zlaunch.tasks.reader import Reader
 from zlaunch.tasks.sft_export import COMPONENT, SftExport
 from zlaunch.tasks.sft_images import image_inputs, with_images
@@ -66,7 +67,8 @@ class Sft(Task):
             spec, base, component = causal_lm.build(spec, reader, data["images"], adapter, progress)
         self._base, self._model = base, base.module
         self.components = {COMPONENT: component}
-        self.activations = causal_lm.activations(base.module, spec.train.precision, data["images"], spec.launch.device)
+        longest = max(int(examples.sizes.max()) for examples in (self.examples, self.held_out) if examples)
+        self.activations = activations(base.module, spec.train.precision, longest, spec.launch.device, data["images"])
         train = self._with_speed_settled(spec.train, spec.launch.device)
         self._losses = TokenLosses(base.module, self._eos, packs=train.packing is True)
 
@@ -118,6 +120,8 @@ class Sft(Task):
         if self.spec.train.liger:
             kernels.use_liger(self._model)
         runner.run(lambda: self._losses.observe_head(runner.device))
+        if not self._losses.finish:
+            progress.note("This model's head can't work in chunks, so a micro-batch's logits take memory all at once.")
 
     def loss(self, batch: Batch, device: torch.device) -> torch.Tensor:
         def of_the_images(tokens: torch.Tensor) -> dict[str, Any]:

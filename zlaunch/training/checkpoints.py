@@ -4,6 +4,7 @@ import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,16 @@ from zlaunch.errors import Stopped, ZlaunchError
 from zlaunch.run_folder import RunFolder
 from zlaunch.training.records import Records
 from zlaunch.training.stop import STOP
-from zlaunch.weights.checkpoint import Checkpoint, File, Manifest, Position, RunRecord, write_manifest, write_slices
+from zlaunch.weights.checkpoint import (
+    Checkpoint,
+    File,
+    Kind,
+    Manifest,
+    Position,
+    RunRecord,
+    write_manifest,
+    write_slices,
+)
 from zlaunch.weights.tensors import is_finite
 from zlaunch.weights.verify import draft_of, sync
 from zlaunch.zero.session import Session
@@ -73,7 +83,8 @@ class Checkpoints:
         final = self._run.checkpoint(position.step)
         draft, is_first = draft_of(final), self._session.rank == 0
         try:
-            files = {name: file for own in self._together(lambda: self._write(draft)) for name, file in own.items()}
+            written = [self._together(partial(self._write, draft, kind)) for kind in self._session.state.kinds]
+            files = {name: file for everyones in written for own in everyones for name, file in own.items()}
             self._together(lambda: self._commit(draft, final, position, files) if is_first else None)
         except NotSaved as error:
             self._together(lambda: shutil.rmtree(draft, ignore_errors=True))  # before a rank's exit ends the others
@@ -95,13 +106,13 @@ class Checkpoints:
             raise NotSaved(next(filter(None, failures)))
         return list(results)
 
-    def _write(self, draft: Path) -> dict[str, File]:
-        slices = self._session.state.slices()
-        for name, own in slices["weights"].items():
+    def _write(self, draft: Path, kind: Kind) -> dict[str, File]:
+        slices = self._session.state.slices(kind)
+        for name, own in slices.items() if kind == "weights" else ():
             if not is_finite(own):  # it would push out the checkpoints that are still sound
                 raise NotSaved(f"{name} holds NaN or infinity. Lower train.learning_rate.")
         draft.mkdir(parents=True, exist_ok=True)
-        return write_slices(draft, self._session.rank, slices)
+        return write_slices(draft, self._session.rank, {kind: slices})
 
     def _commit(self, draft: Path, final: Path, position: Position, files: dict[str, File]) -> None:
         state = self._session.state

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from zlaunch.weights.checkpoint import Checkpoint, Counters, Kind, Slices
+from zlaunch.weights.checkpoint import Checkpoint, Counters, Kind
 from zlaunch.zero.average import MovingAverage
 from zlaunch.zero.internals.stage import Stage
 
@@ -30,12 +30,10 @@ class State:
     def counters(self) -> Counters:
         return Counters(updates=self.updates, overflows=self.overflows, loss_scale=self.stage.loss_scale_state())
 
-    def slices(self) -> Slices:
-        """Collective. There must have been an update."""
-        return {
-            kind: {name: self.stage.stored_slice(flats, parameter) for name, parameter in self.trained.items()}
-            for kind, flats in self._flats().items()
-        }
+    def slices(self, kind: Kind) -> dict[str, torch.Tensor]:
+        """Collective, and before stage 3 a copy. There must have been an update."""
+        flats = self._flats()[kind]
+        return {name: self.stage.stored_slice(flats, parameter) for name, parameter in self.trained.items()}
 
     def restore(self, checkpoint: Checkpoint) -> None:
         checkpoint.check_shapes(self.shapes)

@@ -70,6 +70,7 @@ class OwnModels:
             self.readers |= {tensor: partial(own.read, name) for tensor, name in own.origins.items()}
         self._check_all_have_values()
         self._check_rates()
+        self._check_one_type_trains()
         origins, readers = {tensor: str(at) for at, tensor in enumerate(self.readers)}, list(self.readers.values())
         return {
             name: Component(module, origins, lambda at: readers[int(at)](), in_eval_mode=self._in_eval_mode(name))
@@ -150,6 +151,16 @@ class OwnModels:
                 raise UsageError(f"{name} is of diffusers, whose LoRA files hold no whole modules.", "lora.also_train")
             else:
                 add_loras({name: module}, lora, self._spec.train.seed)
+
+    def _check_one_type_trains(self) -> None:
+        for module in self.loaded if self._spec.zero.stage < 3 else ():
+            types = {own.dtype for own in module.parameters() if own.requires_grad and own in self.readers}
+            if types and self.dtype not in types:
+                raise UsageError(
+                    f"at this stage all that trains has train.precision, and a {type(module).__name__} is loaded in "
+                    "another. Remove its `precision`, or use stage 3.",
+                    "zero.stage",
+                )
 
     def _check_rates(self) -> None:
         if not (training := [name for name, module in self.modules.items() if trains(module)]):
