@@ -78,7 +78,7 @@ def with_a_high_loss_scale(run, work=faults.train_rank):
 
     def prepare_and_raise_the_scale(session, *arguments):
         prepare(session, *arguments)
-        scaler = session.state.engine.optimizer.loss_scaler
+        scaler = session.state.stage.engine.optimizer.loss_scaler
         scaler.cur_scale *= 32 if scaler.dynamic else 1
 
     Session.prepare = prepare_and_raise_the_scale
@@ -174,7 +174,7 @@ def test_a_failed_export_names_the_command_that_exports(tmp_path, lora_job):
 def test_the_result_is_saved_even_if_the_last_checkpoint_is_not(tmp_path, lora_job):
     unbroken, write = lora_job
     job = jobs.forked(
-        write(tmp_path), work=faults.at_call("zlaunch.training.checkpoints:write_slices", 6, faults.full_disk)
+        write(tmp_path), work=faults.at_call("zlaunch.training.checkpoints:write_slices", 18, faults.full_disk)
     )
 
     assert "Saving the result all the same" in job.out
