@@ -61,8 +61,7 @@ def spec_of(workload: str, given: argparse.Namespace, scratch: Path) -> dict[str
     with given.data.open(encoding="utf-8-sig") as lines:
         (scratch / "rows.jsonl").write_text("".join(itertools.islice(lines, rows)))
     data = {"path": str(scratch / "rows.jsonl"), "shuffle": False, "max_length": 512}
-    # TRL puts no template around plain strings.
-    return spec | {"task": "sft", "model": {"path": given.model, "chat_template": "plain"}, "data": data}
+    return spec | {"task": "sft", "model": {"path": given.model}, "data": data}
 
 
 def report(workload: str, runs: dict[str, list[dict[str, float]]]) -> None:

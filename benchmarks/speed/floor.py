@@ -14,21 +14,20 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from zlaunch.data.batches import batches, deal_by_tokens
+from zlaunch.data.encode import Encoder
+from zlaunch.data.layouts import parse
 from zlaunch.tasks import kernels
 from zlaunch.tasks.token_losses import TokenLosses
 
 spec = yaml.safe_load(Path(sys.argv[1]).read_text())
-train, most_tokens = spec["train"], spec["data"]["max_length"]
+train = spec["train"]
 device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if torch.cuda.is_available() else torch.device("cpu")
 dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
 
 tokenizer = AutoTokenizer.from_pretrained(spec["model"]["path"])
-tokens, trained = [], []
-for row in map(json.loads, Path(spec["data"]["path"]).read_text().splitlines()):
-    whole = [*tokenizer(row["prompt"] + row["completion"]).input_ids, tokenizer.eos_token_id][:most_tokens]
-    prompt = len(tokenizer(row["prompt"]).input_ids)
-    tokens.append(whole)
-    trained.append([at >= prompt for at in range(len(whole))])
+encoder, lines = Encoder(tokenizer, spec["data"]["max_length"]), Path(spec["data"]["path"]).read_text().splitlines()
+encoded = [encoder(parse(json.loads(line))) for line in lines]
+tokens, trained = [row.tokens for row in encoded], [row.trained for row in encoded]
 sizes = np.array([len(row) for row in tokens])
 
 model = AutoModelForCausalLM.from_pretrained(spec["model"]["path"], dtype=torch.bfloat16).to(device).train()
@@ -48,7 +47,7 @@ parameters = [parameter for parameter in model.parameters() if parameter.require
 master = parameters_to_vector(parameters).detach().float()
 optimizer = torch.optim.AdamW([master], train["learning_rate"], weight_decay=0, fused=True)
 
-lines = []
+metrics = []
 for rows in batches(np.arange(len(tokens)), train["batch_size"]):
     ((own, _),) = deal_by_tokens(rows, sizes, dist.get_world_size(), len(rows), sys.maxsize)[dist.get_rank()]
     losses = token_losses([tokens[row] for row in own], [trained[row] for row in own], device)
@@ -60,7 +59,7 @@ for rows in batches(np.arange(len(tokens)), train["batch_size"]):
     torch.nn.utils.clip_grad_norm_(master, 1.0)
     optimizer.step()
     vector_to_parameters(master.bfloat16(), parameters)
-    lines.append(json.dumps({"loss": loss.item()}) + "\n")
+    metrics.append(json.dumps({"loss": loss.item()}) + "\n")
 if dist.get_rank() == 0:
-    Path(spec["output"], "metrics.jsonl").write_text("".join(lines))
+    Path(spec["output"], "metrics.jsonl").write_text("".join(metrics))
 dist.destroy_process_group()
