@@ -28,7 +28,7 @@ SIDE = 256
 
 def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, nargs="?", help="JSONL rows of prompt and completion, for lora and full")
+    parser.add_argument("data", type=Path, nargs="?", help="JSONL of prompt and completion, as message lists")
     parser.add_argument("--workloads", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--ranks", type=int, default=torch.cuda.device_count() or 2)

@@ -32,7 +32,7 @@ class Plan:
 
     @property
     def accumulation(self) -> int:
-        """The micro-batches that a rank runs in a full step."""
+        """The micro-batches that a rank runs in a full step, unless `most_tokens` makes it more."""
         return math.ceil(self.rows_per_step / self.ranks / self.micro_batch_size)
 
     @property

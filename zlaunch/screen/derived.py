@@ -45,17 +45,15 @@ def _weights(plan: Plan, task: Task) -> str:
 
 
 def _split(plan: Plan, task: Task) -> str:
-    ranks, shapes = plural(plan.ranks, "rank"), task.examples.shapes
-    if plan.most_tokens:
-        most_rows = int(plan.spec.train.micro_batch_size)
-        limits = [plural(most_rows, "row")] * (most_rows < plan.rows_per_step)
-        limits += [f"{plan.most_tokens:,} tokens"] * (plan.most_tokens < most_rows * int(task.examples.sizes.max()))
-        parts = f"micro-batches of up to {' and '.join(limits)}" if limits else "1 micro-batch"
-        return f"{ranks} x {parts}, dealt by their tokens"
-    return (
-        f"{ranks} x {plural(plan.accumulation, 'micro-batch', 'es')} of up to {plural(plan.micro_batch_size, 'row')}"
-        + ", or more where shapes differ" * bool(shapes is not None and shapes.min() < shapes.max())
-    )
+    ranks, parts = plural(plan.ranks, "rank"), plural(plan.accumulation, "micro-batch", "es")
+    most_rows, shapes = int(plan.spec.train.micro_batch_size), task.examples.shapes
+    if not plan.most_tokens:
+        more = ", or more where shapes differ" if shapes is not None and shapes.min() < shapes.max() else ""
+        return f"{ranks} x {parts} of up to {plural(most_rows, 'row')}{more}"
+    limits = [plural(most_rows, "row")] if most_rows < plan.rows_per_step else []
+    if plan.most_tokens < most_rows * int(task.examples.sizes.max()):
+        parts, limits = "micro-batches", [*limits, f"{plan.most_tokens:,} tokens"]
+    return f"{ranks} x {parts}{' of up to ' if limits else ''}{' and '.join(limits)}, dealt by their tokens"
 
 
 def plan_notes(plan: Plan, task: Task) -> Iterator[str]:

@@ -117,8 +117,8 @@ class Sft(Task):
 
     def warm_up(self, runner: Runner, progress: Progress) -> None:
         kernels.scale_loras_where_narrow(self._model)
-        if self.spec.train.liger:
-            kernels.use_liger(self._model)
+        for component in self.components.values() if self.spec.train.liger else ():
+            kernels.use_liger(component.module)  # DPO's reference too, so that both round alike
         runner.run(lambda: self._losses.observe_head(runner.device))
         if not self._losses.finish:
             progress.note("This model's head can't work in chunks, so a micro-batch's logits take memory all at once.")
