@@ -12,8 +12,10 @@ from tests.support import jobs, oracle
 
 REPOSITORY = Path(__file__).parents[1]
 ORDER = [
-    "__version__", "errors", "progress", "cache", "run_folder", "spec", "weights", "data", "tasks", "rescue", "plan",
-    "zero", "training", "launch", "screen", "script", "commands", "cli", "__main__", "__init__",
+    "__version__", "errors", "advice", "libraries", "progress", "cache", "run_folder",
+    "spec", "weights", "data", "tasks", "rescue", "plan",
+    "zero", "training", "report", "launch", "screen",
+    "rehearsal", "starter", "doctor", "script", "commands", "cli", "__main__", "__init__",
 ]  # fmt: skip
 
 

@@ -16,8 +16,16 @@ from zlaunch.screen.text import printable
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 Saved = Annotated[Path, typer.Argument(metavar="PATH", help="A model, pipeline, adapter, run folder or checkpoint.")]
+SpecPath = Annotated[Path, typer.Argument(metavar="SPEC", help="The YAML spec.")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY.PATH=VALUE]...", help="Values that replace the spec's.")
+]
+Base = Annotated[str | None, typer.Option(metavar="MODEL", help="The base model's folder or hub id.")]
+TrustRemoteCode = Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")]
 Restart = Annotated[bool, typer.Option("--restart", help="Move an earlier run in `output` aside.")]
 Debug = Annotated[bool, typer.Option("--debug", help="Show the traceback of an error.")]
+
+TAKES_OVERRIDES = {"ignore_unknown_options": True}  # so that --lora_r=8 gets its "did you mean"
 
 
 def _print_version(asked: bool) -> None:
@@ -33,15 +41,49 @@ def main(
     """Fine-tune under DeepSpeed ZeRO-3 from one YAML spec, and end with a model that loads."""
 
 
-@app.command(context_settings={"ignore_unknown_options": True})  # so that --lora_r=8 gets its "did you mean"
-def train(
-    spec: Annotated[Path, typer.Argument(metavar="SPEC", help="The YAML spec.")],
-    overrides: Annotated[
-        list[str] | None, typer.Argument(metavar="[KEY.PATH=VALUE]...", help="Values that replace the spec's.")
+@app.command()
+def init(
+    path: Annotated[Path, typer.Argument(metavar="[SPEC]", help="The file to write.")] = Path("spec.yaml"),
+    task: Annotated[Literal["sft", "dpo", "diffusion"], typer.Option(help="What the spec trains.")] = "sft",
+    source: Annotated[
+        Path | None, typer.Option("--from", metavar="FILE", help="An accelerate config or DeepSpeed JSON to convert.")
     ] = None,
-    restart: Restart = False,
     debug: Debug = False,
 ) -> None:
+    """Write a commented spec that runs, with sample data."""
+    from zlaunch.commands import init as command
+
+    with _reporting_errors(debug):
+        command.init(path, task, source)
+
+
+@app.command(context_settings=TAKES_OVERRIDES)
+def plan(
+    spec: SpecPath,
+    overrides: Overrides = None,
+    gpus: Annotated[str | None, typer.Option(metavar="4x24GB", help="Plan for a machine with these GPUs.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
+    emit: Annotated[Path | None, typer.Option(metavar="DIR", help="Write the two generated configs here.")] = None,
+    debug: Debug = False,
+) -> None:
+    """Say what the job would do and whether it fits, without loading or downloading weights."""
+    from zlaunch.commands import plan as command
+
+    with _reporting_errors(debug):
+        command.plan(spec, overrides or (), gpus=gpus, as_json=as_json, emit=emit)
+
+
+@app.command(context_settings=TAKES_OVERRIDES)
+def rehearse(spec: SpecPath, overrides: Overrides = None, debug: Debug = False) -> None:
+    """Run the whole job in miniature on CPU ranks, with random weights. It leaves `output` alone."""
+    from zlaunch.commands import rehearse as command
+
+    with _reporting_errors(debug):
+        command.rehearse(spec, overrides or ())
+
+
+@app.command(context_settings=TAKES_OVERRIDES)
+def train(spec: SpecPath, overrides: Overrides = None, restart: Restart = False, debug: Debug = False) -> None:
     """Train, or continue the run in `output`. Then save and verify the result."""
     from zlaunch.commands import train as command
 
@@ -65,6 +107,34 @@ def run(
 
 
 @app.command()
+def sample(
+    path: Annotated[Path, typer.Argument(metavar="PATH", help="A model, pipeline, adapter or run folder.")],
+    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="What to answer, or to draw.")],
+    image: Annotated[Path | None, typer.Option(metavar="FILE", help="A picture for the model to look at.")] = None,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Where the picture or the answer goes.")] = None,
+    base: Base = None,
+    seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="For a picture's noise.")] = 0,
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 256,
+    trust_remote_code: TrustRemoteCode = False,
+    debug: Debug = False,
+) -> None:
+    """Try a result through the stock loader."""
+    from zlaunch.commands import sample as command
+
+    with _reporting_errors(debug):
+        command.sample(
+            path,
+            prompt,
+            image=image,
+            out=out,
+            base=base,
+            seed=seed,
+            max_new_tokens=max_new_tokens,
+            trust_remote_code=trust_remote_code,
+        )
+
+
+@app.command()
 def inspect(
     path: Saved,
     as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
@@ -82,12 +152,12 @@ def export(
     path: Saved,
     out: Annotated[Path, typer.Argument(metavar="OUT", help="A new or empty folder.")],
     merge: Annotated[bool, typer.Option("--merge", help="Fold the LoRA into its base model.")] = False,
-    base: Annotated[str | None, typer.Option(metavar="MODEL", help="The base model's folder or hub id.")] = None,
+    base: Base = None,
     dtype: Annotated[Literal["auto", "fp32", "bf16", "fp16"], typer.Option(help="The type to store.")] = "auto",
     alpha: Annotated[
         float | None, typer.Option(min=1e-6, max=1e6, help="The LoRA's alpha, if its config is lost.")
     ] = None,
-    trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")] = False,
+    trust_remote_code: TrustRemoteCode = False,
     debug: Debug = False,
 ) -> None:
     """Make a loadable adapter or model from a checkpoint, zlaunch's or another tool's. It needs no GPU."""
@@ -95,6 +165,23 @@ def export(
 
     with _reporting_errors(debug):
         command.export(path, out, merge=merge, base=base, dtype=dtype, alpha=alpha, trust_remote_code=trust_remote_code)
+
+
+@app.command()
+def schema() -> None:
+    """Print the spec's JSON Schema, which gives editors completion."""
+    from zlaunch.commands import schema as command
+
+    command.schema()
+
+
+@app.command()
+def doctor(debug: Debug = False) -> None:
+    """Check this machine: versions, GPUs, compiler, shared memory and a real all-reduce."""
+    from zlaunch.commands import doctor as command
+
+    with _reporting_errors(debug):
+        raise typer.Exit(0 if command.doctor() else 1)
 
 
 @contextmanager

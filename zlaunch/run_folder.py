@@ -46,6 +46,7 @@ class RunFolder:
         self.earlier = path / "earlier"
         self.metrics = path / "metrics.jsonl"
         self.summary = path / "summary.json"
+        self.report = path / "report.html"
         self.samples = path / "samples"
         self.config = path / "config"
         self.spec = self.config / "spec.yaml"

@@ -193,7 +193,7 @@ class Session:
 
     def _plan(self, sizes: Sizes) -> Plan:
         """The activations are not known, so `auto` means a rank's whole share of the batch, and no checkpointing."""
-        train, share = self.spec.train, math.ceil(self.spec.train.batch_size / int(self.spec.launch.processes))
+        train, share = self.spec.train, math.ceil(self.spec.train.batch_size / self.spec.launch.ranks)
         rows = share if train.micro_batch_size == "auto" else train.micro_batch_size
         if checkpointing := train.gradient_checkpointing is True:
             self._models.enable_checkpointing()

@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from zlaunch.advice import advice
 from zlaunch.errors import UsageError, ZlaunchError
 from zlaunch.launch.signals import stop_at_once
+from zlaunch.libraries import check_versions
 from zlaunch.run_folder import RunFolder
 from zlaunch.screen.noise import noise_to
 from zlaunch.screen.screen import Screen
@@ -16,6 +18,7 @@ from zlaunch.training.summary import Summary
 
 @contextmanager
 def opened(spec_file: SpecFile, restart: bool) -> Iterator[tuple[RunFolder, Screen, Summary]]:
+    check_versions()
     run = RunFolder(Path(spec_file.spec.output))
     stop_at_once()
     try:
@@ -45,4 +48,5 @@ def _logging_surprises(run: RunFolder) -> Iterator[None]:
         raise
     except Exception as error:
         traceback.print_exc()
-        raise ZlaunchError(f"{type(error).__name__}: {error}\nThe traceback is in {run.launcher_log}.") from error
+        what = f"{type(error).__name__}: {error}"
+        raise ZlaunchError(f"{what}\n{advice(what)}The traceback is in {run.launcher_log}.") from error

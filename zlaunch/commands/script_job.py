@@ -65,7 +65,7 @@ def run_script(
         drop_drafts(run, has_checkpoint=start > 0)
         rewind(run, start, screen, keep_metrics=bool(earlier and not start))
     drop_reports(run)
-    summary.update(ranks=spec.launch.processes, device=spec.launch.device, **{"resumed_from": start} if start else {})
+    summary.update(ranks=spec.launch.ranks, device=spec.launch.device, **{"resumed_from": start} if start else {})
     run.spec.write_text(yaml.safe_dump(spec.as_written(), sort_keys=False))
     write_script_configs(given.but(launch=spec.launch), run)
     job = {"command": invocation, "spec": spec.as_written(), "start": start, "versions": summary.values["versions"]}
@@ -76,7 +76,7 @@ def run_script(
         summary.absorb(event)
         screen.show(event)
 
-    screen.stage(f"Running {command[0]} on {plural(int(spec.launch.processes), 'rank')}")
+    screen.stage(f"Running {command[0]} on {plural(spec.launch.ranks, 'rank')}")
     try:
         with following(run.events, handle), replaced_environment(variables):
             launch("zlaunch.commands.script_rank", run, spec.launch.device, spec.launch.processes, screen)

@@ -6,19 +6,12 @@ import shutil
 import signal
 from typing import Any
 
+from zlaunch.advice import advice, killed
 from zlaunch.errors import Stopped, ZlaunchError
 from zlaunch.run_folder import RunFolder
 
 NO_ROOM = 1 << 20  # bytes
 _LOST_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|remote process exited|NCCL communicator was aborted")
-_LESS_MEMORY = (
-    "Lower train.micro_batch_size or data.max_length, or set zero.resident: false or train.gradient_checkpointing: true"
-)
-_ADVICE = {
-    re.compile(r"out of memory|can't allocate memory", re.IGNORECASE): f"{_LESS_MEMORY}, or zero.offload.",
-    re.compile(r"Timed out|collective operation timeout"): "A rank waited too long for another. See launch.timeout.",
-    re.compile(r"No space left"): "Make room on the disk.",
-}
 
 
 def first_cause(run: RunFolder, exit_codes: dict[int, int]) -> ZlaunchError | Stopped:
@@ -39,8 +32,8 @@ def _reported(run: RunFolder, rank: int, report: dict[str, Any]) -> ZlaunchError
         return Stopped(report["signal"])
     message = report["message"]
     if not report["explained"]:
-        advice = _advice(message)
-        message = f"Rank {rank} failed: {message[:2000].rstrip()}\n{advice}The traceback is in {run.rank_log(rank)}."
+        fix = advice(message)
+        message = f"Rank {rank} failed: {message[:2000].rstrip()}\n{fix}The traceback is in {run.rank_log(rank)}."
     error = ZlaunchError(message)
     error.exit_status = report["exit_status"]
     error.add_note(report["traceback"])
@@ -50,17 +43,10 @@ def _reported(run: RunFolder, rank: int, report: dict[str, Any]) -> ZlaunchError
 def _silent(run: RunFolder, rank: int, code: int) -> ZlaunchError:
     log = run.rank_log(rank) if run.rank_log(rank).exists() else run.launcher_log
     if code == -signal.SIGKILL:
-        return ZlaunchError(
-            f"Rank {rank} was killed (SIGKILL), most often by the system when it runs out of RAM. {_LESS_MEMORY}; "
-            "zero.offload needs more RAM, not less."
-        )
+        return ZlaunchError(killed(rank))
     if shutil.disk_usage(run.path).free < NO_ROOM:  # which also kept the rank from saying so
         return ZlaunchError(f"Rank {rank} failed: No space left on the disk of {run.path}. Make room on it.")
     how = f"was ended by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
     # NCCL's watchdog, for one, aborts the process and leaves only a line in the log.
     last_words = log.read_text(errors="replace")[-20_000:] if log.exists() else ""
-    return ZlaunchError(f"Rank {rank} {how}. {_advice(last_words)}Its last words are in {log}.")
-
-
-def _advice(error: str) -> str:
-    return "".join(f"{text} " for pattern, text in _ADVICE.items() if pattern.search(error))
+    return ZlaunchError(f"Rank {rank} {how}. {advice(last_words)}Its last words are in {log}.")

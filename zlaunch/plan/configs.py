@@ -107,9 +107,9 @@ def _write(run: RunFolder, spec: Spec, deepspeed: dict[str, Any]) -> None:
             "deepspeed_config_file": str(run.deepspeed_config.resolve()),
             "zero3_init_flag": spec.zero.stage == 3,
         },
-        "num_machines": 1,
+        "num_machines": spec.launch.nodes,
         "machine_rank": 0,
-        "num_processes": spec.launch.processes,
+        "num_processes": spec.launch.ranks,
         "use_cpu": False,  # true would turn DeepSpeed off, on CPU ranks too
     }
     with drafted(run.deepspeed_config) as first, drafted(run.accelerate_config) as second:

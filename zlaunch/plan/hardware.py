@@ -49,9 +49,9 @@ class Machine:
             precision = "fp32" if not on_gpus else "bf16" if self.gpus_have_bf16 else "fp16"
         if precision == "bf16" and on_gpus and not self.gpus_have_bf16:
             raise UsageError(f"a {self.gpu_name} has no bf16. Use fp16 or fp32.", "train.precision")
-        return spec.but(
-            launch=spec.launch.but(device=device, processes=processes), train=spec.train.but(precision=precision)
-        )
+        nodes = 1 if spec.launch.nodes == "auto" else spec.launch.nodes
+        launch = spec.launch.but(device=device, processes=processes, nodes=nodes)
+        return spec.but(launch=launch, train=spec.train.but(precision=precision))
 
     def memory_per_rank(self, spec: Spec) -> int:
         return self.gpu_memory if spec.launch.device == "cuda" else self.host_memory // int(spec.launch.processes)

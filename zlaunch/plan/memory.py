@@ -28,7 +28,7 @@ def fitted(task: Task, rows: int, memory: int) -> Fit:
     spec, train, activations = task.spec, task.spec.train, task.activations
     sizes = Sizes.of(component for component in task.components.values() if component.is_kept)
     room = USABLE_MEMORY * memory - _held_bytes(spec, sizes) - activations.fixed
-    share, packs = math.ceil(rows / int(spec.launch.processes)), train.packing is True
+    share, packs = math.ceil(rows / spec.launch.ranks), train.packing is True
     most_rows = share if train.micro_batch_size == "auto" else min(share, train.micro_batch_size)
     longest = max(int(examples.sizes.max()) for examples in (task.examples, task.held_out) if examples)
     wanted = min(most_rows * longest, max(longest, ENOUGH_TOKENS)) if packs else most_rows * longest
@@ -75,12 +75,12 @@ def state_copies(spec: Spec) -> int:
 def _gathered_bytes(spec: Spec, sizes: Sizes) -> float:
     """What it adds to keep all weights whole. A frozen one then needs no slice beside it."""
     whole, trained = weight_bytes(spec, sizes), sizes.trainable * PRECISIONS[spec.train.precision].itemsize
-    return whole - (whole - trained) / int(spec.launch.processes)
+    return whole - (whole - trained) / spec.launch.ranks
 
 
 def _held_bytes(spec: Spec, sizes: Sizes) -> float:
     """What a rank's device holds whatever the batch, with no weights resident."""
-    itemsize, ranks = PRECISIONS[spec.train.precision].itemsize, int(spec.launch.processes)
+    itemsize, ranks = PRECISIONS[spec.train.precision].itemsize, spec.launch.ranks
     offload = spec.zero.offload if spec.launch.device == "cuda" else "none"
     weights = 0 if offload == "all" else weight_bytes(spec, sizes)
     copies = state_copies(spec) + 1  # the gradients

@@ -23,7 +23,7 @@ class Plan:
 
     @property
     def ranks(self) -> int:
-        return int(self.spec.launch.processes)
+        return self.spec.launch.ranks
 
     @property
     def micro_batch_size(self) -> int:

@@ -55,6 +55,10 @@ _RENAMED = {
     "zero.deepspeed": "deepspeed_config deepspeed_config_file",
     "launch.processes": "num_processes nproc_per_node num_gpus gpus",
     "launch.timeout": "ddp_timeout",
+    "launch.nodes": "num_machines nnodes num_nodes",
+    "launch.node_rank": "machine_rank",
+    "launch.address": "main_process_ip main_process_port master_addr master_port rdzv_endpoint",
+    "report_to": "log_with",
     "checkpoint.every": "save_steps checkpointing_steps save_every_n_steps save_strategy saves_per_epoch",
     "checkpoint.keep": "save_total_limit checkpoints_total_limit",
     "eval.every": "eval_steps validation_steps sample_every_n_steps",
@@ -80,8 +84,6 @@ _EXPLAINED = {
 }
 _ABSENT = {
     "8-bit quantisation (model.quantize: nf4 has 4 bits)": "load_in_8bit",
-    "trackers (metrics.jsonl has every step)": "report_to log_with",
-    "training across machines": "nodes node_rank address num_machines",
 }
 
 ADVICE = {

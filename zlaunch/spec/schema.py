@@ -17,6 +17,7 @@ def _comma_separated(value: Any) -> Any:
 
 Auto = Literal["auto"]
 Precision = Literal["bf16", "fp16", "fp32"]
+Tracker = Literal["tensorboard", "wandb", "mlflow", "trackio"]
 Count = Annotated[int, Field(ge=1)]
 Size = Annotated[int, Field(ge=0)]
 Amount = Annotated[float, Field(ge=0)]
@@ -167,6 +168,14 @@ class LaunchSpec(Section):
     processes: Auto | Annotated[int, Field(ge=1, le=256)] = "auto"
     device: Literal["auto", "cpu", "cuda"] = "auto"
     timeout: Annotated[int, Field(ge=1, le=7 * 24 * 3600)] = 1800
+    nodes: Auto | Annotated[int, Field(ge=1, le=4096)] = "auto"
+    node_rank: Size | None = None
+    address: Text | None = None
+
+    @property
+    def ranks(self) -> int:
+        """Over all machines, once `processes` is resolved."""
+        return int(self.processes) * (1 if self.nodes == "auto" else self.nodes)
 
 
 class CheckpointSpec(Section):
@@ -206,6 +215,7 @@ class Spec(Section):
     checkpoint: CheckpointSpec = CheckpointSpec()
     eval: EvalSpec = EvalSpec()
     export: ExportSpec = ExportSpec()
+    report_to: Annotated[list[Tracker], BeforeValidator(_comma_separated)] = []
     options: dict[str, Any] = {}
 
     @property

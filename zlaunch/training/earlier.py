@@ -17,7 +17,7 @@ from zlaunch.weights.checkpoint import Checkpoint, Damaged, RunRecord
 FREE = (
     "output", "launch", "zero", "checkpoint", "eval", "export", "data.cache", "model.attention",
     "model.trust_remote_code", "train.micro_batch_size", "train.gradient_checkpointing", "train.packing",
-    "train.liger", "train.steps", "train.epochs",
+    "train.liger", "train.steps", "train.epochs", "report_to",
 )  # fmt: skip
 # These count only through the content that they lead to: the entry of the identity that they stand under.
 PLACES = {
