@@ -1,24 +1,66 @@
-"""The cause of a library's error, and its fix, by the error's words."""
+"""The cause of a library's error, and its fix, by the error's words. docs/errors.md lists them."""
 
 import re
 
-LESS_MEMORY = (
-    "Lower train.micro_batch_size or data.max_length, or set zero.resident: false or train.gradient_checkpointing: true"
+from zlaunch.libraries import libraries, to_install
+
+_SMALLER_STEPS = (
+    "set zero.resident: false, lower train.micro_batch_size or data.max_length, "
+    "or set train.gradient_checkpointing: true"
 )
+_LESS_RAM = (
+    f"On CPU ranks, {_SMALLER_STEPS}. On GPUs, use less zero.offload, which needs more RAM, not less. "
+    "`zlaunch plan` shows what takes the memory."
+)
+# The first that matches counts: full shared memory also says "No space left", and any death makes others time out.
 _ADVICE = {
-    re.compile(r"out of memory|can't allocate memory", re.IGNORECASE): f"{LESS_MEMORY}, or zero.offload.",
-    re.compile(r"Timed out|collective operation timeout"): "A rank waited too long for another. See launch.timeout.",
-    re.compile(r"No space left"): "Make room on the disk.",
+    r"CUDA (error: )?out of memory|Cuda failure.*out of memory|CU(BLAS|DNN)_STATUS_ALLOC_FAILED|OutOfMemoryError": (
+        f"The GPU's memory is full. See that no other program holds it (nvidia-smi). Then {_SMALLER_STEPS}, "
+        "or zero.offload. `zlaunch plan` shows what takes the memory."
+    ),
+    r"shared memory|/dev/shm|Bus error": (
+        "Shared memory (/dev/shm) is probably full. In Docker, add --shm-size=8g or --ipc=host."
+    ),
+    r"can(no|')t allocate memory|\bMemoryError|bad_alloc|out of memory": f"The RAM is full. {_LESS_RAM}",
+    r"No space left|Disk quota exceeded|Not enough disk space": (
+        "A disk is full. Make room, or move what zlaunch writes to a larger one: `output` takes the run, HF_HOME the "
+        "downloads and caches, and TMPDIR the scratch files. `zlaunch doctor` shows their free space."
+    ),
+    r"driver.*(too old|insufficient)|no kernel image is available|Found no NVIDIA driver": (
+        "This build of PyTorch does not suit the GPU or its driver. Install the one for the CUDA version that "
+        "nvidia-smi shows, or update the driver."
+    ),
+    r"Failed to find C compiler|Python\.h: No such file|cuda_utils|triton.*CompilationError": (
+        "Triton could not compile a kernel. Install a C compiler and Python's headers (apt install gcc python3-dev), "
+        "or set train.liger: false."
+    ),
+    r"Error building extension|ninja (is required|not being)|Unable to JIT load|unable to compile CUDA op"
+    r"|CUDAMismatchException|ds_opt_adam": (
+        "An op could not be compiled, which takes g++, ninja and the CUDA toolkit of PyTorch's own CUDA version; "
+        "`zlaunch doctor` checks them. zlaunch itself needs no compiled op: in a script, use torch.optim.AdamW in "
+        "place of FusedAdam or DeepSpeedCPUAdam."
+    ),
+    r"Timed out|collective operation timeout": "A rank waited too long for another. See launch.timeout.",
 }
 
 
 def advice(error: str) -> str:
-    """Empty, or ending in a space."""
-    return "".join(f"{text} " for pattern, text in _ADVICE.items() if pattern.search(error))
+    """Empty, or ready for another sentence to follow."""
+    known = (text for pattern, text in _ADVICE.items() if re.search(pattern, error, re.IGNORECASE))
+    if text := next(known, None):
+        return f"{text} "
+    if suspects := [library for library in libraries() if not library.is_supported]:
+        return f"An unsupported version may be the cause. {to_install(suspects)}\n"
+    return ""
+
+
+def unforeseen(error: BaseException) -> str:
+    """The error, and on the next line any advice. Libraries often hide the cause under an error of their own."""
+    what = f"{type(error).__name__}: {error}"
+    if cause := error.__cause__:
+        what += "" if str(cause) in what else f" ({type(cause).__name__}: {cause})"
+    return f"{what}\n{advice(what)}"
 
 
 def killed(rank: int) -> str:
-    return (
-        f"Rank {rank} was killed (SIGKILL), most often by the system when it runs out of RAM. {LESS_MEMORY}; "
-        "zero.offload needs more RAM, not less."
-    )
+    return f"Rank {rank} was killed (SIGKILL), most often by the system when it runs out of RAM. {_LESS_RAM}"

@@ -1,0 +1,1 @@
+"""Examines this machine. Each check gives a `Finding`."""

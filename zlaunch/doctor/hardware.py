@@ -1,0 +1,67 @@
+"""The GPUs, the memory and the disks."""
+
+import os
+import shutil
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from huggingface_hub.constants import HF_HOME
+
+from zlaunch.doctor.finding import Finding
+from zlaunch.plan.hardware import Machine
+from zlaunch.screen.text import rounded
+
+DEVICES = Path("/dev")
+ENOUGH_SHARED = 1 << 30
+LITTLE_DISK = 10 * 10**9
+IN_USE = 2 << 30  # well above what a CUDA context takes
+
+
+def gpus(machine: Machine) -> Finding:
+    if machine.gpus:
+        return _visible(machine)
+    if not any(DEVICES.glob("nvidia[0-9]*")):
+        return Finding("GPUs", "none, so jobs run on CPU ranks", "note")
+    text = "this machine has an NVIDIA GPU, and PyTorch can't use it, so jobs would run on the CPU"
+    if not torch.version.cuda:
+        return Finding("GPUs", text, "FAIL", f"torch {torch.__version__} is a CPU build. Install a CUDA build.")
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return Finding("GPUs", text, "FAIL", f"CUDA_VISIBLE_DEVICES is {visible!r}. Unset it, or name a GPU in it.")
+    fix = f"nvidia-smi must show CUDA {torch.version.cuda} or later. Update the driver, or install torch for its CUDA."
+    return Finding("GPUs", text, "FAIL", fix)
+
+
+def _visible(machine: Machine) -> Finding:
+    memory = [torch.cuda.mem_get_info(index) for index in range(machine.gpus)]
+    kinds = Counter(f"{torch.cuda.get_device_name(i)} ({rounded(total, 'B')})" for i, (_, total) in enumerate(memory))
+    text = ", ".join(f"{count} x {kind}" for kind, count in kinds.items())
+    text += f", CUDA {torch.version.cuda}, {'bf16' if machine.gpus_have_bf16 else 'fp16 and no bf16'}"
+    if busy := [str(index) for index, (free, total) in enumerate(memory) if total - free > IN_USE]:
+        fix = f"Other programs hold memory on GPU {', '.join(busy)}. End them, or set zero.resident: false."
+        return Finding("GPUs", text, "note", fix)
+    return Finding("GPUs", text)
+
+
+def shared_memory(machine: Machine) -> Finding:
+    folder = DEVICES / "shm"
+    free = shutil.disk_usage(folder).free if folder.is_dir() else 0
+    text = f"{rounded(free, 'B')} free in {folder}, of {rounded(machine.host_memory, 'B')} of RAM"
+    if free < ENOUGH_SHARED:
+        fix = "NCCL and DataLoader workers may need more. In Docker, add --shm-size=8g or --ipc=host."
+        return Finding("Shared memory", text, "note", fix)
+    return Finding("Shared memory", text)
+
+
+def disks() -> Iterator[Finding]:
+    for topic, place, fix in (
+        ("Disk", Path.cwd(), "Put `output` on a larger disk, or one that you can write to."),
+        ("Cache", Path(HF_HOME), "Set HF_HOME to a folder on a larger disk, or one that you can write to."),
+        ("Scratch", Path(tempfile.gettempdir()), "Set TMPDIR to a folder on a larger disk."),
+    ):
+        existing = next(folder for folder in (place, *place.absolute().parents) if folder.exists())
+        free, is_writable = shutil.disk_usage(existing).free, os.access(existing, os.W_OK)
+        text = f"{rounded(free, 'B')} free in {place}" + ", which is read-only" * (not is_writable)
+        yield Finding(topic, text) if is_writable and free >= LITTLE_DISK else Finding(topic, text, "note", fix)
