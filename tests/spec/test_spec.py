@@ -7,8 +7,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from zlaunch.errors import UsageError
-from zlaunch.spec import SpecFile, foreign
+from zlaunch.spec import SpecFile, foreign, reference
 from zlaunch.spec.explain import known_keys
+from zlaunch.spec.keys import described
 
 REPOSITORY = Path(__file__).parents[2]
 LEAST = "task: sft\nmodel: some/model\ndata: rows.jsonl\noutput: out\n"
@@ -78,6 +79,8 @@ def test_overrides(load):
 @pytest.mark.parametrize(
     ("more", "message"),
     [
+        ("report_to: all", 'must be none, or any of tensorboard, wandb, mlflow, trackio, not "all".'),
+        ("report_to: [none, wandb]", "`report_to` must be none, or any of"),
         ("trian: {}", ":5: `trian` is not a key. Did you mean `train`?"),
         ("train:\n  Epochs: 2", ":6: `train.Epochs` is not a key. Did you mean `train.epochs`?"),
         ("learning_rate: 1", ":5: `learning_rate` is not a key. Did you mean `train.learning_rate`?"),
@@ -183,6 +186,38 @@ def test_any_value_of_any_key_is_taken_or_refused_with_its_place(load, key, valu
 def test_advice_names_only_keys_that_exist():
     named = {key for advice in foreign.ADVICE.values() for key in re.findall(r"Did you mean `(.+?)`", advice)}
     assert named <= known_keys().keys()
+
+
+@pytest.mark.parametrize(
+    ("written", "trackers"),
+    [
+        *((none, []) for none in ("none", "None", '"NONE"', "[none]", "null", "Null", "", "[]", "false", "no")),
+        ("TensorBoard", ["tensorboard"]),
+        ("TensorBoard, tensorboard", ["tensorboard"]),
+        ("[TENSORBOARD]", ["tensorboard"]),
+    ],
+)
+def test_trackers_are_read_as_other_tools_read_them(load, written, trackers):
+    assert load(f"{LEAST}report_to: {written}").report_to == trackers
+
+
+def test_the_reference_is_what_the_schema_generates():
+    page = (REPOSITORY / "docs/spec.md").read_text()
+    assert reference.refreshed(page) == page, "run: python -m zlaunch.spec.reference docs/spec.md"
+    assert reference.refreshed(page.replace("| `lora.rank` | 16 |", "| `lora.rank` | 8 |")) == page
+    assert "| `lora.rank` | 16 |" in page
+
+
+@pytest.mark.parametrize("key", ["lora.rank", "train.epochs", "train.learning_rate", "train.beta", "lora.targets"])
+def test_a_default_that_the_reference_gives_in_words_is_the_loaders(load, key):
+    section, name = key.split(".")
+    spec = load(LEAST + "lora: {}", f"task={'dpo' if name == 'beta' else 'sft'}")
+    assert (
+        load(LEAST + "lora: {}", f"task={spec.task}", f"{key}={described()[key].default.strip('`')}").model_dump()[
+            section
+        ]
+        == spec.model_dump()[section]
+    )
 
 
 def test_the_reference_lists_every_key():

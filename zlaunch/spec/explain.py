@@ -86,18 +86,21 @@ def _section(key: str) -> str:
 
 def _wrong_value(key: Key, value: Any) -> str:
     options = known_keys()[dotted(key)]
+    shown = "nothing" if value is BLANK else json.dumps(value, ensure_ascii=False, default=lambda _: None)[:60]
     if key == ("data", "columns"):
         names = ", ".join(options[0]["additionalProperties"]["enum"])
         return f"`data.columns` maps each of your columns to one of {names}, as in `{{question: prompt}}`."
     if key == ("task",):
         return "`task` must be one of sft, dpo, diffusion, or a class of your own, as in my_task.py:MyTask."
+    if key == ("report_to",):
+        names = ", ".join(options[0]["items"]["enum"])
+        return f"`report_to` must be none, or any of {names}, not {shown}."
     if key == ("checkpoint", "every"):
         return "`checkpoint.every` must be a number of steps such as 500, a time such as 90s, 15m or 2h, or never."
     if key == ("train", "learning_rate"):
         options = options[:1]  # or, less often, a number for each component
     if any(option.get("type") == "number" for option in options):
         options = [option for option in options if option.get("type") != "integer"]
-    shown = "nothing" if value is BLANK else json.dumps(value, ensure_ascii=False, default=lambda _: None)[:60]
     message = f"`{dotted(key)}` must be {' or '.join(map(_describe, options))}, not {shown}."
     if key == ("lora",):
         return f"{message} Write `lora: {{}}` for the default LoRA, or remove the line for a full fine-tune."

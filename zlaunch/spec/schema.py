@@ -1,4 +1,8 @@
-"""Every key of the spec, with its type and default. docs/spec.md describes them."""
+"""Every key of the spec, with its type, default and meaning.
+
+The docstring under a key is its row in docs/spec.md and its hover text in editors. It ends with "Default: ..." where
+the default is settled later. After a change, run `python -m zlaunch.spec.reference docs/spec.md`.
+"""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -13,6 +17,15 @@ def _listed(value: Any) -> Any:
 
 def _comma_separated(value: Any) -> Any:
     return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
+
+
+def _trackers(value: Any) -> Any:
+    """Other tools take `none` for no tracker, and users write TensorBoard and WandB."""
+    names = [] if value is False else _comma_separated(value)
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        return names
+    names = list(dict.fromkeys(name.lower() for name in names))
+    return [] if names == [NO_TRACKER] else names
 
 
 Auto = Literal["auto"]
@@ -31,6 +44,7 @@ Column = Literal[
 ]  # fmt: skip
 
 EVERY_LINEAR_LAYER = "all-linear"
+NO_TRACKER = "none"
 PLAIN_TEMPLATE = "plain"
 SCRIPT = "script"  # the task of `zlaunch run`
 _OF_BUILT_IN_TASKS = {"data.columns", "data.max_length", "lora.init", "export.merge"}
@@ -64,113 +78,210 @@ class Section(BaseModel):
 
 class ModelSpec(Section):
     path: Place = ""  # the user's own code needs none
+    """A hub id or a folder, with weights in safetensors or `pytorch_model.bin` files. Not stored quantised. For
+    `diffusion`, also a single SD or SDXL file."""
     revision: Text | None = None
+    """A branch, tag or commit of a hub model. Default: main."""
     trust_remote_code: bool = False
+    """Run the Python files that come with the model. They are copied to the result."""
     attention: Literal["auto", "sdpa", "eager"] = "auto"
+    """`sdpa` or `eager`. `auto` leaves the choice to transformers."""
     chat_template: Place | None = None
+    """A Jinja file, or `plain` for `User:`/`Assistant:` turns on a base model. It is saved with the result.
+    Default: the model's."""
     config: Place | None = None
+    """For a single file: the hub id or folder of the pipeline that it was made from. Default: by the file."""
     add_tokens: Annotated[list[Text], BeforeValidator(_listed)] = []
+    """[New tokens](language-models.md#new-tokens), such as `["<tool>", "</tool>"]`."""
     quantize: Literal["nf4"] | None = None
+    """`nf4` keeps the frozen layers in 4 bits: [QLoRA](language-models.md#qlora)."""
     processor: dict[str, Any] = {}
+    """Settings of the image processor, such as `{max_pixels: 200704}`."""
 
 
 class PriorSpec(Section):
     prompt: Text | None = None
+    """DreamBooth's class prompt."""
     path: Place | None = None
+    """Class pictures. Without it, the base model draws them."""
     count: Annotated[int, Field(ge=1, le=100_000)] | None = None
+    """How many class pictures the base model draws. Default: 100."""
     weight: Amount = 1.0
+    """The weight of the class pictures' loss."""
 
 
 class DataSpec(Section):
     path: Annotated[list[Place], Field(min_length=1), BeforeValidator(_listed)] = []
+    """A file, a pattern, a folder or a hub dataset, or a list of them. See [Data](data.md) and
+    [Pictures](diffusion.md#pictures)."""
     split: Text | None = None
+    """The split of a hub dataset or folder. Default: train."""
     subset: Text | None = None
+    """The subset (configuration) of a hub dataset."""
     eval: Annotated[float, Field(gt=0, lt=1)] | Place | None = None
+    """Held-out rows: a share such as `0.05`, a path, or the name of a split. Default: none."""
     columns: dict[str, Column] = {}
+    """Maps your columns to a layout's: `{question: prompt, answer: completion}`."""
     shuffle: bool = True
+    """`false` takes the rows in file order."""
     max_length: Annotated[int, Field(ge=2)] | None = None
+    """Tokens a row; the model's own limit if that is lower. For `diffusion`: tokens a caption, at most 1024, by default
+    the family's. Default: 2048."""
     resolution: Annotated[int, Field(ge=1, le=8192)] | None = None
+    """The side of a square picture, in pixels. Default: the model's."""
     buckets: bool = True
+    """`false` crops every picture to the square."""
     flip: bool = False
+    """Mirror half of the pictures."""
     caption_dropout: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """The share of pictures that train with an empty caption."""
     prompt: Text | None = None
+    """The caption of pictures that have none."""
     prior: PriorSpec | None = None
+    """DreamBooth's prior preservation: class pictures that train beside yours."""
     cache: Auto | bool = "auto"
+    """Compute the frozen parts' outputs once."""
 
 
 class LoraSpec(Section):
     rank: Count = 16
+    """The rank of each layer's update."""
     alpha: Count | Positive | None = None
+    """The update is scaled by alpha / rank. Default: 2 x rank."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """Dropout on the LoRA's input."""
     targets: Annotated[Names, Field(min_length=1)] = []  # the task's own choice
+    """Every linear layer but the head and those that can't take a LoRA (some routers, Mamba's `out_proj`), or a list of
+    module names such as `[q_proj, v_proj]`. For `diffusion`, the default is [the family's](diffusion.md#families).
+    Default: `all-linear`."""
     also_train: Names = []
+    """Modules that train whole and are saved in the adapter, such as `[lm_head, norm]`, or parts such as `projector`. A
+    tensor with several names trains as one."""
     init: Place | None = None
+    """An adapter or checkpoint to [start from](rescue.md#train-on). It decides the rank, alpha and layers."""
 
 
 class TrainSpec(Section):
     components: Annotated[Names, Field(min_length=1)] | None = None
+    """The parts that train. For `sft`, any of `language_model`, `projector` and `vision_tower`. For `diffusion`, such
+    as `[unet, text_encoder]`. Default: `language_model`, or the denoiser."""
     epochs: Count | Positive | None = None
+    """Passes over the data. May be a fraction. Default: 1."""
     steps: Count | None = None
+    """In place of `train.epochs`. Steps run on across epochs. For `diffusion`, the default is 1000 steps."""
     batch_size: Count = 16
+    """Rows a step, over all GPUs; 4 for `diffusion`. An epoch's last step may be short."""
     micro_batch_size: Auto | Count = "auto"
+    """The most rows that a GPU takes at once. It affects memory and speed, not the result."""
     packing: Auto | bool = "auto"
+    """[Join a micro-batch's rows](performance.md#joined-rows) where the model allows it. `false` pads them; `true`
+    refuses a model that would be padded."""
     liger: Auto | bool = "auto"
+    """Use [Liger's kernels](performance.md#on-gpus) where they are installed and apply. `true` refuses a job that would
+    go without."""
     optimizer: Literal["adamw", "sgd"] = "adamw"
+    """`adamw` (betas 0.9 and 0.999, epsilon 1e-8) or `sgd` (no momentum)."""
     learning_rate: Positive | dict[str, Positive] | None = None
+    """The peak rate. The default is a LoRA's; it is 1e-5 in full, and for `dpo` 1e-5 and 1e-6. For `diffusion` and your
+    own code, also a map: `{unet: 1e-4, text_encoder: 1e-5}`. Default: 2e-4."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    """`cosine`, `linear` or `constant`, as transformers defines them."""
     warmup_steps: Size = 0
+    """The rate rises from 0 over these steps."""
     weight_decay: Amount = 0.0
+    """On matrices only: biases and norms are spared."""
     max_grad_norm: Amount = 1.0
+    """Gradients are clipped to this norm. 0 turns clipping off."""
     precision: Literal["auto", Precision] = "auto"
+    """`bf16`, `fp16` or `fp32`. `auto` is bf16 where the GPUs have it, else fp16, and fp32 on a CPU. fp32 turns TF32
+    off."""
     gradient_checkpointing: Auto | bool = "auto"
+    """`auto` turns it on when a rank's rows would not fit without it."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    """Decides the order of rows, the held-out share, a LoRA's start, dropout and noise."""
     ema: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """The decay of a moving average of the weights, such as 0.999. The average is evaluated and saved."""
     snr_gamma: Positive | None = None
+    """Min-SNR weighting, for SD and SDXL. 5 is usual."""
     timestep_sampling: Literal["uniform", "logit_normal"] | None = None
+    """`uniform` or `logit_normal`. Default: by the family."""
     timestep_shift: Positive | None = None
+    """For flow models. Above 1, it favours noisy timesteps. Default: the scheduler's."""
     guidance: Amount | None = None
+    """The guidance value that a distilled model, such as FLUX.1-dev, is given in training. Default: 3.5."""
     beta: Positive | None = None
+    """A higher one keeps the model nearer to its reference. Default: 0.1."""
 
 
 class ZeroOptimizationSpec(Section):
     """The keys of DeepSpeed's `zero_optimization` that tune speed and memory and leave the result alone."""
 
     contiguous_gradients: bool | None = None
+    """Copy gradients into one buffer as they are made. Default: true."""
     overlap_comm: bool | None = None
+    """Reduce gradients during the backward pass. Refused at stage 1, where it loses the gradient of a layer that a
+    step's last micro-batch skips. Default: true on GPUs."""
     reduce_scatter: bool | None = None
+    """Average gradients by reduce-scatter, not all-reduce. Default: DeepSpeed's."""
     reduce_bucket_size: Count | None = None
+    """Gradient values that are reduced at once. Default: the largest block, at least 1e7, and at most what trains."""
     sub_group_size: Count | None = None
+    """Values that the optimizer steps through at once. Default: 1e8, or what trains if that is less."""
     memory_efficient_linear: bool | None = None
+    """Use DeepSpeed's own linear function at stage 3. Default: DeepSpeed's."""
     stage3_allgather_sequential: bool | None = None
+    """Gather a block's tensors one by one. Default: DeepSpeed's."""
     stage3_max_live_parameters: Size | None = None
+    """The most parameters that are gathered at once. Default: the largest tensor and two blocks."""
     stage3_max_reuse_distance: Size | None = None
+    """Keep a tensor that is used again within this many parameters. At 0, `zero.resident` decides what stays gathered.
+    Default: 0."""
     stage3_model_persistence_threshold: Size | None = None
+    """The most parameters that stay gathered for being small. Default: DeepSpeed's."""
     stage3_param_persistence_threshold: Size | None = None
+    """Tensors of up to this size stay gathered. At 0, `zero.resident` decides. Default: 0."""
     stage3_prefetch_bucket_size: Size | None = None
+    """Parameters that are gathered ahead of their use. Default: the largest block's parameters."""
 
 
 class DeepSpeedSpec(Section):
     """An allow-list, since DeepSpeed passes over keys that it does not know."""
 
     zero_optimization: ZeroOptimizationSpec = ZeroOptimizationSpec()
+    """This level may be left out."""
     communication_data_type: Precision | None = None
+    """The type in which gradients are reduced: `bf16`, `fp16` or `fp32`. It stands outside `zero_optimization`.
+    Default: DeepSpeed's."""
     wall_clock_breakdown: bool | None = None
+    """Log the time of each phase of a step. It stands outside `zero_optimization`. Default: DeepSpeed's."""
 
 
 class ZeroSpec(Section):
     stage: Annotated[int, Field(ge=1, le=3)] = 3
+    """3 partitions the weights. 1 and 2 keep them whole, for [models that fit](performance.md#stages-1-and-2)."""
     offload: Literal["none", "optimizer", "all"] = "none"
+    """`optimizer` keeps the optimizer in the host's RAM, and `all` the parameters too."""
     resident: Auto | bool | Annotated[float, Field(ge=0, le=1)] = "auto"
+    """How much of the weights [stays gathered](performance.md#resident-weights) on each rank: `true`, `false` or a
+    share such as 0.5. `auto` is as much as memory allows."""
     deepspeed: DeepSpeedSpec = DeepSpeedSpec()
+    """[Settings](spec.md#deepspeed-settings) that are merged over the generated DeepSpeed JSON."""
 
 
 class LaunchSpec(Section):
     processes: Auto | Annotated[int, Field(ge=1, le=256)] = "auto"
+    """Ranks on each machine. `auto` is one for each visible GPU; 2 on a CPU."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`cuda` or `cpu`."""
     timeout: Annotated[int, Field(ge=1, le=7 * 24 * 3600)] = 1800
+    """Seconds that a rank waits for the others. A hang ends after it, naming the rank that was behind. Downloading,
+    tokenising, verifying and merging do not count."""
     nodes: Auto | Annotated[int, Field(ge=1, le=4096)] = "auto"
+    """The number of [machines](machines.md). `auto` is SLURM's, else 1."""
     node_rank: Size | None = None
+    """This machine's number, from 0. Default: SLURM's."""
     address: Text | None = None
+    """`HOST` or `HOST:PORT` of machine 0, where the others reach it. Default: SLURM's first node."""
 
     @property
     def ranks(self) -> int:
@@ -180,7 +291,10 @@ class LaunchSpec(Section):
 
 class CheckpointSpec(Section):
     every: Count | Literal["never"] | Annotated[str, Field(pattern=r"^[0-9]{1,9}(\.[0-9]+)?[smh]$")] = "15m"
+    """Between [checkpoints](checkpoints.md): a number of steps, or a time such as `90s` or `2h`. `never` writes none,
+    not even at the end."""
     keep: Count | Literal["all"] = 2
+    """How many of the newest are kept, or `all`."""
 
     @property
     def seconds(self) -> float | None:
@@ -192,31 +306,56 @@ class CheckpointSpec(Section):
 
 class EvalSpec(Section):
     every: Count = 500
+    """Steps between evaluations. There is also one before the first step and one after the last."""
     prompts: Annotated[list[Text], BeforeValidator(_listed)] = []
+    """Prompts to draw, or to answer greedily, at each evaluation. They go through the chat template if the data has
+    chats."""
     max_new_tokens: Count = 64
+    """The longest answer."""
     inference_steps: Annotated[int, Field(ge=1, le=999)] | None = None
+    """Denoising steps for samples and class pictures. Default: the pipeline's."""
     guidance: Amount | None = None
+    """The guidance scale of samples and class pictures. Default: the pipeline's."""
 
 
 class ExportSpec(Section):
     merge: bool = False
+    """Also write base + LoRA to `merged/`."""
     dtype: Literal["auto", Precision] = "auto"
+    """`bf16`, `fp16` or `fp32`. `auto` is the base model's type, and fp32 for an adapter. With `export.merge` it
+    applies to the merged model alone."""
 
 
 class Spec(Section):
     task: Annotated[str, Field(pattern=r"^(sft|dpo|diffusion|script|.+\.py:\w+)$")]
+    """`sft` fine-tunes a transformers language or [vision-language](language-models.md#images) model,
+    [`dpo`](language-models.md#preferences) trains one on preferences, and [`diffusion`](diffusion.md) a diffusers
+    pipeline. `my_task.py:MyTask` is [your own](own-code.md)."""
     model: ModelSpec = ModelSpec()
+    """The model to start from. A string is short for its `path`."""
     data: DataSpec = DataSpec()
+    """What to train on. A string or a list is short for its `path`."""
     output: Place
+    """The run folder: new, empty, or a run to [continue](checkpoints.md)."""
     lora: LoraSpec | None = None
+    """Train a LoRA. Leave `lora` out for a full fine-tune. `lora: {}` takes every default."""
     train: TrainSpec = TrainSpec()
+    """What trains, for how long, and how."""
     zero: ZeroSpec = ZeroSpec()
+    """How DeepSpeed spreads the job over the GPUs."""
     launch: LaunchSpec = LaunchSpec()
+    """The ranks and machines that run the job."""
     checkpoint: CheckpointSpec = CheckpointSpec()
+    """When the run's state is saved, so that the same command can continue it."""
     eval: EvalSpec = EvalSpec()
+    """Held-out loss and samples during training."""
     export: ExportSpec = ExportSpec()
-    report_to: Annotated[list[Tracker], BeforeValidator(_comma_separated)] = []
+    """How the result is saved."""
+    report_to: Annotated[list[Tracker], BeforeValidator(_trackers)] = []
+    """[Trackers](report.md) that also get the metrics: any of `tensorboard`, `wandb`, `mlflow` and `trackio`, in any
+    letter case, or `none`. Default: none."""
     options: dict[str, Any] = {}
+    """Any keys and values, for your own code to read."""
 
     @property
     def is_own_code(self) -> bool:

@@ -1,0 +1,97 @@
+"""The spec as a JSON Schema, with the short forms that the loader takes. It leaves clashes to the loader."""
+
+import json
+import re
+from collections.abc import Iterable
+
+from zlaunch.spec.document import WORDS
+from zlaunch.spec.explain import Schema, known_keys
+from zlaunch.spec.keys import described
+from zlaunch.spec.load import SHORT_FOR_PATH
+from zlaunch.spec.schema import NO_TRACKER, TASK_KEYS
+
+NULL = {"type": "null"}
+
+
+def _in_any_case(words: Iterable[str]) -> str:
+    """JSON Schema's patterns have no flags."""
+    return "(" + "|".join("".join(f"[{letter}{letter.upper()}]" for letter in word) for word in words) + ")"
+
+
+# An editor's YAML parser leaves some plain values as text: 2e-4 in YAML 1.1, and 1_000 or yes in YAML 1.2.
+LEFT_AS_TEXT = {
+    "integer": r"^\+?([0-9]+(\.[0-9]*)?[eE]\+?[0-9]+|[0-9]+(_[0-9]+)+)$",
+    "number": r"^\+?(([0-9]+(\.[0-9]*)?|\.[0-9]+)[eE][-+]?[0-9]+|[0-9]+(_[0-9]+)+)$",
+    "boolean": f"^{_in_any_case(word for word, value in WORDS.items() if value is not None)}$",
+}
+
+
+def json_schema() -> Schema:
+    built_in = {"required": ["task"], "properties": {"task": {"enum": list(TASK_KEYS)}}}
+    with_path = {"not": NULL, "required": ["path"], "properties": {"path": {"not": NULL}}}
+    return {
+        "$schema": "http://json-schema.org/draft-07/schema#",  # the draft that every editor reads
+        "title": "zlaunch spec",
+        **_section(""),
+        "required": ["output"],  # a spec for `zlaunch run` needs no more
+        "if": built_in,
+        "then": {"required": list(SHORT_FOR_PATH), "properties": dict.fromkeys(SHORT_FOR_PATH, with_path)},
+    }
+
+
+def schema_text() -> str:
+    return json.dumps(json_schema(), indent=2) + "\n"
+
+
+def _section(key: str) -> Schema:
+    properties = {inner.rpartition(".")[2]: _key(inner) for inner in known_keys() if inner.rpartition(".")[0] == key}
+    if key == "zero.deepspeed":
+        properties |= _section(f"{key}.zero_optimization")["properties"]
+    return {"type": "object", "properties": properties, "additionalProperties": False}
+
+
+def _key(key: str) -> Schema:
+    about = described()[key]
+    hover = re.sub(r"\[(.+?)\]\(\S+?\)", r"\1", about.meaning)  # an editor can't follow links into docs/
+    if len(about.tasks) < len(TASK_KEYS):
+        hover += f" For {' and '.join(f'`{task}`' for task in about.tasks)}."
+    if about.default:
+        hover += f" Default: {about.default}."
+    forms = _forms(key) if key == "output" else [*_forms(key), NULL]
+    return {"description": hover.replace("`", ""), "markdownDescription": hover, "anyOf": forms}
+
+
+def _forms(key: str) -> list[Schema]:
+    if described()[key].is_section:
+        return [_section(key), *(_forms(f"{key}.path") if key in SHORT_FOR_PATH else ())]
+    options = known_keys()[key]
+    if key == "task":
+        return [{"type": "string", "enum": list(TASK_KEYS)}, {"type": "string", "pattern": r"^.+\.py:[^.:/ -]+$"}]
+    if key == "report_to":
+        return _trackers(options[0]["items"]["enum"])
+    return [form for option in options for form in _spellings(option)]
+
+
+def _spellings(option: Schema) -> list[Schema]:
+    option = {word: value for word, value in option.items() if word not in ("title", "default")}
+    if isinstance(values := option.get("additionalProperties"), dict):
+        option["additionalProperties"] = {"anyOf": _spellings(values)}
+    if option["type"] == "array":
+        return [option, option["items"]]
+    if pattern := LEFT_AS_TEXT.get(option["type"]):
+        return [option, {"type": "string", "pattern": pattern}]
+    return [option]
+
+
+def _trackers(names: list[str]) -> list[Schema]:
+    name, offered = _in_any_case(names), {"type": "string", "enum": names}
+    none = {"type": "string", "pattern": f"^{_in_any_case([NO_TRACKER])}$"}
+    return [
+        {"type": "string", "enum": [*names, NO_TRACKER]},
+        {"type": "string", "pattern": rf"^\s*{name}(\s*,\s*{name})*\s*$"},
+        {"type": "array", "items": {"anyOf": [offered, {"type": "string", "pattern": f"^{name}$"}]}},
+        none,
+        {"type": "array", "items": none},
+        {"const": False},
+        {"type": "string", "pattern": f"^{_in_any_case(word for word, value in WORDS.items() if value is False)}$"},
+    ]
