@@ -25,6 +25,7 @@ from zlaunch.zero.average import MovingAverage
 from zlaunch.zero.internals.partitioned import Partitioned
 from zlaunch.zero.internals.replicated import Replicated
 from zlaunch.zero.lockstep import Lockstep
+from zlaunch.zero.memory import peak_memory
 from zlaunch.zero.optimizer import make_optimizer, parameter_groups
 from zlaunch.zero.root import Root
 from zlaunch.zero.state import State
@@ -38,6 +39,7 @@ MOST_OVERFLOWS_IN_A_ROW = 10
 class Step:
     loss: float
     grad_norm: float | None  # before clipping; None if the step overflowed and was skipped
+    peak_memory_bytes: int  # the worst rank's, so far
 
 
 class Session:
@@ -114,12 +116,21 @@ class Session:
             self.state.overflows = 0
             if self._average:
                 self._average.update()
-            return Step(self.sum(total), float(self._engine.get_global_grad_norm()))
+            return self._outcome(total, float(self._engine.get_global_grad_norm()))
         self.state.overflows += 1
         in_fp16 = self._train.precision == "fp16"
         if had_least_scale if in_fp16 else self.state.overflows >= MOST_OVERFLOWS_IN_A_ROW:
             raise self.overflow_error()
-        return Step(self.sum(total), None)
+        return self._outcome(total, None)
+
+    def _outcome(self, loss: torch.Tensor, grad_norm: float | None) -> Step:
+        """Each rank's memory has a slot of its own beside the loss, so that one sum carries both."""
+        slots = torch.zeros(1 + self.ranks, dtype=torch.float64, device=self.device)
+        slots[0] = loss
+        slots[1 + self.rank].fill_(peak_memory(self.device))
+        dist.all_reduce(slots)
+        total, *peaks = slots.tolist()
+        return Step(total, grad_norm, int(max(peaks)))
 
     def overflow_error(self) -> ZlaunchError:
         wider = "Set train.precision to bf16 or fp32, or lower" if self._train.precision == "fp16" else "Lower"
