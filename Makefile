@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo digits test lint install
+.PHONY: demo digits test lint reference install
 
 demo: install
 	$(BIN)/zlaunch train configs/demo.yaml --restart
@@ -17,6 +17,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+
+reference: install
+	$(BIN)/python -m zlaunch.spec.reference docs/spec.md
 
 install: .venv/installed
 

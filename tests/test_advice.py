@@ -1,5 +1,6 @@
 """One message for each failure, with its cause and fix. The errors are real wherever a CPU can raise them."""
 
+import sys
 from pathlib import Path
 
 import pytest
@@ -46,11 +47,13 @@ def test_a_full_disk_is_named_even_under_a_librarys_own_error(tmp_path):
     assert "HF_HOME" in said
 
 
-def test_an_op_that_does_not_compile(tmp_path, monkeypatch):
+@pytest.mark.parametrize("compiler", ["c++", "/nowhere/g++"])
+def test_an_op_that_does_not_compile(tmp_path, monkeypatch, compiler):
     from torch.utils.cpp_extension import load_inline
 
-    monkeypatch.setenv("CXX", "false")
-    said = raised(lambda: load_inline("op", "", build_directory=str(tmp_path), no_implicit_headers=True))
+    monkeypatch.setenv("CXX", compiler)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")  # for ninja
+    said = raised(lambda: load_inline("op", "#error", build_directory=str(tmp_path), no_implicit_headers=True))
 
     assert "An op could not be compiled" in said
 

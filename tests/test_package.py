@@ -1,6 +1,5 @@
-"""The package as it is shipped, and the order of its parts."""
+"""The package as it is shipped."""
 
-import ast
 import shutil
 import subprocess
 import sys
@@ -11,27 +10,6 @@ import pytest
 from tests.support import jobs, oracle
 
 REPOSITORY = Path(__file__).parents[1]
-ORDER = [
-    "__version__", "errors", "advice", "libraries", "progress", "cache", "run_folder",
-    "spec", "weights", "data", "tasks", "rescue", "plan",
-    "zero", "training", "report", "launch", "screen",
-    "rehearsal", "starter", "doctor", "script", "commands", "cli", "__main__", "__init__",
-]  # fmt: skip
-
-
-def imports(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            yield from ((prefix + alias.name).split(".") for alias in node.names)
-
-
-def test_each_package_imports_only_those_before_it_and_only_zero_imports_deepspeed():
-    for path in (REPOSITORY / "zlaunch").rglob("*.py"):
-        own = path.relative_to(REPOSITORY / "zlaunch").parts[0].removesuffix(".py")
-        for top, *inner in imports(path):
-            assert top != "deepspeed" or own == "zero", path
-            assert top != "zlaunch" or ORDER.index(inner[0]) <= ORDER.index(own), path
 
 
 @pytest.mark.parametrize("route", ["wheel", "git"])

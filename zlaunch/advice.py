@@ -35,7 +35,7 @@ _ADVICE = {
         "or set train.liger: false."
     ),
     r"Error building extension|ninja (is required|not being)|Unable to JIT load|unable to compile CUDA op"
-    r"|CUDAMismatchException|ds_opt_adam": (
+    r"|CUDAMismatchException|ds_opt_adam|Command '\[[^]]*([cg]\+\+|nvcc|ninja)'": (
         "An op could not be compiled, which takes g++, ninja and the CUDA toolkit of PyTorch's own CUDA version; "
         "`zlaunch doctor` checks them. zlaunch itself needs no compiled op: in a script, use torch.optim.AdamW in "
         "place of FusedAdam or DeepSpeedCPUAdam."

@@ -91,7 +91,8 @@ def test_the_run_folder(offloaded):
     job = offloaded[0]
 
     assert sorted(path.name for path in job.output.iterdir()) == [
-        ".zlaunch", "checkpoints", "config", "logs", "metrics.jsonl", "model", "samples", "summary.json",
+        ".zlaunch", "checkpoints", "config", "logs", "metrics.jsonl", "model", "report.html", "samples",
+        "summary.json",
     ]  # fmt: skip
     assert {"launcher.log", "rank-0.log", "rank-3.log"} <= {path.name for path in (job.output / "logs").iterdir()}
     assert (job.summary["status"], job.summary["ranks"], job.summary["steps"]) == ("finished", 4, 3)
