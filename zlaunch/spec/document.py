@@ -56,6 +56,7 @@ class Document:
     name: str
     values: dict[str, Any] = field(default_factory=dict)
     origins: dict[Key, str] = field(default_factory=dict)
+    kind: str = "spec"  # what messages call it
 
     @classmethod
     def read(cls, path: Path) -> "Document":
@@ -67,7 +68,7 @@ class Document:
         if len(text) > MAX_BYTES:
             raise UsageError(f"{path}: a spec is at most {MAX_BYTES // 1000} kB. Is this the right file?")
         document = cls(str(path))
-        document.values = document._parse(text, (), origin=None)
+        document.values = document.parse(text)
         if not isinstance(document.values, dict):
             raise UsageError(f"{path}:1: a spec is `key: value` lines, with at least task, model, data and output.")
         return document
@@ -87,9 +88,9 @@ class Document:
                 raise UsageError(f"{origin}: `{dotted(key[:depth])}` holds a value, not keys. Set it as a whole.")
         self.origins[key] = origin
         structured = text.startswith(("[", "{", "'", '"'))
-        section[key[-1]] = self._parse(text, key, origin) if structured else plain_value(text)
+        section[key[-1]] = self.parse(text, key, origin) if structured else plain_value(text)
 
-    def _parse(self, text: str | bytes, key: Key, origin: str | None) -> Any:
+    def parse(self, text: str | bytes, key: Key = (), origin: str | None = None) -> Any:
         try:
             node = yaml.compose(text, _ShallowLoader)
         except yaml.MarkedYAMLError as error:
@@ -108,7 +109,8 @@ class Document:
 
         # Aliases can make a small file endless or huge.
         if len(key) > MAX_DEPTH or len(self.origins) > MAX_VALUES:
-            raise UsageError(f"{place(node)}: a spec holds at most {MAX_VALUES:,} values, {MAX_DEPTH} levels deep.")
+            limits = f"at most {MAX_VALUES:,} values, {MAX_DEPTH} levels deep"
+            raise UsageError(f"{place(node)}: a {self.kind} holds {limits}.")
         if not node.tag.startswith("tag:yaml.org,2002:") or "python/" in node.tag:
             raise UsageError(f"{place(node)}: YAML tags such as {node.tag} are not read. Write the plain value.")
         if isinstance(node, yaml.ScalarNode):

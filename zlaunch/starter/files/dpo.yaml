@@ -1,0 +1,35 @@
+# Teaches a small chat model to prefer brief answers. It needs no GPU.
+# For a job of your own, change `model`, `data.path` and `train`. Relative paths start at the working directory.
+task: dpo
+
+# A hub id or a folder. It should follow instructions already.
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+
+data:
+  # 40 model-written rows, each a prompt with a chosen and a rejected answer.
+  path: $data
+  eval: 0.2                 # the share of rows that is held out: 8 of these
+
+# The run folder. The result goes to model/ in it, and the same command continues a run that was stopped.
+output: $output
+
+# Leave this section out to train every weight, with a learning rate near 1e-6.
+lora:
+  rank: 16
+
+train:
+  epochs: 3
+  batch_size: 8             # pairs a step, over all GPUs
+  learning_rate: 3e-4       # high, since there are only 12 steps; 1e-5 is usual for a LoRA
+  beta: 0.1                 # a higher one keeps the model nearer to where it began
+
+# The held-out loss, and answers to these prompts, are shown before, during and after training.
+eval:
+  every: 6
+  prompts: [$prompt]
+  max_new_tokens: 24
+
+# zero:
+#   offload: all            # for a model that does not fit: `zlaunch plan` says whether it does
+# export:
+#   merge: true             # also write base + LoRA as one model
