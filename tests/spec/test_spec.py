@@ -203,7 +203,7 @@ def test_trackers_are_read_as_other_tools_read_them(load, written, trackers):
 
 def test_the_reference_is_what_the_schema_generates():
     page = (REPOSITORY / "docs/spec.md").read_text()
-    assert reference.refreshed(page) == page, "run: python -m zlaunch.spec.reference docs/spec.md"
+    assert reference.refreshed(page) == page, "run: make reference"
     assert reference.refreshed(page.replace("| `lora.rank` | 16 |", "| `lora.rank` | 8 |")) == page
     assert "| `lora.rank` | 16 |" in page
 

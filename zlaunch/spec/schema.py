@@ -1,7 +1,7 @@
 """Every key of the spec, with its type, default and meaning.
 
 The docstring under a key is its row in docs/spec.md and its hover text in editors. It ends with "Default: ..." where
-the default is settled later. After a change, run `python -m zlaunch.spec.reference docs/spec.md`.
+the default is settled later. After a change, run `make reference`.
 """
 
 from typing import Annotated, Any, Literal, Self

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-import hjson  # type: ignore[import-untyped, unused-ignore]
+import hjson
 
 from zlaunch.errors import UsageError
 from zlaunch.spec import paths
