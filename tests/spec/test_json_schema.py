@@ -45,12 +45,12 @@ def test_the_command_prints_a_valid_schema_without_torch():
 
 def test_every_key_has_hover_text_with_no_dead_link():
     for key in known_keys():
-        field = {"anyOf": [EDITOR.schema]}
+        field = {"oneOf": [EDITOR.schema]}
         for name in key.split("."):
-            field = field["anyOf"][0]["properties"][name]
+            field = field["oneOf"][0]["properties"][name]
         assert len(field["description"]) > 10
         assert ".md" not in field["markdownDescription"]
-    resolution = EDITOR.schema["properties"]["data"]["anyOf"][0]["properties"]["resolution"]
+    resolution = EDITOR.schema["properties"]["data"]["oneOf"][0]["properties"]["resolution"]
     assert resolution["description"] == "The side of a square picture, in pixels. For diffusion. Default: the model's."
 
 
@@ -71,6 +71,11 @@ def test_every_shipped_spec_passes(path):
         ("zero: {deepspeed: {zero_optimization: {stage3_prefetch_bucket_size: 5e8}}}", True),
         ("report_to: TensorBoard, wandb", True),
         ("report_to: [None]", True),
+        ("report_to: wandb", True),
+        ("report_to: none", True),
+        ("data: {path: a, eval: 5e-2}", True),
+        ("train: {epochs: 1e1}", True),
+        ("checkpoint: {every: never, keep: all}", True),
         ("options: {any: {thing: [1]}}", True),
         ("train:", True),
         ("trian: {}", False),

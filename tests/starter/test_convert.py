@@ -280,6 +280,7 @@ def test_files_as_people_save_them(encoding):
         ("a.json", json.dumps(zero() | {f"k{n}": 1 for n in range(600)}), "at most 500 keys"),
         ("a.json", json.dumps(zero() | {"\x7f" * 80 + str(n): 1 for n in range(400)}, ensure_ascii=False), "so many"),
         ("a.png", "\x89PNG\xff", "can't be read as text"),
+        ("a.json", "```json\n{}\n```", "Markdown fence"),
         ("a.json", "", IS_NOT),
         ("a.json", "[1]", IS_NOT),
         ("config.json", '{"model_type": "llama"}', IS_NOT),

@@ -28,10 +28,14 @@ LEFT_AS_TEXT = {
 
 def json_schema() -> Schema:
     built_in = {"required": ["task"], "properties": {"task": {"enum": list(TASK_KEYS)}}}
-    with_path = {"not": NULL, "required": ["path"], "properties": {"path": {"not": NULL}}}
+    with_path = {
+        "type": ["string", "array", "object"],
+        "required": ["path"],
+        "properties": {"path": {"type": ["string", "array"]}},
+    }
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",  # the draft that every editor reads
-        "title": "zlaunch spec",
+        "$comment": "A zlaunch spec. Written by `zlaunch schema`.",
         **_section(""),
         "required": ["output"],  # a spec for `zlaunch run` needs no more
         "if": built_in,
@@ -58,7 +62,8 @@ def _key(key: str) -> Schema:
     if about.default:
         hover += f" Default: {about.default}."
     forms = _forms(key) if key == "output" else [*_forms(key), NULL]
-    return {"description": hover.replace("`", ""), "markdownDescription": hover, "anyOf": forms}
+    # With anyOf, yaml-language-server garbles the hover text. So no two forms may take the same value.
+    return {"description": hover.replace("`", ""), "markdownDescription": hover, "oneOf": forms}
 
 
 def _forms(key: str) -> list[Schema]:
@@ -69,13 +74,21 @@ def _forms(key: str) -> list[Schema]:
         return [{"type": "string", "enum": list(TASK_KEYS)}, {"type": "string", "pattern": r"^.+\.py:[^.:/ -]+$"}]
     if key == "report_to":
         return _trackers(options[0]["items"]["enum"])
+    if any(option["type"] == "number" for option in options):
+        options = [option for option in options if option["type"] != "integer"]
+    if any(option["type"] == "string" and "minLength" in option for option in options):
+        return [_bare(option) for option in options]  # any text is right, so a number left as text is too
     return [form for option in options for form in _spellings(option)]
 
 
+def _bare(option: Schema) -> Schema:
+    return {word: value for word, value in option.items() if word not in ("title", "default")}
+
+
 def _spellings(option: Schema) -> list[Schema]:
-    option = {word: value for word, value in option.items() if word not in ("title", "default")}
+    option = _bare(option)
     if isinstance(values := option.get("additionalProperties"), dict):
-        option["additionalProperties"] = {"anyOf": _spellings(values)}
+        option["additionalProperties"] = {"oneOf": _spellings(values)}
     if option["type"] == "array":
         return [option, option["items"]]
     if pattern := LEFT_AS_TEXT.get(option["type"]):
@@ -84,14 +97,12 @@ def _spellings(option: Schema) -> list[Schema]:
 
 
 def _trackers(names: list[str]) -> list[Schema]:
-    name, offered = _in_any_case(names), {"type": "string", "enum": names}
-    none = {"type": "string", "pattern": f"^{_in_any_case([NO_TRACKER])}$"}
+    name, none, offered = _in_any_case(names), _in_any_case([NO_TRACKER]), {"enum": [*names, NO_TRACKER]}
+    off = _in_any_case(word for word, value in WORDS.items() if value is False)
     return [
-        {"type": "string", "enum": [*names, NO_TRACKER]},
-        {"type": "string", "pattern": rf"^\s*{name}(\s*,\s*{name})*\s*$"},
-        {"type": "array", "items": {"anyOf": [offered, {"type": "string", "pattern": f"^{name}$"}]}},
-        none,
-        {"type": "array", "items": none},
+        {"type": "string", **offered},
+        {"type": "string", "pattern": rf"^\s*({name}(\s*,\s*{name})*|{none}|{off})\s*$", "not": offered},
+        {"type": "array", "items": {"anyOf": [{"enum": names}, {"type": "string", "pattern": f"^{name}$"}]}},
+        {"type": "array", "items": {"type": "string", "pattern": f"^{none}$"}, "minItems": 1},
         {"const": False},
-        {"type": "string", "pattern": f"^{_in_any_case(word for word, value in WORDS.items() if value is False)}$"},
     ]

@@ -93,6 +93,8 @@ def _read(path: Path) -> dict[str, Any]:
         ) from None
     except UnicodeDecodeError as error:
         raise UsageError(f"{path}: can't be read as text ({error.reason}). Use UTF-8.") from None
+    if text.lstrip().startswith("```"):
+        raise UsageError(f"{path}: it begins with a Markdown fence. Remove the lines of backticks.")
     is_json = path.suffix.lower() == ".json" or (not _is_yaml(path) and text.lstrip().startswith("{"))
     values = _from_json(text, path) if is_json else Document(str(path), kind="config").parse(text)
     return values if isinstance(values, dict) else {}
