@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from PIL.Image import Image
 from torch import nn
 
 from zlaunch.data.batches import deal
@@ -34,6 +35,8 @@ from zlaunch.training.events import with_null_for_nan
 from zlaunch.training.records import Records
 from zlaunch.training.steps import take_step
 from zlaunch.training.stop import STOP
+from zlaunch.training.tracking import Tracking
+from zlaunch.training.written import samples_at
 from zlaunch.weights.card import card_facts
 from zlaunch.weights.checkpoint import Checkpoint, Position, RunRecord
 from zlaunch.zero import session as zero
@@ -105,6 +108,7 @@ class Session:
             "Models": ", ".join(models),
             "Trains": f"{plan.sizes.trainable:,} of {plan.sizes.parameters:,} parameters",
         }
+        self._records.emit("summary", parameters=plan.sizes.parameters, trainable_parameters=plan.sizes.trainable)
         self._records.emit("begin", derived=derived, steps=self._steps, unit="examples")
         self._records.stage("Loading the weights into partitions")
         self._prepared = zero.Session(self._run.accelerate_config, plan.spec.launch, plan.spec.train)
@@ -114,6 +118,8 @@ class Session:
         self._checkpoints = Checkpoints(self._prepared, self._run, record, self._records)
         if start:
             self._position = self._checkpoints.restore(start)
+        self._tracking = Tracking(self._prepared, self._run, plan.spec, start, self._records)
+        self._tracking.close_after_the_main_thread()
         self._records.stage("Training")
         self._started = time.perf_counter()
 
@@ -162,6 +168,15 @@ class Session:
         with self._saving_when_stopped(), self._engine.averaged():
             return self._engine.run(work)
 
+    def show(self, prompt: str, sample: str | Image) -> None:
+        """Files a text or a picture under the last step, for the report and the trackers. Only rank 0's is kept."""
+        if self.rank == 0:
+            if not isinstance(prompt, str) or not isinstance(sample, str | Image):
+                given = f"{type(prompt).__name__} and {type(sample).__name__}"
+                raise UsageError(f"`show` takes a prompt, and then a text or a PIL image. It was given {given}.")
+            step = self.steps.start - 1
+            self._records.sample(step, len(list(samples_at(self._run, step))), prompt, sample)
+
     def checkpoint(self) -> None:
         """Saves the last step now, beside those that `checkpoint.every` asks for."""
         self._engine.announce("`checkpoint`")
@@ -205,6 +220,7 @@ class Session:
     def _saving_when_stopped(self) -> Iterator[None]:
         try:
             yield
-        except Stopped:
+        except Stopped as stop:
             self._checkpoints.save(self._position)
+            self._tracking.close(stop)
             raise

@@ -4,18 +4,21 @@ import json
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import asdict
-from pathlib import Path
+from typing import Any
 
 import torch
 
 from zlaunch.progress import Progress
 from zlaunch.run_folder import RunFolder
 from zlaunch.tasks import task_class
+from zlaunch.tasks.task import Task
 from zlaunch.training.checkpoints import Checkpoints
 from zlaunch.training.loop import Loop
 from zlaunch.training.records import Records
+from zlaunch.training.tracking import Tracking
 from zlaunch.weights.card import card_facts
 from zlaunch.weights.checkpoint import RunRecord
+from zlaunch.zero.memory import peak_memory
 from zlaunch.zero.session import Session
 
 
@@ -31,28 +34,25 @@ def train_rank(run: RunFolder) -> None:
     records.stage("Loading the weights into partitions")
     session.prepare(task.components, task.checks_calls)
     loop = Loop(session, task, records, Checkpoints(session, run, record, records), job["most_tokens"])
-    figures = loop.train(record.steps, job["start"], job["recorded"])
-    records.emit("summary", **figures)
+    with Tracking(session, run, spec, job["start"], records):
+        figures = loop.train(record.steps, job["start"], job["recorded"])
+        records.emit("summary", **figures)
+        _export(session, task, run, records, figures)
 
+
+def _export(session: Session, task: Task, run: RunFolder, records: Records, figures: dict[str, Any]) -> None:
     peaks: list[int] = []
 
     def trained_weights() -> Iterator[tuple[str, torch.Tensor]]:
         with session.averaged():
             yield from session.trained_weights()
         # The other ranks are free from here on, so verifying and merging may take longer than any timeout.
-        peaks.append(int(session.max(_peak_memory(session.device))))
+        peaks.append(int(session.max(peak_memory(session.device))))
         session.close()
 
     if session.rank == 0:
-        results = task.exporter.save(trained_weights(), run.results, card_facts(spec, figures), records)
-        peak = max(*peaks, _peak_memory(session.device))
+        results = task.exporter.save(trained_weights(), run.results, card_facts(task.spec, figures), records)
+        peak = max(*peaks, peak_memory(session.device))
         records.emit("summary", results=[asdict(result) for result in results], peak_memory_bytes=peak)
     else:
         deque(trained_weights(), maxlen=0)
-
-
-def _peak_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_reserved(device)
-    # Not getrusage, which counts what the launcher held when it started this process.
-    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024

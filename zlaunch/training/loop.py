@@ -4,7 +4,7 @@ import itertools
 import time
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,13 +20,19 @@ from zlaunch.weights.checkpoint import Position
 from zlaunch.zero.session import Session
 
 
+class _Work(NamedTuple):
+    """This rank's share of some rows, with its data loaded."""
+
+    losses: Losses  # those of all ranks add up to the mean loss
+    measured: dict[str, Any]  # likewise for each of the task's measures, once `losses` have been called
+
+
 class Loop:
     def __init__(
         self, session: Session, task: Task, records: Records, checkpoints: Checkpoints, most_tokens: int | None
     ) -> None:
         self._session, self._task, self._records, self._checkpoints = session, task, records, checkpoints
         self._spec, self._most_tokens = task.spec, most_tokens
-        self._measured: dict[str, Any] = {}  # this rank's part of each of the task's measures
 
     def train(self, steps: int, start: int, recorded: dict[str, Any] | None) -> dict[str, Any]:
         """Goes on from the checkpoint of step `start`, whose line in metrics.jsonl is `recorded` if it has one.
@@ -38,6 +44,7 @@ class Loop:
             position = self._checkpoints.restore(start)
         else:
             position = Position(**with_null_for_nan({"eval_loss_before": self._evaluate(0)}))
+        self._records.baseline(position.eval_loss_before)
         line = recorded or (self._record(position, steps) if start else {})
         self._records.stage("Training")
         with self._checkpoints.saving_when_stopped(position):
@@ -57,10 +64,9 @@ class Loop:
         train = self._spec.train
         schedule = enumerate(self._task.examples.steps(train.batch_size, train.seed, self._spec.data.shuffle), 1)
         started = time.perf_counter()
-        for step, rows, targets, losses in ahead(self._load_step, itertools.islice(schedule, start, steps)):
-            self._measured = dict.fromkeys(self._task.measures, 0.0)
-            metrics = take_step(self._session, train, steps, step, losses, started)
-            measures = {name: self._session.sum(own) for name, own in self._measured.items()}
+        for step, rows, targets, work in ahead(self._load_step, itertools.islice(schedule, start, steps)):
+            metrics = take_step(self._session, train, steps, step, work.losses, started)
+            measures = {name: self._session.sum(own) for name, own in work.measured.items()}
             yield metrics | measures | {self._task.unit: targets, "rows": len(rows)}
             started = time.perf_counter()
 
@@ -93,28 +99,29 @@ class Loop:
     def _held_out_loss(self, step: int, held_out: Examples) -> float:
         self._records.emit("pause", text="Evaluating")
         order = np.argsort(held_out.sizes if held_out.shapes is None else held_out.shapes, kind="stable")
-        load = partial(self._losses, held_out, targets=int(held_out.targets.sum()), step=0)
-        parts = ahead(load, batches(order, self._micro_batch_size * self._session.ranks))
-        loss = self._session.sum(sum(float(self._session.run(part)) for losses in parts for part in losses))
+        load = partial(self._work, held_out, targets=int(held_out.targets.sum()), step=0)
+        works = ahead(load, batches(order, self._micro_batch_size * self._session.ranks))
+        loss = self._session.sum(sum(float(self._session.run(part)) for work in works for part in work.losses))
         self._records.emit("evaluation", step=step, eval_loss=loss)
         return loss
 
-    def _load_step(self, numbered: tuple[int, Rows]) -> tuple[int, Rows, int, Losses]:
+    def _load_step(self, numbered: tuple[int, Rows]) -> tuple[int, Rows, int, _Work]:
         (step, rows), examples = numbered, self._task.examples
         targets = int(examples.targets[rows].sum())
-        return step, rows, targets, self._losses(examples, rows, targets, step)
+        return step, rows, targets, self._work(examples, rows, targets, step)
 
-    def _losses(self, examples: Examples, rows: Rows, targets: int, step: int) -> Losses:
-        """This rank's parts of the mean loss of `rows`, with their data loaded. Those of all ranks add up to it."""
+    def _work(self, examples: Examples, rows: Rows, targets: int, step: int) -> _Work:
+        measured: dict[str, Any] = dict.fromkeys(self._task.measures, 0.0)
 
         def part(batch: Batch, counts: bool) -> torch.Tensor:
             loss = self._task.loss(batch, self._session.device)
-            if step and counts:
-                self._measured |= {name: self._measured[name] + own / targets for name, own in batch.measured.items()}
+            if counts:
+                measured.update({name: measured[name] + own / targets for name, own in batch.measured.items()})
             return loss * (counts / targets)
 
         hand = examples.deal(rows, self._session.ranks, self._micro_batch_size, self._most_tokens)[self._session.rank]
-        return [partial(part, Batch(examples.load(own, step), own, step), counts) for own, counts in hand]
+        losses = [partial(part, Batch(examples.load(own, step), own, step), counts) for own, counts in hand]
+        return _Work(losses, measured)
 
     @property
     def _micro_batch_size(self) -> int:

@@ -27,6 +27,7 @@ def take_step(
         **_rate_metrics(rate),
         "grad_norm": outcome.grad_norm,
         "seconds": time.perf_counter() - started,
+        "peak_memory_bytes": outcome.peak_memory_bytes,
     } | ({"skipped": True} if outcome.grad_norm is None else {})
 
 

@@ -1,0 +1,89 @@
+"""Reads back a run's metrics and samples, while it may still be writing them. What is torn or foreign is left out."""
+
+import json
+import math
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from zlaunch.run_folder import RunFolder
+
+Numbers = dict[str, float]
+
+UNITS = ("tokens", "images", "pairs", "examples")  # what the tasks count
+LARGEST = 1e38  # as in fp32, which is what trackers keep
+
+
+class Metrics:
+    """Follows metrics.jsonl, and reads each line once."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._offset, self._last = path, 0, b""
+
+    def was_rewritten(self) -> bool:
+        try:
+            with self._path.open("rb") as file:
+                file.seek(self._offset - len(self._last))
+                return file.read(len(self._last)) != self._last
+        except FileNotFoundError:
+            return bool(self._offset)
+
+    def news(self) -> Iterator[tuple[int, Numbers]]:
+        with suppress(FileNotFoundError), self._path.open("rb") as file:
+            file.seek(self._offset)
+            for text in file:
+                if not text.endswith(b"\n"):
+                    return
+                self._offset, self._last = self._offset + len(text), text
+                line = _parsed(text)
+                if type(step := line.pop("step", None)) is int and 0 <= step < 2**53:
+                    yield step, _numbers(line)
+
+
+@dataclass(frozen=True)
+class Drawn:
+    """A prompt's answer, or the file of its picture."""
+
+    prompt: str
+    result: str | Path
+
+
+def sampled_steps(run: RunFolder) -> list[int]:
+    names = (re.fullmatch(r"step-(0|[1-9][0-9]*)\.jsonl", path.name) for path in run.samples.glob("step-*.jsonl"))
+    return sorted(int(name[1]) for name in names if name)
+
+
+def samples_at(run: RunFolder, step: int) -> Iterator[Drawn]:
+    with suppress(FileNotFoundError, IsADirectoryError, NotADirectoryError), run.sample(step).open("rb") as file:
+        for text in file:
+            match _parsed(text):
+                case {"prompt": str(prompt), "answer": str(answer)}:
+                    yield Drawn(prompt, answer)
+                case {"prompt": str(prompt), "picture": str(name)}:
+                    yield Drawn(prompt, run.sample_folder(step) / Path(name).name)
+
+
+def _parsed(text: bytes) -> dict[str, Any]:
+    try:
+        line = json.loads(text)
+    except ValueError:
+        return {}
+    return line if isinstance(line, dict) else {}
+
+
+def _numbers(line: dict[str, Any]) -> Numbers:
+    """Flat, with the speed worked out, and with NaN for what was not finite."""
+    if isinstance(rates := line.get("learning_rates"), dict):
+        line |= {f"learning_rate/{component}": rate for component, rate in rates.items()}
+    numbers = {
+        name: value if value is not None and abs(value) < LARGEST else math.nan
+        for name, value in line.items()
+        if value is None or isinstance(value, int | float)
+    }
+    for unit in UNITS:
+        if unit in numbers and numbers.get("seconds", 0) > 0:
+            numbers[f"{unit}_per_second"] = numbers[unit] / numbers["seconds"]
+    return numbers
