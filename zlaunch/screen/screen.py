@@ -29,7 +29,8 @@ class _Console(Console):
 
 
 class Screen(Progress):
-    def __init__(self, out: TextIO) -> None:
+    def __init__(self, out: TextIO, report: Path | None = None) -> None:
+        self._report = {"Report": str(report)} if report else {}
         self._live = out.isatty()
         self._console = _Console(file=out, force_terminal=self._live, soft_wrap=True, highlight=False)
         self._bars = Bars(
@@ -80,7 +81,7 @@ class Screen(Progress):
     def begin(self, derived: dict[str, str], steps: int, unit: str) -> None:
         self._steps, self._unit = steps, unit
         self._print("")
-        for label, text in derived.items():
+        for label, text in (derived | self._report).items():
             width = max(40, self._console.width - LABEL_WIDTH)
             lines = textwrap.wrap(text, width, break_long_words=False, break_on_hyphens=False)
             self._print(label.ljust(LABEL_WIDTH) + f"\n{' ' * LABEL_WIDTH}".join(lines), "dim" * (label == "Defaults"))

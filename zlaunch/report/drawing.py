@@ -1,0 +1,102 @@
+"""Curves as SVG. It holds numbers alone: names are in the page around it, and colours in the style sheet."""
+
+import io
+import re
+from collections.abc import Sequence
+from uuid import uuid4
+
+import matplotlib as mpl
+import numpy as np
+from markupsafe import Markup
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocator, NullLocator
+
+from zlaunch.report.history import Curve
+
+SMALL, WIDE = (250, 170), (1060, 280)  # in CSS pixels, about as they are shown
+MARGINS = (46, 22, 14, 14)  # left, bottom, right and top
+DOTS_UP_TO = 30
+SMOOTH_FROM = 60
+LOG_FROM = 30  # times the median
+
+
+def draw(
+    curves: Sequence[Curve], last_step: int, size: tuple[int, int], is_noisy: bool, marks: Sequence[float] = ()
+) -> tuple[Markup, bool]:
+    """Returns the picture, and whether its scale is logarithmic. Only the first curve can be noisy."""
+    # The user's matplotlibrc may ask for LaTeX. The salt keeps apart the ids of the pictures in one page.
+    ours = {"svg.fonttype": "none", "svg.hashsalt": uuid4().hex, "font.size": 11, "path.simplify": False}
+    with mpl.rc_context():
+        mpl.rcdefaults()
+        mpl.rcParams.update(ours)  # type: ignore[arg-type]
+        (width, height), (left, bottom, right, top) = size, MARGINS
+        figure = Figure((width / 72, height / 72))
+        axes = figure.add_axes((left / width, bottom / height, 1 - (left + right) / width, 1 - (bottom + top) / height))
+        for number, curve in enumerate(curves):
+            _plot(axes, curve, f"c{number % 5}", is_noisy and not number)
+        if len(marks):
+            axes.plot(
+                marks, [1] * len(marks), "v", ms=5, transform=axes.get_xaxis_transform(), clip_on=False, gid="mark"
+            )
+        is_log = is_noisy and _has_towering_spikes(curves)
+        _scale(axes, curves, last_step, is_log, is_noisy, ticks=width // 130 + 3)
+        text = io.StringIO()
+        figure.savefig(text, format="svg", transparent=True)
+    return _inline(text.getvalue(), size), is_log
+
+
+def _plot(axes: Axes, curve: Curve, colour: str, is_noisy: bool) -> None:
+    steps, line = curve.steps, curve.mean
+    is_smoothed = is_noisy and len(steps) >= SMOOTH_FROM
+    if (curve.count > 1).any():
+        axes.plot(steps.repeat(2), np.column_stack([curve.low, curve.high]).ravel(), lw=1, gid=f"range {colour}")
+    elif is_smoothed:
+        axes.plot(steps, line, lw=1, gid=f"range {colour}")
+    if is_smoothed:  # a median, since one spike would lift a mean for the whole window
+        reach = len(steps) // 50 + 1
+        line = np.array([np.median(line[max(0, at - reach) : at + reach + 1]) for at in range(len(line))])
+    marker = "o" if len(steps) <= DOTS_UP_TO else ""
+    axes.plot(steps, line, lw=1.8, marker=marker, ms=3.5, clip_on=False, gid=f"line {colour}")
+
+
+def _has_towering_spikes(curves: Sequence[Curve]) -> bool:
+    low, mean, high = (np.concatenate([getattr(curve, part) for curve in curves]) for part in ("low", "mean", "high"))
+    return bool(len(low) and low.min() > 0 and high.max() > LOG_FROM * np.median(mean))
+
+
+def _scale(axes: Axes, curves: Sequence[Curve], last_step: int, is_log: bool, is_noisy: bool, ticks: int) -> None:
+    axes.set_xlim(0, max(last_step, 1))
+    axes.xaxis.set_major_locator(MaxNLocator(ticks, integer=True, steps=[1, 2, 5, 10]))
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    if is_log:
+        axes.set_yscale("log")
+        axes.yaxis.set_major_locator(LogLocator(numticks=5))
+        axes.yaxis.set_minor_locator(NullLocator())
+    else:
+        low, high = axes.get_ylim()
+        least = min(curve.low.min(initial=np.inf) for curve in curves)
+        if not is_noisy and least >= 0:
+            axes.set_ylim(0, high * 1.05)
+        elif high - low < (room := abs(high) / 100):  # or else all ticks would read the same
+            axes.set_ylim(low - room, high + room)
+        axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: _tick(value)))
+    axes.grid(axis="y", lw=1)
+    axes.set_axisbelow(True)
+    axes.tick_params(length=0, pad=7)
+    axes.set_frame_on(False)
+
+
+def _tick(value: float) -> str:
+    if 1e3 <= abs(value) < 1e6:
+        return f"{value / 1e3:.4g}k"
+    text = f"{value:.4g}" if not value or 1e-2 <= abs(value) < 1e3 else f"{value:.3e}"
+    return re.sub(r"\.?0*e\+?(-?)0?", r"e\1", text)
+
+
+def _inline(document: str, size: tuple[int, int]) -> Markup:
+    """Without the head of a file, and with classes for ids, which would repeat from picture to picture."""
+    body = document[document.index('<g id="figure_1">') :].replace("<g id=", "<g class=")
+    body = re.sub(r"(?<=\d\.\d\d)\d+(?=[ \"])", "", re.sub(r"\s+", " ", body))
+    return Markup(f'<svg viewBox="0 0 {size[0]} {size[1]}" aria-hidden="true">{body}')
