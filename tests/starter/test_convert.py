@@ -180,6 +180,7 @@ MICRO, PASSES = "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
         (optimizer("Adam"), {"train.learning_rate": 1e-3}, "DeepSpeed's default"),
         (optimizer("Adam", lr="auto"), {"train.learning_rate": None, "train.schedule": None}, "Your script"),
         (optimizer("Adam", adam_w_mode=False, weight_decay=0.1), {"train.weight_decay": 0.1}, "L2 penalty"),
+        (optimizer("AdamW", torch_adam=True), {"train.weight_decay": 0.01}, "torch's AdamW"),
         (optimizer("Lion", lr=1e-6), {"train.optimizer": None, "train.learning_rate": None}, "AdamW and plain SGD"),
         (scheduler("WarmupLR", warmup_max_lr=5e-5), {"train.learning_rate": 5e-5, "train.warmup_steps": 1000}, "logar"),
         (scheduler("WarmupCosineLR", total_num_steps=9), {"train.schedule": "cosine", "train.steps": 9}, ""),
@@ -205,6 +206,8 @@ def test_a_deepspeed_json(config, expected, said):
         ("MULTI_GPU\ndeepspeed_config: {zero_stage: 3}", {"zero.stage": 1}, "only with `distributed_type: DEEPSPEED`"),
         ("MULTI_CPU\nuse_cpu: true", {"launch.device": "cpu"}, ""),
         ("XLA\nmixed_precision: fp8", {"zero.stage": None, "train.precision": "bf16"}, "on CUDA GPUs or CPUs"),
+        ("DEEPSPEED\ndeepspeed_config: {train_batch_size: 8}", {"train.batch_size": None}, "does not pass it on"),
+        ("DEEPSPEED\ndeepspeed_config: {mixed_precision: bf16}", {"train.precision": "bf16"}, ""),
         ("DEEPSPEED", {"zero.stage": 2}, "accelerate's default"),
         (
             "DEEPSPEED\nnum_processes: 8\ndeepspeed_config: {zero_stage: 3, gradient_clipping: 0.5,"
@@ -247,6 +250,11 @@ def test_accelerate_fills_the_jsons_autos_and_loses_to_its_values():
     assert "deepspeed_config.zero_stage = 1" in listed_under("Not carried over", text)
 
 
+def test_gpus_that_share_rows_do_not_multiply_the_batch():
+    sharing = ACCELERATE | {"parallelism_config": {"parallelism_config_sp_size": 2}}
+    assert "train.batch_size" not in converted(save(accelerate=sharing))[0]
+
+
 def test_the_json_is_found_from_the_working_directory_or_beside_the_config():
     expected = converted(save())[0]
     Path("copied").mkdir()
@@ -281,7 +289,7 @@ def test_files_as_people_save_them(encoding):
         ("a.json", json.dumps(zero() | {"\x7f" * 80 + str(n): 1 for n in range(400)}, ensure_ascii=False), "so many"),
         ("a.png", "\x89PNG\xff", "can't be read as text"),
         ("a.json", "```json\n{}\n```", "Markdown fence"),
-        ("a.json", "", IS_NOT),
+        ("a.json", "", "It holds no keys"),
         ("a.json", "[1]", IS_NOT),
         ("config.json", '{"model_type": "llama"}', IS_NOT),
         ("a.yaml", "task: sft\noutput: out", "It is a spec already"),

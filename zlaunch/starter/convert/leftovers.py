@@ -54,6 +54,7 @@ LOST = {
         "tensorboard.* wandb.* comet.*"
     ),
     "zlaunch writes checkpoints of its own: see `checkpoint`.": "checkpoint.*",
+    "accelerate does not pass it on to DeepSpeed. Convert a DeepSpeed JSON that has it.": "deepspeed_config.*",
     "`zero.deepspeed` does not take it, so DeepSpeed's default applies.": "zero_optimization.*",
 }
 # Values that ask for nothing.
@@ -104,4 +105,4 @@ def _fate(setting: Setting) -> tuple[Fate, str]:
     for fate, reasons in ((Fate.NEEDLESS, NEEDLESS), (Fate.LOST, LOST)):
         if why := next((why for why, patterns in reasons.items() if is_among(patterns)), None):
             return fate, why
-    return Fate.LOST, "The spec has no key for it."
+    return Fate.LOST, "zlaunch has no match for it."

@@ -23,6 +23,7 @@ FIXED = {
 # DeepSpeed's defaults.
 LEARNING_RATE = 1e-3
 WARMUP_STEPS = 1000
+TORCH_WEIGHT_DECAY = 0.01
 
 
 def carry(ledger: Ledger) -> None:
@@ -47,8 +48,11 @@ def _optimizer(ledger: Ledger) -> bool:
             config.set_aside(config.under("scheduler.params.warmup_max_lr"), Fate.LOST, why)
         return False
     ledger.put("train.optimizer", OPTIMIZERS.get(kind.word, "adamw"), kind)
-    if mode.value is False and kind.word != "adamw" and decay.value != 0:
+    is_plain_adam = mode.value is False and kind.word != "adamw"
+    if is_plain_adam and (decay.value or decay.is_auto):
         mode.settle(Fate.LOST, "zlaunch's weight decay is AdamW's, and never an L2 penalty.")
+    if decay.is_unset and config["optimizer.params.torch_adam"].value is True and not is_plain_adam:
+        ledger.assume("train.weight_decay", TORCH_WEIGHT_DECAY, "that is the default of torch's AdamW.")
     mode.settle(Fate.NEEDLESS, "zlaunch's weight decay is AdamW's.")
     if ledger.carry(decay, "train.weight_decay") and decay.value:
         ledger.notes.append("`train.weight_decay` spares biases and norms, as transformers' Trainer does.")

@@ -9,7 +9,8 @@ AUTOCAST = {"bfloat16": "bf16", "bf16": "bf16", "float16": "fp16", "fp16": "fp16
 
 
 def carry(ledger: Ledger) -> None:
-    config, mixed, legacy = ledger.deepspeed, ledger.accelerate["mixed_precision"], ledger.accelerate["fp16"]
+    config, legacy = ledger.deepspeed, ledger.accelerate["fp16"]
+    mixed = first_given(ledger.accelerate["deepspeed_config.mixed_precision"], ledger.accelerate["mixed_precision"])
     switches = {"bf16": first_given(config["bf16.enabled"], config["bfloat16.enabled"]), "fp16": config["fp16.enabled"]}
     on = [name for name, switch in switches.items() if switch.value is True]
     autocast = config["torch_autocast.enabled"], config["torch_autocast.dtype"]

@@ -26,7 +26,9 @@ def read_configs(source: Path) -> tuple[Config, Config]:
         return accelerate, _linked(accelerate, source) if kind_of(accelerate) == "deepspeed" else Config()
     if _is_deepspeed(values, source):
         return Config(), _config(source, values)
-    if {"task", "output"} <= values.keys():
+    if not values:
+        hint = "It holds no keys."
+    elif {"task", "output"} <= values.keys():
         hint = "It is a spec already: give it to `zlaunch plan`."
     elif isinstance(named := values.get("deepspeed"), str):
         hint = f"It is another trainer's recipe. Convert the DeepSpeed JSON that it names, {shown(named)}."

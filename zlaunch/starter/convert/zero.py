@@ -97,7 +97,9 @@ def _tuning(ledger: Ledger, stage: int) -> None:
             carried.append(name)
     if carried:
         ledger.notes.append("Without the sizes in `zero.deepspeed`, zlaunch fits them to the model. Try removing them.")
-    if config["zero_optimization.reduce_bucket_size"].is_unset:
+    if "reduce_bucket_size" in carried:
+        ledger.notes.append("Each GPU allocates all of `reduce_bucket_size` at once, however little trains.")
+    elif config["zero_optimization.reduce_bucket_size"].is_unset:
         ledger.notes.append("`reduce_bucket_size` is fitted to the model, where DeepSpeed's default is 5e8.")
 
     precision = config["communication_data_type"]
