@@ -102,7 +102,10 @@ def test_a_hub_dataset_by_subset_and_split(tmp_path, hub, llama, rows):
 
 @pytest.mark.parametrize(
     ("model", "message"),
-    [("our/gated", "is gated. Accept its terms"), ("our/modle", "is no folder here, and can't be")],
+    [
+        ("our/gated", "is gated. Accept its terms"),
+        ("our/modle", "is no folder here, and the Hugging Face Hub has no such model"),
+    ],
 )
 def test_a_model_that_cannot_be_fetched_is_refused(tmp_path, hub, data, model, message):
     job = jobs.command(jobs.write_spec(tmp_path, model, data), env=hub.env)

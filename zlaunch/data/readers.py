@@ -85,11 +85,14 @@ def _filled_lines(path: Path, file: TextIO) -> Iterator[tuple[str, str]]:
 
 
 def _json_lines(path: Path, file: TextIO) -> Rows:
-    for where, line in _filled_lines(path, file):
-        try:
-            yield where, _DECODER.decode(line)
-        except (ValueError, RecursionError) as error:
-            raise _bad_json(where, error, "Each line must be one whole object; name a JSON list *.json.") from None
+    return ((where, json_row(where, line)) for where, line in _filled_lines(path, file))
+
+
+def json_row(where: str, line: str) -> Any:
+    try:
+        return _DECODER.decode(line)
+    except (ValueError, RecursionError) as error:
+        raise _bad_json(where, error, "Each line must be one whole object; name a JSON list *.json.") from None
 
 
 def _json(path: Path, file: TextIO) -> Rows:

@@ -130,15 +130,18 @@ def tokenise(sources: list[RowSource], columns: Columns, encoder: Encoder, setti
     return folder
 
 
+def header_of(columns: Columns) -> Header:
+    usual = "text, or prompt and completion" if columns.layouts == LAYOUTS else "prompt, chosen and rejected"
+    return Header(columns.is_header, HEADER_ADVICE.format(usual))
+
+
 def _gathered(sources: list[RowSource], columns: Columns, scratch: str, key: str) -> Dataset:
     """All rows in one table on disk, each as JSON text, since rows of one file may differ in shape."""
-
-    usual = "text, or prompt and completion" if columns.layouts == LAYOUTS else "prompt, chosen and rejected"
 
     def rows() -> Iterator[dict[str, Any]]:
         for source in sources:
             where, folder = None, _folder_of(source)
-            for where, row in source.rows(Header(columns.is_header, HEADER_ADVICE.format(usual))):
+            for where, row in source.rows(header_of(columns)):
                 try:
                     selected = with_image_files(_shallow(columns.select(row)), folder)
                     yield {

@@ -1,25 +1,32 @@
 """The DeepSpeed and accelerate configs of a plan. Every value is written out, since their defaults differ from ours."""
 
 import json
+from pathlib import Path
 from typing import Any
 
 import yaml
 
 from zlaunch.cache import drafted
 from zlaunch.plan.plan import Plan
+from zlaunch.plan.sizes import LEAST_BUCKET, OPTIMIZER_SLICE
 from zlaunch.run_folder import RunFolder
 from zlaunch.spec import Spec
 
-LEAST_BUCKET = 10_000_000  # below this, a collective's latency outweighs its size
-OPTIMIZER_SLICE = 100_000_000  # the optimizer steps through this many values at once, and copies as many
-
 
 def write_configs(plan: Plan, run: RunFolder) -> None:
-    _write(run, plan.spec, deepspeed_config(plan))
+    _write(run.deepspeed_config, run.accelerate_config, plan.spec, deepspeed_config(plan))
+
+
+def emit_configs(plan: Plan, folder: Path) -> list[Path]:
+    """The same two files, outside any run."""
+    run = RunFolder(folder)
+    paths = [folder / path.name for path in (run.deepspeed_config, run.accelerate_config)]
+    _write(paths[0], paths[1], plan.spec, deepspeed_config(plan))
+    return paths
 
 
 def write_script_configs(spec: Spec, run: RunFolder) -> None:
-    _write(run, spec, script_config(spec))
+    _write(run.deepspeed_config, run.accelerate_config, spec, script_config(spec))
 
 
 def deepspeed_config(plan: Plan) -> dict[str, Any]:
@@ -27,8 +34,8 @@ def deepspeed_config(plan: Plan) -> dict[str, Any]:
     zero: dict[str, Any] = {
         "stage": spec.zero.stage,
         "contiguous_gradients": True,
-        "reduce_bucket_size": min(sizes.trainable, max(sizes.largest_block, LEAST_BUCKET)),
-        "sub_group_size": min(sizes.trainable, OPTIMIZER_SLICE),
+        "reduce_bucket_size": sizes.reduce_bucket,
+        "sub_group_size": sizes.optimizer_slice,
         "stage3_prefetch_bucket_size": sizes.largest_block,
         "stage3_max_live_parameters": sizes.gathered,
         # A block is gathered in one collective, so keeping its small tensors would save none.
@@ -98,13 +105,13 @@ def _with_the_zero_section(config: dict[str, Any], zero: dict[str, Any], spec: S
     }
 
 
-def _write(run: RunFolder, spec: Spec, deepspeed: dict[str, Any]) -> None:
+def _write(deepspeed_file: Path, accelerate_file: Path, spec: Spec, deepspeed: dict[str, Any]) -> None:
     """Precision and accumulation stand in the DeepSpeed file alone: accelerate refuses them in both."""
     accelerate = {
         "compute_environment": "LOCAL_MACHINE",
         "distributed_type": "DEEPSPEED",
         "deepspeed_config": {
-            "deepspeed_config_file": str(run.deepspeed_config.resolve()),
+            "deepspeed_config_file": str(deepspeed_file.resolve()),
             "zero3_init_flag": spec.zero.stage == 3,
         },
         "num_machines": spec.launch.nodes,
@@ -112,6 +119,6 @@ def _write(run: RunFolder, spec: Spec, deepspeed: dict[str, Any]) -> None:
         "num_processes": spec.launch.ranks,
         "use_cpu": False,  # true would turn DeepSpeed off, on CPU ranks too
     }
-    with drafted(run.deepspeed_config) as first, drafted(run.accelerate_config) as second:
+    with drafted(deepspeed_file) as first, drafted(accelerate_file) as second:
         first.write_text(json.dumps(deepspeed, indent=2) + "\n")
         second.write_text(yaml.safe_dump(accelerate))

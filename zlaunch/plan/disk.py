@@ -11,7 +11,7 @@ from zlaunch.run_folder import RunFolder
 def check_disk(run: RunFolder, plan: Plan, results: int, start: int, progress: Progress) -> None:
     """Refuses a run that is sure to fill the disk, and warns of one that will if it lasts. `results` is in bytes."""
     free, present = shutil.disk_usage(run.path).free, sum(step <= start for step in run.saved_steps())
-    least, most = (_peak(plan, present, written, results) for written in _checkpoints_to_come(plan, start))
+    least, most = disk_needed(plan, results, start, present)
     room = f"the disk of {run.path} has {free / 1e9:.2f} GB free"
     if free < least:
         fewer = (
@@ -25,6 +25,12 @@ def check_disk(run: RunFolder, plan: Plan, results: int, start: int, progress: P
         )
     if free < most:
         progress.note(f"With its checkpoints the run may need {most / 1e9:.2f} GB, and {room}. See checkpoint.keep.")
+
+
+def disk_needed(plan: Plan, results: int, start: int = 0, present: int = 0) -> tuple[int, int]:
+    """At the fullest moment: at least, and at most. `present` checkpoints are there already."""
+    least, most = (_peak(plan, present, written, results) for written in _checkpoints_to_come(plan, start))
+    return least, most
 
 
 def _checkpoints_to_come(plan: Plan, start: int) -> tuple[int, int]:

@@ -1,5 +1,7 @@
 """The ranks that a spec gets on this machine."""
 
+import os
+import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +14,10 @@ from zlaunch.spec import Spec
 
 CPU_RANKS = 2
 CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+FIRST_GPU = Path("/dev/nvidia0")
+MOST_GPUS = 256
+_GPUS = re.compile(r"(?:([0-9]{1,9})\s*[x\u00d7*]\s*)?([0-9]{1,9}(?:[.,][0-9]{1,2})?)\s*(g|gb|gib|mib)?")
+_UNITS = {"gib": 2**30, "mib": 2**20}
 
 
 @dataclass(frozen=True)
@@ -20,7 +26,7 @@ class Machine:
     gpu_name: str
     gpu_memory: int  # of the smallest
     gpus_have_bf16: bool
-    host_memory: int
+    host_memory: int  # 0 for a machine that is only described
 
     @classmethod
     def detect(cls) -> "Machine":
@@ -32,6 +38,19 @@ class Machine:
             gpus_have_bf16=all(gpu.major >= 8 for gpu in gpus),
             host_memory=min(psutil.virtual_memory().total, _container_memory()),
         )
+
+    @classmethod
+    def described(cls, gpus: str) -> "Machine":
+        """From text such as 4x24GB. Its GPUs are taken to have bf16."""
+        match = _GPUS.fullmatch(gpus.strip().lower())
+        if not match or not (match[1] or match[3]):  # a bare number might be either
+            raise UsageError(
+                f"--gpus {gpus[:40]}: give how many GPUs, and the memory of each, as in 4x24GB or 1x80GiB."
+            )
+        count, memory = int(match[1] or 1), round(float(match[2].replace(",", ".")) * _UNITS.get(match[3], 10**9))
+        if not 1 <= count <= MOST_GPUS or not 10**9 <= memory <= 10**13:
+            raise UsageError(f"--gpus {gpus[:40]}: a machine has 1 to {MOST_GPUS} GPUs, each of 1 GB to 10,000 GB.")
+        return cls(count, f"{memory / 1e9:.3g} GB GPU", memory, gpus_have_bf16=True, host_memory=0)
 
     def resolve(self, spec: Spec) -> Spec:
         """Fills in the device, the number of ranks and the precision."""
@@ -54,7 +73,14 @@ class Machine:
         return spec.but(launch=launch, train=spec.train.but(precision=precision))
 
     def memory_per_rank(self, spec: Spec) -> int:
-        return self.gpu_memory if spec.launch.device == "cuda" else self.host_memory // int(spec.launch.processes)
+        if spec.launch.device == "cuda":
+            return self.gpu_memory
+        return (self.host_memory or sys.maxsize) // int(spec.launch.processes)
+
+
+def has_unseen_gpus() -> bool:
+    """Whether the driver has one that PyTorch does not see, though nobody hid it."""
+    return FIRST_GPU.exists() and "CUDA_VISIBLE_DEVICES" not in os.environ and not torch.cuda.device_count()
 
 
 def _container_memory() -> int:

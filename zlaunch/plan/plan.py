@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from zlaunch.errors import UsageError
+from zlaunch.plan.fit import fitted
 from zlaunch.plan.hardware import Machine
-from zlaunch.plan.memory import fitted, state_copies
+from zlaunch.plan.memory import Memory, estimated, state_copies
+from zlaunch.plan.needs import Needs
 from zlaunch.plan.sizes import Sizes
 from zlaunch.spec import Spec
 from zlaunch.tasks.task import Task
@@ -20,6 +22,7 @@ class Plan:
     steps_per_epoch: int
     rows_per_step: int
     most_tokens: int | None = None  # in a micro-batch, where its rows are joined
+    memory: Memory | None = None  # None for a script
 
     @property
     def ranks(self) -> int:
@@ -44,15 +47,17 @@ class Plan:
 
 
 def make_plan(task: Task, machine: Machine) -> Plan:
-    spec, train = task.spec, task.spec.train
-    sizes = Sizes.of(task.components.values())
-    steps_per_epoch = math.ceil(len(task.examples) / train.batch_size)
+    return plan_for(task.spec, Needs.of(task), machine)
+
+
+def plan_for(spec: Spec, needs: Needs, machine: Machine) -> Plan:
+    """`spec` may differ from that of the task in whatever does not change its models or its data."""
+    train = spec.train
+    steps_per_epoch = math.ceil(needs.examples / train.batch_size)
     steps = train.steps or math.ceil(Fraction(str(train.epochs)) * steps_per_epoch)
     if steps == 1 and train.warmup_steps:
         raise UsageError("the run's only step would have a learning rate of 0. Remove it.", "train.warmup_steps")
 
-    rows = train.batch_size * (2 if task.examples.companions else 1)
-    fit = fitted(task, rows, machine.memory_per_rank(spec))
-    train = train.but(micro_batch_size=fit.most_rows, gradient_checkpointing=fit.checkpointing)
-    spec = spec.but(train=train, zero=spec.zero.but(resident=fit.resident))
-    return Plan(spec, sizes, steps, steps_per_epoch, rows, fit.most_tokens)
+    spec, most_tokens = fitted(spec, needs, machine)
+    memory = estimated(spec, needs, machine, needs.micro_batch(spec, most_tokens))
+    return Plan(spec, needs.sizes, steps, steps_per_epoch, needs.rows_per_step(spec), most_tokens, memory)

@@ -7,6 +7,9 @@ from torch import nn
 
 from zlaunch.weights.component import Component
 
+LEAST_BUCKET = 10_000_000  # below this, a collective's latency outweighs its size
+OPTIMIZER_SLICE = 100_000_000  # the optimizer steps through this many values at once, and copies as many
+
 
 @dataclass(frozen=True)
 class Sizes:
@@ -15,6 +18,9 @@ class Sizes:
     largest_block: int
     largest_tensor: int
     packed: int = 0  # of the parameters
+    frozen_bytes: int = 0  # each in its own type
+    largest_trained_tensor: int = 0
+    largest_trained_block: int = 0  # of what trains in one
 
     @classmethod
     def of(cls, components: Iterable[Component]) -> "Sizes":
@@ -29,7 +35,20 @@ class Sizes:
             trainable=_count(parameter for parameter in parameters if parameter.requires_grad),
             largest_block=max((_count(block.parameters()) for block in blocks), default=largest_tensor),
             largest_tensor=largest_tensor,
+            frozen_bytes=sum(parameter.nbytes for parameter in parameters if not parameter.requires_grad),
+            largest_trained_tensor=max((own.numel() for own in parameters if own.requires_grad), default=0),
+            largest_trained_block=max(
+                (_count(own for own in block.parameters() if own.requires_grad) for block in blocks), default=0
+            ),
         )
+
+    @property
+    def reduce_bucket(self) -> int:
+        return min(self.trainable, max(self.largest_block, LEAST_BUCKET))
+
+    @property
+    def optimizer_slice(self) -> int:
+        return min(self.trainable, OPTIMIZER_SLICE)
 
     @property
     def gathered(self) -> int:

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from zlaunch.plan.hardware import Machine
-from zlaunch.plan.memory import weight_bytes
+from zlaunch.plan.hardware import Machine, has_unseen_gpus
+from zlaunch.plan.memory import Memory, weight_bytes
 from zlaunch.plan.plan import Plan
 from zlaunch.plan.sizes import Sizes
 from zlaunch.screen.text import plural, rounded
@@ -28,15 +28,17 @@ def derived_lines(spec_file: SpecFile, plan: Plan, task: Task, machine: Machine)
         "Ranks": f"{plan.ranks} on {where}, ZeRO-{spec.zero.stage}, {spec.train.precision}{offload[spec.zero.offload]}",
         "Weights": _weights(plan, task),
         "Batch": f"{plural(plan.rows_per_step, 'row')} a step: {_split(plan, task)}",
+        **({"Memory": verdict(plan.memory)} if plan.memory else {}),
         "Steps": f"{plan.steps:,} ({plan.steps_per_epoch:,} an epoch)",
         "Defaults": " ".join(_defaults(spec_file, plan)),
     }
 
 
 def _weights(plan: Plan, task: Task) -> str:
-    zero, kept = plan.spec.zero, Sizes.of(component for component in task.components.values() if component.is_kept)
-    if not zero.resident:
+    if not (zero := plan.spec.zero).resident:
         return "partitioned, and gathered a block at a time"
+    components = [component for component in task.components.values() if component.is_kept]
+    kept = plan.sizes if len(components) == len(task.components) else Sizes.of(components)
     size = rounded(float(zero.resident) * weight_bytes(plan.spec, kept), "B")
     if zero.stage < 3:
         return f"whole on each rank ({size})"
@@ -56,8 +58,29 @@ def _split(plan: Plan, task: Task) -> str:
     return f"{ranks} x {parts}{' of up to ' if limits else ''}{' and '.join(limits)}, dealt by their tokens"
 
 
+def verdict(memory: Memory) -> str:
+    def of(needed: int, room: int | None) -> str:
+        return rounded(needed, "B") + (f" of {rounded(room, 'B')}" if room else "")
+
+    least = "about" if memory.knows_activations else "activations, and"
+    if not memory.on_gpus:
+        return f"{least} {rounded(memory.peak, 'B')} a rank; {of(memory.host_peak, memory.host_room)} of RAM in all"
+    return f"{least} {of(memory.peak, memory.room)} on each GPU; {of(memory.host_peak, memory.host_room)} of RAM"
+
+
 def plan_notes(plan: Plan, task: Task) -> Iterator[str]:
+    if plan.memory and not plan.memory.fits:
+        yield (
+            f"This job will probably run out of memory: it needs {verdict(plan.memory)}. "
+            "`zlaunch plan`, with the same arguments, lists the changes that make it fit."
+        )
+    yield from cautions(plan, task)
+
+
+def cautions(plan: Plan, task: Task) -> Iterator[str]:
     train = plan.spec.train
+    if plan.spec.launch.device == "cpu" and has_unseen_gpus():
+        yield "The ranks are on the CPU: this machine has a GPU that PyTorch does not see. Run `zlaunch doctor`."
     if min(plan.rows_per_step, len(task.examples.sizes)) < plan.ranks:
         yield f"A step has fewer rows than the {plan.ranks} ranks, so some idle. Raise train.batch_size."
     if train.warmup_steps >= plan.steps:

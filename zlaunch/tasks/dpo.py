@@ -23,6 +23,7 @@ from zlaunch.tasks.token_losses import TokenLosses
 class Dpo(Sft):
     unit = "pairs"
     layouts = PAIR_LAYOUTS
+    sides = 2
     measures = ("reward_accuracy", "reward_margin")
 
     def __init__(self, spec: Spec, inputs: Inputs, progress: Progress) -> None:

@@ -1,9 +1,12 @@
 """Supervised fine-tuning of a causal language model, with or without images."""
 
+import itertools
 import tempfile
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from zlaunch.data.layouts import LAYOUTS, Layouts
@@ -16,7 +19,7 @@ from zlaunch.tasks.lm_memory import activations
 from zlaunch.tasks.reader import Reader
 from zlaunch.tasks.sft_export import COMPONENT, SftExport
 from zlaunch.tasks.sft_images import image_inputs, with_images
-from zlaunch.tasks.task import Batch, Inputs, Runner, Task
+from zlaunch.tasks.task import Activations, Batch, Inputs, Preview, Runner, Task
 from zlaunch.tasks.token_losses import TokenLosses
 from zlaunch.tasks.towers import LANGUAGE_MODEL
 from zlaunch.weights.download import fetch_settings, fetch_weights
@@ -27,15 +30,25 @@ from zlaunch.weights.tensors import PRECISIONS
 class Sft(Task):
     unit = "tokens"
     layouts: Layouts = LAYOUTS
+    sides = 1  # how many sequences an example has
 
     @classmethod
     def fetch(cls, spec: Spec, progress: Progress) -> Inputs:
+        return cls._fetch(spec, progress, sampled=False)
+
+    @classmethod
+    def glance(cls, spec: Spec, progress: Progress) -> Inputs:
+        return cls._fetch(spec, progress, sampled=True)
+
+    @classmethod
+    def _fetch(cls, spec: Spec, progress: Progress, sampled: bool) -> Inputs:
         reader = Reader(spec, folder := fetch_settings(spec.model))
         if reader.max_length < (spec.data.max_length or 0):
             progress.note(f"The model takes at most {reader.max_length} tokens, so that is data.max_length.")
-        data = sft_data.prepare(spec, reader, cls.layouts, progress)
-        with tempfile.TemporaryDirectory() as scratch:  # if it can't be saved, find out now
-            reader.save(Path(scratch))
+        data = sft_data.prepare(spec, reader, cls.layouts, progress, sampled)
+        if not sampled:
+            with tempfile.TemporaryDirectory() as scratch:  # if it can't be saved, find out now
+                reader.save(Path(scratch))
         fetch_weights(spec.model, folder, progress)
         return {"model": str(folder), "data": data, "init": spec.lora and spec.lora.init}
 
@@ -52,6 +65,7 @@ class Sft(Task):
     def __init__(self, spec: Spec, inputs: Inputs, progress: Progress) -> None:
         self._reader = reader = Reader(spec, Path(inputs["model"]))
         self._data = data = inputs["data"]
+        self.has_images: bool = data["images"]
         self._eos: int = reader.tokenizer.eos_token_id
         self.examples, self.held_out = sft_data.open_examples(spec, data)
         if data["images"] and reader.vision:
@@ -67,8 +81,6 @@ class Sft(Task):
             spec, base, component = causal_lm.build(spec, reader, data["images"], adapter, progress)
         self._base, self._model = base, base.module
         self.components = {COMPONENT: component}
-        longest = max(int(examples.sizes.max()) for examples in (self.examples, self.held_out) if examples)
-        self.activations = activations(base.module, spec.train.precision, longest, spec.launch.device, data["images"])
         train = self._with_speed_settled(spec.train, spec.launch.device)
         self._losses = TokenLosses(base.module, self._eos, packs=train.packing is True)
 
@@ -84,8 +96,7 @@ class Sft(Task):
         stop_tokens = self._extend_stop_tokens(progress)
         self.exporter = SftExport(self.spec, base, component, reader, stop_tokens)
         if spec.model.quantize:  # only now, since the exporter goes by the stored layers
-            self.components[COMPONENT] = causal_lm.quantised(spec, base, component)
-            self.described["Quantised"] = f"{self.components[COMPONENT].packed:,} frozen parameters, to nf4"
+            self.quantise()
         self.export_notes = {
             "model": str(reader.folder),
             "chat_template": reader.tokenizer.chat_template,
@@ -94,6 +105,37 @@ class Sft(Task):
             "images": data["images"],
         }
         self._prompts(spec.eval.prompts)
+
+    def quantise(self) -> None:
+        self.spec = self.spec.but(model=self.spec.model.but(quantize="nf4"))
+        self.components[COMPONENT] = causal_lm.quantised(self.spec, self._base, self.components[COMPONENT])
+        self.described["Quantised"] = f"{self.components[COMPONENT].packed:,} frozen parameters, to nf4"
+        vars(self).pop("activations", None)
+
+    @cached_property
+    def activations(self) -> Activations:
+        spec, row, images = self.spec, None, self._data["images"]
+        if images:
+            batch = self.examples.load([int(self.examples.sizes.argmax())], 0)
+            dtype = PRECISIONS[spec.train.precision]
+            row = batch["tokens"], partial(image_inputs, batch.get("processed", {}), dtype=dtype)
+        longest, packs = int(self.examples.sizes.max()) // self.sides, spec.train.packing is True
+        return activations(self._model, spec.train.precision, longest, spec.launch.device, images, packs, row)
+
+    def data_preview(self, progress: Progress) -> Preview:
+        sizes = self.examples.sizes // self.sides
+        least, median, high, most = np.percentile(sizes, [0, 50, 95, 100], method="nearest").tolist()
+        lengths = f"{least:,} to {most:,} tokens; half have up to {median:,}, and 95% up to {high:,}"
+        cut, dropped = self.counts["truncated"], self.counts["dropped"]
+        lengths += f". With a limit of {self._reader.max_length:,}, {cut:,} rows are truncated; {dropped:,} are dropped"
+        row = {name: own[0] for name, own in sft_data.open_examples(self.spec, self._data)[0].load([0], 0).items()}
+        pieces: list[tuple[str, bool]] = []
+        for side in (slice(row["split"]), slice(row["split"], None))[: self.sides]:
+            pieces += [("\n(rejected)\n" if pieces else "(chosen)\n", False)] * (self.sides > 1)
+            marked = zip(row["tokens"][side], row["trained"][side], strict=True)
+            for is_trained, run in itertools.groupby(marked, key=lambda pair: pair[1]):
+                pieces.append((self._reader.tokenizer.decode([token for token, _ in run]), is_trained))
+        return Preview(lengths, row["where"], pieces)
 
     def identity(self) -> dict[str, str]:
         init = {"lora.init": self._init.identity()} if self._init else {}

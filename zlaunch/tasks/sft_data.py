@@ -12,8 +12,9 @@ from zlaunch.data.batches import Examples, Rows, hold_out
 from zlaunch.data.columns import Columns
 from zlaunch.data.indexed import Indexed
 from zlaunch.data.layouts import Layouts
-from zlaunch.data.sources import RowSource, held_out_sources, training_sources
-from zlaunch.data.tokenised import Tokenised, tokenise
+from zlaunch.data.sampling import Sampled, sample_note
+from zlaunch.data.sources import WHOLE, RowSource, held_out_sources, training_sources
+from zlaunch.data.tokenised import Tokenised, header_of, tokenise
 from zlaunch.errors import UsageError, some_of
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
@@ -21,7 +22,7 @@ from zlaunch.tasks.reader import Reader
 from zlaunch.weights.side_files import CODE_FILES, MODEL_SETTINGS, TOKENIZER_FILES, files_in
 
 
-def prepare(spec: Spec, reader: Reader, layouts: Layouts, progress: Progress) -> dict[str, Any]:
+def prepare(spec: Spec, reader: Reader, layouts: Layouts, progress: Progress, sampled: bool = False) -> dict[str, Any]:
     max_length, model = reader.max_length, spec.model
     files = {f.name: file_digest(f) for f in files_in(reader.folder, (*MODEL_SETTINGS, *TOKENIZER_FILES, *CODE_FILES))}
     settings = [files, reader.tokenizer.chat_template, max_length, spec.data.columns, model.add_tokens, model.processor]
@@ -36,12 +37,16 @@ def prepare(spec: Spec, reader: Reader, layouts: Layouts, progress: Progress) ->
         return folder, _report(rows, names, max_length, key, progress)
 
     progress.stage("Reading the data")
-    training, held_out = training_sources(spec.data), held_out_sources(spec.data)
+    opener = Sampled(header_of(Columns(spec.data.columns, layouts))) if sampled else WHOLE
+    training, held_out = training_sources(spec.data, opener), held_out_sources(spec.data, opener)
     if both := {source.fingerprint for source in training} & {source.fingerprint for source in held_out}:
         twin = next(source.name for source in held_out if source.fingerprint in both)
         progress.note(f"The rows of {twin} are trained on too, so the held-out loss will flatter the model.")
     folder, counts = prepared(training, "data.path")
     rows = Tokenised.open(folder)
+    if (scale := _scale(training)) > 1:
+        progress.note(sample_note(counts["read"], training))
+        counts = {name: round(count * scale) for name, count in counts.items()}
     other = prepared(held_out, "data.eval")[0] if held_out else None
     return {
         "train": str(folder),
@@ -50,15 +55,17 @@ def prepare(spec: Spec, reader: Reader, layouts: Layouts, progress: Progress) ->
         "chat": bool(rows.column("chat").any()),
         "layouts": rows.layouts(),
         "rows": counts,
+        "scales": [scale, _scale(held_out)],
     }
 
 
 def open_examples(spec: Spec, prepared: dict[str, Any]) -> tuple[Examples, Examples | None]:
     rows = Indexed(Path(prepared["train"]))
-    trained, held = _split(spec, rows)
+    scale, held_out_scale = prepared.get("scales", (1, 1))
+    trained, held = _split(spec, rows, scale)
     if prepared["held_out"]:
         held_out = Indexed(Path(prepared["held_out"]))
-        return rows.examples(trained), held_out.examples(held_out.usable())
+        return rows.examples(trained), held_out.examples(_stretched(held_out.usable(), held_out_scale))
     return rows.examples(trained), None if held is None else rows.examples(held)
 
 
@@ -67,8 +74,18 @@ def identity(spec: Spec, prepared: dict[str, Any]) -> str:
     return Tokenised.open(folder).digest(_split(spec, Indexed(folder))[0])
 
 
-def _split(spec: Spec, rows: Indexed) -> tuple[Rows, Rows | None]:
-    usable = rows.usable()
+def _scale(sources: list[RowSource]) -> float:
+    """How many rows each of these stands for."""
+    samples = [source.sample for source in sources if source.sample]
+    return sum(sample.total for sample in samples) / max(1, sum(len(sample.rows) for sample in samples)) or 1
+
+
+def _stretched(rows: Rows, scale: float) -> Rows:
+    return rows if scale == 1 else np.resize(rows, round(len(rows) * scale))
+
+
+def _split(spec: Spec, rows: Indexed, scale: float = 1) -> tuple[Rows, Rows | None]:
+    usable = _stretched(rows.usable(), scale)
     if not isinstance(spec.data.eval, float):
         return usable, None
     kept, held = hold_out(len(usable), spec.data.eval, spec.train.seed)

@@ -16,10 +16,11 @@ from zlaunch.weights.export import AdapterExport, ModelExport
 from zlaunch.weights.identity import identity_of
 from zlaunch.weights.lora import lora_layers
 from zlaunch.weights.merge import Merge
+from zlaunch.weights.outline import outlines
 from zlaunch.weights.pretrained import Pretrained
 from zlaunch.weights.saved_adapter import SavedAdapter
 from zlaunch.weights.side_files import save_stop_tokens
-from zlaunch.weights.tensors import Layout, Stream, size_of
+from zlaunch.weights.tensors import PRECISIONS, Layout, Stream, size_of
 from zlaunch.weights.verify import staged
 
 COMPONENT = "language_model"
@@ -42,13 +43,18 @@ class SftExport:
         self._base_name = spec.model.path if self._on_hub else str(base.folder)
         precision = spec.export.dtype
         self._export: ModelExport | AdapterExport
-        if spec.lora:
-            adapter_precision = "fp32" if spec.export.merge else precision
+        adapter_precision = "fp32" if spec.export.merge else precision
+        if spec.lora and outlines():  # nothing will be saved, and peft takes seconds to name a deep model's keys
+            values = sum(own.numel() for own in component.module.parameters() if own.requires_grad)
+            self.bytes = values * PRECISIONS[adapter_precision].itemsize
+        elif spec.lora:
             self._export = AdapterExport(base, component, adapter_precision, self._base_name, spec.model.revision)
+            self.bytes = size_of(self._export.layout)
         else:
             trained = [name for name, parameter in base.module.named_parameters() if parameter.requires_grad]
             self._export = ModelExport(base, trained, precision)
-        self.bytes = size_of(self._export.layout) + SIDE_FILE_BYTES
+            self.bytes = size_of(self._export.layout)
+        self.bytes += SIDE_FILE_BYTES
         if spec.export.merge:
             with about("export.merge"):
                 changed = Merge(base, lora_layers(component.module).values()).changed

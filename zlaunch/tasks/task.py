@@ -1,10 +1,12 @@
 """All that the launcher and the loop know of a task."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import torch
 from PIL.Image import Image
@@ -13,6 +15,7 @@ from zlaunch.data.batches import Examples
 from zlaunch.progress import Progress
 from zlaunch.run_folder import Places
 from zlaunch.spec import Spec
+from zlaunch.tasks.trace import Trace
 from zlaunch.weights.component import Component
 from zlaunch.weights.tensors import Stream
 
@@ -30,6 +33,26 @@ class Activations:
     kept: int
     checkpointed: int | None  # None where the model can't be checkpointed
     fixed: int = 0  # further bytes, whatever the micro-batch holds
+    fixed_checkpointed: int = 0
+    logits: int = 0  # for each unit
+    most_logits: int | None = None  # the bytes of a chunk, where the loss works in chunks
+    warm_up: int = 0  # the most that is held before step 1
+    sampling: int = 0
+    guessed: str = ""  # why the model could not be traced, if so
+
+    @classmethod
+    def of(cls, trace: Trace, size: int) -> Self:
+        """The backward pass is taken to work in as much memory as the forward pass does."""
+        kept, checkpointed = (math.ceil((held + trace.working) / size) for held in (trace.kept, trace.checkpointed))
+        return cls(kept, checkpointed, trace.of_weights, trace.of_weights_checkpointed)
+
+
+class Preview(NamedTuple):
+    """The data, as a person would check it."""
+
+    lengths: str
+    where: str
+    pieces: list[tuple[str, bool]]  # one example's text, and whether each piece of it is trained on
 
 
 @dataclass(frozen=True)
@@ -96,7 +119,6 @@ class Task(ABC):
     held_out: Examples | None
     counts: dict[str, int]  # of the rows, for summary.json
     described: dict[str, str]  # what the task recognised, as labelled lines for the screen
-    activations: Activations
     exporter: Exporter
     export_notes: dict[str, Any]  # JSON values: what `exporter_of` needs beside the spec
     measures: tuple[str, ...] = ()  # further means over a step's targets, for metrics.jsonl
@@ -108,8 +130,21 @@ class Task(ABC):
     def fetch(cls, spec: Spec, progress: Progress) -> Inputs:
         """Downloads and preprocesses. It may take hours, since no rank waits in a collective meanwhile."""
 
+    @classmethod
+    def glance(cls, spec: Spec, progress: Progress) -> Inputs:
+        """A quick `fetch`, for a plan. A sample may stand in for the rows, and the task that it builds never trains."""
+        return cls.fetch(spec, progress)
+
     @abstractmethod
     def __init__(self, spec: Spec, inputs: Inputs, progress: Progress) -> None: ...
+
+    @cached_property
+    def activations(self) -> Activations:
+        """Only a plan asks for them, so no rank spends time on them."""
+        raise NotImplementedError
+
+    def data_preview(self, progress: Progress) -> Preview | None:
+        return None
 
     @staticmethod
     @abstractmethod

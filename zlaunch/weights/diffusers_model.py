@@ -19,7 +19,8 @@ class DiffusersModel(Stored):
         self._class = model_class
         with parameters_on_meta():
             module = model_class.from_config(model_class.load_config(folder))
-        self._adopt(module, diffusers_naming(module, self.source.layout), module._keep_in_fp32_modules or [], dtype)
+        naming = diffusers_naming(module, self._layout_for(module, torch.float32))
+        self._adopt(module, naming, module._keep_in_fp32_modules or [], dtype)
         self._check_shapes()
         self._refuse_holes(self._missing())
 

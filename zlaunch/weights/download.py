@@ -2,25 +2,29 @@
 
 import shutil
 from collections.abc import Collection, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub as hub
-from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError, RevisionNotFoundError
+from huggingface_hub.errors import LocalEntryNotFoundError, SafetensorsParsingError
 from tqdm import tqdm
 
 from zlaunch.errors import UsageError, ZlaunchError
 from zlaunch.progress import Progress
 from zlaunch.spec.paths import is_hub_id
 from zlaunch.spec.schema import ModelSpec
+from zlaunch.weights.hub import is_full_disk, refusal, unreachable
+from zlaunch.weights.outline import Outlines, outlines
 from zlaunch.weights.side_files import CODE_FILES, MODEL_SETTINGS, TOKENIZER_FILES
-from zlaunch.weights.source import MODEL_FILES, UnreadableWeights, index_name, weight_files
+from zlaunch.weights.source import MODEL_FILES, has_weights, index_name, tensor_info, weight_files
 
 Parts = Mapping[str, tuple[str, ...]]  # by subfolder: the names that its weights may have
 
 ONE_MODEL: Parts = {".": MODEL_FILES}
 SETTINGS = (*MODEL_SETTINGS, *TOKENIZER_FILES, *map(index_name, MODEL_FILES))
+HEADERS_AT_ONCE = 32
 
 
 def fetch_settings(model: ModelSpec, patterns: tuple[str, ...] = SETTINGS) -> Path:
@@ -29,13 +33,21 @@ def fetch_settings(model: ModelSpec, patterns: tuple[str, ...] = SETTINGS) -> Pa
         return Path(model.path).resolve()
     wanted = [*patterns, *(CODE_FILES if model.trust_remote_code else ())]
     with _explained(model):
-        return Path(hub.snapshot_download(model.path, revision=model.revision, allow_patterns=wanted))
+        cut_off = unreachable(model.path, "model")
+        try:
+            return Path(
+                hub.snapshot_download(
+                    model.path, revision=model.revision, allow_patterns=wanted, local_files_only=bool(cut_off)
+                )
+            )
+        except LocalEntryNotFoundError as error:
+            raise cut_off or error from error.__cause__
 
 
 def fetch_weights(model: ModelSpec, folder: Path, progress: Progress, parts: Parts = ONE_MODEL) -> None:
     # A 16-bit variant that happens to be in the cache must not stand in for the hub's own weights.
     usable = {part: [n for n in names if hub.is_offline_mode() or n.count(".") == 1] for part, names in parts.items()}
-    if not is_hub_id(model.path) or all(_has_weights(folder / part, tuple(names)) for part, names in usable.items()):
+    if not is_hub_id(model.path) or all(has_weights(folder / part, tuple(names)) for part, names in usable.items()):
         return
 
     class Bar(tqdm):
@@ -48,10 +60,18 @@ def fetch_weights(model: ModelSpec, folder: Path, progress: Progress, parts: Par
                 progress.advance(self.n, needed)
 
     with _explained(model):
+        if cut_off := unreachable(model.path, "model"):
+            if outlines():  # the configs are here, and they give the shapes too
+                return
+            raise cut_off
         commit = folder.name  # a snapshot's folder is named after its commit
         listing = hub.list_repo_tree(model.path, revision=commit, recursive=True)
         sizes = {entry.path: entry.size for entry in listing if isinstance(entry, hub.RepoFile)}
         absent = [path for path in _weight_paths(folder, parts, sizes) if not (folder / path).exists()]
+        if found := outlines():
+            found.to_download |= {(model.path, name): sizes.get(name, 0) for name in absent}
+            _fetch_headers(model.path, folder, list(_weight_paths(folder, parts, sizes)), found)
+            return
         needed, free = sum(sizes.get(name, 0) for name in absent), shutil.disk_usage(folder).free
         if needed > free:
             raise UsageError(
@@ -63,17 +83,23 @@ def fetch_weights(model: ModelSpec, folder: Path, progress: Progress, parts: Par
         hub.snapshot_download(model.path, revision=commit, allow_patterns=absent, tqdm_class=Bar)
 
 
+def _fetch_headers(name: str, folder: Path, paths: list[str], found: Outlines) -> None:
+    """By range requests. A pickle has no header."""
+
+    def header(path: str) -> Any:
+        return hub.parse_safetensors_file_metadata(name, path, revision=folder.name).tensors
+
+    paths = [path for path in paths if path.endswith(".safetensors") and (folder / path).parent not in found.layouts]
+    with ThreadPoolExecutor(HEADERS_AT_ONCE) as pool:
+        for path, tensors in zip(paths, pool.map(header, paths), strict=True):
+            layout = {key: tensor_info(key, entry.shape, entry.dtype) for key, entry in tensors.items()}
+            found.layouts.setdefault((folder / path).parent, {}).update(layout)
+
+
 def _weight_paths(folder: Path, parts: Parts, listed: Collection[str]) -> Iterator[str]:
     for part, names in parts.items():
         present = {path.name for path in map(Path, listed) if path.parent == Path(part)}
         yield from (str(Path(part, name)) for name in weight_files(folder / part, present, names))
-
-
-def _has_weights(folder: Path, names: tuple[str, ...]) -> bool:
-    try:
-        return all((folder / name).exists() for name in weight_files(folder, {p.name for p in folder.glob("*")}, names))
-    except UnreadableWeights:
-        return False
 
 
 @contextmanager
@@ -82,15 +108,12 @@ def _explained(model: ModelSpec) -> Iterator[None]:
         yield
     except ZlaunchError as error:
         raise error if isinstance(error, UsageError) else UsageError(f"{model.path}: {error}.", "model.path") from None
-    except GatedRepoError as error:
-        fix = f"Accept its terms at https://huggingface.co/{model.path}, and set HF_TOKEN."
-        raise UsageError(f"{model.path} is gated. {fix}", "model.path") from error
-    except RevisionNotFoundError as error:
-        raise UsageError(f"{model.path} has no revision {model.revision}. Check it.", "model.revision") from error
-    except (OSError, ValueError, LocalEntryNotFoundError) as error:
+    except Exception as error:
+        if explained := refusal(error, model.path, "model", "model.path", model.revision):
+            raise explained from error
+        if is_full_disk(error) or not isinstance(error, OSError | ValueError | SafetensorsParsingError):
+            raise
         cause = str(error).strip().partition("\n")[0]
         raise UsageError(
-            f"{model.path} is no folder here, and can't be fetched from the Hugging Face Hub ({cause}). "
-            "Check the name and the network; a private model needs HF_TOKEN.",
-            "model.path",
+            f"{model.path} is no folder here, and can't be fetched from the Hugging Face Hub ({cause}).", "model.path"
         ) from error

@@ -14,6 +14,7 @@ from torch import nn
 from zlaunch.errors import UsageError, some_of
 from zlaunch.spec.schema import EVERY_LINEAR_LAYER, LoraSpec
 from zlaunch.weights.component import Component, make_placeholder
+from zlaunch.weights.outline import outlines
 from zlaunch.weights.pretrained import Pretrained
 
 ADAPTER = "default"
@@ -44,7 +45,7 @@ def add_lora(base: Pretrained, lora: LoraSpec, task_type: str | None, left_alone
         ensure_weight_tying=trains_tie,
     )
     try:
-        adapted = get_peft_model(base.module, config)
+        adapted = get_peft_model(base.module, config, low_cpu_mem_usage=bool(outlines()))
     except (ValueError, TypeError) as error:
         _matching([] if every_linear else lora.targets, modules, "lora.targets")
         fix = (
@@ -54,6 +55,9 @@ def add_lora(base: Pretrained, lora: LoraSpec, task_type: str | None, left_alone
     # peft passes over a name that matches nothing. It has by now taken out those that it maps to fused experts.
     _matching([name for name in lora.targets if name in config.target_modules], modules, "lora.targets")
 
+    for parameter in adapted.parameters():
+        if parameter.is_meta:  # in an outline. Drawing a large model's adapter takes seconds.
+            make_placeholder(parameter, torch.float32)
     component = adapted_component(base, adapted)
     copies: dict[torch.Tensor, torch.Tensor] = {}
     for original, copy in _trained_copies(adapted):

@@ -13,6 +13,7 @@ from zlaunch.errors import UsageError
 from zlaunch.weights.component import parameters_on_meta
 from zlaunch.weights.grown import Grown
 from zlaunch.weights.naming import TransformersNaming
+from zlaunch.weights.outline import outlines
 from zlaunch.weights.sharing import Sharing
 from zlaunch.weights.side_files import amend_config, amend_vocabulary
 from zlaunch.weights.source import MODEL_FILES
@@ -37,10 +38,12 @@ class Pretrained(Stored):
         self.model_class, self._config, self._dtype, self._options = model_class, config, dtype, options
         self._vocabulary = vocabulary if vocabulary > getattr(config.get_text_config(), "vocab_size", 0) else 0
         self._twins: dict[str, str] = {}
+        if self._vocabulary and not self.source.layout:  # an outline, whose stored shapes are those before growing
+            self.source = Pretrained(folder, model_class, config, dtype, **options).source
         self._build(config)
         self.grown = self._grow() if self._vocabulary else []
         # transformers keeps a stored head that differs from the embedding, whatever the config says.
-        self.untied = bool(self._stored_differently())
+        self.untied = not outlines() and bool(self._stored_differently())
         if self.untied:
             self._build(_untied(config))
             if names := self._stored_differently():
@@ -100,7 +103,7 @@ class Pretrained(Stored):
         with parameters_on_meta():
             module = from_config(config, dtype=dtype, **self._options)
         in_fp32 = [pattern.replace("*", ".*") for pattern in module._get_dtype_plan(dtype)]
-        self._adopt(module, TransformersNaming(module, self.source.layout), in_fp32)
+        self._adopt(module, TransformersNaming(module, self._layout_for(module, self._config.dtype or dtype)), in_fp32)
         self._sharing = Sharing(module)
 
     def _grow(self) -> list[str]:

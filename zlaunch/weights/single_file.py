@@ -22,6 +22,7 @@ from zlaunch.progress import Progress
 from zlaunch.spec.paths import CHECKPOINT_SUFFIXES
 from zlaunch.spec.schema import ModelSpec
 from zlaunch.weights.download import fetch_settings
+from zlaunch.weights.outline import outlines
 from zlaunch.weights.pipeline import SETTINGS, PipelineFolder
 from zlaunch.weights.side_files import files_in
 from zlaunch.weights.tensors import PRECISIONS
@@ -41,6 +42,8 @@ def converted(model: ModelSpec, progress: Progress) -> Path:
     settings = PipelineFolder(_settings(model, checkpoint))
     if settings.class_name not in CONVERTIBLE:
         raise UsageError(f"it is a {settings.class_name}. Give one of {', '.join(CONVERTIBLE)}.", "model.config")
+    if outlines():  # the settings give the shapes
+        return settings.folder
     identity = [
         [remembered_digest(file) for file in (path, Path(__file__), *files_in(settings.folder, SETTINGS))],
         diffusers.__version__,

@@ -3,7 +3,7 @@
 import json
 import pickle
 import zipfile
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from functools import lru_cache
 from pathlib import Path
 
@@ -11,6 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from zlaunch.errors import ZlaunchError
+from zlaunch.weights.outline import outlines
 from zlaunch.weights.tensors import SAFETENSORS_DTYPES, Layout, TensorInfo
 
 # A pipeline is often downloaded in its 16-bit variant alone.
@@ -34,6 +35,20 @@ def weight_files(folder: Path, present: Container[str], names: tuple[str, ...] =
     raise UnreadableWeights(f"it has no {' or '.join(names[:2])}")
 
 
+def has_weights(folder: Path, names: tuple[str, ...]) -> bool:
+    try:
+        return all((folder / name).exists() for name in weight_files(folder, {p.name for p in folder.glob("*")}, names))
+    except UnreadableWeights:
+        return False
+
+
+def tensor_info(key: str, shape: Sequence[int], dtype: str) -> TensorInfo:
+    """Of an entry in a safetensors header."""
+    if dtype not in SAFETENSORS_DTYPES:
+        raise UnreadableWeights(f"{key} is stored as {dtype}, a quantised type")
+    return TensorInfo(tuple(shape), SAFETENSORS_DTYPES[dtype])
+
+
 def index_name(name: str) -> str:
     stem, *variant, suffix = name.split(".")
     return ".".join([stem, suffix, "index", *variant, "json"])
@@ -44,6 +59,14 @@ class Source:
         """Reads the files that the stock loader would choose by `names`, or `exactly` those."""
         self.layout: Layout = {}
         self._files: dict[str, Path] = {}
+        self.files: list[Path] = []
+        found = None if exactly else outlines()
+        if found and folder in found.layouts:
+            self.layout = dict(found.layouts[folder])
+            return
+        if found and not has_weights(folder, names):
+            found.assumed.add(folder)
+            return
         chosen = names if exactly else weight_files(folder, {path.name for path in folder.iterdir()}, names)
         self.files = [folder / name for name in chosen]
         for name in chosen:
@@ -85,7 +108,5 @@ def _layout_of(path: Path) -> Layout:
     with safe_open(path, "pt", backend="pread") as file:
         for key in file.keys():  # noqa: SIM118 (not a dict)
             entry = file.get_slice(key)
-            if entry.get_dtype() not in SAFETENSORS_DTYPES:
-                raise UnreadableWeights(f"{key} is stored as {entry.get_dtype()}, a quantised type")
-            layout[key] = TensorInfo(tuple(entry.get_shape()), SAFETENSORS_DTYPES[entry.get_dtype()])
+            layout[key] = tensor_info(key, entry.get_shape(), entry.get_dtype())
     return layout

@@ -14,6 +14,7 @@ from zlaunch.errors import UsageError, some_of
 from zlaunch.weights.component import Component, make_placeholder
 from zlaunch.weights.grown import Grown
 from zlaunch.weights.naming import Group, Naming, Tensors
+from zlaunch.weights.outline import outlines
 from zlaunch.weights.source import Source, UnreadableWeights
 from zlaunch.weights.tensors import PRECISIONS, Layout, Stream, TensorInfo, is_finite
 
@@ -156,6 +157,15 @@ class Stored(ABC):
     def _new_keys(self, name: str) -> list[str]:
         """Those that a result needs for this tensor, and the source lacks."""
         return [name] if name in self.fresh else []
+
+    def _layout_for(self, module: nn.Module, dtype: torch.dtype) -> Layout:
+        """What is stored. For an outline with no headers, that is taken to be the module's own tensors, in `dtype`."""
+        if not self.source.layout and outlines():
+            once = {tensor: name for name, tensor in reversed(module.state_dict(keep_vars=True).items())}
+            for tensor, name in once.items():
+                stored = dtype if tensor.is_floating_point() else tensor.dtype
+                self.source.layout[name] = TensorInfo(tuple(tensor.shape), stored)
+        return self.source.layout
 
     def _adopt(self, module: Any, naming: Naming, in_fp32: list[str], dtype: torch.dtype | None = None) -> None:
         """Takes a module whose parameters are on the meta device. Names that match `in_fp32` keep that type."""

@@ -1,5 +1,6 @@
 """From what the spec names to the pictures there."""
 
+import itertools
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -8,7 +9,7 @@ from pathlib import Path
 from zlaunch.data.pictures.folders import KOHYA_NAME, METADATA, Sidecars, apply_kohya_name, files_under, is_picture
 from zlaunch.data.pictures.found import Found
 from zlaunch.data.pictures.tables import pictures_in_table
-from zlaunch.data.sources import TRAIN_SPLIT, file_source, has_card, sources_at
+from zlaunch.data.sources import TRAIN_SPLIT, WHOLE, Opener, file_source, has_card, sources_at
 from zlaunch.errors import UsageError, some_of
 from zlaunch.progress import Progress
 from zlaunch.spec import paths
@@ -16,8 +17,8 @@ from zlaunch.spec.schema import DataSpec
 
 
 class Finder:
-    def __init__(self, data: DataSpec, progress: Progress) -> None:
-        self._data, self._progress = data, progress
+    def __init__(self, data: DataSpec, progress: Progress, opener: Opener = WHOLE) -> None:
+        self._data, self._progress, self._opener = data, progress, opener
         self._sidecars = Sidecars()
         # Held-out or class pictures may lie inside the training folder.
         others = (data.eval, data.prior and data.prior.path)
@@ -63,8 +64,9 @@ class Finder:
         return self._in_dataset(str(folder), key, None, split)
 
     def _in_dataset(self, place: str, key: str, subset: str | None, split: str | None) -> Iterator[Found]:
-        for source in sources_at(place, subset, split, key):
-            yield from pictures_in_table(source, self._data.columns)
+        for source in sources_at(place, subset, split, key, self._opener):
+            found = pictures_in_table(source, self._data.columns)
+            yield from itertools.islice(itertools.cycle(found), source.sample.total) if source.sample else found
 
     def _split_of(self, folder: Path, split: str | None, key: str) -> Path:
         """Beside a folder named train, the others are other splits."""

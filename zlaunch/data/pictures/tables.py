@@ -14,14 +14,21 @@ CAPTION_COLUMNS = ("text", "caption", "prompt")
 _ADVICE = "Name them file_name and text, or map yours with data.columns, as in {photo: image, title: text}."
 
 
+def header_of(renaming: Mapping[str, str]) -> Header:
+    return Header(lambda names: _first(_picture_columns(renaming), map(_folded, names)) is not None, _ADVICE)
+
+
+def _picture_columns(renaming: Mapping[str, str]) -> Iterable[str]:
+    return [_folded(theirs) for theirs, ours in renaming.items() if ours == "image"] or PICTURE_COLUMNS
+
+
 def pictures_in_table(source: RowSource, renaming: Mapping[str, str]) -> Iterator[Found]:
     mapped = {_folded(theirs): ours for theirs, ours in renaming.items()}
-    picture_columns = [name for name, ours in mapped.items() if ours == "image"] or PICTURE_COLUMNS
+    picture_columns = _picture_columns(renaming)
     caption_columns = [name for name, ours in mapped.items() if ours != "image"] or CAPTION_COLUMNS
-    header = Header(lambda names: _first(picture_columns, map(_folded, names)) is not None, _ADVICE)
     folder = Path(source.name).parent if Path(source.name).is_file() else None
 
-    for where, row in source.rows(header):
+    for where, row in source.rows(header_of(renaming)):
         cells = {_folded(name): value for name, value in row.items()} if isinstance(row, dict) else {}
         if absent := mapped.keys() - cells.keys():
             raise UsageError(f"{where} has no column {min(absent)}. Check its name.", "data.columns")

@@ -1,46 +1,59 @@
-"""A rough, cautious estimate of the memory that training holds for each pixel."""
+"""The memory that a pipeline's training holds for each pixel, from a trace of its own models."""
 
-import math
-import re
+from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import nn
 
-from zlaunch.tasks.diffusion.parts import Parts
+from zlaunch.data.pictures.buckets import Crop
+from zlaunch.tasks.diffusion.family import VAE
+from zlaunch.tasks.diffusion.feed import Example, Feed
+from zlaunch.tasks.diffusion.parts import Cached, Parts
+from zlaunch.tasks.diffusion.warm_up import CAPTIONS_AT_ONCE, pictures_at_once
 from zlaunch.tasks.task import Activations
+from zlaunch.tasks.trace import Trace, traced
 from zlaunch.weights.component import Component
 
-MARGIN = 1.5  # for the norms and activation functions between the layers that are counted
-VAE_BYTES = 2500  # four fp32 maps of 128 channels at full size, and some to spare
+CPU = torch.device("cpu")
 
 
-def activations(parts: Parts, components: dict[str, Component], cached: bool) -> Activations:
-    family, pixels = parts.family, (parts.spec.data.resolution or 1) ** 2
-    tokens_a_pixel = {name: one.length / pixels for name, one in family.encoders.items() if name in parts.trained}
-    tokens_a_pixel[family.denoiser] = (
-        1 / family.patch**2 + family.length / pixels
-    )  # a joint transformer also takes the text
-    kept = inputs = largest = 0.0
-    for part, tokens in tokens_a_pixel.items():
-        model, blocks = parts.models[part], set(components[part].blocks())
-        for name, module in model.named_modules():
-            scale = tokens * _share_of_the_tokens(name, model) * parts.dtype.itemsize * MARGIN
-            kept += _features(module) * scale
-            if module in blocks and (own := [count for layer in module.modules() if (count := _features(layer))]):
-                inputs, largest = inputs + min(own) * scale, max(largest, sum(own) * scale)
-    least = 0 if cached else VAE_BYTES
-    return Activations(math.ceil(max(kept, least)), math.ceil(max(inputs + 2 * largest, least)))
+def activations(parts: Parts, components: dict[str, Component], cached: Collection[str], feed: Feed) -> Activations:
+    """For the largest bucket and the longest caption. `cached` names the parts that run only before step 1."""
+    width, height = size = max((feed.buckets[at] for at in set(feed.bucket_of)), key=lambda size: size[0] * size[1])
+    captions, pixels = set(feed.captions()), torch.zeros(3, height, width)
+    caption = max(sorted(captions), key=len)
+    outputs: Cached = {}
 
+    def trace(work: Callable[[], Any], *names: str) -> Trace:
+        return traced(work, [components[name] for name in names], parts.dtype)
 
-def _features(layer: nn.Module) -> int:
-    if isinstance(layer, nn.Linear):
-        return layer.in_features + layer.out_features
-    return layer.in_channels + layer.out_channels if isinstance(layer, nn.Conv2d) else 0
+    def run(name: str) -> None:
+        with torch.no_grad():
+            (hollow,) = parts.posteriors([pixels], CPU) if name == VAE else parts.encode(name, [caption], CPU)
+        outputs[name] = {key: torch.zeros(value.shape, dtype=value.dtype) for key, value in hollow.items()}
 
+    def decode() -> None:
+        vae, latents = parts.models[VAE], outputs[VAE]["mean"][None]
+        with torch.no_grad():
+            vae.decode(latents.unsqueeze(2) if any(isinstance(m, nn.Conv3d) for m in vae.modules()) else latents)
 
-def _share_of_the_tokens(name: str, model: Any) -> float:
-    """Each level of a UNet has a quarter of those of the level above."""
-    if not (level := re.match(r"(down|mid|up)_blocks?(?:\.(\d+))?", name)):
-        return 1
-    deepest, number = len(model.down_blocks) - 1, int(level[2] or 0)
-    return 0.25 ** {"down": number, "mid": deepest, "up": deepest - number}[level[1]]
+    pictures = min(pictures_at_once(size), len(feed.pictures) * (1 + parts.spec.data.flip))
+    at_once = dict.fromkeys(cached, min(CAPTIONS_AT_ONCE, len(captions) + 1)) | {VAE: pictures}
+    once = {name: trace(lambda name=name: run(name), name).working for name in {*cached, VAE}}  # type: ignore[misc]
+    noise = torch.zeros_like(outputs[VAE]["mean"])
+    example = Example(Crop(size, size), caption, {name: outputs[name] for name in at_once}, None, 1, 0.5, noise, noise)
+    step = Activations.of(
+        trace(lambda: parts.loss([example], CPU), *components.keys() - cached | {VAE}), width * height
+    )
+    encoding = 0 if VAE in cached else once[VAE] // (width * height)  # before the denoiser holds anything
+    prior = parts.spec.data.prior
+    drawing = trace(decode, VAE).working if parts.spec.eval.prompts or (prior and not prior.path) else 0
+    return replace(
+        step,
+        kept=max(step.kept, encoding),
+        checkpointed=max(step.checkpointed or 0, encoding),
+        warm_up=max([drawing, *(once[name] * at_once[name] for name in cached)]),
+        sampling=drawing if parts.spec.eval.prompts else 0,
+    )

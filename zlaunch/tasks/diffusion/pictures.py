@@ -3,12 +3,17 @@
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 from zlaunch.cache import cache_folder, digest_of, file_digest
 from zlaunch.data.batches import hold_out
 from zlaunch.data.pictures.catalogue import Picture, check_pictures
 from zlaunch.data.pictures.finder import Finder
+from zlaunch.data.pictures.found import Found as FoundPicture
+from zlaunch.data.pictures.tables import header_of
+from zlaunch.data.sampling import Sampled, spread
+from zlaunch.data.sources import WHOLE
 from zlaunch.errors import UsageError, some_of
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
@@ -17,6 +22,7 @@ from zlaunch.tasks.diffusion.feed import Feed
 from zlaunch.weights.side_files import files_in
 
 MUCH_ENLARGED = 1.5
+SAMPLED_PICTURES = 64
 
 
 class Found(NamedTuple):
@@ -26,13 +32,15 @@ class Found(NamedTuple):
     origins: Counter[str]  # of the captions
 
 
-def find_pictures(spec: Spec, progress: Progress) -> Found:
-    data, finder = spec.data, Finder(spec.data, progress)
+def find_pictures(spec: Spec, progress: Progress, sampled: bool = False) -> Found:
+    data = spec.data
+    finder = Finder(data, progress, Sampled(header_of(data.columns), SAMPLED_PICTURES) if sampled else WHOLE)
+    check = partial(_check_some, progress) if sampled else check_pictures
     progress.stage("Checking the pictures")
-    train, origins = check_pictures(finder.training(), data.prompt, "data.path")
+    train, origins = check(finder.training(), data.prompt, "data.path")
     held_out: list[Picture] = []
     if isinstance(data.eval, str):
-        held_out, _ = check_pictures(finder.held_out(data.eval), data.prompt, "data.eval")
+        held_out, _ = check(finder.held_out(data.eval), data.prompt, "data.eval")
     elif data.eval:  # before the repeats, or the same picture would train too
         kept, held = hold_out(len(train), data.eval, spec.train.seed)
         train, held_out = [train[row] for row in kept], [train[row] for row in held]
@@ -43,13 +51,33 @@ def find_pictures(spec: Spec, progress: Progress) -> Found:
         progress.note(f"These have no caption of their own, and get data.prompt: {some_of(prompted, 3)}.")
     of_class: list[Picture] = []
     if data.prior and data.prior.path:
-        of_class, _ = check_pictures(finder.prior(data.prior.path), data.prior.prompt, "data.prior.path")
+        of_class, _ = check(finder.prior(data.prior.path), data.prior.prompt, "data.prior.path")
     others = {picture.path for picture in (*held_out, *of_class)} if data.prior or isinstance(data.eval, str) else ()
     if twice := [str(picture.file) for picture in train if picture.path in others]:
         if not (train := [picture for picture in train if picture.path not in others]):
             raise UsageError("every picture here is also held out, or a class picture. Keep them apart.", "data.path")
         progress.note(f"Left out of training, as held-out or class pictures: {some_of(twice, 3)}.")
     return Found(train, [picture._replace(repeats=1) for picture in held_out], of_class, origins)
+
+
+def _check_some(
+    progress: Progress, found: Iterable[FoundPicture], prompt: str | None, key: str
+) -> tuple[list[Picture], Counter[str]]:
+    """Each picture that was not opened is taken to be of the size of the last one that was."""
+    listed = list(found)
+    opened, origins = check_pictures(spread(listed, SAMPLED_PICTURES), prompt, key)
+    if len(opened) == len(listed):
+        return opened, origins
+    progress.note(f"Only {len(opened)} of the {len(listed):,} pictures of {key} were opened, to stand for them all.")
+    pictures = [
+        opened[at * len(opened) // len(listed)]._replace(path=os.fsencode(_name_of(one)), repeats=one.repeats)
+        for at, one in enumerate(listed)
+    ]
+    return pictures, Counter({origin: count * len(listed) // len(opened) for origin, count in origins.items()})
+
+
+def _name_of(found: FoundPicture) -> str:
+    return found.where if isinstance(found.content, bytes) else os.path.realpath(found.content)
 
 
 def pictures_to_draw(spec: Spec, family: Family, identities: dict[str, str]) -> list[Picture]:

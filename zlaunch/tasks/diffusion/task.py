@@ -1,6 +1,7 @@
 """Fine-tuning of a diffusers pipeline: its denoiser, text encoders and VAE in one engine."""
 
 from collections import Counter
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +23,9 @@ from zlaunch.tasks.diffusion.parts import Parts
 from zlaunch.tasks.diffusion.pictures import find_pictures, notes_on, pictures_to_draw
 from zlaunch.tasks.diffusion.start import read_start, started_parts, with_its_parts
 from zlaunch.tasks.diffusion.warm_up import WarmUp
-from zlaunch.tasks.task import Batch, Exporter, Inputs, Runner, Task
+from zlaunch.tasks.task import Activations, Batch, Exporter, Inputs, Preview, Runner, Task
 from zlaunch.weights.download import fetch_settings, fetch_weights
+from zlaunch.weights.outline import outlines
 from zlaunch.weights.pipeline import SETTINGS, PipelineFolder
 from zlaunch.weights.single_file import converted
 from zlaunch.weights.tensors import Stream
@@ -36,18 +38,26 @@ class Diffusion(Task):
 
     @classmethod
     def fetch(cls, spec: Spec, progress: Progress) -> Inputs:
+        return cls._fetch(spec, progress, sampled=False)
+
+    @classmethod
+    def glance(cls, spec: Spec, progress: Progress) -> Inputs:
+        return cls._fetch(spec, progress, sampled=True)
+
+    @staticmethod
+    def _fetch(spec: Spec, progress: Progress, sampled: bool) -> Inputs:
         family = _fetched_family(spec, progress)
         if not (spec.lora and spec.lora.init):  # which decides what trains
             settings.resolved(spec, family)  # refuses before the long download
-        found = find_pictures(spec, progress)
+        found = find_pictures(spec, progress, sampled)
         used = _fetch_weights(spec, family, progress)
         start = read_start(family, Path(spec.lora.init)) if spec.lora and spec.lora.init else None
         spec = settings.resolved(with_its_parts(spec, start), family)
         draws = spec.data.prior and not spec.data.prior.path
         named = used if draws else _frozen(family, spec) if spec.data.cache else []
-        if named:
+        if named and not outlines():
             progress.stage("Fingerprinting the model, for the cache")
-        identities = {name: identity(family, name) for name in named}
+        identities = {name: "unread" if outlines() else identity(family, name) for name in named}
         of_class = found.of_class or pictures_to_draw(spec, family, identities)
         return {
             "model": str(family.base.folder),
@@ -88,7 +98,6 @@ class Diffusion(Task):
         self.components = {name: stored.component() for name, stored in parts.stored.items()}
         for name in self._shelves.keys() - {VAE}:
             self.components[name].is_kept = False
-        self.activations = memory.activations(parts, self.components, cached=bool(self._shelves))
         self.exporter = exporter_for(parts)
         self.export_notes = {"model": inputs["model"], "lora_layers": start and start["layers"]}
         self.snapshot_bytes = self.exporter.snapshot_bytes if isinstance(self.exporter, AdapterExport) else 0
@@ -98,6 +107,19 @@ class Diffusion(Task):
             "class": inputs["class_pictures"],
         }
         self.described = self._description(inputs["captions"])
+
+    @cached_property
+    def activations(self) -> Activations:
+        return memory.activations(self._parts, self.components, self._shelves, self._feeds[0])
+
+    def data_preview(self, progress: Progress) -> Preview:
+        feed = self._feeds[0]
+        for note in notes_on(self._feeds, self._parts.family):
+            progress.note(note)
+        words = [len(caption.split()) for caption in feed.captions()]
+        picture, (width, height) = feed.pictures[0], feed.buckets[feed.bucket_of[0]]
+        where = f"{picture.file}, {picture.width}x{picture.height}, trained at {width}x{height}"
+        return Preview(f"captions of {min(words):,} to {max(words):,} words", where, [(picture.captions[0], False)])
 
     def identity(self) -> dict[str, str]:
         pictures, drawing = self._feeds[0].pictures, self.spec.eval

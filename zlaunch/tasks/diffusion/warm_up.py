@@ -69,8 +69,8 @@ class WarmUp:
 
     def _view_batches(self) -> Iterator[list[View]]:
         by_size = sorted(self._lacking_views(), key=lambda view: view.size)
-        for (width, height), views in itertools.groupby(by_size, key=lambda view: view.size):
-            yield from _batched(list(views), min(PICTURES_AT_ONCE, max(1, PIXELS_AT_ONCE // (width * height))))
+        for size, views in itertools.groupby(by_size, key=lambda view: view.size):
+            yield from _batched(list(views), pictures_at_once(size))
 
     def _class_pictures(self) -> list[Picture]:
         pictures, count = self._feeds[0].pictures, self._feeds[0].class_pictures
@@ -91,6 +91,10 @@ class WarmUp:
         drawn = self._parts.draw(prompt, self.cached(prompt), seed, device)
         with drafted(picture.file) as draft:
             drawn.save(draft)
+
+
+def pictures_at_once(size: tuple[int, int]) -> int:
+    return min(PICTURES_AT_ONCE, max(1, PIXELS_AT_ONCE // (size[0] * size[1])))
 
 
 def _with_pixels(views: list[View]) -> tuple[list[View], list[torch.Tensor]]:

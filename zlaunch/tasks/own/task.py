@@ -25,7 +25,7 @@ from zlaunch.tasks.own.export import OwnExport
 from zlaunch.tasks.own.models import OwnModels
 from zlaunch.tasks.task import Activations, Inputs, Runner, Sample, Task
 
-_OURS = Task.__annotations__.keys() - {"spec", "unit"}
+_OURS = Task.__annotations__.keys() - {"spec", "unit"} | {"activations"}
 
 
 class CustomTask(Task):

@@ -1,0 +1,89 @@
+"""Builds a spec's task as `train` does, but from outlines and a sample, and plans it. Then again, if it must change."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import cast
+
+from zlaunch.errors import UsageError
+from zlaunch.plan.forecast import Forecast
+from zlaunch.plan.hardware import Machine
+from zlaunch.plan.needs import Needs
+from zlaunch.plan.plan import Plan, plan_for
+from zlaunch.plan.remedies import Change, remedies
+from zlaunch.progress import Progress
+from zlaunch.rescue.start import with_plain_adapter
+from zlaunch.spec import Spec, SpecFile
+from zlaunch.tasks import task_class
+from zlaunch.tasks.sft import Sft
+from zlaunch.tasks.task import Task
+from zlaunch.weights.outline import outlines_only
+
+
+class _Notes(Progress):
+    def __init__(self) -> None:
+        self.texts: list[str] = []
+
+    def note(self, text: str) -> None:
+        self.texts.append(text)
+
+
+class Planner:
+    def __init__(self, spec_path: Path, overrides: Sequence[str] = (), gpus: str | None = None) -> None:
+        self._machine = Machine.detect() if gpus is None else Machine.described(gpus)
+        self._path, self._overrides, self._notes = spec_path, list(overrides), _Notes()
+        self._built: dict[tuple[Change, ...], tuple[Spec, Needs] | None] = {}
+        self._unpacked: dict[tuple[Change, ...], Task] = {}
+        self._sides = 0  # of an example, where its rows can be cut without building the task again
+        if gpus and SpecFile(spec_path, overrides).spec.launch.device == "cpu":
+            self._overrides = _joined(overrides, on_gpus := ["launch.device=cuda", "launch.processes=auto"])
+            self._notes.note(f"The spec asks for CPU ranks. For --gpus, this plan is with {' '.join(on_gpus)}.")
+
+    def forecast(self) -> Forecast:
+        spec_file, notes = SpecFile(self._path, self._overrides), self._notes
+        with outlines_only() as outlines:
+            task = self._task(spec_file.spec, notes)
+            needs, preview = Needs.of(task), task.data_preview(notes)
+            plan, self._built[()] = plan_for(task.spec, needs, self._machine), (task.spec, needs)
+            download, assumed = sum(outlines.to_download.values()), sorted(outlines.assumed)
+            sides = task.sides if isinstance(task, Sft) else 1
+            self._sides = sides if isinstance(task, Sft) and not task.has_images else 0
+            longest = needs.longest // sides
+            found = [] if plan.memory and plan.memory.fits else remedies(spec_file.spec, plan, longest, self._replan)
+        return Forecast(spec_file, self._machine, task, plan, preview, notes.texts, found, download, assumed)
+
+    def _task(self, spec: Spec, progress: Progress) -> Task:
+        spec, kind = self._machine.resolve(spec), task_class(spec.task)
+        return kind(spec, kind.glance(with_plain_adapter(spec, progress), progress), progress)
+
+    def _replan(self, results: tuple[Change, ...], speed: tuple[Change, ...]) -> Plan | None:
+        def spec_with(changes: tuple[Change, ...]) -> Spec:
+            return SpecFile(self._path, _joined(self._overrides, [change.override for change in changes])).spec
+
+        try:
+            spec = self._machine.resolve(spec_with(results + speed))
+            # Text that is cut shorter needs no new task. Rows with images would be dropped instead.
+            rebuilding = tuple(change for change in results if change.key != "data.max_length" or not self._sides)
+            if rebuilding not in self._built:
+                self._built[rebuilding] = None
+                if rebuilding[-1].key == "model.quantize" and (task := self._unpacked.pop(rebuilding[:-1], None)):
+                    cast(Sft, task).quantise()  # which is quicker than adding its LoRA again
+                else:
+                    task = self._unpacked[rebuilding] = self._task(spec_with(rebuilding), Progress())
+                self._built[rebuilding] = task.spec, Needs.of(task)
+            if not (built := self._built[rebuilding]):
+                return None
+            settled, needs = built
+            if rebuilding != results:
+                needs = needs.cut_to(self._sides * (spec.data.max_length or 0))
+            train = settled.train.but(
+                micro_batch_size=spec.train.micro_batch_size, gradient_checkpointing=spec.train.gradient_checkpointing
+            )
+            return plan_for(settled.but(train=train, zero=spec.zero, launch=spec.launch), needs, self._machine)
+        except UsageError:
+            return None
+
+
+def _joined(overrides: Sequence[str], further: list[str]) -> list[str]:
+    """A key may be overridden only once."""
+    keys = {override.partition("=")[0] for override in further}
+    return [override for override in overrides if override.partition("=")[0] not in keys] + further

@@ -1,0 +1,57 @@
+"""Spends a rank's memory: first on a micro-batch worth running, then on whole weights, then on larger micro-batches."""
+
+import bisect
+import math
+from collections.abc import Callable
+
+from zlaunch.errors import UsageError
+from zlaunch.plan.hardware import Machine
+from zlaunch.plan.memory import estimated, resident_share
+from zlaunch.plan.needs import Needs
+from zlaunch.spec import Spec
+
+FILL = 0.85  # the rest is for what the estimate misses
+ENOUGH_TOKENS = 4096  # for a micro-batch's arithmetic to outweigh what each one costs beside it
+
+
+def fitted(spec: Spec, needs: Needs, machine: Machine) -> tuple[Spec, int | None]:
+    """The spec with no "auto", and the most tokens in a micro-batch where rows are joined."""
+    train, longest, rows = spec.train, needs.longest, needs.rows_per_step(spec)
+    share, packs = math.ceil(rows / spec.launch.ranks), train.packing is True
+    most_rows = share if train.micro_batch_size == "auto" else min(share, train.micro_batch_size)
+    wanted = needs.load(spec, most_rows)
+    wanted = min(wanted, max(longest, ENOUGH_TOKENS)) if packs else wanted
+
+    def settled(checkpointing: bool, resident: bool | float) -> Spec:
+        return spec.but(train=train.but(gradient_checkpointing=checkpointing), zero=spec.zero.but(resident=resident))
+
+    def has_room(checkpointing: bool, resident: bool | float, load: int) -> bool:
+        memory = estimated(settled(checkpointing, resident), needs, machine, load)
+        return memory.peak <= FILL * memory.room
+
+    least, most = (resident_share(spec, needs.kept, spare) for spare in (0, 1e30))
+    can_checkpoint, checkpointing = needs.activations.checkpointed is not None, train.gradient_checkpointing
+    if checkpointing == "auto":
+        checkpointing = can_checkpoint and not spec.is_own_code and not has_room(False, least, wanted)
+    if checkpointing and not can_checkpoint:
+        raise UsageError("this model does not support it. Set it to false.", "train.gradient_checkpointing")
+
+    resident = most
+    if least != most and not has_room(checkpointing, most, wanted):
+        resident = _largest(0, 99, lambda percent: has_room(checkpointing, percent / 100, wanted)) / 100 or False
+    fitting = rows * longest
+    if not spec.is_own_code:
+        fitting = _largest(longest, fitting, lambda load: has_room(checkpointing, resident, load))
+    if train.micro_batch_size != "auto":
+        most_rows = train.micro_batch_size if packs else most_rows
+    elif packs:
+        most_rows = rows
+    else:
+        most_rows = math.ceil(share / math.ceil(share / (fitting // longest)))
+    spec = settled(checkpointing, resident)
+    return spec.but(train=spec.train.but(micro_batch_size=most_rows)), fitting if packs else None
+
+
+def _largest(least: int, most: int, holds: Callable[[int], bool]) -> int:
+    """`least` if it holds for none."""
+    return least + bisect.bisect(range(least + 1, most + 1), False, key=lambda value: not holds(value))

@@ -1,0 +1,70 @@
+"""All that a plan must know of a task. Settings that change neither models nor data can be tried against it."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from zlaunch.data.batches import Rows
+from zlaunch.plan.sizes import Sizes
+from zlaunch.spec import Spec
+from zlaunch.tasks.task import Activations, Task
+
+DEVIATIONS = 4  # of the load of a micro-batch: about one in 30,000 is heavier
+
+
+@dataclass(frozen=True)
+class Needs:
+    sizes: Sizes
+    kept: Sizes  # without the models that are freed before step 1
+    activations: Activations
+    examples: int
+    has_companions: bool
+    lengths: Rows  # of the rows, in tokens or pixels, longest first
+    trained_share: float  # of those tokens
+
+    @cached_property
+    def _spread(self) -> tuple[float, float]:
+        return float(self.lengths.mean()), float(self.lengths.std())
+
+    @classmethod
+    def of(cls, task: Task) -> "Needs":
+        components, examples = list(task.components.values()), task.examples
+        sizes, kept = Sizes.of(components), [component for component in components if component.is_kept]
+        return cls(
+            sizes=sizes,
+            kept=sizes if len(kept) == len(components) else Sizes.of(kept),
+            activations=task.activations,
+            examples=len(examples),
+            has_companions=bool(examples.companions),
+            lengths=np.sort(examples.sizes)[::-1],
+            trained_share=float((examples.targets / examples.sizes).max()) if task.unit == "tokens" else 1,
+        )
+
+    def cut_to(self, longest: int) -> "Needs":
+        """With longer rows truncated."""
+        return replace(self, lengths=np.minimum(self.lengths, longest))
+
+    @property
+    def longest(self) -> int:
+        return int(self.lengths[0])
+
+    def rows_per_step(self, spec: Spec) -> int:
+        return spec.train.batch_size * (2 if self.has_companions else 1)
+
+    def load(self, spec: Spec, rows: int) -> int:
+        """The tokens or pixels of the heaviest micro-batch that is to be expected, of at most that many rows."""
+        in_a_step = min(self.rows_per_step(spec), self.examples * (2 if self.has_companions else 1))
+        share = math.ceil(in_a_step / spec.launch.ranks)
+        if spec.train.packing is not True:
+            return min(rows, share) * self.longest
+        # A step's rows are dealt so that all micro-batches have nearly equal tokens.
+        mean, deviation = self._spread
+        step = min(in_a_step * mean + DEVIATIONS * deviation * math.sqrt(in_a_step), self.lengths[:in_a_step].sum())
+        each = step / in_a_step * min(rows, share)
+        return math.ceil(min(max(each, self.longest), self.lengths[:rows].sum()))
+
+    def micro_batch(self, spec: Spec, most_tokens: int | None) -> int:
+        load = self.load(spec, int(spec.train.micro_batch_size))
+        return min(load, most_tokens or load)

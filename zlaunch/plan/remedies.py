@@ -1,0 +1,129 @@
+"""The cheapest changes to a spec that make its job fit. Each is proved by planning again."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from zlaunch.plan.fit import FILL
+from zlaunch.plan.plan import Plan
+from zlaunch.spec import Spec
+
+SHORTEST = {"data.max_length": 128, "data.resolution": 256}
+HALVINGS = 3
+MOST_OF_A_KIND = 3
+
+
+class Change(NamedTuple):
+    override: str
+    cost: int  # a rank among the changes of its kind; those of a remedy add up
+    effect: str
+    changes_result: bool = False
+
+    @property
+    def key(self) -> str:
+        return self.override.partition("=")[0]
+
+
+@dataclass(frozen=True)
+class Remedy:
+    changes: tuple[Change, ...]
+    plan: Plan
+
+    @property
+    def overrides(self) -> list[str]:
+        return [change.override for change in self.changes]
+
+    @property
+    def changes_result(self) -> bool:
+        return any(change.changes_result for change in self.changes)
+
+
+# Gets the changes to the result, which need the task built anew, and those to the speed. None if they are refused.
+Replan = Callable[[tuple[Change, ...], tuple[Change, ...]], Plan | None]
+
+
+def remedies(given: Spec, plan: Plan, longest: int, replan: Replan) -> list[Remedy]:
+    """`given` is the spec as written. Those that cost only speed come first. None holds a smaller one that will do.
+
+    One that needs no further offloading is listed even so, since that is slow and takes RAM.
+    """
+    speed = list(_sets(list(_of_speed(given, plan.spec))))
+    found: list[Remedy] = []
+
+    def fitting(results: tuple[Change, ...], options: Sequence[tuple[Change, ...]]) -> Remedy | None:
+        """With the usual room to spare if it can be had."""
+        tight = None
+        for changes in options:
+            new = replan(results, changes)
+            if new and new.memory and new.memory.fits:
+                if new.memory.peak <= FILL * new.memory.room:
+                    return Remedy(results + changes, new)
+                tight = tight or Remedy(results + changes, new)
+        return tight
+
+    for options in ([changes for changes in speed if not _offloads(changes)], list(filter(_offloads, speed))):
+        if not found and (remedy := fitting((), options)):
+            found.append(remedy)
+    if found and not _offloads(found[0].changes):
+        return found
+    options = [changes for changes in speed if not found or _offloads(changes) < _offloads(found[0].changes)]
+    of_results: list[Remedy] = []
+    for results in _sets(list(_of_results(plan.spec, longest))):
+        keys = {change.key for change in results}
+        is_covered = any({own.key for own in one.changes if own.changes_result} <= keys for one in of_results)
+        if results and not is_covered and (remedy := fitting(results, options)):
+            of_results.append(remedy)
+        if len(of_results) == MOST_OF_A_KIND:
+            break
+    return found + of_results
+
+
+def _of_speed(given: Spec, spec: Spec) -> Iterator[Change]:
+    train, zero, on_gpus = given.train, given.zero, spec.launch.device == "cuda"
+    if on_gpus and given.launch.processes != "auto":
+        yield Change("launch.processes=auto", 1, "every GPU takes a share")
+    if not on_gpus and int(spec.launch.processes) > 1:
+        yield Change("launch.processes=1", 2, "one CPU rank")
+    if zero.stage < 3:
+        yield Change("zero.stage=3", 2, "weights are partitioned too")
+    if zero.resident not in ("auto", False):
+        yield Change("zero.resident=auto", 1, "weights are gathered for each use")
+    if train.micro_batch_size not in ("auto", 1):
+        yield Change("train.micro_batch_size=auto", 1, "more micro-batches")
+    if train.gradient_checkpointing is False:
+        yield Change("train.gradient_checkpointing=true", 3, "each block runs twice")
+    if on_gpus and zero.offload == "none":
+        yield Change("zero.offload=optimizer", 10, "the optimizer steps on the CPU")
+    if on_gpus and zero.offload != "all":
+        yield Change("zero.offload=all", 20, "weights and optimizer wait in RAM")
+
+
+def _of_results(spec: Spec, longest: int) -> Iterator[Change]:
+    is_of_text = spec.task in ("sft", "dpo")
+    if spec.launch.device == "cuda" and spec.train.precision == "fp32":
+        yield Change("train.precision=auto", 1, "16-bit arithmetic", True)
+    if spec.task == "diffusion" and not spec.data.cache:
+        yield Change("data.cache=true", 1, "frozen encoders run once, and are freed")
+    if not spec.lora:
+        yield Change("lora.rank=16", 2, "a LoRA, not every weight", True)
+    if is_of_text and not spec.model.quantize:
+        yield Change("model.quantize=nf4", 3, "frozen weights in 4 bits", True)
+    if spec.is_own_code:
+        return
+    key, now = ("data.max_length", longest) if is_of_text else ("data.resolution", spec.data.resolution or 0)
+    powers = (1 << (now - 1).bit_length() - halvings for halvings in range(1, HALVINGS + 1) if now > 1 << HALVINGS)
+    for step, size in enumerate(powers if is_of_text else (now * share // 256 * 64 for share in (3, 2))):
+        if size >= SHORTEST[key]:
+            yield Change(f"{key}={size}", 6 + step, "longer rows are cut" if is_of_text else "smaller pictures", True)
+
+
+def _sets(changes: list[Change]) -> Iterator[tuple[Change, ...]]:
+    """Every combination with each key at most once, cheapest first."""
+    by_key = [[None, *group] for _, group in itertools.groupby(changes, key=lambda change: change.key)]
+    sets = (tuple(filter(None, chosen)) for chosen in itertools.product(*by_key))
+    return iter(sorted(sets, key=lambda chosen: sum(change.cost for change in chosen)))
+
+
+def _offloads(changes: tuple[Change, ...]) -> int:
+    return sum(change.cost for change in changes if change.key == "zero.offload")

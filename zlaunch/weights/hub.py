@@ -1,0 +1,90 @@
+"""Why the Hugging Face Hub did not give a model or a dataset, in one message each."""
+
+import errno
+from collections.abc import Iterator
+from typing import Literal
+from urllib.parse import urlsplit
+
+import huggingface_hub as hub
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HfHubHTTPError,
+    OfflineModeIsEnabled,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
+
+from zlaunch.errors import UsageError
+
+Kind = Literal["model", "dataset"]
+
+LOG_IN = "set HF_TOKEN or run `hf auth login`"
+
+
+def unreachable(name: str, kind: Kind) -> Exception | None:
+    """Asks once. The libraries would retry for half a minute, or wait for ever, before they look in their cache."""
+    try:
+        hub.repo_info(name, repo_type=kind, timeout=hub.constants.HF_HUB_ETAG_TIMEOUT)
+    except Exception as error:
+        return error if _is_of_the_network(error) else None
+    return None
+
+
+def refusal(error: BaseException, name: str, kind: Kind, key: str, revision: str | None = None) -> UsageError | None:
+    """None if the hub is not the cause. The libraries wrap its errors in their own, so the whole chain counts."""
+    page = f"https://huggingface.co/{'datasets/' * (kind == 'dataset')}{name}"
+    absent = f"{name} is no {'folder' if kind == 'model' else 'file or folder'} here"
+    has_token = bool(hub.get_token())
+    for cause in _chain(error):
+        if isinstance(cause, GatedRepoError):
+            fix = "with the account that your token is of, and wait until access is granted."
+            return UsageError(
+                f"{name} is gated. Accept its terms at {page}, {fix if has_token else f'and {LOG_IN}.'}", key
+            )
+        if isinstance(cause, RevisionNotFoundError):
+            fix = f"Give a branch, tag or commit from {page}/tree/main, or remove it."
+            return UsageError(f"{name} has no revision {revision}. {fix}", "model.revision" if revision else key)
+        if isinstance(cause, RepositoryNotFoundError):
+            fix = "your token has no access to it" if has_token else LOG_IN
+            return UsageError(
+                f"{absent}, and the Hugging Face Hub has no such {kind}. Check the spelling. If it is private, {fix}.",
+                key,
+            )
+        if isinstance(cause, OfflineModeIsEnabled):
+            return UsageError(
+                f"{absent}, is not in the cache, and HF_HUB_OFFLINE is set. Unset that, or check the name.",
+                key,
+            )
+        if _is_of_the_network(cause):
+            return UsageError(
+                f"{absent}, is not in the cache, and {urlsplit(hub.constants.ENDPOINT).hostname} can't be reached "
+                f"({str(cause) or type(cause).__name__}). Check the network, HTTPS_PROXY and HF_ENDPOINT, or fetch it "
+                "on another machine with `hf download` and give the folder.",
+                key,
+            )
+        if isinstance(cause, HfHubHTTPError) and (status := cause.response.status_code) != 404:
+            fix = (
+                f"It does not accept your token: {LOG_IN} with a valid one."
+                if status in (401, 403)
+                else "Try again later."
+            )
+            return UsageError(f"the Hugging Face Hub answered the request for {name} with status {status}. {fix}", key)
+    return None
+
+
+def is_full_disk(error: BaseException) -> bool:
+    full = (errno.ENOSPC, errno.EDQUOT)
+    return any(getattr(cause, "errno", None) in full or "No space left" in str(cause) for cause in _chain(error))
+
+
+def _is_of_the_network(error: BaseException) -> bool:
+    """By name, since huggingface_hub's versions differ in their HTTP library."""
+    return isinstance(error, OfflineModeIsEnabled) or "TransportError" in (kind.__name__ for kind in type(error).mro())
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    seen = set()
+    while error and error not in seen:
+        seen.add(error)
+        yield error
+        error = error.__cause__ or error.__context__
