@@ -11,7 +11,6 @@ from zlaunch.report.history import Curve, History
 from zlaunch.report.words import number
 from zlaunch.training.written import UNITS
 
-MOST_FURTHER_CHARTS = 12
 MEMORY = "peak_memory_bytes"
 _KNOWN = {"loss", "eval_loss", "learning_rate", "grad_norm", "seconds", "skipped", "rows", MEMORY, *UNITS}
 
@@ -63,7 +62,7 @@ def charts(history: History, eval_loss_before: float | None, device: str) -> Ite
         title = f"Peak {'GPU memory' if device == 'cuda' else 'RAM'}, GB"
         yield chart(MEMORY, title, {MEMORY: in_gb}, lambda last: number(last / 1e9, 3), is_noisy=False)
     further = [name for name in curves if name not in _KNOWN | speeds.keys() and not name.startswith("learning_rate/")]
-    for name in further[:MOST_FURTHER_CHARTS]:
+    for name in further:
         yield chart(name, name.replace("_", " ").capitalize())
 
 

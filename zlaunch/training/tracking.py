@@ -82,7 +82,7 @@ class _Feed(threading.Thread):
         super().__init__(name=name, daemon=True)
         self._run, self._spec, self._records, self._from = run, spec, records, start
         self._bookmark = _bookmark(run, name)
-        self._folder = self._bookmark.with_name(name)
+        self._folder = self._bookmark.parent
         self._tracker: Tracker = TRACKERS[name](self._folder, run.path.resolve().name)
         self._has_news, self._is_ending, self._is_well = records.subscribe(), False, True
         self.start()
@@ -134,7 +134,7 @@ class _Feed(threading.Thread):
 
 
 def _bookmark(run: RunFolder, name: str) -> Path:
-    return run.path.resolve() / "trackers" / f"{name}.bookmark.json"
+    return run.path.resolve() / "trackers" / name / "bookmark.json"
 
 
 @contextmanager
