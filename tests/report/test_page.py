@@ -108,7 +108,10 @@ def test_users_text_stays_text_and_the_page_asks_for_nothing(tmp_path):
     assert [node.text for node in page.all(class_="prompt") + page.all("p", class_="answer")] == [AS_SHOWN] * 3
     assert page.one(id="verified").text.count(AS_SHOWN) == 4
     assert "<script>alert(1)" in page.one(id="spec").text
-    assert [key.text for key in page.one(data_chart="learning_rate").all(class_="key")] == [HOSTILE[:60].strip(), "b"]
+    assert [key.text for key in page.one(data_chart="learning_rate").all("span", class_="key")] == [
+        HOSTILE[:60].strip(),
+        "b",
+    ]
     assert HOSTILE[:60] in pages.charts(page)
     assert (page.all("script"), len(page.all("img"))) == ([], 1)
     addresses = [value for node in page.all() for name, value in node.attributes.items() if re.search("src|href", name)]
@@ -150,6 +153,8 @@ def test_a_long_run_keeps_its_spikes_in_a_small_page(run):
     assert (losses.max(), losses.min()) == pytest.approx((9, 0.5), abs=0.01)
     assert steps[losses.argmin()] == pytest.approx(61_234, abs=256)
     assert pages.plotted(page, "grad_norm", "range c0")[1].max() == pytest.approx(4e5, rel=0.01)
+    assert np.median(pages.plotted(page, "loss")[1]) == pytest.approx(2.7, abs=0.01)
+    assert pages.plotted(page, "grad_norm")[1].max() < 3
     assert "A point stands for 256 steps" in page.one(id="charts").text
     assert run.report.stat().st_size < 300_000
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from markupsafe import Markup
 
-from zlaunch.report.drawing import SMALL, WIDE, draw
+from zlaunch.report.drawing import SMALL, SMOOTH_FROM, WIDE, draw
 from zlaunch.report.history import Curve, History
 from zlaunch.report.words import number
 from zlaunch.training.written import UNITS
@@ -22,6 +22,7 @@ class Chart:
     latest: str
     legend: list[str]
     is_log: bool
+    is_smoothed: bool
     picture: Markup
     wide_picture: Markup | None
 
@@ -44,7 +45,8 @@ def charts(history: History, eval_loss_before: float | None, device: str) -> Ite
         picture, is_log = draw(shown, history.step, SMALL, is_noisy, marks)
         wide = draw(shown, history.step, WIDE, is_noisy, marks)[0] if name == "loss" else None
         legend = list(lines) if lines and len(lines) > 1 else []
-        return Chart(name, title, say(series[name].last), legend, is_log, picture, wide)
+        is_smoothed = is_noisy and len(shown[0].steps) >= SMOOTH_FROM
+        return Chart(name, title, say(series[name].last), legend, is_log, is_smoothed, picture, wide)
 
     if "loss" in curves:
         named = {"training": "loss", "held-out": "eval_loss"}

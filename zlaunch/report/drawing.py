@@ -33,31 +33,34 @@ def draw(
         (width, height), (left, bottom, right, top) = size, MARGINS
         figure = Figure((width / 72, height / 72))
         axes = figure.add_axes((left / width, bottom / height, 1 - (left + right) / width, 1 - (bottom + top) / height))
-        for number, curve in enumerate(curves):
-            _plot(axes, curve, f"c{number % 5}", is_noisy and not number)
-        if len(marks):
-            axes.plot(
-                marks, [1] * len(marks), "v", ms=5, transform=axes.get_xaxis_transform(), clip_on=False, gid="mark"
-            )
         is_log = is_noisy and _has_towering_spikes(curves)
+        for number, curve in enumerate(curves):
+            _plot(axes, curve, f"c{number % 5}", is_noisy and not number, is_log)
+        if len(marks):
+            along_the_top = axes.get_xaxis_transform()
+            axes.plot(marks, [1] * len(marks), "v", ms=7, mew=0, transform=along_the_top, clip_on=False, gid="mark")
         _scale(axes, curves, last_step, is_log, is_noisy, ticks=width // 130 + 3)
         text = io.StringIO()
         figure.savefig(text, format="svg", transparent=True)
     return _inline(text.getvalue(), size), is_log
 
 
-def _plot(axes: Axes, curve: Curve, colour: str, is_noisy: bool) -> None:
+def _plot(axes: Axes, curve: Curve, colour: str, is_noisy: bool, is_log: bool) -> None:
     steps, line = curve.steps, curve.mean
     is_smoothed = is_noisy and len(steps) >= SMOOTH_FROM
     if (curve.count > 1).any():
         axes.plot(steps.repeat(2), np.column_stack([curve.low, curve.high]).ravel(), lw=1, gid=f"range {colour}")
     elif is_smoothed:
         axes.plot(steps, line, lw=1, gid=f"range {colour}")
-    if is_smoothed:  # a median, since one spike would lift a mean for the whole window
-        reach = len(steps) // 50 + 1
-        line = np.array([np.median(line[max(0, at - reach) : at + reach + 1]) for at in range(len(line))])
+    if is_smoothed:  # on the chart's own scale, or a towering spike would lift all the steps around it
+        line = np.exp(_smoothed(np.log(line))) if is_log else _smoothed(line)
     marker = "o" if len(steps) <= DOTS_UP_TO else ""
-    axes.plot(steps, line, lw=1.8, marker=marker, ms=3.5, clip_on=False, gid=f"line {colour}")
+    axes.plot(steps, line, lw=1.8, marker=marker, ms=4.5, mew=0, clip_on=False, gid=f"line {colour}")
+
+
+def _smoothed(values: np.ndarray) -> np.ndarray:
+    weights = np.hanning(2 * (len(values) // 30) + 9)
+    return np.convolve(values, weights, "same") / np.convolve(np.ones(len(values)), weights, "same")
 
 
 def _has_towering_spikes(curves: Sequence[Curve]) -> bool:
