@@ -78,8 +78,8 @@ JOBS = {
     "sd-full-checkpointed": ("sd", "pictures", CHECKPOINTED, "train.ema=0.9"),
     "flux-lora": ("flux", "pictures", LORA, "data.max_length=128"),
     "qwen3-dpo-lora": ("qwen3", "pairs", "task=dpo", LORA, "zero.resident=true"),
-    "gemma2-full-stage-2": ("gemma2", "rows", "zero.stage=2", "train.packing=false"),
-    "sd3-full-stage-1": ("sd3", "pictures", "zero.stage=1", "data.max_length=64", CHECKPOINTED),
+    "gemma2-full-stage-2": ("gemma2", "rows", "zero.stage=2", "zero.resident=auto", "train.packing=false"),
+    "sd3-full-stage-1": ("sd3", "pictures", "zero.stage=1", "zero.resident=auto", "data.max_length=64", CHECKPOINTED),
     "llama-qlora": ("llama", "rows", LORA, "model.quantize=nf4", "train.batch_size=2"),
 }
 

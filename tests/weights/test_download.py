@@ -1,18 +1,31 @@
 """Hub models and datasets, from a stand-in for the hub on loopback."""
 
+import errno
 import hashlib
 import json
+import re
 import sys
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+import datasets
 import pytest
+from huggingface_hub import constants, file_download, hf_api
+from transformers import AutoModelForCausalLM
 
 from tests.support import jobs
+from zlaunch.commands.plan_job import Planner
+from zlaunch.data.sources import sources_at
+from zlaunch.errors import UsageError
+from zlaunch.progress import Progress
+from zlaunch.spec.schema import ModelSpec
+from zlaunch.weights.download import fetch_settings, fetch_weights
 
 COMMIT = "c" * 40
 CARD = b"---\nconfigs:\n- config_name: small\n  data_files:\n  - {split: dev, path: rows.jsonl}\n---\n"
+SIZE = b"dataset_info:\n  config_name: small\n  splits:\n  - {name: dev, num_bytes: 900000000, num_examples: 1000000}\n"
 
 
 @pytest.fixture
@@ -21,8 +34,14 @@ def hub(tmp_path, llama, data):
     repositories = {
         "models/our/model": files | {"pytorch_model.bin": b"x", "onnx/model.onnx": b"x", "other.safetensors": b"x"},
         "datasets/our/rows": {"README.md": CARD, "rows.jsonl": data.read_bytes()},
+        "datasets/our/large": {
+            "README.md": CARD.replace(b"configs", SIZE + b"configs"),
+            "rows.jsonl": data.read_bytes(),
+        },
+        "models/our/pickled": {n: body for n, body in files.items() if "safet" not in n} | {"pytorch_model.bin": b"x"},
     }
-    downloads = []
+    repositories |= {"models/our/gated": files, "datasets/our/gated": repositories["datasets/our/rows"]}
+    downloads, ranges = [], []
 
     class Hub(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -30,8 +49,12 @@ def hub(tmp_path, llama, data):
             is_api = parts[0] == "api"
             parts = parts[1:] if is_api else parts if parts[0] == "datasets" else ["models", *parts]
             name, action = "/".join(parts[:3]), parts[3:]
-            if name not in repositories:
+            if "busy" in name:
+                return self.reply(b"", 400)
+            if name not in repositories or ("gated" in name and (not is_api or action == ["auth-check"])):
                 return self.reply(b"", 401, {"X-Error-Code": "GatedRepo" if "gated" in name else "RepoNotFound"})
+            if action[1:2] not in ([], ["main"], [COMMIT]):
+                return self.reply(b"", 404, {"X-Error-Code": "RevisionNotFound"})
             files = repositories[name]
             if is_api:
                 entries = [
@@ -46,6 +69,9 @@ def hub(tmp_path, llama, data):
                 return self.reply(json.dumps(entries if action[:1] in (["tree"], ["paths-info"]) else info).encode())
             if (body := files.get(path := "/".join(action[2:]))) is None:
                 return self.reply(b"", 404, {"X-Error-Code": "EntryNotFound"})
+            if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+                ranges.append(path)
+                return self.reply(body[int(span[1]) : int(span[2]) + 1], 206)
             if self.command == "GET":
                 downloads.append(path)
             return self.reply(body, headers={"ETag": hashlib.sha1(body).hexdigest(), "X-Repo-Commit": COMMIT})
@@ -66,6 +92,7 @@ def hub(tmp_path, llama, data):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         server.downloads, server.model_files = downloads, sorted(files)
+        server.ranges = ranges
         server.env = {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HOME": str(tmp_path / "home"),
@@ -100,15 +127,129 @@ def test_a_hub_dataset_by_subset_and_split(tmp_path, hub, llama, rows):
     assert sum(job.column("tokens")) == sum(len(row["completion"]) + 1 for row in rows)
 
 
-@pytest.mark.parametrize(
-    ("model", "message"),
-    [
-        ("our/gated", "is gated. Accept its terms"),
-        ("our/modle", "is no folder here, and the Hugging Face Hub has no such model"),
-    ],
-)
-def test_a_model_that_cannot_be_fetched_is_refused(tmp_path, hub, data, model, message):
-    job = jobs.command(jobs.write_spec(tmp_path, model, data), env=hub.env)
+def test_a_model_that_cannot_be_fetched_is_refused_with_its_line(tmp_path, hub, data):
+    job = jobs.command(jobs.write_spec(tmp_path, "our/gated", data), env=hub.env)
 
     assert job.status == 2
-    assert f"`model.path`: {model} {message}" in job.err
+    assert "`model.path`: our/gated is gated. Accept its terms" in job.err
+
+
+@pytest.fixture
+def online(hub, tmp_path, monkeypatch):
+    """This process uses the stand-in."""
+    address = hub.env["HF_ENDPOINT"]
+    for owner, name, value in (
+        (constants, "ENDPOINT", address),
+        (constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}"),
+        (constants, "HF_HUB_OFFLINE", False),
+        (constants, "HF_HUB_DISABLE_TELEMETRY", True),
+        (constants, "HF_HUB_ETAG_TIMEOUT", 10),
+        (constants, "HF_HUB_CACHE", str(tmp_path / "home/hub")),
+        (constants, "HF_TOKEN_PATH", str(tmp_path / "no-token")),
+        (hf_api.api, "endpoint", address),
+        (datasets.config, "HF_ENDPOINT", address),
+        (datasets.config, "HF_HUB_OFFLINE", False),
+        (datasets.config, "USE_PARQUET_EXPORT", False),
+        (datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False),
+    ):
+        monkeypatch.setattr(owner, name, value)
+    monkeypatch.delenv("HF_TOKEN", raising=False)
+    return hub
+
+
+def fetch(kind, name, revision=None):
+    if kind == "dataset":
+        return sources_at(name, "small", "dev", "data.path")
+    folder = fetch_settings(model := ModelSpec(path=name, revision=revision))
+    fetch_weights(model, folder, Progress())
+    return folder
+
+
+def refusal(*arguments):
+    with pytest.raises(UsageError) as raised:
+        fetch(*arguments)
+    return raised.value
+
+
+def disconnect(hub):
+    hub.shutdown()
+    hub.server_close()
+
+
+@pytest.mark.parametrize("kind", ["model", "dataset"])
+@pytest.mark.parametrize(
+    ("name", "token", "message"),
+    [
+        ("our/gated", None, r"our/gated is gated. Accept its terms at \S+/our/gated, and set HF_TOKEN"),
+        ("our/gated", "hf_a", "is gated. .* with the account that your token is of"),
+        ("our/typo", None, "has no such (model|dataset). Check the spelling. If it is private, set HF_TOKEN"),
+        ("our/typo", "hf_a", "has no such .* your token has no access"),
+        ("our/busy", None, "with status 400. Try again later"),
+    ],
+)
+def test_each_refusal_of_the_hub_has_its_own_message(online, monkeypatch, kind, name, token, message):
+    if token:
+        monkeypatch.setenv("HF_TOKEN", token)
+    error = refusal(kind, name)
+
+    assert re.search(message, str(error))
+    assert "network" not in str(error)
+    assert error.key == ("model.path" if kind == "model" else "data.path")
+
+
+def test_a_wrong_revision_is_named(online):
+    error = refusal("model", "our/model", "v9")
+
+    assert (error.key, str(error).partition(".")[0]) == ("model.revision", "our/model has no revision v9")
+
+
+@pytest.mark.parametrize(("kind", "name"), [("model", "our/model"), ("dataset", "our/rows")])
+def test_with_no_network_the_cache_is_used_and_nothing_is_retried(online, monkeypatch, kind, name):
+    before = fetch(kind, name)
+    disconnect(online)
+    monkeypatch.setattr(time, "sleep", lambda _seconds: pytest.fail("it waited to try again"))
+
+    assert re.search("is not in the cache, and 127.0.0.1 can't be reached", str(refusal(kind, "our/other")))
+    after = fetch(kind, name)
+    assert after == before if kind == "model" else list(after[0].rows(None)) == list(before[0].rows(None))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert "HF_HUB_OFFLINE is set" in str(refusal(kind, "our/other"))
+
+
+@pytest.mark.parametrize(("kind", "name"), [("model", "our/model"), ("dataset", "our/large")])
+def test_a_full_disk_is_not_blamed_on_the_name(online, monkeypatch, kind, name):
+    def write(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(file_download, "http_get", write)
+    with pytest.raises(OSError, match="No space left"):
+        fetch(kind, name)
+
+
+def test_a_plan_reads_the_headers_of_a_hub_model_and_none_of_its_weights(tmp_path, online, llama, data):
+    remote, local = (Planner(jobs.write_spec(tmp_path, model, data)).forecast() for model in ("our/model", llama))
+
+    shards = list(llama.glob("*.safetensors"))
+    assert sorted(online.ranges) == sorted(path.name for path in shards)
+    assert not [name for name in online.downloads if name.endswith((".safetensors", ".bin"))]
+    assert (remote.plan.sizes, remote.memory, remote.assumed) == (local.plan.sizes, local.memory, [])
+    assert remote.disk[:5] == local.disk._replace(download=sum(path.stat().st_size for path in shards))[:5]
+    disconnect(online)
+    assert Planner(jobs.write_spec(tmp_path, "our/model", data)).forecast().plan.sizes == local.plan.sizes
+
+
+def test_a_plan_for_a_hub_model_with_only_a_pickle_goes_by_its_config(tmp_path, online, llama, data):
+    forecast = Planner(jobs.write_spec(tmp_path, "our/pickled", data)).forecast()
+
+    assert forecast.plan.sizes.parameters == AutoModelForCausalLM.from_pretrained(llama).num_parameters()
+    assert (len(forecast.assumed), forecast.download) == (1, 1)
+    assert "pytorch_model.bin" not in online.downloads + online.ranges
+
+
+def test_a_plan_streams_the_start_of_a_large_hub_dataset(tmp_path, online, llama):
+    forecast = Planner(jobs.write_spec(tmp_path, llama, "our/large", data_keys={"subset": "small", "split": "dev"}))
+    forecast = forecast.forecast()
+
+    assert forecast.plan.steps == 1_000_000 // 4
+    assert any("of 1,000,000 rows were tokenised, from the start" in note for note in forecast.notes)
+    assert not list((tmp_path / "home").rglob("rows.jsonl"))

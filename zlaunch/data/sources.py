@@ -15,7 +15,7 @@ from zlaunch.data.readers import Header, Rows, from_arrow, read_file
 from zlaunch.errors import UsageError, some_of
 from zlaunch.spec import paths
 from zlaunch.spec.schema import DataSpec
-from zlaunch.weights.hub import is_full_disk, refusal, unreachable
+from zlaunch.weights.hub import denial, is_full_disk, refusal, unreachable
 
 TRAIN_SPLIT = "train"
 
@@ -115,7 +115,9 @@ def _from_the_hub(place: str, key: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        cause = cut_off if cut_off and isinstance(error, ConnectionError) else error
+        cause: Exception = cut_off if cut_off and isinstance(error, ConnectionError) else error
+        if isinstance(error, datasets.exceptions.DatasetNotFoundError):  # which has dropped its cause
+            cause = denial(place, "dataset") or error
         if explained := refusal(cause, place, "dataset", key):
             raise explained from error
         raise

@@ -108,7 +108,7 @@ def _held(spec: Spec, sizes: Sizes) -> tuple[Parts, Parts]:
     weights = weight_bytes(spec, sizes) / (spec.launch.ranks if stage == 3 else 1)
     # At stage 3, fp32 weights are their own master copy.
     optimizer = own * (state_copies(spec) - (stage == 3 and itemsize == FP32 and offload == "none"))
-    gathered = float(spec.zero.resident) * _resident_bytes(spec, sizes) * (stage == 3)
+    gathered = float(spec.zero.resident) * _resident_bytes(spec, sizes) * _gathers(spec)
     device = {"weights": weights, "gradients": own, "optimizer": optimizer, "gathered": gathered}
     if offload == "none":
         offloaded: Parts = {}
@@ -159,7 +159,12 @@ def _other_moments(spec: Spec, needs: Needs, held: float) -> Parts:
 def _in_flight(spec: Spec, sizes: Sizes) -> float:
     """The largest tensor, beside a block that runs and one that arrives. A packed block's elements are bytes."""
     blocks = 2 * sizes.largest_block * (1 if sizes.packed else _itemsize(spec))
-    return (sizes.largest_tensor * _itemsize(spec) + blocks) * (spec.zero.stage == 3)
+    return (sizes.largest_tensor * _itemsize(spec) + blocks) * _gathers(spec)
+
+
+def _gathers(spec: Spec) -> bool:
+    """A single rank uses its slices as they lie, unless they lie on the host."""
+    return spec.zero.stage == 3 and (spec.launch.ranks > 1 or spec.zero.offload == "all")
 
 
 def _export(spec: Spec, sizes: Sizes) -> float:

@@ -16,6 +16,7 @@ from zlaunch.tasks.task import Task
 def derived_lines(spec_file: SpecFile, plan: Plan, task: Task, machine: Machine) -> dict[str, str]:
     spec, sizes = plan.spec, plan.sizes
     where = f"{machine.gpu_name} (NCCL)" if spec.launch.device == "cuda" else "the CPU (gloo)"
+    where += f" of {spec.launch.nodes} machines" * (plan.ranks > int(spec.launch.processes))
     held_out = f", {len(task.held_out):,} held out" if task.held_out else ""
     offload = {"none": "", "optimizer": ", optimizer offloaded", "all": ", optimizer and parameters offloaded"}
     return {

@@ -1,6 +1,5 @@
 """What `zlaunch plan` prints: for a person, or as JSON values."""
 
-import os
 import shlex
 import textwrap
 from collections.abc import Iterator
@@ -184,9 +183,8 @@ def _notes(forecast: Forecast) -> Iterator[str]:
     plan, disk, machine = forecast.plan, forecast.disk, forecast.machine
     yield from dict.fromkeys(forecast.notes)
     if forecast.assumed:
-        place = Path(os.path.commonpath(forecast.assumed)).name
         names = some_of(folder.name for folder in forecast.assumed) if len(forecast.assumed) > 1 else "the model"
-        yield f"No weight headers were at hand in {place}, so the shapes of {names} come from the configs alone."
+        yield f"No weight headers were at hand for {names}, so the shapes come from the configs alone."
     if forecast.task.activations.guessed:
         yield "This model could not be run without its weights, so its activations are a guess from its widths."
     if not forecast.memory.knows_activations:

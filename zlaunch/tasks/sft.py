@@ -127,7 +127,7 @@ class Sft(Task):
         least, median, high, most = np.percentile(sizes, [0, 50, 95, 100], method="nearest").tolist()
         lengths = f"{least:,} to {most:,} tokens; half have up to {median:,}, and 95% up to {high:,}"
         cut, dropped = self.counts["truncated"], self.counts["dropped"]
-        lengths += f". With a limit of {self._reader.max_length:,}, {cut:,} rows are truncated; {dropped:,} are dropped"
+        lengths += f". Truncated to {self._reader.max_length:,}: {cut:,} row{'s' * (cut != 1)}. Dropped: {dropped:,}"
         row = {name: own[0] for name, own in sft_data.open_examples(self.spec, self._data)[0].load([0], 0).items()}
         pieces: list[tuple[str, bool]] = []
         for side in (slice(row["split"]), slice(row["split"], None))[: self.sides]:

@@ -30,6 +30,15 @@ def unreachable(name: str, kind: Kind) -> Exception | None:
     return None
 
 
+def denial(name: str, kind: Kind) -> Exception | None:
+    """The hub's own answer to whether this user may read it."""
+    try:
+        hub.auth_check(name, repo_type=kind)
+    except Exception as error:
+        return error
+    return None
+
+
 def refusal(error: BaseException, name: str, kind: Kind, key: str, revision: str | None = None) -> UsageError | None:
     """None if the hub is not the cause. The libraries wrap its errors in their own, so the whole chain counts."""
     page = f"https://huggingface.co/{'datasets/' * (kind == 'dataset')}{name}"

@@ -45,7 +45,8 @@ def add_lora(base: Pretrained, lora: LoraSpec, task_type: str | None, left_alone
         ensure_weight_tying=trains_tie,
     )
     try:
-        adapted = get_peft_model(base.module, config, low_cpu_mem_usage=bool(outlines()))
+        # An outline needs no values. peft would lose a tie without them.
+        adapted = get_peft_model(base.module, config, low_cpu_mem_usage=bool(outlines()) and not trains_tie)
     except (ValueError, TypeError) as error:
         _matching([] if every_linear else lora.targets, modules, "lora.targets")
         fix = (
@@ -56,7 +57,7 @@ def add_lora(base: Pretrained, lora: LoraSpec, task_type: str | None, left_alone
     _matching([name for name in lora.targets if name in config.target_modules], modules, "lora.targets")
 
     for parameter in adapted.parameters():
-        if parameter.is_meta:  # in an outline. Drawing a large model's adapter takes seconds.
+        if parameter.is_meta:
             make_placeholder(parameter, torch.float32)
     component = adapted_component(base, adapted)
     copies: dict[torch.Tensor, torch.Tensor] = {}

@@ -1,0 +1,233 @@
+"""`zlaunch plan`, against what `train` prepares, the stock models, and ZeRO's arithmetic."""
+
+import io
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+import transformers
+import yaml
+from peft import LoraConfig, get_peft_model
+from safetensors.torch import save_file
+
+from tests.support import jobs, pipelines, single_file, tiny, vision
+from zlaunch.commands.plan_job import Planner
+from zlaunch.errors import UsageError
+from zlaunch.plan import hardware
+from zlaunch.plan.hardware import Machine
+from zlaunch.screen.plan import as_values, show
+from zlaunch.weights.source import Source
+
+WIDE = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 6, "vocab_size": 32000}
+
+
+def planned(spec, *overrides, gpus=None):
+    return Planner(spec, overrides, gpus).forecast()
+
+
+def shown(forecast):
+    show(forecast, [], out := io.StringIO())
+    return out.getvalue()
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    """The spec of a model of 1.8B parameters that has no weight files, with rows of 2,000 tokens."""
+    folder = tmp_path_factory.mktemp("large")
+    transformers.LlamaConfig(**WIDE, dtype="bfloat16").save_pretrained(folder / "model")
+    tiny.tokenizer().save_pretrained(folder / "model")
+    rows = tiny.save_rows(folder / "rows.jsonl", [{"text": "red fox " * 250}] * 40)
+    spec = {"task": "sft", "model": str(folder / "model"), "data": str(rows), "output": str(folder / "run")}
+    (folder / "spec.yaml").write_text(yaml.safe_dump(spec))
+    return folder / "spec.yaml"
+
+
+@pytest.mark.parametrize(
+    ("text", "count", "memory"),
+    [
+        *((text, 4, 24e9) for text in ("4x24GB", "4X24gb", "4\u00d724GB", " 4 x 24 G ", "4*24")),
+        ("8x80", 8, 80e9),
+        ("1x141GiB", 1, 141 * 2**30),
+        ("2x24564MiB", 2, 24564 * 2**20),
+        ("79,5GB", 1, 79.5e9),
+    ],
+)
+def test_gpus_are_taken_as_typed(text, count, memory):
+    machine = Machine.described(text)
+    assert (machine.gpus, machine.gpu_memory) == (count, memory)
+
+
+@pytest.mark.parametrize("text", ["", "4", "4xA100", "0x24GB", "4x0GB", "24GBx4", "999x80", "4x24564", "9" * 5000])
+def test_other_gpus_are_refused(text):
+    with pytest.raises(UsageError, match=r"--gpus .*(as in 4x24GB|a machine has)"):
+        Machine.described(text)
+
+
+def test_the_command_prints_json_writes_trains_configs_and_leaves_output_alone(tmp_path, llama, data):
+    spec = jobs.write_spec(tmp_path, llama, data, ranks=3, lora={"rank": 3})
+    done = jobs.zlaunch("plan", spec, "train.epochs=3", "--json", "--emit", tmp_path / "configs")
+
+    assert (done.returncode, done.stderr, (tmp_path / "run").exists()) == (0, "", False)
+    values, stock = json.loads(done.stdout), transformers.AutoModelForCausalLM.from_pretrained(llama)
+    counts = get_peft_model(stock, LoraConfig(r=3, target_modules="all-linear")).get_nb_trainable_parameters()
+    assert (values["trainable_parameters"], values["parameters"]) == counts
+    assert (values["steps"], values["fits"]) == (6, True)
+    run, plan, _ = jobs.prepared(spec, "train.epochs=3")
+    assert values["spec"] == yaml.safe_load(run.spec.read_text())
+    assert values["peak_memory_bytes"] == plan.memory.peak == sum(values["memory"]["rank_bytes"].values())
+    assert (tmp_path / "configs/deepspeed.json").read_text() == run.deepspeed_config.read_text()
+    assert str(tmp_path / "configs/deepspeed.json") in (tmp_path / "configs/accelerate.yaml").read_text()
+
+
+def test_a_job_that_does_not_fit_is_no_failure(large):
+    done = jobs.zlaunch("plan", large, "--gpus", "1x16GB")
+
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "The job does not fit" in done.stdout
+    assert "With another result, it fits with:\n    lora.rank=16\n" in done.stdout
+
+
+def test_a_script_has_no_plan(tmp_path):
+    (spec := tmp_path / "spec.yaml").write_text("task: script\noutput: out\n")
+    done = jobs.zlaunch("plan", spec)
+
+    assert done.returncode == 2
+    assert "nothing to plan" in " ".join(done.stderr.split())
+
+
+@pytest.mark.parametrize("overrides", [(), ("lora.rank=2", "export.merge=true"), ("task=dpo",)])
+def test_no_weight_is_read(tmp_path, monkeypatch, overrides):
+    """The head is stored beside the embedding that it is tied to, so `train` compares the two."""
+    base = tiny.save_model(tmp_path / "base")
+    transformers.AutoConfig.from_pretrained(base, tie_word_embeddings=True).save_pretrained(base)
+    row = {"chosen": " b", "rejected": " c"} if "task=dpo" in overrides else {"completion": " b"}
+    rows = tiny.save_rows(tmp_path / "rows.jsonl", [{"prompt": "a"} | row])
+    monkeypatch.setattr(Source, "read", lambda *_: pytest.fail("a weight was read"))
+
+    assert planned(jobs.write_spec(tmp_path, base, rows), *overrides).memory.fits
+
+
+@pytest.mark.parametrize("overrides", [(), ("model.add_tokens=[a1,a2,a3,a4]", "lora.rank=2", "export.merge=true")])
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "mixtral"])
+def test_the_config_alone_gives_the_plan_that_train_makes(tmp_path, data, architecture, overrides):
+    spec = jobs.write_spec(tmp_path, base := tiny.save_model(tmp_path / "base", architecture), data)
+    _, plan, _ = jobs.prepared(spec, *overrides)
+    (base / "model.safetensors").unlink()
+    forecast = planned(spec, *overrides)
+
+    assert (forecast.plan, forecast.assumed) == (plan, [base])
+
+
+def test_the_example_marks_what_trains_and_stays_text(tmp_path, llama):
+    turns = [("user", "Hi \x1b[2J[bold]"), ("assistant", "Ahoy"), ("user", "Bye"), ("assistant", "Aye")]
+    rows = [{"messages": [{"role": role, "content": text} for role, text in turns]}, {"text": "x" * 500}]
+    text = shown(
+        planned(jobs.write_spec(tmp_path, llama, tiny.save_rows(tmp_path / "r.jsonl", rows)), "data.max_length=99")
+    )
+
+    assert "Hi \\x1b[2J[bold]<|end|>\n    <|start|>assistant\n    [[Ahoy<|end|>]]\n" in text
+    assert "Bye<|end|>\n    <|start|>assistant\n    [[Aye<|end|>]]" in text
+    assert "Truncated to 99: 1 row" in " ".join(text.split())
+
+
+def test_dpo_shows_its_reference_and_both_answers(tmp_path, llama):
+    rows = tiny.save_rows(tmp_path / "pairs.jsonl", [{"prompt": "a?", "chosen": " yes", "rejected": " no"}])
+    forecast = planned(jobs.write_spec(tmp_path, llama, rows, task="dpo"))
+
+    policy, reference = forecast.components
+    assert reference[:3] == ("reference", policy.trainable_parameters, 0)
+    assert [text for text, trained in forecast.preview.pieces if trained] == [" yes</s>", " no</s>"]
+
+
+@pytest.mark.parametrize("architecture", ["llava", "idefics3", "gemma3"])
+def test_a_tower_that_trains_costs_more(tmp_path, architecture):
+    spec = jobs.write_spec(tmp_path, vision.save_model(tmp_path / "base", architecture), vision.save_rows(tmp_path)[0])
+    frozen, trained = (planned(spec, f"train.components=language_model{more}") for more in ("", ",vision_tower"))
+
+    assert not frozen.task.activations.guessed
+    assert trained.memory.rank["activations"] > frozen.memory.rank["activations"]
+    assert trained.plan.spec.train.packing is False
+
+
+def test_a_pipeline_is_planned_as_train_plans_it_and_from_a_single_file(tmp_path, pipeline_of, pictures):
+    spec, stock = pipelines.write_spec(tmp_path, pipeline_of("sd"), pictures), pipelines.sd()
+    forecast = planned(spec)
+
+    assert forecast.plan == jobs.prepared(spec)[1]
+    assert [(one.name, one.parameters, one.freed_before_step_1) for one in forecast.components] == [
+        (name, getattr(stock, name).num_parameters(), name == "text_encoder")
+        for name in ("unet", "text_encoder", "vae")
+    ]
+    assert "a fox 0" in shown(forecast)
+    save_file(single_file.checkpoint(stock), file := tmp_path / "one.safetensors")
+    assert planned(spec, f"model.path={file}", f"model.config={pipeline_of('sd')}").memory == forecast.memory
+
+
+def test_a_custom_task_is_planned_without_its_activations(tmp_path, llama, data):
+    (tmp_path / "own.py").write_text(
+        "import torch, zlaunch\n"
+        "class Own(zlaunch.CustomTask):\n"
+        "    def models(self): return {'net': torch.nn.Linear(7, 3)}\n"
+        "    def loss(self, batch, device): raise SystemExit\n"
+        "    def data(self, rows): return rows * 2\n"
+    )
+    forecast = planned(jobs.write_spec(tmp_path, llama, data, task=f"{tmp_path}/own.py:Own"))
+
+    assert (forecast.plan.sizes.trainable, forecast.plan.steps) == (24, 4)
+    assert not as_values(forecast)["memory"]["counts_activations"]
+    assert "What is known of the job fits" in shown(forecast)
+
+
+def test_described_gpus_resolve_as_real_ones_and_hold_what_zero_says(large):
+    """Rajbhandari et al.: 2 bytes a parameter for weights and 12 for Adam, over the ranks. Our gradients take 4."""
+    forecast = planned(large, "launch.nodes=2", "zero.resident=false", gpus="4x80GB")
+
+    spec, parts, each = forecast.plan.spec, forecast.memory.rank, forecast.plan.sizes.parameters / 8
+    assert (spec.launch.device, spec.launch.ranks, spec.train.precision, spec.train.packing) == (
+        "cuda",
+        8,
+        "bf16",
+        True,
+    )
+    assert (parts["weights"], parts["optimizer"]) == (2 * each, 12 * each)
+    assert parts["gradients"] == 4 * each + 3 * 2 * forecast.plan.sizes.largest_block  # made, in the bucket, and sent
+    offloaded = planned(large, "launch.nodes=2", "zero.offload=all", gpus="4x80GB").memory
+    assert (offloaded.rank["weights"], offloaded.rank["optimizer"]) == (0, 0)
+    assert offloaded.host["optimizer"] == 4 * parts["optimizer"]
+
+
+@pytest.mark.parametrize(
+    ("gpus", "overrides", "expected"),
+    [
+        ("4x24GB", ["train.gradient_checkpointing=false", "train.micro_batch_size=4", "zero.stage=1"], None),
+        ("1x24GB", [], [["zero.offload=optimizer"], ["lora.rank=16"]]),
+        ("1x4GB", [], None),
+        ("1x1GB", [], []),
+    ],
+)
+def test_each_remedy_fits_when_it_is_pasted(large, gpus, overrides, expected):
+    forecast = planned(large, *overrides, gpus=gpus)
+
+    assert not forecast.memory.fits
+    assert [one.overrides for one in forecast.remedies] == expected if expected is not None else forecast.remedies
+    for remedy in forecast.remedies:
+        keys = [override.partition("=")[0] for override in remedy.overrides]
+        others = [override for override in overrides if override.partition("=")[0] not in keys]
+        pasted = planned(large, *others, *remedy.overrides, gpus=gpus).memory
+        assert pasted.fits
+        assert pasted.peak == pytest.approx(remedy.plan.memory.peak, rel=0.01)
+        assert remedy.changes_result == any(key.startswith(("lora", "model", "data")) for key in keys)
+
+
+def test_train_warns_of_a_job_that_will_not_fit_and_of_an_unseen_gpu(tmp_path, llama, data, monkeypatch):
+    spec, small = jobs.write_spec(tmp_path, llama, data), replace(Machine.detect(), host_memory=10**9)
+    assert "Note" not in jobs.prepared(spec)[2]
+    monkeypatch.setattr(Machine, "detect", lambda: small)
+    monkeypatch.setattr(hardware, "FIRST_GPU", spec)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+    said = jobs.prepared(spec, f"output={tmp_path / 'again'}")[2]
+    assert "will probably run out of memory" in said
+    assert "zlaunch doctor" in said
