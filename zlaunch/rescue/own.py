@@ -14,16 +14,20 @@ from zlaunch.spec.schema import ExportSpec, ModelSpec
 from zlaunch.tasks import task_class
 from zlaunch.tasks.task import Result
 from zlaunch.weights.card import card_facts
-from zlaunch.weights.checkpoint import Checkpoint
+from zlaunch.weights.checkpoint import Checkpoint, RunRecord
 
 
 def base_of_checkpoint(checkpoint: Checkpoint, options: Options) -> ModelSpec:
-    """Code runs only if this command asks for it, whatever the checkpoint says."""
-    model = checkpoint.run.parsed_spec.model.but(trust_remote_code=options.trust_remote_code)
-    folder = Path(checkpoint.run.export["model"])
+    return base_of_run(checkpoint.run, options)
+
+
+def base_of_run(record: RunRecord, options: Options) -> ModelSpec:
+    """Code runs only if this command asks for it, whatever the run says."""
+    model = record.parsed_spec.model.but(trust_remote_code=options.trust_remote_code)
+    folder = Path(record.export["model"])
     if options.base:
         return model.but(path=paths.expand_home(options.base), revision=None)
-    if commit := checkpoint.run.hub_commit:
+    if commit := record.hub_commit:
         return model.but(revision=commit)
     return model if paths.exists(model.path) and not folder.exists() else model.but(path=str(folder), config=None)
 

@@ -24,7 +24,7 @@ def report_on(path: Path) -> Report:
         "loads": finding.loads,
         "recoverable": bool(finding.remedy or finding.loads),
         "weights_from": str(origin_of(finding.remedy)) if finding.remedy else None,
-        "command": _command(path, finding) if wants_export else None,
+        "command": export_command(path, finding) if wants_export else None,
     }
 
 
@@ -44,7 +44,7 @@ def as_text(report: Report) -> str:
     return "\n".join(lines)
 
 
-def _command(path: Path, finding: Finding) -> str:
+def export_command(path: Path, finding: Finding) -> str:
     folder = path if path.is_dir() else path.parent
     folder = folder.resolve() if folder.name in ("", "..") else folder
     # Not `checkpoint-8-export`, which a Trainer would count among its checkpoints, and delete.

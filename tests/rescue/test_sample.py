@@ -1,0 +1,199 @@
+"""`zlaunch sample` against the stock loaders, called directly."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import peft
+import pytest
+import torch
+import transformers
+from PIL import Image
+from safetensors.torch import load_file, save_file
+
+from tests.support import jobs, oracle, own_code, pipelines, tiny, vision
+from zlaunch.commands import quiet
+from zlaunch.commands.sample import sample
+from zlaunch.errors import UsageError, ZlaunchError
+
+STORED = Path(__file__).parents[1] / "training/format-1"
+PROMPT, TOKENS = "red fox?", 12
+
+
+@pytest.fixture
+def said(capfd, monkeypatch, tmp_path):
+    """What the command prints, in this process and in an empty working directory."""
+    monkeypatch.setattr(quiet, "stop_at_once", lambda: None)
+    (tmp_path / "here").mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+
+    def say(path, prompt=PROMPT, **options):
+        capfd.readouterr()
+        sample(path, prompt, **{"max_new_tokens": TOKENS} | options)
+        return capfd.readouterr().out.removesuffix("\n")
+
+    return say
+
+
+@pytest.fixture
+def answer(said, tmp_path):
+    """As --out writes it, with nothing made printable."""
+
+    def ask(path, *prompt, **options):
+        said(path, *prompt, out=tmp_path / "answer.txt", **options)
+        return (tmp_path / "answer.txt").read_bytes().decode().removesuffix("\n")
+
+    return ask
+
+
+def stock_answer(model, tokenizer, inputs):
+    tokens = model.generate(**inputs, max_new_tokens=TOKENS, do_sample=False, eos_token_id=tiny.EOS)
+    return tokenizer.decode(tokens[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+
+
+def as_chat(tokenizer):
+    turns = [{"role": "user", "content": PROMPT}]
+    return tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
+
+
+def save_adapter(model, folder, **settings):
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=3, init_lora_weights=False, **{"target_modules": ["q_proj", "v_proj"]} | settings)
+    (adapted := peft.get_peft_model(model, config)).save_pretrained(folder)
+    return adapted
+
+
+def assert_is(file, picture):
+    assert np.array_equal(np.asarray(Image.open(file)), np.asarray(picture))
+
+
+def test_a_model_and_another_tools_adapter_answer_through_the_chat_template(tmp_path, llama, answer):
+    tokenizer = tiny.tokenizer()
+    of_the_base = stock_answer(oracle.load(llama), tokenizer, as_chat(tokenizer))
+    adapted = stock_answer(save_adapter(oracle.load(llama), tmp_path / "adapter"), tokenizer, as_chat(tokenizer))
+
+    assert answer(llama) == of_the_base != adapted
+    assert answer(tmp_path / "adapter") == answer(tmp_path / "adapter/adapter_model.safetensors") == adapted
+
+
+def test_an_adapter_whose_base_is_gone_or_wrong_asks_for_it(tmp_path, llama, answer):
+    base, tokenizer = shutil.copytree(llama, tmp_path / "base"), tiny.tokenizer()
+    expected = stock_answer(save_adapter(oracle.load(base), tmp_path / "adapter"), tokenizer, as_chat(tokenizer))
+    shutil.rmtree(base)
+
+    with pytest.raises(UsageError, match=r"needs the base model.*--base"):
+        answer(tmp_path / "adapter")
+    for number, other in enumerate([{"hidden_size": 30}, {"num_hidden_layers": 3}, {"num_hidden_layers": 1}]):
+        with pytest.raises(UsageError, match="does not fit"):
+            answer(tmp_path / "adapter", base=str(tiny.save_model(tmp_path / str(number), **other)))
+    assert answer(tmp_path / "adapter", base=str(llama)) == expected
+
+
+def test_a_run_on_plain_text_with_new_tokens_answers_as_its_last_sample_did(tmp_path, llama, data, answer):
+    keys = {"eval": {"prompts": [PROMPT], "max_new_tokens": TOKENS}, "export": {"merge": True}, "lora": {"rank": 3}}
+    job = jobs.forked(jobs.write_spec(tmp_path, llama, data, model_keys={"add_tokens": ["red", "fox", "hen"]}, **keys))
+
+    tokenizer, merged = transformers.AutoTokenizer.from_pretrained(job.output / "merged"), job.output / "merged"
+    expected = stock_answer(oracle.load(merged), tokenizer, tokenizer(PROMPT, return_tensors="pt"))
+    assert answer(job.output) == answer(job.output / "model") == answer(merged) == expected
+    assert jobs.json_lines(job.output / "samples/step-2.jsonl")[0]["answer"] == expected
+    assert expected != stock_answer(oracle.load(merged), tokenizer, as_chat(tokenizer))
+
+
+@pytest.mark.parametrize("architecture", ["llava", "gemma3"])
+def test_a_vision_language_model_sees_the_image(tmp_path, answer, architecture):
+    base, picture = vision.save_model(tmp_path / "base", architecture), pipelines.picture((30, 20), 0)
+    picture.save(tmp_path / "a.png")
+    processor, model = transformers.AutoProcessor.from_pretrained(base), vision.load(base)
+    adapted = save_adapter(model, tmp_path / "adapter")
+
+    def expected(*parts):
+        turns = [{"role": "user", "content": [*parts, {"type": "text", "text": PROMPT}]}]
+        options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
+        return stock_answer(adapted, processor.tokenizer, processor.apply_chat_template(turns, **options))
+
+    assert answer(tmp_path / "adapter", image=tmp_path / "a.png") == expected({"type": "image", "image": picture})
+    assert answer(tmp_path / "adapter") == expected()
+
+
+def test_a_models_own_code_runs_only_when_asked_for(tmp_path, answer):
+    base, tokenizer = own_code.save_model(tmp_path / "base", stored_twice=True), tiny.tokenizer()
+    with pytest.raises(UsageError, match="add --trust-remote-code"):
+        answer(base)
+    expected = stock_answer(oracle.load(base, trust_remote_code=True), tokenizer, as_chat(tokenizer))
+    assert answer(base, trust_remote_code=True) == expected
+
+
+def test_a_pipeline_draws_into_a_file_that_is_new(pipeline_of, said):
+    Path("sample-1.png").write_text("mine")
+    assert said(pipeline_of("sd"), seed=7) == "sample-2.png"
+
+    stock = pipelines.load(pipeline_of("sd"))
+    assert_is("sample-2.png", stock(PROMPT, generator=torch.Generator().manual_seed(7)).images[0])
+    assert Path("sample-1.png").read_text() == "mine"
+    assert said(pipeline_of("sd") / "unet", seed=7, base=str(pipeline_of("sd")), out=Path("sample-1.png"))
+    assert_is("sample-1.png", Image.open("sample-2.png"))
+
+
+def test_a_diffusion_run_draws_as_its_last_sample_did(tmp_path, pipeline_of, pictures, said):
+    """`load_lora_weights` does not reach Qwen-Image's text encoder, whose adapter is in a folder of its own."""
+    train = {"optimizer": "adamw", "learning_rate": 0.05, "components": ["transformer", "text_encoder"]}
+    drawing = {"prompts": [PROMPT], "inference_steps": 2, "guidance": 3.0}
+    job = jobs.forked(
+        pipelines.write_spec(tmp_path, pipeline_of("qwen_image"), pictures, train=train, lora={}, eval=drawing)
+    )
+
+    options = {"width": 16, "height": 16, "num_inference_steps": 2, "true_cfg_scale": 3.0, "negative_prompt": ""}
+    (expected,) = pipelines.loaded_as_told(job)(PROMPT, generator=torch.Generator().manual_seed(0), **options).images
+    for path in (job.output, job.output / "samples/step-2"):
+        assert_is(said(path), expected)
+    in_training = np.asarray(Image.open(job.output / "samples/step-2/0.png"), int)
+    assert np.abs(in_training - np.asarray(expected)).max() <= 1
+
+
+def test_a_lora_outside_any_run_needs_its_base(tmp_path, pipeline_of, said):
+    stock = pipelines.load(pipeline_of("sd"))
+    stock.unet.add_adapter(peft.LoraConfig(r=2, lora_alpha=2, target_modules=["to_v"], init_lora_weights=False))
+    stock.save_lora_weights(tmp_path, peft.get_peft_model_state_dict(stock.unet), weight_name="style.safetensors")
+
+    with pytest.raises(UsageError, match=r"A LoRA needs the base model.*--base"):
+        said(tmp_path / "style.safetensors")
+    with pytest.raises(UsageError, match="does not fit this FluxPipeline"):
+        said(tmp_path / "style.safetensors", base=str(pipeline_of("flux")))
+    drawn = said(tmp_path / "style.safetensors", base=str(pipeline_of("sd")))
+    assert_is(drawn, stock(PROMPT, generator=torch.Generator().manual_seed(0)).images[0])
+
+
+@pytest.mark.parametrize("path", ["sft/run", "sft/run/checkpoints/step-2", "diffusion/run"])
+def test_a_checkpoint_gets_the_command_that_exports_it(said, path):
+    with pytest.raises(UsageError, match=f"sample that:\n    zlaunch export {STORED / path} "):
+        said(STORED / path)
+
+
+def test_a_broken_result_is_sent_to_inspect(tmp_path, tied_llama, said):
+    file = shutil.copytree(tied_llama, tmp_path / "broken") / "model.safetensors"
+    save_file({name: torch.zeros(0) for name in load_file(file)}, file)
+    with pytest.raises(ZlaunchError, match=f"zlaunch inspect {file.parent}$") as caught:
+        said(file.parent)
+    assert caught.value.exit_status == 1
+
+
+def test_options_that_do_not_suit_the_result_are_refused_and_nothing_is_written(tmp_path, llama, pipeline_of, said):
+    pipelines.picture((9, 9), 0).save(picture := tmp_path / "a.png")
+    classifier = transformers.AutoModelForSequenceClassification.from_pretrained(llama)
+    classifier.save_pretrained(tmp_path / "classifier")
+    for path, options, message in [
+        (llama, {"image": picture}, "no vision tower"),
+        (llama, {"image": tmp_path / "absent.png"}, r"--image: .*absent.png can't be read"),
+        (llama, {"base": str(llama)}, "needs no base"),
+        (llama, {"out": Path("absent/a.txt")}, "a folder that exists"),
+        (llama, {"out": tmp_path}, "the name of a file"),
+        (llama, {"prompt": "long " * 1000}, "can't answer a prompt of 5,0"),
+        (tmp_path / "classifier", {}, "no causal language model"),
+        (tmp_path / "absent", {}, "There is no"),
+        (pipeline_of("sd"), {"image": picture}, "from text alone"),
+        (pipeline_of("sd"), {"out": Path("a.txt")}, "must end in one of .png"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            said(path, **options)
+    assert not list(Path().iterdir())

@@ -1,0 +1,99 @@
+"""`zlaunch sample`: try a result through the stock loader."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from zlaunch.commands.imports import uncollected
+from zlaunch.commands.quiet import quietly
+from zlaunch.errors import UsageError
+from zlaunch.progress import Progress
+from zlaunch.run_folder import first_free
+from zlaunch.screen.screen import Screen
+from zlaunch.spec.paths import exists
+
+if TYPE_CHECKING:
+    from zlaunch.rescue.finding import Options
+    from zlaunch.rescue.usable import Usable
+
+PICTURE_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
+
+
+def sample(
+    path: Path,
+    prompt: str,
+    image: Path | None = None,
+    out: Path | None = None,
+    base: str | None = None,
+    seed: int = 0,
+    max_new_tokens: int = 256,
+    trust_remote_code: bool = False,
+) -> None:
+    """Prints the answer, or the picture's path, and nothing else, so that it can be piped."""
+    if out and (not exists(f"{out.parent}/") or exists(f"{out}/")):
+        raise UsageError(f"--out takes the name of a file in a folder that exists, and {out} is none.")
+    with quietly(gpus=True) as stream, Screen(stream) as screen:
+        progress = screen if stream.isatty() else Progress()
+        progress.stage(f"Checking {path}")
+        with uncollected():
+            from zlaunch.rescue.finding import Options  # imports torch
+            from zlaunch.rescue.usable import usable
+
+        result, options = usable(path), Options(base=base, trust_remote_code=trust_remote_code)
+        if base and result.kind in ("model", "pipeline"):
+            raise UsageError(f"{result.folder} is a whole {result.kind}, and needs no base. Remove --base.")
+        if result.draws and image:
+            raise UsageError(f"{result.folder} draws from text alone. Remove --image.")
+        if result.draws:
+            said = str(_drawn(result, options, prompt, seed, out, progress))
+        else:
+            said = _answer(result, options, prompt, image, max_new_tokens, progress)
+            if out:
+                with _writing(out):
+                    out.write_text(f"{said}\n", encoding="utf-8")
+        screen.say(said)
+    if not said.strip():
+        print("The model's answer is empty.", file=sys.stderr)
+
+
+def _answer(
+    result: "Usable", options: "Options", prompt: str, image: Path | None, most_tokens: int, progress: Progress
+) -> str:
+    from zlaunch.data.layouts import BadRow
+    from zlaunch.data.vision import open_image
+    from zlaunch.rescue.answering import Answerer
+
+    try:
+        picture = open_image(str(image)) if image else None
+    except BadRow as error:
+        raise UsageError(f"--image: {error}") from error
+    answerer = Answerer(result, options, progress)
+    inputs = answerer.inputs(prompt, picture)
+    progress.stage(f"Loading {result.folder}")
+    model = answerer.load()
+    progress.stage("Answering")
+    return answerer.answer(model, inputs, most_tokens)
+
+
+def _drawn(result: "Usable", options: "Options", prompt: str, seed: int, out: Path | None, progress: Progress) -> Path:
+    from zlaunch.rescue.drawing import draw, load_pipeline
+
+    if out and out.suffix.lower() not in PICTURE_FORMATS:
+        raise UsageError(f"--out is for a picture here, so its name must end in one of {', '.join(PICTURE_FORMATS)}.")
+    pipeline = load_pipeline(result, options, progress)
+    progress.stage("Drawing")
+    picture = draw(pipeline, result, prompt, seed)
+    file = out or first_free(lambda number: Path(f"sample-{number}.png"))
+    with _writing(file), file.open("wb" if out else "xb") as opened:
+        picture.save(opened, PICTURE_FORMATS[file.suffix.lower()])
+    return file
+
+
+@contextmanager
+def _writing(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(f"can't write to {file} ({error.strerror}). Name another file with --out.") from error

@@ -1,0 +1,196 @@
+"""A language model or its adapter, opened by transformers and peft alone, and asked as it was trained to be."""
+
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel
+from PIL.Image import Image
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoProcessor,
+    AutoTokenizer,
+    GenerationConfig,
+)
+
+from zlaunch.data.chat import RenderedChat
+from zlaunch.data.encode import Encoder
+from zlaunch.data.layouts import IMAGE, IMAGE_TAG, BadRow, Chat
+from zlaunch.data.vision import Vision
+from zlaunch.errors import UsageError, ZlaunchError, some_of
+from zlaunch.progress import Progress
+from zlaunch.rescue.base import base_of, fetched, required
+from zlaunch.rescue.finding import Options, Tensors
+from zlaunch.rescue.own import base_of_run
+from zlaunch.rescue.usable import Usable
+from zlaunch.tasks import lm_calls
+from zlaunch.tasks.reader import has_vision, position_limit
+from zlaunch.weights.component import parameters_on_meta
+from zlaunch.weights.saved_adapter import LORA_KEY, PEFT_PREFIX
+from zlaunch.weights.side_files import PROCESSOR_FILES, TOKENIZER_FILES, files_in
+
+
+class Answerer:
+    """Making one loads no weights, so that a question which can't be asked is refused at once."""
+
+    def __init__(self, result: Usable, options: Options, progress: Progress) -> None:
+        self._result, self._trust = result, {"trust_remote_code": options.trust_remote_code}
+        self._adapter = result.tensors if result.kind == "adapter" else None
+        self._base = _fetched_base(result, self._adapter, options, progress) if self._adapter else result.folder
+        with _explained(self._base):
+            self._config = AutoConfig.from_pretrained(self._base, **self._trust)
+            self._class = self._model_class()
+            self._tokenizer = AutoTokenizer.from_pretrained(self._home_of(TOKENIZER_FILES), **self._trust)
+        if len(self._tokenizer) <= len(self._tokenizer.all_special_ids) + 1:
+            raise UsageError(f"{self._base} has no tokenizer. Copy in the files of its base model's.")
+        self._vision, self._no_images = self._load_vision()
+        self.as_chat = bool(self._vision or self._tokenizer.chat_template) and not result.trained_on_plain_text
+
+    def inputs(self, prompt: str, image: Image | None = None) -> dict[str, Any]:
+        try:
+            inputs = self._with_image(prompt, image) if image else self._of_text(prompt)
+        except BadRow as error:
+            raise UsageError(f"This prompt can't be put to the model: {error}") from error
+        if not 0 < (length := inputs["input_ids"].shape[1]) < position_limit(self._config):
+            raise UsageError(f"The model can't answer a prompt of {length:,} tokens. Give another.")
+        return inputs
+
+    def load(self) -> Any:
+        with _explained(self._base):
+            model, report = self._class.from_pretrained(
+                self._base, device_map="auto" if torch.cuda.is_available() else None, output_loading_info=True,
+                **self._trust,
+            )  # fmt: skip
+        brought = self._adapter.weights.layout if self._adapter else {}
+        if lost := sorted(key for key in report["missing_keys"] if PEFT_PREFIX + key not in brought):
+            raise ZlaunchError(f"{self._base} has no weights for {some_of(lost, 3)}. See `zlaunch inspect`.")
+        # peft reads no generation_config.json. Answers are greedy whatever the model prefers, as a run's samples are.
+        has_own = (self._result.folder / "generation_config.json").exists()
+        stored = GenerationConfig.from_pretrained(self._result.folder) if has_own else model.generation_config
+        model.generation_config = GenerationConfig(eos_token_id=stored.eos_token_id)
+        return self._adapted(model, self._adapter) if self._adapter else model
+
+    def answer(self, model: Any, inputs: dict[str, Any], most_tokens: int) -> str:
+        (tokens,) = lm_calls.generate(model, placed(inputs, model), self._tokenizer.eos_token_id, most_tokens)
+        return self._tokenizer.decode(tokens, skip_special_tokens=True)
+
+    def _of_text(self, prompt: str) -> dict[str, Any]:
+        if self.as_chat:
+            tokens = Encoder(self._tokenizer, position_limit(self._config), self._vision).question(prompt)
+        else:
+            tokens = self._tokenizer(prompt)["input_ids"]
+            tokens = tokens[:-1] if tokens[1:][-1:] == [self._tokenizer.eos_token_id] else tokens  # some append one
+        return lm_calls.text_inputs([tokens], 0, torch.device("cpu"))
+
+    def _with_image(self, prompt: str, image: Image) -> dict[str, Any]:
+        if not self._vision:
+            raise UsageError(f"--image can't be used, since {self._no_images}.")
+        if prompt.count(IMAGE_TAG) > 1:
+            raise UsageError(f"The prompt has {prompt.count(IMAGE_TAG)} of {IMAGE_TAG}, and there is one image.")
+        turn = {"role": "user", "content": prompt.replace(IMAGE_TAG, IMAGE) if IMAGE_TAG in prompt else IMAGE + prompt}
+        return self._vision.inputs(
+            [RenderedChat(Chat([turn], [], None), self._tokenizer, self._vision).prompt()], [[image]]
+        )
+
+    def _load_vision(self) -> tuple[Vision | None, str]:
+        """Or why there is none. Text needs no processor."""
+        if not has_vision(self._config):
+            return None, "the model has no vision tower"
+        if self._class is not AutoModelForImageTextToText:
+            return None, "the adapter was trained on the language model alone. Merge it with `zlaunch export --merge`"
+        try:
+            processor = AutoProcessor.from_pretrained(self._home_of(PROCESSOR_FILES), **self._trust)
+        except (ImportError, OSError, ValueError, TypeError) as error:
+            if "torchvision" in str(error).lower():
+                return None, "the model's processor needs torchvision. Run pip install 'zlaunch[vision]'"
+            return None, f"the model's processor can't be loaded ({_cause(error)})"
+        template = getattr(processor, "chat_template", None) or self._tokenizer.chat_template
+        if not template or not hasattr(processor, "image_token"):
+            return None, "the model's processor has no chat template, or marks no place for an image"
+        processor.tokenizer.pad_token = processor.tokenizer.pad_token or processor.tokenizer.eos_token
+        return Vision(processor, template["default"] if isinstance(template, dict) else template), ""
+
+    def _model_class(self) -> Any:
+        config, settings = self._config, (self._adapter.settings if self._adapter else None) or {}
+        is_causal = type(config) in AutoModelForCausalLM._model_mapping
+        is_causal |= "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+        classifies = not self._adapter and any("Classification" in name for name in config.architectures or ())
+        is_for_text = (settings.get("task_type") or "CAUSAL_LM") == "CAUSAL_LM"
+        if config.is_encoder_decoder or classifies or not is_for_text or not (is_causal or has_vision(config)):
+            raise UsageError(
+                f"{self._result.folder} is no causal language model, so it can't answer. Load it in Python."
+            )
+        if not has_vision(config):
+            return AutoModelForCausalLM
+        # Some vision-language models have a class for text alone, in which the layers have other names.
+        if is_causal and self._adapter and not self._has_the_layers_of(self._adapter, AutoModelForImageTextToText):
+            return AutoModelForCausalLM
+        return AutoModelForImageTextToText
+
+    def _has_the_layers_of(self, adapter: Tensors, model_class: Any) -> bool:
+        with parameters_on_meta():
+            names = {name for name, _ in model_class.from_config(self._config, **self._trust).named_modules()}
+        layers = (key[: found.start()] for key in adapter.weights.layout if (found := LORA_KEY.search(key)))
+        return any(layer.removeprefix(PEFT_PREFIX) in names for layer in layers)
+
+    def _adapted(self, model: Any, adapter: Tensors) -> Any:
+        embedding, layout = model.get_input_embeddings(), adapter.weights.layout
+        name = next(name for name, module in model.named_modules() if module is embedding)
+        stored = (layout.get(f"{PEFT_PREFIX}{name}{inner}.weight") for inner in ("", ".base_layer"))
+        if (rows := next((info.shape[0] for info in stored if info), 0)) > len(embedding.weight):
+            model.resize_token_embeddings(rows, mean_resizing=False)
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("error", ".*missing adapter keys")
+                adapted = PeftModel.from_pretrained(model, self._result.folder)
+            # peft passes over the layers that a shallower base lacks.
+            taken = sum(value.numel() for name, value in adapted.named_parameters() if LORA_KEY.search(name))
+            if taken < sum(math.prod(info.shape) for key, info in layout.items() if LORA_KEY.search(key)):
+                raise ValueError("it has layers that the model lacks")
+            return adapted
+        except (ValueError, RuntimeError, KeyError, UserWarning) as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise UsageError(
+                f"The adapter does not fit {self._base} ({_cause(error)}). Give its own base model with --base."
+            ) from error
+
+    def _home_of(self, patterns: tuple[str, ...]) -> Path:
+        """Other tools save an adapter without its tokenizer or processor."""
+        return self._result.folder if files_in(self._result.folder, patterns) else self._base
+
+
+def placed(inputs: dict[str, Any], model: Any) -> dict[str, Any]:
+    tensors = {name: value for name, value in inputs.items() if torch.is_tensor(value)}
+    return {
+        name: one.to(model.device, model.dtype if one.is_floating_point() else None) for name, one in tensors.items()
+    }
+
+
+def _fetched_base(result: Usable, adapter: Tensors, options: Options, progress: Progress) -> Path:
+    base = base_of(adapter, options)
+    if (record := result.record) and record.hub_commit:  # which the adapter's config does not hold
+        base = base_of_run(record, options)
+    return fetched(required(base, "An adapter"), progress)
+
+
+@contextmanager
+def _explained(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, ImportError) as error:
+        if "trust_remote_code" in str(error):
+            raise UsageError(
+                f"{folder} comes with Python code of its own. Read it, then add --trust-remote-code."
+            ) from error
+        raise ZlaunchError(f"transformers can't load {folder} ({_cause(error)}). See `zlaunch inspect`.") from error
+
+
+def _cause(error: Exception) -> str:
+    return " ".join(str(error).split())[:300]
