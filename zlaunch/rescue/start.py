@@ -9,8 +9,10 @@ from zlaunch.errors import UsageError, ZlaunchError
 from zlaunch.progress import Progress
 from zlaunch.rescue.export import sound_weights, write_plain_adapter
 from zlaunch.rescue.finding import Options, Tensors
+from zlaunch.run_folder import RunFolder
 from zlaunch.spec import Spec
 from zlaunch.weights.checkpoint import Checkpoint
+from zlaunch.weights.outline import outlines
 from zlaunch.weights.saved_adapter import ADAPTER_FILE
 from zlaunch.weights.side_files import files_in
 
@@ -21,6 +23,13 @@ def with_plain_adapter(spec: Spec, progress: Progress) -> Spec:
     (shelf := cache_folder() / "adapters").mkdir(parents=True, exist_ok=True)
     try:
         remedy = sound_weights(Path(spec.lora.init), progress)
+        if outlines() and isinstance(remedy, Checkpoint) and (earlier := remedy.run.parsed_spec).lora:
+            # Exporting a checkpoint takes its base's weights, which an outline lacks.
+            if not (result := RunFolder(Path(spec.lora.init)).model).is_dir():
+                progress.note("lora.init is a checkpoint. Its shape is used here; `train` checks that it fits.")
+                train = spec.train.but(components=spec.train.components or earlier.train.components)
+                return spec.but(lora=earlier.lora.but(init=None, dropout=spec.lora.dropout), train=train)
+            remedy = sound_weights(result, Progress())
         lacks_alpha = isinstance(remedy, Tensors) and remedy.lacks_alpha
         if lacks_alpha and not spec.lora.alpha:
             raise UsageError("its alpha is stored nowhere. Set lora.alpha to the one that it was trained with.")

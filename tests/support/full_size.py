@@ -1,0 +1,88 @@
+"""Folders with the configs of published models, as a model recalled them, tiny tokenizers, and no weights."""
+
+import json
+import shutil
+
+import transformers
+
+from tests.support import pipelines, tiny
+
+CLIP_L = {"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12, "num_hidden_layers": 12}
+CLIP_H = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16, "num_hidden_layers": 23}
+CLIP_G = {"hidden_size": 1280, "intermediate_size": 5120, "num_attention_heads": 20, "num_hidden_layers": 32}
+T5_XXL = {"d_model": 4096, "d_kv": 64, "d_ff": 10240, "num_heads": 64, "num_layers": 24, "vocab_size": 32128}
+QWEN3_4B = {
+    "hidden_size": 2560, "intermediate_size": 9728, "num_attention_heads": 32, "num_key_value_heads": 8,
+    "head_dim": 128, "num_hidden_layers": 36, "vocab_size": 151936, "tie_word_embeddings": True,
+}  # fmt: skip
+QWEN25_VL_7B = {
+    "text_config": {
+        "hidden_size": 3584, "intermediate_size": 18944, "num_attention_heads": 28, "num_key_value_heads": 4,
+        "num_hidden_layers": 28, "vocab_size": 152064,
+        "rope_parameters": {"rope_type": "default", "mrope_section": [16, 24, 24], "rope_theta": 1e6},
+    },
+    "vision_config": {"depth": 32, "hidden_size": 1280, "num_heads": 16, "out_hidden_size": 3584},
+}  # fmt: skip
+VAE = {
+    "block_out_channels": [128, 256, 512, 512], "layers_per_block": 2,
+    "down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4,
+}  # fmt: skip
+WIDE_VAE = VAE | {"latent_channels": 16, "shift_factor": 0.1159, "use_quant_conv": False, "use_post_quant_conv": False}
+SDXL_UNET = {
+    "block_out_channels": [320, 640, 1280], "attention_head_dim": [5, 10, 20], "cross_attention_dim": 2048,
+    "down_block_types": ["DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"],
+    "up_block_types": ["CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"], "sample_size": 128,
+    "transformer_layers_per_block": [1, 2, 10], "use_linear_projection": True, "addition_embed_type": "text_time",
+    "addition_time_embed_dim": 256, "projection_class_embeddings_input_dim": 2816,
+}  # fmt: skip
+SD2_UNET = {"attention_head_dim": [5, 10, 20, 20], "cross_attention_dim": 1024, "use_linear_projection": True}
+SD35_MEDIUM = {
+    "num_layers": 24, "num_attention_heads": 24, "caption_projection_dim": 1536, "pos_embed_max_size": 384,
+    "dual_attention_layers": list(range(13)), "qk_norm": "rms_norm",
+}  # fmt: skip
+KLEIN_4B = {"num_layers": 5, "num_single_layers": 20, "num_attention_heads": 24, "joint_attention_dim": 7680}
+
+
+def _clip(sizes):
+    return transformers.CLIPTextConfig(**sizes, projection_dim=sizes["hidden_size"], eos_token_id=2)
+
+
+def _parts(family):
+    """What a diffusers config leaves out has its class's default, which is a published model's value."""
+    clip, t5 = _clip(CLIP_L), transformers.T5Config(**T5_XXL, feed_forward_proj="gated-gelu")
+    two_clips, qwen3 = {"text_encoder": clip, "text_encoder_2": _clip(CLIP_G)}, transformers.Qwen3Config(**QWEN3_4B)
+    return {
+        "sd": {"unet": {"cross_attention_dim": 768, "sample_size": 64}, "vae": VAE, "text_encoder": clip},
+        "sd2": {"unet": SD2_UNET | {"sample_size": 96}, "vae": VAE, "text_encoder": _clip(CLIP_H)},
+        "sdxl": {"unet": SDXL_UNET, "vae": VAE, **two_clips},
+        "sd3": {"transformer": SD35_MEDIUM, "vae": WIDE_VAE, **two_clips, "text_encoder_3": t5},
+        "flux": {"transformer": {"guidance_embeds": True}, "vae": WIDE_VAE, "text_encoder": clip, "text_encoder_2": t5},
+        "flux2": {"transformer": KLEIN_4B | {"guidance_embeds": False}, "vae": {}, "text_encoder": qwen3},
+        "qwen_image": {"transformer": {}, "vae": {}, "text_encoder": transformers.Qwen2_5_VLConfig(**QWEN25_VL_7B)},
+        "z_image": {"transformer": {}, "vae": WIDE_VAE, "text_encoder": qwen3},
+    }[family]
+
+
+def save_pipeline(folder, family):
+    pipelines.save(folder, family)
+    index = json.loads((folder / "model_index.json").read_text())
+    for name, config in _parts(family).items():
+        shutil.rmtree(folder / name)
+        (folder / name).mkdir()
+        if isinstance(config, dict):
+            (folder / name / "config.json").write_text(json.dumps(config | {"_class_name": index[name][1]}))
+        else:
+            config.save_pretrained(folder / name)
+    if family == "sd":
+        index["safety_checker"] = ["stable_diffusion", "StableDiffusionSafetyChecker"]
+        transformers.CLIPConfig().save_pretrained(folder / "safety_checker")
+        (folder / "model_index.json").write_text(json.dumps(index))
+    return folder
+
+
+def save_model(folder, architecture, **settings):
+    """The class's defaults, which are those of a model of several billion parameters."""
+    ids = {"bos_token_id": tiny.BOS, "eos_token_id": tiny.EOS}
+    transformers.CONFIG_MAPPING[architecture](**ids | settings).save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    return folder

@@ -1,0 +1,70 @@
+"""A few of the job's own rows, in files of their own. They are the ones most likely to break a step."""
+
+import itertools
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow.compute
+
+from zlaunch.data.columns import Columns
+from zlaunch.data.layouts import Layouts
+from zlaunch.data.pictures.catalogue import Catalogue
+from zlaunch.data.readers import Header
+from zlaunch.data.sources import RowSource
+from zlaunch.data.tokenised import Tokenised
+from zlaunch.data.vision import with_image_files
+
+
+def telling_rows(tokenised: Tokenised, count: int) -> list[int]:
+    """The longest, the one with the most images and one of each layout. The rest are short ones, to save time."""
+    usable = np.flatnonzero(tokenised.column("targets"))
+    by_size = usable[np.argsort(tokenised.column("size")[usable], kind="stable")]
+    images = pyarrow.compute.list_value_length(tokenised.table.data.column("images")).to_numpy()
+    _, of_each_layout = np.unique(tokenised.column("layout")[by_size], return_index=True)
+    short = by_size[np.linspace(0, max(len(by_size) // 2, min(len(by_size), count) - 1), count).astype(int)]
+    return _first(count, [by_size[-1], by_size[images[by_size].argmax()], *by_size[of_each_layout], *short])
+
+
+def save_rows(sources: list[RowSource], renaming: Any, layouts: Layouts, rows: list[int], file: Path) -> str:
+    """`rows` count through all of `sources`."""
+    columns = Columns(renaming, layouts, no_images=None)
+    every = ((source, row) for source in sources for _, row in source.rows(Header(columns.is_header, "")))
+    with file.open("w") as opened:
+        for number, (source, row) in enumerate(itertools.islice(every, max(rows) + 1)):
+            if number in rows:
+                print(json.dumps(with_image_files(columns.select(row), _folder_of(source)), default=str), file=opened)
+    return str(file)
+
+
+def telling_pictures(catalogue: Catalogue, among: range, count: int) -> list[int]:
+    """The widest, the tallest, the smallest and the one with the longest caption, and then the first."""
+    widths, heights, captions = (catalogue.column(name) for name in ("width", "height", "captions"))
+    extremes = [
+        max(among, key=lambda row: widths[row] / heights[row]),
+        max(among, key=lambda row: heights[row] / widths[row]),
+        min(among, key=lambda row: widths[row] * heights[row]),
+        max(among, key=lambda row: max(map(len, captions[row]))),
+    ]
+    return _first(count, [*extremes, *among[:count]])
+
+
+def save_pictures(catalogue: Catalogue, rows: list[int], file: Path) -> str:
+    lines: list[str] = []
+    for picture in map(catalogue.__getitem__, rows):
+        # A copy, since the same file may be both trained on and held out here.
+        (copy := file.with_name(f"{file.stem}-{len(lines)}")).write_bytes(picture.file.read_bytes())
+        lines.append(json.dumps({"image": copy.name, "text": picture.captions}) + "\n")
+    file.write_text("".join(lines))
+    return str(file)
+
+
+def _first(count: int, rows: Iterable[Any]) -> list[int]:
+    return list(dict.fromkeys(map(int, rows)))[:count]
+
+
+def _folder_of(source: RowSource) -> Path | None:
+    path = Path(source.name).absolute()
+    return path.parent if path.is_file() else path if path.is_dir() else None
