@@ -17,6 +17,7 @@ from zlaunch.errors import UsageError
 from zlaunch.plan import hardware
 from zlaunch.plan.hardware import Machine
 from zlaunch.screen.plan import as_values, show
+from zlaunch.weights.outline import outlines_only
 from zlaunch.weights.source import Source
 
 WIDE = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 6, "vocab_size": 32000}
@@ -162,6 +163,22 @@ def test_a_pipeline_is_planned_as_train_plans_it_and_from_a_single_file(tmp_path
     assert "a fox 0" in shown(forecast)
     save_file(single_file.checkpoint(stock), file := tmp_path / "one.safetensors")
     assert planned(spec, f"model.path={file}", f"model.config={pipeline_of('sd')}").memory == forecast.memory
+
+
+def test_a_pipelines_outline_passes_trains_checks(tmp_path, pipeline_of, pictures):
+    forecast = planned(pipelines.write_spec(tmp_path, pipeline_of("flux"), pictures, lora={}))
+    with outlines_only():
+        forecast.task.check()
+
+    assert forecast.plan == jobs.prepared(tmp_path / "spec.yaml")[1]
+
+
+def test_smaller_pictures_are_offered_when_nothing_else_is_left(tmp_path, pipeline_of, pictures):
+    spec = pipelines.write_spec(tmp_path, pipeline_of("sd"), pictures, lora={}, data_keys={"resolution": 4096})
+    (remedy,) = planned(spec, gpus="1x2GB").remedies
+
+    assert remedy.changes_result
+    assert planned(spec, *remedy.overrides, gpus="1x2GB").memory == remedy.plan.memory
 
 
 def test_a_custom_task_is_planned_without_its_activations(tmp_path, llama, data):

@@ -1,6 +1,7 @@
 """Plans for machines that the tests do not have."""
 
 import json
+from dataclasses import replace
 from functools import cache
 from types import SimpleNamespace
 
@@ -43,14 +44,14 @@ def llama_7b(is_frozen):
     return model
 
 
-def plan_for_7b(on, length, rows=1000, **sections):
+def plan_for_7b(on, length, rows=1000, warm_up=0, **sections):
     model = llama_7b("lora" in sections)
     task = SimpleNamespace(
         spec=on.resolve(spec(**sections)),
         components={"model": Component(model, {}, None)},
         examples=Examples(None, np.full(rows, length), np.ones(rows)),
         unit="tokens",
-        activations=activations(model, "bf16", length, "cuda", has_images=False),
+        activations=replace(activations(model, "bf16", length, "cuda", has_images=False), warm_up=warm_up),
     )
     return make_plan(task, on)
 
@@ -101,6 +102,14 @@ def test_weights_stay_gathered_as_far_as_memory_allows():
     assert roomy.most_tokens > tight.most_tokens >= 4096 > full.most_tokens >= 512
     assert plan(80, resident=False).most_tokens > roomy.most_tokens
     assert plan(80, offload="all").spec.zero.resident is False
+
+
+def test_a_full_moment_before_step_1_does_not_slow_the_steps():
+    on = machine(1, 40)
+    usual, crowded = (plan_for_7b(on, 64, warm_up=size, lora={}) for size in (0, 22 * 10**9))
+
+    assert 0.9 < crowded.memory.peak / on.gpu_memory < 1
+    assert crowded.spec == usual.spec
 
 
 @pytest.mark.parametrize(("stage", "overlaps"), [(1, False), (2, True), (3, True)])

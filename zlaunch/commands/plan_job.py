@@ -1,6 +1,7 @@
 """Builds a spec's task as `train` does, but from outlines and a sample, and plans it. Then again, if it must change."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
@@ -9,13 +10,13 @@ from zlaunch.plan.forecast import Forecast
 from zlaunch.plan.hardware import Machine
 from zlaunch.plan.needs import Needs
 from zlaunch.plan.plan import Plan, plan_for
-from zlaunch.plan.remedies import Change, remedies
+from zlaunch.plan.remedies import SHORTEST, Change, remedies
 from zlaunch.progress import Progress
 from zlaunch.rescue.start import with_plain_adapter
 from zlaunch.spec import Spec, SpecFile
 from zlaunch.tasks import task_class
 from zlaunch.tasks.sft import Sft
-from zlaunch.tasks.task import Task
+from zlaunch.tasks.task import Activations, Task
 from zlaunch.weights.outline import outlines_only
 
 
@@ -56,31 +57,41 @@ class Planner:
         return kind(spec, kind.glance(with_plain_adapter(spec, progress), progress), progress)
 
     def _replan(self, results: tuple[Change, ...], speed: tuple[Change, ...]) -> Plan | None:
-        def spec_with(changes: tuple[Change, ...]) -> Spec:
-            return SpecFile(self._path, _joined(self._overrides, [change.override for change in changes])).spec
-
-        try:
-            spec = self._machine.resolve(spec_with(results + speed))
-            # Text that is cut shorter needs no new task. Rows with images would be dropped instead.
-            rebuilding = tuple(change for change in results if change.key != "data.max_length" or not self._sides)
-            if rebuilding not in self._built:
-                self._built[rebuilding] = None
-                if rebuilding[-1].key == "model.quantize" and (task := self._unpacked.pop(rebuilding[:-1], None)):
-                    cast(Sft, task).quantise()  # which is quicker than adding its LoRA again
-                else:
-                    task = self._unpacked[rebuilding] = self._task(spec_with(rebuilding), Progress())
-                self._built[rebuilding] = task.spec, Needs.of(task)
-            if not (built := self._built[rebuilding]):
-                return None
-            settled, needs = built
-            if rebuilding != results:
-                needs = needs.cut_to(self._sides * (spec.data.max_length or 0))
+        def plan_of(settled: Spec, needs: Needs) -> Plan:
             train = settled.train.but(
                 micro_batch_size=spec.train.micro_batch_size, gradient_checkpointing=spec.train.gradient_checkpointing
             )
             return plan_for(settled.but(train=train, zero=spec.zero, launch=spec.launch), needs, self._machine)
+
+        try:
+            spec = self._machine.resolve(self._spec_with(results + speed))
+            of_models = tuple(change for change in results if change.key not in SHORTEST)
+            settled, needs = self._needs(of_models)
+            if of_models == results:
+                return plan_of(settled, needs)
+            if self._sides:  # text is only cut, while rows with images would be dropped
+                return plan_of(settled, needs.cut_to(self._sides * (spec.data.max_length or 0)))
+            idle = replace(needs, activations=Activations(0, 0))
+            if (memory := plan_of(settled, idle).memory) and not memory.fits:  # spares building it in vain
+                return None
+            return plan_of(*self._needs(results))
         except UsageError:
             return None
+
+    def _needs(self, changes: tuple[Change, ...]) -> tuple[Spec, Needs]:
+        if changes not in self._built:
+            self._built[changes] = None
+            if changes[-1].key == "model.quantize" and (task := self._unpacked.pop(changes[:-1], None)):
+                cast(Sft, task).quantise()  # which is quicker than adding its LoRA again
+            else:
+                task = self._unpacked[changes] = self._task(self._spec_with(changes), Progress())
+            self._built[changes] = task.spec, Needs.of(task)
+        if not (built := self._built[changes]):
+            raise UsageError("these changes were refused before.")
+        return built
+
+    def _spec_with(self, changes: tuple[Change, ...]) -> Spec:
+        return SpecFile(self._path, _joined(self._overrides, [change.override for change in changes])).spec
 
 
 def _joined(overrides: Sequence[str], further: list[str]) -> list[str]:

@@ -11,6 +11,7 @@ from zlaunch.plan.needs import Needs
 from zlaunch.spec import Spec
 
 FILL = 0.85  # the rest is for what the estimate misses
+ROUNDING = 100  # bytes
 ENOUGH_TOKENS = 4096  # for a micro-batch's arithmetic to outweigh what each one costs beside it
 
 
@@ -27,10 +28,12 @@ def fitted(spec: Spec, needs: Needs, machine: Machine) -> tuple[Spec, int | None
 
     def has_room(checkpointing: bool, resident: bool | float, load: int) -> bool:
         memory = estimated(settled(checkpointing, resident), needs, machine, load)
-        return memory.peak <= FILL * memory.room
+        return memory.in_a_pass <= FILL * memory.room and memory.peak <= max(FILL * memory.room, unavoidable)
 
-    least, most = (resident_share(spec, needs.kept, spare) for spare in (0, 1e30))
+    least, most = (resident_share(spec, needs.kept, spare) for spare in (0, math.inf))
     can_checkpoint, checkpointing = needs.activations.checkpointed is not None, train.gradient_checkpointing
+    # Where another moment is the fullest, such as the one before step 1, slower passes would gain nothing.
+    unavoidable = estimated(settled(can_checkpoint, least), needs, machine, longest).peak + ROUNDING
     if checkpointing == "auto":
         checkpointing = can_checkpoint and not spec.is_own_code and not has_room(False, least, wanted)
     if checkpointing and not can_checkpoint:

@@ -6,19 +6,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
-
 from zlaunch.plan.disk import disk_needed
 from zlaunch.plan.hardware import Machine
 from zlaunch.plan.memory import Memory
 from zlaunch.plan.plan import Plan
 from zlaunch.plan.remedies import Remedy
-from zlaunch.plan.sizes import Sizes
+from zlaunch.plan.sizes import unpacked_surplus
 from zlaunch.spec import SpecFile
 from zlaunch.tasks.task import Preview, Task
 from zlaunch.weights.tensors import PRECISIONS
 
-_NAMES = {dtype: name for name, dtype in PRECISIONS.items()} | {torch.uint8: "nf4"}
+_NAMES = {dtype: name for name, dtype in PRECISIONS.items()}
 
 
 class ComponentFacts(NamedTuple):
@@ -63,13 +61,14 @@ class Forecast:
         for name, component in self.task.components.items():
             if not (parameters := list(component.module.parameters())):
                 continue
-            sizes = self.plan.sizes if len(self.task.components) == 1 else Sizes.of([component])
             types = Counter[str]()
             for own in parameters:
                 dtype = self.plan.spec.train.precision if own.requires_grad else _NAMES.get(own.dtype, str(own.dtype))
                 types[dtype] += own.nbytes
+            count = sum(own.numel() for own in parameters) + unpacked_surplus(component.packed)
+            trained = sum(own.numel() for own in parameters if own.requires_grad)
             dtype = "nf4" if component.packed else max(types, key=types.__getitem__)
-            facts.append(ComponentFacts(name, sizes.parameters, sizes.trainable, dtype, not component.is_kept))
+            facts.append(ComponentFacts(name, count, trained, dtype, not component.is_kept))
         return facts
 
     @property

@@ -19,6 +19,8 @@ CUDA_CONTEXT = 600_000_000
 NCCL_BUFFERS = 600_000_000
 FRAGMENTATION = 0.05
 
+MOMENTS = ("optimizer_step", "warm_up", "sampling", "export")
+
 Parts = dict[str, float]
 
 
@@ -37,6 +39,10 @@ class Memory:
     @property
     def peak(self) -> int:
         return sum(self.rank.values())
+
+    @property
+    def in_a_pass(self) -> int:
+        return sum(size for part, size in self.rank.items() if part not in MOMENTS)
 
     @property
     def host_peak(self) -> int:
@@ -97,7 +103,7 @@ def resident_share(spec: Spec, sizes: Sizes, spare: float) -> bool | float:
         return spec.zero.resident
     if spec.zero.offload == "all" or spec.is_own_code:  # whose activations are not known
         return False
-    share = math.floor(100 * spare / max(1, _resident_bytes(spec, sizes))) / 100
+    share = math.floor(100 * min(1, spare / max(1, _resident_bytes(spec, sizes)))) / 100
     return share if 0 < share < 1 else share >= 1
 
 

@@ -30,7 +30,7 @@ class Sizes:
         largest_tensor = max(parameter.numel() for parameter in parameters)
         packed = sum(component.packed for component in components)
         return cls(
-            parameters=_count(parameters) + packed - packed // 2 - packed // 64,  # not the bytes and scales of those
+            parameters=_count(parameters) + unpacked_surplus(packed),
             packed=packed,
             trainable=_count(parameter for parameter in parameters if parameter.requires_grad),
             largest_block=max((_count(block.parameters()) for block in blocks), default=largest_tensor),
@@ -54,6 +54,11 @@ class Sizes:
     def gathered(self) -> int:
         """The most that is whole at once: the largest tensor, beside a block that runs and one that arrives."""
         return self.largest_tensor + 2 * self.largest_block
+
+
+def unpacked_surplus(packed: int) -> int:
+    """Packed weights count as themselves, not as their bytes and scales."""
+    return packed - packed // 2 - packed // 64
 
 
 def _count(parameters: Iterable[nn.Parameter]) -> int:

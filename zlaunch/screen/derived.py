@@ -36,6 +36,8 @@ def derived_lines(spec_file: SpecFile, plan: Plan, task: Task, machine: Machine)
 
 
 def _weights(plan: Plan, task: Task) -> str:
+    if plan.ranks == 1 and plan.spec.zero.offload != "all":
+        return "whole on the one rank"
     if not (zero := plan.spec.zero).resident:
         return "partitioned, and gathered a block at a time"
     components = [component for component in task.components.values() if component.is_kept]

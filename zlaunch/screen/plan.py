@@ -162,7 +162,7 @@ def _memory_table(forecast: Forecast) -> str:
     }
     rows = [["Memory", "Each GPU" if memory.on_gpus else "Each rank", "Host", ""]]
     for part, name in PARTS.items():
-        if part in memory.rank or part in memory.host:
+        if part in (memory.rank | memory.host) and not (part == "logits" and unit == "pixels"):
             rows.append([name, _size(memory.rank.get(part)), _size(memory.host.get(part)), remarks.get(part, "")])
     rows.append(["total", _size(memory.peak), _size(memory.host_peak), ""])
     rows.append(["available", _size(memory.room), _size(memory.host_room) if memory.host_room else "not given", ""])

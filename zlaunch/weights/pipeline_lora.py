@@ -12,6 +12,7 @@ from torch import nn
 from zlaunch.errors import UsageError, some_of
 from zlaunch.spec.schema import EVERY_LINEAR_LAYER, LoraSpec
 from zlaunch.weights.lora import ADAPTER, ends_in, lora_layers
+from zlaunch.weights.outline import outlines
 from zlaunch.weights.pipeline import PipelineFolder
 from zlaunch.weights.saved_adapter import ADAPTER_FILE
 from zlaunch.weights.source import LORA_FILE
@@ -40,13 +41,16 @@ def add_loras(models: Mapping[str, nn.Module], lora: LoraSpec, seed: int) -> Non
         if not chosen:
             known = sorted({_ending(name) for name in own})
             raise UsageError(f"none of them is a layer of the {part}. Add some of {some_of(known, 40)}.", _KEY)
-        add_lora_to(models[part], chosen, lora, seed)
+        add_lora_to(models[part], chosen, lora, seed, has_values=not outlines())
 
 
-def add_lora_to(model: nn.Module, layers: list[str], lora: LoraSpec, seed: int) -> None:
+def add_lora_to(model: nn.Module, layers: list[str], lora: LoraSpec, seed: int, has_values: bool = True) -> None:
     torch.manual_seed(seed)
     config = LoraConfig(r=lora.rank, lora_alpha=lora.alpha, lora_dropout=lora.dropout, target_modules=layers)
-    inject_adapter_in_model(config, model)
+    inject_adapter_in_model(config, model, low_cpu_mem_usage=not has_values)
+    for parameter in model.parameters():
+        if parameter.is_meta:  # zeros, which take no time or memory, and can still be saved as a trial
+            torch.utils.swap_tensors(parameter, nn.Parameter(torch.zeros(()).expand(parameter.shape)))
 
 
 def has_layer(model: nn.Module, target: str) -> bool:
