@@ -181,6 +181,16 @@ def test_smaller_pictures_are_offered_when_nothing_else_is_left(tmp_path, pipeli
     assert planned(spec, *remedy.overrides, gpus="1x2GB").memory == remedy.plan.memory
 
 
+def test_experts_of_a_terabyte_are_traced_in_no_memory(tmp_path, data):
+    config = transformers.MixtralConfig(num_hidden_layers=2, num_local_experts=2048)
+    config.save_pretrained(tmp_path / "base")
+    tiny.tokenizer().save_pretrained(tmp_path / "base")
+    forecast = planned(jobs.write_spec(tmp_path, tmp_path / "base", data), "launch.processes=1")
+
+    assert forecast.plan.sizes.parameters > 2 * 2048 * 3 * 4096 * 14336
+    assert (forecast.task.activations.guessed, forecast.memory.fits) == ("", False)
+
+
 def test_a_custom_task_is_planned_without_its_activations(tmp_path, llama, data):
     (tmp_path / "own.py").write_text(
         "import torch, zlaunch\n"

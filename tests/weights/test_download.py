@@ -40,6 +40,7 @@ def hub(tmp_path, llama, data):
         },
         "models/our/pickled": {n: body for n, body in files.items() if "safet" not in n} | {"pytorch_model.bin": b"x"},
     }
+    repositories |= {"models/our/mirrored": files}
     repositories |= {"models/our/gated": files, "datasets/our/gated": repositories["datasets/our/rows"]}
     downloads, ranges = [], []
 
@@ -63,7 +64,7 @@ def hub(tmp_path, llama, data):
                 ]
                 info = {
                     "id": name.partition("/")[2],
-                    "sha": COMMIT,
+                    "sha": "d" * 40 if "mirrored" in name else COMMIT,
                     "siblings": [{"rfilename": path} for path in files],
                 }
                 return self.reply(json.dumps(entries if action[:1] in (["tree"], ["paths-info"]) else info).encode())
@@ -195,6 +196,12 @@ def test_each_refusal_of_the_hub_has_its_own_message(online, monkeypatch, kind, 
     assert re.search(message, str(error))
     assert "network" not in str(error)
     assert error.key == ("model.path" if kind == "model" else "data.path")
+
+
+def test_the_commit_is_that_of_the_files_where_a_mirror_names_another(online):
+    folder = fetch("model", "our/mirrored")
+
+    assert (folder.name, sorted(path.name for path in folder.iterdir())) == (COMMIT, online.model_files)
 
 
 def test_a_wrong_revision_is_named(online):

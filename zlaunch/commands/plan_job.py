@@ -53,8 +53,8 @@ class Planner:
         return Forecast(spec_file, self._machine, task, plan, preview, notes.texts, found, download, assumed)
 
     def _task(self, spec: Spec, progress: Progress) -> Task:
-        spec, kind = self._machine.resolve(spec), task_class(spec.task)
-        return kind(spec, kind.glance(with_plain_adapter(spec, progress), progress), progress)
+        spec, kind = with_plain_adapter(self._machine.resolve(spec), progress), task_class(spec.task)
+        return kind(spec, kind.glance(spec, progress), progress)
 
     def _replan(self, results: tuple[Change, ...], speed: tuple[Change, ...]) -> Plan | None:
         def plan_of(settled: Spec, needs: Needs) -> Plan:

@@ -19,9 +19,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from zlaunch.weights.component import Component, trains
 
 MOST_OPERATIONS = 50_000  # a scan that loops over the tokens in Python would take minutes
+MOST_VALUES = 1 << 27  # of a tensor that must really be computed with
 
 
-class TooLong(Exception):
+class TooCostly(Exception):
     pass
 
 
@@ -83,7 +84,7 @@ class _Hollow(TorchDispatchMode):
         kwargs = kwargs or {}
         self._operations += 1
         if self._operations > MOST_OPERATIONS:
-            raise TooLong
+            raise TooCostly
         if operation.is_view or operation is torch.ops.aten._unsafe_view.default:
             return operation(*args, **kwargs)
         given = [one for each in (*args, *kwargs.values()) for one in _listed(each)]
@@ -121,6 +122,8 @@ class _Hollow(TorchDispatchMode):
         self.most_alive = max(self.most_alive, self._alive)
 
     def _with_values(self, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.numel() > MOST_VALUES:
+            raise TooCostly
         return torch.zeros_like(tensor) if tensor.untyped_storage() in self._hollow else tensor
 
 
@@ -138,6 +141,8 @@ def _meta(tensor: torch.Tensor) -> torch.Tensor:
 
 def _on_meta(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     args, kwargs = tree_map_only(torch.Tensor, _meta, (args, kwargs))
+    if operation is torch.ops.aten._grouped_mm.default and args[0].ndim == 2:  # torch knows its shape in bf16 alone
+        return args[0].new_empty(len(args[0]), args[1].shape[-1])
     try:
         return operation(*args, **kwargs | ({"device": torch.device("meta")} if "device" in kwargs else {}))
     except RuntimeError:

@@ -1,5 +1,6 @@
 """A model as a task declares it: built and shaped, but with its stored weights still on disk."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -8,6 +9,9 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
+
+LARGEST_BUFFER = 1 << 27  # elements
 
 
 @dataclass
@@ -55,6 +59,18 @@ def _repeated(module: nn.Module) -> Iterator[nn.Module]:
             yield from _repeated(child)
 
 
+class _LargeOnMeta(TorchFunctionMode):
+    """A parameter is made before it is registered, and a layer's fused experts can be larger than the machine."""
+
+    def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function in (torch.empty, torch.zeros, torch.ones, torch.randn):
+            shape = args[0] if args and isinstance(args[0], tuple | list) else args
+            if len(shape) > 2 and math.prod(shape) > LARGEST_BUFFER:
+                kwargs = kwargs | {"device": "meta"}
+        return function(*args, **kwargs)
+
+
 @contextmanager
 def parameters_on_meta() -> Iterator[None]:
     """Modules built inside get real buffers and weightless parameters. Unlike accelerate's, it keeps any sharing."""
@@ -62,7 +78,7 @@ def parameters_on_meta() -> Iterator[None]:
     def to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta), _LargeOnMeta():
         yield
 
 

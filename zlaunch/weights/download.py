@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub as hub
-from huggingface_hub.errors import LocalEntryNotFoundError, SafetensorsParsingError
+from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError, SafetensorsParsingError
 from tqdm import tqdm
 
 from zlaunch.errors import UsageError, ZlaunchError
@@ -35,10 +35,9 @@ def fetch_settings(model: ModelSpec, patterns: tuple[str, ...] = SETTINGS) -> Pa
     with _explained(model):
         cut_off = unreachable(model.path, "model")
         try:
+            revision = _commit_of(model, patterns[0], offline := bool(cut_off))
             return Path(
-                hub.snapshot_download(
-                    model.path, revision=model.revision, allow_patterns=wanted, local_files_only=bool(cut_off)
-                )
+                hub.snapshot_download(model.path, revision=revision, allow_patterns=wanted, local_files_only=offline)
             )
         except LocalEntryNotFoundError as error:
             raise cut_off or error from error.__cause__
@@ -81,6 +80,15 @@ def fetch_weights(model: ModelSpec, folder: Path, progress: Progress, parts: Par
             )
         progress.stage(f"Downloading {model.path} ({needed / 1e9:.2f} GB)")
         hub.snapshot_download(model.path, revision=commit, allow_patterns=absent, tqdm_class=Bar)
+
+
+def _commit_of(model: ModelSpec, file: str, offline: bool) -> str | None:
+    """The one that the files come from, as for `from_pretrained`. A mirror's API may name another."""
+    try:
+        path = hub.hf_hub_download(model.path, file, revision=model.revision, local_files_only=offline)
+    except EntryNotFoundError:
+        return model.revision
+    return Path(path).parts[-1 - len(Path(file).parts)]
 
 
 def _fetch_headers(name: str, folder: Path, paths: list[str], found: Outlines) -> None:
