@@ -1,4 +1,4 @@
-# Teaches a small chat model to prefer brief answers. It needs no GPU.
+# Trains a small chat model to rank brief answers above long ones: the loss falls from 0.693. It needs no GPU.
 # For a job of your own, change `model`, `data.path` and `train`. Relative paths start at the working directory.
 task: dpo
 
@@ -20,7 +20,7 @@ lora:
 train:
   epochs: 3
   batch_size: 8             # pairs a step, over all GPUs
-  learning_rate: 3e-4       # high, since there are only 12 steps; 1e-5 is usual for a LoRA
+  learning_rate: 5e-5       # 1e-5 is usual for a LoRA; 3e-4 spoils this model's answers within 6 steps
   beta: 0.1                 # a higher one keeps the model nearer to where it began
 
 # The held-out loss, and answers to these prompts, are shown before, during and after training.
