@@ -149,6 +149,7 @@ def test_a_tower_that_trains_costs_more(tmp_path, architecture):
     assert not frozen.task.activations.guessed
     assert trained.memory.rank["activations"] > frozen.memory.rank["activations"]
     assert trained.plan.spec.train.packing is False
+    assert "<image>(x" in shown(frozen)
 
 
 def test_a_pipeline_is_planned_as_train_plans_it_and_from_a_single_file(tmp_path, pipeline_of, pictures):

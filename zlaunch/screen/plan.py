@@ -1,5 +1,6 @@
 """What `zlaunch plan` prints: for a person, or as JSON values."""
 
+import re
 import shlex
 import textwrap
 from collections.abc import Iterator
@@ -22,6 +23,7 @@ OPENS, CLOSES = "[[", "]]"
 PIECE_CHARACTERS = 400
 MOST_PIECES = 12
 TIGHT = (1 + FILL) / 2
+_REPEATED_TOKEN = re.compile(r"(<[^<>]{1,40}>)\1{3,}")
 PARTS = {
     "weights": "weights",
     "gradients": "gradients",
@@ -148,6 +150,7 @@ def _example(forecast: Forecast) -> Text:
 
 
 def _shortened(text: str) -> str:
+    text = _REPEATED_TOKEN.sub(lambda run: f"{run[1]}(x{len(run[0]) // len(run[1])})", text)  # as an image's are
     half, left_out = PIECE_CHARACTERS // 2, len(text) - PIECE_CHARACTERS
     return f"{text[:half]} ... ({left_out:,} characters) ... {text[-half:]}" if left_out > half else text
 
