@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from peft import PeftModel
 from PIL.Image import Image
@@ -64,9 +65,8 @@ class Answerer:
     def load(self) -> Any:
         with _explained(self._base):
             model, report = self._class.from_pretrained(
-                self._base, device_map="auto" if torch.cuda.is_available() else None, output_loading_info=True,
-                **self._trust,
-            )  # fmt: skip
+                self._base, output_loading_info=True, **_placement(self._base), **self._trust
+            )
         brought = self._adapter.weights.layout if self._adapter else {}
         if lost := sorted(key for key in report["missing_keys"] if PEFT_PREFIX + key not in brought):
             raise ZlaunchError(f"{self._base} has no weights for {some_of(lost, 3)}. See `zlaunch inspect`.")
@@ -171,6 +171,14 @@ def placed(inputs: dict[str, Any], model: Any) -> dict[str, Any]:
     return {
         name: one.to(model.device, model.dtype if one.is_floating_point() else None) for name, one in tensors.items()
     }
+
+
+def _placement(folder: Path) -> dict[str, Any]:
+    """Most CPUs are many times slower in 16 bits, so there the model is in fp32 unless RAM is too scarce for that."""
+    if torch.cuda.is_available():
+        return {"device_map": "auto"}
+    stored = sum(file.stat().st_size for file in files_in(folder, ["*.safetensors"]) or files_in(folder, ["*.bin"]))
+    return {"dtype": torch.float32} if 3 * stored < psutil.virtual_memory().available else {}
 
 
 def _fetched_base(result: Usable, adapter: Tensors, options: Options, progress: Progress) -> Path:
