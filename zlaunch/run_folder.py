@@ -36,8 +36,8 @@ class Places(NamedTuple):
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, node: int = 0) -> None:
+        self.path, of_node = path, f"-{node}" if node else ""
         self.model = path / "model"
         self.merged = path / "merged"
         self.comfyui = path / "comfyui.safetensors"
@@ -48,18 +48,22 @@ class RunFolder:
         self.summary = path / "summary.json"
         self.report = path / "report.html"
         self.samples = path / "samples"
+        self.cache = path / "cache"  # only where the nodes need one together, and share no other
         self.config = path / "config"
         self.spec = self.config / "spec.yaml"
         self.record = self.config / "run.json"
         self.accelerate_config = self.config / "accelerate.yaml"
         self.deepspeed_config = self.config / "deepspeed.json"
         self.logs = path / "logs"
-        self.launcher_log = self.logs / "launcher.log"
-        self.job = self.logs / "job.json"
+        self.launcher_log = self.logs / f"launcher{of_node}.log"
+        self.job = self.logs / f"job{of_node}.json"  # it names files of that node's own
         self.events = self.logs / "events.jsonl"
 
     def rank_log(self, rank: int) -> Path:
         return self.logs / f"rank-{rank}.log"
+
+    def rank_start(self, rank: int) -> Path:
+        return self.logs / f"rank-{rank}.start.json"
 
     def rank_error(self, rank: int) -> Path:
         return self.logs / f"rank-{rank}.error.json"

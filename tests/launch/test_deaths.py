@@ -7,13 +7,15 @@ import signal
 import subprocess
 import time
 from contextlib import suppress
+from functools import partial
 from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from tests.support import jobs
-from zlaunch.commands.train_rank import train_rank
+from tests.support.launchers import survivors
+from zlaunch.errors import ZlaunchError
 from zlaunch.launch.deaths import first_cause
 from zlaunch.run_folder import RunFolder
 
@@ -47,17 +49,6 @@ def start(tmp_path, llama, data):
     for process in started:
         with suppress(psutil.NoSuchProcess):
             process.kill()
-
-
-def survivors(processes, seconds):
-    def lives(process):
-        with suppress(psutil.NoSuchProcess):
-            return process.status() != psutil.STATUS_ZOMBIE
-
-    deadline = time.monotonic() + seconds
-    while any(map(lives, processes)) and time.monotonic() < deadline:
-        time.sleep(0.02)
-    return list(filter(lives, processes))
 
 
 @pytest.mark.parametrize(
@@ -152,34 +143,21 @@ def test_the_first_error_is_shown_once_and_its_traceback_on_request(tmp_path, ll
     assert "own.py" in jobs.command(spec, "--debug", "launch.processes=2").err
 
 
-def abort_as_nccl_does(_run):
-    os.write(2, b"Watchdog caught collective operation timeout")
+def abort(words, _run):
+    os.write(2, words)
     os.abort()
 
 
-def test_a_rank_that_aborts_is_explained_from_its_log(tmp_path, llama, data):
-    error = jobs.failure(jobs.write_spec(tmp_path, llama, data, ranks=1), work=abort_as_nccl_does)
+def test_a_rank_that_aborts_is_explained_from_what_it_logged_this_time(tmp_path, llama, data):
+    spec = jobs.write_spec(tmp_path, llama, data, ranks=1)
+    error = jobs.failure(spec, work=partial(abort, b"terminate called after throwing std::bad_alloc"))
+    assert str(error).startswith("Rank 0 was ended by signal 6 (Aborted). The RAM is full.")
 
-    assert str(error).startswith("Rank 0 was ended by signal 6 (Aborted). A rank waited too long")
+    with pytest.raises(ZlaunchError, match=r"\(Aborted\)\. Its last words"):
+        jobs.fork_ranks(partial(abort, b""), None, RunFolder(tmp_path / "run"), "cpu", 1, None)
 
 
 def test_a_rank_that_a_full_disk_silences_is_explained(tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
 
     assert "No space left" in str(first_cause(RunFolder(tmp_path), {0: 1, 1: -signal.SIGTERM}))
-
-
-def last_rank_hangs(run):
-    import torch.distributed as dist
-
-    from zlaunch.tasks.sft import Sft
-
-    loss = Sft.loss
-    Sft.loss = lambda *arguments: time.sleep(999) if dist.get_rank() else loss(*arguments)
-    train_rank(run)
-
-
-def test_a_hang_ends_after_the_timeout(tmp_path, llama, data):
-    error = jobs.failure(jobs.write_spec(tmp_path, llama, data, launch={"timeout": 5}), work=last_rank_hangs)
-
-    assert "launch.timeout" in str(error)

@@ -5,6 +5,7 @@ import itertools
 import os
 import pkgutil
 import signal
+import time
 from functools import partial
 
 from zlaunch.commands.train_rank import train_rank
@@ -31,7 +32,12 @@ def ask_to_stop():
     STOP.number = signal.SIGUSR1
 
 
-def _train(function, number, fault, rank, run):
+def sleep():
+    time.sleep(999)
+
+
+def plant(function, number, fault, rank=-1):
+    """The fault of `at_call`, for this process and those that it forks."""
     module, _, path = function.partition(":")
     *owners, name = path.split(".")
     owner = pkgutil.resolve_name(f"{module}:{'.'.join(owners)}")
@@ -43,4 +49,8 @@ def _train(function, number, fault, rank, run):
         return real(*arguments, **options)
 
     setattr(owner, name, faulty)
+
+
+def _train(function, number, fault, rank, run):
+    plant(function, number, fault, rank)
     train_rank(run)

@@ -10,7 +10,9 @@ import yaml
 from zlaunch.cache import digest_of
 from zlaunch.errors import Stopped, UsageError, ZlaunchError, some_of
 from zlaunch.launch.environment import replaced_environment
+from zlaunch.launch.follower import Follower
 from zlaunch.launch.ranks import run_ranks
+from zlaunch.launch.sharing import look_afresh
 from zlaunch.launch.worker import SCRIPT_VARIABLE
 from zlaunch.plan.configs import write_script_configs
 from zlaunch.plan.hardware import Machine
@@ -27,8 +29,9 @@ from zlaunch.training.events import Event, following
 from zlaunch.training.rewind import drop_drafts, drop_reports, rewind
 from zlaunch.training.summary import Summary
 
+RANK = "zlaunch.commands.script_rank"
 FOR_A_SESSION_ALONE = [
-    "lora", "checkpoint", "eval", "export", "zero.resident",
+    "lora", "checkpoint", "eval", "export", "zero.resident", "report_to",
     *(f"train.{name}" for name in TrainSpec.model_fields if name not in ("precision", "max_grad_norm")),
 ]  # fmt: skip
 
@@ -70,7 +73,6 @@ def run_script(
     write_script_configs(given.but(launch=spec.launch), run)
     job = {"command": invocation, "spec": spec.as_written(), "start": start, "versions": summary.values["versions"]}
     write_json(run.job, job)
-    variables = os.environ | {SCRIPT_VARIABLE: json.dumps([command, _as_accelerate_launches(given, run)])}
 
     def handle(event: Event) -> None:
         summary.absorb(event)
@@ -78,8 +80,8 @@ def run_script(
 
     screen.stage(f"Running {command[0]} on {plural(spec.launch.ranks, 'rank')}")
     try:
-        with following(run.events, handle), replaced_environment(variables):
-            launch("zlaunch.commands.script_rank", run, spec.launch.device, spec.launch.processes, screen)
+        with following(run.events, handle), replaced_environment(_variables(command, given, run)):
+            launch(RANK, run, spec.launch.device, spec.launch.processes, screen)
     except (ZlaunchError, Stopped) as error:
         if run.is_recorded and (saved := run.saved_steps()):
             error.args = (f"{error}\nStep {saved[-1]:,} is saved. The same command continues from there.",)
@@ -90,6 +92,24 @@ def run_script(
         if not run.is_recorded and (ignored := [key for key in FOR_A_SESSION_ALONE if spec_file.sets(key)]):
             screen.note(f"The script has no zlaunch.Session, so {some_of(ignored)} had no effect.")
         _inspect_what_it_saved(run, screen)
+
+
+def follow_script(spec_file: SpecFile, command: list[str], run: RunFolder, screen: Screen, node: Follower) -> None:
+    """On any node but node 0."""
+    if not node.hear("prepare"):
+        screen.say(f"This run is finished. Its result is in {run.model}.")
+        return
+    for folder in (run.config, run.logs):
+        look_afresh(folder)
+    write_json(run.job, job := json.loads(RunFolder(run.path).job.read_bytes()))
+    launch = job["spec"]["launch"]
+    with replaced_environment(_variables(command, spec_file.spec, run)):
+        run_ranks(RANK, run, launch["device"], launch["processes"], screen, node)
+    screen.say(f"The job is finished. What it saved is in {run.path}.")
+
+
+def _variables(command: list[str], spec: Spec, run: RunFolder) -> dict[str, str]:
+    return os.environ | {SCRIPT_VARIABLE: json.dumps([command, _as_accelerate_launches(spec, run)])}
 
 
 def _as_accelerate_launches(spec: Spec, run: RunFolder) -> dict[str, str]:

@@ -1,17 +1,21 @@
 """The launcher's part of `zlaunch train`: prepare and plan, then start the ranks and follow them."""
 
 import gc
+import json
 import shlex
 from collections.abc import Callable
 
 import yaml
 
-from zlaunch.errors import Stopped, ZlaunchError
+from zlaunch.errors import Stopped, UsageError, ZlaunchError
+from zlaunch.launch.follower import Follower
 from zlaunch.launch.ranks import run_ranks
+from zlaunch.launch.sharing import look_afresh
 from zlaunch.plan.configs import write_configs
 from zlaunch.plan.disk import check_disk
 from zlaunch.plan.hardware import Machine
 from zlaunch.plan.plan import Plan, make_plan
+from zlaunch.progress import Progress
 from zlaunch.rescue.start import with_plain_adapter
 from zlaunch.run_folder import RunFolder, write_json
 from zlaunch.screen.derived import derived_lines, plan_notes
@@ -19,11 +23,13 @@ from zlaunch.screen.screen import Screen
 from zlaunch.screen.text import plural
 from zlaunch.spec import SpecFile
 from zlaunch.tasks import task_class
-from zlaunch.training.earlier import Earlier
+from zlaunch.training.earlier import PLACES, Earlier
 from zlaunch.training.events import Event, following
 from zlaunch.training.rewind import drop_drafts, rewind
 from zlaunch.training.summary import Summary
 from zlaunch.weights.checkpoint import RunRecord
+
+RANK = "zlaunch.commands.rank"
 
 
 def run_job(
@@ -40,7 +46,7 @@ def run_job(
     screen.stage(f"Starting {plural(plan.ranks, 'rank')}")
     try:
         with following(run.events, handle):
-            launch("zlaunch.commands.rank", run, plan.spec.launch.device, plan.ranks, screen)
+            launch(RANK, run, plan.spec.launch.device, plan.spec.launch.processes, screen)
     except (ZlaunchError, Stopped) as error:
         if saved := run.saved_steps():
             error.args = (f"{error}\n{_way_on(run, saved[-1], plan)}",)
@@ -98,6 +104,33 @@ def prepare_job(spec_file: SpecFile, run: RunFolder, screen: Screen, summary: Su
     elif earlier and plan.steps > earlier.record.steps and spec.train.schedule != "constant":
         screen.note(f"The run grows from {earlier.record.steps:,} steps, and follows the longer schedule from here.")
     return plan
+
+
+def follow_job(spec_file: SpecFile, run: RunFolder, screen: Screen, node: Follower) -> None:
+    """On any node but node 0. It prepares second, so that a cache which they share is filled only once."""
+    if not node.hear("prepare"):
+        screen.say(f"This run is finished. Its result is in {run.model}.")
+        return
+    launch = _prepare_this_node(spec_file, run, screen).parsed_spec.launch
+    gc.collect()
+    run_ranks(RANK, run, launch.device, int(launch.processes), screen, node)
+    screen.say(f"The job is finished. Its result is in {run.model}.")
+
+
+def _prepare_this_node(spec_file: SpecFile, run: RunFolder, screen: Screen) -> RunRecord:
+    """Node 0's job.json names files in its caches, which this machine may lack."""
+    for folder in (run.config, run.logs):
+        look_afresh(folder)
+    record = RunRecord.model_validate_json(run.record.read_bytes())
+    spec = Machine.detect().resolve(Earlier(run, record, 0).with_its_choices(spec_file.spec))
+    inputs = task_class(spec.task).fetch(with_plain_adapter(spec, screen), screen)
+    screen.stage("Fingerprinting the model and the data")
+    identity = task_class(spec.task)(spec, inputs, Progress()).identity()
+    for name, keys in PLACES.items():
+        if identity.get(name) != record.identity.get(name):
+            raise UsageError("its content here is not the same as on node 0. Give every node the same files.", keys[0])
+    write_json(run.job, json.loads(RunFolder(run.path).job.read_bytes()) | {"inputs": inputs})
+    return record
 
 
 def _way_on(run: RunFolder, step: int, plan: Plan) -> str:

@@ -1,30 +1,43 @@
 """When one rank dies, the others fail too. This finds the death that came first."""
 
-import json
-import re
 import shutil
 import signal
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from zlaunch.advice import advice, killed
 from zlaunch.errors import Stopped, ZlaunchError
+from zlaunch.launch.endings import LOST_PEER, last_words, report_of
+from zlaunch.launch.sharing import look_afresh
 from zlaunch.run_folder import RunFolder
 
 NO_ROOM = 1 << 20  # bytes
-_LOST_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|remote process exited|NCCL communicator was aborted")
 
 
-def first_cause(run: RunFolder, exit_codes: dict[int, int]) -> ZlaunchError | Stopped:
-    """`exit_codes` are by rank, in the order in which the deaths were noticed. A negative one is a signal."""
-    reports = {r: json.loads(run.rank_error(r).read_bytes()) for r in exit_codes if run.rank_error(r).exists()}
+def first_cause(
+    run: RunFolder, exit_codes: dict[int, int], homes: Mapping[int, tuple[int, str]] | None = None
+) -> ZlaunchError | Stopped:
+    """`exit_codes` are by rank, in the order in which the deaths were noticed. A negative one is a signal.
+
+    `homes` has the number and the name of each rank's node, where there are several.
+    """
+    look_afresh(run.logs)
+    reports = {rank: report for rank in exit_codes if (report := report_of(run, rank))}
     earliest = sorted(reports, key=lambda rank: reports[rank]["time"])
-    own_errors = [rank for rank in earliest if not _LOST_PEER.search(reports[rank]["message"])]
+    own_errors = [rank for rank in earliest if not LOST_PEER.search(reports[rank]["message"])]
     own_errors.sort(key=lambda rank: "signal" in reports[rank])
-    # The launcher ends the survivors with SIGTERM, so any other silent death says more.
-    silent = sorted(exit_codes.keys() - reports.keys(), key=list(exit_codes).index)
-    silent.sort(key=lambda rank: exit_codes[rank] == -signal.SIGTERM)
-    rank = [*own_errors, *silent, *earliest][0]
-    return _reported(run, rank, reports[rank]) if rank in reports else _silent(run, rank, exit_codes[rank])
+    # The launcher ends the survivors with SIGTERM, so any other death says more.
+    silent = [rank for rank, code in exit_codes.items() if rank not in reports and code != -signal.SIGTERM]
+    rank = [*own_errors, *silent, *earliest, *exit_codes][0]
+    node, name = homes[rank] if homes else (0, "")
+    if rank in reports:
+        cause = _reported(run, rank, reports[rank])
+    else:
+        cause = _silent(run, rank, exit_codes[rank], RunFolder(run.path, node).launcher_log)
+    if name and isinstance(cause, ZlaunchError):
+        cause.args = (f"{cause}\nThat was on {name}.",)
+    return cause
 
 
 def _reported(run: RunFolder, rank: int, report: dict[str, Any]) -> ZlaunchError | Stopped:
@@ -40,13 +53,13 @@ def _reported(run: RunFolder, rank: int, report: dict[str, Any]) -> ZlaunchError
     return error
 
 
-def _silent(run: RunFolder, rank: int, code: int) -> ZlaunchError:
-    log = run.rank_log(rank) if run.rank_log(rank).exists() else run.launcher_log
+def _silent(run: RunFolder, rank: int, code: int, launcher_log: Path) -> ZlaunchError:
+    log = run.rank_log(rank) if run.rank_start(rank).exists() else launcher_log
     if code == -signal.SIGKILL:
         return ZlaunchError(killed(rank))
     if shutil.disk_usage(run.path).free < NO_ROOM:  # which also kept the rank from saying so
         return ZlaunchError(f"Rank {rank} failed: No space left on the disk of {run.path}. Make room on it.")
     how = f"was ended by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
-    # NCCL's watchdog, for one, aborts the process and leaves only a line in the log.
-    last_words = log.read_text(errors="replace")[-20_000:] if log.exists() else ""
-    return ZlaunchError(f"Rank {rank} {how}. {advice(last_words)}Its last words are in {log}.")
+    # Code in C that aborts the process leaves only a line in the log.
+    fix = advice(f"{how} {last_words(run, rank)[-20_000:]}")
+    return ZlaunchError(f"Rank {rank} {how}. {fix}Its last words are in {log}.")

@@ -10,7 +10,8 @@ from accelerate.utils import check_cuda_p2p_ib_support
 FOREIGN_PREFIXES = ("ACCELERATE_", "FSDP_", "PARALLELISM_CONFIG_", "TORCHELASTIC_", "PMI_", "OMPI_COMM_", "MV2_COMM_")
 
 
-def rank_environment(device: str, ranks: int) -> dict[str, str]:
+def rank_environment(device: str, ranks: int, interface: str | None = None) -> dict[str, str]:
+    """`ranks` are this machine's. `interface` leads to the other machines, if there are any."""
     defaults = {
         "OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // ranks)),
         "TOKENIZERS_PARALLELISM": "false",
@@ -25,11 +26,13 @@ def rank_environment(device: str, ranks: int) -> dict[str, str]:
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(FOREIGN_PREFIXES)}
     fixed = {
         "DS_ACCELERATOR": device,
-        "GLOO_SOCKET_IFNAME": "lo",
-        "NCCL_SOCKET_IFNAME": "lo",
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         "PYTHONUNBUFFERED": "1",
     }
+    if interface:  # a cluster may have set these to its faster network; without "=", NCCL takes eth10 for eth1
+        defaults |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
+    else:
+        fixed |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     if device == "cpu":
         fixed["CUDA_VISIBLE_DEVICES"] = ""
     elif not check_cuda_p2p_ib_support():  # accelerate insists on these for RTX 4000 cards

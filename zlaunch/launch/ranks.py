@@ -1,62 +1,85 @@
 """The launcher's side of a job."""
 
 import os
-import socket
 import sys
+from collections.abc import Callable
+from typing import Any
 
-import psutil
-from torch.distributed import TCPStore
+from torch.distributed import DistError, TCPStore
+from torch.distributed.elastic.agent.server.api import RunResult, WorkerGroup, WorkerSpec, WorkerState
+from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
 from torch.distributed.elastic.multiprocessing.api import SignalException
-from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
 
-from zlaunch.errors import Stopped
-from zlaunch.launch.deaths import first_cause
+from zlaunch.errors import Stopped, ZlaunchError
 from zlaunch.launch.environment import rank_environment, replaced_environment
-from zlaunch.launch.signals import passing_on
+from zlaunch.launch.network import Address
+from zlaunch.launch.nodes import Nodes
+from zlaunch.launch.signals import noting_signals
+from zlaunch.launch.watch import watch
 from zlaunch.launch.worker import LAUNCHER_VARIABLE, RUN_VARIABLE
 from zlaunch.progress import Progress
 from zlaunch.run_folder import RunFolder
 
-LOOPBACK = "127.0.0.1"
 SHUTDOWN_SECONDS = 5
+RENDEZVOUS_SECONDS = 60  # all nodes have just said that they are ready
 
 
-def run_ranks(module: str, run: RunFolder, device: str, ranks: int, progress: Progress) -> None:
-    """Runs `python -m module` on each rank until all have ended, or one has failed."""
-    # The store is opened here, on a port that the system picks and on loopback alone. The launcher then shares it.
-    listener = socket.create_server((LOOPBACK, 0))
-    port = listener.getsockname()[1]
-    store = TCPStore(LOOPBACK, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach())
-    config = LaunchConfig(
-        min_nodes=1,
-        max_nodes=1,
-        nproc_per_node=ranks,
-        run_id="zlaunch",
-        rdzv_backend="static",
-        rdzv_endpoint=f"{LOOPBACK}:{store.port}",
-        rdzv_configs={"rank": 0},
+def run_ranks(
+    module: str, run: RunFolder, device: str, ranks: int, progress: Progress, nodes: Nodes | None = None
+) -> None:
+    """Runs `python -m module` on each of this machine's ranks until all of the job's have ended, or one has failed."""
+    nodes = nodes or Nodes()
+    store = None if nodes.number else _open_store(nodes.host)
+    port = nodes.start(store.port if store else 0, progress)
+    spec = WorkerSpec(
+        role="rank",
+        local_world_size=ranks,
+        rdzv_handler=StaticTCPRendezvous(nodes.host, port, nodes.number, nodes.count, "zlaunch", RENDEZVOUS_SECONDS),
+        entrypoint=sys.executable,
+        args=("-P", "-m", module),  # -P: a datasets/ folder or a random.py in the user's directory must not be imported
         max_restarts=0,
-        logs_specs=DefaultLogsSpecs(log_dir=os.devnull),
-        shutdown_timeout=SHUTDOWN_SECONDS,
-        signals_to_handle="SIGQUIT",  # on any other, it would end the ranks before they have saved
     )
-    # The folder goes by the environment, since the launcher expands `$` in arguments.
-    variables = rank_environment(device, ranks) | {RUN_VARIABLE: str(run.path), LAUNCHER_VARIABLE: str(os.getpid())}
+    variables = rank_environment(device, ranks, nodes.interface if nodes.count > 1 else None) | {
+        RUN_VARIABLE: str(run.path),  # not an argument, in which the agent would expand `$`
+        LAUNCHER_VARIABLE: str(os.getpid()),
+        "TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGQUIT",  # on any other, it would end the ranks before they have saved
+    }
     try:
-        with replaced_environment(variables), passing_on(_is_rank, progress) as signals:
-            # -P: a datasets/ folder or a random.py in the user's directory must not be imported.
-            elastic_launch(config, sys.executable)("-P", "-m", module)
-    except ChildFailedError as error:
-        codes = {rank: failure.exitcode for rank, failure in error.failures.items()}
-        cause = first_cause(run, codes)
-        # A rank that has only just started dies of the signal itself.
-        was_asked_for = signals and (isinstance(cause, Stopped) or max(codes.values()) < 0)
-        raise Stopped(signals[0]) if was_asked_for else cause from None
+        with replaced_environment(variables), noting_signals() as signals:
+            _Agent(spec, lambda pids: watch(run, pids, nodes, signals, progress)).run()
     except SignalException as error:
         raise Stopped(error.sigval) from None
+    except DistError as error:
+        nodes.check()
+        raise ZlaunchError(
+            f"The nodes could not meet in torch's store at {Address(nodes.host, port)}: {str(error).splitlines()[0]}\n"
+            "It and the ranks use ports that the system picks, so open all ports between the nodes."
+        ) from error
 
 
-def _is_rank(child: psutil.Process) -> bool:
-    return LAUNCHER_VARIABLE in child.environ()
+def _open_store(host: str) -> TCPStore:
+    """On that address alone, where torch would take every interface. The agent then shares it."""
+    listener = Address(host, 0).listen()
+    port = listener.getsockname()[1]
+    return TCPStore(host, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach())
+
+
+class _Agent(LocalElasticAgent):
+    """torch's agent makes the rendezvous, starts the ranks, and ends any that are left.
+
+    The watching is ours: its own would end a hung rank before that could be asked where it stands.
+    """
+
+    def __init__(self, spec: WorkerSpec, watch: Callable[[dict[int, int]], None]) -> None:
+        super().__init__(spec, DefaultLogsSpecs(log_dir=os.devnull), shutdown_timeout=SHUTDOWN_SECONDS)
+        self._watch = watch
+
+    def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
+        pids: dict[int, Any] = {worker.global_rank: worker.id for worker in worker_group.workers}
+        self._watch(pids)
+        return RunResult(WorkerState.SUCCEEDED, return_values=dict.fromkeys(pids))
+
+    def _exit_barrier(self) -> None:
+        """`watch` has waited for the other nodes."""

@@ -5,13 +5,10 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import NoReturn
 
-import psutil
-
 from zlaunch.errors import Stopped
-from zlaunch.progress import Progress
 from zlaunch.training.stop import STOP
 
 SAME_KEYPRESS_SECONDS = 0.1  # a wrapper such as `uv run` passes on the Ctrl-C that the terminal has sent already
@@ -32,30 +29,21 @@ def stop_at_once() -> None:
 
 
 @contextmanager
-def passing_on(is_rank: Callable[[psutil.Process], bool], progress: Progress) -> Iterator[list[int]]:
-    """In the launcher. Yields the list of the signals that it gets."""
+def noting_signals() -> Iterator[list[int]]:
+    """In the launcher, while its ranks run. Yields the list of the signals that it gets."""
     received: list[int] = []
     first_at = 0.0
 
-    def pass_on(number: int, _frame: object) -> None:
+    def note(number: int, _frame: object) -> None:
         nonlocal first_at
         received.append(number)
-        if len(received) > 1:
-            if number == signal.SIGINT and time.monotonic() - first_at > SAME_KEYPRESS_SECONDS:
-                raise Stopped(number)
-            return
-        first_at, told = time.monotonic(), 0
-        for child in psutil.Process().children():
-            with suppress(psutil.Error):
-                if is_rank(child):
-                    child.send_signal(signal.SIGUSR1)
-                    told += 1
-        if not told:
+        if len(received) == 1:
+            first_at = time.monotonic()
+        elif number == signal.SIGINT and time.monotonic() - first_at > SAME_KEYPRESS_SECONDS:
             raise Stopped(number)
-        progress.note("Stopping, once any unsaved steps are saved. Ctrl-C again stops at once.")
 
     for number in stop_signals():
-        signal.signal(number, pass_on)
+        signal.signal(number, note)
     try:
         yield received
     finally:

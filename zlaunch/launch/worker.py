@@ -20,6 +20,7 @@ RUN_VARIABLE = "ZLAUNCH_RUN"
 LAUNCHER_VARIABLE = "ZLAUNCH_LAUNCHER_PID"
 SCRIPT_VARIABLE = "ZLAUNCH_SCRIPT"
 PR_SET_PDEATHSIG = 1
+STACK_SIGNAL = signal.SIGRTMIN + 1  # scripts have their own uses for SIGUSR2
 
 
 def serve(work: Callable[[RunFolder], None], tidily: bool = False) -> NoReturn:
@@ -28,12 +29,16 @@ def serve(work: Callable[[RunFolder], None], tidily: bool = False) -> NoReturn:
     With `tidily`, a success waits for other threads and for exit handlers, which the user's code may rely on.
     """
     _die_with_launcher()
-    run, rank = RunFolder(Path(os.environ[RUN_VARIABLE])), int(os.environ["RANK"])
+    run = RunFolder(Path(os.environ[RUN_VARIABLE]), int(os.environ.get("GROUP_RANK", 0)))
+    rank = int(os.environ["RANK"])
     with run.rank_log(rank).open("a") as log:
+        earlier_bytes = log.tell()
         os.dup2(log.fileno(), sys.stdout.fileno())
         os.dup2(log.fileno(), sys.stderr.fileno())
     faulthandler.enable()
+    faulthandler.register(STACK_SIGNAL)
     listen(int(os.environ[LAUNCHER_VARIABLE]), partial(_leave, run.rank_error(rank)))
+    write_json(run.rank_start(rank), {"log_bytes": earlier_bytes})
     status = 1
     try:
         work(run)
@@ -48,6 +53,7 @@ def serve(work: Callable[[RunFolder], None], tidily: bool = False) -> NoReturn:
             "explained": explained,
             "exit_status": getattr(error, "exit_status", 1),
             "traceback": traceback.format_exc(),
+            "stack": [frame[:3] for frame in map(tuple, reversed(traceback.extract_tb(error.__traceback__)))],
         }
         write_json(run.rank_error(rank), report)
         traceback.print_exc()

@@ -84,7 +84,7 @@ class Checkpoints:
         draft, is_first = draft_of(final), self._session.rank == 0
         try:
             written = [self._together(partial(self._write, draft, kind)) for kind in self._session.state.kinds]
-            files = {name: file for everyones in written for own in everyones for name, file in own.items()}
+            files = {name: File(**file) for everyones in written for own in everyones for name, file in own.items()}
             self._together(lambda: self._commit(draft, final, position, files) if is_first else None)
         except NotSaved as error:
             self._together(lambda: shutil.rmtree(draft, ignore_errors=True))  # before a rank's exit ends the others
@@ -106,13 +106,14 @@ class Checkpoints:
             raise NotSaved(next(filter(None, failures)))
         return list(results)
 
-    def _write(self, draft: Path, kind: Kind) -> dict[str, File]:
+    def _write(self, draft: Path, kind: Kind) -> dict[str, dict[str, Any]]:
         slices = self._session.state.slices(kind)
         for name, own in slices.items() if kind == "weights" else ():
             if not is_finite(own):  # it would push out the checkpoints that are still sound
                 raise NotSaved(f"{name} holds NaN or infinity. Lower train.learning_rate.")
         draft.mkdir(parents=True, exist_ok=True)
-        return write_slices(draft, self._session.rank, {kind: slices})
+        files = write_slices(draft, self._session.rank, {kind: slices})
+        return {name: file.model_dump() for name, file in files.items()}
 
     def _commit(self, draft: Path, final: Path, position: Position, files: dict[str, File]) -> None:
         state = self._session.state

@@ -7,22 +7,21 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from zlaunch.errors import ZlaunchError, some_of
+from zlaunch.zero.exchange import gather
 from zlaunch.zero.internals import is_partitioned
 from zlaunch.zero.internals.stage import Stage
 
 
-def check_ranks_agree(root: nn.Module) -> None:
+def check_ranks_agree(root: nn.Module, group: Any) -> None:
     """Call it before partitioning: after that, a difference is a hang or mixed-up weights."""
     own = [
         f"{name} {tuple(tensor.shape)} {tensor.dtype} {'trained' if tensor.requires_grad else 'frozen'}"
         for name, tensor in itertools.chain(root.named_parameters(), root.named_buffers())
     ]
-    everyones: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(everyones, own)
+    everyones = gather(own, group)
     for rank, theirs in enumerate(everyones):
         for expected, found in itertools.zip_longest(everyones[0], theirs, fillvalue="nothing"):
             if expected != found:

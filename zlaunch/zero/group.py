@@ -26,6 +26,11 @@ def between_hosts(device: str, timeout_seconds: int) -> Any:
     return None if device == "cpu" else dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout_seconds))
 
 
+def without_timeout() -> Any:
+    """A group for CPU tensors. A rank that dies still ends the wait."""
+    return dist.new_group(backend="gloo", timeout=timedelta(days=20))  # about the most milliseconds that 32 bits hold
+
+
 def ready_for_a_script(device: str, timeout_seconds: int) -> None:
     """Joins the ranks, for code that sets accelerate up by itself."""
     if device == "cpu":

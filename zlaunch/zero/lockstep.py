@@ -11,6 +11,7 @@ from deepspeed.utils import z3_leaf_module
 from torch import nn
 
 from zlaunch.errors import ZlaunchError
+from zlaunch.zero.exchange import gather
 from zlaunch.zero.internals import is_in_backward_pass
 
 Value = TypeVar("Value")
@@ -37,9 +38,8 @@ class Lockstep:
         return value
 
     def announce(self, call: str) -> None:
-        calls: list[Any] = [None] * dist.get_world_size()
         try:
-            dist.all_gather_object(calls, call, self._group)
+            calls = gather(call, self._group)
         except RuntimeError as error:
             raise ZlaunchError(
                 f"Rank {dist.get_rank()} calls {call}, and another rank does not. {_RULE}\n{error}"

@@ -20,7 +20,7 @@ from zlaunch.progress import Progress
 from zlaunch.spec.schema import LaunchSpec, TrainSpec
 from zlaunch.weights.component import Component
 from zlaunch.weights.tensors import PRECISIONS
-from zlaunch.zero import audit, group, loading
+from zlaunch.zero import audit, exchange, group, loading
 from zlaunch.zero.average import MovingAverage
 from zlaunch.zero.internals.partitioned import Partitioned
 from zlaunch.zero.internals.replicated import Replicated
@@ -58,7 +58,7 @@ class Session:
     def prepare(self, components: Mapping[str, Component], checks_calls: bool = False) -> None:
         """Loads all the models into partitions, under one root in one engine, and audits the outcome."""
         self._root = Root(components)
-        audit.check_ranks_agree(self._root)
+        audit.check_ranks_agree(self._root, self._hosts)
         self._trained = {name: tensor for name, tensor in self._root.named_parameters() if tensor.requires_grad}
         if not self._trained:
             raise ZlaunchError("No parameter trains. Unfreeze some, or add an adapter.")
@@ -159,9 +159,7 @@ class Session:
         progress: Progress = Progress(),  # noqa: B008 (it has no state)
     ) -> list[Value]:
         """Shares rank 0's `items` out, runs `work(load(item))` for each, and returns all results to all ranks."""
-        agreed = [items]
-        dist.broadcast_object_list(agreed)
-        items, results = agreed[0], []
+        items, results = exchange.from_rank_0(items, self._hosts), []
         # A rank that is short repeats the last item, to stay in step.
         own = [items[min(start + self.rank, len(items) - 1)] for start in range(0, len(items), self.ranks)]
         for done, loaded in enumerate(ahead(load, own), 1):
@@ -193,15 +191,20 @@ class Session:
 
     def gather(self, value: Value) -> list[Value]:
         """Every rank's small Python value."""
-        everyones: list[Any] = [None] * self.ranks
-        dist.all_gather_object(everyones, value, self._hosts)
-        return everyones
+        return exchange.gather(value, self._hosts)
 
     def agree(self, number: int) -> int:
         """The highest of the ranks' numbers, without waiting for any GPU."""
         tensor = torch.tensor(int(number))
         dist.all_reduce(tensor, dist.ReduceOp.MAX, self._hosts)
         return int(tensor)
+
+    @contextmanager
+    def waiting_for_all(self) -> Iterator[None]:
+        """The block may take one rank longer than any timeout, as verifying a result does. The others then wait."""
+        patient = group.without_timeout()
+        yield
+        dist.barrier(patient)
 
     def announce(self, call: str) -> None:
         """Raises unless every rank is about to make this same call."""

@@ -1,0 +1,152 @@
+"""Which machine this is, from the spec and from SLURM. No ranks start."""
+
+import os
+import signal
+import socket
+import subprocess
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+from tests.support import jobs
+from zlaunch.errors import UsageError
+from zlaunch.launch.environment import rank_environment
+from zlaunch.launch.layout import Layout
+from zlaunch.launch.network import Address, interface_of
+from zlaunch.launch.slurm import first_host
+from zlaunch.spec.schema import LaunchSpec
+
+SBATCH = Path(__file__).parents[2] / "examples/slurm.sbatch"
+BATCH_SCRIPT = {"SLURM_JOB_ID": "12345", "SLURM_JOB_NUM_NODES": "3", "SLURM_NODEID": "0", "SLURM_PROCID": "0"}
+
+
+def srun(nodes=3, tasks=None, **others):
+    values = {"STEP_ID": 0, "STEP_NUM_NODES": nodes, "STEP_NUM_TASKS": tasks or nodes, "NODEID": nodes - 1} | others
+    return BATCH_SCRIPT | {"SLURM_STEP_NODELIST": "gpu[08-10]"} | {f"SLURM_{k}": str(v) for k, v in values.items()}
+
+
+@pytest.mark.parametrize(
+    ("nodelist", "host"),
+    [
+        ("solo", "solo"),
+        ("a,b", "a"),
+        ("gpu[008-011,014],spare", "gpu008"),
+        ("gpu[3,1-2]", "gpu3"),
+        ("head,gpu[1-2]", "head"),
+        ("rack[2-3]-n[09,11].ib,other[1-2]", "rack2-n09.ib"),
+    ],
+)
+def test_the_first_host_of_a_compressed_list(nodelist, host):
+    assert first_host(nodelist) == host
+
+
+@pytest.mark.parametrize(
+    ("launch", "variables", "expected"),
+    [
+        ({}, {}, Layout()),
+        ({"nodes": 2, "node_rank": 1, "address": "head"}, {}, Layout(2, 1, ("head", 29500))),
+        ({"nodes": 2, "node_rank": 0, "address": "[::1]:7"}, {}, Layout(2, 0, ("::1", 7))),
+        ({"nodes": 2, "node_rank": 0, "address": "::1"}, {}, Layout(2, 0, ("::1", 29500))),
+        ({"nodes": 1, "node_rank": 0, "address": "head"}, {}, Layout()),
+        ({}, srun(), Layout(3, 2, ("gpu08", 22345))),
+        ({"nodes": 3, "address": "gpu08-ib"}, srun(), Layout(3, 2, ("gpu08-ib", 22345))),
+        ({}, srun(STEP_ID=1), Layout(3, 2, ("gpu08", 23342))),
+        ({}, srun(nodes=1), Layout()),
+        ({"nodes": 1}, srun(tasks=24), Layout()),
+        ({"nodes": 1}, BATCH_SCRIPT, Layout()),
+        ({}, BATCH_SCRIPT | {"SLURM_JOB_NUM_NODES": "1"}, Layout()),
+        ({}, srun(nodes=1, tasks=4, JOB_NUM_NODES=1, PTY_PORT=1), Layout()),
+        ({"nodes": 3, "node_rank": 1, "address": "head:9"}, srun(nodes=1), Layout(3, 1, ("head", 9))),
+    ],
+)
+def test_layouts(launch, variables, expected):
+    assert Layout.of(LaunchSpec(**launch), variables) == expected
+
+
+@pytest.mark.parametrize(
+    ("launch", "variables", "key", "words"),
+    [
+        ({"nodes": 2, "address": "head"}, {}, "node_rank", "a number of its own"),
+        ({"nodes": 2, "node_rank": 2, "address": "head"}, {}, "node_rank", "the last is 1"),
+        ({"nodes": 2, "node_rank": 0}, {}, "address", "a place to meet"),
+        ({"node_rank": 1}, {}, "nodes", "the number of machines is not"),
+        ({"address": "head"}, {}, "nodes", "the number of machines is not"),
+        ({"nodes": 2, "node_rank": 0, "address": "tcp://head:1"}, {}, "address", "not HOST or HOST:PORT"),
+        ({"nodes": 2, "node_rank": 0, "address": "head:65536"}, {}, "address", "not HOST or HOST:PORT"),
+        ({"nodes": 2, "node_rank": 0, "address": "head:0"}, {}, "address", "not HOST or HOST:PORT"),
+        ({}, BATCH_SCRIPT, "nodes", "allocated 3 nodes"),
+        ({}, srun(nodes=1, STEP_ID=0xFFFFFFFA), "nodes", "allocated 3 nodes"),
+        ({}, srun(PTY_PORT=1), "nodes", "allocated 3 nodes"),
+        ({"nodes": 3}, BATCH_SCRIPT, "node_rank", "srun"),
+        ({}, srun(tasks=24), "nodes", "24 tasks on 3 nodes"),
+        ({"nodes": 3}, srun(tasks=24), "nodes", "24 tasks on 3 nodes"),
+        ({}, srun(nodes=1, tasks=2), "nodes", "2 tasks on 1 node."),
+        ({"nodes": 2}, srun(), "nodes", "srun started 3 nodes"),
+        ({"node_rank": 0}, srun(), "node_rank", "srun numbers the nodes"),
+    ],
+)
+def test_what_would_hang_or_run_twice_is_refused(launch, variables, key, words):
+    with pytest.raises(UsageError) as refusal:
+        Layout.of(LaunchSpec(**launch), variables)
+
+    assert (refusal.value.key, words in str(refusal.value)) == (f"launch.{key}", True)
+
+
+def test_the_command_line_refuses_with_the_keys_line_and_leaves_output_alone(tmp_path):
+    (tmp_path / "rows.jsonl").touch()
+    job = jobs.command(jobs.write_spec(tmp_path, "some/model", "rows.jsonl"), "launch.nodes=2", "launch.node_rank=2")
+
+    assert job.status == 2
+    assert job.err.startswith("Error: override launch.node_rank=2: `launch.node_rank`: nodes count from 0")
+    assert not job.output.exists()
+
+
+def test_every_interface_at_once_is_refused():
+    with pytest.raises(UsageError, match="every interface"):
+        Address("0.0.0.0", 1).resolved()
+
+
+def test_ranks_get_the_interface_that_has_our_address(monkeypatch):
+    addresses = {"eth1": "192.0.2.1", "eth10": "192.0.2.10"}
+    table = {name: [SimpleNamespace(family=socket.AF_INET, address=own)] for name, own in addresses.items()}
+    monkeypatch.setattr(psutil, "net_if_addrs", lambda: table)
+    monkeypatch.delenv("NCCL_SOCKET_IFNAME", raising=False)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "ib0")
+
+    several, alone = rank_environment("cpu", 1, interface_of("192.0.2.10")), rank_environment("cpu", 1)
+    assert (several["NCCL_SOCKET_IFNAME"], several["GLOO_SOCKET_IFNAME"]) == ("=eth10", "ib0")
+    assert (alone["NCCL_SOCKET_IFNAME"], alone["GLOO_SOCKET_IFNAME"]) == ("lo", "lo")
+
+
+@pytest.fixture
+def sbatch(tmp_path):
+    """Runs the example with stand-ins for SLURM's two commands, and returns its status and their calls."""
+
+    def sbatch(srun_does, *arguments):
+        for name, body in (("srun", srun_does), ("scontrol", "")):
+            (tmp_path / name).write_text(f'#!/bin/bash\n(IFS="|"; echo "{name}|$*" >> {tmp_path}/calls)\n{body}\n')
+            (tmp_path / name).chmod(0o755)
+        (tmp_path / "calls").touch()
+        env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7"}
+        status = subprocess.run(["bash", SBATCH, *arguments], env=env, timeout=60, capture_output=True).returncode
+        return status, (tmp_path / "calls").read_text().splitlines()
+
+    return sbatch
+
+
+@pytest.mark.parametrize("status", [0, 1, 2, 128 + signal.SIGTERM, 128 + signal.SIGUSR1])
+def test_the_batch_script_requeues_only_at_the_time_limit(sbatch, status):
+    srun_call = "srun|--ntasks-per-node=1|--kill-on-bad-exit=0|zlaunch|train|my spec.yaml|train.steps=9"
+    requeue = ["scontrol|requeue|7"] * (status == 128 + signal.SIGUSR1)
+
+    assert sbatch(f"exit {status}", "my spec.yaml", "train.steps=9") == (status, [srun_call, *requeue])
+
+
+def test_the_batch_script_outlives_preemptions_signal(sbatch):
+    assert sbatch("kill -TERM $PPID; sleep 0.2; exit 143", "spec.yaml")[0] == 143  # and not -15
+
+
+def test_the_batch_script_refuses_to_restart_each_time(sbatch):
+    assert sbatch("", "spec.yaml", "--restart") == (2, [])

@@ -1,0 +1,116 @@
+"""The whole command line, with its signals and sockets, in a process of its own. Only the imports are saved: the
+launcher is forked from a process that has made them, and its ranks from it."""
+
+import multiprocessing
+import os
+import runpy
+import signal
+import socket
+import subprocess
+import sys
+import time
+import traceback
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+from tests.support import jobs
+
+
+class Launcher:
+    def __init__(self, folder, *arguments, env=None, setup=None):
+        """`setup()` runs in the launcher before the command, and what it patches holds in the ranks too."""
+        folder.mkdir(parents=True)
+        self._out, self._err = folder / "out", folder / "err"
+        self._out.touch()
+        arguments = (self._out, self._err, list(map(str, arguments)), env or {}, setup)
+        self._process = multiprocessing.get_context("forkserver").Process(target=_launch, args=arguments)
+        self._process.start()
+        self.process = psutil.Process(self._process.pid)
+
+    @property
+    def status(self):
+        self._process.join(jobs.TIMEOUT)
+        assert self._process.exitcode is not None, "the launcher hung"
+        return self._process.exitcode
+
+    @property
+    def out(self):
+        return self._out.read_text()
+
+    @property
+    def err(self):
+        _ = self.status
+        return self._err.read_text()
+
+    @property
+    def ranks(self):
+        return sorted(self.process.children(), key=lambda child: child.pid)
+
+    def wait_for(self, is_there):
+        deadline = time.monotonic() + jobs.TIMEOUT
+        while not is_there():
+            assert self._process.is_alive(), self.err
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+
+    def kill(self):
+        self._process.kill()
+        self._process.join()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def survivors(processes, seconds):
+    def lives(process):
+        with suppress(psutil.NoSuchProcess):
+            return process.status() != psutil.STATUS_ZOMBIE
+
+    deadline = time.monotonic() + seconds
+    while any(map(lives, processes)) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return list(filter(lives, processes))
+
+
+class _ForkedRank(subprocess.Popen):
+    def _execute_child(self, args, _executable, _preexec_fn, _close_fds, _pass_fds, _cwd, env, *_):
+        if pid := os.fork():
+            self.pid, self._child_created = pid, True
+            return
+        try:
+            os.setsid()
+            signal.signal(signal.SIGUSR1, signal.SIG_DFL)
+            os.environ.clear()
+            os.environ.update(env)
+            runpy.run_module(args[-1], run_name="__main__")
+        except SystemExit:
+            os._exit(0)
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(1)
+
+
+def _launch(out, err, arguments, env, setup):
+    import datasets
+    from torch.distributed.elastic.multiprocessing.subprocess_handler import SubprocessHandler
+
+    from zlaunch.cli import app
+
+    for name, path, descriptor in (("stdout", out, 1), ("stderr", err, 2)):
+        os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
+        setattr(sys, name, open(descriptor, "w", buffering=1, encoding="utf-8", closefd=False))  # noqa: SIM115
+    for name in [name for name in os.environ if name.startswith("SLURM_")]:
+        del os.environ[name]
+    os.environ.update(env)
+    datasets.config.HF_DATASETS_CACHE = Path(os.environ["HF_DATASETS_CACHE"])
+    torch.set_num_threads(1)
+    SubprocessHandler._popen = lambda _, args, env: _ForkedRank(args, env=env)
+    if setup:
+        setup()
+    app(arguments)

@@ -1,0 +1,49 @@
+"""What ranks on different machines send each other. tests/launch/test_machines.py sends it."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from zlaunch.data.pictures.catalogue import Picture
+from zlaunch.errors import ZlaunchError
+from zlaunch.zero.exchange import decoded, encoded
+
+SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary()
+VALUES = st.recursive(
+    SCALARS, lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(SCALARS, inner)
+)
+
+
+def sent(value):
+    return decoded(json.loads(json.dumps(encoded(value))))
+
+
+@given(VALUES)
+def test_plain_values_arrive_as_they_were(value):
+    assert repr(sent(value)) == repr(value)
+
+
+def test_so_do_the_things_that_tasks_share_out():
+    values = [range(1, 9, 2), {3}, Path("a/b"), Picture(b"\xff.png", "", 3, 5, ["cat"]), np.int64(3)]
+    tensor, array, picture = torch.randn(3, 5).bfloat16().T, np.eye(3)[1:], Image.effect_noise((3, 5), 50)
+
+    assert repr(sent(values)) == repr(values)
+    torch.testing.assert_close(sent(tensor), tensor, atol=0, rtol=0)
+    np.testing.assert_array_equal(sent(array), array, strict=True)
+    assert sent(picture) == picture
+
+
+def test_any_other_object_is_refused_by_name():
+    with pytest.raises(ZlaunchError, match="A Linear can't go from one machine to another"):
+        sent([torch.nn.Linear(1, 1)])
+
+
+def test_a_record_can_only_be_a_named_tuple():
+    with pytest.raises(ZlaunchError, match="named tuple Path"):
+        decoded(["record", "pathlib", "Path", "a"])
