@@ -190,14 +190,13 @@ class Session:
             raise engine.overflow_error()
         if any(engine.gather(self._run.model.exists())):
             raise UsageError(f"{self._run.model} exists. Export once; `zlaunch export` saves any checkpoint's step.")
-        with engine.averaged():
+        with engine.waiting_for_all(), engine.averaged():  # so that it is there for every rank
             if self.rank == 0:
                 facts = card_facts(self.spec, {"steps": position.step, "loss": position.metrics.get("loss")})
                 results = self._exporter.save(engine.trained_weights(), self._run.results, facts, self._records)
                 self._records.emit("summary", steps=position.step, results=[asdict(result) for result in results])
             else:
                 deque(engine.trained_weights(), maxlen=0)
-        engine.agree(0)  # so that it is there for every rank
         return self._run.model
 
     @property

@@ -118,6 +118,30 @@ def test_a_rank_on_another_node_is_named_on_all(node, tmp_path, llama, data):
     assert jobs.Job(tmp_path / "run").summary["error"].startswith("The job hung")
 
 
+def with_less_patience():
+    from zlaunch.launch import leader
+
+    leader.ANSWER_SECONDS = 1
+
+
+def test_a_frozen_launcher_is_not_waited_for_once_the_ranks_are_done(node, tmp_path, llama, data):
+    spec = jobs.write_spec(tmp_path, llama, data, ranks=1, launch={"timeout": TIMEOUT})
+    first, second = node(0, spec, setup=with_less_patience), node(1, spec)
+    second.wait_for((tmp_path / "run/logs/rank-1.log").exists)
+    second.process.suspend()
+
+    assert first.err.startswith(f"Error: The job hung: node 1 ({socket.gethostname()}) was behind, and its launcher")
+
+
+def test_a_scripts_export_may_take_longer_than_the_timeout(run):
+    slow = "lambda *given: (save(*given), time.sleep(6))[0]"
+    launcher = run(
+        f"save = session._exporter.save; type(session._exporter).save = staticmethod({slow}); session.export()", 2
+    )
+
+    assert (launcher.status, launcher.err) == (0, "")
+
+
 def test_nodes_that_all_do_nothing_are_ended(run, script, address):
     both = [run("time.sleep(999)", 1, nodes=2, node_rank=number, address=address) for number in (0, 1)]
 

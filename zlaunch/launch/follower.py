@@ -14,6 +14,7 @@ from zlaunch.launch.nodes import Nodes, from_words, gone, in_words
 from zlaunch.progress import Progress
 
 RETRY_SECONDS = 0.25
+BEAT_SECONDS = 5
 ANSWER_SECONDS = 30
 VERDICT_SECONDS = 120
 
@@ -77,7 +78,7 @@ class Follower(Nodes):
         return number or self._link.heard.get("stop", 0)
 
     def share_idleness(self, is_idle: bool) -> bool:
-        self.say(idle=is_idle)
+        self.say(idle=is_idle, beat=time.monotonic() // BEAT_SECONDS)
         return False
 
     def share_success(self) -> bool:

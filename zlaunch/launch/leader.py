@@ -3,6 +3,7 @@
 import os
 import socket
 import threading
+import time
 from contextlib import suppress
 from typing import Any, Self
 
@@ -18,7 +19,7 @@ from zlaunch.launch.nodes import Nodes, from_words, gone, in_words
 from zlaunch.progress import Progress
 
 LATECOMER_SECONDS = 20  # for which a refusal waits, so that the nodes that are still starting hear it too
-ENDINGS_SECONDS = 20
+ANSWER_SECONDS = 20  # after which a launcher counts as frozen
 
 
 class Leader(Nodes):
@@ -96,7 +97,11 @@ class Leader(Nodes):
         return number
 
     def share_idleness(self, is_idle: bool) -> bool:
-        return is_idle and all(link.heard.get("idle") or link.heard.get("success") for link in self._links.values())
+        frozen_before = time.monotonic() - ANSWER_SECONDS
+        return is_idle and all(
+            link.heard.get("idle") or link.heard.get("success") or link.heard_at < frozen_before
+            for link in self._links.values()
+        )
 
     def share_success(self) -> bool:
         return not self._lacking("success")
@@ -112,7 +117,7 @@ class Leader(Nodes):
         def silent() -> list[int]:
             return [number for number in self._lacking("endings") if not self._links[number].is_lost]
 
-        if not self._wait(lambda: not silent(), ENDINGS_SECONDS):
+        if not self._wait(lambda: not silent(), ANSWER_SECONDS):
             raise ZlaunchError(
                 f"The job hung: {some_of(map(self.name, silent()))} was behind, and its launcher does not answer. "
                 "The machine may be frozen, swapping or suspended. Check it, and run the same command again."

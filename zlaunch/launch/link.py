@@ -4,6 +4,7 @@ import json
 import os
 import socket
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -15,7 +16,7 @@ SILENCE_SECONDS = 60  # after which a machine counts as gone
 class Link:
     def __init__(self, connection: socket.socket, on_news: Callable[["Link"], None]) -> None:
         self.heard: dict[str, Any] = {}  # the newest value of each name
-        self.is_lost = False
+        self.heard_at, self.is_lost = time.monotonic(), False
         self.own_host: str = connection.getsockname()[0]
         self._connection, self._on_news = connection, on_news
         connection.settimeout(None)
@@ -41,7 +42,7 @@ class Link:
             while len(unfinished) < LONGEST_LINE and (received := self._connection.recv(1 << 16)):
                 *lines, unfinished = (unfinished + received).split(b"\n")
                 for line in lines:
-                    self.heard = self.heard | json.loads(line)
+                    self.heard, self.heard_at = self.heard | json.loads(line), time.monotonic()
                     self._on_news(self)
         self.is_lost = True
         self._on_news(self)

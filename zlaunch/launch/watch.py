@@ -29,7 +29,8 @@ def watch(run: RunFolder, pids: Mapping[int, int], nodes: Nodes, signals: list[i
                 os.kill(pid, signal.SIGUSR1)
         if set(codes.values()) == {0} and nodes.share_success():
             return
-        is_idle = bool(idleness and nodes.share_idleness(idleness.is_too_long())) and not _is_exporting(run)
+        is_idle = bool(idleness and nodes.share_idleness(idleness.is_too_long()))
+        is_idle = is_idle and not (codes.get(0) is None and _is_exporting(run))
         if any(codes.values()) or is_idle or nodes.is_halting:
             break
         time.sleep(POLL_SECONDS)
@@ -66,5 +67,5 @@ def _exit_codes(pids: Mapping[int, int]) -> dict[int, int | None]:
 
 
 def _is_exporting(run: RunFolder) -> bool:
-    """It may wait for a slow disk for any time."""
+    """Rank 0 may then wait for a slow disk for any time."""
     return any(path.exists() or path.with_name(path.name + STAGING_SUFFIX).exists() for path in run.results)

@@ -204,7 +204,7 @@ class Session:
         """The block may take one rank longer than any timeout, as verifying a result does. The others then wait."""
         patient = group.without_timeout()
         yield
-        dist.barrier(patient)
+        dist.all_reduce(torch.zeros(1), group=patient)
 
     def announce(self, call: str) -> None:
         """Raises unless every rank is about to make this same call."""
