@@ -61,6 +61,12 @@ def test_a_file_too_large_to_read_is_counted_by_its_size(tmp_path, llama, monkey
     assert any("of about " in note for note in forecast.notes)
 
 
+def test_lines_that_end_in_cr_alone_are_counted(tmp_path, llama):
+    (rows := tmp_path / "rows.txt").write_bytes(b"a line of text\r" * 3001)
+
+    assert len(Planner(jobs.write_spec(tmp_path, llama, rows)).forecast().task.examples) == 3001
+
+
 def test_small_data_is_not_sampled(tmp_path, llama, data):
     assert Planner(jobs.write_spec(tmp_path, llama, data)).forecast().notes == []
 

@@ -87,7 +87,7 @@ class Sampled(Opener):
             if suffix in (".jsonl", ".ndjson", ".txt") and path.stat().st_size > SAMPLED_CHARACTERS:
                 return _source(str(path), _of_lines(path, most, scans=all_bytes <= SCANNED_BYTES))
         except (ValueError, pyarrow.ArrowException):
-            pass  # the file's own reader says what is wrong with it
+            pass  # the file's own reader takes it, or says what is wrong with it
         return _source(str(path), _of_rows(read_file(path, self.header), most))
 
 
@@ -131,6 +131,8 @@ def _of_lines(path: Path, most: int, scans: bool) -> Sample:
             sample = _of_rows(lines, most)
         else:
             sample = _at_even_offsets(file, path.stat().st_size, most)
+    if any(b"\r" in line.rstrip(b"\r\n") for _, line in sample.rows):
+        raise ValueError("its lines end in CR alone")
     texts = [(f"{path}{where}", line.decode("utf-8-sig").rstrip("\r\n")) for where, line in sample.rows]
     is_text = path.suffix.lower() == ".txt"
     return sample._replace(rows=[(at, {"text": text} if is_text else json_row(at, text)) for at, text in texts])

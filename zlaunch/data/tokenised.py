@@ -27,6 +27,7 @@ from zlaunch.data.pairs import parse_pair
 from zlaunch.data.readers import Header
 from zlaunch.data.sources import RowSource
 from zlaunch.data.vision import with_image_files
+from zlaunch.data.workers import in_workers
 from zlaunch.errors import UsageError
 
 ROWS_PER_PROCESS = 10_000
@@ -112,18 +113,21 @@ def tokenise(sources: list[RowSource], columns: Columns, encoder: Encoder, setti
         raw = _gathered(sources, columns, scratch, key)
         has_images = pyarrow.compute.any(raw.data.column("has_images")).as_py()
         share = IMAGE_ROWS_PER_PROCESS if has_images else ROWS_PER_PROCESS
-        processes = min(len(os.sched_getaffinity(0)), 32, len(raw) // share)
-        raw.map(
-            _encode,
-            fn_kwargs={"encoder": encoder, "layouts": columns.layouts, "as_chat": has_images},
-            batched=True,
-            batch_size=100,
-            remove_columns=["row", "has_images"],
-            features=_TOKENISED,
-            cache_file_name=str(draft / "rows.arrow"),
-            new_fingerprint=key,
-            num_proc=processes if processes > 1 else None,
-        )
+        shards = max(1, min(len(os.sched_getaffinity(0)), 32, len(raw) // share))
+
+        def encode(shard: int) -> None:
+            raw.shard(shards, shard, contiguous=True).map(
+                _encode,
+                fn_kwargs={"encoder": encoder, "layouts": columns.layouts, "as_chat": has_images},
+                batched=True,
+                batch_size=100,
+                remove_columns=["row", "has_images"],
+                features=_TOKENISED,
+                cache_file_name=str(draft / f"rows-{shard:02}.arrow"),
+                new_fingerprint=key,
+            )
+
+        in_workers(encode, shards)
         write_index(draft)
         with suppress(OSError):  # another job got there first
             draft.rename(folder)

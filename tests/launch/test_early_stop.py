@@ -1,0 +1,46 @@
+"""A signal before any rank has started."""
+
+import os
+import signal
+import time
+from functools import partial
+
+import pytest
+
+from tests.support import jobs, tiny
+from tests.support.launchers import survivors
+from zlaunch.data import tokenised
+
+
+def tokenise_slowly(marks):
+    """In three workers, of which the first is soon done."""
+    encode_row = tokenised._encode_row
+
+    def slowly(columns, *arguments):
+        (marks / str(os.getpid())).touch()
+        time.sleep(60 * (columns["text"] == "slow"))
+        return encode_row(columns, *arguments)
+
+    os.setsid()
+    os.sched_getaffinity = lambda _pid: range(3)
+    tokenised.ROWS_PER_PROCESS, tokenised._encode_row = 1, slowly
+
+
+@pytest.mark.parametrize(
+    ("send", "number"), [(os.kill, signal.SIGTERM), (os.killpg, signal.SIGTERM), (os.killpg, signal.SIGINT)]
+)
+def test_a_signal_ends_tokenising_and_all_its_workers(launch, tmp_path, llama, send, number):
+    (marks := tmp_path / "marks").mkdir()
+    rows = tiny.save_rows(tmp_path / "rows.jsonl", [{"text": text} for text in ("quick", "slow", "slow")])
+    spec = jobs.write_spec(tmp_path, llama, rows)
+    launcher = launch("train", spec, setup=partial(tokenise_slowly, marks))
+    launcher.wait_for(lambda: len(list(marks.iterdir())) >= 2)
+    time.sleep(1)
+    everyone = [launcher.process, *launcher.process.children(recursive=True)]
+    send(launcher.process.pid, number)
+    left = survivors(everyone, 30)
+    for process in left:
+        process.kill()
+
+    assert left == []
+    assert (launcher.status, launcher.err.strip()) == (128 + number, f"Stopped by {number.name}.")

@@ -1,0 +1,52 @@
+"""Work in several processes that a signal can end at any moment.
+
+The pool of `datasets.map` can't be: it hides the signal under an error of its own, or waits for a dead worker's lock.
+"""
+
+import multiprocessing
+import os
+import signal
+import traceback
+from collections.abc import Callable
+from contextlib import ExitStack
+from multiprocessing.connection import Connection
+
+from zlaunch.errors import ZlaunchError
+
+
+def in_workers(work: Callable[[int], object], count: int) -> None:
+    """`work(n)` for each n below `count`. Of several errors, that of the lowest n is raised."""
+    if count == 1:
+        work(0)
+        return
+    with ExitStack() as stack:
+        outcomes = [_started(work, number, stack) for number in range(count)]
+        for outcome in outcomes:
+            try:
+                error = outcome.recv()
+            except EOFError:
+                raise ZlaunchError("A process that prepared the data died, most often for lack of RAM.") from None
+            if error:
+                raise error
+
+
+def _started(work: Callable[[int], object], number: int, stack: ExitStack) -> Connection:
+    outcome, sender = multiprocessing.Pipe(duplex=False)
+    with sender:
+        worker = multiprocessing.get_context("fork").Process(target=_serve, args=(work, number, sender))
+        worker.start()
+    for cleanup in (outcome.close, worker.join, worker.kill):  # run in reverse
+        stack.callback(cleanup)
+    return outcome
+
+
+def _serve(work: Callable[[int], object], number: int, sender: Connection) -> None:
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # the launcher decides what they mean
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    try:
+        work(number)
+    except Exception as error:
+        error.add_note(traceback.format_exc())
+        sender.send(error)
+    else:
+        sender.send(None)
