@@ -26,7 +26,8 @@ fi
 # Preemption may send SIGTERM to this script too. If it ended, SLURM would end the ranks before they have saved.
 trap : TERM USR1
 
-srun --ntasks-per-node=1 --kill-on-bad-exit=0 zlaunch train "$@"
+# Once a launcher has ended, the others get two minutes. A frozen one would else hold the nodes to the time limit.
+srun --ntasks-per-node=1 --kill-on-bad-exit=0 --wait=120 zlaunch train "$@"
 status=$?
 
 # SLURM itself requeues after preemption and after a node's failure, but not at the time limit.

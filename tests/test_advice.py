@@ -78,6 +78,14 @@ def test_errors_of_other_machines_get_one_cause(error, cause):
     assert advice(error).startswith(cause)
 
 
+@pytest.mark.parametrize(
+    "error",
+    ["ReadTimeout: The read operation timed out", "OutOfResources: out of resource: shared memory"],
+)
+def test_a_likeness_of_words_gets_no_wrong_advice(error):
+    assert advice(error) == ""
+
+
 @pytest.mark.gpu
 def test_a_gpu_that_is_really_full():
     assert "The GPU's memory is full" in raised(lambda: torch.empty(1 << 50, device="cuda"))

@@ -18,7 +18,7 @@ _ADVICE = {
         f"The GPU's memory is full. See that no other program holds it (nvidia-smi). Then {_SMALLER_STEPS}, "
         "or zero.offload. `zlaunch plan` shows what takes the memory."
     ),
-    r"shared memory|/dev/shm|Bus error": (
+    r"shared memory segment|/dev/shm|Bus error": (
         "Shared memory (/dev/shm) is probably full. In Docker, add --shm-size=8g or --ipc=host."
     ),
     r"can(no|')t allocate memory|\bMemoryError|bad_alloc|out of memory": f"The RAM is full. {_LESS_RAM}",
@@ -40,7 +40,9 @@ _ADVICE = {
         "`zlaunch doctor` checks them. zlaunch itself needs no compiled op: in a script, use torch.optim.AdamW in "
         "place of FusedAdam or DeepSpeedCPUAdam."
     ),
-    r"Timed out|collective operation timeout": "A rank waited too long for another. See launch.timeout.",
+    r"Timed out waiting \d+ms|seconds waiting for clients|collective operation timeout": (
+        "A rank waited too long for another. See launch.timeout."
+    ),
 }
 
 

@@ -44,3 +44,7 @@ def some_of(names: Iterable[str], most: int = 5) -> str:
     listed = list(names)
     rest = f" and {len(listed) - most} more" if len(listed) > most else ""
     return ", ".join(listed[:most]) + rest
+
+
+def in_one_line(error: Exception) -> str:
+    return " ".join(str(error).split())[:300]

@@ -13,7 +13,9 @@ import pytest
 from tests.support import jobs
 from zlaunch.errors import UsageError
 from zlaunch.launch.environment import rank_environment
-from zlaunch.launch.layout import Layout
+from zlaunch.launch.hello import Hello
+from zlaunch.launch.layout import Layout, note_on_idle_nodes
+from zlaunch.launch.leader import Leader
 from zlaunch.launch.network import Address, interface_of
 from zlaunch.launch.slurm import first_host
 from zlaunch.spec.schema import LaunchSpec
@@ -57,12 +59,35 @@ def test_the_first_host_of_a_compressed_list(nodelist, host):
         ({"nodes": 1}, srun(tasks=24), Layout()),
         ({"nodes": 1}, BATCH_SCRIPT, Layout()),
         ({}, BATCH_SCRIPT | {"SLURM_JOB_NUM_NODES": "1"}, Layout()),
-        ({}, srun(nodes=1, tasks=4, JOB_NUM_NODES=1, PTY_PORT=1), Layout()),
+        ({}, srun(nodes=1, tasks=4), Layout()),
         ({"nodes": 3, "node_rank": 1, "address": "head:9"}, srun(nodes=1), Layout(3, 1, ("head", 9))),
     ],
 )
 def test_layouts(launch, variables, expected):
     assert Layout.of(LaunchSpec(**launch), variables) == expected
+    assert note_on_idle_nodes(LaunchSpec(**launch), variables) == ""
+
+
+@pytest.mark.parametrize("variables", [BATCH_SCRIPT, srun(STEP_ID=0xFFFFFFFA), srun(STEP_ID=""), srun(PTY_PORT=1)])
+def test_a_command_that_srun_did_not_start_runs_on_one_node_and_says_so(monkeypatch, variables):
+    monkeypatch.setattr(psutil.Process, "terminal", lambda _: "/dev/pts/0")
+
+    assert Layout.of(LaunchSpec(), variables) == Layout()
+    assert "allocated 3 nodes" in note_on_idle_nodes(LaunchSpec(), variables)
+
+
+def test_a_batch_job_that_was_submitted_from_an_srun_shell_uses_all_nodes(monkeypatch):
+    monkeypatch.setattr(psutil.Process, "terminal", lambda _: None)
+
+    assert Layout.of(LaunchSpec(), srun(PTY_PORT=1)).count == 3
+
+
+def test_a_name_that_only_node_0_takes_for_loopback_is_refused(monkeypatch):
+    hello = Hello(number=0, host="head", facts={})
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: [(socket.AF_INET, 0, 0, "", ("127.0.1.1", 1))])
+
+    with pytest.raises(UsageError, match=r"head is 127\.0\.1\.1 on this machine"):
+        Leader(Layout(2, 0, Address("head", 1)), hello, 60)
 
 
 @pytest.mark.parametrize(
@@ -76,13 +101,9 @@ def test_layouts(launch, variables, expected):
         ({"nodes": 2, "node_rank": 0, "address": "tcp://head:1"}, {}, "address", "not HOST or HOST:PORT"),
         ({"nodes": 2, "node_rank": 0, "address": "head:65536"}, {}, "address", "not HOST or HOST:PORT"),
         ({"nodes": 2, "node_rank": 0, "address": "head:0"}, {}, "address", "not HOST or HOST:PORT"),
-        ({}, BATCH_SCRIPT, "nodes", "allocated 3 nodes"),
-        ({}, srun(nodes=1, STEP_ID=0xFFFFFFFA), "nodes", "allocated 3 nodes"),
-        ({}, srun(PTY_PORT=1), "nodes", "allocated 3 nodes"),
         ({"nodes": 3}, BATCH_SCRIPT, "node_rank", "srun"),
         ({}, srun(tasks=24), "nodes", "24 tasks on 3 nodes"),
         ({"nodes": 3}, srun(tasks=24), "nodes", "24 tasks on 3 nodes"),
-        ({}, srun(nodes=1, tasks=2), "nodes", "2 tasks on 1 node."),
         ({"nodes": 2}, srun(), "nodes", "srun started 3 nodes"),
         ({"node_rank": 0}, srun(), "node_rank", "srun numbers the nodes"),
     ],
@@ -138,7 +159,7 @@ def sbatch(tmp_path):
 
 @pytest.mark.parametrize("status", [0, 1, 2, 128 + signal.SIGTERM, 128 + signal.SIGUSR1])
 def test_the_batch_script_requeues_only_at_the_time_limit(sbatch, status):
-    srun_call = "srun|--ntasks-per-node=1|--kill-on-bad-exit=0|zlaunch|train|my spec.yaml|train.steps=9"
+    srun_call = "srun|--ntasks-per-node=1|--kill-on-bad-exit=0|--wait=120|zlaunch|train|my spec.yaml|train.steps=9"
     requeue = ["scontrol|requeue|7"] * (status == 128 + signal.SIGUSR1)
 
     assert sbatch(f"exit {status}", "my spec.yaml", "train.steps=9") == (status, [srun_call, *requeue])

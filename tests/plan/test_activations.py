@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM
 from tests.support import pipelines, tiny
 from zlaunch.commands.plan_job import Planner
 from zlaunch.tasks import lm_memory
+from zlaunch.tasks.diffusion.parts import Parts
 from zlaunch.tasks.trace import traced
 from zlaunch.weights.component import Component
 
@@ -92,5 +93,17 @@ def test_every_family_is_traced(tmp_path, pipeline_of, pictures, family):
     spec = pipelines.write_spec(tmp_path, pipeline_of(family), pictures, lora={}, eval={"prompts": ["a fox"]})
     each = Planner(spec).forecast().task.activations
 
+    assert not each.guessed
     assert each.kept > each.checkpointed > 0
     assert each.warm_up >= each.sampling > 0
+
+
+@pytest.mark.parametrize("family", ["sd", "flux"])
+def test_a_pipeline_that_cannot_be_traced_gets_a_cautious_guess(tmp_path, pipeline_of, pictures, monkeypatch, family):
+    spec = pipelines.write_spec(tmp_path, pipeline_of(family), pictures, lora={})
+    real = Planner(spec).forecast().task.activations
+    monkeypatch.setattr(Parts, "loss", lambda *_: 1 / 0)
+    guess = Planner(spec).forecast().task.activations
+
+    assert guess.guessed == "ZeroDivisionError"
+    assert real.kept / 2 < guess.kept

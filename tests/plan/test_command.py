@@ -13,8 +13,9 @@ from safetensors.torch import save_file
 
 from tests.support import jobs, pipelines, single_file, tiny, vision
 from zlaunch.commands.plan_job import Planner
-from zlaunch.errors import UsageError
+from zlaunch.errors import UsageError, ZlaunchError
 from zlaunch.plan import hardware
+from zlaunch.plan.configs import emit_configs
 from zlaunch.plan.hardware import Machine
 from zlaunch.screen.plan import as_values, show
 from zlaunch.weights.outline import outlines_only
@@ -79,6 +80,28 @@ def test_the_command_prints_json_writes_trains_configs_and_leaves_output_alone(t
     assert values["peak_memory_bytes"] == plan.memory.peak == sum(values["memory"]["rank_bytes"].values())
     assert (tmp_path / "configs/deepspeed.json").read_text() == run.deepspeed_config.read_text()
     assert str(tmp_path / "configs/deepspeed.json") in (tmp_path / "configs/accelerate.yaml").read_text()
+
+
+def test_emitting_replaces_no_config_of_the_users(tmp_path, llama, data):
+    plan = planned(jobs.write_spec(tmp_path, llama, data)).plan
+    deepspeed, accelerate = emit_configs(plan, tmp_path)
+    assert emit_configs(plan, tmp_path) == [deepspeed, accelerate]
+    deepspeed.unlink()
+    accelerate.write_text("mine")
+
+    with pytest.raises(UsageError, match=r"accelerate\.yaml exists"):
+        emit_configs(plan, tmp_path)
+    assert (deepspeed.exists(), accelerate.read_text()) == (False, "mine")
+
+
+def test_a_folder_that_lacks_one_shard_is_refused_as_train_would(tmp_path, data):
+    base = tiny.save_model(tmp_path / "base")
+    transformers.AutoModelForCausalLM.from_pretrained(base).save_pretrained(base, max_shard_size="10KB")
+    (base / "model.safetensors").unlink(missing_ok=True)
+    min(base.glob("model-*.safetensors")).unlink()
+
+    with pytest.raises(ZlaunchError, match=r"model-00001-of-\d+\.safetensors is missing"):
+        planned(jobs.write_spec(tmp_path, base, data))
 
 
 def test_a_job_that_does_not_fit_is_no_failure(large):

@@ -44,12 +44,13 @@ def llama_7b(is_frozen):
     return model
 
 
-def plan_for_7b(on, length, rows=1000, warm_up=0, **sections):
+def plan_for_7b(on, length, rows=1000, warm_up=0, held_out=0, **sections):
     model = llama_7b("lora" in sections)
     task = SimpleNamespace(
         spec=on.resolve(spec(**sections)),
         components={"model": Component(model, {}, None)},
         examples=Examples(None, np.full(rows, length), np.ones(rows)),
+        held_out=Examples(None, np.full(9, held_out), np.ones(9)) if held_out else None,
         unit="tokens",
         activations=replace(activations(model, "bf16", length, "cuda", has_images=False), warm_up=warm_up),
     )
@@ -90,6 +91,22 @@ def test_longer_rows_get_checkpointing_and_then_smaller_micro_batches():
         (False, 16), (True, 16), (True, 8),
     ]  # fmt: skip
     assert plans[2].accumulation == 2
+
+
+def test_long_held_out_rows_get_smaller_micro_batches_too():
+    short, long = (plan_for_7b(machine(4), 64, held_out=length, train={"batch_size": 64}) for length in (64, 4096))
+
+    assert (short.micro_batch_size, long.micro_batch_size) == (16, 1)
+
+
+def test_a_larger_prefetch_is_counted():
+    def gathered(**deepspeed):
+        zero = {"resident": False, "deepspeed": {"zero_optimization": deepspeed}}
+        return plan_for_7b(machine(4), 64, zero=zero).memory.rank["gathered"]
+
+    large = {"stage3_prefetch_bucket_size": 2 * 10**9}
+    assert gathered(**large) == gathered()  # since no more than our stage3_max_live_parameters are fetched ahead
+    assert gathered(**large, stage3_max_live_parameters=3 * 10**9) > 2 * 2 * 10**9
 
 
 def test_weights_stay_gathered_as_far_as_memory_allows():

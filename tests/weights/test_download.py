@@ -40,7 +40,7 @@ def hub(tmp_path, llama, data):
         },
         "models/our/pickled": {n: body for n, body in files.items() if "safet" not in n} | {"pytorch_model.bin": b"x"},
     }
-    repositories |= {"models/our/mirrored": files}
+    repositories |= {"models/our/mirrored": files, "models/our/slow": files}
     repositories |= {"models/our/gated": files, "datasets/our/gated": repositories["datasets/our/rows"]}
     downloads, ranges = [], []
 
@@ -50,6 +50,8 @@ def hub(tmp_path, llama, data):
             is_api = parts[0] == "api"
             parts = parts[1:] if is_api else parts if parts[0] == "datasets" else ["models", *parts]
             name, action = "/".join(parts[:3]), parts[3:]
+            if "slow" in name and is_api and not action:
+                time.sleep(1.5)
             if "busy" in name:
                 return self.reply(b"", 400)
             if name not in repositories or ("gated" in name and (not is_api or action == ["auth-check"])):
@@ -202,6 +204,12 @@ def test_the_commit_is_that_of_the_files_where_a_mirror_names_another(online):
     folder = fetch("model", "our/mirrored")
 
     assert (folder.name, sorted(path.name for path in folder.iterdir())) == (COMMIT, online.model_files)
+
+
+def test_a_slow_hub_is_not_taken_for_no_network(online, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 1)
+
+    assert sorted(path.name for path in fetch("model", "our/slow").iterdir()) == online.model_files
 
 
 def test_a_wrong_revision_is_named(online):

@@ -1,12 +1,12 @@
 """What `train` and `run` share: the claim on `output`, the screen, the log, the summary and the report."""
 
-import traceback
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from zlaunch.advice import unforeseen
-from zlaunch.errors import UsageError, ZlaunchError
+from zlaunch.commands.failures import locating_keys, logging_surprises
+from zlaunch.launch.layout import note_on_idle_nodes
 from zlaunch.launch.signals import stop_at_once
 from zlaunch.libraries import check_versions
 from zlaunch.report.live import Report
@@ -23,33 +23,20 @@ def opened(spec_file: SpecFile, restart: bool) -> Iterator[tuple[RunFolder, Scre
     check_versions()
     run = RunFolder(Path(spec_file.spec.output))
     stop_at_once()
-    try:
+    with locating_keys(spec_file):
         check_installed(spec_file.spec.report_to)
         aside = run.move_aside() if restart else None
         with (
             run.claimed(),
             noise_to(run.launcher_log) as out,
             Screen(out, run.report) as screen,
-            _logging_surprises(run),
+            logging_surprises(run.launcher_log),
             Report(run, summary := Summary(run), screen),
             summary,
         ):
             if aside:
                 screen.note(f"Moved the earlier run to {aside}.")
+            if idle := note_on_idle_nodes(spec_file.spec.launch, os.environ):
+                screen.note(idle)
             screen.stage("Starting")
             yield run, screen, summary
-    except UsageError as error:
-        if error.key:
-            error.args = (f"{spec_file.origin(error.key)}: `{error.key}`: {error}",)
-        raise
-
-
-@contextmanager
-def _logging_surprises(run: RunFolder) -> Iterator[None]:
-    try:
-        yield
-    except ZlaunchError:
-        raise
-    except Exception as error:
-        traceback.print_exc()
-        raise ZlaunchError(f"{unforeseen(error)}The traceback is in {run.launcher_log}.") from error

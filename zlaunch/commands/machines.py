@@ -2,16 +2,15 @@
 
 import os
 import sys
-import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from zlaunch.advice import unforeseen
 from zlaunch.cache import cache_folder, file_digest
+from zlaunch.commands.failures import locating_keys, logging_surprises
 from zlaunch.commands.imports import uncollected
-from zlaunch.errors import UsageError, ZlaunchError, some_of
+from zlaunch.errors import UsageError, some_of
 from zlaunch.launch.follower import Follower
 from zlaunch.launch.hello import Hello
 from zlaunch.launch.layout import Layout
@@ -35,7 +34,7 @@ def met(spec_file: SpecFile, command: dict[str, Any]) -> Iterator[Nodes]:
     stop_at_once()
     spec = spec_file.spec
     with ExitStack() as stack:
-        with _locating_keys(spec_file):
+        with locating_keys(spec_file):
             layout = Layout.of(spec.launch, os.environ)
             if layout.count == 1:
                 nodes = Nodes(spec.launch.timeout)
@@ -63,20 +62,14 @@ def leading(nodes: Nodes, spec: Spec, run: RunFolder, progress: Progress) -> Ite
 def following_node_0(node: Follower, spec_file: SpecFile) -> Iterator[tuple[RunFolder, Screen]]:
     """What `opened` is to node 0. It claims nothing, and writes only this node's own log."""
     run = RunFolder(Path(spec_file.spec.output), node.number)
-    with _locating_keys(spec_file), node.interrupting():
+    with locating_keys(spec_file), node.interrupting():
         with noise_to(Path(os.devnull)):
             _answer(node, spec_file.spec, run)
         if node.hear("cache"):
             _move_the_cache(run)
-        with noise_to(run.launcher_log) as out, Screen(out) as screen:
-            try:
-                screen.stage("Waiting for node 0 to prepare")
-                yield run, screen
-            except ZlaunchError:
-                raise
-            except Exception as error:
-                traceback.print_exc()
-                raise ZlaunchError(f"{unforeseen(error)}The traceback is in {run.launcher_log}.") from error
+        with noise_to(run.launcher_log) as out, Screen(out) as screen, logging_surprises(run.launcher_log):
+            screen.stage("Waiting for node 0 to prepare")
+            yield run, screen
 
 
 def _check_the_others(leader: Leader, spec: Spec, run: RunFolder, progress: Progress) -> None:
@@ -132,13 +125,3 @@ def _move_the_cache(run: RunFolder) -> None:
 def _own_code(spec: Spec) -> dict[str, str]:
     file = Path(spec.task.rpartition(":")[0])
     return {f"the digest of {file}": file_digest(file)} if file.is_file() else {}
-
-
-@contextmanager
-def _locating_keys(spec_file: SpecFile) -> Iterator[None]:
-    try:
-        yield
-    except UsageError as error:
-        if error.key:
-            error.args = (f"{spec_file.origin(error.key)}: `{error.key}`: {error}",)
-        raise

@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
+from zlaunch.commands.failures import locating_keys
 from zlaunch.commands.imports import uncollected
 from zlaunch.commands.quiet import quietly
 from zlaunch.errors import UsageError
@@ -32,12 +33,8 @@ def plan(
         from zlaunch.plan.configs import emit_configs
         from zlaunch.screen.plan import as_values, show
 
-        try:
+        with locating_keys(spec_file):
             forecast = Planner(spec_path, overrides, gpus).forecast()
-        except UsageError as error:
-            if error.key:
-                error.args = (f"{spec_file.origin(error.key)}: `{error.key}`: {error}",)
-            raise
         try:
             written = emit_configs(forecast.plan, emit) if emit else []
         except OSError as error:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from zlaunch.advice import unforeseen
+from zlaunch.commands.failures import locating_keys, logging_surprises
 from zlaunch.commands.train_job import run_job
 from zlaunch.errors import Stopped, UsageError, ZlaunchError
 from zlaunch.launch.ranks import run_ranks
@@ -42,7 +43,7 @@ def rehearse_job(spec_file: SpecFile, scratch: Scratch, screen: Screen, launch: 
         screen.say(_hanging(label.ljust(LABEL_WIDTH), text))
 
     with scratch.as_the_cache():
-        with _as_train_would_say(spec_file, scratch):
+        with locating_keys(spec_file), logging_surprises(scratch.log):
             task, inputs = _checked_at_full_size(spec, screen)
         counts, resolved, unit = task.counts, task.spec, "picture" if spec.task == "diffusion" else "row"
         held_out = f" and {counts['held_out']:,} held out" * bool(counts["held_out"])
@@ -129,21 +130,6 @@ def _train(scratch: Scratch, launch: Launch) -> dict[str, Any]:
         error.args = tuple(failures) or error.args  # without the advice on how to go on, which is for a real run
         raise
     return summary.values
-
-
-@contextmanager
-def _as_train_would_say(spec_file: SpecFile, scratch: Scratch) -> Iterator[None]:
-    try:
-        yield
-    except UsageError as error:
-        if error.key:
-            error.args = (f"{spec_file.origin(error.key)}: `{error.key}`: {error}",)
-        raise
-    except ZlaunchError:
-        raise
-    except Exception as error:
-        traceback.print_exc()
-        raise ZlaunchError(f"{unforeseen(error)}The traceback is in {scratch.log}.") from error
 
 
 @contextmanager

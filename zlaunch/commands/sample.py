@@ -16,7 +16,7 @@ from zlaunch.spec.paths import exists
 
 if TYPE_CHECKING:
     from zlaunch.rescue.finding import Options
-    from zlaunch.rescue.usable import Usable
+    from zlaunch.sampling.usable import Usable
 
 PICTURE_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
 
@@ -39,7 +39,7 @@ def sample(
         progress.stage(f"Checking {path}")
         with uncollected():
             from zlaunch.rescue.finding import Options  # imports torch
-            from zlaunch.rescue.usable import usable
+            from zlaunch.sampling.usable import usable
 
         result, options = usable(path), Options(base=base, trust_remote_code=trust_remote_code)
         if base and result.kind in ("model", "pipeline"):
@@ -63,7 +63,7 @@ def _answer(
 ) -> str:
     from zlaunch.data.layouts import BadRow
     from zlaunch.data.vision import open_image
-    from zlaunch.rescue.answering import Answerer
+    from zlaunch.sampling.answering import Answerer
 
     try:
         picture = open_image(str(image)) if image else None
@@ -78,7 +78,7 @@ def _answer(
 
 
 def _drawn(result: "Usable", options: "Options", prompt: str, seed: int, out: Path | None, progress: Progress) -> Path:
-    from zlaunch.rescue.drawing import draw, load_pipeline
+    from zlaunch.sampling.drawing import draw, load_pipeline
 
     if out and out.suffix.lower() not in PICTURE_FORMATS:
         raise UsageError(f"--out is for a picture here, so its name must end in one of {', '.join(PICTURE_FORMATS)}.")

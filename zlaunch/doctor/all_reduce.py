@@ -1,5 +1,6 @@
 """Starts real ranks, as a job does, and has them add up a tensor. Each rank runs this module."""
 
+import faulthandler
 import json
 import shutil
 import tempfile
@@ -15,6 +16,7 @@ from zlaunch.screen.text import plural, rounded
 
 TIMEOUT_SECONDS = 120
 VALUES = 1 << 24
+IN_USE = 2 << 30  # well above what a CUDA context takes
 
 
 def all_reduce(device: str, ranks: int) -> Finding:
@@ -29,9 +31,13 @@ def all_reduce(device: str, ranks: int) -> Finding:
     except ZlaunchError as error:
         fix = "Where GPUs can't reach each other directly, NCCL_P2P_DISABLE=1 helps. NCCL_DEBUG=INFO logs more."
         return Finding("All-reduce", f"failed on {where}\n{error}", "FAIL", fix * on_gpus)
-    seconds = json.loads(run.summary.read_bytes())["seconds"]
+    found = json.loads(run.summary.read_bytes())
     shutil.rmtree(run.path)
-    return Finding("All-reduce", f"right on {where}" + f", at {rounded(4 * VALUES / seconds, 'B')}/s" * (ranks > 1))
+    text = f"right on {where}" + f", at {rounded(4 * VALUES / found['seconds'], 'B')}/s" * (ranks > 1)
+    if busy := [str(rank) for rank, used in enumerate(found["used"]) if used > IN_USE]:
+        fix = f"Other programs hold memory on GPU {', '.join(busy)}. End them, or set zero.resident: false."
+        return Finding("All-reduce", text, "note", fix)
+    return Finding("All-reduce", text)
 
 
 def _add_up(run: RunFolder) -> None:
@@ -40,9 +46,14 @@ def _add_up(run: RunFolder) -> None:
 
     from zlaunch.zero.group import ready_for_a_script
 
+    faulthandler.dump_traceback_later(TIMEOUT_SECONDS + 60, exit=True)  # NCCL can hang before its watchdog starts
     device = json.loads(run.job.read_bytes())["device"]
     ready_for_a_script(device, TIMEOUT_SECONDS)
     rank, ranks = dist.get_rank(), dist.get_world_size()
+    # Asked here, since a context in the launcher would shut the ranks out of a GPU in exclusive mode.
+    free, total = torch.cuda.mem_get_info() if device == "cuda" else (0, 0)
+    used = torch.zeros(ranks, dtype=torch.int64, device=device)
+    dist.all_gather_into_tensor(used, torch.tensor([total - free], device=device))
     pattern = (torch.arange(VALUES, device=device) % 251).float()
     for _ in range(2):  # the first also connects the ranks
         values = pattern * (rank + 1)
@@ -54,7 +65,7 @@ def _add_up(run: RunFolder) -> None:
         if not torch.equal(values, pattern * (ranks * (ranks + 1) // 2)):
             raise ZlaunchError(f"Rank {rank} got a wrong sum, so training here would give wrong results.")
     if rank == 0:
-        write_json(run.summary, {"seconds": seconds})
+        write_json(run.summary, {"seconds": seconds, "used": used.tolist()})
     dist.barrier()
 
 

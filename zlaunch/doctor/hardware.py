@@ -17,7 +17,6 @@ from zlaunch.screen.text import rounded
 DEVICES = Path("/dev")
 ENOUGH_SHARED = 1 << 30
 LITTLE_DISK = 10 * 10**9
-IN_USE = 2 << 30  # well above what a CUDA context takes
 
 
 def gpus(machine: Machine) -> Finding:
@@ -35,13 +34,10 @@ def gpus(machine: Machine) -> Finding:
 
 
 def _visible(machine: Machine) -> Finding:
-    memory = [torch.cuda.mem_get_info(index) for index in range(machine.gpus)]
-    kinds = Counter(f"{torch.cuda.get_device_name(i)} ({rounded(total, 'B')})" for i, (_, total) in enumerate(memory))
+    cards = [torch.cuda.get_device_properties(index) for index in range(machine.gpus)]
+    kinds = Counter(f"{card.name} ({rounded(card.total_memory, 'B')})" for card in cards)
     text = ", ".join(f"{count} x {kind}" for kind, count in kinds.items())
     text += f", CUDA {torch.version.cuda}, {'bf16' if machine.gpus_have_bf16 else 'fp16 and no bf16'}"
-    if busy := [str(index) for index, (free, total) in enumerate(memory) if total - free > IN_USE]:
-        fix = f"Other programs hold memory on GPU {', '.join(busy)}. End them, or set zero.resident: false."
-        return Finding("GPUs", text, "note", fix)
     return Finding("GPUs", text)
 
 

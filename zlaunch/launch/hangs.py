@@ -35,7 +35,7 @@ def hang(
         fix = "Every rank must make the same collective calls, in the same order."
     else:
         what = f"all ranks waited for {limit}, in the same call"
-        fix = "Check that they give it the same arguments, and the links between them with `zlaunch doctor`."
+        fix = "Check that they give it the same arguments, and the links (`zlaunch doctor` tries one machine's)."
     if "suspended" in states:
         fix = "Find what suspended it: SIGSTOP, a debugger or a scheduler."
     places = list(_places([*behind, *waiting], name))[:MOST_PLACES_SHOWN]

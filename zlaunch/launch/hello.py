@@ -3,7 +3,6 @@
 import json
 import platform
 import socket
-from collections.abc import Iterator
 from importlib import metadata
 from typing import Any
 
@@ -11,10 +10,11 @@ from pydantic import BaseModel
 
 from zlaunch import __version__
 from zlaunch.spec import Spec
+from zlaunch.spec.flat import flat
 from zlaunch.training.summary import LIBRARIES
 
 # Whether `output` is one folder is tried, not read from its name.
-EACH_NODES_OWN = ("`output`", "`launch.node_rank`", "`launch.address`")
+EACH_NODES_OWN = ("output", "launch.node_rank", "launch.address")
 MOST_DIFFERENCES_SHOWN = 10
 
 
@@ -26,7 +26,7 @@ class Hello(BaseModel):
     @classmethod
     def of(cls, number: int, spec: Spec, command: dict[str, Any]) -> "Hello":
         """`command` has whatever else decides the job, as JSON values."""
-        keys = {key: value for key, value in _flat(spec.model_dump(mode="json")) if key not in EACH_NODES_OWN}
+        keys = {f"`{key}`": value for key, value in flat(spec.model_dump(mode="json")) if key not in EACH_NODES_OWN}
         versions = {"zlaunch": __version__, "Python": ".".join(platform.python_version_tuple()[:2])}
         versions |= {name: metadata.version(name) for name in LIBRARIES}
         return cls(number=number, host=socket.gethostname(), facts=versions | command | keys)
@@ -47,11 +47,3 @@ class Hello(BaseModel):
     def _told(self, name: str) -> str:
         value = self.facts.get(name)
         return f"{'unset' if value is None else json.dumps(value, ensure_ascii=False)[:200]} on node {self.number}"
-
-
-def _flat(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in section.items():
-        if isinstance(value, dict):
-            yield from _flat(value, f"{prefix}{name}.")
-        else:
-            yield f"`{prefix}{name}`", value

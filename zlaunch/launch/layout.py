@@ -22,7 +22,7 @@ class Layout:
     def of(cls, launch: LaunchSpec, variables: Mapping[str, str]) -> "Layout":
         """What the spec leaves open is read from SLURM."""
         step = Step.of(variables)
-        count = _count(launch, step, allocated_nodes(variables))
+        count = _count(launch, step)
         if (launch.node_rank or 0) >= count:
             raise UsageError(
                 f"nodes count from 0, so with launch.nodes: {count} the last is {count - 1}. Lower it.",
@@ -44,18 +44,19 @@ class Layout:
         return cls(count, launch.node_rank, Address.parse(launch.address, USUAL_PORT))
 
 
-def _count(launch: LaunchSpec, step: Step | None, allocated: int) -> int:
+def note_on_idle_nodes(launch: LaunchSpec, variables: Mapping[str, str]) -> str:
+    """Empty unless they may be idle by mistake."""
+    if launch.nodes != "auto" or Step.of(variables) or (allocated := allocated_nodes(variables)) == 1:
+        return ""
+    return f"SLURM has allocated {allocated} nodes, and this job uses only one. To use all, start it with {_SRUN}."
+
+
+def _count(launch: LaunchSpec, step: Step | None) -> int:
     if launch.nodes != "auto":
         return launch.nodes
     if step:
         _check_one_task_a_node(step)
         return step.nodes
-    if allocated > 1:
-        raise UsageError(
-            f"SLURM has allocated {allocated} nodes, and this command runs on only one of them. Start it on all with "
-            f"{_SRUN}, or set launch.nodes=1 to leave the others idle.",
-            "launch.nodes",
-        )
     if launch.node_rank or launch.address:
         raise UsageError(
             f"launch.{'address' if launch.address else 'node_rank'} is set, and the number of machines is not. Set it.",
@@ -65,9 +66,9 @@ def _count(launch: LaunchSpec, step: Step | None, allocated: int) -> int:
 
 
 def _check_one_task_a_node(step: Step) -> None:
-    if step.tasks > step.nodes:
+    if step.tasks > step.nodes > 1:
         raise UsageError(
-            f"srun started {step.tasks} tasks on {step.nodes} node{'s' * (step.nodes > 1)}. zlaunch starts a node's "
+            f"srun started {step.tasks} tasks on {step.nodes} nodes. zlaunch starts a node's "
             f"ranks itself, so use {_SRUN}. If each task is a job of its own, set launch.nodes=1.",
             "launch.nodes",
         )

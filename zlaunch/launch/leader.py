@@ -27,6 +27,12 @@ class Leader(Nodes):
         super().__init__(timeout)
         self.count, self._hello, self._given = layout.count, hello, layout.address
         self._address = layout.address.resolved()
+        if self._address.is_loopback and self._given.host not in ("localhost", self._address.host):
+            raise UsageError(
+                f"{self._given.host} is {self._address.host} on this machine (see /etc/hosts), which no other machine "
+                "can reach. Set this to its IP, or to localhost if all nodes are here.",
+                "launch.address",
+            )
         self._listener = self._address.listen()
         self.host, self.interface = self._address.host, interface_of(self._address.host)
         self._links: dict[int, Link] = {}
@@ -50,11 +56,6 @@ class Leader(Nodes):
 
     def meet(self, progress: Progress) -> None:
         """Waits for the others, and refuses unless all are about to run the same job."""
-        if self._address.is_loopback and self._given.host not in ("localhost", self.host):
-            progress.note(
-                f"{self._given.host} is {self.host} on this machine (see /etc/hosts), which no other machine can "
-                "reach. If the nodes are not all here, give its IP as launch.address."
-            )
         progress.stage(f"Waiting at {self._given} for {self._absent()}")
         seconds = self.timeout or 0
         is_whole = self._wait(lambda: self._refusal or len(self._links) == self.count - 1, seconds)

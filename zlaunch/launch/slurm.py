@@ -4,6 +4,8 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import psutil
+
 SPECIAL_STEPS = 0xFFFFFFF0  # from here up: the batch script, salloc's shell and the like
 PORTS = range(20000, 30000)  # below those that Linux gives to outgoing connections
 
@@ -20,9 +22,13 @@ class Step:
 
     @classmethod
     def of(cls, variables: Mapping[str, str]) -> "Step | None":
-        """A shell that `srun --pty` opened is no such step: what is typed there runs once."""
-        step = int(variables.get("SLURM_STEP_ID", -1))
-        if not 0 <= step < SPECIAL_STEPS or "SLURM_PTY_PORT" in variables or "SLURM_STEP_NODELIST" not in variables:
+        """A shell that `srun --pty` opened is no such step: what is typed there runs once.
+
+        A batch job that was submitted from that shell inherits its variable, but not its terminal.
+        """
+        step = int(variables.get("SLURM_STEP_ID") or -1)
+        is_shell = "SLURM_PTY_PORT" in variables and psutil.Process().terminal()
+        if not 0 <= step < SPECIAL_STEPS or is_shell or "SLURM_STEP_NODELIST" not in variables:
             return None
         nodes = int(variables.get("SLURM_STEP_NUM_NODES", 1))
         return cls(

@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 
 from zlaunch.cache import drafted
+from zlaunch.errors import UsageError
 from zlaunch.plan.plan import Plan
 from zlaunch.plan.sizes import LEAST_BUCKET, OPTIMIZER_SLICE
 from zlaunch.run_folder import RunFolder
@@ -14,19 +15,23 @@ from zlaunch.spec import Spec
 
 
 def write_configs(plan: Plan, run: RunFolder) -> None:
-    _write(run.deepspeed_config, run.accelerate_config, plan.spec, deepspeed_config(plan))
+    _write(_texts(run.deepspeed_config, run.accelerate_config, plan.spec, deepspeed_config(plan)))
 
 
 def emit_configs(plan: Plan, folder: Path) -> list[Path]:
-    """The same two files, outside any run."""
+    """The same two files, outside any run. Users have their own under these names, so none is replaced."""
     run = RunFolder(folder)
     paths = [folder / path.name for path in (run.deepspeed_config, run.accelerate_config)]
-    _write(paths[0], paths[1], plan.spec, deepspeed_config(plan))
+    texts = _texts(paths[0], paths[1], plan.spec, deepspeed_config(plan))
+    for path, text in texts.items():
+        if path.exists() and path.read_bytes() != text.encode():
+            raise UsageError(f"--emit {folder}: {path} exists, with other content. Remove it, or give another folder.")
+    _write(texts)
     return paths
 
 
 def write_script_configs(spec: Spec, run: RunFolder) -> None:
-    _write(run.deepspeed_config, run.accelerate_config, spec, script_config(spec))
+    _write(_texts(run.deepspeed_config, run.accelerate_config, spec, script_config(spec)))
 
 
 def deepspeed_config(plan: Plan) -> dict[str, Any]:
@@ -105,7 +110,7 @@ def _with_the_zero_section(config: dict[str, Any], zero: dict[str, Any], spec: S
     }
 
 
-def _write(deepspeed_file: Path, accelerate_file: Path, spec: Spec, deepspeed: dict[str, Any]) -> None:
+def _texts(deepspeed_file: Path, accelerate_file: Path, spec: Spec, deepspeed: dict[str, Any]) -> dict[Path, str]:
     """Precision and accumulation stand in the DeepSpeed file alone: accelerate refuses them in both."""
     accelerate = {
         "compute_environment": "LOCAL_MACHINE",
@@ -119,6 +124,10 @@ def _write(deepspeed_file: Path, accelerate_file: Path, spec: Spec, deepspeed: d
         "num_processes": spec.launch.ranks,
         "use_cpu": False,  # true would turn DeepSpeed off, on CPU ranks too
     }
-    with drafted(deepspeed_file) as first, drafted(accelerate_file) as second:
-        first.write_text(json.dumps(deepspeed, indent=2) + "\n")
-        second.write_text(yaml.safe_dump(accelerate))
+    return {deepspeed_file: json.dumps(deepspeed, indent=2) + "\n", accelerate_file: yaml.safe_dump(accelerate)}
+
+
+def _write(texts: dict[Path, str]) -> None:
+    for path, text in texts.items():
+        with drafted(path) as draft:
+            draft.write_text(text)

@@ -11,6 +11,7 @@ from zlaunch.plan.needs import Needs
 from zlaunch.spec import Spec
 
 FILL = 0.85  # the rest is for what the estimate misses
+DIFFUSION_MARGIN = 1.5  # on its activations: cuDNN's workspaces are not traced, and no GPU figure bounds them
 ROUNDING = 100  # bytes
 ENOUGH_TOKENS = 4096  # for a micro-batch's arithmetic to outweigh what each one costs beside it
 
@@ -23,11 +24,13 @@ def fitted(spec: Spec, needs: Needs, machine: Machine) -> tuple[Spec, int | None
     wanted = needs.load(spec, most_rows)
     wanted = min(wanted, max(longest, ENOUGH_TOKENS)) if packs else wanted
 
+    margin = DIFFUSION_MARGIN if spec.task == "diffusion" and spec.launch.device == "cuda" else 1
+
     def settled(checkpointing: bool, resident: bool | float) -> Spec:
         return spec.but(train=train.but(gradient_checkpointing=checkpointing), zero=spec.zero.but(resident=resident))
 
     def has_room(checkpointing: bool, resident: bool | float, load: int) -> bool:
-        memory = estimated(settled(checkpointing, resident), needs, machine, load)
+        memory = estimated(settled(checkpointing, resident), needs, machine, math.ceil(load * margin))
         return memory.in_a_pass <= FILL * memory.room and memory.peak <= max(FILL * memory.room, unavoidable)
 
     least, most = (resident_share(spec, needs.kept, spare) for spare in (0, math.inf))
@@ -42,7 +45,8 @@ def fitted(spec: Spec, needs: Needs, machine: Machine) -> tuple[Spec, int | None
     resident = most
     if least != most and not has_room(checkpointing, most, wanted):
         resident = _largest(0, 99, lambda percent: has_room(checkpointing, percent / 100, wanted)) / 100 or False
-    fitting = rows * longest
+    padded_to = max(longest, needs.longest_held_out)  # evaluation takes as many rows at once
+    fitting = rows * padded_to
     if not spec.is_own_code:
         fitting = _largest(longest, fitting, lambda load: has_room(checkpointing, resident, load))
     if train.micro_batch_size != "auto":
@@ -50,7 +54,7 @@ def fitted(spec: Spec, needs: Needs, machine: Machine) -> tuple[Spec, int | None
     elif packs:
         most_rows = rows
     else:
-        most_rows = math.ceil(share / math.ceil(share / (fitting // longest)))
+        most_rows = math.ceil(share / math.ceil(share / max(1, fitting // padded_to)))
     spec = settled(checkpointing, resident)
     return spec.but(train=spec.train.but(micro_batch_size=most_rows)), fitting if packs else None
 

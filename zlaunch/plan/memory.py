@@ -163,8 +163,10 @@ def _other_moments(spec: Spec, needs: Needs, held: float) -> Parts:
 
 
 def _in_flight(spec: Spec, sizes: Sizes) -> float:
-    """The largest tensor, beside a block that runs and one that arrives. A packed block's elements are bytes."""
-    blocks = 2 * sizes.largest_block * (1 if sizes.packed else _itemsize(spec))
+    """The largest tensor, beside a block that runs and what arrives. A packed block's elements are bytes."""
+    room = _setting(spec, "stage3_max_live_parameters", sizes.gathered) - sizes.largest_tensor - sizes.largest_block
+    arriving = max(sizes.largest_block, min(_setting(spec, "stage3_prefetch_bucket_size", 0), room))
+    blocks = (sizes.largest_block + arriving) * (1 if sizes.packed else _itemsize(spec))
     return (sizes.largest_tensor * _itemsize(spec) + blocks) * _gathers(spec)
 
 

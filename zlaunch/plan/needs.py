@@ -23,6 +23,7 @@ class Needs:
     has_companions: bool
     lengths: Rows  # of the rows, in tokens or pixels, longest first
     trained_share: float  # of those tokens
+    longest_held_out: int
 
     @cached_property
     def _spread(self) -> tuple[float, float]:
@@ -40,11 +41,14 @@ class Needs:
             has_companions=bool(examples.companions),
             lengths=np.sort(examples.sizes)[::-1],
             trained_share=float((examples.targets / examples.sizes).max()) if task.unit == "tokens" else 1,
+            longest_held_out=int(task.held_out.sizes.max()) if task.held_out else 0,
         )
 
     def cut_to(self, longest: int) -> "Needs":
         """With longer rows truncated."""
-        return replace(self, lengths=np.minimum(self.lengths, longest))
+        return replace(
+            self, lengths=np.minimum(self.lengths, longest), longest_held_out=min(self.longest_held_out, longest)
+        )
 
     @property
     def longest(self) -> int:

@@ -10,10 +10,10 @@ from PIL import Image
 from zlaunch.errors import ZlaunchError
 from zlaunch.progress import Progress
 from zlaunch.rehearsal.settings import STEPS
-from zlaunch.rescue.answering import Answerer, placed
 from zlaunch.rescue.finding import Options
-from zlaunch.rescue.usable import usable
 from zlaunch.run_folder import RunFolder
+from zlaunch.sampling.answering import Answerer, placed
+from zlaunch.sampling.usable import usable
 from zlaunch.spec import Spec
 from zlaunch.tasks import lm_calls
 from zlaunch.weights.checkpoint import Checkpoint
@@ -46,7 +46,7 @@ def use(folder: Path, spec: Spec, has_images: bool) -> str:
     result, options = usable(folder), Options(trust_remote_code=spec.model.trust_remote_code)
     prompt = [*spec.eval.prompts, PROMPT][0]
     if result.draws:
-        from zlaunch.rescue.drawing import draw, load_pipeline  # imports diffusers
+        from zlaunch.sampling.drawing import draw, load_pipeline  # imports diffusers
 
         draw(load_pipeline(result, options, Progress()), result, prompt, spec.train.seed)
         return "draws a picture"

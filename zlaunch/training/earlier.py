@@ -10,6 +10,7 @@ from zlaunch.errors import UsageError
 from zlaunch.progress import Progress
 from zlaunch.run_folder import RunFolder
 from zlaunch.spec import Spec
+from zlaunch.spec.flat import flat
 from zlaunch.training.summary import stored_summary
 from zlaunch.weights.checkpoint import Checkpoint, Damaged, RunRecord
 
@@ -108,7 +109,7 @@ def _last_record(run: RunFolder) -> RunRecord | None:
 
 
 def _changes(earlier: RunRecord, wanted: RunRecord) -> Iterator[str]:
-    old, new = (dict(_flat(record.parsed_spec.model_dump(exclude_none=True))) for record in (earlier, wanted))
+    old, new = (_settings(record.parsed_spec) for record in (earlier, wanted))
 
     def described(key: str) -> str:
         was, now = (json.dumps(values[key], ensure_ascii=False) if key in values else "unset" for values in (old, new))
@@ -129,12 +130,12 @@ def _changes(earlier: RunRecord, wanted: RunRecord) -> Iterator[str]:
         yield f"`{key}` makes {wanted.steps:,} steps, and the run has {earlier.steps:,}: it can only grow"
 
 
-def _flat(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in section.items():
-        if isinstance(value, dict):
-            yield from _flat(value, f"{prefix}{name}.")
-        else:
-            yield prefix + name, sorted(value) if prefix == "lora." and isinstance(value, list) else value
+def _settings(spec: Spec) -> dict[str, Any]:
+    """The order of a LoRA's lists means nothing."""
+    return {
+        key: sorted(value) if key.rpartition(".")[0] == "lora" and isinstance(value, list) else value
+        for key, value in flat(spec.model_dump(exclude_none=True))
+    }
 
 
 def _is_under(key: str, keys: tuple[str, ...]) -> bool:

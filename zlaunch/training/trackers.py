@@ -13,6 +13,7 @@ from uuid import uuid4
 import yaml
 
 from zlaunch.errors import UsageError
+from zlaunch.spec.flat import flat
 from zlaunch.training.written import Drawn, Numbers
 
 PROJECT = "zlaunch"
@@ -106,7 +107,7 @@ class MLflow(Tracker):
             artifacts = (self._folder / "artifacts").as_uri()
         self._start(self._tracking.MLflowTracker(PROJECT, artifacts, known_as, run_name=self._name))
         if not self._tracker.active_run.data.params:  # they can't change, and a resumed run's spec may
-            self._tracker.store_init_configuration(dict(_flat(spec)))
+            self._tracker.store_init_configuration(dict(flat(spec)))
         self._library.log_text(yaml.safe_dump(spec, sort_keys=False), "spec.yaml")
         return str(self._tracker.active_run.info.run_id)
 
@@ -171,11 +172,3 @@ def _exchange(sample: Drawn) -> str:
 def _verbatim(text: str) -> str:
     """TensorBoard reads text as Markdown, and this is a block of code."""
     return textwrap.indent(text, "    ")
-
-
-def _flat(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in section.items():
-        if isinstance(value, dict):
-            yield from _flat(value, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}", value

@@ -22,9 +22,13 @@ LOG_IN = "set HF_TOKEN or run `hf auth login`"
 
 
 def unreachable(name: str, kind: Kind) -> Exception | None:
-    """Asks once. The libraries would retry for half a minute, or wait for ever, before they look in their cache."""
+    """Asks once. The libraries would retry for half a minute, or wait for ever, before they look in their cache.
+
+    A hub that has been reached gets longer to answer, since it may only be busy.
+    """
+    to_connect = hub.constants.HF_HUB_ETAG_TIMEOUT
     try:
-        hub.repo_info(name, repo_type=kind, timeout=hub.constants.HF_HUB_ETAG_TIMEOUT)
+        hub.repo_info(name, repo_type=kind, timeout=(to_connect, 6 * to_connect))  # type: ignore[arg-type]
     except Exception as error:
         return error if _is_of_the_network(error) else None
     return None

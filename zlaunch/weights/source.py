@@ -8,6 +8,7 @@ from functools import lru_cache
 from pathlib import Path
 
 import torch
+from huggingface_hub import constants
 from safetensors import SafetensorError, safe_open
 
 from zlaunch.errors import ZlaunchError
@@ -64,7 +65,7 @@ class Source:
         if found and folder in found.layouts:
             self.layout = dict(found.layouts[folder])
             return
-        if found and not has_weights(folder, names):
+        if found and not has_weights(folder, names) and not _is_half_copied(folder, names):
             found.assumed.add(folder)
             return
         chosen = names if exactly else weight_files(folder, {path.name for path in folder.iterdir()}, names)
@@ -89,6 +90,15 @@ class Source:
             return _unpickled(path)[key].clone()
         with safe_open(path, "pt", backend="pread") as file:
             return file.get_tensor(key)
+
+
+def _is_half_copied(folder: Path, names: tuple[str, ...]) -> bool:
+    """Whether it has only some of its shards. In the hub's cache, `train` would fetch the rest."""
+    try:
+        shards = weight_files(folder, {path.name for path in folder.glob("*")}, names)
+    except UnreadableWeights:
+        return False
+    return any((folder / name).exists() for name in shards) and not folder.is_relative_to(constants.HF_HUB_CACHE)
 
 
 def _unpickled(path: Path) -> dict[str, torch.Tensor]:

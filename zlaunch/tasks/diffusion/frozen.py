@@ -1,5 +1,6 @@
 """The disk cache of what frozen parts make of captions and pictures. Every name in it is a digest of content."""
 
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -52,6 +53,8 @@ class Shelf:
 
     def get(self, key: Any) -> Tensors:
         try:
+            if not self._path(key).exists():  # NFS remembers a miss until the folder is opened again
+                os.scandir(self._folder).close()
             return {name: tensor.clone() for name, tensor in load_file(self._path(key)).items()}  # read now, not later
         except (OSError, SafetensorError) as error:
             raise ZlaunchError(f"The cache lost {self._path(key)}. Leave it alone while a job runs.") from error

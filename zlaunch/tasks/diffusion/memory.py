@@ -1,5 +1,6 @@
 """The memory that a pipeline's training holds for each pixel, from a trace of its own models."""
 
+import math
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
@@ -17,10 +18,39 @@ from zlaunch.tasks.trace import Trace, traced
 from zlaunch.weights.component import Component
 
 CPU = torch.device("cpu")
+GUESS_MARGIN = 1.5  # for the norms and activation functions between the layers that are counted
+VAE_BYTES = 2500  # a pixel: four fp32 maps of 128 channels, and some to spare
 
 
 def activations(parts: Parts, components: dict[str, Component], cached: Collection[str], feed: Feed) -> Activations:
     """For the largest bucket and the longest caption. `cached` names the parts that run only before step 1."""
+    try:
+        return _traced(parts, components, cached, feed)
+    except Exception as error:  # a model's code can fail in any way without its values, and must train all the same
+        return _guessed(parts, components, type(error).__name__)
+
+
+def _guessed(parts: Parts, components: dict[str, Component], cause: str) -> Activations:
+    """Cautiously: as if every layer of the denoiser kept its input and output for each of the latent's patches."""
+    family, denoiser = parts.family, components[parts.family.denoiser]
+    tokens_a_pixel = 1 / family.patch**2 + family.length / (parts.spec.data.resolution or 1) ** 2
+    scale = tokens_a_pixel * parts.dtype.itemsize * GUESS_MARGIN
+    blocks = [widths for block in denoiser.blocks() if (widths := _widths(block))]
+    checkpointed = sum(map(min, blocks)) + 2 * max(map(sum, blocks), default=0)
+    kept, checkpointed = (
+        math.ceil(max(values * scale, VAE_BYTES)) for values in (sum(_widths(denoiser.module)), checkpointed)
+    )
+    return Activations(kept, checkpointed, guessed=cause)
+
+
+def _widths(module: nn.Module) -> list[int]:
+    layers = list(module.modules())
+    return [one.in_features + one.out_features for one in layers if isinstance(one, nn.Linear)] + [
+        one.in_channels + one.out_channels for one in layers if isinstance(one, nn.Conv2d)
+    ]
+
+
+def _traced(parts: Parts, components: dict[str, Component], cached: Collection[str], feed: Feed) -> Activations:
     width, height = size = max((feed.buckets[at] for at in set(feed.bucket_of)), key=lambda size: size[0] * size[1])
     captions, pixels = set(feed.captions()), torch.zeros(3, height, width)
     caption = max(sorted(captions), key=len)

@@ -24,12 +24,12 @@ from zlaunch.data.chat import RenderedChat
 from zlaunch.data.encode import Encoder
 from zlaunch.data.layouts import IMAGE, IMAGE_TAG, BadRow, Chat
 from zlaunch.data.vision import Vision
-from zlaunch.errors import UsageError, ZlaunchError, some_of
+from zlaunch.errors import UsageError, ZlaunchError, in_one_line, some_of
 from zlaunch.progress import Progress
 from zlaunch.rescue.base import base_of, fetched, required
 from zlaunch.rescue.finding import Options, Tensors
 from zlaunch.rescue.own import base_of_run
-from zlaunch.rescue.usable import Usable
+from zlaunch.sampling.usable import Usable
 from zlaunch.tasks import lm_calls
 from zlaunch.tasks.reader import has_vision, position_limit
 from zlaunch.weights.component import parameters_on_meta
@@ -109,7 +109,7 @@ class Answerer:
         except (ImportError, OSError, ValueError, TypeError) as error:
             if "torchvision" in str(error).lower():
                 return None, "the model's processor needs torchvision. Run pip install 'zlaunch[vision]'"
-            return None, f"the model's processor can't be loaded ({_cause(error)})"
+            return None, f"the model's processor can't be loaded ({in_one_line(error)})"
         template = getattr(processor, "chat_template", None) or self._tokenizer.chat_template
         if not template or not hasattr(processor, "image_token"):
             return None, "the model's processor has no chat template, or marks no place for an image"
@@ -158,7 +158,7 @@ class Answerer:
             if isinstance(error, torch.OutOfMemoryError):
                 raise
             raise UsageError(
-                f"The adapter does not fit {self._base} ({_cause(error)}). Give its own base model with --base."
+                f"The adapter does not fit {self._base} ({in_one_line(error)}). Give its own base model with --base."
             ) from error
 
     def _home_of(self, patterns: tuple[str, ...]) -> Path:
@@ -197,8 +197,6 @@ def _explained(folder: Path) -> Iterator[None]:
             raise UsageError(
                 f"{folder} comes with Python code of its own. Read it, then add --trust-remote-code."
             ) from error
-        raise ZlaunchError(f"transformers can't load {folder} ({_cause(error)}). See `zlaunch inspect`.") from error
-
-
-def _cause(error: Exception) -> str:
-    return " ".join(str(error).split())[:300]
+        raise ZlaunchError(
+            f"transformers can't load {folder} ({in_one_line(error)}). See `zlaunch inspect`."
+        ) from error

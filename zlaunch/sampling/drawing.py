@@ -10,12 +10,12 @@ from huggingface_hub.repocard import metadata_load
 from peft import PeftModel
 from PIL.Image import Image
 
-from zlaunch.errors import UsageError, ZlaunchError
+from zlaunch.errors import UsageError, ZlaunchError, in_one_line
 from zlaunch.progress import Progress
 from zlaunch.rescue.base import base_of, required
 from zlaunch.rescue.finding import Options
 from zlaunch.rescue.own import base_of_run
-from zlaunch.rescue.usable import Usable
+from zlaunch.sampling.usable import Usable
 from zlaunch.spec import paths
 from zlaunch.spec.schema import ModelSpec
 from zlaunch.tasks.diffusion.families import FAMILIES
@@ -46,7 +46,9 @@ def load_pipeline(result: Usable, options: Options, progress: Progress) -> Any:
             raise UsageError(
                 f"{base.folder} comes with Python code of its own. Read it, then add --trust-remote-code."
             ) from error
-        raise ZlaunchError(f"diffusers can't load {base.folder} ({_cause(error)}). See `zlaunch inspect`.") from error
+        raise ZlaunchError(
+            f"diffusers can't load {base.folder} ({in_one_line(error)}). See `zlaunch inspect`."
+        ) from error
     if result.kind == "LoRA":
         _add_lora(pipeline, result, denoiser)
     if on_gpu:
@@ -92,7 +94,8 @@ def _add_lora(pipeline: Any, result: Usable, denoiser: str) -> None:
             raise ValueError("none of its layers is in the pipeline")
     except (ValueError, RuntimeError, KeyError, IndexError, AttributeError) as error:
         raise UsageError(
-            f"The LoRA does not fit this {type(pipeline).__name__} ({_cause(error)}). Give its own base with --base."
+            f"The LoRA does not fit this {type(pipeline).__name__} ({in_one_line(error)}). "
+            "Give its own base with --base."
         ) from error
 
 
@@ -123,7 +126,3 @@ def _variant(folder: Path) -> str | None:
         path.name.split(".")[1:-1] for path in folder.glob("diffusion_pytorch_model*") if path.suffix != ".json"
     ]
     return min(variants)[0].partition("-")[0] if variants and all(variants) else None
-
-
-def _cause(error: Exception) -> str:
-    return " ".join(str(error).split())[:300]
