@@ -1,17 +1,23 @@
-"""What the manual names exists. tests/test_package.py runs its commands."""
+"""What the manual names exists, and its commands run. tests/test_package.py runs the README's from a wheel."""
 
+import os
 import re
+import shutil
+from functools import partial
 
 import pytest
 import typer
 import yaml
 
-from tests.support import manual
+from tests.support import manual, tiny
+from tests.support.launchers import Launcher
 from zlaunch.cli import app
 from zlaunch.spec import SpecFile
 from zlaunch.spec.explain import known_keys
 
 COMMANDS = typer.main.get_command(app).commands
+# These need the reader's own machines, pictures or models.
+NOT_RUN = ("launch.nodes=2", "data.path=MY_PICTURES", "runs/my-vlm", "runs/dreambooth", "output/checkpoint-500")
 each_page = pytest.mark.parametrize("page", manual.PAGES, ids=lambda page: str(page.relative_to(manual.REPOSITORY)))
 
 
@@ -68,3 +74,33 @@ def test_every_command_flag_and_page_is_in_the_manual():
     assert {name for name, *_ in lines} == COMMANDS.keys()
     assert {flag for name in COMMANDS for flag in flags_of(name) if flag not in text} == set()
     assert [page.name for page in manual.PAGES[2:] if f"(docs/{page.name})" not in manual.PAGES[0].read_text()] == []
+
+
+def test_the_commands_of_the_other_pages_run(tmp_path):
+    """In the pages' order, beside the files that they name. tests/own_code runs the example of `zlaunch run`."""
+    home = tmp_path / "home"
+    tiny.save_model(home / "HuggingFaceTB/SmolLM2-135M-Instruct")
+    for name in ("configs", "examples"):
+        shutil.copytree(manual.REPOSITORY / name, home / name)
+    shutil.copytree(manual.REPOSITORY / "tests/rescue/from-2024/lora-zero3-2ranks-empty-tensors", home / "output")
+    (home / "output/checkpoint-6").rename(home / "output/checkpoint-28500")
+    (home / "accelerate.yaml").write_text("distributed_type: DEEPSPEED\ndeepspeed_config: {zero_stage: 3}\n")
+    (home / "ds_config.json").write_text('{"zero_optimization": {"stage": 3}}')
+    readmes, *others = map(manual.command_lines, manual.PAGES)
+    lines = [
+        words[: words.index(">")] if ">" in words else words
+        for page in others
+        for words in page
+        if not (words in readmes or words[0] == "run" or manual.is_synopsis(words) or set(words) & set(NOT_RUN))
+    ]
+    lines.remove(["plan", "spec.yaml"])  # which follows the README's `init`
+
+    for number, words in enumerate(lines):
+        launcher = Launcher(tmp_path / str(number), *words, setup=partial(os.chdir, home))
+        try:
+            assert (launcher.status, launcher.err) == (0, ""), words
+        finally:
+            launcher.kill()
+
+    made = ("spec.yaml", "big.yaml", "generated/deepspeed.json", "runs/demo/report.html", "output/rescued-28500")
+    assert [name for name in made if not (home / name).exists()] == []

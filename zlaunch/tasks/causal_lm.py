@@ -1,6 +1,5 @@
 """Any transformers causal language model, built without weights and with what trains marked so."""
 
-import re
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from zlaunch.spec.schema import LoraSpec
 from zlaunch.tasks.reader import Reader, explained, has_vision
 from zlaunch.tasks.towers import LANGUAGE_MODEL, Towers
 from zlaunch.weights.component import Component
-from zlaunch.weights.lora import adapted_component, add_lora, lora_layers, unadaptable
+from zlaunch.weights.lora import adapted_component, add_lora, is_mixer, lora_layers, unadaptable
 from zlaunch.weights.lora_init import following
 from zlaunch.weights.pretrained import Pretrained
 from zlaunch.weights.saved_adapter import SavedAdapter, adapt, lora_config
@@ -92,7 +91,7 @@ def quantised(spec: Spec, base: Pretrained, component: Component) -> Component:
         raise UsageError(
             "the adapter of lora.init is a DoRA, which needs unpacked weights. Remove one.", "model.quantize"
         )
-    mixers = [module for module in base.module.modules() if re.search("Mamba|Mixer", type(module).__name__)]
+    mixers = filter(is_mixer, base.module.modules())
     packable = set(base.module.get_decoder().parameters()) - {own for mixer in mixers for own in mixer.parameters()}
     packable = {own for own in packable & component.origins.keys() if own.dtype == PRECISIONS[spec.train.precision]}
     if not (packed := quantise(component, packable.__contains__, spec.launch.device)).packed:

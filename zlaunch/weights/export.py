@@ -29,7 +29,7 @@ class ModelExport:
     """The base model under its own keys, with new values for the `changed` names."""
 
     def __init__(self, base: Stored, changed: Collection[str], precision: str) -> None:
-        self._base, self._changed, self._precision = base, changed, precision
+        self._base, self._changed, self._precision = base, set(changed), precision
         self.layout = base.saved_layout(precision, changed)
 
     def write(self, folder: Path, values: Stream) -> None:

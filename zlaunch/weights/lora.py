@@ -91,11 +91,16 @@ def ends_in(name: str, ending: str) -> bool:
     return f".{name}".endswith(f".{ending}")
 
 
+def is_mixer(module: nn.Module) -> bool:
+    """A state-space layer, whose kernels read its weights directly."""
+    return bool(re.search("Mamba|Mixer", type(module).__name__))
+
+
 def unadaptable(modules: dict[str, nn.Module]) -> list[str]:
     """Linear layers in name only: routers that return more than a product, and what Mamba's kernels read directly."""
     subclasses = {type(m): m for m in modules.values() if isinstance(m, nn.Linear) and type(m) is not nn.Linear}
     unusual = {kind for kind, layer in subclasses.items() if not _acts_linear(layer)}
-    mixers = [name for name, module in modules.items() if re.search("Mamba|Mixer", type(module).__name__)]
+    mixers = [name for name, module in modules.items() if is_mixer(module)]
     routers = [name for name, module in modules.items() if type(module) in unusual]
     return routers + [f"{name}.out_proj" for name in mixers if f"{name}.out_proj" in modules]
 
