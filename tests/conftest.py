@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import tempfile
 
@@ -18,6 +19,11 @@ pytest.register_assert_rewrite("tests.support")
 
 def pytest_addoption(parser):
     parser.addoption("--all-architectures", action="store_true", help="train every causal LM that transformers has")
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # the launcher collects before each job, and would walk through all of torch
 
 
 def pytest_runtest_setup(item):

@@ -32,9 +32,7 @@ from zlaunch.training.summary import Summary
 TIMEOUT = 240
 ZLAUNCH = [sys.executable, "-m", "zlaunch"]
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(
-    ["zlaunch.commands.train_rank", "zlaunch.tasks.sft", "zlaunch.tasks.diffusion.task", __name__]
-)
+_FORKS.set_forkserver_preload(["tests.support.warm"])
 
 
 @dataclass
