@@ -114,12 +114,12 @@ def forked(spec, *overrides, work=None):
 def on_ranks(spec, *overrides, work):
     """Runs `work(run)` on each rank of the prepared job, in place of training."""
     run, plan, _ = prepared(spec, *overrides)
-    fork_ranks(work, None, run, "cpu", plan.ranks, None)
+    fork_ranks(work, None, run, plan.spec.launch.device, plan.ranks, None)
 
 
-def fork_ranks(work, _module, run, _device, count, _progress):
+def fork_ranks(work, _module, run, device, count, _progress):
     store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True)
-    variables = rank_environment("cpu", count) | {
+    variables = rank_environment(device, count) | {
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(store.port),
         "TORCHELASTIC_USE_AGENT_STORE": "True",
@@ -127,7 +127,9 @@ def fork_ranks(work, _module, run, _device, count, _progress):
         "LOCAL_WORLD_SIZE": str(count),
         RUN_VARIABLE: str(run.path),
     }
-    ranks = [_FORKS.Process(target=_rank, args=(rank, variables, work)) for rank in range(count)]
+    # Real CUDA does not survive a fork.
+    context = multiprocessing.get_context("spawn") if device == "cuda" and torch.version.cuda else _FORKS
+    ranks = [context.Process(target=_rank, args=(rank, variables, work)) for rank in range(count)]
     for process in ranks:
         process.start()
     deadline = time.monotonic() + TIMEOUT

@@ -1,0 +1,52 @@
+"""Writes each stream race, and each place where the host waits inside a training pass, to SIMULATED_GPU_LOG."""
+
+import ctypes
+import json
+import os
+import sys
+import traceback
+from pathlib import Path
+
+import torch
+
+from tests.simulated_gpu import native
+
+# A place is named after the innermost frame that is none of these.
+PLUMBING = ("tests/simulated_gpu/", "torch/", "deepspeed/utils/nvtx", "deepspeed/comm/", "deepspeed/accelerator/")
+ROOT = f"{Path(__file__).parents[2]}/"
+
+_logged = set()
+
+
+def report(kind, what):
+    frames = [(_file_of(frame), frame.f_code.co_name, line) for frame, line in traceback.walk_stack(sys._getframe())]
+    if kind == "sync" and not _is_in_a_pass(frames):
+        return
+    places = (f"{file}:{function}" for file, function, _ in frames if not file.startswith(PLUMBING))
+    place, log = next(places, "autograd"), os.environ.get("SIMULATED_GPU_LOG")
+    if log and (kind, what, place) not in _logged:
+        _logged.add((kind, what, place))
+        stack = [f"{file}:{line}" for file, _, line in frames if not file.startswith(PLUMBING)]
+        with Path(log).open("a") as file:
+            print(json.dumps({"kind": kind, "what": what, "place": place, "stack": stack[:12]}), file=file)
+
+
+def _file_of(frame):
+    return frame.f_code.co_filename.rpartition("-packages/")[2].removeprefix(ROOT)
+
+
+def _is_in_a_pass(frames):
+    """Of zlaunch's own step. The backward pass runs on a thread of its own, which has no such frames."""
+    calls = {(file, function) for file, function, _ in frames}
+    in_engine = calls & {("deepspeed/runtime/engine.py", "forward"), ("deepspeed/runtime/engine.py", "backward")}
+    in_backward_pass = torch._C._current_graph_task_id() != -1 and torch.distributed.is_initialized()
+    return in_backward_pass or bool(in_engine and ("zlaunch/zero/session.py", "step") in calls)
+
+
+@ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p)
+def _report_from_native(kind, what):
+    report(kind.decode(), what.decode())
+
+
+def install():
+    ctypes.c_void_p.in_dll(native.library, "report").value = ctypes.cast(_report_from_native, ctypes.c_void_p).value
