@@ -11,6 +11,7 @@ import datasets
 from datasets.data_files import DataFilesDict, EmptyDatasetError, get_data_patterns, resolve_pattern
 
 from zlaunch.cache import file_digest
+from zlaunch.compat.huggingface import fingerprint
 from zlaunch.data.readers import Header, Rows, from_arrow, read_file
 from zlaunch.errors import UsageError, some_of
 from zlaunch.spec import paths
@@ -47,7 +48,7 @@ class Opener:
         def rows(_: Header) -> Rows:
             return ((f"{name}, row {number}", from_arrow(row)) for number, row in enumerate(dataset, 1))
 
-        return RowSource(name, dataset._fingerprint, rows)
+        return RowSource(name, fingerprint(dataset), rows)
 
     def repository(self, place: str, subset: str | None, split: str) -> RowSource:
         return self.dataset(place, datasets.load_dataset(place, subset, split=split))

@@ -2,16 +2,13 @@
 
 import os
 import sys
-from collections.abc import Callable
-from typing import Any
 
 from torch.distributed import DistError, TCPStore
-from torch.distributed.elastic.agent.server.api import RunResult, WorkerGroup, WorkerSpec, WorkerState
-from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
-from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
+from torch.distributed.elastic.agent.server.api import WorkerSpec
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
 
+from zlaunch.compat.elastic import SIGNALS_VARIABLE, watched_agent
 from zlaunch.errors import Stopped, ZlaunchError
 from zlaunch.launch.environment import rank_environment, replaced_environment
 from zlaunch.launch.network import Address
@@ -44,11 +41,11 @@ def run_ranks(
     variables = rank_environment(device, ranks, nodes.interface if nodes.count > 1 else None) | {
         RUN_VARIABLE: str(run.path),  # not an argument, in which the agent would expand `$`
         LAUNCHER_VARIABLE: str(os.getpid()),
-        "TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGQUIT",  # on any other, it would end the ranks before they have saved
+        SIGNALS_VARIABLE: "SIGQUIT",  # on any other, it would end the ranks before they have saved
     }
     try:
         with replaced_environment(variables), noting_signals() as signals:
-            _Agent(spec, lambda pids: watch(run, pids, nodes, signals, progress)).run()
+            watched_agent(spec, lambda pids: watch(run, pids, nodes, signals, progress), SHUTDOWN_SECONDS).run()
     except SignalException as error:
         raise Stopped(error.sigval) from None
     except DistError as error:
@@ -64,22 +61,3 @@ def _open_store(host: str) -> TCPStore:
     listener = Address(host, 0).listen()
     port = listener.getsockname()[1]
     return TCPStore(host, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach())
-
-
-class _Agent(LocalElasticAgent):
-    """torch's agent makes the rendezvous, starts the ranks, and ends any that are left.
-
-    The watching is ours: its own would end a hung rank before that could be asked where it stands.
-    """
-
-    def __init__(self, spec: WorkerSpec, watch: Callable[[dict[int, int]], None]) -> None:
-        super().__init__(spec, DefaultLogsSpecs(log_dir=os.devnull), shutdown_timeout=SHUTDOWN_SECONDS)
-        self._watch = watch
-
-    def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
-        pids: dict[int, Any] = {worker.global_rank: worker.id for worker in worker_group.workers}
-        self._watch(pids)
-        return RunResult(WorkerState.SUCCEEDED, return_values=dict.fromkeys(pids))
-
-    def _exit_barrier(self) -> None:
-        """`watch` has waited for the other nodes."""

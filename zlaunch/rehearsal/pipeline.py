@@ -9,6 +9,7 @@ import diffusers
 import torch
 import transformers
 
+from zlaunch.compat.huggingface import from_config
 from zlaunch.rehearsal.narrowing import HEAD_WIDTH, HEADS, WIDTH, Settings, narrowed, sections, shallow
 from zlaunch.rehearsal.verdict import CannotShrink
 from zlaunch.tasks.diffusion.families.flux2 import TEXT_LAYERS, Flux2Klein
@@ -50,7 +51,7 @@ def _encoder(family: Family, name: str) -> Any:
     settings = shallow(narrowed(json.loads(config.to_json_string(use_diff=False))), depth)
     settings |= {"d_model": T5_WIDTH} if "d_model" in settings else {}
     model_class = getattr(transformers, family.base.parts[name][1])
-    return model_class._from_config(type(config).from_dict(settings), dtype=torch.float32)
+    return from_config(model_class, type(config).from_dict(settings), dtype=torch.float32)
 
 
 def _own_model(family: Family, name: str) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 
+from zlaunch.compat.huggingface import from_config, optional_keys
 from zlaunch.errors import UsageError, some_of
 from zlaunch.weights.component import parameters_on_meta
 from zlaunch.weights.naming import Naming, TransformersNaming, diffusers_naming
@@ -70,9 +71,10 @@ class Architecture:
 
     def missing(self, layout: Layout) -> list[str]:
         """A tied tensor is missing under all of its names, or under none."""
-        present, optional = self.naming(layout).groups, getattr(self.module, "_keys_to_ignore_on_load_missing", None)
+        present = self.naming(layout).groups
+        optional = [] if self.is_diffusers else optional_keys(self.module)
         absent = (name for own in self._aliases.values() if not any(name in present for name in own) for name in own)
-        return [name for name in absent if not any(re.search(pattern, name) for pattern in optional or ())]
+        return [name for name in absent if not any(re.search(pattern, name) for pattern in optional)]
 
     def unrestored(self, layout: Layout) -> dict[str, str]:
         """Names of shared tensors that the stock loader would leave random, each with the key that has its value."""
@@ -114,9 +116,10 @@ class Architecture:
         name = (self.config.architectures or [""])[0]
         auto = [auto for auto, kind in self.settings.get("auto_map", {}).items() if str(kind).endswith(f".{name}")]
         stock: Any = getattr(transformers, name, None)
-        if hasattr(stock, "_from_config") and not (trust_remote_code and auto):
+        is_stock = isinstance(stock, type) and issubclass(stock, transformers.PreTrainedModel)
+        if is_stock and not (trust_remote_code and auto):
             self.model_class = stock
-            return stock._from_config(self.config, **self.options)
+            return from_config(stock, self.config, **self.options)
         self.options["trust_remote_code"] = trust_remote_code
         self.model_class = getattr(transformers, auto[0] if auto else "AutoModelForCausalLM")
         return self.model_class.from_config(self.config, **self.options)

@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM
 
+from zlaunch.compat.huggingface import class_for
 from zlaunch.errors import UsageError
 from zlaunch.progress import Progress
 from zlaunch.rescue.architecture import Architecture
@@ -59,7 +60,7 @@ def merge_with(adapter: SavedAdapter, folder: Path, trust_remote_code: bool) -> 
     try:
         return merged(own.model_class)
     except DoesNotFit:
-        if AutoModelForCausalLM._model_mapping.get(type(own.config), own.model_class) is own.model_class:
+        if class_for(AutoModelForCausalLM, own.config) in (None, own.model_class):
             raise
         return merged(AutoModelForCausalLM)
 

@@ -20,6 +20,7 @@ from transformers import (
     GenerationConfig,
 )
 
+from zlaunch.compat.huggingface import has_class_for
 from zlaunch.data.chat import RenderedChat
 from zlaunch.data.encode import Encoder
 from zlaunch.data.layouts import IMAGE, IMAGE_TAG, BadRow, Chat
@@ -118,7 +119,7 @@ class Answerer:
 
     def _model_class(self) -> Any:
         config, settings = self._config, (self._adapter.settings if self._adapter else None) or {}
-        is_causal = type(config) in AutoModelForCausalLM._model_mapping
+        is_causal = has_class_for(AutoModelForCausalLM, config)
         is_causal |= "AutoModelForCausalLM" in getattr(config, "auto_map", {})
         classifies = not self._adapter and any("Classification" in name for name in config.architectures or ())
         is_for_text = (settings.get("task_type") or "CAUSAL_LM") == "CAUSAL_LM"

@@ -6,6 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, GenerationConfig
 from transformers.pytorch_utils import Conv1D
 
+from zlaunch.compat.huggingface import has_class_for
 from zlaunch.errors import UsageError, some_of
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
@@ -26,7 +27,7 @@ def unloaded(spec: Spec, reader: Reader, has_images: bool) -> Pretrained:
         options["attn_implementation"] = spec.model.attention
     folder, config, dtype = reader.folder, reader.config, PRECISIONS[spec.train.precision]
     # For text alone, some vision-language models have a class that leaves the tower on disk.
-    sees = has_vision(config) and (has_images or type(config) not in AutoModelForCausalLM._model_mapping)
+    sees = has_vision(config) and (has_images or not has_class_for(AutoModelForCausalLM, config))
     model_class = AutoModelForImageTextToText if sees else AutoModelForCausalLM
     torch.manual_seed(spec.train.seed)
     with explained(spec.model, "model"):

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from zlaunch.compat.huggingface import attention_implementation, set_attention_implementation
 from zlaunch.tasks.head import LOGITS_AT_ONCE, Finish, plain_layers
 from zlaunch.tasks.task import Activations
 from zlaunch.tasks.token_losses import TokenLosses
@@ -33,13 +34,13 @@ def activations(
 ) -> Activations:
     """For rows of up to `longest` tokens. `row` is the longest one, where its images count."""
     dtype, config = PRECISIONS[precision], model.config.get_text_config()
-    attention = model.config._attn_implementation
+    attention = attention_implementation(model.config)
     try:
         body = _traced(model, dtype, longest, device, packs, row)
     except Exception as error:  # a model's code can fail in any way without its values, and must train all the same
         body = replace(_guessed(model, dtype.itemsize, longest, has_images), guessed=type(error).__name__)
     finally:
-        model.config._attn_implementation = attention
+        set_attention_implementation(model.config, attention)
     if not model.supports_gradient_checkpointing:
         body = replace(body, checkpointed=None)
     if plain_layers(model):
@@ -66,7 +67,7 @@ def _traced(
     if row:
         return each_token(*row)
     long = of_length(max(2, min(longest, LONGEST_TRACED)))
-    if longest <= LONGEST_TRACED or model.config._attn_implementation.startswith("sdpa"):
+    if longest <= LONGEST_TRACED or attention_implementation(model.config).startswith("sdpa"):
         return long
     # Eager attention keeps every score, so a token costs more in a longer row.
     short, further = of_length(LONGEST_TRACED // 2), 2 * (longest / LONGEST_TRACED - 1)
@@ -83,7 +84,7 @@ def _guessed(model: PreTrainedModel, itemsize: int, longest: int, has_images: bo
     config = model.config.get_text_config()
     width, layers = getattr(config, "hidden_size", 4096), getattr(config, "num_hidden_layers", 32)
     block = max(40 * width, 22 * width + 5 * _inner_width(config)) * itemsize
-    if config._attn_implementation == "eager":  # which keeps every score: in fp32, rounded, and soft-capped
+    if attention_implementation(config) == "eager":  # which keeps every score: in fp32, rounded, and soft-capped
         block += getattr(config, "num_attention_heads", 0) * longest * (4 + 2 * itemsize)
     kept, checkpointed = layers * block, layers * width * itemsize + 2 * block
     if has_images and (vision := getattr(model.config, "vision_config", None)):

@@ -11,11 +11,12 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask, sdpa_mask
 
+from zlaunch.compat.huggingface import attention_implementation, set_attention_implementation
+from zlaunch.compat.pytorch import varlen_attention
 from zlaunch.tasks.packable import PACKABLE
 
 BY_ROW = "_by_row"
@@ -30,7 +31,7 @@ def obstacle(model: PreTrainedModel, has_images: bool) -> str | None:
         return "the model's own code might mix joined rows"
     if model.config.model_type not in PACKABLE:
         return f"{model.config.model_type} is not known to keep joined rows apart"
-    if model.config._attn_implementation not in ("sdpa", "eager"):
+    if attention_implementation(model.config) not in ("sdpa", "eager"):
         return "only sdpa and eager attention keep joined rows apart"
     return None
 
@@ -38,8 +39,9 @@ def obstacle(model: PreTrainedModel, has_images: bool) -> str | None:
 @contextmanager
 def joined(model: PreTrainedModel, rows: list[list[int]], device: torch.device) -> Iterator[dict[str, Any]]:
     """The inputs for one call of `model`, which must be made inside."""
-    if not (attention := model.config._attn_implementation).endswith(BY_ROW):
-        model.config._attn_implementation = attention + BY_ROW  # for good: checkpointing runs the blocks again later
+    if not (attention := attention_implementation(model.config)).endswith(BY_ROW):
+        # This is for good, since checkpointing runs the blocks again later.
+        set_attention_implementation(model.config, attention + BY_ROW)
     tokens = torch.tensor([list(itertools.chain.from_iterable(rows))])
     positions = torch.cat([torch.arange(len(row)) for row in rows])[None]
     # Without a mask, transformers would wait for the device to find the rows, and then mask the whole square.
@@ -109,11 +111,7 @@ def in_one_kernel(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, rows: RowMasks, scale: float | None
 ) -> torch.Tensor:
     query, key, value = (states[0].transpose(0, 1).contiguous() for states in (query, key, value))
-    bounds, longest = rows.bounds, max(rows.lengths)
-    attended: Any = varlen_attn(
-        query, key, value, bounds, bounds, longest, longest, scale=scale, window_size=(-1, 0), enable_gqa=True
-    )
-    return attended[None]
+    return varlen_attention(query, key, value, rows.bounds, max(rows.lengths), scale)[None]
 
 
 def _own_eager(layer: nn.Module, *arguments: Any, **options: Any) -> Any:

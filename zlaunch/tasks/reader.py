@@ -18,6 +18,7 @@ from transformers import (
 )
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
+from zlaunch.compat.huggingface import has_class_for
 from zlaunch.data.chat import PLAIN_TEMPLATE_TEXT
 from zlaunch.data.columns import NO_VISION
 from zlaunch.data.encode import Encoder
@@ -109,7 +110,7 @@ class Reader:
 
 
 def has_vision(config: PreTrainedConfig) -> bool:
-    return type(config) in AutoModelForImageTextToText._model_mapping
+    return has_class_for(AutoModelForImageTextToText, config)
 
 
 def position_limit(config: PreTrainedConfig) -> int:
@@ -128,7 +129,7 @@ def _load_config(model: ModelSpec, folder: Path) -> PreTrainedConfig:
             f"{model.path} is quantised. Give the model in bf16, fp16 or fp32; model.quantize packs it.", "model.path"
         )
     has_own_class = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
-    is_known = type(config) in AutoModelForCausalLM._model_mapping or has_vision(config)
+    is_known = has_class_for(AutoModelForCausalLM, config) or has_vision(config)
     if config.is_encoder_decoder or not (has_own_class or is_known):
         raise UsageError(
             f"{model.path} is a {config.model_type}, and this task needs a causal language model.", "model.path"

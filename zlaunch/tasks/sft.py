@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from zlaunch.compat.huggingface import attention_implementation
 from zlaunch.data.layouts import LAYOUTS, Layouts
 from zlaunch.errors import UsageError, about
 from zlaunch.progress import Progress
@@ -85,7 +86,7 @@ class Sft(Task):
         self._losses = TokenLosses(base.module, self._eos, packs=train.packing is True)
 
         stored = "fp32" if spec.lora and not spec.export.merge else base.stored_precision
-        attention = base.module.config._attn_implementation  # config.json may ask for one that a spec can't name
+        attention = attention_implementation(base.module.config)  # config.json may ask for one that a spec can't name
         is_for_all_parts = attention in ("sdpa", "eager") and not data["images"]
         self.spec = spec.but(
             model=spec.model.but(attention=attention if is_for_all_parts else spec.model.attention),

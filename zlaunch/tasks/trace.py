@@ -13,9 +13,15 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from zlaunch.compat.pytorch import (
+    GROUPED_MM,
+    UNSAFE_VIEW,
+    TorchDispatchMode,
+    operator_schema,
+    tree_leaves,
+    tree_map_only,
+)
 from zlaunch.weights.component import Component, trains
 
 MOST_OPERATIONS = 50_000  # a scan that loops over the tokens in Python would take minutes
@@ -85,7 +91,7 @@ class _Hollow(TorchDispatchMode):
         self._operations += 1
         if self._operations > MOST_OPERATIONS:
             raise TooCostly
-        if operation.is_view or operation is torch.ops.aten._unsafe_view.default:
+        if operation.is_view or operation is UNSAFE_VIEW:
             return operation(*args, **kwargs)
         given = [one for each in (*args, *kwargs.values()) for one in _listed(each)]
         storages = [one.untyped_storage() for one in given if isinstance(one, torch.Tensor)]
@@ -141,7 +147,7 @@ def _meta(tensor: torch.Tensor) -> torch.Tensor:
 
 def _on_meta(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     args, kwargs = tree_map_only(torch.Tensor, _meta, (args, kwargs))
-    if operation is torch.ops.aten._grouped_mm.default and args[0].ndim == 2:  # torch knows its shape in bf16 alone
+    if operation is GROUPED_MM and args[0].ndim == 2:  # torch knows its shape in bf16 alone
         return args[0].new_empty(len(args[0]), args[1].shape[-1])
     try:
         return operation(*args, **kwargs | ({"device": torch.device("meta")} if "device" in kwargs else {}))
@@ -151,7 +157,7 @@ def _on_meta(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _written(operation: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
     """The arguments that an operation fills in place, and returns."""
-    schema = operation._schema
+    schema = operator_schema(operation)
     if not schema.is_mutable or not any(result.alias_info for result in schema.returns):
         return []
     given = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | kwargs

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from zlaunch.compat.huggingface import diffusers_fp32_modules
 from zlaunch.weights.component import parameters_on_meta
 from zlaunch.weights.naming import diffusers_naming
 from zlaunch.weights.source import DIFFUSERS_FILES
@@ -20,7 +21,7 @@ class DiffusersModel(Stored):
         with parameters_on_meta():
             module = model_class.from_config(model_class.load_config(folder))
         naming = diffusers_naming(module, self._layout_for(module, torch.float32))
-        self._adopt(module, naming, module._keep_in_fp32_modules or [], dtype)
+        self._adopt(module, naming, diffusers_fp32_modules(module), dtype)
         self._check_shapes()
         self._refuse_holes(self._missing())
 

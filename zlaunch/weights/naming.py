@@ -1,7 +1,7 @@
 """Between a model's own tensor names and the keys in its files.
 
 transformers renames, fuses and splits on loading. Its rules do the work; this module runs them
-on one small group of tensors at a time, and is the only user of their private names.
+on one small group of tensors at a time.
 """
 
 from collections.abc import Callable
@@ -20,6 +20,7 @@ from transformers.core_model_loading import (
     revert_weight_conversion,
 )
 
+from zlaunch.compat.huggingface import renamed_on_load, set_weight_conversions
 from zlaunch.weights.tensors import Layout, TensorInfo
 
 Tensors = dict[str, torch.Tensor]
@@ -57,7 +58,7 @@ class Naming:
 
 def diffusers_naming(model: Any, stored: Layout) -> Naming:
     """Older VAEs call their attention's weights query, key and value. diffusers renames them on loading."""
-    keys = model._fix_state_dict_keys_on_load({key: key for key in stored})
+    keys = renamed_on_load(model, {key: key for key in stored})
     return Naming({keys[name]: name for name in model.state_dict() if name in keys}, stored)
 
 
@@ -99,7 +100,7 @@ class TransformersNaming(Naming):
     def store(self, group: Group, tensors: Tensors) -> Tensors:
         if not group.converter:
             return super().store(group, tensors)
-        self._model._weight_conversions = self._used_rules
+        set_weight_conversions(self._model, self._used_rules)
         prefix = f"{self._model.base_model_prefix}."
         reverted = revert_weight_conversion(self._model, tensors)
         return {key if key in self._stored else key.removeprefix(prefix): value for key, value in reverted.items()}

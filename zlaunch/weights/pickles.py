@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from zlaunch.compat.pytorch import checkpoint_offset
 from zlaunch.weights.source import UnreadableWeights
 from zlaunch.weights.tensors import raw_bytes
 
@@ -74,4 +75,4 @@ class Lazy:
 
     @property
     def _position(self) -> int:
-        return int(vars(self.meta.untyped_storage())["_checkpoint_offset"])
+        return checkpoint_offset(self.meta)

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig
 
+from zlaunch.compat.huggingface import from_config, init_weights, optional_keys, transformers_fp32_modules
 from zlaunch.errors import UsageError
 from zlaunch.weights.component import parameters_on_meta
 from zlaunch.weights.grown import Grown
@@ -99,10 +100,9 @@ class Pretrained(Stored):
         model_class, dtype, config = self.model_class, self._dtype, deepcopy(config)
         if self._vocabulary:
             config.get_text_config().vocab_size = self._vocabulary
-        from_config = getattr(model_class, "from_config", None) or model_class._from_config  # only Auto classes have it
         with parameters_on_meta():
-            module = from_config(config, dtype=dtype, **self._options)
-        in_fp32 = [pattern.replace("*", ".*") for pattern in module._get_dtype_plan(dtype)]
+            module = from_config(model_class, config, dtype=dtype, **self._options)
+        in_fp32 = [pattern.replace("*", ".*") for pattern in transformers_fp32_modules(module, dtype)]
         self._adopt(module, TransformersNaming(module, self._layout_for(module, self._config.dtype or dtype)), in_fp32)
         self._sharing = Sharing(module)
 
@@ -132,7 +132,8 @@ class Pretrained(Stored):
 
     def _initialise_missing(self) -> list[str]:
         """A missing head starts as the model's class would start it. Any other hole means a broken model."""
-        missing, optional = self._missing(), self.module._keys_to_ignore_on_load_missing or ()
+        missing = self._missing()
+        optional = optional_keys(self.module)
         self._refuse_holes(
             [n for n in missing if n not in self.head_names and not any(re.search(p, n) for p in optional)]
         )
@@ -141,7 +142,7 @@ class Pretrained(Stored):
             for parameter in owner.parameters(recurse=False):
                 parameter.data = torch.zeros(parameter.shape, dtype=parameter.dtype)
             with torch.no_grad():
-                self.module._init_weights(owner)
+                init_weights(self.module, owner)
         return missing
 
 

@@ -17,6 +17,7 @@ from diffusers.loaders.single_file_utils import (
 )
 
 from zlaunch.cache import cache_folder, digest_of, remembered_digest
+from zlaunch.compat.huggingface import configure_scheduler
 from zlaunch.errors import UsageError
 from zlaunch.progress import Progress
 from zlaunch.spec.paths import CHECKPOINT_SUFFIXES
@@ -117,8 +118,8 @@ def _convert(path: Path, checkpoint: dict[str, Any], settings: PipelineFolder, f
                 pipeline.scheduler.config, timestep_spacing="trailing"
             )
         if "v_pred" in checkpoint:
-            pipeline.scheduler.register_to_config(
-                prediction_type="v_prediction", rescale_betas_zero_snr="ztsnr" in checkpoint, _use_default_values=[]
+            configure_scheduler(
+                pipeline.scheduler, prediction_type="v_prediction", rescale_betas_zero_snr="ztsnr" in checkpoint
             )
         for name, part in pipeline.components.items():
             if isinstance(part, torch.nn.Module) and any(parameter.is_meta for parameter in part.parameters()):

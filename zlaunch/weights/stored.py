@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from zlaunch.compat.huggingface import ignored_keys
 from zlaunch.errors import UsageError, some_of
 from zlaunch.weights.component import Component, make_placeholder
 from zlaunch.weights.grown import Grown
@@ -68,7 +69,7 @@ class Stored(ABC):
     @property
     def unused(self) -> list[str]:
         """Stored keys that the model has no place for, other than those that its class expects to find."""
-        expected = [*(self.module._keys_to_ignore_on_load_unexpected or ()), r"\.inv_freq$", r"position_ids$"]
+        expected = [*ignored_keys(self.module), r"\.inv_freq$", r"position_ids$"]
         return [key for key in self._naming.unused if not any(re.search(pattern, key) for pattern in expected)]
 
     @property

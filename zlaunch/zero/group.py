@@ -8,9 +8,10 @@ from typing import Any
 import deepspeed
 import torch
 import torch.distributed as dist
-from accelerate import Accelerator, DeepSpeedPlugin, DistributedType, InitProcessGroupKwargs, PartialState
+from accelerate import Accelerator, DeepSpeedPlugin, InitProcessGroupKwargs, PartialState
 from accelerate.commands.config.config_args import load_config_from_file
 
+from zlaunch.compat.huggingface import accelerate_on_cpu_ranks
 from zlaunch.errors import ZlaunchError
 from zlaunch.zero import internals
 
@@ -35,8 +36,7 @@ def ready_for_a_script(device: str, timeout_seconds: int) -> None:
     """Joins the ranks, for code that sets accelerate up by itself."""
     if device == "cpu":
         internals.allow_cpu_ranks()
-        # Left alone, accelerate takes each CPU rank to be the only one.
-        PartialState._prepare_backend = lambda *_, **__: ("gloo", DistributedType.MULTI_CPU)
+        accelerate_on_cpu_ranks()
     else:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     backend, timeout = "gloo" if device == "cpu" else "nccl", timedelta(seconds=timeout_seconds)

@@ -10,9 +10,9 @@ import torch.distributed as dist
 from deepspeed.utils import z3_leaf_module
 from torch import nn
 
+from zlaunch.compat.pytorch import is_in_backward_pass
 from zlaunch.errors import ZlaunchError
 from zlaunch.zero.exchange import gather
-from zlaunch.zero.internals import is_in_backward_pass
 
 Value = TypeVar("Value")
 

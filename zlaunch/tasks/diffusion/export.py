@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from zlaunch.compat.huggingface import lora_loadable_parts
 from zlaunch.errors import UsageError, ZlaunchError
 from zlaunch.progress import Progress
 from zlaunch.run_folder import Places, RunFolder
@@ -77,7 +78,7 @@ class AdapterExport:
             parts.spec.export,
         )
         self._precision = "fp32" if export.merge or export.dtype == "auto" else export.dtype
-        loadable = base.pipeline_class._lora_loadable_modules
+        loadable = lora_loadable_parts(base.pipeline_class)
         self._export = LoraExport(base, parts.stored, lora, loadable, self._precision)
         self.snapshot_bytes = 2 * size_of(self._export.layout)
         self.bytes = self.snapshot_bytes + (self._merger(parts.stored)[0].bytes if export.merge else 0)

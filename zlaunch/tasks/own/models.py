@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from peft import PeftModel
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from transformers import set_seed
 
 from zlaunch.cache import digest_of
+from zlaunch.compat.huggingface import supports_gradient_checkpointing
+from zlaunch.compat.pytorch import BatchNorm
 from zlaunch.errors import UsageError, about, some_of
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
@@ -84,15 +85,14 @@ class OwnModels:
 
     def cast(self) -> None:
         """What was built by hand computes in one type. Call it once the exporter has the frozen values as they were."""
-        norms = [inner for model in self.modules.values() for inner in model.modules() if isinstance(inner, _BatchNorm)]
+        norms = [inner for model in self.modules.values() for inner in model.modules() if isinstance(inner, BatchNorm)]
         statistics = [own for norm in norms if norm.weight not in self.readers for own in norm.buffers()]
         for tensor in (*self._built_by_hand(), *statistics):
             if tensor.is_floating_point():
                 tensor.data = tensor.data.to(self.dtype)
 
     def checkpointable(self) -> list[nn.Module]:
-        able = ("supports_gradient_checkpointing", "_supports_gradient_checkpointing")
-        return [module for module in self.loaded if trains(module) and any(getattr(module, n, False) for n in able)]
+        return [module for module in self.loaded if trains(module) and supports_gradient_checkpointing(module)]
 
     def enable_checkpointing(self) -> None:
         module: Any
@@ -106,9 +106,9 @@ class OwnModels:
     def _in_eval_mode(self, name: str) -> list[nn.Module]:
         """Those that the user left so, and a loaded model's BatchNorm, whose stored statistics are the ones saved."""
         model = self.modules[name]
-        stored = {inner for module in self.loaded for inner in module.modules() if isinstance(inner, _BatchNorm)}
+        stored = {inner for module in self.loaded for inner in module.modules() if isinstance(inner, BatchNorm)}
         kept = {inner for inner in model.modules() if not inner.training or inner in stored}
-        if trains(model) and any(isinstance(inner, _BatchNorm) and inner not in kept for inner in model.modules()):
+        if trains(model) and any(isinstance(inner, BatchNorm) and inner not in kept for inner in model.modules()):
             self._progress.note(f"BatchNorm's statistics in {name} are rank 0's, and start afresh on resuming.")
         return list(kept)
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from zlaunch.zero.internals import is_in_backward_pass
+from zlaunch.compat.pytorch import is_in_backward_pass
 
 
 def give_watchable_inputs(block: nn.Module, trains: bool) -> None:

@@ -11,6 +11,8 @@ from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from deepspeed.utils import set_z3_leaf_module
 from torch import nn
 
+from zlaunch.compat import patch
+from zlaunch.compat.pytorch import all_gather_single
 from zlaunch.weights.checkpoint import span
 from zlaunch.weights.component import trains
 from zlaunch.zero.internals.blocks import after_last_use, give_watchable_inputs
@@ -27,8 +29,8 @@ class Partitioned(Stage):
         set_z3_leaf_module(block, True)
         give_watchable_inputs(block, trains(block))
         if trains(block):
-            vars(block)["register_full_backward_hook"] = lambda hook: after_last_use(
-                block, partial(hook, block, (), ())
+            patch(
+                block, "register_full_backward_hook", lambda hook: after_last_use(block, partial(hook, block, (), ()))
             )
 
     def place(self, parameter: nn.Parameter) -> None:
@@ -71,7 +73,7 @@ class Partitioned(Stage):
         partitions = {parameter: parameter.partition for parameter in kept}
         trained = [parameter for parameter in kept if parameter.requires_grad]
         for parameter in kept:
-            parameter.partition = _stay
+            patch(parameter, "partition", _stay)
             if not parameter.requires_grad:
                 _gather_around_its_slice(parameter)
         others: Any = nn.ParameterList(
@@ -81,12 +83,12 @@ class Partitioned(Stage):
 
         def release_the_others() -> None:
             for parameter in trained:
-                parameter.partition = partitions[parameter]
+                patch(parameter, "partition", partitions[parameter])
             offload.get_param_coordinator().release_and_reset_all(others)
             for parameter in trained:
-                parameter.partition = _stay
+                patch(parameter, "partition", _stay)
 
-        offload.partition_all_parameters = release_the_others
+        patch(offload, "partition_all_parameters", release_the_others)
 
     def release(self) -> None:
         self.engine.optimizer.empty_partition_cache()  # the engine's also collects garbage, which takes far longer
@@ -112,6 +114,6 @@ def _gather_around_its_slice(parameter: Any) -> None:
     """The slice becomes a view of the whole, and so takes no memory of its own."""
     own = parameter.ds_tensor
     whole = own.new_empty(dist.get_world_size(), len(own))
-    dist.all_gather_single(whole.view(-1), own)
+    all_gather_single(whole.view(-1), own)
     own.data, parameter.data = whole[dist.get_rank()], whole.view(-1)[: parameter.ds_numel].view(parameter.ds_shape)
-    parameter.ds_status = ZeroParamStatus.AVAILABLE
+    patch(parameter, "ds_status", ZeroParamStatus.AVAILABLE)

@@ -10,6 +10,7 @@ from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 from deepspeed.utils import set_z3_leaf_module
 from torch import nn
 
+from zlaunch.compat import patch
 from zlaunch.weights.checkpoint import span
 from zlaunch.weights.component import trains
 from zlaunch.zero.internals.blocks import after_last_use, give_watchable_inputs
@@ -46,7 +47,8 @@ class Replicated(Stage):
         groups = optimizer.bf16_groups if self._is_bf16 else optimizer.bit16_groups
         self._group_of = {parameter: index for index, group in enumerate(groups) for parameter in group}
         if not self._is_bf16:
-            self._process, optimizer.process_gradients = optimizer.process_gradients, self._process_unless_in_a_block
+            self._process = optimizer.process_gradients
+            patch(optimizer, "process_gradients", self._process_unless_in_a_block)
 
     def optimized_parameters(self) -> set[nn.Parameter]:
         return set(self._group_of)

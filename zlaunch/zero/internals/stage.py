@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from zlaunch.compat import patch
+
 _SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
 
@@ -33,7 +35,8 @@ class Stage(ABC):
     def start(self, root: nn.Module, make_engine: Callable[[], Any]) -> None:
         self.engine = make_engine()
         if self._scaler:
-            self._scaler.raise_error_at_min_scale = False  # or it raises a bare Exception in the middle of a step
+            # Otherwise it raises a bare Exception in the middle of a step.
+            patch(self._scaler, "raise_error_at_min_scale", False)
 
     @abstractmethod
     def optimized_parameters(self) -> set[nn.Parameter]: ...
@@ -81,7 +84,7 @@ class Stage(ABC):
 
     def set_loss_scale_state(self, state: dict[str, int | float]) -> None:
         for name in self.loss_scale_state():
-            setattr(self._scaler, name, state[name])
+            patch(self._scaler, name, state[name])
 
     @property
     def _scaler(self) -> Any:

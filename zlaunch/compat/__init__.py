@@ -1,0 +1,14 @@
+"""Other libraries' private names, and what differs between their versions. DeepSpeed's are in `zero/internals`.
+
+`names.py` lists every private name that zlaunch uses. This file and that one need no torch.
+"""
+
+from typing import Any
+
+
+def patch(owner: Any, name: str, value: Any) -> None:
+    """Replaces an attribute of another library. After a rename there, a plain assignment would silently do nothing."""
+    if not hasattr(owner, name):
+        described = getattr(owner, "__name__", type(owner).__name__)
+        raise AttributeError(f"zlaunch replaces {described}.{name}, which the installed version does not have")
+    setattr(owner, name, value)

@@ -1,0 +1,92 @@
+"""The private names of transformers, diffusers, accelerate and datasets. It imports none of them when it loads."""
+
+from typing import Any
+
+from zlaunch.compat import patch
+
+
+def class_for(auto_class: Any, config: Any) -> Any:
+    """The model class that one of transformers' Auto classes builds for this config, or None."""
+    return auto_class._model_mapping.get(type(config), None)
+
+
+def has_class_for(auto_class: Any, config: Any) -> bool:
+    """Whether one of transformers' Auto classes knows this config. It does not import the model's code."""
+    return type(config) in auto_class._model_mapping
+
+
+def from_config(model_class: Any, config: Any, **options: Any) -> Any:
+    """Builds a transformers model with no stored weights. Only the Auto classes have a public method for it."""
+    build = getattr(model_class, "from_config", None) or model_class._from_config
+    return build(config, **options)
+
+
+def attention_implementation(config: Any) -> str:
+    return config._attn_implementation
+
+
+def set_attention_implementation(config: Any, name: str) -> None:
+    patch(config, "_attn_implementation", name)
+
+
+def init_weights(model: Any, module: Any) -> None:
+    """Initialises one module of a transformers model as the model's class does."""
+    model._init_weights(module)
+
+
+def optional_keys(model: Any) -> list[str]:
+    """Patterns for the tensors of a transformers model that its files may lack."""
+    return list(model._keys_to_ignore_on_load_missing or ())
+
+
+def ignored_keys(model: Any) -> list[str]:
+    """Patterns for the stored tensors that a transformers or diffusers model expects and does not load."""
+    return list(model._keys_to_ignore_on_load_unexpected or ())
+
+
+def transformers_fp32_modules(model: Any, dtype: Any) -> list[str]:
+    """Globs for the modules that stay in fp32 when the model is loaded in `dtype`."""
+    return list(model._get_dtype_plan(dtype))
+
+
+def diffusers_fp32_modules(model: Any) -> list[str]:
+    """The names of the modules that always stay in fp32."""
+    return list(model._keep_in_fp32_modules or ())
+
+
+def supports_gradient_checkpointing(model: Any) -> bool:
+    """Whether this is a transformers or diffusers model that can recompute its activations."""
+    in_transformers = getattr(model, "supports_gradient_checkpointing", False)
+    return bool(in_transformers or getattr(model, "_supports_gradient_checkpointing", False))
+
+
+def set_weight_conversions(model: Any, rules: list[Any]) -> None:
+    """Sets the rules that transformers' `revert_weight_conversion` reverses."""
+    model._weight_conversions = rules  # only `from_pretrained` makes this attribute, so there is none to patch
+
+
+def renamed_on_load(model: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """A state dict with the keys that diffusers gives to an older file's tensors."""
+    return model._fix_state_dict_keys_on_load(state)
+
+
+def lora_loadable_parts(pipeline_class: Any) -> list[str]:
+    """The parts of a diffusers pipeline that `load_lora_weights` adapts."""
+    return pipeline_class._lora_loadable_modules
+
+
+def configure_scheduler(scheduler: Any, **settings: Any) -> None:
+    """Changes a diffusers scheduler's config. `from_config` would reset the keys that began at their defaults."""
+    scheduler.register_to_config(**settings, _use_default_values=[])
+
+
+def fingerprint(dataset: Any) -> str:
+    """The hash by which datasets names a dataset's rows and the transforms applied to them."""
+    return dataset._fingerprint
+
+
+def accelerate_on_cpu_ranks() -> None:
+    """Makes accelerate join CPU ranks over gloo. Left alone, it takes each to be the only one."""
+    from accelerate import DistributedType, PartialState
+
+    patch(PartialState, "_prepare_backend", lambda *_, **__: ("gloo", DistributedType.MULTI_CPU))

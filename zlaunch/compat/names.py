@@ -1,0 +1,91 @@
+"""Every private name of another library that zlaunch uses, and which of them an installed version lacks."""
+
+import ast
+import inspect
+import pkgutil
+from typing import Any
+
+# By the module or class that holds them. Names with no underscore are here where the library does not document them.
+PRIVATE_NAMES = {
+    "accelerate:PartialState": "_prepare_backend",
+    "datasets:Dataset": "_fingerprint",
+    "deepspeed.accelerator.cpu_accelerator:CPU_Accelerator": "is_fp16_supported",
+    "deepspeed.comm.torch:": "build_shm_op",
+    "deepspeed.runtime.bf16_optimizer:BF16_Optimizer": "bf16_groups fp32_groups_flat_partition update_lp_params",
+    "deepspeed.runtime.fp16.loss_scaler:DynamicLossScaler": (
+        "cur_hysteresis cur_iter cur_scale last_overflow_iter min_scale raise_error_at_min_scale"
+    ),
+    "deepspeed.runtime.zero.parameter_offload:DeepSpeedZeRoOffload": "get_param_coordinator partition_all_parameters",
+    "deepspeed.runtime.zero.partition_parameters:Init": (
+        "convert_to_zero_parameters ds_id ds_numel ds_shape ds_status ds_tensor partition"
+    ),
+    "deepspeed.runtime.zero.partitioned_param_coordinator:": "ds_external_parameters",
+    "deepspeed.runtime.zero.partitioned_param_coordinator:PartitionedParameterCoordinator": (
+        "_invalidate_trace is_invalid_trace release_and_reset_all"
+    ),
+    "deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3": (
+        "_reassign_or_swap_out_partitioned_parameters empty_partition_cache fp16_groups fp32_partitioned_groups_flat "
+        "get_param_id grad_position loss_scaler parameter_offload persistent_parameters register_full_backward_hook"
+    ),
+    "deepspeed.runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer": (
+        "bit16_groups loss_scaler process_gradients single_partition_of_fp32_groups update_lp_params"
+    ),
+    "deepspeed.utils.mixed_precision_linkage:": "_hp_mapping",
+    "deepspeed.utils.tensor_fragment:": "hp_fragment_address lp_fragment_address",
+    "diffusers:ConfigMixin": "_use_default_values",
+    "diffusers:ModelMixin": (
+        "_fix_state_dict_keys_on_load _keep_in_fp32_modules _keys_to_ignore_on_load_unexpected "
+        "_supports_gradient_checkpointing"
+    ),
+    "diffusers.loaders.lora_base:LoraBaseMixin": "_lora_loadable_modules",
+    "torch:_C": "_current_graph_task_id",
+    "torch:ops.aten": "_grouped_mm _unsafe_view",
+    "torch:ops.aten.add.Tensor": "_schema",
+    "torch.distributed.elastic.agent.server.local_elastic_agent:LocalElasticAgent": (
+        "_exit_barrier _monitor_workers _pcontext _shutdown"
+    ),
+    "torch.distributed.elastic.multiprocessing.api:PContext": "TORCHELASTIC_SIGNALS_TO_HANDLE",
+    "torch.nn.modules.batchnorm:": "_BatchNorm",
+    "torch.serialization:": "_checkpoint_offset",
+    "torch.utils._python_dispatch:": "TorchDispatchMode",
+    "torch.utils._pytree:": "tree_leaves tree_map_only",
+    "transformers:AutoModelForCausalLM": "_model_mapping",
+    "transformers:PreTrainedConfig": "_attn_implementation",
+    "transformers:PreTrainedModel": (
+        "_from_config _get_dtype_plan _init_weights _keys_to_ignore_on_load_missing _keys_to_ignore_on_load_unexpected"
+    ),
+    "transformers.core_model_loading:revert_weight_conversion": "_weight_conversions",
+}
+
+
+def library_of(place: str) -> str:
+    return place.partition(":")[0].partition(".")[0]
+
+
+def missing_names(library: str) -> list[str]:
+    """The private names that the installed version of a library lacks. This imports the library."""
+    missing = []
+    for place, names in PRIVATE_NAMES.items():
+        if library_of(place) == library:
+            missing += [f"{place.rstrip(':').replace(':', '.')}.{name}" for name in _missing_in(place, names.split())]
+    return missing
+
+
+def _missing_in(place: str, names: list[str]) -> list[str]:
+    try:
+        owner = pkgutil.resolve_name(place)
+    except (ModuleNotFoundError, AttributeError):
+        return names
+    absent = [name for name in names if not hasattr(owner, name)]
+    in_code = _names_in_code(owner) if absent else set()
+    return [name for name in absent if name not in in_code]
+
+
+def _names_in_code(owner: Any) -> set[Any]:
+    """The attributes and keys that a class or module uses. Those of an instance can be seen only there."""
+    try:
+        nodes = list(ast.walk(ast.parse(inspect.getsource(owner))))
+    except (OSError, TypeError):  # it is not written in Python
+        return set()
+    attributes = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+    return attributes | {node.value for node in nodes if isinstance(node, ast.Constant)}

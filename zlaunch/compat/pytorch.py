@@ -1,0 +1,64 @@
+"""torch's private names, and the calls that differ between its versions."""
+
+import inspect
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.attention.varlen import varlen_attn
+from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = ["BatchNorm", "TorchDispatchMode", "tree_leaves", "tree_map_only"]
+
+GROUPED_MM = torch.ops.aten._grouped_mm.default
+UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
+
+# The kernel takes shared key heads in every version. Since 2.12, a check in front of it must be told of them.
+_GQA: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+
+
+def varlen_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    bounds: torch.Tensor,
+    longest: int,
+    scale: float | None,
+    window: int | None = None,
+) -> torch.Tensor:
+    """Causal flash attention within each packed sequence, on tensors of shape (tokens, heads, width).
+
+    `key` and `value` may have fewer heads. `bounds` holds 0 and each sequence's end, as int32 on the device.
+    With a `window`, a token sees that many tokens, itself included, as with transformers' `sliding_window`.
+    """
+    left = -1 if window is None else window - 1
+    attended: Any = varlen_attn(
+        query, key, value, bounds, bounds, longest, longest, scale=scale, window_size=(left, 0), **_GQA
+    )
+    return attended
+
+
+def all_gather_single(output: torch.Tensor, part: torch.Tensor) -> None:
+    """Gathers every rank's `part` into `output`. torch 2.13 renamed this collective."""
+    gather = dist.all_gather_single if hasattr(dist, "all_gather_single") else dist.all_gather_into_tensor
+    gather(output, part)
+
+
+def has_pinned_memory_limits() -> bool:
+    """Whether PYTORCH_ALLOC_CONF takes `pinned_max_round_threshold_mb` and `pinned_max_cached_size_mb`."""
+    return torch.__version__ >= "2.13"  # a TorchVersion, which compares as a version
+
+
+def is_in_backward_pass() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def operator_schema(operator: Any) -> torch.FunctionSchema:
+    return operator._schema
+
+
+def checkpoint_offset(tensor: torch.Tensor) -> int:
+    """Where a tensor's storage begins in the file from which `torch.load` put it on the meta device."""
+    return int(vars(tensor.untyped_storage())["_checkpoint_offset"])
