@@ -40,12 +40,25 @@ def ready_for_a_script(device: str, timeout_seconds: int) -> None:
     else:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     backend, timeout = "gloo" if device == "cpu" else "nccl", timedelta(seconds=timeout_seconds)
+    internals.limit_waits_in_new_groups(timeout)
     deepspeed.init_distributed(backend, auto_mpi_discovery=False, timeout=timeout)
+
+
+def share_first_gpu(timeout_seconds: int) -> None:
+    """Puts all ranks on GPU 0, for the doctor. Call it before `join`, which then keeps this group.
+
+    NCCL refuses two ranks on a GPU, so they talk over gloo. DeepSpeed then copies its tensors through the host.
+    gloo itself takes CUDA tensors in the collectives that zlaunch calls: all-reduce, broadcast and all-gather.
+    """
+    os.environ["LOCAL_RANK"] = "0"
+    torch.cuda.set_device(0)
+    dist.init_process_group("gloo", timeout=timedelta(seconds=timeout_seconds))
 
 
 def join(accelerate_config: Path, device: str, timeout_seconds: int) -> Accelerator:
     config = load_config_from_file(str(accelerate_config))
     timeout = timedelta(seconds=timeout_seconds)
+    internals.limit_waits_in_new_groups(timeout)
     if device == "cpu":
         internals.allow_cpu_ranks()
         # Without these two, accelerate and DeepSpeed each take a CPU rank to be alone.

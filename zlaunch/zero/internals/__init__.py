@@ -1,8 +1,10 @@
 """Every use of a name that DeepSpeed does not promise to keep. `compat/names.py` lists them."""
 
+from datetime import timedelta
 from importlib import import_module
 
 import torch
+import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 
 from zlaunch.compat import patch
@@ -13,6 +15,12 @@ def allow_cpu_ranks() -> None:
     patch(import_module("deepspeed.comm.torch"), "build_shm_op", lambda: None)
     # DeepSpeed asks for fp16 instructions that few CPUs have. torch runs fp16 without them.
     patch(get_accelerator(), "is_fp16_supported", lambda: True)
+
+
+def limit_waits_in_new_groups(timeout: timedelta) -> None:
+    """DeepSpeed reduces gradients in a clone of the world group, which would get torch's default timeout."""
+    backend = import_module("deepspeed.comm.torch").TorchBackend
+    patch(backend, "new_group", lambda _backend, ranks: dist.new_group(ranks, timeout))
 
 
 def is_partitioned(parameter: torch.Tensor) -> bool:
