@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo digits test lint reference install
+.PHONY: demo digits test test-all lint reference install
 
 demo: install
 	$(BIN)/zlaunch train configs/demo.yaml --restart
@@ -10,7 +11,10 @@ digits: install
 	$(BIN)/python examples/digits/run.py
 
 test: install
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
+
+test-all: install
+	$(PYTEST) --sweeps --all-architectures $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

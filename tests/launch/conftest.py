@@ -1,22 +1,6 @@
-import itertools
-
 import pytest
 
-from tests.support.launchers import Launcher, free_port
-
-
-@pytest.fixture
-def launch(tmp_path):
-    """Starts a command. Whatever is left of it is killed after the test."""
-    started, numbers = [], itertools.count()
-
-    def launch(*arguments, **options):
-        started.append(Launcher(tmp_path / f"launcher-{next(numbers)}", *arguments, **options))
-        return started[-1]
-
-    yield launch
-    for launcher in started:
-        launcher.kill()
+from tests.support.launchers import free_port
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 """Two ways to run real ZeRO-3 ranks, each under a timeout.
 
-`command` is the command line. `forked` forks the ranks from a process that has the libraries
-imported already, which saves most of a tiny job's time.
+`forked` forks the ranks from a process that has the libraries imported already, which saves most of a tiny job's time.
+`command` and `zlaunch` start the command line cold, at ten times the cost. launchers.py has forked ones of those names.
 """
 
 import io
@@ -134,7 +134,7 @@ def fork_ranks(work, _module, run, device, count, _progress):
         process.start()
     deadline = time.monotonic() + TIMEOUT
     while any(p.is_alive() for p in ranks) and not any(p.exitcode for p in ranks) and time.monotonic() < deadline:
-        time.sleep(0.05)
+        time.sleep(0.02)
     # Their parent is the fork server, so a SIGTERM from here would ask for a checkpoint.
     codes = [-signal.SIGTERM if process.is_alive() else process.exitcode for process in ranks]
     for process in ranks:

@@ -1,6 +1,7 @@
 """The whole command line, with its signals and sockets, in a process of its own. Only the imports are saved: the
 launcher is forked from a process that has made them, and its ranks from it."""
 
+import atexit
 import multiprocessing
 import os
 import runpy
@@ -8,6 +9,8 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
+import threading
 import time
 import traceback
 from contextlib import suppress
@@ -15,17 +18,21 @@ from pathlib import Path
 
 import psutil
 import torch
+import yaml
 
 from tests.support import jobs
 
 
 class Launcher:
-    def __init__(self, folder, *arguments, env=None, setup=None):
-        """`setup()` runs in the launcher before the command, and what it patches holds in the ranks too."""
+    def __init__(self, folder, *arguments, env=None, setup=None, cwd=None, cold=False):
+        """`setup()` runs in the launcher before the command, and what it patches holds in the ranks too.
+
+        The libraries have read their environment variables already, unless it is `cold`: a new Python, as a user's is.
+        """
         folder.mkdir(parents=True)
         self._out, self._err = folder / "out", folder / "err"
         self._out.touch()
-        arguments = (self._out, self._err, list(map(str, arguments)), env or {}, setup)
+        arguments = (self._out, self._err, list(map(str, arguments)), env or {}, setup, cwd, cold)
         self._process = multiprocessing.get_context("forkserver").Process(target=_launch, args=arguments)
         self._process.start()
         self.process = psutil.Process(self._process.pid)
@@ -61,6 +68,22 @@ class Launcher:
         self._process.join()
 
 
+def zlaunch(*arguments, **options):
+    """Runs one command to its end, with the options of `Launcher`."""
+    with tempfile.TemporaryDirectory() as folder:
+        launcher = Launcher(Path(folder, "launcher"), *arguments, **options)
+        try:
+            return subprocess.CompletedProcess(arguments, launcher.status, launcher.out, launcher.err)
+        finally:
+            launcher.kill()
+
+
+def command(spec, *arguments, **options):
+    """`zlaunch train`, in the spec's folder."""
+    done = zlaunch("train", spec, *arguments, cwd=spec.parent, **options)
+    return jobs.Job(Path(yaml.safe_load(spec.read_text())["output"]), done.returncode, done.stdout, done.stderr)
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
@@ -69,7 +92,7 @@ def free_port():
 def survivors(processes, seconds):
     def lives(process):
         with suppress(psutil.NoSuchProcess):
-            return process.status() != psutil.STATUS_ZOMBIE
+            return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
 
     deadline = time.monotonic() + seconds
     while any(map(lives, processes)) and time.monotonic() < deadline:
@@ -84,11 +107,14 @@ class _ForkedRank(subprocess.Popen):
             return
         try:
             os.setsid()
+            atexit._clear()  # the launcher's
             signal.signal(signal.SIGUSR1, signal.SIG_DFL)
             os.environ.clear()
             os.environ.update(env)
             runpy.run_module(args[-1], run_name="__main__")
-        except SystemExit:
+        except SystemExit:  # a script's rank ends as Python does
+            threading._shutdown()
+            atexit._run_exitfuncs()
             os._exit(0)
         except BaseException:
             traceback.print_exc()
@@ -96,7 +122,7 @@ class _ForkedRank(subprocess.Popen):
             os._exit(1)
 
 
-def _launch(out, err, arguments, env, setup):
+def _launch(out, err, arguments, env, setup, cwd, cold):
     import datasets
     from torch.distributed.elastic.multiprocessing.subprocess_handler import SubprocessHandler
 
@@ -108,6 +134,11 @@ def _launch(out, err, arguments, env, setup):
     for name in [name for name in os.environ if name.startswith("SLURM_")]:
         del os.environ[name]
     os.environ.update(env)
+    if cwd:
+        os.chdir(cwd)
+    if cold:
+        os.execv(sys.executable, [*jobs.ZLAUNCH, *arguments])
+    tempfile.tempdir = None  # so that TMPDIR is read again
     datasets.config.HF_DATASETS_CACHE = Path(os.environ["HF_DATASETS_CACHE"])
     torch.set_num_threads(1)
     SubprocessHandler._popen = lambda _, args, env: _ForkedRank(args, env=env)

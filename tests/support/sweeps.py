@@ -1,0 +1,19 @@
+"""Cases that only `make test-all` runs. Those that are left must still cover each value of each parameter."""
+
+import itertools
+
+import pytest
+
+
+def sweep(*values, id=None):
+    """One case of a `parametrize` list."""
+    return pytest.param(*values, id=id, marks=pytest.mark.sweep)
+
+
+def crossed(*axes, always):
+    """Every combination of the axes' values. Those in `always` run in `make test` too."""
+    cases = list(itertools.product(*axes))
+    assert all(case in cases for case in always), "a case is not on the axes"
+    for place, axis in enumerate(axes):
+        assert all(value in [case[place] for case in always] for value in axis), "`make test` would miss a value"
+    return [case if case in always else sweep(*case) for case in cases]
