@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 import textwrap
-from concurrent.futures import ThreadPoolExecutor
+import time
 from contextlib import suppress
 from functools import partial
 
@@ -16,7 +16,8 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
-from tests.support import jobs, oracle, tiny
+from tests.support import faults, jobs, launchers, oracle, pages, tiny
+from zlaunch.data.encode import Encoder
 
 STRAY_CONFIG = "distributed_type: FSDP\nnum_processes: 7\nmixed_precision: fp16\n"
 STRAY_VARIABLES = {
@@ -27,6 +28,7 @@ STRAY_VARIABLES = {
     "ACCELERATE_CONFIG_DS_FIELDS": "zero_stage",
     "WORLD_SIZE": "7",
     "RANK": "5",
+    "MPLBACKEND": "module://matplotlib_inline.backend_inline",  # as a notebook sets it
 }
 
 
@@ -99,56 +101,68 @@ def test_the_run_folder(offloaded):
     assert job.summary["versions"]["torch"] == torch.__version__
     assert job.summary["peak_memory_bytes"] > 10**8
     assert "stock loader" in job.summary["results"][0]["verified"]
+    assert pages.plotted(pages.read(job.output), "loss")[1] == pytest.approx(job.column("loss"), rel=1e-3)
 
 
 def test_a_second_run_leaves_the_result_alone(offloaded):
     job = offloaded[0]
-    again = jobs.command(job.output.parent / "spec.yaml", program=[sys.executable, "-P", "-m", "zlaunch"])
+    again = launchers.command(job.output.parent / "spec.yaml")
 
     assert (again.status, again.err) == (0, "")
     assert "This run is finished, after 3 steps" in again.out
     assert job.summary["status"] == "finished"
 
 
-def test_two_jobs_at_once_and_preprocessing_slower_than_the_timeout(tmp_path, llama, data, rows):
-    """Failure kinds 24 and 38."""
-    slow = (
-        "import time, zlaunch.cli, zlaunch.data.encode as e; call = e.Encoder.__call__; "
-        "e.Encoder.__call__ = lambda *a: time.sleep(3) or call(*a); zlaunch.cli.app()"
-    )
+def tokenise_slowly():
+    encode = Encoder.__call__
+    Encoder.__call__ = lambda *arguments: time.sleep(1) or encode(*arguments)
+
+
+def test_two_jobs_at_once_and_preprocessing_slower_than_the_timeout(launch, tmp_path, llama, data, rows):
+    """Failure kinds 24 and 38. The first job's ranks hold their ports until the second has finished."""
+    waiting_spec = jobs.write_spec(tmp_path / "waiting", llama, data)
+    pause = partial(faults.plant, faults.STEP, 2, partial(wait_for, tmp_path / "go"))
+    waiting = launch("train", waiting_spec, setup=pause)
+    waiting.wait_for((tmp_path / "waiting/run/metrics.jsonl").exists)
     own_data = tiny.save_rows(tmp_path / "uncached.jsonl", rows)
-    with ThreadPoolExecutor() as pool:
-        slow_spec = jobs.write_spec(tmp_path / "slow", llama, own_data, launch={"timeout": 20})
-        both = [
-            pool.submit(jobs.command, slow_spec, program=[sys.executable, "-c", slow]),
-            pool.submit(jobs.command, jobs.write_spec(tmp_path / "long", llama, data), "train.steps=400"),
-        ]
-    slow_job, long_job = (future.result() for future in both)
+    slow_spec = jobs.write_spec(tmp_path / "slow", llama, own_data, launch={"timeout": len(rows) - 1})
+    slow = launchers.command(slow_spec, setup=tokenise_slowly)
+    (tmp_path / "go").touch()
 
-    assert (slow_job.status, slow_job.err, long_job.status, long_job.err) == (0, "", 0, "")
-    assert slow_job.column("loss") == long_job.column("loss")[:2]
+    assert (slow.status, slow.err, waiting.status, waiting.err) == (0, "", 0, "")
+    assert slow.column("loss") == jobs.Job(tmp_path / "waiting/run").column("loss")
 
 
-def test_a_terminal_gets_a_bar_and_restart_keeps_the_earlier_run(tmp_path, llama, data):
+def wait_for(path):
+    while not path.exists():
+        time.sleep(0.1)
+
+
+def print_to(terminal):
+    os.dup2(os.open(terminal, os.O_WRONLY | os.O_NOCTTY), sys.stdout.fileno())
+
+
+def test_a_terminal_gets_a_bar_and_restart_keeps_the_earlier_run(launch, tmp_path, llama, data):
     spec = jobs.write_spec(tmp_path, llama, data, ranks=1, train={"steps": 60})
     (jobs.prepared(spec)[0].model).mkdir()
     ours, theirs = pty.openpty()
-    env = os.environ | {"TERM": "xterm", "COLUMNS": "120"}
-    with subprocess.Popen([*jobs.ZLAUNCH, "train", spec, "--restart"], stdout=theirs, env=env) as process:
-        os.close(theirs)
-        shown = b""
-        with suppress(OSError):  # how a terminal ends
-            while chunk := os.read(ours, 4096):
-                shown += chunk
+    env = {"TERM": "xterm", "COLUMNS": "120"}
+    launcher = launch("train", spec, "--restart", env=env, setup=partial(print_to, os.ttyname(theirs)))
+    shown = os.read(ours, 4096)
+    os.close(theirs)  # only now that the launcher has it open
+    with suppress(OSError):  # how a terminal ends
+        while chunk := os.read(ours, 4096):
+            shown += chunk
+    os.close(ours)
 
-    assert process.returncode == 0
+    assert launcher.status == 0
     assert re.search(r"step \d+/60 .*━.* loss \d\.\d{4} .* s/step .* left", shown.decode())
     assert (tmp_path / "run.old-1/model").exists()
 
 
 def test_bad_data_is_refused_with_its_line_before_any_rank_starts(tmp_path, llama):
     data = tiny.save_rows(tmp_path / "rows.jsonl", [{"text": "a"}, {"\x1b[2Jtxt": "b"}])
-    job = jobs.command(jobs.write_spec(tmp_path, llama, data))
+    job = launchers.command(jobs.write_spec(tmp_path, llama, data))
 
     assert job.status == 2
     assert job.err.startswith(rf"Error: {data}:2: its columns (\x1b[2Jtxt)")

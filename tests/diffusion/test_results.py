@@ -12,7 +12,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from tests.support import diffusion_oracle as oracle
-from tests.support import jobs, pipelines, single_file
+from tests.support import jobs, launchers, pipelines, single_file
 from zlaunch.errors import UsageError
 from zlaunch.progress import Progress
 from zlaunch.spec.schema import ModelSpec
@@ -24,7 +24,7 @@ DRAWING = {"prompts": ["a hen"], "inference_steps": 2}
 
 def test_the_command_trains_draws_and_says_how_to_load(tmp_path, pipeline_of, pictures):
     spec = pipelines.write_spec(tmp_path, pipeline_of("sd"), pictures, data_keys={"eval": 0.2}, lora={}, eval=DRAWING)
-    job = jobs.command(spec)
+    job = launchers.command(spec)
 
     assert (job.status, job.err) == (0, "")
     for expected in [
@@ -41,7 +41,7 @@ def test_the_command_trains_draws_and_says_how_to_load(tmp_path, pipeline_of, pi
     assert jobs.json_lines(job.output / "samples/step-2.jsonl") == [
         {"step": 2, "prompt": "a hen", "picture": "step-2/0.png"}
     ]
-    assert "--restart" in jobs.command(spec, "train.learning_rate=0.3").err
+    assert "--restart" in launchers.command(spec, "train.learning_rate=0.3").err
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import yaml
 from PIL import Image, ImageChops
 
 import zlaunch
-from tests.support import jobs, oracle, pipelines, tiny
+from tests.support import jobs, launchers, oracle, pipelines, tiny
 from tests.support.files import tensors_in
 from tests.support.rescue import exported, problems
 from zlaunch.commands import script_rank
@@ -181,9 +181,8 @@ def test_the_stock_trainer_example_saves_an_adapter_that_loads(tmp_path, llama, 
     chats = [{"messages": [{"role": "user", "content": row["completion"]}]} for row in tiny.rows(24)]
     data, output = tiny.save_rows(tmp_path / "chats.jsonl", chats), tmp_path / "run"
     (spec := tmp_path / "spec.yaml").write_text(f"output: {output}\nlaunch: {{device: {device}}}")
-    done = jobs.zlaunch(
-        "run", spec, EXAMPLES / "trainer/train.py", "--model", llama, "--data", data, "--output", output
-    )
+    run = launchers.zlaunch if device == "cpu" else jobs.zlaunch
+    done = run("run", spec, EXAMPLES / "trainer/train.py", "--model", llama, "--data", data, "--output", output)
 
     assert (done.returncode, done.stderr) == (0, "")
     assert "'loss'" in done.stdout and "Nothing is wrong with it." in done.stdout

@@ -11,7 +11,7 @@ import yaml
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import save_file
 
-from tests.support import jobs, pipelines, single_file, tiny, vision
+from tests.support import jobs, launchers, pipelines, single_file, tiny, vision
 from zlaunch.commands.plan_job import Planner
 from zlaunch.errors import UsageError, ZlaunchError
 from zlaunch.plan import hardware
@@ -68,7 +68,7 @@ def test_other_gpus_are_refused(text):
 
 def test_the_command_prints_json_writes_trains_configs_and_leaves_output_alone(tmp_path, llama, data):
     spec = jobs.write_spec(tmp_path, llama, data, ranks=3, lora={"rank": 3})
-    done = jobs.zlaunch("plan", spec, "train.epochs=3", "--json", "--emit", tmp_path / "configs")
+    done = launchers.zlaunch("plan", spec, "train.epochs=3", "--json", "--emit", tmp_path / "configs")
 
     assert (done.returncode, done.stderr, (tmp_path / "run").exists()) == (0, "", False)
     values, stock = json.loads(done.stdout), transformers.AutoModelForCausalLM.from_pretrained(llama)
@@ -105,7 +105,7 @@ def test_a_folder_that_lacks_one_shard_is_refused_as_train_would(tmp_path, data)
 
 
 def test_a_job_that_does_not_fit_is_no_failure(large):
-    done = jobs.zlaunch("plan", large, "--gpus", "1x16GB")
+    done = launchers.zlaunch("plan", large, "--gpus", "1x16GB")
 
     assert (done.returncode, done.stderr) == (0, "")
     assert "The job does not fit" in done.stdout
@@ -114,7 +114,7 @@ def test_a_job_that_does_not_fit_is_no_failure(large):
 
 def test_a_script_has_no_plan(tmp_path):
     (spec := tmp_path / "spec.yaml").write_text("task: script\noutput: out\n")
-    done = jobs.zlaunch("plan", spec)
+    done = launchers.zlaunch("plan", spec)
 
     assert done.returncode == 2
     assert "nothing to plan" in " ".join(done.stderr.split())

@@ -2,9 +2,7 @@
 
 import io
 import json
-import os
 import shutil
-import subprocess
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -13,7 +11,7 @@ import peft
 import pytest
 import yaml
 
-from tests.support import full_size, jobs, oracle, own_code, pipelines, tiny, vision
+from tests.support import full_size, jobs, launchers, oracle, own_code, pipelines, tiny, vision
 from tests.support.rescue import exported
 from zlaunch.cache import cache_folder
 from zlaunch.commands.rehearse import rehearse
@@ -69,8 +67,7 @@ def test_the_command_rehearses_a_gpu_job_of_a_7b_model_and_leaves_nothing(tmp_pa
         lora={"targets": ["layers.31.mlp.down_proj", "q_proj"]}, launch={"device": "cuda", "processes": 8},
     )  # fmt: skip
     variables = {"TMPDIR": str(scratch), "HF_DATASETS_CACHE": str(tmp_path / "cache")}
-    command = [*jobs.ZLAUNCH, "rehearse", spec]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=jobs.TIMEOUT, env=os.environ | variables)
+    done = launchers.zlaunch("rehearse", spec, env=variables)
 
     assert (done.returncode, done.stderr) == (0, "")
     for expected in [

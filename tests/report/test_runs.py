@@ -3,7 +3,6 @@
 import io
 import json
 import signal
-import subprocess
 import sys
 import threading
 import time
@@ -16,9 +15,10 @@ from PIL import Image
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from tensorboard.util.tensor_util import make_ndarray
 
-from tests.support import faults, jobs, pages, pipelines, tiny
+from tests.support import faults, jobs, launchers, pages, pipelines, tiny
 from zlaunch.commands.train_rank import train_rank
 from zlaunch.errors import Stopped
+from zlaunch.report import live as live_report
 from zlaunch.training import trackers, tracking
 
 SCRIPT = """
@@ -51,28 +51,25 @@ def assert_the_board_has_each_step_once(job):
         assert [(step, value) for step, value in board(job.output, name) if step] == expected
 
 
-def test_a_run_is_watched_stopped_and_then_refused(tmp_path, llama, data):
+def refresh_often():
+    live_report.REFRESH_SECONDS = live_report.REST = 1
+
+
+def test_a_run_is_watched_stopped_and_then_refused(launch, tmp_path, llama, data):
     held_out = {"eval": str(tiny.save_rows(tmp_path / "held.jsonl", tiny.rows(3, seed=1)))}
     spec = jobs.write_spec(
         tmp_path, llama, data, ranks=1, data_keys=held_out, train={"steps": 100_000}, report_to=["tensorboard"],
         eval={"every": 5, "prompts": ["<b>one"], "max_new_tokens": 3},
     )  # fmt: skip
     job = jobs.Job(tmp_path / "run")
-    with subprocess.Popen(
-        [*jobs.ZLAUNCH, "train", spec], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
-    ) as launcher:
-        try:
-            deadline = time.monotonic() + jobs.TIMEOUT
-            while not ((job.output / "report.html").exists() and pages.charts(live := pages.read(job.output))):
-                assert launcher.poll() is None and time.monotonic() < deadline
-                time.sleep(0.2)
-            launcher.send_signal(signal.SIGINT)
-            out = launcher.communicate(timeout=60)[0].decode()
-        finally:
-            launcher.kill()
+    launcher = launch("train", spec, setup=refresh_often)
+    launcher.wait_for(lambda: (job.output / "report.html").exists() and pages.charts(pages.read(job.output)))
+    live = pages.read(job.output)
+    launcher.process.send_signal(signal.SIGINT)
+    assert launcher.status == 130
     page = pages.read(job.output)
 
-    assert f"Report    {job.output / 'report.html'}" in out
+    assert f"Report    {job.output / 'report.html'}" in launcher.out
     assert (live.one(id="status").text, page.one(id="status").text) == ("running", "stopped")
     assert "The same command continues" in page.one(id="error").text
     assert pages.plotted(page, "loss", "line c1")[1][0] == pytest.approx(job.summary["eval_loss_before"], rel=0.01)
@@ -80,7 +77,7 @@ def test_a_run_is_watched_stopped_and_then_refused(tmp_path, llama, data):
     assert_the_board_has_each_step_once(job)
 
     before = (job.output / "report.html").read_bytes()
-    assert jobs.command(spec, "train.seed=1").status == 2
+    assert launchers.command(spec, "train.seed=1").status == 2
     assert (job.output / "report.html").read_bytes() == before
 
 
@@ -92,7 +89,7 @@ def test_a_killed_run_goes_on_in_the_same_board_and_its_report_has_all_steps(tmp
     )  # fmt: skip
     jobs.failure(spec, work=faults.at_call(faults.STEP, 6, faults.kill))
     assert [step for step, _ in board(tmp_path / "run", "loss")][:4] == [1, 2, 3, 4]
-    job = jobs.command(spec, env={"MPLBACKEND": "module://matplotlib_inline.backend_inline"})  # as a notebook sets it
+    job = launchers.command(spec)
     page = pages.read(job.output)
 
     assert (job.status, job.err) == (0, "")
@@ -136,7 +133,7 @@ def test_a_script_gets_both(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     spec = {"output": "run", "launch": {"processes": 1}, "train": {"steps": 3}, "report_to": "tensorboard"}
     (tmp_path / "spec.yaml").write_text(json.dumps(spec))
-    done = jobs.zlaunch("run", "spec.yaml", "script.py", cwd=tmp_path)
+    done = launchers.zlaunch("run", "spec.yaml", "script.py", cwd=tmp_path)
     assert (done.returncode, done.stderr) == (0, "")
     job, page = jobs.Job(tmp_path / "run"), pages.read(tmp_path / "run")
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support import jobs, oracle, pipelines
+from tests.support import launchers, oracle, pipelines
 from tests.support.files import tensors_in
 from tests.support.rescue import exported, problems
 from zlaunch.errors import UsageError, ZlaunchError
@@ -155,7 +155,7 @@ def test_an_export_never_writes_into_its_input_or_over_anything(tmp_path, adapte
 
 def test_the_command_has_json_and_exit_statuses(tmp_path, adapter):
     hostile = adapter.rename(tmp_path / "\x1b[2J")
-    sound, unknown = jobs.zlaunch("inspect", hostile, "--json"), jobs.zlaunch("inspect", tmp_path)
+    sound, unknown = launchers.zlaunch("inspect", hostile, "--json"), launchers.zlaunch("inspect", tmp_path)
 
     assert (sound.returncode, json.loads(sound.stdout)["path"]) == (0, str(hostile))
     assert unknown.returncode == 2

@@ -13,7 +13,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.support import foreign, jobs, oracle
+from tests.support import foreign, launchers, oracle
 from tests.support.files import contents, flip_a_bit, tensors_in
 from tests.support.rescue import exported, options_asked_for, problems
 from zlaunch.errors import UsageError, ZlaunchError
@@ -60,11 +60,11 @@ def copy_of(tmp_path, written):
 def test_the_broken_checkpoints_of_2024_are_diagnosed_and_mended(tmp_path, case, diagnosis):
     folder = shutil.copytree(FROM_2024 / case, tmp_path / "it's here")
     (checkpoint,), before = folder.glob("checkpoint-*"), contents(folder)
-    seen = jobs.zlaunch("inspect", checkpoint)
+    seen = launchers.zlaunch("inspect", checkpoint)
     assert (seen.returncode, seen.stderr) == (1, "")
     assert re.search(diagnosis, seen.stdout)
     _, *arguments = shlex.split(seen.stdout.splitlines()[-1])
-    done = jobs.zlaunch(*arguments, "--dtype", "fp32")
+    done = launchers.zlaunch(*arguments, "--dtype", "fp32")
 
     assert (done.returncode, done.stderr) == (0, "")
     out = Path(arguments[2])

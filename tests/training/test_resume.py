@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.support import faults, jobs, oracle, pipelines, tiny
+from tests.support import faults, jobs, launchers, oracle, pipelines, tiny
 from tests.support.files import contents, flip_a_bit, tensors_in
 from zlaunch.errors import Stopped, UsageError
 
@@ -164,7 +164,7 @@ def test_a_failed_export_names_the_command_that_exports(tmp_path, lora_job):
     )
     _, *arguments = shlex.split(str(error).splitlines()[-1])
 
-    assert jobs.zlaunch(*arguments).returncode == 0
+    assert launchers.zlaunch(*arguments).returncode == 0
     assert contents(tmp_path / "run-export").keys() == contents(unbroken.output / "model").keys()
     torch.testing.assert_close(
         tensors_in(tmp_path / "run-export"), tensors_in(unbroken.output / "model"), atol=0, rtol=0
@@ -316,5 +316,5 @@ def test_diffusion_goes_on_with_its_moving_average(tmp_path, pipeline_of, pictur
     assert_same_run(job := jobs.forked(spec), unbroken)
     assert contents(job.output / "samples") == contents(unbroken.output / "samples")
     assert_same_run(jobs.forked(spec, f"output={tmp_path / 'wider'}", "launch.processes=3"), unbroken, 1e-4)
-    assert jobs.zlaunch("export", job.output / "checkpoints/step-4", tmp_path / "out").returncode == 0
+    assert launchers.zlaunch("export", job.output / "checkpoints/step-4", tmp_path / "out").returncode == 0
     torch.testing.assert_close(tensors_in(tmp_path / "out"), tensors_in(job.output / "model"), atol=0, rtol=0)

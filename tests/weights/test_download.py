@@ -4,9 +4,9 @@ import errno
 import hashlib
 import json
 import re
-import sys
 import threading
 import time
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
@@ -15,7 +15,7 @@ import pytest
 from huggingface_hub import constants, file_download, hf_api
 from transformers import AutoModelForCausalLM
 
-from tests.support import jobs
+from tests.support import jobs, launchers
 from zlaunch.commands.plan_job import Planner
 from zlaunch.data.sources import sources_at
 from zlaunch.errors import UsageError
@@ -93,7 +93,7 @@ def hub(tmp_path, llama, data):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         server.downloads, server.model_files = downloads, sorted(files)
         server.ranges = ranges
         server.env = {
@@ -104,8 +104,32 @@ def hub(tmp_path, llama, data):
             "HF_UPDATE_DOWNLOAD_COUNTS": "0",
             "HF_TOKEN": "hf_secretOfTheTest",
         }
+        server.use = partial(use_hub, server.env["HF_ENDPOINT"], tmp_path / "home")
         yield server
         server.shutdown()
+
+
+def use_cache(folder):
+    constants.HF_HUB_CACHE = str(folder)
+
+
+def use_hub(address, home, patch=setattr):
+    """Points the libraries, which have read their variables already, at the stand-in."""
+    for owner, name, value in (
+        (constants, "ENDPOINT", address),
+        (constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}"),
+        (constants, "HF_HUB_OFFLINE", False),
+        (constants, "HF_HUB_DISABLE_TELEMETRY", True),
+        (constants, "HF_HUB_ETAG_TIMEOUT", 10),
+        (constants, "HF_HUB_CACHE", str(home / "hub")),
+        (constants, "HF_TOKEN_PATH", str(home / "no-token")),
+        (hf_api.api, "endpoint", address),
+        (datasets.config, "HF_ENDPOINT", address),
+        (datasets.config, "HF_HUB_OFFLINE", False),
+        (datasets.config, "USE_PARQUET_EXPORT", False),  # its viewer's server, which the stand-in does not replace
+        (datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False),
+    ):
+        patch(owner, name, value)
 
 
 def test_only_what_is_loaded_is_downloaded_and_only_once(tmp_path, hub, data):
@@ -116,46 +140,29 @@ def test_only_what_is_loaded_is_downloaded_and_only_once(tmp_path, hub, data):
     assert sorted(hub.downloads) == hub.model_files
     assert json.loads((job.output / "model/adapter_config.json").read_text())["base_model_name_or_path"] == "our/model"
     assert not any(b"secretOfTheTest" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
-    offline = jobs.command(spec, "--restart", env=hub.env | {"HF_HUB_OFFLINE": "1"})
+    offline = launchers.command(spec, "--restart", setup=partial(use_cache, tmp_path / "home/hub"))
     assert (offline.status, offline.err) == (0, "")
 
 
 def test_a_hub_dataset_by_subset_and_split(tmp_path, hub, llama, rows):
-    # datasets would also ask its viewer's server, which the stand-in does not replace.
-    start = "import datasets, zlaunch.cli; datasets.config.USE_PARQUET_EXPORT = False; zlaunch.cli.app()"
     spec = jobs.write_spec(tmp_path, llama, "our/rows", ranks=1, data_keys={"subset": "small", "split": "dev"})
-    job = jobs.command(spec, env=hub.env, program=[sys.executable, "-c", start])
+    job = launchers.command(spec, env=hub.env, setup=hub.use)
 
     assert (job.status, job.err) == (0, "")
     assert sum(job.column("tokens")) == sum(len(row["completion"]) + 1 for row in rows)
 
 
 def test_a_model_that_cannot_be_fetched_is_refused_with_its_line(tmp_path, hub, data):
-    job = jobs.command(jobs.write_spec(tmp_path, "our/gated", data), env=hub.env)
+    job = launchers.command(jobs.write_spec(tmp_path, "our/gated", data), env=hub.env, setup=hub.use)
 
     assert job.status == 2
     assert "`model.path`: our/gated is gated. Accept its terms" in job.err
 
 
 @pytest.fixture
-def online(hub, tmp_path, monkeypatch):
+def online(hub, monkeypatch):
     """This process uses the stand-in."""
-    address = hub.env["HF_ENDPOINT"]
-    for owner, name, value in (
-        (constants, "ENDPOINT", address),
-        (constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}"),
-        (constants, "HF_HUB_OFFLINE", False),
-        (constants, "HF_HUB_DISABLE_TELEMETRY", True),
-        (constants, "HF_HUB_ETAG_TIMEOUT", 10),
-        (constants, "HF_HUB_CACHE", str(tmp_path / "home/hub")),
-        (constants, "HF_TOKEN_PATH", str(tmp_path / "no-token")),
-        (hf_api.api, "endpoint", address),
-        (datasets.config, "HF_ENDPOINT", address),
-        (datasets.config, "HF_HUB_OFFLINE", False),
-        (datasets.config, "USE_PARQUET_EXPORT", False),
-        (datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False),
-    ):
-        monkeypatch.setattr(owner, name, value)
+    hub.use(patch=monkeypatch.setattr)
     monkeypatch.delenv("HF_TOKEN", raising=False)
     return hub
 
