@@ -2,6 +2,7 @@
 
 KNOWN_SYNCS = {
     # DeepSpeed's timer, and the end of its backward pass: three times a micro-batch.
+    "deepspeed/utils/timer.py:_synchronize",
     "deepspeed/utils/timer.py:start",
     "deepspeed/utils/timer.py:stop",
     "deepspeed/runtime/zero/stage3.py:independent_gradient_partition_epilogue",

@@ -94,3 +94,4 @@ def install():
         barrier=_barrier,
         is_nccl_available=lambda: True,
     )
+    torch.cuda.nccl.version = lambda: (2, 0, 0)  # torch logs it with the error of any collective
