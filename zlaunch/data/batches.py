@@ -68,6 +68,13 @@ def batches(order: Rows, batch_size: int) -> Iterator[Rows]:
     return (order[start : start + batch_size] for start in range(0, len(order), batch_size))
 
 
+def held_out_batches(held_out: Examples, batch_size: int) -> Iterator[Rows]:
+    """Rows of one shape, or of similar length, go together."""
+    return batches(
+        np.argsort(held_out.sizes if held_out.shapes is None else held_out.shapes, kind="stable"), batch_size
+    )
+
+
 def global_batches(count: int, batch_size: int, seed: int, shuffle: bool) -> Iterator[Rows]:
     """Each step's rows, epoch after epoch without end. An epoch's last batch may be short."""
     for epoch in itertools.count():

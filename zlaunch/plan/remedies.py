@@ -79,6 +79,11 @@ def remedies(given: Spec, plan: Plan, longest: int, replan: Replan) -> list[Reme
     return found + of_results
 
 
+def changes_for(given: Spec, spec: Spec, longest: int) -> list[Change]:
+    """Every single change that might save memory, unproved. `spec` is that of the plan."""
+    return [*_of_speed(given, spec), *_of_results(spec, longest)]
+
+
 def _of_speed(given: Spec, spec: Spec) -> Iterator[Change]:
     train, zero, on_gpus = given.train, given.zero, spec.launch.device == "cuda"
     if on_gpus and given.launch.processes != "auto":
