@@ -12,9 +12,14 @@ _LESS_RAM = (
     f"On CPU ranks, {_SMALLER_STEPS}. On GPUs, use less zero.offload, which needs more RAM, not less. "
     "`zlaunch plan` shows what takes the memory."
 )
+_FULL_GPU = (
+    r"CUDA (error: )?out of memory|Cuda failure.*out of memory|CU(BLAS|DNN)_STATUS_ALLOC_FAILED|OutOfMemoryError"
+)
+_TIMEOUT = r"Timed out waiting \d+ms|seconds waiting for clients|collective operation timeout"
+_BROKEN_CODE = r"(Syntax|Indentation|Import|ModuleNotFound|Name|NotImplemented)Error: "
 # The first that matches counts: full shared memory also says "No space left", and any death makes others time out.
 _ADVICE = {
-    r"CUDA (error: )?out of memory|Cuda failure.*out of memory|CU(BLAS|DNN)_STATUS_ALLOC_FAILED|OutOfMemoryError": (
+    _FULL_GPU: (
         f"The GPU's memory is full. See that no other program holds it (nvidia-smi). Then {_SMALLER_STEPS}, "
         "or zero.offload. `zlaunch plan` shows what takes the memory."
     ),
@@ -40,9 +45,7 @@ _ADVICE = {
         "`zlaunch doctor` checks them. zlaunch itself needs no compiled op: in a script, use torch.optim.AdamW in "
         "place of FusedAdam or DeepSpeedCPUAdam."
     ),
-    r"Timed out waiting \d+ms|seconds waiting for clients|collective operation timeout": (
-        "A rank waited too long for another. See launch.timeout."
-    ),
+    _TIMEOUT: "A rank waited too long for another. See launch.timeout.",
 }
 
 
@@ -54,6 +57,16 @@ def advice(error: str) -> str:
     if suspects := [library for library in libraries() if not library.is_supported]:
         return f"An unsupported version may be the cause. {to_install(suspects)}\n"
     return ""
+
+
+def is_full_gpu(error: str) -> bool:
+    return bool(re.search(_FULL_GPU, error, re.IGNORECASE))
+
+
+def would_recur(error: str) -> bool:
+    """Whether the cause is one that stays until the user mends it."""
+    known = any(re.search(pattern, error, re.IGNORECASE) for pattern in _ADVICE.keys() - {_TIMEOUT})
+    return known or bool(re.match(_BROKEN_CODE, error))
 
 
 def unforeseen(error: BaseException) -> str:

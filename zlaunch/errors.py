@@ -3,6 +3,7 @@
 import signal
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from enum import StrEnum
 
 
 class ZlaunchError(Exception):
@@ -29,6 +30,28 @@ class Stopped(BaseException):
         self.number, self.exit_status = number, 128 + number
 
 
+class Activity(StrEnum):
+    """What a rank is doing. If its memory runs out, that decides which settings can help."""
+
+    LOADING = "loading the weights"
+    WARM_UP = "filling the caches before step 1"
+    TRAINING = "training on a micro-batch"
+    UPDATE = "updating or saving the weights"
+    EVALUATION = "evaluating"
+    SAMPLING = "sampling"
+    EXPORT = "exporting"
+
+
+@contextmanager
+def during(activity: Activity) -> Iterator[None]:
+    """An error that has no `activity` yet gets this one."""
+    try:
+        yield
+    except Exception as error:
+        vars(error).setdefault("activity", activity)
+        raise
+
+
 @contextmanager
 def about(key: str | None) -> Iterator[None]:
     """A UsageError that names no key of its own is about this one."""
@@ -46,5 +69,5 @@ def some_of(names: Iterable[str], most: int = 5) -> str:
     return ", ".join(listed[:most]) + rest
 
 
-def in_one_line(error: Exception) -> str:
+def in_one_line(error: BaseException) -> str:
     return " ".join(str(error).split())[:300]

@@ -4,6 +4,7 @@ import fcntl
 import itertools
 import json
 import re
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -54,6 +55,7 @@ class RunFolder:
         self.record = self.config / "run.json"
         self.accelerate_config = self.config / "accelerate.yaml"
         self.deepspeed_config = self.config / "deepspeed.json"
+        self.memory_limits = self.config / "memory-limits.json"
         self.logs = path / "logs"
         self.launcher_log = self.logs / f"launcher{of_node}.log"
         self.job = self.logs / f"job{of_node}.json"  # it names files of that node's own
@@ -73,6 +75,9 @@ class RunFolder:
 
     def sample_folder(self, step: int) -> Path:
         return self.samples / f"step-{step}"
+
+    def bookmark(self, tracker: str) -> Path:
+        return self.path.resolve() / "trackers" / tracker / "bookmark.json"
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step}"
@@ -97,7 +102,7 @@ class RunFolder:
         return bool(self.saved_steps()) or self.model.exists()
 
     def move_aside(self) -> Path | None:
-        """Renames an earlier run to the first free `NAME.old-N`, and returns that."""
+        """Renames an earlier run to the first free `NAME.old-N`, and returns that. Its memory limits hold on."""
         with self._refusing_os_errors():
             if not self.is_run:
                 return None
@@ -105,6 +110,10 @@ class RunFolder:
                 folder = self.path.resolve()
                 aside = folder.rename(first_free(lambda number: folder.with_name(f"{folder.name}.old-{number}")))
                 folder.mkdir()  # `path` may be a link to it
+                if (limits := RunFolder(aside).memory_limits).exists():
+                    (folder / MARKER).touch()
+                    self.config.mkdir()
+                    shutil.copy(limits, self.memory_limits)
                 return aside
 
     @contextmanager

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from zlaunch.launch.follower import Follower
 from zlaunch.launch.hello import Hello
 from zlaunch.launch.layout import Layout
 from zlaunch.launch.leader import Leader
-from zlaunch.launch.nodes import Nodes
+from zlaunch.launch.nodes import Nodes, Restart
 from zlaunch.launch.sharing import is_seen, probe_in
 from zlaunch.launch.signals import stop_at_once
 from zlaunch.libraries import check_versions
@@ -70,6 +70,19 @@ def following_node_0(node: Follower, spec_file: SpecFile) -> Iterator[tuple[RunF
         with noise_to(run.launcher_log) as out, Screen(out) as screen, logging_surprises(run.launcher_log):
             screen.stage("Waiting for node 0 to prepare")
             yield run, screen
+
+
+def follow_restarts(node: Follower, progress: Progress, attempt: Callable[[], None]) -> bool:
+    """Calls `attempt` each time that node 0 starts the ranks. Returns False if it found the run finished instead."""
+    while node.hear("prepare"):
+        try:
+            attempt()
+        except Restart:
+            progress.note("The ranks have failed, and node 0 starts them again. It shows the cause.")
+            node.restart()
+        else:
+            return True
+    return False
 
 
 def _check_the_others(leader: Leader, spec: Spec, run: RunFolder, progress: Progress) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import cast
 
 from zlaunch.errors import UsageError
+from zlaunch.plan.budget import Budget
 from zlaunch.plan.forecast import Forecast
 from zlaunch.plan.hardware import Machine
 from zlaunch.plan.needs import Needs
@@ -13,6 +14,7 @@ from zlaunch.plan.plan import Plan, plan_for
 from zlaunch.plan.remedies import SHORTEST, Change, remedies
 from zlaunch.progress import Progress
 from zlaunch.rescue.start import with_plain_adapter
+from zlaunch.run_folder import RunFolder
 from zlaunch.spec import Spec, SpecFile
 from zlaunch.tasks import task_class
 from zlaunch.tasks.sft import Sft
@@ -44,7 +46,9 @@ class Planner:
         with outlines_only() as outlines:
             task = self._task(spec_file.spec, notes)
             needs, preview = Needs.of(task), task.data_preview(notes)
-            plan, self._built[()] = plan_for(task.spec, needs, self._machine), (task.spec, needs)
+            budget = Budget(RunFolder(Path(spec_file.spec.output)), spec_file.spec)
+            plan, self._built[()] = budget.plan(task, needs, self._machine), (task.spec, needs)
+            notes.texts += budget.notes()
             download, assumed = sum(outlines.to_download.values()), sorted(outlines.assumed)
             sides = task.sides if isinstance(task, Sft) else 1
             self._sides = sides if isinstance(task, Sft) and not task.has_images else 0

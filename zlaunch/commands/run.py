@@ -35,4 +35,4 @@ def run(spec_path: Path, script: Path, arguments: Sequence[str] = (), restart: b
             from zlaunch.commands.script_job import run_script  # imports torch, which nothing above needs
             from zlaunch.launch.ranks import run_ranks
 
-            run_script(spec_file, command, folder, screen, summary, partial(run_ranks, nodes=nodes))
+            run_script(spec_file, command, folder, screen, summary, partial(run_ranks, nodes=nodes), nodes)

@@ -8,10 +8,14 @@ from pathlib import Path
 import yaml
 
 from zlaunch.cache import digest_of
+from zlaunch.commands.machines import follow_restarts
 from zlaunch.errors import Stopped, UsageError, ZlaunchError, some_of
+from zlaunch.launch.deaths import Died
 from zlaunch.launch.environment import replaced_environment
 from zlaunch.launch.follower import Follower
+from zlaunch.launch.nodes import Nodes
 from zlaunch.launch.ranks import run_ranks
+from zlaunch.launch.restarts import Restarts
 from zlaunch.launch.sharing import look_afresh
 from zlaunch.launch.worker import SCRIPT_VARIABLE
 from zlaunch.plan.configs import write_script_configs
@@ -26,7 +30,7 @@ from zlaunch.spec import Spec, SpecFile
 from zlaunch.spec.schema import TrainSpec
 from zlaunch.training.earlier import Earlier
 from zlaunch.training.events import Event, following
-from zlaunch.training.rewind import drop_drafts, drop_reports, rewind
+from zlaunch.training.rewind import drop_drafts, drop_reports, forget_earlier_run, rewind
 from zlaunch.training.summary import Summary
 
 RANK = "zlaunch.commands.script_rank"
@@ -43,10 +47,44 @@ def run_script(
     screen: Screen,
     summary: Summary,
     launch: Callable[..., None] = run_ranks,
+    nodes: Nodes | None = None,
 ) -> None:
-    given = spec_file.spec
     if "--restart" in command:
         screen.note("After the script's name, --restart is the script's. For zlaunch's, put it before the spec.")
+    restarts = Restarts(run, spec_file.spec.launch.restarts, summary, screen, nodes)
+    if not (spec := _prepare(spec_file.spec, command, run, screen, summary, is_restart=False)):
+        return
+
+    def handle(event: Event) -> None:
+        summary.absorb(event)
+        screen.show(event)
+
+    try:
+        while True:
+            screen.stage(f"Running {command[0]} on {plural(spec.launch.ranks, 'rank')}")
+            try:
+                with following(run.events, handle), replaced_environment(_variables(command, spec_file.spec, run)):
+                    launch(RANK, run, spec.launch.device, spec.launch.processes, screen)
+                break
+            except Died as death:
+                restarts.after_death(death)
+            _prepare(spec_file.spec, command, run, screen, summary, is_restart=True)
+    except (ZlaunchError, Stopped) as error:
+        if run.is_recorded and (saved := run.saved_steps()):
+            error.args = (f"{error}\nStep {saved[-1]:,} is saved. The same command continues from there.",)
+        raise
+    if "results" in summary.values:
+        screen.results(summary.values["results"])
+    else:
+        if not run.is_recorded and (ignored := [key for key in FOR_A_SESSION_ALONE if spec_file.sets(key)]):
+            screen.note(f"The script has no zlaunch.Session, so {some_of(ignored)} had no effect.")
+        _inspect_what_it_saved(run, screen)
+
+
+def _prepare(
+    given: Spec, command: list[str], run: RunFolder, screen: Screen, summary: Summary, is_restart: bool
+) -> Spec | None:
+    """Leaves in the run folder all that the ranks need. Returns nothing if the run is finished already."""
     invocation = digest_of([Path(command[0]).name, *command[1:]])  # never the arguments, which may hold a token
     # Only a `Session` leaves a record. Whatever another script has saved is that script's to go on from.
     earlier = Earlier.find(run, screen) if run.is_recorded else None
@@ -62,50 +100,37 @@ def run_script(
         earlier.check_is_same_job(wanted)
         if earlier.is_finished(wanted) and run.model.exists():
             screen.already_finished(run.model, wanted.steps)
-            return
+            return None
         earlier.check_can_go_on()
     if run.is_recorded:
         drop_drafts(run, has_checkpoint=start > 0)
         rewind(run, start, screen, keep_metrics=bool(earlier and not start))
+        if not start and not is_restart:
+            forget_earlier_run(run)
     drop_reports(run)
     summary.update(ranks=spec.launch.ranks, device=spec.launch.device, **{"resumed_from": start} if start else {})
     run.spec.write_text(yaml.safe_dump(spec.as_written(), sort_keys=False))
     write_script_configs(given.but(launch=spec.launch), run)
     job = {"command": invocation, "spec": spec.as_written(), "start": start, "versions": summary.values["versions"]}
     write_json(run.job, job)
-
-    def handle(event: Event) -> None:
-        summary.absorb(event)
-        screen.show(event)
-
-    screen.stage(f"Running {command[0]} on {plural(spec.launch.ranks, 'rank')}")
-    try:
-        with following(run.events, handle), replaced_environment(_variables(command, given, run)):
-            launch(RANK, run, spec.launch.device, spec.launch.processes, screen)
-    except (ZlaunchError, Stopped) as error:
-        if run.is_recorded and (saved := run.saved_steps()):
-            error.args = (f"{error}\nStep {saved[-1]:,} is saved. The same command continues from there.",)
-        raise
-    if "results" in summary.values:
-        screen.results(summary.values["results"])
-    else:
-        if not run.is_recorded and (ignored := [key for key in FOR_A_SESSION_ALONE if spec_file.sets(key)]):
-            screen.note(f"The script has no zlaunch.Session, so {some_of(ignored)} had no effect.")
-        _inspect_what_it_saved(run, screen)
+    return spec
 
 
 def follow_script(spec_file: SpecFile, command: list[str], run: RunFolder, screen: Screen, node: Follower) -> None:
     """On any node but node 0."""
-    if not node.hear("prepare"):
+
+    def attempt() -> None:
+        for folder in (run.config, run.logs):
+            look_afresh(folder)
+        write_json(run.job, job := json.loads(RunFolder(run.path).job.read_bytes()))
+        launch = job["spec"]["launch"]
+        with replaced_environment(_variables(command, spec_file.spec, run)):
+            run_ranks(RANK, run, launch["device"], launch["processes"], screen, node)
+
+    if follow_restarts(node, screen, attempt):
+        screen.say(f"The job is finished. What it saved is in {run.path}.")
+    else:
         screen.say(f"This run is finished. Its result is in {run.model}.")
-        return
-    for folder in (run.config, run.logs):
-        look_afresh(folder)
-    write_json(run.job, job := json.loads(RunFolder(run.path).job.read_bytes()))
-    launch = job["spec"]["launch"]
-    with replaced_environment(_variables(command, spec_file.spec, run)):
-        run_ranks(RANK, run, launch["device"], launch["processes"], screen, node)
-    screen.say(f"The job is finished. What it saved is in {run.path}.")
 
 
 def _variables(command: list[str], spec: Spec, run: RunFolder) -> dict[str, str]:

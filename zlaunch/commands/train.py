@@ -26,4 +26,4 @@ def train(spec_path: Path, overrides: Sequence[str] = (), restart: bool = False)
                 from zlaunch.commands.train_job import run_job
                 from zlaunch.launch.ranks import run_ranks
 
-            run_job(spec_file, run, screen, summary, partial(run_ranks, nodes=nodes))
+            run_job(spec_file, run, screen, summary, partial(run_ranks, nodes=nodes), nodes)

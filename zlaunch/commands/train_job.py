@@ -7,14 +7,21 @@ from collections.abc import Callable
 
 import yaml
 
+from zlaunch.commands.machines import follow_restarts
+from zlaunch.commands.out_of_memory import giving_up, going_on
 from zlaunch.errors import Stopped, UsageError, ZlaunchError
+from zlaunch.launch.deaths import Died, OutOfMemory
 from zlaunch.launch.follower import Follower
+from zlaunch.launch.nodes import Nodes
 from zlaunch.launch.ranks import run_ranks
+from zlaunch.launch.restarts import Restarts
 from zlaunch.launch.sharing import look_afresh
+from zlaunch.plan.budget import Budget
 from zlaunch.plan.configs import write_configs
 from zlaunch.plan.disk import check_disk
 from zlaunch.plan.hardware import Machine
-from zlaunch.plan.plan import Plan, make_plan
+from zlaunch.plan.needs import Needs
+from zlaunch.plan.plan import Plan
 from zlaunch.progress import Progress
 from zlaunch.rescue.start import with_plain_adapter
 from zlaunch.run_folder import RunFolder, write_json
@@ -25,7 +32,7 @@ from zlaunch.spec import SpecFile
 from zlaunch.tasks import task_class
 from zlaunch.training.earlier import PLACES, Earlier
 from zlaunch.training.events import Event, following
-from zlaunch.training.rewind import drop_drafts, rewind
+from zlaunch.training.rewind import drop_drafts, forget_earlier_run, rewind
 from zlaunch.training.summary import Summary
 from zlaunch.weights.checkpoint import RunRecord
 
@@ -33,20 +40,38 @@ RANK = "zlaunch.commands.rank"
 
 
 def run_job(
-    spec_file: SpecFile, run: RunFolder, screen: Screen, summary: Summary, launch: Callable[..., None] = run_ranks
+    spec_file: SpecFile,
+    run: RunFolder,
+    screen: Screen,
+    summary: Summary,
+    launch: Callable[..., None] = run_ranks,
+    nodes: Nodes | None = None,
 ) -> None:
-    if not (plan := prepare_job(spec_file, run, screen, summary)):
+    """Each restart prepares the job anew, with all the checks that the same command would make."""
+    budget = Budget(run, spec_file.spec)
+    restarts = Restarts(run, spec_file.spec.launch.restarts, summary, screen, nodes)
+    if not (plan := prepare_job(spec_file, run, screen, summary, budget)):
         return
-    gc.collect()  # the launcher's copy of the task holds a whole adapter
 
     def handle(event: Event) -> None:
         summary.absorb(event)
         screen.show(event)
 
-    screen.stage(f"Starting {plural(plan.ranks, 'rank')}")
     try:
-        with following(run.events, handle):
-            launch(RANK, run, plan.spec.launch.device, plan.spec.launch.processes, screen)
+        while True:
+            gc.collect()  # the launcher's copy of the task holds a whole adapter
+            screen.stage(f"Starting {plural(plan.ranks, 'rank')}")
+            try:
+                with following(run.events, handle):
+                    launch(RANK, run, plan.spec.launch.device, plan.spec.launch.processes, screen)
+                break
+            except Died as death:
+                restarts.after_death(death)
+            except OutOfMemory as failure:
+                if plan.spec.launch.device != "cuda" or not restarts.is_possible(failure):
+                    raise
+                restarts.begin(failure, _tighten(budget, failure, spec_file, plan, run))
+            plan = prepare_job(spec_file, run, screen, summary, budget, is_restart=True) or plan
     except (ZlaunchError, Stopped) as error:
         if saved := run.saved_steps():
             error.args = (f"{error}\n{_way_on(run, saved[-1], plan)}",)
@@ -54,14 +79,32 @@ def run_job(
     screen.finish(summary.values)
 
 
-def prepare_job(spec_file: SpecFile, run: RunFolder, screen: Screen, summary: Summary) -> Plan | None:
+def _tighten(budget: Budget, failure: OutOfMemory, spec_file: SpecFile, plan: Plan, run: RunFolder) -> str:
+    """Returns the note that says what changes. If nothing can, it raises `failure` with the keys to set."""
+    machine = Machine.detect()
+    if tighter := budget.tighten(failure.activity, machine.memory_per_rank(plan.spec)):
+        return going_on(failure, plan, *tighter)
+    longest = budget.longest // getattr(task_class(plan.spec.task), "sides", 1)
+    failure.args = (giving_up(failure, spec_file, plan, longest, machine, run),)
+    raise failure
+
+
+def prepare_job(
+    spec_file: SpecFile,
+    run: RunFolder,
+    screen: Screen,
+    summary: Summary,
+    budget: Budget | None = None,
+    is_restart: bool = False,
+) -> Plan | None:
     """Leaves in the run folder all that the ranks need. Returns nothing if the run is finished already."""
+    budget = budget or Budget(run, spec_file.spec)
     machine, earlier = Machine.detect(), Earlier.find(run, screen)
     spec = machine.resolve(earlier.with_its_choices(spec_file.spec) if earlier else spec_file.spec)
     inputs = task_class(spec.task).fetch(with_plain_adapter(spec, screen), screen)
     screen.stage("Checking the model")
     task = task_class(spec.task)(spec, inputs, screen)
-    plan = make_plan(task, machine)
+    plan = budget.plan(task, Needs.of(task), machine)
     screen.stage("Fingerprinting the model and the data")
     record = RunRecord(
         spec=plan.spec.as_written(),
@@ -90,6 +133,8 @@ def prepare_job(spec_file: SpecFile, run: RunFolder, screen: Screen, summary: Su
         **{"resumed_from": start} if start else {},
     )
     recorded = rewind(run, start, screen, keep_metrics=bool(earlier and not start))
+    if not start and not is_restart:
+        forget_earlier_run(run)
     write_json(run.record, record.model_dump())
     run.spec.write_text(yaml.safe_dump(record.spec, sort_keys=False))
     write_configs(plan, run)
@@ -97,7 +142,7 @@ def prepare_job(spec_file: SpecFile, run: RunFolder, screen: Screen, summary: Su
 
     resumed = {"Resuming": f"from step {start:,}, in {run.checkpoint(start)}"} if start else {}
     screen.begin(derived_lines(spec_file, plan, task, machine) | resumed, plan.steps, task.unit)
-    for note in plan_notes(plan, task):
+    for note in (*budget.notes(), *plan_notes(plan, task)):
         screen.note(note)
     if earlier and not start:
         screen.note("The earlier run has no whole checkpoint, so it starts again.")
@@ -108,13 +153,14 @@ def prepare_job(spec_file: SpecFile, run: RunFolder, screen: Screen, summary: Su
 
 def follow_job(spec_file: SpecFile, run: RunFolder, screen: Screen, node: Follower) -> None:
     """On any node but node 0. It prepares second, so that a cache which they share is filled only once."""
-    if not node.hear("prepare"):
-        screen.say(f"This run is finished. Its result is in {run.model}.")
-        return
-    launch = _prepare_this_node(spec_file, run, screen).parsed_spec.launch
-    gc.collect()
-    run_ranks(RANK, run, launch.device, int(launch.processes), screen, node)
-    screen.say(f"The job is finished. Its result is in {run.model}.")
+
+    def attempt() -> None:
+        launch = _prepare_this_node(spec_file, run, screen).parsed_spec.launch
+        gc.collect()
+        run_ranks(RANK, run, launch.device, int(launch.processes), screen, node)
+
+    subject = "The job" if follow_restarts(node, screen, attempt) else "This run"
+    screen.say(f"{subject} is finished. Its result is in {run.model}.")
 
 
 def _prepare_this_node(spec_file: SpecFile, run: RunFolder, screen: Screen) -> RunRecord:

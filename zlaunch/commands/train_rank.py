@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from zlaunch.errors import Activity, during
 from zlaunch.progress import Progress
 from zlaunch.run_folder import RunFolder
 from zlaunch.tasks import task_class
@@ -29,10 +30,11 @@ def train_rank(run: RunFolder) -> None:
     if spec.train.gradient_checkpointing:
         task.enable_checkpointing()
 
-    session = Session(run.accelerate_config, spec.launch, spec.train)
-    records = Records(run, session.rank)
-    records.stage("Loading the weights into partitions")
-    session.prepare(task.components, task.checks_calls)
+    with during(Activity.LOADING):
+        session = Session(run.accelerate_config, spec.launch, spec.train)
+        records = Records(run, session.rank)
+        records.stage("Loading the weights into partitions")
+        session.prepare(task.components, task.checks_calls)
     loop = Loop(session, task, records, Checkpoints(session, run, record, records), job["most_tokens"])
     with Tracking(session, run, spec, job["start"], records):
         figures = loop.train(record.steps, job["start"], job["recorded"])
@@ -40,6 +42,7 @@ def train_rank(run: RunFolder) -> None:
         _export(session, task, run, records, figures)
 
 
+@during(Activity.EXPORT)
 def _export(session: Session, task: Task, run: RunFolder, records: Records, figures: dict[str, Any]) -> None:
     peaks: list[int] = []
 

@@ -8,9 +8,9 @@ from zlaunch.errors import UsageError, ZlaunchError
 from zlaunch.launch.endings import Ending
 from zlaunch.launch.hello import Hello
 from zlaunch.launch.layout import Layout
-from zlaunch.launch.link import Link
+from zlaunch.launch.link import ATTEMPT, Link
 from zlaunch.launch.network import interface_of
-from zlaunch.launch.nodes import Nodes, from_words, gone, in_words
+from zlaunch.launch.nodes import Nodes, Restart, from_words, gone, in_words
 from zlaunch.progress import Progress
 
 RETRY_SECONDS = 0.25
@@ -26,6 +26,7 @@ class Follower(Nodes):
         self._address = layout.address.resolved()
         self.host = self._address.host
         self._said: dict[str, Any] = {}
+        self._leaders_host = ""
 
     def __enter__(self) -> Self:
         return self
@@ -48,6 +49,7 @@ class Follower(Nodes):
                 f"the program at {self._given} is not zlaunch's node 0. Choose another port, on every node.",
                 "launch.address",
             )
+        self._leaders_host = link.heard.get("welcome", "")
         self.interface = interface_of(link.own_host)
 
     def hear(self, word: str) -> Any:
@@ -62,7 +64,7 @@ class Follower(Nodes):
             self._link.say(**values)
 
     def name(self, number: int) -> str:
-        return f"node 0 ({self._link.heard.get('welcome')})" if number == 0 else super().name(number)
+        return f"node 0 ({self._leaders_host})" if number == 0 else super().name(number)
 
     def start(self, port: int, progress: Progress) -> int:
         self._can_interrupt = False
@@ -94,11 +96,17 @@ class Follower(Nodes):
 
     def share_endings(self, own: list[Ending]) -> list[Ending]:
         self.say(endings=[ending.model_dump() for ending in own])
-        self._wait(lambda: False, VERDICT_SECONDS)
+        if self._wait(lambda: self._link.heard.get(ATTEMPT) != self._said.get(ATTEMPT), VERDICT_SECONDS):
+            raise Restart
         raise ZlaunchError(
             f"The job hung: the launcher of {self.name(0)} does not answer. The machine may be frozen, swapping or "
             "suspended. Check it, and run the same command again."
         )
+
+    def restart(self) -> None:
+        self._said = {}
+        self.say(**{ATTEMPT: self._link.heard[ATTEMPT]})
+        self._can_interrupt = True
 
     def check(self) -> None:
         is_lost, verdict = self._link.is_lost, self._link.heard.get("verdict")  # in this order: it speaks, then goes

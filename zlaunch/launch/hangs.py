@@ -4,7 +4,8 @@ import json
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 
-from zlaunch.errors import ZlaunchError, some_of
+from zlaunch.errors import some_of
+from zlaunch.launch.deaths import Died
 from zlaunch.launch.endings import Ending
 from zlaunch.run_folder import RunFolder
 
@@ -14,7 +15,7 @@ _WAITING = ("timed out", "waiting")
 
 def hang(
     run: RunFolder, endings: list[Ending], was_idle: bool, timeout: int | None, name: Callable[[int], str]
-) -> ZlaunchError | None:
+) -> Died | None:
     """`name` gives a rank's number, with its node where there are several."""
     states = {ending.state for ending in endings}
     if "failed" in states or not (was_idle or "timed out" in states):
@@ -39,7 +40,7 @@ def hang(
     if "suspended" in states:
         fix = "Find what suspended it: SIGSTOP, a debugger or a scheduler."
     places = list(_places([*behind, *waiting], name))[:MOST_PLACES_SHOWN]
-    return ZlaunchError(
+    return Died(
         "\n".join([f"The job hung{_when(run)}: {what}.", *places, f"{fix} All stacks are in {run.logs}/rank-*.log."])
     )
 

@@ -13,7 +13,7 @@ from zlaunch.errors import UsageError, ZlaunchError, some_of
 from zlaunch.launch.endings import Ending
 from zlaunch.launch.hello import Hello
 from zlaunch.launch.layout import Layout
-from zlaunch.launch.link import Link
+from zlaunch.launch.link import ATTEMPT, Link
 from zlaunch.launch.network import interface_of
 from zlaunch.launch.nodes import Nodes, from_words, gone, in_words
 from zlaunch.progress import Progress
@@ -125,6 +125,20 @@ class Leader(Nodes):
             )
         self.check()
         return own + [Ending(**one) for _, link in sorted(self._links.items()) for one in link.heard.get("endings", ())]
+
+    def restart(self) -> None:
+        attempt = self._said.get(ATTEMPT, 0) + 1
+        self._said = {}
+        self.say(**{ATTEMPT: attempt})
+
+        def behind() -> list[int]:
+            return [number for number, link in sorted(self._links.items()) if link.heard.get(ATTEMPT) != attempt]
+
+        self._wait(lambda: all(self._links[number].is_lost for number in behind()), self.timeout or 0)
+        self.check()
+        if behind():
+            raise gone(self.name(behind()[0]))
+        self._can_interrupt = True
 
     def check(self) -> None:
         for number, link in list(self._links.items()) if not self._refusal else ():

@@ -11,6 +11,7 @@ from typing import Any
 
 LONGEST_LINE = 1 << 24  # bytes
 SILENCE_SECONDS = 60  # after which a machine counts as gone
+ATTEMPT = "attempt"  # a line with this name cancels all that was said before it
 
 
 class Link:
@@ -42,7 +43,9 @@ class Link:
             while len(unfinished) < LONGEST_LINE and (received := self._connection.recv(1 << 16)):
                 *lines, unfinished = (unfinished + received).split(b"\n")
                 for line in lines:
-                    self.heard, self.heard_at = self.heard | json.loads(line), time.monotonic()
+                    values = json.loads(line)
+                    self.heard = ({} if ATTEMPT in values else self.heard) | values
+                    self.heard_at = time.monotonic()
                     self._on_news(self)
         self.is_lost = True
         self._on_news(self)

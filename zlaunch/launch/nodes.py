@@ -18,6 +18,10 @@ NEWS_SIGNAL = signal.SIGRTMIN + 2
 Failure = ZlaunchError | Stopped
 
 
+class Restart(Exception):
+    """On any node but node 0: the job has failed, and node 0 starts it again."""
+
+
 class Nodes:
     """One machine, which has nobody to tell anything."""
 
@@ -58,6 +62,9 @@ class Nodes:
     def share_endings(self, own: list[Ending]) -> list[Ending]:
         """Returns those of all ranks on node 0. On the others, it raises what node 0 makes of them."""
         return own
+
+    def restart(self) -> None:
+        """This node's ranks are gone, and the job starts again. On node 0, it waits until those of all nodes are."""
 
     def check(self) -> None:
         """Raises if another launcher has failed, or is gone."""

@@ -10,9 +10,10 @@ from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCP
 
 from zlaunch.compat.elastic import SIGNALS_VARIABLE, watched_agent
 from zlaunch.errors import Stopped, ZlaunchError
+from zlaunch.launch.deaths import RankFailure
 from zlaunch.launch.environment import rank_environment, replaced_environment
 from zlaunch.launch.network import Address
-from zlaunch.launch.nodes import Nodes
+from zlaunch.launch.nodes import Nodes, Restart
 from zlaunch.launch.signals import noting_signals
 from zlaunch.launch.watch import watch
 from zlaunch.launch.worker import LAUNCHER_VARIABLE, RUN_VARIABLE
@@ -48,6 +49,13 @@ def run_ranks(
             watched_agent(spec, lambda pids: watch(run, pids, nodes, signals, progress), SHUTDOWN_SECONDS).run()
     except SignalException as error:
         raise Stopped(error.sigval) from None
+    except RankFailure as failure:
+        failure.was_stopping = bool(signals or nodes.share_stop(0))
+        raise
+    except Restart:
+        if signals:  # it came too late for node 0 to hear of it
+            raise Stopped(signals[0]) from None
+        raise
     except DistError as error:
         nodes.check()
         raise ZlaunchError(

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
-from zlaunch.errors import Stopped, ZlaunchError
+from zlaunch.errors import Activity, Stopped, ZlaunchError
 from zlaunch.launch.signals import listen
 from zlaunch.run_folder import RunFolder, write_json
 
@@ -47,11 +47,13 @@ def serve(work: Callable[[RunFolder], None], tidily: bool = False) -> NoReturn:
         _leave(run.rank_error(rank), stop.number)
     except Exception as error:
         explained = isinstance(error, ZlaunchError)
+        activity = vars(error).get("activity")
         report = {
             "time": time.time(),
             "message": str(error) if explained else f"{type(error).__name__}: {error}",
             "explained": explained,
             "exit_status": getattr(error, "exit_status", 1),
+            "activity": activity if isinstance(activity, Activity) else None,
             "traceback": traceback.format_exc(),
             "stack": [frame[:3] for frame in map(tuple, reversed(traceback.extract_tb(error.__traceback__)))],
         }

@@ -1,5 +1,6 @@
 """From a file and its overrides to a `Spec`, or to every reason why not."""
 
+import copy
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -28,6 +29,19 @@ class SpecFile:
             self._document.values["task"] = SCRIPT
         elif self._document.values.get("task") == SCRIPT:
             raise self._refusal({("task",): "this spec is for a script. Start that with `zlaunch run SPEC SCRIPT`."})
+        self._validate()
+
+    def allows(self, override: str) -> bool:
+        """Whether the spec would still be valid with this further override."""
+        changed = copy.deepcopy(self)
+        try:
+            changed._apply([override])
+            changed._validate()
+        except UsageError:
+            return False
+        return True
+
+    def _validate(self) -> None:
         values = _without_unset(self._document.values, ())
         try:
             self.spec = Spec.model_validate(values).with_defaults()

@@ -276,6 +276,9 @@ class LaunchSpec(Section):
     timeout: Annotated[int, Field(ge=1, le=7 * 24 * 3600)] = 1800
     """Seconds that a rank waits for the others. A hang ends after it, naming the rank that was behind. Downloading,
     tokenising, verifying and merging do not count."""
+    restarts: Size = 0
+    """How often the ranks [start again](checkpoints.md#restarts) from the checkpoint after one is killed, crashes or
+    hangs."""
     nodes: Auto | Annotated[int, Field(ge=1, le=4096)] = "auto"
     """The number of [machines](machines.md). `auto` is SLURM's, else 1."""
     node_rank: Size | None = None

@@ -2,15 +2,16 @@
 
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from zlaunch.data.ahead import ahead
-from zlaunch.data.batches import Examples, Rows, batches
+from zlaunch.data.batches import Examples, Rows, held_out_batches
+from zlaunch.data.heaviest import Heaviest, Schedule, Search
+from zlaunch.errors import Activity, during
 from zlaunch.tasks.task import Batch, Task
 from zlaunch.training.checkpoints import Checkpoints
 from zlaunch.training.events import with_null_for_nan
@@ -18,6 +19,8 @@ from zlaunch.training.records import Records
 from zlaunch.training.steps import Losses, take_step
 from zlaunch.weights.checkpoint import Position
 from zlaunch.zero.session import Session
+
+PASSES_BEFORE_PREFETCH = 2  # ZeRO-3 prefetches weights only once it has recorded the order of the modules
 
 
 class _Work(NamedTuple):
@@ -34,6 +37,7 @@ class Loop:
         self._session, self._task, self._records, self._checkpoints = session, task, records, checkpoints
         self._spec, self._most_tokens = task.spec, most_tokens
 
+    @during(Activity.UPDATE)
     def train(self, steps: int, start: int, recorded: dict[str, Any] | None) -> dict[str, Any]:
         """Goes on from the checkpoint of step `start`, whose line in metrics.jsonl is `recorded` if it has one.
 
@@ -42,8 +46,12 @@ class Loop:
         self._warm_up()
         if start:
             position = self._checkpoints.restore(start)
+            self._dry_run(start, steps)
         else:
-            position = Position(**with_null_for_nan({"eval_loss_before": self._evaluate(0)}))
+            # All later passes, evaluations and samples share the memory with the optimizer's state.
+            with self._session.holding_room_for_optimizer():
+                self._dry_run(start, steps)
+                position = Position(**with_null_for_nan({"eval_loss_before": self._evaluate(0)}))
         self._records.baseline(position.eval_loss_before)
         line = recorded or (self._record(position, steps) if start else {})
         self._records.stage("Training")
@@ -62,13 +70,46 @@ class Loop:
 
     def _steps(self, start: int, steps: int) -> Iterator[dict[str, Any]]:
         train = self._spec.train
-        schedule = enumerate(self._task.examples.steps(train.batch_size, train.seed, self._spec.data.shuffle), 1)
         started = time.perf_counter()
-        for step, rows, targets, work in ahead(self._load_step, itertools.islice(schedule, start, steps)):
+        for step, rows, targets, work in ahead(self._load_step, self._schedule(start, steps)):
             metrics = take_step(self._session, train, steps, step, work.losses, started)
             measures = {name: self._session.sum(own) for name, own in work.measured.items()}
             yield metrics | measures | {self._task.unit: targets, "rows": len(rows)}
             started = time.perf_counter()
+
+    def _schedule(self, start: int, steps: int) -> Schedule:
+        """The steps after `start`, with their rows."""
+        train = self._spec.train
+        rows = self._task.examples.steps(train.batch_size, train.seed, self._spec.data.shuffle)
+        return itertools.islice(enumerate(rows, 1), start, steps)
+
+    def _dry_run(self, start: int, steps: int) -> None:
+        """Runs the heaviest micro-batches that are to come, so that a GPU's memory runs out now if it ever will.
+
+        The user's own code is spared: its sizes are not known, and an extra call might change its state.
+        """
+        if self._session.device.type != "cuda" or self._spec.is_own_code or start == steps:
+            return
+        self._records.stage("Trying the heaviest micro-batch")
+        # The next step is its own trial. As step 1, it also needs no room for the optimizer's state.
+        if heaviest := self._heaviest(examples := self._task.examples, self._schedule(start + 1, steps)):
+            lightest = min(heaviest)
+            for _ in range(PASSES_BEFORE_PREFETCH if self._spec.zero.stage == 3 else 0):
+                self._session.dry_step([self._dry_loss(examples, lightest.step, lightest.rows[-1:])])
+            self._session.dry_step([self._dry_loss(examples, step, rows) for _, step, rows in heaviest])
+        if start and (held_out := self._task.held_out):  # a run that begins evaluates them all
+            batches = held_out_batches(held_out, self._micro_batch_size * self._session.ranks)
+            with during(Activity.EVALUATION), self._session.leaving_no_trace():
+                for _, step, rows in self._heaviest(held_out, zip(itertools.repeat(0), batches)):
+                    self._session.run(self._dry_loss(held_out, step, rows))
+
+    def _heaviest(self, examples: Examples, schedule: Schedule) -> list[Heaviest]:
+        search = Search(examples, self._session.ranks, self._micro_batch_size, self._most_tokens)
+        return search.heaviest(schedule)[self._session.rank]
+
+    def _dry_loss(self, examples: Examples, step: int, rows: list[int]) -> Callable[[], torch.Tensor]:
+        loaded = examples.load(rows, step)
+        return lambda: self._task.loss(Batch(loaded, rows, step), self._session.device) * 0
 
     def _record(self, position: Position, steps: int) -> dict[str, Any]:
         line, is_due = position.metrics, position.step % self._spec.eval.every == 0 or position.step == steps
@@ -78,7 +119,8 @@ class Loop:
         return line
 
     def _warm_up(self) -> None:
-        self._task.warm_up(self._session, self._records)
+        with during(Activity.WARM_UP):
+            self._task.warm_up(self._session, self._records)
         for name, component in self._task.components.items():
             if not component.is_kept:
                 self._session.free(name)
@@ -92,15 +134,16 @@ class Loop:
                 self._records.emit("pause", text="Sampling")
                 if self._task.snapshot_bytes:
                     self._records.snapshot(step, self._session.trained_weights(), self._task.save_snapshot)
-                for number, sample in enumerate(self._task.sample(prompts, self._session)):
-                    self._records.sample(step, number, prompts[number], sample)
+                with during(Activity.SAMPLING):
+                    for number, sample in enumerate(self._task.sample(prompts, self._session)):
+                        self._records.sample(step, number, prompts[number], sample)
         return loss
 
+    @during(Activity.EVALUATION)
     def _held_out_loss(self, step: int, held_out: Examples) -> float:
         self._records.emit("pause", text="Evaluating")
-        order = np.argsort(held_out.sizes if held_out.shapes is None else held_out.shapes, kind="stable")
         load = partial(self._work, held_out, targets=int(held_out.targets.sum()), step=0)
-        works = ahead(load, batches(order, self._micro_batch_size * self._session.ranks))
+        works = ahead(load, held_out_batches(held_out, self._micro_batch_size * self._session.ranks))
         loss = self._session.sum(sum(float(self._session.run(part)) for work in works for part in work.losses))
         self._records.emit("evaluation", step=step, eval_loss=loss)
         return loss

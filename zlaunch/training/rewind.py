@@ -12,6 +12,7 @@ from zlaunch.cache import drafted
 from zlaunch.errors import some_of
 from zlaunch.progress import Progress
 from zlaunch.run_folder import STAGING_SUFFIX, RunFolder, first_free
+from zlaunch.training.trackers import TRACKERS
 from zlaunch.weights.verify import draft_of
 
 
@@ -36,10 +37,19 @@ def rewind(run: RunFolder, step: int, progress: Progress, keep_metrics: bool) ->
             (aside / path).parent.mkdir(parents=True, exist_ok=True)
             (run.path / path).rename(aside / path)
         progress.note(f"Moved the earlier {some_of(map(str, kept))} to {aside}.")
-    for path in (*samples, *(() if step else run.logs.glob("rank-*.log"))):
+    for path in samples:
         _delete(path)
     drop_reports(run)
     return line
+
+
+def forget_earlier_run(run: RunFolder) -> None:
+    """For a command that starts at step 1: its logs begin anew, and so does its run in each tracker."""
+    for path in run.logs.glob("rank-*.log"):
+        _delete(path)
+    for name in TRACKERS:
+        with suppress(OSError):
+            run.bookmark(name).unlink()
 
 
 def drop_reports(run: RunFolder) -> None:

@@ -13,6 +13,7 @@ from zlaunch.run_folder import RunFolder, write_json
 from zlaunch.training.events import Event
 
 LIBRARIES = ("torch", "deepspeed", "accelerate", "transformers", "diffusers", "peft", "datasets", "safetensors")
+PROGRESS = ("resumed_from", "steps", "skipped_steps", "loss", "eval_loss", "results", "peak_memory_bytes")
 
 
 def stored_summary(run: RunFolder) -> dict[str, Any]:
@@ -52,6 +53,10 @@ class Summary:
         self._is_ours = True
         self.values |= values
         write_json(self._path, self.values)
+
+    def forget_progress(self) -> None:
+        """The ranks start again, and will say how far they come."""
+        self.values = {key: value for key, value in self.values.items() if key not in PROGRESS}
 
     def absorb(self, event: Event) -> None:
         if event["event"] == "summary":

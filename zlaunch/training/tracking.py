@@ -6,7 +6,6 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Self
 
 from zlaunch.errors import Stopped
@@ -31,9 +30,6 @@ class Tracking:
     def __init__(self, session: Session, run: RunFolder, spec: Spec, start: int, records: Records) -> None:
         self._session, self._records, self._is_wanted = session, records, bool(spec.report_to)
         self._feeds: list[_Feed] = []
-        for name in TRACKERS if records.writes and not start else ():
-            with suppress(OSError):
-                _bookmark(run, name).unlink()  # that of an earlier run, which left no checkpoint
         for name in dict.fromkeys(spec.report_to if records.writes else ()):
             with _costing_a_note(name, run, records):
                 self._feeds.append(_Feed(name, run, spec, start, records))
@@ -81,7 +77,7 @@ class _Feed(threading.Thread):
     def __init__(self, name: str, run: RunFolder, spec: Spec, start: int, records: Records) -> None:
         super().__init__(name=name, daemon=True)
         self._run, self._spec, self._records, self._from = run, spec, records, start
-        self._bookmark = _bookmark(run, name)
+        self._bookmark = run.bookmark(name)
         self._folder = self._bookmark.parent
         self._tracker: Tracker = TRACKERS[name](self._folder, run.path.resolve().name)
         self._has_news, self._is_ending, self._is_well = records.subscribe(), False, True
@@ -131,10 +127,6 @@ class _Feed(threading.Thread):
     def _reach(self, place: Place) -> None:
         self._reached = place
         write_json(self._bookmark, {"id": self._known_as, "step": place[0], "part": place[1]})
-
-
-def _bookmark(run: RunFolder, name: str) -> Path:
-    return run.path.resolve() / "trackers" / name / "bookmark.json"
 
 
 @contextmanager

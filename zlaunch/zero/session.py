@@ -3,7 +3,7 @@
 import bisect
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,24 +15,26 @@ from deepspeed.utils import safe_get_full_fp32_param
 from transformers.integrations.deepspeed import set_hf_deepspeed_config, unset_hf_deepspeed_config
 
 from zlaunch.data.ahead import ahead
-from zlaunch.errors import Stopped, ZlaunchError
+from zlaunch.errors import Activity, Stopped, ZlaunchError, during, in_one_line
 from zlaunch.progress import Progress
 from zlaunch.spec.schema import LaunchSpec, TrainSpec
 from zlaunch.weights.component import Component
 from zlaunch.weights.tensors import PRECISIONS
 from zlaunch.zero import audit, exchange, group, loading
 from zlaunch.zero.average import MovingAverage
+from zlaunch.zero.buffers import restoring_buffers
 from zlaunch.zero.internals.partitioned import Partitioned
 from zlaunch.zero.internals.replicated import Replicated
 from zlaunch.zero.lockstep import Lockstep
 from zlaunch.zero.memory import peak_memory
 from zlaunch.zero.optimizer import make_optimizer, parameter_groups
 from zlaunch.zero.root import Root
-from zlaunch.zero.state import State
+from zlaunch.zero.state import MOMENTS, State
 
 Value = TypeVar("Value")
 
 MOST_OVERFLOWS_IN_A_ROW = 10
+ENGINE_COUNTERS = ("global_steps", "global_samples", "micro_steps", "skipped_steps")
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ class Session:
         self._train, self._timeout = train, launch.timeout
         self._hosts = group.between_hosts(launch.device, launch.timeout)
         self.stop_request: Callable[[], int] | None = None  # the signal, if any, that this rank has been sent
+        self._failure = ""  # the error that left the engine in the middle of a call
         self.rank: int = self._accelerator.process_index
         self.ranks: int = self._accelerator.num_processes
         self.device: torch.device = self._accelerator.device
@@ -98,18 +101,8 @@ class Session:
         for parameters in self._optimizer.param_groups:
             parameters["lr"] = rate[parameters["component"]] if isinstance(rate, Mapping) else rate
         had_least_scale = self._stage.is_at_least_scale()
-        total = torch.zeros((), device=self.device)
-        for number, compute in enumerate(losses, 1):
-            self.stop_if_asked()
-            self._engine.set_gradient_accumulation_boundary(number == len(losses))
-            with self._as_zero3():
-                loss = self._forward(compute)
-                if self._lockstep and not self._has_stepped:
-                    audit.check_loss(loss, self._root)
-                self._engine.backward(loss * self.ranks, scale_wrt_gas=False)  # the engine averages over ranks
-            audit.check_gradients_were_reduced(self._stage, self._trained)
-            self._engine.step()
-            total += loss.detach()
+        with self._breaking_on_error():
+            total = self._passes(losses)
         self._has_stepped = True
         if self._engine.was_step_applied():
             self.state.updates += 1
@@ -122,6 +115,50 @@ class Session:
         if had_least_scale if in_fp16 else self.state.overflows >= MOST_OVERFLOWS_IN_A_ROW:
             raise self.overflow_error()
         return self._outcome(total, None)
+
+    def dry_step(self, losses: Sequence[Callable[[], torch.Tensor]]) -> None:
+        """Takes the memory that `step` would, and changes nothing.
+
+        DeepSpeed makes its whole step, which is what clears the gradients. Only torch's optimizer inside it idles.
+        """
+        counters = {name: getattr(self._engine, name) for name in ENGINE_COUNTERS}
+        loss_scale = self._stage.loss_scale_state()
+        vars(self._optimizer)["step"] = lambda: None
+        with self._breaking_on_error(), self.leaving_no_trace():
+            self._passes(losses)
+        del self._optimizer.step
+        vars(self._engine).update(counters)
+        self._stage.set_loss_scale_state(loss_scale)
+
+    @contextmanager
+    def leaving_no_trace(self) -> Iterator[None]:
+        """Afterwards, the models' buffers and torch's generators are as they were."""
+        with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []), restoring_buffers(self._root):
+            yield
+
+    @contextmanager
+    def holding_room_for_optimizer(self) -> Iterator[None]:
+        """Before the first update: inside, the GPU memory that the optimizer's moments will take is in use."""
+        masters = [master for master in self._stage.masters() if master.is_cuda and self.state.has_moments]
+        room = [torch.empty_like(master) for master in masters for _ in MOMENTS]
+        yield
+        room.clear()
+
+    def _passes(self, losses: Sequence[Callable[[], torch.Tensor]]) -> torch.Tensor:
+        """The forward and backward passes of a step, and DeepSpeed's update after the last. Returns their sum."""
+        total = torch.zeros((), device=self.device)
+        for number, compute in enumerate(losses, 1):
+            self.stop_if_asked()
+            self._engine.set_gradient_accumulation_boundary(number == len(losses))
+            with self._as_zero3(), during(Activity.TRAINING):
+                loss = self._forward(compute)
+                if self._lockstep and not self._has_stepped:
+                    audit.check_loss(loss, self._root)
+                self._engine.backward(loss * self.ranks, scale_wrt_gas=False)  # the engine averages over ranks
+            audit.check_gradients_were_reduced(self._stage, self._trained)
+            self._engine.step()
+            total += loss.detach()
+        return total
 
     def _outcome(self, loss: torch.Tensor, grad_norm: float | None) -> Step:
         """Each rank's memory has a slot of its own beside the loss, so that one sum carries both."""
@@ -142,13 +179,14 @@ class Session:
     def run(self, work: Callable[[], Value]) -> Value:
         """Runs anything that uses the models, such as `generate`, in eval mode and without gradients."""
         results: list[Value] = []
-        self.stop_if_asked()
-        self._engine.eval()
-        with torch.no_grad(), self._as_zero3():
-            self._forward(lambda: results.append(work()))  # the engine's hooks accept only tensors back
-        # Weights were prefetched for a backward pass that never came.
-        self._stage.release()
-        self._engine.train()
+        with self._breaking_on_error():
+            self.stop_if_asked()
+            self._engine.eval()
+            with torch.no_grad(), self._as_zero3():
+                self._forward(lambda: results.append(work()))  # the engine's hooks accept only tensors back
+            # Weights were prefetched for a backward pass that never came.
+            self._stage.release()
+            self._engine.train()
         return results[0]
 
     def map(
@@ -173,9 +211,11 @@ class Session:
         self._stage.drop(self._root.pop(name))
         torch.cuda.empty_cache()
 
-    def averaged(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
         """Inside, the models and `trained_weights` have the moving average, if the run keeps one."""
-        return self._average.in_place_of_the_weights() if self._average else nullcontext()
+        with self._breaking_on_error(), self._average.in_place_of_the_weights() if self._average else nullcontext():
+            yield
 
     def trained_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
         """The fp32 value of each parameter that trains, gathered as it is asked for. All ranks must exhaust it."""
@@ -208,6 +248,7 @@ class Session:
 
     def announce(self, call: str) -> None:
         """Raises unless every rank is about to make this same call."""
+        self._check_is_whole()
         if self._lockstep:
             self._lockstep.announce(call)
 
@@ -218,6 +259,29 @@ class Session:
 
     def close(self) -> None:
         dist.destroy_process_group()
+
+    @contextmanager
+    def _breaking_on_error(self) -> Iterator[None]:
+        """An error may leave half a step's gradients, the average in place of the weights, or the ranks out of step.
+
+        Undoing that takes collectives which the other ranks may never join, so every later call is refused instead.
+        """
+        self._check_is_whole()
+        try:
+            yield
+        except Stopped:
+            raise
+        except BaseException as error:
+            self._failure = self._failure or f"{type(error).__name__}: {in_one_line(error)}"
+            raise
+        self._check_is_whole()  # a call inside may have failed, and been caught
+
+    def _check_is_whole(self) -> None:
+        if self._failure:
+            raise ZlaunchError(
+                f"The session can't go on, since an earlier call failed halfway and its error was caught "
+                f"({self._failure}). Mend that error, or let it end the job."
+            )
 
     def _forward(self, work: Callable[[], Any]) -> Any:
         return self._engine(partial(self._lockstep.run, work) if self._lockstep else work)

@@ -1,0 +1,3 @@
+from tests.launch.conftest import address, node
+
+__all__ = ["address", "node"]

@@ -1,0 +1,157 @@
+"""The launcher's answer to a full GPU. No rank runs here: a stand-in for the launch fails as ranks would."""
+
+import io
+import json
+import re
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import pytest
+
+from tests.support import jobs, tiny
+from zlaunch.commands.plan_job import Planner
+from zlaunch.commands.train_job import run_job
+from zlaunch.errors import Activity, Stopped, ZlaunchError
+from zlaunch.launch.deaths import OutOfMemory
+from zlaunch.plan.hardware import Machine
+from zlaunch.run_folder import RunFolder
+from zlaunch.screen.screen import Screen
+from zlaunch.spec import SpecFile
+from zlaunch.training.summary import Summary
+
+ROWS = [{"text": "a" * length} for length in range(30, 190, 5)]
+LONGEST = 187  # with BOS and EOS
+
+
+class Settings(NamedTuple):
+    checkpointing: bool
+    resident: float
+    width: int  # tokens or rows
+
+
+@pytest.fixture
+def gpus(monkeypatch):
+    """Its `machine` is what the launcher detects."""
+    gpus = SimpleNamespace(machine=Machine.described("2x24GB"))
+    monkeypatch.setattr(Machine, "detect", lambda: gpus.machine)
+    return gpus
+
+
+@pytest.fixture
+def spec(tmp_path, llama, gpus):
+    data = tiny.save_rows(tmp_path / "rows.jsonl", ROWS)
+    sections = {"launch": {"device": "cuda"}, "zero": {"resident": "auto"}, "train": {"batch_size": 16}}
+    return jobs.write_spec(tmp_path, llama, data, **sections)
+
+
+def train(spec, *overrides, fails=(), on_failure=lambda: None):
+    """The ranks run out of memory in each activity of `fails`, and are then stopped.
+
+    Returns the settings of each launch, the screen, and the error that ended the job.
+    """
+    spec_file, out, launches, activities = SpecFile(spec, overrides), io.StringIO(), [], iter(fails)
+
+    def launch(_module, run, *_):
+        written, job = json.loads(run.record.read_text())["spec"], json.loads(run.job.read_text())
+        width = job["most_tokens"] or written["train"]["micro_batch_size"]
+        launches.append(Settings(written["train"]["gradient_checkpointing"], written["zero"]["resident"], width))
+        if activity := next(activities, None):
+            on_failure()
+            raise OutOfMemory("CUDA out of memory", 1, activity)
+        raise Stopped(2)
+
+    run = RunFolder(Path(spec_file.spec.output))
+    with pytest.raises((ZlaunchError, Stopped)) as ended, run.claimed(), Summary(run) as summary:
+        run_job(spec_file, run, Screen(out), summary, launch)
+    return launches, out.getvalue(), str(ended.value)
+
+
+def advised(spec, error):
+    """The overrides in an error. Each must be one that the command takes."""
+    overrides = re.findall(r"(?m)^  (\S+=\S+)", error)
+    for override in overrides:
+        SpecFile(spec, [override])
+    return overrides
+
+
+@pytest.mark.parametrize(("packing", "narrowest"), [("true", LONGEST), ("false", 1)])
+def test_it_reaches_the_tightest_settings_in_a_few_restarts_and_then_names_keys(spec, packing, narrowest):
+    launches, _, error = train(spec, f"train.packing={packing}", fails=[Activity.TRAINING] * 9)
+
+    assert launches[0][:2] == (False, True)
+    assert 3 <= len(launches) == len(set(launches)) <= 5
+    assert launches[-1][:2] == (True, False)
+    assert narrowest <= launches[-1].width < 2 * narrowest
+    assert error.startswith("Rank 1 ran out of GPU memory while training on a micro-batch. No `auto` setting")
+    assert {"zero.offload=all", "lora.rank=16", "data.max_length=128"} <= set(advised(spec, error))
+
+
+def test_settings_that_the_spec_fixes_stay_and_are_named(spec):
+    fixed = ("train.micro_batch_size=4", "train.gradient_checkpointing=false", "zero.resident=true")
+    launches, _, error = train(spec, "train.packing=false", *fixed, fails=[Activity.TRAINING] * 9)
+
+    assert launches == [(False, True, 4)]
+    assert advised(spec, error)[:3] == [
+        "zero.resident=auto",
+        "train.micro_batch_size=auto",
+        "train.gradient_checkpointing=true",
+    ]
+
+
+def test_sampling_gives_up_resident_weights_and_nothing_else(spec):
+    launches, _, error = train(spec, "eval.prompts=red", fails=[Activity.SAMPLING] * 9)
+
+    assert [launch.resident for launch in launches] == [True, 0.66, 0.33, 0.11, False]
+    assert {(launch.checkpointing, launch.width) for launch in launches} == {(False, launches[0].width)}
+    assert advised(spec, error)[:2] == ["eval.max_new_tokens=32", "eval.prompts=null"]
+    assert "max_length" not in error
+
+
+def test_loading_is_not_tried_again(spec):
+    launches, _, error = train(spec, fails=[Activity.LOADING] * 9)
+
+    assert len(launches) == 1
+    assert "while loading the weights" in error
+    assert "zero.offload=all" in advised(spec, error)
+    assert not re.search("micro_batch|checkpointing|max_length", error)
+
+
+def test_the_limit_holds_for_this_job_on_these_gpus(spec, gpus):
+    (failed, tighter), _, _ = train(spec, fails=[Activity.TRAINING])
+    RunFolder(spec.with_name("run")).move_aside()  # as --restart does
+
+    launches, out, _ = train(spec, "train.learning_rate=0.3")
+    assert launches == [tighter] != [failed]
+    assert f"To plan afresh, delete {spec.with_name('run')}/config/memory-limits.json." in out
+    assert Planner(spec).forecast().plan.most_tokens == tighter.width
+
+    assert "plan afresh" not in train(spec, "launch.processes=1")[1]
+    assert "plan afresh" not in train(spec, "lora.rank=2")[1]
+    gpus.machine = Machine.described("2x25GB")
+    assert train(spec)[0] == [failed]
+
+
+def test_memory_that_another_program_took_is_not_remembered(spec, gpus):
+    whole = gpus.machine
+
+    def arrive():
+        gpus.machine = replace(whole, gpu_memory=whole.gpu_memory // 2)
+
+    (failed, tighter), out, _ = train(spec, fails=[Activity.TRAINING], on_failure=arrive)
+    assert tighter != failed
+    assert "Another program has taken some of it" in out
+
+    gpus.machine = whole
+    assert train(spec)[0] == [failed]
+
+
+def test_a_limit_that_was_learnt_beside_another_program_grows_once_that_has_gone(spec, gpus):
+    whole = gpus.machine
+    gpus.machine = replace(whole, gpu_memory=whole.gpu_memory // 2)
+    (failed, tighter), _, _ = train(spec, fails=[Activity.TRAINING])
+    assert train(spec)[0] == [tighter]
+
+    gpus.machine = whole
+    assert train(spec)[0] == [failed]

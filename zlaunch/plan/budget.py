@@ -1,0 +1,205 @@
+"""The GPU memory that a job is planned for: what is free, or less once the job has run out of it."""
+
+import bisect
+import itertools
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from pydantic import BaseModel, Field, TypeAdapter
+
+from zlaunch.cache import digest_of
+from zlaunch.data.batches import held_out_batches
+from zlaunch.data.heaviest import Schedule, Search
+from zlaunch.errors import Activity
+from zlaunch.plan.hardware import Machine
+from zlaunch.plan.needs import Needs
+from zlaunch.plan.plan import Plan, plan_for
+from zlaunch.run_folder import RunFolder, write_json
+from zlaunch.spec import Spec
+from zlaunch.spec.flat import flat
+from zlaunch.tasks.task import Task
+
+# The share of what `auto` still spends that each new plan gives up. So the fourth is the tightest.
+CUTS = (1 / 3, 1 / 2, 2 / 3, 1)
+NOISE = 0.01  # between two readings of the free memory
+# A limit outlasts a change to these, since they take no GPU memory.
+WEIGHTLESS = (
+    "output", "report_to", "checkpoint.", "export.", "launch.", "eval.every", "train.steps", "train.epochs",
+    "train.learning_rate", "train.schedule", "train.warmup_steps", "train.weight_decay", "train.max_grad_norm",
+    "train.seed",
+)  # fmt: skip
+
+
+class Limit(BaseModel):
+    """What a job has learnt by running out of memory, on one kind and number of GPUs."""
+
+    gpus: str  # for a reader
+    free_bytes: int = Field(gt=0)  # on each, at the time
+    planned_bytes: int = Field(gt=0)  # what the job is planned for instead
+    resident: float = Field(ge=0, le=1)  # the most that `zero.resident: auto` keeps gathered
+
+    def of(self, free_bytes: int) -> int:
+        """With more or less memory free than there was, the plan takes the same share of it."""
+        if self.free_bytes <= free_bytes <= self.free_bytes * (1 + NOISE):
+            return self.planned_bytes
+        return max(1, self.planned_bytes * free_bytes // self.free_bytes)
+
+
+_LIMITS = TypeAdapter(dict[str, Limit])
+
+
+class Budget:
+    """Plans the job of `given`, the spec as written, and keeps its limits in the run folder."""
+
+    def __init__(self, run: RunFolder, given: Spec) -> None:
+        self._given = given
+        self._path = run.memory_limits
+        self._cuts = 0
+        self._limits: dict[str, Limit] = {}
+        with suppress(OSError, ValueError):  # at worst, the job runs out of memory once more
+            self._limits = _LIMITS.validate_json(self._path.read_bytes())
+
+    def plan(self, task: Task, needs: Needs, machine: Machine) -> Plan:
+        self._spec, self._needs, self._machine = task.spec, needs, machine
+        # Their `load` may hold the models, or all of a task's rows.
+        self._examples = replace(task.examples, load=_not_loaded)
+        self._held_out = task.held_out and replace(task.held_out, load=_not_loaded)
+        if self._cuts and (limit := self._limit):  # memory that came free just now may be taken again as quickly
+            limit.free_bytes = max(limit.free_bytes, self._free_bytes)
+        self._plan = self._within(self._limit)
+        return self._plan
+
+    @property
+    def longest(self) -> int:
+        """The tokens or pixels of the longest example."""
+        return self._needs.longest
+
+    def notes(self) -> list[str]:
+        if self._cuts or not self._limit:
+            return []
+        return [
+            "This job has run out of GPU memory before, so it is planned more tightly than its estimate asks. "
+            f"To plan afresh, delete {self._path}."
+        ]
+
+    def tighten(self, activity: Activity, free_bytes: int) -> tuple[Plan, bool] | None:
+        """After the last plan ran out of memory in `activity`. `free_bytes` is what is free now, with no rank left.
+
+        Returns the next plan, and whether another program took the memory. None if no `auto` could help.
+        """
+        if activity in (Activity.LOADING, Activity.WARM_UP):  # no `auto` has taken any memory yet
+            return None
+        free_before = self._free_bytes
+        is_crowded = free_bytes < free_before * (1 - NOISE)
+        old = self._limit or Limit(gpus=self._gpus, free_bytes=free_before, planned_bytes=free_before, resident=1)
+        old = old.model_copy(update={"free_bytes": free_before, "planned_bytes": old.of(free_before)})
+        cuts = CUTS[min(self._cuts, len(CUTS) - 1) :]
+        if activity in (Activity.TRAINING, Activity.EVALUATION):
+            new = self._with_lighter_passes(old, activity, cuts, free_bytes if is_crowded else free_before)
+        else:
+            new = self._with_less_resident(old, cuts[0])
+        if not new:
+            return None
+        if is_crowded:
+            free_bytes = max(1, free_bytes)
+            new = new.model_copy(update={"free_bytes": free_bytes, "planned_bytes": min(new.planned_bytes, free_bytes)})
+        self._cuts += 1
+        self._limits[self._key] = new
+        if not is_crowded:  # the next start sees for itself whether that program is still there
+            write_json(self._path, _LIMITS.dump_python(self._limits))
+        return self._within(new, new.free_bytes), is_crowded
+
+    def _with_less_resident(self, old: Limit, cut: float) -> Limit | None:
+        """Outside the passes, the micro-batch and gradient checkpointing take no memory, so they stay as they are."""
+        if self._given.zero.resident != "auto" or not (resident := _resident(self._plan)):
+            return None
+        return old.model_copy(update={"resident": int(100 * resident * (1 - cut)) / 100})
+
+    def _with_lighter_passes(self, old: Limit, activity: Activity, cuts: tuple[float, ...], most: int) -> Limit | None:
+        used = self._used_width(activity)
+
+        def spending(plan: Plan) -> tuple[float, ...]:
+            return _resident(plan), min(_width(plan), used), not plan.spec.train.gradient_checkpointing
+
+        def limit(planned_bytes: int) -> Limit:
+            return old.model_copy(update={"planned_bytes": planned_bytes})
+
+        def at(planned_bytes: int) -> tuple[float, ...]:
+            return spending(self._within(limit(planned_bytes)))
+
+        failed, tightest = spending(self._plan), at(1)
+        # Evaluation keeps no activations, so gradient checkpointing is no help there.
+        helpful = slice(None) if activity is Activity.TRAINING else slice(2)
+        if not _saves(tightest[helpful], failed[helpful]):
+            return None
+        # The failed settings may have left most of the memory unused. Only between these two does the plan change.
+        budgets = range(1, old.planned_bytes + 1)
+        low = bisect.bisect(budgets, False, key=lambda budget: _saves(tightest, at(budget)))
+        high = bisect.bisect(budgets, False, key=lambda budget: not _saves(at(budget), failed))
+        high = max(low, min(high, most))
+        tried = [*(round(high - cut * (high - low)) for cut in cuts), 1]
+        return limit(next(budget for budget in tried if _saves(at(budget)[helpful], failed[helpful])))
+
+    def _used_width(self, activity: Activity) -> int:
+        """The `_width` that the last plan's heaviest micro-batch really took. 0 for one row, which can't be split."""
+        plan, train = self._plan, self._plan.spec.train
+        schedule: Schedule
+        if activity is Activity.EVALUATION and self._held_out:
+            examples = self._held_out
+            schedule = enumerate(held_out_batches(examples, int(train.micro_batch_size) * plan.ranks))
+        else:
+            examples = self._examples
+            steps = examples.steps(train.batch_size, train.seed, plan.spec.data.shuffle)
+            schedule = enumerate(itertools.islice(steps, plan.steps))
+        search = Search(examples, plan.ranks, int(train.micro_batch_size), plan.most_tokens)
+        heaviest = max(itertools.chain.from_iterable(search.heaviest(schedule)))
+        if len(heaviest.rows) == 1:
+            return 0
+        return heaviest.load if plan.most_tokens else len(heaviest.rows)
+
+    def _within(self, limit: Limit | None, free_bytes: int | None = None) -> Plan:
+        if not limit:
+            return plan_for(self._spec, self._needs, self._machine)
+        free_bytes = free_bytes or self._free_bytes
+        smaller = replace(self._machine, gpu_memory=limit.of(free_bytes))
+        plan = plan_for(self._spec, self._needs, smaller)
+        if self._given.zero.resident == "auto" and _resident(plan) > limit.resident:
+            spec = plan.spec.but(zero=plan.spec.zero.but(resident=limit.resident or False))
+            plan = replace(plan_for(spec, self._needs, smaller), most_tokens=plan.most_tokens)
+        return replace(plan, memory=plan.memory and replace(plan.memory, room=free_bytes))
+
+    @property
+    def _limit(self) -> Limit | None:
+        return self._limits.get(self._key) if self._spec.launch.device == "cuda" else None
+
+    @property
+    def _free_bytes(self) -> int:
+        return self._machine.memory_per_rank(self._spec)
+
+    @property
+    def _gpus(self) -> str:
+        return f"{self._spec.launch.ranks} x {self._machine.gpu_name}"
+
+    @property
+    def _key(self) -> str:
+        settings = {key: value for key, value in flat(self._given.as_written()) if not key.startswith(WEIGHTLESS)}
+        return digest_of([self._gpus, settings])
+
+
+def _resident(plan: Plan) -> float:
+    """The share of the weights that stays gathered, where that takes memory."""
+    return float(plan.spec.zero.resident) if plan.spec.zero.stage == 3 and plan.ranks > 1 else 0
+
+
+def _width(plan: Plan) -> int:
+    """What bounds a micro-batch: its tokens if rows are packed, and else its rows."""
+    return plan.most_tokens or int(plan.spec.train.micro_batch_size)
+
+
+def _saves(new: tuple[float, ...], old: tuple[float, ...]) -> bool:
+    return any(ours < theirs for ours, theirs in zip(new, old, strict=True))
+
+
+def _not_loaded(_rows: list[int], _step: int) -> Any:
+    raise NotImplementedError
