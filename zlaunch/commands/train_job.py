@@ -46,12 +46,16 @@ def run_job(
     summary: Summary,
     launch: Callable[..., None] = run_ranks,
     nodes: Nodes | None = None,
-) -> None:
-    """Each restart prepares the job anew, with all the checks that the same command would make."""
+    machine: Machine | None = None,
+) -> Plan | None:
+    """Each restart prepares the job anew, with all the checks that the same command would make.
+
+    Returns the last plan, or nothing if the run was finished already. `machine` stands in for the detected one.
+    """
     budget = Budget(run, spec_file.spec)
     restarts = Restarts(run, spec_file.spec.launch.restarts, summary, screen, nodes)
-    if not (plan := prepare_job(spec_file, run, screen, summary, budget)):
-        return
+    if not (plan := prepare_job(spec_file, run, screen, summary, budget, machine=machine)):
+        return None
 
     def handle(event: Event) -> None:
         summary.absorb(event)
@@ -71,12 +75,13 @@ def run_job(
                 if plan.spec.launch.device != "cuda" or not restarts.is_possible(failure):
                     raise
                 restarts.begin(failure, _tighten(budget, failure, spec_file, plan, run))
-            plan = prepare_job(spec_file, run, screen, summary, budget, is_restart=True) or plan
+            plan = prepare_job(spec_file, run, screen, summary, budget, is_restart=True, machine=machine) or plan
     except (ZlaunchError, Stopped) as error:
         if saved := run.saved_steps():
             error.args = (f"{error}\n{_way_on(run, saved[-1], plan)}",)
         raise
     screen.finish(summary.values)
+    return plan
 
 
 def _tighten(budget: Budget, failure: OutOfMemory, spec_file: SpecFile, plan: Plan, run: RunFolder) -> str:
@@ -96,10 +101,12 @@ def prepare_job(
     summary: Summary,
     budget: Budget | None = None,
     is_restart: bool = False,
+    machine: Machine | None = None,
 ) -> Plan | None:
     """Leaves in the run folder all that the ranks need. Returns nothing if the run is finished already."""
     budget = budget or Budget(run, spec_file.spec)
-    machine, earlier = Machine.detect(), Earlier.find(run, screen)
+    machine = machine or Machine.detect()
+    earlier = Earlier.find(run, screen)
     spec = machine.resolve(earlier.with_its_choices(spec_file.spec) if earlier else spec_file.spec)
     inputs = task_class(spec.task).fetch(with_plain_adapter(spec, screen), screen)
     screen.stage("Checking the model")
