@@ -1,7 +1,6 @@
 """Tokenises a dataset once, into Arrow files that every rank and every later run reads."""
 
 import json
-import os
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -29,6 +28,7 @@ from zlaunch.data.sources import RowSource
 from zlaunch.data.vision import with_image_files
 from zlaunch.data.workers import in_workers
 from zlaunch.errors import UsageError
+from zlaunch.limits import usable_cpus
 
 ROWS_PER_PROCESS = 10_000
 IMAGE_ROWS_PER_PROCESS = 200
@@ -113,7 +113,7 @@ def tokenise(sources: list[RowSource], columns: Columns, encoder: Encoder, setti
         raw = _gathered(sources, columns, scratch, key)
         has_images = pyarrow.compute.any(raw.data.column("has_images")).as_py()
         share = IMAGE_ROWS_PER_PROCESS if has_images else ROWS_PER_PROCESS
-        shards = max(1, min(len(os.sched_getaffinity(0)), 32, len(raw) // share))
+        shards = max(1, min(usable_cpus(), 32, len(raw) // share))
 
         def encode(shard: int) -> None:
             raw.shard(shards, shard, contiguous=True).map(

@@ -2,6 +2,8 @@
 
 import os
 import re
+import shutil
+import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,12 +12,13 @@ import psutil
 import torch
 
 from zlaunch.errors import UsageError
+from zlaunch.limits import free_memory
 from zlaunch.spec import Spec
 
 CPU_RANKS = 2
-CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 FIRST_GPU = Path("/dev/nvidia0")
 MOST_GPUS = 256
+DRIVER_SECONDS = 60
 _GPUS = re.compile(r"(?:([0-9]{1,9})\s*[x\u00d7*]\s*)?([0-9]{1,9}(?:[.,][0-9]{1,2})?)\s*(g|gb|gib|mib)?")
 _UNITS = {"gib": 2**30, "mib": 2**20}
 
@@ -26,17 +29,20 @@ class Machine:
     gpu_name: str
     gpu_memory: int  # of the smallest
     gpus_have_bf16: bool
-    host_memory: int  # 0 for a machine that is only described
+    host_memory: int  # that a job can have; 0 for a machine that is only described
+    gpu_free: tuple[int, ...] = ()  # on each, where the driver tells
 
     @classmethod
     def detect(cls) -> "Machine":
         gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+        free = _free_gpu_memory() if gpus else {}
         return cls(
             gpus=len(gpus),
             gpu_name=gpus[0].name if gpus else "",
             gpu_memory=min((gpu.total_memory for gpu in gpus), default=0),
             gpus_have_bf16=all(gpu.major >= 8 for gpu in gpus),
-            host_memory=min(psutil.virtual_memory().total, _container_memory()),
+            host_memory=free_memory() + psutil.Process().memory_info().rss,  # a plan counts the launcher too
+            gpu_free=tuple(free.get(f"GPU-{gpu.uuid}", gpu.total_memory) for gpu in gpus),
         )
 
     @classmethod
@@ -74,7 +80,7 @@ class Machine:
 
     def memory_per_rank(self, spec: Spec) -> int:
         if spec.launch.device == "cuda":
-            return self.gpu_memory
+            return min([self.gpu_memory, *self.gpu_free[: int(spec.launch.processes)]])
         return (self.host_memory or sys.maxsize) // int(spec.launch.processes)
 
 
@@ -83,6 +89,10 @@ def has_unseen_gpus() -> bool:
     return FIRST_GPU.exists() and "CUDA_VISIBLE_DEVICES" not in os.environ and not torch.cuda.device_count()
 
 
-def _container_memory() -> int:
-    limit = CONTAINER_LIMIT.read_text().strip() if CONTAINER_LIMIT.exists() else "max"
-    return sys.maxsize if limit == "max" else int(limit)
+def _free_gpu_memory() -> dict[str, int]:
+    """By UUID. Asking torch would leave a CUDA context of the launcher's on every GPU. MIG slices are not listed."""
+    if not shutil.which("nvidia-smi"):
+        return {}
+    query = ["nvidia-smi", "--query-gpu=uuid,memory.free", "--format=csv,noheader,nounits"]
+    listed = subprocess.run(query, capture_output=True, text=True, timeout=DRIVER_SECONDS).stdout
+    return {uuid: int(mebibytes) << 20 for uuid, mebibytes in re.findall(r"(?m)^(GPU-\S+), ([0-9]+)$", listed)}

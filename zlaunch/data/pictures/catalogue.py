@@ -15,6 +15,7 @@ from zlaunch.data.ahead import ahead
 from zlaunch.data.pictures.decode import MAX_BYTES, BadPicture, Size, checked_size, decode
 from zlaunch.data.pictures.found import Found
 from zlaunch.errors import UsageError, ZlaunchError
+from zlaunch.limits import usable_cpus
 
 MOST_PROBLEMS_SHOWN = 20
 NO_CAPTION = "it has no caption"
@@ -80,7 +81,7 @@ def check_pictures(found: Iterable[Found], prompt: str | None, key: str) -> tupl
         except BadPicture as error:
             return one, str(error)
 
-    for one, outcome in ahead(checked, found, threads=min(32, len(os.sched_getaffinity(0)))):
+    for one, outcome in ahead(checked, found, threads=min(32, usable_cpus())):
         if isinstance(outcome, str):
             problems.append((one.where, outcome))
         else:

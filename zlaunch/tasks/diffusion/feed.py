@@ -1,6 +1,5 @@
 """Pictures as a step's examples. What is random about one comes from the seed, the step and its row alone."""
 
-import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -14,12 +13,13 @@ from zlaunch.data.batches import Examples
 from zlaunch.data.pictures.buckets import Crop, bucket_sizes, nearest
 from zlaunch.data.pictures.catalogue import Catalogue, Picture
 from zlaunch.data.pictures.decode import Size
+from zlaunch.limits import usable_cpus
 from zlaunch.spec import Spec
 from zlaunch.tasks.diffusion.encoders import Tensors
 from zlaunch.tasks.diffusion.family import VAE, Family
 from zlaunch.tasks.diffusion.frozen import Shelf
 
-_DECODERS = ThreadPoolExecutor(min(8, len(os.sched_getaffinity(0))))
+_DECODERS = ThreadPoolExecutor(min(8, usable_cpus()))
 
 
 class View(NamedTuple):
