@@ -22,7 +22,8 @@ PRIVATE_NAMES = {
     ),
     "deepspeed.runtime.zero.partitioned_param_coordinator:": "ds_external_parameters",
     "deepspeed.runtime.zero.partitioned_param_coordinator:PartitionedParameterCoordinator": (
-        "_invalidate_trace is_invalid_trace release_and_reset_all"
+        "__all_gather_params __n_available_params __release_param _invalidate_trace is_invalid_trace "
+        "release_and_reset_all"
     ),
     "deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3": (
         "_reassign_or_swap_out_partitioned_parameters empty_partition_cache fp16_groups fp32_partitioned_groups_flat "
@@ -39,6 +40,7 @@ PRIVATE_NAMES = {
         "_supports_gradient_checkpointing"
     ),
     "diffusers.loaders.lora_base:LoraBaseMixin": "_lora_loadable_modules",
+    "torch:Tensor": "_base _version",
     "torch:_C": "_current_graph_task_id",
     "torch:ops.aten": "_grouped_mm _unsafe_view",
     "torch:ops.aten.add.Tensor": "_schema",
@@ -55,6 +57,7 @@ PRIVATE_NAMES = {
     "transformers:PreTrainedModel": (
         "_from_config _get_dtype_plan _init_weights _keys_to_ignore_on_load_missing _keys_to_ignore_on_load_unexpected"
     ),
+    "transformers.integrations.sdpa_attention:": "use_gqa_in_sdpa",
     "transformers.core_model_loading:revert_weight_conversion": "_weight_conversions",
 }
 

@@ -55,6 +55,16 @@ def is_in_backward_pass() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The tensor that this is a view of, if it is one."""
+    return tensor._base
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """A count of the in-place changes to a tensor and its views."""
+    return tensor._version
+
+
 def operator_schema(operator: Any) -> torch.FunctionSchema:
     return operator._schema
 

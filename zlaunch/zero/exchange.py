@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from PIL import Image
 
+from zlaunch.compat.pytorch import tree_leaves, tree_map_only
 from zlaunch.errors import ZlaunchError
 
 
@@ -21,7 +22,7 @@ def gather(value: Any, group: Any) -> list[Any]:
     """Every rank's value. `group` is one for CPU tensors."""
     everyones: list[Any] = [None] * dist.get_world_size()
     if _is_one_machine():
-        dist.all_gather_object(everyones, value, group)
+        dist.all_gather_object(everyones, _on_cpu(value), group)
         return everyones
     own, sizes = _packed(value), torch.empty(len(everyones), dtype=torch.long)
     dist.all_gather(list(sizes.split(1)), torch.tensor([len(own)]), group)
@@ -32,7 +33,7 @@ def gather(value: Any, group: Any) -> list[Any]:
 
 def from_rank_0(value: Any, group: Any) -> Any:
     if _is_one_machine():
-        dist.broadcast_object_list(box := [value], 0, group)
+        dist.broadcast_object_list(box := [_on_cpu(value)], 0, group)
         return box[0]
     own = _packed(value if dist.get_rank() == 0 else None)
     dist.broadcast(size := torch.tensor(len(own)), 0, group)
@@ -43,6 +44,12 @@ def from_rank_0(value: Any, group: Any) -> Any:
 def _is_one_machine() -> bool:
     """Its ranks listen on loopback alone, and a task may give them any object."""
     return os.environ.get("LOCAL_WORLD_SIZE") == os.environ.get("WORLD_SIZE")
+
+
+def _on_cpu(value: Any) -> Any:
+    """A pickled CUDA tensor would open a context on its own GPU in every rank that reads it."""
+    has_gpu_tensors = any(torch.is_tensor(leaf) and leaf.is_cuda for leaf in tree_leaves(value))
+    return tree_map_only(torch.Tensor, torch.Tensor.cpu, value) if has_gpu_tensors else value
 
 
 def _packed(value: Any) -> torch.Tensor:

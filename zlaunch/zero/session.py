@@ -284,7 +284,8 @@ class Session:
             )
 
     def _forward(self, work: Callable[[], Any]) -> Any:
-        return self._engine(partial(self._lockstep.run, work) if self._lockstep else work)
+        with self._stage.forward_context():
+            return self._engine(partial(self._lockstep.run, work) if self._lockstep else work)
 
     def _reduce(self, value: float | torch.Tensor, operation: Any) -> float:
         tensor = torch.as_tensor(value, dtype=torch.float64, device=self.device)

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -37,6 +38,10 @@ class Stage(ABC):
         if self._scaler:
             # Otherwise it raises a bare Exception in the middle of a step.
             patch(self._scaler, "raise_error_at_min_scale", False)
+
+    def forward_context(self) -> AbstractContextManager[None]:
+        """Every forward pass runs inside this."""
+        return nullcontext()
 
     @abstractmethod
     def optimized_parameters(self) -> set[nn.Parameter]: ...
