@@ -23,7 +23,7 @@ arguments = TrainingArguments(
     given.output, num_train_epochs=1, per_device_train_batch_size=4, learning_rate=1e-3, logging_steps=1
 )
 tokenizer = AutoTokenizer.from_pretrained(given.model)
-model = AutoModelForCausalLM.from_pretrained(given.model)
+model = AutoModelForCausalLM.from_pretrained(given.model, use_kernels=False)  # on a GPU it would download some
 model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj", "v_proj"]))
 rows = load_dataset("json", data_files=given.data, split="train")
 rows = rows.map(lambda row: tokenizer.apply_chat_template(row["messages"]), remove_columns=rows.column_names)

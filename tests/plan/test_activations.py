@@ -1,8 +1,12 @@
-"""The traced activations, against what autograd keeps in a real pass with real weights."""
+"""The traced activations, against a real pass with real weights."""
+
+import weakref
 
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM
 
 from tests.support import pipelines, tiny
@@ -27,6 +31,28 @@ def really_kept(model, work):
     return sum(storage.nbytes() for storage in kept - weights)
 
 
+def real_peak(model, work):
+    """Of a forward and a backward pass with real values, without the gradients of the weights."""
+
+    class Counter(TorchDispatchMode):
+        def __torch_dispatch__(self, function, _types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            alive.update(tensor.untyped_storage() for tensor in tree_leaves(result) if torch.is_tensor(tensor))
+            totals.append(sum(storage.nbytes() for storage in alive if storage not in weights))
+            return result
+
+    weights = {tensor.untyped_storage() for tensor in (*model.parameters(), *model.buffers())}
+    alive, totals, embedded = weakref.WeakSet(), [], []
+    hook = model.get_input_embeddings().register_forward_hook(lambda _, __, out: embedded.append(out.requires_grad_()))
+    with hook, Counter():
+        torch.autograd.grad(work().sum(), embedded)
+    return max(totals)
+
+
+def activations(model, length, **options):
+    return lm_memory.activations(model, Component(model, {}, None), "fp32", length, "cpu", **options)
+
+
 def built(architecture, lora=False, **settings):
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(tiny.config(architecture, **settings)).train()
@@ -39,7 +65,7 @@ def built(architecture, lora=False, **settings):
 @pytest.mark.parametrize(
     "architecture", ["llama", "gemma2", "gemma3_text", "gpt2", "mixtral", "gpt_oss", "qwen3_5_text"]
 )
-def test_a_trace_counts_what_autograd_keeps_and_changes_nothing(architecture, lora):
+def test_a_trace_finds_the_peak_of_both_passes_and_changes_nothing(architecture, lora):
     model, tokens = built(architecture, lora), torch.randint(tiny.VOCABULARY, (1, LENGTH))
 
     def work():
@@ -48,41 +74,48 @@ def test_a_trace_counts_what_autograd_keeps_and_changes_nothing(architecture, lo
     before = work()
     trace = traced(work, [Component(model, {}, None)], torch.float32)
 
-    assert trace.kept + trace.of_weights == pytest.approx(really_kept(model, work), rel=0.05)
+    assert 0.98 < (trace.peak + trace.of_weights) / real_peak(model, work) < 1.15
     assert torch.equal(work(), before)
 
 
 def test_with_checkpointing_it_counts_the_inputs_and_one_block():
     model, tokens = built("llama", num_hidden_layers=9), torch.randint(tiny.VOCABULARY, (1, LENGTH))
 
-    def work(model=model):
-        return model.base_model(tokens, use_cache=False)
+    def work():
+        return model.base_model(tokens, use_cache=False).last_hidden_state
 
     trace = traced(work, [Component(model, {}, None)], torch.float32)
-    shallower = built("llama", num_hidden_layers=8)
-    block = really_kept(model, work) - really_kept(shallower, lambda: work(shallower))
     model.activation_checkpointing_enable()
 
-    assert trace.checkpointed == pytest.approx(really_kept(model, work) + block, rel=0.1)
+    assert 0.98 < trace.checkpointed / real_peak(model, work) < 1.25
 
 
-def test_eager_attention_beyond_the_traced_length_is_extrapolated(monkeypatch):
-    model = built("gemma2")
-    model.config._attn_implementation = "eager"
-    whole = lm_memory.activations(model, "fp32", 512, "cpu", has_images=False)
-    monkeypatch.setattr(lm_memory, "LONGEST_TRACED", 128)
+@pytest.mark.parametrize("implementation", ["eager", "sdpa"])
+def test_padded_attention_beyond_the_traced_length_is_extrapolated(monkeypatch, implementation):
+    model = built("llama")
+    model.config._attn_implementation = implementation
+    whole, short = (activations(model, length, packs=False) for length in (1024, 256))
+    monkeypatch.setattr(lm_memory, "LONGEST_TRACED", 256)
 
-    assert not whole.guessed
-    assert lm_memory.activations(model, "fp32", 512, "cpu", has_images=False).kept == pytest.approx(
-        whole.kept, rel=0.05
-    )
+    assert not whole.guessed and whole.kept > 1.3 * short.kept
+    assert activations(model, 1024, packs=False).kept == pytest.approx(whole.kept, rel=0.05)
+
+
+@pytest.mark.parametrize("architecture", ["gemma3_text", "gpt_oss"])
+def test_a_packed_token_costs_no_more_beyond_the_traced_length(monkeypatch, architecture):
+    model = built(architecture, sliding_window=64, num_hidden_layers=2)
+    monkeypatch.setattr(lm_memory, "LONGEST_TRACED", 3072)
+    short, long = activations(model, 1024), activations(model, 3072)
+
+    assert not long.guessed
+    assert long.kept < 1.02 * short.kept and long.checkpointed < 1.02 * short.checkpointed
 
 
 def test_a_model_that_cannot_be_traced_gets_a_cautious_guess():
     model, tokens = built("llama"), torch.ones(1, LENGTH, dtype=torch.long)
     real = really_kept(model, lambda: model.base_model(tokens, use_cache=False)) / LENGTH
     model.model.norm.register_forward_hook(lambda *_: 1 / 0)
-    guess = lm_memory.activations(model, "fp32", LENGTH, "cpu", has_images=False)
+    guess = activations(model, LENGTH)
 
     assert guess.guessed == "ZeroDivisionError"
     assert real < guess.kept < 3 * real

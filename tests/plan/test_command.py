@@ -242,7 +242,8 @@ def test_described_gpus_resolve_as_real_ones_and_hold_what_zero_says(large):
         True,
     )
     assert (parts["weights"], parts["optimizer"]) == (2 * each, 12 * each)
-    assert parts["gradients"] == 4 * each + 3 * 2 * forecast.plan.sizes.largest_block  # made, in the bucket, and sent
+    # A block's are made, lie in the bucket and are sent, and a rank's share of them is widened.
+    assert parts["gradients"] + parts["logits"] == 4 * each + (3 * 2 + 4 / 8) * forecast.plan.sizes.largest_block
     offloaded = planned(large, "launch.nodes=2", "zero.offload=all", gpus="4x80GB").memory
     assert (offloaded.rank["weights"], offloaded.rank["optimizer"]) == (0, 0)
     assert offloaded.host["optimizer"] == 4 * parts["optimizer"]

@@ -48,11 +48,11 @@ def plan_for_7b(on, length, rows=1000, warm_up=0, held_out=0, **sections):
     model = llama_7b("lora" in sections)
     task = SimpleNamespace(
         spec=on.resolve(spec(**sections)),
-        components={"model": Component(model, {}, None)},
+        components={"model": (component := Component(model, {}, None))},
         examples=Examples(None, np.full(rows, length), np.ones(rows)),
         held_out=Examples(None, np.full(9, held_out), np.ones(9)) if held_out else None,
         unit="tokens",
-        activations=replace(activations(model, "bf16", length, "cuda", has_images=False), warm_up=warm_up),
+        activations=replace(activations(model, component, "bf16", length, "cuda"), warm_up=warm_up),
     )
     return make_plan(task, on)
 
@@ -105,7 +105,8 @@ def test_a_larger_prefetch_is_counted():
         return plan_for_7b(machine(4), 64, zero=zero).memory.rank["gathered"]
 
     large = {"stage3_prefetch_bucket_size": 2 * 10**9}
-    assert gathered(**large) == gathered()  # since no more than our stage3_max_live_parameters are fetched ahead
+    # No more than our stage3_max_live_parameters are fetched ahead.
+    assert gathered() < gathered(**large) == gathered(stage3_prefetch_bucket_size=10**9) < 1.5 * gathered()
     assert gathered(**large, stage3_max_live_parameters=3 * 10**9) > 2 * 2 * 10**9
 
 

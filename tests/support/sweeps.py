@@ -1,4 +1,4 @@
-"""Cases that only `make test-all` runs. Those that are left must still cover each value of each parameter."""
+"""Cases that only `make test-all` runs. Leave in `make test` at least one case with each value."""
 
 import itertools
 
@@ -8,6 +8,12 @@ import pytest
 def sweep(*values, id=None):
     """One case of a `parametrize` list."""
     return pytest.param(*values, id=id, marks=pytest.mark.sweep)
+
+
+def each(values, always):
+    """One case for each value. Only those in `always` run in `make test`, so other tests must cover the rest."""
+    assert set(always) <= set(values)
+    return [value if value in always else sweep(value) for value in values]
 
 
 def crossed(*axes, always):

@@ -7,9 +7,9 @@ import torch
 from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 from transformers import AutoModelForCausalLM
 
-from tests.support import jobs, tiny
+from tests.support import jobs, sweeps, tiny
 from zlaunch.errors import UsageError
-from zlaunch.tasks import head, kernels, lm_calls, packing
+from zlaunch.tasks import attention, head, kernels, lm_calls, packing
 from zlaunch.tasks.packable import PACKABLE
 from zlaunch.tasks.token_losses import TokenLosses
 
@@ -62,6 +62,7 @@ def assert_equals_row_by_row(model, packs, tolerance=1e-4, device=CPU, tune=lamb
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
     monkeypatch.setattr(head, "LOGITS_AT_ONCE", dict.fromkeys(["cpu", "cuda"], 1000))
+    monkeypatch.setattr(attention, "QUERIES_AT_ONCE", 11)
 
 
 @pytest.mark.parametrize("architecture", sorted(PACKABLE))
@@ -77,7 +78,7 @@ def test_joined_rows_have_the_losses_and_gradients_of_single_ones(architecture):
     )
 
 
-@pytest.mark.parametrize("architecture", ["llama", "mistral", "gpt2"])
+@pytest.mark.parametrize("architecture", sweeps.each(sorted(PACKABLE), always=["llama", "mistral", "gpt2"]))
 def test_eager_attention_and_checkpointing_keep_rows_apart(architecture):
     model = model_of(architecture, attn_implementation="eager")
     model.activation_checkpointing_enable()
@@ -134,25 +135,67 @@ def test_the_screen_says_whether_rows_are_joined_and_a_demand_is_refused(tmp_pat
         jobs.prepared(jobs.write_spec(tmp_path / "d", mamba, data), "train.packing=true")
 
 
-@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_the_variable_length_kernel_is_causal_attention_by_row(device):
-    """With no GPU, only its arguments and shapes are checked."""
-    query, key, value = (torch.randn(1, heads, 36, 16, device=device, dtype=torch.bfloat16) for heads in (6, 2, 2))
-    rows = packing.RowMasks([23, 2, 11], [None] * 3, torch.device(device))
-    assert packing.fits_one_kernel(torch.nn.Module(), query, value, rows, {})
-    assert not packing.fits_one_kernel(torch.nn.Module(), query, value, rows, {"dropout": 0.1})
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("width", "window", "dtype"), [(16, None, torch.bfloat16), (256, 7, torch.bfloat16), (64, 11, torch.float16)]
+)
+def test_the_variable_length_kernel_is_causal_attention_by_row(width, window, dtype):
+    query, key, value = (torch.randn(1, heads, 36, width, device="cuda", dtype=dtype) for heads in (6, 2, 2))
+    rows = attention.RowMasks([23, 2, 11], query.device, attention.Kernels.of(query.device, dtype), None, window=window)
+    if not rows.kernels.has_flash:
+        pytest.skip("this GPU has no flash attention")
+    layer, options = torch.nn.Module(), {"sliding_window": window}
+    assert attention.fits_one_kernel(layer, query, value, rows, options)
+    assert not attention.fits_one_kernel(layer, query, value, rows, options | {"dropout": 0.1})
+    assert attention.fits_one_kernel(layer, query, value, rows, {}) == (window is None)
 
-    parts = zip(*(states.split(rows.lengths, 2) for states in (query, key, value)), strict=True)
-    by_row = [scaled_dot_product_attention(*part, is_causal=True, scale=0.4, enable_gqa=True) for part in parts]
-    actual, expected = packing.in_one_kernel(query, key, value, rows, 0.4), torch.cat(by_row, 2).transpose(1, 2)
-    torch.testing.assert_close(actual, expected, atol=0.02, rtol=0.02)
+    by_row = []
+    for row in zip(*(states.cpu().float().split(rows.lengths, 2) for states in (query, key, value)), strict=True):
+        distance = (places := torch.arange(row[0].shape[2]))[:, None] - places
+        seen = (distance >= 0) & (distance < (window or 99))
+        by_row.append(scaled_dot_product_attention(*row, seen, scale=0.1, enable_gqa=True))
+    actual = attention.in_one_kernel(query, key, value, rows, 0.1).cpu().float()
+    torch.testing.assert_close(actual, torch.cat(by_row, 2).transpose(1, 2), atol=0.02, rtol=0.02)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("architecture", ["qwen3", "mistral", "gemma2"])
+@pytest.mark.parametrize("architecture", ["qwen3", "mistral", "gemma2", "gemma3_text"])
 def test_joined_rows_on_a_gpu_in_bf16(architecture):
     model = model_of(architecture, dtype=torch.bfloat16).cuda()
     assert_equals_row_by_row(model, packs=True, tolerance=0.1, device=torch.device("cuda"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("packs", [False, True])
+def test_without_flash_attention_no_scores_are_kept_for_shared_key_heads(packs):
+    model, device, shapes = model_of("llama").cuda(), torch.device("cuda"), set()
+    attention.Kernels.of(device, torch.float32).choose()
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: shapes.add(tensor.shape[-2:]), lambda _: None):
+            TokenLosses(model, tiny.EOS, packs)(ROWS[:1], TRAINED[:1], device)
+    finally:
+        attention.Kernels.of(CPU, torch.float32).choose()
+    assert (23, 10) in shapes and (23, 23) not in shapes
+
+
+@pytest.mark.parametrize(("architecture", "implementation"), [("gemma3_text", "sdpa"), ("gpt_oss", "eager")])
+def test_no_mask_or_score_is_kept_and_none_spans_a_long_row(architecture, implementation):
+    class Watcher(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, function, _types, args=(), kwargs=None):
+            if torch.is_tensor(result := function(*args, **kwargs or {})):
+                made.add(tuple(result.shape[-2:]))
+            return result
+
+    def keep(tensor):
+        kept.add(tuple(tensor.shape[-2:]))
+        return tensor.detach()
+
+    model, made, kept = model_of(architecture, attn_implementation=implementation), set(), set()
+    with Watcher(), torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        TokenLosses(model, tiny.EOS, packs=True)(ROWS, TRAINED, CPU).sum().backward()
+    in_a_window = (attention.QUERIES_AT_ONCE, attention.QUERIES_AT_ONCE + TELLING["sliding_window"] - 1)
+    assert in_a_window in made - kept
+    assert (23, 23) not in made
 
 
 @pytest.mark.gpu

@@ -51,7 +51,7 @@ class Planner:
             notes.texts += budget.notes()
             download, assumed = sum(outlines.to_download.values()), sorted(outlines.assumed)
             sides = task.sides if isinstance(task, Sft) else 1
-            self._sides = sides if isinstance(task, Sft) and not task.has_images else 0
+            self._sides = sides if task.spec.train.packing is True else 0
             longest = needs.longest // sides
             found = [] if plan.memory and plan.memory.fits else remedies(spec_file.spec, plan, longest, self._replan)
         return Forecast(spec_file, self._machine, task, plan, preview, notes.texts, found, download, assumed)
@@ -73,7 +73,7 @@ class Planner:
             settled, needs = self._needs(of_models)
             if of_models == results:
                 return plan_of(settled, needs)
-            if self._sides:  # text is only cut, while rows with images would be dropped
+            if self._sides:  # a packed token costs the same in a row of any length
                 return plan_of(settled, needs.cut_to(self._sides * (spec.data.max_length or 0)))
             idle = replace(needs, activations=Activations(0, 0))
             if (memory := plan_of(settled, idle).memory) and not memory.fits:  # spares building it in vain

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from zlaunch.errors import UsageError
 from zlaunch.plan.hardware import Machine
-from zlaunch.plan.memory import estimated, resident_share
+from zlaunch.plan.memory import Memory, estimated, resident_share
 from zlaunch.plan.needs import Needs
 from zlaunch.spec import Spec
 
@@ -57,6 +57,18 @@ def fitted(spec: Spec, needs: Needs, machine: Machine) -> tuple[Spec, int | None
         most_rows = math.ceil(share / math.ceil(share / max(1, fitting // padded_to)))
     spec = settled(checkpointing, resident)
     return spec.but(train=spec.train.but(micro_batch_size=most_rows)), fitting if packs else None
+
+
+def least_memory(spec: Spec, needs: Needs, machine: Machine) -> Memory:
+    """What the job needs with every "auto" at its tightest. Settings that the spec gives stay as they are."""
+    train = spec.train
+    if train.gradient_checkpointing == "auto":
+        train = train.but(gradient_checkpointing=needs.activations.checkpointed is not None and not spec.is_own_code)
+    # Packed rows are also held to a number of tokens, which is always ours to choose.
+    rows = 1 if train.micro_batch_size == "auto" or train.packing is True else train.micro_batch_size
+    zero = spec.zero.but(resident=resident_share(spec, needs.kept, spare=0))
+    tightest = spec.but(train=train.but(micro_batch_size=rows), zero=zero)
+    return estimated(tightest, needs, machine, needs.load(tightest, rows), needs.held_out_micro_batch(tightest, None))
 
 
 def _largest(least: int, most: int, holds: Callable[[int], bool]) -> int:

@@ -56,6 +56,11 @@ class Forecast:
         return self.plan.memory
 
     @property
+    def least_memory(self) -> Memory:
+        assert self.plan.least_memory
+        return self.plan.least_memory
+
+    @property
     def components(self) -> list[ComponentFacts]:
         facts = []
         for name, component in self.task.components.items():

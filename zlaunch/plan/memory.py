@@ -1,8 +1,9 @@
 """What a rank holds at its fullest, by part. Each term is a tensor that DeepSpeed, torch or zlaunch allocates."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from zlaunch.compat.pytorch import has_pinned_memory_limits
 from zlaunch.plan.hardware import Machine
 from zlaunch.plan.needs import Needs
 from zlaunch.plan.sizes import Sizes
@@ -10,6 +11,8 @@ from zlaunch.spec import Spec
 from zlaunch.weights.tensors import PRECISIONS
 
 FP32 = 4
+FP64 = 8
+ALLOCATION = 512  # the bytes that CUDA's allocator rounds each tensor up to
 PROCESS = 620_000_000  # Python with the libraries imported, as measured on a job with a tiny model
 DIFFUSERS = 70_000_000  # likewise
 HEAP_SLACK = 128 << 20  # freed, and not given back: the ranks' MALLOC_TRIM_THRESHOLD_
@@ -19,7 +22,9 @@ CUDA_CONTEXT = 600_000_000
 NCCL_BUFFERS = 600_000_000
 FRAGMENTATION = 0.05
 
-MOMENTS = ("optimizer_step", "warm_up", "sampling", "export")
+NORM_AT_ONCE = 250_000_000  # with offload, DeepSpeed takes the norm of this many gradients at once, in fp64
+
+MOMENTS = ("optimizer_step", "warm_up", "evaluation", "sampling", "export")
 
 Parts = dict[str, float]
 
@@ -30,11 +35,13 @@ class Memory:
 
     rank: dict[str, int]  # on its device
     host: dict[str, int]  # of one machine, for all its ranks
-    room: int  # for a rank
-    host_room: int | None
+    # What is free changes from moment to moment, so it does not make two estimates differ.
+    room: int = field(compare=False)  # for a rank
+    host_room: int | None = field(compare=False)
     on_gpus: bool
     knows_activations: bool
     load: int  # the tokens or pixels of the micro-batch that this is for
+    taken: int = field(default=0, compare=False)  # of a GPU's memory, by other programs
 
     @property
     def peak(self) -> int:
@@ -53,8 +60,8 @@ class Memory:
         return self.peak <= self.room and self.host_peak <= (self.host_room or math.inf)
 
 
-def estimated(spec: Spec, needs: Needs, machine: Machine, load: int) -> Memory:
-    """`spec` has no "auto". `load` is the tokens or pixels of a micro-batch."""
+def estimated(spec: Spec, needs: Needs, machine: Machine, load: int, held_out_load: int | None = None) -> Memory:
+    """`spec` has no "auto". A load is the tokens or pixels of a micro-batch. That of held-out rows defaults to one."""
     on_gpus, processes = spec.launch.device == "cuda", int(spec.launch.processes)
     held, offloaded = _held(spec, needs.kept)
     process = PROCESS + DIFFUSERS * (spec.task == "diffusion")
@@ -62,13 +69,14 @@ def estimated(spec: Spec, needs: Needs, machine: Machine, load: int) -> Memory:
         held = _sum(held, offloaded)
     rank = _sum(held, _in_a_pass(spec, needs, load))
     # The other moments reuse the memory of a pass. The fullest of them counts for what it needs beyond that.
-    moment, most = max(_other_moments(spec, needs, sum(held.values())).items(), key=lambda item: item[1])
+    moments = _other_moments(spec, needs, sum(held.values()), held_out_load or needs.longest_held_out)
+    moment, most = max(moments.items(), key=lambda item: item[1])
     if most > sum(rank.values()):
         rank[moment] = most - sum(rank.values())
     if on_gpus:
         slack = FRAGMENTATION * sum(rank.values())
         rank["runtime"] = CUDA_CONTEXT + NCCL_BUFFERS * (spec.launch.ranks > 1) + slack
-        host = _sum(offloaded, {"runtime": process + CUDA_ON_HOST})
+        host = _sum(_pinned(spec, needs.sizes), {"runtime": process + CUDA_ON_HOST})
     else:
         rank["runtime"] = process + min(HEAP_SLACK, sum(rank.values()))
         host = dict(rank)
@@ -83,6 +91,7 @@ def estimated(spec: Spec, needs: Needs, machine: Machine, load: int) -> Memory:
         on_gpus=on_gpus,
         knows_activations=not spec.is_own_code,
         load=load,
+        taken=machine.gpu_memory - machine.memory_per_rank(spec) if on_gpus else 0,
     )
 
 
@@ -121,53 +130,115 @@ def _held(spec: Spec, sizes: Sizes) -> tuple[Parts, Parts]:
     else:  # gradients add up in one buffer, and the optimizer reads them from another
         offloaded = {"weights": weights * (offload == "all"), "gradients": 2 * own, "optimizer": optimizer}
         device |= {"weights": weights - offloaded["weights"], "gradients": 0, "optimizer": 0}
+    device["buffers"] = sizes.buffer_bytes + sizes.tensors * ALLOCATION
     if stage == 1:  # whole, and in bf16 with a whole fp32 sum beside them
         device["gradients"] += sizes.trainable * itemsize
         device["gradients"] += (sizes.trainable * FP32 - own) * (spec.train.precision == "bf16" and offload == "none")
     return device, offloaded
 
 
+def _pinned(spec: Spec, sizes: Sizes) -> Parts:
+    """What a GPU's rank keeps on the host. `sizes` include the models that are freed, since they are loaded first."""
+    _, offloaded = _held(spec, sizes)
+    if not offloaded or has_pinned_memory_limits():
+        return offloaded
+    # This torch rounds each pinned buffer up to a power of two, and keeps the first copy of the slices that train.
+    masters = sizes.trainable * FP32 / spec.launch.ranks
+    first_copy = sizes.trainable * _itemsize(spec) / spec.launch.ranks if spec.zero.offload == "all" else 0
+    weights = 2 * (offloaded["weights"] + first_copy)
+    return {"weights": weights, "gradients": 2 * offloaded["gradients"], "optimizer": offloaded["optimizer"] + masters}
+
+
 def _in_a_pass(spec: Spec, needs: Needs, load: int) -> Parts:
-    sizes, each, itemsize = needs.kept, needs.activations, _itemsize(spec)
+    sizes, each = needs.kept, needs.activations
     if spec.train.gradient_checkpointing and each.checkpointed is not None:
         activations = load * each.checkpointed + each.fixed_checkpointed
     else:
         activations = load * each.kept + each.fixed
-    in_flight = _in_flight(spec, sizes) * (float(spec.zero.resident) < 1)
-    bucket = _setting(spec, "reduce_bucket_size", sizes.reduce_bucket)
-    # A block's gradients wait in the bucket, which is copied to be reduced. A larger tensor is reduced by itself.
-    reducing = bucket + max(bucket + sizes.largest_trained_block, 2 * sizes.largest_trained_tensor)
+    # The logits are gone before any gradient is reduced. Only the head's own is made beside them.
+    logits = _logits(needs, load * needs.trained_share)
+    reducing = max(_reducing(spec, sizes) - logits, sizes.largest_trained_tensor * _itemsize(spec))
     return {
-        "gradients": reducing * itemsize,
-        "gathered": in_flight + sizes.largest_block * itemsize * bool(sizes.packed),  # nf4 is unpacked for each use
+        "gradients": _bucket(spec, sizes) * _itemsize(spec) + reducing,
+        "gathered": _in_flight(spec, sizes) * (float(spec.zero.resident) < 1),
         "activations": activations * (not spec.is_own_code),
-        "logits": min(load * needs.trained_share * each.logits, each.most_logits or math.inf),
+        "logits": logits,
     }
 
 
-def _other_moments(spec: Spec, needs: Needs, held: float) -> Parts:
+def _logits(needs: Needs, tokens: float) -> float:
+    return min(tokens * needs.activations.logits, needs.activations.most_logits or math.inf)
+
+
+def _bucket(spec: Spec, sizes: Sizes) -> int:
+    return _setting(spec, "reduce_bucket_size", sizes.reduce_bucket)
+
+
+def _reducing(spec: Spec, sizes: Sizes) -> float:
+    """A block's gradients, beside the copies that are made of a full bucket, or of a larger tensor, to reduce it."""
+    itemsize, piece = _itemsize(spec), _largest_piece(spec, sizes)
+    values = max(_bucket(spec, sizes), sizes.largest_trained_tensor)
+    copies = values * itemsize + max(piece, values / spec.launch.ranks) * FP32 * (itemsize < FP32)
+    if spec.zero.offload != "none" and spec.launch.device == "cuda":  # the sum so far comes up from the host
+        copies += piece * FP32 + min(piece, NORM_AT_ONCE) * FP64
+    # A head that is tied to the embedding has its gradient at the start of the pass, and holds it to the end.
+    return (sizes.largest_trained_block + sizes.shared_trained) * itemsize + copies
+
+
+def _largest_piece(spec: Spec, sizes: Sizes) -> float:
+    """Of a tensor that trains, on one rank. Before stage 3, a tensor may lie whole in a rank's share."""
+    if spec.zero.stage == 3:
+        return sizes.largest_trained_tensor / spec.launch.ranks
+    return min(sizes.largest_trained_tensor, sizes.trainable / spec.launch.ranks)
+
+
+def _other_moments(spec: Spec, needs: Needs, held: float, held_out_load: int) -> Parts:
     """All that the device holds in each."""
-    sizes, ranks, on_gpus = needs.sizes, spec.launch.ranks, spec.launch.device == "cuda"
-    own = sizes.trainable / ranks
-    stepped = min(own, _setting(spec, "sub_group_size", sizes.optimizer_slice)) if spec.zero.stage == 3 else own
+    sizes, each, on_gpus = needs.sizes, needs.activations, spec.launch.device == "cuda"
+    bucket = _bucket(spec, sizes) * _itemsize(spec)
     in_flight = _in_flight(spec, sizes)
+    running = held + bucket + in_flight * (float(spec.zero.resident) < 1)
+    evaluating = held_out_load * each.evaluation + each.fixed_checkpointed + _logits(needs, held_out_load)
     # Before step 1 the optimizer has no moments, nothing is resident, and every model is still there.
     early, offloaded = _held(spec.but(train=spec.train.but(optimizer="sgd"), zero=spec.zero.but(resident=False)), sizes)
     loaded = sum(early.values()) + sum(offloaded.values()) * (not on_gpus)
     return {
-        "optimizer_step": held + stepped * FP32 * (spec.zero.offload == "none"),
-        "warm_up": loaded + in_flight + needs.activations.warm_up,
-        "sampling": held + in_flight * (float(spec.zero.resident) < 1) + needs.activations.sampling,
-        "export": held + (2 * sizes.largest_trained_tensor * FP32 if on_gpus else _export(spec, sizes)),
+        "optimizer_step": held + bucket + _updating(spec, sizes),
+        "warm_up": loaded + bucket + max(in_flight + each.warm_up, _loading(spec, sizes)),
+        "evaluation": running + evaluating,
+        "sampling": running + each.sampling,
+        "export": held + bucket + (2 * sizes.largest_trained_tensor * FP32 if on_gpus else _export(spec, sizes)),
     }
 
 
+def _loading(spec: Spec, sizes: Sizes) -> float:
+    """Each tensor is whole on every rank before it is cut."""
+    return sizes.largest_tensor * _itemsize(spec)
+
+
+def _updating(spec: Spec, sizes: Sizes) -> float:
+    """The most of: a slice of the gradients in fp32, one gradient in fp64 for its norm, and the search for overflow."""
+    if spec.zero.offload != "none":
+        return 0
+    own, largest = sizes.trainable / spec.launch.ranks, _largest_piece(spec, sizes)
+    group = _setting(spec, "sub_group_size", sizes.optimizer_slice) + largest  # it ends with a whole tensor
+    stepped = min(own, group) if spec.zero.stage == 3 else own
+    return max(stepped * FP32, largest * FP64, own * (FP32 + 1) * (spec.train.precision == "fp16"))
+
+
 def _in_flight(spec: Spec, sizes: Sizes) -> float:
-    """The largest tensor, beside a block that runs and what arrives. A packed block's elements are bytes."""
-    room = _setting(spec, "stage3_max_live_parameters", sizes.gathered) - sizes.largest_tensor - sizes.largest_block
-    arriving = max(sizes.largest_block, min(_setting(spec, "stage3_prefetch_bucket_size", 0), room))
-    blocks = (sizes.largest_block + arriving) * (1 if sizes.packed else _itemsize(spec))
-    return (sizes.largest_tensor * _itemsize(spec) + blocks) * _gathers(spec)
+    """DeepSpeed prefetches whole tensors until it has passed its limit, and copies what arrives out of a buffer."""
+    if not _gathers(spec):
+        return 0
+    itemsize, is_copied = _itemsize(spec), spec.launch.ranks > 1
+    in_blocks = sizes.packed_itemsize or itemsize
+    block, tensor = sizes.largest_block * in_blocks, sizes.largest_inside_blocks * in_blocks
+    outside = sizes.largest_outside_blocks * itemsize
+    limit = _setting(spec, "stage3_max_live_parameters", sizes.gathered)
+    prefetch = min(limit, _setting(spec, "stage3_prefetch_bucket_size", sizes.largest_block)) * in_blocks
+    live = max(limit * in_blocks, block + outside) + tensor
+    among_blocks = live + (max(block, prefetch) + tensor) * is_copied
+    return max(among_blocks, 2 * block + outside * (1 + is_copied))
 
 
 def _gathers(spec: Spec) -> bool:

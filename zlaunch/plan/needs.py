@@ -1,6 +1,7 @@
 """All that a plan must know of a task. Settings that change neither models nor data can be tried against it."""
 
 import math
+import sys
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -24,6 +25,7 @@ class Needs:
     lengths: Rows  # of the rows, in tokens or pixels, longest first
     trained_share: float  # of those tokens
     longest_held_out: int
+    held_out_rows: int = 0
 
     @cached_property
     def _spread(self) -> tuple[float, float]:
@@ -42,6 +44,7 @@ class Needs:
             lengths=np.sort(examples.sizes)[::-1],
             trained_share=float((examples.targets / examples.sizes).max()) if task.unit == "tokens" else 1,
             longest_held_out=int(task.held_out.sizes.max()) if task.held_out else 0,
+            held_out_rows=len(task.held_out or ()),
         )
 
     def cut_to(self, longest: int) -> "Needs":
@@ -72,3 +75,7 @@ class Needs:
     def micro_batch(self, spec: Spec, most_tokens: int | None) -> int:
         load = self.load(spec, int(spec.train.micro_batch_size))
         return min(load, most_tokens or load)
+
+    def held_out_micro_batch(self, spec: Spec, most_tokens: int | None) -> int:
+        rows = min(int(spec.train.micro_batch_size), math.ceil(self.held_out_rows / spec.launch.ranks))
+        return max(self.longest_held_out, min(rows * self.longest_held_out, most_tokens or sys.maxsize))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from zlaunch.errors import UsageError
-from zlaunch.plan.fit import fitted
+from zlaunch.plan.fit import fitted, least_memory
 from zlaunch.plan.hardware import Machine
 from zlaunch.plan.memory import Memory, estimated, state_copies
 from zlaunch.plan.needs import Needs
@@ -23,6 +23,7 @@ class Plan:
     rows_per_step: int
     most_tokens: int | None = None  # in a micro-batch, where its rows are joined
     memory: Memory | None = None  # None for a script
+    least_memory: Memory | None = None  # with every "auto" at its tightest
 
     @property
     def ranks(self) -> int:
@@ -58,6 +59,9 @@ def plan_for(spec: Spec, needs: Needs, machine: Machine) -> Plan:
     if steps == 1 and train.warmup_steps:
         raise UsageError("the run's only step would have a learning rate of 0. Remove it.", "train.warmup_steps")
 
+    least = least_memory(spec, needs, machine)
     spec, most_tokens = fitted(spec, needs, machine)
-    memory = estimated(spec, needs, machine, needs.micro_batch(spec, most_tokens))
-    return Plan(spec, needs.sizes, steps, steps_per_epoch, needs.rows_per_step(spec), most_tokens, memory)
+    loads = needs.micro_batch(spec, most_tokens), needs.held_out_micro_batch(spec, most_tokens)
+    memory = estimated(spec, needs, machine, *loads)
+    least = min(least, memory, key=lambda estimate: estimate.peak)
+    return Plan(spec, needs.sizes, steps, steps_per_epoch, needs.rows_per_step(spec), most_tokens, memory, least)

@@ -10,7 +10,6 @@ from zlaunch.plan.plan import Plan
 from zlaunch.spec import Spec
 
 SHORTEST = {"data.max_length": 128, "data.resolution": 256}
-HALVINGS = 3
 MOST_OF_A_KIND = 3
 
 
@@ -116,11 +115,15 @@ def _of_results(spec: Spec, longest: int) -> Iterator[Change]:
         yield Change("model.quantize=nf4", 3, "frozen weights in 4 bits", True)
     if spec.is_own_code:
         return
-    key, now = ("data.max_length", longest) if is_of_text else ("data.resolution", spec.data.resolution or 0)
-    powers = (1 << (now - 1).bit_length() - halvings for halvings in range(1, HALVINGS + 1) if now > 1 << HALVINGS)
-    for step, size in enumerate(powers if is_of_text else (now * share // 256 * 64 for share in (3, 2))):
-        if size >= SHORTEST[key]:
-            yield Change(f"{key}={size}", 6 + step, "longer rows are cut" if is_of_text else "smaller pictures", True)
+    if is_of_text:
+        key, effect = "data.max_length", "longer rows are cut"
+        sizes = [1 << power for power in reversed(range((longest - 1).bit_length()))]
+    else:
+        key, effect = "data.resolution", "smaller pictures"
+        sizes = [(spec.data.resolution or 0) * quarters // 256 * 64 for quarters in (3, 2)]
+    yield from (
+        Change(f"{key}={size}", 6 + step, effect, True) for step, size in enumerate(sizes) if size >= SHORTEST[key]
+    )
 
 
 def _sets(changes: list[Change]) -> Iterator[tuple[Change, ...]]:

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from peft import PeftModel
 from PIL.Image import Image
@@ -26,12 +25,14 @@ from zlaunch.data.encode import Encoder
 from zlaunch.data.layouts import IMAGE, IMAGE_TAG, BadRow, Chat
 from zlaunch.data.vision import Vision
 from zlaunch.errors import UsageError, ZlaunchError, in_one_line, some_of
+from zlaunch.limits import free_memory
 from zlaunch.progress import Progress
 from zlaunch.rescue.base import base_of, fetched, required
 from zlaunch.rescue.finding import Options, Tensors
 from zlaunch.rescue.own import base_of_run
 from zlaunch.sampling.usable import Usable
 from zlaunch.tasks import lm_calls
+from zlaunch.tasks.attention import Kernels
 from zlaunch.tasks.reader import has_vision, position_limit
 from zlaunch.weights.component import parameters_on_meta
 from zlaunch.weights.saved_adapter import LORA_KEY, PEFT_PREFIX
@@ -65,9 +66,11 @@ class Answerer:
 
     def load(self) -> Any:
         with _explained(self._base):
+            # On a GPU, transformers would download kernels and run them.
             model, report = self._class.from_pretrained(
-                self._base, output_loading_info=True, **_placement(self._base), **self._trust
+                self._base, output_loading_info=True, use_kernels=False, **_placement(self._base), **self._trust
             )
+        Kernels.of(model.device, model.dtype).choose()
         brought = self._adapter.weights.layout if self._adapter else {}
         if lost := sorted(key for key in report["missing_keys"] if PEFT_PREFIX + key not in brought):
             raise ZlaunchError(f"{self._base} has no weights for {some_of(lost, 3)}. See `zlaunch inspect`.")
@@ -179,7 +182,7 @@ def _placement(folder: Path) -> dict[str, Any]:
     if torch.cuda.is_available():
         return {"device_map": "auto"}
     stored = sum(file.stat().st_size for file in files_in(folder, ["*.safetensors"]) or files_in(folder, ["*.bin"]))
-    return {"dtype": torch.float32} if 3 * stored < psutil.virtual_memory().available else {}
+    return {"dtype": torch.float32} if 3 * stored < free_memory() else {}
 
 
 def _fetched_base(result: Usable, adapter: Tensors, options: Options, progress: Progress) -> Path:

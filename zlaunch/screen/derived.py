@@ -12,6 +12,8 @@ from zlaunch.screen.text import plural, rounded
 from zlaunch.spec import SpecFile
 from zlaunch.tasks.task import Task
 
+TAKEN_SHARE = 0.05  # the driver and a display hold less
+
 
 def derived_lines(spec_file: SpecFile, plan: Plan, task: Task, machine: Machine) -> dict[str, str]:
     spec, sizes = plan.spec, plan.sizes
@@ -29,7 +31,7 @@ def derived_lines(spec_file: SpecFile, plan: Plan, task: Task, machine: Machine)
         "Ranks": f"{plan.ranks} on {where}, ZeRO-{spec.zero.stage}, {spec.train.precision}{offload[spec.zero.offload]}",
         "Weights": _weights(plan, task),
         "Batch": f"{plural(plan.rows_per_step, 'row')} a step: {_split(plan, task)}",
-        **({"Memory": verdict(plan.memory)} if plan.memory else {}),
+        **({"Memory": needed(plan)} if plan.memory else {}),
         "Steps": f"{plan.steps:,} ({plan.steps_per_epoch:,} an epoch)",
         "Defaults": " ".join(_defaults(spec_file, plan)),
     }
@@ -71,10 +73,19 @@ def verdict(memory: Memory) -> str:
     return f"{least} {of(memory.peak, memory.room)} on each GPU; {of(memory.host_peak, memory.host_room)} of RAM"
 
 
+def needed(plan: Plan) -> str:
+    """The least that the job needs, apart from what its "auto" settings spend on speed."""
+    memory, least = plan.memory, plan.least_memory
+    assert memory and least
+    if rounded(least.peak, "B") == rounded(memory.peak, "B") or not memory.knows_activations:
+        return verdict(memory)
+    return f"at least {rounded(least.peak, 'B')}, and for speed takes {verdict(memory)}"
+
+
 def plan_notes(plan: Plan, task: Task) -> Iterator[str]:
     if plan.memory and not plan.memory.fits:
         yield (
-            f"This job will probably run out of memory: it needs {verdict(plan.memory)}. "
+            f"This job will probably run out of memory: it needs {needed(plan)}. "
             "`zlaunch plan`, with the same arguments, lists the changes that make it fit."
         )
     yield from cautions(plan, task)
@@ -84,6 +95,11 @@ def cautions(plan: Plan, task: Task) -> Iterator[str]:
     train = plan.spec.train
     if plan.spec.launch.device == "cpu" and has_unseen_gpus():
         yield "The ranks are on the CPU: this machine has a GPU that PyTorch does not see. Run `zlaunch doctor`."
+    if plan.memory and plan.memory.taken > TAKEN_SHARE * plan.memory.room:
+        yield (
+            f"Other programs hold {rounded(plan.memory.taken, 'B')} of a GPU, so the plan goes by the "
+            f"{rounded(plan.memory.room, 'B')} that are free. nvidia-smi lists them."
+        )
     if min(plan.rows_per_step, len(task.examples.sizes)) < plan.ranks:
         yield f"A step has fewer rows than the {plan.ranks} ranks, so some idle. Raise train.batch_size."
     if train.warmup_steps >= plan.steps:

@@ -15,7 +15,7 @@ from zlaunch.plan.fit import FILL
 from zlaunch.plan.forecast import Forecast
 from zlaunch.plan.memory import Memory
 from zlaunch.plan.remedies import Remedy
-from zlaunch.screen.derived import cautions, derived_lines, verdict
+from zlaunch.screen.derived import cautions, derived_lines, needed
 from zlaunch.screen.text import printable, rounded
 
 LABEL_WIDTH = 10
@@ -26,6 +26,7 @@ TIGHT = (1 + FILL) / 2
 _REPEATED_TOKEN = re.compile(r"(<[^<>]{1,40}>)\1{3,}")
 PARTS = {
     "weights": "weights",
+    "buffers": "buffers",
     "gradients": "gradients",
     "optimizer": "optimizer",
     "gathered": "gathered blocks",
@@ -33,6 +34,7 @@ PARTS = {
     "logits": "logits",
     "optimizer_step": "more, while it updates",
     "warm_up": "more, before step 1",
+    "evaluation": "more, while it evaluates",
     "sampling": "more, while it samples",
     "export": "more, while it exports",
     "runtime": "runtime",
@@ -47,6 +49,7 @@ def as_values(forecast: Forecast) -> dict[str, Any]:
         "trainable_parameters": plan.sizes.trainable,
         "steps": plan.steps,
         "peak_memory_bytes": memory.peak,
+        "least_memory_bytes": forecast.least_memory.peak,
         "fits": memory.fits,
         "ranks": plan.ranks,
         "device": plan.spec.launch.device,
@@ -73,6 +76,7 @@ def as_values(forecast: Forecast) -> dict[str, Any]:
                 "overrides": remedy.overrides,
                 "changes_result": remedy.changes_result,
                 "peak_memory_bytes": _memory_of(remedy).peak,
+                "least_memory_bytes": remedy.plan.least_memory and remedy.plan.least_memory.peak,
                 "host_peak_bytes": _memory_of(remedy).host_peak,
             }
             for remedy in forecast.remedies
@@ -114,7 +118,7 @@ def show(forecast: Forecast, written: list[Path], out: TextIO) -> None:
         labelled("Wrote", " and ".join(map(str, written)))
     say()
     memory = forecast.memory
-    say(f"{_judgement(memory)}: it needs {verdict(memory)}.", "bold green" if memory.fits else "bold red")
+    say(f"{_judgement(memory)}: it needs {needed(forecast.plan)}.", "bold green" if memory.fits else "bold red")
     if not memory.fits:
         say("\n".join(_ways_out(forecast)))
 
@@ -209,7 +213,7 @@ def _ways_out(forecast: Forecast) -> Iterator[str]:
         for remedy in listed:
             yield f"    {shlex.join(remedy.overrides)}"
             yield f"        {'; '.join(change.effect for change in remedy.changes)}"
-            yield f"        {verdict(_memory_of(remedy))}"
+            yield f"        {needed(remedy.plan)}"
 
 
 def _memory_of(remedy: Remedy) -> Memory:

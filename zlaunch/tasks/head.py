@@ -32,7 +32,7 @@ class Finish:
         return logits if self.scale == 1 else logits.mul_(self.scale)
 
     def slope(self, logits: torch.Tensor) -> torch.Tensor | float:
-        return (1 - (logits / self.cap).square_()).mul_(self.scale) if self.cap else self.scale
+        return (logits / self.cap).square_().neg_().add_(1).mul_(self.scale) if self.cap else self.scale
 
 
 def plain_layers(model: PreTrainedModel) -> list[nn.Linear]:
@@ -119,6 +119,7 @@ class _Losses(torch.autograd.Function):
             if slopes is not None:
                 errors = odds.div_(total).scatter_add_(1, targets[part, None], -torch.ones_like(total))
                 slopes[part] = raw.copy_(errors if finish == Finish() else errors.mul_(slope)) @ weight
+            del slope  # before the next chunk's is made
         context.save_for_backward(*(slopes,) if at_hand else (hidden, weight, bias, targets, totals))
         return (totals - chosen)[:, 0]
 
@@ -137,11 +138,12 @@ class _Losses(torch.autograd.Function):
             slope, places = finish.slope(logits), targets[:, None] - part.start
             within = places.clamp(0, logits.shape[1] - 1)
             errors = logits.sub_(totals).exp_().scatter_add_(1, within, -(within == places).float())
-            errors = raw.copy_(errors.mul_(slope * upstream))
+            errors = raw.copy_(errors.mul_(slope.mul_(upstream) if torch.is_tensor(slope) else slope * upstream))
             of_hidden += errors @ weight[part]
             torch.mm(errors.T, hidden, out=of_weight[part])
             if of_bias is not None:
                 of_bias[part] = errors.sum(0)
+            del slope
         return of_hidden.to(hidden.dtype), of_weight, of_bias, None, None, None
 
 

@@ -1,5 +1,8 @@
 """Cheaper forwards for a language model's layers. Each computes what the layer's own does, up to rounding."""
 
+import inspect
+import re
+import sys
 from functools import partial
 from importlib import metadata
 from importlib.util import find_spec
@@ -12,6 +15,7 @@ from torch import nn
 from zlaunch.weights.lora import ADAPTER, lora_layers
 
 LIGER_VERSION = "0.8."
+KERNEL_PACKAGES = {"fla": "flash-linear-attention", "mamba_ssm": "mamba-ssm", "causal_conv1d": "causal-conv1d"}
 LIKE_LLAMA = {"llama", "mistral", "qwen2", "qwen3", "smollm3"}  # in their norms and MLPs
 
 
@@ -28,6 +32,14 @@ def scale_loras_where_narrow(model: nn.Module) -> None:
     for layer in lora_layers(model).values():
         if type(layer) is Linear and not layer.lora_variant and not layer.lora_bias[ADAPTER]:
             layer.forward = partial(forward, layer)
+
+
+def missing_packages(model: nn.Module) -> list[str]:
+    """Those that are not installed, and whose kernels transformers would use for linear attention or Mamba's layers."""
+    homes = {type(layer).__module__ for layer in model.modules()}
+    code = "".join(inspect.getsource(sys.modules[home]) for home in homes if home.startswith("transformers.models."))
+    wanted = set(re.findall(r'_with_fallback\(\s*"\w+",\s*"(\w+)"', code))
+    return [package for module, package in KERNEL_PACKAGES.items() if module in wanted and not find_spec(module)]
 
 
 def liger_obstacle(model: nn.Module, device: str) -> str | None:

@@ -14,7 +14,8 @@ def logits(model: PreTrainedModel, inputs: dict[str, Any]) -> torch.Tensor:
 
 def padded(rows: list[list[Any]], value: float, device: torch.device, side: str = "right") -> torch.Tensor:
     tensors = [torch.tensor(row) for row in rows]
-    return torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=value, padding_side=side).to(device)
+    whole = torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=value, padding_side=side)
+    return whole.to(device, non_blocking=True)
 
 
 def text_inputs(rows: list[list[int]], padding: int, device: torch.device, side: str = "right") -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The memory that a language model's training holds for each token, from a trace of the model itself."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -9,73 +10,105 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from zlaunch.compat.huggingface import attention_implementation, set_attention_implementation
+from zlaunch.tasks.attention import Kernels
 from zlaunch.tasks.head import LOGITS_AT_ONCE, Finish, plain_layers
+from zlaunch.tasks.reader import position_limit
 from zlaunch.tasks.task import Activations
 from zlaunch.tasks.token_losses import TokenLosses
 from zlaunch.tasks.trace import traced
-from zlaunch.weights.component import Component, is_placeholder
+from zlaunch.weights.component import Component
 from zlaunch.weights.tensors import PRECISIONS
 
 LONGEST_TRACED = 2048  # masks are really computed, and grow with the square of the length
 MOST_PATCHES_PER_TOKEN = 16
+SOFT_CAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
 CPU = torch.device("cpu")
 
-Row = tuple[list[list[int]], Callable[[torch.Tensor], dict[str, Any]]]  # its tokens, and the inputs of its images
+ImageInputs = Callable[[torch.Tensor], dict[str, Any]]  # for a micro-batch's padded tokens
+ImageRows = tuple[list[list[int]], ImageInputs]
 
 
 def activations(
     model: PreTrainedModel,
+    component: Component,
     precision: str,
     longest: int,
     device: str,
-    has_images: bool,
     packs: bool = True,
-    row: Row | None = None,
+    image_rows: ImageRows | None = None,
+    longest_held_out: int = 0,
 ) -> Activations:
-    """For rows of up to `longest` tokens. `row` is the longest one, where its images count."""
+    """For rows of up to `longest` tokens. `component` holds the model. `image_rows` are two with the most images."""
     dtype, config = PRECISIONS[precision], model.config.get_text_config()
+    # A job is in fp16 where its GPUs have no bf16, and those have no flash attention either.
+    kernels = Kernels(on_gpu=device == "cuda", has_flash=device == "cuda" and precision == "bf16")
+    losses = TokenLosses(model, 0, packs, Finish() if plain_layers(model) else None, kernels)
     attention = attention_implementation(model.config)
     try:
-        body = _traced(model, dtype, longest, device, packs, row)
+        kernels.choose()
+        body = _traced(losses, component, dtype, longest, image_rows)
+        if longest_held_out:
+            evaluation = _traced(losses, component, dtype, longest_held_out, image_rows, with_gradients=False)
+            body = replace(body, evaluation=evaluation.kept)
     except Exception as error:  # a model's code can fail in any way without its values, and must train all the same
-        body = replace(_guessed(model, dtype.itemsize, longest, has_images), guessed=type(error).__name__)
+        body = replace(_guessed(model, dtype.itemsize, longest, bool(image_rows)), guessed=type(error).__name__)
+        body = replace(body, evaluation=body.checkpointed or 0)
     finally:
+        Kernels.of(CPU, dtype).choose()
         set_attention_implementation(model.config, attention)
     if not model.supports_gradient_checkpointing:
         body = replace(body, checkpointed=None)
     if plain_layers(model):
         logit = 4 if dtype == torch.float32 else dtype.itemsize + 4
+        if any(getattr(config, key, None) for key in SOFT_CAPS):
+            logit += 4  # for the slope of the cap
         return replace(body, logits=config.vocab_size * logit, most_logits=LOGITS_AT_ONCE[device] * logit)
     return replace(body, logits=config.vocab_size * (dtype.itemsize + 12))  # fp32 for the softmax and two gradients
 
 
+def sampling_bytes(model: PreTrainedModel, precision: str, prompts: list[list[int]], new_tokens: int) -> int:
+    """What `generate` holds: the cache of keys and values, one block's work on the prompts, and a few logits."""
+    config, itemsize = model.config.get_text_config(), PRECISIONS[precision].itemsize
+    width, layers = getattr(config, "hidden_size", 4096), getattr(config, "num_hidden_layers", 32)
+    heads = int(np.max(getattr(config, "num_attention_heads", None) or 1))
+    head_width = getattr(config, "head_dim", None) or width // heads
+    key_heads = int(np.max(getattr(config, "num_key_value_heads", None) or heads))
+    prompt = max(map(len, prompts))
+    # One layer's cache is copied as it grows, and is repeated for every head.
+    cache = 2 * head_width * ((layers + 1) * key_heads + heads) * min(prompt + new_tokens, position_limit(model.config))
+    prefill = prompt * (8 * width + 3 * _inner_width(config))
+    return len(prompts) * ((cache + prefill) * itemsize + config.vocab_size * 16)
+
+
 def _traced(
-    model: PreTrainedModel, dtype: torch.dtype, longest: int, device: str, packs: bool, row: Row | None
+    losses: TokenLosses,
+    component: Component,
+    dtype: torch.dtype,
+    longest: int,
+    image_rows: ImageRows | None,
+    with_gradients: bool = True,
 ) -> Activations:
-    component = Component(model, {own: "" for own in model.parameters() if is_placeholder(own)}, torch.empty)  # type: ignore[arg-type]
-    # On a GPU, joined rows go through one kernel, which keeps what plain attention keeps for a single row.
-    losses = TokenLosses(model, 0, packs and device == "cpu", Finish() if plain_layers(model) else None)
+    def of_length(length: int, image_rows: ImageRows | None = None) -> Activations:
+        # Padded rows are traced as two of unequal length, since padding needs a mask.
+        rows, images = image_rows or ([[0]] if losses.packs else [[0], [0]], lambda _tokens: {})
+        rows = [row + [0] * (length - number - len(row)) for number, row in enumerate(rows)]
+        trained = [[at == len(row) - 1 for at in range(len(row))] for row in rows]  # logits are counted apart
+        with torch.set_grad_enabled(with_gradients):
+            trace = traced(lambda: losses(rows, trained, CPU, images), [component], dtype)
+        return Activations.of(trace, len(rows) * length)
 
-    def each_token(rows: list[list[int]], images: Any = lambda _tokens: {}) -> Activations:
-        trained = [[at == len(tokens) - 1 for at in range(len(tokens))] for tokens in rows]  # logits are counted apart
-        trace = traced(lambda: losses(rows, trained, CPU, images), [component], dtype)
-        return Activations.of(trace, len(rows) * len(rows[0]))
-
-    def of_length(length: int) -> Activations:
-        return each_token([[0] * length] + [[0] * (length - 1)] * (not packs and length > 2))  # padding needs a mask
-
-    if row:
-        return each_token(*row)
-    long = of_length(max(2, min(longest, LONGEST_TRACED)))
-    if longest <= LONGEST_TRACED or attention_implementation(model.config).startswith("sdpa"):
-        return long
-    # Eager attention keeps every score, so a token costs more in a longer row.
-    short, further = of_length(LONGEST_TRACED // 2), 2 * (longest / LONGEST_TRACED - 1)
-    assert long.checkpointed and short.checkpointed
+    length = max(min(longest, LONGEST_TRACED), len(image_rows[0][0]) + 1 if image_rows else 3)
+    each = of_length(length, image_rows)
+    if longest <= length or losses.packs:
+        return each
+    # Padded attention keeps a mask or its scores, so a token costs more in a longer row.
+    short, long = of_length(length // 2), of_length(length) if image_rows else each
+    further = 2 * (longest / length - 1)
+    assert each.checkpointed and long.checkpointed and short.checkpointed
     return replace(
-        long,
-        kept=long.kept + round(further * max(0, long.kept - short.kept)),
-        checkpointed=long.checkpointed + round(further * max(0, long.checkpointed - short.checkpointed)),
+        each,
+        kept=each.kept + math.ceil(further * max(0, long.kept - short.kept)),
+        checkpointed=each.checkpointed + math.ceil(further * max(0, long.checkpointed - short.checkpointed)),
     )
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import tempfile
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,8 @@ from zlaunch.progress import Progress
 from zlaunch.spec import Spec
 from zlaunch.spec.schema import Auto, TrainSpec
 from zlaunch.tasks import causal_lm, kernels, lm_calls, packing, remote_code, sft_data
-from zlaunch.tasks.lm_memory import activations
+from zlaunch.tasks.attention import Kernels
+from zlaunch.tasks.lm_memory import activations, sampling_bytes
 from zlaunch.tasks.reader import Reader
 from zlaunch.tasks.sft_export import COMPONENT, SftExport
 from zlaunch.tasks.sft_images import image_inputs, with_images
@@ -98,6 +100,7 @@ class Sft(Task):
         self.exporter = SftExport(self.spec, base, component, reader, stop_tokens)
         if spec.model.quantize:  # only now, since the exporter goes by the stored layers
             self.quantise()
+            self._note_what_stays_unpacked(progress)
         self.export_notes = {
             "model": str(reader.folder),
             "chat_template": reader.tokenizer.chat_template,
@@ -106,6 +109,11 @@ class Sft(Task):
             "images": data["images"],
         }
         self._prompts(spec.eval.prompts)
+        if spec.launch.device == "cuda" and (missing := kernels.missing_packages(base.module)):
+            progress.note(
+                f"Without {' and '.join(missing)}, some of this model's layers run in plain PyTorch, which is much "
+                "slower and takes more memory. See docs/install.md."
+            )
 
     def quantise(self) -> None:
         self.spec = self.spec.but(model=self.spec.model.but(quantize="nf4"))
@@ -115,13 +123,19 @@ class Sft(Task):
 
     @cached_property
     def activations(self) -> Activations:
-        spec, row, images = self.spec, None, self._data["images"]
-        if images:
-            batch = self.examples.load([int(self.examples.sizes.argmax())], 0)
-            dtype = PRECISIONS[spec.train.precision]
-            row = batch["tokens"], partial(image_inputs, batch.get("processed", {}), dtype=dtype)
-        longest, packs = int(self.examples.sizes.max()) // self.sides, spec.train.packing is True
-        return activations(self._model, spec.train.precision, longest, spec.launch.device, images, packs, row)
+        spec, precision, image_rows = self.spec, self.spec.train.precision, None
+        if self.has_images:
+            batch = self.examples.load([sft_data.with_most_images(spec, self._data)] * 2, 0)
+            images = partial(image_inputs, batch.get("processed", {}), dtype=PRECISIONS[precision])
+            image_rows = batch["tokens"][:2], images
+        longest = int(self.examples.sizes.max()) // self.sides
+        held_out = int(self.held_out.sizes.max()) // self.sides if self.held_out else 0
+        packs = spec.train.packing is True
+        component = self.components[COMPONENT]
+        each = activations(self._model, component, precision, longest, spec.launch.device, packs, image_rows, held_out)
+        if prompts := self._prompts(spec.eval.prompts):
+            return replace(each, sampling=sampling_bytes(self._model, precision, prompts, spec.eval.max_new_tokens))
+        return each
 
     def data_preview(self, progress: Progress) -> Preview:
         sizes = self.examples.sizes // self.sides
@@ -159,6 +173,7 @@ class Sft(Task):
         self._model.activation_checkpointing_enable()
 
     def warm_up(self, runner: Runner, progress: Progress) -> None:
+        Kernels.of(runner.device, PRECISIONS[self.spec.train.precision]).choose()
         kernels.scale_loras_where_narrow(self._model)
         for component in self.components.values() if self.spec.train.liger else ():
             kernels.use_liger(component.module)  # DPO's reference too, so that both round alike
@@ -176,6 +191,15 @@ class Sft(Task):
         inputs = lm_calls.text_inputs(self._prompts(prompts), self._eos, runner.device, side="left")
         answers = runner.run(lambda: lm_calls.generate(self._model, inputs, self._eos, self.spec.eval.max_new_tokens))
         return self._reader.tokenizer.batch_decode(answers, skip_special_tokens=True)
+
+    def _note_what_stays_unpacked(self, progress: Progress) -> None:
+        component = self.components[COMPONENT]
+        experts = sum(own.numel() for own in component.module.parameters() if own.ndim == 3 and not own.requires_grad)
+        if experts > component.packed:
+            progress.note(
+                f"model.quantize packs only {component.packed:,} parameters, and so saves little: "
+                f"the {experts:,} of this model's fused experts stay as they are."
+            )
 
     def _with_speed_settled(self, train: TrainSpec, device: str) -> TrainSpec:
         padded_since = packing.obstacle(self._model, self._data["images"])

@@ -74,6 +74,14 @@ def identity(spec: Spec, prepared: dict[str, Any]) -> str:
     return Tokenised.open(folder).digest(_split(spec, Indexed(folder))[0])
 
 
+def with_most_images(spec: Spec, prepared: dict[str, Any]) -> int:
+    """The number of the training example that has the most images, and among those the most tokens."""
+    folder = Path(prepared["train"])
+    rows, trained = Tokenised.open(folder), _split(spec, Indexed(folder), prepared.get("scales", (1, 1))[0])[0]
+    images = pyarrow.compute.list_value_length(rows.table.data.column("images")).to_numpy()
+    return int(np.lexsort((rows.column("size")[trained], images[trained]))[-1])
+
+
 def _scale(sources: list[RowSource]) -> float:
     """How many rows each of these stands for."""
     samples = [source.sample for source in sources if source.sample]

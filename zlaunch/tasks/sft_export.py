@@ -107,17 +107,18 @@ class SftExport:
     def _loading_lines(self, final: Path, is_adapter: bool) -> str:
         model, path = self._spec.model, repr(str(final))
         trust = ", trust_remote_code=True" if model.trust_remote_code else ""
+        options = f"{trust}, use_kernels=False"  # on a GPU it would download kernels, and fail where the hub is offline
         revision = f", revision={model.revision!r}" if model.revision else ""
         auto, reads = self._base.model_class.__name__, "Processor" if self._reader.vision else "Tokenizer"
         lines = [f"from transformers import {auto}, Auto{reads}", ""]
         if is_adapter:
             lines.insert(0, "from peft import PeftModel")
-            lines.append(f"base = {auto}.from_pretrained({self._base_name!r}{revision}{trust})")
+            lines.append(f"base = {auto}.from_pretrained({self._base_name!r}{revision}{options})")
             if self._base.grown:
                 lines.append(f"base.resize_token_embeddings({self._reader.vocabulary})")
             lines.append(f"model = PeftModel.from_pretrained(base, {path})")
             if self._new_stop_tokens:  # peft reads no generation_config.json
                 lines.append(f"model.generation_config.eos_token_id = {self._new_stop_tokens}")
         else:
-            lines.append(f"model = {auto}.from_pretrained({path}{trust})")
+            lines.append(f"model = {auto}.from_pretrained({path}{options})")
         return "\n".join([*lines, f"{reads.lower()} = Auto{reads}.from_pretrained({path}{trust})"])

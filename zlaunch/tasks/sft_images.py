@@ -26,7 +26,7 @@ def image_inputs(processed: dict[str, Any], tokens: torch.Tensor, dtype: torch.d
                 value = torch.nn.functional.pad(
                     value, (0, tokens.shape[1] - value.shape[1], 0, len(tokens) - len(value))
                 )
-            inputs[name] = value.to(tokens.device, dtype if value.is_floating_point() else None)
+            inputs[name] = value.to(tokens.device, dtype if value.is_floating_point() else None, non_blocking=True)
     return inputs
 
 

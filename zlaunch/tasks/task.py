@@ -36,14 +36,14 @@ class Activations:
     fixed_checkpointed: int = 0
     logits: int = 0  # for each unit
     most_logits: int | None = None  # the bytes of a chunk, where the loss works in chunks
+    evaluation: int = 0  # for each unit, with no gradients
     warm_up: int = 0  # the most that is held before step 1
     sampling: int = 0
     guessed: str = ""  # why the model could not be traced, if so
 
     @classmethod
     def of(cls, trace: Trace, size: int) -> Self:
-        """The backward pass is taken to work in as much memory as the forward pass does."""
-        kept, checkpointed = (math.ceil((held + trace.working) / size) for held in (trace.kept, trace.checkpointed))
+        kept, checkpointed = (math.ceil(peak / size) for peak in (trace.peak, trace.checkpointed))
         return cls(kept, checkpointed, trace.of_weights, trace.of_weights_checkpointed)
 
 

@@ -10,6 +10,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from zlaunch.tasks import head, lm_calls, packing
+from zlaunch.tasks.attention import Kernels
 
 
 @dataclass
@@ -20,6 +21,7 @@ class TokenLosses:
     padding: int
     packs: bool = False
     finish: head.Finish | None = None  # where it is known, the head works in chunks
+    kernels: Kernels | None = None  # for a trace, those of the device that is planned for
 
     def observe_head(self, device: torch.device) -> None:
         """It calls the model, so the weights must be there."""
@@ -45,7 +47,7 @@ class TokenLosses:
 
     def _inputs(self, rows: list[list[int]], device: torch.device) -> AbstractContextManager[dict[str, Any]]:
         if self.packs:
-            return packing.joined(self.model, rows, device)
+            return packing.joined(self.model, rows, device, self.kernels)
         return nullcontext(lm_calls.text_inputs(rows, self.padding, device))
 
     def _losses(self, inputs: dict[str, Any], predicting: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:

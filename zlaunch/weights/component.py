@@ -33,11 +33,11 @@ class Component:
 
         One that shares a parameter with anything else in `root` is left out, as its gradient would be reduced twice.
         """
-        uses = _uses(root or self.module)
+        uses = parameter_uses(root or self.module)
         return [
             block
             for block in _repeated(self.module)
-            if (own := _uses(block)) and all(uses[parameter] == count for parameter, count in own.items())
+            if (own := parameter_uses(block)) and all(uses[parameter] == count for parameter, count in own.items())
         ]
 
 
@@ -45,7 +45,7 @@ def trains(module: nn.Module) -> bool:
     return any(parameter.requires_grad for parameter in module.parameters())
 
 
-def _uses(module: nn.Module) -> Counter[torch.Tensor]:
+def parameter_uses(module: nn.Module) -> Counter[torch.Tensor]:
     return Counter(parameter for _, parameter in module.named_parameters(remove_duplicate=False))
 
 

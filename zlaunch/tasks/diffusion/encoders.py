@@ -55,9 +55,8 @@ class Encoder(ABC):
 
     def _tokens(self, captions: list[str], device: torch.device, **padding: Any) -> Any:
         texts, padding = [self._framed(caption) for caption in captions], padding or {"padding": "max_length"}
-        return self._tokenizer(texts, max_length=self.length, truncation=True, return_tensors="pt", **padding).to(
-            device
-        )
+        tokens = self._tokenizer(texts, max_length=self.length, truncation=True, return_tensors="pt", **padding)
+        return tokens.to(device, non_blocking=True)
 
 
 class Clip(Encoder):

@@ -141,4 +141,4 @@ def positions(*extents: int) -> torch.Tensor:
 
 
 def per_channel(values: Any, like: torch.Tensor) -> torch.Tensor:
-    return torch.as_tensor(values).to(like).view(1, -1, 1, 1)
+    return torch.as_tensor(values).to(like, non_blocking=True).view(1, -1, 1, 1)

@@ -60,8 +60,11 @@ def _traced(parts: Parts, components: dict[str, Component], cached: Collection[s
         return traced(work, [components[name] for name in names], parts.dtype)
 
     def run(name: str) -> None:
+        count = at_once[name]
         with torch.no_grad():
-            (hollow,) = parts.posteriors([pixels], CPU) if name == VAE else parts.encode(name, [caption], CPU)
+            hollow, *_ = (
+                parts.posteriors([pixels] * count, CPU) if name == VAE else parts.encode(name, [caption] * count, CPU)
+            )
         outputs[name] = {key: torch.zeros(value.shape, dtype=value.dtype) for key, value in hollow.items()}
 
     def decode() -> None:
@@ -71,19 +74,21 @@ def _traced(parts: Parts, components: dict[str, Component], cached: Collection[s
 
     pictures = min(pictures_at_once(size), len(feed.pictures) * (1 + parts.spec.data.flip))
     at_once = dict.fromkeys(cached, min(CAPTIONS_AT_ONCE, len(captions) + 1)) | {VAE: pictures}
-    once = {name: trace(lambda name=name: run(name), name).working for name in {*cached, VAE}}  # type: ignore[misc]
+    once = {name: trace(lambda name=name: run(name), name).peak for name in {*cached, VAE}}  # type: ignore[misc]
     noise = torch.zeros_like(outputs[VAE]["mean"])
     example = Example(Crop(size, size), caption, {name: outputs[name] for name in at_once}, None, 1, 0.5, noise, noise)
-    step = Activations.of(
-        trace(lambda: parts.loss([example], CPU), *components.keys() - cached | {VAE}), width * height
-    )
-    encoding = 0 if VAE in cached else once[VAE] // (width * height)  # before the denoiser holds anything
+    running = components.keys() - cached | {VAE}
+    step = Activations.of(trace(lambda: parts.loss([example], CPU), *running), width * height)
+    encoding = 0 if VAE in cached else once[VAE] // (pictures * width * height)  # before the denoiser holds anything
     prior = parts.spec.data.prior
-    drawing = trace(decode, VAE).working if parts.spec.eval.prompts or (prior and not prior.path) else 0
+    drawing = 0
+    if parts.spec.eval.prompts or (prior and not prior.path):  # guidance runs the denoiser on two at once
+        denoising = trace(torch.no_grad()(lambda: parts.loss([example], CPU)), *running)
+        drawing = max(trace(decode, VAE).peak, 2 * denoising.peak)
     return replace(
         step,
         kept=max(step.kept, encoding),
         checkpointed=max(step.checkpointed or 0, encoding),
-        warm_up=max([drawing, *(once[name] * at_once[name] for name in cached)]),
+        warm_up=max([drawing, *(once[name] for name in cached)]),
         sampling=drawing if parts.spec.eval.prompts else 0,
     )

@@ -48,7 +48,7 @@ class Ddpm(Objective):
 
     def pose(self, clean: torch.Tensor, noise: torch.Tensor, draws: torch.Tensor) -> Exercise:
         timesteps = self._indices(draws, len(self._signal))
-        signal = self._signal.to(clean.device)[timesteps]
+        signal = self._signal.to(clean.device, non_blocking=True)[timesteps]
         kept, added = _each(signal.sqrt()), _each((1 - signal).sqrt())
         is_velocity, snr = self.name == "v_prediction", signal / (1 - signal)
         weights = torch.ones_like(snr)
@@ -78,7 +78,7 @@ class Flow(Objective):
         self._sigmas = shift * even / (1 + (shift - 1) * even)
 
     def pose(self, clean: torch.Tensor, noise: torch.Tensor, draws: torch.Tensor) -> Exercise:
-        sigmas = self._sigmas.to(clean.device)[self._indices(draws, len(self._sigmas))]
+        sigmas = self._sigmas.to(clean.device, non_blocking=True)[self._indices(draws, len(self._sigmas))]
         weights = sigmas**2 if self._preconditioned else torch.ones_like(sigmas)
         noisy = (1 - _each(sigmas)) * clean + _each(sigmas) * noise
         return Exercise(noisy, sigmas * len(self._sigmas), noise - clean, weights)

@@ -55,14 +55,14 @@ class Parts:
 
     @torch.no_grad()
     def posteriors(self, pixels: list[Any], device: torch.device) -> list[Tensors]:
-        means, deviations = self.family.posterior(self.models[VAE], torch.stack(pixels).to(device))
+        means, deviations = self.family.posterior(self.models[VAE], torch.stack(pixels).to(device, non_blocking=True))
         return [{"mean": mean, "deviation": deviation} for mean, deviation in zip(means, deviations, strict=True)]
 
     def loss(self, examples: list[Example], device: torch.device) -> torch.Tensor:
         """The weighted sum of each example's mean squared error."""
         family, cached = self.family, [example.cached for example in examples]
-        noise = torch.stack([example.noise for example in examples]).to(device)
-        times = torch.tensor([example.time for example in examples], device=device)
+        noise = torch.stack([example.noise for example in examples]).to(device, non_blocking=True)
+        times = torch.tensor([example.time for example in examples]).to(device, non_blocking=True)
         exercise = family.objective.pose(self._latents(examples, device), noise, times)
         text = self._text([example.caption for example in examples], cached, device)
         crops = [example.crop for example in examples]
@@ -70,7 +70,8 @@ class Parts:
             self.models[family.denoiser], exercise.noisy.to(self.dtype), exercise.timesteps, text, crops
         )
         errors = (answer.float() - exercise.target).square().mean(dim=(1, 2, 3))
-        return (errors * exercise.weights * errors.new_tensor([example.weight for example in examples])).sum()
+        weights = torch.tensor([example.weight for example in examples]).to(errors, non_blocking=True)
+        return (errors * exercise.weights * weights).sum()
 
     def draw(self, prompt: str, cached: list[Cached], seed: int, device: torch.device) -> Image:
         """With the stock pipeline, which needs no text encoder here. `cached` is for `prompt`, and for no prompt."""
@@ -95,17 +96,18 @@ class Parts:
         else:
             posteriors = self.posteriors([example.pixels for example in examples], device)
         latents, deviations = (
-            torch.stack([one[key] for one in posteriors]).to(device) for key in ("mean", "deviation")
+            torch.stack([one[key] for one in posteriors]).to(device, non_blocking=True) for key in ("mean", "deviation")
         )
         if self.family.samples_latents:
-            latents = latents + deviations * torch.stack([example.latent_noise for example in examples]).to(device)
+            noise = torch.stack([example.latent_noise for example in examples]).to(device, non_blocking=True)
+            latents = latents + deviations * noise
         return self.family.normalised(self.models[VAE], latents)
 
     def _text(self, captions: list[str], cached: list[Cached], device: torch.device) -> Text:
         def outputs(name: str) -> list[Tensors]:
             if name not in cached[0]:
                 return self.encode(name, captions, device)
-            return [{key: value.to(device) for key, value in one[name].items()} for one in cached]
+            return [{key: value.to(device, non_blocking=True) for key, value in one[name].items()} for one in cached]
 
         return self.family.text(Captioned(captions, {name: outputs(name) for name in self.family.encoders}))
 

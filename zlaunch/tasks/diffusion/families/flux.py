@@ -35,6 +35,6 @@ class Flux(Family):
             encoder_hidden_states=text["prompt_embeds"],
             pooled_projections=text["pooled_prompt_embeds"],
             txt_ids=noisy.new_zeros(self.length, 3),
-            img_ids=positions(1, *patch_grid(noisy)).to(noisy),
+            img_ids=positions(1, *patch_grid(noisy)).to(noisy, non_blocking=True),
         ).sample
         return unpacked(tokens, noisy)

@@ -38,8 +38,8 @@ class Flux2Klein(Family):
             timestep=timesteps / 1000,
             guidance=None,
             encoder_hidden_states=text["prompt_embeds"],
-            txt_ids=positions(1, 1, 1, self.length).to(noisy.device).expand(len(noisy), -1, -1),
-            img_ids=positions(1, *patch_grid(noisy), 1).to(noisy.device).expand(len(noisy), -1, -1),
+            txt_ids=positions(1, 1, 1, self.length).to(noisy.device, non_blocking=True).expand(len(noisy), -1, -1),
+            img_ids=positions(1, *patch_grid(noisy), 1).to(noisy.device, non_blocking=True).expand(len(noisy), -1, -1),
         ).sample
         return unpacked(tokens, noisy)
 

@@ -22,7 +22,7 @@ class StableDiffusionXL(StableDiffusion):
         states = torch.cat([batch.stacked("text_encoder"), batch.stacked("text_encoder_2")], dim=-1)
         pooled = batch.stacked("text_encoder_2", "pooled")
         if self.base.flag("force_zeros_for_empty_prompt", default=True):
-            kept = states.new_tensor([bool(caption) for caption in batch.captions])
+            kept = torch.tensor([bool(caption) for caption in batch.captions]).to(states, non_blocking=True)
             states, pooled = states * kept[:, None, None], pooled * kept[:, None]
         return {"prompt_embeds": states, "pooled_prompt_embeds": pooled}
 
@@ -39,5 +39,6 @@ class StableDiffusionXL(StableDiffusion):
         self, model: Any, noisy: torch.Tensor, timesteps: torch.Tensor, text: Text, crops: list[Crop]
     ) -> torch.Tensor:
         heights_first = [[*crop.original[::-1], *crop.corner[::-1], *crop.size[::-1]] for crop in crops]
-        added = {"text_embeds": text["pooled_prompt_embeds"], "time_ids": noisy.new_tensor(heights_first)}
+        time_ids = torch.tensor(heights_first).to(noisy, non_blocking=True)
+        added = {"text_embeds": text["pooled_prompt_embeds"], "time_ids": time_ids}
         return model(noisy, timesteps, encoder_hidden_states=text["prompt_embeds"], added_cond_kwargs=added).sample
