@@ -190,28 +190,3 @@ def test_help_and_spec_errors_import_no_torch(tmp_path, llama, data, arguments, 
     assert message in done.stdout + done.stderr
     assert "typer" in imported
     assert not imported & {"torch", "transformers", "datasets", "numpy"}
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("lora", [None, {"rank": 3}], ids=["full", "lora"])
-@pytest.mark.parametrize(
-    ("settings", "tolerance"),
-    [
-        (["train.precision=fp32"], 1e-5),
-        (["train.precision=fp32", "zero.offload=all", "train.gradient_checkpointing=true"], 1e-5),
-        (["train.precision=auto"], 5e-3),
-        (["train.precision=fp16", "zero.offload=optimizer"], 5e-3),
-        (["train.precision=fp32", "zero.resident=auto"], 1e-5),
-        (["train.precision=auto", "zero.resident=0.5", "train.packing=false"], 5e-3),
-        (["train.precision=auto", "zero.resident=auto", "zero.stage=1"], 5e-3),
-        (["train.precision=fp32", "zero.resident=auto", "zero.stage=2"], 1e-5),
-    ],
-)
-def test_on_every_gpu_the_result_is_the_plain_loops(tmp_path, llama, data, rows, lora, settings, tolerance):
-    launch = {"device": "cuda", "processes": "auto"}
-    spec = jobs.write_spec(tmp_path, llama, data, launch=launch, lora=lora, eval={"prompts": ["a"]})
-    job = jobs.command(spec, "zero.deepspeed=null", *settings)
-
-    assert (job.status, job.err) == (0, "")
-    expected = oracle.train(llama, [rows[:4], rows[4:]], [0.1] * 2, 1, lora and {"r": 3, "lora_alpha": 6})
-    oracle.assert_same_weights(oracle.load(job.output / "model", lora and llama), expected.model, tolerance)

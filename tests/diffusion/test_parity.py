@@ -136,34 +136,3 @@ def test_dreambooth_adds_the_loss_of_class_pictures_that_the_base_model_drew(tmp
     loop = oracle.Loop(pipeline, oracle.sd_loss, rows, weights=dict.fromkeys([2, 3, 4], 0.5))
     assert_equals_plain_loop(job, loop.train([[0, 1, 2, 3], [0, 1, 4, 2]], {"unet": 0.1, "text_encoder": 0.1}))
     assert (job.column("images"), job.column("rows")) == ([2, 2], [4, 4])
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("offload", ["none", "all"])
-def test_gpus_equal_the_plain_loop(tmp_path, pipeline_of, shapes, offload):
-    base, (data, rows) = pipeline_of("flux"), shapes
-    spec = pipelines.write_spec(
-        tmp_path, base, data, "auto", train={"steps": 3, "batch_size": 5, "precision": "fp32", "ema": 0.6},
-        eval={"prompts": ["a hen"], "inference_steps": 2},
-    )  # fmt: skip
-    job = jobs.command(spec, "launch.device=cuda", f"zero.offload={offload}")
-
-    assert job.status == 0, job.err
-    loop = oracle.Loop(pipelines.load(base), oracle.flux_loss, rows).train(BATCHES, {"transformer": 0.1}, ema=0.6)
-    result = pipelines.load(job.output / "model")
-    torch.testing.assert_close(oracle.weights(result), oracle.weights(loop.pipeline), atol=1e-4, rtol=0)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-@pytest.mark.parametrize("family", pipelines.FAMILIES)
-def test_gpus_train_and_draw_in_16_bits(tmp_path, pipeline_of, pictures, family, precision):
-    spec = pipelines.write_spec(
-        tmp_path, pipeline_of(family), pictures, "auto", train={"steps": 12, "gradient_checkpointing": True}, lora={},
-        eval={"prompts": ["a hen"], "inference_steps": 2},
-    )  # fmt: skip
-    job = jobs.command(spec, "launch.device=cuda", f"train.precision={precision}")
-
-    assert job.status == 0, job.err
-    drawn = oracle.drawn(pipelines.loaded_as_told(job), "a hen")
-    assert drawn.size == Image.open(job.output / "samples/step-12/0.png").size

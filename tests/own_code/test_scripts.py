@@ -181,8 +181,9 @@ def test_the_stock_trainer_example_saves_an_adapter_that_loads(tmp_path, llama, 
     chats = [{"messages": [{"role": "user", "content": row["completion"]}]} for row in tiny.rows(24)]
     data, output = tiny.save_rows(tmp_path / "chats.jsonl", chats), tmp_path / "run"
     (spec := tmp_path / "spec.yaml").write_text(f"output: {output}\nlaunch: {{device: {device}}}")
-    run = launchers.zlaunch if device == "cpu" else jobs.zlaunch
-    done = run("run", spec, EXAMPLES / "trainer/train.py", "--model", llama, "--data", data, "--output", output)
+    done = launchers.zlaunch(
+        "run", spec, EXAMPLES / "trainer/train.py", "--model", llama, "--data", data, "--output", output
+    )
 
     assert (done.returncode, done.stderr) == (0, "")
     assert "'loss'" in done.stdout and "Nothing is wrong with it." in done.stdout

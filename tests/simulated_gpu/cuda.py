@@ -1,8 +1,7 @@
 """`torch.cuda`, for the cards that the environment describes."""
 
 import os
-import sys
-from types import ModuleType, SimpleNamespace
+from types import SimpleNamespace
 
 import torch
 
@@ -108,5 +107,3 @@ def install():
     vars(torch.cuda.nvtx).update(_doing_nothing("range_push", "range_pop"))
     torch.Tensor.record_stream = lambda tensor, stream: None
     torch.Tensor.__deepcopy__ = _deep_copies_on_device(torch.Tensor.__deepcopy__)
-    # Without its CUDA backend, bitsandbytes uses its kernels in plain PyTorch.
-    sys.modules["bitsandbytes.backends.cuda.ops"] = ModuleType("ops")

@@ -363,7 +363,8 @@ REGISTER_CUDA_HOOKS(CUDAHooks);
 
 extern "C" {
 void use_cpu_kernel(const char* name) {
-  static auto* library = new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::CUDA, __FILE__, __LINE__);
+  std::string space(name, strchr(name, ':'));
+  auto* library = new torch::Library(torch::Library::IMPL, space, c10::DispatchKey::CUDA, __FILE__, __LINE__);
   library->impl(name, torch::CppFunction::makeFromBoxedFunction<&run_on_cpu>());
 }
 // Each returns the number from before. A negative one changes nothing.

@@ -1,5 +1,8 @@
 """Gives the device every kernel of the CPU, and stands in for those that only CUDA has, with their limits."""
 
+import sys
+from types import ModuleType
+
 import torch
 
 from tests.simulated_gpu.cuda import capability
@@ -118,3 +121,6 @@ def install():
         if is_wanted and not has_kernel(name, "CUDA"):
             library.use_cpu_kernel(name.encode())
     torch.nn.functional.scaled_dot_product_attention = _attention
+    sys.modules["bitsandbytes.backends.cuda.ops"] = ModuleType("ops")  # so that its own are never registered
+    for name in ("bitsandbytes::quantize_4bit", "bitsandbytes::dequantize_4bit"):
+        library.use_cpu_kernel(name.encode())

@@ -3,15 +3,35 @@
 KNOWN_SYNCS = {
     # DeepSpeed's timer, and the end of its backward pass: three times a micro-batch.
     "deepspeed/utils/timer.py:_synchronize",
-    "deepspeed/utils/timer.py:start",
-    "deepspeed/utils/timer.py:stop",
     "deepspeed/runtime/zero/stage3.py:independent_gradient_partition_epilogue",
     "deepspeed/runtime/zero/stage_1_and_2.py:independent_gradient_partition_epilogue",
+    # Likewise, where a parameter has had no gradient in a step.
+    "deepspeed/runtime/zero/stage3.py:_fill_missing_grad_partitions",
     # Once after a pass that recorded the order of the modules, it compares that order with the other ranks'.
     "deepspeed/runtime/zero/utils.py:assert_lst_len_same_as_other_ranks",
     "deepspeed/runtime/zero/utils.py:get_lst_from_rank0",
-    # It keeps the host from running more than two gathers ahead.
+    # It keeps the host from running more than two gathers, or two reductions, ahead.
+    "deepspeed/runtime/zero/stage3.py:__reduce_and_partition_ipg_grads",
     "deepspeed/runtime/zero/partitioned_param_coordinator.py:_fetch_sub_module_impl",
+    # It waits for a weight that is read outside its module, as CLIP does with its positions.
+    "deepspeed/runtime/zero/partition_parameters.py:_allgather_params_sequential",
+    # Before stage 3, with offload, it looks at each gradient for overflow.
+    "deepspeed/runtime/zero/stage_1_and_2.py:update_offload_overflow_tracker",
+    # With `zero.offload: all`, or on one rank, it waits for each parameter that it fetches.
+    "deepspeed/runtime/zero/partition_parameters.py:<listcomp>",
+    "deepspeed/runtime/zero/partition_parameters.py:_all_gather_dtype",
+    "deepspeed/runtime/zero/partition_parameters.py:_all_gather_sequential",
+    "deepspeed/runtime/zero/partition_parameters.py:wait",
+    # torch's grouped product reads the experts' bounds on the host, where it has no kernel for the GPU.
+    "transformers/integrations/moe.py:_grouped_mm",
+    "autograd:GroupedMmBackward0",
     # transformers looks whether a padded micro-batch has any padding.
     "transformers/masking_utils.py:_ignore_causal_mask_sdpa",
+    "transformers/masking_utils.py:_ignore_bidirectional_mask_sdpa",
+    # Vision-language models count the images' tokens, and pick the real images out of the padding.
+    "transformers/utils/import_utils.py:torch_compilable_check",
+    "transformers/models/llava/modeling_llava.py:get_placeholder_mask",
+    "transformers/models/gemma3/modeling_gemma3.py:get_placeholder_mask",
+    "autograd:MaskedScatterBackward0",
+    "transformers/models/idefics3/modeling_idefics3.py:get_image_features",
 }

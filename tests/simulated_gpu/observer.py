@@ -23,7 +23,8 @@ def report(kind, what):
     if kind == "sync" and not _is_in_a_pass(frames):
         return
     places = (f"{file}:{function}" for file, function, _ in frames if not file.startswith(PLUMBING))
-    place, log = next(places, "autograd"), os.environ.get("SIMULATED_GPU_LOG")
+    place = next(places, None) or f"autograd:{torch._C._current_autograd_node().name()}"
+    log = os.environ.get("SIMULATED_GPU_LOG")
     if log and (kind, what, place) not in _logged:
         _logged.add((kind, what, place))
         stack = [f"{file}:{line}" for file, _, line in frames if not file.startswith(PLUMBING)]

@@ -14,6 +14,7 @@ import threading
 import time
 import traceback
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -21,6 +22,7 @@ import torch
 import yaml
 
 from tests.support import jobs
+from zlaunch.plan.needs import Needs
 
 
 class Launcher:
@@ -29,6 +31,7 @@ class Launcher:
 
         The libraries have read their environment variables already, unless it is `cold`: a new Python, as a user's is.
         """
+        cold = cold or bool(torch.version.cuda and torch.cuda.is_available())  # real CUDA does not survive a fork
         folder.mkdir(parents=True)
         self._out, self._err = folder / "out", folder / "err"
         self._out.touch()
@@ -122,6 +125,19 @@ class _ForkedRank(subprocess.Popen):
             os._exit(1)
 
 
+def _in_a_child(function, *arguments):
+    """A plan traces a backward pass. With GPUs that starts autograd's threads, and a rank forked after it has none."""
+    context = multiprocessing.get_context("fork")
+    reader, writer = context.Pipe(duplex=False)
+    child = context.Process(target=lambda: writer.send(function(*arguments)))
+    child.start()
+    writer.close()
+    try:
+        return reader.recv()
+    finally:
+        child.join()
+
+
 def _launch(out, err, arguments, env, setup, cwd, cold):
     import datasets
     from torch.distributed.elastic.multiprocessing.subprocess_handler import SubprocessHandler
@@ -142,6 +158,8 @@ def _launch(out, err, arguments, env, setup, cwd, cold):
     datasets.config.HF_DATASETS_CACHE = Path(os.environ["HF_DATASETS_CACHE"])
     torch.set_num_threads(1)
     SubprocessHandler._popen = lambda _, args, env: _ForkedRank(args, env=env)
+    if "SIMULATED_GPUS" in os.environ:
+        Needs.of = partial(_in_a_child, Needs.of)
     if setup:
         setup()
     app(arguments)

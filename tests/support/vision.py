@@ -21,11 +21,12 @@ TOWER |= {"image_size": 16, "patch_size": 4}
 TOKENS = ["<image>", "<fake_token_around_image>", "<end_of_utterance>", "<global-img>", "<soi>", "<eoi>"]
 
 
-def save_model(folder, architecture):
+def save_model(folder, architecture, text_settings=None):
     tokenizer = tiny.tokenizer(template=None)
     tokenizer.add_special_tokens({"extra_special_tokens": TOKENS})
     image, *_, start, end = tokenizer.convert_tokens_to_ids(TOKENS)
-    text = tiny.config("gemma3_text" if architecture == "gemma3" else "llama", vocab_size=len(tokenizer) + 1).to_dict()
+    text_settings = {"vocab_size": len(tokenizer) + 1} | (text_settings or {})
+    text = tiny.config("gemma3_text" if architecture == "gemma3" else "llama", **text_settings).to_dict()
     square, template = {"height": 16, "width": 16}, TEMPLATE.replace("IMAGE", "<image>")
     if architecture == "llava":
         config = transformers.LlavaConfig(vision_config=TOWER, text_config=text, image_token_index=image)

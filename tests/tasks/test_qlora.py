@@ -75,7 +75,7 @@ def test_each_rank_holds_its_share_of_the_bytes_and_of_the_scales(tmp_path, base
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_in_bf16_it_follows_the_stock_model(tmp_path, base, data, rows, device):
     spec = jobs.write_spec(tmp_path, base, data, **KEYS, train={"precision": "bf16"})
-    job = jobs.forked(spec) if device == "cpu" else jobs.command(spec, "launch.device=cuda", "launch.processes=auto")
+    job = jobs.forked(spec, f"launch.device={device}", "launch.processes=auto")
     assert job.column("loss") == pytest.approx(stock_qlora(base, rows)[1], rel=0.01)
 
 

@@ -1,0 +1,49 @@
+"""Diffusion jobs on every GPU of the machine, against plain loops and stock pipelines on the CPU."""
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from tests.support import diffusion_oracle as oracle
+from tests.support import jobs, launchers, pipelines, sweeps
+
+pytestmark = pytest.mark.gpu
+
+DRAWING = {"prompts": ["a hen"], "inference_steps": 2}
+
+
+@pytest.mark.parametrize("offload", sweeps.each(["none", "all"], always=["all"]))
+def test_gpus_equal_the_plain_loop(tmp_path, pipeline_of, offload):
+    square, wide, tall = (16, 16), (32, 8), (8, 32)
+    rows = pipelines.save_pictures(tmp_path / "data", [square, wide, tall, square, wide, square, tall])
+    base, train = pipeline_of("flux"), {"steps": 3, "batch_size": 5, "precision": "fp32", "ema": 0.6}
+    spec = pipelines.write_spec(tmp_path, base, tmp_path / "data", "auto", train=train, eval=DRAWING)
+    job = jobs.forked(spec, "launch.device=cuda", f"zero.offload={offload}")
+
+    batches = [[0, 1, 2, 3, 4], [5, 6], [0, 1, 2, 3, 4]]
+    loop = oracle.Loop(pipelines.load(base), oracle.flux_loss, rows).train(batches, {"transformer": 0.1}, ema=0.6)
+    result = pipelines.load(job.output / "model")
+    torch.testing.assert_close(oracle.weights(result), oracle.weights(loop.pipeline), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "precision"),
+    [
+        case if case in (("sd", "fp16"), ("z_image", "bf16")) else sweeps.sweep(*case)
+        for family in pipelines.FAMILIES
+        for case in ((family, "bf16"), (family, "fp16"))
+    ],
+)
+def test_gpus_train_and_draw_in_16_bits(tmp_path, pipeline_of, pictures, family, precision):
+    train = {"steps": 3, "gradient_checkpointing": True}
+    spec = pipelines.write_spec(tmp_path, pipeline_of(family), pictures, "auto", train=train, lora={}, eval=DRAWING)
+    job = jobs.forked(spec, "launch.device=cuda", f"train.precision={precision}")
+    done = launchers.zlaunch("sample", job.output, "a hen", "--out", tmp_path / "sampled.png")
+
+    assert (done.returncode, done.stderr) == (0, "")
+    assert job.summary["skipped_steps"] < 3
+    in_training = np.asarray(Image.open(job.output / "samples/step-3/0.png"), float)
+    sampled = np.asarray(Image.open(tmp_path / "sampled.png"), float)
+    assert in_training.shape == np.asarray(oracle.drawn(pipelines.loaded_as_told(job), "a hen")).shape
+    assert np.abs(in_training - sampled).mean() < 0.2 * in_training.std()

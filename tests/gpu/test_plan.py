@@ -1,0 +1,143 @@
+"""The plan against the exact peak of a job's tensors. The models have the proportions of published ones."""
+
+import functools
+import os
+
+import diffusers
+import pytest
+import torch
+
+from tests.support import jobs, pipelines, tiny, vision
+from zlaunch.commands.plan_job import Planner
+from zlaunch.plan import sizes
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif("SIMULATED_GPUS" not in os.environ, reason="a real GPU's peak includes what is no tensor"),
+]
+
+DENSE = {
+    "hidden_size": 128, "intermediate_size": 448, "num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 32,
+    "num_hidden_layers": 6, "initializer_range": 0.02,
+}  # fmt: skip
+EXPERTS = DENSE | {"moe_intermediate_size": 64, "num_local_experts": 16, "num_experts": 16}
+MODELS = {
+    "dense": ("llama", DENSE),
+    "deep": ("llama", DENSE | {"num_hidden_layers": 16}),
+    "experts": ("qwen3_moe", EXPERTS),
+    "window": ("gemma3_text", DENSE | {"sliding_window": 64}),
+    "soft_cap": ("gemma2", DENSE | {"sliding_window": 64, "vocab_size": 4000, "num_hidden_layers": 2}),
+    "sinks": ("gpt_oss", EXPERTS | {"sliding_window": 64, "intermediate_size": 128, "num_hidden_layers": 2}),
+    "vocabulary": ("llama", DENSE | {"vocab_size": 12001, "num_hidden_layers": 3}),
+    "tied": ("llama", DENSE | {"vocab_size": 12001, "num_hidden_layers": 3, "tie_word_embeddings": True}),
+}
+LORA, CHECKPOINTED, ONE_GPU = "lora.rank=4", "train.gradient_checkpointing=true", "launch.processes=1"
+PARTITIONED, T4 = "zero.resident=false", "train.precision=fp16"
+ATTENTION_LORA = f"{LORA} lora.targets=q_proj,v_proj"
+# The model, the tokens in a row or the side of a picture, and the overrides.
+JOBS = {
+    "dense": ("dense", 200, ""),
+    "experts": ("experts", 40, f"{ATTENTION_LORA} {PARTITIONED}"),
+    "sliding window": ("window", 600, f"{LORA} {CHECKPOINTED} train.micro_batch_size=1"),
+    "eager attention": ("sinks", 600, f"{ATTENTION_LORA} {CHECKPOINTED} train.micro_batch_size=1"),
+    "large vocabulary": ("vocabulary", 100, f"{LORA} {CHECKPOINTED} {PARTITIONED}"),
+    "narrow LoRA targets": ("dense", 200, f"{ATTENTION_LORA} {PARTITIONED}"),
+    "optimizer offloaded": ("vocabulary", 16, f"{CHECKPOINTED} {ONE_GPU} zero.offload=optimizer"),
+    "all offloaded": ("dense", 200, f"{LORA} {CHECKPOINTED} zero.offload=all"),
+    "partly resident": ("deep", 30, f"{LORA} {CHECKPOINTED} zero.resident=0.5"),
+    "QLoRA": ("dense", 200, f"{LORA} {CHECKPOINTED} {PARTITIONED} model.quantize=nf4"),
+    "DPO": ("dense", 100, f"task=dpo {PARTITIONED}"),
+    "vision": ("idefics3", 0, LORA),
+    "SDXL": ("sdxl", 64, LORA),
+    "FLUX": ("flux", 64, f"{CHECKPOINTED} {PARTITIONED} eval.prompts=fox eval.inference_steps=1"),
+}
+MORE_JOBS = {
+    "full, checkpointed": ("dense", 30, f"{CHECKPOINTED} {PARTITIONED} train.ema=0.5"),
+    "tied": ("tied", 30, f"{CHECKPOINTED} {PARTITIONED}"),
+    "full experts": ("experts", 40, f"{CHECKPOINTED} {PARTITIONED}"),
+    "LoRA on experts": ("experts", 40, f"{LORA} {PARTITIONED}"),
+    "soft cap": ("soft_cap", 300, LORA),
+    "padded": ("dense", 400, f"{LORA} train.packing=false"),
+    "T4": ("window", 300, f"{LORA} {T4}"),
+    "T4, full": ("dense", 16, f"{T4} {CHECKPOINTED} {PARTITIONED} train.packing=false"),
+    "fp32": ("dense", 100, f"train.precision=fp32 {PARTITIONED}"),
+    "stage 1": ("dense", 100, "zero.stage=1"),
+    "stage 2": ("dense", 30, f"zero.stage=2 {CHECKPOINTED}"),
+    "stage 2, offloaded": ("vocabulary", 16, f"zero.stage=2 zero.offload=optimizer {CHECKPOINTED}"),
+    "full, all offloaded": ("vocabulary", 16, f"{CHECKPOINTED} zero.offload=all train.micro_batch_size=1"),
+    "full, partly resident": ("deep", 30, f"{CHECKPOINTED} zero.resident=0.5 train.micro_batch_size=1"),
+    "one GPU": ("dense", 200, f"{LORA} {CHECKPOINTED} {ONE_GPU}"),
+    "short rows": ("vocabulary", 8, f"{LORA} {CHECKPOINTED} {PARTITIONED}"),
+    "long held-out rows": ("dense", 30, f"{LORA} {CHECKPOINTED} data.eval=HELD_OUT"),
+    "sampling": ("dense", 8, f"{LORA} {CHECKPOINTED} eval.prompts=a,b,c,d,e,f eval.max_new_tokens=60"),
+    "SDXL, full": ("sdxl", 64, f"{CHECKPOINTED} {PARTITIONED} data.cache=false"),
+    "FLUX LoRA": ("flux", 64, LORA),
+}
+
+
+def save_pipeline(folder, family):
+    """With a wider denoiser than the other tests', whose tensors would be smaller than the allocator's blocks."""
+    torch.manual_seed(0)
+    pipeline = pipelines.FAMILIES[family]()
+    if family == "flux":
+        wider = {"attention_head_dim": 32, "axes_dims_rope": (8, 12, 12), "num_attention_heads": 2}
+        pipeline.transformer = diffusers.FluxTransformer2DModel.from_config({**pipeline.transformer.config, **wider})
+    else:
+        wider = {"block_out_channels": (32, 64), "norm_num_groups": 8}
+        pipeline.unet = diffusers.UNet2DConditionModel.from_config({**pipeline.unet.config, **wider})
+    pipeline.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def model_of(tmp_path_factory):
+    @functools.cache
+    def saved(name):
+        folder = tmp_path_factory.mktemp(name)
+        if name in MODELS:
+            return tiny.save_model(folder, MODELS[name][0], torch.bfloat16, **MODELS[name][1])
+        return save_pipeline(folder, name) if name in pipelines.FAMILIES else vision.save_model(folder, name, DENSE)
+
+    return saved
+
+
+def write_job(folder, model_of, model, size, overrides):
+    keys = {"checkpoint": {"every": "never"}, "launch": {"device": "cuda"}, "zero": {"resident": "auto"}}
+    train = {"optimizer": "adamw", "learning_rate": 1e-4, "steps": 3, "gradient_checkpointing": False}
+    if model in pipelines.FAMILIES:
+        pipelines.save_pictures(data := folder / "pictures", [(size, size)] * 4)
+        keys |= {"task": "diffusion", "data_keys": {"resolution": size}}
+    elif model in MODELS:
+        pair = {"prompt": "?", "chosen": "a" * size, "rejected": "b" * size}
+        rows = [pair if "task=dpo" in overrides else {"text": "a" * (size - number)} for number in range(4)]
+        data = tiny.save_rows(folder / "rows.jsonl", rows)
+    else:
+        data, _ = vision.save_rows(folder)
+    held_out = tiny.save_rows(folder / "held-out.jsonl", [{"text": "b" * 20 * size}] * 2)
+    spec = jobs.write_spec(folder, model_of(model), data, train=train, **keys)
+    return spec, ["zero.deepspeed=null", *overrides.replace("HELD_OUT", str(held_out)).split()]
+
+
+@pytest.mark.parametrize("name", [*JOBS, *(pytest.param(name, marks=pytest.mark.sweep) for name in MORE_JOBS)])
+def test_the_plan_is_never_too_low_and_at_most_30_percent_too_high(tmp_path, monkeypatch, model_of, name):
+    model, size, overrides = (JOBS | MORE_JOBS)[name]
+    monkeypatch.setattr(sizes, "LEAST_BUCKET", 0)  # as at full size, where a block is larger than that
+    monkeypatch.setenv("SIMULATED_GPU_CAPABILITY", "7.5" if T4 in overrides else "9.0")
+    spec, overrides = write_job(tmp_path, model_of, model, size, overrides)
+    forecast = Planner(spec, overrides).forecast()
+    job = jobs.forked(spec, *overrides)
+
+    # The runtime is an allowance for CUDA's context and for fragmentation, which the simulated GPU does not have.
+    planned, peak = forecast.memory.peak - forecast.memory.rank["runtime"], job.summary["peak_memory_bytes"]
+    print(f"{name}: {planned / 1e6:.2f} MB planned, {peak / 1e6:.2f} MB at the peak: {planned / peak:.2f}")
+    assert not forecast.task.activations.guessed
+    assert 1.0 <= planned / peak <= 1.3
+
+
+def test_the_plan_goes_by_the_memory_that_is_free(tmp_path, monkeypatch, llama, data):
+    spec = jobs.write_spec(tmp_path, llama, data, launch={"device": "cuda"})
+    monkeypatch.setenv("SIMULATED_GPU_TAKEN_BYTES", "60e9")
+    _, plan, said = jobs.prepared(spec)
+
+    assert plan.memory.room == pytest.approx(20e9, abs=2**20)
+    assert "Other programs hold 60" in said
