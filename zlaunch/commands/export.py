@@ -4,6 +4,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from zlaunch.commands.imports import uncollected
 from zlaunch.commands.quiet import quietly
 from zlaunch.screen.screen import Screen
 
@@ -11,7 +12,8 @@ from zlaunch.screen.screen import Screen
 def export(path: Path, out: Path, **options: Any) -> None:
     with quietly() as stream, Screen(stream) as screen:
         screen.stage("Starting")
-        from zlaunch.rescue.export import export as write  # imports torch
-        from zlaunch.rescue.finding import Options
+        with uncollected():
+            from zlaunch.rescue.export import export as write  # imports torch
+            from zlaunch.rescue.finding import Options
 
         screen.results([asdict(result) for result in write(path, out, Options(**options), screen)])

@@ -7,6 +7,7 @@ import runpy
 import sys
 from pathlib import Path
 
+from zlaunch.commands.imports import uncollected
 from zlaunch.errors import ZlaunchError
 from zlaunch.launch.worker import SCRIPT_VARIABLE, serve
 from zlaunch.run_folder import RunFolder
@@ -31,7 +32,8 @@ def main(run: RunFolder) -> None:
     job, rank = json.loads(run.job.read_bytes()), int(os.environ["RANK"])
     command, variables = json.loads(os.environ.pop(SCRIPT_VARIABLE))
     os.environ.update(variables)
-    from zlaunch.zero import group  # slow to import, so only once `serve` guards this process
+    with uncollected():
+        from zlaunch.zero import group  # slow to import, so only once `serve` guards this process
 
     group.ready_for_a_script(job["spec"]["launch"]["device"], job["spec"]["launch"]["timeout"])
     if rank == 0:
