@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
+# The install compiles only what is imported, so Python must be free to keep the rest as it meets it.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo digits test test-all lint reference install
 
 demo: install
@@ -29,6 +32,7 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --requirement requirements-dev.txt
+	$(BIN)/pip install --quiet --no-compile --requirement requirements-dev.txt
 	$(BIN)/pip install --quiet --no-build-isolation --editable .
+	TRANSFORMERS_VERBOSITY=error $(BIN)/python -c "import tests.support.warm" > /dev/null
 	touch $@
