@@ -1,20 +1,41 @@
 """The package as it is shipped, used as the manual says."""
 
+import importlib
 import os
 import shutil
 import subprocess
 import sys
+from functools import partial
+from pathlib import Path
 
 import pytest
+from huggingface_hub import constants
 
-from tests.support import jobs, manual, oracle, tiny
+from tests.support import jobs, launchers, manual, oracle, tiny
 from tests.support.manual import REPOSITORY
+from tests.support.sweeps import sweep
+from zlaunch.spec import SpecFile
 
 STARTER_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Each Python lists the source files that it imports, beside this file.
+NOTE_MODULES = """
+import os
+from importlib.machinery import SourceFileLoader
+notes = open(f"{os.path.dirname(__file__)}/modules-{os.environ.get('RANK', 'launcher')}", "a", buffering=1)
+get_code = SourceFileLoader.get_code
+SourceFileLoader.get_code = lambda loader, name: print(loader.path, file=notes) or get_code(loader, name)
+"""
 
 
-def installed(folder, route):
-    """The folder that holds zlaunch alone, built from a copy that is then deleted."""
+@pytest.fixture(scope="module", params=["git", sweep("wheel")])
+def route(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def site(route, tmp_path_factory):
+    """The folder that holds zlaunch alone, built from a copy that is then deleted. From git too, pip builds a wheel."""
+    folder = tmp_path_factory.mktemp("package")
 
     def run(*program):
         subprocess.run(program, check=True, cwd=source, timeout=jobs.TIMEOUT, capture_output=True)
@@ -46,24 +67,32 @@ def hub_cache(folder):
     return base
 
 
+def import_from(site, hub):
+    """In a forked launcher: only the libraries stay imported."""
+    for name in [name for name in sys.modules if name.partition(".")[0] == "zlaunch"]:
+        del sys.modules[name]
+    sys.path.insert(0, str(site))
+    constants.HF_HUB_CACHE = str(hub)
+    assert Path(importlib.import_module("zlaunch").__file__).is_relative_to(site)
+
+
 @pytest.mark.timeout(1200)
-def test_the_manuals_commands_run_from_a_wheel(tmp_path):
-    site, base, home = installed(tmp_path, "wheel"), hub_cache(tmp_path / "hub"), tmp_path / "home"
-    variables = os.environ | {"PYTHONPATH": str(site), "HF_HUB_CACHE": str(tmp_path / "hub")}
+def test_the_manuals_commands_run_from_the_package_and_use_nothing_of_the_checkout(tmp_path, route, site):
+    """From the wheel, every command starts cold. From git, only `init` and the first `train` do."""
+    base, home = hub_cache(tmp_path / "hub"), tmp_path / "home"
+    (tmp_path / "sitecustomize.py").write_text(NOTE_MODULES)
+    variables = os.environ | {"PYTHONPATH": f"{site}:{tmp_path}", "HF_HUB_CACHE": str(tmp_path / "hub")}
     home.mkdir()
     shutil.copytree(REPOSITORY / "tests/rescue/from-2024/lora-zero3-2ranks-empty-tensors", home / "output")
     (home / "output/checkpoint-6").rename(home / "output/checkpoint-28500")
 
     said = {}
     for words in manual.command_lines(REPOSITORY / "README.md"):
-        done = subprocess.run(
-            [site / "bin/zlaunch", *words],
-            cwd=home,
-            env=variables,
-            capture_output=True,
-            text=True,
-            timeout=jobs.TIMEOUT,
-        )
+        if route == "wheel" or "train" not in said:
+            line = [site / "bin/zlaunch", *words]
+            done = subprocess.run(line, cwd=home, env=variables, capture_output=True, text=True, timeout=jobs.TIMEOUT)
+        else:
+            done = launchers.zlaunch(*words, cwd=home, setup=partial(import_from, site, tmp_path / "hub"))
         assert (done.returncode, done.stderr) == (int(words[0] == "inspect"), ""), words
         said[words[0]] = done.stdout
 
@@ -73,15 +102,26 @@ def test_the_manuals_commands_run_from_a_wheel(tmp_path):
     assert oracle.load(home / "runs/spec/model", base).peft_config["default"].r == 16
     assert (home / "runs/merged/merged/model.safetensors").exists()
     assert (home / "rescued/adapter_model.safetensors").exists()
-
-
-def test_an_install_from_git_uses_nothing_of_the_checkout(tmp_path, llama, data):
-    site, spec = installed(tmp_path, "git"), jobs.write_spec(tmp_path, llama, data, lora={})
-    job = jobs.command(spec, program=[site / "bin/zlaunch"], env={"PYTHONPATH": str(site), "PYTHONVERBOSE": "1"})
-
-    assert job.status == 0
-    for log in ("launcher.log", "rank-0.log"):
-        loaded = (job.output / "logs" / log).read_text()
+    for process in ("launcher", "0"):
+        loaded = (tmp_path / f"modules-{process}").read_text()
         assert f"{site}/zlaunch/tasks" in loaded
         assert f"{REPOSITORY}/zlaunch/" not in loaded
-    assert oracle.load(job.output / "model", llama).peft_config["default"].r == 16
+
+
+def test_init_works_from_the_package_and_without_torch(tmp_path, site, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("ds.json").write_text('{"zero_optimization": {"stage": 2}}')
+
+    for task, more in (("sft", []), ("dpo", []), ("diffusion", ["--from", "ds.json"])):
+        done = subprocess.run(
+            [sys.executable, "-v", "-m", "zlaunch", "init", f"{task}.yaml", "--task", task, *more],
+            env=os.environ | {"PYTHONPATH": str(site)},
+            capture_output=True,
+            text=True,
+            timeout=60,
+            check=True,
+        )
+        assert f"{site}/zlaunch/starter" in done.stderr
+        assert "import 'torch'" not in done.stderr
+        assert SpecFile(Path(f"{task}.yaml")).spec.task == task
+    assert Path("captain.jsonl").read_bytes() == (REPOSITORY / "examples/captain.jsonl").read_bytes()

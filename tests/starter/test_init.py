@@ -1,13 +1,8 @@
 """`zlaunch init` as a new user meets it."""
 
 import json
-import os
 import re
 import shlex
-import shutil
-import subprocess
-import sys
-import zipfile
 from pathlib import Path
 
 import pytest
@@ -18,7 +13,6 @@ from zlaunch.commands.init import init
 from zlaunch.errors import UsageError
 from zlaunch.spec import SpecFile
 
-REPOSITORY = Path(__file__).parents[2]
 TASKS = ["sft", "dpo", "diffusion"]
 
 
@@ -119,28 +113,3 @@ def test_a_refusal_leaves_nothing_behind(name, message):
         init(Path(name), "diffusion")
     assert message in str(caught.value)
     assert contents() == before
-
-
-def test_it_works_from_a_wheel_and_without_torch(tmp_path):
-    shutil.copytree(REPOSITORY / "zlaunch", "source/zlaunch", ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
-        shutil.copy(REPOSITORY / name, "source")
-    build = ["-m", "pip", "wheel", "--no-deps", "--no-build-isolation", "--no-index", "./source"]
-    subprocess.run([sys.executable, *build], check=True, capture_output=True, timeout=240)
-    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall("site")
-    shutil.rmtree("source")
-    Path("ds.json").write_text('{"zero_optimization": {"stage": 2}}')
-
-    for task, more in zip(TASKS, ([], [], ["--from", "ds.json"]), strict=True):
-        done = subprocess.run(
-            [sys.executable, "-v", "-m", "zlaunch", "init", f"{task}.yaml", "--task", task, *more],
-            env=os.environ | {"PYTHONPATH": str(tmp_path / "site")},
-            capture_output=True,
-            text=True,
-            timeout=60,
-            check=True,
-        )
-        assert f"{tmp_path}/site/zlaunch/starter" in done.stderr
-        assert "import 'torch'" not in done.stderr
-        assert SpecFile(Path(f"{task}.yaml")).spec.task == task
-    assert Path("captain.jsonl").read_bytes() == (REPOSITORY / "examples/captain.jsonl").read_bytes()

@@ -2,6 +2,7 @@
 launcher is forked from a process that has made them, and its ranks from it."""
 
 import atexit
+import importlib
 import multiprocessing
 import os
 import runpy
@@ -142,8 +143,6 @@ def _launch(out, err, arguments, env, setup, cwd, cold):
     import datasets
     from torch.distributed.elastic.multiprocessing.subprocess_handler import SubprocessHandler
 
-    from zlaunch.cli import app
-
     for name, path, descriptor in (("stdout", out, 1), ("stderr", err, 2)):
         os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
         setattr(sys, name, open(descriptor, "w", buffering=1, encoding="utf-8", closefd=False))  # noqa: SIM115
@@ -162,4 +161,4 @@ def _launch(out, err, arguments, env, setup, cwd, cold):
         Needs.of = partial(_in_a_child, Needs.of)
     if setup:
         setup()
-    app(arguments)
+    importlib.import_module("zlaunch.cli").app(arguments)
