@@ -17,6 +17,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from tests.support import faults, jobs, launchers, oracle, pages, tiny
+from tests.support.sweeps import sweep
 from zlaunch.data.encode import Encoder
 
 STRAY_CONFIG = "distributed_type: FSDP\nnum_processes: 7\nmixed_precision: fp16\n"
@@ -32,15 +33,20 @@ STRAY_VARIABLES = {
 }
 
 
+@pytest.fixture(scope="module", params=[2, sweep(4)])
+def ranks(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def offloaded(tmp_path_factory, llama):
-    """LoRA on 4 ranks, accumulating twice, clipped and offloaded, on a machine where much is in the way."""
+def offloaded(tmp_path_factory, llama, ranks):
+    """A cold start of a LoRA, accumulating, clipped and offloaded, on a machine where much is in the way."""
     folder, rows = tmp_path_factory.mktemp("offloaded"), tiny.rows(19)
     (folder / "home/accelerate").mkdir(parents=True)
     (folder / "home/accelerate/default_config.yaml").write_text(STRAY_CONFIG)
     (folder / "datasets.py").write_text("raise SystemExit('imported from the working directory')")
     spec = jobs.write_spec(
-        folder, llama, tiny.save_rows(folder / "rows.jsonl", rows), ranks=4,
+        folder, llama, tiny.save_rows(folder / "rows.jsonl", rows), ranks=ranks,
         output=str(folder / "it's [red]$$ é"), lora={"rank": 3}, zero={"offload": "all"},
         train={"batch_size": 8, "micro_batch_size": 1, "max_grad_norm": 1.0, "optimizer": "adamw",
                "learning_rate": 1e-3},
@@ -67,11 +73,11 @@ def test_the_offloaded_lora_job_merges_to_the_plain_loops_model(offloaded, llama
     assert not torch.allclose(oracle.logits(merged), oracle.logits(oracle.load(llama)), atol=1e-3)
 
 
-def test_the_screen_says_what_was_derived_and_nothing_else(offloaded):
+def test_the_screen_says_what_was_derived_and_nothing_else(offloaded, ranks):
     out = offloaded[0].out
 
-    assert "4 on the CPU (gloo), ZeRO-3, fp32, optimizer and parameters offloaded" in out
-    assert "8 rows a step: 4 ranks x 2 micro-batches of up to 1 row" in out
+    assert f"{ranks} on the CPU (gloo), ZeRO-3, fp32, optimizer and parameters offloaded" in out
+    assert f"8 rows a step: {ranks} ranks x {8 // ranks} micro-batches of up to 1 row" in out
     assert "1,986 parameters (9.81%)" in out
     assert "prompt/completion: as plain text, with no chat template" in out
     assert "lora.alpha=6" in out
@@ -89,15 +95,16 @@ def test_the_printed_python_loads_the_result(offloaded):
     assert scope["tokenizer"].chat_template == tiny.CHATML
 
 
-def test_the_run_folder(offloaded):
+def test_the_run_folder(offloaded, ranks):
     job = offloaded[0]
 
     assert sorted(path.name for path in job.output.iterdir()) == [
         ".zlaunch", "checkpoints", "config", "logs", "metrics.jsonl", "model", "report.html", "samples",
         "summary.json",
     ]  # fmt: skip
-    assert {"launcher.log", "rank-0.log", "rank-3.log"} <= {path.name for path in (job.output / "logs").iterdir()}
-    assert (job.summary["status"], job.summary["ranks"], job.summary["steps"]) == ("finished", 4, 3)
+    logs = {path.name for path in (job.output / "logs").iterdir()}
+    assert {"launcher.log", "rank-0.log", f"rank-{ranks - 1}.log"} <= logs
+    assert (job.summary["status"], job.summary["ranks"], job.summary["steps"]) == ("finished", ranks, 3)
     assert job.summary["versions"]["torch"] == torch.__version__
     assert job.summary["peak_memory_bytes"] > 10**8
     assert "stock loader" in job.summary["results"][0]["verified"]

@@ -136,6 +136,13 @@ def test_a_stale_or_unknown_config_does_not_cost_the_weights(tmp_path, llama, ch
         oracle.assert_same_weights(oracle.load(out), oracle.load(llama), 0)
 
 
+def test_ranks_past_nine_are_joined_in_their_order(tmp_path, llama):
+    save_shards(folder := tmp_path / "checkpoint-5", oracle.load(llama), ranks=11)
+    shutil.copy(llama / "config.json", folder)
+
+    exactly(tensors_in(exported(folder / "global_step5", tmp_path / "out")), tensors_in(llama))
+
+
 def test_a_reward_model_is_not_turned_into_its_base(tmp_path, llama):
     save_shards(tmp_path / "run", transformers.AutoModelForSequenceClassification.from_pretrained(llama, num_labels=1))
     with pytest.raises(UsageError, match=r"has no score\.weight"):

@@ -114,7 +114,9 @@ def test_an_adapter_with_whole_modules_loads_and_merges(tmp_path, written, copy_
     torch.testing.assert_close(oracle.logits(merged), oracle.logits(live))
 
 
+@pytest.mark.sweep
 def test_ranks_past_nine_are_joined_in_their_order(tmp_path, llama, data):
+    """test_other_tools.py has the same on imitated shards, which need no 11 processes."""
     foreign.write_checkpoints(tmp_path, llama, data, 11, {"2": {"stage": 2}, "3": {"stage": 3}})
     for case in (tmp_path / "2", tmp_path / "3"):
         out = exported(case / "checkpoint-2/global_step2", case / "out", dtype="fp32")

@@ -5,6 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tests.support import jobs, oracle, tiny
+from tests.support.sweeps import sweep
 
 # Each expert is a module of its own, called only by a rank that has a token for it. The second token chooses.
 CODE = """
@@ -46,7 +47,7 @@ def base(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize(("lora", "stage"), [(None, 3), ({"rank": 3}, 3), (None, 1), ({"rank": 3}, 2)], ids=str)
+@pytest.mark.parametrize(("lora", "stage"), [(None, 3), sweep({"rank": 3}, 3), (None, 1), ({"rank": 3}, 2)], ids=str)
 def test_each_rank_routes_to_another_expert_and_one_is_never_used(tmp_path, base, lora, stage):
     rows = [row | {"prompt": first + row["prompt"]} for first, row in zip("abccab", tiny.rows(6), strict=True)]
     assert len({tiny.tokenizer()(row["prompt"]).input_ids[1] % 4 for row in rows[:3]}) == 3

@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support import jobs, oracle, tiny
+from tests.support.sweeps import crossed, sweep
 
 LORA = {"rank": 3, "alpha": 5}
 PEFT_LORA = {"r": 3, "lora_alpha": 5}
@@ -23,9 +24,12 @@ def assert_equals_plain_loop(job, expected, base=None, tolerance=1e-5):
     oracle.assert_same_weights(oracle.load(job.output / "model", base), expected.model, tolerance)
 
 
-@pytest.mark.parametrize("clip", [0, 0.05], ids=["unclipped", "clipped"])
-@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
-@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize(
+    ("ranks", "lora", "clip"),
+    crossed(
+        [1, 2, 3], [False, True], [0, 0.05], always=[(1, True, 0.05), (2, False, 0.05), (2, True, 0), (3, False, 0)]
+    ),
+)
 def test_training_and_held_out_loss_equal_the_plain_loop(tmp_path, llama, data, rows, ranks, lora, clip):
     """Failure kinds 1, 10, 17, 29 and 35."""
     held_out = tiny.rows(7, seed=1)
@@ -57,26 +61,31 @@ def test_accumulation_does_not_scale_the_loss_or_its_gradient(tmp_path, tied_lla
     assert_equals_plain_loop(job, oracle.train(tied_llama, [rows[:4], rows[4:]], [0.1] * 2))
 
 
-@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
-@pytest.mark.parametrize(
-    "settings",
-    [
-        ["train.gradient_checkpointing=true"],
-        ["zero.offload=optimizer"],
-        ["zero.offload=all", "train.gradient_checkpointing=true"],
-        ["zero.deepspeed=null"],
-        [
-            "zero.deepspeed={stage3_param_persistence_threshold: 1e5, stage3_max_reuse_distance: 1e9}",
-            "zero.deepspeed.sub_group_size=99",
-        ],
+MEMORY_SETTINGS = {
+    "checkpointing": ["train.gradient_checkpointing=true"],
+    "optimizer offload": ["zero.offload=optimizer"],
+    "full offload": ["zero.offload=all", "train.gradient_checkpointing=true"],
+    "default prefetch": ["zero.deepspeed=null"],
+    "kept gathered": [
+        "zero.deepspeed={stage3_param_persistence_threshold: 1e5, stage3_max_reuse_distance: 1e9}",
+        "zero.deepspeed.sub_group_size=99",
     ],
-    ids=["checkpointing", "optimizer offload", "full offload", "default prefetch", "kept gathered"],
-)
+}
+
+
+@pytest.mark.parametrize(
+    ("settings", "lora"),
+    crossed(
+        MEMORY_SETTINGS, [False, True],
+        always=[("checkpointing", True), ("optimizer offload", False), ("full offload", False),
+                ("default prefetch", True), ("kept gathered", False)],
+    ),
+)  # fmt: skip
 def test_memory_settings_leave_the_result_alone(tmp_path, tied_llama, data, rows, settings, lora):
     """Failure kind 6."""
     train = {"batch_size": 5, "epochs": 2, "micro_batch_size": 1}
     spec = jobs.write_spec(tmp_path, tied_llama, data, ranks=3, train=train, lora=LORA if lora else None)
-    job = jobs.forked(spec, *settings)
+    job = jobs.forked(spec, *MEMORY_SETTINGS[settings])
 
     expected = oracle.train(tied_llama, two_epochs(rows), [0.1] * 4, 1, PEFT_LORA if lora else None)
     assert_equals_plain_loop(job, expected, tied_llama if lora else None)
@@ -113,7 +122,7 @@ def test_shuffled_order_and_held_out_share_ignore_the_rank_count(tmp_path, llama
 @pytest.mark.parametrize(
     ("precision", "lora", "settings"),
     [
-        ("bf16", True, []),
+        sweep("bf16", True, []),
         ("bf16", True, ["zero.deepspeed.stage3_param_persistence_threshold=1e5", "lora.also_train=norm"]),
         ("bf16", True, ["zero.offload=all"]),
         ("bf16", False, []),

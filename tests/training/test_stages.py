@@ -9,10 +9,12 @@ import torch.distributed as dist
 
 from tests.support import jobs, oracle, pipelines, tiny
 from tests.support.files import tensors_in
+from tests.support.sweeps import crossed, sweep
 from tests.training.test_overflow import overflowing_on_last_rank
 from tests.training.test_parity import LORA, PEFT_LORA, assert_equals_plain_loop, two_epochs
 
-STAGE_1, STAGE_2 = (["zero.resident=auto", f"zero.stage={stage}"] for stage in (1, 2))
+STAGES = {stage: ["zero.resident=auto", f"zero.stage={stage}"] for stage in (1, 2)}
+STAGE_1, STAGE_2 = STAGES.values()
 SMALL_BUCKETS = "zero.deepspeed.reduce_bucket_size=900"
 TRAIN = {"batch_size": 5, "epochs": 2, "micro_batch_size": 1}
 
@@ -21,13 +23,13 @@ TRAIN = {"batch_size": 5, "epochs": 2, "micro_batch_size": 1}
     ("lora", "settings"),
     [
         (True, ["zero.resident=auto", "zero.deepspeed=null"]),
-        (False, ["zero.resident=auto", "train.gradient_checkpointing=true"]),
-        (True, ["zero.resident=0.6", "zero.deepspeed=null", "train.gradient_checkpointing=true"]),
+        sweep(False, ["zero.resident=auto", "train.gradient_checkpointing=true"]),
+        sweep(True, ["zero.resident=0.6", "zero.deepspeed=null", "train.gradient_checkpointing=true"]),
         (False, ["zero.resident=0.6", "zero.offload=optimizer"]),
-        (True, [*STAGE_1, "zero.offload=optimizer"]),
+        sweep(True, [*STAGE_1, "zero.offload=optimizer"]),
         (False, [*STAGE_1, SMALL_BUCKETS]),
         (True, [*STAGE_2, "train.gradient_checkpointing=true"]),
-        (False, [*STAGE_2, SMALL_BUCKETS]),
+        sweep(False, [*STAGE_2, SMALL_BUCKETS]),
         (False, [*STAGE_2, "zero.offload=optimizer"]),
     ],
     ids=str,
@@ -46,11 +48,10 @@ def test_training_and_evaluation_equal_the_plain_loop(tmp_path, tied_llama, data
     assert f"ZeRO-{stage}" in job.out
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-@pytest.mark.parametrize("stage", [STAGE_1, STAGE_2], ids=["stage 1", "stage 2"])
+@pytest.mark.parametrize(("stage", "precision"), crossed(STAGES, ["bf16", "fp16"], always=[(1, "fp16"), (2, "bf16")]))
 def test_half_precision_follows_the_fp32_loop(tmp_path, llama, data, rows, stage, precision):
     train = {"precision": precision, "micro_batch_size": 1}
-    job = jobs.forked(jobs.write_spec(tmp_path, llama, data, train=train), *stage)
+    job = jobs.forked(jobs.write_spec(tmp_path, llama, data, train=train), *STAGES[stage])
 
     expected = oracle.train(llama, [rows[:4], rows[4:]], [0.1] * 2, 1)
     assert job.column("loss") == pytest.approx(expected.losses, rel=0.01)
@@ -58,7 +59,7 @@ def test_half_precision_follows_the_fp32_loop(tmp_path, llama, data, rows, stage
     oracle.assert_same_weights(oracle.load(job.output / "model"), expected.model, 5e-3)
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 1e-3)])
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), sweep("bf16", 1e-3)])
 def test_a_run_goes_on_from_one_stages_checkpoint_at_another(tmp_path, llama, data, precision, tolerance):
     train = {"optimizer": "adamw", "learning_rate": 1e-3, "weight_decay": 0.1, "ema": 0.5, "precision": precision}
     unbroken = jobs.forked(jobs.write_spec(tmp_path / "unbroken", llama, data, train=train | {"steps": 4}))
@@ -72,24 +73,26 @@ def test_a_run_goes_on_from_one_stages_checkpoint_at_another(tmp_path, llama, da
         torch.testing.assert_close(*(tensors_in(each.output / "model") for each in (job, unbroken)), atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize("settings", [STAGE_2, ["zero.resident=true"]], ids=["stage 2", "resident"])
-def test_a_pipeline_keeps_its_fp32_vae_and_frees_its_encoder(tmp_path, pipeline_of, pictures, settings):
+@pytest.mark.parametrize("ranks", [1, sweep(2)])
+def test_a_pipeline_keeps_its_fp32_vae_and_frees_its_encoder(tmp_path, pipeline_of, pictures, ranks):
     keys = {"train": {"precision": "bf16"}, "lora": LORA, "eval": {"prompts": ["a fox"], "inference_steps": 2}}
-    strict, job = (
-        jobs.forked(pipelines.write_spec(tmp_path / name, pipeline_of("sd"), pictures, **keys), *overrides)
-        for name, overrides in (("strict", []), ("other", settings))
+    strict, *others = (
+        jobs.forked(pipelines.write_spec(tmp_path / name, pipeline_of("sd"), pictures, ranks, **keys), *overrides)
+        for name, overrides in (("strict", []), ("stage 2", STAGE_2), ("resident", ["zero.resident=true"]))
     )
 
-    assert job.column("loss") == pytest.approx(strict.column("loss"), rel=1e-3)
-    torch.testing.assert_close(*(tensors_in(each.output / "model") for each in (job, strict)), atol=5e-4, rtol=0)
-    assert (job.output / "samples/step-2/0.png").exists()
+    for job in others:
+        assert job.column("loss") == pytest.approx(strict.column("loss"), rel=1e-3)
+        torch.testing.assert_close(*(tensors_in(one.output / "model") for one in (job, strict)), atol=5e-4, rtol=0)
+        assert (job.output / "samples/step-2/0.png").exists()
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-@pytest.mark.parametrize("stage", [STAGE_1, STAGE_2], ids=["stage 1", "stage 2"])
+@pytest.mark.parametrize(
+    ("stage", "precision"), crossed(STAGES, ["fp32", "bf16", "fp16"], always=[(1, "fp32"), (1, "bf16"), (2, "fp16")])
+)
 def test_an_overflow_on_one_rank_is_skipped_by_all(tmp_path, llama, data, rows, stage, precision):
     spec = jobs.write_spec(tmp_path, llama, data, train={"steps": 3, "precision": precision})
-    job = jobs.forked(spec, *stage, work=partial(overflowing_on_last_rank, {2}))
+    job = jobs.forked(spec, *STAGES[stage], work=partial(overflowing_on_last_rank, {2}))
 
     assert job.column("skipped") == [None, True, None]
     expected = oracle.train(llama, [rows[:4]] * 2, [0.1] * 2, clip=1)

@@ -16,6 +16,7 @@ from huggingface_hub import constants, file_download, hf_api
 from transformers import AutoModelForCausalLM
 
 from tests.support import jobs, launchers
+from tests.support.sweeps import sweep
 from zlaunch.commands.plan_job import Planner
 from zlaunch.data.sources import sources_at
 from zlaunch.errors import UsageError
@@ -132,15 +133,17 @@ def use_hub(address, home, patch=setattr):
         patch(owner, name, value)
 
 
-def test_only_what_is_loaded_is_downloaded_and_only_once(tmp_path, hub, data):
+@pytest.mark.parametrize("cold", [False, sweep(True)], ids=["forked", "cold"])
+def test_only_what_is_loaded_is_downloaded_and_only_once(tmp_path, hub, data, cold):
     spec = jobs.write_spec(tmp_path, "our/model", data, ranks=1, lora={})
-    job = jobs.command(spec, env=hub.env)
+    job = launchers.command(spec, env=hub.env, setup=hub.use, cold=cold)
 
     assert (job.status, job.err) == (0, "")
     assert sorted(hub.downloads) == hub.model_files
     assert json.loads((job.output / "model/adapter_config.json").read_text())["base_model_name_or_path"] == "our/model"
     assert not any(b"secretOfTheTest" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
-    offline = launchers.command(spec, "--restart", setup=partial(use_cache, tmp_path / "home/hub"))
+    variables, setup = hub.env | {"HF_HUB_OFFLINE": "1"}, partial(use_cache, tmp_path / "home/hub")
+    offline = launchers.command(spec, "--restart", env=variables, setup=setup, cold=cold)
     assert (offline.status, offline.err) == (0, "")
 
 
