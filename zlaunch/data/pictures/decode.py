@@ -10,7 +10,8 @@ from PIL import ExifTags, Image, ImageCms, ImageOps
 Size = tuple[int, int]  # width, height
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif")
-FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF", "GIF", "AVIF")
+_READABLE = set(Image.registered_extensions().values())  # older Pillows have no AVIF
+FORMATS = tuple(name for name in ("PNG", "JPEG", "WEBP", "BMP", "TIFF", "GIF", "AVIF") if name in _READABLE)
 MAX_PIXELS = 150_000_000
 MAX_BYTES = 1_000_000_000
 _TOO_LARGE = f"it has over {MAX_PIXELS // 10**6} megapixels; scale it down"
@@ -24,6 +25,8 @@ class BadPicture(Exception):
 def checked_size(content: bytes) -> Size:
     """The upright size, once all of the file is known to decode."""
     with _opened(content) as picture:
+        if picture.format == "TIFF":
+            picture.load()  # Pillow turns it upright by itself, and version 10 has its true size only now
         width, height = picture.size
         turned = picture.format != "TIFF" and picture.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
         picture.draft(None, (1, 1))  # a JPEG is still read to its end, but far faster
