@@ -5,7 +5,7 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 # The install compiles only what is imported, so Python must be free to keep the rest as it meets it.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo digits test test-all lint reference install
+.PHONY: demo digits test test-all test-versions lint reference install
 
 demo: install
 	$(BIN)/zlaunch train configs/demo.yaml --restart
@@ -18,6 +18,9 @@ test: install
 
 test-all: install
 	$(PYTEST) --sweeps --all-architectures $(ARGS)
+
+test-versions:
+	$(PYTHON) tests/versions/run.py $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -103,12 +103,12 @@ def test_an_unsupported_version_is_refused_before_anything_is_written(tmp_path, 
 
 def test_the_refusal_can_be_lifted_and_a_version_is_then_suspected(tmp_path, monkeypatch):
     assert advice("KeyError: 'x'") == ""
-    monkeypatch.syspath_prepend(install(tmp_path / "a", "torch", "2.99.0"))
-    check_versions()  # zlaunch uses few of torch's private names
+    monkeypatch.syspath_prepend(install(tmp_path / "a", "rich", "1.0.0"))
+    check_versions()  # zlaunch uses none of its private names
     monkeypatch.syspath_prepend(install(tmp_path / "b", "peft", "0.99.0"))
     with pytest.raises(ZlaunchError, match=r"support peft 0\.99\.0\. "):
         check_versions()
     monkeypatch.setenv("ZLAUNCH_ANY_VERSION", "1")
     check_versions()
 
-    assert "peft 0.99.0, torch 2.99.0" in advice("KeyError: 'x'")
+    assert "peft 0.99.0, rich 1.0.0" in advice("KeyError: 'x'")

@@ -201,7 +201,7 @@ def test_what_is_wrong_is_named_before_training(tmp_path, model_of, seen, row, o
 
 
 @pytest.mark.skipif(is_torchvision_available(), reason="torchvision is installed")
-def test_a_processor_that_needs_torchvision_names_the_extra_and_text_still_trains(tmp_path, model_of, seen, data):
+def test_a_processor_that_needs_torchvision_names_the_command_and_text_still_trains(tmp_path, model_of, seen, data):
     base = shutil.copytree(model_of("idefics3"), tmp_path / "base")
     settings = base / "processor_config.json"
     video = {
@@ -210,6 +210,6 @@ def test_a_processor_that_needs_torchvision_names_the_extra_and_text_still_train
     }
     settings.write_text(json.dumps(json.loads(settings.read_text()) | video))
 
-    with pytest.raises(UsageError, match=r"needs torchvision\. Run pip install 'zlaunch\[vision\]'"):
+    with pytest.raises(UsageError, match=r"needs torchvision\. Run `pip install torchvision torch==2\."):
         jobs.prepared(jobs.write_spec(tmp_path, base, seen[0]))
     assert jobs.prepared(jobs.write_spec(tmp_path, base, data))[1].steps == 2

@@ -25,6 +25,7 @@ from zlaunch.data.encode import Encoder
 from zlaunch.data.layouts import IMAGE, IMAGE_TAG, BadRow, Chat
 from zlaunch.data.vision import Vision
 from zlaunch.errors import UsageError, ZlaunchError, in_one_line, some_of
+from zlaunch.libraries import torchvision_command
 from zlaunch.limits import free_memory
 from zlaunch.progress import Progress
 from zlaunch.rescue.base import base_of, fetched, required
@@ -112,7 +113,7 @@ class Answerer:
             processor = AutoProcessor.from_pretrained(self._home_of(PROCESSOR_FILES), **self._trust)
         except (ImportError, OSError, ValueError, TypeError) as error:
             if "torchvision" in str(error).lower():
-                return None, "the model's processor needs torchvision. Run pip install 'zlaunch[vision]'"
+                return None, f"the model's processor needs torchvision. Run `{torchvision_command()}`"
             return None, f"the model's processor can't be loaded ({in_one_line(error)})"
         template = getattr(processor, "chat_template", None) or self._tokenizer.chat_template
         if not template or not hasattr(processor, "image_token"):

@@ -25,6 +25,7 @@ from zlaunch.data.encode import Encoder
 from zlaunch.data.layouts import BadRow
 from zlaunch.data.vision import Vision
 from zlaunch.errors import UsageError, some_of
+from zlaunch.libraries import torchvision_command
 from zlaunch.spec import Spec
 from zlaunch.spec.schema import PLAIN_TEMPLATE, ModelSpec
 from zlaunch.tasks.remote_code import OUT_OF_DATE, out_of_date
@@ -90,7 +91,7 @@ class Reader:
             )
         except (ImportError, OSError, ValueError, TypeError) as error:
             if "torchvision" in str(error).lower():
-                raise BadRow("the model's processor needs torchvision. Run pip install 'zlaunch[vision]'.") from error
+                raise BadRow(f"the model's processor needs torchvision. Run `{torchvision_command()}`.") from error
             raise BadRow(f"the model's processor can't be loaded: {_first_line(error)}") from error
         if not (hasattr(processor, "image_processor") and hasattr(processor, "image_token")):
             raise BadRow(f"the model's {type(processor).__name__} marks no place for them in the text.")
