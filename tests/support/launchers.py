@@ -156,6 +156,8 @@ def _launch(out, err, arguments, env, setup, cwd, cold):
     tempfile.tempdir = None  # so that TMPDIR is read again
     datasets.config.HF_DATASETS_CACHE = Path(os.environ["HF_DATASETS_CACHE"])
     torch.set_num_threads(1)
+    # A forked child makes torch's thread pool anew at its first use. Autograd's threads for two GPUs would race there.
+    os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
     SubprocessHandler._popen = lambda _, args, env: _ForkedRank(args, env=env)
     if "SIMULATED_GPUS" in os.environ:
         Needs.of = partial(_in_a_child, Needs.of)
