@@ -13,7 +13,7 @@ from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElas
 import zlaunch
 from zlaunch.compat import patch
 from zlaunch.compat.names import PRIVATE_NAMES, library_of, missing_names
-from zlaunch.compat.pytorch import checkpoint_offset, has_pinned_memory_limits
+from zlaunch.compat.pytorch import checkpoint_offset, has_pinned_memory_limits, varlen_attention
 
 PACKAGE = Path(zlaunch.__file__).parent
 FENCED = (PACKAGE / "compat", PACKAGE / "zero" / "internals")
@@ -126,6 +126,19 @@ def test_the_checkpoint_offset_is_where_the_values_are(tmp_path):
     torch.save({"first": torch.zeros(5), "second": values}, tmp_path / "file.pt")
     start = checkpoint_offset(torch.load(tmp_path / "file.pt", map_location="meta", weights_only=True)["second"])
     assert list((tmp_path / "file.pt").read_bytes()[start : start + 7]) == values.tolist()
+
+
+@pytest.mark.parametrize("window", [None, 7])
+def test_this_torch_takes_the_arguments_of_variable_length_attention(window):
+    """Shapes alone, which need no GPU. tests/tasks/test_packing.py compares the values."""
+    query, key, value = (
+        torch.empty(36, heads, 16, device="meta", dtype=torch.bfloat16, requires_grad=True) for heads in (6, 2, 2)
+    )
+    bounds = torch.empty(4, device="meta", dtype=torch.int32)
+    attended = varlen_attention(query, key, value, bounds, 23, 0.4, window)
+    attended.sum().backward()
+    assert attended.shape == query.shape
+    assert key.grad.shape == key.shape
 
 
 def test_the_pinned_memory_limits_are_known_where_the_allocator_has_them():
