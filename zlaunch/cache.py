@@ -1,10 +1,12 @@
 """Where prepared things are kept between runs, and the digests that name them."""
 
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 from uuid import uuid4
 
 import xxhash
@@ -16,6 +18,18 @@ def cache_folder() -> Path:
     import datasets  # slow, and of no use to those who want only a digest
 
     return Path(datasets.config.HF_DATASETS_CACHE).resolve() / "zlaunch"
+
+
+@contextmanager
+def caching_in(folder: Path) -> Iterator[None]:
+    """Inside, `folder` takes the place of the user's cache, here and in the processes that are started."""
+    import datasets
+
+    with (
+        patch.object(datasets.config, "HF_DATASETS_CACHE", folder),
+        patch.dict(os.environ, HF_DATASETS_CACHE=str(folder)),
+    ):
+        yield
 
 
 def digest_of(value: Any) -> str:

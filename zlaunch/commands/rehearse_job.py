@@ -10,8 +10,8 @@ from typing import Any
 
 from zlaunch.advice import unforeseen
 from zlaunch.commands.failures import locating_keys, logging_surprises
-from zlaunch.commands.train_job import run_job
-from zlaunch.errors import Stopped, UsageError, ZlaunchError
+from zlaunch.commands.unattended import train_unattended
+from zlaunch.errors import UsageError, ZlaunchError
 from zlaunch.launch.ranks import run_ranks
 from zlaunch.plan.hardware import Machine
 from zlaunch.plan.plan import make_plan
@@ -26,7 +26,7 @@ from zlaunch.screen.text import plural, rounded
 from zlaunch.spec import Spec, SpecFile
 from zlaunch.tasks import task_class
 from zlaunch.tasks.task import Activations, Inputs, Task
-from zlaunch.training.summary import Summary
+from zlaunch.training.summary import stored_summary
 from zlaunch.training.trackers import check_installed
 from zlaunch.weights.component import trains
 from zlaunch.weights.outline import outlines_only
@@ -113,23 +113,8 @@ def _rehearse(
 
 
 def _train(scratch: Scratch, launch: Launch) -> dict[str, Any]:
-    """As `zlaunch train` does, with what that shows going to the log."""
-    failures: list[str] = []
-
-    def noting_failures(*arguments: Any, **options: Any) -> None:
-        try:
-            launch(*arguments, **options)
-        except (ZlaunchError, Stopped) as error:
-            failures.append(str(error))
-            raise
-
-    try:
-        with scratch.run.claimed(), Summary(scratch.run) as summary, scratch.log.open("a") as log:
-            run_job(SpecFile(scratch.spec), scratch.run, Screen(log), summary, noting_failures)
-    except (ZlaunchError, Stopped) as error:
-        error.args = tuple(failures) or error.args  # without the advice on how to go on, which is for a real run
-        raise
-    return summary.values
+    train_unattended(scratch.spec, scratch.run, scratch.log, launch)
+    return stored_summary(scratch.run)
 
 
 @contextmanager

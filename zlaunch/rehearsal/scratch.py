@@ -1,16 +1,14 @@
 """Where a rehearsal writes: one temporary folder, which takes the caches too."""
 
-import os
 import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from zlaunch.cache import caching_in
 from zlaunch.errors import UsageError
 from zlaunch.run_folder import RunFolder
-
-CACHE_VARIABLE = "HF_DATASETS_CACHE"
 
 
 class Scratch:
@@ -26,18 +24,13 @@ class Scratch:
         """Hub datasets that are prepared already are still found."""
         import datasets  # slow
 
-        usual, variable = Path(datasets.config.HF_DATASETS_CACHE), os.environ.get(CACHE_VARIABLE)
+        usual = Path(datasets.config.HF_DATASETS_CACHE)
         self.cache.mkdir()
         for prepared in usual.resolve().glob("*/"):
             if prepared.name != "zlaunch":
                 (self.cache / prepared.name).symlink_to(prepared)
-        datasets.config.HF_DATASETS_CACHE, os.environ[CACHE_VARIABLE] = self.cache, str(self.cache)
-        try:
+        with caching_in(self.cache):
             yield
-        finally:
-            datasets.config.HF_DATASETS_CACHE = usual
-            del os.environ[CACHE_VARIABLE]
-            os.environ.update({CACHE_VARIABLE: variable} if variable else {})
 
     def keep_only_the_logs(self) -> None:
         """And the spec and configs that they speak of."""
