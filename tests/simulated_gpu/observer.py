@@ -13,6 +13,7 @@ from tests.simulated_gpu import native
 
 # A place is named after the innermost frame that is none of these.
 PLUMBING = ("tests/simulated_gpu/", "torch/", "deepspeed/utils/nvtx", "deepspeed/comm/", "deepspeed/accelerator/")
+STAGING = ("_stage", "copy_back")
 ROOT = f"{Path(__file__).parents[2]}/"
 
 _logged = set()
@@ -21,6 +22,9 @@ _logged = set()
 def report(kind, what):
     frames = [(_file_of(frame), frame.f_code.co_name, line) for frame, line in traceback.walk_stack(sys._getframe())]
     if kind == "sync" and not _is_in_a_pass(frames):
+        return
+    # Where ranks share a GPU, DeepSpeed copies each collective's tensors through the host, for gloo.
+    if kind == "sync" and any(file == "deepspeed/comm/torch.py" and name in STAGING for file, name, _ in frames):
         return
     places = (f"{file}:{function}" for file, function, _ in frames if not file.startswith(PLUMBING))
     place = next(places, None) or f"autograd:{torch._C._current_autograd_node().name()}"

@@ -11,7 +11,7 @@ PRIVATE_NAMES = {
     "datasets:Dataset": "_fingerprint",
     "deepspeed.accelerator.cpu_accelerator:CPU_Accelerator": "is_fp16_supported",
     "deepspeed.comm.torch:": "build_shm_op",
-    "deepspeed.comm.torch:TorchBackend": "new_group",
+    "deepspeed.comm.torch:TorchBackend": "new_group reduce_scatter_tensor",
     "deepspeed.runtime.bf16_optimizer:BF16_Optimizer": "bf16_groups fp32_groups_flat_partition update_lp_params",
     "deepspeed.runtime.fp16.loss_scaler:DynamicLossScaler": (
         "cur_hysteresis cur_iter cur_scale last_overflow_iter min_scale raise_error_at_min_scale"

@@ -52,6 +52,7 @@ def share_first_gpu(timeout_seconds: int) -> None:
     """
     os.environ["LOCAL_RANK"] = "0"
     torch.cuda.set_device(0)
+    internals.allow_gloo_on_gpus()
     dist.init_process_group("gloo", timeout=timedelta(seconds=timeout_seconds))
 
 

@@ -2,6 +2,7 @@
 
 from datetime import timedelta
 from importlib import import_module
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -21,6 +22,20 @@ def limit_waits_in_new_groups(timeout: timedelta) -> None:
     """DeepSpeed reduces gradients in a clone of the world group, which would get torch's default timeout."""
     backend = import_module("deepspeed.comm.torch").TorchBackend
     patch(backend, "new_group", lambda _backend, ranks: dist.new_group(ranks, timeout))
+
+
+def allow_gloo_on_gpus() -> None:
+    """For gloo, DeepSpeed copies a collective's CUDA tensors to the host, and then all of them back.
+
+    The output of its reduce-scatter is a view of the input, whose old values would so replace the sums.
+    """
+    backend = import_module("deepspeed.comm.torch").TorchBackend
+    stock = backend.reduce_scatter_tensor
+
+    def reduce_scatter(self: Any, output_tensor: torch.Tensor, input_tensor: torch.Tensor, **options: Any) -> Any:
+        return stock(self, output_tensor, input_tensor.clone(), **options)
+
+    patch(backend, "reduce_scatter_tensor", reduce_scatter)
 
 
 def is_partitioned(parameter: torch.Tensor) -> bool:
