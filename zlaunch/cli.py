@@ -176,12 +176,18 @@ def schema() -> None:
 
 
 @app.command()
-def doctor(debug: Debug = False) -> None:
+def doctor(
+    full: Annotated[
+        bool, typer.Option("--full", help="Also prove kernels, parity, resume, memory and speed, in a few minutes.")
+    ] = False,
+    report: Annotated[Path | None, typer.Option(metavar="FILE", help="Where --full writes its report.")] = None,
+    debug: Debug = False,
+) -> None:
     """Check this machine: versions, GPUs, compiler, shared memory and a real all-reduce."""
     from zlaunch.commands import doctor as command
 
     with _reporting_errors(debug):
-        raise typer.Exit(0 if command.doctor() else 1)
+        raise typer.Exit(0 if command.doctor(full, report) else 1)
 
 
 @contextmanager

@@ -2,15 +2,15 @@
 
 import faulthandler
 import json
-import shutil
-import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
-from zlaunch.doctor.finding import Finding
+from zlaunch.doctor.crashes import crashed
+from zlaunch.doctor.finding import Figure, Finding
+from zlaunch.doctor.ranks import run_check
 from zlaunch.errors import ZlaunchError
 from zlaunch.launch.worker import serve
-from zlaunch.progress import Progress
 from zlaunch.run_folder import RunFolder, write_json
 from zlaunch.screen.text import plural, rounded
 
@@ -19,25 +19,29 @@ VALUES = 1 << 24
 IN_USE = 2 << 30  # well above what a CUDA context takes
 
 
-def all_reduce(device: str, ranks: int) -> Finding:
-    from zlaunch.launch.ranks import run_ranks  # imports torch, which a rank does only once `serve` guards it
-
-    run, on_gpus = RunFolder(Path(tempfile.mkdtemp(prefix="zlaunch-doctor-"))), device == "cuda"
-    run.logs.mkdir()
+def all_reduce(device: str, ranks: int, scratch: Path) -> Finding:
+    run = RunFolder(scratch / "all-reduce")
+    run.logs.mkdir(parents=True)
     write_json(run.job, {"device": device})
+    on_gpus = device == "cuda"
     where = f"{plural(ranks, 'GPU')} (NCCL)" if on_gpus else f"{plural(ranks, 'CPU rank')} (gloo)"
     try:
-        run_ranks(__name__, run, device, ranks, Progress())
+        run_check(__name__, run, device, ranks)
     except ZlaunchError as error:
         fix = "Where GPUs can't reach each other directly, NCCL_P2P_DISABLE=1 helps. NCCL_DEBUG=INFO logs more."
-        return Finding("All-reduce", f"failed on {where}\n{error}", "FAIL", fix * on_gpus)
+        return crashed("All-reduce", f"failed on {where}", error, fix if on_gpus else "", run)
     found = json.loads(run.summary.read_bytes())
-    shutil.rmtree(run.path)
-    text = f"right on {where}" + f", at {rounded(4 * VALUES / found['seconds'], 'B')}/s" * (ranks > 1)
+    finding = Finding("All-reduce", f"right on {where}")
+    if ranks > 1:
+        speed = Figure("speed", 4 * VALUES / found["seconds"], unit="B/s")
+        method = f"The size of a tensor of {rounded(4 * VALUES, 'B')}, over the time of its second all-reduce."
+        finding = Finding(
+            "All-reduce", f"{finding.text}, at {speed.shown(speed.value)}", figures=[speed], method=method
+        )
     if busy := [str(rank) for rank, used in enumerate(found["used"]) if used > IN_USE]:
         fix = f"Other programs hold memory on GPU {', '.join(busy)}. End them, or set zero.resident: false."
-        return Finding("All-reduce", text, "note", fix)
-    return Finding("All-reduce", text)
+        return replace(finding, verdict="note", fix=fix)
+    return finding
 
 
 def _add_up(run: RunFolder) -> None:

@@ -1,0 +1,202 @@
+"""Each check of `doctor --full` passes what is right, and fails on a planted fault."""
+
+import json
+import math
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers.models.mistral import modeling_mistral
+
+from zlaunch.doctor import comparisons, jobs, kernels
+from zlaunch.doctor.comparisons import Trained
+from zlaunch.doctor.job_files import write_job
+from zlaunch.doctor.usage import Usage
+from zlaunch.plan.hardware import Machine
+from zlaunch.plan.memory import PROCESS, Memory
+from zlaunch.tasks import head, packing
+
+GB = 10**9
+NO_GPU = Machine(gpus=0, gpu_name="", gpu_memory=0, gpus_have_bf16=True, host_memory=16 * GB)
+STEPS = [{"loss": 7.0, "grad_norm": 2.0, "seconds": 1.0}] * 4
+
+
+@pytest.fixture
+def job(tmp_path):
+    return jobs.exact_job(tmp_path, NO_GPU, 2)
+
+
+def checked(name, job):
+    torch.manual_seed(0)
+    return comparisons.kernel(name, [kernels.KERNELS[name].check(job, torch.device("cpu"))])
+
+
+def rows_that_leak(monkeypatch):
+    joined = packing.joined
+    monkeypatch.setattr(packing, "joined", lambda model, rows, on: joined(model, [rows[0] + rows[1], *rows[2:]], on))
+
+
+def window_too_wide(monkeypatch):
+    joined = packing.joined
+
+    def widened(model, *rest):
+        if isinstance(model, modeling_mistral.MistralForCausalLM):
+            model.config.sliding_window += 1
+        return joined(model, *rest)
+
+    monkeypatch.setattr(packing, "joined", widened)
+
+
+def gradient_too_small(monkeypatch):
+    monkeypatch.setattr(head.Finish, "slope", lambda *_: 0.9)
+
+
+def last_chunk_repeats_the_first(monkeypatch):
+    chunks = head._chunks
+
+    def wrong(*arguments):
+        first, *others = chunks(*arguments)
+        return [first, *((slice(0, len(raw)), raw, logits) for _, raw, logits in others)]
+
+    monkeypatch.setattr(head, "_chunks", wrong)
+
+
+def decay_in_the_gradient(monkeypatch):
+    monkeypatch.setattr(torch.optim, "AdamW", torch.optim.Adam)
+
+
+def scales_of_other_blocks(monkeypatch):
+    from zlaunch.weights import nf4
+
+    state = nf4.QuantState
+    monkeypatch.setattr(nf4, "QuantState", lambda scales, *rest, **more: state(scales.roll(1), *rest, **more))
+
+
+@pytest.mark.parametrize(
+    ("name", "plant"),
+    [
+        ("Attention", rows_that_leak),
+        ("Attention", window_too_wide),
+        ("Chunked loss", gradient_too_small),
+        ("Chunked loss", last_chunk_repeats_the_first),
+        ("Fused AdamW", decay_in_the_gradient),
+        ("bitsandbytes", scales_of_other_blocks),
+    ],
+)
+def test_a_wrong_kernel_fails_even_within_the_limits_of_bf16(job, monkeypatch, name, plant):
+    """test_full.py shows that the right ones pass."""
+    plant(monkeypatch)
+    finding = checked(name, replace(job, precision="bf16"))
+
+    assert (finding.verdict, finding.fix) == ("FAIL", kernels.KERNELS[name].fix)
+    assert max(figure.value for figure in finding.figures) > kernels.LIMITS["bf16"]
+
+
+def test_a_wrong_liger_kernel_fails(job, monkeypatch):
+    def wrong_norms(model):
+        model.model.norm.variance_epsilon = 1
+
+    monkeypatch.setattr(kernels, "liger_obstacle", lambda *_: None)
+    monkeypatch.setattr(kernels, "use_liger", wrong_norms)
+
+    assert checked("Liger", job).verdict == "FAIL"
+
+
+@pytest.mark.parametrize("wrong", [0.2, math.inf])
+def test_one_wrong_gpu_of_eight_is_named(wrong):
+    answers = [[["bf16", wrong if rank == 5 else 0.002, 0.01, ""]] for rank in range(8)]
+    finding = comparisons.kernel("Matmul", answers)
+
+    assert (finding.verdict, "on rank 5" in finding.text) == ("FAIL", True)
+
+
+def finished(job, update, metrics=STEPS, resumed_from=jobs.CHECKPOINT_STEP):
+    """Leaves what a run would, whose weights all moved by `update`."""
+    write_job(job)
+    shutil.rmtree(job.run.path, ignore_errors=True)
+    job.run.model.mkdir(parents=True)
+    weights = load_file(job.model / "model.safetensors")
+    save_file({name: tensor + update for name, tensor in weights.items()}, job.run.model / "model.safetensors")
+    job.run.metrics.write_text("".join(json.dumps(step) + "\n" for step in metrics))
+    job.run.summary.write_text(json.dumps({"resumed_from": resumed_from}))
+    return job
+
+
+@pytest.mark.parametrize(
+    ("update", "last_step", "failing"),
+    [
+        (1e-3, {}, []),
+        (1.05e-3, {}, ["error of the update"]),
+        (math.nan, {}, ["error of the update"]),
+        (1e-3, {"loss": 7.01}, ["error of loss"]),
+        (1e-3, {"grad_norm": None}, ["error of grad_norm"]),
+    ],
+)
+def test_parity_and_resume_fail_on_any_difference(job, update, last_step, failing):
+    reference = Trained.by_zlaunch(finished(replace(job, name="reference"), 1e-3))
+    finished(job, update, [*STEPS[:3], STEPS[3] | last_step])
+
+    for finding in (comparisons.parity("Parity", job, reference), comparisons.resume(job, reference)):
+        assert [figure.name for figure in finding.figures if not figure.holds] == failing
+        assert finding.verdict == ("FAIL" if failing else "ok")
+
+
+def test_a_run_that_started_again_has_not_resumed(job):
+    finished(job, 1e-3, resumed_from=0)
+
+    assert comparisons.resume(job, Trained.by_zlaunch(job)).verdict == "FAIL"
+
+
+def test_a_large_job_must_start_as_the_plain_loop_does(job):
+    job = finished(replace(job, precision="bf16"), 0)
+
+    assert comparisons.first_steps(job, STEPS).verdict == "ok"
+    assert comparisons.first_steps(job, [STEPS[0] | {"grad_norm": 1.8}, *STEPS[1:]]).verdict == "FAIL"
+
+
+def test_speed_leaves_the_warm_up_out(job):
+    finished(job, 0, [STEPS[0] | {"seconds": 60.0}] * 3 + STEPS[:1])
+
+    assert "1.00 x" in comparisons.speed(job, STEPS).text
+    assert comparisons.speed(job, [step | {"seconds": 0.5} for step in STEPS]).verdict == "note"
+
+
+@pytest.mark.parametrize(
+    ("over", "failing"),
+    [
+        ({}, []),
+        ({"peak": 12 * GB}, ["a rank's peak"]),
+        ({"allocated": 10.2 * GB}, ["its tensors"]),
+        ({"host": 12 * GB}, ["RAM of all ranks"]),
+    ],
+)
+def test_a_plan_below_any_peak_fails(job, over, failing):
+    rank, host = {"weights": 10 * GB, "runtime": GB}, {"optimizer": 20 * GB, "runtime": PROCESS}
+    plan = Memory(rank, host, room=80 * GB, host_room=None, on_gpus=True, knows_activations=True, load=1)
+    fitting = Usage(peak=10.5 * GB, host=9 * GB, allocated=9 * GB)
+    finding = comparisons.memory(replace(job, device="cuda", offload=True), plan, [fitting, fitting._replace(**over)])
+
+    assert [figure.name for figure in finding.figures if not figure.holds] == failing
+    assert finding.verdict == ("FAIL" if failing else "ok")
+
+
+@pytest.mark.parametrize(
+    ("gpus", "memory", "has_bf16", "ram", "disk", "millions"),
+    [
+        (8, 85, True, 1000, 500, [1236, 1236, 1236]),
+        (1, 25, True, 32, 500, [1236, 375, 375]),
+        (1, 15.6, False, 13, 500, [1236, 375, 86]),
+        (1, 85, True, 200, 5, [375, 375, 375]),
+        (1, 2, True, 200, 500, [0, 0, 0]),
+    ],
+    ids=["8 x H100", "RTX 4090", "T4", "small disk", "no room"],
+)
+def test_the_measured_models_are_sized_to_the_machine(tmp_path, gpus, memory, has_bf16, ram, disk, millions):
+    machine = replace(NO_GPU, gpus=gpus, gpu_memory=int(memory * GB), gpus_have_bf16=has_bf16, host_memory=ram * GB)
+    usual = jobs.usual_job(jobs.exact_job(tmp_path, machine, gpus), machine)
+    measured = jobs.measured_jobs(usual, machine, disk * GB)
+
+    assert [round(job.shape.parameters / 1e6) for job in measured] == millions
+    assert {job.precision for job in measured} == {"bf16" if has_bf16 else "fp16"}

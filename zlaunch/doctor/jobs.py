@@ -1,0 +1,214 @@
+"""The training jobs of `doctor --full`, sized to the machine, and where their files lie."""
+
+import random
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from zlaunch.doctor.ranks import TIMEOUT_SECONDS
+from zlaunch.run_folder import RunFolder
+from zlaunch.screen.text import plural, rounded
+
+if TYPE_CHECKING:  # a rank reads its job before it imports torch
+    from zlaunch.plan.hardware import Machine
+
+WORDS = 997  # the tokenizer's, of which the first ends a row
+EOS = 0
+ORDERS = "orders.json"  # beside a run folder, for its ranks
+LORA_RANK = 16
+CHECKPOINT_STEP = 2
+WARM_UP_STEPS = 3
+
+BESIDE_TENSORS = 2 * 10**9  # the context, NCCL and fragmentation, with room to spare
+# For each parameter, generously. The plain loop needs more than zlaunch, so it sets the size.
+LORA_BYTES, FULL_BYTES = 3, 21
+OFFLOAD_HOST_BYTES = 40
+DISK_BYTES = 6
+PROCESS_BYTES = 3 * 10**9
+
+
+class Shape(NamedTuple):
+    """A Llama with tied embeddings and heads of 64, and the length of its rows."""
+
+    width: int
+    inner_width: int
+    layers: int
+    heads: int
+    key_heads: int
+    vocabulary: int
+    length: int
+
+    @property
+    def parameters(self) -> int:
+        block = self.width * (2 * 64 * (self.heads + self.key_heads) + 3 * self.inner_width + 2)
+        return self.layers * block + (self.vocabulary + 1) * self.width
+
+    def row_bytes(self, keeps_scores: bool) -> int:
+        """More than the plain loop's activations and logits take for one row."""
+        scores = 8 * self.heads * self.length if keeps_scores else 0
+        return self.length * (self.layers * (32 * self.width + 12 * self.inner_width + scores) + 16 * self.vocabulary)
+
+
+LADDER = (
+    Shape(2048, 8192, 16, 32, 8, 128_256, 1024),  # that of Llama 3.2 1B
+    Shape(1024, 4096, 16, 16, 4, 128_256, 1024),
+    Shape(512, 2048, 16, 8, 2, 49_152, 1024),
+)
+FOR_A_CPU = Shape(256, 1024, 6, 4, 2, 16_384, 128)
+SMALL = Shape(72, 173, 2, 2, 1, 1009, 48)  # odd sizes, so that partitions need padding
+
+
+@dataclass(frozen=True)
+class Job:
+    """A job that zlaunch and a plain loop both train. The rank-side code reads it as JSON."""
+
+    name: str
+    scratch: Path
+    device: Literal["cpu", "cuda"]
+    ranks: int
+    precision: str
+    shape: Shape
+    batch_size: int
+    micro_batch_size: int = 2
+    steps: int = 4
+    optimizer: Literal["adamw", "sgd"] = "adamw"
+    learning_rate: float = 1e-3
+    lora: bool = False
+    offload: bool = False
+    resident: Literal["auto"] | float = 0.5
+    is_measured: bool = False  # for its memory and speed; the weights of any other job are compared
+    shares_a_gpu: bool = False
+    is_killed: bool = False
+
+    @property
+    def folder(self) -> Path:
+        return self.scratch / self.name
+
+    @property
+    def spec_file(self) -> Path:
+        return self.folder / "spec.yaml"
+
+    @property
+    def kill_order(self) -> Path:
+        """While this file exists, the last rank kills itself in the step after the checkpoint."""
+        return self.folder / "kill"
+
+    def usage_file(self, rank: int) -> Path:
+        return self.folder / f"usage-{rank}.json"
+
+    @property
+    def data_file(self) -> Path:
+        return self.folder / "rows.jsonl"
+
+    @property
+    def run(self) -> RunFolder:
+        return RunFolder(self.folder / "run")
+
+    @property
+    def stored_precision(self) -> str:
+        return self.precision if self.is_measured else "fp32"
+
+    @property
+    def model(self) -> Path:
+        return self.scratch / f"model-{self.shape.parameters}-{self.stored_precision}"
+
+    @property
+    def adapter(self) -> Path:
+        return self.scratch / f"adapter-{self.shape.parameters}"
+
+    @property
+    def plain_result(self) -> Path:
+        return self.folder / "plain"
+
+    def batches(self) -> list[list[list[int]]]:
+        """The tokens of each step's rows. Timed rows are equally long, so that the plain loop needs no padding."""
+        generator, longest = random.Random(0), self.shape.length
+
+        def row() -> list[int]:
+            length = longest if self.is_measured else generator.randint(3, longest)
+            return [*generator.choices(range(EOS + 1, WORDS), k=length - 1), EOS]
+
+        return [[row() for _ in range(self.batch_size)] for _ in range(self.steps)]
+
+    def spec(self) -> dict[str, Any]:
+        train = {
+            "steps": self.steps,
+            "batch_size": self.batch_size,
+            "micro_batch_size": self.micro_batch_size,
+            "optimizer": self.optimizer,
+            "learning_rate": self.learning_rate,
+            "schedule": "constant",
+            "precision": self.precision,
+            "gradient_checkpointing": self.offload,
+        }
+        return {
+            "task": "sft",
+            "model": str(self.model),
+            "data": {"path": str(self.data_file), "shuffle": False},
+            "output": str(self.run.path),
+            "lora": {"init": str(self.adapter)} if self.lora else None,
+            "train": train,
+            "zero": {"offload": "all"} if self.offload else {"resident": self.resident},
+            "launch": {"device": self.device, "processes": self.ranks, "nodes": 1, "timeout": TIMEOUT_SECONDS},
+            "checkpoint": {"every": CHECKPOINT_STEP if self.is_killed else "never"},
+        }
+
+    def __str__(self) -> str:
+        kind = "LoRA" if self.lora else "offloaded full fine-tune" if self.offload else "full fine-tune"
+        place = plural(self.ranks, "GPU" if self.device == "cuda" else "CPU rank")
+        if self.shares_a_gpu:
+            place = f"{self.ranks} ranks that share a GPU"
+        return f"{rounded(self.shape.parameters)} {kind} in {self.precision} on {place}"
+
+
+def exact_job(scratch: Path, machine: "Machine", ranks: int) -> Job:
+    """A small job in fp32, which leaves rounding little room to hide a fault. Its rows split unevenly."""
+    return Job("exact", scratch, "cuda" if machine.gpus else "cpu", ranks, "fp32", SMALL, batch_size=2 * ranks + 3)
+
+
+def usual_job(exact: Job, machine: "Machine") -> Job:
+    """A small LoRA in the default precision. SGD, since Adam would blow the rounding of small gradients up."""
+    precision = "fp32" if not machine.gpus else "bf16" if machine.gpus_have_bf16 else "fp16"
+    return replace(exact, name="usual", precision=precision, lora=True, optimizer="sgd", learning_rate=0.1)
+
+
+def measured_jobs(usual: Job, machine: "Machine", free_disk: int) -> list[Job]:
+    """A LoRA, a full fine-tune and, on GPUs, an offloaded one, each of the largest model that has room."""
+
+    def sized(name: str, lora: bool = False, offload: bool = False) -> Job:
+        shape, rows = _largest(machine, usual.ranks, free_disk, lora, offload)
+        return replace(
+            usual,
+            name=name,
+            shape=shape,
+            batch_size=2 * rows * usual.ranks,
+            micro_batch_size=rows,
+            steps=WARM_UP_STEPS + (0 if offload else 5 if shape in LADDER else 2),
+            optimizer="adamw",
+            learning_rate=1e-4,
+            lora=lora,
+            offload=offload,
+            resident="auto",
+            is_measured=True,
+        )
+
+    jobs = [sized("lora", lora=True), sized("full")]
+    return [*jobs, sized("offload", offload=True)] if machine.gpus else jobs
+
+
+def _largest(machine: "Machine", ranks: int, free_disk: int, lora: bool, offload: bool) -> tuple[Shape, int]:
+    """The shape, and the rows of a micro-batch."""
+    if not machine.gpus:
+        return FOR_A_CPU, 1
+    for shape in LADDER:
+        room = (
+            min([machine.gpu_memory, *machine.gpu_free[:ranks]])
+            - BESIDE_TENSORS
+            - shape.parameters * (LORA_BYTES if lora else FULL_BYTES)
+        )
+        # Without flash attention, shared key heads go to the kernel that keeps every score.
+        fitting = room // shape.row_bytes(keeps_scores=not machine.gpus_have_bf16)
+        on_host = shape.parameters * (OFFLOAD_HOST_BYTES if offload else 2) + PROCESS_BYTES * ranks
+        if fitting >= 1 and on_host <= machine.host_memory and shape.parameters * DISK_BYTES <= free_disk:
+            return shape, min(4, fitting)
+    return SMALL, 1

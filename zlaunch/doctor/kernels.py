@@ -1,0 +1,271 @@
+"""Each kernel that zlaunch would pick on this device, beside a reference: its values and its gradients."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import torch
+from torch import nn
+from transformers import AutoModelForCausalLM
+
+from zlaunch.doctor.finding import Figure
+from zlaunch.doctor.job_files import config_of, exact_in_16_bits
+from zlaunch.doctor.jobs import EOS, SMALL, WORDS, Job
+from zlaunch.spec.schema import TrainSpec
+from zlaunch.tasks import head, packing
+from zlaunch.tasks.attention import Kernels
+from zlaunch.tasks.kernels import liger_obstacle, use_liger
+from zlaunch.tasks.token_losses import TokenLosses
+from zlaunch.weights.tensors import PRECISIONS
+from zlaunch.zero.optimizer import make_optimizer
+
+# Several times what rounding alone gives. A wrong mask, scale or head gives 0.1 and more.
+LIMITS = {"fp32": 1e-4, "fp16": 8e-3, "bf16": 5e-2}
+WINDOW = 24
+HEADS: dict[str, dict[str, Any]] = {
+    "heads of 64, shared keys": {"head_dim": 64, "num_attention_heads": 4, "num_key_value_heads": 2},
+    "heads of 128": {"head_dim": 128, "num_key_value_heads": 2},
+    "heads of 256, shared keys": {"head_dim": 256},
+    f"heads of 128, shared keys, window of {WINDOW}": {
+        "architecture": "mistral",
+        "head_dim": 128,
+        "sliding_window": WINDOW,
+    },
+}
+# By a word in the name of its node in autograd's graph.
+ATTENTION_KERNELS = {
+    "varlen": "variable-length",
+    "cudnnattention": "cuDNN",
+    "flashattention": "flash",
+    "efficientattention": "memory-efficient",
+}
+
+
+class NotUsed(Exception):
+    """Why zlaunch would not pick this kernel here."""
+
+
+class Outcome(NamedTuple):
+    values: torch.Tensor
+    gradients: Mapping[str, torch.Tensor]
+
+
+def relative_error(found: torch.Tensor, wanted: torch.Tensor) -> float:
+    """The norm of the difference, as a share of the norm of `wanted`. Infinite where either is not finite."""
+    found, wanted = (tensor.detach().cpu().double() for tensor in (found, wanted))
+    error = float((found - wanted).norm() / wanted.norm())
+    return error if math.isfinite(error) else math.inf
+
+
+def matrix_products(job: Job, device: torch.device) -> list[Figure]:
+    """The other references run on the device, so this one ties it to the CPU."""
+    figures = []
+    for precision in dict.fromkeys(["fp32", *_precisions(job)]):
+        left, right = torch.randn(2, 256, 256).to(PRECISIONS[precision])
+        error = relative_error(left.to(device) @ right.to(device), left.double() @ right.double())
+        figures.append(Figure(precision, error, LIMITS[precision] / 5))
+    return figures
+
+
+def attention(job: Job, device: torch.device) -> list[Figure]:
+    # The longest spans several of flash attention's tiles, and none fills its last one.
+    rows = _rows([1, 7, WINDOW + 1, job.shape.length // 2 + 5, 2, 33])
+
+    def attended(model: Any, calls: Callable[[], object]) -> torch.Tensor:
+        outputs: list[torch.Tensor] = []
+        with model.model.layers[0].self_attn.register_forward_hook(lambda *given: outputs.append(given[2][0][0])):
+            calls()
+        return torch.cat(outputs)
+
+    figures = []
+    for case, settings in HEADS.items():
+        stock = _model(device, "fp32", "eager", **settings)
+        wanted = _outcome(stock, attended(stock, partial(_hidden_states, stock, rows)))
+        for precision in _precisions(job):
+            model = _model(device, precision, "sdpa", **settings)
+            with packing.joined(model, rows, device) as inputs:
+                values = attended(model, partial(model.model, **inputs, use_cache=False))
+            name = f"{case}, {precision}, {_attention_kernel(values)} kernel"
+            figures += _errors(name, _outcome(model, values), wanted, precision)
+    return figures
+
+
+def chunked_loss(job: Job, device: torch.device) -> list[Figure]:
+    rows, vocabulary = _rows([job.shape.length, job.shape.length // 2 + 1]), job.shape.vocabulary
+    settings: dict[str, Any] = {"vocab_size": vocabulary, "tie_word_embeddings": False}
+    stock = _model(device, "fp32", "eager", **settings)
+    targets = torch.tensor([token for row in rows for token in row[1:]], device=device)
+    hidden = torch.cat([states[:-1] for states in _hidden_states(stock, rows)])
+    wanted = _outcome(stock, nn.functional.cross_entropy(stock.lm_head(hidden), targets, reduction="none"))
+
+    figures = []
+    # A small vocabulary would fit one chunk.
+    at_once = min(head.LOGITS_AT_ONCE[device.type], len(targets) * vocabulary * 3 // 4)
+    for case, trains in (("frozen head", False), ("head that trains", True)):
+        model = _model(device, job.precision, "sdpa", **settings)
+        model.lm_head.requires_grad_(trains)
+        losses = TokenLosses(model, EOS)
+        with torch.no_grad():
+            losses.observe_head(device)
+        if not losses.finish:
+            raise RuntimeError("a Llama's head was not recognised, so its loss would not be chunked")
+        with patch.dict(head.LOGITS_AT_ONCE, {device.type: at_once}):
+            found = _outcome(model, losses(rows, [[at > 0 for at in range(len(row))] for row in rows], device))
+        figures += _errors(f"{case}, {job.precision}", found, wanted, job.precision)
+    return figures
+
+
+def adamw(job: Job, device: torch.device) -> list[Figure]:
+    rate, decay, start = 1e-3, 0.1, 0.02 * torch.randn(100_003)
+    gradients = torch.randn(5, len(start)) * torch.logspace(-9, 0, len(start))  # from below epsilon
+    wanted, mean, square = start.double(), 0.0, 0.0
+    for step, gradient in enumerate(gradients.double(), 1):
+        mean = 0.9 * mean + 0.1 * gradient
+        square = 0.999 * square + 0.001 * gradient**2
+        direction = mean / (1 - 0.9**step) / ((square / (1 - 0.999**step)) ** 0.5 + 1e-8)
+        wanted = wanted * (1 - rate * decay) - rate * direction
+
+    figures = []
+    for place in dict.fromkeys([device, torch.device("cpu")]):  # offload steps on the CPU
+        weights = nn.Parameter(start.to(place, copy=True))
+        optimizer = make_optimizer([{"params": [weights], "weight_decay": decay, "lr": rate}], TrainSpec())
+        for gradient in gradients:
+            weights.grad = gradient.to(place, copy=True)
+            optimizer.step()
+        error = relative_error(weights.detach().cpu() - start, wanted - start)
+        figures.append(Figure(f"update on {place.type}", error, LIMITS["fp32"]))
+    return figures
+
+
+def liger(job: Job, device: torch.device) -> list[Figure]:
+    model, rows = _model(device, job.precision, "sdpa"), _rows([job.shape.length // 2 + 5, 7])
+    if obstacle := liger_obstacle(model, device.type):
+        raise NotUsed(obstacle)
+    use_liger(model)
+    stock = _model(device, "fp32", "eager")
+    found, wanted = (_outcome(one, torch.cat(_hidden_states(one, rows))) for one in (model, stock))
+    return _errors(job.precision, found, wanted, job.precision)
+
+
+def nf4(job: Job, device: torch.device) -> list[Figure]:
+    if not find_spec("bitsandbytes"):
+        raise NotUsed("it needs bitsandbytes, from pip install 'zlaunch[quantize]'")
+    from bitsandbytes.functional import quantize_4bit
+
+    from zlaunch.weights.nf4 import BLOCK, Nf4Linear
+
+    dtype, weight = PRECISIONS[job.precision], exact_in_16_bits(torch.randn(5 * BLOCK, 3 * BLOCK) / BLOCK)
+    packed, state = quantize_4bit(weight.to(device, dtype), blocksize=BLOCK, quant_type="nf4")
+    layer = Nf4Linear(nn.Linear(weight.shape[1], len(weight), bias=False))
+    layer.weight = nn.Parameter(packed.flatten(), requires_grad=False)
+    layer.scales = nn.Parameter(state.absmax, requires_grad=False)
+
+    levels, blocks = state.code.float().cpu(), weight.view(-1, BLOCK)
+    scales = blocks.abs().amax(1, keepdim=True)
+    nearest = levels[((blocks / scales)[..., None] - levels).abs().argmin(-1)] * scales
+    inputs = exact_in_16_bits(torch.randn(37, weight.shape[1]))
+    ours, theirs = nn.ParameterList([inputs.to(device, dtype, copy=True)]), nn.ParameterList([inputs])
+    found = _outcome(ours, layer(ours[0]))
+    wanted = _outcome(theirs, theirs[0] @ nearest.view_as(weight).T)
+    # A weight that lies between two levels may go to either.
+    return _errors(job.precision, found, wanted, "fp16" if job.precision == "fp32" else job.precision)
+
+
+class Kernel(NamedTuple):
+    check: Callable[[Job, torch.device], list[Figure]]
+    subject: str
+    reference: str
+    fix: str
+
+
+_ANOTHER_BUILD = "Install another version of torch, or try another machine."
+KERNELS = {
+    "Matmul": Kernel(
+        matrix_products,
+        "matrix products",
+        "fp64 on the CPU",
+        "Unset NVIDIA_TF32_OVERRIDE and TORCH_ALLOW_TF32_CUBLAS_OVERRIDE. If neither is set, suspect the GPU.",
+    ),
+    "Attention": Kernel(
+        attention,
+        "packed rows",
+        "the stock model with eager attention in fp32, one row at a time",
+        "Set train.packing: false, and model.attention: eager if the parity checks fail too.",
+    ),
+    "Chunked loss": Kernel(
+        chunked_loss, "the head and its loss", "the stock model's whole logits in fp32", _ANOTHER_BUILD
+    ),
+    "Fused AdamW": Kernel(adamw, "five steps", "AdamW's formula in fp64 on the CPU", _ANOTHER_BUILD),
+    "Liger": Kernel(liger, "norms and MLPs", "the stock model in fp32", "Set train.liger: false."),
+    "bitsandbytes": Kernel(
+        nf4,
+        "an nf4 layer",
+        "the same weights, rounded to nf4's levels in plain torch on the CPU",
+        "Install the bitsandbytes for this CUDA version (python -m bitsandbytes), or leave model.quantize out.",
+    ),
+}
+
+
+def _precisions(job: Job) -> list[str]:
+    """A GPU that has bf16 has fp16 too."""
+    return ["bf16", "fp16"] if job.precision == "bf16" else [job.precision]
+
+
+def _rows(lengths: Iterable[int]) -> list[list[int]]:
+    return [torch.randint(WORDS, (length,)).tolist() for length in lengths]
+
+
+def _model(device: torch.device, precision: str, attention: str, **settings: Any) -> Any:
+    """One block, with the same weights in any precision. They are large enough for attention to prefer some keys."""
+    if attention == "sdpa":
+        Kernels.of(device, PRECISIONS[precision]).choose()  # as zlaunch's ranks do
+    config = config_of(SMALL._replace(width=64, layers=1), **settings)
+    model = AutoModelForCausalLM.from_config(config, dtype=PRECISIONS[precision], attn_implementation=attention)
+    generator = torch.Generator().manual_seed(0)
+    for parameter in model.parameters():
+        noise = torch.randn(parameter.shape, generator=generator) / math.sqrt(parameter.shape[-1])
+        parameter.data.copy_(exact_in_16_bits(noise if parameter.ndim > 1 else 1 + noise))
+    return model.to(device).train()
+
+
+def _hidden_states(model: Any, rows: list[list[int]]) -> list[torch.Tensor]:
+    """The last ones, from a call for each row."""
+    inputs = (torch.tensor([row], device=model.device) for row in rows)
+    return [model.model(input_ids=tokens, use_cache=False).last_hidden_state[0] for tokens in inputs]
+
+
+def _outcome(model: nn.Module, values: torch.Tensor) -> Outcome:
+    """Runs the backward pass from a fixed random gradient."""
+    upstream = exact_in_16_bits(torch.randn(values.shape, generator=torch.Generator().manual_seed(1)))
+    values.backward(upstream.to(values))
+    # A parameter that the values do not depend on has no gradient in the reference.
+    gradients = {
+        name: torch.zeros_like(own) if own.grad is None else own.grad
+        for name, own in model.named_parameters()
+        if own.requires_grad
+    }
+    return Outcome(values.detach(), gradients)
+
+
+def _errors(case: str, found: Outcome, wanted: Outcome, precision: str) -> list[Figure]:
+    names = [name for name in found.gradients if wanted.gradients[name].any()]
+    gradients = max(relative_error(found.gradients[name], wanted.gradients[name]) for name in names)
+    return [
+        Figure(f"{case}: values", relative_error(found.values, wanted.values), LIMITS[precision]),
+        Figure(f"{case}: gradients", gradients, LIMITS[precision]),
+    ]
+
+
+def _attention_kernel(values: torch.Tensor) -> str:
+    """The name of the kernel that computed these values."""
+    seen: set[Any] = set()
+    waiting: list[Any] = [values.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    names = " ".join(node.name() for node in seen).lower()
+    return " and ".join(kernel for word, kernel in ATTENTION_KERNELS.items() if word in names) or "math"
