@@ -69,3 +69,41 @@ def test_two_nodes_go_on_from_the_checkpoint_when_an_evaluation_fills_one(node, 
     assert (job.summary["resumed_from"], job.column("step")) == (2, [1, 2, 3])
     assert [loss is not None for loss in job.column("eval_loss")] == [False, True, True]
     oracle.assert_same_weights(oracle.load(job.output / "model"), oracle.train(llama, STEPS, [0.1] * 3).model)
+
+
+def test_weights_that_do_not_fit_are_not_loaded_again(tmp_path, llama, monkeypatch):
+    monkeypatch.setenv("SIMULATED_GPU_RUNTIME_BYTES", str(80 * 10**9 - 30_000))
+    error = jobs.failure(write_spec(tmp_path, llama, ranks=1))
+
+    assert str(error).startswith("Rank 0 ran out of GPU memory while loading the weights. No `auto` setting")
+    assert "restarts" not in jobs.Job(tmp_path / "run").summary
+
+
+COUNTING = """
+import torch, zlaunch
+
+class Counting(zlaunch.CustomTask):
+    calls = 0
+
+    def models(self):
+        self.net = torch.nn.Linear(1, 1)
+        return {"net": self.net}
+
+    def loss(self, batch, device):
+        self.calls += 1
+        return self.net(torch.ones(1, device=device)).sum() * 0 + self.calls * len(batch.rows)
+
+    def sample(self, prompts, runner):
+        return [str(torch.empty(self.calls << 40, device=runner.device))]
+"""
+
+
+def test_a_custom_task_gets_no_dry_run_and_its_samples_are_named_as_the_cause(tmp_path, llama):
+    (file := tmp_path / "task.py").write_text(COUNTING)
+    spec = write_spec(tmp_path, llama, ranks=1, task=f"{file}:Counting", eval={"prompts": ["red"]})
+    error = str(jobs.failure(spec))
+
+    assert jobs.Job(tmp_path / "run").column("loss") == [1, 2]
+    assert error.startswith("Rank 0 ran out of GPU memory while sampling.")
+    assert "  eval.prompts=null" in error
+    assert "The trained weights are safe" in error

@@ -23,6 +23,15 @@ from zlaunch.training.summary import Summary
 
 ROWS = [{"text": "a" * length} for length in range(30, 190, 5)]
 LONGEST = 187  # with BOS and EOS
+TASK = """
+import torch, zlaunch
+
+class Mine(zlaunch.CustomTask):
+    def models(self):
+        return {"net": torch.nn.Linear(1, 1)}
+
+    def loss(self, batch, device): ...
+"""
 
 
 class Settings(NamedTuple):
@@ -155,3 +164,25 @@ def test_a_limit_that_was_learnt_beside_another_program_grows_once_that_has_gone
 
     gpus.machine = whole
     assert train(spec)[0] == [failed]
+
+
+def test_a_custom_tasks_steps_are_never_split_unasked(spec):
+    """A loss that couples examples would change."""
+    (file := spec.with_name("task.py")).write_text(TASK)
+    launches, _, error = train(spec, f"task={file}:Mine", fails=[Activity.TRAINING] * 9)
+
+    assert launches == [(False, False, 8)]
+    assert advised(spec, error)[0] == "train.micro_batch_size=4"
+
+
+def test_a_restart_from_step_1_keeps_the_trackers_run_and_a_new_command_does_not(spec):
+    bookmark = RunFolder(spec.with_name("run")).bookmark("wandb")
+
+    def start_tracking():
+        bookmark.parent.mkdir(parents=True)
+        bookmark.touch()
+
+    train(spec, fails=[Activity.UPDATE], on_failure=start_tracking)
+    assert bookmark.exists()
+    train(spec)
+    assert not bookmark.exists()
