@@ -1,5 +1,6 @@
 """The launcher's part of `zlaunch run`: write the configs, start the ranks, and inspect what the script saved."""
 
+import gc
 import json
 import os
 from collections.abc import Callable
@@ -68,6 +69,7 @@ def run_script(
                 break
             except Died as death:
                 restarts.after_death(death)
+            gc.collect()  # the failure's traceback holds the last launch's store, which still listens
             _prepare(spec_file.spec, command, run, screen, summary, is_restart=True)
     except (ZlaunchError, Stopped) as error:
         if run.is_recorded and (saved := run.saved_steps()):

@@ -74,7 +74,8 @@ def run_job(
             except OutOfMemory as failure:
                 if plan.spec.launch.device != "cuda" or not restarts.is_possible(failure):
                     raise
-                restarts.begin(failure, _tighten(budget, failure, spec_file, plan, run))
+                restarts.begin(failure, _tighten(budget, failure, spec_file, plan, machine or Machine.detect(), run))
+            gc.collect()  # the failure's traceback holds the last launch's store, which still listens
             plan = prepare_job(spec_file, run, screen, summary, budget, is_restart=True, machine=machine) or plan
     except (ZlaunchError, Stopped) as error:
         if saved := run.saved_steps():
@@ -84,9 +85,10 @@ def run_job(
     return plan
 
 
-def _tighten(budget: Budget, failure: OutOfMemory, spec_file: SpecFile, plan: Plan, run: RunFolder) -> str:
+def _tighten(
+    budget: Budget, failure: OutOfMemory, spec_file: SpecFile, plan: Plan, machine: Machine, run: RunFolder
+) -> str:
     """Returns the note that says what changes. If nothing can, it raises `failure` with the keys to set."""
-    machine = Machine.detect()
     if tighter := budget.tighten(failure.activity, machine.memory_per_rank(plan.spec)):
         return going_on(failure, plan, *tighter)
     longest = budget.longest // getattr(task_class(plan.spec.task), "sides", 1)
