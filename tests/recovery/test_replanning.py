@@ -146,11 +146,12 @@ def test_memory_that_another_program_took_is_not_remembered(spec, gpus):
     whole = gpus.machine
 
     def arrive():
-        gpus.machine = replace(whole, gpu_memory=whole.gpu_memory // 2)
+        gpus.machine = replace(whole, gpu_free=(whole.gpu_memory, whole.gpu_memory // 2))
 
     (failed, tighter), out, _ = train(spec, fails=[Activity.TRAINING], on_failure=arrive)
     assert tighter != failed
     assert "Another program has taken some of it" in out
+    assert "Other programs hold 12.0 GB of a GPU, so the plan goes by the 12.0 GB that are free" in out
 
     gpus.machine = whole
     assert train(spec)[0] == [failed]
@@ -158,7 +159,7 @@ def test_memory_that_another_program_took_is_not_remembered(spec, gpus):
 
 def test_a_limit_that_was_learnt_beside_another_program_grows_once_that_has_gone(spec, gpus):
     whole = gpus.machine
-    gpus.machine = replace(whole, gpu_memory=whole.gpu_memory // 2)
+    gpus.machine = replace(whole, gpu_free=(whole.gpu_memory // 2,) * 2)
     (failed, tighter), _, _ = train(spec, fails=[Activity.TRAINING])
     assert train(spec)[0] == [tighter]
 

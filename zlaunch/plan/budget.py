@@ -167,7 +167,10 @@ class Budget:
         if self._given.zero.resident == "auto" and _resident(plan) > limit.resident:
             spec = plan.spec.but(zero=plan.spec.zero.but(resident=limit.resident or False))
             plan = replace(plan_for(spec, self._needs, smaller), most_tokens=plan.most_tokens)
-        return replace(plan, memory=plan.memory and replace(plan.memory, room=free_bytes))
+        # The screen compares the estimate with the real card.
+        taken = self._machine.gpu_memory - free_bytes
+        memory, least = (one and replace(one, room=free_bytes, taken=taken) for one in (plan.memory, plan.least_memory))
+        return replace(plan, memory=memory, least_memory=least)
 
     @property
     def _limit(self) -> Limit | None:
