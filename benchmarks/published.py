@@ -1,6 +1,6 @@
 """`zlaunch plan`'s estimates for GPU jobs that others have measured: python -m benchmarks.published
 
-It needs no GPU and no weights: the models are their configs. docs/planning.md names the sources.
+It needs no GPU and no weights: the models are their configs. docs/estimates.md names the sources.
 """
 
 import tempfile

@@ -11,7 +11,7 @@ import yaml
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import save_file
 
-from tests.support import jobs, launchers, pipelines, single_file, tiny, vision
+from tests.support import full_size, jobs, launchers, pipelines, single_file, tiny, vision
 from zlaunch.commands.plan_job import Planner
 from zlaunch.errors import UsageError, ZlaunchError
 from zlaunch.plan import hardware
@@ -270,6 +270,46 @@ def test_each_remedy_fits_when_it_is_pasted(large, gpus, overrides, expected):
         assert pasted.fits
         assert pasted.peak == pytest.approx(remedy.plan.memory.peak, rel=0.01)
         assert remedy.changes_result == any(key.startswith(("lora", "model", "data")) for key in keys)
+
+
+def test_the_least_memory_is_the_same_on_any_card_and_is_enough(large):
+    small, roomy = (as_values(planned(large, "lora.rank=4", gpus=gpus)) for gpus in ("2x16GB", "2x80GB"))
+    least = small["least_memory_bytes"]
+    just_enough = planned(large, "lora.rank=4", gpus=f"2x{least // 2**20 + 1}MiB")
+
+    assert least == roomy["least_memory_bytes"] < small["peak_memory_bytes"] < roomy["peak_memory_bytes"]
+    assert just_enough.memory.fits and just_enough.memory.peak == least
+    assert not planned(large, "lora.rank=4", gpus=f"2x{least // 2**20}MiB").memory.fits
+    assert f"needs at least {least / 1e9:.1f} GB, and for speed takes" in shown(
+        planned(large, "lora.rank=4", gpus="2x80GB")
+    )
+
+
+def test_long_rows_with_eager_attention_fit_if_packed_and_else_get_a_shorter_length(tmp_path):
+    base = full_size.save_model(tmp_path / "base", "gpt_oss", num_hidden_layers=2, num_local_experts=32)
+    rows = tiny.save_rows(tmp_path / "rows.jsonl", [{"text": "a" * 32000}])
+    keys = {"data_keys": {"max_length": 32768}, "lora": {"targets": ["q_proj"]}, "train": {"batch_size": 1}}
+    spec = jobs.write_spec(tmp_path, base, rows, **keys)
+
+    assert planned(spec, gpus="1x40GB").memory.fits
+    (remedy,) = planned(spec, "train.packing=false", gpus="1x40GB").remedies
+    assert remedy.overrides == ["data.max_length=8192"]
+    assert planned(spec, "train.packing=false", "data.max_length=8192", gpus="1x40GB").memory == remedy.plan.memory
+
+
+@pytest.mark.parametrize(
+    ("architecture", "overrides", "note"),
+    [
+        ("qwen3_moe", ["model.quantize=nf4"], "fused experts stay as they are"),
+        ("qwen3_5_text", [], "Without flash-linear-attention and causal-conv1d"),
+    ],
+)
+def test_what_will_be_slow_or_large_on_a_gpu_is_noted(tmp_path, llama, data, architecture, overrides, note):
+    base = tiny.save_model(tmp_path / "base", architecture, num_experts=16)
+    spec = jobs.write_spec(tmp_path, base, data, lora={"targets": ["q_proj"]})
+
+    assert note in " ".join(planned(spec, *overrides, gpus="1x24GB").notes)
+    assert note not in " ".join(planned(spec, *overrides, f"model.path={llama}", gpus="1x24GB").notes)
 
 
 def test_train_warns_of_a_job_that_will_not_fit_and_of_an_unseen_gpu(tmp_path, llama, data, monkeypatch):

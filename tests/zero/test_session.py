@@ -86,6 +86,48 @@ def test_a_frozen_and_a_trained_model_with_varying_paths_equal_the_plain_loop(tm
     jobs.on_ranks(spec, "zero.deepspeed=null", work=train_two_models)
 
 
+class Leaky(nn.Module):
+    """Saves views of its weight, and hands a result out beside its output, where DeepSpeed's hooks don't see it."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(3, 7, 7), requires_grad=False)
+
+    def forward(self, hidden):
+        self.leaked = hidden @ self.weight[2].T
+        return hidden @ self.weight[1, :, 1:]
+
+
+def train_through_views_of_a_weight(run):
+    def build():
+        torch.manual_seed(0)
+        return nn.ModuleDict({"first": nn.Linear(7, 7), "leaky": Leaky()})
+
+    def loss(network, uses_output):
+        output = network.leaky(network.first(torch.ones(2, 7)))
+        assert (next(network.leaky.parameters()).numel() == 0) == (network is partitioned)
+        return (output if uses_output else network.leaky.leaked).square().mean()
+
+    def changed_in_place():
+        hidden = partitioned.first(torch.ones(2, 7)).exp()
+        return hidden.add_(1).sum()
+
+    session, _ = begin(run)
+    partitioned, plain = build(), build()
+    session.prepare(components({"network": partitioned}))
+    for uses_output in (True, False):
+        plain.zero_grad()
+        (loss(plain, uses_output) * session.ranks).backward()
+        norm = torch.nn.utils.get_total_norm([one.grad for one in plain.first.parameters()]).item()
+        assert session.step([partial(loss, partitioned, uses_output)], 0.0).grad_norm == pytest.approx(norm, rel=1e-5)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        session.step([changed_in_place], 0.0)
+
+
+def test_saved_views_of_a_weight_are_made_again_and_a_change_in_place_is_still_seen(tmp_path, llama, data):
+    jobs.on_ranks(jobs.write_spec(tmp_path, llama, data), work=train_through_views_of_a_weight)
+
+
 def build_differently(difference, run):
     session, _ = begin(run)
     models = two_models()
@@ -170,8 +212,7 @@ def test_each_rank_holds_its_slice_and_fp32_buffers_stay_fp32(tmp_path, llama, d
 
 def count_whole_weights(run):
     """Watches, as each tensor is read or gathered, how many of those before it are still alive."""
-    import weakref
-
+    
     from zlaunch.commands.train_rank import train_rank
     from zlaunch.weights.source import Source
     from zlaunch.zero import session
