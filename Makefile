@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+SIMULATED_GPU := -p tests.simulated_gpu.plugin
 
 # The install compiles only what is imported, so Python must be free to keep the rest as it meets it.
 unexport PYTHONDONTWRITEBYTECODE
@@ -15,9 +16,11 @@ digits: install
 
 test: install
 	$(PYTEST) $(ARGS)
+	$(PYTEST) $(SIMULATED_GPU) $(ARGS)
 
 test-all: install
 	$(PYTEST) --sweeps --all-architectures $(ARGS)
+	$(PYTEST) $(SIMULATED_GPU) --sweeps $(ARGS)
 
 test-versions:
 	$(PYTHON) tests/versions/run.py $(ARGS)

@@ -8,6 +8,8 @@ from importlib import metadata, util
 from pathlib import Path
 
 SOURCE = Path(__file__).with_name("device.cpp")
+TORCH = Path(util.find_spec("torch").origin).parent
+IS_CPU_BUILD = not (TORCH / "lib/libtorch_cuda.so").exists()
 
 
 def built():
@@ -15,11 +17,10 @@ def built():
     key = hashlib.sha256(SOURCE.read_bytes() + metadata.version("torch").encode()).hexdigest()[:16]
     library = Path(sys.prefix, "simulated-gpu", f"{key}.so")
     if not library.exists():
-        torch = Path(util.find_spec("torch").origin).parent
         library.parent.mkdir(exist_ok=True)
         draft = library.with_suffix(f".{os.getpid()}")
-        includes = [f"-I{torch}/include", f"-I{torch}/include/torch/csrc/api/include"]
-        links = [f"-L{torch}/lib", f"-Wl,-rpath,{torch}/lib", "-lc10", "-ltorch_cpu"]
+        includes = [f"-I{TORCH}/include", f"-I{TORCH}/include/torch/csrc/api/include"]
+        links = [f"-L{TORCH}/lib", f"-Wl,-rpath,{TORCH}/lib", "-lc10", "-ltorch_cpu"]
         command = ["g++", "-std=c++20", "-O1", "-shared", "-fPIC", "-w", *includes, SOURCE, "-o", draft, *links]
         subprocess.run(command, check=True)
         draft.replace(library)

@@ -9,11 +9,13 @@ from pathlib import Path
 import pytest
 
 from tests.simulated_gpu import install
+from tests.simulated_gpu.build import IS_CPU_BUILD
 from tests.simulated_gpu.known_syncs import KNOWN_SYNCS
 
 STARTUP = Path(__file__).with_name("startup")
 
-if "tests.simulated_gpu.native" not in sys.modules:  # a worker of xdist has it from sitecustomize.py
+# A worker of xdist has the GPUs from sitecustomize.py already.
+if IS_CPU_BUILD and "tests.simulated_gpu.native" not in sys.modules:
     os.environ["SIMULATED_GPUS"] = "2"
     os.environ["DS_ACCELERATOR"] = "cuda"
     os.environ["PATH"] = f"{STARTUP}{os.pathsep}{os.environ['PATH']}"
@@ -29,6 +31,17 @@ def take_faults():
     entries = map(json.loads, _LOG.readlines())
     faults = [entry for entry in entries if entry["kind"] == "race" or entry["place"] not in KNOWN_SYNCS]
     return list({(fault["kind"], fault["what"], fault["place"]): fault for fault in faults}.values())
+
+
+def pytest_configure():
+    if not IS_CPU_BUILD:
+        pytest.exit("The simulated GPU needs a CPU build of torch, so its tests did not run.", returncode=0)
+
+
+def pytest_sessionfinish(session):
+    """`make test ARGS=...` may choose tests of which none is for a GPU."""
+    if session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
+        session.exitstatus = pytest.ExitCode.OK
 
 
 def pytest_collection_modifyitems(items):
