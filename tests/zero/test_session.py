@@ -212,6 +212,7 @@ def test_each_rank_holds_its_slice_and_fp32_buffers_stay_fp32(tmp_path, llama, d
 
 def count_whole_weights(run):
     """Watches, as each tensor is read or gathered, how many of those before it are still alive."""
+    import weakref
 
     from zlaunch.commands.train_rank import train_rank
     from zlaunch.weights.source import Source
