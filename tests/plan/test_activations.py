@@ -139,4 +139,5 @@ def test_a_pipeline_that_cannot_be_traced_gets_a_cautious_guess(tmp_path, pipeli
     guess = Planner(spec).forecast().task.activations
 
     assert guess.guessed == "ZeroDivisionError"
-    assert real.kept / 2 < guess.kept
+    assert real.kept < guess.kept
+    assert real.checkpointed < guess.checkpointed
