@@ -13,11 +13,17 @@ from safetensors.torch import load_file
 
 from tests.support import diffusion_oracle as oracle
 from tests.support import jobs, pipelines
+from tests.support.sweeps import each
 from zlaunch.commands.train_rank import train_rank
 
 PROMPTS = ["a blue hen", "a fox", "7"]
 WIDE = (32, 8)
 every_family = pytest.mark.parametrize("family", pipelines.FAMILIES)
+
+
+def prompts_of(family):
+    """Each rank draws one. A third, which leaves a rank idle, is the same case in every family."""
+    return PROMPTS if family == "sd3" else PROMPTS[:2]
 
 
 def arguments(module, args, kwargs):
@@ -48,7 +54,7 @@ def lora_run(tmp_path_factory, pipeline_of):
         spec = pipelines.write_spec(
             folder, pipeline_of(family), folder / "data", lora={"rank": 4, "alpha": 16}, export={"merge": True},
             train={"batch_size": 2, "steps": 3, "optimizer": "adamw", "learning_rate": 0.02},
-            eval={"prompts": PROMPTS, "inference_steps": 2, "every": 2},
+            eval={"prompts": prompts_of(family), "inference_steps": 2, "every": 2},
         )  # fmt: skip
         return jobs.forked(spec, work=recording), rows
 
@@ -141,7 +147,7 @@ def test_the_stock_pipeline_draws_what_the_live_model_drew(lora_run, pipeline_of
     job, _ = lora_run(family)
 
     def assert_draws_as_at(step, pipeline):
-        for number, prompt in enumerate(PROMPTS):
+        for number, prompt in enumerate(prompts_of(family)):
             live = Image.open(job.output / f"samples/step-{step}/{number}.png")
             assert oracle.difference(oracle.drawn(pipeline, prompt, seed=number), live) <= 1
 
@@ -163,7 +169,7 @@ def trainable_parts(base):
     return [name for name in index if name.startswith(("text_encoder", "unet", "transformer"))]
 
 
-@every_family
+@pytest.mark.parametrize("family", each(pipelines.FAMILIES, always=["sd3", "z_image"]))
 def test_every_part_trains_in_full_in_bf16_beside_an_fp32_vae(tmp_path, pipeline_of, pictures, family):
     base = pipeline_of(family)
     train = {"components": trainable_parts(base), "precision": "bf16", "gradient_checkpointing": True, "batch_size": 3}
@@ -180,7 +186,7 @@ def test_every_part_trains_in_full_in_bf16_beside_an_fp32_vae(tmp_path, pipeline
     assert None not in job.column("grad_norm")
 
 
-@pytest.mark.parametrize("family", ["sdxl", "sd3", "flux2", "qwen_image", "z_image"])
+@pytest.mark.parametrize("family", each(["sdxl", "sd3", "flux2", "qwen_image", "z_image"], always=["qwen_image"]))
 def test_a_lora_on_every_part_is_the_same_for_any_split_of_the_rows(tmp_path, pipeline_of, family):
     """Ranks hold unequal rows of unequal shapes, and DeepSpeed prefetches. One row at a time needs no padding."""
     base = pipeline_of(family)

@@ -10,10 +10,12 @@ from safetensors.torch import load_file
 
 from tests.support import diffusion_oracle as oracle
 from tests.support import jobs, pipelines
+from tests.support.sweeps import sweep
 
 SQUARE, WIDE, TALL = (16, 16), (32, 8), (8, 32)
 BATCHES = [[0, 1, 2, 3, 4], [5, 6], [0, 1, 2, 3, 4]]
 AUGMENTED = {"flip": True, "caption_dropout": 0.3}
+KEPT_GATHERED = "zero.deepspeed={stage3_param_persistence_threshold: 1e5, stage3_max_reuse_distance: 1e9}"
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +31,7 @@ def assert_equals_plain_loop(job, loop, folder="model"):
     torch.testing.assert_close(oracle.weights(result), oracle.weights(loop.pipeline), atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize("ranks", [1, 3])
+@pytest.mark.parametrize("ranks", [sweep(1), 3])
 def test_sd2_with_its_text_encoder_equals_the_plain_loop(tmp_path, pipeline_of, shapes, ranks):
     """Failure kind 30."""
     base, (data, rows), rates = pipeline_of("sd2"), shapes, {"unet": 0.1, "text_encoder": 0.5}
@@ -58,12 +60,14 @@ def test_sd2_with_its_text_encoder_equals_the_plain_loop(tmp_path, pipeline_of, 
 @pytest.mark.parametrize(
     "settings",
     [
-        ["launch.processes=1", "train.components=transformer,text_encoder,text_encoder_2"],
         ["launch.processes=3", "train.components=transformer,text_encoder,text_encoder_2"],
-        ["launch.processes=3", "data.cache=false", "train.micro_batch_size=1"],
-        ["zero.offload=all", "train.gradient_checkpointing=true"],
-        ["zero.deepspeed={stage3_param_persistence_threshold: 1e5, stage3_max_reuse_distance: 1e9}"],
-        ["train.components=text_encoder_2", "train.gradient_checkpointing=true"],
+        ["zero.offload=all", "train.gradient_checkpointing=true", "data.cache=false", "train.micro_batch_size=1"],
+        ["launch.processes=1", "train.components=text_encoder_2", "train.gradient_checkpointing=true", KEPT_GATHERED],
+        sweep(["launch.processes=1", "train.components=transformer,text_encoder,text_encoder_2"]),
+        sweep(["launch.processes=3", "data.cache=false", "train.micro_batch_size=1"]),
+        sweep(["zero.offload=all", "train.gradient_checkpointing=true"]),
+        sweep([KEPT_GATHERED]),
+        sweep(["train.components=text_encoder_2", "train.gradient_checkpointing=true"]),
     ],
     ids=" ".join,
 )
@@ -103,7 +107,7 @@ def test_a_lora_equals_pefts_in_the_plain_loop(tmp_path, pipeline_of, shapes):
     assert_equals_plain_loop(job, loop, "merged")
 
 
-@pytest.mark.parametrize("settings", [["launch.processes=3"], ["zero.offload=all"]], ids=" ".join)
+@pytest.mark.parametrize("settings", [sweep(["launch.processes=3"]), ["zero.offload=all"]], ids=" ".join)
 def test_the_moving_average_is_evaluated_drawn_and_saved(tmp_path, pipeline_of, shapes, settings):
     """Failure kind 27. Evaluating after each step must not disturb the weights that train."""
     base, (data, rows) = pipeline_of("sd"), shapes

@@ -55,7 +55,7 @@ def test_the_command_trains_draws_and_says_how_to_load(tmp_path, pipeline_of, pi
 def test_the_comfyui_file_has_the_same_strength_with_no_metadata(tmp_path, pipeline_of, pictures, family, parts, key):
     """diffusers reads kohya's keys too, and so stands in for ComfyUI."""
     base, lora = pipeline_of(family), {"rank": 4, "alpha": 16}
-    spec = pipelines.write_spec(tmp_path, base, pictures, train=QUICKLY, lora=lora, eval=DRAWING)
+    spec = pipelines.write_spec(tmp_path, base, pictures, 1, train=QUICKLY, lora=lora, eval=DRAWING)
     job = jobs.forked(spec, f"train.components={parts}")
 
     tensors, pipeline = load_file(job.output / "comfyui.safetensors"), pipelines.load(base)
@@ -94,7 +94,7 @@ def test_frozen_parts_and_bystanders_leave_as_they_came_from_an_older_16_bit_dow
     (base / "text_encoder/model.safetensors").unlink()
     save_file(stored["text_encoder"], base / "text_encoder/model.fp16.safetensors")
     stored["safety_checker"] = load_file(base / "safety_checker/model.safetensors")
-    spec = pipelines.write_spec(tmp_path, base, pictures, train=QUICKLY | {"precision": "bf16"})
+    spec = pipelines.write_spec(tmp_path, base, pictures, 1, train=QUICKLY | {"precision": "bf16"})
     job, uncached = jobs.forked(spec), jobs.forked(spec, "data.cache=false", f"output={tmp_path / 'uncached'}")
 
     assert job.column("loss") == pytest.approx(uncached.column("loss"), rel=1e-3)
@@ -114,7 +114,7 @@ def test_a_single_file_is_converted_once(tmp_path, pictures, family, suffix):
         weights.unlink()
     tensors = single_file.checkpoint(pipeline) | ({"v_pred": torch.zeros(0)} if family == "sdxl" else {})
     save_file(tensors, file) if suffix == "safetensors" else torch.save({"state_dict": tensors}, file)
-    spec = pipelines.write_spec(tmp_path, file, pictures, lora={}, model_keys={"config": str(tmp_path / "settings")})
+    spec = pipelines.write_spec(tmp_path, file, pictures, 1, lora={}, model_keys={"config": str(tmp_path / "settings")})
     job = jobs.forked(spec)
 
     result = pipelines.loaded_as_told(job)

@@ -16,6 +16,7 @@ import zlaunch
 from tests.support import jobs, launchers, oracle, pipelines, tiny
 from tests.support.files import tensors_in
 from tests.support.rescue import exported, problems
+from tests.support.sweeps import sweep
 from zlaunch.commands import script_rank
 from zlaunch.commands.script_job import run_script
 from zlaunch.errors import Stopped, UsageError, ZlaunchError
@@ -104,7 +105,7 @@ class PlainSession:
         self.optimizer.zero_grad()
 
 
-@pytest.mark.parametrize("lora", [None, {"rank": 3, "targets": ["to_q", "to_out.0"]}], ids=["full", "lora"])
+@pytest.mark.parametrize("lora", [sweep(None), {"rank": 3, "targets": ["to_q", "to_out.0"]}], ids=["full", "lora"])
 def test_the_diffusion_example_equals_its_plain_run(tmp_path, pipeline_of, pictures, monkeypatch, lora):
     base, options = pipeline_of("sd2"), {"resolution": 16, "prompt": "a fox"}
     keys = {"model": str(base), "data": str(pictures), "options": options, "lora": lora}

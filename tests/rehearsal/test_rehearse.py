@@ -13,6 +13,7 @@ import yaml
 
 from tests.support import full_size, jobs, launchers, oracle, own_code, pipelines, tiny, vision
 from tests.support.rescue import exported
+from tests.support.sweeps import sweep
 from zlaunch.cache import cache_folder
 from zlaunch.commands.rehearse import rehearse
 from zlaunch.commands.rehearse_job import rehearse_job
@@ -109,13 +110,14 @@ def test_a_quantised_vision_language_model_sees_the_rows_images(tmp_path):
     assert "Checkpoints and resuming, since checkpoint.every is never" in out
 
 
-def test_dreambooth_draws_its_class_pictures_outside_the_cache(tmp_path, pictures):
+@pytest.mark.parametrize("overrides", [["checkpoint.every=never"], sweep([])], ids=["unbroken", "resumed"])
+def test_dreambooth_draws_its_class_pictures_outside_the_cache(tmp_path, pictures, overrides):
     data = {"resolution": 512, "prior": {"prompt": "a fox", "count": 200}, "eval": 0.2}
     train = ADAM | {"components": ["unet", "text_encoder"], "batch_size": 1}
     base = full_size.save_pipeline(tmp_path / "base", "sd")
     spec = pipelines.write_spec(tmp_path, base, pictures, data_keys=data, train=train, lora={}, export={"merge": True})
     drawn = set(cache_folder().glob("class-pictures/*"))
-    out = rehearsed(spec)
+    out = rehearsed(spec, *overrides)
 
     assert "the merged pipeline with the stock loader: it draws a picture" in out
     assert "data.resolution=128 data.prior.count=2" in out

@@ -118,7 +118,7 @@ def test_memory_is_the_worst_ranks_and_a_tracker_that_joins_late_gets_every_step
     eval_keys = {"every": 2, "prompts": ["a"], "inference_steps": 1}
     spec = pipelines.write_spec(tmp_path, pipeline_of("sd2"), pictures, lora={"rank": 2}, eval=eval_keys)
     first = jobs.forked(spec, work=faults.at_call(faults.STEP, 2, hold_memory, rank=1)).column("peak_memory_bytes")
-    job = jobs.forked(spec, "train.steps=3", "report_to=tensorboard")
+    job = jobs.forked(spec, "train.steps=3", "report_to=tensorboard", "launch.processes=1")
 
     assert first[1] - first[0] == pytest.approx(300e6, rel=0.2)
     assert_the_board_has_each_step_once(job)

@@ -11,8 +11,10 @@ from transformers import ViTConfig, ViTModel
 from tests.support import diffusion_oracle, jobs, oracle, pipelines, tiny
 from tests.support.files import tensors_in
 from tests.support.rescue import exported
+from tests.support.sweeps import crossed
 from zlaunch.errors import UsageError
 
+PARTS = {"sdxl": "unet,text_encoder", "flux": "transformer,text_encoder_2"}
 ATTENTION = {"target_modules": ["q_proj", "v_proj"]}
 EXPERTS = {"target_modules": ["q_proj"], "target_parameters": ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]}
 
@@ -165,11 +167,11 @@ def test_a_spec_may_repeat_the_adapters_shape_and_not_contradict_it(tmp_path, ll
     assert error.value.key == key
 
 
-@pytest.mark.parametrize(("family", "parts"), [("sdxl", "unet,text_encoder"), ("flux", "transformer,text_encoder_2")])
-def test_a_pipelines_lora_is_merged_and_trained_on(tmp_path, pipeline_of, pictures, family, parts):
+@pytest.mark.parametrize(("family", "ranks"), crossed(PARTS, [1, 2], always=[("sdxl", 1), ("flux", 2)]))
+def test_a_pipelines_lora_is_merged_and_trained_on(tmp_path, pipeline_of, pictures, family, ranks):
     base, train = pipeline_of(family), {"optimizer": "adamw", "learning_rate": 0.02}
-    spec = pipelines.write_spec(tmp_path, base, pictures, data_keys={"eval": 0.2}, train=train, lora={})
-    first = jobs.forked(spec, f"train.components={parts}", "lora.rank=3", "lora.alpha=7", "export.merge=true")
+    spec = pipelines.write_spec(tmp_path, base, pictures, ranks, data_keys={"eval": 0.2}, train=train, lora={})
+    first = jobs.forked(spec, f"train.components={PARTS[family]}", "lora.rank=3", "lora.alpha=7", "export.merge=true")
 
     expected = diffusion_oracle.weights(pipelines.load(first.output / "merged"))
     for number, path in enumerate([first.output / "model", first.output / "checkpoints/step-2"]):

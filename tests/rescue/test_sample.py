@@ -140,7 +140,7 @@ def test_a_diffusion_run_draws_as_its_last_sample_did(tmp_path, pipeline_of, pic
     train = {"optimizer": "adamw", "learning_rate": 0.05, "components": ["transformer", "text_encoder"]}
     drawing = {"prompts": [PROMPT], "inference_steps": 2, "guidance": 3.0}
     job = jobs.forked(
-        pipelines.write_spec(tmp_path, pipeline_of("qwen_image"), pictures, train=train, lora={}, eval=drawing)
+        pipelines.write_spec(tmp_path, pipeline_of("qwen_image"), pictures, 1, train=train, lora={}, eval=drawing)
     )
 
     options = {"width": 16, "height": 16, "num_inference_steps": 2, "true_cfg_scale": 3.0, "negative_prompt": ""}

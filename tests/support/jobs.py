@@ -1,7 +1,7 @@
 """Two ways to run real ZeRO-3 ranks, each under a timeout.
 
 `forked` forks the ranks from a process that has the libraries imported already, which saves most of a tiny job's time.
-`command` and `zlaunch` start the command line cold, at ten times the cost. launchers.py has forked ones of those names.
+`command` and `zlaunch` start the command line cold, at 15 times the cost. launchers.py has forked ones of those names.
 """
 
 import io

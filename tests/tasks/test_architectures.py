@@ -6,19 +6,24 @@ from transformers import AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from tests.support import jobs, oracle, tiny
+from tests.support.sweeps import each
 from zlaunch.weights.source import Source
 
-# Each has a trait of its own: Conv1D layers and a tied head; capped logits; experts that are fused on loading;
-# a head that is renamed on loading; state-space layers; a vision tower that text never reaches; blocks that run
-# several times; blocks that return a list; a router that is a Linear.
-CHOSEN = ["gpt2", "gemma2", "mixtral", "gpt_neox", "mamba", "gemma3", "hrm_text", "openai-gpt", "phimoe"]
+# Each has a trait of its own. In full: capped logits; a head that is renamed on loading; a vision tower that text never
+# reaches; blocks that run several times; blocks that return a list. With a LoRA: Conv1D layers and a tied head; experts
+# that are fused on loading; state-space layers; a router that is a Linear.
+IN_FULL = ["gemma2", "gpt_neox", "gemma3", "hrm_text", "openai-gpt"]
+WITH_LORA = ["gpt2", "mixtral", "mamba", "phimoe"]
+CHOSEN = IN_FULL + WITH_LORA
 # With these tiny settings their gradients are large, and so is the rounding.
 TOLERANCES = dict.fromkeys(["cpmant", "prophetnet", "youtu"], 1e-3)
 
 
 def pytest_generate_tests(metafunc):
     everything = metafunc.config.getoption("--all-architectures")
-    metafunc.parametrize("base", list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES) if everything else CHOSEN, indirect=True)
+    always = WITH_LORA if "lora" in metafunc.function.__name__ else IN_FULL
+    names = list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES) if everything else each(CHOSEN, always)
+    metafunc.parametrize("base", names, indirect=True)
 
 
 @pytest.fixture
@@ -28,10 +33,10 @@ def base(request, tmp_path):
             assert AutoModelForCausalLM.from_config(tiny.config(request.param)).num_parameters() < 8e6
         folder = tiny.save_model(tmp_path / request.param, request.param)
         oracle.train(folder, [tiny.rows(1)], [0.1])
-    except Exception:
+    except Exception as error:  # nothing of zlaunch has run yet
         if request.param in CHOSEN:
             raise
-        pytest.skip("can't be shrunk by the common settings")
+        pytest.skip(f"the common settings give no small {request.param} that trains: {error!r:.200}")
     return folder
 
 

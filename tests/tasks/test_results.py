@@ -1,4 +1,4 @@
-"""What a run leaves in model/ and merged/, seen through the stock loaders."""
+"""What a run leaves in model/ and merged/, seen through the stock loaders. Where only files matter, one rank runs."""
 
 import json
 import shutil
@@ -56,7 +56,7 @@ def test_a_head_that_is_stored_beside_a_tied_embedding_is_kept(tmp_path, tied_ll
         return tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"] + 0.01 * differs}
 
     base = rewritten(tied_llama, tmp_path / "base", with_head)
-    result = jobs.forked(jobs.write_spec(tmp_path, base, data)).output / "model"
+    result = jobs.forked(jobs.write_spec(tmp_path, base, data, 1)).output / "model"
 
     oracle.assert_same_weights(oracle.load(result), plain_loop(base, rows))
     assert weights(result).keys() == weights(base).keys()
@@ -76,7 +76,7 @@ def test_a_missing_head_starts_as_the_class_starts_it(tmp_path, llama, data):
 
 def test_a_missing_head_trains_beside_a_lora_and_is_merged(tmp_path, llama, data):
     base = rewritten(llama, tmp_path / "base", without("lm_head.weight"))
-    spec = jobs.write_spec(tmp_path, base, data, lora={"rank": 3}, export={"merge": True})
+    spec = jobs.write_spec(tmp_path, base, data, 1, lora={"rank": 3}, export={"merge": True})
     with pytest.raises(UsageError, match=r"add lm_head to lora\.also_train"):
         jobs.prepared(spec)
     job = jobs.forked(spec, "lora.also_train=lm_head")
@@ -118,7 +118,7 @@ def test_old_files_keep_their_keys_and_what_the_model_does_not_use(tmp_path, dat
     old |= {"h.0.attn.bias": torch.tensor([[True, False]]), "extra.mask": torch.tensor([0, -torch.inf])}
     (base / "model.safetensors").unlink()
     torch.save(old, base / "pytorch_model.bin", _use_new_zipfile_serialization=zipped)
-    job = jobs.forked(jobs.write_spec(tmp_path, base, data))
+    job = jobs.forked(jobs.write_spec(tmp_path, base, data, 1))
 
     saved = weights(job.output / "model")
     assert saved.keys() == old.keys()
@@ -153,7 +153,7 @@ def test_modules_that_also_train_are_saved_and_merged(
 def test_a_merge_takes_frozen_weights_from_the_source_not_from_the_engine(tmp_path, llama, data):
     """Failure kind 34. The engine holds them in bf16."""
     keys = {"lora": {"targets": "q_proj, embed_tokens, lm_head"}, "train": {"precision": "bf16"}}
-    job = jobs.forked(jobs.write_spec(tmp_path, llama, data, export={"merge": True}, **keys))
+    job = jobs.forked(jobs.write_spec(tmp_path, llama, data, 1, export={"merge": True}, **keys))
 
     merged, source = weights(job.output / "merged"), weights(llama)
     changed = {key.split(".")[-2] for key in source if not torch.equal(merged[key], source[key])}
@@ -166,7 +166,7 @@ def test_a_merge_takes_frozen_weights_from_the_source_not_from_the_engine(tmp_pa
 @pytest.mark.parametrize(("asked", "dtype"), [("auto", torch.bfloat16), ("fp32", torch.float32)])
 def test_export_dtype_reaches_the_weights_and_the_config(tmp_path, data, asked, dtype):
     base = tiny.save_model(tmp_path / "base", dtype=torch.bfloat16)
-    result = jobs.forked(jobs.write_spec(tmp_path, base, data, export={"dtype": asked})).output / "model"
+    result = jobs.forked(jobs.write_spec(tmp_path, base, data, 1, export={"dtype": asked})).output / "model"
 
     assert {tensor.dtype for tensor in weights(result).values()} == {dtype}
     assert oracle.load(result).dtype == dtype
@@ -227,7 +227,7 @@ def test_a_replaced_chat_template_travels_with_the_result(tmp_path, llama):
     data = tiny.save_rows(tmp_path / "rows.jsonl", [{"instruction": "Hi", "output": "Ho"}])
     base = shutil.copytree(llama, tmp_path / "base")
     tiny.tokenizer({"default": tiny.CHATML, "tool_use": tiny.CHATML}).save_pretrained(base)
-    job = jobs.forked(jobs.write_spec(tmp_path, base, data, lora={}, model_keys={"chat_template": "plain"}))
+    job = jobs.forked(jobs.write_spec(tmp_path, base, data, 1, lora={}, model_keys={"chat_template": "plain"}))
 
     saved = AutoTokenizer.from_pretrained(job.output / "model")
     prompt = saved.apply_chat_template([{"role": "user", "content": "Hi"}], add_generation_prompt=True, tokenize=False)
@@ -293,7 +293,7 @@ def with_a_flipped_bit(run):
 @pytest.mark.parametrize("lora", [None, {}])
 def test_a_result_that_reads_back_wrong_never_gets_its_name(tmp_path, llama, data, lora):
     """Failure kind 1."""
-    error = jobs.failure(jobs.write_spec(tmp_path, llama, data, lora=lora), work=with_a_flipped_bit)
+    error = jobs.failure(jobs.write_spec(tmp_path, llama, data, 1, lora=lora), work=with_a_flipped_bit)
 
     assert "reads back with other values" in str(error)
     assert [path.name for path in (tmp_path / "run").glob("model*")] == ["model.partial"]

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 from tests.support import faults, jobs, launchers, oracle, pipelines, tiny
 from tests.support.files import contents, flip_a_bit, tensors_in
+from tests.support.sweeps import sweep
 from zlaunch.errors import Stopped, UsageError
 
 ADAMW = {"optimizer": "adamw", "learning_rate": 1e-2}
@@ -92,7 +93,7 @@ def lora_job(tmp_path_factory, llama):
     data = tiny.save_rows(folder / "rows.jsonl", tiny.rows(9))
     write = partial(
         jobs.write_spec, model=llama, data=data, data_keys={"shuffle": True, "eval": 0.2},
-        lora={"rank": 3, "dropout": 0.3}, checkpoint={"every": 1},
+        lora={"rank": 3, "dropout": 0.3, "targets": ["q_proj", "down_proj"]}, checkpoint={"every": 1},
         train=ADAMW | {"steps": 6, "schedule": "cosine", "warmup_steps": 2, "micro_batch_size": 1},
         eval={"every": 2, "prompts": ["a"], "max_new_tokens": 2},
     )  # fmt: skip
@@ -296,7 +297,8 @@ def test_with_no_checkpoints_a_run_finishes_and_cannot_grow(tmp_path, llama, dat
     assert "no whole checkpoint" in str(jobs.failure(spec, "train.epochs=2"))
 
 
-def test_diffusion_goes_on_with_its_moving_average(tmp_path, pipeline_of, pictures):
+@pytest.mark.parametrize(("ranks", "wider"), [(1, 2), sweep(2, 3)])
+def test_diffusion_goes_on_with_its_moving_average(tmp_path, pipeline_of, pictures, ranks, wider):
     """Failure kind 27. The stop comes while the average stands in for the weights."""
     train = {
         "steps": 4,
@@ -307,7 +309,9 @@ def test_diffusion_goes_on_with_its_moving_average(tmp_path, pipeline_of, pictur
     }
     drawing = {"every": 2, "prompts": ["a hen"], "inference_steps": 2}
     keys = {"flip": True, "caption_dropout": 0.3, "shuffle": True, "eval": 0.2}
-    spec = pipelines.write_spec(tmp_path, pipeline_of("sd"), pictures, 2, keys, train, lora={"rank": 3}, eval=drawing)
+    spec = pipelines.write_spec(
+        tmp_path, pipeline_of("sd"), pictures, ranks, keys, train, lora={"rank": 3}, eval=drawing
+    )
     unbroken = jobs.forked(spec, f"output={tmp_path / 'unbroken'}")
     work = faults.at_call("zlaunch.tasks.diffusion.task:Diffusion.sample", 2, faults.ask_to_stop)
     assert "Step 2 of 4 is saved" in str(jobs.failure(spec, work=work))
@@ -315,6 +319,6 @@ def test_diffusion_goes_on_with_its_moving_average(tmp_path, pipeline_of, pictur
 
     assert_same_run(job := jobs.forked(spec), unbroken)
     assert contents(job.output / "samples") == contents(unbroken.output / "samples")
-    assert_same_run(jobs.forked(spec, f"output={tmp_path / 'wider'}", "launch.processes=3"), unbroken, 1e-4)
+    assert_same_run(jobs.forked(spec, f"output={tmp_path / 'wider'}", f"launch.processes={wider}"), unbroken, 1e-4)
     assert launchers.zlaunch("export", job.output / "checkpoints/step-4", tmp_path / "out").returncode == 0
     torch.testing.assert_close(tensors_in(tmp_path / "out"), tensors_in(job.output / "model"), atol=0, rtol=0)
