@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 SIMULATED_GPU := -p tests.simulated_gpu.plugin
+# ARGS may select no test that is marked gpu, and pytest then exits with 5.
+OR_NONE_SELECTED := $(if $(ARGS),|| test $$? = 5)
 
 # The install compiles only what is imported, so Python must be free to keep the rest as it meets it.
 unexport PYTHONDONTWRITEBYTECODE
@@ -16,11 +18,11 @@ digits: install
 
 test: install
 	$(PYTEST) $(ARGS)
-	$(PYTEST) $(SIMULATED_GPU) $(ARGS)
+	$(PYTEST) $(SIMULATED_GPU) $(ARGS) $(OR_NONE_SELECTED)
 
 test-all: install
 	$(PYTEST) --sweeps --all-architectures $(ARGS)
-	$(PYTEST) $(SIMULATED_GPU) --sweeps $(ARGS)
+	$(PYTEST) $(SIMULATED_GPU) --sweeps $(ARGS) $(OR_NONE_SELECTED)
 
 test-versions:
 	$(PYTHON) tests/versions/run.py $(ARGS)
