@@ -1,5 +1,6 @@
 """Plans for machines that the tests do not have."""
 
+import itertools
 import json
 from dataclasses import replace
 from functools import cache
@@ -44,12 +45,12 @@ def llama_7b(is_frozen):
     return model
 
 
-def plan_for_7b(on, length, rows=1000, warm_up=0, held_out=0, **sections):
+def plan_for_7b(on, length, rows=1000, warm_up=0, held_out=0, examples=None, **sections):
     model = llama_7b("lora" in sections)
     task = SimpleNamespace(
         spec=on.resolve(spec(**sections)),
         components={"model": (component := Component(model, {}, None))},
-        examples=Examples(None, np.full(rows, length), np.ones(rows)),
+        examples=examples or Examples(None, np.full(rows, length), np.ones(rows)),
         held_out=Examples(None, np.full(9, held_out), np.ones(9)) if held_out else None,
         unit="tokens",
         activations=replace(activations(model, component, "bf16", length, "cuda"), warm_up=warm_up),
@@ -97,6 +98,21 @@ def test_long_held_out_rows_get_smaller_micro_batches_too():
     short, long = (plan_for_7b(machine(4), 64, held_out=length, train={"batch_size": 64}) for length in (64, 4096))
 
     assert (short.micro_batch_size, long.micro_batch_size) == (16, 1)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "batch_size", "is_sorted"), [(1, 8, False), (1, 32, True), (4, 32, False), (3, 8, True)]
+)
+def test_the_plan_is_for_the_heaviest_micro_batch_however_skewed_the_lengths(ranks, batch_size, is_sorted):
+    lengths = np.random.RandomState(0).lognormal(5, 1, 5000).clip(2, 2048).astype(int)
+    examples = Examples(None, np.sort(lengths) if is_sorted else lengths, np.ones(len(lengths)))
+    train, data = {"batch_size": batch_size, "packing": True}, {"path": "c/d", "shuffle": not is_sorted}
+    plan = plan_for_7b(machine(ranks, 9000), 64, examples=examples, train=train, data=data)
+
+    steps = itertools.islice(examples.steps(batch_size, 0, not is_sorted), plan.steps)
+    hands = (hand for rows in steps for hand in examples.deal(rows, ranks, batch_size, plan.most_tokens))
+    heaviest = max(examples.sizes[batch.rows].sum() for hand in hands for batch in hand)
+    assert heaviest <= plan.memory.load <= 1.1 * heaviest
 
 
 def test_a_larger_prefetch_is_counted():

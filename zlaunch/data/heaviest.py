@@ -39,7 +39,7 @@ class Search:
         They are kept apart since a later pass also holds the step's gradients, and the last one reduces them.
         """
         found: list[dict[int, Heaviest]] = [{} for _ in range(self.ranks)]
-        for step, rows in self._fullest(iter(schedule)):
+        for step, rows in self.fullest(iter(schedule), MOST_ROWS_DEALT):
             hands = self.examples.deal(rows, self.ranks, self.most_rows, self.most_tokens)
             for by_position, hand in zip(found, hands, strict=True):
                 for number, batch in enumerate(hand):
@@ -53,7 +53,7 @@ class Search:
         sizes = self.examples.sizes[rows].tolist()
         return sum(sizes) if self.most_tokens else len(sizes) * max(sizes)
 
-    def _fullest(self, schedule: Iterator[tuple[int, Rows]]) -> list[tuple[int, Rows]]:
+    def fullest(self, schedule: Iterator[tuple[int, Rows]], rows_in_all: int) -> list[tuple[int, Rows]]:
         """All the steps of a short schedule. Of a long one, those that lead by one of `_weights`."""
         kept = list(itertools.islice(schedule, 1))
         if not kept:
@@ -61,7 +61,7 @@ class Search:
         width = len(kept[0][1])
         horizon = min(MOST_STEPS, min(MOST_ROWS, MOST_EPOCHS * len(self.examples.sizes)) // width)
         schedule = itertools.islice(schedule, horizon)
-        most_steps = max(1, MOST_ROWS_DEALT // width)
+        most_steps = max(1, rows_in_all // width)
         while more := list(itertools.islice(schedule, max(1, ROWS_AT_ONCE // width))):
             kept += more
             if len(kept) > most_steps:

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -91,8 +90,9 @@ def has_unseen_gpus() -> bool:
 
 def _free_gpu_memory() -> dict[str, int]:
     """By UUID. Asking torch would leave a CUDA context of the launcher's on every GPU. MIG slices are not listed."""
-    if not shutil.which("nvidia-smi"):
-        return {}
     query = ["nvidia-smi", "--query-gpu=uuid,memory.free", "--format=csv,noheader,nounits"]
-    listed = subprocess.run(query, capture_output=True, text=True, timeout=DRIVER_SECONDS).stdout
+    try:
+        listed = subprocess.run(query, capture_output=True, text=True, timeout=DRIVER_SECONDS).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return {}
     return {uuid: int(mebibytes) << 20 for uuid, mebibytes in re.findall(r"(?m)^(GPU-\S+), ([0-9]+)$", listed)}

@@ -1,18 +1,23 @@
 """All that a plan must know of a task. Settings that change neither models nor data can be tried against it."""
 
+import itertools
 import math
 import sys
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from functools import cached_property
 
 import numpy as np
 
-from zlaunch.data.batches import Rows
+from zlaunch.data.batches import Examples, Rows, deal_by_tokens
+from zlaunch.data.heaviest import Search
 from zlaunch.plan.sizes import Sizes
 from zlaunch.spec import Spec
+from zlaunch.spec.schema import TrainSpec
 from zlaunch.tasks.task import Activations, Task
 
 DEVIATIONS = 4  # of the load of a micro-batch: about one in 30,000 is heavier
+ROWS_DEALT = 256  # of the fullest steps, for each plan that is tried
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,7 @@ class Needs:
     trained_share: float  # of those tokens
     longest_held_out: int
     held_out_rows: int = 0
+    fullest_steps: tuple[Rows, ...] = ()  # the lengths of their rows, where rows are packed
 
     @cached_property
     def _spread(self) -> tuple[float, float]:
@@ -45,12 +51,16 @@ class Needs:
             trained_share=float((examples.targets / examples.sizes).max()) if task.unit == "tokens" else 1,
             longest_held_out=int(task.held_out.sizes.max()) if task.held_out else 0,
             held_out_rows=len(task.held_out or ()),
+            fullest_steps=_fullest_steps(task.spec, examples) if task.spec.train.packing is True else (),
         )
 
     def cut_to(self, longest: int) -> "Needs":
         """With longer rows truncated."""
         return replace(
-            self, lengths=np.minimum(self.lengths, longest), longest_held_out=min(self.longest_held_out, longest)
+            self,
+            lengths=np.minimum(self.lengths, longest),
+            longest_held_out=min(self.longest_held_out, longest),
+            fullest_steps=tuple(np.minimum(lengths, longest) for lengths in self.fullest_steps),
         )
 
     @property
@@ -73,9 +83,25 @@ class Needs:
         return math.ceil(min(max(each, self.longest), self.lengths[:rows].sum()))
 
     def micro_batch(self, spec: Spec, most_tokens: int | None) -> int:
-        load = self.load(spec, int(spec.train.micro_batch_size))
+        """The heaviest. Rows that are sorted by length, or a few that are far longer, make it more than expected."""
+        load = self.load(spec, rows := int(spec.train.micro_batch_size))
+        for lengths in self.fullest_steps:
+            hands = deal_by_tokens(np.arange(len(lengths)), lengths, spec.launch.ranks, rows, sys.maxsize)
+            load = max(load, *(int(lengths[batch.rows].sum()) for hand in hands for batch in hand))
         return min(load, most_tokens or load)
 
     def held_out_micro_batch(self, spec: Spec, most_tokens: int | None) -> int:
         rows = min(int(spec.train.micro_batch_size), math.ceil(self.held_out_rows / spec.launch.ranks))
         return max(self.longest_held_out, min(rows * self.longest_held_out, most_tokens or sys.maxsize))
+
+
+def steps_of(train: TrainSpec, examples: int) -> int:
+    return train.steps or math.ceil(Fraction(str(train.epochs)) * math.ceil(examples / train.batch_size))
+
+
+def _fullest_steps(spec: Spec, examples: Examples) -> tuple[Rows, ...]:
+    train = spec.train
+    steps = examples.steps(train.batch_size, train.seed, spec.data.shuffle)
+    schedule = enumerate(itertools.islice(steps, steps_of(train, len(examples))))
+    fullest = Search(examples, spec.launch.ranks, train.batch_size, None).fullest(schedule, ROWS_DEALT)
+    return tuple(examples.sizes[rows] for _, rows in fullest)

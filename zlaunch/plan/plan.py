@@ -2,13 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from fractions import Fraction
 
 from zlaunch.errors import UsageError
 from zlaunch.plan.fit import fitted, least_memory
 from zlaunch.plan.hardware import Machine
 from zlaunch.plan.memory import Memory, estimated, state_copies
-from zlaunch.plan.needs import Needs
+from zlaunch.plan.needs import Needs, steps_of
 from zlaunch.plan.sizes import Sizes
 from zlaunch.spec import Spec
 from zlaunch.tasks.task import Task
@@ -55,7 +54,7 @@ def plan_for(spec: Spec, needs: Needs, machine: Machine) -> Plan:
     """`spec` may differ from that of the task in whatever does not change its models or its data."""
     train = spec.train
     steps_per_epoch = math.ceil(needs.examples / train.batch_size)
-    steps = train.steps or math.ceil(Fraction(str(train.epochs)) * steps_per_epoch)
+    steps = steps_of(train, needs.examples)
     if steps == 1 and train.warmup_steps:
         raise UsageError("the run's only step would have a learning rate of 0. Remove it.", "train.warmup_steps")
 
