@@ -33,6 +33,11 @@ def test_full_ram_is_not_answered_with_offload(work):
     assert "less zero.offload" in said
 
 
+def test_torch_func_under_the_hooks_that_release_weights():
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor, lambda tensor: tensor):
+        assert "torch.autograd.grad" in raised(lambda: torch.func.grad(torch.sin)(torch.ones(())))
+
+
 def test_a_full_disk_is_named_even_under_a_librarys_own_error(tmp_path):
     from datasets import Dataset
 

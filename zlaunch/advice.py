@@ -31,6 +31,9 @@ _ADVICE = {
         "A disk is full. Make room, or move what zlaunch writes to a larger one: `output` takes the run, HF_HOME the "
         "downloads and caches, and TMPDIR the scratch files. `zlaunch doctor` shows their free space."
     ),
+    r"torch\.func.*saved tensor hooks": (
+        "Where weights are gathered, zlaunch needs those hooks. Use torch.autograd.grad, or set zero.stage: 2."
+    ),
     r"driver.*(too old|insufficient)|no kernel image is available|Found no NVIDIA driver": (
         "This build of PyTorch does not suit the GPU or its driver. Install the one for the CUDA version that "
         "nvidia-smi shows, or update the driver."

@@ -31,6 +31,8 @@ def going_on(failure: OutOfMemory, failed: Plan, new: Plan, is_crowded: bool) ->
     text = f"{failure.what}{cause} Starting the ranks again, with {' and '.join(_differences(failed, new))}."
     if _micro_batches(new) != _micro_batches(failed):
         text += " Any dropout draws other masks in the new micro-batches."
+    if new.spec.checkpoint.every == "never":
+        text += " With checkpoint.every: never, the run begins again at step 1."
     return text
 
 
