@@ -78,7 +78,7 @@ def test_one_small_card_is_proved_and_shared_by_two_ranks(start, tmp_path):
 @pytest.mark.gpu
 @pytest.mark.sweep
 def test_every_gpu_is_proved_in_fp16_where_there_is_no_bf16(start):
-    launcher = start(SIMULATED_GPU_BYTES="2e9", SIMULATED_GPU_CAPABILITY="7.5")
+    launcher = start(SIMULATED_GPUS="3", SIMULATED_GPU_BYTES="2e9", SIMULATED_GPU_CAPABILITY="7.5")
 
     assert ("Two ranks" in assert_proved(launcher, measured_jobs=3)) == (torch.cuda.device_count() == 1)
 

@@ -81,11 +81,11 @@ def resume(job: Job, unbroken: Trained) -> Finding:
 
 def first_steps(job: Job, plain: Metrics) -> Finding:
     """Two large runs in 16 bits drift apart, so only their start is compared."""
-    metrics, limits = Trained.by_zlaunch(job).metrics, LIMITS[job.precision]
+    metrics = Trained.by_zlaunch(job).metrics
     is_exact = job.precision == "fp32"
     figures = [
         _worst("loss", metrics[:WARM_UP_STEPS], plain[:WARM_UP_STEPS], 1e-3 if is_exact else 2e-2),
-        _worst("grad_norm", metrics[:1], plain[:1], limits.grad_norm if is_exact else 5e-2),
+        _worst("grad_norm", metrics[:1], plain[:1], 1e-2 if is_exact else 5e-2),
     ]
     method = (
         f"{_described(job)} The reference is the data-parallel plain loop of the speed check. "
