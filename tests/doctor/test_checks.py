@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers.models.mistral import modeling_mistral
+from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
 from zlaunch.doctor import comparisons, jobs, kernels
 from zlaunch.doctor.comparisons import Trained
@@ -17,6 +18,7 @@ from zlaunch.doctor.usage import Usage
 from zlaunch.plan.hardware import Machine
 from zlaunch.plan.memory import PROCESS, Memory
 from zlaunch.tasks import head, packing
+from zlaunch.tasks.attention import RowMasks
 
 GB = 10**9
 NO_GPU = Machine(gpus=0, gpu_name="", gpu_memory=0, gpus_have_bf16=True, host_memory=16 * GB)
@@ -67,6 +69,16 @@ def decay_in_the_gradient(monkeypatch):
     monkeypatch.setattr(torch.optim, "AdamW", torch.optim.Adam)
 
 
+def masks_without_offsets(monkeypatch):
+    right = RowMasks.mask
+    monkeypatch.setattr(RowMasks, "mask", lambda self, part, keys: right(self, slice(0, part.stop - part.start), keys))
+
+
+def experts_that_drift_in_16_bits(monkeypatch):
+    right = Qwen3MoeExperts.forward
+    monkeypatch.setattr(Qwen3MoeExperts, "forward", lambda self, x, *more: right(self, x, *more) * (4 / x.itemsize))
+
+
 def scales_of_other_blocks(monkeypatch):
     from zlaunch.weights import nf4
 
@@ -83,6 +95,8 @@ def scales_of_other_blocks(monkeypatch):
         ("Chunked loss", last_chunk_repeats_the_first),
         ("Fused AdamW", decay_in_the_gradient),
         ("bitsandbytes", scales_of_other_blocks),
+        ("Masks", masks_without_offsets),
+        ("Experts", experts_that_drift_in_16_bits),
     ],
 )
 def test_a_wrong_kernel_fails_even_within_the_limits_of_bf16(job, monkeypatch, name, plant):

@@ -10,7 +10,9 @@ import torch
 from tests.support.launchers import survivors, zlaunch
 from zlaunch.doctor import jobs, kernels, software
 
-KERNELS = {name: ["ok"] for name in ("Matmul", "Attention", "Chunked loss", "Fused AdamW", "bitsandbytes")}
+KERNELS = {
+    name: ["ok"] for name in ("Matmul", "Attention", "Chunked loss", "Fused AdamW", "bitsandbytes", "Masks", "Experts")
+}
 
 
 def verdicts(out):

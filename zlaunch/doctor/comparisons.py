@@ -108,7 +108,7 @@ def memory(job: Job, planned: Memory, usages: Sequence[Usage]) -> Finding:
             Figure("outside torch's allocator", max(usage.outside for usage in usages), unit="B"),
         ]
         method = (
-            "The limit is the plan. A rank's peak is torch's max_memory_reserved, and what the GPU lost beside that "
+            "The limit is the plan. A rank's peak is its tensors, and what the GPU lost beside that "
             "since the launch: the context and NCCL. Its tensors are max_memory_allocated, whose limit adds up to 5% "
             "for cuBLAS's workspaces. Each is the worst rank's, from loading to export."
         )

@@ -16,8 +16,9 @@ from zlaunch.doctor.job_files import config_of, exact_in_16_bits
 from zlaunch.doctor.jobs import EOS, SMALL, WORDS, Job
 from zlaunch.spec.schema import TrainSpec
 from zlaunch.tasks import head, packing
-from zlaunch.tasks.attention import Kernels
+from zlaunch.tasks.attention import QUERIES_AT_ONCE, Kernels
 from zlaunch.tasks.kernels import liger_obstacle, use_liger
+from zlaunch.tasks.lm_calls import text_inputs
 from zlaunch.tasks.token_losses import TokenLosses
 from zlaunch.weights.tensors import PRECISIONS
 from zlaunch.zero.optimizer import make_optimizer
@@ -91,6 +92,34 @@ def attention(job: Job, device: torch.device) -> list[Figure]:
             name = f"{case}, {precision}, {_attention_kernel(values)} kernel"
             figures += _errors(name, _outcome(model, values), wanted, precision)
     return figures
+
+
+def masked_attention(job: Job, device: torch.device) -> list[Figure]:
+    rows, settings = _rows([QUERIES_AT_ONCE + 9, 7]), HEADS["heads of 64, shared keys"]
+    stock = _model(device, "fp32", "eager", **settings)
+    wanted = _outcome(stock, torch.cat(_hidden_states(stock, rows)))
+
+    model = _model(device, job.precision, "eager", **settings)
+    with packing.joined(model, rows, device) as inputs:
+        packed = _outcome(model, model.model(**inputs, use_cache=False).last_hidden_state[0])
+    model, inputs = _model(device, job.precision, "sdpa", **settings), text_inputs(rows, EOS, device)
+    hidden = model.model(**inputs, use_cache=False).last_hidden_state
+    padded = _outcome(model, hidden[inputs["attention_mask"].bool()])
+    cases = {"packed rows, eager in chunks": packed, "padded rows": padded}
+    return [figure for case, found in cases.items() for figure in _errors(case, found, wanted, job.precision)]
+
+
+def experts(job: Job, device: torch.device) -> list[Figure]:
+    # Every token goes to every expert, so that rounding can't change its route.
+    sizes = {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 64}
+    return _beside_the_cpu(job, device, architecture="qwen3_moe", **sizes)
+
+
+def linear_attention(job: Job, device: torch.device) -> list[Figure]:
+    if device.type != "cuda" or not find_spec("fla"):
+        raise NotUsed("it needs a GPU and fla-core, from pip install 'zlaunch[fla]'")
+    sizes = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "layer_types": ["linear_attention"]}
+    return _beside_the_cpu(job, device, architecture="qwen3_5_text", **sizes)
 
 
 def chunked_loss(job: Job, device: torch.device) -> list[Figure]:
@@ -206,7 +235,26 @@ KERNELS = {
         "the same weights, rounded to nf4's levels in plain torch on the CPU",
         "Install the bitsandbytes for this CUDA version (python -m bitsandbytes), or leave model.quantize out.",
     ),
+    "Masks": Kernel(
+        masked_attention,
+        "attention that needs a mask",
+        "the stock model with eager attention in fp32, one row at a time",
+        _ANOTHER_BUILD,
+    ),
+    "Experts": Kernel(experts, "grouped matrix products", "the stock model in fp32 on the CPU", _ANOTHER_BUILD),
+    "fla": Kernel(linear_attention, "linear attention", "the stock model in fp32 on the CPU", "pip uninstall fla-core"),
 }
+
+
+def _beside_the_cpu(job: Job, device: torch.device, **settings: Any) -> list[Figure]:
+    """For kernels that transformers picks by the device."""
+    rows = _rows([133, 7])
+    stock, model = (
+        _model(torch.device("cpu"), "fp32", "eager", **settings),
+        _model(device, job.precision, "sdpa", **settings),
+    )
+    found, wanted = (_outcome(one, torch.cat(_hidden_states(one, rows))) for one in (model, stock))
+    return _errors(job.precision, found, wanted, job.precision)
 
 
 def _precisions(job: Job) -> list[str]:

@@ -40,7 +40,8 @@ class GpuMeter:
     def usage(self) -> Usage:
         allocated, reserved = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
         host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024  # some sandboxes have no VmHWM
-        return Usage(reserved + self._outside, host, allocated, reserved, self._outside)
+        # With room to spare, torch reserves more than it needs, and would give that back before it ran out.
+        return Usage(allocated + self._outside, host, allocated, reserved, self._outside)
 
 
 def cpu_usage() -> Usage:
