@@ -301,7 +301,7 @@ def test_long_rows_with_eager_attention_fit_if_packed_and_else_get_a_shorter_len
     ("architecture", "overrides", "note"),
     [
         ("qwen3_moe", ["model.quantize=nf4"], "fused experts stay as they are"),
-        ("qwen3_5_text", [], "Without flash-linear-attention and causal-conv1d"),
+        ("qwen3_5_text", [], "Without fla-core and causal-conv1d"),
     ],
 )
 def test_what_will_be_slow_or_large_on_a_gpu_is_noted(tmp_path, llama, data, architecture, overrides, note):

@@ -15,7 +15,7 @@ from torch import nn
 from zlaunch.weights.lora import ADAPTER, lora_layers
 
 LIGER_VERSION = "0.8."
-KERNEL_PACKAGES = {"fla": "flash-linear-attention", "mamba_ssm": "mamba-ssm", "causal_conv1d": "causal-conv1d"}
+KERNEL_PACKAGES = {"fla": "fla-core", "mamba_ssm": "mamba-ssm", "causal_conv1d": "causal-conv1d"}
 LIKE_LLAMA = {"llama", "mistral", "qwen2", "qwen3", "smollm3"}  # in their norms and MLPs
 
 
