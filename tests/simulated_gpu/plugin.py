@@ -38,12 +38,6 @@ def pytest_configure():
         pytest.exit("The simulated GPU needs a CPU build of torch, so its tests did not run.", returncode=0)
 
 
-def pytest_sessionfinish(session):
-    """`make test ARGS=...` may choose tests of which none is for a GPU."""
-    if session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
-        session.exitstatus = pytest.ExitCode.OK
-
-
 def pytest_collection_modifyitems(items):
     items[:] = [item for item in items if item.get_closest_marker("gpu")]
 

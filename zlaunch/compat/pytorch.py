@@ -55,6 +55,17 @@ def is_in_backward_pass() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def autograd_nodes(tensor: torch.Tensor) -> set[Any]:
+    """The nodes of the graph that computed this tensor."""
+    seen: set[Any] = set()
+    waiting: list[Any] = [tensor.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return seen
+
+
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
     """The tensor that this is a view of, if it is one."""
     return tensor._base

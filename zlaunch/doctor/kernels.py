@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from transformers import AutoModelForCausalLM
 
+from zlaunch.compat.pytorch import autograd_nodes
 from zlaunch.doctor.finding import Figure
 from zlaunch.doctor.job_files import config_of, exact_in_16_bits
 from zlaunch.doctor.jobs import EOS, SMALL, WORDS, Job
@@ -309,11 +310,5 @@ def _errors(case: str, found: Outcome, wanted: Outcome, precision: str) -> list[
 
 def _attention_kernel(values: torch.Tensor) -> str:
     """The name of the kernel that computed these values."""
-    seen: set[Any] = set()
-    waiting: list[Any] = [values.grad_fn]
-    while waiting:
-        if (node := waiting.pop()) and node not in seen:
-            seen.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]
-    names = " ".join(node.name() for node in seen).lower()
+    names = " ".join(node.name() for node in autograd_nodes(values)).lower()
     return " and ".join(kernel for word, kernel in ATTENTION_KERNELS.items() if word in names) or "math"

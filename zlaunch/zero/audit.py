@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from zlaunch.compat.pytorch import autograd_nodes
 from zlaunch.errors import ZlaunchError, some_of
 from zlaunch.zero.exchange import gather
 from zlaunch.zero.internals import is_partitioned
@@ -63,13 +64,7 @@ def check_loss(loss: torch.Tensor, root: nn.Module) -> None:
         raise ZlaunchError(
             "The loss must be one number, in a tensor that comes from the models that train. Return a sum."
         )
-    seen: set[Any] = set()
-    waiting: list[Any] = [loss.grad_fn]
-    while waiting:
-        if (node := waiting.pop()) and node not in seen:
-            seen.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]
-    leaves = (getattr(node, "variable", None) for node in seen)
+    leaves = (getattr(node, "variable", None) for node in autograd_nodes(loss))
     if strays := {leaf for leaf in leaves if isinstance(leaf, nn.Parameter)} - set(root.parameters()):
         raise ZlaunchError(
             f"The loss depends on {some_of(_holders(strays.__contains__)) or 'a parameter'}, which is outside "
