@@ -17,6 +17,7 @@ PROCESS = 620_000_000  # Python with the libraries imported, as measured on a jo
 DIFFUSERS = 70_000_000  # likewise
 HEAP_SLACK = 128 << 20  # freed, and not given back: the ranks' MALLOC_TRIM_THRESHOLD_
 # Allowances, not measurements.
+HEAP_HOLES = 512 << 20  # tensors under 2 MiB lie on glibc's heap, which fragments
 CUDA_ON_HOST = 1_500_000_000  # the CUDA libraries, in each rank
 CUDA_CONTEXT = 600_000_000
 NCCL_BUFFERS = 600_000_000
@@ -78,7 +79,8 @@ def estimated(spec: Spec, needs: Needs, machine: Machine, load: int, held_out_lo
         rank["runtime"] = CUDA_CONTEXT + NCCL_BUFFERS * (spec.launch.ranks > 1) + slack
         host = _sum(_pinned(spec, needs.sizes), {"runtime": process + CUDA_ON_HOST})
     else:
-        rank["runtime"] = process + min(HEAP_SLACK, sum(rank.values()))
+        tensors = sum(rank.values())
+        rank["runtime"] = process + min(HEAP_SLACK, tensors) + min(HEAP_HOLES, tensors / 2)
         host = dict(rank)
     host = {part: size * processes for part, size in host.items()}
     # The launcher stays, and on GPUs rank 0 passes whole tensors through the host.
