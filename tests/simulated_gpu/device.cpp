@@ -303,10 +303,16 @@ Tensor& set_storage(Tensor& self, c10::Storage storage, int64_t offset, c10::Int
   return self;
 }
 
+Tensor& set_whole_storage(Tensor& self, c10::Storage storage) {
+  int64_t size = storage.nbytes() / self.itemsize();
+  return set_storage(self, std::move(storage), 0, {size}, {1});
+}
+
 TORCH_LIBRARY_IMPL(aten, CUDA, library) {
   library.impl("empty.memory_format", empty);
   library.impl("empty_strided", empty_strided);
   library.impl("set_.source_Storage_storage_offset", set_storage);
+  library.impl("set_.source_Storage", set_whole_storage);
 }
 
 // For the kernels and collectives that are written in Python.

@@ -105,7 +105,7 @@ def masked_attention(job: Job, device: torch.device) -> list[Figure]:
         packed = _outcome(model, model.model(**inputs, use_cache=False).last_hidden_state[0])
     model, inputs = _model(device, job.precision, "sdpa", **settings), text_inputs(rows, EOS, device)
     hidden = model.model(**inputs, use_cache=False).last_hidden_state
-    padded = _outcome(model, hidden[inputs["attention_mask"].bool()])
+    padded = _outcome(model, torch.cat([states[: len(row)] for states, row in zip(hidden, rows, strict=True)]))
     cases = {"packed rows, eager in chunks": packed, "padded rows": padded}
     return [figure for case, found in cases.items() for figure in _errors(case, found, wanted, job.precision)]
 

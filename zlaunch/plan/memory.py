@@ -153,13 +153,15 @@ def _pinned(spec: Spec, sizes: Sizes) -> Parts:
 
 def _in_a_pass(spec: Spec, needs: Needs, load: int) -> Parts:
     sizes, each = needs.kept, needs.activations
+    logits, shared = _logits(needs, load * needs.trained_share), 0.0
     if spec.train.gradient_checkpointing and each.checkpointed is not None:
-        activations = load * each.checkpointed + each.fixed_checkpointed
+        # No block runs beside the loss, so the logits reuse its memory. Half is left for the loss's other tensors.
+        shared = min(logits, load * each.recomputed / 2)
+        activations = load * each.checkpointed + each.fixed_checkpointed - shared
     else:
         activations = load * each.kept + each.fixed
     # The logits are gone before any gradient is reduced. Only the head's own is made beside them.
-    logits = _logits(needs, load * needs.trained_share)
-    reducing = max(_reducing(spec, sizes) - logits, sizes.largest_trained_tensor * _itemsize(spec))
+    reducing = max(_reducing(spec, sizes) - (logits - shared), sizes.largest_trained_tensor * _itemsize(spec))
     return {
         "gradients": _bucket(spec, sizes) * _itemsize(spec) + reducing,
         "gathered": _in_flight(spec, sizes) * (float(spec.zero.resident) < 1),

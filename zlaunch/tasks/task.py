@@ -36,6 +36,7 @@ class Activations:
     fixed_checkpointed: int = 0
     logits: int = 0  # for each unit
     most_logits: int | None = None  # the bytes of a chunk, where the loss works in chunks
+    recomputed: int = 0  # the part of `checkpointed` that is alive only while a block runs
     evaluation: int = 0  # for each unit, with no gradients
     warm_up: int = 0  # the most that is held before step 1
     sampling: int = 0
@@ -44,7 +45,8 @@ class Activations:
     @classmethod
     def of(cls, trace: Trace, size: int) -> Self:
         kept, checkpointed = (math.ceil(peak / size) for peak in (trace.peak, trace.checkpointed))
-        return cls(kept, checkpointed, trace.of_weights, trace.of_weights_checkpointed)
+        recomputed = (trace.checkpointed - trace.checkpointed_at_end) // size
+        return cls(kept, checkpointed, trace.of_weights, trace.of_weights_checkpointed, recomputed=recomputed)
 
 
 class Preview(NamedTuple):

@@ -24,6 +24,7 @@ class Trace:
 
     peak: int  # the most that is alive at once, in the forward pass or the backward one
     checkpointed: int  # the same, if only each block's inputs are kept, and one block is run again at a time
+    checkpointed_at_end: int  # the same, after the last block
     of_weights: int  # further bytes that are made of weights alone, and so are the same for any batch
     of_weights_checkpointed: int
 
@@ -108,13 +109,14 @@ class _Ledger:
         return None if self._call is self._between else tensor.detach()
 
     def trace(self) -> Trace:
-        self._note_peak(self._hollow.activations.take_peak())
+        self._note_peak(at_end := self._hollow.activations.take_peak())
         of_weights = [call.of_weights for call in self._calls]
         # What a block makes of its weights is alive in it, and may get a gradient of its own size.
         in_one_block = self._between.of_weights + self._hollow.of_weights.take_peak()
         return Trace(
             peak=self._peak,
             checkpointed=self._checkpointed_peak,
+            checkpointed_at_end=self._between.kept + self._kept_inputs + at_end,
             of_weights=in_one_block + sum(of_weights),
             of_weights_checkpointed=in_one_block + max(of_weights, default=0),
         )
