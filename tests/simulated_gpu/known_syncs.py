@@ -28,6 +28,8 @@ KNOWN_SYNCS = {
     # transformers looks whether a padded micro-batch has any padding.
     "transformers/masking_utils.py:_ignore_causal_mask_sdpa",
     "transformers/masking_utils.py:_ignore_bidirectional_mask_sdpa",
+    # Qwen-Image uploads its text's length.
+    "diffusers/models/transformers/transformer_qwenimage.py:compute_text_seq_len_from_mask",
     # Vision-language models count the images' tokens, and pick the real images out of the padding.
     "transformers/utils/import_utils.py:torch_compilable_check",
     "transformers/models/llava/modeling_llava.py:get_placeholder_mask",
