@@ -48,7 +48,8 @@ def run(launch, tmp_path, script):
     [
         ("while session.rank == 1: pass", "stood"),
         ("session.rank == 1 and ctypes.PyDLL(None).sleep(999)", "stood"),
-        ("session.rank == 1 and os.kill(os.getpid(), signal.SIGSTOP)", "had been suspended"),
+        # Once woken, it must stay on this line: another thread may write its stack a moment later.
+        ("session.rank == 1 and (os.kill(os.getpid(), signal.SIGSTOP), time.sleep(999))", "had been suspended"),
     ],
     ids=["spinning", "in C with the GIL", "stopped"],
 )
