@@ -11,7 +11,8 @@ from zlaunch.errors import UsageError, some_of
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
 from zlaunch.spec.schema import LoraSpec
-from zlaunch.tasks.reader import Reader, explained, has_vision
+from zlaunch.tasks.reader import Reader, has_vision
+from zlaunch.tasks.remote_code import explained
 from zlaunch.tasks.towers import LANGUAGE_MODEL, Towers
 from zlaunch.weights.component import Component
 from zlaunch.weights.lora import adapted_component, add_lora, is_mixer, lora_layers, unadaptable

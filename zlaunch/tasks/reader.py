@@ -1,25 +1,20 @@
 """All that turns rows into a language model's inputs: its config, tokenizer and processor. No weights are needed."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from copy import copy
 from pathlib import Path
 
 from transformers import (
-    AddedToken,
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoProcessor,
-    AutoTokenizer,
     PreTrainedConfig,
-    PreTrainedTokenizerBase,
 )
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from zlaunch.compat.huggingface import has_class_for
-from zlaunch.data.chat import PLAIN_TEMPLATE_TEXT
 from zlaunch.data.columns import NO_VISION
 from zlaunch.data.encode import Encoder
 from zlaunch.data.layouts import BadRow
@@ -27,8 +22,9 @@ from zlaunch.data.vision import Vision
 from zlaunch.errors import UsageError, some_of
 from zlaunch.libraries import torchvision_command
 from zlaunch.spec import Spec
-from zlaunch.spec.schema import PLAIN_TEMPLATE, ModelSpec
-from zlaunch.tasks.remote_code import OUT_OF_DATE, out_of_date
+from zlaunch.spec.schema import ModelSpec
+from zlaunch.tasks.remote_code import explained, first_line
+from zlaunch.tasks.tokenizer import load_tokenizer
 from zlaunch.weights.side_files import save_processor, save_tokenizer
 
 DEFAULT_MAX_LENGTH = 2048
@@ -39,7 +35,7 @@ class Reader:
 
     def __init__(self, spec: Spec, folder: Path) -> None:
         self.folder, self._model = folder, spec.model
-        self.config, self.tokenizer = _load_config(spec.model, folder), _load_tokenizer(spec.model, folder)
+        self.config, self.tokenizer = _load_config(spec.model, folder), load_tokenizer(spec.model, folder)
         stored = self.config.get_text_config().vocab_size
         self.vocabulary: int = max(stored, len(self.tokenizer)) if spec.model.add_tokens else stored
         self.max_length = min(spec.data.max_length or DEFAULT_MAX_LENGTH, position_limit(self.config))
@@ -92,7 +88,7 @@ class Reader:
         except (ImportError, OSError, ValueError, TypeError) as error:
             if "torchvision" in str(error).lower():
                 raise BadRow(f"the model's processor needs torchvision. Run `{torchvision_command()}`.") from error
-            raise BadRow(f"the model's processor can't be loaded: {_first_line(error)}") from error
+            raise BadRow(f"the model's processor can't be loaded: {first_line(error)}") from error
         if not (hasattr(processor, "image_processor") and hasattr(processor, "image_token")):
             raise BadRow(f"the model's {type(processor).__name__} marks no place for them in the text.")
         known = {*processor.image_processor.valid_kwargs.__annotations__, *processor.to_dict()}
@@ -138,40 +134,3 @@ def _load_config(model: ModelSpec, folder: Path) -> PreTrainedConfig:
     if getattr(config, "is_decoder", None) is False and any("MaskedLM" in n for n in config.architectures or ()):
         raise UsageError(f"{model.path} sees ahead, and this task needs a causal language model.", "model.path")
     return config
-
-
-def _load_tokenizer(model: ModelSpec, folder: Path) -> PreTrainedTokenizerBase:
-    with explained(model, "tokenizer"):
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
-    # With no files, transformers builds a tokenizer that knows nothing but its special tokens.
-    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-        raise UsageError(f"{model.path} has no tokenizer. Copy in the files of its base model's.", "model.path")
-    if tokenizer.eos_token_id is None:
-        raise UsageError(f"{model.path} has no EOS token. Set eos_token in its tokenizer_config.json.", "model.path")
-    if model.chat_template == PLAIN_TEMPLATE:
-        tokenizer.chat_template = PLAIN_TEMPLATE_TEXT
-    elif model.chat_template:
-        with explained(model, f"chat template {model.chat_template}", "model.chat_template"):
-            tokenizer.chat_template = Path(model.chat_template).read_text(encoding="utf-8-sig")
-    known = tokenizer.get_vocab() if model.add_tokens else {}  # adding one of those would split the words that hold it
-    tokenizer.add_tokens([AddedToken(token, normalized=False) for token in model.add_tokens if token not in known])
-    return tokenizer
-
-
-@contextmanager
-def explained(model: ModelSpec, what: str, key: str = "model.path") -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError, KeyError, *OUT_OF_DATE) as error:
-        # transformers itself names the packages that the code needs.
-        if model.trust_remote_code and isinstance(error, (KeyError, *OUT_OF_DATE)) and "pip install" not in str(error):
-            raise out_of_date(model, error) from error
-        if "trust_remote_code" in str(error) and not model.trust_remote_code:
-            raise UsageError(
-                f"{model.path} comes with Python code of its own. Read it, then set model.trust_remote_code: true.", key
-            ) from error
-        raise UsageError(f"the {what} of {model.path} can't be loaded: {_first_line(error)}", key) from error
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]

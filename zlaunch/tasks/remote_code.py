@@ -1,4 +1,4 @@
-"""Finds out before training whether a model's own code runs on the installed transformers."""
+"""Explains why a model's files don't load, or why its own code fails on the installed transformers."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -34,3 +34,22 @@ def trial(model: ModelSpec, fix: str = "", key: str = "model.path") -> Iterator[
         raise
     except Exception:
         pass
+
+
+@contextmanager
+def explained(model: ModelSpec, what: str, key: str = "model.path") -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, KeyError, *OUT_OF_DATE) as error:
+        # transformers itself names the packages that the code needs.
+        if model.trust_remote_code and isinstance(error, (KeyError, *OUT_OF_DATE)) and "pip install" not in str(error):
+            raise out_of_date(model, error) from error
+        if "trust_remote_code" in str(error) and not model.trust_remote_code:
+            raise UsageError(
+                f"{model.path} comes with Python code of its own. Read it, then set model.trust_remote_code: true.", key
+            ) from error
+        raise UsageError(f"the {what} of {model.path} can't be loaded: {first_line(error)}", key) from error
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]

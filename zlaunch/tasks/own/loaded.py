@@ -12,7 +12,7 @@ from transformers import AutoConfig
 from zlaunch.errors import UsageError
 from zlaunch.progress import Progress
 from zlaunch.spec.schema import ModelSpec
-from zlaunch.tasks.reader import explained
+from zlaunch.tasks.remote_code import explained
 from zlaunch.weights.component import is_placeholder
 from zlaunch.weights.diffusers_model import DiffusersModel
 from zlaunch.weights.download import SETTINGS, fetch_settings, fetch_weights
