@@ -8,7 +8,12 @@ from zlaunch.data.indexed import Indexed, write_index
 
 def test_rows_are_found_across_batches_and_files_even_once_those_are_deleted(tmp_path):
     def row(_, number):
-        return {"tokens": [number] * (1 + number % 5), "size": 1 + number % 5, "targets": number % 3}
+        return {
+            "tokens": [number] * (1 + number % 5),
+            "size": 1 + number % 5,
+            "follows": [False] * 53,
+            "targets": number % 3,
+        }
 
     table = Dataset.from_dict({"number": range(53)}).map(
         row, with_indices=True, writer_batch_size=7, num_proc=2, cache_file_name=str(tmp_path / "rows.arrow")

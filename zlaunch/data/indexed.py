@@ -16,19 +16,22 @@ INDEX = "index.npz"
 
 
 def write_index(folder: Path) -> None:
-    places, sizes, targets = [], [], []
+    places = []
+    columns: dict[str, list[Any]] = {"size": [], "targets": [], "follows": []}
     for number, file in enumerate(_files(folder)):
         for offset, batch in _batches(file):
             places.append((number, offset, len(batch)))
-            sizes.append(batch["size"].to_numpy().copy())
-            targets.append(batch["targets"].to_numpy().copy())
-    np.savez(folder / INDEX, places=places, sizes=np.concatenate(sizes), targets=np.concatenate(targets))
+            for name, parts in columns.items():
+                parts.append(batch[name].to_numpy(zero_copy_only=False).copy())
+    joined: dict[str, Any] = {name: np.concatenate(parts) for name, parts in columns.items()}
+    np.savez(folder / INDEX, places=places, **joined)
 
 
 class Indexed:
     def __init__(self, folder: Path) -> None:
         with np.load(folder / INDEX) as index:
-            self._places, self._sizes, self._targets = index["places"], index["sizes"], index["targets"]
+            self._places, self._sizes, self._targets = index["places"], index["size"], index["targets"]
+            self._follows = index["follows"]
         self._firsts = np.cumsum(self._places[:, 2]) - self._places[:, 2]
         # Held open, so that a run outlives the deletion of its cache.
         self._files = [pyarrow.OSFile(str(file)) for file in _files(folder)]
@@ -36,6 +39,10 @@ class Indexed:
 
     def usable(self) -> Rows:
         return np.flatnonzero(self._targets)
+
+    def groups(self) -> Rows:
+        """A number for each sequence. Those of one chat have the same."""
+        return np.cumsum(~self._follows)
 
     def examples(self, rows: Rows) -> Examples:
         def load(wanted: list[int], _step: int) -> dict[str, list[Any]]:

@@ -14,16 +14,16 @@ import pyarrow
 import pyarrow.compute
 import transformers
 import xxhash
-from datasets import Dataset, Features, List, Value
+from datasets import Dataset, Features, Value
 
 from zlaunch.cache import cache_folder, digest_of, file_digest
 from zlaunch.data.batches import Rows
 from zlaunch.data.columns import Columns
 from zlaunch.data.encode import Encoder
 from zlaunch.data.indexed import write_index
-from zlaunch.data.layouts import LAYOUTS, BadRow, Chat, Layouts, Row, layout_of, parse
-from zlaunch.data.pairs import parse_pair
+from zlaunch.data.layouts import LAYOUTS, BadRow, Layouts
 from zlaunch.data.readers import Header
+from zlaunch.data.sequences import FEATURES, sequences_of
 from zlaunch.data.sources import RowSource
 from zlaunch.data.vision import with_image_files
 from zlaunch.data.workers import in_workers
@@ -35,20 +35,6 @@ IMAGE_ROWS_PER_PROCESS = 200
 MAX_NESTING = 50
 HEADER_ADVICE = "Name them {}, or map yours with data.columns, as in {{question: prompt}}."
 _RAW = Features(where=Value("string"), row=Value("large_string"), has_images=Value("bool"))
-_TOKENISED = Features(
-    tokens=List(Value("int32")),
-    trained=List(Value("bool")),
-    split=Value("int32"),  # of a pair: where the rejected row begins
-    text=Value("large_string"),
-    images=List(Value("string")),
-    image_digests=List(Value("string")),
-    size=Value("int32"),
-    targets=Value("int32"),
-    truncated=Value("bool"),
-    chat=Value("bool"),
-    layout=Value("string"),
-    where=Value("string"),
-)
 
 
 @dataclass(frozen=True)
@@ -121,8 +107,8 @@ def tokenise(sources: list[RowSource], columns: Columns, encoder: Encoder, setti
                 fn_kwargs={"encoder": encoder, "layouts": columns.layouts, "as_chat": has_images},
                 batched=True,
                 batch_size=100,
-                remove_columns=["row", "has_images"],
-                features=_TOKENISED,
+                remove_columns=list(_RAW),
+                features=FEATURES,
                 cache_file_name=str(draft / f"rows-{shard:02}.arrow"),
                 new_fingerprint=key,
             )
@@ -182,29 +168,6 @@ def _folder_of(source: RowSource) -> Path | None:
 
 
 def _encode(batch: dict[str, list[str]], encoder: Encoder, layouts: Layouts, as_chat: bool) -> dict[str, list[Any]]:
-    encoded = []
-    for where, text in zip(batch["where"], batch["row"], strict=True):
-        try:
-            encoded.append(_encode_row(json.loads(text), encoder, layouts, as_chat) | {"where": where})
-        except BadRow as error:
-            raise UsageError(f"{where}: {error}") from None
-    return {name: [row[name] for row in encoded] for name in _TOKENISED}
-
-
-def _encode_row(columns: Row, encoder: Encoder, layouts: Layouts, as_chat: bool) -> Row:
-    """A pair is stored as its two rows, one after the other. It is one target, if both have an answer."""
-    rows = [parse(columns, as_chat)] if layouts == LAYOUTS else parse_pair(columns)
-    first, *_ = sides = [encoder(row) for row in rows]
-    return {
-        "tokens": [token for side in sides for token in side.tokens],
-        "trained": [mark for side in sides for mark in side.trained],
-        "split": len(first.tokens),
-        "text": first.text,
-        "images": first.images,
-        "image_digests": [file_digest(Path(file)) for file in first.images],
-        "size": len(sides) * max(len(side.tokens) for side in sides),
-        "targets": sum(first.trained) if len(sides) == 1 else int(all(any(side.trained) for side in sides)),
-        "truncated": any(side.truncated for side in sides),
-        "chat": isinstance(rows[0], Chat),
-        "layout": layout_of(columns, layouts),
-    }
+    rows = zip(batch["where"], map(json.loads, batch["row"]), strict=True)
+    encoded = [one for where, row in rows for one in sequences_of(where, row, encoder, layouts, as_chat)]
+    return {name: [sequence[name] for sequence in encoded] for name in FEATURES}
