@@ -1,6 +1,7 @@
 """Builds a spec's task as `train` does, but from outlines and a sample, and plans it. Then again, if it must change."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import cast
@@ -19,6 +20,7 @@ from zlaunch.spec import Spec, SpecFile
 from zlaunch.tasks import task_class
 from zlaunch.tasks.sft import Sft
 from zlaunch.tasks.task import Activations, Task
+from zlaunch.training.earlier import Earlier
 from zlaunch.weights.outline import outlines_only
 
 
@@ -37,14 +39,18 @@ class Planner:
         self._built: dict[tuple[Change, ...], tuple[Spec, Needs] | None] = {}
         self._unpacked: dict[tuple[Change, ...], Task] = {}
         self._sides = 0  # of an example, where its rows can be cut without building the task again
-        if gpus and SpecFile(spec_path, overrides).spec.launch.device == "cpu":
+        given = SpecFile(spec_path, overrides).spec
+        self._earlier = None
+        with suppress(UsageError):
+            self._earlier = Earlier.find(RunFolder(Path(given.output)), Progress(), verify=False)
+        if gpus and given.launch.device == "cpu":
             self._overrides = _joined(overrides, on_gpus := ["launch.device=cuda", "launch.processes=auto"])
             self._notes.note(f"The spec asks for CPU ranks. For --gpus, this plan is with {' '.join(on_gpus)}.")
 
     def forecast(self) -> Forecast:
         spec_file, notes = SpecFile(self._path, self._overrides), self._notes
         with outlines_only() as outlines:
-            task = self._task(spec_file.spec, notes)
+            task = self._task(self._continued(spec_file), notes)
             needs, preview = Needs.of(task), task.data_preview(notes)
             budget = Budget(RunFolder(Path(spec_file.spec.output)), spec_file.spec)
             plan, self._built[()] = budget.plan(task, needs, self._machine), (task.spec, needs)
@@ -95,7 +101,10 @@ class Planner:
         return built
 
     def _spec_with(self, changes: tuple[Change, ...]) -> Spec:
-        return SpecFile(self._path, _joined(self._overrides, [change.override for change in changes])).spec
+        return self._continued(SpecFile(self._path, _joined(self._overrides, [change.override for change in changes])))
+
+    def _continued(self, spec_file: SpecFile) -> Spec:
+        return self._earlier.with_its_choices(spec_file) if self._earlier else spec_file.spec
 
 
 def _joined(overrides: Sequence[str], further: list[str]) -> list[str]:

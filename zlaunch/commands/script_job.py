@@ -53,7 +53,7 @@ def run_script(
     if "--restart" in command:
         screen.note("After the script's name, --restart is the script's. For zlaunch's, put it before the spec.")
     restarts = Restarts(run, spec_file.spec.launch.restarts, summary, screen, nodes)
-    if not (spec := _prepare(spec_file.spec, command, run, screen, summary, is_restart=False)):
+    if not (spec := _prepare(spec_file, command, run, screen, summary, is_restart=False)):
         return
 
     def handle(event: Event) -> None:
@@ -70,7 +70,7 @@ def run_script(
             except Died as death:
                 restarts.after_death(death)
             gc.collect()  # the failure's traceback holds the last launch's store, which still listens
-            _prepare(spec_file.spec, command, run, screen, summary, is_restart=True)
+            _prepare(spec_file, command, run, screen, summary, is_restart=True)
     except (ZlaunchError, Stopped) as error:
         if run.is_recorded and (saved := run.saved_steps()):
             error.args = (f"{error}\nStep {saved[-1]:,} is saved. The same command continues from there.",)
@@ -84,13 +84,14 @@ def run_script(
 
 
 def _prepare(
-    given: Spec, command: list[str], run: RunFolder, screen: Screen, summary: Summary, is_restart: bool
+    spec_file: SpecFile, command: list[str], run: RunFolder, screen: Screen, summary: Summary, is_restart: bool
 ) -> Spec | None:
     """Leaves in the run folder all that the ranks need. Returns nothing if the run is finished already."""
+    given = spec_file.spec
     invocation = digest_of([Path(command[0]).name, *command[1:]])  # never the arguments, which may hold a token
     # Only a `Session` leaves a record. Whatever another script has saved is that script's to go on from.
     earlier = Earlier.find(run, screen) if run.is_recorded else None
-    spec = Machine.detect().resolve(earlier.with_its_choices(given) if earlier else given)
+    spec = Machine.detect().resolve(earlier.with_its_choices(spec_file) if earlier else given)
     start = earlier.step if earlier else 0
     if earlier:
         if earlier.record.identity.get("command") != invocation:

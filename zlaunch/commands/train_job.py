@@ -109,7 +109,7 @@ def prepare_job(
     budget = budget or Budget(run, spec_file.spec)
     machine = machine or Machine.detect()
     earlier = Earlier.find(run, screen)
-    spec = machine.resolve(earlier.with_its_choices(spec_file.spec) if earlier else spec_file.spec)
+    spec = machine.resolve(earlier.with_its_choices(spec_file) if earlier else spec_file.spec)
     inputs = task_class(spec.task).fetch(with_plain_adapter(spec, screen), screen)
     screen.stage("Checking the model")
     task = task_class(spec.task)(spec, inputs, screen)
@@ -177,7 +177,7 @@ def _prepare_this_node(spec_file: SpecFile, run: RunFolder, screen: Screen) -> R
     for folder in (run.config, run.logs):
         look_afresh(folder)
     record = RunRecord.model_validate_json(run.record.read_bytes())
-    spec = Machine.detect().resolve(Earlier(run, record, 0).with_its_choices(spec_file.spec))
+    spec = Machine.detect().resolve(Earlier(run, record, 0).with_its_choices(spec_file))
     inputs = task_class(spec.task).fetch(with_plain_adapter(spec, screen), screen)
     screen.stage("Fingerprinting the model and the data")
     identity = task_class(spec.task)(spec, inputs, Progress()).identity()

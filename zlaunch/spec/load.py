@@ -54,7 +54,11 @@ class SpecFile:
         return self._document.origin(tuple(key.split(".")))
 
     def sets(self, key: str) -> bool:
-        return tuple(key.split(".")) in self._document.origins
+        """Whether the user gave the key a value. Null asks for the default."""
+        value: Any = self._document.values
+        for name in key.split("."):
+            value = value.get(name) if isinstance(value, dict) else None
+        return value is not None and value is not BLANK
 
     def _apply(self, overrides: Sequence[str]) -> None:
         seen: set[str] = set()

@@ -9,8 +9,9 @@ from typing import Any
 from zlaunch.errors import UsageError
 from zlaunch.progress import Progress
 from zlaunch.run_folder import RunFolder
-from zlaunch.spec import Spec
+from zlaunch.spec import Spec, SpecFile
 from zlaunch.spec.flat import flat
+from zlaunch.spec.stored import with_stored_values
 from zlaunch.training.summary import stored_summary
 from zlaunch.weights.checkpoint import Checkpoint, Damaged, RunRecord
 
@@ -39,12 +40,14 @@ class Earlier:
     step: int  # of its newest whole checkpoint; 0 if it has none
 
     @classmethod
-    def find(cls, run: RunFolder, progress: Progress) -> "Earlier | None":
+    def find(cls, run: RunFolder, progress: Progress, verify: bool = True) -> "Earlier | None":
+        """Without `verify`, a checkpoint is taken on its manifest's word, and its tensors are not read."""
         for step in reversed(run.saved_steps()):
             progress.stage(f"Checking {run.checkpoint(step)}")
             try:
                 checkpoint = Checkpoint(run.checkpoint(step))
-                checkpoint.check()
+                if verify:
+                    checkpoint.check()
                 if checkpoint.step != step:
                     raise Damaged(f"it holds step {checkpoint.step}")
                 return cls(run, checkpoint.run, step)
@@ -57,16 +60,16 @@ class Earlier:
             raise UsageError(f"{run.path} holds a result, and no checkpoint. Choose another, or {RESTART}.", "output")
         return None
 
-    def with_its_choices(self, spec: Spec) -> Spec:
+    def with_its_choices(self, spec_file: SpecFile) -> Spec:
         """What the spec leaves open stays as it was: another GPU has another precision, and a hub model moves on."""
-        was, model, train, checkpoint = self.record.parsed_spec, spec.model, spec.train, spec.checkpoint
+        was = self.record.parsed_spec
+        spec = with_stored_values(spec_file, was)
+        model, train = spec.model, spec.train
         if model.path == was.model.path:
             model = model.but(revision=model.revision or self.record.hub_commit)
         if train.precision == "auto":
             train = train.but(precision=was.train.precision)
-        if "keep" not in checkpoint.model_fields_set:
-            checkpoint = checkpoint.but(keep=was.checkpoint.keep)
-        return spec.but(model=model, train=train, checkpoint=checkpoint)
+        return spec.but(model=model, train=train)
 
     def check_is_same_job(self, wanted: RunRecord) -> None:
         if changes := list(_changes(self.record, wanted)):

@@ -18,6 +18,7 @@ from zlaunch.cache import digest_of, file_digest
 from zlaunch.errors import UsageError, ZlaunchError
 from zlaunch.spec import Spec
 from zlaunch.spec.paths import is_hub_id
+from zlaunch.spec.stored import stored_spec
 from zlaunch.weights.tensors import TensorInfo
 from zlaunch.weights.verify import sync
 from zlaunch.weights.writer import write_tensors
@@ -45,7 +46,7 @@ class RunRecord(BaseModel):
 
     @property
     def parsed_spec(self) -> Spec:
-        return Spec.model_validate(self.spec)
+        return stored_spec(self.spec)
 
     @property
     def hub_commit(self) -> str | None:

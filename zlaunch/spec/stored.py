@@ -1,0 +1,43 @@
+"""A stored run continues under the settings that it began with, whatever the defaults have since become."""
+
+import copy
+from typing import Any
+
+from zlaunch.spec.load import SpecFile
+from zlaunch.spec.schema import Spec
+
+# Keys whose default has changed, or is settled late. Where a spec leaves one unset, a stored run keeps its value.
+KEPT: list[str] = [
+    "checkpoint.keep",
+]
+
+# For each newer key, the value that says what a run did that was stored before the key existed. A new run must store
+# such a key, so its resolved value is never None. These keys are kept as well.
+IMPLIED: dict[str, Any] = {}
+
+
+def stored_spec(values: dict[str, Any]) -> Spec:
+    """The spec of a run that this release or an earlier one has stored."""
+    spec, values = Spec.model_validate(values), copy.deepcopy(values)
+    for key, value in IMPLIED.items():
+        if _has(spec, key):
+            section, name = key.split(".")
+            values.setdefault(section, {}).setdefault(name, value)
+    return Spec.model_validate(values)
+
+
+def with_stored_values(spec_file: SpecFile, stored: Spec) -> Spec:
+    """The file's spec, with the stored run's value for each kept key that the file leaves unset."""
+    spec = spec_file.spec
+    for key in (*KEPT, *IMPLIED):
+        if _has(spec, key) and _has(stored, key) and not spec_file.sets(key):
+            section, name = key.split(".")
+            value = getattr(getattr(stored, section), name)
+            spec = spec.but(**{section: getattr(spec, section).but(**{name: value})})
+    return spec
+
+
+def _has(spec: Spec, key: str) -> bool:
+    """Whether the key means something to this job. A full fine-tune has no `lora.alpha`, for example."""
+    section, name = key.split(".")
+    return getattr(spec, section) is not None and name not in spec.other_tasks_keys.get(section, ())
