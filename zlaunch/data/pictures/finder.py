@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from zlaunch.data.pictures.folders import KOHYA_NAME, METADATA, Sidecars, apply_kohya_name, files_under, is_picture
+from zlaunch.data.folders import files_under
+from zlaunch.data.pictures.folders import KOHYA_NAME, METADATA, Sidecars, apply_kohya_name, is_picture
 from zlaunch.data.pictures.found import Found
 from zlaunch.data.pictures.tables import pictures_in_table
 from zlaunch.data.sources import TRAIN_SPLIT, WHOLE, Opener, file_source, has_card, sources_at

@@ -1,14 +1,11 @@
 """Pictures in folders, captioned by the files beside them, by a metadata table, or by a kohya folder's name."""
 
-import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from zlaunch.data.pictures.decode import SUFFIXES
 from zlaunch.data.pictures.found import MAX_CAPTION_CHARACTERS, Found
-from zlaunch.errors import UsageError
-from zlaunch.run_folder import MARKER
 
 METADATA = ("metadata.jsonl", "metadata.csv", "metadata.tsv", "metadata.json", "metadata.parquet")
 CAPTION_SUFFIXES = (".txt", ".caption")
@@ -17,23 +14,6 @@ KOHYA_NAME = re.compile(r"([1-9][0-9]{0,2}|1000)_(.+)")  # 001_intro and 2024_ho
 
 def is_picture(path: Path) -> bool:
     return path.suffix.lower() in SUFFIXES
-
-
-def files_under(folder: Path, left_out: Collection[Path]) -> list[Path]:
-    """In name order, without hidden files, run folders and the `left_out` folders. A link is followed once."""
-
-    def refuse(error: OSError) -> None:
-        raise UsageError(f"{error.filename} can't be read ({error.strerror}). Check the folder.")
-
-    files, seen = [], {path.resolve() for path in left_out} - {folder.resolve()}
-    for parent, children, names in os.walk(folder, onerror=refuse, followlinks=True):
-        if (real := Path(parent).resolve()) in seen or (MARKER in names and Path(parent) != folder):
-            children.clear()
-            continue
-        seen.add(real)
-        children[:] = sorted(child for child in children if not child.startswith(".") and child != "__MACOSX")
-        files += [Path(parent, name) for name in names if not name.startswith(".")]
-    return sorted(files)
 
 
 class Sidecars:
