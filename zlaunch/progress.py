@@ -7,8 +7,8 @@ class Progress:
     def stage(self, text: str) -> None:
         """A new piece of work begins."""
 
-    def advance(self, done: float, total: float) -> None:
-        """How far the current stage has come."""
+    def advance(self, done: float, total: float, unit: str = "") -> None:
+        """How far the current stage has come. With a `unit`, such as "rows" or "bytes", the counts are shown too."""
 
     def note(self, text: str) -> None:
         """Something that the user should know."""

@@ -19,6 +19,7 @@ from zlaunch.screen.text import duration, plural, printable, rounded
 
 LABEL_WIDTH = 10
 PLAIN_LINE_SECONDS = 30  # when piped, a long run prints a step this often; metrics.jsonl has them all
+PLAIN_STAGE_SECONDS = 10
 PLAIN_LINES = 100
 
 
@@ -49,6 +50,7 @@ class Screen(Progress):
         self._recent: deque[dict[str, Any]] = deque(maxlen=20)
         self._steps_shown = itertools.count()
         self._last_line = 0.0
+        self._first_advance: tuple[float, float] | None = None  # of this stage: when, and how much was done
 
     def __enter__(self) -> Self:
         if self._live:
@@ -61,15 +63,24 @@ class Screen(Progress):
                 self._bars.stop()
 
     def stage(self, text: str) -> None:
+        self._first_advance = None
         self._bars.remove_task(self._bar)
         self._bar = self._bars.add_task(printable(text), total=None, detail="")
         if not self._live:
             self._print(f"{text} ...")
 
-    def advance(self, done: float, total: float) -> None:
+    def advance(self, done: float, total: float, unit: str = "") -> None:
+        now = time.monotonic()
+        began, done_before = self._first_advance = self._first_advance or (now, done)
         detail = f"{done / max(total, 1):.0%}"
+        if unit == "bytes":
+            detail += f"  {rounded(done, 'B')} of {rounded(total, 'B')}"
+        elif unit:
+            detail += f"  {done:,.0f} of {total:,.0f} {unit}"
+        if done > done_before:
+            detail += f"  {duration((now - began) * max(0, total - done) / (done - done_before))} left"
         self._bars.update(self._bar, completed=done, total=total, detail=detail)
-        if not self._live and time.monotonic() - self._last_line > PLAIN_LINE_SECONDS:
+        if not self._live and now - self._last_line > PLAIN_STAGE_SECONDS:
             self._print(detail)
 
     def note(self, text: str) -> None:
@@ -92,7 +103,7 @@ class Screen(Progress):
             case {"event": "stage", "text": text}:
                 self.stage(text)
             case {"event": "advance", "done": done, "total": total}:
-                self.advance(done, total)
+                self.advance(done, total, event.get("unit", ""))
             case {"event": "note", "text": text}:
                 self.note(text)
             case {"event": "begin", "derived": derived, "steps": steps, "unit": unit}:

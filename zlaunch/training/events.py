@@ -35,8 +35,8 @@ class EventLog(Progress):
     def stage(self, text: str) -> None:
         self.emit("stage", text=text)
 
-    def advance(self, done: float, total: float) -> None:
-        self.emit("advance", done=done, total=total)
+    def advance(self, done: float, total: float, unit: str = "") -> None:
+        self.emit("advance", done=done, total=total, unit=unit)
 
     def note(self, text: str) -> None:
         self.emit("note", text=text)

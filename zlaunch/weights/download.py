@@ -56,7 +56,7 @@ def fetch_weights(model: ModelSpec, folder: Path, progress: Progress, parts: Par
 
         def display(self, *_: Any, **__: Any) -> None:
             if self.unit == "B":
-                progress.advance(self.n, needed)
+                progress.advance(self.n, needed, "bytes")
 
     with _explained(model):
         if cut_off := unreachable(model.path, "model"):
