@@ -11,7 +11,7 @@ def test_rows_are_found_across_batches_and_files_even_once_those_are_deleted(tmp
         return {
             "tokens": [number] * (1 + number % 5),
             "size": 1 + number % 5,
-            "follows": [False] * 53,
+            "follows": False,
             "targets": number % 3,
         }
 
