@@ -9,7 +9,7 @@ data:
     prompt: a photo of a dog
     count: 200
 output: runs/dreambooth
-lora: {rank: 8, alpha: 8}
+lora: {rank: 8}
 train:
   components: [unet, text_encoder]
   learning_rate: {unet: 1e-4, text_encoder: 5e-5}

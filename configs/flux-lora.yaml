@@ -6,17 +6,14 @@ data:
   path: lambdalabs/naruto-blip-captions   # or a folder of pictures with .txt captions
   resolution: 1024
 output: runs/flux-lora
-lora: {rank: 16, alpha: 16}
+lora: {rank: 16}
 train:
   steps: 1500
   batch_size: 4
-  learning_rate: 1e-4
   schedule: constant
   warmup_steps: 50
   precision: bf16
   gradient_checkpointing: true
-  guidance: 1                   # training has no guided target, and 1 spares the model's distilled guidance
-  timestep_shift: 3             # about what its pipeline uses at 1024 pixels
 eval:
   every: 250
   prompts: ["a man with white hair and a green vest", "a lighthouse at dusk"]

@@ -7,11 +7,10 @@ data:
   resolution: 1024
   caption_dropout: 0.05
 output: runs/sdxl-lora
-lora: {rank: 16, alpha: 16}
+lora: {rank: 16}
 train:
   steps: 1500
   batch_size: 4
-  learning_rate: 1e-4
   warmup_steps: 50
   snr_gamma: 5
 eval:

@@ -83,12 +83,10 @@ def one_stock_step(pipeline, prompt, latents, timestep):
         patch.setattr(scheduler, "step", lambda answer, *_, **__: (seen.update(answer=answer), [latents])[1])
         patch.setattr(pipeline, "prepare_latents", our_latents)
         patch.setattr(pipeline.vae, "decode", lambda z, **options: (seen.update(z=z), decode(z, **options))[1])
-        unguided = (
-            {} if isinstance(pipeline, diffusers.FluxPipeline | diffusers.QwenImagePipeline) else {"guidance_scale": 0}
-        )
+        guidance = {diffusers.FluxPipeline: 1, diffusers.QwenImagePipeline: None}.get(type(pipeline), 0)
         denoiser = getattr(pipeline, pipelines.denoiser_name(pipeline))
         with denoiser.register_forward_pre_hook(lambda *call: seen.update(fed=arguments(*call)), with_kwargs=True):
-            pipeline(prompt=prompt, width=WIDE[0], height=WIDE[1], num_inference_steps=1, **unguided)
+            pipeline(prompt=prompt, width=WIDE[0], height=WIDE[1], num_inference_steps=1, guidance_scale=guidance)
     return seen["fed"], seen["answer"], seen["z"]
 
 
@@ -106,6 +104,8 @@ def noise_level(family, pipeline, draw):
     index = int(draw * 1000)
     if hasattr(scheduler, "alphas_cumprod"):
         return torch.tensor(index), scheduler.alphas_cumprod[index].sqrt(), (1 - scheduler.alphas_cumprod[index]).sqrt()
+    if scheduler.config.use_dynamic_shifting:
+        return oracle.shifted(scheduler, WIDE[0] * WIDE[1] // 16, index)
     return scheduler.timesteps[index], 1 - scheduler.sigmas[index], scheduler.sigmas[index]
 
 

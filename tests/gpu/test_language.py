@@ -3,6 +3,7 @@
 import peft
 import pytest
 import torch
+from diffusers.training_utils import EMAModel
 from transformers import AutoTokenizer
 
 from tests.support import jobs, launchers, oracle, sweeps, tiny, vision
@@ -50,10 +51,11 @@ def test_a_run_with_an_ema_resumes_on_one_gpu_with_offload(tmp_path, llama, data
     job = jobs.forked(spec, "train.steps=3", "launch.processes=1", "zero.offload=optimizer")
 
     batches, average = [rows[:4], rows[4:], rows[:4]], oracle.load(llama)
+    ema = EMAModel(average.parameters(), decay=0.5)
     for steps in (1, 2, 3):
         trained = oracle.train(llama, batches[:steps], [0.01] * steps, 1, optimizer=torch.optim.Adam)
-        for mean, parameter in zip(average.parameters(), trained.model.parameters(), strict=True):
-            mean.data.lerp_(parameter.data, 0.5)
+        ema.step(trained.model.parameters())
+        ema.copy_to(average.parameters())
         loss = oracle.mean_loss(average, tiny.tokenizer(), rows[:2]).item()
         assert job.column("eval_loss")[steps - 1] == pytest.approx(loss, rel=1e-4)
     assert (job.summary["resumed_from"], job.column("loss")) == (2, pytest.approx(trained.losses, rel=1e-4))

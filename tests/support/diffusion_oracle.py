@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 import diffusers
 import numpy as np
 import torch
-from diffusers.training_utils import compute_snr
+from diffusers.pipelines.flux.pipeline_flux import calculate_shift
+from diffusers.training_utils import EMAModel, compute_snr
 from PIL import ImageOps
 
 from tests.support import pipelines
@@ -40,15 +41,22 @@ def sd_loss(pipeline, image, caption, draws, snr_gamma=None):
     return weight * torch.nn.functional.mse_loss(answer, target)
 
 
+def shifted(scheduler, tokens, index):
+    """The timestep, and the shares of the picture and the noise, at one of 1,000 steps of FLUX's own schedule."""
+    scheduler = type(scheduler).from_config(scheduler.config)
+    scheduler.set_timesteps(sigmas=np.linspace(1, 0.001, 1000), mu=calculate_shift(tokens))
+    return scheduler.timesteps[index], 1 - scheduler.sigmas[index], scheduler.sigmas[index]
+
+
 def flux_loss(pipeline, image, caption, draws):
     vae, latent, index = pipeline.vae.config, posterior(pipeline, image), int(draws.time * 1000)
     clean = (latent.mean + latent.std * draws.latent_noise - vae.shift_factor) * vae.scaling_factor
-    sigma, timestep = pipeline.scheduler.sigmas[index], pipeline.scheduler.timesteps[index]
+    timestep, _, sigma = shifted(pipeline.scheduler, clean[0, 0].numel() // 4, index)
     states, pooled, text_ids = pipeline.encode_prompt(caption)
     answer = pipeline.transformer(
         hidden_states=pipeline._pack_latents((1 - sigma) * clean + sigma * draws.noise, *clean.shape),
         timestep=timestep[None] / 1000,
-        guidance=torch.tensor([3.5]),
+        guidance=torch.tensor([1.0]),
         pooled_projections=pooled,
         encoder_hidden_states=states,
         txt_ids=text_ids,
@@ -85,7 +93,7 @@ class Loop:
         """With plain SGD, at each part's rate. With `ema`, the pipeline ends with the averages."""
         trained = {p: rate for part, rate in rates.items() for p in getattr(self.pipeline, part).parameters()}
         trained = {parameter: rate for parameter, rate in trained.items() if parameter.requires_grad}
-        averages = {parameter: parameter.detach().clone() for parameter in trained}
+        average = EMAModel(trained, decay=ema or 0)
         for step, batch in enumerate(batches, 1):
             loss = self.mean_loss(step, batch)
             gradients = torch.autograd.grad(loss, list(trained), materialize_grads=True)
@@ -93,9 +101,9 @@ class Loop:
             self.norms.append(torch.nn.utils.get_total_norm(gradients).item())
             for (parameter, rate), gradient in zip(trained.items(), gradients, strict=True):
                 parameter.data -= rate * gradient
-                averages[parameter] = (ema or 0) * averages[parameter] + (1 - (ema or 0)) * parameter.data
-        for parameter, average in averages.items():
-            parameter.data = average
+            average.step(trained)
+        if ema:
+            average.copy_to(trained)
         return self
 
 

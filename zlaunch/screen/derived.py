@@ -104,7 +104,7 @@ def cautions(plan: Plan, task: Task) -> Iterator[str]:
         yield f"A step has fewer rows than the {plan.ranks} ranks, so some idle. Raise train.batch_size."
     if train.warmup_steps >= plan.steps:
         yield f"The run ends before its {train.warmup_steps} warm-up steps do, below the full learning rate."
-    if train.ema and (start := train.ema**plan.steps) > 0.1:
+    if train.ema and not train.ema_warmup and (start := train.ema**plan.steps) > 0.1:
         yield (
             f"With train.ema at {train.ema}, the untrained weights will be {start:.0%} of the result. "
             f"For {plural(plan.steps, 'step')}, {math.exp(-5 / plan.steps):.4f} or less lets them fade."
@@ -114,10 +114,13 @@ def cautions(plan: Plan, task: Task) -> Iterator[str]:
 def _defaults(spec_file: SpecFile, plan: Plan) -> Iterator[str]:
     """Each value that zlaunch chose, as the override that would set it."""
     given = spec_file.spec.model_dump()
+    train = plan.spec.train
+    # These mean nothing to most jobs.
+    applies = {"path": False, "routers": False, "ema_warmup": train.ema, "router_aux_loss": train.router_aux_loss}
     for section, values in plan.spec.as_written().items():
         for name, value in values.items() if isinstance(values, dict) else ():
             chosen = not spec_file.sets(f"{section}.{name}") or given[section][name] == "auto"
-            if chosen and name != "path" and value != [] and not isinstance(value, dict):
+            if chosen and applies.get(name, True) and value != [] and not isinstance(value, dict):
                 yield f"{section}.{name}={_as_typed(value)}"
 
 

@@ -51,14 +51,14 @@ _OF_BUILT_IN_TASKS = {"data.columns", "data.max_length", "lora.init", "export.me
 _OF_LANGUAGE_MODELS = {
     *_OF_BUILT_IN_TASKS,
     "model.trust_remote_code", "model.attention", "model.chat_template", "model.add_tokens", "model.quantize",
-    "lora.also_train",
+    "lora.also_train", "lora.routers", "train.router_aux_loss",
     "train.packing", "train.liger",
     "eval.max_new_tokens",
 }  # fmt: skip
 # Any other key is for every task.
 TASK_KEYS = {
     "sft": {*_OF_LANGUAGE_MODELS, "model.processor", "train.components"},
-    "dpo": {*_OF_LANGUAGE_MODELS, "train.beta"},
+    "dpo": {*_OF_LANGUAGE_MODELS, "train.beta", "train.reference"},
     "diffusion": {
         *_OF_BUILT_IN_TASKS,
         "model.config", "data.resolution", "data.buckets", "data.flip", "data.caption_dropout", "data.prompt",
@@ -66,7 +66,7 @@ TASK_KEYS = {
         "train.timestep_shift", "train.guidance", "eval.inference_steps", "eval.guidance",
     },
 }  # fmt: skip
-OWN_CODE_KEYS = {"model.trust_remote_code", "lora.also_train", "eval.max_new_tokens"}
+OWN_CODE_KEYS = {"model.trust_remote_code", "lora.also_train", "lora.routers", "eval.max_new_tokens"}
 
 
 class Section(BaseModel):
@@ -147,13 +147,15 @@ class LoraSpec(Section):
     rank: Count = 16
     """The rank of each layer's update."""
     alpha: Count | Positive | None = None
-    """The update is scaled by alpha / rank. Default: 2 x rank."""
+    """The update is scaled by alpha / rank. For `diffusion`, the default is the rank. Default: 2 x rank."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """Dropout on the LoRA's input."""
     targets: Annotated[Names, Field(min_length=1)] = []  # the task's own choice
-    """Every linear layer but the head and those that can't take a LoRA (some routers, Mamba's `out_proj`), or a list of
-    module names such as `[q_proj, v_proj]`. For `diffusion`, the default is [the family's](diffusion.md#families).
+    """Every linear layer but the head, routers and Mamba's `out_proj`, or a list of module names such as
+    `[q_proj, v_proj]`. For `diffusion`, the default is [the family's](diffusion.md#families).
     Default: `all-linear`."""
+    routers: bool = False
+    """`all-linear` also adapts the routers of a [mixture of experts](training.md#mixtures-of-experts)."""
     also_train: Names = []
     """Modules that train whole and are saved in the adapter, such as `[lm_head, norm]`, or parts such as `projector`. A
     tensor with several names trains as one."""
@@ -182,8 +184,8 @@ class TrainSpec(Section):
     optimizer: Literal["adamw", "sgd"] = "adamw"
     """`adamw` (betas 0.9 and 0.999, epsilon 1e-8) or `sgd` (no momentum)."""
     learning_rate: Positive | dict[str, Positive] | None = None
-    """The peak rate. The default is a LoRA's; it is 1e-5 in full, and for `dpo` 1e-5 and 1e-6. For `diffusion` and your
-    own code, also a map: `{unet: 1e-4, text_encoder: 1e-5}`. Default: 2e-4."""
+    """The peak rate. The default is a LoRA's; it is 1e-5 in full, for `dpo` 1e-5 and 1e-6, and for a `diffusion` LoRA
+    1e-4. For `diffusion` and your own code, also a map: `{unet: 1e-4, text_encoder: 1e-5}`. Default: 2e-4."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     """`cosine`, `linear` or `constant`, as transformers defines them."""
     warmup_steps: Size = 0
@@ -201,16 +203,24 @@ class TrainSpec(Section):
     """Decides the order of rows, the held-out share, a LoRA's start, dropout and noise."""
     ema: Annotated[float, Field(gt=0, lt=1)] | None = None
     """The decay of a moving average of the weights, such as 0.999. The average is evaluated and saved."""
+    ema_warmup: bool = True
+    """The decay [rises to `train.ema`](training.md#ema), as in diffusers' `EMAModel`. `false` keeps it constant."""
+    router_aux_loss: Amount | None = None
+    """The weight of the load-balancing loss of a [mixture of experts](training.md#mixtures-of-experts). Default: the
+    config's if the routers train, else 0."""
     snr_gamma: Positive | None = None
     """Min-SNR weighting, for SD and SDXL. 5 is usual."""
     timestep_sampling: Literal["uniform", "logit_normal"] | None = None
     """`uniform` or `logit_normal`. Default: by the family."""
     timestep_shift: Positive | None = None
-    """For flow models. Above 1, it favours noisy timesteps. Default: the scheduler's."""
+    """For flow models. Above 1, it favours noisy timesteps. Default: the scheduler's, at `data.resolution`."""
     guidance: Amount | None = None
-    """The guidance value that a distilled model, such as FLUX.1-dev, is given in training. Default: 3.5."""
+    """The guidance value that a distilled model, such as FLUX.1-dev, is given in training. Default: 1."""
     beta: Positive | None = None
     """A higher one keeps the model nearer to its reference. Default: 0.1."""
+    reference: Literal["base", "init"] | None = None
+    """The reference of a LoRA: the `base` model, or that with the adapter of `lora.init`. Default: `init` if there is
+    one."""
 
 
 class ZeroOptimizationSpec(Section):
@@ -316,9 +326,9 @@ class EvalSpec(Section):
     max_new_tokens: Count = 64
     """The longest answer."""
     inference_steps: Annotated[int, Field(ge=1, le=999)] | None = None
-    """Denoising steps for samples and class pictures. Default: the pipeline's."""
+    """Denoising steps for [samples and class pictures](diffusion.md#samples). Default: the model's."""
     guidance: Amount | None = None
-    """The guidance scale of samples and class pictures. Default: the pipeline's."""
+    """The guidance scale of [samples and class pictures](diffusion.md#samples). Default: the model's."""
 
 
 class ExportSpec(Section):
@@ -366,7 +376,7 @@ class Spec(Section):
 
     @property
     def usual_learning_rate(self) -> float:
-        of_a_lora, in_full = (1e-5, 1e-6) if self.task == "dpo" else (2e-4, 1e-5)
+        of_a_lora, in_full = {"dpo": (1e-5, 1e-6), "diffusion": (1e-4, 1e-5)}.get(self.task, (2e-4, 1e-5))
         return of_a_lora if self.lora else in_full
 
     @property
@@ -395,12 +405,14 @@ class Spec(Section):
         if self.task == "diffusion" and "batch_size" not in train.model_fields_set:
             train = train.but(batch_size=4)
         if self.task == "dpo":
-            train = train.but(beta=train.beta or 0.1)
+            reference = "init" if lora and lora.init else "base"
+            train = train.but(beta=train.beta or 0.1, reference=train.reference or reference)
         if data.prior and not data.prior.path and not data.prior.count:
             data = data.but(prior=data.prior.but(count=100))
         if lora:
             lora = lora.but(targets=[EVERY_LINEAR_LAYER if t in ("all", "all_linear") else t for t in lora.targets])
         if lora and not lora.init:  # an adapter to start from brings its own
             targets = lora.targets or ([] if self.task == "diffusion" else [EVERY_LINEAR_LAYER])
-            lora = lora.but(alpha=lora.alpha or 2 * lora.rank, targets=targets)
+            alpha = lora.rank if self.task == "diffusion" else 2 * lora.rank
+            lora = lora.but(alpha=lora.alpha or alpha, targets=targets)
         return self.but(train=train, data=data, lora=lora)

@@ -9,11 +9,22 @@ from zlaunch.spec.schema import Spec
 # Keys whose default has changed, or is settled late. Where a spec leaves one unset, a stored run keeps its value.
 KEPT: list[str] = [
     "checkpoint.keep",
+    "eval.guidance",
+    "eval.inference_steps",
+    "lora.alpha",
+    "train.guidance",
+    "train.learning_rate",
+    "train.timestep_shift",
 ]
 
 # For each newer key, the value that says what a run did that was stored before the key existed. A new run must store
 # such a key, so its resolved value is never None. These keys are kept as well.
-IMPLIED: dict[str, Any] = {}
+IMPLIED: dict[str, Any] = {
+    "lora.routers": True,
+    "train.ema_warmup": False,
+    "train.reference": "base",
+    "train.router_aux_loss": 0.0,
+}
 
 
 def stored_spec(values: dict[str, Any]) -> Spec:
@@ -34,6 +45,12 @@ def with_stored_values(spec_file: SpecFile, stored: Spec) -> Spec:
             section, name = key.split(".")
             value = getattr(getattr(stored, section), name)
             spec = spec.but(**{section: getattr(spec, section).but(**{name: value})})
+    rates, stored_rates = spec.train.learning_rate, stored.train.learning_rate
+    if spec.task == "diffusion" and isinstance(rates, dict) and isinstance(stored_rates, dict):
+        # A map may leave some of the parts that train to the default rate.
+        trained = spec.train.components or stored_rates
+        kept = {name: rate for name, rate in stored_rates.items() if name in trained}
+        spec = spec.but(train=spec.train.but(learning_rate=kept | rates))
     return spec
 
 

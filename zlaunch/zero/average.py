@@ -7,15 +7,24 @@ from zlaunch.errors import Stopped
 from zlaunch.zero.internals.stage import Stage
 
 
+def decay_at(update: int, final: float) -> float:
+    """The warm-up of diffusers' `EMAModel`. It begins at 0, so the untrained weights have no share in the average."""
+    return 0.0 if update == 1 else min(final, update / (update + 9))
+
+
 class MovingAverage:
-    def __init__(self, stage: Stage, decay: float) -> None:
-        self._stage, self._decay = stage, decay
+    def __init__(self, stage: Stage, decay: float, warms_up: bool) -> None:
+        self._stage = stage
+        self._decay = decay
+        self._warms_up = warms_up
         self._masters = [master.data for master in stage.masters()]
         self.slices = [master.clone() for master in self._masters]
 
-    def update(self) -> None:
+    def update(self, number: int) -> None:
+        """Call it after each update of the weights. The first has number 1."""
+        decay = decay_at(number, self._decay) if self._warms_up else self._decay
         for average, master in zip(self.slices, self._masters, strict=True):
-            average.lerp_(master, 1 - self._decay)
+            average.lerp_(master, 1 - decay)
 
     @contextmanager
     def in_place_of_the_weights(self) -> Iterator[None]:

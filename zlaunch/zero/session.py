@@ -78,7 +78,7 @@ class Session:
         stage.start(self._root, lambda: self._accelerator.prepare(self._root, self._optimizer)[0])
         self._engine = stage.engine
         audit.check_engine(stage)
-        self._average = MovingAverage(stage, self._train.ema) if self._train.ema else None
+        self._average = MovingAverage(stage, self._train.ema, self._train.ema_warmup) if self._train.ema else None
         self.state = State(stage, self._trained, shapes, self._average, self._train.optimizer == "adamw")
         self._engine.train()
         self._lockstep = Lockstep(self._root, self._timeout) if checks_calls else None
@@ -108,7 +108,7 @@ class Session:
             self.state.updates += 1
             self.state.overflows = 0
             if self._average:
-                self._average.update()
+                self._average.update(self.state.updates)
             return self._outcome(total, float(self._engine.get_global_grad_norm()))
         self.state.overflows += 1
         in_fp16 = self._train.precision == "fp16"

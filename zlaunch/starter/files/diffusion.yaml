@@ -15,14 +15,14 @@ data:
 # The run folder. The result goes to model/ in it, and the same command continues a run that was stopped.
 output: $output
 
-# Leave this section out to train every weight, with a learning rate near 1e-5.
+# Leave this section out to train every weight.
 lora:
   rank: 16
 
 train:
   steps: 300
   batch_size: 4             # pictures a step, over all GPUs
-  learning_rate: 1e-4
+  # learning_rate: 1e-4     # by default, this for a LoRA and 1e-5 in full
   # components: [unet, text_encoder]    # by default, only the denoiser trains
 
 # These prompts are drawn into samples/ before, during and after training.

@@ -19,7 +19,7 @@ Text = dict[str, Any]  # the stock pipeline's arguments that stand in for its pr
 VAE = "vae"
 ATTENTION = ("to_q", "to_k", "to_v", "to_out.0")
 JOINT_ATTENTION = (*ATTENTION, "add_q_proj", "add_k_proj", "add_v_proj", "to_add_out")
-USUAL_GUIDANCE = 3.5
+USUAL_GUIDANCE = 1.0  # training has no guided target, and 1 spares the model's distilled guidance
 
 
 class Family(ABC):
@@ -67,7 +67,7 @@ class Family(ABC):
         """Calls the denoiser as the stock pipeline does. The answer has the shape of `noisy`."""
 
     def make_objective(self, scheduler: Any, spec: Spec) -> Objective:
-        return Flow(scheduler, spec.train)
+        return Flow(scheduler, spec.train, self._image_tokens(spec))
 
     def adjust(self, denoiser: Any) -> None:  # noqa: B027 (most need nothing)
         """Readies the denoiser for an engine, without changing what it computes."""
@@ -117,6 +117,10 @@ class Family(ABC):
     @property
     def usual_resolution(self) -> int:
         return 1024
+
+    def _image_tokens(self, spec: Spec) -> int:
+        """Of a square picture. Every bucket has about as many."""
+        return ((spec.data.resolution or self.usual_resolution) // self.patch) ** 2
 
     def _guidance_for(self, noisy: torch.Tensor) -> torch.Tensor | None:
         return None if self.guidance is None else torch.full((len(noisy),), float(self.guidance), device=noisy.device)

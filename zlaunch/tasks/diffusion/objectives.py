@@ -1,5 +1,6 @@
 """What the denoiser is shown, and what it must answer. Everything here is fp32."""
 
+import math
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
@@ -66,12 +67,13 @@ class Flow(Objective):
 
     name = "flow matching"
 
-    def __init__(self, scheduler: Any, train: TrainSpec, sampling: str = "uniform", preconditioned: bool = False):
+    def __init__(
+        self, scheduler: Any, train: TrainSpec, tokens: int, sampling: str = "uniform", preconditioned: bool = False
+    ) -> None:
         if train.snr_gamma:
             raise UsageError("it is not for flow models. They have train.timestep_shift.", "train.snr_gamma")
         config = scheduler.config
-        own_shift = 1.0 if config.get("use_dynamic_shifting") else config.get("shift", config.get("flow_shift", 1.0))
-        shift = train.timestep_shift or float(own_shift)
+        shift = train.timestep_shift or _scheduler_shift(config, tokens)
         self.train = train.but(timestep_sampling=train.timestep_sampling or sampling, timestep_shift=shift)
         self._preconditioned, count = preconditioned, config.num_train_timesteps
         even = torch.arange(count, 0, -1) / count
@@ -82,6 +84,16 @@ class Flow(Objective):
         weights = sigmas**2 if self._preconditioned else torch.ones_like(sigmas)
         noisy = (1 - _each(sigmas)) * clean + _each(sigmas) * noise
         return Exercise(noisy, sigmas * len(self._sigmas), noise - clean, weights)
+
+
+def _scheduler_shift(config: Any, tokens: int) -> float:
+    """The timestep shift that a scheduler's config gives a picture of this many tokens."""
+    if not config.get("use_dynamic_shifting"):
+        return float(config.get("shift", config.get("flow_shift", 1.0)))
+    fewest, most = config.get("base_image_seq_len", 256), config.get("max_image_seq_len", 4096)
+    lowest, highest = config.get("base_shift", 0.5), config.get("max_shift", 1.15)
+    mu = lowest + (highest - lowest) * (tokens - fewest) / (most - fewest)
+    return mu if config.get("time_shift_type") == "linear" else math.exp(mu)
 
 
 def _each(values: torch.Tensor) -> torch.Tensor:

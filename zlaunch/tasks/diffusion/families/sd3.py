@@ -26,7 +26,7 @@ class StableDiffusion3(Family):
         return [*clips, T5(self.base, OPTIONAL_T5, self.length)] if OPTIONAL_T5 in self.base.parts else clips
 
     def make_objective(self, scheduler: Any, spec: Spec) -> Objective:
-        return Flow(scheduler, spec.train, sampling="logit_normal", preconditioned=True)
+        return Flow(scheduler, spec.train, self._image_tokens(spec), sampling="logit_normal", preconditioned=True)
 
     def text(self, batch: Captioned) -> Text:
         clip, width = torch.cat([batch.stacked(name) for name in CLIPS], dim=-1), self.config.joint_attention_dim
