@@ -1,13 +1,18 @@
+import errno
+import os
 import shutil
 from contextlib import nullcontext
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from tests.support import jobs
-from zlaunch.errors import UsageError
+from tests.support.files import contents
+from zlaunch.errors import UsageError, ZlaunchError
 from zlaunch.plan.plan import Plan
 from zlaunch.run_folder import RunFolder
+from zlaunch.spec import SpecFile
 
 
 def claim(path):
@@ -42,7 +47,8 @@ def test_restart_moves_each_earlier_run_aside(tmp_path):
 
 def test_a_result_with_no_checkpoint_is_never_replaced(tmp_path, llama, data):
     spec = jobs.write_spec(tmp_path, llama, data)
-    jobs.prepared(spec)[0].model.mkdir()
+    (model := jobs.prepared(spec)[0].model).mkdir()
+    (model / "model.safetensors").touch()
     with pytest.raises(UsageError, match=r"no whole checkpoint.*--restart"):
         jobs.prepared(spec)
 
@@ -90,3 +96,85 @@ def test_too_little_disk_is_found_out_before_training(tmp_path, llama, data, mon
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
     with pytest.raises(UsageError, match="the result needs"):
         jobs.prepared(jobs.write_spec(tmp_path, llama, data))
+
+
+@pytest.mark.parametrize("text", ['{"spec": {}, "steps": 3}', "[1]", "not JSON"])
+def test_another_programs_run_json_does_not_make_a_run(tmp_path, text):
+    (tmp_path / "config").mkdir()
+    (tmp_path / "config/run.json").write_text(text)
+    before = contents(tmp_path)
+
+    assert RunFolder(tmp_path).move_aside() is None
+    with pytest.raises(UsageError, match=r"did not write \(config\)"):
+        claim(tmp_path)
+    assert contents(tmp_path) == before
+
+
+def test_a_folder_with_only_clutter_is_empty(tmp_path):
+    (tmp_path / "lost+found").mkdir()
+    for name in (".gitkeep", ".DS_Store"):
+        (tmp_path / name).touch()
+    claim(tmp_path)
+
+    assert RunFolder(tmp_path).contents() == [".zlaunch", "config", "logs"]
+
+
+def test_restart_on_a_mount_point_moves_the_run_aside_within_it(tmp_path, monkeypatch):
+    def busy(*_):
+        raise OSError(errno.EBUSY, os.strerror(errno.EBUSY))
+
+    monkeypatch.setattr(Path, "rename", busy)
+    run = RunFolder(tmp_path / "disk")
+    (run.path / "lost+found").mkdir(parents=True)
+    for number in (1, 2):
+        claim(run.path)
+        run.checkpoint(number).mkdir(parents=True)
+        aside = RunFolder(run.move_aside())
+
+        assert (aside.path, aside.is_run, aside.saved_steps()) == (run.path / f"disk.old-{number}", True, [number])
+    assert sorted(path.name for path in run.path.iterdir()) == [".zlaunch", "disk.old-1", "disk.old-2", "lost+found"]
+
+
+@pytest.mark.parametrize("name", ["checkpoints", "model", "checkpoints/step-5"])
+def test_a_dangling_link_is_refused_at_the_start(tmp_path, name):
+    claim(run := tmp_path / "run")
+    (run / name).parent.mkdir(exist_ok=True)
+    (run / name).symlink_to(tmp_path / "unmounted")
+    with pytest.raises(UsageError, match=f"{name} is a link to .*unmounted, which is not there"):
+        claim(run)
+
+    (tmp_path / "unmounted").mkdir()
+    claim(run)
+
+
+def test_a_folder_that_is_gone_or_taken_is_noticed(tmp_path):
+    run = RunFolder(tmp_path / "run")
+    with run.claimed():
+        (run.path / ".zlaunch").unlink()
+        assert not run.is_lost
+        shutil.rmtree(run.path)
+        assert (run.is_lost, run.is_taken) == (True, False)
+        claim(run.path)
+        with pytest.raises(ZlaunchError, match="another job has begun there"):
+            run.check_is_ours()
+
+
+def test_variables_in_a_path_are_expanded_or_refused(tmp_path, llama, data, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SCRATCH", str(tmp_path))
+    monkeypatch.setenv("EMPTY", "")
+    spec = jobs.write_spec(tmp_path, llama, data)
+
+    assert SpecFile(spec, ["output=$SCRATCH/run"]).spec.output == f"{tmp_path}/run"
+    assert SpecFile(spec, ["output=/a${SCRATCH}b"]).spec.output == f"/a{tmp_path}b"
+    for name in ("EMPTY", "NEVER_SET"):
+        with pytest.raises(UsageError, match=rf"variable \${name}, which is not set"):
+            SpecFile(spec, [f"output=${name}/run"])
+    (tmp_path / "$SCRATCH/run").mkdir(parents=True)
+    assert SpecFile(spec, ["output=$SCRATCH/run"]).spec.output == "$SCRATCH/run"
+
+
+@pytest.mark.parametrize("key", ["output", "model", "data", "data.eval", "lora.init"])
+def test_a_nul_in_a_path_is_named(tmp_path, llama, data, key):
+    with pytest.raises(UsageError, match="which no path can have"):
+        SpecFile(jobs.write_spec(tmp_path, llama, data), [rf'{key}="a/b\0c"'])

@@ -1,5 +1,6 @@
 """The command line: parse, call, print."""
 
+import os
 import sys
 import traceback
 from collections.abc import Iterator
@@ -39,6 +40,7 @@ def main(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
     """Fine-tune under DeepSpeed ZeRO-3 from one YAML spec, and end with a model that loads."""
+    _open_closed_streams()
 
 
 @app.command()
@@ -188,6 +190,15 @@ def doctor(
 
     with _reporting_errors(debug):
         raise typer.Exit(0 if command.doctor(full, report) else 1)
+
+
+def _open_closed_streams() -> None:
+    """After `>&-`, the next file to be opened would get the descriptor, and with it all that is printed."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            stream = Path(os.devnull).open(mode)  # noqa: SIM115
+            os.set_inheritable(stream.fileno(), True)
+            setattr(sys, name, stream)
 
 
 @contextmanager

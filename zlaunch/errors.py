@@ -4,6 +4,7 @@ import signal
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from enum import StrEnum
+from pathlib import Path
 
 
 class ZlaunchError(Exception):
@@ -60,6 +61,14 @@ def about(key: str | None) -> Iterator[None]:
     except UsageError as error:
         error.key = error.key or key
         raise
+
+
+def unreadable(path: Path, error: OSError) -> ZlaunchError:
+    """For stored work. The fault may pass, so it must never count as damage."""
+    return ZlaunchError(
+        f"{path} can't be read ({error.strerror}). Check its permissions and its disk, and run the command again. "
+        "If it is lost for good, move it away."
+    )
 
 
 def some_of(names: Iterable[str], most: int = 5) -> str:

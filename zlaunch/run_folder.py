@@ -1,20 +1,28 @@
 """The layout of a run's `output`, and the rule that zlaunch changes only what it wrote."""
 
+import errno
 import fcntl
 import itertools
 import json
+import os
 import re
 import shutil
+import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
-from zlaunch.errors import UsageError, some_of
+from zlaunch.errors import UsageError, ZlaunchError, some_of, unreadable
 
 FORMAT_VERSION = 1
 MARKER = ".zlaunch"
 STAGING_SUFFIX = ".partial"
+# File systems, git and file browsers leave these in a folder that its owner would call empty.
+CLUTTER = (
+    "lost+found", ".snapshot", ".Trash*", ".nfs*", ".gitkeep", ".keep", ".gitignore", ".gitattributes", ".DS_Store",
+    "._*", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints",
+)  # fmt: skip
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -26,6 +34,32 @@ def write_json(path: Path, value: Any) -> None:
 
 def first_free(numbered: Callable[[int], Path]) -> Path:
     return next(path for path in map(numbered, itertools.count(1)) if not path.exists())
+
+
+def _is_clutter(path: Path) -> bool:
+    return any(path.match(pattern) for pattern in CLUTTER)
+
+
+def _rename_aside(folder: Path) -> Path | None:
+    """None where the folder can't be renamed: it is a mount point, or its parent is not ours to change."""
+    try:
+        aside = folder.rename(first_free(lambda number: folder.parent / f"{folder.name}.old-{number}"))
+    except OSError:
+        return None
+    folder.mkdir()  # `output` may be a link to it
+    return aside
+
+
+def _move_contents_aside(folder: Path) -> Path:
+    """Into `NAME.old-N` inside the folder."""
+    prefix = f"{folder.name}.old-"
+    moved = [path for path in folder.iterdir() if not (_is_clutter(path) or path.name.startswith((prefix, MARKER)))]
+    aside = first_free(lambda number: folder / f"{prefix}{number}")
+    aside.mkdir()
+    shutil.copyfile(folder / MARKER, aside / MARKER)
+    for path in moved:
+        shutil.move(path, aside)
+    return aside
 
 
 class Places(NamedTuple):
@@ -60,6 +94,8 @@ class RunFolder:
         self.launcher_log = self.logs / f"launcher{of_node}.log"
         self.job = self.logs / f"job{of_node}.json"  # it names files of that node's own
         self.events = self.logs / "events.jsonl"
+        self._marker = path / MARKER
+        self._held: dict[Path, int] = {}
 
     def rank_log(self, rank: int) -> Path:
         return self.logs / f"rank-{rank}.log"
@@ -84,68 +120,156 @@ class RunFolder:
 
     def saved_steps(self) -> list[int]:
         """Those that have a checkpoint, oldest first."""
-        names = (re.fullmatch(r"step-([1-9][0-9]*)", path.name) for path in self.checkpoints.glob("step-*/"))
+        try:
+            folders = [path.name for path in self.checkpoints.iterdir() if path.is_dir()]
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        except OSError as error:
+            raise unreadable(self.checkpoints, error) from error
+        names = (re.fullmatch(r"step-([1-9][0-9]*)", name) for name in folders)
         return sorted(int(name[1]) for name in names if name)
 
     @property
     def is_run(self) -> bool:
         """`cp run/* elsewhere` leaves the marker behind."""
-        return (self.path / MARKER).exists() or self.is_recorded
+        return self._marker.exists() or self.is_recorded
 
     @property
     def is_recorded(self) -> bool:
         """Whether zlaunch itself has trained here. Under `zlaunch run`, a script may lay the folder out as it likes."""
-        return self.record.exists() or any(self.checkpoints.glob("step-*/weights-0.safetensors"))
+        if self.record.exists() and (self._marker.exists() or self.stored_record()):
+            return True
+        return any(self.checkpoints.glob("step-*/weights-0.safetensors"))
+
+    def stored_record(self) -> dict[str, Any]:
+        """The values of config/run.json. Empty if it is missing, garbled or another program's."""
+        try:
+            values = json.loads(self.record.read_bytes())
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError, RecursionError):
+            return {}
+        except OSError as error:
+            raise unreadable(self.record, error) from error
+        match values:
+            case {"spec": dict(), "identity": dict(), "versions": {"zlaunch": _}}:
+                return values
+        return {}
+
+    @property
+    def holds_result(self) -> bool:
+        return self.model.is_file() or any(path.is_file() for path in self.model.rglob("*"))
 
     @property
     def holds_work(self) -> bool:
-        return bool(self.saved_steps()) or self.model.exists()
+        return bool(self.saved_steps()) or self.holds_result
 
     def move_aside(self) -> Path | None:
-        """Renames an earlier run to the first free `NAME.old-N`, and returns that. Its memory limits hold on."""
+        """Moves an earlier run to the first free `NAME.old-N`, and returns that. Its memory limits hold on."""
         with self._refusing_os_errors():
             if not self.is_run:
                 return None
             with self._locked():
                 folder = self.path.resolve()
-                aside = folder.rename(first_free(lambda number: folder.with_name(f"{folder.name}.old-{number}")))
-                folder.mkdir()  # `path` may be a link to it
+                aside = _rename_aside(folder) or _move_contents_aside(folder)
                 if (limits := RunFolder(aside).memory_limits).exists():
-                    (folder / MARKER).touch()
+                    self._marker.touch()
                     self.config.mkdir()
                     shutil.copy(limits, self.memory_limits)
                 return aside
 
-    @contextmanager
-    def claimed(self) -> Iterator[None]:
-        """Holds the folder for one run. It must be new, empty or an earlier run's."""
+    def contents(self) -> list[str]:
+        """The names in the folder, apart from clutter."""
+        return sorted(path.name for path in self.path.glob("*") if not _is_clutter(path))
+
+    def check_is_usable(self) -> None:
+        """The folder must be new, empty or an earlier run's. This writes nothing."""
         with self._refusing_os_errors():
-            self.path.mkdir(parents=True, exist_ok=True)
-            present = sorted(entry.name for entry in self.path.iterdir())
-            if present and not self.is_run:
+            if (present := self.contents()) and not self.is_run:
                 raise UsageError(
                     f"{self.path} holds files that zlaunch did not write ({some_of(present)}). "
                     "Choose a new or empty folder.",
                     "output",
                 )
+            for path in (self.checkpoints, self.samples, self.logs, *self.results, *self.checkpoints.glob("step-*")):
+                if path.is_symlink() and not path.exists():
+                    raise UsageError(
+                        f"{path} is a link to {path.readlink()}, which is not there. "
+                        "Mount its disk, or remove the link.",
+                        "output",
+                    )
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Holds the folder for one run. If the run fails because the folder has gone, the error says that."""
+        self.check_is_usable()
+        with self._refusing_os_errors():
+            self.path.mkdir(parents=True, exist_ok=True)
             lock = self._locked()
-        with lock:
+        with lock, ExitStack() as stack:
+            stack.callback(self._release)
             with self._refusing_os_errors():
+                self.hold()
                 self._mark()
                 self.config.mkdir(exist_ok=True)
                 self.logs.mkdir(exist_ok=True)
-            yield
+            if problem := self.write_problem():
+                raise UsageError(problem, "output")
+            try:
+                yield
+            except Exception:
+                self.check_is_ours()
+                raise
+
+    def hold(self) -> None:
+        """From now on, `is_lost` and `is_taken` compare with the folder as it is now.
+
+        It and its marker are kept open, so that no new file can get their inode numbers.
+        """
+        self._held = {path: os.open(path, os.O_RDONLY) for path in (self.path, self._marker) if path.exists()}
+
+    @property
+    def is_taken(self) -> bool:
+        """Whether another job has begun at this path."""
+        return self._has_changed(self._marker) and self._marker.exists()
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether the folder was deleted, moved or taken."""
+        return self._has_changed(self.path) or self.is_taken
+
+    def check_is_ours(self) -> None:
+        if self.is_lost:
+            what = ", and another job has begun there" if self.is_taken else ""
+            raise ZlaunchError(f"{self.path} was deleted or moved while this job ran{what}. So this job has stopped.")
+
+    def write_problem(self) -> str | None:
+        """Why the run can't write to its folders, if so. A full disk is left to those who know what is needed."""
+        for folder in (self.path, self.config, self.logs, self.checkpoints):
+            try:
+                tempfile.TemporaryFile(dir=folder).close()
+            except OSError as error:
+                if error.errno not in (errno.ENOENT, errno.ENOSPC, errno.EDQUOT):
+                    return f"{folder} can't be written to ({error.strerror}). Make it a writable folder."
+        return None
+
+    def _release(self) -> None:
+        while self._held:
+            os.close(self._held.popitem()[1])
+
+    def _has_changed(self, path: Path) -> bool:
+        try:
+            return path in self._held and not os.path.samestat(os.fstat(self._held[path]), path.stat())
+        except OSError as error:
+            return error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)
 
     def _mark(self) -> None:
-        marker = self.path / MARKER
-        if not (stored := re.search(r'"format_version": (\d+)', marker.read_text(errors="replace"))):
-            marker.write_text(json.dumps({"format_version": FORMAT_VERSION}) + "\n")
+        if not (stored := re.search(r'"format_version": (\d+)', self._marker.read_text(errors="replace"))):
+            self._marker.write_text(json.dumps({"format_version": FORMAT_VERSION}) + "\n")
         elif int(stored[1]) > FORMAT_VERSION:
             raise UsageError(f"a newer zlaunch wrote {self.path}. Upgrade zlaunch to go on with it.", "output")
 
     def _locked(self) -> TextIO:
         """The open marker file. The lock lasts until it is closed, or its holder dies."""
-        marker = (self.path / MARKER).open("a")
+        marker = self._marker.open("a")
         try:
             fcntl.flock(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

@@ -84,6 +84,8 @@ def _silent(run: RunFolder, rank: int, code: int, launcher_log: Path) -> Zlaunch
         return Died(killed(rank))
     if shutil.disk_usage(run.path).free < NO_ROOM:  # which also kept the rank from saying so
         return ZlaunchError(f"Rank {rank} failed: No space left on the disk of {run.path}. Make room on it.")
+    if problem := run.write_problem():  # and so did this
+        return ZlaunchError(f"Rank {rank} failed: {problem}")
     how = f"was ended by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
     # Code in C that aborts the process leaves only a line in the log.
     words = f"{how} {last_words(run, rank)[-20_000:]}"

@@ -23,6 +23,8 @@ def watch(run: RunFolder, pids: Mapping[int, int], nodes: Nodes, signals: list[i
     while True:
         codes = _exit_codes(pids)
         nodes.check()
+        if run.is_taken:
+            run.check_is_ours()
         if not stop and (stop := nodes.share_stop(signals[0] if signals else 0)):
             progress.note("Stopping, once any unsaved steps are saved. Ctrl-C again stops at once.")
             for pid in pids.values():

@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from zlaunch.errors import Activity, Stopped, ZlaunchError
 from zlaunch.launch.signals import listen
@@ -31,20 +31,21 @@ def serve(work: Callable[[RunFolder], None], tidily: bool = False) -> NoReturn:
     _die_with_launcher()
     run = RunFolder(Path(os.environ[RUN_VARIABLE]), int(os.environ.get("GROUP_RANK", 0)))
     rank = int(os.environ["RANK"])
+    run.hold()
     with run.rank_log(rank).open("a") as log:
         earlier_bytes = log.tell()
         os.dup2(log.fileno(), sys.stdout.fileno())
         os.dup2(log.fileno(), sys.stderr.fileno())
     faulthandler.enable()
     faulthandler.register(STACK_SIGNAL)
-    listen(int(os.environ[LAUNCHER_VARIABLE]), partial(_leave, run.rank_error(rank)))
+    listen(int(os.environ[LAUNCHER_VARIABLE]), partial(_leave, run, rank))
     write_json(run.rank_start(rank), {"log_bytes": earlier_bytes})
     status = 1
     try:
         work(run)
         status = 0
     except Stopped as stop:
-        _leave(run.rank_error(rank), stop.number)
+        _leave(run, rank, stop.number)
     except Exception as error:
         explained = isinstance(error, ZlaunchError)
         activity = vars(error).get("activity")
@@ -57,7 +58,7 @@ def serve(work: Callable[[RunFolder], None], tidily: bool = False) -> NoReturn:
             "traceback": traceback.format_exc(),
             "stack": [frame[:3] for frame in map(tuple, reversed(traceback.extract_tb(error.__traceback__)))],
         }
-        write_json(run.rank_error(rank), report)
+        _report(run, rank, report)
         traceback.print_exc()
     except BaseException:
         traceback.print_exc()
@@ -68,9 +69,15 @@ def serve(work: Callable[[RunFolder], None], tidily: bool = False) -> NoReturn:
         os._exit(status)
 
 
-def _leave(report: Path, number: int) -> NoReturn:
+def _report(run: RunFolder, rank: int, report: dict[str, Any]) -> None:
+    if not run.is_lost:
+        run.logs.mkdir(exist_ok=True)  # its loss may be the error
+        write_json(run.rank_error(rank), report)
+
+
+def _leave(run: RunFolder, rank: int, number: int) -> NoReturn:
     try:
-        write_json(report, {"time": time.time(), "message": "", "signal": number})
+        _report(run, rank, {"time": time.time(), "message": "", "signal": number})
     finally:
         os._exit(128 + number)
 

@@ -58,7 +58,7 @@ def gaps(asked: Spec, resolved: Spec, miniature: Miniature) -> Iterator[str]:
 def _of_the_output(run: RunFolder) -> str:
     if run.is_run:
         return f"Continuing the run that {run.path} holds."
-    if present := sorted(path.name for path in run.path.glob("*")):
+    if present := run.contents():
         return f"Writing to {run.path}. It holds other files ({some_of(present, 3)}), so `train` would refuse it."
     return f"Writing to {run.path}."
 

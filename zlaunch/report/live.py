@@ -83,7 +83,7 @@ class Report:
     def _write(self) -> None:
         path = self._run.report
         with self._writing, self._costing_a_note():
-            if self._has_left or not self._has_begun:
+            if self._has_left or not self._has_begun or self._run.is_lost:
                 return
             text = self._opened_page().text(dict(self._summary.values))
             with suppress(FileNotFoundError), path.open("rb") as file:
@@ -102,11 +102,13 @@ class Report:
         try:
             yield
         except Exception as error:
-            if not self._has_complained and not self._has_left:
+            if not self._has_complained and not self._has_left and not self._run.is_lost:
                 with suppress(OSError):
                     traceback.print_exc()
                 what = f"{type(error).__name__}: {error}"
-                self._complain(f"{self._run.report} could not be brought up to date ({what}). The run is not affected.")
+                problem = self._run.write_problem()
+                outlook = f"The run will fail too: {problem}" if problem else "The run is not affected."
+                self._complain(f"{self._run.report} could not be brought up to date ({what}). {outlook}")
 
     def _complain(self, text: str) -> None:
         if not self._has_complained:

@@ -6,12 +6,27 @@ from pathlib import Path
 
 from zlaunch.spec import paths
 from zlaunch.spec.document import Key
-from zlaunch.spec.schema import EVERY_LINEAR_LAYER, PLAIN_TEMPLATE, SCRIPT, DataSpec, ModelSpec, PriorSpec, Spec
+from zlaunch.spec.schema import (
+    EVERY_LINEAR_LAYER,
+    PLAIN_TEMPLATE,
+    SCRIPT,
+    DataSpec,
+    ModelSpec,
+    PriorSpec,
+    Spec,
+    TrainSpec,
+)
 
 Problems = Iterator[tuple[Key, str]]
 
+HIGHEST_RATES = {"adamw": 1, "sgd": 10}
+
 
 def problems(spec: Spec) -> Problems:
+    if malformed := list(_malformed_paths(spec)):
+        yield from malformed
+        return
+    yield from _learning_rate(spec.train)
     yield from _other_tasks_keys(spec)
     yield from _clashes(spec)
     if spec.is_own_code:
@@ -23,6 +38,40 @@ def problems(spec: Spec) -> Problems:
         yield ("lora", "init"), _not_found("adapter or checkpoint", spec.lora.init)
     if spec.data.prior and spec.task == "diffusion":
         yield from _prior(spec.data.prior)
+
+
+def input_paths(spec: Spec) -> Iterator[tuple[Key, str]]:
+    """Each value that may name a file or folder which the run reads."""
+    values = {
+        "task": spec.task.rpartition(":")[0],
+        "model.path": spec.model.path,
+        "model.chat_template": spec.model.chat_template,
+        "model.config": spec.model.config,
+        "data.eval": spec.data.eval,
+        "data.prior.path": spec.data.prior and spec.data.prior.path,
+        "lora.init": spec.lora and spec.lora.init,
+    }
+    yield from ((tuple(key.split(".")), value) for key, value in values.items() if value and isinstance(value, str))
+    yield from ((("data", "path", index), place) for index, place in enumerate(spec.data.path))
+
+
+def _malformed_paths(spec: Spec) -> Problems:
+    for key, place in (*input_paths(spec), (("output",), spec.output)):
+        if "\0" in place:
+            yield key, f"{place[:200]!r} holds a NUL character, which no path can have. Remove it."
+        elif key != ("task",) and (variable := paths.unset_variable(place)):
+            yield key, f"{place[:200]} names the variable {variable}, which is not set. Export it, or write the path."
+
+
+def _learning_rate(train: TrainSpec) -> Problems:
+    rates = train.learning_rate
+    highest = max(rates.values(), default=0) if isinstance(rates, dict) else rates or 0
+    if highest > (limit := HIGHEST_RATES[train.optimizer]):
+        yield (
+            ("train", "learning_rate"),
+            f"a `train.learning_rate` of {highest:g} would destroy the weights: {train.optimizer} takes at most "
+            f"{limit}. Usual rates are from 1e-6 to 1e-3. Is a minus sign missing, as in 2e-4?",
+        )
 
 
 def _own_code(spec: Spec) -> Problems:
@@ -88,9 +137,8 @@ def _clashes(spec: Spec) -> Problems:
         yield ("lora", "also_train"), f"{min(both)} is in both `lora.targets` and `lora.also_train`. Keep one."
     if blank := [token for token in spec.model.add_tokens if not token.strip()]:
         yield ("model", "add_tokens"), f"`model.add_tokens` has {blank[0]!r}, which is only white space. Remove it."
-    inputs = [spec.model.path, *spec.data.path, spec.data.eval, spec.model.chat_template, spec.model.config]
-    for place in (*inputs, spec.data.prior and spec.data.prior.path, spec.lora and spec.lora.init):
-        if isinstance(place, str) and paths.exists(place) and paths.is_within(place, spec.output):
+    for key, place in input_paths(spec):
+        if key != ("task",) and paths.exists(place) and paths.is_within(place, spec.output):
             yield ("output",), f"`output` holds {place}, which the run reads. Choose a new or empty folder."
     if len(set(spec.data.columns.values())) < len(spec.data.columns):
         yield ("data", "columns"), "`data.columns` gives two columns the same name. Keep one of them."

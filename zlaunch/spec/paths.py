@@ -7,10 +7,26 @@ from pathlib import Path
 
 DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt")
 CHECKPOINT_SUFFIXES = (".safetensors", ".ckpt")
+VARIABLE = re.compile(r"(?<!\s)\$(?:([A-Za-z_]\w*)|\{([A-Za-z_]\w*)\})", re.ASCII)
 
 
 def expand_home(place: str) -> str:
     return os.path.expanduser(place)  # noqa: PTH111 (Path would drop the "./" that says "not a hub id")
+
+
+def expand(place: str) -> str:
+    """Expands `~`, and each `$NAME` or `${NAME}` that is set and not empty. A path that exists as written is kept."""
+    if not exists(place):
+        place = VARIABLE.sub(lambda match: os.environ.get(match[1] or match[2]) or match[0], place)
+    return expand_home(place)
+
+
+def unset_variable(place: str) -> str | None:
+    """The first one that `expand` has left, unless a file or folder really has that name."""
+    for match in VARIABLE.finditer(place):
+        if not matches(place[: match.end()] + place[match.end() :].partition("/")[0]):
+            return match[0]
+    return None
 
 
 def exists(place: str) -> bool:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-from zlaunch.spec.paths import expand_home
+from zlaunch.spec.paths import expand
 
 
 def _listed(value: Any) -> Any:
@@ -36,7 +36,7 @@ Size = Annotated[int, Field(ge=0)]
 Amount = Annotated[float, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 Text = Annotated[str, Field(min_length=1)]
-Place = Annotated[Text, AfterValidator(expand_home)]
+Place = Annotated[Text, AfterValidator(expand)]
 Names = Annotated[list[Text], BeforeValidator(_comma_separated)]
 Column = Literal[
     "text", "prompt", "completion", "messages", "tools", "instruction", "input", "output", "system", "history",

@@ -29,6 +29,9 @@ def rewind(run: RunFolder, step: int, progress: Progress, keep_metrics: bool) ->
     samples = dict(_samples_from(run, step + bool(line)))
     adapters = [path for path, drawn_at in samples.items() if drawn_at and any(path.rglob("*.safetensors"))]
     damaged = [run.checkpoint(later) for later in run.saved_steps() if later > step]
+    for result in run.results:
+        with suppress(OSError):
+            result.rmdir()  # an empty one is not worth keeping
     results = [path for result in run.results for path in (result, draft_of(result)) if path.exists()]
     results += [run.metrics] * (keep_metrics and run.metrics.exists())
     if kept := [path.relative_to(run.path) for path in (*results, *damaged, *adapters)]:

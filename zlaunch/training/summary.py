@@ -25,7 +25,7 @@ def stored_summary(run: RunFolder) -> dict[str, Any]:
 
 class Summary:
     def __init__(self, run: RunFolder) -> None:
-        self._path = run.summary
+        self._run = run
         self._started = time.monotonic()
         self._is_ours = not run.holds_work  # an earlier run's summary stands until this one is sure to go on
         versions = {"zlaunch": __version__, "python": platform.python_version()}
@@ -40,7 +40,7 @@ class Summary:
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
-        if not self._is_ours:
+        if not self._is_ours or self._run.is_lost:
             return
         seconds = round(time.monotonic() - self._started, 1)
         if not error:
@@ -52,7 +52,8 @@ class Summary:
     def update(self, **values: Any) -> None:
         self._is_ours = True
         self.values |= values
-        write_json(self._path, self.values)
+        self._run.check_is_ours()
+        write_json(self._run.summary, self.values)
 
     def forget_progress(self) -> None:
         """The ranks start again, and will say how far they come."""

@@ -15,7 +15,7 @@ from pydantic import BaseModel, NonNegativeInt, PositiveInt, ValidationError
 from safetensors import safe_open
 
 from zlaunch.cache import digest_of, file_digest
-from zlaunch.errors import UsageError, ZlaunchError
+from zlaunch.errors import UsageError, ZlaunchError, unreadable
 from zlaunch.spec import Spec
 from zlaunch.spec.paths import is_hub_id
 from zlaunch.spec.stored import stored_spec
@@ -115,14 +115,14 @@ class Checkpoint:
         self.result_kind: Kind = "ema" if "ema" in self.manifest.kinds else "weights"
         self._open = cache(lambda kind, rank: safe_open(folder / _file_name(kind, rank), "pt", backend="pread"))
 
-    def check(self, *kinds: Kind) -> None:
+    def check(self, *kinds: Kind, sizes_only: bool = False) -> None:
         """The files of these kinds, or of all."""
         for kind in kinds or self.manifest.kinds:
             for name in (_file_name(kind, rank) for rank in range(self.manifest.ranks)):
                 try:
-                    _check_file(self.folder / name, self.manifest.files.get(name))
+                    _check_file(self.folder / name, self.manifest.files.get(name), sizes_only)
                 except OSError as error:
-                    raise Damaged(f"{name} can't be read ({error.strerror})") from error
+                    raise unreadable(self.folder / name, error) from error
 
     def check_shapes(self, shapes: Mapping[str, torch.Size]) -> None:
         stored, live = ({(n, *shape) for n, shape in each.items()} for each in (self.manifest.shapes, shapes))
@@ -154,12 +154,12 @@ def _file_name(kind: Kind, rank: int) -> str:
     return f"{kind}-{rank}.safetensors"
 
 
-def _check_file(path: Path, listed: File | None) -> None:
+def _check_file(path: Path, listed: File | None, size_only: bool) -> None:
     if not listed or not path.is_file():
         raise Damaged(f"{path.name} is missing")
     if (size := path.stat().st_size) != listed.bytes:
         raise Damaged(f"{path.name} has {size:,} bytes, not {listed.bytes:,}")
-    if file_digest(path) != listed.xxh3_128:
+    if not size_only and file_digest(path) != listed.xxh3_128:
         raise Damaged(f"{path.name} does not match its checksum")
 
 
@@ -171,9 +171,9 @@ def _read_manifest(folder: Path) -> Manifest:
         if values.pop("checksum") != digest_of(values):
             raise Damaged(f"{MANIFEST} does not match its checksum")
         return Manifest.model_validate(values)
-    except FileNotFoundError:
+    except (FileNotFoundError, IsADirectoryError):
         raise Damaged(f"{MANIFEST} is missing") from None
     except OSError as error:
-        raise Damaged(f"{MANIFEST} can't be read ({error.strerror})") from error
+        raise unreadable(folder / MANIFEST, error) from error
     except (ValidationError, ValueError, KeyError, TypeError, RecursionError):
         raise Damaged(f"{MANIFEST} is cut short or garbled") from None
