@@ -25,7 +25,7 @@ from zlaunch.spec import Spec
 from zlaunch.spec.schema import ModelSpec
 from zlaunch.tasks.remote_code import explained, first_line
 from zlaunch.tasks.tokenizer import load_tokenizer
-from zlaunch.weights.side_files import save_processor, save_tokenizer
+from zlaunch.weights.tokenizer_files import save_processor, save_tokenizer
 
 DEFAULT_MAX_LENGTH = 2048
 
@@ -54,9 +54,7 @@ class Reader:
     def save(self, folder: Path) -> None:
         save_tokenizer(self.tokenizer, self.folder, folder, self._model.trust_remote_code)
         if self.vision:
-            save_processor(
-                self._stock_processor, self.vision.template, self.folder, folder, is_changed=bool(self._model.processor)
-            )
+            save_processor(self._stock_processor, self.vision.template, self.folder, folder, self._model.processor)
 
     def closing_token(self) -> int | None:
         return Encoder(self.tokenizer, sys.maxsize, self.vision).closing_token()

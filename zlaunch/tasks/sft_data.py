@@ -20,6 +20,7 @@ from zlaunch.progress import Progress
 from zlaunch.spec import Spec
 from zlaunch.tasks.reader import Reader
 from zlaunch.weights.side_files import CODE_FILES, MODEL_SETTINGS, TOKENIZER_FILES, files_in
+from zlaunch.weights.tokenizer_files import drifts
 
 
 def prepare(spec: Spec, reader: Reader, layouts: Layouts, progress: Progress, sampled: bool = False) -> dict[str, Any]:
@@ -36,6 +37,11 @@ def prepare(spec: Spec, reader: Reader, layouts: Layouts, progress: Progress, sa
         _check_vocabulary(rows, reader.tokenizer, reader.vocabulary)
         return folder, _report(rows, names, max_length, key, progress)
 
+    if drifts(reader.tokenizer):
+        progress.note(
+            f"transformers' {type(reader.tokenizer).__name__} splits some text otherwise than the model's "
+            "tokenizer.json does. Training follows the file."
+        )
     progress.stage("Reading the data")
     opener = Sampled(header_of(Columns(spec.data.columns, layouts))) if sampled else WHOLE
     training, held_out = training_sources(spec.data, opener), held_out_sources(spec.data, opener)

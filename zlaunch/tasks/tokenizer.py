@@ -2,17 +2,18 @@
 
 from pathlib import Path
 
-from transformers import AddedToken, AutoTokenizer, PreTrainedTokenizerBase
+from transformers import AddedToken, PreTrainedTokenizerBase
 
 from zlaunch.data.chat import PLAIN_TEMPLATE_TEXT
 from zlaunch.errors import UsageError
 from zlaunch.spec.schema import PLAIN_TEMPLATE, ModelSpec
 from zlaunch.tasks.remote_code import explained
+from zlaunch.weights.tokenizer_files import read_tokenizer
 
 
 def load_tokenizer(model: ModelSpec, folder: Path) -> PreTrainedTokenizerBase:
     with explained(model, "tokenizer"):
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
+        tokenizer = read_tokenizer(folder, model.trust_remote_code)
     # With no files, transformers builds a tokenizer that knows nothing but its special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise UsageError(f"{model.path} has no tokenizer. Copy in the files of its base model's.", "model.path")

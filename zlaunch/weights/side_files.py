@@ -6,10 +6,6 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer, PreTrainedTokenizerBase
-
-from zlaunch.weights.verify import VerificationError
-
 PROCESSOR_FILES = ("*processor_config.json",)
 MODEL_SETTINGS = ("config.json", "generation_config.json", *PROCESSOR_FILES, "LICENSE*", "NOTICE*")
 CODE_FILES = ("*.py",)
@@ -18,7 +14,6 @@ TOKENIZER_FILES = (
     "tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab*", "merges.txt", "tekken.json", "*.model",
     "*.tiktoken", "*.spm", "*.codes", *TEMPLATE_FILES,
 )  # fmt: skip
-_PROBE = "Hello,  world!\n\tZoë paid 1234.5 € in 東京"
 
 
 def files_in(folder: Path, patterns: Iterable[str]) -> list[Path]:
@@ -56,49 +51,3 @@ def save_stop_tokens(tokens: list[int], source: Path, folder: Path) -> None:
     settings = json.loads((source / name).read_bytes()) if (source / name).exists() else {}
     settings.pop("_from_model_config", None)  # it lets transformers put config.json's values back
     (folder / name).write_text(json.dumps(settings | {"eos_token_id": tokens}, indent=2) + "\n")
-
-
-def save_tokenizer(tokenizer: PreTrainedTokenizerBase, source: Path, folder: Path, trust_remote_code: bool) -> None:
-    """Leaves in `folder` a tokenizer that loads as the one that was trained with."""
-
-    def loads_the_same() -> bool:
-        try:
-            saved = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        except (OSError, ValueError):
-            return False
-        return _behaviour(saved) == _behaviour(tokenizer)
-
-    copy_files(source, folder, TOKENIZER_FILES + (CODE_FILES if trust_remote_code else ()))
-    # Copies fall short where the chat template was replaced, or where only the base's config.json names the class.
-    if not loads_the_same():
-        for stale in files_in(folder, (*TEMPLATE_FILES, "special_tokens_map.json", "added_tokens.json")):
-            stale.unlink()
-        tokenizer.save_pretrained(folder)
-        if not loads_the_same():
-            raise VerificationError("the tokenizer, once saved, does not load as the one in use")
-
-
-def save_processor(processor: Any, template: str, source: Path, folder: Path, is_changed: bool) -> None:
-    """After the tokenizer, which it loads as a part of itself."""
-    copy_files(source, folder, PROCESSOR_FILES)
-    if is_changed:
-        (folder / "preprocessor_config.json").unlink(missing_ok=True)
-        processor.to_json_file(folder / "processor_config.json")
-    try:
-        saved = type(processor).from_pretrained(folder)
-    except (OSError, ValueError) as error:
-        raise VerificationError(f"the processor, once saved, does not load ({error})") from error
-    if saved.chat_template not in (template, processor.chat_template) or not saved.chat_template:
-        (folder / "chat_template.jinja").write_text(template, encoding="utf-8")  # it went with the tokenizer's
-    if saved.to_dict() != processor.to_dict():
-        raise VerificationError("the processor, once saved, does not load as the one in use")
-
-
-def _behaviour(tokenizer: PreTrainedTokenizerBase) -> tuple[Any, ...]:
-    return (
-        len(tokenizer),
-        tokenizer.get_added_vocab(),
-        tokenizer.eos_token_id,
-        tokenizer.chat_template,
-        tokenizer(_PROBE)["input_ids"],
-    )
