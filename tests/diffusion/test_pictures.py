@@ -3,6 +3,9 @@
 import io
 import json
 import math
+import threading
+import unicodedata
+from concurrent.futures import ThreadPoolExecutor
 
 import datasets
 import numpy as np
@@ -13,8 +16,10 @@ from PIL import ExifTags, Image
 
 from tests.support import pipelines
 from zlaunch.data.batches import deal_by_shape
+from zlaunch.data.pictures import decode as decoding
 from zlaunch.data.pictures.buckets import Crop, bucket_sizes, nearest
 from zlaunch.data.pictures.decode import BadPicture, checked_size, decode
+from zlaunch.data.vision import with_image_files
 from zlaunch.errors import UsageError
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
@@ -149,7 +154,7 @@ def test_held_out_and_class_pictures_inside_the_folder_do_not_train(tmp_path):
     pictures = found(tmp_path, notes, prompt="sks", eval=str(tmp_path / "held"), prior=prior)
 
     assert list(map(listed, pictures[:3])) == [[(1, "sks")], [(2, "sks")], [(3, "a dog")]]
-    assert notes == [f"Passed over, as no picture or caption: {tmp_path}/notes.pdf."]
+    assert notes == [f"Skipped 1 as neither pictures nor captions: {tmp_path}/notes.pdf."]
 
 
 @pytest.mark.parametrize(
@@ -173,7 +178,7 @@ def test_a_pattern_takes_the_metadata_beside_its_pictures(tmp_path):
     ("files", "repeats", "note"),
     [
         ({"001_intro/a.png": 1, "2024_trip/b.png": 2, "100_FUJI/c.png": 3}, [1, 100, 1], "100_FUJI (100 times)"),
-        ({"img/10_sks dog/a.png": 1, "reg/1_dog/b.png": 2}, [1, 1], "read as ordinary folders"),
+        ({"img/10_sks dog/a.png": 1, "more/1_dog/b.png": 2}, [1, 1], "read as ordinary folders"),
         ({"a.png": 1, "metadata.csv": "file_name,description\na.png,a fox"}, [1], "has no captions in a text"),
         ({"a.png": 1, "b.png": 2, "metadata.csv": "file_name,text\na.png,a fox"}, [1, 1], "get data.prompt: "),
     ],
@@ -183,6 +188,165 @@ def test_what_may_be_a_misreading_is_noted(tmp_path, files, repeats, note):
 
     assert [picture.repeats for picture in pictures.train] == repeats
     assert [note in said for said in notes] == [True]
+
+
+def note_with(notes, words):
+    (note,) = [note for note in notes if words in note]
+    return note
+
+
+@pytest.mark.parametrize(
+    ("mask", "more"),
+    [
+        ("a-masklabel.png", {}),
+        ("a-MaskLabel.png", {"a-MaskLabel.txt": "a white square"}),
+        ("a-condlabel.png", {}),
+        ("a_mask.png", {}),
+        ("a.jpg.mask.png", {}),
+        ("masks/a.png", {}),
+        ("Mask/close/A.png", {}),
+        ("conditioning_images/a.png", {}),
+        ("m/7.png", {"metadata.csv": "file_name,text,mask\na.jpg,a fox,m/7.png"}),
+        ("a-masklabel.png", {"metadata.csv": "file_name,text\na.jpg,a fox\na-masklabel.png,a white square"}),
+    ],
+)
+@pytest.mark.parametrize("place", ["", "**/*"])
+def test_a_mask_never_trains_and_is_named(tmp_path, mask, more, place):
+    folder = write(tmp_path / "masks", {"a.jpg": 1, "a.txt": "a fox", mask: 2} | more)
+
+    assert listed(found(folder / place, notes := Notes(), prompt="sks").train) == [(1, "a fox")]
+    assert note_with(notes, "Skipped 1 as masks").endswith(f"{folder / mask}.")
+
+
+@pytest.mark.parametrize("files", [{"a_mask.png": 2, "a_mask.txt": "sks"}, {"ski_mask.png": 2}, {"masks/b.png": 2}])
+def test_a_photo_of_a_mask_trains(tmp_path, files):
+    assert listed(found(write(tmp_path, {"a.png": 1} | files), prompt="sks").train) == [(1, "sks"), (2, "sks")]
+
+
+SUBSETS = """[general]
+caption_extension = ".caption"
+[[datasets]]
+[[datasets.subsets]]
+image_dir = "/workspace/me/close up"
+[[datasets.subsets]]
+image_dir = 'D:\\set\\far'
+caption_extension = "tags"
+[[datasets.subsets]]
+image_dir = "./others/near"
+is_reg = true
+"""
+
+
+def test_kohyas_config_decides_the_captions_and_the_class_pictures(tmp_path):
+    files = {"close up/a.png": 1, "close up/a.caption": "a fox", "close up/a.txt": "stale", "config.toml": SUBSETS}
+    files |= {"far/b.png": 2, "far/b.tags": "a hen", "others/near/c.png": 3, "pyproject.toml": "["}
+    notes = Notes()
+
+    assert listed(found(write(tmp_path, files), notes, prompt="sks").train) == [(1, "a fox"), (2, "a hen")]
+    assert "num_repeats" in note_with(notes, "config.toml")
+    assert "data.prior.path" in note_with(notes, "c.png")
+    assert "captions that no picture uses" in note_with(notes, "a.txt")
+    with pytest.raises(UsageError, match=r"config\.toml can't be read as kohya's"):
+        found(write(tmp_path, {"config.toml": SUBSETS + "is_reg = ="}))
+
+
+@pytest.mark.parametrize("folder", ["reg/1_dog", "Regularization images", "class_images"])
+def test_class_pictures_train_only_as_the_prior(tmp_path, folder):
+    write(tmp_path, {"img/a.png": 1, f"{folder}/b.png": 2})
+    pictures = found(tmp_path, prompt="sks", prior={"path": str(tmp_path / folder), "prompt": "dog"})
+
+    assert listed(found(tmp_path, notes := Notes(), prompt="sks").train) == listed(pictures.train) == [(1, "sks")]
+    assert "as class pictures" in note_with(notes, "b.png")
+    assert listed(pictures.of_class) == [(2, "dog")]
+
+
+def test_every_file_is_read_or_named(tmp_path):
+    unread = ["train/b.HEIC", "train/b.txt", "train/z.mp4", "train/rows.parquet", "train/.c.png", "notes.pdf"]
+    files = {"train/a.png": 1, "train/a.txt": "a fox", "train/a.caption": "a fox\n", "train/.old/d.png": 2}
+    files |= {f"train/{number}.npz": "" for number in range(9)} | dict.fromkeys(unread, "")
+
+    assert listed(found(write(tmp_path, files), notes := Notes()).train) == [(1, "a fox")]
+    assert all(note_with(notes, name.removeprefix("train")) for name in [*unread, "/.old", "/0.npz"])
+    assert "Skipped 1 as HEIC pictures" in note_with(notes, "b.HEIC")
+    assert "Skipped 11 as neither" in note_with(notes, "z.mp4")
+    found(tmp_path / "train/[ab].*", notes := Notes())
+    assert note_with(notes, "b.HEIC")
+
+
+@pytest.mark.parametrize(
+    ("files", "problem"),
+    [
+        ({"a.txt": "a fox", "a.caption": "a hen"}, "a.txt and a.caption give it different captions"),
+        ({"a.txt": "a fox", "a.png.txt": "a hen"}, "a.txt and a.png.txt give it different captions"),
+        ({"a.txt": "[trigger], in red"}, "its caption has the placeholder [trigger]"),
+        ({"metadata.csv": "image,text\na.png,a [Trigger]"}, "its caption has the placeholder [trigger]"),
+        ({"b.jpg": b"\0\0\0\x18ftypheic" + bytes(99)}, "b.jpg: it is a HEIC photo"),
+        ({"Bb.png": 2, "bB.png": 3, "metadata.csv": "image\nbb.png"}, "(bb.png): there is no such file"),
+    ],
+)
+def test_what_could_train_the_wrong_thing_is_refused(tmp_path, files, problem):
+    with pytest.raises(UsageError) as error:
+        found(write(tmp_path, {"a.png": 1} | files), prompt="sks")
+
+    assert problem in str(error.value)
+
+
+def decomposed(name):
+    return unicodedata.normalize("NFD", name)
+
+
+@pytest.mark.parametrize(
+    ("stored", "typed"),
+    [
+        (decomposed("café.png"), "café.png"),
+        ("한글.png", decomposed("한글.png")),
+        ("IMG_1.JPG", "IMG_1.jpg"),
+        (decomposed("Été/Über.png"), "été\\über.PNG"),
+    ],
+)
+def test_a_name_from_another_system_is_found(tmp_path, stored, typed):
+    table = write(tmp_path / "table", {stored: 1, "metadata.csv": f"file_name,text\n{typed},a fox"})
+    sidecar = unicodedata.normalize("NFC", stored).rpartition(".")[0] + ".TXT"
+
+    assert with_image_files({"images": [typed]}, table) == {"images": [str(table / stored)]}
+    assert listed(found(table, notes := Notes()).train) == [(1, "a fox")]
+    if "/" not in stored:
+        assert listed(found(write(tmp_path / "plain", {stored: 1, sidecar: "a fox"}), notes).train) == [(1, "a fox")]
+    assert notes == []
+
+
+def test_the_closest_name_wins(tmp_path):
+    write(tmp_path, {"a.PNG": 1, "A.png": 2, "metadata.csv": "file_name,text\na.png,a fox\nA.png,a hen"})
+
+    assert listed(found(tmp_path).train) == [(1, "a fox"), (2, "a hen")]
+
+
+@pytest.mark.parametrize("place", ["folder", "rows.parquet"])
+def test_the_check_counts_its_pictures(tmp_path, place):
+    write(tmp_path / "folder", {f"{number}.png": number for number in range(3)})
+    datasets.Dataset.from_dict({"image": [UPRIGHT] * 3}).to_parquet(tmp_path / "rows.parquet")
+    progress, shown = Progress(), []
+    progress.advance = lambda *counts: shown.append(counts)
+    found(tmp_path / place, progress, prompt="sks")
+
+    assert shown == [(done, 3, "pictures") for done in (1, 2, 3)]
+
+
+def test_threads_together_decode_no_more_pixels_than_the_budget(monkeypatch):
+    monkeypatch.setattr(decoding, "_PIXELS", decoding.Budget(2 * UPRIGHT.width * UPRIGHT.height))
+    two_at_once, open_now, most = threading.Barrier(2, timeout=60), set(), []
+
+    def resize(picture):
+        open_now.add(threading.get_ident())
+        two_at_once.wait()
+        threading.Event().wait(0.02)  # time for a third thread to get in
+        most.append(len(open_now))
+        open_now.remove(threading.get_ident())
+        return picture.resize((1, 1))
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(decode, [saved(UPRIGHT)] * 8, [resize] * 8))
+    assert max(most) == 2
 
 
 def test_every_bad_picture_is_named_at_once(tmp_path):

@@ -12,6 +12,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from zlaunch.cache import cache_folder, digest_of, drafted
 from zlaunch.data.layouts import IMAGE, BadRow, Message, Row, decoded
 from zlaunch.data.pictures.decode import MAX_BYTES, BadPicture, decode
+from zlaunch.data.pictures.names import find_file
 
 _TILING = ("do_image_splitting", "crop_to_patches", "do_pan_and_scan")
 MAY_MERGE = 2  # this many tokens after an image may be split otherwise once the processor has expanded it
@@ -36,10 +37,8 @@ def _file(cell: Any, folder: Path | None) -> Path:
     if not isinstance(cell, str) or "://" in cell or folder is None:
         raise BadRow(f"{str(cell)[:60]!r} is no image, nor the name of a file beside a data file. Download it.")
     name = cell.strip().replace("\\", "/")
-    try:
-        path = next(path for path in (folder / name, Path(name)) if path.is_file())
-    except (StopIteration, OSError):
-        raise BadRow(f"there is no image {name[:200]}, from {folder} or from the working directory.") from None
+    if not (path := find_file(folder / name, Path(name))):
+        raise BadRow(f"there is no image {name[:200]}, from {folder} or from the working directory.")
     if path.stat().st_size > MAX_BYTES:
         raise BadRow(f"{path} has over {MAX_BYTES // 10**9} GB. Scale it down.")
     return path.resolve()

@@ -2,7 +2,8 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from PIL import Image
 
 from zlaunch.cache import cache_folder, digest_of, drafted, file_digest
 from zlaunch.data.ahead import ahead
-from zlaunch.data.pictures.decode import MAX_BYTES, BadPicture, Size, checked_size, decode
+from zlaunch.data.pictures.decode import FILE_BYTES, MAX_BYTES, BadPicture, Size, checked_size, decode
 from zlaunch.data.pictures.found import Found
 from zlaunch.errors import UsageError, ZlaunchError
 from zlaunch.limits import usable_cpus
@@ -37,14 +38,16 @@ class Picture(NamedTuple):
     def size(self) -> Size:
         return self.width, self.height
 
-    def open(self) -> Image.Image:
+    def open(self, resize: Callable[[Image.Image], Image.Image] = Image.Image.copy) -> Image.Image:
         try:
-            content = self.file.read_bytes()
-        except OSError as error:
-            raise ZlaunchError(f"{self.file} can no longer be read ({error.strerror}).") from None
-        if self.digest and digest_of(content) != self.digest:
-            raise ZlaunchError(f"{self.file} has changed since the run began. Leave the data alone while it trains.")
-        return decode(content)
+            with _read(self.file) as content:
+                if self.digest and digest_of(content) != self.digest:
+                    raise BadPicture("it has changed since the run began")
+                return decode(content, resize)
+        except BadPicture as error:
+            raise ZlaunchError(
+                f"{self.file} can no longer be read: {error}. Leave the data alone while it trains."
+            ) from None
 
 
 class Catalogue:
@@ -97,8 +100,8 @@ def check_pictures(found: Iterable[Found], prompt: str | None, key: str) -> tupl
 def _checked(found: Found, captions: list[str]) -> Picture:
     if found.problem:
         raise BadPicture(found.problem)
-    content = found.content if isinstance(found.content, bytes) else _read(found.content)
-    size, digest = checked_size(content), digest_of(content)
+    with nullcontext(found.content) if isinstance(found.content, bytes) else _read(found.content) as content:
+        size, digest = checked_size(content), digest_of(content)
     if not all(captions):
         raise BadPicture(NO_CAPTION)
     if isinstance(found.content, Path):
@@ -109,13 +112,15 @@ def _checked(found: Found, captions: list[str]) -> Picture:
     return Picture(os.fsencode(path), digest, *size, captions, found.repeats)
 
 
-def _read(path: Path) -> bytes:
+@contextmanager
+def _read(path: Path) -> Iterator[bytes]:
     try:
         if not path.is_file():
             raise BadPicture("there is no such file")
-        if path.stat().st_size > MAX_BYTES:
+        if (size := path.stat().st_size) > MAX_BYTES:
             raise BadPicture(f"it is larger than {MAX_BYTES // 10**9} GB; scale it down")
-        return path.read_bytes()
+        with FILE_BYTES.taking(size):
+            yield path.read_bytes()
     except OSError as error:
         raise BadPicture(f"it can't be read ({error.strerror})") from None
 

@@ -1,8 +1,9 @@
 """A picture file as people have it, to upright sRGB pixels."""
 
 import io
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageOps
@@ -14,6 +15,7 @@ _READABLE = set(Image.registered_extensions().values())  # older Pillows have no
 FORMATS = tuple(name for name in ("PNG", "JPEG", "WEBP", "BMP", "TIFF", "GIF", "AVIF") if name in _READABLE)
 MAX_PIXELS = 150_000_000
 MAX_BYTES = 1_000_000_000
+_HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1", b"ftypmsf1")
 _TOO_LARGE = f"it has over {MAX_PIXELS // 10**6} megapixels; scale it down"
 _QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
 
@@ -22,26 +24,79 @@ class BadPicture(Exception):
     """What is wrong with a picture. The caller adds which one it is."""
 
 
+class Budget:
+    """A semaphore whose holders take different amounts. They are served in turn, so a large one never starves."""
+
+    def __init__(self, total: int) -> None:
+        self._total = total
+        self._free = total
+        self._turn = threading.Lock()
+        self._returned = threading.Condition()
+
+    @contextmanager
+    def taking(self, amount: int) -> Iterator[None]:
+        amount = min(amount, self._total)
+        with self._turn, self._returned:
+            self._returned.wait_for(lambda: self._free >= amount)
+            self._free -= amount
+        try:
+            yield
+        finally:
+            with self._returned:
+                self._free += amount
+                self._returned.notify()
+
+
+# All of a process's threads together hold no more than the largest picture would alone.
+FILE_BYTES = Budget(MAX_BYTES)
+_PIXELS = Budget(MAX_PIXELS)
+# glibc keeps freed blocks of under 32 MB in each thread's own heap, and Pillow's are 16 MB by default.
+Image.core.set_block_size(64 << 20)
+
+
 def checked_size(content: bytes) -> Size:
     """The upright size, once all of the file is known to decode."""
     with _opened(content) as picture:
-        if picture.format == "TIFF":
-            picture.load()  # Pillow turns it upright by itself, and version 10 has its true size only now
-        width, height = picture.size
-        turned = picture.format != "TIFF" and picture.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
+        stored = picture.size
         picture.draft(None, (1, 1))  # a JPEG is still read to its end, but far faster
-        _in_8_bits(ImageOps.exif_transpose(picture))
-    return (height, width) if turned else (width, height)
+        with _loaded(picture):
+            _in_8_bits(picture)
+            if picture.format == "TIFF":
+                return picture.size  # Pillow has turned it upright
+            turned = picture.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
+    return (stored[1], stored[0]) if turned else stored
 
 
-def decode(content: bytes) -> Image.Image:
-    """What is transparent turns white. Of an animation, the first frame."""
-    with _opened(content) as opened:
-        profile = opened.info.get("icc_profile")
-        picture = _in_8_bits(ImageOps.exif_transpose(opened))
-        alpha = picture.convert("RGBA").getchannel("A") if picture.has_transparency_data else None
-        colours = _in_srgb(picture if picture.mode in ("L", "CMYK") else picture.convert("RGB"), profile)
-    return Image.composite(colours, Image.new("RGB", colours.size, "white"), alpha) if alpha else colours
+def decode(content: bytes, resize: Callable[[Image.Image], Image.Image] = Image.Image.copy) -> Image.Image:
+    """What is transparent turns white. Of an animation, the first frame.
+
+    `resize` returns a new picture. It is called here, so that the full-sized one is freed before another is decoded.
+    """
+    with _opened(content) as picture, _loaded(picture):
+        return resize(_in_rgb(picture))
+
+
+def _in_rgb(opened: Image.Image) -> Image.Image:
+    profile = opened.info.get("icc_profile")
+    ImageOps.exif_transpose(opened, in_place=True)
+    picture = _in_8_bits(opened)
+    alpha = _in_mode(picture, "RGBA").getchannel("A") if picture.has_transparency_data else None
+    colours = _in_srgb(picture if picture.mode in ("L", "CMYK") else _in_mode(picture, "RGB"), profile)
+    if alpha:
+        colours.paste("white", mask=ImageOps.invert(alpha))
+    return colours
+
+
+def _in_mode(picture: Image.Image, mode: str) -> Image.Image:
+    """`convert` would copy a picture that has the mode already."""
+    return picture if picture.mode == mode else picture.convert(mode)
+
+
+@contextmanager
+def _loaded(picture: Image.Image) -> Iterator[None]:
+    with _PIXELS.taking(picture.width * picture.height), closing(picture):
+        picture.load()
+        yield
 
 
 @contextmanager
@@ -56,6 +111,8 @@ def _opened(content: bytes) -> Iterator[Image.Image]:
     except Image.UnidentifiedImageError:
         if content.startswith(b"version https://git-lfs"):
             raise BadPicture("it is a Git LFS pointer; run git lfs pull") from None
+        if content[4:12] in _HEIC_BRANDS:
+            raise BadPicture("it is a HEIC photo; convert it to JPEG or PNG") from None
         raise BadPicture(f"it is no picture of a known format ({', '.join(FORMATS)})") from None
     except (OSError, SyntaxError, ValueError, EOFError) as error:
         raise BadPicture(f"it is damaged or cut short ({error})") from None
@@ -65,10 +122,11 @@ def _in_8_bits(picture: Image.Image) -> Image.Image:
     """Pillow's own conversion clips deep grey at 255, which leaves a white picture."""
     if not picture.mode.startswith(("I", "F")):
         return picture
-    values, white = np.asarray(picture, dtype=np.float32), 1 if picture.mode == "F" else 65535
+    values, white = np.array(picture, dtype=np.float32), 1 if picture.mode == "F" else 65535
     if not 0 <= values.min() <= values.max() <= white:
         raise BadPicture(f"its values do not lie between 0 and {white}; save it with 8 or 16 bits")
-    return Image.fromarray((values * (255 / white)).round().astype(np.uint8))
+    values *= 255 / white
+    return Image.fromarray(values.round(out=values).astype(np.uint8))
 
 
 def _in_srgb(picture: Image.Image, profile: bytes | None) -> Image.Image:
@@ -76,4 +134,4 @@ def _in_srgb(picture: Image.Image, profile: bytes | None) -> Image.Image:
         with suppress(ImageCms.PyCMSError):  # viewers pass over a broken profile too
             srgb = ImageCms.createProfile("sRGB")
             return ImageCms.profileToProfile(picture, io.BytesIO(profile), srgb, outputMode="RGB") or picture
-    return picture.convert("RGB")
+    return _in_mode(picture, "RGB")

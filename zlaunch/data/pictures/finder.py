@@ -2,25 +2,28 @@
 
 import itertools
 import os
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
-from zlaunch.data.folders import files_under
-from zlaunch.data.pictures.folders import KOHYA_NAME, METADATA, Sidecars, apply_kohya_name, is_picture
+from zlaunch.data.folders import Listing, list_folder
+from zlaunch.data.pictures.folders import CAPTION_SUFFIXES, METADATA, is_picture, read_sidecars
 from zlaunch.data.pictures.found import Found
-from zlaunch.data.pictures.tables import pictures_in_table
+from zlaunch.data.pictures.kohya import KOHYA_NAME, Subsets, apply_kohya_name
+from zlaunch.data.pictures.masks import Masks
+from zlaunch.data.pictures.tables import header_of, pictures_in_table
 from zlaunch.data.sources import TRAIN_SPLIT, WHOLE, Opener, file_source, has_card, sources_at
 from zlaunch.errors import UsageError, some_of
 from zlaunch.progress import Progress
 from zlaunch.spec import paths
 from zlaunch.spec.schema import DataSpec
 
+OTHER_PICTURE_SUFFIXES = (".heic", ".heif", ".jxl", ".psd", ".svg", ".exr", ".dng", ".cr2", ".cr3", ".nef", ".arw")
+
 
 class Finder:
     def __init__(self, data: DataSpec, progress: Progress, opener: Opener = WHOLE) -> None:
         self._data, self._progress, self._opener = data, progress, opener
-        self._sidecars = Sidecars()
         # Held-out or class pictures may lie inside the training folder.
         others = (data.eval, data.prior and data.prior.path)
         self._left_out = [Path(place) for place in others if isinstance(place, str) and paths.exists(place)]
@@ -47,27 +50,39 @@ class Finder:
             yield from self._in_dataset(place, key, subset, split)
         elif not folder.is_dir():
             matched = paths.matches(place)
-            if pictures := [path for path in matched if is_picture(path)]:
-                yield from self._in_files(pictures, None, above={path.parent for path in pictures})
+            if above := {path.parent for path in matched if is_picture(path)}:
+                yield from self._in_files(Listing(matched, []), None, above)
             else:
                 yield from self._in_dataset(place, key, None, None)
-        elif not any(map(is_picture, files_under(folder, self._left_out))):
-            yield from self._in_tables_of(folder, key, split)
+        elif not any(map(is_picture, files := list_folder(folder, self._left_out).files)):
+            yield from self._in_tables_of(folder, files, key, split)
         else:
             top = self._split_of(folder, split, key)
-            yield from self._in_files(files_under(top, self._left_out), top, above={folder} - {top})
+            yield from self._in_files(list_folder(top, self._left_out), top, above={folder} - {top})
 
-    def _in_tables_of(self, folder: Path, key: str, split: str | None) -> Iterator[Found]:
-        files = files_under(folder, self._left_out)
+    def _in_tables_of(self, folder: Path, files: list[Path], key: str, split: str | None) -> Iterator[Found]:
         if not any(path.suffix.lower() in (".parquet", ".arrow", ".jsonl", ".csv") for path in files):
             has = f"only {some_of(path.name for path in files)}" if files else "no files"
             raise UsageError(f"{folder} has no pictures (PNG, JPEG, WebP, BMP, TIFF, GIF or AVIF): {has}.", key)
         return self._in_dataset(str(folder), key, None, split)
 
     def _in_dataset(self, place: str, key: str, subset: str | None, split: str | None) -> Iterator[Found]:
-        for source in sources_at(place, subset, split, key, self._opener):
-            found = pictures_in_table(source, self._data.columns)
-            yield from itertools.islice(itertools.cycle(found), source.sample.total) if source.sample else found
+        columns, sources = self._data.columns, sources_at(place, subset, split, key, self._opener)
+        # Rows may hold their pictures, so they are read twice and not kept. That costs little beside decoding.
+        counts = [one.sample.total if one.sample else sum(1 for _ in one.rows(header_of(columns))) for one in sources]
+        tables = (
+            itertools.islice(itertools.cycle(pictures_in_table(source, columns)), count)
+            if source.sample
+            else pictures_in_table(source, columns)
+            for source, count in zip(sources, counts, strict=True)
+        )
+        return self._counted(itertools.chain.from_iterable(tables), sum(counts))
+
+    def _counted(self, pictures: Iterable[Found], total: int) -> Iterator[Found]:
+        """They are taken as fast as they are checked."""
+        for done, found in enumerate(pictures, 1):
+            yield found
+            self._progress.advance(done, total, "pictures")
 
     def _split_of(self, folder: Path, split: str | None, key: str) -> Path:
         """Beside a folder named train, the others are other splits."""
@@ -75,39 +90,66 @@ class Finder:
             if split:
                 raise UsageError(f"{folder} has no folder {split}. Name one that it has, or give a path.", key)
             return folder
-        others = [path for path in folder.iterdir() if (path.is_dir() or is_picture(path)) and path != chosen]
-        unused = sorted(path.name for path in others if path.name != self._data.eval and path.name[0] != ".")
+        others = [path for path in folder.iterdir() if path != chosen and path.name.lower() not in METADATA]
+        unused = sorted(path.name for path in others if path.name != self._data.eval)
         if unused and key == "data.path":
             self._progress.note(f"Only the split {chosen} trains, and not {some_of(unused)} beside it.")
         return chosen
 
-    def _in_files(self, files: list[Path], top: Path | None, above: Iterable[Path]) -> Iterator[Found]:
-        """The metadata in the folders `above` may also list other pictures than `files`."""
-        tables, chosen = _tables(files), {os.path.realpath(path) for path in files}
-        outer = _tables(sorted(path for folder in above for path in folder.iterdir()))
+    def _in_files(self, listing: Listing, top: Path | None, above: Collection[Path]) -> Iterator[Found]:
+        """`top` is None for a pattern's files. The metadata in the folders `above` may also list other pictures."""
+        pictures = [path for path in listing.files if is_picture(path)]
+        tables, chosen = _tables(listing.files), set(map(os.path.realpath, pictures))
+        outer = _tables(sorted(path for folder in above for path in folder.iterdir() if path not in tables))
         rows = [*self._rows(tables), *(found for found in self._rows(outer) if _real(found) in chosen)]
         listed = set(map(_real, rows))
-        loose = [Found(str(path), path) for path in files if is_picture(path) and os.path.realpath(path) not in listed]
+        companions = {os.path.realpath(path) for found in rows for path in found.companions} - listed
+        loose = [Found(str(path), path) for path in pictures if os.path.realpath(path) not in listed]
+
+        root = top or Path(os.path.commonpath(above))
+        subsets, masks = Subsets(root, listing.files), Masks(pictures, root)
+        read = {*pictures, *tables, *subsets.files}
+        skipped: dict[str, list[Path]] = defaultdict(list)
         repeated: dict[str | None, int] = {}
-        for found in (*rows, *loose):
-            if isinstance(found.content, Path):
+        for found in self._counted((*rows, *loose), len(rows) + len(loose)):
+            if isinstance(path := found.content, Path):
                 if not found.captions:
-                    self._sidecars.caption(found, found.content)
+                    read.update(read_sidecars(found, path, subsets.caption_suffixes(path)))
+                if _real(found) in companions or masks.includes(path, bool(found.captions or found.problem)):
+                    skipped["masks or control pictures, which are not applied"].append(path)
+                    continue
+                if subsets.is_class_picture(path):
+                    skipped["class pictures, which train only if data.prior.path names their folder"].append(path)
+                    continue
                 if top and not rows:  # an imagefolder's 0_cat and 1_dog are classes
-                    name = apply_kohya_name(found, found.content, top)
+                    name = apply_kohya_name(found, path, top)
                     repeated[name] = found.repeats
             yield found
+
+        if not rows:
+            self._note_repeats(repeated, set(pictures).difference(*skipped.values()))
+        for file in subsets.files:
+            self._progress.note(
+                f"Of {file}, only is_reg and caption_extension are read. Its num_repeats, resolution, class_tokens, "
+                "shuffle_caption and other settings have no effect."
+            )
+        for path in listing.files:
+            if path not in read:
+                skipped[_why_unread(path)].append(path)
+        skipped["hidden, or run folders"] = listing.ignored
+        for reason, files in skipped.items():
+            if files:
+                self._progress.note(f"Skipped {len(files):,} as {reason}: {_examples(files)}.")
+
+    def _note_repeats(self, repeated: dict[str | None, int], trained: set[Path]) -> None:
         if names := [f"{name} ({count} times)" for name, count in repeated.items() if name]:
             self._progress.note(f"As in kohya, these folders' names repeat their pictures: {some_of(names)}.")
-        numbered = {path.parent for path in files if is_picture(path) and KOHYA_NAME.fullmatch(path.parent.name)}
-        if not rows and (plain := sorted(str(folder) for folder in numbered if folder.name not in repeated)):
+        numbered = {path.parent for path in trained if KOHYA_NAME.fullmatch(path.parent.name)}
+        if plain := sorted(str(folder) for folder in numbered if folder.name not in repeated):
             self._progress.note(
                 f"These are read as ordinary folders, and all their pictures train: {some_of(plain, 3)}. "
                 "For kohya's repeats, give the folder right above them; class pictures go in data.prior.path."
             )
-        used = {*tables, *self._sidecars.used}
-        if strays := [str(path) for path in files if not is_picture(path) and path not in used]:
-            self._progress.note(f"Passed over, as no picture or caption: {some_of(strays, 3)}.")
 
     def _rows(self, tables: list[Path]) -> Iterator[Found]:
         for table in tables:
@@ -123,6 +165,19 @@ def _tables(files: list[Path]) -> list[Path]:
     if twice := [path for path in tables if per_folder[path.parent] > 1]:
         raise UsageError(f"{some_of(map(str, twice))} lie in one folder. Keep one, or give it as data.path.")
     return tables
+
+
+def _why_unread(file: Path) -> str:
+    if (suffix := file.suffix.lower()) in OTHER_PICTURE_SUFFIXES:
+        return f"{suffix[1:].upper()} pictures, which must first be converted to JPEG or PNG"
+    return "captions that no picture uses" if suffix in CAPTION_SUFFIXES else "neither pictures nor captions"
+
+
+def _examples(files: list[Path]) -> str:
+    """At least one of each kind, so that a thousand cached latents don't hide a video."""
+    of_each_kind = {file.suffix.lower(): file for file in reversed(files)}.values()
+    ordered = dict.fromkeys([*sorted(of_each_kind), *files])
+    return some_of(map(str, ordered), max(3, min(len(of_each_kind), 20)))
 
 
 def _real(found: Found) -> str | None:

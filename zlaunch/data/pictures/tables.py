@@ -4,7 +4,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from zlaunch.data.pictures.decode import SUFFIXES
 from zlaunch.data.pictures.found import Found
+from zlaunch.data.pictures.names import find_file
 from zlaunch.data.readers import Header
 from zlaunch.data.sources import RowSource
 from zlaunch.errors import UsageError, some_of
@@ -35,6 +37,9 @@ def pictures_in_table(source: RowSource, renaming: Mapping[str, str]) -> Iterato
         if not (column := _first(picture_columns, cells)):
             raise UsageError(f"{where}: none of its columns ({some_of(cells, 10)}) is a picture's. {_ADVICE}")
         found = _picture(where, cells[column], folder)
+        others = [cell for name, cell in cells.items() if name != column and isinstance(cell, str)]
+        if folder:
+            found.companions = [_file(folder, cell) for cell in others if cell.strip().lower().endswith(SUFFIXES)]
         captions = cells.get(_first(caption_columns, cells) or "")
         for caption in captions if isinstance(captions, list) else [captions]:
             if isinstance(caption, str):
@@ -55,8 +60,12 @@ def _picture(where: str, cell: Any, folder: Path | None) -> Found:
         return Found(where, b"", problem="it has no picture")
     if "://" in cell:
         return Found(where, b"", problem="it names a URL; download the picture")
-    path = (folder or Path()) / cell.strip().replace("\\", "/")
-    return Found(f"{where} ({cell[:200]})", path)
+    return Found(f"{where} ({cell[:200]})", _file(folder or Path(), cell))
+
+
+def _file(folder: Path, cell: str) -> Path:
+    path = folder / cell.strip().replace("\\", "/")
+    return find_file(path) or path
 
 
 def _first(wanted: Iterable[str], names: Iterable[str]) -> str | None:

@@ -39,7 +39,7 @@ class View(NamedTuple):
         return self.picture.digest or digest_of(self.picture.path), self.size, self.is_flipped
 
     def pixels(self) -> torch.Tensor:
-        values = torch.from_numpy(np.array(self.crop.of(self.picture.open()))).permute(2, 0, 1) / 127.5 - 1
+        values = torch.from_numpy(np.array(self.picture.open(self.crop.of))).permute(2, 0, 1) / 127.5 - 1
         return values.flip(2) if self.is_flipped else values
 
 
