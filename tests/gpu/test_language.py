@@ -103,6 +103,17 @@ def test_dpo(tmp_path, llama, rows):
     oracle.assert_same_weights(oracle.load(job.output / "model"), policy, 1e-4)
 
 
+def test_dpo_from_an_adapter_starts_at_no_margin(tmp_path, llama, rows):
+    config = peft.LoraConfig(r=3, target_modules="all-linear", init_lora_weights=False)
+    peft.get_peft_model(oracle.load(llama), config).save_pretrained(tmp_path / "init")
+    pairs = [{"prompt": row["prompt"], "chosen": row["completion"], "rejected": " no"} for row in rows[:4]]
+    data, lora = tiny.save_rows(tmp_path / "pairs.jsonl", pairs), {"init": str(tmp_path / "init")}
+    spec = jobs.write_spec(tmp_path, llama, data, task="dpo", launch=ON_GPUS, lora=lora, train={"steps": 3})
+    first, *later = jobs.forked(spec, "zero.deepspeed=null").column("reward_margin")
+
+    assert first == 0 < later[0] < later[1]
+
+
 @pytest.mark.parametrize("architecture", sweeps.each(["llava", "idefics3", "gemma3"], always=["llava"]))
 def test_vision(tmp_path, architecture):
     base, (data, rows) = vision.save_model(tmp_path / "base", architecture), vision.save_rows(tmp_path)
@@ -113,6 +124,16 @@ def test_vision(tmp_path, architecture):
     expected = vision.load(base)
     assert job.column("loss") == pytest.approx(vision.train(expected, base, tmp_path, rows), rel=1e-5)
     oracle.assert_same_weights(vision.load(job.output / "model"), expected)
+
+
+def test_routers_are_balanced(tmp_path, data, rows):
+    base = tiny.save_model(tmp_path / "base", "qwen3_moe", num_hidden_layers=2, router_aux_loss_coef=0.5)
+    train = {"precision": "fp32", "gradient_checkpointing": True}
+    job = jobs.forked(jobs.write_spec(tmp_path, base, data, launch=ON_GPUS, train=train))
+
+    expected = oracle.train(base, [rows[:4], rows[4:]], [0.1] * 2, 1, balancing=0.5)
+    assert job.column("aux_loss") == pytest.approx(expected.aux_losses, rel=1e-4)
+    oracle.assert_same_weights(oracle.load(job.output / "model"), expected.model)
 
 
 def test_experts_are_gathered_again_for_the_backward_pass(tmp_path, data, rows):

@@ -14,21 +14,31 @@ class Trained:
     model: torch.nn.Module
     losses: list
     norms: list
+    aux_losses: list
 
 
-def mean_loss(model, tokenizer, rows):
+def balancing_loss(model, tokens):
+    """transformers' own, for one sequence."""
+    return model(input_ids=tokens, use_cache=False, output_router_logits=True).aux_loss
+
+
+def mean_loss(model, tokenizer, rows, loss_of=None):
+    """`loss_of(model, tokens)` replaces the cross-entropy, for each of a row's trained tokens."""
     total, count = 0, 0
     for row in rows:
         prompt = tokenizer(row["prompt"]).input_ids
         answer = [*tokenizer(row["completion"], add_special_tokens=False).input_ids, tokenizer.eos_token_id]
         tokens = torch.tensor([prompt + answer])
+        count += len(answer)
+        if loss_of:
+            total += loss_of(model, tokens) * len(answer)
+            continue
         logits = model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False).logits[0]
         total += torch.nn.functional.cross_entropy(logits[len(prompt) - 1 : -1], torch.tensor(answer), reduction="sum")
-        count += len(answer)
     return total / count
 
 
-def train(base, batches, rates, clip=0, lora=None, optimizer=torch.optim.SGD, seed=0, **options):
+def train(base, batches, rates, clip=0, lora=None, optimizer=torch.optim.SGD, seed=0, balancing=0, **options):
     model, tokenizer = AutoModelForCausalLM.from_pretrained(base, **options), AutoTokenizer.from_pretrained(base)
     # Loading unfreezes what the class itself freezes, such as sinusoidal positions.
     for name, declared in AutoModelForCausalLM.from_config(model.config, **options).named_parameters():
@@ -38,12 +48,16 @@ def train(base, batches, rates, clip=0, lora=None, optimizer=torch.optim.SGD, se
         model = peft.get_peft_model(model, peft.LoraConfig(**{"target_modules": "all-linear"} | lora))
     model.train()
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    stepper, trained = optimizer(parameters), Trained(model, [], [])
+    stepper, trained = optimizer(parameters), Trained(model, [], [], [])
     for batch, rate in zip(batches, rates, strict=True):
         for group in stepper.param_groups:
             group["lr"] = rate
         loss = mean_loss(model, tokenizer, batch)
         loss.backward()
+        if balancing:
+            aux_loss = mean_loss(model, tokenizer, batch, balancing_loss)
+            (balancing * aux_loss).backward()
+            trained.aux_losses.append(aux_loss.item())
         trained.losses.append(loss.item())
         trained.norms.append(torch.nn.utils.clip_grad_norm_(parameters, clip or float("inf")).item())
         stepper.step()

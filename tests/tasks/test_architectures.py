@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import yaml
 from transformers import AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -43,7 +44,8 @@ def base(request, tmp_path):
 def test_full_fine_tune_equals_the_plain_loop(tmp_path, base, data, rows):
     job = jobs.forked(jobs.write_spec(tmp_path, base, data))
 
-    expected = oracle.train(base, [rows[:4], rows[4:]], [0.1, 0.1], clip=1)
+    balancing = yaml.safe_load((job.output / "config/spec.yaml").read_text())["train"]["router_aux_loss"]
+    expected = oracle.train(base, [rows[:4], rows[4:]], [0.1, 0.1], clip=1, balancing=balancing)
     assert job.column("loss") == pytest.approx(expected.losses, rel=1e-4)
     oracle.assert_same_weights(oracle.load(job.output / "model"), expected.model, TOLERANCES.get(base.name, 1e-5))
     assert Source(job.output / "model").layout == Source(base).layout
@@ -56,7 +58,16 @@ def test_lora_learns_and_merges_as_peft_does(tmp_path, base, data, rows):
     job = jobs.forked(spec)
 
     adapted = oracle.load(job.output / "model", base)
-    settings = {name: getattr(adapted.peft_config["default"], name) for name in ("r", "lora_alpha", "exclude_modules")}
+    names = (
+        "r",
+        "lora_alpha",
+        "target_modules",
+        "target_parameters",
+        "exclude_modules",
+        "rank_pattern",
+        "alpha_pattern",
+    )
+    settings = {name: getattr(adapted.peft_config["default"], name) for name in names}
     expected = oracle.train(base, [rows[:4], rows[4:]], [0.1, 0.1], clip=1, lora=settings)
     assert job.column("grad_norm") == pytest.approx(expected.norms, rel=1e-3)
     oracle.assert_same_weights(adapted, expected.model, TOLERANCES.get(base.name, 1e-5))

@@ -10,7 +10,9 @@ import trl
 
 from tests.support import jobs, oracle, tiny
 from tests.support.files import tensors_in
+from tests.support.older import forget_keys
 from tests.support.rescue import exported
+from tests.support.sweeps import sweep
 from zlaunch.data.columns import Columns
 from zlaunch.data.layouts import BadRow, Chat, Plain
 from zlaunch.data.pairs import PAIR_LAYOUTS, parse_pair
@@ -25,7 +27,7 @@ QUESTION, GOOD, BAD = (
 )
 
 
-def trained_by_trl(folder, base, lora):
+def trained_by_trl(folder, base, lora, init=None):
     settings = trl.DPOConfig(
         folder, per_device_train_batch_size=4, num_train_epochs=2, optim="sgd", learning_rate=0.1, beta=0.3,
         lr_scheduler_type="constant", train_sampling_strategy="sequential", use_cpu=True, bf16=False, logging_steps=1,
@@ -36,7 +38,9 @@ def trained_by_trl(folder, base, lora):
         torch.manual_seed(0)
         config = peft.LoraConfig(r=3, lora_alpha=6, target_modules="all-linear", modules_to_save=lora["also_train"])
         model = peft.get_peft_model(model, config)
-    reference = None if lora else oracle.load(base)
+    if init:
+        model = peft.PeftModel.from_pretrained(model, init, is_trainable=True)
+    reference = None if lora or init else oracle.load(base)
     trainer = trl.DPOTrainer(model, reference, settings, train_dataset=datasets.Dataset.from_list(PAIRS))
     trainer.train()
     return model, trainer.state.log_history[:-1]
@@ -62,6 +66,56 @@ def test_it_equals_trl_with_dropout_off(tmp_path, llama, lora, ranks):
     torch.testing.assert_close(oracle.logits(result), oracle.logits(model.eval()), atol=1e-4, rtol=0)
     again = exported(job.output / "checkpoints/step-4", tmp_path / "again")
     torch.testing.assert_close(tensors_in(again), tensors_in(job.output / "model"), atol=0, rtol=0)
+
+
+def save_adapter(folder, base, **settings):
+    """One that is far from doing nothing."""
+    torch.manual_seed(3)
+    config = peft.LoraConfig(**{"r": 3, "lora_alpha": 6, "target_modules": "all-linear"} | settings)
+    model = peft.get_peft_model(oracle.load(base), config)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data += 0.05 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("adapter", "settings"),
+    [
+        ({"modules_to_save": ["lm_head"]}, "train.gradient_checkpointing=true zero.deepspeed=null"),
+        sweep({"use_dora": True, "target_modules": ["q_proj", "up_proj"]}, "zero.offload=all"),
+        sweep({"target_modules": ["v_proj"]}, "zero.stage=2 zero.resident=auto"),
+        sweep({"modules_to_save": ["norm"]}, "zero.resident=true train.packing=false"),
+    ],
+)
+def test_the_reference_has_the_adapter_that_training_starts_from(tmp_path, llama, adapter, settings):
+    init = save_adapter(tmp_path / "init", llama, **adapter)
+    data = tiny.save_rows(tmp_path / "pairs.jsonl", PAIRS)
+    spec = jobs.write_spec(tmp_path, llama, data, task="dpo", lora={"init": str(init)}, train={"beta": 0.3})
+    jobs.forked(spec, "train.steps=1", "launch.processes=1", *settings.split())
+    job = jobs.forked(spec, "train.steps=4", "launch.processes=3", "export.merge=true", *settings.split())
+
+    model, log = trained_by_trl(tmp_path / "trl", llama, None, init)
+    assert (job.summary["resumed_from"], job.column("loss")[0]) == (1, pytest.approx(0.6931, abs=1e-4))
+    assert job.column("loss") == pytest.approx([line["loss"] for line in log], abs=1e-4)
+    assert tensors_in(job.output / "model").keys() <= tensors_in(init).keys()
+    for result in (oracle.load(job.output / "model", llama), oracle.load(job.output / "merged")):
+        torch.testing.assert_close(oracle.logits(result), oracle.logits(model.eval()), atol=1e-4, rtol=0)
+
+
+def test_a_stored_run_keeps_the_bare_base_and_a_plan_counts_the_adapters_copy(tmp_path, llama):
+    init = save_adapter(tmp_path / "init", llama)
+    data = tiny.save_rows(tmp_path / "pairs.jsonl", PAIRS)
+    spec = jobs.write_spec(tmp_path, llama, data, 1, task="dpo", lora={"init": str(init)}, train={"steps": 1})
+    new = jobs.prepared(spec, "train.precision=bf16")[1]
+    job = jobs.forked(spec, "train.reference=base", "train.precision=bf16")
+    forget_keys(job.output, "train.reference")
+    stored = jobs.prepared(spec, "train.steps=2")[1]
+
+    assert (new.spec.train.reference, stored.spec.train.reference) == ("init", "base")
+    assert job.metrics[0]["reward_margin"] != pytest.approx(0, abs=0.01)
+    assert new.sizes.frozen_bytes - stored.sizes.frozen_bytes == 2 * sum(map(torch.numel, tensors_in(init).values()))
 
 
 def test_a_continued_run_keeps_its_reference(tmp_path, llama):

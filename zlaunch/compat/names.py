@@ -48,6 +48,7 @@ PRIVATE_NAMES = {
         "_exit_barrier _monitor_workers _pcontext _shutdown"
     ),
     "torch.distributed.elastic.multiprocessing.api:PContext": "TORCHELASTIC_SIGNALS_TO_HANDLE",
+    "torch.nn:Module": "_non_persistent_buffers_set _parameters",
     "torch.nn.modules.batchnorm:": "_BatchNorm",
     "torch.serialization:": "_checkpoint_offset",
     "torch.utils._python_dispatch:": "TorchDispatchMode",

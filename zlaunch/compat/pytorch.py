@@ -66,6 +66,21 @@ def autograd_nodes(tensor: torch.Tensor) -> set[Any]:
     return seen
 
 
+def set_parameter(module: torch.nn.Module, name: str, parameter: torch.nn.Parameter) -> None:
+    """Replaces a module's parameter. `setattr` would first read the old one, which makes ZeRO-3 gather it."""
+    module._parameters[name] = parameter
+
+
+def persistent_buffers(root: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """The buffers that `state_dict` would hold, under each of their names. It reads no parameter."""
+    return {
+        f"{path}.{name}".removeprefix("."): buffer
+        for path, module in root.named_modules(remove_duplicate=False)
+        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
+        if name not in module._non_persistent_buffers_set
+    }
+
+
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
     """The tensor that this is a view of, if it is one."""
     return tensor._base

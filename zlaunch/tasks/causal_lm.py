@@ -7,6 +7,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Gene
 from transformers.pytorch_utils import Conv1D
 
 from zlaunch.compat.huggingface import has_class_for
+from zlaunch.compat.pytorch import BatchNorm
 from zlaunch.errors import UsageError, some_of
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
@@ -15,7 +16,7 @@ from zlaunch.tasks.reader import Reader, has_vision
 from zlaunch.tasks.remote_code import explained
 from zlaunch.tasks.towers import LANGUAGE_MODEL, Towers
 from zlaunch.weights.component import Component
-from zlaunch.weights.lora import adapted_component, add_lora, is_mixer, lora_layers, unadaptable
+from zlaunch.weights.lora import adapted_component, add_lora, is_mixer, lora_layers, routers_in, unadaptable
 from zlaunch.weights.lora_init import following
 from zlaunch.weights.pretrained import Pretrained
 from zlaunch.weights.saved_adapter import SavedAdapter, adapt, lora_config
@@ -67,6 +68,8 @@ def build(
         towers.freeze_all_but(parts)
     towers.check_all_train(spec.train.components or [])
     towers.keep_frozen_ones_in_eval_mode()
+    # A batch's statistics would depend on the number of ranks, and an adapter could not hold new ones.
+    component.in_eval_mode = [module for module in base.module.modules() if isinstance(module, BatchNorm)]
 
     if spec.model.add_tokens:
         _check_new_tokens_train(spec, base, progress)
@@ -122,7 +125,7 @@ def _start_from(
     adapter.load_into(base, component)
     modules, head = dict(base.module.named_modules()), base.module.get_output_embeddings()
     adapted, whole = lora_layers(base.module), adapter.settings.get("modules_to_save") or []
-    spared = [*adapted, *left_alone, *unadaptable(modules), *whole]
+    spared = [*adapted, *left_alone, *unadaptable(modules), *routers_in(modules), *whole]
     linear = [name for name, module in modules.items() if isinstance(module, torch.nn.Linear | Conv1D)]
     left_out = [
         name for name in linear if modules[name] is not head and not any(f".{s}." in f".{name}." for s in spared)

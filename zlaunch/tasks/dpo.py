@@ -18,13 +18,15 @@ from zlaunch.tasks.sft import Sft
 from zlaunch.tasks.sft_export import COMPONENT
 from zlaunch.tasks.task import Batch, Inputs
 from zlaunch.tasks.token_losses import TokenLosses
+from zlaunch.weights.snapshot import Snapshot
+from zlaunch.weights.tensors import PRECISIONS
 
 
 class Dpo(Sft):
     unit = "pairs"
     layouts = PAIR_LAYOUTS
     sides = 2
-    measures = ("reward_accuracy", "reward_margin")
+    measures: tuple[str, ...] = ("reward_accuracy", "reward_margin")
 
     def __init__(self, spec: Spec, inputs: Inputs, progress: Progress) -> None:
         super().__init__(spec, inputs, progress)
@@ -35,14 +37,16 @@ class Dpo(Sft):
             for rate, value in vars(module).items():
                 if isinstance(value, float) and re.search("dropout|pdrop|layerdrop", rate):
                     setattr(module, rate, 0.0)
-        self.described["Reference"] = "the base model, with the LoRA off" if spec.lora else "a frozen copy of the model"
+        self._start: Snapshot | None = None
         if not spec.lora:
+            self.described["Reference"] = "a frozen copy of the model"
             self.components["reference"] = causal_lm.unloaded(spec, self._reader, has_images=False).component()
             self.components["reference"].module.requires_grad_(False)
-        elif spec.lora.init:
-            progress.note(
-                "The reference lacks lora.init. To stay close to that adapter, merge it and train on the result."
-            )
+        elif spec.train.reference == "init":
+            self.described["Reference"] = "the base model, with a frozen copy of lora.init"
+            self._start = Snapshot(self.components[COMPONENT], PRECISIONS[spec.train.precision])
+        else:
+            self.described["Reference"] = "the base model, with the LoRA off"
 
     def loss(self, batch: Batch, device: torch.device) -> torch.Tensor:
         def chosen_then_rejected(name: str) -> list[list[Any]]:
@@ -59,14 +63,32 @@ class Dpo(Sft):
 
         with torch.no_grad(), self._reference() as reference:
             before = preference(replace(self._losses, model=reference))
-        margins = (preference(self._losses) - before) * cast(float, self.spec.train.beta)
+        with self._balancing.recording() as router_logits:
+            margins = (preference(self._losses) - before) * cast(float, self.spec.train.beta)
         batch.measured.update(reward_accuracy=(margins > 0).sum(), reward_margin=margins.detach().sum())
-        return -nn.functional.logsigmoid(margins).sum()
+        balancing = self._balancing.loss(router_logits, rows, [1 / self.sides] * len(rows), batch)
+        return balancing - nn.functional.logsigmoid(margins).sum()
 
     @contextmanager
     def _reference(self) -> Iterator[nn.Module]:
         if not self.spec.lora:
             yield self.components["reference"].module
-            return
-        with cast(PeftModel, self.components[COMPONENT].module).disable_adapter():
-            yield self._model
+        elif self._start:
+            with self._start.swapped_in(), _without_dropout(self._model):
+                yield self._model
+        else:
+            with cast(PeftModel, self.components[COMPONENT].module).disable_adapter():
+                yield self._model
+
+
+@contextmanager
+def _without_dropout(model: nn.Module) -> Iterator[None]:
+    """`lora.dropout` is for the adapter that trains."""
+    active = [module for module in model.modules() if isinstance(module, nn.Dropout) and module.training]
+    for module in active:
+        module.eval()
+    try:
+        yield
+    finally:
+        for module in active:
+            module.train()

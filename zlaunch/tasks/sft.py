@@ -18,6 +18,7 @@ from zlaunch.spec import Spec
 from zlaunch.spec.schema import Auto, TrainSpec
 from zlaunch.tasks import causal_lm, kernels, lm_calls, packing, remote_code, sft_data
 from zlaunch.tasks.attention import Kernels
+from zlaunch.tasks.balancing import MEASURE, Balancing
 from zlaunch.tasks.lm_memory import activations, sampling_bytes
 from zlaunch.tasks.reader import Reader
 from zlaunch.tasks.sft_export import COMPONENT, SftExport
@@ -86,6 +87,10 @@ class Sft(Task):
         self.components = {COMPONENT: component}
         train = self._with_speed_settled(spec.train, spec.launch.device)
         self._losses = TokenLosses(base.module, self._eos, packs=train.packing is True)
+        self._balancing = Balancing(base.module, train.router_aux_loss, packs=train.packing is True)
+        train = train.but(router_aux_loss=self._balancing.weight)
+        if train.router_aux_loss:
+            self.measures = (*self.measures, MEASURE)
 
         stored = "fp32" if spec.lora and not spec.export.merge else base.stored_precision
         attention = attention_implementation(base.module.config)  # config.json may ask for one that a spec can't name
@@ -133,6 +138,7 @@ class Sft(Task):
         packs = spec.train.packing is True
         component = self.components[COMPONENT]
         each = activations(self._model, component, precision, longest, spec.launch.device, packs, image_rows, held_out)
+        each = self._balancing.added_to(each, PRECISIONS[precision].itemsize)
         if prompts := self._prompts(spec.eval.prompts):
             return replace(each, sampling=sampling_bytes(self._model, precision, prompts, spec.eval.max_new_tokens))
         return each
@@ -185,7 +191,10 @@ class Sft(Task):
         def of_the_images(tokens: torch.Tensor) -> dict[str, Any]:
             return image_inputs(batch.examples.get("processed", {}), tokens, PRECISIONS[self.spec.train.precision])
 
-        return self._losses(batch.examples["tokens"], batch.examples["trained"], device, of_the_images).sum()
+        rows, trained = batch.examples["tokens"], batch.examples["trained"]
+        with self._balancing.recording() as router_logits:
+            loss = self._losses(rows, trained, device, of_the_images).sum()
+        return loss + self._balancing.loss(router_logits, rows, [sum(row) for row in trained], batch)
 
     def sample(self, prompts: list[str], runner: Runner) -> list[str]:
         inputs = lm_calls.text_inputs(self._prompts(prompts), self._eos, runner.device, side="left")

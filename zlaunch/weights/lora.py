@@ -9,6 +9,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from peft.tuners.lora import LoraLayer
 from peft.utils import ModulesToSaveWrapper
+from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
 from torch import nn
 
 from zlaunch.errors import UsageError, some_of
@@ -33,7 +34,9 @@ def add_lora(base: Pretrained, lora: LoraSpec, task_type: str | None, left_alone
     ]
     holders += [head] if trains_tie and head not in whole else []
     every_linear = lora.targets == [EVERY_LINEAR_LAYER]
-    left_alone = [*left_alone, *(unadaptable(modules) if every_linear else ())]
+    routers = routers_in(modules) if every_linear and not lora.routers else []
+    left_alone = [*left_alone, *(unadaptable(modules) if every_linear else ()), *routers]
+    left_alone = list(dict.fromkeys(left_alone))
     config = LoraConfig(
         task_type=task_type,
         r=lora.rank,
@@ -45,6 +48,8 @@ def add_lora(base: Pretrained, lora: LoraSpec, task_type: str | None, left_alone
         ensure_weight_tying=trains_tie,
     )
     try:
+        if routers:
+            _drop_router_parameters(config, base.module)
         # An outline needs no values. peft would lose a tie without them.
         adapted = get_peft_model(base.module, config, low_cpu_mem_usage=bool(outlines()) and not trains_tie)
     except (ValueError, TypeError) as error:
@@ -94,6 +99,25 @@ def ends_in(name: str, ending: str) -> bool:
 def is_mixer(module: nn.Module) -> bool:
     """A state-space layer, whose kernels read its weights directly."""
     return bool(re.search("Mamba|Mixer", type(module).__name__))
+
+
+def routers_in(modules: dict[str, nn.Module]) -> list[str]:
+    """The modules that choose each token's experts."""
+
+    def is_router(name: str) -> bool:
+        parent, _, last = name.rpartition(".")
+        if last == "gate":  # many other things have a gate
+            return f"{parent}.experts" in modules
+        return last in ("router", "router_gate")
+
+    return list(filter(is_router, modules))
+
+
+def _drop_router_parameters(config: LoraConfig, model: nn.Module) -> None:
+    """Where experts are fused, peft makes the router's weight a target too, and `exclude_modules` does not stop it."""
+    convert_peft_config_for_transformers(config, model, None)
+    if config.target_parameters:
+        config.target_parameters -= {"gate.weight"}
 
 
 def unadaptable(modules: dict[str, nn.Module]) -> list[str]:

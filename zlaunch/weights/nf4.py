@@ -5,6 +5,7 @@ bitsandbytes does the arithmetic. Its own layer would keep all the scales on eve
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -68,7 +69,7 @@ def quantise(component: Component, may_pack: Callable[[torch.Tensor], bool], dev
         stored = origin.removesuffix(_SCALES)
         return pack(stored)[stored != origin] if stored in packed else component.read(origin)
 
-    return Component(component.module, origins, read, packed=values)
+    return replace(component, origins=origins, read=read, packed=values)
 
 
 def _unloaded(size: int, dtype: torch.dtype) -> nn.Parameter:
