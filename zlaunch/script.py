@@ -30,6 +30,7 @@ from zlaunch.spec import Spec
 from zlaunch.spec.schema import Precision
 from zlaunch.tasks.own.export import OwnExport
 from zlaunch.tasks.own.models import OwnModels
+from zlaunch.training.base_guard import BaseGuard
 from zlaunch.training.checkpoints import Checkpoints
 from zlaunch.training.events import with_null_for_nan
 from zlaunch.training.records import Records
@@ -104,6 +105,7 @@ class Session:
         if self.rank == 0:
             check_disk(self._run, plan, self._exporter.bytes, start, self._records)
             write_json(self._run.record, record.model_dump())
+        self._base_guard = BaseGuard(self._exporter, record, self._run) if self.rank == 0 else None
         derived = {
             "Models": ", ".join(models),
             "Trains": f"{plan.sizes.trainable:,} of {plan.sizes.parameters:,} parameters",
@@ -190,10 +192,13 @@ class Session:
             raise engine.overflow_error()
         if any(engine.gather(self._run.model.exists())):
             raise UsageError(f"{self._run.model} exists. Export once; `zlaunch export` saves any checkpoint's step.")
+        if engine.agree(bool(self._base_guard and self._base_guard.change())):
+            self._checkpoints.save(position, even_if_never=True)
         with engine.waiting_for_all(), engine.averaged():  # so that it is there for every rank
-            if self.rank == 0:
+            if self._base_guard:
                 facts = card_facts(self.spec, {"steps": position.step, "loss": position.metrics.get("loss")})
-                results = self._exporter.save(engine.trained_weights(), self._run.results, facts, self._records)
+                with self._base_guard.exporting(position.step):
+                    results = self._exporter.save(engine.trained_weights(), self._run.results, facts, self._records)
                 self._records.emit("summary", steps=position.step, results=[asdict(result) for result in results])
             else:
                 deque(engine.trained_weights(), maxlen=0)

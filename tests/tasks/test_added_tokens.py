@@ -1,7 +1,5 @@
 """Failure kind 15: added tokens get rows of their own, the old rows stay, and the result loads."""
 
-import textwrap
-
 import peft
 import pytest
 import torch
@@ -50,8 +48,7 @@ def test_a_lora_carries_the_new_rows_and_is_merged(tmp_path, llama, tied_llama, 
     lora = {"r": 3, "lora_alpha": 6, "modules_to_save": ["embed_tokens", "lm_head"], "ensure_weight_tying": tied}
     resized = resized_by_transformers(base, tmp_path / "resized")
     expected = oracle.logits(oracle.train(resized, [rows[:4], rows[4:]], [0.1] * 2, 1, lora).model)
-    card, scope = (job.output / "model/README.md").read_text(), {}
-    exec(textwrap.dedent(card.partition("## Loading")[2].partition("## ")[0]), scope)
+    exec(job.summary["results"][0]["python"], scope := {})
     assert isinstance(scope["model"], peft.PeftModel)
     again = exported(job.output / "model", tmp_path / "again", merge=True)
     for model in (scope["model"], oracle.load(job.output / "merged"), oracle.load(again)):

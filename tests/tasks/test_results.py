@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import textwrap
 
 import pytest
 import torch
@@ -244,9 +243,8 @@ def test_the_result_stops_at_the_token_that_its_answers_end_in(tmp_path, llama):
     )
 
     assert jobs.json_lines(job.output / "samples/step-25.jsonl")[0]["answer"] == "Ho"
-    for result in ("model", "merged"):
-        card, scope = (job.output / result / "README.md").read_text(), {}
-        exec(textwrap.dedent(card.partition("## Loading")[2].partition("## ")[0]), scope)
+    for result in job.summary["results"]:
+        exec(result["python"], scope := {})
         prompt = scope["tokenizer"].apply_chat_template(
             [{"role": "user", "content": "Hi"}], add_generation_prompt=True, return_tensors="pt"
         )

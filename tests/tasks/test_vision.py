@@ -3,7 +3,6 @@
 import functools
 import json
 import shutil
-import textwrap
 
 import datasets
 import peft
@@ -87,8 +86,7 @@ def test_a_lora_equals_pefts_and_its_results_load(tmp_path, model_of, seen, arch
     torch.manual_seed(0)
     expected = peft.get_peft_model(expected, peft.LoraConfig(r=16, lora_alpha=32, **settings))
     assert job.column("loss") == pytest.approx(vision.train(expected, base, data.parent, rows, **processor), rel=1e-5)
-    card, scope = (job.output / "model/README.md").read_text(), {}
-    exec(textwrap.dedent(card.partition("## Loading")[2].partition("## ")[0]), scope)
+    exec(job.summary["results"][0]["python"], scope := {})
     oracle.assert_same_weights(scope["model"], expected)
     wanted = AutoProcessor.from_pretrained(base, **processor)
     assert scope["processor"].to_dict() == wanted.to_dict()

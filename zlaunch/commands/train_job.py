@@ -78,7 +78,8 @@ def run_job(
             gc.collect()  # the failure's traceback holds the last launch's store, which still listens
             plan = prepare_job(spec_file, run, screen, summary, budget, is_restart=True, machine=machine) or plan
     except (ZlaunchError, Stopped) as error:
-        if saved := run.saved_steps():
+        # Where the base model has changed, rank 0 has given the command that fits.
+        if (saved := run.saved_steps()) and "zlaunch export" not in str(error):
             error.args = (f"{error}\n{_way_on(run, saved[-1], plan)}",)
         raise
     screen.finish(summary.values)

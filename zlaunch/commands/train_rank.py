@@ -13,6 +13,7 @@ from zlaunch.progress import Progress
 from zlaunch.run_folder import RunFolder
 from zlaunch.tasks import task_class
 from zlaunch.tasks.task import Task
+from zlaunch.training.base_guard import BaseGuard
 from zlaunch.training.checkpoints import Checkpoints
 from zlaunch.training.loop import Loop
 from zlaunch.training.records import Records
@@ -33,17 +34,23 @@ def train_rank(run: RunFolder) -> None:
     with during(Activity.LOADING):
         session = Session(run.accelerate_config, spec.launch, spec.train)
         records = Records(run, session.rank)
+        guard = BaseGuard(task.exporter, record, run) if session.rank == 0 else None
         records.stage("Loading the weights into partitions")
         session.prepare(task.components, task.checks_calls)
-    loop = Loop(session, task, records, Checkpoints(session, run, record, records), job["most_tokens"])
+    checkpoints = Checkpoints(session, run, record, records)
+    loop = Loop(session, task, records, checkpoints, job["most_tokens"])
     with Tracking(session, run, spec, job["start"], records):
         figures = loop.train(record.steps, job["start"], job["recorded"])
         records.emit("summary", **figures)
-        _export(session, task, run, records, figures)
+        if session.agree(bool(guard and guard.change())):
+            checkpoints.save_last_step()
+        _export(session, task, run, records, figures, guard)
 
 
 @during(Activity.EXPORT)
-def _export(session: Session, task: Task, run: RunFolder, records: Records, figures: dict[str, Any]) -> None:
+def _export(
+    session: Session, task: Task, run: RunFolder, records: Records, figures: dict[str, Any], guard: BaseGuard | None
+) -> None:
     peaks: list[int] = []
 
     def trained_weights() -> Iterator[tuple[str, torch.Tensor]]:
@@ -53,8 +60,9 @@ def _export(session: Session, task: Task, run: RunFolder, records: Records, figu
         peaks.append(int(session.max(peak_memory(session.device))))
         session.close()
 
-    if session.rank == 0:
-        results = task.exporter.save(trained_weights(), run.results, card_facts(task.spec, figures), records)
+    if guard:
+        with guard.exporting(figures["steps"]):
+            results = task.exporter.save(trained_weights(), run.results, card_facts(task.spec, figures), records)
         peak = max(*peaks, peak_memory(session.device))
         records.emit("summary", results=[asdict(result) for result in results], peak_memory_bytes=peak)
     else:

@@ -4,21 +4,28 @@ import json
 import math
 import re
 from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from transformers import AutoModelForCausalLM
+
 from zlaunch.errors import UsageError, ZlaunchError, some_of
 from zlaunch.progress import Progress
-from zlaunch.rescue.base import base_of, required
+from zlaunch.rescue.architecture import Architecture
+from zlaunch.rescue.base import base_of, known_base, required
 from zlaunch.rescue.finding import Options, Tensors
 from zlaunch.rescue.keys import Rekeyed
-from zlaunch.rescue.merge import merge_with
+from zlaunch.rescue.merge import Adapted, merge_with
 from zlaunch.rescue.recognise import LORA_SETTINGS
 from zlaunch.rescue.results import result_of
 from zlaunch.spec import paths
+from zlaunch.spec.schema import ModelSpec
 from zlaunch.tasks.task import READ_BACK, Result
+from zlaunch.weights.base_name import published_base, remember_base
 from zlaunch.weights.download import fetch_settings
+from zlaunch.weights.identity import identity_of
 from zlaunch.weights.saved_adapter import ADAPTER_CONFIG, ADAPTER_FILE, LORA_KEY, PEFT_PREFIX, SavedAdapter, unfoldable
 from zlaunch.weights.side_files import PROCESSOR_FILES, TOKENIZER_FILES, copy_files
 from zlaunch.weights.source import LORA_FILE
@@ -54,14 +61,18 @@ def export_adapter(tensors: Tensors, out: Path, options: Options, progress: Prog
         if tensors.settings and (home := tensors.home_of(ADAPTER_CONFIG)):
             copy_files(home, folder, [ADAPTER_CONFIG])
         else:
-            settings = {"peft_type": "LORA", "base_model_name_or_path": options.base}
+            settings = {"peft_type": "LORA"} | (published_base(options.base) if options.base else {})
             settings |= _settings_from_shapes(layout, PEFT_PREFIX, options.alpha)
             (folder / ADAPTER_CONFIG).write_text(json.dumps(settings, indent=2) + "\n")
         copy_files(tensors.homes[0], folder, ["generation_config.json", *PROCESSOR_FILES])
         if home := tensors.home_of("tokenizer*"):
             copy_files(home, folder, TOKENIZER_FILES)
-        verified = READ_BACK + ["peft's loader, on its base"] * (check and _fits(folder, tensors, options, progress))
-    return result_of(out, "adapter", layout, verified, _loading_lines(tensors, out, options))
+        base = _base_if_found(tensors, options, progress) if check else None
+        adapted = _fitted(folder, tensors, base, progress)
+        if adapted and (not tensors.settings or known_base(tensors)):  # its config has no absolute path
+            remember_base(folder / ADAPTER_FILE, adapted.model.folder.resolve(), identity_of(adapted.model.files))
+    verified = [*READ_BACK, "peft's loader, on its base"] if adapted else READ_BACK
+    return result_of(out, "adapter", layout, verified, _loading_lines(tensors, out, base, adapted))
 
 
 def _with_resized_embeddings(tensors: Tensors, options: Options, progress: Progress) -> Tensors:
@@ -111,25 +122,49 @@ def _settings_from_shapes(layout: Layout, prefix: str, alpha: float | None) -> d
     return {key: value for key, value in settings.items() if value}
 
 
-def _fits(folder: Path, tensors: Tensors, options: Options, progress: Progress) -> bool:
-    """A base that does not fit, as after adding tokens, is no reason to give up the rescued weights."""
-    base, adapter = base_of(tensors, options), SavedAdapter(folder)
-    if not base or not paths.exists(f"{base.path}/config.json") or unfoldable(adapter.settings):
-        return False
+def _base_if_found(tensors: Tensors, options: Options, progress: Progress) -> ModelSpec | None:
     try:
-        merge_with(adapter, Path(base.path), options.trust_remote_code)
+        return base_of(tensors, options)
+    except UsageError as error:
+        progress.note(f"The adapter was not confirmed on its base. {error}")
+        return None
+
+
+def _fitted(folder: Path, tensors: Tensors, base: ModelSpec | None, progress: Progress) -> Adapted | None:
+    """A base that does not fit, as after adding tokens, is no reason to give up the rescued weights."""
+    if not base or not paths.exists(f"{base.path}/config.json") or unfoldable(SavedAdapter(folder).settings):
+        return None
+    home = tensors.home_of("config.json")
+    try:
+        return merge_with(folder, Path(base.path), base.trust_remote_code, home / "config.json" if home else None)
     except ZlaunchError as error:
         progress.note(f"The adapter was not confirmed on {base.path}: {error}")
-        return False
-    return True
+        return None
 
 
-def _loading_lines(tensors: Tensors, out: Path, options: Options) -> str:
-    base, lines = base_of(tensors, options), ["from peft import PeftModel"]
-    if base and (tensors.settings or {}).get("task_type") == "CAUSAL_LM":
-        trust = ", trust_remote_code=True" * options.trust_remote_code
-        lines += ["from transformers import AutoModelForCausalLM", ""]
-        lines += [f"base = AutoModelForCausalLM.from_pretrained({base.path!r}{trust})"]
+def _loading_lines(tensors: Tensors, out: Path, base: ModelSpec | None, adapted: Adapted | None) -> str:
+    lines = ["from peft import PeftModel"]
+    model_class = adapted.model.model_class if adapted else base and _likely_class(tensors, base)
+    if base and model_class:
+        options = dict(adapted.config_changes) if adapted else {}
+        options |= base.model_dump(include={"revision", "trust_remote_code"}, exclude_defaults=True)
+        arguments = ", ".join([repr(base.path), *(f"{name}={value!r}" for name, value in options.items())])
+        lines += [f"from transformers import {model_class.__name__}", ""]
+        lines.append(f"base = {model_class.__name__}.from_pretrained({arguments})")
+        if adapted and adapted.model.grown:
+            lines.append(f"base.resize_token_embeddings({adapted.model.module.config.get_text_config().vocab_size})")
     else:
         lines += ["", "base = ...  # the model that training began from"]
     return "\n".join([*lines, f"model = PeftModel.from_pretrained(base, {str(out)!r})"])
+
+
+def _likely_class(tensors: Tensors, base: ModelSpec) -> type | None:
+    """Without the base's weights, its config still shows whether its own class has the adapter's layers."""
+    if (tensors.settings or {}).get("task_type") != "CAUSAL_LM":
+        return None
+    layers = {key[: found.start()] for key in tensors.weights.layout if (found := LORA_KEY.search(key))}
+    with suppress(ZlaunchError):
+        own = Architecture(fetch_settings(base), base.trust_remote_code)
+        if layers & {PEFT_PREFIX + name for name, _ in own.module.named_modules()}:
+            return own.model_class
+    return AutoModelForCausalLM

@@ -13,10 +13,12 @@ from zlaunch.rescue.examine import examine
 from zlaunch.rescue.finding import Options, Pipeline, Remedy, Tensors, origin_of
 from zlaunch.rescue.merge import merge_model, merge_pipeline
 from zlaunch.rescue.model import export_model, export_pipeline
-from zlaunch.rescue.own import base_of_checkpoint, export_checkpoint
+from zlaunch.rescue.own import base_of_run, export_checkpoint, located_notes
 from zlaunch.spec import paths
+from zlaunch.spec.schema import ModelSpec
 from zlaunch.tasks.task import Result
 from zlaunch.weights.checkpoint import Checkpoint
+from zlaunch.weights.download import fetch_settings
 from zlaunch.weights.verify import draft_of
 
 
@@ -48,11 +50,7 @@ def sound_weights(path: Path, progress: Progress) -> Remedy:
 
 def write_plain_adapter(remedy: Remedy, out: Path, options: Options, progress: Progress) -> None:
     """With no rounding, for merging or for training on."""
-    if isinstance(remedy, Checkpoint) and remedy.run.parsed_spec.is_own_code:
-        raise UsageError(
-            f"{remedy.folder} may hold several models. Export it as it is, then give the adapter's folder."
-        )
-    if isinstance(remedy, Checkpoint) and remedy.run.parsed_spec.lora:
+    if isinstance(remedy, Checkpoint) and _holds_a_lora(remedy):
         export_checkpoint(remedy, out, replace(options, dtype="auto"), Progress())
     elif isinstance(remedy, Tensors) and remedy.kind != "model":
         export_adapter(remedy, out, replace(options, dtype="auto"), progress, check=False)
@@ -60,15 +58,37 @@ def write_plain_adapter(remedy: Remedy, out: Path, options: Options, progress: P
         raise UsageError(f"{origin_of(remedy)} holds a whole model, not a LoRA.")
 
 
+def _holds_a_lora(checkpoint: Checkpoint) -> bool:
+    if not (spec := checkpoint.run.parsed_spec).is_own_code:
+        return bool(spec.lora)
+    if len(models := checkpoint.run.export["models"]) > 1:
+        raise UsageError(
+            f"{checkpoint.folder} holds several models. Export it as it is, then give the adapter's folder."
+        )
+    return any(model.get("lora") for model in models.values())
+
+
 def _merge(remedy: Remedy, out: Path, options: Options, progress: Progress) -> Result:
     with tempfile.TemporaryDirectory(prefix="zlaunch-") as scratch:
         write_plain_adapter(remedy, adapter := Path(scratch, "adapter"), options, progress)
-        if isinstance(remedy, Checkpoint):
-            base, is_of_a_pipeline = base_of_checkpoint(remedy, options), remedy.run.parsed_spec.task == "diffusion"
+        if isinstance(remedy, Checkpoint) and remedy.run.parsed_spec.is_own_code:
+            (origin,) = (model["origin"] for model in located_notes(remedy, options)["models"].values())
+            is_of_a_pipeline = origin["library"] == "diffusers"
+            base = ModelSpec(
+                path=origin["path"], revision=origin["revision"], trust_remote_code=options.trust_remote_code
+            )
+            if origin["subfolder"] and not is_of_a_pipeline:  # the adapter's export has fetched it
+                base = base.but(path=str(fetch_settings(base) / origin["subfolder"]), revision=None)
+        elif isinstance(remedy, Checkpoint):
+            base = base_of_run(remedy.run, remedy.folder, options)
+            is_of_a_pipeline = remedy.run.parsed_spec.task == "diffusion"
         elif isinstance(remedy, Tensors):
             base = required(base_of(remedy, options), "Merging")
             is_of_a_pipeline = remedy.kind == "LoRA" or bool(keys.denoiser_of(remedy.weights.layout))
-        return (merge_pipeline if is_of_a_pipeline else merge_model)(adapter, base, out, options, progress)
+        if is_of_a_pipeline:
+            return merge_pipeline(adapter, base, out, options, progress)
+        home = remedy.home_of("config.json") if isinstance(remedy, Tensors) else None
+        return merge_model(adapter, base, out, options, progress, home / "config.json" if home else None)
 
 
 def _checked_output(out: Path, path: Path, options: Options) -> Path:

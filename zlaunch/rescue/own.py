@@ -8,6 +8,7 @@ from zlaunch.errors import UsageError, some_of
 from zlaunch.progress import Progress
 from zlaunch.rescue.base import required
 from zlaunch.rescue.finding import Options
+from zlaunch.rescue.known_base import bases_of_run
 from zlaunch.run_folder import Places, RunFolder
 from zlaunch.spec import paths
 from zlaunch.spec.schema import ExportSpec, ModelSpec
@@ -17,19 +18,33 @@ from zlaunch.weights.card import card_facts
 from zlaunch.weights.checkpoint import Checkpoint, RunRecord
 
 
-def base_of_checkpoint(checkpoint: Checkpoint, options: Options) -> ModelSpec:
-    return base_of_run(checkpoint.run, options)
-
-
-def base_of_run(record: RunRecord, options: Options) -> ModelSpec:
-    """Code runs only if this command asks for it, whatever the run says."""
+def base_of_run(record: RunRecord, near: Path, options: Options) -> ModelSpec:
+    """`near` is the run's checkpoint or result. Code runs only if this command asks for it, whatever the run says."""
     model = record.parsed_spec.model.but(trust_remote_code=options.trust_remote_code)
-    folder = Path(record.export["model"])
     if options.base:
         return model.but(path=paths.expand_home(options.base), revision=None)
     if commit := record.hub_commit:
         return model.but(revision=commit)
-    return model if paths.exists(model.path) and not folder.exists() else model.but(path=str(folder), config=None)
+    place = bases_of_run(record)["model"].find(near)
+    return model.but(path=str(place), config=model.config if place.is_file() else None)
+
+
+def located_notes(checkpoint: Checkpoint, options: Options) -> dict[str, Any]:
+    """A custom task's export notes, with each base where it is now. Among several, --base counts where it fits."""
+    notes, bases = deepcopy(checkpoint.run.export), bases_of_run(checkpoint.run)
+    origins = {name: model["origin"] for name, model in notes["models"].items() if "origin" in model}
+    given = options.base and paths.expand_home(options.base)
+    has_one_base = len({origin["path"] for origin in origins.values()}) == 1
+    meant = [name for name in origins if given and (has_one_base or (name in bases and bases[name].is_at(Path(given))))]
+    if given and not meant:
+        listed = some_of(sorted({origin["path"] for origin in origins.values()})) or "none"
+        raise UsageError(f"{given} is none of this checkpoint's base models, which are: {listed}.")
+    for name, origin in origins.items():
+        if name in meant:
+            origin |= {"path": given, "revision": None}
+        elif name in bases:
+            origin["path"] = str(bases[name].find(checkpoint.folder).absolute())
+    return notes
 
 
 def export_checkpoint(checkpoint: Checkpoint, out: Path, options: Options, progress: Progress) -> list[Result]:
@@ -41,10 +56,10 @@ def export_checkpoint(checkpoint: Checkpoint, out: Path, options: Options, progr
     if spec.is_own_code:
         from zlaunch.tasks.own.task import CustomTask  # imports diffusers
 
-        notes = _with_base(record.export, options.base) if options.base else record.export
+        notes = located_notes(checkpoint, options)
         spec = spec.but(export=spec.export.but(dtype=spec.export.dtype if options.dtype == "auto" else options.dtype))
         return CustomTask.exporter_of(spec, notes, progress).save(checkpoint.result(), places, facts, progress)
-    base = required(base_of_checkpoint(checkpoint, options), "The export")
+    base = required(base_of_run(record, checkpoint.folder, options), "The export")
     dtype = "fp32" if spec.lora and options.dtype == "auto" else options.dtype
     settings = ExportSpec.model_validate({"dtype": spec.export.dtype if dtype == "auto" else dtype})
     progress.stage(f"Checking {base.path}")
@@ -52,13 +67,3 @@ def export_checkpoint(checkpoint: Checkpoint, out: Path, options: Options, progr
     if exporter.base_identity() != record.identity["model"]:
         raise UsageError(f"{base.path} is not the model that this checkpoint was trained on. Give that with --base.")
     return exporter.save(checkpoint.result(), places, facts, progress)
-
-
-def _with_base(notes: dict[str, Any], base: str) -> dict[str, Any]:
-    notes = deepcopy(notes)
-    origins = [model["origin"] for model in notes["models"].values() if "origin" in model]
-    if len(places := {origin["path"] for origin in origins}) != 1:
-        raise UsageError(f"--base can stand for one base, and this checkpoint has {some_of(sorted(places)) or 'none'}.")
-    for origin in origins:
-        origin |= {"path": paths.expand_home(base), "revision": None}
-    return notes

@@ -4,9 +4,13 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from zlaunch.rescue.examine import examine
-from zlaunch.rescue.finding import Finding, origin_of
-from zlaunch.run_folder import first_free
+from zlaunch.errors import UsageError
+from zlaunch.rescue.base import known_base
+from zlaunch.rescue.examine import examine, saves_in
+from zlaunch.rescue.finding import Finding, Tensors, origin_of
+from zlaunch.rescue.known_base import base_of_result, bases_of_run
+from zlaunch.run_folder import RunFolder, first_free
+from zlaunch.weights.checkpoint import Checkpoint
 
 Report = dict[str, Any]
 
@@ -15,6 +19,7 @@ _VALUES = {"--alpha": ["LORA_ALPHA"], "--base": ["BASE_MODEL"]}
 
 def report_on(path: Path) -> Report:
     finding = examine(path)
+    _look_for_bases(path, finding)
     wants_export = finding.remedy and not finding.loads
     return {
         "path": str(path),
@@ -26,6 +31,25 @@ def report_on(path: Path) -> Report:
         "weights_from": str(origin_of(finding.remedy)) if finding.remedy else None,
         "command": export_command(path, finding) if wants_export else None,
     }
+
+
+def _look_for_bases(path: Path, finding: Finding) -> None:
+    """The local base models that what zlaunch saved here can't do without."""
+    remedy, run = finding.remedy, RunFolder(path)
+    if finding.loads and run.is_recorded:
+        bases = [base_of_result(result) for result in saves_in(run)]
+    elif isinstance(remedy, Checkpoint):
+        bases = list(bases_of_run(remedy.run).values())
+    else:
+        bases = [known_base(remedy)] if isinstance(remedy, Tensors) else []
+    for base in filter(None, bases):
+        try:
+            if (place := base.find(origin_of(remedy) if remedy else path)) != base.folder:
+                finding.notes.append(f"Its base model is now at {place.absolute()}.")
+        except UsageError as error:
+            finding.problems.append(str(error))
+            if isinstance(remedy, Checkpoint) and not finding.loads:
+                finding.needs["--base"] = "Name the model that training began from."
 
 
 def as_text(report: Report) -> str:

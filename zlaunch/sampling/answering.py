@@ -125,7 +125,9 @@ class Answerer:
         config, settings = self._config, (self._adapter.settings if self._adapter else None) or {}
         is_causal = has_class_for(AutoModelForCausalLM, config)
         is_causal |= "AutoModelForCausalLM" in getattr(config, "auto_map", {})
-        classifies = not self._adapter and any("Classification" in name for name in config.architectures or ())
+        adapted_class = (settings.get("auto_mapping") or {}).get("base_model_class")
+        classes = [str(adapted_class)] if self._adapter else config.architectures or []
+        classifies = any("Classification" in name for name in classes)
         is_for_text = (settings.get("task_type") or "CAUSAL_LM") == "CAUSAL_LM"
         if config.is_encoder_decoder or classifies or not is_for_text or not (is_causal or has_vision(config)):
             raise UsageError(
@@ -188,8 +190,8 @@ def _placement(folder: Path) -> dict[str, Any]:
 
 def _fetched_base(result: Usable, adapter: Tensors, options: Options, progress: Progress) -> Path:
     base = base_of(adapter, options)
-    if (record := result.record) and record.hub_commit:  # which the adapter's config does not hold
-        base = base_of_run(record, options)
+    if (record := result.record) and record.hub_commit:  # older adapters do not hold it
+        base = base_of_run(record, result.folder, options)
     return fetched(required(base, "An adapter"), progress)
 
 

@@ -112,7 +112,7 @@ def _fetched_base(result: Usable, options: Options, progress: Progress) -> Pipel
 def _named_base(result: Usable, options: Options) -> ModelSpec | None:
     """By --base, the run, the model card or peft's config."""
     if record := result.record:
-        return base_of_run(record, options)
+        return base_of_run(record, result.folder, options)
     card = result.folder / "README.md"
     name = options.base or (card.is_file() and (metadata_load(card) or {}).get("base_model"))
     if isinstance(name, str) and name:

@@ -176,7 +176,10 @@ def _wrong_model_folder(folder: str, task: str) -> str | None:
     if has(needed):
         return None
     if has("adapter_config.json") or has("pytorch_lora_weights.safetensors"):
-        return f"{folder} has no {needed}. It is an adapter: give its base model."
+        return (
+            f"{folder} has no {needed}. It is an adapter. To train it further, give its base model here and the "
+            "adapter as `lora.init`. Or fold it in with `zlaunch export ADAPTER MERGED --merge`, and give that model."
+        )
     if has("model_index.json"):
         return f"{folder} has no {needed}. It is a diffusers pipeline: write `task: diffusion`."
     return f"{folder} has no {needed}. Give the folder of a {kind}."

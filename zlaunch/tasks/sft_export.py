@@ -1,5 +1,6 @@
 """How the result of `sft` is laid out: an adapter, a whole model, or both."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,8 @@ from zlaunch.spec import Spec
 from zlaunch.spec.paths import is_hub_id
 from zlaunch.tasks.reader import Reader
 from zlaunch.tasks.task import Result
-from zlaunch.weights.card import write_card
+from zlaunch.weights.base_name import commit_of
+from zlaunch.weights.card import hide_config_paths, write_card
 from zlaunch.weights.component import Component
 from zlaunch.weights.export import AdapterExport, ModelExport
 from zlaunch.weights.identity import identity_of
@@ -41,6 +43,7 @@ class SftExport:
         self._spec, self._base, self._reader = spec, base, reader
         self._on_hub = is_hub_id(spec.model.path)
         self._base_name = spec.model.path if self._on_hub else str(base.folder)
+        self._revision = commit_of(base.folder) if self._on_hub else None
         precision = spec.export.dtype
         self._export: ModelExport | AdapterExport
         adapter_precision = "fp32" if spec.export.merge else precision
@@ -48,7 +51,7 @@ class SftExport:
             values = sum(own.numel() for own in component.module.parameters() if own.requires_grad)
             self.bytes = values * PRECISIONS[adapter_precision].itemsize
         elif spec.lora:
-            self._export = AdapterExport(base, component, adapter_precision, self._base_name, spec.model.revision)
+            self._export = AdapterExport(base, component, adapter_precision, spec.model.path, self._revision)
             self.bytes = size_of(self._export.layout)
         else:
             trained = [name for name, parameter in base.module.named_parameters() if parameter.requires_grad]
@@ -64,6 +67,9 @@ class SftExport:
 
     def base_identity(self) -> str:
         return identity_of(self._base.files)
+
+    def bases(self) -> dict[str, Callable[[], str]]:
+        return {self._base_name: self.base_identity}
 
     def save(self, trained: Stream, places: Places, facts: dict[str, Any], progress: Progress) -> list[Result]:
         progress.stage(f"Saving and verifying {places.model}")
@@ -101,14 +107,16 @@ class SftExport:
             "pipeline_tag": "image-text-to-text" if self._reader.vision else "text-generation",
         }
         header |= {"base_model": self._base_name} if self._on_hub else {}
-        write_card(folder, header, f"Fine-tuned {kind}", facts, python)
+        if not self._on_hub:
+            hide_config_paths(folder)
+        write_card(folder, final, header, f"Fine-tuned {kind}", facts, python)
         return Result(str(final), kind, len(layout), size_of(layout), VERIFIED, python)
 
     def _loading_lines(self, final: Path, is_adapter: bool) -> str:
         model, path = self._spec.model, repr(str(final))
         trust = ", trust_remote_code=True" if model.trust_remote_code else ""
         options = f"{trust}, use_kernels=False"  # on a GPU it would download kernels, and fail where the hub is offline
-        revision = f", revision={model.revision!r}" if model.revision else ""
+        revision = f", revision={self._revision!r}" if self._revision else ""
         auto, reads = self._base.model_class.__name__, "Processor" if self._reader.vision else "Tokenizer"
         lines = [f"from transformers import {auto}, Auto{reads}", ""]
         if is_adapter:

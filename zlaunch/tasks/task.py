@@ -104,6 +104,9 @@ class Exporter(Protocol):
     def base_identity(self) -> str:
         """A digest of the model that training began from."""
 
+    def bases(self) -> dict[str, Callable[[], str]]:
+        """Each model that `save` reads, by its path or hub id, with what gives a digest of its files as they are."""
+
     def save(self, trained: Stream, places: Places, facts: dict[str, Any], progress: Progress) -> list[Result]:
         """`trained` has values named `component.parameter`. `facts` go on the model card."""
 

@@ -36,6 +36,7 @@ class Checkpoints:
         self._session, self._run, self._record, self._records = session, run, record, records
         self._settings = record.parsed_spec.checkpoint
         self._saved_step, self._saved_at = 0, time.monotonic()
+        self._last: Position | None = None
 
     def restore(self, step: int) -> Position:
         self._records.stage(f"Reading {self._run.checkpoint(step)}")
@@ -62,6 +63,7 @@ class Checkpoints:
         self._session.stop_if_asked()
 
     def save_if_due(self, position: Position) -> None:
+        self._last = position
         if position.step == self._record.steps:
             try:
                 self.save(position)
@@ -76,8 +78,15 @@ class Checkpoints:
             return bool(self._session.agree(time.monotonic() - self._saved_at >= seconds))
         return isinstance(every, int) and step % every == 0
 
-    def save(self, position: Position) -> None:
-        if self._settings.every == "never" or position.step == self._saved_step or not self._session.state.updates:
+    def save_last_step(self) -> None:
+        """Even under `every: never`, for when no result can be saved."""
+        if self._last:
+            self.save(self._last, even_if_never=True)
+
+    def save(self, position: Position, even_if_never: bool = False) -> None:
+        if self._settings.every == "never" and not even_if_never:
+            return
+        if position.step == self._saved_step or not self._session.state.updates:
             return
         self._records.emit("pause", text="Saving a checkpoint")
         final = self._run.checkpoint(position.step)

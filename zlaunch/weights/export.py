@@ -13,7 +13,9 @@ import torch
 from peft import PeftConfig, PeftModel, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
 
 from zlaunch.errors import UsageError, some_of
+from zlaunch.weights.base_name import published_base, remember_base
 from zlaunch.weights.component import Component
+from zlaunch.weights.identity import identity_of
 from zlaunch.weights.lora import ADAPTER
 from zlaunch.weights.pretrained import Pretrained
 from zlaunch.weights.saved_adapter import ADAPTER_FILE
@@ -54,7 +56,7 @@ class AdapterExport:
         self._base, self._component = base, component
         adapted: PeftModel = component.module
         self._config = deepcopy(adapted.peft_config[ADAPTER])
-        self._config.base_model_name_or_path, self._config.revision = base_name, revision
+        vars(self._config).update(published_base(base_name, revision))
         self._config.inference_mode = True
         tensors = get_peft_model_state_dict(adapted, adapted.state_dict(keep_vars=True), save_embedding_layers=False)
         self.layout = {
@@ -78,9 +80,12 @@ class AdapterExport:
         checksums = write_tensors(path, self.layout, self._stream(values), shard_bytes=float("inf"))  # peft reads one
         self._config.save_pretrained(folder)
         verify_tensors(path, self.layout, checksums)
+        remember_base(path, self._base.folder, identity_of(self._base.files))
 
     def check_stock_loader(self, folder: Path) -> None:
-        adapted = get_peft_model(self._base.rebuilt().module, PeftConfig.from_pretrained(folder))
+        config = PeftConfig.from_pretrained(folder)
+        config.base_model_name_or_path = None  # or peft warns that it differs from the absolute path
+        adapted = get_peft_model(self._base.rebuilt().module, config)
         for parameter in adapted.parameters():
             if 0 in parameter.stride() and parameter.ndim == 1:  # a placeholder for a bias that the adapter may hold
                 parameter.data = parameter.data.clone()

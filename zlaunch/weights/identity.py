@@ -5,6 +5,13 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from zlaunch.cache import digest_of, remembered_digest
+from zlaunch.weights.source import weight_files
+
+
+def model_files(folder: Path, names: tuple[str, ...]) -> list[Path]:
+    """The files that decide what the model in `folder` computes, if its weights may have these `names`."""
+    weights = weight_files(folder, {path.name for path in folder.iterdir()}, names)
+    return [folder / name for name in ("config.json", *weights)]
 
 
 def identity_of(files: Iterable[Path]) -> str:

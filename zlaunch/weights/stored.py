@@ -14,6 +14,7 @@ from zlaunch.compat.huggingface import ignored_keys
 from zlaunch.errors import UsageError, some_of
 from zlaunch.weights.component import Component, make_placeholder
 from zlaunch.weights.grown import Grown
+from zlaunch.weights.identity import model_files
 from zlaunch.weights.naming import Group, Naming, Tensors
 from zlaunch.weights.outline import outlines
 from zlaunch.weights.source import Source, UnreadableWeights
@@ -74,8 +75,8 @@ class Stored(ABC):
 
     @property
     def files(self) -> list[Path]:
-        """Those that decide what it computes."""
-        return [self.folder / "config.json", *self.source.files]
+        """Those that decide what it computes, as the folder is now. An outline has only its config."""
+        return model_files(self.folder, self.FILES) if self.source.files else [self.folder / "config.json"]
 
     def component(self) -> Component:
         origins = {tensor: names[0] for tensor, names in self._aliases.items() if names[0] not in self.fresh}

@@ -1,7 +1,7 @@
 """How the result of `diffusion` is laid out: a LoRA for diffusers and for ComfyUI, a whole pipeline, or both."""
 
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,8 @@ from zlaunch.spec.paths import is_hub_id
 from zlaunch.spec.schema import LoraSpec
 from zlaunch.tasks.diffusion.parts import Parts
 from zlaunch.tasks.task import READ_BACK, Result
-from zlaunch.weights.card import write_card
+from zlaunch.weights.base_name import commit_of
+from zlaunch.weights.card import hide_config_paths, write_card
 from zlaunch.weights.comfyui import write_comfyui
 from zlaunch.weights.lora import lora_layers
 from zlaunch.weights.merge import Merge
@@ -54,6 +55,9 @@ class WholeExport:
     def base_identity(self) -> str:
         return self._parts.base_identity()
 
+    def bases(self) -> dict[str, Callable[[], str]]:
+        return {str(self._parts.family.base.folder): self.base_identity}
+
     def save(self, trained: Stream, places: Places, facts: dict[str, Any], progress: Progress) -> list[Result]:
         progress.stage(f"Saving and verifying {places.model}")
         return [self.write(trained, places.model, "pipeline", facts)]
@@ -64,7 +68,7 @@ class WholeExport:
         )
         with staged(final) as folder:
             self._export.write(folder, values)
-            _write_card(self._parts, folder, kind, facts, python)
+            _write_card(self._parts, folder, final, kind, facts, python)
             self._export.check_stock_loader(folder)
         return _result(final, kind, self._export.layout, python)
 
@@ -104,12 +108,15 @@ class AdapterExport:
     def base_identity(self) -> str:
         return self._parts.base_identity()
 
+    def bases(self) -> dict[str, Callable[[], str]]:
+        return {str(self._parts.family.base.folder): self.base_identity}
+
     def save(self, trained: Stream, places: Places, facts: dict[str, Any], progress: Progress) -> list[Result]:
         progress.stage(f"Saving and verifying {places.model}")
         values, python = self._export.collect(trained), self._loading_lines(places.model)
         with staged(places.model) as folder:
             self._export.write(folder, values)
-            _write_card(self._parts, folder, "LoRA", facts, python)
+            _write_card(self._parts, folder, places.model, "LoRA", facts, python)
             adapted = self._export.load_with_stock_loader(folder, values)
         results = [_result(places.model, "LoRA", self._export.layout, python)]
         try:
@@ -158,18 +165,21 @@ def _base_lines(parts: Parts) -> list[str]:
             lines.append(f"pipeline.scheduler = diffusers.{kind}.from_config(pipeline.scheduler.config, {keys})")
         return lines
     arguments = [repr(model.path if is_hub_id(model.path) else str(base.folder))]
-    arguments += [f"revision={model.revision!r}"] * bool(model.revision)
+    if is_hub_id(model.path):
+        arguments.append(f"revision={commit_of(base.folder)!r}")
     files = " ".join(file.name for stored in parts.stored.values() for file in stored.files)
     arguments += [f"variant={variant!r}" for variant in ("fp16", "bf16") if f".{variant}" in files][:1]
     loading = f"pipeline = DiffusionPipeline.from_pretrained({', '.join(arguments)})"
     return ["from diffusers import DiffusionPipeline", "", loading]
 
 
-def _write_card(parts: Parts, folder: Path, kind: str, facts: dict[str, Any], python: str) -> None:
+def _write_card(parts: Parts, folder: Path, final: Path, kind: str, facts: dict[str, Any], python: str) -> None:
     header, base = {"library_name": "diffusers", "pipeline_tag": "text-to-image"}, parts.spec.model.path
     header |= {"base_model": base} if is_hub_id(base) else {}
     header |= {"instance_prompt": parts.spec.data.prompt} if parts.spec.data.prompt else {}
-    write_card(folder, header, f"Fine-tuned {parts.family.name} {kind}", facts, python)
+    if not is_hub_id(base):
+        hide_config_paths(folder)
+    write_card(folder, final, header, f"Fine-tuned {parts.family.name} {kind}", facts, python)
 
 
 def _result(path: Path, kind: str, layout: Layout, python: str) -> Result:

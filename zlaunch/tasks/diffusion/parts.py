@@ -1,6 +1,7 @@
 """A pipeline's models, with what trains unfrozen or adapted, and the ways to run them."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from zlaunch.spec import Spec
 from zlaunch.tasks.diffusion.encoders import Captioned, Tensors
 from zlaunch.tasks.diffusion.family import VAE, Family, Text
 from zlaunch.tasks.diffusion.feed import Example
-from zlaunch.weights.identity import identity_of
+from zlaunch.weights.identity import identity_of, model_files
 from zlaunch.weights.pipeline_lora import add_lora_to, add_loras, has_layer
 from zlaunch.weights.side_files import files_in
 from zlaunch.weights.tensors import PRECISIONS
@@ -39,9 +40,7 @@ class Parts:
         vae.decode = _in_fp32(vae.decode)
 
     def base_identity(self) -> str:
-        tokenizers = [f"{encoder.tokenizer_name}/*" for encoder in self.family.encoders.values()]
-        others = files_in(self.family.base.folder, ["scheduler/*.json", *tokenizers])
-        return identity_of([*(file for stored in self.stored.values() for file in stored.files), *others])
+        return _identity(self.family, [file for stored in self.stored.values() for file in stored.files])
 
     def enable_checkpointing(self) -> None:
         self.models[self.family.denoiser].enable_gradient_checkpointing()
@@ -124,6 +123,18 @@ class Parts:
         owners: dict[str, Any] = {self.family.denoiser: self.family, **self.family.encoders}
         found = [t for name in self.trained for t in owners[name].lora_targets if has_layer(self.models[name], t)]
         return list(dict.fromkeys(found))
+
+
+def stored_identity(family: Family) -> str:
+    """`Parts.base_identity`, without building the models."""
+    base, names = family.base, [family.denoiser, *family.encoders, VAE]
+    files = [file for name in names for file in model_files(base.folder / name, base.weight_names()[name])]
+    return _identity(family, files)
+
+
+def _identity(family: Family, files_of_models: list[Path]) -> str:
+    tokenizers = [f"{encoder.tokenizer_name}/*" for encoder in family.encoders.values()]
+    return identity_of([*files_of_models, *files_in(family.base.folder, ["scheduler/*.json", *tokenizers])])
 
 
 def _in_fp32(decode: Callable[..., Any]) -> Callable[..., Any]:

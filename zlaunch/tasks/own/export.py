@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -14,15 +14,18 @@ from zlaunch.errors import UsageError
 from zlaunch.progress import Progress
 from zlaunch.run_folder import Places
 from zlaunch.spec import Spec
+from zlaunch.spec.paths import is_hub_id
 from zlaunch.tasks.own import formats
 from zlaunch.tasks.own.loaded import Loaded, Origin
 from zlaunch.tasks.own.models import OwnModels
 from zlaunch.tasks.sft_export import SIDE_FILE_BYTES
 from zlaunch.tasks.task import Result
-from zlaunch.weights.card import write_card
+from zlaunch.weights.base_name import commit_of
+from zlaunch.weights.card import hide_config_paths, write_card
 from zlaunch.weights.identity import identity_of
 from zlaunch.weights.lora import ADAPTER, lora_layers
 from zlaunch.weights.pretrained import Pretrained
+from zlaunch.weights.stored import Stored
 from zlaunch.weights.tensors import Stream, TensorInfo, size_of
 from zlaunch.weights.verify import staged
 
@@ -36,8 +39,9 @@ class OwnExport:
         notes: dict[str, Any],
         progress: Progress,
         untrained: Mapping[str, formats.Untrained] | None = None,
+        bases: Sequence[Stored] = (),
     ) -> None:
-        self.notes, self._spec = notes, spec
+        self.notes, self._spec, self._bases = notes, spec, bases
         self._formats = {name: self._format(name, own, progress, untrained) for name, own in notes["models"].items()}
         self.bytes = sum(size_of(own.layout) + SIDE_FILE_BYTES for own in self._formats.values())
 
@@ -59,11 +63,16 @@ class OwnExport:
                 rest = {key: own for key, own in tensors.items() if key not in trained}
                 notes[name] = {"trained": trained, "is_whole": not rest}
                 untrained[name] = {key: (TensorInfo.of(own), _reader(own, models)) for key, own in rest.items()}
-        return cls(spec, {"model": "", "models": notes, "identity": models.identity()}, Progress(), untrained)
+        saved = {inner for name in notes for inner in models.modules[name].modules()}
+        bases = [loaded.stored for module, loaded in models.loaded.items() if module in saved]
+        return cls(spec, {"model": "", "models": notes, "identity": models.identity()}, Progress(), untrained, bases)
 
     def base_identity(self) -> str:
         """Each base that the export reads has been checked on its own."""
         return self.notes["identity"]
+
+    def bases(self) -> dict[str, Callable[[], str]]:
+        return {str(base.folder): partial(_identity_now, base) for base in self._bases}
 
     def save(self, trained: Stream, places: Places, facts: dict[str, Any], progress: Progress) -> list[Result]:
         progress.stage(f"Saving and verifying {places.model}")
@@ -74,7 +83,9 @@ class OwnExport:
                 (draft / part).mkdir(exist_ok=True)
                 own.write(draft / part, shares.of(name))
                 python = own.python(final := places.model / part)
-                write_card(draft / part, {}, f"Fine-tuned {own.kind}", facts, python)
+                if (origin := self.notes["models"][name].get("origin")) and not is_hub_id(origin["path"]):
+                    hide_config_paths(draft / part)
+                write_card(draft / part, places.model, {}, f"Fine-tuned {own.kind}", facts, python)
                 results.append(Result(str(final), own.kind, len(own.layout), size_of(own.layout), own.verified, python))
         return results
 
@@ -94,7 +105,7 @@ class OwnExport:
         if not notes["lora"]:
             return formats.WholeModel(name, origin, base, trained, notes["config"], spec)
         if isinstance(base, Pretrained):
-            return formats.PeftAdapter(name, origin, base, trained, notes["lora"], spec)
+            return formats.PeftAdapter(name, origin, base, trained, notes["lora"], notes["config"], spec)
         return formats.DiffusersLora(name, origin, base, trained, notes["lora"], spec)
 
 
@@ -126,13 +137,18 @@ def _of_a_library(loaded: Loaded) -> dict[str, Any]:
     configs = getattr(module := loaded.stored.module, "peft_config", {})
     if configs and (list(configs) != [ADAPTER] or not lora_layers(module)):
         raise UsageError(f"{loaded.name} has adapters that can't be saved. Give it one LoRA, with peft's default name.")
+    commit = commit_of(loaded.stored.folder) if is_hub_id(loaded.origin.path) else None
     notes = {
-        "origin": asdict(loaded.origin),
+        "origin": asdict(loaded.origin) | {"revision": commit},
         "identity": identity_of(loaded.stored.files),
         "config": loaded.config_changes(),
         "lora": configs[ADAPTER].to_dict() if configs else None,
     }
     return json.loads(json.dumps(notes, default=sorted))  # peft has sets
+
+
+def _identity_now(base: Stored) -> str:
+    return identity_of(base.files)
 
 
 def _reader(tensor: torch.Tensor, models: OwnModels) -> Any:

@@ -12,7 +12,7 @@ from peft import inject_adapter_in_model
 from zlaunch.errors import UsageError, some_of
 from zlaunch.spec import Spec
 from zlaunch.spec.paths import is_hub_id
-from zlaunch.tasks.own.loaded import Origin
+from zlaunch.tasks.own.loaded import Origin, as_config_arguments
 from zlaunch.tasks.task import READ_BACK
 from zlaunch.weights.export import AdapterExport, ModelExport
 from zlaunch.weights.lora import ADAPTER, adapted_component
@@ -78,9 +78,9 @@ class _OfALibrary:
         imports = f"from {origin.library} import {origin.model_class}"
         return f"{imports}\n\n{self._name} = {origin.model_class}.from_pretrained({arguments})"
 
-    def _loading_the_base(self) -> str:
+    def _loading_the_base(self, **changes: Any) -> str:
         place = {name: value for name in ("subfolder", "revision") if (value := getattr(self._origin, name))}
-        return self._loading(self._origin.path, **place, **self._origin.settings)
+        return self._loading(self._origin.path, **place, **as_config_arguments(self._origin.settings | changes))
 
     def _check_trains(self, trained: Layout, expected: Mapping[str, Any], exactly: bool) -> None:
         strays = [key for key, info in trained.items() if key not in expected or expected[key].shape != info.shape]
@@ -116,9 +116,23 @@ class WholeModel(_OfALibrary):
 class PeftAdapter(_OfALibrary):
     kind = "adapter"
 
-    def __init__(self, name: str, origin: Origin, base: Pretrained, trained: Layout, lora: dict[str, Any], spec: Spec):
+    def __init__(
+        self,
+        name: str,
+        origin: Origin,
+        base: Pretrained,
+        trained: Layout,
+        lora: dict[str, Any],
+        config: dict[str, Any],
+        spec: Spec,
+    ) -> None:
+        """`config` has what the task changed in the base's config, such as a classifier's labels."""
         super().__init__(name, origin, base, spec)
-        component = adapted_component(base, adapt(base.module, lora_config(lora, lora_dropout=lora["lora_dropout"])))
+        self._config = {key: value for key, value in config.items() if key != "architectures"}
+        # peft's Auto class reads the first two keys, and a merge reads all three.
+        base_class = {"base_model_class": origin.model_class, "parent_library": "transformers", "config": self._config}
+        settings = lora_config(lora, lora_dropout=lora["lora_dropout"], auto_mapping=base_class)
+        component = adapted_component(base, adapt(base.module, settings))
         self._check_trains(trained, _trainable(base.module), exactly=True)
         base_name = origin.path if is_hub_id(origin.path) else str(base.folder)
         precision = "fp32" if spec.export.dtype == "auto" else spec.export.dtype
@@ -132,7 +146,7 @@ class PeftAdapter(_OfALibrary):
 
     def python(self, folder: Path) -> str:
         adapting = f"{self._name} = PeftModel.from_pretrained({self._name}, {str(folder)!r})"
-        return f"from peft import PeftModel\n{self._loading_the_base()}\n{adapting}"
+        return f"from peft import PeftModel\n{self._loading_the_base(**self._config)}\n{adapting}"
 
 
 class DiffusersLora(_OfALibrary):

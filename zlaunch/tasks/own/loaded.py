@@ -20,6 +20,13 @@ from zlaunch.weights.pretrained import Pretrained
 from zlaunch.weights.stored import Stored
 
 
+def as_config_arguments(settings: dict[str, Any]) -> dict[str, Any]:
+    """JSON turns the keys of `id2label` into text, and transformers turns them back only in a config file."""
+    if not (labels := settings.get("id2label")):
+        return settings
+    return settings | {"id2label": {int(number): label for number, label in labels.items()}}
+
+
 @dataclass(frozen=True)
 class Origin:
     """Checkpoints keep it, so that an export needs none of the user's code."""
@@ -45,9 +52,9 @@ class Origin:
             if self.settings:
                 raise UsageError(f"a model of diffusers takes no {min(self.settings)}. Change its config.json.")
             return DiffusersModel(folder, model_class, dtype)
-        trust = {"trust_remote_code": trust_remote_code}
+        trust, settings = {"trust_remote_code": trust_remote_code}, as_config_arguments(self.settings)
         with explained(model, "model"):
-            config, unused = AutoConfig.from_pretrained(folder, return_unused_kwargs=True, **trust, **self.settings)
+            config, unused = AutoConfig.from_pretrained(folder, return_unused_kwargs=True, **trust, **settings)
             if strays := unused.keys() & self.settings.keys():
                 raise UsageError(f"the config of {folder} has no {min(strays)}. Remove it from `load`.")
             options: dict[str, Any] = trust if self.model_class.startswith("Auto") else {}

@@ -127,8 +127,8 @@ class OwnModels:
             if parameter.is_meta or (is_placeholder(parameter) and parameter not in self.readers):
                 raise UsageError(
                     f"{name} has no values: it was made from a loaded model's weights, which are still on disk. "
-                    "For a copy, load the model twice. To resize it, do so beforehand and save it. "
-                    "DoRA and PiSSA can't be used."
+                    "Make the new or resized model beforehand, save it, and open that with `load`. "
+                    "For a plain copy, load the model twice. DoRA and PiSSA can't be used."
                 )
 
     def _add_loras(self) -> None:

@@ -1,0 +1,110 @@
+"""Finds the local base model of a zlaunch run or adapter, by its content, also after it has moved."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from zlaunch.errors import UsageError, ZlaunchError
+from zlaunch.run_folder import RunFolder
+from zlaunch.spec import Spec, paths
+from zlaunch.weights.base_name import remembered_base
+from zlaunch.weights.checkpoint import RunRecord
+from zlaunch.weights.identity import identity_of, model_files
+from zlaunch.weights.saved_adapter import ADAPTER_FILE
+from zlaunch.weights.source import DIFFUSERS_FILES, MODEL_FILES
+
+
+@dataclass(frozen=True)
+class KnownBase:
+    folder: Path  # where it was in training
+    identity: str
+    identify: Callable[[Path], str]
+    name: str | None = None  # as the spec or the adapter's config gives it
+    subfolder: str = ""  # where the model lies within it
+
+    def is_at(self, place: Path) -> bool:
+        try:
+            return self.identify(place / self.subfolder) == self.identity
+        except (OSError, ValueError, KeyError, ZlaunchError):
+            return False
+
+    def find(self, near: Path) -> Path:
+        """`near` is the checkpoint or result, which may have moved together with it."""
+        places = [place for place in dict.fromkeys(self._places(near.resolve())) if paths.exists(str(place))]
+        for place in places:
+            # A single file is identified by its conversion, which an export checks.
+            if self.is_at(place) or (place.is_file() and place.suffix in paths.CHECKPOINT_SUFFIXES):
+                return place
+        if self.folder in places:
+            raise UsageError(
+                f"{self.folder} is not the model that this checkpoint was trained on: its files have changed. "
+                "Give that model with --base."
+            )
+        raise UsageError(
+            f"This needs the base model, and there is no {self.folder}. Give its folder or hub id with --base."
+        )
+
+    def _places(self, near: Path) -> Iterator[Path]:
+        yield self.folder
+        names = [Path(self.name)] if self.name else []
+        yield from names
+        endings = [Path(*self.folder.parts[start:]) for start in range(1, len(self.folder.parts))]
+        for parent in near.parents:
+            yield from (parent / name for name in (*names, *endings))
+
+
+def bases_of_run(record: RunRecord) -> dict[str, KnownBase]:
+    """By the name of a custom task's model, or as `model`. The hub finds a base from there by its commit."""
+    spec = record.parsed_spec
+    if spec.is_own_code:
+        loaded = {name: notes for name, notes in record.export["models"].items() if "origin" in notes}
+        return {name: _of_notes(notes) for name, notes in loaded.items() if Path(notes["origin"]["path"]).is_absolute()}
+    if record.hub_commit:
+        return {}
+    identify = partial(_pipeline_identity, spec) if spec.task == "diffusion" else _model_identity
+    return {"model": KnownBase(Path(record.export["model"]), record.identity["model"], identify, spec.model.path)}
+
+
+def base_of_result(folder: Path, name: str | None = None) -> KnownBase | None:
+    """That of an adapter or LoRA which zlaunch saved. `name` is what its own config calls the base."""
+    folder = folder.resolve()
+    for run in map(RunFolder, folder.parents[:2]):
+        if run.model in (folder, folder.parent) and (record := record_of(run)):
+            bases = bases_of_run(record)
+            if not record.parsed_spec.is_own_code:
+                return bases.get("model") if record.parsed_spec.lora else None
+            models = record.export["models"]
+            model = folder.name if len(models) > 1 else next(iter(models))
+            return bases.get(model) if models.get(model, {}).get("lora") else None
+    if (folder / ADAPTER_FILE).is_file() and (remembered := remembered_base(folder / ADAPTER_FILE)):
+        return KnownBase(*remembered, _model_identity, name)
+    return None
+
+
+def record_of(run: RunFolder) -> RunRecord | None:
+    try:
+        record = RunRecord.model_validate_json(run.record.read_bytes())
+        return record if record.parsed_spec else None
+    except (OSError, ValueError):
+        return None
+
+
+def _of_notes(notes: dict[str, Any]) -> KnownBase:
+    origin = notes["origin"]
+    identify = partial(_model_identity, names=DIFFUSERS_FILES if origin["library"] == "diffusers" else MODEL_FILES)
+    return KnownBase(Path(origin["path"]), notes["identity"], identify, subfolder=origin["subfolder"])
+
+
+def _model_identity(folder: Path, names: tuple[str, ...] = MODEL_FILES) -> str:
+    return identity_of(model_files(folder, names))
+
+
+def _pipeline_identity(spec: Spec, folder: Path) -> str:
+    # These import diffusers, which most rescues have no use for.
+    from zlaunch.tasks.diffusion.families import family_of
+    from zlaunch.tasks.diffusion.parts import stored_identity
+    from zlaunch.weights.pipeline import PipelineFolder
+
+    return stored_identity(family_of(PipelineFolder(folder), spec))
