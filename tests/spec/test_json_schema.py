@@ -64,6 +64,8 @@ def test_every_shipped_spec_passes(path):
     [
         ("data: [a.jsonl, b.jsonl]", True),
         ("lora: {}", True),
+        ("train: {learning_rate: '0.0002', steps: '7', packing: 'false'}", True),
+        ("train: {steps: '7.5'}", False),
         ("lora: {targets: 'q_proj, v_proj', also_train: norm}", True),
         ("train: {learning_rate: 2e-4, steps: 1e3, warmup_steps: 1_000}", True),
         ("train: {learning_rate: {unet: 1e-4}}", True),

@@ -61,6 +61,73 @@ def test_a_spec_saved_on_windows_is_the_same_spec(load, encoding):
     assert load(LEAST.replace("\n", "\r\n"), encoding=encoding) == load(LEAST)
 
 
+@pytest.mark.parametrize(
+    "plain",
+    [
+        "train: {learning_rate: <0.0002>, epochs: <2>, weight_decay: <1e-2>, micro_batch_size: <3>, packing: <false>}",
+        "lora: {rank: <8>}\nexport: {merge: <True>}\ncheckpoint: {every: <500>}\ndata: {path: rows.jsonl, eval: <0.1>}",
+        "zero: {resident: <0.5>, deepspeed: {sub_group_size: <1e6>}}",
+        "task: diffusion\ntrain: {learning_rate: {unet: <1e-4>}}",
+        "model: {path: a/b, processor: {max_pixels: <200704>, do_resize: <false>}}",
+    ],
+)
+def test_quoted_numbers_and_booleans_are_read(load, plain):
+    text = plain + "".join(f"\n{line}" for line in LEAST.splitlines() if line.split()[0] not in plain)
+
+    assert load(re.sub("[<>]", '"', text)) == load(re.sub("[<>]", "", text))
+
+
+def test_quoted_text_stays_text_where_the_key_takes_text(load):
+    Path("0.5").touch()
+    spec = load(LEAST, 'output="2024"', 'model.revision="1.0"', 'eval.prompts=["yes", "7"]', 'data.eval="0.5"')
+
+    assert (spec.output, spec.model.revision, spec.eval.prompts, spec.data.eval) == ("2024", "1.0", ["yes", "7"], "0.5")
+
+
+@pytest.mark.parametrize("space", ["\u00a0", "\u3000", "\u200b"])
+@pytest.mark.parametrize(
+    ("text", "line"),
+    [
+        ("task:_sft\nmodel: a/b\n", 1),
+        ("task: sft\nmodel:_a/b\noutput: out\n", 2),
+        (LEAST + "train:\n__steps: 5\n", 6),
+        (LEAST + "train:\n  steps:_5\n", 6),
+        (LEAST + "train: {steps: 5,_seed: 1}\n", 5),
+        (LEAST + "eval:\n  prompts:\n    -_Hello\n", 7),
+        (LEAST.replace("out\n", "out_\r\n"), 4),
+        (LEAST.replace("out\n", "out_# a comment\n"), 4),
+    ],
+)
+def test_an_invisible_space_is_named_with_its_line(load, text, line, space):
+    message = refusal(load, text.replace("_", space))
+
+    assert message.startswith(f"spec.yaml:{line}: this line has an invisible character")
+    assert f"U+{ord(space):04X}" in message
+
+
+def test_prompts_and_comments_keep_their_no_break_spaces(load):
+    prompts = "eval:  # a:_b_\n  prompts:\n  - Oui,_pourquoi_?\n  - '_a:_'\n  - |\n    _b:_c\n".replace("_", "\u00a0")
+
+    assert load(LEAST + prompts).eval.prompts == yaml.safe_load(prompts)["eval"]["prompts"]
+
+
+def test_a_byte_that_is_not_utf_8_is_named_with_its_line(load):
+    with pytest.raises(UsageError, match=r"spec\.yaml:5: can't be read as text"):
+        load(LEAST + "# café\n", encoding="cp1252")
+
+
+def test_an_override_replaces_the_files_other_way_to_say_it(load):
+    steps, epochs = LEAST + "train: {steps: 5}", LEAST + "train: {epochs: 2}"
+    drawn = "task: diffusion\nmodel: a/b\noutput: out\ndata: {path: rows.jsonl, prior: {prompt: a dog, %s}}"
+
+    assert load(epochs, "train.steps=11") == load(steps, "train.steps=11")
+    assert load(steps, "train.epochs=3") == load(epochs, "train.epochs=3")
+    assert load(epochs, "train.steps=null") == load(epochs)
+    assert load(drawn % "count: 9", "data.prior.path=a/dogs") == load(drawn % "path: a/dogs")
+    assert load(drawn % "path: a/dogs", "data.prior.count=9") == load(drawn % "count: 9")
+    assert "both set the length" in refusal(load, epochs, "train.steps=11", "train.epochs=3")
+
+
 def test_overrides(load):
     spec = load(
         LEAST + "train: {epochs: 2}\nzero: {deepspeed: {zero_optimization: {sub_group_size: 5}}}",

@@ -19,8 +19,7 @@ def rehearse(spec_path: Path, overrides: Sequence[str] = ()) -> None:
     if spec_file.spec.is_own_code:
         raise UsageError(
             f"{spec_file.origin('task')}: `task`: your own code builds this job's models, so zlaunch can't shrink "
-            "them. Give it small ones, and train with launch.device=cpu train.steps=3 train.epochs=null and another "
-            "output."
+            "them. Give it small ones, and train with launch.device=cpu train.steps=3 and another output."
         )
     check_versions()
     stop_at_once()

@@ -17,7 +17,7 @@ def of_the_shrinking(cause: str, logs: Path) -> ZlaunchError:
     return ZlaunchError(
         f"This job can't be rehearsed: {cause}\n"
         f"That comes from zlaunch's shrinking, and is no fault of yours. {_CHECKED} "
-        f"To try the real job briefly, train with train.steps=3 train.epochs=null and another output.\n"
+        f"To try the real job briefly, train with train.steps=3 and another output.\n"
         f"The logs are in {logs}."
     )
 

@@ -1,5 +1,6 @@
 """YAML text and overrides as plain values that remember where each key was written."""
 
+import json
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 import yaml
 
 from zlaunch.errors import UsageError
+from zlaunch.spec.pasted import odd_space
 
 Key = tuple[str | int, ...]
 
@@ -35,6 +37,22 @@ def plain_value(text: str) -> Any:
         number = float(text)
         return int(number) if number.is_integer() and abs(number) < 2**63 else number
     return WORDS.get(text.lower(), text)
+
+
+def _decoded(content: bytes, path: Path) -> str:
+    encoding = json.detect_encoding(content)  # YAML has the same three, and the same byte order marks
+    try:
+        text = content.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{path}:{line}: can't be read as text ({error.reason}). Use UTF-8.") from None
+    if odd := odd_space(text):
+        line, name = odd
+        raise UsageError(
+            f"{path}:{line}: this line has an invisible character, {name}, as pasted text often does. "
+            "Type a plain space in its place, or put quotes around text that needs it."
+        )
+    return text
 
 
 class _ShallowLoader(yaml.SafeLoader):
@@ -68,7 +86,7 @@ class Document:
         if len(text) > MAX_BYTES:
             raise UsageError(f"{path}: a spec is at most {MAX_BYTES // 1000} kB. Is this the right file?")
         document = cls(str(path))
-        document.values = document.parse(text)
+        document.values = document.parse(_decoded(text, path))
         if not isinstance(document.values, dict):
             raise UsageError(f"{path}:1: a spec is `key: value` lines, with at least task, model, data and output.")
         return document
@@ -89,6 +107,13 @@ class Document:
         self.origins[key] = origin
         structured = text.startswith(("[", "{", "'", '"'))
         section[key[-1]] = self.parse(text, key, origin) if structured else plain_value(text)
+
+    def remove(self, key: tuple[str, ...]) -> None:
+        section: Any = self.values
+        for name in key[:-1]:
+            section = section[name]
+        section.pop(key[-1], None)
+        self.origins.pop(key, None)
 
     def parse(self, text: str | bytes, key: Key = (), origin: str | None = None) -> Any:
         try:

@@ -18,10 +18,10 @@ def _in_any_case(words: Iterable[str]) -> str:
     return "(" + "|".join("".join(f"[{letter}{letter.upper()}]" for letter in word) for word in words) + ")"
 
 
-# An editor's YAML parser leaves some plain values as text: 2e-4 in YAML 1.1, and 1_000 or yes in YAML 1.2.
+# Quoted values are text, and an editor's parser leaves some plain ones so: 2e-4 in YAML 1.1, 1_000 or yes in YAML 1.2.
 LEFT_AS_TEXT = {
-    "integer": r"^\+?([0-9]+(\.[0-9]*)?[eE]\+?[0-9]+|[0-9]+(_[0-9]+)+)$",
-    "number": r"^\+?(([0-9]+(\.[0-9]*)?|\.[0-9]+)[eE][-+]?[0-9]+|[0-9]+(_[0-9]+)+)$",
+    "integer": r"^\+?([0-9]+(\.[0-9]*)?[eE]\+?[0-9]+|[0-9]+(_[0-9]+)*)$",
+    "number": r"^\+?(([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+(_[0-9]+)+)$",
     "boolean": f"^{_in_any_case(word for word, value in WORDS.items() if value is not None)}$",
 }
 

@@ -13,9 +13,12 @@ from zlaunch.spec import checks
 from zlaunch.spec.document import BLANK, Document, Key, dotted
 from zlaunch.spec.explain import explain, known_keys, missing
 from zlaunch.spec.schema import SCRIPT, Spec, ZeroOptimizationSpec
+from zlaunch.spec.typed import unquoted
 
 MOST_PROBLEMS_SHOWN = 20
 SHORT_FOR_PATH = ("model", "data")
+# Two ways to say one thing. An override of either replaces the file's other.
+ALTERNATIVES = (("train.steps", "train.epochs"), ("data.prior.path", "data.prior.count"))
 
 
 class SpecFile:
@@ -42,7 +45,7 @@ class SpecFile:
         return True
 
     def _validate(self) -> None:
-        values = _without_unset(self._document.values, ())
+        values = unquoted(_without_unset(self._document.values, ()))
         try:
             self.spec = Spec.model_validate(values).with_defaults()
         except ValidationError as error:
@@ -73,6 +76,10 @@ class SpecFile:
             is_shorthand = name in SHORT_FOR_PATH and not text.startswith("{")
             self._document.override((name, "path") if is_shorthand else tuple(name.split(".")), text, origin)
             self._expand_shorthands()
+        for pair in ALTERNATIVES:
+            in_the_file = [key for key in pair if not self.origin(key).startswith("override ")]
+            if all(map(self.sets, pair)) and len(in_the_file) == 1:
+                self._document.remove(tuple(in_the_file[0].split(".")))
 
     def _expand_shorthands(self) -> None:
         values, origins = self._document.values, self._document.origins
