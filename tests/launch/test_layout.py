@@ -17,7 +17,7 @@ from zlaunch.launch.hello import Hello
 from zlaunch.launch.layout import Layout, note_on_idle_nodes
 from zlaunch.launch.leader import Leader
 from zlaunch.launch.network import Address, interface_of
-from zlaunch.launch.slurm import first_host
+from zlaunch.launch.slurm import hosts
 from zlaunch.spec.schema import LaunchSpec
 
 SBATCH = Path(__file__).parents[2] / "examples/slurm.sbatch"
@@ -30,18 +30,18 @@ def srun(nodes=3, tasks=None, **others):
 
 
 @pytest.mark.parametrize(
-    ("nodelist", "host"),
+    ("nodelist", "expanded"),
     [
         ("solo", "solo"),
-        ("a,b", "a"),
-        ("gpu[008-011,014],spare", "gpu008"),
-        ("gpu[3,1-2]", "gpu3"),
-        ("head,gpu[1-2]", "head"),
-        ("rack[2-3]-n[09,11].ib,other[1-2]", "rack2-n09.ib"),
+        ("a,b", "a b"),
+        ("gpu[008-010,014],spare", "gpu008 gpu009 gpu010 gpu014 spare"),
+        ("gpu[3,9-10]", "gpu3 gpu9 gpu10"),
+        ("head,gpu[1-2]", "head gpu1 gpu2"),
+        ("rack[2-3]-n[09,11].ib,other[1]", "rack2-n09.ib rack2-n11.ib rack3-n09.ib rack3-n11.ib other1"),
     ],
 )
-def test_the_first_host_of_a_compressed_list(nodelist, host):
-    assert first_host(nodelist) == host
+def test_the_hosts_of_a_compressed_list(nodelist, expanded):
+    assert hosts(nodelist) == expanded.split()
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,12 @@ def test_the_first_host_of_a_compressed_list(nodelist, host):
         ({"nodes": 1}, srun(tasks=24), Layout()),
         ({"nodes": 1}, BATCH_SCRIPT, Layout()),
         ({}, BATCH_SCRIPT | {"SLURM_JOB_NUM_NODES": "1"}, Layout()),
-        ({}, srun(nodes=1, tasks=4), Layout()),
+        ({"nodes": 1}, srun(nodes=1, tasks=4), Layout()),
+        ({}, srun(JOB_NODELIST="cpu1,gpu[07-10]", JOB_NUM_NODES=5, GTIDS=2), Layout(3, 2, ("gpu08", 22345))),
+        # A batch job of one node, with the variables of the step that submitted it.
+        ({}, srun(JOB_NUM_NODES=1, NODEID=0), Layout()),
+        ({}, srun(tasks=24, JOB_NUM_NODES=1, JOB_NODELIST="gpu08", NODEID=0, GTIDS=0), Layout()),
+        ({}, srun(nodes=1, tasks=8, STEP_NODELIST="gpu08", JOB_NUM_NODES=1, JOB_NODELIST="gpu08", GTIDS=0), Layout()),
         ({"nodes": 3, "node_rank": 1, "address": "head:9"}, srun(nodes=1), Layout(3, 1, ("head", 9))),
     ],
 )
@@ -68,7 +73,10 @@ def test_layouts(launch, variables, expected):
     assert note_on_idle_nodes(LaunchSpec(**launch), variables) == ""
 
 
-@pytest.mark.parametrize("variables", [BATCH_SCRIPT, srun(STEP_ID=0xFFFFFFFA), srun(STEP_ID=""), srun(PTY_PORT=1)])
+@pytest.mark.parametrize(
+    "variables",
+    [BATCH_SCRIPT, srun(STEP_ID=0xFFFFFFFA), srun(STEP_ID=""), srun(PTY_PORT=1), srun(JOB_NODELIST="gpu[08-09,11]")],
+)
 def test_a_command_that_srun_did_not_start_runs_on_one_node_and_says_so(monkeypatch, variables):
     monkeypatch.setattr(psutil.Process, "terminal", lambda _: "/dev/pts/0")
 
@@ -103,6 +111,7 @@ def test_a_name_that_only_node_0_takes_for_loopback_is_refused(monkeypatch):
         ({"nodes": 2, "node_rank": 0, "address": "head:0"}, {}, "address", "not HOST or HOST:PORT"),
         ({"nodes": 3}, BATCH_SCRIPT, "node_rank", "srun"),
         ({}, srun(tasks=24), "nodes", "24 tasks on 3 nodes"),
+        ({}, srun(nodes=1, tasks=8, GTIDS="0,1,2,3,4,5,6,7"), "nodes", "8 tasks on one node"),
         ({"nodes": 3}, srun(tasks=24), "nodes", "24 tasks on 3 nodes"),
         ({"nodes": 2}, srun(), "nodes", "srun started 3 nodes"),
         ({"node_rank": 0}, srun(), "node_rank", "srun numbers the nodes"),

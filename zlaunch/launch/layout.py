@@ -66,10 +66,11 @@ def _count(launch: LaunchSpec, step: Step | None) -> int:
 
 
 def _check_one_task_a_node(step: Step) -> None:
-    if step.tasks > step.nodes > 1:
+    if step.tasks > step.nodes:
+        nodes = "one node" if step.nodes == 1 else f"{step.nodes} nodes"
         raise UsageError(
-            f"srun started {step.tasks} tasks on {step.nodes} nodes. zlaunch starts a node's "
-            f"ranks itself, so use {_SRUN}. If each task is a job of its own, set launch.nodes=1.",
+            f"srun started {step.tasks} tasks on {nodes}. zlaunch starts a node's ranks itself, so use {_SRUN}, and "
+            "give that task all the GPUs (--gpus-per-node). If each task is a job of its own, set launch.nodes=1.",
             "launch.nodes",
         )
 

@@ -1,5 +1,6 @@
 """What SLURM's variables say about this process."""
 
+import itertools
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -28,14 +29,18 @@ class Step:
         """
         step = int(variables.get("SLURM_STEP_ID") or -1)
         is_shell = "SLURM_PTY_PORT" in variables and psutil.Process().terminal()
-        if not 0 <= step < SPECIAL_STEPS or is_shell or "SLURM_STEP_NODELIST" not in variables:
+        if not 0 <= step < SPECIAL_STEPS or is_shell or not variables.get("SLURM_STEP_NODELIST"):
             return None
         nodes = int(variables.get("SLURM_STEP_NUM_NODES", 1))
+        tasks = int(variables.get("SLURM_STEP_NUM_TASKS", nodes))
+        step_hosts = hosts(variables["SLURM_STEP_NODELIST"])
+        if _is_inherited(variables, step_hosts, nodes, tasks):
+            return None
         return cls(
             nodes=nodes,
-            tasks=int(variables.get("SLURM_STEP_NUM_TASKS", nodes)),
+            tasks=tasks,
             node=int(variables.get("SLURM_NODEID", 0)),
-            first_host=first_host(variables["SLURM_STEP_NODELIST"]),
+            first_host=step_hosts[0],
             # Jobs that share a node, and steps of one job, get different ports.
             port=PORTS[(int(variables.get("SLURM_JOB_ID", 0)) + 997 * step) % len(PORTS)],
         )
@@ -45,6 +50,29 @@ def allocated_nodes(variables: Mapping[str, str]) -> int:
     return int(variables.get("SLURM_JOB_NUM_NODES", 1))
 
 
-def first_host(nodelist: str) -> str:
+def hosts(nodelist: str) -> list[str]:
     """Of a compressed list, such as `rack[1-2]gpu[08-11,14],spare`."""
-    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodelist).partition(",")[0]
+    names: list[str] = []
+    for entry in re.findall(r"(?:\[[^\]]*\]|[^,])+", nodelist):
+        parts = re.findall(r"\[[^\]]*\]|[^\[]+", entry)
+        names += map("".join, itertools.product(*(_numbers(part) if part[0] == "[" else [part] for part in parts)))
+    return names
+
+
+def _numbers(ranges: str) -> list[str]:
+    return [
+        str(number).zfill(len(first))
+        for first, last in re.findall(r"(\d+)(?:-(\d+))?", ranges)
+        for number in range(int(first), int(last or first) + 1)
+    ]
+
+
+def _is_inherited(variables: Mapping[str, str], step_hosts: list[str], nodes: int, tasks: int) -> bool:
+    """sbatch passes on the variables of the step that called it, and they contradict those that the new job sets."""
+    job_hosts = hosts(variables.get("SLURM_JOB_NODELIST", "")) or step_hosts
+    tasks_here = len(variables["SLURM_GTIDS"].split(",")) if "SLURM_GTIDS" in variables else tasks
+    return (
+        nodes > int(variables.get("SLURM_JOB_NUM_NODES", nodes))
+        or not set(step_hosts) <= set(job_hosts)
+        or (nodes == 1 and tasks_here != tasks)
+    )
