@@ -8,11 +8,12 @@ import threading
 import time
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import datasets
 import pytest
-from huggingface_hub import constants, file_download, hf_api
+from huggingface_hub import constants, file_download, hf_api, snapshot_download
 from transformers import AutoModelForCausalLM
 
 from tests.support import jobs, launchers
@@ -22,6 +23,7 @@ from zlaunch.data.sources import sources_at
 from zlaunch.errors import UsageError
 from zlaunch.progress import Progress
 from zlaunch.spec.schema import ModelSpec
+from zlaunch.weights import download
 from zlaunch.weights.download import fetch_settings, fetch_weights
 
 COMMIT = "c" * 40
@@ -43,7 +45,12 @@ def hub(tmp_path, llama, data):
     }
     repositories |= {"models/our/mirrored": files, "models/our/slow": files}
     repositories |= {"models/our/gated": files, "datasets/our/gated": repositories["datasets/our/rows"]}
+    repositories["models/our/licensed"] = files | dict.fromkeys(
+        ["LICENSE", "original/tokenizer.model", "vocab.json"], b""
+    )
     downloads, ranges = [], []
+    faults = {}  # by a word of the request: a status or "stall" for each of its next tries
+    ending = threading.Event()
 
     class Hub(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -53,6 +60,9 @@ def hub(tmp_path, llama, data):
             name, action = "/".join(parts[:3]), parts[3:]
             if "slow" in name and is_api and not action:
                 time.sleep(1.5)
+            request = f"{self.path} {self.headers.get('Range', '')}"
+            if fault := next((queue.pop(0) for word, queue in faults.items() if word in request and queue), None):
+                return ending.wait(30) if fault == "stall" else self.reply(b"", fault, {"Retry-After": 7})
             if "busy" in name:
                 return self.reply(b"", 400)
             if name not in repositories or ("gated" in name and (not is_api or action == ["auth-check"])):
@@ -97,6 +107,7 @@ def hub(tmp_path, llama, data):
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         server.downloads, server.model_files = downloads, sorted(files)
         server.ranges = ranges
+        server.faults = faults
         server.env = {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HOME": str(tmp_path / "home"),
@@ -107,6 +118,7 @@ def hub(tmp_path, llama, data):
         }
         server.use = partial(use_hub, server.env["HF_ENDPOINT"], tmp_path / "home")
         yield server
+        ending.set()
         server.shutdown()
 
 
@@ -208,6 +220,62 @@ def test_each_refusal_of_the_hub_has_its_own_message(online, monkeypatch, kind, 
     assert re.search(message, str(error))
     assert "network" not in str(error)
     assert error.key == ("model.path" if kind == "model" else "data.path")
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """The seconds that the hub's client would have slept."""
+    monkeypatch.setattr(time, "sleep", (waits := []).append)
+    return waits
+
+
+@pytest.mark.parametrize("kind", ["model", "dataset"])
+@pytest.mark.parametrize(
+    ("status", "token", "message"),
+    [
+        (403, None, "status 403. No token is set"),
+        (403, "hf_a", "your token has the permission"),
+        (429, None, "rate limit.*set HF_TOKEN"),
+    ],
+)
+def test_a_token_is_blamed_only_if_it_is_set(online, monkeypatch, waits, kind, status, token, message):
+    if token:
+        monkeypatch.setenv("HF_TOKEN", token)
+    online.faults["our/"] = [status] * 999
+    error = str(refusal(kind, "our/uncached"))
+
+    assert re.search(message, error)
+    assert ("your token" in error) == bool(token)
+
+
+def test_a_plan_waits_out_the_rate_limit_and_reads_long_headers(tmp_path, online, monkeypatch, waits, llama, data):
+    monkeypatch.setattr(download, "USUAL_HEADER_BYTES", 20)
+    online.faults["bytes="] = [429, 429, 503]
+    plan = Planner(jobs.write_spec(tmp_path, "our/model", data)).forecast().plan
+
+    assert plan.sizes.parameters == AutoModelForCausalLM.from_pretrained(llama).num_parameters()
+    assert len([seconds for seconds in waits if seconds >= 7]) == 3
+
+
+def test_a_listing_that_stalls_is_asked_for_again_and_then_given_up(online, monkeypatch, waits):
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.1)
+    online.faults["/tree/"] = ["stall"]
+    folder = fetch_settings(model := ModelSpec(path="our/model"))
+    online.faults["/tree/"] = ["stall"] * 6
+
+    with pytest.raises(UsageError, match=r"can't be reached \(.*timed out"):
+        fetch_weights(model, folder, Progress())
+
+
+@pytest.mark.parametrize("is_offline", [True, False], ids=["offline", "no network"])
+def test_a_cache_that_another_program_filled_is_used_unless_it_lacks_what_matters(online, monkeypatch, is_offline):
+    folder = Path(snapshot_download("our/licensed", allow_patterns=online.model_files))
+    disconnect(online)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", is_offline)
+
+    assert fetch("model", "our/licensed") == folder
+    (folder / "tokenizer_config.json").unlink()
+    assert "is in the cache without tokenizer_config.json," in str(refusal("model", "our/licensed"))
 
 
 def test_the_commit_is_that_of_the_files_where_a_mirror_names_another(online):

@@ -1,17 +1,21 @@
 """Brings a hub model to this machine: once, and only the files that will be loaded."""
 
+import json
+import shlex
 import shutil
 from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub as hub
-from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError, SafetensorsParsingError
+from huggingface_hub.errors import EntryNotFoundError, IncompleteSnapshotError, LocalEntryNotFoundError
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff
 from tqdm import tqdm
 
-from zlaunch.errors import UsageError, ZlaunchError
+from zlaunch.errors import UsageError, ZlaunchError, some_of
 from zlaunch.progress import Progress
 from zlaunch.spec.paths import is_hub_id
 from zlaunch.spec.schema import ModelSpec
@@ -19,12 +23,18 @@ from zlaunch.weights.hub import is_full_disk, refusal, unreachable
 from zlaunch.weights.outline import Outlines, outlines
 from zlaunch.weights.side_files import CODE_FILES, MODEL_SETTINGS, TOKENIZER_FILES
 from zlaunch.weights.source import MODEL_FILES, has_weights, index_name, tensor_info, weight_files
+from zlaunch.weights.tensors import Layout
 
 Parts = Mapping[str, tuple[str, ...]]  # by subfolder: the names that its weights may have
 
 ONE_MODEL: Parts = {".": MODEL_FILES}
 SETTINGS = (*MODEL_SETTINGS, *TOKENIZER_FILES, *map(index_name, MODEL_FILES))
-HEADERS_AT_ONCE = 32
+HEADERS_AT_ONCE = 8
+USUAL_HEADER_BYTES = 100_000
+MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
+# Without one of these the result is the same, or its loader says what is missing.
+_OPTIONAL = ("LICENSE*", "NOTICE*", "*.index.json", "*.index.*.json", *CODE_FILES)
+_VOCABULARIES = ("vocab*", "merges.txt", "tekken.json", "*.model", "*.model.*", "*.tiktoken", "*.spm")
 
 
 def fetch_settings(model: ModelSpec, patterns: tuple[str, ...] = SETTINGS) -> Path:
@@ -39,8 +49,30 @@ def fetch_settings(model: ModelSpec, patterns: tuple[str, ...] = SETTINGS) -> Pa
             return Path(
                 hub.snapshot_download(model.path, revision=revision, allow_patterns=wanted, local_files_only=offline)
             )
+        except IncompleteSnapshotError as error:
+            return _usable_snapshot(model.path, Path(error.snapshot_path), wanted)
         except LocalEntryNotFoundError as error:
             raise cut_off or error from error.__cause__
+
+
+def _usable_snapshot(name: str, folder: Path, patterns: list[str]) -> Path:
+    """A cache that `from_pretrained` filled lacks some of the files that `patterns` match, and still loads."""
+    listed = [Path(entry.path) for entry in hub.get_cached_repo_tree(name, revision=folder.name)]
+    needed = [path for path in listed if _is_needed(path, patterns, listed)]
+    if missing := [str(path) for path in needed if not (folder / path).exists()]:
+        raise UsageError(
+            f"{name} is in the cache without {some_of(missing)}, and the Hugging Face Hub is offline or can't be "
+            f"reached. Where it can, run: {shlex.join(['hf', 'download', name, *missing, '--revision', folder.name])}",
+            "model.path",
+        )
+    return folder
+
+
+def _is_needed(path: Path, patterns: list[str], listed: list[Path]) -> bool:
+    # To the hub, `*.model` also matches original/tokenizer.model, which nothing loads.
+    is_wanted = any(path.match(pattern) and len(path.parts) == len(Path(pattern).parts) for pattern in patterns)
+    is_superseded = any(map(path.match, _VOCABULARIES)) and path.with_name("tokenizer.json") in listed
+    return is_wanted and not is_superseded and not any(map(path.match, _OPTIONAL))
 
 
 def fetch_weights(model: ModelSpec, folder: Path, progress: Progress, parts: Parts = ONE_MODEL) -> None:
@@ -93,15 +125,32 @@ def _commit_of(model: ModelSpec, file: str, offline: bool) -> str | None:
 
 def _fetch_headers(name: str, folder: Path, paths: list[str], found: Outlines) -> None:
     """By range requests. A pickle has no header."""
-
-    def header(path: str) -> Any:
-        return hub.parse_safetensors_file_metadata(name, path, revision=folder.name).tensors
-
     paths = [path for path in paths if path.endswith(".safetensors") and (folder / path).parent not in found.layouts]
     with ThreadPoolExecutor(HEADERS_AT_ONCE) as pool:
-        for path, tensors in zip(paths, pool.map(header, paths), strict=True):
-            layout = {key: tensor_info(key, entry.shape, entry.dtype) for key, entry in tensors.items()}
+        for path, layout in zip(paths, pool.map(partial(_fetch_layout, name, folder.name), paths), strict=True):
             found.layouts.setdefault((folder / path).parent, {}).update(layout)
+
+
+def _fetch_layout(name: str, commit: str, path: str) -> Layout:
+    """The hub's own `parse_safetensors_file_metadata` gives up at the first 429. This waits as long as it is told."""
+
+    def first(count: int) -> bytes:
+        headers = build_hf_headers() | {"Range": f"bytes=0-{count - 1}"}
+        response = http_backoff("GET", hub.hf_hub_url(name, path, revision=commit), headers=headers)
+        hf_raise_for_status(response)
+        return response.content
+
+    content = first(USUAL_HEADER_BYTES)
+    end = 8 + int.from_bytes(content[:8], "little")
+    if len(content) < end <= MAX_HEADER_BYTES:
+        content = first(end)
+    try:
+        entries = json.loads(content[8:end]).items()
+        return {
+            key: tensor_info(key, entry["shape"], entry["dtype"]) for key, entry in entries if key != "__metadata__"
+        }
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise ZlaunchError(f"{path} has no safetensors header") from None
 
 
 def _weight_paths(folder: Path, parts: Parts, listed: Collection[str]) -> Iterator[str]:
@@ -119,7 +168,7 @@ def _explained(model: ModelSpec) -> Iterator[None]:
     except Exception as error:
         if explained := refusal(error, model.path, "model", "model.path", model.revision):
             raise explained from error
-        if is_full_disk(error) or not isinstance(error, OSError | ValueError | SafetensorsParsingError):
+        if is_full_disk(error) or not isinstance(error, OSError | ValueError):
             raise
         cause = str(error).strip().partition("\n")[0]
         raise UsageError(

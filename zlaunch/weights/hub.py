@@ -2,7 +2,7 @@
 
 import errno
 from collections.abc import Iterator
-from typing import Literal
+from typing import Any, Literal
 from urllib.parse import urlsplit
 
 import huggingface_hub as hub
@@ -24,14 +24,26 @@ LOG_IN = "set HF_TOKEN or run `hf auth login`"
 def unreachable(name: str, kind: Kind) -> Exception | None:
     """Asks once. The libraries would retry for half a minute, or wait for ever, before they look in their cache.
 
-    A hub that has been reached gets longer to answer, since it may only be busy.
+    Every use of the hub begins here, so this also gives the later requests a timeout.
     """
-    to_connect = hub.constants.HF_HUB_ETAG_TIMEOUT
+    hooks = hub.get_session().event_hooks["request"]
+    if _add_timeout not in hooks:
+        hooks.append(_add_timeout)
     try:
-        hub.repo_info(name, repo_type=kind, timeout=(to_connect, 6 * to_connect))  # type: ignore[arg-type]
+        hub.repo_info(name, repo_type=kind)
     except Exception as error:
         return error if _is_of_the_network(error) else None
     return None
+
+
+def _add_timeout(request: Any) -> None:
+    """Many requests have none, such as those that list a repository, and would wait for ever on a stalled hub.
+
+    A hub that has been reached gets longer to answer, since it may only be busy.
+    """
+    to_connect = hub.constants.HF_HUB_ETAG_TIMEOUT
+    given = {phase: seconds for phase, seconds in request.extensions.get("timeout", {}).items() if seconds is not None}
+    request.extensions["timeout"] = {"connect": to_connect, "read": 6 * to_connect} | given
 
 
 def denial(name: str, kind: Kind) -> Exception | None:
@@ -76,13 +88,22 @@ def refusal(error: BaseException, name: str, kind: Kind, key: str, revision: str
                 key,
             )
         if isinstance(cause, HfHubHTTPError) and (status := cause.response.status_code) != 404:
-            fix = (
-                f"It does not accept your token: {LOG_IN} with a valid one."
-                if status in (401, 403)
-                else "Try again later."
-            )
+            fix = _fix_for(status, has_token)
             return UsageError(f"the Hugging Face Hub answered the request for {name} with status {status}. {fix}", key)
     return None
+
+
+def _fix_for(status: int, has_token: bool) -> str:
+    if status == 401 and has_token:
+        return f"It does not accept your token: {LOG_IN} with a valid one."
+    if status == 403 and has_token:
+        return "Check that your token has the permission to read it, and that no proxy or mirror blocks the request."
+    if status in (401, 403):
+        return f"No token is set. If it needs one, {LOG_IN}. Otherwise a proxy or mirror may block the request."
+    if status == 429:
+        higher_limit = "" if has_token else f" For a higher limit, {LOG_IN}."
+        return f"That is its rate limit: try again in a few minutes.{higher_limit}"
+    return "Try again later."
 
 
 def is_full_disk(error: BaseException) -> bool:
