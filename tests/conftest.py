@@ -12,6 +12,9 @@ _CACHES = tempfile.TemporaryDirectory(prefix="zlaunch-tests-")
 os.environ["HF_DATASETS_CACHE"] = f"{_CACHES.name}/datasets"
 os.environ["HF_MODULES_CACHE"] = f"{_CACHES.name}/modules"
 os.environ["HF_HUB_OFFLINE"] = "1"
+# Other libraries import the trackers too, and nothing may leave the machine.
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", MLFLOW_DISABLE_TELEMETRY="true")
+os.environ.update(WANDB_X_DISABLE_STATS="true", WANDB_X_DISABLE_META="true", WANDB_X_DISABLE_MACHINE_INFO="true")
 
 SHORT_FILES = ("data", "spec")  # these folders run last, so that the workers end together
 

@@ -145,12 +145,13 @@ def test_a_script_gets_both(tmp_path):
     assert "examples_per_second" in pages.charts(page)
 
 
-def test_a_tracker_that_fails_costs_a_note(tmp_path, llama, data):
+def test_a_tracker_that_fails_costs_a_note_and_catches_up(tmp_path, llama, data):
     spec = jobs.write_spec(tmp_path, llama, data, train={"steps": 4}, report_to=["tensorboard"])
     job = jobs.forked(spec, work=faults.at_call("accelerate.tracking:TensorBoardTracker.log", 3, faults.full_disk, 0))
 
-    assert job.out.count("tensorboard failed, and the run goes on without it (OSError: [Errno 28]") == 1
+    assert job.out.count("tensorboard failed, and will be tried again while the run goes on (OSError: [Errno 28]") == 1
     assert (job.summary["status"], job.column("step")) == ("finished", [1, 2, 3, 4])
+    assert_the_board_has_each_step_once(job)
 
 
 def with_a_tracker_that_hangs(run):

@@ -4,16 +4,18 @@ import json
 import threading
 import time
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import Self
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple, Self
 
-from zlaunch.errors import Stopped
+from zlaunch.errors import Stopped, in_one_line
 from zlaunch.run_folder import RunFolder, write_json
 from zlaunch.spec import Spec
 from zlaunch.training.records import Records
-from zlaunch.training.trackers import TRACKERS, Tracker
-from zlaunch.training.written import Metrics, samples_at
+from zlaunch.training.trackers import TRACKERS, Ending, Tracker
+from zlaunch.training.written import Metrics, Numbers, samples_at
 from zlaunch.zero.session import Session
 
 Place = tuple[int, int]  # a step, and one of these:
@@ -22,6 +24,7 @@ NOWHERE: Place = (-1, SAMPLES)
 
 CLOSING_SECONDS = 60
 STOPPING_SECONDS = 5
+RETRY_SECONDS = (5, 15, 60, 300)  # the last one repeats
 
 
 class Tracking:
@@ -31,8 +34,10 @@ class Tracking:
         self._session, self._records, self._is_wanted = session, records, bool(spec.report_to)
         self._feeds: list[_Feed] = []
         for name in dict.fromkeys(spec.report_to if records.writes else ()):
-            with _costing_a_note(name, run, records):
+            try:
                 self._feeds.append(_Feed(name, run, spec, start, records))
+            except Exception as error:
+                _report(f"{name} can't be loaded, and the run goes on without it", error, run, records)
 
     def __enter__(self) -> Self:
         return self
@@ -45,7 +50,7 @@ class Tracking:
         seconds = STOPPING_SECONDS if error else CLOSING_SECONDS
         deadline = time.monotonic() + seconds
         for feed in feeds:
-            feed.end(is_well=not error or isinstance(error, Stopped))
+            feed.end("stopped" if isinstance(error, Stopped) else "failed" if error else "finished")
         for feed in feeds:
             feed.join(max(0, deadline - time.monotonic()))
             if feed.is_alive():
@@ -54,9 +59,8 @@ class Tracking:
                         f"{feed.name} did not finish in {seconds} seconds, and may lack some steps. "
                         "metrics.jsonl has them all."
                     )
-        if self._is_wanted and isinstance(
-            error, Stopped
-        ):  # all ranks stop together, and the first to leave ends the rest
+        # All ranks stop together, and the first to leave ends the rest.
+        if self._is_wanted and isinstance(error, Stopped):
             with suppress(RuntimeError):
                 self._session.agree(0)
 
@@ -71,38 +75,71 @@ class Tracking:
             threading.Thread(target=wait).start()
 
 
+class _Entry(NamedTuple):
+    place: Place
+    send: Callable[[], None]
+    is_metrics: bool = False
+
+
 class _Feed(threading.Thread):
-    """Notes how far its tracker has come, so that a resumed run sends what is missing, and nothing twice."""
+    """Notes how far its tracker has come, so that a retry or a resumed run sends what is missing, and nothing twice."""
 
     def __init__(self, name: str, run: RunFolder, spec: Spec, start: int, records: Records) -> None:
         super().__init__(name=name, daemon=True)
-        self._run, self._spec, self._records, self._from = run, spec, records, start
+        self._run, self._records, self._from = run, records, start
         self._bookmark = run.bookmark(name)
-        self._folder = self._bookmark.parent
-        self._tracker: Tracker = TRACKERS[name](self._folder, run.path.resolve().name)
-        self._has_news, self._is_ending, self._is_well = records.subscribe(), False, True
+        self._tracker: Tracker = TRACKERS[name](self._bookmark.parent, run.path.resolve().name, spec.as_written())
+        self._metrics = Metrics(run.metrics)
+        self._last_read = 0  # the step
+        self._unsent: deque[_Entry] = deque()
+        self._known_as = ""  # until the tracker has started
+        self._failures = 0  # since it last took anything
+        self._reported: set[str] = set()
+        self._ending: Ending = "finished"
+        self._has_ended = threading.Event()
+        self._has_news = records.subscribe()
         self.start()
 
-    def end(self, is_well: bool) -> None:
-        self._is_well, self._is_ending = is_well, True
+    def end(self, ending: Ending) -> None:
+        self._ending = ending
+        self._has_ended.set()
         self._has_news.set()
 
     def run(self) -> None:
-        with _costing_a_note(self.name, self._run, self._records):
+        while not self._has_ended.is_set():
+            self._has_news.clear()
+            try:
+                self._catch_up(is_last=False)
+            except Exception as error:
+                self._report_once("failed, and will be tried again while the run goes on", error)
+                self._has_ended.wait(RETRY_SECONDS[min(self._failures, len(RETRY_SECONDS) - 1)])
+                self._failures += 1
+            else:
+                if not self._has_ended.is_set():
+                    self._has_news.wait()
+        self._close()
+
+    def _close(self) -> None:
+        try:
+            try:
+                self._catch_up(is_last=True)
+            finally:
+                if self._known_as:
+                    self._tracker.finish(self._ending)
+        except Exception as error:
+            self._report_once("still fails at the end, and lacks some of the run; metrics.jsonl has every step", error)
+
+    def _catch_up(self, is_last: bool) -> None:
+        if not self._known_as:
             self._begin()
-            metrics, step, is_last = Metrics(self._run.metrics), 0, False
-            while not is_last:
-                self._has_news.wait()
-                self._has_news.clear()
-                is_last = self._is_ending
-                for later, numbers in metrics.news():
-                    self._complete(step)
-                    step = later
-                    if self._reached < (step, NUMBERS):
-                        self._tracker.numbers(step, {name: float(value) for name, value in numbers.items()})
-                        self._reach((step, NUMBERS))
-            self._complete(step)
-            self._tracker.finish(self._is_well)
+        self._read()
+        while self._unsent:
+            self._send_next(is_last)
+            self._read()
+        if is_last:
+            self._add_samples(self._last_read)
+            while self._unsent:
+                self._send_next(is_last)
 
     def _begin(self) -> None:
         known_as, self._reached = None, NOWHERE
@@ -111,30 +148,60 @@ class _Feed(threading.Thread):
             known_as, self._reached = stored["id"], (stored["step"], stored["part"])
         if self._tracker.can_forget:
             self._reached = min(self._reached, (self._from, SAMPLES))
-        self._folder.mkdir(parents=True, exist_ok=True)
-        self._known_as = self._tracker.start(self._spec.as_written(), known_as, self._reached[0] + 1)
+        self._bookmark.parent.mkdir(parents=True, exist_ok=True)
+        self._known_as = self._tracker.start(known_as, self._reached[0] + 1)
+        if self._known_as != known_as and not self._tracker.can_forget:  # a new run gets every step
+            self._reached = NOWHERE
+        config = partial(self._tracker.config, self._reached[0] + 1)
+        self._unsent.append(_Entry(self._reached, config))
         self._reach(self._reached)
 
-    def _complete(self, step: int) -> None:
-        """A step's samples are all there only once the next step has its line."""
-        if self._reached < (step, SAMPLES):
-            if not step and (loss := self._records.eval_loss_before) is not None:
-                self._tracker.numbers(0, {"eval_loss": loss})
-            if samples := list(samples_at(self._run, step)):
-                self._tracker.samples(step, samples)
-                self._reach((step, SAMPLES))
+    def _read(self) -> None:
+        """Reads on to the next metrics to send. A step's samples are all there only once the next step has its line."""
+        lines = self._metrics.news()
+        while not any(entry.is_metrics for entry in self._unsent) and (line := next(lines, None)):
+            self._add_samples(self._last_read)
+            self._last_read, numbers = line
+            self._add_numbers(self._last_read, numbers)
+
+    def _add_numbers(self, step: int, numbers: Numbers) -> None:
+        if self._reached < (step, NUMBERS):
+            send = partial(self._tracker.numbers, step, {name: float(value) for name, value in numbers.items()})
+            self._unsent.append(_Entry((step, NUMBERS), send, is_metrics=True))
+
+    def _add_samples(self, step: int) -> None:
+        if not step and (loss := self._records.eval_loss_before) is not None:
+            self._add_numbers(0, {"eval_loss": loss})
+        if self._reached < (step, SAMPLES) and (samples := list(samples_at(self._run, step))):
+            self._unsent.append(_Entry((step, SAMPLES), partial(self._tracker.samples, step, samples)))
+
+    def _send_next(self, is_last: bool) -> None:
+        """The spec and samples get one retry. They are then skipped if the next metrics show the tracker to be up."""
+        try:
+            self._unsent[0].send()
+        except Exception as error:
+            metrics = next((entry for entry in self._unsent if entry.is_metrics), None)
+            if not metrics or metrics is self._unsent[0] or not (self._failures or is_last):
+                raise
+            metrics.send()
+            while self._unsent[0] is not metrics:
+                self._unsent.popleft()
+            self._report_once("takes the metrics, but not the spec or some samples", error)
+        self._failures = 0
+        self._reach(self._unsent.popleft().place)
 
     def _reach(self, place: Place) -> None:
         self._reached = place
         write_json(self._bookmark, {"id": self._known_as, "step": place[0], "part": place[1]})
 
+    def _report_once(self, what: str, error: Exception) -> None:
+        if what not in self._reported:
+            self._reported.add(what)
+            _report(f"{self.name} {what}", error, self._run, self._records)
 
-@contextmanager
-def _costing_a_note(name: str, run: RunFolder, records: Records) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        with suppress(OSError):
-            what = f"{type(error).__name__}: {str(error)[:300]}".rstrip(". \n")
-            records.note(f"{name} failed, and the run goes on without it ({what}). See {run.rank_log(0)}.")
-            traceback.print_exc()
+
+def _report(what: str, error: Exception, run: RunFolder, records: Records) -> None:
+    with suppress(OSError):
+        cause = f"{type(error).__name__}: {in_one_line(error)}".rstrip(". ")
+        records.note(f"{what} ({cause}). See {run.rank_log(0)}.")
+        traceback.print_exception(error)
