@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -75,19 +76,11 @@ def test_the_toolkit_must_be_of_torchs_cuda(tmp_path, release, verdict):
     assert software.toolkit(str(tmp_path), "13.0").verdict == verdict
 
 
-def test_a_rented_gpu_that_torch_cannot_use_fails(tmp_path, monkeypatch):
-    monkeypatch.setattr(hardware, "DEVICES", tmp_path)
+def test_a_rented_gpu_that_torch_cannot_use_fails():
+    finding = hardware.gpus(replace(NO_GPU, unseen_gpu="Update the driver."))
+
     assert hardware.gpus(NO_GPU).verdict == "note"
-
-    (tmp_path / "nvidia0").touch()
-    monkeypatch.setattr(torch.version, "cuda", None)
-    assert (hardware.gpus(NO_GPU).verdict, "is a CPU build" in hardware.gpus(NO_GPU).fix) == ("FAIL", True)
-
-    monkeypatch.setattr(torch.version, "cuda", "13.0")
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert "CUDA_VISIBLE_DEVICES" in hardware.gpus(NO_GPU).fix
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-    assert "Update the driver" in hardware.gpus(NO_GPU).fix
+    assert (finding.verdict, finding.fix) == ("FAIL", "Update the driver.")
 
 
 def test_dockers_default_shared_memory_and_a_small_disk_get_a_fix(monkeypatch):

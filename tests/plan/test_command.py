@@ -18,6 +18,7 @@ from zlaunch.plan import hardware
 from zlaunch.plan.configs import emit_configs
 from zlaunch.plan.hardware import Machine
 from zlaunch.screen.plan import as_values, show
+from zlaunch.spec import SpecFile
 from zlaunch.weights.outline import outlines_only
 from zlaunch.weights.source import Source
 
@@ -312,14 +313,48 @@ def test_what_will_be_slow_or_large_on_a_gpu_is_noted(tmp_path, llama, data, arc
     assert note not in " ".join(planned(spec, *overrides, f"model.path={llama}", gpus="1x24GB").notes)
 
 
-def test_train_warns_of_a_job_that_will_not_fit_and_of_an_unseen_gpu(tmp_path, llama, data, monkeypatch):
+def test_train_warns_of_a_job_that_will_not_fit(tmp_path, llama, data, monkeypatch):
     spec, small = jobs.write_spec(tmp_path, llama, data), replace(Machine.detect(), host_memory=10**9)
     assert "Note" not in jobs.prepared(spec)[2]
     monkeypatch.setattr(Machine, "detect", lambda: small)
-    monkeypatch.setattr(hardware, "FIRST_GPU", spec)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
 
     said = jobs.prepared(spec, f"output={tmp_path / 'again'}")[2]
     assert "will probably run out of memory" in said
-    assert "zlaunch doctor" in said
+
+
+DRIVER = {"dev/nvidia3": ""}
+CARD = {"pci/0/vendor": "0x10de\n", "pci/0/class": "0x030200\n"}
+NO_CARD = {"dev/nvidiactl": "", "pci/0/vendor": "0x10de\n", "pci/0/class": "0x020000\n", "pci/1/class": "0x030000\n"}
+
+
+@pytest.mark.parametrize(
+    ("files", "cuda", "visible", "cause"),
+    [
+        (DRIVER, None, None, "is a CPU build"),
+        (DRIVER, "13.0", "", "CUDA_VISIBLE_DEVICES is ''"),
+        (DRIVER, "13.0", "7", "CUDA_VISIBLE_DEVICES is '7'"),
+        (DRIVER, "13.0", "0,1", "Update the driver"),
+        (CARD, "13.0", None, "driver is not loaded"),
+        (NO_CARD, "13.0", "", None),
+    ],
+)
+def test_a_gpu_that_torch_cannot_see_is_refused_unless_the_spec_asks_for_the_cpu(
+    tmp_path, llama, data, monkeypatch, files, cuda, visible, cause
+):
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(hardware, "DEVICES", tmp_path / "dev")
+    monkeypatch.setattr(hardware, "PCI_DEVICES", tmp_path / "pci")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    spec = jobs.write_spec(tmp_path, llama, data)
+
+    if cause:
+        with pytest.raises(UsageError, match=f"{cause}.* set launch.device: cpu"):
+            jobs.prepared(spec, "launch.device=auto")
+    asked = SpecFile(spec, [f"launch.device={'cpu' if cause else 'auto'}"]).spec
+    assert Machine.detect().resolve(asked).launch.device == "cpu"

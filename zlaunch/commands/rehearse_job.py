@@ -5,6 +5,7 @@ import textwrap
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -67,7 +68,8 @@ def rehearse_job(spec_file: SpecFile, scratch: Scratch, screen: Screen, launch: 
 def _checked_at_full_size(spec: Spec, screen: Screen) -> tuple[Task, Inputs]:
     """All that the launcher of `train` checks, but for what takes the weights or the disk of another machine."""
     check_installed(spec.report_to)
-    machine, kind = Machine.detect(), task_class(spec.task)
+    machine = replace(Machine.detect(), unseen_gpu="")  # a rehearsal hides the GPUs itself
+    kind = task_class(spec.task)
     spec = machine.resolve(spec.but(data=spec.data.but(cache=False)))
     with outlines_only():
         spec = with_plain_adapter(spec, screen)

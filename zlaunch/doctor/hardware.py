@@ -22,15 +22,9 @@ LITTLE_DISK = 10 * 10**9
 def gpus(machine: Machine) -> Finding:
     if machine.gpus:
         return _visible(machine)
-    if not any(DEVICES.glob("nvidia[0-9]*")):
-        return Finding("GPUs", "none, so jobs run on CPU ranks", "note")
-    text = "this machine has an NVIDIA GPU, and PyTorch can't use it, so jobs would run on the CPU"
-    if not torch.version.cuda:
-        return Finding("GPUs", text, "FAIL", f"torch {torch.__version__} is a CPU build. Install a CUDA build.")
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return Finding("GPUs", text, "FAIL", f"CUDA_VISIBLE_DEVICES is {visible!r}. Unset it, or name a GPU in it.")
-    fix = f"nvidia-smi must show CUDA {torch.version.cuda} or later. Update the driver, or install torch for its CUDA."
-    return Finding("GPUs", text, "FAIL", fix)
+    if machine.unseen_gpu:
+        return Finding("GPUs", "this machine has an NVIDIA GPU, and PyTorch can't use it", "FAIL", machine.unseen_gpu)
+    return Finding("GPUs", "none, so jobs run on CPU ranks", "note")
 
 
 def _visible(machine: Machine) -> Finding:

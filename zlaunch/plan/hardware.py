@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +16,10 @@ from zlaunch.limits import free_memory
 from zlaunch.spec import Spec
 
 CPU_RANKS = 2
-FIRST_GPU = Path("/dev/nvidia0")
+DEVICES = Path("/dev")
+PCI_DEVICES = Path("/sys/bus/pci/devices")
+NVIDIA_VENDOR = "0x10de"
+DISPLAY_CLASS = "0x03"
 MOST_GPUS = 256
 DRIVER_SECONDS = 60
 _GPUS = re.compile(r"(?:([0-9]{1,9})\s*[x\u00d7*]\s*)?([0-9]{1,9}(?:[.,][0-9]{1,2})?)\s*(g|gb|gib|mib)?")
@@ -30,6 +34,7 @@ class Machine:
     gpus_have_bf16: bool
     host_memory: int  # that a job can have; 0 for a machine that is only described
     gpu_free: tuple[int, ...] = ()  # on each, where the driver tells
+    unseen_gpu: str = ""  # why PyTorch sees none, if the machine has one
 
     @classmethod
     def detect(cls) -> "Machine":
@@ -42,6 +47,7 @@ class Machine:
             gpus_have_bf16=all(gpu.major >= 8 for gpu in gpus),
             host_memory=free_memory() + psutil.Process().memory_info().rss,  # a plan counts the launcher too
             gpu_free=tuple(free.get(f"GPU-{gpu.uuid}", gpu.total_memory) for gpu in gpus),
+            unseen_gpu="" if gpus else _why_a_gpu_is_unseen(),
         )
 
     @classmethod
@@ -60,6 +66,12 @@ class Machine:
     def resolve(self, spec: Spec) -> Spec:
         """Fills in the device, the number of ranks and the precision."""
         device, processes, precision = spec.launch.device, spec.launch.processes, spec.train.precision
+        if self.unseen_gpu and device != "cpu":
+            raise UsageError(
+                f"this machine has an NVIDIA GPU, and PyTorch can't use it. {self.unseen_gpu} "
+                "To train on the CPU, set launch.device: cpu.",
+                "launch.device",
+            )
         if device == "auto":
             device = "cuda" if self.gpus else "cpu"
         if device == "cuda" and not self.gpus:
@@ -83,9 +95,28 @@ class Machine:
         return (self.host_memory or sys.maxsize) // int(spec.launch.processes)
 
 
-def has_unseen_gpus() -> bool:
-    """Whether the driver has one that PyTorch does not see, though nobody hid it."""
-    return FIRST_GPU.exists() and "CUDA_VISIBLE_DEVICES" not in os.environ and not torch.cuda.device_count()
+def _why_a_gpu_is_unseen() -> str:
+    """The cause and its fix, where PyTorch sees no GPU. Empty if the machine has none."""
+    has_device = any(DEVICES.glob("nvidia[0-9]*"))
+    if not has_device and not any(map(_is_nvidia_gpu, PCI_DEVICES.glob("*"))):
+        return ""
+    if not torch.version.cuda:
+        return f"torch {torch.__version__} is a CPU build. Install a CUDA build."
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None and not re.match(r"0(,|$)", visible):
+        return f"CUDA_VISIBLE_DEVICES is {visible!r}. Unset it, or name a GPU that nvidia-smi lists."
+    if not has_device:
+        return "Its driver is not loaded, or this container was not given it: see nvidia-smi, or docker run --gpus all."
+    return (
+        f"nvidia-smi must list it, with CUDA {torch.version.cuda} or later. Update the driver, or install torch for "
+        "its CUDA. Under SLURM, ask for it with --gpus."
+    )
+
+
+def _is_nvidia_gpu(device: Path) -> bool:
+    with suppress(OSError):
+        is_display = (device / "class").read_text().startswith(DISPLAY_CLASS)
+        return is_display and (device / "vendor").read_text().strip() == NVIDIA_VENDOR
+    return False
 
 
 def _free_gpu_memory() -> dict[str, int]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from zlaunch.plan.hardware import Machine, has_unseen_gpus
+from zlaunch.plan.hardware import Machine
 from zlaunch.plan.memory import Memory, weight_bytes
 from zlaunch.plan.plan import Plan
 from zlaunch.plan.sizes import Sizes
@@ -93,8 +93,6 @@ def plan_notes(plan: Plan, task: Task) -> Iterator[str]:
 
 def cautions(plan: Plan, task: Task) -> Iterator[str]:
     train = plan.spec.train
-    if plan.spec.launch.device == "cpu" and has_unseen_gpus():
-        yield "The ranks are on the CPU: this machine has a GPU that PyTorch does not see. Run `zlaunch doctor`."
     if plan.memory and plan.memory.taken > TAKEN_SHARE * plan.memory.room:
         yield (
             f"Other programs hold {rounded(plan.memory.taken, 'B')} of a GPU, so the plan goes by the "
