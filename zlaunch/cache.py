@@ -1,5 +1,6 @@
 """Where prepared things are kept between runs, and the digests that name them."""
 
+import errno
 import json
 import os
 from collections.abc import Iterator
@@ -10,6 +11,8 @@ from unittest.mock import patch
 from uuid import uuid4
 
 import xxhash
+
+from zlaunch.errors import UsageError
 
 WORTH_REMEMBERING = 10**8  # bytes
 
@@ -30,6 +33,23 @@ def caching_in(folder: Path) -> Iterator[None]:
         patch.dict(os.environ, HF_DATASETS_CACHE=str(folder)),
     ):
         yield
+
+
+@contextmanager
+def writing_cache() -> Iterator[None]:
+    """Explains the error of a cache that can't be written. Those of other files pass."""
+    try:
+        yield
+    except OSError as error:
+        root = cache_folder().parent
+        path = Path(str(error.filename)).resolve()
+        is_denied = error.errno in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST)
+        if is_denied and error.filename and (path.is_relative_to(root) or root.is_relative_to(path)):
+            raise UsageError(
+                f"the cache in {root} can't be written ({error.strerror}). "
+                "Set HF_DATASETS_CACHE to a folder that you can write to."
+            ) from error
+        raise
 
 
 def digest_of(value: Any) -> str:

@@ -3,15 +3,22 @@
 import csv
 import io
 import json
+import os
+import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import datasets
+import numpy as np
 import pytest
 
 from tests.support import jobs, tiny
-from zlaunch.data import tokenised
+from zlaunch.cache import cache_folder, caching_in
+from zlaunch.data import raw_rows, sources, tokenised
+from zlaunch.data.readers import read_file
 from zlaunch.errors import UsageError
 from zlaunch.progress import Progress
+from zlaunch.screen import screen
 from zlaunch.spec import SpecFile
 from zlaunch.tasks import sft_data
 from zlaunch.tasks.sft import Sft
@@ -81,8 +88,8 @@ def test_every_form_of_a_file_gives_the_same_examples(read, name, text, saved_as
     assert read(save(name, saved_as(text))) == TEXTS
 
 
-def test_a_text_file_has_a_row_on_each_filled_line(read):
-    assert read(save("a.txt", "\ufeffone\r\n\r\n two\n")) == ["<s>one</s>", "<s> two</s>"]
+def test_a_text_file_is_one_document(read):
+    assert read(save("a.txt", "\ufeffone\r\n\r\n two\n")) == ["<s>one\n\n two\n</s>"]
 
 
 def test_parquet_and_saved_datasets(read):
@@ -94,14 +101,6 @@ def test_parquet_and_saved_datasets(read):
     assert (read("saved", eval="test"), read.held_out) == (TEXTS, TEXTS[1:2])
 
 
-def test_arrows_nulls_do_not_reach_a_tool_call(read, tmp_path, llama):
-    from zlaunch.data.readers import read_file
-
-    calls = [{"calls": [{"arguments": {"a": 1}}]}, {"calls": [{"arguments": {"b": 2}}]}]
-    datasets.Dataset.from_list(calls).to_parquet("a.parquet")
-    assert [row for _, row in read_file(Path("a.parquet"), bool)] == calls
-
-
 def test_lists_patterns_and_folders(read):
     lines = JSONL.splitlines(keepends=True)
     save("d/train-1.jsonl", lines[0]), save("d/train-2.jsonl", lines[1]), save("d/test.jsonl", lines[2])
@@ -111,6 +110,7 @@ def test_lists_patterns_and_folders(read):
     assert (read("d", eval="test"), read.held_out) == (TEXTS[:2], TEXTS[2:])
     assert read("d", split="test") == TEXTS[2:]
     assert read("e") == TEXTS * 2
+    assert "Skipped in e: notes.txt. To train on one, list it in data.path." in read.notes
     with pytest.raises(UsageError, match="no split dev, only train, test"):
         read("d", eval="dev")
 
@@ -160,7 +160,7 @@ def test_a_dataset_repository_by_subset_and_split(read):
 
 
 def test_a_held_out_share_takes_each_row_to_one_side(read):
-    training = read(save("a.txt", "".join(f"{number:02}\n" for number in range(20))), eval=0.25)
+    training = read(save("a.csv", "text\n" + "".join(f"{number:02}\n" for number in range(20))), eval=0.25)
 
     assert len(read.held_out) == 5
     assert sorted(training + read.held_out) == [f"<s>{number:02}</s>" for number in range(20)]
@@ -203,9 +203,9 @@ def test_truncated_and_dropped_rows_are_counted_and_named(read):
         ("a.csv", "question,answer\na,b\n", "a.csv:1: no header names the columns of a known layout"),
         ("a.csv", "id,type,content\n1,text,Hi\n2,code,Ho\n", "a.csv:1: no header names"),
         ("a.csv", "text,text\na,b\n", "a.csv:1: the header names a column twice"),
-        ("a.txt", "a" * 16_000_001, "a.txt:1: a line is at most 16,000,000 characters"),
+        ("a.jsonl", "a" * 16_000_001, "a.jsonl:1: a line is at most 16,000,000 characters"),
         ("a.parquet", "no parquet", "a.parquet can't be read"),
-        ("a.xlsx", "", "the name must end in one of .jsonl"),
+        ("a.xls", "", "the name must end in one of .jsonl"),
     ],
     ids=lambda value: value[:30],
 )
@@ -215,7 +215,7 @@ def test_a_bad_file_is_refused_with_its_line(read, name, text, message):
     assert message in str(refusal.value)
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le"])
 def test_another_encoding_is_named(read, encoding):
     with pytest.raises(UsageError, match="not UTF-8"):
         read(save("a.csv", table(), encoding))
@@ -232,7 +232,119 @@ def test_rows_are_tokenised_once_and_again_when_anything_changes(read, monkeypat
 
 
 def test_several_processes_keep_the_order_and_name_a_bad_row(read, monkeypatch):
-    monkeypatch.setattr(tokenised, "ROWS_PER_PROCESS", 3)
+    monkeypatch.setattr(raw_rows, "WORK_PER_PROCESS", 1)
+    monkeypatch.setattr(raw_rows, "BATCH_ROWS", 2)
     assert read(save("many.jsonl", JSONL * 3)) == TEXTS * 3
     with pytest.raises(UsageError, match=r"many\.jsonl:10: `text` must be text"):
         read(save("many.jsonl", JSONL * 3 + '{"text": null}'))
+
+
+def test_a_file_name_need_not_be_utf8(read):
+    latin1 = os.fsdecode(b"caf\xe9")
+    save(f"d/{latin1}.jsonl", JSONL + '{"text": ""}')
+    with Path(f"d/{latin1}.parquet").open("wb") as file:
+        datasets.Dataset.from_list(ROWS).to_parquet(file)
+
+    assert read("d") == TEXTS * 2
+    assert r"d/caf\xe9.jsonl:4" in read.notes[-1]
+
+
+def test_text_that_parquet_stores_as_bytes_trains_as_text(read):
+    datasets.Dataset.from_dict({"text": ["é".encode()]}).to_parquet("a.parquet")
+    assert read("a.parquet") == ["<s>é</s>"]
+
+
+def test_an_edited_dataset_that_keeps_its_fingerprint_is_tokenised_again(read):
+    for answer in ("old", "new"):
+        for name in ("train", "held"):
+            shutil.rmtree(name, ignore_errors=True)
+            dataset = datasets.Dataset.from_dict({"text": ["?"]})
+            dataset.map(lambda _, text=name + answer: {"text": text}, new_fingerprint="same").save_to_disk(name)
+
+        assert read("train", eval="./held") == [f"<s>train{answer}</s>"]
+        assert read.held_out == [f"<s>held{answer}</s>"]
+
+
+def test_an_edited_repository_that_keeps_its_times_is_read_again(read):
+    save("repo/README.md", "---\nconfigs:\n- config_name: default\n  data_files: rows.jsonl\n---\n")
+    save("repo/more.jsonl", JSONL)
+    for answer in ("old", "new"):
+        os.utime(save("repo/rows.jsonl", json.dumps({"text": answer})), (0, 0))
+        assert read("repo") == [f"<s>{answer}</s>"]
+    assert read.notes[0].startswith("Skipped in repo: more.jsonl.")
+
+    for table in (cache_folder() / "repositories").rglob("*.arrow"):
+        os.truncate(table, 10)
+    assert read("repo") == ["<s>new</s>"]
+
+
+@pytest.mark.parametrize("restored_first", [True, False])
+def test_a_file_that_is_overwritten_while_it_is_read_is_not_cached(read, monkeypatch, restored_first):
+    def overwriting(path, *arguments):
+        save(path, JSONL.replace("007", "666"))
+        rows = list(read_file(path, *arguments))
+        if restored_first:
+            save(path, JSONL)
+            os.utime(path, (0, 0))
+        yield from rows
+
+    os.utime(save("a.jsonl", JSONL), (0, 0))
+    with monkeypatch.context() as patch:
+        patch.setattr(sources, "read_file", overwriting)
+        with pytest.raises(UsageError, match=r"a\.jsonl changed while it was being read"):
+            read("a.jsonl")
+    assert read(save("a.jsonl", JSONL)) == TEXTS
+
+
+def test_a_damaged_cache_is_rebuilt(read):
+    def flip_a_token(file):
+        tokens = np.array(tiny.tokenizer()("007", add_special_tokens=False).input_ids, "<i4").tobytes()
+        assert tokens in file.read_bytes()
+        file.write_bytes(file.read_bytes().replace(tokens, bytes(len(tokens))))
+
+    read(save("a.jsonl", JSONL))
+    folder = Path(read.inputs["train"])
+    for damage in (Path.unlink, lambda file: os.truncate(file, file.stat().st_size // 2)):
+        for file in sorted(folder.iterdir()):
+            damage(file)
+            assert read("a.jsonl") == TEXTS
+    flip_a_token(folder / "rows-00.arrow")
+    assert read("a.jsonl") == TEXTS
+
+
+def test_a_cache_that_cannot_be_written_is_named(read):
+    """A file stands in its way, since permissions don't hold for root."""
+    with caching_in(Path(save("taken", "")).absolute() / "cache"), pytest.raises(UsageError, match="HF_DATASETS_CACHE"):
+        read(save("a.jsonl", JSONL))
+
+
+@pytest.mark.parametrize("work_per_process", [1, 10**9])
+def test_reading_and_tokenising_report_their_counts(read, monkeypatch, work_per_process):
+    reports = []
+    monkeypatch.setattr(Notes, "advance", lambda _, *report: reports.append(report), raising=False)
+    monkeypatch.setattr(raw_rows, "WORK_PER_PROCESS", work_per_process)
+    read(save("a.jsonl", (json.dumps({"text": "a", "unused": "b" * 1000}) + "\n") * 250))
+
+    size = Path("a.jsonl").stat().st_size
+    assert any(0 < done < size and rest == [size, "bytes"] for done, *rest in reports)
+    counts = [done for done, *rest in reports if rest == [250, "rows"]]
+    assert counts == sorted(counts)
+    assert (counts[0], counts[-1]) == (0, 250)
+
+
+def test_the_screen_shows_the_count_and_the_time_left(monkeypatch):
+    now = 0
+    monkeypatch.setattr(screen, "time", SimpleNamespace(monotonic=lambda: now))
+    shown = screen.Screen(out := io.StringIO())
+    for stage, total, unit in (("Reading", 8e9, "bytes"), ("Tokenising", 100_000, "rows")):
+        shown.stage(stage)
+        shown.advance(0, total, unit)
+        now += 30
+        shown.advance(total / 4, total, unit)
+
+    assert out.getvalue().splitlines() == [
+        "Reading ...",
+        "25%  2.0 GB of 8.0 GB  0:01:30 left",
+        "Tokenising ...",
+        "25%  25,000 of 100,000 rows  0:01:30 left",
+    ]

@@ -9,25 +9,27 @@ import pytest
 
 from tests.support import jobs, tiny
 from tests.support.launchers import survivors
-from zlaunch.data import tokenised
+from zlaunch.data import raw_rows, tokenised
 
 
 def tokenise_slowly(marks):
     """In three workers, of which the first is soon done."""
-    encode_row = tokenised._encode_row
+    sequences_of = tokenised.sequences_of
 
-    def slowly(columns, *arguments):
+    def slowly(where, row, *arguments):
         (marks / str(os.getpid())).touch()
-        time.sleep(60 * (columns["text"] == "slow"))
-        return encode_row(columns, *arguments)
+        time.sleep(60 * (row["text"] == "slow"))
+        return sequences_of(where, row, *arguments)
 
     os.setsid()
     os.sched_getaffinity = lambda _pid: range(3)
-    tokenised.ROWS_PER_PROCESS, tokenised._encode_row = 1, slowly
+    raw_rows.WORK_PER_PROCESS = raw_rows.BATCH_ROWS = 1
+    tokenised.sequences_of = slowly
 
 
 @pytest.mark.parametrize(
-    ("send", "number"), [(os.kill, signal.SIGTERM), (os.killpg, signal.SIGTERM), (os.killpg, signal.SIGINT)]
+    ("send", "number"),
+    [(os.kill, signal.SIGTERM), (os.killpg, signal.SIGTERM), (os.killpg, signal.SIGINT), (os.kill, signal.SIGKILL)],
 )
 def test_a_signal_ends_tokenising_and_all_its_workers(launch, tmp_path, llama, send, number):
     (marks := tmp_path / "marks").mkdir()
@@ -43,4 +45,5 @@ def test_a_signal_ends_tokenising_and_all_its_workers(launch, tmp_path, llama, s
         process.kill()
 
     assert left == []
-    assert (launcher.status, launcher.err.strip()) == (128 + number, f"Stopped by {number.name}.")
+    if number != signal.SIGKILL:
+        assert (launcher.status, launcher.err.strip()) == (128 + number, f"Stopped by {number.name}.")

@@ -9,7 +9,12 @@ import pytest
 from tests.support import jobs, pipelines, tiny
 from zlaunch.commands.plan_job import Planner
 from zlaunch.data import sampling
+from zlaunch.data.columns import Columns
+from zlaunch.data.raw_rows import header_of
+from zlaunch.data.readers import files
+from zlaunch.data.sources import training_sources
 from zlaunch.errors import UsageError
+from zlaunch.spec.schema import DataSpec
 from zlaunch.tasks.diffusion import pictures
 
 ROWS = tiny.rows(3001)
@@ -61,8 +66,29 @@ def test_a_file_too_large_to_read_is_counted_by_its_size(tmp_path, llama, monkey
     assert any("of about " in note for note in forecast.notes)
 
 
+@pytest.mark.parametrize("form", ["csv", "json", "saved", "parquet"])
+def test_other_formats_are_not_read_through_either(tmp_path, llama, monkeypatch, form):
+    monkeypatch.setattr(sampling, "SCANNED_BYTES", 50_000)
+    monkeypatch.setattr(files, "CHUNK_CHARACTERS", 100)
+    forecast = Planner(jobs.write_spec(tmp_path, llama, saved(tmp_path, form))).forecast()
+
+    assert len(forecast.task.examples) == pytest.approx(3001, rel=0.25 if form in ("csv", "json") else 0)
+
+
+@pytest.mark.parametrize("scanned_bytes", [1000, 10**9])
+def test_many_documents_do_not_each_give_a_row(tmp_path, monkeypatch, scanned_bytes):
+    monkeypatch.setattr(sampling, "SCANNED_BYTES", scanned_bytes)
+    for number in range(300):
+        (tmp_path / f"{number}.txt").write_text("word " * 400)
+    opener = sampling.Sampled(header_of(Columns({})))
+    samples = [one.sample for one in training_sources(DataSpec(path=[str(tmp_path)]), opener)]
+
+    assert sum(sample.total for sample in samples) == 300
+    assert sum(len(sample.rows) for sample in samples) <= 11
+
+
 def test_lines_that_end_in_cr_alone_are_counted(tmp_path, llama):
-    (rows := tmp_path / "rows.txt").write_bytes(b"a line of text\r" * 3001)
+    (rows := tmp_path / "rows.jsonl").write_bytes(b'{"text": "a line"}\r' * 3001)
 
     assert len(Planner(jobs.write_spec(tmp_path, llama, rows)).forecast().task.examples) == 3001
 
@@ -76,9 +102,10 @@ def test_small_data_is_not_sampled(tmp_path, llama, data):
     [
         (b"", "has no rows"),
         (b"{oops\n" * 9000, r"rows.jsonl:1: this is not valid JSON"),
-        ('{"text": "a"}\n'.encode("utf-16") * 9000, "not UTF-8"),
+        (b'{"text": "a"}\n' * 5000 + b'{"text": "caf\xe9"}\n', "rows.jsonl:5001: this line is not UTF-8"),
+        ('{"text": "a"}\n'.encode("utf-16-le") * 9000, "not UTF-8"),
     ],
-    ids=["empty", "broken", "utf-16"],
+    ids=["empty", "broken", "one byte", "utf-16"],
 )
 def test_a_bad_file_gets_trains_message(tmp_path, llama, content, message):
     (tmp_path / "rows.jsonl").write_bytes(content)

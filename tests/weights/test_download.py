@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM
 from tests.support import jobs, launchers
 from tests.support.sweeps import sweep
 from zlaunch.commands.plan_job import Planner
-from zlaunch.data.sources import sources_at
+from zlaunch.data.sources import ANY_COLUMNS, sources_at
 from zlaunch.errors import UsageError
 from zlaunch.progress import Progress
 from zlaunch.spec.schema import ModelSpec
@@ -304,7 +304,7 @@ def test_with_no_network_the_cache_is_used_and_nothing_is_retried(online, monkey
 
     assert re.search("is not in the cache, and 127.0.0.1 can't be reached", str(refusal(kind, "our/other")))
     after = fetch(kind, name)
-    assert after == before if kind == "model" else list(after[0].rows(None)) == list(before[0].rows(None))
+    assert after == before if kind == "model" else list(after[0].rows(ANY_COLUMNS)) == list(before[0].rows(ANY_COLUMNS))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert "HF_HUB_OFFLINE is set" in str(refusal(kind, "our/other"))
 

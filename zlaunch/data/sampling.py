@@ -4,27 +4,35 @@ import io
 import itertools
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import datasets
-import pyarrow.parquet
 
 from zlaunch.cache import digest_of
-from zlaunch.data.readers import MAX_ROW_CHARACTERS, Header, from_arrow, json_row, read_file
-from zlaunch.data.sources import Opener, RowSource, Sample, undecoded
+from zlaunch.data.readers import Header, read_file
+from zlaunch.data.readers.arrow import arrow_rows, opened_parquet, row_group
+from zlaunch.data.readers.files import BOM, bad_character, not_utf8, reading
+from zlaunch.data.readers.json_rows import json_row
+from zlaunch.data.readers.rows import MAX_ROW_BYTES, MAX_ROW_CHARACTERS, too_long
+from zlaunch.data.sources import Opener, RowSource, Sample, dataset_rows
+from zlaunch.spec.paths import data_suffix, uncompressed
 
 Item = TypeVar("Item")
 
 SAMPLED_ROWS = 2000
 SAMPLED_CHARACTERS = 1_000_000  # what tokenises in a second or two
 IMAGE_CHARACTERS = 100_000  # as many take as long as an image does
+CELL_CHARACTERS = 16  # the same, for what a template puts around a cell
 LEAST_ROWS = 8
 SCANNED_BYTES = 200_000_000  # of all files together. Beyond that, lines are not counted, nor hub datasets downloaded.
+PARSED_ROWS = 300_000  # of all files together, in formats whose rows can't be found without parsing them
+SAMPLED_FILES = 200
 ROW_GROUPS = 4
-_IMAGE = re.compile(r"""'bytes': b|\.(?:png|jpe?g|webp|bmp|tiff?|gif|avif)['"]""", re.IGNORECASE)
+_IMAGE_NAME = re.compile(r".{0,1000}\.(?:png|jpe?g|webp|bmp|tiff?|gif|avif)", re.IGNORECASE)
 
 
 def spread(items: Sequence[Item], most: int) -> list[Item]:
@@ -44,60 +52,108 @@ def sample_note(read: int, sources: list[RowSource]) -> str:
 
 @dataclass
 class Sampled(Opener):
-    header: Header
     most: int = SAMPLED_ROWS
 
     def files(self, files: list[Path]) -> list[RowSource]:
-        size = sum(file.stat().st_size for file in files)
-        shares = [max(2, math.ceil(self.most * file.stat().st_size / max(1, size))) for file in files]
-        return [self._file(file, most, size) for file, most in zip(files, shares, strict=True)]
+        sizes = {file: file.stat().st_size for file in files}
+        all_bytes = sum(sizes.values())
+        chosen = files if all_bytes <= SCANNED_BYTES else spread(files, SAMPLED_FILES)
+        chosen_bytes = max(1, sum(sizes[file] for file in chosen))
+        samples = [self._file(file, sizes[file] / chosen_bytes, all_bytes <= SCANNED_BYTES) for file in chosen]
+        if len(chosen) < len(files):
+            totals = _rounded([one.total * all_bytes / chosen_bytes for one in samples])
+            samples = [one._replace(total=total, is_counted=False) for one, total in zip(samples, totals, strict=True)]
+        return [_source(str(file), sample) for file, sample in zip(chosen, samples, strict=True)]
 
     def dataset(self, name: str, dataset: datasets.Dataset) -> RowSource:
-        numbers = spread(range(len(dataset)), self.most)
-        rows = zip(numbers, undecoded(dataset).select(numbers), strict=True)
-        return _source(name, Sample([(f"{name}, row {at + 1}", from_arrow(row)) for at, row in rows], len(dataset)))
+        total = len(dataset)
+        most = _affordable(self.most, total, dataset.data.nbytes)
+        if dataset.data.nbytes <= SCANNED_BYTES:
+            rows = dataset_rows(name, dataset, self.header, step=max(1, total // most))
+        else:
+            table = dataset.with_format("arrow")
+            picked = ((at, [table[at]]) for at in spread(range(total), most))
+            rows = (row for at, one in picked for row in arrow_rows(name, one, dataset.features, self.header, at))
+        return _source(name, Sample(spread(list(rows), most), total))
 
-    def repository(self, place: str, subset: str | None, split: str) -> RowSource:
+    def repository(self, place: str, builder: datasets.DatasetBuilder, split: str) -> RowSource:
         """A large one is streamed, if its card says how many rows it has."""
-        listed = (datasets.load_dataset_builder(place, subset).info.splits or {}).get(split)
+        listed = (builder.info.splits or {}).get(split)
         if datasets.config.HF_HUB_OFFLINE or not listed or (listed.num_bytes or 0) <= SCANNED_BYTES:
-            return super().repository(place, subset, split)
-        stream = undecoded(datasets.load_dataset(place, subset, split=split, streaming=True))
-        most = min(self.most, max(LEAST_ROWS, SCANNED_BYTES // 10 * listed.num_examples // listed.num_bytes))
-        rows = [(f"{place}, row {at}", from_arrow(row)) for at, row in enumerate(itertools.islice(stream, most), 1)]
-        return _source(place, Sample(rows, listed.num_examples, is_spread=False))
+            return super().repository(place, builder, split)
+        stream = builder.as_streaming_dataset(split)
+        rows = arrow_rows(place, stream.with_format("arrow").iter(1), stream.features, self.header)
+        most = _affordable(self.most, listed.num_examples, 10 * listed.num_bytes)  # Each byte is a download.
+        return _source(place, Sample(list(itertools.islice(rows, most)), listed.num_examples, is_spread=False))
+
+    def local_repository(self, place: str, subset: str | None, split: str, files: list[Path]) -> RowSource:
+        if sum(file.stat().st_size for file in files) <= SCANNED_BYTES:
+            return super().local_repository(place, subset, split, files)
+        return self.repository(place, datasets.load_dataset_builder(place, subset), split)
 
     def together(self, sources: list[RowSource]) -> list[RowSource]:
         """Thins the samples to what tokenises quickly, each in proportion to the rows that it stands for."""
         samples = [source.sample for source in sources if source.sample]
-        total = sum(sample.total for sample in samples)
-        cost = sum(_cost(row) * one.total / len(one.rows) for one in samples for _, row in one.rows)
-        wanted = max(LEAST_ROWS, min(self.most, total * SAMPLED_CHARACTERS / max(1, cost)))
+        total = max(1, sum(sample.total for sample in samples))
+        cost = max(1, sum(_cost(row) * one.total / len(one.rows) for one in samples for _, row in one.rows))
+        affordable = total * SAMPLED_CHARACTERS / cost
+        least = LEAST_ROWS if affordable >= 2 else 1
+        wanted = math.ceil(max(least, min(self.most, affordable)))
+        counts = _rounded([wanted * sample.total / total for sample in samples])
+        longest = [max((_cost(row) for _, row in sample.rows), default=0) for sample in samples]
+        if longest and not counts[with_longest := longest.index(max(longest))]:
+            counts[with_longest] = 1
         return [
-            _source(source.name, _thinned(source.sample, math.ceil(wanted * source.sample.total / max(1, total))))
-            for source in sources
-            if source.sample
+            _source(source.name, _thinned(sample, count))
+            for source, sample, count in zip(sources, samples, counts, strict=True)
         ]
 
-    def _file(self, path: Path, most: int, all_bytes: int) -> RowSource:
-        suffix = path.suffix.lower()
-        try:
+    def _file(self, path: Path, share: float, scans: bool) -> Sample:
+        """`share` is this file's part of all the data, and `scans` whether that is small enough to read through."""
+        most = max(2, math.ceil(self.most * share))
+        suffix = data_suffix(path)
+        is_plain_jsonl = suffix in (".jsonl", ".ndjson") and uncompressed(path) == path
+        with reading(path):
             if suffix == ".parquet":
-                return _source(str(path), _of_parquet(path, most))
-            if suffix in (".jsonl", ".ndjson", ".txt") and path.stat().st_size > SAMPLED_CHARACTERS:
-                return _source(str(path), _of_lines(path, most, scans=all_bytes <= SCANNED_BYTES))
-        except (ValueError, pyarrow.ArrowException):
-            pass  # the file's own reader takes it, or says what is wrong with it
-        return _source(str(path), _of_rows(read_file(path, self.header), most))
+                return _of_parquet(path, self.header, most, SCANNED_BYTES * share)
+            if is_plain_jsonl and path.stat().st_size > SAMPLED_CHARACTERS:
+                try:
+                    return _of_lines(path, self.header, most, scans)
+                except ValueError:
+                    pass  # The file's own reader takes it, or says what is wrong with it.
+        return _of_start(path, self.header, most, share)
 
 
 def _source(name: str, sample: Sample) -> RowSource:
-    return RowSource(name, digest_of(repr(sample.rows)), lambda _header: iter(sample.rows), sample)
+    fingerprint = digest_of([name, *(digest_of(repr(row)) for row in sample.rows)])
+    return RowSource(name, fingerprint, 0, lambda _wanted, _report: iter(sample.rows), sample)
 
 
-def _cost(row: Any) -> int:
-    """Images are known by their look, since their column may have any name."""
-    return IMAGE_CHARACTERS * len(_IMAGE.findall(text := str(row))) or len(text)
+def _rounded(shares: list[float]) -> list[int]:
+    """Whole numbers with the same sum. Rounding each up would have thousands of small files give a row each."""
+    ends = [round(end) for end in itertools.accumulate(shares, initial=0.0)]
+    return [end - start for start, end in itertools.pairwise(ends)]
+
+
+def _affordable(most: int, rows: int, size: float) -> int:
+    """How many of these rows, of `size` bytes in all, to hold in memory."""
+    return min(most, max(LEAST_ROWS, int(SCANNED_BYTES * rows / max(1, size))))
+
+
+def _cost(value: Any) -> int:
+    """In characters. Images are known by their look, since their column may have any name."""
+    cost = 0
+    values = [value]
+    for value in values:  # It grows, and so needs no recursion, however deep a row nests.
+        if isinstance(value, dict):
+            values += [value["bytes"]] if value.get("bytes") else value.values()
+        elif isinstance(value, list):
+            values += value
+        elif isinstance(value, bytes) or (isinstance(value, str) and _IMAGE_NAME.fullmatch(value)):
+            cost += IMAGE_CHARACTERS
+        else:
+            cost += CELL_CHARACTERS + (len(value) if isinstance(value, str) else 0)
+    return cost
 
 
 def _thinned(sample: Sample, most: int) -> Sample:
@@ -108,59 +164,107 @@ def _thinned(sample: Sample, most: int) -> Sample:
     return sample._replace(rows=rows)
 
 
-def _of_rows(rows: Iterable[tuple[str, Any]], most: int) -> Sample:
-    """In one pass: every other row is dropped whenever there are too many."""
+def _of_rows(rows: Iterable[tuple[str, Any, int]], most: int) -> Sample:
+    """In one pass over rows and their lengths: every other row is dropped whenever there are too many."""
     kept: list[tuple[str, Any]] = []
-    total, stride, longest, greatest = 0, 1, None, -1
-    for total, one in enumerate(rows, 1):
-        if (own := len(one[1] if isinstance(one[1], bytes) else str(one[1]))) > greatest:
-            longest, greatest = one, own
+    longest = None
+    greatest = -1
+    stride = 1
+    total = 0
+    for total, (where, row, length) in enumerate(rows, 1):
+        if length > greatest:
+            longest = (where, row)
+            greatest = length
         if (total - 1) % stride == 0:
-            kept.append(one)
+            kept.append((where, row))
             if len(kept) > 2 * most:
-                kept, stride = kept[::2], 2 * stride
+                kept = kept[::2]
+                stride *= 2
     if longest and longest not in kept:
         kept[-1] = longest
     return Sample(kept, total)
 
 
-def _of_lines(path: Path, most: int, scans: bool) -> Sample:
+def _of_start(path: Path, wanted: Header, most: int, share: float) -> Sample:
+    """Through the file's own reader, for as long as its share of the time allows."""
+    read = 0.0  # the share of the file
+    is_cut = False
+
+    def report(so_far: float) -> None:
+        nonlocal read
+        read = so_far
+
+    def rows() -> Iterator[tuple[str, Any, int]]:
+        nonlocal is_cut
+        characters = 0
+        for count, (where, row) in enumerate(read_file(path, wanted, report)):
+            is_spent = count > PARSED_ROWS * share or characters > SCANNED_BYTES * share
+            if is_spent and characters > SAMPLED_CHARACTERS and read:
+                is_cut = True
+                return
+            characters += (length := len(str(row)))
+            yield where, row, length
+
+    sample = _of_rows(rows(), most)
+    return Sample(sample.rows, round(sample.total / read), is_counted=False, is_spread=False) if is_cut else sample
+
+
+def _of_lines(path: Path, wanted: Header, most: int, scans: bool) -> Sample:
+    """Parses only the lines that it keeps."""
     with path.open("rb") as file:
         if scans:
-            lines = ((f":{number}", line) for number, line in enumerate(file, 1) if line.strip())
-            sample = _of_rows(lines, most)
+            lines = enumerate(iter(partial(file.readline, MAX_ROW_BYTES + 1), b""), 1)
+            sample = _of_rows(((f":{number}", line, len(line)) for number, line in lines if line.strip()), most)
         else:
             sample = _at_even_offsets(file, path.stat().st_size, most)
-    if any(b"\r" in line.rstrip(b"\r\n") for _, line in sample.rows):
-        raise ValueError("its lines end in CR alone")
-    texts = [(f"{path}{where}", line.decode("utf-8-sig").rstrip("\r\n")) for where, line in sample.rows]
-    is_text = path.suffix.lower() == ".txt"
-    return sample._replace(rows=[(at, {"text": text} if is_text else json_row(at, text)) for at, text in texts])
+    if any(b"\r" in line.rstrip(b"\r\n") or b"\0" in line for _, line in sample.rows):
+        raise ValueError("its lines end in CR alone, or it is compressed or UTF-16")
+    rows = []
+    for at, line in sample.rows:
+        where = f"{path}{at}"
+        text = line.decode(errors="surrogateescape").lstrip(BOM).rstrip("\r\n")
+        if len(text) > MAX_ROW_CHARACTERS:
+            raise too_long(where, "line")
+        if found := bad_character(text):
+            raise not_utf8(where, found)
+        if text.strip():
+            rows.append((where, json_row(where, text, wanted)))
+    return sample._replace(rows=rows)
 
 
 def _at_even_offsets(file: io.BufferedReader, size: int, most: int) -> Sample:
     """The line after the one that each offset falls in, since long lines are hit more often."""
     lines = {}
+    read = 0
     for offset in spread(range(size), most):
+        if offset < file.tell() or read > SCANNED_BYTES + MAX_ROW_BYTES:
+            continue
         file.seek(offset)
-        if offset:
-            file.readline(MAX_ROW_CHARACTERS)
-        lines[f", at byte {file.tell():,}"] = file.readline(MAX_ROW_CHARACTERS)
-    lines = {where: line for where, line in lines.items() if line}
+        if offset and len(rest := file.readline(MAX_ROW_BYTES + 1).decode(errors="ignore")) > MAX_ROW_CHARACTERS:
+            return Sample([(f", at byte {offset:,}", rest.encode())], 1)  # The caller refuses it.
+        where = f", at byte {file.tell():,}"
+        if line := file.readline(MAX_ROW_BYTES + 1):
+            lines[where] = line
+        read += file.tell() - offset
     filled = [(where, line) for where, line in lines.items() if line.strip()]
     return Sample(filled, round(size * len(filled) / sum(map(len, lines.values()))), is_counted=False)
 
 
-def _of_parquet(path: Path, most: int) -> Sample:
-    with pyarrow.parquet.ParquetFile(path) as file:
-        total, groups = file.metadata.num_rows, range(file.num_row_groups)
-        firsts = [0, *itertools.accumulate(file.metadata.row_group(at).num_rows for at in groups)]
-        chosen = list(groups) if total <= most else spread(groups, min(most, ROW_GROUPS))
-        each = most if total <= most else math.ceil(most / len(chosen))
-        rows = [
-            (f"{path}, row {number}", from_arrow(row))
-            for at in chosen
-            for batch in itertools.islice(file.iter_batches(each, [at]), 1)
-            for number, row in enumerate(batch.to_pylist(), firsts[at] + 1)
-        ]
-    return Sample(rows, total, is_spread=len(chosen) > 1)
+def _of_parquet(path: Path, wanted: Header, most: int, scanned_bytes: float) -> Sample:
+    with opened_parquet(path) as file:
+        total = file.metadata.num_rows
+        groups = range(file.num_row_groups)
+        size = sum(file.metadata.row_group(group).total_byte_size for group in groups)
+        if scans := size <= scanned_bytes and total <= PARSED_ROWS:
+            parts = [row_group(path, file, group, wanted, max(1, total // most)) for group in groups]
+            each = total
+        else:
+            parts = [row_group(path, file, group, wanted) for group in spread(groups, min(most, ROW_GROUPS))]
+            each = math.ceil(_affordable(most, total, size) / len(parts))
+        rows = []
+        cost = 0
+        for row in itertools.chain.from_iterable(itertools.islice(part, each) for part in parts):
+            rows.append(row)
+            if (cost := cost + _cost(row[1])) > 2 * SCANNED_BYTES:  # Rows that share a value are larger than the file.
+                break
+    return Sample(spread(rows, most), total, is_spread=scans or len(parts) > 1)

@@ -1,24 +1,33 @@
 """From what the spec names (a file, a pattern, a folder or a hub dataset) to rows."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+import shutil
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import datasets
-from datasets.data_files import DataFilesDict, EmptyDatasetError, get_data_patterns, resolve_pattern
+import pyarrow
+import xxhash
+from datasets.data_files import EmptyDatasetError
 
-from zlaunch.cache import file_digest
+from zlaunch.cache import cache_folder, digest_of, file_digest, remembered_digest, writing_cache
 from zlaunch.compat.huggingface import fingerprint
-from zlaunch.data.readers import Header, Rows, from_arrow, read_file
+from zlaunch.data.readers import Header, Report, Rows, no_report, read_file
+from zlaunch.data.readers.arrow import BATCH_ROWS, arrow_rows
+from zlaunch.data.readers.excel import skipped_sheets
+from zlaunch.data.readers.files import TextFile, reading, refuse_lfs_pointer
+from zlaunch.data.splits import TRAIN_SPLIT, WORKBOOK_SUFFIXES, files_of_split, pick_split, skipped_files
 from zlaunch.errors import UsageError, some_of
+from zlaunch.progress import Progress
 from zlaunch.spec import paths
 from zlaunch.spec.schema import DataSpec
 from zlaunch.weights.hub import denial, is_full_disk, refusal, unreachable
 
-TRAIN_SPLIT = "train"
+ANY_COLUMNS = Header(any, "")
 
 
 class Sample(NamedTuple):
@@ -32,26 +41,65 @@ class Sample(NamedTuple):
 class RowSource:
     name: str
     fingerprint: str  # of the content
-    rows: Callable[[Header], Rows]
+    size: int  # in bytes
+    read: Callable[[Header, Report], Rows]
     sample: Sample | None = None  # where `rows` may be only some of them
+    recipe: str | None = None  # the fingerprint that `datasets` gave it, which a custom task's checkpoints hold
+
+    @property
+    def folder(self) -> Path | None:
+        """Where the names of its images start from."""
+        path = Path(self.name).absolute()
+        return path.parent if path.is_file() else path if path.is_dir() else None
+
+    def rows(self, wanted: Header, report: Report = no_report) -> Rows:
+        return self.read(wanted, report)
 
 
+@dataclass
 class Opener:
-    """Gives every row."""
+    """Gives every row. It tells `progress` of the files that it skips, and of the sheets that lack the `header`."""
+
+    header: Header = ANY_COLUMNS
+    progress: Progress = field(default_factory=Progress, kw_only=True)
 
     def files(self, files: list[Path]) -> list[RowSource]:
         return [file_source(file) for file in files]
 
     def dataset(self, name: str, dataset: datasets.Dataset) -> RowSource:
-        dataset = undecoded(dataset)
+        def rows(wanted: Header, report: Report) -> Rows:
+            for count, row in enumerate(dataset_rows(name, dataset, wanted), 1):
+                if count % BATCH_ROWS == 0:
+                    report(count / len(dataset))
+                yield row
 
-        def rows(_: Header) -> Rows:
-            return ((f"{name}, row {number}", from_arrow(row)) for number, row in enumerate(dataset, 1))
+        watched = _watching([Path(file["filename"]) for file in dataset.cache_files], rows)
+        return RowSource(name, _dataset_digest(dataset), dataset.data.nbytes, watched, recipe=fingerprint(dataset))
 
-        return RowSource(name, fingerprint(dataset), rows)
+    def repository(self, place: str, builder: datasets.DatasetBuilder, split: str) -> RowSource:
+        builder.download_and_prepare()
+        try:
+            dataset = builder.as_dataset(split)
+        except (OSError, pyarrow.ArrowException):  # Its files in the cache are cut short or gone.
+            builder.download_and_prepare(download_mode=datasets.DownloadMode.REUSE_CACHE_IF_EXISTS)
+            dataset = builder.as_dataset(split)
+        return self.dataset(place, dataset)
 
-    def repository(self, place: str, subset: str | None, split: str) -> RowSource:
-        return self.dataset(place, datasets.load_dataset(place, subset, split=split))
+    def local_repository(self, place: str, subset: str | None, split: str, files: list[Path]) -> RowSource:
+        """`datasets` knows its copy of these files by their names and times, so each content gets its own cache."""
+        stamps = _stamps(files)
+        cache = cache_folder() / "repositories" / digest_of([remembered_digest(file) for file in files])
+        for file in files:
+            if not cache.exists() and paths.data_suffix(file) in (".jsonl", ".ndjson", ".txt"):
+                with reading(file):
+                    deque(TextFile(file).lines(), maxlen=0)  # `datasets` would read a line of any length.
+        source = self.repository(place, datasets.load_dataset_builder(place, subset, cache_dir=str(cache)), split)
+        try:
+            _check_unchanged(stamps)
+        except UsageError:
+            shutil.rmtree(cache)
+            raise
+        return source
 
     def together(self, sources: list[RowSource]) -> list[RowSource]:
         return sources
@@ -61,7 +109,9 @@ WHOLE = Opener()
 
 
 def training_sources(data: DataSpec, opener: Opener = WHOLE) -> list[RowSource]:
-    return _at_all(data.path, data.subset, data.split, "data.path", opener)
+    held_out = data.eval if isinstance(data.eval, str) else None
+    found = [sources_at(place, data.subset, data.split, "data.path", opener, held_out) for place in data.path]
+    return opener.together([source for sources in found for source in sources])
 
 
 def held_out_sources(data: DataSpec, opener: Opener = WHOLE) -> list[RowSource]:
@@ -69,33 +119,37 @@ def held_out_sources(data: DataSpec, opener: Opener = WHOLE) -> list[RowSource]:
         return []
     with_splits = [place for place in data.path if paths.is_hub_id(place) or Path(place).is_dir()]
     if not with_splits or "/" in data.eval or any(path.is_file() for path in paths.matches(data.eval)):
-        return _at_all([data.eval], None, None, "data.eval", opener)
+        return opener.together(sources_at(data.eval, None, None, "data.eval", opener))
     if data.eval == (data.split or TRAIN_SPLIT):
         raise UsageError(f"the split {data.eval} is the one that trains. Hold out another.", "data.eval")
-    return _at_all(with_splits, data.subset, data.eval, "data.eval", opener)
-
-
-def _at_all(places: list[str], subset: str | None, split: str | None, key: str, opener: Opener) -> list[RowSource]:
-    return opener.together([source for place in places for source in sources_at(place, subset, split, key, opener)])
+    found = [sources_at(place, data.subset, data.eval, "data.eval", opener) for place in with_splits]
+    return opener.together([source for sources in found for source in sources])
 
 
 def file_source(path: Path) -> RowSource:
-    return RowSource(str(path), file_digest(path), partial(read_file, path))
+    watched = _watching([path], partial(read_file, path))
+    return RowSource(str(path), file_digest(path), path.stat().st_size, watched)
 
 
-def sources_at(place: str, subset: str | None, split: str | None, key: str, opener: Opener = WHOLE) -> list[RowSource]:
-    folder = Path(place)
+def dataset_rows(name: str, dataset: datasets.Dataset, wanted: Header, step: int = 1) -> Rows:
+    """From its Arrow table, so that no picture is decoded, whatever format (such as numpy) it was saved with."""
+    return arrow_rows(name, dataset.with_format("arrow").iter(BATCH_ROWS), dataset.features, wanted, step=step)
+
+
+def sources_at(
+    place: str, subset: str | None, split: str | None, key: str, opener: Opener = WHOLE, held_out: str | None = None
+) -> list[RowSource]:
+    """`held_out` is the split or the files that are read for evaluation, and so are not named as skipped."""
     try:
-        if paths.is_hub_id(place):
-            with _from_the_hub(place, key):
-                return [opener.repository(place, subset, split or TRAIN_SPLIT)]
-        if folder.is_dir() and (subset or has_card(folder)):
-            return [opener.repository(place, subset, split or TRAIN_SPLIT)]
-        if (folder / "state.json").exists() or (folder / "dataset_dict.json").exists():
-            saved = datasets.load_from_disk(place)
-            return [opener.dataset(place, saved if isinstance(saved, datasets.Dataset) else _pick(saved, split))]
-        files = _files_of_split(folder, split) if folder.is_dir() else paths.matches(place)
-        return opener.files(files)
+        with writing_cache():
+            if paths.is_hub_id(place):
+                with _from_the_hub(place, key):
+                    builder = datasets.load_dataset_builder(place, subset)
+                    return [opener.repository(place, builder, split or TRAIN_SPLIT)]
+            if not Path(place).is_dir():
+                return _of_files(paths.matches(place), opener)
+            names_skipped = key != "data.eval" or split is None  # For a split, the training side has named them.
+            return _of_folder(place, subset, split or TRAIN_SPLIT, opener, held_out, names_skipped)
     except (OSError, ValueError, RuntimeError, EmptyDatasetError, datasets.exceptions.DatasetsError) as error:
         if is_full_disk(error):
             raise error.__cause__ or error from None
@@ -106,6 +160,104 @@ def sources_at(place: str, subset: str | None, split: str | None, key: str, open
                 key,
             ) from error
         raise UsageError(f"{place} can't be read: {error}", key) from error
+
+
+def has_card(folder: Path) -> bool:
+    """Whether this is a copy of a hub dataset, whose README says which files make which split."""
+    card = folder / "README.md"
+    return card.is_file() and b"\nconfigs:" in card.read_bytes()
+
+
+def _of_files(files: list[Path], opener: Opener) -> list[RowSource]:
+    for file in files:
+        if paths.data_suffix(file) in WORKBOOK_SUFFIXES:
+            with reading(file):
+                if sheets := skipped_sheets(file, opener.header):
+                    opener.progress.note(f"Skipped in {file}, as hidden or without the columns: {some_of(sheets, 20)}.")
+    return opener.files(files)
+
+
+def _of_folder(
+    place: str, subset: str | None, split: str, opener: Opener, held_out: str | None, names_skipped: bool
+) -> list[RowSource]:
+    folder = Path(place)
+    is_repository = subset or has_card(folder)
+    if not is_repository and ((folder / "state.json").exists() or (folder / "dataset_dict.json").exists()):
+        return [opener.dataset(place, _saved_dataset(folder, split))]
+    listing = partial(_files_in_card, place, subset) if is_repository else partial(files_of_split, folder)
+    files = listing(split)
+    read = [*files, folder / "README.md"] if is_repository else list(files)
+    if held_out:
+        read += paths.matches(held_out)
+        with suppress(ValueError):  # It is no split.
+            read += listing(held_out)
+    if names_skipped and (skipped := skipped_files(folder, read)):
+        names = some_of((str(path.relative_to(folder)) for path in skipped), 20)
+        opener.progress.note(f"Skipped in {place}: {names}. To train on one, list it in data.path.")
+    if not is_repository:
+        return _of_files(files, opener)
+    files = [file for file in files if file.is_file()]  # A card may also name URLs.
+    for file in files:
+        refuse_lfs_pointer(file)
+    return [opener.local_repository(place, subset, split, files)]
+
+
+def _saved_dataset(folder: Path, split: str) -> datasets.Dataset:
+    for file in (*folder.glob("*.arrow"), *folder.glob("*/*.arrow")):
+        refuse_lfs_pointer(file)
+    saved = datasets.load_from_disk(str(folder))
+    return saved if isinstance(saved, datasets.Dataset) else pick_split(saved, split)
+
+
+def _files_in_card(place: str, subset: str | None, split: str) -> list[Path]:
+    splits = datasets.load_dataset_builder(place, subset).config.data_files
+    # `datasets` also takes a part of a split, or several, as in train[:100]+test.
+    names = [part.partition("[")[0].strip() for part in split.split("+")]
+    return [Path(file) for name in (splits if names == ["all"] else names) for file in pick_split(splits, name)]
+
+
+def _dataset_digest(dataset: datasets.Dataset) -> str:
+    """Of its rows. The fingerprint that `datasets` keeps is of how they were made, and survives an edit."""
+    sink = _DigestSink(repr(dataset.features).encode())
+    with pyarrow.ipc.new_stream(pyarrow.PythonFile(sink, "w"), dataset.data.schema) as writer:
+        writer.write_table(dataset.data.table, max_chunksize=1000)
+    return sink.digest.hexdigest()
+
+
+class _DigestSink:
+    closed = False
+
+    def __init__(self, start: bytes) -> None:
+        self.digest = xxhash.xxh3_128(start)
+        self.write = self.digest.update
+
+
+def _watching(files: list[Path], read: Callable[[Header, Report], Rows]) -> Callable[[Header, Report], Rows]:
+    """Call this before taking the files' digest. Its rows are then those of that digest, or reading them fails."""
+    stamps = _stamps(files)
+
+    def rows(wanted: Header, report: Report) -> Rows:
+        _check_unchanged(stamps)
+        try:
+            yield from read(wanted, report)
+        except UsageError:
+            _check_unchanged(stamps)  # A half-written file is not at fault for its last row.
+            raise
+        _check_unchanged(stamps)
+
+    return rows
+
+
+def _stamps(files: list[Path]) -> dict[Path, Any]:
+    """The time of the last change can't be set back, so it also shows a file that was overwritten and restored."""
+    statuses = {file: file.stat() for file in files if file.exists()}
+    return {file: (status.st_size, status.st_mtime_ns, status.st_ctime_ns) for file, status in statuses.items()}
+
+
+def _check_unchanged(stamps: dict[Path, Any]) -> None:
+    now = _stamps(list(stamps))
+    if changed := [file for file, stamp in stamps.items() if now.get(file) != stamp]:
+        raise UsageError(f"{changed[0]} changed while it was being read. Start again once it is complete.")
 
 
 @contextmanager
@@ -124,46 +276,3 @@ def _from_the_hub(place: str, key: str) -> Iterator[None]:
         raise
     finally:
         datasets.config.HF_HUB_OFFLINE = was_offline
-
-
-def has_card(folder: Path) -> bool:
-    """Whether this is a copy of a hub dataset, whose README says which files make which split."""
-    card = folder / "README.md"
-    return card.is_file() and b"\nconfigs:" in card.read_bytes()
-
-
-def _pick(splits: dict[str, Any], split: str | None) -> Any:
-    if (wanted := split or TRAIN_SPLIT) not in splits:
-        raise ValueError(f"it has no split {wanted}, only {some_of(map(str, splits))}. Name one of those.")
-    return splits[wanted]
-
-
-def _files_of_split(folder: Path, split: str | None) -> list[Path]:
-    """As on the hub, names such as train.jsonl and test/ make splits, so that test files are never trained on."""
-    base = str(folder.resolve())
-
-    def local(files: Iterable[str]) -> list[Path]:
-        return sorted(folder / Path(file).relative_to(base) for file in files)
-
-    tables = [file for file in local(resolve_pattern("**", base)) if file.suffix.lower() in paths.DATA_SUFFIXES]
-    # Beside other data, a .txt file is a note or a licence.
-    data = {file for file in tables if file.suffix.lower() != ".txt"} or set(tables)
-    splits = {name: local(files) for name, files in DataFilesDict.from_patterns(get_data_patterns(base), base).items()}
-    if strays := sorted(data.difference(*splits.values())):
-        raise ValueError(
-            f"some of its files are named as splits ({some_of(map(str, splits))}), and these are in none: "
-            f"{some_of(map(str, strays))}. List the files that you mean, or give a pattern such as {folder}/*.jsonl."
-        )
-    if not (files := [file for file in _pick(splits, split) if file in data]):
-        raise ValueError(f"it has no file that ends in one of {', '.join(paths.DATA_SUFFIXES)}.")
-    return files
-
-
-def undecoded(dataset: Any) -> Any:
-    """With its pictures left as bytes."""
-    for column, feature in (dataset.features or {}).items():
-        if isinstance(feature, datasets.Image):
-            dataset = dataset.cast_column(column, datasets.Image(decode=False))
-        elif isinstance(getattr(feature, "feature", None), datasets.Image):
-            dataset = dataset.cast_column(column, datasets.List(datasets.Image(decode=False)))
-    return dataset

@@ -1,7 +1,7 @@
 """Tokenises a dataset once, into Arrow files that every rank and every later run reads."""
 
 import json
-import shutil
+import multiprocessing
 import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,27 +14,25 @@ import pyarrow
 import pyarrow.compute
 import transformers
 import xxhash
-from datasets import Dataset, Features, Value
+from datasets import Dataset
 
-from zlaunch.cache import cache_folder, digest_of, file_digest
+from zlaunch.cache import cache_folder, digest_of, file_digest, remembered_digest, writing_cache
 from zlaunch.data.batches import Rows
 from zlaunch.data.columns import Columns
 from zlaunch.data.encode import Encoder
-from zlaunch.data.indexed import write_index
-from zlaunch.data.layouts import LAYOUTS, BadRow, Layouts
-from zlaunch.data.readers import Header
+from zlaunch.data.indexed import INDEX, write_index
+from zlaunch.data.layouts import Layouts, Row
+from zlaunch.data.raw_rows import RawRows, batched, selected_rows
 from zlaunch.data.sequences import FEATURES, sequences_of
 from zlaunch.data.sources import RowSource
-from zlaunch.data.vision import with_image_files
 from zlaunch.data.workers import in_workers
-from zlaunch.errors import UsageError
+from zlaunch.errors import some_of
 from zlaunch.limits import usable_cpus
+from zlaunch.progress import Progress
 
-ROWS_PER_PROCESS = 10_000
-IMAGE_ROWS_PER_PROCESS = 200
-MAX_NESTING = 50
-HEADER_ADVICE = "Name them {}, or map yours with data.columns, as in {{question: prompt}}."
-_RAW = Features(where=Value("string"), row=Value("large_string"), has_images=Value("bool"))
+MANIFEST = "manifest.json"  # the digest of each file in a cache folder
+MAX_PROCESSES = 32
+BATCH_TOKENS = 50_000  # A rank reads a whole batch for each sequence that it needs.
 
 
 @dataclass(frozen=True)
@@ -80,94 +78,70 @@ class Tokenised:
         return self.table[rows.tolist()]["where"]
 
 
-def tokenise(sources: list[RowSource], columns: Columns, encoder: Encoder, settings: Any) -> Path:
+def tokenise(sources: list[RowSource], columns: Columns, encoder: Encoder, settings: Any, progress: Progress) -> Path:
     """The cache folder of these rows. `settings` is whatever else decides their tokens, as JSON values."""
-    code = [file_digest(file) for file in sorted(Path(__file__).parent.glob("*.py"))]
+    code = [file_digest(file) for file in sorted(Path(__file__).parent.rglob("*.py"))]
     # Images are named from where the data file lies.
-    places = [(source.name, source.fingerprint, str(_folder_of(source))) for source in sources]
-    folder = cache_folder() / (
-        key := digest_of([places, settings, list(columns.layouts), code, transformers.__version__])
-    )
-    if folder.exists():
-        if Tokenised.open(folder).images_are_unchanged():
-            return folder
-        shutil.rmtree(folder)
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-        draft = Path(scratch, "tokenised")
-        draft.mkdir()
-        raw = _gathered(sources, columns, scratch, key)
-        has_images = pyarrow.compute.any(raw.data.column("has_images")).as_py()
-        share = IMAGE_ROWS_PER_PROCESS if has_images else ROWS_PER_PROCESS
-        shards = max(1, min(usable_cpus(), 32, len(raw) // share))
-
-        def encode(shard: int) -> None:
-            raw.shard(shards, shard, contiguous=True).map(
-                _encode,
-                fn_kwargs={"encoder": encoder, "layouts": columns.layouts, "as_chat": has_images},
-                batched=True,
-                batch_size=100,
-                remove_columns=list(_RAW),
-                features=FEATURES,
-                cache_file_name=str(draft / f"rows-{shard:02}.arrow"),
-                new_fingerprint=key,
-            )
-
-        in_workers(encode, shards)
-        write_index(draft)
-        with suppress(OSError):  # another job got there first
-            draft.rename(folder)
+    places = [(source.name, source.fingerprint, str(source.folder)) for source in sources]
+    folder = cache_folder() / digest_of([places, settings, list(columns.layouts), code, transformers.__version__])
+    if _is_sound(folder):
+        return folder
+    names = some_of((source.name for source in sources), 3)
+    with writing_cache():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            progress.stage(f"Reading {names}")
+            raw = RawRows(Path(scratch, "raw.arrow"), selected_rows(sources, columns, progress))
+            progress.stage(f"Tokenising {names}")
+            draft = Path(scratch, "tokenised")
+            draft.mkdir()
+            _encode(raw, draft, encoder, columns.layouts, progress)
+            write_index(draft)
+            (draft / MANIFEST).write_text(json.dumps(_digests(draft)))
+            if not _is_sound(folder):  # Another job may have got there first.
+                with suppress(FileNotFoundError):
+                    folder.rename(Path(scratch, "stale"))
+                try:
+                    draft.rename(folder)
+                except OSError:
+                    if not _is_sound(folder):
+                        raise
     return folder
 
 
-def header_of(columns: Columns) -> Header:
-    usual = "text, or prompt and completion" if columns.layouts == LAYOUTS else "prompt, chosen and rejected"
-    return Header(columns.is_header, HEADER_ADVICE.format(usual))
-
-
-def _gathered(sources: list[RowSource], columns: Columns, scratch: str, key: str) -> Dataset:
-    """All rows in one table on disk, each as JSON text, since rows of one file may differ in shape."""
-
-    def rows() -> Iterator[dict[str, Any]]:
-        for source in sources:
-            where, folder = None, _folder_of(source)
-            for where, row in source.rows(header_of(columns)):
-                try:
-                    selected = with_image_files(_shallow(columns.select(row)), folder)
-                    yield {
-                        "where": where,
-                        "row": json.dumps(selected, default=str),
-                        "has_images": bool(selected["images"]),
-                    }
-                except BadRow as error:
-                    raise UsageError(f"{where}: {error}") from None
-            if where is None and len(sources) == 1:
-                raise UsageError(f"{source.name} has no rows. Give a file with some.")
-        if columns.unseen:
-            raise UsageError(f"{sources[0].name} has no column {min(columns.unseen)}. Check its name.", "data.columns")
-
+def _is_sound(folder: Path) -> bool:
+    """A full disk, a purge of old files or a broken copy may have damaged it since it was written."""
     try:
-        return Dataset.from_generator(rows, _RAW, cache_dir=scratch, fingerprint=key)
-    except datasets.exceptions.DatasetGenerationError as error:
-        raise error.__cause__ or error from None
-    except (ValueError, pyarrow.ArrowException) as error:
-        raise UsageError(f"no rows could be read from {sources[0].name} and the others ({error}).") from error
+        is_whole = json.loads((folder / MANIFEST).read_bytes()) == _digests(folder)
+    except (OSError, ValueError):
+        return False
+    return is_whole and Tokenised.open(folder).images_are_unchanged()
 
 
-def _shallow(value: Any, depth: int = 0) -> Any:
-    if depth > MAX_NESTING:
-        raise BadRow(f"it nests deeper than {MAX_NESTING} levels. Flatten it.")
-    for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        _shallow(inner, depth + 1)
-    return value
+def _digests(folder: Path) -> dict[str, str]:
+    return {file.name: remembered_digest(file) for file in (*folder.glob("*.arrow"), folder / INDEX)}
 
 
-def _folder_of(source: RowSource) -> Path | None:
-    path = Path(source.name).absolute()
-    return path.parent if path.is_file() else path if path.is_dir() else None
+def _encode(raw: RawRows, folder: Path, encoder: Encoder, layouts: Layouts, progress: Progress) -> None:
+    shards = raw.shards(min(usable_cpus(), MAX_PROCESSES))
+    done = multiprocessing.RawArray("q", len(shards))  # rows, by shard
+    schema = FEATURES.arrow_schema
 
+    def report() -> None:
+        progress.advance(sum(done), raw.count, "rows")
 
-def _encode(batch: dict[str, list[str]], encoder: Encoder, layouts: Layouts, as_chat: bool) -> dict[str, list[Any]]:
-    rows = zip(batch["where"], map(json.loads, batch["row"]), strict=True)
-    encoded = [one for where, row in rows for one in sequences_of(where, row, encoder, layouts, as_chat)]
-    return {name: [sequence[name] for sequence in encoded] for name in FEATURES}
+    def sequences(shard: int) -> Iterator[Row]:
+        for row in raw.rows(shards[shard]):
+            yield from sequences_of(row["where"], json.loads(row["row"]), encoder, layouts, raw.has_images)
+            done[shard] += 1
+
+    def write(shard: int) -> None:
+        with pyarrow.ipc.new_stream(str(folder / f"rows-{shard:02}.arrow"), schema) as writer:
+            for batch in batched(sequences(shard), lambda sequence: len(sequence["tokens"]), BATCH_TOKENS):
+                writer.write_batch(pyarrow.RecordBatch.from_pylist(batch, schema))
+                if len(shards) == 1:  # Only then is this the launcher's own process.
+                    report()
+
+    report()
+    in_workers(write, len(shards), report)
+    report()

@@ -12,16 +12,24 @@ from contextlib import ExitStack
 from multiprocessing.connection import Connection
 
 from zlaunch.errors import ZlaunchError
+from zlaunch.processes import die_with_parent
+
+POLL_SECONDS = 0.2
 
 
-def in_workers(work: Callable[[int], object], count: int) -> None:
-    """`work(n)` for each n below `count`. Of several errors, that of the lowest n is raised."""
+def in_workers(work: Callable[[int], object], count: int, waiting: Callable[[], None] = lambda: None) -> None:
+    """`work(n)` for each n below `count`. Of several errors, that of the lowest n is raised.
+
+    While other processes do the work, this one calls `waiting` a few times a second.
+    """
     if count == 1:
         work(0)
         return
     with ExitStack() as stack:
         outcomes = [_started(work, number, stack) for number in range(count)]
         for outcome in outcomes:
+            while not outcome.poll(POLL_SECONDS):
+                waiting()
             try:
                 error = outcome.recv()
             except EOFError:
@@ -33,14 +41,15 @@ def in_workers(work: Callable[[int], object], count: int) -> None:
 def _started(work: Callable[[int], object], number: int, stack: ExitStack) -> Connection:
     outcome, sender = multiprocessing.Pipe(duplex=False)
     with sender:
-        worker = multiprocessing.get_context("fork").Process(target=_serve, args=(work, number, sender))
+        worker = multiprocessing.get_context("fork").Process(target=_serve, args=(work, number, sender, os.getpid()))
         worker.start()
     for cleanup in (outcome.close, worker.join, worker.kill):  # run in reverse
         stack.callback(cleanup)
     return outcome
 
 
-def _serve(work: Callable[[int], object], number: int, sender: Connection) -> None:
+def _serve(work: Callable[[int], object], number: int, sender: Connection, launcher: int) -> None:
+    die_with_parent(launcher)  # Otherwise it would keep the run folder's lock, which it has inherited.
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # the launcher decides what they mean
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     try:

@@ -1,6 +1,5 @@
 """A rank's side of a job. It imports nothing heavy, so that a rank is tied to the launcher from its first moment."""
 
-import ctypes
 import faulthandler
 import os
 import signal
@@ -14,12 +13,12 @@ from typing import Any, NoReturn
 
 from zlaunch.errors import Activity, Stopped, ZlaunchError
 from zlaunch.launch.signals import listen
+from zlaunch.processes import die_with_parent
 from zlaunch.run_folder import RunFolder, write_json
 
 RUN_VARIABLE = "ZLAUNCH_RUN"
 LAUNCHER_VARIABLE = "ZLAUNCH_LAUNCHER_PID"
 SCRIPT_VARIABLE = "ZLAUNCH_SCRIPT"
-PR_SET_PDEATHSIG = 1
 STACK_SIGNAL = signal.SIGRTMIN + 1  # scripts have their own uses for SIGUSR2
 
 
@@ -28,7 +27,7 @@ def serve(work: Callable[[RunFolder], None], tidily: bool = False) -> NoReturn:
 
     With `tidily`, a success waits for other threads and for exit handlers, which the user's code may rely on.
     """
-    _die_with_launcher()
+    die_with_parent(int(os.environ[LAUNCHER_VARIABLE]))
     run = RunFolder(Path(os.environ[RUN_VARIABLE]), int(os.environ.get("GROUP_RANK", 0)))
     rank = int(os.environ["RANK"])
     run.hold()
@@ -80,9 +79,3 @@ def _leave(run: RunFolder, rank: int, number: int) -> NoReturn:
         _report(run, rank, {"time": time.time(), "message": "", "signal": number})
     finally:
         os._exit(128 + number)
-
-
-def _die_with_launcher() -> None:
-    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != int(os.environ[LAUNCHER_VARIABLE]):  # it died before the request was made
-        os._exit(1)

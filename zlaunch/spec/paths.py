@@ -5,7 +5,8 @@ import os
 import re
 from pathlib import Path
 
-DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt")
+DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx", ".xlsm", ".txt")
+COMPRESSION_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz", ".lzma", ".lz4", ".zip")
 CHECKPOINT_SUFFIXES = (".safetensors", ".ckpt")
 VARIABLE = re.compile(r"(?<!\s)\$(?:([A-Za-z_]\w*)|\{([A-Za-z_]\w*)\})", re.ASCII)
 
@@ -36,7 +37,21 @@ def exists(place: str) -> bool:
 def is_hub_id(place: str) -> bool:
     """Whether `place` is nothing here, and is spelt like a repository and not like a file."""
     spelt_so = re.fullmatch(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", place, re.ASCII)
-    return bool(spelt_so) and not place.lower().endswith(DATA_SUFFIXES + CHECKPOINT_SUFFIXES) and not exists(place)
+    is_file_name = place.lower().endswith(DATA_SUFFIXES + COMPRESSION_SUFFIXES + CHECKPOINT_SUFFIXES)
+    return bool(spelt_so) and not is_file_name and not exists(place)
+
+
+def uncompressed(path: Path) -> Path:
+    return path.with_suffix("") if path.suffix.lower() in COMPRESSION_SUFFIXES else path
+
+
+def data_suffix(path: Path) -> str | None:
+    """The ending that tells a data file's format: .jsonl for rows.jsonl.gz, and for Notepad's rows.jsonl.txt."""
+    path = uncompressed(path)
+    suffix, inner = path.suffix.lower(), Path(path.stem).suffix.lower()
+    if suffix == ".txt" and inner in (".jsonl", ".ndjson", ".json", ".csv", ".tsv"):
+        return inner
+    return suffix if suffix in DATA_SUFFIXES else None
 
 
 def is_within(place: str, folder: str) -> bool:
@@ -47,4 +62,7 @@ def matches(place: str) -> list[Path]:
     """The file or folder of that name, or else the files that match it as a pattern."""
     if exists(place):
         return [Path(place)]
-    return sorted(path for path in map(Path, glob.glob(place, recursive=True)) if path.is_file())  # noqa: PTH207
+    # A folder that exists is meant as it is written, even with brackets in its name, as in "data [v2]/*.jsonl".
+    folder = next((parent for parent in Path(place).parents if exists(str(parent))), Path())
+    pattern = str(glob.escape(str(folder)) / Path(place).relative_to(folder))
+    return sorted(path for path in map(Path, glob.glob(pattern, recursive=True)) if path.is_file())  # noqa: PTH207

@@ -12,9 +12,10 @@ from zlaunch.data.batches import Examples, Rows, hold_out
 from zlaunch.data.columns import Columns
 from zlaunch.data.indexed import Indexed
 from zlaunch.data.layouts import Layouts
+from zlaunch.data.raw_rows import header_of
 from zlaunch.data.sampling import Sampled, sample_note
-from zlaunch.data.sources import WHOLE, RowSource, held_out_sources, training_sources
-from zlaunch.data.tokenised import Tokenised, header_of, tokenise
+from zlaunch.data.sources import Opener, RowSource, held_out_sources, training_sources
+from zlaunch.data.tokenised import Tokenised, tokenise
 from zlaunch.errors import UsageError, some_of
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
@@ -31,8 +32,8 @@ def prepare(spec: Spec, reader: Reader, layouts: Layouts, progress: Progress, sa
 
     def prepared(sources: list[RowSource], key: str) -> tuple[Path, dict[str, int]]:
         names = some_of((source.name for source in sources), 3)
-        progress.stage(f"Tokenising {names}")
-        folder = tokenise(sources, Columns(spec.data.columns, layouts, reader.no_images), reader.encoder, settings)
+        columns = Columns(spec.data.columns, layouts, reader.no_images)
+        folder = tokenise(sources, columns, reader.encoder, settings, progress)
         rows = Tokenised.open(folder)
         _check_vocabulary(rows, reader.tokenizer, reader.vocabulary)
         return folder, _report(rows, names, max_length, key, progress)
@@ -43,7 +44,8 @@ def prepare(spec: Spec, reader: Reader, layouts: Layouts, progress: Progress, sa
             "tokenizer.json does. Training follows the file."
         )
     progress.stage("Reading the data")
-    opener = Sampled(header_of(Columns(spec.data.columns, layouts))) if sampled else WHOLE
+    header = header_of(Columns(spec.data.columns, layouts))
+    opener = Sampled(header, progress=progress) if sampled else Opener(header, progress=progress)
     training, held_out = training_sources(spec.data, opener), held_out_sources(spec.data, opener)
     if both := {source.fingerprint for source in training} & {source.fingerprint for source in held_out}:
         twin = next(source.name for source in held_out if source.fingerprint in both)

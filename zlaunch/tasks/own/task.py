@@ -15,7 +15,7 @@ from transformers import set_seed
 from zlaunch.cache import digest_of
 from zlaunch.data.batches import Examples, Rows, hold_out
 from zlaunch.data.readers import Header
-from zlaunch.data.sources import RowSource, held_out_sources, training_sources
+from zlaunch.data.sources import Opener, RowSource, held_out_sources, training_sources
 from zlaunch.errors import UsageError, some_of
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
@@ -78,7 +78,7 @@ class CustomTask(Task):
         self.dtype = self._models.dtype
         if not isinstance(models := self.models(), Mapping):
             raise UsageError("`models` must return a dict of names and modules.", "task")
-        examples, held_out = self._training_and_held_out()
+        examples, held_out = self._training_and_held_out(progress)
         if taken := vars(self).keys() & _OURS:
             raise UsageError(f"zlaunch itself sets `self.{min(taken)}` on a task. Give yours another name.", "task")
         self.examples, self.held_out = examples, held_out
@@ -96,18 +96,22 @@ class CustomTask(Task):
     def enable_checkpointing(self) -> None:
         self._models.enable_checkpointing()
 
-    def _training_and_held_out(self) -> tuple[Examples, Examples | None]:
-        spec, sources = self.spec, training_sources(self.spec.data)
+    def _training_and_held_out(self, progress: Progress) -> tuple[Examples, Examples | None]:
+        spec = self.spec
+        opener = Opener(_header(self.columns), progress=progress)
+        sources = training_sources(spec.data, opener)
         examples = self._examples_of(sources, "data.path")
         trained: Rows = np.arange(len(examples))
         held_out = None
         if isinstance(spec.data.eval, float):
             trained, held = hold_out(len(examples), spec.data.eval, spec.train.seed)
             held_out = self._as_examples(examples, held)
-        elif others := held_out_sources(spec.data):
+        elif others := held_out_sources(spec.data, opener):
             own = self._examples_of(others, "data.eval")
             held_out = self._as_examples(own, np.arange(len(own)))
-        self._data_identity = digest_of([[source.fingerprint for source in sources], trained.tolist()])
+        self._data_identity = digest_of([[source.recipe or source.fingerprint for source in sources], trained.tolist()])
+        if any(source.recipe for source in sources):  # Older checkpoints have only the part before the colon.
+            self._data_identity += ":" + digest_of([source.fingerprint for source in sources])
         return self._as_examples(examples, trained), held_out
 
     def _examples_of(self, sources: list[RowSource], key: str) -> Sequence[Any]:
@@ -119,17 +123,10 @@ class CustomTask(Task):
         return examples
 
     def _rows(self, source: RowSource) -> Iterator[dict[str, Any]]:
-        wanted = {name.lower(): name for name in self.columns}
-
-        def spelt(name: str) -> str:
-            return wanted.get(name.strip().lower(), name)
-
-        advice = f"Name them {some_of(self.columns)}." if wanted else "List yours in the task's `columns`."
-        header = Header(lambda names: bool(wanted) and set(map(spelt, names)) >= set(self.columns), advice)
-        for where, row in source.rows(header):
+        for where, row in source.rows(_header(self.columns)):
             if not isinstance(row, dict):
                 raise UsageError(f"{where}: a row must be an object.")
-            row = {spelt(name): value for name, value in row.items()}
+            row = {_spelt(name, self.columns): value for name, value in row.items()}
             if lacking := [name for name in self.columns if name not in row]:
                 raise UsageError(f"{where}: this row has no {lacking[0]}, which the task needs.")
             yield row
@@ -158,3 +155,16 @@ def task_in_file(place: str, name: str) -> type[Task]:
     if lacking := sorted(task.__abstractmethods__):
         raise UsageError(f"{name} has no method {' or '.join(lacking)}. Add it.", "task")
     return task
+
+
+def _header(columns: Sequence[str]) -> Header:
+    def matches(names: list[str]) -> bool:
+        return bool(columns) and {_spelt(name, columns) for name in names} >= set(columns)
+
+    advice = f"Name them {some_of(columns)}." if columns else "List yours in the task's `columns`."
+    return Header(matches, advice, verbatim=True)
+
+
+def _spelt(name: str, columns: Sequence[str]) -> str:
+    """As the task spells it, whatever its letter case in the file."""
+    return next((ours for ours in columns if ours.lower() == name.strip().lower()), name)

@@ -1,0 +1,152 @@
+"""CSV and TSV files, and the header of any table."""
+
+import csv
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from zlaunch.data.readers.files import BOM, TextFile
+from zlaunch.data.readers.rows import MAX_ROW_CHARACTERS, Header, Rows, too_long
+from zlaunch.errors import UsageError
+from zlaunch.spec.paths import data_suffix
+
+HEADER_SEARCH_LINES = 20
+_QUOTED_LINE = re.compile(r'"?[^"]*+(?:""[^"]*+)*+"?')  # any line of a cell that a CSV writer has quoted
+
+Records = Iterable[tuple[str, list[str]]]  # where it stands, and its cells
+
+
+class Layout(NamedTuple):
+    line: int  # of the header
+    dialect: dict[str, Any]
+    names: list[str]
+
+
+def table_rows(file: TextFile, wanted: Header) -> Rows:
+    csv.field_size_limit(2 * MAX_ROW_CHARACTERS)  # The limit on a row comes first, with a better message.
+    lines = file.lines()
+    top = list(itertools.islice(lines, HEADER_SEARCH_LINES))
+    if not (layout := find_layout(top, ",;\t|" if data_suffix(file.path) == ".csv" else "\t,;|", wanted)):
+        raise no_header(f"{file.path}:1", "".join(line[:80] for line in top), wanted)
+    check_header(f"{file.path}:{layout.line}", layout.names)
+    if layout.dialect["delimiter"] == "\t" and _has_no_quoting(TextFile(file.path), layout):
+        layout.dialect["quoting"] = csv.QUOTE_NONE
+    # Where `cat` joined a file with no final line break to the next, that one's header ends a row.
+    joined_header = BOM + top[layout.line - 1]
+    body = (line.removesuffix(joined_header) for line in itertools.chain(top[layout.line :], lines))
+    yield from named_rows(_records(file, body, layout), layout.names)
+
+
+def find_layout(lines: list[str], separators: str, wanted: Header) -> Layout | None:
+    """The line that names the wanted columns, with the separator that makes it do so. Titles may stand above it."""
+    for count, line in enumerate(lines, 1):
+        for separator in separators:
+            dialect: dict[str, Any] = {"delimiter": separator, "skipinitialspace": f"{separator} " in line}
+            *above, cells = (next(csv.reader([text[:100_000]], **dialect), []) for text in lines[:count])
+            if is_header(cells, above, wanted):
+                return Layout(count, dialect, trimmed(cells))
+    return None
+
+
+def is_header(cells: list[str], above: list[list[str]], wanted: Header) -> bool:
+    # Below a line as wide as itself, one word such as "text" is a row's value, and no header.
+    could_be_row = any(len(filled(other)) >= max(2, len(filled(cells))) for other in above)
+    return wanted.matches(cells) and not (could_be_row and any(wanted.matches([name]) for name in cells))
+
+
+def check_header(where: str, names: list[str]) -> None:
+    if len(filled(names)) > len(set(filled(names))):
+        raise UsageError(f"{where}: the header names a column twice. Rename one.")
+
+
+def no_header(where: str, start: str, wanted: Header) -> UsageError:
+    return UsageError(
+        f"{where}: no header names the columns of a known layout; the file begins {start.strip()[:80]!r}. "
+        + wanted.advice
+    )
+
+
+def named_rows(records: Records, names: list[str]) -> Rows:
+    """A header that comes again is no row. It begins another file's rows, which may be in another order."""
+    spellings = {_folded(name): name for name in names}
+    folded = sorted(map(_folded, names))
+    for where, cells in records:
+        if cells == names or not filled(cells):
+            continue
+        if len(names) > 1 and _folded(cells[0]) in spellings and sorted(map(_folded, trimmed(cells))) == folded:
+            names = [spellings[_folded(cell)] for cell in trimmed(cells)]
+        else:
+            yield where, dict(zip(names, cells, strict=False))
+
+
+def filled(cells: list[str]) -> list[str]:
+    return [cell for cell in cells if cell.strip()]
+
+
+def trimmed(cells: list[str]) -> list[str]:
+    """Without the empty cells at its end."""
+    return cells[: max((count for count, cell in enumerate(cells, 1) if cell.strip()), default=0)]
+
+
+def _records(file: TextFile, lines: Iterator[str], layout: Layout) -> Records:
+    width = len(layout.names)
+    separator = layout.dialect["delimiter"]
+    record: list[str] = []  # the lines of the row that is being read
+    length = 0
+
+    def recorded() -> Iterator[str]:
+        nonlocal length
+        for line in lines:
+            record.append(line)
+            length += len(line)
+            if length > MAX_ROW_CHARACTERS + 1:
+                raise UsageError(f"{too_long(where)} A quote that is never closed has the same effect.")
+            yield line
+
+    reader = csv.reader(recorded(), strict=True, **layout.dialect)
+    while True:
+        where = f"{file.path}:{layout.line + reader.line_num + 1}"
+        record.clear()
+        length = 0
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:
+            raise UsageError(f'{where}: a quote is misplaced ({error}). In a quoted cell, write " as "".') from None
+        if cells is None:
+            return
+        if separator == "\t" and width > 1 and len(record) > 1 and _look_like_rows(record, width):
+            raise UsageError(
+                f"{where}: a quote opens here and closes {len(record) - 1:,} lines below, and each of those lines "
+                'could be a row too. If they are rows, write the cell as """text" and its end as "text""". '
+                "If they are one cell, save the file as CSV or JSONL."
+            )
+        if filled(cells) and (len(cells) < width or filled(cells[width:])):
+            raise UsageError(
+                f"{where}: this row has {len(cells)} cells, and the header {width}. "
+                f"Put quotes around a cell that holds {separator!r} or a line break."
+            )
+        yield where, cells
+
+
+def _look_like_rows(lines: list[str], width: int) -> bool:
+    """Lines that only begin with a tab are a cell's indented code."""
+    rows = [line.split("\t") for line in lines if line.strip()]
+    fit = all(len(trimmed(cells)) <= width <= len(cells) for cells in rows)
+    return fit and any(cells[0] for cells in rows[1:])
+
+
+def _has_no_quoting(file: TextFile, layout: Layout) -> bool:
+    """Many programs write TSV with a quote as an ordinary character. Some quote then stands where no writer puts it."""
+    width = len(layout.names)
+    has_bare_quote = False
+    for line in itertools.islice(file.lines(), layout.line - 1, None):
+        if line.strip() and line.count("\t") < width - 1:
+            return False
+        if '"' in line and not has_bare_quote:
+            has_bare_quote = not all(_QUOTED_LINE.fullmatch(cell.strip()) for cell in line.split("\t"))
+    return has_bare_quote
+
+
+def _folded(name: str) -> str:
+    return name.strip().lower()

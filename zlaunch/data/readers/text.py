@@ -1,0 +1,73 @@
+"""A .txt file: running text, unless it holds JSON or a table."""
+
+import json
+import re
+
+from zlaunch.data.readers.files import BOM, TextFile
+from zlaunch.data.readers.json_rows import json_rows
+from zlaunch.data.readers.rows import Header, Rows
+from zlaunch.data.readers.tables import HEADER_SEARCH_LINES, filled, find_layout, table_rows
+
+PIECE_CHARACTERS = 250_000
+_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
+_COLUMN_NAME = re.compile(r"[^\W\d][\w-]*( [\w-]+){0,2}")
+
+
+def text_rows(file: TextFile, wanted: Header) -> Rows:
+    if wanted.verbatim:
+        lines = enumerate(file.lines(), 1)
+        return ((f"{file.path}:{number}", {"text": line.rstrip("\n")}) for number, line in lines if line.strip())
+    start = file.start()
+    if _is_json(start):
+        return json_rows(file, wanted)
+    return table_rows(file, wanted) if _is_table(start, wanted) else _pieces(file)
+
+
+def _is_json(start: str) -> bool:
+    """An article that only opens with some JSON is not."""
+    if not _JSON_START.match(start):
+        return False
+    try:
+        _, end = json.JSONDecoder().raw_decode(start := start.lstrip())
+    except (ValueError, RecursionError):
+        return True  # It is long or damaged, which its reader tells apart.
+    return start[end:].lstrip()[:1] in ("", "{", "[", ",", BOM)
+
+
+def _is_table(start: str, wanted: Header) -> bool:
+    lines = start.split("\n")[:HEADER_SEARCH_LINES]
+    if layout := find_layout(lines, "\t,;|", wanted):
+        names = filled(layout.names)
+        # In prose, the word "text" may well stand between two commas, or alone as a heading.
+        if not any(wanted.matches([name]) for name in names):
+            return True
+        if layout.line == 1 and (layout.dialect["delimiter"] == "\t" or not any(" " in name for name in names)):
+            return layout.dialect["delimiter"] == "\t" or not layout.dialect["skipinitialspace"]
+    # A table whose columns are unknown is refused by its reader, and does not train as text.
+    names, *rows = [line.split("\t") for line in lines if line.strip()] or [[]]
+    is_named = len(names) > 1 and all(_COLUMN_NAME.fullmatch(name.strip()) for name in names)
+    return is_named and bool(rows) and all(len(cells) == len(names) for cells in rows[:2])
+
+
+def _pieces(file: TextFile) -> Rows:
+    """A document is one row. A long one is several, of which all but the last say that it continues."""
+    text = ""
+    line = 1
+    for chunk in file.chunks():
+        text += chunk
+        # The rest is long enough that the last piece is no scrap.
+        while len(text) > PIECE_CHARACTERS * 3 // 2:
+            cut = _last_break(text, PIECE_CHARACTERS // 2, PIECE_CHARACTERS)
+            yield f"{file.path}:{line}", {"text": text[:cut], "continues": True}
+            line += text.count("\n", 0, cut)
+            text = text[cut:]
+    if text.strip():
+        yield f"{file.path}:{line}", {"text": text}
+
+
+def _last_break(text: str, start: int, end: int) -> int:
+    for ending in ("\n\n", "\n", "。"):
+        if (found := text.rfind(ending, start, end)) >= 0:
+            return found + len(ending)
+    space = text.rfind(" ", start, end)  # Tokenizers join a space to the word after it.
+    return space if space >= 0 else end
