@@ -13,6 +13,9 @@ _RENAMED = {
     "data.split": "dataset_train_split train_split",
     "data.columns": "dataset_text_field field_messages image_column caption_column",
     "data.max_length": "sequence_len cutoff_len max_seq_length max_sequence_length model_max_length block_size",
+    "model.template_options": "chat_template_kwargs enable_thinking",
+    "data.overflow": "excess_length_strategy truncation_strategy",
+    "data.system": "default_system default_system_message system_prompt",
     "data.eval": "val_set_size val_size split_dataset_ratio eval_dataset test_datasets validation_file",
     "data.resolution": "image_size",
     "data.buckets": "enable_bucket",
@@ -74,7 +77,7 @@ _EXPLAINED = {
     "Did you mean `lora`? Write `lora: {rank: 16}` for a LoRA, or leave it out for a full fine-tune.": (
         "adapter finetuning_type tuner_type train_type use_peft"
     ),
-    "Remove it: the loss falls on the answers only. To train on every token, give the rows as `text`.": (
+    "Did you mean `data.train_on`? It is `answers` by default, and `all` trains on the prompts too.": (
         "train_on_inputs train_on_prompt completion_only_loss assistant_only_loss"
     ),
     "Remove it: the same command continues the run in `output`. To start from another tool's adapter or checkpoint, "

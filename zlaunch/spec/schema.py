@@ -40,10 +40,12 @@ Place = Annotated[Text, AfterValidator(expand)]
 Names = Annotated[list[Text], BeforeValidator(_comma_separated)]
 Column = Literal[
     "text", "prompt", "completion", "messages", "tools", "instruction", "input", "output", "system", "history",
-    "conversations", "image", "images", "chosen", "rejected", "rejected_response",
+    "conversations", "image", "images", "chosen", "rejected", "rejected_response", "reasoning", "chat_template_kwargs",
+    "ignore",
 ]  # fmt: skip
 
 EVERY_LINEAR_LAYER = "all-linear"
+IGNORE = "ignore"  # in data.columns
 NO_TRACKER = "none"
 PLAIN_TEMPLATE = "plain"
 SCRIPT = "script"  # the task of `zlaunch run`
@@ -51,13 +53,15 @@ _OF_BUILT_IN_TASKS = {"data.columns", "data.max_length", "lora.init", "export.me
 _OF_LANGUAGE_MODELS = {
     *_OF_BUILT_IN_TASKS,
     "model.trust_remote_code", "model.attention", "model.chat_template", "model.add_tokens", "model.quantize",
+    "model.template_options",
+    "data.overflow", "data.template", "data.system", "data.reasoning",
     "lora.also_train", "lora.routers", "train.router_aux_loss",
     "train.packing", "train.liger",
     "eval.max_new_tokens",
 }  # fmt: skip
 # Any other key is for every task.
 TASK_KEYS = {
-    "sft": {*_OF_LANGUAGE_MODELS, "model.processor", "train.components"},
+    "sft": {*_OF_LANGUAGE_MODELS, "model.processor", "train.components", "data.train_on"},
     "dpo": {*_OF_LANGUAGE_MODELS, "train.beta", "train.reference"},
     "diffusion": {
         *_OF_BUILT_IN_TASKS,
@@ -89,6 +93,9 @@ class ModelSpec(Section):
     chat_template: Place | None = None
     """A Jinja file, or `plain` for `User:`/`Assistant:` turns on a base model. It is saved with the result.
     Default: the model's."""
+    template_options: dict[str, Any] = {}
+    """[Variables of the chat template](chats.md#options), such as `{enable_thinking: false}`. They become the defaults
+    of the result's template."""
     config: Place | None = None
     """For a single file: the hub id or folder of the pipeline that it was made from. Default: by the file."""
     add_tokens: Annotated[list[Text], BeforeValidator(_listed)] = []
@@ -121,12 +128,24 @@ class DataSpec(Section):
     eval: Annotated[float, Field(gt=0, lt=1)] | Place | None = None
     """Held-out rows: a share such as `0.05`, a path, or the name of a split. Default: none."""
     columns: dict[str, Column] = {}
-    """Maps your columns to a layout's: `{question: prompt, answer: completion}`."""
+    """Maps your columns to a layout's: `{ticket: prompt, team: completion}`. `ignore` leaves one out."""
     shuffle: bool = True
     """`false` takes the rows in file order."""
     max_length: Annotated[int, Field(ge=2)] | None = None
-    """Tokens a row; the model's own limit if that is lower. For `diffusion`: tokens a caption, at most 1024, by default
-    the family's. Default: 2048."""
+    """The most tokens in a sequence. For `diffusion`: tokens a caption, at most 1024, by default the family's.
+    Default: the model's context."""
+    overflow: Literal["auto", "split", "truncate", "drop"] = "auto"
+    """What happens to [longer rows](data.md#long-rows): `split`, `truncate` or `drop`. `auto` splits text, truncates a
+    chat and drops a preference pair."""
+    train_on: Literal["answers", "last_answer", "all"] = "answers"
+    """The loss falls on a row's `answers`, on its `last_answer`, or on `all` of it, prompts included."""
+    system: Text | None = None
+    """The system prompt of rows that have none, and of `eval.prompts`."""
+    template: bool = True
+    """`false` joins a prompt and a completion bare, although the model has a chat template."""
+    reasoning: Literal["keep", "inline", "drop"] = "keep"
+    """`keep` trains an answer's [reasoning](chats.md#reasoning) where the template has it. `inline` puts it in
+    `<think>` tags before the answer, and `drop` leaves it out."""
     resolution: Annotated[int, Field(ge=1, le=8192)] | None = None
     """The side of a square picture, in pixels. Default: the model's."""
     buckets: bool = True

@@ -9,6 +9,7 @@ from zlaunch.spec.schema import Spec
 # Keys whose default has changed, or is settled late. Where a spec leaves one unset, a stored run keeps its value.
 KEPT: list[str] = [
     "checkpoint.keep",
+    "data.max_length",
     "eval.guidance",
     "eval.inference_steps",
     "lora.alpha",
@@ -20,6 +21,8 @@ KEPT: list[str] = [
 # For each newer key, the value that says what a run did that was stored before the key existed. A new run must store
 # such a key, so its resolved value is never None. These keys are kept as well.
 IMPLIED: dict[str, Any] = {
+    "data.overflow": "truncate",
+    "data.template": False,
     "lora.routers": True,
     "train.ema_warmup": False,
     "train.reference": "base",
