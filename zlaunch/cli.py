@@ -116,6 +116,8 @@ def sample(
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Where the picture or the answer goes.")] = None,
     base: Base = None,
     seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="For a picture's noise.")] = 0,
+    steps: Annotated[int | None, typer.Option(min=1, max=999, help="A picture's denoising steps.")] = None,
+    guidance: Annotated[float | None, typer.Option(min=0, max=100, help="A picture's guidance scale.")] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 256,
     trust_remote_code: TrustRemoteCode = False,
     debug: Debug = False,
@@ -131,6 +133,8 @@ def sample(
             out=out,
             base=base,
             seed=seed,
+            steps=steps,
+            guidance=guidance,
             max_new_tokens=max_new_tokens,
             trust_remote_code=trust_remote_code,
         )
@@ -159,6 +163,7 @@ def export(
     alpha: Annotated[
         float | None, typer.Option(min=1e-6, max=1e6, help="The LoRA's alpha, if its config is lost.")
     ] = None,
+    no_ema: Annotated[bool, typer.Option("--no-ema", help="A checkpoint's raw weights, not their average.")] = False,
     trust_remote_code: TrustRemoteCode = False,
     debug: Debug = False,
 ) -> None:
@@ -166,7 +171,16 @@ def export(
     from zlaunch.commands import export as command
 
     with _reporting_errors(debug):
-        command.export(path, out, merge=merge, base=base, dtype=dtype, alpha=alpha, trust_remote_code=trust_remote_code)
+        command.export(
+            path,
+            out,
+            merge=merge,
+            base=base,
+            dtype=dtype,
+            alpha=alpha,
+            no_ema=no_ema,
+            trust_remote_code=trust_remote_code,
+        )
 
 
 @app.command()

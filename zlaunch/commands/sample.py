@@ -28,6 +28,8 @@ def sample(
     out: Path | None = None,
     base: str | None = None,
     seed: int = 0,
+    steps: int | None = None,
+    guidance: float | None = None,
     max_new_tokens: int = 256,
     trust_remote_code: bool = False,
 ) -> None:
@@ -46,14 +48,22 @@ def sample(
             raise UsageError(f"{result.folder} is a whole {result.kind}, and needs no base. Remove --base.")
         if result.draws and image:
             raise UsageError(f"{result.folder} draws from text alone. Remove --image.")
+        if not result.draws and (steps or guidance is not None):
+            raise UsageError(f"{result.folder} draws no pictures. Remove --steps and --guidance.")
+        may_be_distilled = False
         if result.draws:
-            said = str(_drawn(result, options, prompt, seed, out, progress))
+            file, may_be_distilled = _drawn(result, options, prompt, seed, steps, guidance, out, progress)
+            said = str(file)
         else:
             said = _answer(result, options, prompt, image, max_new_tokens, progress)
             if out:
                 with _writing(out):
                     out.write_text(f"{said}\n", encoding="utf-8")
         screen.say(said)
+    if may_be_distilled and (not steps or guidance is None):
+        print(
+            "This model may be a distilled one, such as a Turbo. If so, give --steps and --guidance.", file=sys.stderr
+        )
     if not said.strip():
         print("The model's answer is empty.", file=sys.stderr)
 
@@ -77,18 +87,28 @@ def _answer(
     return answerer.answer(model, inputs, most_tokens)
 
 
-def _drawn(result: "Usable", options: "Options", prompt: str, seed: int, out: Path | None, progress: Progress) -> Path:
-    from zlaunch.sampling.drawing import draw, load_pipeline
+def _drawn(
+    result: "Usable",
+    options: "Options",
+    prompt: str,
+    seed: int,
+    steps: int | None,
+    guidance: float | None,
+    out: Path | None,
+    progress: Progress,
+) -> tuple[Path, bool]:
+    """The picture's file, and whether the model may need other settings than its pipeline's."""
+    from zlaunch.sampling.drawing import draw, load_pipeline, may_need_other_settings
 
     if out and out.suffix.lower() not in PICTURE_FORMATS:
         raise UsageError(f"--out is for a picture here, so its name must end in one of {', '.join(PICTURE_FORMATS)}.")
     pipeline = load_pipeline(result, options, progress)
     progress.stage("Drawing")
-    picture = draw(pipeline, result, prompt, seed)
+    picture = draw(pipeline, result, prompt, seed, steps, guidance)
     file = out or first_free(lambda number: Path(f"sample-{number}.png"))
     with _writing(file), file.open("wb" if out else "xb") as opened:
         picture.save(opened, PICTURE_FORMATS[file.suffix.lower()])
-    return file
+    return file, may_need_other_settings(pipeline, result, options)
 
 
 @contextmanager

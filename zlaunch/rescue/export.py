@@ -25,6 +25,8 @@ from zlaunch.weights.verify import draft_of
 def export(path: Path, out: Path, options: Options, progress: Progress) -> list[Result]:
     out = _checked_output(out, path, options)
     remedy = sound_weights(path, progress)
+    if options.no_ema and not isinstance(remedy, Checkpoint):
+        raise UsageError("--no-ema takes the raw weights from a zlaunch checkpoint. Give one: checkpoints/step-N.")
     if options.merge:
         return [_merge(remedy, out, options, progress)]
     progress.stage(f"Writing and verifying {out}")

@@ -72,3 +72,4 @@ class Options:
     dtype: str = "auto"
     alpha: float | None = None
     trust_remote_code: bool = False
+    no_ema: bool = False

@@ -19,6 +19,7 @@ from zlaunch.sampling.usable import Usable
 from zlaunch.spec import paths
 from zlaunch.spec.schema import ModelSpec
 from zlaunch.tasks.diffusion.families import FAMILIES
+from zlaunch.tasks.diffusion.family import Family
 from zlaunch.weights.download import fetch_settings, fetch_weights
 from zlaunch.weights.pipeline import SETTINGS, PipelineFolder
 from zlaunch.weights.saved_adapter import ADAPTER_FILE
@@ -57,22 +58,51 @@ def load_pipeline(result: Usable, options: Options, progress: Progress) -> Any:
     return pipeline
 
 
-def draw(pipeline: Any, result: Usable, prompt: str, seed: int) -> Image:
+def draw(
+    pipeline: Any, result: Usable, prompt: str, seed: int, steps: int | None = None, guidance: float | None = None
+) -> Image:
+    family = FAMILIES.get(type(pipeline).__name__)
     options: dict[str, Any] = {}
-    if (record := result.record) and (family := FAMILIES.get(type(pipeline).__name__)):
-        spec = record.parsed_spec
+    if family and result.record:
+        spec = result.record.parsed_spec
         options = {
             "width": spec.data.resolution,
             "height": spec.data.resolution,
-            "num_inference_steps": spec.eval.inference_steps,
             "max_sequence_length": spec.data.max_length,
             "guidance_scale": spec.train.guidance,
-        } | {family.guidance_argument: spec.eval.guidance}
-    if getattr(FAMILIES.get(type(pipeline).__name__), "guidance_argument", "") == "true_cfg_scale":
+        }
+    if family:
+        usual_steps, usual_guidance = _sampling(pipeline, result, family)
+        steps = steps or usual_steps
+        guidance = usual_guidance if guidance is None else guidance
+    guidance_argument = family.guidance_argument if family else "guidance_scale"
+    options |= {"num_inference_steps": steps, guidance_argument: guidance}
+    if guidance_argument == "true_cfg_scale":
         options["negative_prompt"] = ""  # with none, the pipeline passes over the scale
     known = inspect.signature(pipeline.__call__).parameters
     options = {name: value for name, value in options.items() if name in known and value is not None}
     return pipeline(prompt=prompt, generator=torch.Generator().manual_seed(seed), **options).images[0]
+
+
+def may_need_other_settings(pipeline: Any, result: Usable, options: Options) -> bool:
+    """Whether the model may be a distilled one, and would get the pipeline's defaults."""
+    if not (family := FAMILIES.get(type(pipeline).__name__)):
+        return False
+    base = PipelineFolder(Path(pipeline.name_or_path))
+    if result.record:
+        path = result.record.parsed_spec.model.path
+    elif result.kind != "pipeline" and (named := _named_base(result, options)):
+        path = named.path
+    else:
+        path = str(result.folder.resolve())
+    return family.is_sampling_unknown(base, path) and _sampling(pipeline, result, family) == family.usual_sampling(base)
+
+
+def _sampling(pipeline: Any, result: Usable, family: type[Family]) -> tuple[int | None, float | None]:
+    """The steps and the guidance of the result's run, or else the model's own."""
+    if result.record and (settings := result.record.parsed_spec.eval).inference_steps:
+        return settings.inference_steps, settings.guidance
+    return family.usual_sampling(PipelineFolder(Path(pipeline.name_or_path)))
 
 
 def _add_lora(pipeline: Any, result: Usable, denoiser: str) -> None:

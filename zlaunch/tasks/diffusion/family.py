@@ -1,8 +1,11 @@
 """What tells one family of pipelines from another. A family is built from configs alone, and holds no model."""
 
+import inspect
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch.nn.functional import pixel_shuffle, pixel_unshuffle
@@ -20,6 +23,14 @@ VAE = "vae"
 ATTENTION = ("to_q", "to_k", "to_v", "to_out.0")
 JOINT_ATTENTION = (*ATTENTION, "add_q_proj", "add_k_proj", "add_v_proj", "to_add_out")
 USUAL_GUIDANCE = 1.0  # training has no guided target, and 1 spares the model's distilled guidance
+
+
+DISTILLED_NAME = re.compile(r"turbo|lightning|schnell|distill|(?<![a-z])(lcm|hyper|dmd)(?![a-z])", re.IGNORECASE)
+
+
+class Sampling(NamedTuple):
+    inference_steps: int
+    guidance: float
 
 
 class Family(ABC):
@@ -65,6 +76,28 @@ class Family(ABC):
         self, model: Any, noisy: torch.Tensor, timesteps: torch.Tensor, text: Text, crops: list[Crop]
     ) -> torch.Tensor:
         """Calls the denoiser as the stock pipeline does. The answer has the shape of `noisy`."""
+
+    @classmethod
+    def distilled_sampling(cls, base: PipelineFolder) -> Sampling | None:
+        """The settings of a step-distilled model, where its config shows that it is one."""
+        return None
+
+    @classmethod
+    def may_be_distilled(cls, base: PipelineFolder) -> bool:
+        """Whether step-distilled models are known to have a config like this one."""
+        return False
+
+    @classmethod
+    def usual_sampling(cls, base: PipelineFolder) -> Sampling:
+        stock = inspect.signature(base.pipeline_class.__call__).parameters
+        defaults = Sampling(stock["num_inference_steps"].default, stock[cls.guidance_argument].default)
+        return cls.distilled_sampling(base) or defaults
+
+    @classmethod
+    def is_sampling_unknown(cls, base: PipelineFolder, path: str) -> bool:
+        """Whether `usual_sampling` may be far off. `path` is the model as the user named it."""
+        has_a_sign = cls.may_be_distilled(base) or bool(DISTILLED_NAME.search(Path(path).name))
+        return has_a_sign and not cls.distilled_sampling(base)
 
     def make_objective(self, scheduler: Any, spec: Spec) -> Objective:
         return Flow(scheduler, spec.train, self._image_tokens(spec))

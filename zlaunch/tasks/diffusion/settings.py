@@ -1,9 +1,9 @@
 """The keys of a spec whose defaults and limits depend on the family."""
 
 import difflib
-import inspect
 
 from zlaunch.errors import UsageError
+from zlaunch.progress import Progress
 from zlaunch.spec import Spec
 from zlaunch.tasks.diffusion.family import VAE, Family
 
@@ -18,12 +18,33 @@ def resolved(spec: Spec, family: Family) -> Spec:
     if family.length > LONGEST_CAPTION:
         raise UsageError(f"a caption is at most {LONGEST_CAPTION} tokens. Lower it.", "data.max_length")
     data = spec.data.but(resolution=_resolution(spec, family), max_length=family.length or None)
-    stock, given = inspect.signature(family.base.pipeline_class.__call__).parameters, spec.eval
+    usual = family.usual_sampling(family.base)
+    given = spec.eval
     drawing = given.but(
-        inference_steps=given.inference_steps or stock["num_inference_steps"].default,
-        guidance=stock[family.guidance_argument].default if given.guidance is None else given.guidance,
+        inference_steps=given.inference_steps or usual.inference_steps,
+        guidance=usual.guidance if given.guidance is None else given.guidance,
     )
     return spec.but(train=train, data=data, eval=drawing)
+
+
+def check_sampling(spec: Spec, family: Family, progress: Progress) -> None:
+    """For the spec as it was given. A distilled model draws noise or burnt pictures with the pipeline's defaults."""
+    is_given = spec.eval.inference_steps and spec.eval.guidance is not None
+    if is_given or not family.is_sampling_unknown(family.base, spec.model.path):
+        return
+    usual = family.usual_sampling(family.base)
+    advice = (
+        "This model may be a distilled one, such as a Turbo, and its config does not say. Set eval.inference_steps and "
+        f"eval.guidance as its model card says; one that is not distilled takes {usual.inference_steps} and "
+        f"{usual.guidance:g}."
+    )
+    if spec.data.prior and not spec.data.prior.path:
+        raise UsageError(
+            f"the class pictures are trained on, so they must be drawn right. {advice} Or give data.prior.path.",
+            "data.prior",
+        )
+    if spec.eval.prompts:
+        progress.note(advice)
 
 
 def _components(spec: Spec, family: Family) -> list[str]:

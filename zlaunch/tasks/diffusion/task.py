@@ -47,6 +47,7 @@ class Diffusion(Task):
     @staticmethod
     def _fetch(spec: Spec, progress: Progress, sampled: bool) -> Inputs:
         family = _fetched_family(spec, progress)
+        settings.check_sampling(spec, family, progress)
         if not (spec.lora and spec.lora.init):  # which decides what trains
             settings.resolved(spec, family)  # refuses before the long download
         found = find_pictures(spec, progress, sampled)

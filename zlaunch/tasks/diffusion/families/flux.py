@@ -7,7 +7,17 @@ import torch
 
 from zlaunch.data.pictures.buckets import Crop
 from zlaunch.tasks.diffusion.encoders import T5, Captioned, Clip, Encoder
-from zlaunch.tasks.diffusion.family import JOINT_ATTENTION, Family, Text, packed, patch_grid, positions, unpacked
+from zlaunch.tasks.diffusion.family import (
+    JOINT_ATTENTION,
+    Family,
+    Sampling,
+    Text,
+    packed,
+    patch_grid,
+    positions,
+    unpacked,
+)
+from zlaunch.weights.pipeline import PipelineFolder
 
 
 class Flux(Family):
@@ -15,6 +25,11 @@ class Flux(Family):
     lora_targets = (*JOINT_ATTENTION, "ff.net.0.proj", "ff.net.2", "ff_context.net.0.proj", "ff_context.net.2")
     comfyui_prefixes: Mapping[str, str] = {"text_encoder": "lora_te1", "text_encoder_2": "lora_te3"}
     usual_length = 512
+
+    @classmethod
+    def distilled_sampling(cls, base: PipelineFolder) -> Sampling | None:
+        """schnell is the one that takes no guidance value."""
+        return None if base.config(cls.denoiser).guidance_embeds else Sampling(4, 0.0)
 
     def text_encoders(self) -> list[Encoder]:
         return [Clip(self.base, "text_encoder", layer=None, pooled=True), T5(self.base, "text_encoder_2", self.length)]

@@ -8,7 +8,18 @@ from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
 from zlaunch.data.pictures.buckets import Crop
 from zlaunch.tasks.diffusion.encoders import Captioned, Encoder, LanguageModel, as_chat
-from zlaunch.tasks.diffusion.family import ATTENTION, Family, Text, packed, patch_grid, per_channel, positions, unpacked
+from zlaunch.tasks.diffusion.family import (
+    ATTENTION,
+    Family,
+    Sampling,
+    Text,
+    packed,
+    patch_grid,
+    per_channel,
+    positions,
+    unpacked,
+)
+from zlaunch.weights.pipeline import PipelineFolder
 
 TEXT_LAYERS = (9, 18, 27)  # the pipeline's; diffusers' training script has others
 
@@ -18,6 +29,10 @@ class Flux2Klein(Family):
     lora_targets = (*ATTENTION, "to_qkv_mlp_proj", "attn.to_out")
     usual_length = 512
     samples_latents = False
+
+    @classmethod
+    def distilled_sampling(cls, base: PipelineFolder) -> Sampling | None:
+        return Sampling(4, 1.0) if base.flag("is_distilled", default=False) else None
 
     def text_encoders(self) -> list[Encoder]:
         frame = partial(as_chat, thinking=False)

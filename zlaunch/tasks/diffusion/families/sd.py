@@ -8,13 +8,26 @@ import torch
 from zlaunch.data.pictures.buckets import Crop
 from zlaunch.spec import Spec
 from zlaunch.tasks.diffusion.encoders import Captioned, Clip, Encoder
-from zlaunch.tasks.diffusion.family import Family, Text
+from zlaunch.tasks.diffusion.family import Family, Sampling, Text
 from zlaunch.tasks.diffusion.objectives import Ddpm, Objective
+from zlaunch.weights.pipeline import PipelineFolder
 
 
 class StableDiffusion(Family):
     name = "SD 1.5/2"
     denoiser = "unet"
+
+    @classmethod
+    def distilled_sampling(cls, base: PipelineFolder) -> Sampling | None:
+        if base.config(cls.denoiser).time_cond_proj_dim:  # an LCM, whose guidance is an input of the UNet
+            return Sampling(4, 8.0)
+        return Sampling(4, 1.0) if type(base.load("scheduler")).__name__ in ("LCMScheduler", "TCDScheduler") else None
+
+    @classmethod
+    def may_be_distilled(cls, base: PipelineFolder) -> bool:
+        """Turbo and Lightning have trailing timesteps. So do models with zero terminal SNR, which predict v."""
+        config = base.load("scheduler").config
+        return config.get("timestep_spacing") == "trailing" and config.get("prediction_type") == "epsilon"
 
     def text_encoders(self) -> list[Encoder]:
         return [Clip(self.base, "text_encoder", layer=-1)]

@@ -10,9 +10,11 @@ from zlaunch.spec import Spec
 from zlaunch.tasks.diffusion.encoders import T5, Captioned, Clip, Encoder
 from zlaunch.tasks.diffusion.family import JOINT_ATTENTION, Family, Text
 from zlaunch.tasks.diffusion.objectives import Flow, Objective
+from zlaunch.weights.pipeline import PipelineFolder
 
 CLIPS = ("text_encoder", "text_encoder_2")
 OPTIONAL_T5 = "text_encoder_3"
+LAYERS_OF_LARGE = 38
 
 
 class StableDiffusion3(Family):
@@ -20,6 +22,11 @@ class StableDiffusion3(Family):
     lora_targets = JOINT_ATTENTION
     comfyui_prefixes: Mapping[str, str] = {CLIPS[0]: "lora_te1", CLIPS[1]: "lora_te2", OPTIONAL_T5: "lora_te3"}
     usual_length = 256
+
+    @classmethod
+    def may_be_distilled(cls, base: PipelineFolder) -> bool:
+        """SD 3.5 Large has a Turbo version."""
+        return base.config(cls.denoiser).num_layers == LAYERS_OF_LARGE
 
     def text_encoders(self) -> list[Encoder]:
         clips: list[Encoder] = [Clip(self.base, name, layer=-2, pooled=True) for name in CLIPS]

@@ -8,12 +8,18 @@ import torch
 from zlaunch.data.pictures.buckets import Crop
 from zlaunch.tasks.diffusion.encoders import Captioned, Encoder, LanguageModel, as_chat
 from zlaunch.tasks.diffusion.family import Family, Text
+from zlaunch.weights.pipeline import PipelineFolder
 
 
 class ZImage(Family):
     name = "Z-Image"
     usual_length = 512
     samples_latents = False
+
+    @classmethod
+    def may_be_distilled(cls, base: PipelineFolder) -> bool:
+        """Z-Image-Turbo has the same architecture."""
+        return True
 
     def text_encoders(self) -> list[Encoder]:
         return [LanguageModel(self.base, self.length, partial(as_chat, thinking=True), (-2,))]
