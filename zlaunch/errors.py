@@ -23,6 +23,10 @@ class UsageError(ZlaunchError):
         self.key = key
 
 
+class CacheLost(ZlaunchError):
+    """A running job misses something in its cache. Preparing the job again would compute it anew."""
+
+
 class Stopped(BaseException):
     """A signal ended the job. Like KeyboardInterrupt, it passes the `except Exception` of libraries."""
 

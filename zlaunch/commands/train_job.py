@@ -10,7 +10,7 @@ import yaml
 from zlaunch.commands.machines import follow_restarts
 from zlaunch.commands.out_of_memory import giving_up, going_on
 from zlaunch.errors import Stopped, UsageError, ZlaunchError
-from zlaunch.launch.deaths import Died, OutOfMemory
+from zlaunch.launch.deaths import Died, NeedsCache, OutOfMemory
 from zlaunch.launch.follower import Follower
 from zlaunch.launch.nodes import Nodes
 from zlaunch.launch.ranks import run_ranks
@@ -71,6 +71,8 @@ def run_job(
                 break
             except Died as death:
                 restarts.after_death(death)
+            except NeedsCache as failure:
+                restarts.after_losing_cache(failure)
             except OutOfMemory as failure:
                 if plan.spec.launch.device != "cuda" or not restarts.is_possible(failure):
                     raise

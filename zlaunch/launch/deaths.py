@@ -39,6 +39,12 @@ class OutOfMemory(RankFailure):
         self.what = f"Rank {rank} ran out of GPU memory while {activity}."
 
 
+class NeedsCache(RankFailure):
+    """A rank's cache was deleted or damaged under it."""
+
+    cause = "cache"
+
+
 def first_cause(
     run: RunFolder, exit_codes: dict[int, int], homes: Mapping[int, tuple[int, str]] | None = None
 ) -> ZlaunchError | Stopped:
@@ -68,7 +74,7 @@ def _reported(run: RunFolder, rank: int, report: dict[str, Any]) -> ZlaunchError
     if "signal" in report:
         return Stopped(report["signal"])
     message = report["message"]
-    error = ZlaunchError(message)
+    error = NeedsCache(message) if report.get("cache_lost") else ZlaunchError(message)
     if not report["explained"]:
         fix = advice(message)
         text = f"Rank {rank} failed: {message[:2000].rstrip()}\n{fix}The traceback is in {run.rank_log(rank)}."

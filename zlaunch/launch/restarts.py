@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from zlaunch.launch.deaths import Died, RankFailure
+from zlaunch.launch.deaths import Died, NeedsCache, RankFailure
 from zlaunch.launch.nodes import Nodes
 from zlaunch.progress import Progress
 from zlaunch.run_folder import RunFolder
@@ -17,6 +17,7 @@ class Restarts:
         self._allowed = allowed
         self._nodes = nodes or Nodes()
         self._deaths = 0
+        self._refilled_at: int | None = None
         self._history: list[dict[str, Any]] = []
 
     def is_possible(self, failure: RankFailure) -> bool:
@@ -35,6 +36,15 @@ class Restarts:
             raise death
         self._deaths += 1
         self.begin(death, f"{death}\nStarting the ranks again: restart {self._deaths} of {self._allowed}.")
+
+    def after_losing_cache(self, failure: NeedsCache) -> None:
+        """Raises `failure` if the last refill has not got the run any further."""
+        step = max(self._run.saved_steps(), default=0)
+        if not self.is_possible(failure) or step == self._refilled_at:
+            failure.args = (f"{failure}\nLeave the cache alone while a job runs, or set data.cache to false.",)
+            raise failure
+        self._refilled_at = step
+        self.begin(failure, f"{failure}\nFilling the cache again, to go on from step {step:,}.")
 
     def begin(self, failure: RankFailure, note: str) -> None:
         """Returns once no rank is left on any node, so that the run folder can be rewound."""

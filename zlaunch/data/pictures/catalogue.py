@@ -15,7 +15,7 @@ from zlaunch.cache import cache_folder, digest_of, drafted, file_digest
 from zlaunch.data.ahead import ahead
 from zlaunch.data.pictures.decode import FILE_BYTES, MAX_BYTES, BadPicture, Size, checked_size, decode
 from zlaunch.data.pictures.found import Found
-from zlaunch.errors import UsageError, ZlaunchError
+from zlaunch.errors import CacheLost, UsageError, ZlaunchError
 from zlaunch.limits import usable_cpus
 
 MOST_PROBLEMS_SHOWN = 20
@@ -45,6 +45,8 @@ class Picture(NamedTuple):
                     raise BadPicture("it has changed since the run began")
                 return decode(content, resize)
         except BadPicture as error:
+            if self.file.is_relative_to(cache_folder()):  # a class picture, or one from a table
+                raise CacheLost(f"{self.file} has gone from the cache, or can't be read.") from None
             raise ZlaunchError(
                 f"{self.file} can no longer be read: {error}. Leave the data alone while it trains."
             ) from None

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +11,15 @@ import PIL
 import torch
 import transformers
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 from zlaunch.cache import cache_folder, digest_of, drafted, remembered_digest
-from zlaunch.errors import ZlaunchError
+from zlaunch.errors import CacheLost, ZlaunchError
 from zlaunch.tasks.diffusion.encoders import Tensors
 from zlaunch.tasks.diffusion.family import Family
 from zlaunch.weights.side_files import files_in
 from zlaunch.weights.source import weight_files
+from zlaunch.weights.tensors import checksum
 
 _PACKAGE = Path(__file__).parents[2]
 _CODE = ("tasks/diffusion/**/*.py", "data/pictures/*.py")
@@ -44,20 +46,35 @@ class Shelf:
         return [key for key in keys if not self._has(key)]
 
     def put(self, key: Any, tensors: Tensors) -> None:
+        tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
         try:
             with drafted(self._path(key)) as draft:
-                save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, draft)
+                save_file(tensors, draft, {"checksum": _checksum(tensors)})
         except (OSError, SafetensorError) as error:
             fix = "Make room, move it with HF_DATASETS_CACHE, or set data.cache to false."
             raise ZlaunchError(f"Writing to the cache {self._folder} failed ({error}). {fix}") from error
 
     def get(self, key: Any) -> Tensors:
+        path = self._path(key)
         try:
-            if not self._path(key).exists():  # NFS remembers a miss until the folder is opened again
+            if not path.exists():  # NFS remembers a miss until the folder is opened again
                 os.scandir(self._folder).close()
-            return {name: tensor.clone() for name, tensor in load_file(self._path(key)).items()}  # read now, not later
+            with safe_open(path, "pt", backend="pread") as file:
+                tensors = file.get_tensors()
+                if file.metadata() == {"checksum": _checksum(tensors)}:
+                    return tensors
         except (OSError, SafetensorError) as error:
-            raise ZlaunchError(f"The cache lost {self._path(key)}. Leave it alone while a job runs.") from error
+            raise CacheLost(f"{path} has gone from the cache, or can't be read.") from error
+        raise CacheLost(f"{path} is damaged.")
+
+    def drop_damaged(self, keys: Iterable[Any]) -> None:
+        """Reads these entries, so that those which do not match their checksums are `lacking` afterwards."""
+        for key in keys:
+            try:
+                self.get(key)
+            except CacheLost:
+                with suppress(OSError):
+                    self._path(key).unlink()
 
     def _has(self, key: Any) -> bool:
         try:
@@ -68,3 +85,7 @@ class Shelf:
 
     def _path(self, key: Any) -> Path:
         return self._folder / f"{digest_of(key)}.safetensors"
+
+
+def _checksum(tensors: Tensors) -> str:
+    return digest_of(sorted((name, str(own.dtype), own.shape, checksum(own)) for name, own in tensors.items()))

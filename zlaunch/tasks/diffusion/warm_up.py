@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from PIL import Image
 
 from zlaunch.cache import cache_folder, drafted
 from zlaunch.data.pictures.catalogue import Picture
@@ -20,6 +21,7 @@ from zlaunch.tasks.task import Runner
 CAPTIONS_AT_ONCE = 8
 PIXELS_AT_ONCE = 1024**2
 PICTURES_AT_ONCE = 64
+ENTRIES_CHECKED_AT_ONCE = 64
 CLASS_SEEDS = 2**31  # far from those of the samples
 
 
@@ -33,12 +35,17 @@ class WarmUp:
             runner.map(partial(work, device=runner.device), items, load, progress)
 
         # Every rank takes part in every map. Rank 0's list of what is lacking is the one that counts.
+        for name, shelf in self._shelves.items():
+            keys = list(self._views()) if name == VAE else self._captions()
+            lacking = set(shelf.lacking(keys))
+            batches = list(_batched([key for key in keys if key not in lacking], ENTRIES_CHECKED_AT_ONCE))
+            each(f"Checking the cache of the {name}", lambda _checked, device: None, batches, shelf.drop_damaged)
         for name in self._encoders():
             batches = list(_batched(self._lacking_captions(name), CAPTIONS_AT_ONCE))
             each(f"Caching the captions of the {name}", partial(self._encode_captions, name), batches)
         if class_pictures := self._class_pictures():
-            lacking = [(number, one) for number, one in enumerate(class_pictures) if not one.file.exists()]
-            each("Drawing the class pictures", self._draw, lacking)
+            undrawn = [(number, one) for number, one in enumerate(class_pictures) if not _is_whole(one)]
+            each("Drawing the class pictures", self._draw, undrawn)
         if VAE in self._shelves:
             each("Caching the pictures' latents", self._encode_views, list(self._view_batches()), _with_pixels)
 
@@ -59,12 +66,18 @@ class WarmUp:
     def _encoders(self) -> list[str]:
         return [name for name in self._shelves if name != VAE]
 
-    def _lacking_captions(self, name: str) -> list[str]:
+    def _captions(self) -> list[str]:
         captions = itertools.chain([""], self._parts.spec.eval.prompts, *(feed.captions() for feed in self._feeds))
-        return self._shelves[name].lacking(sorted(set(captions), key=lambda caption: (len(caption), caption)))
+        return sorted(set(captions), key=lambda caption: (len(caption), caption))
+
+    def _lacking_captions(self, name: str) -> list[str]:
+        return self._shelves[name].lacking(self._captions())
+
+    def _views(self) -> dict[Any, View]:
+        return {view.key: view for feed in self._feeds for view in feed.views()}
 
     def _lacking_views(self) -> list[View]:
-        views = {view.key: view for feed in self._feeds for view in feed.views()}
+        views = self._views()
         return [views[key] for key in self._shelves[VAE].lacking(views)]
 
     def _view_batches(self) -> Iterator[list[View]]:
@@ -95,6 +108,15 @@ class WarmUp:
 
 def pictures_at_once(size: tuple[int, int]) -> int:
     return min(PICTURES_AT_ONCE, max(1, PIXELS_AT_ONCE // (size[0] * size[1])))
+
+
+def _is_whole(drawn: Picture) -> bool:
+    try:
+        with Image.open(drawn.file) as image:
+            image.verify()  # PNG has a checksum for each chunk
+    except (OSError, SyntaxError, ValueError):
+        return False
+    return True
 
 
 def _with_pixels(views: list[View]) -> tuple[list[View], list[torch.Tensor]]:
