@@ -3,6 +3,7 @@
 Each export is laid out from the unloaded model, so whatever can be refused is refused before training.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from copy import deepcopy
@@ -22,7 +23,7 @@ from zlaunch.weights.saved_adapter import ADAPTER_FILE
 from zlaunch.weights.side_files import MODEL_SETTINGS, copy_files
 from zlaunch.weights.source import Source
 from zlaunch.weights.stored import Stored
-from zlaunch.weights.tensors import PRECISIONS, Stream, TensorInfo
+from zlaunch.weights.tensors import PRECISIONS, Stream, TensorInfo, split_buffers
 from zlaunch.weights.verify import VerificationError, verify_tensors
 from zlaunch.weights.writer import write_tensors
 
@@ -36,7 +37,11 @@ class ModelExport:
 
     def write(self, folder: Path, values: Stream) -> None:
         base, path = self._base, folder / self._base.FILES[0]
-        checksums = write_tensors(path, self.layout, base.saved_stream(self._changed, values))
+        buffers, values = split_buffers(values, self._changed)
+        # A buffer that has grown, or that a forward pass has added, is a cache. The stock loader would refuse it.
+        buffers = {name: value for name, value in buffers.items() if base.has_place_for(name, value)}
+        stream = base.saved_stream(self._changed | buffers.keys(), itertools.chain(buffers.items(), values))
+        checksums = write_tensors(path, self.layout, stream)
         copy_files(base.folder, folder, MODEL_SETTINGS)
         base.amend_settings(folder, self._precision)
         verify_tensors(path, self.layout, checksums, base.verbatim_keys())
@@ -70,6 +75,7 @@ class AdapterExport:
             )
         names = {parameter: name for name, parameter in adapted.named_parameters()}
         self._buffers = {key: tensor for key, tensor in tensors.items() if tensor not in names}
+        self._buffer_names = {buffer: name for name, buffer in adapted.named_buffers()}
         self._keys: dict[str, list[str]] = defaultdict(list)  # a tied head and embedding are stored under both
         for key, tensor in tensors.items():
             if tensor in names:
@@ -98,7 +104,12 @@ class AdapterExport:
             raise VerificationError(f"peft loads other values for {some_of(changed)}")
 
     def _stream(self, values: Stream) -> Iterator[tuple[str, torch.Tensor]]:
+        changed, values = split_buffers(values, self._keys)
         for name, value in values:
             yield from ((key, value) for key in self._keys[name])
         origins, read = self._component.origins, self._component.read
-        yield from ((key, read(origins[own]) if own in origins else own) for key, own in self._buffers.items())
+        for key, own in self._buffers.items():
+            if (name := self._buffer_names.get(own, "")) in changed:
+                yield key, changed[name]
+            else:
+                yield key, read(origins[own]) if own in origins else own

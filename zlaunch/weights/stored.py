@@ -92,6 +92,10 @@ class Stored(ABC):
         """All the names of this tensor."""
         return self._aliases[self._tensors[name]] if name in self._tensors else []
 
+    def has_place_for(self, name: str, value: torch.Tensor) -> bool:
+        """Whether this is the first name of one of its tensors, and the shape is that tensor's."""
+        return self.aliases_of(name)[:1] == [name] and self._shapes[name] == value.shape
+
     def inseparable_from(self, name: str) -> list[str]:
         """The names of this tensor that no config can part from this one, itself included."""
         return self.aliases_of(name)

@@ -1,7 +1,8 @@
 """The vocabulary of weight streams."""
 
+import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import NamedTuple, Protocol
 
 import torch
@@ -53,6 +54,17 @@ class Weights(Protocol):
 
 def streamed(weights: Weights) -> Stream:
     return ((key, weights.read(key)) for key in weights.layout)
+
+
+def split_buffers(trained: Stream, parameters: Container[str]) -> tuple[dict[str, torch.Tensor], Stream]:
+    """A stream of what has trained begins with the buffers. Returns those, and the rest of it."""
+    buffers: dict[str, torch.Tensor] = {}
+    stream = iter(trained)
+    for name, value in stream:
+        if name in parameters:
+            return buffers, itertools.chain([(name, value)], stream)
+        buffers[name] = value
+    return buffers, ()
 
 
 def size_of(layout: Layout) -> int:

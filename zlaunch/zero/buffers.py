@@ -1,10 +1,70 @@
-"""Undoes what a forward pass does to a model's buffers, such as running statistics or a dynamic RoPE's frequencies."""
+"""What forward passes do to the models' buffers, such as running statistics or a dynamic RoPE's frequencies."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
 from torch import nn
+
+from zlaunch.compat.pytorch import persistent_buffers
+from zlaunch.errors import Stopped, ZlaunchError
+from zlaunch.weights.component import trains
+from zlaunch.weights.tensors import checksum
+
+
+class Buffers:
+    """One rank's persistent buffers. They are looked up by name each time, since a module may assign a new tensor."""
+
+    def __init__(self, root: nn.ModuleDict, from_files: Container[torch.Tensor]) -> None:
+        """Make it once the models are loaded."""
+        self._root = root
+        self._trained_models = {name for name, model in root.items() if trains(model)}
+        self._at_start = {
+            name: checksum(buffer.cpu())
+            for name, buffer in persistent_buffers(root).items()
+            if buffer in from_files or not self._is_of_a_trained_model(name)
+        }
+        self._built = [name for name, buffer in persistent_buffers(root).items() if buffer not in from_files]
+
+    def to_save(self) -> dict[str, torch.Tensor]:
+        """Copies of those that have changed, and of those that a trained model's result can get from no file."""
+        copies = (
+            (name, buffer.detach().to("cpu", copy=True)) for name, buffer in persistent_buffers(self._root).items()
+        )
+        return {name: copy.contiguous() for name, copy in copies if checksum(copy) != self._at_start.get(name)}
+
+    def to_export(self) -> dict[str, torch.Tensor]:
+        return {name: value for name, value in self.to_save().items() if self._is_of_a_trained_model(name)}
+
+    def restore(self, values: Mapping[str, torch.Tensor], device: torch.device) -> None:
+        for name, value in values.items():
+            path, _, attribute = name.rpartition(".")
+            try:
+                module = self._root.get_submodule(path)
+            except AttributeError:
+                raise ZlaunchError(
+                    f"The checkpoint has a buffer of {path}, and the models have no such module."
+                ) from None
+            buffer = dict(module.named_buffers(recurse=False, remove_duplicate=False)).get(attribute)
+            if buffer is not None and buffer.shape == value.shape:
+                buffer.detach().copy_(value)
+            else:  # a forward pass had made or resized it
+                module.register_buffer(attribute, value.to(device))
+
+    @contextmanager
+    def undone_if_stopped(self) -> Iterator[None]:
+        """A step that a signal cuts short is run again, so a checkpoint must not hold what it did to the statistics."""
+        current = persistent_buffers(self._root) if self._built else {}
+        before = {name: current[name].detach().clone() for name in self._built if name in current}
+        try:
+            yield
+        except Stopped:
+            for name, value in before.items():
+                self.restore({name: value}, value.device)
+            raise
+
+    def _is_of_a_trained_model(self, name: str) -> bool:
+        return name.partition(".")[0] in self._trained_models
 
 
 @contextmanager

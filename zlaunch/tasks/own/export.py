@@ -1,5 +1,6 @@
 """Saves each of the user's models that trains. All that it needs is in `notes`, which checkpoints keep."""
 
+import itertools
 import json
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -26,7 +27,7 @@ from zlaunch.weights.identity import identity_of
 from zlaunch.weights.lora import ADAPTER, lora_layers
 from zlaunch.weights.pretrained import Pretrained
 from zlaunch.weights.stored import Stored
-from zlaunch.weights.tensors import Stream, TensorInfo, size_of
+from zlaunch.weights.tensors import Stream, TensorInfo, size_of, split_buffers
 from zlaunch.weights.verify import staged
 
 
@@ -61,7 +62,9 @@ class OwnExport:
                 raise UsageError(f"{name} trains, so it must come from `load`. If it is new, save it first.")
             else:
                 rest = {key: own for key, own in tensors.items() if key not in trained}
-                notes[name] = {"trained": trained, "is_whole": not rest}
+                # A checkpoint has no frozen parameter, and no buffer that is still as a stored model's files have it.
+                is_whole = not any(isinstance(own, nn.Parameter) or own in models.readers for own in rest.values())
+                notes[name] = {"trained": trained, "is_whole": is_whole}
                 untrained[name] = {key: (TensorInfo.of(own), _reader(own, models)) for key, own in rest.items()}
         saved = {inner for name in notes for inner in models.modules[name].modules()}
         bases = [loaded.stored for module, loaded in models.loaded.items() if module in saved]
@@ -76,12 +79,15 @@ class OwnExport:
 
     def save(self, trained: Stream, places: Places, facts: dict[str, Any], progress: Progress) -> list[Result]:
         progress.stage(f"Saving and verifying {places.model}")
-        results, shares = [], _Shares(trained, self.notes["models"])
+        models = self.notes["models"]
+        parameters = {name for own in models.values() for name, _ in own["trained"].values()}
+        buffers, trained = split_buffers(trained, parameters)
+        results, shares = [], _Shares(trained, models)
         with staged(places.model) as draft:
             for name, own in self._formats.items():
                 part = name * (len(self._formats) > 1)
                 (draft / part).mkdir(exist_ok=True)
-                own.write(draft / part, shares.of(name))
+                own.write(draft / part, itertools.chain(_of_model(name, buffers), shares.of(name)))
                 python = own.python(final := places.model / part)
                 if (origin := self.notes["models"][name].get("origin")) and not is_hub_id(origin["path"]):
                     hide_config_paths(draft / part)
@@ -96,7 +102,7 @@ class OwnExport:
         trained = {key: TensorInfo(tuple(shape), torch.float32) for key, (_, shape) in notes["trained"].items()}
         if "origin" not in notes:
             if untrained is None and not notes["is_whole"]:
-                progress.note(f"A checkpoint has only what trains of {name}. Load that with strict=False.")
+                progress.note(f"A checkpoint lacks the frozen weights of {name}. Load that with strict=False.")
             return formats.StateDict(name, trained, (untrained or {}).get(name, {}), spec)
         origin = Origin(**notes["origin"])
         base = origin.open(torch.float32, spec.model.trust_remote_code, progress)
@@ -130,6 +136,11 @@ class _Shares:
                 self._kept[name] = value
         if model == list(self._models)[-1]:
             next(self._stream, None)  # its end frees the other ranks
+
+
+def _of_model(model: str, tensors: dict[str, torch.Tensor]) -> Stream:
+    prefix = f"{model}."
+    return [(name.removeprefix(prefix), value) for name, value in tensors.items() if name.startswith(prefix)]
 
 
 def _of_a_library(loaded: Loaded) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from zlaunch.weights.saved_adapter import PEFT_PREFIX, adapt, lora_config
 from zlaunch.weights.side_files import CODE_FILES, TOKENIZER_FILES, amend_config, copy_files
 from zlaunch.weights.source import LORA_FILE, MODEL_FILES, Source
 from zlaunch.weights.stored import Stored
-from zlaunch.weights.tensors import PRECISIONS, Layout, Stream, TensorInfo
+from zlaunch.weights.tensors import PRECISIONS, Layout, Stream, TensorInfo, split_buffers
 from zlaunch.weights.verify import VerificationError, verify_tensors
 from zlaunch.weights.writer import write_tensors
 
@@ -44,18 +44,29 @@ class StateDict:
     kind, verified = "state dict", READ_BACK
 
     def __init__(self, name: str, trained: Layout, untrained: Untrained, spec: Spec) -> None:
-        self._name, self._untrained = name, untrained
+        self._name = name
+        self._trained = trained
+        self._untrained = untrained
         dtype = PRECISIONS.get(spec.export.dtype, torch.float32)
         self.layout = {key: info._replace(dtype=dtype) for key, info in trained.items()}
         self.layout |= {key: info for key, (info, _) in untrained.items()}
 
     def write(self, folder: Path, values: Stream) -> None:
-        def stream() -> Stream:
-            yield from values
-            yield from ((key, read()) for key, (_, read) in self._untrained.items())
+        buffers, parameters = split_buffers(values, self._trained)
+        for key, value in buffers.items():  # statistics that were cast for training go back to fp32
+            is_half = value.dtype in (torch.bfloat16, torch.float16)
+            self.layout[key] = TensorInfo(tuple(value.shape), torch.float32 if is_half else value.dtype)
 
+        def stream() -> Stream:
+            yield from parameters
+            yield from buffers.items()
+            yield from ((key, read()) for key, (_, read) in self._untrained.items() if key not in buffers)
+
+        # A mask or a running minimum may hold infinities. NaN in a buffer means that training has spoilt it.
+        spoilt = {key for key, value in buffers.items() if value.isnan().any()}
+        unchecked = {*self._untrained, *buffers} - spoilt
         path = folder / MODEL_FILES[0]
-        verify_tensors(path, self.layout, write_tensors(path, self.layout, stream(), math.inf), self._untrained)
+        verify_tensors(path, self.layout, write_tensors(path, self.layout, stream(), math.inf), unchecked)
 
     def python(self, folder: Path) -> str:
         file = str(folder / MODEL_FILES[0])
@@ -99,12 +110,12 @@ class WholeModel(_OfALibrary):
         self._config = config
         self._check_trains(trained, base.module.state_dict(), exactly=False)
         precision = base.stored_precision if spec.export.dtype == "auto" else spec.export.dtype
-        self._changed = [key for key in trained if base.aliases_of(key)[0] == key]
-        self._export = ModelExport(base, self._changed, precision)
+        self._aliases = {key for key in trained if base.aliases_of(key)[0] != key}
+        self._export = ModelExport(base, trained.keys() - self._aliases, precision)
         self.layout = self._export.layout
 
     def write(self, folder: Path, values: Stream) -> None:
-        self._export.write(folder, ((key, value) for key, value in values if key in self._changed))
+        self._export.write(folder, ((key, value) for key, value in values if key not in self._aliases))
         amend_config(folder, **self._config)
         self._copy_side_files(folder)
         self._export.check_stock_loader(folder)
@@ -167,7 +178,7 @@ class DiffusersLora(_OfALibrary):
         self.layout = {self._keys[key]: info._replace(dtype=dtype) for key, info in trained.items()}
 
     def write(self, folder: Path, values: Stream) -> None:
-        path, stream = folder / LORA_FILE, ((self._keys[key], value) for key, value in values)
+        path, stream = folder / LORA_FILE, ((self._keys[key], value) for key, value in values if key in self._keys)
         metadata = {"lora_adapter_metadata": json.dumps(self._settings)}
         verify_tensors(path, self.layout, write_tensors(path, self.layout, stream, math.inf, metadata))
         model, saved = self._base.rebuilt().module, Source(folder, (LORA_FILE,))

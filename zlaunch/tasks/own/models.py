@@ -109,7 +109,7 @@ class OwnModels:
         stored = {inner for module in self.loaded for inner in module.modules() if isinstance(inner, BatchNorm)}
         kept = {inner for inner in model.modules() if not inner.training or inner in stored}
         if trains(model) and any(isinstance(inner, BatchNorm) and inner not in kept for inner in model.modules()):
-            self._progress.note(f"BatchNorm's statistics in {name} are rank 0's, and start afresh on resuming.")
+            self._progress.note(f"BatchNorm's statistics in {name} are kept by each rank, and rank 0's are saved.")
         return list(kept)
 
     def _check_loaded_ones(self) -> None:
