@@ -111,8 +111,7 @@ def _clashes(spec: Spec) -> Problems:
     if spec.train.steps and spec.train.epochs:
         yield (
             ("train", "steps"),
-            "`train.steps` and `train.epochs` both set the length of the run. Keep one; on the command line, "
-            "train.epochs=null or train.steps=null removes the other.",
+            "`train.steps` and `train.epochs` both set the length of the run. Keep one.",
         )
     if (stage := spec.zero.stage) < 3 and spec.zero.offload == "all":
         yield ("zero", "offload"), f"stage {stage} can offload only the optimizer. Write optimizer, or use stage 3."
