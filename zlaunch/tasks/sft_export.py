@@ -55,7 +55,7 @@ class SftExport:
             self.bytes = size_of(self._export.layout)
         else:
             trained = [name for name, parameter in base.module.named_parameters() if parameter.requires_grad]
-            self._export = ModelExport(base, trained, precision)
+            self._export = ModelExport(base, trained, precision, spec.train.precision)
             self.bytes = size_of(self._export.layout)
         self.bytes += SIDE_FILE_BYTES
         if spec.export.merge:

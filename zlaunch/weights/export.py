@@ -19,6 +19,7 @@ from zlaunch.weights.component import Component
 from zlaunch.weights.identity import identity_of
 from zlaunch.weights.lora import ADAPTER
 from zlaunch.weights.pretrained import Pretrained
+from zlaunch.weights.rounding import rounded
 from zlaunch.weights.saved_adapter import ADAPTER_FILE
 from zlaunch.weights.side_files import MODEL_SETTINGS, copy_files
 from zlaunch.weights.source import Source
@@ -29,10 +30,15 @@ from zlaunch.weights.writer import write_tensors
 
 
 class ModelExport:
-    """The base model under its own keys, with new values for the `changed` names."""
+    """The base model under its own keys, with new values for the `changed` names.
 
-    def __init__(self, base: Stored, changed: Collection[str], precision: str) -> None:
+    `trained_in` is the precision in which the model computed with those values, if it did. Saved in that precision,
+    they are rounded just as training rounded them.
+    """
+
+    def __init__(self, base: Stored, changed: Collection[str], precision: str, trained_in: str | None = None) -> None:
         self._base, self._changed, self._precision = base, set(changed), precision
+        self._trained_in = trained_in
         self.layout = base.saved_layout(precision, changed)
 
     def write(self, folder: Path, values: Stream) -> None:
@@ -40,6 +46,7 @@ class ModelExport:
         buffers, values = split_buffers(values, self._changed)
         # A buffer that has grown, or that a forward pass has added, is a cache. The stock loader would refuse it.
         buffers = {name: value for name, value in buffers.items() if base.has_place_for(name, value)}
+        values = ((name, self._rounded(name, value)) for name, value in values)
         stream = base.saved_stream(self._changed | buffers.keys(), itertools.chain(buffers.items(), values))
         checksums = write_tensors(path, self.layout, stream)
         copy_files(base.folder, folder, MODEL_SETTINGS)
@@ -53,12 +60,27 @@ class ModelExport:
             raise VerificationError(f"{type(model).__name__}.from_pretrained says that {some_of(complaints)}")
         return model
 
+    def _rounded(self, name: str, value: torch.Tensor) -> torch.Tensor:
+        key = self._base.key_of(name)
+        if key is None or not _may_erase(value, self.layout[key].dtype, self._trained_in):
+            return value
+        return rounded(value, self._base.read(name), self.layout[key].dtype, name)
+
 
 class AdapterExport:
     """A peft adapter, under the keys that peft itself would write."""
 
-    def __init__(self, base: Pretrained, component: Component, precision: str, base_name: str, revision: str | None):
+    def __init__(
+        self,
+        base: Pretrained,
+        component: Component,
+        precision: str,
+        base_name: str,
+        revision: str | None,
+        trained_in: str | None = None,
+    ) -> None:
         self._base, self._component = base, component
+        self._dtype, self._trained_in = PRECISIONS[precision], trained_in
         adapted: PeftModel = component.module
         self._config = deepcopy(adapted.peft_config[ADAPTER])
         vars(self._config).update(published_base(base_name, revision))
@@ -74,6 +96,7 @@ class AdapterExport:
                 "lora.targets",
             )
         names = {parameter: name for name, parameter in adapted.named_parameters()}
+        self._starts = {name: component.origins[own] for own, name in names.items() if own in component.origins}
         self._buffers = {key: tensor for key, tensor in tensors.items() if tensor not in names}
         self._buffer_names = {buffer: name for name, buffer in adapted.named_buffers()}
         self._keys: dict[str, list[str]] = defaultdict(list)  # a tied head and embedding are stored under both
@@ -106,6 +129,8 @@ class AdapterExport:
     def _stream(self, values: Stream) -> Iterator[tuple[str, torch.Tensor]]:
         changed, values = split_buffers(values, self._keys)
         for name, value in values:
+            if name in self._starts and _may_erase(value, self._dtype, self._trained_in):  # a module that trains whole
+                value = rounded(value, self._component.read(self._starts[name]), self._dtype, name)
             yield from ((key, value) for key in self._keys[name])
         origins, read = self._component.origins, self._component.read
         for key, own in self._buffers.items():
@@ -113,3 +138,8 @@ class AdapterExport:
                 yield key, changed[name]
             else:
                 yield key, read(origins[own]) if own in origins else own
+
+
+def _may_erase(value: torch.Tensor, dtype: torch.dtype, trained_in: str | None) -> bool:
+    """Whether saving in `dtype` could lose something that the trained model computed with."""
+    return value.is_floating_point() and dtype.itemsize < value.itemsize and dtype != PRECISIONS.get(trained_in or "")

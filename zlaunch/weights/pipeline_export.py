@@ -21,12 +21,20 @@ class PipelineExport:
     """The base pipeline, with new values for the `changed` names of some parts. The others leave as they came."""
 
     def __init__(
-        self, base: PipelineFolder, models: Mapping[str, Stored], changed: Mapping[str, Collection[str]], dtype: str
+        self,
+        base: PipelineFolder,
+        models: Mapping[str, Stored],
+        changed: Mapping[str, Collection[str]],
+        dtype: str,
+        trained_in: str | None = None,
     ) -> None:
         self._base = base
         self._exports = {
             name: ModelExport(
-                model, changed.get(name, ()), dtype if name in changed and dtype != "auto" else model.stored_precision
+                model,
+                changed.get(name, ()),
+                dtype if name in changed and dtype != "auto" else model.stored_precision,
+                trained_in,
             )
             for name, model in models.items()
         }

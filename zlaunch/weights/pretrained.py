@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedConfig
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig
 
-from zlaunch.compat.huggingface import from_config, init_weights, optional_keys, transformers_fp32_modules
+from zlaunch.compat.huggingface import class_for, from_config, init_weights, optional_keys, transformers_fp32_modules
 from zlaunch.errors import UsageError
 from zlaunch.weights.component import parameters_on_meta
 from zlaunch.weights.grown import Grown
@@ -56,13 +56,29 @@ class Pretrained(Stored):
         self._check_shapes()
         head = self.module.get_output_embeddings() or nn.Identity()
         self.head_names = {name for name in map(self.name_of, head.parameters()) if len(self.aliases_of(name)) == 1}
-        if "Classification" in type(self.module).__name__:
+        if re.search("Classification|QuestionAnswering", type(self.module).__name__):
             body = set(self.module.base_model.parameters())
             self.head_names = {name for name, parameter in self.module.named_parameters() if parameter not in body}
         self.fresh = self._initialise_missing()
 
     def rebuilt(self) -> "Pretrained":
         return Pretrained(self.folder, self.model_class, self._config, torch.float32, self._vocabulary, **self._options)
+
+    @property
+    def is_declared_class(self) -> bool:
+        return type(self.module).__name__ in (self._config.architectures or ())
+
+    def in_other_class(self) -> "Pretrained | None":
+        """Some vision-language models have two classes: the whole one, and one for text alone."""
+        autos = {AutoModelForCausalLM, AutoModelForImageTextToText}
+        classes = {class_for(auto, self._config) for auto in autos}
+        if len(classes - {None}) < 2 or type(self.module) not in classes:
+            return None
+        (other,) = autos - {self.model_class}
+        try:
+            return Pretrained(self.folder, other, self._config, torch.float32, self._vocabulary, **self._options)
+        except UsageError:  # the files have no tower
+            return None
 
     def untie(self) -> None:
         """Rebuilds the module with a head of its own, which starts as a copy of the embedding."""
@@ -74,6 +90,9 @@ class Pretrained(Stored):
 
     def read(self, name: str) -> torch.Tensor:
         return super().read(self._twins.get(name, name))
+
+    def key_of(self, name: str) -> str | None:
+        return name if name in self._twins else super().key_of(name)
 
     def inseparable_from(self, name: str) -> list[str]:
         return self._sharing.inseparable(name, self.aliases_of(name))

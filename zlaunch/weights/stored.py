@@ -82,6 +82,14 @@ class Stored(ABC):
         origins = {tensor: names[0] for tensor, names in self._aliases.items() if names[0] not in self.fresh}
         return Component(self.module, origins, self.read)
 
+    @property
+    def names(self) -> list[str]:
+        """Of all its tensors, as they were before any adapter."""
+        return list(self._shapes)
+
+    def shape_of(self, name: str) -> tuple[int, ...] | None:
+        return self._shapes.get(name)
+
     def is_own(self, tensor: torch.Tensor) -> bool:
         return tensor in self._aliases
 
@@ -115,6 +123,11 @@ class Stored(ABC):
         if isinstance(self._tensors[name], nn.Parameter) and not is_finite(value):
             raise UsageError(f"{name} holds NaN or infinity in {self.folder}. Give a sound copy of the model.")
         return value
+
+    def key_of(self, name: str) -> str | None:
+        """A key of a result that holds this tensor or a part of it. None if the tensor has no stored value."""
+        stored = self._stored_names(name)
+        return next(iter(self._naming.groups[stored[0]].patterns)) if stored else None
 
     def saved_layout(self, precision: str, changed: Collection[str]) -> Layout:
         """The source's keys and shapes, and those that it lacks. What the source keeps in another type stays so."""

@@ -41,7 +41,8 @@ class WholeExport:
 
     def __init__(self, parts: Parts, models: Mapping[str, Stored], changed: Mapping[str, Any]) -> None:
         self._parts = parts
-        self._export = PipelineExport(parts.family.base, models, changed, parts.spec.export.dtype)
+        trained_in = None if parts.spec.lora else parts.spec.train.precision  # nothing has computed with a merge
+        self._export = PipelineExport(parts.family.base, models, changed, parts.spec.export.dtype, trained_in)
         self.bytes = size_of(self._export.layout) + SIDE_FILE_BYTES
 
     @classmethod

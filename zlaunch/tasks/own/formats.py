@@ -111,7 +111,7 @@ class WholeModel(_OfALibrary):
         self._check_trains(trained, base.module.state_dict(), exactly=False)
         precision = base.stored_precision if spec.export.dtype == "auto" else spec.export.dtype
         self._aliases = {key for key in trained if base.aliases_of(key)[0] != key}
-        self._export = ModelExport(base, trained.keys() - self._aliases, precision)
+        self._export = ModelExport(base, trained.keys() - self._aliases, precision, spec.train.precision)
         self.layout = self._export.layout
 
     def write(self, folder: Path, values: Stream) -> None:
@@ -147,7 +147,7 @@ class PeftAdapter(_OfALibrary):
         self._check_trains(trained, _trainable(base.module), exactly=True)
         base_name = origin.path if is_hub_id(origin.path) else str(base.folder)
         precision = "fp32" if spec.export.dtype == "auto" else spec.export.dtype
-        self._export = AdapterExport(base, component, precision, base_name, origin.revision)
+        self._export = AdapterExport(base, component, precision, base_name, origin.revision, spec.train.precision)
         self.layout = self._export.layout
 
     def write(self, folder: Path, values: Stream) -> None:
