@@ -55,7 +55,7 @@ _OF_LANGUAGE_MODELS = {
     "model.trust_remote_code", "model.attention", "model.chat_template", "model.add_tokens", "model.quantize",
     "model.template_options",
     "data.overflow", "data.template", "data.system", "data.reasoning",
-    "lora.also_train", "lora.routers", "train.router_aux_loss",
+    "lora.also_train", "lora.train_tokens", "lora.routers", "train.router_aux_loss",
     "train.packing", "train.liger",
     "eval.max_new_tokens",
 }  # fmt: skip
@@ -178,6 +178,9 @@ class LoraSpec(Section):
     also_train: Names = []
     """Modules that train whole and are saved in the adapter, such as `[lm_head, norm]`, or parts such as `projector`. A
     tensor with several names trains as one."""
+    train_tokens: Annotated[list[Text], BeforeValidator(_listed)] | None = None
+    """Tokens whose rows of the embedding and the head train beside the LoRA, or `[]` for none. Default: the data's
+    special tokens that the base [never learnt](language-models.md#untrained-tokens)."""
     init: Place | None = None
     """An adapter or checkpoint to [start from](rescue.md#train-on). It decides the rank, alpha and layers."""
 

@@ -1,5 +1,6 @@
 """Any transformers causal language model, built without weights and with what trains marked so."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,10 +16,12 @@ from zlaunch.spec.schema import LoraSpec
 from zlaunch.tasks.reader import Reader, has_vision
 from zlaunch.tasks.remote_code import explained
 from zlaunch.tasks.towers import LANGUAGE_MODEL, Towers
+from zlaunch.tasks.untrained_tokens import with_token_rows
 from zlaunch.weights.component import Component
 from zlaunch.weights.lora import adapted_component, add_lora, is_mixer, lora_layers, routers_in, unadaptable
 from zlaunch.weights.lora_init import following
 from zlaunch.weights.pretrained import Pretrained
+from zlaunch.weights.renaming import Renaming
 from zlaunch.weights.saved_adapter import SavedAdapter, adapt, lora_config
 from zlaunch.weights.tensors import PRECISIONS
 
@@ -43,16 +46,25 @@ def unloaded(spec: Spec, reader: Reader, has_images: bool) -> Pretrained:
 
 
 def build(
-    spec: Spec, reader: Reader, has_images: bool, adapter: SavedAdapter | dict[str, Any] | None, progress: Progress
+    spec: Spec,
+    reader: Reader,
+    has_images: bool,
+    adapter: SavedAdapter | dict[str, Any] | None,
+    progress: Progress,
+    data: Path | None = None,
 ) -> tuple[Spec, Pretrained, Component]:
     """The unloaded model, with what trains marked so, and the spec with what the `adapter` to start from decides.
 
-    Of that adapter, the config alone will do where no values are needed.
+    Of that adapter, the config alone will do where no values are needed. `data` is the folder of the tokenised
+    rows, which are searched for untrained tokens.
     """
     base = unloaded(spec, reader, has_images)
     towers, parts = Towers(base.module, has_images), spec.train.components or [LANGUAGE_MODEL]
     towers.check(parts, "train.components")
     left_alone = towers.apart_from(parts)
+    if isinstance(adapter, SavedAdapter) and not adapter.names_layers_of(base) and (other := base.in_other_class()):
+        adapter.rename(Renaming(other, base))
+    saved_rows = adapter.token_rows(base) if isinstance(adapter, SavedAdapter) else {}
     if spec.lora and adapter:
         settings = adapter if isinstance(adapter, dict) else adapter.settings
         config = lora_config(settings, task_type="CAUSAL_LM", lora_dropout=spec.lora.dropout)
@@ -85,6 +97,11 @@ def build(
                 f"{spec.model.path} has no stored head. Train one: add {module} to lora.also_train.", "lora"
             )
         progress.note(f"{spec.model.path} has no {some_of(new_head)}, which will start from random values.")
+    if spec.lora:
+        searched = data if LANGUAGE_MODEL in parts else None
+        spec = spec.but(
+            lora=with_token_rows(spec.lora, base, component, reader.tokenizer, saved_rows, searched, progress)
+        )
     return spec, base, component
 
 

@@ -8,11 +8,12 @@ from functools import partial
 from typing import Any
 
 import torch
-from peft.utils import ModulesToSaveWrapper
+from peft.utils import ModulesToSaveWrapper, TrainableTokensWrapper
 from torch import nn
 from transformers import PreTrainedModel
 
 from zlaunch.tasks import lm_calls
+from zlaunch.weights.token_rows import TokenRows
 
 LOGITS_AT_ONCE = {"cpu": 1 << 23, "cuda": 1 << 27}
 _TINY, _HUGE = 2.0**-20, 2.0**60
@@ -39,6 +40,8 @@ def plain_layers(model: PreTrainedModel) -> list[nn.Linear]:
     """The head, with peft's copy of it if it trains whole. Empty unless it is the model's last layer, and linear."""
     head = model.get_output_embeddings()
     layers = [head.original_module, *head.modules_to_save.values()] if type(head) is ModulesToSaveWrapper else [head]
+    if type(head) is TrainableTokensWrapper:
+        layers = [head.original_module]
     # Any other weight might be applied after the head, where it would get no gradient.
     beside = [child for child in model.children() if child is not model.base_model and list(child.parameters())]
     is_last = beside == [head] and not list(model.parameters(recurse=False))
@@ -72,25 +75,34 @@ def giving_losses(model: PreTrainedModel, finish: Finish, targets: torch.Tensor)
     """
     layers, losses = plain_layers(model), list[torch.Tensor]()
 
-    def forward(layer: nn.Linear, hidden: torch.Tensor) -> torch.Tensor:
-        return _Losses.apply(hidden[0], layer.weight, layer.bias, targets, finish, torch.is_grad_enabled())
+    def forward(
+        layer: nn.Linear, hidden: torch.Tensor, added: torch.Tensor | None = None, ids: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        return _Losses.apply(hidden[0], layer.weight, layer.bias, added, ids, targets, finish, torch.is_grad_enabled())
+
+    def with_rows(layer: TokenRows, hidden: torch.Tensor) -> torch.Tensor:
+        added = None if layer.disable_adapters else layer.added_logits(hidden[0])
+        return layer.base_layer(hidden, added, layer.ids)
 
     def take(_head: nn.Module, _hidden: Any, output: torch.Tensor) -> torch.Tensor:
         losses.append(output)
         return output.new_zeros(1, 1, layers[0].out_features)
 
-    for layer in layers:
-        vars(layer)["forward"] = partial(forward, layer)
+    forwards: dict[nn.Module, Any] = dict.fromkeys(layers, forward)
+    forwards |= {own: with_rows for own in model.get_output_embeddings().modules() if isinstance(own, TokenRows)}
+    for layer, function in forwards.items():
+        vars(layer)["forward"] = partial(function, layer)
     try:
         with model.get_output_embeddings().register_forward_hook(take):
             yield losses
     finally:
-        for layer in layers:
+        for layer in forwards:
             del layer.forward
 
 
 class _Losses(torch.autograd.Function):
-    """Under a frozen head, each token's gradient is found while its logits are at hand.
+    """Under a frozen head, each token's gradient is found while its logits are at hand. Such a head may have a few
+    rows that train, which give the `added` part of the logits of `ids`.
 
     A head that trains gets its logits again in the backward pass, this time for a part of the vocabulary at once.
     So each part of its gradient is one product, and is rounded once.
@@ -102,6 +114,8 @@ class _Losses(torch.autograd.Function):
         hidden: torch.Tensor,
         weight: torch.Tensor,
         bias: torch.Tensor | None,
+        added: torch.Tensor | None,
+        ids: torch.Tensor,
         targets: torch.Tensor,
         finish: Finish,
         with_gradients: bool,
@@ -110,8 +124,10 @@ class _Losses(torch.autograd.Function):
         at_hand = with_gradients and not context.trains
         chosen, totals = hidden.new_empty(2, len(hidden), 1, dtype=torch.float32)
         slopes = torch.empty_like(hidden) if at_hand else None
+        of_added = torch.empty_like(added) if at_hand and added is not None else None
         for part, raw, logits in _chunks(len(hidden), len(weight), hidden):
-            finish(logits.copy_(_linear(hidden[part], weight, bias, raw)))
+            logits.copy_(_linear(hidden[part], weight, bias, raw))
+            finish(logits if added is None else logits.index_add_(1, ids, added[part].float()))
             chosen[part], slope = logits.gather(1, targets[part, None]), finish.slope(logits) if at_hand else 1
             highest = logits.amax(1, keepdim=True)
             total = (odds := logits.sub_(highest).exp_()).sum(1, keepdim=True)
@@ -119,16 +135,20 @@ class _Losses(torch.autograd.Function):
             if slopes is not None:
                 errors = odds.div_(total).scatter_add_(1, targets[part, None], -torch.ones_like(total))
                 slopes[part] = raw.copy_(errors if finish == Finish() else errors.mul_(slope)) @ weight
+            if of_added is not None:
+                of_added[part] = raw.index_select(1, ids)
             del slope  # before the next chunk's is made
-        context.save_for_backward(*(slopes,) if at_hand else (hidden, weight, bias, targets, totals))
+        context.save_for_backward(*(slopes, of_added) if at_hand else (hidden, weight, bias, targets, totals))
         return (totals - chosen)[:, 0]
 
     @staticmethod
     def backward(context: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         upstream, finish = upstream[:, None], context.finish
         if not context.trains:
-            (slopes,) = context.saved_tensors
-            return (slopes * upstream).to(slopes.dtype), None, None, None, None, None
+            of_hidden, of_added = (
+                own if own is None else (own * upstream).to(own.dtype) for own in context.saved_tensors
+            )
+            return of_hidden, None, None, of_added, None, None, None, None
         hidden, weight, bias, targets, totals = context.saved_tensors
         of_hidden, of_weight = torch.zeros_like(hidden, dtype=torch.float32), torch.empty_like(weight)
         of_bias = None if bias is None else torch.empty_like(bias)
@@ -144,7 +164,7 @@ class _Losses(torch.autograd.Function):
             if of_bias is not None:
                 of_bias[part] = errors.sum(0)
             del slope
-        return of_hidden.to(hidden.dtype), of_weight, of_bias, None, None, None
+        return of_hidden.to(hidden.dtype), of_weight, of_bias, None, None, None, None, None
 
 
 def _linear(hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor) -> torch.Tensor:

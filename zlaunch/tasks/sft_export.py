@@ -4,6 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from peft.utils import AuxiliaryTrainingWrapper
+
 from zlaunch.errors import ZlaunchError, about
 from zlaunch.progress import Progress
 from zlaunch.run_folder import Places
@@ -19,10 +21,12 @@ from zlaunch.weights.identity import identity_of
 from zlaunch.weights.lora import lora_layers
 from zlaunch.weights.merge import Merge
 from zlaunch.weights.outline import outlines
+from zlaunch.weights.own_class import on_own_class
 from zlaunch.weights.pretrained import Pretrained
 from zlaunch.weights.saved_adapter import SavedAdapter
 from zlaunch.weights.side_files import save_stop_tokens
 from zlaunch.weights.tensors import PRECISIONS, Layout, Stream, size_of
+from zlaunch.weights.tokenizer_files import drifts
 from zlaunch.weights.verify import staged
 
 COMPONENT = "language_model"
@@ -40,6 +44,10 @@ class SftExport:
         new_stop_tokens: list[int] | None,
     ) -> None:
         self._new_stop_tokens = new_stop_tokens
+        self._own_class = on_own_class(base, component) if spec.lora and not outlines() else None
+        if self._own_class:
+            base, component, _ = self._own_class
+        self._is_plain_lora = not any(isinstance(own, AuxiliaryTrainingWrapper) for own in component.module.modules())
         self._spec, self._base, self._reader = spec, base, reader
         self._on_hub = is_hub_id(spec.model.path)
         self._base_name = spec.model.path if self._on_hub else str(base.folder)
@@ -51,7 +59,9 @@ class SftExport:
             values = sum(own.numel() for own in component.module.parameters() if own.requires_grad)
             self.bytes = values * PRECISIONS[adapter_precision].itemsize
         elif spec.lora:
-            self._export = AdapterExport(base, component, adapter_precision, spec.model.path, self._revision)
+            self._export = AdapterExport(
+                base, component, adapter_precision, spec.model.path, self._revision, spec.train.precision
+            )
             self.bytes = size_of(self._export.layout)
         else:
             trained = [name for name, parameter in base.module.named_parameters() if parameter.requires_grad]
@@ -77,7 +87,7 @@ class SftExport:
         if isinstance(self._export, ModelExport):
             return [self._save_model(self._export, values, places.model, "model", facts)]
         with staged(places.model) as folder:
-            self._export.write(folder, values)
+            self._export.write(folder, self._own_class.renamed(values) if self._own_class else values)
             adapter = self._finish(folder, places.model, "adapter", self._export.layout, facts)
             self._export.check_stock_loader(folder)
         if not self._spec.export.merge:
@@ -117,16 +127,32 @@ class SftExport:
         trust = ", trust_remote_code=True" if model.trust_remote_code else ""
         options = f"{trust}, use_kernels=False"  # on a GPU it would download kernels, and fail where the hub is offline
         revision = f", revision={self._revision!r}" if self._revision else ""
-        auto, reads = self._base.model_class.__name__, "Processor" if self._reader.vision else "Tokenizer"
-        lines = [f"from transformers import {auto}, Auto{reads}", ""]
+        auto = self._base.model_class.__name__
+        classes, tokenizing = self._tokenizer_lines(path, trust)
+        lines = [f"from transformers import {', '.join([auto, *classes])}", ""]
         if is_adapter:
             lines.insert(0, "from peft import PeftModel")
             lines.append(f"base = {auto}.from_pretrained({self._base_name!r}{revision}{options})")
             if self._base.grown:
                 lines.append(f"base.resize_token_embeddings({self._reader.vocabulary})")
+            if not self._is_plain_lora:
+                lines.append("# It holds more than LoRA layers. For vLLM or llama.cpp, use `zlaunch export --merge`.")
             lines.append(f"model = PeftModel.from_pretrained(base, {path})")
             if self._new_stop_tokens:  # peft reads no generation_config.json
                 lines.append(f"model.generation_config.eos_token_id = {self._new_stop_tokens}")
         else:
             lines.append(f"model = {auto}.from_pretrained({path}{options})")
-        return "\n".join([*lines, f"{reads.lower()} = Auto{reads}.from_pretrained({path}{trust})"])
+        return "\n".join([*lines, *tokenizing])
+
+    def _tokenizer_lines(self, path: str, trust: str) -> tuple[list[str], list[str]]:
+        """The classes to import, and the lines."""
+        stock, name = ("AutoProcessor", "processor") if self._reader.vision else ("AutoTokenizer", "tokenizer")
+        loading = f"{name} = {stock}.from_pretrained({path}{trust})"
+        if not drifts(self._reader.tokenizer):
+            return [stock], [loading]
+        exact = (
+            f"tokenizer = PreTrainedTokenizerFast.from_pretrained({path})  # follows tokenizer.json, as training did"
+        )
+        if self._reader.vision:
+            return [stock, "PreTrainedTokenizerFast"], [loading, f"processor.{exact}"]
+        return ["PreTrainedTokenizerFast"], [exact]

@@ -27,7 +27,11 @@ def following(
         ("rank", "rank" not in lora.model_fields_set or lora.rank == rank, rank),
         ("alpha", lora.alpha in (None, alpha), alpha),
         ("targets", not lora.targets or same_layers, some_of(endings, 12)),
-        ("also_train", set(lora.also_train) <= set(whole), some_of(whole) or "none"),
+        (
+            "also_train",
+            all(any(ends_in(name, own) for name in whole) for own in lora.also_train),
+            some_of(whole) or "none",
+        ),
     ):
         if not agrees:
             raise UsageError(f"the adapter of lora.init decides this, and has {its_own}. Remove it.", f"lora.{key}")

@@ -14,17 +14,21 @@ from torch import nn
 from zlaunch.cache import digest_of
 from zlaunch.errors import UsageError, some_of
 from zlaunch.weights.component import Component
-from zlaunch.weights.lora import lora_layers
+from zlaunch.weights.lora import ends_in, lora_layers
 from zlaunch.weights.merge import Merge, Replacements
 from zlaunch.weights.naming import TransformersNaming
 from zlaunch.weights.pretrained import Pretrained
+from zlaunch.weights.renaming import Renaming
 from zlaunch.weights.source import Source
-from zlaunch.weights.tensors import checksum, is_finite, streamed
+from zlaunch.weights.tensors import Weights, checksum, is_finite, streamed
+from zlaunch.weights.token_rows import SavedRows
 
 ADAPTER_FILE = "adapter_model.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
 PEFT_PREFIX = "base_model.model."
 LORA_KEY = re.compile(r"\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(\.|$)")
+_ROWS_KEY = ".token_adapter.trainable_tokens_delta"
+_ROWS = "trainable_token_indices"  # no part of `lora_config`: see `SavedAdapter.token_rows`
 
 _FOLLOWED = {
     "task_type", "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora", "bias", "lora_bias",
@@ -46,7 +50,7 @@ def unfoldable(settings: dict[str, Any]) -> list[str]:
     """What makes this more than a LoRA on the stored base. A setting that is not known here counts."""
     if settings.get("peft_type") != "LORA":
         return [f"peft_type {settings.get('peft_type')}"]
-    found = [name for name, value in settings.items() if value and name not in _FOLLOWED | _WITHOUT_EFFECT]
+    found = [name for name, value in settings.items() if value and name not in {*_FOLLOWED, *_WITHOUT_EFFECT, _ROWS}]
     start = settings.get("init_lora_weights", True)
     return found + [f"init_lora_weights {start}"] * (start not in _STARTS_THAT_SPARE_THE_BASE)
 
@@ -64,15 +68,54 @@ def adapt(model: nn.Module, config: LoraConfig) -> nn.Module:
         raise DoesNotFit(f"the adapter does not fit this model: {str(error)[:300]}") from error
 
 
+class _Renamed:
+    def __init__(self, source: Weights, renaming: Renaming) -> None:
+        self._source = source
+        self._keys = {PEFT_PREFIX + renaming(key.removeprefix(PEFT_PREFIX)): key for key in source.layout}
+        self.layout = {new: source.layout[old] for new, old in self._keys.items()}
+
+    def read(self, key: str) -> torch.Tensor:
+        return self._source.read(self._keys[key])
+
+
 class SavedAdapter:
     def __init__(self, folder: Path) -> None:
         self.settings = json.loads((folder / ADAPTER_CONFIG).read_bytes())
-        self._source = Source(folder, (ADAPTER_FILE,))
+        self._source: Weights = Source(folder, (ADAPTER_FILE,))
+        self._as_saved = self.settings, self._source
 
     def identity(self) -> str:
         """Checkpoints store it, so it must never change."""
-        scaling = [self.settings.get(name) or None for name in ("lora_alpha", "alpha_pattern", "use_rslora")]
-        return digest_of([scaling, sorted((key, checksum(value.float())) for key, value in streamed(self._source))])
+        settings, source = self._as_saved
+        scaling = [settings.get(name) or None for name in ("lora_alpha", "alpha_pattern", "use_rslora")]
+        return digest_of([scaling, sorted((key, checksum(value.float())) for key, value in streamed(source))])
+
+    def names_layers_of(self, base: Pretrained) -> bool:
+        """Whether any of its LoRA layers has a name that this class of the model knows."""
+        modules = {name.rpartition(".")[0] for name in base.names}
+        return any(layer in modules for layer in self._layers() if "." in layer)  # all classes have an lm_head
+
+    def rename(self, renaming: Renaming) -> None:
+        self.settings = renaming.settings(self.settings)
+        self._source = _Renamed(self._source, renaming)
+
+    def token_rows(self, base: Pretrained) -> dict[str, SavedRows]:
+        """The single rows that it has trained, by the name of the embedding or head."""
+        indices, found = self.settings.get(_ROWS) or {}, {}
+        for key in (key for key in self._source.layout if key.endswith(_ROWS_KEY)):
+            layer = _name_in_base(key.removesuffix(_ROWS_KEY))
+            ids = (
+                next((own for name, own in indices.items() if ends_in(layer, name)), [])
+                if isinstance(indices, dict)
+                else indices
+            )
+            rows, *width = base.shape_of(f"{layer}.weight") or (0,)
+            if self._source.layout[key].shape != (len(ids), *width) or not all(0 <= token < rows for token in ids):
+                raise DoesNotFit(f"this model has no place for the adapter's rows of {layer}.")
+            found[layer] = SavedRows(ids, partial(self._source.read, key))
+        if indices and not found:
+            raise DoesNotFit(f"the adapter has no values for the rows that its {_ROWS} names.")
+        return found
 
     def vocabulary(self, base: Pretrained) -> int:
         """The rows of the embedding that it brings, which may be more than the base has. 0 if it brings none."""
@@ -85,7 +128,7 @@ class SavedAdapter:
         config = lora_config(self.settings, task_type=None, modules_to_save=None, ensure_weight_tying=False)
         if self.settings.get("ensure_weight_tying") and not config.target_parameters:
             config.target_modules = set(self._layers())  # peft then adapts the head too, and does not list it
-        replaced = self._replacements(base)
+        replaced = self._with_token_rows(base, self._replacements(base))
         changed = [*(f"{layer}.weight" for layer in self._layers()), *_parted(replaced, base.aliases_of)]
         if any(map(base.is_tied, changed)):
             base.untie()
@@ -98,7 +141,7 @@ class SavedAdapter:
         return Merge(base, layers.values(), replaced)
 
     def load_into(self, base: Pretrained, component: Component) -> None:
-        """Gives what trains its saved values. The component must have been adapted by these settings."""
+        """Gives what trains its saved values, but for `token_rows`. These settings must have adapted it."""
         stored = {_name_in_base(key): key for key in self._source.layout}
         whole = {name: partial(self._source.read, key) for name, key in stored.items() if self._trains_whole(name)}
         _refuse_parted(base, whole)
@@ -112,7 +155,7 @@ class SavedAdapter:
                 raise DoesNotFit(f"the adapter brings its own {_name_in_base(key)}. Merge it, and train on that model.")
         for parameter in trained.values():
             component.origins.pop(parameter, None)
-        self._load(component.module, trained, [key for key in self._source.layout if key not in frozen])
+        self._load(component.module, trained, [key for key in self._keys() if key not in frozen])
 
     def _load(self, adapted: nn.Module, expected: dict[str, nn.Parameter], keys: list[str]) -> None:
         for parameter in expected.values():
@@ -128,7 +171,7 @@ class SavedAdapter:
 
     def _replacements(self, base: Pretrained) -> Replacements:
         """The whole tensors that the adapter holds, by every name of the base that they stand in for."""
-        keys = {_name_in_base(key): key for key in self._source.layout if not LORA_KEY.search(key)}
+        keys = {_name_in_base(key): key for key in self._keys() if not LORA_KEY.search(key)}
         naming = TransformersNaming(base.module, {name: self._source.layout[key] for name, key in keys.items()})
         if strays := naming.unused + [name for name, group in naming.groups.items() if group.converter]:
             raise DoesNotFit(f"this model has no place for the adapter's {some_of(strays, 3)}.")
@@ -150,6 +193,20 @@ class SavedAdapter:
         if lacking := [name for name in whole if not replaced.keys() & base.aliases_of(name)]:
             raise DoesNotFit(f"the adapter has no values for {some_of(lacking, 2)}, which its modules_to_save names.")
         return replaced
+
+    def _with_token_rows(self, base: Pretrained, replaced: Replacements) -> Replacements:
+        def table(name: str, rows: SavedRows) -> torch.Tensor:
+            whole = replaced[name]() if name in replaced else base.read(name)
+            return whole.float().index_copy(0, torch.tensor(rows.ids), rows.read().float())
+
+        saved = {f"{layer}.weight": rows for layer, rows in self.token_rows(base).items()}
+        names = base.aliases_of(base.name_of(base.module.get_input_embeddings().weight)) if saved else []
+        # peft stores the rows of a tied pair once, under the embedding.
+        shared = dict.fromkeys(names, saved[names[0]]) if names and names[0] in saved else {}
+        return {**replaced, **{name: partial(table, name, rows) for name, rows in (shared | saved).items()}}
+
+    def _keys(self) -> list[str]:
+        return [key for key in self._source.layout if not key.endswith(_ROWS_KEY)]
 
     def _layers(self) -> list[str]:
         return [_name_in_base(key[: found.start()]) for key in self._source.layout if (found := LORA_KEY.search(key))]
@@ -177,7 +234,7 @@ def _refuse_parted(base: Pretrained, replaced: Replacements) -> None:
 
 
 def _name_in_base(key: str) -> str:
-    return key.removeprefix(PEFT_PREFIX).replace(".base_layer.", ".")
+    return key.removeprefix(PEFT_PREFIX).replace(".token_adapter.base_layer.", ".").replace(".base_layer.", ".")
 
 
 def _rounds_alike(one: torch.Tensor, other: torch.Tensor) -> bool:

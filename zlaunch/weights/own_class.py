@@ -1,0 +1,55 @@
+"""A LoRA that trains on a vision-language model's class for text alone is saved for the whole model."""
+
+from typing import NamedTuple
+
+from transformers import AutoModelForCausalLM
+
+from zlaunch.errors import UsageError, some_of
+from zlaunch.weights.component import Component
+from zlaunch.weights.lora import ADAPTER, adapted_component
+from zlaunch.weights.pretrained import Pretrained
+from zlaunch.weights.renaming import Renaming
+from zlaunch.weights.saved_adapter import PEFT_PREFIX, adapt, lora_config
+from zlaunch.weights.tensors import Stream
+from zlaunch.weights.token_rows import add_token_rows
+
+
+class OwnClass(NamedTuple):
+    """The same adapter on the class that the base's config names."""
+
+    base: Pretrained
+    component: Component
+    names: dict[str, list[str]]  # its own, for each parameter that trains in the other class
+
+    def renamed(self, values: Stream) -> Stream:
+        return ((own, value) for name, value in values for own in self.names[name])
+
+
+def on_own_class(base: Pretrained, component: Component) -> OwnClass | None:
+    """None if the adapter is on that class already."""
+    if base.model_class is not AutoModelForCausalLM or base.is_declared_class or not (own := base.in_other_class()):
+        return None
+    renaming = Renaming(base, own)
+    settings = renaming.settings(component.module.peft_config[ADAPTER].to_dict())
+    copy = adapted_component(own, adapt(own.module, lora_config(settings, lora_dropout=settings["lora_dropout"])))
+    # peft shortens them. On the class for text alone, short names would load as an adapter that does nothing.
+    copy.module.peft_config[ADAPTER].target_modules = set(settings["target_modules"])
+    if rows := settings.get("trainable_token_indices"):
+        add_token_rows(own, copy, next(iter(rows.values())), {})
+
+    first = {parameter: name for name, parameter in component.module.named_parameters() if parameter.requires_grad}
+    sources = {
+        PEFT_PREFIX + renaming(name.removeprefix(PEFT_PREFIX)): first[parameter]
+        for name, parameter in component.module.named_parameters(remove_duplicate=False)
+        if parameter in first
+    }
+    wanted = [name for name, parameter in copy.module.named_parameters() if parameter.requires_grad]
+    names: dict[str, list[str]] = {name: [] for name in first.values()}
+    for name in sources.keys() & wanted:
+        names[sources[name]].append(name)
+    if strays := [name for name in wanted if name not in sources] + [name for name in names if not names[name]]:
+        raise UsageError(
+            f"this LoRA can't be saved for {type(own.module).__name__}: see {some_of(strays, 2)}. Name other layers.",
+            "lora.targets",
+        )
+    return OwnClass(own, copy, names)
