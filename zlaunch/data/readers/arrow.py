@@ -14,7 +14,7 @@ from zlaunch.data.readers.rows import MAX_ROW_BYTES, MAX_ROW_CHARACTERS, Header,
 from zlaunch.errors import UsageError
 
 BATCH_ROWS = 100
-BATCH_BYTES = 400_000_000
+BATCH_BYTES = 200_000_000
 MAX_COMPRESSION = 200  # Text that is packed tighter than this, at a size over BATCH_BYTES, is no dataset.
 
 
