@@ -271,6 +271,9 @@ def test_every_file_is_read_or_named(tmp_path):
     assert "Skipped 11 as neither" in note_with(notes, "z.mp4")
     found(tmp_path / "train/[ab].*", notes := Notes())
     assert note_with(notes, "b.HEIC")
+    datasets.Dataset.from_dict({"image": [UPRIGHT]}).to_parquet(tmp_path / "tables/rows.parquet")
+    found(write(tmp_path / "tables", {"more.zip": ""}), notes := Notes(), prompt="sks")
+    assert note_with(notes, "more.zip")
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import pyarrow
 import pyarrow.feather
 from PIL import Image
 
-from zlaunch.cache import cache_folder, digest_of, drafted, file_digest
+from zlaunch.cache import cache_folder, digest_of, drafted, file_digest, writing_cache
 from zlaunch.data.ahead import ahead
 from zlaunch.data.pictures.decode import FILE_BYTES, MAX_BYTES, BadPicture, Size, checked_size, decode
 from zlaunch.data.pictures.found import Found
@@ -69,7 +69,7 @@ class Catalogue:
 def write_catalogue(pictures: list[Picture]) -> str:
     table = pyarrow.table(dict(zip(Picture._fields, map(list, zip(*pictures, strict=True)), strict=True)))
     path = cache_folder() / "catalogues" / f"{digest_of(repr(pictures))}.arrow"
-    with drafted(path) as draft:
+    with writing_cache(), drafted(path) as draft:
         pyarrow.feather.write_feather(table, str(draft), compression="uncompressed")
     return str(path)
 
@@ -109,7 +109,7 @@ def _checked(found: Found, captions: list[str]) -> Picture:
     if isinstance(found.content, Path):
         path = found.content.resolve()
     elif not (path := cache_folder() / "pictures" / digest).exists() or file_digest(path) != digest:
-        with drafted(path) as draft:  # ranks read pictures in any order, which Parquet is bad at
+        with writing_cache(), drafted(path) as draft:  # ranks read pictures in any order, which Parquet is bad at
             draft.write_bytes(content)
     return Picture(os.fsencode(path), digest, *size, captions, found.repeats)
 

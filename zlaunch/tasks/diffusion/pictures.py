@@ -13,7 +13,7 @@ from zlaunch.data.pictures.finder import Finder
 from zlaunch.data.pictures.found import Found as FoundPicture
 from zlaunch.data.pictures.tables import header_of
 from zlaunch.data.sampling import Sampled, spread
-from zlaunch.data.sources import WHOLE
+from zlaunch.data.sources import Opener
 from zlaunch.errors import UsageError, some_of
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
@@ -34,7 +34,9 @@ class Found(NamedTuple):
 
 def find_pictures(spec: Spec, progress: Progress, sampled: bool = False) -> Found:
     data = spec.data
-    finder = Finder(data, progress, Sampled(header_of(data.columns), SAMPLED_PICTURES) if sampled else WHOLE)
+    header = header_of(data.columns)
+    opener = Sampled(header, SAMPLED_PICTURES, progress=progress) if sampled else Opener(header, progress=progress)
+    finder = Finder(data, progress, opener)
     check = partial(_check_some, progress) if sampled else check_pictures
     progress.stage("Checking the pictures")
     train, origins = check(finder.training(), data.prompt, "data.path")
