@@ -13,14 +13,14 @@ import numpy as np
 import pytest
 
 from tests.support import jobs, tiny
-from zlaunch.cache import cache_folder, caching_in
+from zlaunch.cache import cache_folder, caching_in, digest_of
 from zlaunch.data import raw_rows, sources, tokenised
 from zlaunch.data.readers import read_file
 from zlaunch.errors import UsageError
 from zlaunch.progress import Progress
 from zlaunch.screen import screen
 from zlaunch.spec import SpecFile
-from zlaunch.tasks import sft_data
+from zlaunch.tasks import sft_data, task_class
 from zlaunch.tasks.sft import Sft
 
 # What a reader that guesses types would change.
@@ -246,7 +246,9 @@ def test_a_file_name_need_not_be_utf8(read):
         datasets.Dataset.from_list(ROWS).to_parquet(file)
 
     assert read("d") == TEXTS * 2
-    assert r"d/caf\xe9.jsonl:4" in read.notes[-1]
+    assert any(r"d/caf\xe9.jsonl:4" in note for note in read.notes)
+    with pytest.raises(UsageError, match=r"`data\.path` is not UTF-8 text"):
+        SpecFile(Path("spec.yaml"), [f"data.path=d/{latin1}.jsonl"])
 
 
 def test_text_that_parquet_stores_as_bytes_trains_as_text(read):
@@ -263,6 +265,35 @@ def test_an_edited_dataset_that_keeps_its_fingerprint_is_tokenised_again(read):
 
         assert read("train", eval="./held") == [f"<s>train{answer}</s>"]
         assert read.held_out == [f"<s>held{answer}</s>"]
+
+
+CUSTOM_TASK = """
+import torch, zlaunch
+
+class Mine(zlaunch.CustomTask):
+    def models(self):
+        return {"model": torch.nn.Linear(1, 1)}
+
+    def loss(self, batch, device):
+        raise NotImplementedError
+"""
+
+
+def test_a_custom_task_tells_an_edited_dataset_and_keeps_the_identity_that_checkpoints_hold(tmp_path, llama):
+    (tmp_path / "mine.py").write_text(CUSTOM_TASK)
+    identities = []
+    for answer in ("old", "new"):
+        dataset = datasets.Dataset.from_dict({"text": ["?"]})
+        dataset.map(lambda _, text=answer: {"text": text}, new_fingerprint="same").save_to_disk(tmp_path / answer)
+        spec = SpecFile(
+            jobs.write_spec(tmp_path, llama, tmp_path / answer, task=f"{tmp_path}/mine.py:Mine"),
+            ["train.precision=fp32"],
+        ).spec
+        identities.append(task_class(spec.task)(spec, {}, Progress()).identity()["data"])
+
+    assert identities[0] != identities[1]
+    stored = digest_of([[datasets.load_from_disk(tmp_path / "old")._fingerprint], [0]])
+    assert identities[0].partition(":")[0] == stored
 
 
 def test_an_edited_repository_that_keeps_its_times_is_read_again(read):

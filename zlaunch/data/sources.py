@@ -44,7 +44,7 @@ class RowSource:
     size: int  # in bytes
     read: Callable[[Header, Report], Rows]
     sample: Sample | None = None  # where `rows` may be only some of them
-    recipe: str | None = None  # the fingerprint that `datasets` gave it, which a custom task's checkpoints hold
+    recipe: Callable[[], str] | None = None  # of a dataset: how it was made, which a custom task's checkpoints hold
 
     @property
     def folder(self) -> Path | None:
@@ -74,7 +74,7 @@ class Opener:
                 yield row
 
         watched = _watching([Path(file["filename"]) for file in dataset.cache_files], rows)
-        return RowSource(name, _dataset_digest(dataset), dataset.data.nbytes, watched, recipe=fingerprint(dataset))
+        return RowSource(name, _dataset_digest(dataset), dataset.data.nbytes, watched, recipe=partial(_recipe, dataset))
 
     def repository(self, place: str, builder: datasets.DatasetBuilder, split: str) -> RowSource:
         builder.download_and_prepare()
@@ -214,6 +214,16 @@ def _files_in_card(place: str, subset: str | None, split: str) -> list[Path]:
     # `datasets` also takes a part of a split, or several, as in train[:100]+test.
     names = [part.partition("[")[0].strip() for part in split.split("+")]
     return [Path(file) for name in (splits if names == ["all"] else names) for file in pick_split(splits, name)]
+
+
+def _recipe(dataset: datasets.Dataset) -> str:
+    """The fingerprint that `datasets` gives it with its pictures left as bytes. It must never change."""
+    for column, feature in dataset.features.items():
+        if isinstance(feature, datasets.Image):
+            dataset = dataset.cast_column(column, datasets.Image(decode=False))
+        elif isinstance(getattr(feature, "feature", None), datasets.Image):
+            dataset = dataset.cast_column(column, datasets.List(datasets.Image(decode=False)))
+    return fingerprint(dataset)
 
 
 def _dataset_digest(dataset: datasets.Dataset) -> str:

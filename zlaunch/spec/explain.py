@@ -87,6 +87,8 @@ def _section(key: str) -> str:
 def _wrong_value(key: Key, value: Any) -> str:
     options = known_keys()[dotted(key)]
     shown = "nothing" if value is BLANK else json.dumps(value, ensure_ascii=False, default=lambda _: None)[:60]
+    if any("\udc80" <= character <= "\udcff" for character in str(value)):  # Python's stand-ins for such bytes
+        return f"`{dotted(key)}` is not UTF-8 text: {shown}. Rename the file, or give its folder or a pattern."
     if key == ("data", "columns"):
         names = ", ".join(options[0]["additionalProperties"]["enum"])
         return f"`data.columns` maps each of your columns to one of {names}, as in `{{question: prompt}}`."

@@ -109,7 +109,8 @@ class CustomTask(Task):
         elif others := held_out_sources(spec.data, opener):
             own = self._examples_of(others, "data.eval")
             held_out = self._as_examples(own, np.arange(len(own)))
-        self._data_identity = digest_of([[source.recipe or source.fingerprint for source in sources], trained.tolist()])
+        recipes = [source.recipe() if source.recipe else source.fingerprint for source in sources]
+        self._data_identity = digest_of([recipes, trained.tolist()])
         if any(source.recipe for source in sources):  # Older checkpoints have only the part before the colon.
             self._data_identity += ":" + digest_of([source.fingerprint for source in sources])
         return self._as_examples(examples, trained), held_out
