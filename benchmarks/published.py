@@ -49,7 +49,7 @@ if __name__ == "__main__":
             values = {
                 "task": "sft",
                 "model": str(Path(scratch, name)),
-                "data": {"path": str(data), "max_length": length},
+                "data": {"path": str(data), "max_length": length, "overflow": "truncate"},
                 "output": str(Path(scratch, "run")),
                 "train": {"batch_size": gpus * rows, "micro_batch_size": rows, "gradient_checkpointing": True},
                 "zero": {} if "zero.stage=2" in overrides else {"resident": False},

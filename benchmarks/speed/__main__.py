@@ -60,7 +60,7 @@ def spec_of(workload: str, given: argparse.Namespace, scratch: Path) -> dict[str
         return spec | {"task": "diffusion", "model": {"path": str(scratch / "pipeline")}, "data": data}
     with given.data.open(encoding="utf-8-sig") as lines:
         (scratch / "rows.jsonl").write_text("".join(itertools.islice(lines, rows)))
-    data = {"path": str(scratch / "rows.jsonl"), "shuffle": False, "max_length": 512}
+    data = {"path": str(scratch / "rows.jsonl"), "shuffle": False, "max_length": 512, "template": False}
     return spec | {"task": "sft", "model": {"path": given.model}, "data": data}
 
 

@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from zlaunch.data.batches import batches, deal_by_tokens
 from zlaunch.data.encode import Encoder
 from zlaunch.data.layouts import parse
+from zlaunch.spec.schema import DataSpec
 from zlaunch.tasks import kernels
 from zlaunch.tasks.token_losses import TokenLosses
 
@@ -25,9 +26,11 @@ device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if torch.cuda.is_av
 dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
 
 tokenizer = AutoTokenizer.from_pretrained(spec["model"]["path"])
-encoder, lines = Encoder(tokenizer, spec["data"]["max_length"]), Path(spec["data"]["path"]).read_text().splitlines()
-encoded = [encoder(parse(json.loads(line))) for line in lines]
-tokens, trained = [row.tokens for row in encoded], [row.trained for row in encoded]
+encoder = Encoder(tokenizer, spec["data"]["max_length"], data=DataSpec(template=spec["data"]["template"]))
+lines = Path(spec["data"]["path"]).read_text().splitlines()
+encoded = [sequence for line in lines for sequence in encoder(parse(json.loads(line))).sequences]
+tokens = [sequence.tokens.tolist() for sequence in encoded]
+trained = [list(map(bool, sequence.trained)) for sequence in encoded]
 sizes = np.array([len(row) for row in tokens])
 
 model = AutoModelForCausalLM.from_pretrained(spec["model"]["path"], dtype=torch.bfloat16).to(device).train()

@@ -15,6 +15,7 @@ import pytest
 from tests.support import jobs, tiny
 from zlaunch.cache import cache_folder, caching_in, digest_of
 from zlaunch.data import raw_rows, sources, tokenised
+from zlaunch.data.indexed import Indexed
 from zlaunch.data.readers import read_file
 from zlaunch.errors import UsageError
 from zlaunch.progress import Progress
@@ -137,7 +138,10 @@ def test_a_null_answer_in_a_table_is_dropped_and_not_taken_for_another_layout(re
     datasets.Dataset.from_dict(rows).to_parquet("a.parquet")
 
     assert read("a.parquet") == ["<s>ac</s>"]
-    assert read.notes == ["1 of 2 rows dropped, with no answer: a.parquet, row 2"]
+    assert read.notes == [
+        "1 of 2 rows dropped, with no answer: a.parquet, row 2",
+        "These columns of a.parquet are not trained on: text. See data.columns.",
+    ]
 
 
 def test_spaces_after_the_separator_are_padding_only_if_the_header_has_them(read):
@@ -169,16 +173,27 @@ def test_a_held_out_share_takes_each_row_to_one_side(read):
         read(save("b.txt", "one"), eval=0.1)
 
 
+def test_running_text_trains_whole_with_one_eos_at_its_end(read):
+    text = "".join(f"Line {number} of a book.\n" + "\n" * (number % 9 == 0) for number in range(20_000))
+    pieces = read(save("book.txt", text), max_length=1000)
+
+    assert read.inputs["rows"]["read"] > 1  # the reader gives a long file in several rows
+    assert sum(piece.count("</s>") for piece in pieces) == pieces[-1].count("</s>") == 1
+    targets = Indexed(Path(read.inputs["train"])).examples(np.arange(len(pieces))).targets
+    assert targets.sum() == len(text) + 1
+
+
 def test_truncated_and_dropped_rows_are_counted_and_named(read):
     """Failure kind 36."""
     pairs = [("a", "b"), ("a", "b" * 20), ("a" * 20, "b"), ("a", " "), ("a" * 7, "b")]
     tiny.save_rows(Path("a.jsonl"), [{"prompt": prompt, "completion": completion} for prompt, completion in pairs])
 
     assert read("a.jsonl", max_length=8) == ["<s>ab</s>", "<s>abbbbbb"]
-    assert read.inputs["rows"] == {"read": 5, "truncated": 1, "dropped": 3}
+    assert read.inputs["rows"] == {"read": 5, "truncated": 1, "dropped": 3, "lost_tokens": 19}
     assert read.notes == [
-        "1 of 5 rows truncated to 8 tokens (data.max_length): a.jsonl:2",
-        "2 of 5 rows dropped, with no answer within 8 tokens (data.max_length): a.jsonl:3, a.jsonl:5",
+        "1 of 5 rows truncated to 8 tokens (data.max_length): a.jsonl:2. That loses 15 trained tokens.",
+        "2 of 5 rows dropped, with no answer within 8 tokens (data.max_length): a.jsonl:3, a.jsonl:5. "
+        "That loses 4 trained tokens.",
         "1 of 5 rows dropped, with no answer: a.jsonl:4",
     ]
     with pytest.raises(UsageError, match=r"no row of a\.jsonl has any of its answer .* Raise data\.max_length"):
@@ -200,7 +215,7 @@ def test_truncated_and_dropped_rows_are_counted_and_named(read):
         ("a.json", '[{"text": "a"},', "a.json: its list is cut short"),
         ("a.csv", table() + "a,b,c\n", "a.csv:6: this row has 3 cells, and the header 2"),
         ("a.csv", table() + '"a,b\nc,d\n', "a.csv:6: a quote is misplaced"),
-        ("a.csv", "question,answer\na,b\n", "a.csv:1: no header names the columns of a known layout"),
+        ("a.csv", "ticket,team\na,b\n", "a.csv:1: no header names the columns of a known layout"),
         ("a.csv", "id,type,content\n1,text,Hi\n2,code,Ho\n", "a.csv:1: no header names"),
         ("a.csv", "text,text\na,b\n", "a.csv:1: the header names a column twice"),
         ("a.jsonl", "a" * 16_000_001, "a.jsonl:1: a line is at most 16,000,000 characters"),
@@ -236,7 +251,7 @@ def test_several_processes_keep_the_order_and_name_a_bad_row(read, monkeypatch):
     monkeypatch.setattr(raw_rows, "BATCH_ROWS", 2)
     assert read(save("many.jsonl", JSONL * 3)) == TEXTS * 3
     with pytest.raises(UsageError, match=r"many\.jsonl:10: `text` must be text"):
-        read(save("many.jsonl", JSONL * 3 + '{"text": null}'))
+        read(save("many.jsonl", JSONL * 3 + '{"text": {}}'))
 
 
 def test_a_file_name_need_not_be_utf8(read):

@@ -69,6 +69,8 @@ def write_spec(folder, model, data, ranks=2, **sections):
         "launch": {"processes": ranks, "device": "cpu"},
         "zero": {"resident": False, "deepspeed": {"stage3_prefetch_bucket_size": 0}},
     }
+    if sections.get("task", "sft") in ("sft", "dpo"):
+        spec["data"]["template"] = False  # the oracles join a prompt and a completion bare
     for name, values in sections.items():
         name = name.removesuffix("_keys")
         spec[name] = spec.get(name, {}) | values if isinstance(values, dict) else values

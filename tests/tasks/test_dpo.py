@@ -8,15 +8,18 @@ import pytest
 import torch
 import trl
 
-from tests.support import jobs, oracle, tiny
+from tests.support import jobs, oracle, templates, tiny
 from tests.support.files import tensors_in
 from tests.support.older import forget_keys
 from tests.support.rescue import exported
 from tests.support.sweeps import sweep
+from zlaunch.data.cells import BadRow
 from zlaunch.data.columns import Columns
-from zlaunch.data.layouts import BadRow, Chat, Plain
+from zlaunch.data.encode import Encoder
+from zlaunch.data.layouts import Plain
 from zlaunch.data.pairs import PAIR_LAYOUTS, parse_pair
 from zlaunch.errors import UsageError
+from zlaunch.spec.schema import DataSpec
 
 PAIRS = [
     {"prompt": row["prompt"], "chosen": row["completion"], "rejected": other["completion"]}
@@ -135,6 +138,7 @@ def test_a_continued_run_keeps_its_reference(tmp_path, llama):
         {"Prompt": json.dumps([QUESTION]), "Chosen": "A", "Rejected": "B"},
         {"chosen": [QUESTION, GOOD], "rejected": [QUESTION, BAD]},
         {"prompt": "Q", "chosen": [QUESTION, GOOD], "rejected": [QUESTION, BAD], "messages": [QUESTION, GOOD]},
+        {"Question": "Q", "system": "", "chosen": "A", "rejected": "B"},
         {"instruction": "Q", "input": "", "chosen": "A", "rejected": "B"},
         {"conversations": [{"from": "human", "value": "Q"}], "chosen": {"from": "gpt", "value": "A"}, "rejected": "B"},
         {"messages": [QUESTION, GOOD], "rejected_response": "B"},
@@ -142,7 +146,10 @@ def test_a_continued_run_keeps_its_reference(tmp_path, llama):
 )
 def test_every_layout_of_a_chat_gives_the_same_pair(row):
     pair = parse_pair(Columns({}, PAIR_LAYOUTS).select(row))
-    assert pair == [Chat([QUESTION, answer], [1], None) for answer in (GOOD, BAD)]
+    chats = [side.as_chat() if isinstance(side, Plain) else side for side in pair]
+    assert [([turn.message() for turn in chat.turns], chat.answers) for chat in chats] == [
+        ([QUESTION, answer], [1]) for answer in (GOOD, BAD)
+    ]
 
 
 def test_earlier_answers_belong_to_the_prompt():
@@ -155,7 +162,7 @@ def test_earlier_answers_belong_to_the_prompt():
 
 def test_texts_with_no_prompt_part_at_a_word():
     pair = parse_pair({"chosen": "The sky is blue.", "rejected": "The sky is black."})
-    assert pair == [Plain("The sky is", " blue."), Plain("The sky is", " black.")]
+    assert pair == [Plain("The sky is", side, is_rendered=True) for side in (" blue.", " black.")]
     with pytest.raises(BadRow, match="no prompt"):
         parse_pair({"chosen": "Yes", "rejected": "No"})
 
@@ -169,11 +176,48 @@ def test_a_pair_that_lacks_one_answer_is_dropped_and_the_wrong_task_is_named(tmp
         jobs.prepared(spec, "task=sft")
 
 
-def test_a_question_under_another_name_is_not_passed_over():
-    row = {"Question": "2 + 2?", "chosen": "It is 4", "rejected": "It is 5"}
-    with pytest.raises(BadRow, match=r"data\.columns to \{question: prompt\}"):
-        Columns({}, PAIR_LAYOUTS).select(row)
-    assert parse_pair(Columns({"question": "prompt"}, PAIR_LAYOUTS).select(row))[0] == Plain("2 + 2?", "It is 4")
+@pytest.mark.parametrize(
+    ("overflow", "sides", "fate"),
+    [
+        ("auto", ("abcdef", "x"), "too long"),
+        ("truncate", ("abcdef", "x"), "truncated"),
+        ("truncate", ("abcdef", "abcdxy"), "too long"),
+    ],
+)
+def test_a_cut_pair_is_dropped_unless_it_is_asked_for_and_still_differs(overflow, sides, fate):
+    encoder = Encoder(tiny.tokenizer(None), 5, data=DataSpec(overflow=overflow))
+    (record,) = templates.records({"prompt": "Q", "chosen": sides[0], "rejected": sides[1]}, encoder, PAIR_LAYOUTS)
+    assert (record["fate"], record["targets"]) == (fate, fate == "truncated")
+
+
+def test_a_side_of_several_sequences_is_one_term(tmp_path):
+    """The template gives only the last answer an empty thought, so each answer has a sequence of its own."""
+    base = tiny.save_model(tmp_path / "base")
+    thought = "{{ '.' if loop.last and m.role == 'assistant' }}{{ m.content }}"
+    tokenizer = tiny.tokenizer(tiny.CHATML.replace("{{ m.content }}", thought))
+    tokenizer.save_pretrained(base)
+    rows = [
+        {"prompt": [QUESTION], "chosen": [GOOD, QUESTION, GOOD], "rejected": [BAD]},
+        {"prompt": [QUESTION], "chosen": [BAD], "rejected": [GOOD, QUESTION, BAD, QUESTION, GOOD]},
+    ]
+    data, train = tiny.save_rows(tmp_path / "pairs.jsonl", rows), {"steps": 1, "max_grad_norm": 0}
+    job = jobs.forked(jobs.write_spec(tmp_path, base, data, 1, task="dpo", train=train))
+
+    model = oracle.load(base)
+
+    def likelihood(messages):
+        total = 0
+        for turn in range(1, len(messages), 2):
+            prompt = tokenizer.apply_chat_template(messages[:turn], add_generation_prompt=True)["input_ids"]
+            tokens = torch.tensor(tokenizer.apply_chat_template(messages[: turn + 1])["input_ids"][:-1])
+            logits = model(tokens[None]).logits[0, len(prompt) - 1 : -1]
+            total -= torch.nn.functional.cross_entropy(logits, tokens[len(prompt) :], reduction="sum")
+        return total
+
+    margins = torch.stack([likelihood([QUESTION, *r["chosen"]]) - likelihood([QUESTION, *r["rejected"]]) for r in rows])
+    (-torch.nn.functional.logsigmoid(0.1 * (margins - margins.detach())).mean()).backward()
+    torch.optim.SGD(model.parameters(), lr=0.1).step()
+    oracle.assert_same_weights(oracle.load(job.output / "model"), model)
 
 
 def test_dropout_that_is_no_module_is_off_too(tmp_path):

@@ -71,7 +71,7 @@ def sample(
 def _answer(
     result: "Usable", options: "Options", prompt: str, image: Path | None, most_tokens: int, progress: Progress
 ) -> str:
-    from zlaunch.data.layouts import BadRow
+    from zlaunch.data.cells import BadRow
     from zlaunch.data.vision import open_image
     from zlaunch.sampling.answering import Answerer
 

@@ -1,18 +1,23 @@
-"""Renders a chat by the model's template, and finds the characters that the assistant says."""
+"""A chat template, and the one rule for training under it.
 
+An answer is what the model would have to generate after the prompt that a server renders for that turn, through the
+token at which generation stops. How a template takes calls and reasoning is found by rendering stand-ins.
+"""
+
+import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import datetime
+from functools import cached_property
 from os.path import commonprefix
-from typing import Any
+from typing import Any, NamedTuple
 
-from transformers import PreTrainedTokenizerBase
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from zlaunch.data.layouts import BadRow, Chat, Message
-from zlaunch.data.vision import Vision
-
-Span = tuple[int, int]
+from zlaunch.data.cells import BadRow, Row
+from zlaunch.data.reasoning import CLOSE, OPEN, continuation_of, inlined, split_thought, without_tags
+from zlaunch.data.turns import Message, Part, Turn
 
 # Some templates print today's date. The rows would then change overnight, and the run could not be continued.
 TEMPLATE_DATE = datetime(2026, 1, 1)
@@ -30,80 +35,320 @@ PLAIN_TEMPLATE_TEXT = (
     "{{ eos_token if message.role == 'assistant' else '' }}\n\n{% endfor %}"
     "{% if add_generation_prompt %}Assistant:\n{% endif %}"
 )
-_MARKERS = re.compile(r"\{%-?\s*generation\s*-?%\}")
-_STAND_IN = "zlaunchStandIn0b5e"
+THINKING_SWITCHES = ("enable_thinking", "thinking")
+ANOTHER_TEMPLATE = "set model.chat_template to a Jinja file that renders it"
+
+_MARK = "zlaunchStandIn0b5e"
+_END_OF_HISTORY = "zlaunchEndOfHistory0b5e"
+_TAG_OR_CHARACTER = re.compile(r"<[^<>\s]*>|.", re.DOTALL)
+_QUESTION = Turn.saying("user", "Question")
+_ANSWER = Turn.saying("assistant", _MARK)
+
+Tools = list[Row] | None
 
 
-class RenderedChat:
-    def __init__(self, chat: Chat, tokenizer: PreTrainedTokenizerBase, vision: Vision | None = None) -> None:
-        self._chat, self._vision = chat, vision
-        template = vision.template if vision else tokenizer.get_chat_template(tools=chat.tools)
-        self._template = _STOPPED_CLOCK + template if "strftime_now" in template else template
-        self._variables = tokenizer.special_tokens_map
-        turns = [index for index, message in enumerate(chat.messages) if message["role"] == "assistant"]
-        # Markers can't tell a trained turn from one in the prompt.
-        self.marked = bool(_MARKERS.search(self._template)) and chat.answers == turns
-        (self.text,), self._marks = self._render(chat.messages, return_assistant_tokens_mask=self.marked)
-        self._check_tools_are_rendered()
+class Exchange(NamedTuple):
+    prompt: str
+    completion: str
 
-    def answers(self) -> Iterator[Span]:
-        """Each trained turn, from after its header to the end of its closing tokens."""
-        return iter(self._marks[0]) if self.marked else map(self._answer, self._chat.answers)
 
-    def prompt(self) -> str:
-        """The chat with the header of an answer after it."""
-        return self._text_of(self._chat.messages, add_generation_prompt=True)
+class _Refused(BadRow):
+    """The template raised an error."""
 
-    def _answer(self, turn: int) -> Span:
-        messages = self._chat.messages
-        if turn == 0:
-            return self._answer_by_difference(turn)
-        prompt = self._text_of(messages[:turn], add_generation_prompt=True)
-        through = self.text if turn == len(messages) - 1 else self._text_of(messages[: turn + 1])
-        has_header = prompt != self._text_of(messages[:turn])
-        if has_header and through.startswith(prompt) and self.text.startswith(through):
-            return len(prompt), len(through)
-        return self._answer_by_difference(turn)
 
-    def _answer_by_difference(self, turn: int) -> Span:
-        """For templates that render a turn differently once others follow it, as those of reasoning models do.
+class _NoRoomToThink(BadRow):
+    pass
 
-        The answer is what changes when it is swapped for a stand-in, and then what closes the stand-in's turn.
-        """
-        messages = self._chat.messages
-        swapped = [*messages[:turn], {"role": "assistant", "content": _STAND_IN}]
-        before, found, after = self._text_of(swapped + messages[turn + 1 :]).partition(_STAND_IN)
-        if not found:
-            raise BadRow("the chat template leaves out an answer. Set model.chat_template to one that renders it.")
-        start = len(commonprefix([before, self.text]))
-        end = len(self.text) - len(commonprefix([after[::-1], self.text[start:][::-1]]))
-        closing = self._text_of(swapped).partition(_STAND_IN)[2]
-        return start, end + len(commonprefix([closing, self.text[end:]]))
 
-    def _check_tools_are_rendered(self) -> None:
-        """Many templates pass over tools and calls in silence."""
-        messages = self._chat.messages
-        bare = [{key: value for key, value in message.items() if key != "tool_calls"} for message in messages]
-        for what, present, change in (
-            ("tools", self._chat.tools, {"messages": messages, "tools": None}),
-            ("tool calls", bare != messages, {"messages": bare}),
-        ):
-            try:
-                ignored = present and self._text_of(**change) == self.text
-            except BadRow:
-                ignored = False  # it can't do without them
-            if ignored:
-                raise BadRow(
-                    f"this row has {what}, which the chat template leaves out. "
-                    "Set model.chat_template to a Jinja file that renders them."
-                )
+@dataclass
+class ChatTemplate:
+    text: str
+    variables: Row  # the special tokens and the options
+    stop_tokens: Sequence[str]  # the EOS first
+    special_tokens: Sequence[str]
+    content_of: Callable[[str], Any] | None = None  # a processor's form of a turn's text
+    _checked: set[Any] = field(default_factory=set, init=False)
 
-    def _text_of(self, messages: list[Message], **options: Any) -> str:
-        return self._render(messages, **options)[0][0]
+    def with_options(self, options: Row) -> "ChatTemplate":
+        return replace(self, variables=self.variables | options)
 
-    def _render(self, messages: list[Message], **options: Any) -> Any:
-        options = {"tools": self._chat.tools, "chat_template": self._template} | self._variables | options
+    def prompt(self, turns: list[Turn], tools: Tools = None) -> str:
+        """What a server renders for the answer to these turns."""
+        return self._render(turns, tools, add_generation_prompt=True)
+
+    def whole(self, turns: list[Turn], tools: Tools = None) -> str:
+        return self._render(turns, tools)
+
+    def exchange(self, turns: list[Turn], tools: Tools, first_new: int = 0) -> Exchange:
+        """For the last turn. It is refused if that, or a turn from `first_new` on, would lose a piece."""
         try:
-            return render_jinja_template([self._vision.for_template(messages) if self._vision else messages], **options)
+            self._check_shape(turns, tools, first_new)
+            exchange = self._exchange(turns, tools)
+        except _NoRoomToThink as error:
+            raise BadRow(f"{error} {self._ways_to_think()}") from None
+        answer = turns[-1]
+        squeezed = "".join(exchange.completion.split())
+        for piece in (answer.reasoning, *without_tags(answer.content)):
+            if "".join(piece.split()) not in squeezed:
+                raise BadRow(f"the chat template leaves out a part of an answer. Mend the row, or {ANOTHER_TEMPLATE}.")
+        return exchange
+
+    def start_of(self, turns: list[Turn], tools: Tools, turn: int) -> int:
+        """Where that turn's text begins in the prompt for an answer to `turns`."""
+        changed = [*turns[:turn], Turn.saying(turns[turn].role, _MARK), *turns[turn + 1 :]]
+        return len(commonprefix([self.prompt(turns, tools), self.prompt(changed, tools)]))
+
+    def is_rendered(self, prompt: str) -> bool:
+        """Whether the text is a prompt in this template's form already."""
+        markers, header = self._form_of_a_prompt
+        return prompt.lstrip().startswith(markers) or bool(header and prompt.rstrip().endswith(header))
+
+    @cached_property
+    def closing_token(self) -> str:
+        """The stop token of an answer. On a base model, the template may close one with a token that is none yet."""
+        closing = self.whole([_QUESTION, _ANSWER]).partition(_MARK)[2]
+        ends = _found(self.stop_tokens, closing)[:1] or self._stop_before([_QUESTION, _ANSWER, _QUESTION], None)
+        return (ends or _found(self.special_tokens, closing)[-1:] or self.stop_tokens)[0]
+
+    def _exchange(self, turns: list[Turn], tools: Tools) -> Exchange:
+        *history, answer = turns
+        prompt = self.prompt(history, tools)
+        thought = ""
+        if self._thinks_in_tags(answer):  # such a template cuts the thought from any answer that it renders
+            thought, content = split_thought(inlined(answer).content)
+            answer = replace(answer, parts=[Part(content, True)], reasoning="")
+        opening, completion = self._continuation(prompt, history, answer, tools)
+        if self._as_read(answer).reasoning or self._leaves_thought_to_template(answer):
+            if opening.strip() or not self._renders_reasoning(answer):
+                raise _NoRoomToThink("an answer has reasoning, and the chat template has no place for it.")
+        elif opening.strip() and self._renders_reasoning(answer):
+            # The prompt may open a thought, which the answer must close. A stand-in shows how.
+            left, closed = self._continuation(prompt, history, replace(answer, reasoning=_MARK), tools)
+            if not left and closed.startswith(_MARK):
+                completion = closed.removeprefix(_MARK)
+        if prompt.rstrip().endswith(CLOSE) and "".join(without_tags(thought)).strip():
+            raise _NoRoomToThink("an answer has reasoning, and the chat template has no place for it.")
+        completion = continuation_of(prompt, thought, completion)
+        return Exchange(prompt, self._through_stop(completion, turns, tools))
+
+    def _continuation(self, prompt: str, history: list[Turn], answer: Turn, tools: Tools) -> tuple[str, str]:
+        """The end of the prompt that the finished turn lacks, such as an empty thought, and the rest of that turn."""
+        finished = self.whole([*history, answer], tools)
+        if finished.startswith(prompt):
+            return "", finished[len(prompt) :]
+        if history:  # the answer may change how earlier turns are rendered, so compare only what follows them
+            marked = [*history[:-1], replace(history[-1], parts=[*history[-1].parts, Part(_END_OF_HISTORY, False)])]
+            prompt = self.prompt(marked, tools).rpartition(_END_OF_HISTORY)[2]
+            finished = self.whole([*marked, answer], tools).rpartition(_END_OF_HISTORY)[2]
+        ends = [_TAG_OR_CHARACTER.findall(text[: len(prompt) + 100]) for text in (prompt, finished)]
+        alike = len("".join(commonprefix(ends)))
+        opening, rest = prompt[alike:], finished[alike:]
+        if (header := self._header) and header in opening and header in rest:
+            return opening.partition(header)[2], rest.partition(header)[2]
+        return opening, rest
+
+    def _through_stop(self, completion: str, turns: list[Turn], tools: Tools) -> str:
+        answer, stops = turns[-1], list(dict.fromkeys([*self.stop_tokens, self.closing_token]))
+        quoted = len(_found(stops, answer.reasoning + answer.content + json.dumps(answer.calls, ensure_ascii=False)))
+        ends = [match.end() for match in _any_of(stops).finditer(completion)]
+        if len(ends) > quoted:
+            return completion[: ends[quoted]]
+        # Some models stop at the token that begins the next turn.
+        after_a_call = answer.calls and self._stop_after_a_call
+        return completion + (after_a_call or self.closing_token)
+
+    @cached_property
+    def _stop_after_a_call(self) -> str | None:
+        call = _stand_in(Turn("assistant", [], calls=[{}]), "")
+        return next(
+            iter(self._stop_before([_QUESTION, call, _stand_in(Turn.saying("tool", "."), "")], _tools(""))), None
+        )
+
+    def _stop_before(self, turns: list[Turn], tools: Tools) -> list[str]:
+        """The stop token that the last turn begins with, if it does."""
+        try:
+            before, whole = self.whole(turns[:-1], tools), self.whole(turns, tools)
+        except _Refused:
+            return []
+        ending = before[-len(_MARK) :]
+        following = whole.rpartition(ending)[2] if not whole.startswith(before) else whole[len(before) :]
+        return [token for token in self.stop_tokens if following.lstrip().startswith(token)]
+
+    def _check_shape(self, turns: list[Turn], tools: Tools, first_new: int) -> None:
+        """Many templates pass over what they don't know. A chat of stand-ins shows it, once for each shape of chat."""
+        pieces = [(t.role, bool(t.content.strip()), bool(t.reasoning), len(t.calls)) for t in turns]
+        if (shape := hash((*pieces, bool(tools), first_new))) in self._checked:
+            return
+        stand_ins = [_stand_in(turn, f"Turn{number}") for number, turn in enumerate(turns)]
+        prompt, completion = self._exchange(stand_ins, tools and _tools("Tools"))
+        if tools and f"{_MARK}Tools" not in prompt:
+            raise BadRow(f"this row has tools, which the chat template leaves out. Remove them, or {ANOTHER_TEMPLATE}.")
+        for turn in stand_ins[first_new:]:
+            text = completion if turn is stand_ins[-1] else prompt
+            if any(call["function"]["arguments"]["value"] not in text for call in turn.calls):
+                what = "tool calls"
+                if self._form_of_calls:
+                    what = "several tool calls in one turn" if turn.calls[1:] else "text beside a tool call"
+            elif turn.content not in text and (turn is stand_ins[-1] or not turn.calls):
+                what = "text beside a tool call" if turn.calls else f"a turn of the {turn.role}"
+            else:
+                continue
+            raise BadRow(
+                f"this row has {what}, which the chat template leaves out. Mend the row, or {ANOTHER_TEMPLATE}."
+            )
+        if any(turn.content and turn.content in completion for turn in stand_ins[:-1]):
+            raise BadRow("the chat template puts another turn inside an answer. Set model.chat_template to another.")
+        self._checked.add(shape)
+
+    def _ways_to_think(self) -> str:
+        drop = "To train on the answers alone, set data.reasoning: drop."
+        for switch in THINKING_SWITCHES:
+            try:
+                self.with_options({switch: True})._exchange([_QUESTION, replace(_ANSWER, reasoning=_MARK)], None)
+            except BadRow:
+                continue
+            return f"Set model.template_options: {{{switch}: true}}. {drop}"
+        return f"Set data.reasoning: inline to put it in {OPEN} tags before the answer, or {ANOTHER_TEMPLATE}. {drop}"
+
+    def _as_read(self, turn: Turn) -> Turn:
+        """A thought in tags becomes the turn's reasoning, where the template would otherwise print it as an answer."""
+        if turn.role != "assistant" or CLOSE not in turn.content or not self._renders_reasoning(turn):
+            return turn
+        thought, content = split_thought(turn.content)
+        is_opened = thought.lstrip().startswith(OPEN)
+        if (is_opened and self._reads_tags) or not (is_opened or CLOSE in self.text):
+            return turn
+        reasoning = "\n".join(filter(None, (piece.strip() for piece in (turn.reasoning, *without_tags(thought)))))
+        return replace(turn, parts=[Part(content, True)], reasoning=reasoning)
+
+    def _leaves_thought_to_template(self, answer: Turn) -> bool:
+        has_thought = "".join(without_tags(split_thought(answer.content)[0])).strip()
+        return bool(has_thought) and self._renders_reasoning(answer) and self._reads_tags
+
+    def _thinks_in_tags(self, answer: Turn) -> bool:
+        return (OPEN in self.text or CLOSE in self.text) and not self._renders_reasoning(answer)
+
+    def _renders_reasoning(self, answer: Turn) -> bool:
+        return self._reasoning_with_calls if answer.calls else _MARK in self._with_reasoning
+
+    @cached_property
+    def _with_reasoning(self) -> str:
+        return self._tried([_QUESTION, Turn("assistant", [Part("Answer", True)], _MARK)])
+
+    @cached_property
+    def _reasoning_with_calls(self) -> bool:
+        call = _stand_in(Turn("assistant", [], "Why", [{}]), "")
+        return call.reasoning in self._tried([_QUESTION, call], _tools(""))
+
+    @cached_property
+    def _reads_tags(self) -> bool:
+        """Whether a thought in tags is rendered as the turn's reasoning would be."""
+        in_tags = Turn.saying("assistant", f"{OPEN}{_MARK}{CLOSE}Answer")
+        text = self._fill([_QUESTION.message(), in_tags.message()], None, False, self._takes_parts)
+        return _MARK in text and text.count(CLOSE) == self._with_reasoning.count(CLOSE) > 0
+
+    @cached_property
+    def _header(self) -> str:
+        """What begins an answer, both in a prompt and in a finished turn."""
+        prompt, finished = self.prompt([_QUESTION]), self.whole([_QUESTION, _ANSWER])
+        return commonprefix([prompt, finished])[len(commonprefix([prompt, self.whole([_QUESTION])])) :].rstrip("<|")
+
+    @cached_property
+    def _form_of_a_prompt(self) -> tuple[tuple[str, ...], str]:
+        """The control tokens before a question, and the text after it."""
+        before, _, after = self._tried([Turn.saying("user", _MARK)], add_generation_prompt=True).partition(_MARK)
+        return tuple(_found(self.special_tokens, before)), after.strip()
+
+    @cached_property
+    def _takes_parts(self) -> bool:
+        """The templates of some vision-language models read a turn's text only from a list of parts."""
+        for takes_parts in (False, True):
+            try:
+                if _MARK in self._fill([Turn.saying("user", _MARK).message()], None, False, takes_parts):
+                    return takes_parts
+            except _Refused:
+                continue
+        return False
+
+    @cached_property
+    def _form_of_calls(self) -> tuple[bool, bool] | None:
+        """Whether the template wants a call's arguments as JSON text, and no text beside it as null."""
+        call = _stand_in(Turn("assistant", [], calls=[{}]), "")
+        for form in ((False, False), (True, False), (False, True), (True, True)):
+            try:
+                messages = [_QUESTION.message(), _with_calls_as(call.message(), *form)]
+                if call.calls[0]["function"]["arguments"]["value"] in self._fill(
+                    messages, None, False, self._takes_parts
+                ):
+                    return form
+            except _Refused:
+                continue
+        return None
+
+    def _tried(self, turns: list[Turn], tools: Tools = None, add_generation_prompt: bool = False) -> str:
+        try:
+            return self._render(turns, tools, add_generation_prompt)
+        except _Refused:
+            return ""
+
+    def _render(self, turns: list[Turn], tools: Tools, add_generation_prompt: bool = False) -> str:
+        messages = [self._as_read(turn).message() for turn in turns]
+        if any(turn.calls for turn in turns) and (form := self._form_of_calls):
+            messages = [_with_calls_as(message, *form) for message in messages]
+        return self._fill(messages, tools, add_generation_prompt, self._takes_parts)
+
+    def _fill(self, messages: list[Message], tools: Tools, add_generation_prompt: bool, as_parts: bool) -> str:
+        content_of = self.content_of or (_as_parts if as_parts else str)
+        messages = [m if m["content"] is None else m | {"content": content_of(m["content"])} for m in messages]
+        template = _STOPPED_CLOCK + self.text if "strftime_now" in self.text else self.text
+        given = {"tools": tools, "chat_template": template, "add_generation_prompt": add_generation_prompt}
+        try:
+            return render_jinja_template([messages], **self.variables | given)[0][0]
         except Exception as error:  # a template can raise anything
-            raise BadRow(f"the chat template refuses this row ({error}). Mend the row or the template.") from error
+            raise _Refused(f"the chat template refuses this row ({error}). Mend the row or the template.") from error
+
+
+def with_defaults(template: str, options: Row) -> str:
+    """The template, rendering under these options unless its caller gives others. A server then needs none."""
+    lines = [f"{{% if {n} is not defined %}}{{% set {n} = {value!r} %}}{{% endif %}}\n" for n, value in options.items()]
+    return "".join(lines) + template
+
+
+def _stand_in(turn: Turn, name: str) -> Turn:
+    """A turn with the same pieces, each of which can be found in the rendered text."""
+    calls = [
+        call | {"type": "function", "function": {"name": "tool", "arguments": {"value": f"{_MARK}{name}Call{number}x"}}}
+        for number, call in enumerate({"id": "call00001"} | call for call in turn.calls)
+    ]
+    extras = {"tool_call_id": "call00001", "name": "tool"} | turn.extras if turn.role == "tool" else turn.extras
+    content = f"{_MARK}{name}Text" if turn.content.strip() else ""
+    return Turn(turn.role, [Part(content, True)], turn.reasoning and f"{_MARK}{name}Why", calls, extras=extras)
+
+
+def _tools(name: str) -> list[Row]:
+    value = {"value": {"type": "string", "description": "A value"}}
+    parameters = {"type": "object", "properties": value, "required": ["value"]}
+    return [{"type": "function", "function": {"name": _MARK + name, "description": "A tool", "parameters": parameters}}]
+
+
+def _with_calls_as(message: Message, as_text: bool, with_null_content: bool) -> Message:
+    if "tool_calls" not in message:
+        return message
+    calls = message["tool_calls"]
+    if as_text:
+        texts = [json.dumps(call["function"]["arguments"], ensure_ascii=False) for call in calls]
+        calls = [c | {"function": c["function"] | {"arguments": text}} for c, text in zip(calls, texts, strict=True)]
+    return message | {"tool_calls": calls, "content": message["content"] or (None if with_null_content else "")}
+
+
+def _as_parts(text: str) -> list[Row]:
+    return [{"type": "text", "text": text}]
+
+
+def _any_of(tokens: Sequence[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))))
+
+
+def _found(tokens: Sequence[str], text: str) -> list[str]:
+    present = [token for token in tokens if token in text]
+    return _any_of(present).findall(text) if present else []

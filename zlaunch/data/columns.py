@@ -1,14 +1,31 @@
 """From a file's own column names to those of the layouts."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, get_args
 
-from zlaunch.data.layouts import LAYOUTS, BadRow, Layouts, Row, folded, holds_turns, layout_of, shown
+from zlaunch.data.cells import BadRow, Row, flag_of, folded, is_empty, shown
+from zlaunch.data.layouts import LAYOUTS, OF_A_CHAT, Layouts, layout_of
 from zlaunch.errors import some_of
-from zlaunch.spec.schema import Column
+from zlaunch.spec.schema import IGNORE, Column
 
-COLUMNS = set(get_args(Column))
+COLUMNS = set(get_args(Column)) - {IGNORE}
 NO_VISION = "the model has no vision tower. Remove them, or give a vision-language model."
+UNUSED = "unused"  # in a selected row: the names of the columns that its layout has no use for
+
+# The usual names of a question and an answer. They count where a row has no layout under its own names.
+QUESTIONS = ("prompt", "instruction", "question", "query", "problem", "user", "human", "input")
+ANSWERS = ("completion", "output", "answer", "response", "reply", "solution", "target", "assistant")
+SYNONYMS = {"system_prompt": "system", "reasoning_content": "reasoning", "functions": "tools"}
+MEDIA = ("audio", "audios", "video", "videos")
+_OF_ANY_CHAT = {"system", "image", *OF_A_CHAT}
+_OPTIONAL = {
+    "text": {"image", "images", "continues"},
+    "prompt/completion": {"input", *_OF_ANY_CHAT},
+    "alpaca": {"input", "history", *_OF_ANY_CHAT},
+    "chosen/rejected": {"prompt", "messages", "conversations", "instruction", "input", "history", *_OF_ANY_CHAT}
+    - {"reasoning"},
+    "messages/rejected_response": _OF_ANY_CHAT - {"reasoning"},
+}
 
 
 class Columns:
@@ -25,42 +42,93 @@ class Columns:
         self.unseen = set(self._renaming)  # the renamed columns that no row has had yet
 
     def is_header(self, names: Iterable[str]) -> bool:
-        return layout_of({self._ours(name) for name in names}, self.layouts) is not None
+        ours = {self._renaming.get(name, name) for name in map(folded, names)}
+        has_usual_names = self.layouts == LAYOUTS and not ours.isdisjoint(QUESTIONS) and not ours.isdisjoint(ANSWERS)
+        return has_usual_names or layout_of(ours, self.layouts) is not None
 
     def select(self, row: Any) -> Row:
         if not isinstance(row, dict):
             raise BadRow(f'a row must be an object, such as {{"text": "..."}}, not {shown(row)}.')
         cells = {folded(name): value for name, value in row.items()}
-        if len(cells) < len(row) and len([n for n in row if self._ours(n) in COLUMNS]) > len(cells.keys() & COLUMNS):
-            raise BadRow("two columns differ only in letter case or spaces. Keep one.")
         self.unseen -= cells.keys()
-        mapped = {ours: cells[theirs] for theirs, ours in self._renaming.items() if theirs in cells}
-        others = {name: value for name, value in cells.items() if name in COLUMNS and name not in self._renaming}
-        # A renaming that makes a whole layout is the user's choice of it, whatever else the file has.
-        if chosen := layout_of(mapped, self.layouts):
-            rivals = set().union(*self.layouts.values()) - self.layouts[chosen]
-            others = {name: value for name, value in others.items() if name not in rivals}
-        if not layout_of(selected := others | mapped, self.layouts):
-            known = "; ".join(" + ".join(sorted(columns, reverse=True)) for columns in self.layouts.values())
-            raise BadRow(
-                f"its columns ({some_of(row, 10)}) make no known layout ({known}). "
-                "Add what it lacks, or map your columns with data.columns, as in {question: prompt}."
-                + " For preferences, write `task: dpo`."
-                * ({"chosen", "rejected"} <= selected.keys())
-            )
-        # Otherwise the answers' first words, where they are alike, would pass for the prompt.
-        is_bare_pair = self.layouts != LAYOUTS and not selected.keys() & {
-            "prompt",
-            "instruction",
-            "messages",
-            "conversations",
-        }
-        questions = cells.keys() & {"question", "input", "query", "problem"}
-        if is_bare_pair and questions and not holds_turns(selected["chosen"]):
-            raise BadRow(f"it has a {min(questions)} and no prompt. Set data.columns to {{{min(questions)}: prompt}}.")
-        if self.no_images and (selected.get("images") or selected.get("image")):
+        layout, names = self._recognised(cells.keys())
+        if len(cells) < len(row) and sum(folded(name) in names.values() for name in row) > len(set(names.values())):
+            raise BadRow("two columns differ only in letter case or spaces. Keep one.")
+        if not layout:
+            raise BadRow(self._no_layout(row, cells))
+        selected = {ours: cells[theirs] for ours, theirs in names.items()}
+        if self.no_images and not all(is_empty(selected.get(name)) for name in ("images", "image")):
             raise BadRow(f"this row has images, and {self.no_images}")
-        return selected
+        unused = {
+            name: value
+            for name, value in cells.items()
+            if name not in names.values() and name not in self._renaming and not is_empty(value)
+        }
+        self._check_unused(unused, selected)
+        return selected | {UNUSED: [name for name in row if folded(name) in unused]}
 
-    def _ours(self, name: str) -> str:
-        return self._renaming.get(folded(name), folded(name))
+    def _recognised(self, columns: Collection[str]) -> tuple[str | None, dict[str, str]]:
+        """The layout, and the file's column for each of ours that it uses."""
+        mapped = {ours: theirs for theirs, ours in self._renaming.items() if theirs in columns and ours != IGNORE}
+        free = [name for name in columns if name not in self._renaming]
+        names = {SYNONYMS[name]: name for name in free if name in SYNONYMS}
+        names |= {name: name for name in free if name in COLUMNS or name == "continues"} | mapped
+        # A renaming that makes a whole layout is the user's choice of it, whatever else the file has.
+        layout = layout_of(mapped, self.layouts) or layout_of(names, self.layouts)
+        if self.layouts != LAYOUTS:
+            if not names.keys() & {"prompt", "instruction", "messages", "conversations"}:
+                names = _with_usual_name(names, "prompt", QUESTIONS, free)
+        elif not layout:
+            names = _with_usual_name(_with_usual_name(names, "prompt", QUESTIONS, free), "completion", ANSWERS, free)
+            layout = layout_of(names)
+        elif layout == "prompt/completion" and "input" not in mapped:
+            names.pop("input", None)  # beside a finished prompt, it is what the prompt was made from
+        if not layout:
+            return None, names
+        used = self.layouts[layout] | _OPTIONAL.get(layout, _OF_ANY_CHAT)
+        return layout, {ours: theirs for ours, theirs in names.items() if ours in used}
+
+    def _no_layout(self, row: Row, cells: Row) -> str:
+        known = "; ".join(" + ".join(sorted(columns, reverse=True)) for columns in self.layouts.values())
+        preferences = " For preferences, write `task: dpo`." if {"chosen", "rejected"} <= cells.keys() else ""
+        return (
+            f"its columns ({some_of(row, 10)}) make no known layout ({known}). "
+            f"Add what it lacks, or map your columns with data.columns, as in {{question: prompt}}.{preferences}"
+        )
+
+    def _check_unused(self, unused: Row, selected: Row) -> None:
+        """Some columns change what the rest of the row means, so they are left out only on the user's word."""
+
+        def refusal(why: str, *names: str) -> BadRow:
+            ignored = ", ".join(f"{name}: {IGNORE}" for name in names)
+            return BadRow(f"{why} To train on it without that, set data.columns to {{{ignored}}}.")
+
+        if media := [name for name in MEDIA if name in unused]:
+            raise refusal(f"it has `{media[0]}`, and only text and images can be trained on.", *media)
+        if self.layouts != LAYOUTS or "text" in selected:
+            return
+        for name in ("label", "kto_tag"):
+            if name in unused and flag_of(unused[name]) is False:
+                why = f"its `{name}` marks a bad answer, as in data for KTO, and `task: sft` would teach that answer."
+                raise refusal(f"{why} Remove such rows.", name)
+        rejected = [name for name in ("rejected", "rejected_response", "rejected_messages") if name in unused]
+        is_chosen_side = "chosen" in self._renaming or unused.get("chosen", ()) in selected.values()
+        if rejected and not is_chosen_side:
+            why = f"it has `{rejected[0]}`, so it is a preference pair. Write `task: dpo`."
+            raise refusal(why, *(name for name in ("chosen", *rejected) if name in unused))
+
+
+def _with_usual_name(names: dict[str, str], ours: str, usual: tuple[str, ...], free: list[str]) -> dict[str, str]:
+    if ours not in names:
+        found = [name for name in usual if name in names or name in free]
+        found = [name for name in found if name != "input"] or found  # beside a question, `input` is its context
+        if len(found) > 1:
+            raise BadRow(
+                f"each of {some_of(found)} could be its {ours}. Choose with data.columns, as in {{{found[0]}: {ours}}}."
+            )
+        if found:
+            names = names | {ours: names.get(found[0], found[0])}
+            names.pop(found[0], None)
+    if ours == "prompt" and ours in names and "context" in free:
+        names = {"input": "context"} | names
+    return names

@@ -1,12 +1,11 @@
 """The layouts of text datasets, recognised by their columns and brought to two forms: plain text and a chat."""
 
-import json
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
 
-Row = dict[str, Any]
-Message = dict[str, Any]
+from zlaunch.data.cells import BadRow, Row, decoded, is_empty, objects_of, shown, text_of
+from zlaunch.data.turns import IMAGE, Part, Turn, function_of, holds_turns, turns_of
+
 Layouts = Mapping[str, set[str]]  # the columns that each needs
 
 # In order of precedence: chat datasets often carry a `prompt` too, and alpaca a rendered `text`.
@@ -17,178 +16,138 @@ LAYOUTS = {
     "alpaca": {"instruction", "output"},
     "text": {"text"},
 }
-IMAGE = "\ufdd0"  # where an image stands in a turn; Unicode reserves this character for a program's own use
+OF_A_CHAT = ("tools", "images", "reasoning", "chat_template_kwargs")  # only a chat template has a place for these
 IMAGE_TAG = "<image>"
-ROLES = {
-    "system": "system", "developer": "developer", "user": "user", "human": "user", "assistant": "assistant",
-    "gpt": "assistant", "model": "assistant", "function_call": "tool_call", "tool_call": "tool_call", "tool": "tool",
-    "observation": "tool", "tool_response": "tool",
-}  # fmt: skip
+MAX_TURNS = 2000  # each answer renders the turns before it
 
 
-class BadRow(Exception):
-    """What is wrong with a row, and the fix. The caller adds where it stands."""
+@dataclass
+class Text:
+    text: str
+    continues: bool = False  # the next row goes on with the same document
 
 
 @dataclass
 class Plain:
+    """A prompt and a completion, both text. They go through the chat template unless they are rendered already."""
+
     prompt: str
     completion: str
+    system: str = ""
+    is_rendered: bool = False
+
+    def as_chat(self) -> "Chat":
+        turns = [Turn.saying("user", self.prompt), Turn.saying("assistant", self.completion)]
+        return chat_of({"system": self.system}, turns)
 
 
 @dataclass
 class Chat:
-    messages: list[Message]
-    answers: list[int]  # the turns that are trained on
-    tools: list[Row] | None
+    turns: list[Turn]
+    answers: list[int] = field(default_factory=list)  # the turns that are trained on
+    tools: list[Row] | None = None
     images: list[str] = field(default_factory=list)  # the file of each IMAGE
+    options: Row = field(default_factory=dict)  # for the chat template
+    empty_answers: int = 0
+
+    @property
+    def has_system(self) -> bool:
+        return bool(self.turns) and self.turns[0].role in ("system", "developer")
+
+    def with_system(self, system: str | None) -> "Chat":
+        if not system or self.has_system:
+            return self
+        return replace(self, turns=[Turn.saying("system", system), *self.turns], answers=[n + 1 for n in self.answers])
+
+    def window(self, start: int, end: int) -> "Chat":
+        """Those turns under the system prompt, with their images and no answers."""
+        kept = self.turns[:1] if self.has_system and start else []
+        first, before, last = (self._images_before(turn) for turn in (len(kept), start, end))
+        images = self.images[:first] + self.images[before:last]
+        return Chat(kept + self.turns[start:end], [], self.tools, images, self.options)
+
+    def _images_before(self, end: int) -> int:
+        return sum(turn.content.count(IMAGE) for turn in self.turns[:end]) if self.images else 0
 
 
-def parse(row: Row, as_chat: bool = False) -> Plain | Chat:
-    """With `as_chat`, a prompt and a completion are turns even where both are text."""
+class NoQuestion(Exception):
+    """The row's question is empty, as merged cells of a spreadsheet leave it."""
+
+
+def parse(row: Row) -> Text | Plain | Chat:
     match layout_of(row):
         case "text" if row.get("images"):
             raise BadRow("this row has images, and no question. Give it a prompt and a completion, or messages.")
         case "text":
-            return Plain("", text_of(row["text"], "text"))
-        case "prompt/completion" if not (as_chat or holds_turns(row["prompt"]) or holds_turns(row["completion"])):
-            system = text_of(row["system"], "system") + "\n\n" if row.get("system") else ""
-            return Plain(system + text_of(row["prompt"], "prompt"), text_of(row["completion"], "completion"))
+            return Text(text_of(row["text"], "text"), bool(row.get("continues")))
         case "prompt/completion":
-            prompt = [turn | {"weight": 0} for turn in turns_of(row, "prompt", "user")]
-            return _chat(row, prompt + turns_of(row, "completion", "assistant"))
+            return completed(row, row["prompt"], row["completion"])
         case "alpaca":
-            return _chat(row, alpaca_turns(row))
+            return chat_of(row, [*alpaca_prompt(row), Turn.saying("assistant", text_of(row["output"], "output"))])
         case layout:
-            return _chat(row, turns_of(row, "messages" if layout == "messages" else "conversations"))
-
-
-def folded(name: str) -> str:
-    return name.strip().lower()
+            return chat_of(row, turns_of(row, "messages" if layout == "messages" else "conversations"))
 
 
 def layout_of(names: Iterable[str], layouts: Layouts = LAYOUTS) -> str | None:
     return next((layout for layout, columns in layouts.items() if columns.issubset(names)), None)
 
 
-def shown(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=repr)[:60]
+def completed(row: Row, prompt: object, completion: object) -> Plain | Chat:
+    cells = {"prompt": prompt, "completion": completion}
+    if not holds_turns(prompt):
+        cells["prompt"] = question = _question(row, text_of(prompt, "prompt"))
+        if not holds_turns(completion) and all(is_empty(row.get(name)) for name in OF_A_CHAT):
+            return Plain(question, text_of(completion, "completion"), text_of(row.get("system"), "system"))
+    asked = turns_of(cells, "prompt", "user")
+    return chat_of(row, asked + turns_of(cells, "completion", "assistant"), first_answer=len(asked))
 
 
-def text_of(value: Any, name: str) -> str:
-    if type(value) is int:
-        return str(value)
-    if not isinstance(value, str):
-        raise BadRow(f"`{name}` must be text in quotes, not {shown(value)}.")
-    return value
-
-
-def decoded(value: Any, name: str) -> Any:
-    """Lists and objects come as JSON text from CSV files, and from datasets that keep their schema flat."""
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        raise BadRow(f"`{name}` must be a list or object, or JSON text of one, not {shown(value)}.") from None
-
-
-def _objects(value: Any, name: str) -> list[Row]:
-    value = decoded(value, name)
-    listed = [value] if isinstance(value, dict) else value
-    if not isinstance(listed, list) or not all(isinstance(item, dict) for item in listed):
-        raise BadRow(f"`{name}` must be a list of objects, not {shown(value)}.")
-    return listed
-
-
-def holds_turns(value: Any) -> bool:
-    as_json = isinstance(value, str) and value.startswith(('[{"role"', '[{"content"', '[{"from"'))
-    return as_json or isinstance(value, list) or (isinstance(value, dict) and bool({"role", "from"} & value.keys()))
-
-
-def turns_of(row: Row, name: str, role_of_text: str | None = None) -> list[Message]:
-    if role_of_text and not holds_turns(row[name]):
-        return [{"role": role_of_text, "content": text_of(row[name], name)}]
-    return [_message(turn) for turn in _objects(row[name] or [], name)]
-
-
-def alpaca_turns(row: Row) -> list[Message]:
-    history = decoded(row.get("history") or [], "history")
+def alpaca_prompt(row: Row) -> list[Turn]:
+    history = [] if is_empty(row.get("history")) else decoded(row["history"], "history")
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise BadRow(f"`history` must be a list of [user, assistant] pairs, not {shown(history)}.")
-    parts = [text_of(row[name], name) for name in ("instruction", "input") if row.get(name) not in (None, "")]
-    return [
-        {"role": role, "content": text_of(content, "history")}
-        for pair in (*history, ("\n".join(parts), text_of(row["output"], "output")))
+    earlier = [
+        Turn.saying(role, text_of(content, "history"))
+        for pair in history
         for role, content in zip(("user", "assistant"), pair, strict=True)
     ]
+    return [*earlier, Turn.saying("user", _question(row, text_of(row["instruction"], "instruction")))]
 
 
-def _message(turn: Row) -> Message:
-    turn = {folded(key): value for key, value in turn.items() if value is not None}
-    written_role = turn.pop("role", None) or turn.pop("from", None)
-    if not (role := ROLES.get(folded(str(written_role)))):
-        raise BadRow(f"a turn's role must be system, user, assistant or tool, not {shown(written_role)}.")
-    content = turn.pop("content", turn.pop("value", None))
-    if role == "tool_call":
-        role, content, turn["tool_calls"] = "assistant", None, content
-    if calls := turn.pop("tool_calls", None):
-        turn["tool_calls"] = [_tool_call(call) for call in _objects(calls, "tool_calls")]
-    elif content is None:
-        raise BadRow(f"a turn of the {role} has no `content`. Give it one.")
-    if role == "tool" and not isinstance(content, str) and not _is_parts(content):
-        content = json.dumps(content, ensure_ascii=False)
-    return turn | {"role": role, "content": "" if content is None else _content(content)}
-
-
-def _is_parts(content: Any) -> bool:
-    return isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
-
-
-def _content(content: Any) -> str:
-    if not isinstance(content, list):
-        return text_of(content, "content")
-    parts = _objects(content, "content")
-    if strays := [part.get("type") for part in parts if part.get("type") not in ("text", "image")]:
-        raise BadRow(f"a turn has a part of type {shown(strays[0])}. Only text and image can be trained on.")
-    return "".join(IMAGE if part["type"] == "image" else text_of(part.get("text"), "text") for part in parts)
-
-
-def _function(entry: Row, name: str) -> Row:
-    function = entry.get("function", entry)
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise BadRow(f"each entry of `{name}` needs a function `name`, unlike {shown(entry)}.")
-    return function
-
-
-def _tool_call(call: Row) -> Row:
-    function = _function(call, "tool_calls")
-    function = function | {"arguments": decoded(function.get("arguments") or {}, "arguments")}
-    return {"type": "function"} | (call if "function" in call else {}) | {"function": function}
-
-
-def _chat(row: Row, turns: list[Message]) -> Chat:
-    if row.get("system") and not (turns and turns[0]["role"] == "system"):
-        turns = [{"role": "system", "content": text_of(row["system"], "system")}, *turns]
-    answers = [
-        index
-        for index, turn in enumerate(turns)
-        if turn.pop("weight", turn.pop("loss", True))
-        and turn["role"] == "assistant"
-        and (turn["content"].strip() or "tool_calls" in turn)
-    ]
-    tools = [{"type": "function", "function": _function(t, "tools")} for t in _objects(row.get("tools") or [], "tools")]
+def chat_of(row: Row, turns: list[Turn], first_answer: int = 0) -> Chat:
+    if len(turns) > MAX_TURNS:
+        raise BadRow(f"it has {len(turns):,} turns, and a chat has at most {MAX_TURNS:,}. Split it.")
+    asked = [n for n, turn in enumerate(turns) if n >= first_answer and turn.role == "assistant"]
+    if asked and (reasoning := text_of(row.get("reasoning"), "reasoning")).strip():
+        turns[asked[-1]].reasoning = turns[asked[-1]].reasoning or reasoning
+    asked = [n for n in asked if not turns[n].is_flagged_off]
+    filled = [n for n in asked if turns[n].content.strip() or turns[n].calls]
+    answers = [n for n in filled if turns[n].calls or any(p.is_trained and p.text.strip() for p in turns[n].parts)]
+    tools = [{"type": "function", "function": function_of(t, "tools")} for t in objects_of(row.get("tools"), "tools")]
+    options = objects_of(row.get("chat_template_kwargs"), "chat_template_kwargs")
     images = row.get("images") or []
-    return Chat(_with_images_placed(turns, len(images)), answers, tools or None, images)
+    _place_images(turns, len(images))
+    chat = Chat(turns, answers, tools or None, images, options[0] if options else {}, len(asked) - len(filled))
+    return chat.with_system(text_of(row.get("system"), "system"))
 
 
-def _with_images_placed(turns: list[Message], count: int) -> list[Message]:
+def _question(row: Row, text: str) -> str:
+    question = "\n".join(filter(None, (text, text_of(row.get("input"), "input"))))
+    if not question.strip() and not row.get("images"):
+        raise NoQuestion
+    return question
+
+
+def _place_images(turns: list[Turn], count: int) -> None:
     """Where no turn marks a place, they go before the first question."""
-    if count and not any(IMAGE in turn["content"] for turn in turns):
-        turns = [turn | {"content": turn["content"].replace(IMAGE_TAG, IMAGE)} for turn in turns]
-    places = sum(turn["content"].count(IMAGE) for turn in turns)
-    if not places and (first := next((turn for turn in turns if turn["role"] == "user"), None)):
-        first["content"], places = IMAGE * count + first["content"], count
+    if count and not any(IMAGE in turn.content for turn in turns):
+        for turn in turns:
+            turn.parts = [part._replace(text=part.text.replace(IMAGE_TAG, IMAGE)) for part in turn.parts]
+    places = sum(turn.content.count(IMAGE) for turn in turns)
+    if count and not places and (first := next((turn for turn in turns if turn.role == "user"), None)):
+        first.parts = [Part(IMAGE * count, False), *first.parts]
+        places = count
     if places != count:
         raise BadRow(f"its turns mark {places} places for an image, and its `images` has {count}. Make them agree.")
-    if any(IMAGE in turn["content"] for turn in turns if turn["role"] == "assistant"):
+    if any(IMAGE in turn.content for turn in turns if turn.role == "assistant"):
         raise BadRow("an answer holds an image, and a model can only read them. Move it to a question.")
-    return turns

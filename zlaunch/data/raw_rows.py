@@ -12,8 +12,9 @@ import numpy as np
 import pyarrow
 import pyarrow.compute
 
+from zlaunch.data.cells import BadRow, Row
 from zlaunch.data.columns import Columns
-from zlaunch.data.layouts import LAYOUTS, BadRow, Row
+from zlaunch.data.layouts import LAYOUTS
 from zlaunch.data.readers import Header
 from zlaunch.data.readers.rows import MAX_ROW_CHARACTERS, too_long
 from zlaunch.data.sources import RowSource

@@ -18,10 +18,11 @@ from datasets import Dataset
 
 from zlaunch.cache import cache_folder, digest_of, file_digest, remembered_digest, writing_cache
 from zlaunch.data.batches import Rows
+from zlaunch.data.cells import Row
 from zlaunch.data.columns import Columns
 from zlaunch.data.encode import Encoder
 from zlaunch.data.indexed import INDEX, write_index
-from zlaunch.data.layouts import Layouts, Row
+from zlaunch.data.layouts import Layouts
 from zlaunch.data.raw_rows import RawRows, batched, selected_rows
 from zlaunch.data.sequences import FEATURES, sequences_of
 from zlaunch.data.sources import RowSource
@@ -75,7 +76,11 @@ class Tokenised:
         return self.table.data.column("layout").unique().to_pylist()
 
     def places(self, rows: Rows) -> list[str]:
-        return self.table[rows.tolist()]["where"]
+        return self.table.data.column("where").take(rows).to_pylist()
+
+    def row_numbers(self) -> Rows:
+        """For each record, the number of the row that it came from. They count from 1 through all the files."""
+        return self.column("first").cumsum()
 
 
 def tokenise(sources: list[RowSource], columns: Columns, encoder: Encoder, settings: Any, progress: Progress) -> Path:

@@ -10,9 +10,10 @@ from PIL import Image
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from zlaunch.cache import cache_folder, digest_of, drafted
-from zlaunch.data.layouts import IMAGE, BadRow, Message, Row, decoded
+from zlaunch.data.cells import BadRow, Row, decoded, is_empty
 from zlaunch.data.pictures.decode import MAX_BYTES, BadPicture, decode
 from zlaunch.data.pictures.names import find_file
+from zlaunch.data.turns import IMAGE
 
 _TILING = ("do_image_splitting", "crop_to_patches", "do_pan_and_scan")
 MAY_MERGE = 2  # this many tokens after an image may be split otherwise once the processor has expanded it
@@ -20,8 +21,8 @@ MAY_MERGE = 2  # this many tokens after an image may be split otherwise once the
 
 def with_image_files(row: Row, folder: Path | None) -> Row:
     """`images` becomes a list of absolute paths. `folder` is that of the row's file, if it has one."""
-    cells = row.get("images") or row.get("image") or []
-    cells = decoded(cells, "images") if (isinstance(cells, str) and cells.startswith('["')) or cells == "[]" else cells
+    cells = next((row[name] for name in ("images", "image") if not is_empty(row.get(name))), [])
+    cells = decoded(cells, "images") if isinstance(cells, str) and cells.startswith(('["', "['")) else cells
     files = [str(_file(cell, folder)) for cell in (cells if isinstance(cells, list) else [cells])]
     return {name: value for name, value in row.items() if name != "image"} | {"images": files}
 
@@ -59,9 +60,6 @@ class Vision:
         self.token = str(processor.image_token)
         self._token_id = processor.tokenizer.convert_tokens_to_ids(self.token)
         self._takes_parts = self._renders_parts()
-
-    def for_template(self, messages: list[Message]) -> list[Message]:
-        return [message | {"content": self._content(message["content"])} for message in messages]
 
     def inputs(self, texts: list[str], images: list[list[Image.Image]], **options: Any) -> dict[str, Any]:
         """For rows that all have images, padded on the right."""
@@ -106,7 +104,8 @@ class Vision:
                 found += end - start
         return expanded, marks, len(expanded) - len(commonprefix([expanded[::-1], tokens[: places[-1] : -1]]))
 
-    def _content(self, text: str) -> str | list[dict[str, str]]:
+    def content_of(self, text: str) -> str | list[dict[str, str]]:
+        """A turn's text and images, as the template takes them."""
         if not self._takes_parts:
             return text.replace(IMAGE, self.token)
         parts = [part for piece in text.split(IMAGE) for part in ({"type": "image"}, {"type": "text", "text": piece})]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow.compute
 
-from zlaunch.data.columns import Columns
+from zlaunch.data.columns import UNUSED, Columns
 from zlaunch.data.layouts import Layouts
 from zlaunch.data.pictures.catalogue import Catalogue
 from zlaunch.data.readers import Header
@@ -25,7 +25,8 @@ def telling_rows(tokenised: Tokenised, count: int) -> list[int]:
     images = pyarrow.compute.list_value_length(tokenised.table.data.column("images")).to_numpy()
     _, of_each_layout = np.unique(tokenised.column("layout")[by_size], return_index=True)
     short = by_size[np.linspace(0, max(len(by_size) // 2, min(len(by_size), count) - 1), count).astype(int)]
-    return _first(count, [by_size[-1], by_size[images[by_size].argmax()], *by_size[of_each_layout], *short])
+    records = [by_size[-1], by_size[images[by_size].argmax()], *by_size[of_each_layout], *short]
+    return _first(count, tokenised.row_numbers()[records] - 1)
 
 
 def save_rows(sources: list[RowSource], renaming: Any, layouts: Layouts, rows: list[int], file: Path) -> str:
@@ -35,7 +36,8 @@ def save_rows(sources: list[RowSource], renaming: Any, layouts: Layouts, rows: l
     with file.open("w") as opened:
         for number, (source, row) in enumerate(itertools.islice(every, max(rows) + 1)):
             if number in rows:
-                print(json.dumps(with_image_files(columns.select(row), _folder_of(source)), default=str), file=opened)
+                selected = with_image_files(columns.select(row), source.folder)
+                print(json.dumps(selected | {UNUSED: None}, default=str), file=opened)
     return str(file)
 
 
@@ -63,8 +65,3 @@ def save_pictures(catalogue: Catalogue, rows: list[int], file: Path) -> str:
 
 def _first(count: int, rows: Iterable[Any]) -> list[int]:
     return list(dict.fromkeys(map(int, rows)))[:count]
-
-
-def _folder_of(source: RowSource) -> Path | None:
-    path = Path(source.name).absolute()
-    return path.parent if path.is_file() else path if path.is_dir() else None

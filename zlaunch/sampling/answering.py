@@ -20,9 +20,10 @@ from transformers import (
 )
 
 from zlaunch.compat.huggingface import has_class_for
-from zlaunch.data.chat import RenderedChat
+from zlaunch.data.cells import BadRow
 from zlaunch.data.encode import Encoder
-from zlaunch.data.layouts import IMAGE, IMAGE_TAG, BadRow, Chat
+from zlaunch.data.layouts import IMAGE_TAG
+from zlaunch.data.turns import IMAGE
 from zlaunch.data.vision import Vision
 from zlaunch.errors import UsageError, ZlaunchError, in_one_line, some_of
 from zlaunch.libraries import torchvision_command
@@ -54,6 +55,8 @@ class Answerer:
         if len(self._tokenizer) <= len(self._tokenizer.all_special_ids) + 1:
             raise UsageError(f"{self._base} has no tokenizer. Copy in the files of its base model's.")
         self._vision, self._no_images = self._load_vision()
+        data = result.record.parsed_spec.data if result.record else None  # for the system prompt that it trained with
+        self._encoder = Encoder(self._tokenizer, position_limit(self._config), self._vision, data)
         self.as_chat = bool(self._vision or self._tokenizer.chat_template) and not result.trained_on_plain_text
 
     def inputs(self, prompt: str, image: Image | None = None) -> dict[str, Any]:
@@ -87,7 +90,7 @@ class Answerer:
 
     def _of_text(self, prompt: str) -> dict[str, Any]:
         if self.as_chat:
-            tokens = Encoder(self._tokenizer, position_limit(self._config), self._vision).question(prompt)
+            tokens = self._encoder.question(prompt)
         else:
             tokens = self._tokenizer(prompt)["input_ids"]
             tokens = tokens[:-1] if tokens[1:][-1:] == [self._tokenizer.eos_token_id] else tokens  # some append one
@@ -98,10 +101,8 @@ class Answerer:
             raise UsageError(f"--image can't be used, since {self._no_images}.")
         if prompt.count(IMAGE_TAG) > 1:
             raise UsageError(f"The prompt has {prompt.count(IMAGE_TAG)} of {IMAGE_TAG}, and there is one image.")
-        turn = {"role": "user", "content": prompt.replace(IMAGE_TAG, IMAGE) if IMAGE_TAG in prompt else IMAGE + prompt}
-        return self._vision.inputs(
-            [RenderedChat(Chat([turn], [], None), self._tokenizer, self._vision).prompt()], [[image]]
-        )
+        question = prompt.replace(IMAGE_TAG, IMAGE) if IMAGE_TAG in prompt else IMAGE + prompt
+        return self._vision.inputs([self._encoder.prompt(question)], [[image]])
 
     def _load_vision(self) -> tuple[Vision | None, str]:
         """Or why there is none. Text needs no processor."""

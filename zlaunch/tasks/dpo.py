@@ -4,13 +4,14 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, cast
+from typing import cast
 
 import torch
 from peft import PeftModel
 from torch import nn
 
 from zlaunch.data.pairs import PAIR_LAYOUTS
+from zlaunch.data.sequences import sequences_in
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
 from zlaunch.tasks import causal_lm
@@ -49,16 +50,20 @@ class Dpo(Sft):
             self.described["Reference"] = "the base model, with the LoRA off"
 
     def loss(self, batch: Batch, device: torch.device) -> torch.Tensor:
-        def chosen_then_rejected(name: str) -> list[list[Any]]:
-            pairs = list(zip(batch.examples[name], batch.examples["split"], strict=True))
-            return [pair[:split] for pair, split in pairs] + [pair[split:] for pair, split in pairs]
-
-        rows, trained = chosen_then_rejected("tokens"), chosen_then_rejected("trained")
+        pairs = [
+            dict(zip(batch.examples, values, strict=True)) for values in zip(*batch.examples.values(), strict=True)
+        ]
+        # A side with several answers may have several sequences.
+        rows = [sequence for pair in pairs for sequence in sequences_in(pair, "tokens")]
+        trained = [sequence for pair in pairs for sequence in sequences_in(pair, "trained")]
+        sides = [
+            side for pair in pairs for side in (pair["trained"][: pair["split"]], pair["trained"][pair["split"] :])
+        ]
 
         def preference(losses: TokenLosses) -> torch.Tensor:
             """For each pair, how much likelier the chosen answer is than the other, as a logarithm."""
-            by_row = losses(rows, trained, device).split([sum(row) for row in trained])
-            chosen, rejected = torch.stack([row.sum() for row in by_row]).chunk(2)
+            by_side = losses(rows, trained, device).split([sum(side) for side in sides])
+            chosen, rejected = torch.stack([side.sum() for side in by_side]).view(-1, 2).unbind(1)
             return rejected - chosen
 
         with torch.no_grad(), self._reference() as reference:
@@ -66,7 +71,8 @@ class Dpo(Sft):
         with self._balancing.recording() as router_logits:
             margins = (preference(self._losses) - before) * cast(float, self.spec.train.beta)
         batch.measured.update(reward_accuracy=(margins > 0).sum(), reward_margin=margins.detach().sum())
-        balancing = self._balancing.loss(router_logits, rows, [1 / self.sides] * len(rows), batch)
+        shares = [1 / len(pair["lengths"]) for pair in pairs for _ in pair["lengths"]]
+        balancing = self._balancing.loss(router_logits, rows, shares, batch)
         return balancing - nn.functional.logsigmoid(margins).sum()
 
     @contextmanager

@@ -1,23 +1,27 @@
 """All that turns rows into a language model's inputs: its config, tokenizer and processor. No weights are needed."""
 
+import re
 import sys
 from contextlib import suppress
 from copy import copy
 from pathlib import Path
+from typing import Any
 
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoProcessor,
+    GenerationConfig,
     PreTrainedConfig,
 )
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from zlaunch.compat.huggingface import has_class_for
+from zlaunch.data.cells import BadRow
+from zlaunch.data.chat import with_defaults
 from zlaunch.data.columns import NO_VISION
 from zlaunch.data.encode import Encoder
-from zlaunch.data.layouts import BadRow
 from zlaunch.data.vision import Vision
 from zlaunch.errors import UsageError, some_of
 from zlaunch.libraries import torchvision_command
@@ -26,8 +30,6 @@ from zlaunch.spec.schema import ModelSpec
 from zlaunch.tasks.remote_code import explained, first_line
 from zlaunch.tasks.tokenizer import load_tokenizer
 from zlaunch.weights.tokenizer_files import save_processor, save_tokenizer
-
-DEFAULT_MAX_LENGTH = 2048
 
 
 class Reader:
@@ -38,7 +40,7 @@ class Reader:
         self.config, self.tokenizer = _load_config(spec.model, folder), load_tokenizer(spec.model, folder)
         stored = self.config.get_text_config().vocab_size
         self.vocabulary: int = max(stored, len(self.tokenizer)) if spec.model.add_tokens else stored
-        self.max_length = min(spec.data.max_length or DEFAULT_MAX_LENGTH, position_limit(self.config))
+        self.max_length = min(spec.data.max_length or sys.maxsize, position_limit(self.config))
         self.vision: Vision | None = None
         self.no_images: str | None = (
             None if spec.task == "sft" else f"`task: {spec.task}` takes text only. Remove them."
@@ -49,7 +51,8 @@ class Reader:
             self.no_images = self.no_images or str(why)
             if spec.model.processor:
                 raise UsageError(f"it is for images, and {why}", "model.processor") from why
-        self.encoder = Encoder(self.tokenizer, self.max_length, self.vision)
+        self._apply_template_options()
+        self.encoder = Encoder(self.tokenizer, self.max_length, self.vision, spec.data, self._stop_tokens())
 
     def save(self, folder: Path) -> None:
         save_tokenizer(self.tokenizer, self.folder, folder, self._model.trust_remote_code)
@@ -57,7 +60,7 @@ class Reader:
             save_processor(self._stock_processor, self.vision.template, self.folder, folder, self._model.processor)
 
     def closing_token(self) -> int | None:
-        return Encoder(self.tokenizer, sys.maxsize, self.vision).closing_token()
+        return self.encoder.closing_token()
 
     def prompt_tokens(self, prompt: str, as_chat: bool) -> list[int]:
         if as_chat:
@@ -71,6 +74,32 @@ class Reader:
         if not 0 < len(tokens) < position_limit(self.config):
             raise UsageError(f"a prompt of {len(tokens)} tokens leaves the model no room to answer.", "eval.prompts")
         return tokens
+
+    def _apply_template_options(self) -> None:
+        """They go into the template, so that the result renders by default as it was trained."""
+        if not (options := self._model.template_options):
+            return
+        stored: Any = self.tokenizer.chat_template
+        texts = [*(stored.values() if isinstance(stored, dict) else [stored])]
+        texts += [self.vision.template] if self.vision else []
+        words = {word for text in filter(None, texts) for word in re.findall(r"[A-Za-z_]\w*", text)}
+        if strays := options.keys() - (words - {"messages", "tools", "add_generation_prompt"}):
+            raise UsageError(f"the chat template has no option {min(strays)}. Remove it.", "model.template_options")
+        if isinstance(stored, dict):
+            self.tokenizer.chat_template = {name: with_defaults(text, options) for name, text in stored.items()}
+        elif stored:
+            self.tokenizer.chat_template = with_defaults(stored, options)
+        if self.vision:
+            self.vision.template = with_defaults(self.vision.template, options)
+
+    def _stop_tokens(self) -> list[int]:
+        """Those that `generate` ends at."""
+        if (self.folder / "generation_config.json").exists():
+            with explained(self._model, "generation_config.json"):
+                stops = GenerationConfig.from_pretrained(self.folder).eos_token_id
+        else:
+            stops = GenerationConfig.from_model_config(self.config).eos_token_id
+        return stops if isinstance(stops, list) else [] if stops is None else [stops]
 
     def _load_vision(self) -> Vision:
         model = self._model
@@ -113,7 +142,11 @@ def position_limit(config: PreTrainedConfig) -> int:
     limit = getattr(text, "max_position_embeddings", None)
     if not limit or limit < 0:
         return sys.maxsize
-    return int(limit * ((getattr(text, "rope_parameters", None) or {}).get("factor") or 1))
+    rope = getattr(text, "rope_parameters", None) or {}
+    kind, factor = rope.get("rope_type"), rope.get("factor") or 1
+    if kind == "yarn":  # the limit is the extended length, unless the user has added the scaling
+        return max(limit, int((rope.get("original_max_position_embeddings") or limit) * factor))
+    return int(limit * factor) if kind in ("linear", "dynamic") else limit
 
 
 def _load_config(model: ModelSpec, folder: Path) -> PreTrainedConfig:

@@ -1,6 +1,6 @@
 """Supervised fine-tuning of a causal language model, with or without images."""
 
-import itertools
+import sys
 import tempfile
 from dataclasses import replace
 from functools import cached_property, partial
@@ -12,6 +12,7 @@ import torch
 
 from zlaunch.compat.huggingface import attention_implementation
 from zlaunch.data.layouts import LAYOUTS, Layouts
+from zlaunch.data.sequences import pieces_of
 from zlaunch.errors import UsageError, about
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
@@ -61,8 +62,12 @@ class Sft(Task):
         folder = fetch_settings(spec.model)
         fetch_weights(spec.model, folder, progress)
         # The template's file may be gone. The notes have its text.
-        reader = Reader(spec.but(model=spec.model.but(chat_template=spec.model.chat_template and "plain")), folder)
+        model = spec.model.but(chat_template=spec.model.chat_template and "plain", template_options={})
+        reader = Reader(spec.but(model=model), folder)
         reader.tokenizer.chat_template = notes["chat_template"]
+        if reader.vision:
+            own = notes["chat_template"] if spec.model.chat_template else reader.vision.template
+            reader.vision.template = notes.get("processor_template") or own
         _, base, component = causal_lm.build(spec, reader, notes.get("images", False), notes["adapter"], Progress())
         return SftExport(spec, base, component, reader, notes["stop_tokens"])
 
@@ -97,7 +102,7 @@ class Sft(Task):
         is_for_all_parts = attention in ("sdpa", "eager") and not data["images"]
         self.spec = spec.but(
             model=spec.model.but(attention=attention if is_for_all_parts else spec.model.attention),
-            data=spec.data.but(max_length=reader.max_length),
+            data=spec.data.but(max_length=None if reader.max_length == sys.maxsize else reader.max_length),
             train=train,
             export=spec.export.but(dtype=stored if spec.export.dtype == "auto" else spec.export.dtype),
         )
@@ -109,6 +114,7 @@ class Sft(Task):
         self.export_notes = {
             "model": str(reader.folder),
             "chat_template": reader.tokenizer.chat_template,
+            "processor_template": reader.vision and reader.vision.template,
             "stop_tokens": stop_tokens,
             "adapter": adapter.settings if adapter else None,
             "images": data["images"],
@@ -148,15 +154,15 @@ class Sft(Task):
         least, median, high, most = np.percentile(sizes, [0, 50, 95, 100], method="nearest").tolist()
         lengths = f"{least:,} to {most:,} tokens; half have up to {median:,}, and 95% up to {high:,}"
         cut, dropped = self.counts["truncated"], self.counts["dropped"]
-        lengths += f". Truncated to {self._reader.max_length:,}: {cut:,} row{'s' * (cut != 1)}. Dropped: {dropped:,}"
-        row = {name: own[0] for name, own in sft_data.open_examples(self.spec, self._data)[0].load([0], 0).items()}
-        pieces: list[tuple[str, bool]] = []
-        for side in (slice(row["split"]), slice(row["split"], None))[: self.sides]:
-            pieces += [("\n(rejected)\n" if pieces else "(chosen)\n", False)] * (self.sides > 1)
-            marked = zip(row["tokens"][side], row["trained"][side], strict=True)
-            for is_trained, run in itertools.groupby(marked, key=lambda pair: pair[1]):
-                pieces.append((self._reader.tokenizer.decode([token for token, _ in run]), is_trained))
-        return Preview(lengths, row["where"], pieces)
+        if self.spec.data.max_length:
+            lengths += f". Truncated to {self.spec.data.max_length:,}: {cut:,} row{'' if cut == 1 else 's'}"
+        lengths += f". Dropped: {dropped:,}"
+        record = {name: own[0] for name, own in sft_data.open_examples(self.spec, self._data)[0].load([0], 0).items()}
+        return Preview(lengths, record["where"], pieces_of(record, self._reader.tokenizer))
+
+    @cached_property
+    def held_out_places(self) -> list[str]:  # type: ignore[override]
+        return sft_data.held_out_places(self.spec, self._data)
 
     def identity(self) -> dict[str, str]:
         init = {"lora.init": self._init.identity()} if self._init else {}

@@ -10,6 +10,7 @@ from transformers import PreTrainedTokenizerBase
 from zlaunch.cache import file_digest
 from zlaunch.data.batches import Examples, Rows, hold_out
 from zlaunch.data.columns import Columns
+from zlaunch.data.counts import count_rows
 from zlaunch.data.indexed import Indexed
 from zlaunch.data.layouts import Layouts
 from zlaunch.data.raw_rows import header_of
@@ -27,8 +28,9 @@ from zlaunch.weights.tokenizer_files import drifts
 def prepare(spec: Spec, reader: Reader, layouts: Layouts, progress: Progress, sampled: bool = False) -> dict[str, Any]:
     max_length, model = reader.max_length, spec.model
     files = {f.name: file_digest(f) for f in files_in(reader.folder, (*MODEL_SETTINGS, *TOKENIZER_FILES, *CODE_FILES))}
-    settings = [files, reader.tokenizer.chat_template, max_length, spec.data.columns, model.add_tokens, model.processor]
-    settings.append(reader.no_images)
+    templates = [reader.tokenizer.chat_template, reader.vision and reader.vision.template]
+    of_data = spec.data.model_dump(include={"columns", "overflow", "train_on", "system", "template", "reasoning"})
+    settings = [files, templates, max_length, of_data, model.add_tokens, model.processor, reader.no_images]
 
     def prepared(sources: list[RowSource], key: str) -> tuple[Path, dict[str, int]]:
         names = some_of((source.name for source in sources), 3)
@@ -36,7 +38,7 @@ def prepare(spec: Spec, reader: Reader, layouts: Layouts, progress: Progress, sa
         folder = tokenise(sources, columns, reader.encoder, settings, progress)
         rows = Tokenised.open(folder)
         _check_vocabulary(rows, reader.tokenizer, reader.vocabulary)
-        return folder, _report(rows, names, max_length, key, progress)
+        return folder, count_rows(rows, names, max_length, key, progress)
 
     if drifts(reader.tokenizer):
         progress.note(
@@ -69,23 +71,40 @@ def prepare(spec: Spec, reader: Reader, layouts: Layouts, progress: Progress, sa
 
 def open_examples(spec: Spec, prepared: dict[str, Any]) -> tuple[Examples, Examples | None]:
     rows = Indexed(Path(prepared["train"]))
-    scale, held_out_scale = prepared.get("scales", (1, 1))
-    trained, held = _split(spec, rows, scale)
+    trained, held = split(spec, prepared)
     if prepared["held_out"]:
         held_out = Indexed(Path(prepared["held_out"]))
-        return rows.examples(trained), held_out.examples(_stretched(held_out.usable(), held_out_scale))
+        return rows.examples(trained), held_out.examples(_stretched(held_out.usable(), prepared["scales"][1]))
     return rows.examples(trained), None if held is None else rows.examples(held)
 
 
 def identity(spec: Spec, prepared: dict[str, Any]) -> str:
-    folder = Path(prepared["train"])
-    return Tokenised.open(folder).digest(_split(spec, Indexed(folder))[0])
+    return Tokenised.open(Path(prepared["train"])).digest(split(spec, prepared)[0])
+
+
+def split(spec: Spec, prepared: dict[str, Any]) -> tuple[Rows, Rows | None]:
+    """The records that train, and those that `data.eval` holds out as a share. A chat's records stay together."""
+    records = Indexed(Path(prepared["train"]))
+    usable = _stretched(records.usable(), prepared["scales"][0])
+    if not isinstance(spec.data.eval, float):
+        return usable, None
+    starts = np.diff(records.groups()[usable], prepend=-1) != 0
+    starts[1:] |= np.diff(usable) <= 0  # where a sample repeats
+    groups = np.cumsum(starts) - 1
+    is_held = np.isin(groups, hold_out(groups[-1] + 1, spec.data.eval, spec.train.seed)[1])
+    return usable[~is_held], usable[is_held]
+
+
+def held_out_places(spec: Spec, prepared: dict[str, Any]) -> list[str]:
+    """Where the rows stand that were held out as a share."""
+    held = split(spec, prepared)[1]
+    return [] if held is None else list(dict.fromkeys(Tokenised.open(Path(prepared["train"])).places(held)))
 
 
 def with_most_images(spec: Spec, prepared: dict[str, Any]) -> int:
     """The number of the training example that has the most images, and among those the most tokens."""
-    folder = Path(prepared["train"])
-    rows, trained = Tokenised.open(folder), _split(spec, Indexed(folder), prepared.get("scales", (1, 1))[0])[0]
+    rows = Tokenised.open(Path(prepared["train"]))
+    trained, _ = split(spec, prepared)
     images = pyarrow.compute.list_value_length(rows.table.data.column("images")).to_numpy()
     return int(np.lexsort((rows.column("size")[trained], images[trained]))[-1])
 
@@ -98,35 +117,6 @@ def _scale(sources: list[RowSource]) -> float:
 
 def _stretched(rows: Rows, scale: float) -> Rows:
     return rows if scale == 1 else np.resize(rows, round(len(rows) * scale))
-
-
-def _split(spec: Spec, rows: Indexed, scale: float = 1) -> tuple[Rows, Rows | None]:
-    usable = _stretched(rows.usable(), scale)
-    if not isinstance(spec.data.eval, float):
-        return usable, None
-    kept, held = hold_out(len(usable), spec.data.eval, spec.train.seed)
-    return usable[kept], usable[held]
-
-
-def _report(rows: Tokenised, names: str, max_length: int, key: str, progress: Progress) -> dict[str, int]:
-    usable, cut = rows.column("targets") > 0, rows.column("truncated")
-    if not usable.any():
-        first = rows.places(np.arange(1))[0]
-        if cut.any():
-            raise UsageError(
-                f"no row of {names} has any of its answer within the first {max_length} tokens. Raise data.max_length.",
-                "data.max_length",
-            )
-        raise UsageError(f"no row has an answer to learn from, beginning with {first}. Check the columns.", key)
-    for which, what in (
-        (usable & cut, f"truncated to {max_length} tokens (data.max_length)"),
-        (~usable & cut, f"dropped, with no answer within {max_length} tokens (data.max_length)"),
-        (~usable & ~cut, "dropped, with no answer"),
-    ):
-        if len(found := np.flatnonzero(which)):
-            places = ", ".join(rows.places(found[:3])) + (", ..." if len(found) > 3 else "")
-            progress.note(f"{len(found):,} of {len(usable):,} rows {what}: {places}")
-    return {"read": len(usable), "truncated": int((usable & cut).sum()), "dropped": int((~usable).sum())}
 
 
 def _check_vocabulary(rows: Tokenised, tokenizer: PreTrainedTokenizerBase, vocabulary: int) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from zlaunch.data.batches import Examples
-from zlaunch.data.layouts import BadRow
+from zlaunch.data.cells import BadRow
 from zlaunch.data.vision import Vision, open_image
 from zlaunch.errors import ZlaunchError
 
@@ -48,7 +48,9 @@ def _load(examples: Examples, vision: Vision, rows: list[int], step: int) -> dic
         )
     except BadRow as error:
         raise ZlaunchError(f"{error} Put it back; the same command then continues.") from error
-    for where, tokens, now in zip(batch["where"], batch["tokens"], processed["input_ids"].tolist(), strict=False):
-        if now[: len(tokens)] != tokens:
+    padded = zip(processed["input_ids"], processed["attention_mask"], strict=True)
+    prompts = [row[mask.bool()].tolist() for row, mask in padded]
+    for where, tokens, prompt in zip(batch["where"], batch["tokens"], prompts, strict=False):
+        if prompt[: len(tokens)] != tokens[: len(prompt)]:
             raise ZlaunchError(f"{where}: an image has changed since the run began. Put it back.")
     return batch | {"processed": processed}

@@ -122,6 +122,7 @@ class Task(ABC):
     components: dict[str, Component]
     examples: Examples
     held_out: Examples | None
+    held_out_places: Sequence[str] = ()  # of the rows that `data.eval` took from the training data
     counts: dict[str, int]  # of the rows, for summary.json
     described: dict[str, str]  # what the task recognised, as labelled lines for the screen
     exporter: Exporter

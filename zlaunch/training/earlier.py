@@ -26,6 +26,7 @@ PLACES = {
     "model": ("model.path", "model.revision", "model.config"),
     "data": (
         "data.path", "data.split", "data.subset", "data.columns", "data.eval", "data.prior.path", "model.chat_template",
+        "model.template_options", "data.overflow", "data.train_on", "data.system", "data.template", "data.reasoning",
         "eval.inference_steps", "eval.guidance",  # class pictures are drawn with these
     ),
     "lora.init": ("lora.init",),
