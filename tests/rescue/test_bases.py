@@ -208,8 +208,11 @@ def test_a_custom_classifier_loads_with_its_labels_and_merges(tmp_path, request)
         assert json.loads((merged / "config.json").read_text())["pad_token_id"] == 7
 
 
-def test_an_adapter_as_the_model_is_told_how_to_build_on_it(tmp_path, llama, data):
+@pytest.mark.parametrize("has_config", [False, True])
+def test_an_adapter_as_the_model_is_told_how_to_build_on_it(tmp_path, llama, data, has_config):
     peft.LoraConfig().save_pretrained(tmp_path / "adapter")
+    if has_config:
+        shutil.copy(llama / "config.json", tmp_path / "adapter")
 
     with pytest.raises(UsageError, match=r"lora\.init.*zlaunch export ADAPTER MERGED --merge"):
         jobs.prepared(jobs.write_spec(tmp_path, tmp_path / "adapter", data))

@@ -152,7 +152,9 @@ def test_only_what_is_loaded_is_downloaded_and_only_once(tmp_path, hub, data, co
 
     assert (job.status, job.err) == (0, "")
     assert sorted(hub.downloads) == hub.model_files
-    assert json.loads((job.output / "model/adapter_config.json").read_text())["base_model_name_or_path"] == "our/model"
+    settings = json.loads((job.output / "model/adapter_config.json").read_text())
+    assert (settings["base_model_name_or_path"], settings["revision"]) == ("our/model", COMMIT)
+    assert f"('our/model', revision={COMMIT!r}" in (job.output / "model/README.md").read_text()
     assert not any(b"secretOfTheTest" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
     variables, setup = hub.env | {"HF_HUB_OFFLINE": "1"}, partial(use_cache, tmp_path / "home/hub")
     offline = launchers.command(spec, "--restart", env=variables, setup=setup, cold=cold)

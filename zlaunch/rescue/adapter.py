@@ -20,6 +20,7 @@ from zlaunch.rescue.keys import Rekeyed
 from zlaunch.rescue.merge import Adapted, merge_with
 from zlaunch.rescue.recognise import LORA_SETTINGS
 from zlaunch.rescue.results import result_of
+from zlaunch.rescue.wrappers import unwrap_adapter
 from zlaunch.spec import paths
 from zlaunch.spec.schema import ModelSpec
 from zlaunch.tasks.task import READ_BACK, Result
@@ -43,6 +44,10 @@ def export_adapter(tensors: Tensors, out: Path, options: Options, progress: Prog
             else "This LoRA has its own alpha. Remove --alpha."
         )
     tensors = _with_resized_embeddings(tensors, options, progress)
+    if tensors.kind == "adapter":
+        with suppress(ZlaunchError):  # without its base, its keys stay as they are
+            if (named := base_of(tensors, options)) and (options.base or paths.exists(named.path)):
+                unwrap_adapter(tensors, Architecture(fetch_settings(named), options.trust_remote_code))
     layout = {
         key: info._replace(dtype=PRECISIONS.get(options.dtype, info.dtype)) if info.dtype.is_floating_point else info
         for key, info in tensors.weights.layout.items()

@@ -18,6 +18,9 @@ from zlaunch.weights.source import DIFFUSERS_FILES, MODEL_FILES
 from zlaunch.weights.tensors import Layout
 from zlaunch.weights.verify import VerificationError
 
+# The keys by which configs count their layers for multi-token prediction.
+_MTP_LAYERS = ("mtp_num_hidden_layers", "num_nextn_predict_layers", "mtp_num_layers")
+
 
 class UnknownArchitecture(UsageError):
     pass
@@ -65,6 +68,13 @@ class Architecture:
     def homeless(self, layout: Layout) -> list[str]:
         """Stored keys that the model has no place for."""
         return [key for key in self.naming(layout).unused if key.endswith(("weight", "bias")) and "v_head." not in key]
+
+    def lacks_mtp_head(self, layout: Layout) -> bool:
+        """transformers has no place for one, so it drops the head on saving, and leaves it in the config."""
+        text = self.settings.get("text_config") or self.settings
+        if self.is_diffusers or not any(text.get(key) for key in _MTP_LAYERS):
+            return False
+        return not self.homeless(layout) and not any(re.search("mtp|nextn", key) for key in layout)
 
     def naming(self, layout: Layout) -> Naming:
         return diffusers_naming(self.module, layout) if self.is_diffusers else TransformersNaming(self.module, layout)
@@ -114,6 +124,9 @@ class Architecture:
         # Its own choice, such as flash attention, may not be installed here.
         self.options = {"attn_implementation": "eager"}
         name = (self.config.architectures or [""])[0]
+        if name.startswith("FSDP"):  # FSDP2 renames the class of a model, and save_pretrained stores that name
+            name = name.removeprefix("FSDP")
+            self.amended["architectures"] = [name]
         auto = [auto for auto, kind in self.settings.get("auto_map", {}).items() if str(kind).endswith(f".{name}")]
         stock: Any = getattr(transformers, name, None)
         is_stock = isinstance(stock, type) and issubclass(stock, transformers.PreTrainedModel)

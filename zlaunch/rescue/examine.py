@@ -9,12 +9,14 @@ from zlaunch.errors import UsageError, some_of
 from zlaunch.rescue.finding import Finding, Pipeline, Tensors
 from zlaunch.rescue.folders import SHARD_NAME, file_sets, holds_a_save, homes_of, numbered_checkpoints, step_of
 from zlaunch.rescue.saved import examine_saved
-from zlaunch.rescue.sources import examine_shards
+from zlaunch.rescue.sources import examine_state
+from zlaunch.rescue.unread import unread_weights
 from zlaunch.run_folder import RunFolder
 from zlaunch.spec import paths
 from zlaunch.weights.checkpoint import MANIFEST, Checkpoint, Damaged
 from zlaunch.weights.saved_adapter import ADAPTER_FILE
 from zlaunch.weights.source import PICKLE_SUFFIXES
+from zlaunch.weights.training_state import DCP_METADATA, dcp_files
 from zlaunch.weights.zero_shards import shard_files
 
 DEEPEST_SAVE = 3
@@ -26,14 +28,18 @@ def examine(path: Path) -> Finding:
     if not paths.exists(str(path)):
         raise UsageError(f"There is no {path}. Give a folder or a file on this machine.")
     try:
-        return _examine_folder(path) if path.is_dir() else _examine_file(path)
+        finding = _examine_folder(path) if path.is_dir() else _examine_file(path)
+        if not finding.remedy and not finding.loads:
+            finding.unread = unread_weights(path, finding.read)
+        return finding
     except OSError as error:
         raise UsageError(f"{error.filename or path} can't be read ({error.strerror}).") from error
 
 
 def _examine_file(path: Path) -> Finding:
     folder = path.parent
-    if _is_ours(folder) or path in shard_files(folder) or SHARD_NAME.search(path.name) or path.suffix == ".json":
+    is_one_ranks = path in (*shard_files(folder), *dcp_files(folder), folder / DCP_METADATA)
+    if _is_ours(folder) or is_one_ranks or SHARD_NAME.search(path.name) or path.suffix == ".json":
         return _examine_folder(folder)
     if not path.is_file() or path.suffix.lower() not in _SUFFIXES:
         raise UsageError(f"{path} is no file of weights ({', '.join(_SUFFIXES)}). Give one, or its folder.")
@@ -48,9 +54,10 @@ def _examine_folder(folder: Path) -> Finding:
         return _examine_ours(folder)
     if (folder / "model_index.json").exists():
         return _examine_pipeline(folder)
-    if shard_files(folder):
+    if shard_files(folder) or (dcp_files(folder) and not any(file_sets(folder))):
         tag = folder.resolve() if folder.name in ("", "..") else folder
-        return examine_shards(tag, homes_of(tag.parent))
+        own_home = [tag] if (tag / "config.json").exists() else []
+        return examine_state(tag, own_home + homes_of(tag.parent))
     if holds_a_save(folder):
         return _with_adapters_of_parts(examine_saved(folder), folder)
     if parts := sorted(folder.glob(f"text_encoder*/{ADAPTER_FILE}")):
@@ -59,7 +66,8 @@ def _examine_folder(folder: Path) -> Finding:
     if len(files) == 1:
         return examine_saved(folder, files[0])
     inner = [path.name for path in sorted(folder.glob("*/")) if _is_ours(path) or holds_a_save(path)]
-    choices = [*inner, *(file.name for file in files)]
+    others = [path.relative_to(folder) for path in unread_weights(folder, ())]
+    choices = [*inner, *(str(path) for path in others if not any(map(path.is_relative_to, inner)))]
     hint = f"Name one of these in it: {some_of(choices)}." if choices else "Check the path."
     raise UsageError(f"{folder} is no model, pipeline, adapter, run or checkpoint. {hint}")
 
@@ -70,7 +78,7 @@ def _is_ours(folder: Path) -> bool:
 
 
 def _examine_ours(folder: Path) -> Finding:
-    finding = Finding("a zlaunch checkpoint")
+    finding = Finding("a zlaunch checkpoint", read={file.resolve() for file in folder.glob("*.safetensors")})
     try:
         checkpoint = Checkpoint(folder)
         spec = checkpoint.run.parsed_spec
@@ -112,7 +120,7 @@ def _examine_run(run: RunFolder) -> Finding:
     newest = next((found for found in checkpoints.values() if found.remedy), None)
     finding = Finding("a zlaunch run")
     for name, found in (results | {f"checkpoints/step-{step}": found for step, found in checkpoints.items()}).items():
-        finding.problems += found.within(name)
+        finding.include(found, name)
         finding.notes.append(f"{name} is {found.what}.")
     saved = newest.remedy if newest else None
     is_last = isinstance(saved, Checkpoint) and saved.step == saved.run.steps
@@ -139,7 +147,7 @@ def _examine_pipeline(folder: Path) -> Finding:
     is_whole, pipeline = not finding.problems, Pipeline(folder, {}, [])
     for name in (name for name in names if (folder / name / "config.json").exists() or any(file_sets(folder / name))):
         part = examine_saved(folder / name)
-        finding.problems += part.within(name)
+        finding.include(part, name)
         if isinstance(tensors := part.remedy or _from_a_checkpoint(folder, name, finding), Tensors):
             pipeline.parts[name] = tensors
         elif not part.loads:
@@ -162,13 +170,14 @@ def _from_a_checkpoint(folder: Path, part: str, finding: Finding) -> Tensors | N
                 f"{checkpoint.name} has the {part} of step {step_of(checkpoint):,}, and nothing learnt later."
             )
             return replace(older.remedy, homes=[folder / part])
-        finding.problems += older.within(checkpoint.name)
+        finding.include(older, checkpoint.name)
     return None
 
 
 def _with_adapters_of_parts(finding: Finding, folder: Path) -> Finding:
     """zlaunch keeps the LoRA of a text encoder that `load_lora_weights` does not reach in a folder of its own."""
     for file in sorted(folder.glob(f"text_encoder*/{ADAPTER_FILE}")):
-        if problems := examine_saved(file.parent).within(file.parent.name):
-            finding = replace(finding, problems=finding.problems + problems, remedy=None, loads=False)
+        finding.include(part := examine_saved(file.parent), file.parent.name)
+        if part.problems:
+            finding = replace(finding, remedy=None, loads=False)
     return finding

@@ -14,6 +14,7 @@ from zlaunch.rescue.finding import Options, Pipeline, Remedy, Tensors, origin_of
 from zlaunch.rescue.merge import merge_model, merge_pipeline
 from zlaunch.rescue.model import export_model, export_pipeline
 from zlaunch.rescue.own import base_of_run, export_checkpoint, located_notes
+from zlaunch.rescue.unread import about_unread
 from zlaunch.spec import paths
 from zlaunch.spec.schema import ModelSpec
 from zlaunch.tasks.task import Result
@@ -42,6 +43,9 @@ def sound_weights(path: Path, progress: Progress) -> Remedy:
     finding = examine(path)
     if not finding.remedy:
         causes = "".join(f"\n  {line}" for line in (*finding.problems, *finding.notes))
+        if finding.unread:
+            causes += f"\n{about_unread(finding.unread)}"
+            raise ZlaunchError(f"No sound weights were found in {path}, so nothing was written.{causes}")
         raise ZlaunchError(f"{path} has no sound weights to export, so nothing was written.{causes}")
     if (origin := origin_of(finding.remedy)) != path:
         progress.note(f"The weights come from {origin}.")

@@ -21,8 +21,9 @@ class Tensors:
     settings: dict[str, Any] | None = None  # adapter_config.json
     metadata: dict[str, str] = field(default_factory=dict)  # of a LoRA's file
     aliases: dict[str, str] = field(default_factory=dict)  # other names of its tensors
+    trained: list[str] = field(default_factory=list)  # of a model, where its shards say so
     lacks_alpha: bool = False
-    extras: Rekeyed | None = None  # what trained outside an adapter's model, such as a value head
+    extras: Rekeyed | None = None  # what lay outside the model, such as a value head
     embeddings: Rekeyed | None = None  # frozen ones, which an adapter needs if tokens were added
 
     @property
@@ -56,13 +57,16 @@ class Finding:
     needs: dict[str, str] = field(default_factory=dict)  # the options that the export needs, each with the reason
     loads: bool = False  # whether the stock loader takes it as it is
     listed: Tensors | None = None  # what its file holds, sound or not
+    read: set[Path] = field(default_factory=set)  # the files on which this is the last word, resolved
+    unread: list[Path] = field(default_factory=list)  # where no sound weights were found: what else may hold some
 
     def recover_from(self, other: "Finding") -> None:
         self.remedy, self.needs = other.remedy, other.needs
         self.notes += other.notes
 
-    def within(self, name: str) -> list[str]:
-        return [f"{name}: {problem}" for problem in self.problems]
+    def include(self, part: "Finding", name: str) -> None:
+        self.problems += [f"{name}: {problem}" for problem in part.problems]
+        self.read |= part.read
 
 
 @dataclass(frozen=True)

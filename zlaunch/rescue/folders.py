@@ -8,9 +8,11 @@ from typing import Any
 
 from zlaunch.weights.saved_adapter import ADAPTER_CONFIG, ADAPTER_FILE
 from zlaunch.weights.source import DIFFUSERS_FILES, LORA_FILE, MODEL_FILES, index_name
+from zlaunch.weights.training_state import dcp_files
 from zlaunch.weights.zero_shards import shard_files
 
 USUAL_NAMES = (ADAPTER_FILE, "adapter_model.bin", LORA_FILE, "pytorch_lora_weights.bin", *MODEL_FILES, *DIFFUSERS_FILES)
+FSDP_FILE = "pytorch_model_fsdp.bin"
 _SUBFOLDERS = ("adapter_model", "unet", "transformer")
 SHARD_NAME = re.compile(r"-[0-9]{5}-of-([0-9]{5})\.")
 
@@ -18,7 +20,9 @@ SHARD_NAME = re.compile(r"-[0-9]{5}-of-([0-9]{5})\.")
 def holds_a_save(folder: Path) -> bool:
     home = homes_of(folder)[0]
     has_config = any((home / name).exists() for name in (ADAPTER_CONFIG, "config.json"))
-    return bool(has_config or any(file_sets(home)) or tags(folder) or numbered_checkpoints(folder))
+    return bool(
+        has_config or any(file_sets(home)) or tags(folder) or fsdp_states(folder) or numbered_checkpoints(folder)
+    )
 
 
 def file_sets(folder: Path) -> Iterator[list[str]]:
@@ -38,6 +42,12 @@ def tags(folder: Path) -> list[Path]:
     """The folders of DeepSpeed's shards: the one that `latest` names, and then the newest first."""
     found, named = [path for path in folder.glob("*/") if shard_files(path)], latest(folder)
     return sorted(found, key=lambda tag: (tag.name == named, step_of(tag), tag.name), reverse=True)
+
+
+def fsdp_states(folder: Path) -> list[Path]:
+    """The model's, newest first. accelerate numbers the states of further models from 1."""
+    sharded = [path for path in folder.glob("*/") if dcp_files(path) and not re.search("optim|fsdp_[1-9]", path.name)]
+    return [*folder.glob(FSDP_FILE), *sorted(sharded, key=step_of, reverse=True)]
 
 
 def latest(folder: Path) -> str | None:

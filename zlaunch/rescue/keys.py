@@ -24,6 +24,12 @@ _DENOISERS = {
     "transformer": ("transformer_blocks.", "single_transformer_blocks.", "noise_refiner.", "context_refiner."),
 }
 PARTS = ("unet.", "transformer.", "text_encoder", "diffusion_model.", "lora_")
+KOHYA_KEY = re.compile(r"(?<![^.])lora_(unet|te[0-9]*)_")
+_BLOCKS = tuple(start for starts in _DENOISERS.values() for start in starts)
+_AROUND_A_PART = re.compile(
+    rf"(?:(?!controlnet)[A-Za-z_]\w*\.)+?(?:(?={KOHYA_KEY.pattern}|text_encoder\w*\.)|"
+    rf"(?:unet\.|transformer\.)?(?={'|'.join(map(re.escape, _BLOCKS))}))"
+)
 
 
 class Rekeyed:
@@ -47,7 +53,27 @@ def bare(name: str) -> str:
 
 
 def is_lora(names: Iterable[str]) -> bool:
-    return any(LORA_KEY.search(name) or re.search(r"lora(_layer)?[_.](up|down)\.", name) for name in names)
+    patterns = (LORA_KEY, KOHYA_KEY, re.compile(r"lora(_layer)?[_.](up|down)\."))
+    return any(pattern.search(name) for name in names for pattern in patterns)
+
+
+def without_pipeline_wrapper(names: Mapping[str, str]) -> dict[str, str]:
+    """A script may hold a denoiser, its text encoders or kohya's network in a module of its own, under any names."""
+
+    def inner(name: str) -> str:
+        if PEFT_PREFIX in name or bare(name).startswith(PARTS + _BLOCKS):
+            return name
+        if not (wrapper := _AROUND_A_PART.match(name := bare(name))):
+            return name
+        part = denoiser_of([rest := name[wrapper.end() :]])
+        return f"{part}.{rest}" if part else rest
+
+    unwrapped: dict[str, str] = {}
+    for name, stored in names.items():
+        if (first := unwrapped.setdefault(inner(name), stored)) != stored:
+            raise UsageError(f"It holds the adapters of several models: {first} and {stored}.")
+    is_pipelines = any(KOHYA_KEY.match(name) or name.startswith(("unet.", "transformer.")) for name in unwrapped)
+    return unwrapped if is_pipelines else dict(names)
 
 
 def is_of_a_pipeline(names: Collection[str]) -> bool:

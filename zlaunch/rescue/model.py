@@ -13,6 +13,8 @@ from zlaunch.rescue.finding import Options, Pipeline, Tensors
 from zlaunch.rescue.keys import Rekeyed
 from zlaunch.rescue.results import model_lines, result_of
 from zlaunch.rescue.saved import examine_saved
+from zlaunch.rescue.wrappers import unwrap_model
+from zlaunch.spec import paths
 from zlaunch.spec.schema import ModelSpec
 from zlaunch.tasks.task import READ_BACK, Result
 from zlaunch.weights.download import fetch_settings, fetch_weights
@@ -22,6 +24,7 @@ from zlaunch.weights.tensors import PRECISIONS, Layout, streamed
 from zlaunch.weights.verify import staged, verify_tensors
 from zlaunch.weights.writer import write_tensors
 
+WRAPPERS_FILE = "wrapper/other_weights.safetensors"  # servers load every such file that lies beside the config
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in PRECISIONS.values()}
 
 
@@ -78,6 +81,8 @@ class WholeModel:
         home = next((home for home in self._homes if (home / "config.json").exists()), None)
         self.architecture = self._architecture(home)
         weights = self._completed(self.architecture) if self.architecture else tensors.weights
+        if self.architecture:
+            weights = self._with_unused_of_the_base(weights, self.architecture)
         # With no class to say which ties it restores, each name gets its value.
         twins = self.architecture.unrestored(weights.layout) if self.architecture else tensors.aliases
         copies = {name: (weights, key) for name, key in twins.items() if key in weights.layout}
@@ -89,6 +94,10 @@ class WholeModel:
         path = folder / (self.architecture.files if self.architecture else MODEL_FILES)[0]
         checksums = write_tensors(path, self.layout, streamed(self._weights))
         verify_tensors(path, self.layout, checksums, {key for key in self.layout if may_be_infinite(key)})
+        if extras := self._tensors.extras:
+            (path := folder / WRAPPERS_FILE).parent.mkdir()
+            verify_tensors(path, extras.layout, write_tensors(path, extras.layout, streamed(extras)), extras.layout)
+            self._progress.note(f"{some_of(extras.layout, 2)} lay outside the model, and is in {WRAPPERS_FILE}.")
         for patterns in (MODEL_SETTINGS, TOKENIZER_FILES, CODE_FILES if self._options.trust_remote_code else ()):
             if home := next((h for h in self._homes if patterns and any(h.glob(patterns[0]))), None):
                 copy_files(home, folder, patterns)
@@ -104,7 +113,10 @@ class WholeModel:
             self._progress.note("With no config.json, these are the weights alone. Add --base for a model that loads.")
             return None
         try:
-            return Architecture(home, self._options.trust_remote_code).with_vocabulary_of(self._tensors.weights.layout)
+            architecture = Architecture(home, self._options.trust_remote_code)
+            for note in unwrap_model(self._tensors, architecture):
+                self._progress.note(note)
+            return architecture.with_vocabulary_of(self._tensors.weights.layout)
         except RemoteCode:
             raise
         except UnknownArchitecture as error:
@@ -137,6 +149,26 @@ class WholeModel:
             raise UsageError(f"{folder} is not the base of these weights: see {some_of(faults, 2)}.")
         self._progress.note(f"Took {some_of(missing, 2)} from {folder}, as frozen weights that were not stored.")
         return filled
+
+    def _with_unused_of_the_base(self, weights: Rekeyed, architecture: Architecture) -> Rekeyed:
+        """Tensors that the class has no place for, such as an MTP head, never reach a trainer. Servers do use them."""
+        lacks_head = architecture.lacks_mtp_head(weights.layout)
+        if not self._base or architecture.is_diffusers or not (lacks_head or paths.exists(self._base.path)):
+            return weights
+        folder = fetched(required(self._base, "The export"), self._progress)
+        try:
+            source, own = Source(folder), Architecture(folder, self._options.trust_remote_code)
+        except (UnreadableWeights, UnknownArchitecture) as error:
+            if lacks_head:
+                raise UsageError(f"The MTP head can't be taken from {folder}: {error}") from error
+            return weights
+        unused = [key for key in own.naming(source.layout).unused if key not in weights.layout]
+        unused = architecture.naming({key: source.layout[key] for key in unused}).unused
+        if unused:
+            self._progress.note(f"Took {some_of(unused, 2)} from {folder}, which the model's class does not load.")
+        elif lacks_head:
+            self._progress.note(f"{folder} has no MTP head either.")
+        return Rekeyed(weights.origins | {key: (source, key) for key in unused})
 
     def _chosen_dtype(self) -> torch.dtype | None:
         """None leaves each tensor as it is stored."""

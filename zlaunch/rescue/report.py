@@ -9,6 +9,7 @@ from zlaunch.rescue.base import known_base
 from zlaunch.rescue.examine import examine, saves_in
 from zlaunch.rescue.finding import Finding, Tensors, origin_of
 from zlaunch.rescue.known_base import base_of_result, bases_of_run
+from zlaunch.rescue.unread import about_unread
 from zlaunch.run_folder import RunFolder, first_free
 from zlaunch.weights.checkpoint import Checkpoint
 
@@ -20,14 +21,15 @@ _VALUES = {"--alpha": ["LORA_ALPHA"], "--base": ["BASE_MODEL"]}
 def report_on(path: Path) -> Report:
     finding = examine(path)
     _look_for_bases(path, finding)
-    wants_export = finding.remedy and not finding.loads
+    wants_export = finding.remedy and (not finding.loads or (finding.problems and "--base" in finding.needs))
     return {
         "path": str(path),
         "what": finding.what,
         "problems": finding.problems,
         "notes": [*finding.notes, *finding.needs.values()],
         "loads": finding.loads,
-        "recoverable": bool(finding.remedy or finding.loads),
+        "recoverable": None if finding.unread else bool(finding.remedy or finding.loads),
+        "unread": list(map(str, finding.unread)),
         "weights_from": str(origin_of(finding.remedy)) if finding.remedy else None,
         "command": export_command(path, finding) if wants_export else None,
     }
@@ -61,6 +63,8 @@ def as_text(report: Report) -> str:
         lines += ["", f"{verdict}, from {report['weights_from']}:", "", f"    {report['command']}"]
     elif any("`git lfs pull`" in problem for problem in report["problems"]):
         lines += ["", "Run this in its repository:", "", "    git lfs pull"]
+    elif report["unread"]:
+        lines += ["", f"No sound weights were found. {about_unread(report['unread'])}"]
     elif not report["recoverable"]:
         lines += ["", "It can't be recovered from what is here. Look for another copy, or an earlier checkpoint."]
     elif report["problems"]:

@@ -1,4 +1,4 @@
-"""Examines what another tool saved, and chooses among its files, its DeepSpeed shards and its checkpoints."""
+"""Examines what another tool saved, and chooses among its files, its training states and its checkpoints."""
 
 from pathlib import Path
 
@@ -8,27 +8,33 @@ from zlaunch.errors import some_of
 from zlaunch.rescue import folders
 from zlaunch.rescue.finding import KINDS, Finding, Tensors
 from zlaunch.rescue.keys import Rekeyed
-from zlaunch.rescue.sources import examine_files, examine_shards, kind_by_name
+from zlaunch.rescue.sources import examine_files, examine_state, kind_by_name
 from zlaunch.weights.saved_adapter import ADAPTER_CONFIG, ADAPTER_FILE
 from zlaunch.weights.tensors import PRECISIONS, is_finite
 
 
 def examine_saved(folder: Path, only: Path | None = None) -> Finding:
-    """`only` is the file that the user asked about. If its name is its own, nothing beside it stands in for it."""
+    """`only` is the file that the user asked about. If its name is its own, no other file stands in for it."""
+    if only and only.name == folders.FSDP_FILE:
+        return examine_state(only, folders.homes_of(folder))
     if only and only.name not in folders.USUAL_NAMES:
-        return examine_files([only.name], folders.homes_of(folder))
+        finding = examine_files([only.name], folders.homes_of(folder))
+        if not finding.remedy and folders.holds_a_save(state := folder / f"{only.stem}-state"):  # as kohya names it
+            _consult_inner(finding, examine_saved(state), state.name)
+        return finding
     homes, outer = folders.homes_of(folder), folders.checkpoint_around(folder)
     sets = [[only.name]] if only else list(folders.file_sets(homes[0]))
     finding = examine_files(sets[0], homes) if sets else _without_files(homes[0])
     _consult_shards(finding, outer, homes)
+    for state in folders.fsdp_states(outer):
+        if not finding.remedy and not finding.loads:
+            _consult_state(finding, examine_state(state, homes))
     for names in sets[1:]:
         if not finding.remedy:
             _consult_neighbour(finding, sets[0][0], examine_files(names, homes), names[0])
     for checkpoint in folders.numbered_checkpoints(folder):
         if not finding.remedy:
-            older = examine_saved(checkpoint)
-            finding.problems += older.within(checkpoint.name)
-            finding.recover_from(older)
+            _consult_inner(finding, older := examine_saved(checkpoint), checkpoint.name)
             step = (
                 f"{checkpoint.name} has the weights of step {folders.step_of(checkpoint):,}, and nothing learnt later."
             )
@@ -51,19 +57,30 @@ def _consult_shards(finding: Finding, folder: Path, homes: list[Path]) -> None:
     if tags and latest and latest != tags[0].name and not finding.remedy:
         finding.problems.append(f"`latest` names {latest[:100]}, which is missing.")
     for tag in tags:
-        shards = examine_shards(tag, homes)
+        shards = examine_state(tag, homes)
         if isinstance(finding.remedy, Tensors):
             finding.what += f", with DeepSpeed's shards in {tag.name}"
-            finding.problems += shards.problems
+            finding.problems += [problem for problem in shards.problems if problem not in finding.problems]
             if isinstance(shards.remedy, Tensors):
                 _improve(finding, finding.remedy, shards.remedy)
             return
-        finding.problems += shards.problems
-        if isinstance(shards.remedy, Tensors):
-            finding.what = shards.what
-            finding.recover_from(shards)
-            _add_what_only_the_file_has(finding, shards.remedy)
+        _consult_state(finding, shards)
+        if finding.remedy:
             return
+
+
+def _consult_state(finding: Finding, state: Finding) -> None:
+    finding.problems += state.problems
+    finding.read |= state.read
+    if isinstance(state.remedy, Tensors):
+        finding.what = state.what
+        finding.recover_from(state)
+        _add_what_only_the_file_has(finding, state.remedy)
+
+
+def _consult_inner(finding: Finding, inner: Finding, name: str) -> None:
+    finding.include(inner, name)
+    finding.recover_from(inner)
 
 
 def _improve(finding: Finding, file: Tensors, shards: Tensors) -> None:
@@ -103,6 +120,7 @@ def _add_what_only_the_file_has(finding: Finding, shards: Tensors) -> None:
 
 def _consult_neighbour(finding: Finding, broken: str, other: Finding, name: str) -> None:
     """A base model beside a broken adapter is no rescue."""
+    finding.read |= other.read
     if isinstance(other.remedy, Tensors) and kind_by_name(broken) in ("model", other.remedy.kind):
         finding.recover_from(other)
         finding.notes.append(f"{name} is sound. Check by its date that it is not from an earlier run.")

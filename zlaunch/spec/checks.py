@@ -21,6 +21,11 @@ Problems = Iterator[tuple[Key, str]]
 
 HIGHEST_RATES = {"adamw": 1, "sgd": 10}
 
+BUILDING_ON_AN_ADAPTER = (
+    "To train an adapter further, give its base model here and the adapter as `lora.init`. "
+    "Or fold it in with `zlaunch export ADAPTER MERGED --merge`, and give that model."
+)
+
 
 def problems(spec: Spec) -> Problems:
     if malformed := list(_malformed_paths(spec)):
@@ -172,13 +177,13 @@ def _wrong_model_folder(folder: str, task: str) -> str | None:
     needed, kind = (
         ("model_index.json", "whole pipeline") if task == "diffusion" else ("config.json", "transformers model")
     )
+    # Some trainers save a config.json beside an adapter.
+    has_weights = any(file for stem in ("model", "pytorch_model") for file in Path(folder).glob(f"{stem}[.-]*"))
+    is_adapter = has("adapter_config.json") or has("pytorch_lora_weights.safetensors")
+    if is_adapter and not (has(needed) and (has_weights or task == "diffusion")):
+        return f"{folder} is an adapter, and no {kind}. {BUILDING_ON_AN_ADAPTER}"
     if has(needed):
         return None
-    if has("adapter_config.json") or has("pytorch_lora_weights.safetensors"):
-        return (
-            f"{folder} has no {needed}. It is an adapter. To train it further, give its base model here and the "
-            "adapter as `lora.init`. Or fold it in with `zlaunch export ADAPTER MERGED --merge`, and give that model."
-        )
     if has("model_index.json"):
         return f"{folder} has no {needed}. It is a diffusers pipeline: write `task: diffusion`."
     return f"{folder} has no {needed}. Give the folder of a {kind}."

@@ -13,6 +13,10 @@ from zlaunch.weights.source import UnreadableWeights
 from zlaunch.weights.tensors import raw_bytes
 
 
+class UnknownFormat(UnreadableWeights):
+    """The weights may well be sound, and another tool may read them."""
+
+
 class _Inert:
     """Stands in for every class and function that torch's safe loader does not know, such as DeepSpeed's scalers."""
 
@@ -26,12 +30,12 @@ def outline(path: Path) -> Any:
     try:
         with zipfile.ZipFile(path) as archive:
             if any(entry.compress_type != zipfile.ZIP_STORED for entry in archive.infolist()):
-                raise UnreadableWeights(f"{path.name} was compressed after torch wrote it")
+                raise UnknownFormat(f"{path.name} was compressed after torch wrote it")
         unknown = torch.serialization.get_unsafe_globals_in_checkpoint(path)
         with torch.serialization.safe_globals([(_Inert, name) for name in unknown]):
             return torch.load(path, "meta", weights_only=True)
     except pickle.UnpicklingError as error:
-        raise UnreadableWeights(f"{path.name} holds Python objects that can't be read safely") from error
+        raise UnknownFormat(f"{path.name} holds Python objects that can't be read safely") from error
     except (zipfile.BadZipFile, OSError, EOFError, RuntimeError, ValueError, KeyError, IndexError) as error:
         raise UnreadableWeights(f"{path.name} is cut short or garbled") from error
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from zlaunch.errors import some_of
-from zlaunch.weights.pickles import Lazy, outline
+from zlaunch.weights.pickles import Lazy, UnknownFormat, outline
 from zlaunch.weights.source import UnreadableWeights
 from zlaunch.weights.tensors import Layout, TensorInfo
 
@@ -45,11 +45,11 @@ class ZeroShards:
         self._readers: dict[str, Callable[[], torch.Tensor]] = {}
         self._folder = folder
         if any(re.search(_PARALLEL, path.name) for path in shard_files(folder)):
-            raise UnreadableWeights("it is tensor-, pipeline- or expert-parallel, and only ZeRO's shards can be read")
+            raise UnknownFormat("it is tensor-, pipeline- or expert-parallel, and only ZeRO's shards can be read")
         try:
             self._open()
         except (KeyError, TypeError, AttributeError, IndexError, ValueError) as error:
-            raise UnreadableWeights(f"its files are not laid out as DeepSpeed's are ({error!r:.100})") from error
+            raise UnknownFormat(f"its files are not laid out as DeepSpeed's are ({error!r:.100})") from error
 
     def read(self, key: str) -> torch.Tensor:
         return self._readers[key]()
