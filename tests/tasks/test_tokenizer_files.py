@@ -8,6 +8,10 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import AutoProcessor, AutoTokenizer
 
 from tests.support import jobs, tiny, vision
+from zlaunch.progress import Progress
+from zlaunch.rescue.finding import Options
+from zlaunch.sampling.answering import Answerer
+from zlaunch.sampling.usable import usable
 from zlaunch.spec.schema import ModelSpec
 from zlaunch.tasks.tokenizer import load_tokenizer
 from zlaunch.weights.tokenizer_files import drifts, read_tokenizer, save_processor, save_tokenizer
@@ -77,7 +81,11 @@ def test_a_run_trains_on_the_files_tokens_and_says_so(tmp_path, llama):
     job = jobs.forked(jobs.write_spec(tmp_path, base, data, 1))
 
     assert job.column("tokens") == [len("12 12") + 1]
-    assert "tokenizer.json" in job.out
+    assert "Training follows the file" in job.out
+    exec(job.summary["results"][0]["python"], scope := {})
+    assert scope["tokenizer"].tokenize("12") == ["1", "2"]
+    asked = Answerer(usable(job.output), Options(), Progress()).inputs("12")["input_ids"]
+    assert scope["tokenizer"].convert_tokens_to_ids("12") not in asked
     assert "tokenizer.json" not in jobs.prepared(jobs.write_spec(tmp_path / "other", llama, data))[2]
 
 

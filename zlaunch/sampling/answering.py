@@ -15,7 +15,6 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoProcessor,
-    AutoTokenizer,
     GenerationConfig,
 )
 
@@ -39,6 +38,7 @@ from zlaunch.tasks.reader import has_vision, position_limit
 from zlaunch.weights.component import parameters_on_meta
 from zlaunch.weights.saved_adapter import LORA_KEY, PEFT_PREFIX
 from zlaunch.weights.side_files import PROCESSOR_FILES, TOKENIZER_FILES, files_in
+from zlaunch.weights.tokenizer_files import read_tokenizer
 
 
 class Answerer:
@@ -51,7 +51,7 @@ class Answerer:
         with _explained(self._base):
             self._config = AutoConfig.from_pretrained(self._base, **self._trust)
             self._class = self._model_class()
-            self._tokenizer = AutoTokenizer.from_pretrained(self._home_of(TOKENIZER_FILES), **self._trust)
+            self._tokenizer = read_tokenizer(self._home_of(TOKENIZER_FILES), options.trust_remote_code)
         if len(self._tokenizer) <= len(self._tokenizer.all_special_ids) + 1:
             raise UsageError(f"{self._base} has no tokenizer. Copy in the files of its base model's.")
         self._vision, self._no_images = self._load_vision()
@@ -119,6 +119,7 @@ class Answerer:
         template = getattr(processor, "chat_template", None) or self._tokenizer.chat_template
         if not template or not hasattr(processor, "image_token"):
             return None, "the model's processor has no chat template, or marks no place for an image"
+        processor.tokenizer = self._tokenizer
         processor.tokenizer.pad_token = processor.tokenizer.pad_token or processor.tokenizer.eos_token
         return Vision(processor, template["default"] if isinstance(template, dict) else template), ""
 
