@@ -44,7 +44,7 @@ def assert_same_logits(model, expected):
 def test_the_adapter_fits_the_class_that_the_config_names_and_trains_on(tmp_path, data, rows, kind, tied, lora):
     base = save_qwen(tmp_path / "base", kind, tied)
     keys = {"lora": {"rank": 3} | lora, "export": {"merge": True}, "train": {"steps": 3, "batch_size": 7}}
-    longer = jobs.forked(jobs.write_spec(tmp_path, base, data, 1, **keys), "data.template=false", "checkpoint.every=2")
+    longer = jobs.forked(jobs.write_spec(tmp_path, base, data, 1, **keys), "checkpoint.every=2")
     adapter = exported(longer.output / "checkpoints/step-2", tmp_path / "adapter")
 
     whole = getattr(transformers, json.loads((base / "config.json").read_text())["architectures"][0])
@@ -62,9 +62,7 @@ def test_the_adapter_fits_the_class_that_the_config_names_and_trains_on(tmp_path
     assert_same_logits(whole.from_pretrained(exported(adapter, tmp_path / "merged", merge=True)), model)
 
     keys |= {"lora": {"init": str(adapter)} | lora, "export": {}}
-    onward = jobs.forked(
-        jobs.write_spec(tmp_path / "on", base, data, 1, **keys), "data.template=false", "train.steps=1"
-    )
+    onward = jobs.forked(jobs.write_spec(tmp_path / "on", base, data, 1, **keys), "train.steps=1")
     assert onward.summary["parameters"] == longer.summary["parameters"]
     torch.testing.assert_close(tensors_in(onward.output / "model"), tensors_in(longer.output / "model"))
 

@@ -87,7 +87,9 @@ class Sft(Task):
 
         self._init = adapter = SavedAdapter(Path(inputs["init"])) if inputs["init"] else None
         with about("lora.init" if adapter else None):
-            spec, base, component = causal_lm.build(spec, reader, data["images"], adapter, progress)
+            spec, base, component = causal_lm.build(
+                spec, reader, data["images"], adapter, progress, Path(data["train"])
+            )
         self._base, self._model = base, base.module
         self.components = {COMPONENT: component}
         train = self._with_speed_settled(spec.train, spec.launch.device)
@@ -235,6 +237,10 @@ class Sft(Task):
         progress.note(
             f"Answers end in {self._reader.tokenizer.decode([closing])}, so the result will stop at that token too."
         )
+        if self.spec.lora and self.spec.lora.train_tokens is None:  # a plan has no weights to settle it by
+            progress.note(
+                "If the base model never learnt that token, `train` also trains its rows (lora.train_tokens)."
+            )
         self._model.generation_config.eos_token_id = [*stops, closing]
         return [*stops, closing]
 

@@ -10,7 +10,7 @@ import xxhash
 
 LEAST_KEPT = 0.98  # of a tensor's update; below it, the tensor is rounded stochastically
 _MEASURED = 1 << 20  # elements
-_AT_ONCE = 1 << 22
+_AT_ONCE = 1 << 18  # few enough to stay in the cache
 
 
 def rounded(value: torch.Tensor, start: torch.Tensor, dtype: torch.dtype, name: str) -> torch.Tensor:
