@@ -283,7 +283,7 @@ def test_reasoning_with_no_place_is_refused_with_the_key_that_decides(name, row)
         ("gptoss", CHATS["two calls"], "several tool calls in one turn, which the chat template leaves out"),
         ("llama3_1", [user("Q"), calling("Oslo", text="Let me see.")], "text beside a tool call"),
         ("phi3", [user("Q"), result("3"), answer("A")], "a turn of the tool"),
-        ("qwen3", [user("Q"), answer("<think>a</think>lost</think>b")], "leaves out a part of an answer"),
+        ("qwen3", [user("Q"), answer("<think>a</think>lost</think>b")], "a part of an answer"),
     ],
 )
 def test_content_that_would_vanish_is_refused(name, messages, message):

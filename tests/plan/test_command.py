@@ -153,7 +153,8 @@ def test_the_example_marks_what_trains_and_stays_text(tmp_path, llama):
 
     assert "Hi \\x1b[2J[bold]<|end|>\n    <|start|>assistant\n    [[Ahoy<|end|>]]\n" in text
     assert "Bye<|end|>\n    <|start|>assistant\n    [[Aye<|end|>]]" in text
-    assert "Truncated to 99: 1 row" in " ".join(text.split())
+    assert "1 of 2 rows split into sequences of at most 99 tokens" in " ".join(text.split())
+    assert "7 sequences with" in text
 
 
 def test_dpo_shows_its_reference_and_both_answers(tmp_path, llama):

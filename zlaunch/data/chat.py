@@ -7,6 +7,7 @@ token at which generation stops. How a template takes calls and reasoning is fou
 import json
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
@@ -17,6 +18,18 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from zlaunch.data.cells import BadRow, Row
 from zlaunch.data.reasoning import CLOSE, OPEN, continuation_of, inlined, split_thought, without_tags
+from zlaunch.data.stand_ins import (
+    ANSWER,
+    CALL,
+    MARK,
+    QUESTION,
+    RESULT,
+    THOUGHT,
+    TOOL_NAME,
+    TOOLS,
+    shows_calls,
+    stand_in,
+)
 from zlaunch.data.turns import Message, Part, Turn
 
 # Some templates print today's date. The rows would then change overnight, and the run could not be continued.
@@ -38,11 +51,8 @@ PLAIN_TEMPLATE_TEXT = (
 THINKING_SWITCHES = ("enable_thinking", "thinking")
 ANOTHER_TEMPLATE = "set model.chat_template to a Jinja file that renders it"
 
-_MARK = "zlaunchStandIn0b5e"
 _END_OF_HISTORY = "zlaunchEndOfHistory0b5e"
 _TAG_OR_CHARACTER = re.compile(r"<[^<>\s]*>|.", re.DOTALL)
-_QUESTION = Turn.saying("user", "Question")
-_ANSWER = Turn.saying("assistant", _MARK)
 
 Tools = list[Row] | None
 
@@ -57,7 +67,7 @@ class _Refused(BadRow):
 
 
 class _NoRoomToThink(BadRow):
-    pass
+    """An answer has reasoning that the template, or the prompt that it renders, has no place for."""
 
 
 @dataclass
@@ -84,18 +94,21 @@ class ChatTemplate:
         try:
             self._check_shape(turns, tools, first_new)
             exchange = self._exchange(turns, tools)
-        except _NoRoomToThink as error:
-            raise BadRow(f"{error} {self._ways_to_think()}") from None
+        except _NoRoomToThink:
+            why = "an answer has reasoning, and the chat template has no place for it."
+            raise BadRow(f"{why} {self._ways_to_think()}") from None
         answer = turns[-1]
         squeezed = "".join(exchange.completion.split())
-        for piece in (answer.reasoning, *without_tags(answer.content)):
-            if "".join(piece.split()) not in squeezed:
-                raise BadRow(f"the chat template leaves out a part of an answer. Mend the row, or {ANOTHER_TEMPLATE}.")
+        names = [call["function"]["name"] for call in answer.calls if call["function"]["name"].isascii()]
+        if any("".join(p.split()) not in squeezed for p in (answer.reasoning, *without_tags(answer.content), *names)):
+            raise _left_out("a part of an answer")
         return exchange
 
     def start_of(self, turns: list[Turn], tools: Tools, turn: int) -> int:
-        """Where that turn's text begins in the prompt for an answer to `turns`."""
-        changed = [*turns[:turn], Turn.saying(turns[turn].role, _MARK), *turns[turn + 1 :]]
+        """Where that turn's text begins in the prompt for an answer to `turns`. The first begins with the prompt."""
+        if turn in (0, len(turns)):
+            return len(self.prompt(turns, tools)) if turn else 0
+        changed = [*turns[:turn], Turn.saying(turns[turn].role, MARK), *turns[turn + 1 :]]
         return len(commonprefix([self.prompt(turns, tools), self.prompt(changed, tools)]))
 
     def is_rendered(self, prompt: str) -> bool:
@@ -106,8 +119,8 @@ class ChatTemplate:
     @cached_property
     def closing_token(self) -> str:
         """The stop token of an answer. On a base model, the template may close one with a token that is none yet."""
-        closing = self.whole([_QUESTION, _ANSWER]).partition(_MARK)[2]
-        ends = _found(self.stop_tokens, closing)[:1] or self._stop_before([_QUESTION, _ANSWER, _QUESTION], None)
+        closing = self.whole([QUESTION, ANSWER]).partition(MARK)[2]
+        ends = _found(self.stop_tokens, closing)[:1] or self._stop_before([QUESTION, ANSWER, QUESTION], None)
         return (ends or _found(self.special_tokens, closing)[-1:] or self.stop_tokens)[0]
 
     def _exchange(self, turns: list[Turn], tools: Tools) -> Exchange:
@@ -120,14 +133,14 @@ class ChatTemplate:
         opening, completion = self._continuation(prompt, history, answer, tools)
         if self._as_read(answer).reasoning or self._leaves_thought_to_template(answer):
             if opening.strip() or not self._renders_reasoning(answer):
-                raise _NoRoomToThink("an answer has reasoning, and the chat template has no place for it.")
+                raise _NoRoomToThink
         elif opening.strip() and self._renders_reasoning(answer):
             # The prompt may open a thought, which the answer must close. A stand-in shows how.
-            left, closed = self._continuation(prompt, history, replace(answer, reasoning=_MARK), tools)
-            if not left and closed.startswith(_MARK):
-                completion = closed.removeprefix(_MARK)
+            left, closed = self._continuation(prompt, history, replace(answer, reasoning=MARK), tools)
+            if not left and closed.startswith(MARK):
+                completion = closed.removeprefix(MARK)
         if prompt.rstrip().endswith(CLOSE) and "".join(without_tags(thought)).strip():
-            raise _NoRoomToThink("an answer has reasoning, and the chat template has no place for it.")
+            raise _NoRoomToThink
         completion = continuation_of(prompt, thought, completion)
         return Exchange(prompt, self._through_stop(completion, turns, tools))
 
@@ -154,15 +167,13 @@ class ChatTemplate:
         if len(ends) > quoted:
             return completion[: ends[quoted]]
         # Some models stop at the token that begins the next turn.
-        after_a_call = answer.calls and self._stop_after_a_call
-        return completion + (after_a_call or self.closing_token)
+        return completion + (
+            self._stop_after_a_call[0] if answer.calls and self._stop_after_a_call else self.closing_token
+        )
 
     @cached_property
-    def _stop_after_a_call(self) -> str | None:
-        call = _stand_in(Turn("assistant", [], calls=[{}]), "")
-        return next(
-            iter(self._stop_before([_QUESTION, call, _stand_in(Turn.saying("tool", "."), "")], _tools(""))), None
-        )
+    def _stop_after_a_call(self) -> list[str]:
+        return self._stop_before([QUESTION, CALL, RESULT], TOOLS)
 
     def _stop_before(self, turns: list[Turn], tools: Tools) -> list[str]:
         """The stop token that the last turn begins with, if it does."""
@@ -170,32 +181,31 @@ class ChatTemplate:
             before, whole = self.whole(turns[:-1], tools), self.whole(turns, tools)
         except _Refused:
             return []
-        ending = before[-len(_MARK) :]
+        ending = before[-len(MARK) :]
         following = whole.rpartition(ending)[2] if not whole.startswith(before) else whole[len(before) :]
         return [token for token in self.stop_tokens if following.lstrip().startswith(token)]
 
     def _check_shape(self, turns: list[Turn], tools: Tools, first_new: int) -> None:
         """Many templates pass over what they don't know. A chat of stand-ins shows it, once for each shape of chat."""
+        if first_new:  # of the history, only the last answer bears on the new turns
+            turns = [QUESTION, *turns[first_new - 1 :]]
+            first_new = 2
         pieces = [(t.role, bool(t.content.strip()), bool(t.reasoning), len(t.calls)) for t in turns]
         if (shape := hash((*pieces, bool(tools), first_new))) in self._checked:
             return
-        stand_ins = [_stand_in(turn, f"Turn{number}") for number, turn in enumerate(turns)]
-        prompt, completion = self._exchange(stand_ins, tools and _tools("Tools"))
-        if tools and f"{_MARK}Tools" not in prompt:
-            raise BadRow(f"this row has tools, which the chat template leaves out. Remove them, or {ANOTHER_TEMPLATE}.")
+        stand_ins = [stand_in(turn, f"Turn{number}") for number, turn in enumerate(turns)]
+        prompt, completion = self._exchange(stand_ins, tools and TOOLS)
+        if tools and TOOL_NAME not in prompt:
+            raise _left_out("tools")
         for turn in stand_ins[first_new:]:
-            text = completion if turn is stand_ins[-1] else prompt
-            if any(call["function"]["arguments"]["value"] not in text for call in turn.calls):
-                what = "tool calls"
-                if self._form_of_calls:
-                    what = "several tool calls in one turn" if turn.calls[1:] else "text beside a tool call"
-            elif turn.content not in text and (turn is stand_ins[-1] or not turn.calls):
-                what = "text beside a tool call" if turn.calls else f"a turn of the {turn.role}"
-            else:
-                continue
-            raise BadRow(
-                f"this row has {what}, which the chat template leaves out. Mend the row, or {ANOTHER_TEMPLATE}."
-            )
+            is_answer = turn is stand_ins[-1]
+            text = completion if is_answer else prompt
+            if not shows_calls(text, turn):
+                if not self._form_of_calls:
+                    raise _left_out("tool calls")
+                raise _left_out("several tool calls in one turn" if turn.calls[1:] else "text beside a tool call")
+            if turn.content not in text and (is_answer or not turn.calls):
+                raise _left_out("text beside a tool call" if turn.calls else f"a turn of the {turn.role}")
         if any(turn.content and turn.content in completion for turn in stand_ins[:-1]):
             raise BadRow("the chat template puts another turn inside an answer. Set model.chat_template to another.")
         self._checked.add(shape)
@@ -204,7 +214,7 @@ class ChatTemplate:
         drop = "To train on the answers alone, set data.reasoning: drop."
         for switch in THINKING_SWITCHES:
             try:
-                self.with_options({switch: True})._exchange([_QUESTION, replace(_ANSWER, reasoning=_MARK)], None)
+                self.with_options({switch: True})._exchange([QUESTION, THOUGHT], None)
             except BadRow:
                 continue
             return f"Set model.template_options: {{{switch}: true}}. {drop}"
@@ -229,60 +239,53 @@ class ChatTemplate:
         return (OPEN in self.text or CLOSE in self.text) and not self._renders_reasoning(answer)
 
     def _renders_reasoning(self, answer: Turn) -> bool:
-        return self._reasoning_with_calls if answer.calls else _MARK in self._with_reasoning
+        return self._reasoning_with_calls if answer.calls else MARK in self._with_reasoning
 
     @cached_property
     def _with_reasoning(self) -> str:
-        return self._tried([_QUESTION, Turn("assistant", [Part("Answer", True)], _MARK)])
+        return self._tried([QUESTION, THOUGHT])
 
     @cached_property
     def _reasoning_with_calls(self) -> bool:
-        call = _stand_in(Turn("assistant", [], "Why", [{}]), "")
-        return call.reasoning in self._tried([_QUESTION, call], _tools(""))
+        call = replace(CALL, reasoning=f"{MARK}Why")
+        return call.reasoning in self._tried([QUESTION, call], TOOLS)
 
     @cached_property
     def _reads_tags(self) -> bool:
         """Whether a thought in tags is rendered as the turn's reasoning would be."""
-        in_tags = Turn.saying("assistant", f"{OPEN}{_MARK}{CLOSE}Answer")
-        text = self._fill([_QUESTION.message(), in_tags.message()], None, False, self._takes_parts)
-        return _MARK in text and text.count(CLOSE) == self._with_reasoning.count(CLOSE) > 0
+        in_tags = Turn.saying("assistant", f"{OPEN}{MARK}{CLOSE}Answer")
+        text = self._fill([QUESTION.message(), in_tags.message()], None, False, self._takes_parts)
+        return MARK in text and text.count(CLOSE) == self._with_reasoning.count(CLOSE) > 0
 
     @cached_property
     def _header(self) -> str:
         """What begins an answer, both in a prompt and in a finished turn."""
-        prompt, finished = self.prompt([_QUESTION]), self.whole([_QUESTION, _ANSWER])
-        return commonprefix([prompt, finished])[len(commonprefix([prompt, self.whole([_QUESTION])])) :].rstrip("<|")
+        prompt, finished = self.prompt([QUESTION]), self.whole([QUESTION, ANSWER])
+        return commonprefix([prompt, finished])[len(commonprefix([prompt, self.whole([QUESTION])])) :].rstrip("<|")
 
     @cached_property
     def _form_of_a_prompt(self) -> tuple[tuple[str, ...], str]:
         """The control tokens before a question, and the text after it."""
-        before, _, after = self._tried([Turn.saying("user", _MARK)], add_generation_prompt=True).partition(_MARK)
+        before, _, after = self._tried([Turn.saying("user", MARK)], add_generation_prompt=True).partition(MARK)
         return tuple(_found(self.special_tokens, before)), after.strip()
 
     @cached_property
     def _takes_parts(self) -> bool:
         """The templates of some vision-language models read a turn's text only from a list of parts."""
         for takes_parts in (False, True):
-            try:
-                if _MARK in self._fill([Turn.saying("user", _MARK).message()], None, False, takes_parts):
+            with suppress(_Refused):
+                if MARK in self._fill([Turn.saying("user", MARK).message()], None, False, takes_parts):
                     return takes_parts
-            except _Refused:
-                continue
         return False
 
     @cached_property
     def _form_of_calls(self) -> tuple[bool, bool] | None:
         """Whether the template wants a call's arguments as JSON text, and no text beside it as null."""
-        call = _stand_in(Turn("assistant", [], calls=[{}]), "")
         for form in ((False, False), (True, False), (False, True), (True, True)):
-            try:
-                messages = [_QUESTION.message(), _with_calls_as(call.message(), *form)]
-                if call.calls[0]["function"]["arguments"]["value"] in self._fill(
-                    messages, None, False, self._takes_parts
-                ):
+            messages = [QUESTION.message(), _with_calls_as(CALL.message(), *form)]
+            with suppress(_Refused):
+                if shows_calls(self._fill(messages, None, False, self._takes_parts), CALL):
                     return form
-            except _Refused:
-                continue
         return None
 
     def _tried(self, turns: list[Turn], tools: Tools = None, add_generation_prompt: bool = False) -> str:
@@ -314,21 +317,8 @@ def with_defaults(template: str, options: Row) -> str:
     return "".join(lines) + template
 
 
-def _stand_in(turn: Turn, name: str) -> Turn:
-    """A turn with the same pieces, each of which can be found in the rendered text."""
-    calls = [
-        call | {"type": "function", "function": {"name": "tool", "arguments": {"value": f"{_MARK}{name}Call{number}x"}}}
-        for number, call in enumerate({"id": "call00001"} | call for call in turn.calls)
-    ]
-    extras = {"tool_call_id": "call00001", "name": "tool"} | turn.extras if turn.role == "tool" else turn.extras
-    content = f"{_MARK}{name}Text" if turn.content.strip() else ""
-    return Turn(turn.role, [Part(content, True)], turn.reasoning and f"{_MARK}{name}Why", calls, extras=extras)
-
-
-def _tools(name: str) -> list[Row]:
-    value = {"value": {"type": "string", "description": "A value"}}
-    parameters = {"type": "object", "properties": value, "required": ["value"]}
-    return [{"type": "function", "function": {"name": _MARK + name, "description": "A tool", "parameters": parameters}}]
+def _left_out(what: str) -> BadRow:
+    return BadRow(f"this row has {what}, which the chat template leaves out. Mend the row, or {ANOTHER_TEMPLATE}.")
 
 
 def _with_calls_as(message: Message, as_text: bool, with_null_content: bool) -> Message:

@@ -12,9 +12,10 @@ from transformers import PreTrainedTokenizerBase
 from zlaunch.cache import file_digest
 from zlaunch.data.cells import BadRow, Row
 from zlaunch.data.columns import UNUSED
-from zlaunch.data.encode import Encoded, EncodedRow, Encoder
+from zlaunch.data.encode import EncodedRow, Encoder
 from zlaunch.data.layouts import LAYOUTS, Layouts, NoQuestion, layout_of, parse
 from zlaunch.data.pairs import parse_pair
+from zlaunch.data.tokens import Encoded
 from zlaunch.errors import UsageError
 
 # A record is one sequence, or one preference pair with its sequences one after the other.

@@ -2,8 +2,10 @@
 
 from array import array
 from bisect import bisect_right
+from dataclasses import dataclass, field
+from functools import cache
 from os.path import commonprefix
-from typing import TypeAlias
+from typing import Self, TypeAlias
 
 from transformers import PreTrainedTokenizerBase
 
@@ -14,9 +16,29 @@ Tokens: TypeAlias = "array[int]"  # a list would take ten times the memory
 CHUNK_CHARACTERS = 200_000  # a tokenizer takes about 200 bytes for each character that it is given at once
 
 
+@dataclass
+class Encoded:
+    """One sequence."""
+
+    tokens: Tokens
+    trained: bytearray  # by position, never by id, so that EOS keeps its label when it is also the padding
+    text: str = ""  # the last prompt, which the processor is given with the images
+    images: list[str] = field(default_factory=list)
+    prompt_length: int = 0  # the tokens of `text`
+
+    @classmethod
+    def untrained(cls, tokens: Tokens) -> Self:
+        return cls(tokens, bytearray(len(tokens)))
+
+    def add(self, tokens: Tokens, is_trained: bool) -> None:
+        self.tokens += tokens
+        self.trained += bytes([is_trained]) * len(tokens)
+
+
 class Tokenizing:
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self._tokenizer = tokenizer
+        self._of_anchor = cache(self.of)
         added = {token: str(text) for token, text in tokenizer.added_tokens_decoder.items() if str(text).strip()}
         self.special = dict(zip(tokenizer.all_special_ids, tokenizer.all_special_tokens, strict=False)) | added
         framed, bare = (tokenizer("a", add_special_tokens=frames)["input_ids"] for frames in (True, False))
@@ -33,7 +55,7 @@ class Tokenizing:
     def following(self, text: str, *anchors: str) -> Tokens:
         """The text's tokens after a token boundary. On its own, it might get the space that begins a document."""
         for anchor in (*anchors, "\n", "0"):
-            before, both = self.of(anchor), self.of(anchor + text)
+            before, both = self._of_anchor(anchor), self.of(anchor + text)
             if both[: len(before)] == before:
                 return both[len(before) :]
         return self.of(text)

@@ -21,7 +21,7 @@ MAY_MERGE = 2  # this many tokens after an image may be split otherwise once the
 
 def with_image_files(row: Row, folder: Path | None) -> Row:
     """`images` becomes a list of absolute paths. `folder` is that of the row's file, if it has one."""
-    cells = next((row[name] for name in ("images", "image") if not is_empty(row.get(name))), [])
+    cells: Any = next((row[name] for name in ("images", "image") if not is_empty(row.get(name))), [])
     cells = decoded(cells, "images") if isinstance(cells, str) and cells.startswith(('["', "['")) else cells
     files = [str(_file(cell, folder)) for cell in (cells if isinstance(cells, list) else [cells])]
     return {name: value for name, value in row.items() if name != "image"} | {"images": files}
@@ -31,10 +31,10 @@ def _file(cell: Any, folder: Path | None) -> Path:
     if isinstance(cell, dict):  # how `datasets` stores an image
         cell = cell.get("bytes") or cell.get("path")
     if isinstance(cell, bytes):
-        if not (path := cache_folder() / "images" / digest_of(cell)).exists():
-            with drafted(path) as draft:
+        if not (stored := cache_folder() / "images" / digest_of(cell)).exists():
+            with drafted(stored) as draft:
                 draft.write_bytes(cell)
-        return path
+        return stored
     if not isinstance(cell, str) or "://" in cell or folder is None:
         raise BadRow(f"{str(cell)[:60]!r} is no image, nor the name of a file beside a data file. Download it.")
     name = cell.strip().replace("\\", "/")

@@ -37,7 +37,8 @@ def save_rows(sources: list[RowSource], renaming: Any, layouts: Layouts, rows: l
         for number, (source, row) in enumerate(itertools.islice(every, max(rows) + 1)):
             if number in rows:
                 selected = with_image_files(columns.select(row), source.folder)
-                print(json.dumps(selected | {UNUSED: None}, default=str), file=opened)
+                del selected[UNUSED]
+                print(json.dumps(selected, default=str), file=opened)
     return str(file)
 
 

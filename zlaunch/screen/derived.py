@@ -25,8 +25,8 @@ def derived_lines(spec_file: SpecFile, plan: Plan, task: Task, machine: Machine)
         "Model": f"{spec.model.path or spec.task}, {rounded(sizes.parameters)} parameters",
         "Trains": f"{f'a LoRA of rank {spec.lora.rank}' if spec.lora else 'in full'}: "
         f"{sizes.trainable:,} parameters ({sizes.trainable / sizes.parameters:.2%})",
-        "Data": f"{plural(len(task.examples), 'row')} with {int(task.examples.targets.sum()):,} trained {task.unit}"
-        + held_out,
+        "Data": f"{plural(len(task.examples), task.example_name)} "
+        f"with {int(task.examples.targets.sum()):,} trained {task.unit}{held_out}",
         **task.described,
         "Ranks": f"{plan.ranks} on {where}, ZeRO-{spec.zero.stage}, {spec.train.precision}{offload[spec.zero.offload]}",
         "Weights": _weights(plan, task),

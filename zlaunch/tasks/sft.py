@@ -83,6 +83,8 @@ class Sft(Task):
             spec = spec.but(train=spec.train.but(components=spec.train.components or [LANGUAGE_MODEL]))
         how = "through the chat template" if data["chat"] else "as plain text, with no chat template"
         self.described = {"Layout": f"{', '.join(data['layouts'])}{', with images' * data['images']}: {how}"}
+        if data["has_several_sequences"]:
+            self.example_name = "sequence"
         self.counts = data["rows"] | {"train": len(self.examples), "held_out": len(self.held_out or ())}
 
         self._init = adapter = SavedAdapter(Path(inputs["init"])) if inputs["init"] else None

@@ -63,6 +63,7 @@ def prepare(spec: Spec, reader: Reader, layouts: Layouts, progress: Progress, sa
         "held_out": str(other) if other else None,
         "images": rows.has_images or bool(other and Tokenised.open(other).has_images),
         "chat": bool(rows.column("chat").any()),
+        "has_several_sequences": not rows.column("first").all(),
         "layouts": rows.layouts(),
         "rows": counts,
         "scales": [scale, _scale(held_out)],

@@ -118,6 +118,7 @@ class Task(ABC):
     """
 
     unit: str  # what `Examples.targets` counts, as metrics.jsonl names it
+    example_name = "row"  # what the screen calls one of `examples`
     spec: Spec  # as given, with the choices that the task made filled in
     components: dict[str, Component]
     examples: Examples

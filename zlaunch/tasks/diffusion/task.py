@@ -1,5 +1,6 @@
 """Fine-tuning of a diffusers pipeline: its denoiser, text encoders and VAE in one engine."""
 
+import os
 from collections import Counter
 from functools import cached_property
 from pathlib import Path
@@ -107,6 +108,8 @@ class Diffusion(Task):
             "held_out": len(self.held_out or ()),
             "class": inputs["class_pictures"],
         }
+        if isinstance(spec.data.eval, float):
+            self.held_out_places = list(map(os.fsdecode, self._feeds[1].pictures.column("path")))
         self.described = self._description(inputs["captions"])
 
     @cached_property

@@ -1,0 +1,39 @@
+"""Turns whose pieces can be found in rendered text. They show what a chat template does with each piece."""
+
+from zlaunch.data.cells import Row
+from zlaunch.data.turns import Part, Turn
+
+MARK = "zlaunchStandIn0b5e"
+CALL_ID = "call00001"  # Mistral's templates want nine letters or digits
+
+
+def stand_in(turn: Turn, name: str = "") -> Turn:
+    """A turn with the same pieces, each marked with that name."""
+    calls = [
+        {"id": CALL_ID, **call, "type": "function"}
+        | {"function": {"name": "tool", "arguments": {"value": f"{MARK}{name}Call{number}End"}}}
+        for number, call in enumerate(turn.calls)
+    ]
+    extras = {"tool_call_id": CALL_ID, "name": "tool"} | turn.extras if turn.role == "tool" else turn.extras
+    content = f"{MARK}{name}Text" if turn.content.strip() else ""
+    return Turn(turn.role, [Part(content, True)], turn.reasoning and f"{MARK}{name}Why", calls, extras=extras)
+
+
+def shows_calls(text: str, turn: Turn) -> bool:
+    return all(call["function"]["arguments"]["value"] in text for call in turn.calls)
+
+
+QUESTION = Turn.saying("user", "Question")
+ANSWER = Turn.saying("assistant", MARK)
+THOUGHT = Turn("assistant", [Part("Answer", True)], reasoning=MARK)
+CALL = stand_in(Turn("assistant", [], calls=[{}]))
+RESULT = stand_in(Turn.saying("tool", "Result"))
+TOOL_NAME = f"{MARK}Tool"
+_PARAMETERS = {
+    "type": "object",
+    "properties": {"value": {"type": "string", "description": "A value"}},
+    "required": ["value"],
+}
+TOOLS: list[Row] = [
+    {"type": "function", "function": {"name": TOOL_NAME, "description": "A tool", "parameters": _PARAMETERS}}
+]
