@@ -156,7 +156,10 @@ def _inspect_what_it_saved(run: RunFolder, screen: Screen) -> None:
     reports = [report_on(path) for path in saves]
     if not reports:
         screen.note(f"The script saved no weights under {run.path}, so nothing was checked.")
-    for report in (report for report in reports if not report["problems"]):
-        screen.say(as_text(report))
-    if broken := [as_text(report) for report in reports if report["problems"]]:
-        raise ZlaunchError("The script has ended, and what it saved is not sound. " + "\n\n".join(broken))
+    # One that loads may lack only what its library never reads, such as a multi-token head.
+    broken = [report for report in reports if report["problems"] and not (report["loads"] and report["command"])]
+    for report in reports:
+        if report not in broken:
+            screen.say(as_text(report))
+    if broken:
+        raise ZlaunchError("The script has ended, and what it saved is not sound. " + "\n\n".join(map(as_text, broken)))
