@@ -13,7 +13,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from tests.support import faults, jobs, oracle, tiny
+from tests.support import faults, jobs, oracle, pipelines, single_file, tiny
 from tests.support.files import tensors_in
 from tests.support.rescue import exported, options_asked_for, problems
 from tests.support.sweeps import sweep
@@ -189,6 +189,26 @@ def test_a_diffusion_lora_hides_its_paths_and_moves_with_its_base(tmp_path, requ
     assert load_pipeline(usable(run), Options(), Progress()).get_active_adapters()
     again = exported(run / "model", tmp_path / "again", merge=True)
     torch.testing.assert_close(tensors_in(again), tensors_in(run / "merged"))
+
+
+@pytest.mark.sweep
+def test_a_single_file_is_found_by_its_content_where_its_conversion_is_gone(tmp_path, pipeline_of, pictures):
+    (project := tmp_path / "alice").mkdir()
+    tensors = {key: own.contiguous() for key, own in single_file.checkpoint(pipelines.load(pipeline_of("sd"))).items()}
+    save_file(tensors, project / "one.safetensors")
+    keys = {"model_keys": {"config": str(pipeline_of("sd"))}, "data_keys": {"resolution": 16}, "train": {"steps": 1}}
+    job = jobs.forked(
+        jobs.write_spec(project, project / "one.safetensors", pictures, 1, task="diffusion", lora={}, **keys)
+    )
+    shutil.rmtree(conversion := json.loads((job.output / "config/run.json").read_text())["export"]["model"])
+    run = project.rename(tmp_path / "bob") / "run"
+
+    assert_hides("alice", run / "model")
+    assert f"Its base model is now at {tmp_path}/bob/one.safetensors." in report_on(run)["notes"]
+    shutil.rmtree(conversion)
+    save_file({key: own * 2 for key, own in tensors.items()}, tmp_path / "bob/one.safetensors")
+    with pytest.raises(UsageError, match=r"one\.safetensors.*--base"):
+        exported(run / "model", tmp_path / "merged", merge=True)
 
 
 def test_a_custom_classifier_loads_with_its_labels_and_merges(tmp_path, request):

@@ -43,6 +43,7 @@ def hub(tmp_path, llama, data):
         },
         "models/our/pickled": {n: body for n, body in files.items() if "safet" not in n} | {"pytorch_model.bin": b"x"},
     }
+    repositories["models/our/adapter"] = {"adapter_config.json": b"{}", "tokenizer.json": files["tokenizer.json"]}
     repositories |= {"models/our/mirrored": files, "models/our/slow": files}
     repositories |= {"models/our/gated": files, "datasets/our/gated": repositories["datasets/our/rows"]}
     repositories["models/our/licensed"] = files | dict.fromkeys(
@@ -169,11 +170,18 @@ def test_a_hub_dataset_by_subset_and_split(tmp_path, hub, llama, rows):
     assert sum(job.column("tokens")) == sum(len(row["completion"]) + 1 for row in rows)
 
 
-def test_a_model_that_cannot_be_fetched_is_refused_with_its_line(tmp_path, hub, data):
-    job = launchers.command(jobs.write_spec(tmp_path, "our/gated", data), env=hub.env, setup=hub.use)
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("our/gated", "is gated. Accept its terms"),
+        ("our/adapter", "has no config.json, and may be an adapter. To train"),
+    ],
+)
+def test_a_model_that_cannot_be_fetched_is_refused_with_its_line(tmp_path, hub, data, name, message):
+    job = launchers.command(jobs.write_spec(tmp_path, name, data), env=hub.env, setup=hub.use)
 
     assert job.status == 2
-    assert "`model.path`: our/gated is gated. Accept its terms" in job.err
+    assert f"`model.path`: {name} {message}" in job.err
 
 
 @pytest.fixture

@@ -66,7 +66,7 @@ def _can_build(model_class: Any, config: Any) -> bool:
     if not isinstance(model_class, type):
         return False
     if issubclass(model_class, transformers.PreTrainedModel):
-        return model_class.config_class is type(config)
+        return getattr(model_class, "config_class", None) is type(config)
     return model_class.__name__.startswith("AutoModel") and has_class_for(model_class, config)
 
 

@@ -44,7 +44,7 @@ def export_adapter(tensors: Tensors, out: Path, options: Options, progress: Prog
             else "This LoRA has its own alpha. Remove --alpha."
         )
     tensors = _with_resized_embeddings(tensors, options, progress)
-    if tensors.kind == "adapter":
+    if tensors.kind == "adapter" and not tensors.origin.name.startswith("adapter_model"):
         with suppress(ZlaunchError):  # without its base, its keys stay as they are
             if (named := base_of(tensors, options)) and (options.base or paths.exists(named.path)):
                 unwrap_adapter(tensors, Architecture(fetch_settings(named), options.trust_remote_code))

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from zlaunch.errors import UsageError, ZlaunchError
+from zlaunch.progress import Progress
 from zlaunch.run_folder import RunFolder
 from zlaunch.spec import Spec, paths
 from zlaunch.weights.base_name import remembered_base
@@ -33,26 +34,24 @@ class KnownBase:
     def find(self, near: Path) -> Path:
         """`near` is the checkpoint or result, which may have moved together with it."""
         places = [place for place in dict.fromkeys(self._places(near.resolve())) if paths.exists(str(place))]
-        for place in places:
-            # A single file is identified by its conversion, which an export checks.
-            if self.is_at(place) or (place.is_file() and place.suffix in paths.CHECKPOINT_SUFFIXES):
-                return place
-        if self.folder in places:
+        if found := next(filter(self.is_at, places), None):
+            return found
+        # The folder of a single file is only its conversion, in the cache.
+        original = Path(self.name) if self.name and self.name.endswith(paths.CHECKPOINT_SUFFIXES) else self.folder
+        if original in places:
             raise UsageError(
-                f"{self.folder} is not the model that this checkpoint was trained on: its files have changed. "
+                f"{original} is not the model that this checkpoint was trained on: its files have changed. "
                 "Give that model with --base."
             )
         raise UsageError(
-            f"This needs the base model, and there is no {self.folder}. Give its folder or hub id with --base."
+            f"This needs the base model, and there is no {original}. Give its folder or hub id with --base."
         )
 
     def _places(self, near: Path) -> Iterator[Path]:
-        yield self.folder
-        names = [Path(self.name)] if self.name else []
-        yield from names
-        endings = [Path(*self.folder.parts[start:]) for start in range(1, len(self.folder.parts))]
-        for parent in near.parents:
-            yield from (parent / name for name in (*names, *endings))
+        known = [self.folder, Path(self.name)] if self.name else [self.folder]
+        yield from known
+        endings = [Path(*path.parts[start:]) for path in known for start in range(len(path.parts))]
+        yield from (parent / ending for parent in near.parents for ending in endings)
 
 
 def bases_of_run(record: RunRecord) -> dict[str, KnownBase]:
@@ -106,5 +105,8 @@ def _pipeline_identity(spec: Spec, folder: Path) -> str:
     from zlaunch.tasks.diffusion.families import family_of
     from zlaunch.tasks.diffusion.parts import stored_identity
     from zlaunch.weights.pipeline import PipelineFolder
+    from zlaunch.weights.single_file import converted
 
+    if folder.is_file():
+        folder = converted(spec.model.but(path=str(folder)), Progress())
     return stored_identity(family_of(PipelineFolder(folder), spec))

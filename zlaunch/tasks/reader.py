@@ -26,6 +26,7 @@ from zlaunch.data.vision import Vision
 from zlaunch.errors import UsageError, some_of
 from zlaunch.libraries import torchvision_command
 from zlaunch.spec import Spec
+from zlaunch.spec.checks import BUILDING_ON_AN_ADAPTER
 from zlaunch.spec.schema import ModelSpec
 from zlaunch.tasks.remote_code import explained, first_line
 from zlaunch.tasks.tokenizer import load_tokenizer
@@ -150,6 +151,10 @@ def position_limit(config: PreTrainedConfig) -> int:
 
 
 def _load_config(model: ModelSpec, folder: Path) -> PreTrainedConfig:
+    if not (folder / "config.json").exists():  # the spec's checks have seen a local folder, and not a hub model
+        raise UsageError(
+            f"{model.path} has no config.json, and may be an adapter. {BUILDING_ON_AN_ADAPTER}", "model.path"
+        )
     with explained(model, "config.json"):
         config = AutoConfig.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
     if getattr(config, "quantization_config", None):
