@@ -123,7 +123,7 @@ def finished(tmp_path, lora_job):
         ("zlaunch.weights.checkpoint:write_tensors", 8, faults.full_disk, 1, ["step-1", "step-2"], "Make room"),
         ("zlaunch.training.checkpoints:write_manifest", 3, faults.full_disk, 0, ["step-1", "step-2"], "No space left"),
         ("shutil:rmtree", 2, faults.kill, 0, ["step-2.partial", "step-3", "step-4"], "killed"),
-        ("zlaunch.tasks.sft:Sft.sample", 3, faults.kill, 0, ["step-3", "step-4"], "Step 4 of 6 is saved"),
+        ("zlaunch.tasks.sft:Sft.sample", 3, faults.kill, 0, ["step-2", "step-3", "step-4"], "Step 4 of 6 is saved"),
         ("zlaunch.weights.export:verify_tensors", 1, faults.kill, 0, ["step-5", "step-6"], "zlaunch export"),
     ],
     ids=["step", "save", "full disk", "full at the manifest", "pruning", "evaluation", "export"],
@@ -153,7 +153,7 @@ def test_a_request_to_stop_drops_the_unfinished_step_at_the_next_micro_batch(tmp
     error = jobs.failure(spec := write(tmp_path), "checkpoint.every=1h", work=work)
 
     assert isinstance(error, Stopped)
-    assert saved(tmp_path / "run") == ["step-3"]
+    assert saved(tmp_path / "run") == ["step-2", "step-3"]  # step 2 has the lowest held-out loss so far
     assert_same_run(jobs.forked(spec, "checkpoint.every=0.001s"), unbroken)
     assert saved(tmp_path / "run") == ["step-5", "step-6"]
 

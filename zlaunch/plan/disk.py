@@ -30,6 +30,9 @@ def check_disk(run: RunFolder, plan: Plan, results: int, start: int, progress: P
 def disk_needed(plan: Plan, results: int, start: int = 0, present: int = 0) -> tuple[int, int]:
     """At the fullest moment: at least, and at most. `present` checkpoints are there already."""
     least, most = (_peak(plan, present, written, results) for written in _checkpoints_to_come(plan, start))
+    spec = plan.spec
+    if spec.data.eval and spec.checkpoint.every != "never" and start < plan.steps and spec.eval.every < plan.steps:
+        most += plan.checkpoint_bytes  # that of the lowest held-out loss
     return least, most
 
 

@@ -12,7 +12,9 @@ from zlaunch.report.words import number
 from zlaunch.training.written import UNITS
 
 MEMORY = "peak_memory_bytes"
-_KNOWN = {"loss", "eval_loss", "learning_rate", "grad_norm", "seconds", "skipped", "rows", MEMORY, *UNITS}
+_KNOWN = {
+    "loss", "eval_loss", "learning_rate", "grad_norm", "seconds", "skipped", "rows", "processed_tokens", MEMORY, *UNITS
+}  # fmt: skip
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from rich.text import Text
 
 from zlaunch.progress import Progress
 from zlaunch.screen.text import duration, plural, printable, rounded
+from zlaunch.training.written import processed
 
 LABEL_WIDTH = 10
 PLAIN_LINE_SECONDS = 30  # when piped, a long run prints a step this often; metrics.jsonl has them all
@@ -129,6 +130,8 @@ class Screen(Progress):
         if "eval_loss" in summary and summary["eval_loss_before"] is not None:
             self._print(f"Held-out loss: {_number(summary['eval_loss_before'])} -> {_number(summary['eval_loss'])}")
         self.results(summary["results"])
+        if "warning" in summary:
+            self._print(f"Warning: {summary['warning']}", "bold yellow")
 
     def already_finished(self, result: Path, steps: int) -> None:
         self._print(f"This run is finished, after {plural(steps, 'step')}. Its result is in {result}.", "bold green")
@@ -147,7 +150,7 @@ class Screen(Progress):
             self._recent.clear()  # the first step is slow, and says little about the rest
         self._recent.append(metrics)
         seconds = statistics.fmean(recent["seconds"] for recent in self._recent)
-        speed = statistics.fmean(recent[self._unit] for recent in self._recent) / seconds
+        speed = statistics.fmean(processed(recent, self._unit) for recent in self._recent) / seconds
         detail = (
             f"{'overflow, skipped' if metrics.get('skipped') else 'loss ' + _number(metrics['loss'])}  "
             f"{seconds:.2f} s/step  {rounded(speed) if speed >= 10 else f'{speed:.2f}'} {self._unit}/s  "

@@ -1,9 +1,11 @@
 """When a run saves, and how the ranks make a checkpoint appear whole or not at all. Every method is collective."""
 
+import errno
+import math
 import shutil
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,7 @@ from zlaunch.run_folder import RunFolder
 from zlaunch.training.records import Records
 from zlaunch.training.stop import STOP
 from zlaunch.weights.checkpoint import (
+    Best,
     Checkpoint,
     File,
     Kind,
@@ -24,7 +27,7 @@ from zlaunch.weights.checkpoint import (
 )
 from zlaunch.weights.tensors import is_finite
 from zlaunch.weights.verify import draft_of, sync
-from zlaunch.zero.session import Session
+from zlaunch.zero.session import FAILURE, RankFailed, Session
 
 
 class NotSaved(ZlaunchError):
@@ -33,34 +36,61 @@ class NotSaved(ZlaunchError):
 
 class Checkpoints:
     def __init__(self, session: Session, run: RunFolder, record: RunRecord, records: Records) -> None:
-        self._session, self._run, self._record, self._records = session, run, record, records
+        self.run = run
+        self._session, self._record, self._records = session, record, records
         self._settings = record.parsed_spec.checkpoint
         self._saved_step, self._saved_at = 0, time.monotonic()
+        self._saved_updates = 0
+        self._stale_step = 0  # its held-out loss may be of other rows
         self._last: Position | None = None
 
     def restore(self, step: int) -> Position:
-        self._records.stage(f"Reading {self._run.checkpoint(step)}")
-        checkpoint = Checkpoint(self._run.checkpoint(step))
+        self._records.stage(f"Reading {self.run.checkpoint(step)}")
+        checkpoint = Checkpoint(self.run.checkpoint(step))
         self._session.state.restore(checkpoint)
         self._saved_step = step
+        self._saved_updates = self._session.state.updates
         position = checkpoint.manifest.position
-        if checkpoint.run.parsed_spec.data.eval != self._record.parsed_spec.data.eval:
-            position.eval_loss_before = None  # it may be of other rows
+        if _held_out_rows(checkpoint.run) != _held_out_rows(self._record):
+            position.eval_loss_before = position.best = None
+            self._stale_step = step
         return position
 
     @contextmanager
     def saving_when_stopped(self, position: Position) -> Iterator[None]:
-        """Inside, a signal ends the work at the next micro-batch, and the last whole step is saved."""
+        """Inside, a signal or a failed write ends the work at the next micro-batch. The last whole step is saved."""
         self._saved_at = time.monotonic()
-        self._session.stop_request = lambda: STOP.number
+        self._session.stop_request = lambda: FAILURE if self._records.failure else STOP.number
         STOP.can_wait = self._settings.every != "never"
+        with self._records.deferring_failure():
+            try:
+                yield
+                STOP.can_wait = False
+                self._session.stop_if_asked()
+            except Stopped:
+                self.save(position)
+                raise
+            except RankFailed:
+                self._save_after_failure(position)
+                if self._records.failure:
+                    raise self._records.failure from None
+                # The rank that failed must be the first to end, so that its error is shown. That breaks this wait.
+                self._session.agree(0)
+                raise
+
+    @contextmanager
+    def saving_on_error(self, position: Position) -> Iterator[None]:
+        """For work between steps, which leaves the weights sound. An error on any rank saves them first."""
         try:
             yield
-        except Stopped:
-            self.save(position)
+        except Exception:
+            if self._settings.every != "never" and position.step != self._saved_step and self._session.share_failure():
+                self._save_after_failure(position)
             raise
-        STOP.can_wait = False
-        self._session.stop_if_asked()
+
+    def _save_after_failure(self, position: Position) -> None:
+        with suppress(Exception):  # the first error is the one to show
+            self.save(position)
 
     def save_if_due(self, position: Position) -> None:
         self._last = position
@@ -69,8 +99,25 @@ class Checkpoints:
                 self.save(position)
             except NotSaved as error:  # the result is smaller, and may still fit
                 self._records.note(f"{error} Saving the result all the same.")
-        elif self._is_due(position.step):
+        # While steps overflow, copies of the same weights would push out the checkpoints from before the trouble.
+        elif self._is_due(position.step) and self._session.state.updates > self._saved_updates:
             self.save(position)
+
+    def keep_if_best(self, position: Position, eval_loss: float) -> None:
+        """The step with the lowest held-out loss has a checkpoint, and that is not pruned."""
+        last = position.best
+        if not math.isfinite(eval_loss) or position.step == self._stale_step or (last and last.eval_loss <= eval_loss):
+            return
+        self._session.stop_if_asked()  # a rank may have failed at the end of the evaluation
+        position.best = Best(step=position.step, eval_loss=eval_loss, is_extra=position.step != self._saved_step)
+        try:
+            self.save(position)
+        except NotSaved as error:
+            position.best = last
+            self._records.note(f"{error} It had the lowest held-out loss so far. The run goes on.")
+        else:
+            if self._session.rank == 0 and self._settings.every != "never":
+                self._prune(position.best, last)
 
     def _is_due(self, step: int) -> bool:
         every, seconds = self._settings.every, self._settings.seconds
@@ -89,7 +136,7 @@ class Checkpoints:
         if position.step == self._saved_step or not self._session.state.updates:
             return
         self._records.emit("pause", text="Saving a checkpoint")
-        final = self._run.checkpoint(position.step)
+        final = self.run.checkpoint(position.step)
         draft, is_first = draft_of(final), self._session.rank == 0
         try:
             written = [self._together(partial(self._write, draft, kind)) for kind in self._session.state.kinds]
@@ -99,6 +146,7 @@ class Checkpoints:
             self._together(lambda: shutil.rmtree(draft, ignore_errors=True))  # before a rank's exit ends the others
             raise NotSaved(f"{final} could not be saved: {error}") from error
         self._saved_step, self._saved_at = position.step, time.monotonic()
+        self._saved_updates = self._session.state.updates
         self._records.emit("checkpoint", step=position.step, path=str(final))
 
     def _together(self, work: Callable[[], Any]) -> list[Any]:
@@ -107,7 +155,11 @@ class Checkpoints:
         try:
             result = work()
         except OSError as error:
-            failure = f"{error.strerror}. Make room on its disk, or lower checkpoint.keep."
+            is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+            fix = (
+                "Make room on its disk, or lower checkpoint.keep." if is_full else "Check its disk and its permissions."
+            )
+            failure = f"{error.strerror}. {fix}"
         except NotSaved as error:
             failure = str(error)
         results, failures = zip(*self._session.gather((result, failure)), strict=True)
@@ -117,9 +169,15 @@ class Checkpoints:
 
     def _write(self, draft: Path, kind: Kind) -> dict[str, dict[str, Any]]:
         slices = self._session.state.slices(kind)
-        for name, own in slices.items() if kind == "weights" else ():
+        if self._session.state.is_half_swapped:
+            raise NotSaved("an error has left the weights mixed with their moving average.")
+        for name, own in slices.items():
             if not is_finite(own):  # it would push out the checkpoints that are still sound
-                raise NotSaved(f"{name} holds NaN or infinity. Lower train.learning_rate.")
+                what = name if kind == "weights" else f"the {kind} of {name}"
+                raise NotSaved(
+                    f"{what} holds NaN or infinity. Lower train.learning_rate, and keep train.max_grad_norm above 0."
+                )
+        self.run.check_is_ours()
         draft.mkdir(parents=True, exist_ok=True)
         files = write_slices(draft, self._session.rank, {kind: slices})
         return {name: file.model_dump() for name, file in files.items()}
@@ -135,16 +193,30 @@ class Checkpoints:
             files=files,
             run=self._record,
         )
+        self.run.check_is_ours()
         write_manifest(draft, manifest)
-        self._run.metrics.touch()
-        sync(self._run.metrics)  # a checkpoint must not outlive the lines of its steps
+        with suppress(PermissionError):  # that may be the error for which the run saves
+            self.run.metrics.touch()
+        sync(self.run.metrics)  # a checkpoint must not outlive the lines of its steps
         sync(draft)
         draft.rename(final)
         sync(final.parent)
-        sync(self._run.path)
-        self._prune()
+        sync(self.run.path)
+        if not (position.best and position.best.step == position.step):  # `keep_if_best` prunes after its own save
+            self._prune(position.best)
 
-    def _prune(self) -> None:
-        if self._settings.keep != "all":
-            for old in map(self._run.checkpoint, self._run.saved_steps()[: -self._settings.keep]):
+    def _prune(self, best: Best | None, last_best: Best | None = None) -> None:
+        if self._settings.keep == "all":
+            return
+        steps = self.run.saved_steps()
+        extras = [one.step for one in (best, last_best) if one and one.is_extra]
+        kept = [step for step in steps if step not in extras][-self._settings.keep :]
+        for step in steps:
+            if step not in kept and not (best and step == best.step):
+                old = self.run.checkpoint(step)
                 shutil.rmtree(old.rename(draft_of(old)), ignore_errors=True)  # never half there under its own name
+
+
+def _held_out_rows(record: RunRecord) -> object:
+    """What decides them, as far as a record tells."""
+    return record.parsed_spec.data.eval, record.identity.get("data")

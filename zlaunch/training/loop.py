@@ -1,6 +1,7 @@
 """The training loop of every task."""
 
 import itertools
+import math
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -14,6 +15,7 @@ from zlaunch.data.heaviest import Heaviest, Schedule, Search
 from zlaunch.errors import Activity, during
 from zlaunch.tasks.task import Batch, Task
 from zlaunch.training.checkpoints import Checkpoints
+from zlaunch.training.divergence import warning_on
 from zlaunch.training.events import with_null_for_nan
 from zlaunch.training.records import Records
 from zlaunch.training.steps import Losses, take_step
@@ -36,6 +38,7 @@ class Loop:
     ) -> None:
         self._session, self._task, self._records, self._checkpoints = session, task, records, checkpoints
         self._spec, self._most_tokens = task.spec, most_tokens
+        self._has_warned = False
 
     @during(Activity.UPDATE)
     def train(self, steps: int, start: int, recorded: dict[str, Any] | None) -> dict[str, Any]:
@@ -56,11 +59,14 @@ class Loop:
         line = recorded or (self._record(position, steps) if start else {})
         self._records.stage("Training")
         with self._checkpoints.saving_when_stopped(position):
-            for metrics in self._steps(start, steps):
+            self._follow_held_out_loss(position, line, steps)
+            for metrics in self._steps(position, steps):
                 position.step, position.metrics = metrics["step"], with_null_for_nan(metrics)
                 self._records.emit("step", **metrics)
                 self._checkpoints.save_if_due(position)  # first, since evaluation may be what runs out of memory
-                line = self._record(position, steps)
+                with self._checkpoints.saving_on_error(position):
+                    line = self._record(position, steps)
+                self._follow_held_out_loss(position, line, steps)
         if not (updates := self._session.state.updates):
             raise self._session.overflow_error()
         summary = {"steps": steps, "skipped_steps": steps - updates, "loss": line["loss"]}
@@ -68,14 +74,21 @@ class Loop:
             summary |= {"eval_loss_before": position.eval_loss_before, "eval_loss": line["eval_loss"]}
         return summary
 
-    def _steps(self, start: int, steps: int) -> Iterator[dict[str, Any]]:
+    def _steps(self, position: Position, steps: int) -> Iterator[dict[str, Any]]:
         train = self._spec.train
         started = time.perf_counter()
-        for step, rows, targets, work in ahead(self._load_step, self._schedule(start, steps)):
+        for step, rows, targets, work in self._loaded_steps(position, steps):
             metrics = take_step(self._session, train, steps, step, work.losses, started)
             measures = {name: self._session.sum(own) for name, own in work.measured.items()}
-            yield metrics | measures | {self._task.unit: targets, "rows": len(rows)}
+            counts = {self._task.unit: targets, "rows": len(rows)}
+            if self._task.unit == "tokens":
+                counts["processed_tokens"] = int(self._task.examples.sizes[rows].sum())
+            yield metrics | measures | counts
             started = time.perf_counter()
+
+    def _loaded_steps(self, position: Position, steps: int) -> Iterator[tuple[int, Rows, int, _Work]]:
+        with self._checkpoints.saving_on_error(position):
+            yield from ahead(self._load_step, self._schedule(position.step, steps))
 
     def _schedule(self, start: int, steps: int) -> Schedule:
         """The steps after `start`, with their rows."""
@@ -117,6 +130,22 @@ class Loop:
             line = line | {"eval_loss": loss}
         self._records.metrics(line)
         return line
+
+    def _follow_held_out_loss(self, position: Position, line: dict[str, Any], steps: int) -> None:
+        """Keeps the best checkpoint. If the loss has risen, it warns once on the way, and again at the end."""
+        if "eval_loss" not in line:
+            return
+        loss = math.nan if line["eval_loss"] is None else line["eval_loss"]
+        self._checkpoints.keep_if_best(position, loss)
+        if best := position.best:
+            self._records.emit("summary", best_step=best.step, best_eval_loss=best.eval_loss)
+        if not (warning := warning_on(loss, position, self._checkpoints.run)):
+            return
+        if position.step == steps:
+            self._records.emit("summary", warning=warning)
+        elif not self._has_warned:
+            self._has_warned = True
+            self._records.note(warning)
 
     def _warm_up(self) -> None:
         with during(Activity.WARM_UP):

@@ -2,10 +2,13 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from zlaunch.advice import advice
+from zlaunch.errors import ZlaunchError
 from zlaunch.run_folder import RunFolder
 from zlaunch.tasks.task import Sample
 from zlaunch.training.events import EventLog, append_line
@@ -20,7 +23,18 @@ class Records(EventLog):
         self._run = run
         self.writes = rank == 0
         self.eval_loss_before: float | None = None
+        self.failure: ZlaunchError | None = None
+        self._defers_failure = False
         self._subscribers: list[threading.Event] = []
+
+    @contextmanager
+    def deferring_failure(self) -> Iterator[None]:
+        """Inside, a write that fails only sets `failure`, so that rank 0 stays in step and the ranks can save."""
+        self._defers_failure = True
+        try:
+            yield
+        finally:
+            self._defers_failure = False
 
     def subscribe(self) -> threading.Event:
         """It is set now, and after each line of metrics."""
@@ -30,11 +44,13 @@ class Records(EventLog):
 
     def emit(self, event: str, **values: Any) -> None:
         if self.writes:
-            super().emit(event, **values)
+            with self._writing():
+                super().emit(event, **values)
 
     def metrics(self, values: dict[str, Any]) -> None:
         if self.writes:
-            append_line(self._run.metrics, values)
+            with self._writing():
+                append_line(self._run.metrics, values)
             for has_news in self._subscribers:
                 has_news.set()
 
@@ -45,8 +61,17 @@ class Records(EventLog):
             self.emit("summary", eval_loss_before=eval_loss)
 
     def sample(self, step: int, number: int, prompt: str, sample: Sample) -> None:
-        if not self.writes:
-            return
+        if self.writes:
+            with self._writing():
+                self._write_sample(step, number, prompt, sample)
+
+    def snapshot(self, step: int, weights: Stream, save: Callable[[Stream, Path], None]) -> None:
+        if self.writes:
+            with self._writing():
+                save(weights, self._run.sample_folder(step))
+        deque(weights, maxlen=0)  # gathering takes every rank
+
+    def _write_sample(self, step: int, number: int, prompt: str, sample: Sample) -> None:
         self._run.samples.mkdir(exist_ok=True)
         if isinstance(sample, str):
             shown, written = sample, {"answer": sample}
@@ -58,8 +83,13 @@ class Records(EventLog):
         append_line(self._run.sample(step), {"step": step, "prompt": prompt} | written)
         self.emit("sample", step=step, prompt=prompt, answer=shown)
 
-    def snapshot(self, step: int, weights: Stream, save: Callable[[Stream, Path], None]) -> None:
-        if self.writes:
-            save(weights, self._run.sample_folder(step))
-        else:
-            deque(weights, maxlen=0)  # gathering takes every rank
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        self._run.check_is_ours()
+        try:
+            yield
+        except OSError as error:
+            if not self._defers_failure:
+                raise
+            what = f"{error.filename or self._run.path} can't be written to ({error.strerror}). {advice(str(error))}"
+            self.failure = self.failure or ZlaunchError(what.strip())

@@ -13,7 +13,10 @@ from zlaunch.run_folder import RunFolder, write_json
 from zlaunch.training.events import Event
 
 LIBRARIES = ("torch", "deepspeed", "accelerate", "transformers", "diffusers", "peft", "datasets", "safetensors")
-PROGRESS = ("resumed_from", "steps", "skipped_steps", "loss", "eval_loss", "results", "peak_memory_bytes")
+PROGRESS = (
+    "resumed_from", "steps", "skipped_steps", "loss", "eval_loss", "best_step", "best_eval_loss", "warning", "results",
+    "peak_memory_bytes",
+)  # fmt: skip
 
 
 def stored_summary(run: RunFolder) -> dict[str, Any]:

@@ -66,6 +66,11 @@ def samples_at(run: RunFolder, step: int) -> Iterator[Drawn]:
                     yield Drawn(prompt, run.sample_folder(step) / Path(name).name)
 
 
+def processed(metrics: Numbers, unit: str) -> float:
+    """What a step's speed counts: all tokens that went through the model, not only those that were trained."""
+    return metrics.get(f"processed_{unit}", metrics[unit])
+
+
 def _parsed(text: bytes) -> dict[str, Any]:
     try:
         line = json.loads(text)
@@ -85,5 +90,5 @@ def _numbers(line: dict[str, Any]) -> Numbers:
     }
     for unit in UNITS:
         if unit in numbers and numbers.get("seconds", 0) > 0:
-            numbers[f"{unit}_per_second"] = numbers[unit] / numbers["seconds"]
+            numbers[f"{unit}_per_second"] = processed(numbers, unit) / numbers["seconds"]
     return numbers

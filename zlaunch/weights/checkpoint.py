@@ -35,6 +35,12 @@ class Damaged(ZlaunchError):
     pass
 
 
+class AcceptedChange(BaseModel):
+    after_step: NonNegativeInt
+    key: str
+    change: str
+
+
 class RunRecord(BaseModel):
     """What a run is, for continuing it and for exporting its checkpoints."""
 
@@ -43,6 +49,10 @@ class RunRecord(BaseModel):
     identity: dict[str, str]  # digests of content, by the section or key that names it
     export: dict[str, Any]  # the task's own notes, with the base's folder as `model`
     versions: dict[str, str]  # of the libraries
+    changes: list[AcceptedChange] = []  # those that --accept-changes has let in, oldest first
+    # `zlaunch train RUN_FOLDER` needs these two beside the spec.
+    directory: str | None = None  # where relative paths start
+    auto_keys: list[str] = []  # settled for the machine, not by the user
 
     @property
     def parsed_spec(self) -> Spec:
@@ -55,12 +65,21 @@ class RunRecord(BaseModel):
         return folder.name if folder.parent.name == "snapshots" and is_hub_id(self.spec["model"]["path"]) else None
 
 
+class Best(BaseModel):
+    """The evaluation with the lowest held-out loss so far, not counting the one before step 1."""
+
+    step: PositiveInt
+    eval_loss: float
+    is_extra: bool  # its checkpoint was not due, and is kept only while it is the best
+
+
 class Position(BaseModel):
     """Where the loop stands. The data's order and all randomness follow from the step."""
 
     step: NonNegativeInt = 0
     metrics: dict[str, Any] = {}  # of that step, before any evaluation
     eval_loss_before: float | None = None
+    best: Best | None = None
 
 
 class Counters(BaseModel):

@@ -19,6 +19,8 @@ class MovingAverage:
         self._warms_up = warms_up
         self._masters = [master.data for master in stage.masters()]
         self.slices = [master.clone() for master in self._masters]
+        self.is_swapped = False
+        self.is_half_swapped = False
 
     def update(self, number: int) -> None:
         """Call it after each update of the weights. The first has number 1."""
@@ -37,8 +39,11 @@ class MovingAverage:
         self._swap()
 
     def _swap(self) -> None:
+        self.is_half_swapped = True
         for average, master in zip(self.slices, self._masters, strict=True):
             held = master.clone()
             master.copy_(average)
             average.copy_(held)
+        self.is_half_swapped = False
+        self.is_swapped = not self.is_swapped
         self._stage.compute_with_masters()

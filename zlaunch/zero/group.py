@@ -27,6 +27,11 @@ def between_hosts(device: str, timeout_seconds: int) -> Any:
     return None if device == "cpu" else dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout_seconds))
 
 
+def for_stopping(timeout_seconds: int) -> Any:
+    """A group for one purpose alone, so that a rank which has failed can call it wherever the others are."""
+    return dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout_seconds))
+
+
 def without_timeout() -> Any:
     """A group for CPU tensors. A rank that dies still ends the wait."""
     return dist.new_group(backend="gloo", timeout=timedelta(days=20))  # about the most milliseconds that 32 bits hold

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -35,6 +36,12 @@ Value = TypeVar("Value")
 
 MOST_OVERFLOWS_IN_A_ROW = 10
 ENGINE_COUNTERS = ("global_steps", "global_samples", "micro_steps", "skipped_steps")
+FAILURE = 1000  # a request to stop that outranks every signal's number
+FAILURE_WAIT = timedelta(seconds=10)
+
+
+class RankFailed(BaseException):
+    """A rank has met an error between steps, and asks all ranks to save. Like `Stopped`, it passes libraries."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +56,9 @@ class Session:
         self._accelerator = group.join(accelerate_config, launch.device, launch.timeout)
         self._train, self._timeout = train, launch.timeout
         self._hosts = group.between_hosts(launch.device, launch.timeout)
-        self.stop_request: Callable[[], int] | None = None  # the signal, if any, that this rank has been sent
+        self._stops = group.for_stopping(launch.timeout)
+        self.stop_request: Callable[[], int] | None = None  # gives the signal that this rank has been sent, or FAILURE
+        self._is_in_a_call = False
         self._failure = ""  # the error that left the engine in the middle of a call
         self.rank: int = self._accelerator.process_index
         self.ranks: int = self._accelerator.num_processes
@@ -181,12 +190,14 @@ class Session:
         results: list[Value] = []
         with self._breaking_on_error():
             self.stop_if_asked()
+            self._is_in_a_call = True
             self._engine.eval()
             with torch.no_grad(), self._as_zero3():
                 self._forward(lambda: results.append(work()))  # the engine's hooks accept only tensors back
             # Weights were prefetched for a backward pass that never came.
             self._stage.release()
             self._engine.train()
+            self._is_in_a_call = False
         return results[0]
 
     def map(
@@ -197,6 +208,7 @@ class Session:
         progress: Progress = Progress(),  # noqa: B008 (it has no state)
     ) -> list[Value]:
         """Shares rank 0's `items` out, runs `work(load(item))` for each, and returns all results to all ranks."""
+        self.stop_if_asked()
         items, results = exchange.from_rank_0(items, self._hosts), []
         # A rank that is short repeats the last item, to stay in step.
         own = [items[min(start + self.rank, len(items) - 1)] for start in range(0, len(items), self.ranks)]
@@ -254,8 +266,25 @@ class Session:
 
     def stop_if_asked(self) -> None:
         """Raises on all ranks at once. The weights change only at a step's end, so a step that it cuts is just lost."""
-        if self.stop_request and (number := self.agree(self.stop_request())):
-            raise Stopped(number)
+        if self.stop_request:
+            request = torch.tensor(int(self.stop_request()))
+            dist.all_reduce(request, dist.ReduceOp.MAX, self._stops)
+            if number := int(request):
+                raise RankFailed() if number == FAILURE else Stopped(number)
+
+    def share_failure(self) -> bool:
+        """For a rank that has met an error outside a step. Returns whether all ranks have heard, and can save.
+
+        They hear of it in `stop_if_asked`, or fail likewise. One that waits for this rank elsewhere does neither.
+        """
+        if self._is_in_a_call and self.device.type == "cuda" and self.ranks > 1:
+            return False  # the GPU may hold gathers that will never end, and a save would queue behind them
+        try:
+            return dist.all_reduce(torch.tensor(FAILURE), dist.ReduceOp.MAX, self._stops, async_op=True).wait(
+                FAILURE_WAIT
+            )
+        except RuntimeError:
+            return False
 
     def close(self) -> None:
         dist.destroy_process_group()

@@ -27,6 +27,11 @@ class State:
     def kinds(self) -> list[Kind]:
         return list(self._flats())
 
+    @property
+    def is_half_swapped(self) -> bool:
+        """Whether an error came while the weights and their average were changing places."""
+        return bool(self.average and self.average.is_half_swapped)
+
     def counters(self) -> Counters:
         return Counters(updates=self.updates, overflows=self.overflows, loss_scale=self.stage.loss_scale_state())
 
@@ -39,15 +44,17 @@ class State:
         checkpoint.check_shapes(self.shapes)
         counters = checkpoint.manifest.counters
         self.updates, self.overflows = counters.updates, counters.overflows
-        self.stage.set_loss_scale_state(counters.loss_scale)
+        if counters.loss_scale:  # only a run in fp16 has one
+            self.stage.set_loss_scale_state(counters.loss_scale)
         if self.has_moments:
             for state, flat in zip(self.stage.adam_states(), self.stage.masters(), strict=True):
                 state["step"] = flat.new_tensor(self.updates)
                 state.update({kind: torch.zeros_like(flat) for kind in MOMENTS})
         for kind, flats in self._flats().items():
+            stored = kind if kind in checkpoint.manifest.kinds else "weights"  # an EMA that is new begins from them
             for name, parameter in self.trained.items():
                 elements, values = self.stage.piece(flats, parameter)
-                values.copy_(checkpoint.read(kind, name, elements))
+                values.copy_(checkpoint.read(stored, name, elements))
         self.stage.compute_with_masters()
 
     def _flats(self) -> dict[Kind, list[torch.Tensor]]:
@@ -56,4 +63,6 @@ class State:
             flats |= {kind: [state[kind] for state in self.stage.adam_states()] for kind in MOMENTS}
         if self.average:
             flats["ema"] = self.average.slices
+            if self.average.is_swapped:  # an error has ended an evaluation
+                flats["weights"], flats["ema"] = flats["ema"], flats["weights"]
         return flats
