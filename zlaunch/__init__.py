@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from zlaunch.tasks.own.task import CustomTask
     from zlaunch.tasks.task import Batch, Runner
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Batch", "CustomTask", "Runner", "Session"]
 
 _HOMES = {"Batch": "tasks.task", "CustomTask": "tasks.own.task", "Runner": "tasks.task", "Session": "script"}

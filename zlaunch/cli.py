@@ -18,12 +18,16 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 
 Saved = Annotated[Path, typer.Argument(metavar="PATH", help="A model, pipeline, adapter, run folder or checkpoint.")]
 SpecPath = Annotated[Path, typer.Argument(metavar="SPEC", help="The YAML spec.")]
+SpecOrRun = Annotated[Path, typer.Argument(metavar="SPEC", help="The YAML spec, or the folder of a run to continue.")]
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY.PATH=VALUE]...", help="Values that replace the spec's.")
 ]
 Base = Annotated[str | None, typer.Option(metavar="MODEL", help="The base model's folder or hub id.")]
 TrustRemoteCode = Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")]
 Restart = Annotated[bool, typer.Option("--restart", help="Move an earlier run in `output` aside.")]
+AcceptChanges = Annotated[
+    bool, typer.Option("--accept-changes", help="Continue from the checkpoint although the spec or data has changed.")
+]
 Debug = Annotated[bool, typer.Option("--debug", help="Show the traceback of an error.")]
 
 TAKES_OVERRIDES = {"ignore_unknown_options": True}  # so that --lora_r=8 gets its "did you mean"
@@ -61,7 +65,7 @@ def init(
 
 @app.command(context_settings=TAKES_OVERRIDES)
 def plan(
-    spec: SpecPath,
+    spec: SpecOrRun,
     overrides: Overrides = None,
     gpus: Annotated[str | None, typer.Option(metavar="4x24GB", help="Plan for a machine with these GPUs.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
@@ -85,12 +89,18 @@ def rehearse(spec: SpecPath, overrides: Overrides = None, debug: Debug = False) 
 
 
 @app.command(context_settings=TAKES_OVERRIDES)
-def train(spec: SpecPath, overrides: Overrides = None, restart: Restart = False, debug: Debug = False) -> None:
+def train(
+    spec: SpecOrRun,
+    overrides: Overrides = None,
+    restart: Restart = False,
+    accept_changes: AcceptChanges = False,
+    debug: Debug = False,
+) -> None:
     """Train, or continue the run in `output`. Then save and verify the result."""
     from zlaunch.commands import train as command
 
     with _reporting_errors(debug):
-        command.train(spec, overrides or (), restart)
+        command.train(spec, overrides or (), restart, accept_changes)
 
 
 @app.command(context_settings={"allow_interspersed_args": False})  # what follows the script is the script's
@@ -99,13 +109,14 @@ def run(
     script: Annotated[Path, typer.Argument(metavar="SCRIPT", help="A zlaunch.Session, Trainer or accelerate script.")],
     arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARGS]...", help="For the script.")] = None,
     restart: Restart = False,
+    accept_changes: AcceptChanges = False,
     debug: Debug = False,
 ) -> None:
     """Run your own script on every rank, under the spec's ZeRO-3 settings. Then check what it saved."""
     from zlaunch.commands import run as command
 
     with _reporting_errors(debug):
-        command.run(spec, script, arguments or (), restart)
+        command.run(spec, script, arguments or (), restart, accept_changes)
 
 
 @app.command()

@@ -53,6 +53,7 @@ class Session:
         if RUN_VARIABLE not in os.environ:
             raise UsageError("A zlaunch.Session needs its ranks. Start this script with `zlaunch run SPEC SCRIPT`.")
         self._run = RunFolder(Path(os.environ[RUN_VARIABLE]))
+        self._run.hold()
         self._job = json.loads(self._run.job.read_bytes())
         self.spec: Spec = Spec.model_validate(self._job["spec"])
         if not self.spec.train.steps:
@@ -97,6 +98,7 @@ class Session:
             identity={"model": self._exporter.base_identity(), "command": self._job["command"]},
             export=self._exporter.notes,
             versions=self._job["versions"],
+            changes=self._job.get("changes", []),
         )
         if start and Checkpoint(self._run.checkpoint(start)).run.identity != record.identity:
             raise UsageError(f"The run in {self.output} began from other models. Give those, or add --restart.")

@@ -95,21 +95,21 @@ def zlaunch(*arguments, cwd=None):
     return subprocess.run([*ZLAUNCH, *arguments], capture_output=True, text=True, timeout=TIMEOUT, cwd=cwd)
 
 
-def prepared(spec, *overrides):
+def prepared(spec, *overrides, accept_changes=False):
     """All that the launcher does before it starts the ranks."""
     spec_file, out = SpecFile(spec, overrides), io.StringIO()
     run = RunFolder(Path(spec_file.spec.output))
     with run.claimed():
-        plan = prepare_job(spec_file, run, Screen(out), Summary(run))
+        plan = prepare_job(spec_file, run, Screen(out), Summary(run), accept_changes=accept_changes)
     return run, plan, out.getvalue()
 
 
-def forked(spec, *overrides, work=None):
+def forked(spec, *overrides, work=None, accept_changes=False):
     """Raises what the user would be shown if the job fails. `work(run)` replaces what a rank does."""
     spec_file, out = SpecFile(spec, overrides), io.StringIO()
     run = RunFolder(Path(spec_file.spec.output))
     with run.claimed(), Summary(run) as summary:
-        run_job(spec_file, run, Screen(out), summary, partial(fork_ranks, work))
+        run_job(spec_file, run, Screen(out), summary, partial(fork_ranks, work), accept_changes=accept_changes)
     return Job(run.path, out=out.getvalue())
 
 

@@ -55,3 +55,14 @@ def test_a_run_that_never_updated_is_no_success(tmp_path, llama, data):
     error = jobs.failure(jobs.write_spec(tmp_path, llama, data), work=partial(overflowing_on_last_rank, {1, 2}))
 
     assert "nothing is being learnt" in str(error)
+
+
+def test_overflows_push_out_no_checkpoint_and_the_advice_can_be_followed(tmp_path, llama, data):
+    spec = jobs.write_spec(tmp_path, llama, data, train={"steps": 14}, checkpoint={"every": 1})
+    error = jobs.failure(spec, work=partial(overflowing_on_last_rank, range(3, 100)))
+
+    assert sorted(path.name for path in (tmp_path / "run/checkpoints").iterdir()) == ["step-1", "step-2"]
+    assert "--accept-changes" in str(error)
+    advised = ["train.learning_rate=0.01", "train.max_grad_norm=0.5", "train.warmup_steps=4", "launch.processes=1"]
+    job = jobs.forked(spec, *advised, accept_changes=True)
+    assert (job.summary["resumed_from"], job.summary["skipped_steps"]) == (2, 0)

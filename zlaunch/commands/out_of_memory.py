@@ -10,6 +10,7 @@ from zlaunch.plan.remedies import Change, changes_for
 from zlaunch.run_folder import RunFolder
 from zlaunch.screen.text import plural
 from zlaunch.spec import Spec, SpecFile
+from zlaunch.training.changes import OBSTACLES, is_under
 
 NEGLIGIBLE = 0.03  # of a GPU's memory
 
@@ -46,11 +47,7 @@ def giving_up(
             mildest.setdefault(change.key if change.changes_result else change.override, change)
     changes = sorted(mildest.values(), key=lambda change: (change.changes_result, change.cost))
     width = max((len(change.override) for change in changes), default=0)
-    caution = " (changes the result, so add --restart)" if run.saved_steps() else " (changes the result)"
-    lines = [
-        f"  {change.override.ljust(width)}  {change.effect}{caution if change.changes_result else ''}"
-        for change in changes
-    ]
+    lines = [f"  {change.override.ljust(width)}  {change.effect}{_caution(change, run)}" for change in changes]
     ways = "Then take more or larger GPUs, or add one of these to the command:" if lines else "Then take larger GPUs."
     return "\n".join(
         [
@@ -60,6 +57,15 @@ def giving_up(
             f"`zlaunch plan` shows what takes the memory. CUDA's own error is in {run.rank_log(failure.rank)}.",
         ]
     )
+
+
+def _caution(change: Change, run: RunFolder) -> str:
+    if not change.changes_result:
+        return ""
+    if not run.saved_steps():
+        return " (changes the result)"
+    needs_restart = any(is_under(key, (change.key,)) for key in OBSTACLES)
+    return f" (changes the result, so add --restart{'' if needs_restart else ' or --accept-changes'})"
 
 
 def _changes(activity: Activity, given: Spec, plan: Plan, longest: int, machine: Machine) -> Iterator[Change]:

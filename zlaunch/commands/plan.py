@@ -7,9 +7,10 @@ from pathlib import Path
 from zlaunch.commands.failures import locating_keys
 from zlaunch.commands.imports import uncollected
 from zlaunch.commands.quiet import quietly
+from zlaunch.commands.run_spec import spec_at
 from zlaunch.errors import UsageError
 from zlaunch.libraries import check_versions
-from zlaunch.spec import SpecFile
+from zlaunch.spec import SpecFile, paths
 from zlaunch.spec.document import Document
 from zlaunch.spec.schema import SCRIPT
 
@@ -21,6 +22,9 @@ def plan(
     as_json: bool = False,
     emit: Path | None = None,
 ) -> None:
+    if emit and paths.exists(f"{spec_path}/"):
+        emit = emit.absolute()  # a run folder may change the working directory
+    spec_path, overrides = spec_at(spec_path, overrides)
     if Document.read(spec_path).values.get("task") == SCRIPT:
         raise UsageError(
             f"{spec_path} is for a script, whose models and data are not known until it runs, so there is nothing to "

@@ -1,14 +1,14 @@
 """Builds a spec's task as `train` does, but from outlines and a sample, and plans it. Then again, if it must change."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
-from zlaunch.errors import UsageError
+from zlaunch.commands.run_spec import joined
+from zlaunch.errors import UsageError, ZlaunchError
 from zlaunch.plan.budget import Budget
-from zlaunch.plan.forecast import Forecast
+from zlaunch.plan.forecast import Forecast, Outlook
 from zlaunch.plan.hardware import Machine
 from zlaunch.plan.needs import Needs
 from zlaunch.plan.plan import Plan, plan_for
@@ -40,11 +40,16 @@ class Planner:
         self._unpacked: dict[tuple[Change, ...], Task] = {}
         self._sides = 0  # of an example, where its rows can be cut without building the task again
         given = SpecFile(spec_path, overrides).spec
-        self._earlier = None
-        with suppress(UsageError):
-            self._earlier = Earlier.find(RunFolder(Path(given.output)), Progress(), verify=False)
+        self._run = RunFolder(Path(given.output))
+        self._earlier: Earlier | None = None
+        self._refusal: ZlaunchError | None = None  # of the run folder; it does not keep the job from being planned
+        try:
+            self._run.check_is_usable()
+            self._earlier = Earlier.find(self._run, self._notes, sizes_only=True)
+        except ZlaunchError as error:
+            self._refusal = error
         if gpus and given.launch.device == "cpu":
-            self._overrides = _joined(overrides, on_gpus := ["launch.device=cuda", "launch.processes=auto"])
+            self._overrides = joined(overrides, on_gpus := ["launch.device=cuda", "launch.processes=auto"])
             self._notes.note(f"The spec asks for CPU ranks. For --gpus, this plan is with {' '.join(on_gpus)}.")
 
     def forecast(self) -> Forecast:
@@ -52,7 +57,7 @@ class Planner:
         with outlines_only() as outlines:
             task = self._task(self._continued(spec_file), notes)
             needs, preview = Needs.of(task), task.data_preview(notes)
-            budget = Budget(RunFolder(Path(spec_file.spec.output)), spec_file.spec)
+            budget = Budget(self._run, spec_file.spec)
             plan, self._built[()] = budget.plan(task, needs, self._machine), (task.spec, needs)
             notes.texts += budget.notes()
             download, assumed = sum(outlines.to_download.values()), sorted(outlines.assumed)
@@ -60,7 +65,35 @@ class Planner:
             self._sides = sides if task.spec.train.packing is True else 0
             longest = needs.longest // sides
             found = [] if plan.memory and plan.memory.fits else remedies(spec_file.spec, plan, longest, self._replan)
-        return Forecast(spec_file, self._machine, task, plan, preview, notes.texts, found, download, assumed)
+        try:
+            outlook = self._outlook(plan)
+        except ZlaunchError as error:
+            outlook = Outlook("refuse", self._earlier.step if self._earlier else 0, f"`train` would refuse: {error}")
+        return Forecast(spec_file, self._machine, task, plan, preview, notes.texts, found, download, assumed, outlook)
+
+    def _outlook(self, plan: Plan) -> Outlook:
+        """It goes by the settings alone. Only `train` reads all of the model and the data."""
+        if self._refusal:
+            raise self._refusal
+        if not (earlier := self._earlier):
+            return Outlook("start", 0, f"`train` would start a new run in {self._run.path}.")
+        was, now = earlier.record.parsed_spec.train, plan.spec.train
+        # A plan may count the rows from a sample, and the run has counted them all.
+        is_as_long = (was.steps, was.epochs, was.batch_size) == (now.steps, now.epochs, now.batch_size)
+        steps = earlier.record.steps if is_as_long else plan.steps
+        wanted = earlier.record.model_copy(update={"spec": plan.spec.as_written(), "steps": steps})
+        wanted = earlier.continued_as(wanted, accept_changes=False)
+        proviso = "if the base model and the data are unchanged"
+        if earlier.is_finished(wanted):
+            return Outlook(
+                "nothing", steps, f"The run in {self._run.path} is finished. `train` would say so, {proviso}."
+            )
+        earlier.check_can_go_on()
+        self._notes.texts += earlier.notes_on(wanted)
+        if not earlier.step:
+            return Outlook("start", 0, f"`train` would start the run in {self._run.path} anew.")
+        where = f"step {earlier.step:,} of {steps:,}, in {self._run.checkpoint(earlier.step)}"
+        return Outlook("continue", earlier.step, f"`train` would continue from {where}, {proviso}.")
 
     def _task(self, spec: Spec, progress: Progress) -> Task:
         spec, kind = with_plain_adapter(self._machine.resolve(spec), progress), task_class(spec.task)
@@ -101,13 +134,7 @@ class Planner:
         return built
 
     def _spec_with(self, changes: tuple[Change, ...]) -> Spec:
-        return self._continued(SpecFile(self._path, _joined(self._overrides, [change.override for change in changes])))
+        return self._continued(SpecFile(self._path, joined(self._overrides, [change.override for change in changes])))
 
     def _continued(self, spec_file: SpecFile) -> Spec:
         return self._earlier.with_its_choices(spec_file) if self._earlier else spec_file.spec
-
-
-def _joined(overrides: Sequence[str], further: list[str]) -> list[str]:
-    """A key may be overridden only once."""
-    keys = {override.partition("=")[0] for override in further}
-    return [override for override in overrides if override.partition("=")[0] not in keys] + further

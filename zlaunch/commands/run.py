@@ -12,7 +12,9 @@ from zlaunch.launch.follower import Follower
 from zlaunch.spec import SpecFile, paths
 
 
-def run(spec_path: Path, script: Path, arguments: Sequence[str] = (), restart: bool = False) -> None:
+def run(
+    spec_path: Path, script: Path, arguments: Sequence[str] = (), restart: bool = False, accept_changes: bool = False
+) -> None:
     spec_file = SpecFile(spec_path, for_script=True)
     if not paths.exists(str(script)) or not script.is_file():
         raise UsageError(
@@ -35,4 +37,6 @@ def run(spec_path: Path, script: Path, arguments: Sequence[str] = (), restart: b
             from zlaunch.commands.script_job import run_script  # imports torch, which nothing above needs
             from zlaunch.launch.ranks import run_ranks
 
-            run_script(spec_file, command, folder, screen, summary, partial(run_ranks, nodes=nodes), nodes)
+            run_script(
+                spec_file, command, folder, screen, summary, partial(run_ranks, nodes=nodes), nodes, accept_changes
+            )

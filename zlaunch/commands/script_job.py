@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -49,11 +50,14 @@ def run_script(
     summary: Summary,
     launch: Callable[..., None] = run_ranks,
     nodes: Nodes | None = None,
+    accept_changes: bool = False,
 ) -> None:
-    if "--restart" in command:
-        screen.note("After the script's name, --restart is the script's. For zlaunch's, put it before the spec.")
+    for option in sorted({"--restart", "--accept-changes"} & set(command)):
+        screen.note(f"After the script's name, {option} is the script's. For zlaunch's, put it before the spec.")
     restarts = Restarts(run, spec_file.spec.launch.restarts, summary, screen, nodes)
-    if not (spec := _prepare(spec_file, command, run, screen, summary, is_restart=False)):
+    if not (
+        spec := _prepare(spec_file, command, run, screen, summary, is_restart=False, accept_changes=accept_changes)
+    ):
         return
 
     def handle(event: Event) -> None:
@@ -74,6 +78,8 @@ def run_script(
     except (ZlaunchError, Stopped) as error:
         if run.is_recorded and (saved := run.saved_steps()):
             error.args = (f"{error}\nStep {saved[-1]:,} is saved. The same command continues from there.",)
+            if not isinstance(error, Stopped):
+                error.args = (f"{error} If you change what trains, put --accept-changes or --restart before the spec.",)
         raise
     if "results" in summary.values:
         screen.results(summary.values["results"])
@@ -84,7 +90,13 @@ def run_script(
 
 
 def _prepare(
-    spec_file: SpecFile, command: list[str], run: RunFolder, screen: Screen, summary: Summary, is_restart: bool
+    spec_file: SpecFile,
+    command: list[str],
+    run: RunFolder,
+    screen: Screen,
+    summary: Summary,
+    is_restart: bool,
+    accept_changes: bool = False,
 ) -> Spec | None:
     """Leaves in the run folder all that the ranks need. Returns nothing if the run is finished already."""
     given = spec_file.spec
@@ -93,6 +105,7 @@ def _prepare(
     earlier = Earlier.find(run, screen) if run.is_recorded else None
     spec = Machine.detect().resolve(earlier.with_its_choices(spec_file) if earlier else given)
     start = earlier.step if earlier else 0
+    changes: dict[str, Any] = {}
     if earlier:
         if earlier.record.identity.get("command") != invocation:
             raise UsageError(
@@ -100,11 +113,15 @@ def _prepare(
                 "`output`, or start again with `zlaunch run --restart SPEC SCRIPT`."
             )
         wanted = earlier.record.model_copy(update={"spec": spec.as_written(), "steps": spec.train.steps or 1})
-        earlier.check_is_same_job(wanted)
+        wanted = earlier.continued_as(wanted, accept_changes)
         if earlier.is_finished(wanted) and run.model.exists():
             screen.already_finished(run.model, wanted.steps)
             return None
         earlier.check_can_go_on()
+        changes = wanted.model_dump(include={"changes"}, exclude_defaults=True)
+        summary.update(**changes)
+        for note in earlier.notes_on(wanted):
+            screen.note(note)
     if run.is_recorded:
         drop_drafts(run, has_checkpoint=start > 0)
         rewind(run, start, screen, keep_metrics=bool(earlier and not start))
@@ -115,7 +132,7 @@ def _prepare(
     run.spec.write_text(yaml.safe_dump(spec.as_written(), sort_keys=False))
     write_script_configs(given.but(launch=spec.launch), run)
     job = {"command": invocation, "spec": spec.as_written(), "start": start, "versions": summary.values["versions"]}
-    write_json(run.job, job)
+    write_json(run.job, job | changes)
     return spec
 
 

@@ -7,12 +7,13 @@ from pathlib import Path
 from zlaunch.commands.imports import uncollected
 from zlaunch.commands.job import opened
 from zlaunch.commands.machines import following_node_0, leading, met
+from zlaunch.commands.run_spec import spec_at
 from zlaunch.launch.follower import Follower
 from zlaunch.spec import SpecFile
 
 
-def train(spec_path: Path, overrides: Sequence[str] = (), restart: bool = False) -> None:
-    spec_file = SpecFile(spec_path, overrides)
+def train(spec_path: Path, overrides: Sequence[str] = (), restart: bool = False, accept_changes: bool = False) -> None:
+    spec_file = SpecFile(*spec_at(spec_path, overrides))
     with met(spec_file, {"--restart": restart}) as nodes:
         if isinstance(nodes, Follower):
             with following_node_0(nodes, spec_file) as (run, screen):
@@ -26,4 +27,6 @@ def train(spec_path: Path, overrides: Sequence[str] = (), restart: bool = False)
                 from zlaunch.commands.train_job import run_job
                 from zlaunch.launch.ranks import run_ranks
 
-            run_job(spec_file, run, screen, summary, partial(run_ranks, nodes=nodes), nodes)
+            run_job(
+                spec_file, run, screen, summary, partial(run_ranks, nodes=nodes), nodes, accept_changes=accept_changes
+            )

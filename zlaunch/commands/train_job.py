@@ -4,11 +4,13 @@ import gc
 import json
 import shlex
 from collections.abc import Callable
+from pathlib import Path
 
 import yaml
 
 from zlaunch.commands.machines import follow_restarts
 from zlaunch.commands.out_of_memory import giving_up, going_on
+from zlaunch.commands.run_spec import auto_keys
 from zlaunch.errors import Stopped, UsageError, ZlaunchError
 from zlaunch.launch.deaths import Died, NeedsCache, OutOfMemory
 from zlaunch.launch.follower import Follower
@@ -30,7 +32,8 @@ from zlaunch.screen.screen import Screen
 from zlaunch.screen.text import plural
 from zlaunch.spec import SpecFile
 from zlaunch.tasks import task_class
-from zlaunch.training.earlier import PLACES, Earlier
+from zlaunch.training.changes import PLACES
+from zlaunch.training.earlier import Earlier
 from zlaunch.training.events import Event, following
 from zlaunch.training.rewind import drop_drafts, forget_earlier_run, rewind
 from zlaunch.training.summary import Summary
@@ -47,6 +50,7 @@ def run_job(
     launch: Callable[..., None] = run_ranks,
     nodes: Nodes | None = None,
     machine: Machine | None = None,
+    accept_changes: bool = False,
 ) -> Plan | None:
     """Each restart prepares the job anew, with all the checks that the same command would make.
 
@@ -54,7 +58,8 @@ def run_job(
     """
     budget = Budget(run, spec_file.spec)
     restarts = Restarts(run, spec_file.spec.launch.restarts, summary, screen, nodes)
-    if not (plan := prepare_job(spec_file, run, screen, summary, budget, machine=machine)):
+    plan = prepare_job(spec_file, run, screen, summary, budget, machine=machine, accept_changes=accept_changes)
+    if not plan:
         return None
 
     def handle(event: Event) -> None:
@@ -82,7 +87,7 @@ def run_job(
     except (ZlaunchError, Stopped) as error:
         # Where the base model has changed, rank 0 has given the command that fits.
         if (saved := run.saved_steps()) and "zlaunch export" not in str(error):
-            error.args = (f"{error}\n{_way_on(run, saved[-1], plan)}",)
+            error.args = (f"{error}\n{_way_on(run, saved[-1], plan, error)}",)
         raise
     screen.finish(summary.values)
     return plan
@@ -107,10 +112,12 @@ def prepare_job(
     budget: Budget | None = None,
     is_restart: bool = False,
     machine: Machine | None = None,
+    accept_changes: bool = False,
 ) -> Plan | None:
     """Leaves in the run folder all that the ranks need. Returns nothing if the run is finished already."""
     budget = budget or Budget(run, spec_file.spec)
     machine = machine or Machine.detect()
+    run.check_is_ours()
     earlier = Earlier.find(run, screen)
     spec = machine.resolve(earlier.with_its_choices(spec_file) if earlier else spec_file.spec)
     inputs = task_class(spec.task).fetch(with_plain_adapter(spec, screen), screen)
@@ -124,15 +131,18 @@ def prepare_job(
         identity=task.identity(),
         export=task.export_notes,
         versions=summary.values["versions"],
+        directory=str(Path.cwd()),
+        auto_keys=auto_keys(spec_file),
     )
     if earlier:
-        earlier.check_is_same_job(record)
+        record = earlier.continued_as(record, accept_changes, task.components)
         if earlier.is_finished(record):
             screen.already_finished(run.model, plan.steps)
             return None
         earlier.check_can_go_on()
     start = earlier.step if earlier else 0
     task.check()
+    run.check_is_ours()  # preparing may have taken hours
     drop_drafts(run, has_checkpoint=start > 0)
     check_disk(run, plan, task.exporter.bytes + plan.samplings_after(start) * task.snapshot_bytes, start, screen)
 
@@ -143,6 +153,7 @@ def prepare_job(
         trainable_parameters=plan.sizes.trainable,
         examples=task.counts,
         **{"resumed_from": start} if start else {},
+        **record.model_dump(include={"changes"}, exclude_defaults=True),
     )
     recorded = rewind(run, start, screen, keep_metrics=bool(earlier and not start))
     if not start and not is_restart:
@@ -154,12 +165,8 @@ def prepare_job(
 
     resumed = {"Resuming": f"from step {start:,}, in {run.checkpoint(start)}"} if start else {}
     screen.begin(derived_lines(spec_file, plan, task, machine) | resumed, plan.steps, task.unit)
-    for note in (*budget.notes(), *plan_notes(plan, task)):
+    for note in (*budget.notes(), *plan_notes(plan, task), *(earlier.notes_on(record) if earlier else ())):
         screen.note(note)
-    if earlier and not start:
-        screen.note("The earlier run has no whole checkpoint, so it starts again.")
-    elif earlier and plan.steps > earlier.record.steps and spec.train.schedule != "constant":
-        screen.note(f"The run grows from {earlier.record.steps:,} steps, and follows the longer schedule from here.")
     return plan
 
 
@@ -180,7 +187,7 @@ def _prepare_this_node(spec_file: SpecFile, run: RunFolder, screen: Screen) -> R
     for folder in (run.config, run.logs):
         look_afresh(folder)
     record = RunRecord.model_validate_json(run.record.read_bytes())
-    spec = Machine.detect().resolve(Earlier(run, record, 0).with_its_choices(spec_file))
+    spec = Machine.detect().resolve(Earlier(run, record).with_its_choices(spec_file))
     inputs = task_class(spec.task).fetch(with_plain_adapter(spec, screen), screen)
     screen.stage("Fingerprinting the model and the data")
     identity = task_class(spec.task)(spec, inputs, Progress()).identity()
@@ -191,10 +198,13 @@ def _prepare_this_node(spec_file: SpecFile, run: RunFolder, screen: Screen) -> R
     return record
 
 
-def _way_on(run: RunFolder, step: int, plan: Plan) -> str:
+def _way_on(run: RunFolder, step: int, plan: Plan, error: BaseException) -> str:
     checkpoint, spec = run.checkpoint(step), plan.spec
     if step < plan.steps:
-        return f"Step {step:,} of {plan.steps:,} is saved in {checkpoint}. The same command continues from there."
+        saved = f"Step {step:,} of {plan.steps:,} is saved in {checkpoint}. The same command continues from there."
+        if isinstance(error, Stopped):
+            return saved
+        return f"{saved} If you change what trains, add --accept-changes to continue, or --restart to start again."
     command = ["zlaunch", "export", str(checkpoint), f"{run.path.resolve()}-export"]
     command += ["--merge"] * (spec.export.merge and run.model.exists())
     command += ["--trust-remote-code"] * spec.model.trust_remote_code

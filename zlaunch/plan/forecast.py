@@ -4,7 +4,7 @@ import shutil
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from zlaunch.plan.disk import disk_needed
 from zlaunch.plan.hardware import Machine
@@ -38,6 +38,14 @@ class Disk(NamedTuple):
     free: int | None  # None for another machine
 
 
+class Outlook(NamedTuple):
+    """What `train` would do with what `output` holds."""
+
+    action: Literal["start", "continue", "nothing", "refuse"]
+    step: int
+    text: str
+
+
 @dataclass(frozen=True)
 class Forecast:
     spec_file: SpecFile
@@ -49,6 +57,7 @@ class Forecast:
     remedies: list[Remedy]
     download: int
     assumed: list[Path]  # the folders whose shapes come from their config alone
+    outlook: Outlook
 
     @property
     def memory(self) -> Memory:

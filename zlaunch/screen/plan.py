@@ -81,6 +81,7 @@ def as_values(forecast: Forecast) -> dict[str, Any]:
             }
             for remedy in forecast.remedies
         ],
+        "run": forecast.outlook._asdict(),
         "notes": list(_notes(forecast)),
         "spec": plan.spec.as_written(),
     }
@@ -112,6 +113,8 @@ def show(forecast: Forecast, written: list[Path], out: TextIO) -> None:
     say(_memory_table(forecast))
     say()
     labelled("Disk", _disk(forecast))
+    for number, line in enumerate(forecast.outlook.text.splitlines()):
+        labelled("" if number else "Run", line, "yellow" if forecast.outlook.action == "refuse" else "")
     for note in _notes(forecast):
         labelled("Note", note, "yellow")
     if written:
