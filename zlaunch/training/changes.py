@@ -33,7 +33,7 @@ OBSTACLES = {
     "lora.init": "it began from another adapter",
     "lora.rank": "its tensors have the shapes of another rank, or of a run with or without a LoRA",
     "lora.alpha": "another alpha would rescale all that its LoRA has learnt",
-    **dict.fromkeys(("lora.targets", "lora.also_train", "train.components"), OTHER_PARTS),
+    **dict.fromkeys(("lora.targets", "lora.also_train", "lora.train_tokens", "train.components"), OTHER_PARTS),
     "train.optimizer": "it holds the state of another optimizer",
 }
 LENGTH = ("train.steps", "train.epochs")
