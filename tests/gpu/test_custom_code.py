@@ -78,3 +78,31 @@ def test_a_script_with_a_session(tmp_path):
 
     assert (done.returncode, done.stderr) == (0, "")
     assert_equals_the_plain_loop(tmp_path / "run")
+
+
+BATCH_NORM = """
+import torch, zlaunch
+
+class Mine(zlaunch.CustomTask):
+    def models(self):
+        self.norm = torch.nn.BatchNorm1d(1)
+        return {"norm": self.norm}
+
+    def data(self, rows):
+        return [1.0] * 64
+
+    def loss(self, batch, device):
+        inputs = torch.tensor([[number * batch.step] for number in batch.examples]).to(device, non_blocking=True)
+        return self.norm(inputs).sum()
+"""
+
+
+def test_batch_norms_statistics_survive_a_resume(tmp_path, llama, data):
+    (tmp_path / "mine.py").write_text(BATCH_NORM)
+    keys = {"task": f"{tmp_path}/mine.py:Mine", "train": TRAIN | {"batch_size": 64}}
+    spec = jobs.write_spec(tmp_path, llama, data, "auto", **keys)
+    jobs.forked(spec, "launch.device=cuda", "train.steps=1")
+    job = jobs.forked(spec, "launch.device=cuda", "launch.processes=1")
+
+    saved = load_file(job.output / "model/model.safetensors")
+    assert (saved["num_batches_tracked"], saved["running_mean"].item()) == (2, pytest.approx(0.9 * 0.1 + 0.1 * 2))

@@ -52,13 +52,17 @@ def export_checkpoint(checkpoint: Checkpoint, out: Path, options: Options, progr
     if spec.model.trust_remote_code and not options.trust_remote_code:
         raise UsageError(f"{spec.model.path} comes with Python code of its own. Read it, then add --trust-remote-code.")
     facts = card_facts(spec, {"steps": checkpoint.step, "loss": checkpoint.manifest.position.metrics.get("loss")})
+    trained = checkpoint.result()
+    if options.no_ema:
+        checkpoint.check("weights")  # only the average has been checked
+        trained = checkpoint.result("weights")
     places = Places(out, out, RunFolder(out).comfyui)
     if spec.is_own_code:
         from zlaunch.tasks.own.task import CustomTask  # imports diffusers
 
         notes = located_notes(checkpoint, options)
         spec = spec.but(export=spec.export.but(dtype=spec.export.dtype if options.dtype == "auto" else options.dtype))
-        return CustomTask.exporter_of(spec, notes, progress).save(checkpoint.result(), places, facts, progress)
+        return CustomTask.exporter_of(spec, notes, progress).save(trained, places, facts, progress)
     base = required(base_of_run(record, checkpoint.folder, options), "The export")
     dtype = "fp32" if spec.lora and options.dtype == "auto" else options.dtype
     settings = ExportSpec.model_validate({"dtype": spec.export.dtype if dtype == "auto" else dtype})
@@ -66,4 +70,4 @@ def export_checkpoint(checkpoint: Checkpoint, out: Path, options: Options, progr
     exporter = task_class(spec.task).exporter_of(spec.but(model=base, export=settings), record.export, progress)
     if exporter.base_identity() != record.identity["model"]:
         raise UsageError(f"{base.path} is not the model that this checkpoint was trained on. Give that with --base.")
-    return exporter.save(checkpoint.result(), places, facts, progress)
+    return exporter.save(trained, places, facts, progress)

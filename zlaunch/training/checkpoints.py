@@ -10,6 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from zlaunch.errors import Stopped, ZlaunchError
 from zlaunch.run_folder import RunFolder
 from zlaunch.training.records import Records
@@ -22,6 +24,7 @@ from zlaunch.weights.checkpoint import (
     Manifest,
     Position,
     RunRecord,
+    write_buffers,
     write_manifest,
     write_slices,
 )
@@ -140,6 +143,9 @@ class Checkpoints:
         draft, is_first = draft_of(final), self._session.rank == 0
         try:
             written = [self._together(partial(self._write, draft, kind)) for kind in self._session.state.kinds]
+            buffers = self._session.state.buffers.to_save()
+            if self._session.agree(bool(buffers)):
+                written.append(self._together(partial(self._write_buffers, draft, buffers)))
             files = {name: File(**file) for everyones in written for own in everyones for name, file in own.items()}
             self._together(lambda: self._commit(draft, final, position, files) if is_first else None)
         except NotSaved as error:
@@ -181,6 +187,9 @@ class Checkpoints:
         draft.mkdir(parents=True, exist_ok=True)
         files = write_slices(draft, self._session.rank, {kind: slices})
         return {name: file.model_dump() for name, file in files.items()}
+
+    def _write_buffers(self, draft: Path, buffers: dict[str, torch.Tensor]) -> dict[str, dict[str, Any]]:
+        return {name: file.model_dump() for name, file in write_buffers(draft, self._session.rank, buffers).items()}
 
     def _commit(self, draft: Path, final: Path, position: Position, files: dict[str, File]) -> None:
         state = self._session.state

@@ -10,6 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
+import safetensors.torch
 import torch
 from pydantic import BaseModel, NonNegativeInt, PositiveInt, ValidationError
 from safetensors import safe_open
@@ -26,6 +27,7 @@ from zlaunch.weights.writer import write_tensors
 FORMAT = "zlaunch-checkpoint"
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+BUFFERS = "buffers"  # no `Kind`: releases that know no buffers would take a manifest that lists it for garbled
 
 Kind = Literal["weights", "exp_avg", "exp_avg_sq", "ema"]
 Slices = dict[Kind, dict[str, torch.Tensor]]
@@ -114,9 +116,19 @@ def write_slices(folder: Path, rank: int, slices: Slices) -> dict[str, File]:
     for kind, tensors in slices.items():
         path, held = folder / _file_name(kind, rank), {name: own for name, own in tensors.items() if len(own)}
         write_tensors(path, {name: TensorInfo.of(own) for name, own in held.items()}, held.items(), math.inf)
-        sync(path)
-        files[path.name] = File(bytes=path.stat().st_size, xxh3_128=file_digest(path))
+        files[path.name] = _synced(path)
     return files
+
+
+def write_buffers(folder: Path, rank: int, buffers: dict[str, torch.Tensor]) -> dict[str, File]:
+    path = folder / _file_name(BUFFERS, rank)
+    path.write_bytes(safetensors.torch.save(buffers))
+    return {path.name: _synced(path)}
+
+
+def _synced(path: Path) -> File:
+    sync(path)
+    return File(bytes=path.stat().st_size, xxh3_128=file_digest(path))
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
@@ -132,11 +144,15 @@ class Checkpoint:
         self.folder, self.manifest = folder, _read_manifest(folder)
         self.step, self.run = self.manifest.position.step, self.manifest.run
         self.result_kind: Kind = "ema" if "ema" in self.manifest.kinds else "weights"
+        self._has_buffers = _file_name(BUFFERS, 0) in self.manifest.files
         self._open = cache(lambda kind, rank: safe_open(folder / _file_name(kind, rank), "pt", backend="pread"))
 
     def check(self, *kinds: Kind, sizes_only: bool = False) -> None:
-        """The files of these kinds, or of all."""
-        for kind in kinds or self.manifest.kinds:
+        """The files of these kinds, or of all, and the buffers."""
+        checked: list[str] = list(kinds or self.manifest.kinds)
+        if self._has_buffers:
+            checked.append(BUFFERS)
+        for kind in checked:
             for name in (_file_name(kind, rank) for rank in range(self.manifest.ranks)):
                 try:
                     _check_file(self.folder / name, self.manifest.files.get(name), sizes_only)
@@ -163,13 +179,18 @@ class Checkpoint:
                 values[start - wanted.start : stop - wanted.start] = piece
         return values
 
-    def result(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """What the run would have saved, had it ended here."""
+    def buffers(self, rank: int) -> dict[str, torch.Tensor]:
+        return self._open(BUFFERS, rank).get_tensors() if self._has_buffers else {}
+
+    def result(self, kind: Kind | None = None) -> Iterator[tuple[str, torch.Tensor]]:
+        """What the run would have saved, had it ended here. The buffers come first."""
+        trained = {name.partition(".")[0] for name in self.manifest.shapes} | set(self.run.export.get("models", ()))
+        yield from ((name, value) for name, value in self.buffers(0).items() if name.partition(".")[0] in trained)
         for name, shape in self.manifest.shapes.items():
-            yield name, self.read(self.result_kind, name, range(math.prod(shape))).view(shape)
+            yield name, self.read(kind or self.result_kind, name, range(math.prod(shape))).view(shape)
 
 
-def _file_name(kind: Kind, rank: int) -> str:
+def _file_name(kind: str, rank: int) -> str:
     return f"{kind}-{rank}.safetensors"
 
 

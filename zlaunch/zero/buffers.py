@@ -15,9 +15,10 @@ from zlaunch.weights.tensors import checksum
 class Buffers:
     """One rank's persistent buffers. They are looked up by name each time, since a module may assign a new tensor."""
 
-    def __init__(self, root: nn.ModuleDict, from_files: Container[torch.Tensor]) -> None:
+    def __init__(self, root: nn.ModuleDict, from_files: Container[torch.Tensor], device: torch.device) -> None:
         """Make it once the models are loaded."""
         self._root = root
+        self._device = device
         self._trained_models = {name for name, model in root.items() if trains(model)}
         self._at_start = {
             name: checksum(buffer.cpu())
@@ -36,7 +37,7 @@ class Buffers:
     def to_export(self) -> dict[str, torch.Tensor]:
         return {name: value for name, value in self.to_save().items() if self._is_of_a_trained_model(name)}
 
-    def restore(self, values: Mapping[str, torch.Tensor], device: torch.device) -> None:
+    def restore(self, values: Mapping[str, torch.Tensor]) -> None:
         for name, value in values.items():
             path, _, attribute = name.rpartition(".")
             try:
@@ -49,7 +50,7 @@ class Buffers:
             if buffer is not None and buffer.shape == value.shape:
                 buffer.detach().copy_(value)
             else:  # a forward pass had made or resized it
-                module.register_buffer(attribute, value.to(device))
+                module.register_buffer(attribute, value.to(self._device))
 
     @contextmanager
     def undone_if_stopped(self) -> Iterator[None]:
@@ -59,8 +60,7 @@ class Buffers:
         try:
             yield
         except Stopped:
-            for name, value in before.items():
-                self.restore({name: value}, value.device)
+            self.restore(before)
             raise
 
     def _is_of_a_trained_model(self, name: str) -> bool:

@@ -23,7 +23,7 @@ from zlaunch.weights.component import Component
 from zlaunch.weights.tensors import PRECISIONS
 from zlaunch.zero import audit, exchange, group, loading
 from zlaunch.zero.average import MovingAverage
-from zlaunch.zero.buffers import restoring_buffers
+from zlaunch.zero.buffers import Buffers, restoring_buffers
 from zlaunch.zero.internals.partitioned import Partitioned
 from zlaunch.zero.internals.replicated import Replicated
 from zlaunch.zero.lockstep import Lockstep
@@ -88,7 +88,9 @@ class Session:
         self._engine = stage.engine
         audit.check_engine(stage)
         self._average = MovingAverage(stage, self._train.ema, self._train.ema_warmup) if self._train.ema else None
-        self.state = State(stage, self._trained, shapes, self._average, self._train.optimizer == "adamw")
+        from_files = {tensor for component in components.values() for tensor in component.origins}
+        buffers = Buffers(self._root, from_files, self.device)
+        self.state = State(stage, self._trained, shapes, self._average, self._train.optimizer == "adamw", buffers)
         self._engine.train()
         self._lockstep = Lockstep(self._root, self._timeout) if checks_calls else None
         if checks_calls:
@@ -110,7 +112,7 @@ class Session:
         for parameters in self._optimizer.param_groups:
             parameters["lr"] = rate[parameters["component"]] if isinstance(rate, Mapping) else rate
         had_least_scale = self._stage.is_at_least_scale()
-        with self._breaking_on_error():
+        with self._breaking_on_error(), self.state.buffers.undone_if_stopped():
             total = self._passes(losses)
         self._has_stepped = True
         if self._engine.was_step_applied():
@@ -230,7 +232,11 @@ class Session:
             yield
 
     def trained_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """The fp32 value of each parameter that trains, gathered as it is asked for. All ranks must exhaust it."""
+        """This rank's changed buffers, then the fp32 value of each parameter that trains, gathered as it is asked for.
+
+        All ranks must exhaust it.
+        """
+        yield from self.state.buffers.to_export().items()
         for name, parameter in self._trained.items():
             yield name, safe_get_full_fp32_param(parameter)
             group.catch_up(self.device)

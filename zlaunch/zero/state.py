@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from zlaunch.weights.checkpoint import Checkpoint, Counters, Kind
 from zlaunch.zero.average import MovingAverage
+from zlaunch.zero.buffers import Buffers
 from zlaunch.zero.internals.stage import Stage
 
 MOMENTS: tuple[Kind, ...] = ("exp_avg", "exp_avg_sq")
@@ -20,6 +22,7 @@ class State:
     shapes: dict[str, torch.Size]  # of the whole parameters
     average: MovingAverage | None
     has_moments: bool
+    buffers: Buffers
     updates: int = 0
     overflows: int = 0  # in a row
 
@@ -56,6 +59,8 @@ class State:
                 elements, values = self.stage.piece(flats, parameter)
                 values.copy_(checkpoint.read(stored, name, elements))
         self.stage.compute_with_masters()
+        has_same_ranks = checkpoint.manifest.ranks == dist.get_world_size()
+        self.buffers.restore(checkpoint.buffers(dist.get_rank() if has_same_ranks else 0))
 
     def _flats(self) -> dict[Kind, list[torch.Tensor]]:
         flats: dict[Kind, list[torch.Tensor]] = {"weights": self.stage.masters()}

@@ -163,7 +163,5 @@ def _identity_now(base: Stored) -> str:
 
 
 def _reader(tensor: torch.Tensor, models: OwnModels) -> Any:
-    """A frozen parameter as it is now, and a buffer as it will be."""
-    return models.readers.get(tensor) or partial(
-        torch.detach, tensor.data if isinstance(tensor, nn.Parameter) else tensor
-    )
+    """A frozen parameter or a buffer, as it is now."""
+    return models.readers.get(tensor) or partial(torch.detach, tensor.data)
