@@ -111,6 +111,15 @@ def test_a_run_that_is_stopped_within_a_step_ends_as_the_plain_loop(tmp_path, sp
     torch.testing.assert_close(tensors_in(job.output / "model"), plain_loop(3, 6))
 
 
+def test_a_step_that_overflows_leaves_the_statistics_alone(tmp_path, spec):
+    spoilt = MODELS.replace("self.both, batch.examples", "self.both, [torch.nan] * 2 if batch.step == 2 else NUMBERS")
+    (tmp_path / "mine.py").write_text(spoilt)
+    job = jobs.forked(spec, "launch.processes=1")
+
+    assert job.summary["skipped_steps"] == 1
+    torch.testing.assert_close(tensors_in(job.output / "model"), plain_loop(2))
+
+
 def test_each_rank_gets_its_own_back_and_other_ranks_get_rank_0s(tmp_path, spec):
     unbroken = jobs.forked(spec, f"output={tmp_path / 'unbroken'}")
     expected = tensors_in(unbroken.output / "model")

@@ -1,6 +1,6 @@
 """What forward passes do to the models' buffers, such as running statistics or a dynamic RoPE's frequencies."""
 
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
@@ -53,8 +53,8 @@ class Buffers:
                 module.register_buffer(attribute, value.to(self._device))
 
     @contextmanager
-    def undone_if_stopped(self) -> Iterator[None]:
-        """A step that a signal cuts short is run again, so a checkpoint must not hold what it did to the statistics."""
+    def kept_only_if(self, was_applied: Callable[[], bool]) -> Iterator[None]:
+        """Around a step. One that a signal cuts short is run again, and one that overflows may leave NaN behind."""
         current = persistent_buffers(self._root) if self._built else {}
         before = {name: current[name].detach().clone() for name in self._built if name in current}
         try:
@@ -62,6 +62,8 @@ class Buffers:
         except Stopped:
             self.restore(before)
             raise
+        if not was_applied():
+            self.restore(before)
 
     def _is_of_a_trained_model(self, name: str) -> bool:
         return name.partition(".")[0] in self._trained_models

@@ -112,7 +112,7 @@ class Session:
         for parameters in self._optimizer.param_groups:
             parameters["lr"] = rate[parameters["component"]] if isinstance(rate, Mapping) else rate
         had_least_scale = self._stage.is_at_least_scale()
-        with self._breaking_on_error(), self.state.buffers.undone_if_stopped():
+        with self._breaking_on_error(), self.state.buffers.kept_only_if(self._engine.was_step_applied):
             total = self._passes(losses)
         self._has_stepped = True
         if self._engine.was_step_applied():
