@@ -15,6 +15,7 @@ from transformers import AutoModel
 from tests.support import jobs, oracle, tiny
 from tests.support.files import tensors_in
 from tests.support.rescue import exported, problems
+from tests.support.sweeps import sweep
 from zlaunch.errors import UsageError
 
 DISTIL = f"{Path(__file__).parents[2]}/examples/distil/task.py:Distil"
@@ -169,6 +170,20 @@ def test_a_new_head_trains_and_the_codes_own_choices_stand(tmp_path, data, lora)
         assert scope["model"].config.pad_token_id == 9
     else:
         assert not [key for key in tensors_in(job.output / "model") if ".layers.0." in key]
+
+
+@pytest.mark.parametrize("stage", [3, sweep(2)])
+def test_a_loss_may_detach_one_of_its_forward_passes(tmp_path, llama, data, rows, stage):
+    """As PPO does for the old policy."""
+    new = "loss_of(self.body, self.head, batch.examples)"
+    loss = f"old = {new}.detach(); return ({new} - old).exp()"  # whose gradient is the loss's own
+    job = jobs.forked(spec_of(tmp_path, llama, data, loss=loss, train={"max_grad_norm": 0}, zero={"stage": stage}))
+
+    exec(TASK, own := {})
+    head = own["head_for"](body := AutoModel.from_pretrained(llama))
+    losses = (own["loss_of"](body, head, batch) / len(batch) for batch in (rows[:4], rows[4:]))
+    descend(nn.ModuleList([body, head]).parameters(), losses)
+    oracle.assert_same_weights(AutoModel.from_pretrained(job.output / "model/body"), body)
 
 
 def test_ranks_that_call_different_modules_are_told_which(tmp_path, llama, data):

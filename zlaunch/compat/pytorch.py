@@ -51,8 +51,17 @@ def has_pinned_memory_limits() -> bool:
     return torch.__version__ >= "2.13"  # a TorchVersion, which compares as a version
 
 
+def backward_pass_id() -> int:
+    return torch._C._current_graph_task_id()
+
+
 def is_in_backward_pass() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return backward_pass_id() != -1
+
+
+def will_run(node: Any) -> bool:
+    """Whether the current backward pass includes this node of autograd's graph."""
+    return torch._C._will_engine_execute_node(node)
 
 
 def autograd_nodes(tensor: torch.Tensor) -> set[Any]:
