@@ -19,8 +19,8 @@ PACKAGE = Path(zlaunch.__file__).parent
 FENCED = (PACKAGE / "compat", PACKAGE / "zero" / "internals")
 TREES = {path: ast.parse(path.read_text()) for path in sorted(PACKAGE.rglob("*.py"))}
 LIBRARIES = sorted(set(map(library_of, PRIVATE_NAMES)))
-DOCUMENTED = {"_asdict", "_exit", "_fields", "_replace"}  # Python's own, despite the underscore
-BY_NAME = {"delattr", "getattr", "hasattr", "patch", "setattr"}
+DOCUMENTED = {"_asdict", "_current_frames", "_exit", "_fields", "_replace"}  # Python's own, despite the underscore
+BY_NAME = {"delattr", "getattr", "hasattr", "patch", "setattr", "wrap"}
 
 
 def is_private(name):

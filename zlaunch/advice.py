@@ -48,6 +48,11 @@ _ADVICE = {
         "`zlaunch doctor` checks them. zlaunch itself needs no compiled op: in a script, use torch.optim.AdamW in "
         "place of FusedAdam or DeepSpeedCPUAdam."
     ),
+    r"used a DP world size of": (
+        "Below stage 3, DeepSpeed's checkpoints are tied to their number of ranks, and zlaunch has no "
+        "`load_universal`. Resume with the launch.processes that wrote it, or start a new run from its weights, "
+        "which `zlaunch export CHECKPOINT` gives."
+    ),
     _TIMEOUT: "A rank waited too long for another. See launch.timeout.",
 }
 

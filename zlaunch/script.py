@@ -19,6 +19,7 @@ from torch import nn
 
 from zlaunch.data.batches import deal
 from zlaunch.errors import Stopped, UsageError
+from zlaunch.launch.heartbeat import exporting
 from zlaunch.launch.worker import RUN_VARIABLE
 from zlaunch.plan.configs import write_configs
 from zlaunch.plan.disk import check_disk
@@ -41,6 +42,7 @@ from zlaunch.training.written import samples_at
 from zlaunch.weights.card import card_facts
 from zlaunch.weights.checkpoint import Checkpoint, Position, RunRecord
 from zlaunch.zero import session as zero
+from zlaunch.zero.scripts.support import ScriptSupport
 
 Value = TypeVar("Value")
 Example = TypeVar("Example")
@@ -52,6 +54,7 @@ class Session:
     def __init__(self) -> None:
         if RUN_VARIABLE not in os.environ:
             raise UsageError("A zlaunch.Session needs its ranks. Start this script with `zlaunch run SPEC SCRIPT`.")
+        ScriptSupport.is_wanted = False
         self._run = RunFolder(Path(os.environ[RUN_VARIABLE]))
         self._run.hold()
         self._job = json.loads(self._run.job.read_bytes())
@@ -199,7 +202,7 @@ class Session:
         with engine.waiting_for_all(), engine.averaged():  # so that it is there for every rank
             if self._base_guard:
                 facts = card_facts(self.spec, {"steps": position.step, "loss": position.metrics.get("loss")})
-                with self._base_guard.exporting(position.step):
+                with self._base_guard.exporting(position.step), exporting(self._run):
                     results = self._exporter.save(engine.trained_weights(), self._run.results, facts, self._records)
                 self._records.emit("summary", steps=position.step, results=[asdict(result) for result in results])
             else:

@@ -49,7 +49,8 @@ model, optimizer, rows = accelerator.prepare(model, torch.optim.SGD(model.parame
 assert not next(model.parameters()).numel()
 for tokens in rows:
     accelerator.backward(model(tokens, labels=tokens).loss)
-for name, weights in (("step-2", accelerator.get_state_dict(model)), ("placeholders", None)):
+placeholders = {name: parameter.data for name, parameter in model.module.named_parameters()}
+for name, weights in (("step-2", accelerator.get_state_dict(model)), ("placeholders", placeholders)):
     folder = f"{os.environ['ZLAUNCH_OUTPUT']}/checkpoints/{name}"
     accelerator.unwrap_model(model).save_pretrained(folder, state_dict=weights)
 """

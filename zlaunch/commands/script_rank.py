@@ -8,10 +8,13 @@ import sys
 from pathlib import Path
 
 from zlaunch.commands.imports import uncollected
-from zlaunch.errors import ZlaunchError
-from zlaunch.launch.worker import SCRIPT_VARIABLE, serve
+from zlaunch.errors import Stopped, ZlaunchError
+from zlaunch.launch.script_signals import ScriptSignals
+from zlaunch.launch.worker import SCRIPT_VARIABLE, report_stop, serve
+from zlaunch.progress import Progress
 from zlaunch.run_folder import RunFolder
 from zlaunch.training.events import EventLog
+from zlaunch.training.stop import STOP
 
 
 class _AlsoOnScreen(io.TextIOWrapper):
@@ -34,19 +37,33 @@ def main(run: RunFolder) -> None:
     os.environ.update(variables)
     with uncollected():
         from zlaunch.zero import group  # slow to import, so only once `serve` guards this process
+        from zlaunch.zero.scripts.support import ScriptSupport
 
-    group.ready_for_a_script(job["spec"]["launch"]["device"], job["spec"]["launch"]["timeout"])
+    timeout = job["spec"]["launch"]["timeout"]
+    group.ready_for_a_script(job["spec"]["launch"]["device"], timeout)
+    signals = ScriptSignals(timeout)
+    progress = EventLog(run.events) if rank == 0 else Progress()
+    support = ScriptSupport(run.path, timeout, progress, lambda: STOP.number, signals.call_handler)
+    signals.is_training = lambda: support.stopping.is_training
+    signals.is_in_a_step = lambda: support.meetings.is_busy
+    STOP.give_time = signals.give_time
     if rank == 0:
         sys.stdout = _AlsoOnScreen(EventLog(run.events))
     script, *_ = sys.argv[:] = command
     sys.path.insert(0, str(Path(script).resolve().parent))
     try:
         runpy.run_path(script, run_name="__main__")
+    except (Stopped, KeyboardInterrupt):
+        if not (support.stopping.signal or signals.handled):
+            raise
     except SystemExit as leaving:
-        if leaving.code:
+        if leaving.code and not (support.stopping.signal or signals.handled):
             *_, last_words = run.rank_log(rank).read_text(errors="replace").splitlines() or [""]
             said = f"status {leaving.code}: {last_words}" if isinstance(leaving.code, int) else f"this: {leaving.code}"
             raise ZlaunchError(f"On rank {rank}, {script} exited with {said[:2000]}") from None
+    support.meetings.close()
+    if number := support.stopping.signal or signals.handled:
+        report_stop(run, rank, number)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from zlaunch.errors import Activity, during
+from zlaunch.launch.heartbeat import exporting
 from zlaunch.progress import Progress
 from zlaunch.run_folder import RunFolder
 from zlaunch.tasks import task_class
@@ -61,7 +62,7 @@ def _export(
         session.close()
 
     if guard:
-        with guard.exporting(figures["steps"]):
+        with guard.exporting(figures["steps"]), exporting(run):
             results = task.exporter.save(trained_weights(), run.results, card_facts(task.spec, figures), records)
         peak = max(*peaks, peak_memory(session.device))
         records.emit("summary", results=[asdict(result) for result in results], peak_memory_bytes=peak)

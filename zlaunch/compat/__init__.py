@@ -3,6 +3,9 @@
 `names.py` lists every private name that zlaunch uses. This file and that one need no torch.
 """
 
+import functools
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 
@@ -12,3 +15,15 @@ def patch(owner: Any, name: str, value: Any) -> None:
         described = getattr(owner, "__name__", type(owner).__name__)
         raise AttributeError(f"zlaunch replaces {described}.{name}, which the installed version does not have")
     setattr(owner, name, value)
+
+
+def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Sends the calls of another library's function or method to `wrapper(stock, ...)`."""
+    found = inspect.getattr_static(owner, name)
+    stock = found.__func__ if isinstance(found, classmethod) else found
+
+    @functools.wraps(stock)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(stock, *args, **kwargs)
+
+    patch(owner, name, classmethod(wrapped) if isinstance(found, classmethod) else wrapped)

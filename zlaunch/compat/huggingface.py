@@ -1,8 +1,10 @@
 """The private names of transformers, diffusers, accelerate and datasets. It imports none of them when it loads."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from zlaunch.compat import patch
+from zlaunch.compat import patch, wrap
 
 
 def class_for(auto_class: Any, config: Any) -> Any:
@@ -83,6 +85,26 @@ def configure_scheduler(scheduler: Any, **settings: Any) -> None:
 def fingerprint(dataset: Any) -> str:
     """The hash by which datasets names a dataset's rows and the transforms applied to them."""
     return dataset._fingerprint
+
+
+@contextmanager
+def without_zero3() -> Iterator[None]:
+    """Inside, transformers and peft take every model to be whole, and load new ones so."""
+    from transformers.integrations import deepspeed
+
+    config = deepspeed._hf_deepspeed_config_weak_ref
+    deepspeed.unset_hf_deepspeed_config()
+    try:
+        yield
+    finally:
+        patch(deepspeed, "_hf_deepspeed_config_weak_ref", config)
+
+
+def wrap_trainer_save(wrapper: Callable[..., None]) -> None:
+    """That is the method which writes the gathered state dict."""
+    from transformers import Trainer
+
+    wrap(Trainer, "_save", wrapper)
 
 
 def accelerate_on_cpu_ranks() -> None:

@@ -13,21 +13,26 @@ PRIVATE_NAMES = {
     "deepspeed.comm.torch:": "build_shm_op",
     "deepspeed.comm.torch:TorchBackend": "new_group reduce_scatter_tensor",
     "deepspeed.runtime.bf16_optimizer:BF16_Optimizer": "bf16_groups fp32_groups_flat_partition update_lp_params",
+    "deepspeed.runtime.engine:DeepSpeedEngine": "_zero3_consolidated_16bit_state_dict param_names",
     "deepspeed.runtime.fp16.loss_scaler:DynamicLossScaler": (
         "cur_hysteresis cur_iter cur_scale last_overflow_iter min_scale raise_error_at_min_scale"
     ),
+    "deepspeed.runtime.zero.parameter_offload:": (
+        "_external_params _in_forward _original_parameters ds_persist post_bwd_fn pre_bwd_fn"
+    ),
     "deepspeed.runtime.zero.parameter_offload:DeepSpeedZeRoOffload": "get_param_coordinator partition_all_parameters",
     "deepspeed.runtime.zero.partition_parameters:Init": (
-        "convert_to_zero_parameters ds_id ds_numel ds_shape ds_status ds_tensor partition"
+        "_post_init_method convert_to_zero_parameters ds_id ds_numel ds_shape ds_status ds_tensor partition"
     ),
     "deepspeed.runtime.zero.partitioned_param_coordinator:": "ds_external_parameters",
     "deepspeed.runtime.zero.partitioned_param_coordinator:PartitionedParameterCoordinator": (
         "__all_gather_params __n_available_params __release_param _invalidate_trace is_invalid_trace "
-        "release_and_reset_all"
+        "fetch_sub_module record_module release_and_reset_all release_sub_module reset_step trace_prologue"
     ),
     "deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3": (
         "_reassign_or_swap_out_partitioned_parameters empty_partition_cache fp16_groups fp32_partitioned_groups_flat "
-        "get_param_id grad_position loss_scaler parameter_offload persistent_parameters register_full_backward_hook"
+        "get_param_id grad_position loss_scaler parameter_offload persistent_parameters register_full_backward_hook "
+        "_z3_optimizer checkpoint_event_epilogue checkpoint_event_prologue clip_grad"
     ),
     "deepspeed.runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer": (
         "bit16_groups loss_scaler process_gradients single_partition_of_fp32_groups update_lp_params"
@@ -41,14 +46,14 @@ PRIVATE_NAMES = {
     ),
     "diffusers.loaders.lora_base:LoraBaseMixin": "_lora_loadable_modules",
     "torch:Tensor": "_base _version",
-    "torch:_C": "_current_graph_task_id",
+    "torch:_C": "_current_graph_task_id _will_engine_execute_node",
     "torch:ops.aten": "_grouped_mm _unsafe_view",
     "torch:ops.aten.add.Tensor": "_schema",
     "torch.distributed.elastic.agent.server.local_elastic_agent:LocalElasticAgent": (
         "_exit_barrier _monitor_workers _pcontext _shutdown"
     ),
     "torch.distributed.elastic.multiprocessing.api:PContext": "TORCHELASTIC_SIGNALS_TO_HANDLE",
-    "torch.nn:Module": "_non_persistent_buffers_set _parameters",
+    "torch.nn:Module": "_backward_hooks _forward_hooks _forward_pre_hooks _non_persistent_buffers_set _parameters",
     "torch.nn.modules.batchnorm:": "_BatchNorm",
     "torch.serialization:": "_checkpoint_offset",
     "torch.utils._python_dispatch:": "TorchDispatchMode",
@@ -58,6 +63,9 @@ PRIVATE_NAMES = {
     "transformers:PreTrainedModel": (
         "_from_config _get_dtype_plan _init_weights _keys_to_ignore_on_load_missing _keys_to_ignore_on_load_unexpected"
     ),
+    "transformers:Trainer": "_save",
+    "transformers.modeling_utils:": "remove_tied_weights_from_state_dict",
+    "transformers.integrations.deepspeed:": "_hf_deepspeed_config_weak_ref",
     "transformers.integrations.sdpa_attention:": "use_gqa_in_sdpa",
     "transformers.core_model_loading:revert_weight_conversion": "_weight_conversions",
 }

@@ -7,10 +7,11 @@ from typing import Any, Self
 from zlaunch.errors import UsageError, ZlaunchError
 from zlaunch.launch.endings import Ending
 from zlaunch.launch.hello import Hello
+from zlaunch.launch.idleness import Stall
 from zlaunch.launch.layout import Layout
 from zlaunch.launch.link import ATTEMPT, Link
 from zlaunch.launch.network import interface_of
-from zlaunch.launch.nodes import Nodes, Restart, from_words, gone, in_words
+from zlaunch.launch.nodes import Nodes, Restart, from_words, frozen, gone, in_words
 from zlaunch.progress import Progress
 
 RETRY_SECONDS = 0.25
@@ -54,7 +55,8 @@ class Follower(Nodes):
 
     def hear(self, word: str) -> Any:
         """Waits for as long as node 0 lives. Returns None if that has ended well without saying it."""
-        self._wait(lambda: word in self._link.heard or self._has_ended_well)
+        while not self._wait(lambda: word in self._link.heard or self._has_ended_well, 1):
+            self._check_leader_answers()
         return self._link.heard.get(word)
 
     def say(self, **values: Any) -> None:
@@ -79,9 +81,11 @@ class Follower(Nodes):
             self.say(stop=number)
         return number or self._link.heard.get("stop", 0)
 
-    def share_idleness(self, is_idle: bool) -> bool:
-        self.say(idle=is_idle, beat=time.monotonic() // BEAT_SECONDS)
-        return False
+    def share_stall(self, stall: Stall) -> Stall:
+        self.say(stall=stall, beat=time.monotonic() // BEAT_SECONDS)
+        if stall:  # while the ranks get on, the job needs nothing of node 0's launcher
+            self._check_leader_answers()
+        return ""
 
     def share_success(self) -> bool:
         self.say(success=True)
@@ -96,12 +100,12 @@ class Follower(Nodes):
 
     def share_endings(self, own: list[Ending]) -> list[Ending]:
         self.say(endings=[ending.model_dump() for ending in own])
-        if self._wait(lambda: self._link.heard.get(ATTEMPT) != self._said.get(ATTEMPT), VERDICT_SECONDS):
-            raise Restart
-        raise ZlaunchError(
-            f"The job hung: the launcher of {self.name(0)} does not answer. The machine may be frozen, swapping or "
-            "suspended. Check it, and run the same command again."
-        )
+        deadline = time.monotonic() + VERDICT_SECONDS
+        while not self._wait(lambda: self._link.heard.get(ATTEMPT) != self._said.get(ATTEMPT), 1):
+            self._check_leader_answers()
+            if time.monotonic() > deadline:
+                raise frozen(self.name(0))
+        raise Restart
 
     def restart(self) -> None:
         self._said = {}
@@ -114,6 +118,10 @@ class Follower(Nodes):
             raise from_words(verdict)
         if is_lost and not verdict:
             raise gone(self.name(0))
+
+    def _check_leader_answers(self) -> None:
+        if self._link.silent_seconds > max(self.timeout or 0, ANSWER_SECONDS):
+            raise frozen(self.name(0))
 
     @property
     def _has_ended_well(self) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from zlaunch.errors import some_of
 from zlaunch.launch.deaths import Died
 from zlaunch.launch.endings import Ending
+from zlaunch.launch.idleness import Stall, spin_limit
 from zlaunch.run_folder import RunFolder
 
 MOST_PLACES_SHOWN = 6
@@ -14,11 +15,11 @@ _WAITING = ("timed out", "waiting")
 
 
 def hang(
-    run: RunFolder, endings: list[Ending], was_idle: bool, timeout: int | None, name: Callable[[int], str]
+    run: RunFolder, endings: list[Ending], stall: Stall, timeout: int | None, name: Callable[[int], str]
 ) -> Died | None:
     """`name` gives a rank's number, with its node where there are several."""
     states = {ending.state for ending in endings}
-    if "failed" in states or not (was_idle or "timed out" in states):
+    if "failed" in states or not (stall or "timed out" in states):
         return None
     waiting = [ending for ending in endings if ending.state in _WAITING]
     behind = [ending for ending in endings if ending.state in ("busy", "suspended")]
@@ -26,7 +27,9 @@ def hang(
     behind = behind or [ending for ending in endings if ending.state == "finished"]
     limit = f"{timeout:,} s (launch.timeout)" if timeout else "too long"
     fix = "If that is slow work and no fault, raise launch.timeout."
-    if not waiting:
+    if stall == "spinning" and timeout and not (waiting and behind):
+        what = f"the ranks were busy, but made no progress for {spin_limit(timeout):,} s (set by launch.timeout)"
+    elif not waiting:
         what = f"no rank did any work for {limit}"
     elif behind:
         what = f"{_ranks(behind, name)} {'was' if len(behind) == 1 else 'were'} behind, and the rest waited for {limit}"

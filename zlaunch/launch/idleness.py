@@ -1,44 +1,85 @@
-"""Where no rank waits in a collective, nothing times out. Such a hang shows in ranks that do nothing at all."""
+"""Where no rank waits in a collective, nothing times out. Such a hang shows in ranks that do nothing, or only spin."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 import psutil
+
+from zlaunch.launch.heartbeat import is_exporting, last_beat
+from zlaunch.run_folder import RunFolder
 
 BUSY_SHARE = 0.03  # of a core; the libraries' polling threads stay well below it
 TICKS_SECONDS = 0.02  # the error of a reading of CPU time
 LOOKS = 30  # in one timeout
 MARGIN_SECONDS = 2  # so that a collective's own timeout comes first
+SPIN_MARGIN_SECONDS = 10
+
+Stall = Literal["", "idle", "spinning"]
+
+
+def spin_limit(timeout: int) -> int:
+    """Busy ranks get longer than idle ones, since one long computation looks the same."""
+    return 2 * timeout + SPIN_MARGIN_SECONDS
+
+
+class _Counters(NamedTuple):
+    cpu_seconds: float
+    traffic: str
+    progress: tuple[int, int] | None  # a rank's heartbeat and memory; None for a process that a rank has started
 
 
 class Idleness:
-    """Work is CPU time, reading or writing, by a rank or by any process that it started."""
+    """Work is CPU time, reading or writing, by a rank or by any process that it started.
 
-    def __init__(self, pids: Iterable[int], timeout: int) -> None:
-        self._pids, self._timeout, self._every = list(pids), timeout, max(1, timeout / LOOKS)
-        self._seconds, self._looked_at, self._counters = 0.0, time.monotonic(), self._read()
+    Progress is all of that but a rank's own CPU time, and also its heartbeat and any change in its memory.
+    """
 
-    def is_too_long(self) -> bool:
+    def __init__(self, run: RunFolder, pids: Mapping[int, int], timeout: int) -> None:
+        self._run = run
+        self._pids = pids
+        self._timeout = timeout
+        self._every = max(1, timeout / LOOKS)
+        self._idle_seconds = self._stalled_seconds = 0.0
+        self._looked_at = time.monotonic()
+        self._counters = self._read()
+
+    def stall(self) -> Stall:
+        """Empty until it has lasted too long."""
         if (passed := time.monotonic() - self._looked_at) >= self._every:
-            before, self._counters, self._looked_at = self._counters, self._read(), time.monotonic()
-            is_idle = before.keys() == self._counters.keys() and all(
-                cpu - before[pid][0] <= BUSY_SHARE * passed + TICKS_SECONDS and traffic == before[pid][1]
-                for pid, (cpu, traffic) in self._counters.items()
-            )
-            # A longer gap means that the launcher was suspended, and perhaps the whole job with it.
-            self._seconds = self._seconds + passed if is_idle and passed < 5 * self._every else 0
-        return self._seconds > self._timeout + MARGIN_SECONDS
+            self._look(passed)
+        if self._idle_seconds > self._timeout + MARGIN_SECONDS:
+            return "idle"
+        return "spinning" if self._stalled_seconds > spin_limit(self._timeout) else ""
 
-    def _read(self) -> dict[int, tuple[float, str]]:
+    def _look(self, passed: float) -> None:
+        before, now = self._counters, self._read()
+        self._counters = now
+        self._looked_at = time.monotonic()
+        # A longer gap means that the launcher was suspended, and perhaps the whole job with it.
+        is_quiet = passed < 5 * self._every and before.keys() == now.keys()
+        is_quiet = is_quiet and all(now[pid].traffic == before[pid].traffic for pid in now)
+        if not is_quiet or (0 in self._pids and is_exporting(self._run, self._pids[0])):
+            self._idle_seconds = self._stalled_seconds = 0
+            return
+        busy = [
+            pid for pid in now if now[pid].cpu_seconds - before[pid].cpu_seconds > BUSY_SHARE * passed + TICKS_SECONDS
+        ]
+        progresses = any(now[pid].progress is None or now[pid].progress != before[pid].progress for pid in busy)
+        self._idle_seconds = 0 if busy else self._idle_seconds + passed
+        self._stalled_seconds = 0 if progresses else self._stalled_seconds + passed
+
+    def _read(self) -> dict[int, _Counters]:
         counters = {}
-        for pid in self._pids:
+        for rank, pid in self._pids.items():
             with suppress(psutil.Error):
-                rank = psutil.Process(pid)
-                for process in (rank, *rank.children(recursive=True)):
+                main = psutil.Process(pid)
+                for process in (main, *main.children(recursive=True)):
                     traffic = ""
                     with suppress(OSError):  # as text, since sandboxes spell its fields in ways that psutil refuses
                         traffic = Path(f"/proc/{process.pid}/io").read_text()
-                    counters[process.pid] = sum(process.cpu_times()[:4]), traffic
+                    progress = (last_beat(self._run, rank), main.memory_info().rss >> 20) if process is main else None
+                    counters[process.pid] = _Counters(sum(process.cpu_times()[:4]), traffic, progress)
         return counters

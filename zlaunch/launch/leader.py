@@ -12,10 +12,11 @@ from pydantic import ValidationError
 from zlaunch.errors import UsageError, ZlaunchError, some_of
 from zlaunch.launch.endings import Ending
 from zlaunch.launch.hello import Hello
+from zlaunch.launch.idleness import Stall
 from zlaunch.launch.layout import Layout
 from zlaunch.launch.link import ATTEMPT, Link
 from zlaunch.launch.network import interface_of
-from zlaunch.launch.nodes import Nodes, from_words, gone, in_words
+from zlaunch.launch.nodes import Nodes, from_words, frozen, gone, in_words
 from zlaunch.progress import Progress
 
 LATECOMER_SECONDS = 20  # for which a refusal waits, so that the nodes that are still starting hear it too
@@ -70,7 +71,7 @@ class Leader(Nodes):
 
     def answers(self) -> dict[int, Any]:
         """Waits for those of all the others. They are by node."""
-        self._wait(lambda: not self._lacking("answer"))
+        self._wait_for_all("answer")
         return {number: link.heard["answer"] for number, link in sorted(self._links.items())}
 
     def say(self, **values: Any) -> None:
@@ -87,7 +88,7 @@ class Leader(Nodes):
         self._can_interrupt = False
         self.say(prepare=True)
         progress.stage("Waiting for the other nodes to prepare")
-        self._wait(lambda: not self._lacking("ready"))
+        self._wait_for_all("ready")
         self.say(port=port)
         progress.stage(f"Starting the ranks of {self.count} nodes")
         return port
@@ -97,12 +98,13 @@ class Leader(Nodes):
             self.say(stop=number)
         return number
 
-    def share_idleness(self, is_idle: bool) -> bool:
+    def share_stall(self, stall: Stall) -> Stall:
         frozen_before = time.monotonic() - ANSWER_SECONDS
-        return is_idle and all(
-            link.heard.get("idle") or link.heard.get("success") or link.heard_at < frozen_before
-            for link in self._links.values()
-        )
+        running = [link for link in self._links.values() if "success" not in link.heard]
+        stalls = [stall, *(link.heard.get("stall") for link in running if link.heard_at >= frozen_before)]
+        if not all(stalls):
+            return ""
+        return "spinning" if "spinning" in stalls else "idle"
 
     def share_success(self) -> bool:
         return not self._lacking("success")
@@ -147,6 +149,13 @@ class Leader(Nodes):
                 raise from_words(heard["failed"], f"On {self.name(number)}: ")
             if is_lost and "success" not in heard:
                 raise gone(self.name(number))
+
+    def _wait_for_all(self, word: str) -> None:
+        """For as long as their launchers live."""
+        while not self._wait(lambda: not self._lacking(word), 1):
+            for number in self._lacking(word):
+                if self._links[number].silent_seconds > max(self.timeout or 0, ANSWER_SECONDS):
+                    raise frozen(self.name(number))
 
     def _lacking(self, word: str) -> list[int]:
         return [number for number, link in sorted(self._links.items()) if word not in link.heard]

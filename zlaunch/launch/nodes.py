@@ -9,6 +9,7 @@ from typing import Any
 
 from zlaunch.errors import Stopped, ZlaunchError
 from zlaunch.launch.endings import Ending
+from zlaunch.launch.idleness import Stall
 from zlaunch.launch.network import LOOPBACK
 from zlaunch.progress import Progress
 
@@ -43,9 +44,9 @@ class Nodes:
         """Takes the signal that this launcher has been sent, and returns one that any has. 0 is none."""
         return number
 
-    def share_idleness(self, is_idle: bool) -> bool:
-        """Returns whether all are idle, on node 0."""
-        return is_idle
+    def share_stall(self, stall: Stall) -> Stall:
+        """Returns the job's, on node 0. It has none while any node gets on."""
+        return stall
 
     def share_success(self) -> bool:
         """This node's ranks have all succeeded. Returns whether the job's have."""
@@ -121,6 +122,13 @@ def from_words(words: dict[str, Any], prefix: str = "") -> Failure:
     failure.args = (words["message"] if words["signal"] else prefix + words["message"],)
     failure.exit_status = words["status"]
     return failure
+
+
+def frozen(name: str) -> ZlaunchError:
+    return ZlaunchError(
+        f"The job hung: the launcher of {name} does not answer. The machine may be frozen, swapping or suspended. "
+        "Check it, and run the same command again."
+    )
 
 
 def gone(name: str) -> ZlaunchError:

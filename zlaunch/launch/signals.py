@@ -1,17 +1,29 @@
 """What a signal does to a job: the ranks save their last whole step, and a second Ctrl-C ends them at once."""
 
+import ctypes
 import os
+import select
 import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import NoReturn
 
 from zlaunch.errors import Stopped
 from zlaunch.training.stop import STOP
 
 SAME_KEYPRESS_SECONDS = 0.1  # a wrapper such as `uv run` passes on the Ctrl-C that the terminal has sent already
+BLOCKED_SECONDS = 1
+WAKE_SIGNAL = signal.SIGRTMIN + 4
+# The launcher passes each signal on as another, since its own SIGTERM ends a rank at once.
+RELAYED = {
+    number: signal.SIGRTMIN + 5 + index
+    for index, number in enumerate((signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP))
+}
+
+_terminal: list[os.stat_result] = []  # what standard output and error were before anything redirected them
 
 
 def stop_signals() -> set[signal.Signals]:
@@ -22,8 +34,12 @@ def stop_signals() -> set[signal.Signals]:
 
 def stop_at_once() -> None:
     def stop(number: int, _frame: object) -> NoReturn:
+        _keep_output_from_blocking()
         raise Stopped(number)
 
+    for descriptor in () if _terminal else (1, 2):
+        with suppress(OSError):
+            _terminal.append(os.fstat(descriptor))
     for number in stop_signals():
         signal.signal(number, stop)
 
@@ -39,6 +55,7 @@ def noting_signals() -> Iterator[list[int]]:
         received.append(number)
         if len(received) == 1:
             first_at = time.monotonic()
+            _keep_output_from_blocking()
         elif number == signal.SIGINT and time.monotonic() - first_at > SAME_KEYPRESS_SECONDS:
             raise Stopped(number)
 
@@ -50,26 +67,72 @@ def noting_signals() -> Iterator[list[int]]:
         stop_at_once()
 
 
+def _keep_output_from_blocking() -> None:
+    """After Ctrl-S, or behind a full pipe, a write never returns. A job that must stop then drops its output."""
+
+    def follow() -> None:
+        while True:
+            time.sleep(BLOCKED_SECONDS)
+            if blocked := [descriptor for descriptor in _terminal_descriptors() if _is_blocked(descriptor)]:
+                with open(os.devnull, "w") as nowhere:  # noqa: PTH123
+                    for descriptor in blocked:
+                        os.dup2(nowhere.fileno(), descriptor)
+                for thread in threading.enumerate():  # Python then repeats the write that this interrupts
+                    signal.pthread_kill(thread.ident or 0, WAKE_SIGNAL)
+
+    signal.signal(WAKE_SIGNAL, lambda *_: None)
+    threading.Thread(target=follow, daemon=True).start()
+
+
+def _terminal_descriptors() -> Iterator[int]:
+    for path in Path("/proc/self/fd").iterdir():
+        with suppress(OSError):
+            descriptor = int(path.name)
+            if descriptor and any(os.path.samestat(os.fstat(descriptor), one) for one in _terminal):
+                yield descriptor
+
+
+def _is_blocked(descriptor: int) -> bool:
+    poll = select.poll()
+    poll.register(descriptor, select.POLLOUT)
+    return not poll.poll(BLOCKED_SECONDS * 1000 // 2)
+
+
 def listen(launcher: int, leave: Callable[[int], NoReturn]) -> None:
     """In a rank, before it has other threads.
 
     A scheduler sends SIGTERM to every process, and that asks for a checkpoint. The launcher sends it when a rank has
     died, and then no checkpoint can be made. Only `sigwaitinfo` tells the two apart.
     """
-    numbers = stop_signals()
+    originals = {relayed: int(number) for number, relayed in RELAYED.items()}
+    numbers = stop_signals() | originals.keys()
 
     def wait() -> None:
         while True:
             got = signal.sigwaitinfo(numbers)
             if got.si_pid == launcher and got.si_signo == signal.SIGTERM:
-                signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
-                signal.raise_signal(signal.SIGTERM)
-            STOP.number = STOP.number or got.si_signo
+                _terminate()
+            is_first = not STOP.number
+            STOP.number = STOP.number or originals.get(got.si_signo, got.si_signo)
+            if is_first and STOP.give_time and not STOP.can_wait:
+                STOP.can_wait = STOP.give_time(leave)
             if not STOP.can_wait:
                 leave(STOP.number)
 
+    def wait_in_a_worker() -> None:
+        """A script's DataLoader workers end when it tells them to. A scheduler's SIGTERM would cost it its save."""
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid not in (launcher, os.getppid(), os.getpid()):
+            pass
+        _terminate()
+
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
-    # A script's DataLoader workers must still end when it tells them to.
-    os.register_at_fork(after_in_child=lambda: signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM}))
+    os.register_at_fork(after_in_child=lambda: threading.Thread(target=wait_in_a_worker, daemon=True).start())
     threading.Thread(target=wait, daemon=True).start()
+
+
+def _terminate() -> None:
+    """The script may have set a handler of its own, and Python lets only the main thread take it away."""
+    ctypes.CDLL(None).signal(signal.SIGTERM, ctypes.c_void_p(signal.SIG_DFL))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
+    signal.raise_signal(signal.SIGTERM)

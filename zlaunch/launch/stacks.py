@@ -9,7 +9,7 @@ _OURS = f"{Path(__file__).parents[1]}/"
 _LIBRARY = re.compile(rf"^<|/(site|dist)-packages/|^{re.escape(sysconfig.get_path('stdlib'))}/")
 _THREAD = re.compile(r"^(?:Current thread|Thread) 0x.*\n((?:  .*\n)*)", re.MULTILINE)
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
-_COLLECTIVE = re.compile(r"/torch/(distributed/|cuda/streams)|/deepspeed/(comm/|utils/nvtx\.py)")
+_COLLECTIVE = re.compile(r"/torch/(distributed/|cuda/streams)|/deepspeed/(comm/|utils/nvtx\.py)|/scripts/meetings\.py")
 _FOR_A_THREAD = re.compile(r"/(threading|queue)\.py|/torch/autograd/graph\.py")
 
 

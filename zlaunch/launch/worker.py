@@ -11,7 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
-from zlaunch.errors import Activity, Stopped, ZlaunchError
+from zlaunch.errors import Activity, CacheLost, Stopped, ZlaunchError
+from zlaunch.launch.heartbeat import start_beating
 from zlaunch.launch.signals import listen
 from zlaunch.processes import die_with_parent
 from zlaunch.run_folder import RunFolder, write_json
@@ -39,6 +40,7 @@ def serve(work: Callable[[RunFolder], None], tidily: bool = False) -> NoReturn:
     faulthandler.register(STACK_SIGNAL)
     listen(int(os.environ[LAUNCHER_VARIABLE]), partial(_leave, run, rank))
     write_json(run.rank_start(rank), {"log_bytes": earlier_bytes})
+    start_beating(run, rank)
     status = 1
     try:
         work(run)
@@ -54,6 +56,7 @@ def serve(work: Callable[[RunFolder], None], tidily: bool = False) -> NoReturn:
             "explained": explained,
             "exit_status": getattr(error, "exit_status", 1),
             "activity": activity if isinstance(activity, Activity) else None,
+            "cache_lost": isinstance(error, CacheLost),
             "traceback": traceback.format_exc(),
             "stack": [frame[:3] for frame in map(tuple, reversed(traceback.extract_tb(error.__traceback__)))],
         }
@@ -74,8 +77,12 @@ def _report(run: RunFolder, rank: int, report: dict[str, Any]) -> None:
         write_json(run.rank_error(rank), report)
 
 
+def report_stop(run: RunFolder, rank: int, number: int) -> None:
+    _report(run, rank, {"time": time.time(), "message": "", "signal": number})
+
+
 def _leave(run: RunFolder, rank: int, number: int) -> NoReturn:
     try:
-        _report(run, rank, {"time": time.time(), "message": "", "signal": number})
+        report_stop(run, rank, number)
     finally:
         os._exit(128 + number)

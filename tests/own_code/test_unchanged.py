@@ -1,0 +1,185 @@
+"""Unchanged scripts under `zlaunch run`, against the same scripts in one plain process with no DeepSpeed."""
+
+import multiprocessing
+import os
+import runpy
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+
+from tests.support import jobs, launchers, oracle, pipelines
+from tests.support.files import tensors_in
+from tests.support.sweeps import sweep
+
+SCRIPTS = Path(__file__).with_name("scripts")
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+LOOP = """
+import os, signal, sys, time, torch
+from accelerate import Accelerator
+accelerator, asked = Accelerator(), []
+{before}
+net = torch.nn.Linear(3, 1)
+rows = torch.utils.data.DataLoader(torch.ones(10**6, 3), num_workers=1, multiprocessing_context="fork")
+net, optimizer, rows = accelerator.prepare(net, torch.optim.SGD(net.parameters(), 1e-3), rows)
+try:
+    for step, row in enumerate(rows, 1):
+        accelerator.backward(net(row).sum())
+        optimizer.step()
+        accelerator.print("step", step)
+        {each}
+except KeyboardInterrupt:
+    pass
+if accelerator.is_main_process:
+    time.sleep(1.5)
+    torch.save(accelerator.unwrap_model(net).state_dict(), os.environ["ZLAUNCH_OUTPUT"] + "/own")
+"""
+
+
+def write_spec(folder, ranks, device="cpu", **zero):
+    """Nothing stays gathered, which would hide placeholders in models this small."""
+    launch = {"device": device} | ({"processes": ranks} if device == "cpu" else {})
+    zero = zero or {"deepspeed": {"stage3_param_persistence_threshold": 0}}
+    (folder / "spec.yaml").write_text(yaml.safe_dump({"output": str(folder / "run"), "launch": launch, "zero": zero}))
+    return folder / "spec.yaml"
+
+
+def run(spec, script, base, *arguments, status=0):
+    done = launchers.zlaunch("run", spec, SCRIPTS / script, base, spec.with_name("run"), *arguments)
+    assert done.returncode == status, done.stderr
+    return done
+
+
+def _run_plainly(arguments):
+    os.environ["ACCELERATE_USE_CPU"] = "true"
+    torch.set_num_threads(1)
+    sys.argv[:] = arguments
+    if trainer := runpy.run_path(arguments[0], run_name="__main__").get("trainer"):
+        torch.save(trainer.model.state_dict(), Path(arguments[2], "state"))
+
+
+def plain(folder, script, base, *arguments):
+    (output := folder / "plain").mkdir()
+    arguments = list(map(str, [SCRIPTS / script, base, output, *arguments]))
+    process = multiprocessing.get_context("forkserver").Process(target=_run_plainly, args=[arguments])
+    process.start()
+    process.join(jobs.TIMEOUT)
+    assert process.exitcode == 0
+    return output
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, atol=2e-5, rtol=0, check_device=False)
+
+
+@pytest.mark.parametrize(
+    ("trains", "ranks", "device", "zero"),
+    [
+        ("unet", 2, "cpu", {}),
+        pytest.param("unet", 2, "cuda", {}, marks=pytest.mark.gpu),
+        sweep("unet", 1, "cpu", {}),
+        sweep("unet", 3, "cpu", {"stage": 3}),
+        sweep("unet", 2, "cpu", {"stage": 2}),
+        sweep("unet", 2, "cpu", {"offload": "all"}),
+        sweep("both", 2, "cpu", {}),
+    ],
+)
+def test_a_diffusion_script_that_never_clips(tmp_path, pipeline_of, trains, ranks, device, zero):
+    base = pipeline_of("sd2")
+    run(write_spec(tmp_path, ranks, device, **zero), "diffusion.py", base, "--trains", trains)
+    expected = plain(tmp_path, "diffusion.py", base, "--trains", trains)
+
+    assert_close(tensors_in(tmp_path / "run/result"), tensors_in(expected / "result"))
+    assert_close(torch.load(tmp_path / "run/picture"), torch.load(expected / "picture"))
+    weights = [pipelines.load(folder).unet.conv_out.weight for folder in (tmp_path / "run/result", base)]
+    assert (weights[0] - weights[1]).abs().max() > 1e-3
+
+
+def test_a_lora_script_clips_by_its_own_limit_and_resumes_on_other_ranks(tmp_path, pipeline_of):
+    arguments = ("diffusion.py", pipeline_of("sd2"), "--trains", "lora", "--clip", 0.001)
+    run(write_spec(tmp_path, 2), *arguments, "--steps", 2)
+    done = run(write_spec(tmp_path, 1), *arguments)
+
+    adapters = [tensors_in(folder / "result") for folder in (tmp_path / "run", plain(tmp_path, *arguments))]
+    torch.testing.assert_close(*adapters, atol=1e-6, rtol=0)
+    assert "resharded for 1" in done.stdout
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_main_rank_alone_generates_copies_loads_and_saves(tmp_path, tied_llama, device):
+    run(write_spec(tmp_path, 3, device), "language.py", tied_llama)
+    expected = plain(tmp_path, "language.py", tied_llama)
+
+    assert_close(torch.load(tmp_path / "run/saved", "cpu"), torch.load(expected / "saved"))
+    for result in ("adapter", "merged"):
+        assert_close(tensors_in(tmp_path / "run" / result), tensors_in(expected / result))
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "device"),
+    [(2, 3, "cpu"), sweep(1, 2, "cpu"), sweep(3, 3, "cpu"), pytest.param(2, 1, "cuda", marks=pytest.mark.gpu)],
+)
+def test_a_stopped_trainer_with_shared_tensors_resumes_on_other_ranks(tmp_path, llama, first, second, device):
+    stopped = run(write_spec(tmp_path, first, device), "trainer.py", llama, "--stop-at", 2, status=143)
+    assert f"saved in {tmp_path}/run/checkpoint-2" in stopped.stdout
+    assert not (tmp_path / "run/result").exists()
+    run(write_spec(tmp_path, second), "trainer.py", llama)
+
+    twin = runpy.run_path(SCRIPTS / "trainer.py")["Twin"]
+    model, report = twin.from_pretrained(tmp_path / "run/result", output_loading_info=True)
+    assert not any(report.values())
+    assert_close(model.state_dict(), torch.load(plain(tmp_path, "trainer.py", llama) / "state"))
+    assert (model.lm_head.weight - oracle.load(llama).lm_head.weight).abs().max() > 1e-3
+
+
+def start_loop(launch, folder, before="", each=""):
+    (folder / "loop.py").write_text(LOOP.format(before=before, each=each))
+    return launch("run", write_spec(folder, 2), folder / "loop.py")
+
+
+@pytest.mark.parametrize(
+    ("number", "before", "saved"),
+    [
+        (signal.SIGTERM, "", ["checkpoint"]),
+        (signal.SIGTERM, "signal.signal(signal.SIGTERM, lambda *_: asked.append(1))", ["own"]),
+        sweep(signal.SIGINT, "", ["checkpoint", "own"]),
+    ],
+)
+def test_a_signal_to_every_process_gives_a_script_time_to_save(launch, tmp_path, number, before, saved):
+    launcher = start_loop(launch, tmp_path, before, "if asked: break")
+    launcher.wait_for(lambda: "step 3" in launcher.out)
+    for process in (launcher.process, *launcher.process.children(recursive=True)):
+        process.send_signal(number)
+
+    assert launcher.status == 128 + number, launcher.err
+    steps = [line.split()[1] for line in launcher.out.splitlines() if line.startswith("step ")]
+    shards = list(tmp_path.glob(f"run/checkpoint-{steps[-1]}/*/*optim_states.pt"))
+    assert len(shards) == (2 if "checkpoint" in saved else 0)
+    assert (tmp_path / "run/own").exists() == ("own" in saved)
+    if "own" in saved:
+        assert torch.load(tmp_path / "run/own")["weight"].shape == (1, 3)
+
+
+def test_the_handler_of_a_script_that_sleeps_is_called(launch, tmp_path):
+    save = (
+        f"lambda *_: (time.sleep(2 * int(os.environ['RANK'])), open('{tmp_path}/' + os.environ['RANK'], 'w'), exit(1))"
+    )
+    launcher = start_loop(
+        launch,
+        tmp_path,
+        f"signal.signal(10, {save}); accelerator.wait_for_everyone(); print('asleep'); time.sleep(999)",
+    )
+    launcher.wait_for(lambda: "asleep" in launcher.out)
+    launcher.process.send_signal(signal.SIGUSR1)
+
+    assert launcher.status == 128 + signal.SIGUSR1
+    assert (tmp_path / "0").exists() and (tmp_path / "1").exists()
+
+
+def test_ranks_with_unequal_numbers_of_batches_are_named(launch, tmp_path):
+    launcher = start_loop(launch, tmp_path, each="if accelerator.process_index: break")
+
+    assert "out of step: rank 0 trains where rank 1 has ended" in launcher.err

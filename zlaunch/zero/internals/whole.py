@@ -1,0 +1,155 @@
+"""Whole values of partitioned parameters, and the places where an unchanged script meets DeepSpeed."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
+from deepspeed.utils import safe_get_local_fp32_param, safe_set_local_fp32_param
+from torch import nn
+
+from zlaunch.compat import patch, wrap
+from zlaunch.compat.pytorch import all_gather_single
+
+_COORDINATION = ("reset_step", "trace_prologue", "record_module", "fetch_sub_module", "release_sub_module")
+_MODULE_STATE = ("_original_parameters", "_external_params", "all_parameters", "pre_bwd_fn", "post_bwd_fn", "to_empty")
+
+
+def device() -> torch.device:
+    return torch.device(get_accelerator().current_device_name())
+
+
+def is_gathered(parameter: Any) -> bool:
+    return parameter.ds_status == ZeroParamStatus.AVAILABLE
+
+
+def is_persistent(parameter: Any) -> bool:
+    return getattr(parameter, "ds_persist", False)
+
+
+def gather(parameter: Any, in_fp32: bool) -> torch.Tensor:
+    """Collective, and unseen by DeepSpeed. With `in_fp32`, a parameter that trains gives its master weights."""
+    own = safe_get_local_fp32_param(parameter) if in_fp32 and _has_master(parameter) else parameter.ds_tensor
+    whole = torch.empty(dist.get_world_size() * len(own), dtype=own.dtype, device=device())
+    all_gather_single(whole, own.detach().to(device()))
+    return whole[: parameter.ds_numel].view(parameter.ds_shape)
+
+
+def write(parameter: Any, whole: torch.Tensor) -> None:
+    """Takes this rank's slice of a value that all ranks have."""
+    size, rank = len(parameter.ds_tensor), dist.get_rank()
+    own = whole.detach().flatten()[rank * size : (rank + 1) * size]
+    own = nn.functional.pad(own, (0, size - len(own)))
+    parameter.ds_tensor.copy_(own)
+    if _has_master(parameter):
+        master = safe_get_local_fp32_param(parameter).detach()
+        # A 16-bit copy of the master weights must not round them.
+        safe_set_local_fp32_param(parameter, torch.where(master.to(own.dtype) == own, master, own))
+    if is_gathered(parameter):
+        parameter.data.copy_(whole)
+    get_accelerator().synchronize()  # the stream that gathers does not wait for the one that wrote
+
+
+class Held:
+    """A parameter that is whole on this rank, whatever it is on the others."""
+
+    def __init__(self, parameter: Any, whole: torch.Tensor) -> None:
+        self.parameter = parameter
+        self._data = parameter.data
+        self._status = parameter.ds_status
+        parameter.data = whole.to(parameter.device, parameter.dtype)
+        parameter.ds_status = ZeroParamStatus.AVAILABLE
+        self._checksum = self._checksum_now()
+
+    def release(self) -> torch.Tensor | None:
+        """Returns the value if the script has changed it."""
+        if not is_gathered(self.parameter):
+            return None
+        changed = self.parameter.data if self._checksum_now() != self._checksum else None
+        self.parameter.data = self._data
+        self.parameter.ds_status = self._status
+        return changed
+
+    def _checksum_now(self) -> int:
+        """torch counts no change that is made through `.data`."""
+        values = self.parameter.data.to(self.parameter.ds_tensor.dtype).flatten()
+        integers = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[values.element_size()]
+        return int(values.view(integers).sum())
+
+
+def unpartition(parameter: nn.Parameter, whole: torch.Tensor) -> None:
+    """Makes a plain parameter of one that no engine has."""
+    parameter.data = whole.to(parameter.device, parameter.dtype)
+    for name, value in list(vars(parameter).items()):
+        if name.startswith("ds_") or callable(value):
+            delattr(parameter, name)
+
+
+@contextmanager
+def without_gathering(engine: Any) -> Iterator[None]:
+    """Inside, the engine's hooks do nothing, so its record of the modules' order stays that of the other ranks."""
+    # An engine that does not train has the offload object in its optimizer's place.
+    coordinator = getattr(engine.optimizer, "parameter_offload", engine.optimizer).get_param_coordinator()
+    for name in _COORDINATION:
+        patch(coordinator, name, lambda *_, **__: None)
+    try:
+        yield
+    finally:
+        for name in _COORDINATION:
+            delattr(coordinator, name)
+
+
+@contextmanager
+def gathering_on_access(model: nn.Module) -> Iterator[None]:
+    """Inside, a weight that is read outside its own module is gathered, as it is within the root's forward pass."""
+    tables: list[Any] = [module._parameters for module in model.modules() if hasattr(module._parameters, "_in_forward")]
+    for table in tables:
+        table._in_forward = True
+    try:
+        yield
+    finally:
+        for table in tables:
+            table._in_forward = False
+
+
+def plain_module_state(state: dict[str, Any]) -> dict[str, Any]:
+    """A module's attributes without the hooks of DeepSpeed and zlaunch, to be pickled or copied."""
+    state = {name: value for name, value in state.items() if not name.startswith("ds_") and name not in _MODULE_STATE}
+    state["_parameters"] = dict(state["_parameters"].items())
+    for kind in ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks"):
+        hooks = state[kind].items()
+        state[kind] = type(state[kind])((key, hook) for key, hook in hooks if not _is_ours(hook))
+    return state
+
+
+def on_partitioned_module(callback: Callable[[nn.Module], None]) -> None:
+    """Calls back for each module that is built under `zero.Init`."""
+
+    def build(stock: Any, init: Any, module: nn.Module) -> None:
+        stock(init, module)
+        callback(module)
+
+    wrap(deepspeed.zero.Init, "_post_init_method", build)
+
+
+def wrap_consolidation(wrapper: Callable[..., Any]) -> Any:
+    """That is the gathering behind `Accelerator.get_state_dict` and the Trainer's saves. Returns the stock method."""
+    stock = deepspeed.DeepSpeedEngine._zero3_consolidated_16bit_state_dict
+    wrap(deepspeed.DeepSpeedEngine, "_zero3_consolidated_16bit_state_dict", wrapper)
+    return stock
+
+
+def set_clipping(engine: Any, limit: float) -> None:
+    patch(engine.optimizer, "clip_grad", limit)
+
+
+def _has_master(parameter: Any) -> bool:
+    return parameter.requires_grad and hasattr(parameter, "_z3_optimizer")
+
+
+def _is_ours(hook: Any) -> bool:
+    return (getattr(hook, "__module__", None) or "").startswith(("deepspeed.", "zlaunch."))

@@ -1,0 +1,167 @@
+"""Lets one rank of a script do alone what takes all ranks under ZeRO, such as gathering a state dict.
+
+Before each call that may block on the others, the ranks tell each other what they are about to do. If one has a
+request, the rest serve it from wherever they stand, and then meet again. A meeting is one tiny collective between the
+hosts, and never waits for a GPU.
+"""
+
+import os
+import threading
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from enum import IntEnum
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from zlaunch.compat import wrap
+from zlaunch.compat.pytorch import is_in_backward_pass
+from zlaunch.errors import ZlaunchError
+from zlaunch.zero import exchange, group
+
+COLLECTIVES = (
+    "all_gather", "all_gather_into_tensor", "all_gather_object", "all_gather_single", "all_reduce", "all_to_all",
+    "all_to_all_single", "barrier", "broadcast", "broadcast_object_list", "gather", "gather_object",
+    "monitored_barrier", "new_group", "reduce", "reduce_scatter", "reduce_scatter_single", "reduce_scatter_tensor",
+    "scatter", "scatter_object_list",
+)  # fmt: skip
+
+
+class Call(IntEnum):
+    """Those below `OPTIONAL` take every rank."""
+
+    END = 0
+    COLLECTIVE = 1
+    TRAINING = 2
+    OPTIONAL = 3  # it can be done in another way by the ranks that come to it alone
+    REQUEST = 4
+
+
+_DOING = {Call.END: "has ended", Call.COLLECTIVE: "is in a collective call", Call.TRAINING: "trains"}
+
+
+class Meetings:
+    def __init__(self, timeout_seconds: int, signal: Callable[[], int]) -> None:
+        """`signal()` is the number of the signal that has asked this rank to stop, or 0."""
+        self.is_open = False
+        self.agreed_signal = 0  # any rank's, as of the last meeting
+        self.holds_weights = False  # whether this rank has whole copies of partitioned weights
+        self.any_holds_weights = False  # as of the last meeting
+        self.before_using_weights: Callable[[], None] = lambda: None
+        self.services: dict[str, Callable[..., Any]] = {}
+        self._group = group.without_timeout()
+        self._timeout = timedelta(seconds=timeout_seconds)
+        self._signal = signal
+        self._depth = 0
+        self._pid = os.getpid()
+
+    def wrap_collectives(self) -> None:
+        """Call it before the script imports any of them by name."""
+        for name in COLLECTIVES:
+            if hasattr(dist, name):
+                wrap(dist, name, self._collective)
+        wrap(dist, "destroy_process_group", self._destroy)
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether the main thread is in a meeting, or in a call that followed one."""
+        return self._depth > 0
+
+    @property
+    def can_meet(self) -> bool:
+        return self.is_open and self._is_main_thread and not self._depth and not is_in_backward_pass()
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """For a call that the ranks have agreed on. Its own collectives need no meeting."""
+        self._depth += 1
+        try:
+            yield
+        finally:
+            self._depth -= 1
+
+    def meet(self, call: Call, about: object = None) -> bool:
+        """Returns whether all ranks are making this call. That is false only for an optional one."""
+        with self.suspended():
+            while True:
+                calls, leader = self._exchange(call, about)
+                if calls[leader][0] == Call.REQUEST:
+                    self._serve(calls, leader)
+                elif len(set(calls)) == 1:
+                    return True
+                elif calls[leader][0] != Call.OPTIONAL:
+                    raise _out_of_step(calls, leader)
+                elif calls[dist.get_rank()] == calls[leader]:
+                    return False
+
+    def request(self, service: str, *details: Any, own: Any = True) -> Any:
+        """Has all ranks call `services[service](asker, own, *details)`, where `own` is None on those that did not ask.
+
+        `details` are small, and go to all. Ranks that make the same request at once are served together.
+        """
+        if not self._is_main_thread:
+            raise ZlaunchError("Partitioned weights can be read, saved or loaded only in the script's main thread.")
+        with self.suspended():
+            while True:
+                calls, leader = self._exchange(Call.REQUEST, (service, details))
+                if calls[dist.get_rank()] == calls[leader]:
+                    return self._serve(calls, leader, [service, *details], own)
+                self._serve(calls, leader)
+
+    def share(self, value: Any) -> list[Any]:
+        """Every rank's small value. For use within a service."""
+        return exchange.gather(value, self._group)
+
+    def close(self) -> None:
+        """Serves the others until they have ended too, however long that takes."""
+        if self.is_open:
+            self.meet(Call.END)
+            self.is_open = False
+
+    def _exchange(self, call: Call, about: object) -> tuple[list[tuple[int, int]], int]:
+        """Returns each rank's call, and the rank whose call goes first."""
+        own = torch.tensor([call, zlib.crc32(repr(about).encode()), self._signal(), self.holds_weights])
+        rows = torch.empty(dist.get_world_size(), len(own), dtype=own.dtype)
+        work = dist.all_gather(list(rows), own, self._group, async_op=True)
+        work.wait(timedelta(0) if call == Call.END else self._timeout)
+        kinds, subjects, signals, holders = rows.T.tolist()
+        self.agreed_signal = max(signals)
+        self.any_holds_weights = any(holders)
+        if max(kinds) != Call.COLLECTIVE:
+            self.before_using_weights()
+        return list(zip(kinds, subjects, strict=True)), kinds.index(max(kinds))
+
+    def _serve(self, calls: list[tuple[int, int]], leader: int, request: Any = None, own: Any = None) -> Any:
+        if len(set(calls)) > 1:
+            request = self.share(request)[leader]
+        service, *details = request
+        return self.services[service](leader, own, *details)
+
+    def _collective(self, stock: Any, *args: Any, **kwargs: Any) -> Any:
+        groups = [value for value in (*args, *kwargs.values()) if isinstance(value, dist.ProcessGroup)]
+        if not self.can_meet or any(one.size() != dist.get_world_size() for one in groups):
+            return stock(*args, **kwargs)
+        self.meet(Call.COLLECTIVE)
+        return stock(*args, **kwargs)
+
+    def _destroy(self, stock: Any, group: Any = None) -> None:
+        """Scripts save after `Accelerator.end_training`, and that still takes the other ranks."""
+        if not self.is_open or group not in (None, dist.group.WORLD):
+            stock(group)
+
+    @property
+    def _is_main_thread(self) -> bool:
+        return threading.current_thread() is threading.main_thread() and os.getpid() == self._pid
+
+
+def _out_of_step(calls: list[tuple[int, int]], leader: int) -> ZlaunchError:
+    other = next(rank for rank, call in enumerate(calls) if call != calls[leader])
+    first, second = (_DOING[Call(calls[rank][0])] for rank in (leader, other))
+    return ZlaunchError(
+        f"The script's ranks are out of step: rank {leader} {first} where rank {other} "
+        f"{'is at another stage of its step' if first == second else second}. Every rank must run equally many "
+        "batches, and make the same collective calls."
+    )

@@ -1,0 +1,237 @@
+"""Loads and runs a script's models: prepared or not, on all ranks or on some alone."""
+
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import deepspeed
+import torch
+from accelerate import Accelerator, DeepSpeedPlugin
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from zlaunch.compat import wrap
+from zlaunch.compat.huggingface import without_zero3
+from zlaunch.zero.internals import is_partitioned, whole
+from zlaunch.zero.scripts.meetings import Call, Meetings
+from zlaunch.zero.scripts.weights import Weights
+
+_PIPELINE_PART = re.compile(r"text_encoder(_\d+)?|image_encoder|safety_checker")
+
+
+class Models:
+    def __init__(self, meetings: Meetings, weights: Weights) -> None:
+        self.engines: list[Any] = []  # in the same order on every rank; a destroyed one leaves None
+        self.at_step_start: Callable[[], None] = lambda: None
+        self._meetings = meetings
+        self._weights = weights
+        self._hooks: WeakKeyDictionary[nn.Module, list[RemovableHandle]] = WeakKeyDictionary()
+        self._running: tuple[nn.Module, ExitStack] | None = None
+        self._has_updated = False  # since the last forward pass that trains
+
+    def install(self) -> None:
+        from peft.tuners.tuners_utils import BaseTuner
+        from transformers import GenerationMixin, PreTrainedModel
+
+        whole.on_partitioned_module(self._add_unprepared)
+        wrap(PreTrainedModel, "from_pretrained", self._from_pretrained)
+        wrap(DeepSpeedPlugin, "zero3_init_context_manager", _zero3_init_context)
+        wrap(Accelerator, "prepare", _prepare)
+        wrap(deepspeed.DeepSpeedEngine, "__init__", self._start_engine)
+        wrap(deepspeed.DeepSpeedEngine, "destroy", self._destroy_engine)
+        wrap(deepspeed.DeepSpeedEngine, "backward", self._backward)
+        wrap(deepspeed.DeepSpeedEngine, "step", self._step)
+        wrap(deepspeed.zero.GatheredParameters, "__enter__", self._gather_parameters)
+        wrap(GenerationMixin, "generate", self._generate)
+        for name in ("merge_and_unload", "merge_adapter", "unmerge_adapter"):
+            wrap(BaseTuner, name, self._on_whole_model)
+        if training_utils := sys.modules.get("diffusers.training_utils"):
+            # It imports DeepSpeed only if accelerate was set up before it.
+            vars(training_utils)["deepspeed"] = deepspeed
+            for name in ("store", "copy_to", "restore"):
+                wrap(training_utils.EMAModel, name, self._on_whole_parameters)
+
+    def _from_pretrained(self, stock: Any, model_class: type, *args: Any, **options: Any) -> Any:
+        """Loading into partitions takes every rank. A pipeline's encoders run whole, so they are loaded so."""
+        from transformers.integrations import is_deepspeed_zero3_enabled
+
+        if not self._meetings.can_meet or not is_deepspeed_zero3_enabled():
+            return stock(model_class, *args, **options)
+        path = Path(
+            str(args[0] if args else options.get("pretrained_model_name_or_path")), options.get("subfolder") or ""
+        )
+        partitions = not _PIPELINE_PART.fullmatch(path.name) and self._meetings.meet(Call.OPTIONAL, ("load", path))
+        with self._meetings.suspended(), nullcontext() if partitions else without_zero3():
+            return stock(model_class, *args, **options)
+
+    def _add_unprepared(self, module: nn.Module) -> None:
+        """If it runs with no engine to gather its weights, they are made whole for good."""
+
+        def before(module: nn.Module, _inputs: Any) -> None:
+            self._weights.make_whole(one for one in module.parameters() if not self._weights.is_prepared(one))
+            self._remove_hooks(inner for inner in module.modules() if not hasattr(inner, "ds_id"))
+
+        self._weights.add(module.parameters(recurse=False), is_prepared=False)
+        self._remove_hooks([module])
+        self._hooks[module] = [module.register_forward_pre_hook(before)]
+
+    def _start_engine(self, stock: Any, engine: Any, *args: Any, **options: Any) -> None:
+        self._meetings.meet(Call.TRAINING, "start")
+        self._weights.release()
+        with self._meetings.suspended():
+            stock(engine, *args, **options)
+        self.engines.append(engine)
+        root = engine.module
+        self._weights.add(root.parameters(), is_prepared=True)
+        self._remove_hooks(root.modules())
+
+        @torch.compiler.disable
+        def before(module: nn.Module, _inputs: Any) -> None:
+            if self._meetings.can_meet:
+                with ExitStack() as stack:
+                    stack.enter_context(self._forward(engine, trains=module.training and torch.is_grad_enabled()))
+                    if isinstance(root, _Together):
+                        stack.enter_context(whole.gathering_on_access(module))
+                    self._running = module, stack.pop_all()
+
+        @torch.compiler.disable
+        def after(module: nn.Module, _inputs: Any, _output: Any) -> None:
+            if self._running and self._running[0] is module:
+                self._running[1].close()
+                self._running = None
+
+        # Scripts also call the model inside a wrapper, such as peft's.
+        inner = [module for module in root.modules() if hasattr(module, "save_pretrained")]
+        for module in {root, *inner, *(root if isinstance(root, _Together) else ())}:
+            self._hooks[module] = [
+                module.register_forward_pre_hook(before, prepend=True),
+                module.register_forward_hook(after, always_call=True),
+            ]
+
+    def _destroy_engine(self, stock: Any, engine: Any) -> None:
+        """The other ranks may still need this one's share of it."""
+        if engine in self.engines and self._meetings.can_meet:
+            self._meetings.meet(Call.TRAINING, "destroy")
+            self._weights.release()
+            self.engines[self.engines.index(engine)] = None
+            self._remove_hooks(engine.module.modules())
+        stock(engine)
+
+    @contextmanager
+    def _forward(self, engine: Any, trains: bool) -> Iterator[None]:
+        is_partitioned = engine.zero_optimization_stage() == 3
+        starts_step = trains and self._has_updated
+        if trains and (is_partitioned or starts_step):
+            self._meetings.meet(Call.TRAINING, "forward")
+            self._weights.release()
+            if self._has_updated:
+                self._has_updated = False
+                self.at_step_start()
+        elif is_partitioned and not self._all_come(("forward", self.engines.index(engine))):
+            with self._alone(engine.module):
+                yield
+            return
+        with self._meetings.suspended():
+            yield
+
+    def _generate(self, stock: Any, model: nn.Module, *args: Any, **options: Any) -> Any:
+        """Under ZeRO-3, `generate` has collectives of its own."""
+        from transformers.integrations import is_deepspeed_zero3_enabled
+
+        if not self._meetings.can_meet or not is_deepspeed_zero3_enabled() or self._all_come("generate"):
+            return stock(model, *args, **options)
+        with self._alone(model):
+            return stock(model, *args, **options | {"synced_gpus": False})
+
+    def _all_come(self, about: object) -> bool:
+        if is_together := self._meetings.meet(Call.OPTIONAL, about):
+            self._weights.release()
+        return is_together
+
+    @contextmanager
+    def _alone(self, model: nn.Module) -> Iterator[None]:
+        self._weights.make_whole(model.parameters())
+        with self._meetings.suspended(), without_zero3(), ExitStack() as stack:
+            for engine in self.engines:
+                if engine is not None and engine.zero_optimization_stage() == 3:
+                    stack.enter_context(whole.without_gathering(engine))
+            yield
+
+    def _gather_parameters(self, stock: Any, context: Any) -> None:
+        if not context.enabled or not self._meetings.can_meet:
+            stock(context)
+        elif self._all_come([parameter.ds_id for parameter in context.params]):
+            with self._meetings.suspended():
+                stock(context)
+        else:
+            self._weights.make_whole(context.params)
+            context.enabled = False
+
+    def _backward(self, stock: Any, engine: Any, *args: Any, **options: Any) -> Any:
+        if self._meetings.can_meet:
+            self._meetings.meet(Call.TRAINING, "backward")
+            self._weights.release()
+        self._has_updated = False
+        with self._meetings.suspended():
+            return stock(engine, *args, **options)
+
+    def _step(self, stock: Any, engine: Any, *args: Any, **options: Any) -> None:
+        steps = engine.global_steps
+        with self._meetings.suspended():
+            stock(engine, *args, **options)
+        self._has_updated = engine.global_steps > steps
+
+    def _on_whole_model(self, stock: Any, model: nn.Module, *args: Any, **options: Any) -> Any:
+        self._weights.make_whole(model.parameters())
+        with without_zero3():
+            return stock(model, *args, **options)
+
+    def _on_whole_parameters(self, stock: Any, average: Any, parameters: Iterable[nn.Parameter]) -> None:
+        parameters = list(parameters)
+        self._weights.make_whole(parameters)
+        stock(average, parameters)
+
+    def _remove_hooks(self, modules: Iterable[nn.Module]) -> None:
+        for module in modules:
+            for handle in self._hooks.pop(module, ()):
+                handle.remove()
+
+
+class _Together(nn.ModuleList):
+    """Several models in one engine. The script calls each of them by itself."""
+
+
+def models_in(engine: Any) -> list[nn.Module]:
+    return list(engine.module) if isinstance(engine.module, _Together) else [engine.module]
+
+
+def _prepare(stock: Any, accelerator: Any, *objects: Any, **options: Any) -> Any:
+    """accelerate gives DeepSpeed one model, and only together with a dataloader."""
+    models = [one for one in objects if isinstance(one, nn.Module)]
+    plugin = accelerator.state.deepspeed_plugin
+    if not models or not plugin:
+        return stock(accelerator, *objects, **options)
+    has_loader = any(isinstance(one, torch.utils.data.DataLoader) and one.batch_size for one in objects)
+    if not has_loader and plugin.is_auto("train_micro_batch_size_per_gpu"):
+        plugin.deepspeed_config["train_micro_batch_size_per_gpu"] = 1  # DeepSpeed only counts samples with it
+    if len(models) == 1:
+        return stock(accelerator, *objects, **options)
+    root = _Together(models)
+    if any(map(is_partitioned, root.parameters())):  # the engine would then neither move nor cast the rest
+        dtype = next(filter(is_partitioned, root.parameters())).dtype
+        for parameter in root.to(accelerator.device).parameters():
+            if parameter.is_floating_point() and not is_partitioned(parameter):
+                parameter.data = parameter.data.to(dtype)
+    others = [one for one in objects if not isinstance(one, nn.Module)]
+    prepared = stock(accelerator, root, *others, **options)
+    rest = iter(prepared[1:] if others else ())
+    return tuple(one if isinstance(one, nn.Module) else next(rest) for one in objects)
+
+
+def _zero3_init_context(stock: Any, plugin: Any, enable: bool = False) -> Any:
+    """accelerate's own no longer keeps transformers from partitioning."""
+    return stock(plugin, enable) if enable else without_zero3()

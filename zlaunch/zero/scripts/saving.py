@@ -1,0 +1,128 @@
+"""A script's saves and checkpoints: from any of its ranks, with shared tensors, and onto any number of ranks."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator
+
+from zlaunch.compat import wrap
+from zlaunch.compat.huggingface import wrap_trainer_save
+from zlaunch.progress import Progress
+from zlaunch.zero.internals import whole
+from zlaunch.zero.internals.reshard import load_resharded, ranks_that_wrote
+from zlaunch.zero.scripts.meetings import Call, Meetings
+from zlaunch.zero.scripts.models import Models, models_in
+from zlaunch.zero.scripts.weights import Weights
+
+
+class Saving:
+    def __init__(self, meetings: Meetings, weights: Weights, models: Models, progress: Progress) -> None:
+        self._meetings = meetings
+        self._weights = weights
+        self._models = models
+        self._progress = progress
+
+    def install(self) -> None:
+        from transformers import modeling_utils
+
+        self._meetings.services |= {
+            "checkpoint": partial(self._serve_checkpoint, deepspeed.DeepSpeedEngine.save_checkpoint),
+            "consolidate": partial(self._serve_consolidation, whole.wrap_consolidation(self._consolidate)),
+        }
+        wrap(deepspeed.DeepSpeedEngine, "save_checkpoint", self._save_checkpoint)
+        wrap(deepspeed.DeepSpeedEngine, "load_checkpoint", self._load_checkpoint)
+        wrap(Accelerator, "get_state_dict", _get_state_dict)
+        wrap(Accelerator, "register_save_state_pre_hook", self._register_save_hook)
+        wrap(Accelerator, "register_load_state_pre_hook", self._register_load_hook)
+        wrap(modeling_utils, "remove_tied_weights_from_state_dict", _without_shared_tensors)
+        wrap_trainer_save(_save_trainers_model)
+
+    def _save_checkpoint(self, _stock: Any, engine: Any, save_dir: Any, tag: Any = None, *args: Any, **kw: Any) -> Any:
+        """The script's own state, which may be any object, stays with the ranks that gave it."""
+        where = str(Path(save_dir).absolute()), None if tag is None else str(tag)
+        return self._meetings.request("checkpoint", self._models.engines.index(engine), *where, own=(args, kw))
+
+    def _serve_checkpoint(self, stock: Any, _asker: int, own: Any, index: int, folder: str, tag: str | None) -> Any:
+        args, options = own or ((), {})
+        self._weights.release()
+        return stock(self._models.engines[index], folder, tag, *args, **options)
+
+    def _consolidate(self, _stock: Any, engine: Any, exclude_frozen_parameters: bool = False) -> Any:
+        return self._meetings.request("consolidate", self._models.engines.index(engine), exclude_frozen_parameters)
+
+    def _serve_consolidation(self, stock: Any, _asker: int, _own: Any, index: int, excludes_frozen: bool) -> Any:
+        self._weights.release()
+        return stock(self._models.engines[index], excludes_frozen)
+
+    def _load_checkpoint(self, stock: Any, engine: Any, load_dir: Any, tag: Any = None, *args: Any, **kw: Any) -> Any:
+        self._meetings.meet(Call.TRAINING, "resume")
+        self._weights.release()
+        latest = Path(load_dir, "latest")
+        folder = Path(load_dir, str(tag or (latest.read_text().strip() if latest.is_file() else "")))
+        ranks = ranks_that_wrote(folder) if engine.zero_optimization_stage() == 3 else None
+        with self._meetings.suspended():
+            if ranks in (None, dist.get_world_size()):
+                return stock(engine, load_dir, tag, *args, **kw)
+            with_optimizer = kw.get("load_optimizer_states", True) and not kw.get("load_module_only")
+            state = load_resharded(engine, folder, with_optimizer)
+        self._progress.note(
+            f"{load_dir} was saved with {ranks} as the number of ranks, and is resharded for {dist.get_world_size()}. "
+            "To keep the batch size and the place in the data, scale the script's batch or accumulation to match."
+        )
+        return str(folder), state
+
+    def _register_save_hook(self, stock: Any, accelerator: Any, hook: Callable[..., None]) -> Any:
+        """Hooks expect the models themselves, and pop an entry of `weights` for each. DeepSpeed has saved those."""
+
+        def call(engines: list[Any], _weights: list[Any], folder: str) -> None:
+            models = _unwrapped(engines)
+            hook(models, [{} for _ in models], folder)
+
+        return stock(accelerator, call if accelerator.state.deepspeed_plugin else hook)
+
+    def _register_load_hook(self, stock: Any, accelerator: Any, hook: Callable[..., None]) -> Any:
+        def call(_models: list[Any], folder: str) -> None:
+            hook(_unwrapped([engine for engine in self._models.engines if engine is not None]), folder)
+
+        return stock(accelerator, call if accelerator.state.deepspeed_plugin else hook)
+
+
+def _unwrapped(engines: list[Any]) -> list[torch.nn.Module]:
+    return [model for engine in engines for model in models_in(engine)]
+
+
+def _get_state_dict(stock: Any, accelerator: Any, model: torch.nn.Module, unwrap: bool = True) -> Any:
+    if accelerator.state.deepspeed_plugin and not isinstance(model, deepspeed.DeepSpeedEngine):
+        return model.state_dict()
+    return stock(accelerator, model, unwrap)
+
+
+def _without_shared_tensors(stock: Any, state_dict: dict[str, Any], model: Any, *args: Any, **options: Any) -> Any:
+    """transformers drops the ties that a model declares, and refuses any other. Those are saved under each name."""
+    try:
+        return stock(state_dict, model, *args, **options)
+    except RuntimeError:
+        return stock(_unshared(state_dict), model, *args, **options)
+
+
+def _save_trainers_model(stock: Any, trainer: Any, output_dir: Any = None, state_dict: Any = None) -> None:
+    """A plain module goes straight to safetensors, which refuses shared tensors."""
+    if state_dict and not hasattr(trainer.model, "save_pretrained"):
+        state_dict = _unshared(state_dict)
+    stock(trainer, output_dir, state_dict=state_dict)
+
+
+def _unshared(state: dict[str, Any]) -> dict[str, Any]:
+    copies, seen = {}, set()
+    for name, value in state.items():
+        if torch.is_tensor(value):
+            storage = value.untyped_storage().data_ptr()
+            if storage in seen:
+                copies[name] = value.clone()
+            seen.add(storage)
+    return state | copies

@@ -1,0 +1,54 @@
+"""Sets all of this package up around one rank's script."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from accelerate import DeepSpeedPlugin
+
+from zlaunch.compat import wrap
+from zlaunch.progress import Progress
+from zlaunch.zero.scripts.clipping import Clipping
+from zlaunch.zero.scripts.meetings import Meetings
+from zlaunch.zero.scripts.models import Models
+from zlaunch.zero.scripts.saving import Saving
+from zlaunch.zero.scripts.stopping import Stopping
+from zlaunch.zero.scripts.weights import Weights
+
+
+class ScriptSupport:
+    """It does nothing until the script sets DeepSpeed up, by making an `Accelerator` or `TrainingArguments`."""
+
+    is_wanted = True  # a zlaunch.Session has its own way for all of this
+
+    def __init__(
+        self,
+        output: Path,
+        timeout_seconds: int,
+        progress: Progress,
+        signal: Callable[[], int],
+        call_handler: Callable[[int], bool],
+    ) -> None:
+        self.meetings = Meetings(timeout_seconds, signal)
+        weights = Weights(self.meetings)
+        models = Models(self.meetings, weights)
+        clipping = Clipping(self.meetings, progress)
+        self.stopping = Stopping(self.meetings, models, output, progress, call_handler)
+        self._parts: list[Any] = [
+            weights,
+            models,
+            clipping,
+            Saving(self.meetings, weights, models, progress),
+            self.stopping,
+        ]
+        self.meetings.wrap_collectives()
+        clipping.wrap_torch()
+        wrap(DeepSpeedPlugin, "set_deepspeed_weakref", self._start)
+
+    def _start(self, stock: Any, plugin: Any) -> None:
+        """transformers and peft are imported only now, since they read variables that a script may set first."""
+        if ScriptSupport.is_wanted and not self.meetings.is_open:
+            for part in self._parts:
+                part.install()
+            self.meetings.is_open = True
+        stock(plugin)

@@ -1,0 +1,193 @@
+"""Gives a script the whole weights wherever it reads or sets them, on any of its ranks."""
+
+import inspect
+import re
+from collections.abc import Iterable, Mapping
+from copy import copy
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from zlaunch.compat import wrap
+from zlaunch.errors import ZlaunchError
+from zlaunch.zero.internals import is_partitioned, whole
+from zlaunch.zero.scripts.meetings import Meetings
+
+# Wherever else transformers and peft ask for a state dict, they want its keys alone.
+_SAVING = ("save_pretrained", "_save", "state_dict", "get_peft_model_state_dict", "get_base_model_state_dict")
+_IN_A_BLOCK = re.compile(r"\.\d+\.")
+
+
+class Weights:
+    def __init__(self, meetings: Meetings) -> None:
+        self._meetings = meetings
+        self._known: WeakValueDictionary[int, nn.Parameter] = WeakValueDictionary()
+        self._prepared: set[int] = set()
+        self._held: dict[int, whole.Held] = {}
+        meetings.services |= {"read": self._serve_read, "hold": self._serve_hold, "write": self._serve_write}
+
+    def install(self) -> None:
+        wrap(nn.Module, "state_dict", self._state_dict)
+        wrap(nn.Module, "load_state_dict", self._load_state_dict)
+        wrap(nn.Module, "__getstate__", _module_state)
+        wrap(nn.Parameter, "__reduce_ex__", lambda stock, parameter, protocol: stock(self._plain(parameter), protocol))
+        wrap(nn.Parameter, "__deepcopy__", self._deepcopy)
+
+    def add(self, parameters: Iterable[Any], is_prepared: bool) -> None:
+        found = _by_id(parameters)
+        self._known.update(found)
+        if is_prepared:
+            self._prepared |= found.keys()
+
+    def is_prepared(self, parameter: Any) -> bool:
+        return is_partitioned(parameter) and parameter.ds_id in self._prepared
+
+    def make_whole(self, parameters: Iterable[Any]) -> None:
+        """Those of an engine are whole on this rank until `release`. The others become plain on all ranks."""
+        wanted = [
+            number
+            for number, parameter in _by_id(parameters).items()
+            if number not in self._held and (whole.is_persistent(parameter) or not whole.is_gathered(parameter))
+        ]
+        if wanted:
+            self._meetings.request("hold", wanted)
+
+    def release(self) -> None:
+        """Call it on all ranks, straight after a meeting. What a rank has changed goes back into the partitions."""
+        if not self._meetings.any_holds_weights:
+            return
+        changed = {number: value for number, held in self._held.items() if (value := held.release()) is not None}
+        self._held.clear()
+        self._meetings.holds_weights = self._meetings.any_holds_weights = False
+        with self._meetings.suspended():
+            written: set[int] = set()
+            for rank, theirs in enumerate(self._meetings.share(_dtypes(changed))):
+                self._broadcast(rank, changed, [(number, dtype) for number, dtype in theirs if number not in written])
+                written |= {number for number, _ in theirs}
+
+    def _values(self, parameters: Iterable[Any]) -> dict[int, torch.Tensor]:
+        """Copies on the host. What trains is in fp32, as it is under plain mixed precision."""
+        found = _by_id(parameters)
+        values = self._meetings.request("read", list(found)) if found else {}
+        for number, parameter in found.items():
+            if not parameter.requires_grad:
+                values[number] = values[number].to(parameter.dtype)
+            if whole.is_gathered(parameter):  # the script may have changed this copy
+                current = parameter.data.to("cpu", copy=True)
+                stored = parameter.ds_tensor.dtype
+                if not torch.equal(current.to(stored), values[number].to(stored)):
+                    values[number] = current
+        return values
+
+    def _state_dict(self, stock: Any, module: nn.Module, *args: Any, **options: Any) -> Any:
+        if self._meetings.is_busy or args or options.get("destination") is not None:
+            return stock(module, *args, **options)
+        caller = inspect.currentframe().f_back.f_back  # type: ignore[union-attr]
+        assert caller
+        library, function = caller.f_globals.get("__name__", "").partition(".")[0], caller.f_code.co_name
+        if (library in ("peft", "transformers") and function not in _SAVING) or not _by_id(module.parameters()):
+            return stock(module, **options)
+        state = stock(module, **options | {"keep_vars": True})
+        wanted = _adapter_part(module, state) if function == "get_peft_model_state_dict" else state
+        values = self._values(wanted.values())
+        for name, value in state.items():
+            if is_partitioned(value) and value.ds_id in values:
+                state[name] = values[value.ds_id]
+            elif torch.is_tensor(value) and not options.get("keep_vars"):
+                state[name] = value.detach()
+        return state
+
+    def _load_state_dict(self, stock: Any, module: nn.Module, state_dict: Any, *args: Any, **options: Any) -> Any:
+        if self._meetings.is_busy:
+            return stock(module, state_dict, *args, **options)
+        parameters: dict[str, Any] = dict(module.named_parameters(remove_duplicate=False))
+        given = {
+            name: parameter
+            for name, parameter in parameters.items()
+            if is_partitioned(parameter) and getattr(state_dict.get(name), "shape", None) == parameter.ds_shape
+        }
+        if given:
+            values = {parameter.ds_id: state_dict[name] for name, parameter in given.items()}
+            self._meetings.request("write", _dtypes(values), own=values)
+            state_dict = copy(state_dict)
+            state_dict.update({name: parameter.data for name, parameter in given.items()})
+        return stock(module, state_dict, *args, **options)
+
+    def _plain(self, parameter: Any) -> nn.Parameter:
+        if self._meetings.is_busy or not is_partitioned(parameter):
+            return parameter
+        return nn.Parameter(self._values([parameter])[parameter.ds_id], parameter.requires_grad)
+
+    def _deepcopy(self, stock: Any, parameter: nn.Parameter, memo: dict[int, Any]) -> Any:
+        if id(parameter) in memo or (plain := self._plain(parameter)) is parameter:
+            return stock(parameter, memo)
+        plain.data = plain.data.to(parameter.device, parameter.dtype)
+        memo[id(parameter)] = plain
+        return plain
+
+    def _serve_read(self, _asker: int, own: Any, numbers: list[int]) -> dict[int, torch.Tensor]:
+        values = {}
+        for number in numbers:
+            value = whole.gather(self._find(number), in_fp32=True)
+            if own:
+                values[number] = value.to("cpu", copy=True)
+        return values
+
+    def _serve_hold(self, _asker: int, own: Any, numbers: list[int]) -> None:
+        for number in numbers:
+            parameter = self._find(number)
+            value = whole.gather(parameter, in_fp32=False)
+            if number not in self._prepared:
+                whole.unpartition(parameter, value)
+                del self._known[number]
+            elif own:
+                self._held[number] = whole.Held(parameter, parameter.data if whole.is_gathered(parameter) else value)
+                self._meetings.holds_weights = True
+
+    def _serve_write(self, asker: int, own: Any, dtypes: list[tuple[int, str]]) -> None:
+        self.release()
+        self._broadcast(asker, own, dtypes)
+
+    def _broadcast(self, source: int, values: Mapping[int, torch.Tensor], dtypes: list[tuple[int, str]]) -> None:
+        for number, dtype in dtypes:
+            parameter = self._find(number)
+            value = torch.empty(parameter.ds_shape, dtype=getattr(torch, dtype), device=whole.device())
+            if dist.get_rank() == source:
+                value.copy_(values[number].detach())
+            dist.broadcast(value, source)
+            whole.write(parameter, value)
+
+    def _find(self, number: int) -> Any:
+        if (parameter := self._known.get(number)) is None:
+            raise ZlaunchError(
+                f"Another rank uses a partitioned model that rank {dist.get_rank()} has deleted, with its share of the "
+                "weights. Keep the model until `accelerator.wait_for_everyone()`."
+            )
+        return parameter
+
+
+def _by_id(tensors: Iterable[Any]) -> dict[int, Any]:
+    return {tensor.ds_id: tensor for tensor in tensors if is_partitioned(tensor)}
+
+
+def _dtypes(values: Mapping[int, torch.Tensor]) -> list[tuple[int, str]]:
+    return [(number, str(value.dtype).removeprefix("torch.")) for number, value in values.items()]
+
+
+def _adapter_part(model: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """peft takes a whole state dict, and drops the base's blocks from it. Those may not fit the host's memory."""
+    return {
+        name: value
+        for name, value in state.items()
+        if not _IN_A_BLOCK.search(name)
+        or getattr(value, "requires_grad", False)
+        or name.endswith(".bias")
+        or model.peft_config.keys() & name.split(".")
+    }
+
+
+def _module_state(stock: Any, module: nn.Module) -> dict[str, Any]:
+    return whole.plain_module_state(stock(module))
