@@ -64,6 +64,21 @@ def init(
 
 
 @app.command(context_settings=TAKES_OVERRIDES)
+def data(
+    spec: SpecPath,
+    overrides: Overrides = None,
+    rows: Annotated[str | None, typer.Option(metavar="3,17,20-29", help="Only these rows. They count from 1.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each sequence.")] = False,
+    debug: Debug = False,
+) -> None:
+    """Show every sequence as it will be trained, without loading or downloading weights."""
+    from zlaunch.commands import data as command
+
+    with _reporting_errors(debug):
+        command.data(spec, overrides or (), rows=rows, as_json=as_json)
+
+
+@app.command(context_settings=TAKES_OVERRIDES)
 def plan(
     spec: SpecOrRun,
     overrides: Overrides = None,

@@ -170,7 +170,7 @@ def test_a_limit_that_was_learnt_beside_another_program_grows_once_that_has_gone
 def test_a_custom_tasks_steps_are_never_split_unasked(spec):
     """A loss that couples examples would change."""
     (file := spec.with_name("task.py")).write_text(TASK)
-    launches, _, error = train(spec, f"task={file}:Mine", fails=[Activity.TRAINING] * 9)
+    launches, _, error = train(spec, f"task={file}:Mine", "data.template=null", fails=[Activity.TRAINING] * 9)
 
     assert launches == [(False, False, 8)]
     assert advised(spec, error)[0] == "train.micro_batch_size=4"

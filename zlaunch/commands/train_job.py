@@ -24,14 +24,16 @@ from zlaunch.plan.disk import check_disk
 from zlaunch.plan.hardware import Machine
 from zlaunch.plan.needs import Needs
 from zlaunch.plan.plan import Plan
+from zlaunch.plan.remedies import check_longest_row_fits
 from zlaunch.progress import Progress
 from zlaunch.rescue.start import with_plain_adapter
 from zlaunch.run_folder import RunFolder, write_json
 from zlaunch.screen.derived import derived_lines, plan_notes
 from zlaunch.screen.screen import Screen
-from zlaunch.screen.text import plural
+from zlaunch.screen.text import plural, printable
 from zlaunch.spec import SpecFile
 from zlaunch.tasks import task_class
+from zlaunch.tasks.sft import Sft
 from zlaunch.training.changes import PLACES
 from zlaunch.training.earlier import Earlier
 from zlaunch.training.events import Event, following
@@ -123,7 +125,9 @@ def prepare_job(
     inputs = task_class(spec.task).fetch(with_plain_adapter(spec, screen), screen)
     screen.stage("Checking the model")
     task = task_class(spec.task)(spec, inputs, screen)
-    plan = budget.plan(task, Needs.of(task), machine)
+    plan = budget.plan(task, needs := Needs.of(task), machine)
+    if isinstance(task, Sft) and not (spec.data.max_length or is_restart) and plan.memory and not plan.memory.fits:
+        check_longest_row_fits(task.spec, needs, task.sides, machine)
     screen.stage("Fingerprinting the model and the data")
     record = RunRecord(
         spec=plan.spec.as_written(),
@@ -161,6 +165,9 @@ def prepare_job(
     write_json(run.record, record.model_dump())
     run.spec.write_text(yaml.safe_dump(record.spec, sort_keys=False))
     write_configs(plan, run)
+    run.held_out.unlink(missing_ok=True)
+    if places := task.held_out_places:
+        run.held_out.write_text("".join(f"{printable(place)}\n" for place in places), "utf-8", "backslashreplace")
     write_json(run.job, {"inputs": inputs, "start": start, "recorded": recorded, "most_tokens": plan.most_tokens})
 
     resumed = {"Resuming": f"from step {start:,}, in {run.checkpoint(start)}"} if start else {}

@@ -5,8 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from zlaunch.errors import UsageError
 from zlaunch.plan.fit import FILL
-from zlaunch.plan.plan import Plan
+from zlaunch.plan.hardware import Machine
+from zlaunch.plan.needs import Needs
+from zlaunch.plan.plan import Plan, plan_for
 from zlaunch.spec import Spec
 
 SHORTEST = {"data.max_length": 128, "data.resolution": 256}
@@ -83,6 +86,29 @@ def changes_for(given: Spec, spec: Spec, longest: int) -> list[Change]:
     return [*_of_speed(given, spec), *_of_results(spec, longest)]
 
 
+def check_longest_row_fits(spec: Spec, needs: Needs, sides: int, machine: Machine) -> None:
+    """With no `data.max_length`, rows train whole. Where shorter ones would fit and these don't, the user chooses.
+
+    `sides` is the number of sequences in an example.
+    """
+    longest = needs.longest // sides
+    for length in _lengths_below(longest):
+        memory = plan_for(spec, needs.cut_to(sides * length), machine).memory
+        if memory and memory.room and memory.fits and memory.peak <= FILL * memory.room:
+            raise UsageError(
+                f"the longest sequence has {longest:,} tokens, and with it this job would not fit in memory. "
+                f"It fits with data.max_length={length}. `zlaunch plan` lists other ways, and "
+                f"data.max_length={longest} tries it all the same.",
+                "data.max_length",
+            )
+
+
+def _lengths_below(longest: int) -> list[int]:
+    """Powers of two, the greatest first."""
+    lengths = [1 << power for power in reversed(range((longest - 1).bit_length()))]
+    return [length for length in lengths if length >= SHORTEST["data.max_length"]]
+
+
 def _of_speed(given: Spec, spec: Spec) -> Iterator[Change]:
     train, zero, on_gpus = given.train, given.zero, spec.launch.device == "cuda"
     if on_gpus and given.launch.processes != "auto":
@@ -116,8 +142,8 @@ def _of_results(spec: Spec, longest: int) -> Iterator[Change]:
     if spec.is_own_code:
         return
     if is_of_text:
-        key, effect = "data.max_length", "longer rows are cut"
-        sizes = [1 << power for power in reversed(range((longest - 1).bit_length()))]
+        key, effect = "data.max_length", "longer rows are split or cut"
+        sizes = _lengths_below(longest)
     else:
         key, effect = "data.resolution", "smaller pictures"
         sizes = [(spec.data.resolution or 0) * quarters // 256 * 64 for quarters in (3, 2)]

@@ -58,8 +58,7 @@ def as_values(forecast: Forecast) -> dict[str, Any]:
         "data": {
             "rows": task.counts,
             "sizes": {"least": int(sizes.min()), "mean": float(sizes.mean()), "most": int(sizes.max())},
-            "example": preview
-            and {"where": preview.where, "pieces": [{"text": text, "trained": on} for text, on in preview.pieces]},
+            "example": preview and example_values(preview.where, preview.pieces),
         },
         "memory": {
             "rank_bytes": memory.rank,
@@ -142,16 +141,27 @@ def _components(forecast: Forecast) -> str:
     return _table(rows)
 
 
+def example_values(where: str, pieces: list[tuple[str, bool]]) -> dict[str, Any]:
+    return {"where": where, "pieces": [{"text": text, "trained": is_trained} for text, is_trained in pieces]}
+
+
+def marked(pieces: list[tuple[str, bool]], indent: str = "") -> Text:
+    text = Text(indent)
+    for piece, is_trained in pieces:
+        shown = printable(piece).replace("\n", f"\n{indent}")
+        text.append(f"{OPENS}{shown}{CLOSES}" if is_trained else shown, "bold green" if is_trained else None)
+    return text
+
+
 def _example(forecast: Forecast) -> Text:
     assert forecast.preview
     _, where, pieces = forecast.preview
     key = f", with the trained tokens in {OPENS} {CLOSES}" * any(is_trained for _, is_trained in pieces)
-    text, half = Text(f"Example ({printable(where)}){key}:\n    "), MOST_PIECES // 2
+    half = MOST_PIECES // 2
     if len(pieces) > MOST_PIECES:
         pieces = [*pieces[:half], ("\n... (more turns) ...\n", False), *pieces[-half:]]
-    for piece, is_trained in pieces:
-        shown = printable(_shortened(piece)).replace("\n", "\n    ")
-        text.append(f"{OPENS}{shown}{CLOSES}" if is_trained else shown, "bold green" * is_trained)
+    text = Text(f"Example ({printable(where)}){key}:\n")
+    text.append(marked([(_shortened(piece), is_trained) for piece, is_trained in pieces], indent="    "))
     text.rstrip()
     return text
 
