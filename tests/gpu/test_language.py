@@ -81,6 +81,18 @@ def test_the_command_trains_and_samples_with_the_hub_offline(tmp_path, llama, da
     assert scope["model"].device.type == "cuda"
 
 
+@pytest.mark.parametrize("precision", sweeps.each(["fp32", "auto"], always=["auto"]))
+def test_single_rows_of_a_tied_head_train(tmp_path, tied_llama, data, rows, precision):
+    keys = {"lora": {"rank": 3, "train_tokens": ["<s>", "</s>"]}, "eval": {"prompts": ["a"], "max_new_tokens": 2}}
+    spec = jobs.write_spec(tmp_path, tied_llama, data, launch=ON_GPUS, train={"precision": precision}, **keys)
+    job = jobs.forked(spec, "zero.deepspeed=null")
+
+    lora = {"r": 3, "lora_alpha": 6, "trainable_token_indices": [tiny.BOS, tiny.EOS]}
+    expected = oracle.train(tied_llama, [rows[:4], rows[4:]], [0.1] * 2, 1, lora)
+    tolerance = 1e-5 if precision == "fp32" else 5e-3
+    oracle.assert_same_weights(oracle.load(job.output / "model", tied_llama), expected.model, tolerance)
+
+
 def test_dpo(tmp_path, llama, rows):
     pairs = [{"prompt": row["prompt"], "chosen": row["completion"], "rejected": " no"} for row in rows]
     data = tiny.save_rows(tmp_path / "pairs.jsonl", pairs)

@@ -6,9 +6,10 @@ import peft
 import pytest
 import torch
 
-from tests.support import jobs, oracle, tiny
+from tests.support import jobs, launchers, oracle, tiny
 from tests.support.files import tensors_in
 from tests.support.rescue import exported
+from tests.support.sweeps import each
 from zlaunch.errors import UsageError
 from zlaunch.spec.stored import stored_spec
 from zlaunch.tasks.untrained_tokens import indistinct
@@ -94,6 +95,26 @@ def test_the_rows_train_as_pefts_do_and_are_merged(tmp_path, architecture, tied,
     assert tensors_in(job.output / "merged").keys() == tensors_in(base).keys()
 
 
+@pytest.mark.parametrize("settings", each(["zero.stage=3", "zero.stage=2", "zero.offload=all"], ["zero.stage=3"]))
+def test_adam_moves_a_narrow_models_rows_faster_and_resumes_them(tmp_path, llama, data, rows, settings):
+    keys = {"lora": {"rank": 3, "train_tokens": "</s>"}, "train": {"optimizer": "adamw", "learning_rate": 1e-3}}
+    spec = jobs.write_spec(tmp_path, llama, data, zero={"resident": "auto", "deepspeed": {}}, **keys)
+    jobs.forked(spec, settings, "train.steps=1", "launch.processes=1")
+    job = jobs.forked(spec, settings, "train.steps=2")
+
+    class FasterRows(torch.optim.Adam):
+        def step(self):
+            before = {own: own.detach().clone() for own in self.param_groups[0]["params"] if len(own) == 1}
+            super().step()
+            for own, start in before.items():
+                own.data += 15 * (own - start)
+
+    lora = {"r": 3, "lora_alpha": 6, "trainable_token_indices": {"embed_tokens": [tiny.EOS], "lm_head": [tiny.EOS]}}
+    expected = oracle.train(llama, [rows[:4], rows[4:]], [1e-3] * 2, 1, lora, FasterRows)
+    assert job.summary["resumed_from"] == 1
+    assert_same_logits(oracle.load(job.output / "model", llama), expected.model)
+
+
 def test_dpo_goes_on_from_the_rows_of_lora_init(tmp_path, taught, base):
     pairs = tiny.save_rows(tmp_path / "pairs.jsonl", [{"instruction": "Hi", "chosen": "No.", "rejected": "Yes."}])
     keys = {"task": "dpo", "lora": {"init": str(taught.output / "model")}, "train": {"steps": 2, "learning_rate": 1e-3}}
@@ -141,6 +162,11 @@ def test_rows_train_only_where_they_are_needed_or_asked_for(tmp_path, base, llam
     assert resolved_tokens(spec, f"model={llama}", "lora.train_tokens=<|end|>") == ["<|end|>"]
     with pytest.raises(UsageError, match="no token '<stop>'"):
         resolved_tokens(spec, "lora.train_tokens=<stop>")
+
+
+def test_a_plan_leaves_the_rows_open_and_says_so(tmp_path, base, chats):
+    done = launchers.zlaunch("plan", jobs.write_spec(tmp_path, base, chats, lora={}))
+    assert "If the base model never learnt that token" in " ".join(done.stdout.split())
 
 
 def test_a_stored_run_keeps_the_parameters_that_it_began_with(tmp_path, base, chats):

@@ -27,7 +27,9 @@ from zlaunch.tasks.sft_images import image_inputs, with_images
 from zlaunch.tasks.task import Activations, Batch, Inputs, Preview, Runner, Task
 from zlaunch.tasks.token_losses import TokenLosses
 from zlaunch.tasks.towers import LANGUAGE_MODEL
+from zlaunch.weights.component import trains
 from zlaunch.weights.download import fetch_settings, fetch_weights
+from zlaunch.weights.outline import outlines
 from zlaunch.weights.saved_adapter import SavedAdapter
 from zlaunch.weights.tensors import PRECISIONS
 
@@ -88,6 +90,7 @@ class Sft(Task):
         self.counts = data["rows"] | {"train": len(self.examples), "held_out": len(self.held_out or ())}
 
         self._init = adapter = SavedAdapter(Path(inputs["init"])) if inputs["init"] else None
+        self._finds_tokens = bool(spec.lora and spec.lora.train_tokens is None)
         with about("lora.init" if adapter else None):
             spec, base, component = causal_lm.build(
                 spec, reader, data["images"], adapter, progress, Path(data["train"])
@@ -239,7 +242,8 @@ class Sft(Task):
         progress.note(
             f"Answers end in {self._reader.tokenizer.decode([closing])}, so the result will stop at that token too."
         )
-        if self.spec.lora and self.spec.lora.train_tokens is None:  # a plan has no weights to settle it by
+        if outlines() and self.spec.lora and self._finds_tokens and not trains(self._model.get_output_embeddings()):
+            self.spec = self.spec.but(lora=self.spec.lora.but(train_tokens=None))  # only the weights can settle it
             progress.note(
                 "If the base model never learnt that token, `train` also trains its rows (lora.train_tokens)."
             )

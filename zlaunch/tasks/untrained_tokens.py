@@ -49,8 +49,6 @@ def with_token_rows(
         ids |= found
     if ids:
         add_token_rows(base, component, list(ids), saved)
-    if lora.train_tokens is None and outlines():  # without weights, it can't be settled
-        return lora
     return lora.but(train_tokens=tokenizer.convert_ids_to_tokens(sorted(ids)))
 
 

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -27,6 +27,7 @@ class Component:
     is_kept: bool = True  # False for a frozen model that is used only to warm up, and is freed before step 1
     in_eval_mode: Collection[nn.Module] = ()  # modules that stay so, though the model trains
     packed: int = 0  # how many of its weights are stored in 4 bits, with a scale for every 64
+    rate_scales: dict[torch.Tensor, float] = field(default_factory=dict)  # multiples of Adam's learning rate
 
     def blocks(self, root: nn.Module | None = None) -> list[nn.Module]:
         """The repeated layers, each of which is gathered as a whole.

@@ -14,6 +14,11 @@ from zlaunch.weights.component import Component, make_placeholder, trains
 from zlaunch.weights.lora import ADAPTER
 from zlaunch.weights.pretrained import Pretrained
 
+# One Adam step moves a logit in proportion to the model's width. At a LoRA's rate, a narrow model would take hundreds
+# of steps to lift a new token. So the rows get the rate that moves their logits as fast as at this width.
+_WIDTH = 8192
+_MOST_RATE_SCALE = 16
+
 
 class SavedRows(NamedTuple):
     ids: list[int]
@@ -85,6 +90,7 @@ def add_token_rows(base: Pretrained, component: Component, ids: list[int], saved
         layer.register_buffer("ids", torch.tensor(ids), persistent=False)
         if not layer.tied_adapter:
             make_placeholder(layer.rows, table.weight.dtype)
+            component.rate_scales[layer.rows] = min(max(_WIDTH / table.weight.shape[1], 1), _MOST_RATE_SCALE)
             for tensor, origin, own in (
                 (layer.rows, f"{name} rows", saved.get(name)),
                 (layer.trainable_tokens_original[ADAPTER], f"{name} original rows", None),

@@ -75,7 +75,9 @@ class Session:
         if not self._trained:
             raise ZlaunchError("No parameter trains. Unfreeze some, or add an adapter.")
         shapes = {name: parameter.shape for name, parameter in self._trained.items()}
-        groups = parameter_groups(self._trained, self._train.weight_decay)
+        scales = {own: scale for component in components.values() for own, scale in component.rate_scales.items()}
+        is_adam = self._train.optimizer == "adamw"
+        groups = parameter_groups(self._trained, self._train.weight_decay, scales if is_adam else {})
         config = self._accelerator.deepspeed_plugin.deepspeed_config
         self._stage = stage = Partitioned(config) if config["zero_optimization"]["stage"] == 3 else Replicated()
         for component in components.values():
@@ -110,7 +112,8 @@ class Session:
         The learning rate is one for all, or one for each component that trains.
         """
         for parameters in self._optimizer.param_groups:
-            parameters["lr"] = rate[parameters["component"]] if isinstance(rate, Mapping) else rate
+            own_rate = rate[parameters["component"]] if isinstance(rate, Mapping) else rate
+            parameters["lr"] = own_rate * parameters["rate_scale"]
         had_least_scale = self._stage.is_at_least_scale()
         with self._breaking_on_error(), self.state.buffers.kept_only_if(self._engine.was_step_applied):
             total = self._passes(losses)
