@@ -17,6 +17,7 @@ from zlaunch.errors import UsageError, ZlaunchError
 from zlaunch.plan import hardware
 from zlaunch.plan.configs import emit_configs
 from zlaunch.plan.hardware import Machine
+from zlaunch.screen.derived import derived_lines
 from zlaunch.screen.plan import as_values, show
 from zlaunch.spec import SpecFile
 from zlaunch.weights.outline import outlines_only
@@ -321,6 +322,20 @@ def test_train_warns_of_a_job_that_will_not_fit(tmp_path, llama, data, monkeypat
 
     said = jobs.prepared(spec, f"output={tmp_path / 'again'}")[2]
     assert "will probably run out of memory" in said
+
+
+def test_a_run_that_began_on_the_cpu_is_told_how_to_leave_fp32_on_a_gpu(tmp_path, llama, data):
+    spec = jobs.write_spec(tmp_path, llama, data, 1, train={"steps": 1})
+    jobs.forked(spec)
+
+    def precision(*overrides):
+        on = planned(spec, "launch.device=auto", "train.steps=2", *overrides, gpus="1x24GB")
+        return derived_lines(on.spec_file, on.plan, on.task, on.machine).get("Precision")
+
+    assert precision().endswith("--accept-changes train.precision=bf16")
+    assert precision("train.precision=fp32") is None
+    job = launchers.command(spec, "train.steps=2", "--accept-changes", "train.precision=bf16")
+    assert (job.status, job.summary["resumed_from"]) == (0, 1)
 
 
 DRIVER = {"dev/nvidia3": ""}

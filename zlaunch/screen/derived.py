@@ -29,12 +29,23 @@ def derived_lines(spec_file: SpecFile, plan: Plan, task: Task, machine: Machine)
         f"with {int(task.examples.targets.sum()):,} trained {task.unit}{held_out}",
         **task.described,
         "Ranks": f"{plan.ranks} on {where}, ZeRO-{spec.zero.stage}, {spec.train.precision}{offload[spec.zero.offload]}",
+        **_inherited_fp32(spec_file, plan, machine),
         "Weights": _weights(plan, task),
         "Batch": f"{plural(plan.rows_per_step, 'row')} a step: {_split(plan, task)}",
         **({"Memory": needed(plan)} if plan.memory else {}),
         "Steps": f"{plan.steps:,} ({plan.steps_per_epoch:,} an epoch)",
         "Defaults": " ".join(_defaults(spec_file, plan)),
     }
+
+
+def _inherited_fp32(spec_file: SpecFile, plan: Plan, machine: Machine) -> dict[str, str]:
+    """On GPUs, `auto` gives fp32 only to a stored run, such as one that began on the CPU before they were repaired."""
+    if plan.spec.launch.device != "cuda" or plan.spec.train.precision != "fp32":
+        return {}
+    if spec_file.spec.train.precision != "auto":
+        return {}
+    faster = "bf16" if machine.gpus_have_bf16 else "fp16"
+    return {"Precision": f"fp32, as the run began; for speed, add --accept-changes train.precision={faster}"}
 
 
 def _weights(plan: Plan, task: Task) -> str:
