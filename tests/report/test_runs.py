@@ -102,7 +102,7 @@ def test_a_killed_run_goes_on_in_the_same_board_and_its_report_has_all_steps(tmp
     assert logged == [(step, [">", "one", *answer.split()]) for step, answer in answers.items()]
     assert "learning_rate: 0.1" in texts(job.output, "spec")[0][1]
 
-    assert page.one(id="step").text == "Step 7 of 7, resumed from step 3"
+    assert page.one(id="step").text == "Step 7 of 7, resumed from step 4"  # it had the lowest held-out loss
     assert pages.plotted(page, "loss")[1] == pytest.approx(job.column("loss"), rel=1e-3)
     assert pages.plotted(page, "peak_memory_bytes")[1] * 1e9 == pytest.approx(job.column("peak_memory_bytes"), rel=0.01)
     assert [int(figure.attributes["data-step"]) for figure in page.one(id="samples").all("figure")] == list(answers)

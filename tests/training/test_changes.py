@@ -127,6 +127,33 @@ def test_tokens_that_a_new_release_makes_are_not_blamed_on_the_file(spec, monkey
 
     assert "has changed" not in str(refusal.value)
     assert "Resuming  from step 2" in jobs.prepared(spec, accept_changes=True)[2]
+    assert jobs.prepared(spec, "train.steps=2", accept_changes=True)[1].steps == 2  # with no step left, too
+
+
+SCRIPT = """
+import torch, zlaunch
+session = zlaunch.Session()
+session.prepare(net=(net := torch.nn.Linear(5, 1)))
+for step in session.steps:
+    session.step(lambda rows: net(torch.stack(rows)).square().sum(), list(torch.eye(5)))
+session.export()
+"""
+
+
+def test_a_script_with_a_session_accepts_changes_too(tmp_path):
+    def run(steps, rate, *options):
+        train = f"train: {{steps: {steps}, learning_rate: {rate}, schedule: constant}}"
+        (tmp_path / "spec.yaml").write_text(f"output: run\nlaunch: {{processes: 1, device: cpu}}\n{train}\n")
+        return launchers.zlaunch("run", *options, "spec.yaml", "script.py", cwd=tmp_path)
+
+    (tmp_path / "script.py").write_text(SCRIPT)
+    assert run(1, 0.1).returncode == 0
+    assert "Add --accept-changes" in run(2, 0.02).stderr
+    assert run(2, 0.02, "--accept-changes").returncode == 0
+
+    assert jobs.Job(tmp_path / "run").column("learning_rate") == [0.1, 0.02]
+    [manifest] = jobs.json_lines(tmp_path / "run/checkpoints/step-2/manifest.json")
+    assert [change["key"] for change in manifest["run"]["changes"]] == ["train.learning_rate"]
 
 
 def test_a_longer_run_shows_its_rates_and_takes_another(tmp_path, llama, data):

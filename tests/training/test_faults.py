@@ -235,3 +235,18 @@ def test_a_run_needs_no_standard_output(tmp_path, llama, data):
     job = launchers.command(jobs.write_spec(tmp_path, llama, data, ranks=1), setup=close_stdout)
 
     assert (job.status, job.err, job.summary["status"]) == (0, "", "finished")
+
+
+@pytest.mark.gpu
+def test_an_error_between_steps_on_a_gpu_saves_the_weights_and_their_average(tmp_path, llama, data):
+    spec = jobs.write_spec(
+        tmp_path, llama, data, 1, lora={"rank": 3}, train={"steps": 3, "ema": 0.5}, launch={"device": "cuda"},
+        eval={"every": 2, "prompts": ["a"], "max_new_tokens": 1},
+    )  # fmt: skip
+    whole = jobs.forked(spec, f"output={tmp_path / 'whole'}")
+    error = jobs.failure(spec, work=faults.at_call("zlaunch.tasks.sft:Sft.sample", 2, break_down))
+    job = jobs.forked(spec)
+
+    assert "Step 2 of 3 is saved" in str(error)
+    assert job.column("loss") == pytest.approx(whole.column("loss"), rel=1e-4)
+    torch.testing.assert_close(*(tensors_in(one.output / "model") for one in (job, whole)), atol=1e-5, rtol=0)

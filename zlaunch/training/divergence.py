@@ -19,7 +19,7 @@ def warning_on(loss: float, position: Position, run: RunFolder) -> str | None:
     if before is not None and _has_risen(before, loss):
         sentences.append(f"The held-out loss rose from {before:.4f} before training to {now}.")
         if not best or best.eval_loss >= before:
-            sentences.append("Training has only made it worse: lower train.learning_rate, and add --restart.")
+            sentences.append("No step has done better. To try a lower train.learning_rate, add --restart.")
     if best and _has_risen(best.eval_loss, loss):
         if sentences:
             sentences.append(f"Its lowest in training was {best.eval_loss:.4f}, at step {best.step:,}.")

@@ -145,7 +145,10 @@ class Earlier:
             causes.append(OTHER_PARTS)
         if causes:
             return f"Its checkpoint can't take that: {causes[0]}. Undo that"
-        ends_here = wanted.steps == self.step and all(change.key in LENGTH for change in changes)
+        # A run that another release has trained to its end must still be able to save its result.
+        is_other_release = self.record.versions.get("zlaunch") != wanted.versions.get("zlaunch")
+        harmless = (*LENGTH, "data.path") if is_other_release else LENGTH
+        ends_here = wanted.steps == self.step and all(change.key in harmless for change in changes)
         if wanted.steps <= self.step and not ends_here:
             return (
                 f"It is at step {self.step:,}, so no step is left to train, and `zlaunch export` saves "
