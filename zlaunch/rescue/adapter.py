@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 from zlaunch.errors import UsageError, ZlaunchError, some_of
 from zlaunch.progress import Progress
 from zlaunch.rescue.architecture import Architecture
-from zlaunch.rescue.base import base_of, known_base, required
+from zlaunch.rescue.base import base_of, required
 from zlaunch.rescue.finding import Options, Tensors
 from zlaunch.rescue.keys import Rekeyed
 from zlaunch.rescue.merge import Adapted, merge_with
@@ -24,9 +24,8 @@ from zlaunch.rescue.wrappers import unwrap_adapter
 from zlaunch.spec import paths
 from zlaunch.spec.schema import ModelSpec
 from zlaunch.tasks.task import READ_BACK, Result
-from zlaunch.weights.base_name import published_base, remember_base
+from zlaunch.weights.base_name import published_base
 from zlaunch.weights.download import fetch_settings
-from zlaunch.weights.identity import identity_of
 from zlaunch.weights.saved_adapter import ADAPTER_CONFIG, ADAPTER_FILE, LORA_KEY, PEFT_PREFIX, SavedAdapter, unfoldable
 from zlaunch.weights.side_files import PROCESSOR_FILES, TOKENIZER_FILES, copy_files
 from zlaunch.weights.source import LORA_FILE
@@ -74,8 +73,6 @@ def export_adapter(tensors: Tensors, out: Path, options: Options, progress: Prog
             copy_files(home, folder, TOKENIZER_FILES)
         base = _base_if_found(tensors, options, progress) if check else None
         adapted = _fitted(folder, tensors, base, progress)
-        if adapted and (not tensors.settings or known_base(tensors)):  # its config has no absolute path
-            remember_base(folder / ADAPTER_FILE, adapted.model.folder.resolve(), identity_of(adapted.model.files))
     verified = [*READ_BACK, "peft's loader, on its base"] if adapted else READ_BACK
     return result_of(out, "adapter", layout, verified, _loading_lines(tensors, out, base, adapted))
 

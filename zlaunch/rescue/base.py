@@ -33,7 +33,7 @@ def known_base(tensors: Tensors) -> KnownBase | None:
     name = (tensors.settings or {}).get("base_model_name_or_path")
     if tensors.kind == "model" or not isinstance(name, str | None) or (name and paths.is_hub_id(name)):
         return None
-    known = base_of_result(tensors.homes[0], name)
+    known = base_of_result(tensors.homes[0])
     if known and name and Path(name).is_absolute() and Path(name) != known.folder / known.subfolder:
         return None
     return known

@@ -10,10 +10,8 @@ from zlaunch.errors import UsageError, ZlaunchError
 from zlaunch.progress import Progress
 from zlaunch.run_folder import RunFolder
 from zlaunch.spec import Spec, paths
-from zlaunch.weights.base_name import remembered_base
 from zlaunch.weights.checkpoint import RunRecord
 from zlaunch.weights.identity import identity_of, model_files
-from zlaunch.weights.saved_adapter import ADAPTER_FILE
 from zlaunch.weights.source import DIFFUSERS_FILES, MODEL_FILES
 
 
@@ -22,7 +20,7 @@ class KnownBase:
     folder: Path  # where it was in training
     identity: str
     identify: Callable[[Path], str]
-    name: str | None = None  # as the spec or the adapter's config gives it
+    name: str | None = None  # as the spec gives it
     subfolder: str = ""  # where the model lies within it
 
     def is_at(self, place: Path) -> bool:
@@ -66,8 +64,8 @@ def bases_of_run(record: RunRecord) -> dict[str, KnownBase]:
     return {"model": KnownBase(Path(record.export["model"]), record.identity["model"], identify, spec.model.path)}
 
 
-def base_of_result(folder: Path, name: str | None = None) -> KnownBase | None:
-    """That of an adapter or LoRA which zlaunch saved. `name` is what its own config calls the base."""
+def base_of_result(folder: Path) -> KnownBase | None:
+    """That of an adapter or LoRA in a run folder."""
     folder = folder.resolve()
     for run in map(RunFolder, folder.parents[:2]):
         if run.model in (folder, folder.parent) and (record := record_of(run)):
@@ -77,8 +75,6 @@ def base_of_result(folder: Path, name: str | None = None) -> KnownBase | None:
             models = record.export["models"]
             model = folder.name if len(models) > 1 else next(iter(models))
             return bases.get(model) if models.get(model, {}).get("lora") else None
-    if (folder / ADAPTER_FILE).is_file() and (remembered := remembered_base(folder / ADAPTER_FILE)):
-        return KnownBase(*remembered, _model_identity, name)
     return None
 
 

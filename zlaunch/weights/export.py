@@ -14,9 +14,8 @@ import torch
 from peft import PeftConfig, PeftModel, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
 
 from zlaunch.errors import UsageError, some_of
-from zlaunch.weights.base_name import published_base, remember_base
+from zlaunch.weights.base_name import published_base
 from zlaunch.weights.component import Component
-from zlaunch.weights.identity import identity_of
 from zlaunch.weights.lora import ADAPTER
 from zlaunch.weights.pretrained import Pretrained
 from zlaunch.weights.rounding import rounded
@@ -109,7 +108,6 @@ class AdapterExport:
         checksums = write_tensors(path, self.layout, self._stream(values), shard_bytes=float("inf"))  # peft reads one
         self._config.save_pretrained(folder)
         verify_tensors(path, self.layout, checksums)
-        remember_base(path, self._base.folder, identity_of(self._base.files))
 
     def check_stock_loader(self, folder: Path) -> None:
         config = PeftConfig.from_pretrained(folder)
