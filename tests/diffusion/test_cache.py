@@ -2,6 +2,7 @@
 
 import gc
 import json
+import os
 import shutil
 from collections import Counter, namedtuple
 
@@ -12,9 +13,12 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from tests.support import jobs, pipelines
+from tests.support.files import flip_a_bit, tensors_in
+from tests.support.sweeps import each
 from zlaunch.cache import cache_folder
 from zlaunch.commands.train_rank import train_rank
 from zlaunch.errors import UsageError
+from zlaunch.training import loop
 
 
 def counting(run):
@@ -56,9 +60,12 @@ def test_each_output_is_computed_once_and_again_when_its_source_changes(tmp_path
     moved = f"data.path={data}"
     assert run("moved-run", moved)[:2] == (losses, {})
 
-    next((cache_folder() / "encoded").glob("*/*.safetensors")).write_bytes(b"cut short")
+    cut, *others = sorted((cache_folder() / "encoded").glob("*/*.safetensors"))
+    cut.write_bytes(b"cut short")
+    flip_a_bit(others[0])
+    flip_a_bit(others[-1])
     again, rows, _ = run("damaged", moved)
-    assert (again, sum(rows.values())) == (pytest.approx(losses), 1)
+    assert (again, sum(rows.values())) == (pytest.approx(losses), 3)
 
     pipelines.picture((16, 16), seed=9).save(data / "00.png")
     weights = load_file(base / "text_encoder/model.safetensors")
@@ -68,6 +75,34 @@ def test_each_output_is_computed_once_and_again_when_its_source_changes(tmp_path
     uncached, _, held = run("uncached", moved, "data.cache=false")
     assert losses == pytest.approx(uncached, rel=1e-6)
     assert held["captions"] > 0
+
+
+def losing_the_cache(run):
+    """Trains as usual, but rank 0 deletes the whole cache before it takes step 2, the first time."""
+    take_step, marker = loop.take_step, run.path.with_suffix(".deleted")
+
+    def deleting(session, train, steps, step, *arguments):
+        if step == 2 and os.environ["RANK"] == "0" and not marker.exists():
+            marker.touch()
+            shutil.rmtree(cache_folder())
+        return take_step(session, train, steps, step, *arguments)
+
+    loop.take_step = deleting
+    train_rank(run)
+
+
+@pytest.mark.parametrize("cached", each([True, False], always=[True]))
+def test_a_job_whose_cache_is_deleted_fills_it_again_and_loses_no_step(tmp_path, pipeline_of, pictures, cached):
+    keys = {"cache": cached, "prior": {"prompt": "a dog", "count": 2}}
+    train, drawing = {"steps": 6, "batch_size": 1}, {"inference_steps": 1}
+    spec = pipelines.write_spec(tmp_path, pipeline_of("sd"), pictures, 2, keys, train, lora={"rank": 2}, eval=drawing)
+    unbroken = jobs.forked(spec, f"output={tmp_path / 'unbroken'}", "launch.processes=1")
+    job = jobs.forked(spec, work=losing_the_cache)
+
+    assert [restart["cause"] for restart in job.summary["restarts"]] == ["cache"]
+    assert job.summary["resumed_from"] >= 2
+    assert job.column("loss") == pytest.approx(unbroken.column("loss"), rel=1e-4)
+    torch.testing.assert_close(tensors_in(job.output / "model"), tensors_in(unbroken.output / "model"))
 
 
 def test_a_full_disk_turns_auto_off_and_refuses_true(tmp_path, pipeline_of, monkeypatch):

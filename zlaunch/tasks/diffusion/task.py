@@ -20,7 +20,7 @@ from zlaunch.tasks.diffusion.families import family_of
 from zlaunch.tasks.diffusion.family import VAE, Family
 from zlaunch.tasks.diffusion.feed import Feed
 from zlaunch.tasks.diffusion.frozen import Shelf, identity
-from zlaunch.tasks.diffusion.parts import Parts
+from zlaunch.tasks.diffusion.parts import Cached, Parts
 from zlaunch.tasks.diffusion.pictures import find_pictures, notes_on, pictures_to_draw
 from zlaunch.tasks.diffusion.start import read_start, started_parts, with_its_parts
 from zlaunch.tasks.diffusion.warm_up import WarmUp
@@ -154,11 +154,15 @@ class Diffusion(Task):
         return self._parts.loss(batch.examples, device)
 
     def sample(self, prompts: list[str], runner: Runner) -> list[Image]:
-        def draw(number: int) -> Image:
-            prompt = prompts[number]
-            return self._parts.draw(prompt, self._warm_up.cached(prompt), self.spec.train.seed + number, runner.device)
+        def load(number: int) -> tuple[int, list[Cached]]:
+            """It runs outside the engine, so that the ranks can still save if the cache has gone."""
+            return number, self._warm_up.cached(prompts[number])
 
-        return runner.map(draw, range(len(prompts)))
+        def draw(loaded: tuple[int, list[Cached]]) -> Image:
+            number, cached = loaded
+            return self._parts.draw(prompts[number], cached, self.spec.train.seed + number, runner.device)
+
+        return runner.map(draw, range(len(prompts)), load)
 
     def save_snapshot(self, trained: Stream, folder: Path) -> None:
         if isinstance(self.exporter, AdapterExport):
