@@ -237,6 +237,10 @@ def test_a_truncated_row_gets_no_false_ending():
         ({"messages": turns(CHAT), "label": False}, tiny.CHATML, r"`label` marks a bad answer.*KTO"),
         ({"instruction": "a", "output": "b", "kto_tag": "FALSE"}, tiny.CHATML, "`kto_tag` marks a bad answer"),
         ({"messages": turns(CHAT), "chosen": "a", "rejected": "b"}, tiny.CHATML, "task: dpo"),
+        ({"user": "u17", "message": "Hi", "reply": "Ho"}, tiny.CHATML, "make no known layout"),
+        ({"messages": turns(CHAT), "chat_template_kwargs": {"custom": "Be brief."}}, tiny.CHATML, "has `custom`"),
+        ({"messages": [turns(CHAT)[0] | {"tools": [CALL]}, *turns(CHAT)[1:]]}, tiny.CHATML, "a turn with `tools`"),
+        ({"prompt": "a", "completion": "b", "reasoning": "c"}, None, r"data\.reasoning: inline"),
         ({"messages": turns(CHAT), "rejected_response": "b"}, tiny.CHATML, "task: dpo"),
         ({"text": "\ud83d"}, tiny.CHATML, "half of a character"),
         ({"messages": "hello"}, tiny.CHATML, "`messages` must be a list"),
@@ -267,7 +271,12 @@ def test_a_templates_today_is_always_the_same_day():
         {"Question": "Hi", "Answer": "Ho", "Id": 7},
         {"instruction": "Hi", "context": "", "response": "Ho"},
         {"input": "Hi", "output": "Ho"},
-        {"prompt": "Hi", "response": "Ho"},
+        {"prompt": "Hi", "response": "Ho", "system_prompt": ""},
+        {"User": "Hi", "Assistant": "Ho"},
+        {"user": "u17", "query": "Hi", "response": "Ho", "history": []},
+        {"instruction": "Hi", "output": "Ho", "reasoning": "off", "system_prompt": "unused"},
+        {"prompt": "Hi", "input": "raw", "completion": "Ho"},
+        {"messages": turns(CHAT[:2]), "chat_template_kwargs": {"enable_thinking": True, "xml_tools": []}},
         {"instruction": "Hi", "input": float("nan"), "output": "Ho", "history": None},
         {"prompt": repr(turns(CHAT[:1])), "completion": repr(turns(CHAT[1:2]))},
         {"prompt": json.dumps(turns(CHAT[:1]), indent=2), "completion": json.dumps(turns(CHAT[1:2]), indent=2)},
@@ -284,10 +293,25 @@ def test_a_question_and_its_answer_go_through_the_template_once_however_they_are
     assert shown(row).rstrip() == HI_HO.rstrip()
 
 
-@pytest.mark.parametrize("answer", ['[{"content": "a"}]', '{"from": "Oslo"}', '[{"role": "cook"}]', "[1]", 3.5, True])
+@pytest.mark.parametrize(
+    "answer",
+    ['[{"content": "a"}]', '{"from": "Oslo"}', '[{"role": "cook"}]', "[1]", 3.5, True, json.dumps(turns(CHAT))],
+)
 def test_an_answer_that_is_json_or_a_number_stays_text(answer):
     text = answer if isinstance(answer, str) else json.dumps(answer)
     assert shown({"prompt": "Hi", "completion": answer}) == HI_HO.replace("Ho", text)
+
+
+def test_a_rendered_prompt_gets_the_bos_that_its_template_begins_with():
+    for prompt in (FIRST_PROMPT, f"<s>{FIRST_PROMPT}"):
+        assert shown({"prompt": prompt, "completion": "Ho"}, "<s>" + tiny.CHATML) == f"<s>{HI_HO.rstrip()}"
+
+
+def test_a_question_keeps_its_history_and_its_own_tokens_on_a_base_model():
+    assert shown({"query": "Ho", "response": "Hi", "history": [["Hi", "Ho"]]}) == CHAT_TEXT
+    tokenizer = merging_tokenizer("bytes", None)
+    assert shown({"Question": "Ho H", "Answer": "i"}, tokenizer=tokenizer) == "Ho H«i</s>»"
+    assert shown({"Question": "Ho H", "Answer": "i"}, tokenizer=tokenizer, template=False) == "Ho «Hi</s>»"
 
 
 def test_a_questions_context_joins_it_and_other_columns_are_named():
@@ -354,7 +378,7 @@ def test_what_to_train_on_and_the_system_prompt_of_rows_with_none():
 
 @given(st.text("ab \né", min_size=1, max_size=60).filter(str.strip), st.integers(2, 20), st.booleans())
 def test_long_text_is_split_so_that_each_token_is_trained_once(text, length, continues):
-    records, tokenizer = encoded({"text": text, "continues": continues}, max_length=length)
+    records, tokenizer = encoded({"text": text, "continues": continues}, max_length=length, overflow="truncate")
     trained = [
         token for r in records for token, is_trained in zip(r["tokens"], r["trained"], strict=True) if is_trained
     ]

@@ -232,13 +232,15 @@ def test_a_pointer_in_a_cloned_dataset_is_named():
         "Of speech, text, and song\nwe know little.\n",
         "text, and more text\nfollows\n",
         "A title\n\nText\n\nThe body.\n",
+        "A program has three stages:\ninput, processing, output\nEach is described below, in turn, with care.\n",
+        "| Question | Answer |\n|---|---|\n",
         '{"a": 1} is how JSON looks.\n',
         "1\tIn the beginning\n2\tAnd then\n",
         "\tAn indented line.\n\tAnd another.\n",
     ],
 )
 def test_prose_is_not_taken_for_a_table(prose):
-    assert read(save("a.txt", prose)) == [{"text": prose}]
+    assert read(save("a.txt", prose)) == [{"text": prose, "continues": False}]
 
 
 @pytest.mark.parametrize("ending", ["\n\n", "\n", " ", ""])
@@ -323,7 +325,7 @@ def test_a_licence_is_no_document(opener):
     for name in ("LICENSE.txt", "readme.txt", "Training manual.txt", "story.txt"):
         save(f"d/{name}", name)
 
-    assert read("d", opener) == [{"text": "Training manual.txt"}, {"text": "story.txt"}]
+    assert read("d", opener) == [{"text": text, "continues": False} for text in ("Training manual.txt", "story.txt")]
     assert opener.progress[0].startswith("Skipped in d: LICENSE.txt, readme.txt.")
 
 
@@ -340,7 +342,7 @@ def test_another_split_is_named_unless_it_is_held_out(opener, train, test):
     save(f"d/{train}", "trains")
     save(f"d/{test}", "tests")
 
-    assert read("d", opener, eval="test") == [{"text": "trains"}]
+    assert read("d", opener, eval="test") == [{"text": "trains", "continues": False}]
     (held_out,) = held_out_sources(DataSpec(path=["d"], eval="test"), opener)
     assert (held_out.name, opener.progress) == (f"d/{test}", [])
     read("d", opener)

@@ -13,6 +13,7 @@ from transformers.utils import chat_template_utils
 from tests.support import templates
 from tests.support.sweeps import sweep
 from tests.support.templates import NAMES, shown, trained
+from zlaunch.data import chat as chat_module
 from zlaunch.data.chat import TEMPLATE_DATE
 from zlaunch.data.pairs import PAIR_LAYOUTS
 from zlaunch.errors import UsageError
@@ -293,6 +294,27 @@ def test_content_that_would_vanish_is_refused(name, messages, message):
 
 SWIFT_CALL = {"role": "tool_call", "content": json.dumps({"name": "weather", "arguments": {"city": "Oslo"}})}
 QWEN_CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
+
+
+def test_a_template_that_reads_calls_from_a_key_of_its_own_trains_them():
+    row = {"messages": [user("Q"), answer("", function_calls="weather()")]}
+    assert trained(row, "olmo3_instruct") == ["<function_calls>weather()</function_calls></s>"]
+    with pytest.raises(UsageError, match="a turn with `function_calls`, which the chat template leaves out"):
+        shown(row, "qwen2_5")
+
+
+def test_answers_past_the_length_are_counted_without_rendering_their_history():
+    row, encoder = {"messages": THOUGHT * 200}, templates.encoder("qwen3", 99)
+    with patch.object(chat_module, "render_jinja_template", wraps=chat_module.render_jinja_template) as render:
+        records = templates.records(row, encoder)
+    assert max(len(call.args[0][0]) for call in render.call_args_list) < 20
+    assert sum(record["targets"] + record["lost"] for record in records) == 200 * records[0]["targets"]
+
+
+def test_a_pair_is_never_split_into_sides_with_different_prompts():
+    row = {"prompt": [user("Q"), answer("A"), user("Q")], "chosen": "A", "rejected": "B" * 20}
+    (record,) = templates.records(row, templates.encoder("qwen3_vl", 50, overflow="split"), PAIR_LAYOUTS)
+    assert (record["fate"], record["targets"]) == ("too long", 0)
 
 
 def test_text_and_the_calls_after_it_are_one_turn():

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from zlaunch.data.cells import BadRow
 from zlaunch.data.chat import ChatTemplate
 from zlaunch.data.layouts import Chat
-from zlaunch.data.reasoning import CLOSE, without_tags
+from zlaunch.data.reasoning import without_tags
 from zlaunch.data.stand_ins import QUESTION
 from zlaunch.data.tokens import Encoded, Tokenizing, Tokens
 from zlaunch.data.turns import Part, Turn
@@ -23,6 +23,7 @@ class _Draft:
     stop_token: str
     can_grow: bool  # whether a later prompt that begins with this text also begins with these tokens
     has_grown: bool  # whether it holds the draft before it
+    follows_question: bool
 
 
 @dataclass
@@ -64,9 +65,7 @@ class Answers:
     def _stays_too_long(self, draft: _Draft, first_new: int, turn: int) -> bool:
         """A prompt gets shorter only where a new question lets the template drop the reasoning before it."""
         turns = self.chat.turns
-        may_shrink = any(one.role == "user" for one in turns[first_new:turn]) and any(
-            one.reasoning or CLOSE in one.content for one in turns[:turn]
-        )
+        may_shrink = not draft.follows_question and any(one.role == "user" for one in turns[first_new:turn])
         return draft.sequence.prompt_length >= self.max_length and not may_shrink
 
     def _count(self, first_new: int, turn: int) -> int:
@@ -102,7 +101,8 @@ class Answers:
         sequence.add(tokens, True)
         stop_token = self.tokens.special.get(tokens[-1], "")
         self._untrain(sequence, completion, turns[-1].parts, len(completion) - len(stop_token))
-        return _Draft(sequence, prompt + completion, stop_token, is_as_joined and bool(stop_token), bool(before))
+        can_grow = is_as_joined and bool(stop_token)
+        return _Draft(sequence, prompt + completion, stop_token, can_grow, bool(before), turns[-2].role == "user")
 
     def _add_ending(self, draft: _Draft, chat: Chat) -> None:
         """What follows the last answer stays, untrained, so that the sequence is the whole rendered chat."""

@@ -30,7 +30,7 @@ from zlaunch.data.stand_ins import (
     shows_calls,
     stand_in,
 )
-from zlaunch.data.turns import Message, Part, Turn
+from zlaunch.data.turns import TOOL_KEYS, Message, Part, Turn
 
 # Some templates print today's date. The rows would then change overnight, and the run could not be continued.
 TEMPLATE_DATE = datetime(2026, 1, 1)
@@ -102,6 +102,11 @@ class ChatTemplate:
         names = [call["function"]["name"] for call in answer.calls if call["function"]["name"].isascii()]
         if any("".join(p.split()) not in squeezed for p in (answer.reasoning, *without_tags(answer.content), *names)):
             raise _left_out("a part of an answer")
+        for number, turn in enumerate(turns[first_new:], first_new):
+            for key in filter(turn.extras.get, TOOL_KEYS):
+                bare = replace(turn, extras={name: value for name, value in turn.extras.items() if name != key})
+                if self._tried([*turns[:number], bare, *turns[number + 1 :]], tools) == self._tried(turns, tools):
+                    raise _left_out(f"a turn with `{key}`")
         return exchange
 
     def start_of(self, turns: list[Turn], tools: Tools, turn: int) -> int:
@@ -110,6 +115,10 @@ class ChatTemplate:
             return len(self.prompt(turns, tools)) if turn else 0
         changed = [*turns[:turn], Turn.saying(turns[turn].role, MARK), *turns[turn + 1 :]]
         return len(commonprefix([self.prompt(turns, tools), self.prompt(changed, tools)]))
+
+    def unread(self, options: Row) -> list[str]:
+        """The options that the template does not mention."""
+        return sorted(options.keys() - set(re.findall(r"[A-Za-z_]\w*", self.text)))
 
     def is_rendered(self, prompt: str) -> bool:
         """Whether the text is a prompt in this template's form already."""

@@ -1,10 +1,10 @@
 """From a file's own column names to those of the layouts."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, get_args
 
 from zlaunch.data.cells import BadRow, Row, flag_of, folded, is_empty, shown
-from zlaunch.data.layouts import LAYOUTS, OF_A_CHAT, Layouts, layout_of
+from zlaunch.data.layouts import LAYOUTS, OF_A_CHAT, Layouts, are_pairs, layout_of
 from zlaunch.errors import some_of
 from zlaunch.spec.schema import IGNORE, Column
 
@@ -13,18 +13,19 @@ NO_VISION = "the model has no vision tower. Remove them, or give a vision-langua
 UNUSED = "unused"  # in a selected row: the names of the columns that its layout has no use for
 
 # The usual names of a question and an answer. They count where a row has no layout under its own names.
-QUESTIONS = ("prompt", "instruction", "question", "query", "problem", "user", "human", "input")
-ANSWERS = ("completion", "output", "answer", "response", "reply", "solution", "target", "assistant")
-SYNONYMS = {"system_prompt": "system", "reasoning_content": "reasoning", "functions": "tools"}
+QUESTIONS = ("prompt", "instruction", "question", "query", "problem", "input")
+ANSWERS = ("completion", "output", "answer", "response", "reply", "solution", "target")
+SPEAKERS = (("user", "assistant"), ("human", "assistant"))  # only as a pair, since a `user` may be an id
+BESIDE_A_QUESTION = {"context": "input", "system_prompt": "system"}
+# In some datasets, `reasoning` is no thought, but says whether the answer has one.
+SWITCHES = ("on", "off", "true", "false", "yes", "no", "low", "medium", "high", "none", "0", "1")
 MEDIA = ("audio", "audios", "video", "videos")
 _OF_ANY_CHAT = {"system", "image", *OF_A_CHAT}
 _OPTIONAL = {
     "text": {"image", "images", "continues"},
-    "prompt/completion": {"input", *_OF_ANY_CHAT},
-    "alpaca": {"input", "history", *_OF_ANY_CHAT},
-    "chosen/rejected": {"prompt", "messages", "conversations", "instruction", "input", "history", *_OF_ANY_CHAT}
-    - {"reasoning"},
-    "messages/rejected_response": _OF_ANY_CHAT - {"reasoning"},
+    "prompt/completion": {"input", "reasoning", *_OF_ANY_CHAT},
+    "alpaca": {"input", "history", "reasoning", *_OF_ANY_CHAT},
+    "chosen/rejected": {"prompt", "messages", "conversations", "instruction", "input", "history", *_OF_ANY_CHAT},
 }
 
 
@@ -43,15 +44,15 @@ class Columns:
 
     def is_header(self, names: Iterable[str]) -> bool:
         ours = {self._renaming.get(name, name) for name in map(folded, names)}
-        has_usual_names = self.layouts == LAYOUTS and not ours.isdisjoint(QUESTIONS) and not ours.isdisjoint(ANSWERS)
-        return has_usual_names or layout_of(ours, self.layouts) is not None
+        has_usual_names = (ours & {*QUESTIONS} and ours & {*ANSWERS}) or any(map(ours.issuperset, SPEAKERS))
+        return bool(layout_of(ours, self.layouts) or (has_usual_names and not are_pairs(self.layouts)))
 
     def select(self, row: Any) -> Row:
         if not isinstance(row, dict):
             raise BadRow(f'a row must be an object, such as {{"text": "..."}}, not {shown(row)}.')
         cells = {folded(name): value for name, value in row.items()}
         self.unseen -= cells.keys()
-        layout, names = self._recognised(cells.keys())
+        layout, names = self._recognised(cells)
         if len(cells) < len(row) and sum(folded(name) in names.values() for name in row) > len(set(names.values())):
             raise BadRow("two columns differ only in letter case or spaces. Keep one.")
         if not layout:
@@ -67,22 +68,31 @@ class Columns:
         self._check_unused(unused, selected)
         return selected | {UNUSED: [name for name in row if folded(name) in unused]}
 
-    def _recognised(self, columns: Collection[str]) -> tuple[str | None, dict[str, str]]:
+    def _recognised(self, cells: Row) -> tuple[str | None, dict[str, str]]:
         """The layout, and the file's column for each of ours that it uses."""
-        mapped = {ours: theirs for theirs, ours in self._renaming.items() if theirs in columns and ours != IGNORE}
-        free = [name for name in columns if name not in self._renaming]
-        names = {SYNONYMS[name]: name for name in free if name in SYNONYMS}
-        names |= {name: name for name in free if name in COLUMNS or name == "continues"} | mapped
+        mapped = {ours: theirs for theirs, ours in self._renaming.items() if theirs in cells and ours != IGNORE}
+        free = [name for name in cells if name not in self._renaming]
+        names = {name: name for name in free if name in COLUMNS or name == "continues"}
+        if "reasoning_content" in free:
+            names["reasoning"] = "reasoning_content"
+        if "reasoning" in names and folded(str(cells[names["reasoning"]])[:10]) in SWITCHES:
+            del names["reasoning"]
+        if "functions" in free and "messages" in names:  # OpenAI's older name
+            names.setdefault("tools", "functions")
+        names |= mapped
         # A renaming that makes a whole layout is the user's choice of it, whatever else the file has.
         layout = layout_of(mapped, self.layouts) or layout_of(names, self.layouts)
-        if self.layouts != LAYOUTS:
-            if not names.keys() & {"prompt", "instruction", "messages", "conversations"}:
-                names = _with_usual_name(names, "prompt", QUESTIONS, free)
-        elif not layout:
-            names = _with_usual_name(_with_usual_name(names, "prompt", QUESTIONS, free), "completion", ANSWERS, free)
+        if are_pairs(self.layouts) and not names.keys() & {"prompt", "instruction", "messages", "conversations"}:
+            names = _with_question(names, free)
+        elif not layout and not are_pairs(self.layouts):
+            names = _with_usual_name(_with_question(names, free), "completion", ANSWERS, free)
+            names |= next(({"prompt": q, "completion": a} for q, a in SPEAKERS if q in free and a in free), {})
+            if "history" in names and layout_of(names):  # which alpaca has a place for
+                names |= {"instruction": names.pop("prompt"), "output": names.pop("completion")}
             layout = layout_of(names)
-        elif layout == "prompt/completion" and "input" not in mapped:
-            names.pop("input", None)  # beside a finished prompt, it is what the prompt was made from
+        elif layout != "alpaca" and not (are_pairs(self.layouts) and "instruction" in names):
+            # Beside a finished prompt, these are what it was made from.
+            names = {ours: n for ours, n in names.items() if ours in mapped or ours not in ("input", "history")}
         if not layout:
             return None, names
         used = self.layouts[layout] | _OPTIONAL.get(layout, _OF_ANY_CHAT)
@@ -105,7 +115,7 @@ class Columns:
 
         if media := [name for name in MEDIA if name in unused]:
             raise refusal(f"it has `{media[0]}`, and only text and images can be trained on.", *media)
-        if self.layouts != LAYOUTS or "text" in selected:
+        if are_pairs(self.layouts) or "text" in selected:
             return
         for name in ("label", "kto_tag"):
             if name in unused and flag_of(unused[name]) is False:
@@ -116,6 +126,12 @@ class Columns:
         if rejected and not is_chosen_side:
             why = f"it has `{rejected[0]}`, so it is a preference pair. Write `task: dpo`."
             raise refusal(why, *(name for name in ("chosen", *rejected) if name in unused))
+
+
+def _with_question(names: dict[str, str], free: list[str]) -> dict[str, str]:
+    names = _with_usual_name(names, "prompt", QUESTIONS, free)
+    beside = {ours: theirs for theirs, ours in BESIDE_A_QUESTION.items() if theirs in free}
+    return beside | names if "prompt" in names else names
 
 
 def _with_usual_name(names: dict[str, str], ours: str, usual: tuple[str, ...], free: list[str]) -> dict[str, str]:
@@ -129,6 +145,4 @@ def _with_usual_name(names: dict[str, str], ours: str, usual: tuple[str, ...], f
         if found:
             names = names | {ours: names.get(found[0], found[0])}
             names.pop(found[0], None)
-    if ours == "prompt" and ours in names and "context" in free:
-        names = {"input": "context"} | names
     return names

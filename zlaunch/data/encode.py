@@ -12,8 +12,9 @@ from zlaunch.data.cells import BadRow
 from zlaunch.data.chat import ChatTemplate
 from zlaunch.data.layouts import Chat, Plain, Text
 from zlaunch.data.reasoning import inlined, without_reasoning
+from zlaunch.data.stand_ins import QUESTION
 from zlaunch.data.tokens import Encoded, Tokenizing, Tokens
-from zlaunch.data.turns import Turn
+from zlaunch.data.turns import Part, Turn
 from zlaunch.data.vision import Vision
 from zlaunch.spec.schema import DataSpec
 
@@ -89,20 +90,28 @@ class Encoder:
         tools, options = (chat.tools, chat.options) if chat else (None, {})
         text = self._vision.template if self._vision else self._tokenizer.get_chat_template(tools=tools)
         if (key := (text, json.dumps(options))) not in self._templates:
-            self._templates[key] = ChatTemplate(
+            template = ChatTemplate(
                 text,
                 self._tokenizer.special_tokens_map | options,
                 self._stop_tokens,
                 list(self._tokens.special.values()),
                 self._vision.content_of if self._vision else None,
             )
+            # A switch that the template lacks loses nothing, but text does.
+            if lost := [name for name in template.unread(options) if options[name] and options[name] is not True]:
+                raise BadRow(
+                    f"its `chat_template_kwargs` has `{lost[0]}`, which the chat template does not read. "
+                    "To train without them, set data.columns to {chat_template_kwargs: ignore}."
+                )
+            self._templates[key] = template
         return self._templates[key]
 
     def _text(self, row: Text) -> EncodedRow:
         if not row.text.strip():
             return EncodedRow()
         whole = self._document(row.text, 0, ends=not row.continues)
-        if self.data.overflow in ("truncate", "drop") or len(whole.tokens) <= self._max_length:
+        splits = row.is_running or self.data.overflow in ("auto", "split")
+        if not splits or len(whole.tokens) <= self._max_length:
             return self._cut(whole, EncodedRow())
         encoded = EncodedRow(is_split=True)
         leading = self._tokens.leading[: self._max_length - 2]
@@ -119,8 +128,37 @@ class Encoder:
             return EncodedRow()
         system = row.system or ("" if row.is_rendered else self.data.system)
         prompt = f"{system}\n\n{row.prompt}" if system else row.prompt
-        start = 0 if self.data.train_on == "all" else len(prompt)
-        return self._cut(self._document(prompt + row.completion, start), EncodedRow())
+        text = prompt + self._completion_of(row)
+        if self.data.train_on == "all":
+            return self._cut(self._document(text, 0), EncodedRow())
+        if row.is_rendered or not self.data.template:  # as one text, as TRL joins them
+            return self._cut(self._document(text, len(prompt)), EncodedRow())
+        tokens = self._document(prompt, 0, ends=False).tokens
+        return self._cut(self._completed(prompt, tokens, text[len(prompt) :], self._tokenizer.eos_token), EncodedRow())
+
+    def _completion_of(self, row: Plain) -> str:
+        """Where there is no template to place its reasoning."""
+        answer = self._with_reasoning(Turn("assistant", [Part(row.completion, True)], row.reasoning.strip()))
+        if answer.reasoning:
+            raise BadRow(
+                "it has reasoning, and no chat template gives that a place. Set data.reasoning: inline to put it in "
+                "<think> tags before the answer, or data.reasoning: drop."
+            )
+        return answer.content
+
+    def _with_reasoning(self, turn: Turn) -> Turn:
+        if self.data.reasoning == "keep":
+            return turn
+        return inlined(turn) if self.data.reasoning == "inline" else without_reasoning(turn)
+
+    def _completed(self, prompt: str, tokens: Tokens, completion: str, closing: str) -> Encoded:
+        """The prompt keeps the tokens that it has alone, as it will when it is served."""
+        is_closed = completion.rstrip().endswith((closing, *self._stop_tokens))
+        completion = completion.rstrip() if is_closed else completion + closing
+        encoded = Encoded(array("i"), bytearray())
+        encoded.add(tokens, self.data.train_on == "all")
+        encoded.add(self._tokens.completing(prompt, tokens, completion)[0], True)
+        return encoded
 
     def _document(self, text: str, start: int, ends: bool = True) -> Encoded:
         """Text with the tokenizer's own BOS and one EOS, trained from the character `start` on."""
@@ -143,12 +181,11 @@ class Encoder:
             return EncodedRow(is_chat=True)
         if row.system:
             raise BadRow("its prompt is rendered already, so its `system` has no place. Put it into the prompt.")
-        closing = self._template().closing_token
-        is_closed = row.completion.rstrip().endswith((closing, *self._stop_tokens))
-        completion = row.completion.rstrip() if is_closed else row.completion + closing
-        encoded = Encoded(array("i"), bytearray())
-        encoded.add(self._framed(row.prompt), self.data.train_on == "all")
-        encoded.add(self._tokens.completing(row.prompt, encoded.tokens, completion)[0], True)
+        template = self._template()
+        bos = self._tokenizer.bos_token or ""
+        lacks_bos = template.prompt([QUESTION]).startswith(bos) and not row.prompt.startswith(bos)
+        prompt = bos + row.prompt if lacks_bos else row.prompt
+        encoded = self._completed(prompt, self._framed(prompt), self._completion_of(row), template.closing_token)
         return self._cut(encoded, EncodedRow(is_chat=True))
 
     def _chat(self, chat: Chat) -> EncodedRow:
@@ -157,10 +194,7 @@ class Encoder:
         if chat.images and data.train_on == "all":
             raise BadRow("this row has images, whose tokens can't be trained. Remove data.train_on: all.")
         chat = chat.with_system(data.system)
-        if data.reasoning != "keep":
-            chat = replace(
-                chat, turns=list(map(inlined if data.reasoning == "inline" else without_reasoning, chat.turns))
-            )
+        chat = replace(chat, turns=list(map(self._with_reasoning, chat.turns)))
         asked = chat.answers[-1:] if data.train_on == "last_answer" else chat.answers
         # No server renders a prompt for an answer that opens the chat.
         opening = next((n for n, turn in enumerate(chat.turns) if turn.role != "assistant"), len(chat.turns))

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from zlaunch.data.cells import BadRow, Row, decoded, is_empty, objects_of, shown, text_of
+from zlaunch.data.reasoning import CLOSE
 from zlaunch.data.turns import IMAGE, Part, Turn, function_of, holds_turns, turns_of
 
 Layouts = Mapping[str, set[str]]  # the columns that each needs
@@ -16,7 +17,7 @@ LAYOUTS = {
     "alpaca": {"instruction", "output"},
     "text": {"text"},
 }
-OF_A_CHAT = ("tools", "images", "reasoning", "chat_template_kwargs")  # only a chat template has a place for these
+OF_A_CHAT = ("tools", "images", "chat_template_kwargs")  # only a chat template has a place for these
 IMAGE_TAG = "<image>"
 MAX_TURNS = 2000  # each answer renders the turns before it
 
@@ -24,6 +25,7 @@ MAX_TURNS = 2000  # each answer renders the turns before it
 @dataclass
 class Text:
     text: str
+    is_running: bool = False  # a piece of a .txt file, which is split whatever `data.overflow` says
     continues: bool = False  # the next row goes on with the same document
 
 
@@ -35,10 +37,11 @@ class Plain:
     completion: str
     system: str = ""
     is_rendered: bool = False
+    reasoning: str = ""
 
     def as_chat(self) -> "Chat":
         turns = [Turn.saying("user", self.prompt), Turn.saying("assistant", self.completion)]
-        return chat_of({"system": self.system}, turns)
+        return chat_of({"system": self.system, "reasoning": self.reasoning}, turns)
 
 
 @dataclass
@@ -79,13 +82,17 @@ def parse(row: Row) -> Text | Plain | Chat:
         case "text" if row.get("images"):
             raise BadRow("this row has images, and no question. Give it a prompt and a completion, or messages.")
         case "text":
-            return Text(text_of(row["text"], "text"), bool(row.get("continues")))
+            return Text(text_of(row["text"], "text"), "continues" in row, bool(row.get("continues")))
         case "prompt/completion":
             return completed(row, row["prompt"], row["completion"])
         case "alpaca":
             return chat_of(row, [*alpaca_prompt(row), Turn.saying("assistant", text_of(row["output"], "output"))])
         case layout:
             return chat_of(row, turns_of(row, "messages" if layout == "messages" else "conversations"))
+
+
+def are_pairs(layouts: Layouts) -> bool:
+    return layouts != LAYOUTS
 
 
 def layout_of(names: Iterable[str], layouts: Layouts = LAYOUTS) -> str | None:
@@ -96,10 +103,21 @@ def completed(row: Row, prompt: object, completion: object) -> Plain | Chat:
     cells = {"prompt": prompt, "completion": completion}
     if not holds_turns(prompt):
         cells["prompt"] = question = _question(row, text_of(prompt, "prompt"))
-        if not holds_turns(completion) and all(is_empty(row.get(name)) for name in OF_A_CHAT):
-            return Plain(question, text_of(completion, "completion"), text_of(row.get("system"), "system"))
+        if _is_text(completion):
+            system, reasoning = (text_of(row.get(name), name) for name in ("system", "reasoning"))
+            plain = Plain(question, text_of(completion, "completion"), system, reasoning=reasoning)
+            if all(is_empty(row.get(name)) for name in OF_A_CHAT):
+                return plain
+            cells["completion"] = [{"role": "assistant", "content": plain.completion}]
     asked = turns_of(cells, "prompt", "user")
     return chat_of(row, asked + turns_of(cells, "completion", "assistant"), first_answer=len(asked))
+
+
+def _is_text(completion: object) -> bool:
+    """An answer may be a dialogue in JSON. Turns that complete a question begin with the assistant's."""
+    if not holds_turns(completion):
+        return True
+    return isinstance(completion, str) and turns_of({"completion": completion}, "completion")[0].role != "assistant"
 
 
 def alpaca_prompt(row: Row) -> list[Turn]:
@@ -118,11 +136,14 @@ def chat_of(row: Row, turns: list[Turn], first_answer: int = 0) -> Chat:
     if len(turns) > MAX_TURNS:
         raise BadRow(f"it has {len(turns):,} turns, and a chat has at most {MAX_TURNS:,}. Split it.")
     asked = [n for n, turn in enumerate(turns) if n >= first_answer and turn.role == "assistant"]
-    if asked and (reasoning := text_of(row.get("reasoning"), "reasoning")).strip():
-        turns[asked[-1]].reasoning = turns[asked[-1]].reasoning or reasoning
+    reasoning = text_of(row.get("reasoning"), "reasoning")
+    if asked and reasoning.strip() and CLOSE not in (last := turns[asked[-1]]).content:
+        last.reasoning = last.reasoning or reasoning
     asked = [n for n in asked if not turns[n].is_flagged_off]
-    filled = [n for n in asked if turns[n].content.strip() or turns[n].calls]
-    answers = [n for n in filled if turns[n].calls or any(p.is_trained and p.text.strip() for p in turns[n].parts)]
+    filled = [n for n in asked if turns[n].content.strip() or turns[n].makes_calls]
+    answers = [
+        n for n in filled if turns[n].makes_calls or any(p.is_trained and p.text.strip() for p in turns[n].parts)
+    ]
     tools = [{"type": "function", "function": function_of(t, "tools")} for t in objects_of(row.get("tools"), "tools")]
     options = objects_of(row.get("chat_template_kwargs"), "chat_template_kwargs")
     images = row.get("images") or []

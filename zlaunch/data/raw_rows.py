@@ -14,7 +14,7 @@ import pyarrow.compute
 
 from zlaunch.data.cells import BadRow, Row
 from zlaunch.data.columns import Columns
-from zlaunch.data.layouts import LAYOUTS
+from zlaunch.data.layouts import are_pairs
 from zlaunch.data.readers import Header
 from zlaunch.data.readers.rows import MAX_ROW_CHARACTERS, too_long
 from zlaunch.data.sources import RowSource
@@ -34,7 +34,7 @@ _RAW = pyarrow.schema({"where": pyarrow.string(), "row": pyarrow.large_string(),
 
 
 def header_of(columns: Columns) -> Header:
-    usual = "text, or prompt and completion" if columns.layouts == LAYOUTS else "prompt, chosen and rejected"
+    usual = "prompt, chosen and rejected" if are_pairs(columns.layouts) else "text, or prompt and completion"
     return Header(columns.is_header, HEADER_ADVICE.format(usual))
 
 

@@ -13,7 +13,7 @@ from zlaunch.cache import file_digest
 from zlaunch.data.cells import BadRow, Row
 from zlaunch.data.columns import UNUSED
 from zlaunch.data.encode import EncodedRow, Encoder
-from zlaunch.data.layouts import LAYOUTS, Layouts, NoQuestion, layout_of, parse
+from zlaunch.data.layouts import Layouts, NoQuestion, are_pairs, layout_of, parse
 from zlaunch.data.pairs import parse_pair
 from zlaunch.data.tokens import Encoded
 from zlaunch.errors import UsageError
@@ -55,7 +55,7 @@ class Fate(StrEnum):
 
 def sequences_of(where: str, row: Row, encoder: Encoder, layouts: Layouts, as_chat: bool) -> Iterator[Row]:
     """At least one record, so that a row with nothing to learn from is counted."""
-    is_pair = layouts != LAYOUTS
+    is_pair = are_pairs(layouts)
     try:
         sides = [encoder(side, as_chat) for side in (parse_pair(row) if is_pair else [parse(row)])]
         fate = _fate(sides, encoder.data.overflow)
@@ -117,6 +117,8 @@ def _fate(sides: list[EncodedRow], overflow: str) -> Fate:
         return Fate.NO_ANSWER
     if not all(side.kept for side in sides):
         return Fate.NO_ANSWER_FITS
+    if len(sides) > 1 and any(side.is_split for side in sides):  # the sides would have different prompts
+        return Fate.TOO_LONG
     if not any(side.lost for side in sides):
         return Fate.SPLIT if any(side.is_split for side in sides) else Fate.WHOLE
     if len(sides) == 1:

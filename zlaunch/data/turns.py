@@ -21,6 +21,7 @@ FLAGS = {
     "weight": True, "loss": True, "train": True, "training": True, "trainable": True, "loss_weight": True,
     "loss_scale": True, "step_loss_mask": True, "masked": False,
 }  # fmt: skip
+TOOL_KEYS = ("tools", "functions", "function_calls")  # some templates read these from a turn
 _RANGE_KEYS = ("train_detail", "training_detail", "training_details")
 _MEDIA_KEYS = ("image", "images", "audio", "audios", "video", "videos")
 _TEXT_TYPES = ("text", "input_text", "output_text")
@@ -50,6 +51,10 @@ class Turn:
     @property
     def content(self) -> str:
         return "".join(part.text for part in self.parts)
+
+    @property
+    def makes_calls(self) -> bool:
+        return bool(self.calls or self.extras.get("function_calls"))
 
     def message(self) -> Message:
         message = self.extras | {"role": self.role, "content": self.content}

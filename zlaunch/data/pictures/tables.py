@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from zlaunch.data.cells import folded
 from zlaunch.data.pictures.decode import SUFFIXES
 from zlaunch.data.pictures.found import Found
 from zlaunch.data.pictures.names import find_file
@@ -17,21 +18,21 @@ _ADVICE = "Name them file_name and text, or map yours with data.columns, as in {
 
 
 def header_of(renaming: Mapping[str, str]) -> Header:
-    return Header(lambda names: _first(_picture_columns(renaming), map(_folded, names)) is not None, _ADVICE)
+    return Header(lambda names: _first(_picture_columns(renaming), map(folded, names)) is not None, _ADVICE)
 
 
 def _picture_columns(renaming: Mapping[str, str]) -> Iterable[str]:
-    return [_folded(theirs) for theirs, ours in renaming.items() if ours == "image"] or PICTURE_COLUMNS
+    return [folded(theirs) for theirs, ours in renaming.items() if ours == "image"] or PICTURE_COLUMNS
 
 
 def pictures_in_table(source: RowSource, renaming: Mapping[str, str]) -> Iterator[Found]:
-    mapped = {_folded(theirs): ours for theirs, ours in renaming.items()}
+    mapped = {folded(theirs): ours for theirs, ours in renaming.items()}
     picture_columns = _picture_columns(renaming)
     caption_columns = [name for name, ours in mapped.items() if ours != "image"] or CAPTION_COLUMNS
     folder = Path(source.name).parent if Path(source.name).is_file() else None
 
     for where, row in source.rows(header_of(renaming)):
-        cells = {_folded(name): value for name, value in row.items()} if isinstance(row, dict) else {}
+        cells = {folded(name): value for name, value in row.items()} if isinstance(row, dict) else {}
         if absent := mapped.keys() - cells.keys():
             raise UsageError(f"{where} has no column {min(absent)}. Check its name.", "data.columns")
         if not (column := _first(picture_columns, cells)):
@@ -71,7 +72,3 @@ def _file(folder: Path, cell: str) -> Path:
 def _first(wanted: Iterable[str], names: Iterable[str]) -> str | None:
     present = set(names)
     return next((name for name in wanted if name in present), None)
-
-
-def _folded(name: str) -> str:
-    return name.strip().lower()

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from zlaunch.data.cells import folded
 from zlaunch.data.readers.files import BOM, TextFile
 from zlaunch.data.readers.rows import MAX_ROW_CHARACTERS, Header, Rows, too_long
 from zlaunch.errors import UsageError
@@ -69,13 +70,13 @@ def no_header(where: str, start: str, wanted: Header) -> UsageError:
 
 def named_rows(records: Records, names: list[str]) -> Rows:
     """A header that comes again is no row. It begins another file's rows, which may be in another order."""
-    spellings = {_folded(name): name for name in names}
-    folded = sorted(map(_folded, names))
+    spellings = {folded(name): name for name in names}
+    header = sorted(map(folded, names))
     for where, cells in records:
         if cells == names or not filled(cells):
             continue
-        if len(names) > 1 and _folded(cells[0]) in spellings and sorted(map(_folded, trimmed(cells))) == folded:
-            names = [spellings[_folded(cell)] for cell in trimmed(cells)]
+        if len(names) > 1 and folded(cells[0]) in spellings and sorted(map(folded, trimmed(cells))) == header:
+            names = [spellings[folded(cell)] for cell in trimmed(cells)]
         else:
             yield where, dict(zip(names, cells, strict=False))
 
@@ -146,7 +147,3 @@ def _has_no_quoting(file: TextFile, layout: Layout) -> bool:
         if '"' in line and not has_bare_quote:
             has_bare_quote = not all(_QUOTED_LINE.fullmatch(cell.strip()) for cell in line.split("\t"))
     return has_bare_quote
-
-
-def _folded(name: str) -> str:
-    return name.strip().lower()

@@ -37,12 +37,13 @@ def _is_json(start: str) -> bool:
 def _is_table(start: str, wanted: Header) -> bool:
     lines = start.split("\n")[:HEADER_SEARCH_LINES]
     if layout := find_layout(lines, "\t,;|", wanted):
+        # In prose, words such as "text", "input" and "answer" may well stand between commas, or alone as a heading.
         names = filled(layout.names)
-        # In prose, the word "text" may well stand between two commas, or alone as a heading.
-        if not any(wanted.matches([name]) for name in names):
+        if layout.dialect["delimiter"] == "\t":
+            if layout.line == 1 or len(names) > 1:
+                return True
+        elif layout.line == 1 and " " not in lines[0].strip() and not lines[0].startswith("|"):
             return True
-        if layout.line == 1 and (layout.dialect["delimiter"] == "\t" or not any(" " in name for name in names)):
-            return layout.dialect["delimiter"] == "\t" or not layout.dialect["skipinitialspace"]
     # A table whose columns are unknown is refused by its reader, and does not train as text.
     names, *rows = [line.split("\t") for line in lines if line.strip()] or [[]]
     is_named = len(names) > 1 and all(_COLUMN_NAME.fullmatch(name.strip()) for name in names)
@@ -62,7 +63,7 @@ def _pieces(file: TextFile) -> Rows:
             line += text.count("\n", 0, cut)
             text = text[cut:]
     if text.strip():
-        yield f"{file.path}:{line}", {"text": text}
+        yield f"{file.path}:{line}", {"text": text, "continues": False}
 
 
 def _last_break(text: str, start: int, end: int) -> int:
