@@ -1,13 +1,17 @@
 """Saving in 16 bits keeps updates that are smaller than a step of the grid."""
 
+import shutil
+
 import pytest
 import torch
+from diffusers import UNet2DConditionModel
 from transformers import AutoTokenizer
 
-from tests.support import jobs, oracle, tiny
+from tests.support import jobs, oracle, pipelines, tiny
 from tests.support.files import tensors_in
 from tests.support.rescue import exported
-from zlaunch.weights.rounding import rounded, share_kept
+from zlaunch.weights.rounding import rounded, rounded_without_start, share_kept
+from zlaunch.weights.tensors import TensorInfo
 
 BF16 = torch.bfloat16
 
@@ -42,6 +46,21 @@ def test_a_small_update_is_kept_on_average_and_no_value_moves_past_a_neighbour(d
 def test_the_nearest_value_is_taken_where_it_erases_nothing(stored_in, size):
     start, update = start_and_update(stored_in, size)
     assert torch.equal(rounded(start + update, start, BF16, "weight"), (start + update).to(BF16))
+
+
+@pytest.mark.parametrize(("stored_in", "trained_in"), [(BF16, "fp32"), (BF16, "bf16"), (torch.float32, "fp32")])
+def test_with_no_start_the_values_show_whether_they_began_on_the_grid(stored_in, trained_in):
+    start, update = start_and_update(stored_in, 2e-5)
+    values = dict.fromkeys(["embedding", "head"], start + update)
+    saved = dict(
+        rounded_without_start(values.items(), dict.fromkeys(values, TensorInfo(start.shape, BF16)), trained_in)
+    )
+
+    assert torch.equal(saved["embedding"], saved["head"])
+    if (stored_in, trained_in) == (BF16, "fp32"):
+        assert kept(saved["head"], start, update) == pytest.approx(1, abs=0.03)
+    else:
+        assert torch.equal(saved["head"], start + update)
 
 
 def test_a_few_large_rows_do_not_hide_the_loss_of_the_rest():
@@ -89,6 +108,21 @@ def test_a_run_in_bf16_is_saved_as_the_model_that_it_computed_with(tmp_path, bas
 
     nearest = {key: value.to(BF16) for key, value in exact.items()}
     torch.testing.assert_close(tensors_in(job.output / "model"), nearest, atol=0, rtol=0)
+
+
+def test_a_pipeline_in_bf16_keeps_its_update(tmp_path, pipeline_of, pictures):
+    base = shutil.copytree(pipeline_of("sd"), tmp_path / "base")
+    UNet2DConditionModel.from_pretrained(base / "unet").to(BF16).save_pretrained(base / "unet")
+    train = {"steps": 1, "optimizer": "adamw", "learning_rate": 2e-5}
+    job = jobs.forked(pipelines.write_spec(tmp_path, base, pictures, 1, train=train))
+    exact = exported(job.output / "checkpoints/step-1", tmp_path / "exact", dtype="fp32")
+
+    saved, start, trained = (
+        torch.cat([value.flatten() for _, value in sorted(tensors_in(folder / "unet").items())])
+        for folder in (job.output / "model", base, exact)
+    )
+    assert saved.dtype == BF16
+    assert kept(saved, start, trained - start) == pytest.approx(1, abs=0.1)
 
 
 def test_a_merge_in_bf16_behaves_as_its_adapter_and_spares_the_other_tensors(tmp_path, base, data, rows):

@@ -18,6 +18,7 @@ from zlaunch.spec import paths
 from zlaunch.spec.schema import ModelSpec
 from zlaunch.tasks.task import READ_BACK, Result
 from zlaunch.weights.download import fetch_settings, fetch_weights
+from zlaunch.weights.rounding import rounded_without_start
 from zlaunch.weights.side_files import CODE_FILES, MODEL_SETTINGS, TOKENIZER_FILES, amend_config, copy_files
 from zlaunch.weights.source import MODEL_FILES, Source, UnreadableWeights
 from zlaunch.weights.tensors import PRECISIONS, Layout, streamed
@@ -92,7 +93,10 @@ class WholeModel:
 
     def write(self, folder: Path) -> None:
         path = folder / (self.architecture.files if self.architecture else MODEL_FILES)[0]
-        checksums = write_tensors(path, self.layout, streamed(self._weights))
+        values = streamed(self._weights)
+        if self._dtype != self._declared_dtype():  # in its own type, it is rounded as its trainer rounded it
+            values = rounded_without_start(values, self.layout)
+        checksums = write_tensors(path, self.layout, values)
         verify_tensors(path, self.layout, checksums, {key for key in self.layout if may_be_infinite(key)})
         if extras := self._tensors.extras:
             (path := folder / WRAPPERS_FILE).parent.mkdir()

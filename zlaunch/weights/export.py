@@ -18,7 +18,7 @@ from zlaunch.weights.base_name import published_base
 from zlaunch.weights.component import Component
 from zlaunch.weights.lora import ADAPTER
 from zlaunch.weights.pretrained import Pretrained
-from zlaunch.weights.rounding import rounded
+from zlaunch.weights.rounding import may_erase, rounded
 from zlaunch.weights.saved_adapter import ADAPTER_FILE
 from zlaunch.weights.side_files import MODEL_SETTINGS, copy_files
 from zlaunch.weights.source import Source
@@ -61,7 +61,7 @@ class ModelExport:
 
     def _rounded(self, name: str, value: torch.Tensor) -> torch.Tensor:
         key = self._base.key_of(name)
-        if key is None or not _may_erase(value, self.layout[key].dtype, self._trained_in):
+        if key is None or not may_erase(value, self.layout[key].dtype, self._trained_in):
             return value
         return rounded(value, self._base.read(name), self.layout[key].dtype, name)
 
@@ -127,7 +127,7 @@ class AdapterExport:
     def _stream(self, values: Stream) -> Iterator[tuple[str, torch.Tensor]]:
         changed, values = split_buffers(values, self._keys)
         for name, value in values:
-            if name in self._starts and _may_erase(value, self._dtype, self._trained_in):  # a module that trains whole
+            if name in self._starts and may_erase(value, self._dtype, self._trained_in):  # a module that trains whole
                 value = rounded(value, self._component.read(self._starts[name]), self._dtype, name)
             yield from ((key, value) for key in self._keys[name])
         origins, read = self._component.origins, self._component.read
@@ -136,8 +136,3 @@ class AdapterExport:
                 yield key, changed[name]
             else:
                 yield key, read(origins[own]) if own in origins else own
-
-
-def _may_erase(value: torch.Tensor, dtype: torch.dtype, trained_in: str | None) -> bool:
-    """Whether saving in `dtype` could lose something that the trained model computed with."""
-    return value.is_floating_point() and dtype.itemsize < value.itemsize and dtype != PRECISIONS.get(trained_in or "")

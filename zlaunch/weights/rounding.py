@@ -8,9 +8,16 @@ import math
 import torch
 import xxhash
 
+from zlaunch.weights.tensors import PRECISIONS, Layout, Stream
+
 LEAST_KEPT = 0.98  # of a tensor's update; below it, the tensor is rounded stochastically
 _MEASURED = 1 << 20  # elements
 _AT_ONCE = 1 << 18  # few enough to stay in the cache
+
+
+def may_erase(value: torch.Tensor, dtype: torch.dtype, trained_in: str | None = None) -> bool:
+    """Whether saving in `dtype` could lose something that the model, which computed in `trained_in`, made use of."""
+    return value.is_floating_point() and dtype.itemsize < value.itemsize and dtype != PRECISIONS.get(trained_in or "")
 
 
 def rounded(value: torch.Tensor, start: torch.Tensor, dtype: torch.dtype, name: str) -> torch.Tensor:
@@ -18,27 +25,51 @@ def rounded(value: torch.Tensor, start: torch.Tensor, dtype: torch.dtype, name: 
     value = value.cpu()
     if share_kept(value, start, dtype) >= LEAST_KEPT:
         return value.to(dtype)
-    generator = torch.Generator().manual_seed(xxhash.xxh32_intdigest(name.encode()))
-    result = torch.empty(value.shape, dtype=dtype)
-    for part, place in zip(value.flatten().split(_AT_ONCE), result.view(-1).split(_AT_ONCE), strict=True):
-        place.copy_(_stochastic(part, dtype, generator))
-    return result
+    return _stochastic(value, dtype, name)
+
+
+def rounded_without_start(values: Stream, layout: Layout, trained_in: str | None = None) -> Stream:
+    """For weights whose start is not known. Those that crowd around the grid's points began there and moved little."""
+    for key, value in values:
+        dtype = layout[key].dtype
+        if may_erase(value, dtype, trained_in) and _hugs_the_grid(value := value.cpu(), dtype):
+            value = _stochastic(value, dtype, str(list(value.shape)))  # the copies of a tied tensor must stay equal
+        yield key, value
 
 
 def share_kept(value: torch.Tensor, start: torch.Tensor, dtype: torch.dtype) -> float:
     """The share of the update's size that survives rounding to the nearest value, on a sample of the elements."""
-    stride = math.ceil(value.numel() / _MEASURED) | 1  # an odd one visits every column
-    value, start = value.flatten()[::stride].float(), start.flatten()[::stride].float()
+    value, start = _sample(value), _sample(start)
     update = value - start
     # From a start that is off the grid, rounding errs as often with the update as against it.
     lost = ((value - value.to(dtype)) * update.sign())[start == start.to(dtype)]
     return 1 - float(lost.sum() / update.abs().sum()) if update.any() else 1.0
 
 
-def _stochastic(value: torch.Tensor, dtype: torch.dtype, generator: torch.Generator) -> torch.Tensor:
-    """One of each value's two neighbours on the grid, with odds that make the expected result the value itself."""
-    nearest = value.to(dtype)
-    error = value - nearest
+def _hugs_the_grid(value: torch.Tensor, dtype: torch.dtype) -> bool:
+    """Values that ignore the grid lie a quarter of a step from it on average, give or take 0.144 each."""
+    *_, distances = _neighbours(_sample(value), dtype)
+    return bool(distances.mean() < 0.24 - 4 * 0.144 / math.sqrt(len(distances) or 1))
+
+
+def _sample(tensor: torch.Tensor) -> torch.Tensor:
+    stride = math.ceil(tensor.numel() / _MEASURED) | 1  # an even one would miss most columns
+    return tensor.flatten()[::stride].float()
+
+
+def _stochastic(value: torch.Tensor, dtype: torch.dtype, seed: str) -> torch.Tensor:
+    """One of each value's two neighbours, with odds that make the expected result the value itself."""
+    generator = torch.Generator().manual_seed(xxhash.xxh32_intdigest(seed.encode()))
+    result = torch.empty(value.shape, dtype=dtype)
+    for part, place in zip(value.flatten().split(_AT_ONCE), result.view(-1).split(_AT_ONCE), strict=True):
+        nearest, other, odds = _neighbours(part, dtype)
+        torch.where(torch.rand(part.shape, generator=generator) < odds, other, nearest, out=place)
+    return result
+
+
+def _neighbours(value: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The nearest point of the grid, the one on the value's other side, and the share of the way to that one."""
+    nearest = value.detach().to(dtype)
+    error = value.detach() - nearest
     other = torch.nextafter(nearest, torch.full_like(nearest, math.inf).copysign(error.to(dtype)))
-    odds = error / (other.float() - nearest)
-    return torch.where(torch.rand(value.shape, generator=generator) < odds, other, nearest)
+    return nearest, other, error / (other.float() - nearest)

@@ -17,6 +17,7 @@ from zlaunch.tasks.task import READ_BACK
 from zlaunch.weights.export import AdapterExport, ModelExport
 from zlaunch.weights.lora import ADAPTER, adapted_component
 from zlaunch.weights.pretrained import Pretrained
+from zlaunch.weights.rounding import rounded_without_start
 from zlaunch.weights.saved_adapter import PEFT_PREFIX, adapt, lora_config
 from zlaunch.weights.side_files import CODE_FILES, TOKENIZER_FILES, amend_config, copy_files
 from zlaunch.weights.source import LORA_FILE, MODEL_FILES, Source
@@ -47,6 +48,7 @@ class StateDict:
         self._name = name
         self._trained = trained
         self._untrained = untrained
+        self._trained_in = spec.train.precision
         dtype = PRECISIONS.get(spec.export.dtype, torch.float32)
         self.layout = {key: info._replace(dtype=dtype) for key, info in trained.items()}
         self.layout |= {key: info for key, (info, _) in untrained.items()}
@@ -58,7 +60,7 @@ class StateDict:
             self.layout[key] = TensorInfo(tuple(value.shape), torch.float32 if is_half else value.dtype)
 
         def stream() -> Stream:
-            yield from parameters
+            yield from rounded_without_start(parameters, self.layout, self._trained_in)
             yield from buffers.items()
             yield from ((key, read()) for key, (_, read) in self._untrained.items() if key not in buffers)
 
