@@ -17,12 +17,24 @@ from tests.support.sweeps import sweep
 
 SCRIPTS = Path(__file__).with_name("scripts")
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+MIXED = """
+import sys, torch
+from accelerate import Accelerator
+accelerator, net = Accelerator(mixed_precision="bf16"), torch.nn.Linear(3, 1, bias=False)
+net, optimizer = accelerator.prepare(net, torch.optim.SGD(net.parameters(), 1e-3))
+accelerator.unwrap_model(net).load_state_dict({"weight": torch.tensor([[1.003, 2, 3]])})
+assert (result := net(torch.ones(1, 3))).dtype == torch.float32
+accelerator.backward(result.sum())
+optimizer.step()
+if accelerator.is_main_process:
+    accelerator.save(accelerator.unwrap_model(net).state_dict(), sys.argv[2] + "/saved")
+"""
 LOOP = """
 import os, signal, sys, time, torch
 from accelerate import Accelerator
 accelerator, asked = Accelerator(), []
 {before}
-net = torch.nn.Linear(3, 1)
+net = torch.nn.Linear(3, 1).eval()  # as from_pretrained leaves a model
 rows = torch.utils.data.DataLoader(torch.ones(10**6, 3), num_workers=1, multiprocessing_context="fork")
 net, optimizer, rows = accelerator.prepare(net, torch.optim.SGD(net.parameters(), 1e-3), rows)
 try:
@@ -41,7 +53,7 @@ if accelerator.is_main_process:
 
 def write_spec(folder, ranks, device="cpu", **zero):
     """Nothing stays gathered, which would hide placeholders in models this small."""
-    launch = {"device": device} | ({"processes": ranks} if device == "cpu" else {})
+    launch = {"device": device, "processes": ranks if device == "cpu" else min(ranks, torch.cuda.device_count())}
     zero = zero or {"deepspeed": {"stage3_param_persistence_threshold": 0}}
     (folder / "spec.yaml").write_text(yaml.safe_dump({"output": str(folder / "run"), "launch": launch, "zero": zero}))
     return folder / "spec.yaml"
@@ -120,19 +132,27 @@ def test_the_main_rank_alone_generates_copies_loads_and_saves(tmp_path, tied_lla
 
 @pytest.mark.parametrize(
     ("first", "second", "device"),
-    [(2, 3, "cpu"), sweep(1, 2, "cpu"), sweep(3, 3, "cpu"), pytest.param(2, 1, "cuda", marks=pytest.mark.gpu)],
+    [(2, 3, "cpu"), sweep(1, 2, "cpu"), sweep(3, 3, "cpu"), pytest.param(1, 2, "cuda", marks=pytest.mark.gpu)],
 )
 def test_a_stopped_trainer_with_shared_tensors_resumes_on_other_ranks(tmp_path, llama, first, second, device):
     stopped = run(write_spec(tmp_path, first, device), "trainer.py", llama, "--stop-at", 2, status=143)
     assert f"saved in {tmp_path}/run/checkpoint-2" in stopped.stdout
     assert not (tmp_path / "run/result").exists()
-    run(write_spec(tmp_path, second), "trainer.py", llama)
+    run(write_spec(tmp_path, second, device), "trainer.py", llama)
 
     twin = runpy.run_path(SCRIPTS / "trainer.py")["Twin"]
     model, report = twin.from_pretrained(tmp_path / "run/result", output_loading_info=True)
     assert not any(report.values())
     assert_close(model.state_dict(), torch.load(plain(tmp_path, "trainer.py", llama) / "state"))
     assert (model.lm_head.weight - oracle.load(llama).lm_head.weight).abs().max() > 1e-3
+
+
+def test_mixed_precision_takes_fp32_data_and_saves_the_fp32_weights(tmp_path):
+    (tmp_path / "mixed.py").write_text(MIXED)
+    run(write_spec(tmp_path, 2), tmp_path / "mixed.py", "")
+
+    # In bf16, neither the loaded thousandths nor the update would be left.
+    assert_close(torch.load(tmp_path / "run/saved")["weight"], torch.tensor([[1.003, 2, 3]]) - 0.001)
 
 
 def start_loop(launch, folder, before="", each=""):

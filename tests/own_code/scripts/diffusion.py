@@ -29,7 +29,7 @@ text_encoder = CLIPTextModel.from_pretrained(given.base, subfolder="text_encoder
     given.trains == "both"
 )
 vae = AutoencoderKL.from_pretrained(given.base, subfolder="vae").requires_grad_(False).to(accelerator.device)
-unet = UNet2DConditionModel.from_pretrained(given.base, subfolder="unet").train()
+unet = UNet2DConditionModel.from_pretrained(given.base, subfolder="unet")
 if given.trains == "lora":
     unet.requires_grad_(False).add_adapter(LoraConfig(r=3, target_modules=["to_q", "to_v"]))
 average = EMAModel(unet.parameters(), decay=0.5, min_decay=0.5) if given.trains == "unet" else None

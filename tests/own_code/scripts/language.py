@@ -12,8 +12,8 @@ from transformers import AutoModelForCausalLM
 
 base, output = sys.argv[1], Path(sys.argv[2])
 accelerator = Accelerator(gradient_accumulation_steps=2)
-teacher = AutoModelForCausalLM.from_pretrained(base).to(accelerator.device)
-model = AutoModelForCausalLM.from_pretrained(base)
+teacher = AutoModelForCausalLM.from_pretrained(base, use_kernels=False).to(accelerator.device)
+model = AutoModelForCausalLM.from_pretrained(base, use_kernels=False)
 is_partitioned = hasattr(model.lm_head.weight, "ds_id")
 assert is_partitioned == (accelerator.distributed_type == "DEEPSPEED")
 torch.manual_seed(0)
@@ -34,14 +34,16 @@ for number, tokens in enumerate(torch.arange(5, 101, device=accelerator.device).
         optimizer.step()
         optimizer.zero_grad()
     if number == 1 and accelerator.is_main_process:
-        saved["answer"] = accelerator.unwrap_model(model).generate(input_ids=prompt, max_new_tokens=3)
+        with torch.inference_mode():
+            saved["answer"] = accelerator.unwrap_model(model).generate(input_ids=prompt.clone(), max_new_tokens=3)
         saved["halfway"] = copy.deepcopy(accelerator.unwrap_model(model)).state_dict()
 
 if accelerator.is_main_process:
     model = accelerator.unwrap_model(model)
+    saved["logits"] = model(prompt).logits.detach()
     saved["state"] = model.state_dict()
     saved["parameters"] = dict(model.named_parameters())
-    saved["reloaded"] = AutoModelForCausalLM.from_pretrained(base)(prompt.cpu()).logits.detach()
+    saved["reloaded"] = AutoModelForCausalLM.from_pretrained(base, use_kernels=False)(prompt.cpu()).logits.detach()
     torch.save(saved, output / "saved")
     model.save_pretrained(output / "adapter")
     model.merge_and_unload().save_pretrained(output / "merged")

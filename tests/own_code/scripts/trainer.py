@@ -3,6 +3,7 @@
 import argparse
 import os
 import signal
+import time
 from pathlib import Path
 
 import torch
@@ -20,6 +21,7 @@ class Preemption(TrainerCallback):
     def on_step_begin(self, args, state, control, **_):
         if state.global_step + 1 == given.stop_at and args.process_index == args.world_size - 1:
             os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(0.5)
 
 
 if __name__ == "__main__":
@@ -37,11 +39,11 @@ if __name__ == "__main__":
         adam_epsilon=1e-3,  # so that the size of the clipped gradients matters
         max_grad_norm=0.05,
     )
-    model = Twin.from_pretrained(given.base)
+    model = Twin.from_pretrained(given.base, use_kernels=False)
     assert hasattr(model.lm_head.weight, "ds_id") == ("WORLD_SIZE" in os.environ)
     rows = [{"input_ids": [5, 6, 7, n], "labels": [5, 6, 7, n]} for n in range(10, 16)]
     trainer = Trainer(model, arguments, train_dataset=rows, callbacks=[Preemption])
-    if "WORLD_SIZE" not in os.environ:
+    if "WORLD_SIZE" not in os.environ:  # without zlaunch, no save of this model works
         trainer.args.save_strategy = "no"
     trainer.train(get_last_checkpoint(given.output))
     if "WORLD_SIZE" in os.environ:

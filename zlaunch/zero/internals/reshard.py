@@ -11,18 +11,23 @@ from deepspeed.accelerator import get_accelerator
 
 from zlaunch.errors import ZlaunchError, some_of
 from zlaunch.weights.pickles import Lazy, outline
+from zlaunch.weights.source import UnreadableWeights
 from zlaunch.weights.zero_shards import ZeroShards
+from zlaunch.zero.internals import whole
 
 _FIRST_MODEL_FILE = "zero_pp_rank_0_mp_rank_00_model_states.pt"
 
 
 def ranks_that_wrote(folder: Path) -> int | None:
-    """None unless it is a checkpoint of stage 3."""
-    return outline(folder / _FIRST_MODEL_FILE)["dp_world_size"] if (folder / _FIRST_MODEL_FILE).exists() else None
+    """None unless it is a checkpoint of stage 3 that can be read safely."""
+    try:
+        return outline(folder / _FIRST_MODEL_FILE)["dp_world_size"]
+    except UnreadableWeights:
+        return None
 
 
 def load_resharded(engine: Any, folder: Path, with_optimizer: bool) -> dict[str, Any]:
-    """Frozen weights stay as the script loaded them. Returns the first rank's state, with any of the script's own."""
+    """Returns the first rank's state, with any of the script's own."""
     shards, state = ZeroShards(folder), outline(folder / _FIRST_MODEL_FILE)
     optimizer = engine.optimizer
     trained = {engine.param_names[parameter]: parameter for group in optimizer.fp16_groups for parameter in group}
@@ -59,6 +64,9 @@ def load_resharded(engine: Any, folder: Path, with_optimizer: bool) -> dict[str,
                 )
     for index in range(len(optimizer.fp32_partitioned_groups_flat)):
         optimizer._reassign_or_swap_out_partitioned_parameters(index)
+    for name, parameter in engine.module.named_parameters():
+        if name in shards.layout and name not in trained:
+            whole.write(parameter, shards.read(name))
     for name, buffer in engine.module.named_buffers():
         if name in shards.layout:
             buffer.copy_(shards.read(name))

@@ -31,16 +31,22 @@ COLLECTIVES = (
 
 
 class Call(IntEnum):
-    """Those below `OPTIONAL` take every rank."""
+    """Where the ranks differ, the highest goes first."""
 
     END = 0
     COLLECTIVE = 1
-    TRAINING = 2
-    OPTIONAL = 3  # it can be done in another way by the ranks that come to it alone
-    REQUEST = 4
+    FORWARD = 2  # with gradients; it is optional unless another rank trains
+    TRAINING = 3
+    OPTIONAL = 4  # it can be done in another way by the ranks that come to it alone
+    REQUEST = 5
 
 
-_DOING = {Call.END: "has ended", Call.COLLECTIVE: "is in a collective call", Call.TRAINING: "trains"}
+_DOING = {
+    Call.END: "has ended",
+    Call.COLLECTIVE: "is in a collective call",
+    Call.FORWARD: "runs the model",
+    Call.TRAINING: "trains",
+}
 
 
 class Meetings:
@@ -67,8 +73,8 @@ class Meetings:
 
     @property
     def is_busy(self) -> bool:
-        """Whether the main thread is in a meeting, or in a call that followed one."""
-        return self._depth > 0
+        """Whether this is the main thread, in a meeting or in a call that followed one."""
+        return self._depth > 0 and self._is_main_thread
 
     @property
     def can_meet(self) -> bool:
@@ -85,14 +91,14 @@ class Meetings:
 
     def meet(self, call: Call, about: object = None) -> bool:
         """Returns whether all ranks are making this call. That is false only for an optional one."""
-        with self.suspended():
+        with self.suspended(), torch.inference_mode(False), torch.no_grad():
             while True:
                 calls, leader = self._exchange(call, about)
                 if calls[leader][0] == Call.REQUEST:
                     self._serve(calls, leader)
                 elif len(set(calls)) == 1:
                     return True
-                elif calls[leader][0] != Call.OPTIONAL:
+                elif calls[leader][0] not in (Call.FORWARD, Call.OPTIONAL):
                     raise _out_of_step(calls, leader)
                 elif calls[dist.get_rank()] == calls[leader]:
                     return False
@@ -104,7 +110,7 @@ class Meetings:
         """
         if not self._is_main_thread:
             raise ZlaunchError("Partitioned weights can be read, saved or loaded only in the script's main thread.")
-        with self.suspended():
+        with self.suspended(), torch.inference_mode(False), torch.no_grad():
             while True:
                 calls, leader = self._exchange(Call.REQUEST, (service, details))
                 if calls[dist.get_rank()] == calls[leader]:
@@ -112,8 +118,9 @@ class Meetings:
                 self._serve(calls, leader)
 
     def share(self, value: Any) -> list[Any]:
-        """Every rank's small value. For use within a service."""
-        return exchange.gather(value, self._group)
+        """Every rank's small value. All must be here, as they are after a meeting."""
+        with self.suspended():
+            return exchange.gather(value, self._group)
 
     def close(self) -> None:
         """Serves the others until they have ended too, however long that takes."""
@@ -123,8 +130,8 @@ class Meetings:
 
     def _exchange(self, call: Call, about: object) -> tuple[list[tuple[int, int]], int]:
         """Returns each rank's call, and the rank whose call goes first."""
-        own = torch.tensor([call, zlib.crc32(repr(about).encode()), self._signal(), self.holds_weights])
-        rows = torch.empty(dist.get_world_size(), len(own), dtype=own.dtype)
+        own = torch.tensor([call, zlib.crc32(repr(about).encode()), self._signal(), self.holds_weights], device="cpu")
+        rows = torch.empty(dist.get_world_size(), len(own), dtype=own.dtype, device="cpu")
         work = dist.all_gather(list(rows), own, self._group, async_op=True)
         work.wait(timedelta(0) if call == Call.END else self._timeout)
         kinds, subjects, signals, holders = rows.T.tolist()

@@ -1,21 +1,24 @@
 """Loads and runs a script's models: prepared or not, on all ranks or on some alone."""
 
+import inspect
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import deepspeed
 import torch
 from accelerate import Accelerator, DeepSpeedPlugin
+from accelerate.utils import convert_to_fp32
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from zlaunch.compat import wrap
 from zlaunch.compat.huggingface import without_zero3
+from zlaunch.compat.pytorch import tree_leaves
 from zlaunch.zero.internals import is_partitioned, whole
 from zlaunch.zero.scripts.meetings import Call, Meetings
 from zlaunch.zero.scripts.weights import Weights
@@ -23,14 +26,23 @@ from zlaunch.zero.scripts.weights import Weights
 _PIPELINE_PART = re.compile(r"text_encoder(_\d+)?|image_encoder|safety_checker")
 
 
+class _Running(NamedTuple):
+    """The outermost call of a prepared model."""
+
+    module: nn.Module
+    contexts: ExitStack
+    is_autocast: bool
+
+
 class Models:
     def __init__(self, meetings: Meetings, weights: Weights) -> None:
-        self.engines: list[Any] = []  # in the same order on every rank; a destroyed one leaves None
+        # Other ranks may need this one's share of an engine, so it is kept until all of them destroy it.
+        self.engines: list[Any] = []
         self.at_step_start: Callable[[], None] = lambda: None
         self._meetings = meetings
         self._weights = weights
         self._hooks: WeakKeyDictionary[nn.Module, list[RemovableHandle]] = WeakKeyDictionary()
-        self._running: tuple[nn.Module, ExitStack] | None = None
+        self._running: _Running | None = None
         self._has_updated = False  # since the last forward pass that trains
 
     def install(self) -> None:
@@ -73,7 +85,8 @@ class Models:
 
         def before(module: nn.Module, _inputs: Any) -> None:
             self._weights.make_whole(one for one in module.parameters() if not self._weights.is_prepared(one))
-            self._remove_hooks(inner for inner in module.modules() if not hasattr(inner, "ds_id"))
+            if not any(map(is_partitioned, module.parameters())):
+                self._remove_hooks(module.modules())
 
         self._weights.add(module.parameters(recurse=False), is_prepared=False)
         self._remove_hooks([module])
@@ -82,61 +95,65 @@ class Models:
     def _start_engine(self, stock: Any, engine: Any, *args: Any, **options: Any) -> None:
         self._meetings.meet(Call.TRAINING, "start")
         self._weights.release()
+        root = inspect.signature(stock).bind(engine, *args, **options).arguments["model"]
+        in_fp32 = [parameter for parameter in root.parameters() if parameter.dtype == torch.float32]
         with self._meetings.suspended():
             stock(engine, *args, **options)
         self.engines.append(engine)
-        root = engine.module
+        self._weights.save_in_fp32(in_fp32)
         self._weights.add(root.parameters(), is_prepared=True)
         self._remove_hooks(root.modules())
 
         @torch.compiler.disable
-        def before(module: nn.Module, _inputs: Any) -> None:
+        def before(module: nn.Module, args: Any, kwargs: Any) -> None:
             if self._meetings.can_meet:
                 with ExitStack() as stack:
-                    stack.enter_context(self._forward(engine, trains=module.training and torch.is_grad_enabled()))
+                    stack.enter_context(self._forward(engine))
                     if isinstance(root, _Together):
                         stack.enter_context(whole.gathering_on_access(module))
-                    self._running = module, stack.pop_all()
+                    if dtype := _autocast_dtype(engine, (args, kwargs)):
+                        stack.enter_context(torch.autocast(engine.device.type, dtype))
+                    self._running = _Running(module, stack.pop_all(), is_autocast=bool(dtype))
 
         @torch.compiler.disable
-        def after(module: nn.Module, _inputs: Any, _output: Any) -> None:
-            if self._running and self._running[0] is module:
-                self._running[1].close()
+        def after(module: nn.Module, _inputs: Any, output: Any) -> Any:
+            if (running := self._running) and running.module is module:
                 self._running = None
+                running.contexts.close()
+                if running.is_autocast:
+                    return convert_to_fp32(output)
+            return None
 
         # Scripts also call the model inside a wrapper, such as peft's.
         inner = [module for module in root.modules() if hasattr(module, "save_pretrained")]
         for module in {root, *inner, *(root if isinstance(root, _Together) else ())}:
             self._hooks[module] = [
-                module.register_forward_pre_hook(before, prepend=True),
+                module.register_forward_pre_hook(before, prepend=True, with_kwargs=True),
                 module.register_forward_hook(after, always_call=True),
             ]
 
     def _destroy_engine(self, stock: Any, engine: Any) -> None:
-        """The other ranks may still need this one's share of it."""
-        if engine in self.engines and self._meetings.can_meet:
-            self._meetings.meet(Call.TRAINING, "destroy")
-            self._weights.release()
-            self.engines[self.engines.index(engine)] = None
-            self._remove_hooks(engine.module.modules())
-        stock(engine)
+        if engine not in self.engines or not self._meetings.can_meet:
+            stock(engine)
+        elif self._all_come(("destroy", self.engines.index(engine))):
+            self.engines.remove(engine)
+            stock(engine)
+            if not any(other.module is engine.module for other in self.engines):
+                for module in engine.module.modules():
+                    self._add_unprepared(module)
 
-    @contextmanager
-    def _forward(self, engine: Any, trains: bool) -> Iterator[None]:
-        is_partitioned = engine.zero_optimization_stage() == 3
-        starts_step = trains and self._has_updated
-        if trains and (is_partitioned or starts_step):
-            self._meetings.meet(Call.TRAINING, "forward")
-            self._weights.release()
-            if self._has_updated:
-                self._has_updated = False
-                self.at_step_start()
-        elif is_partitioned and not self._all_come(("forward", self.engines.index(engine))):
-            with self._alone(engine.module):
-                yield
-            return
-        with self._meetings.suspended():
-            yield
+    def _forward(self, engine: Any) -> AbstractContextManager[None]:
+        """Below stage 3 the weights are whole, so the ranks need to meet only at the start of a step."""
+        has_partitions = engine.zero_optimization_stage() == 3
+        starts_step = torch.is_grad_enabled() and self._has_updated
+        if has_partitions or starts_step:
+            call = Call.FORWARD if torch.is_grad_enabled() else Call.OPTIONAL
+            if not self._all_come(("forward", self.engines.index(engine)), call):
+                return self._alone(engine.module)
+        if starts_step:
+            self._has_updated = False
+            self.at_step_start()
+        return self._meetings.suspended()
 
     def _generate(self, stock: Any, model: nn.Module, *args: Any, **options: Any) -> Any:
         """Under ZeRO-3, `generate` has collectives of its own."""
@@ -147,8 +164,8 @@ class Models:
         with self._alone(model):
             return stock(model, *args, **options | {"synced_gpus": False})
 
-    def _all_come(self, about: object) -> bool:
-        if is_together := self._meetings.meet(Call.OPTIONAL, about):
+    def _all_come(self, about: object, call: Call = Call.OPTIONAL) -> bool:
+        if is_together := self._meetings.meet(call, about):
             self._weights.release()
         return is_together
 
@@ -157,7 +174,7 @@ class Models:
         self._weights.make_whole(model.parameters())
         with self._meetings.suspended(), without_zero3(), ExitStack() as stack:
             for engine in self.engines:
-                if engine is not None and engine.zero_optimization_stage() == 3:
+                if engine.zero_optimization_stage() == 3:
                     stack.enter_context(whole.without_gathering(engine))
             yield
 
@@ -207,6 +224,15 @@ class _Together(nn.ModuleList):
 
 def models_in(engine: Any) -> list[nn.Module]:
     return list(engine.module) if isinstance(engine.module, _Together) else [engine.module]
+
+
+def _autocast_dtype(engine: Any, inputs: Any) -> torch.dtype | None:
+    """Scripts give fp32 data to a model in mixed precision, and accelerate adds no autocast under DeepSpeed."""
+    if not any(torch.is_tensor(one) and one.dtype == torch.float32 and one.ndim > 1 for one in tree_leaves(inputs)):
+        return None
+    if engine.bfloat16_enabled():
+        return torch.bfloat16
+    return torch.float16 if engine.fp16_enabled() else None
 
 
 def _prepare(stock: Any, accelerator: Any, *objects: Any, **options: Any) -> Any:

@@ -42,8 +42,10 @@ class Saving:
         wrap(modeling_utils, "remove_tied_weights_from_state_dict", _without_shared_tensors)
         wrap_trainer_save(_save_trainers_model)
 
-    def _save_checkpoint(self, _stock: Any, engine: Any, save_dir: Any, tag: Any = None, *args: Any, **kw: Any) -> Any:
+    def _save_checkpoint(self, stock: Any, engine: Any, save_dir: Any, tag: Any = None, *args: Any, **kw: Any) -> Any:
         """The script's own state, which may be any object, stays with the ranks that gave it."""
+        if engine not in self._models.engines:
+            return stock(engine, save_dir, tag, *args, **kw)
         where = str(Path(save_dir).absolute()), None if tag is None else str(tag)
         return self._meetings.request("checkpoint", self._models.engines.index(engine), *where, own=(args, kw))
 
@@ -52,7 +54,9 @@ class Saving:
         self._weights.release()
         return stock(self._models.engines[index], folder, tag, *args, **options)
 
-    def _consolidate(self, _stock: Any, engine: Any, exclude_frozen_parameters: bool = False) -> Any:
+    def _consolidate(self, stock: Any, engine: Any, exclude_frozen_parameters: bool = False) -> Any:
+        if engine not in self._models.engines:
+            return stock(engine, exclude_frozen_parameters)
         return self._meetings.request("consolidate", self._models.engines.index(engine), exclude_frozen_parameters)
 
     def _serve_consolidation(self, stock: Any, _asker: int, _own: Any, index: int, excludes_frozen: bool) -> Any:
@@ -87,7 +91,7 @@ class Saving:
 
     def _register_load_hook(self, stock: Any, accelerator: Any, hook: Callable[..., None]) -> Any:
         def call(_models: list[Any], folder: str) -> None:
-            hook(_unwrapped([engine for engine in self._models.engines if engine is not None]), folder)
+            hook(_unwrapped(self._models.engines), folder)
 
         return stock(accelerator, call if accelerator.state.deepspeed_plugin else hook)
 

@@ -57,7 +57,14 @@ class Stopping:
         engine = self._accelerator.deepspeed_engine_wrapped.engine
         # diffusers' examples, and the many scripts made from them, resume from a folder of this name.
         folder = Path(self._accelerator.project_dir or self._output, f"checkpoint-{engine.global_steps}")
-        self._stop(number, self._accelerator.save_state(str(folder)))
+        while any(self._meetings.share(folder.exists())):
+            folder = folder.with_name(f"{folder.name}-stopped")
+        draft = folder.with_name(f".{folder.name}")  # a kill must not leave half a checkpoint under that name
+        saved = Path(self._accelerator.save_state(str(draft)))
+        self._meetings.meet(Call.COLLECTIVE)
+        if saved == draft and self._accelerator.is_main_process:  # otherwise accelerate numbers the checkpoints
+            saved = draft.rename(folder)
+        self._stop(number, saved)
 
     def _train(self, stock: Any, trainer: Any, *args: Any, **options: Any) -> Any:
         from transformers import TrainerCallback

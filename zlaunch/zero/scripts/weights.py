@@ -4,6 +4,7 @@ import inspect
 import re
 from collections.abc import Iterable, Mapping
 from copy import copy
+from types import FrameType
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -16,7 +17,6 @@ from zlaunch.errors import ZlaunchError
 from zlaunch.zero.internals import is_partitioned, whole
 from zlaunch.zero.scripts.meetings import Meetings
 
-# Wherever else transformers and peft ask for a state dict, they want its keys alone.
 _SAVING = ("save_pretrained", "_save", "state_dict", "get_peft_model_state_dict", "get_base_model_state_dict")
 _IN_A_BLOCK = re.compile(r"\.\d+\.")
 
@@ -26,6 +26,7 @@ class Weights:
         self._meetings = meetings
         self._known: WeakValueDictionary[int, nn.Parameter] = WeakValueDictionary()
         self._prepared: set[int] = set()
+        self._in_fp32: set[int] = set()
         self._held: dict[int, whole.Held] = {}
         meetings.services |= {"read": self._serve_read, "hold": self._serve_hold, "write": self._serve_write}
 
@@ -40,7 +41,13 @@ class Weights:
         found = _by_id(parameters)
         self._known.update(found)
         if is_prepared:
-            self._prepared |= found.keys()
+            self._prepared.update(found)
+        else:
+            self._prepared.difference_update(found)
+
+    def save_in_fp32(self, parameters: Iterable[Any]) -> None:
+        """The script had these in fp32, and would save them so under plain mixed precision."""
+        self._in_fp32 |= _by_id(parameters).keys()
 
     def is_prepared(self, parameter: Any) -> bool:
         return is_partitioned(parameter) and parameter.ds_id in self._prepared
@@ -62,18 +69,18 @@ class Weights:
         changed = {number: value for number, held in self._held.items() if (value := held.release()) is not None}
         self._held.clear()
         self._meetings.holds_weights = self._meetings.any_holds_weights = False
-        with self._meetings.suspended():
+        with self._meetings.suspended(), torch.inference_mode(False), torch.no_grad():
             written: set[int] = set()
             for rank, theirs in enumerate(self._meetings.share(_dtypes(changed))):
                 self._broadcast(rank, changed, [(number, dtype) for number, dtype in theirs if number not in written])
                 written |= {number for number, _ in theirs}
 
     def _values(self, parameters: Iterable[Any]) -> dict[int, torch.Tensor]:
-        """Copies on the host. What trains is in fp32, as it is under plain mixed precision."""
+        """Copies on the host."""
         found = _by_id(parameters)
         values = self._meetings.request("read", list(found)) if found else {}
         for number, parameter in found.items():
-            if not parameter.requires_grad:
+            if not (parameter.requires_grad and number in self._in_fp32):
                 values[number] = values[number].to(parameter.dtype)
             if whole.is_gathered(parameter):  # the script may have changed this copy
                 current = parameter.data.to("cpu", copy=True)
@@ -87,11 +94,10 @@ class Weights:
             return stock(module, *args, **options)
         caller = inspect.currentframe().f_back.f_back  # type: ignore[union-attr]
         assert caller
-        library, function = caller.f_globals.get("__name__", "").partition(".")[0], caller.f_code.co_name
-        if (library in ("peft", "transformers") and function not in _SAVING) or not _by_id(module.parameters()):
+        if _needs_no_values(caller) or not _by_id(module.parameters()):
             return stock(module, **options)
         state = stock(module, **options | {"keep_vars": True})
-        wanted = _adapter_part(module, state) if function == "get_peft_model_state_dict" else state
+        wanted = _adapter_part(module, state) if caller.f_code.co_name == "get_peft_model_state_dict" else state
         values = self._values(wanted.values())
         for name, value in state.items():
             if is_partitioned(value) and value.ds_id in values:
@@ -175,6 +181,13 @@ def _by_id(tensors: Iterable[Any]) -> dict[int, Any]:
 
 def _dtypes(values: Mapping[int, torch.Tensor]) -> list[tuple[int, str]]:
     return [(number, str(value.dtype).removeprefix("torch.")) for number, value in values.items()]
+
+
+def _needs_no_values(caller: FrameType) -> bool:
+    """transformers and peft also take a state dict for its keys, or on a rank that will not write it."""
+    if not caller.f_globals.get("__name__", "").startswith(("peft.", "transformers.")):
+        return False
+    return caller.f_code.co_name not in _SAVING or caller.f_locals.get("save_on_this_rank") is False
 
 
 def _adapter_part(model: Any, state: dict[str, Any]) -> dict[str, Any]:
