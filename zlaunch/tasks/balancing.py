@@ -42,7 +42,9 @@ class Balancing:
         """Every router's logits and their fp32 softmax are kept for the backward pass, checkpointing or not."""
         if not self.weight:
             return activations
-        experts = sum(max(len(own) for own in router.parameters() if own.ndim == 2) for router in self._routers)
+        experts = sum(
+            max((len(own) for own in router.parameters() if own.ndim == 2), default=0) for router in self._routers
+        )
         extra = experts * (itemsize + 4)
         checkpointed = activations.checkpointed and activations.checkpointed + extra
         return replace(activations, kept=activations.kept + extra, checkpointed=checkpointed)
