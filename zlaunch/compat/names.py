@@ -45,6 +45,11 @@ PRIVATE_NAMES = {
         "_supports_gradient_checkpointing"
     ),
     "diffusers.loaders.lora_base:LoraBaseMixin": "_lora_loadable_modules",
+    "peft.tuners.trainable_tokens:TrainableTokensLayer": (
+        "get_merged_weights tied_adapter trainable_tokens_delta trainable_tokens_original"
+    ),
+    "peft.tuners.tuners_utils:": "check_target_module_exists",
+    "peft.utils:": "set_additional_trainable_modules",
     "torch:Tensor": "_base _version",
     "torch:_C": "_current_graph_task_id _will_engine_execute_node",
     "torch:ops.aten": "_grouped_mm _unsafe_view",

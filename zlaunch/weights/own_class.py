@@ -1,7 +1,8 @@
 """A LoRA that trains on a vision-language model's class for text alone is saved for the whole model."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
+from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from zlaunch.errors import UsageError, some_of
@@ -30,10 +31,10 @@ def on_own_class(base: Pretrained, component: Component) -> OwnClass | None:
     if base.model_class is not AutoModelForCausalLM or base.is_declared_class or not (own := base.in_other_class()):
         return None
     renaming = Renaming(base, own)
-    settings = renaming.settings(component.module.peft_config[ADAPTER].to_dict())
+    settings = renaming.settings(cast(PeftModel, component.module).peft_config[ADAPTER].to_dict())
     copy = adapted_component(own, adapt(own.module, lora_config(settings, lora_dropout=settings["lora_dropout"])))
     # peft shortens them. On the class for text alone, short names would load as an adapter that does nothing.
-    copy.module.peft_config[ADAPTER].target_modules = set(settings["target_modules"])
+    cast(PeftModel, copy.module).peft_config[ADAPTER].target_modules = set(settings["target_modules"])
     if rows := settings.get("trainable_token_indices"):
         add_token_rows(own, copy, next(iter(rows.values())), {})
 
