@@ -10,12 +10,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.support import faults, jobs, launchers, oracle, tiny
+from tests.support import faults, jobs, launchers, oracle, pipelines, tiny
 from tests.support.files import contents, flip_a_bit, tensors_in
 from tests.support.sweeps import sweep
 from zlaunch import __version__
 from zlaunch.errors import UsageError
 from zlaunch.training import summary
+from zlaunch.weights.checkpoint import Checkpoint, write_manifest
 
 LORA = {"r": 3, "lora_alpha": 6}
 
@@ -215,3 +216,40 @@ def test_plan_says_what_train_would_do(spec, arguments, action, step, words):
     assert (outlook["action"], outlook["step"]) == (action, step)
     assert words in outlook["text"]
     assert contents(spec.parent) == before
+
+
+@pytest.mark.parametrize("kind", ["tied", sweep("dpo"), sweep("diffusion"), sweep("nf4"), sweep("init")])
+def test_other_kinds_of_run_go_on_from_their_folder_with_a_change(tmp_path, tied_llama, data, rows, request, kind):
+    write = partial(jobs.write_spec, model=tied_llama, data=data, ranks=1, train={"steps": 1})
+    if kind == "diffusion":
+        base, pictures = request.getfixturevalue("pipeline_of")("sd"), request.getfixturevalue("pictures")
+        train = {"steps": 1, "components": ["unet", "text_encoder"]}
+        spec = pipelines.write_spec(tmp_path, base, pictures, 1, train=train, lora={"rank": 2})
+    elif kind == "dpo":
+        pairs = [{"prompt": row["prompt"], "chosen": row["completion"], "rejected": " no"} for row in rows]
+        spec = write(tmp_path, data=tiny.save_rows(tmp_path / "pairs.jsonl", pairs), task="dpo")
+    elif kind == "nf4":
+        spec = write(tmp_path, model_keys={"quantize": "nf4"}, lora={"rank": 2})
+    elif kind == "init":
+        first = jobs.forked(write(tmp_path / "first", lora={"rank": 2}))
+        spec = write(tmp_path, lora={"init": str(first.output)})
+    else:
+        spec = write(tmp_path)
+    job = jobs.forked(spec)
+    done = launchers.zlaunch("train", job.output, "train.steps=2", "train.max_grad_norm=0.5", "--accept-changes")
+
+    assert done.returncode == 0, done.stderr
+    assert [change["key"] for change in job.summary["changes"]] == ["train.max_grad_norm"]
+    assert (job.summary["resumed_from"], job.column("step")) == (1, [1, 2])
+
+
+def test_a_custom_task_takes_a_change_unless_its_tensors_differ(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "format-1/own", tmp_path / "stored"))
+    changed = partial(jobs.prepared, Path("spec.yaml"), "train.steps=4", "train.seed=1", accept_changes=True)
+    assert "Going on from step 2" in changed()[2]
+
+    manifest = Checkpoint(Path("run/checkpoints/step-2")).manifest
+    manifest.shapes[min(manifest.shapes)][0] += 1  # as if the task's code had changed since
+    write_manifest(Path("run/checkpoints/step-2"), manifest)
+    with pytest.raises(UsageError, match="it holds other trained tensors"):
+        changed()
