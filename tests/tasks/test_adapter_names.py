@@ -52,7 +52,7 @@ def test_the_adapter_fits_the_class_that_the_config_names_and_trains_on(tmp_path
     assert oracle.mean_loss(model, tiny.tokenizer(), rows).item() == pytest.approx(longer.column("loss")[2], rel=1e-5)
     assert all(".model.language_model." in key or "lm_head" in key for key in tensors_in(adapter))
     if kind == "qwen3_5":
-        with pytest.raises(ValueError, match="not found"):  # rather than load as the plain base
+        with pytest.raises(ValueError, match=r"[Tt]arget"):  # rather than load as the plain base
             peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), adapter)
     assert not any("visual" in name and ("lora_" in name or "default" in name) for name in model.state_dict())
 

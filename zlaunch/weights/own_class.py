@@ -3,6 +3,7 @@
 from typing import NamedTuple, cast
 
 from peft import PeftModel
+from peft.utils import ModulesToSaveWrapper
 from transformers import AutoModelForCausalLM
 
 from zlaunch.errors import UsageError, some_of
@@ -31,7 +32,10 @@ def on_own_class(base: Pretrained, component: Component) -> OwnClass | None:
     if base.model_class is not AutoModelForCausalLM or base.is_declared_class or not (own := base.in_other_class()):
         return None
     renaming = Renaming(base, own)
-    settings = renaming.settings(cast(PeftModel, component.module).peft_config[ADAPTER].to_dict())
+    # Versions of peft differ in what a short name matches, so take the modules that it did wrap.
+    whole = [name for name, module in base.module.named_modules() if isinstance(module, ModulesToSaveWrapper)]
+    config = cast(PeftModel, component.module).peft_config[ADAPTER]
+    settings = renaming.settings(config.to_dict() | {"modules_to_save": whole})
     copy = adapted_component(own, adapt(own.module, lora_config(settings, lora_dropout=settings["lora_dropout"])))
     # peft shortens them. On the class for text alone, short names would load as an adapter that does nothing.
     cast(PeftModel, copy.module).peft_config[ADAPTER].target_modules = set(settings["target_modules"])
