@@ -147,6 +147,20 @@ def test_a_stopped_trainer_with_shared_tensors_resumes_on_other_ranks(tmp_path, 
     assert (model.lm_head.weight - oracle.load(llama).lm_head.weight).abs().max() > 1e-3
 
 
+def test_below_stage_3_a_resume_on_other_ranks_gets_advice(tmp_path, llama):
+    run(write_spec(tmp_path, 1, stage=2), "trainer.py", llama, "--stop-at", 2, status=143)
+
+    refused = run(write_spec(tmp_path, 2, stage=2), "trainer.py", llama, status=1)
+    assert "Resume with the launch.processes that wrote it" in refused.stderr
+
+
+def test_accumulation_by_hand_is_pointed_out(launch, tmp_path):
+    launcher = start_loop(launch, tmp_path, each="accelerator.backward(net(row).sum()); step == 2 and exit()")
+
+    assert launcher.status == 0
+    assert launcher.out.count("calls backward 2 times for one optimizer.step()") == 1
+
+
 def test_mixed_precision_takes_fp32_data_and_saves_the_fp32_weights(tmp_path):
     (tmp_path / "mixed.py").write_text(MIXED)
     run(write_spec(tmp_path, 2), tmp_path / "mixed.py", "")

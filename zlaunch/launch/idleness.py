@@ -28,13 +28,13 @@ def spin_limit(timeout: int) -> int:
 class _Counters(NamedTuple):
     cpu_seconds: float
     traffic: str
-    progress: tuple[int, int] | None  # a rank's heartbeat and memory; None for a process that a rank has started
+    progress: tuple[int, int] | None  # a rank's heartbeat and peak memory; None for a process that a rank has started
 
 
 class Idleness:
     """Work is CPU time, reading or writing, by a rank or by any process that it started.
 
-    Progress is all of that but a rank's own CPU time, and also its heartbeat and any change in its memory.
+    Progress is all of that but a rank's own CPU time, and also its heartbeat and a new peak of its memory.
     """
 
     def __init__(self, run: RunFolder, pids: Mapping[int, int], timeout: int) -> None:
@@ -44,6 +44,7 @@ class Idleness:
         self._every = max(1, timeout / LOOKS)
         self._idle_seconds = self._stalled_seconds = 0.0
         self._looked_at = time.monotonic()
+        self._peaks = dict.fromkeys(pids, 0)  # in MiB
         self._counters = self._read()
 
     def stall(self) -> Stall:
@@ -76,10 +77,11 @@ class Idleness:
         for rank, pid in self._pids.items():
             with suppress(psutil.Error):
                 main = psutil.Process(pid)
+                self._peaks[rank] = max(self._peaks[rank], main.memory_info().rss >> 20)
                 for process in (main, *main.children(recursive=True)):
                     traffic = ""
                     with suppress(OSError):  # as text, since sandboxes spell its fields in ways that psutil refuses
                         traffic = Path(f"/proc/{process.pid}/io").read_text()
-                    progress = (last_beat(self._run, rank), main.memory_info().rss >> 20) if process is main else None
+                    progress = (last_beat(self._run, rank), self._peaks[rank]) if process is main else None
                     counters[process.pid] = _Counters(sum(process.cpu_times()[:4]), traffic, progress)
         return counters

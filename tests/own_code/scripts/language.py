@@ -34,8 +34,8 @@ for number, tokens in enumerate(torch.arange(5, 101, device=accelerator.device).
         optimizer.step()
         optimizer.zero_grad()
     if number == 1 and accelerator.is_main_process:
-        with torch.inference_mode():
-            saved["answer"] = accelerator.unwrap_model(model).generate(input_ids=prompt.clone(), max_new_tokens=3)
+        with torch.no_grad() if prompt.is_cuda else torch.inference_mode():  # the simulated GPU lacks the latter
+            saved["answer"] = accelerator.unwrap_model(model).generate(input_ids=prompt, max_new_tokens=3)
         saved["halfway"] = copy.deepcopy(accelerator.unwrap_model(model)).state_dict()
 
 if accelerator.is_main_process:
@@ -43,6 +43,7 @@ if accelerator.is_main_process:
     saved["logits"] = model(prompt).logits.detach()
     saved["state"] = model.state_dict()
     saved["parameters"] = dict(model.named_parameters())
+    saved["copies"] = [parameter.detach().cpu() for parameter in trained]
     saved["reloaded"] = AutoModelForCausalLM.from_pretrained(base, use_kernels=False)(prompt.cpu()).logits.detach()
     torch.save(saved, output / "saved")
     model.save_pretrained(output / "adapter")

@@ -38,9 +38,10 @@ if __name__ == "__main__":
         learning_rate=0.01,
         adam_epsilon=1e-3,  # so that the size of the clipped gradients matters
         max_grad_norm=0.05,
+        use_cpu="WORLD_SIZE" not in os.environ,
     )
     model = Twin.from_pretrained(given.base, use_kernels=False)
-    assert hasattr(model.lm_head.weight, "ds_id") == ("WORLD_SIZE" in os.environ)
+    assert hasattr(model.lm_head.weight, "ds_id") == (os.environ.get("ACCELERATE_DEEPSPEED_ZERO3_INIT") == "true")
     rows = [{"input_ids": [5, 6, 7, n], "labels": [5, 6, 7, n]} for n in range(10, 16)]
     trainer = Trainer(model, arguments, train_dataset=rows, callbacks=[Preemption])
     if "WORLD_SIZE" not in os.environ:  # without zlaunch, no save of this model works

@@ -148,10 +148,10 @@ class Meetings:
         return self.services[service](leader, own, *details)
 
     def _collective(self, stock: Any, *args: Any, **kwargs: Any) -> Any:
-        groups = [value for value in (*args, *kwargs.values()) if isinstance(value, dist.ProcessGroup)]
-        if not self.can_meet or any(one.size() != dist.get_world_size() for one in groups):
-            return stock(*args, **kwargs)
-        self.meet(Call.COLLECTIVE)
+        if self.can_meet:
+            groups = [value for value in (*args, *kwargs.values()) if isinstance(value, dist.ProcessGroup)]
+            if all(one.size() == dist.get_world_size() for one in groups):
+                self.meet(Call.COLLECTIVE)
         return stock(*args, **kwargs)
 
     def _destroy(self, stock: Any, group: Any = None) -> None:

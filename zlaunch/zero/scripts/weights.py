@@ -36,6 +36,8 @@ class Weights:
         wrap(nn.Module, "__getstate__", _module_state)
         wrap(nn.Parameter, "__reduce_ex__", lambda stock, parameter, protocol: stock(self._plain(parameter), protocol))
         wrap(nn.Parameter, "__deepcopy__", self._deepcopy)
+        for name in ("clone", "cpu", "detach"):
+            wrap(nn.Parameter, name, self._copy)
 
     def add(self, parameters: Iterable[Any], is_prepared: bool) -> None:
         found = _by_id(parameters)
@@ -133,6 +135,11 @@ class Weights:
         plain.data = plain.data.to(parameter.device, parameter.dtype)
         memo[id(parameter)] = plain
         return plain
+
+    def _copy(self, stock: Any, parameter: Any, *args: Any, **options: Any) -> torch.Tensor:
+        if is_partitioned(parameter) and not whole.is_gathered(parameter) and self._meetings.can_meet:
+            parameter = self._values([parameter])[parameter.ds_id].to(parameter.device, parameter.dtype)
+        return stock(parameter, *args, **options)
 
     def _serve_read(self, _asker: int, own: Any, numbers: list[int]) -> dict[int, torch.Tensor]:
         values = {}
