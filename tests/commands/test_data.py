@@ -51,9 +51,10 @@ def chats(tmp_path):
     return tiny.save_rows(tmp_path / "chats.jsonl", [{"messages": chat(n, 1 + n % 3), "id": n} for n in range(1, 8)])
 
 
-def test_the_command_shows_the_sequences_that_then_train_as_in_a_plain_loop(tmp_path, thinker, chats):
-    train = {"steps": 1, "batch_size": 99, "max_grad_norm": 0}
-    spec = jobs.write_spec(tmp_path, thinker, chats, 3, data_keys={"eval": 0.3}, train=train)
+@pytest.mark.parametrize("launch", [{}, pytest.param({"device": "cuda", "processes": "auto"}, marks=pytest.mark.gpu)])
+def test_the_command_shows_the_sequences_that_then_train_as_in_a_plain_loop(tmp_path, thinker, chats, launch):
+    train = {"steps": 1, "batch_size": 99, "max_grad_norm": 0, "precision": "fp32"}
+    spec = jobs.write_spec(tmp_path, thinker, chats, 3, data_keys={"eval": 0.3}, train=train, launch=launch)
     (weights := thinker / "model.safetensors").rename(aside := tmp_path / "aside")
     try:
         done = launchers.zlaunch("data", spec, "--json")

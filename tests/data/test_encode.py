@@ -302,6 +302,11 @@ def test_an_answer_that_is_json_or_a_number_stays_text(answer):
     assert shown({"prompt": "Hi", "completion": answer}) == HI_HO.replace("Ho", text)
 
 
+def test_a_template_may_insist_on_a_system_prompt():
+    template = "{{ raise_exception('no system') if messages[0].role != 'system' }}" + tiny.CHATML
+    assert shown({"messages": turns(CHAT)}, template, system="S") == f"<|start|>system\nS<|end|>\n{CHAT_TEXT}"
+
+
 def test_a_rendered_prompt_gets_the_bos_that_its_template_begins_with():
     for prompt in (FIRST_PROMPT, f"<s>{FIRST_PROMPT}"):
         assert shown({"prompt": prompt, "completion": "Ho"}, "<s>" + tiny.CHATML) == f"<s>{HI_HO.rstrip()}"

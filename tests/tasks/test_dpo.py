@@ -190,7 +190,8 @@ def test_a_cut_pair_is_dropped_unless_it_is_asked_for_and_still_differs(overflow
     assert (record["fate"], record["targets"]) == (fate, fate == "truncated")
 
 
-def test_a_side_of_several_sequences_is_one_term(tmp_path):
+@pytest.mark.parametrize("launch", [{}, pytest.param({"device": "cuda", "processes": "auto"}, marks=pytest.mark.gpu)])
+def test_a_side_of_several_sequences_is_one_term(tmp_path, launch):
     """The template gives only the last answer an empty thought, so each answer has a sequence of its own."""
     base = tiny.save_model(tmp_path / "base")
     thought = "{{ '.' if loop.last and m.role == 'assistant' }}{{ m.content }}"
@@ -200,8 +201,8 @@ def test_a_side_of_several_sequences_is_one_term(tmp_path):
         {"prompt": [QUESTION], "chosen": [GOOD, QUESTION, GOOD], "rejected": [BAD]},
         {"prompt": [QUESTION], "chosen": [BAD], "rejected": [GOOD, QUESTION, BAD, QUESTION, GOOD]},
     ]
-    data, train = tiny.save_rows(tmp_path / "pairs.jsonl", rows), {"steps": 1, "max_grad_norm": 0}
-    job = jobs.forked(jobs.write_spec(tmp_path, base, data, 1, task="dpo", train=train))
+    data, train = tiny.save_rows(tmp_path / "pairs.jsonl", rows), {"steps": 1, "max_grad_norm": 0, "precision": "fp32"}
+    job = jobs.forked(jobs.write_spec(tmp_path, base, data, 1, task="dpo", train=train, launch=launch))
 
     model = oracle.load(base)
 

@@ -24,6 +24,7 @@ from zlaunch.data.stand_ins import (
     MARK,
     QUESTION,
     RESULT,
+    SYSTEM,
     THOUGHT,
     TOOL_NAME,
     TOOLS,
@@ -197,8 +198,9 @@ class ChatTemplate:
     def _check_shape(self, turns: list[Turn], tools: Tools, first_new: int) -> None:
         """Many templates pass over what they don't know. A chat of stand-ins shows it, once for each shape of chat."""
         if first_new:  # of the history, only the last answer bears on the new turns
-            turns = [QUESTION, *turns[first_new - 1 :]]
-            first_new = 2
+            opening = [turns[0], QUESTION] if turns[0].role == "system" else [QUESTION]
+            turns = [*opening, *turns[first_new - 1 :]]
+            first_new = len(opening) + 1
         pieces = [(t.role, bool(t.content.strip()), bool(t.reasoning), len(t.calls)) for t in turns]
         if (shape := hash((*pieces, bool(tools), first_new))) in self._checked:
             return
@@ -279,6 +281,11 @@ class ChatTemplate:
         return tuple(_found(self.special_tokens, before)), after.strip()
 
     @cached_property
+    def _needs_system(self) -> bool:
+        question = Turn.saying("user", MARK)
+        return MARK not in self._tried([question]) and MARK in self._tried([SYSTEM, question])
+
+    @cached_property
     def _takes_parts(self) -> bool:
         """The templates of some vision-language models read a turn's text only from a list of parts."""
         for takes_parts in (False, True):
@@ -304,6 +311,8 @@ class ChatTemplate:
             return ""
 
     def _render(self, turns: list[Turn], tools: Tools, add_generation_prompt: bool = False) -> str:
+        if turns[0] is QUESTION and self._needs_system:
+            turns = [SYSTEM, *turns]
         messages = [self._as_read(turn).message() for turn in turns]
         if any(turn.calls for turn in turns) and (form := self._form_of_calls):
             messages = [_with_calls_as(message, *form) for message in messages]

@@ -23,6 +23,7 @@ def shows_calls(text: str, turn: Turn) -> bool:
     return all(call["function"]["arguments"]["value"] in text for call in turn.calls)
 
 
+SYSTEM = Turn.saying("system", "System")
 QUESTION = Turn.saying("user", "Question")
 ANSWER = Turn.saying("assistant", MARK)
 THOUGHT = Turn("assistant", [Part("Answer", True)], reasoning=MARK)
