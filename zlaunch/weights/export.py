@@ -19,7 +19,7 @@ from zlaunch.weights.component import Component
 from zlaunch.weights.lora import ADAPTER
 from zlaunch.weights.pretrained import Pretrained
 from zlaunch.weights.rounding import may_erase, rounded
-from zlaunch.weights.saved_adapter import ADAPTER_FILE
+from zlaunch.weights.saved_adapter import ADAPTER_FILE, name_in_base
 from zlaunch.weights.side_files import MODEL_SETTINGS, copy_files
 from zlaunch.weights.source import Source
 from zlaunch.weights.stored import Stored
@@ -105,7 +105,13 @@ class AdapterExport:
 
     def write(self, folder: Path, values: Stream) -> None:
         path = folder / ADAPTER_FILE
-        checksums = write_tensors(path, self.layout, self._stream(values), shard_bytes=float("inf"))  # peft reads one
+        buffers, values = split_buffers(values, self._keys)
+        # peft does not save the base's buffers, but it loads those that it finds in an adapter.
+        others = {key: own for key, own in buffers.items() if key not in self._buffers}
+        of_base = {key: own for key, own in others.items() if self._base.is_new_value(name_in_base(key), own)}
+        self.layout.update({key: TensorInfo.of(own) for key, own in of_base.items()})
+        stream = itertools.chain(self._stream(values, buffers), of_base.items())
+        checksums = write_tensors(path, self.layout, stream, shard_bytes=float("inf"))  # peft reads one file
         self._config.save_pretrained(folder)
         verify_tensors(path, self.layout, checksums)
 
@@ -120,12 +126,12 @@ class AdapterExport:
         distinct = dict(adapted.named_parameters())  # peft stores a layer with two names once, then misses the other
         if strays := [*(key for key in report.missing_keys if key in distinct), *report.unexpected_keys]:
             raise VerificationError(f"peft finds these keys missing or not expected: {some_of(strays)}")
-        saved, loaded = Source(folder, (ADAPTER_FILE,)), get_peft_model_state_dict(adapted, save_embedding_layers=False)
+        saved = Source(folder, (ADAPTER_FILE,))
+        loaded = dict(adapted.named_buffers()) | get_peft_model_state_dict(adapted, save_embedding_layers=False)
         if changed := [key for key in self.layout if not torch.equal(loaded[key], saved.read(key).to(loaded[key]))]:
             raise VerificationError(f"peft loads other values for {some_of(changed)}")
 
-    def _stream(self, values: Stream) -> Iterator[tuple[str, torch.Tensor]]:
-        changed, values = split_buffers(values, self._keys)
+    def _stream(self, values: Stream, changed: dict[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
         for name, value in values:
             if name in self._starts and may_erase(value, self._dtype, self._trained_in):  # a module that trains whole
                 value = rounded(value, self._component.read(self._starts[name]), self._dtype, name)

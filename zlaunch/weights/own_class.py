@@ -21,10 +21,10 @@ class OwnClass(NamedTuple):
 
     base: Pretrained
     component: Component
-    names: dict[str, list[str]]  # its own, for each parameter that trains in the other class
+    names: dict[str, list[str]]  # its own, for each buffer and each parameter that trains in the other class
 
     def renamed(self, values: Stream) -> Stream:
-        return ((own, value) for name, value in values for own in self.names[name])
+        return ((own, value) for name, value in values for own in self.names.get(name, ()))
 
 
 def on_own_class(base: Pretrained, component: Component) -> OwnClass | None:
@@ -57,4 +57,6 @@ def on_own_class(base: Pretrained, component: Component) -> OwnClass | None:
             f"this LoRA can't be saved for {type(own.module).__name__}: see {some_of(strays, 2)}. Name other layers.",
             "lora.targets",
         )
+    for name, _ in component.module.named_buffers():
+        names[name] = [PEFT_PREFIX + renaming(name.removeprefix(PEFT_PREFIX))]
     return OwnClass(own, copy, names)

@@ -14,7 +14,7 @@ from torch import nn
 from zlaunch.cache import digest_of
 from zlaunch.errors import UsageError, some_of
 from zlaunch.weights.component import Component
-from zlaunch.weights.lora import ends_in, lora_layers
+from zlaunch.weights.lora import ADAPTER, ends_in, lora_layers
 from zlaunch.weights.merge import Merge, Replacements
 from zlaunch.weights.naming import TransformersNaming
 from zlaunch.weights.pretrained import Pretrained
@@ -103,7 +103,7 @@ class SavedAdapter:
         """The single rows that it has trained, by the name of the embedding or head."""
         indices, found = self.settings.get(_ROWS) or {}, {}
         for key in (key for key in self._source.layout if key.endswith(_ROWS_KEY)):
-            layer = _name_in_base(key.removesuffix(_ROWS_KEY))
+            layer = name_in_base(key.removesuffix(_ROWS_KEY))
             ids = (
                 next((own for name, own in indices.items() if ends_in(layer, name)), [])
                 if isinstance(indices, dict)
@@ -120,7 +120,7 @@ class SavedAdapter:
     def vocabulary(self, base: Pretrained) -> int:
         """The rows of the embedding that it brings, which may be more than the base has. 0 if it brings none."""
         names = base.aliases_of(base.name_of(base.module.get_input_embeddings().weight))
-        return next((info.shape[0] for key, info in self._source.layout.items() if _name_in_base(key) in names), 0)
+        return next((info.shape[0] for key, info in self._source.layout.items() if name_in_base(key) in names), 0)
 
     def merged_into(self, base: Pretrained) -> Merge:
         """`base` must be in fp32. Its head is untied if the adapter makes it differ from the embedding."""
@@ -142,7 +142,7 @@ class SavedAdapter:
 
     def load_into(self, base: Pretrained, component: Component) -> None:
         """Gives what trains its saved values, but for `token_rows`. These settings must have adapted it."""
-        stored = {_name_in_base(key): key for key in self._source.layout}
+        stored = {name_in_base(key): key for key in self._source.layout}
         whole = {name: partial(self._source.read, key) for name, key in stored.items() if self._trains_whole(name)}
         _refuse_parted(base, whole)
         trained = {name: tensor for name, tensor in component.module.named_parameters() if tensor.requires_grad}
@@ -152,9 +152,12 @@ class SavedAdapter:
         for key in sorted(frozen.keys() & self._source.layout.keys()):
             value = self._source.read(key)
             if not _rounds_alike(value, base.read(base.name_of(frozen[key]))):
-                raise DoesNotFit(f"the adapter brings its own {_name_in_base(key)}. Merge it, and train on that model.")
+                raise DoesNotFit(f"the adapter brings its own {name_in_base(key)}. Merge it, and train on that model.")
         for parameter in trained.values():
             component.origins.pop(parameter, None)
+        for name, buffer in component.module.named_buffers():
+            if name.replace(f".modules_to_save.{ADAPTER}.", ".") in self._source.layout:
+                component.origins.pop(buffer, None)  # or the base's value would replace the adapter's
         self._load(component.module, trained, [key for key in self._keys() if key not in frozen])
 
     def _load(self, adapted: nn.Module, expected: dict[str, nn.Parameter], keys: list[str]) -> None:
@@ -171,7 +174,7 @@ class SavedAdapter:
 
     def _replacements(self, base: Pretrained) -> Replacements:
         """The whole tensors that the adapter holds, by every name of the base that they stand in for."""
-        keys = {_name_in_base(key): key for key in self._keys() if not LORA_KEY.search(key)}
+        keys = {name_in_base(key): key for key in self._keys() if not LORA_KEY.search(key)}
         naming = TransformersNaming(base.module, {name: self._source.layout[key] for name, key in keys.items()})
         if strays := naming.unused + [name for name, group in naming.groups.items() if group.converter]:
             raise DoesNotFit(f"this model has no place for the adapter's {some_of(strays, 3)}.")
@@ -209,7 +212,7 @@ class SavedAdapter:
         return [key for key in self._source.layout if not key.endswith(_ROWS_KEY)]
 
     def _layers(self) -> list[str]:
-        return [_name_in_base(key[: found.start()]) for key in self._source.layout if (found := LORA_KEY.search(key))]
+        return [name_in_base(key[: found.start()]) for key in self._source.layout if (found := LORA_KEY.search(key))]
 
     def _trains_whole(self, name: str) -> bool:
         return any(f".{module}." in f".{name}." for module in self.settings.get("modules_to_save") or ())
@@ -233,7 +236,7 @@ def _refuse_parted(base: Pretrained, replaced: Replacements) -> None:
         )
 
 
-def _name_in_base(key: str) -> str:
+def name_in_base(key: str) -> str:
     return key.removeprefix(PEFT_PREFIX).replace(".token_adapter.base_layer.", ".").replace(".base_layer.", ".")
 
 

@@ -104,6 +104,11 @@ class Stored(ABC):
         """Whether this is the first name of one of its tensors, and the shape is that tensor's."""
         return self.aliases_of(name)[:1] == [name] and self._shapes[name] == value.shape
 
+    def is_new_value(self, name: str, value: torch.Tensor) -> bool:
+        """Whether it fits one of the stored tensors, and differs from what is stored."""
+        is_stored = self.has_place_for(name, value) and self.key_of(name) is not None
+        return is_stored and not torch.equal(self.read(name).to(value.dtype), value)
+
     def inseparable_from(self, name: str) -> list[str]:
         """The names of this tensor that no config can part from this one, itself included."""
         return self.aliases_of(name)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from zlaunch.errors import UsageError
+from zlaunch.errors import UsageError, some_of
 from zlaunch.progress import Progress
 from zlaunch.run_folder import Places
 from zlaunch.spec import Spec
@@ -87,6 +87,11 @@ class OwnExport:
             for name, own in self._formats.items():
                 part = name * (len(self._formats) > 1)
                 (draft / part).mkdir(exist_ok=True)
+                if isinstance(own, formats.DiffusersLora) and (lost := own.lost_of(_of_model(name, buffers))):
+                    progress.note(
+                        f"Training has changed the buffers {some_of(lost)} of {name}, and a LoRA of diffusers can't "
+                        f"hold them. So the result computes with the base's. To save them, train {name} in full."
+                    )
                 own.write(draft / part, itertools.chain(_of_model(name, buffers), shares.of(name)))
                 python = own.python(final := places.model / part)
                 if (origin := self.notes["models"][name].get("origin")) and not is_hub_id(origin["path"]):

@@ -18,7 +18,7 @@ from zlaunch.weights.export import AdapterExport, ModelExport
 from zlaunch.weights.lora import ADAPTER, adapted_component
 from zlaunch.weights.pretrained import Pretrained
 from zlaunch.weights.rounding import rounded_without_start
-from zlaunch.weights.saved_adapter import PEFT_PREFIX, adapt, lora_config
+from zlaunch.weights.saved_adapter import PEFT_PREFIX, adapt, lora_config, name_in_base
 from zlaunch.weights.side_files import CODE_FILES, TOKENIZER_FILES, amend_config, copy_files
 from zlaunch.weights.source import LORA_FILE, MODEL_FILES, Source
 from zlaunch.weights.stored import Stored
@@ -178,6 +178,10 @@ class DiffusersLora(_OfALibrary):
         dtype = PRECISIONS.get(spec.export.dtype, torch.float32)
         self._keys = {key: f"{name}.{key}".replace(f".{ADAPTER}.", ".") for key in trained}
         self.layout = {self._keys[key]: info._replace(dtype=dtype) for key, info in trained.items()}
+
+    def lost_of(self, buffers: Stream) -> list[str]:
+        """Those that training has changed. diffusers loads nothing but LoRA layers from the file."""
+        return [name for name, value in buffers if self._base.is_new_value(name_in_base(name), value)]
 
     def write(self, folder: Path, values: Stream) -> None:
         path, stream = folder / LORA_FILE, ((self._keys[key], value) for key, value in values if key in self._keys)
