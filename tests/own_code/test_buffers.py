@@ -10,7 +10,9 @@ from transformers import AutoModelForCausalLM
 from tests.support import faults, jobs, oracle, tiny
 from tests.support.files import flip_a_bit, tensors_in
 from tests.support.rescue import exported, problems
+from tests.support.sweeps import sweep
 from zlaunch.errors import Stopped
+from zlaunch.weights.checkpoint import Checkpoint, write_manifest
 
 # Beside BatchNorm: a random constant, a buffer that is replaced, one that grows, one that appears late and one that is
 # not persistent. The loss also depends on a buffer of a model that does not train.
@@ -140,7 +142,23 @@ def test_each_rank_gets_its_own_back_and_other_ranks_get_rank_0s(tmp_path, spec)
     assert "buffers-0.safetensors does not match its checksum" in problems(checkpoint)
 
 
-@pytest.mark.parametrize("lora", [None, {"targets": ["q_proj"], "also_train": ["model.norm"]}], ids=["full", "lora"])
+def test_a_checkpoint_from_before_buffers_were_saved_says_so(spec):
+    job = jobs.forked(spec, *(settings := ["launch.processes=1", "train.steps=1"]))
+    manifest = Checkpoint(folder := job.output / "checkpoints/step-1").manifest
+    del manifest.files["buffers-0.safetensors"]
+    write_manifest(folder, manifest)
+
+    assert "from before buffers were saved" in jobs.forked(spec, *settings, "export.dtype=fp32").out
+
+
+LORAS = {
+    "full": None,
+    "whole": {"targets": ["q_proj"], "also_train": ["model.norm"]},
+    "frozen": {"targets": ["q_proj"]},
+}
+
+
+@pytest.mark.parametrize("lora", LORAS.values(), ids=LORAS)
 def test_a_loaded_model_saves_what_changed_and_keeps_batch_norms_statistics(tmp_path, data, lora):
     base, trust = tiny.save_model(tmp_path / "base"), {"trust_remote_code": True}
     (base / "own.py").write_text(OWN_MODEL)
@@ -151,9 +169,48 @@ def test_a_loaded_model_saves_what_changed_and_keeps_batch_norms_statistics(tmp_
     job = jobs.forked(spec, "train.steps=3")
 
     saved = tensors_in(job.output / "model")
-    (calls,), (mean,) = ([saved[key] for key in saved if key.endswith(end)] for end in ("calls", "running_mean"))
-    assert calls == 3
-    assert mean.equal(load_file(base / "model.safetensors")["model.norm.1.batch_norm.running_mean"])
     again = exported(job.output / "checkpoints/step-3", tmp_path / "again", **trust)
     torch.testing.assert_close(tensors_in(again), saved, atol=0, rtol=0)
-    assert oracle.logits(oracle.load(again, lora and base, **trust)).isfinite().all()
+    loaded = [oracle.load(again, lora and base, **trust)]
+    if lora:
+        loaded.append(oracle.load(exported(again, tmp_path / "merged", merge=True, base=base, **trust), **trust))
+    for model in loaded:
+        assert statistics_of(model).calls == 3
+        mean = load_file(base / "model.safetensors")["model.norm.1.batch_norm.running_mean"]
+        assert statistics_of(model).batch_norm.running_mean.equal(mean)
+        torch.testing.assert_close(oracle.logits(model), oracle.logits(loaded[0]))
+    if lora:
+        further = jobs.forked(spec, "train.steps=2", f"lora={{init: {again}}}", f"output={tmp_path / 'further'}")
+        assert statistics_of(oracle.load(further.output / "model", base, **trust)).calls == 5
+
+
+def statistics_of(model):
+    """Where peft has wrapped it, the copy that trains comes last."""
+    return [module for module in model.modules() if type(module).__name__ == "Statistics"][-1]
+
+
+SHIFTING = """
+import torch, zlaunch
+from diffusers import SD3Transformer2DModel
+
+class Shifting(zlaunch.CustomTask):
+    def models(self):
+        self.model = self.load(SD3Transformer2DModel, self.spec.model.path, subfolder="transformer")
+        return {"transformer": self.model}
+
+    def loss(self, batch, device):
+        config = self.model.config
+        self.model.pos_embed.pos_embed += self.spec.options["shift"]
+        latents = torch.ones(1, config.in_channels, 4, 4)
+        text, pooled = torch.ones(1, 3, config.joint_attention_dim), torch.ones(1, config.pooled_projection_dim)
+        return self.model(latents, text, pooled, torch.ones(1)).sample.square().mean()
+"""
+
+
+@pytest.mark.parametrize("shift", [1, sweep(0)])
+def test_a_changed_buffer_that_a_lora_of_diffusers_cannot_hold_is_named(tmp_path, pipeline_of, data, shift):
+    (tmp_path / "mine.py").write_text(SHIFTING)
+    keys = {"task": f"{tmp_path}/mine.py:Shifting", "options": {"shift": shift}, "lora": {"targets": ["to_q"]}}
+    job = jobs.forked(jobs.write_spec(tmp_path, pipeline_of("sd3"), data, 1, train={"steps": 1}, **keys))
+
+    assert ("changed the buffers pos_embed.pos_embed" in job.out) == bool(shift)

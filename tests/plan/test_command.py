@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 
 from tests.support import full_size, jobs, launchers, pipelines, single_file, tiny, vision
 from zlaunch.commands.plan_job import Planner
+from zlaunch.commands.run_spec import joined, spec_at
 from zlaunch.errors import UsageError, ZlaunchError
 from zlaunch.plan import hardware
 from zlaunch.plan.configs import emit_configs
@@ -328,11 +329,13 @@ def test_a_run_that_began_on_the_cpu_is_told_how_to_leave_fp32_on_a_gpu(tmp_path
     spec = jobs.write_spec(tmp_path, llama, data, 1, train={"steps": 1})
     jobs.forked(spec)
 
-    def precision(*overrides):
-        on = planned(spec, "launch.device=auto", "train.steps=2", *overrides, gpus="1x24GB")
+    def precision(*overrides, given=spec):
+        path, own = spec_at(given, ())
+        on = planned(path, *joined(own, ["launch.device=auto"]), "train.steps=2", *overrides, gpus="1x24GB")
         return derived_lines(on.spec_file, on.plan, on.task, on.machine).get("Precision")
 
     assert precision().endswith("--accept-changes train.precision=bf16")
+    assert precision(given=tmp_path / "run") == precision()
     assert precision("train.precision=fp32") is None
     job = launchers.command(spec, "train.steps=2", "--accept-changes", "train.precision=bf16")
     assert (job.status, job.summary["resumed_from"]) == (0, 1)

@@ -131,6 +131,37 @@ def test_tokens_that_a_new_release_makes_are_not_blamed_on_the_file(spec, monkey
     assert jobs.prepared(spec, "train.steps=2", accept_changes=True)[1].steps == 2  # with no step left, too
 
 
+def test_a_finished_run_stays_finished_although_a_new_release_makes_other_tokens(spec, monkeypatch):
+    jobs.forked(spec, by_epochs := "train.epochs=2")
+    before = contents(Path("run/model"))
+    tiny.save_rows(Path("rows.jsonl"), tiny.rows(13, seed=1))  # stands in for a rule that makes more sequences
+    with pytest.raises(UsageError, match="has changed"):
+        jobs.prepared(spec, by_epochs)
+
+    monkeypatch.setattr(summary, "__version__", "99.0")
+    _, plan, said = jobs.prepared(spec, by_epochs)
+    assert plan is None
+    assert re.search(r"(?s)makes other tokens.*--restart.*This run is finished, after 4 steps", said)
+    assert contents(Path("run/model")) == before
+    for overrides in (["train.epochs=3"], [by_epochs, "train.seed=1"], [by_epochs, "export.merge=true"]):
+        with pytest.raises(UsageError, match="--accept-changes"):
+            jobs.prepared(spec, *overrides)
+
+
+def test_a_stored_key_that_this_release_does_not_know_is_named(spec):
+    record = json.loads(Path("run/config/run.json").read_text())
+    record["spec"]["train"]["momentum"] = 0.9
+    Path("run/config/run.json").write_text(json.dumps(record))
+    manifest = Checkpoint(Path("run/checkpoints/step-2")).manifest
+    manifest.run.spec = record["spec"]
+    write_manifest(Path("run/checkpoints/step-2"), manifest)
+
+    for arguments in (["train", "spec.yaml"], ["train", "run"], ["export", "run/checkpoints/step-2", "out"]):
+        done = launchers.zlaunch(*arguments, cwd=spec.parent)
+        assert done.returncode == 2
+        assert re.search(r"train\.momentum.*upgrade zlaunch", done.stderr)
+
+
 SCRIPT = """
 import torch, zlaunch
 session = zlaunch.Session()

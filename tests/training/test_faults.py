@@ -17,7 +17,7 @@ from tests.support.files import contents, tensors_in
 from tests.support.sweeps import sweep
 from zlaunch.errors import UsageError, ZlaunchError
 from zlaunch.run_folder import RunFolder
-from zlaunch.spec import SpecFile
+from zlaunch.spec import Spec, SpecFile
 from zlaunch.training.divergence import warning_on
 from zlaunch.weights import checkpoint
 
@@ -217,13 +217,29 @@ def test_a_run_that_overfits_names_the_command_that_exports_its_best_step(tmp_pa
 @pytest.mark.parametrize(("before", "loss", "warns"), [(2.0, 2.09, False), (2.0, 2.11, True), (0.001, 0.003, False)])
 def test_only_a_real_rise_is_warned_of(tmp_path, before, loss, warns):
     position = checkpoint.Position(step=9, eval_loss_before=before)
-    assert bool(warning_on(loss, position, RunFolder(tmp_path))) == warns
+    assert bool(warning_on(loss, position, RunFolder(tmp_path), Spec(task="sft", output="run"))) == warns
 
 
 @pytest.mark.parametrize("overrides", [["train.learning_rate=2e4"], ["train.learning_rate=3", "train.optimizer=adamw"]])
 def test_an_absurd_learning_rate_is_refused(tmp_path, llama, data, overrides):
     with pytest.raises(UsageError, match="would destroy the weights"):
         SpecFile(jobs.write_spec(tmp_path, llama, data), overrides)
+
+
+def test_own_code_may_take_a_high_learning_rate(tmp_path):
+    (tmp_path / "spec.yaml").write_text("output: run\ntrain: {learning_rate: 30}\n")
+    assert SpecFile(tmp_path / "spec.yaml", for_script=True).spec.train.learning_rate == 30
+    with pytest.raises(UsageError, match="would destroy the weights"):
+        SpecFile(tmp_path / "spec.yaml", ["train.learning_rate=1e3"], for_script=True)
+
+
+def test_the_best_checkpoint_is_exported_as_the_spec_would_have_it(tmp_path):
+    run = RunFolder(tmp_path / "run")
+    run.checkpoint(2).mkdir(parents=True)
+    spec = Spec(task="sft", output="run", model={"trust_remote_code": True}, lora={}, export={"merge": True})
+    position = checkpoint.Position(step=9, best=checkpoint.Best(step=2, eval_loss=1, is_extra=True))
+
+    assert warning_on(2.0, position, run, spec).endswith("run-step-2 --merge --trust-remote-code")
 
 
 def close_stdout():

@@ -166,9 +166,9 @@ def test_a_failed_export_names_the_command_that_exports(tmp_path, lora_job):
     _, *arguments = shlex.split(str(error).splitlines()[-1])
 
     assert launchers.zlaunch(*arguments).returncode == 0
-    assert contents(tmp_path / "run-export").keys() == contents(unbroken.output / "model").keys()
+    assert contents(next(tmp_path.glob("run-step-*"))).keys() == contents(unbroken.output / "model").keys()
     torch.testing.assert_close(
-        tensors_in(tmp_path / "run-export"), tensors_in(unbroken.output / "model"), atol=0, rtol=0
+        tensors_in(next(tmp_path.glob("run-step-*"))), tensors_in(unbroken.output / "model"), atol=0, rtol=0
     )
 
 

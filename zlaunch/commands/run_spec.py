@@ -14,17 +14,17 @@ from zlaunch.spec.checks import input_paths
 from zlaunch.spec.flat import flat
 from zlaunch.spec.stored import stored_spec
 
-# Where a spec leaves these at `auto`, they are settled for the machine, and the next machine may be another.
-MACHINE_KEYS = (
+# Where a spec leaves these at `auto`, each command settles them afresh: it may have another machine, or export more.
+AUTO_KEYS = (
     "launch.processes", "launch.device", "launch.nodes", "zero.resident", "data.cache", "train.micro_batch_size",
-    "train.gradient_checkpointing", "train.packing", "train.liger",
+    "train.gradient_checkpointing", "train.packing", "train.liger", "train.precision", "export.dtype",
 )  # fmt: skip
 
 
 def auto_keys(spec_file: SpecFile) -> list[str]:
-    """Those of `MACHINE_KEYS` that the user has left to zlaunch."""
+    """Those of `AUTO_KEYS` that the user has left to zlaunch."""
     values = dict(flat(spec_file.spec.as_written()))
-    return [key for key in MACHINE_KEYS if key in values and (values[key] == "auto" or not spec_file.sets(key))]
+    return [key for key in AUTO_KEYS if key in values and (values[key] == "auto" or not spec_file.sets(key))]
 
 
 def spec_at(path: Path, overrides: Sequence[str]) -> tuple[Path, list[str]]:

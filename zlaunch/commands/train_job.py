@@ -2,7 +2,6 @@
 
 import gc
 import json
-import shlex
 from collections.abc import Callable
 from pathlib import Path
 
@@ -35,6 +34,7 @@ from zlaunch.spec import SpecFile
 from zlaunch.tasks import task_class
 from zlaunch.tasks.sft import Sft
 from zlaunch.training.changes import PLACES
+from zlaunch.training.checkpoints import export_command
 from zlaunch.training.earlier import Earlier
 from zlaunch.training.events import Event, following
 from zlaunch.training.rewind import drop_drafts, forget_earlier_run, rewind
@@ -139,6 +139,10 @@ def prepare_job(
         auto_keys=auto_keys(spec_file),
     )
     if earlier:
+        if not accept_changes and (note := earlier.note_if_finished_before_a_correction(record)):
+            screen.note(note)
+            screen.already_finished(run.model, earlier.record.steps)
+            return None
         record = earlier.continued_as(record, accept_changes, task.components)
         if earlier.is_finished(record):
             screen.already_finished(run.model, plan.steps)
@@ -212,10 +216,7 @@ def _way_on(run: RunFolder, step: int, plan: Plan, error: BaseException) -> str:
         if isinstance(error, Stopped):
             return saved
         return f"{saved} If you change what trains, add --accept-changes to continue, or --restart to start again."
-    command = ["zlaunch", "export", str(checkpoint), f"{run.path.resolve()}-export"]
-    command += ["--merge"] * (spec.export.merge and run.model.exists())
-    command += ["--trust-remote-code"] * spec.model.trust_remote_code
     return (
         f"The trained weights are safe in {checkpoint}. The same command tries again from there. "
-        f"This exports them, with no GPU, to a folder of your choice:\n    {shlex.join(command)}"
+        f"This exports them, with no GPU, to a folder of your choice:\n    {export_command(run, step, spec)}"
     )

@@ -82,7 +82,7 @@ def record_of(run: RunFolder) -> RunRecord | None:
     try:
         record = RunRecord.model_validate_json(run.record.read_bytes())
         return record if record.parsed_spec else None
-    except (OSError, ValueError):
+    except (OSError, ValueError, UsageError):
         return None
 
 

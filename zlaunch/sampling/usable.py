@@ -11,6 +11,7 @@ from zlaunch.rescue.examine import examine, saves_in
 from zlaunch.rescue.finding import Finding, Tensors
 from zlaunch.rescue.folders import USUAL_NAMES, homes_of
 from zlaunch.rescue.keys import denoiser_of
+from zlaunch.rescue.known_base import record_of
 from zlaunch.rescue.report import export_command
 from zlaunch.run_folder import RunFolder
 from zlaunch.spec import paths
@@ -92,8 +93,5 @@ def _run_around(path: Path) -> RunFolder | None:
 
 
 def _record_of(run: RunFolder) -> RunRecord | None:
-    try:
-        record = RunRecord.model_validate_json(run.record.read_bytes())
-        return None if record.parsed_spec.is_own_code else record
-    except (OSError, ValueError):
-        return None
+    record = record_of(run)
+    return record if record and not record.parsed_spec.is_own_code else None

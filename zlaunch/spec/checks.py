@@ -14,12 +14,12 @@ from zlaunch.spec.schema import (
     ModelSpec,
     PriorSpec,
     Spec,
-    TrainSpec,
 )
 
 Problems = Iterator[tuple[Key, str]]
 
 HIGHEST_RATES = {"adamw": 1, "sgd": 10}
+HIGHEST_RATE_OF_OWN_CODE = 100  # a linear probe may take 30, and so may pixels that are optimised
 
 BUILDING_ON_AN_ADAPTER = (
     "To train an adapter further, give its base model here and the adapter as `lora.init`. "
@@ -31,7 +31,7 @@ def problems(spec: Spec) -> Problems:
     if malformed := list(_malformed_paths(spec)):
         yield from malformed
         return
-    yield from _learning_rate(spec.train)
+    yield from _learning_rate(spec)
     yield from _other_tasks_keys(spec)
     yield from _clashes(spec)
     if spec.is_own_code:
@@ -68,14 +68,15 @@ def _malformed_paths(spec: Spec) -> Problems:
             yield key, f"{place[:200]} names the variable {variable}, which is not set. Export it, or write the path."
 
 
-def _learning_rate(train: TrainSpec) -> Problems:
-    rates = train.learning_rate
+def _learning_rate(spec: Spec) -> Problems:
+    rates = spec.train.learning_rate
     highest = max(rates.values(), default=0) if isinstance(rates, dict) else rates or 0
-    if highest > (limit := HIGHEST_RATES[train.optimizer]):
+    limit = HIGHEST_RATE_OF_OWN_CODE if spec.is_own_code else HIGHEST_RATES[spec.train.optimizer]
+    if highest > limit:
         yield (
             ("train", "learning_rate"),
-            f"a `train.learning_rate` of {highest:g} would destroy the weights: {train.optimizer} takes at most "
-            f"{limit}. Usual rates are from 1e-6 to 1e-3. Is a minus sign missing, as in 2e-4?",
+            f"a `train.learning_rate` of {highest:g} would destroy the weights, and the limit is {limit}. "
+            "Usual rates are from 1e-6 to 1e-3. Is a minus sign missing, as in 2e-4?",
         )
 
 

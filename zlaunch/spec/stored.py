@@ -3,6 +3,9 @@
 import copy
 from typing import Any
 
+from pydantic import ValidationError
+
+from zlaunch.errors import UsageError, some_of
 from zlaunch.spec.load import SpecFile
 from zlaunch.spec.schema import Spec
 
@@ -33,7 +36,15 @@ IMPLIED: dict[str, Any] = {
 
 def stored_spec(values: dict[str, Any]) -> Spec:
     """The spec of a run that this release or an earlier one has stored."""
-    spec, values = Spec.model_validate(values), copy.deepcopy(values)
+    try:
+        spec = Spec.model_validate(values)
+    except ValidationError as error:
+        keys = dict.fromkeys(".".join(map(str, problem["loc"][:2])) for problem in error.errors())
+        raise UsageError(
+            f"This release can't read {some_of(list(keys))} in the stored run's spec. If a newer zlaunch wrote the "
+            "run, upgrade zlaunch."
+        ) from None
+    values = copy.deepcopy(values)
     for key, value in IMPLIED.items():
         if _has(spec, key):
             section, name = key.split(".")

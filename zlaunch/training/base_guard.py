@@ -1,7 +1,6 @@
 """An export reads the base model's files again, hours after training loaded them. They must still be the same."""
 
 import os
-import shlex
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -10,6 +9,7 @@ from zlaunch.errors import UsageError, ZlaunchError
 from zlaunch.rescue.known_base import KnownBase, bases_of_run
 from zlaunch.run_folder import RunFolder
 from zlaunch.tasks.task import Exporter
+from zlaunch.training.checkpoints import export_command
 from zlaunch.weights.checkpoint import RunRecord
 from zlaunch.weights.verify import draft_of
 
@@ -52,17 +52,14 @@ class BaseGuard:
         checkpoint = self._run.checkpoint(step)
         if not checkpoint.exists():
             return f"Step {step:,} has no checkpoint."
-        command = ["zlaunch", "export", str(checkpoint), f"{self._run.path.resolve()}-export"]
+        options = []
         if lost := [base for base in self._opened if not _is_found(base, checkpoint)]:
             moved = Path(f"/proc/self/fd/{self._opened[lost[0]]}").resolve()
-            command += ["--base", str(moved) if lost[0].is_at(moved) else "ORIGINAL_BASE"]
-        if self._spec.export.merge:
-            command.append("--merge")
-        if self._spec.model.trust_remote_code:
-            command.append("--trust-remote-code")
+            options = ["--base", str(moved) if lost[0].is_at(moved) else "ORIGINAL_BASE"]
+        command = export_command(self._run, step, self._spec, *options)
         return (
             f"The trained weights are safe in {checkpoint}. Put the original base back, and the same command saves "
-            f"the result. Or export them, with no GPU, to a folder of your choice:\n    {shlex.join(command)}"
+            f"the result. Or export them, with no GPU, to a folder of your choice:\n    {command}"
         )
 
 

@@ -74,6 +74,17 @@ def changes_between(stored: RunRecord, wanted: RunRecord) -> Iterator[Change]:
         yield Change(key, f"`{key}` makes {wanted.steps:,} steps, and the run has {stored.steps:,}")
 
 
+def is_same_job_in_another_release(stored: RunRecord, wanted: RunRecord) -> bool:
+    """Whether the spec and the models are the same. The data may differ, since a release may read it otherwise."""
+    old, new = (_settings(record.parsed_spec) for record in (stored, wanted))
+    differing = [key for key in old | new if old.get(key) != new.get(key)]
+    return (
+        stored.versions.get("zlaunch") != wanted.versions.get("zlaunch")
+        and all(is_under(key, FREE + PLACES["model"]) and key not in LENGTH for key in differing)
+        and stored.identity | {"data": ""} == wanted.identity | {"data": ""}
+    )
+
+
 def is_under(key: str, keys: tuple[str, ...]) -> bool:
     return any(f"{key}.".startswith(f"{other}.") for other in keys)
 

@@ -2,6 +2,7 @@
 
 import errno
 import math
+import shlex
 import shutil
 import time
 from collections.abc import Callable, Iterator
@@ -12,8 +13,9 @@ from typing import Any
 
 import torch
 
-from zlaunch.errors import Stopped, ZlaunchError
+from zlaunch.errors import Stopped, ZlaunchError, some_of
 from zlaunch.run_folder import RunFolder
+from zlaunch.spec import Spec
 from zlaunch.training.records import Records
 from zlaunch.training.stop import STOP
 from zlaunch.weights.checkpoint import (
@@ -50,6 +52,12 @@ class Checkpoints:
     def restore(self, step: int) -> Position:
         self._records.stage(f"Reading {self.run.checkpoint(step)}")
         checkpoint = Checkpoint(self.run.checkpoint(step))
+        if not checkpoint.has_buffers and (names := list(self._session.state.buffers.to_export())):
+            self._records.note(
+                f"This checkpoint is from before buffers were saved, so {some_of(names)} are as the model builds "
+                "them. If training changes them, as it does BatchNorm's statistics, the result needs further steps "
+                f"to set them again. Any result that the run had saved has them, and is in {self.run.earlier}."
+            )
         self._session.state.restore(checkpoint)
         self._saved_step = step
         self._saved_updates = self._session.state.updates
@@ -224,6 +232,16 @@ class Checkpoints:
             if step not in kept and not (best and step == best.step):
                 old = self.run.checkpoint(step)
                 shutil.rmtree(old.rename(draft_of(old)), ignore_errors=True)  # never half there under its own name
+
+
+def export_command(run: RunFolder, step: int, spec: Spec, *options: str) -> str:
+    """What the user can type to get a checkpoint's result, in a folder beside the run's."""
+    command = ["zlaunch", "export", str(run.checkpoint(step)), f"{run.path.resolve()}-step-{step}", *options]
+    if spec.export.merge:
+        command.append("--merge")
+    if spec.model.trust_remote_code:
+        command.append("--trust-remote-code")
+    return shlex.join(command)
 
 
 def _held_out_rows(record: RunRecord) -> object:

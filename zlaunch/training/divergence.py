@@ -1,9 +1,10 @@
 """The warning for a run whose held-out loss has risen."""
 
 import math
-import shlex
 
 from zlaunch.run_folder import RunFolder
+from zlaunch.spec import Spec
+from zlaunch.training.checkpoints import export_command
 from zlaunch.weights.checkpoint import Position
 
 # A rise counts once it is larger than both of these.
@@ -11,7 +12,7 @@ RELATIVE_RISE = 0.05
 ABSOLUTE_RISE = 0.005
 
 
-def warning_on(loss: float, position: Position, run: RunFolder) -> str | None:
+def warning_on(loss: float, position: Position, run: RunFolder, spec: Spec) -> str | None:
     """`loss` is the held-out loss at `position`."""
     best, before = position.best, position.eval_loss_before
     now = f"{loss:.4f} at step {position.step:,}"
@@ -25,9 +26,10 @@ def warning_on(loss: float, position: Position, run: RunFolder) -> str | None:
             sentences.append(f"Its lowest in training was {best.eval_loss:.4f}, at step {best.step:,}.")
         else:
             sentences.append(f"The held-out loss rose from {best.eval_loss:.4f} at step {best.step:,} to {now}.")
-        if (checkpoint := run.checkpoint(best.step)).exists():
-            command = ["zlaunch", "export", str(checkpoint), f"{run.path.resolve()}-step-{best.step}"]
-            sentences.append(f"That checkpoint is kept, and this exports it:\n    {shlex.join(command)}")
+        if run.checkpoint(best.step).exists():
+            sentences.append(
+                f"That checkpoint is kept, and this exports it:\n    {export_command(run, best.step, spec)}"
+            )
     return " ".join(sentences) or None
 
 

@@ -11,7 +11,15 @@ from zlaunch.progress import Progress
 from zlaunch.run_folder import RunFolder
 from zlaunch.spec import Spec, SpecFile
 from zlaunch.spec.stored import with_stored_values
-from zlaunch.training.changes import LENGTH, OTHER_PARTS, PLACES, Change, changes_between, is_under
+from zlaunch.training.changes import (
+    LENGTH,
+    OTHER_PARTS,
+    PLACES,
+    Change,
+    changes_between,
+    is_same_job_in_another_release,
+    is_under,
+)
 from zlaunch.training.schedule import learning_rate
 from zlaunch.training.summary import stored_summary
 from zlaunch.weights.checkpoint import AcceptedChange, Checkpoint, Damaged, Manifest, RunRecord
@@ -125,6 +133,14 @@ class Earlier:
             and last is not None
             and (last.steps, last.parsed_spec.export) == (wanted.steps, wanted.parsed_spec.export)
         )
+
+    def note_if_finished_before_a_correction(self, wanted: RunRecord) -> str | None:
+        """Its command has nothing left to do, although this release would make other examples, or more steps."""
+        as_long = wanted.model_copy(update={"steps": self.record.steps})
+        changes = list(changes_between(self.record, as_long))
+        if not (changes and is_same_job_in_another_release(self.record, wanted) and self.is_finished(as_long)):
+            return None
+        return f"{changes[0].text}. The result is as it was trained then. To train it afresh, add --restart."
 
     def check_can_go_on(self) -> None:
         if not self.step and self.run.holds_result:

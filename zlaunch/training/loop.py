@@ -139,7 +139,7 @@ class Loop:
         self._checkpoints.keep_if_best(position, loss)
         if best := position.best:
             self._records.emit("summary", best_step=best.step, best_eval_loss=best.eval_loss)
-        if not (warning := warning_on(loss, position, self._checkpoints.run)):
+        if not (warning := warning_on(loss, position, self._checkpoints.run, self._spec)):
             return
         if position.step == steps:
             self._records.emit("summary", warning=warning)

@@ -144,13 +144,13 @@ class Checkpoint:
         self.folder, self.manifest = folder, _read_manifest(folder)
         self.step, self.run = self.manifest.position.step, self.manifest.run
         self.result_kind: Kind = "ema" if "ema" in self.manifest.kinds else "weights"
-        self._has_buffers = _file_name(BUFFERS, 0) in self.manifest.files
+        self.has_buffers = _file_name(BUFFERS, 0) in self.manifest.files
         self._open = cache(lambda kind, rank: safe_open(folder / _file_name(kind, rank), "pt", backend="pread"))
 
     def check(self, *kinds: Kind, sizes_only: bool = False) -> None:
         """The files of these kinds, or of all, and the buffers."""
         checked: list[str] = list(kinds or self.manifest.kinds)
-        if self._has_buffers:
+        if self.has_buffers:
             checked.append(BUFFERS)
         for kind in checked:
             for name in (_file_name(kind, rank) for rank in range(self.manifest.ranks)):
@@ -180,7 +180,7 @@ class Checkpoint:
         return values
 
     def buffers(self, rank: int) -> dict[str, torch.Tensor]:
-        return self._open(BUFFERS, rank).get_tensors() if self._has_buffers else {}
+        return self._open(BUFFERS, rank).get_tensors() if self.has_buffers else {}
 
     def result(self, kind: Kind | None = None) -> Iterator[tuple[str, torch.Tensor]]:
         """What the run would have saved, had it ended here. The buffers come first."""
