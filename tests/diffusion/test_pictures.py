@@ -223,6 +223,15 @@ def test_a_photo_of_a_mask_trains(tmp_path, files):
     assert listed(found(write(tmp_path, {"a.png": 1} | files), prompt="sks").train) == [(1, "sks"), (2, "sks")]
 
 
+@pytest.mark.parametrize("place", ["", "**/*.png"])
+def test_class_pictures_train_as_the_prior_whatever_their_folders_are_called(tmp_path, place):
+    own = write(tmp_path / "own", {"a.png": 1})
+    others = write(tmp_path / "others", {"reg_images/b.png": 2, "class_images/c.png": 3})
+    prior = found(own, prompt="sks", prior={"path": str(others / place), "prompt": "a fox"}).of_class
+
+    assert sorted(listed(prior)) == [(2, "a fox"), (3, "a fox")]
+
+
 SUBSETS = """[general]
 caption_extension = ".caption"
 [[datasets]]

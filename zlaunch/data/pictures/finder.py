@@ -51,14 +51,14 @@ class Finder:
         elif not folder.is_dir():
             matched = paths.matches(place)
             if above := {path.parent for path in matched if is_picture(path)}:
-                yield from self._in_files(Listing(matched, []), None, above)
+                yield from self._in_files(Listing(matched, []), None, above, key)
             else:
                 yield from self._in_dataset(place, key, None, None)
         elif not any(map(is_picture, files := list_folder(folder, self._left_out).files)):
             yield from self._in_tables_of(folder, files, key, split)
         else:
             top = self._split_of(folder, split, key)
-            yield from self._in_files(list_folder(top, self._left_out), top, above={folder} - {top})
+            yield from self._in_files(list_folder(top, self._left_out), top, {folder} - {top}, key)
 
     def _in_tables_of(self, folder: Path, files: list[Path], key: str, split: str | None) -> Iterator[Found]:
         if not any(path.suffix.lower() in (".parquet", ".arrow", ".jsonl", ".csv") for path in files):
@@ -96,7 +96,7 @@ class Finder:
             self._progress.note(f"Only the split {chosen} trains, and not {some_of(unused)} beside it.")
         return chosen
 
-    def _in_files(self, listing: Listing, top: Path | None, above: Collection[Path]) -> Iterator[Found]:
+    def _in_files(self, listing: Listing, top: Path | None, above: Collection[Path], key: str) -> Iterator[Found]:
         """`top` is None for a pattern's files. The metadata in the folders `above` may also list other pictures."""
         pictures = [path for path in listing.files if is_picture(path)]
         tables, chosen = _tables(listing.files), set(map(os.path.realpath, pictures))
@@ -118,7 +118,7 @@ class Finder:
                 if _real(found) in companions or masks.includes(path, bool(found.captions or found.problem)):
                     skipped["masks or control pictures, which are not applied"].append(path)
                     continue
-                if subsets.is_class_picture(path):
+                if key != "data.prior.path" and subsets.is_class_picture(path):
                     skipped["class pictures, which train only if data.prior.path names their folder"].append(path)
                     continue
                 if top and not rows:  # an imagefolder's 0_cat and 1_dog are classes
