@@ -216,6 +216,18 @@ def test_tool_calls_are_trained_and_tool_results_are_not(row):
         shown(row | {"tools": None})
 
 
+def test_a_template_that_shows_only_a_calls_name_takes_calls_with_no_arguments():
+    def row(**arguments):
+        call = {"role": "assistant", "tool_calls": [{"function": {"name": "now", "arguments": arguments}}]}
+        return {"messages": [{"role": "user", "content": "Q"}, call]}
+
+    template = WITH_TOOLS.replace("{{ c.function.arguments | tojson }}", "")
+    assert shown(row(), template) == "<|start|>user\nQ<|end|>\n<|start|>assistant\n«now<|end|>»\n"
+    for lossy, own in ((row(zone="UTC"), template), (row(), tiny.CHATML)):
+        with pytest.raises(UsageError, match="has tool calls, which the chat template leaves out"):
+            shown(lossy, own)
+
+
 def test_a_truncated_row_gets_no_false_ending():
     assert shown({"prompt": "ab", "completion": "cdef"}, None, max_length=5) == "<s>ab«cd»"
 

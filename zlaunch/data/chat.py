@@ -201,7 +201,10 @@ class ChatTemplate:
             opening = [turns[0], QUESTION] if turns[0].role == "system" else [QUESTION]
             turns = [*opening, *turns[first_new - 1 :]]
             first_new = len(opening) + 1
-        pieces = [(t.role, bool(t.content.strip()), bool(t.reasoning), len(t.calls)) for t in turns]
+        pieces = [
+            (t.role, bool(t.content.strip()), bool(t.reasoning), *(bool(c["function"]["arguments"]) for c in t.calls))
+            for t in turns
+        ]
         if (shape := hash((*pieces, bool(tools), first_new))) in self._checked:
             return
         stand_ins = [stand_in(turn, f"Turn{number}") for number, turn in enumerate(turns)]

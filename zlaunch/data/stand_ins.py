@@ -10,8 +10,7 @@ CALL_ID = "call00001"  # Mistral's templates want nine letters or digits
 def stand_in(turn: Turn, name: str = "") -> Turn:
     """A turn with the same pieces, each marked with that name."""
     calls = [
-        {"id": CALL_ID, **call, "type": "function"}
-        | {"function": {"name": "tool", "arguments": {"value": f"{MARK}{name}Call{number}End"}}}
+        {"id": CALL_ID, **call, "type": "function", "function": _marked(call, f"{MARK}{name}Call{number}End")}
         for number, call in enumerate(turn.calls)
     ]
     extras = {"tool_call_id": CALL_ID, "name": "tool"} | turn.extras if turn.role == "tool" else turn.extras
@@ -20,14 +19,22 @@ def stand_in(turn: Turn, name: str = "") -> Turn:
 
 
 def shows_calls(text: str, turn: Turn) -> bool:
-    return all(call["function"]["arguments"]["value"] in text for call in turn.calls)
+    functions = (call["function"] for call in turn.calls)
+    return all(function["arguments"].get("value", function["name"]) in text for function in functions)
+
+
+def _marked(call: Row, mark: str) -> Row:
+    """A call with no arguments loses nothing in a template that shows only its name."""
+    if call["function"]["arguments"]:
+        return {"name": "tool", "arguments": {"value": mark}}
+    return {"name": mark, "arguments": {}}
 
 
 SYSTEM = Turn.saying("system", "System")
 QUESTION = Turn.saying("user", "Question")
 ANSWER = Turn.saying("assistant", MARK)
 THOUGHT = Turn("assistant", [Part("Answer", True)], reasoning=MARK)
-CALL = stand_in(Turn("assistant", [], calls=[{}]))
+CALL = stand_in(Turn("assistant", [], calls=[{"function": {"arguments": {"value": MARK}}}]))
 RESULT = stand_in(Turn.saying("tool", "Result"))
 TOOL_NAME = f"{MARK}Tool"
 _PARAMETERS = {
