@@ -69,6 +69,21 @@ def test_a_few_large_rows_do_not_hide_the_loss_of_the_rest():
     assert share_kept(start + update, start, BF16) < 0.9
 
 
+@pytest.mark.parametrize("dtype", [BF16, torch.float16])
+def test_the_mean_is_kept_at_a_power_of_two_and_near_zero_and_the_grids_points_stay(dtype):
+    grid = torch.finfo(dtype)
+    points = torch.arange(-(2**15), 2**15).short().view(dtype)
+    points = points[points.isfinite()]
+    starts = torch.tensor([1, 1, -1, -1, 0, 0, grid.tiny]).repeat_interleave(20_001)
+    steps = torch.tensor([1, -0.5, 0.5, -1, grid.tiny, -grid.tiny, grid.tiny]).repeat_interleave(20_001) * grid.eps
+    saved = rounded(torch.cat([points, starts + steps / 8]), torch.cat([points, starts]), dtype, "weight")
+
+    assert torch.equal(saved[: len(points)], points)
+    moved = (saved[len(points) :].double() - starts) / steps
+    assert moved.unique().tolist() == [0, 1]
+    assert moved.view(7, -1).mean(1).tolist() == pytest.approx([1 / 8] * 7, abs=0.01)
+
+
 def test_values_that_are_not_finite_stay_so_for_verification_to_find():
     start, update = start_and_update(torch.float16, 1e-6)
     update[0, :2] = torch.tensor([torch.nan, 1e6])

@@ -5,14 +5,16 @@ A base's weights lie on the 16-bit grid, so rounding to the nearest value undoes
 
 import math
 
+import numpy as np
 import torch
 import xxhash
 
 from zlaunch.weights.tensors import PRECISIONS, Layout, Stream
 
 LEAST_KEPT = 0.98  # of a tensor's update; below it, the tensor is rounded stochastically
-_MEASURED = 1 << 20  # elements
-_AT_ONCE = 1 << 18  # few enough to stay in the cache
+_MEASURED = 1 << 18  # elements
+_AT_ONCE = 1 << 16  # few enough to stay in the cache
+_EXPONENT_BITS = 0x7F800000  # of an fp32 value
 
 
 def may_erase(value: torch.Tensor, dtype: torch.dtype, trained_in: str | None = None) -> bool:
@@ -48,7 +50,8 @@ def share_kept(value: torch.Tensor, start: torch.Tensor, dtype: torch.dtype) -> 
 
 def _hugs_the_grid(value: torch.Tensor, dtype: torch.dtype) -> bool:
     """Values that ignore the grid lie a quarter of a step from it on average, give or take 0.144 each."""
-    *_, distances = _neighbours(_sample(value), dtype)
+    steps, _ = _in_steps(_sample(value), dtype)
+    distances = (steps - steps.round()).abs()
     return bool(distances.mean() < 0.24 - 4 * 0.144 / math.sqrt(len(distances) or 1))
 
 
@@ -59,17 +62,19 @@ def _sample(tensor: torch.Tensor) -> torch.Tensor:
 
 def _stochastic(value: torch.Tensor, dtype: torch.dtype, seed: str) -> torch.Tensor:
     """One of each value's two neighbours, with odds that make the expected result the value itself."""
-    generator = torch.Generator().manual_seed(xxhash.xxh32_intdigest(seed.encode()))
+    generator = np.random.SFC64(xxhash.xxh32_intdigest(seed.encode()))  # several times as fast as torch's
     result = torch.empty(value.shape, dtype=dtype)
-    for part, place in zip(value.flatten().split(_AT_ONCE), result.view(-1).split(_AT_ONCE), strict=True):
-        nearest, other, odds = _neighbours(part, dtype)
-        torch.where(torch.rand(part.shape, generator=generator) < odds, other, nearest, out=place)
+    for part, place in zip(value.detach().flatten().split(_AT_ONCE), result.view(-1).split(_AT_ONCE), strict=True):
+        draws = torch.from_numpy(generator.random_raw(math.ceil(len(part) / 4)).view(np.uint16)[: len(part)])
+        steps, scale = _in_steps(part.float(), dtype)
+        below = steps.floor()
+        goes_up = steps.sub_(below).add_(draws.float(), alpha=2**-16).floor_()
+        place.copy_(below.add_(goes_up).mul_(torch.finfo(dtype).eps).mul_(scale))
     return result
 
 
-def _neighbours(value: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """The nearest point of the grid, the one on the value's other side, and the share of the way to that one."""
-    nearest = value.detach().to(dtype)
-    error = value.detach() - nearest
-    other = torch.nextafter(nearest, torch.full_like(nearest, math.inf).copysign(error.to(dtype)))
-    return nearest, other, error / (other.float() - nearest)
+def _in_steps(value: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each fp32 value in steps of the grid, and its scale: the power of two, of which a step is the share `eps`."""
+    grid = torch.finfo(dtype)
+    scale = (value.view(torch.int32) & _EXPONENT_BITS).view(torch.float32).clamp_(min=grid.tiny)
+    return (value / scale).div_(grid.eps), scale
