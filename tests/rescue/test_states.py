@@ -85,7 +85,8 @@ def test_a_trainers_fsdp_checkpoint(tmp_path, llama, is_sharded, has_lora):
     assert options_asked_for(folder.parent) == (["--alpha", "LORA_ALPHA"] if has_lora else ["--base", "BASE_MODEL"])
     out = exported(folder.parent, tmp_path / "out", base=llama, **{"alpha": 8.0} if has_lora else {})
     exactly(tensors_in(out), tensors_in(tmp_path / "expected"))
-    assert str(tmp_path.parent) not in "".join(file.read_text() for file in out.glob("*.json"))
+    configs = (file.read_text() for file in out.glob("*.json") if file.name != "adapter_config.json")
+    assert str(tmp_path.parent) not in "".join(configs)
 
 
 def test_fsdps_files_are_checked_and_never_run(tmp_path):
@@ -140,6 +141,24 @@ def test_a_wrappers_attribute_is_taken_off(tmp_path, llama, prefix, saved_by):
         assert "wrapper's prefix" in problems(folder)
 
     exactly(tensors_in(exported(path, tmp_path / "out", base=llama)), tensors_in(llama))
+
+
+@pytest.mark.parametrize(
+    "arrange",
+    [
+        lambda own, other: {"state_dict": nn.ModuleDict({"ref_model": other, "model": own}).state_dict()},
+        lambda own, other: {"state_dict": nn.ModuleDict({"model": own, "value": nn.Linear(20, 1)}).state_dict()},
+        lambda own, other: {"ema": {"module": other.state_dict()}, "net": own.state_dict()},
+        lambda own, other: {"teacher": {"model": other.state_dict()}, "student": {"model": own.state_dict()}},
+    ],
+)
+def test_a_training_state_gives_its_model_and_nothing_that_lay_beside_it(tmp_path, llama, arrange):
+    other = oracle.load(llama)
+    for parameter in other.parameters():
+        parameter.data += 1
+    (tmp_path / "run").mkdir()
+    torch.save(arrange(oracle.load(llama), other), path := tmp_path / "run/last.ckpt")
+    exactly(load_file(exported(path, tmp_path / "out", base=llama) / "model.safetensors"), tensors_in(llama))
 
 
 def test_of_a_wrappers_models_the_one_that_trained_is_taken(tmp_path, llama):

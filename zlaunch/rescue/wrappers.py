@@ -3,7 +3,6 @@
 Any word can be one, so only the model's own class can tell.
 """
 
-import re
 from collections.abc import Collection
 
 from zlaunch.errors import UsageError, some_of
@@ -12,9 +11,9 @@ from zlaunch.rescue.finding import Tensors
 from zlaunch.rescue.keys import Rekeyed
 from zlaunch.weights.saved_adapter import LORA_KEY, PEFT_PREFIX
 from zlaunch.weights.tensors import Layout
+from zlaunch.weights.training_state import NOT_THE_RESULT
 
 DEEPEST_WRAPPER = 3
-_NOT_THE_RESULT = re.compile(r"(?<![a-z])(teacher|ref|reference|ema|frozen|target)(?![a-z])")
 
 
 def unwrap_model(tensors: Tensors, architecture: Architecture) -> list[str]:
@@ -22,7 +21,7 @@ def unwrap_model(tensors: Tensors, architecture: Architecture) -> list[str]:
     layout = tensors.weights.layout
     fits = _better_prefixes(layout, architecture)
     trained = [prefix for prefix in fits if any(name.startswith(prefix) for name in tensors.trained)]
-    if not (candidates := trained or [prefix for prefix in fits if not _NOT_THE_RESULT.search(prefix)] or list(fits)):
+    if not (candidates := trained or [prefix for prefix in fits if not NOT_THE_RESULT.search(prefix)] or list(fits)):
         return []
     prefix = max(candidates, key=lambda prefix: (fits[prefix], -len(prefix)))
     apart = [other for other in fits if not other.startswith(prefix) and not prefix.startswith(other)]
@@ -68,12 +67,10 @@ def _better_prefixes(layout: Layout, architecture: Architecture) -> dict[str, tu
         return len(architecture.naming(inner).groups), len(names & inner.keys())
 
     as_it_is, fits = fit(""), {prefix: fit(prefix) for prefix in _prefixes(layout)}
-    better = {prefix: own for prefix, own in fits.items() if own[0] > as_it_is[0]}
-    # transformers takes a doubled `model.` off as it loads, and servers do not.
+    # transformers takes a doubled `model.` off as it loads, and servers do not. So then the exact names count too.
     body = f"{getattr(architecture.module, 'base_model_prefix', '')}."
-    if not better and all(key.startswith(body) for key in layout) and any(key.startswith(2 * body) for key in layout):
-        return {body: fits[body]} if fits[body] > as_it_is else {}
-    return better
+    is_doubled = any(key.startswith(2 * body) for key in layout)
+    return {prefix: own for prefix, own in fits.items() if own[0] > as_it_is[0] or (is_doubled and own > as_it_is)}
 
 
 def _prefixes(names: Collection[str]) -> list[str]:

@@ -21,6 +21,7 @@ Place = tuple[Any, ...]  # the keys that lead to a tensor through nested dicts
 DCP_METADATA = ".metadata"
 _MODEL = ("model", "state_dict", "model_state_dict", "module")
 _BESIDE_THE_MODEL = re.compile("optim|sched|rng|random|scaler|loader|train_state|callbacks|loops|hyper_parameters")
+NOT_THE_RESULT = re.compile(r"(?<![a-z])(teacher|ref|reference|ema|frozen|target)(?![a-z])")
 _OF_AN_OPTIMIZER = ("exp_avg", "exp_avg_sq", "momentum_buffer", "step")
 
 
@@ -160,7 +161,7 @@ def _places_of_the_model(places: Collection[Place]) -> tuple[dict[str, Place], l
     if not weights:
         raise UnknownFormat("it holds no state dict of plain tensors")
     sizes = Counter(place[:-1] for place in weights)
-    named = [group for group in sizes if group and group[-1] in _MODEL]
+    named = [group for group in sizes if group and group[-1] in _MODEL and not NOT_THE_RESULT.search(_dotted(group))]
     if not named and len(sizes) > 1:
         return {_dotted(place): place for place in weights}, []
     model = max(named or sizes, key=lambda group: sizes[group])
