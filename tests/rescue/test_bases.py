@@ -92,6 +92,9 @@ def test_a_result_hides_its_paths_and_its_base_is_found_by_content(tmp_path, req
     expected = oracle.logits(oracle.load(job.output / "merged"))
 
     assert_hides("alice", job.output / "model", job.output / "merged")
+    again = exported(job.output / "checkpoints/step-2", tmp_path / "again", merge=True)
+    assert {path.name for path in again.iterdir()} == {path.name for path in (job.output / "merged").iterdir()}
+    assert_hides(tmp_path.name, again)
     card = (job.output / "model/README.md").read_text()
     assert "ZeRO-2" in card
     shutil.copytree(job.output / "model", "model")

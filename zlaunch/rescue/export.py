@@ -13,7 +13,7 @@ from zlaunch.rescue.examine import examine
 from zlaunch.rescue.finding import Options, Pipeline, Remedy, Tensors, origin_of
 from zlaunch.rescue.merge import merge_model, merge_pipeline
 from zlaunch.rescue.model import export_model, export_pipeline
-from zlaunch.rescue.own import base_of_run, export_checkpoint, located_notes
+from zlaunch.rescue.own import base_of_run, export_checkpoint, facts_of, located_notes
 from zlaunch.rescue.unread import about_unread
 from zlaunch.spec import paths
 from zlaunch.spec.schema import ModelSpec
@@ -91,10 +91,11 @@ def _merge(remedy: Remedy, out: Path, options: Options, progress: Progress) -> R
         elif isinstance(remedy, Tensors):
             base = required(base_of(remedy, options), "Merging")
             is_of_a_pipeline = remedy.kind == "LoRA" or bool(keys.denoiser_of(remedy.weights.layout))
+        facts = facts_of(remedy) if isinstance(remedy, Checkpoint) else None
         if is_of_a_pipeline:
-            return merge_pipeline(adapter, base, out, options, progress)
+            return merge_pipeline(adapter, base, out, options, progress, facts)
         home = remedy.home_of("config.json") if isinstance(remedy, Tensors) else None
-        return merge_model(adapter, base, out, options, progress, home / "config.json" if home else None)
+        return merge_model(adapter, base, out, options, progress, facts, home / "config.json" if home else None)
 
 
 def _checked_output(out: Path, path: Path, options: Options) -> Path:

@@ -17,7 +17,7 @@ from zlaunch.rescue.results import model_lines, result_of
 from zlaunch.spec import paths
 from zlaunch.spec.schema import ModelSpec
 from zlaunch.tasks.task import READ_BACK, Result
-from zlaunch.weights.card import hide_config_paths
+from zlaunch.weights.card import hide_config_paths, write_card
 from zlaunch.weights.download import fetch_settings, fetch_weights
 from zlaunch.weights.export import ModelExport
 from zlaunch.weights.lora import lora_layers
@@ -29,6 +29,7 @@ from zlaunch.weights.source import Source
 from zlaunch.weights.verify import staged
 
 VERIFIED = [*READ_BACK, "stock loader"]
+Facts = dict[str, Any] | None  # for the model card; None where zlaunch has no record of the training
 
 
 class Adapted(NamedTuple):
@@ -40,7 +41,13 @@ class Adapted(NamedTuple):
 
 
 def merge_model(
-    adapter: Path, base: ModelSpec, out: Path, options: Options, progress: Progress, saved_config: Path | None = None
+    adapter: Path,
+    base: ModelSpec,
+    out: Path,
+    options: Options,
+    progress: Progress,
+    facts: Facts,
+    saved_config: Path | None,
 ) -> Result:
     """`saved_config` is a config.json that was saved with the adapter, and may name a classifier's labels."""
     lora_config(SavedAdapter(adapter).settings)  # these two refuse before the long download
@@ -58,10 +65,9 @@ def merge_model(
         copy_files(adapter if any(adapter.glob("tokenizer*")) else folder, draft, TOKENIZER_FILES)
         copy_files(adapter, draft, ["generation_config.json", *PROCESSOR_FILES])
         copy_files(folder, draft, CODE_FILES if options.trust_remote_code else ())
-        if not paths.is_hub_id(base.path):
-            hide_config_paths(draft)
         export.check_stock_loader(draft)
-    python = model_lines(Architecture(out, options.trust_remote_code), out, options.trust_remote_code)
+        python = model_lines(Architecture(draft, options.trust_remote_code), out, options.trust_remote_code)
+        _make_publishable(draft, out, base, "transformers", facts, python)
     return result_of(out, "merged model", export.layout, VERIFIED, python)
 
 
@@ -101,7 +107,9 @@ def _refuse_quantised(base: ModelSpec) -> None:
             )
 
 
-def merge_pipeline(lora: Path, base: ModelSpec, out: Path, options: Options, progress: Progress) -> Result:
+def merge_pipeline(
+    lora: Path, base: ModelSpec, out: Path, options: Options, progress: Progress, facts: Facts
+) -> Result:
     # These import diffusers, which most merges have no use for.
     from zlaunch.weights.pipeline import SETTINGS, PipelineFolder
     from zlaunch.weights.pipeline_export import PipelineExport
@@ -115,11 +123,20 @@ def merge_pipeline(lora: Path, base: ModelSpec, out: Path, options: Options, pro
     models = adapted_parts(pipeline, lora)
     merges = {name: Merge(model, lora_layers(model.module).values()) for name, model in models.items()}
     export = PipelineExport(pipeline, models, {name: merge.changed for name, merge in merges.items()}, options.dtype)
+    python = f"from diffusers import DiffusionPipeline\n\npipeline = DiffusionPipeline.from_pretrained({str(out)!r})"
     progress.stage(f"Merging into {base.path}, and writing {out}")
     with staged(out) as draft:
         export.write(draft, ((f"{name}.{key}", v) for name, merge in merges.items() for key, v in merge.values()))
-        if not paths.is_hub_id(base.path):
-            hide_config_paths(draft)
         export.check_stock_loader(draft)
-    python = f"from diffusers import DiffusionPipeline\n\npipeline = DiffusionPipeline.from_pretrained({str(out)!r})"
+        _make_publishable(draft, out, base, "diffusers", facts, python)
     return result_of(out, "merged pipeline", export.layout, VERIFIED, python)
+
+
+def _make_publishable(draft: Path, out: Path, base: ModelSpec, library: str, facts: Facts, python: str) -> None:
+    header = {"library_name": library}
+    if paths.is_hub_id(base.path):
+        header["base_model"] = base.path
+    else:
+        hide_config_paths(draft)
+    if facts:
+        write_card(draft, out, header, "Fine-tuned merged model", facts, python)

@@ -47,11 +47,17 @@ def located_notes(checkpoint: Checkpoint, options: Options) -> dict[str, Any]:
     return notes
 
 
+def facts_of(checkpoint: Checkpoint) -> dict[str, Any]:
+    """For a model card."""
+    outcome = {"steps": checkpoint.step, "loss": checkpoint.manifest.position.metrics.get("loss")}
+    return card_facts(checkpoint.run.parsed_spec, outcome)
+
+
 def export_checkpoint(checkpoint: Checkpoint, out: Path, options: Options, progress: Progress) -> list[Result]:
     record, spec = checkpoint.run, checkpoint.run.parsed_spec
     if spec.model.trust_remote_code and not options.trust_remote_code:
         raise UsageError(f"{spec.model.path} comes with Python code of its own. Read it, then add --trust-remote-code.")
-    facts = card_facts(spec, {"steps": checkpoint.step, "loss": checkpoint.manifest.position.metrics.get("loss")})
+    facts = facts_of(checkpoint)
     trained = checkpoint.result()
     if options.no_ema:
         checkpoint.check("weights")  # only the average has been checked
