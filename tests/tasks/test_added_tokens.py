@@ -61,6 +61,21 @@ def test_a_lora_carries_the_new_rows_and_is_merged(tmp_path, llama, tied_llama, 
         jobs.prepared(train_on, "model.add_tokens=null")
 
 
+def test_a_tied_embedding_of_another_name_is_saved_and_trains_on(tmp_path, data, rows):
+    base = tiny.save_model(tmp_path / "base", "gpt2")
+    keys = {"model_keys": {"add_tokens": TOKENS}, "export": {"merge": True}}
+    job = jobs.forked(jobs.write_spec(tmp_path, base, data, 1, lora={"rank": 3}, **keys))
+
+    exec(job.summary["results"][0]["python"], scope := {})
+    expected = oracle.logits(oracle.load(job.output / "merged"))
+    torch.testing.assert_close(oracle.logits(scope["model"]), expected, atol=1e-5, rtol=0)
+    train_on = jobs.write_spec(tmp_path / "on", base, data, 1, lora={"init": str(job.output / "model")}, **keys)
+    onward = jobs.forked(train_on, "train.steps=1")
+    assert onward.summary["trainable_parameters"] == job.summary["trainable_parameters"]
+    loss = oracle.mean_loss(scope["model"], scope["tokenizer"], rows[:4])
+    assert onward.column("loss") == [pytest.approx(loss.item(), rel=1e-5)]
+
+
 def test_spare_rows_are_used_first(tmp_path, llama, data):
     spec = jobs.write_spec(tmp_path, llama, data)
     assert jobs.prepared(spec, "model.add_tokens=fox")[1].sizes == jobs.prepared(spec)[1].sizes

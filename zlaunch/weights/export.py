@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from peft import PeftConfig, PeftModel, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
+from peft.utils.constants import EMBEDDING_LAYER_NAMES
 
 from zlaunch.errors import UsageError, some_of
 from zlaunch.weights.base_name import published_base
@@ -84,6 +85,7 @@ class AdapterExport:
         self._config = deepcopy(adapted.peft_config[ADAPTER])
         vars(self._config).update(published_base(base_name, revision))
         self._config.inference_mode = True
+        _list_tied_head(self._config)
         tensors = get_peft_model_state_dict(adapted, adapted.state_dict(keep_vars=True), save_embedding_layers=False)
         self.layout = {
             key: TensorInfo(tuple(tensor.shape), PRECISIONS[precision] if tensor.is_floating_point() else tensor.dtype)
@@ -142,3 +144,10 @@ class AdapterExport:
                 yield key, changed[name]
             else:
                 yield key, read(origins[own]) if own in origins else own
+
+
+def _list_tied_head(config: Any) -> None:
+    """peft takes it off the list, yet ties it on loading only if the list has a name that it knows, unlike `wte`."""
+    listed = config.modules_to_save or []
+    if not any(name.rpartition(".")[2] in EMBEDDING_LAYER_NAMES for name in listed):
+        config.modules_to_save = [*listed, *sorted(getattr(config, "modules_to_tie", None) or ())] or None
