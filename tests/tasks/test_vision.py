@@ -146,6 +146,23 @@ def test_new_tokens_keep_the_template_of_older_files(tmp_path, model_of, seen):
     assert vision.load(result).get_input_embeddings().num_embeddings == len(processor.tokenizer)
 
 
+def test_template_options_become_the_processors_defaults(tmp_path, model_of, seen):
+    base = shutil.copytree(model_of("llava"), tmp_path / "base")
+    template = (
+        "{% if terse %}<|start|>system\nBe terse.<|end|>\n{% endif %}" + (base / "chat_template.jinja").read_text()
+    )
+    (base / "chat_template.jinja").unlink()
+    (base / "chat_template.json").write_text(json.dumps({"chat_template": template}))
+    keys = {"model_keys": {"template_options": {"terse": True}}, "lora": {"rank": 2}, "train": {"steps": 1}}
+    job = jobs.forked(jobs.write_spec(tmp_path, base, seen[0], 1, **keys))
+
+    chat = [{"role": "user", "content": [{"type": "text", "text": "Q"}]}]
+    for result in (job.output / "model", exported(job.output / "checkpoints/step-1", tmp_path / "again", merge=True)):
+        processor = AutoProcessor.from_pretrained(result)
+        assert "Be terse." in processor.apply_chat_template(chat)
+        assert "Be terse." not in processor.apply_chat_template(chat, terse=False)
+
+
 def test_a_projector_within_the_tower_is_a_part_of_its_own():
     with torch.device("meta"):
         model = AutoModelForImageTextToText.from_config(Qwen2VLConfig())
