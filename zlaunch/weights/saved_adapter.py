@@ -104,7 +104,7 @@ class SavedAdapter:
         indices, found = self.settings.get(_ROWS) or {}, {}
         for key in (key for key in self._source.layout if key.endswith(_ROWS_KEY)):
             layer = name_in_base(key.removesuffix(_ROWS_KEY))
-            ids = (
+            ids: list[int] = (
                 next((own for name, own in indices.items() if ends_in(layer, name)), [])
                 if isinstance(indices, dict)
                 else indices
