@@ -13,9 +13,9 @@ from transformers.utils import chat_template_utils
 from tests.support import templates
 from tests.support.sweeps import sweep
 from tests.support.templates import NAMES, shown, trained
-from zlaunch.data import chat as chat_module
-from zlaunch.data.chat import TEMPLATE_DATE
+from zlaunch.data import rendering
 from zlaunch.data.pairs import PAIR_LAYOUTS
+from zlaunch.data.rendering import TEMPLATE_DATE
 from zlaunch.errors import UsageError
 
 PARAMETERS = {
@@ -305,7 +305,7 @@ def test_a_template_that_reads_calls_from_a_key_of_its_own_trains_them():
 
 def test_answers_past_the_length_are_counted_without_rendering_their_history():
     row, encoder = {"messages": THOUGHT * 200}, templates.encoder("qwen3", 99)
-    with patch.object(chat_module, "render_jinja_template", wraps=chat_module.render_jinja_template) as render:
+    with patch.object(rendering, "render_jinja_template", wraps=rendering.render_jinja_template) as render:
         records = templates.records(row, encoder)
     assert max(len(call.args[0][0]) for call in render.call_args_list) < 20
     assert sum(record["targets"] + record["lost"] for record in records) == 200 * records[0]["targets"]

@@ -1,61 +1,39 @@
 """A chat template, and the one rule for training under it.
 
 An answer is what the model would have to generate after the prompt that a server renders for that turn, through the
-token at which generation stops. How a template takes calls and reasoning is found by rendering stand-ins.
+token at which generation stops.
 """
 
 import json
 import re
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from datetime import datetime
 from functools import cached_property
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
-from transformers.utils.chat_template_utils import render_jinja_template
-
 from zlaunch.data.cells import BadRow, Row
 from zlaunch.data.reasoning import CLOSE, OPEN, continuation_of, inlined, split_thought, without_tags
+from zlaunch.data.rendering import Refused, Renderer, Tools
 from zlaunch.data.stand_ins import (
     ANSWER,
     CALL,
     MARK,
     QUESTION,
     RESULT,
-    SYSTEM,
     THOUGHT,
     TOOL_NAME,
     TOOLS,
     shows_calls,
     stand_in,
 )
-from zlaunch.data.turns import TOOL_KEYS, Message, Part, Turn
+from zlaunch.data.turns import TOOL_KEYS, Part, Turn
 
-# Some templates print today's date. The rows would then change overnight, and the run could not be continued.
-TEMPLATE_DATE = datetime(2026, 1, 1)
-# A macro, since transformers lets no function of ours into a template.
-_STOPPED_CLOCK = (
-    "{% macro strftime_now(format) %}{{ format"
-    + "".join(
-        f"|replace('%{code}', '{TEMPLATE_DATE:%{code}}')" for code in (*"aAbBcCdDefFHIjmMpRSTuwxXyYzZ", "-d", "-m")
-    )
-    + " }}{% endmacro %}\n"
-)
-# For base models, which have no template and no tokens for roles.
-PLAIN_TEMPLATE_TEXT = (
-    "{{ bos_token or '' }}{% for message in messages %}{{ message.role | capitalize }}:\n{{ message.content }}"
-    "{{ eos_token if message.role == 'assistant' else '' }}\n\n{% endfor %}"
-    "{% if add_generation_prompt %}Assistant:\n{% endif %}"
-)
 THINKING_SWITCHES = ("enable_thinking", "thinking")
 ANOTHER_TEMPLATE = "set model.chat_template to a Jinja file that renders it"
 
 _END_OF_HISTORY = "zlaunchEndOfHistory0b5e"
 _TAG_OR_CHARACTER = re.compile(r"<[^<>\s]*>|.", re.DOTALL)
-
-Tools = list[Row] | None
 
 
 class Exchange(NamedTuple):
@@ -63,32 +41,18 @@ class Exchange(NamedTuple):
     completion: str
 
 
-class _Refused(BadRow):
-    """The template raised an error."""
-
-
 class _NoRoomToThink(BadRow):
     """An answer has reasoning that the template, or the prompt that it renders, has no place for."""
 
 
 @dataclass
-class ChatTemplate:
-    text: str
-    variables: Row  # the special tokens and the options
+class ChatTemplate(Renderer):
     stop_tokens: Sequence[str]  # the EOS first
     special_tokens: Sequence[str]
-    content_of: Callable[[str], Any] | None = None  # a processor's form of a turn's text
     _checked: set[Any] = field(default_factory=set, init=False)
 
     def with_options(self, options: Row) -> "ChatTemplate":
         return replace(self, variables=self.variables | options)
-
-    def prompt(self, turns: list[Turn], tools: Tools = None) -> str:
-        """What a server renders for the answer to these turns."""
-        return self._render(turns, tools, add_generation_prompt=True)
-
-    def whole(self, turns: list[Turn], tools: Tools = None) -> str:
-        return self._render(turns, tools)
 
     def exchange(self, turns: list[Turn], tools: Tools, first_new: int = 0) -> Exchange:
         """For the last turn. It is refused if that, or a turn from `first_new` on, would lose a piece."""
@@ -106,20 +70,9 @@ class ChatTemplate:
         for number, turn in enumerate(turns[first_new:], first_new):
             for key in filter(turn.extras.get, TOOL_KEYS):
                 bare = replace(turn, extras={name: value for name, value in turn.extras.items() if name != key})
-                if self._tried([*turns[:number], bare, *turns[number + 1 :]], tools) == self._tried(turns, tools):
+                if self.tried([*turns[:number], bare, *turns[number + 1 :]], tools) == self.tried(turns, tools):
                     raise _left_out(f"a turn with `{key}`")
         return exchange
-
-    def start_of(self, turns: list[Turn], tools: Tools, turn: int) -> int:
-        """Where that turn's text begins in the prompt for an answer to `turns`. The first begins with the prompt."""
-        if turn in (0, len(turns)):
-            return len(self.prompt(turns, tools)) if turn else 0
-        changed = [*turns[:turn], Turn.saying(turns[turn].role, MARK), *turns[turn + 1 :]]
-        return len(commonprefix([self.prompt(turns, tools), self.prompt(changed, tools)]))
-
-    def unread(self, options: Row) -> list[str]:
-        """The options that the template does not mention."""
-        return sorted(options.keys() - set(re.findall(r"[A-Za-z_]\w*", self.text)))
 
     def is_rendered(self, prompt: str) -> bool:
         """Whether the text is a prompt in this template's form already."""
@@ -141,10 +94,10 @@ class ChatTemplate:
             thought, content = split_thought(inlined(answer).content)
             answer = replace(answer, parts=[Part(content, True)], reasoning="")
         opening, completion = self._continuation(prompt, history, answer, tools)
-        if self._as_read(answer).reasoning or self._leaves_thought_to_template(answer):
-            if opening.strip() or not self._renders_reasoning(answer):
+        if self.as_read(answer).reasoning or self._leaves_thought_to_template(answer):
+            if opening.strip() or not self.renders_reasoning(answer):
                 raise _NoRoomToThink
-        elif opening.strip() and self._renders_reasoning(answer):
+        elif opening.strip() and self.renders_reasoning(answer):
             # The prompt may open a thought, which the answer must close. A stand-in shows how.
             left, closed = self._continuation(prompt, history, replace(answer, reasoning=MARK), tools)
             if not left and closed.startswith(MARK):
@@ -166,7 +119,7 @@ class ChatTemplate:
         ends = [_TAG_OR_CHARACTER.findall(text[: len(prompt) + 100]) for text in (prompt, finished)]
         alike = len("".join(commonprefix(ends)))
         opening, rest = prompt[alike:], finished[alike:]
-        if (header := self._header) and header in opening and header in rest:
+        if (header := self.header) and header in opening and header in rest:
             return opening.partition(header)[2], rest.partition(header)[2]
         return opening, rest
 
@@ -189,7 +142,7 @@ class ChatTemplate:
         """The stop token that the last turn begins with, if it does."""
         try:
             before, whole = self.whole(turns[:-1], tools), self.whole(turns, tools)
-        except _Refused:
+        except Refused:
             return []
         ending = before[-len(MARK) :]
         following = whole.rpartition(ending)[2] if not whole.startswith(before) else whole[len(before) :]
@@ -215,7 +168,7 @@ class ChatTemplate:
             is_answer = turn is stand_ins[-1]
             text = completion if is_answer else prompt
             if not shows_calls(text, turn):
-                if not self._form_of_calls:
+                if not self.form_of_calls:
                     raise _left_out("tool calls")
                 raise _left_out("several tool calls in one turn" if turn.calls[1:] else "text beside a tool call")
             if turn.content not in text and (is_answer or not turn.calls):
@@ -234,126 +187,22 @@ class ChatTemplate:
             return f"Set model.template_options: {{{switch}: true}}. {drop}"
         return f"Set data.reasoning: inline to put it in {OPEN} tags before the answer, or {ANOTHER_TEMPLATE}. {drop}"
 
-    def _as_read(self, turn: Turn) -> Turn:
-        """A thought in tags becomes the turn's reasoning, where the template would otherwise print it as an answer."""
-        if turn.role != "assistant" or CLOSE not in turn.content or not self._renders_reasoning(turn):
-            return turn
-        thought, content = split_thought(turn.content)
-        is_opened = thought.lstrip().startswith(OPEN)
-        if (is_opened and self._reads_tags) or not (is_opened or CLOSE in self.text):
-            return turn
-        reasoning = "\n".join(filter(None, (piece.strip() for piece in (turn.reasoning, *without_tags(thought)))))
-        return replace(turn, parts=[Part(content, True)], reasoning=reasoning)
-
     def _leaves_thought_to_template(self, answer: Turn) -> bool:
         has_thought = "".join(without_tags(split_thought(answer.content)[0])).strip()
-        return bool(has_thought) and self._renders_reasoning(answer) and self._reads_tags
+        return bool(has_thought) and self.renders_reasoning(answer) and self.reads_tags
 
     def _thinks_in_tags(self, answer: Turn) -> bool:
-        return (OPEN in self.text or CLOSE in self.text) and not self._renders_reasoning(answer)
-
-    def _renders_reasoning(self, answer: Turn) -> bool:
-        return self._reasoning_with_calls if answer.calls else MARK in self._with_reasoning
-
-    @cached_property
-    def _with_reasoning(self) -> str:
-        return self._tried([QUESTION, THOUGHT])
-
-    @cached_property
-    def _reasoning_with_calls(self) -> bool:
-        call = replace(CALL, reasoning=f"{MARK}Why")
-        return call.reasoning in self._tried([QUESTION, call], TOOLS)
-
-    @cached_property
-    def _reads_tags(self) -> bool:
-        """Whether a thought in tags is rendered as the turn's reasoning would be."""
-        in_tags = Turn.saying("assistant", f"{OPEN}{MARK}{CLOSE}Answer")
-        text = self._fill([QUESTION.message(), in_tags.message()], None, False, self._takes_parts)
-        return MARK in text and text.count(CLOSE) == self._with_reasoning.count(CLOSE) > 0
-
-    @cached_property
-    def _header(self) -> str:
-        """What begins an answer, both in a prompt and in a finished turn."""
-        prompt, finished = self.prompt([QUESTION]), self.whole([QUESTION, ANSWER])
-        return commonprefix([prompt, finished])[len(commonprefix([prompt, self.whole([QUESTION])])) :].rstrip("<|")
+        return (OPEN in self.text or CLOSE in self.text) and not self.renders_reasoning(answer)
 
     @cached_property
     def _form_of_a_prompt(self) -> tuple[tuple[str, ...], str]:
         """The control tokens before a question, and the text after it."""
-        before, _, after = self._tried([Turn.saying("user", MARK)], add_generation_prompt=True).partition(MARK)
+        before, _, after = self.tried([Turn.saying("user", MARK)], add_generation_prompt=True).partition(MARK)
         return tuple(_found(self.special_tokens, before)), after.strip()
-
-    @cached_property
-    def _needs_system(self) -> bool:
-        question = Turn.saying("user", MARK)
-        return MARK not in self._tried([question]) and MARK in self._tried([SYSTEM, question])
-
-    @cached_property
-    def _takes_parts(self) -> bool:
-        """The templates of some vision-language models read a turn's text only from a list of parts."""
-        for takes_parts in (False, True):
-            with suppress(_Refused):
-                if MARK in self._fill([Turn.saying("user", MARK).message()], None, False, takes_parts):
-                    return takes_parts
-        return False
-
-    @cached_property
-    def _form_of_calls(self) -> tuple[bool, bool] | None:
-        """Whether the template wants a call's arguments as JSON text, and no text beside it as null."""
-        for form in ((False, False), (True, False), (False, True), (True, True)):
-            messages = [QUESTION.message(), _with_calls_as(CALL.message(), *form)]
-            with suppress(_Refused):
-                if shows_calls(self._fill(messages, None, False, self._takes_parts), CALL):
-                    return form
-        return None
-
-    def _tried(self, turns: list[Turn], tools: Tools = None, add_generation_prompt: bool = False) -> str:
-        try:
-            return self._render(turns, tools, add_generation_prompt)
-        except _Refused:
-            return ""
-
-    def _render(self, turns: list[Turn], tools: Tools, add_generation_prompt: bool = False) -> str:
-        if turns[0] is QUESTION and self._needs_system:
-            turns = [SYSTEM, *turns]
-        messages = [self._as_read(turn).message() for turn in turns]
-        if any(turn.calls for turn in turns) and (form := self._form_of_calls):
-            messages = [_with_calls_as(message, *form) for message in messages]
-        return self._fill(messages, tools, add_generation_prompt, self._takes_parts)
-
-    def _fill(self, messages: list[Message], tools: Tools, add_generation_prompt: bool, as_parts: bool) -> str:
-        content_of = self.content_of or (_as_parts if as_parts else str)
-        messages = [m if m["content"] is None else m | {"content": content_of(m["content"])} for m in messages]
-        template = _STOPPED_CLOCK + self.text if "strftime_now" in self.text else self.text
-        given = {"tools": tools, "chat_template": template, "add_generation_prompt": add_generation_prompt}
-        try:
-            return render_jinja_template([messages], **self.variables | given)[0][0]
-        except Exception as error:  # a template can raise anything
-            raise _Refused(f"the chat template refuses this row ({error}). Mend the row or the template.") from error
-
-
-def with_defaults(template: str, options: Row) -> str:
-    """The template, rendering under these options unless its caller gives others. A server then needs none."""
-    lines = [f"{{% if {n} is not defined %}}{{% set {n} = {value!r} %}}{{% endif %}}\n" for n, value in options.items()]
-    return "".join(lines) + template
 
 
 def _left_out(what: str) -> BadRow:
     return BadRow(f"this row has {what}, which the chat template leaves out. Mend the row, or {ANOTHER_TEMPLATE}.")
-
-
-def _with_calls_as(message: Message, as_text: bool, with_null_content: bool) -> Message:
-    if "tool_calls" not in message:
-        return message
-    calls = message["tool_calls"]
-    if as_text:
-        texts = [json.dumps(call["function"]["arguments"], ensure_ascii=False) for call in calls]
-        calls = [c | {"function": c["function"] | {"arguments": text}} for c, text in zip(calls, texts, strict=True)]
-    return message | {"tool_calls": calls, "content": message["content"] or (None if with_null_content else "")}
-
-
-def _as_parts(text: str) -> list[Row]:
-    return [{"type": "text", "text": text}]
 
 
 def _any_of(tokens: Sequence[str]) -> re.Pattern[str]:

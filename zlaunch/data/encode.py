@@ -93,9 +93,9 @@ class Encoder:
             template = ChatTemplate(
                 text,
                 self._tokenizer.special_tokens_map | options,
+                self._vision.content_of if self._vision else None,
                 self._stop_tokens,
                 list(self._tokens.special.values()),
-                self._vision.content_of if self._vision else None,
             )
             # A switch that the template lacks loses nothing, but text does.
             if lost := [name for name in template.unread(options) if options[name] and options[name] is not True]:

@@ -19,9 +19,9 @@ from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from zlaunch.compat.huggingface import has_class_for
 from zlaunch.data.cells import BadRow
-from zlaunch.data.chat import with_defaults
 from zlaunch.data.columns import NO_VISION
 from zlaunch.data.encode import Encoder
+from zlaunch.data.rendering import with_defaults
 from zlaunch.data.vision import Vision
 from zlaunch.errors import UsageError, some_of
 from zlaunch.libraries import torchvision_command

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from transformers import AddedToken, PreTrainedTokenizerBase
 
-from zlaunch.data.chat import PLAIN_TEMPLATE_TEXT
+from zlaunch.data.rendering import PLAIN_TEMPLATE_TEXT
 from zlaunch.errors import UsageError
 from zlaunch.spec.schema import PLAIN_TEMPLATE, ModelSpec
 from zlaunch.tasks.remote_code import explained
