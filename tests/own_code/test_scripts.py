@@ -46,10 +46,11 @@ accelerator = Accelerator()
 model = AutoModelForCausalLM.from_pretrained(sys.argv[1])
 rows = torch.utils.data.DataLoader(torch.arange(5, 53).view(8, 6), batch_size=2, num_workers=1, persistent_workers=True)
 model, optimizer, rows = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1), rows)
-assert not next(model.parameters()).numel()
+assert next(model.parameters()).ds_status.name == "NOT_AVAILABLE"
 for tokens in rows:
     accelerator.backward(model(tokens, labels=tokens).loss)
-placeholders = {name: parameter.data for name, parameter in model.module.named_parameters()}
+    optimizer.step()
+placeholders = {name: torch.empty(0) for name, _ in model.module.named_parameters()}
 for name, weights in (("step-2", accelerator.get_state_dict(model)), ("placeholders", placeholders)):
     folder = f"{os.environ['ZLAUNCH_OUTPUT']}/checkpoints/{name}"
     accelerator.unwrap_model(model).save_pretrained(folder, state_dict=weights)

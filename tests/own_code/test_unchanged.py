@@ -154,11 +154,47 @@ def test_below_stage_3_a_resume_on_other_ranks_gets_advice(tmp_path, llama):
     assert "Resume with the launch.processes that wrote it" in refused.stderr
 
 
-def test_accumulation_by_hand_is_pointed_out(launch, tmp_path):
-    launcher = start_loop(launch, tmp_path, each="accelerator.backward(net(row).sum()); step == 2 and exit()")
+@pytest.mark.parametrize(
+    ("ranks", "device", "zero"),
+    [
+        (2, "cpu", {}),
+        pytest.param(2, "cuda", {}, marks=pytest.mark.gpu),
+        sweep(3, "cpu", {"stage": 3}),
+        sweep(2, "cpu", {"offload": "all"}),
+        sweep(2, "cpu", {"stage": 2}),
+        sweep(2, "cpu", {"stage": 2, "offload": "optimizer"}),
+        sweep(2, "cpu", {"stage": 1}),
+    ],
+)
+def test_loops_written_by_hand_train_as_in_plain_pytorch(tmp_path, llama, ranks, device, zero):
+    loops = ["accumulates_by_hand", "skips_steps", "keeps_torchs_own_calls"]
+    if zero.get("stage", 3) == 3:
+        loops += ["restores_rows", "averages_by_hand", "penalises_weights", "edits_a_loaded_model"]
+        loops.insert(0, "clips_each_pass_beside_a_teacher")  # the first model to be prepared settles the config
+    run(write_spec(tmp_path, ranks, device, **zero), "loops.py", llama, *loops)
+    expected = plain(tmp_path, "loops.py", llama, *loops)
 
-    assert launcher.status == 0
-    assert launcher.out.count("calls backward 2 times for one optimizer.step()") == 1
+    assert_close(
+        *({name: torch.load(folder / name, "cpu") for name in loops} for folder in (tmp_path / "run", expected))
+    )
+
+
+@pytest.mark.parametrize(
+    ("loop", "stage", "message"),
+    [
+        ("prepares_two_optimizers", 3, "prepares 2 optimizers"),
+        sweep("prepares_twice", 3, "prepares a second optimizer"),
+        sweep("leaves_an_optimizer_out", 3, "an optimizer that it has not prepared"),
+        sweep("clips_by_value", 3, "Use clip_grad_norm_"),
+        sweep("adds_to_clipped_gradients", 2, "Clip once"),
+        sweep("keeps_a_view", 3, "Take the view anew"),
+        sweep("never_steps", 3, "its model is untrained"),
+    ],
+)
+def test_a_loop_that_would_train_wrongly_is_refused(tmp_path, loop, stage, message):
+    refused = run(write_spec(tmp_path, 1, stage=stage), "loops.py", "", loop, status=1)
+
+    assert message in " ".join(refused.stderr.split())
 
 
 def test_mixed_precision_takes_fp32_data_and_saves_the_fp32_weights(tmp_path):

@@ -64,6 +64,8 @@ def main(run: RunFolder) -> None:
     support.meetings.close()
     if number := support.stopping.signal or signals.handled:
         report_stop(run, rank, number)
+    else:
+        support.updates.check_some_update_was_made()
 
 
 if __name__ == "__main__":

@@ -13,16 +13,22 @@ PRIVATE_NAMES = {
     "deepspeed.comm.torch:": "build_shm_op",
     "deepspeed.comm.torch:TorchBackend": "new_group reduce_scatter_tensor",
     "deepspeed.runtime.bf16_optimizer:BF16_Optimizer": "bf16_groups fp32_groups_flat_partition update_lp_params",
-    "deepspeed.runtime.engine:DeepSpeedEngine": "_zero3_consolidated_16bit_state_dict param_names",
+    "deepspeed.runtime.engine:DeepSpeedEngine": (
+        "_backward_prologue _running_engine_backward _zero3_consolidated_16bit_state_dict client_optimizer param_names"
+    ),
+    "deepspeed.runtime.utils:": "combine_grad_norm_groups is_invalid_grad_norm",
     "deepspeed.runtime.fp16.loss_scaler:DynamicLossScaler": (
         "cur_hysteresis cur_iter cur_scale last_overflow_iter min_scale raise_error_at_min_scale"
     ),
     "deepspeed.runtime.zero.parameter_offload:": (
         "_external_params _in_forward _original_parameters ds_persist post_bwd_fn pre_bwd_fn"
     ),
-    "deepspeed.runtime.zero.parameter_offload:DeepSpeedZeRoOffload": "get_param_coordinator partition_all_parameters",
+    "deepspeed.runtime.zero.parameter_offload:DeepSpeedZeRoOffload": (
+        "get_param_coordinator partition_all_parameters pre_sub_module_forward_function"
+    ),
     "deepspeed.runtime.zero.partition_parameters:Init": (
-        "_post_init_method convert_to_zero_parameters ds_id ds_numel ds_shape ds_status ds_tensor partition"
+        "_post_init_method convert_to_zero_parameters ds_id ds_numel ds_shape ds_status ds_tensor partition "
+        "all_gather ds_active_sub_modules"
     ),
     "deepspeed.runtime.zero.partitioned_param_coordinator:": "ds_external_parameters",
     "deepspeed.runtime.zero.partitioned_param_coordinator:PartitionedParameterCoordinator": (
@@ -32,10 +38,14 @@ PRIVATE_NAMES = {
     "deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3": (
         "_reassign_or_swap_out_partitioned_parameters empty_partition_cache fp16_groups fp32_partitioned_groups_flat "
         "get_param_id grad_position loss_scaler parameter_offload persistent_parameters register_full_backward_hook "
-        "_z3_optimizer checkpoint_event_epilogue checkpoint_event_prologue clip_grad"
+        "_z3_optimizer checkpoint_event_epilogue checkpoint_event_prologue clip_grad _get_norm_groups "
+        "_fill_missing_grad_partitions _overflow_clean_up finalize_gradient_accumulation_boundary "
+        "grad_partitions_flat_buffers"
     ),
     "deepspeed.runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer": (
-        "bit16_groups loss_scaler process_gradients single_partition_of_fp32_groups update_lp_params"
+        "bit16_groups loss_scaler process_gradients single_partition_of_fp32_groups update_lp_params _update_scale "
+        "_wait_for_offload_copies check_grad_overflow check_overflow finalize_gradient_accumulation_boundary "
+        "scaled_global_norm"
     ),
     "deepspeed.utils.mixed_precision_linkage:": "_hp_mapping",
     "deepspeed.utils.tensor_fragment:": "hp_fragment_address lp_fragment_address",
@@ -51,7 +61,11 @@ PRIVATE_NAMES = {
     "peft.tuners.tuners_utils:": "check_target_module_exists",
     "peft.utils:": "set_additional_trainable_modules",
     "torch:Tensor": "_base _version",
-    "torch:_C": "_current_graph_task_id _will_engine_execute_node",
+    "torch:_C": (
+        "_current_graph_task_id _disabled_torch_function_impl _storage_Use_Count _will_engine_execute_node "
+        "DisableTorchFunctionSubclass"
+    ),
+    "torch:UntypedStorage": "_cdata",
     "torch:ops.aten": "_grouped_mm _unsafe_view",
     "torch:ops.aten.add.Tensor": "_schema",
     "torch.distributed.elastic.agent.server.local_elastic_agent:LocalElasticAgent": (

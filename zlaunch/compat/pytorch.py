@@ -1,6 +1,8 @@
 """torch's private names, and the calls that differ between its versions."""
 
 import inspect
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -38,6 +40,21 @@ def varlen_attention(
         query, key, value, bounds, bounds, longest, longest, scale=scale, window_size=(left, 0), **_GQA
     )
     return attended
+
+
+def set_torch_function(tensor_class: Any, handler: Callable[..., Any] | None) -> None:
+    """With no handler, torch treats the subclass as a plain tensor."""
+    tensor_class.__torch_function__ = staticmethod(handler) if handler else torch._C._disabled_torch_function_impl
+
+
+def without_torch_function() -> AbstractContextManager[None]:
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def storage_users(tensor: torch.Tensor) -> int:
+    """The number of tensors that share its memory, itself included."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) - 1
 
 
 def all_gather_single(output: torch.Tensor, part: torch.Tensor) -> None:

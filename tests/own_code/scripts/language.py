@@ -16,6 +16,9 @@ teacher = AutoModelForCausalLM.from_pretrained(base, use_kernels=False).to(accel
 model = AutoModelForCausalLM.from_pretrained(base, use_kernels=False)
 is_partitioned = hasattr(model.lm_head.weight, "ds_id")
 assert is_partitioned == (accelerator.distributed_type == "DEEPSPEED")
+if is_partitioned:  # transformers and peft take state dicts for their keys, which must gather nothing
+    as_a_library = {"__name__": "transformers.somewhere", "model": model}
+    assert not any(tensor.numel() for tensor in eval("model.state_dict()", as_a_library).values())
 torch.manual_seed(0)
 model = get_peft_model(model, LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)).train()
 trained = [parameter for parameter in model.parameters() if parameter.requires_grad]

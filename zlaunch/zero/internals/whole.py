@@ -8,12 +8,13 @@ import deepspeed
 import torch
 import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from deepspeed.utils import safe_get_local_fp32_param, safe_set_local_fp32_param
 from torch import nn
 
 from zlaunch.compat import patch, wrap
-from zlaunch.compat.pytorch import all_gather_single
+from zlaunch.compat.pytorch import all_gather_single, storage_users
 
 _COORDINATION = ("reset_step", "trace_prologue", "record_module", "fetch_sub_module", "release_sub_module")
 _MODULE_STATE = ("_original_parameters", "_external_params", "all_parameters", "pre_bwd_fn", "post_bwd_fn", "to_empty")
@@ -27,8 +28,8 @@ def is_gathered(parameter: Any) -> bool:
     return parameter.ds_status == ZeroParamStatus.AVAILABLE
 
 
-def is_persistent(parameter: Any) -> bool:
-    return getattr(parameter, "ds_persist", False)
+def is_persistent_and_idle(parameter: Any) -> bool:
+    return getattr(parameter, "ds_persist", False) and not parameter.ds_active_sub_modules
 
 
 def gather(parameter: Any, in_fp32: bool) -> torch.Tensor:
@@ -37,6 +38,12 @@ def gather(parameter: Any, in_fp32: bool) -> torch.Tensor:
     whole = torch.empty(dist.get_world_size() * len(own), dtype=own.dtype, device=device())
     all_gather_single(whole, own.detach().to(device()))
     return whole[: parameter.ds_numel].view(parameter.ds_shape)
+
+
+def gather_in_place(parameter: Any) -> None:
+    """Collective. DeepSpeed frees it again after its module's next pass, or at the update."""
+    if parameter.ds_status == ZeroParamStatus.NOT_AVAILABLE:
+        parameter.all_gather()
 
 
 def write(parameter: Any, whole: torch.Tensor) -> None:
@@ -54,31 +61,50 @@ def write(parameter: Any, whole: torch.Tensor) -> None:
     get_accelerator().synchronize()  # the stream that gathers does not wait for the one that wrote
 
 
-class Held:
+class Copy:
+    """Whole values that a script has been given, and may change or keep a view of."""
+
+    def __init__(self, values: torch.Tensor, stored_as: torch.dtype) -> None:
+        self.values = values
+        self._stored_as = stored_as
+        self._checksum = self._checksum_now()
+
+    @property
+    def has_changed(self) -> bool:
+        return self._checksum_now() != self._checksum
+
+    def _checksum_now(self) -> int:
+        """torch counts no change that is made through `.data`."""
+        values = self.values.to(self._stored_as).flatten()
+        integers = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[values.element_size()]
+        return int(values.view(integers).sum())
+
+
+class Held(Copy):
     """A parameter that is whole on this rank, whatever it is on the others."""
 
     def __init__(self, parameter: Any, whole: torch.Tensor) -> None:
+        # A copy, since a collective may keep its output, which would pass for a view of the script's.
+        super().__init__(whole.to(parameter.device, parameter.dtype, copy=True), parameter.ds_tensor.dtype)
         self.parameter = parameter
         self._data = parameter.data
         self._status = parameter.ds_status
-        parameter.data = whole.to(parameter.device, parameter.dtype)
+        parameter.data = self.values
         parameter.ds_status = ZeroParamStatus.AVAILABLE
-        self._checksum = self._checksum_now()
+
+    def is_unused(self) -> bool:
+        """Whether the script has neither changed it, nor replaced it, nor kept a view of it."""
+        is_ours = self.parameter.data.data_ptr() == self.values.data_ptr()
+        return is_ours and storage_users(self.values) == 2 and not self.has_changed
 
     def release(self) -> torch.Tensor | None:
         """Returns the value if the script has changed it."""
         if not is_gathered(self.parameter):
             return None
-        changed = self.parameter.data if self._checksum_now() != self._checksum else None
+        self.values = self.parameter.data
         self.parameter.data = self._data
         self.parameter.ds_status = self._status
-        return changed
-
-    def _checksum_now(self) -> int:
-        """torch counts no change that is made through `.data`."""
-        values = self.parameter.data.to(self.parameter.ds_tensor.dtype).flatten()
-        integers = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[values.element_size()]
-        return int(values.view(integers).sum())
+        return self.values if self.has_changed else None
 
 
 def unpartition(parameter: nn.Parameter, whole: torch.Tensor) -> None:
@@ -136,15 +162,19 @@ def on_partitioned_module(callback: Callable[[nn.Module], None]) -> None:
     wrap(deepspeed.zero.Init, "_post_init_method", build)
 
 
+def before_gathering_for_a_module(callback: Callable[[], None]) -> None:
+    def gather_for(stock: Any, offload: Any, module: nn.Module) -> Any:
+        callback()
+        return stock(offload, module)
+
+    wrap(DeepSpeedZeRoOffload, "pre_sub_module_forward_function", gather_for)
+
+
 def wrap_consolidation(wrapper: Callable[..., Any]) -> Any:
     """That is the gathering behind `Accelerator.get_state_dict` and the Trainer's saves. Returns the stock method."""
     stock = deepspeed.DeepSpeedEngine._zero3_consolidated_16bit_state_dict
     wrap(deepspeed.DeepSpeedEngine, "_zero3_consolidated_16bit_state_dict", wrapper)
     return stock
-
-
-def set_clipping(engine: Any, limit: float) -> None:
-    patch(engine.optimizer, "clip_grad", limit)
 
 
 def _has_master(parameter: Any) -> bool:

@@ -56,7 +56,7 @@ class Meetings:
         self.agreed_signal = 0  # any rank's, as of the last meeting
         self.holds_weights = False  # whether this rank has whole copies of partitioned weights
         self.any_holds_weights = False  # as of the last meeting
-        self.before_using_weights: Callable[[], None] = lambda: None
+        self.on_script_running: Callable[[bool], None] = lambda _: None  # false while suspended
         self.services: dict[str, Callable[..., Any]] = {}
         self._group = group.without_timeout()
         self._timeout = timedelta(seconds=timeout_seconds)
@@ -84,10 +84,12 @@ class Meetings:
     def suspended(self) -> Iterator[None]:
         """For a call that the ranks have agreed on. Its own collectives need no meeting."""
         self._depth += 1
+        self.on_script_running(False)
         try:
             yield
         finally:
             self._depth -= 1
+            self.on_script_running(not self._depth)
 
     def meet(self, call: Call, about: object = None) -> bool:
         """Returns whether all ranks are making this call. That is false only for an optional one."""
@@ -137,8 +139,6 @@ class Meetings:
         kinds, subjects, signals, holders = rows.T.tolist()
         self.agreed_signal = max(signals)
         self.any_holds_weights = any(holders)
-        if max(kinds) != Call.COLLECTIVE:
-            self.before_using_weights()
         return list(zip(kinds, subjects, strict=True)), kinds.index(max(kinds))
 
     def _serve(self, calls: list[tuple[int, int]], leader: int, request: Any = None, own: Any = None) -> Any:

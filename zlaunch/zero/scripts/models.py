@@ -64,8 +64,6 @@ class Models:
         if training_utils := sys.modules.get("diffusers.training_utils"):
             # It imports DeepSpeed only if accelerate was set up before it.
             vars(training_utils)["deepspeed"] = deepspeed
-            for name in ("store", "copy_to", "restore"):
-                wrap(training_utils.EMAModel, name, self._on_whole_parameters)
 
     def _from_pretrained(self, stock: Any, model_class: type, *args: Any, **options: Any) -> Any:
         """Loading into partitions takes every rank. A pipeline's encoders run whole, so they are loaded so."""
@@ -206,11 +204,6 @@ class Models:
         self._weights.make_whole(model.parameters())
         with without_zero3():
             return stock(model, *args, **options)
-
-    def _on_whole_parameters(self, stock: Any, average: Any, parameters: Iterable[nn.Parameter]) -> None:
-        parameters = list(parameters)
-        self._weights.make_whole(parameters)
-        stock(average, parameters)
 
     def _remove_hooks(self, modules: Iterable[nn.Module]) -> None:
         for module in modules:

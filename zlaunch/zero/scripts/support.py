@@ -8,11 +8,11 @@ from accelerate import DeepSpeedPlugin
 
 from zlaunch.compat import wrap
 from zlaunch.progress import Progress
-from zlaunch.zero.scripts.clipping import Clipping
 from zlaunch.zero.scripts.meetings import Meetings
 from zlaunch.zero.scripts.models import Models
 from zlaunch.zero.scripts.saving import Saving
 from zlaunch.zero.scripts.stopping import Stopping
+from zlaunch.zero.scripts.updates import Updates
 from zlaunch.zero.scripts.weights import Weights
 
 
@@ -32,17 +32,17 @@ class ScriptSupport:
         self.meetings = Meetings(timeout_seconds, signal)
         weights = Weights(self.meetings)
         models = Models(self.meetings, weights)
-        clipping = Clipping(self.meetings, progress)
+        self.updates = Updates(self.meetings, weights, models, progress)
         self.stopping = Stopping(self.meetings, models, output, progress, call_handler)
         self._parts: list[Any] = [
             weights,
             models,
-            clipping,
+            self.updates,
             Saving(self.meetings, weights, models, progress),
             self.stopping,
         ]
         self.meetings.wrap_collectives()
-        clipping.wrap_torch()
+        self.updates.wrap_torch()
         wrap(DeepSpeedPlugin, "set_deepspeed_weakref", self._start)
 
     def _start(self, stock: Any, plugin: Any) -> None:

@@ -13,8 +13,10 @@ import torch.distributed as dist
 from torch import nn
 
 from zlaunch.compat import wrap
+from zlaunch.compat.pytorch import storage_users
 from zlaunch.errors import ZlaunchError
 from zlaunch.zero.internals import is_partitioned, whole
+from zlaunch.zero.scripts.access import Access, WatchedParameter
 from zlaunch.zero.scripts.meetings import Meetings
 
 _SAVING = ("save_pretrained", "_save", "state_dict", "get_peft_model_state_dict", "get_base_model_state_dict")
@@ -28,7 +30,15 @@ class Weights:
         self._prepared: set[int] = set()
         self._in_fp32: set[int] = set()
         self._held: dict[int, whole.Held] = {}
-        meetings.services |= {"read": self._serve_read, "hold": self._serve_hold, "write": self._serve_write}
+        self._lent: list[int] = []  # held for the script's last operations, and not yet found in further use
+        self._viewed: list[whole.Copy] = []  # released, though the script still has a view
+        meetings.services |= {
+            "read": self._serve_read,
+            "hold": self._serve_hold,
+            "release": lambda *_: self.release(),
+            "unpartition": self._serve_unpartition,
+            "write": self._serve_write,
+        }
 
     def install(self) -> None:
         wrap(nn.Module, "state_dict", self._state_dict)
@@ -36,12 +46,17 @@ class Weights:
         wrap(nn.Module, "__getstate__", _module_state)
         wrap(nn.Parameter, "__reduce_ex__", lambda stock, parameter, protocol: stock(self._plain(parameter), protocol))
         wrap(nn.Parameter, "__deepcopy__", self._deepcopy)
-        for name in ("clone", "cpu", "detach"):
-            wrap(nn.Parameter, name, self._copy)
+        access = Access(self._lend, lambda: self._meetings.can_meet)
+        self._meetings.on_script_running = access.watch
+        access.watch(True)
+        whole.before_gathering_for_a_module(self._release_for_a_part)
 
     def add(self, parameters: Iterable[Any], is_prepared: bool) -> None:
         found = _by_id(parameters)
         self._known.update(found)
+        for parameter in found.values():
+            if type(parameter) is nn.Parameter:
+                parameter.__class__ = WatchedParameter
         if is_prepared:
             self._prepared.update(found)
         else:
@@ -56,21 +71,56 @@ class Weights:
 
     def make_whole(self, parameters: Iterable[Any]) -> None:
         """Those of an engine are whole on this rank until `release`. The others become plain on all ranks."""
+        self._lent.clear()
+        found = _by_id(parameters)
+        unprepared = [number for number in found if number not in self._prepared]
+        if unprepared := [number for number in unprepared if number in self._held or _is_at_rest(found[number])]:
+            self._meetings.request("unpartition", unprepared)
+        self._hold(parameter for parameter in found.values() if self.is_prepared(parameter))
+
+    def _hold(self, parameters: Iterable[Any]) -> list[int]:
         wanted = [
             number
             for number, parameter in _by_id(parameters).items()
-            if number not in self._held and (whole.is_persistent(parameter) or not whole.is_gathered(parameter))
+            if not whole.is_gathered(parameter) or (number not in self._held and _is_at_rest(parameter))
         ]
         if wanted:
             self._meetings.request("hold", wanted)
+        return wanted
+
+    def _lend(self, parameters: list[Any]) -> None:
+        """Holds them for one operation. A loop that only reads every parameter must not fill the GPU."""
+        needed = _by_id(parameters)
+        for number in self._lent:
+            if number not in needed and self._held[number].is_unused():
+                self._held.pop(number).release()
+        self._lent = [number for number in self._lent if number in needed]
+        self._lent = list({*self._lent, *self._hold(parameters)})
 
     def release(self) -> None:
         """Call it on all ranks, straight after a meeting. What a rank has changed goes back into the partitions."""
-        if not self._meetings.any_holds_weights:
-            return
-        changed = {number: value for number, held in self._held.items() if (value := held.release()) is not None}
-        self._held.clear()
-        self._meetings.holds_weights = self._meetings.any_holds_weights = False
+        if any(one.has_changed for one in self._viewed):
+            raise ZlaunchError(
+                "The script writes to a view of a parameter, such as its `.data`, that it took before the model last "
+                "ran. Partitioned weights have moved since then. Take the view anew each time, or set zero.stage: 2."
+            )
+        self._viewed = [one for one in self._viewed if storage_users(one.values) > 1]
+        if self._meetings.any_holds_weights:
+            self._write_back(list(self._held))
+            self._meetings.holds_weights = self._meetings.any_holds_weights = False
+
+    def _release_for_a_part(self) -> None:
+        """A script may call a part of its model, such as the embedding. DeepSpeed then frees that part's weights."""
+        if self._held and self._meetings.can_meet:
+            self._meetings.request("release")
+
+    def _write_back(self, numbers: list[int]) -> None:
+        self._lent.clear()
+        held = {number: self._held.pop(number) for number in numbers if number in self._held}
+        changed = {number: value for number, one in held.items() if (value := one.release()) is not None}
+        self._viewed += [
+            whole.Copy(one.values, one.values.dtype) for one in held.values() if storage_users(one.values) > 1
+        ]
         with self._meetings.suspended(), torch.inference_mode(False), torch.no_grad():
             written: set[int] = set()
             for rank, theirs in enumerate(self._meetings.share(_dtypes(changed))):
@@ -136,11 +186,6 @@ class Weights:
         memo[id(parameter)] = plain
         return plain
 
-    def _copy(self, stock: Any, parameter: Any, *args: Any, **options: Any) -> torch.Tensor:
-        if is_partitioned(parameter) and not whole.is_gathered(parameter) and self._meetings.can_meet:
-            parameter = self._values([parameter])[parameter.ds_id].to(parameter.device, parameter.dtype)
-        return stock(parameter, *args, **options)
-
     def _serve_read(self, _asker: int, own: Any, numbers: list[int]) -> dict[int, torch.Tensor]:
         values = {}
         for number in numbers:
@@ -153,12 +198,17 @@ class Weights:
         for number in numbers:
             parameter = self._find(number)
             value = whole.gather(parameter, in_fp32=False)
-            if number not in self._prepared:
-                whole.unpartition(parameter, value)
-                del self._known[number]
-            elif own:
+            if own:
                 self._held[number] = whole.Held(parameter, parameter.data if whole.is_gathered(parameter) else value)
                 self._meetings.holds_weights = True
+
+    def _serve_unpartition(self, _asker: int, _own: Any, numbers: list[int]) -> None:
+        if self._meetings.any_holds_weights:
+            self._write_back(numbers)
+        for number in numbers:
+            parameter = self._find(number)
+            whole.unpartition(parameter, whole.gather(parameter, in_fp32=False))
+            del self._known[number]
 
     def _serve_write(self, asker: int, own: Any, dtypes: list[tuple[int, str]]) -> None:
         self.release()
@@ -184,6 +234,11 @@ class Weights:
 
 def _by_id(tensors: Iterable[Any]) -> dict[int, Any]:
     return {tensor.ds_id: tensor for tensor in tensors if is_partitioned(tensor)}
+
+
+def _is_at_rest(parameter: Any) -> bool:
+    """Whether neither a running module nor the script has had DeepSpeed gather it. Small ones are always gathered."""
+    return not whole.is_gathered(parameter) or whole.is_persistent_and_idle(parameter)
 
 
 def _dtypes(values: Mapping[int, torch.Tensor]) -> list[tuple[int, str]]:
