@@ -18,7 +18,7 @@ from tests.support.sweeps import sweep
 SCRIPTS = Path(__file__).with_name("scripts")
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 MIXED = """
-import sys, torch
+import copy, sys, torch
 from accelerate import Accelerator
 accelerator, net = Accelerator(mixed_precision="bf16"), torch.nn.Linear(3, 1, bias=False)
 net, optimizer = accelerator.prepare(net, torch.optim.SGD(net.parameters(), 1e-3))
@@ -26,6 +26,14 @@ accelerator.unwrap_model(net).load_state_dict({"weight": torch.tensor([[1.003, 2
 assert (result := net(torch.ones(1, 3))).dtype == torch.float32
 accelerator.backward(result.sum())
 optimizer.step()
+weight, twin = accelerator.unwrap_model(net).weight, copy.deepcopy(accelerator.unwrap_model(net))
+for seen in (weight.data.clone(), weight.clone(), twin.weight):  # an EMA in bf16 would never move
+    torch.testing.assert_close(seen, torch.tensor([[1.002, 1.999, 2.999]]))
+weight.data[0, 1] += 0.002
+accelerator.backward(net(torch.zeros(1, 3)).sum() + weight[0, 2] * 2)
+optimizer.step()
+with torch.no_grad():
+    weight += 0.001
 if accelerator.is_main_process:
     accelerator.save(accelerator.unwrap_model(net).state_dict(), sys.argv[2] + "/saved")
 """
@@ -201,8 +209,8 @@ def test_mixed_precision_takes_fp32_data_and_saves_the_fp32_weights(tmp_path):
     (tmp_path / "mixed.py").write_text(MIXED)
     run(write_spec(tmp_path, 2), tmp_path / "mixed.py", "")
 
-    # In bf16, neither the loaded thousandths nor the update would be left.
-    assert_close(torch.load(tmp_path / "run/saved")["weight"], torch.tensor([[1.003, 2, 3]]) - 0.001)
+    # In bf16, neither the loaded thousandths nor the updates would be left.
+    assert_close(torch.load(tmp_path / "run/saved")["weight"], torch.tensor([[1.003, 2.002, 2.998]]))
 
 
 def start_loop(launch, folder, before="", each=""):

@@ -61,50 +61,59 @@ def write(parameter: Any, whole: torch.Tensor) -> None:
     get_accelerator().synchronize()  # the stream that gathers does not wait for the one that wrote
 
 
-class Copy:
-    """Whole values that a script has been given, and may change or keep a view of."""
-
-    def __init__(self, values: torch.Tensor, stored_as: torch.dtype) -> None:
-        self.values = values
-        self._stored_as = stored_as
-        self._checksum = self._checksum_now()
-
-    @property
-    def has_changed(self) -> bool:
-        return self._checksum_now() != self._checksum
-
-    def _checksum_now(self) -> int:
-        """torch counts no change that is made through `.data`."""
-        values = self.values.to(self._stored_as).flatten()
-        integers = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[values.element_size()]
-        return int(values.view(integers).sum())
+def checksum(values: torch.Tensor) -> int:
+    """torch counts no change that is made through `.data`."""
+    integers = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[values.element_size()]
+    return int(values.flatten().view(integers).sum())
 
 
-class Held(Copy):
-    """A parameter that is whole on this rank, whatever it is on the others."""
+class Held:
+    """A parameter that is whole on this rank, whatever it is on the others.
 
-    def __init__(self, parameter: Any, whole: torch.Tensor) -> None:
-        # A copy, since a collective may keep its output, which would pass for a view of the script's.
-        super().__init__(whole.to(parameter.device, parameter.dtype, copy=True), parameter.ds_tensor.dtype)
+    `values` is its data, or else its master weights, which a script under mixed precision takes it to be.
+    """
+
+    def __init__(self, parameter: Any, whole: torch.Tensor, is_master: bool) -> None:
         self.parameter = parameter
+        self.is_master = is_master
+        # A copy, since a collective may keep its output, which would pass for a view of the script's.
+        self.values = whole.to(parameter.device, torch.float32 if is_master else parameter.dtype, copy=True)
+        self._first_checksum = self._last_checksum = checksum(self.values)
         self._data = parameter.data
         self._status = parameter.ds_status
-        parameter.data = self.values
+        parameter.data = self.values.to(parameter.dtype)
         parameter.ds_status = ZeroParamStatus.AVAILABLE
 
+    def reconcile(self) -> None:
+        """Carries a change of `values` over to the parameter's data, or the other way."""
+        data = self.parameter.data
+        if not is_gathered(self.parameter):
+            return
+        if not self.is_master:
+            self.values = data
+            return
+        if checksum(self.values) != self._last_checksum:
+            data.copy_(self.values)
+        else:
+            self.values.copy_(torch.where(self.values.to(data.dtype) == data, self.values, data))
+        self._last_checksum = checksum(self.values)
+
+    def has_changed(self) -> bool:
+        self.reconcile()
+        return checksum(self.values) != self._first_checksum
+
     def is_unused(self) -> bool:
-        """Whether the script has neither changed it, nor replaced it, nor kept a view of it."""
-        is_ours = self.parameter.data.data_ptr() == self.values.data_ptr()
-        return is_ours and storage_users(self.values) == 2 and not self.has_changed
+        """Whether the script has neither changed it nor kept a view of it."""
+        return not self.has_changed() and storage_users(self.values) == (1 if self.is_master else 2)
 
     def release(self) -> torch.Tensor | None:
         """Returns the value if the script has changed it."""
         if not is_gathered(self.parameter):
             return None
-        self.values = self.parameter.data
+        changed = self.values if self.has_changed() else None
         self.parameter.data = self._data
         self.parameter.ds_status = self._status
-        return self.values if self.has_changed else None
+        return changed
 
 
 def unpartition(parameter: nn.Parameter, whole: torch.Tensor) -> None:

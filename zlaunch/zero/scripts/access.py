@@ -5,6 +5,7 @@ Such a parameter is an empty tensor, on which most operations succeed and do not
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -30,7 +31,8 @@ class WatchedParameter(nn.Parameter):
 
 
 class Access:
-    def __init__(self, hold: Callable[[list[WatchedParameter]], None], can_hold: Callable[[], bool]) -> None:
+    def __init__(self, hold: Callable[[list[Any]], dict[int, torch.Tensor]], can_hold: Callable[[], bool]) -> None:
+        """`hold` makes parameters whole, and returns the tensors that stand in for any of them, by `id`."""
         self._hold = hold
         self._can_hold = can_hold
 
@@ -50,19 +52,26 @@ class Access:
             found = [one for one in found if is_partitioned(one)]
             if name in _OF_THE_SHAPE and found:
                 return function(torch.empty(found[0].ds_shape, device="meta"), *args[1:], **kwargs)
-            self._hold(found)
-            if torch.is_grad_enabled() and name != "data":
-                args, kwargs = tree_map_only(WatchedParameter, _view_if_trained, (args, kwargs))
-            return function(*args, **kwargs)
+            masters = self._hold(found)
+            if function.__name__ == "__set__":
+                return function(*args, **kwargs)
+            needs_graph = torch.is_grad_enabled() and name not in ("data", "detach")
+            given = args[0] if args else None
+            stand_in = partial(_stand_in, masters, needs_graph)
+            args, kwargs = tree_map_only(WatchedParameter, stand_in, (args, kwargs))
+            result = function(*args, **kwargs)
+            is_in_place = name.endswith("_") and args and result is args[0]
+            return given if is_in_place else result
 
 
-def _view_if_trained(value: Any) -> Any:
+def _stand_in(masters: dict[int, torch.Tensor], needs_graph: bool, parameter: Any) -> torch.Tensor:
     """The parameter itself is empty again by the backward pass, and must be gathered to take its gradient."""
-    if not (value.requires_grad and is_partitioned(value)):
-        return value
-    view = value.view_as(value)
-    view.register_hook(lambda _gradient: whole.gather_in_place(value))
-    return view
+    master = masters.get(id(parameter))
+    if not (needs_graph and parameter.requires_grad and is_partitioned(parameter)):
+        return parameter if master is None else master
+    view = parameter.view_as(parameter)
+    view.register_hook(lambda _gradient: whole.gather_in_place(parameter))
+    return view if master is None else master + (view - view.detach())  # the master's values, with the view's gradient
 
 
 def _is_called_by_the_script() -> bool:

@@ -31,7 +31,7 @@ class Weights:
         self._in_fp32: set[int] = set()
         self._held: dict[int, whole.Held] = {}
         self._lent: list[int] = []  # held for the script's last operations, and not yet found in further use
-        self._viewed: list[whole.Copy] = []  # released, though the script still has a view
+        self._viewed: list[tuple[torch.Tensor, int]] = []  # released while the script had a view, with checksums
         meetings.services |= {
             "read": self._serve_read,
             "hold": self._serve_hold,
@@ -78,33 +78,44 @@ class Weights:
             self._meetings.request("unpartition", unprepared)
         self._hold(parameter for parameter in found.values() if self.is_prepared(parameter))
 
-    def _hold(self, parameters: Iterable[Any]) -> list[int]:
+    def _hold(self, parameters: Iterable[Any], with_masters: bool = False) -> list[int]:
+        found = _by_id(parameters)
+        self._reconcile(found)
         wanted = [
             number
-            for number, parameter in _by_id(parameters).items()
+            for number, parameter in found.items()
             if not whole.is_gathered(parameter) or (number not in self._held and _is_at_rest(parameter))
         ]
         if wanted:
-            self._meetings.request("hold", wanted)
+            self._meetings.request("hold", wanted, with_masters)
         return wanted
 
-    def _lend(self, parameters: list[Any]) -> None:
-        """Holds them for one operation. A loop that only reads every parameter must not fill the GPU."""
+    def _reconcile(self, numbers: Iterable[int]) -> None:
+        for number in self._held.keys() & numbers:
+            self._held[number].reconcile()
+
+    def _lend(self, parameters: list[Any]) -> dict[int, torch.Tensor]:
+        """Holds them for one operation, and returns the master weights that stand in for any, by `id`.
+
+        A loop that only reads every parameter must not fill the GPU, so earlier ones are let go.
+        """
         needed = _by_id(parameters)
         for number in self._lent:
             if number not in needed and self._held[number].is_unused():
                 self._held.pop(number).release()
         self._lent = [number for number in self._lent if number in needed]
-        self._lent = list({*self._lent, *self._hold(parameters)})
+        self._lent = list({*self._lent, *self._hold(parameters, with_masters=True)})
+        held = (self._held[number] for number in self._held.keys() & needed)
+        return {id(one.parameter): one.values for one in held if one.is_master}
 
     def release(self) -> None:
         """Call it on all ranks, straight after a meeting. What a rank has changed goes back into the partitions."""
-        if any(one.has_changed for one in self._viewed):
+        if any(whole.checksum(values) != checksum for values, checksum in self._viewed):
             raise ZlaunchError(
                 "The script writes to a view of a parameter, such as its `.data`, that it took before the model last "
                 "ran. Partitioned weights have moved since then. Take the view anew each time, or set zero.stage: 2."
             )
-        self._viewed = [one for one in self._viewed if storage_users(one.values) > 1]
+        self._viewed = [(values, checksum) for values, checksum in self._viewed if storage_users(values) > 1]
         if self._meetings.any_holds_weights:
             self._write_back(list(self._held))
             self._meetings.holds_weights = self._meetings.any_holds_weights = False
@@ -119,7 +130,7 @@ class Weights:
         held = {number: self._held.pop(number) for number in numbers if number in self._held}
         changed = {number: value for number, one in held.items() if (value := one.release()) is not None}
         self._viewed += [
-            whole.Copy(one.values, one.values.dtype) for one in held.values() if storage_users(one.values) > 1
+            (one.values, whole.checksum(one.values)) for one in held.values() if storage_users(one.values) > 1
         ]
         with self._meetings.suspended(), torch.inference_mode(False), torch.no_grad():
             written: set[int] = set()
@@ -131,13 +142,13 @@ class Weights:
         """Copies on the host."""
         found = _by_id(parameters)
         values = self._meetings.request("read", list(found)) if found else {}
+        self._reconcile(found)
         for number, parameter in found.items():
             if not (parameter.requires_grad and number in self._in_fp32):
                 values[number] = values[number].to(parameter.dtype)
             if whole.is_gathered(parameter):  # the script may have changed this copy
-                current = parameter.data.to("cpu", copy=True)
-                stored = parameter.ds_tensor.dtype
-                if not torch.equal(current.to(stored), values[number].to(stored)):
+                current = (self._held[number].values if number in self._held else parameter.data).to("cpu", copy=True)
+                if not torch.equal(current, values[number].to(current.dtype)):
                     values[number] = current
         return values
 
@@ -179,10 +190,10 @@ class Weights:
             return parameter
         return nn.Parameter(self._values([parameter])[parameter.ds_id], parameter.requires_grad)
 
-    def _deepcopy(self, stock: Any, parameter: nn.Parameter, memo: dict[int, Any]) -> Any:
+    def _deepcopy(self, stock: Any, parameter: Any, memo: dict[int, Any]) -> Any:
         if id(parameter) in memo or (plain := self._plain(parameter)) is parameter:
             return stock(parameter, memo)
-        plain.data = plain.data.to(parameter.device, parameter.dtype)
+        plain.data = plain.data.to(parameter.device, torch.float32 if parameter.ds_id in self._in_fp32 else None)
         memo[id(parameter)] = plain
         return plain
 
@@ -194,12 +205,15 @@ class Weights:
                 values[number] = value.to("cpu", copy=True)
         return values
 
-    def _serve_hold(self, _asker: int, own: Any, numbers: list[int]) -> None:
+    def _serve_hold(self, _asker: int, own: Any, numbers: list[int], with_masters: bool) -> None:
         for number in numbers:
             parameter = self._find(number)
-            value = whole.gather(parameter, in_fp32=False)
+            is_rounded = parameter.requires_grad and number in self._in_fp32 and parameter.dtype != torch.float32
+            is_master = with_masters and is_rounded
+            value = whole.gather(parameter, in_fp32=is_master)
             if own:
-                self._held[number] = whole.Held(parameter, parameter.data if whole.is_gathered(parameter) else value)
+                value = parameter.data if whole.is_gathered(parameter) and not is_master else value
+                self._held[number] = whole.Held(parameter, value, is_master)
                 self._meetings.holds_weights = True
 
     def _serve_unpartition(self, _asker: int, _own: Any, numbers: list[int]) -> None:
