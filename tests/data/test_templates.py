@@ -88,6 +88,9 @@ def has_no_place(name, messages, tools):
         pieces = [p for p in PIECE.findall(json.dumps(messages[turn])) if not (knows_tags and p.startswith("Why"))]
         if any(piece not in finished for piece in pieces):
             return True
+        places = [finished.rindex(piece) for piece in pieces]
+        if any(stop in finished[min(places) : max(places)] for stop in templates.stop_tokens(name)):
+            return True  # generation would stop inside the answer
         start = turn + 1
     return False
 
@@ -282,6 +285,7 @@ def test_reasoning_with_no_place_is_refused_with_the_key_that_decides(name, row)
     ("name", "messages", "message"),
     [
         ("gptoss", CHATS["two calls"], "several tool calls in one turn, which the chat template leaves out"),
+        ("deepseekv3_v3", [*CHATS["agent"][:4], *CHATS["two calls"]], "several tool calls in one turn"),
         ("llama3_1", [user("Q"), calling("Oslo", text="Let me see.")], "text beside a tool call"),
         ("phi3", [user("Q"), result("3"), answer("A")], "a turn of the tool"),
         ("qwen3", [user("Q"), answer("<think>a</think>lost</think>b")], "a part of an answer"),

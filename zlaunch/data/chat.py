@@ -67,6 +67,10 @@ class ChatTemplate(Renderer):
         names = [call["function"]["name"] for call in answer.calls if call["function"]["name"].isascii()]
         if any("".join(p.split()) not in squeezed for p in (answer.reasoning, *without_tags(answer.content), *names)):
             raise _left_out("a part of an answer")
+        if first_new and answer.calls[1:]:  # some templates render these otherwise once there have been calls
+            calling = stand_in(answer)
+            if not shows_calls(self._exchange([*turns[:-1], calling], tools).completion, calling):
+                raise _left_out("several tool calls in one turn")
         for number, turn in enumerate(turns[first_new:], first_new):
             for key in filter(turn.extras.get, TOOL_KEYS):
                 bare = replace(turn, extras={name: value for name, value in turn.extras.items() if name != key})
