@@ -1,23 +1,28 @@
 """Jobs in which nothing times out by itself: ranks that spin, a frozen first node, and a blocked terminal."""
 
+import gc
 import os
 import select
 import signal
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 
 import pytest
+import torch
 import yaml
 
 from tests.support import jobs
 from tests.support.launchers import survivors
 from tests.support.sweeps import sweep
+from zlaunch.launch import heartbeat
 
 SCRIPT = "import os, time, torch\noutput = os.environ['ZLAUNCH_OUTPUT']\n{}\n"
 
 
 def with_less_patience():
-    from zlaunch.launch import follower, heartbeat, idleness
+    from zlaunch.launch import follower, idleness
 
     follower.ANSWER_SECONDS = 3
     heartbeat.BEAT_SECONDS = 0.1
@@ -50,6 +55,20 @@ def test_a_rank_that_trains_in_silence_is_left_alone(run):
     launcher = run(f"{model}\nwhile time.time() < end: net(torch.ones(3, 8)).sum().backward()")
 
     assert (launcher.status, launcher.err) == (0, "")
+
+
+def test_looking_at_a_rank_keeps_none_of_its_tensors():
+    def compute():
+        activations = torch.ones(3)
+        with ThreadPoolExecutor() as pool:
+            assert pool.submit(heartbeat._places_in_libraries).result()
+        return weakref.ref(activations)
+
+    gc.disable()
+    try:
+        assert compute()() is None
+    finally:
+        gc.enable()
 
 
 def test_a_folder_named_as_a_result_does_not_hide_a_hang(run):

@@ -130,7 +130,8 @@ def test_a_tensor_that_two_models_share_trains_as_one_and_is_saved_in_both(tmp_p
     assert not problems(job.output)
     assert "This run is finished" in jobs.forked(spec).out
     again = tensors_in(exported(job.output / "checkpoints/step-2", tmp_path / "again"))
-    assert tensors_in(job.output / "model").keys() - again.keys() == {"head/0.weight", "head/0.bias", "head/scale"}
+    assert tensors_in(job.output / "model").keys() - again.keys() == {"head/0.weight", "head/0.bias"}  # frozen
+    assert again["head/scale"].tolist() == [2.0]
 
 
 CLASSIFIER = """

@@ -169,7 +169,8 @@ def test_buckets_are_sized_to_the_model_and_overrides_win():
 
 
 def test_the_written_configs_are_complete_and_accelerate_accepts_them(tmp_path, llama, data):
-    run, plan, _ = jobs.prepared(jobs.write_spec(tmp_path, llama, data, ranks=3, lora={}), "zero.offload=all")
+    settings = ["zero.offload=all", "data.overflow=drop"]  # whose `auto` is a rule of its own, and no open choice
+    run, plan, _ = jobs.prepared(jobs.write_spec(tmp_path, llama, data, ranks=3, lora={}), *settings)
 
     assert all(value != "auto" for path in run.config.iterdir() for value in leaves(yaml.safe_load(path.read_text())))
     assert SpecFile(run.spec).spec == plan.spec

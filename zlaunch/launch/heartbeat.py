@@ -65,6 +65,8 @@ def _export_mark(run: RunFolder, pid: int) -> Path:
 def _places_in_libraries() -> list[tuple[str, int]]:
     """Daemon threads are left out: those of trackers and progress bars poll whatever the job does."""
     frames = sys._current_frames()
+    # This frame holds `frames`. In that cycle, the others' tensors would stay on the GPU until the next collection.
+    del frames[threading.get_ident()]
     working = [frames[thread.ident] for thread in threading.enumerate() if not thread.daemon and thread.ident in frames]
     places = [(frame.f_code.co_filename, line) for top in working for frame, line in traceback.walk_stack(top)]
     return [(file, line) for file, line in places if "-packages/" in file or file.startswith(_OURS)]

@@ -56,11 +56,12 @@ def _section(key: str) -> Schema:
 
 def _key(key: str) -> Schema:
     about = described()[key]
-    hover = re.sub(r"\[(.+?)\]\(\S+?\)", r"\1", about.meaning)  # an editor can't follow links into docs/
+    hover = about.meaning
     if len(about.tasks) < len(TASK_KEYS):
         hover += f" For {' and '.join(f'`{task}`' for task in about.tasks)}."
     if about.default:
         hover += f" Default: {about.default}."
+    hover = re.sub(r"\[([^\[\]]+)\]\(\S+?\)", r"\1", hover)  # an editor can't follow links into docs/
     forms = _forms(key) if key == "output" else [*_forms(key), NULL]
     # With anyOf, yaml-language-server garbles the hover text. So no two forms may take the same value.
     return {"description": hover.replace("`", ""), "markdownDescription": hover, "oneOf": forms}
