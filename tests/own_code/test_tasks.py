@@ -178,7 +178,8 @@ def test_a_loss_may_detach_one_of_its_forward_passes(tmp_path, llama, data, rows
     """As PPO does for the old policy."""
     new = "loss_of(self.body, self.head, batch.examples)"
     loss = f"old = {new}.detach(); return ({new} - old).exp()"  # whose gradient is the loss's own
-    job = jobs.forked(spec_of(tmp_path, llama, data, loss=loss, train={"max_grad_norm": 0}, zero={"stage": stage}))
+    zero = {} if stage == 3 else {"stage": stage, "resident": None, "deepspeed": {}}
+    job = jobs.forked(spec_of(tmp_path, llama, data, loss=loss, train={"max_grad_norm": 0}, zero=zero))
 
     exec(TASK, own := {})
     head = own["head_for"](body := AutoModel.from_pretrained(llama))
