@@ -78,7 +78,7 @@ class Renderer:
 
     def unread(self, options: Row) -> list[str]:
         """The options that the template does not mention."""
-        return sorted(options.keys() - set(re.findall(r"[A-Za-z_]\w*", self.text)))
+        return sorted(options.keys() - words_in(self.text))
 
     def as_read(self, turn: Turn) -> Turn:
         """A thought in tags becomes the turn's reasoning, where the template would otherwise print it as an answer."""
@@ -157,6 +157,10 @@ class Renderer:
             return render_jinja_template([messages], **self.variables | given)[0][0]
         except Exception as error:  # a template can raise anything
             raise Refused(f"the chat template refuses this row ({error}). Mend the row or the template.") from error
+
+
+def words_in(template: str) -> set[str]:
+    return set(re.findall(r"[A-Za-z_]\w*", template))
 
 
 def with_defaults(template: str, options: Row) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from zlaunch.tasks.reader import position_limit
+from zlaunch.tasks.reader import position_limit, stop_tokens
 
 
 def logits(model: PreTrainedModel, inputs: dict[str, Any]) -> torch.Tensor:
@@ -23,18 +23,13 @@ def text_inputs(rows: list[list[int]], padding: int, device: torch.device, side:
     return {"input_ids": padded(rows, padding, device, side), "attention_mask": padded(present, 0, device, side)}
 
 
-def stop_tokens(model: PreTrainedModel) -> list[int]:
-    own = model.generation_config.eos_token_id
-    return own if isinstance(own, list) else [] if own is None else [own]
-
-
 def generate(model: PreTrainedModel, inputs: dict[str, Any], eos: int, most_tokens: int) -> list[list[int]]:
     length = inputs["input_ids"].shape[1]
     output = model.generate(
         **inputs,
         max_new_tokens=min(most_tokens, position_limit(model.config) - length),
         do_sample=False,
-        eos_token_id=[eos, *stop_tokens(model)],
+        eos_token_id=[eos, *stop_tokens(model.generation_config)],
         pad_token_id=eos,
         # A rank that finished first would leave the others waiting for its share of the weights.
         synced_gpus=torch.distributed.is_initialized(),

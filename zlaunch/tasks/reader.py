@@ -1,6 +1,5 @@
 """All that turns rows into a language model's inputs: its config, tokenizer and processor. No weights are needed."""
 
-import re
 import sys
 from contextlib import suppress
 from copy import copy
@@ -21,7 +20,7 @@ from zlaunch.compat.huggingface import has_class_for
 from zlaunch.data.cells import BadRow
 from zlaunch.data.columns import NO_VISION
 from zlaunch.data.encode import Encoder
-from zlaunch.data.rendering import with_defaults
+from zlaunch.data.rendering import with_defaults, words_in
 from zlaunch.data.vision import Vision
 from zlaunch.errors import UsageError, some_of
 from zlaunch.libraries import torchvision_command
@@ -83,7 +82,7 @@ class Reader:
         stored: Any = self.tokenizer.chat_template
         texts = [*(stored.values() if isinstance(stored, dict) else [stored])]
         texts += [self.vision.template] if self.vision else []
-        words = {word for text in filter(None, texts) for word in re.findall(r"[A-Za-z_]\w*", text)}
+        words = {word for text in filter(None, texts) for word in words_in(text)}
         if strays := options.keys() - (words - {"messages", "tools", "add_generation_prompt"}):
             raise UsageError(f"the chat template has no option {min(strays)}. Remove it.", "model.template_options")
         if isinstance(stored, dict):
@@ -97,10 +96,8 @@ class Reader:
         """Those that `generate` ends at."""
         if (self.folder / "generation_config.json").exists():
             with explained(self._model, "generation_config.json"):
-                stops = GenerationConfig.from_pretrained(self.folder).eos_token_id
-        else:
-            stops = GenerationConfig.from_model_config(self.config).eos_token_id
-        return stops if isinstance(stops, list) else [] if stops is None else [stops]
+                return stop_tokens(GenerationConfig.from_pretrained(self.folder))
+        return stop_tokens(GenerationConfig.from_model_config(self.config))
 
     def _load_vision(self) -> Vision:
         model = self._model
@@ -136,6 +133,11 @@ class Reader:
 
 def has_vision(config: PreTrainedConfig) -> bool:
     return has_class_for(AutoModelForImageTextToText, config)
+
+
+def stop_tokens(config: GenerationConfig) -> list[int]:
+    own = config.eos_token_id
+    return own if isinstance(own, list) else [] if own is None else [own]
 
 
 def position_limit(config: PreTrainedConfig) -> int:

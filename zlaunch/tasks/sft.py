@@ -21,7 +21,7 @@ from zlaunch.tasks import causal_lm, kernels, lm_calls, packing, remote_code, sf
 from zlaunch.tasks.attention import Kernels
 from zlaunch.tasks.balancing import MEASURE, Balancing
 from zlaunch.tasks.lm_memory import activations, sampling_bytes
-from zlaunch.tasks.reader import Reader
+from zlaunch.tasks.reader import Reader, stop_tokens
 from zlaunch.tasks.sft_export import COMPONENT, SftExport
 from zlaunch.tasks.sft_images import image_inputs, with_images
 from zlaunch.tasks.task import Activations, Batch, Inputs, Preview, Runner, Task
@@ -113,8 +113,8 @@ class Sft(Task):
             train=train,
             export=spec.export.but(dtype=stored if spec.export.dtype == "auto" else spec.export.dtype),
         )
-        stop_tokens = self._extend_stop_tokens(progress)
-        self.exporter = SftExport(self.spec, base, component, reader, stop_tokens)
+        stops = self._extend_stop_tokens(progress)
+        self.exporter = SftExport(self.spec, base, component, reader, stops)
         if spec.model.quantize:  # only now, since the exporter goes by the stored layers
             self.quantise()
             self._note_what_stays_unpacked(progress)
@@ -122,7 +122,7 @@ class Sft(Task):
             "model": str(reader.folder),
             "chat_template": reader.tokenizer.chat_template,
             "processor_template": reader.vision and reader.vision.template,
-            "stop_tokens": stop_tokens,
+            "stop_tokens": stops,
             "adapter": adapter.settings if adapter else None,
             "images": data["images"],
         }
@@ -236,7 +236,7 @@ class Sft(Task):
         """A base model's template may close a turn with a token that `generate` does not stop at. Returns the
         model's new stop tokens if so."""
         closing = self._reader.closing_token() if self._data["chat"] else None
-        stops = lm_calls.stop_tokens(self._model)
+        stops = stop_tokens(self._model.generation_config)
         if closing is None or closing in stops:
             return None
         progress.note(

@@ -57,7 +57,7 @@ def changes_between(stored: RunRecord, wanted: RunRecord) -> Iterator[Change]:
     def described(key: str) -> str:
         return f"`{key}` was {shown(old, key)}, and is now {shown(new, key)}"
 
-    differing = [key for key in old | new if old.get(key) != new.get(key)]
+    differing = _differing(old, new)
     settings = [key for key in differing if not is_under(key, FREE + sum(PLACES.values(), ()))]
     yield from (Change(key, described(key)) for key in settings)
     for name, keys in PLACES.items():
@@ -76,8 +76,7 @@ def changes_between(stored: RunRecord, wanted: RunRecord) -> Iterator[Change]:
 
 def is_same_job_in_another_release(stored: RunRecord, wanted: RunRecord) -> bool:
     """Whether the spec and the models are the same. The data may differ, since a release may read it otherwise."""
-    old, new = (_settings(record.parsed_spec) for record in (stored, wanted))
-    differing = [key for key in old | new if old.get(key) != new.get(key)]
+    differing = _differing(_settings(stored.parsed_spec), _settings(wanted.parsed_spec))
     return (
         stored.versions.get("zlaunch") != wanted.versions.get("zlaunch")
         and all(is_under(key, FREE + PLACES["model"]) and key not in LENGTH for key in differing)
@@ -87,6 +86,10 @@ def is_same_job_in_another_release(stored: RunRecord, wanted: RunRecord) -> bool
 
 def is_under(key: str, keys: tuple[str, ...]) -> bool:
     return any(f"{key}.".startswith(f"{other}.") for other in keys)
+
+
+def _differing(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    return [key for key in old | new if old.get(key) != new.get(key)]
 
 
 def _is_same_content(stored: str | None, wanted: str | None) -> bool:

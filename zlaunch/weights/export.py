@@ -119,7 +119,7 @@ class AdapterExport:
 
     def check_stock_loader(self, folder: Path) -> None:
         config = PeftConfig.from_pretrained(folder)
-        config.base_model_name_or_path = None  # or peft warns that it differs from the absolute path
+        config.base_model_name_or_path = None  # or peft warns that a hub name differs from the model's folder
         adapted = get_peft_model(self._base.rebuilt().module, config)
         for parameter in adapted.parameters():
             if 0 in parameter.stride() and parameter.ndim == 1:  # a placeholder for a bias that the adapter may hold
