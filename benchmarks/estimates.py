@@ -70,16 +70,16 @@ LORA, CHECKPOINTED = "lora.rank=16", "train.gradient_checkpointing=true"
 # By name: the model, the data, and the overrides.
 JOBS = {
     "start-up-llm": ("tiny", "short", LORA),
-    "start-up-diffusion": ("tiny-sd", "pictures", LORA, "data.resolution=16"),
+    "start-up-diffusion": ("tiny-sd", "images", LORA, "data.resolution=16"),
     "llama-full": ("llama", "rows", "train.batch_size=2"),
     "llama-lora": ("llama", "rows", LORA, "zero.resident=true"),
     "llama-lora-checkpointed": ("llama", "rows", LORA, CHECKPOINTED),
-    "sd-lora": ("sd", "pictures", LORA, "train.batch_size=12", "zero.resident=true"),
-    "sd-full-checkpointed": ("sd", "pictures", CHECKPOINTED, "train.ema=0.9"),
-    "flux-lora": ("flux", "pictures", LORA, "data.max_length=128"),
+    "sd-lora": ("sd", "images", LORA, "train.batch_size=12", "zero.resident=true"),
+    "sd-full-checkpointed": ("sd", "images", CHECKPOINTED, "train.ema=0.9"),
+    "flux-lora": ("flux", "images", LORA, "data.max_length=128"),
     "qwen3-dpo-lora": ("qwen3", "pairs", "task=dpo", LORA, "zero.resident=true"),
     "gemma2-full-stage-2": ("gemma2", "rows", "zero.stage=2", "zero.resident=auto", "train.packing=false"),
-    "sd3-full-stage-1": ("sd3", "pictures", "zero.stage=1", "zero.resident=auto", "data.max_length=64", CHECKPOINTED),
+    "sd3-full-stage-1": ("sd3", "images", "zero.stage=1", "zero.resident=auto", "data.max_length=64", CHECKPOINTED),
     "llama-qlora": ("llama", "rows", LORA, "model.quantize=nf4", "train.batch_size=2"),
 }
 
@@ -90,7 +90,7 @@ def save_data(folder: Path) -> None:
     tiny.save_rows(folder / "short.jsonl", tiny.rows(8))
     tiny.save_rows(folder / "rows.jsonl", [{"prompt": prompt, "completion": answer}] * 8)
     tiny.save_rows(folder / "pairs.jsonl", [{"prompt": prompt, "chosen": answer[:128], "rejected": answer[:64]}] * 8)
-    pipelines.save_pictures(folder / "pictures", [(SIDE, SIDE)] * 12)
+    pipelines.save_images(folder / "images", [(SIDE, SIDE)] * 12)
 
 
 def figures(folder: Path, name: str) -> tuple[dict[str, Any], int]:
@@ -101,7 +101,7 @@ def figures(folder: Path, name: str) -> tuple[dict[str, Any], int]:
         MODELS[model](folder / model)
     train = {"steps": 2, "optimizer": "adamw", "learning_rate": 1e-5, "gradient_checkpointing": False}
     keys: dict[str, Any] = {"train": train, "zero": {"deepspeed": {}}}
-    if data == "pictures":
+    if data == "images":
         keys |= {"task": "diffusion", "data_keys": {"resolution": SIDE}}
     spec = jobs.write_spec(folder / name, folder / model, next(folder.glob(f"{data}*")), **keys)
     job = jobs.Job(spec.parent / "run")
@@ -120,7 +120,7 @@ def main(folder: Path, names: list[str]) -> None:
     print("| Job | Parameters | Estimate | Measured | Error | Error above start-up |\n|---|--:|--:|--:|--:|--:|")
     for name in names:
         plan, measured = figures(folder, name)
-        least, at_start = start_up["diffusion" if JOBS[name][1] == "pictures" else "llm"]
+        least, at_start = start_up["diffusion" if JOBS[name][1] == "images" else "llm"]
         estimate = plan["peak_memory_bytes"]
         above = (estimate - least["peak_memory_bytes"]) / (measured - at_start)
         print(

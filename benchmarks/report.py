@@ -26,12 +26,12 @@ def lay_out(run: RunFolder) -> None:
             line |= {"grad_norm": noise * spike**6, "seconds": noise, "peak_memory_bytes": 2 * 10**10, "images": 16}
             file.write(json.dumps(line) + "\n")
     run.samples.mkdir()
-    picture = run.samples / "picture.png"
-    Image.fromarray(dice.integers(0, 256, (64, 64, 3), np.uint8)).resize((1024, 1024)).save(picture)
+    image = run.samples / "image.png"
+    Image.fromarray(dice.integers(0, 256, (64, 64, 3), np.uint8)).resize((1024, 1024)).save(image)
     for step in range(0, STEPS, STEPS // SAMPLINGS):
         run.sample_folder(step).mkdir()
         for number in range(PROMPTS):
-            (run.sample_folder(step) / f"{number}.png").hardlink_to(picture)
+            (run.sample_folder(step) / f"{number}.png").hardlink_to(image)
             append_line(run.sample(step), {"prompt": f"Prompt {number}", "picture": f"step-{step}/{number}.png"})
 
 

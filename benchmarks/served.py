@@ -59,7 +59,7 @@ def main() -> None:
             csv.writer(file).writerows([("Question", "Answer"), *rows])
         (folder / "spec.yaml").write_text(SPEC)
         subprocess.run([sys.executable, "-m", "zlaunch", "train", "spec.yaml"], cwd=folder, check=True)
-        held_out = (folder / "run/held-out.txt").read_text().split()
+        validation = (folder / "run/held-out.txt").read_text().split()
         model = peft.AutoPeftModelForCausalLM.from_pretrained(folder / "run/model", dtype=torch.float32)
         tokenizer = AutoTokenizer.from_pretrained(folder / "run/model")
 
@@ -68,7 +68,7 @@ def main() -> None:
         turns = [{"role": "user", "content": question}]
         inputs = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
         tokens = model.generate(**inputs, max_new_tokens=12, do_sample=False)[0, inputs["input_ids"].shape[1] :]
-        kind = "held out" if f"tickets.csv:{line}" in held_out else "trained"
+        kind = "held out" if f"tickets.csv:{line}" in validation else "trained"
         right[kind].append(tokenizer.decode(tokens) == answer + tokenizer.eos_token)
     for kind, outcomes in right.items():
         print(f"{kind}: {sum(outcomes)} of {len(outcomes)} right")

@@ -1,5 +1,5 @@
-# DreamBooth: a LoRA of one subject, from a handful of pictures with no captions. Not yet run on the published weights.
-#   zlaunch train configs/dreambooth.yaml data.path=MY_PICTURES
+# DreamBooth: a LoRA of one subject, from a handful of images with no captions. Not yet run on the published weights.
+#   zlaunch train configs/dreambooth.yaml data.path=MY_IMAGES
 task: diffusion
 model: stable-diffusion-v1-5/stable-diffusion-v1-5
 data:

@@ -1,9 +1,9 @@
 # A FLUX.1 LoRA. The model is gated: accept its terms, and set HF_TOKEN. Not yet run on the published weights.
-#   zlaunch train configs/flux-lora.yaml data.path=MY_PICTURES
+#   zlaunch train configs/flux-lora.yaml data.path=MY_IMAGES
 task: diffusion
 model: black-forest-labs/FLUX.1-dev
 data:
-  path: lambdalabs/naruto-blip-captions   # or a folder of pictures with .txt captions
+  path: lambdalabs/naruto-blip-captions   # or a folder of images with .txt captions
   resolution: 1024
 output: runs/flux-lora
 lora: {rank: 16}

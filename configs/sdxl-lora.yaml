@@ -1,9 +1,9 @@
-# An SDXL LoRA for a style, from a few dozen captioned pictures. Not yet run on the published weights.
-#   zlaunch train configs/sdxl-lora.yaml data.path=MY_PICTURES
+# An SDXL LoRA for a style, from a few dozen captioned images. Not yet run on the published weights.
+#   zlaunch train configs/sdxl-lora.yaml data.path=MY_IMAGES
 task: diffusion
 model: stabilityai/stable-diffusion-xl-base-1.0
 data:
-  path: lambdalabs/naruto-blip-captions   # or a folder of pictures with .txt captions
+  path: lambdalabs/naruto-blip-captions   # or a folder of images with .txt captions
   resolution: 1024
   caption_dropout: 0.05
 output: runs/sdxl-lora

@@ -117,9 +117,9 @@ def pipeline_of(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def pictures(tmp_path_factory):
+def images(tmp_path_factory):
     from tests.support import pipelines
 
-    folder = tmp_path_factory.mktemp("pictures")
-    pipelines.save_pictures(folder, [(16, 16)] * 5)
+    folder = tmp_path_factory.mktemp("images")
+    pipelines.save_images(folder, [(16, 16)] * 5)
     return folder

@@ -16,8 +16,8 @@ from zlaunch.spec import SpecFile
 from zlaunch.spec.explain import known_keys
 
 COMMANDS = typer.main.get_command(app).commands
-# These need the reader's own machines, pictures or models.
-NOT_RUN = ("launch.nodes=2", "data.path=MY_PICTURES", "runs/my-vlm", "runs/dreambooth", "output/checkpoint-500")
+# These need the reader's own machines, images or models.
+NOT_RUN = ("launch.nodes=2", "data.path=MY_IMAGES", "runs/my-vlm", "runs/dreambooth", "output/checkpoint-500")
 each_page = pytest.mark.parametrize("page", manual.PAGES, ids=lambda page: str(page.relative_to(manual.REPOSITORY)))
 
 

@@ -81,7 +81,7 @@ class RunFolder:
         self.earlier = path / "earlier"
         self.metrics = path / "metrics.jsonl"
         self.summary = path / "summary.json"
-        self.held_out = path / "held-out.txt"
+        self.validation = path / "held-out.txt"
         self.report = path / "report.html"
         self.samples = path / "samples"
         self.cache = path / "cache"  # only where the nodes need one together, and share no other

@@ -176,7 +176,7 @@ class Session:
             return self._engine.run(work)
 
     def show(self, prompt: str, sample: str | Image) -> None:
-        """Files a text or a picture under the last step, for the report and the trackers. Only rank 0's is kept."""
+        """Files a text or an image under the last step, for the report and the trackers. Only rank 0's is kept."""
         if self.rank == 0:
             if not isinstance(prompt, str) or not isinstance(sample, str | Image):
                 given = f"{type(prompt).__name__} and {type(sample).__name__}"

@@ -32,7 +32,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--workloads", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--ranks", type=int, default=torch.cuda.device_count() or 2)
-    parser.add_argument("--steps", type=int, default=12, help="each of 4 rows, or 2 pictures, for each rank")
+    parser.add_argument("--steps", type=int, default=12, help="each of 4 rows, or 2 images, for each rank")
     parser.add_argument("--peer-rows", type=int, choices=[1, 2, 4], default=2, help="that TRL takes at once")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--checkpointing", action="store_true")
@@ -56,7 +56,7 @@ def spec_of(workload: str, given: argparse.Namespace, scratch: Path) -> dict[str
         subprocess.run(
             [sys.executable, "-m", f"{__package__}.random_pipeline", scratch, str(rows), str(SIDE)], check=True
         )
-        data = {"path": str(scratch / "pictures"), "resolution": SIDE}
+        data = {"path": str(scratch / "images"), "resolution": SIDE}
         return spec | {"task": "diffusion", "model": {"path": str(scratch / "pipeline")}, "data": data}
     with given.data.open(encoding="utf-8-sig") as lines:
         (scratch / "rows.jsonl").write_text("".join(itertools.islice(lines, rows)))

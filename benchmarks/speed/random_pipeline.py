@@ -1,4 +1,4 @@
-"""Writes Stable Diffusion 1.5 at about 0.4 of its widths, with random weights, and pictures to train it on."""
+"""Writes Stable Diffusion 1.5 at about 0.4 of its widths, with random weights, and images to train it on."""
 
 import sys
 from pathlib import Path
@@ -26,5 +26,5 @@ diffusers.StableDiffusionPipeline(
     vae, transformers.CLIPTextModel(text), tokenizer, unet, diffusers.DDIMScheduler(**pipelines.BETAS, steps_offset=1),
     safety_checker=None, feature_extractor=None, requires_safety_checker=False,
 ).save_pretrained(folder / "pipeline")  # fmt: skip
-pipelines.save_pictures(folder / "pictures", [(side, side)] * count)
+pipelines.save_images(folder / "images", [(side, side)] * count)
 print(f"The UNet has {unet.num_parameters() / 1e6:.0f}M parameters.")

@@ -24,23 +24,23 @@ DRAWN_OF_EACH = 30
 ENOUGH = 0.7
 
 
-def as_picture(digit):
+def as_image(digit):
     grey = Image.fromarray((digit.reshape(8, 8) * 255 / 16).round().astype(np.uint8))
     return grey.resize((SIDE, SIDE), Image.Resampling.NEAREST).convert("RGB")
 
 
-def as_digit(picture):
-    return np.asarray(picture.convert("L").resize((8, 8), Image.Resampling.BOX)).ravel() * (16 / 255)
+def as_digit(image):
+    return np.asarray(image.convert("L").resize((8, 8), Image.Resampling.BOX)).ravel() * (16 / 255)
 
 
-def save_pictures(pictures, labels):
-    (FOLDER / "pictures").mkdir(parents=True, exist_ok=True)
-    for number, (picture, label) in enumerate(zip(pictures, labels, strict=True)):
-        picture.save(FOLDER / f"pictures/{number}.png")
-        (FOLDER / f"pictures/{number}.txt").write_text(WORDS[label])
+def save_images(images, labels):
+    (FOLDER / "images").mkdir(parents=True, exist_ok=True)
+    for number, (image, label) in enumerate(zip(images, labels, strict=True)):
+        image.save(FOLDER / f"images/{number}.png")
+        (FOLDER / f"images/{number}.txt").write_text(WORDS[label])
 
 
-def fitted_vae(pictures):
+def fitted_vae(images):
     """zlaunch leaves a VAE frozen, so this one learns to compress digits here. It sees no labels."""
     vae = diffusers.AutoencoderKL(
         down_block_types=["DownEncoderBlock2D"] * 2,
@@ -50,7 +50,7 @@ def fitted_vae(pictures):
         norm_num_groups=4,
         mid_block_add_attention=False,
     )
-    pixels = torch.from_numpy(np.stack(pictures)).permute(0, 3, 1, 2) / 127.5 - 1
+    pixels = torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2) / 127.5 - 1
     optimizer = torch.optim.Adam(vae.parameters(), lr=2e-3)
     for _ in range(300):
         batch = pixels[torch.randint(len(pixels), (32,))]
@@ -112,7 +112,7 @@ def draw_each_digit(folder):
     return [pipeline([word] * DRAWN_OF_EACH, **options).images for word in WORDS]
 
 
-def recognised(rows, classifier):
+def recognized(rows, classifier):
     return np.mean([classifier.predict(list(map(as_digit, row))) == digit for digit, row in enumerate(rows)])
 
 
@@ -126,9 +126,9 @@ def main():
     classifier = SVC(gamma=0.001).fit(unseen, unseen_labels)
 
     print("Building a small pipeline ...", flush=True)
-    pictures = list(map(as_picture, shown))
-    save_pictures(pictures, shown_labels)
-    untrained_pipeline(fitted_vae(pictures)).save_pretrained(FOLDER / "base")
+    images = list(map(as_image, shown))
+    save_images(images, shown_labels)
+    untrained_pipeline(fitted_vae(images)).save_pretrained(FOLDER / "base")
 
     spec = Path(__file__).with_name("spec.yaml")
     subprocess.run([sys.executable, "-m", "zlaunch", "train", spec, "--restart", *sys.argv[1:]], check=True)
@@ -136,12 +136,12 @@ def main():
     before, after = draw_each_digit(FOLDER / "base"), draw_each_digit(FOLDER / "run/model")
     sheet = Image.fromarray(np.vstack([np.pad(np.hstack(row), ((2, 2), (0, 0), (0, 0))) for row in after]))
     sheet.resize((sheet.width * 2, sheet.height * 2), Image.Resampling.NEAREST).save(FOLDER / "digits.png")
-    print(f"The classifier recognises {classifier.score(shown, shown_labels):.0%} of the real digits. Of those drawn")
+    print(f"The classifier recognizes {classifier.score(shown, shown_labels):.0%} of the real digits. Of those drawn")
     print(
-        f"on request: {recognised(before, classifier):.0%} before training, {recognised(after, classifier):.0%} after."
+        f"on request: {recognized(before, classifier):.0%} before training, {recognized(after, classifier):.0%} after."
     )
     print(f"See {FOLDER / 'digits.png'}: a row for each digit.")
-    sys.exit(0 if recognised(after, classifier) >= ENOUGH else f"That is below {ENOUGH:.0%}.")
+    sys.exit(0 if recognized(after, classifier) >= ENOUGH else f"That is below {ENOUGH:.0%}.")
 
 
 if __name__ == "__main__":

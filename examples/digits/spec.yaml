@@ -1,8 +1,8 @@
-# run.py makes the model and the pictures, and then trains with this spec.
+# run.py makes the model and the images, and then trains with this spec.
 task: diffusion
 model: runs/digits/base
 data:
-  path: runs/digits/pictures
+  path: runs/digits/images
   eval: 0.05
   caption_dropout: 0.1
 output: runs/digits/run

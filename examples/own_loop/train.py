@@ -52,6 +52,6 @@ for step in session.steps:
     session.step(loss, [(files[index], int(dice.randint(2**31))) for index in chosen])
 
 session.export()
-picture = session.run(draw)
+image = session.run(draw)
 if session.rank == 0:
-    picture.save(session.output / "sample.png")
+    image.save(session.output / "sample.png")

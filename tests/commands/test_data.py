@@ -64,9 +64,9 @@ def test_the_command_shows_the_sequences_that_then_train_as_in_a_plain_loop(tmp_
     job = jobs.forked(spec)
 
     lines = [json.loads(line) for line in done.stdout.splitlines()]
-    held_out = (job.output / "held-out.txt").read_text().splitlines()
-    numbers = [n for n in range(1, 8) if f"{chats}:{n}" not in held_out]
-    assert (len(held_out), len(numbers)) == (2, 5)
+    validation = (job.output / "held-out.txt").read_text().splitlines()
+    numbers = [n for n in range(1, 8) if f"{chats}:{n}" not in validation]
+    assert (len(validation), len(numbers)) == (2, 5)
     assert [line["where"] for line in lines] == [f"{chats}:{n}" for n in numbers for _ in range(1 + n % 3)]
     assert [piece["text"] for line in lines for piece in line["pieces"] if piece["trained"]] == [
         f"<think>\nWhy A{n}.{turn}\n</think>\n\nA{n}.{turn}<|im_end|>" for n in numbers for turn in range(1 + n % 3)

@@ -120,7 +120,7 @@ def test_a_second_run_leaves_the_result_alone(offloaded):
     assert job.summary["status"] == "finished"
 
 
-def tokenise_slowly():
+def tokenize_slowly():
     encode = Encoder.__call__
     Encoder.__call__ = lambda *arguments: time.sleep(1) or encode(*arguments)
 
@@ -133,7 +133,7 @@ def test_two_jobs_at_once_and_preprocessing_slower_than_the_timeout(launch, tmp_
     waiting.wait_for((tmp_path / "waiting/run/metrics.jsonl").exists)
     own_data = tiny.save_rows(tmp_path / "uncached.jsonl", rows)
     slow_spec = jobs.write_spec(tmp_path / "slow", llama, own_data, launch={"timeout": len(rows) - 1})
-    slow = launchers.command(slow_spec, setup=tokenise_slowly)
+    slow = launchers.command(slow_spec, setup=tokenize_slowly)
     (tmp_path / "go").touch()
 
     assert (slow.status, slow.err, waiting.status, waiting.err) == (0, "", 0, "")

@@ -442,7 +442,7 @@ def merging_tokenizer(kind, template):
 @pytest.mark.parametrize("kind", ["bytes", "sentencepiece"])
 @pytest.mark.parametrize("opening", ["<think>\n", " "])
 def test_no_token_spans_the_end_of_a_prompt(kind, opening):
-    """A server tokenises the prompt alone, so the model must learn to go on from those tokens."""
+    """A server tokenizes the prompt alone, so the model must learn to go on from those tokens."""
     template = tiny.CHATML.replace("assistant\n{% endif %}", f"assistant\n{{{{ {opening!r} }}}}{{% endif %}}")
     tokenizer = merging_tokenizer(kind, template)
     records, _ = encoded({"messages": turns(CHAT)}, tokenizer=tokenizer)
@@ -455,7 +455,7 @@ def test_no_token_spans_the_end_of_a_prompt(kind, opening):
 
 
 @pytest.mark.parametrize("kind", ["bytes", "sentencepiece"])
-def test_text_that_is_tokenised_in_chunks_has_the_tokens_of_the_whole(kind, monkeypatch):
+def test_text_that_is_tokenized_in_chunks_has_the_tokens_of_the_whole(kind, monkeypatch):
     monkeypatch.setattr(tokens, "CHUNK_CHARACTERS", 40)
     tokenizer, text = merging_tokenizer(kind, None), "Hi Ho\n\nuser Hi  Ho assistant " * 30
     assert tokens.Tokenizing(tokenizer).of(text).tolist() == tokenizer(text).input_ids

@@ -14,7 +14,7 @@ import pytest
 
 from tests.support import jobs, tiny
 from zlaunch.cache import cache_folder, caching_in, digest_of
-from zlaunch.data import raw_rows, sources, tokenised
+from zlaunch.data import raw_rows, sources, tokenized
 from zlaunch.data.indexed import Indexed
 from zlaunch.data.readers import read_file
 from zlaunch.errors import UsageError
@@ -55,8 +55,8 @@ def read(tmp_path, llama, monkeypatch):
         spec = SpecFile(jobs.write_spec(tmp_path, llama, "", data_keys={"path": place} | keys)).spec
         read.notes = Notes()
         read.inputs = Sft.fetch(spec, read.notes)["data"]
-        training, held_out = sft_data.open_examples(spec, read.inputs)
-        read.held_out = texts(held_out)
+        training, validation = sft_data.open_examples(spec, read.inputs)
+        read.validation = texts(validation)
         return texts(training)
 
     return read
@@ -99,7 +99,7 @@ def test_parquet_and_saved_datasets(read):
     datasets.DatasetDict(train=dataset, test=dataset.select([1])).save_to_disk("saved")
 
     assert read("a.parquet") == TEXTS
-    assert (read("saved", eval="test"), read.held_out) == (TEXTS, TEXTS[1:2])
+    assert (read("saved", eval="test"), read.validation) == (TEXTS, TEXTS[1:2])
 
 
 def test_lists_patterns_and_folders(read):
@@ -108,7 +108,7 @@ def test_lists_patterns_and_folders(read):
     save("e/a.jsonl", JSONL), save("e/b.csv", table()), save("e/notes.txt", "mine"), save("e/cat.png", "")
 
     assert read(["d/test.jsonl", "d/train-*.jsonl"]) == [TEXTS[2], *TEXTS[:2]]
-    assert (read("d", eval="test"), read.held_out) == (TEXTS[:2], TEXTS[2:])
+    assert (read("d", eval="test"), read.validation) == (TEXTS[:2], TEXTS[2:])
     assert read("d", split="test") == TEXTS[2:]
     assert read("e") == TEXTS * 2
     assert "Skipped in e: notes.txt. To train on one, list it in data.path." in read.notes
@@ -157,17 +157,17 @@ def test_a_dataset_repository_by_subset_and_split(read):
     )
     save("repo/one.jsonl", '{"text": "one"}\n'), save("repo/two.jsonl", '{"text": "two"}\n')
 
-    assert (read("repo", subset="b", eval="dev"), read.held_out) == (["<s>one</s>"], ["<s>two</s>"])
+    assert (read("repo", subset="b", eval="dev"), read.validation) == (["<s>one</s>"], ["<s>two</s>"])
     assert read("repo", subset="b", split="dev") == ["<s>two</s>"]
     with pytest.raises(UsageError, match=r"'c' not found. Available: \['a', 'b'\]"):
         read("repo", subset="c")
 
 
-def test_a_held_out_share_takes_each_row_to_one_side(read):
+def test_a_validation_share_takes_each_row_to_one_side(read):
     training = read(save("a.csv", "text\n" + "".join(f"{number:02}\n" for number in range(20))), eval=0.25)
 
-    assert len(read.held_out) == 5
-    assert sorted(training + read.held_out) == [f"<s>{number:02}</s>" for number in range(20)]
+    assert len(read.validation) == 5
+    assert sorted(training + read.validation) == [f"<s>{number:02}</s>" for number in range(20)]
     assert training == sorted(training)
     with pytest.raises(UsageError, match="leaves none to train on"):
         read(save("b.txt", "one"), eval=0.1)
@@ -236,10 +236,10 @@ def test_another_encoding_is_named(read, encoding):
         read(save("a.csv", table(), encoding))
 
 
-def test_rows_are_tokenised_once_and_again_when_anything_changes(read, monkeypatch):
+def test_rows_are_tokenized_once_and_again_when_anything_changes(read, monkeypatch):
     read(save("a.jsonl", JSONL))
     with monkeypatch.context() as patch:
-        patch.delattr(tokenised, "_encode")
+        patch.delattr(tokenized, "_encode")
         assert read("a.jsonl") == TEXTS
 
     assert read("a.jsonl", max_length=6) == ["<s>NA202", "<s>true1"]
@@ -271,7 +271,7 @@ def test_text_that_parquet_stores_as_bytes_trains_as_text(read):
     assert read("a.parquet") == ["<s>é</s>"]
 
 
-def test_an_edited_dataset_that_keeps_its_fingerprint_is_tokenised_again(read):
+def test_an_edited_dataset_that_keeps_its_fingerprint_is_tokenized_again(read):
     for answer in ("old", "new"):
         for name in ("train", "held"):
             shutil.rmtree(name, ignore_errors=True)
@@ -279,7 +279,7 @@ def test_an_edited_dataset_that_keeps_its_fingerprint_is_tokenised_again(read):
             dataset.map(lambda _, text=name + answer: {"text": text}, new_fingerprint="same").save_to_disk(name)
 
         assert read("train", eval="./held") == [f"<s>train{answer}</s>"]
-        assert read.held_out == [f"<s>held{answer}</s>"]
+        assert read.validation == [f"<s>held{answer}</s>"]
 
 
 CUSTOM_TASK = """
@@ -365,7 +365,7 @@ def test_a_cache_that_cannot_be_written_is_named(read):
 
 
 @pytest.mark.parametrize("work_per_process", [1, 10**9])
-def test_reading_and_tokenising_report_their_counts(read, monkeypatch, work_per_process):
+def test_reading_and_tokenizing_report_their_counts(read, monkeypatch, work_per_process):
     reports = []
     monkeypatch.setattr(Notes, "advance", lambda _, *report: reports.append(report), raising=False)
     monkeypatch.setattr(raw_rows, "WORK_PER_PROCESS", work_per_process)
@@ -382,7 +382,7 @@ def test_the_screen_shows_the_count_and_the_time_left(monkeypatch):
     now = 0
     monkeypatch.setattr(screen, "time", SimpleNamespace(monotonic=lambda: now))
     shown = screen.Screen(out := io.StringIO())
-    for stage, total, unit in (("Reading", 8e9, "bytes"), ("Tokenising", 100_000, "rows")):
+    for stage, total, unit in (("Reading", 8e9, "bytes"), ("Tokenizing", 100_000, "rows")):
         shown.stage(stage)
         shown.advance(0, total, unit)
         now += 30
@@ -391,6 +391,6 @@ def test_the_screen_shows_the_count_and_the_time_left(monkeypatch):
     assert out.getvalue().splitlines() == [
         "Reading ...",
         "25%  2.0 GB of 8.0 GB  0:01:30 left",
-        "Tokenising ...",
+        "Tokenizing ...",
         "25%  25,000 of 100,000 rows  0:01:30 left",
     ]

@@ -25,7 +25,7 @@ from zlaunch.data.raw_rows import header_of
 from zlaunch.data.readers import Header, arrow, excel, files, text
 from zlaunch.data.readers.rows import MAX_ROW_CHARACTERS
 from zlaunch.data.sampling import Sampled
-from zlaunch.data.sources import Opener, held_out_sources, training_sources
+from zlaunch.data.sources import Opener, training_sources, validation_sources
 from zlaunch.errors import UsageError
 from zlaunch.progress import Progress
 from zlaunch.spec.schema import DataSpec
@@ -338,13 +338,13 @@ def test_a_licence_is_no_document(opener):
         ("data/train-00000-of-00001.txt", "data/test-00000-of-00001-abc.txt"),
     ],
 )
-def test_another_split_is_named_unless_it_is_held_out(opener, train, test):
+def test_another_split_is_named_unless_it_is_validation(opener, train, test):
     save(f"d/{train}", "trains")
     save(f"d/{test}", "tests")
 
     assert read("d", opener, eval="test") == [{"text": "trains", "continues": False}]
-    (held_out,) = held_out_sources(DataSpec(path=["d"], eval="test"), opener)
-    assert (held_out.name, opener.progress) == (f"d/{test}", [])
+    (validation,) = validation_sources(DataSpec(path=["d"], eval="test"), opener)
+    assert (validation.name, opener.progress) == (f"d/{test}", [])
     read("d", opener)
     assert opener.progress[0].startswith(f"Skipped in d: {test}.")
 
@@ -382,7 +382,7 @@ def test_the_limit_holds_where_a_plan_only_dips_into_a_file(monkeypatch):
         read(save_long_row("a.jsonl", "x" * 2 * MAX_ROW_CHARACTERS), Sampled(HEADER))
 
 
-def test_the_limit_is_on_characters_and_not_on_pictures():
+def test_the_limit_is_on_characters_and_not_on_images():
     row = {"text": "é" * (MAX_ROW_CHARACTERS - 10), "image": bytes(MAX_ROW_CHARACTERS)}
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), "a.parquet")
     assert read("a.parquet") == [row]

@@ -27,7 +27,7 @@ def counting(run):
 
     def count(module, args):
         if isinstance(module, transformers.CLIPTextModel | diffusers.models.autoencoders.vae.Encoder):
-            name = "captions" if isinstance(module, transformers.CLIPTextModel) else "pictures"
+            name = "captions" if isinstance(module, transformers.CLIPTextModel) else "images"
             rows[name] += len(args[0])
             models[name] = module
 
@@ -43,7 +43,7 @@ def counting(run):
 
 def test_each_output_is_computed_once_and_again_when_its_source_changes(tmp_path, pipeline_of):
     base, data = shutil.copytree(pipeline_of("sd"), tmp_path / "base"), tmp_path / "data"
-    pipelines.save_pictures(data, [(16, 16)] * 3)
+    pipelines.save_images(data, [(16, 16)] * 3)
     shutil.rmtree(cache_folder() / "encoded", ignore_errors=True)
     drawing = {"prompts": ["a hen"], "inference_steps": 1}
     spec = pipelines.write_spec(tmp_path, base, data, 1, {"flip": True, "caption_dropout": 0.5}, eval=drawing)
@@ -53,8 +53,8 @@ def test_each_output_is_computed_once_and_again_when_its_source_changes(tmp_path
         return job.column("loss"), *json.loads((job.output / "logs/counted.json").read_text())
 
     losses, rows, held = run("first")
-    assert rows == {"captions": 3 + 2, "pictures": 3 * 2}
-    assert held["captions"] == 0 < held["pictures"]
+    assert rows == {"captions": 3 + 2, "images": 3 * 2}
+    assert held["captions"] == 0 < held["images"]
 
     data = data.rename(tmp_path / "moved")
     moved = f"data.path={data}"
@@ -67,11 +67,11 @@ def test_each_output_is_computed_once_and_again_when_its_source_changes(tmp_path
     again, rows, _ = run("damaged", moved)
     assert (again, sum(rows.values())) == (pytest.approx(losses), 3)
 
-    pipelines.picture((16, 16), seed=9).save(data / "00.png")
+    pipelines.image((16, 16), seed=9).save(data / "00.png")
     weights = load_file(base / "text_encoder/model.safetensors")
     save_file({key: value * 2 for key, value in weights.items()}, base / "text_encoder/model.safetensors")
     losses, rows, _ = run("changed", moved)
-    assert rows == {"captions": 5, "pictures": 2}
+    assert rows == {"captions": 5, "images": 2}
     uncached, _, held = run("uncached", moved, "data.cache=false")
     assert losses == pytest.approx(uncached, rel=1e-6)
     assert held["captions"] > 0
@@ -92,10 +92,10 @@ def losing_the_cache(run):
 
 
 @pytest.mark.parametrize("cached", each([True, False], always=[True]))
-def test_a_job_whose_cache_is_deleted_fills_it_again_and_loses_no_step(tmp_path, pipeline_of, pictures, cached):
+def test_a_job_whose_cache_is_deleted_fills_it_again_and_loses_no_step(tmp_path, pipeline_of, images, cached):
     keys = {"cache": cached, "prior": {"prompt": "a dog", "count": 2}}
     train, drawing = {"steps": 6, "batch_size": 1}, {"inference_steps": 1}
-    spec = pipelines.write_spec(tmp_path, pipeline_of("sd"), pictures, 2, keys, train, lora={"rank": 2}, eval=drawing)
+    spec = pipelines.write_spec(tmp_path, pipeline_of("sd"), images, 2, keys, train, lora={"rank": 2}, eval=drawing)
     unbroken = jobs.forked(spec, f"output={tmp_path / 'unbroken'}", "launch.processes=1")
     job = jobs.forked(spec, work=losing_the_cache)
 
@@ -106,7 +106,7 @@ def test_a_job_whose_cache_is_deleted_fills_it_again_and_loses_no_step(tmp_path,
 
 
 def test_a_full_disk_turns_auto_off_and_refuses_true(tmp_path, pipeline_of, monkeypatch):
-    pipelines.save_pictures(tmp_path / "data", [(16, 16)], seed=777)
+    pipelines.save_images(tmp_path / "data", [(16, 16)], seed=777)
     usage, real = namedtuple("usage", "free"), shutil.disk_usage
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage(10) if path == cache_folder() else real(path))
     spec = pipelines.write_spec(tmp_path, pipeline_of("sd"), tmp_path / "data")

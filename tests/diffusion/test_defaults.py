@@ -26,14 +26,14 @@ PRIOR = "data.prior={prompt: a dog, count: 1}"
 
 
 @pytest.fixture
-def spec_for(tmp_path, pipeline_of, pictures):
+def spec_for(tmp_path, pipeline_of, images):
     """A spec for a copy of a family's pipeline, with these changes to its JSON files."""
 
     def spec_for(family, changes=None, name="base", **sections):
         base = shutil.copytree(pipeline_of(family), tmp_path / name)
         for file, values in (changes or {}).items():
             (base / file).write_text(json.dumps(json.loads((base / file).read_text()) | values))
-        return pipelines.write_spec(tmp_path, base, pictures, 1, **sections)
+        return pipelines.write_spec(tmp_path, base, images, 1, **sections)
 
     return spec_for
 
@@ -102,13 +102,13 @@ def test_a_config_that_shows_distillation_decides_how_to_draw(spec_for, family, 
         ("sdxl", {}, "DreamShaperXL_Lightning"),
     ],
 )
-def test_a_model_that_may_be_distilled_draws_no_class_pictures_unasked(spec_for, pictures, family, changes, name):
+def test_a_model_that_may_be_distilled_draws_no_class_images_unasked(spec_for, images, family, changes, name):
     spec = spec_for(family, changes, name)
     for given in ([], ["eval.inference_steps=8"], ["eval.guidance=0"]):
         with pytest.raises(UsageError, match=r"eval\.inference_steps and eval\.guidance"):
             jobs.prepared(spec, PRIOR, *given)
     assert resolved(spec, PRIOR, "eval.inference_steps=8", "eval.guidance=0").eval.guidance == 0
-    assert resolved(spec, f"data.prior={{path: {pictures}}}").eval.inference_steps >= 28
+    assert resolved(spec, f"data.prior={{path: {images}}}").eval.inference_steps >= 28
 
 
 def test_a_distilled_model_draws_with_its_own_steps_in_a_run_and_outside_it(tmp_path, spec_for):

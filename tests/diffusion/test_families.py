@@ -27,7 +27,7 @@ def prompts_of(family):
 
 
 def arguments(module, args, kwargs):
-    """Those of a call that say something about the picture, by name."""
+    """Those of a call that say something about the image, by name."""
     bound = inspect.signature(module.forward).bind(*args, **kwargs).arguments
     return {name: value for name, value in bound.items() if name != "return_dict" and value not in (None, {})}
 
@@ -50,7 +50,7 @@ def lora_run(tmp_path_factory, pipeline_of):
     @functools.cache
     def run(family):
         folder = tmp_path_factory.mktemp("lora")
-        rows = pipelines.save_pictures(folder / "data", [WIDE, WIDE, (16, 16)])
+        rows = pipelines.save_images(folder / "data", [WIDE, WIDE, (16, 16)])
         spec = pipelines.write_spec(
             folder, pipeline_of(family), folder / "data", lora={"rank": 4, "alpha": 16}, export={"merge": True},
             train={"batch_size": 2, "steps": 3, "optimizer": "adamw", "learning_rate": 0.02},
@@ -97,7 +97,7 @@ def in_stock_layout(pipeline, latents):
 
 
 def noise_level(family, pipeline, draw):
-    """The timestep, and the shares of the picture and of the noise, from the stock scheduler's own tables."""
+    """The timestep, and the shares of the image and of the noise, from the stock scheduler's own tables."""
     scheduler = type(pipeline.scheduler).from_config(pipeline.scheduler.config)
     if family == "sd3":
         draw = torch.distributions.Normal(0, 1).icdf(torch.tensor(draw)).sigmoid()
@@ -170,11 +170,11 @@ def trainable_parts(base):
 
 
 @pytest.mark.parametrize("family", each(pipelines.FAMILIES, always=["sd3", "z_image"]))
-def test_every_part_trains_in_full_in_bf16_beside_an_fp32_vae(tmp_path, pipeline_of, pictures, family):
+def test_every_part_trains_in_full_in_bf16_beside_an_fp32_vae(tmp_path, pipeline_of, images, family):
     base = pipeline_of(family)
     train = {"components": trainable_parts(base), "precision": "bf16", "gradient_checkpointing": True, "batch_size": 3}
     spec = pipelines.write_spec(
-        tmp_path, base, pictures, train=train | {"optimizer": "adamw", "learning_rate": 0.01},
+        tmp_path, base, images, train=train | {"optimizer": "adamw", "learning_rate": 0.01},
         eval={"prompts": PROMPTS[:1], "inference_steps": 2}, data_keys={"caption_dropout": 0.3, "eval": 0.2},
     )  # fmt: skip
     job = jobs.forked(spec)
@@ -190,7 +190,7 @@ def test_every_part_trains_in_full_in_bf16_beside_an_fp32_vae(tmp_path, pipeline
 def test_a_lora_on_every_part_is_the_same_for_any_split_of_the_rows(tmp_path, pipeline_of, family):
     """Ranks hold unequal rows of unequal shapes, and DeepSpeed prefetches. One row at a time needs no padding."""
     base = pipeline_of(family)
-    pipelines.save_pictures(tmp_path / "data", [WIDE, WIDE, WIDE, (16, 16), WIDE])
+    pipelines.save_images(tmp_path / "data", [WIDE, WIDE, WIDE, (16, 16), WIDE])
     train = {"components": trainable_parts(base), "steps": 4, "batch_size": 5, "learning_rate": 1.0}
     spec = pipelines.write_spec(
         tmp_path, base, tmp_path / "data", 3, train=train, lora={"rank": 3}, zero={"deepspeed": {}}

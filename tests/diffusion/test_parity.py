@@ -21,7 +21,7 @@ KEPT_GATHERED = "zero.deepspeed={stage3_param_persistence_threshold: 1e5, stage3
 @pytest.fixture(scope="module")
 def shapes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("shapes")
-    return folder, pipelines.save_pictures(folder, [SQUARE, WIDE, TALL, SQUARE, WIDE, SQUARE, TALL])
+    return folder, pipelines.save_images(folder, [SQUARE, WIDE, TALL, SQUARE, WIDE, SQUARE, TALL])
 
 
 def assert_equals_plain_loop(job, loop, folder="model"):
@@ -35,7 +35,7 @@ def assert_equals_plain_loop(job, loop, folder="model"):
 def test_sd2_with_its_text_encoder_equals_the_plain_loop(tmp_path, pipeline_of, shapes, ranks):
     """Failure kind 30."""
     base, (data, rows), rates = pipeline_of("sd2"), shapes, {"unet": 0.1, "text_encoder": 0.5}
-    held_out = pipelines.save_pictures(tmp_path / "held", [WIDE, SQUARE], seed=20)
+    validation = pipelines.save_images(tmp_path / "held", [WIDE, SQUARE], seed=20)
     train = {"components": list(rates), "learning_rate": rates, "steps": 3, "batch_size": 5, "snr_gamma": 2.0}
     keys = AUGMENTED | {"eval": str(tmp_path / "held")}
     job = jobs.forked(pipelines.write_spec(tmp_path, base, data, ranks, keys, train))
@@ -43,7 +43,7 @@ def test_sd2_with_its_text_encoder_equals_the_plain_loop(tmp_path, pipeline_of, 
     loss = partial(oracle.sd_loss, snr_gamma=2.0)
     loop = oracle.Loop(pipelines.load(base), loss, rows, **AUGMENTED).train(BATCHES, rates)
     assert_equals_plain_loop(job, loop)
-    expected = oracle.Loop(loop.pipeline, loss, held_out).mean_loss(0, [0, 1]).item()
+    expected = oracle.Loop(loop.pipeline, loss, validation).mean_loss(0, [0, 1]).item()
     assert job.metrics[-1]["eval_loss"] == pytest.approx(expected, rel=1e-5)
     assert job.metrics[0]["learning_rates"] == rates
     assert job.column("images") == [5, 2, 5]
@@ -122,9 +122,9 @@ def test_the_moving_average_is_evaluated_drawn_and_saved(tmp_path, pipeline_of, 
     assert oracle.difference(oracle.drawn(loop.pipeline, "a hen"), Image.open(job.output / "samples/step-3/0.png")) <= 1
 
 
-def test_dreambooth_adds_the_loss_of_class_pictures_that_the_base_model_drew(tmp_path, pipeline_of):
+def test_dreambooth_adds_the_loss_of_class_images_that_the_base_model_drew(tmp_path, pipeline_of):
     base = pipeline_of("sd")
-    images = [pipelines.picture(SQUARE, seed) for seed in (1, 2)]
+    images = [pipelines.image(SQUARE, seed) for seed in (1, 2)]
     (tmp_path / "dog").mkdir()
     for number, image in enumerate(images):
         image.save(tmp_path / "dog" / f"{number}.png")

@@ -22,18 +22,18 @@ QUICKLY = {"optimizer": "adamw", "learning_rate": 0.02}
 DRAWING = {"prompts": ["a hen"], "inference_steps": 2}
 
 
-def test_the_command_trains_draws_and_says_how_to_load(tmp_path, pipeline_of, pictures):
-    spec = pipelines.write_spec(tmp_path, pipeline_of("sd"), pictures, data_keys={"eval": 0.2}, lora={}, eval=DRAWING)
+def test_the_command_trains_draws_and_says_how_to_load(tmp_path, pipeline_of, images):
+    spec = pipelines.write_spec(tmp_path, pipeline_of("sd"), images, data_keys={"eval": 0.2}, lora={}, eval=DRAWING)
     job = launchers.command(spec)
 
     assert (job.status, job.err) == (0, "")
     for expected in [
-        "4 pictures, 1 held out",
+        "4 images, 1 held out",
         "SD 1.5/2, epsilon",
         "frozen: text_encoder (cached, then freed), vae (cached)",
         "lora.targets=to_q,to_k,to_v,to_out.0",
         "samples/step-2/0.png",
-        "Held-out loss: ",
+        "Validation loss: ",
         "pipeline.load_lora_weights(",
     ]:
         assert expected in job.out
@@ -52,10 +52,10 @@ def test_the_command_trains_draws_and_says_how_to_load(tmp_path, pipeline_of, pi
         ("flux", "transformer", "transformer.single_transformer_blocks.0.attn.to_q.lora_A.weight"),
     ],
 )
-def test_the_comfyui_file_has_the_same_strength_with_no_metadata(tmp_path, pipeline_of, pictures, family, parts, key):
+def test_the_comfyui_file_has_the_same_strength_with_no_metadata(tmp_path, pipeline_of, images, family, parts, key):
     """diffusers reads kohya's keys too, and so stands in for ComfyUI."""
     base, lora = pipeline_of(family), {"rank": 4, "alpha": 16}
-    spec = pipelines.write_spec(tmp_path, base, pictures, 1, train=QUICKLY, lora=lora, eval=DRAWING)
+    spec = pipelines.write_spec(tmp_path, base, images, 1, train=QUICKLY, lora=lora, eval=DRAWING)
     job = jobs.forked(spec, f"train.components={parts}")
 
     tensors, pipeline = load_file(job.output / "comfyui.safetensors"), pipelines.load(base)
@@ -71,7 +71,7 @@ def test_the_comfyui_file_has_the_same_strength_with_no_metadata(tmp_path, pipel
     assert oracle.difference(oracle.drawn(pipeline, "a hen"), Image.open(job.output / "samples/step-2/0.png")) <= 1
 
 
-def test_frozen_parts_and_bystanders_leave_as_they_came_from_an_older_16_bit_download(tmp_path, pictures):
+def test_frozen_parts_and_bystanders_leave_as_they_came_from_an_older_16_bit_download(tmp_path, images):
     """With pickles, `.fp16` names, the old names of CLIP's and the VAE's weights, dropout and a safety checker."""
     base, pipeline = tmp_path / "base", pipelines.sd()
     small = {"hidden_size": 8, "intermediate_size": 9, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -94,7 +94,7 @@ def test_frozen_parts_and_bystanders_leave_as_they_came_from_an_older_16_bit_dow
     (base / "text_encoder/model.safetensors").unlink()
     save_file(stored["text_encoder"], base / "text_encoder/model.fp16.safetensors")
     stored["safety_checker"] = load_file(base / "safety_checker/model.safetensors")
-    spec = pipelines.write_spec(tmp_path, base, pictures, 1, train=QUICKLY | {"precision": "bf16"})
+    spec = pipelines.write_spec(tmp_path, base, images, 1, train=QUICKLY | {"precision": "bf16"})
     job, uncached = jobs.forked(spec), jobs.forked(spec, "data.cache=false", f"output={tmp_path / 'uncached'}")
 
     assert job.column("loss") == pytest.approx(uncached.column("loss"), rel=1e-3)
@@ -107,14 +107,14 @@ def test_frozen_parts_and_bystanders_leave_as_they_came_from_an_older_16_bit_dow
 
 
 @pytest.mark.parametrize(("family", "suffix"), [("sd", "ckpt"), ("sdxl", "safetensors")])
-def test_a_single_file_is_converted_once(tmp_path, pictures, family, suffix):
+def test_a_single_file_is_converted_once(tmp_path, images, family, suffix):
     pipeline, file = pipelines.FAMILIES[family](), tmp_path / f"model.{suffix}"
     pipeline.save_pretrained(tmp_path / "settings")
     for weights in (tmp_path / "settings").glob("*/*.safetensors"):
         weights.unlink()
     tensors = single_file.checkpoint(pipeline) | ({"v_pred": torch.zeros(0)} if family == "sdxl" else {})
     save_file(tensors, file) if suffix == "safetensors" else torch.save({"state_dict": tensors}, file)
-    spec = pipelines.write_spec(tmp_path, file, pictures, 1, lora={}, model_keys={"config": str(tmp_path / "settings")})
+    spec = pipelines.write_spec(tmp_path, file, images, 1, lora={}, model_keys={"config": str(tmp_path / "settings")})
     job = jobs.forked(spec)
 
     result = pipelines.loaded_as_told(job)
@@ -142,17 +142,17 @@ def test_a_single_file_keeps_each_parts_type_and_its_zero_terminal_snr(tmp_path)
     assert pipelines.load(folder).scheduler.alphas_cumprod[-1] == 0
 
 
-def test_the_printed_lines_load_a_base_that_has_only_its_16_bit_variant(tmp_path, pictures):
+def test_the_printed_lines_load_a_base_that_has_only_its_16_bit_variant(tmp_path, images):
     pipelines.sd().to(torch.float16).save_pretrained(tmp_path / "base", variant="fp16")
-    job = jobs.forked(pipelines.write_spec(tmp_path, tmp_path / "base", pictures, ranks=1, lora={}))
+    job = jobs.forked(pipelines.write_spec(tmp_path, tmp_path / "base", images, ranks=1, lora={}))
 
     assert pipelines.loaded_as_told(job).get_list_adapters()["unet"]
 
 
-def test_a_lora_given_as_the_base_is_refused(tmp_path, pictures):
+def test_a_lora_given_as_the_base_is_refused(tmp_path, images):
     save_file({"lora_unet_x.lora_up.weight": torch.ones(1)}, tmp_path / "lora.safetensors")
     with pytest.raises(UsageError, match="no whole SD or SDXL checkpoint"):
-        jobs.prepared(pipelines.write_spec(tmp_path, tmp_path / "lora.safetensors", pictures))
+        jobs.prepared(pipelines.write_spec(tmp_path, tmp_path / "lora.safetensors", images))
 
 
 @pytest.mark.parametrize(
@@ -177,9 +177,9 @@ def test_a_lora_given_as_the_base_is_refused(tmp_path, pictures):
         ("sd", ["task=sft", "data.resolution=null"], "It is a diffusers pipeline"),
     ],
 )
-def test_a_setting_that_does_not_fit_the_family_is_refused(tmp_path, pipeline_of, pictures, family, overrides, message):
+def test_a_setting_that_does_not_fit_the_family_is_refused(tmp_path, pipeline_of, images, family, overrides, message):
     with pytest.raises(UsageError) as error:
-        jobs.prepared(pipelines.write_spec(tmp_path, pipeline_of(family), pictures), *overrides)
+        jobs.prepared(pipelines.write_spec(tmp_path, pipeline_of(family), images), *overrides)
     assert message in str(error.value)
 
 
@@ -193,17 +193,17 @@ def test_a_setting_that_does_not_fit_the_family_is_refused(tmp_path, pipeline_of
         ("scheduler/scheduler_config.json", {"prediction_type": "sample"}, "predicts sample"),
     ],
 )
-def test_a_pipeline_that_cannot_train_is_refused(tmp_path, pipeline_of, pictures, file, change, message):
+def test_a_pipeline_that_cannot_train_is_refused(tmp_path, pipeline_of, images, file, change, message):
     base = shutil.copytree(pipeline_of("sd"), tmp_path / "base")
     (base / file).write_text(json.dumps(json.loads((base / file).read_text()) | change))
     with pytest.raises(UsageError, match=message):
-        jobs.prepared(pipelines.write_spec(tmp_path, base, pictures))
+        jobs.prepared(pipelines.write_spec(tmp_path, base, images))
 
 
-def test_cut_captions_and_enlarged_pictures_are_noted(tmp_path, pipeline_of):
-    pipelines.save_pictures(tmp_path / "data", [(16, 16), (8, 8)])
+def test_cut_captions_and_enlarged_images_are_noted(tmp_path, pipeline_of):
+    pipelines.save_images(tmp_path / "data", [(16, 16), (8, 8)])
     (tmp_path / "data/00.txt").write_text("a very long caption " * 3)
     _, _, out = jobs.prepared(pipelines.write_spec(tmp_path, pipeline_of("sd"), tmp_path / "data"))
 
     assert '1 of 2 captions are cut at 23 tokens: "a very long' in out
-    assert "1 of 2 pictures are enlarged" in out
+    assert "1 of 2 images are enlarged" in out

@@ -16,7 +16,7 @@ DRAWING = {"prompts": ["a hen"], "inference_steps": 2}
 @pytest.mark.parametrize("offload", sweeps.each(["none", "all"], always=["all"]))
 def test_gpus_equal_the_plain_loop(tmp_path, pipeline_of, offload):
     square, wide, tall = (16, 16), (32, 8), (8, 32)
-    rows = pipelines.save_pictures(tmp_path / "data", [square, wide, tall, square, wide, square, tall])
+    rows = pipelines.save_images(tmp_path / "data", [square, wide, tall, square, wide, square, tall])
     base, train = pipeline_of("flux"), {"steps": 3, "batch_size": 5, "precision": "fp32", "ema": 0.6}
     spec = pipelines.write_spec(tmp_path, base, tmp_path / "data", "auto", train=train, eval=DRAWING)
     job = jobs.forked(spec, "launch.device=cuda", f"zero.offload={offload}")
@@ -35,9 +35,9 @@ def test_gpus_equal_the_plain_loop(tmp_path, pipeline_of, offload):
         for case in ((family, "bf16"), (family, "fp16"))
     ],
 )
-def test_gpus_train_and_draw_in_16_bits(tmp_path, pipeline_of, pictures, family, precision):
+def test_gpus_train_and_draw_in_16_bits(tmp_path, pipeline_of, images, family, precision):
     train = {"steps": 3, "gradient_checkpointing": True}
-    spec = pipelines.write_spec(tmp_path, pipeline_of(family), pictures, "auto", train=train, lora={}, eval=DRAWING)
+    spec = pipelines.write_spec(tmp_path, pipeline_of(family), images, "auto", train=train, lora={}, eval=DRAWING)
     job = jobs.forked(spec, "launch.device=cuda", f"train.precision={precision}")
     done = launchers.zlaunch("sample", job.output, "a hen", "--out", tmp_path / "sampled.png")
 

@@ -44,9 +44,9 @@ def train_without_cudnns_attention(run):
 
 def test_a_run_with_an_ema_resumes_on_one_gpu_with_offload(tmp_path, llama, data, rows):
     """It evaluates at each step, so the average is swapped in before DeepSpeed's timer hides a missing wait."""
-    held_out = {"eval": str(tiny.save_rows(tmp_path / "held-out.jsonl", rows[:2]))}
+    validation = {"eval": str(tiny.save_rows(tmp_path / "validation.jsonl", rows[:2]))}
     train = {"precision": "fp32", "ema": 0.5, "optimizer": "adamw", "learning_rate": 0.01, "weight_decay": 0}
-    spec = jobs.write_spec(tmp_path, llama, data, launch=ON_GPUS, train=train, data_keys=held_out, eval={"every": 1})
+    spec = jobs.write_spec(tmp_path, llama, data, launch=ON_GPUS, train=train, data_keys=validation, eval={"every": 1})
     jobs.forked(spec, "train.steps=2", work=train_without_cudnns_attention)
     job = jobs.forked(spec, "train.steps=3", "launch.processes=1", "zero.offload=optimizer")
 

@@ -34,7 +34,7 @@ MODELS = {
 LORA, CHECKPOINTED, ONE_GPU = "lora.rank=4", "train.gradient_checkpointing=true", "launch.processes=1"
 PARTITIONED, T4 = "zero.resident=false", "train.precision=fp16"
 ATTENTION_LORA = f"{LORA} lora.targets=q_proj,v_proj"
-# The model, the tokens in a row or the side of a picture, and the overrides.
+# The model, the tokens in a row or the side of an image, and the overrides.
 JOBS = {
     "dense": ("dense", 200, ""),
     "experts": ("experts", 40, f"{ATTENTION_LORA} {PARTITIONED}"),
@@ -68,7 +68,7 @@ MORE_JOBS = {
     "full, partly resident": ("deep", 30, f"{CHECKPOINTED} zero.resident=0.5 train.micro_batch_size=1"),
     "one GPU": ("dense", 200, f"{LORA} {CHECKPOINTED} {ONE_GPU}"),
     "short rows": ("vocabulary", 8, f"{LORA} {CHECKPOINTED} {PARTITIONED}"),
-    "long held-out rows": ("dense", 30, f"{LORA} {CHECKPOINTED} data.eval=HELD_OUT"),
+    "long validation rows": ("dense", 30, f"{LORA} {CHECKPOINTED} data.eval=VALIDATION"),
     "sampling": ("dense", 8, f"{LORA} {CHECKPOINTED} eval.prompts=a,b,c,d,e,f eval.max_new_tokens=60"),
     "SDXL, full": ("sdxl", 64, f"{CHECKPOINTED} {PARTITIONED} data.cache=false"),
     "FLUX LoRA": ("flux", 64, LORA),
@@ -105,7 +105,7 @@ def write_job(folder, model_of, model, size, overrides):
     keys = {"checkpoint": {"every": "never"}, "launch": {"device": "cuda"}, "zero": {"resident": "auto"}}
     train = {"optimizer": "adamw", "learning_rate": 1e-4, "steps": 3, "gradient_checkpointing": False}
     if model in pipelines.FAMILIES:
-        pipelines.save_pictures(data := folder / "pictures", [(size, size)] * 4)
+        pipelines.save_images(data := folder / "images", [(size, size)] * 4)
         keys |= {"task": "diffusion", "data_keys": {"resolution": size}}
     elif model in MODELS:
         pair = {"prompt": "?", "chosen": "a" * size, "rejected": "b" * size}
@@ -113,9 +113,9 @@ def write_job(folder, model_of, model, size, overrides):
         data = tiny.save_rows(folder / "rows.jsonl", rows)
     else:
         data, _ = vision.save_rows(folder)
-    held_out = tiny.save_rows(folder / "held-out.jsonl", [{"text": "b" * 20 * size}] * 2)
+    validation = tiny.save_rows(folder / "validation.jsonl", [{"text": "b" * 20 * size}] * 2)
     spec = jobs.write_spec(folder, model_of(model), data, train=train, **keys)
-    return spec, ["zero.deepspeed=null", *overrides.replace("HELD_OUT", str(held_out)).split()]
+    return spec, ["zero.deepspeed=null", *overrides.replace("VALIDATION", str(validation)).split()]
 
 
 @pytest.mark.parametrize("name", [*JOBS, *(pytest.param(name, marks=pytest.mark.sweep) for name in MORE_JOBS)])

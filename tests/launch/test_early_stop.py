@@ -9,12 +9,12 @@ import pytest
 
 from tests.support import jobs, tiny
 from tests.support.launchers import survivors
-from zlaunch.data import raw_rows, tokenised
+from zlaunch.data import raw_rows, tokenized
 
 
-def tokenise_slowly(marks):
+def tokenize_slowly(marks):
     """In three workers, of which the first is soon done."""
-    sequences_of = tokenised.sequences_of
+    sequences_of = tokenized.sequences_of
 
     def slowly(where, row, *arguments):
         (marks / str(os.getpid())).touch()
@@ -24,18 +24,18 @@ def tokenise_slowly(marks):
     os.setsid()
     os.sched_getaffinity = lambda _pid: range(3)
     raw_rows.WORK_PER_PROCESS = raw_rows.BATCH_ROWS = 1
-    tokenised.sequences_of = slowly
+    tokenized.sequences_of = slowly
 
 
 @pytest.mark.parametrize(
     ("send", "number"),
     [(os.kill, signal.SIGTERM), (os.killpg, signal.SIGTERM), (os.killpg, signal.SIGINT), (os.kill, signal.SIGKILL)],
 )
-def test_a_signal_ends_tokenising_and_all_its_workers(launch, tmp_path, llama, send, number):
+def test_a_signal_ends_tokenizing_and_all_its_workers(launch, tmp_path, llama, send, number):
     (marks := tmp_path / "marks").mkdir()
     rows = tiny.save_rows(tmp_path / "rows.jsonl", [{"text": text} for text in ("quick", "slow", "slow")])
     spec = jobs.write_spec(tmp_path, llama, rows)
-    launcher = launch("train", spec, setup=partial(tokenise_slowly, marks))
+    launcher = launch("train", spec, setup=partial(tokenize_slowly, marks))
     launcher.wait_for(lambda: len(list(marks.iterdir())) >= 2)
     time.sleep(1)
     everyone = [launcher.process, *launcher.process.children(recursive=True)]

@@ -68,7 +68,7 @@ def test_two_nodes_with_caches_of_their_own_train_as_one_node_does(node, tmp_pat
     assert all("This run is finished" in launcher.out for launcher in again)
 
 
-def test_a_diffusion_job_moves_an_unshared_cache_into_its_output(node, tmp_path, pipeline_of, pictures):
+def test_a_diffusion_job_moves_an_unshared_cache_into_its_output(node, tmp_path, pipeline_of, images):
     settings = {
         "task": "diffusion",
         "lora": {"rank": 2},
@@ -76,7 +76,7 @@ def test_a_diffusion_job_moves_an_unshared_cache_into_its_output(node, tmp_path,
         "data_keys": {"resolution": 16, "cache": True},
         "eval": {"prompts": ["a", "b"], "inference_steps": 1},
     }
-    one, two = (jobs.write_spec(tmp_path / name, pipeline_of("sd"), pictures, 1, **settings) for name in ("one", "two"))
+    one, two = (jobs.write_spec(tmp_path / name, pipeline_of("sd"), images, 1, **settings) for name in ("one", "two"))
     both = [node(n, two, env=own_cache(tmp_path / f"cache-{n}"), setup=forbid_pickles) for n in (0, 1)]
     assert the_same_end(both, 0) == ""
 

@@ -108,9 +108,9 @@ class PlainSession:
 
 
 @pytest.mark.parametrize("lora", [sweep(None), {"rank": 3, "targets": ["to_q", "to_out.0"]}], ids=["full", "lora"])
-def test_the_diffusion_example_equals_its_plain_run(tmp_path, pipeline_of, pictures, monkeypatch, lora):
+def test_the_diffusion_example_equals_its_plain_run(tmp_path, pipeline_of, images, monkeypatch, lora):
     base, options = pipeline_of("sd2"), {"resolution": 16, "prompt": "a fox"}
-    keys = {"model": str(base), "data": str(pictures), "options": options, "lora": lora}
+    keys = {"model": str(base), "data": str(images), "options": options, "lora": lora}
     spec = write_spec(tmp_path, 2 if lora else 3, {"steps": 2, "batch_size": 4, "micro_batch_size": 1}, **keys)
     job = forked(spec, EXAMPLES / "own_loop/train.py")
 

@@ -113,7 +113,7 @@ def test_a_diffusion_script_that_never_clips(tmp_path, pipeline_of, trains, rank
     expected = plain(tmp_path, "diffusion.py", base, "--trains", trains)
 
     assert_close(tensors_in(tmp_path / "run/result"), tensors_in(expected / "result"))
-    assert_close(torch.load(tmp_path / "run/picture"), torch.load(expected / "picture"))
+    assert_close(torch.load(tmp_path / "run/image"), torch.load(expected / "image"))
     weights = [pipelines.load(folder).unet.conv_out.weight for folder in (tmp_path / "run/result", base)]
     assert (weights[0] - weights[1]).abs().max() > 1e-3
 

@@ -122,8 +122,8 @@ def test_a_model_that_cannot_be_traced_gets_a_cautious_guess():
 
 
 @pytest.mark.parametrize("family", pipelines.FAMILIES)
-def test_every_family_is_traced(tmp_path, pipeline_of, pictures, family):
-    spec = pipelines.write_spec(tmp_path, pipeline_of(family), pictures, lora={}, eval={"prompts": ["a fox"]})
+def test_every_family_is_traced(tmp_path, pipeline_of, images, family):
+    spec = pipelines.write_spec(tmp_path, pipeline_of(family), images, lora={}, eval={"prompts": ["a fox"]})
     each = Planner(spec).forecast().task.activations
 
     assert not each.guessed
@@ -132,8 +132,8 @@ def test_every_family_is_traced(tmp_path, pipeline_of, pictures, family):
 
 
 @pytest.mark.parametrize("family", ["sd", "flux"])
-def test_a_pipeline_that_cannot_be_traced_gets_a_cautious_guess(tmp_path, pipeline_of, pictures, monkeypatch, family):
-    spec = pipelines.write_spec(tmp_path, pipeline_of(family), pictures, lora={})
+def test_a_pipeline_that_cannot_be_traced_gets_a_cautious_guess(tmp_path, pipeline_of, images, monkeypatch, family):
+    spec = pipelines.write_spec(tmp_path, pipeline_of(family), images, lora={})
     real = Planner(spec).forecast().task.activations
     monkeypatch.setattr(Parts, "loss", lambda *_: 1 / 0)
     guess = Planner(spec).forecast().task.activations

@@ -179,8 +179,8 @@ def test_a_tower_that_trains_costs_more(tmp_path, architecture):
     assert "<image>(x" in shown(frozen)
 
 
-def test_a_pipeline_is_planned_as_train_plans_it_and_from_a_single_file(tmp_path, pipeline_of, pictures):
-    spec, stock = pipelines.write_spec(tmp_path, pipeline_of("sd"), pictures), pipelines.sd()
+def test_a_pipeline_is_planned_as_train_plans_it_and_from_a_single_file(tmp_path, pipeline_of, images):
+    spec, stock = pipelines.write_spec(tmp_path, pipeline_of("sd"), images), pipelines.sd()
     forecast = planned(spec)
 
     assert forecast.plan == jobs.prepared(spec)[1]
@@ -193,16 +193,16 @@ def test_a_pipeline_is_planned_as_train_plans_it_and_from_a_single_file(tmp_path
     assert planned(spec, f"model.path={file}", f"model.config={pipeline_of('sd')}").memory == forecast.memory
 
 
-def test_a_pipelines_outline_passes_trains_checks(tmp_path, pipeline_of, pictures):
-    forecast = planned(pipelines.write_spec(tmp_path, pipeline_of("flux"), pictures, lora={}))
+def test_a_pipelines_outline_passes_trains_checks(tmp_path, pipeline_of, images):
+    forecast = planned(pipelines.write_spec(tmp_path, pipeline_of("flux"), images, lora={}))
     with outlines_only():
         forecast.task.check()
 
     assert forecast.plan == jobs.prepared(tmp_path / "spec.yaml")[1]
 
 
-def test_smaller_pictures_are_offered_when_nothing_else_is_left(tmp_path, pipeline_of, pictures):
-    spec = pipelines.write_spec(tmp_path, pipeline_of("sd"), pictures, lora={}, data_keys={"resolution": 4096})
+def test_smaller_images_are_offered_when_nothing_else_is_left(tmp_path, pipeline_of, images):
+    spec = pipelines.write_spec(tmp_path, pipeline_of("sd"), images, lora={}, data_keys={"resolution": 4096})
     (remedy,) = planned(spec, gpus="1x2GB").remedies
 
     assert remedy.changes_result

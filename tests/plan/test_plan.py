@@ -45,13 +45,13 @@ def llama_7b(is_frozen):
     return model
 
 
-def plan_for_7b(on, length, rows=1000, warm_up=0, held_out=0, examples=None, **sections):
+def plan_for_7b(on, length, rows=1000, warm_up=0, validation=0, examples=None, **sections):
     model = llama_7b("lora" in sections)
     task = SimpleNamespace(
         spec=on.resolve(spec(**sections)),
         components={"model": (component := Component(model, {}, None))},
         examples=examples or Examples(None, np.full(rows, length), np.ones(rows)),
-        held_out=Examples(None, np.full(9, held_out), np.ones(9)) if held_out else None,
+        validation=Examples(None, np.full(9, validation), np.ones(9)) if validation else None,
         unit="tokens",
         activations=replace(activations(model, component, "bf16", length, "cuda"), warm_up=warm_up),
     )
@@ -94,8 +94,8 @@ def test_longer_rows_get_checkpointing_and_then_smaller_micro_batches():
     assert plans[2].accumulation == 2
 
 
-def test_long_held_out_rows_get_smaller_micro_batches_too():
-    short, long = (plan_for_7b(machine(4), 64, held_out=length, train={"batch_size": 64}) for length in (64, 4096))
+def test_long_validation_rows_get_smaller_micro_batches_too():
+    short, long = (plan_for_7b(machine(4), 64, validation=length, train={"batch_size": 64}) for length in (64, 4096))
 
     assert (short.micro_batch_size, long.micro_batch_size) == (16, 1)
 

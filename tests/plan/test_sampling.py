@@ -15,7 +15,7 @@ from zlaunch.data.readers import files
 from zlaunch.data.sources import training_sources
 from zlaunch.errors import UsageError
 from zlaunch.spec.schema import DataSpec
-from zlaunch.tasks.diffusion import pictures
+from zlaunch.tasks.diffusion import images
 
 ROWS = tiny.rows(3001)
 ROWS[1234] = {"prompt": "long", "completion": "x" * 300}
@@ -55,7 +55,7 @@ def test_a_sample_gives_the_exact_steps_and_about_the_lengths(tmp_path, llama, f
     assert (len(sizes), forecast.plan.steps) == (3001, 751)
     assert sizes.mean() == pytest.approx(sum(TOKENS) / 3001, rel=0.1)
     assert sizes.max() == max(TOKENS) or form in ("parquet", "saved")  # which are not read through
-    assert any("of 3,001 rows were tokenised" in note for note in forecast.notes)
+    assert any("of 3,001 rows were tokenized" in note for note in forecast.notes)
 
 
 def test_a_file_too_large_to_read_is_counted_by_its_size(tmp_path, llama, monkeypatch):
@@ -114,14 +114,14 @@ def test_a_bad_file_gets_trains_message(tmp_path, llama, content, message):
 
 
 @pytest.mark.parametrize("form", ["folder", "parquet"])
-def test_only_some_pictures_are_opened(tmp_path, pipeline_of, monkeypatch, form):
-    monkeypatch.setattr(pictures, "SAMPLED_PICTURES", 4)
-    rows = pipelines.save_pictures(data := tmp_path / "pictures", [(16, 16)] * 23)
+def test_only_some_images_are_opened(tmp_path, pipeline_of, monkeypatch, form):
+    monkeypatch.setattr(images, "SAMPLED_IMAGES", 4)
+    rows = pipelines.save_images(data := tmp_path / "images", [(16, 16)] * 23)
     if form == "parquet":
         table = datasets.Dataset.from_dict({"image": [one for one, _ in rows], "text": [text for _, text in rows]})
-        table.to_parquet(data := tmp_path / "pictures.parquet")
+        table.to_parquet(data := tmp_path / "images.parquet")
     spec = pipelines.write_spec(tmp_path, pipeline_of("sd"), data, data_keys={"eval": 0.1})
     forecast = Planner(spec).forecast()
 
     assert (forecast.task.counts["train"], forecast.task.counts["held_out"]) == (21, 2)
-    assert any("Only 4 of the 23 pictures" in note for note in forecast.notes)
+    assert any("Only 4 of the 23 images" in note for note in forecast.notes)

@@ -53,12 +53,12 @@ def exhaust():
 
 def plant_in_the_second_evaluation(folder):
     """The one after step 2. Each evaluation is one call."""
-    faults.plant("zlaunch.training.loop:held_out_batches", 2, partial(first_time, folder / "full", exhaust))
+    faults.plant("zlaunch.training.loop:validation_batches", 2, partial(first_time, folder / "full", exhaust))
 
 
 def test_two_nodes_go_on_from_the_checkpoint_when_an_evaluation_fills_one(node, tmp_path, llama):
-    held_out = tiny.save_rows(tmp_path / "held.jsonl", ROWS[-6:])
-    sections = {"checkpoint": {"every": 2}, "eval": {"every": 2}, "data_keys": {"eval": str(held_out)}}
+    validation = tiny.save_rows(tmp_path / "held.jsonl", ROWS[-6:])
+    sections = {"checkpoint": {"every": 2}, "eval": {"every": 2}, "data_keys": {"eval": str(validation)}}
     spec = write_spec(tmp_path, llama, ranks=1, **sections)
     both = [node(number, spec, setup=partial(plant_in_the_second_evaluation, tmp_path)) for number in (0, 1)]
     assert [(launcher.status, launcher.err) for launcher in both] == [(0, "")] * 2

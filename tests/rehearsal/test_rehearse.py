@@ -72,7 +72,7 @@ def test_the_command_rehearses_a_gpu_job_of_a_7b_model_and_leaves_nothing(tmp_pa
 
     assert (done.returncode, done.stderr) == (0, "")
     for expected in [
-        "(6 rows and 1 held out)", "3 steps on 2 CPU ranks under ZeRO-3, with the held-out loss and samples",
+        "(6 rows and 1 held out)", "3 steps on 2 CPU ranks under ZeRO-3, with the validation loss and samples",
         "from the checkpoint of step 2", "the merged model with the stock loader: it answers", "bf16: it ran in fp32",
         "Liger's kernels", "8 ranks on a machine", "lora.targets=layers.0.mlp.down_proj,q_proj", "train.batch_size=4",
         "The rehearsal passed",
@@ -95,7 +95,7 @@ def test_dpo_of_a_mixture_of_experts_in_full(tmp_path, rows):
     assert "Samples, since there are no eval.prompts" in out
 
 
-def test_a_quantised_vision_language_model_sees_the_rows_images(tmp_path):
+def test_a_quantized_vision_language_model_sees_the_rows_images(tmp_path):
     base, (data, _) = vision.save_model(tmp_path / "base", "llava"), vision.save_rows(tmp_path)
     (base / "model.safetensors").unlink()
     config = json.loads((base / "config.json").read_text())
@@ -105,24 +105,24 @@ def test_a_quantised_vision_language_model_sees_the_rows_images(tmp_path):
     keys = {"model_keys": {"quantize": "nf4"}, "lora": {"also_train": "projector"}, "checkpoint": {"every": "never"}}
     out = rehearsed(jobs.write_spec(tmp_path, base, data, eval=ASKS, **keys))
 
-    assert "it answers a prompt about a picture" in out
+    assert "it answers a prompt about an image" in out
     assert "Resumed" not in out
     assert "Checkpoints and resuming, since checkpoint.every is never" in out
 
 
 @pytest.mark.parametrize("overrides", [["checkpoint.every=never"], sweep([])], ids=["unbroken", "resumed"])
-def test_dreambooth_draws_its_class_pictures_outside_the_cache(tmp_path, pictures, overrides):
+def test_dreambooth_draws_its_class_images_outside_the_cache(tmp_path, images, overrides):
     data = {"resolution": 512, "prior": {"prompt": "a fox", "count": 200}, "eval": 0.2}
     train = ADAM | {"components": ["unet", "text_encoder"], "batch_size": 1}
     base = full_size.save_pipeline(tmp_path / "base", "sd")
-    spec = pipelines.write_spec(tmp_path, base, pictures, data_keys=data, train=train, lora={}, export={"merge": True})
-    drawn = set(cache_folder().glob("class-pictures/*"))
+    spec = pipelines.write_spec(tmp_path, base, images, data_keys=data, train=train, lora={}, export={"merge": True})
+    drawn = set(cache_folder().glob("class-images/*"))
     out = rehearsed(spec, *overrides)
 
-    assert "the merged pipeline with the stock loader: it draws a picture" in out
+    assert "the merged pipeline with the stock loader: it draws an image" in out
     assert "data.resolution=128 data.prior.count=2" in out
     assert "The pipeline's safety_checker" in out
-    assert set(cache_folder().glob("class-pictures/*")) == drawn
+    assert set(cache_folder().glob("class-images/*")) == drawn
 
 
 def test_the_miniature_gets_the_longest_row_and_one_of_each_layout(tmp_path, llama):
@@ -132,15 +132,15 @@ def test_the_miniature_gets_the_longest_row_and_one_of_each_layout(tmp_path, lla
     _, data = miniature(spec)
 
     trained = [{name: value for name, value in row.items() if name != "images"} for row in data["train"]]
-    assert (len(trained), len(data["held-out"])) == (12, 3)
+    assert (len(trained), len(data["validation"])) == (12, 3)
     assert all(row in rows for row in trained)
     assert rows[123] in trained
     assert rows[250] in trained
 
 
-def test_the_miniature_gets_the_extreme_pictures_and_late_targets(tmp_path):
-    listed = pipelines.save_pictures(tmp_path / "own", [(20, 20)] * 20 + [(60, 20), (20, 60)])
-    pipelines.save_pictures(tmp_path / "class", [(20, 20)] * 5, seed=100)
+def test_the_miniature_gets_the_extreme_images_and_late_targets(tmp_path):
+    listed = pipelines.save_images(tmp_path / "own", [(20, 20)] * 20 + [(60, 20), (20, 60)])
+    pipelines.save_images(tmp_path / "class", [(20, 20)] * 5, seed=100)
     data = {"resolution": 1024, "prior": {"path": str(tmp_path / "class")}}
     base, lora = (
         full_size.save_pipeline(tmp_path / "base", "flux"),

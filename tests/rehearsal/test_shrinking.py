@@ -61,9 +61,9 @@ def test_a_pipeline_draws_at_the_real_scale_of_its_vae(tmp_path, name):
         assert getattr(small, fact) == getattr(real, fact)
     assert models[real.denoiser].num_parameters() < 2e6
     pipeline = pipelines.load(tmp_path / "small")
-    (picture,) = pipeline(prompt="a fox", width=64, height=96, num_inference_steps=2, output_type="pt").images
-    assert picture.shape == (3, 96, 64)
-    assert picture.isfinite().all()
+    (image,) = pipeline(prompt="a fox", width=64, height=96, num_inference_steps=2, output_type="pt").images
+    assert image.shape == (3, 96, 64)
+    assert image.isfinite().all()
 
 
 def test_names_of_late_layers_go_to_the_first_layer_of_their_kind():

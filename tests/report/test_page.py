@@ -88,7 +88,7 @@ def test_each_chart_shows_its_numbers(run):
         assert pages.plotted(page, name)[0] == pytest.approx(steps, abs=0.01)
         assert pages.plotted(page, name)[1] == pytest.approx(values, rel=3e-3)
     assert np.allclose(pages.plotted(page, "loss", "line c1"), [[0, 4, 9], [6, 2.5, 1.5]], atol=0.01)
-    assert "Held-out loss1.5 from 6" in page.one(id="figures").text
+    assert "Validation loss1.5 from 6" in page.one(id="figures").text
     assert (page.one(id="status").text, page.one(id="step").text) == ("finished", "Step 9 of 9")
 
 
@@ -173,7 +173,7 @@ def test_a_series_equals_its_points_grouped_afresh(points, at_once):
     assert curve.mean == pytest.approx([np.mean(group) for group in groups.values()], abs=1e-6)
 
 
-def test_of_many_pictures_it_shows_thumbnails_and_says_what_it_left_out(run):
+def test_of_many_images_it_shows_thumbnails_and_says_what_it_left_out(run):
     records = Records(run, 0)
     for step in range(50):
         for number in range(17):
@@ -186,8 +186,8 @@ def test_of_many_pictures_it_shows_thumbnails_and_says_what_it_left_out(run):
     assert [row.one("h3").text for row in rows] == [f"prompt {number}" for number in range(16)]
     steps = [int(figure.attributes["data-step"]) for figure in rows[3].all("figure")]
     assert steps == [0, 8, 16, 24, 32, 40, 48, 49]
-    shown = pages.pictures(rows[3])
-    assert np.allclose([picture.getpixel((0, 0)) for picture in shown], [(5 * step, 30, 0) for step in steps], atol=3)
+    shown = pages.images(rows[3])
+    assert np.allclose([image.getpixel((0, 0)) for image in shown], [(5 * step, 30, 0) for step in steps], atol=3)
     assert shown[-1].size == (256, 128)
     assert "can't be read" in rows[1].one(data_step="8").text
     assert "8 of 50 sampled steps, and the first 16 prompts" in page.text

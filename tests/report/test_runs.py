@@ -56,9 +56,9 @@ def refresh_often():
 
 
 def test_a_run_is_watched_stopped_and_then_refused(launch, tmp_path, llama, data):
-    held_out = {"eval": str(tiny.save_rows(tmp_path / "held.jsonl", tiny.rows(3, seed=1)))}
+    validation = {"eval": str(tiny.save_rows(tmp_path / "held.jsonl", tiny.rows(3, seed=1)))}
     spec = jobs.write_spec(
-        tmp_path, llama, data, ranks=1, data_keys=held_out, train={"steps": 100_000}, report_to=["tensorboard"],
+        tmp_path, llama, data, ranks=1, data_keys=validation, train={"steps": 100_000}, report_to=["tensorboard"],
         eval={"every": 5, "prompts": ["<b>one"], "max_new_tokens": 3},
     )  # fmt: skip
     job = jobs.Job(tmp_path / "run")
@@ -82,9 +82,9 @@ def test_a_run_is_watched_stopped_and_then_refused(launch, tmp_path, llama, data
 
 
 def test_a_killed_run_goes_on_in_the_same_board_and_its_report_has_all_steps(tmp_path, llama, data):
-    held_out = {"eval": str(tiny.save_rows(tmp_path / "held.jsonl", tiny.rows(3, seed=1)))}
+    validation = {"eval": str(tiny.save_rows(tmp_path / "held.jsonl", tiny.rows(3, seed=1)))}
     spec = jobs.write_spec(
-        tmp_path, llama, data, data_keys=held_out, train={"steps": 7}, report_to=["tensorboard"],
+        tmp_path, llama, data, data_keys=validation, train={"steps": 7}, report_to=["tensorboard"],
         checkpoint={"every": 3}, eval={"every": 2, "prompts": ["one"], "max_new_tokens": 3},
     )  # fmt: skip
     jobs.failure(spec, work=faults.at_call(faults.STEP, 6, faults.kill))
@@ -102,7 +102,7 @@ def test_a_killed_run_goes_on_in_the_same_board_and_its_report_has_all_steps(tmp
     assert logged == [(step, [">", "one", *answer.split()]) for step, answer in answers.items()]
     assert "learning_rate: 0.1" in texts(job.output, "spec")[0][1]
 
-    assert page.one(id="step").text == "Step 7 of 7, resumed from step 4"  # it had the lowest held-out loss
+    assert page.one(id="step").text == "Step 7 of 7, resumed from step 4"  # it had the lowest validation loss
     assert pages.plotted(page, "loss")[1] == pytest.approx(job.column("loss"), rel=1e-3)
     assert pages.plotted(page, "peak_memory_bytes")[1] * 1e9 == pytest.approx(job.column("peak_memory_bytes"), rel=0.01)
     assert [int(figure.attributes["data-step"]) for figure in page.one(id="samples").all("figure")] == list(answers)
@@ -114,9 +114,9 @@ def hold_memory():
     torch.ones(300 * 10**6, dtype=torch.uint8)
 
 
-def test_memory_is_the_worst_ranks_and_a_tracker_that_joins_late_gets_every_step(tmp_path, pipeline_of, pictures):
+def test_memory_is_the_worst_ranks_and_a_tracker_that_joins_late_gets_every_step(tmp_path, pipeline_of, images):
     eval_keys = {"every": 2, "prompts": ["a"], "inference_steps": 1}
-    spec = pipelines.write_spec(tmp_path, pipeline_of("sd2"), pictures, lora={"rank": 2}, eval=eval_keys)
+    spec = pipelines.write_spec(tmp_path, pipeline_of("sd2"), images, lora={"rank": 2}, eval=eval_keys)
     first = jobs.forked(spec, work=faults.at_call(faults.STEP, 2, hold_memory, rank=1)).column("peak_memory_bytes")
     job = jobs.forked(spec, "train.steps=3", "report_to=tensorboard", "launch.processes=1")
 
@@ -140,7 +140,7 @@ def test_a_script_gets_both(tmp_path):
     assert_the_board_has_each_step_once(job)
     assert texts(job.output, "samples/1") == [(3, "    > last words\n\n    goodbye")]
     assert pages.plotted(page, "loss")[1] == pytest.approx(job.column("loss"), rel=1e-3)
-    assert [picture.getpixel((0, 0))[1] for picture in pages.pictures(page)] == pytest.approx([50, 100, 150], abs=3)
+    assert [image.getpixel((0, 0))[1] for image in pages.images(page)] == pytest.approx([50, 100, 150], abs=3)
     assert page.one("p", class_="answer").text == "goodbye"
     assert "examples_per_second" in pages.charts(page)
 

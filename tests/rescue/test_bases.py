@@ -72,7 +72,7 @@ def spec_of(task, folder, request, ranks=1, **sections):
     """A LoRA on `folder / "base"`."""
     base = request.getfixturevalue("pipeline_of")("sd") if task == "diffusion" else request.getfixturevalue("llama")
     base = shutil.copytree(base, folder / "base")
-    data = request.getfixturevalue("pictures" if task == "diffusion" else "data")
+    data = request.getfixturevalue("images" if task == "diffusion" else "data")
     if task == "diffusion":
         sections["data_keys"] = {"resolution": 16}
     if task == "custom":
@@ -182,13 +182,13 @@ def test_a_diffusion_lora_hides_its_paths_and_moves_with_its_base(tmp_path, requ
 
 
 @pytest.mark.sweep
-def test_a_single_file_is_found_by_its_content_where_its_conversion_is_gone(tmp_path, pipeline_of, pictures):
+def test_a_single_file_is_found_by_its_content_where_its_conversion_is_gone(tmp_path, pipeline_of, images):
     (project := tmp_path / "alice").mkdir()
     tensors = {key: own.contiguous() for key, own in single_file.checkpoint(pipelines.load(pipeline_of("sd"))).items()}
     save_file(tensors, project / "one.safetensors")
     keys = {"model_keys": {"config": str(pipeline_of("sd"))}, "data_keys": {"resolution": 16}, "train": {"steps": 1}}
     job = jobs.forked(
-        jobs.write_spec(project, project / "one.safetensors", pictures, 1, task="diffusion", lora={}, **keys)
+        jobs.write_spec(project, project / "one.safetensors", images, 1, task="diffusion", lora={}, **keys)
     )
     shutil.rmtree(conversion := json.loads((job.output / "config/run.json").read_text())["export"]["model"])
     run = project.rename(tmp_path / "bob") / "run"

@@ -168,9 +168,9 @@ def test_a_spec_may_repeat_the_adapters_shape_and_not_contradict_it(tmp_path, ll
 
 
 @pytest.mark.parametrize(("family", "ranks"), crossed(PARTS, [1, 2], always=[("sdxl", 1), ("flux", 2)]))
-def test_a_pipelines_lora_is_merged_and_trained_on(tmp_path, pipeline_of, pictures, family, ranks):
+def test_a_pipelines_lora_is_merged_and_trained_on(tmp_path, pipeline_of, images, family, ranks):
     base, train = pipeline_of(family), {"optimizer": "adamw", "learning_rate": 0.02}
-    spec = pipelines.write_spec(tmp_path, base, pictures, ranks, data_keys={"eval": 0.2}, train=train, lora={})
+    spec = pipelines.write_spec(tmp_path, base, images, ranks, data_keys={"eval": 0.2}, train=train, lora={})
     first = jobs.forked(spec, f"train.components={PARTS[family]}", "lora.rank=3", "lora.alpha=7", "export.merge=true")
 
     expected = diffusion_oracle.weights(pipelines.load(first.output / "merged"))

@@ -63,8 +63,8 @@ def save_adapter(model, folder, **settings):
     return adapted
 
 
-def assert_is(file, picture):
-    assert np.array_equal(np.asarray(Image.open(file)), np.asarray(picture))
+def assert_is(file, image):
+    assert np.array_equal(np.asarray(Image.open(file)), np.asarray(image))
 
 
 def test_a_model_and_another_tools_adapter_answer_through_the_chat_template(tmp_path, llama, answer):
@@ -102,8 +102,8 @@ def test_a_run_on_plain_text_with_new_tokens_answers_as_its_last_sample_did(tmp_
 
 @pytest.mark.parametrize("architecture", ["llava", "gemma3"])
 def test_a_vision_language_model_sees_the_image(tmp_path, answer, architecture):
-    base, picture = vision.save_model(tmp_path / "base", architecture), pipelines.picture((30, 20), 0)
-    picture.save(tmp_path / "a.png")
+    base, image = vision.save_model(tmp_path / "base", architecture), pipelines.image((30, 20), 0)
+    image.save(tmp_path / "a.png")
     processor, model = transformers.AutoProcessor.from_pretrained(base), vision.load(base)
     adapted = save_adapter(model, tmp_path / "adapter")
 
@@ -112,7 +112,7 @@ def test_a_vision_language_model_sees_the_image(tmp_path, answer, architecture):
         options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
         return stock_answer(adapted, processor.tokenizer, processor.apply_chat_template(turns, **options))
 
-    assert answer(tmp_path / "adapter", image=tmp_path / "a.png") == expected({"type": "image", "image": picture})
+    assert answer(tmp_path / "adapter", image=tmp_path / "a.png") == expected({"type": "image", "image": image})
     assert answer(tmp_path / "adapter") == expected()
 
 
@@ -135,12 +135,12 @@ def test_a_pipeline_draws_into_a_file_that_is_new(pipeline_of, said):
     assert_is("sample-1.png", Image.open("sample-2.png"))
 
 
-def test_a_diffusion_run_draws_as_its_last_sample_did(tmp_path, pipeline_of, pictures, said):
+def test_a_diffusion_run_draws_as_its_last_sample_did(tmp_path, pipeline_of, images, said):
     """`load_lora_weights` does not reach Qwen-Image's text encoder, whose adapter is in a folder of its own."""
     train = {"optimizer": "adamw", "learning_rate": 0.05, "components": ["transformer", "text_encoder"]}
     drawing = {"prompts": [PROMPT], "inference_steps": 2, "guidance": 3.0}
     job = jobs.forked(
-        pipelines.write_spec(tmp_path, pipeline_of("qwen_image"), pictures, 1, train=train, lora={}, eval=drawing)
+        pipelines.write_spec(tmp_path, pipeline_of("qwen_image"), images, 1, train=train, lora={}, eval=drawing)
     )
 
     options = {"width": 16, "height": 16, "num_inference_steps": 2, "true_cfg_scale": 3.0, "negative_prompt": ""}
@@ -179,11 +179,11 @@ def test_a_broken_result_is_sent_to_inspect(tmp_path, tied_llama, said):
 
 
 def test_options_that_do_not_suit_the_result_are_refused_and_nothing_is_written(tmp_path, llama, pipeline_of, said):
-    pipelines.picture((9, 9), 0).save(picture := tmp_path / "a.png")
+    pipelines.image((9, 9), 0).save(image := tmp_path / "a.png")
     classifier = transformers.AutoModelForSequenceClassification.from_pretrained(llama)
     classifier.save_pretrained(tmp_path / "classifier")
     for path, options, message in [
-        (llama, {"image": picture}, "no vision tower"),
+        (llama, {"image": image}, "no vision tower"),
         (llama, {"image": tmp_path / "absent.png"}, r"--image: .*absent.png can't be read"),
         (llama, {"base": str(llama)}, "needs no base"),
         (llama, {"out": Path("absent/a.txt")}, "a folder that exists"),
@@ -191,7 +191,7 @@ def test_options_that_do_not_suit_the_result_are_refused_and_nothing_is_written(
         (llama, {"prompt": "long " * 1000}, "can't answer a prompt of 5,0"),
         (tmp_path / "classifier", {}, "no causal language model"),
         (tmp_path / "absent", {}, "There is no"),
-        (pipeline_of("sd"), {"image": picture}, "from text alone"),
+        (pipeline_of("sd"), {"image": image}, "from text alone"),
         (pipeline_of("sd"), {"out": Path("a.txt")}, "must end in one of .png"),
     ]:
         with pytest.raises(UsageError, match=message):

@@ -183,9 +183,9 @@ def test_a_lora_within_a_wrapper_is_rescued(tmp_path, llama, pipeline_of):
 
     unet = pipelines.load(pipeline_of("sd")).unet
     unet.add_adapter(peft.LoraConfig(r=3, target_modules=["to_q"], init_lora_weights=False))
-    save_shards(tmp_path / "picture", unet, lambda name: f"model.denoiser.{name}")
+    save_shards(tmp_path / "image", unet, lambda name: f"model.denoiser.{name}")
     expected = {f"unet.{key}": value for key, value in peft.get_peft_model_state_dict(unet).items()}
-    exactly(tensors_in(exported(tmp_path / "picture", tmp_path / "lora", alpha=8.0)), expected)
+    exactly(tensors_in(exported(tmp_path / "image", tmp_path / "lora", alpha=8.0)), expected)
 
 
 @pytest.mark.parametrize(
@@ -227,11 +227,11 @@ def test_a_head_that_transformers_dropped_comes_from_the_base(tmp_path):
     exactly(tensors_in(exported(tuned, tmp_path / "out", base=base)), tensors_in(tuned) | head)
 
 
-def test_a_quantised_base_is_refused_with_the_way_to_merge(tmp_path, llama):
+def test_a_quantized_base_is_refused_with_the_way_to_merge(tmp_path, llama):
     amend_config(packed := shutil.copytree(llama, tmp_path / "packed"), quantization_config={"quant_method": "gptq"})
     adapted(llama).save_pretrained(tmp_path / "adapter")
 
-    with pytest.raises(UsageError, match=r"packed is quantised.*16-bit model.*--base"):
+    with pytest.raises(UsageError, match=r"packed is quantized.*16-bit model.*--base"):
         exported(tmp_path / "adapter", tmp_path / "out", merge=True, base=packed)
 
 

@@ -210,7 +210,7 @@ def test_a_wrong_spec_is_refused_with_line_and_fix(load, more, message):
         (["output.x=1"], "`output` holds a value"),
         (["data=gone.jsonl"], "there is no data file or folder gone.jsonl"),
         (["data=gone/*.csv"], "there is no data file or folder gone/*.csv"),
-        (["data.eval=test"], "there is no held-out file test"),
+        (["data.eval=test"], "there is no validation file test"),
         (["data.eval=./rows.jsonl"], "in both `data.path` and `data.eval`"),
         (["data.split=test"], "is for hub datasets and folders"),
         (["data.columns={a: answer}"], "maps each of your columns to one of text"),

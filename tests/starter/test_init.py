@@ -79,12 +79,12 @@ def test_a_users_files_stay_and_the_samples_take_other_names():
 
     init(Path("spec.yaml"))
     init(Path("again.yaml"))
-    init(Path("pictures.yaml"), "diffusion")
+    init(Path("images.yaml"), "diffusion")
     init(Path("more.yaml"), "diffusion")
 
     assert before.items() <= contents().items()
     assert not Path("gone").exists()
-    specs = [SpecFile(Path(f"{name}.yaml")).spec for name in ("spec", "again", "pictures", "more")]
+    specs = [SpecFile(Path(f"{name}.yaml")).spec for name in ("spec", "again", "images", "more")]
     assert [spec.data.path for spec in specs] == [["captain-3.jsonl"]] * 2 + [["posters-2"]] * 2
     assert specs[0].output == "runs/spec-2"
     assert "$schema=./zlaunch-2.schema.json\n" in Path("more.yaml").read_text()

@@ -1,4 +1,4 @@
-"""Diffusion training in a plain PyTorch loop: one process, one picture at a time, the stock pipeline's own parts."""
+"""Diffusion training in a plain PyTorch loop: one process, one image at a time, the stock pipeline's own parts."""
 
 from dataclasses import dataclass, field
 
@@ -42,7 +42,7 @@ def sd_loss(pipeline, image, caption, draws, snr_gamma=None):
 
 
 def shifted(scheduler, tokens, index):
-    """The timestep, and the shares of the picture and the noise, at one of 1,000 steps of FLUX's own schedule."""
+    """The timestep, and the shares of the image and the noise, at one of 1,000 steps of FLUX's own schedule."""
     scheduler = type(scheduler).from_config(scheduler.config)
     scheduler.set_timesteps(sigmas=np.linspace(1, 0.001, 1000), mu=calculate_shift(tokens))
     return scheduler.timesteps[index], 1 - scheduler.sigmas[index], scheduler.sigmas[index]
@@ -68,14 +68,14 @@ def flux_loss(pipeline, image, caption, draws):
 
 @dataclass
 class Loop:
-    """`rows` are (picture, caption), each picture of its bucket's size already."""
+    """`rows` are (image, caption), each image of its bucket's size already."""
 
     pipeline: object
     loss: object
     rows: list
     flip: bool = False
     caption_dropout: float = 0.0
-    weights: dict = field(default_factory=dict)  # of the rows that are class pictures
+    weights: dict = field(default_factory=dict)  # of the rows that are class images
     losses: list = field(default_factory=list)
     norms: list = field(default_factory=list)
 
@@ -121,5 +121,5 @@ def drawn(pipeline, prompt, seed=0, steps=2, **options):
     ][0]
 
 
-def difference(picture, other):
-    return np.abs(np.asarray(picture, dtype=int) - np.asarray(other, dtype=int)).max()
+def difference(image, other):
+    return np.abs(np.asarray(image, dtype=int) - np.asarray(other, dtype=int)).max()

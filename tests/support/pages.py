@@ -91,7 +91,7 @@ def plotted(page, name, line="line c0"):
     return _along(x, across), np.exp(values) if is_log else values
 
 
-def pictures(node):
+def images(node):
     return [Image.open(io.BytesIO(base64.b64decode(img.attributes["src"].split(",")[1]))) for img in node.all("img")]
 
 

@@ -1,4 +1,4 @@
-"""Tiny pipelines of the real classes, one for each family, and pictures to train them on."""
+"""Tiny pipelines of the real classes, one for each family, and images to train them on."""
 
 import diffusers
 import numpy as np
@@ -192,16 +192,16 @@ def denoiser_name(pipeline):
     return "unet" if hasattr(pipeline, "unet") else "transformer"
 
 
-def picture(size, seed):
+def image(size, seed):
     return Image.fromarray(np.random.RandomState(seed).randint(0, 256, (size[1], size[0], 3), dtype=np.uint8))
 
 
-def save_pictures(folder, sizes, seed=0):
-    """Each has a caption of its own length. Returns the pictures and captions, in file order."""
+def save_images(folder, sizes, seed=0):
+    """Each has a caption of its own length. Returns the images and captions, in file order."""
     folder.mkdir(parents=True, exist_ok=True)
-    rows = [(picture(size, seed + row), f"a {'red ' * (row % 3)}fox {seed + row}") for row, size in enumerate(sizes)]
-    for row, (image, caption) in enumerate(rows):
-        image.save(folder / f"{row:02}.png")
+    rows = [(image(size, seed + row), f"a {'red ' * (row % 3)}fox {seed + row}") for row, size in enumerate(sizes)]
+    for row, (photo, caption) in enumerate(rows):
+        photo.save(folder / f"{row:02}.png")
         (folder / f"{row:02}.txt").write_text(caption)
     return rows
 

@@ -54,9 +54,9 @@ def test_it_equals_trl_with_dropout_off(tmp_path, llama, lora, ranks):
     base = tiny.save_model(tmp_path / "base", attention_dropout=0.5)
     train = {"epochs": 2, "beta": 0.3, "micro_batch_size": 1, "gradient_checkpointing": bool(lora)}
     data = tiny.save_rows(tmp_path / "pairs.jsonl", PAIRS)
-    held_out = {"eval": str(tiny.save_rows(tmp_path / "held.jsonl", PAIRS[:3]))}
+    validation = {"eval": str(tiny.save_rows(tmp_path / "held.jsonl", PAIRS[:3]))}
     job = jobs.forked(
-        jobs.write_spec(tmp_path, base, data, ranks, task="dpo", lora=lora, train=train, data_keys=held_out)
+        jobs.write_spec(tmp_path, base, data, ranks, task="dpo", lora=lora, train=train, data_keys=validation)
     )
 
     model, log = trained_by_trl(tmp_path / "trl", llama, lora)

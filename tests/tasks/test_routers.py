@@ -68,8 +68,8 @@ def test_a_lora_adapts_routers_that_are_asked_for(experts):
     ],
 )
 def test_the_balancing_loss_is_that_of_transformers_for_each_sequence(tmp_path, experts, data, rows, settings):
-    held_out = {"eval": str(tiny.save_rows(tmp_path / "held.jsonl", rows[:2]))}
-    spec = jobs.write_spec(tmp_path, experts, data, train={"max_grad_norm": 0}, data_keys=held_out)
+    validation = {"eval": str(tiny.save_rows(tmp_path / "held.jsonl", rows[:2]))}
+    spec = jobs.write_spec(tmp_path, experts, data, train={"max_grad_norm": 0}, data_keys=validation)
     job = jobs.forked(spec, *settings.split())
 
     expected = oracle.train(experts, [rows[:4], rows[4:]], [0.1] * 2, balancing=0.5)

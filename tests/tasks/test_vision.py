@@ -198,7 +198,7 @@ def test_text_is_cut_and_images_never_are(tmp_path, model_of, seen):
     ("row", "override", "message"),
     [
         ({"image": "gone.png"}, "", r"rows\.jsonl:1: there is no image gone\.png"),
-        ({"image": "rows.jsonl"}, "", "no picture of a known format"),
+        ({"image": "rows.jsonl"}, "", "no image of a known format"),
         ({"image": "https://example.com/a.png"}, "", "Download it"),
         ({"prompt": "<image><image>", "image": "a.png"}, "", "mark 2 places for an image, and its `images` has 1"),
         ({"prompt": [{"role": "user", "content": "<image>"}]}, "", "gives it 1 of <image>, and it has 0 images"),

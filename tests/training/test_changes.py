@@ -253,9 +253,9 @@ def test_plan_says_what_train_would_do(spec, arguments, action, step, words):
 def test_other_kinds_of_run_go_on_from_their_folder_with_a_change(tmp_path, tied_llama, data, rows, request, kind):
     write = partial(jobs.write_spec, model=tied_llama, data=data, ranks=1, train={"steps": 1})
     if kind == "diffusion":
-        base, pictures = request.getfixturevalue("pipeline_of")("sd"), request.getfixturevalue("pictures")
+        base, images = request.getfixturevalue("pipeline_of")("sd"), request.getfixturevalue("images")
         train = {"steps": 1, "components": ["unet", "text_encoder"]}
-        spec = pipelines.write_spec(tmp_path, base, pictures, 1, train=train, lora={"rank": 2})
+        spec = pipelines.write_spec(tmp_path, base, images, 1, train=train, lora={"rank": 2})
     elif kind == "dpo":
         pairs = [{"prompt": row["prompt"], "chosen": row["completion"], "rejected": " no"} for row in rows]
         spec = write(tmp_path, data=tiny.save_rows(tmp_path / "pairs.jsonl", pairs), task="dpo")

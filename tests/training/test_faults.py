@@ -176,10 +176,10 @@ def test_moments_that_are_not_finite_are_never_saved(tmp_path, llama, data):
     assert sorted(path.name for path in (tmp_path / "run/checkpoints").iterdir()) == ["step-1", "step-2"]
 
 
-def with_held_out_losses(losses, run):
+def with_validation_losses(losses, run):
     from zlaunch.training.loop import Loop
 
-    Loop._held_out_loss = lambda _loop, step, _rows: losses[step]
+    Loop._validation_loss = lambda _loop, step, _rows: losses[step]
     faults.train_rank(run)
 
 
@@ -187,29 +187,29 @@ def with_held_out_losses(losses, run):
 def test_the_best_checkpoint_outlives_pruning_and_a_resume(tmp_path, llama, data, every, left):
     losses = [5.0, 4.0, 3.0, 2.5, 2.55, math.nan, 8.0, 9.0]
     spec = jobs.write_spec(tmp_path, llama, data, 1, data_keys={"eval": 0.2}, eval={"every": 1}, train={"steps": 7})
-    run = partial(jobs.forked, spec, f"checkpoint.every={every}", work=partial(with_held_out_losses, losses))
+    run = partial(jobs.forked, spec, f"checkpoint.every={every}", work=partial(with_validation_losses, losses))
     if every == "1":
         assert "Warning" not in run("train.steps=4").out
     job = run()
 
     assert saved(tmp_path) == left
     assert (job.summary["best_step"], job.summary["best_eval_loss"]) == (3, 2.5)
-    assert job.out.count("Note: The held-out loss rose") == 1
-    assert "Warning: The held-out loss rose from 5.0000 before training to 9.0000 at step 7" in job.out
+    assert job.out.count("Note: The validation loss rose") == 1
+    assert "Warning: The validation loss rose from 5.0000 before training to 9.0000 at step 7" in job.out
 
 
 def test_a_run_that_overfits_names_the_command_that_exports_its_best_step(tmp_path, llama):
     rows = tiny.rows(4)
-    trained, held_out = tiny.save_rows(tmp_path / "a.jsonl", rows), [{"prompt": "red?", "completion": " fox QZ#@!"}]
+    trained, validation = tiny.save_rows(tmp_path / "a.jsonl", rows), [{"prompt": "red?", "completion": " fox QZ#@!"}]
     train = {"steps": 12, "optimizer": "adamw", "learning_rate": 0.02}
-    keys = {"eval": str(tiny.save_rows(tmp_path / "b.jsonl", held_out))}
+    keys = {"eval": str(tiny.save_rows(tmp_path / "b.jsonl", validation))}
     job = jobs.forked(jobs.write_spec(tmp_path, llama, trained, 1, data_keys=keys, train=train, eval={"every": 2}))
     lowest = min(filter(None, job.column("eval_loss")))
     _, *arguments = shlex.split(job.out.splitlines()[-1])
 
     assert job.summary["eval_loss"] > 1.05 * lowest
     assert launchers.zlaunch(*arguments).returncode == 0
-    assert oracle.mean_loss(oracle.load(arguments[-1]), tiny.tokenizer(), held_out).item() == pytest.approx(
+    assert oracle.mean_loss(oracle.load(arguments[-1]), tiny.tokenizer(), validation).item() == pytest.approx(
         lowest, 1e-4
     )
 

@@ -30,13 +30,13 @@ def assert_equals_plain_loop(job, expected, base=None, tolerance=1e-5):
         [1, 2, 3], [False, True], [0, 0.05], always=[(1, True, 0.05), (2, False, 0.05), (2, True, 0), (3, False, 0)]
     ),
 )
-def test_training_and_held_out_loss_equal_the_plain_loop(tmp_path, llama, data, rows, ranks, lora, clip):
+def test_training_and_validation_loss_equal_the_plain_loop(tmp_path, llama, data, rows, ranks, lora, clip):
     """Failure kinds 1, 10, 17, 29 and 35."""
-    held_out = tiny.rows(7, seed=1)
+    validation = tiny.rows(7, seed=1)
     train = {"batch_size": 5, "epochs": 2, "micro_batch_size": 2, "max_grad_norm": clip, "schedule": "linear"}
     spec = jobs.write_spec(
         tmp_path, llama, data, ranks, train=train, lora=LORA if lora else None, eval={"every": 3},
-        data_keys={"eval": str(tiny.save_rows(tmp_path / "held.jsonl", held_out))},
+        data_keys={"eval": str(tiny.save_rows(tmp_path / "held.jsonl", validation))},
     )  # fmt: skip
     job = jobs.forked(spec)
 
@@ -48,8 +48,8 @@ def test_training_and_held_out_loss_equal_the_plain_loop(tmp_path, llama, data, 
     assert job.column("step") == [1, 2, 3, 4]
     assert job.column("tokens") == [sum(len(row["completion"]) + 1 for row in batch) for batch in two_epochs(rows)]
     assert [loss is not None for loss in job.column("eval_loss")] == [False, False, True, True]
-    held_out_loss = oracle.mean_loss(expected.model, tiny.tokenizer(), held_out).item()
-    assert job.metrics[-1]["eval_loss"] == pytest.approx(held_out_loss, rel=1e-5)
+    validation_loss = oracle.mean_loss(expected.model, tiny.tokenizer(), validation).item()
+    assert job.metrics[-1]["eval_loss"] == pytest.approx(validation_loss, rel=1e-5)
 
 
 @pytest.mark.parametrize("micro_batch_size", [1, 4])
@@ -108,7 +108,7 @@ def test_adamw_with_warmup_cosine_and_decay_equals_torchs(tmp_path, llama, data,
     assert_equals_plain_loop(job, expected, tolerance=1e-4)
 
 
-def test_shuffled_order_and_held_out_share_ignore_the_rank_count(tmp_path, llama):
+def test_shuffled_order_and_validation_share_ignore_the_rank_count(tmp_path, llama):
     data = tiny.save_rows(tmp_path / "rows.jsonl", tiny.rows(13))
     keys = {"data_keys": {"shuffle": True, "eval": 0.2}, "train": {"epochs": 2, "seed": 5}}
     one, three = (jobs.forked(jobs.write_spec(tmp_path / str(n), llama, data, n, **keys)) for n in (1, 3))
@@ -149,8 +149,8 @@ def test_dropout_is_seeded_and_off_in_evaluation(tmp_path, llama, data, rows):
     assert first.column("grad_norm") == second.column("grad_norm")
     without_dropout = oracle.train(llama, [rows[:4], rows[4:]], [0.1] * 2, 1, PEFT_LORA)
     assert first.column("grad_norm") != pytest.approx(without_dropout.norms, rel=1e-3)
-    held_out_loss = oracle.mean_loss(oracle.load(first.output / "model", llama), tiny.tokenizer(), rows[:2]).item()
-    assert first.metrics[-1]["eval_loss"] == pytest.approx(held_out_loss, rel=1e-5)
+    validation_loss = oracle.mean_loss(oracle.load(first.output / "model", llama), tiny.tokenizer(), rows[:2]).item()
+    assert first.metrics[-1]["eval_loss"] == pytest.approx(validation_loss, rel=1e-5)
 
 
 def test_samples_of_unequal_lengths_equal_the_stock_models(tmp_path, llama, data, rows):

@@ -148,12 +148,12 @@ def test_after_a_fault_it_goes_on_bit_for_bit(tmp_path, lora_job, function, call
 
 def test_a_request_to_stop_drops_the_unfinished_step_at_the_next_micro_batch(tmp_path, lora_job):
     unbroken, write = lora_job
-    # Rank 1 has run the held-out rows twice, and two micro-batches in each of three steps.
+    # Rank 1 has run the validation rows twice, and two micro-batches in each of three steps.
     work = faults.at_call("zlaunch.tasks.sft:Sft.loss", 9, faults.ask_to_stop)
     error = jobs.failure(spec := write(tmp_path), "checkpoint.every=1h", work=work)
 
     assert isinstance(error, Stopped)
-    assert saved(tmp_path / "run") == ["step-2", "step-3"]  # step 2 has the lowest held-out loss so far
+    assert saved(tmp_path / "run") == ["step-2", "step-3"]  # step 2 has the lowest validation loss so far
     assert_same_run(jobs.forked(spec, "checkpoint.every=0.001s"), unbroken)
     assert saved(tmp_path / "run") == ["step-5", "step-6"]
 
@@ -218,7 +218,7 @@ def test_a_stray_line_costs_no_metrics_and_an_unnamed_keep_stays(finished, lora_
 def test_a_template_that_prints_the_date_gives_the_same_rows_on_every_day(tmp_path, llama):
     (tmp_path / "dated.jinja").write_text("{{ strftime_now('%Y-%m-%d %H:%M:%S.%f') }}" + tiny.CHATML)
     identities = []
-    for name in ("today", "tomorrow"):  # each name is tokenised anew
+    for name in ("today", "tomorrow"):  # each name is tokenized anew
         data = tiny.save_rows(tmp_path / f"{name}.jsonl", [{"instruction": "Hi", "output": "Ho"}])
         spec = jobs.write_spec(
             tmp_path / name, llama, data, model_keys={"chat_template": str(tmp_path / "dated.jinja")}
@@ -298,7 +298,7 @@ def test_with_no_checkpoints_a_run_finishes_and_cannot_grow(tmp_path, llama, dat
 
 
 @pytest.mark.parametrize(("ranks", "wider"), [(1, 2), sweep(2, 3)])
-def test_diffusion_goes_on_with_its_moving_average(tmp_path, pipeline_of, pictures, ranks, wider):
+def test_diffusion_goes_on_with_its_moving_average(tmp_path, pipeline_of, images, ranks, wider):
     """Failure kind 27. The stop comes while the average stands in for the weights."""
     train = {
         "steps": 4,
@@ -309,9 +309,7 @@ def test_diffusion_goes_on_with_its_moving_average(tmp_path, pipeline_of, pictur
     }
     drawing = {"every": 2, "prompts": ["a hen"], "inference_steps": 2}
     keys = {"flip": True, "caption_dropout": 0.3, "shuffle": True, "eval": 0.2}
-    spec = pipelines.write_spec(
-        tmp_path, pipeline_of("sd"), pictures, ranks, keys, train, lora={"rank": 3}, eval=drawing
-    )
+    spec = pipelines.write_spec(tmp_path, pipeline_of("sd"), images, ranks, keys, train, lora={"rank": 3}, eval=drawing)
     unbroken = jobs.forked(spec, f"output={tmp_path / 'unbroken'}")
     work = faults.at_call("zlaunch.tasks.diffusion.task:Diffusion.sample", 2, faults.ask_to_stop)
     assert "Step 2 of 4 is saved" in str(jobs.failure(spec, work=work))

@@ -35,14 +35,14 @@ TRAIN = {"batch_size": 5, "epochs": 2, "micro_batch_size": 1}
     ids=str,
 )
 def test_training_and_evaluation_equal_the_plain_loop(tmp_path, tied_llama, data, rows, lora, settings):
-    held_out = {"eval": str(tiny.save_rows(tmp_path / "held.jsonl", rows[:2]))}
-    keys = {"train": TRAIN, "lora": LORA if lora else None, "data_keys": held_out, "eval": {"every": 2}}
+    validation = {"eval": str(tiny.save_rows(tmp_path / "held.jsonl", rows[:2]))}
+    keys = {"train": TRAIN, "lora": LORA if lora else None, "data_keys": validation, "eval": {"every": 2}}
     job = jobs.forked(jobs.write_spec(tmp_path, tied_llama, data, 3, **keys), *settings)
 
     expected = oracle.train(tied_llama, two_epochs(rows), [0.1] * 4, 1, PEFT_LORA if lora else None)
     assert_equals_plain_loop(job, expected, tied_llama if lora else None)
-    held_out_loss = oracle.mean_loss(expected.model, tiny.tokenizer(), rows[:2]).item()
-    assert job.metrics[-1]["eval_loss"] == pytest.approx(held_out_loss, rel=1e-5)
+    validation_loss = oracle.mean_loss(expected.model, tiny.tokenizer(), rows[:2]).item()
+    assert job.metrics[-1]["eval_loss"] == pytest.approx(validation_loss, rel=1e-5)
     stage = json.loads((job.output / "config/deepspeed.json").read_text())["zero_optimization"]["stage"]
     assert stage == (1 if "zero.stage=1" in settings else 2 if "zero.stage=2" in settings else 3)
     assert f"ZeRO-{stage}" in job.out
@@ -74,10 +74,10 @@ def test_a_run_goes_on_from_one_stages_checkpoint_at_another(tmp_path, llama, da
 
 
 @pytest.mark.parametrize("ranks", [1, sweep(2)])
-def test_a_pipeline_keeps_its_fp32_vae_and_frees_its_encoder(tmp_path, pipeline_of, pictures, ranks):
+def test_a_pipeline_keeps_its_fp32_vae_and_frees_its_encoder(tmp_path, pipeline_of, images, ranks):
     keys = {"train": {"precision": "bf16"}, "lora": LORA, "eval": {"prompts": ["a fox"], "inference_steps": 2}}
     strict, *others = (
-        jobs.forked(pipelines.write_spec(tmp_path / name, pipeline_of("sd"), pictures, ranks, **keys), *overrides)
+        jobs.forked(pipelines.write_spec(tmp_path / name, pipeline_of("sd"), images, ranks, **keys), *overrides)
         for name, overrides in (("strict", []), ("stage 2", STAGE_2), ("resident", ["zero.resident=true"]))
     )
 

@@ -354,5 +354,5 @@ def test_a_plan_streams_the_start_of_a_large_hub_dataset(tmp_path, online, llama
     forecast = forecast.forecast()
 
     assert forecast.plan.steps == 1_000_000 // 4
-    assert any("of 1,000,000 rows were tokenised, from the start" in note for note in forecast.notes)
+    assert any("of 1,000,000 rows were tokenized, from the start" in note for note in forecast.notes)
     assert not list((tmp_path / "home").rglob("rows.jsonl"))

@@ -125,11 +125,11 @@ def test_a_run_in_bf16_is_saved_as_the_model_that_it_computed_with(tmp_path, bas
     torch.testing.assert_close(tensors_in(job.output / "model"), nearest, atol=0, rtol=0)
 
 
-def test_a_pipeline_in_bf16_keeps_its_update(tmp_path, pipeline_of, pictures):
+def test_a_pipeline_in_bf16_keeps_its_update(tmp_path, pipeline_of, images):
     base = shutil.copytree(pipeline_of("sd"), tmp_path / "base")
     UNet2DConditionModel.from_pretrained(base / "unet").to(BF16).save_pretrained(base / "unet")
     train = {"steps": 1, "optimizer": "adamw", "learning_rate": 2e-5}
-    job = jobs.forked(pipelines.write_spec(tmp_path, base, pictures, 1, train=train))
+    job = jobs.forked(pipelines.write_spec(tmp_path, base, images, 1, train=train))
     exact = exported(job.output / "checkpoints/step-1", tmp_path / "exact", dtype="fp32")
 
     saved, start, trained = (

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from zlaunch.data.pictures.catalogue import Picture
+from zlaunch.data.images.catalog import ImageRecord
 from zlaunch.errors import ZlaunchError
 from zlaunch.zero.exchange import decoded, encoded
 
@@ -30,13 +30,13 @@ def test_plain_values_arrive_as_they_were(value):
 
 
 def test_so_do_the_things_that_tasks_share_out():
-    values = [range(1, 9, 2), {3}, Path("a/b"), Picture(b"\xff.png", "", 3, 5, ["cat"]), np.int64(3)]
-    tensor, array, picture = torch.randn(3, 5).bfloat16().T, np.eye(3)[1:], Image.effect_noise((3, 5), 50)
+    values = [range(1, 9, 2), {3}, Path("a/b"), ImageRecord(b"\xff.png", "", 3, 5, ["cat"]), np.int64(3)]
+    tensor, array, image = torch.randn(3, 5).bfloat16().T, np.eye(3)[1:], Image.effect_noise((3, 5), 50)
 
     assert repr(sent(values)) == repr(values)
     torch.testing.assert_close(sent(tensor), tensor, atol=0, rtol=0)
     np.testing.assert_array_equal(sent(array), array, strict=True)
-    assert sent(picture) == picture
+    assert sent(image) == image
 
 
 def test_any_other_object_is_refused_by_name():

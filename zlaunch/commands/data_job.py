@@ -1,4 +1,4 @@
-"""Tokenises a spec's data as `train` does, and prints the sequences that would train."""
+"""Tokenizes a spec's data as `train` does, and prints the sequences that would train."""
 
 import json
 import os
@@ -12,7 +12,7 @@ from rich.text import Text
 
 from zlaunch.data.batches import Rows
 from zlaunch.data.sequences import pieces_of
-from zlaunch.data.tokenised import Tokenised
+from zlaunch.data.tokenized import Tokenized
 from zlaunch.errors import UsageError, ZlaunchError, some_of
 from zlaunch.progress import Progress
 from zlaunch.run_folder import RunFolder
@@ -41,11 +41,11 @@ def show_data(spec_file: SpecFile, ranges: list[range] | None, as_json: bool, ou
         if spec.data not in (given, given.but(max_length=position_limit(reader.config))):
             screen.note(f"These are the sequences of the run in {spec.output}, under the settings that it began with.")
         prepared = sft_data.prepare(spec, reader, cast(type[Sft], task_class(spec.task)).layouts, screen)
-        records = Tokenised.open(Path(prepared["train"]))
+        records = Tokenized.open(Path(prepared["train"]))
         row_of = records.row_numbers()
-        shown, held_out = sft_data.split(spec, prepared)
-        if held_out is not None:
-            screen.note(f"{len(np.unique(row_of[held_out])):,} rows have held-out sequences, which are not shown.")
+        shown, validation = sft_data.split(spec, prepared)
+        if validation is not None:
+            screen.note(f"{len(np.unique(row_of[validation])):,} rows have validation sequences, which are not shown.")
         if ranges:
             shown = _of_rows(shown, row_of, ranges, screen)
         if not as_json:

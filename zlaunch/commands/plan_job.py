@@ -125,7 +125,7 @@ class Planner:
         if changes not in self._built:
             self._built[changes] = None
             if changes[-1].key == "model.quantize" and (task := self._unpacked.pop(changes[:-1], None)):
-                cast(Sft, task).quantise()  # which is quicker than adding its LoRA again
+                cast(Sft, task).quantize()  # which is quicker than adding its LoRA again
             else:
                 task = self._unpacked[changes] = self._task(self._spec_with(changes), Progress())
             self._built[changes] = task.spec, Needs.of(task)

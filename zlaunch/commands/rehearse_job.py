@@ -46,9 +46,11 @@ def rehearse_job(spec_file: SpecFile, scratch: Scratch, screen: Screen, launch: 
     with scratch.as_the_cache():
         with locating_keys(spec_file), logging_surprises(scratch.log):
             task, inputs = _checked_at_full_size(spec, screen)
-        counts, resolved, unit = task.counts, task.spec, "picture" if spec.task == "diffusion" else "row"
-        held_out = f" and {counts['held_out']:,} held out" * bool(counts["held_out"])
-        done("Checked", f"the spec and all the data ({plural(counts['train'], unit)}{held_out}), for {spec.model.path}")
+        counts, resolved, unit = task.counts, task.spec, "image" if spec.task == "diffusion" else "row"
+        validation = f" and {counts['held_out']:,} held out" * bool(counts["held_out"])
+        done(
+            "Checked", f"the spec and all the data ({plural(counts['train'], unit)}{validation}), for {spec.model.path}"
+        )
 
         screen.stage("Shrinking the model")
         with _blaming(scratch):
@@ -92,7 +94,7 @@ def _rehearse(
     screen.stage(f"Training on {RANKS} CPU ranks")
     with _blaming(scratch, "training"):
         summary = _train(scratch, launch)
-    also = ["the held-out loss"] * bool(spec.data.eval) + ["samples"] * bool(spec.eval.prompts)
+    also = ["the validation loss"] * bool(spec.data.eval) + ["samples"] * bool(spec.eval.prompts)
     with_also = f", with {' and '.join(also)}" * bool(also)
     done("Trained", f"{STEPS} steps on {RANKS} CPU ranks under ZeRO-{spec.zero.stage}{with_also}")
 

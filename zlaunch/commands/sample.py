@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from zlaunch.rescue.finding import Options
     from zlaunch.sampling.usable import Usable
 
-PICTURE_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
+IMAGE_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
 
 
 def sample(
@@ -33,7 +33,7 @@ def sample(
     max_new_tokens: int = 256,
     trust_remote_code: bool = False,
 ) -> None:
-    """Prints the answer, or the picture's path, and nothing else, so that it can be piped."""
+    """Prints the answer, or the image's path, and nothing else, so that it can be piped."""
     if out and (not exists(f"{out.parent}/") or exists(f"{out}/")):
         raise UsageError(f"--out takes the name of a file in a folder that exists, and {out} is none.")
     with quietly(gpus=True) as stream, Screen(stream) as screen:
@@ -49,7 +49,7 @@ def sample(
         if result.draws and image:
             raise UsageError(f"{result.folder} draws from text alone. Remove --image.")
         if not result.draws and (steps or guidance is not None):
-            raise UsageError(f"{result.folder} draws no pictures. Remove --steps and --guidance.")
+            raise UsageError(f"{result.folder} draws no images. Remove --steps and --guidance.")
         may_be_distilled = False
         if result.draws:
             file, may_be_distilled = _drawn(result, options, prompt, seed, steps, guidance, out, progress)
@@ -69,18 +69,18 @@ def sample(
 
 
 def _answer(
-    result: "Usable", options: "Options", prompt: str, image: Path | None, most_tokens: int, progress: Progress
+    result: "Usable", options: "Options", prompt: str, image_file: Path | None, most_tokens: int, progress: Progress
 ) -> str:
     from zlaunch.data.cells import BadRow
     from zlaunch.data.vision import open_image
     from zlaunch.sampling.answering import Answerer
 
     try:
-        picture = open_image(str(image)) if image else None
+        image = open_image(str(image_file)) if image_file else None
     except BadRow as error:
         raise UsageError(f"--image: {error}") from error
     answerer = Answerer(result, options, progress)
-    inputs = answerer.inputs(prompt, picture)
+    inputs = answerer.inputs(prompt, image)
     progress.stage(f"Loading {result.folder}")
     model = answerer.load()
     progress.stage("Answering")
@@ -97,17 +97,17 @@ def _drawn(
     out: Path | None,
     progress: Progress,
 ) -> tuple[Path, bool]:
-    """The picture's file, and whether the model may need other settings than its pipeline's."""
+    """The image's file, and whether the model may need other settings than its pipeline's."""
     from zlaunch.sampling.drawing import draw, load_pipeline, may_need_other_settings
 
-    if out and out.suffix.lower() not in PICTURE_FORMATS:
-        raise UsageError(f"--out is for a picture here, so its name must end in one of {', '.join(PICTURE_FORMATS)}.")
+    if out and out.suffix.lower() not in IMAGE_FORMATS:
+        raise UsageError(f"--out is for an image here, so its name must end in one of {', '.join(IMAGE_FORMATS)}.")
     pipeline = load_pipeline(result, options, progress)
     progress.stage("Drawing")
-    picture = draw(pipeline, result, prompt, seed, steps, guidance)
+    image = draw(pipeline, result, prompt, seed, steps, guidance)
     file = out or first_free(lambda number: Path(f"sample-{number}.png"))
     with _writing(file), file.open("wb" if out else "xb") as opened:
-        picture.save(opened, PICTURE_FORMATS[file.suffix.lower()])
+        image.save(opened, IMAGE_FORMATS[file.suffix.lower()])
     return file, may_need_other_settings(pipeline, result, options)
 
 

@@ -169,9 +169,9 @@ def prepare_job(
     write_json(run.record, record.model_dump())
     run.spec.write_text(yaml.safe_dump(record.spec, sort_keys=False))
     write_configs(plan, run)
-    run.held_out.unlink(missing_ok=True)
-    if places := task.held_out_places:
-        run.held_out.write_text("".join(f"{printable(place)}\n" for place in places), "utf-8", "backslashreplace")
+    run.validation.unlink(missing_ok=True)
+    if places := task.validation_places:
+        run.validation.write_text("".join(f"{printable(place)}\n" for place in places), "utf-8", "backslashreplace")
     write_json(run.job, {"inputs": inputs, "start": start, "recorded": recorded, "most_tokens": plan.most_tokens})
 
     resumed = {"Resuming": f"from step {start:,}, in {run.checkpoint(start)}"} if start else {}

@@ -32,7 +32,7 @@ def set_attention_implementation(config: Any, name: str) -> None:
 
 
 def init_weights(model: Any, module: Any) -> None:
-    """Initialises one module of a transformers model as the model's class does."""
+    """Initializes one module of a transformers model as the model's class does."""
     model._init_weights(module)
 
 

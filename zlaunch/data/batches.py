@@ -68,10 +68,10 @@ def batches(order: Rows, batch_size: int) -> Iterator[Rows]:
     return (order[start : start + batch_size] for start in range(0, len(order), batch_size))
 
 
-def held_out_batches(held_out: Examples, batch_size: int) -> Iterator[Rows]:
+def validation_batches(validation: Examples, batch_size: int) -> Iterator[Rows]:
     """Rows of one shape, or of similar length, go together."""
     return batches(
-        np.argsort(held_out.sizes if held_out.shapes is None else held_out.shapes, kind="stable"), batch_size
+        np.argsort(validation.sizes if validation.shapes is None else validation.shapes, kind="stable"), batch_size
     )
 
 

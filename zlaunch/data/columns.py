@@ -52,7 +52,7 @@ class Columns:
             raise BadRow(f'a row must be an object, such as {{"text": "..."}}, not {shown(row)}.')
         cells = {folded(name): value for name, value in row.items()}
         self.unseen -= cells.keys()
-        layout, names = self._recognised(cells)
+        layout, names = self._recognized(cells)
         if len(cells) < len(row) and sum(folded(name) in names.values() for name in row) > len(set(names.values())):
             raise BadRow("two columns differ only in letter case or spaces. Keep one.")
         if not layout:
@@ -68,7 +68,7 @@ class Columns:
         self._check_unused(unused, selected)
         return selected | {UNUSED: [name for name in row if folded(name) in unused]}
 
-    def _recognised(self, cells: Row) -> tuple[str | None, dict[str, str]]:
+    def _recognized(self, cells: Row) -> tuple[str | None, dict[str, str]]:
         """The layout, and the file's column for each of ours that it uses."""
         mapped = {ours: theirs for theirs, ours in self._renaming.items() if theirs in cells and ours != IGNORE}
         free = [name for name in cells if name not in self._renaming]

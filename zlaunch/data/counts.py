@@ -5,7 +5,7 @@ import pyarrow.compute
 
 from zlaunch.data.batches import Rows
 from zlaunch.data.sequences import Fate
-from zlaunch.data.tokenised import Tokenised
+from zlaunch.data.tokenized import Tokenized
 from zlaunch.errors import UsageError, some_of
 from zlaunch.progress import Progress
 
@@ -13,7 +13,7 @@ DROPPED = (Fate.TOO_LONG, Fate.NO_ANSWER_FITS, Fate.NO_ANSWER, Fate.NO_QUESTION)
 PLACES_SHOWN = 3
 
 
-def count_rows(records: Tokenised, names: str, max_length: int, key: str, progress: Progress) -> dict[str, int]:
+def count_rows(records: Tokenized, names: str, max_length: int, key: str, progress: Progress) -> dict[str, int]:
     """Notes each row that does not train whole. `key` is the spec's key that names the data."""
     fates, lost = records.column("fate"), records.column("lost")
     found: dict[Fate, Rows] = {fate: np.flatnonzero(fates == fate.value) for fate in Fate}
@@ -52,7 +52,7 @@ def _descriptions(max_length: int) -> dict[Fate, str]:
     }
 
 
-def _nothing_to_train(records: Tokenised, found: dict[Fate, Rows], names: str, max_length: int, key: str) -> UsageError:
+def _nothing_to_train(records: Tokenized, found: dict[Fate, Rows], names: str, max_length: int, key: str) -> UsageError:
     if len(found[Fate.TOO_LONG]):
         message = f"every row of {names} is longer than {max_length} tokens. Raise it, or set data.overflow: truncate."
         return UsageError(message, "data.max_length")

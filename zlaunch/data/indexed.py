@@ -1,4 +1,4 @@
-"""Tokenised rows as a rank reads them: a few numbers for each, and from disk only what a step needs.
+"""Tokenized rows as a rank reads them: a few numbers for each, and from disk only what a step needs.
 
 Mapping the Arrow files would touch every batch in them, and so count all the data as each rank's memory.
 """

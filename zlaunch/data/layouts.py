@@ -1,4 +1,4 @@
-"""The layouts of text datasets, recognised by their columns and brought to two forms: plain text and a chat."""
+"""The layouts of text datasets, recognized by their columns and brought to two forms: plain text and a chat."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace

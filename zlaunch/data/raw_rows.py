@@ -1,4 +1,4 @@
-"""The rows of all sources, gathered on disk so that worker processes can share out their tokenising."""
+"""The rows of all sources, gathered on disk so that worker processes can share out their tokenizing."""
 
 import itertools
 import json
@@ -22,7 +22,7 @@ from zlaunch.data.vision import with_image_files
 from zlaunch.errors import UsageError
 from zlaunch.progress import Progress
 
-# The work of tokenising is counted in characters. A row and an image each take as long as this many do.
+# The work of tokenizing is counted in characters. A row and an image each take as long as this many do.
 ROW_WORK = 200
 IMAGE_WORK = 25_000
 WORK_PER_PROCESS = 5_000_000

@@ -24,7 +24,7 @@ from zlaunch.spec.paths import data_suffix, uncompressed
 Item = TypeVar("Item")
 
 SAMPLED_ROWS = 2000
-SAMPLED_CHARACTERS = 1_000_000  # what tokenises in a second or two
+SAMPLED_CHARACTERS = 1_000_000  # what tokenizes in a second or two
 IMAGE_CHARACTERS = 100_000  # as many take as long as an image does
 CELL_CHARACTERS = 16  # the same, for what a template puts around a cell
 LEAST_ROWS = 8
@@ -45,7 +45,7 @@ def sample_note(read: int, sources: list[RowSource]) -> str:
     about = "" if all(sample.is_counted for sample in samples) else "about "
     which = "spread over the data" if all(sample.is_spread for sample in samples) else "from the start of the data"
     return (
-        f"Only {read:,} of {about}{sum(sample.total for sample in samples):,} rows were tokenised, {which}. "
+        f"Only {read:,} of {about}{sum(sample.total for sample in samples):,} rows were tokenized, {which}. "
         "Lengths and counts are estimates from those, and `train` may find a longer row or a bad one."
     )
 
@@ -92,7 +92,7 @@ class Sampled(Opener):
         return self.repository(place, datasets.load_dataset_builder(place, subset), split)
 
     def together(self, sources: list[RowSource]) -> list[RowSource]:
-        """Thins the samples to what tokenises quickly, each in proportion to the rows that it stands for."""
+        """Thins the samples to what tokenizes quickly, each in proportion to the rows that it stands for."""
         samples = [source.sample for source in sources if source.sample]
         total = max(1, sum(sample.total for sample in samples))
         cost = max(1, sum(_cost(row) * one.total / len(one.rows) for one in samples for _, row in one.rows))

@@ -109,12 +109,12 @@ WHOLE = Opener()
 
 
 def training_sources(data: DataSpec, opener: Opener = WHOLE) -> list[RowSource]:
-    held_out = data.eval if isinstance(data.eval, str) else None
-    found = [sources_at(place, data.subset, data.split, "data.path", opener, held_out) for place in data.path]
+    validation = data.eval if isinstance(data.eval, str) else None
+    found = [sources_at(place, data.subset, data.split, "data.path", opener, validation) for place in data.path]
     return opener.together([source for sources in found for source in sources])
 
 
-def held_out_sources(data: DataSpec, opener: Opener = WHOLE) -> list[RowSource]:
+def validation_sources(data: DataSpec, opener: Opener = WHOLE) -> list[RowSource]:
     if not isinstance(data.eval, str):
         return []
     with_splits = [place for place in data.path if paths.is_hub_id(place) or Path(place).is_dir()]
@@ -132,14 +132,14 @@ def file_source(path: Path) -> RowSource:
 
 
 def dataset_rows(name: str, dataset: datasets.Dataset, wanted: Header, step: int = 1) -> Rows:
-    """From its Arrow table, so that no picture is decoded, whatever format (such as numpy) it was saved with."""
+    """From its Arrow table, so that no image is decoded, whatever format (such as numpy) it was saved with."""
     return arrow_rows(name, dataset.with_format("arrow").iter(BATCH_ROWS), dataset.features, wanted, step=step)
 
 
 def sources_at(
-    place: str, subset: str | None, split: str | None, key: str, opener: Opener = WHOLE, held_out: str | None = None
+    place: str, subset: str | None, split: str | None, key: str, opener: Opener = WHOLE, validation: str | None = None
 ) -> list[RowSource]:
-    """`held_out` is the split or the files that are read for evaluation, and so are not named as skipped."""
+    """`validation` is the split or the files that are read for evaluation, and so are not named as skipped."""
     try:
         with writing_cache():
             if paths.is_hub_id(place):
@@ -149,7 +149,7 @@ def sources_at(
             if not Path(place).is_dir():
                 return _of_files(paths.matches(place), opener)
             names_skipped = key != "data.eval" or split is None  # For a split, the training side has named them.
-            return _of_folder(place, subset, split or TRAIN_SPLIT, opener, held_out, names_skipped)
+            return _of_folder(place, subset, split or TRAIN_SPLIT, opener, validation, names_skipped)
     except (OSError, ValueError, RuntimeError, EmptyDatasetError, datasets.exceptions.DatasetsError) as error:
         if is_full_disk(error):
             raise error.__cause__ or error from None
@@ -178,7 +178,7 @@ def _of_files(files: list[Path], opener: Opener) -> list[RowSource]:
 
 
 def _of_folder(
-    place: str, subset: str | None, split: str, opener: Opener, held_out: str | None, names_skipped: bool
+    place: str, subset: str | None, split: str, opener: Opener, validation: str | None, names_skipped: bool
 ) -> list[RowSource]:
     folder = Path(place)
     is_repository = subset or has_card(folder)
@@ -187,10 +187,10 @@ def _of_folder(
     listing = partial(_files_in_card, place, subset) if is_repository else partial(files_of_split, folder)
     files = listing(split)
     read = [*files, folder / "README.md"] if is_repository else list(files)
-    if held_out:
-        read += paths.matches(held_out)
+    if validation:
+        read += paths.matches(validation)
         with suppress(ValueError):  # It is no split.
-            read += listing(held_out)
+            read += listing(validation)
     if names_skipped and (skipped := skipped_files(folder, read)):
         names = some_of((str(path.relative_to(folder)) for path in skipped), 20)
         opener.progress.note(f"Skipped in {place}: {names}. To train on one, list it in data.path.")
@@ -217,7 +217,7 @@ def _files_in_card(place: str, subset: str | None, split: str) -> list[Path]:
 
 
 def _recipe(dataset: datasets.Dataset) -> str:
-    """The fingerprint that `datasets` gives it with its pictures left as bytes. It must never change."""
+    """The fingerprint that `datasets` gives it with its images left as bytes. It must never change."""
     for column, feature in dataset.features.items():
         if isinstance(feature, datasets.Image):
             dataset = dataset.cast_column(column, datasets.Image(decode=False))

@@ -58,16 +58,16 @@ def pick_split(splits: Mapping[str, Split], split: str) -> Split:
 
 
 def skipped_files(folder: Path, read: Iterable[Path]) -> list[Path]:
-    """Those that look like data come first. Pictures are left out, since rows may name them."""
+    """Those that look like data come first. Images are left out, since rows may name them."""
     listing = list_folder(folder, ())
     hidden = [path for path in listing.ignored if data_suffix(path) and not path.name.startswith("._")]
     parts = (list_folder(path, ()).files if path.is_dir() else [path] for path in read)
     used = {os.path.realpath(file) for files in parts for file in files}
-    skipped = [path for path in listing.files + hidden if not _is_picture(path) and os.path.realpath(path) not in used]
+    skipped = [path for path in listing.files + hidden if not _is_image(path) and os.path.realpath(path) not in used]
     return sorted(skipped, key=lambda path: not data_suffix(path))
 
 
-def _is_picture(path: Path) -> bool:
+def _is_image(path: Path) -> bool:
     return path.suffix.lower() == ".webp" or mimetypes.types_map.get(path.suffix.lower(), "").startswith("image/")
 
 

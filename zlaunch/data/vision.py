@@ -11,8 +11,8 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from zlaunch.cache import cache_folder, digest_of, drafted
 from zlaunch.data.cells import BadRow, Row, decoded, is_empty
-from zlaunch.data.pictures.decode import MAX_BYTES, BadPicture, decode
-from zlaunch.data.pictures.names import find_file
+from zlaunch.data.images.decode import MAX_BYTES, BadImage, decode
+from zlaunch.data.images.names import find_file
 from zlaunch.data.turns import IMAGE
 
 _TILING = ("do_image_splitting", "crop_to_patches", "do_pan_and_scan")
@@ -48,7 +48,7 @@ def _file(cell: Any, folder: Path | None) -> Path:
 def open_image(file: str) -> Image.Image:
     try:
         return decode(Path(file).read_bytes())
-    except (BadPicture, OSError) as error:
+    except (BadImage, OSError) as error:
         raise BadRow(f"{file} can't be read: {error}.") from error
 
 

@@ -141,7 +141,7 @@ def chunked_loss(job: Job, device: torch.device) -> list[Figure]:
         with torch.no_grad():
             losses.observe_head(device)
         if not losses.finish:
-            raise RuntimeError("a Llama's head was not recognised, so its loss would not be chunked")
+            raise RuntimeError("a Llama's head was not recognized, so its loss would not be chunked")
         with patch.dict(head.LOGITS_AT_ONCE, {device.type: at_once}):
             found = _outcome(model, losses(rows, [[at > 0 for at in range(len(row))] for row in rows], device))
         figures += _errors(f"{case}, {job.precision}", found, wanted, job.precision)

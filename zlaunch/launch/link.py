@@ -29,7 +29,7 @@ class Link:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 10)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 5)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, SILENCE_SECONDS * 1000)
-        os.register_at_fork(after_in_child=connection.close)  # a tokenising worker must not keep a dead node alive
+        os.register_at_fork(after_in_child=connection.close)  # a tokenizing worker must not keep a dead node alive
         threading.Thread(target=self._listen, daemon=True).start()
         threading.Thread(target=self._beat, daemon=True).start()
 

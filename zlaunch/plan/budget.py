@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import BaseModel, Field, TypeAdapter
 
 from zlaunch.cache import digest_of
-from zlaunch.data.batches import held_out_batches
+from zlaunch.data.batches import validation_batches
 from zlaunch.data.heaviest import Schedule, Search
 from zlaunch.errors import Activity
 from zlaunch.plan.hardware import Machine
@@ -64,7 +64,7 @@ class Budget:
         self._spec, self._needs, self._machine = task.spec, needs, machine
         # Their `load` may hold the models, or all of a task's rows.
         self._examples = replace(task.examples, load=_not_loaded)
-        self._held_out = task.held_out and replace(task.held_out, load=_not_loaded)
+        self._validation = task.validation and replace(task.validation, load=_not_loaded)
         if self._cuts and (limit := self._limit):  # memory that came free just now may be taken again as quickly
             limit.free_bytes = max(limit.free_bytes, self._free_bytes)
         self._plan = self._within(self._limit)
@@ -145,9 +145,9 @@ class Budget:
         """The `_width` that the last plan's heaviest micro-batch really took. 0 for one row, which can't be split."""
         plan, train = self._plan, self._plan.spec.train
         schedule: Schedule
-        if activity is Activity.EVALUATION and self._held_out:
-            examples = self._held_out
-            schedule = enumerate(held_out_batches(examples, int(train.micro_batch_size) * plan.ranks))
+        if activity is Activity.EVALUATION and self._validation:
+            examples = self._validation
+            schedule = enumerate(validation_batches(examples, int(train.micro_batch_size) * plan.ranks))
         else:
             examples = self._examples
             steps = examples.steps(train.batch_size, train.seed, plan.spec.data.shuffle)

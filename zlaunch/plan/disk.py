@@ -32,7 +32,7 @@ def disk_needed(plan: Plan, results: int, start: int = 0, present: int = 0) -> t
     least, most = (_peak(plan, present, written, results) for written in _checkpoints_to_come(plan, start))
     spec = plan.spec
     if spec.data.eval and spec.checkpoint.every != "never" and start < plan.steps and spec.eval.every < plan.steps:
-        most += plan.checkpoint_bytes  # that of the lowest held-out loss
+        most += plan.checkpoint_bytes  # that of the lowest validation loss
     return least, most
 
 

@@ -45,7 +45,7 @@ def fitted(spec: Spec, needs: Needs, machine: Machine) -> tuple[Spec, int | None
     resident = most
     if least != most and not has_room(checkpointing, most, wanted):
         resident = _largest(0, 99, lambda percent: has_room(checkpointing, percent / 100, wanted)) / 100 or False
-    padded_to = max(longest, needs.longest_held_out)  # evaluation takes as many rows at once
+    padded_to = max(longest, needs.longest_validation)  # evaluation takes as many rows at once
     fitting = rows * padded_to
     if not spec.is_own_code:
         fitting = _largest(longest, fitting, lambda load: has_room(checkpointing, resident, load))
@@ -68,7 +68,7 @@ def least_memory(spec: Spec, needs: Needs, machine: Machine) -> Memory:
     rows = 1 if train.micro_batch_size == "auto" or train.packing is True else train.micro_batch_size
     zero = spec.zero.but(resident=resident_share(spec, needs.kept, spare=0))
     tightest = spec.but(train=train.but(micro_batch_size=rows), zero=zero)
-    return estimated(tightest, needs, machine, needs.load(tightest, rows), needs.held_out_micro_batch(tightest, None))
+    return estimated(tightest, needs, machine, needs.load(tightest, rows), needs.validation_micro_batch(tightest, None))
 
 
 def _largest(least: int, most: int, holds: Callable[[int], bool]) -> int:

@@ -61,8 +61,8 @@ class Memory:
         return self.peak <= self.room and self.host_peak <= (self.host_room or math.inf)
 
 
-def estimated(spec: Spec, needs: Needs, machine: Machine, load: int, held_out_load: int | None = None) -> Memory:
-    """`spec` has no "auto". A load is the tokens or pixels of a micro-batch. That of held-out rows defaults to one."""
+def estimated(spec: Spec, needs: Needs, machine: Machine, load: int, validation_load: int | None = None) -> Memory:
+    """`spec` has no "auto". A load is the tokens or pixels of a micro-batch. That of validation rows defaults to one."""
     on_gpus, processes = spec.launch.device == "cuda", int(spec.launch.processes)
     held, offloaded = _held(spec, needs.kept)
     process = PROCESS + DIFFUSERS * (spec.task == "diffusion")
@@ -70,7 +70,7 @@ def estimated(spec: Spec, needs: Needs, machine: Machine, load: int, held_out_lo
         held = _sum(held, offloaded)
     rank = _sum(held, _in_a_pass(spec, needs, load))
     # The other moments reuse the memory of a pass. The fullest of them counts for what it needs beyond that.
-    moments = _other_moments(spec, needs, sum(held.values()), held_out_load or needs.longest_held_out)
+    moments = _other_moments(spec, needs, sum(held.values()), validation_load or needs.longest_validation)
     moment, most = max(moments.items(), key=lambda item: item[1])
     if most > sum(rank.values()):
         rank[moment] = most - sum(rank.values())
@@ -196,13 +196,13 @@ def _largest_piece(spec: Spec, sizes: Sizes) -> float:
     return min(sizes.largest_trained_tensor, sizes.trainable / spec.launch.ranks)
 
 
-def _other_moments(spec: Spec, needs: Needs, held: float, held_out_load: int) -> Parts:
+def _other_moments(spec: Spec, needs: Needs, held: float, validation_load: int) -> Parts:
     """All that the device holds in each."""
     sizes, each, on_gpus = needs.sizes, needs.activations, spec.launch.device == "cuda"
     bucket = _bucket(spec, sizes) * _itemsize(spec)
     in_flight = _in_flight(spec, sizes)
     running = held + bucket + in_flight * (float(spec.zero.resident) < 1)
-    evaluating = held_out_load * each.evaluation + each.fixed_checkpointed + _logits(needs, held_out_load)
+    evaluating = validation_load * each.evaluation + each.fixed_checkpointed + _logits(needs, validation_load)
     # Before step 1 the optimizer has no moments, nothing is resident, and every model is still there.
     early, offloaded = _held(spec.but(train=spec.train.but(optimizer="sgd"), zero=spec.zero.but(resident=False)), sizes)
     loaded = sum(early.values()) + sum(offloaded.values()) * (not on_gpus)

@@ -29,8 +29,8 @@ class Needs:
     has_companions: bool
     lengths: Rows  # of the rows, in tokens or pixels, longest first
     trained_share: float  # of those tokens
-    longest_held_out: int
-    held_out_rows: int = 0
+    longest_validation: int
+    validation_rows: int = 0
     fullest_steps: tuple[Rows, ...] = ()  # the lengths of their rows, where rows are packed
 
     @cached_property
@@ -49,8 +49,8 @@ class Needs:
             has_companions=bool(examples.companions),
             lengths=np.sort(examples.sizes)[::-1],
             trained_share=float((examples.targets / examples.sizes).max()) if task.unit == "tokens" else 1,
-            longest_held_out=int(task.held_out.sizes.max()) if task.held_out else 0,
-            held_out_rows=len(task.held_out or ()),
+            longest_validation=int(task.validation.sizes.max()) if task.validation else 0,
+            validation_rows=len(task.validation or ()),
             fullest_steps=_fullest_steps(task.spec, examples) if task.spec.train.packing is True else (),
         )
 
@@ -59,7 +59,7 @@ class Needs:
         return replace(
             self,
             lengths=np.minimum(self.lengths, longest),
-            longest_held_out=min(self.longest_held_out, longest),
+            longest_validation=min(self.longest_validation, longest),
             fullest_steps=tuple(np.minimum(lengths, longest) for lengths in self.fullest_steps),
         )
 
@@ -90,9 +90,9 @@ class Needs:
             load = max(load, *(int(lengths[batch.rows].sum()) for hand in hands for batch in hand))
         return min(load, most_tokens or load)
 
-    def held_out_micro_batch(self, spec: Spec, most_tokens: int | None) -> int:
-        rows = min(int(spec.train.micro_batch_size), math.ceil(self.held_out_rows / spec.launch.ranks))
-        return max(self.longest_held_out, min(rows * self.longest_held_out, most_tokens or sys.maxsize))
+    def validation_micro_batch(self, spec: Spec, most_tokens: int | None) -> int:
+        rows = min(int(spec.train.micro_batch_size), math.ceil(self.validation_rows / spec.launch.ranks))
+        return max(self.longest_validation, min(rows * self.longest_validation, most_tokens or sys.maxsize))
 
 
 def steps_of(train: TrainSpec, examples: int) -> int:

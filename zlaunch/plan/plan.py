@@ -60,7 +60,7 @@ def plan_for(spec: Spec, needs: Needs, machine: Machine) -> Plan:
 
     least = least_memory(spec, needs, machine)
     spec, most_tokens = fitted(spec, needs, machine)
-    loads = needs.micro_batch(spec, most_tokens), needs.held_out_micro_batch(spec, most_tokens)
+    loads = needs.micro_batch(spec, most_tokens), needs.validation_micro_batch(spec, most_tokens)
     memory = estimated(spec, needs, machine, *loads)
     least = min(least, memory, key=lambda estimate: estimate.peak)
     return Plan(spec, needs.sizes, steps, steps_per_epoch, needs.rows_per_step(spec), most_tokens, memory, least)

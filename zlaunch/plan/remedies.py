@@ -145,7 +145,7 @@ def _of_results(spec: Spec, longest: int) -> Iterator[Change]:
         key, effect = "data.max_length", "longer rows are split or cut"
         sizes = _lengths_below(longest)
     else:
-        key, effect = "data.resolution", "smaller pictures"
+        key, effect = "data.resolution", "smaller images"
         sizes = [(spec.data.resolution or 0) * quarters // 256 * 64 for quarters in (3, 2)]
     yield from (
         Change(f"{key}={size}", 6 + step, effect, True) for step, size in enumerate(sizes) if size >= SHORTEST[key]

@@ -49,7 +49,7 @@ def use(folder: Path, spec: Spec, has_images: bool) -> str:
         from zlaunch.sampling.drawing import draw, load_pipeline  # imports diffusers
 
         draw(load_pipeline(result, options, Progress()), result, prompt, spec.train.seed)
-        return "draws a picture"
+        return "draws an image"
     answerer = Answerer(result, options, Progress())
     inputs, model = (
         answerer.inputs(prompt, Image.new("RGB", (56, 56), "white") if has_images else None),
@@ -58,7 +58,7 @@ def use(folder: Path, spec: Spec, has_images: bool) -> str:
     with torch.no_grad():
         if not lm_calls.logits(model, placed(inputs, model)).isfinite().all():
             raise ZlaunchError(f"The stock loader takes {folder}, and its logits are not finite.")
-    seeing = " about a picture" * has_images
+    seeing = " about an image" * has_images
     if not spec.eval.prompts:  # a model that can't generate still trains
         return f"reads a prompt{seeing}"
     answerer.answer(model, inputs, spec.eval.max_new_tokens)

@@ -42,7 +42,7 @@ def gaps(asked: Spec, resolved: Spec, miniature: Miniature) -> Iterator[str]:
     if asked.checkpoint.every == "never":
         yield "Checkpoints and resuming, since checkpoint.every is never."
     if not asked.data.eval:
-        yield "The held-out loss, since there is no data.eval."
+        yield "The validation loss, since there is no data.eval."
     if not asked.eval.prompts:
         yield "Samples, since there are no eval.prompts."
     if asked.report_to:

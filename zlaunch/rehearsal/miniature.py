@@ -6,8 +6,8 @@ from typing import Any
 
 import yaml
 
-from zlaunch.data.sources import held_out_sources, training_sources
-from zlaunch.data.tokenised import Tokenised
+from zlaunch.data.sources import training_sources, validation_sources
+from zlaunch.data.tokenized import Tokenized
 from zlaunch.rehearsal import excerpts, settings
 from zlaunch.rehearsal.language import save_language_model
 from zlaunch.rehearsal.scratch import Scratch
@@ -17,7 +17,7 @@ from zlaunch.tasks.reader import Reader
 from zlaunch.tasks.task import Inputs, Task
 
 ROWS = settings.STEPS * settings.MOST_ROWS
-HELD_OUT_ROWS = 3
+VALIDATION_ROWS = 3
 
 
 @dataclass(frozen=True)
@@ -55,21 +55,21 @@ def _of_a_language_model(
     def saved(name: str, sources: Any, rows: list[int]) -> str:
         return excerpts.save_rows(sources, data.columns, task.layouts, rows, scratch.data / f"{name}.jsonl")
 
-    sources, held_out = training_sources(data), None
-    rows = excerpts.telling_rows(Tokenised.open(Path(prepared["train"])), ROWS)
+    sources, validation = training_sources(data), None
+    rows = excerpts.telling_rows(Tokenized.open(Path(prepared["train"])), ROWS)
     if prepared["held_out"]:
-        held = excerpts.telling_rows(Tokenised.open(Path(prepared["held_out"])), HELD_OUT_ROWS)
-        held_out = saved("held-out", held_out_sources(data), held)
+        held = excerpts.telling_rows(Tokenized.open(Path(prepared["held_out"])), VALIDATION_ROWS)
+        validation = saved("validation", validation_sources(data), held)
     elif data.eval:
-        held_out = saved("held-out", sources, rows[-HELD_OUT_ROWS:])
-    return [model], data.but(path=[saved("train", sources, rows)], eval=held_out), len(rows), []
+        validation = saved("validation", sources, rows[-VALIDATION_ROWS:])
+    return [model], data.but(path=[saved("train", sources, rows)], eval=validation), len(rows), []
 
 
 def _of_a_pipeline(
     spec: Spec, task: Task, inputs: Inputs, scratch: Scratch
 ) -> tuple[list[Any], DataSpec, int, list[str]]:
     # These import diffusers, which a language model need not wait for.
-    from zlaunch.data.pictures.catalogue import Catalogue
+    from zlaunch.data.images.catalog import Catalog
     from zlaunch.rehearsal.pipeline import save_pipeline
     from zlaunch.tasks.diffusion.families import family_of
     from zlaunch.weights.pipeline import PipelineFolder
@@ -77,18 +77,20 @@ def _of_a_pipeline(
     family = family_of(PipelineFolder(Path(inputs["model"])), spec)
     models = save_pipeline(family, scratch.model)
 
-    def saved(name: str, catalogue: Catalogue, among: range, count: int) -> str:
-        rows = excerpts.telling_pictures(catalogue, among, count)
-        return excerpts.save_pictures(catalogue, rows, scratch.data / f"{name}.jsonl")
+    def saved(name: str, catalog: Catalog, among: range, count: int) -> str:
+        rows = excerpts.telling_images(catalog, among, count)
+        return excerpts.save_images(catalog, rows, scratch.data / f"{name}.jsonl")
 
-    data, catalogue = spec.data, Catalogue(inputs["train"])
-    own = len(catalogue) - inputs["class_pictures"]
+    data, catalog = spec.data, Catalog(inputs["train"])
+    own = len(catalog) - inputs["class_images"]
     if inputs["held_out"]:
-        data = data.but(eval=saved("held-out", held := Catalogue(inputs["held_out"]), range(len(held)), HELD_OUT_ROWS))
+        data = data.but(
+            eval=saved("validation", held := Catalog(inputs["held_out"]), range(len(held)), VALIDATION_ROWS)
+        )
     if (prior := data.prior) and prior.path:
-        prior = prior.but(path=saved("class", catalogue, range(own, len(catalogue)), settings.CLASS_PICTURES))
+        prior = prior.but(path=saved("class", catalog, range(own, len(catalog)), settings.CLASS_IMAGES))
     elif prior:
-        prior = prior.but(count=min(prior.count or 1, settings.CLASS_PICTURES))
+        prior = prior.but(count=min(prior.count or 1, settings.CLASS_IMAGES))
     side = min(task.spec.data.resolution or 0, max(1, settings.RESOLUTION // family.multiple) * family.multiple)
-    data = data.but(path=[saved("train", catalogue, range(own), ROWS)], prior=prior, resolution=side)
+    data = data.but(path=[saved("train", catalog, range(own), ROWS)], prior=prior, resolution=side)
     return list(models.values()), data, min(own, ROWS), sorted(family.base.weight_names().keys() - models.keys())

@@ -25,8 +25,8 @@ class Chart:
     legend: list[str]
     is_log: bool
     is_smoothed: bool
-    picture: Markup
-    wide_picture: Markup | None
+    image: Markup
+    wide_image: Markup | None
 
 
 def charts(history: History, eval_loss_before: float | None, device: str) -> Iterator[Chart]:
@@ -44,14 +44,14 @@ def charts(history: History, eval_loss_before: float | None, device: str) -> Ite
     ) -> Chart:
         shown = list((lines or {name: curves[name]}).values())
         marks = curves["skipped"].steps.tolist() if name in ("loss", "grad_norm") and "skipped" in curves else []
-        picture, is_log = draw(shown, history.step, SMALL, is_noisy, marks)
+        image, is_log = draw(shown, history.step, SMALL, is_noisy, marks)
         wide = draw(shown, history.step, WIDE, is_noisy, marks)[0] if name == "loss" else None
         legend = list(lines) if lines and len(lines) > 1 else []
         is_smoothed = is_noisy and len(shown[0].steps) >= SMOOTH_FROM
-        return Chart(name, title, say(series[name].last), legend, is_log, is_smoothed, picture, wide)
+        return Chart(name, title, say(series[name].last), legend, is_log, is_smoothed, image, wide)
 
     if "loss" in curves:
-        named = {"training": "loss", "held-out": "eval_loss"}
+        named = {"training": "loss", "validation": "eval_loss"}
         yield chart("loss", "Loss", {label: curves[name] for label, name in named.items() if name in curves})
     rates = {name.partition("/")[2]: curve for name, curve in curves.items() if name.startswith("learning_rate/")}
     if "learning_rate" in curves:

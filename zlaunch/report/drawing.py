@@ -24,8 +24,8 @@ LOG_FROM = 30  # times the median
 def draw(
     curves: Sequence[Curve], last_step: int, size: tuple[int, int], is_noisy: bool, marks: Sequence[float] = ()
 ) -> tuple[Markup, bool]:
-    """Returns the picture, and whether its scale is logarithmic. Only the first curve can be noisy."""
-    # The user's matplotlibrc may ask for LaTeX. The salt keeps apart the ids of the pictures in one page.
+    """Returns the image, and whether its scale is logarithmic. Only the first curve can be noisy."""
+    # The user's matplotlibrc may ask for LaTeX. The salt keeps apart the ids of the images in one page.
     ours = {"svg.fonttype": "none", "svg.hashsalt": uuid4().hex, "font.size": 11, "path.simplify": False}
     with mpl.rc_context():
         mpl.rcdefaults()
@@ -99,7 +99,7 @@ def _tick(value: float) -> str:
 
 
 def _inline(document: str, size: tuple[int, int]) -> Markup:
-    """Without the head of a file, and with classes for ids, which would repeat from picture to picture."""
+    """Without the head of a file, and with classes for ids, which would repeat from image to image."""
     body = document[document.index('<g id="figure_1">') :].replace("<g id=", "<g class=")
     body = re.sub(r"(?<=\d\.\d\d)\d+(?=[ \"])", "", re.sub(r"\s+", " ", body))
     return Markup(f'<svg viewBox="0 0 {size[0]} {size[1]}" aria-hidden="true">{body}')

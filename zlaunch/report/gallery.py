@@ -20,14 +20,14 @@ THUMBNAIL_PIXELS = 256
 
 @dataclass(frozen=True)
 class Thumbnail:
-    address: str  # of the whole picture, from the run folder
+    address: str  # of the whole image, from the run folder
     data: str
     size: tuple[int, int]
 
 
 @dataclass
 class Gallery:
-    # A prompt that is asked twice has two rows, told apart by the number. None stands for a picture that is gone.
+    # A prompt that is asked twice has two rows, told apart by the number. None stands for an image that is gone.
     rows: dict[tuple[str, int], dict[int, str | Thumbnail | None]] = field(default_factory=dict)
     steps: int = 0
     shown_steps: int = 0
@@ -67,8 +67,8 @@ def _thumbnail(run: RunFolder, path: Path) -> Thumbnail | None:
 
 @lru_cache(2 * MOST_PROMPTS * MOST_STEPS)
 def _shrunk(path: Path, _changed_at: int) -> tuple[str, tuple[int, int]]:
-    with Image.open(path) as picture:
-        small = picture.convert("RGB")
+    with Image.open(path) as image:
+        small = image.convert("RGB")
     small.thumbnail((THUMBNAIL_PIXELS, THUMBNAIL_PIXELS))
     small.save(data := io.BytesIO(), "JPEG", quality=85, subsampling=0)
     return base64.b64encode(data.getvalue()).decode(), small.size

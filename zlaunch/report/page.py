@@ -92,9 +92,9 @@ def _figures(parts: dict[str, Any], summary: dict[str, Any], goal: int | None) -
         yield "Loss", number(latest["loss"]), f"at step {parts['step']:,}"
     before = summary.get("eval_loss_before")
     if "eval_loss" in latest:
-        yield "Held-out loss", number(latest["eval_loss"]), "" if before is None else f"from {number(before)}"
+        yield "Validation loss", number(latest["eval_loss"]), "" if before is None else f"from {number(before)}"
     elif before is not None:
-        yield "Held-out loss", number(before), "before training"
+        yield "Validation loss", number(before), "before training"
     if parts.get("times"):
         total, recent = parts["times"]
         left = f"about {duration(recent * (goal - parts['step']))} left" if goal and goal > parts["step"] else ""

@@ -18,7 +18,7 @@ from zlaunch.rescue.base import base_of, required
 from zlaunch.rescue.finding import Options, Tensors
 from zlaunch.rescue.keys import Rekeyed
 from zlaunch.rescue.merge import Adapted, merge_with
-from zlaunch.rescue.recognise import LORA_SETTINGS
+from zlaunch.rescue.recognize import LORA_SETTINGS
 from zlaunch.rescue.results import result_of
 from zlaunch.rescue.wrappers import unwrap_adapter
 from zlaunch.spec import paths

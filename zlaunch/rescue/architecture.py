@@ -118,7 +118,7 @@ class Architecture:
 
     def _model(self, trust_remote_code: bool) -> Any:
         if self.settings.get("quantization_config"):
-            raise ValueError("it is quantised")
+            raise ValueError("it is quantized")
         self.config = transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=trust_remote_code)
         self.config.get_text_config().update(self.amended)
         # Its own choice, such as flash attention, may not be installed here.

@@ -51,7 +51,7 @@ def merge_model(
 ) -> Result:
     """`saved_config` is a config.json that was saved with the adapter, and may name a classifier's labels."""
     lora_config(SavedAdapter(adapter).settings)  # these two refuse before the long download
-    _refuse_quantised(base)
+    _refuse_quantized(base)
     folder = fetched(base, progress)
     model, merge, changes = merge_with(adapter, folder, options.trust_remote_code, saved_config)
     export = ModelExport(model, merge.changed, model.stored_precision if options.dtype == "auto" else options.dtype)
@@ -98,11 +98,11 @@ def merge_with(adapter: Path, folder: Path, trust_remote_code: bool, saved_confi
     raise misfits[0]
 
 
-def _refuse_quantised(base: ModelSpec) -> None:
+def _refuse_quantized(base: ModelSpec) -> None:
     with suppress(OSError, ValueError):  # what is wrong with its config is said later
         if json.loads((fetch_settings(base) / "config.json").read_bytes()).get("quantization_config"):
             raise UsageError(
-                f"{base.path} is quantised, and a LoRA is merged into 16-bit weights. "
+                f"{base.path} is quantized, and a LoRA is merged into 16-bit weights. "
                 "Give the 16-bit model that it was made from with --base."
             )
 

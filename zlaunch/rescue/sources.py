@@ -9,7 +9,7 @@ from zlaunch.rescue.architecture import Architecture, RemoteCode, UnknownArchite
 from zlaunch.rescue.faults import file_fault, tensor_faults
 from zlaunch.rescue.finding import KINDS, Finding, Tensors
 from zlaunch.rescue.folders import FSDP_FILE, USUAL_NAMES, adapter_settings
-from zlaunch.rescue.recognise import recognise
+from zlaunch.rescue.recognize import recognize
 from zlaunch.rescue.wrappers import unwrap_model
 from zlaunch.weights.pickles import UnknownFormat
 from zlaunch.weights.saved_adapter import ADAPTER_CONFIG, LORA_KEY
@@ -31,7 +31,7 @@ def examine_files(names: list[str], homes: list[Path]) -> Finding:
     try:
         source = Source(folder, tuple(names), exactly=True)
     except UnreadableWeights as error:
-        if "quantised" in str(error):
+        if "quantized" in str(error):
             return replace(finding, loads=True, notes=[f"Its files are whole. Its values were not read: {error}."])
         if (path := folder / names[0]).suffix not in PICKLE_SUFFIXES:
             return replace(finding, problems=[f"{error}."])
@@ -39,7 +39,7 @@ def examine_files(names: list[str], homes: list[Path]) -> Finding:
             nested.problems.append(f"{label} holds more than a state dict, so no stock loader takes it.")
             return nested
         return replace(finding, problems=[f"{error}."], read=set())
-    finding.listed = tensors = recognise(source, folder / names[0], homes)
+    finding.listed = tensors = recognize(source, folder / names[0], homes)
     finding.what = f"a {tensors.described}" if source.layout else finding.what
     finding.problems = [f"{label} {fault}" for fault in tensor_faults(tensors.weights)]
     is_what_loads = names[0] in USUAL_NAMES or len(names) > 1
@@ -76,7 +76,7 @@ def examine_state(path: Path, homes: list[Path]) -> Finding:
     finding = Finding(what, read={file.resolve() for file in files})
     try:
         state = ZeroShards(path) if is_zero else DcpShards(path) if path.is_dir() else PickledState(path)
-        tensors = recognise(state, path, homes)
+        tensors = recognize(state, path, homes)
         finding.problems = [f"{path.name} {fault}" for fault in tensor_faults(tensors.weights)]
     except UnreadableWeights as error:
         pickles = [file for file in files if file.suffix in PICKLE_SUFFIXES and file.name in str(error)]

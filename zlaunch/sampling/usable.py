@@ -28,7 +28,7 @@ DEEPEST_RESULT = 3  # samples/step-N/, or a file in it
 class Usable:
     kind: Kind
     folder: Path
-    tensors: Tensors | None  # None for a pipeline, and for a quantised model
+    tensors: Tensors | None  # None for a pipeline, and for a quantized model
     run: RunFolder | None  # the run of a built-in task that it lies in
 
     @property

@@ -19,14 +19,14 @@ def derived_lines(spec_file: SpecFile, plan: Plan, task: Task, machine: Machine)
     spec, sizes = plan.spec, plan.sizes
     where = f"{machine.gpu_name} (NCCL)" if spec.launch.device == "cuda" else "the CPU (gloo)"
     where += f" of {spec.launch.nodes} machines" * (plan.ranks > int(spec.launch.processes))
-    held_out = f", {len(task.held_out):,} held out" if task.held_out else ""
+    validation = f", {len(task.validation):,} held out" if task.validation else ""
     offload = {"none": "", "optimizer": ", optimizer offloaded", "all": ", optimizer and parameters offloaded"}
     return {
         "Model": f"{spec.model.path or spec.task}, {rounded(sizes.parameters)} parameters",
         "Trains": f"{f'a LoRA of rank {spec.lora.rank}' if spec.lora else 'in full'}: "
         f"{sizes.trainable:,} parameters ({sizes.trainable / sizes.parameters:.2%})",
         "Data": f"{plural(len(task.examples), task.example_name)} "
-        f"with {int(task.examples.targets.sum()):,} trained {task.unit}{held_out}",
+        f"with {int(task.examples.targets.sum()):,} trained {task.unit}{validation}",
         **task.described,
         "Ranks": f"{plan.ranks} on {where}, ZeRO-{spec.zero.stage}, {spec.train.precision}{offload[spec.zero.offload]}",
         **_inherited_fp32(spec_file, plan, machine),

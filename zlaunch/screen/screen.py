@@ -118,7 +118,7 @@ class Screen(Progress):
             case {"event": "checkpoint", "step": step, "path": path}:
                 self._print(f"step {step}  saved in {path}", "dim")
             case {"event": "evaluation", "step": step, "eval_loss": loss}:
-                self._print(f"step {step}  held-out loss {_number(loss)}", "cyan")
+                self._print(f"step {step}  validation loss {_number(loss)}", "cyan")
             case {"event": "sample", "step": step, "prompt": prompt, "answer": answer}:
                 self._print(f"step {step}  > {prompt}", "cyan")
                 self._print(textwrap.indent(answer.strip() or "(no answer)", "    "))
@@ -128,7 +128,7 @@ class Screen(Progress):
         if summary["skipped_steps"]:
             self.note(f"{summary['skipped_steps']} of {summary['steps']} steps overflowed and were skipped.")
         if "eval_loss" in summary and summary["eval_loss_before"] is not None:
-            self._print(f"Held-out loss: {_number(summary['eval_loss_before'])} -> {_number(summary['eval_loss'])}")
+            self._print(f"Validation loss: {_number(summary['eval_loss_before'])} -> {_number(summary['eval_loss'])}")
         self.results(summary["results"])
         if "warning" in summary:
             self._print(f"Warning: {summary['warning']}", "bold yellow")

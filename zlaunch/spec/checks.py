@@ -19,7 +19,7 @@ from zlaunch.spec.schema import (
 Problems = Iterator[tuple[Key, str]]
 
 HIGHEST_RATES = {"adamw": 1, "sgd": 10}
-HIGHEST_RATE_OF_OWN_CODE = 100  # a linear probe may take 30, and so may pixels that are optimised
+HIGHEST_RATE_OF_OWN_CODE = 100  # a linear probe may take 30, and so may pixels that are optimized
 
 BUILDING_ON_AN_ADAPTER = (
     "To train an adapter further, give its base model here and the adapter as `lora.init`. "
@@ -132,7 +132,7 @@ def _clashes(spec: Spec) -> Problems:
     if spec.model.quantize and not spec.lora:
         yield (
             ("model", "quantize"),
-            "quantised weights can't train, so `model.quantize` needs a `lora` section. Add one.",
+            "quantized weights can't train, so `model.quantize` needs a `lora` section. Add one.",
         )
     if spec.model.quantize and not find_spec("bitsandbytes"):
         yield ("model", "quantize"), "`model.quantize` needs bitsandbytes. Run pip install 'zlaunch[quantize]'."
@@ -192,9 +192,9 @@ def _wrong_model_folder(folder: str, task: str) -> str | None:
 
 def _prior(prior: PriorSpec) -> Problems:
     if not prior.path and not prior.prompt:
-        yield ("data", "prior"), "`data.prior` needs the `prompt` to draw its pictures from, or their `path`."
+        yield ("data", "prior"), "`data.prior` needs the `prompt` to draw its images from, or their `path`."
     if prior.path and prior.count:
-        yield ("data", "prior", "count"), "`data.prior.count` is how many pictures to draw, and `path` has them."
+        yield ("data", "prior", "count"), "`data.prior.count` is how many images to draw, and `path` has them."
     if prior.path and not paths.is_hub_id(prior.path) and not paths.matches(prior.path):
         yield ("data", "prior", "path"), _not_found("file or folder", prior.path)
 
@@ -208,10 +208,10 @@ def _data_files(data: DataSpec) -> Problems:
         if getattr(data, name) and not has_splits:
             yield ("data", name), f"`data.{name}` is for hub datasets and folders, not for files. Remove it."
     if isinstance(data.eval, str):
-        held_out = {path.resolve() for path in paths.matches(data.eval)}
-        if not held_out and not (has_splits and paths.is_hub_id(data.eval)):
-            yield ("data", "eval"), _not_found("held-out file", data.eval) + " For a share, write a number like 0.05."
-        if both := held_out & {path.resolve() for place in data.path for path in paths.matches(place)}:
+        validation = {path.resolve() for path in paths.matches(data.eval)}
+        if not validation and not (has_splits and paths.is_hub_id(data.eval)):
+            yield ("data", "eval"), _not_found("validation file", data.eval) + " For a share, write a number like 0.05."
+        if both := validation & {path.resolve() for place in data.path for path in paths.matches(place)}:
             yield ("data", "eval"), f"{min(both)} is in both `data.path` and `data.eval`. Hold out other rows."
 
 

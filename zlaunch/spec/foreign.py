@@ -86,7 +86,7 @@ _EXPLAINED = {
     "Remove it: the weights are always gathered for saving.": "stage3_gather_16bit_weights_on_model_save",
 }
 _ABSENT = {
-    "8-bit quantisation (model.quantize: nf4 has 4 bits)": "load_in_8bit",
+    "8-bit quantization (model.quantize: nf4 has 4 bits)": "load_in_8bit",
 }
 
 ADVICE = {

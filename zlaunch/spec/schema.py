@@ -82,7 +82,7 @@ class Section(BaseModel):
 
 class ModelSpec(Section):
     path: Place = ""  # the user's own code needs none
-    """A hub id or a folder, with weights in safetensors or `pytorch_model.bin` files. Not stored quantised. For
+    """A hub id or a folder, with weights in safetensors or `pytorch_model.bin` files. Not stored quantized. For
     `diffusion`, also a single SD or SDXL file."""
     revision: Text | None = None
     """A branch, tag or commit of a hub model. Default: main."""
@@ -110,23 +110,23 @@ class PriorSpec(Section):
     prompt: Text | None = None
     """DreamBooth's class prompt."""
     path: Place | None = None
-    """Class pictures. Without it, the base model draws them."""
+    """Class images. Without it, the base model draws them."""
     count: Annotated[int, Field(ge=1, le=100_000)] | None = None
-    """How many class pictures the base model draws. Default: 100."""
+    """How many class images the base model draws. Default: 100."""
     weight: Amount = 1.0
-    """The weight of the class pictures' loss."""
+    """The weight of the class images' loss."""
 
 
 class DataSpec(Section):
     path: Annotated[list[Place], Field(min_length=1), BeforeValidator(_listed)] = []
     """A file, a pattern, a folder or a hub dataset, or a list of them. See [Data](data.md) and
-    [Pictures](diffusion.md#pictures)."""
+    [Images](diffusion.md#images)."""
     split: Text | None = None
     """The split of a hub dataset or folder. Default: train."""
     subset: Text | None = None
     """The subset (configuration) of a hub dataset."""
     eval: Annotated[float, Field(gt=0, lt=1)] | Place | None = None
-    """Held-out rows: a share such as `0.05`, a path, or the name of a split. Default: none."""
+    """Validation rows: a share such as `0.05`, a path, or the name of a split. Default: none."""
     columns: dict[str, Column] = {}
     """Maps your columns to a layout's: `{ticket: prompt, team: completion}`. `ignore` leaves one out."""
     shuffle: bool = True
@@ -147,17 +147,17 @@ class DataSpec(Section):
     """`keep` trains an answer's [reasoning](chats.md#reasoning) where the template has it. `inline` puts it in
     `<think>` tags before the answer, and `drop` leaves it out."""
     resolution: Annotated[int, Field(ge=1, le=8192)] | None = None
-    """The side of a square picture, in pixels. Default: the model's."""
+    """The side of a square image, in pixels. Default: the model's."""
     buckets: bool = True
-    """`false` crops every picture to the square."""
+    """`false` crops every image to the square."""
     flip: bool = False
-    """Mirror half of the pictures."""
+    """Mirror half of the images."""
     caption_dropout: Annotated[float, Field(ge=0, le=1)] = 0.0
-    """The share of pictures that train with an empty caption."""
+    """The share of images that train with an empty caption."""
     prompt: Text | None = None
-    """The caption of pictures that have none."""
+    """The caption of images that have none."""
     prior: PriorSpec | None = None
-    """DreamBooth's prior preservation: class pictures that train beside yours."""
+    """DreamBooth's prior preservation: class images that train beside yours."""
     cache: Auto | bool = "auto"
     """Compute the frozen parts' outputs once."""
 
@@ -222,7 +222,7 @@ class TrainSpec(Section):
     gradient_checkpointing: Auto | bool = "auto"
     """`auto` turns it on when a rank's rows would not fit without it."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
-    """Decides the order of rows, the held-out share, a LoRA's start, dropout and noise."""
+    """Decides the order of rows, the validation share, a LoRA's start, dropout and noise."""
     ema: Annotated[float, Field(gt=0, lt=1)] | None = None
     """The decay of a moving average of the weights, such as 0.999. The average is evaluated and saved."""
     ema_warmup: bool = True
@@ -307,7 +307,7 @@ class LaunchSpec(Section):
     """`cuda` or `cpu`."""
     timeout: Annotated[int, Field(ge=1, le=7 * 24 * 3600)] = 1800
     """Seconds that a rank waits for the others. A hang ends after it, naming the rank that was behind. Downloading,
-    tokenising, verifying and merging do not count."""
+    tokenizing, verifying and merging do not count."""
     restarts: Size = 0
     """How often the ranks [start again](checkpoints.md#restarts) from the checkpoint after one is killed, crashes or
     hangs."""
@@ -348,9 +348,9 @@ class EvalSpec(Section):
     max_new_tokens: Count = 64
     """The longest answer."""
     inference_steps: Annotated[int, Field(ge=1, le=999)] | None = None
-    """Denoising steps for [samples and class pictures](diffusion.md#samples). Default: the model's."""
+    """Denoising steps for [samples and class images](diffusion.md#samples). Default: the model's."""
     guidance: Amount | None = None
-    """The guidance scale of [samples and class pictures](diffusion.md#samples). Default: the model's."""
+    """The guidance scale of [samples and class images](diffusion.md#samples). Default: the model's."""
 
 
 class ExportSpec(Section):
@@ -383,7 +383,7 @@ class Spec(Section):
     checkpoint: CheckpointSpec = CheckpointSpec()
     """When the run's state is saved, so that the same command can continue it."""
     eval: EvalSpec = EvalSpec()
-    """Held-out loss and samples during training."""
+    """Validation loss and samples during training."""
     export: ExportSpec = ExportSpec()
     """How the result is saved."""
     report_to: Annotated[list[Tracker], BeforeValidator(_trackers)] = []

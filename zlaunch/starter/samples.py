@@ -28,9 +28,9 @@ def _posters() -> Content:
 
     folder = {}
     for (colour, ink), (shape, sides) in product(INKS.items(), SIDES.items()):
-        picture, file = Image.new("RGB", (1024, 1024), "#f4ecd8"), io.BytesIO()
-        ImageDraw.Draw(picture).regular_polygon((512, 512, 360), sides, fill=ink, outline="black", width=24)
-        picture.reduce(2).save(file, "PNG")  # which smooths the edges
+        image, file = Image.new("RGB", (1024, 1024), "#f4ecd8"), io.BytesIO()
+        ImageDraw.Draw(image).regular_polygon((512, 512, 360), sides, fill=ink, outline="black", width=24)
+        image.reduce(2).save(file, "PNG")  # which smooths the edges
         folder[f"{colour}-{shape}.png"] = file.getvalue()
         folder[f"{colour}-{shape}.txt"] = f"a flat poster of a {colour} {shape}\n".encode()
     return folder

@@ -55,7 +55,7 @@ def build(
 ) -> tuple[Spec, Pretrained, Component]:
     """The unloaded model, with what trains marked so, and the spec with what the `adapter` to start from decides.
 
-    Of that adapter, the config alone will do where no values are needed. `data` is the folder of the tokenised
+    Of that adapter, the config alone will do where no values are needed. `data` is the folder of the tokenized
     rows, which are searched for untrained tokens.
     """
     base = unloaded(spec, reader, has_images)
@@ -105,9 +105,9 @@ def build(
     return spec, base, component
 
 
-def quantised(spec: Spec, base: Pretrained, component: Component) -> Component:
+def quantized(spec: Spec, base: Pretrained, component: Component) -> Component:
     """The language model's blocks. Towers stay as they are, and so do layers whose weights are read directly."""
-    from zlaunch.weights.nf4 import quantise  # imports bitsandbytes, an extra
+    from zlaunch.weights.nf4 import quantize  # imports bitsandbytes, an extra
 
     if any(layer.lora_variant for layer in lora_layers(base.module).values()):
         raise UsageError(
@@ -116,7 +116,7 @@ def quantised(spec: Spec, base: Pretrained, component: Component) -> Component:
     mixers = filter(is_mixer, base.module.modules())
     packable = set(base.module.get_decoder().parameters()) - {own for mixer in mixers for own in mixer.parameters()}
     packable = {own for own in packable & component.origins.keys() if own.dtype == PRECISIONS[spec.train.precision]}
-    if not (packed := quantise(component, packable.__contains__, spec.launch.device)).packed:
+    if not (packed := quantize(component, packable.__contains__, spec.launch.device)).packed:
         raise UsageError("this model has no frozen linear layer that can be packed. Remove it.", "model.quantize")
     return packed
 

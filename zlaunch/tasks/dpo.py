@@ -1,4 +1,4 @@
-"""Direct preference optimisation: the sigmoid loss, against a frozen reference in the same engine."""
+"""Direct preference optimization: the sigmoid loss, against a frozen reference in the same engine."""
 
 import re
 from collections.abc import Iterator

@@ -36,7 +36,7 @@ def activations(
     device: str,
     packs: bool = True,
     image_rows: ImageRows | None = None,
-    longest_held_out: int = 0,
+    longest_validation: int = 0,
 ) -> Activations:
     """For rows of up to `longest` tokens. `component` holds the model. `image_rows` are two with the most images."""
     dtype, config = PRECISIONS[precision], model.config.get_text_config()
@@ -47,8 +47,8 @@ def activations(
     try:
         kernels.choose()
         body = _traced(losses, component, dtype, longest, image_rows)
-        if longest_held_out:
-            evaluation = _traced(losses, component, dtype, longest_held_out, image_rows, with_gradients=False)
+        if longest_validation:
+            evaluation = _traced(losses, component, dtype, longest_validation, image_rows, with_gradients=False)
             body = replace(body, evaluation=evaluation.kept)
     except Exception as error:  # a model's code can fail in any way without its values, and must train all the same
         body = replace(_guessed(model, dtype.itemsize, longest, bool(image_rows)), guessed=type(error).__name__)

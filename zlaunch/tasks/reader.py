@@ -161,7 +161,7 @@ def _load_config(model: ModelSpec, folder: Path) -> PreTrainedConfig:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
     if getattr(config, "quantization_config", None):
         raise UsageError(
-            f"{model.path} is quantised. Give the model in bf16, fp16 or fp32; model.quantize packs it.", "model.path"
+            f"{model.path} is quantized. Give the model in bf16, fp16 or fp32; model.quantize packs it.", "model.path"
         )
     has_own_class = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
     is_known = has_class_for(AutoModelForCausalLM, config) or has_vision(config)

@@ -78,16 +78,16 @@ class Sft(Task):
         self._data = data = inputs["data"]
         self.has_images: bool = data["images"]
         self._eos: int = reader.tokenizer.eos_token_id
-        self.examples, self.held_out = sft_data.open_examples(spec, data)
+        self.examples, self.validation = sft_data.open_examples(spec, data)
         if data["images"] and reader.vision:
             self.examples = with_images(self.examples, reader.vision)
-            self.held_out = self.held_out and with_images(self.held_out, reader.vision)
+            self.validation = self.validation and with_images(self.validation, reader.vision)
             spec = spec.but(train=spec.train.but(components=spec.train.components or [LANGUAGE_MODEL]))
         how = "through the chat template" if data["chat"] else "as plain text, with no chat template"
         self.described = {"Layout": f"{', '.join(data['layouts'])}{', with images' * data['images']}: {how}"}
         if data["has_several_sequences"]:
             self.example_name = "sequence"
-        self.counts = data["rows"] | {"train": len(self.examples), "held_out": len(self.held_out or ())}
+        self.counts = data["rows"] | {"train": len(self.examples), "held_out": len(self.validation or ())}
 
         self._init = adapter = SavedAdapter(Path(inputs["init"])) if inputs["init"] else None
         self._finds_tokens = bool(spec.lora and spec.lora.train_tokens is None)
@@ -116,7 +116,7 @@ class Sft(Task):
         stops = self._extend_stop_tokens(progress)
         self.exporter = SftExport(self.spec, base, component, reader, stops)
         if spec.model.quantize:  # only now, since the exporter goes by the stored layers
-            self.quantise()
+            self.quantize()
             self._note_what_stays_unpacked(progress)
         self.export_notes = {
             "model": str(reader.folder),
@@ -133,10 +133,10 @@ class Sft(Task):
                 "slower and takes more memory. See docs/install.md."
             )
 
-    def quantise(self) -> None:
+    def quantize(self) -> None:
         self.spec = self.spec.but(model=self.spec.model.but(quantize="nf4"))
-        self.components[COMPONENT] = causal_lm.quantised(self.spec, self._base, self.components[COMPONENT])
-        self.described["Quantised"] = f"{self.components[COMPONENT].packed:,} frozen parameters, to nf4"
+        self.components[COMPONENT] = causal_lm.quantized(self.spec, self._base, self.components[COMPONENT])
+        self.described["Quantized"] = f"{self.components[COMPONENT].packed:,} frozen parameters, to nf4"
         vars(self).pop("activations", None)
 
     @cached_property
@@ -147,10 +147,12 @@ class Sft(Task):
             images = partial(image_inputs, batch.get("processed", {}), dtype=PRECISIONS[precision])
             image_rows = batch["tokens"][:2], images
         longest = int(self.examples.sizes.max()) // self.sides
-        held_out = int(self.held_out.sizes.max()) // self.sides if self.held_out else 0
+        validation = int(self.validation.sizes.max()) // self.sides if self.validation else 0
         packs = spec.train.packing is True
         component = self.components[COMPONENT]
-        each = activations(self._model, component, precision, longest, spec.launch.device, packs, image_rows, held_out)
+        each = activations(
+            self._model, component, precision, longest, spec.launch.device, packs, image_rows, validation
+        )
         each = self._balancing.added_to(each, PRECISIONS[precision].itemsize)
         if prompts := self._prompts(spec.eval.prompts):
             return replace(each, sampling=sampling_bytes(self._model, precision, prompts, spec.eval.max_new_tokens))
@@ -168,8 +170,8 @@ class Sft(Task):
         return Preview(lengths, record["where"], pieces_of(record, self._reader.tokenizer))
 
     @cached_property
-    def held_out_places(self) -> list[str]:  # type: ignore[override]
-        return sft_data.held_out_places(self.spec, self._data)
+    def validation_places(self) -> list[str]:  # type: ignore[override]
+        return sft_data.validation_places(self.spec, self._data)
 
     def identity(self) -> dict[str, str]:
         init = {"lora.init": self._init.identity()} if self._init else {}

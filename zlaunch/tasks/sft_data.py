@@ -1,4 +1,4 @@
-"""The examples of `sft` and `dpo`: tokenised in the launcher, then split into training and held-out rows."""
+"""The examples of `sft` and `dpo`: tokenized in the launcher, then split into training and validation rows."""
 
 from pathlib import Path
 from typing import Any
@@ -15,8 +15,8 @@ from zlaunch.data.indexed import Indexed
 from zlaunch.data.layouts import Layouts
 from zlaunch.data.raw_rows import header_of
 from zlaunch.data.sampling import Sampled, sample_note
-from zlaunch.data.sources import Opener, RowSource, held_out_sources, training_sources
-from zlaunch.data.tokenised import Tokenised, tokenise
+from zlaunch.data.sources import Opener, RowSource, training_sources, validation_sources
+from zlaunch.data.tokenized import Tokenized, tokenize
 from zlaunch.errors import UsageError, some_of
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
@@ -35,8 +35,8 @@ def prepare(spec: Spec, reader: Reader, layouts: Layouts, progress: Progress, sa
     def prepared(sources: list[RowSource], key: str) -> tuple[Path, dict[str, int]]:
         names = some_of((source.name for source in sources), 3)
         columns = Columns(spec.data.columns, layouts, reader.no_images)
-        folder = tokenise(sources, columns, reader.encoder, settings, progress)
-        rows = Tokenised.open(folder)
+        folder = tokenize(sources, columns, reader.encoder, settings, progress)
+        rows = Tokenized.open(folder)
         _check_vocabulary(rows, reader.tokenizer, reader.vocabulary)
         return folder, count_rows(rows, names, max_length, key, progress)
 
@@ -48,25 +48,25 @@ def prepare(spec: Spec, reader: Reader, layouts: Layouts, progress: Progress, sa
     progress.stage("Reading the data")
     header = header_of(Columns(spec.data.columns, layouts))
     opener = Sampled(header, progress=progress) if sampled else Opener(header, progress=progress)
-    training, held_out = training_sources(spec.data, opener), held_out_sources(spec.data, opener)
-    if both := {source.fingerprint for source in training} & {source.fingerprint for source in held_out}:
-        twin = next(source.name for source in held_out if source.fingerprint in both)
-        progress.note(f"The rows of {twin} are trained on too, so the held-out loss will flatter the model.")
+    training, validation = training_sources(spec.data, opener), validation_sources(spec.data, opener)
+    if both := {source.fingerprint for source in training} & {source.fingerprint for source in validation}:
+        twin = next(source.name for source in validation if source.fingerprint in both)
+        progress.note(f"The rows of {twin} are trained on too, so the validation loss will flatter the model.")
     folder, counts = prepared(training, "data.path")
-    rows = Tokenised.open(folder)
+    rows = Tokenized.open(folder)
     if (scale := _scale(training)) > 1:
         progress.note(sample_note(counts["read"], training))
         counts = {name: round(count * scale) for name, count in counts.items()}
-    other = prepared(held_out, "data.eval")[0] if held_out else None
+    other = prepared(validation, "data.eval")[0] if validation else None
     return {
         "train": str(folder),
         "held_out": str(other) if other else None,
-        "images": rows.has_images or bool(other and Tokenised.open(other).has_images),
+        "images": rows.has_images or bool(other and Tokenized.open(other).has_images),
         "chat": bool(rows.column("chat").any()),
         "has_several_sequences": not rows.column("first").all(),
         "layouts": rows.layouts(),
         "rows": counts,
-        "scales": [scale, _scale(held_out)],
+        "scales": [scale, _scale(validation)],
     }
 
 
@@ -74,13 +74,13 @@ def open_examples(spec: Spec, prepared: dict[str, Any]) -> tuple[Examples, Examp
     rows = Indexed(Path(prepared["train"]))
     trained, held = split(spec, prepared)
     if prepared["held_out"]:
-        held_out = Indexed(Path(prepared["held_out"]))
-        return rows.examples(trained), held_out.examples(_stretched(held_out.usable(), prepared["scales"][1]))
+        validation = Indexed(Path(prepared["held_out"]))
+        return rows.examples(trained), validation.examples(_stretched(validation.usable(), prepared["scales"][1]))
     return rows.examples(trained), None if held is None else rows.examples(held)
 
 
 def identity(spec: Spec, prepared: dict[str, Any]) -> str:
-    return Tokenised.open(Path(prepared["train"])).digest(split(spec, prepared)[0])
+    return Tokenized.open(Path(prepared["train"])).digest(split(spec, prepared)[0])
 
 
 def split(spec: Spec, prepared: dict[str, Any]) -> tuple[Rows, Rows | None]:
@@ -96,15 +96,15 @@ def split(spec: Spec, prepared: dict[str, Any]) -> tuple[Rows, Rows | None]:
     return usable[~is_held], usable[is_held]
 
 
-def held_out_places(spec: Spec, prepared: dict[str, Any]) -> list[str]:
+def validation_places(spec: Spec, prepared: dict[str, Any]) -> list[str]:
     """Where the rows stand that were held out as a share."""
     held = split(spec, prepared)[1]
-    return [] if held is None else list(dict.fromkeys(Tokenised.open(Path(prepared["train"])).places(held)))
+    return [] if held is None else list(dict.fromkeys(Tokenized.open(Path(prepared["train"])).places(held)))
 
 
 def with_most_images(spec: Spec, prepared: dict[str, Any]) -> int:
     """The number of the training example that has the most images, and among those the most tokens."""
-    rows = Tokenised.open(Path(prepared["train"]))
+    rows = Tokenized.open(Path(prepared["train"]))
     trained, _ = split(spec, prepared)
     images = pyarrow.compute.list_value_length(rows.table.data.column("images")).to_numpy()
     return int(np.lexsort((rows.column("size")[trained], images[trained]))[-1])
@@ -120,7 +120,7 @@ def _stretched(rows: Rows, scale: float) -> Rows:
     return rows if scale == 1 else np.resize(rows, round(len(rows) * scale))
 
 
-def _check_vocabulary(rows: Tokenised, tokenizer: PreTrainedTokenizerBase, vocabulary: int) -> None:
+def _check_vocabulary(rows: Tokenized, tokenizer: PreTrainedTokenizerBase, vocabulary: int) -> None:
     """A token past the embedding would end training with an index error, perhaps hours in."""
     if max(tokenizer.get_vocab().values()) < vocabulary:
         return

@@ -63,7 +63,7 @@ class Batch:
 
     examples: Any
     rows: list[int]
-    step: int  # 0 for held-out examples, so that their loss can be compared
+    step: int  # 0 for validation examples, so that their loss can be compared
     measured: dict[str, torch.Tensor] = field(default_factory=dict)  # `Task.loss` adds the sum of each of its measures
 
 
@@ -122,10 +122,10 @@ class Task(ABC):
     spec: Spec  # as given, with the choices that the task made filled in
     components: dict[str, Component]
     examples: Examples
-    held_out: Examples | None
-    held_out_places: Sequence[str] = ()  # of the rows that `data.eval` took from the training data
+    validation: Examples | None
+    validation_places: Sequence[str] = ()  # of the rows that `data.eval` took from the training data
     counts: dict[str, int]  # of the rows, for summary.json
-    described: dict[str, str]  # what the task recognised, as labelled lines for the screen
+    described: dict[str, str]  # what the task recognized, as labelled lines for the screen
     exporter: Exporter
     export_notes: dict[str, Any]  # JSON values: what `exporter_of` needs beside the spec
     measures: tuple[str, ...] = ()  # further means over a step's targets, for metrics.jsonl

@@ -11,7 +11,7 @@ import pyarrow.compute
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from zlaunch.data.tokenised import Tokenised
+from zlaunch.data.tokenized import Tokenized
 from zlaunch.errors import UsageError, some_of
 from zlaunch.progress import Progress
 from zlaunch.spec.schema import LoraSpec
@@ -36,7 +36,7 @@ def with_token_rows(
     progress: Progress,
 ) -> LoraSpec:
     """Adds the rows to the component, and settles `lora.train_tokens`. `saved` are those of the adapter to start from.
-    `data` is the folder of the tokenised rows, if they are to be searched."""
+    `data` is the folder of the tokenized rows, if they are to be searched."""
     ids = {token for rows in saved.values() for token in rows.ids}
     if lora.train_tokens is not None:
         ids |= _ids_of(lora.train_tokens, base, tokenizer)
@@ -87,7 +87,7 @@ def _occurring(ids: list[int], data: Path) -> tuple[list[int], list[int]]:
     """Those of these tokens that are in the data, and those that it trains on."""
     read: set[int] = set()
     taught: set[int] = set()
-    for batch in Tokenised.open(data).table.select_columns(["tokens", "trained"]).with_format("arrow").iter(1000):
+    for batch in Tokenized.open(data).table.select_columns(["tokens", "trained"]).with_format("arrow").iter(1000):
         tokens, trained = (pyarrow.compute.list_flatten(batch[name]).to_numpy() for name in ("tokens", "trained"))
         is_wanted = np.isin(tokens, ids)
         read.update(np.unique(tokens[is_wanted]).tolist())

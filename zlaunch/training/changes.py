@@ -20,7 +20,7 @@ PLACES = {
     "data": (
         "data.path", "data.split", "data.subset", "data.columns", "data.eval", "data.prior.path", "model.chat_template",
         "model.template_options", "data.overflow", "data.train_on", "data.system", "data.template", "data.reasoning",
-        "eval.inference_steps", "eval.guidance",  # class pictures are drawn with these
+        "eval.inference_steps", "eval.guidance",  # class images are drawn with these
     ),
     "lora.init": ("lora.init",),
 }  # fmt: skip

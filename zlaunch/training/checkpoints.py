@@ -46,7 +46,7 @@ class Checkpoints:
         self._settings = record.parsed_spec.checkpoint
         self._saved_step, self._saved_at = 0, time.monotonic()
         self._saved_updates = 0
-        self._stale_step = 0  # its held-out loss may be of other rows
+        self._stale_step = 0  # its validation loss may be of other rows
         self._last: Position | None = None
 
     def restore(self, step: int) -> Position:
@@ -62,7 +62,7 @@ class Checkpoints:
         self._saved_step = step
         self._saved_updates = self._session.state.updates
         position = checkpoint.manifest.position
-        if _held_out_rows(checkpoint.run) != _held_out_rows(self._record):
+        if _validation_rows(checkpoint.run) != _validation_rows(self._record):
             position.eval_loss_before = position.best = None
             self._stale_step = step
         return position
@@ -115,7 +115,7 @@ class Checkpoints:
             self.save(position)
 
     def keep_if_best(self, position: Position, eval_loss: float) -> None:
-        """The step with the lowest held-out loss has a checkpoint, and that is not pruned."""
+        """The step with the lowest validation loss has a checkpoint, and that is not pruned."""
         last = position.best
         if not math.isfinite(eval_loss) or position.step == self._stale_step or (last and last.eval_loss <= eval_loss):
             return
@@ -125,7 +125,7 @@ class Checkpoints:
             self.save(position)
         except NotSaved as error:
             position.best = last
-            self._records.note(f"{error} It had the lowest held-out loss so far. The run goes on.")
+            self._records.note(f"{error} It had the lowest validation loss so far. The run goes on.")
         else:
             if self._session.rank == 0 and self._settings.every != "never":
                 self._prune(position.best, last)
@@ -244,6 +244,6 @@ def export_command(run: RunFolder, step: int, spec: Spec, *options: str) -> str:
     return shlex.join(command)
 
 
-def _held_out_rows(record: RunRecord) -> object:
+def _validation_rows(record: RunRecord) -> object:
     """What decides them, as far as a record tells."""
     return record.parsed_spec.data.eval, record.identity.get("data")

@@ -1,4 +1,4 @@
-"""The warning for a run whose held-out loss has risen."""
+"""The warning for a run whose validation loss has risen."""
 
 import math
 
@@ -13,19 +13,19 @@ ABSOLUTE_RISE = 0.005
 
 
 def warning_on(loss: float, position: Position, run: RunFolder, spec: Spec) -> str | None:
-    """`loss` is the held-out loss at `position`."""
+    """`loss` is the validation loss at `position`."""
     best, before = position.best, position.eval_loss_before
     now = f"{loss:.4f} at step {position.step:,}"
     sentences = []
     if before is not None and _has_risen(before, loss):
-        sentences.append(f"The held-out loss rose from {before:.4f} before training to {now}.")
+        sentences.append(f"The validation loss rose from {before:.4f} before training to {now}.")
         if not best or best.eval_loss >= before:
             sentences.append("No step has done better. To try a lower train.learning_rate, add --restart.")
     if best and _has_risen(best.eval_loss, loss):
         if sentences:
             sentences.append(f"Its lowest in training was {best.eval_loss:.4f}, at step {best.step:,}.")
         else:
-            sentences.append(f"The held-out loss rose from {best.eval_loss:.4f} at step {best.step:,} to {now}.")
+            sentences.append(f"The validation loss rose from {best.eval_loss:.4f} at step {best.step:,} to {now}.")
         if run.checkpoint(best.step).exists():
             sentences.append(
                 f"That checkpoint is kept, and this exports it:\n    {export_command(run, best.step, spec)}"

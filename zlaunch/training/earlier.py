@@ -104,10 +104,10 @@ class Earlier:
             return
         spec = record.parsed_spec
         if any(is_under(change.key, ORDER_KEYS) for change in changes):
-            held_out = " Rows that are held out now may have been trained on." if spec.data.eval else ""
+            validation = " Rows that are held out now may have been trained on." if spec.data.eval else ""
             yield (
                 "The remaining steps take the rows that they would in a run that began with these changes. So in "
-                f"this epoch some rows may come twice, and some not at all.{held_out}"
+                f"this epoch some rows may come twice, and some not at all.{validation}"
             )
         first, last = (
             _shown(learning_rate(spec.train, record.steps, updates))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from zlaunch.data.ahead import ahead
-from zlaunch.data.batches import Examples, Rows, held_out_batches
+from zlaunch.data.batches import Examples, Rows, validation_batches
 from zlaunch.data.heaviest import Heaviest, Schedule, Search
 from zlaunch.errors import Activity, during
 from zlaunch.tasks.task import Batch, Task
@@ -59,14 +59,14 @@ class Loop:
         line = recorded or (self._record(position, steps) if start else {})
         self._records.stage("Training")
         with self._checkpoints.saving_when_stopped(position):
-            self._follow_held_out_loss(position, line, steps)
+            self._follow_validation_loss(position, line, steps)
             for metrics in self._steps(position, steps):
                 position.step, position.metrics = metrics["step"], with_null_for_nan(metrics)
                 self._records.emit("step", **metrics)
                 self._checkpoints.save_if_due(position)  # first, since evaluation may be what runs out of memory
                 with self._checkpoints.saving_on_error(position):
                     line = self._record(position, steps)
-                self._follow_held_out_loss(position, line, steps)
+                self._follow_validation_loss(position, line, steps)
         if not (updates := self._session.state.updates):
             raise self._session.overflow_error()
         summary = {"steps": steps, "skipped_steps": steps - updates, "loss": line["loss"]}
@@ -110,11 +110,11 @@ class Loop:
             for _ in range(PASSES_BEFORE_PREFETCH if self._spec.zero.stage == 3 else 0):
                 self._session.dry_step([self._dry_loss(examples, lightest.step, lightest.rows[-1:])])
             self._session.dry_step([self._dry_loss(examples, step, rows) for _, step, rows in heaviest])
-        if start and (held_out := self._task.held_out):  # a run that begins evaluates them all
-            batches = held_out_batches(held_out, self._micro_batch_size * self._session.ranks)
+        if start and (validation := self._task.validation):  # a run that begins evaluates them all
+            batches = validation_batches(validation, self._micro_batch_size * self._session.ranks)
             with during(Activity.EVALUATION), self._session.leaving_no_trace():
-                for _, step, rows in self._heaviest(held_out, zip(itertools.repeat(0), batches)):
-                    self._session.run(self._dry_loss(held_out, step, rows))
+                for _, step, rows in self._heaviest(validation, zip(itertools.repeat(0), batches)):
+                    self._session.run(self._dry_loss(validation, step, rows))
 
     def _heaviest(self, examples: Examples, schedule: Schedule) -> list[Heaviest]:
         search = Search(examples, self._session.ranks, self._micro_batch_size, self._most_tokens)
@@ -131,7 +131,7 @@ class Loop:
         self._records.metrics(line)
         return line
 
-    def _follow_held_out_loss(self, position: Position, line: dict[str, Any], steps: int) -> None:
+    def _follow_validation_loss(self, position: Position, line: dict[str, Any], steps: int) -> None:
         """Keeps the best checkpoint. If the loss has risen, it warns once on the way, and again at the end."""
         if "eval_loss" not in line:
             return
@@ -156,9 +156,9 @@ class Loop:
         self._session.keep_gathered(self._spec.zero.resident)
 
     def _evaluate(self, step: int) -> float | None:
-        """Samples, and returns the held-out loss."""
+        """Samples, and returns the validation loss."""
         with self._session.averaged():
-            loss = self._held_out_loss(step, self._task.held_out) if self._task.held_out else None
+            loss = self._validation_loss(step, self._task.validation) if self._task.validation else None
             if prompts := self._spec.eval.prompts:
                 self._records.emit("pause", text="Sampling")
                 if self._task.snapshot_bytes:
@@ -169,10 +169,10 @@ class Loop:
         return loss
 
     @during(Activity.EVALUATION)
-    def _held_out_loss(self, step: int, held_out: Examples) -> float:
+    def _validation_loss(self, step: int, validation: Examples) -> float:
         self._records.emit("pause", text="Evaluating")
-        load = partial(self._work, held_out, targets=int(held_out.targets.sum()), step=0)
-        works = ahead(load, held_out_batches(held_out, self._micro_batch_size * self._session.ranks))
+        load = partial(self._work, validation, targets=int(validation.targets.sum()), step=0)
+        works = ahead(load, validation_batches(validation, self._micro_batch_size * self._session.ranks))
         loss = self._session.sum(sum(float(self._session.run(part)) for work in works for part in work.losses))
         self._records.emit("evaluation", step=step, eval_loss=loss)
         return loss

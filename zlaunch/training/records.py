@@ -55,7 +55,7 @@ class Records(EventLog):
                 has_news.set()
 
     def baseline(self, eval_loss: float | None) -> None:
-        """The held-out loss at step 0, which has no line."""
+        """The validation loss at step 0, which has no line."""
         if eval_loss is not None:
             self.eval_loss_before = eval_loss
             self.emit("summary", eval_loss_before=eval_loss)

@@ -45,7 +45,7 @@ class Metrics:
 
 @dataclass(frozen=True)
 class Drawn:
-    """A prompt's answer, or the file of its picture."""
+    """A prompt's answer, or the file of its image."""
 
     prompt: str
     result: str | Path

@@ -68,7 +68,7 @@ class RunRecord(BaseModel):
 
 
 class Best(BaseModel):
-    """The evaluation with the lowest held-out loss so far, not counting the one before step 1."""
+    """The evaluation with the lowest validation loss so far, not counting the one before step 1."""
 
     step: PositiveInt
     eval_loss: float

@@ -1,6 +1,6 @@
 """QLoRA's frozen layers. Packed weights and their scales are both parameters, so ZeRO-3 partitions both.
 
-bitsandbytes does the arithmetic. Its own layer would keep all the scales on every rank, and quantise a whole model.
+bitsandbytes does the arithmetic. Its own layer would keep all the scales on every rank, and quantize a whole model.
 """
 
 import math
@@ -49,7 +49,7 @@ class _Product(torch.autograd.Function):
         return gradient @ context.layer.unpacked(gradient.dtype), None
 
 
-def quantise(component: Component, may_pack: Callable[[torch.Tensor], bool], device: str) -> Component:
+def quantize(component: Component, may_pack: Callable[[torch.Tensor], bool], device: str) -> Component:
     """Swaps the frozen linear layers of its blocks for packed ones. Each is packed on `device` as it is loaded."""
     origins, packed, values = dict(component.origins), set(), 0
     for parent in [module for block in component.blocks() for module in block.modules()]:

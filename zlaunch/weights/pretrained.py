@@ -59,7 +59,7 @@ class Pretrained(Stored):
         if re.search("Classification|QuestionAnswering", type(self.module).__name__):
             body = set(self.module.base_model.parameters())
             self.head_names = {name for name, parameter in self.module.named_parameters() if parameter not in body}
-        self.fresh = self._initialise_missing()
+        self.fresh = self._initialize_missing()
 
     def rebuilt(self) -> "Pretrained":
         return Pretrained(self.folder, self.model_class, self._config, torch.float32, self._vocabulary, **self._options)
@@ -149,7 +149,7 @@ class Pretrained(Stored):
         pairs = ([names[0], other] for names in stored for other in names[1:])
         return next((pair for pair in pairs if not torch.equal(*map(value, pair))), [])
 
-    def _initialise_missing(self) -> list[str]:
+    def _initialize_missing(self) -> list[str]:
         """A missing head starts as the model's class would start it. Any other hole means a broken model."""
         missing = self._missing()
         optional = optional_keys(self.module)
@@ -157,7 +157,7 @@ class Pretrained(Stored):
             [n for n in missing if n not in self.head_names and not any(re.search(p, n) for p in optional)]
         )
         for owner in dict.fromkeys(self.module.get_submodule(name.rpartition(".")[0]) for name in missing):
-            # The class initialises all of a module's parameters, and can't write to a placeholder.
+            # The class initializes all of a module's parameters, and can't write to a placeholder.
             for parameter in owner.parameters(recurse=False):
                 parameter.data = torch.zeros(parameter.shape, dtype=parameter.dtype)
             with torch.no_grad():

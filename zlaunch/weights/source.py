@@ -46,7 +46,7 @@ def has_weights(folder: Path, names: tuple[str, ...]) -> bool:
 def tensor_info(key: str, shape: Sequence[int], dtype: str) -> TensorInfo:
     """Of an entry in a safetensors header."""
     if dtype not in SAFETENSORS_DTYPES:
-        raise UnreadableWeights(f"{key} is stored as {dtype}, a quantised type")
+        raise UnreadableWeights(f"{key} is stored as {dtype}, a quantized type")
     return TensorInfo(tuple(shape), SAFETENSORS_DTYPES[dtype])
 
 

@@ -84,11 +84,11 @@ def encoded(value: Any) -> Any:
             np.save(file := io.BytesIO(), value, allow_pickle=False)
             return ["array", encoded(file.getvalue())]
         case Image.Image():
-            picture = value.convert("RGBA") if value.palette else value
-            return ["picture", picture.mode, encoded(picture.size), encoded(picture.tobytes())]
+            image = value.convert("RGBA") if value.palette else value
+            return ["image", image.mode, encoded(image.size), encoded(image.tobytes())]
     raise ZlaunchError(
         f"A {type(value).__name__} can't go from one machine to another. Use numbers, text, bytes, paths, tensors, "
-        "arrays and pictures, in lists, tuples, named tuples, sets and dicts."
+        "arrays and images, in lists, tuples, named tuples, sets and dicts."
     )
 
 

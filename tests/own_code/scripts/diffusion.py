@@ -92,8 +92,8 @@ for step, (pixels, tokens) in enumerate(loader, 1):
             average.store(unet.parameters())
             average.copy_to(unet.parameters())
         noise = torch.randn(latents[:1].shape, generator=draws)
-        picture = pipeline()("a fox", 16, 16, 2, latents=noise, output_type="pt").images
-        torch.save(picture.cpu(), given.output / "picture")
+        image = pipeline()("a fox", 16, 16, 2, latents=noise, output_type="pt").images
+        torch.save(image.cpu(), given.output / "image")
         if average:
             average.restore(unet.parameters())
 

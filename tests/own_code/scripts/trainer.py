@@ -14,7 +14,7 @@ from transformers.trainer_utils import get_last_checkpoint
 class Twin(LlamaForCausalLM):
     def __init__(self, config):
         super().__init__(config)
-        self.model.pictures = torch.nn.ModuleDict({"words": self.model.embed_tokens})
+        self.model.images = torch.nn.ModuleDict({"words": self.model.embed_tokens})
 
 
 class Preemption(TrainerCallback):

@@ -81,7 +81,7 @@ def arrow_rows(
 
 
 def _characters(array: Any) -> int:
-    """Of all the text in an array. Pictures and other bytes have limits of their own."""
+    """Of all the text in an array. Images and other bytes have limits of their own."""
     if isinstance(array, pyarrow.ChunkedArray):
         return sum(map(_characters, array.chunks))
     if isinstance(array, pyarrow.ExtensionArray):
@@ -101,7 +101,7 @@ def _characters(array: Any) -> int:
 
 
 def _is_encoded(feature: Any, wanted: Header) -> bool:
-    """Whether some value in it is stored as something else. Pictures stay bytes."""
+    """Whether some value in it is stored as something else. Images stay bytes."""
     if isinstance(feature, dict):
         return any(_is_encoded(inner, wanted) for inner in feature.values())
     if isinstance(feature, datasets.List | datasets.LargeList):

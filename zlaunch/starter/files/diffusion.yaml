@@ -7,9 +7,9 @@ task: diffusion
 model: stable-diffusion-v1-5/stable-diffusion-v1-5
 
 data:
-  # 12 pictures that zlaunch drew, each with its caption in a .txt file of the same name.
+  # 12 images that zlaunch drew, each with its caption in a .txt file of the same name.
   path: $data
-  flip: true                # mirror half of the pictures
+  flip: true                # mirror half of the images
   # resolution: 512         # by default, the model's own
 
 # The run folder. The result goes to model/ in it, and the same command continues a run that was stopped.
@@ -21,7 +21,7 @@ lora:
 
 train:
   steps: 300
-  batch_size: 4             # pictures a step, over all GPUs
+  batch_size: 4             # images a step, over all GPUs
   # learning_rate: 1e-4     # by default, this for a LoRA and 1e-5 in full
   # components: [unet, text_encoder]    # by default, only the denoiser trains
 

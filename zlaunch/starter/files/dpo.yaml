@@ -23,7 +23,7 @@ train:
   learning_rate: 5e-5       # 1e-5 is usual for a LoRA; 3e-4 spoils this model's answers within 6 steps
   beta: 0.1                 # a higher one keeps the model nearer to where it began
 
-# The held-out loss, and answers to these prompts, are shown before, during and after training.
+# The validation loss, and answers to these prompts, are shown before, during and after training.
 eval:
   every: 6
   prompts: [$prompt]

@@ -23,7 +23,7 @@ train:
   batch_size: 8             # rows a step, over all GPUs
   learning_rate: 1e-3       # high, since there are only 24 steps; 2e-4 is usual for a LoRA
 
-# The held-out loss, and answers to these prompts, are shown before, during and after training.
+# The validation loss, and answers to these prompts, are shown before, during and after training.
 eval:
   every: 12
   prompts: [$prompt]

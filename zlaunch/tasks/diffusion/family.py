@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
-from zlaunch.data.pictures.buckets import Crop
+from zlaunch.data.images.buckets import Crop
 from zlaunch.errors import UsageError
 from zlaunch.spec import Spec
 from zlaunch.tasks.diffusion.encoders import Captioned, Encoder
@@ -60,7 +60,7 @@ class Family(ABC):
         self.objective = self.make_objective(base.load("scheduler"), spec)
         if self.config.in_channels != self.denoiser_channels:
             raise UsageError(
-                f"its {self.denoiser} takes {self.config.in_channels} channels where a picture has "
+                f"its {self.denoiser} takes {self.config.in_channels} channels where an image has "
                 f"{self.denoiser_channels}, as an inpainting model does. Give a text-to-image model.",
                 "model.path",
             )
@@ -110,7 +110,7 @@ class Family(ABC):
         posterior = vae.encode(pixels).latent_dist
         return posterior.mean, posterior.std
 
-    def normalised(self, vae: Any, latents: torch.Tensor) -> torch.Tensor:
+    def normalized(self, vae: Any, latents: torch.Tensor) -> torch.Tensor:
         return (latents - (vae.config.shift_factor or 0)) * vae.config.scaling_factor
 
     def drawing_options(self) -> dict[str, Any]:
@@ -140,7 +140,7 @@ class Family(ABC):
 
     @property
     def multiple(self) -> int:
-        """What a picture's sides must be divisible by."""
+        """What an image's sides must be divisible by."""
         return self.patch
 
     @property
@@ -152,7 +152,7 @@ class Family(ABC):
         return 1024
 
     def _image_tokens(self, spec: Spec) -> int:
-        """Of a square picture. Every bucket has about as many."""
+        """Of a square image. Every bucket has about as many."""
         return ((spec.data.resolution or self.usual_resolution) // self.patch) ** 2
 
     def _guidance_for(self, noisy: torch.Tensor) -> torch.Tensor | None:

@@ -1,4 +1,4 @@
-"""The disk cache of what frozen parts make of captions and pictures. Every name in it is a digest of content."""
+"""The disk cache of what frozen parts make of captions and images. Every name in it is a digest of content."""
 
 import os
 from collections.abc import Iterable
@@ -22,7 +22,7 @@ from zlaunch.weights.source import weight_files
 from zlaunch.weights.tensors import checksum
 
 _PACKAGE = Path(__file__).parents[2]
-_CODE = ("tasks/diffusion/**/*.py", "data/pictures/*.py")
+_CODE = ("tasks/diffusion/**/*.py", "data/images/*.py")
 
 
 def identity(family: Family, part: str) -> str:

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from zlaunch.data.pictures.buckets import Crop
+from zlaunch.data.images.buckets import Crop
 from zlaunch.tasks.diffusion.family import VAE
 from zlaunch.tasks.diffusion.feed import Example, Feed
 from zlaunch.tasks.diffusion.parts import Cached, Parts
-from zlaunch.tasks.diffusion.warm_up import CAPTIONS_AT_ONCE, pictures_at_once
+from zlaunch.tasks.diffusion.warm_up import CAPTIONS_AT_ONCE, images_at_once
 from zlaunch.tasks.task import Activations
 from zlaunch.tasks.trace import Trace, traced
 from zlaunch.weights.component import Component
@@ -72,14 +72,14 @@ def _traced(parts: Parts, components: dict[str, Component], cached: Collection[s
         with torch.no_grad():
             vae.decode(latents.unsqueeze(2) if any(isinstance(m, nn.Conv3d) for m in vae.modules()) else latents)
 
-    pictures = min(pictures_at_once(size), len(feed.pictures) * (1 + parts.spec.data.flip))
-    at_once = dict.fromkeys(cached, min(CAPTIONS_AT_ONCE, len(captions) + 1)) | {VAE: pictures}
+    images = min(images_at_once(size), len(feed.images) * (1 + parts.spec.data.flip))
+    at_once = dict.fromkeys(cached, min(CAPTIONS_AT_ONCE, len(captions) + 1)) | {VAE: images}
     once = {name: trace(lambda name=name: run(name), name).peak for name in {*cached, VAE}}  # type: ignore[misc]
     noise = torch.zeros_like(outputs[VAE]["mean"])
     example = Example(Crop(size, size), caption, {name: outputs[name] for name in at_once}, None, 1, 0.5, noise, noise)
     running = components.keys() - cached | {VAE}
     step = Activations.of(trace(lambda: parts.loss([example], CPU), *running), width * height)
-    encoding = 0 if VAE in cached else once[VAE] // (pictures * width * height)  # before the denoiser holds anything
+    encoding = 0 if VAE in cached else once[VAE] // (images * width * height)  # before the denoiser holds anything
     prior = parts.spec.data.prior
     drawing = 0
     if parts.spec.eval.prompts or (prior and not prior.path):  # guidance runs the denoiser on two at once

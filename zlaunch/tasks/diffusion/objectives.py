@@ -60,9 +60,9 @@ class Ddpm(Objective):
 
 
 class Flow(Objective):
-    """The denoiser predicts the straight way from the picture to the noise.
+    """The denoiser predicts the straight way from the image to the noise.
 
-    Where it is `preconditioned`, the error counts as that of the picture which the prediction implies.
+    Where it is `preconditioned`, the error counts as that of the image which the prediction implies.
     """
 
     name = "flow matching"
@@ -87,7 +87,7 @@ class Flow(Objective):
 
 
 def _scheduler_shift(config: Any, tokens: int) -> float:
-    """The timestep shift that a scheduler's config gives a picture of this many tokens."""
+    """The timestep shift that a scheduler's config gives an image of this many tokens."""
     if not config.get("use_dynamic_shifting"):
         return float(config.get("shift", config.get("flow_shift", 1.0)))
     fewest, most = config.get("base_image_seq_len", 256), config.get("max_image_seq_len", 4096)

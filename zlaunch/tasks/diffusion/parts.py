@@ -100,7 +100,7 @@ class Parts:
         if self.family.samples_latents:
             noise = torch.stack([example.latent_noise for example in examples]).to(device, non_blocking=True)
             latents = latents + deviations * noise
-        return self.family.normalised(self.models[VAE], latents)
+        return self.family.normalized(self.models[VAE], latents)
 
     def _text(self, captions: list[str], cached: list[Cached], device: torch.device) -> Text:
         def outputs(name: str) -> list[Tensors]:
@@ -117,7 +117,7 @@ class Parts:
                 if name not in self.trained or (encoder and encoder.is_idle(key)):
                     parameter.requires_grad_(False)
             if name in self.trained and not any(parameter.requires_grad for parameter in model.parameters()):
-                raise UsageError(f"nothing in the {name} affects the pictures. Remove it.", "train.components")
+                raise UsageError(f"nothing in the {name} affects the images. Remove it.", "train.components")
 
     def _usual_targets(self) -> list[str]:
         owners: dict[str, Any] = {self.family.denoiser: self.family, **self.family.encoders}

@@ -28,7 +28,7 @@ def resolved(spec: Spec, family: Family) -> Spec:
 
 
 def check_sampling(spec: Spec, family: Family, progress: Progress) -> None:
-    """For the spec as it was given. A distilled model draws noise or burnt pictures with the pipeline's defaults."""
+    """For the spec as it was given. A distilled model draws noise or burnt images with the pipeline's defaults."""
     is_given = spec.eval.inference_steps and spec.eval.guidance is not None
     if is_given or not family.is_sampling_unknown(family.base, spec.model.path):
         return
@@ -40,7 +40,7 @@ def check_sampling(spec: Spec, family: Family, progress: Progress) -> None:
     )
     if spec.data.prior and not spec.data.prior.path:
         raise UsageError(
-            f"the class pictures are trained on, so they must be drawn right. {advice} Or give data.prior.path.",
+            f"the class images are trained on, so they must be drawn right. {advice} Or give data.prior.path.",
             "data.prior",
         )
     if spec.eval.prompts:

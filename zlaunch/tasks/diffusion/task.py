@@ -10,7 +10,7 @@ import torch
 from PIL.Image import Image
 
 from zlaunch.cache import cache_folder, digest_of
-from zlaunch.data.pictures.catalogue import write_catalogue
+from zlaunch.data.images.catalog import write_catalog
 from zlaunch.errors import UsageError, some_of
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec, paths
@@ -20,8 +20,8 @@ from zlaunch.tasks.diffusion.families import family_of
 from zlaunch.tasks.diffusion.family import VAE, Family
 from zlaunch.tasks.diffusion.feed import Feed
 from zlaunch.tasks.diffusion.frozen import Shelf, identity
+from zlaunch.tasks.diffusion.images import find_images, images_to_draw, notes_on
 from zlaunch.tasks.diffusion.parts import Cached, Parts
-from zlaunch.tasks.diffusion.pictures import find_pictures, notes_on, pictures_to_draw
 from zlaunch.tasks.diffusion.start import read_start, started_parts, with_its_parts
 from zlaunch.tasks.diffusion.warm_up import WarmUp
 from zlaunch.tasks.task import Activations, Batch, Exporter, Inputs, Preview, Runner, Task
@@ -31,7 +31,7 @@ from zlaunch.weights.pipeline import SETTINGS, PipelineFolder
 from zlaunch.weights.single_file import converted
 from zlaunch.weights.tensors import Stream
 
-ALWAYS_WORTH_CACHING = 1000  # pictures
+ALWAYS_WORTH_CACHING = 1000  # images
 
 
 class Diffusion(Task):
@@ -51,7 +51,7 @@ class Diffusion(Task):
         settings.check_sampling(spec, family, progress)
         if not (spec.lora and spec.lora.init):  # which decides what trains
             settings.resolved(spec, family)  # refuses before the long download
-        found = find_pictures(spec, progress, sampled)
+        found = find_images(spec, progress, sampled)
         used = _fetch_weights(spec, family, progress)
         start = read_start(family, Path(spec.lora.init)) if spec.lora and spec.lora.init else None
         spec = settings.resolved(with_its_parts(spec, start), family)
@@ -60,14 +60,14 @@ class Diffusion(Task):
         if named and not outlines():
             progress.stage("Fingerprinting the model, for the cache")
         identities = {name: "unread" if outlines() else identity(family, name) for name in named}
-        of_class = found.of_class or pictures_to_draw(spec, family, identities)
+        of_class = found.of_class or images_to_draw(spec, family, identities)
         return {
             "model": str(family.base.folder),
             "start": start,
             "identities": identities,
-            "train": write_catalogue(found.train + of_class),
-            "class_pictures": len(of_class),
-            "held_out": write_catalogue(found.held_out) if found.held_out else None,
+            "train": write_catalog(found.train + of_class),
+            "class_images": len(of_class),
+            "held_out": write_catalog(found.validation) if found.validation else None,
             "captions": found.origins,
         }
 
@@ -88,10 +88,13 @@ class Diffusion(Task):
             name: Shelf(identities[name], spec.launch.device, [] if name == VAE else text_settings)
             for name in (_frozen(family, spec) if spec.data.cache else ())
         }
-        self._feeds = [Feed(inputs["train"], inputs["class_pictures"], family, spec, self._shelves, trains=True)]
+        self._feeds = [Feed(inputs["train"], inputs["class_images"], family, spec, self._shelves, trains=True)]
         if inputs["held_out"]:
             self._feeds.append(Feed(inputs["held_out"], 0, family, spec, self._shelves, trains=False))
-        self.examples, self.held_out = self._feeds[0].examples, self._feeds[1].examples if inputs["held_out"] else None
+        self.examples, self.validation = (
+            self._feeds[0].examples,
+            self._feeds[1].examples if inputs["held_out"] else None,
+        )
         self._warm_up = WarmUp(parts, self._shelves, self._feeds)
         if spec.data.cache == "auto" and not self._cache_pays(spec):
             self._shelves.clear()
@@ -104,12 +107,12 @@ class Diffusion(Task):
         self.export_notes = {"model": inputs["model"], "lora_layers": start and start["layers"]}
         self.snapshot_bytes = self.exporter.snapshot_bytes if isinstance(self.exporter, AdapterExport) else 0
         self.counts = {
-            "train": len(self._feeds[0].pictures) - inputs["class_pictures"],
-            "held_out": len(self.held_out or ()),
-            "class": inputs["class_pictures"],
+            "train": len(self._feeds[0].images) - inputs["class_images"],
+            "held_out": len(self.validation or ()),
+            "class": inputs["class_images"],
         }
         if isinstance(spec.data.eval, float):
-            self.held_out_places = list(map(os.fsdecode, self._feeds[1].pictures.column("path")))
+            self.validation_places = list(map(os.fsdecode, self._feeds[1].images.column("path")))
         self.described = self._description(inputs["captions"])
 
     @cached_property
@@ -121,14 +124,14 @@ class Diffusion(Task):
         for note in notes_on(self._feeds, self._parts.family):
             progress.note(note)
         words = [len(caption.split()) for caption in feed.captions()]
-        picture, (width, height) = feed.pictures[0], feed.buckets[feed.bucket_of[0]]
-        where = f"{picture.file}, {picture.width}x{picture.height}, trained at {width}x{height}"
-        return Preview(f"captions of {min(words):,} to {max(words):,} words", where, [(picture.captions[0], False)])
+        image, (width, height) = feed.images[0], feed.buckets[feed.bucket_of[0]]
+        where = f"{image.file}, {image.width}x{image.height}, trained at {width}x{height}"
+        return Preview(f"captions of {min(words):,} to {max(words):,} words", where, [(image.captions[0], False)])
 
     def identity(self) -> dict[str, str]:
-        pictures, drawing = self._feeds[0].pictures, self.spec.eval
-        rows = [pictures.column(name) for name in ("digest", "captions", "repeats")]
-        # The class pictures that the model draws have no digest, and depend on how it draws.
+        images, drawing = self._feeds[0].images, self.spec.eval
+        rows = [images.column(name) for name in ("digest", "captions", "repeats")]
+        # The class images that the model draws have no digest, and depend on how it draws.
         data = digest_of(rows + ([] if all(rows[0]) else [[drawing.inference_steps, float(drawing.guidance or 0)]]))
         init = {"lora.init": self._start["digest"]} if self._start else {}
         return {"model": self.exporter.base_identity(), "data": data} | init
@@ -171,7 +174,7 @@ class Diffusion(Task):
     def _cache_pays(self, spec: Spec) -> bool:
         rows, train = len(self.examples), spec.train
         seen = train.steps * train.batch_size if train.steps else (train.epochs or 1) * rows
-        if seen < len(self._feeds[0].pictures) > ALWAYS_WORTH_CACHING:
+        if seen < len(self._feeds[0].images) > ALWAYS_WORTH_CACHING:
             return False
         if shortfall := self._warm_up.shortfall():
             self._progress.note(f"Nothing is cached: {_no_room(*shortfall)}")
@@ -179,10 +182,10 @@ class Diffusion(Task):
 
     def _description(self, origins: dict[str, int]) -> dict[str, str]:
         family, feed, counts = self._parts.family, self._feeds[0], self.counts
-        data = [f"{counts['train']:,} pictures" if counts["train"] > 1 else "1 picture"]
+        data = [f"{counts['train']:,} images" if counts["train"] > 1 else "1 image"]
         data += [f"{len(self.examples):,} rows with their repeats"] * (len(self.examples) > counts["train"])
         data += [f"{counts['held_out']:,} held out"] * bool(counts["held_out"])
-        data += [f"{counts['class']:,} class pictures"] * bool(counts["class"])
+        data += [f"{counts['class']:,} class images"] * bool(counts["class"])
         buckets = Counter(feed.buckets[bucket] for bucket in feed.bucket_of).most_common()
         frozen = [name for name in self.components if name not in self._parts.trained]
         state = {name: " (cached)" if name == VAE else " (cached, then freed)" for name in self._shelves}

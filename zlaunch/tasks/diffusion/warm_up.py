@@ -1,4 +1,4 @@
-"""What is computed once, before step 1: the frozen parts' outputs, and the class pictures of a DreamBooth prior."""
+"""What is computed once, before step 1: the frozen parts' outputs, and the class images of a DreamBooth prior."""
 
 import itertools
 import shutil
@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from zlaunch.cache import cache_folder, drafted
-from zlaunch.data.pictures.catalogue import Picture
+from zlaunch.data.images.catalog import ImageRecord
 from zlaunch.progress import Progress
 from zlaunch.tasks.diffusion.family import VAE
 from zlaunch.tasks.diffusion.feed import Feed, View
@@ -20,7 +20,7 @@ from zlaunch.tasks.task import Runner
 
 CAPTIONS_AT_ONCE = 8
 PIXELS_AT_ONCE = 1024**2
-PICTURES_AT_ONCE = 64
+IMAGES_AT_ONCE = 64
 ENTRIES_CHECKED_AT_ONCE = 64
 CLASS_SEEDS = 2**31  # far from those of the samples
 
@@ -43,11 +43,11 @@ class WarmUp:
         for name in self._encoders():
             batches = list(_batched(self._lacking_captions(name), CAPTIONS_AT_ONCE))
             each(f"Caching the captions of the {name}", partial(self._encode_captions, name), batches)
-        if class_pictures := self._class_pictures():
-            undrawn = [(number, one) for number, one in enumerate(class_pictures) if not _is_whole(one)]
-            each("Drawing the class pictures", self._draw, undrawn)
+        if class_images := self._class_images():
+            undrawn = [(number, one) for number, one in enumerate(class_images) if not _is_whole(one)]
+            each("Drawing the class images", self._draw, undrawn)
         if VAE in self._shelves:
-            each("Caching the pictures' latents", self._encode_views, list(self._view_batches()), _with_pixels)
+            each("Caching the images' latents", self._encode_views, list(self._view_batches()), _with_pixels)
 
     def shortfall(self) -> tuple[int, int] | None:
         """The most bytes that the cache is yet to take and the bytes that are free, if those are too few."""
@@ -83,11 +83,11 @@ class WarmUp:
     def _view_batches(self) -> Iterator[list[View]]:
         by_size = sorted(self._lacking_views(), key=lambda view: view.size)
         for size, views in itertools.groupby(by_size, key=lambda view: view.size):
-            yield from _batched(list(views), pictures_at_once(size))
+            yield from _batched(list(views), images_at_once(size))
 
-    def _class_pictures(self) -> list[Picture]:
-        pictures, count = self._feeds[0].pictures, self._feeds[0].class_pictures
-        return [one for row in range(len(pictures) - count, len(pictures)) if not (one := pictures[row]).digest]
+    def _class_images(self) -> list[ImageRecord]:
+        images, count = self._feeds[0].images, self._feeds[0].class_images
+        return [one for row in range(len(images) - count, len(images)) if not (one := images[row]).digest]
 
     def _encode_captions(self, name: str, captions: list[str], device: torch.device) -> None:
         for caption, encoded in zip(captions, self._parts.encode(name, captions, device), strict=True):
@@ -98,19 +98,19 @@ class WarmUp:
         for view, posterior in zip(views, self._parts.posteriors(pixels, device), strict=True):
             self._shelves[VAE].put(view.key, posterior)
 
-    def _draw(self, numbered: tuple[int, Picture], device: torch.device) -> None:
-        number, picture = numbered
-        seed, (prompt,) = self._parts.spec.train.seed + CLASS_SEEDS + number, picture.captions
+    def _draw(self, numbered: tuple[int, ImageRecord], device: torch.device) -> None:
+        number, image = numbered
+        seed, (prompt,) = self._parts.spec.train.seed + CLASS_SEEDS + number, image.captions
         drawn = self._parts.draw(prompt, self.cached(prompt), seed, device)
-        with drafted(picture.file) as draft:
+        with drafted(image.file) as draft:
             drawn.save(draft)
 
 
-def pictures_at_once(size: tuple[int, int]) -> int:
-    return min(PICTURES_AT_ONCE, max(1, PIXELS_AT_ONCE // (size[0] * size[1])))
+def images_at_once(size: tuple[int, int]) -> int:
+    return min(IMAGES_AT_ONCE, max(1, PIXELS_AT_ONCE // (size[0] * size[1])))
 
 
-def _is_whole(drawn: Picture) -> bool:
+def _is_whole(drawn: ImageRecord) -> bool:
     try:
         with Image.open(drawn.file) as image:
             image.verify()  # PNG has a checksum for each chunk

@@ -15,7 +15,7 @@ from transformers import set_seed
 from zlaunch.cache import digest_of
 from zlaunch.data.batches import Examples, Rows, hold_out
 from zlaunch.data.readers import Header
-from zlaunch.data.sources import Opener, RowSource, held_out_sources, training_sources
+from zlaunch.data.sources import Opener, RowSource, training_sources, validation_sources
 from zlaunch.errors import UsageError, some_of
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
@@ -60,7 +60,7 @@ class CustomTask(Task):
         return self._models.load(model_class, path, subfolder, precision, config)
 
     def sample(self, prompts: list[str], runner: Runner) -> Sequence[Sample]:
-        """A text or picture for each of `eval.prompts`. Use the models inside `runner.run`."""
+        """A text or image for each of `eval.prompts`. Use the models inside `runner.run`."""
         raise NotImplementedError
 
     @classmethod
@@ -78,11 +78,11 @@ class CustomTask(Task):
         self.dtype = self._models.dtype
         if not isinstance(models := self.models(), Mapping):
             raise UsageError("`models` must return a dict of names and modules.", "task")
-        examples, held_out = self._training_and_held_out(progress)
+        examples, validation = self._training_and_validation(progress)
         if taken := vars(self).keys() & _OURS:
             raise UsageError(f"zlaunch itself sets `self.{min(taken)}` on a task. Give yours another name.", "task")
-        self.examples, self.held_out = examples, held_out
-        self.counts = {"train": len(examples), "held_out": len(held_out or ())}
+        self.examples, self.validation = examples, validation
+        self.counts = {"train": len(examples), "held_out": len(validation or ())}
         self.components = self._models.components(models)
         self.described = {"Models": ", ".join(self.components)}
         self.exporter = exporter = OwnExport.of(spec, self._models)
@@ -96,24 +96,24 @@ class CustomTask(Task):
     def enable_checkpointing(self) -> None:
         self._models.enable_checkpointing()
 
-    def _training_and_held_out(self, progress: Progress) -> tuple[Examples, Examples | None]:
+    def _training_and_validation(self, progress: Progress) -> tuple[Examples, Examples | None]:
         spec = self.spec
         opener = Opener(_header(self.columns), progress=progress)
         sources = training_sources(spec.data, opener)
         examples = self._examples_of(sources, "data.path")
         trained: Rows = np.arange(len(examples))
-        held_out = None
+        validation = None
         if isinstance(spec.data.eval, float):
             trained, held = hold_out(len(examples), spec.data.eval, spec.train.seed)
-            held_out = self._as_examples(examples, held)
-        elif others := held_out_sources(spec.data, opener):
+            validation = self._as_examples(examples, held)
+        elif others := validation_sources(spec.data, opener):
             own = self._examples_of(others, "data.eval")
-            held_out = self._as_examples(own, np.arange(len(own)))
+            validation = self._as_examples(own, np.arange(len(own)))
         recipes = [source.recipe() if source.recipe else source.fingerprint for source in sources]
         self._data_identity = digest_of([recipes, trained.tolist()])
         if any(source.recipe for source in sources):  # Older checkpoints have only the part before the colon.
             self._data_identity += ":" + digest_of([source.fingerprint for source in sources])
-        return self._as_examples(examples, trained), held_out
+        return self._as_examples(examples, trained), validation
 
     def _examples_of(self, sources: list[RowSource], key: str) -> Sequence[Any]:
         rows = [row for source in sources for row in self._rows(source)]

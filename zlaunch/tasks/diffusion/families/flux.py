@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from zlaunch.data.pictures.buckets import Crop
+from zlaunch.data.images.buckets import Crop
 from zlaunch.tasks.diffusion.encoders import T5, Captioned, Clip, Encoder
 from zlaunch.tasks.diffusion.family import (
     JOINT_ATTENTION,

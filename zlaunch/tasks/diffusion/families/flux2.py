@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
-from zlaunch.data.pictures.buckets import Crop
+from zlaunch.data.images.buckets import Crop
 from zlaunch.tasks.diffusion.encoders import Captioned, Encoder, LanguageModel, as_chat
 from zlaunch.tasks.diffusion.family import (
     ATTENTION,
@@ -41,7 +41,7 @@ class Flux2Klein(Family):
     def text(self, batch: Captioned) -> Text:
         return {"prompt_embeds": batch.stacked("text_encoder")}
 
-    def normalised(self, vae: Any, latents: torch.Tensor) -> torch.Tensor:
+    def normalized(self, vae: Any, latents: torch.Tensor) -> torch.Tensor:
         mean, variance = per_channel(vae.bn.running_mean, latents), per_channel(vae.bn.running_var, latents)
         return pixel_shuffle((pixel_unshuffle(latents, 2) - mean) / (variance + vae.config.batch_norm_eps).sqrt(), 2)
 

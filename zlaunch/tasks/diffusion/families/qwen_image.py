@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from zlaunch.data.pictures.buckets import Crop
+from zlaunch.data.images.buckets import Crop
 from zlaunch.tasks.diffusion.encoders import Captioned, Encoder, LanguageModel
 from zlaunch.tasks.diffusion.family import Family, Text, packed, patch_grid, per_channel, unpacked
 
@@ -33,7 +33,7 @@ class QwenImage(Family):
         mean, deviation = super().posterior(vae, pixels.unsqueeze(2))  # a film of one frame
         return mean.squeeze(2), deviation.squeeze(2)
 
-    def normalised(self, vae: Any, latents: torch.Tensor) -> torch.Tensor:
+    def normalized(self, vae: Any, latents: torch.Tensor) -> torch.Tensor:
         return (latents - per_channel(vae.config.latents_mean, latents)) / per_channel(vae.config.latents_std, latents)
 
     def predict(

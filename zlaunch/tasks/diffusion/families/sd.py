@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from zlaunch.data.pictures.buckets import Crop
+from zlaunch.data.images.buckets import Crop
 from zlaunch.spec import Spec
 from zlaunch.tasks.diffusion.encoders import Captioned, Clip, Encoder
 from zlaunch.tasks.diffusion.family import Family, Sampling, Text
@@ -38,7 +38,7 @@ class StableDiffusion(Family):
     def text(self, batch: Captioned) -> Text:
         return {"prompt_embeds": batch.stacked("text_encoder")}
 
-    def normalised(self, vae: Any, latents: torch.Tensor) -> torch.Tensor:
+    def normalized(self, vae: Any, latents: torch.Tensor) -> torch.Tensor:
         return latents * vae.config.scaling_factor
 
     def predict(

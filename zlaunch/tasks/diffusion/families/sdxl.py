@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from zlaunch.data.pictures.buckets import Crop
+from zlaunch.data.images.buckets import Crop
 from zlaunch.tasks.diffusion.encoders import Captioned, Clip, Encoder
 from zlaunch.tasks.diffusion.families.sd import StableDiffusion
 from zlaunch.tasks.diffusion.family import Text, per_channel
@@ -26,7 +26,7 @@ class StableDiffusionXL(StableDiffusion):
             states, pooled = states * kept[:, None, None], pooled * kept[:, None]
         return {"prompt_embeds": states, "pooled_prompt_embeds": pooled}
 
-    def normalised(self, vae: Any, latents: torch.Tensor) -> torch.Tensor:
+    def normalized(self, vae: Any, latents: torch.Tensor) -> torch.Tensor:
         if vae.config.latents_mean and vae.config.latents_std:
             mean, deviation = (
                 per_channel(vae.config.latents_mean, latents),

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from zlaunch.data.pictures.buckets import Crop
+from zlaunch.data.images.buckets import Crop
 from zlaunch.tasks.diffusion.encoders import Captioned, Encoder, LanguageModel, as_chat
 from zlaunch.tasks.diffusion.family import Family, Text
 from zlaunch.weights.pipeline import PipelineFolder
@@ -30,7 +30,7 @@ class ZImage(Family):
     def predict(
         self, model: Any, noisy: torch.Tensor, timesteps: torch.Tensor, text: Text, crops: list[Crop]
     ) -> torch.Tensor:
-        # Its time runs from the noise to the picture, and so does its answer.
+        # Its time runs from the noise to the image, and so does its answer.
         rows, times = list(noisy.unsqueeze(2)), (1000 - timesteps) / 1000
         return -model(rows, times, text["prompt_embeds"], return_dict=False)[0].squeeze(2)
 

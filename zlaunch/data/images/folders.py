@@ -1,17 +1,17 @@
-"""Pictures in folders, and the caption files beside them."""
+"""Images in folders, and the caption files beside them."""
 
 from collections.abc import Collection
 from pathlib import Path
 
-from zlaunch.data.pictures.decode import SUFFIXES
-from zlaunch.data.pictures.found import MAX_CAPTION_CHARACTERS, Found
-from zlaunch.data.pictures.names import find_file
+from zlaunch.data.images.decode import SUFFIXES
+from zlaunch.data.images.found import MAX_CAPTION_CHARACTERS, Found
+from zlaunch.data.images.names import find_file
 
 METADATA = ("metadata.jsonl", "metadata.csv", "metadata.tsv", "metadata.json", "metadata.parquet")
 CAPTION_SUFFIXES = (".txt", ".caption")
 
 
-def is_picture(path: Path) -> bool:
+def is_image(path: Path) -> bool:
     return path.suffix.lower() in SUFFIXES
 
 
@@ -19,9 +19,9 @@ def folders_between(top: Path, file: Path) -> tuple[str, ...]:
     return file.parent.relative_to(top).parts if file.is_relative_to(top) else ()
 
 
-def read_sidecars(found: Found, picture: Path, suffixes: Collection[str]) -> list[Path]:
+def read_sidecars(found: Found, image: Path, suffixes: Collection[str]) -> list[Path]:
     """Captions `found` from a.txt or a.png.txt beside a.png, and returns the files that it read."""
-    names = [picture.with_name(stem + suffix) for suffix in suffixes for stem in (picture.stem, picture.name)]
+    names = [image.with_name(stem + suffix) for suffix in suffixes for stem in (image.stem, image.name)]
     files = [file for file in map(find_file, names) if file]
     for file in files:
         try:

@@ -1,4 +1,4 @@
-"""Checks every picture before training, and lists them in an Arrow file that the ranks map."""
+"""Checks every image before training, and lists them in an Arrow file that the ranks map."""
 
 import os
 from collections import Counter
@@ -13,8 +13,8 @@ from PIL import Image
 
 from zlaunch.cache import cache_folder, digest_of, drafted, file_digest, writing_cache
 from zlaunch.data.ahead import ahead
-from zlaunch.data.pictures.decode import FILE_BYTES, MAX_BYTES, BadPicture, Size, checked_size, decode
-from zlaunch.data.pictures.found import Found
+from zlaunch.data.images.decode import FILE_BYTES, MAX_BYTES, BadImage, Size, checked_size, decode
+from zlaunch.data.images.found import Found
 from zlaunch.errors import CacheLost, UsageError, ZlaunchError
 from zlaunch.limits import usable_cpus
 
@@ -22,9 +22,9 @@ MOST_PROBLEMS_SHOWN = 20
 NO_CAPTION = "it has no caption"
 
 
-class Picture(NamedTuple):
+class ImageRecord(NamedTuple):
     path: bytes  # a file's name need not be text
-    digest: str  # empty for a class picture that the model is yet to draw
+    digest: str  # empty for a class image that the model is yet to draw
     width: int
     height: int
     captions: list[str]
@@ -42,100 +42,100 @@ class Picture(NamedTuple):
         try:
             with _read(self.file) as content:
                 if self.digest and digest_of(content) != self.digest:
-                    raise BadPicture("it has changed since the run began")
+                    raise BadImage("it has changed since the run began")
                 return decode(content, resize)
-        except BadPicture as error:
-            if self.file.is_relative_to(cache_folder()):  # a class picture, or one from a table
+        except BadImage as error:
+            if self.file.is_relative_to(cache_folder()):  # a class image, or one from a table
                 raise CacheLost(f"{self.file} has gone from the cache, or can't be read.") from None
             raise ZlaunchError(
                 f"{self.file} can no longer be read: {error}. Leave the data alone while it trains."
             ) from None
 
 
-class Catalogue:
+class Catalog:
     def __init__(self, path: str) -> None:
         self._table = pyarrow.feather.read_table(path, memory_map=True)
 
     def __len__(self) -> int:
         return self._table.num_rows
 
-    def __getitem__(self, row: int) -> Picture:
-        return Picture(**self._table.slice(row, 1).to_pylist()[0])
+    def __getitem__(self, row: int) -> ImageRecord:
+        return ImageRecord(**self._table.slice(row, 1).to_pylist()[0])
 
     def column(self, name: str) -> list[Any]:
         return self._table.column(name).to_pylist()
 
 
-def write_catalogue(pictures: list[Picture]) -> str:
-    table = pyarrow.table(dict(zip(Picture._fields, map(list, zip(*pictures, strict=True)), strict=True)))
-    path = cache_folder() / "catalogues" / f"{digest_of(repr(pictures))}.arrow"
+def write_catalog(images: list[ImageRecord]) -> str:
+    table = pyarrow.table(dict(zip(ImageRecord._fields, map(list, zip(*images, strict=True)), strict=True)))
+    path = cache_folder() / "catalogs" / f"{digest_of(repr(images))}.arrow"
     with writing_cache(), drafted(path) as draft:
         pyarrow.feather.write_feather(table, str(draft), compression="uncompressed")
     return str(path)
 
 
-def check_pictures(found: Iterable[Found], prompt: str | None, key: str) -> tuple[list[Picture], Counter[str]]:
-    """Also counts where the captions came from. `prompt` is for the pictures that have none of their own."""
-    pictures: list[Picture] = []
+def check_images(found: Iterable[Found], prompt: str | None, key: str) -> tuple[list[ImageRecord], Counter[str]]:
+    """Also counts where the captions came from. `prompt` is for the images that have none of their own."""
+    images: list[ImageRecord] = []
     problems: list[tuple[str, str]] = []
     origins: Counter[str] = Counter()
 
-    def checked(one: Found) -> tuple[Found, Picture | str]:
+    def checked(one: Found) -> tuple[Found, ImageRecord | str]:
         try:
             return one, _checked(one, one.captions or [prompt or one.folder_caption])
-        except BadPicture as error:
+        except BadImage as error:
             return one, str(error)
 
     for one, outcome in ahead(checked, found, threads=min(32, usable_cpus())):
         if isinstance(outcome, str):
             problems.append((one.where, outcome))
         else:
-            pictures.append(outcome)
+            images.append(outcome)
             origins["their own" if one.captions else "the prompt" if prompt else "their folder's name"] += 1
     if problems:
-        raise UsageError(_listing(problems, len(pictures), key), key)
-    if not pictures:
-        raise UsageError("there are no pictures here. Give a place that has some.", key)
-    return pictures, origins
+        raise UsageError(_listing(problems, len(images), key), key)
+    if not images:
+        raise UsageError("there are no images here. Give a place that has some.", key)
+    return images, origins
 
 
-def _checked(found: Found, captions: list[str]) -> Picture:
+def _checked(found: Found, captions: list[str]) -> ImageRecord:
     if found.problem:
-        raise BadPicture(found.problem)
+        raise BadImage(found.problem)
     with nullcontext(found.content) if isinstance(found.content, bytes) else _read(found.content) as content:
         size, digest = checked_size(content), digest_of(content)
     if not all(captions):
-        raise BadPicture(NO_CAPTION)
+        raise BadImage(NO_CAPTION)
     if isinstance(found.content, Path):
         path = found.content.resolve()
-    elif not (path := cache_folder() / "pictures" / digest).exists() or file_digest(path) != digest:
-        with writing_cache(), drafted(path) as draft:  # ranks read pictures in any order, which Parquet is bad at
+    elif not (path := cache_folder() / "images" / digest).exists() or file_digest(path) != digest:
+        with writing_cache(), drafted(path) as draft:  # ranks read images in any order, which Parquet is bad at
             draft.write_bytes(content)
-    return Picture(os.fsencode(path), digest, *size, captions, found.repeats)
+    return ImageRecord(os.fsencode(path), digest, *size, captions, found.repeats)
 
 
 @contextmanager
 def _read(path: Path) -> Iterator[bytes]:
     try:
         if not path.is_file():
-            raise BadPicture("there is no such file")
+            raise BadImage("there is no such file")
         if (size := path.stat().st_size) > MAX_BYTES:
-            raise BadPicture(f"it is larger than {MAX_BYTES // 10**9} GB; scale it down")
+            raise BadImage(f"it is larger than {MAX_BYTES // 10**9} GB; scale it down")
         with FILE_BYTES.taking(size):
             yield path.read_bytes()
     except OSError as error:
-        raise BadPicture(f"it can't be read ({error.strerror})") from None
+        raise BadImage(f"it can't be read ({error.strerror})") from None
 
 
 def _listing(problems: list[tuple[str, str]], sound: int, key: str) -> str:
-    lines = [f"{len(problems):,} of {len(problems) + sound:,} pictures can't be used. Mend or remove them:"]
+    lines = [f"{len(problems):,} of {len(problems) + sound:,} images can't be used. Mend or remove them:"]
     lines += [f"  {where}: {problem}." for where, problem in problems[:MOST_PROBLEMS_SHOWN]]
     if len(problems) > MOST_PROBLEMS_SHOWN:
         lines.append(f"  ... and {len(problems) - MOST_PROBLEMS_SHOWN:,} more.")
     if any(problem == NO_CAPTION for _, problem in problems):
         prompt = "data.prior.prompt" if key == "data.prior.path" else "data.prompt"
         lines.append(
-            "A caption is a .txt file of the picture's name, or the `text` of its row (see data.columns). "
-            f"{prompt} captions all pictures that have none."
+            "A caption is a .txt file of the image's name, or the `text` of its row (see data.columns). "
+            f"{prompt} captions all images that have none."
         )
     return "\n".join(lines)

@@ -1,4 +1,4 @@
-"""A spec's pictures, checked and listed before any rank starts."""
+"""A spec's images, checked and listed before any rank starts."""
 
 import os
 from collections import Counter
@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from zlaunch.cache import cache_folder, digest_of, file_digest
 from zlaunch.data.batches import hold_out
-from zlaunch.data.pictures.catalogue import Picture, check_pictures
-from zlaunch.data.pictures.finder import Finder
-from zlaunch.data.pictures.found import Found as FoundPicture
-from zlaunch.data.pictures.tables import header_of
+from zlaunch.data.images.catalog import ImageRecord, check_images
+from zlaunch.data.images.finder import Finder
+from zlaunch.data.images.found import Found as FoundImage
+from zlaunch.data.images.tables import header_of
 from zlaunch.data.sampling import Sampled, spread
 from zlaunch.data.sources import Opener
 from zlaunch.errors import UsageError, some_of
@@ -22,68 +22,68 @@ from zlaunch.tasks.diffusion.feed import Feed
 from zlaunch.weights.side_files import files_in
 
 MUCH_ENLARGED = 1.5
-SAMPLED_PICTURES = 64
+SAMPLED_IMAGES = 64
 
 
 class Found(NamedTuple):
-    train: list[Picture]
-    held_out: list[Picture]
-    of_class: list[Picture]
+    train: list[ImageRecord]
+    validation: list[ImageRecord]
+    of_class: list[ImageRecord]
     origins: Counter[str]  # of the captions
 
 
-def find_pictures(spec: Spec, progress: Progress, sampled: bool = False) -> Found:
+def find_images(spec: Spec, progress: Progress, sampled: bool = False) -> Found:
     data = spec.data
     header = header_of(data.columns)
-    opener = Sampled(header, SAMPLED_PICTURES, progress=progress) if sampled else Opener(header, progress=progress)
+    opener = Sampled(header, SAMPLED_IMAGES, progress=progress) if sampled else Opener(header, progress=progress)
     finder = Finder(data, progress, opener)
-    check = partial(_check_some, progress) if sampled else check_pictures
-    progress.stage("Checking the pictures")
+    check = partial(_check_some, progress) if sampled else check_images
+    progress.stage("Checking the images")
     train, origins = check(finder.training(), data.prompt, "data.path")
-    held_out: list[Picture] = []
+    validation: list[ImageRecord] = []
     if isinstance(data.eval, str):
-        held_out, _ = check(finder.held_out(data.eval), data.prompt, "data.eval")
-    elif data.eval:  # before the repeats, or the same picture would train too
+        validation, _ = check(finder.validation(data.eval), data.prompt, "data.eval")
+    elif data.eval:  # before the repeats, or the same image would train too
         kept, held = hold_out(len(train), data.eval, spec.train.seed)
-        train, held_out = [train[row] for row in kept], [train[row] for row in held]
+        train, validation = [train[row] for row in kept], [train[row] for row in held]
     if data.prompt and not origins["the prompt"]:
-        progress.note("Every picture has a caption of its own, so data.prompt is not used.")
+        progress.note("Every image has a caption of its own, so data.prompt is not used.")
     elif data.prompt and origins["their own"]:
-        prompted = [str(picture.file) for picture in (*train, *held_out) if picture.captions == [data.prompt]]
+        prompted = [str(image.file) for image in (*train, *validation) if image.captions == [data.prompt]]
         progress.note(f"These have no caption of their own, and get data.prompt: {some_of(prompted, 3)}.")
-    of_class: list[Picture] = []
+    of_class: list[ImageRecord] = []
     if data.prior and data.prior.path:
         of_class, _ = check(finder.prior(data.prior.path), data.prior.prompt, "data.prior.path")
-    others = {picture.path for picture in (*held_out, *of_class)} if data.prior or isinstance(data.eval, str) else ()
-    if twice := [str(picture.file) for picture in train if picture.path in others]:
-        if not (train := [picture for picture in train if picture.path not in others]):
-            raise UsageError("every picture here is also held out, or a class picture. Keep them apart.", "data.path")
-        progress.note(f"Left out of training, as held-out or class pictures: {some_of(twice, 3)}.")
-    return Found(train, [picture._replace(repeats=1) for picture in held_out], of_class, origins)
+    others = {image.path for image in (*validation, *of_class)} if data.prior or isinstance(data.eval, str) else ()
+    if twice := [str(image.file) for image in train if image.path in others]:
+        if not (train := [image for image in train if image.path not in others]):
+            raise UsageError("every image here is also held out, or a class image. Keep them apart.", "data.path")
+        progress.note(f"Left out of training, as validation or class images: {some_of(twice, 3)}.")
+    return Found(train, [image._replace(repeats=1) for image in validation], of_class, origins)
 
 
 def _check_some(
-    progress: Progress, found: Iterable[FoundPicture], prompt: str | None, key: str
-) -> tuple[list[Picture], Counter[str]]:
-    """Each picture that was not opened is taken to be of the size of the last one that was."""
+    progress: Progress, found: Iterable[FoundImage], prompt: str | None, key: str
+) -> tuple[list[ImageRecord], Counter[str]]:
+    """Each image that was not opened is taken to be of the size of the last one that was."""
     listed = list(found)
-    opened, origins = check_pictures(spread(listed, SAMPLED_PICTURES), prompt, key)
+    opened, origins = check_images(spread(listed, SAMPLED_IMAGES), prompt, key)
     if len(opened) == len(listed):
         return opened, origins
-    progress.note(f"Only {len(opened)} of the {len(listed):,} pictures of {key} were opened, to stand for them all.")
-    pictures = [
+    progress.note(f"Only {len(opened)} of the {len(listed):,} images of {key} were opened, to stand for them all.")
+    images = [
         opened[at * len(opened) // len(listed)]._replace(path=os.fsencode(_name_of(one)), repeats=one.repeats)
         for at, one in enumerate(listed)
     ]
-    return pictures, Counter({origin: count * len(listed) // len(opened) for origin, count in origins.items()})
+    return images, Counter({origin: count * len(listed) // len(opened) for origin, count in origins.items()})
 
 
-def _name_of(found: FoundPicture) -> str:
+def _name_of(found: FoundImage) -> str:
     return found.where if isinstance(found.content, bytes) else os.path.realpath(found.content)
 
 
-def pictures_to_draw(spec: Spec, family: Family, identities: dict[str, str]) -> list[Picture]:
-    """The class pictures that the base model will draw, in a folder named after all that decides them."""
+def images_to_draw(spec: Spec, family: Family, identities: dict[str, str]) -> list[ImageRecord]:
+    """The class images that the base model will draw, in a folder named after all that decides them."""
     if not (prior := spec.data.prior) or not prior.prompt or not prior.count:
         return []
     scheduler = [file_digest(file) for file in files_in(family.base.folder, ["model_index.json", "scheduler/*"])]
@@ -92,7 +92,7 @@ def pictures_to_draw(spec: Spec, family: Family, identities: dict[str, str]) -> 
     folder = (
         cache_folder() / "class-pictures" / digest_of([sorted(identities.items()), scheduler, prior.prompt, settings])
     )
-    return [Picture(os.fsencode(folder / f"{n}.png"), "", side, side, [prior.prompt]) for n in range(prior.count)]
+    return [ImageRecord(os.fsencode(folder / f"{n}.png"), "", side, side, [prior.prompt]) for n in range(prior.count)]
 
 
 def notes_on(feeds: list[Feed], family: Family) -> Iterator[str]:
@@ -102,9 +102,9 @@ def notes_on(feeds: list[Feed], family: Family) -> Iterator[str]:
         fix = " (data.max_length)" if longest.length >= family.length > 0 else ""
         yield (f"{len(cut):,} of {len(captions):,} captions are cut at {longest.length} tokens{fix}: {_quoted(cut)}")
     views = [view for feed in feeds for view in feed.views() if not view.is_flipped]
-    if small := [str(view.picture.file) for view in views if view.crop.scale > MUCH_ENLARGED]:
+    if small := [str(view.image.file) for view in views if view.crop.scale > MUCH_ENLARGED]:
         yield (
-            f"{len(small):,} of {len(views):,} pictures are enlarged over {MUCH_ENLARGED} times, which teaches blur "
+            f"{len(small):,} of {len(views):,} images are enlarged over {MUCH_ENLARGED} times, which teaches blur "
             f"(data.resolution): {some_of(small, 3)}"
         )
 

@@ -1,4 +1,4 @@
-"""What a folder that was made for kohya's sd-scripts says about its pictures, by its names and its dataset.toml."""
+"""What a folder that was made for kohya's sd-scripts says about its images, by its names and its dataset.toml."""
 
 import re
 import tomllib
@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
-from zlaunch.data.pictures.folders import CAPTION_SUFFIXES, folders_between
-from zlaunch.data.pictures.found import Found
-from zlaunch.data.pictures.names import folded
+from zlaunch.data.images.folders import CAPTION_SUFFIXES, folders_between
+from zlaunch.data.images.found import Found
+from zlaunch.data.images.names import folded
 from zlaunch.errors import UsageError
 
 KOHYA_NAME = re.compile(r"([1-9][0-9]{0,2}|1000)_(.+)")  # 001_intro and 2024_holiday are ordinary names
@@ -16,13 +16,13 @@ MAX_TOML_BYTES = 1_000_000
 _CLASS_FOLDER = re.compile(r"reg(ulari[sz]ation)?([-_ ]?(images|imgs?|data))?|class[-_ ]?(images|imgs?)")
 
 
-def apply_kohya_name(found: Found, picture: Path, top: Path) -> str | None:
-    """`10_sks dog`, as `top` or right under it, repeats its pictures 10 times, and captions those that need it.
+def apply_kohya_name(found: Found, image: Path, top: Path) -> str | None:
+    """`10_sks dog`, as `top` or right under it, repeats its images 10 times, and captions those that need it.
 
     Returns that name.
     """
-    if picture.is_relative_to(top):
-        for name in (*folders_between(top, picture)[:1], top.resolve().name):
+    if image.is_relative_to(top):
+        for name in (*folders_between(top, image)[:1], top.resolve().name):
             if match := KOHYA_NAME.fullmatch(name):
                 found.repeats, found.folder_caption = int(match[1]), match[2].strip()
                 return name
@@ -36,7 +36,7 @@ class _Subset(NamedTuple):
 
 
 class Subsets:
-    """The two settings of a dataset.toml in `top` without which the wrong pictures or captions would train."""
+    """The two settings of a dataset.toml in `top` without which the wrong images or captions would train."""
 
     def __init__(self, top: Path, files: Iterable[Path]) -> None:
         self._top = top
@@ -45,19 +45,19 @@ class Subsets:
         self.files = [file for file, subsets in by_file.items() if subsets]
         self._subsets = [subset for subsets in by_file.values() for subset in subsets]
 
-    def is_class_picture(self, picture: Path) -> bool:
-        if subsets := list(self._of(picture)):
+    def is_class_image(self, image: Path) -> bool:
+        if subsets := list(self._of(image)):
             return all(subset.is_reg for subset in subsets)
-        return any(_CLASS_FOLDER.fullmatch(folded(name)) for name in folders_between(self._top, picture))
+        return any(_CLASS_FOLDER.fullmatch(folded(name)) for name in folders_between(self._top, image))
 
-    def caption_suffixes(self, picture: Path) -> tuple[str, ...]:
-        named = sorted({subset.caption_extension for subset in self._of(picture) if subset.caption_extension})
+    def caption_suffixes(self, image: Path) -> tuple[str, ...]:
+        named = sorted({subset.caption_extension for subset in self._of(image) if subset.caption_extension})
         return tuple(named) or CAPTION_SUFFIXES
 
-    def _of(self, picture: Path) -> Iterator[_Subset]:
+    def _of(self, image: Path) -> Iterator[_Subset]:
         """Only the ends of the paths are compared, since image_dir is often one on another machine."""
         if self._subsets:
-            folder = [folded(name) for name in folders_between(self._top, picture) or [self._top.resolve().name]]
+            folder = [folded(name) for name in folders_between(self._top, image) or [self._top.resolve().name]]
             for subset in self._subsets:
                 length = min(len(folder), len(subset.folder))
                 if folder[-length:] == subset.folder[-length:]:

@@ -17,7 +17,7 @@ LORA_SETTINGS = "lora_adapter_metadata"
 _EMBEDDING = re.compile(r"\.(embed_tokens|lm_head|wte|embed_in|embed_out|word_embeddings)(\.base_layer)?\.weight$")
 
 
-def recognise(weights: Weights, origin: Path, homes: list[Path]) -> Tensors:
+def recognize(weights: Weights, origin: Path, homes: list[Path]) -> Tensors:
     names, settings = list(weights.layout), adapter_settings(homes)
     trained, aliases = (weights.trained, weights.aliases) if isinstance(weights, ZeroShards) else ([], {})
     is_state = not isinstance(weights, Source)  # which has the live model's names, and no metadata

@@ -1,4 +1,4 @@
-"""A picture file as people have it, to upright sRGB pixels."""
+"""An image file as people have it, to upright sRGB pixels."""
 
 import io
 import threading
@@ -20,8 +20,8 @@ _TOO_LARGE = f"it has over {MAX_PIXELS // 10**6} megapixels; scale it down"
 _QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
 
 
-class BadPicture(Exception):
-    """What is wrong with a picture. The caller adds which one it is."""
+class BadImage(Exception):
+    """What is wrong with an image. The caller adds which one it is."""
 
 
 class Budget:
@@ -47,7 +47,7 @@ class Budget:
                 self._returned.notify()
 
 
-# All of a process's threads together hold no more than the largest picture would alone.
+# All of a process's threads together hold no more than the largest image would alone.
 FILE_BYTES = Budget(MAX_BYTES)
 _PIXELS = Budget(MAX_PIXELS)
 # glibc keeps freed blocks of under 32 MB in each thread's own heap, and Pillow's are 16 MB by default.
@@ -56,82 +56,82 @@ Image.core.set_block_size(64 << 20)
 
 def checked_size(content: bytes) -> Size:
     """The upright size, once all of the file is known to decode."""
-    with _opened(content) as picture:
-        stored = picture.size
-        picture.draft(None, (1, 1))  # a JPEG is still read to its end, but far faster
-        with _loaded(picture):
-            _in_8_bits(picture)
-            if picture.format == "TIFF":
-                return picture.size  # Pillow has turned it upright
-            turned = picture.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
+    with _opened(content) as image:
+        stored = image.size
+        image.draft(None, (1, 1))  # a JPEG is still read to its end, but far faster
+        with _loaded(image):
+            _in_8_bits(image)
+            if image.format == "TIFF":
+                return image.size  # Pillow has turned it upright
+            turned = image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
     return (stored[1], stored[0]) if turned else stored
 
 
 def decode(content: bytes, resize: Callable[[Image.Image], Image.Image] = Image.Image.copy) -> Image.Image:
     """What is transparent turns white. Of an animation, the first frame.
 
-    `resize` returns a new picture. It is called here, so that the full-sized one is freed before another is decoded.
+    `resize` returns a new image. It is called here, so that the full-sized one is freed before another is decoded.
     """
-    with _opened(content) as picture, _loaded(picture):
-        return resize(_in_rgb(picture))
+    with _opened(content) as image, _loaded(image):
+        return resize(_in_rgb(image))
 
 
 def _in_rgb(opened: Image.Image) -> Image.Image:
     profile = opened.info.get("icc_profile")
     ImageOps.exif_transpose(opened, in_place=True)
-    picture = _in_8_bits(opened)
-    alpha = _in_mode(picture, "RGBA").getchannel("A") if picture.has_transparency_data else None
-    colours = _in_srgb(picture if picture.mode in ("L", "CMYK") else _in_mode(picture, "RGB"), profile)
+    image = _in_8_bits(opened)
+    alpha = _in_mode(image, "RGBA").getchannel("A") if image.has_transparency_data else None
+    colours = _in_srgb(image if image.mode in ("L", "CMYK") else _in_mode(image, "RGB"), profile)
     if alpha:
         colours.paste("white", mask=ImageOps.invert(alpha))
     return colours
 
 
-def _in_mode(picture: Image.Image, mode: str) -> Image.Image:
-    """`convert` would copy a picture that has the mode already."""
-    return picture if picture.mode == mode else picture.convert(mode)
+def _in_mode(image: Image.Image, mode: str) -> Image.Image:
+    """`convert` would copy an image that has the mode already."""
+    return image if image.mode == mode else image.convert(mode)
 
 
 @contextmanager
-def _loaded(picture: Image.Image) -> Iterator[None]:
-    with _PIXELS.taking(picture.width * picture.height), closing(picture):
-        picture.load()
+def _loaded(image: Image.Image) -> Iterator[None]:
+    with _PIXELS.taking(image.width * image.height), closing(image):
+        image.load()
         yield
 
 
 @contextmanager
 def _opened(content: bytes) -> Iterator[Image.Image]:
     try:
-        with Image.open(io.BytesIO(content), formats=FORMATS) as picture:
-            if picture.width * picture.height > MAX_PIXELS:
-                raise BadPicture(_TOO_LARGE)
-            yield picture
+        with Image.open(io.BytesIO(content), formats=FORMATS) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise BadImage(_TOO_LARGE)
+            yield image
     except Image.DecompressionBombError:
-        raise BadPicture(_TOO_LARGE) from None
+        raise BadImage(_TOO_LARGE) from None
     except Image.UnidentifiedImageError:
         if content.startswith(b"version https://git-lfs"):
-            raise BadPicture("it is a Git LFS pointer; run git lfs pull") from None
+            raise BadImage("it is a Git LFS pointer; run git lfs pull") from None
         if content[4:12] in _HEIC_BRANDS:
-            raise BadPicture("it is a HEIC photo; convert it to JPEG or PNG") from None
-        raise BadPicture(f"it is no picture of a known format ({', '.join(FORMATS)})") from None
+            raise BadImage("it is a HEIC photo; convert it to JPEG or PNG") from None
+        raise BadImage(f"it is no image of a known format ({', '.join(FORMATS)})") from None
     except (OSError, SyntaxError, ValueError, EOFError) as error:
-        raise BadPicture(f"it is damaged or cut short ({error})") from None
+        raise BadImage(f"it is damaged or cut short ({error})") from None
 
 
-def _in_8_bits(picture: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips deep grey at 255, which leaves a white picture."""
-    if not picture.mode.startswith(("I", "F")):
-        return picture
-    values, white = np.array(picture, dtype=np.float32), 1 if picture.mode == "F" else 65535
+def _in_8_bits(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips deep grey at 255, which leaves a white image."""
+    if not image.mode.startswith(("I", "F")):
+        return image
+    values, white = np.array(image, dtype=np.float32), 1 if image.mode == "F" else 65535
     if not 0 <= values.min() <= values.max() <= white:
-        raise BadPicture(f"its values do not lie between 0 and {white}; save it with 8 or 16 bits")
+        raise BadImage(f"its values do not lie between 0 and {white}; save it with 8 or 16 bits")
     values *= 255 / white
     return Image.fromarray(values.round(out=values).astype(np.uint8))
 
 
-def _in_srgb(picture: Image.Image, profile: bytes | None) -> Image.Image:
+def _in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
     if profile:
         with suppress(ImageCms.PyCMSError):  # viewers pass over a broken profile too
             srgb = ImageCms.createProfile("sRGB")
-            return ImageCms.profileToProfile(picture, io.BytesIO(profile), srgb, outputMode="RGB") or picture
-    return _in_mode(picture, "RGB")
+            return ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
+    return _in_mode(image, "RGB")

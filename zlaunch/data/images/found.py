@@ -1,4 +1,4 @@
-"""A picture as a source lists it, before anything has been checked."""
+"""An image as a source lists it, before anything has been checked."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,7 +15,7 @@ class Found:
     folder_caption: str = ""
     repeats: int = 1
     problem: str = ""
-    companions: list[Path] = field(default_factory=list)  # the pictures in its row's other columns, such as its mask
+    companions: list[Path] = field(default_factory=list)  # the images in its row's other columns, such as its mask
 
     def add_caption(self, text: str) -> None:
         """Line breaks and runs of spaces are how a caption was saved, not part of it."""

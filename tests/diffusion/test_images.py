@@ -1,4 +1,4 @@
-"""Pictures and captions as people have them."""
+"""Images and captions as people have them."""
 
 import io
 import json
@@ -16,16 +16,16 @@ from PIL import ExifTags, Image
 
 from tests.support import pipelines
 from zlaunch.data.batches import deal_by_shape
-from zlaunch.data.pictures import decode as decoding
-from zlaunch.data.pictures.buckets import Crop, bucket_sizes, nearest
-from zlaunch.data.pictures.decode import BadPicture, checked_size, decode
+from zlaunch.data.images import decode as decoding
+from zlaunch.data.images.buckets import Crop, bucket_sizes, nearest
+from zlaunch.data.images.decode import BadImage, checked_size, decode
 from zlaunch.data.vision import with_image_files
 from zlaunch.errors import UsageError
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
-from zlaunch.tasks.diffusion.pictures import find_pictures
+from zlaunch.tasks.diffusion.images import find_images
 
-UPRIGHT = pipelines.picture((6, 4), seed=0)
+UPRIGHT = pipelines.image((6, 4), seed=0)
 GREY = np.asarray(UPRIGHT)[..., 0]
 
 
@@ -38,7 +38,7 @@ def saved(image, kind="PNG", **options):
 def write(folder, files):
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        content = saved(pipelines.picture((8, 8), content)) if isinstance(content, int) else content
+        content = saved(pipelines.image((8, 8), content)) if isinstance(content, int) else content
         (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
     return folder
 
@@ -49,13 +49,13 @@ class Notes(Progress, list):
 
 def found(path, notes=None, **keys):
     spec = {"task": "diffusion", "model": {"path": "m"}, "data": {"path": str(path), **keys}, "output": "o"}
-    return find_pictures(Spec.model_validate(spec), Progress() if notes is None else notes)
+    return find_images(Spec.model_validate(spec), Progress() if notes is None else notes)
 
 
-def listed(pictures):
+def listed(images):
     """Each as the number that `write` made it from, and its captions."""
-    numbers = {pipelines.picture((8, 8), seed).tobytes(): seed for seed in range(10)}
-    return [(numbers[picture.open().tobytes()], *picture.captions) for picture in pictures]
+    numbers = {pipelines.image((8, 8), seed).tobytes(): seed for seed in range(10)}
+    return [(numbers[image.open().tobytes()], *image.captions) for image in images]
 
 
 @pytest.mark.parametrize("kind", ["PNG", "TIFF", "WEBP", "JPEG"])
@@ -93,14 +93,14 @@ def test_every_mode_becomes_rgb_on_white(content, expected):
 
 
 @pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP", "BMP"])
-def test_a_picture_that_is_cut_short_is_found_by_the_check(kind):
-    content = saved(pipelines.picture((64, 64), seed=0), kind)
-    with pytest.raises(BadPicture):
+def test_an_image_that_is_cut_short_is_found_by_the_check(kind):
+    content = saved(pipelines.image((64, 64), seed=0), kind)
+    with pytest.raises(BadImage):
         checked_size(content[: len(content) * 3 // 4])
 
 
-def test_a_huge_picture_is_refused_by_its_header():
-    with pytest.raises(BadPicture, match="over 150 megapixels"):
+def test_a_huge_image_is_refused_by_its_header():
+    with pytest.raises(BadImage, match="over 150 megapixels"):
         checked_size(saved(Image.new("1", (13_000, 12_000))))
 
 
@@ -124,51 +124,51 @@ def test_a_huge_picture_is_refused_by_its_header():
     ],
     ids=["sidecars", "untidy", "nested", "spreadsheet", "diffsynth", "splits", "kohya", "metadata above"],
 )
-def test_every_layout_gives_the_same_pictures(tmp_path, files):
+def test_every_layout_gives_the_same_images(tmp_path, files):
     assert listed(found(write(tmp_path, files)).train) == [(1, "a fox"), (2, "a hen")]
 
 
 @pytest.mark.parametrize("place", ["data/train.parquet", "data", "data/*.parquet", "saved"])
-def test_pictures_inside_a_dataset(tmp_path, place):
-    images = [pipelines.picture((8, 8), seed) for seed in (1, 2)]
-    rows = datasets.Dataset.from_dict({"photo": images, "title": [["a fox", "a vixen"], ["a hen"]]})
+def test_images_inside_a_dataset(tmp_path, place):
+    photos = [pipelines.image((8, 8), seed) for seed in (1, 2)]
+    rows = datasets.Dataset.from_dict({"photo": photos, "title": [["a fox", "a vixen"], ["a hen"]]})
     rows.to_parquet(tmp_path / "data/train.parquet")
     rows.save_to_disk(tmp_path / "saved")
 
-    pictures = found(tmp_path / place, columns={"photo": "image", "title": "text"}).train
-    assert listed(pictures) == [(1, "a fox", "a vixen"), (2, "a hen")]
+    images = found(tmp_path / place, columns={"photo": "image", "title": "text"}).train
+    assert listed(images) == [(1, "a fox", "a vixen"), (2, "a hen")]
     with pytest.raises(UsageError, match=r"photo, title.*data\.columns"):
         found(tmp_path / place)
 
 
 def test_repeats_come_after_the_hold_out(tmp_path):
-    pictures = found(write(tmp_path, {f"10_sks dog/{number}.png": number for number in range(4)}), eval=0.25)
+    images = found(write(tmp_path, {f"10_sks dog/{number}.png": number for number in range(4)}), eval=0.25)
 
-    assert [picture.repeats for picture in (*pictures.train, *pictures.held_out)] == [10, 10, 10, 1]
-    assert sorted(listed(pictures.train + pictures.held_out)) == [(number, "sks dog") for number in range(4)]
+    assert [image.repeats for image in (*images.train, *images.validation)] == [10, 10, 10, 1]
+    assert sorted(listed(images.train + images.validation)) == [(number, "sks dog") for number in range(4)]
 
 
-def test_held_out_and_class_pictures_inside_the_folder_do_not_train(tmp_path):
+def test_validation_and_class_images_inside_the_folder_do_not_train(tmp_path):
     write(tmp_path, {"a.png": 1, "held/b.png": 2, "class/c.png": 3, "notes.pdf": ""})
     prior, notes = {"path": str(tmp_path / "class"), "prompt": "a dog"}, Notes()
-    pictures = found(tmp_path, notes, prompt="sks", eval=str(tmp_path / "held"), prior=prior)
+    images = found(tmp_path, notes, prompt="sks", eval=str(tmp_path / "held"), prior=prior)
 
-    assert list(map(listed, pictures[:3])) == [[(1, "sks")], [(2, "sks")], [(3, "a dog")]]
-    assert notes == [f"Skipped 1 as neither pictures nor captions: {tmp_path}/notes.pdf."]
+    assert list(map(listed, images[:3])) == [[(1, "sks")], [(2, "sks")], [(3, "a dog")]]
+    assert notes == [f"Skipped 1 as neither images nor captions: {tmp_path}/notes.pdf."]
 
 
 @pytest.mark.parametrize(
     ("held_out", "files"), [("val", {}), ("{}/val/*.png", {}), ("{}/val", {"metadata.csv": "image\nval/b.png"})]
 )
-def test_a_held_out_picture_never_trains_however_it_is_named(tmp_path, held_out, files):
-    pictures = found(
-        write(tmp_path, {"a.png": 1, "val/b.png": 2} | files), prompt="sks", eval=held_out.format(tmp_path)
+def test_a_validation_image_never_trains_however_it_is_named(tmp_path, validation, files):
+    images = found(
+        write(tmp_path, {"a.png": 1, "val/b.png": 2} | files), prompt="sks", eval=validation.format(tmp_path)
     )
 
-    assert list(map(listed, pictures[:2])) == [[(1, "sks")], [(2, "sks")]]
+    assert list(map(listed, images[:2])) == [[(1, "sks")], [(2, "sks")]]
 
 
-def test_a_pattern_takes_the_metadata_beside_its_pictures(tmp_path):
+def test_a_pattern_takes_the_metadata_beside_its_images(tmp_path):
     write(tmp_path, {"a.png": 1, "b.jpg": 2, "metadata.csv": "file_name,text\na.png,a fox\nb.jpg,a hen"})
 
     assert listed(found(tmp_path / "*.png", prompt="sks").train) == [(1, "a fox")]
@@ -184,9 +184,9 @@ def test_a_pattern_takes_the_metadata_beside_its_pictures(tmp_path):
     ],
 )
 def test_what_may_be_a_misreading_is_noted(tmp_path, files, repeats, note):
-    pictures = found(write(tmp_path, files), notes := Notes(), prompt="sks")
+    images = found(write(tmp_path, files), notes := Notes(), prompt="sks")
 
-    assert [picture.repeats for picture in pictures.train] == repeats
+    assert [image.repeats for image in images.train] == repeats
     assert [note in said for said in notes] == [True]
 
 
@@ -224,7 +224,7 @@ def test_a_photo_of_a_mask_trains(tmp_path, files):
 
 
 @pytest.mark.parametrize("place", ["", "**/*.png"])
-def test_class_pictures_train_as_the_prior_whatever_their_folders_are_called(tmp_path, place):
+def test_class_images_train_as_the_prior_whatever_their_folders_are_called(tmp_path, place):
     own = write(tmp_path / "own", {"a.png": 1})
     others = write(tmp_path / "others", {"reg_images/b.png": 2, "class_images/c.png": 3})
     prior = found(own, prompt="sks", prior={"path": str(others / place), "prompt": "a fox"}).of_class
@@ -246,7 +246,7 @@ is_reg = true
 """
 
 
-def test_kohyas_config_decides_the_captions_and_the_class_pictures(tmp_path):
+def test_kohyas_config_decides_the_captions_and_the_class_images(tmp_path):
     files = {"close up/a.png": 1, "close up/a.caption": "a fox", "close up/a.txt": "stale", "config.toml": SUBSETS}
     files |= {"far/b.png": 2, "far/b.tags": "a hen", "others/near/c.png": 3, "pyproject.toml": "["}
     notes = Notes()
@@ -254,19 +254,19 @@ def test_kohyas_config_decides_the_captions_and_the_class_pictures(tmp_path):
     assert listed(found(write(tmp_path, files), notes, prompt="sks").train) == [(1, "a fox"), (2, "a hen")]
     assert "num_repeats" in note_with(notes, "config.toml")
     assert "data.prior.path" in note_with(notes, "c.png")
-    assert "captions that no picture uses" in note_with(notes, "a.txt")
+    assert "captions that no image uses" in note_with(notes, "a.txt")
     with pytest.raises(UsageError, match=r"config\.toml can't be read as kohya's"):
         found(write(tmp_path, {"config.toml": SUBSETS + "is_reg = ="}))
 
 
 @pytest.mark.parametrize("folder", ["reg/1_dog", "Regularization images", "class_images"])
-def test_class_pictures_train_only_as_the_prior(tmp_path, folder):
+def test_class_images_train_only_as_the_prior(tmp_path, folder):
     write(tmp_path, {"img/a.png": 1, f"{folder}/b.png": 2})
-    pictures = found(tmp_path, prompt="sks", prior={"path": str(tmp_path / folder), "prompt": "dog"})
+    images = found(tmp_path, prompt="sks", prior={"path": str(tmp_path / folder), "prompt": "dog"})
 
-    assert listed(found(tmp_path, notes := Notes(), prompt="sks").train) == listed(pictures.train) == [(1, "sks")]
-    assert "as class pictures" in note_with(notes, "b.png")
-    assert listed(pictures.of_class) == [(2, "dog")]
+    assert listed(found(tmp_path, notes := Notes(), prompt="sks").train) == listed(images.train) == [(1, "sks")]
+    assert "as class images" in note_with(notes, "b.png")
+    assert listed(images.of_class) == [(2, "dog")]
 
 
 def test_every_file_is_read_or_named(tmp_path):
@@ -276,7 +276,7 @@ def test_every_file_is_read_or_named(tmp_path):
 
     assert listed(found(write(tmp_path, files), notes := Notes()).train) == [(1, "a fox")]
     assert all(note_with(notes, name.removeprefix("train")) for name in [*unread, "/.old", "/0.npz"])
-    assert "Skipped 1 as HEIC pictures" in note_with(notes, "b.HEIC")
+    assert "Skipped 1 as HEIC images" in note_with(notes, "b.HEIC")
     assert "Skipped 11 as neither" in note_with(notes, "z.mp4")
     found(tmp_path / "train/[ab].*", notes := Notes())
     assert note_with(notes, "b.HEIC")
@@ -334,34 +334,34 @@ def test_the_closest_name_wins(tmp_path):
 
 
 @pytest.mark.parametrize("place", ["folder", "rows.parquet"])
-def test_the_check_counts_its_pictures(tmp_path, place):
+def test_the_check_counts_its_images(tmp_path, place):
     write(tmp_path / "folder", {f"{number}.png": number for number in range(3)})
     datasets.Dataset.from_dict({"image": [UPRIGHT] * 3}).to_parquet(tmp_path / "rows.parquet")
     progress, shown = Progress(), []
     progress.advance = lambda *counts: shown.append(counts)
     found(tmp_path / place, progress, prompt="sks")
 
-    assert shown == [(done, 3, "pictures") for done in (1, 2, 3)]
+    assert shown == [(done, 3, "images") for done in (1, 2, 3)]
 
 
 def test_threads_together_decode_no_more_pixels_than_the_budget(monkeypatch):
     monkeypatch.setattr(decoding, "_PIXELS", decoding.Budget(2 * UPRIGHT.width * UPRIGHT.height))
     two_at_once, open_now, most = threading.Barrier(2, timeout=60), set(), []
 
-    def resize(picture):
+    def resize(image):
         open_now.add(threading.get_ident())
         two_at_once.wait()
         threading.Event().wait(0.02)  # time for a third thread to get in
         most.append(len(open_now))
         open_now.remove(threading.get_ident())
-        return picture.resize((1, 1))
+        return image.resize((1, 1))
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(decode, [saved(UPRIGHT)] * 8, [resize] * 8))
     assert max(most) == 2
 
 
-def test_every_bad_picture_is_named_at_once(tmp_path):
+def test_every_bad_image_is_named_at_once(tmp_path):
     rows = [{"file_name": "gone.png", "text": "x"}, {"file_name": "number.png", "text": 7}]
     files = {"good.png": 1, "bare.png": 2, "blank.png": 3, "blank.txt": " \n", "latin.png": 4, "latin.txt": b"caf\xe9"}
     files |= {"empty.png": "", "lfs.jpg": "version https://git-lfs.github.com/spec/v1", "cut.png": saved(UPRIGHT)[:70]}
@@ -370,13 +370,13 @@ def test_every_bad_picture_is_named_at_once(tmp_path):
         found(write(tmp_path, files))
 
     for expected in [
-        "8 of 9 pictures",
+        "8 of 9 images",
         "metadata.jsonl:1 (gone.png): there is no such file",
         "metadata.jsonl:2 (number.png): its caption is 7",
         "bare.png: it has no caption",
         "blank.png: it has no caption",
         "latin.png: latin.txt is not UTF-8",
-        "empty.png: it is no picture",
+        "empty.png: it is no image",
         "lfs.jpg: it is a Git LFS pointer",
         "cut.png: it is damaged",
         "data.prompt",
@@ -395,7 +395,7 @@ def test_a_bucket_keeps_the_area_and_crops_little(resolution, multiple, width, h
 
 
 def test_a_crop_takes_the_middle():
-    image = pipelines.picture((20, 8), seed=0)
+    image = pipelines.image((20, 8), seed=0)
     crop = Crop(image.size, (8, 8))
 
     assert crop.corner == (6, 0)

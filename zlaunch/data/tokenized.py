@@ -1,4 +1,4 @@
-"""Tokenises a dataset once, into Arrow files that every rank and every later run reads."""
+"""Tokenizes a dataset once, into Arrow files that every rank and every later run reads."""
 
 import json
 import multiprocessing
@@ -37,13 +37,13 @@ BATCH_TOKENS = 50_000  # A rank reads a whole batch for each sequence that it ne
 
 
 @dataclass(frozen=True)
-class Tokenised:
+class Tokenized:
     """Every row that was read, with those that have nothing to learn from."""
 
     table: Dataset
 
     @classmethod
-    def open(cls, folder: Path) -> "Tokenised":
+    def open(cls, folder: Path) -> "Tokenized":
         return cls(datasets.concatenate_datasets([Dataset.from_file(str(f)) for f in sorted(folder.glob("*.arrow"))]))
 
     def column(self, name: str) -> Any:
@@ -83,7 +83,7 @@ class Tokenised:
         return self.column("first").cumsum()
 
 
-def tokenise(sources: list[RowSource], columns: Columns, encoder: Encoder, settings: Any, progress: Progress) -> Path:
+def tokenize(sources: list[RowSource], columns: Columns, encoder: Encoder, settings: Any, progress: Progress) -> Path:
     """The cache folder of these rows. `settings` is whatever else decides their tokens, as JSON values."""
     code = [file_digest(file) for file in sorted(Path(__file__).parent.rglob("*.py"))]
     # Images are named from where the data file lies.
@@ -97,8 +97,8 @@ def tokenise(sources: list[RowSource], columns: Columns, encoder: Encoder, setti
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             progress.stage(f"Reading {names}")
             raw = RawRows(Path(scratch, "raw.arrow"), selected_rows(sources, columns, progress))
-            progress.stage(f"Tokenising {names}")
-            draft = Path(scratch, "tokenised")
+            progress.stage(f"Tokenizing {names}")
+            draft = Path(scratch, "tokenized")
             draft.mkdir()
             _encode(raw, draft, encoder, columns.layouts, progress)
             write_index(draft)
@@ -120,7 +120,7 @@ def _is_sound(folder: Path) -> bool:
         is_whole = json.loads((folder / MANIFEST).read_bytes()) == _digests(folder)
     except (OSError, ValueError):
         return False
-    return is_whole and Tokenised.open(folder).images_are_unchanged()
+    return is_whole and Tokenized.open(folder).images_are_unchanged()
 
 
 def _digests(folder: Path) -> dict[str, str]:

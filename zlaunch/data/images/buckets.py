@@ -1,11 +1,11 @@
-"""The few sizes that pictures are brought to, so that those of one size make a batch."""
+"""The few sizes that images are brought to, so that those of one size make a batch."""
 
 import math
 from typing import NamedTuple
 
 from PIL import Image, ImageOps
 
-from zlaunch.data.pictures.decode import Size
+from zlaunch.data.images.decode import Size
 
 USUAL_STEP = 64
 
@@ -24,7 +24,7 @@ def nearest(size: Size, buckets: list[Size]) -> int:
 
 
 class Crop(NamedTuple):
-    """The middle of a picture that was scaled to cover its bucket. Places are in the scaled picture's pixels."""
+    """The middle of an image that was scaled to cover its bucket. Places are in the scaled image's pixels."""
 
     original: Size
     size: Size
@@ -38,5 +38,5 @@ class Crop(NamedTuple):
         left, top = (round((has * self.scale - side) / 2) for side, has in zip(self.size, self.original, strict=True))
         return left, top
 
-    def of(self, picture: Image.Image) -> Image.Image:
-        return ImageOps.fit(picture, self.size, Image.Resampling.LANCZOS)
+    def of(self, image: Image.Image) -> Image.Image:
+        return ImageOps.fit(image, self.size, Image.Resampling.LANCZOS)

@@ -32,7 +32,7 @@ def _as_stored(path: Path) -> Path | None:
 
 
 def _closest(wanted: str, folder: Path) -> str | None:
-    """None where two names are equally close, since either could be the wrong picture."""
+    """None where two names are equally close, since either could be the wrong image."""
     try:
         alike = _listing(folder.absolute(), folder.stat().st_mtime_ns).get(folded(wanted), [])
     except (OSError, ValueError):

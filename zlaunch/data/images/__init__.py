@@ -1,0 +1,1 @@
+"""Images and their captions: found, checked, sorted into buckets and decoded."""

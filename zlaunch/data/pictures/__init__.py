@@ -1,1 +1,0 @@
-"""Pictures and their captions: found, checked, sorted into buckets and decoded."""
