@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.memory import LARGE
 from tests.support import jobs, tiny
-from zlaunch.weights.source import Source
+from zlaunch.tensors.stream import Source
 
 PEAK = """
 import atexit, sys

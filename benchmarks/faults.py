@@ -21,8 +21,8 @@ import torch
 
 from tests.support import jobs, tiny
 from tests.support.files import tensors_in
-from zlaunch.run_folder import RunFolder
-from zlaunch.weights.checkpoint import Checkpoint
+from zlaunch.run.folder import RunFolder
+from zlaunch.tensors.checkpoint import Checkpoint
 
 SIZES = {"hidden_size": 384, "intermediate_size": 1025, "num_hidden_layers": 4, "attention_dropout": 0.1}
 DISK_BYTES = 400_000_000

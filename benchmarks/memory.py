@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from tests.support import jobs, tiny
-from zlaunch.weights.source import Source
+from zlaunch.tensors.stream import Source
 
 RANKS = 4
 LARGE = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 22, "num_attention_heads": 16}

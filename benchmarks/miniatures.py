@@ -13,8 +13,7 @@ import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from zlaunch.rehearsal.language import shrunk, try_text
-from zlaunch.rehearsal.verdict import CannotShrink
+from zlaunch.rehearse.language import CannotShrink, shrunk, try_text
 
 
 def outcome(name: str) -> tuple[str, str]:

@@ -8,8 +8,8 @@ import torch
 
 from tests.support import jobs
 from zlaunch.advice import advice, unforeseen
+from zlaunch.compat.versions import check_versions
 from zlaunch.errors import ZlaunchError
-from zlaunch.libraries import check_versions
 
 
 def raised(work):

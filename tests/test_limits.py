@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from zlaunch import limits
+from zlaunch import host
 from zlaunch.compat.pytorch import has_pinned_memory_limits
-from zlaunch.launch.environment import rank_environment
+from zlaunch.launch.ranks import rank_environment
 from zlaunch.plan.hardware import Machine
 
 GB = 10**9
@@ -57,8 +57,8 @@ def test_the_tightest_cgroup_limits_threads_and_memory(tmp_path, monkeypatch, na
     for path, text in {"own": own.strip(), **files}.items():
         (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / path).write_text(f"{text}\n")
-    monkeypatch.setattr(limits, "CGROUPS", tmp_path)
-    monkeypatch.setattr(limits, "OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(host, "CGROUPS", tmp_path)
+    monkeypatch.setattr(host, "OWN_CGROUPS", tmp_path / "own")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(128))
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=1000 * GB, available=500 * GB))
     monkeypatch.setattr(psutil.Process, "memory_info", lambda _: SimpleNamespace(rss=7))

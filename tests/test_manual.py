@@ -77,7 +77,7 @@ def test_every_command_flag_and_page_is_in_the_manual():
 
 
 def test_the_commands_of_the_other_pages_run(tmp_path):
-    """In the pages' order, beside the files that they name. tests/own_code runs the example of `zlaunch run`."""
+    """In the pages' order, beside the files that they name. tests/custom runs the example of `zlaunch run`."""
     home = tmp_path / "home"
     tiny.save_model(home / "HuggingFaceTB/SmolLM2-135M-Instruct")
     for name in ("configs", "examples"):

@@ -11,7 +11,7 @@ from tests.support import jobs
 from tests.support.files import contents
 from zlaunch.errors import UsageError, ZlaunchError
 from zlaunch.plan.plan import Plan
-from zlaunch.run_folder import RunFolder
+from zlaunch.run.folder import RunFolder
 from zlaunch.spec import SpecFile
 
 

@@ -7,14 +7,19 @@ import pkgutil
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from zlaunch.script import Session
-    from zlaunch.tasks.own.task import CustomTask
-    from zlaunch.tasks.task import Batch, Runner
+    from zlaunch.tasks.base import Batch, Runner
+    from zlaunch.tasks.custom.task import CustomTask
+    from zlaunch.training.session import Session
 
 __version__ = "0.2.0"
 __all__ = ["Batch", "CustomTask", "Runner", "Session"]
 
-_HOMES = {"Batch": "tasks.task", "CustomTask": "tasks.own.task", "Runner": "tasks.task", "Session": "script"}
+_HOMES = {
+    "Batch": "tasks.base",
+    "CustomTask": "tasks.custom.task",
+    "Runner": "tasks.base",
+    "Session": "training.session",
+}
 
 
 def __getattr__(name: str) -> Any:

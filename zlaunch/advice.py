@@ -2,7 +2,7 @@
 
 import re
 
-from zlaunch.libraries import libraries, to_install
+from zlaunch.compat.versions import libraries, to_install
 
 _SMALLER_STEPS = (
     "set zero.resident: false, lower train.micro_batch_size or data.max_length, "

@@ -12,7 +12,7 @@ import typer
 
 from zlaunch import __version__
 from zlaunch.errors import Stopped, ZlaunchError
-from zlaunch.screen.text import printable
+from zlaunch.ui.text import printable
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -57,10 +57,10 @@ def init(
     debug: Debug = False,
 ) -> None:
     """Write a commented spec that runs, with sample data."""
-    from zlaunch.commands import init as command
+    from zlaunch import commands
 
     with _reporting_errors(debug):
-        command.init(path, task, source)
+        commands.init(path, task, source)
 
 
 @app.command(context_settings=TAKES_OVERRIDES)
@@ -72,10 +72,10 @@ def data(
     debug: Debug = False,
 ) -> None:
     """Show every sequence as it will be trained, without loading or downloading weights."""
-    from zlaunch.commands import data as command
+    from zlaunch import commands
 
     with _reporting_errors(debug):
-        command.data(spec, overrides or (), rows=rows, as_json=as_json)
+        commands.data(spec, overrides or (), rows=rows, as_json=as_json)
 
 
 @app.command(context_settings=TAKES_OVERRIDES)
@@ -88,19 +88,19 @@ def plan(
     debug: Debug = False,
 ) -> None:
     """Say what the job would do and whether it fits, without loading or downloading weights."""
-    from zlaunch.commands import plan as command
+    from zlaunch import commands
 
     with _reporting_errors(debug):
-        command.plan(spec, overrides or (), gpus=gpus, as_json=as_json, emit=emit)
+        commands.plan(spec, overrides or (), gpus=gpus, as_json=as_json, emit=emit)
 
 
 @app.command(context_settings=TAKES_OVERRIDES)
 def rehearse(spec: SpecPath, overrides: Overrides = None, debug: Debug = False) -> None:
     """Run the whole job in miniature on CPU ranks, with random weights. It leaves `output` alone."""
-    from zlaunch.commands import rehearse as command
+    from zlaunch import commands
 
     with _reporting_errors(debug):
-        command.rehearse(spec, overrides or ())
+        commands.rehearse(spec, overrides or ())
 
 
 @app.command(context_settings=TAKES_OVERRIDES)
@@ -112,10 +112,10 @@ def train(
     debug: Debug = False,
 ) -> None:
     """Train, or continue the run in `output`. Then save and verify the result."""
-    from zlaunch.commands import train as command
+    from zlaunch import commands
 
     with _reporting_errors(debug):
-        command.train(spec, overrides or (), restart, accept_changes)
+        commands.train(spec, overrides or (), restart, accept_changes)
 
 
 @app.command(context_settings={"allow_interspersed_args": False})  # what follows the script is the script's
@@ -128,10 +128,10 @@ def run(
     debug: Debug = False,
 ) -> None:
     """Run your own script on every rank, under the spec's ZeRO-3 settings. Then check what it saved."""
-    from zlaunch.commands import run as command
+    from zlaunch import commands
 
     with _reporting_errors(debug):
-        command.run(spec, script, arguments or (), restart, accept_changes)
+        commands.run(spec, script, arguments or (), restart, accept_changes)
 
 
 @app.command()
@@ -149,10 +149,10 @@ def sample(
     debug: Debug = False,
 ) -> None:
     """Try a result through the stock loader."""
-    from zlaunch.commands import sample as command
+    from zlaunch import commands
 
     with _reporting_errors(debug):
-        command.sample(
+        commands.sample(
             path,
             prompt,
             image=image,
@@ -173,10 +173,10 @@ def inspect(
     debug: Debug = False,
 ) -> None:
     """Say what a model, adapter or checkpoint is, what is wrong with it, and the command that mends it."""
-    from zlaunch.commands import inspect as command
+    from zlaunch import commands
 
     with _reporting_errors(debug):
-        raise typer.Exit(0 if command.inspect(path, as_json) else 1)
+        raise typer.Exit(0 if commands.inspect(path, as_json) else 1)
 
 
 @app.command()
@@ -194,10 +194,10 @@ def export(
     debug: Debug = False,
 ) -> None:
     """Make a loadable adapter or model from a checkpoint, zlaunch's or another tool's. It needs no GPU."""
-    from zlaunch.commands import export as command
+    from zlaunch import commands
 
     with _reporting_errors(debug):
-        command.export(
+        commands.export(
             path,
             out,
             merge=merge,
@@ -212,9 +212,9 @@ def export(
 @app.command()
 def schema() -> None:
     """Print the spec's JSON Schema, which gives editors completion."""
-    from zlaunch.commands import schema as command
+    from zlaunch import commands
 
-    command.schema()
+    commands.schema()
 
 
 @app.command()
@@ -226,10 +226,10 @@ def doctor(
     debug: Debug = False,
 ) -> None:
     """Check this machine: versions, GPUs, compiler, shared memory and a real all-reduce."""
-    from zlaunch.commands import doctor as command
+    from zlaunch.doctor.command import doctor as check
 
     with _reporting_errors(debug):
-        raise typer.Exit(0 if command.doctor(full, report) else 1)
+        raise typer.Exit(0 if check(full, report) else 1)
 
 
 def _open_closed_streams() -> None:

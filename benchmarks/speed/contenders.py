@@ -12,7 +12,7 @@ from typing import Any
 
 import yaml
 
-from zlaunch.launch.environment import rank_environment
+from zlaunch.launch.ranks import rank_environment
 
 WARM_UP_STEPS = 2
 HERE = Path(__file__).parent

@@ -13,12 +13,12 @@ from peft import LoraConfig, get_peft_model
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from zlaunch.data.batches import batches, deal_by_tokens
-from zlaunch.data.encode import Encoder
-from zlaunch.data.layouts import parse
+from zlaunch.data.batches import balance_by_tokens, batches
+from zlaunch.data.text.encode import RowEncoder
+from zlaunch.data.text.layouts import parse
 from zlaunch.spec.schema import DataSpec
-from zlaunch.tasks import kernels
-from zlaunch.tasks.token_losses import TokenLosses
+from zlaunch.tasks.language import kernels
+from zlaunch.tasks.language.loss import TokenLosses
 
 spec = yaml.safe_load(Path(sys.argv[1]).read_text())
 train = spec["train"]
@@ -26,7 +26,7 @@ device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if torch.cuda.is_av
 dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
 
 tokenizer = AutoTokenizer.from_pretrained(spec["model"]["path"])
-encoder = Encoder(tokenizer, spec["data"]["max_length"], data=DataSpec(template=spec["data"]["template"]))
+encoder = RowEncoder(tokenizer, spec["data"]["max_length"], data=DataSpec(template=spec["data"]["template"]))
 lines = Path(spec["data"]["path"]).read_text().splitlines()
 encoded = [sequence for line in lines for sequence in encoder(parse(json.loads(line))).sequences]
 tokens = [sequence.tokens.tolist() for sequence in encoded]
@@ -52,7 +52,7 @@ optimizer = torch.optim.AdamW([master], train["learning_rate"], weight_decay=0, 
 
 metrics = []
 for rows in batches(np.arange(len(tokens)), train["batch_size"]):
-    ((own, _),) = deal_by_tokens(rows, sizes, dist.get_world_size(), len(rows), sys.maxsize)[dist.get_rank()]
+    ((own, _),) = balance_by_tokens(rows, sizes, dist.get_world_size(), len(rows), sys.maxsize)[dist.get_rank()]
     losses = token_losses([tokens[row] for row in own], [trained[row] for row in own], device)
     loss = losses.sum() / sum(sum(trained[row]) for row in rows)
     gradient = parameters_to_vector(torch.autograd.grad(loss, parameters))

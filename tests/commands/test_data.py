@@ -12,14 +12,14 @@ from tests.support import jobs, launchers, oracle, templates, tiny
 from tests.support.files import tensors_in
 from tests.support.older import forget_keys
 from tests.support.rescue import exported
-from zlaunch.commands.train_job import prepare_job
 from zlaunch.errors import UsageError
+from zlaunch.job.train import prepare_job
 from zlaunch.plan.hardware import Machine
-from zlaunch.run_folder import RunFolder
-from zlaunch.screen.screen import Screen
+from zlaunch.run.events import Summary
+from zlaunch.run.folder import RunFolder
 from zlaunch.spec import SpecFile
-from zlaunch.tasks.reader import position_limit
-from zlaunch.training.summary import Summary
+from zlaunch.tasks.language.tokenizer import position_limit
+from zlaunch.ui.screen import Screen
 
 TEMPLATED = {"template": True}
 

@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM
 
 from tests.support import faults, jobs, launchers, oracle, pages, tiny
 from tests.support.sweeps import sweep
-from zlaunch.data.encode import Encoder
+from zlaunch.data.text.encode import RowEncoder
 
 STRAY_CONFIG = "distributed_type: FSDP\nnum_processes: 7\nmixed_precision: fp16\n"
 STRAY_VARIABLES = {
@@ -121,8 +121,8 @@ def test_a_second_run_leaves_the_result_alone(offloaded):
 
 
 def tokenize_slowly():
-    encode = Encoder.__call__
-    Encoder.__call__ = lambda *arguments: time.sleep(1) or encode(*arguments)
+    encode = RowEncoder.__call__
+    RowEncoder.__call__ = lambda *arguments: time.sleep(1) or encode(*arguments)
 
 
 def test_two_jobs_at_once_and_preprocessing_slower_than_the_timeout(launch, tmp_path, llama, data, rows):

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from zlaunch.data.batches import deal, deal_by_tokens, global_batches
+from zlaunch.data.batches import balance_by_tokens, global_batches, split_over_ranks
 
 
 @given(st.integers(1, 40), st.integers(1, 12), st.integers(0, 2**32 - 1), st.booleans())
@@ -29,7 +29,7 @@ def test_the_order_of_a_seed_never_changes():
 @given(st.lists(st.integers(1, 99), min_size=1, max_size=30), st.integers(1, 5), st.integers(1, 6))
 def test_dealing_counts_each_row_once_in_equally_many_micro_batches(sizes, ranks, most_rows):
     """Failure kind 29."""
-    hands = deal(np.arange(len(sizes)), np.array(sizes), ranks, most_rows)
+    hands = split_over_ranks(np.arange(len(sizes)), np.array(sizes), ranks, most_rows)
 
     parts = [part for hand in hands for part in hand]
     assert sorted(row for part in parts if part.counts for row in part.rows) == list(range(len(sizes)))
@@ -43,7 +43,7 @@ def test_dealing_counts_each_row_once_in_equally_many_micro_batches(sizes, ranks
     st.lists(st.integers(1, 99), min_size=1, max_size=30), st.integers(1, 5), st.integers(1, 30), st.integers(1, 900)
 )
 def test_dealing_by_tokens_keeps_both_limits(sizes, ranks, most_rows, most_tokens):
-    hands = deal_by_tokens(np.arange(len(sizes)), np.array(sizes), ranks, most_rows, most_tokens)
+    hands = balance_by_tokens(np.arange(len(sizes)), np.array(sizes), ranks, most_rows, most_tokens)
 
     parts = [part for hand in hands for part in hand]
     assert sorted(row for part in parts if part.counts for row in part.rows) == list(range(len(sizes)))
@@ -63,5 +63,5 @@ def test_dealing_by_tokens_keeps_both_limits(sizes, ranks, most_rows, most_token
     ],
 )
 def test_ranks_get_equal_tokens_in_the_fewest_micro_batches(sizes, most_tokens, loads):
-    hands = deal_by_tokens(np.arange(len(sizes)), np.array(sizes), 2, len(sizes), most_tokens)
+    hands = balance_by_tokens(np.arange(len(sizes)), np.array(sizes), 2, len(sizes), most_tokens)
     assert [[sum(sizes[row] for row in part.rows) for part in hand] for hand in hands] == loads

@@ -10,9 +10,9 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, train
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
 from tests.support import templates, tiny
-from zlaunch.data import tokens
 from zlaunch.data.cells import BadRow
-from zlaunch.data.encode import Encoder
+from zlaunch.data.text import chat
+from zlaunch.data.text.encode import RowEncoder
 from zlaunch.errors import UsageError
 from zlaunch.spec.schema import DataSpec
 
@@ -40,7 +40,7 @@ def turns(pairs):
 
 def encoded(row, jinja=tiny.CHATML, max_length=999, tokenizer=None, columns=None, **data):
     tokenizer = tokenizer or tiny.tokenizer(jinja)
-    return templates.records(row, Encoder(tokenizer, max_length, data=DataSpec(**data)), columns=columns), tokenizer
+    return templates.records(row, RowEncoder(tokenizer, max_length, data=DataSpec(**data)), columns=columns), tokenizer
 
 
 def shown(*arguments, **settings):
@@ -456,6 +456,6 @@ def test_no_token_spans_the_end_of_a_prompt(kind, opening):
 
 @pytest.mark.parametrize("kind", ["bytes", "sentencepiece"])
 def test_text_that_is_tokenized_in_chunks_has_the_tokens_of_the_whole(kind, monkeypatch):
-    monkeypatch.setattr(tokens, "CHUNK_CHARACTERS", 40)
+    monkeypatch.setattr(chat, "CHUNK_CHARACTERS", 40)
     tokenizer, text = merging_tokenizer(kind, None), "Hi Ho\n\nuser Hi  Ho assistant " * 30
-    assert tokens.Tokenizing(tokenizer).of(text).tolist() == tokenizer(text).input_ids
+    assert chat.Tokenizing(tokenizer).of(text).tolist() == tokenizer(text).input_ids

@@ -14,15 +14,17 @@ import pytest
 
 from tests.support import jobs, tiny
 from zlaunch.cache import cache_folder, caching_in, digest_of
-from zlaunch.data import raw_rows, sources, tokenized
-from zlaunch.data.indexed import Indexed
+from zlaunch.data import sources
 from zlaunch.data.readers import read_file
+from zlaunch.data.text import cache
+from zlaunch.data.text.cache import TokenIndex
 from zlaunch.errors import UsageError
 from zlaunch.progress import Progress
-from zlaunch.screen import screen
 from zlaunch.spec import SpecFile
-from zlaunch.tasks import sft_data, task_class
-from zlaunch.tasks.sft import Sft
+from zlaunch.tasks import task_class
+from zlaunch.tasks.language import data
+from zlaunch.tasks.language.sft import Sft
+from zlaunch.ui import screen
 
 # What a reader that guesses types would change.
 ROWS = [
@@ -54,8 +56,8 @@ def read(tmp_path, llama, monkeypatch):
     def read(place, **keys):
         spec = SpecFile(jobs.write_spec(tmp_path, llama, "", data_keys={"path": place} | keys)).spec
         read.notes = Notes()
-        read.inputs = Sft.fetch(spec, read.notes)["data"]
-        training, validation = sft_data.open_examples(spec, read.inputs)
+        read.inputs = Sft.prepare(spec, read.notes)["data"]
+        training, validation = data.open_examples(spec, read.inputs)
         read.validation = texts(validation)
         return texts(training)
 
@@ -179,7 +181,7 @@ def test_running_text_trains_whole_with_one_eos_at_its_end(read):
 
     assert read.inputs["rows"]["read"] > 1  # the reader gives a long file in several rows
     assert sum(piece.count("</s>") for piece in pieces) == pieces[-1].count("</s>") == 1
-    targets = Indexed(Path(read.inputs["train"])).examples(np.arange(len(pieces))).targets
+    targets = TokenIndex(Path(read.inputs["train"])).examples(np.arange(len(pieces))).targets
     assert targets.sum() == len(text) + 1
 
 
@@ -239,7 +241,7 @@ def test_another_encoding_is_named(read, encoding):
 def test_rows_are_tokenized_once_and_again_when_anything_changes(read, monkeypatch):
     read(save("a.jsonl", JSONL))
     with monkeypatch.context() as patch:
-        patch.delattr(tokenized, "_encode")
+        patch.delattr(cache, "_encode")
         assert read("a.jsonl") == TEXTS
 
     assert read("a.jsonl", max_length=6) == ["<s>NA202", "<s>true1"]
@@ -247,8 +249,8 @@ def test_rows_are_tokenized_once_and_again_when_anything_changes(read, monkeypat
 
 
 def test_several_processes_keep_the_order_and_name_a_bad_row(read, monkeypatch):
-    monkeypatch.setattr(raw_rows, "WORK_PER_PROCESS", 1)
-    monkeypatch.setattr(raw_rows, "BATCH_ROWS", 2)
+    monkeypatch.setattr(cache, "WORK_PER_PROCESS", 1)
+    monkeypatch.setattr(cache, "BATCH_ROWS", 2)
     assert read(save("many.jsonl", JSONL * 3)) == TEXTS * 3
     with pytest.raises(UsageError, match=r"many\.jsonl:10: `text` must be text"):
         read(save("many.jsonl", JSONL * 3 + '{"text": {}}'))
@@ -368,7 +370,7 @@ def test_a_cache_that_cannot_be_written_is_named(read):
 def test_reading_and_tokenizing_report_their_counts(read, monkeypatch, work_per_process):
     reports = []
     monkeypatch.setattr(Notes, "advance", lambda _, *report: reports.append(report), raising=False)
-    monkeypatch.setattr(raw_rows, "WORK_PER_PROCESS", work_per_process)
+    monkeypatch.setattr(cache, "WORK_PER_PROCESS", work_per_process)
     read(save("a.jsonl", (json.dumps({"text": "a", "unused": "b" * 1000}) + "\n") * 250))
 
     size = Path("a.jsonl").stat().st_size

@@ -19,13 +19,13 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from zlaunch.data import sampling
-from zlaunch.data.columns import Columns
-from zlaunch.data.raw_rows import header_of
-from zlaunch.data.readers import Header, arrow, excel, files, text
-from zlaunch.data.readers.rows import MAX_ROW_CHARACTERS
-from zlaunch.data.sampling import Sampled
+from zlaunch.data import readers, subsample
+from zlaunch.data.readers import Header, arrow, files, tables
+from zlaunch.data.readers.files import MAX_ROW_CHARACTERS
 from zlaunch.data.sources import Opener, training_sources, validation_sources
+from zlaunch.data.subsample import Sampled
+from zlaunch.data.text.cache import header_of
+from zlaunch.data.text.layouts import Columns
 from zlaunch.errors import UsageError
 from zlaunch.progress import Progress
 from zlaunch.spec.schema import DataSpec
@@ -245,7 +245,7 @@ def test_prose_is_not_taken_for_a_table(prose):
 
 @pytest.mark.parametrize("ending", ["\n\n", "\n", " ", ""])
 def test_a_long_document_comes_whole_in_pieces(monkeypatch, ending):
-    monkeypatch.setattr(text, "PIECE_CHARACTERS", 100)
+    monkeypatch.setattr(readers, "PIECE_CHARACTERS", 100)
     document = "".join(f"w{number}{ending}" for number in range(500))
     places, pieces = zip(*located(save("a.txt", document)), strict=True)
 
@@ -377,7 +377,7 @@ def test_the_limit_on_a_row_holds_for_every_format(opener, form):
 
 
 def test_the_limit_holds_where_a_plan_only_dips_into_a_file(monkeypatch):
-    monkeypatch.setattr(sampling, "SCANNED_BYTES", 1000)
+    monkeypatch.setattr(subsample, "SCANNED_BYTES", 1000)
     with pytest.raises(UsageError, match=r"at byte .* a line is at most"):
         read(save_long_row("a.jsonl", "x" * 2 * MAX_ROW_CHARACTERS), Sampled(HEADER))
 
@@ -390,7 +390,7 @@ def test_the_limit_is_on_characters_and_not_on_images():
 
 def test_what_would_unpack_to_too_much_is_refused_unread(opener, monkeypatch):
     monkeypatch.setattr(arrow, "BATCH_BYTES", 10**5)
-    monkeypatch.setattr(excel, "MAX_UNPACKED_BYTES", 10**5)
+    monkeypatch.setattr(tables, "MAX_UNPACKED_BYTES", 10**5)
     pyarrow.parquet.write_table(pyarrow.table({"text": ["x" * 10**6]}), "a.parquet", compression="zstd")
     save("a.xlsx", zipped({"xl/sharedStrings.xml": "x" * 10**6}))
     save("a.txt.gz", gzip.compress(b" " * 2 * MAX_ROW_CHARACTERS, 1))

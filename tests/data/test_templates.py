@@ -13,9 +13,9 @@ from transformers.utils import chat_template_utils
 from tests.support import templates
 from tests.support.sweeps import sweep
 from tests.support.templates import NAMES, shown, trained
-from zlaunch.data import rendering
-from zlaunch.data.pairs import PAIR_LAYOUTS
-from zlaunch.data.rendering import TEMPLATE_DATE
+from zlaunch.data.text import template as rendering
+from zlaunch.data.text.layouts import PAIR_LAYOUTS
+from zlaunch.data.text.template import TEMPLATE_DATE
 from zlaunch.errors import UsageError
 
 PARAMETERS = {

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from zlaunch.data.workers import in_workers
+from zlaunch.data.prefetch import in_workers
 from zlaunch.errors import UsageError, ZlaunchError
 
 

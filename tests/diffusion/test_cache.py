@@ -16,9 +16,9 @@ from tests.support import jobs, pipelines
 from tests.support.files import flip_a_bit, tensors_in
 from tests.support.sweeps import each
 from zlaunch.cache import cache_folder
-from zlaunch.commands.train_rank import train_rank
 from zlaunch.errors import UsageError
 from zlaunch.training import loop
+from zlaunch.training.loop import train_rank
 
 
 def counting(run):

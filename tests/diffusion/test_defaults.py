@@ -12,13 +12,13 @@ from PIL import Image
 from tests.support import diffusion_oracle as oracle
 from tests.support import jobs, launchers, pipelines
 from zlaunch.errors import UsageError
+from zlaunch.generate.images import generate_image
+from zlaunch.generate.result import loadable_result
+from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.progress import Progress
-from zlaunch.sampling.drawing import draw
-from zlaunch.sampling.usable import usable
 from zlaunch.spec import SpecFile
-from zlaunch.tasks.diffusion import settings
+from zlaunch.tasks.diffusion import task
 from zlaunch.tasks.diffusion.families import family_of
-from zlaunch.weights.pipeline import PipelineFolder
 
 INDEX, SCHEDULER = "model_index.json", "scheduler/scheduler_config.json"
 QWEN = {"base_shift": 0.5, "max_shift": 0.9, "base_image_seq_len": 256, "max_image_seq_len": 8192}
@@ -41,8 +41,8 @@ def spec_for(tmp_path, pipeline_of, images):
 def resolved(path, *overrides):
     spec = SpecFile(path, overrides).spec
     family = family_of(PipelineFolder(Path(spec.model.path)), spec)
-    settings.check_sampling(spec, family, Progress())
-    return settings.resolved(spec, family)
+    task.check_sampling(spec, family, Progress())
+    return task.resolved(spec, family)
 
 
 @pytest.mark.parametrize(
@@ -120,7 +120,7 @@ def test_a_distilled_model_draws_with_its_own_steps_in_a_run_and_outside_it(tmp_
     assert oracle.difference(expected, Image.open(job.output / "samples/step-1/0.png")) <= 1
 
     pipeline.default_sample_size = 8
-    assert oracle.difference(expected, draw(pipeline, usable(result), "a hen", 0)) <= 1
+    assert oracle.difference(expected, generate_image(pipeline, loadable_result(result), "a hen", 0)) <= 1
 
 
 def test_sample_takes_steps_and_guidance_and_says_when_it_may_need_them(tmp_path, spec_for):

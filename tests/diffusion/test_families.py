@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from tests.support import diffusion_oracle as oracle
 from tests.support import jobs, pipelines
 from tests.support.sweeps import each
-from zlaunch.commands.train_rank import train_rank
+from zlaunch.training.loop import train_rank
 
 PROMPTS = ["a blue hen", "a fox", "7"]
 WIDE = (32, 8)

@@ -15,15 +15,14 @@ from hypothesis import strategies as st
 from PIL import ExifTags, Image
 
 from tests.support import pipelines
-from zlaunch.data.batches import deal_by_shape
+from zlaunch.data.batches import group_by_shape
 from zlaunch.data.images import decode as decoding
-from zlaunch.data.images.buckets import Crop, bucket_sizes, nearest
-from zlaunch.data.images.decode import BadImage, checked_size, decode
-from zlaunch.data.vision import with_image_files
+from zlaunch.data.images.decode import BadImage, Crop, bucket_sizes, checked_size, decode, nearest
+from zlaunch.data.text.vision import with_image_files
 from zlaunch.errors import UsageError
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
-from zlaunch.tasks.diffusion.images import find_images
+from zlaunch.tasks.diffusion.dataset import find_images
 
 UPRIGHT = pipelines.image((6, 4), seed=0)
 GREY = np.asarray(UPRIGHT)[..., 0]
@@ -345,7 +344,7 @@ def test_the_check_counts_its_images(tmp_path, place):
 
 
 def test_threads_together_decode_no_more_pixels_than_the_budget(monkeypatch):
-    monkeypatch.setattr(decoding, "_PIXELS", decoding.Budget(2 * UPRIGHT.width * UPRIGHT.height))
+    monkeypatch.setattr(decoding, "_PIXELS", decoding.DecodeBudget(2 * UPRIGHT.width * UPRIGHT.height))
     two_at_once, open_now, most = threading.Barrier(2, timeout=60), set(), []
 
     def resize(image):
@@ -404,7 +403,7 @@ def test_a_crop_takes_the_middle():
 
 @given(st.lists(st.integers(0, 3), min_size=1, max_size=30), st.integers(1, 5), st.integers(1, 6))
 def test_dealing_by_shape_loses_no_row_and_keeps_the_ranks_in_step(shapes, ranks, most_rows):
-    hands = deal_by_shape(np.arange(len(shapes)), np.array(shapes), ranks, most_rows)
+    hands = group_by_shape(np.arange(len(shapes)), np.array(shapes), ranks, most_rows)
     dealt = [batch for hand in hands for batch in hand]
 
     assert len({len(hand) for hand in hands}) == 1

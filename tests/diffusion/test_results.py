@@ -14,9 +14,9 @@ from safetensors.torch import load_file, save_file
 from tests.support import diffusion_oracle as oracle
 from tests.support import jobs, launchers, pipelines, single_file
 from zlaunch.errors import UsageError
+from zlaunch.models.single_file import converted
 from zlaunch.progress import Progress
 from zlaunch.spec.schema import ModelSpec
-from zlaunch.weights.single_file import converted
 
 QUICKLY = {"optimizer": "adamw", "learning_rate": 0.02}
 DRAWING = {"prompts": ["a hen"], "inference_steps": 2}

@@ -11,14 +11,15 @@ from safetensors.torch import load_file, save_file
 from transformers.models.mistral import modeling_mistral
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
-from zlaunch.doctor import comparisons, jobs, kernels
-from zlaunch.doctor.comparisons import Trained
+from zlaunch.doctor import full, jobs, kernels
+from zlaunch.doctor.full import Trained
+from zlaunch.doctor.hardware import Usage
 from zlaunch.doctor.job_files import write_job
-from zlaunch.doctor.usage import Usage
 from zlaunch.plan.hardware import Machine
 from zlaunch.plan.memory import PROCESS, Memory
-from zlaunch.tasks import head, packing
-from zlaunch.tasks.attention import RowMasks
+from zlaunch.tasks.language import kernels as packing
+from zlaunch.tasks.language import loss
+from zlaunch.tasks.language.kernels import RowMasks
 
 GB = 10**9
 NO_GPU = Machine(gpus=0, gpu_name="", gpu_memory=0, gpus_have_bf16=True, host_memory=16 * GB)
@@ -32,37 +33,39 @@ def job(tmp_path):
 
 def checked(name, job):
     torch.manual_seed(0)
-    return comparisons.kernel(name, [kernels.KERNELS[name].check(job, torch.device("cpu"))])
+    return full.kernel(name, [kernels.KERNELS[name].check(job, torch.device("cpu"))])
 
 
 def rows_that_leak(monkeypatch):
-    joined = packing.joined
-    monkeypatch.setattr(packing, "joined", lambda model, rows, on: joined(model, [rows[0] + rows[1], *rows[2:]], on))
+    joined = packing.packed_inputs
+    monkeypatch.setattr(
+        packing, "packed_inputs", lambda model, rows, on: joined(model, [rows[0] + rows[1], *rows[2:]], on)
+    )
 
 
 def window_too_wide(monkeypatch):
-    joined = packing.joined
+    joined = packing.packed_inputs
 
     def widened(model, *rest):
         if isinstance(model, modeling_mistral.MistralForCausalLM):
             model.config.sliding_window += 1
         return joined(model, *rest)
 
-    monkeypatch.setattr(packing, "joined", widened)
+    monkeypatch.setattr(packing, "packed_inputs", widened)
 
 
 def gradient_too_small(monkeypatch):
-    monkeypatch.setattr(head.Finish, "slope", lambda *_: 0.9)
+    monkeypatch.setattr(loss.LogitTransform, "slope", lambda *_: 0.9)
 
 
 def last_chunk_repeats_the_first(monkeypatch):
-    chunks = head._chunks
+    chunks = loss._chunks
 
     def wrong(*arguments):
         first, *others = chunks(*arguments)
         return [first, *((slice(0, len(raw)), raw, logits) for _, raw, logits in others)]
 
-    monkeypatch.setattr(head, "_chunks", wrong)
+    monkeypatch.setattr(loss, "_chunks", wrong)
 
 
 def decay_in_the_gradient(monkeypatch):
@@ -80,7 +83,7 @@ def experts_that_drift_in_16_bits(monkeypatch):
 
 
 def scales_of_other_blocks(monkeypatch):
-    from zlaunch.weights import nf4
+    from zlaunch.models import nf4
 
     state = nf4.QuantState
     monkeypatch.setattr(nf4, "QuantState", lambda scales, *rest, **more: state(scales.roll(1), *rest, **more))
@@ -121,7 +124,7 @@ def test_a_wrong_liger_kernel_fails(job, monkeypatch):
 @pytest.mark.parametrize("wrong", [0.2, math.inf])
 def test_one_wrong_gpu_of_eight_is_named(wrong):
     answers = [[["bf16", wrong if rank == 5 else 0.002, 0.01, ""]] for rank in range(8)]
-    finding = comparisons.kernel("Matmul", answers)
+    finding = full.kernel("Matmul", answers)
 
     assert (finding.verdict, "on rank 5" in finding.text) == ("FAIL", True)
 
@@ -152,7 +155,7 @@ def test_parity_and_resume_fail_on_any_difference(job, update, last_step, failin
     reference = Trained.by_zlaunch(finished(replace(job, name="reference"), 1e-3))
     finished(job, update, [*STEPS[:3], STEPS[3] | last_step])
 
-    for finding in (comparisons.parity("Parity", job, reference), comparisons.resume(job, reference)):
+    for finding in (full.parity("Parity", job, reference), full.resume(job, reference)):
         assert [figure.name for figure in finding.figures if not figure.holds] == failing
         assert finding.verdict == ("FAIL" if failing else "ok")
 
@@ -160,21 +163,21 @@ def test_parity_and_resume_fail_on_any_difference(job, update, last_step, failin
 def test_a_run_that_started_again_has_not_resumed(job):
     finished(job, 1e-3, resumed_from=0)
 
-    assert comparisons.resume(job, Trained.by_zlaunch(job)).verdict == "FAIL"
+    assert full.resume(job, Trained.by_zlaunch(job)).verdict == "FAIL"
 
 
 def test_a_large_job_must_start_as_the_plain_loop_does(job):
     job = finished(replace(job, precision="bf16"), 0)
 
-    assert comparisons.first_steps(job, STEPS).verdict == "ok"
-    assert comparisons.first_steps(job, [STEPS[0] | {"grad_norm": 1.8}, *STEPS[1:]]).verdict == "FAIL"
+    assert full.first_steps(job, STEPS).verdict == "ok"
+    assert full.first_steps(job, [STEPS[0] | {"grad_norm": 1.8}, *STEPS[1:]]).verdict == "FAIL"
 
 
 def test_speed_leaves_the_warm_up_out(job):
     finished(job, 0, [STEPS[0] | {"seconds": 60.0}] * 3 + STEPS[:1])
 
-    assert "1.00 x" in comparisons.speed(job, STEPS).text
-    assert comparisons.speed(job, [step | {"seconds": 0.5} for step in STEPS]).verdict == "note"
+    assert "1.00 x" in full.speed(job, STEPS).text
+    assert full.speed(job, [step | {"seconds": 0.5} for step in STEPS]).verdict == "note"
 
 
 @pytest.mark.parametrize(
@@ -190,7 +193,7 @@ def test_a_plan_below_any_peak_fails(job, over, failing):
     rank, host = {"weights": 10 * GB, "runtime": GB}, {"optimizer": 20 * GB, "runtime": PROCESS}
     plan = Memory(rank, host, room=80 * GB, host_room=None, on_gpus=True, knows_activations=True, load=1)
     fitting = Usage(peak=10.5 * GB, host=9 * GB, allocated=9 * GB)
-    finding = comparisons.memory(replace(job, device="cuda", offload=True), plan, [fitting, fitting._replace(**over)])
+    finding = full.memory(replace(job, device="cuda", offload=True), plan, [fitting, fitting._replace(**over)])
 
     assert [figure.name for figure in finding.figures if not figure.holds] == failing
     assert finding.verdict == ("FAIL" if failing else "ok")

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests.support import jobs
-from zlaunch.doctor import hardware, software
+from zlaunch.doctor import command, hardware
 from zlaunch.plan.hardware import Machine
 
 NO_GPU = Machine(gpus=0, gpu_name="", gpu_memory=0, gpus_have_bf16=True, host_memory=1 << 34)
@@ -62,10 +62,10 @@ def test_a_torch_that_does_not_import_is_a_finding(tmp_path, monkeypatch):
 
 def test_a_compiler_that_is_absent_or_lacks_the_headers(tmp_path, monkeypatch):
     monkeypatch.setenv("CC", str(tmp_path / "cc"))
-    assert "is not on the PATH" in software.compiler().text
+    assert "is not on the PATH" in command.compiler().text
 
     program(tmp_path / "cc", "echo 'probe.c:1:10: fatal error: Python.h: No such file or directory' >&2; exit 1")
-    assert software.compiler().text.endswith("fails: Python.h: No such file or directory")
+    assert command.compiler().text.endswith("fails: Python.h: No such file or directory")
 
 
 @pytest.mark.parametrize(("release", "verdict"), [("13.1", "ok"), ("11.8", "note"), (None, "note")])
@@ -73,7 +73,7 @@ def test_the_toolkit_must_be_of_torchs_cuda(tmp_path, release, verdict):
     if release:
         program(tmp_path / "bin/nvcc", f"echo 'Cuda compilation tools, release {release}, V{release}.89'")
 
-    assert software.toolkit(str(tmp_path), "13.0").verdict == verdict
+    assert command.toolkit(str(tmp_path), "13.0").verdict == verdict
 
 
 def test_a_rented_gpu_that_torch_cannot_use_fails():

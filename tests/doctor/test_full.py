@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.support.launchers import survivors, zlaunch
-from zlaunch.doctor import jobs, kernels, software
+from zlaunch.doctor import command, jobs, kernels
 
 KERNELS = {
     name: ["ok"] for name in ("Matmul", "Attention", "Chunked loss", "Fused AdamW", "bitsandbytes", "Masks", "Experts")
@@ -54,15 +54,15 @@ def assert_proved(launcher, measured_jobs):
 
 
 def _refusing_to_launch_with_gpu_memory_held():
-    from zlaunch.commands import doctor_job
+    from zlaunch.doctor import full
 
-    run_check = doctor_job.run_check
+    run_check = full.run_check
 
     def checked(*arguments):
         assert not torch.cuda.max_memory_allocated(), "the doctor's own process has used the GPU"
         run_check(*arguments)
 
-    doctor_job.run_check = checked
+    full.run_check = checked
 
 
 @pytest.mark.gpu
@@ -96,12 +96,12 @@ def test_cpu_ranks_prove_what_they_can_and_say_so(start, tmp_path):
 
 def _faults_in_training():
     from zlaunch.plan import memory
-    from zlaunch.weights.checkpoint import Checkpoint
-    from zlaunch.zero.session import Session
+    from zlaunch.tensors.checkpoint import Checkpoint
+    from zlaunch.zero.engine import Engine
 
-    read, step = Checkpoint.read, Session.step
+    read, step = Checkpoint.read, Engine.step
     Checkpoint.read = lambda own, kind, *rest: read(own, kind, *rest) * (0 if kind == "exp_avg" else 1)
-    Session.step = lambda own, losses, rate: step(own, losses, 1.1 * rate)
+    Engine.step = lambda own, losses, rate: step(own, losses, 1.1 * rate)
     memory.PROCESS = 0
     jobs.FOR_A_CPU = jobs.SMALL
 
@@ -125,7 +125,7 @@ def _three_checks_crash():
     for name, check in (("Attention", _missing_library), ("Liger", lambda *_: os.kill(os.getpid(), signal.SIGKILL))):
         kernels.KERNELS[name] = kernels.KERNELS[name]._replace(check=check)
     jobs.FOR_A_CPU = jobs.SMALL
-    software.compiler = lambda: 1 / 0
+    command.compiler = lambda: 1 / 0
 
 
 def test_a_crash_stops_no_other_check_and_ctrl_c_leaves_only_the_report(start, tmp_path):

@@ -7,7 +7,7 @@ from diffusers.training_utils import EMAModel
 from transformers import AutoTokenizer
 
 from tests.support import jobs, launchers, oracle, sweeps, tiny, vision
-from zlaunch.commands.train_rank import train_rank
+from zlaunch.training.loop import train_rank
 
 pytestmark = pytest.mark.gpu
 

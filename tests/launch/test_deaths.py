@@ -13,8 +13,8 @@ import pytest
 from tests.support import faults, jobs, launchers
 from tests.support.launchers import survivors
 from zlaunch.errors import ZlaunchError
-from zlaunch.launch.deaths import first_cause
-from zlaunch.run_folder import RunFolder
+from zlaunch.launch.diagnosis import first_cause
+from zlaunch.run.folder import RunFolder
 
 BEFORE_TRAINING, WHILE_TRAINING = "logs/rank-1.log", "metrics.jsonl"
 
@@ -22,7 +22,7 @@ BEFORE_TRAINING, WHILE_TRAINING = "logs/rank-1.log", "metrics.jsonl"
 def stall_the_ranks():
     """Where real ranks spend their first seconds on imports."""
     for rank in (0, 1):
-        faults.plant("zlaunch.commands.train_rank:train_rank", 1, faults.sleep, rank)
+        faults.plant("zlaunch.training.loop:train_rank", 1, faults.sleep, rank)
 
 
 @pytest.fixture

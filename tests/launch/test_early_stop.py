@@ -9,12 +9,12 @@ import pytest
 
 from tests.support import jobs, tiny
 from tests.support.launchers import survivors
-from zlaunch.data import raw_rows, tokenized
+from zlaunch.data.text import cache
 
 
 def tokenize_slowly(marks):
     """In three workers, of which the first is soon done."""
-    sequences_of = tokenized.sequences_of
+    sequences_of = cache.sequences_of
 
     def slowly(where, row, *arguments):
         (marks / str(os.getpid())).touch()
@@ -23,8 +23,8 @@ def tokenize_slowly(marks):
 
     os.setsid()
     os.sched_getaffinity = lambda _pid: range(3)
-    raw_rows.WORK_PER_PROCESS = raw_rows.BATCH_ROWS = 1
-    tokenized.sequences_of = slowly
+    cache.WORK_PER_PROCESS = cache.BATCH_ROWS = 1
+    cache.sequences_of = slowly
 
 
 @pytest.mark.parametrize(

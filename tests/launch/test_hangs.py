@@ -10,7 +10,7 @@ import yaml
 
 from tests.support import faults, jobs
 from tests.support.launchers import survivors
-from zlaunch.launch.stacks import Frame, place_of, telling_stack, threads_in
+from zlaunch.launch.diagnosis import Frame, place_of, telling_stack, threads_in
 
 TIMEOUT = 5
 SCRIPT = """import ctypes, os, signal, sys, time, torch, torch.distributed as dist, zlaunch
@@ -93,10 +93,10 @@ def test_a_lone_rank_may_work_for_longer_than_the_timeout(run):
 
 
 def export_slowly():
-    from zlaunch.tasks.sft_export import SftExport
+    from zlaunch.tasks.language.export import LanguageExport
 
-    save = SftExport.save
-    SftExport.save = lambda *arguments: (save(*arguments), time.sleep(TIMEOUT + 4))[0]
+    save = LanguageExport.save
+    LanguageExport.save = lambda *arguments: (save(*arguments), time.sleep(TIMEOUT + 4))[0]
 
 
 def test_the_export_may_take_longer_than_the_timeout(node, tmp_path, llama, data):
@@ -120,9 +120,9 @@ def test_a_rank_on_another_node_is_named_on_all(node, tmp_path, llama, data):
 
 
 def with_less_patience():
-    from zlaunch.launch import leader
+    from zlaunch.launch import multinode
 
-    leader.ANSWER_SECONDS = 1
+    multinode.ANSWER_SECONDS = 1
 
 
 def test_a_frozen_launcher_is_not_waited_for_once_the_ranks_are_done(node, tmp_path, llama, data):

@@ -12,12 +12,9 @@ import pytest
 
 from tests.support import jobs
 from zlaunch.errors import UsageError
-from zlaunch.launch.environment import rank_environment
-from zlaunch.launch.hello import Hello
-from zlaunch.launch.layout import Layout, note_on_idle_nodes
-from zlaunch.launch.leader import Leader
-from zlaunch.launch.network import Address, interface_of
-from zlaunch.launch.slurm import hosts
+from zlaunch.launch.layout import Address, NodeLayout, hosts, interface_of, note_on_idle_nodes
+from zlaunch.launch.multinode import Leader, NodeInfo
+from zlaunch.launch.ranks import rank_environment
 from zlaunch.spec.schema import LaunchSpec
 
 SBATCH = Path(__file__).parents[2] / "examples/slurm.sbatch"
@@ -47,29 +44,33 @@ def test_the_hosts_of_a_compressed_list(nodelist, expanded):
 @pytest.mark.parametrize(
     ("launch", "variables", "expected"),
     [
-        ({}, {}, Layout()),
-        ({"nodes": 2, "node_rank": 1, "address": "head"}, {}, Layout(2, 1, ("head", 29500))),
-        ({"nodes": 2, "node_rank": 0, "address": "[::1]:7"}, {}, Layout(2, 0, ("::1", 7))),
-        ({"nodes": 2, "node_rank": 0, "address": "::1"}, {}, Layout(2, 0, ("::1", 29500))),
-        ({"nodes": 1, "node_rank": 0, "address": "head"}, {}, Layout()),
-        ({}, srun(), Layout(3, 2, ("gpu08", 22345))),
-        ({"nodes": 3, "address": "gpu08-ib"}, srun(), Layout(3, 2, ("gpu08-ib", 22345))),
-        ({}, srun(STEP_ID=1), Layout(3, 2, ("gpu08", 23342))),
-        ({}, srun(nodes=1), Layout()),
-        ({"nodes": 1}, srun(tasks=24), Layout()),
-        ({"nodes": 1}, BATCH_SCRIPT, Layout()),
-        ({}, BATCH_SCRIPT | {"SLURM_JOB_NUM_NODES": "1"}, Layout()),
-        ({"nodes": 1}, srun(nodes=1, tasks=4), Layout()),
-        ({}, srun(JOB_NODELIST="cpu1,gpu[07-10]", JOB_NUM_NODES=5, GTIDS=2), Layout(3, 2, ("gpu08", 22345))),
+        ({}, {}, NodeLayout()),
+        ({"nodes": 2, "node_rank": 1, "address": "head"}, {}, NodeLayout(2, 1, ("head", 29500))),
+        ({"nodes": 2, "node_rank": 0, "address": "[::1]:7"}, {}, NodeLayout(2, 0, ("::1", 7))),
+        ({"nodes": 2, "node_rank": 0, "address": "::1"}, {}, NodeLayout(2, 0, ("::1", 29500))),
+        ({"nodes": 1, "node_rank": 0, "address": "head"}, {}, NodeLayout()),
+        ({}, srun(), NodeLayout(3, 2, ("gpu08", 22345))),
+        ({"nodes": 3, "address": "gpu08-ib"}, srun(), NodeLayout(3, 2, ("gpu08-ib", 22345))),
+        ({}, srun(STEP_ID=1), NodeLayout(3, 2, ("gpu08", 23342))),
+        ({}, srun(nodes=1), NodeLayout()),
+        ({"nodes": 1}, srun(tasks=24), NodeLayout()),
+        ({"nodes": 1}, BATCH_SCRIPT, NodeLayout()),
+        ({}, BATCH_SCRIPT | {"SLURM_JOB_NUM_NODES": "1"}, NodeLayout()),
+        ({"nodes": 1}, srun(nodes=1, tasks=4), NodeLayout()),
+        ({}, srun(JOB_NODELIST="cpu1,gpu[07-10]", JOB_NUM_NODES=5, GTIDS=2), NodeLayout(3, 2, ("gpu08", 22345))),
         # A batch job of one node, with the variables of the step that submitted it.
-        ({}, srun(JOB_NUM_NODES=1, NODEID=0), Layout()),
-        ({}, srun(tasks=24, JOB_NUM_NODES=1, JOB_NODELIST="gpu08", NODEID=0, GTIDS=0), Layout()),
-        ({}, srun(nodes=1, tasks=8, STEP_NODELIST="gpu08", JOB_NUM_NODES=1, JOB_NODELIST="gpu08", GTIDS=0), Layout()),
-        ({"nodes": 3, "node_rank": 1, "address": "head:9"}, srun(nodes=1), Layout(3, 1, ("head", 9))),
+        ({}, srun(JOB_NUM_NODES=1, NODEID=0), NodeLayout()),
+        ({}, srun(tasks=24, JOB_NUM_NODES=1, JOB_NODELIST="gpu08", NODEID=0, GTIDS=0), NodeLayout()),
+        (
+            {},
+            srun(nodes=1, tasks=8, STEP_NODELIST="gpu08", JOB_NUM_NODES=1, JOB_NODELIST="gpu08", GTIDS=0),
+            NodeLayout(),
+        ),
+        ({"nodes": 3, "node_rank": 1, "address": "head:9"}, srun(nodes=1), NodeLayout(3, 1, ("head", 9))),
     ],
 )
 def test_layouts(launch, variables, expected):
-    assert Layout.of(LaunchSpec(**launch), variables) == expected
+    assert NodeLayout.of(LaunchSpec(**launch), variables) == expected
     assert note_on_idle_nodes(LaunchSpec(**launch), variables) == ""
 
 
@@ -80,22 +81,22 @@ def test_layouts(launch, variables, expected):
 def test_a_command_that_srun_did_not_start_runs_on_one_node_and_says_so(monkeypatch, variables):
     monkeypatch.setattr(psutil.Process, "terminal", lambda _: "/dev/pts/0")
 
-    assert Layout.of(LaunchSpec(), variables) == Layout()
+    assert NodeLayout.of(LaunchSpec(), variables) == NodeLayout()
     assert "allocated 3 nodes" in note_on_idle_nodes(LaunchSpec(), variables)
 
 
 def test_a_batch_job_that_was_submitted_from_an_srun_shell_uses_all_nodes(monkeypatch):
     monkeypatch.setattr(psutil.Process, "terminal", lambda _: None)
 
-    assert Layout.of(LaunchSpec(), srun(PTY_PORT=1)).count == 3
+    assert NodeLayout.of(LaunchSpec(), srun(PTY_PORT=1)).count == 3
 
 
 def test_a_name_that_only_node_0_takes_for_loopback_is_refused(monkeypatch):
-    hello = Hello(number=0, host="head", facts={})
+    hello = NodeInfo(number=0, host="head", facts={})
     monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: [(socket.AF_INET, 0, 0, "", ("127.0.1.1", 1))])
 
     with pytest.raises(UsageError, match=r"head is 127\.0\.1\.1 on this machine"):
-        Leader(Layout(2, 0, Address("head", 1)), hello, 60)
+        Leader(NodeLayout(2, 0, Address("head", 1)), hello, 60)
 
 
 @pytest.mark.parametrize(
@@ -119,7 +120,7 @@ def test_a_name_that_only_node_0_takes_for_loopback_is_refused(monkeypatch):
 )
 def test_what_would_hang_or_run_twice_is_refused(launch, variables, key, words):
     with pytest.raises(UsageError) as refusal:
-        Layout.of(LaunchSpec(**launch), variables)
+        NodeLayout.of(LaunchSpec(**launch), variables)
 
     assert (refusal.value.key, words in str(refusal.value)) == (f"launch.{key}", True)
 

@@ -17,7 +17,7 @@ import yaml
 from tests.support import faults, jobs, oracle, tiny
 from tests.support.files import tensors_in
 from tests.support.launchers import survivors
-from zlaunch.tasks.sft import Sft
+from zlaunch.tasks.language.sft import Sft
 
 ENDLESS = {"steps": 10**6, "learning_rate": 1e-4}
 
@@ -244,8 +244,8 @@ def test_a_fault_that_node_0_finds_reaches_all(node, tmp_path, llama):
 
 
 def fetch_slowly(seconds):
-    fetch = Sft.fetch
-    Sft.fetch = lambda spec, progress: progress.stage("Dawdling") or time.sleep(seconds) or fetch(spec, progress)
+    prepare = Sft.prepare
+    Sft.prepare = lambda spec, progress: progress.stage("Dawdling") or time.sleep(seconds) or prepare(spec, progress)
 
 
 def test_preparation_may_outlast_the_timeout(node, tmp_path, llama, data):

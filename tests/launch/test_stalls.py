@@ -16,15 +16,16 @@ import yaml
 from tests.support import jobs
 from tests.support.launchers import survivors
 from tests.support.sweeps import sweep
-from zlaunch.launch import heartbeat
+from zlaunch.run import heartbeat
 
 SCRIPT = "import os, time, torch\noutput = os.environ['ZLAUNCH_OUTPUT']\n{}\n"
 
 
 def with_less_patience():
-    from zlaunch.launch import follower, idleness
+    from zlaunch.launch import multinode
+    from zlaunch.run import heartbeat as idleness
 
-    follower.ANSWER_SECONDS = 3
+    multinode.LEADER_ANSWER_SECONDS = 3
     heartbeat.BEAT_SECONDS = 0.1
     idleness.SPIN_MARGIN_SECONDS = 3
 

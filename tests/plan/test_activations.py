@@ -10,11 +10,11 @@ from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM
 
 from tests.support import pipelines, tiny
-from zlaunch.commands.plan_job import Planner
-from zlaunch.tasks import lm_memory
-from zlaunch.tasks.diffusion.parts import Parts
-from zlaunch.tasks.trace import traced
-from zlaunch.weights.component import Component
+from zlaunch.job.preview import Planner
+from zlaunch.models.component import Component
+from zlaunch.models.trace import traced
+from zlaunch.tasks.diffusion.models import PipelineModels
+from zlaunch.tasks.language import memory
 
 LENGTH = 101
 
@@ -50,7 +50,7 @@ def real_peak(model, work):
 
 
 def activations(model, length, **options):
-    return lm_memory.activations(model, Component(model, {}, None), "fp32", length, "cpu", **options)
+    return memory.activations(model, Component(model, {}, None), "fp32", length, "cpu", **options)
 
 
 def built(architecture, lora=False, **settings):
@@ -95,7 +95,7 @@ def test_padded_attention_beyond_the_traced_length_is_extrapolated(monkeypatch, 
     model = built("llama")
     model.config._attn_implementation = implementation
     whole, short = (activations(model, length, packs=False) for length in (1024, 256))
-    monkeypatch.setattr(lm_memory, "LONGEST_TRACED", 256)
+    monkeypatch.setattr(memory, "LONGEST_TRACED", 256)
 
     assert not whole.guessed and whole.kept > 1.3 * short.kept
     assert activations(model, 1024, packs=False).kept == pytest.approx(whole.kept, rel=0.05)
@@ -104,7 +104,7 @@ def test_padded_attention_beyond_the_traced_length_is_extrapolated(monkeypatch, 
 @pytest.mark.parametrize("architecture", ["gemma3_text", "gpt_oss"])
 def test_a_packed_token_costs_no_more_beyond_the_traced_length(monkeypatch, architecture):
     model = built(architecture, sliding_window=64, num_hidden_layers=2)
-    monkeypatch.setattr(lm_memory, "LONGEST_TRACED", 3072)
+    monkeypatch.setattr(memory, "LONGEST_TRACED", 3072)
     short, long = activations(model, 1024), activations(model, 3072)
 
     assert not long.guessed
@@ -128,14 +128,14 @@ def test_every_family_is_traced(tmp_path, pipeline_of, images, family):
 
     assert not each.guessed
     assert each.kept > each.checkpointed > 0
-    assert each.warm_up >= each.sampling > 0
+    assert each.precompute >= each.sampling > 0
 
 
 @pytest.mark.parametrize("family", ["sd", "flux"])
 def test_a_pipeline_that_cannot_be_traced_gets_a_cautious_guess(tmp_path, pipeline_of, images, monkeypatch, family):
     spec = pipelines.write_spec(tmp_path, pipeline_of(family), images, lora={})
     real = Planner(spec).forecast().task.activations
-    monkeypatch.setattr(Parts, "loss", lambda *_: 1 / 0)
+    monkeypatch.setattr(PipelineModels, "loss", lambda *_: 1 / 0)
     guess = Planner(spec).forecast().task.activations
 
     assert guess.guessed == "ZeroDivisionError"

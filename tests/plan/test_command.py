@@ -12,17 +12,15 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import save_file
 
 from tests.support import full_size, jobs, launchers, pipelines, single_file, tiny, vision
-from zlaunch.commands.plan_job import Planner
-from zlaunch.commands.run_spec import joined, spec_at
 from zlaunch.errors import UsageError, ZlaunchError
+from zlaunch.job.context import joined, spec_at
+from zlaunch.job.preview import Planner
 from zlaunch.plan import hardware
 from zlaunch.plan.configs import emit_configs
 from zlaunch.plan.hardware import Machine
-from zlaunch.screen.derived import derived_lines
-from zlaunch.screen.plan import as_values, show
 from zlaunch.spec import SpecFile
-from zlaunch.weights.outline import outlines_only
-from zlaunch.weights.source import Source
+from zlaunch.tensors.stream import Source, shapes_only
+from zlaunch.ui.plan import as_values, derived_lines, show
 
 WIDE = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 6, "vocab_size": 32000}
 
@@ -195,7 +193,7 @@ def test_a_pipeline_is_planned_as_train_plans_it_and_from_a_single_file(tmp_path
 
 def test_a_pipelines_outline_passes_trains_checks(tmp_path, pipeline_of, images):
     forecast = planned(pipelines.write_spec(tmp_path, pipeline_of("flux"), images, lora={}))
-    with outlines_only():
+    with shapes_only():
         forecast.task.check()
 
     assert forecast.plan == jobs.prepared(tmp_path / "spec.yaml")[1]

@@ -17,12 +17,12 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 from tests.support import jobs
 from zlaunch.data.batches import Examples
 from zlaunch.errors import UsageError
+from zlaunch.models.component import Component, make_placeholder, parameters_on_meta
 from zlaunch.plan.configs import deepspeed_config, script_config
 from zlaunch.plan.hardware import Machine
 from zlaunch.plan.plan import make_plan
 from zlaunch.spec import Spec, SpecFile
-from zlaunch.tasks.lm_memory import activations
-from zlaunch.weights.component import Component, make_placeholder, parameters_on_meta
+from zlaunch.tasks.language.memory import activations
 
 
 def machine(gpus, gigabytes=80, bf16=True):
@@ -45,7 +45,7 @@ def llama_7b(is_frozen):
     return model
 
 
-def plan_for_7b(on, length, rows=1000, warm_up=0, validation=0, examples=None, **sections):
+def plan_for_7b(on, length, rows=1000, precompute=0, validation=0, examples=None, **sections):
     model = llama_7b("lora" in sections)
     task = SimpleNamespace(
         spec=on.resolve(spec(**sections)),
@@ -53,7 +53,7 @@ def plan_for_7b(on, length, rows=1000, warm_up=0, validation=0, examples=None, *
         examples=examples or Examples(None, np.full(rows, length), np.ones(rows)),
         validation=Examples(None, np.full(9, validation), np.ones(9)) if validation else None,
         unit="tokens",
-        activations=replace(activations(model, component, "bf16", length, "cuda"), warm_up=warm_up),
+        activations=replace(activations(model, component, "bf16", length, "cuda"), precompute=precompute),
     )
     return make_plan(task, on)
 
@@ -140,7 +140,7 @@ def test_weights_stay_gathered_as_far_as_memory_allows():
 
 def test_a_full_moment_before_step_1_does_not_slow_the_steps():
     on = machine(1, 40)
-    usual, crowded = (plan_for_7b(on, 64, warm_up=size, lora={}) for size in (0, 22 * 10**9))
+    usual, crowded = (plan_for_7b(on, 64, precompute=size, lora={}) for size in (0, 22 * 10**9))
 
     assert 0.9 < crowded.memory.peak / on.gpu_memory < 1
     assert crowded.spec == usual.spec

@@ -7,15 +7,15 @@ import datasets
 import pytest
 
 from tests.support import jobs, pipelines, tiny
-from zlaunch.commands.plan_job import Planner
-from zlaunch.data import sampling
-from zlaunch.data.columns import Columns
-from zlaunch.data.raw_rows import header_of
+from zlaunch.data import subsample
 from zlaunch.data.readers import files
 from zlaunch.data.sources import training_sources
+from zlaunch.data.text.cache import header_of
+from zlaunch.data.text.layouts import Columns
 from zlaunch.errors import UsageError
+from zlaunch.job.preview import Planner
 from zlaunch.spec.schema import DataSpec
-from zlaunch.tasks.diffusion import images
+from zlaunch.tasks.diffusion import dataset
 
 ROWS = tiny.rows(3001)
 ROWS[1234] = {"prompt": "long", "completion": "x" * 300}
@@ -24,7 +24,7 @@ TOKENS = [2 + len(row["prompt"] + row["completion"]) for row in ROWS]
 
 @pytest.fixture(autouse=True)
 def small_samples(monkeypatch):
-    monkeypatch.setattr(sampling, "SAMPLED_CHARACTERS", 20_000)
+    monkeypatch.setattr(subsample, "SAMPLED_CHARACTERS", 20_000)
 
 
 def saved(folder, form):
@@ -59,7 +59,7 @@ def test_a_sample_gives_the_exact_steps_and_about_the_lengths(tmp_path, llama, f
 
 
 def test_a_file_too_large_to_read_is_counted_by_its_size(tmp_path, llama, monkeypatch):
-    monkeypatch.setattr(sampling, "SCANNED_BYTES", 1000)
+    monkeypatch.setattr(subsample, "SCANNED_BYTES", 1000)
     forecast = Planner(jobs.write_spec(tmp_path, llama, tiny.save_rows(tmp_path / "rows.jsonl", ROWS))).forecast()
 
     assert len(forecast.task.examples) == pytest.approx(3001, rel=0.03)
@@ -68,7 +68,7 @@ def test_a_file_too_large_to_read_is_counted_by_its_size(tmp_path, llama, monkey
 
 @pytest.mark.parametrize("form", ["csv", "json", "saved", "parquet"])
 def test_other_formats_are_not_read_through_either(tmp_path, llama, monkeypatch, form):
-    monkeypatch.setattr(sampling, "SCANNED_BYTES", 50_000)
+    monkeypatch.setattr(subsample, "SCANNED_BYTES", 50_000)
     monkeypatch.setattr(files, "CHUNK_CHARACTERS", 100)
     forecast = Planner(jobs.write_spec(tmp_path, llama, saved(tmp_path, form))).forecast()
 
@@ -77,10 +77,10 @@ def test_other_formats_are_not_read_through_either(tmp_path, llama, monkeypatch,
 
 @pytest.mark.parametrize("scanned_bytes", [1000, 10**9])
 def test_many_documents_do_not_each_give_a_row(tmp_path, monkeypatch, scanned_bytes):
-    monkeypatch.setattr(sampling, "SCANNED_BYTES", scanned_bytes)
+    monkeypatch.setattr(subsample, "SCANNED_BYTES", scanned_bytes)
     for number in range(300):
         (tmp_path / f"{number}.txt").write_text("word " * 400)
-    opener = sampling.Sampled(header_of(Columns({})))
+    opener = subsample.Sampled(header_of(Columns({})))
     samples = [one.sample for one in training_sources(DataSpec(path=[str(tmp_path)]), opener)]
 
     assert sum(sample.total for sample in samples) == 300
@@ -115,7 +115,7 @@ def test_a_bad_file_gets_trains_message(tmp_path, llama, content, message):
 
 @pytest.mark.parametrize("form", ["folder", "parquet"])
 def test_only_some_images_are_opened(tmp_path, pipeline_of, monkeypatch, form):
-    monkeypatch.setattr(images, "SAMPLED_IMAGES", 4)
+    monkeypatch.setattr(dataset, "SAMPLED_IMAGES", 4)
     rows = pipelines.save_images(data := tmp_path / "images", [(16, 16)] * 23)
     if form == "parquet":
         table = datasets.Dataset.from_dict({"image": [one for one, _ in rows], "text": [text for _, text in rows]})

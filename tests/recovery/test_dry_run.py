@@ -7,9 +7,8 @@ import pytest
 import torch
 
 from tests.support import jobs, tiny
-from zlaunch.commands.train_rank import train_rank
-from zlaunch.training.loop import Loop
-from zlaunch.zero.buffers import restoring_buffers
+from zlaunch.training.loop import Loop, train_rank
+from zlaunch.zero.state import restoring_buffers
 
 # The rows grow, so the last step is the heaviest.
 ROWS = [{"text": "red fox " * (1 + row)} for row in range(12)]

@@ -9,7 +9,7 @@ import torch
 
 from tests.recovery.test_restarts import first_time
 from tests.support import faults, jobs, oracle, tiny
-from zlaunch.run_folder import RunFolder
+from zlaunch.run.folder import RunFolder
 
 pytestmark = [
     pytest.mark.gpu,

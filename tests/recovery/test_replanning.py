@@ -11,15 +11,15 @@ from typing import NamedTuple
 import pytest
 
 from tests.support import jobs, tiny
-from zlaunch.commands.plan_job import Planner
-from zlaunch.commands.train_job import run_job
 from zlaunch.errors import Activity, Stopped, ZlaunchError
-from zlaunch.launch.deaths import OutOfMemory
+from zlaunch.job.preview import Planner
+from zlaunch.job.train import run_job
+from zlaunch.launch.diagnosis import OutOfMemory
 from zlaunch.plan.hardware import Machine
-from zlaunch.run_folder import RunFolder
-from zlaunch.screen.screen import Screen
+from zlaunch.run.events import Summary
+from zlaunch.run.folder import RunFolder
 from zlaunch.spec import SpecFile
-from zlaunch.training.summary import Summary
+from zlaunch.ui.screen import Screen
 
 ROWS = [{"text": "a" * length} for length in range(30, 190, 5)]
 LONGEST = 187  # with BOS and EOS

@@ -9,8 +9,8 @@ import yaml
 
 from tests.support import faults, jobs, oracle
 from zlaunch.errors import Activity
-from zlaunch.launch.deaths import Died, OutOfMemory, first_cause
-from zlaunch.run_folder import RunFolder, write_json
+from zlaunch.launch.diagnosis import Died, OutOfMemory, first_cause
+from zlaunch.run.folder import RunFolder, write_json
 
 ECC = "CUDA error: uncorrectable ECC error encountered"
 

@@ -18,14 +18,14 @@ from tests.support.files import tensors_in
 from tests.support.rescue import exported, options_asked_for, problems
 from tests.support.sweeps import sweep
 from zlaunch.errors import UsageError
+from zlaunch.export.result import published_base
+from zlaunch.generate.images import load_pipeline
+from zlaunch.generate.result import loadable_result
+from zlaunch.generate.text import TextGenerator
+from zlaunch.models.side_files import amend_config
 from zlaunch.progress import Progress
+from zlaunch.rescue.examine import report_on
 from zlaunch.rescue.finding import Options
-from zlaunch.rescue.report import report_on
-from zlaunch.sampling.answering import Answerer
-from zlaunch.sampling.drawing import load_pipeline
-from zlaunch.sampling.usable import usable
-from zlaunch.weights.base_name import published_base
-from zlaunch.weights.side_files import amend_config
 
 CLASSIFIER = """
 import torch
@@ -110,7 +110,9 @@ def test_a_result_hides_its_paths_and_its_base_is_found_by_content(tmp_path, req
     run = project.rename(tmp_path / "bob") / "run"
     assert f"Its base model is now at {tmp_path}/bob/base." in report_on(run)["notes"]
     assert not problems(run)
-    torch.testing.assert_close(oracle.logits(Answerer(usable(run), Options(), Progress()).load()), expected)
+    torch.testing.assert_close(
+        oracle.logits(TextGenerator(loadable_result(run), Options(), Progress()).load()), expected
+    )
     for name, path in (("b", run), ("c", run / "model")):
         torch.testing.assert_close(oracle.logits(oracle.load(exported(path, tmp_path / name, merge=True))), expected)
 
@@ -121,7 +123,7 @@ def test_a_result_hides_its_paths_and_its_base_is_found_by_content(tmp_path, req
         with pytest.raises(UsageError, match="with --base"):
             exported(path, tmp_path / "d", merge=True)
     with pytest.raises(UsageError, match="its files have changed"):
-        Answerer(usable(job.output), Options(), Progress())
+        TextGenerator(loadable_result(job.output), Options(), Progress())
 
 
 def test_a_base_in_the_hubs_cache_is_named_by_its_id(tmp_path):
@@ -134,7 +136,7 @@ def test_a_base_in_the_hubs_cache_is_named_by_its_id(tmp_path):
     [
         ("sft", shadow, faults.STEP, 2),
         ("sft", move, faults.STEP, 1),
-        ("sft", retrain, "zlaunch.weights.export:AdapterExport.check_stock_loader", 1),
+        ("sft", retrain, "zlaunch.export.model:PeftExport.check_stock_loader", 1),
         ("custom", retrain, faults.STEP, 1),
         ("diffusion", retrain, faults.STEP, 1),
         sweep("custom", move, faults.STEP, 1),
@@ -176,7 +178,7 @@ def test_a_diffusion_lora_hides_its_paths_and_moves_with_its_base(tmp_path, requ
 
     assert_hides("alice", run / "model", run / "merged")
     assert not problems(run)
-    assert load_pipeline(usable(run), Options(), Progress()).get_active_adapters()
+    assert load_pipeline(loadable_result(run), Options(), Progress()).get_active_adapters()
     again = exported(run / "model", tmp_path / "again", merge=True)
     torch.testing.assert_close(tensors_in(again), tensors_in(run / "merged"))
 

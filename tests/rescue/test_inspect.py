@@ -14,7 +14,7 @@ from tests.support import launchers, oracle, pipelines
 from tests.support.files import tensors_in
 from tests.support.rescue import exported, problems
 from zlaunch.errors import UsageError, ZlaunchError
-from zlaunch.rescue.report import as_text, report_on
+from zlaunch.rescue.examine import as_text, report_on
 
 FILE = "adapter_model.safetensors"
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"

@@ -14,7 +14,7 @@ from tests.support import oracle, pipelines, tiny
 from tests.support.files import tensors_in
 from tests.support.rescue import adapted, exactly, exported, options_asked_for, problems, save_shards
 from zlaunch.errors import UsageError
-from zlaunch.rescue.report import report_on
+from zlaunch.rescue.examine import report_on
 
 FILE = "adapter_model.safetensors"
 OF_48_BYTES = Path(__file__).parent / "from-2024/lora-zero3-4ranks-bad-header/checkpoint-8" / FILE

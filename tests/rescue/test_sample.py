@@ -11,10 +11,10 @@ import transformers
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from tests.support import jobs, oracle, own_code, pipelines, tiny, vision
-from zlaunch.commands import quiet
-from zlaunch.commands.sample import sample
+from tests.support import jobs, oracle, pipelines, remote_code, tiny, vision
+from zlaunch.commands import sample
 from zlaunch.errors import UsageError, ZlaunchError
+from zlaunch.job import context
 
 STORED = Path(__file__).parents[1] / "training/format-1"
 PROMPT, TOKENS = "red fox?", 12
@@ -23,7 +23,7 @@ PROMPT, TOKENS = "red fox?", 12
 @pytest.fixture
 def said(capfd, monkeypatch, tmp_path):
     """What the command prints, in this process and in an empty working directory."""
-    monkeypatch.setattr(quiet, "stop_at_once", lambda: None)
+    monkeypatch.setattr(context, "stop_at_once", lambda: None)
     (tmp_path / "here").mkdir()
     monkeypatch.chdir(tmp_path / "here")
 
@@ -117,7 +117,7 @@ def test_a_vision_language_model_sees_the_image(tmp_path, answer, architecture):
 
 
 def test_a_models_own_code_runs_only_when_asked_for(tmp_path, answer):
-    base, tokenizer = own_code.save_model(tmp_path / "base", stored_twice=True), tiny.tokenizer()
+    base, tokenizer = remote_code.save_model(tmp_path / "base", stored_twice=True), tiny.tokenizer()
     with pytest.raises(UsageError, match="add --trust-remote-code"):
         answer(base)
     expected = stock_answer(oracle.load(base, trust_remote_code=True), tokenizer, as_chat(tokenizer))

@@ -17,7 +17,7 @@ from tests.support import foreign, launchers, oracle
 from tests.support.files import contents, flip_a_bit, tensors_in
 from tests.support.rescue import exported, options_asked_for, problems
 from zlaunch.errors import UsageError, ZlaunchError
-from zlaunch.rescue.report import report_on
+from zlaunch.rescue.examine import report_on
 
 FROM_2024 = Path(__file__).parent / "from-2024"
 LORA = {"r": 3, "lora_alpha": 12, "target_modules": ["q_proj", "down_proj"], "rank_pattern": {"down_proj": 5}}

@@ -19,11 +19,11 @@ from tests.support import jobs, oracle, pipelines, tiny, vision
 from tests.support.files import flip_a_bit, tensors_in
 from tests.support.rescue import adapted, exactly, exported, options_asked_for, problems, save_shards
 from zlaunch.errors import UsageError, ZlaunchError
+from zlaunch.models.side_files import amend_config
 from zlaunch.progress import Progress
+from zlaunch.rescue.examine import as_text, report_on
 from zlaunch.rescue.export import export
 from zlaunch.rescue.finding import Options
-from zlaunch.rescue.report import as_text, report_on
-from zlaunch.weights.side_files import amend_config
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 

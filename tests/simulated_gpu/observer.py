@@ -45,7 +45,7 @@ def _is_in_a_pass(frames):
     calls = {(file, function) for file, function, _ in frames}
     in_engine = calls & {("deepspeed/runtime/engine.py", "forward"), ("deepspeed/runtime/engine.py", "backward")}
     in_backward_pass = torch._C._current_graph_task_id() != -1 and torch.distributed.is_initialized()
-    return in_backward_pass or bool(in_engine and ("zlaunch/zero/session.py", "step") in calls)
+    return in_backward_pass or bool(in_engine and ("zlaunch/zero/engine.py", "step") in calls)
 
 
 @ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p)

@@ -12,7 +12,7 @@ from jsonschema import Draft7Validator
 from zlaunch.errors import UsageError
 from zlaunch.spec import SpecFile, checks
 from zlaunch.spec.explain import known_keys
-from zlaunch.spec.json_schema import json_schema
+from zlaunch.spec.reference import json_schema
 
 REPOSITORY = Path(__file__).parents[2]
 SHIPPED = sorted([*REPOSITORY.glob("configs/*.yaml"), *REPOSITORY.glob("examples/**/spec.yaml")])

@@ -7,9 +7,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from zlaunch.errors import UsageError
-from zlaunch.spec import SpecFile, foreign, reference
+from zlaunch.spec import SpecFile, explain, reference
 from zlaunch.spec.explain import known_keys
-from zlaunch.spec.keys import described
+from zlaunch.spec.reference import described
 
 REPOSITORY = Path(__file__).parents[2]
 LEAST = "task: sft\nmodel: some/model\ndata: rows.jsonl\noutput: out\n"
@@ -251,7 +251,7 @@ def test_any_value_of_any_key_is_taken_or_refused_with_its_place(load, key, valu
 
 
 def test_advice_names_only_keys_that_exist():
-    named = {key for advice in foreign.ADVICE.values() for key in re.findall(r"Did you mean `(.+?)`", advice)}
+    named = {key for advice in explain.ADVICE.values() for key in re.findall(r"Did you mean `(.+?)`", advice)}
     assert named <= known_keys().keys()
 
 

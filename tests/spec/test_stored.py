@@ -3,9 +3,9 @@
 import pytest
 import yaml
 
-from zlaunch.spec import SpecFile, stored
+from zlaunch.spec import SpecFile, load
 from zlaunch.spec.explain import known_keys
-from zlaunch.spec.stored import stored_spec, with_stored_values
+from zlaunch.spec.load import stored_spec, with_stored_values
 
 OLD = {
     "task": "sft",
@@ -19,13 +19,13 @@ OLD = {
 
 @pytest.fixture
 def tables(monkeypatch):
-    monkeypatch.setattr(stored, "KEPT", ["train.learning_rate", "lora.alpha"])
-    monkeypatch.setattr(stored, "IMPLIED", {"data.shuffle": False, "data.flip": True, "lora.dropout": 0.25})
+    monkeypatch.setattr(load, "KEPT", ["train.learning_rate", "lora.alpha"])
+    monkeypatch.setattr(load, "IMPLIED", {"data.shuffle": False, "data.flip": True, "lora.dropout": 0.25})
 
 
 def test_the_tables_name_real_keys():
-    assert {*stored.KEPT, *stored.IMPLIED} <= set(known_keys())
-    assert None not in stored.IMPLIED.values()
+    assert {*load.KEPT, *load.IMPLIED} <= set(known_keys())
+    assert None not in load.IMPLIED.values()
 
 
 def test_a_missing_key_is_implied_only_where_the_job_has_it(tables):

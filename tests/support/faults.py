@@ -8,9 +8,9 @@ import signal
 import time
 from functools import partial
 
-from zlaunch.commands.train_rank import train_rank
+from zlaunch.training.loop import train_rank
 
-STEP = "zlaunch.zero.session:Session.step"
+STEP = "zlaunch.zero.engine:Engine.step"
 
 
 def at_call(function, number, fault, rank=-1):
@@ -27,7 +27,7 @@ def full_disk():
 
 
 def ask_to_stop():
-    from zlaunch.training.stop import STOP
+    from zlaunch.signals import STOP
 
     STOP.number = signal.SIGUSR1
 

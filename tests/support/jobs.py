@@ -19,15 +19,15 @@ from pathlib import Path
 import torch
 import yaml
 
-from zlaunch.commands.train_job import prepare_job, run_job
 from zlaunch.errors import Stopped, ZlaunchError
-from zlaunch.launch.deaths import first_cause
-from zlaunch.launch.environment import rank_environment
-from zlaunch.launch.worker import LAUNCHER_VARIABLE, RUN_VARIABLE, serve
-from zlaunch.run_folder import RunFolder
-from zlaunch.screen.screen import Screen
+from zlaunch.job.train import prepare_job, run_job
+from zlaunch.launch.diagnosis import first_cause
+from zlaunch.launch.ranks import rank_environment
+from zlaunch.run.events import Summary
+from zlaunch.run.folder import RunFolder
 from zlaunch.spec import SpecFile
-from zlaunch.training.summary import Summary
+from zlaunch.training.worker import LAUNCHER_VARIABLE, RUN_VARIABLE, serve
+from zlaunch.ui.screen import Screen
 
 TIMEOUT = 240
 ZLAUNCH = [sys.executable, "-m", "zlaunch"]
@@ -157,7 +157,7 @@ def failure(spec, *overrides, work=None):
 
 
 def _rank(rank, variables, work):
-    from zlaunch.commands.train_rank import train_rank
+    from zlaunch.training.loop import train_rank
 
     os.environ.update(variables, RANK=str(rank), LOCAL_RANK=str(rank), **{LAUNCHER_VARIABLE: str(os.getppid())})
     torch.set_num_threads(1)

@@ -9,10 +9,8 @@ from pathlib import Path
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from zlaunch.data.columns import Columns
-from zlaunch.data.encode import Encoder
-from zlaunch.data.layouts import LAYOUTS
-from zlaunch.data.sequences import sequences_of
+from zlaunch.data.text.encode import RowEncoder, sequences_of
+from zlaunch.data.text.layouts import LAYOUTS, Columns
 from zlaunch.spec.schema import DataSpec
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
@@ -57,7 +55,7 @@ def tokenizer(name):
 @functools.cache
 def encoder(name, max_length=10**6, **data):
     stops = tokenizer(name).convert_tokens_to_ids(stop_tokens(name))
-    return Encoder(tokenizer(name), max_length, data=DataSpec(**data), stop_tokens=stops)
+    return RowEncoder(tokenizer(name), max_length, data=DataSpec(**data), stop_tokens=stops)
 
 
 def records(row, encoder, layouts=LAYOUTS, columns=None):

@@ -8,7 +8,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from tests.support import jobs, oracle, tiny
 from tests.support.sweeps import each
-from zlaunch.weights.source import Source
+from zlaunch.tensors.stream import Source
 
 # Each has a trait of its own. In full: capped logits; a head that is renamed on loading; a vision tower that text never
 # reaches; blocks that run several times; blocks that return a list. With a LoRA: Conv1D layers and a tied head; experts

@@ -14,10 +14,8 @@ from tests.support.older import forget_keys
 from tests.support.rescue import exported
 from tests.support.sweeps import sweep
 from zlaunch.data.cells import BadRow
-from zlaunch.data.columns import Columns
-from zlaunch.data.encode import Encoder
-from zlaunch.data.layouts import Plain
-from zlaunch.data.pairs import PAIR_LAYOUTS, parse_pair
+from zlaunch.data.text.encode import RowEncoder
+from zlaunch.data.text.layouts import PAIR_LAYOUTS, Columns, Plain, parse_pair
 from zlaunch.errors import UsageError
 from zlaunch.spec.schema import DataSpec
 
@@ -185,7 +183,7 @@ def test_a_pair_that_lacks_one_answer_is_dropped_and_the_wrong_task_is_named(tmp
     ],
 )
 def test_a_cut_pair_is_dropped_unless_it_is_asked_for_and_still_differs(overflow, sides, fate):
-    encoder = Encoder(tiny.tokenizer(None), 5, data=DataSpec(overflow=overflow))
+    encoder = RowEncoder(tiny.tokenizer(None), 5, data=DataSpec(overflow=overflow))
     (record,) = templates.records({"prompt": "Q", "chosen": sides[0], "rejected": sides[1]}, encoder, PAIR_LAYOUTS)
     assert (record["fate"], record["targets"]) == (fate, fate == "truncated")
 

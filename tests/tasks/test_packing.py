@@ -9,9 +9,11 @@ from transformers import AutoModelForCausalLM
 
 from tests.support import jobs, sweeps, tiny
 from zlaunch.errors import UsageError
-from zlaunch.tasks import attention, head, kernels, lm_calls, packing
-from zlaunch.tasks.packable import PACKABLE
-from zlaunch.tasks.token_losses import TokenLosses
+from zlaunch.tasks.language import inputs, kernels, loss
+from zlaunch.tasks.language import kernels as attention
+from zlaunch.tasks.language import kernels as packing
+from zlaunch.tasks.language.kernels import PACKABLE
+from zlaunch.tasks.language.loss import TokenLosses
 
 CPU = torch.device("cpu")
 _DRAWS = torch.Generator().manual_seed(0)
@@ -61,21 +63,19 @@ def assert_equals_row_by_row(model, packs, tolerance=1e-4, device=CPU, tune=lamb
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(head, "LOGITS_AT_ONCE", dict.fromkeys(["cpu", "cuda"], 1000))
+    monkeypatch.setattr(loss, "LOGITS_AT_ONCE", dict.fromkeys(["cpu", "cuda"], 1000))
     monkeypatch.setattr(attention, "QUERIES_AT_ONCE", 11)
 
 
 @pytest.mark.parametrize("architecture", sorted(PACKABLE))
 def test_joined_rows_have_the_losses_and_gradients_of_single_ones(architecture):
     model = model_of(architecture)
-    assert not packing.obstacle(model, has_images=False)
+    assert not packing.packing_obstacle(model, has_images=False)
     token_losses, stock = assert_equals_row_by_row(model, packs=True)
 
     assert token_losses.finish
-    prompts = lm_calls.text_inputs([row[:9] for row in ROWS], tiny.EOS, CPU, side="left")
-    assert lm_calls.generate(model.eval(), prompts, tiny.EOS, 3) == lm_calls.generate(
-        stock.eval(), prompts, tiny.EOS, 3
-    )
+    prompts = inputs.text_inputs([row[:9] for row in ROWS], tiny.EOS, CPU, side="left")
+    assert inputs.generate(model.eval(), prompts, tiny.EOS, 3) == inputs.generate(stock.eval(), prompts, tiny.EOS, 3)
 
 
 @pytest.mark.parametrize("architecture", sweeps.each(sorted(PACKABLE), always=["llama", "mistral", "gpt2"]))
@@ -87,7 +87,7 @@ def test_eager_attention_and_checkpointing_keep_rows_apart(architecture):
 
 @pytest.mark.parametrize("architecture", ["mamba", "roberta"])
 def test_the_comparison_sees_a_model_that_mixes_or_misplaces_rows(architecture):
-    assert packing.obstacle(model_of(architecture), has_images=False)
+    assert packing.packing_obstacle(model_of(architecture), has_images=False)
     assert_equals_row_by_row(model_of(architecture), packs=False)
     with pytest.raises(AssertionError, match="not close"):
         assert_equals_row_by_row(model_of(architecture), packs=True)
@@ -141,7 +141,9 @@ def test_the_screen_says_whether_rows_are_joined_and_a_demand_is_refused(tmp_pat
 )
 def test_the_variable_length_kernel_is_causal_attention_by_row(width, window, dtype):
     query, key, value = (torch.randn(1, heads, 36, width, device="cuda", dtype=dtype) for heads in (6, 2, 2))
-    rows = attention.RowMasks([23, 2, 11], query.device, attention.Kernels.of(query.device, dtype), None, window=window)
+    rows = attention.RowMasks(
+        [23, 2, 11], query.device, attention.AttentionKernels.of(query.device, dtype), None, window=window
+    )
     if not rows.kernels.has_flash:
         pytest.skip("this GPU has no flash attention")
     layer, options = torch.nn.Module(), {"sliding_window": window}
@@ -169,12 +171,12 @@ def test_joined_rows_on_a_gpu_in_bf16(architecture):
 @pytest.mark.parametrize("packs", [False, True])
 def test_without_flash_attention_no_scores_are_kept_for_shared_key_heads(packs):
     model, device, shapes = model_of("llama").cuda(), torch.device("cuda"), set()
-    attention.Kernels.of(device, torch.float32).choose()
+    attention.AttentionKernels.of(device, torch.float32).choose()
     try:
         with torch.autograd.graph.saved_tensors_hooks(lambda tensor: shapes.add(tensor.shape[-2:]), lambda _: None):
             TokenLosses(model, tiny.EOS, packs)(ROWS[:1], TRAINED[:1], device)
     finally:
-        attention.Kernels.of(CPU, torch.float32).choose()
+        attention.AttentionKernels.of(CPU, torch.float32).choose()
     assert (23, 10) in shapes and (23, 23) not in shapes
 
 

@@ -53,13 +53,13 @@ def test_it_equals_the_stock_4_bit_model_and_merges_into_the_stored_one(tmp_path
 
 def check_each_rank_holds_its_share(run):
     from zlaunch.progress import Progress
-    from zlaunch.tasks.sft import Sft
-    from zlaunch.weights.checkpoint import RunRecord
-    from zlaunch.zero.session import Session
+    from zlaunch.tasks.language.sft import Sft
+    from zlaunch.tensors.checkpoint import RunRecord
+    from zlaunch.zero.engine import Engine
 
     spec = RunRecord.model_validate_json(run.record.read_bytes()).parsed_spec
     task = Sft(spec, json.loads(run.job.read_bytes())["inputs"], Progress())
-    Session(run.accelerate_config, spec.launch, spec.train).prepare(task.components)
+    Engine(run.accelerate_config, spec.launch, spec.train).prepare(task.components)
     layer = task.components["language_model"].module.get_submodule("base_model.model.model.layers.0.mlp.up_proj")
     assert [(own.numel(), own.ds_tensor.nbytes) for own in layer.parameters()] == [
         (0, 64 * 128 / 2 / 2),

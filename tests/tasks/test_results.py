@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support import jobs, oracle, tiny
-from zlaunch.commands.train_rank import train_rank
 from zlaunch.errors import UsageError
+from zlaunch.training.loop import train_rank
 
 SIDE_FILES = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
 
@@ -274,7 +274,7 @@ def test_a_models_own_code_runs_only_when_asked_and_travels_with_the_result(tmp_
 
 
 def with_a_flipped_bit(run):
-    from zlaunch.weights import export
+    from zlaunch.export import model as export
 
     write = export.write_tensors
 
@@ -300,10 +300,10 @@ def test_a_result_that_reads_back_wrong_never_gets_its_name(tmp_path, llama, dat
 def test_the_stock_loaders_checks_can_fail(tmp_path, llama):
     from peft import LoraConfig, get_peft_model
 
-    from zlaunch.weights.component import Component
-    from zlaunch.weights.export import AdapterExport, ModelExport
-    from zlaunch.weights.pretrained import Pretrained
-    from zlaunch.weights.verify import VerificationError
+    from zlaunch.export.model import ModelExport, PeftExport
+    from zlaunch.models.component import Component
+    from zlaunch.models.pretrained import Pretrained
+    from zlaunch.tensors.writer import VerificationError
 
     base = Pretrained(llama, AutoModelForCausalLM, oracle.load(llama).config, torch.float32)
     renamed = rewritten(llama, tmp_path / "renamed", lambda t: without("lm_head.weight")(t) | {"x": torch.ones(1)})
@@ -313,6 +313,6 @@ def test_the_stock_loaders_checks_can_fail(tmp_path, llama):
     adapted, folder = get_peft_model(oracle.load(llama), LoraConfig(target_modules=["q_proj"])), tmp_path / "adapter"
     adapted.save_pretrained(folder)
     save_file(dict(list(weights(folder).items())[1:]), folder / "adapter_model.safetensors")
-    export = AdapterExport(base, Component(adapted, {}, base.read), "fp32", str(llama), None)
+    export = PeftExport(base, Component(adapted, {}, base.read), "fp32", str(llama), None)
     with pytest.raises(VerificationError, match=r"layers\.0\.self_attn\.q_proj\.lora_A"):
         export.check_stock_loader(folder)

@@ -8,13 +8,12 @@ from tests.support import jobs, oracle, tiny
 from tests.support.files import tensors_in
 from tests.support.older import forget_keys
 from tests.support.sweeps import each, sweep
+from zlaunch.adapters.lora import add_lora
 from zlaunch.errors import UsageError
+from zlaunch.models.pretrained import Pretrained
 from zlaunch.spec.schema import LoraSpec
-from zlaunch.tasks.balancing import Balancing
-from zlaunch.tasks.task import Batch
-from zlaunch.tasks.token_losses import TokenLosses
-from zlaunch.weights.lora import add_lora
-from zlaunch.weights.pretrained import Pretrained
+from zlaunch.tasks.base import Batch
+from zlaunch.tasks.language.loss import Balancing, TokenLosses
 
 # Their routers are: a bare weight that peft targets, twice; holders of a Linear, three times; a Linear itself.
 USUAL = ["qwen3_moe", "mixtral", "afmoe", "hunyuan_v1_moe", "jetmoe", "phimoe"]

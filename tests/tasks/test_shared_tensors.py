@@ -8,12 +8,12 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from tests.support import foreign, jobs, oracle, own_code, tiny
+from tests.support import foreign, jobs, oracle, remote_code, tiny
 from tests.support.files import tensors_in
-from tests.support.own_code import EMBEDDING, TWIN
+from tests.support.remote_code import EMBEDDING, TWIN
 from tests.support.rescue import exported, options_asked_for
 from zlaunch.errors import UsageError
-from zlaunch.weights.side_files import amend_config
+from zlaunch.models.side_files import amend_config
 
 TRUST = {"trust_remote_code": True}
 
@@ -50,7 +50,7 @@ def save_adapter(folder, base, **settings):
 
 def test_stock_saving_fails_on_this_model(tmp_path):
     with pytest.raises(RuntimeError, match="shared tensors"):
-        as_built(own_code.save_model(tmp_path / "base")).save_pretrained(tmp_path / "saved")
+        as_built(remote_code.save_model(tmp_path / "base")).save_pretrained(tmp_path / "saved")
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_stock_saving_fails_on_this_model(tmp_path):
 def test_a_full_fine_tune_equals_the_plain_loop_and_loads_without_the_base(
     tmp_path, data, rows, shares, options, new_keys
 ):
-    base = own_code.save_model(tmp_path / "base", shares, **options)
+    base = remote_code.save_model(tmp_path / "base", shares, **options)
     job = jobs.forked(spec_for(tmp_path, base, data, ranks=3, eval={"prompts": "Hi", "max_new_tokens": 3}))
     again = exported(job.output / "checkpoints/step-2", tmp_path / "again", **TRUST)
 
@@ -79,7 +79,7 @@ def test_a_full_fine_tune_equals_the_plain_loop_and_loads_without_the_base(
 
 @pytest.mark.parametrize(("shares", "tied"), [("layer", False), ("module", True), ("parameter", False)])
 def test_a_shared_embedding_trains_whole_beside_a_lora_and_is_merged(tmp_path, data, rows, shares, tied):
-    base = own_code.save_model(tmp_path / "base", shares, stored_twice=True, tie_word_embeddings=tied)
+    base = remote_code.save_model(tmp_path / "base", shares, stored_twice=True, tie_word_embeddings=tied)
     lora = {"rank": 3, "also_train": "embed_tokens"}
     job = jobs.forked(spec_for(tmp_path, base, data, lora=lora, export={"merge": True}))
 
@@ -99,7 +99,7 @@ def test_a_shared_embedding_trains_whole_beside_a_lora_and_is_merged(tmp_path, d
 
 
 def test_a_merge_stores_the_name_that_the_loader_would_leave_random(tmp_path):
-    base = own_code.save_model(tmp_path / "base", "parameter")
+    base = remote_code.save_model(tmp_path / "base", "parameter")
     adapter = save_adapter(tmp_path / "adapter", base, target_modules=["q_proj"])
     merged = oracle.load(exported(adapter, tmp_path / "out", merge=True, **TRUST), **TRUST)
 
@@ -107,7 +107,7 @@ def test_a_merge_stores_the_name_that_the_loader_would_leave_random(tmp_path):
 
 
 def test_a_lora_on_one_use_of_a_shared_tensor_is_refused_before_training_if_it_is_to_be_merged(tmp_path, data):
-    spec = spec_for(tmp_path, own_code.save_model(tmp_path / "base"), data, lora={"targets": "embed_tokens"})
+    spec = spec_for(tmp_path, remote_code.save_model(tmp_path / "base"), data, lora={"targets": "embed_tokens"})
     jobs.prepared(spec)
     with pytest.raises(UsageError, match=f"{EMBEDDING} can't be merged: {TWIN} is the same") as refusal:
         jobs.prepared(spec, "export.merge=true")
@@ -115,7 +115,7 @@ def test_a_lora_on_one_use_of_a_shared_tensor_is_refused_before_training_if_it_i
 
 
 def test_an_adapter_that_parts_a_shared_tensor_is_neither_merged_nor_trained_on(tmp_path, data):
-    base = own_code.save_model(tmp_path / "base")
+    base = remote_code.save_model(tmp_path / "base")
     adapter = save_adapter(tmp_path / "adapter", base, target_modules=["q_proj"], modules_to_save=["embed_tokens"])
 
     with pytest.raises(UsageError, match=f"makes {EMBEDDING} differ from {TWIN}"):
@@ -125,7 +125,7 @@ def test_an_adapter_that_parts_a_shared_tensor_is_neither_merged_nor_trained_on(
 
 
 def test_a_base_with_two_values_for_one_tensor_is_refused(tmp_path, data):
-    file = own_code.save_model(tmp_path / "base") / "model.safetensors"
+    file = remote_code.save_model(tmp_path / "base") / "model.safetensors"
     tensors = tensors_in(file.parent)
     save_file(tensors | {TWIN: tensors[EMBEDDING] + 1}, file, {"format": "pt"})
 
@@ -153,7 +153,7 @@ def test_an_embedding_that_a_vision_tower_holds_too_still_trains(tmp_path, data)
 
 
 def test_another_tools_shards_export_with_every_name_filled(tmp_path, llama, data):
-    base = own_code.save_model(tmp_path / "base")
+    base = remote_code.save_model(tmp_path / "base")
     foreign.write_checkpoints(tmp_path, llama, data, 2, {"full": {"stage": 3, "own_code": base}})
     checkpoint, live = tmp_path / "full/checkpoint-2", load_file(tmp_path / "full/expected.safetensors")
     assert options_asked_for(checkpoint) == ["--trust-remote-code"]
@@ -168,7 +168,7 @@ def test_another_tools_shards_export_with_every_name_filled(tmp_path, llama, dat
     model = oracle.load(exported(checkpoint, tmp_path / "parameter", dtype="fp32", **TRUST), **TRUST)
     torch.testing.assert_close(model.state_dict(), live | {TWIN: live[EMBEDDING]}, atol=0, rtol=0)
 
-    own_code.amend_code(checkpoint, "BUILT", "from transformers import SomethingOfVersion4")
+    remote_code.amend_code(checkpoint, "BUILT", "from transformers import SomethingOfVersion4")
     out = exported(checkpoint, tmp_path / "old", dtype="fp32", **TRUST)
     torch.testing.assert_close(tensors_in(out), live | {TWIN: live[EMBEDDING]}, atol=0, rtol=0)
     assert (out / "own.py").read_text() == (checkpoint / "own.py").read_text()
@@ -184,12 +184,12 @@ def test_another_tools_shards_export_with_every_name_filled(tmp_path, llama, dat
     ],
 )
 def test_code_for_an_older_transformers_is_refused_before_any_rank_starts(tmp_path, data, mark, statement, cause, key):
-    own_code.amend_code(base := own_code.save_model(tmp_path / "base"), mark, statement)
+    remote_code.amend_code(base := remote_code.save_model(tmp_path / "base"), mark, statement)
     with pytest.raises(UsageError, match=f"fails with transformers 5.*{cause}") as refusal:
         jobs.prepared(spec_for(tmp_path, base, data, eval={"prompts": "Hi"}))
     assert refusal.value.key == key
 
 
 def test_code_that_needs_a_gpu_is_left_for_the_ranks_to_run(tmp_path, data):
-    own_code.amend_code(base := own_code.save_model(tmp_path / "base"), "RUN", "raise RuntimeError('needs CUDA')")
+    remote_code.amend_code(base := remote_code.save_model(tmp_path / "base"), "RUN", "raise RuntimeError('needs CUDA')")
     assert jobs.prepared(spec_for(tmp_path, base, data, eval={"prompts": "Hi"}))[1].steps == 2

@@ -8,13 +8,13 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import AutoProcessor, AutoTokenizer
 
 from tests.support import jobs, tiny, vision
+from zlaunch.generate.result import loadable_result
+from zlaunch.generate.text import TextGenerator
+from zlaunch.models.side_files import drifts, read_tokenizer, save_processor, save_tokenizer
 from zlaunch.progress import Progress
 from zlaunch.rescue.finding import Options
-from zlaunch.sampling.answering import Answerer
-from zlaunch.sampling.usable import usable
 from zlaunch.spec.schema import ModelSpec
-from zlaunch.tasks.tokenizer import load_tokenizer
-from zlaunch.weights.tokenizer_files import drifts, read_tokenizer, save_processor, save_tokenizer
+from zlaunch.tasks.language.tokenizer import load_tokenizer
 
 SPECIALS = ["<unk>", "<s>", "</s>", "<|start|>", "<|end|>"]
 BYTES = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -84,7 +84,7 @@ def test_a_run_trains_on_the_files_tokens_and_says_so(tmp_path, llama):
     assert "Training follows the file" in job.out
     exec(job.summary["results"][0]["python"], scope := {})
     assert scope["tokenizer"].tokenize("12") == ["1", "2"]
-    asked = Answerer(usable(job.output), Options(), Progress()).inputs("12")["input_ids"]
+    asked = TextGenerator(loadable_result(job.output), Options(), Progress()).inputs("12")["input_ids"]
     assert scope["tokenizer"].convert_tokens_to_ids("12") not in asked
     assert "tokenizer.json" not in jobs.prepared(jobs.write_spec(tmp_path / "other", llama, data))[2]
 

@@ -11,8 +11,8 @@ from tests.support.files import tensors_in
 from tests.support.rescue import exported
 from tests.support.sweeps import each
 from zlaunch.errors import UsageError
-from zlaunch.spec.stored import stored_spec
-from zlaunch.tasks.untrained_tokens import indistinct
+from zlaunch.spec.load import stored_spec
+from zlaunch.tasks.language.model import indistinct
 
 CHAT = {"instruction": "Hi", "output": "Yes."}
 TOKENS = ["<|start|>", "<|end|>"]

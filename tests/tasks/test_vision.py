@@ -16,7 +16,7 @@ from tests.support import jobs, oracle, tiny, vision
 from tests.support.files import tensors_in
 from tests.support.rescue import exported
 from zlaunch.errors import UsageError
-from zlaunch.tasks.towers import Towers
+from zlaunch.tasks.language.model import Towers
 
 TRAIN = {"batch_size": 3, "max_grad_norm": 0}
 EVERYTHING = ["language_model", "projector", "vision_tower"]

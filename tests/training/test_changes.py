@@ -15,8 +15,8 @@ from tests.support.files import contents, flip_a_bit, tensors_in
 from tests.support.sweeps import sweep
 from zlaunch import __version__
 from zlaunch.errors import UsageError
-from zlaunch.training import summary
-from zlaunch.weights.checkpoint import Checkpoint, write_manifest
+from zlaunch.run import events
+from zlaunch.tensors.checkpoint import Checkpoint, write_manifest
 
 LORA = {"r": 3, "lora_alpha": 6}
 
@@ -122,7 +122,7 @@ def test_another_precision_goes_on_from_the_same_weights(spec, llama, rows, prec
 
 def test_tokens_that_a_new_release_makes_are_not_blamed_on_the_file(spec, monkeypatch):
     tiny.save_rows(Path("rows.jsonl"), tiny.rows(7, seed=1))  # stands in for a corrected rule
-    monkeypatch.setattr(summary, "__version__", "99.0")
+    monkeypatch.setattr(events, "__version__", "99.0")
     with pytest.raises(UsageError, match=f"zlaunch {__version__} stored this run, and this release, 99.0,") as refusal:
         jobs.prepared(spec)
 
@@ -138,7 +138,7 @@ def test_a_finished_run_stays_finished_although_a_new_release_makes_other_tokens
     with pytest.raises(UsageError, match="has changed"):
         jobs.prepared(spec, by_epochs)
 
-    monkeypatch.setattr(summary, "__version__", "99.0")
+    monkeypatch.setattr(events, "__version__", "99.0")
     _, plan, said = jobs.prepared(spec, by_epochs)
     assert plan is None
     assert re.search(r"(?s)makes other tokens.*--restart.*This run is finished, after 4 steps", said)

@@ -16,10 +16,10 @@ from tests.support import faults, jobs, launchers, oracle, tiny
 from tests.support.files import contents, tensors_in
 from tests.support.sweeps import sweep
 from zlaunch.errors import UsageError, ZlaunchError
-from zlaunch.run_folder import RunFolder
+from zlaunch.run.folder import RunFolder
 from zlaunch.spec import Spec, SpecFile
-from zlaunch.training.divergence import warning_on
-from zlaunch.weights import checkpoint
+from zlaunch.tensors import checkpoint
+from zlaunch.training.loop import warning_on
 
 
 def saved(folder):
@@ -51,8 +51,8 @@ def unbroken(tmp_path_factory, llama, data):
     ("function", "call", "rank", "step"),
     [
         ("zlaunch.training.loop:Loop._load_step", 6, 1, 5),
-        ("zlaunch.tasks.sft:Sft.sample", 2, 0, 4),  # while the average stands in for the weights
-        sweep("zlaunch.tasks.sft:Sft.sample", 2, 1, 4),
+        ("zlaunch.tasks.language.sft:Sft.sample", 2, 0, 4),  # while the average stands in for the weights
+        sweep("zlaunch.tasks.language.sft:Sft.sample", 2, 1, 4),
     ],
 )
 def test_an_error_on_one_rank_between_steps_saves_the_weights_first(tmp_path, unbroken, function, call, rank, step):
@@ -153,9 +153,9 @@ def test_an_emptied_result_is_exported_again(tmp_path, unbroken, pattern):
 
 
 def with_an_infinite_moment_after_step_3(run):
-    from zlaunch.zero.session import Session
+    from zlaunch.zero.engine import Engine
 
-    step = Session.step
+    step = Engine.step
 
     def spoilt(session, *arguments):
         outcome = step(session, *arguments)
@@ -163,7 +163,7 @@ def with_an_infinite_moment_after_step_3(run):
             session.state.stage.adam_states()[0]["exp_avg_sq"][0] = math.inf
         return outcome
 
-    Session.step = spoilt
+    Engine.step = spoilt
     faults.train_rank(run)
 
 
@@ -260,7 +260,7 @@ def test_an_error_between_steps_on_a_gpu_saves_the_weights_and_their_average(tmp
         eval={"every": 2, "prompts": ["a"], "max_new_tokens": 1},
     )  # fmt: skip
     whole = jobs.forked(spec, f"output={tmp_path / 'whole'}")
-    error = jobs.failure(spec, work=faults.at_call("zlaunch.tasks.sft:Sft.sample", 2, break_down))
+    error = jobs.failure(spec, work=faults.at_call("zlaunch.tasks.language.sft:Sft.sample", 2, break_down))
     job = jobs.forked(spec)
 
     assert "Step 2 of 3 is saved" in str(error)

@@ -11,7 +11,7 @@ from tests.support import jobs
 from tests.support.files import flip_a_bit, tensors_in
 from tests.support.rescue import exported, problems
 from zlaunch.errors import UsageError
-from zlaunch.rescue.report import report_on
+from zlaunch.rescue.examine import report_on
 
 
 @pytest.fixture(params=["format-1/sft", "format-1/diffusion"])

@@ -5,8 +5,8 @@ from functools import partial
 import pytest
 
 from tests.support import jobs, oracle
-from zlaunch.commands.train_rank import train_rank
-from zlaunch.tasks.sft import Sft
+from zlaunch.tasks.language.sft import Sft
+from zlaunch.training.loop import train_rank
 
 
 def overflowing_on_last_rank(steps, run):

@@ -73,16 +73,16 @@ def test_in_16_bits_it_goes_on_bit_for_bit_with_its_loss_scale(tmp_path, llama, 
 
 
 def with_a_high_loss_scale(run, work=faults.train_rank):
-    from zlaunch.zero.session import Session
+    from zlaunch.zero.engine import Engine
 
-    prepare = Session.prepare
+    prepare = Engine.prepare
 
     def prepare_and_raise_the_scale(session, *arguments):
         prepare(session, *arguments)
         scaler = session.state.stage.engine.optimizer.loss_scaler
         scaler.cur_scale *= 32 if scaler.dynamic else 1
 
-    Session.prepare = prepare_and_raise_the_scale
+    Engine.prepare = prepare_and_raise_the_scale
     work(run)
 
 
@@ -113,18 +113,25 @@ def finished(tmp_path, lora_job):
     [
         (faults.STEP, 4, faults.kill, 1, ["step-2", "step-3"], "Rank 1 was killed"),
         (
-            "zlaunch.weights.checkpoint:write_tensors",
+            "zlaunch.tensors.checkpoint:write_tensors",
             8,
             faults.kill,
             1,
             ["step-1", "step-2", "step-3.partial"],
             "killed",
         ),
-        ("zlaunch.weights.checkpoint:write_tensors", 8, faults.full_disk, 1, ["step-1", "step-2"], "Make room"),
+        ("zlaunch.tensors.checkpoint:write_tensors", 8, faults.full_disk, 1, ["step-1", "step-2"], "Make room"),
         ("zlaunch.training.checkpoints:write_manifest", 3, faults.full_disk, 0, ["step-1", "step-2"], "No space left"),
         ("shutil:rmtree", 2, faults.kill, 0, ["step-2.partial", "step-3", "step-4"], "killed"),
-        ("zlaunch.tasks.sft:Sft.sample", 3, faults.kill, 0, ["step-2", "step-3", "step-4"], "Step 4 of 6 is saved"),
-        ("zlaunch.weights.export:verify_tensors", 1, faults.kill, 0, ["step-5", "step-6"], "zlaunch export"),
+        (
+            "zlaunch.tasks.language.sft:Sft.sample",
+            3,
+            faults.kill,
+            0,
+            ["step-2", "step-3", "step-4"],
+            "Step 4 of 6 is saved",
+        ),
+        ("zlaunch.export.model:verify_tensors", 1, faults.kill, 0, ["step-5", "step-6"], "zlaunch export"),
     ],
     ids=["step", "save", "full disk", "full at the manifest", "pruning", "evaluation", "export"],
 )
@@ -149,7 +156,7 @@ def test_after_a_fault_it_goes_on_bit_for_bit(tmp_path, lora_job, function, call
 def test_a_request_to_stop_drops_the_unfinished_step_at_the_next_micro_batch(tmp_path, lora_job):
     unbroken, write = lora_job
     # Rank 1 has run the validation rows twice, and two micro-batches in each of three steps.
-    work = faults.at_call("zlaunch.tasks.sft:Sft.loss", 9, faults.ask_to_stop)
+    work = faults.at_call("zlaunch.tasks.language.sft:Sft.loss", 9, faults.ask_to_stop)
     error = jobs.failure(spec := write(tmp_path), "checkpoint.every=1h", work=work)
 
     assert isinstance(error, Stopped)
@@ -161,7 +168,7 @@ def test_a_request_to_stop_drops_the_unfinished_step_at_the_next_micro_batch(tmp
 def test_a_failed_export_names_the_command_that_exports(tmp_path, lora_job):
     unbroken, write = lora_job
     error = jobs.failure(
-        write(tmp_path), work=faults.at_call("zlaunch.weights.export:write_tensors", 1, faults.full_disk, 0)
+        write(tmp_path), work=faults.at_call("zlaunch.export.model:write_tensors", 1, faults.full_disk, 0)
     )
     _, *arguments = shlex.split(str(error).splitlines()[-1])
 

@@ -101,10 +101,10 @@ def test_an_overflow_on_one_rank_is_skipped_by_all(tmp_path, llama, data, rows, 
 
 def count_gathered(expected, run):
     """Guards the use of DeepSpeed's private names: how many values the ranks gather in the third step."""
-    from zlaunch.commands.train_rank import train_rank
-    from zlaunch.zero.session import Session
+    from zlaunch.training.loop import train_rank
+    from zlaunch.zero.engine import Engine
 
-    gather, step, counts = dist.ProcessGroup.all_gather_single, Session.step, [0]
+    gather, step, counts = dist.ProcessGroup.all_gather_single, Engine.step, [0]
 
     def counted(group, whole, *rest):
         counts[-1] += whole.numel()
@@ -116,7 +116,7 @@ def count_gathered(expected, run):
         counts.append(0)
         return outcome
 
-    dist.ProcessGroup.all_gather_single, Session.step = counted, counted_step
+    dist.ProcessGroup.all_gather_single, Engine.step = counted, counted_step
     train_rank(run)
     assert counts[5] in expected, counts
 

@@ -8,8 +8,8 @@ from packaging.requirements import Requirement
 
 from tests.versions.run import OLDEST, PROJECT, REPOSITORY
 from zlaunch.advice import advice
+from zlaunch.compat.versions import check_versions
 from zlaunch.errors import ZlaunchError
-from zlaunch.libraries import check_versions
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from zlaunch.zero.internals.blocks import after_last_use
+from zlaunch.zero.internals.stage import after_last_use
 
 LOSSES = {
     "looped": lambda block, x: block(block(x)),

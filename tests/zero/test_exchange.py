@@ -12,7 +12,7 @@ from PIL import Image
 
 from zlaunch.data.images.catalog import ImageRecord
 from zlaunch.errors import ZlaunchError
-from zlaunch.zero.exchange import decoded, encoded
+from zlaunch.zero.group import from_json, to_json
 
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary()
 VALUES = st.recursive(
@@ -21,7 +21,7 @@ VALUES = st.recursive(
 
 
 def sent(value):
-    return decoded(json.loads(json.dumps(encoded(value))))
+    return from_json(json.loads(json.dumps(to_json(value))))
 
 
 @given(VALUES)
@@ -46,4 +46,4 @@ def test_any_other_object_is_refused_by_name():
 
 def test_a_record_can_only_be_a_named_tuple():
     with pytest.raises(ZlaunchError, match="named tuple Path"):
-        decoded(["record", "pathlib", "Path", "a"])
+        from_json(["record", "pathlib", "Path", "a"])

@@ -19,10 +19,10 @@ def _assert_deepspeeds_group_has_the_timeout():
 
 
 def _after_training(run):
-    from zlaunch.commands.train_rank import train_rank
-    from zlaunch.zero.session import Session
+    from zlaunch.training.loop import train_rank
+    from zlaunch.zero.engine import Engine
 
-    Session.close = lambda _: _assert_deepspeeds_group_has_the_timeout()
+    Engine.close = lambda _: _assert_deepspeeds_group_has_the_timeout()
     train_rank(run)
 
 

@@ -3,7 +3,7 @@
 import heapq
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from zlaunch.errors import UsageError
 
-Rows = NDArray[np.integer]
+RowIndices = NDArray[np.integer]
 
 TRADED_ROWS = 16
 
@@ -22,27 +22,27 @@ class Examples:
     """`load(rows, step)` gives the examples, on any thread. The loop needs only a few numbers about each."""
 
     load: Callable[[list[int], int], Any]
-    sizes: Rows  # what an example costs, such as its tokens
-    targets: Rows  # how many terms it adds to the mean loss
-    shapes: Rows | None = None  # a micro-batch holds rows of one shape; None where any rows go together
+    sizes: RowIndices  # what an example costs, such as its tokens
+    targets: RowIndices  # how many terms it adds to the mean loss
+    shapes: RowIndices | None = None  # a micro-batch holds rows of one shape; None where any rows go together
     companions: int = 0  # this many last rows are in no epoch: one of them goes with each row of a step
 
     def __len__(self) -> int:
         return len(self.sizes) - self.companions
 
-    def steps(self, batch_size: int, seed: int, shuffle: bool) -> Iterator[Rows]:
+    def steps(self, batch_size: int, seed: int, shuffle: bool) -> Iterator[RowIndices]:
         """Each step's rows, without end."""
         companions = itertools.chain.from_iterable(global_batches(self.companions, batch_size, seed, shuffle))
         for rows in global_batches(len(self), batch_size, seed, shuffle):
             yield np.append(rows, [len(self) + next(companions) for _ in rows]) if self.companions else rows
 
-    def deal(self, rows: Rows, ranks: int, most_rows: int, most_tokens: int | None) -> list[list["MicroBatch"]]:
+    def deal(self, rows: RowIndices, ranks: int, most_rows: int, most_tokens: int | None) -> list[list["MicroBatch"]]:
         """`most_tokens` is for rows that are joined, and None for those that are padded."""
         if most_tokens:
-            return deal_by_tokens(rows, self.sizes, ranks, most_rows, most_tokens)
+            return balance_by_tokens(rows, self.sizes, ranks, most_rows, most_tokens)
         if self.shapes is None:
-            return deal(rows, self.sizes, ranks, most_rows)
-        return deal_by_shape(rows, self.shapes, ranks, most_rows)
+            return split_over_ranks(rows, self.sizes, ranks, most_rows)
+        return group_by_shape(rows, self.shapes, ranks, most_rows)
 
 
 class MicroBatch(NamedTuple):
@@ -50,12 +50,12 @@ class MicroBatch(NamedTuple):
     counts: bool  # False for the stand-in that a rank runs, at weight 0, to stay in step with the others
 
 
-def shuffled(count: int, *seed: int) -> Rows:
+def shuffled(count: int, *seed: int) -> RowIndices:
     # NumPy promises that RandomState's numbers never change between versions; Generator's may.
     return np.random.RandomState(seed).permutation(count)
 
 
-def hold_out(count: int, share: float, seed: int) -> tuple[Rows, Rows]:
+def validation_split(count: int, share: float, seed: int) -> tuple[RowIndices, RowIndices]:
     """The rows that train, and those that are held out."""
     held = max(1, round(share * count))
     if held >= count:
@@ -64,24 +64,24 @@ def hold_out(count: int, share: float, seed: int) -> tuple[Rows, Rows]:
     return np.sort(order[held:]), np.sort(order[:held])
 
 
-def batches(order: Rows, batch_size: int) -> Iterator[Rows]:
+def batches(order: RowIndices, batch_size: int) -> Iterator[RowIndices]:
     return (order[start : start + batch_size] for start in range(0, len(order), batch_size))
 
 
-def validation_batches(validation: Examples, batch_size: int) -> Iterator[Rows]:
+def validation_batches(validation: Examples, batch_size: int) -> Iterator[RowIndices]:
     """Rows of one shape, or of similar length, go together."""
     return batches(
         np.argsort(validation.sizes if validation.shapes is None else validation.shapes, kind="stable"), batch_size
     )
 
 
-def global_batches(count: int, batch_size: int, seed: int, shuffle: bool) -> Iterator[Rows]:
+def global_batches(count: int, batch_size: int, seed: int, shuffle: bool) -> Iterator[RowIndices]:
     """Each step's rows, epoch after epoch without end. An epoch's last batch may be short."""
     for epoch in itertools.count():
         yield from batches(shuffled(count, seed, epoch) if shuffle else np.arange(count), batch_size)
 
 
-def deal(rows: Rows, sizes: Rows, ranks: int, most_rows: int) -> list[list[MicroBatch]]:
+def split_over_ranks(rows: RowIndices, sizes: RowIndices, ranks: int, most_rows: int) -> list[list[MicroBatch]]:
     """Each rank's micro-batches: equally many, of similar cost, and with similar lengths together."""
     longest_first = sorted(rows.tolist(), key=lambda row: -sizes[row])
     hands: list[list[int]] = [[] for _ in range(ranks)]
@@ -96,7 +96,9 @@ def deal(rows: Rows, sizes: Rows, ranks: int, most_rows: int) -> list[list[Micro
     ]
 
 
-def deal_by_tokens(rows: Rows, sizes: Rows, ranks: int, most_rows: int, most_tokens: int) -> list[list[MicroBatch]]:
+def balance_by_tokens(
+    rows: RowIndices, sizes: RowIndices, ranks: int, most_rows: int, most_tokens: int
+) -> list[list[MicroBatch]]:
     """Each rank's micro-batches: equally many, as few as fit, and of nearly equal tokens where they run together."""
     size = dict(zip(rows.tolist(), sizes[rows].tolist(), strict=True))
     longest_first = sorted(rows.tolist(), key=lambda row: -size[row])
@@ -138,7 +140,7 @@ def _trade(light: list[int], heavy: list[int], size: dict[int, int]) -> None:
         light[i], heavy[j] = heavy[j], light[i]
 
 
-def deal_by_shape(rows: Rows, shapes: Rows, ranks: int, most_rows: int) -> list[list[MicroBatch]]:
+def group_by_shape(rows: RowIndices, shapes: RowIndices, ranks: int, most_rows: int) -> list[list[MicroBatch]]:
     """Each rank's micro-batches, each of one shape: equally many, as few as can be, and then as even as can be."""
     groups = [rows[shapes[rows] == shape] for shape in np.unique(shapes[rows])]
     parts = [math.ceil(len(group) / most_rows) for group in groups]
@@ -149,3 +151,79 @@ def deal_by_shape(rows: Rows, shapes: Rows, ranks: int, most_rows: int) -> list[
     dealt = [MicroBatch(piece.tolist(), counts=True) for piece in sorted(pieces, key=len, reverse=True)]
     dealt += [MicroBatch(dealt[-1].rows[:1], counts=False)] * (places - len(dealt))
     return [dealt[rank::ranks] for rank in range(ranks)]
+
+
+# MERGED data.heaviest: Finds the heaviest micro-batches that a schedule of steps will deal, without loading any
+# example.
+
+Schedule = Iterable[tuple[int, RowIndices]]  # each step's number and rows
+
+# Dealing a row takes microseconds of Python. Beyond this many, only the fullest steps are dealt.
+MOST_ROWS_DEALT = 100_000
+# How far a long run is searched at all.
+MOST_ROWS, MOST_STEPS, MOST_EPOCHS = 10_000_000, 1_000_000, 1_000
+ROWS_AT_ONCE = 200_000
+
+
+class Heaviest(NamedTuple):
+    load: int  # its tokens or pixels, with any padding
+    step: int
+    rows: list[int]
+
+
+@dataclass(frozen=True)
+class Search:
+    """The arguments of `Examples.deal`."""
+
+    examples: Examples
+    ranks: int
+    most_rows: int
+    most_tokens: int | None
+
+    def heaviest(self, schedule: Schedule) -> list[list[Heaviest]]:
+        """For each rank, its heaviest first, middle and last micro-batch of a step, as far as steps have those.
+
+        They are kept apart since a later pass also holds the step's gradients, and the last one reduces them.
+        """
+        found: list[dict[int, Heaviest]] = [{} for _ in range(self.ranks)]
+        for step, rows in self.fullest(iter(schedule), MOST_ROWS_DEALT):
+            hands = self.examples.deal(rows, self.ranks, self.most_rows, self.most_tokens)
+            for by_position, hand in zip(found, hands, strict=True):
+                for number, batch in enumerate(hand):
+                    position = 2 if 0 < number == len(hand) - 1 else min(number, 1)
+                    load = self._load(batch.rows)
+                    if position not in by_position or load > by_position[position].load:
+                        by_position[position] = Heaviest(load, step, batch.rows)
+        return [[by_position[position] for position in sorted(by_position)] for by_position in found]
+
+    def _load(self, rows: list[int]) -> int:
+        sizes = self.examples.sizes[rows].tolist()
+        return sum(sizes) if self.most_tokens else len(sizes) * max(sizes)
+
+    def fullest(self, schedule: Iterator[tuple[int, RowIndices]], rows_in_all: int) -> list[tuple[int, RowIndices]]:
+        """All the steps of a short schedule. Of a long one, those that lead by one of `_weights`."""
+        kept = list(itertools.islice(schedule, 1))
+        if not kept:
+            return []
+        width = len(kept[0][1])
+        horizon = min(MOST_STEPS, min(MOST_ROWS, MOST_EPOCHS * len(self.examples.sizes)) // width)
+        schedule = itertools.islice(schedule, horizon)
+        most_steps = max(1, rows_in_all // width)
+        while more := list(itertools.islice(schedule, max(1, ROWS_AT_ONCE // width))):
+            kept += more
+            if len(kept) > most_steps:
+                weights = self._weights([rows for _, rows in kept])
+                each = max(1, most_steps // len(weights))
+                leading = np.unique([np.argsort(-weight, kind="stable")[:each] for weight in weights])
+                kept = [(kept[index][0], kept[index][1].copy()) for index in leading]  # a view holds its whole epoch
+        return kept
+
+    def _weights(self, steps: list[RowIndices]) -> list[RowIndices]:
+        """Each step's total, its longest row and, under a cap, the mean of its micro-batches."""
+        sizes = self.examples.sizes[np.concatenate(steps)].astype(np.int64)
+        starts = np.cumsum([0, *map(len, steps[:-1])])
+        totals = np.add.reduceat(sizes, starts)
+        weights = [totals, np.maximum.reduceat(sizes, starts)]
+        if self.most_tokens:
+            weights.append(totals // -(-totals // (self.ranks * self.most_tokens)))
+        return weights

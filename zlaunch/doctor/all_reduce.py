@@ -6,20 +6,19 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from zlaunch.doctor.crashes import crashed
-from zlaunch.doctor.finding import Figure, Finding
-from zlaunch.doctor.ranks import run_check
+from zlaunch.doctor.findings import CheckResult, Figure, crashed
+from zlaunch.doctor.jobs import run_check
 from zlaunch.errors import ZlaunchError
-from zlaunch.launch.worker import serve
-from zlaunch.run_folder import RunFolder, write_json
-from zlaunch.screen.text import plural, rounded
+from zlaunch.run.folder import RunFolder, write_json
+from zlaunch.training.worker import serve
+from zlaunch.ui.text import format_quantity, plural
 
 TIMEOUT_SECONDS = 120
 VALUES = 1 << 24
 IN_USE = 2 << 30  # well above what a CUDA context takes
 
 
-def all_reduce(device: str, ranks: int, scratch: Path) -> Finding:
+def all_reduce(device: str, ranks: int, scratch: Path) -> CheckResult:
     run = RunFolder(scratch / "all-reduce")
     run.logs.mkdir(parents=True)
     write_json(run.job, {"device": device})
@@ -31,11 +30,11 @@ def all_reduce(device: str, ranks: int, scratch: Path) -> Finding:
         fix = "Where GPUs can't reach each other directly, NCCL_P2P_DISABLE=1 helps. NCCL_DEBUG=INFO logs more."
         return crashed("All-reduce", f"failed on {where}", error, fix if on_gpus else "", run)
     found = json.loads(run.summary.read_bytes())
-    finding = Finding("All-reduce", f"right on {where}")
+    finding = CheckResult("All-reduce", f"right on {where}")
     if ranks > 1:
         speed = Figure("speed", 4 * VALUES / found["seconds"], unit="B/s")
-        method = f"The size of a tensor of {rounded(4 * VALUES, 'B')}, over the time of its second all-reduce."
-        finding = Finding(
+        method = f"The size of a tensor of {format_quantity(4 * VALUES, 'B')}, over the time of its second all-reduce."
+        finding = CheckResult(
             "All-reduce", f"{finding.text}, at {speed.shown(speed.value)}", figures=[speed], method=method
         )
     if busy := [str(rank) for rank, used in enumerate(found["used"]) if used > IN_USE]:

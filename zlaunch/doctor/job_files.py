@@ -11,8 +11,8 @@ from peft import LoraConfig
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from zlaunch.doctor.jobs import EOS, LORA_RANK, WORDS, Job, Shape
-from zlaunch.weights.tensors import PRECISIONS, TensorInfo
-from zlaunch.weights.writer import write_tensors
+from zlaunch.tensors.stream import PRECISIONS, TensorInfo
+from zlaunch.tensors.writer import write_tensors
 
 MODEL_FILE, ADAPTER_FILE = "model.safetensors", "adapter_model.safetensors"
 

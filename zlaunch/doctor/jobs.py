@@ -1,16 +1,42 @@
 """The training jobs of `doctor --full`, sized to the machine, and where their files lie."""
 
+import gc
 import random
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from zlaunch.doctor.ranks import TIMEOUT_SECONDS
-from zlaunch.run_folder import RunFolder
-from zlaunch.screen.text import plural, rounded
+from zlaunch.errors import Stopped
+from zlaunch.launch.nodes import Nodes
+from zlaunch.progress import Progress
+from zlaunch.run.folder import RunFolder
+from zlaunch.ui.text import format_quantity, plural
 
-if TYPE_CHECKING:  # a rank reads its job before it imports torch
+if TYPE_CHECKING:
     from zlaunch.plan.hardware import Machine
+
+
+# MERGED doctor.ranks: Starts the ranks of a check, as the launcher does for a job.
+
+TIMEOUT_SECONDS = 180  # for a collective, or for ranks that do nothing
+LONGEST_LAUNCH_SECONDS = 1200
+
+
+class _StoppingAtOnce(Nodes):
+    """A check has nothing to save. Ranks that were asked to stop might also finish first, and the checks go on."""
+
+    def share_stop(self, number: int) -> int:
+        if number:
+            raise Stopped(number)
+        return 0
+
+
+def run_check(module: str, run: RunFolder, device: str, ranks: int) -> None:
+    from zlaunch.launch.ranks import run_ranks  # imports torch, which a rank does only once `serve` guards it
+
+    gc.collect()  # closes the store of an earlier launch that failed
+    run_ranks(module, run, device, ranks, Progress(), _StoppingAtOnce(TIMEOUT_SECONDS))
+
 
 WORDS = 997  # the tokenizer's, of which the first ends a row
 EOS = 0
@@ -158,7 +184,7 @@ class Job:
         place = plural(self.ranks, "GPU" if self.device == "cuda" else "CPU rank")
         if self.shares_a_gpu:
             place = f"{self.ranks} ranks that share a GPU"
-        return f"{rounded(self.shape.parameters)} {kind} in {self.precision} on {place}"
+        return f"{format_quantity(self.shape.parameters)} {kind} in {self.precision} on {place}"
 
 
 def exact_job(scratch: Path, machine: "Machine", ranks: int) -> Job:

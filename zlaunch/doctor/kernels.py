@@ -12,17 +12,16 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 from zlaunch.compat.pytorch import autograd_nodes
-from zlaunch.doctor.finding import Figure
+from zlaunch.doctor.findings import Figure
 from zlaunch.doctor.job_files import config_of, exact_in_16_bits
 from zlaunch.doctor.jobs import EOS, SMALL, WORDS, Job
 from zlaunch.spec.schema import TrainSpec
-from zlaunch.tasks import head, packing
-from zlaunch.tasks.attention import QUERIES_AT_ONCE, Kernels
-from zlaunch.tasks.kernels import liger_obstacle, use_liger
-from zlaunch.tasks.lm_calls import text_inputs
-from zlaunch.tasks.token_losses import TokenLosses
-from zlaunch.weights.tensors import PRECISIONS
-from zlaunch.zero.optimizer import make_optimizer
+from zlaunch.tasks.language import kernels, loss
+from zlaunch.tasks.language.inputs import text_inputs
+from zlaunch.tasks.language.kernels import QUERIES_AT_ONCE, AttentionKernels, liger_obstacle, use_liger
+from zlaunch.tasks.language.loss import TokenLosses
+from zlaunch.tensors.stream import PRECISIONS
+from zlaunch.zero.optimizers import make_optimizer
 
 # Several times what rounding alone gives. A wrong mask, scale or head gives 0.1 and more.
 LIMITS = {"fp32": 1e-4, "fp16": 8e-3, "bf16": 5e-2}
@@ -88,7 +87,7 @@ def attention(job: Job, device: torch.device) -> list[Figure]:
         wanted = _outcome(stock, attended(stock, partial(_hidden_states, stock, rows)))
         for precision in _precisions(job):
             model = _model(device, precision, "sdpa", **settings)
-            with packing.joined(model, rows, device) as inputs:
+            with kernels.packed_inputs(model, rows, device) as inputs:
                 values = attended(model, partial(model.model, **inputs, use_cache=False))
             name = f"{case}, {precision}, {_attention_kernel(values)} kernel"
             figures += _errors(name, _outcome(model, values), wanted, precision)
@@ -101,7 +100,7 @@ def masked_attention(job: Job, device: torch.device) -> list[Figure]:
     wanted = _outcome(stock, torch.cat(_hidden_states(stock, rows)))
 
     model = _model(device, job.precision, "eager", **settings)
-    with packing.joined(model, rows, device) as inputs:
+    with kernels.packed_inputs(model, rows, device) as inputs:
         packed = _outcome(model, model.model(**inputs, use_cache=False).last_hidden_state[0])
     model, inputs = _model(device, job.precision, "sdpa", **settings), text_inputs(rows, EOS, device)
     hidden = model.model(**inputs, use_cache=False).last_hidden_state
@@ -133,7 +132,7 @@ def chunked_loss(job: Job, device: torch.device) -> list[Figure]:
 
     figures = []
     # A small vocabulary would fit one chunk.
-    at_once = min(head.LOGITS_AT_ONCE[device.type], len(targets) * vocabulary * 3 // 4)
+    at_once = min(loss.LOGITS_AT_ONCE[device.type], len(targets) * vocabulary * 3 // 4)
     for case, trains in (("frozen head", False), ("head that trains", True)):
         model = _model(device, job.precision, "sdpa", **settings)
         model.lm_head.requires_grad_(trains)
@@ -142,7 +141,7 @@ def chunked_loss(job: Job, device: torch.device) -> list[Figure]:
             losses.observe_head(device)
         if not losses.finish:
             raise RuntimeError("a Llama's head was not recognized, so its loss would not be chunked")
-        with patch.dict(head.LOGITS_AT_ONCE, {device.type: at_once}):
+        with patch.dict(loss.LOGITS_AT_ONCE, {device.type: at_once}):
             found = _outcome(model, losses(rows, [[at > 0 for at in range(len(row))] for row in rows], device))
         figures += _errors(f"{case}, {job.precision}", found, wanted, job.precision)
     return figures
@@ -185,7 +184,7 @@ def nf4(job: Job, device: torch.device) -> list[Figure]:
         raise NotUsed("it needs bitsandbytes, from pip install 'zlaunch[quantize]'")
     from bitsandbytes.functional import quantize_4bit
 
-    from zlaunch.weights.nf4 import BLOCK, Nf4Linear
+    from zlaunch.models.nf4 import BLOCK, Nf4Linear
 
     dtype, weight = PRECISIONS[job.precision], exact_in_16_bits(torch.randn(5 * BLOCK, 3 * BLOCK) / BLOCK)
     packed, state = quantize_4bit(weight.to(device, dtype), blocksize=BLOCK, quant_type="nf4")
@@ -270,7 +269,7 @@ def _rows(lengths: Iterable[int]) -> list[list[int]]:
 def _model(device: torch.device, precision: str, attention: str, **settings: Any) -> Any:
     """One block, with the same weights in any precision. They are large enough for attention to prefer some keys."""
     if attention == "sdpa":
-        Kernels.of(device, PRECISIONS[precision]).choose()  # as zlaunch's ranks do
+        AttentionKernels.of(device, PRECISIONS[precision]).choose()  # as zlaunch's ranks do
     config = config_of(SMALL._replace(width=64, layers=1), **settings)
     model = AutoModelForCausalLM.from_config(config, dtype=PRECISIONS[precision], attn_implementation=attention)
     generator = torch.Generator().manual_seed(0)

@@ -12,13 +12,12 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from zlaunch.doctor.jobs import Job
-from zlaunch.doctor.ranks import LONGEST_LAUNCH_SECONDS, TIMEOUT_SECONDS, run_check
+from zlaunch.doctor.jobs import LONGEST_LAUNCH_SECONDS, TIMEOUT_SECONDS, Job, run_check
 from zlaunch.errors import ZlaunchError
-from zlaunch.launch.worker import serve
 from zlaunch.progress import Progress
-from zlaunch.run_folder import RunFolder, write_json
-from zlaunch.training.events import EventLog, following
+from zlaunch.run.events import EventLog, following
+from zlaunch.run.folder import RunFolder, write_json
+from zlaunch.training.worker import serve
 
 PLAIN_LOOP = "plain loop"
 

@@ -1,27 +1,171 @@
 """How many machines a job has, which of them this is, and where they meet."""
 
-from collections.abc import Mapping
+import errno
+import ipaddress
+import itertools
+import re
+import socket
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+from uuid import uuid4
+
+import psutil
 
 from zlaunch.errors import UsageError
-from zlaunch.launch.network import LOOPBACK, Address
-from zlaunch.launch.slurm import Step, allocated_nodes
 from zlaunch.spec.schema import LaunchSpec
+
+# MERGED launch.slurm: What SLURM's variables say about this process.
+
+SPECIAL_STEPS = 0xFFFFFFF0  # from here up: the batch script, salloc's shell and the like
+PORTS = range(20000, 30000)  # below those that Linux gives to outgoing connections
+
+
+@dataclass(frozen=True)
+class SlurmStep:
+    """One `srun` of this command."""
+
+    nodes: int
+    tasks: int
+    node: int
+    first_host: str
+    port: int
+
+    @classmethod
+    def of(cls, variables: Mapping[str, str]) -> "SlurmStep | None":
+        """A shell that `srun --pty` opened is no such step: what is typed there runs once.
+
+        A batch job that was submitted from that shell inherits its variable, but not its terminal.
+        """
+        step = int(variables.get("SLURM_STEP_ID") or -1)
+        is_shell = "SLURM_PTY_PORT" in variables and psutil.Process().terminal()
+        if not 0 <= step < SPECIAL_STEPS or is_shell or not variables.get("SLURM_STEP_NODELIST"):
+            return None
+        nodes = int(variables.get("SLURM_STEP_NUM_NODES", 1))
+        tasks = int(variables.get("SLURM_STEP_NUM_TASKS", nodes))
+        step_hosts = hosts(variables["SLURM_STEP_NODELIST"])
+        if _is_inherited(variables, step_hosts, nodes, tasks):
+            return None
+        return cls(
+            nodes=nodes,
+            tasks=tasks,
+            node=int(variables.get("SLURM_NODEID", 0)),
+            first_host=step_hosts[0],
+            # Jobs that share a node, and steps of one job, get different ports.
+            port=PORTS[(int(variables.get("SLURM_JOB_ID", 0)) + 997 * step) % len(PORTS)],
+        )
+
+
+def allocated_nodes(variables: Mapping[str, str]) -> int:
+    return int(variables.get("SLURM_JOB_NUM_NODES", 1))
+
+
+def hosts(nodelist: str) -> list[str]:
+    """Of a compressed list, such as `rack[1-2]gpu[08-11,14],spare`."""
+    names: list[str] = []
+    for entry in re.findall(r"(?:\[[^\]]*\]|[^,])+", nodelist):
+        parts = re.findall(r"\[[^\]]*\]|[^\[]+", entry)
+        names += map("".join, itertools.product(*(_numbers(part) if part[0] == "[" else [part] for part in parts)))
+    return names
+
+
+def _numbers(ranges: str) -> list[str]:
+    return [
+        str(number).zfill(len(first))
+        for first, last in re.findall(r"(\d+)(?:-(\d+))?", ranges)
+        for number in range(int(first), int(last or first) + 1)
+    ]
+
+
+def _is_inherited(variables: Mapping[str, str], step_hosts: list[str], nodes: int, tasks: int) -> bool:
+    """sbatch passes on the variables of the step that called it, and they contradict those that the new job sets."""
+    job_hosts = hosts(variables.get("SLURM_JOB_NODELIST", "")) or step_hosts
+    tasks_here = len(variables["SLURM_GTIDS"].split(",")) if "SLURM_GTIDS" in variables else tasks
+    return (
+        nodes > int(variables.get("SLURM_JOB_NUM_NODES", nodes))
+        or not set(step_hosts) <= set(job_hosts)
+        or (nodes == 1 and tasks_here != tasks)
+    )
+
+
+# MERGED launch.network: Node 0's address, and this machine's way to it.
+
+LOOPBACK = "127.0.0.1"
+_KEY = "launch.address"
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, text: str, usual_port: int) -> "Address":
+        with suppress(ValueError):
+            return cls(str(ipaddress.IPv6Address(text)), usual_port)
+        parts = re.fullmatch(r"(?:\[([^\[\]]+)\]|([\w.-]+))(?::([0-9]{1,5}))?", text.strip(), re.ASCII)
+        if not parts or not 0 < (port := int(parts[3] or usual_port)) < 2**16:
+            raise UsageError(f"{text[:100]} is not HOST or HOST:PORT. Write it like 10.0.0.1:29500.", _KEY)
+        return cls(parts[1] or parts[2], port)
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    def resolved(self) -> "Address":
+        """With a number for its host. All nodes must pick the same one of a name's, so IPv4 comes first."""
+        try:
+            _, *_, (host, *_) = min(socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM))
+        except (OSError, UnicodeError):
+            raise UsageError(f"{self.host} is not known to this machine. Check it, or give its IP.", _KEY) from None
+        if ipaddress.ip_address(host).is_unspecified:
+            raise UsageError(f"{host} means every interface. Give the one at which the others reach node 0.", _KEY)
+        return Address(str(host), self.port)
+
+    @property
+    def is_loopback(self) -> bool:
+        return ipaddress.ip_address(self.host).is_loopback
+
+    def listen(self) -> socket.socket:
+        """On this address alone."""
+        family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
+        try:
+            return socket.create_server(self, family=family, backlog=socket.SOMAXCONN)
+        except OSError as error:
+            problem = {
+                errno.EADDRINUSE: f"port {self.port} of {self.host} is in use, by another program or by another "
+                "node 0. End that, or choose another port with HOST:PORT on every node.",
+                errno.EADDRNOTAVAIL: f"{self.host} is not an address of this machine, which is node 0. Give one that "
+                "`ip address` lists here (a cloud's public IP often is not), or give this node another node_rank.",
+            }.get(error.errno or 0, f"can't listen on {self} ({error.strerror}). Choose another port.")
+            raise UsageError(problem, _KEY) from None
+
+
+def interface_of(own_host: str) -> str:
+    """The name of the interface that has this address of ours."""
+    if ipaddress.ip_address(own_host).is_loopback:
+        return "lo"
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(one.address.partition("%")[0] == own_host.partition("%")[0] for one in addresses):
+            return name
+    raise UsageError(f"no interface of this machine has the address {own_host}. Give one of `ip address`.", _KEY)
+
 
 USUAL_PORT = 29500
 _SRUN = "`srun --ntasks-per-node=1 zlaunch ...`"
 
 
 @dataclass(frozen=True)
-class Layout:
+class NodeLayout:
     count: int = 1
     number: int = 0
     address: Address = Address(LOOPBACK, 0)  # noqa: RUF009 (a tuple)
 
     @classmethod
-    def of(cls, launch: LaunchSpec, variables: Mapping[str, str]) -> "Layout":
+    def of(cls, launch: LaunchSpec, variables: Mapping[str, str]) -> "NodeLayout":
         """What the spec leaves open is read from SLURM."""
-        step = Step.of(variables)
+        step = SlurmStep.of(variables)
         count = _count(launch, step)
         if (launch.node_rank or 0) >= count:
             raise UsageError(
@@ -46,12 +190,12 @@ class Layout:
 
 def note_on_idle_nodes(launch: LaunchSpec, variables: Mapping[str, str]) -> str:
     """Empty unless they may be idle by mistake."""
-    if launch.nodes != "auto" or Step.of(variables) or (allocated := allocated_nodes(variables)) == 1:
+    if launch.nodes != "auto" or SlurmStep.of(variables) or (allocated := allocated_nodes(variables)) == 1:
         return ""
     return f"SLURM has allocated {allocated} nodes, and this job uses only one. To use all, start it with {_SRUN}."
 
 
-def _count(launch: LaunchSpec, step: Step | None) -> int:
+def _count(launch: LaunchSpec, step: SlurmStep | None) -> int:
     if launch.nodes != "auto":
         return launch.nodes
     if step:
@@ -65,7 +209,7 @@ def _count(launch: LaunchSpec, step: Step | None) -> int:
     return 1
 
 
-def _check_one_task_a_node(step: Step) -> None:
+def _check_one_task_a_node(step: SlurmStep) -> None:
     if step.tasks > step.nodes:
         nodes = "one node" if step.nodes == 1 else f"{step.nodes} nodes"
         raise UsageError(
@@ -75,9 +219,45 @@ def _check_one_task_a_node(step: Step) -> None:
         )
 
 
-def _check_agrees(launch: LaunchSpec, count: int, step: Step) -> None:
+def _check_agrees(launch: LaunchSpec, count: int, step: SlurmStep) -> None:
     _check_one_task_a_node(step)
     if count != step.nodes:
         raise UsageError(f"it is {count}, and srun started {step.nodes} nodes. Remove it.", "launch.nodes")
     if launch.node_rank is not None:
         raise UsageError("srun numbers the nodes. Remove it.", "launch.node_rank")
+
+
+# MERGED launch.sharing: Whether two machines see one folder. Names prove nothing: each may have a /scratch of its
+# own.
+
+LOOK_EVERY_SECONDS = 0.25
+
+
+@contextmanager
+def probe_in(folder: Path) -> Iterator[Path]:
+    """A file that was never there before."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (probe := folder.resolve() / f"probe-{uuid4().hex}").touch()
+    try:
+        yield probe
+    finally:
+        probe.unlink()
+
+
+def is_seen(probe: Path, patience_seconds: float = 0) -> bool:
+    deadline = time.monotonic() + patience_seconds
+    while True:
+        for folder in reversed(probe.parents[:3]):
+            look_afresh(folder)
+        with suppress(OSError):
+            if probe.exists():
+                return True
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(LOOK_EVERY_SECONDS)
+
+
+def look_afresh(folder: Path) -> None:
+    """NFS remembers for up to a minute that a name was absent, unless its folder is listed."""
+    with suppress(OSError):
+        next(folder.iterdir(), None)

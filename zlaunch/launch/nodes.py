@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from typing import Any
 
 from zlaunch.errors import Stopped, ZlaunchError
-from zlaunch.launch.endings import Ending
-from zlaunch.launch.idleness import Stall
-from zlaunch.launch.network import LOOPBACK
+from zlaunch.launch.diagnosis import RankExit
+from zlaunch.launch.layout import LOOPBACK
 from zlaunch.progress import Progress
+from zlaunch.run.heartbeat import Stall
 
 POLL_SECONDS = 0.05
 NEWS_SIGNAL = signal.SIGRTMIN + 2
@@ -60,7 +60,7 @@ class Nodes:
     def halt(self) -> None:
         """Has all examine their ranks, and then end them."""
 
-    def share_endings(self, own: list[Ending]) -> list[Ending]:
+    def share_endings(self, own: list[RankExit]) -> list[RankExit]:
         """Returns those of all ranks on node 0. On the others, it raises what node 0 makes of them."""
         return own
 

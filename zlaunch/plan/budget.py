@@ -9,16 +9,15 @@ from typing import Any
 from pydantic import BaseModel, Field, TypeAdapter
 
 from zlaunch.cache import digest_of
-from zlaunch.data.batches import validation_batches
-from zlaunch.data.heaviest import Schedule, Search
+from zlaunch.data.batches import Schedule, Search, validation_batches
 from zlaunch.errors import Activity
 from zlaunch.plan.hardware import Machine
 from zlaunch.plan.needs import Needs
 from zlaunch.plan.plan import Plan, plan_for
-from zlaunch.run_folder import RunFolder, write_json
+from zlaunch.run.folder import RunFolder, write_json
 from zlaunch.spec import Spec
-from zlaunch.spec.flat import flat
-from zlaunch.tasks.task import Task
+from zlaunch.spec.load import flat
+from zlaunch.tasks.base import Task
 
 # The share of what `auto` still spends that each new plan gives up. So the fourth is the tightest.
 CUTS = (1 / 3, 1 / 2, 2 / 3, 1)

@@ -8,9 +8,9 @@ import yaml
 
 from zlaunch.cache import drafted
 from zlaunch.errors import UsageError
+from zlaunch.plan.needs import LEAST_BUCKET, OPTIMIZER_SLICE
 from zlaunch.plan.plan import Plan
-from zlaunch.plan.sizes import LEAST_BUCKET, OPTIMIZER_SLICE
-from zlaunch.run_folder import RunFolder
+from zlaunch.run.folder import RunFolder
 from zlaunch.spec import Spec
 
 

@@ -12,7 +12,7 @@ import psutil
 import torch
 
 from zlaunch.errors import UsageError
-from zlaunch.limits import free_memory
+from zlaunch.host import free_memory
 from zlaunch.spec import Spec
 
 CPU_RANKS = 2
@@ -127,3 +127,14 @@ def _free_gpu_memory() -> dict[str, int]:
     except (OSError, subprocess.TimeoutExpired):
         return {}
     return {uuid: int(mebibytes) << 20 for uuid, mebibytes in re.findall(r"(?m)^(GPU-\S+), ([0-9]+)$", listed)}
+
+
+# MERGED zero.memory: The most memory that this rank has held.
+
+
+def peak_memory(device: torch.device) -> int:
+    """In bytes: reserved on a GPU, resident on a CPU. It waits for no kernel."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_reserved(device)
+    # Not getrusage, which counts what the launcher held when it started this process.
+    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024

@@ -5,10 +5,9 @@ from dataclasses import dataclass, field
 
 from zlaunch.compat.pytorch import has_pinned_memory_limits
 from zlaunch.plan.hardware import Machine
-from zlaunch.plan.needs import Needs
-from zlaunch.plan.sizes import Sizes
+from zlaunch.plan.needs import Needs, Sizes
 from zlaunch.spec import Spec
-from zlaunch.weights.tensors import PRECISIONS
+from zlaunch.tensors.stream import PRECISIONS
 
 FP32 = 4
 FP64 = 8
@@ -25,9 +24,9 @@ FRAGMENTATION = 0.05
 
 NORM_AT_ONCE = 250_000_000  # with offload, DeepSpeed takes the norm of this many gradients at once, in fp64
 
-MOMENTS = ("optimizer_step", "warm_up", "evaluation", "sampling", "export")
+PHASES = ("optimizer_step", "warm_up", "evaluation", "sampling", "export")
 
-Parts = dict[str, float]
+Breakdown = dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -50,7 +49,7 @@ class Memory:
 
     @property
     def in_a_pass(self) -> int:
-        return sum(size for part, size in self.rank.items() if part not in MOMENTS)
+        return sum(size for part, size in self.rank.items() if part not in PHASES)
 
     @property
     def host_peak(self) -> int:
@@ -62,7 +61,7 @@ class Memory:
 
 
 def estimated(spec: Spec, needs: Needs, machine: Machine, load: int, validation_load: int | None = None) -> Memory:
-    """`spec` has no "auto". A load is the tokens or pixels of a micro-batch. That of validation rows defaults to one."""
+    """`spec` has no "auto". A load is the tokens or pixels of a micro-batch. Validation defaults to one row."""
     on_gpus, processes = spec.launch.device == "cuda", int(spec.launch.processes)
     held, offloaded = _held(spec, needs.kept)
     process = PROCESS + DIFFUSERS * (spec.task == "diffusion")
@@ -118,7 +117,7 @@ def resident_share(spec: Spec, sizes: Sizes, spare: float) -> bool | float:
     return share if 0 < share < 1 else share >= 1
 
 
-def _held(spec: Spec, sizes: Sizes) -> tuple[Parts, Parts]:
+def _held(spec: Spec, sizes: Sizes) -> tuple[Breakdown, Breakdown]:
     """From step to step: on a rank's device, and offloaded."""
     stage, offload, itemsize = spec.zero.stage, spec.zero.offload, _itemsize(spec)
     own = sizes.trainable * FP32 / spec.launch.ranks  # its slice of one fp32 copy
@@ -128,7 +127,7 @@ def _held(spec: Spec, sizes: Sizes) -> tuple[Parts, Parts]:
     gathered = float(spec.zero.resident) * _resident_bytes(spec, sizes) * _gathers(spec)
     device = {"weights": weights, "gradients": own, "optimizer": optimizer, "gathered": gathered}
     if offload == "none":
-        offloaded: Parts = {}
+        offloaded: Breakdown = {}
     else:  # gradients add up in one buffer, and the optimizer reads them from another
         offloaded = {"weights": weights * (offload == "all"), "gradients": 2 * own, "optimizer": optimizer}
         device |= {"weights": weights - offloaded["weights"], "gradients": 0, "optimizer": 0}
@@ -139,7 +138,7 @@ def _held(spec: Spec, sizes: Sizes) -> tuple[Parts, Parts]:
     return device, offloaded
 
 
-def _pinned(spec: Spec, sizes: Sizes) -> Parts:
+def _pinned(spec: Spec, sizes: Sizes) -> Breakdown:
     """What a GPU's rank keeps on the host. `sizes` include the models that are freed, since they are loaded first."""
     _, offloaded = _held(spec, sizes)
     if not offloaded or has_pinned_memory_limits():
@@ -151,7 +150,7 @@ def _pinned(spec: Spec, sizes: Sizes) -> Parts:
     return {"weights": weights, "gradients": 2 * offloaded["gradients"], "optimizer": offloaded["optimizer"] + masters}
 
 
-def _in_a_pass(spec: Spec, needs: Needs, load: int) -> Parts:
+def _in_a_pass(spec: Spec, needs: Needs, load: int) -> Breakdown:
     sizes, each = needs.kept, needs.activations
     logits, shared = _logits(needs, load * needs.trained_share), 0.0
     if spec.train.gradient_checkpointing and each.checkpointed is not None:
@@ -196,7 +195,7 @@ def _largest_piece(spec: Spec, sizes: Sizes) -> float:
     return min(sizes.largest_trained_tensor, sizes.trainable / spec.launch.ranks)
 
 
-def _other_moments(spec: Spec, needs: Needs, held: float, validation_load: int) -> Parts:
+def _other_moments(spec: Spec, needs: Needs, held: float, validation_load: int) -> Breakdown:
     """All that the device holds in each."""
     sizes, each, on_gpus = needs.sizes, needs.activations, spec.launch.device == "cuda"
     bucket = _bucket(spec, sizes) * _itemsize(spec)
@@ -208,7 +207,7 @@ def _other_moments(spec: Spec, needs: Needs, held: float, validation_load: int) 
     loaded = sum(early.values()) + sum(offloaded.values()) * (not on_gpus)
     return {
         "optimizer_step": held + bucket + _updating(spec, sizes),
-        "warm_up": loaded + bucket + max(in_flight + each.warm_up, _loading(spec, sizes)),
+        "warm_up": loaded + bucket + max(in_flight + each.precompute, _loading(spec, sizes)),
         "evaluation": running + evaluating,
         "sampling": running + each.sampling,
         "export": held + bucket + (2 * sizes.largest_trained_tensor * FP32 if on_gpus else _export(spec, sizes)),
@@ -269,5 +268,5 @@ def _itemsize(spec: Spec) -> int:
     return PRECISIONS[spec.train.precision].itemsize
 
 
-def _sum(first: Parts, second: Parts) -> Parts:
+def _sum(first: Breakdown, second: Breakdown) -> Breakdown:
     return first | {part: first.get(part, 0) + size for part, size in second.items()}

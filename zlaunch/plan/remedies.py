@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from zlaunch.errors import UsageError
-from zlaunch.plan.fit import FILL
 from zlaunch.plan.hardware import Machine
 from zlaunch.plan.needs import Needs
-from zlaunch.plan.plan import Plan, plan_for
+from zlaunch.plan.plan import FILL, Plan, plan_for
 from zlaunch.spec import Spec
 
 SHORTEST = {"data.max_length": 128, "data.resolution": 256}

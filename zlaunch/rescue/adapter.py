@@ -7,34 +7,230 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
+import transformers
 from transformers import AutoModelForCausalLM
 
+from zlaunch.adapters.lora import Merge, lora_layers
+from zlaunch.adapters.saved import (
+    ADAPTER_CONFIG,
+    ADAPTER_FILE,
+    LORA_KEY,
+    PEFT_PREFIX,
+    DoesNotFit,
+    SavedAdapter,
+    lora_config,
+    unfoldable,
+)
+from zlaunch.compat.huggingface import from_config, has_class_for
 from zlaunch.errors import UsageError, ZlaunchError, some_of
+from zlaunch.export.model import ModelExport
+from zlaunch.export.result import hide_config_paths, published_base, write_card
+from zlaunch.models.component import parameters_on_meta
+from zlaunch.models.download import fetch_settings, fetch_weights
+from zlaunch.models.pretrained import Pretrained
+from zlaunch.models.side_files import CODE_FILES, PROCESSOR_FILES, TOKENIZER_FILES, amend_config, copy_files
 from zlaunch.progress import Progress
 from zlaunch.rescue.architecture import Architecture
-from zlaunch.rescue.base import base_of, required
-from zlaunch.rescue.finding import Options, Tensors
-from zlaunch.rescue.keys import Rekeyed
-from zlaunch.rescue.merge import Adapted, merge_with
-from zlaunch.rescue.recognize import LORA_SETTINGS
-from zlaunch.rescue.results import result_of
-from zlaunch.rescue.wrappers import unwrap_adapter
+from zlaunch.rescue.base import base_of, fetched, required
+from zlaunch.rescue.finding import FoundTensors, Options, Rekeyed
+from zlaunch.rescue.model import model_lines, result_of
+from zlaunch.rescue.sources import LORA_SETTINGS, unwrap_adapter
 from zlaunch.spec import paths
 from zlaunch.spec.schema import ModelSpec
-from zlaunch.tasks.task import READ_BACK, Result
-from zlaunch.weights.base_name import published_base
-from zlaunch.weights.download import fetch_settings
-from zlaunch.weights.saved_adapter import ADAPTER_CONFIG, ADAPTER_FILE, LORA_KEY, PEFT_PREFIX, SavedAdapter, unfoldable
-from zlaunch.weights.side_files import PROCESSOR_FILES, TOKENIZER_FILES, copy_files
-from zlaunch.weights.source import LORA_FILE
-from zlaunch.weights.tensors import PRECISIONS, Layout, Weights, streamed
-from zlaunch.weights.verify import staged, verify_tensors
-from zlaunch.weights.writer import write_tensors
+from zlaunch.tasks.base import READ_BACK, Result
+from zlaunch.tensors.stream import LORA_FILE, PRECISIONS, Layout, Source, Weights, streamed
+from zlaunch.tensors.writer import staged, verify_tensors, write_tensors
+
+# MERGED rescue.adapted_class: Which class an adapter was trained on, where that is not the one that its base's config
+# names.
+
+_CLASSES_BY_TASK = {
+    "SEQ_CLS": "AutoModelForSequenceClassification",
+    "TOKEN_CLS": "AutoModelForTokenClassification",
+    "QUESTION_ANS": "AutoModelForQuestionAnswering",
+    "FEATURE_EXTRACTION": "AutoModel",
+}
+_LABEL_KEYS = ("id2label", "label2id", "problem_type", "pad_token_id")
+_ODD_NUMBER = 7919  # of labels, which no other dimension of a model is likely to have
 
 
-def export_adapter(tensors: Tensors, out: Path, options: Options, progress: Progress, check: bool = True) -> Result:
+def candidate_classes(settings: dict[str, Any], base: Architecture) -> list[Any]:
+    """The likeliest first. A model with a vision tower has two classes, which name its layers differently."""
+    name = _CLASSES_BY_TASK.get(settings.get("task_type") or "") or _auto_mapping(settings).get("base_model_class")
+    declared = getattr(transformers, name, None) if isinstance(name, str) else None
+    usable = [kind for kind in (transformers.AutoModelForCausalLM, declared) if _can_build(kind, base.config)]
+    return [declared] if declared in usable and has_labels(declared) else [base.model_class, *usable]
+
+
+def has_labels(model_class: Any) -> bool:
+    return bool(re.search("Classification|QuestionAnswering", model_class.__name__))
+
+
+def config_changes(
+    settings: dict[str, Any], layout: Layout, base: Architecture, model_class: Any, saved_config: Path | None
+) -> dict[str, Any]:
+    """What the config said otherwise in training. peft stores none of it, but a head's shape gives its labels."""
+    changes = dict(_auto_mapping(settings).get("config") or {})
+    if not has_labels(model_class):
+        return changes
+    if saved_config:
+        saved = json.loads(saved_config.read_bytes())
+        changes = {key: saved[key] for key in _LABEL_KEYS if saved.get(key) is not None} | changes
+    count = _label_count(layout, base, model_class)
+    if count and count != len(changes.get("id2label") or base.config.id2label):
+        changes["id2label"] = {number: f"LABEL_{number}" for number in range(count)}
+    if "id2label" in changes:
+        changes["id2label"] = {int(number): label for number, label in changes["id2label"].items()}
+        changes["label2id"] = {label: number for number, label in changes["id2label"].items()}
+    return changes
+
+
+def changed_config(base: Architecture, changes: dict[str, Any]) -> Any:
+    return type(base.config).from_dict(base.config.to_dict() | changes) if changes else base.config
+
+
+def _auto_mapping(settings: dict[str, Any]) -> dict[str, Any]:
+    return mapping if isinstance(mapping := settings.get("auto_mapping"), dict) else {}
+
+
+def _can_build(model_class: Any, config: Any) -> bool:
+    if not isinstance(model_class, type):
+        return False
+    if issubclass(model_class, transformers.PreTrainedModel):
+        return getattr(model_class, "config_class", None) is type(config)
+    return model_class.__name__.startswith("AutoModel") and has_class_for(model_class, config)
+
+
+def _label_count(layout: Layout, base: Architecture, model_class: Any) -> int | None:
+    labels = {number: str(number) for number in range(_ODD_NUMBER)}
+    with parameters_on_meta():
+        module = from_config(model_class, changed_config(base, {"id2label": labels}), **base.options)
+    keys = [PEFT_PREFIX + name for name, own in module.named_parameters() if own.shape[:1] == (_ODD_NUMBER,)]
+    return next((layout[key].shape[0] for key in keys if key in layout), None)
+
+
+# MERGED rescue.merge: Folds a sound adapter into its base model or pipeline.
+
+VERIFIED = [*READ_BACK, "stock loader"]
+Facts = dict[str, Any] | None  # for the model card; None where zlaunch has no record of the training
+
+
+class Adapted(NamedTuple):
+    """A base model with an adapter that fits it."""
+
+    model: Pretrained
+    merge: Merge
+    config_changes: dict[str, Any]
+
+
+def merge_model(
+    adapter: Path,
+    base: ModelSpec,
+    out: Path,
+    options: Options,
+    progress: Progress,
+    facts: Facts,
+    saved_config: Path | None,
+) -> Result:
+    """`saved_config` is a config.json that was saved with the adapter, and may name a classifier's labels."""
+    lora_config(SavedAdapter(adapter).settings)  # these two refuse before the long download
+    _refuse_quantized(base)
+    folder = fetched(base, progress)
+    model, merge, changes = merge_with(adapter, folder, options.trust_remote_code, saved_config)
+    export = ModelExport(model, merge.changed, model.stored_precision if options.dtype == "auto" else options.dtype)
+    if has_labels(model.model_class):
+        changes |= {"architectures": [type(model.module).__name__]}
+    progress.stage(f"Merging into {base.path}, and writing {out}")
+    with staged(out) as draft:
+        export.write(draft, merge.values())
+        amend_config(draft, **changes)
+        # The adapter's own may have the chat template and the stop tokens that it was trained with.
+        copy_files(adapter if any(adapter.glob("tokenizer*")) else folder, draft, TOKENIZER_FILES)
+        copy_files(adapter, draft, ["generation_config.json", *PROCESSOR_FILES])
+        copy_files(folder, draft, CODE_FILES if options.trust_remote_code else ())
+        export.check_stock_loader(draft)
+        python = model_lines(Architecture(draft, options.trust_remote_code), out, options.trust_remote_code)
+        _make_publishable(draft, out, base, "transformers", facts, python)
+    return result_of(out, "merged model", export.layout, VERIFIED, python)
+
+
+def merge_with(adapter: Path, folder: Path, trust_remote_code: bool, saved_config: Path | None = None) -> Adapted:
+    """Puts the adapter on the first class that it fits."""
+    saved, layout = SavedAdapter(adapter), Source(adapter, (ADAPTER_FILE,)).layout
+    own = Architecture(folder, trust_remote_code)
+    if own.is_diffusers:
+        raise UsageError(f"{folder} is one part of a pipeline. Give --base the whole pipeline.")
+
+    def adapted(model_class: type) -> Adapted:
+        changes = config_changes(saved.settings, layout, own, model_class, saved_config)
+        config = changed_config(own, changes)
+        model = Pretrained(folder, model_class, config, torch.float32, **own.options)
+        stored = getattr(config.get_text_config(), "vocab_size", None)  # a ViT, for one, has no tokens
+        if stored and (vocabulary := saved.vocabulary(model)) > stored:
+            model = Pretrained(folder, model_class, config, torch.float32, vocabulary, **own.options)
+        if random := [name for name in model.fresh if name in model.head_names and PEFT_PREFIX + name not in layout]:
+            raise DoesNotFit(f"neither the adapter nor {folder} has {some_of(random, 2)}, so the head is lost.")
+        return Adapted(model, saved.merged_into(model), changes)
+
+    misfits = []
+    for model_class in candidate_classes(saved.settings, own):
+        try:
+            return adapted(model_class)
+        except DoesNotFit as misfit:
+            misfits.append(misfit)
+    raise misfits[0]
+
+
+def _refuse_quantized(base: ModelSpec) -> None:
+    with suppress(OSError, ValueError):  # what is wrong with its config is said later
+        if json.loads((fetch_settings(base) / "config.json").read_bytes()).get("quantization_config"):
+            raise UsageError(
+                f"{base.path} is quantized, and a LoRA is merged into 16-bit weights. "
+                "Give the 16-bit model that it was made from with --base."
+            )
+
+
+def merge_pipeline(
+    lora: Path, base: ModelSpec, out: Path, options: Options, progress: Progress, facts: Facts
+) -> Result:
+    # These import diffusers, which most merges have no use for.
+    from zlaunch.adapters.pipeline import adapted_parts
+    from zlaunch.export.pipeline import PipelineExport
+    from zlaunch.models.pipeline import SETTINGS, PipelineFolder
+    from zlaunch.models.single_file import converted
+
+    pipeline = PipelineFolder(
+        converted(base, progress) if Path(base.path).is_file() else fetch_settings(base, SETTINGS)
+    )
+    fetch_weights(base, pipeline.folder, progress, pipeline.weight_names())
+    models = adapted_parts(pipeline, lora)
+    merges = {name: Merge(model, lora_layers(model.module).values()) for name, model in models.items()}
+    export = PipelineExport(pipeline, models, {name: merge.changed for name, merge in merges.items()}, options.dtype)
+    python = f"from diffusers import DiffusionPipeline\n\npipeline = DiffusionPipeline.from_pretrained({str(out)!r})"
+    progress.stage(f"Merging into {base.path}, and writing {out}")
+    with staged(out) as draft:
+        export.write(draft, ((f"{name}.{key}", v) for name, merge in merges.items() for key, v in merge.values()))
+        export.check_stock_loader(draft)
+        _make_publishable(draft, out, base, "diffusers", facts, python)
+    return result_of(out, "merged pipeline", export.layout, VERIFIED, python)
+
+
+def _make_publishable(draft: Path, out: Path, base: ModelSpec, library: str, facts: Facts, python: str) -> None:
+    header = {"library_name": library}
+    if paths.is_hub_id(base.path):
+        header["base_model"] = base.path
+    else:
+        hide_config_paths(draft)
+    if facts:
+        write_card(draft, out, header, "Fine-tuned merged model", facts, python)
+
+
+def export_adapter(
+    tensors: FoundTensors, out: Path, options: Options, progress: Progress, check: bool = True
+) -> Result:
     """`check` also puts the adapter on its base, where that is on this machine."""
     if tensors.lacks_alpha != (options.alpha is not None):
         raise UsageError(
@@ -77,7 +273,7 @@ def export_adapter(tensors: Tensors, out: Path, options: Options, progress: Prog
     return result_of(out, "adapter", layout, verified, _loading_lines(tensors, out, base, adapted))
 
 
-def _with_resized_embeddings(tensors: Tensors, options: Options, progress: Progress) -> Tensors:
+def _with_resized_embeddings(tensors: FoundTensors, options: Options, progress: Progress) -> FoundTensors:
     """peft saves even frozen embeddings when tokens were added, since their new rows are nowhere else."""
     if not (embeddings := tensors.embeddings):
         return tensors
@@ -96,7 +292,7 @@ def _write(path: Path, weights: Weights, layout: Layout, metadata: dict[str, str
     verify_tensors(path, layout, write_tensors(path, layout, streamed(weights), math.inf, metadata))
 
 
-def _lora_metadata(tensors: Tensors, options: Options) -> dict[str, str]:
+def _lora_metadata(tensors: FoundTensors, options: Options) -> dict[str, str]:
     if not tensors.lacks_alpha:
         return tensors.metadata
     layout = tensors.weights.layout
@@ -124,7 +320,7 @@ def _settings_from_shapes(layout: Layout, prefix: str, alpha: float | None) -> d
     return {key: value for key, value in settings.items() if value}
 
 
-def _base_if_found(tensors: Tensors, options: Options, progress: Progress) -> ModelSpec | None:
+def _base_if_found(tensors: FoundTensors, options: Options, progress: Progress) -> ModelSpec | None:
     try:
         return base_of(tensors, options)
     except UsageError as error:
@@ -132,7 +328,7 @@ def _base_if_found(tensors: Tensors, options: Options, progress: Progress) -> Mo
         return None
 
 
-def _fitted(folder: Path, tensors: Tensors, base: ModelSpec | None, progress: Progress) -> Adapted | None:
+def _fitted(folder: Path, tensors: FoundTensors, base: ModelSpec | None, progress: Progress) -> Adapted | None:
     """A base that does not fit, as after adding tokens, is no reason to give up the rescued weights."""
     if not base or not paths.exists(f"{base.path}/config.json") or unfoldable(SavedAdapter(folder).settings):
         return None
@@ -144,7 +340,7 @@ def _fitted(folder: Path, tensors: Tensors, base: ModelSpec | None, progress: Pr
         return None
 
 
-def _loading_lines(tensors: Tensors, out: Path, base: ModelSpec | None, adapted: Adapted | None) -> str:
+def _loading_lines(tensors: FoundTensors, out: Path, base: ModelSpec | None, adapted: Adapted | None) -> str:
     lines = ["from peft import PeftModel"]
     model_class = adapted.model.model_class if adapted else base and _likely_class(tensors, base)
     if base and model_class:
@@ -160,7 +356,7 @@ def _loading_lines(tensors: Tensors, out: Path, base: ModelSpec | None, adapted:
     return "\n".join([*lines, f"model = PeftModel.from_pretrained(base, {str(out)!r})"])
 
 
-def _likely_class(tensors: Tensors, base: ModelSpec) -> type | None:
+def _likely_class(tensors: FoundTensors, base: ModelSpec) -> type | None:
     """Without the base's weights, its config still shows whether its own class has the adapter's layers."""
     if (tensors.settings or {}).get("task_type") != "CAUSAL_LM":
         return None

@@ -11,12 +11,10 @@ import transformers
 
 from zlaunch.compat.huggingface import from_config, optional_keys
 from zlaunch.errors import UsageError, some_of
-from zlaunch.weights.component import parameters_on_meta
-from zlaunch.weights.naming import Naming, TransformersNaming, diffusers_naming
-from zlaunch.weights.sharing import Sharing
-from zlaunch.weights.source import DIFFUSERS_FILES, MODEL_FILES
-from zlaunch.weights.tensors import Layout
-from zlaunch.weights.verify import VerificationError
+from zlaunch.models.component import parameters_on_meta
+from zlaunch.models.naming import Naming, Sharing, TransformersNaming, diffusers_naming
+from zlaunch.tensors.stream import DIFFUSERS_FILES, MODEL_FILES, Layout
+from zlaunch.tensors.writer import VerificationError
 
 # The keys by which configs count their layers for multi-token prediction.
 _MTP_LAYERS = ("mtp_num_hidden_layers", "num_nextn_predict_layers", "mtp_num_layers")

@@ -1,17 +1,120 @@
 """Finds the model that training began from."""
 
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from zlaunch.errors import UsageError
+from zlaunch.errors import UsageError, ZlaunchError
+from zlaunch.models.download import fetch_settings, fetch_weights
+from zlaunch.models.stored import identity_of, model_files
 from zlaunch.progress import Progress
-from zlaunch.rescue.finding import Options, Tensors
-from zlaunch.rescue.known_base import KnownBase, base_of_result
-from zlaunch.spec import paths
+from zlaunch.rescue.finding import FoundTensors, Options
+from zlaunch.run.folder import RunFolder
+from zlaunch.spec import Spec, paths
 from zlaunch.spec.schema import ModelSpec
-from zlaunch.weights.download import fetch_settings, fetch_weights
+from zlaunch.tensors.checkpoint import RunRecord
+from zlaunch.tensors.stream import DIFFUSERS_FILES, MODEL_FILES
+
+# MERGED rescue.known_base: Finds the local base model of a zlaunch run or adapter, by its content, also after it has
+# moved.
 
 
-def base_of(tensors: Tensors, options: Options) -> ModelSpec | None:
+@dataclass(frozen=True)
+class KnownBase:
+    folder: Path  # where it was in training
+    identity: str
+    identify: Callable[[Path], str]
+    name: str | None = None  # as the spec gives it
+    subfolder: str = ""  # where the model lies within it
+
+    def is_at(self, place: Path) -> bool:
+        try:
+            return self.identify(place / self.subfolder) == self.identity
+        except (OSError, ValueError, KeyError, ZlaunchError):
+            return False
+
+    def find(self, near: Path) -> Path:
+        """`near` is the checkpoint or result, which may have moved together with it."""
+        places = [place for place in dict.fromkeys(self._places(near.resolve())) if paths.exists(str(place))]
+        if found := next(filter(self.is_at, places), None):
+            return found
+        # The folder of a single file is only its conversion, in the cache.
+        original = Path(self.name) if self.name and self.name.endswith(paths.CHECKPOINT_SUFFIXES) else self.folder
+        if original in places:
+            raise UsageError(
+                f"{original} is not the model that this checkpoint was trained on: its files have changed. "
+                "Give that model with --base."
+            )
+        raise UsageError(
+            f"This needs the base model, and there is no {original}. Give its folder or hub id with --base."
+        )
+
+    def _places(self, near: Path) -> Iterator[Path]:
+        known = [self.folder, Path(self.name)] if self.name else [self.folder]
+        yield from known
+        endings = [Path(*path.parts[start:]) for path in known for start in range(len(path.parts))]
+        yield from (parent / ending for parent in near.parents for ending in endings)
+
+
+def bases_of_run(record: RunRecord) -> dict[str, KnownBase]:
+    """By the name of a custom task's model, or as `model`. The hub finds a base from there by its commit."""
+    spec = record.parsed_spec
+    if spec.is_own_code:
+        loaded = {name: notes for name, notes in record.export["models"].items() if "origin" in notes}
+        return {name: _of_notes(notes) for name, notes in loaded.items() if Path(notes["origin"]["path"]).is_absolute()}
+    if record.hub_commit:
+        return {}
+    identify = partial(_pipeline_identity, spec) if spec.task == "diffusion" else _model_identity
+    return {"model": KnownBase(Path(record.export["model"]), record.identity["model"], identify, spec.model.path)}
+
+
+def base_of_result(folder: Path) -> KnownBase | None:
+    """That of an adapter or LoRA in a run folder."""
+    folder = folder.resolve()
+    for run in map(RunFolder, folder.parents[:2]):
+        if run.model in (folder, folder.parent) and (record := record_of(run)):
+            bases = bases_of_run(record)
+            if not record.parsed_spec.is_own_code:
+                return bases.get("model") if record.parsed_spec.lora else None
+            models = record.export["models"]
+            model = folder.name if len(models) > 1 else next(iter(models))
+            return bases.get(model) if models.get(model, {}).get("lora") else None
+    return None
+
+
+def record_of(run: RunFolder) -> RunRecord | None:
+    try:
+        record = RunRecord.model_validate_json(run.record.read_bytes())
+        return record if record.parsed_spec else None
+    except (OSError, ValueError, UsageError):
+        return None
+
+
+def _of_notes(notes: dict[str, Any]) -> KnownBase:
+    origin = notes["origin"]
+    identify = partial(_model_identity, names=DIFFUSERS_FILES if origin["library"] == "diffusers" else MODEL_FILES)
+    return KnownBase(Path(origin["path"]), notes["identity"], identify, subfolder=origin["subfolder"])
+
+
+def _model_identity(folder: Path, names: tuple[str, ...] = MODEL_FILES) -> str:
+    return identity_of(model_files(folder, names))
+
+
+def _pipeline_identity(spec: Spec, folder: Path) -> str:
+    # These import diffusers, which most rescues have no use for.
+    from zlaunch.models.pipeline import PipelineFolder
+    from zlaunch.models.single_file import converted
+    from zlaunch.tasks.diffusion.families import family_of
+    from zlaunch.tasks.diffusion.models import stored_identity
+
+    if folder.is_file():
+        folder = converted(spec.model.but(path=str(folder)), Progress())
+    return stored_identity(family_of(PipelineFolder(folder), spec))
+
+
+def base_of(tensors: FoundTensors, options: Options) -> ModelSpec | None:
     """Raises if zlaunch saved these tensors, and their local base is gone or has changed."""
     if not options.base and (known := known_base(tensors)):
         # An adapter goes on one model, and a LoRA on the pipeline around it.
@@ -28,7 +131,7 @@ def base_of(tensors: Tensors, options: Options) -> ModelSpec | None:
     return ModelSpec(path=path, revision=revision, trust_remote_code=options.trust_remote_code)
 
 
-def known_base(tensors: Tensors) -> KnownBase | None:
+def known_base(tensors: FoundTensors) -> KnownBase | None:
     """A config that names a hub model, or was edited to name another folder, is taken at its word."""
     name = (tensors.settings or {}).get("base_model_name_or_path")
     if tensors.kind == "model" or not isinstance(name, str | None) or (name and paths.is_hub_id(name)):

@@ -5,31 +5,38 @@ from pathlib import Path
 import torch
 
 from zlaunch.errors import UsageError, some_of
+from zlaunch.models.download import fetch_settings, fetch_weights
+from zlaunch.models.side_files import CODE_FILES, MODEL_SETTINGS, TOKENIZER_FILES, amend_config, copy_files
 from zlaunch.progress import Progress
 from zlaunch.rescue.architecture import Architecture, RemoteCode, UnknownArchitecture
 from zlaunch.rescue.base import base_of, fetched, required
-from zlaunch.rescue.faults import may_be_infinite
-from zlaunch.rescue.finding import Options, Pipeline, Tensors
-from zlaunch.rescue.keys import Rekeyed
-from zlaunch.rescue.results import model_lines, result_of
-from zlaunch.rescue.saved import examine_saved
-from zlaunch.rescue.wrappers import unwrap_model
+from zlaunch.rescue.examine import examine_saved
+from zlaunch.rescue.finding import FoundTensors, Options, Pipeline, Rekeyed
+from zlaunch.rescue.sources import may_be_infinite, unwrap_model
 from zlaunch.spec import paths
 from zlaunch.spec.schema import ModelSpec
-from zlaunch.tasks.task import READ_BACK, Result
-from zlaunch.weights.download import fetch_settings, fetch_weights
-from zlaunch.weights.rounding import rounded_without_start
-from zlaunch.weights.side_files import CODE_FILES, MODEL_SETTINGS, TOKENIZER_FILES, amend_config, copy_files
-from zlaunch.weights.source import MODEL_FILES, Source, UnreadableWeights
-from zlaunch.weights.tensors import PRECISIONS, Layout, streamed
-from zlaunch.weights.verify import staged, verify_tensors
-from zlaunch.weights.writer import write_tensors
+from zlaunch.tasks.base import READ_BACK, Result
+from zlaunch.tensors.stream import MODEL_FILES, PRECISIONS, Layout, Source, UnreadableWeights, size_of, streamed
+from zlaunch.tensors.writer import rounded_without_start, staged, verify_tensors, write_tensors
+
+# MERGED rescue.results: How an export describes what it wrote.
+
+
+def result_of(path: Path, kind: str, layout: Layout, verified: list[str], python: str) -> Result:
+    return Result(str(path), kind, len(layout), size_of(layout), verified, python)
+
+
+def model_lines(architecture: Architecture, path: Path, trust_remote_code: bool) -> str:
+    library, name = "diffusers" if architecture.is_diffusers else "transformers", architecture.model_class.__name__
+    trust = ", trust_remote_code=True" * trust_remote_code
+    return f"from {library} import {name}\n\nmodel = {name}.from_pretrained({str(path)!r}{trust})"
+
 
 WRAPPERS_FILE = "wrapper/other_weights.safetensors"  # servers load every such file that lies beside the config
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in PRECISIONS.values()}
 
 
-def export_model(tensors: Tensors, out: Path, options: Options, progress: Progress) -> Result:
+def export_model(tensors: FoundTensors, out: Path, options: Options, progress: Progress) -> Result:
     model = WholeModel(tensors, options, progress)
     with staged(out) as folder:
         model.write(folder)
@@ -40,7 +47,7 @@ def export_model(tensors: Tensors, out: Path, options: Options, progress: Progre
 
 
 def export_pipeline(pipeline: Pipeline, out: Path, options: Options, progress: Progress) -> Result:
-    from zlaunch.weights.pipeline import PipelineFolder  # imports diffusers
+    from zlaunch.models.pipeline import PipelineFolder  # imports diffusers
 
     parts = pipeline.parts | _parts_of_the_base(pipeline.lost, options, progress)
     models = {name: WholeModel(tensors, Options(dtype=options.dtype), Progress()) for name, tensors in parts.items()}
@@ -55,15 +62,17 @@ def export_pipeline(pipeline: Pipeline, out: Path, options: Options, progress: P
     return result_of(out, "pipeline", layout, [*READ_BACK, "stock loader"], python)
 
 
-def _parts_of_the_base(names: list[str], options: Options, progress: Progress) -> dict[str, Tensors]:
-    from zlaunch.weights.pipeline import SETTINGS, PipelineFolder
+def _parts_of_the_base(names: list[str], options: Options, progress: Progress) -> dict[str, FoundTensors]:
+    from zlaunch.models.pipeline import SETTINGS, PipelineFolder
 
     if not names:
         return {}
     base = required(ModelSpec(path=options.base) if options.base else None, f"Filling in the {some_of(names)}")
     pipeline = PipelineFolder(fetch_settings(base, SETTINGS))
     fetch_weights(base, pipeline.folder, progress, {n: own for n, own in pipeline.weight_names().items() if n in names})
-    parts = {name: part for name in names if isinstance(part := examine_saved(pipeline.folder / name).remedy, Tensors)}
+    parts = {
+        name: part for name in names if isinstance(part := examine_saved(pipeline.folder / name).remedy, FoundTensors)
+    }
     if absent := [name for name in names if name not in parts]:
         raise UsageError(f"{base.path} has no sound {some_of(absent)} either.")
     progress.note(f"Took the {some_of(names)} from {base.path}, untrained.")
@@ -73,7 +82,7 @@ def _parts_of_the_base(names: list[str], options: Options, progress: Progress) -
 class WholeModel:
     """Whatever the tensors lack comes from their own tied twins, or else from the base model."""
 
-    def __init__(self, tensors: Tensors, options: Options, progress: Progress) -> None:
+    def __init__(self, tensors: FoundTensors, options: Options, progress: Progress) -> None:
         self._tensors, self._options, self._progress = tensors, options, progress
         self._base = base_of(tensors, options)
         self._homes = list(tensors.homes)

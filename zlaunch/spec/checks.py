@@ -6,15 +6,7 @@ from pathlib import Path
 
 from zlaunch.spec import paths
 from zlaunch.spec.document import Key
-from zlaunch.spec.schema import (
-    EVERY_LINEAR_LAYER,
-    PLAIN_TEMPLATE,
-    SCRIPT,
-    DataSpec,
-    ModelSpec,
-    PriorSpec,
-    Spec,
-)
+from zlaunch.spec.schema import EVERY_LINEAR_LAYER, PLAIN_TEMPLATE, SCRIPT, DataSpec, ModelSpec, PriorSpec, Spec
 
 Problems = Iterator[tuple[Key, str]]
 

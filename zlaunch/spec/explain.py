@@ -8,9 +8,110 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from zlaunch.spec import foreign
 from zlaunch.spec.document import BLANK, Key, dotted
 from zlaunch.spec.schema import Spec
+
+# MERGED spec.foreign: What to say to someone who brings a key from another tool.
+
+_RENAMED = {
+    "model": "base_model model_name_or_path pretrained_model_name_or_path name_or_path model_name",
+    "model.revision": "model_revision revision_of_model",
+    "model.attention": "attn_implementation flash_attention flash_attn sdp_attention",
+    "model.chat_template": "template chat_template_jinja chat_template_path",
+    "model.add_tokens": "tokens new_special_tokens add_special_tokens additional_special_tokens",
+    "model.quantize": "load_in_4bit quantization_bit quant_bits",
+    "model.processor": "image_max_pixels max_pixels min_pixels",
+    "data": "datasets dataset dataset_name dataset_path train_file data_files train_data_dir instance_data_dir",
+    "data.subset": "dataset_config dataset_config_name",
+    "data.split": "dataset_train_split train_split",
+    "data.columns": "dataset_text_field field_messages image_column caption_column",
+    "data.max_length": "sequence_len cutoff_len max_seq_length max_sequence_length model_max_length block_size",
+    "model.template_options": "chat_template_kwargs enable_thinking",
+    "data.overflow": "excess_length_strategy truncation_strategy",
+    "data.system": "default_system default_system_message system_prompt",
+    "data.eval": "val_set_size val_size split_dataset_ratio eval_dataset test_datasets validation_file",
+    "data.resolution": "image_size",
+    "data.buckets": "enable_bucket",
+    "data.flip": "random_flip flip_aug",
+    "data.caption_dropout": "caption_dropout_rate proportion_empty_prompts",
+    "data.prompt": "instance_prompt class_tokens",
+    "data.prior": "with_prior_preservation",
+    "data.prior.path": "class_data_dir reg_data_dir",
+    "data.prior.prompt": "class_prompt",
+    "data.prior.count": "num_class_images",
+    "data.prior.weight": "prior_loss_weight",
+    "data.cache": "cache_latents cache_text_encoder_outputs",
+    "output": "output_dir output_path",
+    "lora.rank": "lora_r lora_rank r network_dim",
+    "lora.alpha": "lora_alpha network_alpha",
+    "lora.dropout": "lora_dropout network_dropout",
+    "lora.targets": "lora_target_modules lora_target target_modules lora_layers lora_target_linear",
+    "lora.also_train": "modules_to_save lora_modules_to_save additional_target",
+    "lora.init": "adapter_name_or_path lora_model_dir network_weights init_lora",
+    "train.learning_rate": "lr unet_lr text_encoder_lr",
+    "train.packing": "sample_packing neat_packing padding_free",
+    "train.liger": "use_liger use_liger_kernel enable_liger_kernel",
+    "train.epochs": "num_epochs num_train_epochs max_train_epochs",
+    "train.steps": "max_steps max_train_steps",
+    "train.schedule": "lr_scheduler lr_scheduler_type scheduler",
+    "train.warmup_steps": "lr_warmup_steps warmup_ratio",
+    "train.optimizer": "optim optimizer_type",
+    "train.weight_decay": "adam_weight_decay",
+    "train.max_grad_norm": "gradient_clipping",
+    "train.precision": "bf16 fp16 bfloat16 tf32 mixed_precision torch_dtype",
+    "train.gradient_checkpointing": "use_gradient_checkpointing activation_checkpointing",
+    "train.components": "train_text_encoder network_train_unet_only freeze_vision_tower freeze_vit freeze_aligner",
+    "train.beta": "rl_beta pref_beta dpo_beta",
+    "train.ema": "use_ema ema_decay",
+    "train.snr_gamma": "min_snr_gamma",
+    "train.timestep_sampling": "weighting_scheme",
+    "train.timestep_shift": "discrete_flow_shift",
+    "zero.stage": "zero_stage",
+    "zero.offload": "offload_optimizer offload_param offload_optimizer_device offload_param_device cpu_offload",
+    "zero.deepspeed": "deepspeed_config deepspeed_config_file",
+    "launch.processes": "num_processes nproc_per_node num_gpus gpus",
+    "launch.timeout": "ddp_timeout",
+    "launch.nodes": "num_machines nnodes num_nodes",
+    "launch.node_rank": "machine_rank",
+    "launch.address": "main_process_ip main_process_port master_addr master_port rdzv_endpoint",
+    "report_to": "log_with",
+    "checkpoint.every": "save_steps checkpointing_steps save_every_n_steps save_strategy saves_per_epoch",
+    "checkpoint.keep": "save_total_limit checkpoints_total_limit",
+    "eval.every": "eval_steps validation_steps sample_every_n_steps",
+    "eval.prompts": "validation_prompt sample_prompts",
+    "eval.inference_steps": "num_inference_steps sample_steps",
+    "eval.guidance": "guidance_scale",
+}
+_EXPLAINED = {
+    "Did you mean `train.batch_size`? It counts a step's rows over all GPUs; `train.micro_batch_size` caps the rows "
+    "that one GPU takes at once.": "per_device_train_batch_size train_batch_size train_micro_batch_size_per_gpu",
+    "Did you mean `train.batch_size`? Set it to GPUs x rows per GPU x accumulation steps, and the accumulation is "
+    "derived; `train.micro_batch_size` caps the rows that one GPU takes at once.": "gradient_accumulation_steps",
+    "Did you mean `lora`? Write `lora: {rank: 16}` for a LoRA, or leave it out for a full fine-tune.": (
+        "adapter finetuning_type tuner_type train_type use_peft"
+    ),
+    "Did you mean `data.train_on`? It is `answers` by default, and `all` trains on the prompts too.": (
+        "train_on_inputs train_on_prompt completion_only_loss assistant_only_loss"
+    ),
+    "Remove it: the same command continues the run in `output`. To start from another tool's adapter or checkpoint, "
+    "set `lora.init`.": "resume_from_checkpoint resume auto_resume_from_checkpoints",
+    "Remove it: every step is logged to metrics.jsonl.": "logging_steps steps_per_print",
+    "Remove it: the weights are always gathered for saving.": "stage3_gather_16bit_weights_on_model_save",
+}
+_ABSENT = {
+    "8-bit quantization (model.quantize: nf4 has 4 bits)": "load_in_8bit",
+}
+
+ADVICE = {
+    name: advice
+    for advice, names in (
+        {f"Did you mean `{key}`?": names for key, names in _RENAMED.items()}
+        | _EXPLAINED
+        | {f"Remove it: this version of zlaunch has no {feature}.": names for feature, names in _ABSENT.items()}
+    ).items()
+    for name in names.split()
+}
+
 
 Schema = dict[str, Any]
 
@@ -70,7 +171,7 @@ def _unknown(key: Key) -> str:
     same_name = [known for known in known_keys() if known.rpartition(".")[2] == name]
     siblings = {known.rpartition(".")[2]: known for known in known_keys() if _section(known) == dotted(key[:-1])}
     meant = siblings.get(name) or next(iter(same_name), None)
-    advice = f"Did you mean `{meant}`?" if meant else foreign.ADVICE.get(name)
+    advice = f"Did you mean `{meant}`?" if meant else ADVICE.get(name)
     if key[:2] == ("zero", "deepspeed") and advice and not _section(meant or "").startswith("zero.deepspeed"):
         return f"`{written}` can't be set here, since zlaunch derives it from the spec. {advice}"
     if not advice:

@@ -1,10 +1,67 @@
 """Writes the tables of docs/spec.md: python -m zlaunch.spec.reference docs/spec.md"""
 
+import ast
+import inspect
+import json
 import re
 import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from itertools import pairwise
 from pathlib import Path
+from typing import Any, get_args
 
-from zlaunch.spec.keys import Described, described
+from zlaunch.spec import schema
+from zlaunch.spec.document import WORDS
+from zlaunch.spec.explain import Schema, known_keys
+from zlaunch.spec.load import SHORT_FOR_PATH
+from zlaunch.spec.schema import NO_TRACKER, TASK_KEYS, Section, Spec
+
+# MERGED spec.keys: What schema.py says of each key, for the reference page and for editors.
+
+
+@dataclass(frozen=True)
+class Described:
+    meaning: str  # Markdown, with links that start at docs/
+    default: str  # empty where there is none
+    tasks: tuple[str, ...]  # the built-in ones that take the key
+    is_section: bool
+
+
+@cache
+def described() -> dict[str, Described]:
+    """By dotted key, in the order of the schema."""
+    return dict(_walk(Spec, "", tuple(TASK_KEYS), _docstrings()))
+
+
+def _walk(
+    section: type[Section], prefix: str, tasks: tuple[str, ...], docstrings: dict[tuple[str, str], str]
+) -> Iterator[tuple[str, Described]]:
+    for name, field in section.model_fields.items():
+        key, kinds = prefix + name, (field.annotation, *get_args(field.annotation))
+        inner = next((kind for kind in kinds if kind in Section.__subclasses__()), None)
+        own_tasks = tuple(task for task, keys in TASK_KEYS.items() if key in keys) or tasks
+        meaning, _, default = docstrings[section.__name__, name].partition(" Default: ")
+        yield key, Described(meaning, default.removesuffix(".") or _plain(field.default), own_tasks, bool(inner))
+        if inner:
+            yield from _walk(inner, f"{key}.", own_tasks, docstrings)
+
+
+def _docstrings() -> dict[tuple[str, str], str]:
+    """By class and field. Pydantic would read them at import, which every command would pay for."""
+    return {
+        (section.name, ast.unparse(field.target)): " ".join(ast.literal_eval(below.value).split())
+        for section in ast.parse(inspect.getsource(schema)).body
+        if isinstance(section, ast.ClassDef)
+        for field, below in pairwise(section.body)
+        if isinstance(field, ast.AnnAssign) and isinstance(below, ast.Expr)
+    }
+
+
+def _plain(default: Any) -> str:
+    return str(default).lower().removesuffix(".0") if isinstance(default, str | int | float) else ""
+
 
 DEEPSPEED = "zero.deepspeed."
 
@@ -58,3 +115,105 @@ def _table(rows: list[str]) -> str:
 if __name__ == "__main__":
     path = Path(sys.argv[1])
     path.write_text(refreshed(path.read_text(encoding="utf-8")), encoding="utf-8")
+
+
+# MERGED spec.json_schema: The spec as a JSON Schema, with the short forms that the loader takes. It leaves clashes to
+# the loader.
+
+NULL = {"type": "null"}
+
+
+def _in_any_case(words: Iterable[str]) -> str:
+    """JSON Schema's patterns have no flags."""
+    return "(" + "|".join("".join(f"[{letter}{letter.upper()}]" for letter in word) for word in words) + ")"
+
+
+# Quoted values are text, and an editor's parser leaves some plain ones so: 2e-4 in YAML 1.1, 1_000 or yes in YAML 1.2.
+LEFT_AS_TEXT = {
+    "integer": r"^\+?([0-9]+(\.[0-9]*)?[eE]\+?[0-9]+|[0-9]+(_[0-9]+)*)$",
+    "number": r"^\+?(([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+(_[0-9]+)+)$",
+    "boolean": f"^{_in_any_case(word for word, value in WORDS.items() if value is not None)}$",
+}
+
+
+def json_schema() -> Schema:
+    built_in = {"required": ["task"], "properties": {"task": {"enum": list(TASK_KEYS)}}}
+    with_path = {
+        "type": ["string", "array", "object"],
+        "required": ["path"],
+        "properties": {"path": {"type": ["string", "array"]}},
+    }
+    return {
+        "$schema": "http://json-schema.org/draft-07/schema#",  # the draft that every editor reads
+        "$comment": "A zlaunch spec. Written by `zlaunch schema`.",
+        **_section(""),
+        "required": ["output"],  # a spec for `zlaunch run` needs no more
+        "if": built_in,
+        "then": {"required": list(SHORT_FOR_PATH), "properties": dict.fromkeys(SHORT_FOR_PATH, with_path)},
+    }
+
+
+def schema_text() -> str:
+    return json.dumps(json_schema(), indent=2) + "\n"
+
+
+def _section(key: str) -> Schema:
+    properties = {inner.rpartition(".")[2]: _key(inner) for inner in known_keys() if inner.rpartition(".")[0] == key}
+    if key == "zero.deepspeed":
+        properties |= _section(f"{key}.zero_optimization")["properties"]
+    return {"type": "object", "properties": properties, "additionalProperties": False}
+
+
+def _key(key: str) -> Schema:
+    about = described()[key]
+    hover = about.meaning
+    if len(about.tasks) < len(TASK_KEYS):
+        hover += f" For {' and '.join(f'`{task}`' for task in about.tasks)}."
+    if about.default:
+        hover += f" Default: {about.default}."
+    hover = re.sub(r"\[([^\[\]]+)\]\(\S+?\)", r"\1", hover)  # an editor can't follow links into docs/
+    forms = _forms(key) if key == "output" else [*_forms(key), NULL]
+    # With anyOf, yaml-language-server garbles the hover text. So no two forms may take the same value.
+    return {"description": hover.replace("`", ""), "markdownDescription": hover, "oneOf": forms}
+
+
+def _forms(key: str) -> list[Schema]:
+    if described()[key].is_section:
+        return [_section(key), *(_forms(f"{key}.path") if key in SHORT_FOR_PATH else ())]
+    options = known_keys()[key]
+    if key == "task":
+        return [{"type": "string", "enum": list(TASK_KEYS)}, {"type": "string", "pattern": r"^.+\.py:[^.:/ -]+$"}]
+    if key == "report_to":
+        return _trackers(options[0]["items"]["enum"])
+    if any(option["type"] == "number" for option in options):
+        options = [option for option in options if option["type"] != "integer"]
+    if any(option["type"] == "string" and "minLength" in option for option in options):
+        return [_bare(option) for option in options]  # any text is right, so a number left as text is too
+    return [form for option in options for form in _spellings(option)]
+
+
+def _bare(option: Schema) -> Schema:
+    return {word: value for word, value in option.items() if word not in ("title", "default")}
+
+
+def _spellings(option: Schema) -> list[Schema]:
+    option = _bare(option)
+    if isinstance(values := option.get("additionalProperties"), dict):
+        option["additionalProperties"] = {"oneOf": _spellings(values)}
+    if option["type"] == "array":
+        return [option, option["items"]]
+    if pattern := LEFT_AS_TEXT.get(option["type"]):
+        return [option, {"type": "string", "pattern": pattern}]
+    return [option]
+
+
+def _trackers(names: list[str]) -> list[Schema]:
+    name, none, offered = _in_any_case(names), _in_any_case([NO_TRACKER]), {"enum": [*names, NO_TRACKER]}
+    off = _in_any_case(word for word, value in WORDS.items() if value is False)
+    return [
+        {"type": "string", **offered},
+        {"type": "string", "pattern": rf"^\s*({name}(\s*,\s*{name})*|{none}|{off})\s*$", "not": offered},
+        {"type": "array", "items": {"anyOf": [{"enum": names}, {"type": "string", "pattern": f"^{name}$"}]}},
+        {"type": "array", "items": {"type": "string", "pattern": f"^{none}$"}, "minItems": 1},
+        {"const": False},
+    ]

@@ -2,11 +2,11 @@
 
 import pkgutil
 
-from zlaunch.tasks.task import Task
+from zlaunch.tasks.base import Task
 
 _TASKS = {
-    "sft": "zlaunch.tasks.sft:Sft",
-    "dpo": "zlaunch.tasks.dpo:Dpo",
+    "sft": "zlaunch.tasks.language.sft:Sft",
+    "dpo": "zlaunch.tasks.language.dpo:Dpo",
     "diffusion": "zlaunch.tasks.diffusion.task:Diffusion",
 }
 
@@ -15,6 +15,6 @@ def task_class(name: str) -> type[Task]:
     """Imported only now, so that a job does not wait for another task's libraries."""
     if name in _TASKS:
         return pkgutil.resolve_name(_TASKS[name])
-    from zlaunch.tasks.own.task import task_in_file
+    from zlaunch.tasks.custom.task import task_in_file
 
     return task_in_file(*name.rsplit(":", 1))

@@ -1,1 +1,1 @@
-"""The one loop, and its records. It uses only `Session`'s public methods, and has no branch per task."""
+"""The one loop, and its records. It uses only `Engine`'s public methods, and has no branch per task."""

@@ -2,6 +2,7 @@
 
 import errno
 import math
+import os
 import shlex
 import shutil
 import time
@@ -13,12 +14,13 @@ from typing import Any
 
 import torch
 
-from zlaunch.errors import Stopped, ZlaunchError, some_of
-from zlaunch.run_folder import RunFolder
+from zlaunch.errors import Stopped, UsageError, ZlaunchError, some_of
+from zlaunch.rescue.base import KnownBase, bases_of_run
+from zlaunch.run.folder import RunFolder
+from zlaunch.signals import STOP
 from zlaunch.spec import Spec
-from zlaunch.training.records import Records
-from zlaunch.training.stop import STOP
-from zlaunch.weights.checkpoint import (
+from zlaunch.tasks.base import Exporter
+from zlaunch.tensors.checkpoint import (
     Best,
     Checkpoint,
     File,
@@ -30,9 +32,10 @@ from zlaunch.weights.checkpoint import (
     write_manifest,
     write_slices,
 )
-from zlaunch.weights.tensors import is_finite
-from zlaunch.weights.verify import draft_of, sync
-from zlaunch.zero.session import FAILURE, RankFailed, Session
+from zlaunch.tensors.stream import is_finite
+from zlaunch.tensors.writer import draft_of, sync
+from zlaunch.training.records import RunRecords
+from zlaunch.zero.engine import FAILURE, Engine, RankFailed
 
 
 class NotSaved(ZlaunchError):
@@ -40,9 +43,9 @@ class NotSaved(ZlaunchError):
 
 
 class Checkpoints:
-    def __init__(self, session: Session, run: RunFolder, record: RunRecord, records: Records) -> None:
+    def __init__(self, engine: Engine, run: RunFolder, record: RunRecord, records: RunRecords) -> None:
         self.run = run
-        self._session, self._record, self._records = session, record, records
+        self._engine, self._record, self._records = engine, record, records
         self._settings = record.parsed_spec.checkpoint
         self._saved_step, self._saved_at = 0, time.monotonic()
         self._saved_updates = 0
@@ -52,15 +55,15 @@ class Checkpoints:
     def restore(self, step: int) -> Position:
         self._records.stage(f"Reading {self.run.checkpoint(step)}")
         checkpoint = Checkpoint(self.run.checkpoint(step))
-        if not checkpoint.has_buffers and (names := list(self._session.state.buffers.to_export())):
+        if not checkpoint.has_buffers and (names := list(self._engine.state.buffers.to_export())):
             self._records.note(
                 f"This checkpoint is from before buffers were saved, so {some_of(names)} are as the model builds "
                 "them. If training changes them, as it does BatchNorm's statistics, the result needs further steps "
                 f"to set them again. Any result that the run had saved has them, and is in {self.run.earlier}."
             )
-        self._session.state.restore(checkpoint)
+        self._engine.state.restore(checkpoint)
         self._saved_step = step
-        self._saved_updates = self._session.state.updates
+        self._saved_updates = self._engine.state.updates
         position = checkpoint.manifest.position
         if _validation_rows(checkpoint.run) != _validation_rows(self._record):
             position.eval_loss_before = position.best = None
@@ -71,13 +74,13 @@ class Checkpoints:
     def saving_when_stopped(self, position: Position) -> Iterator[None]:
         """Inside, a signal or a failed write ends the work at the next micro-batch. The last whole step is saved."""
         self._saved_at = time.monotonic()
-        self._session.stop_request = lambda: FAILURE if self._records.failure else STOP.number
+        self._engine.stop_request = lambda: FAILURE if self._records.failure else STOP.number
         STOP.can_wait = self._settings.every != "never"
         with self._records.deferring_failure():
             try:
                 yield
                 STOP.can_wait = False
-                self._session.stop_if_asked()
+                self._engine.stop_if_asked()
             except Stopped:
                 self.save(position)
                 raise
@@ -86,7 +89,7 @@ class Checkpoints:
                 if self._records.failure:
                     raise self._records.failure from None
                 # The rank that failed must be the first to end, so that its error is shown. That breaks this wait.
-                self._session.agree(0)
+                self._engine.agree(0)
                 raise
 
     @contextmanager
@@ -95,7 +98,7 @@ class Checkpoints:
         try:
             yield
         except Exception:
-            if self._settings.every != "never" and position.step != self._saved_step and self._session.share_failure():
+            if self._settings.every != "never" and position.step != self._saved_step and self._engine.share_failure():
                 self._save_after_failure(position)
             raise
 
@@ -111,7 +114,7 @@ class Checkpoints:
             except NotSaved as error:  # the result is smaller, and may still fit
                 self._records.note(f"{error} Saving the result all the same.")
         # While steps overflow, copies of the same weights would push out the checkpoints from before the trouble.
-        elif self._is_due(position.step) and self._session.state.updates > self._saved_updates:
+        elif self._is_due(position.step) and self._engine.state.updates > self._saved_updates:
             self.save(position)
 
     def keep_if_best(self, position: Position, eval_loss: float) -> None:
@@ -119,7 +122,7 @@ class Checkpoints:
         last = position.best
         if not math.isfinite(eval_loss) or position.step == self._stale_step or (last and last.eval_loss <= eval_loss):
             return
-        self._session.stop_if_asked()  # a rank may have failed at the end of the evaluation
+        self._engine.stop_if_asked()  # a rank may have failed at the end of the evaluation
         position.best = Best(step=position.step, eval_loss=eval_loss, is_extra=position.step != self._saved_step)
         try:
             self.save(position)
@@ -127,13 +130,13 @@ class Checkpoints:
             position.best = last
             self._records.note(f"{error} It had the lowest validation loss so far. The run goes on.")
         else:
-            if self._session.rank == 0 and self._settings.every != "never":
+            if self._engine.rank == 0 and self._settings.every != "never":
                 self._prune(position.best, last)
 
     def _is_due(self, step: int) -> bool:
         every, seconds = self._settings.every, self._settings.seconds
         if seconds is not None:
-            return bool(self._session.agree(time.monotonic() - self._saved_at >= seconds))
+            return bool(self._engine.agree(time.monotonic() - self._saved_at >= seconds))
         return isinstance(every, int) and step % every == 0
 
     def save_last_step(self) -> None:
@@ -144,15 +147,15 @@ class Checkpoints:
     def save(self, position: Position, even_if_never: bool = False) -> None:
         if self._settings.every == "never" and not even_if_never:
             return
-        if position.step == self._saved_step or not self._session.state.updates:
+        if position.step == self._saved_step or not self._engine.state.updates:
             return
         self._records.emit("pause", text="Saving a checkpoint")
         final = self.run.checkpoint(position.step)
-        draft, is_first = draft_of(final), self._session.rank == 0
+        draft, is_first = draft_of(final), self._engine.rank == 0
         try:
-            written = [self._together(partial(self._write, draft, kind)) for kind in self._session.state.kinds]
-            buffers = self._session.state.buffers.to_save()
-            if self._session.agree(bool(buffers)):
+            written = [self._together(partial(self._write, draft, kind)) for kind in self._engine.state.kinds]
+            buffers = self._engine.state.buffers.to_save()
+            if self._engine.agree(bool(buffers)):
                 written.append(self._together(partial(self._write_buffers, draft, buffers)))
             files = {name: File(**file) for everyones in written for own in everyones for name, file in own.items()}
             self._together(lambda: self._commit(draft, final, position, files) if is_first else None)
@@ -160,7 +163,7 @@ class Checkpoints:
             self._together(lambda: shutil.rmtree(draft, ignore_errors=True))  # before a rank's exit ends the others
             raise NotSaved(f"{final} could not be saved: {error}") from error
         self._saved_step, self._saved_at = position.step, time.monotonic()
-        self._saved_updates = self._session.state.updates
+        self._saved_updates = self._engine.state.updates
         self._records.emit("checkpoint", step=position.step, path=str(final))
 
     def _together(self, work: Callable[[], Any]) -> list[Any]:
@@ -176,14 +179,14 @@ class Checkpoints:
             failure = f"{error.strerror}. {fix}"
         except NotSaved as error:
             failure = str(error)
-        results, failures = zip(*self._session.gather((result, failure)), strict=True)
+        results, failures = zip(*self._engine.gather((result, failure)), strict=True)
         if any(failures):
             raise NotSaved(next(filter(None, failures)))
         return list(results)
 
     def _write(self, draft: Path, kind: Kind) -> dict[str, dict[str, Any]]:
-        slices = self._session.state.slices(kind)
-        if self._session.state.is_half_swapped:
+        slices = self._engine.state.slices(kind)
+        if self._engine.state.is_half_swapped:
             raise NotSaved("an error has left the weights mixed with their moving average.")
         for name, own in slices.items():
             if not is_finite(own):  # it would push out the checkpoints that are still sound
@@ -193,18 +196,18 @@ class Checkpoints:
                 )
         self.run.check_is_ours()
         draft.mkdir(parents=True, exist_ok=True)
-        files = write_slices(draft, self._session.rank, {kind: slices})
+        files = write_slices(draft, self._engine.rank, {kind: slices})
         return {name: file.model_dump() for name, file in files.items()}
 
     def _write_buffers(self, draft: Path, buffers: dict[str, torch.Tensor]) -> dict[str, dict[str, Any]]:
-        return {name: file.model_dump() for name, file in write_buffers(draft, self._session.rank, buffers).items()}
+        return {name: file.model_dump() for name, file in write_buffers(draft, self._engine.rank, buffers).items()}
 
     def _commit(self, draft: Path, final: Path, position: Position, files: dict[str, File]) -> None:
-        state = self._session.state
+        state = self._engine.state
         manifest = Manifest(
             position=position,
             counters=state.counters(),
-            ranks=self._session.ranks,
+            ranks=self._engine.ranks,
             kinds=state.kinds,
             shapes={name: list(shape) for name, shape in state.shapes.items()},
             files=files,
@@ -247,3 +250,70 @@ def export_command(run: RunFolder, step: int, spec: Spec, *options: str) -> str:
 def _validation_rows(record: RunRecord) -> object:
     """What decides them, as far as a record tells."""
     return record.parsed_spec.data.eval, record.identity.get("data")
+
+
+# MERGED training.base_guard: An export reads the base model's files again, hours after training loaded them. They
+# must still be the same.
+
+
+class BaseGuard:
+    """Rank 0 makes one before the weights are loaded."""
+
+    def __init__(self, exporter: Exporter, record: RunRecord, run: RunFolder) -> None:
+        self._bases, self._spec, self._run = exporter.bases(), record.parsed_spec, run
+        self._identities = {place: _identity(identify) for place, identify in self._bases.items()}
+        # An open folder can be followed to its new name.
+        self._opened: dict[KnownBase, int] = {}
+        for base in bases_of_run(record).values():
+            with suppress(OSError):
+                self._opened[base] = os.open(base.folder, os.O_RDONLY)
+
+    def change(self) -> str | None:
+        """What has happened to a base model since, if anything has."""
+        for place, identify in self._bases.items():
+            if (identity := _identity(identify)) != self._identities[place]:
+                how = "has changed" if identity else "has moved or lost files"
+                return f"The base model {place} {how} since training loaded it"
+        return None
+
+    @contextmanager
+    def exporting(self, step: int) -> Iterator[None]:
+        """Raises if the base has changed before the block or within it. What was written then loses its name."""
+        if change := self.change():
+            raise ZlaunchError(f"{change}, so nothing was exported.\n{self._advice(step)}")
+        try:
+            yield
+        finally:
+            if change := self.change():
+                for result in self._run.results:
+                    if result.exists():
+                        result.rename(draft_of(result))
+                raise ZlaunchError(f"{change}, so the export can't be trusted.\n{self._advice(step)}")
+
+    def _advice(self, step: int) -> str:
+        checkpoint = self._run.checkpoint(step)
+        if not checkpoint.exists():
+            return f"Step {step:,} has no checkpoint."
+        options = []
+        if lost := [base for base in self._opened if not _is_found(base, checkpoint)]:
+            moved = Path(f"/proc/self/fd/{self._opened[lost[0]]}").resolve()
+            options = ["--base", str(moved) if lost[0].is_at(moved) else "ORIGINAL_BASE"]
+        command = export_command(self._run, step, self._spec, *options)
+        return (
+            f"The trained weights are safe in {checkpoint}. Put the original base back, and the same command saves "
+            f"the result. Or export them, with no GPU, to a folder of your choice:\n    {command}"
+        )
+
+
+def _identity(identify: Callable[[], str]) -> str | None:
+    try:
+        return identify()
+    except (OSError, ValueError, KeyError, ZlaunchError):
+        return None
+
+
+def _is_found(base: KnownBase, checkpoint: Path) -> bool:
+    try:
+        return bool(base.find(checkpoint))
+    except UsageError:
+        return False

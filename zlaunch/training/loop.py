@@ -1,26 +1,96 @@
 """The training loop of every task."""
 
 import itertools
+import json
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
-from zlaunch.data.ahead import ahead
-from zlaunch.data.batches import Examples, Rows, validation_batches
-from zlaunch.data.heaviest import Heaviest, Schedule, Search
+from zlaunch.data.batches import Examples, Heaviest, RowIndices, Schedule, Search, validation_batches
+from zlaunch.data.prefetch import prefetch
 from zlaunch.errors import Activity, during
-from zlaunch.tasks.task import Batch, Task
-from zlaunch.training.checkpoints import Checkpoints
-from zlaunch.training.divergence import warning_on
-from zlaunch.training.events import with_null_for_nan
-from zlaunch.training.records import Records
-from zlaunch.training.steps import Losses, take_step
-from zlaunch.weights.checkpoint import Position
-from zlaunch.zero.session import Session
+from zlaunch.export.result import card_facts
+from zlaunch.plan.hardware import peak_memory
+from zlaunch.progress import Progress
+from zlaunch.run.events import with_null_for_nan
+from zlaunch.run.folder import RunFolder
+from zlaunch.run.heartbeat import exporting
+from zlaunch.spec import Spec
+from zlaunch.spec.schema import TrainSpec
+from zlaunch.tasks import task_class
+from zlaunch.tasks.base import Batch, Task
+from zlaunch.tensors.checkpoint import Position, RunRecord
+from zlaunch.training.checkpoints import BaseGuard, Checkpoints, export_command
+from zlaunch.training.records import RunRecords, Tracking
+from zlaunch.training.schedule import learning_rate
+from zlaunch.zero.engine import Engine
+
+# MERGED training.steps: One step, with its seed, its learning rate and its line of metrics.
+
+Losses = Sequence[Callable[[], torch.Tensor]]
+
+
+def take_step(
+    engine: Engine, train: TrainSpec, steps: int, step: int, losses: Losses, started: float
+) -> dict[str, Any]:
+    entropy = np.random.SeedSequence([train.seed, step, engine.rank])
+    torch.manual_seed(int(entropy.generate_state(1)[0]))  # for dropout
+    rate = learning_rate(train, steps, engine.state.updates)
+    outcome = engine.step(losses, rate)
+    return {
+        "step": step,
+        "loss": outcome.loss,
+        **_rate_metrics(rate),
+        "grad_norm": outcome.grad_norm,
+        "seconds": time.perf_counter() - started,
+        "peak_memory_bytes": outcome.peak_memory_bytes,
+    } | ({"skipped": True} if outcome.grad_norm is None else {})
+
+
+def _rate_metrics(rate: float | dict[str, float]) -> dict[str, Any]:
+    if isinstance(rate, dict):
+        return {"learning_rate": next(iter(rate.values())), "learning_rates": rate}
+    return {"learning_rate": rate}
+
+
+# MERGED training.divergence: The warning for a run whose validation loss has risen.
+
+# A rise counts once it is larger than both of these.
+RELATIVE_RISE = 0.05
+ABSOLUTE_RISE = 0.005
+
+
+def warning_on(loss: float, position: Position, run: RunFolder, spec: Spec) -> str | None:
+    """`loss` is the validation loss at `position`."""
+    best, before = position.best, position.eval_loss_before
+    now = f"{loss:.4f} at step {position.step:,}"
+    sentences = []
+    if before is not None and _has_risen(before, loss):
+        sentences.append(f"The validation loss rose from {before:.4f} before training to {now}.")
+        if not best or best.eval_loss >= before:
+            sentences.append("No step has done better. To try a lower train.learning_rate, add --restart.")
+    if best and _has_risen(best.eval_loss, loss):
+        if sentences:
+            sentences.append(f"Its lowest in training was {best.eval_loss:.4f}, at step {best.step:,}.")
+        else:
+            sentences.append(f"The validation loss rose from {best.eval_loss:.4f} at step {best.step:,} to {now}.")
+        if run.checkpoint(best.step).exists():
+            sentences.append(
+                f"That checkpoint is kept, and this exports it:\n    {export_command(run, best.step, spec)}"
+            )
+    return " ".join(sentences) or None
+
+
+def _has_risen(lowest: float, loss: float) -> bool:
+    return math.isnan(loss) or loss - lowest > max(RELATIVE_RISE * abs(lowest), ABSOLUTE_RISE)
+
 
 PASSES_BEFORE_PREFETCH = 2  # ZeRO-3 prefetches weights only once it has recorded the order of the modules
 
@@ -34,9 +104,9 @@ class _Work(NamedTuple):
 
 class Loop:
     def __init__(
-        self, session: Session, task: Task, records: Records, checkpoints: Checkpoints, most_tokens: int | None
+        self, engine: Engine, task: Task, records: RunRecords, checkpoints: Checkpoints, most_tokens: int | None
     ) -> None:
-        self._session, self._task, self._records, self._checkpoints = session, task, records, checkpoints
+        self._engine, self._task, self._records, self._checkpoints = engine, task, records, checkpoints
         self._spec, self._most_tokens = task.spec, most_tokens
         self._has_warned = False
 
@@ -52,7 +122,7 @@ class Loop:
             self._dry_run(start, steps)
         else:
             # All later passes, evaluations and samples share the memory with the optimizer's state.
-            with self._session.holding_room_for_optimizer():
+            with self._engine.holding_room_for_optimizer():
                 self._dry_run(start, steps)
                 position = Position(**with_null_for_nan({"eval_loss_before": self._evaluate(0)}))
         self._records.baseline(position.eval_loss_before)
@@ -67,8 +137,8 @@ class Loop:
                 with self._checkpoints.saving_on_error(position):
                     line = self._record(position, steps)
                 self._follow_validation_loss(position, line, steps)
-        if not (updates := self._session.state.updates):
-            raise self._session.overflow_error()
+        if not (updates := self._engine.state.updates):
+            raise self._engine.overflow_error()
         summary = {"steps": steps, "skipped_steps": steps - updates, "loss": line["loss"]}
         if "eval_loss" in line:
             summary |= {"eval_loss_before": position.eval_loss_before, "eval_loss": line["eval_loss"]}
@@ -78,17 +148,17 @@ class Loop:
         train = self._spec.train
         started = time.perf_counter()
         for step, rows, targets, work in self._loaded_steps(position, steps):
-            metrics = take_step(self._session, train, steps, step, work.losses, started)
-            measures = {name: self._session.sum(own) for name, own in work.measured.items()}
+            metrics = take_step(self._engine, train, steps, step, work.losses, started)
+            measures = {name: self._engine.sum(own) for name, own in work.measured.items()}
             counts = {self._task.unit: targets, "rows": len(rows)}
             if self._task.unit == "tokens":
                 counts["processed_tokens"] = int(self._task.examples.sizes[rows].sum())
             yield metrics | measures | counts
             started = time.perf_counter()
 
-    def _loaded_steps(self, position: Position, steps: int) -> Iterator[tuple[int, Rows, int, _Work]]:
+    def _loaded_steps(self, position: Position, steps: int) -> Iterator[tuple[int, RowIndices, int, _Work]]:
         with self._checkpoints.saving_on_error(position):
-            yield from ahead(self._load_step, self._schedule(position.step, steps))
+            yield from prefetch(self._load_step, self._schedule(position.step, steps))
 
     def _schedule(self, start: int, steps: int) -> Schedule:
         """The steps after `start`, with their rows."""
@@ -101,28 +171,28 @@ class Loop:
 
         The user's own code is spared: its sizes are not known, and an extra call might change its state.
         """
-        if self._session.device.type != "cuda" or self._spec.is_own_code or start == steps:
+        if self._engine.device.type != "cuda" or self._spec.is_own_code or start == steps:
             return
         self._records.stage("Trying the heaviest micro-batch")
         # The next step is its own trial. As step 1, it also needs no room for the optimizer's state.
         if heaviest := self._heaviest(examples := self._task.examples, self._schedule(start + 1, steps)):
             lightest = min(heaviest)
             for _ in range(PASSES_BEFORE_PREFETCH if self._spec.zero.stage == 3 else 0):
-                self._session.dry_step([self._dry_loss(examples, lightest.step, lightest.rows[-1:])])
-            self._session.dry_step([self._dry_loss(examples, step, rows) for _, step, rows in heaviest])
+                self._engine.dry_step([self._dry_loss(examples, lightest.step, lightest.rows[-1:])])
+            self._engine.dry_step([self._dry_loss(examples, step, rows) for _, step, rows in heaviest])
         if start and (validation := self._task.validation):  # a run that begins evaluates them all
-            batches = validation_batches(validation, self._micro_batch_size * self._session.ranks)
-            with during(Activity.EVALUATION), self._session.leaving_no_trace():
+            batches = validation_batches(validation, self._micro_batch_size * self._engine.ranks)
+            with during(Activity.EVALUATION), self._engine.leaving_no_trace():
                 for _, step, rows in self._heaviest(validation, zip(itertools.repeat(0), batches)):
-                    self._session.run(self._dry_loss(validation, step, rows))
+                    self._engine.run(self._dry_loss(validation, step, rows))
 
     def _heaviest(self, examples: Examples, schedule: Schedule) -> list[Heaviest]:
-        search = Search(examples, self._session.ranks, self._micro_batch_size, self._most_tokens)
-        return search.heaviest(schedule)[self._session.rank]
+        search = Search(examples, self._engine.ranks, self._micro_batch_size, self._most_tokens)
+        return search.heaviest(schedule)[self._engine.rank]
 
     def _dry_loss(self, examples: Examples, step: int, rows: list[int]) -> Callable[[], torch.Tensor]:
         loaded = examples.load(rows, step)
-        return lambda: self._task.loss(Batch(loaded, rows, step), self._session.device) * 0
+        return lambda: self._task.loss(Batch(loaded, rows, step), self._engine.device) * 0
 
     def _record(self, position: Position, steps: int) -> dict[str, Any]:
         line, is_due = position.metrics, position.step % self._spec.eval.every == 0 or position.step == steps
@@ -149,22 +219,22 @@ class Loop:
 
     def _warm_up(self) -> None:
         with during(Activity.WARM_UP):
-            self._task.warm_up(self._session, self._records)
+            self._task.precompute(self._engine, self._records)
         for name, component in self._task.components.items():
             if not component.is_kept:
-                self._session.free(name)
-        self._session.keep_gathered(self._spec.zero.resident)
+                self._engine.free(name)
+        self._engine.keep_gathered(self._spec.zero.resident)
 
     def _evaluate(self, step: int) -> float | None:
         """Samples, and returns the validation loss."""
-        with self._session.averaged():
+        with self._engine.averaged():
             loss = self._validation_loss(step, self._task.validation) if self._task.validation else None
             if prompts := self._spec.eval.prompts:
                 self._records.emit("pause", text="Sampling")
                 if self._task.snapshot_bytes:
-                    self._records.snapshot(step, self._session.trained_weights(), self._task.save_snapshot)
+                    self._records.snapshot(step, self._engine.trained_weights(), self._task.save_snapshot)
                 with during(Activity.SAMPLING):
-                    for number, sample in enumerate(self._task.sample(prompts, self._session)):
+                    for number, sample in enumerate(self._task.sample(prompts, self._engine)):
                         self._records.sample(step, number, prompts[number], sample)
         return loss
 
@@ -172,29 +242,77 @@ class Loop:
     def _validation_loss(self, step: int, validation: Examples) -> float:
         self._records.emit("pause", text="Evaluating")
         load = partial(self._work, validation, targets=int(validation.targets.sum()), step=0)
-        works = ahead(load, validation_batches(validation, self._micro_batch_size * self._session.ranks))
-        loss = self._session.sum(sum(float(self._session.run(part)) for work in works for part in work.losses))
+        works = prefetch(load, validation_batches(validation, self._micro_batch_size * self._engine.ranks))
+        loss = self._engine.sum(sum(float(self._engine.run(part)) for work in works for part in work.losses))
         self._records.emit("evaluation", step=step, eval_loss=loss)
         return loss
 
-    def _load_step(self, numbered: tuple[int, Rows]) -> tuple[int, Rows, int, _Work]:
+    def _load_step(self, numbered: tuple[int, RowIndices]) -> tuple[int, RowIndices, int, _Work]:
         (step, rows), examples = numbered, self._task.examples
         targets = int(examples.targets[rows].sum())
         return step, rows, targets, self._work(examples, rows, targets, step)
 
-    def _work(self, examples: Examples, rows: Rows, targets: int, step: int) -> _Work:
+    def _work(self, examples: Examples, rows: RowIndices, targets: int, step: int) -> _Work:
         measured: dict[str, Any] = dict.fromkeys(self._task.measures, 0.0)
 
         def part(batch: Batch, counts: bool) -> torch.Tensor:
-            loss = self._task.loss(batch, self._session.device)
+            loss = self._task.loss(batch, self._engine.device)
             if counts:
                 measured.update({name: measured[name] + own / targets for name, own in batch.measured.items()})
             return loss * (counts / targets)
 
-        hand = examples.deal(rows, self._session.ranks, self._micro_batch_size, self._most_tokens)[self._session.rank]
+        hand = examples.deal(rows, self._engine.ranks, self._micro_batch_size, self._most_tokens)[self._engine.rank]
         losses = [partial(part, Batch(examples.load(own, step), own, step), counts) for own, counts in hand]
         return _Work(losses, measured)
 
     @property
     def _micro_batch_size(self) -> int:
         return int(self._spec.train.micro_batch_size)
+
+
+# MERGED commands.train_rank: One rank's part of `zlaunch train`: load, train, export.
+
+
+def train_rank(run: RunFolder) -> None:
+    record = RunRecord.model_validate_json(run.record.read_bytes())
+    spec, job = record.parsed_spec, json.loads(run.job.read_bytes())
+    task = task_class(spec.task)(spec, job["inputs"], Progress())  # the launcher has shown its notes
+    if spec.train.gradient_checkpointing:
+        task.enable_checkpointing()
+
+    with during(Activity.LOADING):
+        engine = Engine(run.accelerate_config, spec.launch, spec.train)
+        records = RunRecords(run, engine.rank)
+        guard = BaseGuard(task.exporter, record, run) if engine.rank == 0 else None
+        records.stage("Loading the weights into partitions")
+        engine.prepare(task.components, task.checks_calls)
+    checkpoints = Checkpoints(engine, run, record, records)
+    loop = Loop(engine, task, records, checkpoints, job["most_tokens"])
+    with Tracking(engine, run, spec, job["start"], records):
+        figures = loop.train(record.steps, job["start"], job["recorded"])
+        records.emit("summary", **figures)
+        if engine.agree(bool(guard and guard.change())):
+            checkpoints.save_last_step()
+        _export(engine, task, run, records, figures, guard)
+
+
+@during(Activity.EXPORT)
+def _export(
+    engine: Engine, task: Task, run: RunFolder, records: RunRecords, figures: dict[str, Any], guard: BaseGuard | None
+) -> None:
+    peaks: list[int] = []
+
+    def trained_weights() -> Iterator[tuple[str, torch.Tensor]]:
+        with engine.averaged():
+            yield from engine.trained_weights()
+        # The other ranks are free from here on, so verifying and merging may take longer than any timeout.
+        peaks.append(int(engine.max(peak_memory(engine.device))))
+        engine.close()
+
+    if guard:
+        with guard.exporting(figures["steps"]), exporting(run):
+            results = task.exporter.save(trained_weights(), run.results, card_facts(task.spec, figures), records)
+        peak = max(*peaks, peak_memory(engine.device))
+        records.emit("summary", results=[asdict(result) for result in results], peak_memory_bytes=peak)
+    else:
+        deque(trained_weights(), maxlen=0)

@@ -13,8 +13,8 @@ from uuid import uuid4
 import yaml
 
 from zlaunch.errors import UsageError
-from zlaunch.spec.flat import flat
-from zlaunch.training.written import Drawn, Numbers
+from zlaunch.run.metrics import Numbers, SavedSample
+from zlaunch.spec.load import flat
 
 PROJECT = "zlaunch"
 
@@ -42,7 +42,7 @@ class Tracker(ABC):
         """Sends the spec."""
 
     @abstractmethod
-    def samples(self, step: int, samples: Sequence[Drawn]) -> None: ...
+    def samples(self, step: int, samples: Sequence[SavedSample]) -> None: ...
 
     def numbers(self, step: int, numbers: Numbers) -> None:
         self._tracker.log(numbers, step=step)
@@ -66,7 +66,7 @@ class TensorBoard(Tracker):
         # As text, since `store_init_configuration` adds an empty run to the board each time.
         self._tracker.log({"spec": _verbatim(yaml.safe_dump(self._spec, sort_keys=False))}, step=step)
 
-    def samples(self, step: int, samples: Sequence[Drawn]) -> None:
+    def samples(self, step: int, samples: Sequence[SavedSample]) -> None:
         import numpy as np
         from PIL import Image
 
@@ -99,7 +99,7 @@ class WandB(Tracker):
     def config(self, step: int) -> None:
         self._tracker.store_init_configuration(self._spec)
 
-    def samples(self, step: int, samples: Sequence[Drawn]) -> None:
+    def samples(self, step: int, samples: Sequence[SavedSample]) -> None:
         self._tracker.log(_as_media(self._library, samples), step=step)
 
     def finish(self, ending: Ending) -> None:
@@ -126,7 +126,7 @@ class MLflow(Tracker):
             self._tracker.store_init_configuration(dict(flat(self._spec)))
         self._library.log_text(yaml.safe_dump(self._spec, sort_keys=False), "spec.yaml")
 
-    def samples(self, step: int, samples: Sequence[Drawn]) -> None:
+    def samples(self, step: int, samples: Sequence[SavedSample]) -> None:
         for number, sample in enumerate(samples):
             if isinstance(sample.result, Path):
                 self._tracker.log_artifact(str(sample.result), f"samples/step-{step}")
@@ -161,7 +161,7 @@ class Trackio(Tracker):
     def config(self, step: int) -> None:
         """It came with `start`."""
 
-    def samples(self, step: int, samples: Sequence[Drawn]) -> None:
+    def samples(self, step: int, samples: Sequence[SavedSample]) -> None:
         self._tracker.log(_as_media(self._library, samples), step=step)
 
 
@@ -178,11 +178,11 @@ def check_installed(names: Iterable[str]) -> None:
         )
 
 
-def _tagged(samples: Sequence[Drawn]) -> Iterator[tuple[str, Drawn]]:
+def _tagged(samples: Sequence[SavedSample]) -> Iterator[tuple[str, SavedSample]]:
     return ((f"samples/{number}", sample) for number, sample in enumerate(samples))
 
 
-def _as_media(library: Any, samples: Sequence[Drawn]) -> dict[str, Any]:
+def _as_media(library: Any, samples: Sequence[SavedSample]) -> dict[str, Any]:
     """wandb and trackio have the same classes."""
     return {
         tag: library.Image(str(sample.result), caption=sample.prompt)
@@ -192,7 +192,7 @@ def _as_media(library: Any, samples: Sequence[Drawn]) -> dict[str, Any]:
     }
 
 
-def _exchange(sample: Drawn) -> str:
+def _exchange(sample: SavedSample) -> str:
     return f"> {sample.prompt}" + (f"\n\n{sample.result}" if isinstance(sample.result, str) else "")
 
 

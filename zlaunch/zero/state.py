@@ -1,16 +1,103 @@
 """All that training has changed on one rank, as slices by parameter name."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from zlaunch.weights.checkpoint import Checkpoint, Counters, Kind
-from zlaunch.zero.average import MovingAverage
-from zlaunch.zero.buffers import Buffers
+from zlaunch.compat.pytorch import persistent_buffers
+from zlaunch.errors import Stopped, ZlaunchError
+from zlaunch.models.component import trains
+from zlaunch.tensors.checkpoint import Checkpoint, Counters, Kind
+from zlaunch.tensors.stream import checksum
+from zlaunch.zero.ema import Ema
 from zlaunch.zero.internals.stage import Stage
+
+# MERGED zero.buffers: What forward passes do to the models' buffers, such as running statistics or a dynamic RoPE's
+# frequencies.
+
+
+class Buffers:
+    """One rank's persistent buffers. They are looked up by name each time, since a module may assign a new tensor."""
+
+    def __init__(self, root: nn.ModuleDict, from_files: Container[torch.Tensor], device: torch.device) -> None:
+        """Make it once the models are loaded."""
+        self._root = root
+        self._device = device
+        self._trained_models = {name for name, model in root.items() if trains(model)}
+        self._at_start = {
+            name: checksum(buffer.cpu())
+            for name, buffer in persistent_buffers(root).items()
+            if buffer in from_files or not self._is_of_a_trained_model(name)
+        }
+        self._built = [name for name, buffer in persistent_buffers(root).items() if buffer not in from_files]
+
+    def to_save(self) -> dict[str, torch.Tensor]:
+        """Copies of those that have changed, and of those that a trained model's result can get from no file."""
+        copies = (
+            (name, buffer.detach().to("cpu", copy=True)) for name, buffer in persistent_buffers(self._root).items()
+        )
+        return {name: copy.contiguous() for name, copy in copies if checksum(copy) != self._at_start.get(name)}
+
+    def to_export(self) -> dict[str, torch.Tensor]:
+        return {name: value for name, value in self.to_save().items() if self._is_of_a_trained_model(name)}
+
+    def restore(self, values: Mapping[str, torch.Tensor]) -> None:
+        for name, value in values.items():
+            path, _, attribute = name.rpartition(".")
+            try:
+                module = self._root.get_submodule(path)
+            except AttributeError:
+                raise ZlaunchError(
+                    f"The checkpoint has a buffer of {path}, and the models have no such module."
+                ) from None
+            buffer = dict(module.named_buffers(recurse=False, remove_duplicate=False)).get(attribute)
+            if buffer is not None and buffer.shape == value.shape:
+                buffer.detach().copy_(value)
+            else:  # a forward pass had made or resized it
+                module.register_buffer(attribute, value.to(self._device))
+
+    @contextmanager
+    def kept_only_if(self, was_applied: Callable[[], bool]) -> Iterator[None]:
+        """Around a step. One that a signal cuts short is run again, and one that overflows may leave NaN behind."""
+        current = persistent_buffers(self._root) if self._built else {}
+        before = {name: current[name].detach().clone() for name in self._built if name in current}
+        try:
+            yield
+        except Stopped:
+            self.restore(before)
+            raise
+        if not was_applied():
+            self.restore(before)
+
+    def _is_of_a_trained_model(self, name: str) -> bool:
+        return name.partition(".")[0] in self._trained_models
+
+
+@contextmanager
+def restoring_buffers(root: nn.Module) -> Iterator[None]:
+    """The copies wait on the host, so they take no GPU memory."""
+    buffers = [
+        (module, name, buffer, buffer.to("cpu", copy=True))
+        for module in root.modules()
+        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
+    ]
+    # A module may keep a number that describes its buffers, as RoPE does the length that they are for.
+    numbers = {
+        module: {name: value for name, value in vars(module).items() if type(value) in (int, float)}
+        for module, *_ in buffers
+    }
+    yield
+    for module, name, buffer, values in buffers:
+        setattr(module, name, buffer)
+        if not torch.equal(buffer.cpu(), values):
+            buffer.copy_(values)
+    for module, own in numbers.items():
+        vars(module).update(own)
+
 
 MOMENTS: tuple[Kind, ...] = ("exp_avg", "exp_avg_sq")
 
@@ -20,7 +107,7 @@ class State:
     stage: Stage
     trained: Mapping[str, nn.Parameter]
     shapes: dict[str, torch.Size]  # of the whole parameters
-    average: MovingAverage | None
+    average: Ema | None
     has_moments: bool
     buffers: Buffers
     updates: int = 0

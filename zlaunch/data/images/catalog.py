@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,11 +13,38 @@ import pyarrow.feather
 from PIL import Image
 
 from zlaunch.cache import cache_folder, digest_of, drafted, file_digest, writing_cache
-from zlaunch.data.ahead import ahead
 from zlaunch.data.images.decode import FILE_BYTES, MAX_BYTES, BadImage, Size, checked_size, decode
-from zlaunch.data.images.found import Found
+from zlaunch.data.prefetch import prefetch
 from zlaunch.errors import CacheLost, UsageError, ZlaunchError
-from zlaunch.limits import usable_cpus
+from zlaunch.host import usable_cpus
+
+# MERGED data.images.found: An image as a source lists it, before anything has been checked.
+
+MAX_CAPTION_CHARACTERS = 100_000
+TRIGGER = "[trigger]"  # ai-toolkit replaces it
+
+
+@dataclass
+class FoundImage:
+    where: str
+    content: Path | bytes
+    captions: list[str] = field(default_factory=list)  # its own; one of them is chosen each time
+    folder_caption: str = ""
+    repeats: int = 1
+    problem: str = ""
+    companions: list[Path] = field(default_factory=list)  # the images in its row's other columns, such as its mask
+
+    def add_caption(self, text: str) -> None:
+        """Line breaks and runs of spaces are how a caption was saved, not part of it."""
+        if len(text) > MAX_CAPTION_CHARACTERS:
+            self.problem = f"its caption has over {MAX_CAPTION_CHARACTERS:,} characters"
+        elif "\0" in text:
+            self.problem = "its caption is not UTF-8 text"
+        elif TRIGGER in text.lower():
+            self.problem = f"its caption has the placeholder {TRIGGER}; write your trigger word in its place"
+        elif caption := " ".join(text.split()):
+            self.captions.append(caption)
+
 
 MOST_PROBLEMS_SHOWN = 20
 NO_CAPTION = "it has no caption"
@@ -74,19 +102,19 @@ def write_catalog(images: list[ImageRecord]) -> str:
     return str(path)
 
 
-def check_images(found: Iterable[Found], prompt: str | None, key: str) -> tuple[list[ImageRecord], Counter[str]]:
+def check_images(found: Iterable[FoundImage], prompt: str | None, key: str) -> tuple[list[ImageRecord], Counter[str]]:
     """Also counts where the captions came from. `prompt` is for the images that have none of their own."""
     images: list[ImageRecord] = []
     problems: list[tuple[str, str]] = []
     origins: Counter[str] = Counter()
 
-    def checked(one: Found) -> tuple[Found, ImageRecord | str]:
+    def checked(one: FoundImage) -> tuple[FoundImage, ImageRecord | str]:
         try:
             return one, _checked(one, one.captions or [prompt or one.folder_caption])
         except BadImage as error:
             return one, str(error)
 
-    for one, outcome in ahead(checked, found, threads=min(32, usable_cpus())):
+    for one, outcome in prefetch(checked, found, threads=min(32, usable_cpus())):
         if isinstance(outcome, str):
             problems.append((one.where, outcome))
         else:
@@ -99,7 +127,7 @@ def check_images(found: Iterable[Found], prompt: str | None, key: str) -> tuple[
     return images, origins
 
 
-def _checked(found: Found, captions: list[str]) -> ImageRecord:
+def _checked(found: FoundImage, captions: list[str]) -> ImageRecord:
     if found.problem:
         raise BadImage(found.problem)
     with nullcontext(found.content) if isinstance(found.content, bytes) else _read(found.content) as content:

@@ -1,9 +1,11 @@
 """An image file as people have it, to upright sRGB pixels."""
 
 import io
+import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
+from typing import NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageOps
@@ -24,7 +26,7 @@ class BadImage(Exception):
     """What is wrong with an image. The caller adds which one it is."""
 
 
-class Budget:
+class DecodeBudget:
     """A semaphore whose holders take different amounts. They are served in turn, so a large one never starves."""
 
     def __init__(self, total: int) -> None:
@@ -48,8 +50,8 @@ class Budget:
 
 
 # All of a process's threads together hold no more than the largest image would alone.
-FILE_BYTES = Budget(MAX_BYTES)
-_PIXELS = Budget(MAX_PIXELS)
+FILE_BYTES = DecodeBudget(MAX_BYTES)
+_PIXELS = DecodeBudget(MAX_PIXELS)
 # glibc keeps freed blocks of under 32 MB in each thread's own heap, and Pillow's are 16 MB by default.
 Image.core.set_block_size(64 << 20)
 
@@ -135,3 +137,40 @@ def _in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
             srgb = ImageCms.createProfile("sRGB")
             return ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
     return _in_mode(image, "RGB")
+
+
+# MERGED data.images.buckets: The few sizes that images are brought to, so that those of one size make a batch.
+
+USUAL_STEP = 64
+
+
+def bucket_sizes(resolution: int, multiple: int) -> list[Size]:
+    """From the square to 4:1 either way, each with at most the square's area, and sides divisible by `multiple`."""
+    step = multiple * max(1, min(USUAL_STEP, resolution // 8) // multiple)
+    shorts = range(math.ceil(resolution / 2 / step) * step, resolution, step)
+    wide = [(resolution**2 // short // step * step, short) for short in shorts]
+    return [(resolution, resolution), *(size for long, short in wide for size in ((long, short), (short, long)))]
+
+
+def nearest(size: Size, buckets: list[Size]) -> int:
+    """The index of the bucket that crops least."""
+    return min(range(len(buckets)), key=lambda at: abs(math.log(size[0] * buckets[at][1] / size[1] / buckets[at][0])))
+
+
+class Crop(NamedTuple):
+    """The middle of an image that was scaled to cover its bucket. Places are in the scaled image's pixels."""
+
+    original: Size
+    size: Size
+
+    @property
+    def scale(self) -> float:
+        return max(wanted / has for wanted, has in zip(self.size, self.original, strict=True))
+
+    @property
+    def corner(self) -> tuple[int, int]:
+        left, top = (round((has * self.scale - side) / 2) for side, has in zip(self.size, self.original, strict=True))
+        return left, top
+
+    def of(self, image: Image.Image) -> Image.Image:
+        return ImageOps.fit(image, self.size, Image.Resampling.LANCZOS)

@@ -3,20 +3,104 @@
 import itertools
 import os
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
-from zlaunch.data.folders import Listing, list_folder
-from zlaunch.data.images.folders import CAPTION_SUFFIXES, METADATA, is_image, read_sidecars
-from zlaunch.data.images.found import Found
-from zlaunch.data.images.kohya import KOHYA_NAME, Subsets, apply_kohya_name
-from zlaunch.data.images.masks import Masks
-from zlaunch.data.images.tables import header_of, images_in_table
-from zlaunch.data.sources import TRAIN_SPLIT, WHOLE, Opener, file_source, has_card, sources_at
+from zlaunch.data.cells import folded
+from zlaunch.data.images.catalog import FoundImage
+from zlaunch.data.images.decode import SUFFIXES
+from zlaunch.data.images.folders import (
+    CAPTION_SUFFIXES,
+    KOHYA_NAME,
+    METADATA,
+    Masks,
+    Subsets,
+    apply_kohya_name,
+    find_file,
+    is_image,
+    read_sidecars,
+)
+from zlaunch.data.readers import Header
+from zlaunch.data.sources import (
+    TRAIN_SPLIT,
+    WHOLE,
+    Listing,
+    Opener,
+    RowSource,
+    file_source,
+    has_card,
+    list_folder,
+    sources_at,
+)
 from zlaunch.errors import UsageError, some_of
 from zlaunch.progress import Progress
 from zlaunch.spec import paths
 from zlaunch.spec.schema import DataSpec
+
+# MERGED data.images.tables: Images that rows name or hold: an imagefolder's metadata, Parquet files and hub datasets.
+
+IMAGE_COLUMNS = ("image", "file_name")
+CAPTION_COLUMNS = ("text", "caption", "prompt")
+_ADVICE = "Name them file_name and text, or map yours with data.columns, as in {photo: image, title: text}."
+
+
+def header_of(renaming: Mapping[str, str]) -> Header:
+    return Header(lambda names: _first(_image_columns(renaming), map(folded, names)) is not None, _ADVICE)
+
+
+def _image_columns(renaming: Mapping[str, str]) -> Iterable[str]:
+    return [folded(theirs) for theirs, ours in renaming.items() if ours == "image"] or IMAGE_COLUMNS
+
+
+def images_in_table(source: RowSource, renaming: Mapping[str, str]) -> Iterator[FoundImage]:
+    mapped = {folded(theirs): ours for theirs, ours in renaming.items()}
+    image_columns = _image_columns(renaming)
+    caption_columns = [name for name, ours in mapped.items() if ours != "image"] or CAPTION_COLUMNS
+    folder = Path(source.name).parent if Path(source.name).is_file() else None
+
+    for where, row in source.rows(header_of(renaming)):
+        cells = {folded(name): value for name, value in row.items()} if isinstance(row, dict) else {}
+        if absent := mapped.keys() - cells.keys():
+            raise UsageError(f"{where} has no column {min(absent)}. Check its name.", "data.columns")
+        if not (column := _first(image_columns, cells)):
+            raise UsageError(f"{where}: none of its columns ({some_of(cells, 10)}) is an image's. {_ADVICE}")
+        found = _image(where, cells[column], folder)
+        others = [cell for name, cell in cells.items() if name != column and isinstance(cell, str)]
+        if folder:
+            found.companions = [_file(folder, cell) for cell in others if cell.strip().lower().endswith(SUFFIXES)]
+        captions = cells.get(_first(caption_columns, cells) or "")
+        for caption in captions if isinstance(captions, list) else [captions]:
+            if isinstance(caption, str):
+                found.add_caption(caption)
+            elif caption is not None:
+                found.problem = f"its caption is {str(caption)[:40]}, which is not text"
+        yield found
+
+
+def _image(where: str, cell: Any, folder: Path | None) -> FoundImage:
+    if isinstance(cell, dict):  # how `datasets` stores an image
+        cell = cell.get("bytes") or cell.get("path")
+    elif folder is None and isinstance(cell, str):
+        return FoundImage(where, b"", problem="it holds the name of an image, not the image")
+    if isinstance(cell, bytes):
+        return FoundImage(where, cell)
+    if not isinstance(cell, str) or not cell.strip():
+        return FoundImage(where, b"", problem="it has no image")
+    if "://" in cell:
+        return FoundImage(where, b"", problem="it names a URL; download the image")
+    return FoundImage(f"{where} ({cell[:200]})", _file(folder or Path(), cell))
+
+
+def _file(folder: Path, cell: str) -> Path:
+    path = folder / cell.strip().replace("\\", "/")
+    return find_file(path) or path
+
+
+def _first(wanted: Iterable[str], names: Iterable[str]) -> str | None:
+    present = set(names)
+    return next((name for name in wanted if name in present), None)
+
 
 OTHER_IMAGE_SUFFIXES = (".heic", ".heif", ".jxl", ".psd", ".svg", ".exr", ".dng", ".cr2", ".cr3", ".nef", ".arw")
 
@@ -28,11 +112,11 @@ class Finder:
         others = (data.eval, data.prior and data.prior.path)
         self._left_out = [Path(place) for place in others if isinstance(place, str) and paths.exists(place)]
 
-    def training(self) -> Iterator[Found]:
+    def training(self) -> Iterator[FoundImage]:
         for place in self._data.path:
             yield from self._at(place, "data.path", self._data.subset, self._data.split)
 
-    def validation(self, named: str) -> Iterator[Found]:
+    def validation(self, named: str) -> Iterator[FoundImage]:
         if "/" in named or paths.matches(named):
             yield from self._at(named, "data.eval")
         elif named == (self._data.split or TRAIN_SPLIT):
@@ -41,10 +125,10 @@ class Finder:
             for place in self._data.path:
                 yield from self._at(place, "data.eval", self._data.subset, named)
 
-    def prior(self, place: str) -> Iterator[Found]:
+    def prior(self, place: str) -> Iterator[FoundImage]:
         return self._at(place, "data.prior.path")
 
-    def _at(self, place: str, key: str, subset: str | None = None, split: str | None = None) -> Iterator[Found]:
+    def _at(self, place: str, key: str, subset: str | None = None, split: str | None = None) -> Iterator[FoundImage]:
         folder = Path(place)
         if paths.is_hub_id(place) or (folder.is_dir() and (subset or has_card(folder))):
             yield from self._in_dataset(place, key, subset, split)
@@ -60,13 +144,13 @@ class Finder:
             top = self._split_of(folder, split, key)
             yield from self._in_files(list_folder(top, self._left_out), top, {folder} - {top}, key)
 
-    def _in_tables_of(self, folder: Path, files: list[Path], key: str, split: str | None) -> Iterator[Found]:
+    def _in_tables_of(self, folder: Path, files: list[Path], key: str, split: str | None) -> Iterator[FoundImage]:
         if not any(path.suffix.lower() in (".parquet", ".arrow", ".jsonl", ".csv") for path in files):
             has = f"only {some_of(path.name for path in files)}" if files else "no files"
             raise UsageError(f"{folder} has no images (PNG, JPEG, WebP, BMP, TIFF, GIF or AVIF): {has}.", key)
         return self._in_dataset(str(folder), key, None, split)
 
-    def _in_dataset(self, place: str, key: str, subset: str | None, split: str | None) -> Iterator[Found]:
+    def _in_dataset(self, place: str, key: str, subset: str | None, split: str | None) -> Iterator[FoundImage]:
         columns, sources = self._data.columns, sources_at(place, subset, split, key, self._opener)
         # Rows may hold their images, so they are read twice and not kept. That costs little beside decoding.
         counts = [one.sample.total if one.sample else sum(1 for _ in one.rows(header_of(columns))) for one in sources]
@@ -78,7 +162,7 @@ class Finder:
         )
         return self._counted(itertools.chain.from_iterable(tables), sum(counts))
 
-    def _counted(self, images: Iterable[Found], total: int) -> Iterator[Found]:
+    def _counted(self, images: Iterable[FoundImage], total: int) -> Iterator[FoundImage]:
         """They are taken as fast as they are checked."""
         for done, found in enumerate(images, 1):
             yield found
@@ -96,7 +180,7 @@ class Finder:
             self._progress.note(f"Only the split {chosen} trains, and not {some_of(unused)} beside it.")
         return chosen
 
-    def _in_files(self, listing: Listing, top: Path | None, above: Collection[Path], key: str) -> Iterator[Found]:
+    def _in_files(self, listing: Listing, top: Path | None, above: Collection[Path], key: str) -> Iterator[FoundImage]:
         """`top` is None for a pattern's files. The metadata in the folders `above` may also list other images."""
         images = [path for path in listing.files if is_image(path)]
         tables, chosen = _tables(listing.files), set(map(os.path.realpath, images))
@@ -104,7 +188,7 @@ class Finder:
         rows = [*self._rows(tables), *(found for found in self._rows(outer) if _real(found) in chosen)]
         listed = set(map(_real, rows))
         companions = {os.path.realpath(path) for found in rows for path in found.companions} - listed
-        loose = [Found(str(path), path) for path in images if os.path.realpath(path) not in listed]
+        loose = [FoundImage(str(path), path) for path in images if os.path.realpath(path) not in listed]
 
         root = top or Path(os.path.commonpath(above))
         subsets, masks = Subsets(root, listing.files), Masks(images, root)
@@ -151,7 +235,7 @@ class Finder:
                 "For kohya's repeats, give the folder right above them; class images go in data.prior.path."
             )
 
-    def _rows(self, tables: list[Path]) -> Iterator[Found]:
+    def _rows(self, tables: list[Path]) -> Iterator[FoundImage]:
         for table in tables:
             rows = list(images_in_table(file_source(table), self._data.columns))
             if not any(found.captions for found in rows):
@@ -180,5 +264,5 @@ def _examples(files: list[Path]) -> str:
     return some_of(map(str, ordered), max(3, min(len(of_each_kind), 20)))
 
 
-def _real(found: Found) -> str | None:
+def _real(found: FoundImage) -> str | None:
     return os.path.realpath(found.content) if isinstance(found.content, Path) else None

@@ -10,7 +10,7 @@ import pyarrow
 import pyarrow.compute
 import pyarrow.parquet
 
-from zlaunch.data.readers.rows import MAX_ROW_BYTES, MAX_ROW_CHARACTERS, Header, Report, Rows, too_long
+from zlaunch.data.readers.files import MAX_ROW_BYTES, MAX_ROW_CHARACTERS, Header, Report, Rows, too_long
 from zlaunch.errors import UsageError
 
 BATCH_ROWS = 100

@@ -13,12 +13,37 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO, TextIO
+from typing import Any, BinaryIO, NamedTuple, TextIO
 
 import pyarrow
 
-from zlaunch.data.readers.rows import MAX_ROW_CHARACTERS, Report, no_report, too_long
 from zlaunch.errors import UsageError, in_one_line
+
+# MERGED data.readers.rows: What every reader takes and gives.
+
+Rows = Iterator[tuple[str, Any]]  # where it stands, and the row
+Report = Callable[[float], None]  # is told, now and then, the share of the file that has been read
+
+MAX_ROW_CHARACTERS = 16_000_000
+MAX_ROW_BYTES = 4 * MAX_ROW_CHARACTERS  # in UTF-8
+
+
+class Header(NamedTuple):
+    """How to tell the columns that a task needs, and what to say if a file has none."""
+
+    matches: Callable[[list[str]], bool]
+    advice: str
+    # A custom task interprets its own rows, so numbers stay numbers and a .txt file gives its lines.
+    verbatim: bool = False
+
+
+def no_report(share: float) -> None:
+    """For a caller that shows no progress."""
+
+
+def too_long(where: str, what: str = "row") -> UsageError:
+    return UsageError(f"{where}: a {what} is at most {MAX_ROW_CHARACTERS:,} characters. Split it.")
+
 
 BOM = "\ufeff"
 CHUNK_CHARACTERS = 1 << 16

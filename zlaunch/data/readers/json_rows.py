@@ -6,8 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from zlaunch.data.readers.files import BOM, TextFile
-from zlaunch.data.readers.rows import MAX_ROW_CHARACTERS, Header, Rows, too_long
+from zlaunch.data.readers.files import BOM, MAX_ROW_CHARACTERS, Header, Rows, TextFile, too_long
 from zlaunch.errors import UsageError, some_of
 
 _SPACE = re.compile(rf"[\s{BOM}]*")

@@ -1,15 +1,19 @@
 """CSV and TSV files, and the header of any table."""
 
 import csv
+import datetime
 import itertools
 import re
+import warnings
+import zipfile
 from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from zlaunch.data.cells import folded
-from zlaunch.data.readers.files import BOM, TextFile
-from zlaunch.data.readers.rows import MAX_ROW_CHARACTERS, Header, Rows, too_long
-from zlaunch.errors import UsageError
+from zlaunch.data.readers.files import BOM, MAX_ROW_CHARACTERS, Header, Report, Rows, TextFile, too_long
+from zlaunch.errors import UsageError, in_one_line
 from zlaunch.spec.paths import data_suffix
 
 HEADER_SEARCH_LINES = 20
@@ -18,7 +22,7 @@ _QUOTED_LINE = re.compile(r'"?[^"]*+(?:""[^"]*+)*+"?')  # any line of a cell tha
 Records = Iterable[tuple[str, list[str]]]  # where it stands, and its cells
 
 
-class Layout(NamedTuple):
+class TableLayout(NamedTuple):
     line: int  # of the header
     dialect: dict[str, Any]
     names: list[str]
@@ -39,14 +43,14 @@ def table_rows(file: TextFile, wanted: Header) -> Rows:
     yield from named_rows(_records(file, body, layout), layout.names)
 
 
-def find_layout(lines: list[str], separators: str, wanted: Header) -> Layout | None:
+def find_layout(lines: list[str], separators: str, wanted: Header) -> TableLayout | None:
     """The line that names the wanted columns, with the separator that makes it do so. Titles may stand above it."""
     for count, line in enumerate(lines, 1):
         for separator in separators:
             dialect: dict[str, Any] = {"delimiter": separator, "skipinitialspace": f"{separator} " in line}
             *above, cells = (next(csv.reader([text[:100_000]], **dialect), []) for text in lines[:count])
             if is_header(cells, above, wanted):
-                return Layout(count, dialect, trimmed(cells))
+                return TableLayout(count, dialect, trimmed(cells))
     return None
 
 
@@ -90,7 +94,7 @@ def trimmed(cells: list[str]) -> list[str]:
     return cells[: max((count for count, cell in enumerate(cells, 1) if cell.strip()), default=0)]
 
 
-def _records(file: TextFile, lines: Iterator[str], layout: Layout) -> Records:
+def _records(file: TextFile, lines: Iterator[str], layout: TableLayout) -> Records:
     width = len(layout.names)
     separator = layout.dialect["delimiter"]
     record: list[str] = []  # the lines of the row that is being read
@@ -137,7 +141,7 @@ def _look_like_rows(lines: list[str], width: int) -> bool:
     return fit and any(cells[0] for cells in rows[1:])
 
 
-def _has_no_quoting(file: TextFile, layout: Layout) -> bool:
+def _has_no_quoting(file: TextFile, layout: TableLayout) -> bool:
     """Many programs write TSV with a quote as an ordinary character. Some quote then stands where no writer puts it."""
     width = len(layout.names)
     has_bare_quote = False
@@ -147,3 +151,107 @@ def _has_no_quoting(file: TextFile, layout: Layout) -> bool:
         if '"' in line and not has_bare_quote:
             has_bare_quote = not all(_QUOTED_LINE.fullmatch(cell.strip()) for cell in line.split("\t"))
     return has_bare_quote
+
+
+# MERGED data.readers.excel: Excel workbooks, with each cell as the text that Excel shows.
+
+MAX_UNPACKED_BYTES = 300_000_000  # All of a workbook's text is in memory while it is read.
+_FIXED_FORMAT = re.compile(r"(0+)(?:\.(0+))?(%?)")  # such as 000, 0.00 or 0%
+
+
+def excel_rows(path: Path, wanted: Header, report: Report) -> Rows:
+    """The rows of every visible sheet that has the wanted columns."""
+    with _opened(path) as workbook:
+        sheets = workbook.worksheets
+        has_table = False
+        for index, sheet in enumerate(sheets):
+            expected_rows = sheet.max_row or float("inf")
+            records = iter(_sheet_records(path, sheet))
+            if sheet.sheet_state == "visible" and (names := _header(records, wanted)):
+                has_table = True
+                for count, (where, row) in enumerate(named_rows(records, names), 1):
+                    if count % 100 == 0:
+                        report((index + min(1, count / expected_rows)) / len(sheets))
+                    yield where, dict.fromkeys(names, "") | row
+        if not has_table:
+            first = next((cells for sheet in sheets for _, cells in _sheet_records(path, sheet) if cells), [])
+            raise no_header(str(path), ", ".join(first), wanted)
+
+
+def skipped_sheets(path: Path, wanted: Header) -> list[str]:
+    """Those that hold something, and give no rows."""
+    with _opened(path) as workbook:
+        return [
+            sheet.title
+            for sheet in workbook.worksheets
+            if sheet.sheet_state != "visible" or not _header(iter(_sheet_records(path, sheet)), wanted)
+            if any(cells for _, cells in _sheet_records(path, sheet))
+        ]
+
+
+def has_sheets(path: Path) -> bool:
+    """False only for a sound archive that holds none. A damaged one is for the reader to refuse."""
+    if not zipfile.is_zipfile(path):
+        return True
+    with zipfile.ZipFile(path) as archive:
+        return any("worksheets/" in name for name in archive.namelist())
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    import openpyxl  # It is slow to import, and most jobs have no workbook.
+
+    with path.open("rb") as file:
+        with zipfile.ZipFile(file) as archive:
+            unpacked = sum(part.file_size for part in archive.infolist() if part.filename.endswith(".xml"))
+        if unpacked > MAX_UNPACKED_BYTES:
+            raise UsageError(
+                f"{path}: a workbook is at most {MAX_UNPACKED_BYTES // 10**6} MB unpacked, and this one is "
+                f"{unpacked // 10**6:,} MB. Save it as CSV UTF-8."
+            )
+        try:
+            with warnings.catch_warnings(action="ignore"):  # They are about styles, and what saving would lose.
+                workbook = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
+            with closing(workbook):
+                yield workbook
+        except (LookupError, ValueError, TypeError, SyntaxError) as error:  # Bad XML raises the last.
+            raise UsageError(f"{path} can't be read as a workbook ({in_one_line(error)}). Save it again.") from None
+
+
+def _sheet_records(path: Path, sheet: Any) -> Records:
+    sheet.reset_dimensions()  # Some programs state too few rows, and the rest would be left out.
+    for number, row in enumerate(sheet.iter_rows(), 1):
+        where = f"{path}, sheet {sheet.title}, row {number}"
+        cells = [_shown(cell) for cell in row]
+        if sum(map(len, cells)) > MAX_ROW_CHARACTERS:
+            raise too_long(where)
+        yield where, trimmed(cells)
+
+
+def _header(records: Iterator[tuple[str, list[str]]], wanted: Header) -> list[str] | None:
+    above: list[list[str]] = []
+    for where, cells in itertools.islice(records, HEADER_SEARCH_LINES):
+        if is_header(cells, above, wanted):
+            check_header(where, cells)
+            return cells
+        above.append(cells)
+    return None
+
+
+def _shown(cell: Any) -> str:
+    value = cell.value
+    if value is None or cell.data_type == "e":  # An error such as #N/A is no answer.
+        return ""
+    if isinstance(value, str):
+        return value.replace("_x000D_", "\r").replace("\r\n", "\n")  # Excel escapes a carriage return so.
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
+        return str(value.date())
+    if not isinstance(value, int | float):
+        return str(value)
+    if fixed := _FIXED_FORMAT.fullmatch(cell.number_format):
+        digits, decimals, percent = fixed.groups("")
+        width = len(digits) + (len(decimals) + 1 if decimals else 0)
+        return f"{value * 100 if percent else value:0{width}.{len(decimals)}f}{percent}"
+    return str(value) if isinstance(value, int) else f"{value:.15g}"

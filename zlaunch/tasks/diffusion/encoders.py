@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import torch
 
 from zlaunch.errors import UsageError
-from zlaunch.weights.pipeline import PipelineFolder
+from zlaunch.models.pipeline import PipelineFolder
 
 Tensors = dict[str, torch.Tensor]
 ATTENTION = ("q_proj", "k_proj", "v_proj")
 
 
-class Captioned(NamedTuple):
+class TextEmbeddings(NamedTuple):
     """A batch of captions, and by encoder what it made of each."""
 
     captions: list[str]
@@ -27,7 +27,7 @@ class Captioned(NamedTuple):
         return torch.stack(self.rows(encoder, output))
 
 
-class Encoder(ABC):
+class TextEncoder(ABC):
     lora_targets: tuple[str, ...]
     length: int  # the most tokens that it reads
 
@@ -59,7 +59,7 @@ class Encoder(ABC):
         return tokens.to(device, non_blocking=True)
 
 
-class Clip(Encoder):
+class Clip(TextEncoder):
     """Gives the hidden states of `layer` (-1 or -2), the pooled output, or both."""
 
     lora_targets = (*ATTENTION, "out_proj")
@@ -85,7 +85,7 @@ class Clip(Encoder):
         return self._layer == -2 and not self._pooled and bool(re.search(last, parameter))
 
 
-class T5(Encoder):
+class T5(TextEncoder):
     lora_targets = ("q", "k", "v", "o")
 
     def __init__(self, base: PipelineFolder, name: str, length: int) -> None:
@@ -96,7 +96,7 @@ class T5(Encoder):
         return [{"states": states} for states in model(self._tokens(captions, device).input_ids).last_hidden_state]
 
 
-class LanguageModel(Encoder):
+class LanguageModel(TextEncoder):
     """Gives the hidden states of `layers`, side by side, for a caption inside a prompt.
 
     `frame(tokenizer, caption)` is that prompt, whose first `skipped` tokens are left out. So is the padding, unless

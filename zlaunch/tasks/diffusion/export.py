@@ -7,46 +7,43 @@ from typing import Any
 
 import torch
 
+from zlaunch.adapters.lora import Merge, lora_layers
+from zlaunch.adapters.pipeline import LoraExport
 from zlaunch.compat.huggingface import lora_loadable_parts
 from zlaunch.errors import UsageError, ZlaunchError
+from zlaunch.export.comfyui import write_comfyui
+from zlaunch.export.pipeline import PipelineExport
+from zlaunch.export.result import commit_of, hide_config_paths, write_card
+from zlaunch.models.stored import Stored
 from zlaunch.progress import Progress
-from zlaunch.run_folder import Places, RunFolder
+from zlaunch.run.folder import Places, RunFolder
 from zlaunch.spec.paths import is_hub_id
 from zlaunch.spec.schema import LoraSpec
-from zlaunch.tasks.diffusion.parts import Parts
-from zlaunch.tasks.task import READ_BACK, Result
-from zlaunch.weights.base_name import commit_of
-from zlaunch.weights.card import hide_config_paths, write_card
-from zlaunch.weights.comfyui import write_comfyui
-from zlaunch.weights.lora import lora_layers
-from zlaunch.weights.merge import Merge
-from zlaunch.weights.pipeline_export import PipelineExport
-from zlaunch.weights.pipeline_lora import LoraExport
-from zlaunch.weights.source import LORA_FILE
-from zlaunch.weights.stored import Stored
-from zlaunch.weights.tensors import PRECISIONS, Layout, Stream, size_of
-from zlaunch.weights.verify import VerificationError, staged
+from zlaunch.tasks.base import READ_BACK, Result
+from zlaunch.tasks.diffusion.models import PipelineModels
+from zlaunch.tensors.stream import LORA_FILE, PRECISIONS, Layout, Stream, size_of
+from zlaunch.tensors.writer import VerificationError, staged
 
 SIDE_FILE_BYTES = 50_000_000
 
 Values = Mapping[str, torch.Tensor]
 
 
-def exporter_for(parts: Parts) -> "AdapterExport | WholeExport":
-    return AdapterExport(parts, parts.spec.lora) if parts.spec.lora else WholeExport.of_what_trains(parts)
+def exporter_for(parts: PipelineModels) -> "PipelineLoraExport | WholeExport":
+    return PipelineLoraExport(parts, parts.spec.lora) if parts.spec.lora else WholeExport.of_what_trains(parts)
 
 
 class WholeExport:
     """A pipeline folder, with new values for the `changed` names of some parts."""
 
-    def __init__(self, parts: Parts, models: Mapping[str, Stored], changed: Mapping[str, Any]) -> None:
+    def __init__(self, parts: PipelineModels, models: Mapping[str, Stored], changed: Mapping[str, Any]) -> None:
         self._parts = parts
         trained_in = None if parts.spec.lora else parts.spec.train.precision  # nothing has computed with a merge
         self._export = PipelineExport(parts.family.base, models, changed, parts.spec.export.dtype, trained_in)
         self.bytes = size_of(self._export.layout) + SIDE_FILE_BYTES
 
     @classmethod
-    def of_what_trains(cls, parts: Parts) -> "WholeExport":
+    def of_what_trains(cls, parts: PipelineModels) -> "WholeExport":
         changed = {
             name: [key for key, parameter in parts.models[name].named_parameters() if parameter.requires_grad]
             for name in parts.trained
@@ -74,8 +71,8 @@ class WholeExport:
         return _result(final, kind, self._export.layout, python)
 
 
-class AdapterExport:
-    def __init__(self, parts: Parts, lora: LoraSpec) -> None:
+class PipelineLoraExport:
+    def __init__(self, parts: PipelineModels, lora: LoraSpec) -> None:
         self._parts, self._scale, base, export = (
             parts,
             (lora.alpha or 0) / lora.rank,
@@ -150,7 +147,7 @@ class AdapterExport:
         )
 
 
-def _base_lines(parts: Parts) -> list[str]:
+def _base_lines(parts: PipelineModels) -> list[str]:
     model, base = parts.spec.model, parts.family.base
     if not is_hub_id(model.path) and Path(model.path).is_file():  # its conversion is only in the cache
         config = f", config={model.config!r}" if model.config else ""
@@ -174,7 +171,9 @@ def _base_lines(parts: Parts) -> list[str]:
     return ["from diffusers import DiffusionPipeline", "", loading]
 
 
-def _write_card(parts: Parts, folder: Path, final: Path, kind: str, facts: dict[str, Any], python: str) -> None:
+def _write_card(
+    parts: PipelineModels, folder: Path, final: Path, kind: str, facts: dict[str, Any], python: str
+) -> None:
     header, base = {"library_name": "diffusers", "pipeline_tag": "text-to-image"}, parts.spec.model.path
     header |= {"base_model": base} if is_hub_id(base) else {}
     header |= {"instance_prompt": parts.spec.data.prompt} if parts.spec.data.prompt else {}

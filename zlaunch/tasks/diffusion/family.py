@@ -1,6 +1,7 @@
 """What tells one family of pipelines from another. A family is built from configs alone, and holds no model."""
 
 import inspect
+import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -10,12 +11,105 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
-from zlaunch.data.images.buckets import Crop
+from zlaunch.data.images.decode import Crop
 from zlaunch.errors import UsageError
+from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.spec import Spec
-from zlaunch.tasks.diffusion.encoders import Captioned, Encoder
-from zlaunch.tasks.diffusion.objectives import Flow, Objective
-from zlaunch.weights.pipeline import PipelineFolder
+from zlaunch.spec.schema import TrainSpec
+from zlaunch.tasks.diffusion.encoders import TextEmbeddings, TextEncoder
+
+# MERGED tasks.diffusion.objectives: What the denoiser is shown, and what it must answer. Everything here is fp32.
+
+
+class Noised(NamedTuple):
+    noisy: torch.Tensor
+    timesteps: torch.Tensor
+    target: torch.Tensor
+    weights: torch.Tensor
+
+
+class Objective(ABC):
+    name: str
+    train: TrainSpec  # with this objective's defaults filled in
+
+    @abstractmethod
+    def pose(self, clean: torch.Tensor, noise: torch.Tensor, draws: torch.Tensor) -> Noised:
+        """`draws` are uniform in [0, 1), one for each example."""
+
+    def _indices(self, draws: torch.Tensor, count: int) -> torch.Tensor:
+        if self.train.timestep_sampling == "logit_normal":
+            draws = torch.special.ndtri(draws).sigmoid()
+        return (draws * count).long().clamp(max=count - 1)
+
+
+class Ddpm(Objective):
+    """The denoiser predicts the noise or the velocity, as the scheduler's config says."""
+
+    def __init__(self, scheduler: Any, train: TrainSpec) -> None:
+        self.name = scheduler.config.get("prediction_type", "epsilon")
+        if self.name not in ("epsilon", "v_prediction") or not hasattr(scheduler, "alphas_cumprod"):
+            raise UsageError(
+                f"its {type(scheduler).__name__} predicts {self.name}. Only epsilon and v_prediction, on a schedule "
+                "of betas, can be trained.",
+                "model.path",
+            )
+        if train.timestep_shift:
+            raise UsageError(f"it is for flow models, and this one predicts {self.name}.", "train.timestep_shift")
+        self.train = train.but(timestep_sampling=train.timestep_sampling or "uniform")
+        self._signal = scheduler.alphas_cumprod.float()
+
+    def pose(self, clean: torch.Tensor, noise: torch.Tensor, draws: torch.Tensor) -> Noised:
+        timesteps = self._indices(draws, len(self._signal))
+        signal = self._signal.to(clean.device, non_blocking=True)[timesteps]
+        kept, added = _each(signal.sqrt()), _each((1 - signal).sqrt())
+        is_velocity, snr = self.name == "v_prediction", signal / (1 - signal)
+        weights = torch.ones_like(snr)
+        if gamma := self.train.snr_gamma:
+            weights = snr.clamp(max=gamma) / (snr + 1) if is_velocity else (gamma / snr).clamp(max=1)
+        target = kept * noise - added * clean if is_velocity else noise
+        return Noised(kept * clean + added * noise, timesteps, target, weights)
+
+
+class FlowMatching(Objective):
+    """The denoiser predicts the straight way from the image to the noise.
+
+    Where it is `preconditioned`, the error counts as that of the image which the prediction implies.
+    """
+
+    name = "flow matching"
+
+    def __init__(
+        self, scheduler: Any, train: TrainSpec, tokens: int, sampling: str = "uniform", preconditioned: bool = False
+    ) -> None:
+        if train.snr_gamma:
+            raise UsageError("it is not for flow models. They have train.timestep_shift.", "train.snr_gamma")
+        config = scheduler.config
+        shift = train.timestep_shift or _scheduler_shift(config, tokens)
+        self.train = train.but(timestep_sampling=train.timestep_sampling or sampling, timestep_shift=shift)
+        self._preconditioned, count = preconditioned, config.num_train_timesteps
+        even = torch.arange(count, 0, -1) / count
+        self._sigmas = shift * even / (1 + (shift - 1) * even)
+
+    def pose(self, clean: torch.Tensor, noise: torch.Tensor, draws: torch.Tensor) -> Noised:
+        sigmas = self._sigmas.to(clean.device, non_blocking=True)[self._indices(draws, len(self._sigmas))]
+        weights = sigmas**2 if self._preconditioned else torch.ones_like(sigmas)
+        noisy = (1 - _each(sigmas)) * clean + _each(sigmas) * noise
+        return Noised(noisy, sigmas * len(self._sigmas), noise - clean, weights)
+
+
+def _scheduler_shift(config: Any, tokens: int) -> float:
+    """The timestep shift that a scheduler's config gives an image of this many tokens."""
+    if not config.get("use_dynamic_shifting"):
+        return float(config.get("shift", config.get("flow_shift", 1.0)))
+    fewest, most = config.get("base_image_seq_len", 256), config.get("max_image_seq_len", 4096)
+    lowest, highest = config.get("base_shift", 0.5), config.get("max_shift", 1.15)
+    mu = lowest + (highest - lowest) * (tokens - fewest) / (most - fewest)
+    return mu if config.get("time_shift_type") == "linear" else math.exp(mu)
+
+
+def _each(values: torch.Tensor) -> torch.Tensor:
+    return values.view(-1, 1, 1, 1)
+
 
 Text = dict[str, Any]  # the stock pipeline's arguments that stand in for its prompt
 
@@ -28,7 +122,7 @@ USUAL_GUIDANCE = 1.0  # training has no guided target, and 1 spares the model's 
 DISTILLED_NAME = re.compile(r"turbo|lightning|schnell|distill|(?<![a-z])(lcm|hyper|dmd)(?![a-z])", re.IGNORECASE)
 
 
-class Sampling(NamedTuple):
+class SamplerSettings(NamedTuple):
     inference_steps: int
     guidance: float
 
@@ -66,10 +160,10 @@ class Family(ABC):
             )
 
     @abstractmethod
-    def text_encoders(self) -> list[Encoder]: ...
+    def text_encoders(self) -> list[TextEncoder]: ...
 
     @abstractmethod
-    def text(self, batch: Captioned) -> Text: ...
+    def text(self, batch: TextEmbeddings) -> Text: ...
 
     @abstractmethod
     def predict(
@@ -78,7 +172,7 @@ class Family(ABC):
         """Calls the denoiser as the stock pipeline does. The answer has the shape of `noisy`."""
 
     @classmethod
-    def distilled_sampling(cls, base: PipelineFolder) -> Sampling | None:
+    def distilled_sampling(cls, base: PipelineFolder) -> SamplerSettings | None:
         """The settings of a step-distilled model, where its config shows that it is one."""
         return None
 
@@ -88,9 +182,9 @@ class Family(ABC):
         return False
 
     @classmethod
-    def usual_sampling(cls, base: PipelineFolder) -> Sampling:
+    def usual_sampling(cls, base: PipelineFolder) -> SamplerSettings:
         stock = inspect.signature(base.pipeline_class.__call__).parameters
-        defaults = Sampling(stock["num_inference_steps"].default, stock[cls.guidance_argument].default)
+        defaults = SamplerSettings(stock["num_inference_steps"].default, stock[cls.guidance_argument].default)
         return cls.distilled_sampling(base) or defaults
 
     @classmethod
@@ -100,7 +194,7 @@ class Family(ABC):
         return has_a_sign and not cls.distilled_sampling(base)
 
     def make_objective(self, scheduler: Any, spec: Spec) -> Objective:
-        return Flow(scheduler, spec.train, self._image_tokens(spec))
+        return FlowMatching(scheduler, spec.train, self._image_tokens(spec))
 
     def adjust(self, denoiser: Any) -> None:  # noqa: B027 (most need nothing)
         """Readies the denoiser for an engine, without changing what it computes."""
@@ -159,12 +253,12 @@ class Family(ABC):
         return None if self.guidance is None else torch.full((len(noisy),), float(self.guidance), device=noisy.device)
 
 
-def packed(latents: torch.Tensor) -> torch.Tensor:
+def patchify(latents: torch.Tensor) -> torch.Tensor:
     """A token for each 2 x 2 patch."""
     return pixel_unshuffle(latents, 2).flatten(2).transpose(1, 2)
 
 
-def unpacked(tokens: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+def unpatchify(tokens: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     return pixel_shuffle(tokens.transpose(1, 2).unflatten(2, patch_grid(like)), 2)
 
 

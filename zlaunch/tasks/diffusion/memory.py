@@ -8,21 +8,23 @@ from typing import Any
 import torch
 from torch import nn
 
-from zlaunch.data.images.buckets import Crop
+from zlaunch.data.images.decode import Crop
+from zlaunch.models.component import Component
+from zlaunch.models.trace import Trace, traced
+from zlaunch.tasks.base import Activations
+from zlaunch.tasks.diffusion.dataset import ImageDataset, ImageExample
 from zlaunch.tasks.diffusion.family import VAE
-from zlaunch.tasks.diffusion.feed import Example, Feed
-from zlaunch.tasks.diffusion.parts import Cached, Parts
-from zlaunch.tasks.diffusion.warm_up import CAPTIONS_AT_ONCE, images_at_once
-from zlaunch.tasks.task import Activations
-from zlaunch.tasks.trace import Trace, traced
-from zlaunch.weights.component import Component
+from zlaunch.tasks.diffusion.models import Cached, PipelineModels
+from zlaunch.tasks.diffusion.precompute import CAPTIONS_AT_ONCE, images_at_once
 
 CPU = torch.device("cpu")
 GUESS_MARGIN = 1.5  # for the norms and activation functions between the layers that are counted
 VAE_BYTES = 2500  # a pixel: four fp32 maps of 128 channels, and some to spare
 
 
-def activations(parts: Parts, components: dict[str, Component], cached: Collection[str], feed: Feed) -> Activations:
+def activations(
+    parts: PipelineModels, components: dict[str, Component], cached: Collection[str], feed: ImageDataset
+) -> Activations:
     """For the largest bucket and the longest caption. `cached` names the parts that run only before step 1."""
     try:
         return _traced(parts, components, cached, feed)
@@ -30,7 +32,7 @@ def activations(parts: Parts, components: dict[str, Component], cached: Collecti
         return _guessed(parts, components, type(error).__name__)
 
 
-def _guessed(parts: Parts, components: dict[str, Component], cause: str) -> Activations:
+def _guessed(parts: PipelineModels, components: dict[str, Component], cause: str) -> Activations:
     """Cautiously: as if every layer of the denoiser kept its input and output for each of the latent's patches."""
     family, denoiser = parts.family, components[parts.family.denoiser]
     tokens_a_pixel = 1 / family.patch**2 + family.length / (parts.spec.data.resolution or 1) ** 2
@@ -50,7 +52,9 @@ def _widths(module: nn.Module) -> list[int]:
     ]
 
 
-def _traced(parts: Parts, components: dict[str, Component], cached: Collection[str], feed: Feed) -> Activations:
+def _traced(
+    parts: PipelineModels, components: dict[str, Component], cached: Collection[str], feed: ImageDataset
+) -> Activations:
     width, height = size = max((feed.buckets[at] for at in set(feed.bucket_of)), key=lambda size: size[0] * size[1])
     captions, pixels = set(feed.captions()), torch.zeros(3, height, width)
     caption = max(sorted(captions), key=len)
@@ -76,7 +80,9 @@ def _traced(parts: Parts, components: dict[str, Component], cached: Collection[s
     at_once = dict.fromkeys(cached, min(CAPTIONS_AT_ONCE, len(captions) + 1)) | {VAE: images}
     once = {name: trace(lambda name=name: run(name), name).peak for name in {*cached, VAE}}  # type: ignore[misc]
     noise = torch.zeros_like(outputs[VAE]["mean"])
-    example = Example(Crop(size, size), caption, {name: outputs[name] for name in at_once}, None, 1, 0.5, noise, noise)
+    example = ImageExample(
+        Crop(size, size), caption, {name: outputs[name] for name in at_once}, None, 1, 0.5, noise, noise
+    )
     running = components.keys() - cached | {VAE}
     step = Activations.of(trace(lambda: parts.loss([example], CPU), *running), width * height)
     encoding = 0 if VAE in cached else once[VAE] // (images * width * height)  # before the denoiser holds anything
@@ -89,6 +95,6 @@ def _traced(parts: Parts, components: dict[str, Component], cached: Collection[s
         step,
         kept=max(step.kept, encoding),
         checkpointed=max(step.checkpointed or 0, encoding),
-        warm_up=max([drawing, *(once[name] for name in cached)]),
+        precompute=max([drawing, *(once[name] for name in cached)]),
         sampling=drawing if parts.spec.eval.prompts else 0,
     )

@@ -11,10 +11,9 @@ from deepspeed.utils import set_z3_leaf_module
 from torch import nn
 
 from zlaunch.compat import patch
-from zlaunch.weights.checkpoint import span
-from zlaunch.weights.component import trains
-from zlaunch.zero.internals.blocks import after_last_use, give_watchable_inputs
-from zlaunch.zero.internals.stage import Piece, Stage
+from zlaunch.models.component import trains
+from zlaunch.tensors.checkpoint import span
+from zlaunch.zero.internals.stage import Piece, Stage, after_last_use, give_watchable_inputs
 
 
 class Replicated(Stage):

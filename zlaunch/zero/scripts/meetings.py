@@ -20,7 +20,8 @@ import torch.distributed as dist
 from zlaunch.compat import wrap
 from zlaunch.compat.pytorch import is_in_backward_pass
 from zlaunch.errors import ZlaunchError
-from zlaunch.zero import exchange, group
+from zlaunch.zero import group
+from zlaunch.zero import group as exchange
 
 COLLECTIVES = (
     "all_gather", "all_gather_into_tensor", "all_gather_object", "all_gather_single", "all_reduce", "all_to_all",
@@ -122,7 +123,7 @@ class Meetings:
     def share(self, value: Any) -> list[Any]:
         """Every rank's small value. All must be here, as they are after a meeting."""
         with self.suspended():
-            return exchange.gather(value, self._group)
+            return exchange.all_gather_objects(value, self._group)
 
     def close(self) -> None:
         """Serves the others until they have ended too, however long that takes."""

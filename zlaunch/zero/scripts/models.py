@@ -21,7 +21,7 @@ from zlaunch.compat.huggingface import without_zero3
 from zlaunch.compat.pytorch import tree_leaves
 from zlaunch.zero.internals import is_partitioned, whole
 from zlaunch.zero.scripts.meetings import Call, Meetings
-from zlaunch.zero.scripts.weights import Weights
+from zlaunch.zero.scripts.weights import WholeWeights
 
 _PIPELINE_PART = re.compile(r"text_encoder(_\d+)?|image_encoder|safety_checker")
 
@@ -35,7 +35,7 @@ class _Running(NamedTuple):
 
 
 class Models:
-    def __init__(self, meetings: Meetings, weights: Weights) -> None:
+    def __init__(self, meetings: Meetings, weights: WholeWeights) -> None:
         # Other ranks may need this one's share of an engine, so it is kept until all of them destroy it.
         self.engines: list[Any] = []
         self.at_step_start: Callable[[], None] = lambda: None

@@ -24,7 +24,7 @@ from zlaunch.progress import Progress
 from zlaunch.zero.internals import gradients
 from zlaunch.zero.scripts.meetings import Call, Meetings
 from zlaunch.zero.scripts.models import Models, models_in
-from zlaunch.zero.scripts.weights import Weights
+from zlaunch.zero.scripts.weights import WholeWeights
 
 MANY_PASSES = 300  # more than scripts accumulate
 
@@ -43,7 +43,7 @@ class _Accumulated:
 
 
 class Updates:
-    def __init__(self, meetings: Meetings, weights: Weights, models: Models, progress: Progress) -> None:
+    def __init__(self, meetings: Meetings, weights: WholeWeights, models: Models, progress: Progress) -> None:
         self._meetings = meetings
         self._weights = weights
         self._models = models

@@ -1,6 +1,7 @@
 """The families, by the pipeline class that model_index.json names."""
 
 from zlaunch.errors import UsageError
+from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.spec import Spec
 from zlaunch.tasks.diffusion.families.flux import Flux
 from zlaunch.tasks.diffusion.families.flux2 import Flux2Klein
@@ -10,7 +11,6 @@ from zlaunch.tasks.diffusion.families.sd3 import StableDiffusion3
 from zlaunch.tasks.diffusion.families.sdxl import StableDiffusionXL
 from zlaunch.tasks.diffusion.families.z_image import ZImage
 from zlaunch.tasks.diffusion.family import Family
-from zlaunch.weights.pipeline import PipelineFolder
 
 FAMILIES: dict[str, type[Family]] = {
     "StableDiffusionPipeline": StableDiffusion,

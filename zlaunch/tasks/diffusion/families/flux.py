@@ -5,19 +5,19 @@ from typing import Any
 
 import torch
 
-from zlaunch.data.images.buckets import Crop
-from zlaunch.tasks.diffusion.encoders import T5, Captioned, Clip, Encoder
+from zlaunch.data.images.decode import Crop
+from zlaunch.models.pipeline import PipelineFolder
+from zlaunch.tasks.diffusion.encoders import T5, Clip, TextEmbeddings, TextEncoder
 from zlaunch.tasks.diffusion.family import (
     JOINT_ATTENTION,
     Family,
-    Sampling,
+    SamplerSettings,
     Text,
-    packed,
     patch_grid,
+    patchify,
     positions,
-    unpacked,
+    unpatchify,
 )
-from zlaunch.weights.pipeline import PipelineFolder
 
 
 class Flux(Family):
@@ -27,14 +27,14 @@ class Flux(Family):
     usual_length = 512
 
     @classmethod
-    def distilled_sampling(cls, base: PipelineFolder) -> Sampling | None:
+    def distilled_sampling(cls, base: PipelineFolder) -> SamplerSettings | None:
         """schnell is the one that takes no guidance value."""
-        return None if base.config(cls.denoiser).guidance_embeds else Sampling(4, 0.0)
+        return None if base.config(cls.denoiser).guidance_embeds else SamplerSettings(4, 0.0)
 
-    def text_encoders(self) -> list[Encoder]:
+    def text_encoders(self) -> list[TextEncoder]:
         return [Clip(self.base, "text_encoder", layer=None, pooled=True), T5(self.base, "text_encoder_2", self.length)]
 
-    def text(self, batch: Captioned) -> Text:
+    def text(self, batch: TextEmbeddings) -> Text:
         return {
             "prompt_embeds": batch.stacked("text_encoder_2"),
             "pooled_prompt_embeds": batch.stacked("text_encoder", "pooled"),
@@ -44,7 +44,7 @@ class Flux(Family):
         self, model: Any, noisy: torch.Tensor, timesteps: torch.Tensor, text: Text, crops: list[Crop]
     ) -> torch.Tensor:
         tokens = model(
-            hidden_states=packed(noisy),
+            hidden_states=patchify(noisy),
             timestep=timesteps / 1000,
             guidance=self._guidance_for(noisy),
             encoder_hidden_states=text["prompt_embeds"],
@@ -52,4 +52,4 @@ class Flux(Family):
             txt_ids=noisy.new_zeros(self.length, 3),
             img_ids=positions(1, *patch_grid(noisy)).to(noisy, non_blocking=True),
         ).sample
-        return unpacked(tokens, noisy)
+        return unpatchify(tokens, noisy)

@@ -6,20 +6,20 @@ from typing import Any
 import torch
 from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
-from zlaunch.data.images.buckets import Crop
-from zlaunch.tasks.diffusion.encoders import Captioned, Encoder, LanguageModel, as_chat
+from zlaunch.data.images.decode import Crop
+from zlaunch.models.pipeline import PipelineFolder
+from zlaunch.tasks.diffusion.encoders import LanguageModel, TextEmbeddings, TextEncoder, as_chat
 from zlaunch.tasks.diffusion.family import (
     ATTENTION,
     Family,
-    Sampling,
+    SamplerSettings,
     Text,
-    packed,
     patch_grid,
+    patchify,
     per_channel,
     positions,
-    unpacked,
+    unpatchify,
 )
-from zlaunch.weights.pipeline import PipelineFolder
 
 TEXT_LAYERS = (9, 18, 27)  # the pipeline's; diffusers' training script has others
 
@@ -31,14 +31,14 @@ class Flux2Klein(Family):
     samples_latents = False
 
     @classmethod
-    def distilled_sampling(cls, base: PipelineFolder) -> Sampling | None:
-        return Sampling(4, 1.0) if base.flag("is_distilled", default=False) else None
+    def distilled_sampling(cls, base: PipelineFolder) -> SamplerSettings | None:
+        return SamplerSettings(4, 1.0) if base.flag("is_distilled", default=False) else None
 
-    def text_encoders(self) -> list[Encoder]:
+    def text_encoders(self) -> list[TextEncoder]:
         frame = partial(as_chat, thinking=False)
         return [LanguageModel(self.base, self.length, frame, TEXT_LAYERS, keeps_padding=True)]
 
-    def text(self, batch: Captioned) -> Text:
+    def text(self, batch: TextEmbeddings) -> Text:
         return {"prompt_embeds": batch.stacked("text_encoder")}
 
     def normalized(self, vae: Any, latents: torch.Tensor) -> torch.Tensor:
@@ -49,14 +49,14 @@ class Flux2Klein(Family):
         self, model: Any, noisy: torch.Tensor, timesteps: torch.Tensor, text: Text, crops: list[Crop]
     ) -> torch.Tensor:
         tokens = model(
-            hidden_states=packed(noisy),
+            hidden_states=patchify(noisy),
             timestep=timesteps / 1000,
             guidance=None,
             encoder_hidden_states=text["prompt_embeds"],
             txt_ids=positions(1, 1, 1, self.length).to(noisy.device, non_blocking=True).expand(len(noisy), -1, -1),
             img_ids=positions(1, *patch_grid(noisy), 1).to(noisy.device, non_blocking=True).expand(len(noisy), -1, -1),
         ).sample
-        return unpacked(tokens, noisy)
+        return unpatchify(tokens, noisy)
 
     @property
     def embeds_guidance(self) -> bool:

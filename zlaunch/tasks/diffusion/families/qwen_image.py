@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from zlaunch.data.images.buckets import Crop
-from zlaunch.tasks.diffusion.encoders import Captioned, Encoder, LanguageModel
-from zlaunch.tasks.diffusion.family import Family, Text, packed, patch_grid, per_channel, unpacked
+from zlaunch.data.images.decode import Crop
+from zlaunch.tasks.diffusion.encoders import LanguageModel, TextEmbeddings, TextEncoder
+from zlaunch.tasks.diffusion.family import Family, Text, patch_grid, patchify, per_channel, unpatchify
 
 
 class QwenImage(Family):
@@ -15,12 +15,12 @@ class QwenImage(Family):
     usual_length = 512
     guidance_argument = "true_cfg_scale"
 
-    def text_encoders(self) -> list[Encoder]:
+    def text_encoders(self) -> list[TextEncoder]:
         stock = self.base.assemble({})
         template, skipped = stock.prompt_template_encode, stock.prompt_template_encode_start_idx
         return [LanguageModel(self.base, self.length, lambda _, caption: template.format(caption), (-1,), skipped)]
 
-    def text(self, batch: Captioned) -> Text:
+    def text(self, batch: TextEmbeddings) -> Text:
         rows = batch.rows("text_encoder")
         is_even = len({len(row) for row in rows}) == 1  # attention is faster with no mask
         present = [torch.ones(len(row), dtype=torch.long, device=row.device) for row in rows]
@@ -40,14 +40,14 @@ class QwenImage(Family):
         self, model: Any, noisy: torch.Tensor, timesteps: torch.Tensor, text: Text, crops: list[Crop]
     ) -> torch.Tensor:
         tokens = model(
-            hidden_states=packed(noisy),
+            hidden_states=patchify(noisy),
             timestep=timesteps / 1000,
             guidance=self._guidance_for(noisy),
             encoder_hidden_states=text["prompt_embeds"],
             encoder_hidden_states_mask=text["prompt_embeds_mask"],
             img_shapes=[[(1, *patch_grid(noisy))]] * len(noisy),
         ).sample
-        return unpacked(tokens, noisy)
+        return unpatchify(tokens, noisy)
 
     def drawing_options(self) -> dict[str, Any]:
         return {"guidance_scale": self.guidance, "max_sequence_length": self.length}

@@ -5,12 +5,11 @@ from typing import Any
 
 import torch
 
-from zlaunch.data.images.buckets import Crop
+from zlaunch.data.images.decode import Crop
+from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.spec import Spec
-from zlaunch.tasks.diffusion.encoders import Captioned, Clip, Encoder
-from zlaunch.tasks.diffusion.family import Family, Sampling, Text
-from zlaunch.tasks.diffusion.objectives import Ddpm, Objective
-from zlaunch.weights.pipeline import PipelineFolder
+from zlaunch.tasks.diffusion.encoders import Clip, TextEmbeddings, TextEncoder
+from zlaunch.tasks.diffusion.family import Ddpm, Family, Objective, SamplerSettings, Text
 
 
 class StableDiffusion(Family):
@@ -18,10 +17,14 @@ class StableDiffusion(Family):
     denoiser = "unet"
 
     @classmethod
-    def distilled_sampling(cls, base: PipelineFolder) -> Sampling | None:
+    def distilled_sampling(cls, base: PipelineFolder) -> SamplerSettings | None:
         if base.config(cls.denoiser).time_cond_proj_dim:  # an LCM, whose guidance is an input of the UNet
-            return Sampling(4, 8.0)
-        return Sampling(4, 1.0) if type(base.load("scheduler")).__name__ in ("LCMScheduler", "TCDScheduler") else None
+            return SamplerSettings(4, 8.0)
+        return (
+            SamplerSettings(4, 1.0)
+            if type(base.load("scheduler")).__name__ in ("LCMScheduler", "TCDScheduler")
+            else None
+        )
 
     @classmethod
     def may_be_distilled(cls, base: PipelineFolder) -> bool:
@@ -29,13 +32,13 @@ class StableDiffusion(Family):
         config = base.load("scheduler").config
         return config.get("timestep_spacing") == "trailing" and config.get("prediction_type") == "epsilon"
 
-    def text_encoders(self) -> list[Encoder]:
+    def text_encoders(self) -> list[TextEncoder]:
         return [Clip(self.base, "text_encoder", layer=-1)]
 
     def make_objective(self, scheduler: Any, spec: Spec) -> Objective:
         return Ddpm(scheduler, spec.train)
 
-    def text(self, batch: Captioned) -> Text:
+    def text(self, batch: TextEmbeddings) -> Text:
         return {"prompt_embeds": batch.stacked("text_encoder")}
 
     def normalized(self, vae: Any, latents: torch.Tensor) -> torch.Tensor:

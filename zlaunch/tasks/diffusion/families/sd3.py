@@ -5,12 +5,11 @@ from typing import Any
 
 import torch
 
-from zlaunch.data.images.buckets import Crop
+from zlaunch.data.images.decode import Crop
+from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.spec import Spec
-from zlaunch.tasks.diffusion.encoders import T5, Captioned, Clip, Encoder
-from zlaunch.tasks.diffusion.family import JOINT_ATTENTION, Family, Text
-from zlaunch.tasks.diffusion.objectives import Flow, Objective
-from zlaunch.weights.pipeline import PipelineFolder
+from zlaunch.tasks.diffusion.encoders import T5, Clip, TextEmbeddings, TextEncoder
+from zlaunch.tasks.diffusion.family import JOINT_ATTENTION, Family, FlowMatching, Objective, Text
 
 CLIPS = ("text_encoder", "text_encoder_2")
 OPTIONAL_T5 = "text_encoder_3"
@@ -28,14 +27,16 @@ class StableDiffusion3(Family):
         """SD 3.5 Large has a Turbo version."""
         return base.config(cls.denoiser).num_layers == LAYERS_OF_LARGE
 
-    def text_encoders(self) -> list[Encoder]:
-        clips: list[Encoder] = [Clip(self.base, name, layer=-2, pooled=True) for name in CLIPS]
+    def text_encoders(self) -> list[TextEncoder]:
+        clips: list[TextEncoder] = [Clip(self.base, name, layer=-2, pooled=True) for name in CLIPS]
         return [*clips, T5(self.base, OPTIONAL_T5, self.length)] if OPTIONAL_T5 in self.base.parts else clips
 
     def make_objective(self, scheduler: Any, spec: Spec) -> Objective:
-        return Flow(scheduler, spec.train, self._image_tokens(spec), sampling="logit_normal", preconditioned=True)
+        return FlowMatching(
+            scheduler, spec.train, self._image_tokens(spec), sampling="logit_normal", preconditioned=True
+        )
 
-    def text(self, batch: Captioned) -> Text:
+    def text(self, batch: TextEmbeddings) -> Text:
         clip, width = torch.cat([batch.stacked(name) for name in CLIPS], dim=-1), self.config.joint_attention_dim
         t5 = (
             batch.stacked(OPTIONAL_T5)

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from zlaunch.data.images.buckets import Crop
-from zlaunch.tasks.diffusion.encoders import Captioned, Clip, Encoder
+from zlaunch.data.images.decode import Crop
+from zlaunch.tasks.diffusion.encoders import Clip, TextEmbeddings, TextEncoder
 from zlaunch.tasks.diffusion.families.sd import StableDiffusion
 from zlaunch.tasks.diffusion.family import Text, per_channel
 
@@ -15,10 +15,10 @@ class StableDiffusionXL(StableDiffusion):
     name = "SDXL"
     comfyui_prefixes: Mapping[str, str] = {"text_encoder": "lora_te1", "text_encoder_2": "lora_te2"}
 
-    def text_encoders(self) -> list[Encoder]:
+    def text_encoders(self) -> list[TextEncoder]:
         return [Clip(self.base, "text_encoder", layer=-2), Clip(self.base, "text_encoder_2", layer=-2, pooled=True)]
 
-    def text(self, batch: Captioned) -> Text:
+    def text(self, batch: TextEmbeddings) -> Text:
         states = torch.cat([batch.stacked("text_encoder"), batch.stacked("text_encoder_2")], dim=-1)
         pooled = batch.stacked("text_encoder_2", "pooled")
         if self.base.flag("force_zeros_for_empty_prompt", default=True):

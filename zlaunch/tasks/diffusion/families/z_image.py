@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from zlaunch.data.images.buckets import Crop
-from zlaunch.tasks.diffusion.encoders import Captioned, Encoder, LanguageModel, as_chat
+from zlaunch.data.images.decode import Crop
+from zlaunch.models.pipeline import PipelineFolder
+from zlaunch.tasks.diffusion.encoders import LanguageModel, TextEmbeddings, TextEncoder, as_chat
 from zlaunch.tasks.diffusion.family import Family, Text
-from zlaunch.weights.pipeline import PipelineFolder
 
 
 class ZImage(Family):
@@ -21,10 +21,10 @@ class ZImage(Family):
         """Z-Image-Turbo has the same architecture."""
         return True
 
-    def text_encoders(self) -> list[Encoder]:
+    def text_encoders(self) -> list[TextEncoder]:
         return [LanguageModel(self.base, self.length, partial(as_chat, thinking=True), (-2,))]
 
-    def text(self, batch: Captioned) -> Text:
+    def text(self, batch: TextEmbeddings) -> Text:
         return {"prompt_embeds": batch.rows("text_encoder")}
 
     def predict(

@@ -1,0 +1,1 @@
+"""Adapters: added to unloaded models, read from their files, and merged into their base."""

@@ -1,0 +1,335 @@
+"""Each command as a plain function that joins the other packages."""
+
+import json
+import os
+import re
+import shlex
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from zlaunch.cache import digest_of, file_digest
+from zlaunch.compat.versions import check_versions
+from zlaunch.errors import UsageError
+from zlaunch.host import uncollected
+from zlaunch.init.convert import convert
+from zlaunch.init.project import start_project
+from zlaunch.job.context import following_node_0, leading, locating_keys, open_run, quietly, rendezvous, spec_at
+from zlaunch.launch.multinode import Follower
+from zlaunch.progress import Progress
+from zlaunch.rehearse.scratch import scratch_folder
+from zlaunch.run.folder import first_free
+from zlaunch.signals import stop_at_once
+from zlaunch.spec import SpecFile, paths
+from zlaunch.spec.document import Document
+from zlaunch.spec.paths import exists
+from zlaunch.spec.reference import schema_text
+from zlaunch.spec.schema import SCRIPT
+from zlaunch.ui.screen import Screen, noise_to
+from zlaunch.ui.text import printable
+
+if TYPE_CHECKING:
+    from zlaunch.generate.result import LoadableResult
+    from zlaunch.rescue.finding import Options
+
+
+# MERGED commands.init: `zlaunch init`: a spec that runs, and the commands to run it with.
+
+
+def init(path: Path, task: str = "sft", source: Path | None = None) -> None:
+    converted = convert(source) if source else None
+    project = start_project(path, task, converted)
+    lines = [*converted.account(), ""] if converted else []
+    lines += [f"Wrote {written}" for written in project.written]
+    lines += ["", "Put in your own model and data, or try the samples. Then:" if converted else "Next:"]
+    lines += [f"  {shlex.join(command)}" for command in project.commands]
+    print(printable("\n".join(lines)))
+
+
+# MERGED commands.schema: `zlaunch schema`: the spec's JSON Schema, for editors.
+
+
+def schema() -> None:
+    print(schema_text(), end="")
+
+
+# MERGED commands.data: `zlaunch data`: every sequence as it will be trained, with no weights and `output` untouched.
+
+STDERR = 2
+
+
+def data(spec_path: Path, overrides: Sequence[str] = (), rows: str | None = None, as_json: bool = False) -> None:
+    spec_file = SpecFile(spec_path, overrides)
+    if spec_file.spec.task not in ("sft", "dpo"):
+        raise UsageError(f"`zlaunch data` shows the sequences of `sft` and `dpo`. For {spec_path}, use `zlaunch plan`.")
+    ranges = None if rows is None else [_range(part, rows) for part in rows.split(",")]
+    check_versions()
+    with os.fdopen(os.dup(STDERR), "w", errors="backslashreplace") as notes, quietly() as out, uncollected():
+        from zlaunch.job.preview import show_data  # imports torch, which nothing above needs
+
+        with locating_keys(spec_file):
+            show_data(spec_file, ranges, as_json, out, notes)
+
+
+def _range(part: str, rows: str) -> range:
+    found = re.fullmatch(r"\s*([1-9][0-9]{0,11})(?:\s*-\s*([1-9][0-9]{0,11}))?\s*", part)
+    if not found or not (numbers := range(int(found[1]), int(found[2] or found[1]) + 1)):
+        raise UsageError(f"--rows {rows[:100]}: give row numbers from 1, as in 3,17 or 20-29.")
+    return numbers
+
+
+# MERGED commands.plan: `zlaunch plan`: what the job would do and whether it fits, with no weights loaded and `output`
+# untouched.
+
+
+def plan(
+    spec_path: Path,
+    overrides: Sequence[str] = (),
+    gpus: str | None = None,
+    as_json: bool = False,
+    emit: Path | None = None,
+) -> None:
+    if emit and paths.exists(f"{spec_path}/"):
+        emit = emit.absolute()  # a run folder may change the working directory
+    spec_path, overrides = spec_at(spec_path, overrides)
+    if Document.read(spec_path).values.get("task") == SCRIPT:
+        raise UsageError(
+            f"{spec_path} is for a script, whose models and data are not known until it runs, so there is nothing to "
+            "plan. Start it with `zlaunch run SPEC SCRIPT`, or plan a spec with a built-in task and the same model."
+        )
+    spec_file = SpecFile(spec_path, overrides)
+    check_versions()
+    with quietly(gpus=True) as out, uncollected():
+        from zlaunch.job.preview import Planner  # imports torch, which nothing above needs
+        from zlaunch.plan.configs import emit_configs
+        from zlaunch.ui.plan import as_values, show
+
+        with locating_keys(spec_file):
+            forecast = Planner(spec_path, overrides, gpus).forecast()
+        try:
+            written = emit_configs(forecast.plan, emit) if emit else []
+        except OSError as error:
+            raise UsageError(f"--emit {emit}: it can't be written to ({error.strerror}). Give a folder.") from error
+        if as_json:
+            print(json.dumps(as_values(forecast), indent=2), file=out, flush=True)
+        else:
+            show(forecast, written, out)
+
+
+# MERGED commands.rehearse: `zlaunch rehearse`: check the spec, and run its job in miniature in a scratch folder.
+
+
+def rehearse(spec_path: Path, overrides: Sequence[str] = ()) -> None:
+    spec_file = SpecFile(spec_path, overrides)
+    if spec_file.spec.is_own_code:
+        raise UsageError(
+            f"{spec_file.origin('task')}: `task`: your own code builds this job's models, so zlaunch can't shrink "
+            "them. Give it small ones, and train with launch.device=cpu train.steps=3 and another output."
+        )
+    check_versions()
+    stop_at_once()
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # a job may be training on them
+    with scratch_folder() as scratch, noise_to(scratch.log) as out, Screen(out) as screen:
+        screen.stage("Starting")
+        with uncollected():
+            from zlaunch.rehearse.job import rehearse_job  # imports torch, which nothing above needs
+
+        rehearse_job(spec_file, scratch, screen)
+
+
+# MERGED commands.train: `zlaunch train`: check the spec, claim the output, and run the job.
+
+
+def train(spec_path: Path, overrides: Sequence[str] = (), restart: bool = False, accept_changes: bool = False) -> None:
+    spec_file = SpecFile(*spec_at(spec_path, overrides))
+    with rendezvous(spec_file, {"--restart": restart}) as nodes:
+        if isinstance(nodes, Follower):
+            with following_node_0(nodes, spec_file) as (run, screen):
+                with uncollected():
+                    from zlaunch.job.train import follow_job
+
+                follow_job(spec_file, run, screen, nodes)
+            return
+        with open_run(spec_file, restart) as (run, screen, summary), leading(nodes, spec_file.spec, run, screen):
+            with uncollected():  # these import torch, which nothing above needs
+                from zlaunch.job.train import run_job
+                from zlaunch.launch.ranks import run_ranks
+
+            run_job(
+                spec_file, run, screen, summary, partial(run_ranks, nodes=nodes), nodes, accept_changes=accept_changes
+            )
+
+
+# MERGED commands.run: `zlaunch run`: check the spec, claim the output, and run the user's script on every rank.
+
+
+def run(
+    spec_path: Path, script: Path, arguments: Sequence[str] = (), restart: bool = False, accept_changes: bool = False
+) -> None:
+    spec_file = SpecFile(spec_path, for_script=True)
+    if not paths.exists(str(script)) or not script.is_file():
+        raise UsageError(
+            f"There is no script {script}. Write zlaunch's options first, then the spec, then a Python file."
+        )
+    command = [str(script), *arguments]
+    alike = {
+        "--restart": restart,
+        "the script's digest": file_digest(script),
+        "the digest of its arguments": digest_of(command[1:]),  # which may hold a token
+    }
+    with rendezvous(spec_file, alike) as nodes:
+        if isinstance(nodes, Follower):
+            with following_node_0(nodes, spec_file) as (folder, screen):
+                from zlaunch.job.script import follow_script
+
+                follow_script(spec_file, command, folder, screen, nodes)
+            return
+        with open_run(spec_file, restart) as (folder, screen, summary), leading(nodes, spec_file.spec, folder, screen):
+            from zlaunch.job.script import run_script  # imports torch, which nothing above needs
+            from zlaunch.launch.ranks import run_ranks
+
+            run_script(
+                spec_file, command, folder, screen, summary, partial(run_ranks, nodes=nodes), nodes, accept_changes
+            )
+
+
+# MERGED commands.inspect: `zlaunch inspect`: what a path is, what is wrong with it, and the command that mends it.
+
+
+def inspect(path: Path, as_json: bool = False) -> bool:
+    """Returns whether it is sound."""
+    with quietly() as out:
+        with uncollected():
+            from zlaunch.rescue.examine import (
+                as_text,
+                report_on,  # imports torch
+            )
+
+        report = report_on(path)
+        print(json.dumps(report, indent=2) if as_json else printable(as_text(report)), file=out, flush=True)
+    return not report["problems"]
+
+
+# MERGED commands.export: `zlaunch export`: a loadable adapter or model from any checkpoint.
+
+
+def export(path: Path, out: Path, **options: Any) -> None:
+    with quietly() as stream, Screen(stream) as screen:
+        screen.stage("Starting")
+        with uncollected():
+            from zlaunch.rescue.export import export as write  # imports torch
+            from zlaunch.rescue.finding import Options
+
+        screen.results([asdict(result) for result in write(path, out, Options(**options), screen)])
+
+
+# MERGED commands.sample: `zlaunch sample`: try a result through the stock loader.
+
+IMAGE_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
+
+
+def sample(
+    path: Path,
+    prompt: str,
+    image: Path | None = None,
+    out: Path | None = None,
+    base: str | None = None,
+    seed: int = 0,
+    steps: int | None = None,
+    guidance: float | None = None,
+    max_new_tokens: int = 256,
+    trust_remote_code: bool = False,
+) -> None:
+    """Prints the answer, or the image's path, and nothing else, so that it can be piped."""
+    if out and (not exists(f"{out.parent}/") or exists(f"{out}/")):
+        raise UsageError(f"--out takes the name of a file in a folder that exists, and {out} is none.")
+    with quietly(gpus=True) as stream, Screen(stream) as screen:
+        progress = screen if stream.isatty() else Progress()
+        progress.stage(f"Checking {path}")
+        with uncollected():
+            from zlaunch.generate.result import loadable_result
+            from zlaunch.rescue.finding import Options  # imports torch
+
+        result, options = loadable_result(path), Options(base=base, trust_remote_code=trust_remote_code)
+        if base and result.kind in ("model", "pipeline"):
+            raise UsageError(f"{result.folder} is a whole {result.kind}, and needs no base. Remove --base.")
+        if result.draws and image:
+            raise UsageError(f"{result.folder} draws from text alone. Remove --image.")
+        if not result.draws and (steps or guidance is not None):
+            raise UsageError(f"{result.folder} draws no images. Remove --steps and --guidance.")
+        may_be_distilled = False
+        if result.draws:
+            file, may_be_distilled = _drawn(result, options, prompt, seed, steps, guidance, out, progress)
+            said = str(file)
+        else:
+            said = _answer(result, options, prompt, image, max_new_tokens, progress)
+            if out:
+                with _writing(out):
+                    out.write_text(f"{said}\n", encoding="utf-8")
+        screen.say(said)
+    if may_be_distilled and (not steps or guidance is None):
+        print(
+            "This model may be a distilled one, such as a Turbo. If so, give --steps and --guidance.", file=sys.stderr
+        )
+    if not said.strip():
+        print("The model's answer is empty.", file=sys.stderr)
+
+
+def _answer(
+    result: "LoadableResult",
+    options: "Options",
+    prompt: str,
+    image_file: Path | None,
+    most_tokens: int,
+    progress: Progress,
+) -> str:
+    from zlaunch.data.cells import BadRow
+    from zlaunch.data.text.vision import open_image
+    from zlaunch.generate.text import TextGenerator
+
+    try:
+        image = open_image(str(image_file)) if image_file else None
+    except BadRow as error:
+        raise UsageError(f"--image: {error}") from error
+    answerer = TextGenerator(result, options, progress)
+    inputs = answerer.inputs(prompt, image)
+    progress.stage(f"Loading {result.folder}")
+    model = answerer.load()
+    progress.stage("Answering")
+    return answerer.answer(model, inputs, most_tokens)
+
+
+def _drawn(
+    result: "LoadableResult",
+    options: "Options",
+    prompt: str,
+    seed: int,
+    steps: int | None,
+    guidance: float | None,
+    out: Path | None,
+    progress: Progress,
+) -> tuple[Path, bool]:
+    """The image's file, and whether the model may need other settings than its pipeline's."""
+    from zlaunch.generate.images import generate_image, load_pipeline, may_need_other_settings
+
+    if out and out.suffix.lower() not in IMAGE_FORMATS:
+        raise UsageError(f"--out is for an image here, so its name must end in one of {', '.join(IMAGE_FORMATS)}.")
+    pipeline = load_pipeline(result, options, progress)
+    progress.stage("Drawing")
+    image = generate_image(pipeline, result, prompt, seed, steps, guidance)
+    file = out or first_free(lambda number: Path(f"sample-{number}.png"))
+    with _writing(file), file.open("wb" if out else "xb") as opened:
+        image.save(opened, IMAGE_FORMATS[file.suffix.lower()])
+    return file, may_need_other_settings(pipeline, result, options)
+
+
+@contextmanager
+def _writing(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(f"can't write to {file} ({error.strerror}). Name another file with --out.") from error

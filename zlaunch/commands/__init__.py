@@ -1,1 +1,0 @@
-"""Each command as a plain function that joins the other packages."""

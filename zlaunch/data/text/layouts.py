@@ -1,0 +1,375 @@
+"""The layouts of text datasets, recognized by their columns and brought to two forms: plain text and a chat."""
+
+import itertools
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from os.path import commonprefix
+from typing import Any, get_args
+
+from zlaunch.data.cells import BadRow, Row, decoded, flag_of, folded, is_empty, objects_of, shown, text_of
+from zlaunch.data.text.turns import CLOSE, IMAGE, Part, Turn, function_of, holds_turns, turns_of
+from zlaunch.errors import some_of
+from zlaunch.spec.schema import IGNORE, Column
+
+Layouts = Mapping[str, set[str]]  # the columns that each needs
+
+# In order of precedence: chat datasets often carry a `prompt` too, and alpaca a rendered `text`.
+LAYOUTS = {
+    "messages": {"messages"},
+    "ShareGPT": {"conversations"},
+    "prompt/completion": {"prompt", "completion"},
+    "alpaca": {"instruction", "output"},
+    "text": {"text"},
+}
+OF_A_CHAT = ("tools", "images", "chat_template_kwargs")  # only a chat template has a place for these
+IMAGE_TAG = "<image>"
+MAX_TURNS = 2000  # each answer renders the turns before it
+
+
+@dataclass
+class Text:
+    text: str
+    is_running: bool = False  # a piece of a .txt file, which is split whatever `data.overflow` says
+    continues: bool = False  # the next row goes on with the same document
+
+
+@dataclass
+class Plain:
+    """A prompt and a completion, both text. They go through the chat template unless they are rendered already."""
+
+    prompt: str
+    completion: str
+    system: str = ""
+    is_rendered: bool = False
+    reasoning: str = ""
+
+    def as_chat(self) -> "Chat":
+        turns = [Turn.saying("user", self.prompt), Turn.saying("assistant", self.completion)]
+        return chat_of({"system": self.system, "reasoning": self.reasoning}, turns)
+
+
+@dataclass
+class Chat:
+    turns: list[Turn]
+    answers: list[int] = field(default_factory=list)  # the turns that are trained on
+    tools: list[Row] | None = None
+    images: list[str] = field(default_factory=list)  # the file of each IMAGE
+    options: Row = field(default_factory=dict)  # for the chat template
+    empty_answers: int = 0
+
+    @property
+    def has_system(self) -> bool:
+        return bool(self.turns) and self.turns[0].role in ("system", "developer")
+
+    def with_system(self, system: str | None) -> "Chat":
+        if not system or self.has_system:
+            return self
+        return replace(self, turns=[Turn.saying("system", system), *self.turns], answers=[n + 1 for n in self.answers])
+
+    def window(self, start: int, end: int) -> "Chat":
+        """Those turns under the system prompt, with their images and no answers."""
+        kept = self.turns[:1] if self.has_system and start else []
+        first, before, last = (self._images_before(turn) for turn in (len(kept), start, end))
+        images = self.images[:first] + self.images[before:last]
+        return Chat(kept + self.turns[start:end], [], self.tools, images, self.options)
+
+    def _images_before(self, end: int) -> int:
+        return sum(turn.content.count(IMAGE) for turn in self.turns[:end]) if self.images else 0
+
+
+class NoQuestion(Exception):
+    """The row's question is empty, as merged cells of a spreadsheet leave it."""
+
+
+def parse(row: Row) -> Text | Plain | Chat:
+    match layout_of(row):
+        case "text" if row.get("images"):
+            raise BadRow("this row has images, and no question. Give it a prompt and a completion, or messages.")
+        case "text":
+            return Text(text_of(row["text"], "text"), "continues" in row, bool(row.get("continues")))
+        case "prompt/completion":
+            return completed(row, row["prompt"], row["completion"])
+        case "alpaca":
+            return chat_of(row, [*alpaca_prompt(row), Turn.saying("assistant", text_of(row["output"], "output"))])
+        case layout:
+            return chat_of(row, turns_of(row, "messages" if layout == "messages" else "conversations"))
+
+
+def are_pairs(layouts: Layouts) -> bool:
+    return layouts != LAYOUTS
+
+
+def layout_of(names: Iterable[str], layouts: Layouts = LAYOUTS) -> str | None:
+    return next((layout for layout, columns in layouts.items() if columns.issubset(names)), None)
+
+
+def completed(row: Row, prompt: object, completion: object) -> Plain | Chat:
+    cells = {"prompt": prompt, "completion": completion}
+    if not holds_turns(prompt):
+        cells["prompt"] = question = _question(row, text_of(prompt, "prompt"))
+        if _is_text(completion):
+            system, reasoning = (text_of(row.get(name), name) for name in ("system", "reasoning"))
+            plain = Plain(question, text_of(completion, "completion"), system, reasoning=reasoning)
+            if all(is_empty(row.get(name)) for name in OF_A_CHAT):
+                return plain
+            cells["completion"] = [{"role": "assistant", "content": plain.completion}]
+    asked = turns_of(cells, "prompt", "user")
+    return chat_of(row, asked + turns_of(cells, "completion", "assistant"), first_answer=len(asked))
+
+
+def _is_text(completion: object) -> bool:
+    """An answer may be a dialogue in JSON. Turns that complete a question begin with the assistant's."""
+    if not holds_turns(completion):
+        return True
+    return isinstance(completion, str) and turns_of({"completion": completion}, "completion")[0].role != "assistant"
+
+
+def alpaca_prompt(row: Row) -> list[Turn]:
+    history = [] if is_empty(row.get("history")) else decoded(row["history"], "history")
+    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        raise BadRow(f"`history` must be a list of [user, assistant] pairs, not {shown(history)}.")
+    earlier = [
+        Turn.saying(role, text_of(content, "history"))
+        for pair in history
+        for role, content in zip(("user", "assistant"), pair, strict=True)
+    ]
+    return [*earlier, Turn.saying("user", _question(row, text_of(row["instruction"], "instruction")))]
+
+
+def chat_of(row: Row, turns: list[Turn], first_answer: int = 0) -> Chat:
+    if len(turns) > MAX_TURNS:
+        raise BadRow(f"it has {len(turns):,} turns, and a chat has at most {MAX_TURNS:,}. Split it.")
+    asked = [n for n, turn in enumerate(turns) if n >= first_answer and turn.role == "assistant"]
+    reasoning = text_of(row.get("reasoning"), "reasoning")
+    if asked and reasoning.strip() and CLOSE not in (last := turns[asked[-1]]).content:
+        last.reasoning = last.reasoning or reasoning
+    asked = [n for n in asked if not turns[n].is_flagged_off]
+    filled = [n for n in asked if turns[n].content.strip() or turns[n].makes_calls]
+    answers = [
+        n for n in filled if turns[n].makes_calls or any(p.is_trained and p.text.strip() for p in turns[n].parts)
+    ]
+    tools = [{"type": "function", "function": function_of(t, "tools")} for t in objects_of(row.get("tools"), "tools")]
+    options = objects_of(row.get("chat_template_kwargs"), "chat_template_kwargs")
+    images = row.get("images") or []
+    _place_images(turns, len(images))
+    chat = Chat(turns, answers, tools or None, images, options[0] if options else {}, len(asked) - len(filled))
+    return chat.with_system(text_of(row.get("system"), "system"))
+
+
+def _question(row: Row, text: str) -> str:
+    question = "\n".join(filter(None, (text, text_of(row.get("input"), "input"))))
+    if not question.strip() and not row.get("images"):
+        raise NoQuestion
+    return question
+
+
+def _place_images(turns: list[Turn], count: int) -> None:
+    """Where no turn marks a place, they go before the first question."""
+    if count and not any(IMAGE in turn.content for turn in turns):
+        for turn in turns:
+            turn.parts = [part._replace(text=part.text.replace(IMAGE_TAG, IMAGE)) for part in turn.parts]
+    places = sum(turn.content.count(IMAGE) for turn in turns)
+    if count and not places and (first := next((turn for turn in turns if turn.role == "user"), None)):
+        first.parts = [Part(IMAGE * count, False), *first.parts]
+        places = count
+    if places != count:
+        raise BadRow(f"its turns mark {places} places for an image, and its `images` has {count}. Make them agree.")
+    if any(IMAGE in turn.content for turn in turns if turn.role == "assistant"):
+        raise BadRow("an answer holds an image, and a model can only read them. Move it to a question.")
+
+
+# MERGED data.pairs: The layouts of preference datasets. Each row becomes two of prompt and completion, with the same
+# prompt.
+
+PAIR_LAYOUTS = {
+    "chosen/rejected": {"chosen", "rejected"},
+    "messages/rejected_response": {"messages", "rejected_response"},
+}
+SIDES = ("chosen", "rejected")
+NO_PROMPT = "it has no prompt, and its two sides do not begin alike. Add a `prompt`."
+
+
+def parse_pair(row: Row) -> list[Plain | Chat]:
+    """The chosen row, then the rejected one."""
+    if not row.keys() >= set(SIDES):
+        turns = turns_of(row, "messages")
+        # The rejected response replaces all that follows the last question, calls and their results included.
+        end = max((n + 1 for n, turn in enumerate(turns) if turn.role == "user"), default=0)
+        prompt, sides = turns[:end], [turns[end:], turns_of(row, "rejected_response", "assistant")]
+    elif row.keys() & {"messages", "conversations", "instruction"} or any(
+        holds_turns(row.get(name)) for name in ("prompt", *SIDES)
+    ):
+        prompt, sides = _as_chats(row)
+    else:
+        return _as_texts(row)
+    if not prompt:
+        raise BadRow(NO_PROMPT)
+    return [chat_of(row, prompt + side, first_answer=len(prompt)) for side in sides]
+
+
+def _as_chats(row: Row) -> tuple[list[Turn], list[list[Turn]]]:
+    chosen, rejected = (turns_of(row, side, "assistant") for side in SIDES)
+    # Sides that are whole conversations hold the prompt themselves, whatever other columns repeat it.
+    if chosen and chosen[0].role != "assistant":
+        alike = itertools.takewhile(lambda turns: turns[0] == turns[1], zip(chosen, rejected, strict=False))
+        prompt = [turn for turn, _ in alike]
+        return prompt, [chosen[len(prompt) :], rejected[len(prompt) :]]
+    if "instruction" in row:
+        return alpaca_prompt(row), [chosen, rejected]
+    name = next((name for name in ("conversations", "prompt", "messages") if not is_empty(row.get(name))), None)
+    return turns_of(row, name, "user" if name == "prompt" else None) if name else [], [chosen, rejected]
+
+
+def _as_texts(row: Row) -> list[Plain | Chat]:
+    sides = [text_of(row[side], side) for side in SIDES]
+    if "prompt" in row:
+        return [completed(row, row["prompt"], side) for side in sides]
+    # The word in which they part belongs to the answers, with the space before it.
+    prompt = re.sub(r"^\w*\s?", "", commonprefix(sides)[::-1])[::-1] or commonprefix(sides)
+    if not prompt:
+        raise BadRow(NO_PROMPT)
+    system = text_of(row.get("system"), "system")
+    return [Plain(prompt, side[len(prompt) :], system, is_rendered=True) for side in sides]
+
+
+# MERGED data.columns: From a file's own column names to those of the layouts.
+
+COLUMNS = set(get_args(Column)) - {IGNORE}
+NO_VISION = "the model has no vision tower. Remove them, or give a vision-language model."
+UNUSED = "unused"  # in a selected row: the names of the columns that its layout has no use for
+
+# The usual names of a question and an answer. They count where a row has no layout under its own names.
+QUESTIONS = ("prompt", "instruction", "question", "query", "problem", "input")
+ANSWERS = ("completion", "output", "answer", "response", "reply", "solution", "target")
+SPEAKERS = (("user", "assistant"), ("human", "assistant"))  # only as a pair, since a `user` may be an id
+BESIDE_A_QUESTION = {"context": "input", "system_prompt": "system"}
+# In some datasets, `reasoning` is no thought, but says whether the answer has one.
+SWITCHES = ("on", "off", "true", "false", "yes", "no", "low", "medium", "high", "none", "0", "1")
+MEDIA = ("audio", "audios", "video", "videos")
+_OF_ANY_CHAT = {"system", "image", *OF_A_CHAT}
+_OPTIONAL = {
+    "text": {"image", "images", "continues"},
+    "prompt/completion": {"input", "reasoning", *_OF_ANY_CHAT},
+    "alpaca": {"input", "history", "reasoning", *_OF_ANY_CHAT},
+    "chosen/rejected": {"prompt", "messages", "conversations", "instruction", "input", "history", *_OF_ANY_CHAT},
+}
+
+
+class Columns:
+    """Brings a file's column names to the layouts' own, whatever their letter case.
+
+    `no_images` says why a row can't have any, unless it can.
+    """
+
+    def __init__(
+        self, renaming: Mapping[str, str], layouts: Layouts = LAYOUTS, no_images: str | None = NO_VISION
+    ) -> None:
+        self.layouts, self.no_images = layouts, no_images
+        self._renaming = {folded(theirs): ours for theirs, ours in renaming.items()}
+        self.unseen = set(self._renaming)  # the renamed columns that no row has had yet
+
+    def is_header(self, names: Iterable[str]) -> bool:
+        ours = {self._renaming.get(name, name) for name in map(folded, names)}
+        has_usual_names = (ours & {*QUESTIONS} and ours & {*ANSWERS}) or any(map(ours.issuperset, SPEAKERS))
+        return bool(layout_of(ours, self.layouts) or (has_usual_names and not are_pairs(self.layouts)))
+
+    def select(self, row: Any) -> Row:
+        if not isinstance(row, dict):
+            raise BadRow(f'a row must be an object, such as {{"text": "..."}}, not {shown(row)}.')
+        cells = {folded(name): value for name, value in row.items()}
+        self.unseen -= cells.keys()
+        layout, names = self._recognized(cells)
+        if len(cells) < len(row) and sum(folded(name) in names.values() for name in row) > len(set(names.values())):
+            raise BadRow("two columns differ only in letter case or spaces. Keep one.")
+        if not layout:
+            raise BadRow(self._no_layout(row, cells))
+        selected = {ours: cells[theirs] for ours, theirs in names.items()}
+        if self.no_images and not all(is_empty(selected.get(name)) for name in ("images", "image")):
+            raise BadRow(f"this row has images, and {self.no_images}")
+        unused = {
+            name: value
+            for name, value in cells.items()
+            if name not in names.values() and name not in self._renaming and not is_empty(value)
+        }
+        self._check_unused(unused, selected)
+        return selected | {UNUSED: [name for name in row if folded(name) in unused]}
+
+    def _recognized(self, cells: Row) -> tuple[str | None, dict[str, str]]:
+        """The layout, and the file's column for each of ours that it uses."""
+        mapped = {ours: theirs for theirs, ours in self._renaming.items() if theirs in cells and ours != IGNORE}
+        free = [name for name in cells if name not in self._renaming]
+        names = {name: name for name in free if name in COLUMNS or name == "continues"}
+        if "reasoning_content" in free:
+            names["reasoning"] = "reasoning_content"
+        if "reasoning" in names and folded(str(cells[names["reasoning"]])[:10]) in SWITCHES:
+            del names["reasoning"]
+        if "functions" in free and "messages" in names:  # OpenAI's older name
+            names.setdefault("tools", "functions")
+        names |= mapped
+        # A renaming that makes a whole layout is the user's choice of it, whatever else the file has.
+        layout = layout_of(mapped, self.layouts) or layout_of(names, self.layouts)
+        if are_pairs(self.layouts) and not names.keys() & {"prompt", "instruction", "messages", "conversations"}:
+            names = _with_question(names, free)
+        elif not layout and not are_pairs(self.layouts):
+            names = _with_usual_name(_with_question(names, free), "completion", ANSWERS, free)
+            names |= next(({"prompt": q, "completion": a} for q, a in SPEAKERS if q in free and a in free), {})
+            if "history" in names and layout_of(names):  # which alpaca has a place for
+                names |= {"instruction": names.pop("prompt"), "output": names.pop("completion")}
+            layout = layout_of(names)
+        elif layout != "alpaca" and not (are_pairs(self.layouts) and "instruction" in names):
+            # Beside a finished prompt, these are what it was made from.
+            names = {ours: n for ours, n in names.items() if ours in mapped or ours not in ("input", "history")}
+        if not layout:
+            return None, names
+        used = self.layouts[layout] | _OPTIONAL.get(layout, _OF_ANY_CHAT)
+        return layout, {ours: theirs for ours, theirs in names.items() if ours in used}
+
+    def _no_layout(self, row: Row, cells: Row) -> str:
+        known = "; ".join(" + ".join(sorted(columns, reverse=True)) for columns in self.layouts.values())
+        preferences = " For preferences, write `task: dpo`." if {"chosen", "rejected"} <= cells.keys() else ""
+        return (
+            f"its columns ({some_of(row, 10)}) make no known layout ({known}). "
+            f"Add what it lacks, or map your columns with data.columns, as in {{question: prompt}}.{preferences}"
+        )
+
+    def _check_unused(self, unused: Row, selected: Row) -> None:
+        """Some columns change what the rest of the row means, so they are left out only on the user's word."""
+
+        def refusal(why: str, *names: str) -> BadRow:
+            ignored = ", ".join(f"{name}: {IGNORE}" for name in names)
+            return BadRow(f"{why} To train on it without that, set data.columns to {{{ignored}}}.")
+
+        if media := [name for name in MEDIA if name in unused]:
+            raise refusal(f"it has `{media[0]}`, and only text and images can be trained on.", *media)
+        if are_pairs(self.layouts) or "text" in selected:
+            return
+        for name in ("label", "kto_tag"):
+            if name in unused and flag_of(unused[name]) is False:
+                why = f"its `{name}` marks a bad answer, as in data for KTO, and `task: sft` would teach that answer."
+                raise refusal(f"{why} Remove such rows.", name)
+        rejected = [name for name in ("rejected", "rejected_response", "rejected_messages") if name in unused]
+        is_chosen_side = "chosen" in self._renaming or unused.get("chosen", ()) in selected.values()
+        if rejected and not is_chosen_side:
+            why = f"it has `{rejected[0]}`, so it is a preference pair. Write `task: dpo`."
+            raise refusal(why, *(name for name in ("chosen", *rejected) if name in unused))
+
+
+def _with_question(names: dict[str, str], free: list[str]) -> dict[str, str]:
+    names = _with_usual_name(names, "prompt", QUESTIONS, free)
+    beside = {ours: theirs for theirs, ours in BESIDE_A_QUESTION.items() if theirs in free}
+    return beside | names if "prompt" in names else names
+
+
+def _with_usual_name(names: dict[str, str], ours: str, usual: tuple[str, ...], free: list[str]) -> dict[str, str]:
+    if ours not in names:
+        found = [name for name in usual if name in names or name in free]
+        found = [name for name in found if name != "input"] or found  # beside a question, `input` is its context
+        if len(found) > 1:
+            raise BadRow(
+                f"each of {some_of(found)} could be its {ours}. Choose with data.columns, as in {{{found[0]}: {ours}}}."
+            )
+        if found:
+            names = names | {ours: names.get(found[0], found[0])}
+            names.pop(found[0], None)
+    return names

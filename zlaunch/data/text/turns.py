@@ -1,0 +1,233 @@
+"""A chat's turns, from the forms that other tools store them in to the one that chat templates read."""
+
+import json
+import re
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from zlaunch.data.cells import BadRow, Row, decoded, flag_of, folded, is_empty, objects_of, shown, text_of
+
+Message = dict[str, Any]
+
+IMAGE = "\ufdd0"  # where an image stands in a turn; Unicode reserves this character for a program's own use
+ROLES = {
+    "system": "system", "developer": "developer", "user": "user", "human": "user", "assistant": "assistant",
+    "gpt": "assistant", "model": "assistant", "function_call": "tool_call", "tool_call": "tool_call", "tool": "tool",
+    "observation": "tool", "tool_response": "tool", "function": "tool", "ipython": "tool",
+}  # fmt: skip
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+# Each flag, with the value at which a turn or a part of one is trained.
+FLAGS = {
+    "weight": True, "loss": True, "train": True, "training": True, "trainable": True, "loss_weight": True,
+    "loss_scale": True, "step_loss_mask": True, "masked": False,
+}  # fmt: skip
+TOOL_KEYS = ("tools", "functions", "function_calls")  # some templates read these from a turn
+_RANGE_KEYS = ("train_detail", "training_detail", "training_details")
+_MEDIA_KEYS = ("image", "images", "audio", "audios", "video", "videos")
+_TEXT_TYPES = ("text", "input_text", "output_text")
+_NAMES_A_ROLE = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(ROLES)})["']""", re.IGNORECASE)
+_BEGINS_AN_OBJECT = re.compile(r"""\s*\[?\s*\{\s*["']""")
+_BEGINS_A_TURN = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']""")
+
+
+class Part(NamedTuple):
+    text: str
+    is_trained: bool
+
+
+@dataclass
+class Turn:
+    role: str
+    parts: list[Part]
+    reasoning: str = ""
+    calls: list[Row] = field(default_factory=list)
+    is_flagged_off: bool = False
+    extras: Row = field(default_factory=dict)  # such as `name` and `tool_call_id`, which a template may read
+
+    @classmethod
+    def saying(cls, role: str, text: str) -> "Turn":
+        return cls(role, [Part(text, True)])
+
+    @property
+    def content(self) -> str:
+        return "".join(part.text for part in self.parts)
+
+    @property
+    def makes_calls(self) -> bool:
+        return bool(self.calls or self.extras.get("function_calls"))
+
+    def message(self) -> Message:
+        message = self.extras | {"role": self.role, "content": self.content}
+        if self.reasoning:
+            message |= dict.fromkeys(REASONING_KEYS, self.reasoning)  # each family of templates reads one of them
+        return message | ({"tool_calls": self.calls} if self.calls else {})
+
+
+def holds_turns(value: Any) -> bool:
+    """Text holds turns if it spells a list or an object of them. Any other JSON is an answer in its own right."""
+    if not isinstance(value, str):
+        return isinstance(value, list) or (isinstance(value, dict) and bool({"role", "from"} & value.keys()))
+    if not _BEGINS_AN_OBJECT.match(value) or not _NAMES_A_ROLE.search(value):
+        return False
+    try:
+        turns = [{folded(key) for key in turn} for turn in objects_of(value, "turns")]
+    except BadRow:
+        return bool(_BEGINS_A_TURN.match(value))  # reading it as turns then names the fault
+    return all(keys & {"role", "from"} and keys & {"content", "value", "tool_calls"} for keys in turns)
+
+
+def turns_of(row: Row, name: str, role_of_text: str | None = None) -> list[Turn]:
+    if role_of_text and not holds_turns(row[name]):
+        return [Turn.saying(role_of_text, text_of(row[name], name))]
+    turns: list[Turn] = []
+    for turn in map(_turn, objects_of(row[name], name)):
+        if turn.role != "tool_call":
+            turns.append(turn)
+        elif turns and turns[-1].role == "assistant" and turns[-1].is_flagged_off == turn.is_flagged_off:
+            turns[-1].calls += turn.calls  # a model makes its calls in the turn in which it announces them
+        else:
+            turn.role = "assistant"
+            turns.append(turn)
+    return turns
+
+
+def function_of(entry: Row, name: str) -> Row:
+    function = entry.get("function", entry)
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise BadRow(f"each entry of `{name}` needs a function `name`, unlike {shown(entry)}.")
+    return function
+
+
+def _turn(written: Row) -> Turn:
+    keys = {folded(key): value for key, value in written.items()}
+    name = keys.pop("role", None) or keys.pop("from", None)
+    if not (role := ROLES.get(folded(str(name)))):
+        raise BadRow(f"a turn's role must be system, user, assistant or tool, not {shown(name)}.")
+    if media := [key for key in _MEDIA_KEYS if not is_empty(keys.get(key))]:
+        raise BadRow(f"a turn has `{media[0]}`, which would be lost. Images go in the row's `images`; remove the rest.")
+    is_answer = role in ("assistant", "tool_call")
+    content = keys.pop("content", keys.pop("value", None))
+    calls = keys.pop("tool_calls", None) or keys.pop("function_call", None)
+    if role == "tool_call":
+        calls, content = content, None
+    if content is None and not is_answer:
+        raise BadRow(f"a turn of the {role} has no `content`. Give it one.")
+    if role == "tool" and not isinstance(content, str) and not _is_parts(content):
+        content = json.dumps(content, ensure_ascii=False)
+    thoughts = [keys.pop(key, None) for key in REASONING_KEYS]
+    turn = Turn(role, [], next((text for text in thoughts if isinstance(text, str) and text.strip()), ""))
+    if isinstance(content, list):
+        for part in objects_of(content, "content"):
+            _add_part(turn, part, is_answer)
+    else:
+        ranges = [objects_of(keys.pop(key, None), key) for key in _RANGE_KEYS]
+        turn.parts = _parts_in_ranges(text_of(content, "content"), max(ranges, key=len))
+    turn.calls += [_call(call) for call in objects_of(calls, "tool_calls")]
+    turn.is_flagged_off = not _is_trained(keys, is_answer)
+    turn.extras = {key: value for key, value in keys.items() if key not in FLAGS and value is not None}
+    return turn
+
+
+def _is_parts(content: Any) -> bool:
+    return isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
+
+
+def _add_part(turn: Turn, part: Row, is_answer: bool) -> None:
+    kind = part.get("type")
+    value = next((part[key] for key in ("text", "value", "content", str(kind)) if part.get(key) is not None), None)
+    if kind == "image":
+        turn.parts.append(Part(IMAGE, False))
+    elif kind not in (*_TEXT_TYPES, *REASONING_KEYS, "tool_call"):
+        raise BadRow(f"a turn has a part of type {shown(kind)}. Only text and image can be trained on.")
+    elif value is None:
+        raise BadRow(f"a part of type {shown(kind)} has no `text`: {shown(part)}. Give it one.")
+    elif kind in _TEXT_TYPES:
+        turn.parts.append(Part(text_of(value, "text"), _is_trained(part, is_answer)))
+    elif not _is_trained(part, is_answer):
+        raise BadRow(f"a part of type {shown(kind)} is flagged off, and only text can be. Flag the whole turn.")
+    elif kind == "tool_call":
+        turn.calls += [_call(call) for call in objects_of(value, "tool_call")]
+    else:
+        turn.reasoning += text_of(value, str(kind))
+
+
+def _parts_in_ranges(content: str, ranges: list[Row]) -> list[Part]:
+    """In axolotl's ranges of characters, the end is included, and what no range covers is not trained."""
+    if not ranges:
+        return [Part(content, True)]
+    parts, done = [], 0
+    for entry in ranges:
+        start, last = entry.get("begin_offset"), entry.get("end_offset")
+        if not (isinstance(start, int) and isinstance(last, int) and done <= start <= last):
+            raise BadRow(f"ranges need a `begin_offset` and an `end_offset`, in order, unlike {shown(entry)}.")
+        parts += [Part(content[done:start], False), Part(content[start : last + 1], _is_trained(entry, True))]
+        done = last + 1
+    return [*parts, Part(content[done:], False)]
+
+
+def _is_trained(keys: Row, is_answer: bool) -> bool:
+    """The loss has no weights, so an answer's must be 0 or 1. Other turns may carry any."""
+    flags = {name: keys[name] for name in FLAGS if not is_empty(keys.get(name))}
+    for name, value in flags.items():
+        if is_answer and flag_of(value) is None:
+            raise BadRow(f"an answer has `{name}`: {shown(value)}. It is trained or it is not, so write 0 or 1.")
+    return all(flag_of(value) in (FLAGS[name], None) for name, value in flags.items())
+
+
+def _call(call: Row) -> Row:
+    function = function_of(call, "tool_calls")
+    arguments = function.get("arguments") or function.get("parameters") or {}
+    function = function | {"arguments": decoded(arguments, "arguments")}
+    identity = call if "function" in call else {key: call[key] for key in ("id",) if key in call}
+    return {"type": "function"} | identity | {"function": function}
+
+
+# MERGED data.reasoning: Reasoning that stands in an answer's text, between think tags.
+
+OPEN, CLOSE = "<think>", "</think>"
+_EMPTY_THOUGHT = re.compile(rf"^\s*({OPEN})?\s*{CLOSE}\s*")
+
+
+def split_thought(content: str) -> tuple[str, str]:
+    """The thought with its tags and the space after it, and the answer. A prompt may have held the opening tag."""
+    thought, tag, answer = content.partition(CLOSE)
+    if not tag:
+        return "", content
+    end = len(thought) + len(tag) + len(answer) - len(answer.lstrip())
+    return content[:end], content[end:]
+
+
+def without_tags(text: str) -> list[str]:
+    return re.split("</?think>", text)
+
+
+def inlined(turn: Turn) -> Turn:
+    if not turn.reasoning:
+        return turn
+    return replace(
+        turn, parts=[Part(f"{OPEN}\n{turn.reasoning.strip()}\n{CLOSE}\n\n", True), *turn.parts], reasoning=""
+    )
+
+
+def without_reasoning(turn: Turn) -> Turn:
+    if turn.role != "assistant":
+        return turn
+    parts, left = [], len(split_thought(turn.content)[0])
+    for part in turn.parts:
+        parts.append(part._replace(text=part.text[left:]))
+        left = max(0, left - len(part.text))
+    return replace(turn, parts=parts, reasoning="")
+
+
+def continuation_of(prompt: str, thought: str, answer: str) -> str:
+    """What follows the prompt, which may have opened a thought or closed an empty one."""
+    if prompt.rstrip().endswith(CLOSE):
+        return answer
+    if thought:
+        answer = _EMPTY_THOUGHT.sub("", answer)  # which some templates give every finished answer
+    if not prompt.rstrip().endswith(OPEN):
+        return (thought if not thought or OPEN in thought else f"{OPEN}\n{thought}") + answer
+    if not thought and CLOSE not in answer:
+        thought = f"{OPEN}\n\n{CLOSE}\n\n"
+    space = prompt[len(prompt.rstrip()) :]
+    return thought.lstrip().removeprefix(OPEN).removeprefix(space) + answer

@@ -1,0 +1,324 @@
+"""The work of `zlaunch doctor --full`: real jobs with random weights, each beside its reference."""
+
+import json
+import math
+import re
+import shutil
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from pydantic import TypeAdapter
+from safetensors.torch import load_file
+
+from zlaunch.doctor.findings import CheckResult, Figure, crashed, judged
+from zlaunch.doctor.hardware import Usage
+from zlaunch.doctor.job_files import ADAPTER_FILE, MODEL_FILE, write_job
+from zlaunch.doctor.jobs import (
+    CHECKPOINT_STEP,
+    ORDERS,
+    WARM_UP_STEPS,
+    Job,
+    exact_job,
+    measured_jobs,
+    run_check,
+    usual_job,
+)
+from zlaunch.doctor.kernels import KERNELS, relative_error
+from zlaunch.doctor.plain_loop import Metrics
+from zlaunch.doctor.references import PLAIN_LOOP, Errand, answers
+from zlaunch.errors import ZlaunchError
+from zlaunch.job.train import train_unattended
+from zlaunch.plan.hardware import Machine
+from zlaunch.plan.memory import PROCESS, Memory
+from zlaunch.plan.plan import Plan
+from zlaunch.progress import Progress
+from zlaunch.run.folder import RunFolder, write_json
+from zlaunch.ui.text import plural
+
+# MERGED doctor.comparisons: Turns what was measured into findings: the limits, the methods and the fixes.
+
+
+class Limits(NamedTuple):
+    loss: float
+    grad_norm: float
+    update: float
+
+
+# A GPU's kernels add in no fixed order, and Adam magnifies that in the smallest gradients.
+LIMITS = {"fp32": Limits(1e-4, 1e-3, 1e-2), "fp16": Limits(2e-3, 1e-2, 2e-2), "bf16": Limits(1e-2, 5e-2, 1e-1)}
+WORKSPACES = 128 << 20  # cuBLAS takes its workspaces from torch's allocator, where they look like tensors
+SLOW = 1.5
+
+WRONG_RESULTS = "Results on this machine can't be trusted. Start with any kernel that failed, and share the report."
+
+
+class Trained(NamedTuple):
+    metrics: Metrics
+    result: Path
+
+    @classmethod
+    def by_zlaunch(cls, job: Job) -> "Trained":
+        return cls([json.loads(line) for line in job.run.metrics.read_text().splitlines()], job.run.model)
+
+
+def kernel(name: str, answers: list[Any]) -> CheckResult:
+    """`answers` has each rank's figures, or the reason why the kernel is not used."""
+    if isinstance(answers[0], str):
+        return CheckResult(name, answers[0], "skip")
+    figures = []
+    for same in zip(*answers, strict=True):
+        rank, worst = max(enumerate(Figure(*one) for one in same), key=lambda pair: pair[1].value)
+        figures.append(worst if worst.holds else worst._replace(name=f"{worst.name} on rank {rank}"))
+    _, subject, reference, fix = KERNELS[name]
+    method = f"Random inputs, against {reference}. Each figure is that of the worst tensor on the worst rank."
+    worst_error = max(figure.value for figure in figures)
+    return judged(name, subject, figures, method, fix, f"errors of up to {worst_error:.1e}")
+
+
+def parity(topic: str, job: Job, plain: Trained) -> CheckResult:
+    method = (
+        f"{_described(job)} The reference is a plain PyTorch loop in fp32 on the same device, one row at a time. "
+        "The update is the exported weights less the initial ones."
+    )
+    if job.shares_a_gpu:
+        method += " The ranks talk over gloo, since NCCL refuses to share a GPU. So NCCL between GPUs is not proved."
+    return judged(topic, str(job), _differences(job, Trained.by_zlaunch(job), plain), method, WRONG_RESULTS)
+
+
+def resume(job: Job, unbroken: Trained) -> CheckResult:
+    subject = f"killed in step {CHECKPOINT_STEP + 1} of {job.steps}"
+    fix = "Don't rely on checkpoints here. If TMPDIR is on a network disk, try a local one. Share the report."
+    if (start := json.loads(job.run.summary.read_bytes()).get("resumed_from", 0)) != CHECKPOINT_STEP:
+        return CheckResult("Resume", f"{subject}, it went on from step {start}, not {CHECKPOINT_STEP}", "FAIL", fix)
+    method = (
+        f"A {job}. Its last rank gets SIGKILL during an update, and the same job is started again. "
+        "The reference is the same job, unbroken."
+    )
+    return judged("Resume", subject, _differences(job, Trained.by_zlaunch(job), unbroken), method, fix)
+
+
+def first_steps(job: Job, plain: Metrics) -> CheckResult:
+    """Two large runs in 16 bits drift apart, so only their start is compared."""
+    metrics = Trained.by_zlaunch(job).metrics
+    is_exact = job.precision == "fp32"
+    figures = [
+        _worst("loss", metrics[:WARM_UP_STEPS], plain[:WARM_UP_STEPS], 1e-3 if is_exact else 2e-2),
+        _worst("grad_norm", metrics[:1], plain[:1], 1e-2 if is_exact else 5e-2),
+    ]
+    method = (
+        f"{_described(job)} The reference is the data-parallel plain loop of the speed check. "
+        f"The losses of the first {WARM_UP_STEPS} steps are compared, and the gradient's norm in the first."
+    )
+    return judged("Parity", str(job), figures, method, WRONG_RESULTS)
+
+
+def memory(job: Job, planned: Memory, usages: Sequence[Usage]) -> CheckResult:
+    peak = Figure("a rank's peak", max(usage.peak for usage in usages), planned.peak, "B")
+    figures, ratios = [peak], {"the peak": planned.peak / peak.value}
+    method = "The limit is the plan. A rank's peak is its largest resident size."
+    if job.device == "cuda":
+        tensors, allocated = planned.peak - planned.rank["runtime"], max(usage.allocated for usage in usages)
+        ratios["the tensors"] = tensors / allocated
+        figures += [
+            Figure("its tensors", allocated, tensors + min(WORKSPACES, tensors // 20), "B"),
+            Figure("the plan's tensors", tensors, unit="B"),
+            Figure("reserved by torch", max(usage.reserved for usage in usages), unit="B"),
+            Figure("outside torch's allocator", max(usage.outside for usage in usages), unit="B"),
+        ]
+        method = (
+            "The limit is the plan. A rank's peak is its tensors, and what the GPU lost beside that "
+            "since the launch: the context and NCCL. Its tensors are max_memory_allocated, whose limit adds up to 5% "
+            "for cuBLAS's workspaces. Each is the worst rank's, from loading to export."
+        )
+    if job.offload:
+        host = Figure("RAM of all ranks", sum(usage.host for usage in usages), planned.host_peak - PROCESS, "B")
+        ratios["the RAM"] = (planned.host_peak - PROCESS) / host.value
+        figures.append(host)
+        method += " RAM is the sum of the ranks' largest resident sizes, with pinned memory and without the launcher."
+    summary = "the plan is " + ", ".join(f"{ratio:.2f} x {name}" for name, ratio in ratios.items())
+    fix = (
+        "The plan is too low, so a job that it just fits may run out of memory. Leave room, with "
+        "train.micro_batch_size or zero.resident, and share the report."
+    )
+    return judged("Memory", str(job), figures, method, fix, summary)
+
+
+def speed(job: Job, plain: Metrics) -> CheckResult:
+    ours, theirs = (
+        statistics.median(step["seconds"] for step in metrics[WARM_UP_STEPS:])
+        for metrics in (Trained.by_zlaunch(job).metrics, plain)
+    )
+    figures = [
+        Figure("zlaunch's step", ours, unit="s"),
+        Figure("the plain loop's step", theirs, unit="s"),
+        Figure("ratio", ours / theirs, unit="x"),
+        Figure("zlaunch's throughput", job.batch_size * job.shape.length / ours, unit="tokens/s"),
+    ]
+    method = (
+        f"{_described(job)} The median of the steps after the first {WARM_UP_STEPS}, each timed until the device is "
+        "done. The plain loop is stock transformers and peft, with the same micro-batches and fused AdamW: data "
+        "parallel, with fp32 weights under autocast for what trains. Neither pads or recomputes. Only zlaunch uses "
+        "Liger, if it is installed."
+    )
+    text = f"{job}: a step takes {ours:.3g} s, {ours / theirs:.2f} x the plain loop's"
+    if ours <= SLOW * theirs:
+        return CheckResult("Speed", text, "ok", "", figures, method)
+    fix = "ZeRO-3 costs most with small models, a slow CPU or slow links. Where the model fits, try zero.stage: 2."
+    return CheckResult("Speed", text, "note", fix, figures, method)
+
+
+def _described(job: Job) -> str:
+    length = f"{job.shape.length:,}" if job.is_measured else f"up to {job.shape.length}"
+    return (
+        f"A Llama with random weights trains for {job.steps} steps of {'SGD' if job.optimizer == 'sgd' else 'AdamW'} "
+        f"under ZeRO-3, each of {plural(job.batch_size, 'row')} of {length} tokens, {job.micro_batch_size} at once."
+    )
+
+
+def _differences(job: Job, found: Trained, wanted: Trained) -> list[Figure]:
+    limits, file = LIMITS[job.precision], ADAPTER_FILE if job.lora else MODEL_FILE
+    start = load_file((job.adapter if job.lora else job.model) / file)
+    ours, theirs = load_file(found.result / file), load_file(wanted.result / file)
+    updates = [torch.cat([(end[name] - start[name]).flatten() for name in start]) for end in (ours, theirs)]
+    return [
+        _worst("loss", found.metrics, wanted.metrics, limits.loss),
+        _worst("grad_norm", found.metrics, wanted.metrics, limits.grad_norm),
+        Figure("error of the update", relative_error(*updates), limits.update),
+    ]
+
+
+def _worst(key: str, found: Metrics, wanted: Metrics, limit: float) -> Figure:
+    """The error of the worst step. One that overflowed has no value."""
+    errors = [
+        relative_error(
+            *torch.tensor([math.nan if step[key] is None else step[key] for step in pair], dtype=torch.double)
+        )
+        for pair in zip(found, wanted, strict=True)
+    ]
+    return Figure(f"error of {key}", max(errors), limit)
+
+
+RANK = "zlaunch.doctor.rank"
+_ONE_PROCESS_ONLY = re.compile("busy or unavailable")  # CUDA's words, in exclusive mode
+_JOB_FIX = "Real jobs would probably fail in the same way."
+
+
+class NoReference(ZlaunchError):
+    """What a check compares with has failed, and has a finding of its own."""
+
+
+class FullCheck:
+    def __init__(self, machine: Machine, ranks: int, scratch: Path, progress: Progress) -> None:
+        self._machine = machine
+        self._progress = progress
+        self._exact = exact_job(scratch, machine, ranks)
+        self._usual = usual_job(self._exact, machine)
+        self._measured = measured_jobs(self._usual, machine, shutil.disk_usage(scratch).free)
+        self._plain: dict[Job, Metrics] = {}
+        self._plans: dict[Job, Plan] = {}
+
+    def findings(self) -> Iterator[CheckResult]:
+        exact, usual = self._exact, self._usual
+        yield from self._references()
+        for job in (exact, usual):
+            yield from self._checked("Parity", job, partial(self._parity, "Parity", job, job))
+        if self._machine.gpus and exact.ranks == 1:
+            shared = replace(exact, name="shared", ranks=2, shares_a_gpu=True)
+            yield from self._checked("Two ranks", shared, partial(self._parity, "Two ranks", shared, exact))
+        killed = replace(exact, name="killed", is_killed=True)
+        yield from self._checked("Resume", killed, partial(self._resume, killed))
+        for job in self._measured:
+            yield from self._checked("Training", job, partial(self._measure, job))
+            shutil.rmtree(job.folder, ignore_errors=True)  # for the next one's export
+        if not self._machine.gpus:
+            yield CheckResult("Offload", "it needs a GPU", "skip")
+
+    def _references(self) -> Iterator[CheckResult]:
+        """The kernels and the plain loops, which share a launch."""
+        errands = []
+        self._progress.stage("Writing models with random weights")
+        for job in (self._exact, self._usual, *self._measured):
+            try:
+                write_job(job)
+                errands.append(Errand(PLAIN_LOOP, job))
+            except Exception as error:
+                yield crashed("Plain loop", f"writing a {job} failed", error, "See that TMPDIR has room.")
+        # Last, since they steer attention for the whole process as zlaunch does.
+        errands += [Errand(name, self._measured[0]) for name in KERNELS]
+        for errand, answer in zip(errands, answers(errands, self._progress), strict=True):
+            if answer.error:
+                if errand.name == PLAIN_LOOP:
+                    fix = "That is stock PyTorch, so look to the install, the driver or the GPU."
+                    yield crashed("Plain loop", f"{errand.job} failed", answer.error, fix, answer.run)
+                else:
+                    yield crashed(errand.name, "the check crashed", answer.error, KERNELS[errand.name].fix, answer.run)
+            elif errand.name == PLAIN_LOOP:
+                self._plain[errand.job] = answer.values[0]
+            else:
+                yield kernel(errand.name, answer.values)
+
+    def _checked(self, topic: str, job: Job, check: Callable[[], Iterator[CheckResult]]) -> Iterator[CheckResult]:
+        """Whatever goes wrong in a check becomes its finding."""
+        try:
+            yield from check()
+        except NoReference as missing:
+            yield CheckResult(topic, f"{job}: it ran, and {missing}", "skip")
+        except Exception as error:
+            if job.shares_a_gpu and _ONE_PROCESS_ONLY.search(str(error)):
+                yield CheckResult(topic, "the GPU is in exclusive mode, and takes only one process", "skip")
+            else:
+                yield crashed(topic, f"{job} failed", error, _JOB_FIX, job.run)
+
+    def _parity(self, topic: str, job: Job, plain: Job) -> Iterator[CheckResult]:
+        self._train(job)
+        yield parity(topic, job, Trained(self._plain_metrics(plain), plain.plain_result))
+
+    def _resume(self, job: Job) -> Iterator[CheckResult]:
+        job.folder.mkdir()
+        job.kill_order.touch()
+        try:
+            self._train(job, "To be killed")
+        except ZlaunchError:
+            if job.kill_order.exists():  # it failed by itself
+                raise
+        else:
+            raise ZlaunchError("The run ended well, although a rank was to be killed.")
+        self._train(job, "Resuming")
+        if self._exact not in self._plans:
+            raise NoReference("the unbroken run to compare it with did not")
+        yield resume(job, Trained.by_zlaunch(self._exact))
+
+    def _measure(self, job: Job) -> Iterator[CheckResult]:
+        planned = self._train(job).memory
+        assert planned
+        usages = [Usage(*json.loads(job.usage_file(rank).read_bytes())) for rank in range(job.ranks)]
+        yield memory(job, planned, usages)
+        plain = self._plain_metrics(job)
+        yield first_steps(job, plain)
+        if not job.offload:
+            yield speed(job, plain)
+
+    def _plain_metrics(self, job: Job) -> Metrics:
+        if job not in self._plain:
+            raise NoReference("the plain loop to compare it with did not")
+        return self._plain[job]
+
+    def _train(self, job: Job, doing: str = "Training") -> Plan:
+        self._progress.stage(f"{doing}: {job}")
+        write_job(job)
+        machine = Machine.detect()
+        if job.shares_a_gpu:
+            machine = replace(machine, gpus=job.ranks, gpu_memory=machine.gpu_free[0] // job.ranks)
+
+        def launch(_module: str, run: RunFolder, device: str, ranks: int, _log: Progress) -> None:
+            orders = {"job": TypeAdapter(Job).dump_python(job, mode="json"), "free": machine.gpu_free}
+            write_json(job.folder / ORDERS, orders)
+            run_check(RANK, run, device, ranks)
+
+        plan = self._plans[job] = train_unattended(job.spec_file, job.run, job.folder / "log", launch, machine)
+        return plan

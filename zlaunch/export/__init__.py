@@ -1,0 +1,1 @@
+"""One writer for each format of a result. Training, rescue and custom code all save through these."""

@@ -1,0 +1,163 @@
+"""A pipeline or its LoRA, opened by diffusers alone, and drawing as its run's samples were drawn."""
+
+import inspect
+from pathlib import Path
+from typing import Any
+
+import torch
+from diffusers import AutoModel, DiffusionPipeline
+from huggingface_hub.repocard import metadata_load
+from peft import PeftModel
+from PIL.Image import Image
+
+from zlaunch.adapters.saved import ADAPTER_FILE
+from zlaunch.errors import UsageError, ZlaunchError, in_one_line
+from zlaunch.generate.result import LoadableResult
+from zlaunch.models.download import fetch_settings, fetch_weights
+from zlaunch.models.pipeline import SETTINGS, PipelineFolder
+from zlaunch.models.single_file import converted
+from zlaunch.progress import Progress
+from zlaunch.rescue.base import base_of, required
+from zlaunch.rescue.export import base_of_run
+from zlaunch.rescue.finding import Options
+from zlaunch.spec import paths
+from zlaunch.spec.schema import ModelSpec
+from zlaunch.tasks.diffusion.families import FAMILIES
+from zlaunch.tasks.diffusion.family import Family
+from zlaunch.tensors.stream import LORA_FILE
+
+
+def load_pipeline(result: LoadableResult, options: Options, progress: Progress) -> Any:
+    base = PipelineFolder(result.folder) if result.kind == "pipeline" else _fetched_base(result, options, progress)
+    denoiser, on_gpu = "unet" if "unet" in base.parts else "transformer", torch.cuda.is_available()
+    dtype = torch.float32 if not on_gpu else torch.bfloat16 if torch.cuda.is_bf16_supported(False) else torch.float16
+    progress.stage(f"Loading {base.folder}")
+    try:
+        own = (
+            {denoiser: AutoModel.from_pretrained(str(result.folder), torch_dtype=dtype)}
+            if result.kind == "part"
+            else {}
+        )
+        pipeline = DiffusionPipeline.from_pretrained(
+            base.folder, torch_dtype=dtype, variant=_variant(base.folder / denoiser),
+            trust_remote_code=options.trust_remote_code, **own,
+        )  # fmt: skip
+    except (OSError, ValueError, AttributeError) as error:
+        if "trust_remote_code" in str(error):
+            raise UsageError(
+                f"{base.folder} comes with Python code of its own. Read it, then add --trust-remote-code."
+            ) from error
+        raise ZlaunchError(
+            f"diffusers can't load {base.folder} ({in_one_line(error)}). See `zlaunch inspect`."
+        ) from error
+    if result.kind == "LoRA":
+        _add_lora(pipeline, result, denoiser)
+    if on_gpu:
+        pipeline.enable_model_cpu_offload()  # the GPU then needs room for the largest part alone
+    pipeline.set_progress_bar_config(disable=True)
+    return pipeline
+
+
+def generate_image(
+    pipeline: Any,
+    result: LoadableResult,
+    prompt: str,
+    seed: int,
+    steps: int | None = None,
+    guidance: float | None = None,
+) -> Image:
+    family = FAMILIES.get(type(pipeline).__name__)
+    options: dict[str, Any] = {}
+    if family and result.record:
+        spec = result.record.parsed_spec
+        options = {
+            "width": spec.data.resolution,
+            "height": spec.data.resolution,
+            "max_sequence_length": spec.data.max_length,
+            "guidance_scale": spec.train.guidance,
+        }
+    if family:
+        usual_steps, usual_guidance = _sampling(pipeline, result, family)
+        steps = steps or usual_steps
+        guidance = usual_guidance if guidance is None else guidance
+    guidance_argument = family.guidance_argument if family else "guidance_scale"
+    options |= {"num_inference_steps": steps, guidance_argument: guidance}
+    if guidance_argument == "true_cfg_scale":
+        options["negative_prompt"] = ""  # with none, the pipeline passes over the scale
+    known = inspect.signature(pipeline.__call__).parameters
+    options = {name: value for name, value in options.items() if name in known and value is not None}
+    return pipeline(prompt=prompt, generator=torch.Generator().manual_seed(seed), **options).images[0]
+
+
+def may_need_other_settings(pipeline: Any, result: LoadableResult, options: Options) -> bool:
+    """Whether the model may be a distilled one, and would get the pipeline's defaults."""
+    if not (family := FAMILIES.get(type(pipeline).__name__)):
+        return False
+    base = PipelineFolder(Path(pipeline.name_or_path))
+    if result.record:
+        path = result.record.parsed_spec.model.path
+    elif result.kind != "pipeline" and (named := _named_base(result, options)):
+        path = named.path
+    else:
+        path = str(result.folder.resolve())
+    return family.is_sampling_unknown(base, path) and _sampling(pipeline, result, family) == family.usual_sampling(base)
+
+
+def _sampling(pipeline: Any, result: LoadableResult, family: type[Family]) -> tuple[int | None, float | None]:
+    """The steps and the guidance of the result's run, or else the model's own."""
+    if result.record and (settings := result.record.parsed_spec.eval).inference_steps:
+        return settings.inference_steps, settings.guidance
+    return family.usual_sampling(PipelineFolder(Path(pipeline.name_or_path)))
+
+
+def _add_lora(pipeline: Any, result: LoadableResult, denoiser: str) -> None:
+    folder = result.folder
+    file = result.tensors.origin if result.tensors else folder / LORA_FILE
+    apart = {path.parent.name: path.parent for path in folder.glob(f"text_encoder*/{ADAPTER_FILE}")}
+    if file.name.startswith("adapter_model"):
+        apart[file.parent.name if file.parent.name.startswith("text_encoder") else denoiser] = file.parent
+    try:
+        if not file.name.startswith("adapter_model"):
+            pipeline.load_lora_weights(file.parent, weight_name=file.name)
+        for name, own in apart.items():
+            if name == denoiser:
+                PeftModel.from_pretrained(getattr(pipeline, name), own)
+            else:
+                getattr(pipeline, name).load_adapter(str(own))
+        models = [part for part in pipeline.components.values() if isinstance(part, torch.nn.Module)]
+        if not any("lora_" in name for model in models for name, _ in model.named_parameters()):
+            raise ValueError("none of its layers is in the pipeline")
+    except (ValueError, RuntimeError, KeyError, IndexError, AttributeError) as error:
+        raise UsageError(
+            f"The LoRA does not fit this {type(pipeline).__name__} ({in_one_line(error)}). "
+            "Give its own base with --base."
+        ) from error
+
+
+def _fetched_base(result: LoadableResult, options: Options, progress: Progress) -> PipelineFolder:
+    base = required(_named_base(result, options), f"A {'LoRA' if result.kind == 'LoRA' else 'part of a pipeline'}")
+    if paths.exists(base.path) and Path(base.path).is_file():
+        return PipelineFolder(converted(base, progress))
+    if not ((folder := fetch_settings(base, SETTINGS)) / "model_index.json").exists():
+        raise UsageError(f"{base.path} has no model_index.json. Give a diffusers pipeline with --base.")
+    fetch_weights(base, folder, progress, PipelineFolder(folder).weight_names())
+    return PipelineFolder(folder)
+
+
+def _named_base(result: LoadableResult, options: Options) -> ModelSpec | None:
+    """By --base, the run, the model card or peft's config."""
+    if record := result.record:
+        return base_of_run(record, result.folder, options)
+    card = result.folder / "README.md"
+    name = options.base or (card.is_file() and (metadata_load(card) or {}).get("base_model"))
+    if isinstance(name, str) and name:
+        return ModelSpec(path=name)
+    return base_of(result.tensors, options) if result.tensors else None
+
+
+def _variant(folder: Path) -> str | None:
+    """A pipeline is often downloaded in its 16-bit variant alone."""
+    variants = [
+        path.name.split(".")[1:-1] for path in folder.glob("diffusion_pytorch_model*") if path.suffix != ".json"
+    ]
+    return min(variants)[0].partition("-")[0] if variants and all(variants) else None

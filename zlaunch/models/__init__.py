@@ -1,0 +1,1 @@
+"""Models without their weights: built from configs, and matched with their files before anything is loaded."""

@@ -1,0 +1,183 @@
+"""Brings a hub model to this machine: once, and only the files that will be loaded."""
+
+import json
+import shlex
+import shutil
+from collections.abc import Collection, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub as hub
+from huggingface_hub.errors import EntryNotFoundError, IncompleteSnapshotError, LocalEntryNotFoundError
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff
+from tqdm import tqdm
+
+from zlaunch.errors import UsageError, ZlaunchError, some_of
+from zlaunch.hub import is_full_disk, refusal, unreachable
+from zlaunch.models.side_files import CODE_FILES, MODEL_SETTINGS, TOKENIZER_FILES
+from zlaunch.progress import Progress
+from zlaunch.spec.paths import is_hub_id
+from zlaunch.spec.schema import ModelSpec
+from zlaunch.tensors.stream import (
+    MODEL_FILES,
+    KnownShapes,
+    Layout,
+    has_weights,
+    index_name,
+    known_shapes,
+    tensor_info,
+    weight_files,
+)
+
+WeightNames = Mapping[str, tuple[str, ...]]  # by subfolder: the names that its weights may have
+
+ONE_MODEL: WeightNames = {".": MODEL_FILES}
+SETTINGS = (*MODEL_SETTINGS, *TOKENIZER_FILES, *map(index_name, MODEL_FILES))
+HEADERS_AT_ONCE = 8
+USUAL_HEADER_BYTES = 100_000
+MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
+# Without one of these the result is the same, or its loader says what is missing.
+_OPTIONAL = ("LICENSE*", "NOTICE*", "*.index.json", "*.index.*.json", *CODE_FILES)
+_VOCABULARIES = ("vocab*", "merges.txt", "tekken.json", "*.model", "*.model.*", "*.tiktoken", "*.spm")
+
+
+def fetch_settings(model: ModelSpec, patterns: tuple[str, ...] = SETTINGS) -> Path:
+    """The model's folder, with all but the weights, so that bad data is refused before the long download."""
+    if not is_hub_id(model.path):
+        return Path(model.path).resolve()
+    wanted = [*patterns, *(CODE_FILES if model.trust_remote_code else ())]
+    with _explained(model):
+        cut_off = unreachable(model.path, "model")
+        try:
+            revision = _commit_of(model, patterns[0], offline := bool(cut_off))
+            return Path(
+                hub.snapshot_download(model.path, revision=revision, allow_patterns=wanted, local_files_only=offline)
+            )
+        except IncompleteSnapshotError as error:
+            return _usable_snapshot(model.path, Path(error.snapshot_path), wanted)
+        except LocalEntryNotFoundError as error:
+            raise cut_off or error from error.__cause__
+
+
+def _usable_snapshot(name: str, folder: Path, patterns: list[str]) -> Path:
+    """A cache that `from_pretrained` filled lacks some of the files that `patterns` match, and still loads."""
+    listed = [Path(entry.path) for entry in hub.get_cached_repo_tree(name, revision=folder.name)]
+    needed = [path for path in listed if _is_needed(path, patterns, listed)]
+    if missing := [str(path) for path in needed if not (folder / path).exists()]:
+        raise UsageError(
+            f"{name} is in the cache without {some_of(missing)}, and the Hugging Face Hub is offline or can't be "
+            f"reached. Where it can, run: {shlex.join(['hf', 'download', name, *missing, '--revision', folder.name])}",
+            "model.path",
+        )
+    return folder
+
+
+def _is_needed(path: Path, patterns: list[str], listed: list[Path]) -> bool:
+    # To the hub, `*.model` also matches original/tokenizer.model, which nothing loads.
+    is_wanted = any(path.match(pattern) and len(path.parts) == len(Path(pattern).parts) for pattern in patterns)
+    is_superseded = any(map(path.match, _VOCABULARIES)) and path.with_name("tokenizer.json") in listed
+    return is_wanted and not is_superseded and not any(map(path.match, _OPTIONAL))
+
+
+def fetch_weights(model: ModelSpec, folder: Path, progress: Progress, parts: WeightNames = ONE_MODEL) -> None:
+    # A 16-bit variant that happens to be in the cache must not stand in for the hub's own weights.
+    usable = {part: [n for n in names if hub.is_offline_mode() or n.count(".") == 1] for part, names in parts.items()}
+    if not is_hub_id(model.path) or all(has_weights(folder / part, tuple(names)) for part, names in usable.items()):
+        return
+
+    class Bar(tqdm):
+        def __init__(self, *args: Any, **options: Any) -> None:
+            options.pop("name", None)
+            super().__init__(*args, **options)
+
+        def display(self, *_: Any, **__: Any) -> None:
+            if self.unit == "B":
+                progress.advance(self.n, needed, "bytes")
+
+    with _explained(model):
+        if cut_off := unreachable(model.path, "model"):
+            if known_shapes():  # the configs are here, and they give the shapes too
+                return
+            raise cut_off
+        commit = folder.name  # a snapshot's folder is named after its commit
+        listing = hub.list_repo_tree(model.path, revision=commit, recursive=True)
+        sizes = {entry.path: entry.size for entry in listing if isinstance(entry, hub.RepoFile)}
+        absent = [path for path in _weight_paths(folder, parts, sizes) if not (folder / path).exists()]
+        if found := known_shapes():
+            found.to_download |= {(model.path, name): sizes.get(name, 0) for name in absent}
+            _fetch_headers(model.path, folder, list(_weight_paths(folder, parts, sizes)), found)
+            return
+        needed, free = sum(sizes.get(name, 0) for name in absent), shutil.disk_usage(folder).free
+        if needed > free:
+            raise UsageError(
+                f"{model.path} needs {needed / 1e9:.1f} GB, and the disk of {folder} has {free / 1e9:.1f} GB free. "
+                "Make room, or set HF_HOME to a folder on a larger disk.",
+                "model.path",
+            )
+        progress.stage(f"Downloading {model.path} ({needed / 1e9:.2f} GB)")
+        hub.snapshot_download(model.path, revision=commit, allow_patterns=absent, tqdm_class=Bar)
+
+
+def _commit_of(model: ModelSpec, file: str, offline: bool) -> str | None:
+    """The one that the files come from, as for `from_pretrained`. A mirror's API may name another."""
+    try:
+        path = hub.hf_hub_download(model.path, file, revision=model.revision, local_files_only=offline)
+    except EntryNotFoundError:
+        return model.revision
+    return Path(path).parts[-1 - len(Path(file).parts)]
+
+
+def _fetch_headers(name: str, folder: Path, paths: list[str], found: KnownShapes) -> None:
+    """By range requests. A pickle has no header."""
+    paths = [path for path in paths if path.endswith(".safetensors") and (folder / path).parent not in found.layouts]
+    with ThreadPoolExecutor(HEADERS_AT_ONCE) as pool:
+        for path, layout in zip(paths, pool.map(partial(_fetch_layout, name, folder.name), paths), strict=True):
+            found.layouts.setdefault((folder / path).parent, {}).update(layout)
+
+
+def _fetch_layout(name: str, commit: str, path: str) -> Layout:
+    """The hub's own `parse_safetensors_file_metadata` gives up at the first 429. This waits as long as it is told."""
+
+    def first(count: int) -> bytes:
+        headers = build_hf_headers() | {"Range": f"bytes=0-{count - 1}"}
+        response = http_backoff("GET", hub.hf_hub_url(name, path, revision=commit), headers=headers)
+        hf_raise_for_status(response)
+        return response.content
+
+    content = first(USUAL_HEADER_BYTES)
+    end = 8 + int.from_bytes(content[:8], "little")
+    if len(content) < end <= MAX_HEADER_BYTES:
+        content = first(end)
+    try:
+        entries = json.loads(content[8:end]).items()
+        return {
+            key: tensor_info(key, entry["shape"], entry["dtype"]) for key, entry in entries if key != "__metadata__"
+        }
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise ZlaunchError(f"{path} has no safetensors header") from None
+
+
+def _weight_paths(folder: Path, parts: WeightNames, listed: Collection[str]) -> Iterator[str]:
+    for part, names in parts.items():
+        present = {path.name for path in map(Path, listed) if path.parent == Path(part)}
+        yield from (str(Path(part, name)) for name in weight_files(folder / part, present, names))
+
+
+@contextmanager
+def _explained(model: ModelSpec) -> Iterator[None]:
+    try:
+        yield
+    except ZlaunchError as error:
+        raise error if isinstance(error, UsageError) else UsageError(f"{model.path}: {error}.", "model.path") from None
+    except Exception as error:
+        if explained := refusal(error, model.path, "model", "model.path", model.revision):
+            raise explained from error
+        if is_full_disk(error) or not isinstance(error, OSError | ValueError):
+            raise
+        cause = str(error).strip().partition("\n")[0]
+        raise UsageError(
+            f"{model.path} is no folder here, and can't be fetched from the Hugging Face Hub ({cause}).", "model.path"
+        ) from error

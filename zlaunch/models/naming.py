@@ -1,0 +1,144 @@
+"""Between a model's own tensor names and the keys in its files.
+
+transformers renames, fuses and splits on loading. Its rules do the work; this module runs them
+on one small group of tensors at a time.
+"""
+
+from collections.abc import Callable, Container, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+    revert_weight_conversion,
+)
+
+from zlaunch.compat.huggingface import renamed_on_load, set_weight_conversions
+from zlaunch.tensors.stream import Layout, TensorInfo
+
+Tensors = dict[str, torch.Tensor]
+
+
+@dataclass(eq=False)
+class Group:
+    """Stored keys that load together. Without a converter, one key is one tensor of the model."""
+
+    first_name: str
+    converter: Any
+    patterns: dict[str, Any] = field(default_factory=dict)  # by stored key: the converter's pattern that it matched
+    loads: Layout = field(default_factory=dict)  # by the model's name
+
+
+class Naming:
+    """Stored keys that each load as one tensor of the model: the one that `names` gives."""
+
+    def __init__(self, names: dict[str, str], stored: Layout) -> None:
+        self.groups = {name: Group(name, None, {key: None}, {name: stored[key]}) for key, name in names.items()}
+        self.unused = [key for key in stored if key not in names]
+
+    def load(self, group: Group, read: Callable[[str], torch.Tensor]) -> Tensors:
+        """The group's tensors, by the model's names."""
+        (key,) = group.patterns
+        return {group.first_name: read(key)}
+
+    def store(self, group: Group, tensors: Tensors) -> Tensors:
+        """The reverse of `load`."""
+        return dict.fromkeys(group.patterns, tensors[group.first_name])
+
+    def is_reversible(self, group: Group) -> bool:
+        return True
+
+
+def diffusers_naming(model: Any, stored: Layout) -> Naming:
+    """Older VAEs call their attention's weights query, key and value. diffusers renames them on loading."""
+    keys = renamed_on_load(model, {key: key for key in stored})
+    return Naming({keys[name]: name for name in model.state_dict() if name in keys}, stored)
+
+
+class TransformersNaming(Naming):
+    def __init__(self, model: PreTrainedModel, stored: Layout) -> None:
+        self._model = model
+        self._stored = stored
+        self.unused = []
+        rules = get_model_conversion_mapping(model)
+        renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+        converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+        by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+        names, prefix = model.state_dict(), model.base_model_prefix
+
+        groups: dict[str, Group] = {}
+        for key in sorted(stored, key=dot_natural_key):
+            name, pattern = rename_source_key(key, renamings, converters, prefix, names)
+            if name not in names and key in names:
+                name, pattern = key, None
+            if name in names and (pattern or name not in groups):
+                groups.setdefault(name, Group(name, by_pattern.get(pattern))).patterns[key] = pattern
+            else:
+                self.unused.append(key)
+        self._used_rules = [rule for rule in rules if rule.was_used()]
+        for group in groups.values():
+            loaded = self.load(group, lambda key: stored[key].meta())
+            group.loads = {name: TensorInfo.of(tensor) for name, tensor in loaded.items()}
+        self.groups = {name: group for group in groups.values() for name in group.loads}
+
+    def load(self, group: Group, read: Callable[[str], torch.Tensor]) -> Tensors:
+        if not group.converter:
+            return super().load(group, read)
+        converter = deepcopy(group.converter)
+        for key, pattern in group.patterns.items():
+            converter.add_tensor(group.first_name, key, pattern, read(key))
+        converted = converter.convert(group.first_name, model=self._model, config=self._model.config)
+        return {name: value[0] if isinstance(value, list) else value for name, value in converted.items()}
+
+    def store(self, group: Group, tensors: Tensors) -> Tensors:
+        if not group.converter:
+            return super().store(group, tensors)
+        set_weight_conversions(self._model, self._used_rules)
+        prefix = f"{self._model.base_model_prefix}."
+        reverted = revert_weight_conversion(self._model, tensors)
+        return {key if key in self._stored else key.removeprefix(prefix): value for key, value in reverted.items()}
+
+    def is_reversible(self, group: Group) -> bool:
+        stored = self.store(group, {name: info.meta() for name, info in group.loads.items()})
+        return {key: t.shape for key, t in stored.items()} == {key: self._stored[key].shape for key in group.patterns}
+
+
+# MERGED weights.sharing: Why the names of one tensor share it, which decides what the stock loader needs stored and
+# what can be untied.  A class may declare a tie, which its config can turn off. Its code may also hold one module
+# under two names, as Phi-3.5-vision does its embedding, or give one parameter to two modules. The loader restores
+# only the first two kinds.
+
+
+class Sharing:
+    def __init__(self, model: PreTrainedModel) -> None:
+        self._declared: dict[str, str] = dict(model.all_tied_weights_keys)  # each follower, and whom it follows
+        self._modules = dict(model.named_modules(remove_duplicate=False))
+
+    def inseparable(self, name: str, aliases: Sequence[str]) -> list[str]:
+        """Those of `aliases` that would still be `name` if the config declared no ties."""
+        places = [self._place(alias) for alias in aliases]
+        free = {alias for alias in aliases if alias in self._declared and places.count(self._place(alias)) == 1}
+        return [name] if name in free else [alias for alias in aliases if alias not in free]
+
+    def unrestored(self, aliases: Sequence[str], stored: Container[str]) -> list[str]:
+        """The fewest of `aliases` to add to `stored`, for the loader to give a value to all."""
+        filled, lacking = {self._origin(alias) for alias in aliases if alias in stored}, []
+        for alias in sorted(aliases, key=lambda alias: alias in self._declared):
+            if (origin := self._origin(alias)) not in filled:
+                filled.add(origin)
+                lacking.append(alias)
+        return lacking
+
+    def _origin(self, name: str) -> tuple[object, str]:
+        return self._place(self._declared.get(name, name))
+
+    def _place(self, name: str) -> tuple[object, str]:
+        owner, _, attribute = name.rpartition(".")
+        return self._modules.get(owner, owner), attribute

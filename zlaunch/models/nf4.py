@@ -1,0 +1,78 @@
+"""QLoRA's frozen layers. Packed weights and their scales are both parameters, so ZeRO-3 partitions both.
+
+bitsandbytes does the arithmetic. Its own layer would keep all the scales on every rank, and quantize a whole model.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+import torch
+from bitsandbytes.functional import QuantState, dequantize_4bit, quantize_4bit
+from torch import nn
+
+from zlaunch.models.component import Component, make_placeholder
+
+BLOCK = 64  # weights for each scale
+_SCALES = " scales"
+
+
+class Nf4Linear(nn.Module):
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__()
+        self.out_features, self.in_features = self.shape = linear.weight.shape
+        self.weight = _unloaded(math.ceil(self.shape.numel() / 2), torch.uint8)
+        self.scales = _unloaded(math.ceil(self.shape.numel() / BLOCK), torch.float32)
+        self.bias = linear.bias
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        product = _Product.apply(inputs, self)
+        return product if self.bias is None else product + self.bias
+
+    def unpacked(self, dtype: torch.dtype) -> torch.Tensor:
+        state = QuantState(self.scales.data, self.shape, blocksize=BLOCK, quant_type="nf4", dtype=dtype)
+        return dequantize_4bit(self.weight.data[:, None], state)
+
+
+class _Product(torch.autograd.Function):
+    """Unpacks again for the backward pass. Autograd would keep every layer's unpacked weights until then."""
+
+    @staticmethod
+    def forward(context: Any, inputs: torch.Tensor, layer: Nf4Linear) -> torch.Tensor:
+        context.layer = layer
+        return inputs @ layer.unpacked(inputs.dtype).T
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return gradient @ context.layer.unpacked(gradient.dtype), None
+
+
+def quantize(component: Component, may_pack: Callable[[torch.Tensor], bool], device: str) -> Component:
+    """Swaps the frozen linear layers of its blocks for packed ones. Each is packed on `device` as it is loaded."""
+    origins, packed, values = dict(component.origins), set(), 0
+    for parent in [module for block in component.blocks() for module in block.modules()]:
+        for name, linear in list(parent.named_children()):
+            if type(linear) is nn.Linear and not linear.weight.requires_grad and may_pack(linear.weight):
+                setattr(parent, name, layer := Nf4Linear(linear))
+                packed.add(origin := component.origins[linear.weight])
+                origins |= {layer.weight: origin, layer.scales: origin + _SCALES}
+                values += layer.shape.numel()
+
+    @lru_cache(1)
+    def pack(origin: str) -> tuple[torch.Tensor, torch.Tensor]:
+        weight, state = quantize_4bit(component.read(origin).to(device), blocksize=BLOCK, quant_type="nf4")
+        return weight.flatten(), state.absmax
+
+    def read(origin: str) -> torch.Tensor:
+        stored = origin.removesuffix(_SCALES)
+        return pack(stored)[stored != origin] if stored in packed else component.read(origin)
+
+    return replace(component, origins=origins, read=read, packed=values)
+
+
+def _unloaded(size: int, dtype: torch.dtype) -> nn.Parameter:
+    parameter = nn.Parameter(torch.empty(size, dtype=dtype, device="meta"), requires_grad=False)
+    make_placeholder(parameter, dtype)
+    return parameter

@@ -1,0 +1,129 @@
+"""A diffusers pipeline in a folder: its model_index.json, and the parts that this names."""
+
+import inspect
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import diffusers
+import torch
+import transformers
+
+from zlaunch.compat.huggingface import diffusers_fp32_modules
+from zlaunch.errors import UsageError, ZlaunchError
+from zlaunch.models.component import parameters_on_meta
+from zlaunch.models.naming import diffusers_naming
+from zlaunch.models.pretrained import Pretrained
+from zlaunch.models.stored import Stored
+from zlaunch.tensors.stream import DIFFUSERS_FILES, MODEL_FILES
+
+# MERGED weights.diffusers_model: A stored diffusers model: a denoiser or a VAE.
+
+
+class DiffusersModel(Stored):
+    FILES = DIFFUSERS_FILES
+
+    def __init__(self, folder: Path, model_class: Any, dtype: torch.dtype) -> None:
+        super().__init__(folder)
+        self._class = model_class
+        with parameters_on_meta():
+            module = model_class.from_config(model_class.load_config(folder))
+        naming = diffusers_naming(module, self._layout_for(module, torch.float32))
+        self._adopt(module, naming, diffusers_fp32_modules(module), dtype)
+        self._check_shapes()
+        self._refuse_holes(self._missing())
+
+    def rebuilt(self) -> "DiffusersModel":
+        return DiffusersModel(self.folder, self._class, torch.float32)
+
+    def load_weightless(self, folder: Path) -> tuple[Any, dict[str, Any]]:
+        return self._class.from_pretrained(folder, device_map={"": "meta"}, output_loading_info=True)
+
+
+INDEX = "model_index.json"
+SETTINGS = (INDEX, "LICENSE*", "NOTICE*", "*/*.json", "*/*.txt", "*/*.model", "*/*.jinja")
+_LIBRARIES = {"diffusers": diffusers, "transformers": transformers}
+_NOT_MODELS = ("scheduler", "tokenizer", "feature_extractor", "processor")
+
+
+class PipelineFolder:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        if not (folder / INDEX).is_file():
+            raise UsageError(f"it has no {INDEX}, so it is no diffusers pipeline. Give one.", "model.path")
+        with self._explained(INDEX):
+            self._index = json.loads((folder / INDEX).read_bytes())
+            self.class_name = str(self._index["_class_name"])
+            listed = {name: entry for name, entry in self._index.items() if isinstance(entry, list)}
+            public = {name: entry for name, entry in listed.items() if name.isidentifier() and name[0] != "_"}
+            self.parts = {name: (library, kind) for name, (library, kind) in public.items() if library}
+
+    @property
+    def pipeline_class(self) -> Any:
+        return getattr(diffusers, self.class_name)
+
+    def weight_names(self) -> dict[str, tuple[str, ...]]:
+        """For each part that is a model, the names that its weights may have."""
+        return {
+            name: DIFFUSERS_FILES if library == "diffusers" else MODEL_FILES
+            for name, (library, _) in self.parts.items()
+            if not name.startswith(_NOT_MODELS)
+        }
+
+    def flag(self, name: str, default: bool) -> bool:
+        return bool(self._index.get(name, default))
+
+    def config(self, name: str) -> Any:
+        """With its class's defaults for what the file leaves out."""
+        with self._explained(name):
+            model_class, stored = self._class_of(name), json.loads((self.folder / name / "config.json").read_bytes())
+            if not issubclass(model_class, diffusers.ModelMixin):
+                return model_class.config_class.from_pretrained(self.folder / name)
+            defaults = {key: argument.default for key, argument in inspect.signature(model_class).parameters.items()}
+            return SimpleNamespace(**defaults | stored)
+
+    def model(self, name: str, dtype: torch.dtype) -> Stored:
+        with self._explained(name):
+            model_class, folder = self._class_of(name), self.folder / name
+            if issubclass(model_class, diffusers.ModelMixin):
+                return DiffusersModel(folder, model_class, dtype)
+            return Pretrained(folder, model_class, self.config(name), dtype)
+
+    def load(self, name: str) -> Any:
+        """A tokenizer or the scheduler."""
+        with self._explained(name):
+            if not any((self.folder / name).glob("*")):
+                raise FileNotFoundError("its folder is missing or empty")
+            return self._class_of(name).from_pretrained(self.folder / name)
+
+    def assemble(self, parts: Mapping[str, Any]) -> Any:
+        """The stock pipeline around these parts, with None for the others."""
+        arguments = inspect.signature(self.pipeline_class).parameters
+        absent = {name: None for name, argument in arguments.items() if argument.default is argument.empty}
+        flags = {name: value for name, value in self._index.items() if name in arguments and isinstance(value, bool)}
+        pipeline = self.pipeline_class(**absent | flags | dict(parts))
+        pipeline.set_progress_bar_config(disable=True)
+        return pipeline
+
+    def _class_of(self, name: str) -> Any:
+        if name not in self.parts:
+            raise ValueError(f"{INDEX} names none")
+        library, kind = self.parts[name]
+        if library not in _LIBRARIES:
+            raise ValueError(f"it is {library}.{kind}, and only classes of diffusers and transformers are loaded")
+        return getattr(_LIBRARIES[library], kind)
+
+    @contextmanager
+    def _explained(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except ZlaunchError:
+            raise
+        except (OSError, ValueError, TypeError, KeyError, AttributeError, ImportError) as error:
+            cause = str(error).strip().partition("\n")[0][:400]
+            raise UsageError(
+                f"the {name} of {self.folder} can't be loaded ({cause}). Give a complete pipeline.", "model.path"
+            ) from error

@@ -1,0 +1,221 @@
+"""A stored transformers model."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig
+
+from zlaunch.compat.huggingface import class_for, from_config, init_weights, optional_keys, transformers_fp32_modules
+from zlaunch.errors import UsageError, ZlaunchError
+from zlaunch.models.component import parameters_on_meta
+from zlaunch.models.naming import Sharing, TransformersNaming
+from zlaunch.models.side_files import amend_config, amend_vocabulary
+from zlaunch.models.stored import Grown, Stored
+from zlaunch.spec.schema import ModelSpec
+from zlaunch.tensors.stream import MODEL_FILES, PRECISIONS, known_shapes
+
+
+class Pretrained(Stored):
+    FILES = MODEL_FILES
+
+    def __init__(
+        self,
+        folder: Path,
+        model_class: Any,
+        config: PreTrainedConfig,
+        dtype: torch.dtype,
+        vocabulary: int = 0,
+        **options: Any,
+    ) -> None:
+        """With a `vocabulary` above the stored one, the tensors that have a row for each token are `grown`."""
+        super().__init__(folder)
+        self.model_class, self._config, self._dtype, self._options = model_class, config, dtype, options
+        self._vocabulary = vocabulary if vocabulary > getattr(config.get_text_config(), "vocab_size", 0) else 0
+        self._twins: dict[str, str] = {}
+        if self._vocabulary and not self.source.layout:  # an outline, whose stored shapes are those before growing
+            self.source = Pretrained(folder, model_class, config, dtype, **options).source
+        self._build(config)
+        self.grown = self._grow() if self._vocabulary else []
+        # transformers keeps a stored head that differs from the embedding, whatever the config says.
+        self.untied = not known_shapes() and bool(self._stored_differently())
+        if self.untied:
+            self._build(_untied(config))
+            if names := self._stored_differently():
+                raise UsageError(
+                    f"{folder} stores different values for {' and '.join(names)}, which are one tensor in its code. "
+                    "Delete the key that is out of date.",
+                    "model.path",
+                )
+        self._check_shapes()
+        head = self.module.get_output_embeddings() or nn.Identity()
+        self.head_names = {name for name in map(self.name_of, head.parameters()) if len(self.aliases_of(name)) == 1}
+        if re.search("Classification|QuestionAnswering", type(self.module).__name__):
+            body = set(self.module.base_model.parameters())
+            self.head_names = {name for name, parameter in self.module.named_parameters() if parameter not in body}
+        self.fresh = self._initialize_missing()
+
+    def rebuilt(self) -> "Pretrained":
+        return Pretrained(self.folder, self.model_class, self._config, torch.float32, self._vocabulary, **self._options)
+
+    @property
+    def is_declared_class(self) -> bool:
+        return type(self.module).__name__ in (self._config.architectures or ())
+
+    def in_other_class(self) -> "Pretrained | None":
+        """Some vision-language models have two classes: the whole one, and one for text alone."""
+        autos = {AutoModelForCausalLM, AutoModelForImageTextToText}
+        classes = {class_for(auto, self._config) for auto in autos}
+        if len(classes - {None}) < 2 or type(self.module) not in classes:
+            return None
+        (other,) = autos - {self.model_class}
+        try:
+            return Pretrained(self.folder, other, self._config, torch.float32, self._vocabulary, **self._options)
+        except UsageError:  # the files have no tower
+            return None
+
+    def untie(self) -> None:
+        """Rebuilds the module with a head of its own, which starts as a copy of the embedding."""
+        stored_as = {name: stored[0] for name in self._tensors if (stored := self._stored_names(name))}
+        self.untied = True
+        self._build(_untied(self._config))
+        self.fresh = self._missing()
+        self._twins = {name: stored_as[name] for name in self.fresh}
+
+    def read(self, name: str) -> torch.Tensor:
+        return super().read(self._twins.get(name, name))
+
+    def key_of(self, name: str) -> str | None:
+        return name if name in self._twins else super().key_of(name)
+
+    def inseparable_from(self, name: str) -> list[str]:
+        return self._sharing.inseparable(name, self.aliases_of(name))
+
+    def load_weightless(self, folder: Path) -> tuple[Any, dict[str, Any]]:
+        return self.model_class.from_pretrained(
+            folder,
+            device_map="meta",
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+            use_kernels=False,
+            **self._options,
+        )
+
+    def amend_settings(self, folder: Path, precision: str) -> None:
+        if precision != self.stored_precision:
+            amend_config(folder, dtype=str(PRECISIONS[precision]).removeprefix("torch."))
+        if self.untied:
+            amend_config(folder, tie_word_embeddings=False)
+        if self._vocabulary:
+            amend_vocabulary(folder, self._vocabulary)
+
+    def _build(self, config: PreTrainedConfig) -> None:
+        model_class, dtype, config = self.model_class, self._dtype, deepcopy(config)
+        if self._vocabulary:
+            config.get_text_config().vocab_size = self._vocabulary
+        with parameters_on_meta():
+            module = from_config(model_class, config, dtype=dtype, **self._options)
+        in_fp32 = [pattern.replace("*", ".*") for pattern in transformers_fp32_modules(module, dtype)]
+        self._adopt(module, TransformersNaming(module, self._layout_for(module, self._config.dtype or dtype)), in_fp32)
+        self._sharing = Sharing(module)
+
+    def _grow(self) -> list[str]:
+        stored = self._config.get_text_config().vocab_size
+        groups = {
+            name: group
+            for name, group in self._naming.groups.items()
+            if group.loads[name].shape[:1] == (stored,) and self._shapes[name][0] == self._vocabulary
+        }
+        self.source = Grown(self.source, [key for group in groups.values() for key in group.patterns], self._vocabulary)
+        self._build(self._config)
+        return list(groups)
+
+    def _new_keys(self, name: str) -> list[str]:
+        return self._sharing.unrestored(self.aliases_of(name), self._naming.groups)
+
+    def _stored_differently(self) -> list[str]:
+        """Two names of one tensor under which the files have different values, if there are any."""
+
+        def value(name: str) -> torch.Tensor:
+            return self._naming.load(self._naming.groups[name], self.source.read)[name]
+
+        stored = (self._stored_names(names[0]) for names in self._aliases.values())
+        pairs = ([names[0], other] for names in stored for other in names[1:])
+        return next((pair for pair in pairs if not torch.equal(*map(value, pair))), [])
+
+    def _initialize_missing(self) -> list[str]:
+        """A missing head starts as the model's class would start it. Any other hole means a broken model."""
+        missing = self._missing()
+        optional = optional_keys(self.module)
+        self._refuse_holes(
+            [n for n in missing if n not in self.head_names and not any(re.search(p, n) for p in optional)]
+        )
+        for owner in dict.fromkeys(self.module.get_submodule(name.rpartition(".")[0]) for name in missing):
+            # The class initializes all of a module's parameters, and can't write to a placeholder.
+            for parameter in owner.parameters(recurse=False):
+                parameter.data = torch.zeros(parameter.shape, dtype=parameter.dtype)
+            with torch.no_grad():
+                init_weights(self.module, owner)
+        return missing
+
+
+def _untied(config: PreTrainedConfig) -> PreTrainedConfig:
+    config = deepcopy(config)
+    config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+    return config
+
+
+# MERGED tasks.remote_code: Explains why a model's files don't load, or why its own code fails on the installed
+# transformers.
+
+# What code raises when a name or an argument that it relies on is gone. Any other error may come from trying it
+# with no weights, no GPU and no ranks.
+OUT_OF_DATE = (AttributeError, ImportError, TypeError)
+
+
+def out_of_date(model: ModelSpec, error: Exception, fix: str = "", key: str = "model.path") -> UsageError:
+    fix = fix or (
+        "Remove model.trust_remote_code if transformers has this architecture, or mend the code in a copy of the "
+        "model's folder. Or train with the transformers that it was written for, and save with `zlaunch export`."
+    )
+    cause, *_ = f"{type(error).__name__}: {error}".splitlines()
+    return UsageError(
+        f"the code of {model.path} fails with transformers {transformers.__version__} ({cause}). {fix}", key
+    )
+
+
+@contextmanager
+def trial(model: ModelSpec, fix: str = "", key: str = "model.path") -> Iterator[None]:
+    try:
+        yield
+    except OUT_OF_DATE as error:
+        raise out_of_date(model, error, fix, key) from error
+    except ZlaunchError:
+        raise
+    except Exception:
+        pass
+
+
+@contextmanager
+def explained(model: ModelSpec, what: str, key: str = "model.path") -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, KeyError, *OUT_OF_DATE) as error:
+        # transformers itself names the packages that the code needs.
+        if model.trust_remote_code and isinstance(error, (KeyError, *OUT_OF_DATE)) and "pip install" not in str(error):
+            raise out_of_date(model, error) from error
+        if "trust_remote_code" in str(error) and not model.trust_remote_code:
+            raise UsageError(
+                f"{model.path} comes with Python code of its own. Read it, then set model.trust_remote_code: true.", key
+            ) from error
+        raise UsageError(f"the {what} of {model.path} can't be loaded: {first_line(error)}", key) from error
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]

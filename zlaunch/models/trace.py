@@ -1,0 +1,311 @@
+"""Counts the memory that a training pass would take, from a run of the model on hollow tensors."""
+
+import re
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from zlaunch.compat.pytorch import (
+    GROUPED_MM,
+    UNSAFE_VIEW,
+    TorchDispatchMode,
+    operator_schema,
+    tree_leaves,
+    tree_map_only,
+)
+from zlaunch.models.component import Component, trains
+
+# MERGED tasks.hollow: Runs a model without its weights and without its arithmetic.  What depends on a weight is
+# hollow: it has its shape and type, and memory that is never touched. All else, such as positions and masks, is
+# computed, so the model's code takes the branches that it would.
+
+MOST_OPERATIONS = 80_000  # a scan that loops over the tokens in Python would take minutes
+MOST_VALUES = 1 << 27  # of a tensor that must really be computed with
+_ATTENTION_BACKWARD = re.compile(r"(attn|attention).*_backward")
+
+
+class TooCostly(Exception):
+    pass
+
+
+class Tally:
+    """The bytes of the storages that it was shown, for as long as they live."""
+
+    def __init__(self) -> None:
+        self.storages = weakref.WeakSet[torch.UntypedStorage]()
+        self.alive = 0
+        self._most = 0
+
+    def add(self, storage: torch.UntypedStorage) -> None:
+        if storage not in self.storages:
+            self.storages.add(storage)
+            self.change(storage.nbytes())
+            weakref.finalize(storage, self.change, -storage.nbytes())
+
+    def change(self, size: int) -> None:
+        self.alive += size
+        self._most = max(self._most, self.alive)
+
+    def take_peak(self) -> int:
+        """The most that was alive since the last call."""
+        most, self._most = self._most, self.alive
+        return most
+
+
+class Hollow(TorchDispatchMode):
+    def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
+        super().__init__()
+        self.weights = {parameter.untyped_storage() for parameter in parameters}
+        self.activations = Tally()
+        self.of_weights = Tally()
+        self._operations = 0
+        self._hollow = weakref.WeakSet[torch.UntypedStorage](self.weights)
+        self._shapes: dict[Any, Any] = {}  # blocks repeat, and torch works many shapes out in Python
+
+    def __torch_dispatch__(self, operation: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        self._operations += 1
+        if self._operations > MOST_OPERATIONS:
+            raise TooCostly
+        if operation.is_view or operation is UNSAFE_VIEW:
+            return operation(*args, **kwargs)
+        given = [one for each in (*args, *kwargs.values()) for one in _listed(each)]
+        storages = [one.untyped_storage() for one in given if isinstance(one, torch.Tensor)]
+        result = self._result(operation, args, kwargs, given, storages)
+        of_weights = storages and all(one in self.weights or one in self.of_weights.storages for one in storages)
+        for tensor in _listed(result):
+            if isinstance(tensor, torch.Tensor) and tensor.untyped_storage() not in storages:
+                (self.of_weights if of_weights else self.activations).add(tensor.untyped_storage())
+        if _ATTENTION_BACKWARD.search(operation.name()):
+            self.activations.change(workspace := _attention_workspace(query=args[1], key=args[2]))
+            self.activations.change(-workspace)
+        return result
+
+    def new(self, like: torch.Tensor) -> torch.Tensor:
+        tensor = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype)
+        if not (like.is_floating_point() or like.is_complex()):
+            return tensor.zero_()  # such as a router's choice of experts, which must be a valid one
+        self._hollow.add(tensor.untyped_storage())
+        return tensor
+
+    def _result(self, operation: Any, args: Any, kwargs: Any, given: list[Any], storages: list[Any]) -> Any:
+        if not any(storage in self._hollow for storage in storages):
+            return operation(*args, **kwargs)
+        signature = (operation, *kwargs, *map(_described, given))
+        if signature not in self._shapes:
+            self._shapes[signature] = _on_meta(operation, args, kwargs)
+        if (shapes := self._shapes[signature]) is None:  # it depends on the values
+            args, kwargs = tree_map_only(torch.Tensor, self._with_values, (args, kwargs))
+            return operation(*args, **kwargs)
+        if written := _written(operation, args, kwargs):
+            self._hollow.update(own.untyped_storage() for own in written if own.is_floating_point())
+            return written[0] if len(written) == 1 else tuple(written)
+        if isinstance(shapes, torch.Tensor):
+            return self.new(shapes)
+        return type(shapes)(shape if shape is None else self.new(shape) for shape in shapes)
+
+    def _with_values(self, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.numel() > MOST_VALUES:
+            raise TooCostly
+        return torch.zeros_like(tensor) if tensor.untyped_storage() in self._hollow else tensor
+
+
+def _attention_workspace(query: torch.Tensor, key: torch.Tensor) -> int:
+    """Flash attention adds the queries' gradient up in fp32, and has those of shared keys and values for each head."""
+    return query.numel() * 4 + (2 * query.nbytes if key.numel() < query.numel() else 0)
+
+
+def _listed(value: Any) -> Iterable[Any]:
+    return (len(value), *value) if isinstance(value, list | tuple) else (value,)
+
+
+def _described(value: Any) -> Any:
+    return (value.shape, value.stride(), value.dtype) if isinstance(value, torch.Tensor) else (type(value), value)
+
+
+def as_meta(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+
+def _on_meta(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    args, kwargs = tree_map_only(torch.Tensor, as_meta, (args, kwargs))
+    if operation is GROUPED_MM and args[0].ndim == 2:  # torch knows its shape in bf16 alone
+        return args[0].new_empty(len(args[0]), args[1].shape[-1])
+    try:
+        return operation(*args, **kwargs | ({"device": torch.device("meta")} if "device" in kwargs else {}))
+    except RuntimeError:
+        return None
+
+
+def _written(operation: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    """The arguments that an operation fills in place, and returns."""
+    schema = operator_schema(operation)
+    if not schema.is_mutable or not any(result.alias_info for result in schema.returns):
+        return []
+    given = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | kwargs
+    return [given[one.name] for one in schema.arguments if one.alias_info and one.alias_info.is_write]
+
+
+@dataclass(frozen=True)
+class Trace:
+    """In bytes."""
+
+    peak: int  # the most that is alive at once, in the forward pass or the backward one
+    checkpointed: int  # the same, if only each block's inputs are kept, and one block is run again at a time
+    checkpointed_at_end: int  # the same, after the last block
+    of_weights: int  # further bytes that are made of weights alone, and so are the same for any batch
+    of_weights_checkpointed: int
+
+
+def traced(work: Callable[[], Any], components: Iterable[Component], dtype: torch.dtype) -> Trace:
+    """`work` is a forward pass. The models are in the mode and the type that they train in, and are left as found.
+
+    Each kind of block also runs its backward pass. The gradients of the weights are not counted.
+    """
+    components = list(components)
+    with ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        for component in components:
+            stack.enter_context(_as_in_training(component, dtype))
+        hollow = Hollow(own for component in components for own in component.module.parameters())
+        ledger = _Ledger(hollow)
+        for block in {block for component in components for block in component.blocks()}:
+            stack.enter_context(ledger.watching(block))
+        with torch.autograd.graph.saved_tensors_hooks(ledger.keep, lambda _: _), hollow:
+            work()
+    return ledger.trace()
+
+
+@contextmanager
+def _as_in_training(component: Component, dtype: torch.dtype) -> Iterator[None]:
+    modes = {module: module.training for module in component.module.modules()}
+    new = {own: own.data for own in component.module.parameters() if own.requires_grad and own not in component.origins}
+    training = trains(component.module)
+    for module in modes:
+        module.training = training
+    for parameter in new:
+        parameter.data = torch.zeros((), dtype=dtype, device=parameter.device).expand(parameter.shape)
+    try:
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+        for parameter, values in new.items():
+            parameter.data = values
+
+
+@dataclass
+class _Call:
+    """Of a block, in bytes, with the look of what it returned."""
+
+    kept: int = 0  # for the backward pass
+    of_weights: int = 0  # likewise
+    peak: int = 0  # beyond what was alive before it
+    outputs: Any = None
+
+
+class _Ledger:
+    """Adds up what autograd keeps. Nothing is really kept beyond a block, so a deep model costs no more to trace."""
+
+    def __init__(self, hollow: Hollow) -> None:
+        self._hollow = hollow
+        self._call = self._between = _Call()  # the latter stands for all that is outside the blocks
+        self._calls: list[_Call] = []
+        self._known: dict[Any, _Call] = {}
+        self._kept = self._kept_inputs = self._peak = self._checkpointed_peak = 0
+        self._seen = weakref.WeakSet[torch.UntypedStorage]()
+        self._seen_inputs = weakref.WeakSet[torch.UntypedStorage]()
+
+    @contextmanager
+    def watching(self, block: nn.Module) -> Iterator[None]:
+        own = vars(block).get("forward")
+        vars(block)["forward"] = partial(self._run, block, block.forward)
+        try:
+            yield
+        finally:
+            del block.forward
+            vars(block).update({"forward": own} if own else {})
+
+    def keep(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        storage = tensor.untyped_storage()
+        if storage not in self._seen and storage not in self._hollow.weights:
+            self._seen.add(storage)
+            if storage in self._hollow.of_weights.storages:
+                self._call.of_weights += storage.nbytes()
+            else:
+                self._call.kept += storage.nbytes()
+        return None if self._call is self._between else tensor.detach()
+
+    def trace(self) -> Trace:
+        self._note_peak(at_end := self._hollow.activations.take_peak())
+        of_weights = [call.of_weights for call in self._calls]
+        # What a block makes of its weights is alive in it, and may get a gradient of its own size.
+        in_one_block = self._between.of_weights + self._hollow.of_weights.take_peak()
+        return Trace(
+            peak=self._peak,
+            checkpointed=self._checkpointed_peak,
+            checkpointed_at_end=self._between.kept + self._kept_inputs + at_end,
+            of_weights=in_one_block + sum(of_weights),
+            of_weights_checkpointed=in_one_block + max(of_weights, default=0),
+        )
+
+    def _note_peak(self, alive: int) -> None:
+        self._peak = max(self._peak, self._between.kept + self._kept + alive)
+        self._checkpointed_peak = max(self._checkpointed_peak, self._between.kept + self._kept_inputs + alive)
+
+    def _run(self, block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """A block that is built and called like an earlier one is not run again."""
+        self._note_peak(self._hollow.activations.take_peak())
+        before = self._hollow.activations.alive
+        tensors = [one for one in tree_leaves((args, kwargs)) if isinstance(one, torch.Tensor)]
+        inputs = [(tensor.shape, tensor.requires_grad, tensor.untyped_storage() in self._seen) for tensor in tensors]
+        if call := self._known.get(signature := (torch.is_grad_enabled(), *inputs, *_build_of(block))):
+            outputs = tree_map_only(_Look, lambda look: look.made(self._hollow), call.outputs)
+        else:
+            self._call = call = self._known[signature] = _Call()
+            outputs = self._both_passes(block, forward, args, kwargs)
+            call.peak = self._hollow.activations.take_peak() - before
+            call.outputs = tree_map_only(torch.Tensor, _Look, outputs)
+            self._call = self._between
+        self._note_peak(before + call.peak)
+        self._hollow.activations.take_peak()
+        self._calls.append(call)
+        self._kept += call.kept
+        if call.kept:
+            new = {own: one.nbytes for one in tensors if (own := one.untyped_storage()) not in self._seen_inputs}
+            self._seen_inputs.update(new)
+            self._kept_inputs += sum(new.values())
+        return outputs
+
+    def _both_passes(self, block: nn.Module, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        given = [one for one in (*args, *kwargs.values()) if torch.is_tensor(one) and one.is_floating_point()]
+        # The ranks too give a block that trains an input that has a gradient.
+        wanted = [one for one in given if one.requires_grad] + (given[:1] if trains(block) else [])
+        leaves = {id(one): one.detach().requires_grad_() for one in wanted if torch.is_grad_enabled()}
+        args = [leaves.get(id(one), one) for one in args]
+        outputs = forward(*args, **{name: leaves.get(id(one), one) for name, one in kwargs.items()})
+        ends = [one for one in tree_leaves(outputs) if torch.is_tensor(one) and one.requires_grad]
+        if leaves and ends:
+            torch.autograd.grad(ends, list(leaves.values()), list(map(torch.empty_like, ends)), allow_unused=True)
+        return outputs
+
+
+class _Look:
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._like, self._requires_grad = as_meta(tensor), tensor.requires_grad
+
+    def made(self, hollow: Hollow) -> torch.Tensor:
+        return hollow.new(self._like).requires_grad_(self._requires_grad).clone()
+
+
+def _build_of(block: nn.Module) -> Iterator[Any]:
+    """With its switches, such as whether it has a window or shares its keys, but not its number."""
+    for module in block.modules():
+        yield type(module), *(value for value in vars(module).values() if isinstance(value, bool | str | None))
+    yield from ((parameter.shape, parameter.requires_grad) for parameter in block.parameters())

@@ -1,0 +1,126 @@
+"""A diffusers pipeline in miniature. Its VAE keeps its scale and its latent channels, and a UNet its levels."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+import transformers
+
+from zlaunch.compat.huggingface import from_config
+from zlaunch.models.pipeline import INDEX, SETTINGS
+from zlaunch.models.side_files import copy_files, files_in
+from zlaunch.rehearse.language import HEAD_WIDTH, HEADS, WIDTH, CannotShrink, Settings, narrowed, sections, shallow
+from zlaunch.tasks.diffusion.families.flux2 import TEXT_LAYERS, Flux2Klein
+from zlaunch.tasks.diffusion.family import VAE, Family
+
+BLOCKS = 2
+ENCODER_LAYERS = 3  # most pipelines read the last but one
+T5_WIDTH = 2 * WIDTH  # SD3 pads both CLIPs' states to it
+CHANNELS, GROUPS = 16, 4
+
+
+def save_pipeline(family: Family, folder: Path) -> dict[str, Any]:
+    """Returns the models by name. Those that training never runs, such as a safety checker, are left out."""
+    base, names = family.base, [family.denoiser, *family.encoders, VAE]
+    left_out = base.weight_names().keys() - names
+    folder.mkdir()
+    settings = [path.relative_to(base.folder) for path in files_in(base.folder, SETTINGS)]
+    kept = {"", *base.parts} - base.weight_names().keys()
+    copy_files(base.folder, folder, [str(path) for path in settings if path.parent.name in kept])
+    index = json.loads((base.folder / INDEX).read_bytes())
+    (folder / INDEX).write_text(json.dumps(index | {name: [None, None] for name in left_out}, indent=2))
+
+    torch.manual_seed(0)
+    models = {}
+    for name in names:
+        try:
+            models[name] = _encoder(family, name) if name in family.encoders else _own_model(family, name)
+        except Exception as error:  # a config's validation and a constructor can raise anything
+            raise CannotShrink(name, error) from error
+        models[name].save_pretrained(folder / name)
+    return models
+
+
+def _encoder(family: Family, name: str) -> Any:
+    config = family.base.config(name)
+    depth = max(TEXT_LAYERS) + 1 if isinstance(family, Flux2Klein) else ENCODER_LAYERS
+    settings = shallow(narrowed(json.loads(config.to_json_string(use_diff=False))), depth)
+    settings |= {"d_model": T5_WIDTH} if "d_model" in settings else {}
+    model_class = getattr(transformers, family.base.parts[name][1])
+    return from_config(model_class, type(config).from_dict(settings), dtype=torch.float32)
+
+
+def _own_model(family: Family, name: str) -> Any:
+    kind, real = family.base.parts[name][1], vars(family.base.config(name))
+    if kind not in _RULES:
+        raise ValueError(f"it is a {kind}")
+    return getattr(diffusers, kind).from_config(real | _RULES[kind](real, len(family.encoders)))
+
+
+def _vae(real: Settings, _encoders: int) -> Settings:
+    channels = [CHANNELS // 2] * len(real["block_out_channels"])
+    decoder = {"decoder_block_out_channels": channels} if real.get("decoder_block_out_channels") else {}
+    return {"block_out_channels": channels, "layers_per_block": 1, "norm_num_groups": GROUPS} | decoder
+
+
+def _video_vae(_real: Settings, _encoders: int) -> Settings:
+    return {"base_dim": 4, "num_res_blocks": 1}
+
+
+def _unet(real: Settings, encoders: int) -> Settings:
+    small = {
+        "block_out_channels": [CHANNELS * min(level + 1, 2) for level in range(len(real["block_out_channels"]))],
+        "norm_num_groups": GROUPS,
+        "attention_head_dim": HEADS,  # despite its name, it counts them
+        "cross_attention_dim": encoders * WIDTH,
+        **dict.fromkeys(["layers_per_block", "transformer_layers_per_block"], 1),
+        "reverse_transformer_layers_per_block": None,
+    }
+    if real["addition_embed_type"] == "text_time":  # six numbers of the crop, and the pooled text
+        small |= {"addition_time_embed_dim": 8, "projection_class_embeddings_input_dim": 6 * 8 + WIDTH}
+    return small
+
+
+def _transformer(real: Settings, text_width: int, **more: Any) -> Settings:
+    small = {"attention_head_dim": HEAD_WIDTH, "num_attention_heads": HEADS, "joint_attention_dim": text_width}
+    small |= {key: min(real[key], BLOCKS) for key in ("num_layers", "num_single_layers") if key in real}
+    return small | ({"axes_dims_rope": _axes(real["axes_dims_rope"])} if "axes_dims_rope" in real else {}) | more
+
+
+def _sd3(real: Settings, _encoders: int) -> Settings:
+    """SD3.5's first blocks attend twice, and the last block of any gives no text."""
+    return _transformer(
+        real,
+        T5_WIDTH,
+        num_layers=min(real["num_layers"], BLOCKS + 1),
+        dual_attention_layers=[0] if real["dual_attention_layers"] else [],
+        caption_projection_dim=WIDTH,
+        pooled_projection_dim=2 * WIDTH,
+    )
+
+
+def _z_image(real: Settings, _encoders: int) -> Settings:
+    widths = {"dim": WIDTH, "cap_feat_dim": WIDTH, "n_heads": HEADS, "n_kv_heads": HEADS}
+    return widths | {"n_layers": BLOCKS, "n_refiner_layers": 1, "axes_dims": _axes(real["axes_dims"])}
+
+
+def _axes(real: list[int]) -> list[int]:
+    """A head's features, shared out in pairs among the axes of a position."""
+    return [2 * pairs for pairs in sections(HEAD_WIDTH // 2, real)]
+
+
+# By class: the values to change, given the real ones and the number of text encoders.
+_RULES: dict[str, Callable[[Settings, int], Settings]] = {
+    "AutoencoderKL": _vae,
+    "AutoencoderKLFlux2": _vae,
+    "AutoencoderKLQwenImage": _video_vae,
+    "UNet2DConditionModel": _unet,
+    "SD3Transformer2DModel": _sd3,
+    "FluxTransformer2DModel": lambda real, _: _transformer(real, T5_WIDTH, pooled_projection_dim=WIDTH),
+    "Flux2Transformer2DModel": lambda real, _: _transformer(real, len(TEXT_LAYERS) * WIDTH),
+    "QwenImageTransformer2DModel": lambda real, _: _transformer(real, WIDTH),
+    "ZImageTransformer2DModel": _z_image,
+}

@@ -1,1 +1,0 @@
-"""report.html: one page that shows a run, made from its folder."""

@@ -1,0 +1,204 @@
+"""What a signal does to a job: the ranks save their last whole step, and a second Ctrl-C ends them at once."""
+
+import ctypes
+import os
+import select
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from types import FrameType
+from typing import Any, NoReturn
+
+from zlaunch.errors import Stopped
+
+# MERGED training.stop: This rank's request to stop. Signals belong to the whole process, so there is one.
+
+
+@dataclass
+class StopRequest:
+    number: int = 0  # of the signal
+    can_wait: bool = False  # true while there are steps to save; otherwise a signal ends the rank at once
+    # An unchanged script's rank is asked at the first signal instead. It is given the function that ends it.
+    give_time: Callable[[Callable[[int], NoReturn]], bool] | None = None
+
+
+STOP = StopRequest()
+
+
+SAME_KEYPRESS_SECONDS = 0.1  # a wrapper such as `uv run` passes on the Ctrl-C that the terminal has sent already
+BLOCKED_SECONDS = 1
+WAKE_SIGNAL = signal.SIGRTMIN + 4
+# The launcher passes each signal on as another, since its own SIGTERM ends a rank at once.
+RELAYED = {
+    number: signal.SIGRTMIN + 5 + index
+    for index, number in enumerate((signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP))
+}
+
+_terminal: list[os.stat_result] = []  # what standard output and error were before anything redirected them
+
+
+def stop_signals() -> set[signal.Signals]:
+    """Under nohup, a closed SSH session must not end the job."""
+    hang_up = set() if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else {signal.SIGHUP}
+    return {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1} | hang_up
+
+
+def stop_at_once() -> None:
+    def stop(number: int, _frame: object) -> NoReturn:
+        _keep_output_from_blocking()
+        raise Stopped(number)
+
+    for descriptor in () if _terminal else (1, 2):
+        with suppress(OSError):
+            _terminal.append(os.fstat(descriptor))
+    for number in stop_signals():
+        signal.signal(number, stop)
+
+
+@contextmanager
+def noting_signals() -> Iterator[list[int]]:
+    """In the launcher, while its ranks run. Yields the list of the signals that it gets."""
+    received: list[int] = []
+    first_at = 0.0
+
+    def note(number: int, _frame: object) -> None:
+        nonlocal first_at
+        received.append(number)
+        if len(received) == 1:
+            first_at = time.monotonic()
+            _keep_output_from_blocking()
+        elif number == signal.SIGINT and time.monotonic() - first_at > SAME_KEYPRESS_SECONDS:
+            raise Stopped(number)
+
+    for number in stop_signals():
+        signal.signal(number, note)
+    try:
+        yield received
+    finally:
+        stop_at_once()
+
+
+def _keep_output_from_blocking() -> None:
+    """After Ctrl-S, or behind a full pipe, a write never returns. A job that must stop then drops its output."""
+
+    def follow() -> None:
+        while True:
+            time.sleep(BLOCKED_SECONDS)
+            if blocked := [descriptor for descriptor in _terminal_descriptors() if _is_blocked(descriptor)]:
+                with open(os.devnull, "w") as nowhere:  # noqa: PTH123
+                    for descriptor in blocked:
+                        os.dup2(nowhere.fileno(), descriptor)
+                for thread in threading.enumerate():  # Python then repeats the write that this interrupts
+                    signal.pthread_kill(thread.ident or 0, WAKE_SIGNAL)
+
+    signal.signal(WAKE_SIGNAL, lambda *_: None)
+    threading.Thread(target=follow, daemon=True).start()
+
+
+def _terminal_descriptors() -> Iterator[int]:
+    for path in Path("/proc/self/fd").iterdir():
+        with suppress(OSError):
+            descriptor = int(path.name)
+            if descriptor and any(os.path.samestat(os.fstat(descriptor), one) for one in _terminal):
+                yield descriptor
+
+
+def _is_blocked(descriptor: int) -> bool:
+    poll = select.poll()
+    poll.register(descriptor, select.POLLOUT)
+    return not poll.poll(BLOCKED_SECONDS * 1000 // 2)
+
+
+def listen(launcher: int, leave: Callable[[int], NoReturn]) -> None:
+    """In a rank, before it has other threads.
+
+    A scheduler sends SIGTERM to every process, and that asks for a checkpoint. The launcher sends it when a rank has
+    died, and then no checkpoint can be made. Only `sigwaitinfo` tells the two apart.
+    """
+    originals = {relayed: int(number) for number, relayed in RELAYED.items()}
+    numbers = stop_signals() | originals.keys()
+
+    def wait() -> None:
+        while True:
+            got = signal.sigwaitinfo(numbers)
+            if got.si_pid == launcher and got.si_signo == signal.SIGTERM:
+                _terminate()
+            is_first = not STOP.number
+            STOP.number = STOP.number or originals.get(got.si_signo, got.si_signo)
+            if is_first and STOP.give_time and not STOP.can_wait:
+                STOP.can_wait = STOP.give_time(leave)
+            if not STOP.can_wait:
+                leave(STOP.number)
+
+    def wait_in_a_worker() -> None:
+        """A script's DataLoader workers end when it tells them to. A scheduler's SIGTERM would cost it its save."""
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid not in (launcher, os.getppid(), os.getpid()):
+            pass
+        _terminate()
+
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+    os.register_at_fork(after_in_child=lambda: threading.Thread(target=wait_in_a_worker, daemon=True).start())
+    threading.Thread(target=wait, daemon=True).start()
+
+
+def _terminate() -> None:
+    """The script may have set a handler of its own, and Python lets only the main thread take it away."""
+    ctypes.CDLL(None).signal(signal.SIGTERM, ctypes.c_void_p(signal.SIG_DFL))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
+    signal.raise_signal(signal.SIGTERM)
+
+
+# MERGED launch.script_signals: What a stop signal does to a rank of an unchanged script.
+
+HANDLER_SIGNAL = signal.SIGRTMIN + 3  # brings the main thread out of a sleep, to call the script's handler
+NEXT_STEP_SECONDS = 10
+
+
+class ScriptSignals:
+    """The script's own handler is called between two steps, so that all ranks see its effect at the same one."""
+
+    def __init__(self, timeout_seconds: int) -> None:
+        self.handled = 0  # the signal whose handler has been called
+        self.is_training: Callable[[], bool] = lambda: False
+        self.is_in_a_step: Callable[[], bool] = lambda: False
+        self._timeout = timeout_seconds
+        signal.signal(HANDLER_SIGNAL, self._on_wake)
+
+    def give_time(self, leave: Callable[[int], NoReturn]) -> bool:
+        """Returns whether the script has anything to save. It then has launch.timeout to end."""
+        if not self.is_training() and not _handler(STOP.number):
+            return False
+        threading.Thread(target=self._follow, args=(leave,), daemon=True).start()
+        return True
+
+    def call_handler(self, number: int, frame: FrameType | None = None) -> bool:
+        if not self.handled and (handler := _handler(number)):
+            self.handled = number
+            handler(number, frame)
+        return bool(self.handled)
+
+    def _on_wake(self, _number: int, frame: FrameType | None) -> None:
+        if not self.is_in_a_step():
+            self.call_handler(STOP.number, frame)
+
+    def _follow(self, leave: Callable[[int], NoReturn]) -> None:
+        started = time.monotonic()
+        while (passed := time.monotonic() - started) < self._timeout + NEXT_STEP_SECONDS:
+            step_may_come = self.is_training() and passed < NEXT_STEP_SECONDS
+            if not (self.handled or step_may_come) and _handler(STOP.number):
+                signal.pthread_kill(threading.main_thread().ident or 0, HANDLER_SIGNAL)
+            time.sleep(0.1)
+        leave(STOP.number)
+
+
+def _handler(number: int) -> Any:
+    """The script's own. That of the Trainer's `enable_jit_checkpoint` could save at another step on each rank."""
+    handler = signal.getsignal(number)
+    module = getattr(handler, "__module__", None) or ""
+    is_own = handler is not signal.default_int_handler and not module.startswith(("transformers.", "zlaunch."))
+    return handler if callable(handler) and is_own else None

@@ -1,0 +1,1 @@
+"""Tasks on language models. Each is one file on the base in `base.py`."""

@@ -1,0 +1,133 @@
+"""The memory that a language model's training holds for each token, from a trace of the model itself."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from zlaunch.compat.huggingface import attention_implementation, set_attention_implementation
+from zlaunch.models.component import Component
+from zlaunch.models.trace import traced
+from zlaunch.tasks.base import Activations
+from zlaunch.tasks.language.kernels import AttentionKernels
+from zlaunch.tasks.language.loss import LOGITS_AT_ONCE, LogitTransform, TokenLosses, plain_layers
+from zlaunch.tasks.language.tokenizer import position_limit
+from zlaunch.tensors.stream import PRECISIONS
+
+LONGEST_TRACED = 2048  # masks are really computed, and grow with the square of the length
+MOST_PATCHES_PER_TOKEN = 16
+SOFT_CAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
+CPU = torch.device("cpu")
+
+ImageInputs = Callable[[torch.Tensor], dict[str, Any]]  # for a micro-batch's padded tokens
+ImageRows = tuple[list[list[int]], ImageInputs]
+
+
+def activations(
+    model: PreTrainedModel,
+    component: Component,
+    precision: str,
+    longest: int,
+    device: str,
+    packs: bool = True,
+    image_rows: ImageRows | None = None,
+    longest_validation: int = 0,
+) -> Activations:
+    """For rows of up to `longest` tokens. `component` holds the model. `image_rows` are two with the most images."""
+    dtype, config = PRECISIONS[precision], model.config.get_text_config()
+    # A job is in fp16 where its GPUs have no bf16, and those have no flash attention either.
+    kernels = AttentionKernels(on_gpu=device == "cuda", has_flash=device == "cuda" and precision == "bf16")
+    losses = TokenLosses(model, 0, packs, LogitTransform() if plain_layers(model) else None, kernels)
+    attention = attention_implementation(model.config)
+    try:
+        kernels.choose()
+        body = _traced(losses, component, dtype, longest, image_rows)
+        if longest_validation:
+            evaluation = _traced(losses, component, dtype, longest_validation, image_rows, with_gradients=False)
+            body = replace(body, evaluation=evaluation.kept)
+    except Exception as error:  # a model's code can fail in any way without its values, and must train all the same
+        body = replace(_guessed(model, dtype.itemsize, longest, bool(image_rows)), guessed=type(error).__name__)
+        body = replace(body, evaluation=body.checkpointed or 0)
+    finally:
+        AttentionKernels.of(CPU, dtype).choose()
+        set_attention_implementation(model.config, attention)
+    if not model.supports_gradient_checkpointing:
+        body = replace(body, checkpointed=None)
+    if plain_layers(model):
+        logit = 4 if dtype == torch.float32 else dtype.itemsize + 4
+        if any(getattr(config, key, None) for key in SOFT_CAPS):
+            logit += 4  # for the slope of the cap
+        return replace(body, logits=config.vocab_size * logit, most_logits=LOGITS_AT_ONCE[device] * logit)
+    return replace(body, logits=config.vocab_size * (dtype.itemsize + 12))  # fp32 for the softmax and two gradients
+
+
+def sampling_bytes(model: PreTrainedModel, precision: str, prompts: list[list[int]], new_tokens: int) -> int:
+    """What `generate` holds: the cache of keys and values, one block's work on the prompts, and a few logits."""
+    config, itemsize = model.config.get_text_config(), PRECISIONS[precision].itemsize
+    width, layers = getattr(config, "hidden_size", 4096), getattr(config, "num_hidden_layers", 32)
+    heads = int(np.max(getattr(config, "num_attention_heads", None) or 1))
+    head_width = getattr(config, "head_dim", None) or width // heads
+    key_heads = int(np.max(getattr(config, "num_key_value_heads", None) or heads))
+    prompt = max(map(len, prompts))
+    # One layer's cache is copied as it grows, and is repeated for every head.
+    cache = 2 * head_width * ((layers + 1) * key_heads + heads) * min(prompt + new_tokens, position_limit(model.config))
+    prefill = prompt * (8 * width + 3 * _inner_width(config))
+    return len(prompts) * ((cache + prefill) * itemsize + config.vocab_size * 16)
+
+
+def _traced(
+    losses: TokenLosses,
+    component: Component,
+    dtype: torch.dtype,
+    longest: int,
+    image_rows: ImageRows | None,
+    with_gradients: bool = True,
+) -> Activations:
+    def of_length(length: int, image_rows: ImageRows | None = None) -> Activations:
+        # Padded rows are traced as two of unequal length, since padding needs a mask.
+        rows, images = image_rows or ([[0]] if losses.packs else [[0], [0]], lambda _tokens: {})
+        rows = [row + [0] * (length - number - len(row)) for number, row in enumerate(rows)]
+        trained = [[at == len(row) - 1 for at in range(len(row))] for row in rows]  # logits are counted apart
+        with torch.set_grad_enabled(with_gradients):
+            trace = traced(lambda: losses(rows, trained, CPU, images), [component], dtype)
+        return Activations.of(trace, len(rows) * length)
+
+    length = max(min(longest, LONGEST_TRACED), len(image_rows[0][0]) + 1 if image_rows else 3)
+    each = of_length(length, image_rows)
+    if longest <= length or losses.packs:
+        return each
+    # Padded attention keeps a mask or its scores, so a token costs more in a longer row.
+    short, long = of_length(length // 2), of_length(length) if image_rows else each
+    further = 2 * (longest / length - 1)
+    assert each.checkpointed and long.checkpointed and short.checkpointed
+    return replace(
+        each,
+        kept=each.kept + math.ceil(further * max(0, long.kept - short.kept)),
+        checkpointed=each.checkpointed + math.ceil(further * max(0, long.checkpointed - short.checkpointed)),
+    )
+
+
+def _guessed(model: PreTrainedModel, itemsize: int, longest: int, has_images: bool) -> Activations:
+    """Cautiously, from the widths alone."""
+    config = model.config.get_text_config()
+    width, layers = getattr(config, "hidden_size", 4096), getattr(config, "num_hidden_layers", 32)
+    block = max(40 * width, 22 * width + 5 * _inner_width(config)) * itemsize
+    if attention_implementation(config) == "eager":  # which keeps every score: in fp32, rounded, and soft-capped
+        block += getattr(config, "num_attention_heads", 0) * longest * (4 + 2 * itemsize)
+    kept, checkpointed = layers * block, layers * width * itemsize + 2 * block
+    if has_images and (vision := getattr(model.config, "vision_config", None)):
+        patches = MOST_PATCHES_PER_TOKEN * getattr(vision, "hidden_size", 1024) * itemsize
+        depth = getattr(vision, "num_hidden_layers", None) or getattr(vision, "depth", 32)
+        trains = any(parameter.requires_grad for parameter in model.get_encoder(modality="image").parameters())
+        kept, checkpointed = kept + 40 * patches * (depth if trains else 1), checkpointed + (80 + depth) * patches
+    return Activations(kept, checkpointed)
+
+
+def _inner_width(config: PreTrainedConfig) -> int:
+    """Of the MLPs that a token passes through in one block. Some models give a width for each block."""
+    widths = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None) or 0
+    return int(np.max(widths) * np.max(getattr(config, "num_experts_per_tok", None) or 1))

@@ -1,0 +1,218 @@
+"""zlaunch's checkpoint on disk. docs/checkpoints.md has the format, and every later release must read it.
+
+Each rank stores its slice of every flattened parameter that trains, by name. So any number of ranks can read it.
+"""
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal
+
+import safetensors.torch
+import torch
+from pydantic import BaseModel, NonNegativeInt, PositiveInt, ValidationError
+from safetensors import safe_open
+
+from zlaunch.cache import digest_of, file_digest
+from zlaunch.errors import UsageError, ZlaunchError, unreadable
+from zlaunch.spec import Spec
+from zlaunch.spec.load import stored_spec
+from zlaunch.spec.paths import is_hub_id
+from zlaunch.tensors.stream import TensorInfo
+from zlaunch.tensors.writer import sync, write_tensors
+
+FORMAT = "zlaunch-checkpoint"
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+BUFFERS = "buffers"  # no `Kind`: releases that know no buffers would take a manifest that lists it for garbled
+
+Kind = Literal["weights", "exp_avg", "exp_avg_sq", "ema"]
+Slices = dict[Kind, dict[str, torch.Tensor]]
+
+
+class Damaged(ZlaunchError):
+    pass
+
+
+class AcceptedChange(BaseModel):
+    after_step: NonNegativeInt
+    key: str
+    change: str
+
+
+class RunRecord(BaseModel):
+    """What a run is, for continuing it and for exporting its checkpoints."""
+
+    spec: dict[str, Any]  # resolved
+    steps: PositiveInt
+    identity: dict[str, str]  # digests of content, by the section or key that names it
+    export: dict[str, Any]  # the task's own notes, with the base's folder as `model`
+    versions: dict[str, str]  # of the libraries
+    changes: list[AcceptedChange] = []  # those that --accept-changes has let in, oldest first
+    # `zlaunch train RUN_FOLDER` needs these two beside the spec.
+    directory: str | None = None  # where relative paths start
+    auto_keys: list[str] = []  # settled for the machine, not by the user
+
+    @property
+    def parsed_spec(self) -> Spec:
+        return stored_spec(self.spec)
+
+    @property
+    def hub_commit(self) -> str | None:
+        """The one that was trained on, if the base model came from the hub."""
+        folder = Path(self.export["model"])
+        return folder.name if folder.parent.name == "snapshots" and is_hub_id(self.spec["model"]["path"]) else None
+
+
+class Best(BaseModel):
+    """The evaluation with the lowest validation loss so far, not counting the one before step 1."""
+
+    step: PositiveInt
+    eval_loss: float
+    is_extra: bool  # its checkpoint was not due, and is kept only while it is the best
+
+
+class Position(BaseModel):
+    """Where the loop stands. The data's order and all randomness follow from the step."""
+
+    step: NonNegativeInt = 0
+    metrics: dict[str, Any] = {}  # of that step, before any evaluation
+    eval_loss_before: float | None = None
+    best: Best | None = None
+
+
+class Counters(BaseModel):
+    updates: NonNegativeInt  # the steps that were not skipped: the place in the schedule, and Adam's step
+    overflows: NonNegativeInt  # in a row
+    loss_scale: dict[str, int | float]
+
+
+class File(BaseModel):
+    bytes: int
+    xxh3_128: str
+
+
+class Manifest(BaseModel):
+    position: Position
+    counters: Counters
+    ranks: PositiveInt
+    kinds: list[Kind]
+    shapes: dict[str, list[NonNegativeInt]]
+    files: dict[str, File]
+    run: RunRecord
+
+
+def span(size: int, rank: int, ranks: int) -> range:
+    """The elements of a flattened parameter that a rank holds. The last ranks may have few or none."""
+    share = math.ceil(size / ranks)
+    return range(min(size, rank * share), min(size, (rank + 1) * share))
+
+
+def write_slices(folder: Path, rank: int, slices: Slices) -> dict[str, File]:
+    files = {}
+    for kind, tensors in slices.items():
+        path, held = folder / _file_name(kind, rank), {name: own for name, own in tensors.items() if len(own)}
+        write_tensors(path, {name: TensorInfo.of(own) for name, own in held.items()}, held.items(), math.inf)
+        files[path.name] = _synced(path)
+    return files
+
+
+def write_buffers(folder: Path, rank: int, buffers: dict[str, torch.Tensor]) -> dict[str, File]:
+    path = folder / _file_name(BUFFERS, rank)
+    path.write_bytes(safetensors.torch.save(buffers))
+    return {path.name: _synced(path)}
+
+
+def _synced(path: Path) -> File:
+    sync(path)
+    return File(bytes=path.stat().st_size, xxh3_128=file_digest(path))
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    values = {"format": FORMAT, "format_version": FORMAT_VERSION} | manifest.model_dump()
+    (folder / MANIFEST).write_text(json.dumps(values | {"checksum": digest_of(values)}) + "\n")
+    sync(folder / MANIFEST)
+
+
+class Checkpoint:
+    """Opening one checks its manifest alone. `check` reads the files."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.manifest = folder, _read_manifest(folder)
+        self.step, self.run = self.manifest.position.step, self.manifest.run
+        self.result_kind: Kind = "ema" if "ema" in self.manifest.kinds else "weights"
+        self.has_buffers = _file_name(BUFFERS, 0) in self.manifest.files
+        self._open = cache(lambda kind, rank: safe_open(folder / _file_name(kind, rank), "pt", backend="pread"))
+
+    def check(self, *kinds: Kind, sizes_only: bool = False) -> None:
+        """The files of these kinds, or of all, and the buffers."""
+        checked: list[str] = list(kinds or self.manifest.kinds)
+        if self.has_buffers:
+            checked.append(BUFFERS)
+        for kind in checked:
+            for name in (_file_name(kind, rank) for rank in range(self.manifest.ranks)):
+                try:
+                    _check_file(self.folder / name, self.manifest.files.get(name), sizes_only)
+                except OSError as error:
+                    raise unreadable(self.folder / name, error) from error
+
+    def check_shapes(self, shapes: Mapping[str, torch.Size]) -> None:
+        stored, live = ({(n, *shape) for n, shape in each.items()} for each in (self.manifest.shapes, shapes))
+        if differing := stored ^ live:
+            versions = ", ".join(f"{name} {version}" for name, version in self.run.versions.items())
+            raise ZlaunchError(
+                f"{self.folder} and the model differ in {min(differing)[0]}. It was made with {versions}."
+            )
+
+    def read(self, kind: Kind, name: str, wanted: range) -> torch.Tensor:
+        """Some elements of a flattened parameter, whichever ranks stored them."""
+        size, ranks = math.prod(self.manifest.shapes[name]), self.manifest.ranks
+        values = torch.empty(len(wanted))
+        for rank in range(ranks):
+            held = span(size, rank, ranks)
+            start, stop = max(held.start, wanted.start), min(held.stop, wanted.stop)
+            if start < stop:
+                piece = self._open(kind, rank).get_tensor(name)[start - held.start : stop - held.start]
+                values[start - wanted.start : stop - wanted.start] = piece
+        return values
+
+    def buffers(self, rank: int) -> dict[str, torch.Tensor]:
+        return self._open(BUFFERS, rank).get_tensors() if self.has_buffers else {}
+
+    def result(self, kind: Kind | None = None) -> Iterator[tuple[str, torch.Tensor]]:
+        """What the run would have saved, had it ended here. The buffers come first."""
+        trained = {name.partition(".")[0] for name in self.manifest.shapes} | set(self.run.export.get("models", ()))
+        yield from ((name, value) for name, value in self.buffers(0).items() if name.partition(".")[0] in trained)
+        for name, shape in self.manifest.shapes.items():
+            yield name, self.read(kind or self.result_kind, name, range(math.prod(shape))).view(shape)
+
+
+def _file_name(kind: str, rank: int) -> str:
+    return f"{kind}-{rank}.safetensors"
+
+
+def _check_file(path: Path, listed: File | None, size_only: bool) -> None:
+    if not listed or not path.is_file():
+        raise Damaged(f"{path.name} is missing")
+    if (size := path.stat().st_size) != listed.bytes:
+        raise Damaged(f"{path.name} has {size:,} bytes, not {listed.bytes:,}")
+    if not size_only and file_digest(path) != listed.xxh3_128:
+        raise Damaged(f"{path.name} does not match its checksum")
+
+
+def _read_manifest(folder: Path) -> Manifest:
+    try:
+        values = json.loads((folder / MANIFEST).read_bytes())
+        if values["format_version"] > FORMAT_VERSION:
+            raise UsageError(f"A newer zlaunch wrote {folder}. Upgrade zlaunch to read it.")
+        if values.pop("checksum") != digest_of(values):
+            raise Damaged(f"{MANIFEST} does not match its checksum")
+        return Manifest.model_validate(values)
+    except (FileNotFoundError, IsADirectoryError):
+        raise Damaged(f"{MANIFEST} is missing") from None
+    except OSError as error:
+        raise unreadable(folder / MANIFEST, error) from error
+    except (ValidationError, ValueError, KeyError, TypeError, RecursionError):
+        raise Damaged(f"{MANIFEST} is cut short or garbled") from None

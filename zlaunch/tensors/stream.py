@@ -1,0 +1,232 @@
+"""The vocabulary of weight streams."""
+
+import itertools
+import json
+import math
+import pickle
+import zipfile
+from collections.abc import Container, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import torch
+import xxhash
+from huggingface_hub import constants
+from safetensors import SafetensorError, safe_open
+
+from zlaunch.errors import ZlaunchError
+
+PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+SAFETENSORS_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+
+
+class TensorInfo(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "TensorInfo":
+        return cls(tuple(tensor.shape), tensor.dtype)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def meta(self) -> torch.Tensor:
+        return torch.empty(self.shape, dtype=self.dtype, device="meta")
+
+
+Layout = dict[str, TensorInfo]
+Stream = Iterable[tuple[str, torch.Tensor]]
+
+
+class Weights(Protocol):
+    """Named tensors that are read one at a time."""
+
+    @property
+    def layout(self) -> Layout: ...
+
+    def read(self, key: str, /) -> torch.Tensor: ...
+
+
+def streamed(weights: Weights) -> Stream:
+    return ((key, weights.read(key)) for key in weights.layout)
+
+
+def split_buffers(trained: Stream, parameters: Container[str]) -> tuple[dict[str, torch.Tensor], Stream]:
+    """A stream of what has trained begins with the buffers. Returns those, and the rest of it."""
+    buffers: dict[str, torch.Tensor] = {}
+    stream = iter(trained)
+    for name, value in stream:
+        if name in parameters:
+            return buffers, itertools.chain([(name, value)], stream)
+        buffers[name] = value
+    return buffers, ()
+
+
+def size_of(layout: Layout) -> int:
+    return sum(info.nbytes for info in layout.values())
+
+
+def raw_bytes(tensor: torch.Tensor) -> memoryview:
+    return tensor.detach().contiguous().reshape(-1).view(torch.uint8).numpy().data
+
+
+def checksum(tensor: torch.Tensor) -> str:
+    return xxhash.xxh3_128_hexdigest(raw_bytes(tensor))
+
+
+def is_finite(tensor: torch.Tensor) -> bool:
+    # The extremes show any NaN or infinity, with no second tensor of the same size.
+    return not tensor.numel() or not tensor.is_floating_point() or all(map(math.isfinite, tensor.aminmax()))
+
+
+# MERGED weights.outline: Models known by their shapes alone. Inside `shapes_only`, no weight is downloaded or read.
+
+
+@dataclass
+class KnownShapes:
+    layouts: dict[Path, Layout] = field(default_factory=dict)  # by folder: from the headers of files that are not here
+    assumed: set[Path] = field(default_factory=set)  # folders with no headers, whose shapes come from their config
+    to_download: dict[tuple[str, str], int] = field(default_factory=dict)  # the bytes of each repository's file
+
+
+_KNOWN_SHAPES: ContextVar[KnownShapes | None] = ContextVar("outlines", default=None)
+
+
+def known_shapes() -> KnownShapes | None:
+    """None where the weights themselves are wanted."""
+    return _KNOWN_SHAPES.get()
+
+
+@contextmanager
+def shapes_only() -> Iterator[KnownShapes]:
+    before = _KNOWN_SHAPES.set(found := KnownShapes())
+    try:
+        yield found
+    finally:
+        _KNOWN_SHAPES.reset(before)
+
+
+# MERGED weights.source: Reads a folder's weight files one tensor at a time.
+
+# A pipeline is often downloaded in its 16-bit variant alone.
+MODEL_FILES = ("model.safetensors", "pytorch_model.bin", "model.fp16.safetensors", "model.bf16.safetensors")
+DIFFUSERS_FILES = tuple(f"diffusion_pytorch_model.{name.partition('.')[2]}" for name in MODEL_FILES)
+LORA_FILE = "pytorch_lora_weights.safetensors"
+PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
+
+
+class UnreadableWeights(ZlaunchError):
+    pass
+
+
+def weight_files(folder: Path, present: Container[str], names: tuple[str, ...] = MODEL_FILES) -> list[str]:
+    """The files that the stock loader would read, given the names that are `present`. Indexes are in `folder`."""
+    for name in names:
+        if name in present:
+            return [name]
+        if (index := index_name(name)) in present:
+            return sorted(set(json.loads((folder / index).read_bytes())["weight_map"].values()))
+    raise UnreadableWeights(f"it has no {' or '.join(names[:2])}")
+
+
+def has_weights(folder: Path, names: tuple[str, ...]) -> bool:
+    try:
+        return all((folder / name).exists() for name in weight_files(folder, {p.name for p in folder.glob("*")}, names))
+    except UnreadableWeights:
+        return False
+
+
+def tensor_info(key: str, shape: Sequence[int], dtype: str) -> TensorInfo:
+    """Of an entry in a safetensors header."""
+    if dtype not in SAFETENSORS_DTYPES:
+        raise UnreadableWeights(f"{key} is stored as {dtype}, a quantized type")
+    return TensorInfo(tuple(shape), SAFETENSORS_DTYPES[dtype])
+
+
+def index_name(name: str) -> str:
+    stem, *variant, suffix = name.split(".")
+    return ".".join([stem, suffix, "index", *variant, "json"])
+
+
+class Source:
+    def __init__(self, folder: Path, names: tuple[str, ...] = MODEL_FILES, exactly: bool = False) -> None:
+        """Reads the files that the stock loader would choose by `names`, or `exactly` those."""
+        self.layout: Layout = {}
+        self._files: dict[str, Path] = {}
+        self.files: list[Path] = []
+        found = None if exactly else known_shapes()
+        if found and folder in found.layouts:
+            self.layout = dict(found.layouts[folder])
+            return
+        if found and not has_weights(folder, names) and not _is_half_copied(folder, names):
+            found.assumed.add(folder)
+            return
+        chosen = names if exactly else weight_files(folder, {path.name for path in folder.iterdir()}, names)
+        self.files = [folder / name for name in chosen]
+        for name in chosen:
+            try:
+                layout = _layout_of(folder / name)
+            except (pickle.UnpicklingError, AttributeError, LookupError, ValueError) as error:
+                raise UnreadableWeights(
+                    f"{name} is not plain weights, and other Python objects are not loaded"
+                ) from error
+            except (OSError, EOFError, RuntimeError, SafetensorError) as error:
+                cause = str(error).partition("\n")[0]
+                raise UnreadableWeights(f"{name} is missing, cut short or not plain weights ({cause})") from error
+            self.layout |= layout
+            self._files |= dict.fromkeys(layout, folder / name)
+
+    def read(self, key: str) -> torch.Tensor:
+        # No mapping stays open: its pages would count against this process until the whole model had been read.
+        path = self._files[key]
+        if path.suffix in PICKLE_SUFFIXES:
+            return _unpickled(path)[key].clone()
+        with safe_open(path, "pt", backend="pread") as file:
+            return file.get_tensor(key)
+
+
+def _is_half_copied(folder: Path, names: tuple[str, ...]) -> bool:
+    """Whether it has only some of its shards. In the hub's cache, `train` would fetch the rest."""
+    try:
+        shards = weight_files(folder, {path.name for path in folder.glob("*")}, names)
+    except UnreadableWeights:
+        return False
+    return any((folder / name).exists() for name in shards) and not folder.is_relative_to(constants.HF_HUB_CACHE)
+
+
+def _unpickled(path: Path) -> dict[str, torch.Tensor]:
+    return torch.load(path, "cpu", weights_only=True, mmap=True) if zipfile.is_zipfile(path) else _read_whole(path)
+
+
+@lru_cache(maxsize=1)
+def _read_whole(path: Path) -> dict[str, torch.Tensor]:
+    """Files from before torch 1.6 can't be mapped."""
+    return torch.load(path, "cpu", weights_only=True)
+
+
+def _layout_of(path: Path) -> Layout:
+    if path.suffix in PICKLE_SUFFIXES:
+        return {key: TensorInfo.of(tensor) for key, tensor in _unpickled(path).items()}
+    layout = {}
+    with safe_open(path, "pt", backend="pread") as file:
+        for key in file.keys():  # noqa: SIM118 (not a dict)
+            entry = file.get_slice(key)
+            layout[key] = tensor_info(key, entry.get_shape(), entry.get_dtype())
+    return layout

@@ -1,0 +1,71 @@
+"""`python -m zlaunch.training.script_rank`: what the launcher starts on each rank of `zlaunch run`."""
+
+import io
+import json
+import os
+import runpy
+import sys
+from pathlib import Path
+
+from zlaunch.errors import Stopped, ZlaunchError
+from zlaunch.host import uncollected
+from zlaunch.progress import Progress
+from zlaunch.run.events import EventLog
+from zlaunch.run.folder import RunFolder
+from zlaunch.signals import STOP, ScriptSignals
+from zlaunch.training.worker import SCRIPT_VARIABLE, report_stop, serve
+
+
+class _AlsoOnScreen(io.TextIOWrapper):
+    """Rank 0's standard output. Standard error, where libraries print, goes to the log alone."""
+
+    def __init__(self, events: EventLog) -> None:
+        super().__init__(sys.stdout.buffer, "utf-8", "replace", write_through=True)
+        self._events, self._unfinished = events, ""
+
+    def write(self, text: str) -> int:
+        *lines, self._unfinished = (self._unfinished + text).split("\n")
+        for line in lines:
+            self._events.emit("print", text=line.encode(errors="replace").decode())
+        return super().write(text)
+
+
+def main(run: RunFolder) -> None:
+    job, rank = json.loads(run.job.read_bytes()), int(os.environ["RANK"])
+    command, variables = json.loads(os.environ.pop(SCRIPT_VARIABLE))
+    os.environ.update(variables)
+    with uncollected():
+        from zlaunch.zero import group  # slow to import, so only once `serve` guards this process
+        from zlaunch.zero.scripts import ScriptSupport
+
+    timeout = job["spec"]["launch"]["timeout"]
+    group.ready_for_a_script(job["spec"]["launch"]["device"], timeout)
+    signals = ScriptSignals(timeout)
+    progress = EventLog(run.events) if rank == 0 else Progress()
+    support = ScriptSupport(run.path, timeout, progress, lambda: STOP.number, signals.call_handler)
+    signals.is_training = lambda: support.stopping.is_training
+    signals.is_in_a_step = lambda: support.meetings.is_busy
+    STOP.give_time = signals.give_time
+    if rank == 0:
+        sys.stdout = _AlsoOnScreen(EventLog(run.events))
+    script, *_ = sys.argv[:] = command
+    sys.path.insert(0, str(Path(script).resolve().parent))
+    try:
+        runpy.run_path(script, run_name="__main__")
+    except (Stopped, KeyboardInterrupt):
+        if not (support.stopping.signal or signals.handled):
+            raise
+    except SystemExit as leaving:
+        if leaving.code and not (support.stopping.signal or signals.handled):
+            *_, last_words = run.rank_log(rank).read_text(errors="replace").splitlines() or [""]
+            said = f"status {leaving.code}: {last_words}" if isinstance(leaving.code, int) else f"this: {leaving.code}"
+            raise ZlaunchError(f"On rank {rank}, {script} exited with {said[:2000]}") from None
+    support.meetings.close()
+    if number := support.stopping.signal or signals.handled:
+        report_stop(run, rank, number)
+    else:
+        support.updates.check_some_update_was_made()
+
+
+if __name__ == "__main__":
+    serve(main, tidily=True)

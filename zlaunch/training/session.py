@@ -1,0 +1,233 @@
+"""`zlaunch.Session`, for a script that keeps its own loop. `zlaunch run SPEC SCRIPT` starts it on every rank."""
+
+import json
+import math
+import os
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from PIL.Image import Image
+from torch import nn
+
+from zlaunch.data.batches import split_over_ranks
+from zlaunch.errors import Stopped, UsageError
+from zlaunch.export.result import card_facts
+from zlaunch.plan.configs import write_configs
+from zlaunch.plan.forecast import check_disk
+from zlaunch.plan.memory import resident_share
+from zlaunch.plan.needs import Sizes
+from zlaunch.plan.plan import Plan
+from zlaunch.run.events import with_null_for_nan
+from zlaunch.run.folder import RunFolder, write_json
+from zlaunch.run.heartbeat import exporting
+from zlaunch.run.metrics import samples_at
+from zlaunch.signals import STOP
+from zlaunch.spec import Spec
+from zlaunch.spec.schema import Precision
+from zlaunch.tasks.custom.export import CustomExport
+from zlaunch.tasks.custom.models import CustomModels
+from zlaunch.tensors.checkpoint import Checkpoint, Position, RunRecord
+from zlaunch.training.checkpoints import BaseGuard, Checkpoints
+from zlaunch.training.loop import take_step
+from zlaunch.training.records import RunRecords, Tracking
+from zlaunch.training.worker import RUN_VARIABLE
+from zlaunch.zero import engine as zero
+from zlaunch.zero.scripts import ScriptSupport
+
+Value = TypeVar("Value")
+Example = TypeVar("Example")
+
+
+class Session:
+    """Every rank must call the same methods, in the same order and with the same examples."""
+
+    def __init__(self) -> None:
+        if RUN_VARIABLE not in os.environ:
+            raise UsageError("A zlaunch.Session needs its ranks. Start this script with `zlaunch run SPEC SCRIPT`.")
+        ScriptSupport.is_wanted = False
+        self._run = RunFolder(Path(os.environ[RUN_VARIABLE]))
+        self._run.hold()
+        self._job = json.loads(self._run.job.read_bytes())
+        self.spec: Spec = Spec.model_validate(self._job["spec"])
+        if not self.spec.train.steps:
+            raise UsageError("A zlaunch.Session needs train.steps, for its schedule. Add that to the spec.")
+        self.output: Path = self._run.path
+        self.rank: int = int(os.environ["RANK"])
+        self.device: torch.device = (
+            torch.device("cpu")
+            if self.spec.launch.device == "cpu"
+            else torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        )
+        self._steps, self._position = self.spec.train.steps, Position()
+        self._records = RunRecords(self._run, self.rank)
+        self._models = CustomModels(self.spec, self._records)
+        self.dtype: torch.dtype = self._models.dtype
+        self._prepared: zero.Engine | None = None
+
+    def load(
+        self,
+        model_class: type,
+        path: str | Path,
+        *,
+        subfolder: str = "",
+        precision: Precision | None = None,
+        **config: Any,
+    ) -> Any:
+        """A model of transformers or diffusers, whose weights `prepare` will stream from its files into partitions."""
+        if self._prepared:
+            raise UsageError(f"This {model_class.__name__} would be outside the engine. Load it before `prepare`.")
+        return self._models.load(model_class, path, subfolder, precision, config)
+
+    def prepare(self, **models: nn.Module) -> None:
+        """Partitions all the models, trained or frozen, in one engine. Then goes on from the newest checkpoint."""
+        if self._prepared:
+            raise UsageError("`prepare` was called twice. Give it all the models at once.")
+        components, start = self._models.components(models), self._job["start"]
+        plan = self._plan(Sizes.of(components.values()))
+        self.spec, self._exporter = plan.spec, CustomExport.of(plan.spec, self._models)
+        record = RunRecord(
+            spec=plan.spec.as_written(),
+            steps=self._steps,
+            identity={"model": self._exporter.base_identity(), "command": self._job["command"]},
+            export=self._exporter.notes,
+            versions=self._job["versions"],
+            changes=self._job.get("changes", []),
+        )
+        if start and Checkpoint(self._run.checkpoint(start)).run.identity != record.identity:
+            raise UsageError(f"The run in {self.output} began from other models. Give those, or add --restart.")
+        self._models.cast()
+        write_configs(plan, self._run)  # on every rank, since none can wait for another before it has them
+        if self.rank == 0:
+            check_disk(self._run, plan, self._exporter.bytes, start, self._records)
+            write_json(self._run.record, record.model_dump())
+        self._base_guard = BaseGuard(self._exporter, record, self._run) if self.rank == 0 else None
+        derived = {
+            "Models": ", ".join(models),
+            "Trains": f"{plan.sizes.trainable:,} of {plan.sizes.parameters:,} parameters",
+        }
+        self._records.emit("summary", parameters=plan.sizes.parameters, trainable_parameters=plan.sizes.trainable)
+        self._records.emit("begin", derived=derived, steps=self._steps, unit="examples")
+        self._records.stage("Loading the weights into partitions")
+        self._prepared = zero.Engine(self._run.accelerate_config, plan.spec.launch, plan.spec.train)
+        self._prepared.prepare(components, checks_calls=True)
+        self._prepared.keep_gathered(plan.spec.zero.resident)
+        self._prepared.stop_request = lambda: STOP.number
+        self._checkpoints = Checkpoints(self._prepared, self._run, record, self._records)
+        if start:
+            self._position = self._checkpoints.restore(start)
+        self._tracking = Tracking(self._prepared, self._run, plan.spec, start, self._records)
+        self._tracking.close_after_the_main_thread()
+        self._records.stage("Training")
+        self._started = time.perf_counter()
+
+    @property
+    def steps(self) -> range:
+        """The numbers of the steps that are still to do. The first of a run is 1."""
+        return range(self._job["start"] + 1 if not self._prepared else self._position.step + 1, self._steps + 1)
+
+    def step(
+        self, loss: Callable[[list[Example]], torch.Tensor], examples: Sequence[Example], targets: int | None = None
+    ) -> float:
+        """One update on `examples`, which are those of all ranks. Returns the mean loss.
+
+        `loss` is given some of them at a time, and returns the sum of their terms. That is divided by `targets`, or
+        else by the number of examples. The step is logged, and saved if a checkpoint is due.
+        """
+        engine, train, position = self._engine, self.spec.train, self._position
+        if not len(examples) or not self.steps:
+            raise UsageError(f"Step {position.step + 1} has no examples, or lies past train.steps.")
+
+        engine.announce(f"`step` with {len(examples)} examples and {targets or len(examples)} targets")
+
+        def part(rows: list[int], counts: bool) -> torch.Tensor:
+            return loss([examples[row] for row in rows]) * (counts / (targets or len(examples)))
+
+        hand = split_over_ranks(
+            np.arange(len(examples)), np.ones(len(examples), int), engine.ranks, int(train.micro_batch_size)
+        )[self.rank]
+        # The step seeds dropout by rank. The script's own draws must stay the same on all.
+        with self._saving_when_stopped(), torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
+            losses = [partial(part, rows, counts) for rows, counts in hand]
+            metrics = take_step(engine, train, self._steps, position.step + 1, losses, self._started)
+        metrics["examples"] = len(examples)
+        position.step, position.metrics = metrics["step"], with_null_for_nan(metrics)
+        STOP.can_wait = self.spec.checkpoint.every != "never"
+        self._records.emit("step", **metrics)
+        self._records.metrics(metrics)
+        self._checkpoints.save_if_due(position)
+        STOP.can_wait &= bool(self.steps)
+        self._started = time.perf_counter()
+        return metrics["loss"]
+
+    def run(self, work: Callable[[], Value]) -> Value:
+        """Runs `generate`, a pipeline or anything else that uses the models, in eval mode and without gradients."""
+        self._engine.announce("`run`")
+        with self._saving_when_stopped(), self._engine.averaged():
+            return self._engine.run(work)
+
+    def show(self, prompt: str, sample: str | Image) -> None:
+        """Files a text or an image under the last step, for the report and the trackers. Only rank 0's is kept."""
+        if self.rank == 0:
+            if not isinstance(prompt, str) or not isinstance(sample, str | Image):
+                given = f"{type(prompt).__name__} and {type(sample).__name__}"
+                raise UsageError(f"`show` takes a prompt, and then a text or a PIL image. It was given {given}.")
+            step = self.steps.start - 1
+            self._records.sample(step, len(list(samples_at(self._run, step))), prompt, sample)
+
+    def checkpoint(self) -> None:
+        """Saves the last step now, beside those that `checkpoint.every` asks for."""
+        self._engine.announce("`checkpoint`")
+        self._checkpoints.save(self._position)
+
+    def export(self) -> Path:
+        """Gathers, saves and verifies each model that trains. Returns the folder, which is `model` in `output`."""
+        engine, position = self._engine, self._position
+        engine.announce("`export`")
+        if position.step and not engine.state.updates:
+            raise engine.overflow_error()
+        if any(engine.gather(self._run.model.exists())):
+            raise UsageError(f"{self._run.model} exists. Export once; `zlaunch export` saves any checkpoint's step.")
+        if engine.agree(bool(self._base_guard and self._base_guard.change())):
+            self._checkpoints.save(position, even_if_never=True)
+        with engine.waiting_for_all(), engine.averaged():  # so that it is there for every rank
+            if self._base_guard:
+                facts = card_facts(self.spec, {"steps": position.step, "loss": position.metrics.get("loss")})
+                with self._base_guard.exporting(position.step), exporting(self._run):
+                    results = self._exporter.save(engine.trained_weights(), self._run.results, facts, self._records)
+                self._records.emit("summary", steps=position.step, results=[asdict(result) for result in results])
+            else:
+                deque(engine.trained_weights(), maxlen=0)
+        return self._run.model
+
+    @property
+    def _engine(self) -> zero.Engine:
+        if not self._prepared:
+            raise UsageError("The models are not prepared yet. Call `prepare` first.")
+        return self._prepared
+
+    def _plan(self, sizes: Sizes) -> Plan:
+        """The activations are not known, so `auto` means a rank's whole share of the batch, and no checkpointing."""
+        train, share = self.spec.train, math.ceil(self.spec.train.batch_size / self.spec.launch.ranks)
+        rows = share if train.micro_batch_size == "auto" else train.micro_batch_size
+        if checkpointing := train.gradient_checkpointing is True:
+            self._models.enable_checkpointing()
+        train = train.but(micro_batch_size=rows, gradient_checkpointing=checkpointing)
+        zero = self.spec.zero.but(resident=resident_share(self.spec, sizes, spare=0))
+        return Plan(self.spec.but(train=train, zero=zero), sizes, self._steps, self._steps, train.batch_size)
+
+    @contextmanager
+    def _saving_when_stopped(self) -> Iterator[None]:
+        try:
+            yield
+        except Stopped as stop:
+            self._checkpoints.save(self._position)
+            self._tracking.close(stop)
+            raise

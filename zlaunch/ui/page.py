@@ -1,0 +1,182 @@
+"""The page's text. Its slow parts are kept, so that a change of status can be written at once."""
+
+import base64
+import io
+import itertools
+import json
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import lru_cache
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import yaml
+from markupsafe import Markup
+from PIL import Image
+
+from zlaunch.run.folder import RunFolder
+from zlaunch.run.metrics import History, sampled_steps, samples_at
+from zlaunch.ui.text import duration, format_number, format_quantity, plural, printable, shortened
+
+# MERGED report.gallery: The samples, by prompt and then by step. However many there are, the page takes a bounded
+# choice of them.
+
+MOST_PROMPTS = 16
+MOST_STEPS = 12
+THUMBNAIL_PIXELS = 256
+
+
+@dataclass(frozen=True)
+class Thumbnail:
+    address: str  # of the whole image, from the run folder
+    data: str
+    size: tuple[int, int]
+
+
+@dataclass
+class Gallery:
+    # A prompt that is asked twice has two rows, told apart by the number. None stands for an image that is gone.
+    rows: dict[tuple[str, int], dict[int, str | Thumbnail | None]] = field(default_factory=dict)
+    steps: int = 0
+    shown_steps: int = 0
+    has_more_prompts: bool = False
+
+
+def gallery(run: RunFolder) -> Gallery:
+    steps = sampled_steps(run)
+    shown = _spread(steps)
+    found = Gallery(steps=len(steps), shown_steps=len(shown))
+    for step in reversed(shown):  # where the prompts have changed, the newest come first
+        asked: Counter[str] = Counter()
+        for sample in itertools.islice(samples_at(run, step), MOST_PROMPTS + 1):
+            asked[sample.prompt] += 1
+            key, result = (sample.prompt, asked[sample.prompt]), sample.result
+            if key in found.rows or len(found.rows) < MOST_PROMPTS:
+                found.rows.setdefault(key, {})[step] = result if isinstance(result, str) else _thumbnail(run, result)
+            else:
+                found.has_more_prompts = True
+    return found
+
+
+def _spread(steps: list[int]) -> list[int]:
+    """The first, the last, and every 2nd, 4th or 8th. So the choice seldom changes, and thumbnails are made once."""
+    stride = 1
+    while len(steps[:-1:stride]) >= MOST_STEPS:
+        stride *= 2
+    return steps[:-1:stride] + steps[-1:]
+
+
+def _thumbnail(run: RunFolder, path: Path) -> Thumbnail | None:
+    try:
+        return Thumbnail(path.relative_to(run.path).as_posix(), *_shrunk(path, path.stat().st_mtime_ns))
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
+        return None
+
+
+@lru_cache(2 * MOST_PROMPTS * MOST_STEPS)
+def _shrunk(path: Path, _changed_at: int) -> tuple[str, tuple[int, int]]:
+    with Image.open(path) as image:
+        small = image.convert("RGB")
+    small.thumbnail((THUMBNAIL_PIXELS, THUMBNAIL_PIXELS))
+    small.save(data := io.BytesIO(), "JPEG", quality=85, subsampling=0)
+    return base64.b64encode(data.getvalue()).decode(), small.size
+
+
+RELOAD_SECONDS = 15
+MOST_SPEC_CHARACTERS = 50_000
+
+
+class Page:
+    def __init__(self, run: RunFolder) -> None:
+        self._run, self._history = run, History(run.metrics)
+        self._parts: dict[str, Any] = {}
+        files = resources.files("zlaunch.ui")
+        environment = jinja2.Environment(
+            autoescape=True,
+            trim_blocks=True,
+            lstrip_blocks=True,
+            finalize=_as_text,
+            undefined=jinja2.ChainableUndefined,
+        )
+        environment.filters |= {
+            "number": format_number,
+            "shortened": shortened,
+            "plural": plural,
+            "rounded": format_quantity,
+        }
+        constants = {"style": Markup((files / "page.css").read_text("utf-8")), "most_prompts": MOST_PROMPTS}
+        self._template = environment.from_string((files / "page.html.jinja").read_text("utf-8"), constants)
+
+    def read(self, summary: dict[str, Any]) -> None:
+        """The slow part: the new steps, the charts and the thumbnails."""
+        history = self._history
+        history.catch_up()
+        self._parts = self._parts | {
+            "step": history.step,
+            "skips": history.skips,
+            "first_skips": history.first_skips,
+            "latest": {name: series.last for name, series in history.series.items()},
+            "stretch": max((series.width for series in history.series.values()), default=1),
+            "times": _times(history),
+            "gallery": gallery(self._run),
+        }
+        from zlaunch.ui.charts import charts  # matplotlib is slow to import, and a page is of use without it
+
+        self._parts["charts"] = list(charts(history, summary.get("eval_loss_before"), summary.get("device", "")))
+
+    def text(self, summary: dict[str, Any]) -> str:
+        parts, record = self._parts, {}
+        with suppress(OSError, ValueError, TypeError):
+            record = dict(json.loads(self._run.record.read_bytes()))
+        spec = yaml.safe_dump(record["spec"], sort_keys=False, allow_unicode=True) if "spec" in record else ""
+        is_running = summary.get("status") == "running"
+        return self._template.render(
+            parts,
+            name=self._run.path.resolve().name,
+            summary=summary,
+            record=record,
+            spec=shortened(spec, MOST_SPEC_CHARACTERS),
+            figures=list(_figures(parts, summary, record.get("steps") if is_running else None)),
+            reload_seconds=RELOAD_SECONDS if is_running else None,
+            now=datetime.now().astimezone().strftime("%Y-%m-%d %H:%M:%S %Z"),
+        )
+
+
+def _as_text(value: Any) -> Any:
+    """Control characters are spelt out as on the screen, since a browser would hide or obey them."""
+    return printable(value.replace("\r\n", "\n")) if type(value) is str else value
+
+
+def _times(history: History) -> tuple[float, float] | None:
+    """The seconds of all steps, and of a recent one."""
+    if "seconds" not in history.series or not len((curve := history.series["seconds"].curve()).steps):
+        return None
+    recent = sorted(curve.mean[-21:])
+    return float(curve.mean @ curve.count), float(recent[(len(recent) - 1) // 2])
+
+
+def _figures(parts: dict[str, Any], summary: dict[str, Any], goal: int | None) -> Iterator[tuple[str, str, str]]:
+    """A label, a value and a remark for each of the page's headline figures."""
+    latest = parts.get("latest", {})
+    if "loss" in latest:
+        yield "Loss", format_number(latest["loss"]), f"at step {parts['step']:,}"
+    before = summary.get("eval_loss_before")
+    if "eval_loss" in latest:
+        yield (
+            "Validation loss",
+            format_number(latest["eval_loss"]),
+            "" if before is None else f"from {format_number(before)}",
+        )
+    elif before is not None:
+        yield "Validation loss", format_number(before), "before training"
+    if parts.get("times"):
+        total, recent = parts["times"]
+        left = f"about {duration(recent * (goal - parts['step']))} left" if goal and goal > parts["step"] else ""
+        yield "Time in steps", duration(total), left or f"{format_number(recent, 3)} s a step"
+    if (peak := summary.get("peak_memory_bytes") or latest.get("peak_memory_bytes", 0)) > 0:
+        yield "Peak memory", format_quantity(peak, "B"), "of the worst rank"

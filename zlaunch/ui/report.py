@@ -1,0 +1,117 @@
+"""Keeps report.html up to date, from a thread of the launcher. Nothing that goes wrong here reaches the run."""
+
+import os
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Self
+
+from zlaunch.errors import Stopped
+from zlaunch.progress import Progress
+from zlaunch.run.events import Summary
+from zlaunch.run.folder import STAGING_SUFFIX, RunFolder
+
+if TYPE_CHECKING:
+    from zlaunch.ui.page import Page
+
+
+SIGNATURE = b'<meta name="generator" content="zlaunch">'
+POLL_SECONDS = 1
+REFRESH_SECONDS = 10
+REST = 50  # times the CPU time of a refresh, so that refreshing takes about 2% of one core
+LAST_SECONDS = 60
+LAST_SECONDS_WHEN_STOPPED = 1.5
+
+
+class LiveReport:
+    """Enter it before the summary, so that it leaves after the final status is known."""
+
+    def __init__(self, run: RunFolder, summary: Summary, progress: Progress) -> None:
+        self._run, self._summary, self._progress = run, summary, progress
+        self._thread = threading.Thread(target=self._follow, daemon=True)
+        self._is_ending, self._writing = threading.Event(), threading.Lock()
+        self._page: Page | None = None
+        self._has_left = self._has_complained = False
+
+    def __enter__(self) -> Self:
+        if os.environ.get("MPLBACKEND", "").startswith("module://"):
+            del os.environ["MPLBACKEND"]  # a notebook sets it, and matplotlib won't import where that module is missing
+        self._thread.start()
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        self._is_ending.set()
+        try:
+            self._thread.join(LAST_SECONDS_WHEN_STOPPED if isinstance(error, Stopped) else LAST_SECONDS)
+        finally:
+            if self._thread.is_alive():  # the charts may be some steps behind, but the status must be right
+                self._write()
+            with self._writing:
+                self._has_left = True
+
+    @property
+    def _has_begun(self) -> bool:
+        """Until it is known what trains, the folder may be a plain script's, or hold a run that is refused."""
+        return "trainable_parameters" in self._summary.values
+
+    def _follow(self) -> None:
+        due, last_cost, shown, is_last = 0.0, 0.0, None, False
+        while not is_last:
+            is_last = self._is_ending.wait(POLL_SECONDS)
+            if not (is_last or time.monotonic() >= due):
+                continue
+            started = time.thread_time()
+            with self._costing_a_note():
+                if not self._has_begun or ((stamp := self._stamp()) == shown and not is_last):
+                    continue
+                shown = stamp
+                self._opened_page().read(dict(self._summary.values))
+            self._write()
+            cost = time.thread_time() - started  # one slow refresh, such as a resumed run's first, says little
+            due, last_cost = time.monotonic() + max(REFRESH_SECONDS, REST * min(cost, last_cost)), cost
+
+    def _stamp(self) -> list[int]:
+        return [path.stat().st_size for path in (self._run.metrics, self._run.events) if path.exists()]
+
+    def _opened_page(self) -> "Page":
+        from zlaunch.ui.page import Page  # a spec error should not wait for numpy and jinja
+
+        self._page = self._page or Page(self._run)
+        return self._page
+
+    def _write(self) -> None:
+        path = self._run.report
+        with self._writing, self._costing_a_note():
+            if self._has_left or not self._has_begun or self._run.is_lost:
+                return
+            text = self._opened_page().text(dict(self._summary.values))
+            with suppress(FileNotFoundError), path.open("rb") as file:
+                if SIGNATURE not in file.read(1000):
+                    self._complain(f"{path} is not zlaunch's, so it is left alone, and there is no report.")
+                    return
+            draft = path.with_name(path.name + STAGING_SUFFIX)
+            try:
+                draft.write_text(text, "utf-8")
+                draft.replace(path)
+            finally:
+                draft.unlink(missing_ok=True)
+
+    @contextmanager
+    def _costing_a_note(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not self._has_complained and not self._has_left and not self._run.is_lost:
+                with suppress(OSError):
+                    traceback.print_exc()
+                what = f"{type(error).__name__}: {error}"
+                problem = self._run.write_problem()
+                outlook = f"The run will fail too: {problem}" if problem else "The run is not affected."
+                self._complain(f"{self._run.report} could not be brought up to date ({what}). {outlook}")
+
+    def _complain(self, text: str) -> None:
+        if not self._has_complained:
+            self._has_complained = True
+            self._progress.note(text)

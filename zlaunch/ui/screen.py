@@ -1,0 +1,199 @@
+"""A run's progress: a live bar on a terminal, and plain lines anywhere else."""
+
+import itertools
+import os
+import statistics
+import sys
+import textwrap
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Self, TextIO
+
+from rich.console import Console
+from rich.progress import BarColumn, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.progress import Progress as Bars
+from rich.text import Text
+
+from zlaunch.progress import Progress
+from zlaunch.run.metrics import processed
+from zlaunch.ui.text import duration, format_quantity, plural, printable
+
+LABEL_WIDTH = 10
+PLAIN_LINE_SECONDS = 30  # when piped, a long run prints a step this often; metrics.jsonl has them all
+PLAIN_STAGE_SECONDS = 10
+PLAIN_LINES = 100
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """`zlaunch train | head` must not cost the run."""
+        self.quiet = True
+
+
+class Screen(Progress):
+    def __init__(self, out: TextIO, report: Path | None = None) -> None:
+        self._report = {"Report": str(report)} if report else {}
+        self._live = out.isatty()
+        self._console = _Console(file=out, force_terminal=self._live, soft_wrap=True, highlight=False)
+        self._bars = Bars(
+            SpinnerColumn(),
+            TextColumn("{task.description}", markup=False),
+            BarColumn(bar_width=20),
+            TextColumn("{task.fields[detail]}", markup=False),
+            TimeElapsedColumn(),
+            console=self._console,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+            disable=not self._live,
+        )
+        self._bar = self._bars.add_task("", total=None, detail="")
+        self._recent: deque[dict[str, Any]] = deque(maxlen=20)
+        self._steps_shown = itertools.count()
+        self._last_line = 0.0
+        self._first_advance: tuple[float, float] | None = None  # of this stage: when, and how much was done
+
+    def __enter__(self) -> Self:
+        if self._live:
+            self._bars.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._live:
+            with suppress(OSError):  # the terminal is gone
+                self._bars.stop()
+
+    def stage(self, text: str) -> None:
+        self._first_advance = None
+        self._bars.remove_task(self._bar)
+        self._bar = self._bars.add_task(printable(text), total=None, detail="")
+        if not self._live:
+            self._print(f"{text} ...")
+
+    def advance(self, done: float, total: float, unit: str = "") -> None:
+        now = time.monotonic()
+        began, done_before = self._first_advance = self._first_advance or (now, done)
+        detail = f"{done / max(total, 1):.0%}"
+        if unit == "bytes":
+            detail += f"  {format_quantity(done, 'B')} of {format_quantity(total, 'B')}"
+        elif unit:
+            detail += f"  {done:,.0f} of {total:,.0f} {unit}"
+        if done > done_before:
+            detail += f"  {duration((now - began) * max(0, total - done) / (done - done_before))} left"
+        self._bars.update(self._bar, completed=done, total=total, detail=detail)
+        if not self._live and now - self._last_line > PLAIN_STAGE_SECONDS:
+            self._print(detail)
+
+    def note(self, text: str) -> None:
+        self._print(f"Note: {text}", "yellow")
+
+    def say(self, text: str) -> None:
+        self._print(text)
+
+    def begin(self, derived: dict[str, str], steps: int, unit: str) -> None:
+        self._steps, self._unit = steps, unit
+        self._print("")
+        for label, text in (derived | self._report).items():
+            width = max(40, self._console.width - LABEL_WIDTH)
+            lines = textwrap.wrap(text, width, break_long_words=False, break_on_hyphens=False)
+            self._print(label.ljust(LABEL_WIDTH) + f"\n{' ' * LABEL_WIDTH}".join(lines), "dim" * (label == "Defaults"))
+        self._print("")
+
+    def show(self, event: dict[str, Any]) -> None:
+        match event:
+            case {"event": "stage", "text": text}:
+                self.stage(text)
+            case {"event": "advance", "done": done, "total": total}:
+                self.advance(done, total, event.get("unit", ""))
+            case {"event": "note", "text": text}:
+                self.note(text)
+            case {"event": "begin", "derived": derived, "steps": steps, "unit": unit}:
+                self.begin(derived, steps, unit)
+            case {"event": "print", "text": text}:
+                self.say(text)
+            case {"event": "pause", "text": text}:
+                self._bars.update(self._bar, description=text)
+            case {"event": "step"}:
+                self._step(event)
+            case {"event": "checkpoint", "step": step, "path": path}:
+                self._print(f"step {step}  saved in {path}", "dim")
+            case {"event": "evaluation", "step": step, "eval_loss": loss}:
+                self._print(f"step {step}  validation loss {_number(loss)}", "cyan")
+            case {"event": "sample", "step": step, "prompt": prompt, "answer": answer}:
+                self._print(f"step {step}  > {prompt}", "cyan")
+                self._print(textwrap.indent(answer.strip() or "(no answer)", "    "))
+
+    def finish(self, summary: dict[str, Any]) -> None:
+        self._print("")
+        if summary["skipped_steps"]:
+            self.note(f"{summary['skipped_steps']} of {summary['steps']} steps overflowed and were skipped.")
+        if "eval_loss" in summary and summary["eval_loss_before"] is not None:
+            self._print(f"Validation loss: {_number(summary['eval_loss_before'])} -> {_number(summary['eval_loss'])}")
+        self.results(summary["results"])
+        if "warning" in summary:
+            self._print(f"Warning: {summary['warning']}", "bold yellow")
+
+    def already_finished(self, result: Path, steps: int) -> None:
+        self._print(f"This run is finished, after {plural(steps, 'step')}. Its result is in {result}.", "bold green")
+        self._print("To train on, raise train.steps or train.epochs. To start again, add --restart.")
+
+    def results(self, results: list[dict[str, Any]]) -> None:
+        for result in results:
+            size = f"{result['tensors']} tensors, {format_quantity(result['bytes'], 'B')}"
+            self._print(f"Saved the {result['kind']} to {result['path']} ({size})", "bold green")
+            lines = f" To load it:\n\n{textwrap.indent(result['python'], '    ')}" if result["python"] else ""
+            self._print(f"Verified: {', '.join(result['verified'])}.{lines}\n")
+
+    def _step(self, metrics: dict[str, Any]) -> None:
+        step = metrics["step"]
+        if (shown := next(self._steps_shown)) == 1:
+            self._recent.clear()  # the first step is slow, and says little about the rest
+        self._recent.append(metrics)
+        seconds = statistics.fmean(recent["seconds"] for recent in self._recent)
+        speed = statistics.fmean(processed(recent, self._unit) for recent in self._recent) / seconds
+        detail = (
+            f"{'overflow, skipped' if metrics.get('skipped') else 'loss ' + _number(metrics['loss'])}  "
+            f"{seconds:.2f} s/step  {format_quantity(speed) if speed >= 10 else f'{speed:.2f}'} {self._unit}/s  "
+            f"{duration(seconds * (self._steps - step))} left"
+        )
+        description = f"step {step}/{self._steps}"
+        self._bars.update(self._bar, description=description, completed=step, total=self._steps, detail=detail)
+        due = step % -(-self._steps // PLAIN_LINES) == 0 or time.monotonic() - self._last_line > PLAIN_LINE_SECONDS
+        if step == self._steps or (not self._live and (due or not shown)):
+            self._print(f"{description}  {detail}")
+
+    def _print(self, text: str, style: str = "") -> None:
+        self._last_line = time.monotonic()
+        with suppress(OSError):  # a screen that is gone or full must not cost the run
+            self._console.print(Text(printable(text), style))
+
+
+def _number(value: float | None) -> str:
+    return "NaN" if value is None else f"{value:.4f}"
+
+
+# MERGED screen.noise: Keeps what libraries print off the screen.
+
+
+@contextmanager
+def noise_to(log: Path) -> Iterator[TextIO]:
+    """Sends this process's output to `log`, that of C++ code too, and yields the real standard output."""
+    streams = (sys.stdout, sys.stderr)
+    originals = [os.dup(stream.fileno()) for stream in streams]
+
+    def point_at(descriptors: list[int]) -> None:
+        for stream, descriptor in zip(streams, descriptors, strict=True):
+            stream.flush()
+            os.dup2(descriptor, stream.fileno())
+
+    with log.open("a") as file:
+        point_at([file.fileno()] * len(streams))
+    try:
+        yield open(originals[0], "w", encoding=sys.stdout.encoding, errors="backslashreplace", closefd=False)  # noqa: SIM115
+    finally:
+        point_at(originals)
+        for descriptor in originals:
+            os.close(descriptor)

@@ -1,0 +1,377 @@
+"""One rank's hold on the job's engine. Every method is collective: all ranks call it, in the same order."""
+
+import bisect
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from deepspeed.utils import safe_get_full_fp32_param
+from transformers.integrations.deepspeed import set_hf_deepspeed_config, unset_hf_deepspeed_config
+
+from zlaunch.data.prefetch import prefetch
+from zlaunch.errors import Activity, Stopped, ZlaunchError, during, in_one_line
+from zlaunch.models.component import Component, Root
+from zlaunch.plan.hardware import peak_memory
+from zlaunch.progress import Progress
+from zlaunch.spec.schema import LaunchSpec, TrainSpec
+from zlaunch.tensors.stream import PRECISIONS
+from zlaunch.zero import audit, group
+from zlaunch.zero import group as exchange
+from zlaunch.zero.audit import Lockstep
+from zlaunch.zero.ema import Ema
+from zlaunch.zero.group import catch_up
+from zlaunch.zero.internals import is_partitioned
+from zlaunch.zero.internals.partitioned import Partitioned
+from zlaunch.zero.internals.replicated import Replicated
+from zlaunch.zero.internals.stage import Stage
+from zlaunch.zero.optimizers import make_optimizer, parameter_groups
+from zlaunch.zero.state import MOMENTS, Buffers, State, restoring_buffers
+
+# MERGED zero.loading: Loads models straight into partitions. Rank 0 reads one tensor at a time, and every rank keeps
+# its slice.
+
+
+def load(
+    stage: Stage, components: Iterable[Component], config: dict[str, Any], device: torch.device, dtype: torch.dtype
+) -> None:
+    placed: set[torch.Tensor] = set()
+    # DeepSpeed keeps the parameters that train in one buffer of one type, if they are offloaded or whole.
+    one_type = "offload_param" in config["zero_optimization"] or config["zero_optimization"]["stage"] < 3
+    for component in components:
+        for parameter in component.module.parameters():
+            if parameter in placed or is_partitioned(parameter):
+                continue  # shared with an earlier model
+            # A new adapter computes in the training type too. Its fp32 master copy is the one that is saved.
+            casts = parameter.requires_grad and (one_type or parameter not in component.origins)
+            parameter.data = _value(component, parameter, device, dtype if casts else parameter.dtype)
+            stage.place(parameter)
+            placed.add(parameter)
+            catch_up(device)
+        # Buffers keep their own types: RoPE's frequencies must stay fp32.
+        for buffer in component.module.buffers():
+            buffer.data = _value(component, buffer, device, buffer.dtype)
+            if buffer.numel():
+                dist.broadcast(buffer.view(-1).view(torch.uint8), src=0)
+
+
+def _value(component: Component, tensor: torch.Tensor, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+    if dist.get_rank() != 0:
+        return torch.empty(tensor.shape, dtype=dtype, device=device)
+    value = component.read(component.origins[tensor]) if tensor in component.origins else tensor.data
+    return value.to(device, dtype).contiguous()
+
+
+Value = TypeVar("Value")
+
+MOST_OVERFLOWS_IN_A_ROW = 10
+ENGINE_COUNTERS = ("global_steps", "global_samples", "micro_steps", "skipped_steps")
+FAILURE = 1000  # a request to stop that outranks every signal's number
+FAILURE_WAIT = timedelta(seconds=10)
+
+
+class RankFailed(BaseException):
+    """A rank has met an error between steps, and asks all ranks to save. Like `Stopped`, it passes libraries."""
+
+
+@dataclass(frozen=True)
+class StepResult:
+    loss: float
+    grad_norm: float | None  # before clipping; None if the step overflowed and was skipped
+    peak_memory_bytes: int  # the worst rank's, so far
+
+
+class Engine:
+    def __init__(self, accelerate_config: Path, launch: LaunchSpec, train: TrainSpec) -> None:
+        self._accelerator = group.join(accelerate_config, launch.device, launch.timeout)
+        self._train, self._timeout = train, launch.timeout
+        self._hosts = group.between_hosts(launch.device, launch.timeout)
+        self._stops = group.for_stopping(launch.timeout)
+        self.stop_request: Callable[[], int] | None = None  # gives the signal that this rank has been sent, or FAILURE
+        self._is_in_a_call = False
+        self._failure = ""  # the error that left the engine in the middle of a call
+        self.rank: int = self._accelerator.process_index
+        self.ranks: int = self._accelerator.num_processes
+        self.device: torch.device = self._accelerator.device
+        unset_hf_deepspeed_config()
+        if train.precision == "fp32":
+            torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+
+    def prepare(self, components: Mapping[str, Component], checks_calls: bool = False) -> None:
+        """Loads all the models into partitions, under one root in one engine, and audits the outcome."""
+        self._root = Root(components)
+        audit.check_ranks_agree(self._root, self._hosts)
+        self._trained = {name: tensor for name, tensor in self._root.named_parameters() if tensor.requires_grad}
+        if not self._trained:
+            raise ZlaunchError("No parameter trains. Unfreeze some, or add an adapter.")
+        shapes = {name: parameter.shape for name, parameter in self._trained.items()}
+        scales = {own: scale for component in components.values() for own, scale in component.rate_scales.items()}
+        is_adam = self._train.optimizer == "adamw"
+        groups = parameter_groups(self._trained, self._train.weight_decay, scales if is_adam else {})
+        config = self._accelerator.deepspeed_plugin.deepspeed_config
+        self._stage = stage = Partitioned(config) if config["zero_optimization"]["stage"] == 3 else Replicated()
+        for component in components.values():
+            for block in component.blocks(self._root):
+                stage.add_block(block)
+        self._bytes = {parameter: parameter.nbytes for parameter in self._root.parameters()}
+        load(stage, components.values(), config, self.device, PRECISIONS[self._train.precision])
+        self._optimizer = make_optimizer(groups, self._train)
+        stage.start(self._root, lambda: self._accelerator.prepare(self._root, self._optimizer)[0])
+        self._engine = stage.engine
+        audit.check_engine(stage)
+        self._average = Ema(stage, self._train.ema, self._train.ema_warmup) if self._train.ema else None
+        from_files = {tensor for component in components.values() for tensor in component.origins}
+        buffers = Buffers(self._root, from_files, self.device)
+        self.state = State(stage, self._trained, shapes, self._average, self._train.optimizer == "adamw", buffers)
+        self._engine.train()
+        self._lockstep = Lockstep(self._root, self._timeout) if checks_calls else None
+        if checks_calls:
+            audit.refuse_state_dicts(self._root)
+        self._has_stepped = False
+
+    def keep_gathered(self, share: Any) -> None:
+        """That share of the weights' bytes is no longer gathered for each use. Call it once, after any `free`."""
+        if share:
+            parameters = list(self._root.parameters())
+            ends = list(itertools.accumulate(self._bytes[parameter] for parameter in parameters))
+            self._stage.keep_gathered(parameters[: bisect.bisect(ends, share * ends[-1])])
+
+    def step(self, losses: Sequence[Callable[[], torch.Tensor]], rate: float | Mapping[str, float]) -> StepResult:
+        """One update, on the sum of all ranks' `losses`. Every rank must give equally many.
+
+        The learning rate is one for all, or one for each component that trains.
+        """
+        for parameters in self._optimizer.param_groups:
+            own_rate = rate[parameters["component"]] if isinstance(rate, Mapping) else rate
+            parameters["lr"] = own_rate * parameters["rate_scale"]
+        had_least_scale = self._stage.is_at_least_scale()
+        with self._breaking_on_error(), self.state.buffers.kept_only_if(self._engine.was_step_applied):
+            total = self._passes(losses)
+        self._has_stepped = True
+        if self._engine.was_step_applied():
+            self.state.updates += 1
+            self.state.overflows = 0
+            if self._average:
+                self._average.update(self.state.updates)
+            return self._outcome(total, float(self._engine.get_global_grad_norm()))
+        self.state.overflows += 1
+        in_fp16 = self._train.precision == "fp16"
+        if had_least_scale if in_fp16 else self.state.overflows >= MOST_OVERFLOWS_IN_A_ROW:
+            raise self.overflow_error()
+        return self._outcome(total, None)
+
+    def dry_step(self, losses: Sequence[Callable[[], torch.Tensor]]) -> None:
+        """Takes the memory that `step` would, and changes nothing.
+
+        DeepSpeed makes its whole step, which is what clears the gradients. Only torch's optimizer inside it idles.
+        """
+        counters = {name: getattr(self._engine, name) for name in ENGINE_COUNTERS}
+        loss_scale = self._stage.loss_scale_state()
+        vars(self._optimizer)["step"] = lambda: None
+        with self._breaking_on_error(), self.leaving_no_trace():
+            self._passes(losses)
+        del self._optimizer.step
+        vars(self._engine).update(counters)
+        self._stage.set_loss_scale_state(loss_scale)
+
+    @contextmanager
+    def leaving_no_trace(self) -> Iterator[None]:
+        """Afterwards, the models' buffers and torch's generators are as they were."""
+        with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []), restoring_buffers(self._root):
+            yield
+
+    @contextmanager
+    def holding_room_for_optimizer(self) -> Iterator[None]:
+        """Before the first update: inside, the GPU memory that the optimizer's moments will take is in use."""
+        masters = [master for master in self._stage.masters() if master.is_cuda and self.state.has_moments]
+        room = [torch.empty_like(master) for master in masters for _ in MOMENTS]
+        yield
+        room.clear()
+
+    def _passes(self, losses: Sequence[Callable[[], torch.Tensor]]) -> torch.Tensor:
+        """The forward and backward passes of a step, and DeepSpeed's update after the last. Returns their sum."""
+        total = torch.zeros((), device=self.device)
+        for number, compute in enumerate(losses, 1):
+            self.stop_if_asked()
+            self._engine.set_gradient_accumulation_boundary(number == len(losses))
+            with self._as_zero3(), during(Activity.TRAINING):
+                loss = self._forward(compute)
+                if self._lockstep and not self._has_stepped:
+                    audit.check_loss(loss, self._root)
+                self._engine.backward(loss * self.ranks, scale_wrt_gas=False)  # the engine averages over ranks
+            audit.check_gradients_were_reduced(self._stage, self._trained)
+            self._engine.step()
+            total += loss.detach()
+        return total
+
+    def _outcome(self, loss: torch.Tensor, grad_norm: float | None) -> StepResult:
+        """Each rank's memory has a slot of its own beside the loss, so that one sum carries both."""
+        slots = torch.zeros(1 + self.ranks, dtype=torch.float64, device=self.device)
+        slots[0] = loss
+        slots[1 + self.rank].fill_(peak_memory(self.device))
+        dist.all_reduce(slots)
+        total, *peaks = slots.tolist()
+        return StepResult(total, grad_norm, int(max(peaks)))
+
+    def overflow_error(self) -> ZlaunchError:
+        wider = "Set train.precision to bf16 or fp32, or lower" if self._train.precision == "fp16" else "Lower"
+        return ZlaunchError(
+            f"The gradients overflowed (NaN or infinity) in the last {self.state.overflows} steps, so nothing is being "
+            f"learnt. {wider} train.learning_rate; keep train.max_grad_norm above 0, and add train.warmup_steps."
+        )
+
+    def run(self, work: Callable[[], Value]) -> Value:
+        """Runs anything that uses the models, such as `generate`, in eval mode and without gradients."""
+        results: list[Value] = []
+        with self._breaking_on_error():
+            self.stop_if_asked()
+            self._is_in_a_call = True
+            self._engine.eval()
+            with torch.no_grad(), self._as_zero3():
+                self._forward(lambda: results.append(work()))  # the engine's hooks accept only tensors back
+            # Weights were prefetched for a backward pass that never came.
+            self._stage.release()
+            self._engine.train()
+            self._is_in_a_call = False
+        return results[0]
+
+    def map(
+        self,
+        work: Callable[[Any], Value],
+        items: Sequence[Any],
+        load: Callable[[Any], Any] = lambda item: item,
+        progress: Progress = Progress(),  # noqa: B008 (it has no state)
+    ) -> list[Value]:
+        """Shares rank 0's `items` out, runs `work(load(item))` for each, and returns all results to all ranks."""
+        self.stop_if_asked()
+        items, results = exchange.broadcast_object(items, self._hosts), []
+        # A rank that is short repeats the last item, to stay in step.
+        own = [items[min(start + self.rank, len(items) - 1)] for start in range(0, len(items), self.ranks)]
+        for done, loaded in enumerate(prefetch(load, own), 1):
+            results.append(self.run(partial(work, loaded)))
+            progress.advance(done, len(own))
+        everyones = self.gather(results)
+        return [everyones[index % self.ranks][index // self.ranks] for index in range(len(items))]
+
+    def free(self, name: str) -> None:
+        """Gives back the memory of a frozen model that will not run again."""
+        self._stage.drop(self._root.pop(name))
+        torch.cuda.empty_cache()
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Inside, the models and `trained_weights` have the moving average, if the run keeps one."""
+        with self._breaking_on_error(), self._average.in_place_of_the_weights() if self._average else nullcontext():
+            yield
+
+    def trained_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """This rank's changed buffers, then the fp32 value of each parameter that trains, gathered as it is asked for.
+
+        All ranks must exhaust it.
+        """
+        yield from self.state.buffers.to_export().items()
+        for name, parameter in self._trained.items():
+            yield name, safe_get_full_fp32_param(parameter)
+            group.catch_up(self.device)
+
+    def sum(self, value: float | torch.Tensor) -> float:
+        return self._reduce(value, dist.ReduceOp.SUM)
+
+    def max(self, value: float) -> float:
+        return self._reduce(value, dist.ReduceOp.MAX)
+
+    def gather(self, value: Value) -> list[Value]:
+        """Every rank's small Python value."""
+        return exchange.all_gather_objects(value, self._hosts)
+
+    def agree(self, number: int) -> int:
+        """The highest of the ranks' numbers, without waiting for any GPU."""
+        tensor = torch.tensor(int(number))
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, self._hosts)
+        return int(tensor)
+
+    @contextmanager
+    def waiting_for_all(self) -> Iterator[None]:
+        """The block may take one rank longer than any timeout, as verifying a result does. The others then wait."""
+        patient = group.without_timeout()
+        yield
+        dist.all_reduce(torch.zeros(1), group=patient)
+
+    def announce(self, call: str) -> None:
+        """Raises unless every rank is about to make this same call."""
+        self._check_is_whole()
+        if self._lockstep:
+            self._lockstep.announce(call)
+
+    def stop_if_asked(self) -> None:
+        """Raises on all ranks at once. The weights change only at a step's end, so a step that it cuts is just lost."""
+        if self.stop_request:
+            request = torch.tensor(int(self.stop_request()))
+            dist.all_reduce(request, dist.ReduceOp.MAX, self._stops)
+            if number := int(request):
+                raise RankFailed() if number == FAILURE else Stopped(number)
+
+    def share_failure(self) -> bool:
+        """For a rank that has met an error outside a step. Returns whether all ranks have heard, and can save.
+
+        They hear of it in `stop_if_asked`, or fail likewise. One that waits for this rank elsewhere does neither.
+        """
+        if self._is_in_a_call and self.device.type == "cuda" and self.ranks > 1:
+            return False  # the GPU may hold gathers that will never end, and a save would queue behind them
+        try:
+            return dist.all_reduce(torch.tensor(FAILURE), dist.ReduceOp.MAX, self._stops, async_op=True).wait(
+                FAILURE_WAIT
+            )
+        except RuntimeError:
+            return False
+
+    def close(self) -> None:
+        dist.destroy_process_group()
+
+    @contextmanager
+    def _breaking_on_error(self) -> Iterator[None]:
+        """An error may leave half a step's gradients, the average in place of the weights, or the ranks out of step.
+
+        Undoing that takes collectives which the other ranks may never join, so every later call is refused instead.
+        """
+        self._check_is_whole()
+        try:
+            yield
+        except Stopped:
+            raise
+        except BaseException as error:
+            self._failure = self._failure or f"{type(error).__name__}: {in_one_line(error)}"
+            raise
+        self._check_is_whole()  # a call inside may have failed, and been caught
+
+    def _check_is_whole(self) -> None:
+        if self._failure:
+            raise ZlaunchError(
+                f"The session can't go on, since an earlier call failed halfway and its error was caught "
+                f"({self._failure}). Mend that error, or let it end the job."
+            )
+
+    def _forward(self, work: Callable[[], Any]) -> Any:
+        with self._stage.forward_context():
+            return self._engine(partial(self._lockstep.run, work) if self._lockstep else work)
+
+    def _reduce(self, value: float | torch.Tensor, operation: Any) -> float:
+        tensor = torch.as_tensor(value, dtype=torch.float64, device=self.device)
+        dist.all_reduce(tensor, operation)
+        return tensor.item()
+
+    @contextmanager
+    def _as_zero3(self) -> Iterator[None]:
+        """Models and peft ask transformers whether they are partitioned. It says yes only while the engine runs,
+        since it would also partition whatever `from_pretrained` loads, with no engine to gather it."""
+        set_hf_deepspeed_config(self._accelerator.deepspeed_plugin.dschf)
+        try:
+            yield
+        finally:
+            unset_hf_deepspeed_config()
