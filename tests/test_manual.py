@@ -1,28 +1,30 @@
 """What the manual names exists, and its commands run. tests/test_package.py runs the README's from a wheel."""
 
-import os
+import json
 import re
 import shutil
-from functools import partial
 
 import pytest
 import typer
 import yaml
 
-from tests.support import manual, tiny
-from tests.support.launchers import Launcher
+import zlaunch
+from tests.support import launchers, manual, pipelines, tiny
 from zlaunch.cli import app
 from zlaunch.spec import SpecFile
 from zlaunch.spec.explain import known_keys
 
 COMMANDS = typer.main.get_command(app).commands
-# These need the reader's own machines, images or models.
-NOT_RUN = ("launch.nodes=2", "data.path=MY_IMAGES", "runs/my-vlm", "runs/dreambooth", "output/checkpoint-500")
+RUN_ELSEWHERE = ("doctor", "run")  # by tests/test_package.py, and by the test of examples/trainer
 each_page = pytest.mark.parametrize("page", manual.PAGES, ids=lambda page: str(page.relative_to(manual.REPOSITORY)))
 
 
 def flags_of(command):
     return {flag for parameter in COMMANDS[command].params for flag in parameter.opts if flag.startswith("--")}
+
+
+def without_redirection(words):
+    return words[: words.index(">")] if ">" in words else words
 
 
 def anchors(page):
@@ -46,7 +48,7 @@ def test_commands_flags_and_keys_exist(page):
             assert set(re.findall(r"(?<![\w-])--[a-z-]+", " ".join(words))) <= flags_of(name), name
     for name, *words in manual.command_lines(page):
         if not manual.is_synopsis(words):
-            given = COMMANDS[name].make_context(name, words[: words.index(">")] if ">" in words else words).params
+            given = COMMANDS[name].make_context(name, without_redirection(words)).params
             assert {override.partition("=")[0] for override in given.get("overrides") or ()} <= known_keys().keys()
     sections = "|".join(key for key in known_keys() if "." not in key and key != "options")
     named = set(re.findall(rf"`((?:{sections})\.[a-z_.]+)[`:]", manual.prose(page)))
@@ -57,7 +59,7 @@ def test_commands_flags_and_keys_exist(page):
 def test_specs_are_valid(page, tmp_path, monkeypatch):
     """A fragment is laid over the smallest spec."""
     monkeypatch.chdir(tmp_path)
-    for name in ("examples/captain.jsonl", "train.jsonl", "my-pictures/a.png", "output/checkpoint-28500/a"):
+    for name in ("examples/captain.jsonl", "train.jsonl", "my-images/a.png", "output/checkpoint-28500/a"):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
     for block in manual.blocks(page, "yaml"):
@@ -70,37 +72,76 @@ def test_specs_are_valid(page, tmp_path, monkeypatch):
 def test_every_command_flag_and_page_is_in_the_manual():
     text = "".join(page.read_text() for page in manual.PAGES)
     lines = [line for page in manual.PAGES for line in manual.command_lines(page)]
+    links = [f"({page.relative_to(manual.REPOSITORY)})" for page in manual.GUIDES + manual.REFERENCE]
 
     assert {name for name, *_ in lines} == COMMANDS.keys()
     assert {flag for name in COMMANDS for flag in flags_of(name) if flag not in text} == set()
-    assert [page.name for page in manual.PAGES[2:] if f"(docs/{page.name})" not in manual.PAGES[0].read_text()] == []
+    assert [link for link in links if link not in manual.README.read_text()] == []
+
+
+def test_the_python_api_is_in_the_manual():
+    page = (manual.DOCS / "own-code.md").read_text()
+
+    for name in zlaunch.__all__:
+        assert f"`zlaunch.{name}`" in page
+        api = getattr(zlaunch, name)
+        members = [member for member in vars(api) | getattr(api, "__annotations__", {}) if member[0] != "_"]
+        assert [member for member in members if not re.search(rf"`(self\.)?{member}[`(]", page)] == [], name
+
+
+@each_page
+def test_install_lines_do_not_name_another_projects_package(page):
+    """The name `zlaunch` on PyPI is not ours."""
+    assert not re.search(r"pip install\s+['\"]?(zlaunch|git\+URL)", page.read_text())
+
+
+def follow(page, home, **shrunk):
+    """Writes the page's specs, with the keys of `shrunk` laid over their sections, and runs its commands in `home`."""
+    for name, spec in manual.named_specs(page).items():
+        (home / name).write_text(yaml.safe_dump(spec | {key: spec[key] | keys for key, keys in shrunk.items()}))
+    for words in manual.command_lines(page):
+        if words[0] not in RUN_ELSEWHERE and not manual.is_synopsis(words) and "launch.nodes=2" not in words:
+            done = launchers.zlaunch(*without_redirection(words), cwd=home)
+            assert (done.returncode, done.stderr) == (int(words[0] == "inspect"), ""), words
+
+
+def test_the_guides_to_training_and_serving_a_language_model(tmp_path, monkeypatch):
+    tiny.save_model(tmp_path / "Qwen/Qwen2.5-7B-Instruct", max_position_embeddings=4096)
+    shutil.copy(manual.REPOSITORY / "examples/captain.jsonl", tmp_path / "train.jsonl")
+    monkeypatch.chdir(tmp_path)
+
+    follow(manual.DOCS / "guides/lora-7b.md", tmp_path)
+    follow(manual.DOCS / "guides/serving.md", tmp_path)
+    (python,) = manual.blocks(manual.DOCS / "guides/serving.md", "python")
+    exec(python, {})
+
+    assert json.loads((tmp_path / "runs/7b/summary.json").read_text())["resumed_from"]
+
+
+def test_the_guide_to_a_diffusion_lora(tmp_path, monkeypatch):
+    pipelines.save(tmp_path / "stabilityai/stable-diffusion-xl-base-1.0", "sdxl")
+    pipelines.save_images(tmp_path / "my-images", [(32, 32)] * 4)
+    page = manual.DOCS / "guides/diffusion-lora.md"
+    monkeypatch.chdir(tmp_path)
+
+    follow(page, tmp_path, data={"resolution": pipelines.SIDE}, train={"steps": 2}, eval={"inference_steps": 2})
+    (python,) = manual.blocks(page, "python")
+    exec(python, {})
+
+    made = ("harbour.png", "runs/style/comfyui.safetensors", "runs/style/samples/step-2")
+    assert [name for name in made if not (tmp_path / name).exists()] == []
 
 
 def test_the_commands_of_the_other_pages_run(tmp_path):
-    """In the pages' order, beside the files that they name. tests/custom runs the example of `zlaunch run`."""
-    home = tmp_path / "home"
-    tiny.save_model(home / "HuggingFaceTB/SmolLM2-135M-Instruct")
+    tiny.save_model(tmp_path / "HuggingFaceTB/SmolLM2-135M-Instruct")
     for name in ("configs", "examples"):
-        shutil.copytree(manual.REPOSITORY / name, home / name)
-    shutil.copytree(manual.REPOSITORY / "tests/rescue/from-2024/lora-zero3-2ranks-empty-tensors", home / "output")
-    (home / "output/checkpoint-6").rename(home / "output/checkpoint-28500")
-    (home / "accelerate.yaml").write_text("distributed_type: DEEPSPEED\ndeepspeed_config: {zero_stage: 3}\n")
-    (home / "ds_config.json").write_text('{"zero_optimization": {"stage": 3}}')
-    readmes, *others = map(manual.command_lines, manual.PAGES)
-    lines = [
-        words[: words.index(">")] if ">" in words else words
-        for page in others
-        for words in page
-        if not (words in readmes or words[0] == "run" or manual.is_synopsis(words) or set(words) & set(NOT_RUN))
-    ]
-    lines.remove(["plan", "spec.yaml"])  # which follows the README's `init`
+        shutil.copytree(manual.REPOSITORY / name, tmp_path / name)
+    manual.copy_broken_checkpoint(tmp_path)
 
-    for number, words in enumerate(lines):
-        launcher = Launcher(tmp_path / str(number), *words, setup=partial(os.chdir, home))
-        try:
-            assert (launcher.status, launcher.err) == (0, ""), words
-        finally:
-            launcher.kill()
+    for page in [manual.DOCS / "guides/out-of-memory.md", manual.DOCS / "guides/broken-checkpoint.md"]:
+        follow(page, tmp_path)
+    for page in manual.REFERENCE:
+        follow(page, tmp_path)
 
-    made = ("spec.yaml", "big.yaml", "generated/deepspeed.json", "runs/demo/report.html", "output/rescued-28500")
-    assert [name for name in made if not (home / name).exists()] == []
+    made = ("runs/full/model/model.safetensors", "rescued/adapter_model.safetensors")
+    assert [name for name in made if not (tmp_path / name).exists()] == []

@@ -78,17 +78,18 @@ def import_from(site, hub):
 
 @pytest.mark.timeout(1200)
 def test_the_manuals_commands_run_from_the_package_and_use_nothing_of_the_checkout(tmp_path, route, site):
-    """From the wheel, every command starts cold. From git, only `init` and the first `train` do."""
+    """From the wheel, every command starts cold. From git, only `init` and `train` do."""
     base, home = hub_cache(tmp_path / "hub"), tmp_path / "home"
     (tmp_path / "sitecustomize.py").write_text(NOTE_MODULES)
     variables = os.environ | {"PYTHONPATH": f"{site}:{tmp_path}", "HF_HUB_CACHE": str(tmp_path / "hub")}
     home.mkdir()
-    shutil.copytree(REPOSITORY / "tests/rescue/from-2024/lora-zero3-2ranks-empty-tensors", home / "output")
-    (home / "output/checkpoint-6").rename(home / "output/checkpoint-28500")
+    manual.copy_broken_checkpoint(home)
+    lines = manual.command_lines(manual.README) + manual.command_lines(manual.DOCS / "guides/broken-checkpoint.md")
+    lines += [["doctor"], ["rehearse", "spec.yaml"], ["export", "runs/spec/model", "merged", "--merge"]]
 
     said = {}
-    for words in manual.command_lines(REPOSITORY / "README.md"):
-        if route == "wheel" or "train" not in said:
+    for words in lines:
+        if route == "wheel" or words[0] in ("init", "train"):
             line = [site / "bin/zlaunch", *words]
             done = subprocess.run(line, cwd=home, env=variables, capture_output=True, text=True, timeout=jobs.TIMEOUT)
         else:
@@ -100,7 +101,7 @@ def test_the_manuals_commands_run_from_the_package_and_use_nothing_of_the_checko
     assert "zlaunch export" in said["inspect"]
     assert "<svg" in (home / "runs/spec/report.html").read_text()
     assert oracle.load(home / "runs/spec/model", base).peft_config["default"].r == 16
-    assert (home / "runs/merged/merged/model.safetensors").exists()
+    assert (home / "merged/model.safetensors").exists()
     assert (home / "rescued/adapter_model.safetensors").exists()
     for process in ("launcher", "0"):
         loaded = (tmp_path / f"modules-{process}").read_text()
@@ -121,7 +122,7 @@ def test_init_works_from_the_package_and_without_torch(tmp_path, site, monkeypat
             timeout=60,
             check=True,
         )
-        assert f"{site}/zlaunch/starter" in done.stderr
+        assert f"{site}/zlaunch/init" in done.stderr
         assert "import 'torch'" not in done.stderr
         assert SpecFile(Path(f"{task}.yaml")).spec.task == task
     assert Path("captain.jsonl").read_bytes() == (REPOSITORY / "examples/captain.jsonl").read_bytes()
