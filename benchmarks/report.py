@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from zlaunch.files import write_json
 from zlaunch.run.events import append_line
-from zlaunch.run.folder import RunFolder, write_json
+from zlaunch.run.folder import RunFolder
 from zlaunch.ui.page import Page
 
 STEPS, PROMPTS, SAMPLINGS = 1_000_000, 16, 200

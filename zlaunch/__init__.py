@@ -7,23 +7,16 @@ import pkgutil
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from zlaunch.tasks.base import Batch, Runner
-    from zlaunch.tasks.custom.task import CustomTask
+    from zlaunch.api import Batch, CustomTask, Runner
     from zlaunch.training.session import Session
 
 __version__ = "0.2.0"
 __all__ = ["Batch", "CustomTask", "Runner", "Session"]
 
-_HOMES = {
-    "Batch": "tasks.base",
-    "CustomTask": "tasks.custom.task",
-    "Runner": "tasks.base",
-    "Session": "training.session",
-}
-
 
 def __getattr__(name: str) -> Any:
-    """They import torch, which `--help` and spec errors must not wait for."""
-    if name not in _HOMES:
+    """Imports the public names on first use. They need torch, which `--help` and spec errors must not wait for."""
+    if name not in __all__:
         raise AttributeError(f"module 'zlaunch' has no attribute {name!r}")
-    return pkgutil.resolve_name(f"zlaunch.{_HOMES[name]}:{name}")
+    module = "zlaunch.training.session" if name == "Session" else "zlaunch.api"
+    return pkgutil.resolve_name(f"{module}:{name}")

@@ -8,11 +8,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
-from uuid import uuid4
 
 import xxhash
 
 from zlaunch.errors import UsageError
+from zlaunch.files import atomic_write
 
 WORTH_REMEMBERING = 10**8  # bytes
 
@@ -75,18 +75,6 @@ def remembered_digest(path: Path) -> str:
     if note.exists() and (digest := note.read_text()):
         return digest
     digest = file_digest(path)
-    with suppress(OSError), drafted(note) as draft:
+    with suppress(OSError), atomic_write(note) as draft:
         draft.write_text(digest)
     return digest
-
-
-@contextmanager
-def drafted(path: Path) -> Iterator[Path]:
-    """Yields where to write the file `path`. Other ranks and jobs see it whole or not at all."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f"{uuid4().hex}.draft{path.suffix}")
-    try:
-        yield draft
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

@@ -64,8 +64,8 @@ STDERR = 2
 
 def data(spec_path: Path, overrides: Sequence[str] = (), rows: str | None = None, as_json: bool = False) -> None:
     spec_file = SpecFile(spec_path, overrides)
-    if spec_file.spec.task not in ("sft", "dpo"):
-        raise UsageError(f"`zlaunch data` shows the sequences of `sft` and `dpo`. For {spec_path}, use `zlaunch plan`.")
+    if not spec_file.spec.is_language_model:
+        raise UsageError(f"`zlaunch data` shows a language model's sequences. For {spec_path}, use `zlaunch plan`.")
     ranges = None if rows is None else [_range(part, rows) for part in rows.split(",")]
     check_versions()
     with os.fdopen(os.dup(STDERR), "w", errors="backslashreplace") as notes, quietly() as out, uncollected():
@@ -125,7 +125,7 @@ def plan(
 
 def rehearse(spec_path: Path, overrides: Sequence[str] = ()) -> None:
     spec_file = SpecFile(spec_path, overrides)
-    if spec_file.spec.is_own_code:
+    if spec_file.spec.is_custom:
         raise UsageError(
             f"{spec_file.origin('task')}: `task`: your own code builds this job's models, so zlaunch can't shrink "
             "them. Give it small ones, and train with launch.device=cpu train.steps=3 and another output."

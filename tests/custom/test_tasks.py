@@ -22,6 +22,7 @@ DISTIL = f"{Path(__file__).parents[2]}/examples/distil/task.py:Distil"
 # A loaded body, and a new head that shares its embedding and has a frozen layer and a buffer of its own.
 TASK = """
 import copy
+import sys
 import torch
 from torch import nn
 from transformers import AutoModel
@@ -59,6 +60,13 @@ class Mine(zlaunch.CustomTask):
     def sample(self, prompts, runner):
         rows = [{"prompt": prompt, "completion": ""} for prompt in prompts]
         return [f"{runner.run(lambda: loss_of(self.body, self.head, [row])):.3f}" for row in rows]
+
+
+# Every job of this task shows that a user's names can't clash with those of the internal `Task`.
+from zlaunch.tasks.base import Task
+
+for name in {*vars(Task), *Task.__annotations__} - {*dir(zlaunch.CustomTask), "spec"}:
+    setattr(Mine, name, property(lambda self, name=name: sys.exit(f"zlaunch used the task's own {name}")))
 """
 
 
@@ -207,7 +215,6 @@ def test_ranks_that_call_different_modules_are_told_which(tmp_path, llama, data)
         ("", "data.max_length=9", "has no meaning for"),
         ("del self.body.layers[1:]", "", r"layers\.1\..* is no longer as its files have it"),
         ("nn.init.zeros_(self.body.norm.weight)", "", r"norm\.weight was set in the LlamaModel"),
-        ("self.examples = []", "", r"zlaunch itself sets `self\.examples`"),
         ("self.load(AutoModel, self.spec.model.path, colour=1)", "", "has no colour"),
         ("self.columns = ['label']", "", r"rows\.jsonl:1: this row has no label"),
     ],
@@ -219,13 +226,21 @@ def test_what_is_wrong_is_named_before_any_rank_starts(tmp_path, llama, data, mo
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("mine.py:Other", "no class Other"), ("mine.py:Half", "no method loss"), ("no.py:A", "no file")],
+    [
+        ("mine.py:Other", "no class Other"),
+        ("mine.py:Half", "no method loss"),
+        ("mine.py:Built", "must take no arguments"),
+        ("no.py:A", "no file"),
+    ],
 )
 def test_a_wrong_class_is_named(tmp_path, name, message):
     code = """
         import zlaunch
         class Half(zlaunch.CustomTask):
             def models(self): ...
+        class Built(Half):
+            def __init__(self, spec, inputs, progress): ...
+            def loss(self, batch, device): ...
     """
     (tmp_path / "mine.py").write_text(textwrap.dedent(code))
     (tmp_path / "spec.yaml").write_text(f"task: {tmp_path / name}\noutput: {tmp_path / 'run'}")

@@ -306,7 +306,7 @@ def test_a_custom_task_tells_an_edited_dataset_and_keeps_the_identity_that_check
             jobs.write_spec(tmp_path, llama, tmp_path / answer, task=f"{tmp_path}/mine.py:Mine"),
             ["train.precision=fp32"],
         ).spec
-        identities.append(task_class(spec.task)(spec, {}, Progress()).identity()["data"])
+        identities.append(task_class(spec)(spec, {}, Progress()).identity()["data"])
 
     assert identities[0] != identities[1]
     stored = digest_of([[datasets.load_from_disk(tmp_path / "old")._fingerprint], [0]])

@@ -9,8 +9,9 @@ import yaml
 
 from tests.support import faults, jobs, oracle
 from zlaunch.errors import Activity
+from zlaunch.files import write_json
 from zlaunch.launch.diagnosis import Died, OutOfMemory, first_cause
-from zlaunch.run.folder import RunFolder, write_json
+from zlaunch.run.folder import RunFolder
 
 ECC = "CUDA error: uncorrectable ECC error encountered"
 

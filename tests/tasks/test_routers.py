@@ -9,10 +9,10 @@ from tests.support.files import tensors_in
 from tests.support.older import forget_keys
 from tests.support.sweeps import each, sweep
 from zlaunch.adapters.lora import add_lora
+from zlaunch.api import Batch
 from zlaunch.errors import UsageError
 from zlaunch.models.pretrained import Pretrained
 from zlaunch.spec.schema import LoraSpec
-from zlaunch.tasks.base import Batch
 from zlaunch.tasks.language.loss import Balancing, TokenLosses
 
 # Their routers are: a bare weight that peft targets, twice; holders of a Linear, three times; a Linear itself.

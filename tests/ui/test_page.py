@@ -20,8 +20,9 @@ from PIL import Image
 
 from tests.support import pages
 from zlaunch.errors import Stopped, UsageError, ZlaunchError
+from zlaunch.files import write_json
 from zlaunch.run.events import Summary
-from zlaunch.run.folder import RunFolder, write_json
+from zlaunch.run.folder import RunFolder
 from zlaunch.run.metrics import Series
 from zlaunch.training.records import RunRecords
 from zlaunch.ui import charts, report

@@ -17,7 +17,8 @@ from zlaunch.errors import UsageError, some_of
 from zlaunch.models.component import Component, make_placeholder
 from zlaunch.models.pretrained import Pretrained
 from zlaunch.models.stored import Stored
-from zlaunch.spec.schema import EVERY_LINEAR_LAYER, LoraSpec
+from zlaunch.registry import EVERY_LINEAR_LAYER
+from zlaunch.spec.schema import LoraSpec
 from zlaunch.tensors.stream import known_shapes
 
 ADAPTER = "default"

@@ -15,7 +15,8 @@ from zlaunch.adapters.saved import ADAPTER_FILE, DoesNotFit, SavedAdapter, lora_
 from zlaunch.errors import UsageError, some_of
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.models.stored import Stored
-from zlaunch.spec.schema import EVERY_LINEAR_LAYER, LoraSpec
+from zlaunch.registry import EVERY_LINEAR_LAYER
+from zlaunch.spec.schema import LoraSpec
 from zlaunch.tensors.stream import LORA_FILE, PRECISIONS, Layout, Source, Stream, TensorInfo, known_shapes, streamed
 from zlaunch.tensors.writer import VerificationError, verify_tensors, write_tensors
 

@@ -9,7 +9,8 @@ from pathlib import Path
 from zlaunch.doctor.findings import CheckResult, Figure, crashed
 from zlaunch.doctor.jobs import run_check
 from zlaunch.errors import ZlaunchError
-from zlaunch.run.folder import RunFolder, write_json
+from zlaunch.files import write_json
+from zlaunch.run.folder import RunFolder
 from zlaunch.training.worker import serve
 from zlaunch.ui.text import format_quantity, plural
 

@@ -32,12 +32,13 @@ from zlaunch.doctor.kernels import KERNELS, relative_error
 from zlaunch.doctor.plain_loop import Metrics
 from zlaunch.doctor.references import PLAIN_LOOP, Errand, answers
 from zlaunch.errors import ZlaunchError
+from zlaunch.files import write_json
 from zlaunch.job.train import train_unattended
 from zlaunch.plan.hardware import Machine
 from zlaunch.plan.memory import PROCESS, Memory
 from zlaunch.plan.plan import Plan
 from zlaunch.progress import Progress
-from zlaunch.run.folder import RunFolder, write_json
+from zlaunch.run.folder import RunFolder
 from zlaunch.ui.text import plural
 
 # MERGED doctor.comparisons: Turns what was measured into findings: the limits, the methods and the fixes.

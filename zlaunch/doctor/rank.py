@@ -8,8 +8,9 @@ import signal
 from pydantic import TypeAdapter
 
 from zlaunch.doctor.jobs import CHECKPOINT_STEP, LONGEST_LAUNCH_SECONDS, ORDERS, TIMEOUT_SECONDS, Job
+from zlaunch.files import write_json
 from zlaunch.host import uncollected
-from zlaunch.run.folder import RunFolder, write_json
+from zlaunch.run.folder import RunFolder
 from zlaunch.training import rank as train
 from zlaunch.training.worker import serve
 

@@ -14,9 +14,10 @@ from pydantic import TypeAdapter
 
 from zlaunch.doctor.jobs import LONGEST_LAUNCH_SECONDS, TIMEOUT_SECONDS, Job, run_check
 from zlaunch.errors import ZlaunchError
+from zlaunch.files import write_json
 from zlaunch.progress import Progress
 from zlaunch.run.events import EventLog, following
-from zlaunch.run.folder import RunFolder, write_json
+from zlaunch.run.folder import RunFolder
 from zlaunch.training.worker import serve
 
 PLAIN_LOOP = "plain loop"

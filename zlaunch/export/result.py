@@ -7,15 +7,20 @@ import ast
 import json
 import re
 import textwrap
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import yaml
 
 from zlaunch import __version__
 from zlaunch.models.side_files import files_in
+from zlaunch.progress import Progress
+from zlaunch.run.folder import Places
 from zlaunch.spec import Spec, paths
 from zlaunch.spec.paths import is_hub_id
+from zlaunch.tensors.stream import Stream
 
 
 def card_facts(spec: Spec, outcome: dict[str, Any]) -> dict[str, Any]:
@@ -82,3 +87,33 @@ def published_base(path: str, revision: str | None = None) -> dict[str, str | No
         return {"base_model_name_or_path": found["repo"].replace("--", "/"), "revision": found["commit"]}
     # peft's Auto classes load the base by this name, from whichever directory they run in.
     return {"base_model_name_or_path": str(Path(path).resolve()), "revision": None}
+
+
+READ_BACK = ["keys", "shapes", "checksums", "finite values"]  # what is verified of every result
+
+
+@dataclass(frozen=True)
+class Result:
+    """A folder or file that was written and verified."""
+
+    path: str
+    kind: str
+    tensors: int
+    bytes: int
+    verified: list[str]
+    python: str  # the lines that load it, if Python does
+
+
+class Exporter(Protocol):
+    """Turns what trained into results. It needs no data, so `zlaunch export` can build one for a checkpoint."""
+
+    bytes: int  # of all that `save` writes
+
+    def base_identity(self) -> str:
+        """A digest of the model that training began from."""
+
+    def bases(self) -> dict[str, Callable[[], str]]:
+        """Each model that `save` reads, by its path or hub id, with what gives a digest of its files as they are."""
+
+    def save(self, trained: Stream, places: Places, facts: dict[str, Any], progress: Progress) -> list[Result]:
+        """`trained` has values named `component.parameter`. `facts` go on the model card."""

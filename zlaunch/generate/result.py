@@ -91,4 +91,4 @@ def _run_around(path: Path) -> RunFolder | None:
 
 def _record_of(run: RunFolder) -> RunRecord | None:
     record = record_of(run)
-    return record if record and not record.parsed_spec.is_own_code else None
+    return record if record and not record.parsed_spec.is_custom else None

@@ -217,8 +217,7 @@ def _check_the_others(leader: Leader, spec: Spec, run: RunFolder, progress: Prog
     progress.stage("Checking the other nodes")
     with ExitStack() as probes:
         probe = probes.enter_context(probe_in(run.logs))
-        # A diffusion job's ranks fill the cache for each other. In any other, each node prepares its own.
-        in_cache = probes.enter_context(probe_in(cache_folder())) if spec.task == "diffusion" else None
+        in_cache = probes.enter_context(probe_in(cache_folder())) if spec.modality.shares_cache else None
         leader.say(question={"output": str(probe), "cache": in_cache and in_cache.name})
         ranks, answers = _ranks_here(spec), leader.answers()
     if apart := [leader.name(number) for number, answer in answers.items() if not answer["output"]]:

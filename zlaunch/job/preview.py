@@ -32,7 +32,7 @@ from zlaunch.spec import Spec, SpecFile
 from zlaunch.tasks import task_class
 from zlaunch.tasks.base import Activations, Task
 from zlaunch.tasks.language import data
-from zlaunch.tasks.language.sft import Sft
+from zlaunch.tasks.language.base import LanguageTask
 from zlaunch.tasks.language.tokenizer import Tokenization, position_limit
 from zlaunch.tensors.stream import shapes_only
 from zlaunch.ui.plan import CLOSES, OPENS, example_values, marked
@@ -54,7 +54,7 @@ class Planner:
         self._path, self._overrides, self._notes = spec_path, list(overrides), _Notes()
         self._built: dict[tuple[Change, ...], tuple[Spec, Needs] | None] = {}
         self._unpacked: dict[tuple[Change, ...], Task] = {}
-        self._sides = 0  # of an example, where its rows can be cut without building the task again
+        self._packs = False  # Packed rows can be cut without building the task again.
         given = SpecFile(spec_path, overrides).spec
         self._run = RunFolder(Path(given.output))
         self._earlier: StoredRun | None = None
@@ -77,9 +77,8 @@ class Planner:
             plan, self._built[()] = budget.plan(task, needs, self._machine), (task.spec, needs)
             notes.texts += budget.notes()
             download, assumed = sum(outlines.to_download.values()), sorted(outlines.assumed)
-            sides = task.sides if isinstance(task, Sft) else 1
-            self._sides = sides if task.spec.train.packing is True else 0
-            longest = needs.longest // sides
+            self._packs = task.spec.train.packing is True
+            longest = needs.longest // task.spec.task_row.sequences
             found = [] if plan.memory and plan.memory.fits else remedies(spec_file.spec, plan, longest, self._replan)
         try:
             outlook = self._outlook(plan)
@@ -112,7 +111,7 @@ class Planner:
         return Outlook("continue", earlier.step, f"`train` would continue from {where}, {proviso}.")
 
     def _task(self, spec: Spec, progress: Progress) -> Task:
-        spec, kind = with_plain_adapter(self._machine.resolve(spec), progress), task_class(spec.task)
+        spec, kind = with_plain_adapter(self._machine.resolve(spec), progress), task_class(spec)
         return kind(spec, kind.prepare_sample(spec, progress), progress)
 
     def _replan(self, results: tuple[Change, ...], speed: tuple[Change, ...]) -> Plan | None:
@@ -128,8 +127,8 @@ class Planner:
             settled, needs = self._needs(of_models)
             if of_models == results:
                 return plan_of(settled, needs)
-            if self._sides:  # a packed token costs the same in a row of any length
-                return plan_of(settled, needs.cut_to(self._sides * (spec.data.max_length or 0)))
+            if self._packs:  # a packed token costs the same in a row of any length
+                return plan_of(settled, needs.cut_to(spec.task_row.sequences * (spec.data.max_length or 0)))
             idle = replace(needs, activations=Activations(0, 0))
             if (memory := plan_of(settled, idle).memory) and not memory.fits:  # spares building it in vain
                 return None
@@ -141,7 +140,7 @@ class Planner:
         if changes not in self._built:
             self._built[changes] = None
             if changes[-1].key == "model.quantize" and (task := self._unpacked.pop(changes[:-1], None)):
-                cast(Sft, task).quantize()  # which is quicker than adding its LoRA again
+                cast(LanguageTask, task).quantize()  # which is quicker than adding its LoRA again
             else:
                 task = self._unpacked[changes] = self._task(self._spec_with(changes), Progress())
             self._built[changes] = task.spec, Needs.of(task)
@@ -172,7 +171,7 @@ def show_data(spec_file: SpecFile, ranges: list[range] | None, as_json: bool, ou
         given = spec_file.spec.data
         if spec.data not in (given, given.but(max_length=position_limit(reader.config))):
             screen.note(f"These are the sequences of the run in {spec.output}, under the settings that it began with.")
-        prepared = data.prepare(spec, reader, cast(type[Sft], task_class(spec.task)).layouts, screen)
+        prepared = data.prepare(spec, reader, cast(type[LanguageTask], task_class(spec)).layouts, screen)
         records = TokenCache.open(Path(prepared["train"]))
         row_of = records.row_numbers()
         shown, validation = data.split(spec, prepared)

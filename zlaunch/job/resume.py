@@ -11,16 +11,15 @@ from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
-from zlaunch.cache import drafted
 from zlaunch.errors import UsageError, some_of
+from zlaunch.files import DRAFT_SUFFIX, atomic_write, draft_of
 from zlaunch.models.component import Component, Root
 from zlaunch.progress import Progress
 from zlaunch.run.events import stored_summary
-from zlaunch.run.folder import STAGING_SUFFIX, RunFolder, first_free
+from zlaunch.run.folder import RunFolder, first_free
 from zlaunch.spec import Spec, SpecFile
 from zlaunch.spec.load import flat, with_stored_values
 from zlaunch.tensors.checkpoint import AcceptedChange, Checkpoint, Damaged, Manifest, RunRecord
-from zlaunch.tensors.writer import draft_of
 from zlaunch.training.schedule import learning_rate
 from zlaunch.training.trackers import TRACKERS
 
@@ -30,7 +29,7 @@ from zlaunch.training.trackers import TRACKERS
 
 def drop_drafts(run: RunFolder, has_checkpoint: bool) -> None:
     """What a kill left half written. With no checkpoint, the draft of a result may be all that there is."""
-    drafts = [*run.checkpoints.glob(f"step-*{STAGING_SUFFIX}"), *run.samples.glob(f"step-*{STAGING_SUFFIX}")]
+    drafts = [*run.checkpoints.glob(f"step-*{DRAFT_SUFFIX}"), *run.samples.glob(f"step-*{DRAFT_SUFFIX}")]
     for draft in drafts + [draft_of(result) for result in run.results if has_checkpoint]:
         _delete(draft)
 
@@ -77,7 +76,7 @@ def _cut_metrics(path: Path, step: int) -> dict[str, Any] | None:
     if not path.exists():
         return None
     last = None
-    with path.open("rb") as file, drafted(path) as draft, draft.open("wb") as kept:
+    with path.open("rb") as file, atomic_write(path) as draft, draft.open("wb") as kept:
         for text in file:
             with suppress(ValueError, KeyError, TypeError):  # a line that a kill or a full disk tore
                 if (line := json.loads(text))["step"] <= step:
@@ -193,8 +192,7 @@ def _is_same_content(stored: str | None, wanted: str | None) -> bool:
 def _on_other_data(stored: RunRecord, wanted: RunRecord, place: str, settings: list[str]) -> str:
     """A record has a digest of what trains, and that depends on more than the files."""
     spec = wanted.parsed_spec
-    is_text = spec.task in ("sft", "dpo")
-    what = "tokens" if is_text else "examples"
+    what = "tokens" if spec.is_language_model else "examples"
     if any(is_under(key, ("data", "model", "options", "train.seed")) for key in settings):
         return f"`data.path`: {place} now gives other {what}"
     before, now = stored.versions.get("zlaunch"), wanted.versions.get("zlaunch")
@@ -203,7 +201,7 @@ def _on_other_data(stored: RunRecord, wanted: RunRecord, place: str, settings: l
             f"zlaunch {before} stored this run, and this release, {now}, makes other {what} of {place}. Unless you "
             "have edited the data, that is a correction in how rows are read; CHANGELOG.md lists them"
         )
-    or_else = ", or the tokenizer or its chat template has" if is_text else ""
+    or_else = ", or the tokenizer or its chat template has" if spec.is_language_model else ""
     return f"`data.path`: the content of {place} has changed{or_else}"
 
 
@@ -369,7 +367,7 @@ class StoredRun:
 
     def _place_of(self, result: Path) -> Path:
         """The run may have moved since it wrote that path."""
-        is_one_of_several = self.record.parsed_spec.is_own_code and len(self.record.export["models"]) > 1
+        is_one_of_several = self.record.parsed_spec.is_custom and len(self.record.export["models"]) > 1
         return (self.run.model if is_one_of_several else self.run.path) / result.name
 
 

@@ -11,6 +11,7 @@ import yaml
 
 from zlaunch.cache import digest_of
 from zlaunch.errors import Stopped, UsageError, ZlaunchError, some_of
+from zlaunch.files import write_json
 from zlaunch.job.context import follow_restarts
 from zlaunch.job.resume import StoredRun, drop_drafts, drop_reports, forget_stored_run, rewind
 from zlaunch.launch.diagnosis import Died
@@ -23,7 +24,7 @@ from zlaunch.plan.hardware import Machine
 from zlaunch.rescue.examine import as_text, report_on, saves_in
 from zlaunch.rescue.finding import holds_a_save
 from zlaunch.run.events import Event, Summary, following
-from zlaunch.run.folder import RunFolder, write_json
+from zlaunch.run.folder import RunFolder
 from zlaunch.spec import Spec, SpecFile
 from zlaunch.spec.schema import TrainSpec
 from zlaunch.training.worker import SCRIPT_VARIABLE

@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from zlaunch.errors import Activity, Stopped, UsageError, ZlaunchError
+from zlaunch.files import write_json
 from zlaunch.job.context import auto_keys, follow_restarts
 from zlaunch.job.resume import OBSTACLES, PLACES, StoredRun, drop_drafts, forget_stored_run, is_under, rewind
 from zlaunch.launch.diagnosis import Died, NeedsCache, OutOfMemory
@@ -26,10 +27,9 @@ from zlaunch.plan.remedies import Change, changes_for, check_longest_row_fits
 from zlaunch.progress import Progress
 from zlaunch.rescue.export import with_plain_adapter
 from zlaunch.run.events import Event, Summary, following
-from zlaunch.run.folder import RunFolder, write_json
+from zlaunch.run.folder import RunFolder
 from zlaunch.spec import Spec, SpecFile
 from zlaunch.tasks import task_class
-from zlaunch.tasks.language.sft import Sft
 from zlaunch.tensors.checkpoint import RunRecord
 from zlaunch.training.checkpoints import export_command
 from zlaunch.ui.plan import derived_lines, plan_notes
@@ -103,14 +103,14 @@ def _changes(activity: Activity, given: Spec, plan: Plan, longest: int, machine:
     if plan.checkpoint_bytes / plan.ranks < NEGLIGIBLE * machine.gpu_memory:  # as with most LoRAs
         useless.add("zero.offload=optimizer")
     changes = list(changes_for(given, spec, longest))
-    if spec.is_own_code:  # there, `auto` is the most, and a loss that couples examples depends on the split
+    if spec.is_custom:  # there, `auto` is the most, and a loss that couples examples depends on the split
         changes = [change for change in changes if change.key not in _OF_A_PASS]
         if plan.micro_batch_size > 1:
             changes.append(Change(f"train.micro_batch_size={plan.micro_batch_size // 2}", 0, "more micro-batches"))
         if not spec.train.gradient_checkpointing:
             changes.append(Change("train.gradient_checkpointing=true", 3, "each block of a loaded model runs twice"))
     if activity is Activity.SAMPLING:
-        if spec.task in ("sft", "dpo") and spec.eval.max_new_tokens > 1:
+        if spec.is_language_model and spec.eval.max_new_tokens > 1:
             changes.append(Change(f"eval.max_new_tokens={spec.eval.max_new_tokens // 2}", 0, "shorter samples"))
         changes.append(Change("eval.prompts=null", 0, "no samples"))
     return (change for change in changes if change.key not in _NO_HELP[activity] and change.override not in useless)
@@ -190,7 +190,7 @@ def _tighten(
     """Returns the note that says what changes. If nothing can, it raises `failure` with the keys to set."""
     if tighter := budget.tighten(failure.activity, machine.memory_per_rank(plan.spec)):
         return going_on(failure, plan, *tighter)
-    longest = budget.longest // getattr(task_class(plan.spec.task), "sides", 1)
+    longest = budget.longest // plan.spec.task_row.sequences
     failure.args = (giving_up(failure, spec_file, plan, longest, machine, run),)
     raise failure
 
@@ -211,12 +211,12 @@ def prepare_job(
     run.check_is_ours()
     earlier = StoredRun.find(run, screen)
     spec = machine.resolve(earlier.with_its_choices(spec_file) if earlier else spec_file.spec)
-    inputs = task_class(spec.task).prepare(with_plain_adapter(spec, screen), screen)
+    inputs = task_class(spec).prepare(with_plain_adapter(spec, screen), screen)
     screen.stage("Checking the model")
-    task = task_class(spec.task)(spec, inputs, screen)
+    task = task_class(spec)(spec, inputs, screen)
     plan = budget.plan(task, needs := Needs.of(task), machine)
-    if isinstance(task, Sft) and not (spec.data.max_length or is_restart) and plan.memory and not plan.memory.fits:
-        check_longest_row_fits(task.spec, needs, task.sides, machine)
+    if spec.is_language_model and not (spec.data.max_length or is_restart) and plan.memory and not plan.memory.fits:
+        check_longest_row_fits(task.spec, needs, machine)
     screen.stage("Fingerprinting the model and the data")
     record = RunRecord(
         spec=plan.spec.as_written(),
@@ -288,9 +288,9 @@ def _prepare_this_node(spec_file: SpecFile, run: RunFolder, screen: Screen) -> R
         look_afresh(folder)
     record = RunRecord.model_validate_json(run.record.read_bytes())
     spec = Machine.detect().resolve(StoredRun(run, record).with_its_choices(spec_file))
-    inputs = task_class(spec.task).prepare(with_plain_adapter(spec, screen), screen)
+    inputs = task_class(spec).prepare(with_plain_adapter(spec, screen), screen)
     screen.stage("Fingerprinting the model and the data")
-    identity = task_class(spec.task)(spec, inputs, Progress()).identity()
+    identity = task_class(spec)(spec, inputs, Progress()).identity()
     for name, keys in PLACES.items():
         if identity.get(name) != record.identity.get(name):
             raise UsageError("its content here is not the same as on node 0. Give every node the same files.", keys[0])

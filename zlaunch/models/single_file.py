@@ -1,9 +1,7 @@
 """A single-file SD or SDXL checkpoint, converted once by diffusers into a pipeline folder in the cache."""
 
 import shutil
-import tempfile
 from collections import Counter
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +17,7 @@ from diffusers.loaders.single_file_utils import (
 from zlaunch.cache import cache_folder, digest_of, remembered_digest
 from zlaunch.compat.huggingface import configure_scheduler
 from zlaunch.errors import UsageError
+from zlaunch.files import atomic_write
 from zlaunch.models.download import fetch_settings
 from zlaunch.models.pipeline import SETTINGS, PipelineFolder
 from zlaunch.models.side_files import files_in
@@ -54,10 +53,8 @@ def converted(model: ModelSpec, progress: Progress) -> Path:
         folder.parent.mkdir(parents=True, exist_ok=True)
         if shutil.disk_usage(folder.parent).free < path.stat().st_size:
             raise UsageError(f"the disk of {folder.parent} has no room to convert it. Make some.", "model.path")
-        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            _convert(path, checkpoint, settings, Path(scratch, "pipeline"))
-            with suppress(OSError):  # another job got there first
-                Path(scratch, "pipeline").rename(folder)
+        with atomic_write(folder) as draft:
+            _convert(path, checkpoint, settings, draft)
     return folder
 
 

@@ -11,10 +11,11 @@ from pydantic import BaseModel, Field, TypeAdapter
 from zlaunch.cache import digest_of
 from zlaunch.data.batches import Schedule, Search, validation_batches
 from zlaunch.errors import Activity
+from zlaunch.files import write_json
 from zlaunch.plan.hardware import Machine
 from zlaunch.plan.needs import Needs
 from zlaunch.plan.plan import Plan, plan_for
-from zlaunch.run.folder import RunFolder, write_json
+from zlaunch.run.folder import RunFolder
 from zlaunch.spec import Spec
 from zlaunch.spec.load import flat
 from zlaunch.tasks.base import Task

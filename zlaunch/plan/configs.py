@@ -6,8 +6,8 @@ from typing import Any
 
 import yaml
 
-from zlaunch.cache import drafted
 from zlaunch.errors import UsageError
+from zlaunch.files import atomic_write
 from zlaunch.plan.needs import LEAST_BUCKET, OPTIMIZER_SLICE
 from zlaunch.plan.plan import Plan
 from zlaunch.run.folder import RunFolder
@@ -129,5 +129,5 @@ def _texts(deepspeed_file: Path, accelerate_file: Path, spec: Spec, deepspeed: d
 
 def _write(texts: dict[Path, str]) -> None:
     for path, text in texts.items():
-        with drafted(path) as draft:
+        with atomic_write(path) as draft:
             draft.write_text(text)

@@ -13,7 +13,6 @@ FP32 = 4
 FP64 = 8
 ALLOCATION = 512  # the bytes that CUDA's allocator rounds each tensor up to
 PROCESS = 620_000_000  # Python with the libraries imported, as measured on a job with a tiny model
-DIFFUSERS = 70_000_000  # likewise
 HEAP_SLACK = 128 << 20  # freed, and not given back: the ranks' MALLOC_TRIM_THRESHOLD_
 # Allowances, not measurements.
 HEAP_HOLES = 512 << 20  # tensors under 2 MiB lie on glibc's heap, which fragments
@@ -64,7 +63,7 @@ def estimated(spec: Spec, needs: Needs, machine: Machine, load: int, validation_
     """`spec` has no "auto". A load is the tokens or pixels of a micro-batch. Validation defaults to one row."""
     on_gpus, processes = spec.launch.device == "cuda", int(spec.launch.processes)
     held, offloaded = _held(spec, needs.kept)
-    process = PROCESS + DIFFUSERS * (spec.task == "diffusion")
+    process = PROCESS + spec.modality.library_bytes
     if not on_gpus:
         held = _sum(held, offloaded)
     rank = _sum(held, _in_a_pass(spec, needs, load))
@@ -90,7 +89,7 @@ def estimated(spec: Spec, needs: Needs, machine: Machine, load: int, validation_
         room=machine.memory_per_rank(spec),
         host_room=machine.host_memory or None,
         on_gpus=on_gpus,
-        knows_activations=not spec.is_own_code,
+        knows_activations=not spec.is_custom,
         load=load,
         taken=machine.gpu_memory - machine.memory_per_rank(spec) if on_gpus else 0,
     )
@@ -101,8 +100,8 @@ def weight_bytes(spec: Spec, sizes: Sizes) -> float:
 
 
 def state_copies(spec: Spec) -> int:
-    """Of what trains, in fp32: the master weights, Adam's two moments and the moving average."""
-    return 1 + 2 * (spec.train.optimizer == "adamw") + bool(spec.train.ema)
+    """The fp32 copies of each trained weight: the master weight, the optimizer's state and the EMA."""
+    return 1 + len(spec.train.optimizer_row.state) + (1 if spec.train.ema else 0)
 
 
 def resident_share(spec: Spec, sizes: Sizes, spare: float) -> bool | float:
@@ -111,7 +110,7 @@ def resident_share(spec: Spec, sizes: Sizes, spare: float) -> bool | float:
         return True
     if spec.zero.resident != "auto":
         return spec.zero.resident
-    if spec.zero.offload == "all" or spec.is_own_code:  # whose activations are not known
+    if spec.zero.offload == "all" or spec.is_custom:  # whose activations are not known
         return False
     share = math.floor(100 * min(1, spare / max(1, _resident_bytes(spec, sizes)))) / 100
     return share if 0 < share < 1 else share >= 1
@@ -164,7 +163,7 @@ def _in_a_pass(spec: Spec, needs: Needs, load: int) -> Breakdown:
     return {
         "gradients": _bucket(spec, sizes) * _itemsize(spec) + reducing,
         "gathered": _in_flight(spec, sizes) * (float(spec.zero.resident) < 1),
-        "activations": activations * (not spec.is_own_code),
+        "activations": activations * (not spec.is_custom),
         "logits": logits,
     }
 

@@ -16,7 +16,6 @@ from zlaunch.tasks.base import Task
 # micro-batches.
 
 FILL = 0.85  # the rest is for what the estimate misses
-DIFFUSION_MARGIN = 1.5  # on its activations: cuDNN's workspaces are not traced, and no GPU figure bounds them
 ROUNDING = 100  # bytes
 ENOUGH_TOKENS = 4096  # for a micro-batch's arithmetic to outweigh what each one costs beside it
 
@@ -29,7 +28,7 @@ def fitted(spec: Spec, needs: Needs, machine: Machine) -> tuple[Spec, int | None
     wanted = needs.load(spec, most_rows)
     wanted = min(wanted, max(longest, ENOUGH_TOKENS)) if packs else wanted
 
-    margin = DIFFUSION_MARGIN if spec.task == "diffusion" and spec.launch.device == "cuda" else 1
+    margin = spec.modality.gpu_activation_margin if spec.launch.device == "cuda" else 1
 
     def settled(checkpointing: bool, resident: bool | float) -> Spec:
         return spec.but(train=train.but(gradient_checkpointing=checkpointing), zero=spec.zero.but(resident=resident))
@@ -43,7 +42,7 @@ def fitted(spec: Spec, needs: Needs, machine: Machine) -> tuple[Spec, int | None
     # Where another moment is the fullest, such as the one before step 1, slower passes would gain nothing.
     unavoidable = estimated(settled(can_checkpoint, least), needs, machine, longest).peak + ROUNDING
     if checkpointing == "auto":
-        checkpointing = can_checkpoint and not spec.is_own_code and not has_room(False, least, wanted)
+        checkpointing = can_checkpoint and not spec.is_custom and not has_room(False, least, wanted)
     if checkpointing and not can_checkpoint:
         raise UsageError("this model does not support it. Set it to false.", "train.gradient_checkpointing")
 
@@ -52,7 +51,7 @@ def fitted(spec: Spec, needs: Needs, machine: Machine) -> tuple[Spec, int | None
         resident = _largest(0, 99, lambda percent: has_room(checkpointing, percent / 100, wanted)) / 100 or False
     padded_to = max(longest, needs.longest_validation)  # evaluation takes as many rows at once
     fitting = rows * padded_to
-    if not spec.is_own_code:
+    if not spec.is_custom:
         fitting = _largest(longest, fitting, lambda load: has_room(checkpointing, resident, load))
     if train.micro_batch_size != "auto":
         most_rows = train.micro_batch_size if packs else most_rows
@@ -68,7 +67,7 @@ def least_memory(spec: Spec, needs: Needs, machine: Machine) -> Memory:
     """What the job needs with every "auto" at its tightest. Settings that the spec gives stay as they are."""
     train = spec.train
     if train.gradient_checkpointing == "auto":
-        train = train.but(gradient_checkpointing=needs.activations.checkpointed is not None and not spec.is_own_code)
+        train = train.but(gradient_checkpointing=needs.activations.checkpointed is not None and not spec.is_custom)
     # Packed rows are also held to a number of tokens, which is always ours to choose.
     rows = 1 if train.micro_batch_size == "auto" or train.packing is True else train.micro_batch_size
     zero = spec.zero.but(resident=resident_share(spec, needs.kept, spare=0))

@@ -85,14 +85,12 @@ def changes_for(given: Spec, spec: Spec, longest: int) -> list[Change]:
     return [*_of_speed(given, spec), *_of_results(spec, longest)]
 
 
-def check_longest_row_fits(spec: Spec, needs: Needs, sides: int, machine: Machine) -> None:
-    """With no `data.max_length`, rows train whole. Where shorter ones would fit and these don't, the user chooses.
-
-    `sides` is the number of sequences in an example.
-    """
-    longest = needs.longest // sides
+def check_longest_row_fits(spec: Spec, needs: Needs, machine: Machine) -> None:
+    """With no `data.max_length`, rows train whole. Where shorter ones would fit and these don't, the user chooses."""
+    sequences = spec.task_row.sequences
+    longest = needs.longest // sequences
     for length in _lengths_below(longest):
-        memory = plan_for(spec, needs.cut_to(sides * length), machine).memory
+        memory = plan_for(spec, needs.cut_to(sequences * length), machine).memory
         if memory and memory.room and memory.fits and memory.peak <= FILL * memory.room:
             raise UsageError(
                 f"the longest sequence has {longest:,} tokens, and with it this job would not fit in memory. "
@@ -129,18 +127,17 @@ def _of_speed(given: Spec, spec: Spec) -> Iterator[Change]:
 
 
 def _of_results(spec: Spec, longest: int) -> Iterator[Change]:
-    is_of_text = spec.task in ("sft", "dpo")
     if spec.launch.device == "cuda" and spec.train.precision == "fp32":
         yield Change("train.precision=auto", 1, "16-bit arithmetic", True)
-    if spec.task == "diffusion" and not spec.data.cache:
+    if spec.is_pipeline and not spec.data.cache:
         yield Change("data.cache=true", 1, "frozen encoders run once, and are freed")
     if not spec.lora:
         yield Change("lora.rank=16", 2, "a LoRA, not every weight", True)
-    if is_of_text and not spec.model.quantize:
+    if spec.is_language_model and not spec.model.quantize:
         yield Change("model.quantize=nf4", 3, "frozen weights in 4 bits", True)
-    if spec.is_own_code:
+    if spec.is_custom:
         return
-    if is_of_text:
+    if spec.is_language_model:
         key, effect = "data.max_length", "longer rows are split or cut"
         sizes = _lengths_below(longest)
     else:

@@ -173,7 +173,7 @@ def rehearse_job(spec_file: SpecFile, scratch: Scratch, screen: Screen, launch: 
     with scratch.as_the_cache():
         with locating_keys(spec_file), logging_surprises(scratch.log):
             task, inputs = _checked_at_full_size(spec, screen)
-        counts, resolved, unit = task.counts, task.spec, "image" if spec.task == "diffusion" else "row"
+        counts, resolved, unit = task.counts, task.spec, spec.modality.example
         validation = f" and {counts['held_out']:,} held out" * bool(counts["held_out"])
         done(
             "Checked", f"the spec and all the data ({plural(counts['train'], unit)}{validation}), for {spec.model.path}"
@@ -198,7 +198,7 @@ def _checked_at_full_size(spec: Spec, screen: Screen) -> tuple[Task, Inputs]:
     """All that the launcher of `train` checks, but for what takes the weights or the disk of another machine."""
     check_installed(spec.report_to)
     machine = replace(Machine.detect(), unseen_gpu="")  # a rehearsal hides the GPUs itself
-    kind = task_class(spec.task)
+    kind = task_class(spec)
     spec = machine.resolve(spec.but(data=spec.data.but(cache=False)))
     with shapes_only():
         spec = with_plain_adapter(spec, screen)

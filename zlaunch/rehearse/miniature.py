@@ -151,7 +151,7 @@ class Miniature:
 
 def make_miniature(spec: Spec, task: Task, inputs: Inputs, scratch: Scratch) -> Miniature:
     """`task` is the full-size one of `spec`. Writes the model, the data and the spec."""
-    shrink = _of_a_pipeline if spec.task == "diffusion" else _of_a_language_model
+    shrink = _of_a_pipeline if spec.is_pipeline else _of_a_language_model
     models, data, rows, left_out = shrink(spec, task, inputs, scratch)
     small = shortened(spec, can_checkpoint=task.activations.checkpointed is not None)
     # The full-size task has settled what lora.init decides.

@@ -27,7 +27,7 @@ from zlaunch.adapters.saved import (
 from zlaunch.compat.huggingface import from_config, has_class_for
 from zlaunch.errors import UsageError, ZlaunchError, some_of
 from zlaunch.export.model import ModelExport
-from zlaunch.export.result import hide_config_paths, published_base, write_card
+from zlaunch.export.result import READ_BACK, Result, hide_config_paths, published_base, write_card
 from zlaunch.models.component import parameters_on_meta
 from zlaunch.models.download import fetch_settings, fetch_weights
 from zlaunch.models.pretrained import Pretrained
@@ -40,7 +40,6 @@ from zlaunch.rescue.model import model_lines, result_of
 from zlaunch.rescue.sources import LORA_SETTINGS, unwrap_adapter
 from zlaunch.spec import paths
 from zlaunch.spec.schema import ModelSpec
-from zlaunch.tasks.base import READ_BACK, Result
 from zlaunch.tensors.stream import LORA_FILE, PRECISIONS, Layout, Source, Weights, streamed
 from zlaunch.tensors.writer import staged, verify_tensors, write_tensors
 

@@ -61,12 +61,12 @@ class KnownBase:
 def bases_of_run(record: RunRecord) -> dict[str, KnownBase]:
     """By the name of a custom task's model, or as `model`. The hub finds a base from there by its commit."""
     spec = record.parsed_spec
-    if spec.is_own_code:
+    if spec.is_custom:
         loaded = {name: notes for name, notes in record.export["models"].items() if "origin" in notes}
         return {name: _of_notes(notes) for name, notes in loaded.items() if Path(notes["origin"]["path"]).is_absolute()}
     if record.hub_commit:
         return {}
-    identify = partial(_pipeline_identity, spec) if spec.task == "diffusion" else _model_identity
+    identify = partial(_pipeline_identity, spec) if spec.is_pipeline else _model_identity
     return {"model": KnownBase(Path(record.export["model"]), record.identity["model"], identify, spec.model.path)}
 
 
@@ -76,7 +76,7 @@ def base_of_result(folder: Path) -> KnownBase | None:
     for run in map(RunFolder, folder.parents[:2]):
         if run.model in (folder, folder.parent) and (record := record_of(run)):
             bases = bases_of_run(record)
-            if not record.parsed_spec.is_own_code:
+            if not record.parsed_spec.is_custom:
                 return bases.get("model") if record.parsed_spec.lora else None
             models = record.export["models"]
             model = folder.name if len(models) > 1 else next(iter(models))

@@ -260,7 +260,7 @@ def _examine_ours(folder: Path) -> Finding:
         checkpoint = Checkpoint(folder)
         spec = checkpoint.run.parsed_spec
         method = f"{'a LoRA' if spec.lora else 'a full fine-tune'} of {spec.model.path}"
-        trained = some_of(checkpoint.run.export["models"]) if spec.is_own_code else method
+        trained = some_of(checkpoint.run.export["models"]) if spec.is_custom else method
         finding.what += f" of {trained}, at step {checkpoint.step:,} of {checkpoint.run.steps:,}"
         checkpoint.check(checkpoint.result_kind)
         finding.remedy = checkpoint

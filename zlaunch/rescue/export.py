@@ -10,7 +10,8 @@ from typing import Any
 from zlaunch.adapters.saved import ADAPTER_FILE
 from zlaunch.cache import cache_folder, digest_of, file_digest
 from zlaunch.errors import UsageError, ZlaunchError, some_of
-from zlaunch.export.result import card_facts
+from zlaunch.export.result import Result, card_facts
+from zlaunch.files import draft_of, publish
 from zlaunch.models.download import fetch_settings
 from zlaunch.models.side_files import files_in
 from zlaunch.progress import Progress
@@ -24,10 +25,8 @@ from zlaunch.run.folder import Places, RunFolder
 from zlaunch.spec import Spec, paths
 from zlaunch.spec.schema import ExportSpec, ModelSpec
 from zlaunch.tasks import task_class
-from zlaunch.tasks.base import Result
 from zlaunch.tensors.checkpoint import Checkpoint, RunRecord
 from zlaunch.tensors.stream import known_shapes
-from zlaunch.tensors.writer import draft_of
 
 # MERGED rescue.own: Exports a zlaunch checkpoint, with the task's own exporter: the result is what the run would have
 # saved.
@@ -78,17 +77,15 @@ def export_checkpoint(checkpoint: Checkpoint, out: Path, options: Options, progr
         checkpoint.check("weights")  # only the average has been checked
         trained = checkpoint.result("weights")
     places = Places(out, out, RunFolder(out).comfyui)
-    if spec.is_own_code:
-        from zlaunch.tasks.custom.task import CustomTask  # imports diffusers
-
+    if spec.is_custom:
         notes = located_notes(checkpoint, options)
         spec = spec.but(export=spec.export.but(dtype=spec.export.dtype if options.dtype == "auto" else options.dtype))
-        return CustomTask.exporter_of(spec, notes, progress).save(trained, places, facts, progress)
+        return task_class(spec).exporter_of(spec, notes, progress).save(trained, places, facts, progress)
     base = required(base_of_run(record, checkpoint.folder, options), "The export")
     dtype = "fp32" if spec.lora and options.dtype == "auto" else options.dtype
     settings = ExportSpec.model_validate({"dtype": spec.export.dtype if dtype == "auto" else dtype})
     progress.stage(f"Checking {base.path}")
-    exporter = task_class(spec.task).exporter_of(spec.but(model=base, export=settings), record.export, progress)
+    exporter = task_class(spec).exporter_of(spec.but(model=base, export=settings), record.export, progress)
     if exporter.base_identity() != record.identity["model"]:
         raise UsageError(f"{base.path} is not the model that this checkpoint was trained on. Give that with --base.")
     return exporter.save(trained, places, facts, progress)
@@ -136,7 +133,7 @@ def write_plain_adapter(remedy: Recoverable, out: Path, options: Options, progre
 
 
 def _holds_a_lora(checkpoint: Checkpoint) -> bool:
-    if not (spec := checkpoint.run.parsed_spec).is_own_code:
+    if not (spec := checkpoint.run.parsed_spec).is_custom:
         return bool(spec.lora)
     if len(models := checkpoint.run.export["models"]) > 1:
         raise UsageError(
@@ -148,7 +145,7 @@ def _holds_a_lora(checkpoint: Checkpoint) -> bool:
 def _merge(remedy: Recoverable, out: Path, options: Options, progress: Progress) -> Result:
     with tempfile.TemporaryDirectory(prefix="zlaunch-") as scratch:
         write_plain_adapter(remedy, adapter := Path(scratch, "adapter"), options, progress)
-        if isinstance(remedy, Checkpoint) and remedy.run.parsed_spec.is_own_code:
+        if isinstance(remedy, Checkpoint) and remedy.run.parsed_spec.is_custom:
             (origin,) = (model["origin"] for model in located_notes(remedy, options)["models"].values())
             is_of_a_pipeline = origin["library"] == "diffusers"
             base = ModelSpec(
@@ -158,7 +155,7 @@ def _merge(remedy: Recoverable, out: Path, options: Options, progress: Progress)
                 base = base.but(path=str(fetch_settings(base) / origin["subfolder"]), revision=None)
         elif isinstance(remedy, Checkpoint):
             base = base_of_run(remedy.run, remedy.folder, options)
-            is_of_a_pipeline = remedy.run.parsed_spec.task == "diffusion"
+            is_of_a_pipeline = remedy.run.parsed_spec.is_pipeline
         elif isinstance(remedy, FoundTensors):
             base = required(base_of(remedy, options), "Merging")
             is_of_a_pipeline = remedy.kind == "LoRA" or bool(keys.denoiser_of(remedy.weights.layout))
@@ -211,12 +208,12 @@ def with_plain_adapter(spec: Spec, progress: Progress) -> Spec:
         )
         with tempfile.TemporaryDirectory(dir=shelf) as scratch:
             write_plain_adapter(remedy, draft := Path(scratch, "adapter"), options, progress)
-            if spec.task != "diffusion" and not (draft / ADAPTER_FILE).exists():
+            if not spec.is_pipeline and not (draft / ADAPTER_FILE).exists():
                 raise UsageError("it is a LoRA for a diffusion pipeline. Write `task: diffusion`.")
             files = files_in(draft, ["**/*.safetensors", "**/adapter_config.json"])
             folder = shelf / digest_of([file_digest(file) for file in files])
             with suppress(OSError):  # it is there already
-                draft.rename(folder)
+                publish(draft, folder)
     except ZlaunchError as error:
         raise UsageError(str(error), "lora.init") from error
     return spec.but(lora=spec.lora.but(init=str(folder)))

@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 
 from zlaunch.errors import UsageError, some_of
+from zlaunch.export.result import READ_BACK, Result
 from zlaunch.models.download import fetch_settings, fetch_weights
 from zlaunch.models.side_files import CODE_FILES, MODEL_SETTINGS, TOKENIZER_FILES, amend_config, copy_files
 from zlaunch.progress import Progress
@@ -15,7 +16,6 @@ from zlaunch.rescue.finding import FoundTensors, Options, Pipeline, Rekeyed
 from zlaunch.rescue.sources import may_be_infinite, unwrap_model
 from zlaunch.spec import paths
 from zlaunch.spec.schema import ModelSpec
-from zlaunch.tasks.base import READ_BACK, Result
 from zlaunch.tensors.stream import MODEL_FILES, PRECISIONS, Layout, Source, UnreadableWeights, size_of, streamed
 from zlaunch.tensors.writer import rounded_without_start, staged, verify_tensors, write_tensors
 

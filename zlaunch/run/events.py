@@ -13,8 +13,9 @@ from typing import Any, Self
 
 from zlaunch import __version__
 from zlaunch.errors import Stopped
+from zlaunch.files import write_json
 from zlaunch.progress import Progress
-from zlaunch.run.folder import RunFolder, write_json
+from zlaunch.run.folder import RunFolder
 
 Event = dict[str, Any]
 

@@ -17,19 +17,11 @@ from zlaunch.errors import UsageError, ZlaunchError, some_of, unreadable
 
 FORMAT_VERSION = 1
 MARKER = ".zlaunch"
-STAGING_SUFFIX = ".partial"
 # File systems, git and file browsers leave these in a folder that its owner would call empty.
 CLUTTER = (
     "lost+found", ".snapshot", ".Trash*", ".nfs*", ".gitkeep", ".keep", ".gitignore", ".gitattributes", ".DS_Store",
     "._*", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints",
 )  # fmt: skip
-
-
-def write_json(path: Path, value: Any) -> None:
-    """Replaces `path` in one step, so that a reader never sees half of it."""
-    draft = path.with_name(path.name + STAGING_SUFFIX)
-    draft.write_text(json.dumps(value, indent=2) + "\n")
-    draft.replace(path)
 
 
 def first_free(numbered: Callable[[int], Path]) -> Path:

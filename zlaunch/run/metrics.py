@@ -13,11 +13,12 @@ from typing import Any
 
 import numpy as np
 
+from zlaunch.registry import CUSTOM_TASK, TASKS
 from zlaunch.run.folder import RunFolder
 
 Numbers = dict[str, float]
 
-UNITS = ("tokens", "images", "pairs", "examples")  # what the tasks count
+UNITS = tuple(dict.fromkeys(row.unit for row in (*TASKS.values(), CUSTOM_TASK)))
 LARGEST = 1e38  # as in fp32, which is what trackers keep
 
 

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 
+from zlaunch.registry import EVERY_LINEAR_LAYER
 from zlaunch.spec import paths
 from zlaunch.spec.document import Key
-from zlaunch.spec.schema import EVERY_LINEAR_LAYER, PLAIN_TEMPLATE, SCRIPT, DataSpec, ModelSpec, PriorSpec, Spec
+from zlaunch.spec.schema import PLAIN_TEMPLATE, SCRIPT, DataSpec, ModelSpec, PriorSpec, Spec
 
 Problems = Iterator[tuple[Key, str]]
 
-HIGHEST_RATES = {"adamw": 1, "sgd": 10}
-HIGHEST_RATE_OF_OWN_CODE = 100  # a linear probe may take 30, and so may pixels that are optimized
+HIGHEST_CUSTOM_RATE = 100  # a linear probe may take 30, and so may pixels that are optimized
 
 BUILDING_ON_AN_ADAPTER = (
     "To train an adapter further, give its base model here and the adapter as `lora.init`. "
@@ -26,14 +26,14 @@ def problems(spec: Spec) -> Problems:
     yield from _learning_rate(spec)
     yield from _other_tasks_keys(spec)
     yield from _clashes(spec)
-    if spec.is_own_code:
-        yield from _own_code(spec)
+    if spec.is_custom:
+        yield from _custom_code(spec)
     else:
         yield from _built_in(spec)
     yield from _data_files(spec.data)
     if spec.lora and spec.lora.init and not paths.exists(spec.lora.init):
         yield ("lora", "init"), _not_found("adapter or checkpoint", spec.lora.init)
-    if spec.data.prior and spec.task == "diffusion":
+    if spec.data.prior and spec.is_pipeline:
         yield from _prior(spec.data.prior)
 
 
@@ -63,7 +63,7 @@ def _malformed_paths(spec: Spec) -> Problems:
 def _learning_rate(spec: Spec) -> Problems:
     rates = spec.train.learning_rate
     highest = max(rates.values(), default=0) if isinstance(rates, dict) else rates or 0
-    limit = HIGHEST_RATE_OF_OWN_CODE if spec.is_own_code else HIGHEST_RATES[spec.train.optimizer]
+    limit = HIGHEST_CUSTOM_RATE if spec.is_custom else spec.train.optimizer_row.highest_learning_rate
     if highest > limit:
         yield (
             ("train", "learning_rate"),
@@ -72,7 +72,7 @@ def _learning_rate(spec: Spec) -> Problems:
         )
 
 
-def _own_code(spec: Spec) -> Problems:
+def _custom_code(spec: Spec) -> Problems:
     if spec.task != SCRIPT and not paths.exists(file := paths.expand_home(spec.task.rpartition(":")[0])):
         yield ("task",), _not_found("file", file)
     if spec.model.path and not paths.is_hub_id(spec.model.path) and not paths.exists(spec.model.path):
@@ -80,22 +80,16 @@ def _own_code(spec: Spec) -> Problems:
 
 
 def _built_in(spec: Spec) -> Problems:
-    yield from _model_files(spec.model, spec.task)
+    yield from _model_files(spec.model, spec.is_pipeline)
     if spec.options:
         yield ("options",), f"`options` is for your own code, and `task: {spec.task}` reads none. Remove it."
-    if spec.task != "diffusion" and isinstance(spec.train.learning_rate, dict):
+    if not spec.is_pipeline and isinstance(spec.train.learning_rate, dict):
         yield (
             ("train", "learning_rate"),
             f"`task: {spec.task}` trains one model, so `train.learning_rate` is one number.",
         )
-    targets = set(spec.data.columns.values())
-    strays, fix = {
-        "sft": (targets & {"chosen", "rejected", "rejected_response"}, "For preferences, write `task: dpo`."),
-        "dpo": (targets & {"image", "images", "text", "completion", "output"}, "It takes chosen and rejected texts."),
-        "diffusion": (targets - {"image", "text", "prompt"}, "Map your columns to image and text."),
-    }[spec.task]
-    if strays:
-        yield ("data", "columns"), f"`task: {spec.task}` has no column {min(strays)}. {fix}"
+    if strays := set(spec.data.columns.values()) - spec.task_row.columns:
+        yield ("data", "columns"), f"`task: {spec.task}` has no column {min(strays)}. {spec.task_row.columns_advice}"
 
 
 def _other_tasks_keys(spec: Spec) -> Problems:
@@ -141,16 +135,16 @@ def _clashes(spec: Spec) -> Problems:
         yield ("data", "columns"), "`data.columns` gives two columns the same name. Keep one of them."
 
 
-def _model_files(model: ModelSpec, task: str) -> Problems:
-    is_single_file = task == "diffusion" and paths.exists(model.path) and Path(model.path).is_file()
+def _model_files(model: ModelSpec, is_pipeline: bool) -> Problems:
+    is_single_file = is_pipeline and paths.exists(model.path) and Path(model.path).is_file()
     if not paths.is_hub_id(model.path):
         if not paths.exists(model.path):
-            yield ("model", "path"), _not_found("model" if task == "diffusion" else "model folder", model.path)
-        elif not is_single_file and (problem := _wrong_model_folder(model.path, task)):
+            yield ("model", "path"), _not_found("model" if is_pipeline else "model folder", model.path)
+        elif not is_single_file and (problem := _wrong_model_folder(model.path, is_pipeline)):
             yield ("model", "path"), problem
         if model.revision:
             yield ("model", "revision"), "`model.revision` is for hub models, and this one is a folder. Remove it."
-    if model.config and task == "diffusion":
+    if model.config and is_pipeline:
         if not is_single_file:
             yield ("model", "config"), "`model.config` is for a model that is a single file. Remove it."
         elif not paths.is_hub_id(model.config) and not paths.exists(f"{model.config}/model_index.json"):
@@ -163,17 +157,15 @@ def _model_files(model: ModelSpec, task: str) -> Problems:
         )
 
 
-def _wrong_model_folder(folder: str, task: str) -> str | None:
+def _wrong_model_folder(folder: str, is_pipeline: bool) -> str | None:
     def has(name: str) -> bool:
         return Path(folder, name).is_file()
 
-    needed, kind = (
-        ("model_index.json", "whole pipeline") if task == "diffusion" else ("config.json", "transformers model")
-    )
+    needed, kind = ("model_index.json", "whole pipeline") if is_pipeline else ("config.json", "transformers model")
     # Some trainers save a config.json beside an adapter.
     has_weights = any(file for stem in ("model", "pytorch_model") for file in Path(folder).glob(f"{stem}[.-]*"))
     is_adapter = has("adapter_config.json") or has("pytorch_lora_weights.safetensors")
-    if is_adapter and not (has(needed) and (has_weights or task == "diffusion")):
+    if is_adapter and not (has(needed) and (has_weights or is_pipeline)):
         return f"{folder} is an adapter, and no {kind}. {BUILDING_ON_AN_ADAPTER}"
     if has(needed):
         return None

@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from zlaunch.registry import TASKS
 from zlaunch.spec.document import BLANK, Key, dotted
 from zlaunch.spec.schema import Spec
 
@@ -194,7 +195,7 @@ def _wrong_value(key: Key, value: Any) -> str:
         names = ", ".join(options[0]["additionalProperties"]["enum"])
         return f"`data.columns` maps each of your columns to one of {names}, as in `{{question: prompt}}`."
     if key == ("task",):
-        return "`task` must be one of sft, dpo, diffusion, or a class of your own, as in my_task.py:MyTask."
+        return f"`task` must be one of {', '.join(TASKS)}, or a class of your own, as in my_task.py:MyTask."
     if key == ("report_to",):
         names = ", ".join(options[0]["items"]["enum"])
         return f"`report_to` must be none, or any of {names}, not {shown}."

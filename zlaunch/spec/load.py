@@ -215,7 +215,7 @@ def with_stored_values(spec_file: SpecFile, stored: Spec) -> Spec:
     if spec.lora and stored.lora and spec.lora.rank != stored.lora.rank and not spec.lora.init:
         spec = spec.but(lora=spec_file.spec.lora)  # its defaults follow the rank, and no checkpoint takes another
     rates, stored_rates = spec.train.learning_rate, stored.train.learning_rate
-    if spec.task == "diffusion" and isinstance(rates, dict) and isinstance(stored_rates, dict):
+    if spec.is_pipeline and isinstance(rates, dict) and isinstance(stored_rates, dict):
         # A map may leave some of the parts that train to the default rate.
         trained = spec.train.components or stored_rates
         kept = {name: rate for name, rate in stored_rates.items() if name in trained}

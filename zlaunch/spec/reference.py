@@ -12,11 +12,12 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, get_args
 
+from zlaunch.registry import LANGUAGE, OPTIMIZERS, PIPELINE, TASKS, Modality
 from zlaunch.spec import schema
 from zlaunch.spec.document import WORDS
 from zlaunch.spec.explain import Schema, known_keys
 from zlaunch.spec.load import SHORT_FOR_PATH
-from zlaunch.spec.schema import NO_TRACKER, TASK_KEYS, Section, Spec
+from zlaunch.spec.schema import NO_TRACKER, Section, Spec
 
 # MERGED spec.keys: What schema.py says of each key, for the reference page and for editors.
 
@@ -32,7 +33,7 @@ class Described:
 @cache
 def described() -> dict[str, Described]:
     """By dotted key, in the order of the schema."""
-    return dict(_walk(Spec, "", tuple(TASK_KEYS), _docstrings()))
+    return dict(_walk(Spec, "", tuple(TASKS), _docstrings()))
 
 
 def _walk(
@@ -41,8 +42,9 @@ def _walk(
     for name, field in section.model_fields.items():
         key, kinds = prefix + name, (field.annotation, *get_args(field.annotation))
         inner = next((kind for kind in kinds if kind in Section.__subclasses__()), None)
-        own_tasks = tuple(task for task, keys in TASK_KEYS.items() if key in keys) or tasks
+        own_tasks = tuple(task for task, row in TASKS.items() if key in row.keys) or tasks
         meaning, _, default = docstrings[section.__name__, name].partition(" Default: ")
+        meaning = meaning.replace("{optimizers}", ", ".join(f"`{n}` ({row.about})" for n, row in OPTIMIZERS.items()))
         yield key, Described(meaning, default.removesuffix(".") or _plain(field.default), own_tasks, bool(inner))
         if inner:
             yield from _walk(inner, f"{key}.", own_tasks, docstrings)
@@ -78,24 +80,27 @@ def refreshed(page: str) -> str:
 
 
 def _key_tables() -> str:
-    shared, language, diffusion = [], [], []
+    shared: list[str] = []
+    by_modality: dict[tuple[str, ...], list[str]] = {_tasks_of(modality): [] for modality in (LANGUAGE, PIPELINE)}
     for key, about in described().items():
         if key.startswith(DEEPSPEED):
             continue
-        if about.tasks == ("diffusion",):
-            diffusion.append(_row(key, about))
-        elif "diffusion" in about.tasks:
-            shared.append(_row(key, about))
+        if tasks := next((tasks for tasks in by_modality if set(about.tasks) <= set(tasks)), None):
+            by_modality[tasks].append(
+                _row(key, about, "" if about.tasks == tasks else f"{_listed(about.tasks)} only. ")
+            )
         else:
-            language.append(_row(key, about, f"`{about.tasks[0]}` only. " if len(about.tasks) == 1 else ""))
-    parts = [
-        _table(shared),
-        "### For `sft` and `dpo`\n",
-        _table(language),
-        "### For `diffusion` only\n",
-        _table(diffusion),
-    ]
-    return "\n".join(parts)
+            shared.append(_row(key, about))
+    sections = [f"### For {_listed(tasks)}\n\n{_table(rows)}" for tasks, rows in by_modality.items()]
+    return "\n".join([_table(shared), *sections])
+
+
+def _tasks_of(modality: Modality) -> tuple[str, ...]:
+    return tuple(task for task, row in TASKS.items() if row.modality is modality)
+
+
+def _listed(tasks: tuple[str, ...]) -> str:
+    return " and ".join(f"`{task}`" for task in tasks)
 
 
 def _deepspeed_table() -> str:
@@ -137,7 +142,7 @@ LEFT_AS_TEXT = {
 
 
 def json_schema() -> Schema:
-    built_in = {"required": ["task"], "properties": {"task": {"enum": list(TASK_KEYS)}}}
+    built_in = {"required": ["task"], "properties": {"task": {"enum": list(TASKS)}}}
     with_path = {
         "type": ["string", "array", "object"],
         "required": ["path"],
@@ -167,8 +172,8 @@ def _section(key: str) -> Schema:
 def _key(key: str) -> Schema:
     about = described()[key]
     hover = about.meaning
-    if len(about.tasks) < len(TASK_KEYS):
-        hover += f" For {' and '.join(f'`{task}`' for task in about.tasks)}."
+    if len(about.tasks) < len(TASKS):
+        hover += f" For {_listed(about.tasks)}."
     if about.default:
         hover += f" Default: {about.default}."
     hover = re.sub(r"\[([^\[\]]+)\]\(\S+?\)", r"\1", hover)  # an editor can't follow links into docs/
@@ -182,7 +187,7 @@ def _forms(key: str) -> list[Schema]:
         return [_section(key), *(_forms(f"{key}.path") if key in SHORT_FOR_PATH else ())]
     options = known_keys()[key]
     if key == "task":
-        return [{"type": "string", "enum": list(TASK_KEYS)}, {"type": "string", "pattern": r"^.+\.py:[^.:/ -]+$"}]
+        return [{"type": "string", "enum": list(TASKS)}, {"type": "string", "pattern": r"^.+\.py:[^.:/ -]+$"}]
     if key == "report_to":
         return _trackers(options[0]["items"]["enum"])
     if any(option["type"] == "number" for option in options):

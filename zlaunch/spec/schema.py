@@ -4,10 +4,23 @@ The docstring under a key is its row in docs/spec.md and its hover text in edito
 the default is settled later. After a change, run `make reference`.
 """
 
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
+from zlaunch.registry import (
+    CUSTOM,
+    CUSTOM_TASK,
+    EVERY_LINEAR_LAYER,
+    LANGUAGE,
+    OPTIMIZERS,
+    PIPELINE,
+    TASKS,
+    Column,
+    Modality,
+    OptimizerRow,
+    TaskRow,
+)
 from zlaunch.spec.paths import expand
 
 
@@ -38,39 +51,15 @@ Positive = Annotated[float, Field(gt=0)]
 Text = Annotated[str, Field(min_length=1)]
 Place = Annotated[Text, AfterValidator(expand)]
 Names = Annotated[list[Text], BeforeValidator(_comma_separated)]
-Column = Literal[
-    "text", "prompt", "completion", "messages", "tools", "instruction", "input", "output", "system", "history",
-    "conversations", "image", "images", "chosen", "rejected", "rejected_response", "reasoning", "chat_template_kwargs",
-    "ignore",
-]  # fmt: skip
+if TYPE_CHECKING:
+    Optimizer = str
+else:
+    Optimizer = Literal[tuple(OPTIMIZERS)]
 
-EVERY_LINEAR_LAYER = "all-linear"
 IGNORE = "ignore"  # in data.columns
 NO_TRACKER = "none"
 PLAIN_TEMPLATE = "plain"
 SCRIPT = "script"  # the task of `zlaunch run`
-_OF_BUILT_IN_TASKS = {"data.columns", "data.max_length", "lora.init", "export.merge"}
-_OF_LANGUAGE_MODELS = {
-    *_OF_BUILT_IN_TASKS,
-    "model.trust_remote_code", "model.attention", "model.chat_template", "model.add_tokens", "model.quantize",
-    "model.template_options",
-    "data.overflow", "data.template", "data.system", "data.reasoning",
-    "lora.also_train", "lora.train_tokens", "lora.routers", "train.router_aux_loss",
-    "train.packing", "train.liger",
-    "eval.max_new_tokens",
-}  # fmt: skip
-# Any other key is for every task.
-TASK_KEYS = {
-    "sft": {*_OF_LANGUAGE_MODELS, "model.processor", "train.components", "data.train_on"},
-    "dpo": {*_OF_LANGUAGE_MODELS, "train.beta", "train.reference"},
-    "diffusion": {
-        *_OF_BUILT_IN_TASKS,
-        "model.config", "data.resolution", "data.buckets", "data.flip", "data.caption_dropout", "data.prompt",
-        "data.prior", "data.cache", "train.components", "train.snr_gamma", "train.timestep_sampling",
-        "train.timestep_shift", "train.guidance", "eval.inference_steps", "eval.guidance",
-    },
-}  # fmt: skip
-OWN_CODE_KEYS = {"model.trust_remote_code", "lora.also_train", "lora.routers", "eval.max_new_tokens"}
 
 
 class Section(BaseModel):
@@ -203,8 +192,8 @@ class TrainSpec(Section):
     liger: Auto | bool = "auto"
     """Use [Liger's kernels](performance.md#on-gpus) where they are installed and apply. `true` refuses a job that would
     go without."""
-    optimizer: Literal["adamw", "sgd"] = "adamw"
-    """`adamw` (betas 0.9 and 0.999, epsilon 1e-8) or `sgd` (no momentum)."""
+    optimizer: Optimizer = "adamw"
+    """One of {optimizers}."""
     learning_rate: Positive | dict[str, Positive] | None = None
     """The peak rate. The default is a LoRA's; it is 1e-5 in full, for `dpo` 1e-5 and 1e-6, and for a `diffusion` LoRA
     1e-4. For `diffusion` and your own code, also a map: `{unet: 1e-4, text_encoder: 1e-5}`. Default: 2e-4."""
@@ -243,6 +232,10 @@ class TrainSpec(Section):
     reference: Literal["base", "init"] | None = None
     """The reference of a LoRA: the `base` model, or that with the adapter of `lora.init`. Default: `init` if there is
     one."""
+
+    @property
+    def optimizer_row(self) -> OptimizerRow:
+        return OPTIMIZERS[self.optimizer]
 
 
 class ZeroOptimizationSpec(Section):
@@ -362,7 +355,7 @@ class ExportSpec(Section):
 
 
 class Spec(Section):
-    task: Annotated[str, Field(pattern=r"^(sft|dpo|diffusion|script|.+\.py:\w+)$")]
+    task: Annotated[str, Field(pattern=rf"^({'|'.join(TASKS)}|{SCRIPT}|.+\.py:\w+)$")]
     """`sft` fine-tunes a transformers language or [vision-language](language-models.md#images) model,
     [`dpo`](language-models.md#preferences) trains one on preferences, and [`diffusion`](diffusion.md) a diffusers
     pipeline. `my_task.py:MyTask` is [your own](own-code.md)."""
@@ -393,19 +386,35 @@ class Spec(Section):
     """Any keys and values, for your own code to read."""
 
     @property
-    def is_own_code(self) -> bool:
-        return self.task not in TASK_KEYS
+    def task_row(self) -> TaskRow:
+        return TASKS.get(self.task, CUSTOM_TASK)
 
     @property
-    def usual_learning_rate(self) -> float:
-        of_a_lora, in_full = {"dpo": (1e-5, 1e-6), "diffusion": (1e-4, 1e-5)}.get(self.task, (2e-4, 1e-5))
-        return of_a_lora if self.lora else in_full
+    def modality(self) -> Modality:
+        return self.task_row.modality
+
+    @property
+    def is_language_model(self) -> bool:
+        return self.modality is LANGUAGE
+
+    @property
+    def is_pipeline(self) -> bool:
+        return self.modality is PIPELINE
+
+    @property
+    def is_custom(self) -> bool:
+        """Whether the user's code builds the models: a custom task, or a script."""
+        return self.modality is CUSTOM
+
+    @property
+    def default_learning_rate(self) -> float:
+        return self.task_row.lora_learning_rate if self.lora else self.task_row.full_learning_rate
 
     @property
     def other_tasks_keys(self) -> dict[str, set[str]]:
         """By section: the keys that mean nothing to this spec's task."""
         sections: dict[str, set[str]] = {}
-        for key in sorted(set().union(*TASK_KEYS.values()) - TASK_KEYS.get(self.task, OWN_CODE_KEYS)):
+        for key in sorted({key for row in TASKS.values() for key in row.keys} - self.task_row.keys):
             section, name = key.split(".")
             sections.setdefault(section, set()).add(name)
         return sections
@@ -420,21 +429,25 @@ class Spec(Section):
 
     def with_defaults(self) -> Self:
         """Fills in the defaults that depend on other keys alone."""
-        train, data, lora = self.train, self.data, self.lora
-        train = train.but(learning_rate=train.learning_rate or self.usual_learning_rate)
-        if not train.steps and not train.epochs:
-            train = train.but(steps=1000) if self.task == "diffusion" else train.but(epochs=1)
-        if self.task == "diffusion" and "batch_size" not in train.model_fields_set:
-            train = train.but(batch_size=4)
-        if self.task == "dpo":
-            reference = "init" if lora and lora.init else "base"
-            train = train.but(beta=train.beta or 0.1, reference=train.reference or reference)
+        data = self.data
         if data.prior and not data.prior.path and not data.prior.count:
             data = data.but(prior=data.prior.but(count=100))
-        if lora:
-            lora = lora.but(targets=[EVERY_LINEAR_LAYER if t in ("all", "all_linear") else t for t in lora.targets])
-        if lora and not lora.init:  # an adapter to start from brings its own
-            targets = lora.targets or ([] if self.task == "diffusion" else [EVERY_LINEAR_LAYER])
-            alpha = lora.rank if self.task == "diffusion" else 2 * lora.rank
-            lora = lora.but(alpha=lora.alpha or alpha, targets=targets)
-        return self.but(train=train, data=data, lora=lora)
+        return self.but(train=self._train_with_defaults(), data=data, lora=self._lora_with_defaults())
+
+    def _train_with_defaults(self) -> TrainSpec:
+        defaults = {"learning_rate": self.default_learning_rate, **self.task_row.train_defaults}
+        if not self.train.steps and not self.train.epochs:
+            defaults |= self.modality.length
+        if "train.reference" in self.task_row.keys:
+            defaults["reference"] = "init" if self.lora and self.lora.init else "base"
+        given = {key for key in self.train.model_fields_set if getattr(self.train, key) not in (None, {})}
+        return self.train.but(**{key: value for key, value in defaults.items() if key not in given})
+
+    def _lora_with_defaults(self) -> LoraSpec | None:
+        if not (lora := self.lora):
+            return None
+        targets = [EVERY_LINEAR_LAYER if target in ("all", "all_linear") else target for target in lora.targets]
+        if lora.init:  # The adapter brings its own targets and alpha.
+            return lora.but(targets=targets)
+        alpha = lora.alpha or self.modality.lora_alpha_per_rank * lora.rank
+        return lora.but(alpha=alpha, targets=targets or list(self.modality.lora_targets))

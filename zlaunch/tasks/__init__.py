@@ -2,19 +2,10 @@
 
 import pkgutil
 
+from zlaunch.spec import Spec
 from zlaunch.tasks.base import Task
 
-_TASKS = {
-    "sft": "zlaunch.tasks.language.sft:Sft",
-    "dpo": "zlaunch.tasks.language.dpo:Dpo",
-    "diffusion": "zlaunch.tasks.diffusion.task:Diffusion",
-}
 
-
-def task_class(name: str) -> type[Task]:
-    """Imported only now, so that a job does not wait for another task's libraries."""
-    if name in _TASKS:
-        return pkgutil.resolve_name(_TASKS[name])
-    from zlaunch.tasks.custom.task import task_in_file
-
-    return task_in_file(*name.rsplit(":", 1))
+def task_class(spec: Spec) -> type[Task]:
+    """Imports the spec's task only now, so that a job does not wait for another task's libraries."""
+    return pkgutil.resolve_name(spec.task_row.code)

@@ -2,28 +2,24 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 import torch
-from PIL.Image import Image
 
+from zlaunch.api import Batch, Runner, Sample
 from zlaunch.data.batches import Examples
+from zlaunch.export.result import Exporter
 from zlaunch.models.component import Component
 from zlaunch.models.trace import Trace
 from zlaunch.progress import Progress
-from zlaunch.run.folder import Places
 from zlaunch.spec import Spec
 from zlaunch.tensors.stream import Stream
 
 Inputs = dict[str, Any]  # JSON values
-Sample = str | Image
-Value = TypeVar("Value")
-
-READ_BACK = ["keys", "shapes", "checksums", "finite values"]  # what is verified of every result
 
 
 @dataclass(frozen=True)
@@ -57,67 +53,12 @@ class DataPreview(NamedTuple):
     pieces: list[tuple[str, bool]]  # one example's text, and whether each piece of it is trained on
 
 
-@dataclass(frozen=True)
-class Batch:
-    """One rank's micro-batch. Any randomness in its loss must come from the seed, `step` and `rows` alone."""
-
-    examples: Any
-    rows: list[int]
-    step: int  # 0 for validation examples, so that their loss can be compared
-    measured: dict[str, torch.Tensor] = field(default_factory=dict)  # `Task.loss` adds the sum of each of its measures
-
-
-@dataclass(frozen=True)
-class Result:
-    """A folder or file that was written and verified."""
-
-    path: str
-    kind: str
-    tensors: int
-    bytes: int
-    verified: list[str]
-    python: str  # the lines that load it, if Python does
-
-
-class Runner(Protocol):
-    """Runs work that uses the models, in eval mode and without gradients."""
-
-    device: torch.device
-
-    def run(self, work: Callable[[], Value]) -> Value: ...
-
-    def map(
-        self,
-        work: Callable[[Any], Value],
-        items: Sequence[Any],
-        load: Callable[[Any], Any] = ...,
-        progress: Progress = ...,
-    ) -> list[Value]:
-        """`work(load(item))` for each item, some of them perhaps twice. Each must call the same modules."""
-
-
-class Exporter(Protocol):
-    """Turns what trained into results. It needs no data, so `zlaunch export` can build one for a checkpoint."""
-
-    bytes: int  # of all that `save` writes
-
-    def base_identity(self) -> str:
-        """A digest of the model that training began from."""
-
-    def bases(self) -> dict[str, Callable[[], str]]:
-        """Each model that `save` reads, by its path or hub id, with what gives a digest of its files as they are."""
-
-    def save(self, trained: Stream, places: Places, facts: dict[str, Any], progress: Progress) -> list[Result]:
-        """`trained` has values named `component.parameter`. `facts` go on the model card."""
-
-
 class Task(ABC):
     """The launcher calls `prepare` once. It and every rank then build the same task from what that returned.
 
     Building loads no weights, so the launcher finds out what would fail before any rank starts.
     """
 
-    unit: str  # what `Examples.targets` counts, as metrics.jsonl names it
     example_name = "row"  # what the screen calls one of `examples`
     spec: Spec  # as given, with the choices that the task made filled in
     components: dict[str, Component]
@@ -139,11 +80,16 @@ class Task(ABC):
 
     @classmethod
     def prepare_sample(cls, spec: Spec, progress: Progress) -> Inputs:
-        """A quick `prepare`, for a plan. A sample may stand in for the rows, and the task that it builds never trains."""
+        """A quick `prepare`, for a plan. A subsample may stand in for the rows, and the task never trains."""
         return cls.prepare(spec, progress)
 
     @abstractmethod
     def __init__(self, spec: Spec, inputs: Inputs, progress: Progress) -> None: ...
+
+    @cached_property
+    def unit(self) -> str:
+        """What `Examples.targets` counts, as metrics.jsonl names it."""
+        return self.spec.task_row.unit
 
     @cached_property
     def activations(self) -> Activations:

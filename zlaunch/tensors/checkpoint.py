@@ -17,11 +17,12 @@ from safetensors import safe_open
 
 from zlaunch.cache import digest_of, file_digest
 from zlaunch.errors import UsageError, ZlaunchError, unreadable
+from zlaunch.files import fsync
 from zlaunch.spec import Spec
 from zlaunch.spec.load import stored_spec
 from zlaunch.spec.paths import is_hub_id
 from zlaunch.tensors.stream import TensorInfo
-from zlaunch.tensors.writer import sync, write_tensors
+from zlaunch.tensors.writer import write_tensors
 
 FORMAT = "zlaunch-checkpoint"
 FORMAT_VERSION = 1
@@ -126,14 +127,14 @@ def write_buffers(folder: Path, rank: int, buffers: dict[str, torch.Tensor]) -> 
 
 
 def _synced(path: Path) -> File:
-    sync(path)
+    fsync(path)
     return File(bytes=path.stat().st_size, xxh3_128=file_digest(path))
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     values = {"format": FORMAT, "format_version": FORMAT_VERSION} | manifest.model_dump()
     (folder / MANIFEST).write_text(json.dumps(values | {"checksum": digest_of(values)}) + "\n")
-    sync(folder / MANIFEST)
+    fsync(folder / MANIFEST)
 
 
 class Checkpoint:

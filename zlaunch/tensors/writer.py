@@ -6,7 +6,6 @@ up front and each tensor goes to its place as it arrives, in any order.
 
 import json
 import math
-import os
 from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,7 +15,7 @@ import torch
 import xxhash
 
 from zlaunch.errors import ZlaunchError, some_of
-from zlaunch.run.folder import STAGING_SUFFIX
+from zlaunch.files import draft_of, publish
 from zlaunch.tensors.stream import (
     PRECISIONS,
     SAFETENSORS_DTYPES,
@@ -124,28 +123,13 @@ def staged(final: Path, is_folder: bool = True) -> Iterator[Path]:
         if is_folder:
             draft.mkdir(parents=True)
         yield draft
-        for path in (*draft.rglob("*"), draft):
-            sync(path)
         if final.is_file():
             raise FileExistsError(f"{final} exists")
-        draft.rename(final)  # fails, and replaces nothing, if `final` is a folder that holds anything
-        sync(final.parent)
+        publish(draft, final, durable=True)
     except VerificationError as error:
         raise ZlaunchError(f"{final} failed its check: {error}. What was written is kept in {draft}.") from error
     except OSError as error:
         raise ZlaunchError(f"Writing {final} failed: {error}. What was written is kept in {draft}.") from error
-
-
-def draft_of(final: Path) -> Path:
-    return final.with_name(final.name + STAGING_SUFFIX)
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 # MERGED weights.rounding: Rounds trained weights to 16 bits without erasing what they learnt.  A base's weights lie

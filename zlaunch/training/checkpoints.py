@@ -15,11 +15,12 @@ from typing import Any
 import torch
 
 from zlaunch.errors import Stopped, UsageError, ZlaunchError, some_of
+from zlaunch.export.result import Exporter
+from zlaunch.files import draft_of, fsync, publish
 from zlaunch.rescue.base import KnownBase, bases_of_run
 from zlaunch.run.folder import RunFolder
 from zlaunch.signals import STOP
 from zlaunch.spec import Spec
-from zlaunch.tasks.base import Exporter
 from zlaunch.tensors.checkpoint import (
     Best,
     Checkpoint,
@@ -33,7 +34,6 @@ from zlaunch.tensors.checkpoint import (
     write_slices,
 )
 from zlaunch.tensors.stream import is_finite
-from zlaunch.tensors.writer import draft_of, sync
 from zlaunch.training.records import RunRecords
 from zlaunch.zero.engine import FAILURE, Engine, RankFailed
 
@@ -217,11 +217,11 @@ class Checkpoints:
         write_manifest(draft, manifest)
         with suppress(PermissionError):  # that may be the error for which the run saves
             self.run.metrics.touch()
-        sync(self.run.metrics)  # a checkpoint must not outlive the lines of its steps
-        sync(draft)
-        draft.rename(final)
-        sync(final.parent)
-        sync(self.run.path)
+        fsync(self.run.metrics)  # a checkpoint must not outlive the lines of its steps
+        fsync(draft)  # Each rank has flushed its own files.
+        publish(draft, final)
+        fsync(final.parent)
+        fsync(self.run.path)
         if not (position.best and position.best.step == position.step):  # `keep_if_best` prunes after its own save
             self._prune(position.best)
 

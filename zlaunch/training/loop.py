@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from zlaunch.api import Batch
 from zlaunch.data.batches import Examples, Heaviest, RowIndices, Schedule, Search, validation_batches
 from zlaunch.data.prefetch import prefetch
 from zlaunch.errors import Activity, during
@@ -25,7 +26,7 @@ from zlaunch.run.heartbeat import exporting
 from zlaunch.spec import Spec
 from zlaunch.spec.schema import TrainSpec
 from zlaunch.tasks import task_class
-from zlaunch.tasks.base import Batch, Task
+from zlaunch.tasks.base import Task
 from zlaunch.tensors.checkpoint import Position, RunRecord
 from zlaunch.training.checkpoints import BaseGuard, Checkpoints, export_command
 from zlaunch.training.records import RunRecords, Tracking
@@ -171,7 +172,7 @@ class Loop:
 
         The user's own code is spared: its sizes are not known, and an extra call might change its state.
         """
-        if self._engine.device.type != "cuda" or self._spec.is_own_code or start == steps:
+        if self._engine.device.type != "cuda" or self._spec.is_custom or start == steps:
             return
         self._records.stage("Trying the heaviest micro-batch")
         # The next step is its own trial. As step 1, it also needs no room for the optimizer's state.
@@ -276,7 +277,7 @@ class Loop:
 def train_rank(run: RunFolder) -> None:
     record = RunRecord.model_validate_json(run.record.read_bytes())
     spec, job = record.parsed_spec, json.loads(run.job.read_bytes())
-    task = task_class(spec.task)(spec, job["inputs"], Progress())  # the launcher has shown its notes
+    task = task_class(spec)(spec, job["inputs"], Progress())  # the launcher has shown its notes
     if spec.train.gradient_checkpointing:
         task.enable_checkpointing()
 

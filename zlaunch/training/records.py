@@ -12,12 +12,13 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from zlaunch.advice import advice
+from zlaunch.api import Sample
 from zlaunch.errors import Stopped, ZlaunchError, in_one_line
+from zlaunch.files import write_json
 from zlaunch.run.events import EventLog, append_line
-from zlaunch.run.folder import RunFolder, write_json
+from zlaunch.run.folder import RunFolder
 from zlaunch.run.metrics import Metrics, Numbers, samples_at
 from zlaunch.spec import Spec
-from zlaunch.tasks.base import Sample
 from zlaunch.tensors.stream import Stream
 from zlaunch.training.trackers import TRACKERS, Ending, Tracker
 from zlaunch.zero.engine import Engine

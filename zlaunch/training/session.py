@@ -20,13 +20,14 @@ from torch import nn
 from zlaunch.data.batches import split_over_ranks
 from zlaunch.errors import Stopped, UsageError
 from zlaunch.export.result import card_facts
+from zlaunch.files import write_json
 from zlaunch.plan.configs import write_configs
 from zlaunch.plan.forecast import check_disk
 from zlaunch.plan.memory import resident_share
 from zlaunch.plan.needs import Sizes
 from zlaunch.plan.plan import Plan
 from zlaunch.run.events import with_null_for_nan
-from zlaunch.run.folder import RunFolder, write_json
+from zlaunch.run.folder import RunFolder
 from zlaunch.run.heartbeat import exporting
 from zlaunch.run.metrics import samples_at
 from zlaunch.signals import STOP

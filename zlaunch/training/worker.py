@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from zlaunch.errors import Activity, CacheLost, Stopped, ZlaunchError
+from zlaunch.files import write_json
 from zlaunch.host import die_with_parent
-from zlaunch.run.folder import RunFolder, write_json
+from zlaunch.run.folder import RunFolder
 from zlaunch.run.heartbeat import start_beating
 from zlaunch.signals import listen
 

@@ -306,7 +306,7 @@ def _shortened(text: str) -> str:
 
 def _memory_table(forecast: Forecast) -> str:
     memory, spec = forecast.memory, forecast.plan.spec
-    unit = "pixels" if spec.task == "diffusion" else "tokens"
+    unit = spec.modality.size_unit
     checkpointed = ", checkpointed" * bool(spec.train.gradient_checkpointing)
     remarks = {
         "activations": f"for {memory.load:,} {unit}{checkpointed}" if memory.knows_activations else "not known",

@@ -9,9 +9,10 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Self
 
 from zlaunch.errors import Stopped
+from zlaunch.files import atomic_write, draft_of
 from zlaunch.progress import Progress
 from zlaunch.run.events import Summary
-from zlaunch.run.folder import STAGING_SUFFIX, RunFolder
+from zlaunch.run.folder import RunFolder
 
 if TYPE_CHECKING:
     from zlaunch.ui.page import Page
@@ -91,12 +92,8 @@ class LiveReport:
                 if SIGNATURE not in file.read(1000):
                     self._complain(f"{path} is not zlaunch's, so it is left alone, and there is no report.")
                     return
-            draft = path.with_name(path.name + STAGING_SUFFIX)
-            try:
+            with atomic_write(path, draft_of(path)) as draft:
                 draft.write_text(text, "utf-8")
-                draft.replace(path)
-            finally:
-                draft.unlink(missing_ok=True)
 
     @contextmanager
     def _costing_a_note(self) -> Iterator[None]:

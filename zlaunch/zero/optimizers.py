@@ -1,5 +1,6 @@
 """The optimizers. ZeRO hands them flat slices, so only element-wise ones can be offered."""
 
+import pkgutil
 from collections.abc import Mapping
 
 import torch
@@ -7,10 +8,12 @@ from torch import nn
 
 from zlaunch.spec.schema import TrainSpec
 
+Groups = list[dict[str, object]]  # torch's parameter groups
+
 
 def parameter_groups(
     trained: Mapping[str, nn.Parameter], weight_decay: float, rate_scales: Mapping[torch.Tensor, float]
-) -> list[dict[str, object]]:
+) -> Groups:
     """By component. As in transformers' Trainer, biases and norms are spared the decay, so shapes must be whole."""
     groups: dict[tuple[str, float, float], list[nn.Parameter]] = {}
     for name, parameter in trained.items():
@@ -22,8 +25,14 @@ def parameter_groups(
     ]
 
 
-def make_optimizer(groups: list[dict[str, object]], train: TrainSpec) -> torch.optim.Optimizer:
-    """The learning rate is set at each step."""
-    if train.optimizer == "sgd":
-        return torch.optim.SGD(groups, lr=0.0)
+def make_optimizer(groups: Groups, train: TrainSpec) -> torch.optim.Optimizer:
+    """Builds the optimizer of `train.optimizer`'s row. The engine sets the learning rate at each step."""
+    return pkgutil.resolve_name(train.optimizer_row.code)(groups, train)
+
+
+def adamw(groups: Groups, train: TrainSpec) -> torch.optim.Optimizer:
     return torch.optim.AdamW(groups, lr=0.0, fused=True)
+
+
+def sgd(groups: Groups, train: TrainSpec) -> torch.optim.Optimizer:
+    return torch.optim.SGD(groups, lr=0.0)

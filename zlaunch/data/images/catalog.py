@@ -12,10 +12,11 @@ import pyarrow
 import pyarrow.feather
 from PIL import Image
 
-from zlaunch.cache import cache_folder, digest_of, drafted, file_digest, writing_cache
+from zlaunch.cache import cache_folder, digest_of, file_digest, writing_cache
 from zlaunch.data.images.decode import FILE_BYTES, MAX_BYTES, BadImage, Size, checked_size, decode
 from zlaunch.data.prefetch import prefetch
 from zlaunch.errors import CacheLost, UsageError, ZlaunchError
+from zlaunch.files import atomic_write
 from zlaunch.host import usable_cpus
 
 # MERGED data.images.found: An image as a source lists it, before anything has been checked.
@@ -97,7 +98,7 @@ class Catalog:
 def write_catalog(images: list[ImageRecord]) -> str:
     table = pyarrow.table(dict(zip(ImageRecord._fields, map(list, zip(*images, strict=True)), strict=True)))
     path = cache_folder() / "catalogs" / f"{digest_of(repr(images))}.arrow"
-    with writing_cache(), drafted(path) as draft:
+    with writing_cache(), atomic_write(path) as draft:
         pyarrow.feather.write_feather(table, str(draft), compression="uncompressed")
     return str(path)
 
@@ -137,7 +138,7 @@ def _checked(found: FoundImage, captions: list[str]) -> ImageRecord:
     if isinstance(found.content, Path):
         path = found.content.resolve()
     elif not (path := cache_folder() / "images" / digest).exists() or file_digest(path) != digest:
-        with writing_cache(), drafted(path) as draft:  # ranks read images in any order, which Parquet is bad at
+        with writing_cache(), atomic_write(path) as draft:  # ranks read images in any order, which Parquet is bad at
             draft.write_bytes(content)
     return ImageRecord(os.fsencode(path), digest, *size, captions, found.repeats)
 

@@ -9,11 +9,12 @@ from typing import Any
 from PIL import Image
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from zlaunch.cache import cache_folder, digest_of, drafted
+from zlaunch.cache import cache_folder, digest_of
 from zlaunch.data.cells import BadRow, Row, decoded, is_empty
 from zlaunch.data.images.decode import MAX_BYTES, BadImage, decode
 from zlaunch.data.images.folders import find_file
 from zlaunch.data.text.turns import IMAGE
+from zlaunch.files import atomic_write
 
 _TILING = ("do_image_splitting", "crop_to_patches", "do_pan_and_scan")
 MAY_MERGE = 2  # this many tokens after an image may be split otherwise once the processor has expanded it
@@ -32,7 +33,7 @@ def _file(cell: Any, folder: Path | None) -> Path:
         cell = cell.get("bytes") or cell.get("path")
     if isinstance(cell, bytes):
         if not (stored := cache_folder() / "images" / digest_of(cell)).exists():
-            with drafted(stored) as draft:
+            with atomic_write(stored) as draft:
                 draft.write_bytes(cell)
         return stored
     if not isinstance(cell, str) or "://" in cell or folder is None:

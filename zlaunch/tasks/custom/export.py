@@ -18,7 +18,7 @@ from zlaunch.adapters.lora import ADAPTER, adapted_component, lora_layers
 from zlaunch.adapters.saved import PEFT_PREFIX, adapt, lora_config, name_in_base
 from zlaunch.errors import UsageError, some_of
 from zlaunch.export.model import ModelExport, PeftExport
-from zlaunch.export.result import commit_of, hide_config_paths, write_card
+from zlaunch.export.result import READ_BACK, Result, commit_of, hide_config_paths, write_card
 from zlaunch.models.pretrained import Pretrained
 from zlaunch.models.side_files import CODE_FILES, TOKENIZER_FILES, amend_config, copy_files
 from zlaunch.models.stored import Stored, identity_of
@@ -26,7 +26,6 @@ from zlaunch.progress import Progress
 from zlaunch.run.folder import Places
 from zlaunch.spec import Spec
 from zlaunch.spec.paths import is_hub_id
-from zlaunch.tasks.base import READ_BACK, Result
 from zlaunch.tasks.custom.models import CustomModels, LoadedModel, Origin, as_config_arguments
 from zlaunch.tasks.language.export import SIDE_FILE_BYTES
 from zlaunch.tensors.stream import (

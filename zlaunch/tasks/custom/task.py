@@ -1,17 +1,18 @@
-"""The base of `task: my_task.py:MyTask`: a `Task` with all filled in but its models, its data and its loss."""
+"""`task: my_task.py:MyTask`: makes a whole `Task` of the models, data and loss of a user's `CustomTask`."""
 
 import importlib.util
+import inspect
 import sys
-from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
-from torch import nn
+import torch
 from transformers import set_seed
 
+from zlaunch.api import Batch, CustomTask, Runner, Sample
 from zlaunch.cache import digest_of
 from zlaunch.data.batches import Examples, RowIndices, validation_split
 from zlaunch.data.readers import Header
@@ -20,53 +21,21 @@ from zlaunch.errors import UsageError, some_of
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
 from zlaunch.spec.paths import expand_home
-from zlaunch.spec.schema import Precision
-from zlaunch.tasks.base import Activations, Inputs, Runner, Sample, Task
+from zlaunch.tasks.base import Activations, Inputs, Task
 from zlaunch.tasks.custom.export import CustomExport
 from zlaunch.tasks.custom.models import CustomModels
 
-_OURS = Task.__annotations__.keys() - {"spec", "unit"} | {"activations"}
 
+class WrappedCustomTask(Task):
+    """It holds the user's task and does not inherit from it, so no method of theirs can replace one of `Task`'s."""
 
-class CustomTask(Task):
-    """The launcher builds it once, to check it, and each rank again. `self.spec` is there in every method."""
-
-    unit = "examples"
     checks_calls = True
-    columns: ClassVar[Sequence[str]] = ()  # those that every row must have; a CSV file's header is found by them
-
-    @abstractmethod
-    def models(self) -> Mapping[str, nn.Module]:
-        """Every model, trained or frozen, by name. What requires grad trains."""
-
-    def data(self, rows: list[dict[str, Any]]) -> Sequence[Any]:
-        """The examples, from the rows of `data.path` or `data.eval`. With no `data`, there are no rows."""
-        return rows
-
-    def targets(self, example: Any) -> int:
-        """How many terms the example adds to `loss`. A step's loss is the mean over all its terms."""
-        return 1
-
-    def load(
-        self,
-        model_class: type,
-        path: str | Path,
-        *,
-        subfolder: str = "",
-        precision: Precision | None = None,
-        **config: Any,
-    ) -> Any:
-        """A model of transformers or diffusers, whose weights will go from its files straight into partitions."""
-        return self._models.load(model_class, path, subfolder, precision, config)
-
-    def sample(self, prompts: list[str], runner: Runner) -> Sequence[Sample]:
-        """A text or image for each of `eval.prompts`. Use the models inside `runner.run`."""
-        raise NotImplementedError
 
     @classmethod
     def prepare(cls, spec: Spec, progress: Progress) -> Inputs:
-        if spec.eval.prompts and cls.sample is CustomTask.sample:
-            raise UsageError(f"{cls.__name__} has no `sample` method to answer them. Add one.", "eval.prompts")
+        custom_class = _custom_class(spec.task)
+        if spec.eval.prompts and custom_class.sample is CustomTask.sample:
+            raise UsageError(f"{custom_class.__name__} has no `sample` method to answer them. Add one.", "eval.prompts")
         return {}
 
     @staticmethod
@@ -74,21 +43,28 @@ class CustomTask(Task):
         return CustomExport(spec, notes, progress)
 
     def __init__(self, spec: Spec, inputs: Inputs, progress: Progress) -> None:
-        self.spec, self._models = spec, CustomModels(spec, progress)
-        self.dtype = self._models.dtype
-        if not isinstance(models := self.models(), Mapping):
+        self.spec = spec
+        self._models = CustomModels(spec, progress)
+        self._custom = _instantiate(_custom_class(spec.task), spec, self._models)
+        if not isinstance(models := self._custom.models(), Mapping):
             raise UsageError("`models` must return a dict of names and modules.", "task")
-        examples, validation = self._training_and_validation(progress)
-        if taken := vars(self).keys() & _OURS:
-            raise UsageError(f"zlaunch itself sets `self.{min(taken)}` on a task. Give yours another name.", "task")
-        self.examples, self.validation = examples, validation
-        self.counts = {"train": len(examples), "held_out": len(validation or ())}
+        self.examples, self.validation = self._training_and_validation(progress)
+        self.unit = self._custom.unit
+        self.measures = tuple(self._custom.measures)
+        self.counts = {"train": len(self.examples), "held_out": len(self.validation or ())}
         self.components = self._models.components(models)
         self.described = {"Models": ", ".join(self.components)}
         self.exporter = exporter = CustomExport.of(spec, self._models)
         self.export_notes = exporter.notes
         self._models.cast()
-        self.activations = Activations(1, 1 if self._models.checkpointable() else None)  # not known, so never cut
+        # The user's activations are not known, so the plan never cuts a micro-batch for them.
+        self.activations = Activations(1, 1 if self._models.checkpointable() else None)
+
+    def loss(self, batch: Batch, device: torch.device) -> torch.Tensor:
+        return self._custom.loss(batch, device)
+
+    def sample(self, prompts: list[str], runner: Runner) -> Sequence[Sample]:
+        return self._custom.sample(prompts, runner)
 
     def identity(self) -> dict[str, str]:
         return {"model": self.exporter.base_identity(), "data": self._data_identity}
@@ -98,7 +74,7 @@ class CustomTask(Task):
 
     def _training_and_validation(self, progress: Progress) -> tuple[Examples, Examples | None]:
         spec = self.spec
-        opener = Opener(_header(self.columns), progress=progress)
+        opener = Opener(_header(self._custom.columns), progress=progress)
         sources = training_sources(spec.data, opener)
         examples = self._examples_of(sources, "data.path")
         trained: RowIndices = np.arange(len(examples))
@@ -118,44 +94,61 @@ class CustomTask(Task):
     def _examples_of(self, sources: list[RowSource], key: str) -> Sequence[Any]:
         rows = [row for source in sources for row in self._rows(source)]
         set_seed(self.spec.train.seed)  # so that a shuffle is the same on every rank, and on resuming
-        examples = self.data(rows)
+        examples = self._custom.data(rows)
         if not hasattr(examples, "__getitem__") or not len(examples):
             raise UsageError("the task has no examples. Give it rows, or return a list from its `data`.", key)
         return examples
 
     def _rows(self, source: RowSource) -> Iterator[dict[str, Any]]:
-        for where, row in source.rows(_header(self.columns)):
+        for where, row in source.rows(_header(self._custom.columns)):
             if not isinstance(row, dict):
                 raise UsageError(f"{where}: a row must be an object.")
-            row = {_spelt(name, self.columns): value for name, value in row.items()}
-            if lacking := [name for name in self.columns if name not in row]:
+            row = {_spelt(name, self._custom.columns): value for name, value in row.items()}
+            if lacking := [name for name in self._custom.columns if name not in row]:
                 raise UsageError(f"{where}: this row has no {lacking[0]}, which the task needs.")
             yield row
 
     def _as_examples(self, examples: Sequence[Any], rows: RowIndices) -> Examples:
         targets = np.ones(len(rows), int)
-        if type(self).targets is not CustomTask.targets:  # examples may be slow to load
-            targets = np.array([self.targets(examples[row]) for row in rows.tolist()])
+        if type(self._custom).targets is not CustomTask.targets:  # examples may be slow to load
+            targets = np.array([self._custom.targets(examples[row]) for row in rows.tolist()])
         if targets.min() < 1:
             raise UsageError(f"example {rows[targets.argmin()]} has no targets. Leave it out in `data`.", "task")
         return Examples(lambda wanted, _step: [examples[row] for row in rows[wanted].tolist()], targets, targets)
 
 
 @cache
-def task_in_file(place: str, name: str) -> type[Task]:
-    """The file may import its neighbours, as a script could."""
+def _custom_class(task: str) -> type[CustomTask]:
+    """Imports the user's class. Its file may import its neighbours, as a script could."""
+    place, name = task.rsplit(":", 1)
     path = Path(expand_home(place)).resolve()
     sys.path.insert(0, str(path.parent))
     spec = importlib.util.spec_from_file_location(f"zlaunch_task_{path.stem}", path)
     assert spec and spec.loader
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    task = getattr(module, name, None)
-    if not (isinstance(task, type) and issubclass(task, Task)):
+    found = getattr(module, name, None)
+    if not (isinstance(found, type) and issubclass(found, CustomTask)):
         raise UsageError(f"{place} has no class {name} that derives from zlaunch.CustomTask.", "task")
-    if lacking := sorted(task.__abstractmethods__):
+    if lacking := sorted(found.__abstractmethods__):
         raise UsageError(f"{name} has no method {' or '.join(lacking)}. Add it.", "task")
-    return task
+    try:
+        inspect.signature(found).bind()
+    except TypeError:
+        raise UsageError(
+            f"`{name}.__init__` must take no arguments. It finds the spec in `self.spec`.", "task"
+        ) from None
+    return found
+
+
+def _instantiate(custom_class: type[CustomTask], spec: Spec, models: CustomModels) -> CustomTask:
+    """Sets the attributes before `__init__` runs, so that a constructor may use them without calling `super`."""
+    custom = custom_class.__new__(custom_class)
+    custom.spec = spec
+    custom.dtype = models.dtype
+    custom.zlaunch_loader = models.load
+    custom_class.__init__(custom)
+    return custom
 
 
 def _header(columns: Sequence[str]) -> Header:

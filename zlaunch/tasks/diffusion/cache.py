@@ -13,8 +13,9 @@ import transformers
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from zlaunch.cache import cache_folder, digest_of, drafted, remembered_digest
+from zlaunch.cache import cache_folder, digest_of, remembered_digest
 from zlaunch.errors import CacheLost, ZlaunchError
+from zlaunch.files import atomic_write
 from zlaunch.models.side_files import files_in
 from zlaunch.tasks.diffusion.encoders import Tensors
 from zlaunch.tasks.diffusion.family import Family
@@ -47,7 +48,7 @@ class LatentCache:
     def put(self, key: Any, tensors: Tensors) -> None:
         tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
         try:
-            with drafted(self._path(key)) as draft:
+            with atomic_write(self._path(key)) as draft:
                 save_file(tensors, draft, {"checksum": _checksum(tensors)})
         except (OSError, SafetensorError) as error:
             fix = "Make room, move it with HF_DATASETS_CACHE, or set data.cache to false."

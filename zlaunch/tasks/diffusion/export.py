@@ -13,13 +13,12 @@ from zlaunch.compat.huggingface import lora_loadable_parts
 from zlaunch.errors import UsageError, ZlaunchError
 from zlaunch.export.comfyui import write_comfyui
 from zlaunch.export.pipeline import PipelineExport
-from zlaunch.export.result import commit_of, hide_config_paths, write_card
+from zlaunch.export.result import READ_BACK, Result, commit_of, hide_config_paths, write_card
 from zlaunch.models.stored import Stored
 from zlaunch.progress import Progress
 from zlaunch.run.folder import Places, RunFolder
 from zlaunch.spec.paths import is_hub_id
 from zlaunch.spec.schema import LoraSpec
-from zlaunch.tasks.base import READ_BACK, Result
 from zlaunch.tasks.diffusion.models import PipelineModels
 from zlaunch.tensors.stream import LORA_FILE, PRECISIONS, Layout, Stream, size_of
 from zlaunch.tensors.writer import VerificationError, staged

@@ -10,8 +10,9 @@ from safetensors.torch import load_file, save_file
 
 from zlaunch.adapters.lora import inherit_lora_settings, lora_layers
 from zlaunch.adapters.pipeline import adapted_parts, add_lora_to, add_loras, has_layer, rank_and_alpha
-from zlaunch.cache import cache_folder, digest_of, drafted
+from zlaunch.cache import cache_folder, digest_of
 from zlaunch.errors import UsageError, about
+from zlaunch.files import atomic_write
 from zlaunch.models.side_files import files_in
 from zlaunch.models.stored import identity_of, model_files
 from zlaunch.spec import Spec
@@ -167,7 +168,7 @@ def read_start(family: Family, folder: Path) -> Start:
         if name.startswith("lora_")
     }
     digest = digest_of(sorted((name, checksum(value)) for name, value in values.items()))
-    with drafted(path := cache_folder() / "adapters" / f"{digest}.safetensors") as draft:
+    with atomic_write(path := cache_folder() / "adapters" / f"{digest}.safetensors") as draft:
         save_file(values, draft)
     return {"values": str(path), "digest": digest, "rank": rank, "alpha": alpha, "layers": layers}
 

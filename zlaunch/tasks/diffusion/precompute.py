@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from PIL import Image
 
-from zlaunch.cache import cache_folder, drafted
+from zlaunch.api import Runner
+from zlaunch.cache import cache_folder
 from zlaunch.data.images.catalog import ImageRecord
+from zlaunch.files import atomic_write
 from zlaunch.progress import Progress
-from zlaunch.tasks.base import Runner
 from zlaunch.tasks.diffusion.cache import LatentCache
 from zlaunch.tasks.diffusion.dataset import ImageDataset, View
 from zlaunch.tasks.diffusion.family import VAE
@@ -102,7 +103,7 @@ class Precompute:
         number, image = numbered
         seed, (prompt,) = self._parts.spec.train.seed + CLASS_SEEDS + number, image.captions
         drawn = self._parts.draw(prompt, self.cached(prompt), seed, device)
-        with drafted(image.file) as draft:
+        with atomic_write(image.file) as draft:
             drawn.save(draft)
 
 

@@ -10,15 +10,17 @@ from typing import Any
 import torch
 from PIL.Image import Image
 
+from zlaunch.api import Batch, Runner
 from zlaunch.cache import cache_folder, digest_of
 from zlaunch.data.images.catalog import write_catalog
 from zlaunch.errors import UsageError, some_of
+from zlaunch.export.result import Exporter
 from zlaunch.models.download import fetch_settings, fetch_weights
 from zlaunch.models.pipeline import SETTINGS, PipelineFolder
 from zlaunch.models.single_file import converted
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec, paths
-from zlaunch.tasks.base import Activations, Batch, DataPreview, Exporter, Inputs, Runner, Task
+from zlaunch.tasks.base import Activations, DataPreview, Inputs, Task
 from zlaunch.tasks.diffusion import memory
 from zlaunch.tasks.diffusion.cache import LatentCache, encoder_identity
 from zlaunch.tasks.diffusion.dataset import ImageDataset, find_images, images_to_draw, notes_on
@@ -92,7 +94,7 @@ def _learning_rate(spec: Spec, trained: list[str]) -> float | dict[str, float] |
             f"{min(strays)} does not train; {', '.join(trained)} does. Add it to train.components, or remove it here.",
             "train.learning_rate",
         )
-    return {name: rates.get(name, spec.usual_learning_rate) for name in trained}
+    return {name: rates.get(name, spec.default_learning_rate) for name in trained}
 
 
 def _resolution(spec: Spec, family: Family) -> int:
@@ -109,8 +111,6 @@ ALWAYS_WORTH_CACHING = 1000  # images
 
 
 class Diffusion(Task):
-    unit = "images"
-
     @classmethod
     def prepare(cls, spec: Spec, progress: Progress) -> Inputs:
         return cls._fetch(spec, progress, sampled=False)

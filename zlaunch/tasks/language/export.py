@@ -11,7 +11,7 @@ from zlaunch.adapters.saved import SavedAdapter
 from zlaunch.errors import ZlaunchError, about
 from zlaunch.export.model import ModelExport, PeftExport
 from zlaunch.export.peft import on_full_class
-from zlaunch.export.result import commit_of, hide_config_paths, write_card
+from zlaunch.export.result import Result, commit_of, hide_config_paths, write_card
 from zlaunch.models.component import Component
 from zlaunch.models.pretrained import Pretrained
 from zlaunch.models.side_files import drifts, save_stop_tokens
@@ -20,7 +20,6 @@ from zlaunch.progress import Progress
 from zlaunch.run.folder import Places
 from zlaunch.spec import Spec
 from zlaunch.spec.paths import is_hub_id
-from zlaunch.tasks.base import Result
 from zlaunch.tasks.language.tokenizer import Tokenization
 from zlaunch.tensors.stream import PRECISIONS, Layout, Stream, known_shapes, size_of
 from zlaunch.tensors.writer import staged

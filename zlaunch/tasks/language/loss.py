@@ -14,9 +14,10 @@ from transformers import PreTrainedModel
 
 from zlaunch.adapters.lora import routers_in
 from zlaunch.adapters.token_rows import TokenRows
+from zlaunch.api import Batch
 from zlaunch.errors import UsageError
 from zlaunch.models.component import trains
-from zlaunch.tasks.base import Activations, Batch
+from zlaunch.tasks.base import Activations
 from zlaunch.tasks.language import inputs as lm_calls
 from zlaunch.tasks.language import kernels as packing
 from zlaunch.tasks.language.kernels import AttentionKernels

@@ -64,7 +64,7 @@ class Tokenization:
         self.max_length = min(spec.data.max_length or sys.maxsize, position_limit(self.config))
         self.vision: Vision | None = None
         self.no_images: str | None = (
-            None if spec.task == "sft" else f"`task: {spec.task}` takes text only. Remove them."
+            None if "images" in spec.task_row.columns else f"`task: {spec.task}` takes text only. Remove them."
         )
         try:
             self.vision = self._load_vision()

@@ -1,0 +1,135 @@
+"""Every task and every optimizer, each as one row of a table. docs/architecture.md says how to add one.
+
+A row names its code and imports none of it, so a spec is checked without torch.
+"""
+
+from collections.abc import Mapping, Set
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args
+
+Column = Literal[
+    "text", "prompt", "completion", "messages", "tools", "instruction", "input", "output", "system", "history",
+    "conversations", "image", "images", "chosen", "rejected", "rejected_response", "reasoning", "chat_template_kwargs",
+    "ignore",
+]  # fmt: skip
+COLUMNS = frozenset(get_args(Column))
+EVERY_LINEAR_LAYER = "all-linear"
+
+
+@dataclass(frozen=True)
+class Modality:
+    """What all tasks on one kind of model have in common."""
+
+    keys: Set[str]  # A spec key that no modality or task lists is for every task.
+    example: str = "row"
+    size_unit: str = "tokens"  # what the plan counts in a micro-batch
+    length: Mapping[str, int] = field(default_factory=lambda: {"epochs": 1})  # of a run whose spec gives none
+    lora_targets: tuple[str, ...] = (EVERY_LINEAR_LAYER,)
+    lora_alpha_per_rank: int = 2
+    gpu_activation_margin: float = 1
+    library_bytes: int = 0  # the RAM that its own libraries add to each process
+    shares_cache: bool = False  # whether ranks fill the cache for each other, so that all nodes must mount it
+
+
+_BUILT_IN_KEYS = {"data.columns", "data.max_length", "lora.init", "export.merge"}
+LANGUAGE = Modality(
+    keys={
+        *_BUILT_IN_KEYS,
+        "model.trust_remote_code", "model.attention", "model.chat_template", "model.add_tokens", "model.quantize",
+        "model.template_options",
+        "data.overflow", "data.template", "data.system", "data.reasoning",
+        "lora.also_train", "lora.train_tokens", "lora.routers", "train.router_aux_loss",
+        "train.packing", "train.liger",
+        "eval.max_new_tokens",
+    },
+)  # fmt: skip
+PIPELINE = Modality(
+    keys={
+        *_BUILT_IN_KEYS,
+        "model.config", "data.resolution", "data.buckets", "data.flip", "data.caption_dropout", "data.prompt",
+        "data.prior", "data.cache", "train.components", "train.snr_gamma", "train.timestep_sampling",
+        "train.timestep_shift", "train.guidance", "eval.inference_steps", "eval.guidance",
+    },
+    example="image",
+    size_unit="pixels",
+    length={"steps": 1000},
+    lora_targets=(),  # The family chooses them.
+    lora_alpha_per_rank=1,
+    gpu_activation_margin=1.5,  # cuDNN's workspaces are not traced, and no GPU figure bounds them.
+    library_bytes=70_000_000,
+    shares_cache=True,
+)  # fmt: skip
+CUSTOM = Modality(keys={"model.trust_remote_code", "lora.also_train", "lora.routers", "eval.max_new_tokens"})
+
+
+@dataclass(frozen=True)
+class TaskRow:
+    """All that is known of a task before its code is imported."""
+
+    code: str  # "module:Class", a subclass of `Task`
+    modality: Modality
+    unit: str = "tokens"  # what a step's loss is the mean over, as metrics.jsonl names it
+    sequences: int = 1  # in one example
+    extra_keys: Set[str] = frozenset()  # the spec keys that it takes beyond its modality's
+    train_defaults: Mapping[str, Any] = field(default_factory=dict)
+    lora_learning_rate: float = 2e-4
+    full_learning_rate: float = 1e-5
+    columns: Set[str] = COLUMNS  # those that `data.columns` may map to
+    columns_advice: str = ""
+
+    @property
+    def keys(self) -> set[str]:
+        return {*self.modality.keys, *self.extra_keys}
+
+
+TASKS = {
+    "sft": TaskRow(
+        "zlaunch.tasks.language.sft:Sft",
+        LANGUAGE,
+        extra_keys={"model.processor", "train.components", "data.train_on"},
+        columns=COLUMNS - {"chosen", "rejected", "rejected_response"},
+        columns_advice="For preferences, write `task: dpo`.",
+    ),
+    "dpo": TaskRow(
+        "zlaunch.tasks.language.dpo:Dpo",
+        LANGUAGE,
+        unit="pairs",
+        sequences=2,
+        extra_keys={"train.beta", "train.reference"},
+        train_defaults={"beta": 0.1},
+        lora_learning_rate=1e-5,
+        full_learning_rate=1e-6,
+        columns=COLUMNS - {"image", "images", "text", "completion", "output"},
+        columns_advice="It takes chosen and rejected texts.",
+    ),
+    "diffusion": TaskRow(
+        "zlaunch.tasks.diffusion.task:Diffusion",
+        PIPELINE,
+        unit="images",
+        train_defaults={"batch_size": 4},
+        lora_learning_rate=1e-4,
+        columns={"image", "text", "prompt"},
+        columns_advice="Map your columns to image and text.",
+    ),
+}
+# The row of `task: my_task.py:MyTask`, and of a script.
+CUSTOM_TASK = TaskRow("zlaunch.tasks.custom.task:WrappedCustomTask", CUSTOM, unit="examples")
+
+
+@dataclass(frozen=True)
+class OptimizerRow:
+    """An element-wise optimizer. ZeRO hands it flat slices, so it can't depend on a weight's shape or norm."""
+
+    code: str  # "module:function", which takes the parameter groups and the spec's `train` section
+    about: str  # for docs/spec.md
+    state: tuple[str, ...] = ()  # the fp32 tensors that it keeps for each weight, by their keys in its `state`
+    is_adaptive: bool = True  # whether the size of an update is independent of the gradient's scale
+    highest_learning_rate: float = 1  # A higher one is refused as a typo.
+
+
+OPTIMIZERS = {
+    "adamw": OptimizerRow(
+        "zlaunch.zero.optimizers:adamw", "betas 0.9 and 0.999, epsilon 1e-8", state=("exp_avg", "exp_avg_sq")
+    ),
+    "sgd": OptimizerRow("zlaunch.zero.optimizers:sgd", "no momentum", is_adaptive=False, highest_learning_rate=10),
+}
