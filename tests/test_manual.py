@@ -102,7 +102,8 @@ def follow(page, home, **shrunk):
     for words in manual.command_lines(page):
         if words[0] not in RUN_ELSEWHERE and not manual.is_synopsis(words) and "launch.nodes=2" not in words:
             done = launchers.zlaunch(*without_redirection(words), cwd=home)
-            assert (done.returncode, done.stderr) == (int(words[0] == "inspect"), ""), words
+            assert done.returncode == int(words[0] == "inspect"), (words, done.stderr)
+            assert words[0] == "data" or not done.stderr, words  # `data` keeps stdout for the sequences
 
 
 def test_the_guides_to_training_and_serving_a_language_model(tmp_path, monkeypatch):
