@@ -66,7 +66,8 @@ MODELS: dict[str, Callable[[Path], Any]] = {
     "flux": flux,
     "sd3": sd3,
 }
-LORA, CHECKPOINTED = "lora.rank=16", "train.gradient_checkpointing=true"
+LORA = "lora.rank=16"
+CHECKPOINTED = "train.gradient_checkpointing=true"
 # By name: the model, the data, and the overrides.
 JOBS = {
     "start-up-llm": ("tiny", "short", LORA),
@@ -86,7 +87,8 @@ JOBS = {
 
 def save_data(folder: Path) -> None:
     """The tokenizer has a token for each byte."""
-    prompt, answer = "red fox " * 16, "the hen " * 48
+    prompt = "red fox " * 16
+    answer = "the hen " * 48
     tiny.save_rows(folder / "short.jsonl", tiny.rows(8))
     tiny.save_rows(folder / "rows.jsonl", [{"prompt": prompt, "completion": answer}] * 8)
     tiny.save_rows(folder / "pairs.jsonl", [{"prompt": prompt, "chosen": answer[:128], "rejected": answer[:64]}] * 8)

@@ -40,7 +40,7 @@ def start(spec: Path, output: Path) -> psutil.Popen:
 
 
 def phase_of(run: RunFolder, since: float) -> str:
-    """By what is on disk. Until the ranks train, that is what an earlier kill left."""
+    """The phase, by what is on disk. Until the ranks train, that is what an earlier kill left."""
     try:
         if run.events.stat().st_mtime < since or '"Training"' not in run.events.read_text():
             return "start"
@@ -78,7 +78,9 @@ def finish(spec: Path, run: RunFolder, unbroken: RunFolder) -> None:
 
 
 def kill_again_and_again(spec: Path, run: RunFolder, unbroken: RunFolder, kills: int) -> None:
-    dice, landed, saved = random.Random(0), Counter(), 0
+    dice = random.Random(0)
+    landed = Counter()
+    saved = 0
     phases = [dice.choice(["step", "checkpoint"]) for _ in range(kills - kills // 4)] + ["export"] * (kills // 4)
     for phase in phases:
         launcher = start(spec, run.path)
@@ -112,7 +114,8 @@ def small_disk(folder: Path) -> Iterator[Path]:
 
 
 def fill_the_disk(spec: Path, disk: Path, unbroken: RunFolder) -> None:
-    launcher, run = start(spec, disk / "run"), RunFolder(disk / "run")
+    launcher = start(spec, disk / "run")
+    run = RunFolder(disk / "run")
     while not run.saved_steps():
         require(launcher.poll() is None, "the job ended before its first checkpoint")
         time.sleep(0.01)
@@ -131,8 +134,10 @@ def fill_the_disk(spec: Path, disk: Path, unbroken: RunFolder) -> None:
 
 def main(kills: int) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        folder, train = Path(scratch), {"optimizer": "adamw", "learning_rate": 1e-3, "steps": 4 * kills}
-        base, data = tiny.save_model(folder / "base", **SIZES), tiny.save_rows(folder / "rows.jsonl", tiny.rows(23))
+        folder = Path(scratch)
+        train = {"optimizer": "adamw", "learning_rate": 1e-3, "steps": 4 * kills}
+        base = tiny.save_model(folder / "base", **SIZES)
+        data = tiny.save_rows(folder / "rows.jsonl", tiny.rows(23))
         spec = jobs.write_spec(folder, base, data, data_keys={"shuffle": True}, train=train, checkpoint={"every": 2})
         unbroken = RunFolder(folder / "unbroken")
         require(not start(spec, unbroken.path).communicate()[1], "the unbroken run failed")

@@ -1,6 +1,11 @@
 """`zlaunch plan`'s estimates for GPU jobs that others have measured: python -m benchmarks.published
 
-It needs no GPU and no weights: the models are their configs. docs/estimates.md names the sources.
+It needs no GPU and no weights: the models are their configs. docs/measured.md names the sources. Those runs used other
+trainers, so they check the scale of an estimate and no more:
+
+- The gist gives two GPU figures a row, from 8 A800s. This takes the larger, as GB.
+- peft's DeepSpeed guide ran at stage 3, with rank 8 on all linear layers.
+- torchtune's README ran with torch.compile and no DeepSpeed, and gives neither the rank nor the checkpointing.
 """
 
 import tempfile
@@ -20,8 +25,10 @@ MODELS = {
     "Llama 2 70B": LARGE | GROUPED,
     "Llama 3.1 70B": LARGE | GROUPED | {"vocab_size": 128256},
 }
-UNCHECKPOINTED, NF4 = "train.gradient_checkpointing=false", "model.quantize=nf4"
-LORA, DROPOUT = "lora.rank=8", "lora.dropout=0.1"
+UNCHECKPOINTED = "train.gradient_checkpointing=false"
+NF4 = "model.quantize=nf4"
+LORA = "lora.rank=8"
+DROPOUT = "lora.dropout=0.1"
 # The model, the GPUs, the rows of a micro-batch and their tokens, the overrides, and the published figure.
 JOBS = [
     ("Llama 7B", 8, 2, 4096, [UNCHECKPOINTED], "75.7 GB"),

@@ -14,7 +14,9 @@ from zlaunch.run.events import append_line
 from zlaunch.run.folder import RunFolder
 from zlaunch.ui.page import Page
 
-STEPS, PROMPTS, SAMPLINGS = 1_000_000, 16, 200
+STEPS = 1_000_000
+PROMPTS = 16
+SAMPLINGS = 200
 
 
 def lay_out(run: RunFolder) -> None:
@@ -22,7 +24,8 @@ def lay_out(run: RunFolder) -> None:
     write_json(run.record, {"steps": STEPS, "spec": {"task": "diffusion"}})
     with run.metrics.open("w") as file:
         for step in range(1, STEPS + 1):
-            noise, spike = dice.lognormal(0, 0.1), 1 + 2 * (step == 612_345)
+            noise = dice.lognormal(0, 0.1)
+            spike = 3 if step == 612_345 else 1
             line = {"step": step, "loss": (1 + step**-0.2) * noise * spike, "learning_rate": 1e-4 * (1 - step / STEPS)}
             line |= {"grad_norm": noise * spike**6, "seconds": noise, "peak_memory_bytes": 2 * 10**10, "images": 16}
             file.write(json.dumps(line) + "\n")
@@ -41,7 +44,8 @@ def main() -> None:
     with run.claimed():
         if not run.metrics.exists():
             lay_out(run)
-    page, summary = Page(run), {"status": "running", "ranks": 1}
+    page = Page(run)
+    summary = {"status": "running", "ranks": 1}
     for what in ("first page", "refresh"):
         started = time.process_time()
         page.read(summary)

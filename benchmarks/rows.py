@@ -17,7 +17,8 @@ COUNTS = (100_000, 1_000_000)
 
 
 def preparation_and_peak(spec: Path) -> tuple[float, int]:
-    started, variables = time.monotonic(), os.environ | {"HF_DATASETS_CACHE": str(spec.parent / "cache")}
+    started = time.monotonic()
+    variables = os.environ | {"HF_DATASETS_CACHE": str(spec.parent / "cache")}
     command = [*jobs.ZLAUNCH, "train", str(spec), "--restart"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=variables) as job:
         times = [time.monotonic() - started for line in job.stdout if line.startswith("Starting 2 ranks")]
@@ -33,7 +34,8 @@ if __name__ == "__main__":
             base = tiny.save_model(Path(scratch, "base"))
             data = tiny.save_rows(Path(scratch, "rows.jsonl"), tiny.rows(count))
             spec = jobs.write_spec(Path(scratch), base, data, data_keys={"shuffle": True}, train={"steps": 2})
-            (first, peak), (second, _) = preparation_and_peak(spec), preparation_and_peak(spec)
+            (first, peak) = preparation_and_peak(spec)
+            (second, _) = preparation_and_peak(spec)
         print(f"{count:,} rows: {first:.1f} s, then {second:.1f} s from the cache; a rank peaks at {peak / 1e9:.2f} GB")
         firsts.append(first)
     print(f"{COUNTS[1] // COUNTS[0]}x the rows take {firsts[1] / firsts[0]:.1f}x the time")

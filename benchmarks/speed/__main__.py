@@ -1,4 +1,12 @@
-"""zlaunch, its peer and the unpartitioned floor, in turn on the same work: python -m benchmarks.speed DATA.jsonl"""
+"""zlaunch, its peer and the unpartitioned floor, in turn on the same work: python -m benchmarks.speed DATA.jsonl
+
+All run in bf16 with no gradient checkpointing. zlaunch and the floor run under zlaunch's allocator settings. TRL takes
+two micro-batches a step where zlaunch takes one; `--peer-rows 4` gives it one. Caches are cold in the first repeat.
+The benchmark fails unless the mean losses agree within 3%.
+
+A steady step is the mean time between updates, from the third on. Bytes are the whole tensors in rank 0's collectives.
+Peak memory is the largest process's RSS, or on GPUs the worst rank's reserved memory.
+"""
 
 import argparse
 import itertools
@@ -14,7 +22,8 @@ import torch
 
 from benchmarks.speed.contenders import Contender, measure
 
-ZLAUNCH, TRL = Contender("zlaunch"), Contender("TRL", "trl_peer")
+ZLAUNCH = Contender("zlaunch")
+TRL = Contender("TRL", "trl_peer")
 STRICT = Contender("zlaunch, resident: false", overrides=("zero.resident=false",))
 FLOOR = Contender("floor", "floor", is_tuned=True)
 # The peer comes first.
@@ -65,17 +74,20 @@ def spec_of(workload: str, given: argparse.Namespace, scratch: Path) -> dict[str
 
 
 def report(workload: str, runs: dict[str, list[dict[str, float]]]) -> None:
-    medians = {name: {key: statistics.median(run[key] for run in own) for key in own[0]} for name, own in runs.items()}
+    medians = {
+        name: {key: statistics.median(run[key] for run in repeats) for key in repeats[0]}
+        for name, repeats in runs.items()
+    }
     (peer_name, peer), *others = medians.items()
     print(f"\n| {workload} | {' | '.join(peer)} |\n{'|---' * (len(peer) + 1)}|")
     for name, figures in medians.items():
         print(f"| {name} | {' | '.join(f'{value:.4g}' for value in figures.values())} |")
     print()
-    for name, own in others:
-        whole, step, peak = (peer[key] / own[key] for key in ("whole (s)", "steady step (s)", "peak (GB)"))
+    for name, median in others:
+        whole, step, peak = (peer[key] / median[key] for key in ("whole (s)", "steady step (s)", "peak (GB)"))
         line = f"{name}: {whole:.2f}x as fast as {peer_name} in all, {step:.2f}x a step, in {1 / peak:.2f}x its memory"
         if FLOOR.name in medians and name != FLOOR.name:
-            line += f"; step {own['steady step (s)'] / medians[FLOOR.name]['steady step (s)']:.2f}x the floor's"
+            line += f"; step {median['steady step (s)'] / medians[FLOOR.name]['steady step (s)']:.2f}x the floor's"
         print(line, flush=True)
 
 
@@ -90,7 +102,7 @@ def main() -> None:
                 runs[contender.name].append(figures := measure(contender, spec, Path(scratch, "run")))
                 print(workload, contender.name, {key: round(v, 3) for key, v in figures.items()}, file=sys.stderr)
         report(workload, runs)
-        losses = [run["mean loss"] for own in runs.values() for run in own]
+        losses = [run["mean loss"] for repeats in runs.values() for run in repeats]
         if workload != "diffusion" and max(losses) > 1.03 * min(losses):  # the diffusers loop draws other noise
             raise SystemExit("The losses differ, so the contenders did not do the same work.")
 

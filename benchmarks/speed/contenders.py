@@ -30,7 +30,8 @@ def measure(contender: Contender, spec: dict[str, Any], folder: Path) -> dict[st
     shutil.rmtree(folder, ignore_errors=True)
     (output := folder / "output").mkdir(parents=True)
     (spec_file := folder / "spec.yaml").write_text(yaml.safe_dump(spec | {"output": str(output)}))
-    ranks, device = spec["launch"]["processes"], spec["launch"]["device"]
+    ranks = spec["launch"]["processes"]
+    device = spec["launch"]["device"]
     command = ["zlaunch", "train", str(spec_file), *contender.overrides]
     if contender.module:
         command = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
@@ -49,14 +50,15 @@ def measure(contender: Contender, spec: dict[str, Any], folder: Path) -> dict[st
 
     losses = [line["loss"] for line in _lines(output / "metrics.jsonl")]
     marks = [_lines(folder / f"{rank}.jsonl") for rank in range(ranks)]
-    calls_a_step, steady = len(marks[0]) // len(losses), len(losses) - WARM_UP_STEPS
+    calls_a_step = len(marks[0]) // len(losses)
+    steady = len(losses) - WARM_UP_STEPS
     first, last = marks[0][WARM_UP_STEPS * calls_a_step - 1], marks[0][-1]
     return {
         "whole (s)": seconds,
         "steady step (s)": (last["time"] - first["time"]) / steady,
         "collectives": (last["collectives"] - first["collectives"]) / steady,
         "sent (MB)": (last["bytes"] - first["bytes"]) / steady / 1e6,
-        "peak (GB)": (max(own[-1]["gpu"] for own in marks) or usage.ru_maxrss * 1024) / 1e9,
+        "peak (GB)": (max(rank_marks[-1]["gpu"] for rank_marks in marks) or usage.ru_maxrss * 1024) / 1e9,
         "mean loss": sum(losses) / len(losses),
     }
 

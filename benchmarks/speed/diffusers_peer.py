@@ -13,9 +13,13 @@ from PIL import Image
 from benchmarks.speed import stock
 
 spec = stock.start()
-train, rank = spec["train"], spec["lora"]["rank"]
+train = spec["train"]
+rank = spec["lora"]["rank"]
 pipeline = StableDiffusionPipeline.from_pretrained(spec["model"]["path"], dtype=torch.bfloat16)
-unet, vae, text_encoder, tokenizer = pipeline.unet, pipeline.vae, pipeline.text_encoder, pipeline.tokenizer
+unet = pipeline.unet
+vae = pipeline.vae
+text_encoder = pipeline.text_encoder
+tokenizer = pipeline.tokenizer
 scheduler = DDPMScheduler.from_config(pipeline.scheduler.config)
 
 # A UNet has no hidden_size for accelerate to size the buckets by, so they keep DeepSpeed's defaults.
@@ -35,7 +39,8 @@ def load(files: list[Path]) -> tuple[torch.Tensor, torch.Tensor]:
     return pixels.contiguous(), tokenizer(captions, padding="max_length", return_tensors="pt").input_ids
 
 
-files, rows = sorted(Path(spec["data"]["path"]).glob("*.png")), train["batch_size"] // int(os.environ["WORLD_SIZE"])
+files = sorted(Path(spec["data"]["path"]).glob("*.png"))
+rows = train["batch_size"] // int(os.environ["WORLD_SIZE"])
 loader = torch.utils.data.DataLoader(files, rows, collate_fn=load)
 optimizer = torch.optim.AdamW([p for p in unet.parameters() if p.requires_grad], train["learning_rate"])
 engine, optimizer, loader = accelerator.prepare(unet.train(), optimizer, loader)

@@ -52,8 +52,8 @@ optimizer = torch.optim.AdamW([master], train["learning_rate"], weight_decay=0, 
 
 metrics = []
 for rows in batches(np.arange(len(tokens)), train["batch_size"]):
-    ((own, _),) = balance_by_tokens(rows, sizes, dist.get_world_size(), len(rows), sys.maxsize)[dist.get_rank()]
-    losses = token_losses([tokens[row] for row in own], [trained[row] for row in own], device)
+    ((share, _),) = balance_by_tokens(rows, sizes, dist.get_world_size(), len(rows), sys.maxsize)[dist.get_rank()]
+    losses = token_losses([tokens[row] for row in share], [trained[row] for row in share], device)
     loss = losses.sum() / sum(sum(trained[row]) for row in rows)
     gradient = parameters_to_vector(torch.autograd.grad(loss, parameters))
     dist.all_reduce(gradient)

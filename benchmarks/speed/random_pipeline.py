@@ -9,7 +9,9 @@ import transformers
 
 from tests.support import pipelines
 
-folder, count, side = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
+folder = Path(sys.argv[1])
+count = int(sys.argv[2])
+side = int(sys.argv[3])
 torch.manual_seed(0)
 tokenizer = pipelines.sd().tokenizer
 tokenizer.model_max_length = 77

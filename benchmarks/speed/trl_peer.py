@@ -12,7 +12,8 @@ from benchmarks.speed import stock
 ROWS_AT_ONCE = int(os.environ["BENCHMARK_PEER_ROWS"])
 
 spec = stock.start()
-train, lora = spec["train"], spec.get("lora")
+train = spec["train"]
+lora = spec.get("lora")
 config = SFTConfig(
     output_dir=spec["output"],
     deepspeed=stock.DEEPSPEED,

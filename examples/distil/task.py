@@ -25,7 +25,8 @@ class Distil(zlaunch.CustomTask):
 
     def loss(self, batch, device):
         tokens = torch.nn.utils.rnn.pad_sequence(batch.examples, batch_first=True, padding_value=-1).to(device)
-        present, tokens = tokens >= 0, tokens.clamp(min=0)
+        present = tokens >= 0
+        tokens = tokens.clamp(min=0)
         with torch.no_grad():
             taught = self.teacher(input_ids=tokens, use_cache=False).logits[present].float().log_softmax(-1)
         guessed = self.student(input_ids=tokens, use_cache=False).logits[present].float().log_softmax(-1)

@@ -11,7 +11,9 @@ from transformers import CLIPTextModel
 import zlaunch
 
 session = zlaunch.Session()
-base, device, side = session.spec.model.path, session.device, session.spec.options["resolution"]
+base = session.spec.model.path
+device = session.device
+side = session.spec.options["resolution"]
 models = {
     "text_encoder": session.load(CLIPTextModel, base, subfolder="text_encoder").requires_grad_(False),
     "vae": session.load(AutoencoderKL, base, subfolder="vae", precision="fp32").requires_grad_(False),
@@ -27,13 +29,13 @@ def loss(examples):
     """Each example brings its own seed, so that the noise does not depend on the rank."""
     pixels = np.stack([ImageOps.fit(Image.open(file).convert("RGB"), (side, side)) for file, _ in examples])
     captions = [file.with_suffix(".txt").read_text() for file, _ in examples]
-    dice = [torch.Generator().manual_seed(seed) for _, seed in examples]
+    generators = [torch.Generator().manual_seed(seed) for _, seed in examples]
     with torch.no_grad():
         text, _ = pipeline.encode_prompt(captions, device, 1, False)
         pixels = torch.from_numpy(pixels).to(device).permute(0, 3, 1, 2) / 127.5 - 1
-        latents = pipeline.vae.encode(pixels).latent_dist.sample(dice) * pipeline.vae.config.scaling_factor
-    noise = torch.stack([torch.randn(latents.shape[1:], generator=own) for own in dice]).to(device)
-    times = torch.cat([torch.randint(len(noiser), (1,), generator=own) for own in dice]).to(device)
+        latents = pipeline.vae.encode(pixels).latent_dist.sample(generators) * pipeline.vae.config.scaling_factor
+    noise = torch.stack([torch.randn(latents.shape[1:], generator=generator) for generator in generators]).to(device)
+    times = torch.cat([torch.randint(len(noiser), (1,), generator=generator) for generator in generators]).to(device)
     guess = pipeline.unet(noiser.add_noise(latents, noise, times).to(session.dtype), times, text).sample
     wanted = noise if noiser.config.prediction_type == "epsilon" else noiser.get_velocity(latents, noise, times)
     return (guess.float() - wanted).square().mean((1, 2, 3)).sum()
@@ -47,9 +49,9 @@ def draw():
 
 
 for step in session.steps:
-    dice = np.random.RandomState(step)
-    chosen = dice.choice(len(files), session.spec.train.batch_size)
-    session.step(loss, [(files[index], int(dice.randint(2**31))) for index in chosen])
+    rng = np.random.RandomState(step)
+    chosen = rng.choice(len(files), session.spec.train.batch_size)
+    session.step(loss, [(files[index], int(rng.randint(2**31))) for index in chosen])
 
 session.export()
 image = session.run(draw)

@@ -24,7 +24,8 @@ def draw(dice: random.Random, file: Path) -> str:
 
 if __name__ == "__main__":
     DATA.mkdir(parents=True, exist_ok=True)
-    dice, names = random.Random(0), [f"{number}.png" for number in range(40)]
+    dice = random.Random(0)
+    names = [f"{number}.png" for number in range(40)]
     rows = [{"image": name, "prompt": "Describe it.", "completion": draw(dice, DATA / name)} for name in names]
     (DATA / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     spec = Path(__file__).with_name("spec.yaml")

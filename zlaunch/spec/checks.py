@@ -121,7 +121,7 @@ def _clashes(spec: Spec) -> Problems:
             "quantized weights can't train, so `model.quantize` needs a `lora` section. Add one.",
         )
     if spec.model.quantize and not find_spec("bitsandbytes"):
-        yield ("model", "quantize"), "`model.quantize` needs bitsandbytes. Run pip install 'zlaunch[quantize]'."
+        yield ("model", "quantize"), "`model.quantize` needs bitsandbytes. Run pip install bitsandbytes."
     if spec.lora and EVERY_LINEAR_LAYER in spec.lora.targets and len(spec.lora.targets) > 1:
         yield ("lora", "targets"), f"`lora.targets` takes {EVERY_LINEAR_LAYER} or names of layers, not both."
     if spec.lora and (both := set(spec.lora.targets) & set(spec.lora.also_train)):

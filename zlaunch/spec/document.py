@@ -12,37 +12,6 @@ import yaml
 
 from zlaunch.errors import UsageError
 
-# MERGED spec.pasted: Finds the invisible characters that text from a web page or a word processor brings into a spec.
-
-_ODD = "[\u00a0\u1680\u2000-\u200b\u202f\u205f\u2060\u3000\ufeff]"
-_ODD_OR_COMMENT = re.compile(rf"(?P<odd>(?<![^\s:,{{\[-]){_ODD}|{_ODD}(?![^\s#]))|(?<![^ \t\n])#.*")
-_MEANT_AS_YAML = re.compile(rf"\A([\w.-]+:|-){_ODD}|{_ODD}#")
-
-
-def odd_space(text: str) -> tuple[int, str] | None:
-    """The line and the name of the first one that stands where YAML needs a plain space, or nothing."""
-    places = [match.start() for match in _ODD_OR_COMMENT.finditer(text) if match["odd"]]
-    in_text = _places_in_text(text) if places else set()
-    for place in places:
-        if place not in in_text:
-            return text.count("\n", 0, place) + 1, f"{unicodedata.name(text[place]).lower()} (U+{ord(text[place]):04X})"
-    return None
-
-
-def _places_in_text(text: str) -> set[int]:
-    """Inside a prompt or a name, such a character is the user's own."""
-    places: set[int] = set()
-    with suppress(yaml.YAMLError):
-        for token in yaml.scan(text, yaml.SafeLoader):
-            if isinstance(token, yaml.ScalarToken):
-                start, end = token.start_mark, token.end_mark
-                if not token.plain:
-                    places.update(range(start.index, end.index))
-                elif start.line == end.line and not _MEANT_AS_YAML.search(token.value):
-                    places.update(range(start.index + 1, end.index - 1))
-    return places
-
-
 Key = tuple[str | int, ...]
 
 MAX_BYTES = 100_000
@@ -54,6 +23,11 @@ DECIMAL = re.compile(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 WORDS = {"null": None, "~": None, "true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 # What `key:` with nothing after it holds, as against an explicit null.
 BLANK: Any = object()
+
+# Text from a web page or a word processor brings these invisible characters into a spec.
+_INVISIBLE = "[\u00a0\u1680\u2000-\u200b\u202f\u205f\u2060\u3000\ufeff]"
+_INVISIBLE_OR_COMMENT = re.compile(rf"(?P<odd>(?<![^\s:,{{\[-]){_INVISIBLE}|{_INVISIBLE}(?![^\s#]))|(?<![^ \t\n])#.*")
+_MEANT_AS_YAML = re.compile(rf"\A([\w.-]+:|-){_INVISIBLE}|{_INVISIBLE}#")
 
 
 def dotted(key: Key) -> str:
@@ -69,36 +43,6 @@ def plain_value(text: str) -> Any:
         number = float(text)
         return int(number) if number.is_integer() and abs(number) < 2**63 else number
     return WORDS.get(text.lower(), text)
-
-
-def _decoded(content: bytes, path: Path) -> str:
-    encoding = json.detect_encoding(content)  # YAML has the same three, and the same byte order marks
-    try:
-        text = content.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise UsageError(f"{path}:{line}: can't be read as text ({error.reason}). Use UTF-8.") from None
-    if odd := odd_space(text):
-        line, name = odd
-        raise UsageError(
-            f"{path}:{line}: this line has an invisible character, {name}, as pasted text often does. "
-            "Type a plain space in its place, or put quotes around text that needs it."
-        )
-    return text
-
-
-class _ShallowLoader(yaml.SafeLoader):
-    depth = 0
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        self.depth += 1
-        if self.depth > MAX_DEPTH:
-            raise yaml.MarkedYAMLError(
-                problem=f"it nests deeper than {MAX_DEPTH} levels", problem_mark=self.peek_event().start_mark
-            )
-        node = super().compose_node(parent, index)
-        self.depth -= 1
-        return node
 
 
 @dataclass
@@ -185,3 +129,57 @@ class Document:
             self.origins[inner] = place(name)
             mapping[name.value] = self._value(value, inner, origin)
         return mapping
+
+
+def _invisible_space(text: str) -> tuple[int, str] | None:
+    """The line and the name of the first invisible character that stands where YAML needs a plain space."""
+    places = [match.start() for match in _INVISIBLE_OR_COMMENT.finditer(text) if match["odd"]]
+    in_text = _places_in_text(text) if places else set()
+    for place in places:
+        if place not in in_text:
+            return text.count("\n", 0, place) + 1, f"{unicodedata.name(text[place]).lower()} (U+{ord(text[place]):04X})"
+    return None
+
+
+def _places_in_text(text: str) -> set[int]:
+    """Inside a prompt or a name, an invisible character is meant as text."""
+    places: set[int] = set()
+    with suppress(yaml.YAMLError):
+        for token in yaml.scan(text, yaml.SafeLoader):
+            if isinstance(token, yaml.ScalarToken):
+                start, end = token.start_mark, token.end_mark
+                if not token.plain:
+                    places.update(range(start.index, end.index))
+                elif start.line == end.line and not _MEANT_AS_YAML.search(token.value):
+                    places.update(range(start.index + 1, end.index - 1))
+    return places
+
+
+def _decoded(content: bytes, path: Path) -> str:
+    encoding = json.detect_encoding(content)  # YAML has the same three, and the same byte order marks
+    try:
+        text = content.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{path}:{line}: can't be read as text ({error.reason}). Use UTF-8.") from None
+    if invisible := _invisible_space(text):
+        line, name = invisible
+        raise UsageError(
+            f"{path}:{line}: this line has an invisible character, {name}, as pasted text often does. "
+            "Type a plain space in its place, or put quotes around text that needs it."
+        )
+    return text
+
+
+class _ShallowLoader(yaml.SafeLoader):
+    depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self.depth += 1
+        if self.depth > MAX_DEPTH:
+            raise yaml.MarkedYAMLError(
+                problem=f"it nests deeper than {MAX_DEPTH} levels", problem_mark=self.peek_event().start_mark
+            )
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        return node

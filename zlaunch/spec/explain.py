@@ -1,4 +1,4 @@
-"""Pydantic's findings as sentences that name the key and the fix."""
+"""Turns pydantic's errors into sentences that name the key and the fix, also for a key from another tool."""
 
 import difflib
 import json
@@ -12,8 +12,19 @@ from zlaunch.registry import TASKS
 from zlaunch.spec.document import BLANK, Key, dotted
 from zlaunch.spec.schema import Spec
 
-# MERGED spec.foreign: What to say to someone who brings a key from another tool.
+Schema = dict[str, Any]
 
+_KINDS = {
+    "integer": "a whole number",
+    "number": "a number",
+    "string": "text",
+    "boolean": "true or false",
+    "array": "a list of texts",
+    "object": "a section of `key: value` lines",
+}
+_BOUNDS = {"minimum": "at least", "exclusiveMinimum": "above", "maximum": "at most", "exclusiveMaximum": "below"}
+
+# Other trainers' names for our keys.
 _RENAMED = {
     "model": "base_model model_name_or_path pretrained_model_name_or_path name_or_path model_name",
     "model.revision": "model_revision revision_of_model",
@@ -114,32 +125,19 @@ ADVICE = {
 }
 
 
-Schema = dict[str, Any]
-
-_KINDS = {
-    "integer": "a whole number",
-    "number": "a number",
-    "string": "text",
-    "boolean": "true or false",
-    "array": "a list of texts",
-    "object": "a section of `key: value` lines",
-}
-_BOUNDS = {"minimum": "at least", "exclusiveMinimum": "above", "maximum": "at most", "exclusiveMaximum": "below"}
-
-
 def explain(error: ValidationError) -> dict[Key, str]:
     problems: dict[Key, str] = {}
-    for finding in error.errors():
-        key: Key = finding["loc"]
-        if finding["type"] == "extra_forbidden":
+    for problem in error.errors():
+        key: Key = problem["loc"]
+        if problem["type"] == "extra_forbidden":
             problems[key] = _unknown(key)
-        elif finding["type"] == "missing":
+        elif problem["type"] == "missing":
             problems[key] = missing(key)
         else:
             # Pydantic reports each branch of a union, under a location of its own.
             while dotted(key) not in known_keys():
                 key = key[:-1]
-            problems.setdefault(key, _wrong_value(key, finding["input"]))
+            problems.setdefault(key, _wrong_value(key, problem["input"]))
     return problems
 
 

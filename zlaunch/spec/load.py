@@ -1,4 +1,7 @@
-"""From a file and its overrides to a `Spec`, or to every reason why not."""
+"""Loads a `Spec`: from a file and its overrides, or from a stored run.
+
+A stored run resumes under the settings that it began with, whatever the defaults have since become.
+"""
 
 import copy
 import re
@@ -14,40 +17,35 @@ from zlaunch.spec.document import BLANK, Document, Key, dotted, plain_value
 from zlaunch.spec.explain import Schema, explain, known_keys, missing
 from zlaunch.spec.schema import SCRIPT, Spec, ZeroOptimizationSpec
 
-# MERGED spec.typed: Reads quoted numbers and booleans, as JSON exports and templates write them, where the key takes
-# no such text.
-
-
-def unquoted(value: Any, key: Key = ()) -> Any:
-    if isinstance(value, dict):
-        return {name: unquoted(inner, (*key, name)) for name, inner in value.items()}
-    if not isinstance(value, str):
-        return value
-    plain = plain_value(value.strip())
-    return plain if isinstance(plain, int | float) and _is_meant(key, value, plain) else value
-
-
-def _is_meant(key: Key, text: str, plain: float) -> bool:
-    if key == ("data", "eval"):  # a share, unless it names a file or a split
-        return 0 < plain < 1 and not paths.exists(text)
-    if key[:2] == ("model", "processor"):
-        return True
-    if key[:2] == ("model", "template_options"):  # to a template, the text "false" is true
-        return text.lower() in ("true", "false")
-    kinds = ("boolean",) if isinstance(plain, bool) else ("integer", "number")
-    return any(option.get("type") in kinds for option in _options(key))
-
-
-def _options(key: Key) -> list[Schema]:
-    """Also of an entry in a map, such as one component's learning rate."""
-    entries = [option.get("additionalProperties") for option in known_keys().get(dotted(key[:-1]), [])]
-    return known_keys().get(dotted(key)) or [entry for entry in entries if isinstance(entry, dict)]
-
-
 MOST_PROBLEMS_SHOWN = 20
 SHORT_FOR_PATH = ("model", "data")
 # Two ways to say one thing. An override of either replaces the file's other.
 ALTERNATIVES = (("train.steps", "train.epochs"), ("data.prior.path", "data.prior.count"))
+
+
+# Keys whose default has changed, or is settled late. Where a spec leaves one unset, a stored run keeps its value.
+KEPT: list[str] = [
+    "checkpoint.keep",
+    "data.max_length",
+    "eval.guidance",
+    "eval.inference_steps",
+    "lora.alpha",
+    "train.guidance",
+    "train.learning_rate",
+    "train.timestep_shift",
+]
+
+# For each newer key, the value that says what a run did that was stored before the key existed. A new run must store
+# such a key, so its resolved value is never None. These keys are kept as well.
+IMPLIED: dict[str, Any] = {
+    "lora.train_tokens": [],
+    "data.overflow": "truncate",
+    "data.template": False,
+    "lora.routers": True,
+    "train.ema_warmup": False,
+    "train.reference": "base",
+    "train.router_aux_loss": 0.0,
+}
 
 
 class SpecFile:
@@ -74,7 +72,7 @@ class SpecFile:
         return True
 
     def _validate(self) -> None:
-        values = unquoted(_without_unset(self._document.values, ()))
+        values = _unquoted(_without_unset(self._document.values, ()))
         try:
             self.spec = Spec.model_validate(values).with_defaults()
         except ValidationError as error:
@@ -111,7 +109,8 @@ class SpecFile:
                 self._document.remove(tuple(in_the_file[0].split(".")))
 
     def _expand_shorthands(self) -> None:
-        values, origins = self._document.values, self._document.origins
+        values = self._document.values
+        origins = self._document.origins
         for name in SHORT_FOR_PATH:
             if isinstance(values.get(name), str | list):
                 values[name] = {"path": values[name]}
@@ -120,7 +119,8 @@ class SpecFile:
         if not isinstance(deepspeed, dict) or not isinstance(deepspeed.setdefault("zero_optimization", {}), dict):
             return
         for name in deepspeed.keys() & ZeroOptimizationSpec.model_fields:
-            short, full = ("zero", "deepspeed", name), ("zero", "deepspeed", "zero_optimization", name)
+            short = ("zero", "deepspeed", name)
+            full = ("zero", "deepspeed", "zero_optimization", name)
             if full in origins and not origins[short].startswith("override "):
                 raise self._refusal({short: f"`{name}` is repeated from {origins[full]}. Keep one."})
             deepspeed["zero_optimization"][name] = deepspeed.pop(name)
@@ -134,56 +134,6 @@ class SpecFile:
         if len(keys) > MOST_PROBLEMS_SHOWN:
             lines.append(f"... and {len(keys) - MOST_PROBLEMS_SHOWN} more.")
         return UsageError("\n".join(lines))
-
-
-def _missing_paths(values: dict[str, Any]) -> dict[Key, str]:
-    """Only the user's own code can do without a model and data."""
-    if values.get("task") == SCRIPT or ".py:" in str(values.get("task")):
-        return {}
-    keys: list[Key] = [(name,) for name in SHORT_FOR_PATH if name not in values]
-    keys += [
-        (name, "path") for name in SHORT_FOR_PATH if isinstance(values.get(name), dict) and "path" not in values[name]
-    ]
-    return {key: missing(key) for key in keys}
-
-
-def _without_unset(section: dict[str, Any], at: Key) -> dict[str, Any]:
-    """Null or nothing means the default. A bare `lora:` is kept for refusal: it could mean either kind of run."""
-    kept = {}
-    for name, value in section.items():
-        key = (*at, name)
-        unset = value is None or (value is BLANK and key != ("lora",))
-        if not (unset and dotted(key) in known_keys()):
-            kept[name] = _without_unset(value, key) if isinstance(value, dict) else value
-    return kept
-
-
-# MERGED spec.stored: A stored run continues under the settings that it began with, whatever the defaults have since
-# become.
-
-# Keys whose default has changed, or is settled late. Where a spec leaves one unset, a stored run keeps its value.
-KEPT: list[str] = [
-    "checkpoint.keep",
-    "data.max_length",
-    "eval.guidance",
-    "eval.inference_steps",
-    "lora.alpha",
-    "train.guidance",
-    "train.learning_rate",
-    "train.timestep_shift",
-]
-
-# For each newer key, the value that says what a run did that was stored before the key existed. A new run must store
-# such a key, so its resolved value is never None. These keys are kept as well.
-IMPLIED: dict[str, Any] = {
-    "lora.train_tokens": [],
-    "data.overflow": "truncate",
-    "data.template": False,
-    "lora.routers": True,
-    "train.ema_warmup": False,
-    "train.reference": "base",
-    "train.router_aux_loss": 0.0,
-}
 
 
 def stored_spec(values: dict[str, Any]) -> Spec:
@@ -214,7 +164,8 @@ def with_stored_values(spec_file: SpecFile, stored: Spec) -> Spec:
             spec = spec.but(**{section: getattr(spec, section).but(**{name: value})})
     if spec.lora and stored.lora and spec.lora.rank != stored.lora.rank and not spec.lora.init:
         spec = spec.but(lora=spec_file.spec.lora)  # its defaults follow the rank, and no checkpoint takes another
-    rates, stored_rates = spec.train.learning_rate, stored.train.learning_rate
+    rates = spec.train.learning_rate
+    stored_rates = stored.train.learning_rate
     if spec.is_pipeline and isinstance(rates, dict) and isinstance(stored_rates, dict):
         # A map may leave some of the parts that train to the default rate.
         trained = spec.train.components or stored_rates
@@ -223,18 +174,65 @@ def with_stored_values(spec_file: SpecFile, stored: Spec) -> Spec:
     return spec
 
 
-def _has(spec: Spec, key: str) -> bool:
-    """Whether the key means something to this job. A full fine-tune has no `lora.alpha`, for example."""
-    section, name = key.split(".")
-    return getattr(spec, section) is not None and name not in spec.other_tasks_keys.get(section, ())
-
-
-# MERGED spec.flat: A spec's values by dotted key.
-
-
 def flat(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """A spec's values by dotted key."""
     for name, value in section.items():
         if isinstance(value, dict):
             yield from flat(value, f"{prefix}{name}.")
         else:
             yield f"{prefix}{name}", value
+
+
+def _unquoted(value: Any, key: Key = ()) -> Any:
+    """Reads quoted numbers and booleans, as JSON exports and templates write them, where the key takes no text."""
+    if isinstance(value, dict):
+        return {name: _unquoted(inner, (*key, name)) for name, inner in value.items()}
+    if not isinstance(value, str):
+        return value
+    plain = plain_value(value.strip())
+    return plain if isinstance(plain, int | float) and _is_meant(key, value, plain) else value
+
+
+def _is_meant(key: Key, text: str, plain: float) -> bool:
+    if key == ("data", "eval"):  # a share, unless it names a file or a split
+        return 0 < plain < 1 and not paths.exists(text)
+    if key[:2] == ("model", "processor"):
+        return True
+    if key[:2] == ("model", "template_options"):  # to a template, the text "false" is true
+        return text.lower() in ("true", "false")
+    kinds = ("boolean",) if isinstance(plain, bool) else ("integer", "number")
+    return any(option.get("type") in kinds for option in _options(key))
+
+
+def _options(key: Key) -> list[Schema]:
+    """The schemas of a key's values. The key may be an entry in a map, such as one component's learning rate."""
+    entries = [option.get("additionalProperties") for option in known_keys().get(dotted(key[:-1]), [])]
+    return known_keys().get(dotted(key)) or [entry for entry in entries if isinstance(entry, dict)]
+
+
+def _missing_paths(values: dict[str, Any]) -> dict[Key, str]:
+    """Only custom code can do without a model and data."""
+    if values.get("task") == SCRIPT or ".py:" in str(values.get("task")):
+        return {}
+    keys: list[Key] = [(name,) for name in SHORT_FOR_PATH if name not in values]
+    keys += [
+        (name, "path") for name in SHORT_FOR_PATH if isinstance(values.get(name), dict) and "path" not in values[name]
+    ]
+    return {key: missing(key) for key in keys}
+
+
+def _without_unset(section: dict[str, Any], at: Key) -> dict[str, Any]:
+    """Null or nothing means the default. A bare `lora:` is kept for refusal: it could mean either kind of run."""
+    kept = {}
+    for name, value in section.items():
+        key = (*at, name)
+        unset = value is None or (value is BLANK and key != ("lora",))
+        if not (unset and dotted(key) in known_keys()):
+            kept[name] = _without_unset(value, key) if isinstance(value, dict) else value
+    return kept
+
+
+def _has(spec: Spec, key: str) -> bool:
+    """Whether the key means something to this job. A full fine-tune has no `lora.alpha`, for example."""
+    section, name = key.split(".")
+    return getattr(spec, section) is not None and name not in spec.other_tasks_keys.get(section, ())

@@ -23,7 +23,7 @@ def expand(place: str) -> str:
 
 
 def unset_variable(place: str) -> str | None:
-    """The first one that `expand` has left, unless a file or folder really has that name."""
+    """The first variable that `expand` has left, unless a file or folder really has that name."""
     for match in VARIABLE.finditer(place):
         if not matches(place[: match.end()] + place[match.end() :].partition("/")[0]):
             return match[0]
@@ -48,7 +48,8 @@ def uncompressed(path: Path) -> Path:
 def data_suffix(path: Path) -> str | None:
     """The ending that tells a data file's format: .jsonl for rows.jsonl.gz, and for Notepad's rows.jsonl.txt."""
     path = uncompressed(path)
-    suffix, inner = path.suffix.lower(), Path(path.stem).suffix.lower()
+    suffix = path.suffix.lower()
+    inner = Path(path.stem).suffix.lower()
     if suffix == ".txt" and inner in (".jsonl", ".ndjson", ".json", ".csv", ".tsv"):
         return inner
     return suffix if suffix in DATA_SUFFIXES else None

@@ -1,4 +1,7 @@
-"""Writes the tables of docs/spec.md: python -m zlaunch.spec.reference docs/spec.md"""
+"""Writes what is generated from schema.py: the tables of docs/spec.md, and the JSON Schema for editors.
+
+`make reference` runs this module.
+"""
 
 import ast
 import inspect
@@ -19,7 +22,11 @@ from zlaunch.spec.explain import Schema, known_keys
 from zlaunch.spec.load import SHORT_FOR_PATH
 from zlaunch.spec.schema import NO_TRACKER, Section, Spec
 
-# MERGED spec.keys: What schema.py says of each key, for the reference page and for editors.
+DEEPSPEED = "zero.deepspeed."
+
+
+NULL = {"type": "null"}
+_OPTIMIZERS = ", ".join(f"`{name}` ({row.about})" for name, row in OPTIMIZERS.items())
 
 
 @dataclass(frozen=True)
@@ -32,7 +39,7 @@ class Described:
 
 @cache
 def described() -> dict[str, Described]:
-    """By dotted key, in the order of the schema."""
+    """What schema.py says of each dotted key, in the order of the schema."""
     return dict(_walk(Spec, "", tuple(TASKS), _docstrings()))
 
 
@@ -40,18 +47,19 @@ def _walk(
     section: type[Section], prefix: str, tasks: tuple[str, ...], docstrings: dict[tuple[str, str], str]
 ) -> Iterator[tuple[str, Described]]:
     for name, field in section.model_fields.items():
-        key, kinds = prefix + name, (field.annotation, *get_args(field.annotation))
+        key = prefix + name
+        kinds = (field.annotation, *get_args(field.annotation))
         inner = next((kind for kind in kinds if kind in Section.__subclasses__()), None)
-        own_tasks = tuple(task for task, row in TASKS.items() if key in row.keys) or tasks
+        key_tasks = tuple(task for task, row in TASKS.items() if key in row.keys) or tasks
         meaning, _, default = docstrings[section.__name__, name].partition(" Default: ")
-        meaning = meaning.replace("{optimizers}", ", ".join(f"`{n}` ({row.about})" for n, row in OPTIMIZERS.items()))
-        yield key, Described(meaning, default.removesuffix(".") or _plain(field.default), own_tasks, bool(inner))
+        meaning = meaning.replace("{optimizers}", _OPTIMIZERS)
+        yield key, Described(meaning, default.removesuffix(".") or _plain(field.default), key_tasks, bool(inner))
         if inner:
-            yield from _walk(inner, f"{key}.", own_tasks, docstrings)
+            yield from _walk(inner, f"{key}.", key_tasks, docstrings)
 
 
 def _docstrings() -> dict[tuple[str, str], str]:
-    """By class and field. Pydantic would read them at import, which every command would pay for."""
+    """The docstrings by class and field. Pydantic would read them at import, which every command would pay for."""
     return {
         (section.name, ast.unparse(field.target)): " ".join(ast.literal_eval(below.value).split())
         for section in ast.parse(inspect.getsource(schema)).body
@@ -63,9 +71,6 @@ def _docstrings() -> dict[tuple[str, str], str]:
 
 def _plain(default: Any) -> str:
     return str(default).lower().removesuffix(".0") if isinstance(default, str | int | float) else ""
-
-
-DEEPSPEED = "zero.deepspeed."
 
 
 def refreshed(page: str) -> str:
@@ -117,17 +122,6 @@ def _table(rows: list[str]) -> str:
     return "| Key | Default | Meaning |\n|---|---|---|\n" + "".join(rows)
 
 
-if __name__ == "__main__":
-    path = Path(sys.argv[1])
-    path.write_text(refreshed(path.read_text(encoding="utf-8")), encoding="utf-8")
-
-
-# MERGED spec.json_schema: The spec as a JSON Schema, with the short forms that the loader takes. It leaves clashes to
-# the loader.
-
-NULL = {"type": "null"}
-
-
 def _in_any_case(words: Iterable[str]) -> str:
     """JSON Schema's patterns have no flags."""
     return "(" + "|".join("".join(f"[{letter}{letter.upper()}]" for letter in word) for word in words) + ")"
@@ -142,6 +136,7 @@ LEFT_AS_TEXT = {
 
 
 def json_schema() -> Schema:
+    """The spec as a JSON Schema, with the short forms that the loader takes. It leaves clashes to the loader."""
     built_in = {"required": ["task"], "properties": {"task": {"enum": list(TASKS)}}}
     with_path = {
         "type": ["string", "array", "object"],
@@ -213,7 +208,9 @@ def _spellings(option: Schema) -> list[Schema]:
 
 
 def _trackers(names: list[str]) -> list[Schema]:
-    name, none, offered = _in_any_case(names), _in_any_case([NO_TRACKER]), {"enum": [*names, NO_TRACKER]}
+    name = _in_any_case(names)
+    none = _in_any_case([NO_TRACKER])
+    offered = {"enum": [*names, NO_TRACKER]}
     off = _in_any_case(word for word, value in WORDS.items() if value is False)
     return [
         {"type": "string", **offered},
@@ -222,3 +219,8 @@ def _trackers(names: list[str]) -> list[Schema]:
         {"type": "array", "items": {"type": "string", "pattern": f"^{none}$"}, "minItems": 1},
         {"const": False},
     ]
+
+
+if __name__ == "__main__":
+    path = Path(sys.argv[1])
+    path.write_text(refreshed(path.read_text(encoding="utf-8")), encoding="utf-8")

@@ -70,7 +70,7 @@ class Section(BaseModel):
 
 
 class ModelSpec(Section):
-    path: Place = ""  # the user's own code needs none
+    path: Place = ""  # Custom code needs none.
     """A hub id or a folder, with weights in safetensors or `pytorch_model.bin` files. Not stored quantized. For
     `diffusion`, also a single SD or SDXL file."""
     revision: Text | None = None
@@ -148,7 +148,7 @@ class DataSpec(Section):
     prior: PriorSpec | None = None
     """DreamBooth's prior preservation: class images that train beside yours."""
     cache: Auto | bool = "auto"
-    """Compute the frozen parts' outputs once."""
+    """Cache the latents and text embeddings that frozen encoders compute."""
 
 
 class LoraSpec(Section):
@@ -187,7 +187,7 @@ class TrainSpec(Section):
     micro_batch_size: Auto | Count = "auto"
     """The most rows that a GPU takes at once. It affects memory and speed, not the result."""
     packing: Auto | bool = "auto"
-    """[Join a micro-batch's rows](performance.md#joined-rows) where the model allows it. `false` pads them; `true`
+    """[Pack a micro-batch's sequences](performance.md#joined-rows) where the model allows it. `false` pads them; `true`
     refuses a model that would be padded."""
     liger: Auto | bool = "auto"
     """Use [Liger's kernels](performance.md#on-gpus) where they are installed and apply. `true` refuses a job that would
@@ -213,7 +213,7 @@ class TrainSpec(Section):
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """Decides the order of rows, the validation share, a LoRA's start, dropout and noise."""
     ema: Annotated[float, Field(gt=0, lt=1)] | None = None
-    """The decay of a moving average of the weights, such as 0.999. The average is evaluated and saved."""
+    """The decay of an exponential moving average of the weights, such as 0.999. The EMA is evaluated and saved."""
     ema_warmup: bool = True
     """The decay [rises to `train.ema`](training.md#ema), as in diffusers' `EMAModel`. `false` keeps it constant."""
     router_aux_loss: Amount | None = None
@@ -313,7 +313,7 @@ class LaunchSpec(Section):
 
     @property
     def ranks(self) -> int:
-        """Over all machines, once `processes` is resolved."""
+        """The ranks of all machines, once `processes` is resolved."""
         return int(self.processes) * (1 if self.nodes == "auto" else self.nodes)
 
 
@@ -326,7 +326,7 @@ class CheckpointSpec(Section):
 
     @property
     def seconds(self) -> float | None:
-        """Between checkpoints, if `every` is a time."""
+        """The seconds between checkpoints, if `every` is a time."""
         if isinstance(self.every, int) or self.every == "never":
             return None
         return float(self.every[:-1]) * {"s": 1, "m": 60, "h": 3600}[self.every[-1]]
@@ -412,7 +412,7 @@ class Spec(Section):
 
     @property
     def other_tasks_keys(self) -> dict[str, set[str]]:
-        """By section: the keys that mean nothing to this spec's task."""
+        """The keys that mean nothing to this spec's task, by section."""
         sections: dict[str, set[str]] = {}
         for key in sorted({key for row in TASKS.values() for key in row.keys} - self.task_row.keys):
             section, name = key.split(".")
