@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from zlaunch.api import Batch, CustomTask, Runner
     from zlaunch.training.session import Session
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["Batch", "CustomTask", "Runner", "Session"]
 
 

@@ -83,8 +83,9 @@ class ModelSpec(Section):
     """A Jinja file, or `plain` for `User:`/`Assistant:` turns on a base model. It is saved with the result.
     Default: the model's."""
     template_options: dict[str, Any] = {}
-    """[Variables of the chat template](chats.md#options), such as `{enable_thinking: false}`. They become the defaults
-    of the result's template."""
+    """[Variables of the chat template](data.md#chats), such as `{enable_thinking: false}`. They become the defaults of
+    the result's template. One that the template does not mention is refused, and a row's `chat_template_kwargs`
+    override them."""
     config: Place | None = None
     """For a single file: the hub id or folder of the pipeline that it was made from. Default: by the file."""
     add_tokens: Annotated[list[Text], BeforeValidator(_listed)] = []
@@ -115,7 +116,8 @@ class DataSpec(Section):
     subset: Text | None = None
     """The subset (configuration) of a hub dataset."""
     eval: Annotated[float, Field(gt=0, lt=1)] | Place | None = None
-    """Validation rows: a share such as `0.05`, a path, or the name of a split. Default: none."""
+    """Validation rows: a share such as `0.05`, a path, or the name of a split. A share keeps the sequences of one chat
+    together. Default: none."""
     columns: dict[str, Column] = {}
     """Maps your columns to a layout's: `{ticket: prompt, team: completion}`. `ignore` leaves one out."""
     shuffle: bool = True
@@ -129,16 +131,17 @@ class DataSpec(Section):
     train_on: Literal["answers", "last_answer", "all"] = "answers"
     """The loss falls on a row's `answers`, on its `last_answer`, or on `all` of it, prompts included."""
     system: Text | None = None
-    """The system prompt of rows that have none, and of `eval.prompts`."""
+    """The system prompt of rows that have none, and of `eval.prompts`. Send the same one when you serve the result."""
     template: bool = True
     """`false` joins a prompt and a completion bare, although the model has a chat template."""
     reasoning: Literal["keep", "inline", "drop"] = "keep"
-    """`keep` trains an answer's [reasoning](chats.md#reasoning) where the template has it. `inline` puts it in
+    """`keep` trains an answer's [reasoning](data.md#chats) where the template has it. `inline` puts it in
     `<think>` tags before the answer, and `drop` leaves it out."""
     resolution: Annotated[int, Field(ge=1, le=8192)] | None = None
     """The side of a square image, in pixels. Default: the model's."""
     buckets: bool = True
-    """`false` crops every image to the square."""
+    """`false` crops every image to the square. Otherwise an image is scaled to cover the nearest bucket, and
+    centre-cropped. Buckets have about the square's area, from 1:1 to 4:1."""
     flip: bool = False
     """Mirror half of the images."""
     caption_dropout: Annotated[float, Field(ge=0, le=1)] = 0.0
@@ -148,7 +151,8 @@ class DataSpec(Section):
     prior: PriorSpec | None = None
     """DreamBooth's prior preservation: class images that train beside yours."""
     cache: Auto | bool = "auto"
-    """Cache the latents and text embeddings that frozen encoders compute."""
+    """Cache the latents and text embeddings that frozen encoders compute. `auto` is on unless the disk is too small, or
+    there are over 1,000 images and the run will not see them all."""
 
 
 class LoraSpec(Section):
@@ -163,15 +167,18 @@ class LoraSpec(Section):
     `[q_proj, v_proj]`. For `diffusion`, the default is [the family's](diffusion.md#families).
     Default: `all-linear`."""
     routers: bool = False
-    """`all-linear` also adapts the routers of a [mixture of experts](training.md#mixtures-of-experts)."""
+    """`all-linear` also adapts the routers of a [mixture of experts](language-models.md#mixtures-of-experts)."""
     also_train: Names = []
     """Modules that train whole and are saved in the adapter, such as `[lm_head, norm]`, or parts such as `projector`. A
     tensor with several names trains as one."""
     train_tokens: Annotated[list[Text], BeforeValidator(_listed)] | None = None
-    """Tokens whose rows of the embedding and the head train beside the LoRA, or `[]` for none. Default: the data's
-    special tokens that the base [never learnt](language-models.md#untrained-tokens)."""
+    """Tokens whose rows of the embedding and the head train beside the LoRA, or `[]` for none. With AdamW, their
+    learning rate is the LoRA's times 8192 / the model's width, kept between 1 and 16 times. Default: the data's special
+    tokens that the base [never learnt](language-models.md#untrained-tokens)."""
     init: Place | None = None
-    """An adapter or checkpoint to [start from](rescue.md#train-on). It decides the rank, alpha and layers."""
+    """An adapter or checkpoint to [start from](guides/broken-checkpoint.md#train-on). It decides the rank, alpha and
+    layers. Dropout is the spec's, and the optimizer starts afresh. For `diffusion` it also decides `train.components`,
+    may have kohya's keys, and needs one rank and alpha throughout."""
 
 
 class TrainSpec(Section):
@@ -187,11 +194,11 @@ class TrainSpec(Section):
     micro_batch_size: Auto | Count = "auto"
     """The most rows that a GPU takes at once. It affects memory and speed, not the result."""
     packing: Auto | bool = "auto"
-    """[Pack a micro-batch's sequences](performance.md#joined-rows) where the model allows it. `false` pads them; `true`
-    refuses a model that would be padded."""
+    """[Pack a micro-batch's sequences](training.md#sequence-packing) where the model allows it. `false` pads them;
+    `true` refuses a model that would be padded."""
     liger: Auto | bool = "auto"
-    """Use [Liger's kernels](performance.md#on-gpus) where they are installed and apply. `true` refuses a job that would
-    go without."""
+    """Use [Liger's kernels](training.md#on-gpus) where they are installed and apply. `true` refuses a job that would go
+    without. They cover the norms and MLPs of Llama, Mistral, Qwen2, Qwen3 and SmolLM3."""
     optimizer: Optimizer = "adamw"
     """One of {optimizers}."""
     learning_rate: Positive | dict[str, Positive] | None = None
@@ -217,8 +224,8 @@ class TrainSpec(Section):
     ema_warmup: bool = True
     """The decay [rises to `train.ema`](training.md#ema), as in diffusers' `EMAModel`. `false` keeps it constant."""
     router_aux_loss: Amount | None = None
-    """The weight of the load-balancing loss of a [mixture of experts](training.md#mixtures-of-experts). Default: the
-    config's if the routers train, else 0."""
+    """The weight of the load-balancing loss of a [mixture of experts](language-models.md#mixtures-of-experts). Default:
+    the config's if the routers train, else 0."""
     snr_gamma: Positive | None = None
     """Min-SNR weighting, for SD and SDXL. 5 is usual."""
     timestep_sampling: Literal["uniform", "logit_normal"] | None = None
@@ -226,7 +233,8 @@ class TrainSpec(Section):
     timestep_shift: Positive | None = None
     """For flow models. Above 1, it favours noisy timesteps. Default: the scheduler's, at `data.resolution`."""
     guidance: Amount | None = None
-    """The guidance value that a distilled model, such as FLUX.1-dev, is given in training. Default: 1."""
+    """The guidance value that a distilled model, such as FLUX.1-dev, is given in training. 1 preserves the distilled
+    guidance, so sample FLUX.1-dev at the usual 3.5. Default: 1."""
     beta: Positive | None = None
     """A higher one keeps the model nearer to its reference. Default: 0.1."""
     reference: Literal["base", "init"] | None = None
@@ -283,12 +291,14 @@ class DeepSpeedSpec(Section):
 
 class ZeroSpec(Section):
     stage: Annotated[int, Field(ge=1, le=3)] = 3
-    """3 partitions the weights. 1 and 2 keep them whole, for [models that fit](performance.md#stages-1-and-2)."""
+    """3 partitions the weights. 1 and 2 keep them whole, for [models that fit](training.md#stages-1-and-2)."""
     offload: Literal["none", "optimizer", "all"] = "none"
-    """`optimizer` keeps the optimizer in the host's RAM, and `all` the parameters too."""
+    """`optimizer` keeps the optimizer in the host's RAM, and `all` the parameters too. `all` needs stage 3. Neither
+    needs a compiler."""
     resident: Auto | bool | Annotated[float, Field(ge=0, le=1)] = "auto"
-    """How much of the weights [stays gathered](performance.md#resident-weights) on each rank: `true`, `false` or a
-    share such as 0.5. `auto` is as much as memory allows."""
+    """How much of the weights [stays gathered](training.md#resident-weights) on each rank: `true`, `false` or a share
+    such as 0.5. `auto` is as much as memory allows. With `zero.offload: all`, and for your own code, `auto` is
+    `false`."""
     deepspeed: DeepSpeedSpec = DeepSpeedSpec()
     """[Settings](spec.md#deepspeed-settings) that are merged over the generated DeepSpeed JSON."""
 
@@ -309,7 +319,8 @@ class LaunchSpec(Section):
     node_rank: Size | None = None
     """This machine's number, from 0. Default: SLURM's."""
     address: Text | None = None
-    """`HOST` or `HOST:PORT` of machine 0, where the others reach it. Default: SLURM's first node."""
+    """`HOST` or `HOST:PORT` of machine 0, where the others reach it. `[IPV6]:PORT` works too. The port is 29500 unless
+    given. Default: SLURM's first node."""
 
     @property
     def ranks(self) -> int:
@@ -380,8 +391,8 @@ class Spec(Section):
     export: ExportSpec = ExportSpec()
     """How the result is saved."""
     report_to: Annotated[list[Tracker], BeforeValidator(_trackers)] = []
-    """[Trackers](report.md) that also get the metrics: any of `tensorboard`, `wandb`, `mlflow` and `trackio`, in any
-    letter case, or `none`. Default: none."""
+    """[Trackers](results.md#trackers) that also get the metrics: any of `tensorboard`, `wandb`, `mlflow` and `trackio`,
+    in any letter case, or `none`. Default: none."""
     options: dict[str, Any] = {}
     """Any keys and values, for your own code to read."""
 
