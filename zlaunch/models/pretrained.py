@@ -179,6 +179,15 @@ def _untied(config: PreTrainedConfig) -> PreTrainedConfig:
 OUT_OF_DATE = (AttributeError, ImportError, TypeError)
 
 
+def needs_remote_code(error: Exception) -> bool:
+    """Whether a stock loader failed because it was not allowed to run the model's remote code."""
+    return "trust_remote_code" in str(error)
+
+
+def remote_code_message(model: str | Path, fix: str = "add --trust-remote-code") -> str:
+    return f"{model} comes with remote code. Read its Python files, then {fix}."
+
+
 def out_of_date(model: ModelSpec, error: Exception, fix: str = "", key: str = "model.path") -> UsageError:
     fix = fix or (
         "Remove model.trust_remote_code if transformers has this architecture, or mend the code in a copy of the "
@@ -210,10 +219,8 @@ def explained(model: ModelSpec, what: str, key: str = "model.path") -> Iterator[
         # transformers itself names the packages that the code needs.
         if model.trust_remote_code and isinstance(error, (KeyError, *OUT_OF_DATE)) and "pip install" not in str(error):
             raise out_of_date(model, error) from error
-        if "trust_remote_code" in str(error) and not model.trust_remote_code:
-            raise UsageError(
-                f"{model.path} comes with Python code of its own. Read it, then set model.trust_remote_code: true.", key
-            ) from error
+        if needs_remote_code(error) and not model.trust_remote_code:
+            raise UsageError(remote_code_message(model.path, "set model.trust_remote_code: true"), key) from error
         raise UsageError(f"the {what} of {model.path} can't be loaded: {first_line(error)}", key) from error
 
 
