@@ -11,6 +11,7 @@ class ZlaunchError(Exception):
     """The job failed."""
 
     exit_status = 1
+    has_resume_advice = False  # If the message says how to use the last checkpoint, the launcher adds nothing.
 
 
 class UsageError(ZlaunchError):
@@ -24,7 +25,7 @@ class UsageError(ZlaunchError):
 
 
 class CacheLost(ZlaunchError):
-    """A running job misses something in its cache. Preparing the job again would compute it anew."""
+    """A running job misses an entry of its cache. Preparing the job again would compute it anew."""
 
 
 class Stopped(BaseException):
@@ -32,7 +33,8 @@ class Stopped(BaseException):
 
     def __init__(self, number: int) -> None:
         super().__init__(f"Stopped by {signal.Signals(number).name}.")
-        self.number, self.exit_status = number, 128 + number
+        self.number = number
+        self.exit_status = 128 + number
 
 
 class Activity(StrEnum):
@@ -49,7 +51,7 @@ class Activity(StrEnum):
 
 @contextmanager
 def during(activity: Activity) -> Iterator[None]:
-    """An error that has no `activity` yet gets this one."""
+    """Tags an error from the block with `activity`, unless an inner block has tagged it."""
     try:
         yield
     except Exception as error:
@@ -59,7 +61,7 @@ def during(activity: Activity) -> Iterator[None]:
 
 @contextmanager
 def about(key: str | None) -> Iterator[None]:
-    """A UsageError that names no key of its own is about this one."""
+    """Blames a UsageError from the block on this spec key, unless it names one."""
     try:
         yield
     except UsageError as error:
@@ -68,7 +70,7 @@ def about(key: str | None) -> Iterator[None]:
 
 
 def unreadable(path: Path, error: OSError) -> ZlaunchError:
-    """For stored work. The fault may pass, so it must never count as damage."""
+    """The error for a stored run's file that can't be read. The fault may pass, so it must never count as damage."""
     return ZlaunchError(
         f"{path} can't be read ({error.strerror}). Check its permissions and its disk, and run the command again. "
         "If it is lost for good, move it away."
