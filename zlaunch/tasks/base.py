@@ -1,4 +1,4 @@
-"""All that the launcher and the loop know of a task."""
+"""`Task`, the interface between what is trained and the launcher, the plan and the loop."""
 
 import math
 from abc import ABC, abstractmethod
@@ -13,36 +13,45 @@ import torch
 from zlaunch.api import Batch, Runner, Sample
 from zlaunch.data.batches import Examples
 from zlaunch.export.result import Exporter
-from zlaunch.models.component import Component
+from zlaunch.models.component import Component, trains
 from zlaunch.models.trace import Trace
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
 from zlaunch.tensors.stream import Stream
 
-Inputs = dict[str, Any]  # JSON values
+CPU = torch.device("cpu")  # Models are traced and checked here, whatever device they will train on.
+FP32 = torch.float32.itemsize
+
+# The JSON values that `Task.prepare` returns. job.json stores them, so their keys never change. Only code for one
+# modality may read inside them, and only the keys that its `prepare` documents.
+Inputs = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Activations:
-    """The bytes that training holds for each unit of an example's size, without and with gradient checkpointing."""
+    """The bytes that a task holds beside its weights. A unit is a token or a pixel of a micro-batch."""
 
-    kept: int
-    checkpointed: int | None  # None where the model can't be checkpointed
+    kept: int  # for each unit, without gradient checkpointing
+    checkpointed: int | None  # for each unit, with it; None where the model does not support it
     fixed: int = 0  # further bytes, whatever the micro-batch holds
     fixed_checkpointed: int = 0
     logits: int = 0  # for each unit
     most_logits: int | None = None  # the bytes of a chunk, where the loss works in chunks
     recomputed: int = 0  # the part of `checkpointed` that is alive only while a block runs
     evaluation: int = 0  # for each unit, with no gradients
-    precompute: int = 0  # the most that is held before step 1
-    sampling: int = 0
+    precompute: int = 0  # the peak of `Task.precompute`
+    sampling: int = 0  # the peak of `Task.sample`
     guessed: str = ""  # why the model could not be traced, if so
 
     @classmethod
-    def of(cls, trace: Trace, size: int) -> Self:
-        kept, checkpointed = (math.ceil(peak / size) for peak in (trace.peak, trace.checkpointed))
-        recomputed = (trace.checkpointed - trace.checkpointed_at_end) // size
-        return cls(kept, checkpointed, trace.of_weights, trace.of_weights_checkpointed, recomputed=recomputed)
+    def of(cls, trace: Trace, units: int) -> Self:
+        return cls(
+            kept=math.ceil(trace.peak / units),
+            checkpointed=math.ceil(trace.checkpointed / units),
+            fixed=trace.of_weights,
+            fixed_checkpointed=trace.of_weights_checkpointed,
+            recomputed=(trace.checkpointed - trace.checkpointed_at_end) // units,
+        )
 
 
 class DataPreview(NamedTuple):
@@ -54,34 +63,23 @@ class DataPreview(NamedTuple):
 
 
 class Task(ABC):
-    """The launcher calls `prepare` once. It and every rank then build the same task from what that returned.
+    """What is trained: the models, the examples, the loss and the result. It knows nothing of ranks or DeepSpeed.
 
-    Building loads no weights, so the launcher finds out what would fail before any rank starts.
+    The launcher calls `prepare` once. It and every rank then build the same task from what that returned. Building
+    loads no weights, so the launcher finds out what would fail before any rank starts.
+
+    Code that serves every task uses only these members and the task's row in registry.py. Code for one modality, as
+    in `zlaunch data` and `zlaunch rehearse`, may also use the public members of that modality's base class.
     """
 
-    example_name = "row"  # what the screen calls one of `examples`
+    # Read by the launcher, the plan and the loop alike. `__init__` sets them.
+
     spec: Spec  # as given, with the choices that the task made filled in
     components: dict[str, Component]
     examples: Examples
     validation: Examples | None
-    validation_places: Sequence[str] = ()  # of the rows that `data.eval` took from the training data
-    counts: dict[str, int]  # of the rows, for summary.json
-    described: dict[str, str]  # what the task recognized, as labelled lines for the screen
     exporter: Exporter
-    export_notes: dict[str, Any]  # JSON values: what `exporter_of` needs beside the spec
-    measures: tuple[str, ...] = ()  # further means over a step's targets, for metrics.jsonl
-    checks_calls = False  # whether to prove, at a small cost, that all ranks call the same modules
-    snapshot_bytes = 0  # of what `save_snapshot` writes; 0 where the task keeps no weights with its samples
-
-    @classmethod
-    @abstractmethod
-    def prepare(cls, spec: Spec, progress: Progress) -> Inputs:
-        """Downloads and preprocesses. It may take hours, since no rank waits in a collective meanwhile."""
-
-    @classmethod
-    def prepare_sample(cls, spec: Spec, progress: Progress) -> Inputs:
-        """A quick `prepare`, for a plan. A subsample may stand in for the rows, and the task never trains."""
-        return cls.prepare(spec, progress)
+    snapshot_bytes = 0  # the size of what `save_snapshot` writes; 0 where no weights are kept with the samples
 
     @abstractmethod
     def __init__(self, spec: Spec, inputs: Inputs, progress: Progress) -> None: ...
@@ -91,38 +89,82 @@ class Task(ABC):
         """What `Examples.targets` counts, as metrics.jsonl names it."""
         return self.spec.task_row.unit
 
-    @cached_property
-    def activations(self) -> Activations:
-        """Only a plan asks for them, so no rank spends time on them."""
-        raise NotImplementedError
+    # For the launcher (job/).
 
-    def data_preview(self, progress: Progress) -> DataPreview | None:
-        return None
+    counts: dict[str, int]  # the rows by their outcome, for summary.json
+    described: dict[str, str]  # what the task recognized, as labelled lines for the screen
+    example_name = "row"  # what the screen calls one of `examples`
+    validation_places: Sequence[str] = ()  # where the rows stand that `data.eval` took from the training data
+    export_notes: dict[str, Any]  # the JSON values that `exporter_of` needs beside the spec
 
-    @staticmethod
+    @classmethod
     @abstractmethod
-    def exporter_of(spec: Spec, notes: dict[str, Any], progress: Progress) -> Exporter:
-        """For a checkpoint of the resolved `spec`. It fetches the base model."""
+    def prepare(cls, spec: Spec, progress: Progress, sampled: bool = False) -> Inputs:
+        """Downloads and preprocesses. It may take hours, since no rank waits in a collective meanwhile.
+
+        A plan asks for `sampled` inputs: a subsample may then stand in for the rows, and the task never trains.
+        """
+
+    @classmethod
+    def prepare_sample(cls, spec: Spec, progress: Progress) -> Inputs:  # COMPAT
+        return cls.prepare(spec, progress, sampled=True)
 
     @abstractmethod
     def identity(self) -> dict[str, str]:
         """Digests of the content of `model`, `data` and `lora.init`. Checkpoints store them, so they never change."""
 
     def check(self) -> None:  # noqa: B027 (optional)
-        """Whatever else can be refused before training. Only the launcher calls it."""
+        """Refuses whatever else can be found out before training, and is too slow to repeat on each rank."""
+
+    @staticmethod
+    @abstractmethod
+    def exporter_of(spec: Spec, notes: dict[str, Any], progress: Progress) -> Exporter:
+        """The exporter for a checkpoint of the resolved `spec`, for `zlaunch export`. It fetches the base model."""
+
+    # For the plan (plan/, and job/preview.py). No rank spends time on these.
+
+    @cached_property
+    def activations(self) -> Activations:
+        """The memory of a pass, usually from a trace of the models."""
+        raise NotImplementedError
+
+    def skip_trace(self) -> None:
+        """Makes `activations` negligible, for a rehearsal, in which this machine's memory decides nothing."""
+        models = [component.module for component in self.components.values() if trains(component.module)]
+        can_checkpoint = all(getattr(model, "supports_gradient_checkpointing", True) for model in models)
+        self.activations = Activations(kept=1, checkpointed=1 if can_checkpoint else None)
+
+    def data_preview(self, progress: Progress) -> DataPreview | None:
+        return None
+
+    def quantize(self) -> None:
+        """Turns this into the task of `model.quantize: nf4`. Only a task that takes that key needs it."""
+        raise NotImplementedError
+
+    # For the loop (training/), on every rank.
+
+    measures: tuple[str, ...] = ()  # the keys of `Batch.measured`, whose means go to metrics.jsonl
+    checks_calls = False  # whether to prove, at a small cost, that all ranks call the same modules
 
     @abstractmethod
-    def enable_checkpointing(self) -> None: ...
+    def enable_checkpointing(self) -> None:
+        """Turns gradient checkpointing on, before the weights are loaded."""
 
     def precompute(self, runner: Runner, progress: Progress) -> None:  # noqa: B027 (optional)
-        """Work for the loaded models before step 1. Components that are not kept are freed after it."""
+        """Works with the loaded models before step 1. Components that are not kept are freed after it."""
 
     @abstractmethod
     def loss(self, batch: Batch, device: torch.device) -> torch.Tensor:
         """The fp32 sum over the batch's targets. It must call the same modules whatever the batch holds."""
 
+    def total_loss(self, batch: Batch, device: torch.device) -> torch.Tensor:
+        """What the loop calls: `loss`, plus any auxiliary loss that a base class adds for all of its tasks."""
+        return self.loss(batch, device)
+
     @abstractmethod
-    def sample(self, prompts: list[str], runner: Runner) -> Sequence[Sample]: ...
+    def sample(self, prompts: list[str], runner: Runner) -> Sequence[Sample]:
+        """A text or an image for each of `eval.prompts`."""
 
     def save_snapshot(self, trained: Stream, folder: Path) -> None:
+        """Saves the trained weights beside a step's samples. It is called only if `snapshot_bytes` is not 0."""
         raise NotImplementedError

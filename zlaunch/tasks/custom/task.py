@@ -32,7 +32,7 @@ class WrappedCustomTask(Task):
     checks_calls = True
 
     @classmethod
-    def prepare(cls, spec: Spec, progress: Progress) -> Inputs:
+    def prepare(cls, spec: Spec, progress: Progress, sampled: bool = False) -> Inputs:
         custom_class = _custom_class(spec.task)
         if spec.eval.prompts and custom_class.sample is CustomTask.sample:
             raise UsageError(f"{custom_class.__name__} has no `sample` method to answer them. Add one.", "eval.prompts")

@@ -112,15 +112,7 @@ ALWAYS_WORTH_CACHING = 1000  # images
 
 class Diffusion(Task):
     @classmethod
-    def prepare(cls, spec: Spec, progress: Progress) -> Inputs:
-        return cls._fetch(spec, progress, sampled=False)
-
-    @classmethod
-    def prepare_sample(cls, spec: Spec, progress: Progress) -> Inputs:
-        return cls._fetch(spec, progress, sampled=True)
-
-    @staticmethod
-    def _fetch(spec: Spec, progress: Progress, sampled: bool) -> Inputs:
+    def prepare(cls, spec: Spec, progress: Progress, sampled: bool = False) -> Inputs:
         family = _fetched_family(spec, progress)
         check_sampling(spec, family, progress)
         if not (spec.lora and spec.lora.init):  # which decides what trains

@@ -22,6 +22,7 @@ from zlaunch.models.download import fetch_settings, fetch_weights
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
 from zlaunch.spec.schema import Auto, TrainSpec
+from zlaunch.tasks import task_class
 from zlaunch.tasks.base import Activations, DataPreview, Inputs, Task
 from zlaunch.tasks.language import data as sft_data
 from zlaunch.tasks.language import inputs as lm_calls
@@ -44,15 +45,7 @@ class LanguageTask(Task):
     layouts: Layouts = LAYOUTS  # the layouts that its rows may have
 
     @classmethod
-    def prepare(cls, spec: Spec, progress: Progress) -> Inputs:
-        return cls._fetch(spec, progress, sampled=False)
-
-    @classmethod
-    def prepare_sample(cls, spec: Spec, progress: Progress) -> Inputs:
-        return cls._fetch(spec, progress, sampled=True)
-
-    @classmethod
-    def _fetch(cls, spec: Spec, progress: Progress, sampled: bool) -> Inputs:
+    def prepare(cls, spec: Spec, progress: Progress, sampled: bool = False) -> Inputs:
         reader = Tokenization(spec, folder := fetch_settings(spec.model))
         if reader.max_length < (spec.data.max_length or 0):
             progress.note(f"The model takes at most {reader.max_length} tokens, so that is data.max_length.")
@@ -248,6 +241,13 @@ class LanguageTask(Task):
     def _prompts(self, prompts: list[str]) -> list[list[int]]:
         """Prompts are put to the model as its training rows were."""
         return [self.tokenization.prompt_tokens(prompt, self._data["chat"]) for prompt in prompts]
+
+
+def layouts_of(spec: Spec) -> Layouts:
+    """The layouts that the rows of the spec's language task may have."""
+    task = task_class(spec)
+    assert issubclass(task, LanguageTask)
+    return task.layouts
 
 
 def _is_on(wanted: Auto | bool, obstacle: str | None, key: str) -> bool:
