@@ -3,17 +3,19 @@
 import ast
 import pkgutil
 import re
+import shlex
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
+from packaging.requirements import Requirement
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 
 import zlaunch
 from zlaunch.compat import patch
 from zlaunch.compat.pytorch import checkpoint_offset, has_pinned_memory_limits, varlen_attention
-from zlaunch.compat.versions import PRIVATE_NAMES, library_of, missing_names
+from zlaunch.compat.versions import PRIVATE_NAMES, install_command, library_of, missing_names
 
 PACKAGE = Path(zlaunch.__file__).parent
 FENCED = (PACKAGE / "compat", PACKAGE / "zero" / "internals")
@@ -45,7 +47,7 @@ def used_names(tree):
                 yield from name.split(".")
 
 
-def own_names(tree):
+def defined_names(tree):
     """The methods that a file defines, and the attributes that it gives to `self`."""
     for node in ast.walk(tree):
         match node:
@@ -54,7 +56,7 @@ def own_names(tree):
 
 
 def foreign_private_names(tree):
-    return set(filter(is_private, used_names(tree))) - set(own_names(tree)) - DOCUMENTED
+    return set(filter(is_private, used_names(tree))) - set(defined_names(tree)) - DOCUMENTED
 
 
 @pytest.mark.parametrize("library", LIBRARIES)
@@ -81,7 +83,7 @@ def test_private_names_are_used_only_in_compat_and_are_all_listed():
         for path, tree in TREES.items()
         if (names := foreign_private_names(tree) - (listed if path.parent in FENCED else set()))
     }
-    assert stray == {}, "Use them through zlaunch/compat, and list them in its names.py."
+    assert stray == {}, "Use them through zlaunch/compat, and list them in its versions.py."
 
 
 @pytest.mark.parametrize(
@@ -121,6 +123,13 @@ def test_patch_replaces_only_what_is_there():
     assert vars(owner) == {"old": 2}
 
 
+def test_an_install_hint_names_the_packages_in_their_supported_versions():
+    pip, install, liger, undeclared = shlex.split(install_command("liger-kernel", "wandb"))
+    assert (pip, install, undeclared) == ("pip", "install", "wandb")
+    assert Requirement(liger).name == "liger-kernel"
+    assert "0.1" not in Requirement(liger).specifier
+
+
 def test_the_checkpoint_offset_is_where_the_values_are(tmp_path):
     values = torch.arange(7, dtype=torch.uint8) + 100
     torch.save({"first": torch.zeros(5), "second": values}, tmp_path / "file.pt")
@@ -130,7 +139,7 @@ def test_the_checkpoint_offset_is_where_the_values_are(tmp_path):
 
 @pytest.mark.parametrize("window", [None, 7])
 def test_this_torch_takes_the_arguments_of_variable_length_attention(window):
-    """Shapes alone, which need no GPU. tests/tasks/test_packing.py compares the values."""
+    """It checks only shapes, which need no GPU. tests/tasks/test_packing.py compares the values."""
     query, key, value = (
         torch.empty(36, heads, 16, device="meta", dtype=torch.bfloat16, requires_grad=True) for heads in (6, 2, 2)
     )

@@ -1,6 +1,6 @@
 """Other libraries' private names, and what differs between their versions. DeepSpeed's are in `zero/internals`.
 
-`names.py` lists every private name that zlaunch uses. This file and that one need no torch.
+`versions.py` lists every private name that zlaunch uses. This file and that one need no torch.
 """
 
 import functools

@@ -64,7 +64,7 @@ def supports_gradient_checkpointing(model: Any) -> bool:
 
 def set_weight_conversions(model: Any, rules: list[Any]) -> None:
     """Sets the rules that transformers' `revert_weight_conversion` reverses."""
-    model._weight_conversions = rules  # only `from_pretrained` makes this attribute, so there is none to patch
+    model._weight_conversions = rules  # Only `from_pretrained` makes this attribute, so there is none to patch.
 
 
 def renamed_on_load(model: Any, state: dict[str, Any]) -> dict[str, Any]:
@@ -89,7 +89,7 @@ def fingerprint(dataset: Any) -> str:
 
 @contextmanager
 def without_zero3() -> Iterator[None]:
-    """Inside, transformers and peft take every model to be whole, and load new ones so."""
+    """Hides ZeRO-3 from transformers and peft, so that they treat and load every model as unpartitioned."""
     from transformers.integrations import deepspeed
 
     config = deepspeed._hf_deepspeed_config_weak_ref
@@ -101,7 +101,7 @@ def without_zero3() -> Iterator[None]:
 
 
 def wrap_trainer_save(wrapper: Callable[..., None]) -> None:
-    """That is the method which writes the gathered state dict."""
+    """Wraps the method of transformers' Trainer that writes the gathered state dict."""
     from transformers import Trainer
 
     wrap(Trainer, "_save", wrapper)

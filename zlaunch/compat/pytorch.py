@@ -23,6 +23,7 @@ __all__ = ["BatchNorm", "TorchDispatchMode", "tree_leaves", "tree_map_only"]
 
 GROUPED_MM = torch.ops.aten._grouped_mm.default
 UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
+SIGNALS_VARIABLE = "TORCHELASTIC_SIGNALS_TO_HANDLE"  # the signals on which the elastic agent ends the ranks at once
 
 # The kernel takes shared key heads in every version. Since 2.12, a check in front of it must be told of them.
 _GQA: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
@@ -50,7 +51,7 @@ def varlen_attention(
 
 
 def set_torch_function(tensor_class: Any, handler: Callable[..., Any] | None) -> None:
-    """With no handler, torch treats the subclass as a plain tensor."""
+    """Sets a tensor subclass's `__torch_function__`. With no handler, torch treats it as a plain tensor."""
     tensor_class.__torch_function__ = staticmethod(handler) if handler else torch._C._disabled_torch_function_impl
 
 
@@ -59,7 +60,7 @@ def without_torch_function() -> AbstractContextManager[None]:
 
 
 def storage_users(tensor: torch.Tensor) -> int:
-    """The number of tensors that share its memory, itself included."""
+    """The number of tensors that share this tensor's memory, itself included."""
     storage = tensor.untyped_storage()
     return torch._C._storage_Use_Count(storage._cdata) - 1
 
@@ -93,7 +94,8 @@ def autograd_nodes(tensor: torch.Tensor) -> set[Any]:
     seen: set[Any] = set()
     waiting: list[Any] = [tensor.grad_fn]
     while waiting:
-        if (node := waiting.pop()) and node not in seen:
+        node = waiting.pop()
+        if node and node not in seen:
             seen.add(node)
             waiting += [earlier for earlier, _ in node.next_functions]
     return seen
@@ -133,15 +135,10 @@ def checkpoint_offset(tensor: torch.Tensor) -> int:
     return int(vars(tensor.untyped_storage())["_checkpoint_offset"])
 
 
-# MERGED compat.elastic: torch's elastic agent, whose hooks are all private.
-
-SIGNALS_VARIABLE = "TORCHELASTIC_SIGNALS_TO_HANDLE"  # the signals on which the agent ends the ranks at once
-
-
 def watched_agent(
     spec: WorkerSpec, watch: Callable[[dict[int, int]], None], shutdown_seconds: int
 ) -> LocalElasticAgent:
-    """An agent that makes the rendezvous, starts the ranks, and ends any that are left when `watch` is over.
+    """torch's elastic agent: it makes the rendezvous, starts the ranks, and ends any left when `watch` is over.
 
     `watch` gets the process id of each rank, and must also wait for the other nodes. The agent's own monitor would
     end a hung rank before that could be asked where it stands.
