@@ -97,7 +97,6 @@ def test_a_gpu_that_is_really_full():
 
 
 def test_an_unsupported_version_is_refused_before_anything_is_written(tmp_path, llama, data):
-    """Failure kind 7."""
     site = install(tmp_path / "site", "deepspeed", "0.14.0")
     job = jobs.command(jobs.write_spec(tmp_path, llama, data), env={"PYTHONPATH": f"{site}:{Path.cwd()}"})
 

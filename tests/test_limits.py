@@ -53,19 +53,19 @@ SETUPS = {
 
 @pytest.mark.parametrize("name", SETUPS)
 def test_the_tightest_cgroup_limits_threads_and_memory(tmp_path, monkeypatch, name):
-    own, files, cpus, gigabytes = SETUPS[name]
-    for path, text in {"own": own.strip(), **files}.items():
+    cgroups, files, cpus, gigabytes = SETUPS[name]
+    for path, text in {"cgroups": cgroups.strip(), **files}.items():
         (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / path).write_text(f"{text}\n")
     monkeypatch.setattr(host, "CGROUPS", tmp_path)
-    monkeypatch.setattr(host, "OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(host, "PROCESS_CGROUPS", tmp_path / "cgroups")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(128))
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=1000 * GB, available=500 * GB))
     monkeypatch.setattr(psutil.Process, "memory_info", lambda _: SimpleNamespace(rss=7))
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
 
     assert rank_environment("cpu", 2)["OMP_NUM_THREADS"] == str(cpus // 2)
-    assert Machine.detect().host_memory == gigabytes * GB + 7  # the launcher's own is part of the job
+    assert Machine.detect().host_memory == gigabytes * GB + 7  # The launcher's memory is part of the job.
 
 
 @pytest.mark.parametrize(

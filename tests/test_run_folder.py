@@ -1,3 +1,5 @@
+"""zlaunch changes only what it wrote in `output`, and one job at a time holds that folder."""
+
 import errno
 import os
 import shutil
@@ -36,7 +38,7 @@ def test_an_output_that_cannot_be_made_is_refused(tmp_path):
             claim(path)
 
 
-def test_restart_moves_each_earlier_run_aside(tmp_path):
+def test_restart_moves_each_stored_run_aside(tmp_path):
     run = RunFolder(tmp_path / "run")
     for number in (1, 2):
         claim(run.path)

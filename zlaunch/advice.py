@@ -1,4 +1,4 @@
-"""The cause of a library's error, and its fix, by the error's words. docs/errors.md lists them."""
+"""The cause of a library's error, and its fix, recognized by its message. docs/errors.md lists them."""
 
 import re
 
@@ -58,10 +58,10 @@ _ADVICE = {
 
 
 def advice(error: str) -> str:
-    """Empty, or ready for another sentence to follow."""
-    known = (text for pattern, text in _ADVICE.items() if re.search(pattern, error, re.IGNORECASE))
-    if text := next(known, None):
-        return f"{text} "
+    """The cause and the fix, ready for another sentence to follow. It is empty if none is known."""
+    for pattern, text in _ADVICE.items():
+        if re.search(pattern, error, re.IGNORECASE):
+            return f"{text} "
     if suspects := [library for library in libraries() if not library.is_supported]:
         return f"An unsupported version may be the cause. {to_install(suspects)}\n"
     return ""
@@ -72,7 +72,7 @@ def is_full_gpu(error: str) -> bool:
 
 
 def would_recur(error: str) -> bool:
-    """Whether the cause is one that stays until the user mends it."""
+    """Whether the cause is one that stays until the user fixes it, so that a restart is useless."""
     known = any(re.search(pattern, error, re.IGNORECASE) for pattern in _ADVICE.keys() - {_TIMEOUT})
     return known or bool(re.match(_BROKEN_CODE, error))
 
@@ -80,10 +80,11 @@ def would_recur(error: str) -> bool:
 def unforeseen(error: BaseException) -> str:
     """The error, and on the next line any advice. Libraries often hide the cause under an error of their own."""
     what = f"{type(error).__name__}: {error}"
-    if cause := error.__cause__:
-        what += "" if str(cause) in what else f" ({type(cause).__name__}: {cause})"
+    cause = error.__cause__
+    if cause and str(cause) not in what:
+        what += f" ({type(cause).__name__}: {cause})"
     return f"{what}\n{advice(what)}"
 
 
-def killed(rank: int) -> str:
+def explain_sigkill(rank: int) -> str:
     return f"Rank {rank} was killed (SIGKILL), most often by the system when it runs out of RAM. {_LESS_RAM}"

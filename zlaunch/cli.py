@@ -1,4 +1,4 @@
-"""The command line: parse, call, print."""
+"""The command line: its arguments, help and exit statuses. Each command imports its code late, so --help is quick."""
 
 import os
 import sys
@@ -12,19 +12,22 @@ import typer
 
 from zlaunch import __version__
 from zlaunch.errors import Stopped, ZlaunchError
+from zlaunch.registry import TASKS
 from zlaunch.ui.text import printable
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
-Saved = Annotated[Path, typer.Argument(metavar="PATH", help="A model, pipeline, adapter, run folder or checkpoint.")]
+SavedPath = Annotated[
+    Path, typer.Argument(metavar="PATH", help="A model, pipeline, adapter, run folder or checkpoint.")
+]
 SpecPath = Annotated[Path, typer.Argument(metavar="SPEC", help="The YAML spec.")]
 SpecOrRun = Annotated[Path, typer.Argument(metavar="SPEC", help="The YAML spec, or the folder of a run to continue.")]
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY.PATH=VALUE]...", help="Values that replace the spec's.")
 ]
 Base = Annotated[str | None, typer.Option(metavar="MODEL", help="The base model's folder or hub id.")]
-TrustRemoteCode = Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")]
-Restart = Annotated[bool, typer.Option("--restart", help="Move an earlier run in `output` aside.")]
+TrustRemoteCode = Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's remote code.")]
+RestartFlag = Annotated[bool, typer.Option("--restart", help="Move the stored run in `output` aside.")]
 AcceptChanges = Annotated[
     bool, typer.Option("--accept-changes", help="Continue from the checkpoint although the spec or data has changed.")
 ]
@@ -50,7 +53,7 @@ def main(
 @app.command()
 def init(
     path: Annotated[Path, typer.Argument(metavar="[SPEC]", help="The file to write.")] = Path("spec.yaml"),
-    task: Annotated[Literal["sft", "dpo", "diffusion"], typer.Option(help="What the spec trains.")] = "sft",
+    task: Annotated[Literal[*TASKS], typer.Option(help="What the spec trains.")] = "sft",  # type: ignore[valid-type]
     source: Annotated[
         Path | None, typer.Option("--from", metavar="FILE", help="An accelerate config or DeepSpeed JSON to convert.")
     ] = None,
@@ -107,7 +110,7 @@ def rehearse(spec: SpecPath, overrides: Overrides = None, debug: Debug = False) 
 def train(
     spec: SpecOrRun,
     overrides: Overrides = None,
-    restart: Restart = False,
+    restart: RestartFlag = False,
     accept_changes: AcceptChanges = False,
     debug: Debug = False,
 ) -> None:
@@ -118,12 +121,12 @@ def train(
         commands.train(spec, overrides or (), restart, accept_changes)
 
 
-@app.command(context_settings={"allow_interspersed_args": False})  # what follows the script is the script's
+@app.command(context_settings={"allow_interspersed_args": False})  # What follows the script is the script's.
 def run(
     spec: Annotated[Path, typer.Argument(metavar="SPEC", help="The YAML spec. It needs only `output`.")],
     script: Annotated[Path, typer.Argument(metavar="SCRIPT", help="A zlaunch.Session, Trainer or accelerate script.")],
     arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARGS]...", help="For the script.")] = None,
-    restart: Restart = False,
+    restart: RestartFlag = False,
     accept_changes: AcceptChanges = False,
     debug: Debug = False,
 ) -> None:
@@ -168,11 +171,11 @@ def sample(
 
 @app.command()
 def inspect(
-    path: Saved,
+    path: SavedPath,
     as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
     debug: Debug = False,
 ) -> None:
-    """Say what a model, adapter or checkpoint is, what is wrong with it, and the command that mends it."""
+    """Say what a model, adapter or checkpoint is, what is wrong with it, and the command that fixes it."""
     from zlaunch import commands
 
     with _reporting_errors(debug):
@@ -181,7 +184,7 @@ def inspect(
 
 @app.command()
 def export(
-    path: Saved,
+    path: SavedPath,
     out: Annotated[Path, typer.Argument(metavar="OUT", help="A new or empty folder.")],
     merge: Annotated[bool, typer.Option("--merge", help="Fold the LoRA into its base model.")] = False,
     base: Base = None,
@@ -189,7 +192,7 @@ def export(
     alpha: Annotated[
         float | None, typer.Option(min=1e-6, max=1e6, help="The LoRA's alpha, if its config is lost.")
     ] = None,
-    no_ema: Annotated[bool, typer.Option("--no-ema", help="A checkpoint's raw weights, not their average.")] = False,
+    no_ema: Annotated[bool, typer.Option("--no-ema", help="A checkpoint's raw weights, not their EMA.")] = False,
     trust_remote_code: TrustRemoteCode = False,
     debug: Debug = False,
 ) -> None:
@@ -212,9 +215,9 @@ def export(
 @app.command()
 def schema() -> None:
     """Print the spec's JSON Schema, which gives editors completion."""
-    from zlaunch import commands
+    from zlaunch.spec.reference import schema_text
 
-    commands.schema()
+    print(schema_text(), end="")
 
 
 @app.command()

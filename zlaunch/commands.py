@@ -1,4 +1,4 @@
-"""Each command as a plain function that joins the other packages."""
+"""Each command's entry point. It checks the arguments and the spec first, and only then imports torch and the job."""
 
 import json
 import os
@@ -8,7 +8,6 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,18 +15,14 @@ from zlaunch.cache import digest_of, file_digest
 from zlaunch.compat.versions import check_versions
 from zlaunch.errors import UsageError
 from zlaunch.host import uncollected
-from zlaunch.init.convert import convert
-from zlaunch.init.project import start_project
-from zlaunch.job.context import following_node_0, leading, locating_keys, open_run, quietly, rendezvous, spec_at
+from zlaunch.job.context import locating_keys, quietly, spec_at
+from zlaunch.job.rendezvous import as_follower, as_leader, rendezvous
 from zlaunch.launch.multinode import Follower
 from zlaunch.progress import Progress
-from zlaunch.rehearse.scratch import scratch_folder
 from zlaunch.run.folder import first_free
 from zlaunch.signals import stop_at_once
 from zlaunch.spec import SpecFile, paths
 from zlaunch.spec.document import Document
-from zlaunch.spec.paths import exists
-from zlaunch.spec.reference import schema_text
 from zlaunch.spec.schema import SCRIPT
 from zlaunch.ui.screen import Screen, noise_to
 from zlaunch.ui.text import printable
@@ -37,10 +32,15 @@ if TYPE_CHECKING:
     from zlaunch.rescue.finding import Options
 
 
-# MERGED commands.init: `zlaunch init`: a spec that runs, and the commands to run it with.
+STDERR = 2
 
 
 def init(path: Path, task: str = "sft", source: Path | None = None) -> None:
+    from zlaunch.init.convert import convert
+    from zlaunch.init.project import STARTERS, start_project
+
+    if task not in STARTERS:
+        raise UsageError(f"The task {task} has no starter spec. Start from that of {' or '.join(STARTERS)}.")
     converted = convert(source) if source else None
     project = start_project(path, task, converted)
     lines = [*converted.account(), ""] if converted else []
@@ -50,40 +50,25 @@ def init(path: Path, task: str = "sft", source: Path | None = None) -> None:
     print(printable("\n".join(lines)))
 
 
-# MERGED commands.schema: `zlaunch schema`: the spec's JSON Schema, for editors.
-
-
-def schema() -> None:
-    print(schema_text(), end="")
-
-
-# MERGED commands.data: `zlaunch data`: every sequence as it will be trained, with no weights and `output` untouched.
-
-STDERR = 2
-
-
 def data(spec_path: Path, overrides: Sequence[str] = (), rows: str | None = None, as_json: bool = False) -> None:
     spec_file = SpecFile(spec_path, overrides)
     if not spec_file.spec.is_language_model:
         raise UsageError(f"`zlaunch data` shows a language model's sequences. For {spec_path}, use `zlaunch plan`.")
-    ranges = None if rows is None else [_range(part, rows) for part in rows.split(",")]
+    ranges = None if rows is None else [_row_range(part, rows) for part in rows.split(",")]
     check_versions()
     with os.fdopen(os.dup(STDERR), "w", errors="backslashreplace") as notes, quietly() as out, uncollected():
-        from zlaunch.job.preview import show_data  # imports torch, which nothing above needs
+        from zlaunch.job.data import show_data
 
         with locating_keys(spec_file):
             show_data(spec_file, ranges, as_json, out, notes)
 
 
-def _range(part: str, rows: str) -> range:
+def _row_range(part: str, rows: str) -> range:
     found = re.fullmatch(r"\s*([1-9][0-9]{0,11})(?:\s*-\s*([1-9][0-9]{0,11}))?\s*", part)
-    if not found or not (numbers := range(int(found[1]), int(found[2] or found[1]) + 1)):
+    numbers = range(int(found[1]), int(found[2] or found[1]) + 1) if found else None
+    if not numbers:
         raise UsageError(f"--rows {rows[:100]}: give row numbers from 1, as in 3,17 or 20-29.")
     return numbers
-
-
-# MERGED commands.plan: `zlaunch plan`: what the job would do and whether it fits, with no weights loaded and `output`
-# untouched.
 
 
 def plan(
@@ -94,7 +79,7 @@ def plan(
     emit: Path | None = None,
 ) -> None:
     if emit and paths.exists(f"{spec_path}/"):
-        emit = emit.absolute()  # a run folder may change the working directory
+        emit = emit.absolute()  # A run folder may change the working directory.
     spec_path, overrides = spec_at(spec_path, overrides)
     if Document.read(spec_path).values.get("task") == SCRIPT:
         raise UsageError(
@@ -104,7 +89,7 @@ def plan(
     spec_file = SpecFile(spec_path, overrides)
     check_versions()
     with quietly(gpus=True) as out, uncollected():
-        from zlaunch.job.preview import Planner  # imports torch, which nothing above needs
+        from zlaunch.job.preview import Planner
         from zlaunch.plan.configs import emit_configs
         from zlaunch.ui.plan import as_values, show
 
@@ -120,10 +105,9 @@ def plan(
             show(forecast, written, out)
 
 
-# MERGED commands.rehearse: `zlaunch rehearse`: check the spec, and run its job in miniature in a scratch folder.
-
-
 def rehearse(spec_path: Path, overrides: Sequence[str] = ()) -> None:
+    from zlaunch.rehearse.scratch import scratch_folder
+
     spec_file = SpecFile(spec_path, overrides)
     if spec_file.spec.is_custom:
         raise UsageError(
@@ -132,39 +116,30 @@ def rehearse(spec_path: Path, overrides: Sequence[str] = ()) -> None:
         )
     check_versions()
     stop_at_once()
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # a job may be training on them
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # A job may be training on them.
     with scratch_folder() as scratch, noise_to(scratch.log) as out, Screen(out) as screen:
         screen.stage("Starting")
         with uncollected():
-            from zlaunch.rehearse.job import rehearse_job  # imports torch, which nothing above needs
+            from zlaunch.rehearse.job import rehearse_job
 
         rehearse_job(spec_file, scratch, screen)
-
-
-# MERGED commands.train: `zlaunch train`: check the spec, claim the output, and run the job.
 
 
 def train(spec_path: Path, overrides: Sequence[str] = (), restart: bool = False, accept_changes: bool = False) -> None:
     spec_file = SpecFile(*spec_at(spec_path, overrides))
     with rendezvous(spec_file, {"--restart": restart}) as nodes:
         if isinstance(nodes, Follower):
-            with following_node_0(nodes, spec_file) as (run, screen):
+            with as_follower(nodes, spec_file) as (run, screen):
                 with uncollected():
                     from zlaunch.job.train import follow_job
 
                 follow_job(spec_file, run, screen, nodes)
-            return
-        with open_run(spec_file, restart) as (run, screen, summary), leading(nodes, spec_file.spec, run, screen):
-            with uncollected():  # these import torch, which nothing above needs
-                from zlaunch.job.train import run_job
-                from zlaunch.launch.ranks import run_ranks
+        else:
+            with as_leader(nodes, spec_file, restart) as (run, screen, summary):
+                with uncollected():
+                    from zlaunch.job.train import run_job
 
-            run_job(
-                spec_file, run, screen, summary, partial(run_ranks, nodes=nodes), nodes, accept_changes=accept_changes
-            )
-
-
-# MERGED commands.run: `zlaunch run`: check the spec, claim the output, and run the user's script on every rank.
+                run_job(spec_file, run, screen, summary, nodes=nodes, accept_changes=accept_changes)
 
 
 def run(
@@ -176,58 +151,44 @@ def run(
             f"There is no script {script}. Write zlaunch's options first, then the spec, then a Python file."
         )
     command = [str(script), *arguments]
-    alike = {
+    facts = {
         "--restart": restart,
         "the script's digest": file_digest(script),
-        "the digest of its arguments": digest_of(command[1:]),  # which may hold a token
+        "the digest of its arguments": digest_of(command[1:]),  # They may hold a token.
     }
-    with rendezvous(spec_file, alike) as nodes:
+    with rendezvous(spec_file, facts) as nodes:
         if isinstance(nodes, Follower):
-            with following_node_0(nodes, spec_file) as (folder, screen):
+            with as_follower(nodes, spec_file) as (folder, screen):
                 from zlaunch.job.script import follow_script
 
                 follow_script(spec_file, command, folder, screen, nodes)
-            return
-        with open_run(spec_file, restart) as (folder, screen, summary), leading(nodes, spec_file.spec, folder, screen):
-            from zlaunch.job.script import run_script  # imports torch, which nothing above needs
-            from zlaunch.launch.ranks import run_ranks
+        else:
+            with as_leader(nodes, spec_file, restart) as (folder, screen, summary):
+                from zlaunch.job.script import run_script
 
-            run_script(
-                spec_file, command, folder, screen, summary, partial(run_ranks, nodes=nodes), nodes, accept_changes
-            )
-
-
-# MERGED commands.inspect: `zlaunch inspect`: what a path is, what is wrong with it, and the command that mends it.
+                run_script(spec_file, command, folder, screen, summary, nodes=nodes, accept_changes=accept_changes)
 
 
 def inspect(path: Path, as_json: bool = False) -> bool:
-    """Returns whether it is sound."""
+    """Returns whether no problem was found."""
     with quietly() as out:
         with uncollected():
-            from zlaunch.rescue.examine import (
-                as_text,
-                report_on,  # imports torch
-            )
+            from zlaunch.rescue.examine import as_text, report_on
 
         report = report_on(path)
         print(json.dumps(report, indent=2) if as_json else printable(as_text(report)), file=out, flush=True)
     return not report["problems"]
 
 
-# MERGED commands.export: `zlaunch export`: a loadable adapter or model from any checkpoint.
-
-
 def export(path: Path, out: Path, **options: Any) -> None:
     with quietly() as stream, Screen(stream) as screen:
         screen.stage("Starting")
         with uncollected():
-            from zlaunch.rescue.export import export as write  # imports torch
+            from zlaunch.rescue.export import export as write
             from zlaunch.rescue.finding import Options
 
         screen.results([asdict(result) for result in write(path, out, Options(**options), screen)])
 
-
-# MERGED commands.sample: `zlaunch sample`: try a result through the stock loader.
 
 IMAGE_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
 
@@ -245,14 +206,14 @@ def sample(
     trust_remote_code: bool = False,
 ) -> None:
     """Prints the answer, or the image's path, and nothing else, so that it can be piped."""
-    if out and (not exists(f"{out.parent}/") or exists(f"{out}/")):
+    if out and (not paths.exists(f"{out.parent}/") or paths.exists(f"{out}/")):
         raise UsageError(f"--out takes the name of a file in a folder that exists, and {out} is none.")
     with quietly(gpus=True) as stream, Screen(stream) as screen:
         progress = screen if stream.isatty() else Progress()
         progress.stage(f"Checking {path}")
         with uncollected():
             from zlaunch.generate.result import loadable_result
-            from zlaunch.rescue.finding import Options  # imports torch
+            from zlaunch.rescue.finding import Options
 
         result, options = loadable_result(path), Options(base=base, trust_remote_code=trust_remote_code)
         if base and result.kind in ("model", "pipeline"):

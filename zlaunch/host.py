@@ -1,4 +1,4 @@
-"""The CPUs and the RAM that this process may use. In a container or a SLURM job, those are not the machine's."""
+"""This process on its host: the CPUs and RAM that its cgroups allow, its tie to its parent, and garbage collection."""
 
 import atexit
 import ctypes
@@ -14,10 +14,12 @@ from pathlib import Path
 import psutil
 
 CGROUPS = Path("/sys/fs/cgroup")
-OWN_CGROUPS = Path("/proc/self/cgroup")
+PROCESS_CGROUPS = Path("/proc/self/cgroup")
+PR_SET_PDEATHSIG = 1
 
 
 def usable_cpus() -> int:
+    """The CPUs that this process may use. In a container or a SLURM job, they are fewer than the machine's."""
     quotas = [(folder / "cpu.max").read_text().split() for folder in _cgroups("", "cpu.max")]
     for folder in _cgroups("cpu", "cpu.cfs_quota_us"):
         quotas.append([(folder / f"cpu.cfs_{name}_us").read_text().strip() for name in ("quota", "period")])
@@ -33,7 +35,8 @@ def free_memory() -> int:
         ("memory", "memory.limit_in_bytes", ("total_rss", "total_shmem")),
     ):
         for folder in _cgroups(controller, limit_file):
-            if (limit := (folder / limit_file).read_text().strip()).isdigit():
+            limit = (folder / limit_file).read_text().strip()
+            if limit.isdigit():
                 free.append(int(limit) - _memory_stat(folder, in_use))
     return max(1, min(free))
 
@@ -46,17 +49,12 @@ def _memory_stat(folder: Path, names: tuple[str, ...]) -> int:
 
 def _cgroups(controller: str, file: str) -> Iterator[Path]:
     """This process's cgroup and those above it, where they have that file. In cgroup v2, the controller is ""."""
-    for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else ():
+    for line in PROCESS_CGROUPS.read_text().splitlines() if PROCESS_CGROUPS.exists() else ():
         _, controllers, path = line.split(":", 2)
         if controller in controllers.split(","):
-            own = Path(path.lstrip("/"))  # a container may see only its own cgroup, at the top
-            folders = (CGROUPS / controller / part for part in (own, *own.parents))
+            cgroup = Path(path.lstrip("/"))  # A container may see only its own cgroup, at the top.
+            folders = (CGROUPS / controller / part for part in (cgroup, *cgroup.parents))
             yield from (folder for folder in folders if (folder / file).exists())
-
-
-# MERGED processes: Ties a child process's life to its parent's.
-
-PR_SET_PDEATHSIG = 1
 
 
 def die_with_parent(parent: int) -> None:
@@ -66,12 +64,12 @@ def die_with_parent(parent: int) -> None:
         os._exit(1)
 
 
-# MERGED commands.imports: Importing torch and transformers makes a million objects that live for good.
-
-
 @contextmanager
 def uncollected() -> Iterator[None]:
-    """The garbage collector passes over what is made inside, then and in every later collection."""
+    """Keeps the garbage collector away from what the block makes, then and in every later collection.
+
+    Importing torch and transformers makes a million objects that live for good.
+    """
     gc.disable()
     try:
         yield

@@ -2,13 +2,13 @@
 
 
 class Progress:
-    """Says nothing. The launcher's screen and a rank's event log override it."""
+    """A progress reporter that shows nothing. The launcher's screen and a rank's event log override it."""
 
     def stage(self, text: str) -> None:
         """A new piece of work begins."""
 
     def advance(self, done: float, total: float, unit: str = "") -> None:
-        """How far the current stage has come. With a `unit`, such as "rows" or "bytes", the counts are shown too."""
+        """Says how far the current stage has come. With a `unit`, such as "rows" or "bytes", the counts show too."""
 
     def note(self, text: str) -> None:
-        """Something that the user should know."""
+        """Tells the user something that they should know."""

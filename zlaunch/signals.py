@@ -1,4 +1,7 @@
-"""What a signal does to a job: the ranks save their last whole step, and a second Ctrl-C ends them at once."""
+"""What a signal does to a job: the ranks save their last whole step, and a second Ctrl-C ends them at once.
+
+The launcher's handlers come first, then a rank's, then those of a rank that runs an unchanged script.
+"""
 
 import ctypes
 import os
@@ -15,22 +18,10 @@ from typing import Any, NoReturn
 
 from zlaunch.errors import Stopped
 
-# MERGED training.stop: This rank's request to stop. Signals belong to the whole process, so there is one.
-
-
-@dataclass
-class StopRequest:
-    number: int = 0  # of the signal
-    can_wait: bool = False  # true while there are steps to save; otherwise a signal ends the rank at once
-    # An unchanged script's rank is asked at the first signal instead. It is given the function that ends it.
-    give_time: Callable[[Callable[[int], NoReturn]], bool] | None = None
-
-
-STOP = StopRequest()
-
-
-SAME_KEYPRESS_SECONDS = 0.1  # a wrapper such as `uv run` passes on the Ctrl-C that the terminal has sent already
+SAME_KEYPRESS_SECONDS = 0.1  # A wrapper such as `uv run` passes on the Ctrl-C that the terminal has sent already.
 BLOCKED_SECONDS = 1
+NEXT_STEP_SECONDS = 10
+HANDLER_SIGNAL = signal.SIGRTMIN + 3  # It brings the main thread out of a sleep, to call the script's handler.
 WAKE_SIGNAL = signal.SIGRTMIN + 4
 # The launcher passes each signal on as another, since its own SIGTERM ends a rank at once.
 RELAYED = {
@@ -41,31 +32,47 @@ RELAYED = {
 _terminal: list[os.stat_result] = []  # what standard output and error were before anything redirected them
 
 
-def stop_signals() -> set[signal.Signals]:
-    """Under nohup, a closed SSH session must not end the job."""
+@dataclass
+class StopRequest:
+    """This rank's request to stop. Signals belong to the whole process, so there is one: `STOP`."""
+
+    number: int = 0  # of the signal
+    can_wait: bool = False  # It is true while there are steps to save. Otherwise a signal ends the rank at once.
+    # An unchanged script's rank is asked at the first signal instead. It is given the function that ends it.
+    give_time: Callable[[Callable[[int], NoReturn]], bool] | None = None
+
+
+STOP = StopRequest()
+
+
+def _stop_signals() -> set[signal.Signals]:
+    """The signals that stop a job. Under nohup, a closed SSH session must not end it."""
     hang_up = set() if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else {signal.SIGHUP}
     return {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1} | hang_up
 
 
 def stop_at_once() -> None:
+    """Makes each stop signal raise `Stopped` in the launcher, for while it has no ranks."""
+
     def stop(number: int, _frame: object) -> NoReturn:
         _keep_output_from_blocking()
         raise Stopped(number)
 
-    for descriptor in () if _terminal else (1, 2):
-        with suppress(OSError):
-            _terminal.append(os.fstat(descriptor))
-    for number in stop_signals():
+    if not _terminal:
+        for descriptor in (1, 2):
+            with suppress(OSError):
+                _terminal.append(os.fstat(descriptor))
+    for number in _stop_signals():
         signal.signal(number, stop)
 
 
 @contextmanager
 def noting_signals() -> Iterator[list[int]]:
-    """In the launcher, while its ranks run. Yields the list of the signals that it gets."""
+    """Yields the list of the signals that the launcher gets while its ranks run. Only a second Ctrl-C raises."""
     received: list[int] = []
     first_at = 0.0
 
-    def note(number: int, _frame: object) -> None:
+    def record(number: int, _frame: object) -> None:
         nonlocal first_at
         received.append(number)
         if len(received) == 1:
@@ -74,8 +81,8 @@ def noting_signals() -> Iterator[list[int]]:
         elif number == signal.SIGINT and time.monotonic() - first_at > SAME_KEYPRESS_SECONDS:
             raise Stopped(number)
 
-    for number in stop_signals():
-        signal.signal(number, note)
+    for number in _stop_signals():
+        signal.signal(number, record)
     try:
         yield received
     finally:
@@ -85,18 +92,18 @@ def noting_signals() -> Iterator[list[int]]:
 def _keep_output_from_blocking() -> None:
     """After Ctrl-S, or behind a full pipe, a write never returns. A job that must stop then drops its output."""
 
-    def follow() -> None:
+    def watch() -> None:
         while True:
             time.sleep(BLOCKED_SECONDS)
             if blocked := [descriptor for descriptor in _terminal_descriptors() if _is_blocked(descriptor)]:
                 with open(os.devnull, "w") as nowhere:  # noqa: PTH123
                     for descriptor in blocked:
                         os.dup2(nowhere.fileno(), descriptor)
-                for thread in threading.enumerate():  # Python then repeats the write that this interrupts
+                for thread in threading.enumerate():  # Python then repeats the write that this interrupts.
                     signal.pthread_kill(thread.ident or 0, WAKE_SIGNAL)
 
     signal.signal(WAKE_SIGNAL, lambda *_: None)
-    threading.Thread(target=follow, daemon=True).start()
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def _terminal_descriptors() -> Iterator[int]:
@@ -114,13 +121,13 @@ def _is_blocked(descriptor: int) -> bool:
 
 
 def listen(launcher: int, leave: Callable[[int], NoReturn]) -> None:
-    """In a rank, before it has other threads.
+    """Starts the thread that takes a rank's signals. The rank must have no other thread yet.
 
     A scheduler sends SIGTERM to every process, and that asks for a checkpoint. The launcher sends it when a rank has
     died, and then no checkpoint can be made. Only `sigwaitinfo` tells the two apart.
     """
     originals = {relayed: int(number) for number, relayed in RELAYED.items()}
-    numbers = stop_signals() | originals.keys()
+    numbers = _stop_signals() | originals.keys()
 
     def wait() -> None:
         while True:
@@ -153,14 +160,11 @@ def _terminate() -> None:
     signal.raise_signal(signal.SIGTERM)
 
 
-# MERGED launch.script_signals: What a stop signal does to a rank of an unchanged script.
-
-HANDLER_SIGNAL = signal.SIGRTMIN + 3  # brings the main thread out of a sleep, to call the script's handler
-NEXT_STEP_SECONDS = 10
-
-
 class ScriptSignals:
-    """The script's own handler is called between two steps, so that all ranks see its effect at the same one."""
+    """What a stop signal does to a rank of an unchanged script.
+
+    The script's handler is called between two steps, so that all ranks see its effect at the same one.
+    """
 
     def __init__(self, timeout_seconds: int) -> None:
         self.handled = 0  # the signal whose handler has been called
@@ -171,13 +175,13 @@ class ScriptSignals:
 
     def give_time(self, leave: Callable[[int], NoReturn]) -> bool:
         """Returns whether the script has anything to save. It then has launch.timeout to end."""
-        if not self.is_training() and not _handler(STOP.number):
+        if not self.is_training() and not _script_handler(STOP.number):
             return False
-        threading.Thread(target=self._follow, args=(leave,), daemon=True).start()
+        threading.Thread(target=self._wait_for_script, args=(leave,), daemon=True).start()
         return True
 
     def call_handler(self, number: int, frame: FrameType | None = None) -> bool:
-        if not self.handled and (handler := _handler(number)):
+        if not self.handled and (handler := _script_handler(number)):
             self.handled = number
             handler(number, frame)
         return bool(self.handled)
@@ -186,19 +190,19 @@ class ScriptSignals:
         if not self.is_in_a_step():
             self.call_handler(STOP.number, frame)
 
-    def _follow(self, leave: Callable[[int], NoReturn]) -> None:
+    def _wait_for_script(self, leave: Callable[[int], NoReturn]) -> None:
         started = time.monotonic()
         while (passed := time.monotonic() - started) < self._timeout + NEXT_STEP_SECONDS:
             step_may_come = self.is_training() and passed < NEXT_STEP_SECONDS
-            if not (self.handled or step_may_come) and _handler(STOP.number):
+            if not (self.handled or step_may_come) and _script_handler(STOP.number):
                 signal.pthread_kill(threading.main_thread().ident or 0, HANDLER_SIGNAL)
             time.sleep(0.1)
         leave(STOP.number)
 
 
-def _handler(number: int) -> Any:
-    """The script's own. That of the Trainer's `enable_jit_checkpoint` could save at another step on each rank."""
+def _script_handler(number: int) -> Any:
+    """The script's handler, if any. That of the Trainer's `enable_jit_checkpoint` could save at different steps."""
     handler = signal.getsignal(number)
     module = getattr(handler, "__module__", None) or ""
-    is_own = handler is not signal.default_int_handler and not module.startswith(("transformers.", "zlaunch."))
-    return handler if callable(handler) and is_own else None
+    is_custom = handler is not signal.default_int_handler and not module.startswith(("transformers.", "zlaunch."))
+    return handler if callable(handler) and is_custom else None

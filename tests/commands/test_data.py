@@ -96,7 +96,7 @@ def test_rows_are_chosen_by_number_and_their_text_stays_text(tmp_path, llama):
     )
     assert done.stdout.startswith(f"Row 1 ({tmp_path}/a.csv:2): 55 tokens, 3 trained\n")
     assert "1 of 3 rows dropped, with no question" in done.stderr
-    assert "dropped or held out: 2" in done.stderr
+    assert "dropped or in the validation set: 2" in done.stderr
     for rows, message in (("4", "there is no row 4"), ("0,x", "give row numbers from 1")):
         refused = launchers.zlaunch("data", spec, "--rows", rows)
         assert (refused.returncode, refused.stdout, message in refused.stderr) == (2, "", True)
@@ -124,7 +124,7 @@ def test_template_options_become_the_results_defaults(tmp_path, thinker):
         jobs.prepared(spec, "model.template_options={enable_thinkng: false}", f"output={tmp_path / 'other'}")
 
 
-def test_a_stored_run_goes_on_with_bare_and_truncated_rows(tmp_path, llama):
+def test_a_stored_run_resumes_with_bare_and_truncated_rows(tmp_path, llama):
     rows = [*tiny.rows(3), {"text": "long " * 500}]
     spec = jobs.write_spec(tmp_path, llama, tiny.save_rows(tmp_path / "rows.jsonl", rows), 1)
     old = ["data.max_length=40", "data.overflow=truncate"]

@@ -60,7 +60,7 @@ def offloaded(tmp_path_factory, llama, ranks):
 
 
 def test_the_offloaded_lora_job_merges_to_the_plain_loops_model(offloaded, llama):
-    """Failure kinds 24 (a busy port), 25 (a stray config) and 32 (no compiler)."""
+    """It starts with a busy port, a stray accelerate config and no compiler."""
     job, rows = offloaded
     merged = PeftModel.from_pretrained(
         AutoModelForCausalLM.from_pretrained(llama), job.output / "model"
@@ -126,13 +126,13 @@ def tokenize_slowly():
 
 
 def test_two_jobs_at_once_and_preprocessing_slower_than_the_timeout(launch, tmp_path, llama, data, rows):
-    """Failure kinds 24 and 38. The first job's ranks hold their ports until the second has finished."""
+    """The first job's ranks hold their ports until the second has finished."""
     waiting_spec = jobs.write_spec(tmp_path / "waiting", llama, data)
     pause = partial(faults.plant, faults.STEP, 2, partial(wait_for, tmp_path / "go"))
     waiting = launch("train", waiting_spec, setup=pause)
     waiting.wait_for((tmp_path / "waiting/run/metrics.jsonl").exists)
-    own_data = tiny.save_rows(tmp_path / "uncached.jsonl", rows)
-    slow_spec = jobs.write_spec(tmp_path / "slow", llama, own_data, launch={"timeout": len(rows) - 1})
+    uncached = tiny.save_rows(tmp_path / "uncached.jsonl", rows)
+    slow_spec = jobs.write_spec(tmp_path / "slow", llama, uncached, launch={"timeout": len(rows) - 1})
     slow = launchers.command(slow_spec, setup=tokenize_slowly)
     (tmp_path / "go").touch()
 
@@ -149,7 +149,7 @@ def print_to(terminal):
     os.dup2(os.open(terminal, os.O_WRONLY | os.O_NOCTTY), sys.stdout.fileno())
 
 
-def test_a_terminal_gets_a_bar_and_restart_keeps_the_earlier_run(launch, tmp_path, llama, data):
+def test_a_terminal_gets_a_bar_and_restart_keeps_the_stored_run(launch, tmp_path, llama, data):
     spec = jobs.write_spec(tmp_path, llama, data, ranks=1, train={"steps": 60})
     (jobs.prepared(spec)[0].model).mkdir()
     ours, theirs = pty.openpty()

@@ -1,4 +1,4 @@
-"""Failure kind 28: however a job ends, no rank outlives it, and the user is told the first cause once."""
+"""However a job ends, no rank outlives it, and the user is told the first cause once."""
 
 import json
 import os
@@ -108,15 +108,15 @@ def test_a_killed_rank_is_named_and_not_the_one_that_lost_it(start):
 
 def test_the_first_error_is_shown_once_and_its_traceback_on_request(tmp_path, llama, data):
     base = shutil.copytree(llama, tmp_path / "base")
-    (base / "own.py").write_text(
+    (base / "remote.py").write_text(
         "import os\nfrom transformers import LlamaForCausalLM\n"
-        "class Own(LlamaForCausalLM):\n"
+        "class Remote(LlamaForCausalLM):\n"
         "    def forward(self, **inputs):\n"
         "        if os.environ['RANK'] == '1':\n"
         "            raise KeyError('only here')\n"
         "        return super().forward(**inputs)\n"
     )
-    config = json.loads((base / "config.json").read_text()) | {"auto_map": {"AutoModelForCausalLM": "own.Own"}}
+    config = json.loads((base / "config.json").read_text()) | {"auto_map": {"AutoModelForCausalLM": "remote.Remote"}}
     (base / "config.json").write_text(json.dumps(config))
     spec = jobs.write_spec(tmp_path, base, data, ranks=3, model_keys={"trust_remote_code": True})
 
@@ -125,13 +125,13 @@ def test_the_first_error_is_shown_once_and_its_traceback_on_request(tmp_path, ll
     assert (
         job.err == f"Error: Rank 1 failed: KeyError: 'only here'\nThe traceback is in {job.output}/logs/rank-1.log.\n"
     )
-    assert "own.py" in (job.output / "logs/rank-1.log").read_text()
+    assert "remote.py" in (job.output / "logs/rank-1.log").read_text()
     assert job.summary["status"] == "failed"
-    assert "own.py" in launchers.command(spec, "--debug", "launch.processes=2").err
+    assert "remote.py" in launchers.command(spec, "--debug", "launch.processes=2").err
 
 
-def abort(words, _run):
-    os.write(2, words)
+def abort(message, _run):
+    os.write(2, message)
     os.abort()
 
 
@@ -140,7 +140,7 @@ def test_a_rank_that_aborts_is_explained_from_what_it_logged_this_time(tmp_path,
     error = jobs.failure(spec, work=partial(abort, b"terminate called after throwing std::bad_alloc"))
     assert str(error).startswith("Rank 0 was ended by signal 6 (Aborted). The RAM is full.")
 
-    with pytest.raises(ZlaunchError, match=r"\(Aborted\)\. Its last words"):
+    with pytest.raises(ZlaunchError, match=r"\(Aborted\)\. Its last output"):
         jobs.fork_ranks(partial(abort, b""), None, RunFolder(tmp_path / "run"), "cpu", 1, None)
 
 

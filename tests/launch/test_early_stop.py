@@ -18,7 +18,7 @@ def tokenize_slowly(marks):
 
     def slowly(where, row, *arguments):
         (marks / str(os.getpid())).touch()
-        time.sleep(60 * (row["text"] == "slow"))
+        time.sleep(60 if row["text"] == "slow" else 0)
         return sequences_of(where, row, *arguments)
 
     os.setsid()

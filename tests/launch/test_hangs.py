@@ -2,6 +2,7 @@
 
 import re
 import socket
+import threading
 import time
 from functools import partial
 
@@ -10,7 +11,9 @@ import yaml
 
 from tests.support import faults, jobs
 from tests.support.launchers import survivors
-from zlaunch.launch.diagnosis import Frame, place_of, telling_stack, threads_in
+from zlaunch import signals
+from zlaunch.launch.diagnosis import Frame, _parse_stack_dump, _place_of, _relevant_stack
+from zlaunch.run import heartbeat
 
 TIMEOUT = 5
 SCRIPT = """import ctypes, os, signal, sys, time, torch, torch.distributed as dist, zlaunch
@@ -111,10 +114,10 @@ def test_a_rank_on_another_node_is_named_on_all(node, tmp_path, llama, data):
     spec = jobs.write_spec(tmp_path, llama, data, ranks=1, **settings)
     both = [node(number, spec, setup=partial(faults.plant, faults.STEP, 2, faults.sleep)) for number in (0, 1)]
 
-    first, behind, *_, way_on = both[0].err.splitlines()
+    first, behind, *_, resume_advice = both[0].err.splitlines()
     assert first.startswith(f"Error: The job hung after step 1: rank 1 on node 1 ({socket.gethostname()}) was behind")
     assert re.search(r"stood at .*tests/support/faults.py:\d+, in sleep$", behind)
-    assert way_on.startswith("Step 1 of 3 is saved")
+    assert resume_advice.startswith("Step 1 of 3 is saved")
     assert (both[1].status, both[1].err) == (1, both[0].err)
     assert jobs.Job(tmp_path / "run").summary["error"].startswith("The job hung")
 
@@ -172,4 +175,12 @@ def test_without_a_line_of_the_users_the_place_is_zlaunchs_own():
         f'  File "{ours.file}", line 7 in run_job\n  File "<frozen runpy>", line 88 in _run_code\n'
     )
 
-    assert place_of(telling_stack(threads_in(dump))) == f"{ours} (inside PIL/Image.py:3, in open)"
+    assert _place_of(_relevant_stack(_parse_stack_dump(dump))) == f"{ours} (inside PIL/Image.py:3, in open)"
+
+
+@pytest.mark.parametrize("module", [heartbeat, signals])
+def test_the_threads_that_supervise_a_rank_are_never_taken_for_its_work(module):
+    prefetching = [Frame(jobs.run_job.__code__.co_filename, 7, "load")]
+    main = [Frame(threading.__file__, 3, "wait")]
+
+    assert _relevant_stack([[Frame(module.__file__, 1, "wait")], prefetching, main]) == prefetching

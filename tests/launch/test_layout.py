@@ -12,8 +12,8 @@ import pytest
 
 from tests.support import jobs
 from zlaunch.errors import UsageError
-from zlaunch.launch.layout import Address, NodeLayout, hosts, interface_of, note_on_idle_nodes
-from zlaunch.launch.multinode import Leader, NodeInfo
+from zlaunch.launch.multinode import Handshake, Leader
+from zlaunch.launch.nodes import Address, NodeLayout, expand_nodelist, interface_of, note_on_idle_nodes
 from zlaunch.launch.ranks import rank_environment
 from zlaunch.spec.schema import LaunchSpec
 
@@ -38,7 +38,7 @@ def srun(nodes=3, tasks=None, **others):
     ],
 )
 def test_the_hosts_of_a_compressed_list(nodelist, expanded):
-    assert hosts(nodelist) == expanded.split()
+    assert expand_nodelist(nodelist) == expanded.split()
 
 
 @pytest.mark.parametrize(
@@ -92,11 +92,11 @@ def test_a_batch_job_that_was_submitted_from_an_srun_shell_uses_all_nodes(monkey
 
 
 def test_a_name_that_only_node_0_takes_for_loopback_is_refused(monkeypatch):
-    hello = NodeInfo(number=0, host="head", facts={})
+    handshake = Handshake(number=0, host="head", facts={})
     monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: [(socket.AF_INET, 0, 0, "", ("127.0.1.1", 1))])
 
     with pytest.raises(UsageError, match=r"head is 127\.0\.1\.1 on this machine"):
-        Leader(NodeLayout(2, 0, Address("head", 1)), hello, 60)
+        Leader(NodeLayout(2, 0, Address("head", 1)), handshake, 60)
 
 
 @pytest.mark.parametrize(
@@ -104,7 +104,7 @@ def test_a_name_that_only_node_0_takes_for_loopback_is_refused(monkeypatch):
     [
         ({"nodes": 2, "address": "head"}, {}, "node_rank", "a number of its own"),
         ({"nodes": 2, "node_rank": 2, "address": "head"}, {}, "node_rank", "the last is 1"),
-        ({"nodes": 2, "node_rank": 0}, {}, "address", "a place to meet"),
+        ({"nodes": 2, "node_rank": 0}, {}, "address", "a rendezvous address"),
         ({"node_rank": 1}, {}, "nodes", "the number of machines is not"),
         ({"address": "head"}, {}, "nodes", "the number of machines is not"),
         ({"nodes": 2, "node_rank": 0, "address": "tcp://head:1"}, {}, "address", "not HOST or HOST:PORT"),
@@ -141,7 +141,7 @@ def test_every_interface_at_once_is_refused():
 
 def test_ranks_get_the_interface_that_has_our_address(monkeypatch):
     addresses = {"eth1": "192.0.2.1", "eth10": "192.0.2.10"}
-    table = {name: [SimpleNamespace(family=socket.AF_INET, address=own)] for name, own in addresses.items()}
+    table = {name: [SimpleNamespace(family=socket.AF_INET, address=ip)] for name, ip in addresses.items()}
     monkeypatch.setattr(psutil, "net_if_addrs", lambda: table)
     monkeypatch.delenv("NCCL_SOCKET_IFNAME", raising=False)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "ib0")
@@ -170,7 +170,7 @@ def sbatch(tmp_path):
 @pytest.mark.parametrize("status", [0, 1, 2, 128 + signal.SIGTERM, 128 + signal.SIGUSR1])
 def test_the_batch_script_requeues_only_at_the_time_limit(sbatch, status):
     srun_call = "srun|--ntasks-per-node=1|--kill-on-bad-exit=0|--wait=120|zlaunch|train|my spec.yaml|train.steps=9"
-    requeue = ["scontrol|requeue|7"] * (status == 128 + signal.SIGUSR1)
+    requeue = ["scontrol|requeue|7"] if status == 128 + signal.SIGUSR1 else []
 
     assert sbatch(f"exit {status}", "my spec.yaml", "train.steps=9") == (status, [srun_call, *requeue])
 

@@ -22,7 +22,7 @@ from zlaunch.tasks.language.sft import Sft
 ENDLESS = {"steps": 10**6, "learning_rate": 1e-4}
 
 
-def own_cache(folder):
+def cache_in(folder):
     return {"HF_DATASETS_CACHE": str(folder)}
 
 
@@ -51,7 +51,7 @@ def has_trained(run, steps=1):
 def test_two_nodes_with_caches_of_their_own_train_as_one_node_does(node, tmp_path, llama, data, rows):
     settings = {"train": {"epochs": 2, "max_grad_norm": 0}, "checkpoint": {"every": 1}}
     spec = jobs.write_spec(tmp_path / "two", llama, data, **settings)
-    both = [node(n, spec, env=own_cache(tmp_path / f"cache-{n}"), setup=forbid_pickles) for n in (1, 0)]
+    both = [node(n, spec, env=cache_in(tmp_path / f"cache-{n}"), setup=forbid_pickles) for n in (1, 0)]
     assert the_same_end(both, 0) == ""
 
     two, one = jobs.Job(tmp_path / "two/run"), jobs.forked(jobs.write_spec(tmp_path / "one", llama, data, **settings))
@@ -77,7 +77,7 @@ def test_a_diffusion_job_moves_an_unshared_cache_into_its_output(node, tmp_path,
         "eval": {"prompts": ["a", "b"], "inference_steps": 1},
     }
     one, two = (jobs.write_spec(tmp_path / name, pipeline_of("sd"), images, 1, **settings) for name in ("one", "two"))
-    both = [node(n, two, env=own_cache(tmp_path / f"cache-{n}"), setup=forbid_pickles) for n in (0, 1)]
+    both = [node(n, two, env=cache_in(tmp_path / f"cache-{n}"), setup=forbid_pickles) for n in (0, 1)]
     assert the_same_end(both, 0) == ""
 
     alone, run = jobs.forked(one).output, tmp_path / "two/run"
@@ -175,7 +175,7 @@ def test_a_rank_that_fails_on_another_node_is_the_cause_on_all(node, tmp_path, l
 
 
 def test_an_output_that_is_not_shared_is_refused(node, tmp_path, llama, data):
-    """Failure kind 39. Each node's own disk has a folder of that name."""
+    """Each node's own disk has a folder of that name."""
     spec = jobs.write_spec(tmp_path, llama, data, output="run")
     both = [node(n, spec, setup=partial(work_in, tmp_path / f"disk-{n}")) for n in (0, 1)]
 
@@ -191,7 +191,7 @@ def work_in(folder):
 
 def with_another_peft():
     version = metadata.version
-    metadata.version = lambda name: version(name) + ".post1" * (name == "peft")
+    metadata.version = lambda name: version(name) + (".post1" if name == "peft" else "")
 
 
 def test_nodes_that_differ_are_refused_before_output_is_touched(node, tmp_path, llama, data):
@@ -249,7 +249,6 @@ def fetch_slowly(seconds):
 
 
 def test_preparation_may_outlast_the_timeout(node, tmp_path, llama, data):
-    """Failure kind 38."""
     spec = jobs.write_spec(tmp_path, llama, data, ranks=1, launch={"timeout": 6})
 
     assert the_same_end([node(0, spec, setup=partial(fetch_slowly, 7)), node(1, spec)], 0) == ""
@@ -261,7 +260,7 @@ def test_preparation_may_outlast_the_timeout(node, tmp_path, llama, data):
 )
 def test_preparation_ends_when_another_node_does(node, tmp_path, llama, data, slow, number, status, message):
     spec = jobs.write_spec(tmp_path, llama, data)
-    both = [node(n, spec, setup=partial(fetch_slowly, 999 * (n == slow))) for n in (0, 1)]
+    both = [node(n, spec, setup=partial(fetch_slowly, 999 if n == slow else 0)) for n in (0, 1)]
     both[slow].wait_for(lambda: "Dawdling" in both[slow].out)
     both[1 - slow].process.send_signal(number)
 
@@ -286,9 +285,9 @@ def test_a_latecomer_and_a_stray_connection_leave_the_job_alone(node, tmp_path, 
     spec = jobs.write_spec(tmp_path, llama, data)
     first = node(0, spec, setup=partial(fetch_slowly, 999))
     first.wait_for(lambda: "Waiting at" in first.out)
-    for words in (b"GET / HTTP/1.1\r\n\r\n", b"[1]\n", json.dumps({"hello": 3}).encode() + b"\n"):
+    for message in (b"GET / HTTP/1.1\r\n\r\n", b"[1]\n", json.dumps({"hello": 3}).encode() + b"\n"):
         with socket.create_connection(address.split(":"), timeout=60) as stray:
-            stray.sendall(words)
+            stray.sendall(message)
             assert stray.recv(1) == b""
     second = node(1, spec)
     first.wait_for(lambda: "Dawdling" in first.out)
@@ -299,7 +298,6 @@ def test_a_latecomer_and_a_stray_connection_leave_the_job_alone(node, tmp_path, 
 
 
 def test_a_port_that_another_program_holds_is_named_on_every_node(node, tmp_path, llama, data, address):
-    """Failure kind 24."""
     spec, port = jobs.write_spec(tmp_path, llama, data), int(address.split(":")[1])
     with socket.create_server(("127.0.0.1", port)) as holder:
         both = [node(0, spec), node(1, spec)]

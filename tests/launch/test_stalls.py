@@ -23,11 +23,10 @@ SCRIPT = "import os, time, torch\noutput = os.environ['ZLAUNCH_OUTPUT']\n{}\n"
 
 def with_less_patience():
     from zlaunch.launch import multinode
-    from zlaunch.run import heartbeat as idleness
 
     multinode.LEADER_ANSWER_SECONDS = 3
     heartbeat.BEAT_SECONDS = 0.1
-    idleness.SPIN_MARGIN_SECONDS = 3
+    heartbeat.SPIN_MARGIN_SECONDS = 3
 
 
 @pytest.fixture
@@ -62,7 +61,7 @@ def test_looking_at_a_rank_keeps_none_of_its_tensors():
     def compute():
         activations = torch.ones(3)
         with ThreadPoolExecutor() as pool:
-            assert pool.submit(heartbeat._places_in_libraries).result()
+            assert pool.submit(heartbeat._library_frames).result()
         return weakref.ref(activations)
 
     gc.disable()

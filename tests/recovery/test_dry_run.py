@@ -31,7 +31,7 @@ def assert_no_trace(spec, *overrides):
 
 
 def outcome(job):
-    """The manifest has the loss scale, and a checksum of the weights, the moments and the moving average."""
+    """The manifest has the loss scale, and a checksum of the weights, the moments and the EMA."""
     manifest = json.loads((job.output / f"checkpoints/step-{job.summary['steps']}/manifest.json").read_text())
     metrics = [{name: value for name, value in line.items() if name not in VARYING} for line in job.metrics]
     return metrics, job.summary.get("eval_loss_before"), manifest["counters"], manifest["files"]

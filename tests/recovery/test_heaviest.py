@@ -40,11 +40,11 @@ def test_each_rank_gets_the_heaviest_that_the_run_will_deal_it(shapes, most_rows
     examples = examples_of(1000, shapes)
     found = Search(examples, RANKS, most_rows, most_tokens).heaviest(schedule(examples, 40))
 
-    assert [max(own).load for own in found] == heaviest_of_each_rank(examples, 40, most_rows, most_tokens)
-    assert len({len(own) for own in found}) == 1
+    assert [max(heaviest).load for heaviest in found] == heaviest_of_each_rank(examples, 40, most_rows, most_tokens)
+    assert len({len(heaviest) for heaviest in found}) == 1
     steps = dict(schedule(examples, 40))
-    for rank, own in enumerate(found):
-        for _, step, rows in own:
+    for rank, heaviest in enumerate(found):
+        for _, step, rows in heaviest:
             assert rows in [batch.rows for batch in examples.deal(steps[step], RANKS, most_rows, most_tokens)[rank]]
 
 
@@ -58,7 +58,7 @@ def test_a_long_run_is_searched_by_its_fullest_steps(monkeypatch, most_rows, mos
     monkeypatch.setattr(Examples, "deal", lambda *arguments: dealt.append(1) or deal(*arguments))
     found = Search(examples, RANKS, most_rows, most_tokens).heaviest(schedule(examples, 700))
 
-    assert max(max(own).load for own in found) == expected
+    assert max(max(heaviest).load for heaviest in found) == expected
     assert len(dealt) <= 300 // BATCH_SIZE
 
 

@@ -56,8 +56,8 @@ def plant_in_the_second_evaluation(folder):
     faults.plant("zlaunch.training.loop:validation_batches", 2, partial(first_time, folder / "full", exhaust))
 
 
-def test_two_nodes_go_on_from_the_checkpoint_when_an_evaluation_fills_one(node, tmp_path, llama):
-    validation = tiny.save_rows(tmp_path / "held.jsonl", ROWS[-6:])
+def test_two_nodes_resume_from_the_checkpoint_when_an_evaluation_fills_one(node, tmp_path, llama):
+    validation = tiny.save_rows(tmp_path / "validation.jsonl", ROWS[-6:])
     sections = {"checkpoint": {"every": 2}, "eval": {"every": 2}, "data_keys": {"eval": str(validation)}}
     spec = write_spec(tmp_path, llama, ranks=1, **sections)
     both = [node(number, spec, setup=partial(plant_in_the_second_evaluation, tmp_path)) for number in (0, 1)]

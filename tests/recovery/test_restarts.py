@@ -32,7 +32,7 @@ def plant_two_faults(folder):
     faults.plant(faults.STEP, 4, partial(first_time, folder / "killed", faults.kill), rank=1)
 
 
-def test_two_nodes_go_on_after_a_crash_and_a_kill(node, tmp_path, llama, data, rows):
+def test_two_nodes_resume_after_a_crash_and_a_kill(node, tmp_path, llama, data, rows):
     settings = {
         "train": {"steps": 5, "batch_size": 7, "max_grad_norm": 0},
         "launch": {"restarts": 2},
@@ -108,8 +108,8 @@ session.export()
 """
 
 
-def test_a_session_resumes_after_a_kill_and_refuses_to_go_on_after_a_caught_error(launch, tmp_path):
-    """The error leaves the moving average in place of the weights. A refusal would recur, so it ends the job."""
+def test_a_session_resumes_after_a_kill_and_refuses_to_continue_after_a_caught_error(launch, tmp_path):
+    """The error leaves the EMA in place of the weights. A refusal would recur, so it ends the job."""
     _, spec, script = script_job(tmp_path, CATCHING, train={"steps": 4, "ema": 0.9}, restarts=5)
     spec.write_text(spec.read_text() + "checkpoint: {every: 2}\n")
     launcher, job = launch("run", spec, script), jobs.Job(tmp_path / "run")

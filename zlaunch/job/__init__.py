@@ -1,1 +1,1 @@
-"""The launcher's side of a job: it prepares, plans and resumes, then follows the ranks. No rank imports this."""
+"""Runs in the launcher: it prepares, plans and resumes a job, and shows its progress. No rank imports this."""

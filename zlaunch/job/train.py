@@ -2,7 +2,8 @@
 
 import gc
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,12 @@ import yaml
 
 from zlaunch.errors import Activity, Stopped, UsageError, ZlaunchError
 from zlaunch.files import write_json
-from zlaunch.job.context import auto_keys, follow_restarts
-from zlaunch.job.resume import OBSTACLES, PLACES, StoredRun, drop_drafts, forget_stored_run, is_under, rewind
-from zlaunch.launch.diagnosis import Died, NeedsCache, OutOfMemory
-from zlaunch.launch.layout import look_afresh
+from zlaunch.job.rendezvous import follow_attempts
+from zlaunch.job.resume import CONTENT_KEYS, OBSTACLES, StoredRun, drop_drafts, is_under, rewind, validation_identity
+from zlaunch.launch.diagnosis import OutOfMemory
 from zlaunch.launch.multinode import Follower
 from zlaunch.launch.nodes import Nodes
-from zlaunch.launch.ranks import Restarts, run_ranks
+from zlaunch.launch.ranks import Launch, Supervisor, run_ranks
 from zlaunch.plan.budget import Budget
 from zlaunch.plan.configs import write_configs
 from zlaunch.plan.forecast import check_disk
@@ -26,9 +26,10 @@ from zlaunch.plan.plan import Plan
 from zlaunch.plan.remedies import Change, changes_for, check_longest_row_fits
 from zlaunch.progress import Progress
 from zlaunch.rescue.export import with_plain_adapter
-from zlaunch.run.events import Event, Summary, following
+from zlaunch.run.events import Summary
 from zlaunch.run.folder import RunFolder
 from zlaunch.spec import Spec, SpecFile
+from zlaunch.spec.load import flat
 from zlaunch.tasks import task_class
 from zlaunch.tensors.checkpoint import RunRecord
 from zlaunch.training.checkpoints import export_command
@@ -36,25 +37,225 @@ from zlaunch.ui.plan import derived_lines, plan_notes
 from zlaunch.ui.screen import Screen
 from zlaunch.ui.text import plural, printable
 
-# MERGED commands.out_of_memory: What `zlaunch train` says when a GPU's memory has run out: how it goes on, or which
-# key to set.
+RANK_MODULE = "zlaunch.training.rank"
+# Where a spec leaves these at `auto`, each command settles them afresh: it may have another machine, or export more.
+AUTO_KEYS = (
+    "launch.processes", "launch.device", "launch.nodes", "zero.resident", "data.cache", "train.micro_batch_size",
+    "train.gradient_checkpointing", "train.packing", "train.liger", "train.precision", "export.dtype",
+)  # fmt: skip
+NEGLIGIBLE_SHARE = 0.03  # of a GPU's memory
 
-NEGLIGIBLE = 0.03  # of a GPU's memory
-
-_OF_A_PASS = {"train.micro_batch_size", "train.gradient_checkpointing", "data.max_length", "data.resolution"}
-_BEFORE_STEP_1 = _OF_A_PASS | {"zero.resident", "data.cache"}
-_NO_HELP = {
-    Activity.LOADING: _BEFORE_STEP_1,
-    Activity.WARM_UP: _BEFORE_STEP_1 - {"data.resolution"},
+_MICRO_BATCH_KEYS = {"train.micro_batch_size", "train.gradient_checkpointing", "data.max_length", "data.resolution"}
+_TRAINING_KEYS = _MICRO_BATCH_KEYS | {"zero.resident", "data.cache"}
+# Changing these frees no memory in that activity.
+_USELESS_KEYS = {
+    Activity.LOADING: _TRAINING_KEYS,
+    Activity.WARM_UP: _TRAINING_KEYS - {"data.resolution"},
     Activity.TRAINING: set(),
     Activity.EVALUATION: {"train.gradient_checkpointing"},
-    Activity.SAMPLING: _OF_A_PASS - {"data.resolution"},
-    Activity.UPDATE: _OF_A_PASS,
-    Activity.EXPORT: _OF_A_PASS,
+    Activity.SAMPLING: _MICRO_BATCH_KEYS - {"data.resolution"},
+    Activity.UPDATE: _MICRO_BATCH_KEYS,
+    Activity.EXPORT: _MICRO_BATCH_KEYS,
 }
 
 
-def going_on(failure: OutOfMemory, failed: Plan, new: Plan, is_crowded: bool) -> str:
+def run_job(
+    spec_file: SpecFile,
+    run: RunFolder,
+    screen: Screen,
+    summary: Summary,
+    launch: Launch | None = None,
+    nodes: Nodes | None = None,
+    machine: Machine | None = None,
+    accept_changes: bool = False,
+) -> Plan | None:
+    """Runs the job on node 0. Each restart prepares it anew, with all the checks that the same command would make.
+
+    Returns the last plan, or None if the run was finished already. `machine` stands in for the detected one.
+    """
+    budget = Budget(run, spec_file.spec)
+    supervisor = Supervisor(run, spec_file.spec.launch.restarts, summary, screen, screen.show, launch, nodes)
+    plan = prepare_job(spec_file, run, screen, summary, budget, machine=machine, accept_changes=accept_changes)
+    if not plan:
+        return None
+    try:
+        while True:
+            gc.collect()  # The launcher's copy of the task holds a whole adapter.
+            screen.stage(f"Starting {plural(plan.ranks, 'rank')}")
+            replan = partial(_replan, budget, spec_file, plan, machine, run)
+            if supervisor.attempt(RANK_MODULE, plan.spec.launch, replan):
+                break
+            plan = prepare_job(spec_file, run, screen, summary, budget, is_restart=True, machine=machine) or plan
+    except (ZlaunchError, Stopped) as error:
+        saved = run.saved_steps()
+        if saved and "zlaunch export" not in str(error):
+            error.args = (f"{error}\n{_resume_advice(run, saved[-1], plan, error)}",)
+        raise
+    screen.finish(summary.values)
+    return plan
+
+
+def prepare_job(
+    spec_file: SpecFile,
+    run: RunFolder,
+    screen: Screen,
+    summary: Summary,
+    budget: Budget | None = None,
+    is_restart: bool = False,
+    machine: Machine | None = None,
+    accept_changes: bool = False,
+) -> Plan | None:
+    """Leaves in the run folder all that the ranks need. Returns None if the run is finished already."""
+    budget = budget or Budget(run, spec_file.spec)
+    machine = machine or Machine.detect()
+    run.check_is_ours()
+    stored = StoredRun.find(run, screen)
+    spec = machine.resolve(stored.pinned_spec(spec_file) if stored else spec_file.spec)
+    inputs = task_class(spec).prepare(with_plain_adapter(spec, screen), screen)
+    screen.stage("Checking the model")
+    task = task_class(spec)(spec, inputs, screen)
+    workload = Needs.of(task)
+    plan = budget.plan(task, workload, machine)
+    if spec.is_language_model and not (spec.data.max_length or is_restart) and plan.memory and not plan.memory.fits:
+        check_longest_row_fits(task.spec, workload, machine)
+    screen.stage("Fingerprinting the model and the data")
+    record = RunRecord(
+        spec=plan.spec.as_written(),
+        steps=plan.steps,
+        identity=task.identity() | validation_identity(spec),
+        export=task.export_notes,
+        versions=summary.values["versions"],
+        directory=str(Path.cwd()),
+        auto_keys=_auto_keys(spec_file),
+    )
+    if stored:
+        note = None if accept_changes else stored.note_if_finished_before_a_correction(record)
+        if note:
+            screen.note(note)
+            screen.already_finished(run.model, stored.record.steps)
+            return None
+        record = stored.resumed_as(record, accept_changes, task.components)
+        if stored.is_finished(record):
+            screen.already_finished(run.model, plan.steps)
+            return None
+        stored.check_can_resume()
+    start = stored.step if stored else 0
+    task.check()
+    run.check_is_ours()  # Preparing may have taken hours.
+    drop_drafts(run, has_checkpoint=start > 0)
+    check_disk(run, plan, task.exporter.bytes + plan.samplings_after(start) * task.snapshot_bytes, start, screen)
+
+    summary.update(
+        ranks=plan.ranks,
+        device=spec.launch.device,
+        parameters=plan.sizes.parameters,
+        trainable_parameters=plan.sizes.trainable,
+        examples=task.counts,
+        **{"resumed_from": start} if start else {},
+        **record.model_dump(include={"changes"}, exclude_defaults=True),
+    )
+    recorded = rewind(run, stored, screen, is_restart)
+    write_json(run.record, record.model_dump())
+    run.spec.write_text(yaml.safe_dump(record.spec, sort_keys=False))
+    write_configs(plan, run)
+    run.validation.unlink(missing_ok=True)
+    if places := task.validation_places:
+        run.validation.write_text("".join(f"{printable(place)}\n" for place in places), "utf-8", "backslashreplace")
+    write_json(run.job, {"inputs": inputs, "start": start, "recorded": recorded, "most_tokens": plan.most_tokens})
+
+    resumed = {"Resuming": f"from step {start:,}, in {run.checkpoint(start)}"} if start else {}
+    screen.begin(derived_lines(spec_file, plan, task, machine) | resumed, plan.steps, task.unit)
+    for note in (*budget.notes(), *plan_notes(plan, task), *(stored.notes_on(record) if stored else ())):
+        screen.note(note)
+    return plan
+
+
+def follow_job(spec_file: SpecFile, run: RunFolder, screen: Screen, node: Follower) -> None:
+    """Runs the job on any node but node 0. It prepares second, so that a cache which they share is filled only once."""
+
+    def attempt() -> None:
+        launch = _prepare_follower(spec_file, run, screen).parsed_spec.launch
+        gc.collect()
+        run_ranks(RANK_MODULE, run, launch.device, int(launch.processes), screen, node)
+
+    follow_attempts(node, run, screen, attempt, f"Its result is in {run.model}.")
+
+
+def _prepare_follower(spec_file: SpecFile, run: RunFolder, screen: Screen) -> RunRecord:
+    """Writes this node's job.json. That of node 0 names files in its caches, which this machine may lack."""
+    record = RunRecord.model_validate_json(run.record.read_bytes())
+    spec = Machine.detect().resolve(StoredRun(run, record).pinned_spec(spec_file))
+    inputs = task_class(spec).prepare(with_plain_adapter(spec, screen), screen)
+    screen.stage("Fingerprinting the model and the data")
+    identity = task_class(spec)(spec, inputs, Progress()).identity()
+    for name, keys in CONTENT_KEYS.items():
+        if identity.get(name) != record.identity.get(name):
+            raise UsageError("its content here is not the same as on node 0. Give every node the same files.", keys[0])
+    write_json(run.job, json.loads(RunFolder(run.path).job.read_bytes()) | {"inputs": inputs})
+    return record
+
+
+def train_unattended(spec: Path, run: RunFolder, log: Path, launch: Launch, machine: Machine | None = None) -> Plan:
+    """Trains as `zlaunch train` does, for a command that checks something with it. The screen goes to `log`.
+
+    The ranks' first failure is raised as it is, with no restart and no advice on resuming.
+    """
+    failures: list[str] = []
+
+    def launch_once(*arguments: Any) -> None:
+        try:
+            launch(*arguments)
+        except Stopped as stop:
+            failures.append(str(stop))
+            raise
+        except ZlaunchError as error:
+            failures.append(str(error))
+            final = ZlaunchError(str(error))  # The supervisor restarts after no error of this type.
+            final.exit_status = error.exit_status
+            raise final from error
+
+    try:
+        with run.claimed(), Summary(run) as summary, log.open("a") as file:
+            plan = run_job(SpecFile(spec), run, Screen(file), summary, launch_once, machine=machine)
+    except (ZlaunchError, Stopped) as error:
+        error.args = tuple(failures) or error.args
+        raise
+    assert plan, "the run was finished already"
+    return plan
+
+
+def _auto_keys(spec_file: SpecFile) -> list[str]:
+    """The keys of `AUTO_KEYS` that the user has left to zlaunch."""
+    values = dict(flat(spec_file.spec.as_written()))
+    return [key for key in AUTO_KEYS if key in values and (values[key] == "auto" or not spec_file.sets(key))]
+
+
+def _resume_advice(run: RunFolder, step: int, plan: Plan, error: BaseException) -> str:
+    checkpoint = run.checkpoint(step)
+    if step < plan.steps:
+        saved = f"Step {step:,} of {plan.steps:,} is saved in {checkpoint}. The same command continues from there."
+        if isinstance(error, Stopped):
+            return saved
+        return f"{saved} If you change what trains, add --accept-changes to continue, or --restart to start again."
+    return (
+        f"The trained weights are safe in {checkpoint}. The same command tries again from there. "
+        f"This exports them, with no GPU, to a folder of your choice:\n    {export_command(run, step, plan.spec)}"
+    )
+
+
+def _replan(
+    budget: Budget, spec_file: SpecFile, plan: Plan, machine: Machine | None, run: RunFolder, failure: OutOfMemory
+) -> str:
+    """Tightens the budget, and returns the note on what changes. If nothing can, it raises with the keys to set."""
+    machine = machine or Machine.detect()  # as it is now, with no rank left
+    if tighter := budget.tighten(failure.activity, machine.memory_per_rank(plan.spec)):
+        return _retry_note(failure, plan, *tighter)
+    longest = budget.longest // plan.spec.task_row.sequences
+    failure.args = (_out_of_memory_advice(failure, spec_file, plan, longest, machine, run),)
+    raise failure
+
+
+def _retry_note(failure: OutOfMemory, failed: Plan, new: Plan, is_crowded: bool) -> str:
     cause = " Another program has taken some of it since the job was planned." if is_crowded else ""
     text = f"{failure.what}{cause} Starting the ranks again, with {' and '.join(_differences(failed, new))}."
     if _micro_batches(new) != _micro_batches(failed):
@@ -64,12 +265,11 @@ def going_on(failure: OutOfMemory, failed: Plan, new: Plan, is_crowded: bool) ->
     return text
 
 
-def giving_up(
+def _out_of_memory_advice(
     failure: OutOfMemory, spec_file: SpecFile, plan: Plan, longest: int, machine: Machine, run: RunFolder
 ) -> str:
-    """`machine` is as it is now, with no rank left."""
     mildest: dict[str, Change] = {}
-    for change in _changes(failure.activity, spec_file.spec, plan, longest, machine):
+    for change in _useful_changes(failure.activity, spec_file.spec, plan, longest, machine):
         if spec_file.allows(change.override):
             mildest.setdefault(change.key if change.changes_result else change.override, change)
     changes = sorted(mildest.values(), key=lambda change: (change.changes_result, change.cost))
@@ -95,16 +295,16 @@ def _caution(change: Change, run: RunFolder) -> str:
     return f" (changes the result, so add --restart{'' if needs_restart else ' or --accept-changes'})"
 
 
-def _changes(activity: Activity, given: Spec, plan: Plan, longest: int, machine: Machine) -> Iterator[Change]:
+def _useful_changes(activity: Activity, given: Spec, plan: Plan, longest: int, machine: Machine) -> Iterator[Change]:
     spec = plan.spec
     useless = {"launch.processes=auto"} if spec.launch.processes == machine.gpus else set()
     if plan.ranks == 1:
         useless.add("zero.resident=auto")
-    if plan.checkpoint_bytes / plan.ranks < NEGLIGIBLE * machine.gpu_memory:  # as with most LoRAs
+    if plan.checkpoint_bytes / plan.ranks < NEGLIGIBLE_SHARE * machine.gpu_memory:  # as with most LoRAs
         useless.add("zero.offload=optimizer")
     changes = list(changes_for(given, spec, longest))
-    if spec.is_custom:  # there, `auto` is the most, and a loss that couples examples depends on the split
-        changes = [change for change in changes if change.key not in _OF_A_PASS]
+    if spec.is_custom:  # There, `auto` is the most, and a loss that couples examples depends on the split.
+        changes = [change for change in changes if change.key not in _MICRO_BATCH_KEYS]
         if plan.micro_batch_size > 1:
             changes.append(Change(f"train.micro_batch_size={plan.micro_batch_size // 2}", 0, "more micro-batches"))
         if not spec.train.gradient_checkpointing:
@@ -113,7 +313,9 @@ def _changes(activity: Activity, given: Spec, plan: Plan, longest: int, machine:
         if spec.is_language_model and spec.eval.max_new_tokens > 1:
             changes.append(Change(f"eval.max_new_tokens={spec.eval.max_new_tokens // 2}", 0, "shorter samples"))
         changes.append(Change("eval.prompts=null", 0, "no samples"))
-    return (change for change in changes if change.key not in _NO_HELP[activity] and change.override not in useless)
+    return (
+        change for change in changes if change.key not in _USELESS_KEYS[activity] and change.override not in useless
+    )
 
 
 def _differences(failed: Plan, new: Plan) -> Iterator[str]:
@@ -128,215 +330,3 @@ def _differences(failed: Plan, new: Plan) -> Iterator[str]:
 
 def _micro_batches(plan: Plan) -> str:
     return plural(plan.most_tokens, "token") if plan.most_tokens else plural(plan.micro_batch_size, "row")
-
-
-RANK = "zlaunch.training.rank"
-
-
-def run_job(
-    spec_file: SpecFile,
-    run: RunFolder,
-    screen: Screen,
-    summary: Summary,
-    launch: Callable[..., None] = run_ranks,
-    nodes: Nodes | None = None,
-    machine: Machine | None = None,
-    accept_changes: bool = False,
-) -> Plan | None:
-    """Each restart prepares the job anew, with all the checks that the same command would make.
-
-    Returns the last plan, or nothing if the run was finished already. `machine` stands in for the detected one.
-    """
-    budget = Budget(run, spec_file.spec)
-    restarts = Restarts(run, spec_file.spec.launch.restarts, summary, screen, nodes)
-    plan = prepare_job(spec_file, run, screen, summary, budget, machine=machine, accept_changes=accept_changes)
-    if not plan:
-        return None
-
-    def handle(event: Event) -> None:
-        summary.absorb(event)
-        screen.show(event)
-
-    try:
-        while True:
-            gc.collect()  # the launcher's copy of the task holds a whole adapter
-            screen.stage(f"Starting {plural(plan.ranks, 'rank')}")
-            try:
-                with following(run.events, handle):
-                    launch(RANK, run, plan.spec.launch.device, plan.spec.launch.processes, screen)
-                break
-            except Died as death:
-                restarts.after_death(death)
-            except NeedsCache as failure:
-                restarts.after_losing_cache(failure)
-            except OutOfMemory as failure:
-                if plan.spec.launch.device != "cuda" or not restarts.is_possible(failure):
-                    raise
-                restarts.begin(failure, _tighten(budget, failure, spec_file, plan, machine or Machine.detect(), run))
-            gc.collect()  # the failure's traceback holds the last launch's store, which still listens
-            plan = prepare_job(spec_file, run, screen, summary, budget, is_restart=True, machine=machine) or plan
-    except (ZlaunchError, Stopped) as error:
-        # Where the base model has changed, rank 0 has given the command that fits.
-        if (saved := run.saved_steps()) and "zlaunch export" not in str(error):
-            error.args = (f"{error}\n{_way_on(run, saved[-1], plan, error)}",)
-        raise
-    screen.finish(summary.values)
-    return plan
-
-
-def _tighten(
-    budget: Budget, failure: OutOfMemory, spec_file: SpecFile, plan: Plan, machine: Machine, run: RunFolder
-) -> str:
-    """Returns the note that says what changes. If nothing can, it raises `failure` with the keys to set."""
-    if tighter := budget.tighten(failure.activity, machine.memory_per_rank(plan.spec)):
-        return going_on(failure, plan, *tighter)
-    longest = budget.longest // plan.spec.task_row.sequences
-    failure.args = (giving_up(failure, spec_file, plan, longest, machine, run),)
-    raise failure
-
-
-def prepare_job(
-    spec_file: SpecFile,
-    run: RunFolder,
-    screen: Screen,
-    summary: Summary,
-    budget: Budget | None = None,
-    is_restart: bool = False,
-    machine: Machine | None = None,
-    accept_changes: bool = False,
-) -> Plan | None:
-    """Leaves in the run folder all that the ranks need. Returns nothing if the run is finished already."""
-    budget = budget or Budget(run, spec_file.spec)
-    machine = machine or Machine.detect()
-    run.check_is_ours()
-    earlier = StoredRun.find(run, screen)
-    spec = machine.resolve(earlier.with_its_choices(spec_file) if earlier else spec_file.spec)
-    inputs = task_class(spec).prepare(with_plain_adapter(spec, screen), screen)
-    screen.stage("Checking the model")
-    task = task_class(spec)(spec, inputs, screen)
-    plan = budget.plan(task, needs := Needs.of(task), machine)
-    if spec.is_language_model and not (spec.data.max_length or is_restart) and plan.memory and not plan.memory.fits:
-        check_longest_row_fits(task.spec, needs, machine)
-    screen.stage("Fingerprinting the model and the data")
-    record = RunRecord(
-        spec=plan.spec.as_written(),
-        steps=plan.steps,
-        identity=task.identity(),
-        export=task.export_notes,
-        versions=summary.values["versions"],
-        directory=str(Path.cwd()),
-        auto_keys=auto_keys(spec_file),
-    )
-    if earlier:
-        if not accept_changes and (note := earlier.note_if_finished_before_a_correction(record)):
-            screen.note(note)
-            screen.already_finished(run.model, earlier.record.steps)
-            return None
-        record = earlier.continued_as(record, accept_changes, task.components)
-        if earlier.is_finished(record):
-            screen.already_finished(run.model, plan.steps)
-            return None
-        earlier.check_can_go_on()
-    start = earlier.step if earlier else 0
-    task.check()
-    run.check_is_ours()  # preparing may have taken hours
-    drop_drafts(run, has_checkpoint=start > 0)
-    check_disk(run, plan, task.exporter.bytes + plan.samplings_after(start) * task.snapshot_bytes, start, screen)
-
-    summary.update(
-        ranks=plan.ranks,
-        device=spec.launch.device,
-        parameters=plan.sizes.parameters,
-        trainable_parameters=plan.sizes.trainable,
-        examples=task.counts,
-        **{"resumed_from": start} if start else {},
-        **record.model_dump(include={"changes"}, exclude_defaults=True),
-    )
-    recorded = rewind(run, start, screen, keep_metrics=bool(earlier and not start))
-    if not start and not is_restart:
-        forget_stored_run(run)
-    write_json(run.record, record.model_dump())
-    run.spec.write_text(yaml.safe_dump(record.spec, sort_keys=False))
-    write_configs(plan, run)
-    run.validation.unlink(missing_ok=True)
-    if places := task.validation_places:
-        run.validation.write_text("".join(f"{printable(place)}\n" for place in places), "utf-8", "backslashreplace")
-    write_json(run.job, {"inputs": inputs, "start": start, "recorded": recorded, "most_tokens": plan.most_tokens})
-
-    resumed = {"Resuming": f"from step {start:,}, in {run.checkpoint(start)}"} if start else {}
-    screen.begin(derived_lines(spec_file, plan, task, machine) | resumed, plan.steps, task.unit)
-    for note in (*budget.notes(), *plan_notes(plan, task), *(earlier.notes_on(record) if earlier else ())):
-        screen.note(note)
-    return plan
-
-
-def follow_job(spec_file: SpecFile, run: RunFolder, screen: Screen, node: Follower) -> None:
-    """On any node but node 0. It prepares second, so that a cache which they share is filled only once."""
-
-    def attempt() -> None:
-        launch = _prepare_this_node(spec_file, run, screen).parsed_spec.launch
-        gc.collect()
-        run_ranks(RANK, run, launch.device, int(launch.processes), screen, node)
-
-    subject = "The job" if follow_restarts(node, screen, attempt) else "This run"
-    screen.say(f"{subject} is finished. Its result is in {run.model}.")
-
-
-def _prepare_this_node(spec_file: SpecFile, run: RunFolder, screen: Screen) -> RunRecord:
-    """Node 0's job.json names files in its caches, which this machine may lack."""
-    for folder in (run.config, run.logs):
-        look_afresh(folder)
-    record = RunRecord.model_validate_json(run.record.read_bytes())
-    spec = Machine.detect().resolve(StoredRun(run, record).with_its_choices(spec_file))
-    inputs = task_class(spec).prepare(with_plain_adapter(spec, screen), screen)
-    screen.stage("Fingerprinting the model and the data")
-    identity = task_class(spec)(spec, inputs, Progress()).identity()
-    for name, keys in PLACES.items():
-        if identity.get(name) != record.identity.get(name):
-            raise UsageError("its content here is not the same as on node 0. Give every node the same files.", keys[0])
-    write_json(run.job, json.loads(RunFolder(run.path).job.read_bytes()) | {"inputs": inputs})
-    return record
-
-
-def _way_on(run: RunFolder, step: int, plan: Plan, error: BaseException) -> str:
-    checkpoint, spec = run.checkpoint(step), plan.spec
-    if step < plan.steps:
-        saved = f"Step {step:,} of {plan.steps:,} is saved in {checkpoint}. The same command continues from there."
-        if isinstance(error, Stopped):
-            return saved
-        return f"{saved} If you change what trains, add --accept-changes to continue, or --restart to start again."
-    return (
-        f"The trained weights are safe in {checkpoint}. The same command tries again from there. "
-        f"This exports them, with no GPU, to a folder of your choice:\n    {export_command(run, step, spec)}"
-    )
-
-
-# MERGED commands.unattended: Trains a job as `zlaunch train` does, for a command that checks something with it.
-
-
-def train_unattended(
-    spec: Path, run: RunFolder, log: Path, launch: Callable[..., None], machine: Machine | None = None
-) -> Plan:
-    """The screen goes to `log`. The ranks' first failure is raised as it is, with no restart and no way to go on."""
-    failures: list[str] = []
-
-    def launch_once(*arguments: Any) -> None:
-        try:
-            launch(*arguments)
-        except Stopped as stop:
-            failures.append(str(stop))
-            raise
-        except ZlaunchError as error:
-            failures.append(str(error))
-            final = ZlaunchError(str(error))  # of no kind that the launcher recovers from
-            final.exit_status = error.exit_status
-            raise final from error
-
-    try:
-        with run.claimed(), Summary(run) as summary, log.open("a") as file:
-            plan = run_job(SpecFile(spec), run, Screen(file), summary, launch_once, machine=machine)
-    except (ZlaunchError, Stopped) as error:
-        error.args = tuple(failures) or error.args
-        raise
-    assert plan, "the run was finished already"
-    return plan

@@ -1,1 +1,1 @@
-"""Starts the ranks with torch's elastic launcher, watches them, stops them and explains a death."""
+"""Runs in the launcher: it starts the ranks with torch's elastic agent, watches them, and explains a failure."""

@@ -1,1 +1,1 @@
-"""The run folder and its records, through which the ranks report to the launcher. Nothing here imports torch."""
+"""The files between the launcher and the ranks: the run folder and its records. Both import this, without torch."""

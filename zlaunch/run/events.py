@@ -1,4 +1,4 @@
-"""Rank 0 tells the launcher what happens through a file of JSON lines."""
+"""The event log, in which rank 0 tells the launcher what happens, and summary.json, which the launcher keeps."""
 
 import json
 import math
@@ -20,6 +20,11 @@ from zlaunch.run.folder import RunFolder
 Event = dict[str, Any]
 
 POLL_SECONDS = 0.1
+LIBRARIES = ("torch", "deepspeed", "accelerate", "transformers", "diffusers", "peft", "datasets", "safetensors")
+PROGRESS_KEYS = (
+    "resumed_from", "steps", "skipped_steps", "loss", "eval_loss", "best_step", "best_eval_loss", "warning", "results",
+    "peak_memory_bytes",
+)  # fmt: skip
 
 
 def with_null_for_nan(values: dict[str, Any]) -> dict[str, Any]:
@@ -33,6 +38,8 @@ def append_line(path: Path, values: dict[str, Any]) -> None:
 
 
 class EventLog(Progress):
+    """Appends events to a file, as lines of JSON."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
 
@@ -50,36 +57,29 @@ class EventLog(Progress):
 
 
 @contextmanager
-def following(path: Path, handle: Callable[[Event], None]) -> Iterator[None]:
-    """Hands over each event as it is written, and all of them by the end of the block."""
+def following(path: Path, *handlers: Callable[[Event], None]) -> Iterator[None]:
+    """Gives the handlers each event as it is written, and all of them by the end of the block."""
     done = threading.Event()
 
-    def follow() -> None:
+    def tail() -> None:
         with path.open("rb") as file:
-            unfinished, last = b"", False
-            while not last:
-                last = done.wait(POLL_SECONDS)
+            unfinished = b""
+            is_last = False
+            while not is_last:
+                is_last = done.wait(POLL_SECONDS)
                 *lines, unfinished = (unfinished + file.read()).split(b"\n")
-                for line in lines:
-                    handle(json.loads(line))
+                for event in map(json.loads, lines):
+                    for handle in handlers:
+                        handle(event)
 
     path.touch()
-    thread = threading.Thread(target=follow, daemon=True)
+    thread = threading.Thread(target=tail, daemon=True)
     thread.start()
     try:
         yield
     finally:
         done.set()
         thread.join()
-
-
-# MERGED training.summary: summary.json: how the run stands. The launcher keeps it, since it outlives any rank.
-
-LIBRARIES = ("torch", "deepspeed", "accelerate", "transformers", "diffusers", "peft", "datasets", "safetensors")
-PROGRESS = (
-    "resumed_from", "steps", "skipped_steps", "loss", "eval_loss", "best_step", "best_eval_loss", "warning", "results",
-    "peak_memory_bytes",
-)  # fmt: skip
 
 
 def stored_summary(run: RunFolder) -> dict[str, Any]:
@@ -90,10 +90,12 @@ def stored_summary(run: RunFolder) -> dict[str, Any]:
 
 
 class Summary:
+    """summary.json: how the run stands. The launcher writes it, since it outlives any rank."""
+
     def __init__(self, run: RunFolder) -> None:
         self._run = run
         self._started = time.monotonic()
-        self._is_ours = not run.holds_work  # an earlier run's summary stands until this one is sure to go on
+        self._is_ours = not run.holds_work  # A stored run's summary stands until this one is sure to resume it.
         versions = {"zlaunch": __version__, "python": platform.python_version()}
         self.values: dict[str, Any] = {
             "status": "running",
@@ -112,7 +114,7 @@ class Summary:
         if not error:
             self.update(status="finished", seconds=seconds)
             return
-        with suppress(OSError):  # a full disk must not hide the error that it caused
+        with suppress(OSError):  # A full disk must not hide the error that it caused.
             self.update(status="stopped" if isinstance(error, Stopped) else "failed", seconds=seconds, error=str(error))
 
     def update(self, **values: Any) -> None:
@@ -122,8 +124,8 @@ class Summary:
         write_json(self._run.summary, self.values)
 
     def forget_progress(self) -> None:
-        """The ranks start again, and will say how far they come."""
-        self.values = {key: value for key, value in self.values.items() if key not in PROGRESS}
+        """Drops what the ranks have reported, for when they start again."""
+        self.values = {key: value for key, value in self.values.items() if key not in PROGRESS_KEYS}
 
     def absorb(self, event: Event) -> None:
         if event["event"] == "summary":

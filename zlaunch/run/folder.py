@@ -9,7 +9,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
@@ -24,38 +24,8 @@ CLUTTER = (
 )  # fmt: skip
 
 
-def first_free(numbered: Callable[[int], Path]) -> Path:
-    return next(path for path in map(numbered, itertools.count(1)) if not path.exists())
-
-
-def _is_clutter(path: Path) -> bool:
-    return any(path.match(pattern) for pattern in CLUTTER)
-
-
-def _rename_aside(folder: Path) -> Path | None:
-    """None where the folder can't be renamed: it is a mount point, or its parent is not ours to change."""
-    try:
-        aside = folder.rename(first_free(lambda number: folder.parent / f"{folder.name}.old-{number}"))
-    except OSError:
-        return None
-    folder.mkdir()  # `output` may be a link to it
-    return aside
-
-
-def _move_contents_aside(folder: Path) -> Path:
-    """Into `NAME.old-N` inside the folder."""
-    prefix = f"{folder.name}.old-"
-    moved = [path for path in folder.iterdir() if not (_is_clutter(path) or path.name.startswith((prefix, MARKER)))]
-    aside = first_free(lambda number: folder / f"{prefix}{number}")
-    aside.mkdir()
-    shutil.copyfile(folder / MARKER, aside / MARKER)
-    for path in moved:
-        shutil.move(path, aside)
-    return aside
-
-
 class Places(NamedTuple):
-    """Where the results go."""
+    """Where each kind of result is written."""
 
     model: Path
     merged: Path
@@ -63,14 +33,17 @@ class Places(NamedTuple):
 
 
 class RunFolder:
+    """Every path in a run's `output`, as one node sees it, and the lock on it."""
+
     def __init__(self, path: Path, node: int = 0) -> None:
-        self.path, of_node = path, f"-{node}" if node else ""
+        of_node = f"-{node}" if node else ""
+        self.path = path
         self.model = path / "model"
         self.merged = path / "merged"
         self.comfyui = path / "comfyui.safetensors"
         self.results = Places(self.model, self.merged, self.comfyui)
         self.checkpoints = path / "checkpoints"
-        self.earlier = path / "earlier"
+        self.earlier = path / "earlier"  # what a resumed run has moved out of its way
         self.metrics = path / "metrics.jsonl"
         self.summary = path / "summary.json"
         self.validation = path / "held-out.txt"
@@ -85,7 +58,7 @@ class RunFolder:
         self.memory_limits = self.config / "memory-limits.json"
         self.logs = path / "logs"
         self.launcher_log = self.logs / f"launcher{of_node}.log"
-        self.job = self.logs / f"job{of_node}.json"  # it names files of that node's own
+        self.job = self.logs / f"job{of_node}.json"  # It names files in that node's caches.
         self.events = self.logs / "events.jsonl"
         self._marker = path / MARKER
         self._held: dict[Path, int] = {}
@@ -112,7 +85,7 @@ class RunFolder:
         return self.checkpoints / f"step-{step}"
 
     def saved_steps(self) -> list[int]:
-        """Those that have a checkpoint, oldest first."""
+        """The steps that have a checkpoint, oldest first."""
         try:
             folders = [path.name for path in self.checkpoints.iterdir() if path.is_dir()]
         except (FileNotFoundError, NotADirectoryError):
@@ -124,7 +97,7 @@ class RunFolder:
 
     @property
     def is_run(self) -> bool:
-        """`cp run/* elsewhere` leaves the marker behind."""
+        """Whether this is a run folder. The marker may be missing, since `cp run/* elsewhere` leaves it behind."""
         return self._marker.exists() or self.is_recorded
 
     @property
@@ -156,14 +129,15 @@ class RunFolder:
         return bool(self.saved_steps()) or self.holds_result
 
     def move_aside(self) -> Path | None:
-        """Moves an earlier run to the first free `NAME.old-N`, and returns that. Its memory limits hold on."""
+        """Moves a stored run to the first free `NAME.old-N`, and returns that. Its memory limits still apply."""
         with self._refusing_os_errors():
             if not self.is_run:
                 return None
             with self._locked():
                 folder = self.path.resolve()
                 aside = _rename_aside(folder) or _move_contents_aside(folder)
-                if (limits := RunFolder(aside).memory_limits).exists():
+                limits = RunFolder(aside).memory_limits
+                if limits.exists():
                     self._marker.touch()
                     self.config.mkdir()
                     shutil.copy(limits, self.memory_limits)
@@ -174,9 +148,10 @@ class RunFolder:
         return sorted(path.name for path in self.path.glob("*") if not _is_clutter(path))
 
     def check_is_usable(self) -> None:
-        """The folder must be new, empty or an earlier run's. This writes nothing."""
+        """The folder must be new, empty or a stored run's. This writes nothing."""
         with self._refusing_os_errors():
-            if (present := self.contents()) and not self.is_run:
+            present = self.contents()
+            if present and not self.is_run:
                 raise UsageError(
                     f"{self.path} holds files that zlaunch did not write ({some_of(present)}). "
                     "Choose a new or empty folder.",
@@ -255,10 +230,11 @@ class RunFolder:
             return error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)
 
     def _mark(self) -> None:
-        if not (stored := re.search(r'"format_version": (\d+)', self._marker.read_text(errors="replace"))):
+        stored = re.search(r'"format_version": (\d+)', self._marker.read_text(errors="replace"))
+        if not stored:
             self._marker.write_text(json.dumps({"format_version": FORMAT_VERSION}) + "\n")
         elif int(stored[1]) > FORMAT_VERSION:
-            raise UsageError(f"a newer zlaunch wrote {self.path}. Upgrade zlaunch to go on with it.", "output")
+            raise UsageError(f"a newer zlaunch wrote {self.path}. Upgrade zlaunch to resume it.", "output")
 
     def _locked(self) -> TextIO:
         """The open marker file. The lock lasts until it is closed, or its holder dies."""
@@ -278,3 +254,40 @@ class RunFolder:
             raise UsageError(
                 f"can't write to {self.path} ({error.strerror}). Choose a folder that you can write to.", "output"
             ) from None
+
+
+def first_free(numbered: Callable[[int], Path]) -> Path:
+    return next(path for path in map(numbered, itertools.count(1)) if not path.exists())
+
+
+def refresh_listing(*folders: Path) -> None:
+    """Lists the folders, since NFS otherwise remembers for up to a minute that a name was absent."""
+    for folder in folders:
+        with suppress(OSError):
+            next(folder.iterdir(), None)
+
+
+def _is_clutter(path: Path) -> bool:
+    return any(path.match(pattern) for pattern in CLUTTER)
+
+
+def _rename_aside(folder: Path) -> Path | None:
+    """Returns the new name, or None if the folder is a mount point, or its parent is not ours to change."""
+    try:
+        aside = folder.rename(first_free(lambda number: folder.parent / f"{folder.name}.old-{number}"))
+    except OSError:
+        return None
+    folder.mkdir()  # `output` may be a link to it.
+    return aside
+
+
+def _move_contents_aside(folder: Path) -> Path:
+    """Moves the run into `NAME.old-N` inside the folder, and returns that."""
+    prefix = f"{folder.name}.old-"
+    moved = [path for path in folder.iterdir() if not (_is_clutter(path) or path.name.startswith((prefix, MARKER)))]
+    aside = first_free(lambda number: folder / f"{prefix}{number}")
+    aside.mkdir()
+    shutil.copyfile(folder / MARKER, aside / MARKER)
+    for path in moved:
+        shutil.move(path, aside)
+    return aside

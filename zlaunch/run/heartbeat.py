@@ -1,4 +1,7 @@
-"""A rank's signs of life, by which its launcher tells slow work from a rank that spins."""
+"""A rank's heartbeat, and the launcher's check of it.
+
+Where no rank waits in a collective, nothing times out. Such a hang shows in ranks that do nothing, or only spin.
+"""
 
 import os
 import sys
@@ -15,7 +18,14 @@ import psutil
 from zlaunch.run.folder import RunFolder
 
 BEAT_SECONDS = 1
-_OURS = f"{Path(__file__).parents[1]}/"
+PACKAGE_FOLDER = f"{Path(__file__).parents[1]}/"
+BUSY_SHARE = 0.03  # of a core; the libraries' polling threads stay well below it
+TICKS_SECONDS = 0.02  # the error of a reading of CPU time
+POLLS = 30  # in one timeout
+MARGIN_SECONDS = 2  # so that a collective's own timeout comes first
+SPIN_MARGIN_SECONDS = 10
+
+Stall = Literal["", "idle", "spinning"]
 
 
 def start_beating(run: RunFolder, rank: int) -> None:
@@ -27,7 +37,8 @@ def start_beating(run: RunFolder, rank: int) -> None:
     def beat() -> None:
         before = None
         while True:
-            if (now := _places_in_libraries()) != before:
+            now = _library_frames()
+            if now != before:
                 with suppress(OSError):
                     os.utime(run.rank_start(rank))
             before = now
@@ -36,16 +47,9 @@ def start_beating(run: RunFolder, rank: int) -> None:
     threading.Thread(target=beat, daemon=True).start()
 
 
-def last_beat(run: RunFolder, rank: int) -> int:
-    try:
-        return run.rank_start(rank).stat().st_mtime_ns
-    except OSError:
-        return 0
-
-
 @contextmanager
 def exporting(run: RunFolder) -> Iterator[None]:
-    """On rank 0. Inside, it may wait for a slow disk for any time."""
+    """Exempts rank 0 from the stall check, since an export may wait for a slow disk for any time."""
     mark = _export_mark(run, os.getpid())
     with suppress(OSError):
         mark.touch()
@@ -56,35 +60,19 @@ def exporting(run: RunFolder) -> Iterator[None]:
             mark.unlink()
 
 
-def is_exporting(run: RunFolder, pid: int) -> bool:
-    return _export_mark(run, pid).exists()
-
-
 def _export_mark(run: RunFolder, pid: int) -> Path:
-    """It has the process's id, so that one which a killed rank left means nothing."""
+    """The mark has the process's id, so that one which a killed rank left means nothing."""
     return run.logs / f"exporting-{pid}"
 
 
-def _places_in_libraries() -> list[tuple[str, int]]:
-    """Daemon threads are left out: those of trackers and progress bars poll whatever the job does."""
+def _library_frames() -> list[tuple[str, int]]:
+    """The library lines that threads are in. Daemons are left out: trackers and progress bars always poll."""
     frames = sys._current_frames()
     # This frame holds `frames`. In that cycle, the others' tensors would stay on the GPU until the next collection.
     del frames[threading.get_ident()]
     working = [frames[thread.ident] for thread in threading.enumerate() if not thread.daemon and thread.ident in frames]
     places = [(frame.f_code.co_filename, line) for top in working for frame, line in traceback.walk_stack(top)]
-    return [(file, line) for file, line in places if "-packages/" in file or file.startswith(_OURS)]
-
-
-# MERGED launch.idleness: Where no rank waits in a collective, nothing times out. Such a hang shows in ranks that do
-# nothing, or only spin.
-
-BUSY_SHARE = 0.03  # of a core; the libraries' polling threads stay well below it
-TICKS_SECONDS = 0.02  # the error of a reading of CPU time
-LOOKS = 30  # in one timeout
-MARGIN_SECONDS = 2  # so that a collective's own timeout comes first
-SPIN_MARGIN_SECONDS = 10
-
-Stall = Literal["", "idle", "spinning"]
+    return [(file, line) for file, line in places if "-packages/" in file or file.startswith(PACKAGE_FOLDER)]
 
 
 def spin_limit(timeout: int) -> int:
@@ -98,38 +86,41 @@ class _Counters(NamedTuple):
     progress: tuple[int, int] | None  # a rank's heartbeat and peak memory; None for a process that a rank has started
 
 
-class Idleness:
-    """Work is CPU time, reading or writing, by a rank or by any process that it started.
+class StallDetector:
+    """Finds ranks that are idle, or busy without progress.
 
-    Progress is all of that but a rank's own CPU time, and also its heartbeat and a new peak of its memory.
+    Work is CPU time, reading or writing, by a rank or by any process that it started. Progress is all of that but a
+    rank's own CPU time, and also its heartbeat and a new peak of its memory. So a loop that keeps printing is never
+    ended, one silent computation past the limit is, and a lone rank that only waits on the network counts as hung.
     """
 
     def __init__(self, run: RunFolder, pids: Mapping[int, int], timeout: int) -> None:
         self._run = run
         self._pids = pids
         self._timeout = timeout
-        self._every = max(1, timeout / LOOKS)
+        self._every = max(1, timeout / POLLS)
         self._idle_seconds = self._stalled_seconds = 0.0
-        self._looked_at = time.monotonic()
+        self._polled_at = time.monotonic()
         self._peaks = dict.fromkeys(pids, 0)  # in MiB
         self._counters = self._read()
 
     def stall(self) -> Stall:
-        """Empty until it has lasted too long."""
-        if (passed := time.monotonic() - self._looked_at) >= self._every:
-            self._look(passed)
+        """The kind of stall, once it has lasted too long. It is empty until then."""
+        passed = time.monotonic() - self._polled_at
+        if passed >= self._every:
+            self._poll(passed)
         if self._idle_seconds > self._timeout + MARGIN_SECONDS:
             return "idle"
         return "spinning" if self._stalled_seconds > spin_limit(self._timeout) else ""
 
-    def _look(self, passed: float) -> None:
-        before, now = self._counters, self._read()
-        self._counters = now
-        self._looked_at = time.monotonic()
+    def _poll(self, passed: float) -> None:
+        before = self._counters
+        now = self._counters = self._read()
+        self._polled_at = time.monotonic()
         # A longer gap means that the launcher was suspended, and perhaps the whole job with it.
         is_quiet = passed < 5 * self._every and before.keys() == now.keys()
         is_quiet = is_quiet and all(now[pid].traffic == before[pid].traffic for pid in now)
-        if not is_quiet or (0 in self._pids and is_exporting(self._run, self._pids[0])):
+        if not is_quiet or (0 in self._pids and _export_mark(self._run, self._pids[0]).exists()):
             self._idle_seconds = self._stalled_seconds = 0
             return
         busy = [
@@ -147,8 +138,14 @@ class Idleness:
                 self._peaks[rank] = max(self._peaks[rank], main.memory_info().rss >> 20)
                 for process in (main, *main.children(recursive=True)):
                     traffic = ""
-                    with suppress(OSError):  # as text, since sandboxes spell its fields in ways that psutil refuses
+                    with suppress(OSError):  # It is read as text, since psutil refuses some sandboxes' spelling.
                         traffic = Path(f"/proc/{process.pid}/io").read_text()
-                    progress = (last_beat(self._run, rank), self._peaks[rank]) if process is main else None
+                    progress = (self._last_heartbeat(rank), self._peaks[rank]) if process is main else None
                     counters[process.pid] = _Counters(sum(process.cpu_times()[:4]), traffic, progress)
         return counters
+
+    def _last_heartbeat(self, rank: int) -> int:
+        try:
+            return self._run.rank_start(rank).stat().st_mtime_ns
+        except OSError:
+            return 0

@@ -26,7 +26,9 @@ class Metrics:
     """Follows metrics.jsonl, and reads each line once."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._offset, self._last = path, 0, b""
+        self._path = path
+        self._offset = 0
+        self._last = b""
 
     def was_rewritten(self) -> bool:
         try:
@@ -37,14 +39,17 @@ class Metrics:
             return bool(self._offset)
 
     def news(self) -> Iterator[tuple[int, Numbers]]:
+        """The step and the numbers of each whole line that has not been read yet."""
         with suppress(FileNotFoundError), self._path.open("rb") as file:
             file.seek(self._offset)
             for text in file:
                 if not text.endswith(b"\n"):
                     return
-                self._offset, self._last = self._offset + len(text), text
+                self._offset += len(text)
+                self._last = text
                 line = _parsed(text)
-                if type(step := line.pop("step", None)) is int and 0 <= step < 2**53:
+                step = line.pop("step", None)
+                if type(step) is int and 0 <= step < 2**53:
                     yield step, _numbers(line)
 
 
@@ -85,8 +90,9 @@ def _parsed(text: bytes) -> dict[str, Any]:
 
 
 def _numbers(line: dict[str, Any]) -> Numbers:
-    """Flat, with the speed worked out, and with NaN for what was not finite."""
-    if isinstance(rates := line.get("learning_rates"), dict):
+    """A line's numbers in one flat dict, with the speed worked out, and with NaN for what was not finite."""
+    rates = line.get("learning_rates")
+    if isinstance(rates, dict):
         line |= {f"learning_rate/{component}": rate for component, rate in rates.items()}
     numbers = {
         name: value if value is not None and abs(value) < LARGEST else math.nan
