@@ -1,1 +1,4 @@
-"""Spec, shapes, data statistics and hardware to a `Plan`. Nothing here has side effects."""
+"""Turns a spec, its task and the hardware into a `Plan`: every "auto" settled, and the memory estimated.
+
+It writes only the DeepSpeed and accelerate configs (configs.py) and a run's memory limits (budget.py).
+"""

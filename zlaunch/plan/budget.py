@@ -1,7 +1,6 @@
 """The GPU memory that a job is planned for: what is free, or less once the job has run out of it."""
 
 import bisect
-import itertools
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -13,7 +12,7 @@ from zlaunch.data.batches import Schedule, Search, validation_batches
 from zlaunch.errors import Activity
 from zlaunch.files import write_json
 from zlaunch.plan.hardware import Machine
-from zlaunch.plan.needs import Needs
+from zlaunch.plan.needs import Needs, training_schedule
 from zlaunch.plan.plan import Plan, plan_for
 from zlaunch.run.folder import RunFolder
 from zlaunch.spec import Spec
@@ -24,7 +23,7 @@ from zlaunch.tasks.base import Task
 CUTS = (1 / 3, 1 / 2, 2 / 3, 1)
 NOISE = 0.01  # between two readings of the free memory
 # A limit outlasts a change to these, since they take no GPU memory.
-WEIGHTLESS = (
+KEYS_WITHOUT_MEMORY = (
     "output", "report_to", "checkpoint.", "export.", "launch.", "eval.every", "train.steps", "train.epochs",
     "train.learning_rate", "train.schedule", "train.warmup_steps", "train.weight_decay", "train.max_grad_norm",
     "train.seed",
@@ -40,7 +39,7 @@ class Limit(BaseModel):
     resident: float = Field(ge=0, le=1)  # the most that `zero.resident: auto` keeps gathered
 
     def of(self, free_bytes: int) -> int:
-        """With more or less memory free than there was, the plan takes the same share of it."""
+        """The bytes to plan for. With more or less memory free than there was, the plan takes the same share of it."""
         if self.free_bytes <= free_bytes <= self.free_bytes * (1 + NOISE):
             return self.planned_bytes
         return max(1, self.planned_bytes * free_bytes // self.free_bytes)
@@ -57,23 +56,26 @@ class Budget:
         self._path = run.memory_limits
         self._cuts = 0
         self._limits: dict[str, Limit] = {}
-        with suppress(OSError, ValueError):  # at worst, the job runs out of memory once more
+        with suppress(OSError, ValueError):  # At worst, the job runs out of memory once more.
             self._limits = _LIMITS.validate_json(self._path.read_bytes())
 
-    def plan(self, task: Task, needs: Needs, machine: Machine) -> Plan:
-        self._spec, self._needs, self._machine = task.spec, needs, machine
+    def plan(self, task: Task, workload: Needs, machine: Machine) -> Plan:
+        self._spec = task.spec
+        self._workload = workload
+        self._machine = machine
         # Their `load` may hold the models, or all of a task's rows.
         self._examples = replace(task.examples, load=_not_loaded)
         self._validation = task.validation and replace(task.validation, load=_not_loaded)
-        if self._cuts and (limit := self._limit):  # memory that came free just now may be taken again as quickly
+        limit = self._limit
+        if self._cuts and limit:  # Memory that came free just now may be taken again as quickly.
             limit.free_bytes = max(limit.free_bytes, self._free_bytes)
-        self._plan = self._within(self._limit)
+        self._plan = self._within(limit)
         return self._plan
 
     @property
     def longest(self) -> int:
         """The tokens or pixels of the longest example."""
-        return self._needs.longest
+        return self._workload.longest
 
     def notes(self) -> list[str]:
         if self._cuts or not self._limit:
@@ -84,11 +86,11 @@ class Budget:
         ]
 
     def tighten(self, activity: Activity, free_bytes: int) -> tuple[Plan, bool] | None:
-        """After the last plan ran out of memory in `activity`. `free_bytes` is what is free now, with no rank left.
+        """Plans again after memory ran out in `activity`. `free_bytes` is what is free now, with no rank left.
 
-        Returns the next plan, and whether another program took the memory. None if no `auto` could help.
+        Returns the next plan and whether another program took the memory, or None if no `auto` could help.
         """
-        if activity in (Activity.LOADING, Activity.WARM_UP):  # no `auto` has taken any memory yet
+        if activity in (Activity.LOADING, Activity.WARM_UP):  # No `auto` has taken any memory yet.
             return None
         free_before = self._free_bytes
         is_crowded = free_bytes < free_before * (1 - NOISE)
@@ -106,17 +108,19 @@ class Budget:
             new = new.model_copy(update={"free_bytes": free_bytes, "planned_bytes": min(new.planned_bytes, free_bytes)})
         self._cuts += 1
         self._limits[self._key] = new
-        if not is_crowded:  # the next start sees for itself whether that program is still there
+        if not is_crowded:  # The next start sees for itself whether that program is still there.
             write_json(self._path, _LIMITS.dump_python(self._limits))
         return self._within(new, new.free_bytes), is_crowded
 
     def _with_less_resident(self, old: Limit, cut: float) -> Limit | None:
-        """Outside the passes, the micro-batch and gradient checkpointing take no memory, so they stay as they are."""
-        if self._given.zero.resident != "auto" or not (resident := _resident(self._plan)):
+        """A limit for the phases outside the passes, where the micro-batch and gradient checkpointing do not count."""
+        resident = _resident(self._plan)
+        if self._given.zero.resident != "auto" or not resident:
             return None
         return old.model_copy(update={"resident": int(100 * resident * (1 - cut)) / 100})
 
     def _with_lighter_passes(self, old: Limit, activity: Activity, cuts: tuple[float, ...], most: int) -> Limit | None:
+        """A limit under which a pass takes less: by fewer resident weights, a smaller micro-batch or checkpointing."""
         used = self._used_width(activity)
 
         def spending(plan: Plan) -> tuple[float, ...]:
@@ -128,7 +132,8 @@ class Budget:
         def at(planned_bytes: int) -> tuple[float, ...]:
             return spending(self._within(limit(planned_bytes)))
 
-        failed, tightest = spending(self._plan), at(1)
+        failed = spending(self._plan)
+        tightest = at(1)
         # Evaluation keeps no activations, so gradient checkpointing is no help there.
         helpful = slice(None) if activity is Activity.TRAINING else slice(2)
         if not _saves(tightest[helpful], failed[helpful]):
@@ -142,31 +147,29 @@ class Budget:
         return limit(next(budget for budget in tried if _saves(at(budget)[helpful], failed[helpful])))
 
     def _used_width(self, activity: Activity) -> int:
-        """The `_width` that the last plan's heaviest micro-batch really took. 0 for one row, which can't be split."""
-        plan, train = self._plan, self._plan.spec.train
-        schedule: Schedule
+        """The `_width` that the last plan's heaviest micro-batch really took, or 0 if it was a single row."""
+        plan = self._plan
+        rows = int(plan.spec.train.micro_batch_size)
+        examples = self._examples
+        schedule: Schedule = training_schedule(plan.spec, examples)
         if activity is Activity.EVALUATION and self._validation:
             examples = self._validation
-            schedule = enumerate(validation_batches(examples, int(train.micro_batch_size) * plan.ranks))
-        else:
-            examples = self._examples
-            steps = examples.steps(train.batch_size, train.seed, plan.spec.data.shuffle)
-            schedule = enumerate(itertools.islice(steps, plan.steps))
-        search = Search(examples, plan.ranks, int(train.micro_batch_size), plan.most_tokens)
-        heaviest = max(itertools.chain.from_iterable(search.heaviest(schedule)))
+            schedule = enumerate(validation_batches(examples, rows * plan.ranks))
+        by_rank = Search(examples, plan.ranks, rows, plan.most_tokens).heaviest(schedule)
+        heaviest = max(batch for batches in by_rank for batch in batches)
         if len(heaviest.rows) == 1:
             return 0
         return heaviest.load if plan.most_tokens else len(heaviest.rows)
 
     def _within(self, limit: Limit | None, free_bytes: int | None = None) -> Plan:
         if not limit:
-            return plan_for(self._spec, self._needs, self._machine)
+            return plan_for(self._spec, self._workload, self._machine)
         free_bytes = free_bytes or self._free_bytes
         smaller = replace(self._machine, gpu_memory=limit.of(free_bytes))
-        plan = plan_for(self._spec, self._needs, smaller)
+        plan = plan_for(self._spec, self._workload, smaller)
         if self._given.zero.resident == "auto" and _resident(plan) > limit.resident:
             spec = plan.spec.but(zero=plan.spec.zero.but(resident=limit.resident or False))
-            plan = replace(plan_for(spec, self._needs, smaller), most_tokens=plan.most_tokens)
+            plan = replace(plan_for(spec, self._workload, smaller), most_tokens=plan.most_tokens)
         # The screen compares the estimate with the real card.
         taken = self._machine.gpu_memory - free_bytes
         memory, least = (one and replace(one, room=free_bytes, taken=taken) for one in (plan.memory, plan.least_memory))
@@ -186,7 +189,9 @@ class Budget:
 
     @property
     def _key(self) -> str:
-        settings = {key: value for key, value in flat(self._given.as_written()) if not key.startswith(WEIGHTLESS)}
+        settings = {
+            key: value for key, value in flat(self._given.as_written()) if not key.startswith(KEYS_WITHOUT_MEMORY)
+        }
         return digest_of([self._gpus, settings])
 
 
@@ -196,12 +201,13 @@ def _resident(plan: Plan) -> float:
 
 
 def _width(plan: Plan) -> int:
-    """What bounds a micro-batch: its tokens if rows are packed, and else its rows."""
+    """What bounds a micro-batch: its tokens if sequences are packed, and else its rows."""
     return plan.most_tokens or int(plan.spec.train.micro_batch_size)
 
 
 def _saves(new: tuple[float, ...], old: tuple[float, ...]) -> bool:
-    return any(ours < theirs for ours, theirs in zip(new, old, strict=True))
+    """Whether `new` spends less than `old` on anything."""
+    return any(after < before for after, before in zip(new, old, strict=True))
 
 
 def _not_loaded(_rows: list[int], _step: int) -> Any:

@@ -19,7 +19,7 @@ def write_configs(plan: Plan, run: RunFolder) -> None:
 
 
 def emit_configs(plan: Plan, folder: Path) -> list[Path]:
-    """The same two files, outside any run. Users have their own under these names, so none is replaced."""
+    """Writes the same two files outside any run. Users have their own under these names, so none is replaced."""
     run = RunFolder(folder)
     paths = [folder / path.name for path in (run.deepspeed_config, run.accelerate_config)]
     texts = _texts(paths[0], paths[1], plan.spec, deepspeed_config(plan))
@@ -35,14 +35,15 @@ def write_script_configs(spec: Spec, run: RunFolder) -> None:
 
 
 def deepspeed_config(plan: Plan) -> dict[str, Any]:
-    spec, sizes = plan.spec, plan.sizes
+    spec = plan.spec
+    sizes = plan.sizes
     zero: dict[str, Any] = {
         "stage": spec.zero.stage,
         "contiguous_gradients": True,
         "reduce_bucket_size": sizes.reduce_bucket,
         "sub_group_size": sizes.optimizer_slice,
         "stage3_prefetch_bucket_size": sizes.largest_block,
-        "stage3_max_live_parameters": sizes.gathered,
+        "stage3_max_live_parameters": sizes.max_live_parameters,
         # A block is gathered in one collective, so keeping its small tensors would save none.
         "stage3_param_persistence_threshold": 0,
         "stage3_max_reuse_distance": 0,
@@ -69,8 +70,8 @@ def deepspeed_config(plan: Plan) -> dict[str, Any]:
 
 
 def script_config(spec: Spec) -> dict[str, Any]:
-    """For a script whose model is not known. accelerate fills each "auto" in from the script's own settings."""
-    train, given = spec.train, spec.train.model_fields_set
+    """The DeepSpeed config of a script, whose model is not known. accelerate fills each "auto" in from the script."""
+    train = spec.train
     precision = {
         name: {"enabled": "auto" if train.precision == "auto" else train.precision == name} for name in ("bf16", "fp16")
     }
@@ -78,22 +79,22 @@ def script_config(spec: Spec) -> dict[str, Any]:
         "train_batch_size": "auto",
         "train_micro_batch_size_per_gpu": "auto",
         "gradient_accumulation_steps": "auto",
-        "gradient_clipping": train.max_grad_norm if "max_grad_norm" in given else "auto",
+        "gradient_clipping": train.max_grad_norm if "max_grad_norm" in train.model_fields_set else "auto",
     }
     zero = {
         "stage": spec.zero.stage,
         "contiguous_gradients": True,
         "reduce_bucket_size": 5 * LEAST_BUCKET,
         "sub_group_size": OPTIMIZER_SLICE,
-        "stage3_max_reuse_distance": 0,  # with any other, the second step of a deep model takes minutes
-        "stage3_gather_16bit_weights_on_model_save": True,  # without it, the script saves placeholders
+        "stage3_max_reuse_distance": 0,  # With any other, the second step of a deep model takes minutes.
+        "stage3_gather_16bit_weights_on_model_save": True,  # Without it, the script saves placeholders.
     }
     return _with_the_zero_section(config, zero, spec)
 
 
 def _with_the_zero_section(config: dict[str, Any], zero: dict[str, Any], spec: Spec) -> dict[str, Any]:
     on_gpus = spec.launch.device == "cuda"
-    # Stage 1 would then reduce only the gradients that a step's last micro-batch adds to.
+    # With overlap, stage 1 would reduce only the gradients that a step's last micro-batch adds to.
     zero["overlap_comm"] = on_gpus and spec.zero.stage > 1
     if spec.zero.offload != "none":
         zero["offload_optimizer"] = {"device": "cpu", "pin_memory": on_gpus}
@@ -111,7 +112,7 @@ def _with_the_zero_section(config: dict[str, Any], zero: dict[str, Any], spec: S
 
 
 def _texts(deepspeed_file: Path, accelerate_file: Path, spec: Spec, deepspeed: dict[str, Any]) -> dict[Path, str]:
-    """Precision and accumulation stand in the DeepSpeed file alone: accelerate refuses them in both."""
+    """The content of both files. Only DeepSpeed's has precision and accumulation: accelerate refuses them in both."""
     accelerate = {
         "compute_environment": "LOCAL_MACHINE",
         "distributed_type": "DEEPSPEED",

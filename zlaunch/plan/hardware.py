@@ -1,4 +1,4 @@
-"""The ranks that a spec gets on this machine."""
+"""The machine's GPUs and memory: what it has, the ranks that a spec gets on it, and what a rank has used."""
 
 import os
 import re
@@ -28,6 +28,8 @@ _UNITS = {"gib": 2**30, "mib": 2**20}
 
 @dataclass(frozen=True)
 class Machine:
+    """The hardware that a job is planned for. Memory is in bytes."""
+
     gpus: int
     gpu_name: str
     gpu_memory: int  # of the smallest
@@ -45,27 +47,28 @@ class Machine:
             gpu_name=gpus[0].name if gpus else "",
             gpu_memory=min((gpu.total_memory for gpu in gpus), default=0),
             gpus_have_bf16=all(gpu.major >= 8 for gpu in gpus),
-            host_memory=free_memory() + psutil.Process().memory_info().rss,  # a plan counts the launcher too
+            host_memory=free_memory() + psutil.Process().memory_info().rss,  # A plan counts the launcher too.
             gpu_free=tuple(free.get(f"GPU-{gpu.uuid}", gpu.total_memory) for gpu in gpus),
             unseen_gpu="" if gpus else _why_a_gpu_is_unseen(),
         )
 
     @classmethod
     def described(cls, gpus: str) -> "Machine":
-        """From text such as 4x24GB. Its GPUs are taken to have bf16."""
+        """The machine that `--gpus` describes, with text such as 4x24GB. Its GPUs are taken to have bf16."""
         match = _GPUS.fullmatch(gpus.strip().lower())
-        if not match or not (match[1] or match[3]):  # a bare number might be either
+        if not match or not (match[1] or match[3]):  # A bare number might be the count or the memory.
             raise UsageError(
                 f"--gpus {gpus[:40]}: give how many GPUs, and the memory of each, as in 4x24GB or 1x80GiB."
             )
-        count, memory = int(match[1] or 1), round(float(match[2].replace(",", ".")) * _UNITS.get(match[3], 10**9))
+        count = int(match[1] or 1)
+        memory = round(float(match[2].replace(",", ".")) * _UNITS.get(match[3], 10**9))
         if not 1 <= count <= MOST_GPUS or not 10**9 <= memory <= 10**13:
             raise UsageError(f"--gpus {gpus[:40]}: a machine has 1 to {MOST_GPUS} GPUs, each of 1 GB to 10,000 GB.")
         return cls(count, f"{memory / 1e9:.3g} GB GPU", memory, gpus_have_bf16=True, host_memory=0)
 
     def resolve(self, spec: Spec) -> Spec:
         """Fills in the device, the number of ranks and the precision."""
-        device, processes, precision = spec.launch.device, spec.launch.processes, spec.train.precision
+        device = spec.launch.device
         if self.unseen_gpu and device != "cpu":
             raise UsageError(
                 f"this machine has an NVIDIA GPU, and PyTorch can't use it. {self.unseen_gpu} "
@@ -77,10 +80,12 @@ class Machine:
         if device == "cuda" and not self.gpus:
             raise UsageError("PyTorch sees no GPU. Check nvidia-smi and that torch is a CUDA build.", "launch.device")
         on_gpus = device == "cuda"
+        processes = spec.launch.processes
         if processes == "auto":
             processes = self.gpus if on_gpus else CPU_RANKS
         if on_gpus and processes > self.gpus:
             raise UsageError(f"{processes} ranks need a GPU each, and {self.gpus} are visible.", "launch.processes")
+        precision = spec.train.precision
         if precision == "auto":
             precision = "fp32" if not on_gpus else "bf16" if self.gpus_have_bf16 else "fp16"
         if precision == "bf16" and on_gpus and not self.gpus_have_bf16:
@@ -95,6 +100,14 @@ class Machine:
         return (self.host_memory or sys.maxsize) // int(spec.launch.processes)
 
 
+def peak_memory(device: torch.device) -> int:
+    """The most bytes that this rank has held: reserved on a GPU, resident on a CPU. It waits for no kernel."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_reserved(device)
+    # getrusage would count what the launcher held when it started this process.
+    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
+
+
 def _why_a_gpu_is_unseen() -> str:
     """The cause and its fix, where PyTorch sees no GPU. Empty if the machine has none."""
     has_device = any(DEVICES.glob("nvidia[0-9]*"))
@@ -102,7 +115,8 @@ def _why_a_gpu_is_unseen() -> str:
         return ""
     if not torch.version.cuda:
         return f"torch {torch.__version__} is a CPU build. Install a CUDA build."
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None and not re.match(r"0(,|$)", visible):
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is not None and not re.match(r"0(,|$)", visible):
         return f"CUDA_VISIBLE_DEVICES is {visible!r}. Unset it, or name a GPU that nvidia-smi lists."
     if not has_device:
         return "Its driver is not loaded, or this container was not given it: see nvidia-smi, or docker run --gpus all."
@@ -120,21 +134,10 @@ def _is_nvidia_gpu(device: Path) -> bool:
 
 
 def _free_gpu_memory() -> dict[str, int]:
-    """By UUID. Asking torch would leave a CUDA context of the launcher's on every GPU. MIG slices are not listed."""
+    """The free bytes of each GPU, by UUID, without MIG slices. Asking torch would leave a CUDA context on each."""
     query = ["nvidia-smi", "--query-gpu=uuid,memory.free", "--format=csv,noheader,nounits"]
     try:
         listed = subprocess.run(query, capture_output=True, text=True, timeout=DRIVER_SECONDS).stdout
     except (OSError, subprocess.TimeoutExpired):
         return {}
     return {uuid: int(mebibytes) << 20 for uuid, mebibytes in re.findall(r"(?m)^(GPU-\S+), ([0-9]+)$", listed)}
-
-
-# MERGED zero.memory: The most memory that this rank has held.
-
-
-def peak_memory(device: torch.device) -> int:
-    """In bytes: reserved on a GPU, resident on a CPU. It waits for no kernel."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_reserved(device)
-    # Not getrusage, which counts what the launcher held when it started this process.
-    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024

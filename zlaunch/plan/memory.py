@@ -1,4 +1,8 @@
-"""What a rank holds at its fullest, by part. Each term is a tensor that DeepSpeed, torch or zlaunch allocates."""
+"""The memory estimate: what a rank holds at its peak. Each term is a tensor that DeepSpeed, torch or zlaunch allocates.
+
+It leaves out what Liger saves, cuDNN's workspaces, and the weights that stay gathered where the user raises
+stage3_max_reuse_distance or the persistence threshold.
+"""
 
 import math
 from dataclasses import dataclass, field
@@ -7,39 +11,40 @@ from zlaunch.compat.pytorch import has_pinned_memory_limits
 from zlaunch.plan.hardware import Machine
 from zlaunch.plan.needs import Needs, Sizes
 from zlaunch.spec import Spec
+from zlaunch.tasks.base import FP32, Activations
 from zlaunch.tensors.stream import PRECISIONS
 
-FP32 = 4
 FP64 = 8
 ALLOCATION = 512  # the bytes that CUDA's allocator rounds each tensor up to
+NORM_AT_ONCE = 250_000_000  # With offload, DeepSpeed takes the norm of this many gradients at once, in fp64.
 PROCESS = 620_000_000  # Python with the libraries imported, as measured on a job with a tiny model
 HEAP_SLACK = 128 << 20  # freed, and not given back: the ranks' MALLOC_TRIM_THRESHOLD_
-# Allowances, not measurements.
-HEAP_HOLES = 512 << 20  # tensors under 2 MiB lie on glibc's heap, which fragments
+# These are allowances, not measurements.
+HEAP_HOLES = 512 << 20  # Tensors under 2 MiB lie on glibc's heap, which fragments.
 CUDA_ON_HOST = 1_500_000_000  # the CUDA libraries, in each rank
 CUDA_CONTEXT = 600_000_000
 NCCL_BUFFERS = 600_000_000
 FRAGMENTATION = 0.05
 
-NORM_AT_ONCE = 250_000_000  # with offload, DeepSpeed takes the norm of this many gradients at once, in fp64
-
+# What a rank does outside its forward and backward passes. "warm_up" is loading and `Task.precompute`.
 PHASES = ("optimizer_step", "warm_up", "evaluation", "sampling", "export")
 
-Breakdown = dict[str, float]
+Breakdown = dict[str, float]  # bytes, under the names that `plan --json` prints
 
 
 @dataclass(frozen=True)
 class Memory:
-    """In bytes. On CPU ranks, a rank's memory is part of the host's."""
+    """A job's estimated memory, in bytes. On CPU ranks, a rank's memory is part of the host's."""
 
     rank: dict[str, int]  # on its device
     host: dict[str, int]  # of one machine, for all its ranks
-    # What is free changes from moment to moment, so it does not make two estimates differ.
+    # What is free changes all the time, so it does not make two estimates differ.
     room: int = field(compare=False)  # for a rank
     host_room: int | None = field(compare=False)
     on_gpus: bool
     knows_activations: bool
-    load: int  # the tokens or pixels of the micro-batch that this is for
+    micro_batch_tokens: int = 0  # or pixels, of the micro-batch that the estimate is for
+    load: int = 0  # COMPAT
     taken: int = field(default=0, compare=False)  # of a GPU's memory, by other programs
 
     @property
@@ -48,6 +53,7 @@ class Memory:
 
     @property
     def in_a_pass(self) -> int:
+        """The peak of a forward and backward pass."""
         return sum(size for part, size in self.rank.items() if part not in PHASES)
 
     @property
@@ -59,30 +65,31 @@ class Memory:
         return self.peak <= self.room and self.host_peak <= (self.host_room or math.inf)
 
 
-def estimated(spec: Spec, needs: Needs, machine: Machine, load: int, validation_load: int | None = None) -> Memory:
-    """`spec` has no "auto". A load is the tokens or pixels of a micro-batch. Validation defaults to one row."""
-    on_gpus, processes = spec.launch.device == "cuda", int(spec.launch.processes)
-    held, offloaded = _held(spec, needs.kept)
+def estimate_memory(
+    spec: Spec, workload: Needs, machine: Machine, tokens: int, validation_tokens: int | None = None
+) -> Memory:
+    """The memory for a `spec` with no "auto", and micro-batches of so many tokens. Validation defaults to one row."""
+    on_gpus = spec.launch.device == "cuda"
     process = PROCESS + spec.modality.library_bytes
+    held, offloaded = _held(spec, workload.kept_sizes)
     if not on_gpus:
         held = _sum(held, offloaded)
-    rank = _sum(held, _in_a_pass(spec, needs, load))
-    # The other moments reuse the memory of a pass. The fullest of them counts for what it needs beyond that.
-    moments = _other_moments(spec, needs, sum(held.values()), validation_load or needs.longest_validation)
-    moment, most = max(moments.items(), key=lambda item: item[1])
+    rank = _sum(held, _in_a_pass(spec, workload, tokens))
+    # The other phases reuse the memory of a pass. The fullest of them counts for what it needs beyond that.
+    phases = _phase_peaks(spec, workload, sum(held.values()), validation_tokens or workload.longest_validation)
+    phase, most = max(phases.items(), key=lambda item: item[1])
     if most > sum(rank.values()):
-        rank[moment] = most - sum(rank.values())
+        rank[phase] = most - sum(rank.values())
+    tensors = sum(rank.values())
     if on_gpus:
-        slack = FRAGMENTATION * sum(rank.values())
-        rank["runtime"] = CUDA_CONTEXT + NCCL_BUFFERS * (spec.launch.ranks > 1) + slack
-        host = _sum(_pinned(spec, needs.sizes), {"runtime": process + CUDA_ON_HOST})
+        rank["runtime"] = CUDA_CONTEXT + (NCCL_BUFFERS if spec.launch.ranks > 1 else 0) + FRAGMENTATION * tensors
+        host = _sum(_pinned(spec, workload.sizes), {"runtime": process + CUDA_ON_HOST})
     else:
-        tensors = sum(rank.values())
         rank["runtime"] = process + min(HEAP_SLACK, tensors) + min(HEAP_HOLES, tensors / 2)
-        host = dict(rank)
-    host = {part: size * processes for part, size in host.items()}
+        host = rank
+    host = {part: size * int(spec.launch.processes) for part, size in host.items()}
     # The launcher stays, and on GPUs rank 0 passes whole tensors through the host.
-    host = _sum(host, {"runtime": process, "export": _export(spec, needs.sizes) * on_gpus})
+    host = _sum(host, {"runtime": process, "export": _export(spec, workload.sizes) if on_gpus else 0})
     return Memory(
         rank={part: math.ceil(size) for part, size in rank.items()},
         host={part: math.ceil(size) for part, size in host.items() if size},
@@ -90,7 +97,8 @@ def estimated(spec: Spec, needs: Needs, machine: Machine, load: int, validation_
         host_room=machine.host_memory or None,
         on_gpus=on_gpus,
         knows_activations=not spec.is_custom,
-        load=load,
+        micro_batch_tokens=tokens,
+        load=tokens,  # COMPAT
         taken=machine.gpu_memory - machine.memory_per_rank(spec) if on_gpus else 0,
     )
 
@@ -105,35 +113,39 @@ def state_copies(spec: Spec) -> int:
 
 
 def resident_share(spec: Spec, sizes: Sizes, spare: float) -> bool | float:
-    """Of the weights' bytes."""
+    """The value of `zero.resident` with `spare` bytes to spend: the share of the weights that stays gathered."""
     if spec.zero.stage < 3:
         return True
     if spec.zero.resident != "auto":
         return spec.zero.resident
-    if spec.zero.offload == "all" or spec.is_custom:  # whose activations are not known
+    if spec.zero.offload == "all" or spec.is_custom:  # The activations of custom code are not known.
         return False
     share = math.floor(100 * min(1, spare / max(1, _resident_bytes(spec, sizes)))) / 100
     return share if 0 < share < 1 else share >= 1
 
 
 def _held(spec: Spec, sizes: Sizes) -> tuple[Breakdown, Breakdown]:
-    """From step to step: on a rank's device, and offloaded."""
-    stage, offload, itemsize = spec.zero.stage, spec.zero.offload, _itemsize(spec)
-    own = sizes.trainable * FP32 / spec.launch.ranks  # its slice of one fp32 copy
-    weights = weight_bytes(spec, sizes) / (spec.launch.ranks if stage == 3 else 1)
-    # At stage 3, fp32 weights are their own master copy.
-    optimizer = own * (state_copies(spec) - (stage == 3 and itemsize == FP32 and offload == "none"))
-    gathered = float(spec.zero.resident) * _resident_bytes(spec, sizes) * _gathers(spec)
-    device = {"weights": weights, "gradients": own, "optimizer": optimizer, "gathered": gathered}
-    if offload == "none":
-        offloaded: Breakdown = {}
-    else:  # gradients add up in one buffer, and the optimizer reads them from another
-        offloaded = {"weights": weights * (offload == "all"), "gradients": 2 * own, "optimizer": optimizer}
+    """What a rank holds from step to step: on its device, and offloaded."""
+    zero = spec.zero
+    partition = sizes.trainable * FP32 / spec.launch.ranks  # the rank's share of one fp32 copy
+    weights = weight_bytes(spec, sizes) / (spec.launch.ranks if zero.stage == 3 else 1)
+    copies = state_copies(spec)
+    if zero.stage == 3 and _itemsize(spec) == FP32 and zero.offload == "none":
+        copies -= 1  # The weights themselves are the master copy.
+    optimizer = partition * copies
+    gathered = float(zero.resident) * _resident_bytes(spec, sizes) if _gathers(spec) else 0
+    device = {"weights": weights, "gradients": partition, "optimizer": optimizer, "gathered": gathered}
+    offloaded: Breakdown = {}
+    if zero.offload != "none":
+        # Gradients add up in one buffer, and the optimizer reads them from another.
+        offloaded = {"weights": weights if zero.offload == "all" else 0, "gradients": 2 * partition}
+        offloaded["optimizer"] = optimizer
         device |= {"weights": weights - offloaded["weights"], "gradients": 0, "optimizer": 0}
     device["buffers"] = sizes.buffer_bytes + sizes.tensors * ALLOCATION
-    if stage == 1:  # whole, and in bf16 with a whole fp32 sum beside them
-        device["gradients"] += sizes.trainable * itemsize
-        device["gradients"] += (sizes.trainable * FP32 - own) * (spec.train.precision == "bf16" and offload == "none")
+    if zero.stage == 1:  # Its gradients are whole, and in bf16 have a whole fp32 sum beside them.
+        device["gradients"] += sizes.trainable * _itemsize(spec)
+        if spec.train.precision == "bf16" and zero.offload == "none":
+            device["gradients"] += sizes.trainable * FP32 - partition
     return device, offloaded
 
 
@@ -149,27 +161,52 @@ def _pinned(spec: Spec, sizes: Sizes) -> Breakdown:
     return {"weights": weights, "gradients": 2 * offloaded["gradients"], "optimizer": offloaded["optimizer"] + masters}
 
 
-def _in_a_pass(spec: Spec, needs: Needs, load: int) -> Breakdown:
-    sizes, each = needs.kept, needs.activations
-    logits, shared = _logits(needs, load * needs.trained_share), 0.0
+def _in_a_pass(spec: Spec, workload: Needs, tokens: int) -> Breakdown:
+    """What a forward and backward pass adds to what is held."""
+    sizes = workload.kept_sizes
+    each = workload.activations
+    logits = _logits(each, tokens * workload.trained_share)
     if spec.train.gradient_checkpointing and each.checkpointed is not None:
         # No block runs beside the loss, so the logits reuse its memory. Half is left for the loss's other tensors.
-        shared = min(logits, load * each.recomputed / 2)
-        activations = load * each.checkpointed + each.fixed_checkpointed - shared
+        shared = min(logits, tokens * each.recomputed / 2)
+        activations = tokens * each.checkpointed + each.fixed_checkpointed - shared
     else:
-        activations = load * each.kept + each.fixed
-    # The logits are gone before any gradient is reduced. Only the head's own is made beside them.
+        shared = 0
+        activations = tokens * each.kept + each.fixed
+    # The logits are gone before any gradient is reduced. Only the head's gradient is made beside them.
     reducing = max(_reducing(spec, sizes) - (logits - shared), sizes.largest_trained_tensor * _itemsize(spec))
     return {
         "gradients": _bucket(spec, sizes) * _itemsize(spec) + reducing,
-        "gathered": _in_flight(spec, sizes) * (float(spec.zero.resident) < 1),
-        "activations": activations * (not spec.is_custom),
+        "gathered": _in_flight(spec, sizes) if float(spec.zero.resident) < 1 else 0,
+        "activations": 0 if spec.is_custom else activations,
         "logits": logits,
     }
 
 
-def _logits(needs: Needs, tokens: float) -> float:
-    return min(tokens * needs.activations.logits, needs.activations.most_logits or math.inf)
+def _phase_peaks(spec: Spec, workload: Needs, held: float, validation_tokens: int) -> Breakdown:
+    """All that the device holds in each of the `PHASES`."""
+    sizes = workload.sizes
+    each = workload.activations
+    on_gpus = spec.launch.device == "cuda"
+    bucket = _bucket(spec, sizes) * _itemsize(spec)
+    in_flight = _in_flight(spec, sizes)
+    running = held + bucket + (in_flight if float(spec.zero.resident) < 1 else 0)
+    evaluating = validation_tokens * each.evaluation + each.fixed_checkpointed + _logits(each, validation_tokens)
+    # Before step 1 the optimizer has no state, nothing is resident, and every model is still there.
+    early, offloaded = _held(spec.but(train=spec.train.but(optimizer="sgd"), zero=spec.zero.but(resident=False)), sizes)
+    loaded = sum(early.values()) + (0 if on_gpus else sum(offloaded.values()))
+    loading = sizes.largest_tensor * _itemsize(spec)  # Each tensor is whole on every rank before it is partitioned.
+    return {
+        "optimizer_step": held + bucket + _updating(spec, sizes),
+        "warm_up": loaded + bucket + max(in_flight + each.precompute, loading),
+        "evaluation": running + evaluating,
+        "sampling": running + each.sampling,
+        "export": held + bucket + (2 * sizes.largest_trained_tensor * FP32 if on_gpus else _export(spec, sizes)),
+    }
+
+
+def _logits(each: Activations, tokens: float) -> float:
+    return min(tokens * each.logits, each.most_logits or math.inf)
 
 
 def _bucket(spec: Spec, sizes: Sizes) -> int:
@@ -178,89 +215,73 @@ def _bucket(spec: Spec, sizes: Sizes) -> int:
 
 def _reducing(spec: Spec, sizes: Sizes) -> float:
     """A block's gradients, beside the copies that are made of a full bucket, or of a larger tensor, to reduce it."""
-    itemsize, piece = _itemsize(spec), _largest_piece(spec, sizes)
+    itemsize = _itemsize(spec)
+    piece = _largest_piece(spec, sizes)
     values = max(_bucket(spec, sizes), sizes.largest_trained_tensor)
-    copies = values * itemsize + max(piece, values / spec.launch.ranks) * FP32 * (itemsize < FP32)
-    if spec.zero.offload != "none" and spec.launch.device == "cuda":  # the sum so far comes up from the host
+    copies: float = values * itemsize
+    if itemsize < FP32:
+        copies += max(piece, values / spec.launch.ranks) * FP32
+    if spec.zero.offload != "none" and spec.launch.device == "cuda":  # The sum so far comes up from the host.
         copies += piece * FP32 + min(piece, NORM_AT_ONCE) * FP64
     # A head that is tied to the embedding has its gradient at the start of the pass, and holds it to the end.
     return (sizes.largest_trained_block + sizes.shared_trained) * itemsize + copies
 
 
 def _largest_piece(spec: Spec, sizes: Sizes) -> float:
-    """Of a tensor that trains, on one rank. Before stage 3, a tensor may lie whole in a rank's share."""
+    """The most elements that a rank has of one trained tensor. Before stage 3, that may be the whole tensor."""
     if spec.zero.stage == 3:
         return sizes.largest_trained_tensor / spec.launch.ranks
     return min(sizes.largest_trained_tensor, sizes.trainable / spec.launch.ranks)
-
-
-def _other_moments(spec: Spec, needs: Needs, held: float, validation_load: int) -> Breakdown:
-    """All that the device holds in each."""
-    sizes, each, on_gpus = needs.sizes, needs.activations, spec.launch.device == "cuda"
-    bucket = _bucket(spec, sizes) * _itemsize(spec)
-    in_flight = _in_flight(spec, sizes)
-    running = held + bucket + in_flight * (float(spec.zero.resident) < 1)
-    evaluating = validation_load * each.evaluation + each.fixed_checkpointed + _logits(needs, validation_load)
-    # Before step 1 the optimizer has no moments, nothing is resident, and every model is still there.
-    early, offloaded = _held(spec.but(train=spec.train.but(optimizer="sgd"), zero=spec.zero.but(resident=False)), sizes)
-    loaded = sum(early.values()) + sum(offloaded.values()) * (not on_gpus)
-    return {
-        "optimizer_step": held + bucket + _updating(spec, sizes),
-        "warm_up": loaded + bucket + max(in_flight + each.precompute, _loading(spec, sizes)),
-        "evaluation": running + evaluating,
-        "sampling": running + each.sampling,
-        "export": held + bucket + (2 * sizes.largest_trained_tensor * FP32 if on_gpus else _export(spec, sizes)),
-    }
-
-
-def _loading(spec: Spec, sizes: Sizes) -> float:
-    """Each tensor is whole on every rank before it is cut."""
-    return sizes.largest_tensor * _itemsize(spec)
 
 
 def _updating(spec: Spec, sizes: Sizes) -> float:
     """The most of: a slice of the gradients in fp32, one gradient in fp64 for its norm, and the search for overflow."""
     if spec.zero.offload != "none":
         return 0
-    own, largest = sizes.trainable / spec.launch.ranks, _largest_piece(spec, sizes)
-    group = _setting(spec, "sub_group_size", sizes.optimizer_slice) + largest  # it ends with a whole tensor
-    stepped = min(own, group) if spec.zero.stage == 3 else own
-    return max(stepped * FP32, largest * FP64, own * (FP32 + 1) * (spec.train.precision == "fp16"))
+    partition = sizes.trainable / spec.launch.ranks
+    largest = _largest_piece(spec, sizes)
+    group = _setting(spec, "sub_group_size", sizes.optimizer_slice) + largest  # It ends with a whole tensor.
+    stepped = min(partition, group) if spec.zero.stage == 3 else partition
+    overflow_check = partition * (FP32 + 1) if spec.train.precision == "fp16" else 0
+    return max(stepped * FP32, largest * FP64, overflow_check)
 
 
 def _in_flight(spec: Spec, sizes: Sizes) -> float:
-    """DeepSpeed prefetches whole tensors until it has passed its limit, and copies what arrives out of a buffer."""
+    """The weights that are gathered for use. DeepSpeed prefetches whole tensors until it has passed its limit."""
     if not _gathers(spec):
         return 0
-    itemsize, is_copied = _itemsize(spec), spec.launch.ranks > 1
-    in_blocks = sizes.packed_itemsize or itemsize
-    block, tensor = sizes.largest_block * in_blocks, sizes.largest_inside_blocks * in_blocks
-    outside = sizes.largest_outside_blocks * itemsize
-    limit = _setting(spec, "stage3_max_live_parameters", sizes.gathered)
-    prefetch = min(limit, _setting(spec, "stage3_prefetch_bucket_size", sizes.largest_block)) * in_blocks
+    in_blocks = sizes.quantized_itemsize or _itemsize(spec)
+    block = sizes.largest_block * in_blocks
+    tensor = sizes.largest_inside_blocks * in_blocks
+    outside = sizes.largest_outside_blocks * _itemsize(spec)
+    limit = _setting(spec, "stage3_max_live_parameters", sizes.max_live_parameters)
     live = max(limit * in_blocks, block + outside) + tensor
-    among_blocks = live + (max(block, prefetch) + tensor) * is_copied
-    return max(among_blocks, 2 * block + outside * (1 + is_copied))
+    if spec.launch.ranks == 1:
+        return max(live, 2 * block + outside)
+    # What arrives from other ranks is copied out of a buffer.
+    prefetch = min(limit, _setting(spec, "stage3_prefetch_bucket_size", sizes.largest_block)) * in_blocks
+    return max(live + (max(block, prefetch) + tensor), 2 * block + 2 * outside)
 
 
 def _gathers(spec: Spec) -> bool:
-    """A single rank uses its slices as they lie, unless they lie on the host."""
+    """Whether weights are gathered at all. A single rank uses its slices as they lie, unless they lie on the host."""
     return spec.zero.stage == 3 and (spec.launch.ranks > 1 or spec.zero.offload == "all")
 
 
 def _export(spec: Spec, sizes: Sizes) -> float:
-    """One tensor at a time: gathered or read, in fp32, and cast. An adapter is collected whole."""
+    """The export holds one tensor at a time, gathered or read, in fp32 and cast. An adapter is collected whole."""
     largest = sizes.largest_tensor if spec.export.merge or not spec.lora else sizes.largest_trained_tensor
-    return (2 * largest + sizes.trainable * bool(spec.lora)) * FP32
+    return (2 * largest + (sizes.trainable if spec.lora else 0)) * FP32
 
 
 def _resident_bytes(spec: Spec, sizes: Sizes) -> float:
-    """What it adds to keep all weights whole. A frozen one then needs no slice beside it."""
-    return weight_bytes(spec, sizes) - sizes.frozen_bytes / spec.launch.ranks * (spec.zero.offload != "all")
+    """What it adds to keep all weights whole. A frozen one then needs no slice beside it on the device."""
+    slices = 0 if spec.zero.offload == "all" else sizes.frozen_bytes / spec.launch.ranks
+    return weight_bytes(spec, sizes) - slices
 
 
-def _setting(spec: Spec, name: str, ours: int) -> int:
-    return getattr(spec.zero.deepspeed.zero_optimization, name) or ours
+def _setting(spec: Spec, name: str, default: int) -> int:
+    return getattr(spec.zero.deepspeed.zero_optimization, name) or default
 
 
 def _itemsize(spec: Spec) -> int:

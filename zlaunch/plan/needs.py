@@ -1,10 +1,13 @@
-"""All that a plan must know of a task. Settings that change neither models nor data can be tried against it."""
+"""`Workload`: all that a plan must know of a task.
+
+Settings that change neither the models nor the data can be tried against it, without building the task again.
+"""
 
 import itertools
 import math
 import sys
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
@@ -18,26 +21,27 @@ from zlaunch.spec import Spec
 from zlaunch.spec.schema import TrainSpec
 from zlaunch.tasks.base import Activations, Task
 
-# MERGED plan.sizes: The parameter counts of a job, from its unloaded models.
-
-LEAST_BUCKET = 10_000_000  # below this, a collective's latency outweighs its size
-OPTIMIZER_SLICE = 100_000_000  # the optimizer steps through this many values at once, and copies as many
+LEAST_BUCKET = 10_000_000  # Below this, a collective's latency outweighs its size.
+OPTIMIZER_SLICE = 100_000_000  # The optimizer steps through this many values at once, and copies as many.
+DEVIATIONS = 4  # of a step's tokens, so that about one step in 30,000 has more
+ROWS_BALANCED = 256  # So many rows of the fullest steps are split over the ranks, for each plan that is tried.
 
 
 @dataclass(frozen=True)
 class Sizes:
+    """The parameter counts of a job, from its unloaded models. They are in elements, unless named as bytes."""
+
     parameters: int
     trainable: int
     largest_block: int
     largest_tensor: int
-    packed: int = 0  # of the parameters
-    frozen_bytes: int = 0  # each in its own type
+    frozen_bytes: int = 0  # each parameter in its stored type
     largest_trained_tensor: int = 0
-    largest_trained_block: int = 0  # of what trains in one
-    shared_trained: int = 0  # of what trains, and has several uses
+    largest_trained_block: int = 0  # the most that trains in one block
+    shared_trained: int = 0  # what trains and has several uses, as a tied embedding does
     largest_outside_blocks: int = 0  # tensor, such as an embedding
     largest_inside_blocks: int = 0  # tensor
-    packed_itemsize: float = 0  # the mean bytes of a block's elements, where some of them are packed
+    quantized_itemsize: float = 0  # the mean bytes of a block's elements, where some of them are quantized
     buffer_bytes: int = 0
     tensors: int = 0
 
@@ -45,29 +49,26 @@ class Sizes:
     def of(cls, components: Iterable[Component]) -> "Sizes":
         components = list(components)
         parameters = {parameter for component in components for parameter in component.module.parameters()}
+        trained = {parameter for parameter in parameters if parameter.requires_grad}
         uses = sum((parameter_uses(component.module) for component in components), Counter[torch.Tensor]())
-        blocks = [block for component in components for block in component.blocks()]
-        largest_tensor = max(parameter.numel() for parameter in parameters)
-        packed = sum(component.packed for component in components)
-        inside = {parameter for block in blocks for parameter in block.parameters()}
+        blocks = [set(block.parameters()) for component in components for block in component.blocks()]
+        inside = {parameter for block in blocks for parameter in block}
         buffers = {buffer for component in components for buffer in component.module.buffers()}
+        quantized = sum(component.packed for component in components)
         return cls(
-            parameters=_count(parameters) + unpacked_surplus(packed),
-            packed=packed,
-            trainable=_count(parameter for parameter in parameters if parameter.requires_grad),
-            largest_block=max((_count(block.parameters()) for block in blocks), default=largest_tensor),
-            largest_tensor=largest_tensor,
-            frozen_bytes=sum(parameter.nbytes for parameter in parameters if not parameter.requires_grad),
-            largest_trained_tensor=max((own.numel() for own in parameters if own.requires_grad), default=0),
-            largest_outside_blocks=max((own.numel() for own in parameters - inside), default=0),
-            largest_inside_blocks=max((own.numel() for own in inside), default=0),
-            packed_itemsize=sum(own.nbytes for own in inside) / _count(inside) if packed else 0,
-            buffer_bytes=sum(buffer.nbytes for buffer in buffers),
+            parameters=_count(parameters) + nf4_surplus(quantized),
+            trainable=_count(trained),
+            largest_block=max(map(_count, blocks), default=_largest(parameters)),
+            largest_tensor=_largest(parameters),
+            frozen_bytes=_bytes(parameters - trained),
+            largest_trained_tensor=_largest(trained),
+            largest_trained_block=max((_count(block & trained) for block in blocks), default=0),
+            shared_trained=_count(parameter for parameter in trained if uses[parameter] > 1),
+            largest_outside_blocks=_largest(parameters - inside),
+            largest_inside_blocks=_largest(inside),
+            quantized_itemsize=_bytes(inside) / _count(inside) if quantized else 0,
+            buffer_bytes=_bytes(buffers),
             tensors=len(parameters) + len(buffers),
-            shared_trained=_count(own for own, count in uses.items() if count > 1 and own.requires_grad),
-            largest_trained_block=max(
-                (_count(own for own in block.parameters() if own.requires_grad) for block in blocks), default=0
-            ),
         )
 
     @property
@@ -79,51 +80,37 @@ class Sizes:
         return min(self.trainable, OPTIMIZER_SLICE)
 
     @property
-    def gathered(self) -> int:
+    def max_live_parameters(self) -> int:
         """The limit on prefetching: an embedding or a head, beside a block that runs and one that arrives."""
         return self.largest_outside_blocks + 2 * self.largest_block
 
 
-def unpacked_surplus(packed: int) -> int:
-    """Packed weights count as themselves, not as their bytes and scales."""
-    return packed - packed // 2 - packed // 64
-
-
-def _count(parameters: Iterable[torch.Tensor]) -> int:
-    return sum(parameter.numel() for parameter in parameters)
-
-
-DEVIATIONS = 4  # of the load of a micro-batch: about one in 30,000 is heavier
-ROWS_DEALT = 256  # of the fullest steps, for each plan that is tried
-
-
 @dataclass(frozen=True)
 class Needs:
+    """The sizes of a task's models, activations and data. For diffusion, read "pixels" for "tokens"."""
+
     sizes: Sizes
-    kept: Sizes  # without the models that are freed before step 1
+    kept_sizes: Sizes  # without the models that are freed before step 1
     activations: Activations
     examples: int
-    has_companions: bool
-    lengths: RowIndices  # of the rows, in tokens or pixels, longest first
-    trained_share: float  # of those tokens
+    rows_per_example: int  # 2 where each has a companion, as a DreamBooth image has its class image
+    lengths: RowIndices  # the tokens of each row, longest first
+    trained_share: float  # of a row's tokens, at most
     longest_validation: int
     validation_rows: int = 0
-    fullest_steps: tuple[RowIndices, ...] = ()  # the lengths of their rows, where rows are packed
-
-    @cached_property
-    def _spread(self) -> tuple[float, float]:
-        return float(self.lengths.mean()), float(self.lengths.std())
+    fullest_steps: tuple[RowIndices, ...] = ()  # the lengths of their rows, where sequences are packed
 
     @classmethod
     def of(cls, task: Task) -> "Needs":
-        components, examples = list(task.components.values()), task.examples
-        sizes, kept = Sizes.of(components), [component for component in components if component.is_kept]
+        examples = task.examples
+        sizes = Sizes.of(task.components.values())
+        kept = [component for component in task.components.values() if component.is_kept]
         return cls(
             sizes=sizes,
-            kept=sizes if len(kept) == len(components) else Sizes.of(kept),
+            kept_sizes=sizes if len(kept) == len(task.components) else Sizes.of(kept),
             activations=task.activations,
             examples=len(examples),
-            has_companions=bool(examples.companions),
+            rows_per_example=2 if examples.companions else 1,
             lengths=np.sort(examples.sizes)[::-1],
             trained_share=float((examples.targets / examples.sizes).max()) if task.unit == "tokens" else 1,
             longest_validation=int(task.validation.sizes.max()) if task.validation else 0,
@@ -132,7 +119,7 @@ class Needs:
         )
 
     def cut_to(self, longest: int) -> "Needs":
-        """With longer rows truncated."""
+        """The same workload with its longer rows truncated."""
         return replace(
             self,
             lengths=np.minimum(self.lengths, longest),
@@ -145,40 +132,66 @@ class Needs:
         return int(self.lengths[0])
 
     def rows_per_step(self, spec: Spec) -> int:
-        return spec.train.batch_size * (2 if self.has_companions else 1)
+        return spec.train.batch_size * self.rows_per_example
 
-    def load(self, spec: Spec, rows: int) -> int:
-        """The tokens or pixels of the heaviest micro-batch that is to be expected, of at most that many rows."""
-        in_a_step = min(self.rows_per_step(spec), self.examples * (2 if self.has_companions else 1))
+    def expected_tokens(self, spec: Spec, rows: int) -> int:
+        """The tokens of the heaviest micro-batch of at most `rows` rows, from the statistics of the lengths alone."""
+        in_a_step = min(spec.train.batch_size, self.examples) * self.rows_per_example
         share = math.ceil(in_a_step / spec.launch.ranks)
         if spec.train.packing is not True:
             return min(rows, share) * self.longest
-        # A step's rows are dealt so that all micro-batches have nearly equal tokens.
-        mean, deviation = self._spread
+        # A step's rows are balanced by tokens, so all micro-batches have nearly equally many.
+        mean, deviation = self._mean_and_deviation
         step = min(in_a_step * mean + DEVIATIONS * deviation * math.sqrt(in_a_step), self.lengths[:in_a_step].sum())
         each = step / in_a_step * min(rows, share)
         return math.ceil(min(max(each, self.longest), self.lengths[:rows].sum()))
 
-    def micro_batch(self, spec: Spec, most_tokens: int | None) -> int:
-        """The heaviest. Rows that are sorted by length, or a few that are far longer, make it more than expected."""
-        load = self.load(spec, rows := int(spec.train.micro_batch_size))
+    def micro_batch_tokens(self, spec: Spec, most_tokens: int | None) -> int:
+        """The tokens of the heaviest micro-batch. Sorted rows, or a few very long ones, make it more than expected."""
+        rows = int(spec.train.micro_batch_size)
+        tokens = self.expected_tokens(spec, rows)
         for lengths in self.fullest_steps:
-            hands = balance_by_tokens(np.arange(len(lengths)), lengths, spec.launch.ranks, rows, sys.maxsize)
-            load = max(load, *(int(lengths[batch.rows].sum()) for hand in hands for batch in hand))
-        return min(load, most_tokens or load)
+            by_rank = balance_by_tokens(np.arange(len(lengths)), lengths, spec.launch.ranks, rows, sys.maxsize)
+            tokens = max(tokens, *(int(lengths[batch.rows].sum()) for batches in by_rank for batch in batches))
+        return min(tokens, most_tokens or tokens)
 
-    def validation_micro_batch(self, spec: Spec, most_tokens: int | None) -> int:
+    def validation_tokens(self, spec: Spec, most_tokens: int | None) -> int:
+        """The tokens of the heaviest micro-batch of the validation rows."""
         rows = min(int(spec.train.micro_batch_size), math.ceil(self.validation_rows / spec.launch.ranks))
         return max(self.longest_validation, min(rows * self.longest_validation, most_tokens or sys.maxsize))
+
+    @cached_property
+    def _mean_and_deviation(self) -> tuple[float, float]:
+        return float(self.lengths.mean()), float(self.lengths.std())
 
 
 def steps_of(train: TrainSpec, examples: int) -> int:
     return train.steps or math.ceil(Fraction(str(train.epochs)) * math.ceil(examples / train.batch_size))
 
 
+def training_schedule(spec: Spec, examples: Examples) -> Iterator[tuple[int, RowIndices]]:
+    """The rows of each step of the run, numbered."""
+    steps = examples.steps(spec.train.batch_size, spec.train.seed, spec.data.shuffle)
+    return enumerate(itertools.islice(steps, steps_of(spec.train, len(examples))))
+
+
+def nf4_surplus(quantized: int) -> int:
+    """What to add to the elements of nf4's bytes and scales, so that `quantized` weights count as themselves."""
+    return quantized - quantized // 2 - quantized // 64
+
+
 def _fullest_steps(spec: Spec, examples: Examples) -> tuple[RowIndices, ...]:
-    train = spec.train
-    steps = examples.steps(train.batch_size, train.seed, spec.data.shuffle)
-    schedule = enumerate(itertools.islice(steps, steps_of(train, len(examples))))
-    fullest = Search(examples, spec.launch.ranks, train.batch_size, None).fullest(schedule, ROWS_DEALT)
-    return tuple(examples.sizes[rows] for _, rows in fullest)
+    search = Search(examples, spec.launch.ranks, spec.train.batch_size, None)
+    return tuple(examples.sizes[rows] for _, rows in search.fullest(training_schedule(spec, examples), ROWS_BALANCED))
+
+
+def _count(tensors: Iterable[torch.Tensor]) -> int:
+    return sum(tensor.numel() for tensor in tensors)
+
+
+def _bytes(tensors: Iterable[torch.Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in tensors)
+
+
+def _largest(tensors: Iterable[torch.Tensor]) -> int:
+    return max((tensor.numel() for tensor in tensors), default=0)

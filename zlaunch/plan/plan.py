@@ -1,4 +1,7 @@
-"""Settles every `auto` that is left once the task is built."""
+"""`Plan`, and the search that settles every "auto" that is left once the task is built.
+
+A rank's memory is spent first on a micro-batch worth running, then on resident weights, then on larger micro-batches.
+"""
 
 import bisect
 import math
@@ -7,87 +10,26 @@ from dataclasses import dataclass
 
 from zlaunch.errors import UsageError
 from zlaunch.plan.hardware import Machine
-from zlaunch.plan.memory import Memory, estimated, resident_share, state_copies
+from zlaunch.plan.memory import Memory, estimate_memory, resident_share, state_copies
 from zlaunch.plan.needs import Needs, Sizes, steps_of
 from zlaunch.spec import Spec
-from zlaunch.tasks.base import Task
+from zlaunch.tasks.base import FP32, Task
 
-# MERGED plan.fit: Spends a rank's memory: first on a micro-batch worth running, then on whole weights, then on larger
-# micro-batches.
-
-FILL = 0.85  # the rest is for what the estimate misses
+FILL = 0.85  # The rest of the memory is for what the estimate misses.
 ROUNDING = 100  # bytes
-ENOUGH_TOKENS = 4096  # for a micro-batch's arithmetic to outweigh what each one costs beside it
-
-
-def fitted(spec: Spec, needs: Needs, machine: Machine) -> tuple[Spec, int | None]:
-    """The spec with no "auto", and the most tokens in a micro-batch where rows are joined."""
-    train, longest, rows = spec.train, needs.longest, needs.rows_per_step(spec)
-    share, packs = math.ceil(rows / spec.launch.ranks), train.packing is True
-    most_rows = share if train.micro_batch_size == "auto" else min(share, train.micro_batch_size)
-    wanted = needs.load(spec, most_rows)
-    wanted = min(wanted, max(longest, ENOUGH_TOKENS)) if packs else wanted
-
-    margin = spec.modality.gpu_activation_margin if spec.launch.device == "cuda" else 1
-
-    def settled(checkpointing: bool, resident: bool | float) -> Spec:
-        return spec.but(train=train.but(gradient_checkpointing=checkpointing), zero=spec.zero.but(resident=resident))
-
-    def has_room(checkpointing: bool, resident: bool | float, load: int) -> bool:
-        memory = estimated(settled(checkpointing, resident), needs, machine, math.ceil(load * margin))
-        return memory.in_a_pass <= FILL * memory.room and memory.peak <= max(FILL * memory.room, unavoidable)
-
-    least, most = (resident_share(spec, needs.kept, spare) for spare in (0, math.inf))
-    can_checkpoint, checkpointing = needs.activations.checkpointed is not None, train.gradient_checkpointing
-    # Where another moment is the fullest, such as the one before step 1, slower passes would gain nothing.
-    unavoidable = estimated(settled(can_checkpoint, least), needs, machine, longest).peak + ROUNDING
-    if checkpointing == "auto":
-        checkpointing = can_checkpoint and not spec.is_custom and not has_room(False, least, wanted)
-    if checkpointing and not can_checkpoint:
-        raise UsageError("this model does not support it. Set it to false.", "train.gradient_checkpointing")
-
-    resident = most
-    if least != most and not has_room(checkpointing, most, wanted):
-        resident = _largest(0, 99, lambda percent: has_room(checkpointing, percent / 100, wanted)) / 100 or False
-    padded_to = max(longest, needs.longest_validation)  # evaluation takes as many rows at once
-    fitting = rows * padded_to
-    if not spec.is_custom:
-        fitting = _largest(longest, fitting, lambda load: has_room(checkpointing, resident, load))
-    if train.micro_batch_size != "auto":
-        most_rows = train.micro_batch_size if packs else most_rows
-    elif packs:
-        most_rows = rows
-    else:
-        most_rows = math.ceil(share / math.ceil(share / max(1, fitting // padded_to)))
-    spec = settled(checkpointing, resident)
-    return spec.but(train=spec.train.but(micro_batch_size=most_rows)), fitting if packs else None
-
-
-def least_memory(spec: Spec, needs: Needs, machine: Machine) -> Memory:
-    """What the job needs with every "auto" at its tightest. Settings that the spec gives stay as they are."""
-    train = spec.train
-    if train.gradient_checkpointing == "auto":
-        train = train.but(gradient_checkpointing=needs.activations.checkpointed is not None and not spec.is_custom)
-    # Packed rows are also held to a number of tokens, which is always ours to choose.
-    rows = 1 if train.micro_batch_size == "auto" or train.packing is True else train.micro_batch_size
-    zero = spec.zero.but(resident=resident_share(spec, needs.kept, spare=0))
-    tightest = spec.but(train=train.but(micro_batch_size=rows), zero=zero)
-    return estimated(tightest, needs, machine, needs.load(tightest, rows), needs.validation_micro_batch(tightest, None))
-
-
-def _largest(least: int, most: int, holds: Callable[[int], bool]) -> int:
-    """`least` if it holds for none."""
-    return least + bisect.bisect(range(least + 1, most + 1), False, key=lambda value: not holds(value))
+ENOUGH_TOKENS = 4096  # for a micro-batch's arithmetic to outweigh its fixed costs
 
 
 @dataclass(frozen=True)
 class Plan:
+    """How a job will run."""
+
     spec: Spec  # with no "auto"
     sizes: Sizes
     steps: int
     steps_per_epoch: int
     rows_per_step: int
-    most_tokens: int | None = None  # in a micro-batch, where its rows are joined
+    most_tokens: int | None = None  # in a micro-batch, where its sequences are packed
     memory: Memory | None = None  # None for a script
     least_memory: Memory | None = None  # with every "auto" at its tightest
 
@@ -97,7 +39,7 @@ class Plan:
 
     @property
     def micro_batch_size(self) -> int:
-        """Of an even split. Joined rows are dealt by their tokens, so a rank may get more."""
+        """The rows of a micro-batch in an even split. Packed rows are balanced by tokens, so a rank may get more."""
         return min(int(self.spec.train.micro_batch_size), math.ceil(self.rows_per_step / self.ranks))
 
     @property
@@ -107,27 +49,97 @@ class Plan:
 
     @property
     def checkpoint_bytes(self) -> int:
-        return self.sizes.trainable * 4 * state_copies(self.spec)
+        return self.sizes.trainable * FP32 * state_copies(self.spec)
 
     def samplings_after(self, step: int) -> int:
         return 1 + math.ceil((self.steps - step) / self.spec.eval.every) if self.spec.eval.prompts else 0
 
 
-def make_plan(task: Task, machine: Machine) -> Plan:
+def make_plan(task: Task, machine: Machine) -> Plan:  # COMPAT
     return plan_for(task.spec, Needs.of(task), machine)
 
 
-def plan_for(spec: Spec, needs: Needs, machine: Machine) -> Plan:
-    """`spec` may differ from that of the task in whatever does not change its models or its data."""
-    train = spec.train
-    steps_per_epoch = math.ceil(needs.examples / train.batch_size)
-    steps = steps_of(train, needs.examples)
-    if steps == 1 and train.warmup_steps:
+def plan_for(spec: Spec, workload: Needs, machine: Machine) -> Plan:
+    """Plans a job. `spec` may differ from that of the task in whatever does not change its models or its data."""
+    steps = steps_of(spec.train, workload.examples)
+    if steps == 1 and spec.train.warmup_steps:
         raise UsageError("the run's only step would have a learning rate of 0. Remove it.", "train.warmup_steps")
 
-    least = least_memory(spec, needs, machine)
-    spec, most_tokens = fitted(spec, needs, machine)
-    loads = needs.micro_batch(spec, most_tokens), needs.validation_micro_batch(spec, most_tokens)
-    memory = estimated(spec, needs, machine, *loads)
-    least = min(least, memory, key=lambda estimate: estimate.peak)
-    return Plan(spec, needs.sizes, steps, steps_per_epoch, needs.rows_per_step(spec), most_tokens, memory, least)
+    least = _least_memory(spec, workload, machine)
+    spec, most_tokens = _settle_auto(spec, workload, machine)
+    tokens = workload.micro_batch_tokens(spec, most_tokens)
+    memory = estimate_memory(spec, workload, machine, tokens, workload.validation_tokens(spec, most_tokens))
+    return Plan(
+        spec,
+        workload.sizes,
+        steps,
+        steps_per_epoch=math.ceil(workload.examples / spec.train.batch_size),
+        rows_per_step=workload.rows_per_step(spec),
+        most_tokens=most_tokens,
+        memory=memory,
+        least_memory=min(least, memory, key=lambda estimate: estimate.peak),
+    )
+
+
+def _settle_auto(spec: Spec, workload: Needs, machine: Machine) -> tuple[Spec, int | None]:
+    """The spec with no "auto", and the most tokens in a micro-batch where sequences are packed."""
+    train = spec.train
+    packs = train.packing is True
+    rows = workload.rows_per_step(spec)
+    share = math.ceil(rows / spec.launch.ranks)
+    most_rows = share if train.micro_batch_size == "auto" else min(share, train.micro_batch_size)
+    wanted = workload.expected_tokens(spec, most_rows)
+    if packs:
+        wanted = min(wanted, max(workload.longest, ENOUGH_TOKENS))
+    margin = spec.modality.gpu_activation_margin if spec.launch.device == "cuda" else 1
+
+    def settled(checkpointing: bool, resident: bool | float) -> Spec:
+        return spec.but(train=train.but(gradient_checkpointing=checkpointing), zero=spec.zero.but(resident=resident))
+
+    def has_room(checkpointing: bool, resident: bool | float, tokens: int) -> bool:
+        memory = estimate_memory(settled(checkpointing, resident), workload, machine, math.ceil(tokens * margin))
+        return memory.in_a_pass <= FILL * memory.room and memory.peak <= max(FILL * memory.room, unavoidable)
+
+    least, most = (resident_share(spec, workload.kept_sizes, spare) for spare in (0, math.inf))
+    can_checkpoint = workload.activations.checkpointed is not None
+    # Where another phase is the fullest, such as the one before step 1, slower passes would gain nothing.
+    unavoidable = estimate_memory(settled(can_checkpoint, least), workload, machine, workload.longest).peak + ROUNDING
+
+    checkpointing = train.gradient_checkpointing
+    if checkpointing == "auto":
+        checkpointing = can_checkpoint and not spec.is_custom and not has_room(False, least, wanted)
+    if checkpointing and not can_checkpoint:
+        raise UsageError("this model does not support it. Set it to false.", "train.gradient_checkpointing")
+
+    resident = most
+    if least != most and not has_room(checkpointing, most, wanted):
+        resident = _largest(0, 99, lambda percent: has_room(checkpointing, percent / 100, wanted)) / 100 or False
+
+    padded_to = max(workload.longest, workload.longest_validation)  # Evaluation takes as many rows at once.
+    most_tokens = rows * padded_to
+    if not spec.is_custom:
+        most_tokens = _largest(workload.longest, most_tokens, lambda tokens: has_room(checkpointing, resident, tokens))
+    if packs:
+        most_rows = rows if train.micro_batch_size == "auto" else train.micro_batch_size
+    elif train.micro_batch_size == "auto":
+        most_rows = math.ceil(share / math.ceil(share / max(1, most_tokens // padded_to)))
+    spec = settled(checkpointing, resident)
+    return spec.but(train=spec.train.but(micro_batch_size=most_rows)), most_tokens if packs else None
+
+
+def _least_memory(spec: Spec, workload: Needs, machine: Machine) -> Memory:
+    """What the job needs with every "auto" at its tightest. Settings that the spec gives stay as they are."""
+    train = spec.train
+    if train.gradient_checkpointing == "auto":
+        train = train.but(gradient_checkpointing=workload.activations.checkpointed is not None and not spec.is_custom)
+    # Packed rows are also held to a number of tokens, which is always ours to choose.
+    rows = 1 if train.micro_batch_size == "auto" or train.packing is True else train.micro_batch_size
+    zero = spec.zero.but(resident=resident_share(spec, workload.kept_sizes, spare=0))
+    tightest = spec.but(train=train.but(micro_batch_size=rows), zero=zero)
+    tokens = workload.expected_tokens(tightest, rows)
+    return estimate_memory(tightest, workload, machine, tokens, workload.validation_tokens(tightest, None))
+
+
+def _largest(least: int, most: int, holds: Callable[[int], bool]) -> int:
+    """The largest value up to `most` for which `holds` is true, or `least` if there is none."""
+    return least + bisect.bisect(range(least + 1, most + 1), False, key=lambda value: not holds(value))

@@ -1,7 +1,7 @@
 """The cheapest changes to a spec that make its job fit. Each is proved by planning again."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,6 +16,8 @@ MOST_OF_A_KIND = 3
 
 
 class Change(NamedTuple):
+    """One override that may save memory."""
+
     override: str
     cost: int  # a rank among the changes of its kind; those of a remedy add up
     effect: str
@@ -28,6 +30,8 @@ class Change(NamedTuple):
 
 @dataclass(frozen=True)
 class Remedy:
+    """Changes with which the job fits, and its plan under them."""
+
     changes: tuple[Change, ...]
     plan: Plan
 
@@ -40,20 +44,21 @@ class Remedy:
         return any(change.changes_result for change in self.changes)
 
 
-# Gets the changes to the result, which need the task built anew, and those to the speed. None if they are refused.
+# Plans with the changes to the result, which need the task built anew, and those to the speed. It returns None if
+# they are refused.
 Replan = Callable[[tuple[Change, ...], tuple[Change, ...]], Plan | None]
 
 
 def remedies(given: Spec, plan: Plan, longest: int, replan: Replan) -> list[Remedy]:
-    """`given` is the spec as written. Those that cost only speed come first. None holds a smaller one that will do.
+    """The remedies for `given`, the spec as written. Those that cost only speed come first.
 
-    One that needs no further offloading is listed even so, since that is slow and takes RAM.
+    No remedy holds a smaller one that will do. One that changes the result is listed even where offloading alone would
+    do, since offloading is slow and takes RAM.
     """
-    speed = list(_sets(list(_of_speed(given, plan.spec))))
-    found: list[Remedy] = []
+    speed = _combinations(_changes_to_speed(given, plan.spec))
 
     def fitting(results: tuple[Change, ...], options: Sequence[tuple[Change, ...]]) -> Remedy | None:
-        """With the usual room to spare if it can be had."""
+        """The first option that fits with the usual room to spare, or else the first that fits at all."""
         tight = None
         for changes in options:
             new = replan(results, changes)
@@ -63,34 +68,35 @@ def remedies(given: Spec, plan: Plan, longest: int, replan: Replan) -> list[Reme
                 tight = tight or Remedy(results + changes, new)
         return tight
 
-    for options in ([changes for changes in speed if not _offloads(changes)], list(filter(_offloads, speed))):
-        if not found and (remedy := fitting((), options)):
-            found.append(remedy)
-    if found and not _offloads(found[0].changes):
-        return found
-    options = [changes for changes in speed if not found or _offloads(changes) < _offloads(found[0].changes)]
+    if remedy := fitting((), [changes for changes in speed if not _offload_cost(changes)]):
+        return [remedy]
+    offloading = fitting((), list(filter(_offload_cost, speed)))
+    if offloading:
+        speed = [changes for changes in speed if _offload_cost(changes) < _offload_cost(offloading.changes)]
     of_results: list[Remedy] = []
-    for results in _sets(list(_of_results(plan.spec, longest))):
+    for results in _combinations(_changes_to_result(plan.spec, longest)):
         keys = {change.key for change in results}
-        is_covered = any({own.key for own in one.changes if own.changes_result} <= keys for one in of_results)
-        if results and not is_covered and (remedy := fitting(results, options)):
+        is_covered = any({change.key for change in one.changes if change.changes_result} <= keys for one in of_results)
+        if not results or is_covered:
+            continue
+        if remedy := fitting(results, speed):
             of_results.append(remedy)
         if len(of_results) == MOST_OF_A_KIND:
             break
-    return found + of_results
+    return [offloading, *of_results] if offloading else of_results
 
 
 def changes_for(given: Spec, spec: Spec, longest: int) -> list[Change]:
     """Every single change that might save memory, unproved. `spec` is that of the plan."""
-    return [*_of_speed(given, spec), *_of_results(spec, longest)]
+    return [*_changes_to_speed(given, spec), *_changes_to_result(spec, longest)]
 
 
-def check_longest_row_fits(spec: Spec, needs: Needs, machine: Machine) -> None:
-    """With no `data.max_length`, rows train whole. Where shorter ones would fit and these don't, the user chooses."""
+def check_longest_row_fits(spec: Spec, workload: Needs, machine: Machine) -> None:
+    """Refuses a job that would fit with shorter rows. With no `data.max_length` none is cut, so the user chooses."""
     sequences = spec.task_row.sequences
-    longest = needs.longest // sequences
+    longest = workload.longest // sequences
     for length in _lengths_below(longest):
-        memory = plan_for(spec, needs.cut_to(sequences * length), machine).memory
+        memory = plan_for(spec, workload.cut_to(sequences * length), machine).memory
         if memory and memory.room and memory.fits and memory.peak <= FILL * memory.room:
             raise UsageError(
                 f"the longest sequence has {longest:,} tokens, and with it this job would not fit in memory. "
@@ -101,13 +107,15 @@ def check_longest_row_fits(spec: Spec, needs: Needs, machine: Machine) -> None:
 
 
 def _lengths_below(longest: int) -> list[int]:
-    """Powers of two, the greatest first."""
+    """The powers of two below `longest` that are worth trying, the greatest first."""
     lengths = [1 << power for power in reversed(range((longest - 1).bit_length()))]
     return [length for length in lengths if length >= SHORTEST["data.max_length"]]
 
 
-def _of_speed(given: Spec, spec: Spec) -> Iterator[Change]:
-    train, zero, on_gpus = given.train, given.zero, spec.launch.device == "cuda"
+def _changes_to_speed(given: Spec, spec: Spec) -> Iterator[Change]:
+    train = given.train
+    zero = given.zero
+    on_gpus = spec.launch.device == "cuda"
     if on_gpus and given.launch.processes != "auto":
         yield Change("launch.processes=auto", 1, "every GPU takes a share")
     if not on_gpus and int(spec.launch.processes) > 1:
@@ -126,7 +134,7 @@ def _of_speed(given: Spec, spec: Spec) -> Iterator[Change]:
         yield Change("zero.offload=all", 20, "weights and optimizer wait in RAM")
 
 
-def _of_results(spec: Spec, longest: int) -> Iterator[Change]:
+def _changes_to_result(spec: Spec, longest: int) -> Iterator[Change]:
     if spec.launch.device == "cuda" and spec.train.precision == "fp32":
         yield Change("train.precision=auto", 1, "16-bit arithmetic", True)
     if spec.is_pipeline and not spec.data.cache:
@@ -135,25 +143,22 @@ def _of_results(spec: Spec, longest: int) -> Iterator[Change]:
         yield Change("lora.rank=16", 2, "a LoRA, not every weight", True)
     if spec.is_language_model and not spec.model.quantize:
         yield Change("model.quantize=nf4", 3, "frozen weights in 4 bits", True)
-    if spec.is_custom:
-        return
     if spec.is_language_model:
-        key, effect = "data.max_length", "longer rows are split or cut"
-        sizes = _lengths_below(longest)
-    else:
-        key, effect = "data.resolution", "smaller images"
-        sizes = [(spec.data.resolution or 0) * quarters // 256 * 64 for quarters in (3, 2)]
-    yield from (
-        Change(f"{key}={size}", 6 + step, effect, True) for step, size in enumerate(sizes) if size >= SHORTEST[key]
-    )
+        for step, length in enumerate(_lengths_below(longest)):
+            yield Change(f"data.max_length={length}", 6 + step, "longer rows are split or cut", True)
+    if spec.is_pipeline:
+        for step, quarters in enumerate((3, 2)):
+            side = (spec.data.resolution or 0) * quarters // 256 * 64
+            if side >= SHORTEST["data.resolution"]:
+                yield Change(f"data.resolution={side}", 6 + step, "smaller images", True)
 
 
-def _sets(changes: list[Change]) -> Iterator[tuple[Change, ...]]:
+def _combinations(changes: Iterable[Change]) -> list[tuple[Change, ...]]:
     """Every combination with each key at most once, cheapest first."""
     by_key = [[None, *group] for _, group in itertools.groupby(changes, key=lambda change: change.key)]
     sets = (tuple(filter(None, chosen)) for chosen in itertools.product(*by_key))
-    return iter(sorted(sets, key=lambda chosen: sum(change.cost for change in chosen)))
+    return sorted(sets, key=lambda chosen: sum(change.cost for change in chosen))
 
 
-def _offloads(changes: tuple[Change, ...]) -> int:
+def _offload_cost(changes: tuple[Change, ...]) -> int:
     return sum(change.cost for change in changes if change.key == "zero.offload")
