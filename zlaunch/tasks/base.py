@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 import torch
 
 from zlaunch.api import Batch, Runner, Sample
-from zlaunch.data.batches import Examples
+from zlaunch.data.batches import Examples, RowIndices
 from zlaunch.export.result import Exporter
 from zlaunch.models.component import Component, trains
 from zlaunch.models.trace import Trace
@@ -145,6 +145,7 @@ class Task(ABC):
 
     measures: tuple[str, ...] = ()  # the keys of `Batch.measured`, whose means go to metrics.jsonl
     checks_calls = False  # whether to prove, at a small cost, that all ranks call the same modules
+    allows_dry_run = True  # whether the heaviest micro-batches may be tried on a GPU before step 1
 
     @abstractmethod
     def enable_checkpointing(self) -> None:
@@ -160,6 +161,10 @@ class Task(ABC):
     def total_loss(self, batch: Batch, device: torch.device) -> torch.Tensor:
         """What the loop calls: `loss`, plus any auxiliary loss that a base class adds for all of its tasks."""
         return self.loss(batch, device)
+
+    def step_counts(self, rows: RowIndices) -> dict[str, int]:
+        """What metrics.jsonl counts of a step, beside its targets and rows."""
+        return {"processed_tokens": int(self.examples.sizes[rows].sum())} if self.unit == "tokens" else {}
 
     @abstractmethod
     def sample(self, prompts: list[str], runner: Runner) -> Sequence[Sample]:

@@ -30,6 +30,7 @@ class WrappedCustomTask(Task):
     """It holds the user's task and does not inherit from it, so no method of theirs can replace one of `Task`'s."""
 
     checks_calls = True
+    allows_dry_run = False  # Its sizes are not known, and an extra call might change the user's state.
 
     @classmethod
     def prepare(cls, spec: Spec, progress: Progress, sampled: bool = False) -> Inputs:
