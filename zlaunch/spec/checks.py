@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 
+from zlaunch.compat.versions import install_command
 from zlaunch.registry import EVERY_LINEAR_LAYER
 from zlaunch.spec import paths
 from zlaunch.spec.document import Key
@@ -121,7 +122,7 @@ def _clashes(spec: Spec) -> Problems:
             "quantized weights can't train, so `model.quantize` needs a `lora` section. Add one.",
         )
     if spec.model.quantize and not find_spec("bitsandbytes"):
-        yield ("model", "quantize"), "`model.quantize` needs bitsandbytes. Run pip install bitsandbytes."
+        yield ("model", "quantize"), f"`model.quantize` needs bitsandbytes. Run {install_command('bitsandbytes')}"
     if spec.lora and EVERY_LINEAR_LAYER in spec.lora.targets and len(spec.lora.targets) > 1:
         yield ("lora", "targets"), f"`lora.targets` takes {EVERY_LINEAR_LAYER} or names of layers, not both."
     if spec.lora and (both := set(spec.lora.targets) & set(spec.lora.also_train)):

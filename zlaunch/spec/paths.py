@@ -9,6 +9,7 @@ DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xls
 COMPRESSION_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz", ".lzma", ".lz4", ".zip")
 CHECKPOINT_SUFFIXES = (".safetensors", ".ckpt")
 VARIABLE = re.compile(r"(?<!\s)\$(?:([A-Za-z_]\w*)|\{([A-Za-z_]\w*)\})", re.ASCII)
+HUB_SNAPSHOT = re.compile(r"/models--(?P<repo>[^/]+)/snapshots/(?P<commit>[^/]+)(?P<subfolder>/.+)?$")
 
 
 def expand_home(place: str) -> str:
@@ -39,6 +40,12 @@ def is_hub_id(place: str) -> bool:
     spelt_so = re.fullmatch(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", place, re.ASCII)
     is_file_name = place.lower().endswith(DATA_SUFFIXES + COMPRESSION_SUFFIXES + CHECKPOINT_SUFFIXES)
     return bool(spelt_so) and not is_file_name and not exists(place)
+
+
+def hub_commit(place: str, folder: Path) -> str | None:
+    """The commit that `folder` holds of the model at `place`. None unless `place` is a hub id."""
+    found = HUB_SNAPSHOT.search(str(folder))
+    return found["commit"] if found and is_hub_id(place) else None
 
 
 def uncompressed(path: Path) -> Path:
