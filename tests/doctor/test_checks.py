@@ -13,11 +13,11 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
 from zlaunch.doctor import full, jobs, kernels
 from zlaunch.doctor.full import Trained
-from zlaunch.doctor.hardware import Usage
 from zlaunch.doctor.job_files import write_job
+from zlaunch.doctor.rank import Usage
 from zlaunch.plan.hardware import Machine
 from zlaunch.plan.memory import PROCESS, Memory
-from zlaunch.tasks.language import kernels as packing
+from zlaunch.tasks.language import kernels as language_kernels
 from zlaunch.tasks.language import loss
 from zlaunch.tasks.language.kernels import RowMasks
 
@@ -37,21 +37,21 @@ def checked(name, job):
 
 
 def rows_that_leak(monkeypatch):
-    joined = packing.packed_inputs
+    stock = language_kernels.packed_inputs
     monkeypatch.setattr(
-        packing, "packed_inputs", lambda model, rows, on: joined(model, [rows[0] + rows[1], *rows[2:]], on)
+        language_kernels, "packed_inputs", lambda model, rows, on: stock(model, [rows[0] + rows[1], *rows[2:]], on)
     )
 
 
 def window_too_wide(monkeypatch):
-    joined = packing.packed_inputs
+    stock = language_kernels.packed_inputs
 
     def widened(model, *rest):
         if isinstance(model, modeling_mistral.MistralForCausalLM):
             model.config.sliding_window += 1
-        return joined(model, *rest)
+        return stock(model, *rest)
 
-    monkeypatch.setattr(packing, "packed_inputs", widened)
+    monkeypatch.setattr(language_kernels, "packed_inputs", widened)
 
 
 def gradient_too_small(monkeypatch):
@@ -105,10 +105,10 @@ def scales_of_other_blocks(monkeypatch):
 def test_a_wrong_kernel_fails_even_within_the_limits_of_bf16(job, monkeypatch, name, plant):
     """test_full.py shows that the right ones pass."""
     plant(monkeypatch)
-    finding = checked(name, replace(job, precision="bf16"))
+    result = checked(name, replace(job, precision="bf16"))
 
-    assert (finding.verdict, finding.fix) == ("FAIL", kernels.KERNELS[name].fix)
-    assert max(figure.value for figure in finding.figures) > kernels.LIMITS["bf16"]
+    assert (result.verdict, result.fix) == ("FAIL", kernels.KERNELS[name].fix)
+    assert max(figure.value for figure in result.figures) > kernels.LIMITS["bf16"]
 
 
 def test_a_wrong_liger_kernel_fails(job, monkeypatch):
@@ -124,9 +124,9 @@ def test_a_wrong_liger_kernel_fails(job, monkeypatch):
 @pytest.mark.parametrize("wrong", [0.2, math.inf])
 def test_one_wrong_gpu_of_eight_is_named(wrong):
     answers = [[["bf16", wrong if rank == 5 else 0.002, 0.01, ""]] for rank in range(8)]
-    finding = full.kernel("Matmul", answers)
+    result = full.kernel("Matmul", answers)
 
-    assert (finding.verdict, "on rank 5" in finding.text) == ("FAIL", True)
+    assert (result.verdict, "on rank 5" in result.text) == ("FAIL", True)
 
 
 def finished(job, update, metrics=STEPS, resumed_from=jobs.CHECKPOINT_STEP):
@@ -155,9 +155,9 @@ def test_parity_and_resume_fail_on_any_difference(job, update, last_step, failin
     reference = Trained.by_zlaunch(finished(replace(job, name="reference"), 1e-3))
     finished(job, update, [*STEPS[:3], STEPS[3] | last_step])
 
-    for finding in (full.parity("Parity", job, reference), full.resume(job, reference)):
-        assert [figure.name for figure in finding.figures if not figure.holds] == failing
-        assert finding.verdict == ("FAIL" if failing else "ok")
+    for result in (full.parity("Parity", job, reference), full.resume(job, reference)):
+        assert [figure.name for figure in result.figures if not figure.holds] == failing
+        assert result.verdict == ("FAIL" if failing else "ok")
 
 
 def test_a_run_that_started_again_has_not_resumed(job):
@@ -190,13 +190,14 @@ def test_speed_leaves_the_warm_up_out(job):
     ],
 )
 def test_a_plan_below_any_peak_fails(job, over, failing):
-    rank, host = {"weights": 10 * GB, "runtime": GB}, {"optimizer": 20 * GB, "runtime": PROCESS}
+    rank = {"weights": 10 * GB, "runtime": GB}
+    host = {"optimizer": 20 * GB, "runtime": PROCESS}
     plan = Memory(rank, host, room=80 * GB, host_room=None, on_gpus=True, knows_activations=True, load=1)
     fitting = Usage(peak=10.5 * GB, host=9 * GB, allocated=9 * GB)
-    finding = full.memory(replace(job, device="cuda", offload=True), plan, [fitting, fitting._replace(**over)])
+    result = full.memory(replace(job, device="cuda", offload=True), plan, [fitting, fitting._replace(**over)])
 
-    assert [figure.name for figure in finding.figures if not figure.holds] == failing
-    assert finding.verdict == ("FAIL" if failing else "ok")
+    assert [figure.name for figure in result.figures if not figure.holds] == failing
+    assert result.verdict == ("FAIL" if failing else "ok")
 
 
 @pytest.mark.parametrize(

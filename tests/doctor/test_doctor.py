@@ -51,7 +51,7 @@ def test_an_all_reduce_that_gives_a_wrong_sum_fails(tmp_path, monkeypatch):
     assert "got a wrong sum" in done.stdout
 
 
-def test_a_torch_that_does_not_import_is_a_finding(tmp_path, monkeypatch):
+def test_a_torch_that_does_not_import_is_reported(tmp_path, monkeypatch):
     (tmp_path / "torch.py").write_text("raise OSError('libcudnn.so.9: cannot open shared object file')")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
     done = jobs.zlaunch("doctor")
@@ -77,17 +77,17 @@ def test_the_toolkit_must_be_of_torchs_cuda(tmp_path, release, verdict):
 
 
 def test_a_rented_gpu_that_torch_cannot_use_fails():
-    finding = hardware.gpus(replace(NO_GPU, unseen_gpu="Update the driver."))
+    result = hardware.gpus(replace(NO_GPU, unseen_gpu="Update the driver."))
 
     assert hardware.gpus(NO_GPU).verdict == "note"
-    assert (finding.verdict, finding.fix) == ("FAIL", "Update the driver.")
+    assert (result.verdict, result.fix) == ("FAIL", "Update the driver.")
 
 
 def test_dockers_default_shared_memory_and_a_small_disk_get_a_fix(monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=64 << 20))
 
     assert "--shm-size" in hardware.shared_memory(NO_GPU).fix
-    assert {finding.verdict for finding in hardware.disks()} == {"note"}
+    assert {result.verdict for result in hardware.disks()} == {"note"}
 
 
 @pytest.mark.gpu

@@ -99,11 +99,12 @@ def _faults_in_training():
     from zlaunch.tensors.checkpoint import Checkpoint
     from zlaunch.zero.engine import Engine
 
-    read, step = Checkpoint.read, Engine.step
-    Checkpoint.read = lambda own, kind, *rest: read(own, kind, *rest) * (0 if kind == "exp_avg" else 1)
-    Engine.step = lambda own, losses, rate: step(own, losses, 1.1 * rate)
+    read = Checkpoint.read
+    step = Engine.step
+    Checkpoint.read = lambda self, kind, *rest: read(self, kind, *rest) * (0 if kind == "exp_avg" else 1)
+    Engine.step = lambda self, losses, rate: step(self, losses, 1.1 * rate)
     memory.PROCESS = 0
-    jobs.FOR_A_CPU = jobs.SMALL
+    jobs.CPU_SHAPE = jobs.SMALL
 
 
 @pytest.mark.sweep
@@ -124,7 +125,7 @@ def _missing_library(job, _device):
 def _three_checks_crash():
     for name, check in (("Attention", _missing_library), ("Liger", lambda *_: os.kill(os.getpid(), signal.SIGKILL))):
         kernels.KERNELS[name] = kernels.KERNELS[name]._replace(check=check)
-    jobs.FOR_A_CPU = jobs.SMALL
+    jobs.CPU_SHAPE = jobs.SMALL
     command.compiler = lambda: 1 / 0
 
 

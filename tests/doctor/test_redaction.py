@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import zlaunch
-from zlaunch.doctor.findings import CheckResult, redacted, report
+from zlaunch.doctor.results import CheckResult, redacted, report
 
 
 @pytest.fixture(autouse=True)
@@ -52,10 +52,8 @@ def test_the_rest_is_kept(text):
 
 
 def test_every_text_of_a_finding_is_redacted():
-    finding = CheckResult(
-        "Parity", "failed in /srv/acme/a", "FAIL", "See /srv/acme/b", log="ada on node-7: /srv/acme/c"
-    )
-    written = report([finding], "1 check failed.", 1)
+    result = CheckResult("Parity", "failed in /srv/acme/a", "FAIL", "See /srv/acme/b", log="ada on node-7: /srv/acme/c")
+    written = report([result], "1 check failed.", 1)
 
     assert [word for word in ("acme", "ada ", "node-7") if word in written] == []
     assert "<user> on <host>: <path>" in written

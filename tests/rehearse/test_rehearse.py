@@ -18,8 +18,8 @@ from zlaunch.cache import cache_folder
 from zlaunch.commands import rehearse
 from zlaunch.errors import UsageError, ZlaunchError
 from zlaunch.models.side_files import amend_config
+from zlaunch.rehearse import scratch_folder
 from zlaunch.rehearse.job import rehearse_job
-from zlaunch.rehearse.scratch import scratch_folder
 from zlaunch.spec import SpecFile
 from zlaunch.tensors.checkpoint import Checkpoint
 from zlaunch.training.loop import train_rank
@@ -37,7 +37,7 @@ def scratch(tmp_path, monkeypatch):
 
 
 def rehearsed(spec, *overrides, work=None, launch=None):
-    """What it shows, on one line."""
+    """Rehearses a spec, and returns the screen's text on one line."""
     with scratch_folder() as folder:
         launch = launch or partial(jobs.fork_ranks, work)
         rehearse_job(SpecFile(spec, overrides), folder, Screen(out := io.StringIO()), launch)
@@ -72,7 +72,7 @@ def test_the_command_rehearses_a_gpu_job_of_a_7b_model_and_leaves_nothing(tmp_pa
 
     assert (done.returncode, done.stderr) == (0, "")
     for expected in [
-        "(6 rows and 1 held out)", "3 steps on 2 CPU ranks under ZeRO-3, with the validation loss and samples",
+        "(6 rows, and 1 for validation)", "3 steps on 2 CPU ranks under ZeRO-3, with the validation loss and samples",
         "from the checkpoint of step 2", "the merged model with the stock loader: it answers", "bf16: it ran in fp32",
         "Liger's kernels", "8 ranks on a machine", "lora.targets=layers.0.mlp.down_proj,q_proj", "train.batch_size=4",
         "The rehearsal passed",
@@ -91,12 +91,13 @@ def test_dpo_of_a_mixture_of_experts_in_full(tmp_path, rows):
     )  # fmt: skip
     out = rehearsed(spec)
 
-    assert "to the weights of the unbroken run" in out
+    assert "to the weights of the uninterrupted run" in out
     assert "Samples, since there are no eval.prompts" in out
 
 
 def test_a_quantized_vision_language_model_sees_the_rows_images(tmp_path):
-    base, (data, _) = vision.save_model(tmp_path / "base", "llava"), vision.save_rows(tmp_path)
+    base = vision.save_model(tmp_path / "base", "llava")
+    data, _ = vision.save_rows(tmp_path)
     (base / "model.safetensors").unlink()
     config = json.loads((base / "config.json").read_text())
     config["text_config"] |= {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32}
@@ -110,7 +111,7 @@ def test_a_quantized_vision_language_model_sees_the_rows_images(tmp_path):
     assert "Checkpoints and resuming, since checkpoint.every is never" in out
 
 
-@pytest.mark.parametrize("overrides", [["checkpoint.every=never"], sweep([])], ids=["unbroken", "resumed"])
+@pytest.mark.parametrize("overrides", [["checkpoint.every=never"], sweep([])], ids=["uninterrupted", "resumed"])
 def test_dreambooth_draws_its_class_images_outside_the_cache(tmp_path, images, overrides):
     data = {"resolution": 512, "prior": {"prompt": "a fox", "count": 200}, "eval": 0.2}
     train = ADAM | {"components": ["unet", "text_encoder"], "batch_size": 1}
@@ -127,7 +128,8 @@ def test_dreambooth_draws_its_class_images_outside_the_cache(tmp_path, images, o
 
 def test_the_miniature_gets_the_longest_row_and_one_of_each_layout(tmp_path, llama):
     rows = tiny.rows(300)
-    rows[123], rows[250] = {"prompt": "a" * 500, "completion": "b"}, {"text": "plain " * 40}
+    rows[123] = {"prompt": "a" * 500, "completion": "b"}
+    rows[250] = {"text": "plain " * 40}
     spec = jobs.write_spec(tmp_path, llama, tiny.save_rows(tmp_path / "rows.jsonl", rows), data_keys={"eval": 0.5})
     _, data = miniature(spec)
 
@@ -139,14 +141,12 @@ def test_the_miniature_gets_the_longest_row_and_one_of_each_layout(tmp_path, lla
 
 
 def test_the_miniature_gets_the_extreme_images_and_late_targets(tmp_path):
-    listed = pipelines.save_images(tmp_path / "own", [(20, 20)] * 20 + [(60, 20), (20, 60)])
+    listed = pipelines.save_images(tmp_path / "instance", [(20, 20)] * 20 + [(60, 20), (20, 60)])
     pipelines.save_images(tmp_path / "class", [(20, 20)] * 5, seed=100)
     data = {"resolution": 1024, "prior": {"path": str(tmp_path / "class")}}
-    base, lora = (
-        full_size.save_pipeline(tmp_path / "base", "flux"),
-        {"targets": "single_transformer_blocks.37.proj_out"},
-    )
-    spec, data = miniature(pipelines.write_spec(tmp_path, base, tmp_path / "own", data_keys=data, lora=lora))
+    base = full_size.save_pipeline(tmp_path / "base", "flux")
+    lora = {"targets": "single_transformer_blocks.37.proj_out"}
+    spec, data = miniature(pipelines.write_spec(tmp_path, base, tmp_path / "instance", data_keys=data, lora=lora))
 
     assert spec["lora"]["targets"] == ["single_transformer_blocks.0.proj_out"]
     assert [row["text"] for row in data["train"][:2]] == [[listed[20][1]], [listed[21][1]]]
@@ -166,7 +166,7 @@ def test_the_adapter_of_lora_init_is_checked_and_gives_its_shape(tmp_path, llama
 
 
 @pytest.mark.parametrize("is_finished", [False, True])
-def test_lora_init_may_be_an_earlier_run(tmp_path, monkeypatch, is_finished):
+def test_lora_init_may_be_a_stored_run(tmp_path, monkeypatch, is_finished):
     monkeypatch.chdir(shutil.copytree(Path(__file__).parents[1] / "training/format-1/sft", tmp_path / "stored"))
     earlier = yaml.safe_load(Path("run/config/spec.yaml").read_text())["lora"]
     if is_finished:
@@ -176,7 +176,7 @@ def test_lora_init_may_be_an_earlier_run(tmp_path, monkeypatch, is_finished):
     assert (lora["rank"], lora["alpha"], lora["targets"]) == (earlier["rank"], earlier["alpha"], earlier["targets"])
 
 
-def test_a_models_own_code_is_shrunk_only_when_trusted(tmp_path, data):
+def test_remote_code_is_shrunk_only_when_trusted(tmp_path, data):
     spec = jobs.write_spec(tmp_path, remote_code.save_model(tmp_path / "base"), data)
     with pytest.raises(UsageError, match=r"set model\.trust_remote_code: true"):
         rehearsed(spec)
@@ -220,7 +220,7 @@ def test_a_model_that_breaks_when_narrowed_is_not_the_users_fault(tmp_path, scra
 
 def _forgets_the_moments(run):
     read = Checkpoint.read
-    Checkpoint.read = lambda self, kind, *more: read(self, kind, *more) * (kind != "exp_avg")
+    Checkpoint.read = lambda self, kind, *more: read(self, kind, *more) * (0 if kind == "exp_avg" else 1)
     train_rank(run)
 
 
@@ -237,4 +237,4 @@ def test_a_resume_that_loses_state_fails_and_keeps_only_the_logs(tmp_path, scrat
 def test_a_custom_task_is_refused(tmp_path, llama, data):
     (tmp_path / "task.py").touch()
     with pytest.raises(UsageError, match=r"spec.yaml:\d+: `task`: your own code builds"):
-        rehearse(jobs.write_spec(tmp_path, llama, data, task=f"{tmp_path}/task.py:Own"))
+        rehearse(jobs.write_spec(tmp_path, llama, data, task=f"{tmp_path}/task.py:Custom"))

@@ -35,11 +35,12 @@ def test_a_language_model_keeps_its_class_vocabulary_and_kinds_of_layers(tmp_pat
     config = transformers.CONFIG_MAPPING[architecture](**settings)
     model = shrunk(config, tmp_path, try_text)
 
-    real, small = config.get_text_config(), model.config.get_text_config()
+    real = config.get_text_config()
+    small = model.config.get_text_config()
     assert type(model.config) is type(config)
     assert model(torch.tensor([[7, 8, 9]])).logits.shape == (1, 3, real.vocab_size)
     assert model.num_parameters() < 2 * 32 * real.vocab_size + 1e6
-    assert any(name in own for own, _ in model.named_parameters())
+    assert any(name in found for found, _ in model.named_parameters())
     assert set(getattr(small, "layer_types", None) or ()) == set(getattr(real, "layer_types", None) or ())
     assert getattr(small, "tie_word_embeddings", None) == getattr(real, "tie_word_embeddings", None)
 
@@ -83,14 +84,15 @@ def test_names_of_late_layers_go_to_the_first_layer_of_their_kind():
 
 @pytest.mark.parametrize("architecture", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl"])
 def test_a_tower_still_feeds_its_language_model(tmp_path, architecture):
-    """Their processors need torchvision, so the patches are made here."""
+    """These models' processors need torchvision, so the patches are made here."""
     config = transformers.CONFIG_MAPPING[architecture]()
     config.text_config.rope_parameters["mrope_section"] = [16, 24, 24]
-    model, tower = shrunk(config, tmp_path, try_text), config.vision_config
+    model = shrunk(config, tmp_path, try_text)
+    tower = config.vision_config
 
     tokens = torch.tensor([[config.vision_start_token_id, *[config.image_token_id] * 4, 7]])
     inputs = {"image_grid_thw": torch.tensor([[1, 4, 4]]), "mm_token_type_ids": (tokens == config.image_token_id).int()}
     patches = torch.randn(16, 3 * tower.temporal_patch_size * tower.patch_size**2, requires_grad=True)
     model(tokens, pixel_values=patches, **inputs).logits[0, -1, 0].backward()
     assert patches.grad.any()
-    assert all(own.grad is not None for own in model.model.visual.parameters())
+    assert all(weight.grad is not None for weight in model.model.visual.parameters())

@@ -83,7 +83,8 @@ def charts(page):
 def plotted(page, name, line="line c0"):
     """The steps and values of a line, read off the labels of the axes. Good to a thousandth of their lengths."""
     figure = page.one(data_chart=name)
-    svg, is_log = figure.all("svg")[-1], "log scale" in figure.one("h3").text
+    svg = figure.all("svg")[-1]
+    is_log = "log scale" in figure.one("h3").text
     x, y = _points(svg.one("g", class_=line)).T
     across = [(float(text.attributes["x"]), _value(text)) for text in _labels(svg, "xtick")]
     up = [(_points(tick)[0, 1], _value(tick.one("text"))) for tick in svg.all("g", class_="ytick")]

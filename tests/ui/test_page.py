@@ -23,7 +23,6 @@ from zlaunch.errors import Stopped, UsageError, ZlaunchError
 from zlaunch.files import write_json
 from zlaunch.run.events import Summary
 from zlaunch.run.folder import RunFolder
-from zlaunch.run.metrics import Series
 from zlaunch.training.records import RunRecords
 from zlaunch.ui import charts, report
 from zlaunch.ui.screen import Screen
@@ -57,7 +56,8 @@ def add(run, lines):
 @contextmanager
 def reporting(run, **values):
     """Yields the screen's text."""
-    out, summary = io.StringIO(), Summary(run)
+    out = io.StringIO()
+    summary = Summary(run)
     with suppress(ZlaunchError, Stopped), report.LiveReport(run, summary, Screen(out)), summary:
         summary.update(ranks=2, device="cpu", parameters=10, trainable_parameters=5, **values)
         yield out
@@ -79,7 +79,8 @@ def test_each_chart_shows_its_numbers(run):
         "reward_margin": steps - 4.5,
     }
     further = [{"seconds": step / 4, "peak_memory_bytes": step * 10**9} for step in range(1, 10)]
-    further[3]["eval_loss"], further[8]["eval_loss"] = 2.5, 1.5
+    further[3]["eval_loss"] = 2.5
+    further[8]["eval_loss"] = 1.5
     add(run, (line(at + 1, **further[at], **{k: v[at] for k, v in columns.items()}) for at in range(9)))
     page = reported(run, eval_loss_before=6.0)
 
@@ -162,7 +163,7 @@ def test_a_long_run_keeps_its_spikes_in_a_small_page(run):
 
 @given(st.lists(st.tuples(st.integers(1, 5000), st.floats(-1e6, 1e6)), min_size=1), st.integers(1, 9))
 def test_a_series_equals_its_points_grouped_afresh(points, at_once):
-    series = Series()
+    series = charts.Series()
     for start in range(0, len(points), at_once):
         series.add(np.array(points[start : start + at_once]))
     groups = {}
@@ -239,7 +240,8 @@ def test_a_stop_does_not_wait_for_slow_charts(run, hurried, monkeypatch):
 
 def test_a_full_disk_costs_one_note_and_leaves_the_last_page_whole(run, hurried, monkeypatch):
     reported(run)
-    before, write = run.report.read_bytes(), Path.write_text
+    before = run.report.read_bytes()
+    write = Path.write_text
 
     def write_half(path, text, *arguments):
         write(path, text[: len(text) // 2] if "report" in path.name else text, *arguments)
@@ -264,9 +266,10 @@ def test_a_scripts_own_report_is_left_alone(run):
     assert "is not zlaunch's" in out.getvalue()
 
 
-def test_a_refused_command_leaves_the_earlier_report(run):
+def test_a_refused_command_leaves_the_stored_report(run):
     reported(run)
-    before, summary = run.report.read_bytes(), Summary(run)
+    before = run.report.read_bytes()
+    summary = Summary(run)
     with pytest.raises(UsageError), report.LiveReport(run, summary, Screen(io.StringIO())), summary:
         summary.update(ranks=2)  # as far as a script comes before its `prepare` refuses
         raise UsageError("It began from other models.")

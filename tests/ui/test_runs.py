@@ -56,7 +56,7 @@ def refresh_often():
 
 
 def test_a_run_is_watched_stopped_and_then_refused(launch, tmp_path, llama, data):
-    validation = {"eval": str(tiny.save_rows(tmp_path / "held.jsonl", tiny.rows(3, seed=1)))}
+    validation = {"eval": str(tiny.save_rows(tmp_path / "validation.jsonl", tiny.rows(3, seed=1)))}
     spec = jobs.write_spec(
         tmp_path, llama, data, ranks=1, data_keys=validation, train={"steps": 100_000}, report_to=["tensorboard"],
         eval={"every": 5, "prompts": ["<b>one"], "max_new_tokens": 3},
@@ -81,8 +81,8 @@ def test_a_run_is_watched_stopped_and_then_refused(launch, tmp_path, llama, data
     assert (job.output / "report.html").read_bytes() == before
 
 
-def test_a_killed_run_goes_on_in_the_same_board_and_its_report_has_all_steps(tmp_path, llama, data):
-    validation = {"eval": str(tiny.save_rows(tmp_path / "held.jsonl", tiny.rows(3, seed=1)))}
+def test_a_killed_run_resumes_in_the_same_board_and_its_report_has_all_steps(tmp_path, llama, data):
+    validation = {"eval": str(tiny.save_rows(tmp_path / "validation.jsonl", tiny.rows(3, seed=1)))}
     spec = jobs.write_spec(
         tmp_path, llama, data, data_keys=validation, train={"steps": 7}, report_to=["tensorboard"],
         checkpoint={"every": 3}, eval={"every": 2, "prompts": ["one"], "max_new_tokens": 3},
@@ -135,7 +135,8 @@ def test_a_script_gets_both(tmp_path):
     (tmp_path / "spec.yaml").write_text(json.dumps(spec))
     done = launchers.zlaunch("run", "spec.yaml", "script.py", cwd=tmp_path)
     assert (done.returncode, done.stderr) == (0, "")
-    job, page = jobs.Job(tmp_path / "run"), pages.read(tmp_path / "run")
+    job = jobs.Job(tmp_path / "run")
+    page = pages.read(tmp_path / "run")
 
     assert_the_board_has_each_step_once(job)
     assert texts(job.output, "samples/1") == [(3, "    > last words\n\n    goodbye")]

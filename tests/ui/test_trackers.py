@@ -27,7 +27,9 @@ def wandb_records(file):
     """The file is a LevelDB log of protobuf records, which only wandb's Go program reads."""
     from wandb.proto.wandb_internal_pb2 import Record
 
-    content, place, record = file.read_bytes(), WANDB_HEADER, b""
+    content = file.read_bytes()
+    place = WANDB_HEADER
+    record = b""
     while place + WANDB_HEADER <= len(content):
         if (left := -place % WANDB_BLOCK) < WANDB_HEADER:
             place += left
@@ -153,10 +155,12 @@ LOSSES = [(step, 1 / step) for step in (1, 2, 3)]
 
 
 @pytest.mark.parametrize("calls", [["search_experiments"], ["log_metrics", "log_params", "log_text"]])
-def test_a_tracker_catches_up_after_an_outage_while_the_run_goes_on(fed, monkeypatch, calls):
+def test_a_tracker_catches_up_after_an_outage_while_the_run_continues(fed, monkeypatch, calls):
     import mlflow
 
-    failures, caught_up, log_metrics = threading.Semaphore(0), threading.Event(), mlflow.log_metrics
+    failures = threading.Semaphore(0)
+    caught_up = threading.Event()
+    log_metrics = mlflow.log_metrics
 
     def fail(*_, **__):
         failures.release()

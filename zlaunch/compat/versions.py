@@ -113,10 +113,6 @@ class Library:
     requirement: Requirement
     version: str | None
 
-    @property
-    def is_in_range(self) -> bool:
-        return self.version is not None and self.requirement.specifier.contains(self.version, prereleases=True)
-
     @cached_property
     def lacks(self) -> list[str]:
         """The private names that are gone from a torch newer than any tested. Other libraries have upper bounds."""
@@ -126,7 +122,8 @@ class Library:
 
     @property
     def is_supported(self) -> bool:
-        return self.is_in_range and not self.lacks
+        is_in_range = self.version is not None and self.requirement.specifier.contains(self.version, prereleases=True)
+        return is_in_range and not self.lacks
 
     @property
     def is_refused(self) -> bool:

@@ -1,1 +1,1 @@
-"""Examines this machine. Each check gives a `Finding`."""
+"""`zlaunch doctor`: checks whether this machine can train. Each check gives a `CheckResult`."""

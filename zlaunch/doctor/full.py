@@ -1,4 +1,4 @@
-"""The work of `zlaunch doctor --full`: real jobs with random weights, each beside its reference."""
+"""`zlaunch doctor --full`: trains real jobs with random weights, and judges each against its reference."""
 
 import json
 import math
@@ -15,36 +15,27 @@ import torch
 from pydantic import TypeAdapter
 from safetensors.torch import load_file
 
-from zlaunch.doctor.findings import CheckResult, Figure, crashed, judged
-from zlaunch.doctor.hardware import Usage
+from zlaunch.doctor.hardware import run_check
 from zlaunch.doctor.job_files import ADAPTER_FILE, MODEL_FILE, write_job
-from zlaunch.doctor.jobs import (
-    CHECKPOINT_STEP,
-    ORDERS,
-    WARM_UP_STEPS,
-    Job,
-    exact_job,
-    measured_jobs,
-    run_check,
-    usual_job,
-)
+from zlaunch.doctor.jobs import CHECKPOINT_STEP, WARM_UP_STEPS, Job, exact_job, measured_jobs, usual_job
 from zlaunch.doctor.kernels import KERNELS, relative_error
 from zlaunch.doctor.plain_loop import Metrics
-from zlaunch.doctor.references import PLAIN_LOOP, Errand, answers
+from zlaunch.doctor.rank import PLAIN_LOOP, Probe, Usage, started_file
+from zlaunch.doctor.results import CheckResult, Figure, crashed, judged
 from zlaunch.errors import ZlaunchError
-from zlaunch.files import write_json
 from zlaunch.job.train import train_unattended
 from zlaunch.plan.hardware import Machine
 from zlaunch.plan.memory import PROCESS, Memory
 from zlaunch.plan.plan import Plan
 from zlaunch.progress import Progress
+from zlaunch.run.events import following
 from zlaunch.run.folder import RunFolder
 from zlaunch.ui.text import plural
 
-# MERGED doctor.comparisons: Turns what was measured into findings: the limits, the methods and the fixes.
-
 
 class Limits(NamedTuple):
+    """The largest relative errors that a training job may have."""
+
     loss: float
     grad_norm: float
     update: float
@@ -52,13 +43,17 @@ class Limits(NamedTuple):
 
 # A GPU's kernels add in no fixed order, and Adam magnifies that in the smallest gradients.
 LIMITS = {"fp32": Limits(1e-4, 1e-3, 1e-2), "fp16": Limits(2e-3, 1e-2, 2e-2), "bf16": Limits(1e-2, 5e-2, 1e-1)}
-WORKSPACES = 128 << 20  # cuBLAS takes its workspaces from torch's allocator, where they look like tensors
-SLOW = 1.5
+WORKSPACES = 128 << 20  # cuBLAS takes its workspaces from torch's allocator, where they look like tensors.
+SLOW = 1.5  # times the plain loop's step
 
 WRONG_RESULTS = "Results on this machine can't be trusted. Start with any kernel that failed, and share the report."
+_ONE_PROCESS_ONLY = re.compile("busy or unavailable")  # CUDA's words, in exclusive mode
+_JOB_FIX = "Real jobs would probably fail in the same way."
 
 
 class Trained(NamedTuple):
+    """What a finished job left: its metrics, and the folder of its weights."""
+
     metrics: Metrics
     result: Path
 
@@ -67,8 +62,157 @@ class Trained(NamedTuple):
         return cls([json.loads(line) for line in job.run.metrics.read_text().splitlines()], job.run.model)
 
 
+class _Answer(NamedTuple):
+    """What came of one probe."""
+
+    values: list[Any]  # each rank's, or none after an error
+    error: ZlaunchError | None
+    run: RunFolder
+
+
+class _NoReference(ZlaunchError):
+    """What a check compares with has failed, and has a result of its own."""
+
+
+class FullCheck:
+    """Runs the checks of `doctor --full` in turn. One that fails stops no other."""
+
+    def __init__(self, machine: Machine, ranks: int, scratch: Path, progress: Progress) -> None:
+        self._machine = machine
+        self._progress = progress
+        self._exact = exact_job(scratch, machine, ranks)
+        self._usual = usual_job(self._exact, machine)
+        self._measured = measured_jobs(self._usual, machine, shutil.disk_usage(scratch).free)
+        self._plain: dict[Job, Metrics] = {}
+        self._plans: dict[Job, Plan] = {}
+
+    def results(self) -> Iterator[CheckResult]:
+        exact = self._exact
+        yield from self._probes()
+        for job in (exact, self._usual):
+            yield from self._checked("Parity", job, partial(self._parity, "Parity", job, job))
+        if self._machine.gpus and exact.ranks == 1:
+            shared = replace(exact, name="shared", ranks=2, shares_a_gpu=True)
+            yield from self._checked("Two ranks", shared, partial(self._parity, "Two ranks", shared, exact))
+        killed = replace(exact, name="killed", is_killed=True)
+        yield from self._checked("Resume", killed, partial(self._resume, killed))
+        for job in self._measured:
+            yield from self._checked("Training", job, partial(self._measure, job))
+            shutil.rmtree(job.folder, ignore_errors=True)  # The next job's export needs the room.
+        if not self._machine.gpus:
+            yield CheckResult("Offload", "it needs a GPU", "skip")
+
+    def _probes(self) -> Iterator[CheckResult]:
+        """Checks the kernels and runs the plain loops, in one launch."""
+        probes = []
+        self._progress.stage("Writing models with random weights")
+        for job in (self._exact, self._usual, *self._measured):
+            try:
+                write_job(job)
+                probes.append(Probe(PLAIN_LOOP, job))
+            except Exception as error:
+                yield crashed("Plain loop", f"writing a {job} failed", error, "See that TMPDIR has room.")
+        # The kernels come last, since they choose attention for the whole process as zlaunch does.
+        probes += [Probe(name, self._measured[0]) for name in KERNELS]
+        for probe, answer in zip(probes, _run_probes(probes, self._progress), strict=True):
+            if answer.error:
+                if probe.name == PLAIN_LOOP:
+                    fix = "That is stock PyTorch, so look to the install, the driver or the GPU."
+                    yield crashed("Plain loop", f"{probe.job} failed", answer.error, fix, answer.run)
+                else:
+                    yield crashed(probe.name, "the check crashed", answer.error, KERNELS[probe.name].fix, answer.run)
+            elif probe.name == PLAIN_LOOP:
+                self._plain[probe.job] = answer.values[0]
+            else:
+                yield kernel(probe.name, answer.values)
+
+    def _checked(self, topic: str, job: Job, check: Callable[[], Iterator[CheckResult]]) -> Iterator[CheckResult]:
+        """Runs a check, and turns whatever goes wrong into its result."""
+        try:
+            yield from check()
+        except _NoReference as missing:
+            yield CheckResult(topic, f"{job}: it ran, and {missing}", "skip")
+        except Exception as error:
+            if job.shares_a_gpu and _ONE_PROCESS_ONLY.search(str(error)):
+                yield CheckResult(topic, "the GPU is in exclusive mode, and takes only one process", "skip")
+            else:
+                yield crashed(topic, f"{job} failed", error, _JOB_FIX, job.run)
+
+    def _parity(self, topic: str, job: Job, plain: Job) -> Iterator[CheckResult]:
+        self._train(job)
+        yield parity(topic, job, Trained(self._plain_metrics(plain), plain.plain_result))
+
+    def _resume(self, job: Job) -> Iterator[CheckResult]:
+        job.folder.mkdir()
+        job.kill_order.touch()
+        try:
+            self._train(job, "To be killed")
+        except ZlaunchError:
+            if job.kill_order.exists():  # It failed by itself.
+                raise
+        else:
+            raise ZlaunchError("The run ended well, although a rank was to be killed.")
+        self._train(job, "Resuming")
+        if self._exact not in self._plans:
+            raise _NoReference("the uninterrupted run to compare it with did not")
+        yield resume(job, Trained.by_zlaunch(self._exact))
+
+    def _measure(self, job: Job) -> Iterator[CheckResult]:
+        planned = self._train(job).memory
+        assert planned
+        usages = [Usage(*json.loads(job.usage_file(rank).read_bytes())) for rank in range(job.ranks)]
+        yield memory(job, planned, usages)
+        plain = self._plain_metrics(job)
+        yield first_steps(job, plain)
+        if not job.offload:
+            yield speed(job, plain)
+
+    def _plain_metrics(self, job: Job) -> Metrics:
+        if job not in self._plain:
+            raise _NoReference("the plain loop to compare it with did not")
+        return self._plain[job]
+
+    def _train(self, job: Job, doing: str = "Training") -> Plan:
+        self._progress.stage(f"{doing}: {job}")
+        write_job(job)
+        machine = Machine.detect()
+        if job.shares_a_gpu:
+            machine = replace(machine, gpus=job.ranks, gpu_memory=machine.gpu_free[0] // job.ranks)
+
+        def launch(_module: str, run: RunFolder, device: str, ranks: int, _log: Progress) -> None:
+            job_json = TypeAdapter(Job).dump_python(job, mode="json")
+            run_check(run, device, ranks, {"work": "train", "job_json": job_json, "gpu_free": machine.gpu_free})
+
+        plan = self._plans[job] = train_unattended(job.spec_file, job.run, job.folder / "log", launch, machine)
+        return plan
+
+
+def _run_probes(probes: list[Probe], progress: Progress) -> Iterator[_Answer]:
+    """Yields an answer for each probe. A CUDA error spoils its process, so after any error new ranks take the rest."""
+    while probes:
+        job = probes[0].job
+        run = RunFolder(job.scratch / f"probes-{len(probes)}")
+        run.logs.mkdir(parents=True)
+        orders = {"work": "probe", "probes_json": TypeAdapter(list[Probe]).dump_python(probes, mode="json")}
+        error = None
+        try:
+            progress.stage("Starting the ranks for the plain loops and the kernels")
+            with following(run.events, lambda event: progress.stage(event["text"])):
+                run_check(run, job.device, job.ranks, orders)
+        except ZlaunchError as raised:
+            error = raised
+        done = 0
+        while len(files := sorted(run.path.glob(f"answer-{done}-*.json"))) == job.ranks:
+            yield _Answer([json.loads(file.read_bytes()) for file in files], None, run)
+            done += 1
+        # Ranks that could not even start would fail in the same way for each.
+        failed = probes[done : done + 1] if started_file(run).exists() else probes
+        yield from (_Answer([], error, run) for _ in failed)
+        probes = probes[done + len(failed) :]
+
+
 def kernel(name: str, answers: list[Any]) -> CheckResult:
-    """`answers` has each rank's figures, or the reason why the kernel is not used."""
+    """Judges a kernel. `answers` has each rank's figures, or the reason why the kernel is not used."""
     if isinstance(answers[0], str):
         return CheckResult(name, answers[0], "skip")
     figures = []
@@ -91,20 +235,21 @@ def parity(topic: str, job: Job, plain: Trained) -> CheckResult:
     return judged(topic, str(job), _differences(job, Trained.by_zlaunch(job), plain), method, WRONG_RESULTS)
 
 
-def resume(job: Job, unbroken: Trained) -> CheckResult:
+def resume(job: Job, uninterrupted: Trained) -> CheckResult:
     subject = f"killed in step {CHECKPOINT_STEP + 1} of {job.steps}"
     fix = "Don't rely on checkpoints here. If TMPDIR is on a network disk, try a local one. Share the report."
-    if (start := json.loads(job.run.summary.read_bytes()).get("resumed_from", 0)) != CHECKPOINT_STEP:
-        return CheckResult("Resume", f"{subject}, it went on from step {start}, not {CHECKPOINT_STEP}", "FAIL", fix)
+    start = json.loads(job.run.summary.read_bytes()).get("resumed_from", 0)
+    if start != CHECKPOINT_STEP:
+        return CheckResult("Resume", f"{subject}, it resumed from step {start}, not {CHECKPOINT_STEP}", "FAIL", fix)
     method = (
         f"A {job}. Its last rank gets SIGKILL during an update, and the same job is started again. "
-        "The reference is the same job, unbroken."
+        "The reference is the same job, uninterrupted."
     )
-    return judged("Resume", subject, _differences(job, Trained.by_zlaunch(job), unbroken), method, fix)
+    return judged("Resume", subject, _differences(job, Trained.by_zlaunch(job), uninterrupted), method, fix)
 
 
 def first_steps(job: Job, plain: Metrics) -> CheckResult:
-    """Two large runs in 16 bits drift apart, so only their start is compared."""
+    """Compares only the start of a large job with the plain loop, since two runs in 16 bits drift apart."""
     metrics = Trained.by_zlaunch(job).metrics
     is_exact = job.precision == "fp32"
     figures = [
@@ -120,10 +265,12 @@ def first_steps(job: Job, plain: Metrics) -> CheckResult:
 
 def memory(job: Job, planned: Memory, usages: Sequence[Usage]) -> CheckResult:
     peak = Figure("a rank's peak", max(usage.peak for usage in usages), planned.peak, "B")
-    figures, ratios = [peak], {"the peak": planned.peak / peak.value}
+    figures = [peak]
+    ratios = {"the peak": planned.peak / peak.value}
     method = "The limit is the plan. A rank's peak is its largest resident size."
     if job.device == "cuda":
-        tensors, allocated = planned.peak - planned.rank["runtime"], max(usage.allocated for usage in usages)
+        tensors = planned.peak - planned.rank["runtime"]
+        allocated = max(usage.allocated for usage in usages)
         ratios["the tensors"] = tensors / allocated
         figures += [
             Figure("its tensors", allocated, tensors + min(WORKSPACES, tensors // 20), "B"),
@@ -182,10 +329,11 @@ def _described(job: Job) -> str:
 
 
 def _differences(job: Job, found: Trained, wanted: Trained) -> list[Figure]:
-    limits, file = LIMITS[job.precision], ADAPTER_FILE if job.lora else MODEL_FILE
+    limits = LIMITS[job.precision]
+    file = ADAPTER_FILE if job.lora else MODEL_FILE
     start = load_file((job.adapter if job.lora else job.model) / file)
-    ours, theirs = load_file(found.result / file), load_file(wanted.result / file)
-    updates = [torch.cat([(end[name] - start[name]).flatten() for name in start]) for end in (ours, theirs)]
+    ends = [load_file(trained.result / file) for trained in (found, wanted)]
+    updates = [torch.cat([(end[name] - start[name]).flatten() for name in start]) for end in ends]
     return [
         _worst("loss", found.metrics, wanted.metrics, limits.loss),
         _worst("grad_norm", found.metrics, wanted.metrics, limits.grad_norm),
@@ -195,131 +343,7 @@ def _differences(job: Job, found: Trained, wanted: Trained) -> list[Figure]:
 
 def _worst(key: str, found: Metrics, wanted: Metrics, limit: float) -> Figure:
     """The error of the worst step. One that overflowed has no value."""
-    errors = [
-        relative_error(
-            *torch.tensor([math.nan if step[key] is None else step[key] for step in pair], dtype=torch.double)
-        )
-        for pair in zip(found, wanted, strict=True)
-    ]
+    steps = zip(found, wanted, strict=True)
+    pairs = [[math.nan if step[key] is None else step[key] for step in pair] for pair in steps]
+    errors = [relative_error(*pair) for pair in torch.tensor(pairs, dtype=torch.double)]
     return Figure(f"error of {key}", max(errors), limit)
-
-
-RANK = "zlaunch.doctor.rank"
-_ONE_PROCESS_ONLY = re.compile("busy or unavailable")  # CUDA's words, in exclusive mode
-_JOB_FIX = "Real jobs would probably fail in the same way."
-
-
-class NoReference(ZlaunchError):
-    """What a check compares with has failed, and has a finding of its own."""
-
-
-class FullCheck:
-    def __init__(self, machine: Machine, ranks: int, scratch: Path, progress: Progress) -> None:
-        self._machine = machine
-        self._progress = progress
-        self._exact = exact_job(scratch, machine, ranks)
-        self._usual = usual_job(self._exact, machine)
-        self._measured = measured_jobs(self._usual, machine, shutil.disk_usage(scratch).free)
-        self._plain: dict[Job, Metrics] = {}
-        self._plans: dict[Job, Plan] = {}
-
-    def findings(self) -> Iterator[CheckResult]:
-        exact, usual = self._exact, self._usual
-        yield from self._references()
-        for job in (exact, usual):
-            yield from self._checked("Parity", job, partial(self._parity, "Parity", job, job))
-        if self._machine.gpus and exact.ranks == 1:
-            shared = replace(exact, name="shared", ranks=2, shares_a_gpu=True)
-            yield from self._checked("Two ranks", shared, partial(self._parity, "Two ranks", shared, exact))
-        killed = replace(exact, name="killed", is_killed=True)
-        yield from self._checked("Resume", killed, partial(self._resume, killed))
-        for job in self._measured:
-            yield from self._checked("Training", job, partial(self._measure, job))
-            shutil.rmtree(job.folder, ignore_errors=True)  # for the next one's export
-        if not self._machine.gpus:
-            yield CheckResult("Offload", "it needs a GPU", "skip")
-
-    def _references(self) -> Iterator[CheckResult]:
-        """The kernels and the plain loops, which share a launch."""
-        errands = []
-        self._progress.stage("Writing models with random weights")
-        for job in (self._exact, self._usual, *self._measured):
-            try:
-                write_job(job)
-                errands.append(Errand(PLAIN_LOOP, job))
-            except Exception as error:
-                yield crashed("Plain loop", f"writing a {job} failed", error, "See that TMPDIR has room.")
-        # Last, since they steer attention for the whole process as zlaunch does.
-        errands += [Errand(name, self._measured[0]) for name in KERNELS]
-        for errand, answer in zip(errands, answers(errands, self._progress), strict=True):
-            if answer.error:
-                if errand.name == PLAIN_LOOP:
-                    fix = "That is stock PyTorch, so look to the install, the driver or the GPU."
-                    yield crashed("Plain loop", f"{errand.job} failed", answer.error, fix, answer.run)
-                else:
-                    yield crashed(errand.name, "the check crashed", answer.error, KERNELS[errand.name].fix, answer.run)
-            elif errand.name == PLAIN_LOOP:
-                self._plain[errand.job] = answer.values[0]
-            else:
-                yield kernel(errand.name, answer.values)
-
-    def _checked(self, topic: str, job: Job, check: Callable[[], Iterator[CheckResult]]) -> Iterator[CheckResult]:
-        """Whatever goes wrong in a check becomes its finding."""
-        try:
-            yield from check()
-        except NoReference as missing:
-            yield CheckResult(topic, f"{job}: it ran, and {missing}", "skip")
-        except Exception as error:
-            if job.shares_a_gpu and _ONE_PROCESS_ONLY.search(str(error)):
-                yield CheckResult(topic, "the GPU is in exclusive mode, and takes only one process", "skip")
-            else:
-                yield crashed(topic, f"{job} failed", error, _JOB_FIX, job.run)
-
-    def _parity(self, topic: str, job: Job, plain: Job) -> Iterator[CheckResult]:
-        self._train(job)
-        yield parity(topic, job, Trained(self._plain_metrics(plain), plain.plain_result))
-
-    def _resume(self, job: Job) -> Iterator[CheckResult]:
-        job.folder.mkdir()
-        job.kill_order.touch()
-        try:
-            self._train(job, "To be killed")
-        except ZlaunchError:
-            if job.kill_order.exists():  # it failed by itself
-                raise
-        else:
-            raise ZlaunchError("The run ended well, although a rank was to be killed.")
-        self._train(job, "Resuming")
-        if self._exact not in self._plans:
-            raise NoReference("the unbroken run to compare it with did not")
-        yield resume(job, Trained.by_zlaunch(self._exact))
-
-    def _measure(self, job: Job) -> Iterator[CheckResult]:
-        planned = self._train(job).memory
-        assert planned
-        usages = [Usage(*json.loads(job.usage_file(rank).read_bytes())) for rank in range(job.ranks)]
-        yield memory(job, planned, usages)
-        plain = self._plain_metrics(job)
-        yield first_steps(job, plain)
-        if not job.offload:
-            yield speed(job, plain)
-
-    def _plain_metrics(self, job: Job) -> Metrics:
-        if job not in self._plain:
-            raise NoReference("the plain loop to compare it with did not")
-        return self._plain[job]
-
-    def _train(self, job: Job, doing: str = "Training") -> Plan:
-        self._progress.stage(f"{doing}: {job}")
-        write_job(job)
-        machine = Machine.detect()
-        if job.shares_a_gpu:
-            machine = replace(machine, gpus=job.ranks, gpu_memory=machine.gpu_free[0] // job.ranks)
-
-        def launch(_module: str, run: RunFolder, device: str, ranks: int, _log: Progress) -> None:
-            orders = {"job": TypeAdapter(Job).dump_python(job, mode="json"), "free": machine.gpu_free}
-            write_json(job.folder / ORDERS, orders)
-            run_check(RANK, run, device, ranks)
-
-        plan = self._plans[job] = train_unattended(job.spec_file, job.run, job.folder / "log", launch, machine)
-        return plan

@@ -14,11 +14,12 @@ from zlaunch.doctor.jobs import EOS, LORA_RANK, WORDS, Job, Shape
 from zlaunch.tensors.stream import PRECISIONS, TensorInfo
 from zlaunch.tensors.writer import write_tensors
 
-MODEL_FILE, ADAPTER_FILE = "model.safetensors", "adapter_model.safetensors"
+MODEL_FILE = "model.safetensors"
+ADAPTER_FILE = "adapter_model.safetensors"
 
 
 def write_job(job: Job) -> None:
-    """Jobs of one shape share their model."""
+    """Writes the files that a job lacks. Jobs of one shape share their model."""
     if not (job.model / "config.json").exists():
         _write_model(job.shape, PRECISIONS[job.stored_precision], job.model)
     if job.lora and not (job.adapter / "adapter_config.json").exists():
@@ -46,7 +47,7 @@ def config_of(shape: Shape, architecture: str = "llama", **settings: Any) -> Any
 
 
 def exact_in_16_bits(values: torch.Tensor) -> torch.Tensor:
-    """Rounded so that bf16, fp16 and fp32 all hold the same values."""
+    """Rounds values so that bf16, fp16 and fp32 all hold them exactly."""
     return values.bfloat16().half().float()
 
 
@@ -80,7 +81,7 @@ def _tensor_shapes(shape: Shape) -> dict[str, tuple[int, ...]]:
 
 
 def _write_random(path: Path, shapes: Mapping[str, tuple[int, ...]], dtype: torch.dtype) -> None:
-    """One tensor at a time, and on the CPU: this process must leave the GPUs to the ranks."""
+    """Writes random tensors, one at a time. It uses the CPU, since this process must leave the GPUs to the ranks."""
     generator = torch.Generator().manual_seed(0)
 
     def values(shape: tuple[int, ...]) -> torch.Tensor:

@@ -1,56 +1,30 @@
 """The training jobs of `doctor --full`, sized to the machine, and where their files lie."""
 
-import gc
 import random
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from zlaunch.errors import Stopped
-from zlaunch.launch.nodes import Nodes
-from zlaunch.progress import Progress
 from zlaunch.run.folder import RunFolder
-from zlaunch.ui.text import format_quantity, plural
+from zlaunch.ui.text import format_count, plural
 
 if TYPE_CHECKING:
     from zlaunch.plan.hardware import Machine
 
-
-# MERGED doctor.ranks: Starts the ranks of a check, as the launcher does for a job.
-
 TIMEOUT_SECONDS = 180  # for a collective, or for ranks that do nothing
-LONGEST_LAUNCH_SECONDS = 1200
-
-
-class _StoppingAtOnce(Nodes):
-    """A check has nothing to save. Ranks that were asked to stop might also finish first, and the checks go on."""
-
-    def share_stop(self, number: int) -> int:
-        if number:
-            raise Stopped(number)
-        return 0
-
-
-def run_check(module: str, run: RunFolder, device: str, ranks: int) -> None:
-    from zlaunch.launch.ranks import run_ranks  # imports torch, which a rank does only once `serve` guards it
-
-    gc.collect()  # closes the store of an earlier launch that failed
-    run_ranks(module, run, device, ranks, Progress(), _StoppingAtOnce(TIMEOUT_SECONDS))
-
-
-WORDS = 997  # the tokenizer's, of which the first ends a row
+WORDS = 997  # in the tokenizer's vocabulary
 EOS = 0
-ORDERS = "orders.json"  # beside a run folder, for its ranks
 LORA_RANK = 16
 CHECKPOINT_STEP = 2
 WARM_UP_STEPS = 3
 
+PROCESS_BYTES = 3 * 10**9
 BESIDE_TENSORS = 2 * 10**9  # the context, NCCL and fragmentation, with room to spare
-# For each parameter, generously. The plain loop needs more than zlaunch, so it sets the size.
-LORA_BYTES, FULL_BYTES = 3, 21
+# Generous bytes for each parameter. The plain loop needs more than zlaunch, so it sets the size.
+LORA_BYTES = 3
+FULL_BYTES = 21
 OFFLOAD_HOST_BYTES = 40
 DISK_BYTES = 6
-PROCESS_BYTES = 3 * 10**9
 
 
 class Shape(NamedTuple):
@@ -70,17 +44,17 @@ class Shape(NamedTuple):
         return self.layers * block + (self.vocabulary + 1) * self.width
 
     def row_bytes(self, keeps_scores: bool) -> int:
-        """More than the plain loop's activations and logits take for one row."""
+        """An upper bound on the plain loop's activations and logits for one row."""
         scores = 8 * self.heads * self.length if keeps_scores else 0
         return self.length * (self.layers * (32 * self.width + 12 * self.inner_width + scores) + 16 * self.vocabulary)
 
 
-LADDER = (
+GPU_SHAPES = (
     Shape(2048, 8192, 16, 32, 8, 128_256, 1024),  # that of Llama 3.2 1B
     Shape(1024, 4096, 16, 16, 4, 128_256, 1024),
     Shape(512, 2048, 16, 8, 2, 49_152, 1024),
 )
-FOR_A_CPU = Shape(256, 1024, 6, 4, 2, 16_384, 128)
+CPU_SHAPE = Shape(256, 1024, 6, 4, 2, 16_384, 128)
 SMALL = Shape(72, 173, 2, 2, 1, 1009, 48)  # odd sizes, so that partitions need padding
 
 
@@ -148,7 +122,8 @@ class Job:
 
     def batches(self) -> list[list[list[int]]]:
         """The tokens of each step's rows. Timed rows are equally long, so that the plain loop needs no padding."""
-        generator, longest = random.Random(0), self.shape.length
+        generator = random.Random(0)
+        longest = self.shape.length
 
         def row() -> list[int]:
             length = longest if self.is_measured else generator.randint(3, longest)
@@ -184,7 +159,7 @@ class Job:
         place = plural(self.ranks, "GPU" if self.device == "cuda" else "CPU rank")
         if self.shares_a_gpu:
             place = f"{self.ranks} ranks that share a GPU"
-        return f"{format_quantity(self.shape.parameters)} {kind} in {self.precision} on {place}"
+        return f"{format_count(self.shape.parameters)} {kind} in {self.precision} on {place}"
 
 
 def exact_job(scratch: Path, machine: "Machine", ranks: int) -> Job:
@@ -193,7 +168,7 @@ def exact_job(scratch: Path, machine: "Machine", ranks: int) -> Job:
 
 
 def usual_job(exact: Job, machine: "Machine") -> Job:
-    """A small LoRA in the default precision. SGD, since Adam would blow the rounding of small gradients up."""
+    """A small LoRA in the default precision. It uses SGD, since Adam magnifies rounding in small gradients."""
     precision = "fp32" if not machine.gpus else "bf16" if machine.gpus_have_bf16 else "fp16"
     return replace(exact, name="usual", precision=precision, lora=True, optimizer="sgd", learning_rate=0.1)
 
@@ -209,7 +184,7 @@ def measured_jobs(usual: Job, machine: "Machine", free_disk: int) -> list[Job]:
             shape=shape,
             batch_size=2 * rows * usual.ranks,
             micro_batch_size=rows,
-            steps=WARM_UP_STEPS + (0 if offload else 5 if shape in LADDER else 2),
+            steps=WARM_UP_STEPS + (0 if offload else 5 if shape in GPU_SHAPES else 2),
             optimizer="adamw",
             learning_rate=1e-4,
             lora=lora,
@@ -223,16 +198,13 @@ def measured_jobs(usual: Job, machine: "Machine", free_disk: int) -> list[Job]:
 
 
 def _largest(machine: "Machine", ranks: int, free_disk: int, lora: bool, offload: bool) -> tuple[Shape, int]:
-    """The shape, and the rows of a micro-batch."""
+    """The largest shape that has room, and the rows of its micro-batch."""
     if not machine.gpus:
-        return FOR_A_CPU, 1
-    for shape in LADDER:
-        room = (
-            min([machine.gpu_memory, *machine.gpu_free[:ranks]])
-            - BESIDE_TENSORS
-            - shape.parameters * (LORA_BYTES if lora else FULL_BYTES)
-        )
-        # Without flash attention, shared key heads go to the kernel that keeps every score.
+        return CPU_SHAPE, 1
+    free_memory = min([machine.gpu_memory, *machine.gpu_free[:ranks]])
+    for shape in GPU_SHAPES:
+        room = free_memory - BESIDE_TENSORS - shape.parameters * (LORA_BYTES if lora else FULL_BYTES)
+        # Without flash attention, grouped-query attention goes to the kernel that keeps every score.
         fitting = room // shape.row_bytes(keeps_scores=not machine.gpus_have_bf16)
         on_host = shape.parameters * (OFFLOAD_HOST_BYTES if offload else 2) + PROCESS_BYTES * ranks
         if fitting >= 1 and on_host <= machine.host_memory and shape.parameters * DISK_BYTES <= free_disk:

@@ -1,4 +1,4 @@
-"""Each kernel that zlaunch would pick on this device, beside a reference: its values and its gradients."""
+"""Compares the values and gradients of each kernel that zlaunch would pick on this device with a reference."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -12,9 +12,10 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 from zlaunch.compat.pytorch import autograd_nodes
-from zlaunch.doctor.findings import Figure
+from zlaunch.compat.versions import install_command
 from zlaunch.doctor.job_files import config_of, exact_in_16_bits
 from zlaunch.doctor.jobs import EOS, SMALL, WORDS, Job
+from zlaunch.doctor.results import Figure
 from zlaunch.spec.schema import TrainSpec
 from zlaunch.tasks.language import kernels, loss
 from zlaunch.tasks.language.inputs import text_inputs
@@ -23,7 +24,8 @@ from zlaunch.tasks.language.loss import TokenLosses
 from zlaunch.tensors.stream import PRECISIONS
 from zlaunch.zero.optimizers import make_optimizer
 
-# Several times what rounding alone gives. A wrong mask, scale or head gives 0.1 and more.
+# The limits of `relative_error`: several times what rounding gives in the CPU's kernels of each type.
+# A wrong mask, scale or head gives 0.1 and more.
 LIMITS = {"fp32": 1e-4, "fp16": 8e-3, "bf16": 5e-2}
 WINDOW = 24
 HEADS: dict[str, dict[str, Any]] = {
@@ -36,7 +38,7 @@ HEADS: dict[str, dict[str, Any]] = {
         "sliding_window": WINDOW,
     },
 }
-# By a word in the name of its node in autograd's graph.
+# Each kernel, by a word in the name of its node in autograd's graph.
 ATTENTION_KERNELS = {
     "varlen": "variable-length",
     "cudnnattention": "cuDNN",
@@ -46,23 +48,25 @@ ATTENTION_KERNELS = {
 
 
 class NotUsed(Exception):
-    """Why zlaunch would not pick this kernel here."""
+    """zlaunch would not pick this kernel here. The message says why."""
 
 
 class Outcome(NamedTuple):
+    """The results of one forward and backward pass."""
+
     values: torch.Tensor
     gradients: Mapping[str, torch.Tensor]
 
 
 def relative_error(found: torch.Tensor, wanted: torch.Tensor) -> float:
-    """The norm of the difference, as a share of the norm of `wanted`. Infinite where either is not finite."""
+    """The norm of the difference, as a share of the norm of `wanted`, or infinity if that is not finite."""
     found, wanted = (tensor.detach().cpu().double() for tensor in (found, wanted))
     error = float((found - wanted).norm() / wanted.norm())
     return error if math.isfinite(error) else math.inf
 
 
 def matrix_products(job: Job, device: torch.device) -> list[Figure]:
-    """The other references run on the device, so this one ties it to the CPU."""
+    """Compares the device with the CPU, since the other references run on the device itself."""
     figures = []
     for precision in dict.fromkeys(["fp32", *_precisions(job)]):
         left, right = torch.randn(2, 256, 256).to(PRECISIONS[precision])
@@ -95,15 +99,16 @@ def attention(job: Job, device: torch.device) -> list[Figure]:
 
 
 def masked_attention(job: Job, device: torch.device) -> list[Figure]:
-    rows, settings = _rows([QUERIES_AT_ONCE + 9, 7]), HEADS["heads of 64, shared keys"]
+    rows = _rows([QUERIES_AT_ONCE + 9, 7])
+    settings = HEADS["heads of 64, shared keys"]
     stock = _model(device, "fp32", "eager", **settings)
     wanted = _outcome(stock, torch.cat(_hidden_states(stock, rows)))
 
     model = _model(device, job.precision, "eager", **settings)
     with kernels.packed_inputs(model, rows, device) as inputs:
         packed = _outcome(model, model.model(**inputs, use_cache=False).last_hidden_state[0])
-    model, inputs = _model(device, job.precision, "sdpa", **settings), text_inputs(rows, EOS, device)
-    hidden = model.model(**inputs, use_cache=False).last_hidden_state
+    model = _model(device, job.precision, "sdpa", **settings)
+    hidden = model.model(**text_inputs(rows, EOS, device), use_cache=False).last_hidden_state
     padded = _outcome(model, torch.cat([states[: len(row)] for states, row in zip(hidden, rows, strict=True)]))
     cases = {"packed rows, eager in chunks": packed, "padded rows": padded}
     return [figure for case, found in cases.items() for figure in _errors(case, found, wanted, job.precision)]
@@ -117,13 +122,14 @@ def experts(job: Job, device: torch.device) -> list[Figure]:
 
 def linear_attention(job: Job, device: torch.device) -> list[Figure]:
     if device.type != "cuda" or not find_spec("fla"):
-        raise NotUsed("it needs a GPU and fla-core, from pip install 'zlaunch[fla]'")
+        raise NotUsed(f"it needs a GPU and fla-core, from {install_command('fla-core')}")
     sizes = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "layer_types": ["linear_attention"]}
     return _beside_the_cpu(job, device, architecture="qwen3_5_text", **sizes)
 
 
 def chunked_loss(job: Job, device: torch.device) -> list[Figure]:
-    rows, vocabulary = _rows([job.shape.length, job.shape.length // 2 + 1]), job.shape.vocabulary
+    rows = _rows([job.shape.length, job.shape.length // 2 + 1])
+    vocabulary = job.shape.vocabulary
     settings: dict[str, Any] = {"vocab_size": vocabulary, "tie_word_embeddings": False}
     stock = _model(device, "fp32", "eager", **settings)
     targets = torch.tensor([token for row in rows for token in row[1:]], device=device)
@@ -148,9 +154,12 @@ def chunked_loss(job: Job, device: torch.device) -> list[Figure]:
 
 
 def adamw(job: Job, device: torch.device) -> list[Figure]:
-    rate, decay, start = 1e-3, 0.1, 0.02 * torch.randn(100_003)
+    rate = 1e-3
+    decay = 0.1
+    start = 0.02 * torch.randn(100_003)
     gradients = torch.randn(5, len(start)) * torch.logspace(-9, 0, len(start))  # from below epsilon
-    wanted, mean, square = start.double(), 0.0, 0.0
+    wanted = start.double()
+    mean = square = 0.0
     for step, gradient in enumerate(gradients.double(), 1):
         mean = 0.9 * mean + 0.1 * gradient
         square = 0.999 * square + 0.001 * gradient**2
@@ -158,7 +167,7 @@ def adamw(job: Job, device: torch.device) -> list[Figure]:
         wanted = wanted * (1 - rate * decay) - rate * direction
 
     figures = []
-    for place in dict.fromkeys([device, torch.device("cpu")]):  # offload steps on the CPU
+    for place in dict.fromkeys([device, torch.device("cpu")]):  # With offloading, the CPU takes the step.
         weights = nn.Parameter(start.to(place, copy=True))
         optimizer = make_optimizer([{"params": [weights], "weight_decay": decay, "lr": rate}], TrainSpec())
         for gradient in gradients:
@@ -170,7 +179,8 @@ def adamw(job: Job, device: torch.device) -> list[Figure]:
 
 
 def liger(job: Job, device: torch.device) -> list[Figure]:
-    model, rows = _model(device, job.precision, "sdpa"), _rows([job.shape.length // 2 + 5, 7])
+    model = _model(device, job.precision, "sdpa")
+    rows = _rows([job.shape.length // 2 + 5, 7])
     if obstacle := liger_obstacle(model, device.type):
         raise NotUsed(obstacle)
     use_liger(model)
@@ -181,22 +191,25 @@ def liger(job: Job, device: torch.device) -> list[Figure]:
 
 def nf4(job: Job, device: torch.device) -> list[Figure]:
     if not find_spec("bitsandbytes"):
-        raise NotUsed("it needs bitsandbytes, from pip install 'zlaunch[quantize]'")
+        raise NotUsed(f"it needs bitsandbytes, from {install_command('bitsandbytes')}")
     from bitsandbytes.functional import quantize_4bit
 
     from zlaunch.models.nf4 import BLOCK, Nf4Linear
 
-    dtype, weight = PRECISIONS[job.precision], exact_in_16_bits(torch.randn(5 * BLOCK, 3 * BLOCK) / BLOCK)
-    packed, state = quantize_4bit(weight.to(device, dtype), blocksize=BLOCK, quant_type="nf4")
+    dtype = PRECISIONS[job.precision]
+    weight = exact_in_16_bits(torch.randn(5 * BLOCK, 3 * BLOCK) / BLOCK)
+    quantized, state = quantize_4bit(weight.to(device, dtype), blocksize=BLOCK, quant_type="nf4")
     layer = Nf4Linear(nn.Linear(weight.shape[1], len(weight), bias=False))
-    layer.weight = nn.Parameter(packed.flatten(), requires_grad=False)
+    layer.weight = nn.Parameter(quantized.flatten(), requires_grad=False)
     layer.scales = nn.Parameter(state.absmax, requires_grad=False)
 
-    levels, blocks = state.code.float().cpu(), weight.view(-1, BLOCK)
+    levels = state.code.float().cpu()
+    blocks = weight.view(-1, BLOCK)
     scales = blocks.abs().amax(1, keepdim=True)
     nearest = levels[((blocks / scales)[..., None] - levels).abs().argmin(-1)] * scales
     inputs = exact_in_16_bits(torch.randn(37, weight.shape[1]))
-    ours, theirs = nn.ParameterList([inputs.to(device, dtype, copy=True)]), nn.ParameterList([inputs])
+    ours = nn.ParameterList([inputs.to(device, dtype, copy=True)])
+    theirs = nn.ParameterList([inputs])
     found = _outcome(ours, layer(ours[0]))
     wanted = _outcome(theirs, theirs[0] @ nearest.view_as(weight).T)
     # A weight that lies between two levels may go to either.
@@ -204,12 +217,15 @@ def nf4(job: Job, device: torch.device) -> list[Figure]:
 
 
 class Kernel(NamedTuple):
+    """A kernel's check, and the words for its result."""
+
     check: Callable[[Job, torch.device], list[Figure]]
     subject: str
     reference: str
     fix: str
 
 
+_EAGER = "the stock model with eager attention in fp32, one row at a time"
 _ANOTHER_BUILD = "Install another version of torch, or try another machine."
 KERNELS = {
     "Matmul": Kernel(
@@ -221,7 +237,7 @@ KERNELS = {
     "Attention": Kernel(
         attention,
         "packed rows",
-        "the stock model with eager attention in fp32, one row at a time",
+        _EAGER,
         "Set train.packing: false, and model.attention: eager if the parity checks fail too.",
     ),
     "Chunked loss": Kernel(
@@ -235,30 +251,23 @@ KERNELS = {
         "the same weights, rounded to nf4's levels in plain torch on the CPU",
         "Install the bitsandbytes for this CUDA version (python -m bitsandbytes), or leave model.quantize out.",
     ),
-    "Masks": Kernel(
-        masked_attention,
-        "attention that needs a mask",
-        "the stock model with eager attention in fp32, one row at a time",
-        _ANOTHER_BUILD,
-    ),
+    "Masks": Kernel(masked_attention, "attention that needs a mask", _EAGER, _ANOTHER_BUILD),
     "Experts": Kernel(experts, "grouped matrix products", "the stock model in fp32 on the CPU", _ANOTHER_BUILD),
     "fla": Kernel(linear_attention, "linear attention", "the stock model in fp32 on the CPU", "pip uninstall fla-core"),
 }
 
 
 def _beside_the_cpu(job: Job, device: torch.device, **settings: Any) -> list[Figure]:
-    """For kernels that transformers picks by the device."""
+    """Compares a model on the device with one on the CPU, for kernels that transformers picks by the device."""
     rows = _rows([133, 7])
-    stock, model = (
-        _model(torch.device("cpu"), "fp32", "eager", **settings),
-        _model(device, job.precision, "sdpa", **settings),
-    )
+    stock = _model(torch.device("cpu"), "fp32", "eager", **settings)
+    model = _model(device, job.precision, "sdpa", **settings)
     found, wanted = (_outcome(one, torch.cat(_hidden_states(one, rows))) for one in (model, stock))
     return _errors(job.precision, found, wanted, job.precision)
 
 
 def _precisions(job: Job) -> list[str]:
-    """A GPU that has bf16 has fp16 too."""
+    """The precisions to check. A GPU that has bf16 has fp16 too."""
     return ["bf16", "fp16"] if job.precision == "bf16" else [job.precision]
 
 
@@ -267,7 +276,7 @@ def _rows(lengths: Iterable[int]) -> list[list[int]]:
 
 
 def _model(device: torch.device, precision: str, attention: str, **settings: Any) -> Any:
-    """One block, with the same weights in any precision. They are large enough for attention to prefer some keys."""
+    """A model of one block. Its weights are the same in any precision, and large enough for uneven attention."""
     if attention == "sdpa":
         AttentionKernels.of(device, PRECISIONS[precision]).choose()  # as zlaunch's ranks do
     config = config_of(SMALL._replace(width=64, layers=1), **settings)
@@ -280,7 +289,7 @@ def _model(device: torch.device, precision: str, attention: str, **settings: Any
 
 
 def _hidden_states(model: Any, rows: list[list[int]]) -> list[torch.Tensor]:
-    """The last ones, from a call for each row."""
+    """The last hidden states, from a call for each row."""
     inputs = (torch.tensor([row], device=model.device) for row in rows)
     return [model.model(input_ids=tokens, use_cache=False).last_hidden_state[0] for tokens in inputs]
 
@@ -291,9 +300,9 @@ def _outcome(model: nn.Module, values: torch.Tensor) -> Outcome:
     values.backward(upstream.to(values))
     # A parameter that the values do not depend on has no gradient in the reference.
     gradients = {
-        name: torch.zeros_like(own) if own.grad is None else own.grad
-        for name, own in model.named_parameters()
-        if own.requires_grad
+        name: torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+        for name, parameter in model.named_parameters()
+        if parameter.requires_grad
     }
     return Outcome(values.detach(), gradients)
 

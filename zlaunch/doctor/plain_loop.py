@@ -18,7 +18,7 @@ def train_plainly(job: Job, device: torch.device) -> Metrics:
 
 
 def _row_by_row(job: Job, device: torch.device) -> Metrics:
-    """The oracle for weights: fp32, one row at a time, and no collective. Rank 0 saves its result."""
+    """The reference for weights: fp32, one row at a time, and no collective. Rank 0 saves its result."""
     model, parameters = _load(job, device, torch.float32, "eager")
     if job.optimizer == "sgd":
         optimizer: torch.optim.Optimizer = torch.optim.SGD(parameters, job.learning_rate)
@@ -26,7 +26,8 @@ def _row_by_row(job: Job, device: torch.device) -> Metrics:
         optimizer = torch.optim.AdamW(parameters, job.learning_rate, weight_decay=0)
     metrics = []
     for rows in job.batches():
-        targets, total = sum(len(row) - 1 for row in rows), 0.0
+        targets = sum(len(row) - 1 for row in rows)
+        total = 0.0
         for row in rows:
             tokens = torch.tensor(row, device=device)
             logits = model(input_ids=tokens[None], use_cache=False).logits[0]
@@ -42,8 +43,9 @@ def _row_by_row(job: Job, device: torch.device) -> Metrics:
 
 
 def _data_parallel(job: Job, device: torch.device) -> Metrics:
-    """The yardstick for speed: a whole model on each rank, under autocast, with zlaunch's micro-batches."""
-    rank, ranks = dist.get_rank(), dist.get_world_size()
+    """The reference for speed: a whole model on each rank, under autocast, with zlaunch's micro-batches."""
+    rank = dist.get_rank()
+    ranks = dist.get_world_size()
     dtype = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}[job.precision]
     model, parameters = _load(job, device, dtype if job.lora else torch.float32, "sdpa")
     optimizer = torch.optim.AdamW(parameters, job.learning_rate, weight_decay=0, fused=True)
@@ -66,7 +68,7 @@ def _data_parallel(job: Job, device: torch.device) -> Metrics:
         *earlier, last = torch.tensor(rows[rank::ranks], device=device).split(job.micro_batch_size)
         losses = [backward(tokens, len(tokens) / len(rows)) for tokens in earlier]
         # As in DistributedDataParallel, gradients are summed during the last backward pass.
-        hooks = [own.register_post_accumulate_grad_hook(start_sum) for own in parameters if ranks > 1]
+        hooks = [parameter.register_post_accumulate_grad_hook(start_sum) for parameter in parameters if ranks > 1]
         loss = torch.stack([*losses, backward(last, len(last) / len(rows))]).sum()
         for hook in hooks:
             hook.remove()
@@ -85,7 +87,7 @@ def _data_parallel(job: Job, device: torch.device) -> Metrics:
 
 
 def _load(job: Job, device: torch.device, dtype: torch.dtype, attention: str) -> tuple[Any, list[torch.Tensor]]:
-    """The model, and the parameters that train. It is widened on the device, to spare the RAM that all ranks share."""
+    """Returns the model and its trainable parameters. It is upcast on the device, to spare the host's RAM."""
     model = AutoModelForCausalLM.from_pretrained(job.model, attn_implementation=attention, use_kernels=False)
     model = model.to(device).float() if dtype == torch.float32 else model.to(device)
     if job.lora:

@@ -1,4 +1,8 @@
-"""A language model in miniature: its own classes, kinds of layers and vocabulary, with random weights."""
+"""Shrinks a transformers model to a miniature with random weights.
+
+It keeps the classes, the tokenizer, the vocabulary and any tied weights, and about the fewest layers that include every
+kind of layer.
+"""
 
 import itertools
 import json
@@ -15,18 +19,19 @@ from zlaunch.models.component import parameters_on_meta
 from zlaunch.models.side_files import CODE_FILES, MODEL_SETTINGS, TOKENIZER_FILES, copy_files
 from zlaunch.spec import Spec
 from zlaunch.tasks.language import inputs
-from zlaunch.tasks.language.inputs import image_inputs
 from zlaunch.tasks.language.tokenizer import Tokenization, has_vision
 
-# MERGED rehearsal.narrowing: Makes the values of a transformers config small. Architectures name the same things in
-# many ways.
-
 Settings = dict[str, Any]
+Trial = Callable[[Any], None]
 
-HEADS, HEAD_WIDTH = 2, 16
+DEPTHS = (2, 3, 4, 6, 8, 12, 16, 24, 1000)
+MOST_PARAMETERS = 200_000_000
+HEADS = 2
+HEAD_WIDTH = 16
 WIDTH = HEADS * HEAD_WIDTH
 EXPERTS = 4
 
+# Architectures name the same things in many ways.
 _DEPTH = re.compile(
     r"(num_|n_)(hidden_|decoder_|encoder_|transformer_)?(layers?|blocks)|(decoder|encoder)_layers|depth|layers"
     r"|conf_num_hidden_layers|num_layers_per_stack"
@@ -48,27 +53,111 @@ _LIMITS = {
     r"(num_)?experts_per_tok(en)?|moe_(top_?)?k|top_k_experts|num_selected_experts|experts_top_k": 2,
     r"n_groups?|topk_group|mamba_n_groups|num_expert_group|first_k_dense_replace|(num|n)_dense_layers": 1,
     r"(mamba_)?chunk_size": 32,
-    r"hidden_size_per_layer_input": 4,  # each layer has a table of its own, with a row for each token
+    r"hidden_size_per_layer_input": 4,  # Each layer has an embedding table, with a row for each token.
     r"rotary_dim": HEAD_WIDTH // 2,
     r"num_kv_shared_layers": 0,
 }
+# The key that counts a Mamba layer's heads, and the key of their size.
+_MAMBA_HEADS = {"mamba_n_heads": "mamba_d_head", "n_mamba_heads": "mamba_headdim", "num_heads": "head_dim"}
 _LAYER_NUMBERS = ("deepstack_visual_indexes", "vision_feature_layer", "intermediate_layers_indices")
 
 
+class CannotShrink(ZlaunchError):
+    """No miniature of a model can be built and run."""
+
+    def __init__(self, what: str, error: Exception) -> None:
+        cause = " ".join(f"{type(error).__name__}: {error}".split())[:300]
+        super().__init__(f"no miniature of this {what} works ({cause}).")
+
+
+def save_language_model(spec: Spec, tokenization: Tokenization, folder: Path, has_images: bool) -> Any:
+    """Saves a miniature in `folder`, with the real tokenizer's files, and returns it."""
+    trust_remote_code = spec.model.trust_remote_code
+
+    def trial(model: Any) -> None:
+        try_text(model)
+        if spec.eval.prompts:
+            inputs.generate(model, inputs.text_inputs([[5, 6]], 5, torch.device("cpu")), 0, 2)
+        if has_images and tokenization.vision:
+            tokens = tokenization.vision.stand_in["input_ids"]
+            images = inputs.image_inputs(tokenization.vision.stand_in, tokens, torch.float32)
+            inputs.logits(model, {"input_ids": tokens} | images)
+
+    folder.mkdir()
+    code = CODE_FILES if trust_remote_code else ()
+    copy_files(tokenization.folder, folder, (*MODEL_SETTINGS, *TOKENIZER_FILES, *code))
+    model = shrunk(tokenization.config, folder, trial, trust_remote_code)
+    model.generation_config = type(model.generation_config)()  # A published one may be too lax to be saved.
+    # transformers refuses to save tensors that remote code shares without declaring it.
+    tensors = model.to(tokenization.config.dtype or torch.float32).state_dict()
+    untied = {name: tensor.clone() for name, tensor in tensors.items() if name not in model.all_tied_weights_keys}
+    model.save_pretrained(folder, state_dict=untied)
+    (folder / "generation_config.json").unlink(missing_ok=True)
+    copy_files(tokenization.folder, folder, ["generation_config.json"])
+    return model
+
+
+def shrunk(config: PreTrainedConfig, folder: Path, trial: Trial, trust_remote_code: bool = False) -> Any:
+    """The smallest model that has every kind of layer and passes `trial`. Its config.json is left in `folder`."""
+    auto = AutoModelForImageTextToText if has_vision(config) else AutoModelForCausalLM
+    real = json.loads(config.to_json_string(use_diff=False))
+
+    def built(settings: Settings) -> Any:
+        # The config goes through its file, as it will for the ranks.
+        (folder / "config.json").write_text(json.dumps(settings))
+        small = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        return auto.from_config(small, dtype=torch.float32, trust_remote_code=trust_remote_code)
+
+    def kinds_and_size(settings: Settings) -> tuple[set[Any], int]:
+        with parameters_on_meta():
+            model = built(settings)
+        names = {re.sub(r"\d+", "", name) for name, _ in model.named_parameters()}
+        return names | set(_layer_kinds(settings)), model.num_parameters()
+
+    failures: list[Exception] = []
+    for keeps_heads in (False, True):
+        narrow = narrowed(real, keeps_heads)
+        wanted = None
+        for depth in DEPTHS:
+            try:
+                wanted = wanted or kinds_and_size(narrow)[0]
+                settings = shallow(narrow, depth)
+                kinds, size = kinds_and_size(settings)
+                if size > MOST_PARAMETERS:
+                    raise ValueError(f"it still has {size:,} parameters")
+                if kinds >= wanted:
+                    torch.manual_seed(0)
+                    with torch.no_grad():
+                        model = built(settings).eval()
+                        trial(model)
+                    return model
+            except Exception as error:  # A config's validation, a constructor and a forward can raise anything.
+                failures.append(error)
+                if not wanted or shallow(narrow, depth) == narrow:
+                    break
+    raise CannotShrink(config.model_type, failures[0])
+
+
+def try_text(model: Any) -> None:
+    logits = inputs.logits(model, inputs.text_inputs([[5, 6, 7, 8, 9], [5, 6]], 5, torch.device("cpu")))
+    if not logits[0].isfinite().all():
+        raise ValueError("its logits are not finite")
+
+
 def narrowed(settings: Settings, keeps_heads: bool = False) -> Settings:
-    """With `keeps_heads`, a head stays as wide as it is, for architectures that derive more from that than is known."""
+    """Makes a config's widths small. `keeps_heads` spares the head size, from which some models derive other sizes."""
     head = _head_width(settings) if keeps_heads else HEAD_WIDTH
     small = {key: _narrowed(key, value, head, keeps_heads) for key, value in settings.items()}
-    return small | _derived(settings, small) | ({} if keeps_heads else _rotations(settings))
+    return small | _derived(settings, small) | ({} if keeps_heads else _rope_settings(settings))
 
 
 def shallow(settings: Settings, most: int) -> Settings:
-    """Each stack's first `most` layers."""
+    """Cuts each stack in a config to its first `most` layers."""
     depths = {value for key, value in settings.items() if _DEPTH.fullmatch(key) and _is_count(value)}
 
     def cut(key: str, value: Any) -> Any:
         if key == "per_layer_config" and value:
-            return {number: own for number, own in value.items() if int(number) < most}
+            return {number: layer for number, layer in value.items() if int(number) < most}
         if isinstance(value, dict):
             return shallow(value, most)
         if _DEPTH.fullmatch(key) and _is_count(value):
@@ -84,17 +173,17 @@ def shallow(settings: Settings, most: int) -> Settings:
     return {key: cut(key, value) for key, value in settings.items()}
 
 
-def layer_kinds(settings: Settings) -> Iterator[tuple[str, str]]:
-    """Such as sliding and full attention, which no name of a weight tells apart."""
+def _layer_kinds(settings: Settings) -> Iterator[tuple[str, str]]:
+    """Yields the kinds of layers that no weight's name tells apart, such as sliding and full attention."""
     for key, value in settings.items():
         if isinstance(value, dict):
-            yield from layer_kinds(value)
+            yield from _layer_kinds(value)
         elif key.endswith(("layer_types", "block_type", "no_rope_layers", "attention_layers")) and value:
             yield from ((key, str(kind)) for kind in value if isinstance(kind, str) or kind in (0, 1))
 
 
 def sections(total: int, like: list[int]) -> list[int]:
-    """`total`, in as many nearly equal parts as `like` has."""
+    """Splits `total` into as many nearly equal parts as `like` has."""
     return [total // len(like) + (place < total % len(like)) for place in range(len(like))]
 
 
@@ -117,12 +206,12 @@ def _narrowed(key: str, value: Any, head: int, keeps_heads: bool) -> Any:
 
 
 def _derived(real: Settings, small: Settings) -> Settings:
-    """Values that must agree with others."""
+    """The values that must agree with others that were narrowed."""
     derived: Settings = {}
     counts = {key: value for key, value in real.items() if _is_count(value)}
     if 0 < counts.get("num_key_value_heads", 0) < counts.get("num_attention_heads", 0):
         derived["num_key_value_heads"] = 1
-    if counts.get("attention_hidden_size") == 2 * counts.get("hidden_size", 0):  # it attends to the embedding too
+    if counts.get("attention_hidden_size") == 2 * counts.get("hidden_size", 0):  # It attends to the embedding too.
         derived["attention_hidden_size"] = 2 * small["hidden_size"]
         derived["attention_head_dim"] = 2 * small["hidden_size"] // HEADS
     for prefix in (key.removesuffix("qk_nope_head_dim") for key in real if key.endswith("qk_nope_head_dim")):
@@ -133,31 +222,27 @@ def _derived(real: Settings, small: Settings) -> Settings:
     inner = small.get("hidden_size", 0) * (small.get("mamba_expand") or small.get("expand") or 0)
     if small.get("mamba_d_ssm"):
         derived["mamba_d_ssm"] = inner
-    for count, width in (
-        ("mamba_n_heads", "mamba_d_head"),
-        ("n_mamba_heads", "mamba_headdim"),
-        ("num_heads", "head_dim"),
-    ):
+    for count, width in _MAMBA_HEADS.items():
         if inner and _is_count(small.get(count)) and _is_count(small.get(width)):
             derived[width] = int(inner) // small[count]
     return derived
 
 
-def _rotations(real: Settings) -> Settings:
-    """Rotary settings that have a value for each pair of a head's features."""
+def _rope_settings(real: Settings) -> Settings:
+    """The RoPE settings, with their lists cut to one value for each pair of a small head's features."""
 
     def fitted(rope: Settings) -> Settings:
         share = rope.get("partial_rotary_factor") or real.get("partial_rotary_factor") or 1
         pairs = int(HEAD_WIDTH * share) // 2
-        own = {key: fitted(value) for key, value in rope.items() if isinstance(value, dict)}
-        own |= {key: rope[key][:pairs] for key in ("short_factor", "long_factor") if rope.get(key)}
-        return rope | own | {key: sections(pairs, rope[key]) for key in ("mrope_section",) if rope.get(key)}
+        changed = {key: fitted(value) for key, value in rope.items() if isinstance(value, dict)}
+        changed |= {key: rope[key][:pairs] for key in ("short_factor", "long_factor") if rope.get(key)}
+        return rope | changed | {key: sections(pairs, rope[key]) for key in ("mrope_section",) if rope.get(key)}
 
     return {key: fitted(real[key]) for key in ("rope_parameters", "rope_scaling") if isinstance(real.get(key), dict)}
 
 
 def _head_width(settings: Settings) -> int:
-    """Of the text model, so that a tower's output is as wide as the text."""
+    """The head size of the text model, so that a vision tower's output is as wide as the text."""
     settings = settings.get("text_config") or settings
     widths, heads = (
         [value for key, value in settings.items() if key in names and _is_count(value)]
@@ -173,108 +258,3 @@ def _is_by_layer(key: str, value: Any) -> bool:
 
 def _is_count(value: Any) -> bool:
     return type(value) is int and value > 0
-
-
-# MERGED rehearsal.verdict: How a rehearsal that fails says whose fault that is. A fault at full size is the user's,
-# and is raised as it is.
-
-_CHECKED = "The spec and the data passed the checks of `zlaunch train`, at full size."
-
-
-class CannotShrink(ZlaunchError):
-    def __init__(self, what: str, error: Exception) -> None:
-        cause = " ".join(f"{type(error).__name__}: {error}".split())[:300]
-        super().__init__(f"no miniature of this {what} works ({cause}).")
-
-
-def of_the_shrinking(cause: str, logs: Path) -> ZlaunchError:
-    return ZlaunchError(
-        f"This job can't be rehearsed: {cause}\n"
-        f"That comes from zlaunch's shrinking, and is no fault of yours. {_CHECKED} "
-        f"To try the real job briefly, train with train.steps=3 and another output.\n"
-        f"The logs are in {logs}."
-    )
-
-
-def of_the_miniature(doing: str, cause: str, logs: Path) -> ZlaunchError:
-    return ZlaunchError(
-        f"The rehearsal failed while {doing}: {cause}\n"
-        f"{_CHECKED} The real job may fail in the same way, or the shrinking may be the cause.\n"
-        f"The logs and the miniature's spec are in {logs}."
-    )
-
-
-DEPTHS = (2, 3, 4, 6, 8, 12, 16, 24, 1000)
-MOST_PARAMETERS = 200_000_000
-
-Trial = Callable[[Any], None]
-
-
-def save_language_model(spec: Spec, reader: Tokenization, folder: Path, has_images: bool) -> Any:
-    """Returns the model that it saved."""
-    trust_remote_code = spec.model.trust_remote_code
-
-    def trial(model: Any) -> None:
-        try_text(model)
-        if spec.eval.prompts:
-            inputs.generate(model, inputs.text_inputs([[5, 6]], 5, torch.device("cpu")), 0, 2)
-        if has_images and reader.vision:
-            tokens = reader.vision.stand_in["input_ids"]
-            inputs.logits(model, {"input_ids": tokens} | image_inputs(reader.vision.stand_in, tokens, torch.float32))
-
-    folder.mkdir()
-    copy_files(reader.folder, folder, (*MODEL_SETTINGS, *TOKENIZER_FILES, *(CODE_FILES if trust_remote_code else ())))
-    model = shrunk(reader.config, folder, trial, trust_remote_code)
-    model.generation_config = type(model.generation_config)()  # a published one may be too lax to be saved
-    # transformers refuses to save tensors that a model's own code shares without declaring it.
-    tensors, declared = model.to(reader.config.dtype or torch.float32).state_dict(), model.all_tied_weights_keys
-    model.save_pretrained(
-        folder, state_dict={name: one.clone() for name, one in tensors.items() if name not in declared}
-    )
-    (folder / "generation_config.json").unlink(missing_ok=True)
-    copy_files(reader.folder, folder, ["generation_config.json"])
-    return model
-
-
-def shrunk(config: PreTrainedConfig, folder: Path, trial: Trial, trust_remote_code: bool = False) -> Any:
-    """The smallest model that has every kind of layer and passes `trial`. Its config.json is left in `folder`."""
-    auto = AutoModelForImageTextToText if has_vision(config) else AutoModelForCausalLM
-    real = json.loads(config.to_json_string(use_diff=False))
-
-    def built(settings: Settings) -> Any:
-        # Through the file, as the ranks will read it.
-        (folder / "config.json").write_text(json.dumps(settings))
-        small = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        return auto.from_config(small, dtype=torch.float32, trust_remote_code=trust_remote_code)
-
-    def outline(settings: Settings) -> tuple[set[Any], int]:
-        with parameters_on_meta():
-            model = built(settings)
-        names = {re.sub(r"\d+", "", name) for name, _ in model.named_parameters()}
-        return names | set(layer_kinds(settings)), model.num_parameters()
-
-    failures: list[Exception] = []
-    for keeps_heads in (False, True):
-        narrow, wanted = narrowed(real, keeps_heads), None
-        for depth in DEPTHS:
-            try:
-                wanted = wanted or outline(narrow)[0]
-                kinds, size = outline(settings := shallow(narrow, depth))
-                if size > MOST_PARAMETERS:
-                    raise ValueError(f"it still has {size:,} parameters")
-                if kinds >= wanted:
-                    torch.manual_seed(0)
-                    with torch.no_grad():
-                        trial(model := built(settings).eval())
-                    return model
-            except Exception as error:  # a config's validation, a constructor and a forward can raise anything
-                failures.append(error)
-                if not wanted or shallow(narrow, depth) == narrow:
-                    break
-    raise CannotShrink(config.model_type, failures[0])
-
-
-def try_text(model: Any) -> None:
-    logits = inputs.logits(model, inputs.text_inputs([[5, 6, 7, 8, 9], [5, 6]], 5, torch.device("cpu")))
-    if not logits[0].isfinite().all():
-        raise ValueError("its logits are not finite")

@@ -1,4 +1,4 @@
-"""A diffusers pipeline in miniature. Its VAE keeps its scale and its latent channels, and a UNet its levels."""
+"""Shrinks a diffusers pipeline to a miniature. A VAE keeps its scale and latent channels, and a UNet its levels."""
 
 import json
 from collections.abc import Callable
@@ -17,14 +17,16 @@ from zlaunch.tasks.diffusion.families.flux2 import TEXT_LAYERS, Flux2Klein
 from zlaunch.tasks.diffusion.family import VAE, Family
 
 BLOCKS = 2
-ENCODER_LAYERS = 3  # most pipelines read the last but one
-T5_WIDTH = 2 * WIDTH  # SD3 pads both CLIPs' states to it
-CHANNELS, GROUPS = 16, 4
+ENCODER_LAYERS = 3  # Most pipelines read the last but one.
+T5_WIDTH = 2 * WIDTH  # SD3 pads both CLIPs' states to it.
+CHANNELS = 16
+GROUPS = 4
 
 
 def save_pipeline(family: Family, folder: Path) -> dict[str, Any]:
-    """Returns the models by name. Those that training never runs, such as a safety checker, are left out."""
-    base, names = family.base, [family.denoiser, *family.encoders, VAE]
+    """Saves a miniature, and returns its models by name. Those that training never runs are left out."""
+    base = family.base
+    names = [family.denoiser, *family.encoders, VAE]
     left_out = base.weight_names().keys() - names
     folder.mkdir()
     settings = [path.relative_to(base.folder) for path in files_in(base.folder, SETTINGS)]
@@ -37,24 +39,26 @@ def save_pipeline(family: Family, folder: Path) -> dict[str, Any]:
     models = {}
     for name in names:
         try:
-            models[name] = _encoder(family, name) if name in family.encoders else _own_model(family, name)
-        except Exception as error:  # a config's validation and a constructor can raise anything
+            models[name] = _text_encoder(family, name) if name in family.encoders else _diffusers_model(family, name)
+        except Exception as error:  # A config's validation and a constructor can raise anything.
             raise CannotShrink(name, error) from error
         models[name].save_pretrained(folder / name)
     return models
 
 
-def _encoder(family: Family, name: str) -> Any:
+def _text_encoder(family: Family, name: str) -> Any:
     config = family.base.config(name)
     depth = max(TEXT_LAYERS) + 1 if isinstance(family, Flux2Klein) else ENCODER_LAYERS
     settings = shallow(narrowed(json.loads(config.to_json_string(use_diff=False))), depth)
-    settings |= {"d_model": T5_WIDTH} if "d_model" in settings else {}
+    if "d_model" in settings:
+        settings["d_model"] = T5_WIDTH
     model_class = getattr(transformers, family.base.parts[name][1])
     return from_config(model_class, type(config).from_dict(settings), dtype=torch.float32)
 
 
-def _own_model(family: Family, name: str) -> Any:
-    kind, real = family.base.parts[name][1], vars(family.base.config(name))
+def _diffusers_model(family: Family, name: str) -> Any:
+    kind = family.base.parts[name][1]
+    real = vars(family.base.config(name))
     if kind not in _RULES:
         raise ValueError(f"it is a {kind}")
     return getattr(diffusers, kind).from_config(real | _RULES[kind](real, len(family.encoders)))
@@ -74,7 +78,7 @@ def _unet(real: Settings, encoders: int) -> Settings:
     small = {
         "block_out_channels": [CHANNELS * min(level + 1, 2) for level in range(len(real["block_out_channels"]))],
         "norm_num_groups": GROUPS,
-        "attention_head_dim": HEADS,  # despite its name, it counts them
+        "attention_head_dim": HEADS,  # Despite its name, it counts the heads.
         "cross_attention_dim": encoders * WIDTH,
         **dict.fromkeys(["layers_per_block", "transformer_layers_per_block"], 1),
         "reverse_transformer_layers_per_block": None,
@@ -91,7 +95,7 @@ def _transformer(real: Settings, text_width: int, **more: Any) -> Settings:
 
 
 def _sd3(real: Settings, _encoders: int) -> Settings:
-    """SD3.5's first blocks attend twice, and the last block of any gives no text."""
+    """Keeps three kinds of blocks: SD3.5's first have dual attention, and any last one gives no text states."""
     return _transformer(
         real,
         T5_WIDTH,
@@ -108,7 +112,7 @@ def _z_image(real: Settings, _encoders: int) -> Settings:
 
 
 def _axes(real: list[int]) -> list[int]:
-    """A head's features, shared out in pairs among the axes of a position."""
+    """Shares a head's features out in pairs among RoPE's axes."""
     return [2 * pairs for pairs in sections(HEAD_WIDTH // 2, real)]
 
 

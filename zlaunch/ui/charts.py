@@ -1,44 +1,206 @@
-"""Which charts a run gets, and what each says in words."""
+"""Sums up a run's metrics in memory that does not grow with its steps, and draws them as SVG charts.
+
+An SVG holds only numbers. Names are in the page around it, and colours in the style sheet.
+"""
 
 import io
+import itertools
+import math
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
 from uuid import uuid4
 
-import matplotlib as mpl
 import numpy as np
 from markupsafe import Markup
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from zlaunch.run.metrics import UNITS, Curve, History
+from zlaunch.run.metrics import UNITS, Metrics, Numbers
 from zlaunch.ui.text import format_number
 
-# MERGED report.drawing: Curves as SVG. It holds numbers alone: names are in the page around it, and colours in the
-# style sheet.
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
-SMALL, WIDE = (250, 170), (1060, 280)  # in CSS pixels, about as they are shown
+MOST_POINTS = 600
+MOST_MEASURES = 40
+LISTED_SKIPS = 12
+LINES_AT_ONCE = 5000
+
+SMALL = (250, 170)  # in CSS pixels, about as it is shown
+WIDE = (1060, 280)
 MARGINS = (46, 22, 14, 14)  # left, bottom, right and top
 DOTS_UP_TO = 30
 SMOOTH_FROM = 60
 LOG_FROM = 30  # times the median
+MEMORY = "peak_memory_bytes"
+_KNOWN = {
+    "loss", "eval_loss", "learning_rate", "grad_norm", "seconds", "skipped", "rows", "processed_tokens", MEMORY, *UNITS
+}  # fmt: skip
 
 
-def draw_svg(
+@dataclass(frozen=True)
+class Curve:
+    """A metric's points. Each sums up a stretch of steps with its least and greatest values, so no spike is lost."""
+
+    steps: np.ndarray
+    low: np.ndarray
+    mean: np.ndarray
+    high: np.ndarray
+    count: np.ndarray
+
+
+class Series:
+    """One metric, in MOST_POINTS stretches of steps. They double in width whenever the run outgrows them."""
+
+    def __init__(self) -> None:
+        self.width = 1
+        self.last = math.nan
+        self._sums = np.zeros((MOST_POINTS, 3))  # of steps, of values and of ones
+        self._low = np.full(MOST_POINTS, np.inf)
+        self._high = np.full(MOST_POINTS, -np.inf)
+
+    def add(self, points: np.ndarray) -> None:
+        """Adds points, each of which is a step and its value."""
+        self.last = float(points[-1, 1])
+        points = points[np.isfinite(points[:, 1])]
+        steps, values = points.T
+        while steps.max(initial=0) > self.width * MOST_POINTS:
+            self._fold()
+        stretches = np.maximum(steps - 1, 0).astype(int) // self.width
+        np.add.at(self._sums, stretches, np.column_stack([points, np.ones(len(points))]))
+        np.minimum.at(self._low, stretches, values)
+        np.maximum.at(self._high, stretches, values)
+
+    def curve(self) -> Curve:
+        used = self._sums[:, 2] > 0
+        steps, values, count = self._sums[used].T
+        return Curve(steps / count, self._low[used], values / count, self._high[used], count)
+
+    def _fold(self) -> None:
+        half = MOST_POINTS // 2
+        self.width *= 2
+        self._sums = np.concatenate([self._sums[::2] + self._sums[1::2], np.zeros((half, 3))])
+        self._low = np.concatenate([np.minimum(self._low[::2], self._low[1::2]), np.full(half, np.inf)])
+        self._high = np.concatenate([np.maximum(self._high[::2], self._high[1::2]), np.full(half, -np.inf)])
+
+
+class History:
+    """Every metric of metrics.jsonl as a `Series`, and the steps that were skipped."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._forget()
+
+    def catch_up(self) -> None:
+        if self._metrics.was_rewritten():  # A resumed run drops the steps past its checkpoint.
+            self._forget()
+        news = self._metrics.news()
+        while lines := list(itertools.islice(news, LINES_AT_ONCE)):
+            self._add(lines)
+
+    def _forget(self) -> None:
+        self._metrics = Metrics(self._path)
+        self.series: dict[str, Series] = {}
+        self.step = 0
+        self.skips = 0
+        self.first_skips: list[int] = []
+
+    def _add(self, lines: list[tuple[int, Numbers]]) -> None:
+        columns: dict[str, list[tuple[int, float]]] = defaultdict(list)
+        for step, numbers in lines:
+            for name, value in numbers.items():
+                columns[name].append((step, value))
+        skipped = [step for step, value in columns.get("skipped", ()) if value]
+        self.step = lines[-1][0]
+        self.skips += len(skipped)
+        self.first_skips = (self.first_skips + skipped)[:LISTED_SKIPS]
+        for name, points in columns.items():
+            if name not in self.series and len(self.series) < MOST_MEASURES:
+                self.series[name] = Series()
+            if name in self.series:
+                self.series[name].add(np.array(points, float))
+
+
+@dataclass(frozen=True)
+class Chart:
+    """One figure of the report."""
+
+    name: str
+    title: str
+    latest: str
+    legend: list[str]
+    is_log: bool
+    is_smoothed: bool
+    image: Markup
+    wide_image: Markup | None
+
+
+def charts(history: History, eval_loss_before: float | None, device: str) -> Iterator[Chart]:
+    series = history.series
+    curves = {name: values.curve() for name, values in series.items()}
+    curves = {name: curve for name, curve in curves.items() if len(curve.steps)}
+    if eval_loss_before is not None:
+        curves["eval_loss"] = _from_step_0(eval_loss_before, curves.get("eval_loss"))
+
+    def chart(
+        name: str,
+        title: str,
+        lines: dict[str, Curve] | None = None,
+        format_latest: Callable[[float], str] = format_number,
+        is_noisy: bool = True,
+    ) -> Chart:
+        shown = list((lines or {name: curves[name]}).values())
+        marks = curves["skipped"].steps.tolist() if name in ("loss", "grad_norm") and "skipped" in curves else []
+        image, is_log = _draw_svg(shown, history.step, SMALL, is_noisy, marks)
+        wide = _draw_svg(shown, history.step, WIDE, is_noisy, marks)[0] if name == "loss" else None
+        legend = list(lines) if lines and len(lines) > 1 else []
+        is_smoothed = is_noisy and len(shown[0].steps) >= SMOOTH_FROM
+        return Chart(name, title, format_latest(series[name].last), legend, is_log, is_smoothed, image, wide)
+
+    if "loss" in curves:
+        named = {"training": "loss", "validation": "eval_loss"}
+        yield chart("loss", "Loss", {label: curves[name] for label, name in named.items() if name in curves})
+    rates = {name.partition("/")[2]: curve for name, curve in curves.items() if name.startswith("learning_rate/")}
+    if "learning_rate" in curves:
+        yield chart("learning_rate", "Learning rate", rates, is_noisy=False)
+    if "grad_norm" in curves:
+        yield chart("grad_norm", "Gradient norm")
+    speeds = {f"{unit}_per_second": unit for unit in UNITS}
+    for name in speeds.keys() & curves.keys():
+        yield chart(name, f"{speeds[name].capitalize()} per second")
+    if memory := curves.get(MEMORY):
+        in_gb = replace(memory, low=memory.low / 1e9, mean=memory.mean / 1e9, high=memory.high / 1e9)
+        title = f"Peak {'GPU memory' if device == 'cuda' else 'RAM'}, GB"
+        yield chart(MEMORY, title, {MEMORY: in_gb}, lambda last: format_number(last / 1e9, 3), is_noisy=False)
+    further = [name for name in curves if name not in _KNOWN | speeds.keys() and not name.startswith("learning_rate/")]
+    for name in further:
+        yield chart(name, name.replace("_", " ").capitalize())
+
+
+def _from_step_0(loss: float, later: Curve | None) -> Curve:
+    first = {"steps": 0, "low": loss, "mean": loss, "high": loss, "count": 1}
+    return Curve(**{part: np.append(value, getattr(later, part, [])) for part, value in first.items()})
+
+
+def _draw_svg(
     curves: Sequence[Curve], last_step: int, size: tuple[int, int], is_noisy: bool, marks: Sequence[float] = ()
 ) -> tuple[Markup, bool]:
     """Returns the image, and whether its scale is logarithmic. Only the first curve can be noisy."""
+    import matplotlib as mpl  # It is slow to import, and a page is of use without it.
+    from matplotlib.figure import Figure
+
     # The user's matplotlibrc may ask for LaTeX. The salt keeps apart the ids of the images in one page.
     ours = {"svg.fonttype": "none", "svg.hashsalt": uuid4().hex, "font.size": 11, "path.simplify": False}
     with mpl.rc_context():
         mpl.rcdefaults()
         mpl.rcParams.update(ours)  # type: ignore[arg-type]
-        (width, height), (left, bottom, right, top) = size, MARGINS
+        width, height = size
+        left, bottom, right, top = MARGINS
         figure = Figure((width / 72, height / 72))
         axes = figure.add_axes((left / width, bottom / height, 1 - (left + right) / width, 1 - (bottom + top) / height))
-        is_log = is_noisy and _has_towering_spikes(curves)
+        is_log = is_noisy and _has_large_spikes(curves)
         for index, curve in enumerate(curves):
             _plot(axes, curve, f"c{index % 5}", is_noisy and not index, is_log)
         if len(marks):
@@ -50,14 +212,15 @@ def draw_svg(
     return _inline(text.getvalue(), size), is_log
 
 
-def _plot(axes: Axes, curve: Curve, colour: str, is_noisy: bool, is_log: bool) -> None:
-    steps, line = curve.steps, curve.mean
+def _plot(axes: "Axes", curve: Curve, colour: str, is_noisy: bool, is_log: bool) -> None:
+    steps = curve.steps
+    line = curve.mean
     is_smoothed = is_noisy and len(steps) >= SMOOTH_FROM
     if (curve.count > 1).any():
         axes.plot(steps.repeat(2), np.column_stack([curve.low, curve.high]).ravel(), lw=1, gid=f"range {colour}")
     elif is_smoothed:
         axes.plot(steps, line, lw=1, gid=f"range {colour}")
-    if is_smoothed:  # on the chart's own scale, or a towering spike would lift all the steps around it
+    if is_smoothed:  # On a linear scale, a large spike would lift all the steps around it.
         line = np.exp(_smoothed(np.log(line))) if is_log else _smoothed(line)
     marker = "o" if len(steps) <= DOTS_UP_TO else ""
     axes.plot(steps, line, lw=1.8, marker=marker, ms=4.5, mew=0, clip_on=False, gid=f"line {colour}")
@@ -68,12 +231,14 @@ def _smoothed(values: np.ndarray) -> np.ndarray:
     return np.convolve(values, weights, "same") / np.convolve(np.ones(len(values)), weights, "same")
 
 
-def _has_towering_spikes(curves: Sequence[Curve]) -> bool:
+def _has_large_spikes(curves: Sequence[Curve]) -> bool:
     low, mean, high = (np.concatenate([getattr(curve, part) for curve in curves]) for part in ("low", "mean", "high"))
     return bool(len(low) and low.min() > 0 and high.max() > LOG_FROM * np.median(mean))
 
 
-def _scale(axes: Axes, curves: Sequence[Curve], last_step: int, is_log: bool, is_noisy: bool, ticks: int) -> None:
+def _scale(axes: "Axes", curves: Sequence[Curve], last_step: int, is_log: bool, is_noisy: bool, ticks: int) -> None:
+    from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocator, NullLocator
+
     axes.set_xlim(0, max(last_step, 1))
     axes.xaxis.set_major_locator(MaxNLocator(ticks, integer=True, steps=[1, 2, 5, 10]))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
@@ -83,11 +248,12 @@ def _scale(axes: Axes, curves: Sequence[Curve], last_step: int, is_log: bool, is
         axes.yaxis.set_minor_locator(NullLocator())
     else:
         low, high = axes.get_ylim()
+        margin = abs(high) / 100
         least = min(curve.low.min(initial=np.inf) for curve in curves)
         if not is_noisy and least >= 0:
             axes.set_ylim(0, high * 1.05)
-        elif high - low < (room := abs(high) / 100):  # or else all ticks would read the same
-            axes.set_ylim(low - room, high + room)
+        elif high - low < margin:  # Otherwise all ticks would read the same.
+            axes.set_ylim(low - margin, high + margin)
         axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
     axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: _tick(value)))
     axes.grid(axis="y", lw=1)
@@ -104,71 +270,7 @@ def _tick(value: float) -> str:
 
 
 def _inline(document: str, size: tuple[int, int]) -> Markup:
-    """Without the head of a file, and with classes for ids, which would repeat from image to image."""
+    """Fits an SVG file into the page: it loses its header, and its ids, which would repeat, become classes."""
     body = document[document.index('<g id="figure_1">') :].replace("<g id=", "<g class=")
     body = re.sub(r"(?<=\d\.\d\d)\d+(?=[ \"])", "", re.sub(r"\s+", " ", body))
     return Markup(f'<svg viewBox="0 0 {size[0]} {size[1]}" aria-hidden="true">{body}')
-
-
-MEMORY = "peak_memory_bytes"
-_KNOWN = {
-    "loss", "eval_loss", "learning_rate", "grad_norm", "seconds", "skipped", "rows", "processed_tokens", MEMORY, *UNITS
-}  # fmt: skip
-
-
-@dataclass(frozen=True)
-class Chart:
-    name: str
-    title: str
-    latest: str
-    legend: list[str]
-    is_log: bool
-    is_smoothed: bool
-    image: Markup
-    wide_image: Markup | None
-
-
-def charts(history: History, eval_loss_before: float | None, device: str) -> Iterator[Chart]:
-    series = history.series
-    curves = {name: curve for name, one in series.items() if len((curve := one.curve()).steps)}
-    if eval_loss_before is not None:
-        curves["eval_loss"] = _from_step_0(eval_loss_before, curves.get("eval_loss"))
-
-    def chart(
-        name: str,
-        title: str,
-        lines: dict[str, Curve] | None = None,
-        say: Callable[[float], str] = format_number,
-        is_noisy: bool = True,
-    ) -> Chart:
-        shown = list((lines or {name: curves[name]}).values())
-        marks = curves["skipped"].steps.tolist() if name in ("loss", "grad_norm") and "skipped" in curves else []
-        image, is_log = draw_svg(shown, history.step, SMALL, is_noisy, marks)
-        wide = draw_svg(shown, history.step, WIDE, is_noisy, marks)[0] if name == "loss" else None
-        legend = list(lines) if lines and len(lines) > 1 else []
-        is_smoothed = is_noisy and len(shown[0].steps) >= SMOOTH_FROM
-        return Chart(name, title, say(series[name].last), legend, is_log, is_smoothed, image, wide)
-
-    if "loss" in curves:
-        named = {"training": "loss", "validation": "eval_loss"}
-        yield chart("loss", "Loss", {label: curves[name] for label, name in named.items() if name in curves})
-    rates = {name.partition("/")[2]: curve for name, curve in curves.items() if name.startswith("learning_rate/")}
-    if "learning_rate" in curves:
-        yield chart("learning_rate", "Learning rate", rates, is_noisy=False)
-    if "grad_norm" in curves:
-        yield chart("grad_norm", "Gradient norm")
-    speeds = {f"{unit}_per_second": unit for unit in UNITS}
-    for name in speeds.keys() & curves.keys():
-        yield chart(name, f"{speeds[name].capitalize()} a second")
-    if memory := curves.get(MEMORY):
-        in_gb = replace(memory, low=memory.low / 1e9, mean=memory.mean / 1e9, high=memory.high / 1e9)
-        title = f"Peak {'GPU memory' if device == 'cuda' else 'RAM'}, GB"
-        yield chart(MEMORY, title, {MEMORY: in_gb}, lambda last: format_number(last / 1e9, 3), is_noisy=False)
-    further = [name for name in curves if name not in _KNOWN | speeds.keys() and not name.startswith("learning_rate/")]
-    for name in further:
-        yield chart(name, name.replace("_", " ").capitalize())
-
-
-def _from_step_0(loss: float, later: Curve | None) -> Curve:
-    first = {"steps": 0, "low": loss, "mean": loss, "high": loss, "count": 1}
-    return Curve(**{part: np.append(value, getattr(later, part, [])) for part, value in first.items()})

@@ -1,4 +1,4 @@
-"""The page's text. Its slow parts are kept, so that a change of status can be written at once."""
+"""Renders report.html from a run folder: its headline figures, its charts and a gallery of its samples."""
 
 import base64
 import io
@@ -18,102 +18,41 @@ import jinja2
 import yaml
 from markupsafe import Markup
 from PIL import Image
+from rich.filesize import decimal
 
 from zlaunch.run.folder import RunFolder
-from zlaunch.run.metrics import History, sampled_steps, samples_at
-from zlaunch.ui.text import duration, format_number, format_quantity, plural, printable, shortened
-
-# MERGED report.gallery: The samples, by prompt and then by step. However many there are, the page takes a bounded
-# choice of them.
+from zlaunch.run.metrics import sampled_steps, samples_at
+from zlaunch.ui import charts
+from zlaunch.ui.text import format_duration, format_number, plural, printable, truncated
 
 MOST_PROMPTS = 16
 MOST_STEPS = 12
 THUMBNAIL_PIXELS = 256
-
-
-@dataclass(frozen=True)
-class Thumbnail:
-    address: str  # of the whole image, from the run folder
-    data: str
-    size: tuple[int, int]
-
-
-@dataclass
-class Gallery:
-    # A prompt that is asked twice has two rows, told apart by the number. None stands for an image that is gone.
-    rows: dict[tuple[str, int], dict[int, str | Thumbnail | None]] = field(default_factory=dict)
-    steps: int = 0
-    shown_steps: int = 0
-    has_more_prompts: bool = False
-
-
-def gallery(run: RunFolder) -> Gallery:
-    steps = sampled_steps(run)
-    shown = _spread(steps)
-    found = Gallery(steps=len(steps), shown_steps=len(shown))
-    for step in reversed(shown):  # where the prompts have changed, the newest come first
-        asked: Counter[str] = Counter()
-        for sample in itertools.islice(samples_at(run, step), MOST_PROMPTS + 1):
-            asked[sample.prompt] += 1
-            key, result = (sample.prompt, asked[sample.prompt]), sample.result
-            if key in found.rows or len(found.rows) < MOST_PROMPTS:
-                found.rows.setdefault(key, {})[step] = result if isinstance(result, str) else _thumbnail(run, result)
-            else:
-                found.has_more_prompts = True
-    return found
-
-
-def _spread(steps: list[int]) -> list[int]:
-    """The first, the last, and every 2nd, 4th or 8th. So the choice seldom changes, and thumbnails are made once."""
-    stride = 1
-    while len(steps[:-1:stride]) >= MOST_STEPS:
-        stride *= 2
-    return steps[:-1:stride] + steps[-1:]
-
-
-def _thumbnail(run: RunFolder, path: Path) -> Thumbnail | None:
-    try:
-        return Thumbnail(path.relative_to(run.path).as_posix(), *_shrunk(path, path.stat().st_mtime_ns))
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
-        return None
-
-
-@lru_cache(2 * MOST_PROMPTS * MOST_STEPS)
-def _shrunk(path: Path, _changed_at: int) -> tuple[str, tuple[int, int]]:
-    with Image.open(path) as image:
-        small = image.convert("RGB")
-    small.thumbnail((THUMBNAIL_PIXELS, THUMBNAIL_PIXELS))
-    small.save(data := io.BytesIO(), "JPEG", quality=85, subsampling=0)
-    return base64.b64encode(data.getvalue()).decode(), small.size
-
-
 RELOAD_SECONDS = 15
 MOST_SPEC_CHARACTERS = 50_000
 
 
 class Page:
+    """A run's report. It keeps its slow parts, so that a change of status can be written at once."""
+
     def __init__(self, run: RunFolder) -> None:
-        self._run, self._history = run, History(run.metrics)
+        self._run = run
+        self._history = charts.History(run.metrics)
         self._parts: dict[str, Any] = {}
         files = resources.files("zlaunch.ui")
         environment = jinja2.Environment(
             autoescape=True,
             trim_blocks=True,
             lstrip_blocks=True,
-            finalize=_as_text,
+            finalize=_escaped,
             undefined=jinja2.ChainableUndefined,
         )
-        environment.filters |= {
-            "number": format_number,
-            "shortened": shortened,
-            "plural": plural,
-            "rounded": format_quantity,
-        }
+        environment.filters |= {"truncated": truncated, "plural": plural, "size": decimal}
         constants = {"style": Markup((files / "page.css").read_text("utf-8")), "most_prompts": MOST_PROMPTS}
         self._template = environment.from_string((files / "page.html.jinja").read_text("utf-8"), constants)
 
     def read(self, summary: dict[str, Any]) -> None:
-        """The slow part: the new steps, the charts and the thumbnails."""
+        """Does the slow work: it reads the new steps, and makes the charts and the thumbnails."""
         history = self._history
         history.catch_up()
         self._parts = self._parts | {
@@ -123,14 +62,14 @@ class Page:
             "latest": {name: series.last for name, series in history.series.items()},
             "stretch": max((series.width for series in history.series.values()), default=1),
             "times": _times(history),
-            "gallery": gallery(self._run),
+            "gallery": _gallery(self._run),
         }
-        from zlaunch.ui.charts import charts  # matplotlib is slow to import, and a page is of use without it
-
-        self._parts["charts"] = list(charts(history, summary.get("eval_loss_before"), summary.get("device", "")))
+        # The rest is stored first, so that the page has it even if drawing is slow or fails.
+        self._parts["charts"] = list(charts.charts(history, summary.get("eval_loss_before"), summary.get("device", "")))
 
     def text(self, summary: dict[str, Any]) -> str:
-        parts, record = self._parts, {}
+        parts = self._parts  # `read` may replace them meanwhile.
+        record = {}
         with suppress(OSError, ValueError, TypeError):
             record = dict(json.loads(self._run.record.read_bytes()))
         spec = yaml.safe_dump(record["spec"], sort_keys=False, allow_unicode=True) if "spec" in record else ""
@@ -140,21 +79,22 @@ class Page:
             name=self._run.path.resolve().name,
             summary=summary,
             record=record,
-            spec=shortened(spec, MOST_SPEC_CHARACTERS),
+            spec=truncated(spec, MOST_SPEC_CHARACTERS),
             figures=list(_figures(parts, summary, record.get("steps") if is_running else None)),
             reload_seconds=RELOAD_SECONDS if is_running else None,
             now=datetime.now().astimezone().strftime("%Y-%m-%d %H:%M:%S %Z"),
         )
 
 
-def _as_text(value: Any) -> Any:
-    """Control characters are spelt out as on the screen, since a browser would hide or obey them."""
+def _escaped(value: Any) -> Any:
+    """Escapes control characters as the screen does, since a browser would hide or obey them."""
     return printable(value.replace("\r\n", "\n")) if type(value) is str else value
 
 
-def _times(history: History) -> tuple[float, float] | None:
+def _times(history: charts.History) -> tuple[float, float] | None:
     """The seconds of all steps, and of a recent one."""
-    if "seconds" not in history.series or not len((curve := history.series["seconds"].curve()).steps):
+    curve = history.series["seconds"].curve() if "seconds" in history.series else None
+    if curve is None or not len(curve.steps):
         return None
     recent = sorted(curve.mean[-21:])
     return float(curve.mean @ curve.count), float(recent[(len(recent) - 1) // 2])
@@ -167,16 +107,76 @@ def _figures(parts: dict[str, Any], summary: dict[str, Any], goal: int | None) -
         yield "Loss", format_number(latest["loss"]), f"at step {parts['step']:,}"
     before = summary.get("eval_loss_before")
     if "eval_loss" in latest:
-        yield (
-            "Validation loss",
-            format_number(latest["eval_loss"]),
-            "" if before is None else f"from {format_number(before)}",
-        )
+        remark = "" if before is None else f"from {format_number(before)}"
+        yield "Validation loss", format_number(latest["eval_loss"]), remark
     elif before is not None:
         yield "Validation loss", format_number(before), "before training"
     if parts.get("times"):
         total, recent = parts["times"]
-        left = f"about {duration(recent * (goal - parts['step']))} left" if goal and goal > parts["step"] else ""
-        yield "Time in steps", duration(total), left or f"{format_number(recent, 3)} s a step"
-    if (peak := summary.get("peak_memory_bytes") or latest.get("peak_memory_bytes", 0)) > 0:
-        yield "Peak memory", format_quantity(peak, "B"), "of the worst rank"
+        left = f"about {format_duration(recent * (goal - parts['step']))} left" if goal and goal > parts["step"] else ""
+        yield "Time in steps", format_duration(total), left or f"{format_number(recent, 3)} s a step"
+    peak = summary.get("peak_memory_bytes") or latest.get("peak_memory_bytes", 0)
+    if peak > 0:
+        yield "Peak memory", decimal(int(peak)), "of the worst rank"
+
+
+@dataclass(frozen=True)
+class Thumbnail:
+    """A small copy of a sampled image, which the page embeds."""
+
+    address: str  # of the full image, from the run folder
+    data: str  # a JPEG in base64
+    size: tuple[int, int]
+
+
+@dataclass
+class Gallery:
+    """A bounded choice of the samples, by prompt and then by step."""
+
+    # A prompt that is asked twice has two rows, told apart by the number. None stands for an image that is gone.
+    rows: dict[tuple[str, int], dict[int, str | Thumbnail | None]] = field(default_factory=dict)
+    steps: int = 0
+    shown_steps: int = 0
+    has_more_prompts: bool = False
+
+
+def _gallery(run: RunFolder) -> Gallery:
+    steps = sampled_steps(run)
+    shown = _spread(steps)
+    found = Gallery(steps=len(steps), shown_steps=len(shown))
+    for step in reversed(shown):  # Where the prompts have changed, the newest come first.
+        asked: Counter[str] = Counter()
+        for sample in itertools.islice(samples_at(run, step), MOST_PROMPTS + 1):
+            asked[sample.prompt] += 1
+            key = (sample.prompt, asked[sample.prompt])
+            result = sample.result
+            if key in found.rows or len(found.rows) < MOST_PROMPTS:
+                found.rows.setdefault(key, {})[step] = result if isinstance(result, str) else _thumbnail(run, result)
+            else:
+                found.has_more_prompts = True
+    return found
+
+
+def _spread(steps: list[int]) -> list[int]:
+    """Picks the first step, the last, and every 2nd, 4th or 8th. That seldom changes, so thumbnails are made once."""
+    stride = 1
+    while len(steps[:-1:stride]) >= MOST_STEPS:
+        stride *= 2
+    return steps[:-1:stride] + steps[-1:]
+
+
+def _thumbnail(run: RunFolder, path: Path) -> Thumbnail | None:
+    try:
+        return Thumbnail(path.relative_to(run.path).as_posix(), *_small_jpeg(path, path.stat().st_mtime_ns))
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
+        return None
+
+
+@lru_cache(2 * MOST_PROMPTS * MOST_STEPS)
+def _small_jpeg(path: Path, _changed_at: int) -> tuple[str, tuple[int, int]]:
+    with Image.open(path) as image:
+        small = image.convert("RGB")
+    small.thumbnail((THUMBNAIL_PIXELS, THUMBNAIL_PIXELS))
+    data = io.BytesIO()
+    small.save(data, "JPEG", quality=85, subsampling=0)
+    return base64.b64encode(data.getvalue()).decode(), small.size

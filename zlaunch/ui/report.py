@@ -17,7 +17,6 @@ from zlaunch.run.folder import RunFolder
 if TYPE_CHECKING:
     from zlaunch.ui.page import Page
 
-
 SIGNATURE = b'<meta name="generator" content="zlaunch">'
 POLL_SECONDS = 1
 REFRESH_SECONDS = 10
@@ -27,18 +26,23 @@ LAST_SECONDS_WHEN_STOPPED = 1.5
 
 
 class LiveReport:
-    """Enter it before the summary, so that it leaves after the final status is known."""
+    """Rewrites the report while it is entered. Enter it before the summary, so that it sees the final status."""
 
     def __init__(self, run: RunFolder, summary: Summary, progress: Progress) -> None:
-        self._run, self._summary, self._progress = run, summary, progress
+        self._run = run
+        self._summary = summary
+        self._progress = progress
         self._thread = threading.Thread(target=self._follow, daemon=True)
-        self._is_ending, self._writing = threading.Event(), threading.Lock()
+        self._is_ending = threading.Event()
+        self._writing = threading.Lock()
         self._page: Page | None = None
-        self._has_left = self._has_complained = False
+        self._has_left = False
+        self._has_complained = False
 
     def __enter__(self) -> Self:
+        # A notebook sets it, and matplotlib won't import where that module is missing.
         if os.environ.get("MPLBACKEND", "").startswith("module://"):
-            del os.environ["MPLBACKEND"]  # a notebook sets it, and matplotlib won't import where that module is missing
+            del os.environ["MPLBACKEND"]
         self._thread.start()
         return self
 
@@ -47,44 +51,46 @@ class LiveReport:
         try:
             self._thread.join(LAST_SECONDS_WHEN_STOPPED if isinstance(error, Stopped) else LAST_SECONDS)
         finally:
-            if self._thread.is_alive():  # the charts may be some steps behind, but the status must be right
+            if self._thread.is_alive():  # The charts may be some steps behind, but the status must be right.
                 self._write()
             with self._writing:
                 self._has_left = True
 
     @property
     def _has_begun(self) -> bool:
-        """Until it is known what trains, the folder may be a plain script's, or hold a run that is refused."""
+        """Whether it is known what trains. Until then, the folder may be a plain script's, or hold a refused run."""
         return "trainable_parameters" in self._summary.values
 
     def _follow(self) -> None:
-        due, last_cost, shown, is_last = 0.0, 0.0, None, False
+        due = last_cost = 0.0
+        shown_sizes = None
+        is_last = False
         while not is_last:
             is_last = self._is_ending.wait(POLL_SECONDS)
-            if not (is_last or time.monotonic() >= due):
+            if not self._has_begun or not (is_last or time.monotonic() >= due):
                 continue
             started = time.thread_time()
-            with self._costing_a_note():
-                if not self._has_begun or ((stamp := self._stamp()) == shown and not is_last):
+            with self._errors_as_notes():
+                sizes = [path.stat().st_size for path in (self._run.metrics, self._run.events) if path.exists()]
+                if sizes == shown_sizes and not is_last:
                     continue
-                shown = stamp
+                shown_sizes = sizes
                 self._opened_page().read(dict(self._summary.values))
             self._write()
-            cost = time.thread_time() - started  # one slow refresh, such as a resumed run's first, says little
-            due, last_cost = time.monotonic() + max(REFRESH_SECONDS, REST * min(cost, last_cost)), cost
-
-    def _stamp(self) -> list[int]:
-        return [path.stat().st_size for path in (self._run.metrics, self._run.events) if path.exists()]
+            cost = time.thread_time() - started
+            # One slow refresh, such as a resumed run's first, says little.
+            due = time.monotonic() + max(REFRESH_SECONDS, REST * min(cost, last_cost))
+            last_cost = cost
 
     def _opened_page(self) -> "Page":
-        from zlaunch.ui.page import Page  # a spec error should not wait for numpy and jinja
+        from zlaunch.ui.page import Page  # A spec error should not wait for numpy and jinja.
 
         self._page = self._page or Page(self._run)
         return self._page
 
     def _write(self) -> None:
         path = self._run.report
-        with self._writing, self._costing_a_note():
+        with self._writing, self._errors_as_notes():
             if self._has_left or not self._has_begun or self._run.is_lost:
                 return
             text = self._opened_page().text(dict(self._summary.values))
@@ -96,7 +102,7 @@ class LiveReport:
                 draft.write_text(text, "utf-8")
 
     @contextmanager
-    def _costing_a_note(self) -> Iterator[None]:
+    def _errors_as_notes(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:

@@ -1,6 +1,7 @@
-"""A run's progress: a live bar on a terminal, and plain lines anywhere else."""
+"""Shows a run's progress, and keeps what libraries print off the screen."""
 
 import itertools
+import math
 import os
 import statistics
 import sys
@@ -13,27 +14,29 @@ from pathlib import Path
 from typing import Any, Self, TextIO
 
 from rich.console import Console
+from rich.filesize import decimal
 from rich.progress import BarColumn, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.progress import Progress as Bars
 from rich.text import Text
 
 from zlaunch.progress import Progress
 from zlaunch.run.metrics import processed
-from zlaunch.ui.text import duration, format_quantity, plural, printable
+from zlaunch.ui.text import format_count, format_duration, labelled, plural, printable
 
-LABEL_WIDTH = 10
-PLAIN_LINE_SECONDS = 30  # when piped, a long run prints a step this often; metrics.jsonl has them all
+PLAIN_LINE_SECONDS = 30  # When piped, a long run prints a step this often. metrics.jsonl has them all.
 PLAIN_STAGE_SECONDS = 10
 PLAIN_LINES = 100
 
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
-        """`zlaunch train | head` must not cost the run."""
+        """Goes quiet where rich would exit, since `zlaunch train | head` must not end the run."""
         self.quiet = True
 
 
 class Screen(Progress):
+    """A live bar on a terminal, and plain lines anywhere else."""
+
     def __init__(self, out: TextIO, report: Path | None = None) -> None:
         self._report = {"Report": str(report)} if report else {}
         self._live = out.isatty()
@@ -63,7 +66,7 @@ class Screen(Progress):
 
     def __exit__(self, *_: object) -> None:
         if self._live:
-            with suppress(OSError):  # the terminal is gone
+            with suppress(OSError):  # The terminal may be gone.
                 self._bars.stop()
 
     def stage(self, text: str) -> None:
@@ -75,14 +78,15 @@ class Screen(Progress):
 
     def advance(self, done: float, total: float, unit: str = "") -> None:
         now = time.monotonic()
-        began, done_before = self._first_advance = self._first_advance or (now, done)
+        self._first_advance = self._first_advance or (now, done)
+        began, done_before = self._first_advance
         detail = f"{done / max(total, 1):.0%}"
         if unit == "bytes":
-            detail += f"  {format_quantity(done, 'B')} of {format_quantity(total, 'B')}"
+            detail += f"  {decimal(int(done))} of {decimal(int(total))}"
         elif unit:
             detail += f"  {done:,.0f} of {total:,.0f} {unit}"
         if done > done_before:
-            detail += f"  {duration((now - began) * max(0, total - done) / (done - done_before))} left"
+            detail += f"  {format_duration((now - began) * max(0, total - done) / (done - done_before))} left"
         self._bars.update(self._bar, completed=done, total=total, detail=detail)
         if not self._live and now - self._last_line > PLAIN_STAGE_SECONDS:
             self._print(detail)
@@ -94,12 +98,11 @@ class Screen(Progress):
         self._print(text)
 
     def begin(self, derived: dict[str, str], steps: int, unit: str) -> None:
-        self._steps, self._unit = steps, unit
+        self._steps = steps
+        self._unit = unit
         self._print("")
         for label, text in (derived | self._report).items():
-            width = max(40, self._console.width - LABEL_WIDTH)
-            lines = textwrap.wrap(text, width, break_long_words=False, break_on_hyphens=False)
-            self._print(label.ljust(LABEL_WIDTH) + f"\n{' ' * LABEL_WIDTH}".join(lines), "dim" * (label == "Defaults"))
+            self._print(labelled(label, text, max(50, self._console.width)), "dim" if label == "Defaults" else "")
         self._print("")
 
     def show(self, event: dict[str, Any]) -> None:
@@ -121,7 +124,7 @@ class Screen(Progress):
             case {"event": "checkpoint", "step": step, "path": path}:
                 self._print(f"step {step}  saved in {path}", "dim")
             case {"event": "evaluation", "step": step, "eval_loss": loss}:
-                self._print(f"step {step}  validation loss {_number(loss)}", "cyan")
+                self._print(f"step {step}  validation loss {_format_loss(loss)}", "cyan")
             case {"event": "sample", "step": step, "prompt": prompt, "answer": answer}:
                 self._print(f"step {step}  > {prompt}", "cyan")
                 self._print(textwrap.indent(answer.strip() or "(no answer)", "    "))
@@ -131,51 +134,52 @@ class Screen(Progress):
         if summary["skipped_steps"]:
             self.note(f"{summary['skipped_steps']} of {summary['steps']} steps overflowed and were skipped.")
         if "eval_loss" in summary and summary["eval_loss_before"] is not None:
-            self._print(f"Validation loss: {_number(summary['eval_loss_before'])} -> {_number(summary['eval_loss'])}")
+            self._print(
+                f"Validation loss: {_format_loss(summary['eval_loss_before'])} -> {_format_loss(summary['eval_loss'])}"
+            )
         self.results(summary["results"])
         if "warning" in summary:
             self._print(f"Warning: {summary['warning']}", "bold yellow")
 
     def already_finished(self, result: Path, steps: int) -> None:
         self._print(f"This run is finished, after {plural(steps, 'step')}. Its result is in {result}.", "bold green")
-        self._print("To train on, raise train.steps or train.epochs. To start again, add --restart.")
+        self._print("To train further, raise train.steps or train.epochs. To start again, add --restart.")
 
     def results(self, results: list[dict[str, Any]]) -> None:
         for result in results:
-            size = f"{result['tensors']} tensors, {format_quantity(result['bytes'], 'B')}"
+            size = f"{result['tensors']} tensors, {decimal(result['bytes'])}"
             self._print(f"Saved the {result['kind']} to {result['path']} ({size})", "bold green")
             lines = f" To load it:\n\n{textwrap.indent(result['python'], '    ')}" if result["python"] else ""
             self._print(f"Verified: {', '.join(result['verified'])}.{lines}\n")
 
     def _step(self, metrics: dict[str, Any]) -> None:
         step = metrics["step"]
-        if (shown := next(self._steps_shown)) == 1:
-            self._recent.clear()  # the first step is slow, and says little about the rest
+        shown = next(self._steps_shown)
+        if shown == 1:
+            self._recent.clear()  # The first step is slow, and says little about the rest.
         self._recent.append(metrics)
         seconds = statistics.fmean(recent["seconds"] for recent in self._recent)
         speed = statistics.fmean(processed(recent, self._unit) for recent in self._recent) / seconds
         detail = (
-            f"{'overflow, skipped' if metrics.get('skipped') else 'loss ' + _number(metrics['loss'])}  "
-            f"{seconds:.2f} s/step  {format_quantity(speed) if speed >= 10 else f'{speed:.2f}'} {self._unit}/s  "
-            f"{duration(seconds * (self._steps - step))} left"
+            f"{'overflow, skipped' if metrics.get('skipped') else 'loss ' + _format_loss(metrics['loss'])}  "
+            f"{seconds:.2f} s/step  {format_count(speed) if speed >= 10 else f'{speed:.2f}'} {self._unit}/s  "
+            f"{format_duration(seconds * (self._steps - step))} left"
         )
         description = f"step {step}/{self._steps}"
         self._bars.update(self._bar, description=description, completed=step, total=self._steps, detail=detail)
-        due = step % -(-self._steps // PLAIN_LINES) == 0 or time.monotonic() - self._last_line > PLAIN_LINE_SECONDS
+        stride = math.ceil(self._steps / PLAIN_LINES)
+        due = step % stride == 0 or time.monotonic() - self._last_line > PLAIN_LINE_SECONDS
         if step == self._steps or (not self._live and (due or not shown)):
             self._print(f"{description}  {detail}")
 
     def _print(self, text: str, style: str = "") -> None:
         self._last_line = time.monotonic()
-        with suppress(OSError):  # a screen that is gone or full must not cost the run
+        with suppress(OSError):  # A screen that is gone or full must not end the run.
             self._console.print(Text(printable(text), style))
 
 
-def _number(value: float | None) -> str:
+def _format_loss(value: float | None) -> str:
     return "NaN" if value is None else f"{value:.4f}"
-
-
-# MERGED screen.noise: Keeps what libraries print off the screen.
 
 
 @contextmanager
