@@ -119,7 +119,8 @@ def test_the_converted_job_runs_as_deepspeed_would_have(llama, data):
     init(Path("spec.yaml"), source=Path(save()))
     job = jobs.forked(Path("spec.yaml"), f"model={llama}", f"data={data}", "launch.device=cpu")
 
-    schedule, rates = WarmupDecayLR(torch.optim.SGD([torch.zeros(1)]), **DEEPSPEED["scheduler"]["params"]), []
+    schedule = WarmupDecayLR(torch.optim.SGD([torch.zeros(1)]), **DEEPSPEED["scheduler"]["params"])
+    rates = []
     for _ in range(5):
         schedule.step()
         rates += schedule.get_last_lr()
@@ -127,7 +128,8 @@ def test_the_converted_job_runs_as_deepspeed_would_have(llama, data):
     ran = json.loads((job.output / "config/deepspeed.json").read_text())
     for key in ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping", "bf16"):
         assert ran[key] == DEEPSPEED[key]
-    there, back = converted("accelerate.yaml")[0], converted(job.output / "config/accelerate.yaml")[0]
+    there = converted("accelerate.yaml")[0]
+    back = converted(job.output / "config/accelerate.yaml")[0]
     assert len(both := there.keys() & back.keys()) >= 10
     assert {key: back[key] for key in both} == {key: there[key] for key in both}
 
@@ -145,7 +147,8 @@ def scheduler(kind, **params):
 
 
 TUNING = "zero.deepspeed.zero_optimization."
-MICRO, PASSES = "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
+MICRO = "train_micro_batch_size_per_gpu"
+PASSES = "gradient_accumulation_steps"
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,1 @@
-"""A first spec with its sample data, new or converted from another tool's config. Nothing here imports torch."""
+"""`zlaunch init`: writes a first spec, new or converted from another tool's config. Nothing here imports torch."""

@@ -12,7 +12,7 @@ data:
   flip: true                # mirror half of the images
   # resolution: 512         # by default, the model's own
 
-# The run folder. The result goes to model/ in it, and the same command continues a run that was stopped.
+# The run folder. The result goes to model/ in it, and the same command resumes a run that was stopped.
 output: $output
 
 # Leave this section out to train every weight.
@@ -21,11 +21,11 @@ lora:
 
 train:
   steps: 300
-  batch_size: 4             # images a step, over all GPUs
+  batch_size: 4             # images per step, over all GPUs
   # learning_rate: 1e-4     # by default, this for a LoRA and 1e-5 in full
   # components: [unet, text_encoder]    # by default, only the denoiser trains
 
-# These prompts are drawn into samples/ before, during and after training.
+# Images for these prompts go to samples/ before, during and after training.
 eval:
   every: 100
   prompts: [$prompt]

@@ -8,9 +8,9 @@ model: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
   # 40 model-written rows, each a prompt with a chosen and a rejected answer.
   path: $data
-  eval: 0.2                 # the share of rows that is held out: 8 of these
+  eval: 0.2                 # the share of rows for validation: 8 of these
 
-# The run folder. The result goes to model/ in it, and the same command continues a run that was stopped.
+# The run folder. The result goes to model/ in it, and the same command resumes a run that was stopped.
 output: $output
 
 # Leave this section out to train every weight, with a learning rate near 1e-6.
@@ -19,9 +19,9 @@ lora:
 
 train:
   epochs: 3
-  batch_size: 8             # pairs a step, over all GPUs
+  batch_size: 8             # pairs per step, over all GPUs
   learning_rate: 5e-5       # 1e-5 is usual for a LoRA; 3e-4 spoils this model's answers within 6 steps
-  beta: 0.1                 # a higher one keeps the model nearer to where it began
+  beta: 0.1                 # a higher one keeps the model nearer to its reference
 
 # The validation loss, and answers to these prompts, are shown before, during and after training.
 eval:

@@ -8,10 +8,10 @@ model: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
   # 72 model-written chats. Yours may be JSONL, JSON, CSV, Parquet, text or a hub dataset.
   path: $data
-  eval: 0.11                # the share of rows that is held out: 8 of these
-  # max_length: 2048        # tokens a row
+  eval: 0.11                # the share of rows for validation: 8 of these
+  # max_length: 2048        # tokens per row
 
-# The run folder. The result goes to model/ in it, and the same command continues a run that was stopped.
+# The run folder. The result goes to model/ in it, and the same command resumes a run that was stopped.
 output: $output
 
 # Leave this section out to train every weight, with a learning rate near 1e-5.
@@ -20,7 +20,7 @@ lora:
 
 train:
   epochs: 3
-  batch_size: 8             # rows a step, over all GPUs
+  batch_size: 8             # rows per step, over all GPUs
   learning_rate: 1e-3       # high, since there are only 24 steps; 2e-4 is usual for a LoRA
 
 # The validation loss, and answers to these prompts, are shown before, during and after training.
