@@ -192,7 +192,7 @@ def test_speed_leaves_the_warm_up_out(job):
 def test_a_plan_below_any_peak_fails(job, over, failing):
     rank = {"weights": 10 * GB, "runtime": GB}
     host = {"optimizer": 20 * GB, "runtime": PROCESS}
-    plan = Memory(rank, host, room=80 * GB, host_room=None, on_gpus=True, knows_activations=True, load=1)
+    plan = Memory(rank, host, room=80 * GB, host_room=None, on_gpus=True, knows_activations=True, micro_batch_tokens=1)
     fitting = Usage(peak=10.5 * GB, host=9 * GB, allocated=9 * GB)
     result = full.memory(replace(job, device="cuda", offload=True), plan, [fitting, fitting._replace(**over)])
 

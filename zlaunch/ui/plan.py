@@ -99,8 +99,8 @@ def show(forecast: Forecast, written: list[Path], out: TextIO) -> None:
         console.print(_example(forecast.preview), end="\n\n")
     say(f"{_memory_table(forecast)}\n")
     say(labelled("Disk", _disk(forecast), width))
-    for number, line in enumerate(forecast.outlook.text.splitlines()):
-        say(labelled("" if number else "Run", line, width), "yellow" if forecast.outlook.action == "refuse" else "")
+    for number, line in enumerate(forecast.next_action.text.splitlines()):
+        say(labelled("" if number else "Run", line, width), "yellow" if forecast.next_action.action == "refuse" else "")
     for note in _notes(forecast):
         say(labelled("Note", note, width), "yellow")
     if written:
@@ -139,11 +139,11 @@ def as_values(forecast: Forecast) -> dict[str, Any]:
             "host_peak_bytes": memory.host_peak,
             "host_limit_bytes": memory.host_room,
             "counts_activations": memory.knows_activations,
-            "micro_batch_load": memory.load,
+            "micro_batch_load": memory.micro_batch_tokens,
         },
         "disk": {f"{name}_bytes": size for name, size in forecast.disk._asdict().items()},
         "remedies": [_remedy_values(remedy) for remedy in forecast.remedies],
-        "run": forecast.outlook._asdict(),
+        "run": forecast.next_action._asdict(),
         "notes": list(_notes(forecast)),
         "spec": plan.spec.as_written(),
     }
@@ -272,7 +272,7 @@ def _component_table(forecast: Forecast) -> str:
 def _memory_table(forecast: Forecast) -> str:
     memory = forecast.memory
     spec = forecast.plan.spec
-    load = f"for {memory.load:,} {spec.modality.size_unit}"
+    load = f"for {memory.micro_batch_tokens:,} {spec.modality.size_unit}"
     if spec.train.gradient_checkpointing:
         load += ", checkpointed"
     remarks = {
