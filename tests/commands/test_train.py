@@ -197,3 +197,19 @@ def test_help_and_spec_errors_import_no_torch(tmp_path, llama, data, arguments, 
     assert message in done.stdout + done.stderr
     assert "typer" in imported
     assert not imported & {"torch", "transformers", "datasets", "numpy"}
+
+
+def test_a_validation_file_that_is_edited_in_place_resets_the_best_loss(tmp_path, llama):
+    rows = tiny.rows(4)
+    data, validation = (tiny.save_rows(tmp_path / name, rows) for name in ("rows.jsonl", "validation.jsonl"))
+    train = {"optimizer": "adamw", "learning_rate": 0.02}
+    spec = jobs.write_spec(tmp_path, llama, data, 1, data_keys={"eval": str(validation)}, train=train)
+    first = jobs.forked(spec, "train.steps=4").summary
+    unedited = jobs.forked(spec, "train.steps=5").summary
+    tiny.save_rows(validation, [{"prompt": "red?", "completion": "QZ#@!"}])
+    edited = jobs.forked(spec, "train.steps=6").summary
+
+    assert unedited["eval_loss_before"] == first["eval_loss_before"]
+    assert edited["eval_loss"] > 1.05 * unedited["best_eval_loss"]
+    assert (edited["resumed_from"], edited["best_step"], edited["eval_loss_before"]) == (5, 6, None)
+    assert "warning" not in edited
