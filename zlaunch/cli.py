@@ -17,6 +17,9 @@ from zlaunch.ui.text import printable
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
+# These are the tasks that have a starter spec. Importing their table from zlaunch.init would slow --help down.
+STARTERS = [task for task in TASKS if (Path(__file__).parent / f"init/files/{task}.yaml").exists()]
+
 SavedPath = Annotated[
     Path, typer.Argument(metavar="PATH", help="A model, pipeline, adapter, run folder or checkpoint.")
 ]
@@ -53,7 +56,7 @@ def main(
 @app.command()
 def init(
     path: Annotated[Path, typer.Argument(metavar="[SPEC]", help="The file to write.")] = Path("spec.yaml"),
-    task: Annotated[Literal[*TASKS], typer.Option(help="What the spec trains.")] = "sft",  # type: ignore[valid-type]
+    task: Annotated[Literal[*STARTERS], typer.Option(help="What the spec trains.")] = "sft",  # type: ignore[valid-type]
     source: Annotated[
         Path | None, typer.Option("--from", metavar="FILE", help="An accelerate config or DeepSpeed JSON to convert.")
     ] = None,

@@ -37,10 +37,8 @@ STDERR = 2
 
 def init(path: Path, task: str = "sft", source: Path | None = None) -> None:
     from zlaunch.init.convert import convert
-    from zlaunch.init.project import STARTERS, start_project
+    from zlaunch.init.project import start_project
 
-    if task not in STARTERS:
-        raise UsageError(f"The task {task} has no starter spec. Start from that of {' or '.join(STARTERS)}.")
     converted = convert(source) if source else None
     project = start_project(path, task, converted)
     lines = [*converted.account(), ""] if converted else []
@@ -106,7 +104,7 @@ def plan(
 
 
 def rehearse(spec_path: Path, overrides: Sequence[str] = ()) -> None:
-    from zlaunch.rehearse.scratch import scratch_folder
+    from zlaunch.rehearse import scratch_folder
 
     spec_file = SpecFile(spec_path, overrides)
     if spec_file.spec.is_custom:

@@ -208,8 +208,8 @@ class StoredRun:
         if wanted.steps <= self.step and not ends_here:
             return (
                 f"It is at step {self.step:,}, so no step is left to train, and `zlaunch export` saves "
-                f"{self.run.checkpoint(self.step)} as it is. To train on, raise train.steps or train.epochs, and add "
-                "--accept-changes. Otherwise undo that"
+                f"{self.run.checkpoint(self.step)} as it is. To train further, raise train.steps or train.epochs, "
+                "and add --accept-changes. Otherwise undo that"
             )
         return None
 

@@ -126,7 +126,7 @@ def _relevant_stack(threads: list[Stack]) -> Stack:
     if main and _FOR_A_THREAD.search(main[0].file):
         busy = [stack for stack in others if not _FOR_A_THREAD.search(stack[0].file)]
         users = [stack for stack in busy if any(frame.is_user_code for frame in stack)]
-        ours = [stack for stack in busy if any(f.is_ours and f.file not in _SUPERVISION for f in stack)]
+        ours = [stack for stack in busy if any(one.is_ours and one.file not in _SUPERVISION for one in stack)]
         return [*users, *filter(_is_in_a_collective, busy), *ours, main][0]
     return main
 

@@ -1,1 +1,0 @@
-from zlaunch.rehearse import scratch_folder  # noqa: F401
