@@ -1,4 +1,4 @@
-"""Why the Hugging Face Hub did not give a model or a dataset, in one message each."""
+"""Says in one message why the Hugging Face Hub did not give a model or a dataset."""
 
 import errno
 from collections.abc import Iterator
@@ -16,15 +16,16 @@ from huggingface_hub.errors import (
 
 from zlaunch.errors import UsageError
 
-Kind = Literal["model", "dataset"]
+_RepoType = Literal["model", "dataset"]
 
-LOG_IN = "set HF_TOKEN or run `hf auth login`"
+_LOG_IN = "set HF_TOKEN or run `hf auth login`"
 
 
-def unreachable(name: str, kind: Kind) -> Exception | None:
-    """Asks once. The libraries would retry for half a minute, or wait for ever, before they look in their cache.
+def unreachable(name: str, kind: _RepoType) -> Exception | None:
+    """The error that keeps the hub from being reached, if there is one. The hub is asked only once.
 
-    Every use of the hub begins here, so this also gives the later requests a timeout.
+    The libraries would retry for half a minute, or wait for ever, before they look in their cache. Every use of the
+    hub begins here, so this also gives the later requests a timeout.
     """
     hooks = hub.get_session().event_hooks["request"]
     if _add_timeout not in hooks:
@@ -32,12 +33,12 @@ def unreachable(name: str, kind: Kind) -> Exception | None:
     try:
         hub.repo_info(name, repo_type=kind)
     except Exception as error:
-        return error if _is_of_the_network(error) else None
+        return error if _is_network_error(error) else None
     return None
 
 
 def _add_timeout(request: Any) -> None:
-    """Many requests have none, such as those that list a repository, and would wait for ever on a stalled hub.
+    """Many requests have no timeout, such as those that list a repository, and would wait for ever on a stalled hub.
 
     A hub that has been reached gets longer to answer, since it may only be busy.
     """
@@ -46,8 +47,8 @@ def _add_timeout(request: Any) -> None:
     request.extensions["timeout"] = {"connect": to_connect, "read": 6 * to_connect} | given
 
 
-def denial(name: str, kind: Kind) -> Exception | None:
-    """The hub's own answer to whether this user may read it."""
+def denial(name: str, kind: _RepoType) -> Exception | None:
+    """The error with which the hub denies this user access to a repository, if it does."""
     try:
         hub.auth_check(name, repo_type=kind)
     except Exception as error:
@@ -55,22 +56,27 @@ def denial(name: str, kind: Kind) -> Exception | None:
     return None
 
 
-def refusal(error: BaseException, name: str, kind: Kind, key: str, revision: str | None = None) -> UsageError | None:
-    """None if the hub is not the cause. The libraries wrap its errors in their own, so the whole chain counts."""
-    page = f"https://huggingface.co/{'datasets/' * (kind == 'dataset')}{name}"
+def refusal(
+    error: BaseException, name: str, kind: _RepoType, key: str, revision: str | None = None
+) -> UsageError | None:
+    """Explains an error that the hub caused, and returns None for any other.
+
+    The libraries wrap the hub's errors in their own, so the whole chain counts.
+    """
+    page = f"https://huggingface.co/{'datasets/' if kind == 'dataset' else ''}{name}"
     absent = f"{name} is no {'folder' if kind == 'model' else 'file or folder'} here"
     has_token = bool(hub.get_token())
     for cause in _chain(error):
         if isinstance(cause, GatedRepoError):
             fix = "with the account that your token is of, and wait until access is granted."
             return UsageError(
-                f"{name} is gated. Accept its terms at {page}, {fix if has_token else f'and {LOG_IN}.'}", key
+                f"{name} is gated. Accept its terms at {page}, {fix if has_token else f'and {_LOG_IN}.'}", key
             )
         if isinstance(cause, RevisionNotFoundError):
             fix = f"Give a branch, tag or commit from {page}/tree/main, or remove it."
             return UsageError(f"{name} has no revision {revision}. {fix}", "model.revision" if revision else key)
         if isinstance(cause, RepositoryNotFoundError):
-            fix = "your token has no access to it" if has_token else LOG_IN
+            fix = "your token has no access to it" if has_token else _LOG_IN
             return UsageError(
                 f"{absent}, and the Hugging Face Hub has no such {kind}. Check the spelling. If it is private, {fix}.",
                 key,
@@ -80,7 +86,7 @@ def refusal(error: BaseException, name: str, kind: Kind, key: str, revision: str
                 f"{absent}, is not in the cache, and HF_HUB_OFFLINE is set. Unset that, or check the name.",
                 key,
             )
-        if _is_of_the_network(cause):
+        if _is_network_error(cause):
             return UsageError(
                 f"{absent}, is not in the cache, and {urlsplit(hub.constants.ENDPOINT).hostname} can't be reached "
                 f"({str(cause) or type(cause).__name__}). Check the network, HTTPS_PROXY and HF_ENDPOINT, or fetch it "
@@ -95,13 +101,13 @@ def refusal(error: BaseException, name: str, kind: Kind, key: str, revision: str
 
 def _fix_for(status: int, has_token: bool) -> str:
     if status == 401 and has_token:
-        return f"It does not accept your token: {LOG_IN} with a valid one."
+        return f"It does not accept your token: {_LOG_IN} with a valid one."
     if status == 403 and has_token:
         return "Check that your token has the permission to read it, and that no proxy or mirror blocks the request."
     if status in (401, 403):
-        return f"No token is set. If it needs one, {LOG_IN}. Otherwise a proxy or mirror may block the request."
+        return f"No token is set. If it needs one, {_LOG_IN}. Otherwise a proxy or mirror may block the request."
     if status == 429:
-        higher_limit = "" if has_token else f" For a higher limit, {LOG_IN}."
+        higher_limit = "" if has_token else f" For a higher limit, {_LOG_IN}."
         return f"That is its rate limit: try again in a few minutes.{higher_limit}"
     return "Try again later."
 
@@ -111,8 +117,8 @@ def is_full_disk(error: BaseException) -> bool:
     return any(getattr(cause, "errno", None) in full or "No space left" in str(cause) for cause in _chain(error))
 
 
-def _is_of_the_network(error: BaseException) -> bool:
-    """By name, since huggingface_hub's versions differ in their HTTP library."""
+def _is_network_error(error: BaseException) -> bool:
+    # The class is told by its name, since huggingface_hub's versions differ in their HTTP library.
     return isinstance(error, OfflineModeIsEnabled) or "TransportError" in (kind.__name__ for kind in type(error).mro())
 
 

@@ -49,7 +49,8 @@ def hub(tmp_path, llama, data):
     repositories["models/our/licensed"] = files | dict.fromkeys(
         ["LICENSE", "original/tokenizer.model", "vocab.json"], b""
     )
-    downloads, ranges = [], []
+    downloads = []
+    ranges = []
     faults = {}  # by a word of the request: a status or "stall" for each of its next tries
     ending = threading.Event()
 
@@ -58,7 +59,8 @@ def hub(tmp_path, llama, data):
             parts = unquote(urlsplit(self.path).path).strip("/").split("/")
             is_api = parts[0] == "api"
             parts = parts[1:] if is_api else parts if parts[0] == "datasets" else ["models", *parts]
-            name, action = "/".join(parts[:3]), parts[3:]
+            name = "/".join(parts[:3])
+            action = parts[3:]
             if "slow" in name and is_api and not action:
                 time.sleep(1.5)
             request = f"{self.path} {self.headers.get('Range', '')}"
@@ -106,7 +108,8 @@ def hub(tmp_path, llama, data):
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        server.downloads, server.model_files = downloads, sorted(files)
+        server.downloads = downloads
+        server.model_files = sorted(files)
         server.ranges = ranges
         server.faults = faults
         server.env = {
@@ -157,7 +160,8 @@ def test_only_what_is_loaded_is_downloaded_and_only_once(tmp_path, hub, data, co
     assert (settings["base_model_name_or_path"], settings["revision"]) == ("our/model", COMMIT)
     assert f"('our/model', revision={COMMIT!r}" in (job.output / "model/README.md").read_text()
     assert not any(b"secretOfTheTest" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
-    variables, setup = hub.env | {"HF_HUB_OFFLINE": "1"}, partial(use_cache, tmp_path / "home/hub")
+    variables = hub.env | {"HF_HUB_OFFLINE": "1"}
+    setup = partial(use_cache, tmp_path / "home/hub")
     offline = launchers.command(spec, "--restart", env=variables, setup=setup, cold=cold)
     assert (offline.status, offline.err) == (0, "")
 

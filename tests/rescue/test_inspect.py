@@ -155,7 +155,8 @@ def test_an_export_never_writes_into_its_input_or_over_anything(tmp_path, adapte
 
 def test_the_command_has_json_and_exit_statuses(tmp_path, adapter):
     hostile = adapter.rename(tmp_path / "\x1b[2J")
-    sound, unknown = launchers.zlaunch("inspect", hostile, "--json"), launchers.zlaunch("inspect", tmp_path)
+    sound = launchers.zlaunch("inspect", hostile, "--json")
+    unknown = launchers.zlaunch("inspect", tmp_path)
 
     assert (sound.returncode, json.loads(sound.stdout)["path"]) == (0, str(hostile))
     assert unknown.returncode == 2

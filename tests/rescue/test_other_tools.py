@@ -116,7 +116,8 @@ def test_a_reward_model_is_not_turned_into_its_base(tmp_path, llama):
 
 @pytest.mark.parametrize("family", ["sd", "z_image"])
 def test_a_denoisers_lora_loads_into_its_pipeline_at_its_strength(tmp_path, pipeline_of, family):
-    pipeline, loaded = pipelines.load(pipeline_of(family)), pipelines.load(pipeline_of(family))
+    pipeline = pipelines.load(pipeline_of(family))
+    loaded = pipelines.load(pipeline_of(family))
     name = pipelines.denoiser_name(pipeline)
     denoiser = getattr(pipeline, name)
     denoiser.add_adapter(peft.LoraConfig(r=3, lora_alpha=12, target_modules=["to_q"], init_lora_weights=False))

@@ -10,11 +10,16 @@ import torch
 import transformers
 from PIL import Image
 from safetensors.torch import load_file, save_file
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from tests.support import jobs, oracle, pipelines, remote_code, tiny, vision
 from zlaunch.commands import sample
 from zlaunch.errors import UsageError, ZlaunchError
+from zlaunch.generate.result import loadable_result
+from zlaunch.generate.text import TextGenerator
 from zlaunch.job import context
+from zlaunch.progress import Progress
+from zlaunch.rescue import Options
 
 STORED = Path(__file__).parents[1] / "training/format-1"
 PROMPT, TOKENS = "red fox?", 12
@@ -77,7 +82,8 @@ def test_a_model_and_another_tools_adapter_answer_through_the_chat_template(tmp_
 
 
 def test_an_adapter_whose_base_is_gone_or_wrong_asks_for_it(tmp_path, llama, answer):
-    base, tokenizer = shutil.copytree(llama, tmp_path / "base"), tiny.tokenizer()
+    base = shutil.copytree(llama, tmp_path / "base")
+    tokenizer = tiny.tokenizer()
     expected = stock_answer(save_adapter(oracle.load(base), tmp_path / "adapter"), tokenizer, as_chat(tokenizer))
     shutil.rmtree(base)
 
@@ -93,7 +99,8 @@ def test_a_run_on_plain_text_with_new_tokens_answers_as_its_last_sample_did(tmp_
     keys = {"eval": {"prompts": [PROMPT], "max_new_tokens": TOKENS}, "export": {"merge": True}, "lora": {"rank": 3}}
     job = jobs.forked(jobs.write_spec(tmp_path, llama, data, model_keys={"add_tokens": ["red", "fox", "hen"]}, **keys))
 
-    tokenizer, merged = transformers.AutoTokenizer.from_pretrained(job.output / "merged"), job.output / "merged"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(job.output / "merged")
+    merged = job.output / "merged"
     expected = stock_answer(oracle.load(merged), tokenizer, tokenizer(PROMPT, return_tensors="pt"))
     assert answer(job.output) == answer(job.output / "model") == answer(merged) == expected
     assert jobs.json_lines(job.output / "samples/step-2.jsonl")[0]["answer"] == expected
@@ -102,9 +109,11 @@ def test_a_run_on_plain_text_with_new_tokens_answers_as_its_last_sample_did(tmp_
 
 @pytest.mark.parametrize("architecture", ["llava", "gemma3"])
 def test_a_vision_language_model_sees_the_image(tmp_path, answer, architecture):
-    base, image = vision.save_model(tmp_path / "base", architecture), pipelines.image((30, 20), 0)
+    base = vision.save_model(tmp_path / "base", architecture)
+    image = pipelines.image((30, 20), 0)
     image.save(tmp_path / "a.png")
-    processor, model = transformers.AutoProcessor.from_pretrained(base), vision.load(base)
+    processor = transformers.AutoProcessor.from_pretrained(base)
+    model = vision.load(base)
     adapted = save_adapter(model, tmp_path / "adapter")
 
     def expected(*parts):
@@ -116,8 +125,24 @@ def test_a_vision_language_model_sees_the_image(tmp_path, answer, architecture):
     assert answer(tmp_path / "adapter") == expected()
 
 
-def test_a_models_own_code_runs_only_when_asked_for(tmp_path, answer):
-    base, tokenizer = remote_code.save_model(tmp_path / "base", stored_twice=True), tiny.tokenizer()
+def test_a_sample_processes_images_with_pil_as_training_does(tmp_path, monkeypatch):
+    """The stock processor picks torchvision where that is installed, and its pixels differ."""
+    base = vision.save_model(tmp_path / "base", "llava")
+    load = AutoImageProcessor.from_pretrained
+    backends = []
+
+    def recording(*arguments, **options):
+        backends.append(options.get("backend"))
+        return load(*arguments, **options)
+
+    monkeypatch.setattr(AutoImageProcessor, "from_pretrained", recording)
+    TextGenerator(loadable_result(base), Options(), Progress())
+    assert backends[-1] == "pil"
+
+
+def test_remote_code_runs_only_when_asked_for(tmp_path, answer):
+    base = remote_code.save_model(tmp_path / "base", stored_twice=True)
+    tokenizer = tiny.tokenizer()
     with pytest.raises(UsageError, match="add --trust-remote-code"):
         answer(base)
     expected = stock_answer(oracle.load(base, trust_remote_code=True), tokenizer, as_chat(tokenizer))

@@ -21,9 +21,9 @@ from tests.support.rescue import adapted, exactly, exported, options_asked_for, 
 from zlaunch.errors import UsageError, ZlaunchError
 from zlaunch.models.side_files import amend_config
 from zlaunch.progress import Progress
+from zlaunch.rescue import Options
 from zlaunch.rescue.examine import as_text, report_on
 from zlaunch.rescue.export import export
-from zlaunch.rescue.finding import Options
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -43,7 +43,8 @@ def train_under_fsdp(folder, base, _run):
     torch.distributed.init_process_group("gloo")
     mesh = torch.distributed.init_device_mesh("cpu", (torch.distributed.get_world_size(),))
     model = fully_shard(oracle.load(base), mesh=mesh)
-    optimizer, tokens = torch.optim.AdamW(model.parameters(), 0.01), torch.arange(5, 12)[None]
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    tokens = torch.arange(5, 12)[None]
     model(tokens, labels=tokens).loss.backward()
     optimizer.step()
     weights, moments = get_state_dict(model, optimizer)
@@ -103,10 +104,12 @@ def test_fsdps_files_are_checked_and_never_run(tmp_path):
 
 @pytest.mark.parametrize("wrapper", ["models.network.", "module.net.", ""])
 def test_kohyas_state_gives_a_lora_that_loads_at_its_strength(tmp_path, pipeline_of, wrapper):
-    pipeline, network = pipelines.load(pipeline_of("sd")), nn.ModuleDict()
+    pipeline = pipelines.load(pipeline_of("sd"))
+    network = nn.ModuleDict()
     name, layer = next((name, layer) for name, layer in pipeline.unet.named_modules() if name.endswith("to_q"))
     lora = network[key := f"lora_unet_{name.replace('.', '_')}"] = nn.Module()
-    lora.lora_down, lora.lora_up = nn.Linear(layer.in_features, 4, False), nn.Linear(4, layer.out_features, False)
+    lora.lora_down = nn.Linear(layer.in_features, 4, False)
+    lora.lora_up = nn.Linear(4, layer.out_features, False)
     expected = layer.weight + lora.lora_up.weight @ lora.lora_down.weight * 3 / 4
     save_shards(state := tmp_path / "style-state", network, lambda name: wrapper + name, {"unet.bias": torch.ones(3)})
     for file in state.glob("*/*_model_states.pt"):
@@ -126,7 +129,8 @@ def test_kohyas_state_gives_a_lora_that_loads_at_its_strength(tmp_path, pipeline
 @pytest.mark.parametrize("prefix", ["model.", "_forward_module.net.", "module.parts.policy."])
 @pytest.mark.parametrize("saved_by", ["deepspeed", "lightning", "a script"])
 def test_a_wrappers_attribute_is_taken_off(tmp_path, llama, prefix, saved_by):
-    model, folder = oracle.load(llama), tmp_path / "checkpoint-5"
+    model = oracle.load(llama)
+    folder = tmp_path / "checkpoint-5"
     state = {prefix + name: value for name, value in model.state_dict().items()}
     if saved_by == "deepspeed":
         save_shards(path := folder, model, lambda name: prefix + name)
@@ -146,10 +150,10 @@ def test_a_wrappers_attribute_is_taken_off(tmp_path, llama, prefix, saved_by):
 @pytest.mark.parametrize(
     "arrange",
     [
-        lambda own, other: {"state_dict": nn.ModuleDict({"ref_model": other, "model": own}).state_dict()},
-        lambda own, other: {"state_dict": nn.ModuleDict({"model": own, "value": nn.Linear(20, 1)}).state_dict()},
-        lambda own, other: {"ema": {"module": other.state_dict()}, "net": own.state_dict()},
-        lambda own, other: {"teacher": {"model": other.state_dict()}, "student": {"model": own.state_dict()}},
+        lambda model, other: {"state_dict": nn.ModuleDict({"ref_model": other, "model": model}).state_dict()},
+        lambda model, other: {"state_dict": nn.ModuleDict({"model": model, "value": nn.Linear(20, 1)}).state_dict()},
+        lambda model, other: {"ema": {"module": other.state_dict()}, "net": model.state_dict()},
+        lambda model, other: {"teacher": {"model": other.state_dict()}, "student": {"model": model.state_dict()}},
     ],
 )
 def test_a_training_state_gives_its_model_and_nothing_that_lay_beside_it(tmp_path, llama, arrange):
@@ -162,7 +166,9 @@ def test_a_training_state_gives_its_model_and_nothing_that_lay_beside_it(tmp_pat
 
 
 def test_of_a_wrappers_models_the_one_that_trained_is_taken(tmp_path, llama):
-    first, second, head = oracle.load(llama).requires_grad_(False), oracle.load(llama), nn.Linear(20, 1)
+    first = oracle.load(llama).requires_grad_(False)
+    second = oracle.load(llama)
+    head = nn.Linear(20, 1)
     for parameter in first.parameters():
         parameter.data += 1
     save_shards(tmp_path / "one", wrapper := nn.ModuleDict({"first": first, "second": second, "value": head}))
@@ -228,11 +234,12 @@ def test_a_head_that_transformers_dropped_comes_from_the_base(tmp_path):
 
 
 def test_a_quantized_base_is_refused_with_the_way_to_merge(tmp_path, llama):
-    amend_config(packed := shutil.copytree(llama, tmp_path / "packed"), quantization_config={"quant_method": "gptq"})
+    base = shutil.copytree(llama, tmp_path / "gptq")
+    amend_config(base, quantization_config={"quant_method": "gptq"})
     adapted(llama).save_pretrained(tmp_path / "adapter")
 
-    with pytest.raises(UsageError, match=r"packed is quantized.*16-bit model.*--base"):
-        exported(tmp_path / "adapter", tmp_path / "out", merge=True, base=packed)
+    with pytest.raises(UsageError, match=r"gptq is quantized.*16-bit model.*--base"):
+        exported(tmp_path / "adapter", tmp_path / "out", merge=True, base=base)
 
 
 @pytest.mark.parametrize(
@@ -245,7 +252,8 @@ def test_a_quantized_base_is_refused_with_the_way_to_merge(tmp_path, llama):
     ],
 )
 def test_a_classifiers_lora_merges_and_its_lines_load(tmp_path, architecture, kind, task, labels):
-    auto, base = getattr(transformers, f"AutoModelFor{kind}"), tiny.save_model(tmp_path / "base", architecture)
+    auto = getattr(transformers, f"AutoModelFor{kind}")
+    base = tiny.save_model(tmp_path / "base", architecture)
     model = auto.from_pretrained(base, id2label={number: f"class {number}" for number in range(labels)})
     model = peft.get_peft_model(model, peft.LoraConfig(r=3, task_type=task, init_lora_weights=False)).eval()
     model.save_pretrained(adapter := tmp_path / "adapter")

@@ -40,7 +40,7 @@ def _write(folder, base, stage, lora=None, frozen=(), store_frozen=True, own_cod
     for name in frozen:
         model.get_submodule(name).requires_grad_(False)
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-    groups = [{"params": own} for odd in (0, 1) if (own := list(trained.values())[odd::2])]
+    groups = [{"params": group} for odd in (0, 1) if (group := list(trained.values())[odd::2])]
     config = {
         "train_micro_batch_size_per_gpu": 1,
         "bf16": {"enabled": True},

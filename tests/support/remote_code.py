@@ -1,4 +1,4 @@
-"""A tiny model that comes with its own code, and shares tensors without declaring it, as Phi-3.5-vision does."""
+"""A tiny model with remote code, which shares tensors without declaring it, as Phi-3.5-vision does."""
 
 import torch
 from safetensors.torch import save_file
@@ -50,9 +50,8 @@ def save_model(folder, shares="module", stored_twice=False, **settings):
     """`shares` is what the twin embedding has in common with the first; `layer` shares an MLP as well."""
     tiny.save_model(folder, **settings)
     (folder / "own.py").write_text(CODE)
-    own = {"model_type": "own", "architectures": ["OwnModel"], "shares": shares}
-    own["auto_map"] = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
-    amend_config(folder, **own)
+    auto_map = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
+    amend_config(folder, model_type="own", architectures=["OwnModel"], shares=shares, auto_map=auto_map)
     torch.manual_seed(1234)
     model = AutoModelForCausalLM.from_config(
         AutoConfig.from_pretrained(folder, trust_remote_code=True), trust_remote_code=True

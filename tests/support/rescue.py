@@ -8,9 +8,9 @@ import torch
 
 from tests.support import oracle, tiny
 from zlaunch.progress import Progress
+from zlaunch.rescue import Options
 from zlaunch.rescue.examine import report_on
 from zlaunch.rescue.export import export
-from zlaunch.rescue.finding import Options
 
 
 def exported(path, out, **options):

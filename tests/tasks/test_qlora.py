@@ -1,4 +1,4 @@
-"""Failure kind 21: QLoRA with the packed weights partitioned, against transformers' own 4-bit model."""
+"""QLoRA under ZeRO-3, with the quantized weights partitioned, against transformers' stock 4-bit model."""
 
 import json
 
@@ -26,7 +26,8 @@ def stock_qlora(base, rows):
     model = peft.get_peft_model(
         model, peft.LoraConfig(r=3, lora_alpha=6, target_modules=["q_proj", "down_proj"])
     ).train()
-    optimizer, losses = torch.optim.SGD([own for own in model.parameters() if own.requires_grad], lr=0.1), []
+    optimizer = torch.optim.SGD([parameter for parameter in model.parameters() if parameter.requires_grad], lr=0.1)
+    losses = []
     for batch in (rows[:4], rows[4:]):
         losses.append(oracle.mean_loss(model, tiny.tokenizer(), batch))
         losses[-1].backward()
@@ -61,7 +62,7 @@ def check_each_rank_holds_its_share(run):
     task = Sft(spec, json.loads(run.job.read_bytes())["inputs"], Progress())
     Engine(run.accelerate_config, spec.launch, spec.train).prepare(task.components)
     layer = task.components["language_model"].module.get_submodule("base_model.model.model.layers.0.mlp.up_proj")
-    assert [(own.numel(), own.ds_tensor.nbytes) for own in layer.parameters()] == [
+    assert [(parameter.numel(), parameter.ds_tensor.nbytes) for parameter in layer.parameters()] == [
         (0, 64 * 128 / 2 / 2),
         (0, 128 * 4 / 2),
     ]
@@ -79,7 +80,7 @@ def test_in_bf16_it_follows_the_stock_model(tmp_path, base, data, rows, device):
     assert job.column("loss") == pytest.approx(stock_qlora(base, rows)[1], rel=0.01)
 
 
-def test_what_cannot_be_packed_is_refused(tmp_path, base, data):
+def test_what_cannot_be_quantized_is_refused(tmp_path, base, data):
     with pytest.raises(UsageError, match="needs a `lora` section"):
         jobs.prepared(jobs.write_spec(tmp_path, base, data, **KEYS), "lora=null")
     with pytest.raises(UsageError, match="no frozen linear layer"):

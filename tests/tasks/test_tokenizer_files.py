@@ -10,11 +10,16 @@ from transformers import AutoProcessor, AutoTokenizer
 from tests.support import jobs, tiny, vision
 from zlaunch.generate.result import loadable_result
 from zlaunch.generate.text import TextGenerator
-from zlaunch.models.side_files import drifts, read_tokenizer, save_processor, save_tokenizer
 from zlaunch.progress import Progress
-from zlaunch.rescue.finding import Options
+from zlaunch.rescue import Options
 from zlaunch.spec.schema import ModelSpec
-from zlaunch.tasks.language.tokenizer import load_tokenizer
+from zlaunch.tasks.language.tokenizer import (
+    auto_tokenizer_differs,
+    load_tokenizer,
+    read_tokenizer,
+    save_processor,
+    save_tokenizer,
+)
 
 SPECIALS = ["<unk>", "<s>", "</s>", "<|start|>", "<|end|>"]
 BYTES = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -71,7 +76,8 @@ def test_text_is_split_as_the_file_says_and_the_files_are_copied(tmp_path, llama
     tokenizer = read_tokenizer(base, trust_remote_code=False)
 
     assert tokenizer(TEXT).input_ids == expected
-    assert drifts(tokenizer) == (AutoTokenizer.from_pretrained(base)(TEXT).input_ids != expected) == bool(steps)
+    stock = AutoTokenizer.from_pretrained(base)(TEXT).input_ids
+    assert auto_tokenizer_differs(tokenizer) == (stock != expected) == bool(steps)
     assert not changed_files(saved(base, tmp_path / "saved"), base)
 
 
@@ -94,7 +100,8 @@ def test_new_tokens_are_appended_and_nothing_else_changes(tmp_path, llama):
     folder = saved(base, tmp_path / "saved", add_tokens=["<ü>", "12", "fox"])
 
     assert changed_files(folder, base) == {"tokenizer.json", "tokenizer_config.json"}
-    backend, config = read(folder / "tokenizer.json"), read(folder / "tokenizer_config.json")
+    backend = read(folder / "tokenizer.json")
+    config = read(folder / "tokenizer_config.json")
     for number, content in ((263, "fox"), (262, "<ü>")):
         token = backend["added_tokens"].pop()
         assert token == {"id": number} | config["added_tokens_decoder"].pop(str(number))
@@ -155,7 +162,8 @@ def test_a_processors_settings_change_in_the_files_that_it_came_with(tmp_path):
     write(base / "preprocessor_config.json", pixels := config.pop("image_processor"))
     write(base / "processor_config.json", config)
     settings = {"do_image_splitting": False}
-    processor, folder = AutoProcessor.from_pretrained(base, **settings), saved(base, tmp_path / "saved")
+    processor = AutoProcessor.from_pretrained(base, **settings)
+    folder = saved(base, tmp_path / "saved")
     save_processor(processor, processor.chat_template, base, folder, settings)
 
     assert changed_files(folder, base) == {"preprocessor_config.json"}

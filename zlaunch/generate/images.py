@@ -1,4 +1,4 @@
-"""A pipeline or its LoRA, opened by diffusers alone, and drawing as its run's samples were drawn."""
+"""Generates an image from a pipeline or its LoRA, with the settings of its run's samples. diffusers alone loads it."""
 
 import inspect
 from pathlib import Path
@@ -11,15 +11,15 @@ from peft import PeftModel
 from PIL.Image import Image
 
 from zlaunch.adapters.saved import ADAPTER_FILE
-from zlaunch.errors import UsageError, ZlaunchError, in_one_line
-from zlaunch.generate.result import LoadableResult
+from zlaunch.errors import UsageError, in_one_line
+from zlaunch.generate.result import LoadableResult, explain_loader_errors
 from zlaunch.models.download import fetch_settings, fetch_weights
 from zlaunch.models.pipeline import SETTINGS, PipelineFolder
 from zlaunch.models.single_file import converted
 from zlaunch.progress import Progress
+from zlaunch.rescue import Options
 from zlaunch.rescue.base import base_of, required
 from zlaunch.rescue.export import base_of_run
-from zlaunch.rescue.finding import Options
 from zlaunch.spec import paths
 from zlaunch.spec.schema import ModelSpec
 from zlaunch.tasks.diffusion.families import FAMILIES
@@ -29,27 +29,23 @@ from zlaunch.tensors.stream import LORA_FILE
 
 def load_pipeline(result: LoadableResult, options: Options, progress: Progress) -> Any:
     base = PipelineFolder(result.folder) if result.kind == "pipeline" else _fetched_base(result, options, progress)
-    denoiser, on_gpu = "unet" if "unet" in base.parts else "transformer", torch.cuda.is_available()
-    dtype = torch.float32 if not on_gpu else torch.bfloat16 if torch.cuda.is_bf16_supported(False) else torch.float16
+    denoiser = "unet" if "unet" in base.parts else "transformer"
+    on_gpu = torch.cuda.is_available()
+    dtype = torch.float32
+    if on_gpu:
+        dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(False) else torch.float16
     progress.stage(f"Loading {base.folder}")
-    try:
-        own = (
-            {denoiser: AutoModel.from_pretrained(str(result.folder), torch_dtype=dtype)}
-            if result.kind == "part"
-            else {}
-        )
+    with explain_loader_errors("diffusers", base.folder, AttributeError):
+        parts = {}
+        if result.kind == "part":
+            parts[denoiser] = AutoModel.from_pretrained(str(result.folder), torch_dtype=dtype)
         pipeline = DiffusionPipeline.from_pretrained(
-            base.folder, torch_dtype=dtype, variant=_variant(base.folder / denoiser),
-            trust_remote_code=options.trust_remote_code, **own,
-        )  # fmt: skip
-    except (OSError, ValueError, AttributeError) as error:
-        if "trust_remote_code" in str(error):
-            raise UsageError(
-                f"{base.folder} comes with Python code of its own. Read it, then add --trust-remote-code."
-            ) from error
-        raise ZlaunchError(
-            f"diffusers can't load {base.folder} ({in_one_line(error)}). See `zlaunch inspect`."
-        ) from error
+            base.folder,
+            torch_dtype=dtype,
+            variant=_variant(base.folder / denoiser),
+            trust_remote_code=options.trust_remote_code,
+            **parts,
+        )
     if result.kind == "LoRA":
         _add_lora(pipeline, result, denoiser)
     if on_gpu:
@@ -104,8 +100,9 @@ def may_need_other_settings(pipeline: Any, result: LoadableResult, options: Opti
 
 
 def _sampling(pipeline: Any, result: LoadableResult, family: type[Family]) -> tuple[int | None, float | None]:
-    """The steps and the guidance of the result's run, or else the model's own."""
-    if result.record and (settings := result.record.parsed_spec.eval).inference_steps:
+    """The steps and the guidance of the result's run, or else the model's usual ones."""
+    settings = result.record.parsed_spec.eval if result.record else None
+    if settings and settings.inference_steps:
         return settings.inference_steps, settings.guidance
     return family.usual_sampling(PipelineFolder(Path(pipeline.name_or_path)))
 
@@ -113,24 +110,24 @@ def _sampling(pipeline: Any, result: LoadableResult, family: type[Family]) -> tu
 def _add_lora(pipeline: Any, result: LoadableResult, denoiser: str) -> None:
     folder = result.folder
     file = result.tensors.origin if result.tensors else folder / LORA_FILE
-    apart = {path.parent.name: path.parent for path in folder.glob(f"text_encoder*/{ADAPTER_FILE}")}
-    if file.name.startswith("adapter_model"):
-        apart[file.parent.name if file.parent.name.startswith("text_encoder") else denoiser] = file.parent
+    peft_folders = {path.parent.name: path.parent for path in folder.glob(f"text_encoder*/{ADAPTER_FILE}")}
+    is_peft_file = file.name.startswith("adapter_model")
+    if is_peft_file:
+        peft_folders[file.parent.name if file.parent.name.startswith("text_encoder") else denoiser] = file.parent
     try:
-        if not file.name.startswith("adapter_model"):
+        if not is_peft_file:
             pipeline.load_lora_weights(file.parent, weight_name=file.name)
-        for name, own in apart.items():
+        for name, adapter in peft_folders.items():
             if name == denoiser:
-                PeftModel.from_pretrained(getattr(pipeline, name), own)
+                PeftModel.from_pretrained(getattr(pipeline, name), adapter)
             else:
-                getattr(pipeline, name).load_adapter(str(own))
+                getattr(pipeline, name).load_adapter(str(adapter))
         models = [part for part in pipeline.components.values() if isinstance(part, torch.nn.Module)]
         if not any("lora_" in name for model in models for name, _ in model.named_parameters()):
             raise ValueError("none of its layers is in the pipeline")
     except (ValueError, RuntimeError, KeyError, IndexError, AttributeError) as error:
         raise UsageError(
-            f"The LoRA does not fit this {type(pipeline).__name__} ({in_one_line(error)}). "
-            "Give its own base with --base."
+            f"The LoRA does not fit this {type(pipeline).__name__} ({in_one_line(error)}). Give its base with --base."
         ) from error
 
 
@@ -138,14 +135,15 @@ def _fetched_base(result: LoadableResult, options: Options, progress: Progress) 
     base = required(_named_base(result, options), f"A {'LoRA' if result.kind == 'LoRA' else 'part of a pipeline'}")
     if paths.exists(base.path) and Path(base.path).is_file():
         return PipelineFolder(converted(base, progress))
-    if not ((folder := fetch_settings(base, SETTINGS)) / "model_index.json").exists():
+    folder = fetch_settings(base, SETTINGS)
+    if not (folder / "model_index.json").exists():
         raise UsageError(f"{base.path} has no model_index.json. Give a diffusers pipeline with --base.")
     fetch_weights(base, folder, progress, PipelineFolder(folder).weight_names())
     return PipelineFolder(folder)
 
 
 def _named_base(result: LoadableResult, options: Options) -> ModelSpec | None:
-    """By --base, the run, the model card or peft's config."""
+    """The base that --base, the run, the model card or peft's config names."""
     if record := result.record:
         return base_of_run(record, result.folder, options)
     card = result.folder / "README.md"
@@ -156,7 +154,7 @@ def _named_base(result: LoadableResult, options: Options) -> ModelSpec | None:
 
 
 def _variant(folder: Path) -> str | None:
-    """A pipeline is often downloaded in its 16-bit variant alone."""
+    """The variant to load where there are no plain weights. A pipeline is often downloaded in 16 bits alone."""
     variants = [
         path.name.split(".")[1:-1] for path in folder.glob("diffusion_pytorch_model*") if path.suffix != ".json"
     ]

@@ -1,29 +1,35 @@
-"""From a path to something that a stock loader takes, and to what its run knows of it."""
+"""Finds, from any path, the result that a stock loader takes, and the run that it belongs to."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from shlex import quote
 from typing import Literal
 
 from zlaunch.adapters.saved import ADAPTER_FILE
-from zlaunch.errors import UsageError, ZlaunchError, some_of
-from zlaunch.rescue.base import record_of
-from zlaunch.rescue.examine import examine, export_command, saves_in
-from zlaunch.rescue.finding import USUAL_NAMES, Finding, FoundTensors, denoiser_of, homes_of
+from zlaunch.errors import UsageError, ZlaunchError, in_one_line, some_of
+from zlaunch.models.pretrained import needs_remote_code, remote_code_message
+from zlaunch.rescue.base import usable_record_of
+from zlaunch.rescue.examine import examine, rescue_command, saves_in
+from zlaunch.rescue.finding import FoundTensors, Inspection, denoiser_of
+from zlaunch.rescue.sources import USUAL_NAMES, config_folders_of
 from zlaunch.run.folder import RunFolder
 from zlaunch.spec import paths
 from zlaunch.tensors.checkpoint import RunRecord
 
 # A part is one model of a pipeline. A LoRA is for a pipeline too, and an adapter for a language model.
-Kind = Literal["model", "adapter", "pipeline", "part", "LoRA"]
+_ResultKind = Literal["model", "adapter", "pipeline", "part", "LoRA"]
 
-DEEPEST_RESULT = 3  # samples/step-N/, or a file in it
+_DEEPEST_RESULT = 3  # samples/step-N/, or a file in it
 
 
 @dataclass(frozen=True)
 class LoadableResult:
-    kind: Kind
+    """Something that `zlaunch sample` can generate from."""
+
+    kind: _ResultKind
     folder: Path
     tensors: FoundTensors | None  # None for a pipeline, and for a quantized model
     run: RunFolder | None  # the run of a built-in task that it lies in
@@ -34,7 +40,7 @@ class LoadableResult:
 
     @property
     def record(self) -> RunRecord | None:
-        return _record_of(self.run) if self.run else None
+        return _built_in_record(self.run) if self.run else None
 
     @property
     def trained_on_plain_text(self) -> bool:
@@ -45,24 +51,36 @@ class LoadableResult:
 
 
 def loadable_result(path: Path) -> LoadableResult:
-    """A run folder stands for its result."""
+    """Examines `path`, and refuses it if no stock loader takes it. A run folder stands for its result."""
     if paths.exists(str(path)) and (run := RunFolder(path)).is_run and (saves := saves_in(run)):
         if run.model not in saves and len(saves) > 1:
             raise UsageError(f"{path} holds several results. Name one: {some_of(map(str, saves))}.")
         path = run.model if run.model in saves else saves[0]
-    if not (finding := examine(path)).loads:
-        raise _refusal(path, finding)
-    tensors = finding.listed
+    inspection = examine(path)
+    if not inspection.loads:
+        raise _refusal(path, inspection)
+    tensors = inspection.listed
     folder = path if path.is_dir() else path.parent
     if (folder / "model_index.json").exists() and not tensors:
         return LoadableResult("pipeline", folder, None, _run_around(path))
     if any(folder.glob(f"text_encoder*/{ADAPTER_FILE}")):
         return LoadableResult("LoRA", folder, tensors, _run_around(path))
-    folder = tensors.origin.parent if tensors else homes_of(folder)[0]
+    folder = tensors.origin.parent if tensors else config_folders_of(folder)[0]
     return LoadableResult(_kind(path, folder, tensors), folder, tensors, _run_around(path))
 
 
-def _kind(path: Path, folder: Path, tensors: FoundTensors | None) -> Kind:
+@contextmanager
+def explain_loader_errors(library: str, folder: Path, also: type[Exception]) -> Iterator[None]:
+    """Turns a stock loader's OSError, ValueError or `also` into a message."""
+    try:
+        yield
+    except (OSError, ValueError, also) as error:
+        if needs_remote_code(error):
+            raise UsageError(remote_code_message(folder)) from error
+        raise ZlaunchError(f"{library} can't load {folder} ({in_one_line(error)}). See `zlaunch inspect`.") from error
+
+
+def _kind(path: Path, folder: Path, tensors: FoundTensors | None) -> _ResultKind:
     if tensors and tensors.kind != "model":
         return "LoRA" if denoiser_of(tensors.weights.layout) or folder.name.startswith("text_encoder") else tensors.kind
     is_what_loads = path.is_dir() or path.name in USUAL_NAMES or "-of-" in path.name or path.suffix == ".json"
@@ -74,21 +92,21 @@ def _kind(path: Path, folder: Path, tensors: FoundTensors | None) -> Kind:
     return "part" if "_class_name" in json.loads((folder / "config.json").read_bytes()) else "model"
 
 
-def _refusal(path: Path, finding: Finding) -> ZlaunchError:
-    said = f"{path} is {finding.what}, and no stock loader takes it."
-    said += "".join(f"\n  {problem}" for problem in finding.problems[:3])
-    if finding.remedy:
-        said += f"\nMake a loadable copy, and sample that:\n    {export_command(path, finding)}"
+def _refusal(path: Path, inspection: Inspection) -> ZlaunchError:
+    message = f"{path} is {inspection.what}, and no stock loader takes it."
+    message += "".join(f"\n  {problem}" for problem in inspection.problems[:3])
+    if inspection.remedy:
+        message += f"\nMake a loadable copy, and sample that:\n    {rescue_command(path, inspection)}"
     else:
-        said += f"\nThis says more:\n    zlaunch inspect {quote(str(path))}"
-    return (ZlaunchError if finding.problems else UsageError)(said)
+        message += f"\nThis says more:\n    zlaunch inspect {quote(str(path))}"
+    return (ZlaunchError if inspection.problems else UsageError)(message)
 
 
 def _run_around(path: Path) -> RunFolder | None:
-    runs = map(RunFolder, path.resolve().parents[:DEEPEST_RESULT])
-    return next((run for run in runs if _record_of(run)), None)
+    runs = map(RunFolder, path.resolve().parents[:_DEEPEST_RESULT])
+    return next((run for run in runs if _built_in_record(run)), None)
 
 
-def _record_of(run: RunFolder) -> RunRecord | None:
-    record = record_of(run)
+def _built_in_record(run: RunFolder) -> RunRecord | None:
+    record = usable_record_of(run)
     return record if record and not record.parsed_spec.is_custom else None

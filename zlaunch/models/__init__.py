@@ -1,1 +1,1 @@
-"""Models without their weights: built from configs, and matched with their files before anything is loaded."""
+"""Models without their weights: each is built from its config, and matched with its files before any is loaded."""

@@ -1,4 +1,4 @@
-"""A model as a task declares it: built and shaped, but with its stored weights still on disk."""
+"""The models of a job as a task hands them to the engine: built, but with placeholders for their stored weights."""
 
 import math
 from collections import Counter
@@ -13,22 +13,24 @@ from torch.overrides import TorchFunctionMode
 
 from zlaunch.compat.pytorch import set_parameter
 
-LARGEST_BUFFER = 1 << 27  # elements
+_LARGEST_BUFFER = 1 << 27  # elements
+_SNAPSHOT_SUFFIX = "_at_start"
 
 
 @dataclass
 class Component:
-    """`origins` maps each parameter or buffer that is still to be loaded to the name that `read` knows it by.
+    """One model of a job. What requires grad trains.
 
-    What requires grad trains. Tensors that are not in `origins`, such as a new adapter's, hold their real values.
+    `origins` maps each parameter or buffer that is still to be loaded to the name that `read` knows it by. Other
+    tensors, such as a new adapter's, hold their real values.
     """
 
     module: nn.Module
     origins: dict[torch.Tensor, str]
     read: Callable[[str], torch.Tensor]
-    is_kept: bool = True  # False for a frozen model that is used only to warm up, and is freed before step 1
+    is_kept: bool = True  # False for a frozen model that only fills a cache, and is freed before step 1
     in_eval_mode: Collection[nn.Module] = ()  # modules that stay so, though the model trains
-    packed: int = 0  # how many of its weights are stored in 4 bits, with a scale for every 64
+    packed: int = 0  # how many of its weights are quantized to nf4
     rate_scales: dict[torch.Tensor, float] = field(default_factory=dict)  # multiples of Adam's learning rate
 
     def blocks(self, root: nn.Module | None = None) -> list[nn.Module]:
@@ -37,11 +39,35 @@ class Component:
         One that shares a parameter with anything else in `root` is left out, as its gradient would be reduced twice.
         """
         uses = parameter_uses(root or self.module)
-        return [
-            block
-            for block in _repeated(self.module)
-            if (own := parameter_uses(block)) and all(uses[parameter] == count for parameter, count in own.items())
-        ]
+
+        def shares_nothing(block: nn.Module) -> bool:
+            inside = parameter_uses(block)
+            return bool(inside) and all(uses[parameter] == count for parameter, count in inside.items())
+
+        return [block for block in _repeated(self.module) if shares_nothing(block)]
+
+
+class Root(nn.ModuleDict):
+    """The one module that the engine sees, which holds every model by name.
+
+    Partitioned weights can be used only inside its forward, so that runs any work.
+    """
+
+    def __init__(self, components: Mapping[str, Component]) -> None:
+        super().__init__({name: component.module for name, component in components.items()})
+        self._in_eval_mode = [module for component in components.values() for module in component.in_eval_mode]
+
+    def forward(self, work: Callable[[], Any]) -> Any:
+        return work()
+
+    def train(self, mode: bool = True) -> Self:
+        """Frozen models stay in eval mode, with their dropout off."""
+        self.training = mode
+        for model in self.values():
+            model.train(mode and trains(model))
+        for module in self._in_eval_mode:
+            module.training = False
+        return self
 
 
 def trains(module: nn.Module) -> bool:
@@ -63,20 +89,23 @@ def _repeated(module: nn.Module) -> Iterator[nn.Module]:
 
 
 class _LargeOnMeta(TorchFunctionMode):
-    """A parameter is made before it is registered, and a layer's fused experts can be larger than the machine."""
+    """Makes very large tensors on the meta device.
+
+    A parameter is allocated before it is registered, and a layer's fused experts can be larger than the machine.
+    """
 
     def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if function in (torch.empty, torch.zeros, torch.ones, torch.randn):
             shape = args[0] if args and isinstance(args[0], tuple | list) else args
-            if len(shape) > 2 and math.prod(shape) > LARGEST_BUFFER:
+            if len(shape) > 2 and math.prod(shape) > _LARGEST_BUFFER:
                 kwargs = kwargs | {"device": "meta"}
         return function(*args, **kwargs)
 
 
 @contextmanager
 def parameters_on_meta() -> Iterator[None]:
-    """Modules built inside get real buffers and weightless parameters. Unlike accelerate's, it keeps any sharing."""
+    """Modules built inside get real buffers and meta parameters. Unlike `init_empty_weights`, this keeps ties."""
 
     def to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
@@ -96,19 +125,14 @@ def make_placeholder(parameter: nn.Parameter, dtype: torch.dtype) -> None:
 
 
 def is_placeholder(parameter: nn.Parameter) -> bool:
-    """Or a copy of one."""
+    """Whether this parameter is a weightless placeholder, or a copy of one."""
     return parameter.numel() > 0 and bool(parameter[(0,) * parameter.ndim].isnan())
 
 
-# MERGED weights.snapshot: A frozen copy of what trains in a model, which can run in its place. The frozen base is not
-# copied.
-
-SUFFIX = "_at_start"
-
-
 class Snapshot:
-    """Each copy is a parameter of the same module as its original, so it is planned, partitioned and gathered with it.
+    """A frozen copy of what trains in a model, which can run in its place. The frozen base is not copied.
 
+    Each copy is a parameter of the same module as its original, so it is planned, partitioned and gathered with it.
     Make it before the model is loaded. `dtype` is the type in which the model trains.
     """
 
@@ -121,20 +145,20 @@ class Snapshot:
         ]
         self._copies = {parameter: _frozen_copy(component, parameter, dtype) for _, _, parameter in self._places}
         for module, name, parameter in self._places:
-            module.register_parameter(name + SUFFIX, self._copies[parameter])
+            module.register_parameter(name + _SNAPSHOT_SUFFIX, self._copies[parameter])
 
     @contextmanager
     def swapped_in(self) -> Iterator[None]:
-        """The two trade names, so ZeRO-3 finds the same parameters in each module either way."""
+        """Each copy trades names with its original, so ZeRO-3 finds the same parameters in each module either way."""
         for module, name, parameter in self._places:
             set_parameter(module, name, self._copies[parameter])
-            set_parameter(module, name + SUFFIX, parameter)
+            set_parameter(module, name + _SNAPSHOT_SUFFIX, parameter)
         try:
             yield
         finally:
             for module, name, parameter in self._places:
                 set_parameter(module, name, parameter)
-                set_parameter(module, name + SUFFIX, self._copies[parameter])
+                set_parameter(module, name + _SNAPSHOT_SUFFIX, self._copies[parameter])
 
 
 def _frozen_copy(component: Component, parameter: nn.Parameter, dtype: torch.dtype) -> nn.Parameter:
@@ -144,26 +168,3 @@ def _frozen_copy(component: Component, parameter: nn.Parameter, dtype: torch.dty
     make_placeholder(copy, parameter.dtype)
     component.origins[copy] = component.origins[parameter]
     return copy
-
-
-# MERGED zero.root: The one module that the engine sees.
-
-
-class Root(nn.ModuleDict):
-    """Holds every model by name. Partitioned weights can be used only inside its forward, so that runs any work."""
-
-    def __init__(self, components: Mapping[str, Component]) -> None:
-        super().__init__({name: component.module for name, component in components.items()})
-        self._in_eval_mode = [module for component in components.values() for module in component.in_eval_mode]
-
-    def forward(self, work: Callable[[], Any]) -> Any:
-        return work()
-
-    def train(self, mode: bool = True) -> Self:
-        """Frozen models stay in eval mode, with their dropout off."""
-        self.training = mode
-        for model in self.values():
-            model.train(mode and trains(model))
-        for module in self._in_eval_mode:
-            module.training = False
-        return self

@@ -1,4 +1,4 @@
-"""Brings a hub model to this machine: once, and only the files that will be loaded."""
+"""Downloads a model from the Hugging Face Hub: once, and only the files that will be loaded."""
 
 import json
 import shlex
@@ -13,15 +13,17 @@ from typing import Any
 import huggingface_hub as hub
 from huggingface_hub.errors import EntryNotFoundError, IncompleteSnapshotError, LocalEntryNotFoundError
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff
+from rich.filesize import decimal
 from tqdm import tqdm
 
-from zlaunch.errors import UsageError, ZlaunchError, some_of
+from zlaunch.errors import UsageError, ZlaunchError, in_one_line, some_of
 from zlaunch.hub import is_full_disk, refusal, unreachable
 from zlaunch.models.side_files import CODE_FILES, MODEL_SETTINGS, TOKENIZER_FILES
 from zlaunch.progress import Progress
 from zlaunch.spec.paths import is_hub_id
 from zlaunch.spec.schema import ModelSpec
 from zlaunch.tensors.stream import (
+    MAX_HEADER_BYTES,
     MODEL_FILES,
     KnownShapes,
     Layout,
@@ -34,36 +36,36 @@ from zlaunch.tensors.stream import (
 
 WeightNames = Mapping[str, tuple[str, ...]]  # by subfolder: the names that its weights may have
 
-ONE_MODEL: WeightNames = {".": MODEL_FILES}
+_ONE_MODEL: WeightNames = {".": MODEL_FILES}
 SETTINGS = (*MODEL_SETTINGS, *TOKENIZER_FILES, *map(index_name, MODEL_FILES))
-HEADERS_AT_ONCE = 8
+_HEADERS_AT_ONCE = 8
 USUAL_HEADER_BYTES = 100_000
-MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 # Without one of these the result is the same, or its loader says what is missing.
 _OPTIONAL = ("LICENSE*", "NOTICE*", "*.index.json", "*.index.*.json", *CODE_FILES)
 _VOCABULARIES = ("vocab*", "merges.txt", "tekken.json", "*.model", "*.model.*", "*.tiktoken", "*.spm")
 
 
 def fetch_settings(model: ModelSpec, patterns: tuple[str, ...] = SETTINGS) -> Path:
-    """The model's folder, with all but the weights, so that bad data is refused before the long download."""
+    """Fetches the side files and returns the model's folder, so that bad data is refused before the long download."""
     if not is_hub_id(model.path):
         return Path(model.path).resolve()
     wanted = [*patterns, *(CODE_FILES if model.trust_remote_code else ())]
     with _explained(model):
-        cut_off = unreachable(model.path, "model")
+        network_error = unreachable(model.path, "model")
+        offline = bool(network_error)
         try:
-            revision = _commit_of(model, patterns[0], offline := bool(cut_off))
+            revision = _commit_of(model, patterns[0], offline)
             return Path(
                 hub.snapshot_download(model.path, revision=revision, allow_patterns=wanted, local_files_only=offline)
             )
         except IncompleteSnapshotError as error:
             return _usable_snapshot(model.path, Path(error.snapshot_path), wanted)
         except LocalEntryNotFoundError as error:
-            raise cut_off or error from error.__cause__
+            raise network_error or error from error.__cause__
 
 
 def _usable_snapshot(name: str, folder: Path, patterns: list[str]) -> Path:
-    """A cache that `from_pretrained` filled lacks some of the files that `patterns` match, and still loads."""
+    """Accepts a cached snapshot that lacks only files it can do without, as one that `from_pretrained` filled does."""
     listed = [Path(entry.path) for entry in hub.get_cached_repo_tree(name, revision=folder.name)]
     needed = [path for path in listed if _is_needed(path, patterns, listed)]
     if missing := [str(path) for path in needed if not (folder / path).exists()]:
@@ -82,7 +84,7 @@ def _is_needed(path: Path, patterns: list[str], listed: list[Path]) -> bool:
     return is_wanted and not is_superseded and not any(map(path.match, _OPTIONAL))
 
 
-def fetch_weights(model: ModelSpec, folder: Path, progress: Progress, parts: WeightNames = ONE_MODEL) -> None:
+def fetch_weights(model: ModelSpec, folder: Path, progress: Progress, parts: WeightNames = _ONE_MODEL) -> None:
     # A 16-bit variant that happens to be in the cache must not stand in for the hub's own weights.
     usable = {part: [n for n in names if hub.is_offline_mode() or n.count(".") == 1] for part, names in parts.items()}
     if not is_hub_id(model.path) or all(has_weights(folder / part, tuple(names)) for part, names in usable.items()):
@@ -98,31 +100,33 @@ def fetch_weights(model: ModelSpec, folder: Path, progress: Progress, parts: Wei
                 progress.advance(self.n, needed, "bytes")
 
     with _explained(model):
-        if cut_off := unreachable(model.path, "model"):
+        if network_error := unreachable(model.path, "model"):
             if known_shapes():  # the configs are here, and they give the shapes too
                 return
-            raise cut_off
+            raise network_error
         commit = folder.name  # a snapshot's folder is named after its commit
         listing = hub.list_repo_tree(model.path, revision=commit, recursive=True)
         sizes = {entry.path: entry.size for entry in listing if isinstance(entry, hub.RepoFile)}
-        absent = [path for path in _weight_paths(folder, parts, sizes) if not (folder / path).exists()]
-        if found := known_shapes():
-            found.to_download |= {(model.path, name): sizes.get(name, 0) for name in absent}
-            _fetch_headers(model.path, folder, list(_weight_paths(folder, parts, sizes)), found)
+        wanted = list(_weight_paths(folder, parts, sizes))
+        absent = [path for path in wanted if not (folder / path).exists()]
+        if shapes := known_shapes():
+            shapes.to_download |= {(model.path, name): sizes.get(name, 0) for name in absent}
+            _fetch_headers(model.path, folder, wanted, shapes)
             return
-        needed, free = sum(sizes.get(name, 0) for name in absent), shutil.disk_usage(folder).free
+        needed = sum(sizes.get(name, 0) for name in absent)
+        free = shutil.disk_usage(folder).free
         if needed > free:
             raise UsageError(
-                f"{model.path} needs {needed / 1e9:.1f} GB, and the disk of {folder} has {free / 1e9:.1f} GB free. "
+                f"{model.path} needs {decimal(needed)}, and the disk of {folder} has {decimal(free)} free. "
                 "Make room, or set HF_HOME to a folder on a larger disk.",
                 "model.path",
             )
-        progress.stage(f"Downloading {model.path} ({needed / 1e9:.2f} GB)")
+        progress.stage(f"Downloading {model.path} ({decimal(needed)})")
         hub.snapshot_download(model.path, revision=commit, allow_patterns=absent, tqdm_class=Bar)
 
 
 def _commit_of(model: ModelSpec, file: str, offline: bool) -> str | None:
-    """The one that the files come from, as for `from_pretrained`. A mirror's API may name another."""
+    """The commit that the files come from, as for `from_pretrained`. A mirror's API may name another."""
     try:
         path = hub.hf_hub_download(model.path, file, revision=model.revision, local_files_only=offline)
     except EntryNotFoundError:
@@ -130,16 +134,16 @@ def _commit_of(model: ModelSpec, file: str, offline: bool) -> str | None:
     return Path(path).parts[-1 - len(Path(file).parts)]
 
 
-def _fetch_headers(name: str, folder: Path, paths: list[str], found: KnownShapes) -> None:
-    """By range requests. A pickle has no header."""
-    paths = [path for path in paths if path.endswith(".safetensors") and (folder / path).parent not in found.layouts]
-    with ThreadPoolExecutor(HEADERS_AT_ONCE) as pool:
+def _fetch_headers(name: str, folder: Path, paths: list[str], shapes: KnownShapes) -> None:
+    """Learns the shapes in safetensors files by range requests. A pickle has no header."""
+    paths = [path for path in paths if path.endswith(".safetensors") and (folder / path).parent not in shapes.layouts]
+    with ThreadPoolExecutor(_HEADERS_AT_ONCE) as pool:
         for path, layout in zip(paths, pool.map(partial(_fetch_layout, name, folder.name), paths), strict=True):
-            found.layouts.setdefault((folder / path).parent, {}).update(layout)
+            shapes.layouts.setdefault((folder / path).parent, {}).update(layout)
 
 
 def _fetch_layout(name: str, commit: str, path: str) -> Layout:
-    """The hub's own `parse_safetensors_file_metadata` gives up at the first 429. This waits as long as it is told."""
+    """Reads one file's header. Unlike the hub's `parse_safetensors_file_metadata`, this waits out a 429."""
 
     def first(count: int) -> bytes:
         headers = build_hf_headers() | {"Range": f"bytes=0-{count - 1}"}
@@ -177,7 +181,7 @@ def _explained(model: ModelSpec) -> Iterator[None]:
             raise explained from error
         if is_full_disk(error) or not isinstance(error, OSError | ValueError):
             raise
-        cause = str(error).strip().partition("\n")[0]
+        cause = in_one_line(error)
         raise UsageError(
             f"{model.path} is no folder here, and can't be fetched from the Hugging Face Hub ({cause}).", "model.path"
         ) from error

@@ -13,17 +13,22 @@ import torch
 import transformers
 
 from zlaunch.compat.huggingface import diffusers_fp32_modules
-from zlaunch.errors import UsageError, ZlaunchError
+from zlaunch.errors import UsageError, ZlaunchError, in_one_line
 from zlaunch.models.component import parameters_on_meta
 from zlaunch.models.naming import diffusers_naming
 from zlaunch.models.pretrained import Pretrained
 from zlaunch.models.stored import Stored
 from zlaunch.tensors.stream import DIFFUSERS_FILES, MODEL_FILES
 
-# MERGED weights.diffusers_model: A stored diffusers model: a denoiser or a VAE.
+INDEX = "model_index.json"
+SETTINGS = (INDEX, "LICENSE*", "NOTICE*", "*/*.json", "*/*.txt", "*/*.model", "*/*.jinja")
+_LIBRARIES = {"diffusers": diffusers, "transformers": transformers}
+_NOT_MODELS = ("scheduler", "tokenizer", "feature_extractor", "processor")
 
 
 class DiffusersModel(Stored):
+    """A stored diffusers model: a denoiser or a VAE."""
+
     FILES = DIFFUSERS_FILES
 
     def __init__(self, folder: Path, model_class: Any, dtype: torch.dtype) -> None:
@@ -34,7 +39,7 @@ class DiffusersModel(Stored):
         naming = diffusers_naming(module, self._layout_for(module, torch.float32))
         self._adopt(module, naming, diffusers_fp32_modules(module), dtype)
         self._check_shapes()
-        self._refuse_holes(self._missing())
+        self._refuse_missing(self._missing())
 
     def rebuilt(self) -> "DiffusersModel":
         return DiffusersModel(self.folder, self._class, torch.float32)
@@ -43,13 +48,9 @@ class DiffusersModel(Stored):
         return self._class.from_pretrained(folder, device_map={"": "meta"}, output_loading_info=True)
 
 
-INDEX = "model_index.json"
-SETTINGS = (INDEX, "LICENSE*", "NOTICE*", "*/*.json", "*/*.txt", "*/*.model", "*/*.jinja")
-_LIBRARIES = {"diffusers": diffusers, "transformers": transformers}
-_NOT_MODELS = ("scheduler", "tokenizer", "feature_extractor", "processor")
-
-
 class PipelineFolder:
+    """A pipeline's folder. `parts` has the library and the class name of each part that its index lists."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         if not (folder / INDEX).is_file():
@@ -66,7 +67,7 @@ class PipelineFolder:
         return getattr(diffusers, self.class_name)
 
     def weight_names(self) -> dict[str, tuple[str, ...]]:
-        """For each part that is a model, the names that its weights may have."""
+        """The names that the weight files may have, for each part that is a model."""
         return {
             name: DIFFUSERS_FILES if library == "diffusers" else MODEL_FILES
             for name, (library, _) in self.parts.items()
@@ -77,9 +78,10 @@ class PipelineFolder:
         return bool(self._index.get(name, default))
 
     def config(self, name: str) -> Any:
-        """With its class's defaults for what the file leaves out."""
+        """A part's config, with its class's defaults for what the file leaves out."""
         with self._explained(name):
-            model_class, stored = self._class_of(name), json.loads((self.folder / name / "config.json").read_bytes())
+            model_class = self._class_of(name)
+            stored = json.loads((self.folder / name / "config.json").read_bytes())
             if not issubclass(model_class, diffusers.ModelMixin):
                 return model_class.config_class.from_pretrained(self.folder / name)
             defaults = {key: argument.default for key, argument in inspect.signature(model_class).parameters.items()}
@@ -87,20 +89,20 @@ class PipelineFolder:
 
     def model(self, name: str, dtype: torch.dtype) -> Stored:
         with self._explained(name):
-            model_class, folder = self._class_of(name), self.folder / name
+            model_class = self._class_of(name)
             if issubclass(model_class, diffusers.ModelMixin):
-                return DiffusersModel(folder, model_class, dtype)
-            return Pretrained(folder, model_class, self.config(name), dtype)
+                return DiffusersModel(self.folder / name, model_class, dtype)
+            return Pretrained(self.folder / name, model_class, self.config(name), dtype)
 
     def load(self, name: str) -> Any:
-        """A tokenizer or the scheduler."""
+        """Loads a part that has no weights: a tokenizer or the scheduler."""
         with self._explained(name):
             if not any((self.folder / name).glob("*")):
                 raise FileNotFoundError("its folder is missing or empty")
             return self._class_of(name).from_pretrained(self.folder / name)
 
     def assemble(self, parts: Mapping[str, Any]) -> Any:
-        """The stock pipeline around these parts, with None for the others."""
+        """Builds the stock pipeline around these parts, with None for the others."""
         arguments = inspect.signature(self.pipeline_class).parameters
         absent = {name: None for name, argument in arguments.items() if argument.default is argument.empty}
         flags = {name: value for name, value in self._index.items() if name in arguments and isinstance(value, bool)}
@@ -123,7 +125,7 @@ class PipelineFolder:
         except ZlaunchError:
             raise
         except (OSError, ValueError, TypeError, KeyError, AttributeError, ImportError) as error:
-            cause = str(error).strip().partition("\n")[0][:400]
+            cause = in_one_line(error)
             raise UsageError(
                 f"the {name} of {self.folder} can't be loaded ({cause}). Give a complete pipeline.", "model.path"
             ) from error

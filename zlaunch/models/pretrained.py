@@ -1,4 +1,4 @@
-"""A stored transformers model."""
+"""A stored transformers model, and the messages for one that does not load, with or without remote code."""
 
 import re
 from collections.abc import Iterator
@@ -10,19 +10,24 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig
 
 from zlaunch.compat.huggingface import class_for, from_config, init_weights, optional_keys, transformers_fp32_modules
-from zlaunch.errors import UsageError, ZlaunchError
+from zlaunch.errors import UsageError, ZlaunchError, in_one_line
 from zlaunch.models.component import parameters_on_meta
 from zlaunch.models.naming import Sharing, TransformersNaming
 from zlaunch.models.side_files import amend_config, amend_vocabulary
-from zlaunch.models.stored import Grown, Stored
+from zlaunch.models.stored import ResizedEmbeddings, Stored
 from zlaunch.spec.schema import ModelSpec
 from zlaunch.tensors.stream import MODEL_FILES, PRECISIONS, known_shapes
 
+# What remote code raises when a name or an argument that it relies on is gone from transformers.
+_OUT_OF_DATE = (AttributeError, ImportError, TypeError)
+
 
 class Pretrained(Stored):
+    """A stored transformers model. With a `vocabulary` above the stored one, its embeddings are resized."""
+
     FILES = MODEL_FILES
 
     def __init__(
@@ -34,15 +39,17 @@ class Pretrained(Stored):
         vocabulary: int = 0,
         **options: Any,
     ) -> None:
-        """With a `vocabulary` above the stored one, the tensors that have a row for each token are `grown`."""
         super().__init__(folder)
-        self.model_class, self._config, self._dtype, self._options = model_class, config, dtype, options
+        self.model_class = model_class
+        self._config = config
+        self._dtype = dtype
+        self._options = options
         self._vocabulary = vocabulary if vocabulary > getattr(config.get_text_config(), "vocab_size", 0) else 0
-        self._twins: dict[str, str] = {}
-        if self._vocabulary and not self.source.layout:  # an outline, whose stored shapes are those before growing
+        self._twins: dict[str, str] = {}  # for an untied head: the stored tensor that it starts as
+        if self._vocabulary and not self.source.layout:  # With shapes only, assume the shapes before resizing.
             self.source = Pretrained(folder, model_class, config, dtype, **options).source
         self._build(config)
-        self.grown = self._grow() if self._vocabulary else []
+        self.grown = self._resize_embeddings() if self._vocabulary else []
         # transformers keeps a stored head that differs from the embedding, whatever the config says.
         self.untied = not known_shapes() and bool(self._stored_differently())
         if self.untied:
@@ -69,7 +76,7 @@ class Pretrained(Stored):
         return type(self.module).__name__ in (self._config.architectures or ())
 
     def in_other_class(self) -> "Pretrained | None":
-        """Some vision-language models have two classes: the whole one, and one for text alone."""
+        """The same files in the model's other class, for a vision-language model that also has one for text alone."""
         autos = {AutoModelForCausalLM, AutoModelForImageTextToText}
         classes = {class_for(auto, self._config) for auto in autos}
         if len(classes - {None}) < 2 or type(self.module) not in classes:
@@ -116,23 +123,27 @@ class Pretrained(Stored):
             amend_vocabulary(folder, self._vocabulary)
 
     def _build(self, config: PreTrainedConfig) -> None:
-        model_class, dtype, config = self.model_class, self._dtype, deepcopy(config)
+        config = deepcopy(config)
         if self._vocabulary:
             config.get_text_config().vocab_size = self._vocabulary
         with parameters_on_meta():
-            module = from_config(model_class, config, dtype=dtype, **self._options)
-        in_fp32 = [pattern.replace("*", ".*") for pattern in transformers_fp32_modules(module, dtype)]
-        self._adopt(module, TransformersNaming(module, self._layout_for(module, self._config.dtype or dtype)), in_fp32)
+            module = from_config(self.model_class, config, dtype=self._dtype, **self._options)
+        in_fp32 = [pattern.replace("*", ".*") for pattern in transformers_fp32_modules(module, self._dtype)]
+        layout = self._layout_for(module, self._config.dtype or self._dtype)
+        self._adopt(module, TransformersNaming(module, layout), in_fp32)
         self._sharing = Sharing(module)
 
-    def _grow(self) -> list[str]:
+    def _resize_embeddings(self) -> list[str]:
+        """Resizes the tensors that have a row for each token, and returns their names."""
         stored = self._config.get_text_config().vocab_size
         groups = {
             name: group
             for name, group in self._naming.groups.items()
             if group.loads[name].shape[:1] == (stored,) and self._shapes[name][0] == self._vocabulary
         }
-        self.source = Grown(self.source, [key for group in groups.values() for key in group.patterns], self._vocabulary)
+        self.source = ResizedEmbeddings(
+            self.source, [key for group in groups.values() for key in group.patterns], self._vocabulary
+        )
         self._build(self._config)
         return list(groups)
 
@@ -150,10 +161,10 @@ class Pretrained(Stored):
         return next((pair for pair in pairs if not torch.equal(*map(value, pair))), [])
 
     def _initialize_missing(self) -> list[str]:
-        """A missing head starts as the model's class would start it. Any other hole means a broken model."""
+        """Initializes a missing head as the model's class would. Any other missing tensor means a broken model."""
         missing = self._missing()
         optional = optional_keys(self.module)
-        self._refuse_holes(
+        self._refuse_missing(
             [n for n in missing if n not in self.head_names and not any(re.search(p, n) for p in optional)]
         )
         for owner in dict.fromkeys(self.module.get_submodule(name.rpartition(".")[0]) for name in missing):
@@ -171,12 +182,9 @@ def _untied(config: PreTrainedConfig) -> PreTrainedConfig:
     return config
 
 
-# MERGED tasks.remote_code: Explains why a model's files don't load, or why its own code fails on the installed
-# transformers.
-
-# What code raises when a name or an argument that it relies on is gone. Any other error may come from trying it
-# with no weights, no GPU and no ranks.
-OUT_OF_DATE = (AttributeError, ImportError, TypeError)
+def read_config(folder: Path, trust_remote_code: bool) -> PreTrainedConfig:
+    """Loads a config.json, for training, `sample` and `inspect` alike."""
+    return AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
 
 
 def needs_remote_code(error: Exception) -> bool:
@@ -188,7 +196,7 @@ def remote_code_message(model: str | Path, fix: str = "add --trust-remote-code")
     return f"{model} comes with remote code. Read its Python files, then {fix}."
 
 
-def out_of_date(model: ModelSpec, error: Exception, fix: str = "", key: str = "model.path") -> UsageError:
+def _out_of_date(model: ModelSpec, error: Exception, fix: str = "", key: str = "model.path") -> UsageError:
     fix = fix or (
         "Remove model.trust_remote_code if transformers has this architecture, or mend the code in a copy of the "
         "model's folder. Or train with the transformers that it was written for, and save with `zlaunch export`."
@@ -201,10 +209,14 @@ def out_of_date(model: ModelSpec, error: Exception, fix: str = "", key: str = "m
 
 @contextmanager
 def trial(model: ModelSpec, fix: str = "", key: str = "model.path") -> Iterator[None]:
+    """Refuses remote code that is out of date for the installed transformers.
+
+    Any other error is ignored, since it may come from trying the code with no weights, no GPU and no ranks.
+    """
     try:
         yield
-    except OUT_OF_DATE as error:
-        raise out_of_date(model, error, fix, key) from error
+    except _OUT_OF_DATE as error:
+        raise _out_of_date(model, error, fix, key) from error
     except ZlaunchError:
         raise
     except Exception:
@@ -213,16 +225,13 @@ def trial(model: ModelSpec, fix: str = "", key: str = "model.path") -> Iterator[
 
 @contextmanager
 def explained(model: ModelSpec, what: str, key: str = "model.path") -> Iterator[None]:
+    """Turns a failure to load `what`, a part of the spec's model, into a message that names the fix."""
     try:
         yield
-    except (OSError, ValueError, KeyError, *OUT_OF_DATE) as error:
+    except (OSError, ValueError, KeyError, *_OUT_OF_DATE) as error:
         # transformers itself names the packages that the code needs.
-        if model.trust_remote_code and isinstance(error, (KeyError, *OUT_OF_DATE)) and "pip install" not in str(error):
-            raise out_of_date(model, error) from error
+        if model.trust_remote_code and isinstance(error, (KeyError, *_OUT_OF_DATE)) and "pip install" not in str(error):
+            raise _out_of_date(model, error) from error
         if needs_remote_code(error) and not model.trust_remote_code:
             raise UsageError(remote_code_message(model.path, "set model.trust_remote_code: true"), key) from error
-        raise UsageError(f"the {what} of {model.path} can't be loaded: {first_line(error)}", key) from error
-
-
-def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
+        raise UsageError(f"the {what} of {model.path} can't be loaded: {in_one_line(error)}", key) from error

@@ -16,7 +16,7 @@ from diffusers.loaders.single_file_utils import (
 
 from zlaunch.cache import cache_folder, digest_of, remembered_digest
 from zlaunch.compat.huggingface import configure_scheduler
-from zlaunch.errors import UsageError
+from zlaunch.errors import UsageError, in_one_line
 from zlaunch.files import atomic_write
 from zlaunch.models.download import fetch_settings
 from zlaunch.models.pipeline import SETTINGS, PipelineFolder
@@ -26,7 +26,7 @@ from zlaunch.spec.paths import CHECKPOINT_SUFFIXES
 from zlaunch.spec.schema import ModelSpec
 from zlaunch.tensors.stream import PRECISIONS, known_shapes
 
-CONVERTIBLE = ("StableDiffusionPipeline", "StableDiffusionXLPipeline")
+_CONVERTIBLE = ("StableDiffusionPipeline", "StableDiffusionXLPipeline")
 _PREFIXES = {
     "unet": (LDM_UNET_KEY,),
     "vae": ("first_stage_model.", "vae."),
@@ -36,11 +36,12 @@ _PREFIXES = {
 
 
 def converted(model: ModelSpec, progress: Progress) -> Path:
+    """The pipeline folder of the single file at `model.path`. It is converted unless the cache has it."""
     path = Path(model.path)
     checkpoint = _read(path)
-    settings = PipelineFolder(_settings(model, checkpoint))
-    if settings.class_name not in CONVERTIBLE:
-        raise UsageError(f"it is a {settings.class_name}. Give one of {', '.join(CONVERTIBLE)}.", "model.config")
+    settings = PipelineFolder(_fetch_configs(model, checkpoint))
+    if settings.class_name not in _CONVERTIBLE:
+        raise UsageError(f"it is a {settings.class_name}. Give one of {', '.join(_CONVERTIBLE)}.", "model.config")
     if known_shapes():  # the settings give the shapes
         return settings.folder
     identity = [
@@ -59,7 +60,7 @@ def converted(model: ModelSpec, progress: Progress) -> Path:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    """Maps the file. diffusers unpickles nothing but weights."""
+    """Memory-maps the file. diffusers unpickles nothing but weights."""
     if path.suffix not in CHECKPOINT_SUFFIXES:
         raise UsageError(f"a single file's name ends in {' or '.join(CHECKPOINT_SUFFIXES)}.", "model.path")
     try:
@@ -76,8 +77,8 @@ def _read(path: Path) -> dict[str, Any]:
     return checkpoint
 
 
-def _settings(model: ModelSpec, checkpoint: dict[str, Any]) -> Path:
-    """A single file has neither configs nor tokenizers. They come from the pipeline that it was made from."""
+def _fetch_configs(model: ModelSpec, checkpoint: dict[str, Any]) -> Path:
+    """Fetches the configs and tokenizers, which a single file lacks, from the pipeline that it was made from."""
     kind = infer_diffusers_model_type(checkpoint)
     if not model.config and kind not in ("v1", "xl_base"):
         raise UsageError(
@@ -120,11 +121,11 @@ def _convert(path: Path, checkpoint: dict[str, Any], settings: PipelineFolder, f
         for name, part in pipeline.components.items():
             if isinstance(part, torch.nn.Module) and any(parameter.is_meta for parameter in part.parameters()):
                 raise ValueError(f"it lacks weights of the {name}")
-        for name, own in dtypes.items():
-            getattr(pipeline, name).to(own)
+        for name, stored_dtype in dtypes.items():
+            getattr(pipeline, name).to(stored_dtype)
         pipeline.save_pretrained(folder)
     except Exception as error:  # its converters fail in many ways on a file of another build
-        cause = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+        cause = f"{type(error).__name__}: {in_one_line(error)}"
         raise UsageError(
             f"diffusers can't convert {path} with the configs of {settings.folder} ({cause}). Give a checkpoint "
             "with its VAE and text encoders, and in model.config the pipeline that it was made from.",

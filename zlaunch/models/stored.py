@@ -15,7 +15,7 @@ from zlaunch.cache import digest_of, remembered_digest
 from zlaunch.compat.huggingface import ignored_keys
 from zlaunch.errors import UsageError, some_of
 from zlaunch.models.component import Component, make_placeholder
-from zlaunch.models.naming import Group, Naming, Tensors
+from zlaunch.models.naming import KeyGroup, Naming, StateDict
 from zlaunch.tensors.stream import (
     PRECISIONS,
     Layout,
@@ -28,9 +28,6 @@ from zlaunch.tensors.stream import (
     weight_files,
 )
 
-# MERGED weights.identity: What a model is, by content. Where it lies, and which library version last saved its
-# settings, do not count.
-
 
 def model_files(folder: Path, names: tuple[str, ...]) -> list[Path]:
     """The files that decide what the model in `folder` computes, if its weights may have these `names`."""
@@ -39,25 +36,29 @@ def model_files(folder: Path, names: tuple[str, ...]) -> list[Path]:
 
 
 def identity_of(files: Iterable[Path]) -> str:
-    """Checkpoints store it, so it must never change."""
-    return digest_of([_settings(f) if f.name.endswith("config.json") else remembered_digest(f) for f in files])
+    """A digest of a model's content, whatever its path and the library version that last saved its config.
+
+    Checkpoints store it, so the way that it is computed must never change.
+    """
+    return digest_of([_canonical_config(f) if f.name.endswith("config.json") else remembered_digest(f) for f in files])
 
 
-def _settings(file: Path) -> str:
+def _canonical_config(file: Path) -> str:
     def meaningful(section: dict[str, object]) -> dict[str, object]:
         return {key: value for key, value in section.items() if key[:1] != "_" and key != "transformers_version"}
 
     return json.dumps(json.loads(file.read_bytes(), object_hook=meaningful), sort_keys=True)
 
 
-# MERGED weights.grown: A model's files as they would be with a larger vocabulary.
+class ResizedEmbeddings:
+    """A model's weight files as they would be with a larger vocabulary: the tensors under `keys` get `rows` rows.
 
+    A new row is the mean of the old ones, so it makes no token likely.
+    """
 
-class Grown:
-    """The tensors under `keys` get `rows` rows. A new one is the mean of the old, so it makes no token likely."""
-
-    def __init__(self, source: "Source | Grown", keys: Collection[str], rows: int) -> None:
-        self._source, self._keys = source, keys
+    def __init__(self, source: "Source | ResizedEmbeddings", keys: Collection[str], rows: int) -> None:
+        self._source = source
+        self._keys = keys
         self.files: list[Path] = source.files
         self.layout: Layout = {
             key: info._replace(shape=(rows, *info.shape[1:])) if key in keys else info
@@ -73,9 +74,10 @@ class Grown:
 
 
 class Stored(ABC):
-    """`module` has placeholders for its stored parameters. `fresh` names those that the files lack.
+    """A model whose weights are still in its files. A subclass builds `module` as its library does.
 
-    A subclass builds the module as its library does.
+    `module` has placeholders for its stored parameters. `fresh` names those that the files lack. A "name" is the
+    module's and a "key" is the files'; tied tensors have several names, their "aliases".
     """
 
     FILES: tuple[str, ...]  # the names that its weights may have; a result gets the first
@@ -83,24 +85,25 @@ class Stored(ABC):
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         try:
-            self.source: Source | Grown = Source(folder, self.FILES)
+            self.source: Source | ResizedEmbeddings = Source(folder, self.FILES)
         except UnreadableWeights as error:
             raise UsageError(f"{folder} can't be loaded: {error}. Download the model again.", "model.path") from error
         self.fresh: list[str] = []
-        self._last_group: Tensors = {}
+        self._last_group: StateDict = {}
 
     @abstractmethod
     def rebuilt(self) -> "Stored":
-        """The same model once more, in fp32, untouched by adapters or an engine."""
+        """Builds the same model once more, in fp32, untouched by adapters or an engine."""
 
     @abstractmethod
     def load_weightless(self, folder: Path) -> tuple[Any, dict[str, Any]]:
-        """A saved copy of this model as the stock loader builds it on no device, and that loader's report."""
+        """Runs the stock loader on a saved copy, on the meta device. Returns the model and its loading info."""
 
     def amend_settings(self, folder: Path, precision: str) -> None:  # noqa: B027 (most have nothing to amend)
         """Brings the copied config in `folder` in line with the weights that were saved there."""
 
     def complaints(self, report: dict[str, Any]) -> list[str]:
+        """What is wrong with a saved copy, by the stock loader's loading info."""
         # The source's own unused keys are passed on, so the loader may find as many.
         surplus = report["unexpected_keys"] if len(report["unexpected_keys"]) > len(self._naming.unused) else ()
         return [
@@ -126,7 +129,7 @@ class Stored(ABC):
 
     @property
     def files(self) -> list[Path]:
-        """Those that decide what it computes, as the folder is now. An outline has only its config."""
+        """The files that decide what the model computes, as the folder is now. With shapes only, that is its config."""
         return model_files(self.folder, self.FILES) if self.source.files else [self.folder / "config.json"]
 
     def component(self) -> Component:
@@ -135,7 +138,7 @@ class Stored(ABC):
 
     @property
     def names(self) -> list[str]:
-        """Of all its tensors, as they were before any adapter."""
+        """The names of all its tensors, as they were before any adapter."""
         return list(self._shapes)
 
     def shape_of(self, name: str) -> tuple[int, ...] | None:
@@ -156,7 +159,7 @@ class Stored(ABC):
         return self.aliases_of(name)[:1] == [name] and self._shapes[name] == value.shape
 
     def is_new_value(self, name: str, value: torch.Tensor) -> bool:
-        """Whether it fits one of the stored tensors, and differs from what is stored."""
+        """Whether `value` fits one of the stored tensors, and differs from what is stored."""
         is_stored = self.has_place_for(name, value) and self.key_of(name) is not None
         return is_stored and not torch.equal(self.read(name).to(value.dtype), value)
 
@@ -165,7 +168,7 @@ class Stored(ABC):
         return self.aliases_of(name)
 
     def is_tied(self, name: str) -> bool:
-        """Whether it is shared in a way that a config can undo, as a head is with its embedding."""
+        """Whether this tensor is shared in a way that a config can undo, as a head is with its embedding."""
         return len(self.aliases_of(name)) > len(self.inseparable_from(name))
 
     def read(self, name: str) -> torch.Tensor:
@@ -186,7 +189,7 @@ class Stored(ABC):
         return next(iter(self._naming.groups[stored[0]].patterns)) if stored else None
 
     def saved_layout(self, precision: str, changed: Collection[str]) -> Layout:
-        """The source's keys and shapes, and those that it lacks. What the source keeps in another type stays so."""
+        """A result's layout: the source's keys and those that it lacks. What it keeps in another dtype stays so."""
         for group in self._groups_of(changed):
             if not self._naming.is_reversible(group):
                 raise UsageError(
@@ -194,7 +197,8 @@ class Stored(ABC):
                     "Train a LoRA without export.merge.",
                     "model.path",
                 )
-        usual, wanted = PRECISIONS[self.stored_precision], PRECISIONS[precision]
+        usual = PRECISIONS[self.stored_precision]
+        wanted = PRECISIONS[precision]
         parameters = [name for name, tensor in self._tensors.items() if isinstance(tensor, nn.Parameter)]
         cast = {key for group in self._groups_of(parameters) for key in group.patterns}
         stored = {
@@ -213,9 +217,9 @@ class Stored(ABC):
         return {*self._naming.unused, *(key for group in self._groups_of(buffers) for key in group.patterns)}
 
     def saved_stream(self, changed: Collection[str], values: Stream) -> Iterator[tuple[str, torch.Tensor]]:
-        """Every tensor of `saved_layout`: the `changed` ones from `values`, and then the rest from the source."""
+        """Yields every tensor of `saved_layout`: the `changed` ones from `values`, then the rest from the source."""
         awaited = {alias for name in changed for alias in self._stored_names(name)}
-        arrived: dict[Group, Tensors] = defaultdict(dict)
+        arrived: dict[KeyGroup, StateDict] = defaultdict(dict)
         for name, value in values:
             yield from ((key, value) for key in self._new_keys(name))
             for alias in self._stored_names(name):
@@ -230,11 +234,11 @@ class Stored(ABC):
         yield from ((key, self.read(name)) for name in as_stored for key in self._new_keys(name))
 
     def _new_keys(self, name: str) -> list[str]:
-        """Those that a result needs for this tensor, and the source lacks."""
+        """The keys that a result needs for this tensor, and the source lacks."""
         return [name] if name in self.fresh else []
 
     def _layout_for(self, module: nn.Module, dtype: torch.dtype) -> Layout:
-        """What is stored. For an outline with no headers, that is taken to be the module's own tensors, in `dtype`."""
+        """The stored layout. With shapes only and no headers, it is taken to be the module's tensors, in `dtype`."""
         if not self.source.layout and known_shapes():
             once = {tensor: name for name, tensor in reversed(module.state_dict(keep_vars=True).items())}
             for tensor, name in once.items():
@@ -244,7 +248,8 @@ class Stored(ABC):
 
     def _adopt(self, module: Any, naming: Naming, in_fp32: list[str], dtype: torch.dtype | None = None) -> None:
         """Takes a module whose parameters are on the meta device. Names that match `in_fp32` keep that type."""
-        self.module, self._naming = module, naming
+        self.module = module
+        self._naming = naming
         self._tensors = module.state_dict(keep_vars=True)
         self._shapes = {name: tuple(tensor.shape) for name, tensor in self._tensors.items()}
         self._aliases: dict[torch.Tensor, list[str]] = defaultdict(list)
@@ -259,7 +264,7 @@ class Stored(ABC):
     def _stored_names(self, name: str) -> list[str]:
         return [alias for alias in self._aliases[self._tensors[name]] if alias in self._naming.groups]
 
-    def _groups_of(self, names: Collection[str]) -> set[Group]:
+    def _groups_of(self, names: Collection[str]) -> set[KeyGroup]:
         return {self._naming.groups[alias] for name in names for alias in self._stored_names(name)}
 
     def _check_shapes(self) -> None:
@@ -274,9 +279,9 @@ class Stored(ABC):
     def _missing(self) -> list[str]:
         return [names[0] for names in self._aliases.values() if not self._stored_names(names[0])]
 
-    def _refuse_holes(self, holes: list[str]) -> None:
-        if holes:
+    def _refuse_missing(self, names: list[str]) -> None:
+        if names:
             others = f" It has {some_of(self._naming.unused, 2)} instead." if self._naming.unused else ""
             raise UsageError(
-                f"{self.folder} has no weights for {some_of(holes)}.{others} Give a complete model.", "model.path"
+                f"{self.folder} has no weights for {some_of(names)}.{others} Give a complete model.", "model.path"
             )

@@ -1,4 +1,9 @@
-"""Counts the memory that a training pass would take, from a run of the model on hollow tensors."""
+"""Measures the activation memory of a training pass, by running the model on fake tensors.
+
+What depends on a weight is fake, much as under torch's `FakeTensorMode`: it has the shape and dtype that the meta
+kernel gives, and memory that is never touched. All else, such as positions and masks, is really computed, so the
+model's code takes the branches that it would in training.
+"""
 
 import re
 import weakref
@@ -21,20 +26,46 @@ from zlaunch.compat.pytorch import (
 )
 from zlaunch.models.component import Component, trains
 
-# MERGED tasks.hollow: Runs a model without its weights and without its arithmetic.  What depends on a weight is
-# hollow: it has its shape and type, and memory that is never touched. All else, such as positions and masks, is
-# computed, so the model's code takes the branches that it would.
-
-MOST_OPERATIONS = 80_000  # a scan that loops over the tokens in Python would take minutes
-MOST_VALUES = 1 << 27  # of a tensor that must really be computed with
+_MOST_OPERATIONS = 80_000  # a scan that loops over the tokens in Python would take minutes
+_MOST_VALUES = 1 << 27  # of a tensor that must really be computed with
 _ATTENTION_BACKWARD = re.compile(r"(attn|attention).*_backward")
 
 
-class TooCostly(Exception):
-    pass
+@dataclass(frozen=True)
+class Trace:
+    """The activation memory of one pass, in bytes."""
+
+    peak: int  # the most that is alive at once, in the forward pass or the backward one
+    checkpointed: int  # the same under gradient checkpointing, which keeps only each block's inputs
+    checkpointed_at_end: int  # the same, after the last block
+    of_weights: int  # further bytes that are made of weights alone, and so are the same for any batch
+    of_weights_checkpointed: int
 
 
-class Tally:
+def traced(work: Callable[[], Any], components: Iterable[Component], dtype: torch.dtype) -> Trace:
+    """Traces `work`, a forward pass, with the models in the mode and dtype that they train in. They are left as found.
+
+    Each kind of block also runs its backward pass. The gradients of the weights are not counted.
+    """
+    components = list(components)
+    with ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        for component in components:
+            stack.enter_context(_as_in_training(component, dtype))
+        mode = _FakeWeightsMode(parameter for component in components for parameter in component.module.parameters())
+        counter = _SavedTensorCounter(mode)
+        for block in {block for component in components for block in component.blocks()}:
+            stack.enter_context(counter.watching(block))
+        with torch.autograd.graph.saved_tensors_hooks(counter.keep, lambda _: _), mode:
+            work()
+    return counter.trace()
+
+
+class _TooCostly(Exception):
+    """Tracing this model would take too much time or memory."""
+
+
+class _LiveBytes:
     """The bytes of the storages that it was shown, for as long as they live."""
 
     def __init__(self) -> None:
@@ -58,44 +89,48 @@ class Tally:
         return most
 
 
-class Hollow(TorchDispatchMode):
+class _FakeWeightsMode(TorchDispatchMode):
+    """Skips the arithmetic of every operation that depends on a weight, and counts the bytes of its results."""
+
     def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
         super().__init__()
         self.weights = {parameter.untyped_storage() for parameter in parameters}
-        self.activations = Tally()
-        self.of_weights = Tally()
+        self.activations = _LiveBytes()
+        self.of_weights = _LiveBytes()
         self._operations = 0
-        self._hollow = weakref.WeakSet[torch.UntypedStorage](self.weights)
+        self._fake = weakref.WeakSet[torch.UntypedStorage](self.weights)
         self._shapes: dict[Any, Any] = {}  # blocks repeat, and torch works many shapes out in Python
 
     def __torch_dispatch__(self, operation: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         self._operations += 1
-        if self._operations > MOST_OPERATIONS:
-            raise TooCostly
+        if self._operations > _MOST_OPERATIONS:
+            raise _TooCostly
         if operation.is_view or operation is UNSAFE_VIEW:
             return operation(*args, **kwargs)
-        given = [one for each in (*args, *kwargs.values()) for one in _listed(each)]
-        storages = [one.untyped_storage() for one in given if isinstance(one, torch.Tensor)]
+        given = [value for argument in (*args, *kwargs.values()) for value in _listed(argument)]
+        storages = [value.untyped_storage() for value in given if isinstance(value, torch.Tensor)]
         result = self._result(operation, args, kwargs, given, storages)
         of_weights = storages and all(one in self.weights or one in self.of_weights.storages for one in storages)
         for tensor in _listed(result):
             if isinstance(tensor, torch.Tensor) and tensor.untyped_storage() not in storages:
                 (self.of_weights if of_weights else self.activations).add(tensor.untyped_storage())
         if _ATTENTION_BACKWARD.search(operation.name()):
-            self.activations.change(workspace := _attention_workspace(query=args[1], key=args[2]))
+            workspace = _attention_workspace(query=args[1], key=args[2])
+            self.activations.change(workspace)
             self.activations.change(-workspace)
         return result
 
     def new(self, like: torch.Tensor) -> torch.Tensor:
+        """A fake tensor with the shape, strides and dtype of `like`."""
         tensor = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype)
         if not (like.is_floating_point() or like.is_complex()):
             return tensor.zero_()  # such as a router's choice of experts, which must be a valid one
-        self._hollow.add(tensor.untyped_storage())
+        self._fake.add(tensor.untyped_storage())
         return tensor
 
     def _result(self, operation: Any, args: Any, kwargs: Any, given: list[Any], storages: list[Any]) -> Any:
-        if not any(storage in self._hollow for storage in storages):
+        if not any(storage in self._fake for storage in storages):
             return operation(*args, **kwargs)
         signature = (operation, *kwargs, *map(_described, given))
         if signature not in self._shapes:
@@ -104,16 +139,16 @@ class Hollow(TorchDispatchMode):
             args, kwargs = tree_map_only(torch.Tensor, self._with_values, (args, kwargs))
             return operation(*args, **kwargs)
         if written := _written(operation, args, kwargs):
-            self._hollow.update(own.untyped_storage() for own in written if own.is_floating_point())
+            self._fake.update(tensor.untyped_storage() for tensor in written if tensor.is_floating_point())
             return written[0] if len(written) == 1 else tuple(written)
         if isinstance(shapes, torch.Tensor):
             return self.new(shapes)
         return type(shapes)(shape if shape is None else self.new(shape) for shape in shapes)
 
     def _with_values(self, tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.numel() > MOST_VALUES:
-            raise TooCostly
-        return torch.zeros_like(tensor) if tensor.untyped_storage() in self._hollow else tensor
+        if tensor.numel() > _MOST_VALUES:
+            raise _TooCostly
+        return torch.zeros_like(tensor) if tensor.untyped_storage() in self._fake else tensor
 
 
 def _attention_workspace(query: torch.Tensor, key: torch.Tensor) -> int:
@@ -129,12 +164,12 @@ def _described(value: Any) -> Any:
     return (value.shape, value.stride(), value.dtype) if isinstance(value, torch.Tensor) else (type(value), value)
 
 
-def as_meta(tensor: torch.Tensor) -> torch.Tensor:
+def _as_meta(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
 def _on_meta(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    args, kwargs = tree_map_only(torch.Tensor, as_meta, (args, kwargs))
+    args, kwargs = tree_map_only(torch.Tensor, _as_meta, (args, kwargs))
     if operation is GROUPED_MM and args[0].ndim == 2:  # torch knows its shape in bf16 alone
         return args[0].new_empty(len(args[0]), args[1].shape[-1])
     try:
@@ -152,40 +187,11 @@ def _written(operation: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Te
     return [given[one.name] for one in schema.arguments if one.alias_info and one.alias_info.is_write]
 
 
-@dataclass(frozen=True)
-class Trace:
-    """In bytes."""
-
-    peak: int  # the most that is alive at once, in the forward pass or the backward one
-    checkpointed: int  # the same, if only each block's inputs are kept, and one block is run again at a time
-    checkpointed_at_end: int  # the same, after the last block
-    of_weights: int  # further bytes that are made of weights alone, and so are the same for any batch
-    of_weights_checkpointed: int
-
-
-def traced(work: Callable[[], Any], components: Iterable[Component], dtype: torch.dtype) -> Trace:
-    """`work` is a forward pass. The models are in the mode and the type that they train in, and are left as found.
-
-    Each kind of block also runs its backward pass. The gradients of the weights are not counted.
-    """
-    components = list(components)
-    with ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng(devices=[]))
-        for component in components:
-            stack.enter_context(_as_in_training(component, dtype))
-        hollow = Hollow(own for component in components for own in component.module.parameters())
-        ledger = _Ledger(hollow)
-        for block in {block for component in components for block in component.blocks()}:
-            stack.enter_context(ledger.watching(block))
-        with torch.autograd.graph.saved_tensors_hooks(ledger.keep, lambda _: _), hollow:
-            work()
-    return ledger.trace()
-
-
 @contextmanager
 def _as_in_training(component: Component, dtype: torch.dtype) -> Iterator[None]:
     modes = {module: module.training for module in component.module.modules()}
-    new = {own: own.data for own in component.module.parameters() if own.requires_grad and own not in component.origins}
+    trained = (parameter for parameter in component.module.parameters() if parameter.requires_grad)
+    new = {parameter: parameter.data for parameter in trained if parameter not in component.origins}
     training = trains(component.module)
     for module in modes:
         module.training = training
@@ -194,15 +200,15 @@ def _as_in_training(component: Component, dtype: torch.dtype) -> Iterator[None]:
     try:
         yield
     finally:
-        for module, mode in modes.items():
-            module.training = mode
+        for module, was_training in modes.items():
+            module.training = was_training
         for parameter, values in new.items():
             parameter.data = values
 
 
 @dataclass
-class _Call:
-    """Of a block, in bytes, with the look of what it returned."""
+class _BlockCall:
+    """The bytes that one call of a block takes, and the shapes of what it returned."""
 
     kept: int = 0  # for the backward pass
     of_weights: int = 0  # likewise
@@ -210,43 +216,45 @@ class _Call:
     outputs: Any = None
 
 
-class _Ledger:
-    """Adds up what autograd keeps. Nothing is really kept beyond a block, so a deep model costs no more to trace."""
+class _SavedTensorCounter:
+    """Adds up what autograd saves. Nothing is really kept beyond a block, so a deep model costs no more to trace."""
 
-    def __init__(self, hollow: Hollow) -> None:
-        self._hollow = hollow
-        self._call = self._between = _Call()  # the latter stands for all that is outside the blocks
-        self._calls: list[_Call] = []
-        self._known: dict[Any, _Call] = {}
+    def __init__(self, mode: _FakeWeightsMode) -> None:
+        self._mode = mode
+        self._call = self._between = _BlockCall()  # the latter stands for all that is outside the blocks
+        self._calls: list[_BlockCall] = []
+        self._known: dict[Any, _BlockCall] = {}
         self._kept = self._kept_inputs = self._peak = self._checkpointed_peak = 0
         self._seen = weakref.WeakSet[torch.UntypedStorage]()
         self._seen_inputs = weakref.WeakSet[torch.UntypedStorage]()
 
     @contextmanager
     def watching(self, block: nn.Module) -> Iterator[None]:
-        own = vars(block).get("forward")
+        earlier_patch = vars(block).get("forward")
         vars(block)["forward"] = partial(self._run, block, block.forward)
         try:
             yield
         finally:
             del block.forward
-            vars(block).update({"forward": own} if own else {})
+            if earlier_patch:
+                vars(block)["forward"] = earlier_patch
 
     def keep(self, tensor: torch.Tensor) -> torch.Tensor | None:
         storage = tensor.untyped_storage()
-        if storage not in self._seen and storage not in self._hollow.weights:
+        if storage not in self._seen and storage not in self._mode.weights:
             self._seen.add(storage)
-            if storage in self._hollow.of_weights.storages:
+            if storage in self._mode.of_weights.storages:
                 self._call.of_weights += storage.nbytes()
             else:
                 self._call.kept += storage.nbytes()
         return None if self._call is self._between else tensor.detach()
 
     def trace(self) -> Trace:
-        self._note_peak(at_end := self._hollow.activations.take_peak())
+        at_end = self._mode.activations.take_peak()
+        self._note_peak(at_end)
         of_weights = [call.of_weights for call in self._calls]
         # What a block makes of its weights is alive in it, and may get a gradient of its own size.
-        in_one_block = self._between.of_weights + self._hollow.of_weights.take_peak()
+        in_one_block = self._between.of_weights + self._mode.of_weights.take_peak()
         return Trace(
             peak=self._peak,
             checkpointed=self._checkpointed_peak,
@@ -260,25 +268,27 @@ class _Ledger:
         self._checkpointed_peak = max(self._checkpointed_peak, self._between.kept + self._kept_inputs + alive)
 
     def _run(self, block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """A block that is built and called like an earlier one is not run again."""
-        self._note_peak(self._hollow.activations.take_peak())
-        before = self._hollow.activations.alive
+        """Runs a block, unless one that is built and called alike has run before."""
+        self._note_peak(self._mode.activations.take_peak())
+        before = self._mode.activations.alive
         tensors = [one for one in tree_leaves((args, kwargs)) if isinstance(one, torch.Tensor)]
         inputs = [(tensor.shape, tensor.requires_grad, tensor.untyped_storage() in self._seen) for tensor in tensors]
-        if call := self._known.get(signature := (torch.is_grad_enabled(), *inputs, *_build_of(block))):
-            outputs = tree_map_only(_Look, lambda look: look.made(self._hollow), call.outputs)
+        signature = (torch.is_grad_enabled(), *inputs, *_structure_of(block))
+        if call := self._known.get(signature):
+            outputs = tree_map_only(_OutputMeta, lambda output: output.as_fake(self._mode), call.outputs)
         else:
-            self._call = call = self._known[signature] = _Call()
+            self._call = call = self._known[signature] = _BlockCall()
             outputs = self._both_passes(block, forward, args, kwargs)
-            call.peak = self._hollow.activations.take_peak() - before
-            call.outputs = tree_map_only(torch.Tensor, _Look, outputs)
+            call.peak = self._mode.activations.take_peak() - before
+            call.outputs = tree_map_only(torch.Tensor, _OutputMeta, outputs)
             self._call = self._between
         self._note_peak(before + call.peak)
-        self._hollow.activations.take_peak()
+        self._mode.activations.take_peak()
         self._calls.append(call)
         self._kept += call.kept
         if call.kept:
-            new = {own: one.nbytes for one in tensors if (own := one.untyped_storage()) not in self._seen_inputs}
+            sizes = {tensor.untyped_storage(): tensor.nbytes for tensor in tensors}
+            new = {storage: size for storage, size in sizes.items() if storage not in self._seen_inputs}
             self._seen_inputs.update(new)
             self._kept_inputs += sum(new.values())
         return outputs
@@ -296,16 +306,17 @@ class _Ledger:
         return outputs
 
 
-class _Look:
+class _OutputMeta:
     def __init__(self, tensor: torch.Tensor) -> None:
-        self._like, self._requires_grad = as_meta(tensor), tensor.requires_grad
+        self._like = _as_meta(tensor)
+        self._requires_grad = tensor.requires_grad
 
-    def made(self, hollow: Hollow) -> torch.Tensor:
-        return hollow.new(self._like).requires_grad_(self._requires_grad).clone()
+    def as_fake(self, mode: _FakeWeightsMode) -> torch.Tensor:
+        return mode.new(self._like).requires_grad_(self._requires_grad).clone()
 
 
-def _build_of(block: nn.Module) -> Iterator[Any]:
-    """With its switches, such as whether it has a window or shares its keys, but not its number."""
+def _structure_of(block: nn.Module) -> Iterator[Any]:
+    """A block's classes, shapes and switches, such as whether it has a window or shares its keys, but not its index."""
     for module in block.modules():
         yield type(module), *(value for value in vars(module).values() if isinstance(value, bool | str | None))
     yield from ((parameter.shape, parameter.requires_grad) for parameter in block.parameters())

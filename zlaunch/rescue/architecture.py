@@ -1,37 +1,45 @@
-"""The weightless model that a config.json describes, to hold stored tensors against."""
+"""Checks stored tensors against the model that a config.json describes, and removes a wrapper's prefix from them."""
 
 import json
 import re
 from collections import defaultdict
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
+from zlaunch.adapters.saved import LORA_KEY, PEFT_PREFIX
 from zlaunch.compat.huggingface import from_config, optional_keys
-from zlaunch.errors import UsageError, some_of
+from zlaunch.errors import UsageError, in_one_line, some_of
 from zlaunch.models.component import parameters_on_meta
 from zlaunch.models.naming import Naming, Sharing, TransformersNaming, diffusers_naming
+from zlaunch.models.pretrained import needs_remote_code, read_config, remote_code_message
+from zlaunch.rescue.finding import FoundTensors, Rekeyed
+from zlaunch.tensors.foreign import NOT_THE_RESULT
 from zlaunch.tensors.stream import DIFFUSERS_FILES, MODEL_FILES, Layout
 from zlaunch.tensors.writer import VerificationError
 
 # The keys by which configs count their layers for multi-token prediction.
 _MTP_LAYERS = ("mtp_num_hidden_layers", "num_nextn_predict_layers", "mtp_num_layers")
+_DEEPEST_WRAPPER = 3
 
 
 class UnknownArchitecture(UsageError):
-    pass
+    """The model of a config.json can't be built."""
 
 
 class RemoteCode(UnknownArchitecture):
-    pass
+    """The model can be built only by its remote code, which was not trusted."""
 
 
 class Architecture:
+    """The model of a folder's config.json, with meta parameters. `amended` overrides keys of that config."""
+
     def __init__(self, folder: Path, trust_remote_code: bool = False, **amended: Any) -> None:
-        """`amended` are keys of the config that are to have other values."""
-        self.folder, self.amended = folder, amended
+        self.folder = folder
+        self.amended = amended
         self.options: dict[str, Any] = {}  # for the stock loader
         try:
             self.settings = json.loads((folder / "config.json").read_bytes())
@@ -40,11 +48,9 @@ class Architecture:
                 self.module = self._diffusers_model() if self.is_diffusers else self._model(trust_remote_code)
             self._sharing = None if self.is_diffusers else Sharing(self.module)
         except Exception as error:  # a config's validation and a model's constructor can raise anything
-            if "trust_remote_code" in str(error):
-                raise RemoteCode(
-                    f"{folder} comes with Python code of its own. Read it, then add --trust-remote-code."
-                ) from error
-            cause = " ".join(str(error).split())[:200].partition(". ")[0].rstrip(".")
+            if needs_remote_code(error):
+                raise RemoteCode(remote_code_message(folder)) from error
+            cause = in_one_line(error).partition(". ")[0].rstrip(".")
             raise UnknownArchitecture(f"The model of {folder / 'config.json'} can't be built: {cause}.") from error
         self.files = DIFFUSERS_FILES if self.is_diffusers else MODEL_FILES
         self._tensors = self.module.state_dict(keep_vars=True)
@@ -53,10 +59,11 @@ class Architecture:
             self._aliases[tensor].append(name)
 
     def with_vocabulary_of(self, layout: Layout) -> "Architecture":
-        """A config that was saved before tokens were added, or that is the base's, has too few."""
+        """This architecture with the stored embedding's vocabulary. A config from before tokens were added has less."""
         if self.is_diffusers or not self.misshapen(layout):
             return self
-        embedding, groups = self.module.get_input_embeddings().weight, self.naming(layout).groups
+        embedding = self.module.get_input_embeddings().weight
+        groups = self.naming(layout).groups
         rows = [
             groups[n].loads[n].shape[0] for n, tensor in self._tensors.items() if tensor is embedding and n in groups
         ]
@@ -68,7 +75,7 @@ class Architecture:
         return [key for key in self.naming(layout).unused if key.endswith(("weight", "bias")) and "v_head." not in key]
 
     def lacks_mtp_head(self, layout: Layout) -> bool:
-        """transformers has no place for one, so it drops the head on saving, and leaves it in the config."""
+        """Whether the config calls for a multi-token prediction head that transformers has dropped on saving."""
         text = self.settings.get("text_config") or self.settings
         if self.is_diffusers or not any(text.get(key) for key in _MTP_LAYERS):
             return False
@@ -78,10 +85,10 @@ class Architecture:
         return diffusers_naming(self.module, layout) if self.is_diffusers else TransformersNaming(self.module, layout)
 
     def missing(self, layout: Layout) -> list[str]:
-        """A tied tensor is missing under all of its names, or under none."""
+        """The names that have no stored value. A tied tensor is missing under all of its names, or under none."""
         present = self.naming(layout).groups
         optional = [] if self.is_diffusers else optional_keys(self.module)
-        absent = (name for own in self._aliases.values() if not any(name in present for name in own) for name in own)
+        absent = (name for names in self._aliases.values() if not present.keys() & names for name in names)
         return [name for name in absent if not any(re.search(pattern, name) for pattern in optional)]
 
     def unrestored(self, layout: Layout) -> dict[str, str]:
@@ -103,7 +110,8 @@ class Architecture:
 
     def check_stock_loader(self, folder: Path) -> None:
         options = {"device_map": {"": "meta"}, "output_loading_info": True, "ignore_mismatched_sizes": True}
-        options |= {} if self.is_diffusers else {"use_kernels": False}
+        if not self.is_diffusers:
+            options["use_kernels"] = False
         _, report = self.model_class.from_pretrained(folder, **options, **self.options)
         if lost := [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]:
             raise VerificationError(f"the stock loader finds no fitting values for {some_of(sorted(lost))}")
@@ -117,9 +125,9 @@ class Architecture:
     def _model(self, trust_remote_code: bool) -> Any:
         if self.settings.get("quantization_config"):
             raise ValueError("it is quantized")
-        self.config = transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=trust_remote_code)
+        self.config = read_config(self.folder, trust_remote_code)
         self.config.get_text_config().update(self.amended)
-        # Its own choice, such as flash attention, may not be installed here.
+        # The config's choice, such as flash attention, may not be installed here.
         self.options = {"attn_implementation": "eager"}
         name = (self.config.architectures or [""])[0]
         if name.startswith("FSDP"):  # FSDP2 renames the class of a model, and save_pretrained stores that name
@@ -134,3 +142,71 @@ class Architecture:
         self.options["trust_remote_code"] = trust_remote_code
         self.model_class = getattr(transformers, auto[0] if auto else "AutoModelForCausalLM")
         return self.model_class.from_config(self.config, **self.options)
+
+
+def unwrap_model(tensors: FoundTensors, architecture: Architecture) -> list[str]:
+    """Removes the attribute under which a training module holds its model, such as `model.`, and returns notes.
+
+    Any word can be one, so only the model's class can tell. The wrapper's other tensors go to `extras`. Of several
+    models, the one that trained is taken; where nothing says so, the one not named like a teacher, reference or EMA.
+    """
+    layout = tensors.weights.layout
+    fits = _better_prefixes(layout, architecture)
+    trained = [prefix for prefix in fits if any(name.startswith(prefix) for name in tensors.trained)]
+    if not (candidates := trained or [prefix for prefix in fits if not NOT_THE_RESULT.search(prefix)] or list(fits)):
+        return []
+    prefix = max(candidates, key=lambda prefix: (fits[prefix], -len(prefix)))
+    apart = [other for other in fits if not other.startswith(prefix) and not prefix.startswith(other)]
+    if twins := [other for other in apart if other in candidates and fits[other] == fits[prefix]]:
+        raise UsageError(f"It holds several models ({some_of([prefix, *twins])}), and nothing says which is meant.")
+
+    origins = tensors.weights.origins
+    other_models = [other for other in apart if 2 * fits[other][0] > fits[prefix][0]]
+    inner = {key.removeprefix(prefix): origin for key, origin in origins.items() if key.startswith(prefix)}
+    outer = {key: origin for key, origin in origins.items() if not key.startswith((prefix, *other_models))}
+    # A wrapper may hold the model's head beside its body.
+    unused = set(architecture.naming({key: layout[key] for key in outer}).unused) | inner.keys()
+    tensors.weights = Rekeyed({key: origin for key, origin in outer.items() if key not in unused} | inner)
+    extras = {key: origin for key, origin in outer.items() if key in unused}
+    tensors.extras = Rekeyed(extras) if extras else None
+    tensors.aliases = {name.removeprefix(prefix): key.removeprefix(prefix) for name, key in tensors.aliases.items()}
+    others = f", and not the one under `{min(other_models, key=len)}`" if other_models else ""
+    return [f"The model is the one under `{prefix}`{others}."]
+
+
+def unwrap_adapter(tensors: FoundTensors, architecture: Architecture) -> None:
+    """Removes a wrapper's prefix from a LoRA that had no PeftModel, whose prefix would mark where the model begins."""
+    modules = {name for name, _ in architecture.module.named_modules()}
+    names = {key.removeprefix(PEFT_PREFIX): origin for key, origin in tensors.weights.origins.items()}
+    layers = {name[: found.start()] for name in names if (found := LORA_KEY.search(name))}
+    for prefix in ("", *sorted(_prefixes(layers), key=len)):
+        if all(layer.startswith(prefix) and layer.removeprefix(prefix) in modules for layer in layers):
+            inner = {name.removeprefix(prefix): origin for name, origin in names.items() if name.startswith(prefix)}
+            outer = {name: origin for name, origin in names.items() if not name.startswith(prefix)}
+            if prefix:
+                tensors.weights = Rekeyed({PEFT_PREFIX + name: origin for name, origin in inner.items()})
+                tensors.extras = Rekeyed(outer) if outer else tensors.extras
+            return
+
+
+def _better_prefixes(layout: Layout, architecture: Architecture) -> dict[str, tuple[int, int]]:
+    """The prefixes without which the keys fit better, with how many tensors then load and how many match exactly."""
+    names = architecture.module.state_dict().keys()
+    if names & layout.keys() and not architecture.missing(layout):
+        return {}
+
+    def fit(prefix: str) -> tuple[int, int]:
+        inner = {key.removeprefix(prefix): info for key, info in layout.items() if key.startswith(prefix)}
+        return len(architecture.naming(inner).groups), len(names & inner.keys())
+
+    plain = fit("")
+    fits = {prefix: fit(prefix) for prefix in _prefixes(layout)}
+    # transformers takes a doubled `model.` off as it loads, and servers do not. So then the exact names count too.
+    body = f"{getattr(architecture.module, 'base_model_prefix', '')}."
+    is_doubled = any(key.startswith(2 * body) for key in layout)
+    return {prefix: score for prefix, score in fits.items() if score[0] > plain[0] or (is_doubled and score > plain)}
+
+
+def _prefixes(names: Collection[str]) -> list[str]:
+    starts = {tuple(name.split(".")[:-1][:depth]) for name in names for depth in range(1, _DEEPEST_WRAPPER + 1)}
+    return sorted(".".join(words) + "." for words in starts if words and all(map(str.isidentifier, words)))

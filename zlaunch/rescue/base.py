@@ -1,4 +1,4 @@
-"""Finds the model that training began from."""
+"""Finds the base model that training began from. That of a zlaunch run is found by its content, even if it moved."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -6,23 +6,25 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
 from zlaunch.errors import UsageError, ZlaunchError
 from zlaunch.models.download import fetch_settings, fetch_weights
 from zlaunch.models.stored import identity_of, model_files
 from zlaunch.progress import Progress
-from zlaunch.rescue.finding import FoundTensors, Options
+from zlaunch.rescue import Options
+from zlaunch.rescue.finding import FoundTensors
 from zlaunch.run.folder import RunFolder
 from zlaunch.spec import Spec, paths
 from zlaunch.spec.schema import ModelSpec
 from zlaunch.tensors.checkpoint import RunRecord
 from zlaunch.tensors.stream import DIFFUSERS_FILES, MODEL_FILES
 
-# MERGED rescue.known_base: Finds the local base model of a zlaunch run or adapter, by its content, also after it has
-# moved.
-
 
 @dataclass(frozen=True)
 class KnownBase:
+    """A local base model that a run has recorded, with the digest of its content."""
+
     folder: Path  # where it was in training
     identity: str
     identify: Callable[[Path], str]
@@ -36,7 +38,7 @@ class KnownBase:
             return False
 
     def find(self, near: Path) -> Path:
-        """`near` is the checkpoint or result, which may have moved together with it."""
+        """Where the model is now. `near` is the checkpoint or result, which may have moved together with it."""
         places = [place for place in dict.fromkeys(self._places(near.resolve())) if paths.exists(str(place))]
         if found := next(filter(self.is_at, places), None):
             return found
@@ -59,11 +61,15 @@ class KnownBase:
 
 
 def bases_of_run(record: RunRecord) -> dict[str, KnownBase]:
-    """By the name of a custom task's model, or as `model`. The hub finds a base from there by its commit."""
+    """A run's local bases, by the name of a custom task's model or as `model`. A hub model has its commit instead."""
     spec = record.parsed_spec
     if spec.is_custom:
         loaded = {name: notes for name, notes in record.export["models"].items() if "origin" in notes}
-        return {name: _of_notes(notes) for name, notes in loaded.items() if Path(notes["origin"]["path"]).is_absolute()}
+        return {
+            name: _custom_model_base(notes)
+            for name, notes in loaded.items()
+            if Path(notes["origin"]["path"]).is_absolute()
+        }
     if record.hub_commit:
         return {}
     identify = partial(_pipeline_identity, spec) if spec.is_pipeline else _model_identity
@@ -71,10 +77,10 @@ def bases_of_run(record: RunRecord) -> dict[str, KnownBase]:
 
 
 def base_of_result(folder: Path) -> KnownBase | None:
-    """That of an adapter or LoRA in a run folder."""
+    """The local base of an adapter or LoRA in a run folder."""
     folder = folder.resolve()
     for run in map(RunFolder, folder.parents[:2]):
-        if run.model in (folder, folder.parent) and (record := record_of(run)):
+        if run.model in (folder, folder.parent) and (record := usable_record_of(run)):
             bases = bases_of_run(record)
             if not record.parsed_spec.is_custom:
                 return bases.get("model") if record.parsed_spec.lora else None
@@ -85,14 +91,23 @@ def base_of_result(folder: Path) -> KnownBase | None:
 
 
 def record_of(run: RunFolder) -> RunRecord | None:
+    """The run's config/run.json, or None if that is missing, garbled or another program's."""
     try:
-        record = RunRecord.model_validate_json(run.record.read_bytes())
-        return record if record.parsed_spec else None
-    except (OSError, ValueError, UsageError):
+        return RunRecord.model_validate(run.stored_record())
+    except ValidationError:
         return None
 
 
-def _of_notes(notes: dict[str, Any]) -> KnownBase:
+def usable_record_of(run: RunFolder) -> RunRecord | None:
+    """The run's record if it can be read and its spec parses. A result is of use without one."""
+    try:
+        record = record_of(run)
+        return record if record and record.parsed_spec else None
+    except (ValueError, ZlaunchError):
+        return None
+
+
+def _custom_model_base(notes: dict[str, Any]) -> KnownBase:
     origin = notes["origin"]
     identify = partial(_model_identity, names=DIFFUSERS_FILES if origin["library"] == "diffusers" else MODEL_FILES)
     return KnownBase(Path(origin["path"]), notes["identity"], identify, subfolder=origin["subfolder"])
@@ -115,13 +130,17 @@ def _pipeline_identity(spec: Spec, folder: Path) -> str:
 
 
 def base_of(tensors: FoundTensors, options: Options) -> ModelSpec | None:
-    """Raises if zlaunch saved these tensors, and their local base is gone or has changed."""
+    """The base of these tensors, by --base, their run or their adapter config.
+
+    It raises if zlaunch saved them, and their local base is gone or has changed.
+    """
     if not options.base and (known := known_base(tensors)):
         # An adapter goes on one model, and a LoRA on the pipeline around it.
         folder = known.find(tensors.homes[0]) / (known.subfolder if tensors.kind == "adapter" else "")
         return ModelSpec(path=str(folder), trust_remote_code=options.trust_remote_code)
     settings = {} if options.base else tensors.settings or {}
-    if not isinstance(name := options.base or settings.get("base_model_name_or_path"), str) or not name:
+    name = options.base or settings.get("base_model_name_or_path")
+    if not isinstance(name, str) or not name:
         return None
     # A relative path in a config began where the training did, which is most often a folder above the checkpoint.
     starts = [] if options.base else [tensors.homes[0].resolve(), *tensors.homes[0].resolve().parents]
@@ -132,7 +151,7 @@ def base_of(tensors: FoundTensors, options: Options) -> ModelSpec | None:
 
 
 def known_base(tensors: FoundTensors) -> KnownBase | None:
-    """A config that names a hub model, or was edited to name another folder, is taken at its word."""
+    """The base that their run recorded, unless their config names a hub model or was edited to name another folder."""
     name = (tensors.settings or {}).get("base_model_name_or_path")
     if tensors.kind == "model" or not isinstance(name, str | None) or (name and paths.is_hub_id(name)):
         return None
@@ -150,6 +169,7 @@ def required(base: ModelSpec | None, purpose: str) -> ModelSpec:
 
 
 def fetched(base: ModelSpec, progress: Progress) -> Path:
+    """Downloads a transformers base model if need be, and returns its folder."""
     folder = fetch_settings(base)
     if not (folder / "config.json").exists():
         raise UsageError(f"{base.path} has no config.json. Give --base one model, such as the `unet` of a pipeline.")

@@ -1,29 +1,33 @@
-"""What examining a path finds, and what a user may ask of an export."""
+"""What a save turns out to contain, and how that is recognized from the names of its tensors.
+
+A tensor's name in a live, wrapped model becomes the key that the stock loader expects.
+"""
 
 import json
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
-from zlaunch.adapters.saved import ADAPTER_CONFIG, ADAPTER_FILE, LORA_KEY, PEFT_PREFIX
+from zlaunch.adapters.saved import ADAPTER_CONFIG, LORA_KEY, PEFT_PREFIX
 from zlaunch.errors import UsageError, some_of
+from zlaunch.rescue import Options  # noqa: F401
 from zlaunch.tensors.checkpoint import Checkpoint
-from zlaunch.tensors.foreign import dcp_files, shard_files
-from zlaunch.tensors.stream import DIFFUSERS_FILES, LORA_FILE, MODEL_FILES, Weights, index_name
+from zlaunch.tensors.foreign import ZeroShards
+from zlaunch.tensors.stream import LORA_FILE, Source, Weights, file_fault, header_of
 
-# MERGED rescue.keys: From the names that tensors had in a live, wrapped model to the keys that the stock loaders
-# expect.
-
+KINDS = {"model": "model", "adapter": "peft adapter", "LoRA": "LoRA for a diffusion pipeline"}
+LORA_SETTINGS = "lora_adapter_metadata"  # the key under which diffusers keeps a LoRA's config in its file
+_EMBEDDING = re.compile(r"\.(embed_tokens|lm_head|wte|embed_in|embed_out|word_embeddings)(\.base_layer)?\.weight$")
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|_forward_module)\.")
 _LEADING = re.compile(
     r"^(?:module\.|pretrained_model\.)*((?:unet|transformer|text_encoder\w*)\.)?(?:.*base_model\.model\.)?(?:module\.)*"
 )
 _ADAPTER_NAME = re.compile(
-    r"(?P<own>\.(?:lora_(?:A|B|embedding_A|embedding_B|magnitude_vector)|trainable_tokens_delta))"
+    r"(?P<tensor>\.(?:lora_(?:A|B|embedding_A|embedding_B|magnitude_vector)|trainable_tokens_delta))"
     r"\.(?!(?:weight|bias)$)(?P<name>[^.]+)|\.modules_to_save\.(?P<whole>[^.]+)"
 )
 _OF_A_PIPELINE = re.compile(r"(unet|text_encoder\w*|diffusion_model)\.|transformer\.(?!h\.|blocks\.)|lora_(unet|te)")
@@ -31,17 +35,17 @@ _DENOISERS = {
     "unet": ("down_blocks.", "mid_block.", "up_blocks."),
     "transformer": ("transformer_blocks.", "single_transformer_blocks.", "noise_refiner.", "context_refiner."),
 }
-PARTS = ("unet.", "transformer.", "text_encoder", "diffusion_model.", "lora_")
-KOHYA_KEY = re.compile(r"(?<![^.])lora_(unet|te[0-9]*)_")
+_PARTS = ("unet.", "transformer.", "text_encoder", "diffusion_model.", "lora_")
+_KOHYA_KEY = re.compile(r"(?<![^.])lora_(unet|te[0-9]*)_")
 _BLOCKS = tuple(start for starts in _DENOISERS.values() for start in starts)
 _AROUND_A_PART = re.compile(
-    rf"(?:(?!controlnet)[A-Za-z_]\w*\.)+?(?:(?={KOHYA_KEY.pattern}|text_encoder\w*\.)|"
+    rf"(?:(?!controlnet)[A-Za-z_]\w*\.)+?(?:(?={_KOHYA_KEY.pattern}|text_encoder\w*\.)|"
     rf"(?:unet\.|transformer\.)?(?={'|'.join(map(re.escape, _BLOCKS))}))"
 )
 
 
 class Rekeyed:
-    """Tensors of other `Weights`, each under a key of its own."""
+    """Tensors of other readers under new keys. `origins` has the reader and the old key for each."""
 
     def __init__(self, origins: Mapping[str, tuple[Weights, str]]) -> None:
         self.origins = dict(origins)
@@ -56,46 +60,171 @@ class Rekeyed:
         return weights.read(old)
 
 
-def bare(name: str) -> str:
+@dataclass
+class FoundTensors:
+    """The tensors of one model, adapter or LoRA, under the keys that they should have."""
+
+    kind: Literal["model", "adapter", "LoRA"]  # an adapter is peft's, and a LoRA is a pipeline's
+    weights: Rekeyed
+    origin: Path
+    homes: list[Path]  # where its config and tokenizer may lie, nearest first
+    settings: dict[str, Any] | None = None  # adapter_config.json
+    metadata: dict[str, str] = field(default_factory=dict)  # of a LoRA's file
+    aliases: dict[str, str] = field(default_factory=dict)  # other names of its tensors
+    trained: list[str] = field(default_factory=list)  # the names that trained, where a model's shards say so
+    lacks_alpha: bool = False
+    extras: Rekeyed | None = None  # what lay outside the model, such as a value head
+    embeddings: Rekeyed | None = None  # frozen ones, which an adapter needs if tokens were added
+
+    @property
+    def described(self) -> str:
+        return f"{KINDS[self.kind]} with {len(self.weights.layout):,} tensors"
+
+    def home_of(self, name: str) -> Path | None:
+        """The nearest of its folders that has a file of this name, which may be a pattern."""
+        return next((home for home in self.homes if any(home.glob(name))), None)
+
+
+@dataclass
+class Pipeline:
+    """A diffusers pipeline, with the sound weights of each part that has any."""
+
+    folder: Path
+    parts: dict[str, FoundTensors]
+    lost: list[str]  # the parts that have to come from the base
+
+
+Recoverable = FoundTensors | Pipeline | Checkpoint
+
+
+def origin_of(weights: Recoverable) -> Path:
+    return weights.origin if isinstance(weights, FoundTensors) else weights.folder
+
+
+@dataclass
+class Inspection:
+    """What examining a path has found."""
+
+    what: str
+    problems: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    remedy: Recoverable | None = None  # what an export would read; None where the weights are gone
+    needs: dict[str, str] = field(default_factory=dict)  # the options that the export needs, each with the reason
+    loads: bool = False  # whether the stock loader takes it as it is
+    listed: FoundTensors | None = None  # what its file holds, sound or not
+    read: set[Path] = field(default_factory=set)  # the files on which this is the last word, resolved
+    unread: list[Path] = field(default_factory=list)  # where no sound weights were found: what else may hold some
+
+    def recover_from(self, other: "Inspection") -> None:
+        self.remedy = other.remedy
+        self.needs = other.needs
+        self.notes += other.notes
+
+    def include(self, part: "Inspection", name: str) -> None:
+        self.problems += [f"{name}: {problem}" for problem in part.problems]
+        self.read |= part.read
+
+
+def recognize(weights: Weights, origin: Path, homes: list[Path]) -> FoundTensors:
+    """Tells whether stored tensors are a model, a peft adapter or a pipeline's LoRA."""
+    names = list(weights.layout)
+    settings = adapter_settings(homes)
+    trained, aliases = (weights.trained, weights.aliases) if isinstance(weights, ZeroShards) else ([], {})
+    is_state = not isinstance(weights, Source)  # A training state has the live model's names, and no metadata.
+    is_pefts = origin.name.startswith("adapter_model") or (settings is not None and is_state)
+    if not _is_lora(names):
+        if is_pefts:  # one of peft's other methods
+            return FoundTensors("adapter", Rekeyed.of(weights, {name: name for name in names}), origin, homes, settings)
+        return _whole_model(weights, origin, homes, trained, aliases)
+
+    # kohya's alphas are buffers, and so are some tensors of the modules that peft trains whole.
+    untrained = [name for name in names if ".modules_to_save." in name or _KOHYA_KEY.search(name)]
+    chosen = [*trained, *untrained] if trained else _adapter_part(names, settings)
+    lora = {name: name for name in chosen}
+    lora |= {alias: owner for alias, owner in aliases.items() if owner in lora and ".modules_to_save." in alias}
+    if not is_pefts and (is_state or not origin.name.startswith("pytorch_lora")):
+        lora = _without_pipeline_wrapper(lora)
+    file = homes[0] / LORA_FILE if is_state else origin
+    if not is_pefts and (_is_of_a_pipeline(lora) or (file.name.startswith("pytorch_lora") and file.exists())):
+        return _pipeline_lora(weights, lora, origin, homes, file)
+    if not is_pefts and not any(map(LORA_KEY.search, lora)):  # a script's custom LoRA, which no loader knows
+        return _whole_model(weights, origin, homes, trained, aliases)
+
+    tensors = FoundTensors("adapter", Rekeyed({}), origin, homes, settings, lacks_alpha=not settings)
+    if any(PEFT_PREFIX in name for name in lora if LORA_KEY.search(name)):
+        outside = {_bare(name): lora.pop(name) for name in list(lora) if PEFT_PREFIX not in name}
+        tensors.extras = Rekeyed.of(weights, outside) if outside else None
+    tensors.weights = Rekeyed.of(weights, _adapter_keys(lora, PEFT_PREFIX))
+    frozen = {name: name for name in names if name not in lora and _EMBEDDING.search(name)}
+    tensors.embeddings = Rekeyed.of(weights, _adapter_keys(frozen, PEFT_PREFIX)) if frozen else None
+    return tensors
+
+
+def _whole_model(
+    weights: Weights, origin: Path, homes: list[Path], trained: list[str], aliases: dict[str, str]
+) -> FoundTensors:
+    rekeyed = Rekeyed.of(weights, {_bare(name): name for name in weights.layout})
+    shared = {_bare(alias): _bare(owner) for alias, owner in aliases.items()}
+    return FoundTensors("model", rekeyed, origin, homes, aliases=shared, trained=list(map(_bare, trained)))
+
+
+def _pipeline_lora(
+    weights: Weights, names: dict[str, str], origin: Path, homes: list[Path], file: Path
+) -> FoundTensors:
+    # In shards, the names are those within the denoiser, and lack the part's prefix.
+    has_parts = any(_bare(name).startswith(_PARTS) for name in names)
+    part = denoiser_of(names) or (None if has_parts else "transformer")
+    rekeyed = Rekeyed.of(weights, _adapter_keys(names, f"{part}." if part else ""))
+    is_readable = file.suffix == ".safetensors" and not file_fault(file)
+    metadata = (header_of(file).get("__metadata__") or {}) if is_readable else {}
+    has_alpha = any(LORA_KEY.search(name) for name in names)  # Before diffusers used peft, alpha was the rank.
+    lacks_alpha = file != origin and has_alpha and LORA_SETTINGS not in metadata
+    return FoundTensors("LoRA", rekeyed, origin, homes, metadata=metadata, lacks_alpha=lacks_alpha)
+
+
+def _bare(name: str) -> str:
+    """A name without what torch.compile, DDP, FSDP, TRL and peft put around a model."""
     return _LEADING.sub(r"\1", _WRAPPERS.sub("", name))
 
 
-def is_lora(names: Iterable[str]) -> bool:
-    patterns = (LORA_KEY, KOHYA_KEY, re.compile(r"lora(_layer)?[_.](up|down)\."))
+def _is_lora(names: Iterable[str]) -> bool:
+    patterns = (LORA_KEY, _KOHYA_KEY, re.compile(r"lora(_layer)?[_.](up|down)\."))
     return any(pattern.search(name) for name in names for pattern in patterns)
 
 
-def without_pipeline_wrapper(names: Mapping[str, str]) -> dict[str, str]:
-    """A script may hold a denoiser, its text encoders or kohya's network in a module of its own, under any names."""
+def _without_pipeline_wrapper(names: Mapping[str, str]) -> dict[str, str]:
+    """Removes the module, of any name, in which a script holds a denoiser, its text encoders or kohya's network."""
 
     def inner(name: str) -> str:
-        if PEFT_PREFIX in name or bare(name).startswith(PARTS + _BLOCKS):
+        if PEFT_PREFIX in name or _bare(name).startswith(_PARTS + _BLOCKS):
             return name
-        if not (wrapper := _AROUND_A_PART.match(name := bare(name))):
+        name = _bare(name)
+        if not (wrapper := _AROUND_A_PART.match(name)):
             return name
-        part = denoiser_of([rest := name[wrapper.end() :]])
+        rest = name[wrapper.end() :]
+        part = denoiser_of([rest])
         return f"{part}.{rest}" if part else rest
 
     unwrapped: dict[str, str] = {}
     for name, stored in names.items():
         if (first := unwrapped.setdefault(inner(name), stored)) != stored:
             raise UsageError(f"It holds the adapters of several models: {first} and {stored}.")
-    is_pipelines = any(KOHYA_KEY.match(name) or name.startswith(("unet.", "transformer.")) for name in unwrapped)
+    is_pipelines = any(_KOHYA_KEY.match(name) or name.startswith(("unet.", "transformer.")) for name in unwrapped)
     return unwrapped if is_pipelines else dict(names)
 
 
-def is_of_a_pipeline(names: Collection[str]) -> bool:
+def _is_of_a_pipeline(names: Collection[str]) -> bool:
     is_pefts = any(name.removeprefix("module.").startswith(PEFT_PREFIX) for name in names)
-    return bool(denoiser_of(names)) or (not is_pefts and any(_OF_A_PIPELINE.match(bare(name)) for name in names))
+    return bool(denoiser_of(names)) or (not is_pefts and any(_OF_A_PIPELINE.match(_bare(name)) for name in names))
 
 
 def denoiser_of(names: Collection[str]) -> str | None:
-    """The part that these are the names within, if it is a denoiser."""
-    return next((part for part, starts in _DENOISERS.items() if any(bare(n).startswith(starts) for n in names)), None)
+    """Returns "unet" or "transformer" if these are the names within such a denoiser."""
+    return next((part for part, starts in _DENOISERS.items() if any(_bare(n).startswith(starts) for n in names)), None)
 
 
-def adapter_keys(names: Mapping[str, str], prefix: str) -> dict[str, str]:
-    """`names` maps each live name to the stored one. peft's files leave out the adapter's name."""
+def _adapter_keys(names: Mapping[str, str], prefix: str) -> dict[str, str]:
+    """Turns a map from live to stored names into one from peft's keys, which leave out the adapter's name."""
     owners = {name: found["name"] or found["whole"] for name in names if (found := _ADAPTER_NAME.search(name))}
     adapters = sorted(set(owners.values()))
     if len(adapters) > 1 and "default" not in adapters:
@@ -103,15 +232,15 @@ def adapter_keys(names: Mapping[str, str], prefix: str) -> dict[str, str]:
     keys: dict[str, str] = {}
     for name, stored in names.items():
         if ".original_module." not in name and (len(adapters) < 2 or owners.get(name, "default") == "default"):
-            key = _ADAPTER_NAME.sub(lambda found: found["own"] or "", bare(name)).replace(".lora_layer.", ".lora.")
+            key = _ADAPTER_NAME.sub(lambda found: found["tensor"] or "", _bare(name)).replace(".lora_layer.", ".lora.")
             key = prefix + re.sub(r"(?<=lora_magnitude_vector)\.weight$", "", key)
             if keys.setdefault(key, stored) != stored:
                 raise UsageError(f"It holds the adapters of several models: {keys[key]} and {stored}.")
     return keys
 
 
-def adapter_part(names: Collection[str], settings: dict[str, Any] | None) -> list[str]:
-    """The adapter's own tensors, where a file may hold the base model's too."""
+def _adapter_part(names: Collection[str], settings: dict[str, Any] | None) -> list[str]:
+    """The names that belong to the adapter, where a file may hold the base model's too."""
     if not any(_ADAPTER_NAME.search(name) for name in names):
         return list(names)
     lora_biases = {name[: found.start()] + ".base_layer.bias" for name in names if (found := LORA_KEY.search(name))}
@@ -125,150 +254,8 @@ def adapter_part(names: Collection[str], settings: dict[str, Any] | None) -> lis
     ]
 
 
-KINDS = {"model": "model", "adapter": "peft adapter", "LoRA": "LoRA for a diffusion pipeline"}
-
-
-@dataclass
-class FoundTensors:
-    """Sound weights, under the keys that they should have."""
-
-    kind: Literal["model", "adapter", "LoRA"]  # an adapter is peft's, and a LoRA is a pipeline's
-    weights: Rekeyed
-    origin: Path
-    homes: list[Path]  # where its config and tokenizer may lie, nearest first
-    settings: dict[str, Any] | None = None  # adapter_config.json
-    metadata: dict[str, str] = field(default_factory=dict)  # of a LoRA's file
-    aliases: dict[str, str] = field(default_factory=dict)  # other names of its tensors
-    trained: list[str] = field(default_factory=list)  # of a model, where its shards say so
-    lacks_alpha: bool = False
-    extras: Rekeyed | None = None  # what lay outside the model, such as a value head
-    embeddings: Rekeyed | None = None  # frozen ones, which an adapter needs if tokens were added
-
-    @property
-    def described(self) -> str:
-        return f"{KINDS[self.kind]} with {len(self.weights.layout):,} tensors"
-
-    def home_of(self, name: str) -> Path | None:
-        return next((home for home in self.homes if any(home.glob(name))), None)
-
-
-@dataclass
-class Pipeline:
-    folder: Path
-    parts: dict[str, FoundTensors]
-    lost: list[str]  # the parts that have to come from the base
-
-
-Recoverable = FoundTensors | Pipeline | Checkpoint
-
-
-def origin_of(remedy: Recoverable) -> Path:
-    return remedy.origin if isinstance(remedy, FoundTensors) else remedy.folder
-
-
-@dataclass
-class Finding:
-    what: str
-    problems: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    remedy: Recoverable | None = None  # what an export would read; None where the weights are gone
-    needs: dict[str, str] = field(default_factory=dict)  # the options that the export needs, each with the reason
-    loads: bool = False  # whether the stock loader takes it as it is
-    listed: FoundTensors | None = None  # what its file holds, sound or not
-    read: set[Path] = field(default_factory=set)  # the files on which this is the last word, resolved
-    unread: list[Path] = field(default_factory=list)  # where no sound weights were found: what else may hold some
-
-    def recover_from(self, other: "Finding") -> None:
-        self.remedy, self.needs = other.remedy, other.needs
-        self.notes += other.notes
-
-    def include(self, part: "Finding", name: str) -> None:
-        self.problems += [f"{name}: {problem}" for problem in part.problems]
-        self.read |= part.read
-
-
-@dataclass(frozen=True)
-class Options:
-    merge: bool = False
-    base: str | None = None
-    dtype: str = "auto"
-    alpha: float | None = None
-    trust_remote_code: bool = False
-    no_ema: bool = False
-
-
-# MERGED rescue.folders: Where other tools put things.
-
-USUAL_NAMES = (ADAPTER_FILE, "adapter_model.bin", LORA_FILE, "pytorch_lora_weights.bin", *MODEL_FILES, *DIFFUSERS_FILES)
-FSDP_FILE = "pytorch_model_fsdp.bin"
-_SUBFOLDERS = ("adapter_model", "unet", "transformer")
-SHARD_NAME = re.compile(r"-[0-9]{5}-of-([0-9]{5})\.")
-
-
-def holds_a_save(folder: Path) -> bool:
-    home = homes_of(folder)[0]
-    has_config = any((home / name).exists() for name in (ADAPTER_CONFIG, "config.json"))
-    return bool(
-        has_config or any(file_sets(home)) or tags(folder) or fsdp_states(folder) or numbered_checkpoints(folder)
-    )
-
-
-def file_sets(folder: Path) -> Iterator[list[str]]:
-    """Each group of files that should be whole weights, in the order in which the stock loaders look."""
-    for name in USUAL_NAMES:
-        if (folder / name).is_file() or (folder / name).is_symlink():
-            yield [name]
-        stem, suffix = name.rsplit(".", 1)
-        counts = {found[1] for path in folder.glob(f"{stem}-*.{suffix}") if (found := SHARD_NAME.search(path.name))}
-        if listed := _indexed(folder / index_name(name)):
-            yield listed
-        elif len(counts) == 1 and int(count := min(counts)):
-            yield [f"{stem}-{number:05}-of-{count}.{suffix}" for number in range(1, int(count) + 1)]
-
-
-def tags(folder: Path) -> list[Path]:
-    """The folders of DeepSpeed's shards: the one that `latest` names, and then the newest first."""
-    found, named = [path for path in folder.glob("*/") if shard_files(path)], latest(folder)
-    return sorted(found, key=lambda tag: (tag.name == named, step_of(tag), tag.name), reverse=True)
-
-
-def fsdp_states(folder: Path) -> list[Path]:
-    """The model's, newest first. accelerate numbers the states of further models from 1."""
-    sharded = [path for path in folder.glob("*/") if dcp_files(path) and not re.search("optim|fsdp_[1-9]", path.name)]
-    return [*folder.glob(FSDP_FILE), *sorted(sharded, key=step_of, reverse=True)]
-
-
-def latest(folder: Path) -> str | None:
-    return (folder / "latest").read_text("utf-8-sig", "replace").strip() if (folder / "latest").is_file() else None
-
-
-def numbered_checkpoints(folder: Path) -> list[Path]:
-    """The `checkpoint-N` folders of a Trainer or a diffusers script, newest first."""
-    return sorted(filter(_is_checkpoint, folder.glob("checkpoint-*/")), key=step_of, reverse=True)
-
-
-def step_of(folder: Path) -> int:
-    return int((re.findall(r"[0-9]+", folder.name) or [0])[-1])
-
-
-def homes_of(folder: Path) -> list[Path]:
-    """Where its files lie, and then where else its config may: older Trainers write that at the end, one level up."""
-    if not any(file_sets(folder)):
-        folder = next((folder / name for name in _SUBFOLDERS if any((folder / name).glob("*"))), folder)
-    outer = checkpoint_around(folder)
-    return list(dict.fromkeys([folder, outer, *([outer.resolve().parent] if _is_checkpoint(outer.resolve()) else [])]))
-
-
-def checkpoint_around(folder: Path) -> Path:
-    """Save hooks put their files in a subfolder, beside DeepSpeed's."""
-    return folder.resolve().parent if folder.resolve().name in _SUBFOLDERS else folder
-
-
-def _is_checkpoint(folder: Path) -> bool:
-    return bool(re.fullmatch(r"checkpoint-[0-9]+", folder.name))
-
-
 def adapter_settings(homes: list[Path]) -> dict[str, Any] | None:
+    """The values of the nearest adapter_config.json, unless it is garbled."""
     try:
         settings = json.loads(next(h / ADAPTER_CONFIG for h in homes if (h / ADAPTER_CONFIG).exists()).read_bytes())
     except (StopIteration, ValueError):
@@ -276,8 +263,7 @@ def adapter_settings(homes: list[Path]) -> dict[str, Any] | None:
     return settings if isinstance(settings, dict) and "peft_type" in settings else None
 
 
-def _indexed(index: Path) -> list[str]:
-    try:
-        return sorted({Path(name).name for name in json.loads(index.read_bytes())["weight_map"].values()})
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
-        return []
+def holds_a_save(folder: Path) -> bool:
+    from zlaunch.rescue import sources
+
+    return sources.holds_a_save(folder)

@@ -1,84 +1,339 @@
-"""Examines one source of weights: a file with its shards, or a training state, such as DeepSpeed's."""
+"""Examines what another tool saved: its weight files, its DeepSpeed or FSDP shards, and its numbered checkpoints.
+
+Where the files are broken, the best other source of the same weights is chosen.
+"""
 
 import json
 import re
 import zipfile
-from collections.abc import Collection
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from zlaunch.adapters.saved import ADAPTER_CONFIG, LORA_KEY, PEFT_PREFIX
-from zlaunch.errors import UsageError, some_of
-from zlaunch.rescue import finding
-from zlaunch.rescue.architecture import Architecture, RemoteCode, UnknownArchitecture
-from zlaunch.rescue.finding import FSDP_FILE, KINDS, USUAL_NAMES, Finding, FoundTensors, Rekeyed, adapter_settings
-from zlaunch.tensors.foreign import (
-    NOT_THE_RESULT,
-    DcpShards,
-    PickledState,
-    UnknownFormat,
-    ZeroShards,
-    dcp_files,
-    shard_files,
+from zlaunch.adapters.saved import ADAPTER_CONFIG, ADAPTER_FILE, LORA_KEY
+from zlaunch.errors import some_of
+from zlaunch.rescue.architecture import (
+    Architecture,
+    RemoteCode,
+    UnknownArchitecture,
+    unwrap_adapter,  # noqa: F401
+    unwrap_model,
 )
-from zlaunch.tensors.stream import LORA_FILE, PICKLE_SUFFIXES, Layout, Source, UnreadableWeights, Weights, is_finite
+from zlaunch.rescue.finding import (
+    KINDS,
+    LORA_SETTINGS,  # noqa: F401
+    FoundTensors,
+    Inspection,
+    Rekeyed,
+    adapter_settings,
+    recognize,
+)
+from zlaunch.tensors.foreign import DcpShards, PickledState, UnknownFormat, ZeroShards, dcp_files, shard_files
+from zlaunch.tensors.stream import (
+    DIFFUSERS_FILES,
+    LORA_FILE,
+    MODEL_FILES,
+    PICKLE_SUFFIXES,
+    PRECISIONS,
+    Source,
+    UnreadableWeights,
+    Weights,
+    file_fault,
+    index_name,
+    is_finite,
+)
 
-# MERGED rescue.faults: What can be wrong with a file of weights, and with the tensors in it. Each fault is a
-# sentence.
-
-MOST_HEADER_BYTES = 100_000_000  # safetensors' own limit
+USUAL_NAMES = (ADAPTER_FILE, "adapter_model.bin", LORA_FILE, "pytorch_lora_weights.bin", *MODEL_FILES, *DIFFUSERS_FILES)
+_FSDP_FILE = "pytorch_model_fsdp.bin"
+_SUBFOLDERS = ("adapter_model", "unet", "transformer")
+SHARD_NAME = re.compile(r"-[0-9]{5}-of-([0-9]{5})\.")
 _STARTS_AT_ZERO = re.compile(r"lora_B\.weight$|lora[_.]up\.weight$|lora_embedding_A$")
 _HALF_OF_A_LORA = re.compile(r"lora_(embedding_)?([AB])(?=\.weight$|$)")
 
 
-def file_fault(path: Path) -> str | None:
-    if not path.is_file():
-        return f"{path.name} is missing."
-    with path.open("rb") as file:
-        start, size = file.read(200), path.stat().st_size
-    if start.startswith(b"version https://git-lfs"):
-        return f"{path.name} is a Git LFS pointer of {size} bytes, not the weights. `git lfs pull` fetches those."
-    if not start.strip(b"\0"):
-        return f"{path.name} {'begins with nothing but zeros' if size else 'is empty'}: its writing never finished."
-    if start.lstrip().lower().startswith((b"<!doctype", b"<html")):
-        return f"{path.name} is a web page, not the weights. Download it again."
-    if path.suffix in PICKLE_SUFFIXES:
-        is_cut = start.startswith(b"PK") and not zipfile.is_zipfile(path)
-        return f"{path.name} is truncated, as by a kill, a full disk or a broken copy." if is_cut else None
-    return _safetensors_fault(path, start, size)
+def examine_saved(folder: Path, only: Path | None = None) -> Inspection:
+    """Examines a folder, or `only` one file in it. No other file stands in for a file with an unusual name."""
+    if only and only.name == _FSDP_FILE:
+        return examine_state(only, config_folders_of(folder))
+    if only and only.name not in USUAL_NAMES:
+        inspection = _examine_files([only.name], config_folders_of(folder))
+        state = folder / f"{only.stem}-state"  # as kohya names it
+        if not inspection.remedy and holds_a_save(state):
+            _consult_inner(inspection, examine_saved(state), state.name)
+        return inspection
+    homes = config_folders_of(folder)
+    outer = _checkpoint_around(folder)
+    sets = [[only.name]] if only else list(file_sets(homes[0]))
+    inspection = _examine_files(sets[0], homes) if sets else _without_files(homes[0])
+    _consult_shards(inspection, outer, homes)
+    for state in _fsdp_states(outer):
+        if not inspection.remedy and not inspection.loads:
+            _consult_state(inspection, examine_state(state, homes))
+    for names in sets[1:]:
+        if not inspection.remedy:
+            _consult_neighbor(inspection, sets[0][0], _examine_files(names, homes), names[0])
+    for checkpoint in numbered_checkpoints(folder):
+        if not inspection.remedy:
+            older = examine_saved(checkpoint)
+            _consult_inner(inspection, older, checkpoint.name)
+            if older.remedy:
+                inspection.notes.append(older_checkpoint_note(checkpoint, "weights"))
+    if not inspection.remedy and not inspection.problems and not inspection.loads:
+        inspection.problems.append("It holds no weights.")
+    return inspection
 
 
-def header_of(path: Path) -> dict[str, Any]:
-    with path.open("rb") as file:
-        return dict(json.loads(file.read(int.from_bytes(file.read(8), "little"))))
+def older_checkpoint_note(checkpoint: Path, what: str) -> str:
+    return f"{checkpoint.name} has the {what} of step {_step_of(checkpoint):,}, and nothing learnt later."
 
 
-def _safetensors_fault(path: Path, start: bytes, size: int) -> str | None:
-    length = int.from_bytes(start[:8], "little")
-    if start[8:].startswith(b'{},"__metadata__"'):
-        return (
-            f"{path.name} is {size} bytes and holds no tensors, under a header that is not JSON "
-            "(InvalidHeaderDeserialization). An empty state dict was saved: under ZeRO-3 the weights were not gathered."
+def _without_files(folder: Path) -> Inspection:
+    lack = "It has no file of weights"
+    if (folder / ADAPTER_CONFIG).exists():
+        return Inspection("a peft adapter", [f"{lack} ({ADAPTER_FILE})."])
+    if (folder / "config.json").exists():
+        return Inspection("a model", [f"{lack} (model.safetensors or pytorch_model.bin)."])
+    return Inspection("a folder of checkpoints")
+
+
+def _consult_shards(inspection: Inspection, folder: Path, homes: list[Path]) -> None:
+    tags = _deepspeed_tags(folder)
+    latest = _latest_tag(folder)
+    if tags and latest and latest != tags[0].name and not inspection.remedy:
+        inspection.problems.append(f"`latest` names {latest[:100]}, which is missing.")
+    for tag in tags:
+        shards = examine_state(tag, homes)
+        if isinstance(inspection.remedy, FoundTensors):
+            inspection.what += f", with DeepSpeed's shards in {tag.name}"
+            inspection.problems += [problem for problem in shards.problems if problem not in inspection.problems]
+            if isinstance(shards.remedy, FoundTensors):
+                _prefer_master_weights(inspection, inspection.remedy, shards.remedy)
+            return
+        _consult_state(inspection, shards)
+        if inspection.remedy:
+            return
+
+
+def _consult_state(inspection: Inspection, state: Inspection) -> None:
+    inspection.problems += state.problems
+    inspection.read |= state.read
+    if isinstance(state.remedy, FoundTensors):
+        inspection.what = state.what
+        inspection.recover_from(state)
+        _add_what_only_the_file_has(inspection, state.remedy)
+
+
+def _consult_inner(inspection: Inspection, inner: Inspection, name: str) -> None:
+    inspection.include(inner, name)
+    inspection.recover_from(inner)
+
+
+def _prefer_master_weights(inspection: Inspection, file: FoundTensors, shards: FoundTensors) -> None:
+    """Reads from the shards of the same step, since a sound file may be rounded, or lack some of what trained."""
+    rounded = file.weights
+    exact = shards.weights
+    both = [key for key in rounded.layout if key in exact.layout]
+
+    def rounds_alike(key: str) -> bool:
+        value = rounded.read(key).float()
+        master = exact.read(key)
+        return any(torch.equal(master.to(dtype).float(), value) for dtype in PRECISIONS.values())
+
+    if not both or not all(map(rounds_alike, both)):
+        inspection.notes.append(
+            f"{shards.origin.name} has other weights than the file. Name that folder to export those."
         )
-    if length > MOST_HEADER_BYTES:
-        return f"{path.name} is not a safetensors file."
-    needed = 8 + length
-    if size >= needed:
-        try:
-            entries = (entry for key, entry in header_of(path).items() if key != "__metadata__")
-            needed += max((entry["data_offsets"][1] for entry in entries), default=0)
-        except (ValueError, TypeError, KeyError, IndexError, RecursionError):
-            return f"{path.name} has a garbled header."
-    if size < needed:
-        return f"{path.name} is truncated, at {size:,} of {needed:,} bytes, as by a kill, a full disk or a broken copy."
-    return None
+        return
+    if lacking := [key for key in exact.layout if key not in rounded.layout and file.kind != "model"]:
+        inspection.problems.append(f"{file.origin.name} lacks {some_of(lacking, 2)}, which trained.")
+        inspection.loads = False
+    file.weights = Rekeyed(rounded.origins | {key: (exact, key) for key in (*both, *lacking)})
+    file.origin = shards.origin
+    file.extras = shards.extras or file.extras
 
 
-def tensor_faults(weights: Weights) -> list[str]:
-    """They follow the name of what holds the tensors. All of them are read."""
+def _add_what_only_the_file_has(inspection: Inspection, shards: FoundTensors) -> None:
+    """Adds to the shards, say, the LoRA of a text encoder that DeepSpeed was not given, or a saved embedding."""
+    if not inspection.listed or inspection.listed.kind != shards.kind or shards.kind == "model":
+        return
+    file = inspection.listed.weights
+    frozen = shards.embeddings or Rekeyed({})
+    origins = shards.weights.origins
+    lost = []
+    for key in (key for key in file.layout if key not in origins):
+        if file.layout[key].shape != (0,) and is_finite(file.read(key)):
+            origins[key] = file, key
+        elif key in frozen.layout:
+            origins[key] = frozen, key
+        else:
+            lost.append(key)
+    shards.weights = Rekeyed(origins)
+    if lost:
+        inspection.notes.append(f"The shards lack {some_of(lost, 2)}, so the export will too.")
+
+
+def _consult_neighbor(inspection: Inspection, broken: str, other: Inspection, name: str) -> None:
+    """Takes another file in place of the broken one. A base model beside a broken adapter is no rescue."""
+    inspection.read |= other.read
+    if isinstance(other.remedy, FoundTensors) and _kind_by_name(broken) in ("model", other.remedy.kind):
+        inspection.recover_from(other)
+        inspection.notes.append(f"{name} is sound. Check by its date that it is not from an earlier run.")
+
+
+def _kind_by_name(name: str) -> str:
+    return "adapter" if name.startswith("adapter") else "LoRA" if "lora" in name.lower() else "model"
+
+
+def _examine_files(names: list[str], homes: list[Path]) -> Inspection:
+    """Examines one weight file, or the shards of one."""
+    folder = homes[0]
+    label = names[0] if len(names) == 1 else f"{names[0]}, with the other shards,"
+    faults = [fault for name in names if (fault := file_fault(folder / name))]
+    inspection = Inspection(f"a {KINDS[_kind_by_name(names[0])]}", faults)
+    inspection.read = {(folder / name).resolve() for name in names}
+    if inspection.problems:
+        return inspection
+    try:
+        source = Source(folder, tuple(names), exactly=True)
+    except UnreadableWeights as error:
+        if "quantized" in str(error):
+            return replace(inspection, loads=True, notes=[f"Its files are whole. Its values were not read: {error}."])
+        path = folder / names[0]
+        if path.suffix not in PICKLE_SUFFIXES:
+            return replace(inspection, problems=[f"{error}."])
+        if len(names) == 1 and zipfile.is_zipfile(path) and (nested := examine_state(path, homes)).read:
+            nested.problems.append(f"{label} holds more than a state dict, so no stock loader takes it.")
+            return nested
+        return replace(inspection, problems=[f"{error}."], read=set())
+    inspection.listed = tensors = recognize(source, folder / names[0], homes)
+    inspection.what = f"a {tensors.described}" if source.layout else inspection.what
+    inspection.problems = [f"{label} {fault}" for fault in _tensor_faults(tensors.weights)]
+    is_what_loads = names[0] in USUAL_NAMES or len(names) > 1
+    architecture = None
+    if tensors.kind == "model" and not inspection.problems and (folder / "config.json").exists():
+        architecture = _architecture_of(inspection, tensors, folder)
+    if architecture and is_what_loads:
+        _check_against_config(inspection, tensors, architecture, label)
+    if inspection.problems:
+        return inspection
+    if wrapped := [(old, key) for key, (_, old) in tensors.weights.origins.items() if key != old]:
+        inspection.problems.append(
+            f"{label} has keys with a wrapper's prefix or the adapter's name, which the stock loader passes over: "
+            f"{wrapped[0][0]} should be {wrapped[0][1]}."
+        )
+    if len(names) > 1 and not any(folder.glob("*.index*.json")):
+        inspection.problems.append("The index of its shards is missing.")
+    if tensors.kind == "adapter" and not adapter_settings([folder]):
+        inspection.problems.append(f"Its {ADAPTER_CONFIG} is missing or garbled.")
+        if not tensors.settings and not any(map(LORA_KEY.search, tensors.weights.layout)):
+            return replace(inspection, notes=["Only a LoRA's config can be rebuilt from its weights. Put it back."])
+    _accept(inspection, tensors)
+    inspection.loads = not inspection.problems
+    if architecture and is_what_loads:
+        _check_for_mtp_head(inspection, tensors, architecture)
+    return inspection
+
+
+def examine_state(path: Path, homes: list[Path]) -> Inspection:
+    """Examines a folder of DeepSpeed's or FSDP's shards, or one file of a whole training state."""
+    files = (shard_files(path) or dcp_files(path)) if path.is_dir() else [path]
+    is_zero = bool(shard_files(path))
+    is_fsdp = path.is_dir() or path.name == _FSDP_FILE
+    what = "a DeepSpeed ZeRO checkpoint" if is_zero else "an FSDP checkpoint" if is_fsdp else "a training checkpoint"
+    inspection = Inspection(what, read={file.resolve() for file in files})
+    try:
+        state = ZeroShards(path) if is_zero else DcpShards(path) if path.is_dir() else PickledState(path)
+        tensors = recognize(state, path, homes)
+        inspection.problems = [f"{path.name} {fault}" for fault in _tensor_faults(tensors.weights)]
+    except UnreadableWeights as error:
+        pickles = [file for file in files if file.suffix in PICKLE_SUFFIXES and file.name in str(error)]
+        inspection.problems = [f"{path.name}: {next(filter(None, map(file_fault, pickles)), f'{error}.')}"]
+        return replace(inspection, read=set()) if isinstance(error, UnknownFormat) else inspection
+    if isinstance(state, ZeroShards):
+        what = f"a DeepSpeed {'ZeRO-3' if state.is_stage_3 else 'ZeRO-1 or ZeRO-2'} checkpoint"
+    inspection.what = f"{what} of a {tensors.described}"
+    if (method := (tensors.settings or {}).get("peft_type", "LORA")) != "LORA":
+        inspection.problems.append(f"Its adapter is {method}, and only a LoRA is rebuilt from shards.")
+        inspection.read = set()
+    if inspection.problems:
+        return inspection
+    _accept(inspection, tensors)
+    if isinstance(state, ZeroShards) and state.shortfall:
+        inspection.notes.append(f"Only the 16-bit weights in {path.name} can be read, since {state.shortfall}.")
+    if not isinstance(state, ZeroShards) and state.left_out:
+        inspection.notes.append(f"{path.name} also holds {some_of(state.left_out)}, which an export leaves out.")
+    if tensors.kind == "model":
+        _note_what_the_base_must_give(inspection, tensors)
+    return inspection
+
+
+def _accept(inspection: Inspection, tensors: FoundTensors) -> None:
+    inspection.remedy = tensors
+    if ranks := _unknown_ranks(tensors):
+        inspection.problems.append(f"Its {ADAPTER_CONFIG} is another run's: it knows no rank of {min(ranks)}.")
+        tensors.settings = None
+        tensors.lacks_alpha = True
+    if tensors.lacks_alpha:
+        inspection.needs["--alpha"] = "Its alpha is stored nowhere. Take it from the script or config that trained it."
+
+
+def _unknown_ranks(tensors: FoundTensors) -> set[int]:
+    """The stored LoRA ranks that the config does not give. Fused experts stack theirs, so they do not count."""
+    settings = tensors.settings or {}
+    if settings.get("peft_type") != "LORA" or settings.get("target_parameters"):
+        return set()
+    layout = tensors.weights.layout
+    ranks = {info.shape[0] for key, info in layout.items() if key.endswith(".lora_A.weight") and "experts" not in key}
+    return ranks - {settings.get("r", 8), *(settings.get("rank_pattern") or {}).values()}
+
+
+def _architecture_of(inspection: Inspection, tensors: FoundTensors, home: Path) -> Architecture | None:
+    """Builds the config's model, and gives the tensors its keys if a wrapper has given them others."""
+    try:
+        architecture = Architecture(home)
+    except UnknownArchitecture as error:
+        if isinstance(error, RemoteCode) and inspection.remedy:
+            inspection.needs["--trust-remote-code"] = str(error)
+        else:
+            inspection.notes.append(f"Its keys were not checked against its config. {error}")
+        return None
+    inspection.notes += unwrap_model(tensors, architecture)
+    return architecture
+
+
+def _check_for_mtp_head(inspection: Inspection, tensors: FoundTensors, architecture: Architecture) -> None:
+    if architecture.lacks_mtp_head(tensors.weights.layout):
+        inspection.problems.append(
+            "config.json calls for a multi-token prediction head, which transformers drops on saving. "
+            "A server's speculative decoding and a conversion to GGUF may need it."
+        )
+        inspection.needs.setdefault("--base", "The model that training began from has that head. Name it.")
+
+
+def _check_against_config(
+    inspection: Inspection, tensors: FoundTensors, architecture: Architecture, label: str
+) -> None:
+    if missing := architecture.missing(tensors.weights.layout):
+        inspection.problems.append(f"{label} lacks {some_of(missing, 3)}, which config.json calls for.")
+    if misshapen := architecture.misshapen(tensors.weights.layout):
+        inspection.problems.append(f"{label} does not match config.json: {some_of(misshapen, 2)}.")
+
+
+def _note_what_the_base_must_give(inspection: Inspection, tensors: FoundTensors) -> None:
+    advice = "Name the model that training began from."
+    if not (home := tensors.home_of("config.json")):
+        inspection.needs["--base"] = f"It has no config.json. {advice}"
+        return
+    if architecture := _architecture_of(inspection, tensors, home):
+        if missing := set(architecture.missing(tensors.weights.layout)) - tensors.aliases.keys():
+            inspection.needs["--base"] = f"It lacks frozen weights, such as {min(missing)}. {advice}"
+        _check_for_mtp_head(inspection, tensors, architecture)
+
+
+def _tensor_faults(weights: Weights) -> list[str]:
+    """Reads every tensor, and says what is wrong in words that follow the name of their file."""
     layout = weights.layout
     if not layout:
         return ["is valid, but holds no tensors. An empty state dict was saved: the weights were not gathered."]
@@ -92,7 +347,8 @@ def tensor_faults(weights: Weights) -> list[str]:
         return [f"holds flat pieces in place of matrices: {some_of(flat, 2)}. They were saved without being gathered."]
     if lone := [key for key in halves if _other_half(key) not in layout]:
         return [f"has only half of the LoRA of {len(lone):,} layers: it lacks {_other_half(lone[0])}."]
-    unsound, untrained = [], []
+    unsound = []
+    untrained = []
     for key in layout:
         value = weights.read(key)
         if not is_finite(value) and (not may_be_infinite(key) or value.isnan().any()):
@@ -109,7 +365,7 @@ def tensor_faults(weights: Weights) -> list[str]:
 
 
 def may_be_infinite(key: str) -> bool:
-    """Older models store their attention masks."""
+    """Whether this is an attention mask, which older models store."""
     return "mask" in key.rpartition(".")[2]
 
 
@@ -117,270 +373,77 @@ def _other_half(key: str) -> str:
     return _HALF_OF_A_LORA.sub(lambda found: found[0][:-1] + {"A": "B", "B": "A"}[found[2]], key)
 
 
-# MERGED rescue.recognize: Tells from their names whether stored tensors are a model, a peft adapter or a pipeline's
-# LoRA.
-
-LORA_SETTINGS = "lora_adapter_metadata"
-_EMBEDDING = re.compile(r"\.(embed_tokens|lm_head|wte|embed_in|embed_out|word_embeddings)(\.base_layer)?\.weight$")
-
-
-def recognize(weights: Weights, origin: Path, homes: list[Path]) -> FoundTensors:
-    names, settings = list(weights.layout), adapter_settings(homes)
-    trained, aliases = (weights.trained, weights.aliases) if isinstance(weights, ZeroShards) else ([], {})
-    is_state = not isinstance(weights, Source)  # which has the live model's names, and no metadata
-    is_pefts = origin.name.startswith("adapter_model") or (settings is not None and is_state)
-    if not finding.is_lora(names):
-        if is_pefts:  # one of peft's other methods
-            return FoundTensors("adapter", Rekeyed.of(weights, {name: name for name in names}), origin, homes, settings)
-        return _whole_model(weights, origin, homes, trained, aliases)
-
-    # kohya's alphas are buffers, and so are some tensors of the modules that peft trains whole.
-    untrained = [name for name in names if ".modules_to_save." in name or finding.KOHYA_KEY.search(name)]
-    chosen = [*trained, *untrained] if trained else finding.adapter_part(names, settings)
-    own = {name: name for name in chosen}
-    own |= {alias: owner for alias, owner in aliases.items() if owner in own and ".modules_to_save." in alias}
-    if not is_pefts and (is_state or not origin.name.startswith("pytorch_lora")):
-        own = finding.without_pipeline_wrapper(own)
-    file = homes[0] / LORA_FILE if is_state else origin
-    if not is_pefts and (finding.is_of_a_pipeline(own) or (file.name.startswith("pytorch_lora") and file.exists())):
-        return _pipeline_lora(weights, own, origin, homes, file)
-    if not is_pefts and not any(map(LORA_KEY.search, own)):  # a LoRA of the script's own making, which no loader knows
-        return _whole_model(weights, origin, homes, trained, aliases)
-
-    tensors = FoundTensors("adapter", Rekeyed({}), origin, homes, settings, lacks_alpha=not settings)
-    if any(PEFT_PREFIX in name for name in own if LORA_KEY.search(name)):
-        outside = {finding.bare(name): own.pop(name) for name in list(own) if PEFT_PREFIX not in name}
-        tensors.extras = Rekeyed.of(weights, outside) if outside else None
-    tensors.weights = Rekeyed.of(weights, finding.adapter_keys(own, PEFT_PREFIX))
-    frozen = {name: name for name in names if name not in own and _EMBEDDING.search(name)}
-    tensors.embeddings = Rekeyed.of(weights, finding.adapter_keys(frozen, PEFT_PREFIX)) if frozen else None
-    return tensors
+def holds_a_save(folder: Path) -> bool:
+    home = config_folders_of(folder)[0]
+    has_config = any((home / name).exists() for name in (ADAPTER_CONFIG, "config.json"))
+    return bool(
+        has_config
+        or any(file_sets(home))
+        or _deepspeed_tags(folder)
+        or _fsdp_states(folder)
+        or numbered_checkpoints(folder)
+    )
 
 
-def _whole_model(
-    weights: Weights, origin: Path, homes: list[Path], trained: list[str], aliases: dict[str, str]
-) -> FoundTensors:
-    rekeyed = Rekeyed.of(weights, {finding.bare(name): name for name in weights.layout})
-    shared = {finding.bare(alias): finding.bare(owner) for alias, owner in aliases.items()}
-    return FoundTensors("model", rekeyed, origin, homes, aliases=shared, trained=list(map(finding.bare, trained)))
+def file_sets(folder: Path) -> Iterator[list[str]]:
+    """Yields each group of files that should be whole weights, in the order in which the stock loaders look."""
+    for name in USUAL_NAMES:
+        if (folder / name).is_file() or (folder / name).is_symlink():
+            yield [name]
+        stem, suffix = name.rsplit(".", 1)
+        counts = {found[1] for path in folder.glob(f"{stem}-*.{suffix}") if (found := SHARD_NAME.search(path.name))}
+        if listed := _indexed(folder / index_name(name)):
+            yield listed
+        elif len(counts) == 1 and int(min(counts)):
+            (count,) = counts
+            yield [f"{stem}-{number:05}-of-{count}.{suffix}" for number in range(1, int(count) + 1)]
 
 
-def _pipeline_lora(weights: Weights, own: dict[str, str], origin: Path, homes: list[Path], file: Path) -> FoundTensors:
-    """In shards, the names are those within the denoiser."""
-    has_parts = any(finding.bare(name).startswith(finding.PARTS) for name in own)
-    part = finding.denoiser_of(own) or (None if has_parts else "transformer")
-    rekeyed = Rekeyed.of(weights, finding.adapter_keys(own, f"{part}." if part else ""))
-    is_readable = file.suffix == ".safetensors" and not file_fault(file)
-    metadata = (header_of(file).get("__metadata__") or {}) if is_readable else {}
-    has_alpha = any(LORA_KEY.search(name) for name in own)  # before diffusers used peft, it was the rank
-    lacks_alpha = file != origin and has_alpha and LORA_SETTINGS not in metadata
-    return FoundTensors("LoRA", rekeyed, origin, homes, metadata=metadata, lacks_alpha=lacks_alpha)
+def _deepspeed_tags(folder: Path) -> list[Path]:
+    """The folders of DeepSpeed's shards: the one that `latest` names, and then the newest first."""
+    found = [path for path in folder.glob("*/") if shard_files(path)]
+    named = _latest_tag(folder)
+    return sorted(found, key=lambda tag: (tag.name == named, _step_of(tag), tag.name), reverse=True)
 
 
-# MERGED rescue.wrappers: Takes off the attribute under which a training module holds its model, such as `model.` or
-# `net.`.  Any word can be one, so only the model's own class can tell.
+def _fsdp_states(folder: Path) -> list[Path]:
+    """The model's FSDP states, newest first. accelerate numbers the states of further models from 1."""
+    sharded = [path for path in folder.glob("*/") if dcp_files(path) and not re.search("optim|fsdp_[1-9]", path.name)]
+    return [*folder.glob(_FSDP_FILE), *sorted(sharded, key=_step_of, reverse=True)]
 
-DEEPEST_WRAPPER = 3
+
+def _latest_tag(folder: Path) -> str | None:
+    return (folder / "latest").read_text("utf-8-sig", "replace").strip() if (folder / "latest").is_file() else None
 
 
-def unwrap_model(tensors: FoundTensors, architecture: Architecture) -> list[str]:
-    """Gives the tensors the keys of this architecture, and moves the wrapper's own to `extras`. Returns notes."""
-    layout = tensors.weights.layout
-    fits = _better_prefixes(layout, architecture)
-    trained = [prefix for prefix in fits if any(name.startswith(prefix) for name in tensors.trained)]
-    if not (candidates := trained or [prefix for prefix in fits if not NOT_THE_RESULT.search(prefix)] or list(fits)):
+def numbered_checkpoints(folder: Path) -> list[Path]:
+    """The `checkpoint-N` folders of a Trainer or a diffusers script, newest first."""
+    return sorted(filter(_is_checkpoint, folder.glob("checkpoint-*/")), key=_step_of, reverse=True)
+
+
+def _step_of(folder: Path) -> int:
+    return int((re.findall(r"[0-9]+", folder.name) or [0])[-1])
+
+
+def config_folders_of(folder: Path) -> list[Path]:
+    """The folder of a save's weights, then others that may have its config: older Trainers write it one level up."""
+    if not any(file_sets(folder)):
+        folder = next((folder / name for name in _SUBFOLDERS if any((folder / name).glob("*"))), folder)
+    outer = _checkpoint_around(folder)
+    return list(dict.fromkeys([folder, outer, *([outer.resolve().parent] if _is_checkpoint(outer.resolve()) else [])]))
+
+
+def _checkpoint_around(folder: Path) -> Path:
+    """The checkpoint that a folder is part of. Save hooks put their files in a subfolder, beside DeepSpeed's."""
+    return folder.resolve().parent if folder.resolve().name in _SUBFOLDERS else folder
+
+
+def _is_checkpoint(folder: Path) -> bool:
+    return bool(re.fullmatch(r"checkpoint-[0-9]+", folder.name))
+
+
+def _indexed(index: Path) -> list[str]:
+    try:
+        return sorted({Path(name).name for name in json.loads(index.read_bytes())["weight_map"].values()})
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return []
-    prefix = max(candidates, key=lambda prefix: (fits[prefix], -len(prefix)))
-    apart = [other for other in fits if not other.startswith(prefix) and not prefix.startswith(other)]
-    if twins := [other for other in apart if other in candidates and fits[other] == fits[prefix]]:
-        raise UsageError(f"It holds several models ({some_of([prefix, *twins])}), and nothing says which is meant.")
-
-    origins, other_models = tensors.weights.origins, [one for one in apart if 2 * fits[one][0] > fits[prefix][0]]
-    inner = {key.removeprefix(prefix): origin for key, origin in origins.items() if key.startswith(prefix)}
-    outer = {key: origin for key, origin in origins.items() if not key.startswith((prefix, *other_models))}
-    # A wrapper may hold the model's head beside its body.
-    unused = set(architecture.naming({key: layout[key] for key in outer}).unused) | inner.keys()
-    tensors.weights = Rekeyed({key: origin for key, origin in outer.items() if key not in unused} | inner)
-    extras = {key: origin for key, origin in outer.items() if key in unused}
-    tensors.extras = Rekeyed(extras) if extras else None
-    tensors.aliases = {name.removeprefix(prefix): key.removeprefix(prefix) for name, key in tensors.aliases.items()}
-    others = f", and not the one under `{min(other_models, key=len)}`" if other_models else ""
-    return [f"The model is the one under `{prefix}`{others}."]
-
-
-def unwrap_adapter(tensors: FoundTensors, architecture: Architecture) -> None:
-    """For a LoRA that was put into a model with no PeftModel around it, whose prefix would mark where that begins."""
-    modules = {name for name, _ in architecture.module.named_modules()}
-    names = {key.removeprefix(PEFT_PREFIX): origin for key, origin in tensors.weights.origins.items()}
-    layers = {name[: found.start()] for name in names if (found := LORA_KEY.search(name))}
-    for prefix in ("", *sorted(_prefixes(layers), key=len)):
-        if all(layer.startswith(prefix) and layer.removeprefix(prefix) in modules for layer in layers):
-            inner = {name.removeprefix(prefix): origin for name, origin in names.items() if name.startswith(prefix)}
-            outer = {name: origin for name, origin in names.items() if not name.startswith(prefix)}
-            if prefix:
-                tensors.weights = Rekeyed({PEFT_PREFIX + name: origin for name, origin in inner.items()})
-                tensors.extras = Rekeyed(outer) if outer else tensors.extras
-            return
-
-
-def _better_prefixes(layout: Layout, architecture: Architecture) -> dict[str, tuple[int, int]]:
-    """Those without which the keys fit better: how many tensors then load, and how many have exactly their names."""
-    names = architecture.module.state_dict().keys()
-    if names & layout.keys() and not architecture.missing(layout):
-        return {}
-
-    def fit(prefix: str) -> tuple[int, int]:
-        inner = {key.removeprefix(prefix): info for key, info in layout.items() if key.startswith(prefix)}
-        return len(architecture.naming(inner).groups), len(names & inner.keys())
-
-    as_it_is, fits = fit(""), {prefix: fit(prefix) for prefix in _prefixes(layout)}
-    # transformers takes a doubled `model.` off as it loads, and servers do not. So then the exact names count too.
-    body = f"{getattr(architecture.module, 'base_model_prefix', '')}."
-    is_doubled = any(key.startswith(2 * body) for key in layout)
-    return {prefix: own for prefix, own in fits.items() if own[0] > as_it_is[0] or (is_doubled and own > as_it_is)}
-
-
-def _prefixes(names: Collection[str]) -> list[str]:
-    starts = {tuple(name.split(".")[:-1][:depth]) for name in names for depth in range(1, DEEPEST_WRAPPER + 1)}
-    return sorted(".".join(words) + "." for words in starts if words and all(map(str.isidentifier, words)))
-
-
-def kind_by_name(name: str) -> str:
-    return "adapter" if name.startswith("adapter") else "LoRA" if "lora" in name.lower() else "model"
-
-
-def examine_files(names: list[str], homes: list[Path]) -> Finding:
-    folder, label = homes[0], names[0] if len(names) == 1 else f"{names[0]}, with the other shards,"
-    finding = Finding(f"a {KINDS[kind_by_name(names[0])]}", [f for name in names if (f := file_fault(folder / name))])
-    finding.read = {(folder / name).resolve() for name in names}
-    if finding.problems:
-        return finding
-    try:
-        source = Source(folder, tuple(names), exactly=True)
-    except UnreadableWeights as error:
-        if "quantized" in str(error):
-            return replace(finding, loads=True, notes=[f"Its files are whole. Its values were not read: {error}."])
-        if (path := folder / names[0]).suffix not in PICKLE_SUFFIXES:
-            return replace(finding, problems=[f"{error}."])
-        if len(names) == 1 and zipfile.is_zipfile(path) and (nested := examine_state(path, homes)).read:
-            nested.problems.append(f"{label} holds more than a state dict, so no stock loader takes it.")
-            return nested
-        return replace(finding, problems=[f"{error}."], read=set())
-    finding.listed = tensors = recognize(source, folder / names[0], homes)
-    finding.what = f"a {tensors.described}" if source.layout else finding.what
-    finding.problems = [f"{label} {fault}" for fault in tensor_faults(tensors.weights)]
-    is_what_loads = names[0] in USUAL_NAMES or len(names) > 1
-    architecture = None
-    if tensors.kind == "model" and not finding.problems and (folder / "config.json").exists():
-        architecture = _architecture_of(finding, tensors, folder)
-    if architecture and is_what_loads:
-        _check_against_config(finding, tensors, architecture, label)
-    if finding.problems:
-        return finding
-    if wrapped := [(old, key) for key, (_, old) in tensors.weights.origins.items() if key != old]:
-        finding.problems.append(
-            f"{label} has keys with a wrapper's prefix or the adapter's name, which the stock loader passes over: "
-            f"{wrapped[0][0]} should be {wrapped[0][1]}."
-        )
-    if len(names) > 1 and not any(folder.glob("*.index*.json")):
-        finding.problems.append("The index of its shards is missing.")
-    if tensors.kind == "adapter" and not adapter_settings([folder]):
-        finding.problems.append(f"Its {ADAPTER_CONFIG} is missing or garbled.")
-        if not tensors.settings and not any(map(LORA_KEY.search, tensors.weights.layout)):
-            return replace(finding, notes=["Only a LoRA's config can be rebuilt from its weights. Put it back."])
-    _accept(finding, tensors)
-    finding.loads = not finding.problems
-    if architecture and is_what_loads:
-        _check_for_mtp_head(finding, tensors, architecture)
-    return finding
-
-
-def examine_state(path: Path, homes: list[Path]) -> Finding:
-    """`path` is a folder of DeepSpeed's or FSDP's shards, or one file of a whole training state."""
-    files = (shard_files(path) or dcp_files(path)) if path.is_dir() else [path]
-    is_zero, is_fsdp = bool(shard_files(path)), path.is_dir() or path.name == FSDP_FILE
-    what = "a DeepSpeed ZeRO checkpoint" if is_zero else "an FSDP checkpoint" if is_fsdp else "a training checkpoint"
-    finding = Finding(what, read={file.resolve() for file in files})
-    try:
-        state = ZeroShards(path) if is_zero else DcpShards(path) if path.is_dir() else PickledState(path)
-        tensors = recognize(state, path, homes)
-        finding.problems = [f"{path.name} {fault}" for fault in tensor_faults(tensors.weights)]
-    except UnreadableWeights as error:
-        pickles = [file for file in files if file.suffix in PICKLE_SUFFIXES and file.name in str(error)]
-        finding.problems = [f"{path.name}: {next(filter(None, map(file_fault, pickles)), f'{error}.')}"]
-        return replace(finding, read=set()) if isinstance(error, UnknownFormat) else finding
-    if isinstance(state, ZeroShards):
-        what = f"a DeepSpeed {'ZeRO-3' if state.is_stage_3 else 'ZeRO-1 or ZeRO-2'} checkpoint"
-    finding.what = f"{what} of a {tensors.described}"
-    if (method := (tensors.settings or {}).get("peft_type", "LORA")) != "LORA":
-        finding.problems.append(f"Its adapter is {method}, and only a LoRA is rebuilt from shards.")
-        finding.read = set()
-    if finding.problems:
-        return finding
-    _accept(finding, tensors)
-    if isinstance(state, ZeroShards) and state.shortfall:
-        finding.notes.append(f"Only the 16-bit weights in {path.name} can be read, since {state.shortfall}.")
-    if not isinstance(state, ZeroShards) and state.left_out:
-        finding.notes.append(f"{path.name} also holds {some_of(state.left_out)}, which an export leaves out.")
-    if tensors.kind == "model":
-        _note_what_the_base_must_give(finding, tensors)
-    return finding
-
-
-def _accept(finding: Finding, tensors: FoundTensors) -> None:
-    finding.remedy = tensors
-    if ranks := _ranks_against_settings(tensors):
-        finding.problems.append(f"Its {ADAPTER_CONFIG} is another run's: it knows no rank of {min(ranks)}.")
-        tensors.settings, tensors.lacks_alpha = None, True
-    if tensors.lacks_alpha:
-        finding.needs["--alpha"] = "Its alpha is stored nowhere. Take it from the script or config that trained it."
-
-
-def _ranks_against_settings(tensors: FoundTensors) -> set[int]:
-    """Those that the config does not give. Fused experts stack theirs."""
-    if (settings := tensors.settings or {}).get("peft_type") != "LORA" or settings.get("target_parameters"):
-        return set()
-    layout = tensors.weights.layout
-    ranks = {info.shape[0] for key, info in layout.items() if key.endswith(".lora_A.weight") and "experts" not in key}
-    return ranks - {settings.get("r", 8), *(settings.get("rank_pattern") or {}).values()}
-
-
-def _architecture_of(finding: Finding, tensors: FoundTensors, home: Path) -> Architecture | None:
-    """The tensors get its keys, if a wrapper has given them others."""
-    try:
-        architecture = Architecture(home)
-    except UnknownArchitecture as error:
-        if isinstance(error, RemoteCode) and finding.remedy:
-            finding.needs["--trust-remote-code"] = str(error)
-        else:
-            finding.notes.append(f"Its keys were not held against its config. {error}")
-        return None
-    finding.notes += unwrap_model(tensors, architecture)
-    return architecture
-
-
-def _check_for_mtp_head(finding: Finding, tensors: FoundTensors, architecture: Architecture) -> None:
-    if architecture.lacks_mtp_head(tensors.weights.layout):
-        finding.problems.append(
-            "config.json calls for a multi-token prediction head, which transformers drops on saving. "
-            "A server's speculative decoding and a conversion to GGUF may need it."
-        )
-        finding.needs.setdefault("--base", "The model that training began from has that head. Name it.")
-
-
-def _check_against_config(finding: Finding, tensors: FoundTensors, architecture: Architecture, label: str) -> None:
-    if missing := architecture.missing(tensors.weights.layout):
-        finding.problems.append(f"{label} lacks {some_of(missing, 3)}, which config.json calls for.")
-    if misshapen := architecture.misshapen(tensors.weights.layout):
-        finding.problems.append(f"{label} does not match config.json: {some_of(misshapen, 2)}.")
-
-
-def _note_what_the_base_must_give(finding: Finding, tensors: FoundTensors) -> None:
-    advice = "Name the model that training began from."
-    if not (home := tensors.home_of("config.json")):
-        finding.needs["--base"] = f"It has no config.json. {advice}"
-        return
-    if architecture := _architecture_of(finding, tensors, home):
-        if missing := set(architecture.missing(tensors.weights.layout)) - tensors.aliases.keys():
-            finding.needs["--base"] = f"It lacks frozen weights, such as {min(missing)}. {advice}"
-        _check_for_mtp_head(finding, tensors, architecture)

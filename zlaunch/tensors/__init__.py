@@ -1,1 +1,1 @@
-"""Streams of named tensors, and the file formats that hold them. Nothing here knows of a model or a process group."""
+"""Streams of named tensors, and the files that hold them. Nothing here knows of a model or a process group."""

@@ -1,4 +1,8 @@
-"""Reads what `torch.save` wrote without running any of it, and without loading a tensor until it is wanted."""
+"""Reads a model's weights from another tool's training state: DeepSpeed's ZeRO shards, FSDP's `.distcp` files, or one
+pickle, as Lightning and many scripts write.
+
+Nothing that a pickle names is imported or called, and no tensor is loaded until it is wanted.
+"""
 
 import io
 import math
@@ -18,9 +22,27 @@ from zlaunch.compat.pytorch import checkpoint_offset
 from zlaunch.errors import some_of
 from zlaunch.tensors.stream import Layout, TensorInfo, UnreadableWeights, raw_bytes
 
+DCP_METADATA = ".metadata"
+# Of several models in one state, these are not the one that was meant to train.
+NOT_THE_RESULT = re.compile(r"(?<![a-z])(teacher|ref|reference|ema|frozen|target)(?![a-z])")
+_MODEL_KEYS = ("model", "state_dict", "model_state_dict", "module")
+_OPTIMIZER_KEYS = ("exp_avg", "exp_avg_sq", "momentum_buffer", "step")
+_BESIDE_THE_MODEL = re.compile("optim|sched|rng|random|scaler|loader|train_state|callbacks|loops|hyper_parameters")
+_MODEL_PARALLEL_FILE = re.compile(r"mp_rank_(?!00_)|^layer_|^expp_")
+
+_KeyPath = tuple[Any, ...]  # the keys that lead to a tensor through nested dicts
+
 
 class UnknownFormat(UnreadableWeights):
-    """The weights may well be sound, and another tool may read them."""
+    """These readers don't know the format. The weights may well be sound, and another tool may read them."""
+
+
+def shard_files(folder: Path) -> list[Path]:
+    return sorted([*folder.glob("*_optim_states.pt"), *folder.glob("*_model_states.pt")])
+
+
+def dcp_files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("*.distcp"))
 
 
 class _Inert:
@@ -32,7 +54,7 @@ class _Inert:
 
 
 def read_structure(path: Path) -> Any:
-    """The file's content, with its tensors on the meta device."""
+    """The content of a file that `torch.save` wrote, with meta tensors in place of its tensors."""
     try:
         with zipfile.ZipFile(path) as archive:
             if any(entry.compress_type != zipfile.ZIP_STORED for entry in archive.infolist()):
@@ -48,7 +70,7 @@ def read_structure(path: Path) -> Any:
 
 @dataclass(frozen=True)
 class Lazy:
-    """A tensor of `outline(path)`."""
+    """A meta tensor of `read_structure(path)`, whose values are read from the file on demand."""
 
     path: Path
     meta: torch.Tensor
@@ -61,9 +83,10 @@ class Lazy:
         return values.as_strided(meta.shape, meta.stride())
 
     def read_into(self, values: torch.Tensor, start: int) -> None:
-        """The stored elements from `start` on."""
+        """Fills `values` with the stored elements from `start` on."""
         if values.dtype != self.meta.dtype:
-            self.read_into(stored := torch.empty_like(values, dtype=self.meta.dtype), start)
+            stored = torch.empty_like(values, dtype=self.meta.dtype)
+            self.read_into(stored, start)
             values.copy_(stored)
             return
         with self.path.open("rb") as file:
@@ -72,7 +95,7 @@ class Lazy:
                 raise UnreadableWeights(f"{self.path.name} is cut short")
 
     def check(self) -> None:
-        """Against the archive's own checksum, which `torch.load` ignores."""
+        """Checks the stored bytes against the archive's checksum, which `torch.load` ignores."""
         with zipfile.ZipFile(self.path) as archive:
             before = (entry for entry in archive.infolist() if entry.header_offset < self._position)
             entry = max(before, key=lambda entry: entry.header_offset)
@@ -88,22 +111,6 @@ class Lazy:
         return checkpoint_offset(self.meta)
 
 
-# MERGED weights.training_state: The model's weights within a saved training state: FSDP's, Lightning's, or a script's
-# own. Nothing in it is run.
-
-Place = tuple[Any, ...]  # the keys that lead to a tensor through nested dicts
-
-DCP_METADATA = ".metadata"
-_MODEL = ("model", "state_dict", "model_state_dict", "module")
-_BESIDE_THE_MODEL = re.compile("optim|sched|rng|random|scaler|loader|train_state|callbacks|loops|hyper_parameters")
-NOT_THE_RESULT = re.compile(r"(?<![a-z])(teacher|ref|reference|ema|frozen|target)(?![a-z])")
-_OF_AN_OPTIMIZER = ("exp_avg", "exp_avg_sq", "momentum_buffer", "step")
-
-
-def dcp_files(folder: Path) -> list[Path]:
-    return sorted(folder.glob("*.distcp"))
-
-
 class PickledState:
     """A file that `torch.save` wrote. `left_out` names its other dicts of tensors, such as an EMA."""
 
@@ -112,8 +119,8 @@ class PickledState:
             tensors = dict(_tensors_in(read_structure(path), ()))
         except (TypeError, AttributeError, RecursionError) as error:
             raise UnknownFormat(f"{path.name} holds Python objects that can't be read safely") from error
-        places, self.left_out = _places_of_the_model(tensors)
-        self._tensors = {name: Lazy(path, tensors[place]) for name, place in places.items()}
+        key_paths, self.left_out = _model_key_paths(tensors)
+        self._tensors = {name: Lazy(path, tensors[key_path]) for name, key_path in key_paths.items()}
         self.layout: Layout = {name: TensorInfo.of(lazy.meta) for name, lazy in self._tensors.items()}
 
     def read(self, key: str) -> torch.Tensor:
@@ -164,17 +171,17 @@ class DcpShards:
         entries = {key: entry for key, entry in metadata.state_dict_metadata.items() if hasattr(entry, "chunks")}
         nesting = getattr(metadata, "planner_data", None) or {}
         keys = {tuple(nesting.get(key, (key,))): key for key in entries}
-        places, self.left_out = _places_of_the_model(keys)
+        key_paths, self.left_out = _model_key_paths(keys)
         stored = {(index.fqn, getattr(index, "offset", None)): where for index, where in metadata.storage_data.items()}
         if any(getattr(where, "transform_descriptors", None) for where in stored.values()):
             raise UnknownFormat("it is compressed. torch's dcp_to_torch_save makes one file of it")
         self.layout: Layout = {}
         self._chunks: dict[str, list[_Chunk]] = defaultdict(list)
-        for name, place in places.items():
-            entry = entries[keys[place]]
+        for name, key_path in key_paths.items():
+            entry = entries[keys[key_path]]
             self.layout[name] = TensorInfo(entry.size, _dtype_of(entry.properties))
             for chunk in (chunk for chunk in entry.chunks if math.prod(chunk.sizes)):
-                where = stored[keys[place], chunk.offsets]
+                where = stored[keys[key_path], chunk.offsets]
                 file = folder / Path(where.relative_path).name
                 self._chunks[name].append(_Chunk(chunk.offsets, chunk.sizes, file, where.offset, where.length))
 
@@ -189,7 +196,7 @@ class _Record:
 
 
 class _RecordsOnly(pickle.Unpickler):
-    """It imports nothing, and calls nothing that the file names."""
+    """Reads a `.metadata` pickle without importing or calling anything that it names."""
 
     def find_class(self, module: str, name: str) -> Any:
         if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):
@@ -218,62 +225,63 @@ def _read_chunk(chunk: _Chunk) -> torch.Tensor:
         raise UnreadableWeights(f"{chunk.file.name} is garbled, or holds more than plain tensors") from error
 
 
-def _tensors_in(value: Any, place: Place) -> Iterator[tuple[Place, torch.Tensor]]:
-    if type(value) in (torch.Tensor, torch.nn.Parameter) and place:
-        yield place, value
+def _tensors_in(value: Any, key_path: _KeyPath) -> Iterator[tuple[_KeyPath, torch.Tensor]]:
+    if type(value) in (torch.Tensor, torch.nn.Parameter) and key_path:
+        yield key_path, value
     elif isinstance(value, Mapping):
         for key, inner in value.items():
-            yield from _tensors_in(inner, (*place, key))
+            yield from _tensors_in(inner, (*key_path, key))
 
 
-def _places_of_the_model(places: Collection[Place]) -> tuple[dict[str, Place], list[str]]:
-    """The model's tensors by name, and the names of the dicts that are passed over for it."""
+def _model_key_paths(key_paths: Collection[_KeyPath]) -> tuple[dict[str, _KeyPath], list[str]]:
+    """Where the model's tensors are, by name, and the names of the other dicts of tensors, which are left out."""
     weights = [
-        place
-        for place in places
-        if place[-1] not in _OF_AN_OPTIMIZER and not any(_BESIDE_THE_MODEL.search(str(key)) for key in place[:-1])
+        key_path
+        for key_path in key_paths
+        if key_path[-1] not in _OPTIMIZER_KEYS and not any(_BESIDE_THE_MODEL.search(str(key)) for key in key_path[:-1])
     ]
     if not weights:
         raise UnknownFormat("it holds no state dict of plain tensors")
-    sizes = Counter(place[:-1] for place in weights)
-    named = [group for group in sizes if group and group[-1] in _MODEL and not NOT_THE_RESULT.search(_dotted(group))]
+    sizes = Counter(key_path[:-1] for key_path in weights)
+    named = [path for path in sizes if path and path[-1] in _MODEL_KEYS and not NOT_THE_RESULT.search(_dotted(path))]
     if not named and len(sizes) > 1:
-        return {_dotted(place): place for place in weights}, []
-    model = max(named or sizes, key=lambda group: sizes[group])
-    others = [_dotted(group) for group in sizes if group and group != model]
-    return {str(place[-1]): place for place in weights if place[:-1] == model}, others
+        return {_dotted(key_path): key_path for key_path in weights}, []
+    model = max(named or sizes, key=lambda path: sizes[path])
+    others = [_dotted(path) for path in sizes if path and path != model]
+    return {str(key_path[-1]): key_path for key_path in weights if key_path[:-1] == model}, others
 
 
-def _dotted(place: Place) -> str:
-    return ".".join(map(str, place))
+def _dotted(key_path: _KeyPath) -> str:
+    return ".".join(map(str, key_path))
 
 
-# MERGED weights.zero_shards: The weights in a `global_step` folder that DeepSpeed wrote under ZeRO 1, 2 or 3, one
-# tensor at a time.
-
-_PARALLEL = r"mp_rank_(?!00_)|^layer_|^expp_"
-
-
-def shard_files(folder: Path) -> list[Path]:
-    return sorted([*folder.glob("*_optim_states.pt"), *folder.glob("*_model_states.pt")])
-
-
-class Run:
-    """Flat tensors, read as if they were joined end to end."""
+class _FlatBuffer:
+    """Flat tensors, read as if they were concatenated."""
 
     def __init__(self, pieces: list[Lazy]) -> None:
-        self.pieces, self.length = pieces, sum(piece.meta.numel() for piece in pieces)
+        self.pieces = pieces
+        self.length = sum(piece.meta.numel() for piece in pieces)
 
     def read_into(self, values: torch.Tensor, start: int) -> None:
         for piece in self.pieces:
-            first, last = max(0, start), min(piece.meta.numel(), start + len(values))
+            first = max(0, start)
+            last = min(piece.meta.numel(), start + len(values))
             if first < last:
                 piece.read_into(values[first - start : last - start], first)
             start -= piece.meta.numel()
 
+    def check(self, length: int) -> None:
+        if length != self.length:
+            raise UnreadableWeights(f"its optimizer files hold {self.length:,} values where its shapes need {length:,}")
+        for piece in self.pieces:
+            piece.check()
+
 
 class ZeroShards:
-    """`trained` names what the optimizer held. The rest is frozen weights and buffers, where they were stored."""
+    """A `global_step` folder that DeepSpeed wrote under ZeRO 1, 2 or 3.
+
+    `trained` names what the optimizer held. The rest is frozen weights and buffers, where those were stored.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.layout: Layout = {}
@@ -281,7 +289,7 @@ class ZeroShards:
         self.shortfall: str | None = None  # why the weights are the 16-bit ones, if they are
         self._readers: dict[str, Callable[[], torch.Tensor]] = {}
         self._folder = folder
-        if any(re.search(_PARALLEL, path.name) for path in shard_files(folder)):
+        if any(_MODEL_PARALLEL_FILE.search(path.name) for path in shard_files(folder)):
             raise UnknownFormat("it is tensor-, pipeline- or expert-parallel, and only ZeRO's shards can be read")
         try:
             self._open()
@@ -292,14 +300,14 @@ class ZeroShards:
         return self._readers[key]()
 
     def _open(self) -> None:
-        whole, by_rank = self._folder / "mp_rank_00_model_states.pt", self._by_rank("model")
+        whole = self._folder / "mp_rank_00_model_states.pt"
+        by_rank = self._by_rank("model")
         if not whole.exists() and not by_rank:
             raise UnreadableWeights("it has no *_model_states.pt, which gives the tensors' names and shapes")
         self.is_stage_3 = bool(by_rank)
         path = by_rank[min(by_rank)] if by_rank else whole
         state = read_structure(path)
-        shared = state.get("shared_params") or {}
-        self.aliases: dict[str, str] = dict(shared)
+        self.aliases: dict[str, str] = dict(state.get("shared_params") or {})
         shapes = state.get("param_shapes") or []
         groups = shapes if isinstance(shapes, list) else [shapes]
         self.trained = [name for group in groups for name in group]
@@ -314,38 +322,45 @@ class ZeroShards:
             except UnreadableWeights as error:  # these stages also store the whole model as it computes
                 if not module or module.keys() < set(self.trained):
                     raise
-                self.layout, self.shortfall = {}, str(error)
+                self.layout = {}
+                self.shortfall = str(error)
         for name, value in module.items():
             if name not in self.layout and name not in self.aliases:
-                self.layout[name], self._readers[name] = TensorInfo.of(value.meta), value.read
+                self.layout[name] = TensorInfo.of(value.meta)
+                self._readers[name] = value.read
 
     def _add_stage_3(self, groups: list[dict[str, Any]]) -> None:
-        """Each rank holds an equal, padded share of each parameter in turn."""
-        ranks = [Run([Lazy(path, flat) for flat in own["fp32_flat_groups"]]) for path, own in self._optimizers()]
-        self.ranks, start = len(ranks), 0
+        """Under ZeRO-3, each rank holds an equal, padded partition of each parameter in turn."""
+        partitions = [
+            _FlatBuffer([Lazy(path, flat) for flat in state["fp32_flat_groups"]]) for path, state in self._optimizers()
+        ]
+        self.ranks = len(partitions)
+        start = 0
         for name, shape in (item for group in groups for item in group.items()):
-            self._add(name, shape, torch.float32, ranks, start)
-            start += math.ceil(math.prod(shape) / len(ranks))
-        for run in ranks:
-            self._account(start, run.length, run)
+            self._add(name, shape, torch.float32, partitions, start)
+            start += math.ceil(math.prod(shape) / self.ranks)
+        for partition in partitions:
+            partition.check(start)
 
     def _add_stage_2(self, groups: list[dict[str, Any]]) -> None:
-        """Each group's parameters lie end to end, and that line is cut among the ranks."""
+        """Under ZeRO-1 and ZeRO-2, each group's parameters lie end to end in a buffer that is cut among the ranks."""
         optimizers = self._optimizers()
-        self.ranks, paddings = len(optimizers), optimizers[0][1].get("param_alignment_paddings")
+        self.ranks = len(optimizers)
+        paddings = optimizers[0][1].get("param_alignment_paddings")
         for index, group in enumerate(groups):
-            run = Run([Lazy(path, own["single_partition_of_fp32_groups"][index]) for path, own in optimizers])
+            pieces = [Lazy(path, state["single_partition_of_fp32_groups"][index]) for path, state in optimizers]
+            buffer = _FlatBuffer(pieces)
             start = 0
             for (name, shape), padding in zip(
                 group.items(), paddings[index] if paddings else [0] * len(group), strict=True
             ):
-                self._add(name, shape, torch.float32, [run], start)
+                self._add(name, shape, torch.float32, [buffer], start)
                 start += math.prod(shape) + padding
             aligned = start + -start % (2 * self.ranks)
-            self._account(min(max(run.length, start), aligned), run.length, run)
+            buffer.check(min(max(buffer.length, start), aligned))
 
     def _add_frozen_slices(self, shapes: dict[str, Any], files: dict[int, Path]) -> None:
-        """Without them the rescue still has all that trained, and the base model has the rest."""
+        """Adds the frozen weights that can be read. The base model has any others."""
         try:
             stored = [
                 (files[rank], read_structure(files[rank])["frozen_param_fragments"])
@@ -355,25 +370,19 @@ class ZeroShards:
         except (KeyError, UnreadableWeights):
             return
         for name, shape in shapes.items():
-            ranks = [Run([Lazy(path, fragments[name])]) for path, fragments in stored]
-            if all(run.length == math.ceil(math.prod(shape) / self.ranks) for run in ranks):
-                self._add(name, shape, stored[0][1][name].dtype, ranks, 0)
+            partitions = [_FlatBuffer([Lazy(path, fragments[name])]) for path, fragments in stored]
+            if all(partition.length == math.ceil(math.prod(shape) / self.ranks) for partition in partitions):
+                self._add(name, shape, stored[0][1][name].dtype, partitions, 0)
 
-    def _add(self, name: str, shape: Any, dtype: torch.dtype, shares: list[Run], start: int) -> None:
+    def _add(self, name: str, shape: Any, dtype: torch.dtype, partitions: list[_FlatBuffer], start: int) -> None:
         self.layout[name] = info = TensorInfo(tuple(shape), dtype)
-        self._readers[name] = partial(_joined, info, shares, start)
-
-    def _account(self, expected: int, found: int, run: Run) -> None:
-        if expected != found:
-            raise UnreadableWeights(f"its optimizer files hold {found:,} values where its shapes need {expected:,}")
-        for piece in run.pieces:
-            piece.check()
+        self._readers[name] = partial(_gathered, info, partitions, start)
 
     def _optimizers(self) -> list[tuple[Path, dict[str, Any]]]:
         if not (files := self._by_rank("optim")):
             raise UnreadableWeights("it has no *_optim_states.pt, where the trained weights are kept")
         states = {rank: read_structure(path)["optimizer_state_dict"] for rank, path in files.items()}
-        counts = [own["partition_count"] for own in states.values()]
+        counts = [state["partition_count"] for state in states.values()]
         counts = [max(count) if isinstance(count, list) else count for count in counts]
         if len(set(counts)) > 1 or max(files) >= counts[0]:
             raise UnreadableWeights("it mixes the files of runs with different numbers of ranks")
@@ -390,9 +399,9 @@ class ZeroShards:
         return {int(name[1]): path for path in shard_files(self._folder) if (name := re.search(pattern, path.name))}
 
 
-def _joined(info: TensorInfo, shares: list[Run], start: int) -> torch.Tensor:
+def _gathered(info: TensorInfo, partitions: list[_FlatBuffer], start: int) -> torch.Tensor:
     values = torch.empty(math.prod(info.shape), dtype=info.dtype)
-    share = math.ceil(len(values) / len(shares))
-    for rank, run in enumerate(shares):
-        run.read_into(values[rank * share : (rank + 1) * share], start)
+    size = math.ceil(len(values) / len(partitions))
+    for rank, partition in enumerate(partitions):
+        partition.read_into(values[rank * size : (rank + 1) * size], start)
     return values.view(info.shape)

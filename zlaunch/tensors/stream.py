@@ -1,4 +1,7 @@
-"""The vocabulary of weight streams."""
+"""Reads weight files, safetensors or pickles, one tensor at a time, and says why a file can't be read.
+
+Inside `shapes_only`, a model is known by its tensors' shapes alone: no weight is downloaded or read.
+"""
 
 import itertools
 import json
@@ -11,14 +14,14 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import xxhash
 from huggingface_hub import constants
 from safetensors import SafetensorError, safe_open
 
-from zlaunch.errors import ZlaunchError
+from zlaunch.errors import ZlaunchError, in_one_line
 
 PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 SAFETENSORS_DTYPES = {
@@ -33,9 +36,21 @@ SAFETENSORS_DTYPES = {
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
+MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
+# A pipeline is often downloaded in its 16-bit variant alone.
+MODEL_FILES = ("model.safetensors", "pytorch_model.bin", "model.fp16.safetensors", "model.bf16.safetensors")
+DIFFUSERS_FILES = tuple(f"diffusion_pytorch_model.{name.partition('.')[2]}" for name in MODEL_FILES)
+LORA_FILE = "pytorch_lora_weights.safetensors"
+PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
+
+
+class UnreadableWeights(ZlaunchError):
+    """Weight files can't be read. The message is a clause, for the caller to build a sentence around."""
 
 
 class TensorInfo(NamedTuple):
+    """A tensor's shape and dtype."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
 
@@ -56,7 +71,7 @@ Stream = Iterable[tuple[str, torch.Tensor]]
 
 
 class Weights(Protocol):
-    """Named tensors that are read one at a time."""
+    """Anything that lists named tensors, and reads them one at a time."""
 
     @property
     def layout(self) -> Layout: ...
@@ -69,7 +84,7 @@ def streamed(weights: Weights) -> Stream:
 
 
 def split_buffers(trained: Stream, parameters: Container[str]) -> tuple[dict[str, torch.Tensor], Stream]:
-    """A stream of what has trained begins with the buffers. Returns those, and the rest of it."""
+    """Splits a stream of trained tensors into the buffers, with which it begins, and the rest."""
     buffers: dict[str, torch.Tensor] = {}
     stream = iter(trained)
     for name, value in stream:
@@ -96,44 +111,69 @@ def is_finite(tensor: torch.Tensor) -> bool:
     return not tensor.numel() or not tensor.is_floating_point() or all(map(math.isfinite, tensor.aminmax()))
 
 
-# MERGED weights.outline: Models known by their shapes alone. Inside `shapes_only`, no weight is downloaded or read.
-
-
 @dataclass
 class KnownShapes:
+    """What `shapes_only` has learned about weights that are not on this machine."""
+
     layouts: dict[Path, Layout] = field(default_factory=dict)  # by folder: from the headers of files that are not here
     assumed: set[Path] = field(default_factory=set)  # folders with no headers, whose shapes come from their config
     to_download: dict[tuple[str, str], int] = field(default_factory=dict)  # the bytes of each repository's file
 
 
-_KNOWN_SHAPES: ContextVar[KnownShapes | None] = ContextVar("outlines", default=None)
+_KNOWN_SHAPES: ContextVar[KnownShapes | None] = ContextVar("known_shapes", default=None)
 
 
 def known_shapes() -> KnownShapes | None:
-    """None where the weights themselves are wanted."""
+    """The state of the enclosing `shapes_only`, or None where the weights themselves are wanted."""
     return _KNOWN_SHAPES.get()
 
 
 @contextmanager
 def shapes_only() -> Iterator[KnownShapes]:
-    before = _KNOWN_SHAPES.set(found := KnownShapes())
+    shapes = KnownShapes()
+    token = _KNOWN_SHAPES.set(shapes)
     try:
-        yield found
+        yield shapes
     finally:
-        _KNOWN_SHAPES.reset(before)
+        _KNOWN_SHAPES.reset(token)
 
 
-# MERGED weights.source: Reads a folder's weight files one tensor at a time.
+class Source:
+    """The weight files of one folder: those that the stock loader would choose among `names`, or `exactly` those."""
 
-# A pipeline is often downloaded in its 16-bit variant alone.
-MODEL_FILES = ("model.safetensors", "pytorch_model.bin", "model.fp16.safetensors", "model.bf16.safetensors")
-DIFFUSERS_FILES = tuple(f"diffusion_pytorch_model.{name.partition('.')[2]}" for name in MODEL_FILES)
-LORA_FILE = "pytorch_lora_weights.safetensors"
-PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
+    def __init__(self, folder: Path, names: tuple[str, ...] = MODEL_FILES, exactly: bool = False) -> None:
+        self.layout: Layout = {}
+        self.files: list[Path] = []
+        self._file_of: dict[str, Path] = {}
+        shapes = None if exactly else known_shapes()
+        if shapes and folder in shapes.layouts:
+            self.layout = dict(shapes.layouts[folder])
+            return
+        if shapes and not has_weights(folder, names) and not _is_half_copied(folder, names):
+            shapes.assumed.add(folder)
+            return
+        chosen = names if exactly else weight_files(folder, {path.name for path in folder.iterdir()}, names)
+        self.files = [folder / name for name in chosen]
+        for name in chosen:
+            try:
+                layout = _layout_of(folder / name)
+            except (pickle.UnpicklingError, AttributeError, LookupError, ValueError) as error:
+                raise UnreadableWeights(
+                    f"{name} is not plain weights, and other Python objects are not loaded"
+                ) from error
+            except (OSError, EOFError, RuntimeError, SafetensorError) as error:
+                cause = in_one_line(error)
+                raise UnreadableWeights(f"{name} is missing, cut short or not plain weights ({cause})") from error
+            self.layout |= layout
+            self._file_of |= dict.fromkeys(layout, folder / name)
 
-
-class UnreadableWeights(ZlaunchError):
-    pass
+    def read(self, key: str) -> torch.Tensor:
+        # No mapping stays open: its pages would count against this process until the whole model had been read.
+        path = self._file_of[key]
+        if path.suffix in PICKLE_SUFFIXES:
+            return _unpickled(path)[key].clone()
+        with safe_open(path, "pt", backend="pread") as file:
+            return file.get_tensor(key)
 
 
 def weight_files(folder: Path, present: Container[str], names: tuple[str, ...] = MODEL_FILES) -> list[str]:
@@ -154,7 +194,7 @@ def has_weights(folder: Path, names: tuple[str, ...]) -> bool:
 
 
 def tensor_info(key: str, shape: Sequence[int], dtype: str) -> TensorInfo:
-    """Of an entry in a safetensors header."""
+    """Converts an entry of a safetensors header."""
     if dtype not in SAFETENSORS_DTYPES:
         raise UnreadableWeights(f"{key} is stored as {dtype}, a quantized type")
     return TensorInfo(tuple(shape), SAFETENSORS_DTYPES[dtype])
@@ -165,45 +205,53 @@ def index_name(name: str) -> str:
     return ".".join([stem, suffix, "index", *variant, "json"])
 
 
-class Source:
-    def __init__(self, folder: Path, names: tuple[str, ...] = MODEL_FILES, exactly: bool = False) -> None:
-        """Reads the files that the stock loader would choose by `names`, or `exactly` those."""
-        self.layout: Layout = {}
-        self._files: dict[str, Path] = {}
-        self.files: list[Path] = []
-        found = None if exactly else known_shapes()
-        if found and folder in found.layouts:
-            self.layout = dict(found.layouts[folder])
-            return
-        if found and not has_weights(folder, names) and not _is_half_copied(folder, names):
-            found.assumed.add(folder)
-            return
-        chosen = names if exactly else weight_files(folder, {path.name for path in folder.iterdir()}, names)
-        self.files = [folder / name for name in chosen]
-        for name in chosen:
-            try:
-                layout = _layout_of(folder / name)
-            except (pickle.UnpicklingError, AttributeError, LookupError, ValueError) as error:
-                raise UnreadableWeights(
-                    f"{name} is not plain weights, and other Python objects are not loaded"
-                ) from error
-            except (OSError, EOFError, RuntimeError, SafetensorError) as error:
-                cause = str(error).partition("\n")[0]
-                raise UnreadableWeights(f"{name} is missing, cut short or not plain weights ({cause})") from error
-            self.layout |= layout
-            self._files |= dict.fromkeys(layout, folder / name)
+def header_of(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        return dict(json.loads(file.read(int.from_bytes(file.read(8), "little"))))
 
-    def read(self, key: str) -> torch.Tensor:
-        # No mapping stays open: its pages would count against this process until the whole model had been read.
-        path = self._files[key]
-        if path.suffix in PICKLE_SUFFIXES:
-            return _unpickled(path)[key].clone()
-        with safe_open(path, "pt", backend="pread") as file:
-            return file.get_tensor(key)
+
+def file_fault(path: Path) -> str | None:
+    """A sentence that says what is wrong with a weight file, if anything is. No tensor is read."""
+    if not path.is_file():
+        return f"{path.name} is missing."
+    with path.open("rb") as file:
+        start = file.read(200)
+    size = path.stat().st_size
+    if start.startswith(b"version https://git-lfs"):
+        return f"{path.name} is a Git LFS pointer of {size} bytes, not the weights. `git lfs pull` fetches those."
+    if not start.strip(b"\0"):
+        return f"{path.name} {'begins with nothing but zeros' if size else 'is empty'}: its writing never finished."
+    if start.lstrip().lower().startswith((b"<!doctype", b"<html")):
+        return f"{path.name} is a web page, not the weights. Download it again."
+    if path.suffix in PICKLE_SUFFIXES:
+        is_cut = start.startswith(b"PK") and not zipfile.is_zipfile(path)
+        return f"{path.name} is truncated, as by a kill, a full disk or a broken copy." if is_cut else None
+    return _safetensors_fault(path, start, size)
+
+
+def _safetensors_fault(path: Path, start: bytes, size: int) -> str | None:
+    length = int.from_bytes(start[:8], "little")
+    if start[8:].startswith(b'{},"__metadata__"'):
+        return (
+            f"{path.name} is {size} bytes and holds no tensors, under a header that is not JSON "
+            "(InvalidHeaderDeserialization). An empty state dict was saved: under ZeRO-3 the weights were not gathered."
+        )
+    if length > MAX_HEADER_BYTES:
+        return f"{path.name} is not a safetensors file."
+    needed = 8 + length
+    if size >= needed:
+        try:
+            entries = (entry for key, entry in header_of(path).items() if key != "__metadata__")
+            needed += max((entry["data_offsets"][1] for entry in entries), default=0)
+        except (ValueError, TypeError, KeyError, IndexError, RecursionError):
+            return f"{path.name} has a garbled header."
+    if size < needed:
+        return f"{path.name} is truncated, at {size:,} of {needed:,} bytes, as by a kill, a full disk or a broken copy."
+    return None
 
 
 def _is_half_copied(folder: Path, names: tuple[str, ...]) -> bool:
-    """Whether it has only some of its shards. In the hub's cache, `train` would fetch the rest."""
+    """Whether the folder has only some of its shards. In the hub's cache, `train` would fetch the rest."""
     try:
         shards = weight_files(folder, {path.name for path in folder.glob("*")}, names)
     except UnreadableWeights:
@@ -217,7 +265,7 @@ def _unpickled(path: Path) -> dict[str, torch.Tensor]:
 
 @lru_cache(maxsize=1)
 def _read_whole(path: Path) -> dict[str, torch.Tensor]:
-    """Files from before torch 1.6 can't be mapped."""
+    """Loads a file from before torch 1.6, which can't be memory-mapped."""
     return torch.load(path, "cpu", weights_only=True)
 
 
