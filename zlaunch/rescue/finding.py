@@ -82,7 +82,7 @@ class FoundTensors:
 
     def home_of(self, name: str) -> Path | None:
         """The nearest of its folders that has a file of this name, which may be a pattern."""
-        return next((home for home in self.homes if any(home.glob(name))), None)
+        return next((folder for folder in self.homes if any(folder.glob(name))), None)
 
 
 @dataclass
@@ -125,17 +125,19 @@ class Inspection:
         self.read |= part.read
 
 
-def recognize(weights: Weights, origin: Path, homes: list[Path]) -> FoundTensors:
+def recognize(weights: Weights, origin: Path, folders: list[Path]) -> FoundTensors:
     """Tells whether stored tensors are a model, a peft adapter or a pipeline's LoRA."""
     names = list(weights.layout)
-    settings = adapter_settings(homes)
+    settings = adapter_settings(folders)
     trained, aliases = (weights.trained, weights.aliases) if isinstance(weights, ZeroShards) else ([], {})
     is_state = not isinstance(weights, Source)  # A training state has the live model's names, and no metadata.
     is_pefts = origin.name.startswith("adapter_model") or (settings is not None and is_state)
     if not _is_lora(names):
         if is_pefts:  # one of peft's other methods
-            return FoundTensors("adapter", Rekeyed.of(weights, {name: name for name in names}), origin, homes, settings)
-        return _whole_model(weights, origin, homes, trained, aliases)
+            return FoundTensors(
+                "adapter", Rekeyed.of(weights, {name: name for name in names}), origin, folders, settings
+            )
+        return _whole_model(weights, origin, folders, trained, aliases)
 
     # kohya's alphas are buffers, and so are some tensors of the modules that peft trains whole.
     untrained = [name for name in names if ".modules_to_save." in name or _KOHYA_KEY.search(name)]
@@ -144,13 +146,13 @@ def recognize(weights: Weights, origin: Path, homes: list[Path]) -> FoundTensors
     lora |= {alias: owner for alias, owner in aliases.items() if owner in lora and ".modules_to_save." in alias}
     if not is_pefts and (is_state or not origin.name.startswith("pytorch_lora")):
         lora = _without_pipeline_wrapper(lora)
-    file = homes[0] / LORA_FILE if is_state else origin
+    file = folders[0] / LORA_FILE if is_state else origin
     if not is_pefts and (_is_of_a_pipeline(lora) or (file.name.startswith("pytorch_lora") and file.exists())):
-        return _pipeline_lora(weights, lora, origin, homes, file)
+        return _pipeline_lora(weights, lora, origin, folders, file)
     if not is_pefts and not any(map(LORA_KEY.search, lora)):  # a script's custom LoRA, which no loader knows
-        return _whole_model(weights, origin, homes, trained, aliases)
+        return _whole_model(weights, origin, folders, trained, aliases)
 
-    tensors = FoundTensors("adapter", Rekeyed({}), origin, homes, settings, lacks_alpha=not settings)
+    tensors = FoundTensors("adapter", Rekeyed({}), origin, folders, settings, lacks_alpha=not settings)
     if any(PEFT_PREFIX in name for name in lora if LORA_KEY.search(name)):
         outside = {_bare(name): lora.pop(name) for name in list(lora) if PEFT_PREFIX not in name}
         tensors.extras = Rekeyed.of(weights, outside) if outside else None
@@ -161,15 +163,15 @@ def recognize(weights: Weights, origin: Path, homes: list[Path]) -> FoundTensors
 
 
 def _whole_model(
-    weights: Weights, origin: Path, homes: list[Path], trained: list[str], aliases: dict[str, str]
+    weights: Weights, origin: Path, folders: list[Path], trained: list[str], aliases: dict[str, str]
 ) -> FoundTensors:
     rekeyed = Rekeyed.of(weights, {_bare(name): name for name in weights.layout})
     shared = {_bare(alias): _bare(owner) for alias, owner in aliases.items()}
-    return FoundTensors("model", rekeyed, origin, homes, aliases=shared, trained=list(map(_bare, trained)))
+    return FoundTensors("model", rekeyed, origin, folders, aliases=shared, trained=list(map(_bare, trained)))
 
 
 def _pipeline_lora(
-    weights: Weights, names: dict[str, str], origin: Path, homes: list[Path], file: Path
+    weights: Weights, names: dict[str, str], origin: Path, folders: list[Path], file: Path
 ) -> FoundTensors:
     # In shards, the names are those within the denoiser, and lack the part's prefix.
     has_parts = any(_bare(name).startswith(_PARTS) for name in names)
@@ -179,7 +181,7 @@ def _pipeline_lora(
     metadata = (header_of(file).get("__metadata__") or {}) if is_readable else {}
     has_alpha = any(LORA_KEY.search(name) for name in names)  # Before diffusers used peft, alpha was the rank.
     lacks_alpha = file != origin and has_alpha and LORA_SETTINGS not in metadata
-    return FoundTensors("LoRA", rekeyed, origin, homes, metadata=metadata, lacks_alpha=lacks_alpha)
+    return FoundTensors("LoRA", rekeyed, origin, folders, metadata=metadata, lacks_alpha=lacks_alpha)
 
 
 def _bare(name: str) -> str:
@@ -254,10 +256,11 @@ def _adapter_part(names: Collection[str], settings: dict[str, Any] | None) -> li
     ]
 
 
-def adapter_settings(homes: list[Path]) -> dict[str, Any] | None:
+def adapter_settings(folders: list[Path]) -> dict[str, Any] | None:
     """The values of the nearest adapter_config.json, unless it is garbled."""
+    files = (folder / ADAPTER_CONFIG for folder in folders)
     try:
-        settings = json.loads(next(h / ADAPTER_CONFIG for h in homes if (h / ADAPTER_CONFIG).exists()).read_bytes())
+        settings = json.loads(next(file for file in files if file.exists()).read_bytes())
     except (StopIteration, ValueError):
         return None
     return settings if isinstance(settings, dict) and "peft_type" in settings else None

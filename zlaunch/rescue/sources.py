@@ -63,17 +63,17 @@ def examine_saved(folder: Path, only: Path | None = None) -> Inspection:
         if not inspection.remedy and holds_a_save(state):
             _consult_inner(inspection, examine_saved(state), state.name)
         return inspection
-    homes = config_folders_of(folder)
+    folders = config_folders_of(folder)
     outer = _checkpoint_around(folder)
-    sets = [[only.name]] if only else list(file_sets(homes[0]))
-    inspection = _examine_files(sets[0], homes) if sets else _without_files(homes[0])
-    _consult_shards(inspection, outer, homes)
+    sets = [[only.name]] if only else list(file_sets(folders[0]))
+    inspection = _examine_files(sets[0], folders) if sets else _without_files(folders[0])
+    _consult_shards(inspection, outer, folders)
     for state in _fsdp_states(outer):
         if not inspection.remedy and not inspection.loads:
-            _consult_state(inspection, examine_state(state, homes))
+            _consult_state(inspection, examine_state(state, folders))
     for names in sets[1:]:
         if not inspection.remedy:
-            _consult_neighbor(inspection, sets[0][0], _examine_files(names, homes), names[0])
+            _consult_neighbor(inspection, sets[0][0], _examine_files(names, folders), names[0])
     for checkpoint in numbered_checkpoints(folder):
         if not inspection.remedy:
             older = examine_saved(checkpoint)
@@ -98,13 +98,13 @@ def _without_files(folder: Path) -> Inspection:
     return Inspection("a folder of checkpoints")
 
 
-def _consult_shards(inspection: Inspection, folder: Path, homes: list[Path]) -> None:
+def _consult_shards(inspection: Inspection, folder: Path, folders: list[Path]) -> None:
     tags = _deepspeed_tags(folder)
     latest = _latest_tag(folder)
     if tags and latest and latest != tags[0].name and not inspection.remedy:
         inspection.problems.append(f"`latest` names {latest[:100]}, which is missing.")
     for tag in tags:
-        shards = examine_state(tag, homes)
+        shards = examine_state(tag, folders)
         if isinstance(inspection.remedy, FoundTensors):
             inspection.what += f", with DeepSpeed's shards in {tag.name}"
             inspection.problems += [problem for problem in shards.problems if problem not in inspection.problems]
@@ -186,9 +186,9 @@ def _kind_by_name(name: str) -> str:
     return "adapter" if name.startswith("adapter") else "LoRA" if "lora" in name.lower() else "model"
 
 
-def _examine_files(names: list[str], homes: list[Path]) -> Inspection:
+def _examine_files(names: list[str], folders: list[Path]) -> Inspection:
     """Examines one weight file, or the shards of one."""
-    folder = homes[0]
+    folder = folders[0]
     label = names[0] if len(names) == 1 else f"{names[0]}, with the other shards,"
     faults = [fault for name in names if (fault := file_fault(folder / name))]
     inspection = Inspection(f"a {KINDS[_kind_by_name(names[0])]}", faults)
@@ -203,11 +203,11 @@ def _examine_files(names: list[str], homes: list[Path]) -> Inspection:
         path = folder / names[0]
         if path.suffix not in PICKLE_SUFFIXES:
             return replace(inspection, problems=[f"{error}."])
-        if len(names) == 1 and zipfile.is_zipfile(path) and (nested := examine_state(path, homes)).read:
+        if len(names) == 1 and zipfile.is_zipfile(path) and (nested := examine_state(path, folders)).read:
             nested.problems.append(f"{label} holds more than a state dict, so no stock loader takes it.")
             return nested
         return replace(inspection, problems=[f"{error}."], read=set())
-    inspection.listed = tensors = recognize(source, folder / names[0], homes)
+    inspection.listed = tensors = recognize(source, folder / names[0], folders)
     inspection.what = f"a {tensors.described}" if source.layout else inspection.what
     inspection.problems = [f"{label} {fault}" for fault in _tensor_faults(tensors.weights)]
     is_what_loads = names[0] in USUAL_NAMES or len(names) > 1
@@ -236,7 +236,7 @@ def _examine_files(names: list[str], homes: list[Path]) -> Inspection:
     return inspection
 
 
-def examine_state(path: Path, homes: list[Path]) -> Inspection:
+def examine_state(path: Path, folders: list[Path]) -> Inspection:
     """Examines a folder of DeepSpeed's or FSDP's shards, or one file of a whole training state."""
     files = (shard_files(path) or dcp_files(path)) if path.is_dir() else [path]
     is_zero = bool(shard_files(path))
@@ -245,7 +245,7 @@ def examine_state(path: Path, homes: list[Path]) -> Inspection:
     inspection = Inspection(what, read={file.resolve() for file in files})
     try:
         state = ZeroShards(path) if is_zero else DcpShards(path) if path.is_dir() else PickledState(path)
-        tensors = recognize(state, path, homes)
+        tensors = recognize(state, path, folders)
         inspection.problems = [f"{path.name} {fault}" for fault in _tensor_faults(tensors.weights)]
     except UnreadableWeights as error:
         pickles = [file for file in files if file.suffix in PICKLE_SUFFIXES and file.name in str(error)]
@@ -289,10 +289,10 @@ def _unknown_ranks(tensors: FoundTensors) -> set[int]:
     return ranks - {settings.get("r", 8), *(settings.get("rank_pattern") or {}).values()}
 
 
-def _architecture_of(inspection: Inspection, tensors: FoundTensors, home: Path) -> Architecture | None:
+def _architecture_of(inspection: Inspection, tensors: FoundTensors, folder: Path) -> Architecture | None:
     """Builds the config's model, and gives the tensors its keys if a wrapper has given them others."""
     try:
-        architecture = Architecture(home)
+        architecture = Architecture(folder)
     except UnknownArchitecture as error:
         if isinstance(error, RemoteCode) and inspection.remedy:
             inspection.needs["--trust-remote-code"] = str(error)
@@ -323,10 +323,10 @@ def _check_against_config(
 
 def _note_what_the_base_must_give(inspection: Inspection, tensors: FoundTensors) -> None:
     advice = "Name the model that training began from."
-    if not (home := tensors.home_of("config.json")):
+    if not (folder := tensors.home_of("config.json")):
         inspection.needs["--base"] = f"It has no config.json. {advice}"
         return
-    if architecture := _architecture_of(inspection, tensors, home):
+    if architecture := _architecture_of(inspection, tensors, folder):
         if missing := set(architecture.missing(tensors.weights.layout)) - tensors.aliases.keys():
             inspection.needs["--base"] = f"It lacks frozen weights, such as {min(missing)}. {advice}"
         _check_for_mtp_head(inspection, tensors, architecture)
@@ -374,11 +374,11 @@ def _other_half(key: str) -> str:
 
 
 def holds_a_save(folder: Path) -> bool:
-    home = config_folders_of(folder)[0]
-    has_config = any((home / name).exists() for name in (ADAPTER_CONFIG, "config.json"))
+    folder = config_folders_of(folder)[0]
+    has_config = any((folder / name).exists() for name in (ADAPTER_CONFIG, "config.json"))
     return bool(
         has_config
-        or any(file_sets(home))
+        or any(file_sets(folder))
         or _deepspeed_tags(folder)
         or _fsdp_states(folder)
         or numbered_checkpoints(folder)
