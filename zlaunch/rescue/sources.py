@@ -374,15 +374,9 @@ def _other_half(key: str) -> str:
 
 
 def holds_a_save(folder: Path) -> bool:
-    folder = config_folders_of(folder)[0]
-    has_config = any((folder / name).exists() for name in (ADAPTER_CONFIG, "config.json"))
-    return bool(
-        has_config
-        or any(file_sets(folder))
-        or _deepspeed_tags(folder)
-        or _fsdp_states(folder)
-        or numbered_checkpoints(folder)
-    )
+    inner = config_folders_of(folder)[0]
+    has_files = any((inner / name).exists() for name in (ADAPTER_CONFIG, "config.json")) or any(file_sets(inner))
+    return bool(has_files or _deepspeed_tags(folder) or _fsdp_states(folder) or numbered_checkpoints(folder))
 
 
 def file_sets(folder: Path) -> Iterator[list[str]]:
