@@ -11,13 +11,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from zlaunch.cache import digest_of, file_digest
 from zlaunch.compat.versions import check_versions
 from zlaunch.errors import UsageError
 from zlaunch.host import uncollected
 from zlaunch.job.context import locating_keys, quietly, spec_at
-from zlaunch.job.rendezvous import as_follower, as_leader, rendezvous
-from zlaunch.launch.multinode import Follower
 from zlaunch.progress import Progress
 from zlaunch.run.folder import first_free
 from zlaunch.signals import stop_at_once
@@ -124,6 +121,9 @@ def rehearse(spec_path: Path, overrides: Sequence[str] = ()) -> None:
 
 
 def train(spec_path: Path, overrides: Sequence[str] = (), restart: bool = False, accept_changes: bool = False) -> None:
+    from zlaunch.job.rendezvous import as_follower, as_leader, rendezvous
+    from zlaunch.launch.multinode import Follower
+
     spec_file = SpecFile(*spec_at(spec_path, overrides))
     with rendezvous(spec_file, {"--restart": restart}) as nodes:
         if isinstance(nodes, Follower):
@@ -143,6 +143,10 @@ def train(spec_path: Path, overrides: Sequence[str] = (), restart: bool = False,
 def run(
     spec_path: Path, script: Path, arguments: Sequence[str] = (), restart: bool = False, accept_changes: bool = False
 ) -> None:
+    from zlaunch.cache import digest_of, file_digest
+    from zlaunch.job.rendezvous import as_follower, as_leader, rendezvous
+    from zlaunch.launch.multinode import Follower
+
     spec_file = SpecFile(spec_path, for_script=True)
     if not paths.exists(str(script)) or not script.is_file():
         raise UsageError(
