@@ -19,7 +19,7 @@ def test_each_epoch_has_every_row_once(count, batch_size, seed, shuffle):
 
 
 def test_the_order_of_a_seed_never_changes():
-    """A run that is continued by a later release must meet the same rows."""
+    """A run that is resumed by a later release must meet the same rows."""
     assert [batch.tolist() for batch in itertools.islice(global_batches(5, 5, 0, True), 2)] == [
         [2, 0, 3, 4, 1],
         [0, 1, 3, 2, 4],
@@ -27,31 +27,31 @@ def test_the_order_of_a_seed_never_changes():
 
 
 @given(st.lists(st.integers(1, 99), min_size=1, max_size=30), st.integers(1, 5), st.integers(1, 6))
-def test_dealing_counts_each_row_once_in_equally_many_micro_batches(sizes, ranks, most_rows):
-    """Failure kind 29."""
-    hands = split_over_ranks(np.arange(len(sizes)), np.array(sizes), ranks, most_rows)
+def test_splitting_over_ranks_counts_each_row_once_in_equally_many_micro_batches(sizes, ranks, most_rows):
+    """Otherwise an uneven last batch would hang."""
+    by_rank = split_over_ranks(np.arange(len(sizes)), np.array(sizes), ranks, most_rows)
 
-    parts = [part for hand in hands for part in hand]
+    parts = [part for share in by_rank for part in share]
     assert sorted(row for part in parts if part.counts for row in part.rows) == list(range(len(sizes)))
-    assert [len(hand) for hand in hands] == [-(-len(sizes) // (ranks * most_rows))] * ranks
+    assert [len(share) for share in by_rank] == [-(-len(sizes) // (ranks * most_rows))] * ranks
     assert all(1 <= len(part.rows) <= most_rows for part in parts)
-    loads = [sum(sizes[row] for part in hand if part.counts for row in part.rows) for hand in hands]
+    loads = [sum(sizes[row] for part in share if part.counts for row in part.rows) for share in by_rank]
     assert max(loads) - min(loads) <= max(sizes)
 
 
 @given(
     st.lists(st.integers(1, 99), min_size=1, max_size=30), st.integers(1, 5), st.integers(1, 30), st.integers(1, 900)
 )
-def test_dealing_by_tokens_keeps_both_limits(sizes, ranks, most_rows, most_tokens):
-    hands = balance_by_tokens(np.arange(len(sizes)), np.array(sizes), ranks, most_rows, most_tokens)
+def test_balancing_by_tokens_keeps_both_limits(sizes, ranks, most_rows, most_tokens):
+    by_rank = balance_by_tokens(np.arange(len(sizes)), np.array(sizes), ranks, most_rows, most_tokens)
 
-    parts = [part for hand in hands for part in hand]
+    parts = [part for share in by_rank for part in share]
     assert sorted(row for part in parts if part.counts for row in part.rows) == list(range(len(sizes)))
-    assert len({len(hand) for hand in hands}) == 1
+    assert len({len(share) for share in by_rank}) == 1
     assert all(1 <= len(part.rows) <= most_rows for part in parts)
     assert all(sum(sizes[row] for row in part.rows) <= max(most_tokens, *sizes) for part in parts)
     if len(sizes) <= most_rows * ranks and sum(sizes) <= most_tokens:
-        assert len(hands[0]) == 1
+        assert len(by_rank[0]) == 1
 
 
 @pytest.mark.parametrize(
@@ -63,5 +63,5 @@ def test_dealing_by_tokens_keeps_both_limits(sizes, ranks, most_rows, most_token
     ],
 )
 def test_ranks_get_equal_tokens_in_the_fewest_micro_batches(sizes, most_tokens, loads):
-    hands = balance_by_tokens(np.arange(len(sizes)), np.array(sizes), 2, len(sizes), most_tokens)
-    assert [[sum(sizes[row] for row in part.rows) for part in hand] for hand in hands] == loads
+    by_rank = balance_by_tokens(np.arange(len(sizes)), np.array(sizes), 2, len(sizes), most_tokens)
+    assert [[sum(sizes[row] for row in part.rows) for part in share] for share in by_rank] == loads

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -13,6 +14,7 @@ from tests.support import templates, tiny
 from zlaunch.data.cells import BadRow
 from zlaunch.data.text import chat
 from zlaunch.data.text.encode import RowEncoder
+from zlaunch.data.text.layouts import LAYOUTS, Plain
 from zlaunch.errors import UsageError
 from zlaunch.spec.schema import DataSpec
 
@@ -59,7 +61,7 @@ def shown(*arguments, **settings):
     ],
 )
 def test_plain_rows_get_the_tokenizers_own_tokens_and_one_trained_eos(row, expected, frame):
-    """Failure kind 11: this tokenizer pads with EOS."""
+    """This tokenizer pads with EOS, which must not be masked as padding."""
     assert shown(row, tokenizer=tiny.tokenizer(frame=frame), template=False) == expected
 
 
@@ -223,9 +225,27 @@ def test_a_template_that_shows_only_a_calls_name_takes_calls_with_no_arguments()
 
     template = WITH_TOOLS.replace("{{ c.function.arguments | tojson }}", "")
     assert shown(row(), template) == "<|start|>user\nQ<|end|>\n<|start|>assistant\n«now<|end|>»\n"
-    for lossy, own in ((row(zone="UTC"), template), (row(), tiny.CHATML)):
+    for lossy, jinja in ((row(zone="UTC"), template), (row(), tiny.CHATML)):
         with pytest.raises(UsageError, match="has tool calls, which the chat template leaves out"):
-            shown(lossy, own)
+            shown(lossy, jinja)
+
+
+def test_a_new_row_format_is_only_data():
+    """As for KTO: a row is one term of the loss, and one that is labelled as bad is no mistake."""
+    row_format = replace(
+        LAYOUTS,
+        required={"labelled": {"prompt", "completion"}},
+        parse=lambda row: [Plain(row["prompt"], row["completion"].upper())],
+        imitates=False,
+        is_one_target=True,
+    )
+    tokenizer = tiny.tokenizer(tiny.CHATML)
+    (record,) = templates.records(
+        {"Question": "Hi", "Answer": "ho", "label": False}, RowEncoder(tokenizer, 99), row_format
+    )
+
+    assert templates.marked(record, tokenizer) == HI_HO.replace("Ho", "HO")
+    assert (record["layout"], record["targets"]) == ("labelled", 1)
 
 
 def test_a_truncated_row_gets_no_false_ending():
@@ -338,7 +358,7 @@ def test_a_questions_context_joins_it_and_other_columns_are_named():
 
 
 @pytest.mark.parametrize(
-    ("row", "fate"),
+    ("row", "outcome"),
     [
         ({"prompt": "a", "completion": None}, "no answer"),
         ({"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": None}]}, "no answer"),
@@ -346,9 +366,9 @@ def test_a_questions_context_joins_it_and_other_columns_are_named():
         ({"instruction": None, "input": "", "output": "b"}, "no question"),
     ],
 )
-def test_an_empty_cell_drops_its_row_and_says_why(row, fate):
+def test_an_empty_cell_drops_its_row_and_says_why(row, outcome):
     (record,), _ = encoded(row)
-    assert (record["fate"], record["targets"]) == (fate, 0)
+    assert (record["fate"], record["targets"]) == (outcome, 0)
 
 
 def test_an_empty_answer_and_a_greeting_are_counted():
@@ -406,17 +426,17 @@ def test_long_text_is_split_so_that_each_token_is_trained_once(text, length, con
 
 
 @pytest.mark.parametrize(
-    ("overflow", "expected", "fate", "lost"),
+    ("overflow", "expected", "outcome", "lost"),
     [
         ("auto", f"{HI_HO}<|start|>user\nHo<|end|>\n", "truncated", 3),
         ("drop", "", "too long", 6),
         ("split", f"{HI_HO.rstrip()}|<|start|>user\nHo<|end|>\n<|start|>assistant\n«Hi<|end|>»\n", "split", 0),
     ],
 )
-def test_a_long_chat_is_cut_dropped_or_split_at_a_question(overflow, expected, fate, lost):
+def test_a_long_chat_is_cut_dropped_or_split_at_a_question(overflow, expected, outcome, lost):
     settings = {"max_length": 35, "overflow": overflow}
     first = encoded({"messages": turns(CHAT)}, **settings)[0][0]
-    assert (shown({"messages": turns(CHAT)}, **settings), first["fate"], first["lost"]) == (expected, fate, lost)
+    assert (shown({"messages": turns(CHAT)}, **settings), first["fate"], first["lost"]) == (expected, outcome, lost)
 
 
 def merging_tokenizer(kind, template):
@@ -442,7 +462,7 @@ def merging_tokenizer(kind, template):
 @pytest.mark.parametrize("kind", ["bytes", "sentencepiece"])
 @pytest.mark.parametrize("opening", ["<think>\n", " "])
 def test_no_token_spans_the_end_of_a_prompt(kind, opening):
-    """A server tokenizes the prompt alone, so the model must learn to go on from those tokens."""
+    """A server tokenizes the prompt alone, so the model must learn to continue from those tokens."""
     template = tiny.CHATML.replace("assistant\n{% endif %}", f"assistant\n{{{{ {opening!r} }}}}{{% endif %}}")
     tokenizer = merging_tokenizer(kind, template)
     records, _ = encoded({"messages": turns(CHAT)}, tokenizer=tokenizer)
@@ -458,4 +478,4 @@ def test_no_token_spans_the_end_of_a_prompt(kind, opening):
 def test_text_that_is_tokenized_in_chunks_has_the_tokens_of_the_whole(kind, monkeypatch):
     monkeypatch.setattr(chat, "CHUNK_CHARACTERS", 40)
     tokenizer, text = merging_tokenizer(kind, None), "Hi Ho\n\nuser Hi  Ho assistant " * 30
-    assert chat.Tokenizing(tokenizer).of(text).tolist() == tokenizer(text).input_ids
+    assert chat.TextTokenizer(tokenizer).of(text).tolist() == tokenizer(text).input_ids

@@ -186,7 +186,7 @@ def test_running_text_trains_whole_with_one_eos_at_its_end(read):
 
 
 def test_truncated_and_dropped_rows_are_counted_and_named(read):
-    """Failure kind 36."""
+    """Truncation may leave a row with no targets."""
     pairs = [("a", "b"), ("a", "b" * 20), ("a" * 20, "b"), ("a", " "), ("a" * 7, "b")]
     tiny.save_rows(Path("a.jsonl"), [{"prompt": prompt, "completion": completion} for prompt, completion in pairs])
 
@@ -246,6 +246,20 @@ def test_rows_are_tokenized_once_and_again_when_anything_changes(read, monkeypat
 
     assert read("a.jsonl", max_length=6) == ["<s>NA202", "<s>true1"]
     assert read(save("a.jsonl", JSONL.replace("007", "008")))[0].endswith("008</s>")
+
+
+def test_other_code_tokenizes_again_and_evicts_the_old_tokens_once_they_are_unused(read, monkeypatch):
+    with caching_in(Path("cache").absolute()):
+        read(save("a.jsonl", JSONL))
+        old = Path(read.inputs["train"])
+        monkeypatch.setattr(cache, "code_digest", lambda module: digest_of(module))
+        assert read("a.jsonl") == TEXTS
+        assert Path(read.inputs["train"]) != old
+        assert old.exists()
+
+        os.utime(old, (0, 0))
+        read("a.jsonl")
+        assert list(cache_folder().iterdir()) == [Path(read.inputs["train"])]
 
 
 def test_several_processes_keep_the_order_and_name_a_bad_row(read, monkeypatch):

@@ -1,4 +1,4 @@
-"""From a path to raw rows, as `train` reads them and as `plan` samples them."""
+"""From a path to raw rows, as `train` reads them and as `plan` subsamples them."""
 
 import bz2
 import csv

@@ -13,7 +13,7 @@ from transformers.utils import chat_template_utils
 from tests.support import templates
 from tests.support.sweeps import sweep
 from tests.support.templates import NAMES, shown, trained
-from zlaunch.data.text import template as rendering
+from zlaunch.data.text import template
 from zlaunch.data.text.layouts import PAIR_LAYOUTS
 from zlaunch.data.text.template import TEMPLATE_DATE
 from zlaunch.errors import UsageError
@@ -60,8 +60,8 @@ def served(name, messages, tools, **options):
         try:
             with patch.object(chat_template_utils, "datetime", Mock(now=lambda: TEMPLATE_DATE)):
                 if null_content:  # which `apply_chat_template` takes out of a turn
-                    template = {"chat_template": tokenizer.chat_template, **tokenizer.special_tokens_map}
-                    (text,), _ = chat_template_utils.render_jinja_template([sent], tools, **template, **options)
+                    variables = {"chat_template": tokenizer.chat_template, **tokenizer.special_tokens_map}
+                    (text,), _ = chat_template_utils.render_jinja_template([sent], tools, **variables, **options)
                 else:
                     text = tokenizer.apply_chat_template(sent, tools, tokenize=False, **options)
         except Exception:
@@ -309,7 +309,7 @@ def test_a_template_that_reads_calls_from_a_key_of_its_own_trains_them():
 
 def test_answers_past_the_length_are_counted_without_rendering_their_history():
     row, encoder = {"messages": THOUGHT * 200}, templates.encoder("qwen3", 99)
-    with patch.object(rendering, "render_jinja_template", wraps=rendering.render_jinja_template) as render:
+    with patch.object(template, "render_jinja_template", wraps=template.render_jinja_template) as render:
         records = templates.records(row, encoder)
     assert max(len(call.args[0][0]) for call in render.call_args_list) < 20
     assert sum(record["targets"] + record["lost"] for record in records) == 200 * records[0]["targets"]

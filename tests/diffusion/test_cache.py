@@ -1,4 +1,4 @@
-"""The cache of frozen parts' outputs: used again, never stale, and followed by freeing the text encoders."""
+"""The cache of latents and text embeddings: used again, never stale, and followed by freeing the text encoders."""
 
 import gc
 import json
@@ -15,8 +15,13 @@ from safetensors.torch import load_file, save_file
 from tests.support import jobs, pipelines
 from tests.support.files import flip_a_bit, tensors_in
 from tests.support.sweeps import each
-from zlaunch.cache import cache_folder
+from zlaunch.cache import cache_folder, caching_in, digest_of
+from zlaunch.data.images.catalog import Catalog
 from zlaunch.errors import UsageError
+from zlaunch.progress import Progress
+from zlaunch.spec import SpecFile
+from zlaunch.tasks import task_class
+from zlaunch.tasks.diffusion import cache
 from zlaunch.training import loop
 from zlaunch.training.loop import train_rank
 
@@ -77,15 +82,36 @@ def test_each_output_is_computed_once_and_again_when_its_source_changes(tmp_path
     assert held["captions"] > 0
 
 
+def test_other_code_encodes_again_and_keeps_the_class_images(tmp_path, pipeline_of, images, monkeypatch):
+    keys = {"prior": {"prompt": "a dog", "count": 2}}
+    spec = SpecFile(pipelines.write_spec(tmp_path, pipeline_of("sd"), images, 1, keys)).spec
+
+    def class_images():
+        return Catalog(task_class(spec).prepare(spec, Progress())["train"]).column("path")[-2:]
+
+    with caching_in(tmp_path / "cache"):
+        before = class_images()
+        cache.LatentCache("settings").put("a fox", {"states": torch.ones(2)})
+        assert cache.LatentCache("settings").missing(["a fox"]) == []
+        (old,) = (cache_folder() / "encoded").iterdir()
+        os.utime(old, (0, 0))
+
+        monkeypatch.setattr(cache, "code_digest", lambda *modules: digest_of(modules))
+        assert cache.LatentCache("settings").missing(["a fox"]) == ["a fox"]
+        assert not old.exists()
+        assert class_images() == before
+        assert all(b"/class-images/" in path for path in before)
+
+
 def losing_the_cache(run):
     """Trains as usual, but rank 0 deletes the whole cache before it takes step 2, the first time."""
     take_step, marker = loop.take_step, run.path.with_suffix(".deleted")
 
-    def deleting(session, train, steps, step, *arguments):
+    def deleting(engine, train, steps, step, *arguments):
         if step == 2 and os.environ["RANK"] == "0" and not marker.exists():
             marker.touch()
             shutil.rmtree(cache_folder())
-        return take_step(session, train, steps, step, *arguments)
+        return take_step(engine, train, steps, step, *arguments)
 
     loop.take_step = deleting
     train_rank(run)

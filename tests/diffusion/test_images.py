@@ -140,7 +140,7 @@ def test_images_inside_a_dataset(tmp_path, place):
         found(tmp_path / place)
 
 
-def test_repeats_come_after_the_hold_out(tmp_path):
+def test_repeats_come_after_the_validation_split(tmp_path):
     images = found(write(tmp_path, {f"10_sks dog/{number}.png": number for number in range(4)}), eval=0.25)
 
     assert [image.repeats for image in (*images.train, *images.validation)] == [10, 10, 10, 1]
@@ -157,7 +157,7 @@ def test_validation_and_class_images_inside_the_folder_do_not_train(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("held_out", "files"), [("val", {}), ("{}/val/*.png", {}), ("{}/val", {"metadata.csv": "image\nval/b.png"})]
+    ("validation", "files"), [("val", {}), ("{}/val/*.png", {}), ("{}/val", {"metadata.csv": "image\nval/b.png"})]
 )
 def test_a_validation_image_never_trains_however_it_is_named(tmp_path, validation, files):
     images = found(
@@ -224,9 +224,9 @@ def test_a_photo_of_a_mask_trains(tmp_path, files):
 
 @pytest.mark.parametrize("place", ["", "**/*.png"])
 def test_class_images_train_as_the_prior_whatever_their_folders_are_called(tmp_path, place):
-    own = write(tmp_path / "own", {"a.png": 1})
+    instance = write(tmp_path / "own", {"a.png": 1})
     others = write(tmp_path / "others", {"reg_images/b.png": 2, "class_images/c.png": 3})
-    prior = found(own, prompt="sks", prior={"path": str(others / place), "prompt": "a fox"}).of_class
+    prior = found(instance, prompt="sks", prior={"path": str(others / place), "prompt": "a fox"}).of_class
 
     assert sorted(listed(prior)) == [(2, "a fox"), (3, "a fox")]
 
@@ -402,10 +402,12 @@ def test_a_crop_takes_the_middle():
 
 
 @given(st.lists(st.integers(0, 3), min_size=1, max_size=30), st.integers(1, 5), st.integers(1, 6))
-def test_dealing_by_shape_loses_no_row_and_keeps_the_ranks_in_step(shapes, ranks, most_rows):
-    hands = group_by_shape(np.arange(len(shapes)), np.array(shapes), ranks, most_rows)
-    dealt = [batch for hand in hands for batch in hand]
+def test_grouping_by_shape_loses_no_row_and_keeps_the_ranks_in_step(shapes, ranks, most_rows):
+    by_rank = group_by_shape(np.arange(len(shapes)), np.array(shapes), ranks, most_rows)
+    micro_batches = [batch for share in by_rank for batch in share]
 
-    assert len({len(hand) for hand in hands}) == 1
-    assert sorted(row for batch in dealt if batch.counts for row in batch.rows) == list(range(len(shapes)))
-    assert all(0 < len(batch.rows) <= most_rows and len({shapes[row] for row in batch.rows}) == 1 for batch in dealt)
+    assert len({len(share) for share in by_rank}) == 1
+    assert sorted(row for batch in micro_batches if batch.counts for row in batch.rows) == list(range(len(shapes)))
+    assert all(
+        0 < len(batch.rows) <= most_rows and len({shapes[row] for row in batch.rows}) == 1 for batch in micro_batches
+    )

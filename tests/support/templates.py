@@ -58,8 +58,10 @@ def encoder(name, max_length=10**6, **data):
     return RowEncoder(tokenizer(name), max_length, data=DataSpec(**data), stop_tokens=stops)
 
 
-def records(row, encoder, layouts=LAYOUTS, columns=None):
-    return list(sequences_of("rows:1", Columns(columns or {}, layouts).select(row), encoder, layouts, as_chat=False))
+def records(row, encoder, row_format=LAYOUTS, columns=None):
+    return list(
+        sequences_of("rows:1", Columns(columns or {}, row_format).select(row), encoder, row_format, as_chat=False)
+    )
 
 
 def marked(record, tokenizer):
@@ -69,9 +71,11 @@ def marked(record, tokenizer):
     return "".join(f"«{text}»" if trained else text for trained, text in texts)
 
 
-def shown(row, name, layouts=LAYOUTS, **settings):
-    return [marked(record, tokenizer(name)) for record in records(row, encoder(name, **settings), layouts)]
+def shown(row, name, row_format=LAYOUTS, **settings):
+    return [marked(record, tokenizer(name)) for record in records(row, encoder(name, **settings), row_format)]
 
 
-def trained(row, name, layouts=LAYOUTS, **settings):
-    return [piece for text in shown(row, name, layouts, **settings) for piece in re.findall("«(.*?)»", text, re.DOTALL)]
+def trained(row, name, row_format=LAYOUTS, **settings):
+    return [
+        piece for text in shown(row, name, row_format, **settings) for piece in re.findall("«(.*?)»", text, re.DOTALL)
+    ]

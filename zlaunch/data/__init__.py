@@ -1,1 +1,1 @@
-"""Files to examples to deterministic global batches. Nothing here knows of DeepSpeed."""
+"""From data files to examples, in batches that do not depend on the ranks. Nothing here knows of DeepSpeed."""

@@ -1,11 +1,14 @@
-"""Which examples make a step, and how they are shared out. The first never depends on the number of ranks."""
+"""Which examples make a step, how they are split into micro-batches, and which micro-batches are the heaviest.
+
+A step's examples never depend on the number of ranks.
+"""
 
 import heapq
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,19 +16,36 @@ from numpy.typing import NDArray
 from zlaunch.errors import UsageError
 
 RowIndices = NDArray[np.integer]
+Schedule = Iterable[tuple[int, RowIndices]]  # each step's number and rows
+Sliceable = TypeVar("Sliceable", RowIndices, list[Any])
 
-TRADED_ROWS = 16
+TRADED_ROWS = 16  # how many of a micro-batch's shortest rows may be swapped to even out its tokens
+
+# Placing a row in a micro-batch takes microseconds of Python. Beyond this many, only the fullest steps are searched.
+MOST_ROWS_DEALT = 100_000
+# A long run is searched no further than these.
+MOST_ROWS = 10_000_000
+MOST_STEPS = 1_000_000
+MOST_EPOCHS = 1_000
+ROWS_AT_ONCE = 200_000
+
+
+class MicroBatch(NamedTuple):
+    """The rows of one forward and backward pass on one rank."""
+
+    rows: list[int]
+    counts: bool  # False for the filler that a rank runs, at weight 0, to stay in step with the others
 
 
 @dataclass(frozen=True)
 class Examples:
-    """`load(rows, step)` gives the examples, on any thread. The loop needs only a few numbers about each."""
+    """A dataset as the loop sees it: a few numbers for each example, and `load(rows, step)` for any thread."""
 
     load: Callable[[list[int], int], Any]
     sizes: RowIndices  # what an example costs, such as its tokens
     targets: RowIndices  # how many terms it adds to the mean loss
-    shapes: RowIndices | None = None  # a micro-batch holds rows of one shape; None where any rows go together
-    companions: int = 0  # this many last rows are in no epoch: one of them goes with each row of a step
+    shapes: RowIndices | None = None  # A micro-batch holds rows of one shape. None lets any rows go together.
+    companions: int = 0  # This many last rows, such as class images, are in no epoch. One goes with each row of a step.
 
     def __len__(self) -> int:
         return len(self.sizes) - self.companions
@@ -36,18 +56,13 @@ class Examples:
         for rows in global_batches(len(self), batch_size, seed, shuffle):
             yield np.append(rows, [len(self) + next(companions) for _ in rows]) if self.companions else rows
 
-    def deal(self, rows: RowIndices, ranks: int, most_rows: int, most_tokens: int | None) -> list[list["MicroBatch"]]:
-        """`most_tokens` is for rows that are joined, and None for those that are padded."""
+    def deal(self, rows: RowIndices, ranks: int, most_rows: int, most_tokens: int | None) -> list[list[MicroBatch]]:
+        """Each rank's micro-batches. `most_tokens` is for packed rows, and None for padded ones."""
         if most_tokens:
             return balance_by_tokens(rows, self.sizes, ranks, most_rows, most_tokens)
         if self.shapes is None:
             return split_over_ranks(rows, self.sizes, ranks, most_rows)
         return group_by_shape(rows, self.shapes, ranks, most_rows)
-
-
-class MicroBatch(NamedTuple):
-    rows: list[int]
-    counts: bool  # False for the stand-in that a rank runs, at weight 0, to stay in step with the others
 
 
 def shuffled(count: int, *seed: int) -> RowIndices:
@@ -56,20 +71,20 @@ def shuffled(count: int, *seed: int) -> RowIndices:
 
 
 def validation_split(count: int, share: float, seed: int) -> tuple[RowIndices, RowIndices]:
-    """The rows that train, and those that are held out."""
-    held = max(1, round(share * count))
-    if held >= count:
-        raise UsageError(f"holding out {held} of {count} rows leaves none to train on. Lower it.", "data.eval")
+    """The training rows and the validation rows."""
+    held_out = max(1, round(share * count))
+    if held_out >= count:
+        raise UsageError(f"holding out {held_out} of {count} rows leaves none to train on. Lower it.", "data.eval")
     order = shuffled(count, seed)
-    return np.sort(order[held:]), np.sort(order[:held])
+    return np.sort(order[held_out:]), np.sort(order[:held_out])
 
 
-def batches(order: RowIndices, batch_size: int) -> Iterator[RowIndices]:
+def batches(order: Sliceable, batch_size: int) -> Iterator[Sliceable]:
     return (order[start : start + batch_size] for start in range(0, len(order), batch_size))
 
 
 def validation_batches(validation: Examples, batch_size: int) -> Iterator[RowIndices]:
-    """Rows of one shape, or of similar length, go together."""
+    """The validation rows in batches of one shape, or of similar length."""
     return batches(
         np.argsort(validation.sizes if validation.shapes is None else validation.shapes, kind="stable"), batch_size
     )
@@ -84,15 +99,15 @@ def global_batches(count: int, batch_size: int, seed: int, shuffle: bool) -> Ite
 def split_over_ranks(rows: RowIndices, sizes: RowIndices, ranks: int, most_rows: int) -> list[list[MicroBatch]]:
     """Each rank's micro-batches: equally many, of similar cost, and with similar lengths together."""
     longest_first = sorted(rows.tolist(), key=lambda row: -sizes[row])
-    hands: list[list[int]] = [[] for _ in range(ranks)]
-    there_and_back = itertools.cycle([*hands, *reversed(hands)])
-    for row, hand in zip(longest_first, there_and_back, strict=False):
-        hand.append(row)
+    by_rank: list[list[int]] = [[] for _ in range(ranks)]
+    there_and_back = itertools.cycle([*by_rank, *reversed(by_rank)])
+    for row, share in zip(longest_first, there_and_back, strict=False):
+        share.append(row)
     rounds = math.ceil(math.ceil(len(rows) / ranks) / most_rows)
-    stand_in = MicroBatch(longest_first[-1:], counts=False)
+    filler = MicroBatch(longest_first[-1:], counts=False)
     return [
-        [MicroBatch(part.tolist(), counts=True) if len(part) else stand_in for part in np.array_split(hand, rounds)]
-        for hand in hands
+        [MicroBatch(part.tolist(), counts=True) if len(part) else filler for part in np.array_split(share, rounds)]
+        for share in by_rank
     ]
 
 
@@ -104,26 +119,28 @@ def balance_by_tokens(
     longest_first = sorted(rows.tolist(), key=lambda row: -size[row])
     most_tokens = max(most_tokens, size[longest_first[0]])
 
-    def load(part: list[int]) -> int:
+    def tokens_in(part: list[int]) -> int:
         return sum(size[row] for row in part)
 
-    rounds = math.ceil(max(len(rows) / most_rows, load(longest_first) / most_tokens) / ranks)
-    while max(map(load, parts := _spread(longest_first, size, rounds * ranks, most_rows))) > most_tokens:
+    rounds = math.ceil(max(len(rows) / most_rows, tokens_in(longest_first) / most_tokens) / ranks)
+    while max(map(tokens_in, parts := _spread(longest_first, size, rounds * ranks, most_rows))) > most_tokens:
         rounds += 1 + rounds // 16
-    stand_in = MicroBatch(longest_first[-1:], counts=False)
-    dealt = [MicroBatch(part, counts=True) if part else stand_in for part in sorted(parts, key=load, reverse=True)]
-    return [dealt[rank::ranks] for rank in range(ranks)]
+    filler = MicroBatch(longest_first[-1:], counts=False)
+    micro_batches = [
+        MicroBatch(part, counts=True) if part else filler for part in sorted(parts, key=tokens_in, reverse=True)
+    ]
+    return [micro_batches[rank::ranks] for rank in range(ranks)]
 
 
 def _spread(longest_first: list[int], size: dict[int, int], count: int, most_rows: int) -> list[list[int]]:
-    """Each row goes to the lightest part that has room for one. Then heavy parts trade rows with light ones."""
+    """Puts each row into the lightest part that has room for one. Then heavy parts trade rows with light ones."""
     parts: list[list[int]] = [[] for _ in range(count)]
     lightest = [(0, number) for number in range(count)]
     for row in longest_first:
-        load, number = heapq.heappop(lightest)
+        tokens, number = heapq.heappop(lightest)
         parts[number].append(row)
         if len(parts[number]) < most_rows:
-            heapq.heappush(lightest, (load + size[row], number))
+            heapq.heappush(lightest, (tokens + size[row], number))
     parts.sort(key=lambda part: sum(size[row] for row in part))
     for light, heavy in zip(parts[: count // 2], reversed(parts), strict=False):
         _trade(light, heavy, size)
@@ -148,24 +165,14 @@ def group_by_shape(rows: RowIndices, shapes: RowIndices, ranks: int, most_rows: 
     while sum(parts) < min(places, len(rows)):
         parts[max(range(len(groups)), key=lambda index: len(groups[index]) / parts[index])] += 1
     pieces = [piece for group, count in zip(groups, parts, strict=True) for piece in np.array_split(group, count)]
-    dealt = [MicroBatch(piece.tolist(), counts=True) for piece in sorted(pieces, key=len, reverse=True)]
-    dealt += [MicroBatch(dealt[-1].rows[:1], counts=False)] * (places - len(dealt))
-    return [dealt[rank::ranks] for rank in range(ranks)]
-
-
-# MERGED data.heaviest: Finds the heaviest micro-batches that a schedule of steps will deal, without loading any
-# example.
-
-Schedule = Iterable[tuple[int, RowIndices]]  # each step's number and rows
-
-# Dealing a row takes microseconds of Python. Beyond this many, only the fullest steps are dealt.
-MOST_ROWS_DEALT = 100_000
-# How far a long run is searched at all.
-MOST_ROWS, MOST_STEPS, MOST_EPOCHS = 10_000_000, 1_000_000, 1_000
-ROWS_AT_ONCE = 200_000
+    micro_batches = [MicroBatch(piece.tolist(), counts=True) for piece in sorted(pieces, key=len, reverse=True)]
+    micro_batches += [MicroBatch(micro_batches[-1].rows[:1], counts=False)] * (places - len(micro_batches))
+    return [micro_batches[rank::ranks] for rank in range(ranks)]
 
 
 class Heaviest(NamedTuple):
+    """A micro-batch that may set a rank's peak memory."""
+
     load: int  # its tokens or pixels, with any padding
     step: int
     rows: list[int]
@@ -173,7 +180,7 @@ class Heaviest(NamedTuple):
 
 @dataclass(frozen=True)
 class Search:
-    """The arguments of `Examples.deal`."""
+    """Finds a run's heaviest micro-batches without loading an example. The fields are as in `Examples.deal`."""
 
     examples: Examples
     ranks: int
@@ -181,16 +188,16 @@ class Search:
     most_tokens: int | None
 
     def heaviest(self, schedule: Schedule) -> list[list[Heaviest]]:
-        """For each rank, its heaviest first, middle and last micro-batch of a step, as far as steps have those.
+        """Each rank's heaviest first, middle and last micro-batch of a step, as far as steps have those.
 
         They are kept apart since a later pass also holds the step's gradients, and the last one reduces them.
         """
         found: list[dict[int, Heaviest]] = [{} for _ in range(self.ranks)]
         for step, rows in self.fullest(iter(schedule), MOST_ROWS_DEALT):
-            hands = self.examples.deal(rows, self.ranks, self.most_rows, self.most_tokens)
-            for by_position, hand in zip(found, hands, strict=True):
-                for number, batch in enumerate(hand):
-                    position = 2 if 0 < number == len(hand) - 1 else min(number, 1)
+            by_rank = self.examples.deal(rows, self.ranks, self.most_rows, self.most_tokens)
+            for by_position, share in zip(found, by_rank, strict=True):
+                for number, batch in enumerate(share):
+                    position = 2 if 0 < number == len(share) - 1 else min(number, 1)
                     load = self._load(batch.rows)
                     if position not in by_position or load > by_position[position].load:
                         by_position[position] = Heaviest(load, step, batch.rows)
@@ -215,7 +222,7 @@ class Search:
                 weights = self._weights([rows for _, rows in kept])
                 each = max(1, most_steps // len(weights))
                 leading = np.unique([np.argsort(-weight, kind="stable")[:each] for weight in weights])
-                kept = [(kept[index][0], kept[index][1].copy()) for index in leading]  # a view holds its whole epoch
+                kept = [(kept[index][0], kept[index][1].copy()) for index in leading]  # A view holds its whole epoch.
         return kept
 
     def _weights(self, steps: list[RowIndices]) -> list[RowIndices]:

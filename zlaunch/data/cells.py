@@ -9,7 +9,7 @@ from typing import Any
 
 Row = dict[str, Any]
 
-MAX_REPR_CHARACTERS = 1_000_000  # parsing Python's notation takes hundreds of bytes for each character
+MAX_REPR_CHARACTERS = 1_000_000  # Parsing Python's notation takes hundreds of bytes for each character.
 
 
 class BadRow(Exception):
@@ -25,7 +25,7 @@ def shown(value: Any) -> str:
 
 
 def is_empty(value: Any) -> bool:
-    """pandas writes an empty cell as NaN."""
+    """Whether a cell is empty. pandas writes an empty cell as NaN."""
     return value in (None, "", [], "[]") or (isinstance(value, float) and math.isnan(value))
 
 
@@ -40,7 +40,7 @@ def text_of(value: Any, name: str) -> str:
 
 
 def decoded(value: Any, name: str) -> Any:
-    """In a CSV file, a list or an object is JSON text, or Python's notation if pandas wrote it."""
+    """The list or object in a cell. In a CSV file it is JSON text, or Python's notation if pandas wrote it."""
     if not isinstance(value, str):
         return value
     with suppress(ValueError, RecursionError):

@@ -1,4 +1,4 @@
-"""Loads what comes next while the caller works on what came last."""
+"""Background work on data: prefetching on threads, and preprocessing in worker processes."""
 
 import multiprocessing
 import os
@@ -17,9 +17,11 @@ from zlaunch.host import die_with_parent
 Item = TypeVar("Item")
 Loaded = TypeVar("Loaded")
 
+POLL_SECONDS = 0.2
+
 
 def prefetch(load: Callable[[Item], Loaded], items: Iterable[Item], threads: int = 2) -> Iterator[Loaded]:
-    """Like `map`, but always at work on the next few items, and on no more."""
+    """Maps `load` over the items on threads, always at work on the next few and on no more."""
     with ThreadPoolExecutor(threads) as pool:
         loading: deque[Future[Loaded]] = deque()
         for item in items:
@@ -30,16 +32,11 @@ def prefetch(load: Callable[[Item], Loaded], items: Iterable[Item], threads: int
             yield loading.popleft().result()
 
 
-# MERGED data.workers: Work in several processes that a signal can end at any moment.  The pool of `datasets.map`
-# can't be: it hides the signal under an error of its own, or waits for a dead worker's lock.
-
-POLL_SECONDS = 0.2
-
-
 def in_workers(work: Callable[[int], object], count: int, waiting: Callable[[], None] = lambda: None) -> None:
-    """`work(n)` for each n below `count`. Of several errors, that of the lowest n is raised.
+    """Runs `work(n)` for each n below `count`, in processes. Of several errors, that of the lowest n is raised.
 
-    While other processes do the work, this one calls `waiting` a few times a second.
+    This process calls `waiting` a few times a second, and a signal can end it at any moment. The pool of `datasets.map`
+    would hide the signal under an error of its own, or wait for a dead worker's lock.
     """
     if count == 1:
         work(0)
@@ -62,14 +59,14 @@ def _started(work: Callable[[int], object], number: int, stack: ExitStack) -> Co
     with sender:
         worker = multiprocessing.get_context("fork").Process(target=_serve, args=(work, number, sender, os.getpid()))
         worker.start()
-    for cleanup in (outcome.close, worker.join, worker.kill):  # run in reverse
+    for cleanup in (outcome.close, worker.join, worker.kill):  # They run in reverse.
         stack.callback(cleanup)
     return outcome
 
 
 def _serve(work: Callable[[int], object], number: int, sender: Connection, launcher: int) -> None:
     die_with_parent(launcher)  # Otherwise it would keep the run folder's lock, which it has inherited.
-    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # the launcher decides what they mean
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # The launcher decides what they mean.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     try:
         work(number)

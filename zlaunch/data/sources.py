@@ -1,4 +1,4 @@
-"""From what the spec names (a file, a pattern, a folder or a hub dataset) to rows."""
+"""From what the spec names (a file, a pattern, a folder or a hub dataset) to sources of rows."""
 
 import mimetypes
 import os
@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
 import datasets
@@ -19,9 +20,9 @@ from datasets.data_files import EmptyDatasetError
 
 from zlaunch.cache import cache_folder, digest_of, file_digest, remembered_digest, writing_cache
 from zlaunch.compat.huggingface import fingerprint
-from zlaunch.data.readers import Header, Report, Rows, no_report, read_file
+from zlaunch.data.readers import read_file
 from zlaunch.data.readers.arrow import BATCH_ROWS, arrow_rows
-from zlaunch.data.readers.files import TextFile, reading, refuse_lfs_pointer
+from zlaunch.data.readers.files import Header, LocatedRows, OnProgress, TextFile, no_report, reading, refuse_lfs_pointer
 from zlaunch.data.readers.tables import has_sheets, skipped_sheets
 from zlaunch.errors import UsageError, some_of
 from zlaunch.hub import denial, is_full_disk, refusal, unreachable
@@ -31,16 +32,302 @@ from zlaunch.spec import paths
 from zlaunch.spec.paths import DATA_SUFFIXES, data_suffix, uncompressed
 from zlaunch.spec.schema import DataSpec
 
-# MERGED data.folders: The files of a data folder.
+Split = TypeVar("Split")
+
+TRAIN_SPLIT = "train"
+# The hub's words for each split, in the name of a file or a folder.
+SPLIT_WORDS = {
+    TRAIN_SPLIT: "train|training",
+    "validation": "validation|valid|dev|val",
+    "test": "test|testing|eval|evaluation",
+}
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
+_SHARD = re.compile(r"data/(\w+(?:\.\w+)*)-\d{5}-of-\d{5}[^/]*")
+_NOT_DATA = re.compile(
+    r"(read_?me|licen[cs]e|copying|requirements|sha\d*sums|md5sums)([-_.]\S*)?\.txt|(notice|changelog|authors)\.txt"
+    r"|(config|dataset_infos?|dataset_dict|dataset-metadata|zlaunch\.schema)\.json"
+    r"|~\$.*",  # Excel's lock on an open workbook
+    re.IGNORECASE,
+)
+
+ANY_COLUMNS = Header(any, "")
+
+
+class Subsample(NamedTuple):
+    """Some of a source's rows, and how many it has in all."""
+
+    rows: list[tuple[str, Any]]
+    total: int
+    is_counted: bool = True  # False where the total is worked out from the file's size
+    is_spread: bool = True  # False where only the first rows could be had
+
+
+@dataclass(frozen=True)
+class RowSource:
+    """One file or dataset, whose rows can be read any number of times."""
+
+    name: str
+    fingerprint: str  # of the content
+    size: int  # in bytes
+    read: Callable[[Header, OnProgress], LocatedRows]
+    subsample: Subsample | None = None  # It is set where `rows` may give only some of them.
+    recipe: Callable[[], str] | None = None  # how a dataset was made, which a custom task's checkpoints hold
+
+    @property
+    def folder(self) -> Path | None:
+        """The folder that the names of its images start from."""
+        path = Path(self.name).absolute()
+        return path.parent if path.is_file() else path if path.is_dir() else None
+
+    @property
+    def sample(self) -> Subsample | None:
+        return self.subsample
+
+    def rows(self, wanted: Header, report: OnProgress = no_report) -> LocatedRows:
+        return self.read(wanted, report)
+
+
+@dataclass
+class Opener:
+    """Opens sources that give every row. It notes the files that it skips, and the sheets without the `header`."""
+
+    header: Header = ANY_COLUMNS
+    progress: Progress = field(default_factory=Progress, kw_only=True)
+
+    def files(self, files: list[Path]) -> list[RowSource]:
+        return [file_source(file) for file in files]
+
+    def dataset(self, name: str, dataset: datasets.Dataset) -> RowSource:
+        def rows(wanted: Header, report: OnProgress) -> LocatedRows:
+            for count, row in enumerate(dataset_rows(name, dataset, wanted), 1):
+                if count % BATCH_ROWS == 0:
+                    report(count / len(dataset))
+                yield row
+
+        watched = _watching([Path(file["filename"]) for file in dataset.cache_files], rows)
+        return RowSource(name, _dataset_digest(dataset), dataset.data.nbytes, watched, recipe=partial(_recipe, dataset))
+
+    def repository(self, place: str, builder: datasets.DatasetBuilder, split: str) -> RowSource:
+        builder.download_and_prepare()
+        try:
+            dataset = builder.as_dataset(split)
+        except (OSError, pyarrow.ArrowException):  # Its files in the cache are cut short or gone.
+            builder.download_and_prepare(download_mode=datasets.DownloadMode.REUSE_CACHE_IF_EXISTS)
+            dataset = builder.as_dataset(split)
+        return self.dataset(place, dataset)
+
+    def local_repository(self, place: str, subset: str | None, split: str, files: list[Path]) -> RowSource:
+        """Opens a clone of a hub dataset.
+
+        `datasets` knows its copy of these files by their names and times, so each content gets its own cache.
+        """
+        stamps = _stamps(files)
+        cache = cache_folder() / "repositories" / digest_of([remembered_digest(file) for file in files])
+        for file in files:
+            if not cache.exists() and data_suffix(file) in (".jsonl", ".ndjson", ".txt"):
+                with reading(file):
+                    deque(TextFile(file).lines(), maxlen=0)  # `datasets` would read a line of any length.
+        source = self.repository(place, datasets.load_dataset_builder(place, subset, cache_dir=str(cache)), split)
+        try:
+            _check_unchanged(stamps)
+        except UsageError:
+            shutil.rmtree(cache)
+            raise
+        return source
+
+    def combined(self, sources: list[RowSource]) -> list[RowSource]:
+        """Lets a subclass adjust the sources of one split to each other."""
+        return sources
+
+
+WHOLE = Opener()
+
+
+def training_sources(data: DataSpec, opener: Opener = WHOLE) -> list[RowSource]:
+    validation = data.eval if isinstance(data.eval, str) else None
+    found = [sources_at(place, data.subset, data.split, "data.path", opener, validation) for place in data.path]
+    return opener.combined([source for sources in found for source in sources])
+
+
+def validation_sources(data: DataSpec, opener: Opener = WHOLE) -> list[RowSource]:
+    if not isinstance(data.eval, str):
+        return []
+    with_splits = [place for place in data.path if paths.is_hub_id(place) or Path(place).is_dir()]
+    if not with_splits or "/" in data.eval or any(path.is_file() for path in paths.matches(data.eval)):
+        return opener.combined(sources_at(data.eval, None, None, "data.eval", opener))
+    if data.eval == (data.split or TRAIN_SPLIT):
+        raise UsageError(f"the split {data.eval} is the one that trains. Hold out another.", "data.eval")
+    found = [sources_at(place, data.subset, data.eval, "data.eval", opener) for place in with_splits]
+    return opener.combined([source for sources in found for source in sources])
+
+
+def sources_at(
+    place: str, subset: str | None, split: str | None, key: str, opener: Opener = WHOLE, validation: str | None = None
+) -> list[RowSource]:
+    """The sources at one place of the spec's `key`. The `validation` split or files are not noted as skipped."""
+    try:
+        with writing_cache():
+            if paths.is_hub_id(place):
+                with _from_the_hub(place, key):
+                    builder = datasets.load_dataset_builder(place, subset)
+                    return [opener.repository(place, builder, split or TRAIN_SPLIT)]
+            if not Path(place).is_dir():
+                return _file_sources(paths.matches(place), opener)
+            names_skipped = key != "data.eval" or split is None  # For a split, the training side has named them.
+            return _folder_sources(place, subset, split or TRAIN_SPLIT, opener, validation, names_skipped)
+    except (OSError, ValueError, RuntimeError, EmptyDatasetError, datasets.exceptions.DatasetsError) as error:
+        if is_full_disk(error):
+            raise error.__cause__ or error from None
+        if paths.is_hub_id(place):
+            raise UsageError(
+                f"{place} is no file here, and can't be loaded from the Hugging Face Hub: {error} "
+                "Check data.subset and data.split.",
+                key,
+            ) from error
+        raise UsageError(f"{place} can't be read: {error}", key) from error
+
+
+def file_source(path: Path) -> RowSource:
+    watched = _watching([path], partial(read_file, path))
+    return RowSource(str(path), file_digest(path), path.stat().st_size, watched)
+
+
+def dataset_rows(name: str, dataset: datasets.Dataset, wanted: Header, step: int = 1) -> LocatedRows:
+    """A dataset's rows from its Arrow table, so that no image is decoded, whatever format it was saved with."""
+    return arrow_rows(name, dataset.with_format("arrow").iter(BATCH_ROWS), dataset.features, wanted, step=step)
+
+
+def has_card(folder: Path) -> bool:
+    """Whether this is a copy of a hub dataset, whose README says which files make which split."""
+    card = folder / "README.md"
+    return card.is_file() and b"\nconfigs:" in card.read_bytes()
+
+
+def _file_sources(files: list[Path], opener: Opener) -> list[RowSource]:
+    for file in files:
+        if data_suffix(file) in WORKBOOK_SUFFIXES:
+            with reading(file):
+                if sheets := skipped_sheets(file, opener.header):
+                    opener.progress.note(f"Skipped in {file}, as hidden or without the columns: {some_of(sheets, 20)}.")
+    return opener.files(files)
+
+
+def _folder_sources(
+    place: str, subset: str | None, split: str, opener: Opener, validation: str | None, names_skipped: bool
+) -> list[RowSource]:
+    folder = Path(place)
+    is_repository = subset or has_card(folder)
+    if not is_repository and ((folder / "state.json").exists() or (folder / "dataset_dict.json").exists()):
+        return [opener.dataset(place, _saved_dataset(folder, split))]
+    listing = partial(_files_in_card, place, subset) if is_repository else partial(_files_of_split, folder)
+    files = listing(split)
+    read = [*files, folder / "README.md"] if is_repository else list(files)
+    if validation:
+        read += paths.matches(validation)
+        with suppress(ValueError):  # It is no split.
+            read += listing(validation)
+    if names_skipped and (skipped := _skipped_files(folder, read)):
+        names = some_of((str(path.relative_to(folder)) for path in skipped), 20)
+        opener.progress.note(f"Skipped in {place}: {names}. To train on one, list it in data.path.")
+    if not is_repository:
+        return _file_sources(files, opener)
+    files = [file for file in files if file.is_file()]  # A card may also name URLs.
+    for file in files:
+        refuse_lfs_pointer(file)
+    return [opener.local_repository(place, subset, split, files)]
+
+
+def _saved_dataset(folder: Path, split: str) -> datasets.Dataset:
+    for file in (*folder.glob("*.arrow"), *folder.glob("*/*.arrow")):
+        refuse_lfs_pointer(file)
+    saved = datasets.load_from_disk(str(folder))
+    return saved if isinstance(saved, datasets.Dataset) else _pick_split(saved, split)
+
+
+def _files_in_card(place: str, subset: str | None, split: str) -> list[Path]:
+    splits = datasets.load_dataset_builder(place, subset).config.data_files
+    # `datasets` also takes a part of a split, or several, as in train[:100]+test.
+    names = [part.partition("[")[0].strip() for part in split.split("+")]
+    return [Path(file) for name in (splits if names == ["all"] else names) for file in _pick_split(splits, name)]
+
+
+@contextmanager
+def _from_the_hub(place: str, key: str) -> Iterator[None]:
+    """Explains the hub's refusals. With no network, `datasets` goes to its cache at once."""
+    outage = unreachable(place, "dataset")
+    was_offline = datasets.config.HF_HUB_OFFLINE
+    datasets.config.HF_HUB_OFFLINE = was_offline or bool(outage)
+    try:
+        yield
+    except Exception as error:
+        cause: Exception = outage if outage and isinstance(error, ConnectionError) else error
+        if isinstance(error, datasets.exceptions.DatasetNotFoundError):  # It has dropped its cause.
+            cause = denial(place, "dataset") or error
+        if explained := refusal(cause, place, "dataset", key):
+            raise explained from error
+        raise
+    finally:
+        datasets.config.HF_HUB_OFFLINE = was_offline
+
+
+def _recipe(dataset: datasets.Dataset) -> str:
+    """The fingerprint that `datasets` gives it with its images left as bytes. It must never change."""
+    for column, feature in dataset.features.items():
+        if isinstance(feature, datasets.Image):
+            dataset = dataset.cast_column(column, datasets.Image(decode=False))
+        elif isinstance(getattr(feature, "feature", None), datasets.Image):
+            dataset = dataset.cast_column(column, datasets.List(datasets.Image(decode=False)))
+    return fingerprint(dataset)
+
+
+def _dataset_digest(dataset: datasets.Dataset) -> str:
+    """The digest of a dataset's rows. The fingerprint of `datasets` is of how they were made, and survives an edit."""
+    digest = xxhash.xxh3_128(repr(dataset.features).encode())
+    sink = SimpleNamespace(closed=False, write=digest.update)
+    with pyarrow.ipc.new_stream(pyarrow.PythonFile(sink, "w"), dataset.data.schema) as writer:
+        writer.write_table(dataset.data.table, max_chunksize=1000)
+    return digest.hexdigest()
+
+
+def _watching(
+    files: list[Path], read: Callable[[Header, OnProgress], LocatedRows]
+) -> Callable[[Header, OnProgress], LocatedRows]:
+    """Wraps `read` so that it fails if the files change. Call it before taking their digest."""
+    stamps = _stamps(files)
+
+    def rows(wanted: Header, report: OnProgress) -> LocatedRows:
+        _check_unchanged(stamps)
+        try:
+            yield from read(wanted, report)
+        except UsageError:
+            _check_unchanged(stamps)  # A half-written file is not at fault for its last row.
+            raise
+        _check_unchanged(stamps)
+
+    return rows
+
+
+def _stamps(files: list[Path]) -> dict[Path, Any]:
+    """Each file's size and times. The ctime can't be set back, so it shows a file that was overwritten and restored."""
+    statuses = {file: file.stat() for file in files if file.exists()}
+    return {file: (status.st_size, status.st_mtime_ns, status.st_ctime_ns) for file, status in statuses.items()}
+
+
+def _check_unchanged(stamps: dict[Path, Any]) -> None:
+    now = _stamps(list(stamps))
+    if changed := [file for file, stamp in stamps.items() if now.get(file) != stamp]:
+        raise UsageError(f"{changed[0]} changed while it was being read. Start again once it is complete.")
 
 
 class Listing(NamedTuple):
+    """The files under a folder."""
+
     files: list[Path]
     ignored: list[Path]  # what is hidden, and run folders
 
 
 def list_folder(folder: Path, left_out: Collection[Path]) -> Listing:
-    """In name order, without the `left_out` folders. A link is followed once."""
+    """Lists a folder's files in name order, without the `left_out` folders. A link is followed once."""
 
     def refuse(error: OSError) -> None:
         raise UsageError(f"{error.filename} can't be read ({error.strerror}). Check the folder.")
@@ -67,29 +354,11 @@ def _is_hidden(name: str) -> bool:
     return name.startswith(".") or name == "__MACOSX"
 
 
-# MERGED data.splits: Which files of a folder are data, and which split each is in.
+def _files_of_split(folder: Path, split: str) -> list[Path]:
+    """A folder's data files in one split.
 
-Split = TypeVar("Split")
-
-TRAIN_SPLIT = "train"
-# The hub's words for each split, in the name of a file or a folder.
-SPLIT_WORDS = {
-    TRAIN_SPLIT: "train|training",
-    "validation": "validation|valid|dev|val",
-    "test": "test|testing|eval|evaluation",
-}
-WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
-_SHARD = re.compile(r"data/(\w+(?:\.\w+)*)-\d{5}-of-\d{5}[^/]*")
-_NOT_DATA = re.compile(
-    r"(read_?me|licen[cs]e|copying|requirements|sha\d*sums|md5sums)([-_.]\S*)?\.txt|(notice|changelog|authors)\.txt"
-    r"|(config|dataset_infos?|dataset_dict|dataset-metadata|zlaunch\.schema)\.json"
-    r"|~\$.*",  # Excel's lock on an open workbook
-    re.IGNORECASE,
-)
-
-
-def files_of_split(folder: Path, split: str) -> list[Path]:
-    """As on the hub, names such as train.jsonl and test/ make splits, so that test files are never trained on."""
+    As on the hub, names such as train.jsonl and test/ make splits, so that test files are never trained on.
+    """
     files = list_folder(folder, ()).files
     if not (data := _data_files(files)):
         has = f"only {some_of(path.name for path in files)}" if files else "no files at all"
@@ -105,17 +374,17 @@ def files_of_split(folder: Path, split: str) -> list[Path]:
             f"{some_of(map(str, strays))}. List the files that you mean, or give a pattern such as "
             f"{folder}/*{strays[0].suffix}."
         )
-    return pick_split(splits, split)
+    return _pick_split(splits, split)
 
 
-def pick_split(splits: Mapping[str, Split], split: str) -> Split:
+def _pick_split(splits: Mapping[str, Split], split: str) -> Split:
     if split not in splits:
         raise ValueError(f"it has no split {split}, only {some_of(map(str, splits))}. Name one of those.")
     return splits[split]
 
 
-def skipped_files(folder: Path, read: Iterable[Path]) -> list[Path]:
-    """Those that look like data come first. Images are left out, since rows may name them."""
+def _skipped_files(folder: Path, read: Iterable[Path]) -> list[Path]:
+    """A folder's unread files, with those that look like data first. Rows may name images, so none is listed."""
     listing = list_folder(folder, ())
     hidden = [path for path in listing.ignored if data_suffix(path) and not path.name.startswith("._")]
     parts = (list_folder(path, ()).files if path.is_dir() else [path] for path in read)
@@ -147,269 +416,8 @@ def _splits(names: dict[Path, str]) -> dict[str, list[Path]]:
     # The names of folders decide, and only where they make no split, those of files.
     for pattern in (r"(^|[-._ \d/])({})([-._ \d][^/]*)?/", r"(^|[-._ \d/])({})[-._ \d][^/]*$"):
         splits = splits or {
-            split: paths
+            split: files
             for split, words in SPLIT_WORDS.items()
-            if (paths := [path for path, name in names.items() if re.search(pattern.format(words), name)])
+            if (files := [path for path, name in names.items() if re.search(pattern.format(words), name)])
         }
     return splits or {TRAIN_SPLIT: list(names)}
-
-
-ANY_COLUMNS = Header(any, "")
-
-
-class Subsample(NamedTuple):
-    rows: list[tuple[str, Any]]
-    total: int
-    is_counted: bool = True  # False where the total is worked out from the file's size
-    is_spread: bool = True  # False where only the first rows could be had
-
-
-@dataclass(frozen=True)
-class RowSource:
-    name: str
-    fingerprint: str  # of the content
-    size: int  # in bytes
-    read: Callable[[Header, Report], Rows]
-    sample: Subsample | None = None  # where `rows` may be only some of them
-    recipe: Callable[[], str] | None = None  # of a dataset: how it was made, which a custom task's checkpoints hold
-
-    @property
-    def folder(self) -> Path | None:
-        """Where the names of its images start from."""
-        path = Path(self.name).absolute()
-        return path.parent if path.is_file() else path if path.is_dir() else None
-
-    def rows(self, wanted: Header, report: Report = no_report) -> Rows:
-        return self.read(wanted, report)
-
-
-@dataclass
-class Opener:
-    """Gives every row. It tells `progress` of the files that it skips, and of the sheets that lack the `header`."""
-
-    header: Header = ANY_COLUMNS
-    progress: Progress = field(default_factory=Progress, kw_only=True)
-
-    def files(self, files: list[Path]) -> list[RowSource]:
-        return [file_source(file) for file in files]
-
-    def dataset(self, name: str, dataset: datasets.Dataset) -> RowSource:
-        def rows(wanted: Header, report: Report) -> Rows:
-            for count, row in enumerate(dataset_rows(name, dataset, wanted), 1):
-                if count % BATCH_ROWS == 0:
-                    report(count / len(dataset))
-                yield row
-
-        watched = _watching([Path(file["filename"]) for file in dataset.cache_files], rows)
-        return RowSource(name, _dataset_digest(dataset), dataset.data.nbytes, watched, recipe=partial(_recipe, dataset))
-
-    def repository(self, place: str, builder: datasets.DatasetBuilder, split: str) -> RowSource:
-        builder.download_and_prepare()
-        try:
-            dataset = builder.as_dataset(split)
-        except (OSError, pyarrow.ArrowException):  # Its files in the cache are cut short or gone.
-            builder.download_and_prepare(download_mode=datasets.DownloadMode.REUSE_CACHE_IF_EXISTS)
-            dataset = builder.as_dataset(split)
-        return self.dataset(place, dataset)
-
-    def local_repository(self, place: str, subset: str | None, split: str, files: list[Path]) -> RowSource:
-        """`datasets` knows its copy of these files by their names and times, so each content gets its own cache."""
-        stamps = _stamps(files)
-        cache = cache_folder() / "repositories" / digest_of([remembered_digest(file) for file in files])
-        for file in files:
-            if not cache.exists() and paths.data_suffix(file) in (".jsonl", ".ndjson", ".txt"):
-                with reading(file):
-                    deque(TextFile(file).lines(), maxlen=0)  # `datasets` would read a line of any length.
-        source = self.repository(place, datasets.load_dataset_builder(place, subset, cache_dir=str(cache)), split)
-        try:
-            _check_unchanged(stamps)
-        except UsageError:
-            shutil.rmtree(cache)
-            raise
-        return source
-
-    def together(self, sources: list[RowSource]) -> list[RowSource]:
-        return sources
-
-
-WHOLE = Opener()
-
-
-def training_sources(data: DataSpec, opener: Opener = WHOLE) -> list[RowSource]:
-    validation = data.eval if isinstance(data.eval, str) else None
-    found = [sources_at(place, data.subset, data.split, "data.path", opener, validation) for place in data.path]
-    return opener.together([source for sources in found for source in sources])
-
-
-def validation_sources(data: DataSpec, opener: Opener = WHOLE) -> list[RowSource]:
-    if not isinstance(data.eval, str):
-        return []
-    with_splits = [place for place in data.path if paths.is_hub_id(place) or Path(place).is_dir()]
-    if not with_splits or "/" in data.eval or any(path.is_file() for path in paths.matches(data.eval)):
-        return opener.together(sources_at(data.eval, None, None, "data.eval", opener))
-    if data.eval == (data.split or TRAIN_SPLIT):
-        raise UsageError(f"the split {data.eval} is the one that trains. Hold out another.", "data.eval")
-    found = [sources_at(place, data.subset, data.eval, "data.eval", opener) for place in with_splits]
-    return opener.together([source for sources in found for source in sources])
-
-
-def file_source(path: Path) -> RowSource:
-    watched = _watching([path], partial(read_file, path))
-    return RowSource(str(path), file_digest(path), path.stat().st_size, watched)
-
-
-def dataset_rows(name: str, dataset: datasets.Dataset, wanted: Header, step: int = 1) -> Rows:
-    """From its Arrow table, so that no image is decoded, whatever format (such as numpy) it was saved with."""
-    return arrow_rows(name, dataset.with_format("arrow").iter(BATCH_ROWS), dataset.features, wanted, step=step)
-
-
-def sources_at(
-    place: str, subset: str | None, split: str | None, key: str, opener: Opener = WHOLE, validation: str | None = None
-) -> list[RowSource]:
-    """`validation` is the split or the files that are read for evaluation, and so are not named as skipped."""
-    try:
-        with writing_cache():
-            if paths.is_hub_id(place):
-                with _from_the_hub(place, key):
-                    builder = datasets.load_dataset_builder(place, subset)
-                    return [opener.repository(place, builder, split or TRAIN_SPLIT)]
-            if not Path(place).is_dir():
-                return _of_files(paths.matches(place), opener)
-            names_skipped = key != "data.eval" or split is None  # For a split, the training side has named them.
-            return _of_folder(place, subset, split or TRAIN_SPLIT, opener, validation, names_skipped)
-    except (OSError, ValueError, RuntimeError, EmptyDatasetError, datasets.exceptions.DatasetsError) as error:
-        if is_full_disk(error):
-            raise error.__cause__ or error from None
-        if paths.is_hub_id(place):
-            raise UsageError(
-                f"{place} is no file here, and can't be loaded from the Hugging Face Hub: {error} "
-                "Check data.subset and data.split.",
-                key,
-            ) from error
-        raise UsageError(f"{place} can't be read: {error}", key) from error
-
-
-def has_card(folder: Path) -> bool:
-    """Whether this is a copy of a hub dataset, whose README says which files make which split."""
-    card = folder / "README.md"
-    return card.is_file() and b"\nconfigs:" in card.read_bytes()
-
-
-def _of_files(files: list[Path], opener: Opener) -> list[RowSource]:
-    for file in files:
-        if paths.data_suffix(file) in WORKBOOK_SUFFIXES:
-            with reading(file):
-                if sheets := skipped_sheets(file, opener.header):
-                    opener.progress.note(f"Skipped in {file}, as hidden or without the columns: {some_of(sheets, 20)}.")
-    return opener.files(files)
-
-
-def _of_folder(
-    place: str, subset: str | None, split: str, opener: Opener, validation: str | None, names_skipped: bool
-) -> list[RowSource]:
-    folder = Path(place)
-    is_repository = subset or has_card(folder)
-    if not is_repository and ((folder / "state.json").exists() or (folder / "dataset_dict.json").exists()):
-        return [opener.dataset(place, _saved_dataset(folder, split))]
-    listing = partial(_files_in_card, place, subset) if is_repository else partial(files_of_split, folder)
-    files = listing(split)
-    read = [*files, folder / "README.md"] if is_repository else list(files)
-    if validation:
-        read += paths.matches(validation)
-        with suppress(ValueError):  # It is no split.
-            read += listing(validation)
-    if names_skipped and (skipped := skipped_files(folder, read)):
-        names = some_of((str(path.relative_to(folder)) for path in skipped), 20)
-        opener.progress.note(f"Skipped in {place}: {names}. To train on one, list it in data.path.")
-    if not is_repository:
-        return _of_files(files, opener)
-    files = [file for file in files if file.is_file()]  # A card may also name URLs.
-    for file in files:
-        refuse_lfs_pointer(file)
-    return [opener.local_repository(place, subset, split, files)]
-
-
-def _saved_dataset(folder: Path, split: str) -> datasets.Dataset:
-    for file in (*folder.glob("*.arrow"), *folder.glob("*/*.arrow")):
-        refuse_lfs_pointer(file)
-    saved = datasets.load_from_disk(str(folder))
-    return saved if isinstance(saved, datasets.Dataset) else pick_split(saved, split)
-
-
-def _files_in_card(place: str, subset: str | None, split: str) -> list[Path]:
-    splits = datasets.load_dataset_builder(place, subset).config.data_files
-    # `datasets` also takes a part of a split, or several, as in train[:100]+test.
-    names = [part.partition("[")[0].strip() for part in split.split("+")]
-    return [Path(file) for name in (splits if names == ["all"] else names) for file in pick_split(splits, name)]
-
-
-def _recipe(dataset: datasets.Dataset) -> str:
-    """The fingerprint that `datasets` gives it with its images left as bytes. It must never change."""
-    for column, feature in dataset.features.items():
-        if isinstance(feature, datasets.Image):
-            dataset = dataset.cast_column(column, datasets.Image(decode=False))
-        elif isinstance(getattr(feature, "feature", None), datasets.Image):
-            dataset = dataset.cast_column(column, datasets.List(datasets.Image(decode=False)))
-    return fingerprint(dataset)
-
-
-def _dataset_digest(dataset: datasets.Dataset) -> str:
-    """Of its rows. The fingerprint that `datasets` keeps is of how they were made, and survives an edit."""
-    sink = _DigestSink(repr(dataset.features).encode())
-    with pyarrow.ipc.new_stream(pyarrow.PythonFile(sink, "w"), dataset.data.schema) as writer:
-        writer.write_table(dataset.data.table, max_chunksize=1000)
-    return sink.digest.hexdigest()
-
-
-class _DigestSink:
-    closed = False
-
-    def __init__(self, start: bytes) -> None:
-        self.digest = xxhash.xxh3_128(start)
-        self.write = self.digest.update
-
-
-def _watching(files: list[Path], read: Callable[[Header, Report], Rows]) -> Callable[[Header, Report], Rows]:
-    """Call this before taking the files' digest. Its rows are then those of that digest, or reading them fails."""
-    stamps = _stamps(files)
-
-    def rows(wanted: Header, report: Report) -> Rows:
-        _check_unchanged(stamps)
-        try:
-            yield from read(wanted, report)
-        except UsageError:
-            _check_unchanged(stamps)  # A half-written file is not at fault for its last row.
-            raise
-        _check_unchanged(stamps)
-
-    return rows
-
-
-def _stamps(files: list[Path]) -> dict[Path, Any]:
-    """The time of the last change can't be set back, so it also shows a file that was overwritten and restored."""
-    statuses = {file: file.stat() for file in files if file.exists()}
-    return {file: (status.st_size, status.st_mtime_ns, status.st_ctime_ns) for file, status in statuses.items()}
-
-
-def _check_unchanged(stamps: dict[Path, Any]) -> None:
-    now = _stamps(list(stamps))
-    if changed := [file for file, stamp in stamps.items() if now.get(file) != stamp]:
-        raise UsageError(f"{changed[0]} changed while it was being read. Start again once it is complete.")
-
-
-@contextmanager
-def _from_the_hub(place: str, key: str) -> Iterator[None]:
-    """With no network, from the cache at once."""
-    cut_off, was_offline = unreachable(place, "dataset"), datasets.config.HF_HUB_OFFLINE
-    datasets.config.HF_HUB_OFFLINE = was_offline or bool(cut_off)
-    try:
-        yield
-    except Exception as error:
-        cause: Exception = cut_off if cut_off and isinstance(error, ConnectionError) else error
-        if isinstance(error, datasets.exceptions.DatasetNotFoundError):  # which has dropped its cause
-            cause = denial(place, "dataset") or error
-        if explained := refusal(cause, place, "dataset", key):
-            raise explained from error
-        raise
-    finally:
-        datasets.config.HF_HUB_OFFLINE = was_offline

@@ -1,4 +1,4 @@
-"""A sample of the rows, and their number, in a time that hardly grows with the data."""
+"""A subsample of the rows and an estimate of their number, for a plan, in a time that hardly grows with the data."""
 
 import io
 import itertools
@@ -13,12 +13,13 @@ from typing import Any, TypeVar
 import datasets
 
 from zlaunch.cache import digest_of
-from zlaunch.data.readers import Header, read_file
+from zlaunch.data.readers import read_file
 from zlaunch.data.readers.arrow import arrow_rows, opened_parquet, row_group
 from zlaunch.data.readers.files import (
     BOM,
     MAX_ROW_BYTES,
     MAX_ROW_CHARACTERS,
+    Header,
     bad_character,
     not_utf8,
     reading,
@@ -30,47 +31,36 @@ from zlaunch.spec.paths import data_suffix, uncompressed
 
 Item = TypeVar("Item")
 
-SAMPLED_ROWS = 2000
+SUBSAMPLE_ROWS = 2000
 SAMPLED_CHARACTERS = 1_000_000  # what tokenizes in a second or two
-IMAGE_CHARACTERS = 100_000  # as many take as long as an image does
-CELL_CHARACTERS = 16  # the same, for what a template puts around a cell
+IMAGE_CHARACTERS = 100_000  # An image takes as long as this many do.
+CELL_CHARACTERS = 16  # what a template puts around a cell
 LEAST_ROWS = 8
 SCANNED_BYTES = 200_000_000  # of all files together. Beyond that, lines are not counted, nor hub datasets downloaded.
 PARSED_ROWS = 300_000  # of all files together, in formats whose rows can't be found without parsing them
-SAMPLED_FILES = 200
+SUBSAMPLE_FILES = 200
 ROW_GROUPS = 4
 _IMAGE_NAME = re.compile(r".{0,1000}\.(?:png|jpe?g|webp|bmp|tiff?|gif|avif)", re.IGNORECASE)
 
 
-def spread(items: Sequence[Item], most: int) -> list[Item]:
-    count = min(most, len(items))
-    return [items[at * len(items) // count] for at in range(count)]
-
-
-def sample_note(read: int, sources: list[RowSource]) -> str:
-    samples = [source.sample for source in sources if source.sample]
-    about = "" if all(sample.is_counted for sample in samples) else "about "
-    which = "spread over the data" if all(sample.is_spread for sample in samples) else "from the start of the data"
-    return (
-        f"Only {read:,} of {about}{sum(sample.total for sample in samples):,} rows were tokenized, {which}. "
-        "Lengths and counts are estimates from those, and `train` may find a longer row or a bad one."
-    )
-
-
 @dataclass
 class Sampled(Opener):
-    most: int = SAMPLED_ROWS
+    """Opens sources that give a subsample, of about `most` rows in all."""
+
+    most: int = SUBSAMPLE_ROWS
 
     def files(self, files: list[Path]) -> list[RowSource]:
         sizes = {file: file.stat().st_size for file in files}
         all_bytes = sum(sizes.values())
-        chosen = files if all_bytes <= SCANNED_BYTES else spread(files, SAMPLED_FILES)
+        chosen = files if all_bytes <= SCANNED_BYTES else spread(files, SUBSAMPLE_FILES)
         chosen_bytes = max(1, sum(sizes[file] for file in chosen))
-        samples = [self._file(file, sizes[file] / chosen_bytes, all_bytes <= SCANNED_BYTES) for file in chosen]
+        subsamples = [self._file(file, sizes[file] / chosen_bytes, all_bytes <= SCANNED_BYTES) for file in chosen]
         if len(chosen) < len(files):
-            totals = _rounded([one.total * all_bytes / chosen_bytes for one in samples])
-            samples = [one._replace(total=total, is_counted=False) for one, total in zip(samples, totals, strict=True)]
-        return [_source(str(file), sample) for file, sample in zip(chosen, samples, strict=True)]
+            totals = _rounded([one.total * all_bytes / chosen_bytes for one in subsamples])
+            subsamples = [
+                one._replace(total=total, is_counted=False) for one, total in zip(subsamples, totals, strict=True)
+            ]
+        return [_source(str(file), subsample) for file, subsample in zip(chosen, subsamples, strict=True)]
 
     def dataset(self, name: str, dataset: datasets.Dataset) -> RowSource:
         total = len(dataset)
@@ -84,7 +74,7 @@ class Sampled(Opener):
         return _source(name, Subsample(spread(list(rows), most), total))
 
     def repository(self, place: str, builder: datasets.DatasetBuilder, split: str) -> RowSource:
-        """A large one is streamed, if its card says how many rows it has."""
+        """Streams a large hub dataset, if its card says how many rows it has."""
         listed = (builder.info.splits or {}).get(split)
         if datasets.config.HF_HUB_OFFLINE or not listed or (listed.num_bytes or 0) <= SCANNED_BYTES:
             return super().repository(place, builder, split)
@@ -98,42 +88,59 @@ class Sampled(Opener):
             return super().local_repository(place, subset, split, files)
         return self.repository(place, datasets.load_dataset_builder(place, subset), split)
 
-    def together(self, sources: list[RowSource]) -> list[RowSource]:
-        """Thins the samples to what tokenizes quickly, each in proportion to the rows that it stands for."""
-        samples = [source.sample for source in sources if source.sample]
-        total = max(1, sum(sample.total for sample in samples))
-        cost = max(1, sum(_cost(row) * one.total / len(one.rows) for one in samples for _, row in one.rows))
+    def combined(self, sources: list[RowSource]) -> list[RowSource]:
+        """Thins the subsamples to what tokenizes quickly, each in proportion to the rows that it stands for."""
+        subsamples = [source.subsample for source in sources if source.subsample]
+        total = max(1, sum(subsample.total for subsample in subsamples))
+        cost = max(1, sum(_cost(row) * one.total / len(one.rows) for one in subsamples for _, row in one.rows))
         affordable = total * SAMPLED_CHARACTERS / cost
         least = LEAST_ROWS if affordable >= 2 else 1
         wanted = math.ceil(max(least, min(self.most, affordable)))
-        counts = _rounded([wanted * sample.total / total for sample in samples])
-        longest = [max((_cost(row) for _, row in sample.rows), default=0) for sample in samples]
-        if longest and not counts[with_longest := longest.index(max(longest))]:
-            counts[with_longest] = 1
+        counts = _rounded([wanted * subsample.total / total for subsample in subsamples])
+        longest = [max((_cost(row) for _, row in subsample.rows), default=0) for subsample in subsamples]
+        if longest:
+            with_longest = longest.index(max(longest))
+            counts[with_longest] = counts[with_longest] or 1
         return [
-            _source(source.name, _thinned(sample, count))
-            for source, sample, count in zip(sources, samples, counts, strict=True)
+            _source(source.name, _thinned(subsample, count))
+            for source, subsample, count in zip(sources, subsamples, counts, strict=True)
         ]
 
     def _file(self, path: Path, share: float, scans: bool) -> Subsample:
-        """`share` is this file's part of all the data, and `scans` whether that is small enough to read through."""
+        """Subsamples a file that is this `share` of the data. `scans` says whether all of that can be read through."""
         most = max(2, math.ceil(self.most * share))
         suffix = data_suffix(path)
         is_plain_jsonl = suffix in (".jsonl", ".ndjson") and uncompressed(path) == path
         with reading(path):
             if suffix == ".parquet":
-                return _of_parquet(path, self.header, most, SCANNED_BYTES * share)
+                return _from_parquet(path, self.header, most, SCANNED_BYTES * share)
             if is_plain_jsonl and path.stat().st_size > SAMPLED_CHARACTERS:
                 try:
-                    return _of_lines(path, self.header, most, scans)
+                    return _from_lines(path, self.header, most, scans)
                 except ValueError:
                     pass  # The file's own reader takes it, or says what is wrong with it.
-        return _of_start(path, self.header, most, share)
+        return _from_start(path, self.header, most, share)
 
 
-def _source(name: str, sample: Subsample) -> RowSource:
-    fingerprint = digest_of([name, *(digest_of(repr(row)) for row in sample.rows)])
-    return RowSource(name, fingerprint, 0, lambda _wanted, _report: iter(sample.rows), sample)
+def spread(items: Sequence[Item], most: int) -> list[Item]:
+    """At most that many of the items, evenly spaced."""
+    count = min(most, len(items))
+    return [items[at * len(items) // count] for at in range(count)]
+
+
+def subsample_note(read: int, sources: list[RowSource]) -> str:
+    subsamples = [source.subsample for source in sources if source.subsample]
+    about = "" if all(one.is_counted for one in subsamples) else "about "
+    which = "spread over the data" if all(one.is_spread for one in subsamples) else "from the start of the data"
+    return (
+        f"Only {read:,} of {about}{sum(one.total for one in subsamples):,} rows were tokenized, {which}. "
+        "Lengths and counts are estimates from those, and `train` may find a longer row or a bad one."
+    )
+
+
+def _source(name: str, subsample: Subsample) -> RowSource:
+    fingerprint = digest_of([name, *(digest_of(repr(row)) for row in subsample.rows)])
+    return RowSource(name, fingerprint, 0, lambda _wanted, _report: iter(subsample.rows), subsample)
 
 
 def _rounded(shares: list[float]) -> list[int]:
@@ -148,7 +155,9 @@ def _affordable(most: int, rows: int, size: float) -> int:
 
 
 def _cost(value: Any) -> int:
-    """In characters. Images are known by their look, since their column may have any name."""
+    """The work of tokenizing a row, in characters. Images are known by their look, since their column may have any
+    name.
+    """
     cost = 0
     values = [value]
     for value in values:  # It grows, and so needs no recursion, however deep a row nests.
@@ -163,16 +172,16 @@ def _cost(value: Any) -> int:
     return cost
 
 
-def _thinned(sample: Subsample, most: int) -> Subsample:
-    """The longest row stays, since it decides the memory."""
-    rows = spread(sample.rows, most)
-    if len(rows) > 1 and (longest := max(sample.rows, key=lambda one: _cost(one[1]))) not in rows:
+def _thinned(subsample: Subsample, most: int) -> Subsample:
+    """At most that many of the subsample's rows. The longest stays, since it decides the memory."""
+    rows = spread(subsample.rows, most)
+    if len(rows) > 1 and (longest := max(subsample.rows, key=lambda one: _cost(one[1]))) not in rows:
         rows[-1] = longest
-    return sample._replace(rows=rows)
+    return subsample._replace(rows=rows)
 
 
-def _of_rows(rows: Iterable[tuple[str, Any, int]], most: int) -> Subsample:
-    """In one pass over rows and their lengths: every other row is dropped whenever there are too many."""
+def _from_rows(rows: Iterable[tuple[str, Any, int]], most: int) -> Subsample:
+    """Subsamples rows with their lengths in one pass, by dropping every other whenever there are too many."""
     kept: list[tuple[str, Any]] = []
     longest = None
     greatest = -1
@@ -192,8 +201,8 @@ def _of_rows(rows: Iterable[tuple[str, Any, int]], most: int) -> Subsample:
     return Subsample(kept, total)
 
 
-def _of_start(path: Path, wanted: Header, most: int, share: float) -> Subsample:
-    """Through the file's own reader, for as long as its share of the time allows."""
+def _from_start(path: Path, wanted: Header, most: int, share: float) -> Subsample:
+    """Subsamples a file through its reader, for as long as its share of the time allows."""
     read = 0.0  # the share of the file
     is_cut = False
 
@@ -209,25 +218,28 @@ def _of_start(path: Path, wanted: Header, most: int, share: float) -> Subsample:
             if is_spent and characters > SAMPLED_CHARACTERS and read:
                 is_cut = True
                 return
-            characters += (length := len(str(row)))
+            length = len(str(row))
+            characters += length
             yield where, row, length
 
-    sample = _of_rows(rows(), most)
-    return Subsample(sample.rows, round(sample.total / read), is_counted=False, is_spread=False) if is_cut else sample
+    subsample = _from_rows(rows(), most)
+    if is_cut:
+        return Subsample(subsample.rows, round(subsample.total / read), is_counted=False, is_spread=False)
+    return subsample
 
 
-def _of_lines(path: Path, wanted: Header, most: int, scans: bool) -> Subsample:
-    """Parses only the lines that it keeps."""
+def _from_lines(path: Path, wanted: Header, most: int, scans: bool) -> Subsample:
+    """Subsamples a JSONL file, and parses only the lines that it keeps."""
     with path.open("rb") as file:
         if scans:
             lines = enumerate(iter(partial(file.readline, MAX_ROW_BYTES + 1), b""), 1)
-            sample = _of_rows(((f":{number}", line, len(line)) for number, line in lines if line.strip()), most)
+            subsample = _from_rows(((f":{number}", line, len(line)) for number, line in lines if line.strip()), most)
         else:
-            sample = _at_even_offsets(file, path.stat().st_size, most)
-    if any(b"\r" in line.rstrip(b"\r\n") or b"\0" in line for _, line in sample.rows):
+            subsample = _at_even_offsets(file, path.stat().st_size, most)
+    if any(b"\r" in line.rstrip(b"\r\n") or b"\0" in line for _, line in subsample.rows):
         raise ValueError("its lines end in CR alone, or it is compressed or UTF-16")
     rows = []
-    for at, line in sample.rows:
+    for at, line in subsample.rows:
         where = f"{path}{at}"
         text = line.decode(errors="surrogateescape").lstrip(BOM).rstrip("\r\n")
         if len(text) > MAX_ROW_CHARACTERS:
@@ -236,18 +248,19 @@ def _of_lines(path: Path, wanted: Header, most: int, scans: bool) -> Subsample:
             raise not_utf8(where, found)
         if text.strip():
             rows.append((where, json_row(where, text, wanted)))
-    return sample._replace(rows=rows)
+    return subsample._replace(rows=rows)
 
 
 def _at_even_offsets(file: io.BufferedReader, size: int, most: int) -> Subsample:
-    """The line after the one that each offset falls in, since long lines are hit more often."""
+    """Takes the line after the one that each offset falls in, since long lines are hit more often."""
     lines = {}
     read = 0
     for offset in spread(range(size), most):
         if offset < file.tell() or read > SCANNED_BYTES + MAX_ROW_BYTES:
             continue
         file.seek(offset)
-        if offset and len(rest := file.readline(MAX_ROW_BYTES + 1).decode(errors="ignore")) > MAX_ROW_CHARACTERS:
+        rest = file.readline(MAX_ROW_BYTES + 1).decode(errors="ignore") if offset else ""
+        if len(rest) > MAX_ROW_CHARACTERS:
             return Subsample([(f", at byte {offset:,}", rest.encode())], 1)  # The caller refuses it.
         where = f", at byte {file.tell():,}"
         if line := file.readline(MAX_ROW_BYTES + 1):
@@ -257,12 +270,13 @@ def _at_even_offsets(file: io.BufferedReader, size: int, most: int) -> Subsample
     return Subsample(filled, round(size * len(filled) / sum(map(len, lines.values()))), is_counted=False)
 
 
-def _of_parquet(path: Path, wanted: Header, most: int, scanned_bytes: float) -> Subsample:
+def _from_parquet(path: Path, wanted: Header, most: int, scanned_bytes: float) -> Subsample:
     with opened_parquet(path) as file:
         total = file.metadata.num_rows
         groups = range(file.num_row_groups)
         size = sum(file.metadata.row_group(group).total_byte_size for group in groups)
-        if scans := size <= scanned_bytes and total <= PARSED_ROWS:
+        scans = size <= scanned_bytes and total <= PARSED_ROWS
+        if scans:
             parts = [row_group(path, file, group, wanted, max(1, total // most)) for group in groups]
             each = total
         else:
@@ -272,6 +286,7 @@ def _of_parquet(path: Path, wanted: Header, most: int, scanned_bytes: float) -> 
         cost = 0
         for row in itertools.chain.from_iterable(itertools.islice(part, each) for part in parts):
             rows.append(row)
-            if (cost := cost + _cost(row[1])) > 2 * SCANNED_BYTES:  # Rows that share a value are larger than the file.
+            cost += _cost(row[1])
+            if cost > 2 * SCANNED_BYTES:  # Rows that share a value are larger than the file.
                 break
     return Subsample(spread(rows, most), total, is_spread=scans or len(parts) > 1)

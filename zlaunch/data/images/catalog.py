@@ -1,10 +1,13 @@
-"""Checks every image before training, and lists them in an Arrow file that the ranks map."""
+"""Finds an image's file, checks it before training, and lists all images in an Arrow file that the ranks map."""
 
+import itertools
 import os
-from collections import Counter
+import unicodedata
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,24 +22,27 @@ from zlaunch.errors import CacheLost, UsageError, ZlaunchError
 from zlaunch.files import atomic_write
 from zlaunch.host import usable_cpus
 
-# MERGED data.images.found: An image as a source lists it, before anything has been checked.
-
 MAX_CAPTION_CHARACTERS = 100_000
-TRIGGER = "[trigger]"  # ai-toolkit replaces it
+TRIGGER = "[trigger]"  # ai-toolkit replaces this placeholder.
+
+MOST_PROBLEMS_SHOWN = 20
+NO_CAPTION = "it has no caption"
 
 
 @dataclass
 class FoundImage:
+    """An image as its source lists it, before anything has been checked."""
+
     where: str
     content: Path | bytes
-    captions: list[str] = field(default_factory=list)  # its own; one of them is chosen each time
+    captions: list[str] = field(default_factory=list)  # One of them is chosen each time.
     folder_caption: str = ""
     repeats: int = 1
     problem: str = ""
     companions: list[Path] = field(default_factory=list)  # the images in its row's other columns, such as its mask
 
     def add_caption(self, text: str) -> None:
-        """Line breaks and runs of spaces are how a caption was saved, not part of it."""
+        """Adds a caption without its line breaks and runs of spaces, which are only how it was saved."""
         if len(text) > MAX_CAPTION_CHARACTERS:
             self.problem = f"its caption has over {MAX_CAPTION_CHARACTERS:,} characters"
         elif "\0" in text:
@@ -47,13 +53,11 @@ class FoundImage:
             self.captions.append(caption)
 
 
-MOST_PROBLEMS_SHOWN = 20
-NO_CAPTION = "it has no caption"
-
-
 class ImageRecord(NamedTuple):
-    path: bytes  # a file's name need not be text
-    digest: str  # empty for a class image that the model is yet to draw
+    """An image that has been checked. It is one row of a catalog."""
+
+    path: bytes  # A file's name need not be text.
+    digest: str  # empty for a class image that the model is yet to generate
     width: int
     height: int
     captions: list[str]
@@ -82,6 +86,8 @@ class ImageRecord(NamedTuple):
 
 
 class Catalog:
+    """The images that `write_catalog` has listed."""
+
     def __init__(self, path: str) -> None:
         self._table = pyarrow.feather.read_table(path, memory_map=True)
 
@@ -104,7 +110,7 @@ def write_catalog(images: list[ImageRecord]) -> str:
 
 
 def check_images(found: Iterable[FoundImage], prompt: str | None, key: str) -> tuple[list[ImageRecord], Counter[str]]:
-    """Also counts where the captions came from. `prompt` is for the images that have none of their own."""
+    """Checks the images, and counts where their captions came from. `prompt` is for those that have none."""
     images: list[ImageRecord] = []
     problems: list[tuple[str, str]] = []
     origins: Counter[str] = Counter()
@@ -122,24 +128,31 @@ def check_images(found: Iterable[FoundImage], prompt: str | None, key: str) -> t
             images.append(outcome)
             origins["their own" if one.captions else "the prompt" if prompt else "their folder's name"] += 1
     if problems:
-        raise UsageError(_listing(problems, len(images), key), key)
+        raise UsageError(_problem_list(problems, len(images), key), key)
     if not images:
         raise UsageError("there are no images here. Give a place that has some.", key)
     return images, origins
+
+
+def cached_image(content: bytes) -> Path:
+    """A file in the cache for an image from a table. Ranks read images in any order, which Parquet is bad at."""
+    digest = digest_of(content)
+    path = cache_folder() / "images" / digest
+    if not path.exists() or file_digest(path) != digest:
+        with writing_cache(), atomic_write(path) as draft:
+            draft.write_bytes(content)
+    return path
 
 
 def _checked(found: FoundImage, captions: list[str]) -> ImageRecord:
     if found.problem:
         raise BadImage(found.problem)
     with nullcontext(found.content) if isinstance(found.content, bytes) else _read(found.content) as content:
-        size, digest = checked_size(content), digest_of(content)
+        size = checked_size(content)
+        digest = digest_of(content)
     if not all(captions):
         raise BadImage(NO_CAPTION)
-    if isinstance(found.content, Path):
-        path = found.content.resolve()
-    elif not (path := cache_folder() / "images" / digest).exists() or file_digest(path) != digest:
-        with writing_cache(), atomic_write(path) as draft:  # ranks read images in any order, which Parquet is bad at
-            draft.write_bytes(content)
+    path = found.content.resolve() if isinstance(found.content, Path) else cached_image(content)
     return ImageRecord(os.fsencode(path), digest, *size, captions, found.repeats)
 
 
@@ -148,7 +161,8 @@ def _read(path: Path) -> Iterator[bytes]:
     try:
         if not path.is_file():
             raise BadImage("there is no such file")
-        if (size := path.stat().st_size) > MAX_BYTES:
+        size = path.stat().st_size
+        if size > MAX_BYTES:
             raise BadImage(f"it is larger than {MAX_BYTES // 10**9} GB; scale it down")
         with FILE_BYTES.taking(size):
             yield path.read_bytes()
@@ -156,8 +170,8 @@ def _read(path: Path) -> Iterator[bytes]:
         raise BadImage(f"it can't be read ({error.strerror})") from None
 
 
-def _listing(problems: list[tuple[str, str]], sound: int, key: str) -> str:
-    lines = [f"{len(problems):,} of {len(problems) + sound:,} images can't be used. Mend or remove them:"]
+def _problem_list(problems: list[tuple[str, str]], sound: int, key: str) -> str:
+    lines = [f"{len(problems):,} of {len(problems) + sound:,} images can't be used. Fix or remove them:"]
     lines += [f"  {where}: {problem}." for where, problem in problems[:MOST_PROBLEMS_SHOWN]]
     if len(problems) > MOST_PROBLEMS_SHOWN:
         lines.append(f"  ... and {len(problems) - MOST_PROBLEMS_SHOWN:,} more.")
@@ -168,3 +182,52 @@ def _listing(problems: list[tuple[str, str]], sound: int, key: str) -> str:
             f"{prompt} captions all images that have none."
         )
     return "\n".join(lines)
+
+
+def find_file(*paths: Path) -> Path | None:
+    """The first of `paths` that is a file, or else one that differs only in letter case or Unicode normalization.
+
+    A name may have been typed, or saved on a system that ignores those.
+    """
+    candidates = itertools.chain(paths, filter(None, map(_as_stored, paths)))
+    return next(filter(os.path.isfile, candidates), None)  # Path.is_file raises on an overlong name.
+
+
+def normalized_name(name: str) -> str:
+    return _composed(name).casefold()
+
+
+def _composed(name: str) -> str:
+    return unicodedata.normalize("NFC", name)
+
+
+def _as_stored(path: Path) -> Path | None:
+    existing = next((folder for folder in path.parents if os.path.isdir(folder)), path)  # noqa: PTH112 (as above)
+    for part in path.relative_to(existing).parts:
+        if not (name := _closest(part, existing)):
+            return None
+        existing /= name
+    return existing
+
+
+def _closest(wanted: str, folder: Path) -> str | None:
+    """The folder's name that is closest to `wanted`. It is None for a tie, since either could be the wrong image."""
+    try:
+        alike = _names_in(folder.absolute(), folder.stat().st_mtime_ns).get(normalized_name(wanted), [])
+    except (OSError, ValueError):
+        return None
+    if wanted in alike:
+        return wanted
+    same_name = [name for name in alike if _composed(name) == _composed(wanted)]
+    same_stem = [name for name in alike if _composed(Path(name).stem) == _composed(Path(wanted).stem)]
+    closest = same_name or same_stem or alike
+    return closest[0] if len(closest) == 1 else None
+
+
+@lru_cache(maxsize=256)
+def _names_in(folder: Path, _modified: int) -> dict[str, list[str]]:
+    """A folder's names by their normalized form. It is cached, since every row of a table may need it."""
+    names = defaultdict(list)
+    for path in folder.iterdir():
+        names[normalized_name(path.name)].append(path.name)
+    return names

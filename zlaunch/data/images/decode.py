@@ -1,4 +1,4 @@
-"""An image file as people have it, to upright sRGB pixels."""
+"""Decodes an image file to upright sRGB pixels, and crops it to one of the few bucket sizes that make a batch."""
 
 import io
 import math
@@ -13,13 +13,15 @@ from PIL import ExifTags, Image, ImageCms, ImageOps
 Size = tuple[int, int]  # width, height
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif")
-_READABLE = set(Image.registered_extensions().values())  # older Pillows have no AVIF
+_READABLE = set(Image.registered_extensions().values())  # Older Pillows have no AVIF.
 FORMATS = tuple(name for name in ("PNG", "JPEG", "WEBP", "BMP", "TIFF", "GIF", "AVIF") if name in _READABLE)
 MAX_PIXELS = 150_000_000
 MAX_BYTES = 1_000_000_000
 _HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1", b"ftypmsf1")
 _TOO_LARGE = f"it has over {MAX_PIXELS // 10**6} megapixels; scale it down"
 _QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
+
+BUCKET_STEP = 64  # pixels between the sides of neighbouring buckets
 
 
 class BadImage(Exception):
@@ -57,25 +59,57 @@ Image.core.set_block_size(64 << 20)
 
 
 def checked_size(content: bytes) -> Size:
-    """The upright size, once all of the file is known to decode."""
+    """The image's upright size, once all of the file is known to decode."""
     with _opened(content) as image:
         stored = image.size
-        image.draft(None, (1, 1))  # a JPEG is still read to its end, but far faster
+        image.draft(None, (1, 1))  # A JPEG is still read to its end, but far faster.
         with _loaded(image):
             _in_8_bits(image)
             if image.format == "TIFF":
-                return image.size  # Pillow has turned it upright
+                return image.size  # Pillow has turned it upright.
             turned = image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
     return (stored[1], stored[0]) if turned else stored
 
 
 def decode(content: bytes, resize: Callable[[Image.Image], Image.Image] = Image.Image.copy) -> Image.Image:
-    """What is transparent turns white. Of an animation, the first frame.
+    """The image in RGB, with what is transparent turned white. An animation gives its first frame.
 
     `resize` returns a new image. It is called here, so that the full-sized one is freed before another is decoded.
     """
     with _opened(content) as image, _loaded(image):
         return resize(_in_rgb(image))
+
+
+def bucket_sizes(resolution: int, multiple: int) -> list[Size]:
+    """The buckets from the square to 4:1 either way, of at most the square's area and divisible by `multiple`."""
+    step = multiple * max(1, min(BUCKET_STEP, resolution // 8) // multiple)
+    shorts = range(math.ceil(resolution / 2 / step) * step, resolution, step)
+    wide = [(resolution**2 // short // step * step, short) for short in shorts]
+    return [(resolution, resolution), *(size for long, short in wide for size in ((long, short), (short, long)))]
+
+
+def nearest(size: Size, buckets: list[Size]) -> int:
+    """The index of the bucket that crops least."""
+    return min(range(len(buckets)), key=lambda at: abs(math.log(size[0] * buckets[at][1] / size[1] / buckets[at][0])))
+
+
+class Crop(NamedTuple):
+    """The middle of an image that was scaled to cover its bucket. Places are in the scaled image's pixels."""
+
+    original: Size
+    size: Size
+
+    @property
+    def scale(self) -> float:
+        return max(wanted / has for wanted, has in zip(self.size, self.original, strict=True))
+
+    @property
+    def corner(self) -> tuple[int, int]:
+        left, top = (round((has * self.scale - side) / 2) for side, has in zip(self.size, self.original, strict=True))
+        return left, top
+
+    def of(self, image: Image.Image) -> Image.Image:
+        return ImageOps.fit(image, self.size, Image.Resampling.LANCZOS)
 
 
 def _in_rgb(opened: Image.Image) -> Image.Image:
@@ -90,7 +124,7 @@ def _in_rgb(opened: Image.Image) -> Image.Image:
 
 
 def _in_mode(image: Image.Image, mode: str) -> Image.Image:
-    """`convert` would copy an image that has the mode already."""
+    """The image in that mode, without the copy that `convert` makes if it has the mode already."""
     return image if image.mode == mode else image.convert(mode)
 
 
@@ -121,10 +155,11 @@ def _opened(content: bytes) -> Iterator[Image.Image]:
 
 
 def _in_8_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips deep grey at 255, which leaves a white image."""
+    """The image with 8 bits a channel. Pillow's conversion clips deep grey at 255, which leaves a white image."""
     if not image.mode.startswith(("I", "F")):
         return image
-    values, white = np.array(image, dtype=np.float32), 1 if image.mode == "F" else 65535
+    values = np.array(image, dtype=np.float32)
+    white = 1 if image.mode == "F" else 65535
     if not 0 <= values.min() <= values.max() <= white:
         raise BadImage(f"its values do not lie between 0 and {white}; save it with 8 or 16 bits")
     values *= 255 / white
@@ -133,44 +168,7 @@ def _in_8_bits(image: Image.Image) -> Image.Image:
 
 def _in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
     if profile:
-        with suppress(ImageCms.PyCMSError):  # viewers pass over a broken profile too
+        with suppress(ImageCms.PyCMSError):  # Viewers ignore a broken profile too.
             srgb = ImageCms.createProfile("sRGB")
             return ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
     return _in_mode(image, "RGB")
-
-
-# MERGED data.images.buckets: The few sizes that images are brought to, so that those of one size make a batch.
-
-USUAL_STEP = 64
-
-
-def bucket_sizes(resolution: int, multiple: int) -> list[Size]:
-    """From the square to 4:1 either way, each with at most the square's area, and sides divisible by `multiple`."""
-    step = multiple * max(1, min(USUAL_STEP, resolution // 8) // multiple)
-    shorts = range(math.ceil(resolution / 2 / step) * step, resolution, step)
-    wide = [(resolution**2 // short // step * step, short) for short in shorts]
-    return [(resolution, resolution), *(size for long, short in wide for size in ((long, short), (short, long)))]
-
-
-def nearest(size: Size, buckets: list[Size]) -> int:
-    """The index of the bucket that crops least."""
-    return min(range(len(buckets)), key=lambda at: abs(math.log(size[0] * buckets[at][1] / size[1] / buckets[at][0])))
-
-
-class Crop(NamedTuple):
-    """The middle of an image that was scaled to cover its bucket. Places are in the scaled image's pixels."""
-
-    original: Size
-    size: Size
-
-    @property
-    def scale(self) -> float:
-        return max(wanted / has for wanted, has in zip(self.size, self.original, strict=True))
-
-    @property
-    def corner(self) -> tuple[int, int]:
-        left, top = (round((has * self.scale - side) / 2) for side, has in zip(self.size, self.original, strict=True))
-        return left, top
-
-    def of(self, image: Image.Image) -> Image.Image:
-        return ImageOps.fit(image, self.size, Image.Resampling.LANCZOS)

@@ -1,113 +1,49 @@
-"""From what the spec names to the images there."""
+"""Finds a spec's images and captions: in folders, kohya's layouts, metadata files, Parquet files and hub datasets."""
 
 import itertools
 import os
+import re
+import tomllib
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from pathlib import Path
-from typing import Any
+from pathlib import Path, PureWindowsPath
+from typing import Any, NamedTuple
 
 from zlaunch.data.cells import folded
-from zlaunch.data.images.catalog import FoundImage
+from zlaunch.data.images.catalog import MAX_CAPTION_CHARACTERS, FoundImage, find_file, normalized_name
 from zlaunch.data.images.decode import SUFFIXES
-from zlaunch.data.images.folders import (
-    CAPTION_SUFFIXES,
-    KOHYA_NAME,
-    METADATA,
-    Masks,
-    Subsets,
-    apply_kohya_name,
-    find_file,
-    is_image,
-    read_sidecars,
-)
 from zlaunch.data.readers import Header
-from zlaunch.data.sources import (
-    TRAIN_SPLIT,
-    WHOLE,
-    Listing,
-    Opener,
-    RowSource,
-    file_source,
-    has_card,
-    list_folder,
-    sources_at,
-)
+from zlaunch.data.sources import TRAIN_SPLIT, Listing, Opener, RowSource, file_source, has_card, list_folder, sources_at
 from zlaunch.errors import UsageError, some_of
 from zlaunch.progress import Progress
 from zlaunch.spec import paths
 from zlaunch.spec.schema import DataSpec
 
-# MERGED data.images.tables: Images that rows name or hold: an imagefolder's metadata, Parquet files and hub datasets.
-
 IMAGE_COLUMNS = ("image", "file_name")
 CAPTION_COLUMNS = ("text", "caption", "prompt")
 _ADVICE = "Name them file_name and text, or map yours with data.columns, as in {photo: image, title: text}."
 
-
-def header_of(renaming: Mapping[str, str]) -> Header:
-    return Header(lambda names: _first(_image_columns(renaming), map(folded, names)) is not None, _ADVICE)
-
-
-def _image_columns(renaming: Mapping[str, str]) -> Iterable[str]:
-    return [folded(theirs) for theirs, ours in renaming.items() if ours == "image"] or IMAGE_COLUMNS
-
-
-def images_in_table(source: RowSource, renaming: Mapping[str, str]) -> Iterator[FoundImage]:
-    mapped = {folded(theirs): ours for theirs, ours in renaming.items()}
-    image_columns = _image_columns(renaming)
-    caption_columns = [name for name, ours in mapped.items() if ours != "image"] or CAPTION_COLUMNS
-    folder = Path(source.name).parent if Path(source.name).is_file() else None
-
-    for where, row in source.rows(header_of(renaming)):
-        cells = {folded(name): value for name, value in row.items()} if isinstance(row, dict) else {}
-        if absent := mapped.keys() - cells.keys():
-            raise UsageError(f"{where} has no column {min(absent)}. Check its name.", "data.columns")
-        if not (column := _first(image_columns, cells)):
-            raise UsageError(f"{where}: none of its columns ({some_of(cells, 10)}) is an image's. {_ADVICE}")
-        found = _image(where, cells[column], folder)
-        others = [cell for name, cell in cells.items() if name != column and isinstance(cell, str)]
-        if folder:
-            found.companions = [_file(folder, cell) for cell in others if cell.strip().lower().endswith(SUFFIXES)]
-        captions = cells.get(_first(caption_columns, cells) or "")
-        for caption in captions if isinstance(captions, list) else [captions]:
-            if isinstance(caption, str):
-                found.add_caption(caption)
-            elif caption is not None:
-                found.problem = f"its caption is {str(caption)[:40]}, which is not text"
-        yield found
-
-
-def _image(where: str, cell: Any, folder: Path | None) -> FoundImage:
-    if isinstance(cell, dict):  # how `datasets` stores an image
-        cell = cell.get("bytes") or cell.get("path")
-    elif folder is None and isinstance(cell, str):
-        return FoundImage(where, b"", problem="it holds the name of an image, not the image")
-    if isinstance(cell, bytes):
-        return FoundImage(where, cell)
-    if not isinstance(cell, str) or not cell.strip():
-        return FoundImage(where, b"", problem="it has no image")
-    if "://" in cell:
-        return FoundImage(where, b"", problem="it names a URL; download the image")
-    return FoundImage(f"{where} ({cell[:200]})", _file(folder or Path(), cell))
-
-
-def _file(folder: Path, cell: str) -> Path:
-    path = folder / cell.strip().replace("\\", "/")
-    return find_file(path) or path
-
-
-def _first(wanted: Iterable[str], names: Iterable[str]) -> str | None:
-    present = set(names)
-    return next((name for name in wanted if name in present), None)
-
-
 OTHER_IMAGE_SUFFIXES = (".heic", ".heif", ".jxl", ".psd", ".svg", ".exr", ".dng", ".cr2", ".cr3", ".nef", ".arw")
+
+METADATA = ("metadata.jsonl", "metadata.csv", "metadata.tsv", "metadata.json", "metadata.parquet")
+CAPTION_SUFFIXES = (".txt", ".caption")
+
+_ONETRAINER = ("-masklabel", "-condlabel")
+_MASK_OF = re.compile(r"(.+)[-_. ]mask|mask[-_. ](.+)")
+_MASK_FOLDER = re.compile(r"(.+[-_ ])?masks?([-_ ](images|imgs?))?|conditioning([-_ ](images|data))?")
+
+KOHYA_NAME = re.compile(r"([1-9][0-9]{0,2}|1000)_(.+)")  # 001_intro and 2024_holiday are ordinary names.
+MAX_TOML_BYTES = 1_000_000
+_CLASS_FOLDER = re.compile(r"reg(ulari[sz]ation)?([-_ ]?(images|imgs?|data))?|class[-_ ]?(images|imgs?)")
 
 
 class Finder:
-    def __init__(self, data: DataSpec, progress: Progress, opener: Opener = WHOLE) -> None:
-        self._data, self._progress, self._opener = data, progress, opener
+    """Lists the training, validation and class images, and notes every file that it skips."""
+
+    def __init__(self, data: DataSpec, progress: Progress, opener: Opener) -> None:
+        self._data = data
+        self._progress = progress
+        self._opener = opener
         # Validation or class images may lie inside the training folder.
         others = (data.eval, data.prior and data.prior.path)
         self._left_out = [Path(place) for place in others if isinstance(place, str) and paths.exists(place)]
@@ -134,43 +70,47 @@ class Finder:
             yield from self._in_dataset(place, key, subset, split)
         elif not folder.is_dir():
             matched = paths.matches(place)
-            if above := {path.parent for path in matched if is_image(path)}:
+            if above := {path.parent for path in matched if _is_image(path)}:
                 yield from self._in_files(Listing(matched, []), None, above, key)
             else:
                 yield from self._in_dataset(place, key, None, None)
-        elif not any(map(is_image, files := list_folder(folder, self._left_out).files)):
-            yield from self._in_tables_of(folder, files, key, split)
         else:
-            top = self._split_of(folder, split, key)
-            yield from self._in_files(list_folder(top, self._left_out), top, {folder} - {top}, key)
+            yield from self._in_folder(folder, key, split)
 
-    def _in_tables_of(self, folder: Path, files: list[Path], key: str, split: str | None) -> Iterator[FoundImage]:
+    def _in_folder(self, folder: Path, key: str, split: str | None) -> Iterator[FoundImage]:
+        files = list_folder(folder, self._left_out).files
+        if any(map(_is_image, files)):
+            top = self._split_of(folder, split, key)
+            return self._in_files(list_folder(top, self._left_out), top, {folder} - {top}, key)
         if not any(path.suffix.lower() in (".parquet", ".arrow", ".jsonl", ".csv") for path in files):
             has = f"only {some_of(path.name for path in files)}" if files else "no files"
             raise UsageError(f"{folder} has no images (PNG, JPEG, WebP, BMP, TIFF, GIF or AVIF): {has}.", key)
         return self._in_dataset(str(folder), key, None, split)
 
     def _in_dataset(self, place: str, key: str, subset: str | None, split: str | None) -> Iterator[FoundImage]:
-        columns, sources = self._data.columns, sources_at(place, subset, split, key, self._opener)
+        columns = self._data.columns
+        sources = sources_at(place, subset, split, key, self._opener)
         # Rows may hold their images, so they are read twice and not kept. That costs little beside decoding.
-        counts = [one.sample.total if one.sample else sum(1 for _ in one.rows(header_of(columns))) for one in sources]
+        header = image_header(columns)
+        counts = [one.subsample.total if one.subsample else sum(1 for _ in one.rows(header)) for one in sources]
         tables = (
-            itertools.islice(itertools.cycle(images_in_table(source, columns)), count)
-            if source.sample
-            else images_in_table(source, columns)
+            itertools.islice(itertools.cycle(_images_in_table(source, columns)), count)
+            if source.subsample
+            else _images_in_table(source, columns)
             for source, count in zip(sources, counts, strict=True)
         )
         return self._counted(itertools.chain.from_iterable(tables), sum(counts))
 
     def _counted(self, images: Iterable[FoundImage], total: int) -> Iterator[FoundImage]:
-        """They are taken as fast as they are checked."""
+        """Passes the images on, and reports progress. They are taken as fast as they are checked."""
         for done, found in enumerate(images, 1):
             yield found
             self._progress.advance(done, total, "images")
 
     def _split_of(self, folder: Path, split: str | None, key: str) -> Path:
-        """Beside a folder named train, the others are other splits."""
-        if not (chosen := folder / (split or TRAIN_SPLIT)).is_dir():
+        """The folder of a split. Beside a folder named train, the others are other splits."""
+        chosen = folder / (split or TRAIN_SPLIT)
+        if not chosen.is_dir():
             if split:
                 raise UsageError(f"{folder} has no folder {split}. Name one that it has, or give a path.", key)
             return folder
@@ -181,32 +121,35 @@ class Finder:
         return chosen
 
     def _in_files(self, listing: Listing, top: Path | None, above: Collection[Path], key: str) -> Iterator[FoundImage]:
-        """`top` is None for a pattern's files. The metadata in the folders `above` may also list other images."""
-        images = [path for path in listing.files if is_image(path)]
-        tables, chosen = _tables(listing.files), set(map(os.path.realpath, images))
-        outer = _tables(sorted(path for folder in above for path in folder.iterdir() if path not in tables))
-        rows = [*self._rows(tables), *(found for found in self._rows(outer) if _real(found) in chosen)]
-        listed = set(map(_real, rows))
+        """The listing's images. `top` is None for a pattern. Metadata in the folders `above` may list them too."""
+        images = [path for path in listing.files if _is_image(path)]
+        tables = _metadata_files(listing.files)
+        chosen = set(map(os.path.realpath, images))
+        outer = _metadata_files(sorted(path for folder in above for path in folder.iterdir() if path not in tables))
+        rows = [*self._rows(tables), *(found for found in self._rows(outer) if _real_path(found) in chosen)]
+        listed = set(map(_real_path, rows))
         companions = {os.path.realpath(path) for found in rows for path in found.companions} - listed
         loose = [FoundImage(str(path), path) for path in images if os.path.realpath(path) not in listed]
 
         root = top or Path(os.path.commonpath(above))
-        subsets, masks = Subsets(root, listing.files), Masks(images, root)
+        subsets = _KohyaSubsets(root, listing.files)
+        masks = _Masks(images, root)
         read = {*images, *tables, *subsets.files}
         skipped: dict[str, list[Path]] = defaultdict(list)
         repeated: dict[str | None, int] = {}
         for found in self._counted((*rows, *loose), len(rows) + len(loose)):
-            if isinstance(path := found.content, Path):
+            path = found.content
+            if isinstance(path, Path):
                 if not found.captions:
-                    read.update(read_sidecars(found, path, subsets.caption_suffixes(path)))
-                if _real(found) in companions or masks.includes(path, bool(found.captions or found.problem)):
+                    read.update(_read_sidecars(found, path, subsets.caption_suffixes(path)))
+                if _real_path(found) in companions or masks.includes(path, bool(found.captions or found.problem)):
                     skipped["masks or control images, which are not applied"].append(path)
                     continue
                 if key != "data.prior.path" and subsets.is_class_image(path):
                     skipped["class images, which train only if data.prior.path names their folder"].append(path)
                     continue
-                if top and not rows:  # an imagefolder's 0_cat and 1_dog are classes
-                    name = apply_kohya_name(found, path, top)
+                if top and not rows:  # An imagefolder's 0_cat and 1_dog are classes.
+                    name = _apply_kohya_name(found, path, top)
                     repeated[name] = found.repeats
             yield found
 
@@ -223,7 +166,7 @@ class Finder:
         skipped["hidden, or run folders"] = listing.ignored
         for reason, files in skipped.items():
             if files:
-                self._progress.note(f"Skipped {len(files):,} as {reason}: {_examples(files)}.")
+                self._progress.note(f"Skipped {len(files):,} as {reason}: {_some_files(files)}.")
 
     def _note_repeats(self, repeated: dict[str | None, int], trained: set[Path]) -> None:
         if names := [f"{name} ({count} times)" for name, count in repeated.items() if name]:
@@ -237,13 +180,70 @@ class Finder:
 
     def _rows(self, tables: list[Path]) -> Iterator[FoundImage]:
         for table in tables:
-            rows = list(images_in_table(file_source(table), self._data.columns))
+            rows = list(_images_in_table(file_source(table), self._data.columns))
             if not any(found.captions for found in rows):
                 self._progress.note(f"{table} has no captions in a text, caption or prompt column. See data.columns.")
             yield from rows
 
 
-def _tables(files: list[Path]) -> list[Path]:
+def image_header(renaming: Mapping[str, str]) -> Header:
+    return Header(lambda names: _first(_image_columns(renaming), map(folded, names)) is not None, _ADVICE)
+
+
+def _images_in_table(source: RowSource, renaming: Mapping[str, str]) -> Iterator[FoundImage]:
+    mapped = {folded(theirs): ours for theirs, ours in renaming.items()}
+    image_columns = _image_columns(renaming)
+    caption_columns = [name for name, ours in mapped.items() if ours != "image"] or CAPTION_COLUMNS
+    folder = Path(source.name).parent if Path(source.name).is_file() else None
+
+    for where, row in source.rows(image_header(renaming)):
+        cells = {folded(name): value for name, value in row.items()} if isinstance(row, dict) else {}
+        if absent := mapped.keys() - cells.keys():
+            raise UsageError(f"{where} has no column {min(absent)}. Check its name.", "data.columns")
+        if not (column := _first(image_columns, cells)):
+            raise UsageError(f"{where}: none of its columns ({some_of(cells, 10)}) is an image's. {_ADVICE}")
+        found = _image_in_cell(where, cells[column], folder)
+        others = [cell for name, cell in cells.items() if name != column and isinstance(cell, str)]
+        if folder:
+            found.companions = [_file(folder, cell) for cell in others if cell.strip().lower().endswith(SUFFIXES)]
+        captions = cells.get(_first(caption_columns, cells) or "")
+        for caption in captions if isinstance(captions, list) else [captions]:
+            if isinstance(caption, str):
+                found.add_caption(caption)
+            elif caption is not None:
+                found.problem = f"its caption is {str(caption)[:40]}, which is not text"
+        yield found
+
+
+def _image_columns(renaming: Mapping[str, str]) -> Iterable[str]:
+    return [folded(theirs) for theirs, ours in renaming.items() if ours == "image"] or IMAGE_COLUMNS
+
+
+def _image_in_cell(where: str, cell: Any, folder: Path | None) -> FoundImage:
+    if isinstance(cell, dict):  # how `datasets` stores an image
+        cell = cell.get("bytes") or cell.get("path")
+    elif folder is None and isinstance(cell, str):
+        return FoundImage(where, b"", problem="it holds the name of an image, not the image")
+    if isinstance(cell, bytes):
+        return FoundImage(where, cell)
+    if not isinstance(cell, str) or not cell.strip():
+        return FoundImage(where, b"", problem="it has no image")
+    if "://" in cell:
+        return FoundImage(where, b"", problem="it names a URL; download the image")
+    return FoundImage(f"{where} ({cell[:200]})", _file(folder or Path(), cell))
+
+
+def _file(folder: Path, cell: str) -> Path:
+    path = folder / cell.strip().replace("\\", "/")
+    return find_file(path) or path
+
+
+def _first(wanted: Iterable[str], names: Iterable[str]) -> str | None:
+    present = set(names)
+    return next((name for name in wanted if name in present), None)
+
+
+def _metadata_files(files: list[Path]) -> list[Path]:
     tables = [path for path in files if path.name.lower() in METADATA]
     per_folder = Counter(path.parent for path in tables)
     if twice := [path for path in tables if per_folder[path.parent] > 1]:
@@ -252,17 +252,152 @@ def _tables(files: list[Path]) -> list[Path]:
 
 
 def _why_unread(file: Path) -> str:
-    if (suffix := file.suffix.lower()) in OTHER_IMAGE_SUFFIXES:
+    suffix = file.suffix.lower()
+    if suffix in OTHER_IMAGE_SUFFIXES:
         return f"{suffix[1:].upper()} images, which must first be converted to JPEG or PNG"
     return "captions that no image uses" if suffix in CAPTION_SUFFIXES else "neither images nor captions"
 
 
-def _examples(files: list[Path]) -> str:
-    """At least one of each kind, so that a thousand cached latents don't hide a video."""
+def _some_files(files: list[Path]) -> str:
+    """Names at least one file of each kind, so that a thousand cached latents don't hide a video."""
     of_each_kind = {file.suffix.lower(): file for file in reversed(files)}.values()
     ordered = dict.fromkeys([*sorted(of_each_kind), *files])
     return some_of(map(str, ordered), max(3, min(len(of_each_kind), 20)))
 
 
-def _real(found: FoundImage) -> str | None:
+def _real_path(found: FoundImage) -> str | None:
     return os.path.realpath(found.content) if isinstance(found.content, Path) else None
+
+
+def _is_image(path: Path) -> bool:
+    return path.suffix.lower() in SUFFIXES
+
+
+def _folders_between(top: Path, file: Path) -> tuple[str, ...]:
+    return file.parent.relative_to(top).parts if file.is_relative_to(top) else ()
+
+
+def _read_sidecars(found: FoundImage, image: Path, suffixes: Collection[str]) -> list[Path]:
+    """Captions `found` from a.txt or a.png.txt beside a.png, and returns the files that it read."""
+    names = [image.with_name(stem + suffix) for suffix in suffixes for stem in (image.stem, image.name)]
+    files = [file for file in map(find_file, names) if file]
+    for file in files:
+        try:
+            with file.open(encoding="utf-8-sig") as text:
+                found.add_caption(text.read(MAX_CAPTION_CHARACTERS + 1))
+        except UnicodeDecodeError:
+            found.problem = f"{file.name} is not UTF-8 text; save it with that encoding"
+        except OSError as error:
+            found.problem = f"{file.name} can't be read ({error.strerror})"
+    if len(set(found.captions)) > 1:
+        found.problem = f"{' and '.join(file.name for file in files)} give it different captions; keep one"
+    del found.captions[1:]
+    return files
+
+
+class _Masks:
+    """Tells other trainers' loss masks from the images under `top`. The folders above that say nothing of them."""
+
+    def __init__(self, images: Iterable[Path], top: Path) -> None:
+        self._top = top
+        plain = [image for image in images if not self._in_mask_folder(image)]
+        self._stems = {normalized_name(name) for image in plain for name in (image.stem, image.name)}
+
+    def includes(self, image: Path, has_caption: bool) -> bool:
+        """Whether the image is a mask.
+
+        A photo may show a mask, so most names count only if they lead to another image and it has no caption.
+        """
+        stem = normalized_name(image.stem)
+        if stem.endswith(_ONETRAINER):
+            return True
+        if has_caption:
+            return False
+        if match := _MASK_OF.fullmatch(stem):
+            return (match[1] or match[2]) in self._stems
+        return self._in_mask_folder(image) and stem in self._stems
+
+    def _in_mask_folder(self, image: Path) -> bool:
+        return any(_MASK_FOLDER.fullmatch(normalized_name(name)) for name in _folders_between(self._top, image))
+
+
+def _apply_kohya_name(found: FoundImage, image: Path, top: Path) -> str | None:
+    """Applies and returns the name of a folder such as `10_sks dog`, if that is `top` or right under it.
+
+    That one repeats its images 10 times, and captions those that need it.
+    """
+    if image.is_relative_to(top):
+        for name in (*_folders_between(top, image)[:1], top.resolve().name):
+            if match := KOHYA_NAME.fullmatch(name):
+                found.repeats = int(match[1])
+                found.folder_caption = match[2].strip()
+                return name
+    return None
+
+
+class _Subset(NamedTuple):
+    folder: list[str]  # the folded parts of its image_dir
+    is_reg: bool
+    caption_extension: str | None
+
+
+class _KohyaSubsets:
+    """The two settings of a dataset.toml in `top` without which the wrong images or captions would train."""
+
+    def __init__(self, top: Path, files: Iterable[Path]) -> None:
+        self._top = top
+        tomls = [file for file in files if file.suffix.lower() == ".toml" and file.parent == top]
+        by_file = {file: _read_subsets(file) for file in tomls}
+        self.files = [file for file, subsets in by_file.items() if subsets]
+        self._subsets = [subset for subsets in by_file.values() for subset in subsets]
+
+    def is_class_image(self, image: Path) -> bool:
+        if subsets := list(self._of(image)):
+            return all(subset.is_reg for subset in subsets)
+        return any(_CLASS_FOLDER.fullmatch(normalized_name(name)) for name in _folders_between(self._top, image))
+
+    def caption_suffixes(self, image: Path) -> tuple[str, ...]:
+        named = sorted({subset.caption_extension for subset in self._of(image) if subset.caption_extension})
+        return tuple(named) or CAPTION_SUFFIXES
+
+    def _of(self, image: Path) -> Iterator[_Subset]:
+        """The image's subsets. Only the ends of paths are compared, since image_dir is often on another machine."""
+        if self._subsets:
+            folder = [
+                normalized_name(name) for name in _folders_between(self._top, image) or [self._top.resolve().name]
+            ]
+            for subset in self._subsets:
+                length = min(len(folder), len(subset.folder))
+                if folder[-length:] == subset.folder[-length:]:
+                    yield subset
+
+
+def _read_subsets(file: Path) -> list[_Subset]:
+    """The subsets of kohya's dataset config. Any other TOML file has none."""
+    try:
+        with file.open("rb") as opened:
+            content = opened.read(MAX_TOML_BYTES)
+        if b"datasets.subsets" not in content:
+            return []
+        config = tomllib.loads(content.decode("utf-8-sig"))
+        inherited = [
+            config.get("general", {}) | dataset | subset
+            for dataset in config.get("datasets", [])
+            for subset in dataset.get("subsets", [])
+        ]
+        here = [file.parent.resolve().name]
+        return [
+            _Subset(
+                folder=[normalized_name(name) for name in PureWindowsPath(keys["image_dir"]).parts or here],
+                is_reg=bool(keys.get("is_reg")),
+                caption_extension=_as_suffix(keys.get("caption_extension")),
+            )
+            for keys in inherited
+            if "image_dir" in keys
+        ]
+    except (OSError, ValueError, TypeError, AttributeError) as error:
+        raise UsageError(f"{file} can't be read as kohya's dataset config ({error}). Fix or remove it.") from None
+
+
+def _as_suffix(extension: str | None) -> str | None:
+    return extension and Path(f"name.{extension.lstrip('.')}").suffix

@@ -1,4 +1,4 @@
-"""Each file format as rows that know their line.
+"""Reads a data file of any format, as rows that know their line.
 
 JSON and CSV are parsed here because Arrow's readers can't name a bad row's line, and guess types: they turn the
 answer "007" into 7 and "2024-01-01" into a timestamp.
@@ -9,20 +9,41 @@ import re
 from pathlib import Path
 
 from zlaunch.data.readers.arrow import parquet_rows
-from zlaunch.data.readers.files import BOM, Header, Report, Rows, TextFile, no_report, reading
+from zlaunch.data.readers.files import BOM, Header, LocatedRows, OnProgress, TextFile, no_report, reading
 from zlaunch.data.readers.json_rows import json_lines, json_rows
 from zlaunch.data.readers.tables import HEADER_SEARCH_LINES, excel_rows, filled, find_layout, table_rows
 from zlaunch.errors import UsageError
 from zlaunch.spec.paths import DATA_SUFFIXES, data_suffix
 
-# MERGED data.readers.text: A .txt file: running text, unless it holds JSON or a table.
+_BINARY_READERS = {".parquet": parquet_rows, ".xlsx": excel_rows, ".xlsm": excel_rows}
+_TEXT_READERS = {
+    ".jsonl": json_lines,
+    ".ndjson": json_lines,
+    ".json": json_rows,
+    ".csv": table_rows,
+    ".tsv": table_rows,
+}
 
-PIECE_CHARACTERS = 250_000
+PIECE_CHARACTERS = 250_000  # A longer document is read in pieces.
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 _COLUMN_NAME = re.compile(r"[^\W\d][\w-]*( [\w-]+){0,2}")
 
 
-def text_rows(file: TextFile, wanted: Header) -> Rows:
+def read_file(path: Path, wanted: Header, report: OnProgress = no_report) -> LocatedRows:
+    if not (suffix := data_suffix(path)):
+        raise UsageError(
+            f"{path}: the name must end in one of {', '.join(DATA_SUFFIXES)}, which tells its format. "
+            "Unpack an archive first, and save another kind of spreadsheet as .xlsx."
+        )
+    with reading(path):
+        if suffix in _BINARY_READERS:
+            yield from _BINARY_READERS[suffix](path, wanted, report)
+        else:
+            yield from _TEXT_READERS.get(suffix, _txt_rows)(TextFile(path, report), wanted)
+
+
+def _txt_rows(file: TextFile, wanted: Header) -> LocatedRows:
+    """The rows of a .txt file, which is running text unless it holds JSON or a table."""
     if wanted.verbatim:
         lines = enumerate(file.lines(), 1)
         return ((f"{file.path}:{number}", {"text": line.rstrip("\n")}) for number, line in lines if line.strip())
@@ -33,11 +54,12 @@ def text_rows(file: TextFile, wanted: Header) -> Rows:
 
 
 def _is_json(start: str) -> bool:
-    """An article that only opens with some JSON is not."""
+    """Whether a file that begins so is JSON. An article that only opens with some JSON is not."""
     if not _JSON_START.match(start):
         return False
+    start = start.lstrip()
     try:
-        _, end = json.JSONDecoder().raw_decode(start := start.lstrip())
+        _, end = json.JSONDecoder().raw_decode(start)
     except (ValueError, RecursionError):
         return True  # It is long or damaged, which its reader tells apart.
     return start[end:].lstrip()[:1] in ("", "{", "[", ",", BOM)
@@ -59,8 +81,8 @@ def _is_table(start: str, wanted: Header) -> bool:
     return is_named and bool(rows) and all(len(cells) == len(names) for cells in rows[:2])
 
 
-def _pieces(file: TextFile) -> Rows:
-    """A document is one row. A long one is several, of which all but the last say that it continues."""
+def _pieces(file: TextFile) -> LocatedRows:
+    """A document as one row, or a long one as several, of which all but the last say that it continues."""
     text = ""
     line = 1
     for chunk in file.chunks():
@@ -81,29 +103,3 @@ def _last_break(text: str, start: int, end: int) -> int:
             return found + len(ending)
     space = text.rfind(" ", start, end)  # Tokenizers join a space to the word after it.
     return space if space >= 0 else end
-
-
-__all__ = ["Header", "Report", "Rows", "no_report", "read_file"]
-
-_BINARY_READERS = {".parquet": parquet_rows, ".xlsx": excel_rows, ".xlsm": excel_rows}
-_TEXT_READERS = {
-    ".jsonl": json_lines,
-    ".ndjson": json_lines,
-    ".json": json_rows,
-    ".csv": table_rows,
-    ".tsv": table_rows,
-    ".txt": text_rows,
-}
-
-
-def read_file(path: Path, wanted: Header, report: Report = no_report) -> Rows:
-    if not (suffix := data_suffix(path)):
-        raise UsageError(
-            f"{path}: the name must end in one of {', '.join(DATA_SUFFIXES)}, which tells its format. "
-            "Unpack an archive first, and save another kind of spreadsheet as .xlsx."
-        )
-    with reading(path):
-        if suffix in _BINARY_READERS:
-            yield from _BINARY_READERS[suffix](path, wanted, report)
-        else:
-            yield from _TEXT_READERS[suffix](TextFile(path, report), wanted)

@@ -1,4 +1,8 @@
-"""Parquet files, and the Arrow tables of `datasets`."""
+"""Reads Parquet files, and the Arrow tables of `datasets`.
+
+Arrow unpacks a cell before it can be measured, which takes about three times its size. `datasets` parses a hub
+dataset's files before our limits apply.
+"""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -10,15 +14,15 @@ import pyarrow
 import pyarrow.compute
 import pyarrow.parquet
 
-from zlaunch.data.readers.files import MAX_ROW_BYTES, MAX_ROW_CHARACTERS, Header, Report, Rows, too_long
+from zlaunch.data.readers.files import MAX_ROW_BYTES, MAX_ROW_CHARACTERS, Header, LocatedRows, OnProgress, too_long
 from zlaunch.errors import UsageError
 
 BATCH_ROWS = 100
 BATCH_BYTES = 200_000_000
-MAX_COMPRESSION = 200  # Text that is packed tighter than this, at a size over BATCH_BYTES, is no dataset.
+MAX_COMPRESSION = 200  # Text that is compressed more than this, at a size over BATCH_BYTES, is no dataset.
 
 
-def parquet_rows(path: Path, wanted: Header, report: Report) -> Rows:
+def parquet_rows(path: Path, wanted: Header, report: OnProgress) -> LocatedRows:
     with opened_parquet(path) as file:
         total = file.metadata.num_rows
         rows = (row for group in range(file.num_row_groups) for row in row_group(path, file, group, wanted))
@@ -35,16 +39,15 @@ def opened_parquet(path: Path) -> Iterator[pyarrow.parquet.ParquetFile]:
         yield file
 
 
-def row_group(path: Path, file: pyarrow.parquet.ParquetFile, group: int, wanted: Header, step: int = 1) -> Rows:
+def row_group(path: Path, file: pyarrow.parquet.ParquetFile, group: int, wanted: Header, step: int = 1) -> LocatedRows:
     metadata = file.metadata.row_group(group)
     before = sum(file.metadata.row_group(earlier).num_rows for earlier in range(group))
     columns = [metadata.column(index) for index in range(metadata.num_columns)]
     # Arrow unpacks a cell whole, so one that would exhaust the memory is refused by the sizes in the footer.
     for column in columns:
         size = column.total_uncompressed_size
-        if size > max(
-            BATCH_BYTES, min(MAX_COMPRESSION * column.total_compressed_size, MAX_ROW_BYTES * column.num_values)
-        ):
+        plausible = min(MAX_COMPRESSION * column.total_compressed_size, MAX_ROW_BYTES * column.num_values)
+        if size > max(BATCH_BYTES, plausible):
             raise UsageError(
                 f"{too_long(f'{path}, rows {before + 1} to {before + metadata.num_rows}')} "
                 f"Their column {column.path_in_schema} unpacks to {size // 10**6:,} MB."
@@ -59,8 +62,8 @@ def row_group(path: Path, file: pyarrow.parquet.ParquetFile, group: int, wanted:
 
 def arrow_rows(
     name: str, batches: Iterable[Any], features: Any, wanted: Header, before: int = 0, step: int = 1
-) -> Rows:
-    """Every `step`th row. All are held to the limit. `before` rows of the table come before these batches."""
+) -> LocatedRows:
+    """Every `step`th row, although all are held to the size limit. `before` rows precede these batches."""
     encoded = {column: feature for column, feature in (features or {}).items() if _is_encoded(feature, wanted)}
     done = 0
     for batch in batches:
@@ -81,7 +84,7 @@ def arrow_rows(
 
 
 def _characters(array: Any) -> int:
-    """Of all the text in an array. Images and other bytes have limits of their own."""
+    """The length of all the text in an array. Images and other bytes have their own limits."""
     if isinstance(array, pyarrow.ChunkedArray):
         return sum(map(_characters, array.chunks))
     if isinstance(array, pyarrow.ExtensionArray):
@@ -101,7 +104,7 @@ def _characters(array: Any) -> int:
 
 
 def _is_encoded(feature: Any, wanted: Header) -> bool:
-    """Whether some value in it is stored as something else. Images stay bytes."""
+    """Whether a value of this feature is stored as something else, as a class label is. Images stay bytes."""
     if isinstance(feature, dict):
         return any(_is_encoded(inner, wanted) for inner in feature.values())
     if isinstance(feature, datasets.List | datasets.LargeList):

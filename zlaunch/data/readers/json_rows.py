@@ -1,4 +1,4 @@
-"""JSON Lines, and JSON files of any size."""
+"""Reads JSON Lines, and JSON files of any size."""
 
 import itertools
 import json
@@ -6,14 +6,14 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from zlaunch.data.readers.files import BOM, MAX_ROW_CHARACTERS, Header, Rows, TextFile, too_long
+from zlaunch.data.readers.files import BOM, MAX_ROW_CHARACTERS, Header, LocatedRows, TextFile, too_long
 from zlaunch.errors import UsageError, some_of
 
 _SPACE = re.compile(rf"[\s{BOM}]*")
 _LONGEST_TOKEN = 64  # A number or an escape that begins this near the end of the buffer may be cut short.
 
 
-class _SpeltFloat(float):
+class _SpelledFloat(float):
     """A number that Python would print otherwise than the file does, such as 4.50."""
 
     text: str
@@ -23,7 +23,7 @@ class _TooLong(Exception):
     """The next value is over the limit on a row."""
 
 
-def json_lines(file: TextFile, wanted: Header) -> Rows:
+def json_lines(file: TextFile, wanted: Header) -> LocatedRows:
     for number, line in enumerate(file.lines(), 1):
         if line.strip():
             where = f"{file.path}:{number}"
@@ -32,7 +32,7 @@ def json_lines(file: TextFile, wanted: Header) -> Rows:
 
 def json_row(where: str, line: str, wanted: Header) -> Any:
     try:
-        return _as_spelt(_decoder(wanted).decode(line))
+        return _as_spelled(_decoder(wanted).decode(line))
     except json.JSONDecodeError as error:
         advice = "Each line must be one whole object; name a JSON list *.json."
         raise UsageError(f"{where}: this is not valid JSON ({error.msg}, column {error.colno}). {advice}") from None
@@ -40,8 +40,8 @@ def json_row(where: str, line: str, wanted: Header) -> Any:
         raise _unreadable(where, error) from None
 
 
-def json_rows(file: TextFile, wanted: Header) -> Rows:
-    """A list of objects, an object that wraps such a list, or objects one after another."""
+def json_rows(file: TextFile, wanted: Header) -> LocatedRows:
+    """The rows of a list of objects, of an object that wraps such a list, or of objects one after another."""
     stream = _Stream(file, wanted)
     if stream.peek() == "[":
         yield from stream.items()
@@ -72,7 +72,7 @@ def _is_wrapper(file: TextFile, wanted: Header) -> bool:
     return bool(has_rows if wanted.verbatim else firsts)
 
 
-def _wrapped_rows(stream: "_Stream", wanted: Header) -> Rows:
+def _wrapped_rows(stream: "_Stream", wanted: Header) -> LocatedRows:
     start = stream.where()
     chosen = None
     others = []
@@ -103,14 +103,14 @@ def _wrapped_rows(stream: "_Stream", wanted: Header) -> Rows:
 
 
 def _transposed(value: Any, wanted: Header) -> list[Any]:
-    """By default pandas saves a table as {"column": {"0": cell, "1": cell}}. Anything else is one row."""
+    """The rows of a table that pandas saved as {"column": {"0": cell, "1": cell}}. Anything else is one row."""
     if wanted.verbatim or not isinstance(value, dict) or not value:
         return [value]
     first = next(iter(value.values()))
     is_indexed = all(isinstance(cells, dict) and cells.keys() == first.keys() for cells in value.values())
     if not (is_indexed and first and all(map(str.isdigit, first))):
         return [value]
-    return [_as_spelt({name: cells[index] for name, cells in value.items()}) for index in first]
+    return [_as_spelled({name: cells[index] for name, cells in value.items()}) for index in first]
 
 
 class _Stream:
@@ -135,8 +135,8 @@ class _Stream:
             if self._position < len(self._buffer) or not self._read_more():
                 return self._buffer[self._position : self._position + 1]
 
-    def items(self) -> Rows:
-        """Those of the list that begins here."""
+    def items(self) -> LocatedRows:
+        """The items of the list that begins here."""
         self._skip("[")
         while not self._skip("]"):
             if not self.peek():
@@ -145,7 +145,7 @@ class _Stream:
             self._skip(",")
 
     def keys(self) -> Iterator[str]:
-        """Those of the object that begins here. The caller reads each one's value."""
+        """The keys of the object that begins here. The caller reads each one's value."""
         self._skip("{")
         while not self._skip("}"):
             key = self.value()
@@ -157,7 +157,7 @@ class _Stream:
 
     def value(self) -> Any:
         try:
-            return _as_spelt(self.decode())
+            return _as_spelled(self.decode())
         except _TooLong:
             raise too_long(self.where()) from None
 
@@ -167,10 +167,10 @@ class _Stream:
             try:
                 value, end = self._decoder.raw_decode(self._buffer, self._position)
             except json.JSONDecodeError as error:
-                may_go_on = error.msg.startswith("Unterminated") or error.pos + _LONGEST_TOKEN > len(self._buffer)
-                if may_go_on and len(self._buffer) - self._position > MAX_ROW_CHARACTERS:
+                may_continue = error.msg.startswith("Unterminated") or error.pos + _LONGEST_TOKEN > len(self._buffer)
+                if may_continue and len(self._buffer) - self._position > MAX_ROW_CHARACTERS:
                     raise _TooLong from None
-                if may_go_on and self._read_more():
+                if may_continue and self._read_more():
                     continue
                 self._move_to(error.pos)
                 before = self._buffer[max(0, error.pos - 20) : error.pos].strip()
@@ -212,24 +212,29 @@ class _Stream:
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(row := dict(pairs)) < len(pairs):
+    row = dict(pairs)
+    if len(row) < len(pairs):
         raise ValueError("an object has the same key twice")
     return row
 
 
 def _float(text: str) -> float:
-    if repr(number := float(text)) == text:
+    number = float(text)
+    if repr(number) == text:
         return number
-    spelt = _SpeltFloat(number)
-    spelt.text = text
-    return spelt
+    spelled = _SpelledFloat(number)
+    spelled.text = text
+    return spelled
 
 
-def _as_spelt(row: Any) -> Any:
-    """An answer of 4.50 trains as that, and not as 4.5. Numbers inside a cell, such as a tool's arguments, stay."""
+def _as_spelled(row: Any) -> Any:
+    """The row with its numbers as the file spells them, so that an answer of 4.50 does not train as 4.5.
+
+    Numbers inside a cell, such as a tool's arguments, stay numbers.
+    """
     if not isinstance(row, dict):
         return row
-    return {name: cell.text if isinstance(cell, _SpeltFloat) else cell for name, cell in row.items()}
+    return {name: cell.text if isinstance(cell, _SpelledFloat) else cell for name, cell in row.items()}
 
 
 _VERBATIM_DECODER = json.JSONDecoder(object_pairs_hook=_unique_keys)

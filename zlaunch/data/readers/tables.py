@@ -1,4 +1,4 @@
-"""CSV and TSV files, and the header of any table."""
+"""Reads tables whose header may stand below a title: CSV, TSV and Excel workbooks."""
 
 import csv
 import datetime
@@ -12,89 +12,130 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from zlaunch.data.cells import folded
-from zlaunch.data.readers.files import BOM, MAX_ROW_CHARACTERS, Header, Report, Rows, TextFile, too_long
+from zlaunch.data.readers.files import BOM, MAX_ROW_CHARACTERS, Header, LocatedRows, OnProgress, TextFile, too_long
 from zlaunch.errors import UsageError, in_one_line
 from zlaunch.spec.paths import data_suffix
 
 HEADER_SEARCH_LINES = 20
 _QUOTED_LINE = re.compile(r'"?[^"]*+(?:""[^"]*+)*+"?')  # any line of a cell that a CSV writer has quoted
 
-Records = Iterable[tuple[str, list[str]]]  # where it stands, and its cells
+LocatedCells = Iterable[tuple[str, list[str]]]  # each row's cells after its place
+
+MAX_UNPACKED_BYTES = 300_000_000  # All of a workbook's text is in memory while it is read.
+_FIXED_FORMAT = re.compile(r"(0+)(?:\.(0+))?(%?)")  # such as 000, 0.00 or 0%
 
 
-class TableLayout(NamedTuple):
+class _TableLayout(NamedTuple):
     line: int  # of the header
     dialect: dict[str, Any]
     names: list[str]
 
 
-def table_rows(file: TextFile, wanted: Header) -> Rows:
+def table_rows(file: TextFile, wanted: Header) -> LocatedRows:
     csv.field_size_limit(2 * MAX_ROW_CHARACTERS)  # The limit on a row comes first, with a better message.
     lines = file.lines()
     top = list(itertools.islice(lines, HEADER_SEARCH_LINES))
     if not (layout := find_layout(top, ",;\t|" if data_suffix(file.path) == ".csv" else "\t,;|", wanted)):
-        raise no_header(f"{file.path}:1", "".join(line[:80] for line in top), wanted)
-    check_header(f"{file.path}:{layout.line}", layout.names)
+        raise _no_header(f"{file.path}:1", "".join(line[:80] for line in top), wanted)
+    _check_header(f"{file.path}:{layout.line}", layout.names)
     if layout.dialect["delimiter"] == "\t" and _has_no_quoting(TextFile(file.path), layout):
         layout.dialect["quoting"] = csv.QUOTE_NONE
     # Where `cat` joined a file with no final line break to the next, that one's header ends a row.
     joined_header = BOM + top[layout.line - 1]
     body = (line.removesuffix(joined_header) for line in itertools.chain(top[layout.line :], lines))
-    yield from named_rows(_records(file, body, layout), layout.names)
+    yield from _named_rows(_records(file, body, layout), layout.names)
 
 
-def find_layout(lines: list[str], separators: str, wanted: Header) -> TableLayout | None:
+def excel_rows(path: Path, wanted: Header, report: OnProgress) -> LocatedRows:
+    """The rows of every visible sheet that has the wanted columns."""
+    with _opened_workbook(path) as workbook:
+        sheets = workbook.worksheets
+        has_table = False
+        for index, sheet in enumerate(sheets):
+            expected_rows = sheet.max_row or float("inf")
+            records = iter(_sheet_records(path, sheet))
+            if sheet.sheet_state == "visible" and (names := _sheet_header(records, wanted)):
+                has_table = True
+                for count, (where, row) in enumerate(_named_rows(records, names), 1):
+                    if count % 100 == 0:
+                        report((index + min(1, count / expected_rows)) / len(sheets))
+                    yield where, dict.fromkeys(names, "") | row
+        if not has_table:
+            first = next((cells for sheet in sheets for _, cells in _sheet_records(path, sheet) if cells), [])
+            raise _no_header(str(path), ", ".join(first), wanted)
+
+
+def skipped_sheets(path: Path, wanted: Header) -> list[str]:
+    """The titles of the sheets that hold something and give no rows."""
+    with _opened_workbook(path) as workbook:
+        return [
+            sheet.title
+            for sheet in workbook.worksheets
+            if sheet.sheet_state != "visible" or not _sheet_header(iter(_sheet_records(path, sheet)), wanted)
+            if any(cells for _, cells in _sheet_records(path, sheet))
+        ]
+
+
+def has_sheets(path: Path) -> bool:
+    """Whether a workbook has sheets. A damaged one counts as having some, so that the reader refuses it."""
+    if not zipfile.is_zipfile(path):
+        return True
+    with zipfile.ZipFile(path) as archive:
+        return any("worksheets/" in name for name in archive.namelist())
+
+
+def find_layout(lines: list[str], separators: str, wanted: Header) -> _TableLayout | None:
     """The line that names the wanted columns, with the separator that makes it do so. Titles may stand above it."""
     for count, line in enumerate(lines, 1):
         for separator in separators:
             dialect: dict[str, Any] = {"delimiter": separator, "skipinitialspace": f"{separator} " in line}
             *above, cells = (next(csv.reader([text[:100_000]], **dialect), []) for text in lines[:count])
-            if is_header(cells, above, wanted):
-                return TableLayout(count, dialect, trimmed(cells))
+            if _is_header(cells, above, wanted):
+                return _TableLayout(count, dialect, _trimmed(cells))
     return None
-
-
-def is_header(cells: list[str], above: list[list[str]], wanted: Header) -> bool:
-    # Below a line as wide as itself, one word such as "text" is a row's value, and no header.
-    could_be_row = any(len(filled(other)) >= max(2, len(filled(cells))) for other in above)
-    return wanted.matches(cells) and not (could_be_row and any(wanted.matches([name]) for name in cells))
-
-
-def check_header(where: str, names: list[str]) -> None:
-    if len(filled(names)) > len(set(filled(names))):
-        raise UsageError(f"{where}: the header names a column twice. Rename one.")
-
-
-def no_header(where: str, start: str, wanted: Header) -> UsageError:
-    return UsageError(
-        f"{where}: no header names the columns of a known layout; the file begins {start.strip()[:80]!r}. "
-        + wanted.advice
-    )
-
-
-def named_rows(records: Records, names: list[str]) -> Rows:
-    """A header that comes again is no row. It begins another file's rows, which may be in another order."""
-    spellings = {folded(name): name for name in names}
-    header = sorted(map(folded, names))
-    for where, cells in records:
-        if cells == names or not filled(cells):
-            continue
-        if len(names) > 1 and folded(cells[0]) in spellings and sorted(map(folded, trimmed(cells))) == header:
-            names = [spellings[folded(cell)] for cell in trimmed(cells)]
-        else:
-            yield where, dict(zip(names, cells, strict=False))
 
 
 def filled(cells: list[str]) -> list[str]:
     return [cell for cell in cells if cell.strip()]
 
 
-def trimmed(cells: list[str]) -> list[str]:
-    """Without the empty cells at its end."""
+def _is_header(cells: list[str], above: list[list[str]], wanted: Header) -> bool:
+    # Below a line as wide as itself, one word such as "text" is a row's value, and no header.
+    could_be_row = any(len(filled(other)) >= max(2, len(filled(cells))) for other in above)
+    return wanted.matches(cells) and not (could_be_row and any(wanted.matches([name]) for name in cells))
+
+
+def _check_header(where: str, names: list[str]) -> None:
+    if len(filled(names)) > len(set(filled(names))):
+        raise UsageError(f"{where}: the header names a column twice. Rename one.")
+
+
+def _no_header(where: str, start: str, wanted: Header) -> UsageError:
+    return UsageError(
+        f"{where}: no header names the columns of a known layout in the first {HEADER_SEARCH_LINES} lines; "
+        f"the file begins {start.strip()[:80]!r}. {wanted.advice}"
+    )
+
+
+def _named_rows(records: LocatedCells, names: list[str]) -> LocatedRows:
+    """The rows by column name. A header that comes again begins another file's rows, perhaps in another order."""
+    spellings = {folded(name): name for name in names}
+    header = sorted(map(folded, names))
+    for where, cells in records:
+        if cells == names or not filled(cells):
+            continue
+        if len(names) > 1 and folded(cells[0]) in spellings and sorted(map(folded, _trimmed(cells))) == header:
+            names = [spellings[folded(cell)] for cell in _trimmed(cells)]
+        else:
+            yield where, dict(zip(names, cells, strict=False))
+
+
+def _trimmed(cells: list[str]) -> list[str]:
+    """The row without the empty cells at its end."""
     return cells[: max((count for count, cell in enumerate(cells, 1) if cell.strip()), default=0)]
 
 
-def _records(file: TextFile, lines: Iterator[str], layout: TableLayout) -> Records:
+def _records(file: TextFile, lines: Iterator[str], layout: _TableLayout) -> LocatedCells:
     width = len(layout.names)
     separator = layout.dialect["delimiter"]
     record: list[str] = []  # the lines of the row that is being read
@@ -135,14 +176,17 @@ def _records(file: TextFile, lines: Iterator[str], layout: TableLayout) -> Recor
 
 
 def _look_like_rows(lines: list[str], width: int) -> bool:
-    """Lines that only begin with a tab are a cell's indented code."""
+    """Whether each line of a quoted cell could be a row. Lines that only begin with a tab are indented code."""
     rows = [line.split("\t") for line in lines if line.strip()]
-    fit = all(len(trimmed(cells)) <= width <= len(cells) for cells in rows)
+    fit = all(len(_trimmed(cells)) <= width <= len(cells) for cells in rows)
     return fit and any(cells[0] for cells in rows[1:])
 
 
-def _has_no_quoting(file: TextFile, layout: TableLayout) -> bool:
-    """Many programs write TSV with a quote as an ordinary character. Some quote then stands where no writer puts it."""
+def _has_no_quoting(file: TextFile, layout: _TableLayout) -> bool:
+    """Whether a TSV file has the quote as an ordinary character, as many programs write it.
+
+    That is so if every line has all its columns, and some quote stands where no CSV writer would put it.
+    """
     width = len(layout.names)
     has_bare_quote = False
     for line in itertools.islice(file.lines(), layout.line - 1, None):
@@ -153,52 +197,8 @@ def _has_no_quoting(file: TextFile, layout: TableLayout) -> bool:
     return has_bare_quote
 
 
-# MERGED data.readers.excel: Excel workbooks, with each cell as the text that Excel shows.
-
-MAX_UNPACKED_BYTES = 300_000_000  # All of a workbook's text is in memory while it is read.
-_FIXED_FORMAT = re.compile(r"(0+)(?:\.(0+))?(%?)")  # such as 000, 0.00 or 0%
-
-
-def excel_rows(path: Path, wanted: Header, report: Report) -> Rows:
-    """The rows of every visible sheet that has the wanted columns."""
-    with _opened(path) as workbook:
-        sheets = workbook.worksheets
-        has_table = False
-        for index, sheet in enumerate(sheets):
-            expected_rows = sheet.max_row or float("inf")
-            records = iter(_sheet_records(path, sheet))
-            if sheet.sheet_state == "visible" and (names := _header(records, wanted)):
-                has_table = True
-                for count, (where, row) in enumerate(named_rows(records, names), 1):
-                    if count % 100 == 0:
-                        report((index + min(1, count / expected_rows)) / len(sheets))
-                    yield where, dict.fromkeys(names, "") | row
-        if not has_table:
-            first = next((cells for sheet in sheets for _, cells in _sheet_records(path, sheet) if cells), [])
-            raise no_header(str(path), ", ".join(first), wanted)
-
-
-def skipped_sheets(path: Path, wanted: Header) -> list[str]:
-    """Those that hold something, and give no rows."""
-    with _opened(path) as workbook:
-        return [
-            sheet.title
-            for sheet in workbook.worksheets
-            if sheet.sheet_state != "visible" or not _header(iter(_sheet_records(path, sheet)), wanted)
-            if any(cells for _, cells in _sheet_records(path, sheet))
-        ]
-
-
-def has_sheets(path: Path) -> bool:
-    """False only for a sound archive that holds none. A damaged one is for the reader to refuse."""
-    if not zipfile.is_zipfile(path):
-        return True
-    with zipfile.ZipFile(path) as archive:
-        return any("worksheets/" in name for name in archive.namelist())
-
-
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _opened_workbook(path: Path) -> Iterator[Any]:
     import openpyxl  # It is slow to import, and most jobs have no workbook.
 
     with path.open("rb") as file:
@@ -218,27 +218,31 @@ def _opened(path: Path) -> Iterator[Any]:
             raise UsageError(f"{path} can't be read as a workbook ({in_one_line(error)}). Save it again.") from None
 
 
-def _sheet_records(path: Path, sheet: Any) -> Records:
+def _sheet_records(path: Path, sheet: Any) -> LocatedCells:
     sheet.reset_dimensions()  # Some programs state too few rows, and the rest would be left out.
     for number, row in enumerate(sheet.iter_rows(), 1):
         where = f"{path}, sheet {sheet.title}, row {number}"
-        cells = [_shown(cell) for cell in row]
+        cells = [_cell_text(cell) for cell in row]
         if sum(map(len, cells)) > MAX_ROW_CHARACTERS:
             raise too_long(where)
-        yield where, trimmed(cells)
+        yield where, _trimmed(cells)
 
 
-def _header(records: Iterator[tuple[str, list[str]]], wanted: Header) -> list[str] | None:
+def _sheet_header(records: Iterator[tuple[str, list[str]]], wanted: Header) -> list[str] | None:
     above: list[list[str]] = []
     for where, cells in itertools.islice(records, HEADER_SEARCH_LINES):
-        if is_header(cells, above, wanted):
-            check_header(where, cells)
+        if _is_header(cells, above, wanted):
+            _check_header(where, cells)
             return cells
         above.append(cells)
     return None
 
 
-def _shown(cell: Any) -> str:
+def _cell_text(cell: Any) -> str:
+    """A cell as Excel shows it.
+
+    A formula gives its saved value, and a date is ISO. Only number formats like 000, 0.00 and 0% are applied.
+    """
     value = cell.value
     if value is None or cell.data_type == "e":  # An error such as #N/A is no answer.
         return ""

@@ -1,4 +1,4 @@
-"""Tokenizes a dataset once, into Arrow files that every rank and every later run reads."""
+"""The token cache: a dataset is tokenized once, into Arrow files that every rank and every later run reads."""
 
 import itertools
 import json
@@ -20,7 +20,15 @@ import transformers
 import xxhash
 from datasets import Dataset
 
-from zlaunch.cache import cache_folder, digest_of, file_digest, remembered_digest, writing_cache
+from zlaunch.cache import (
+    cache_entry,
+    cache_folder,
+    code_digest,
+    digest_of,
+    file_digest,
+    remembered_digest,
+    writing_cache,
+)
 from zlaunch.data.batches import Examples, RowIndices
 from zlaunch.data.cells import BadRow, Row
 from zlaunch.data.prefetch import in_workers
@@ -28,14 +36,15 @@ from zlaunch.data.readers import Header
 from zlaunch.data.readers.files import MAX_ROW_CHARACTERS, too_long
 from zlaunch.data.sources import RowSource
 from zlaunch.data.text.encode import FEATURES, RowEncoder, RowOutcome, sequences_of
-from zlaunch.data.text.layouts import Columns, Layouts, are_pairs
+from zlaunch.data.text.layouts import Columns, Layouts
 from zlaunch.data.text.vision import with_image_files
 from zlaunch.errors import UsageError, some_of
+from zlaunch.files import atomic_write
 from zlaunch.host import usable_cpus
 from zlaunch.progress import Progress
 
-# MERGED data.raw_rows: The rows of all sources, gathered on disk so that worker processes can share out their
-# tokenizing.
+# With what it imports, this module reads the rows, loads the tokenizer and computes every token.
+TOKENIZING_CODE = "zlaunch.tasks.language.data"
 
 # The work of tokenizing is counted in characters. A row and an image each take as long as this many do.
 ROW_WORK = 200
@@ -44,16 +53,107 @@ WORK_PER_PROCESS = 5_000_000
 BATCH_WORK = 500_000
 BATCH_ROWS = 100
 MAX_NESTING = 50
-HEADER_ADVICE = "Name them {}, or map yours with data.columns, as in {{question: prompt}}."
 _RAW = pyarrow.schema({"where": pyarrow.string(), "row": pyarrow.large_string(), "images": pyarrow.int32()})
 
+INDEX = "index.npz"
 
-def header_of(columns: Columns) -> Header:
-    usual = "prompt, chosen and rejected" if are_pairs(columns.layouts) else "text, or prompt and completion"
-    return Header(columns.is_header, HEADER_ADVICE.format(usual))
+MANIFEST = "manifest.json"  # the digest of each file in a cache folder
+MAX_PROCESSES = 32
+BATCH_TOKENS = 50_000  # A rank reads a whole batch for each sequence that it needs.
+
+DROPPED = (RowOutcome.TOO_LONG, RowOutcome.NO_ANSWER_FITS, RowOutcome.NO_ANSWER, RowOutcome.NO_QUESTION)
+PLACES_SHOWN = 3
 
 
-class RawRows:
+@dataclass(frozen=True)
+class TokenCache:
+    """The token cache as the launcher reads it: every record, even of rows with nothing to learn from."""
+
+    folder: Path
+    table: Dataset
+
+    @classmethod
+    def open(cls, folder: Path) -> "TokenCache":
+        return cls(folder, datasets.concatenate_datasets([Dataset.from_file(str(file)) for file in _files(folder)]))
+
+    def column(self, name: str) -> Any:
+        return self.table.data.column(name).to_numpy()
+
+    def digest(self, rows: RowIndices) -> str:
+        """The digest of these records' tokens, in their order. Checkpoints store it, so it must never change."""
+        digests = {name: xxhash.xxh3_128() for name in ("size", "tokens", "trained")}
+        for batch in self.table.select(rows).select_columns(list(digests)).with_format("arrow").iter(1000):
+            for name, digest in digests.items():
+                values = batch[name] if name == "size" else pyarrow.compute.list_flatten(batch[name])
+                digest.update(values.to_numpy().astype("<i4").tobytes())
+        parts = [digest.hexdigest() for digest in digests.values()]
+        if self.has_images:
+            parts += self.table.data.column("image_digests").take(rows).to_pylist()
+        return digest_of(parts)
+
+    @property
+    def has_images(self) -> bool:
+        return len(self.flat("images")) > 0
+
+    def images_are_unchanged(self) -> bool:
+        files = dict(zip(self.flat("images").to_pylist(), self.flat("image_digests").to_pylist(), strict=True))
+        return all(Path(file).is_file() and file_digest(Path(file)) == digest for file, digest in files.items())
+
+    def flat(self, name: str) -> Any:
+        """All the values of a column of lists."""
+        return pyarrow.compute.list_flatten(self.table.data.column(name))
+
+    def layouts(self) -> list[str]:
+        return self.table.data.column("layout").unique().to_pylist()
+
+    def places(self, rows: RowIndices) -> list[str]:
+        return self.table.data.column("where").take(rows).to_pylist()
+
+    def row_numbers(self) -> RowIndices:
+        """The number of the row that each record came from. Rows count from 1 through all the files."""
+        return self.column("first").cumsum()
+
+
+class TokenIndex:
+    """The token cache as a rank reads it: a few numbers for each record, and from disk only what a step needs.
+
+    Mapping the Arrow files would touch every batch in them, and so count all the data as each rank's memory.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        with np.load(folder / INDEX) as index:
+            self._places = index["places"]
+            self._sizes = index["size"]
+            self._targets = index["targets"]
+            self._follows = index["follows"]
+        self._firsts = np.cumsum(self._places[:, 2]) - self._places[:, 2]
+        # The files are held open, so that a run outlives the deletion of its cache.
+        self._files = [pyarrow.OSFile(str(file)) for file in _files(folder)]
+        self._schema = pyarrow.ipc.open_stream(self._files[0]).schema
+
+    def usable(self) -> RowIndices:
+        """The numbers of the records that have something to train on."""
+        return np.flatnonzero(self._targets)
+
+    def groups(self) -> RowIndices:
+        """A number for each sequence. Those of one chat have the same."""
+        return np.cumsum(~self._follows)
+
+    def examples(self, rows: RowIndices) -> Examples:
+        def load(wanted: list[int], _step: int) -> dict[str, list[Any]]:
+            return pyarrow.Table.from_batches(map(self._row, rows[wanted].tolist())).to_pydict()
+
+        return Examples(load, self._sizes[rows], self._targets[rows])
+
+    def _row(self, row: int) -> pyarrow.RecordBatch:
+        batch = np.searchsorted(self._firsts, row, side="right") - 1
+        number, offset, _ = self._places[batch].tolist()
+        file = self._files[number]
+        message = pyarrow.ipc.read_message(file.get_stream(offset, file.size() - offset))
+        return pyarrow.ipc.read_record_batch(message, self._schema).take([row - self._firsts[batch]])
+
+
+class _RawRows:
     """All rows in one file on disk, in batches that worker processes share out."""
 
     def __init__(self, file: Path, rows: Iterable[Row]) -> None:
@@ -62,14 +162,14 @@ class RawRows:
         self.has_images = False
         self.work: list[int] = []  # of each batch, in characters
         with pyarrow.ipc.new_file(str(file), _RAW) as writer:
-            for batch in batched(rows, _work, BATCH_WORK):
+            for batch in _batched(rows, _work, BATCH_WORK):
                 writer.write_batch(pyarrow.RecordBatch.from_pylist(batch, _RAW))
                 self.count += len(batch)
                 self.has_images |= any(row["images"] for row in batch)
                 self.work.append(sum(map(_work, batch)))
 
     def shards(self, most: int) -> list[range]:
-        """Runs of batches that take about equally long, and are each worth a process."""
+        """Splits the batches into runs that take about equally long, and are each worth a process."""
         ends = np.cumsum(self.work)
         count = max(1, min(most, ends[-1] // WORK_PER_PROCESS))
         middles = ends - np.array(self.work) / 2
@@ -83,12 +183,40 @@ class RawRows:
                 yield from reader.get_batch(batch).to_pylist()
 
 
-def _work(row: Row) -> int:
-    return ROW_WORK + len(row["row"]) + IMAGE_WORK * row["images"]
+def tokenize(
+    sources: list[RowSource], columns: Columns, encoder: RowEncoder, settings: Any, progress: Progress
+) -> Path:
+    """Returns the cache folder of these rows, filled. `settings` is all else that decides the tokens, as JSON."""
+    row_format = columns.row_format
+    # A source's folder counts, since its rows name their images from there.
+    places = [(source.name, source.fingerprint, str(source.folder)) for source in sources]
+    parser = code_digest(row_format.parse.__module__)  # A task may define its row format in its own file.
+    key = [places, settings, list(row_format.required), row_format.parse.__qualname__, parser, transformers.__version__]
+    folder = cache_entry(cache_folder(), code_digest(TOKENIZING_CODE), key)
+    if _is_sound(folder):
+        return folder
+    names = some_of((source.name for source in sources), 3)
+    with writing_cache():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with (
+            tempfile.TemporaryDirectory(dir=folder.parent) as scratch,
+            atomic_write(folder, Path(scratch, "tokenized")) as draft,
+        ):
+            progress.stage(f"Reading {names}")
+            raw = _RawRows(Path(scratch, "raw.arrow"), _selected_rows(sources, columns, progress))
+            progress.stage(f"Tokenizing {names}")
+            draft.mkdir()
+            _encode(raw, draft, encoder, row_format, progress)
+            write_index(draft)
+            (draft / MANIFEST).write_text(json.dumps(_digests(draft)))
+            if not _is_sound(folder):  # A damaged one makes way. One that another job has just written stays.
+                with suppress(FileNotFoundError):
+                    folder.rename(Path(scratch, "damaged"))
+    return folder
 
 
-def selected_rows(sources: list[RowSource], columns: Columns, progress: Progress) -> Iterator[Row]:
-    """The columns that train, as JSON text, since rows of one file may differ in shape."""
+def _selected_rows(sources: list[RowSource], columns: Columns, progress: Progress) -> Iterator[Row]:
+    """Each row's columns that train, as JSON text, since rows of one file may differ in shape."""
     total = sum(source.size for source in sources)
     before = 0
     is_empty = True
@@ -117,7 +245,7 @@ def selected_rows(sources: list[RowSource], columns: Columns, progress: Progress
 
 
 def _as_text(where: str, value: Any) -> str:
-    """Of a cell that JSON has no type for: a date, a decimal, or text that Parquet stores as bytes."""
+    """The text of a cell that JSON has no type for: a date, a decimal, or text that Parquet stores as bytes."""
     if not isinstance(value, bytes):
         return str(value)
     if len(value) > MAX_ROW_CHARACTERS:
@@ -128,8 +256,21 @@ def _as_text(where: str, value: Any) -> str:
         raise BadRow("a cell holds bytes that are not UTF-8 text. Check the columns.") from None
 
 
-def batched(rows: Iterable[Row], weight: Callable[[Row], int], most: int) -> Iterator[list[Row]]:
-    """A batch ends at BATCH_ROWS rows, or once their weights reach `most`."""
+def _shallow(value: Any, depth: int = 0) -> Any:
+    """Returns the value, unless it nests too deeply."""
+    if depth > MAX_NESTING:
+        raise BadRow(f"it nests deeper than {MAX_NESTING} levels. Flatten it.")
+    for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        _shallow(inner, depth + 1)
+    return value
+
+
+def _work(row: Row) -> int:
+    return ROW_WORK + len(row["row"]) + IMAGE_WORK * row["images"]
+
+
+def _batched(rows: Iterable[Row], weight: Callable[[Row], int], most: int) -> Iterator[list[Row]]:
+    """Groups rows into batches that end at BATCH_ROWS rows, or once their weights reach `most`."""
     batch = []
     total = 0
     for row in rows:
@@ -143,21 +284,33 @@ def batched(rows: Iterable[Row], weight: Callable[[Row], int], most: int) -> Ite
         yield batch
 
 
-def _shallow(value: Any, depth: int = 0) -> Any:
-    if depth > MAX_NESTING:
-        raise BadRow(f"it nests deeper than {MAX_NESTING} levels. Flatten it.")
-    for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        _shallow(inner, depth + 1)
-    return value
+def _encode(raw: _RawRows, folder: Path, encoder: RowEncoder, row_format: Layouts, progress: Progress) -> None:
+    shards = raw.shards(min(usable_cpus(), MAX_PROCESSES))
+    done = multiprocessing.RawArray("q", len(shards))  # rows, by shard
+    schema = FEATURES.arrow_schema
 
+    def report() -> None:
+        progress.advance(sum(done), raw.count, "rows")
 
-# MERGED data.indexed: Tokenized rows as a rank reads them: a few numbers for each, and from disk only what a step
-# needs.  Mapping the Arrow files would touch every batch in them, and so count all the data as each rank's memory.
+    def sequences(shard: int) -> Iterator[Row]:
+        for row in raw.rows(shards[shard]):
+            yield from sequences_of(row["where"], json.loads(row["row"]), encoder, row_format, raw.has_images)
+            done[shard] += 1
 
-INDEX = "index.npz"
+    def write(shard: int) -> None:
+        with pyarrow.ipc.new_stream(str(folder / f"rows-{shard:02}.arrow"), schema) as writer:
+            for batch in _batched(sequences(shard), lambda sequence: len(sequence["tokens"]), BATCH_TOKENS):
+                writer.write_batch(pyarrow.RecordBatch.from_pylist(batch, schema))
+                if len(shards) == 1:  # Only then is this the launcher's own process.
+                    report()
+
+    report()
+    in_workers(write, len(shards), report)
+    report()
 
 
 def write_index(folder: Path) -> None:
+    """Writes what `TokenIndex` reads: where each Arrow batch lies, and a few numbers for each record."""
     places = []
     columns: dict[str, list[Any]] = {"size": [], "targets": [], "follows": []}
     for number, file in enumerate(_files(folder)):
@@ -165,43 +318,8 @@ def write_index(folder: Path) -> None:
             places.append((number, offset, len(batch)))
             for name, parts in columns.items():
                 parts.append(batch[name].to_numpy(zero_copy_only=False).copy())
-    joined: dict[str, Any] = {name: np.concatenate(parts) for name, parts in columns.items()}
-    np.savez(folder / INDEX, places=places, **joined)
-
-
-class TokenIndex:
-    def __init__(self, folder: Path) -> None:
-        with np.load(folder / INDEX) as index:
-            self._places, self._sizes, self._targets = index["places"], index["size"], index["targets"]
-            self._follows = index["follows"]
-        self._firsts = np.cumsum(self._places[:, 2]) - self._places[:, 2]
-        # Held open, so that a run outlives the deletion of its cache.
-        self._files = [pyarrow.OSFile(str(file)) for file in _files(folder)]
-        self._schema = pyarrow.ipc.open_stream(self._files[0]).schema
-
-    def usable(self) -> RowIndices:
-        return np.flatnonzero(self._targets)
-
-    def groups(self) -> RowIndices:
-        """A number for each sequence. Those of one chat have the same."""
-        return np.cumsum(~self._follows)
-
-    def examples(self, rows: RowIndices) -> Examples:
-        def load(wanted: list[int], _step: int) -> dict[str, list[Any]]:
-            return pyarrow.Table.from_batches(map(self._row, rows[wanted].tolist())).to_pydict()
-
-        return Examples(load, self._sizes[rows], self._targets[rows])
-
-    def _row(self, row: int) -> pyarrow.RecordBatch:
-        batch = np.searchsorted(self._firsts, row, side="right") - 1
-        number, offset, _ = self._places[batch].tolist()
-        file = self._files[number]
-        message = pyarrow.ipc.read_message(file.get_stream(offset, file.size() - offset))
-        return pyarrow.ipc.read_record_batch(message, self._schema).take([row - self._firsts[batch]])
-
-
-def _files(folder: Path) -> list[Path]:
-    return sorted(folder.glob("*.arrow"))
+    arrays: dict[str, Any] = {name: np.concatenate(parts) for name, parts in columns.items()}
+    np.savez(folder / INDEX, places=places, **arrays)
 
 
 def _batches(file: Path) -> Iterator[tuple[int, pyarrow.RecordBatch]]:
@@ -213,93 +331,12 @@ def _batches(file: Path) -> Iterator[tuple[int, pyarrow.RecordBatch]]:
             offset = stream.tell()
 
 
-MANIFEST = "manifest.json"  # the digest of each file in a cache folder
-MAX_PROCESSES = 32
-BATCH_TOKENS = 50_000  # A rank reads a whole batch for each sequence that it needs.
-
-
-@dataclass(frozen=True)
-class TokenCache:
-    """Every row that was read, with those that have nothing to learn from."""
-
-    table: Dataset
-
-    @classmethod
-    def open(cls, folder: Path) -> "TokenCache":
-        return cls(datasets.concatenate_datasets([Dataset.from_file(str(f)) for f in sorted(folder.glob("*.arrow"))]))
-
-    def column(self, name: str) -> Any:
-        return self.table.data.column(name).to_numpy()
-
-    def digest(self, rows: RowIndices) -> str:
-        """Of the tokens that these rows train on, in their order. Checkpoints store it, so it must never change."""
-        digests = {name: xxhash.xxh3_128() for name in ("size", "tokens", "trained")}
-        for batch in self.table.select(rows).select_columns(list(digests)).with_format("arrow").iter(1000):
-            for name, digest in digests.items():
-                values = batch[name] if name == "size" else pyarrow.compute.list_flatten(batch[name])
-                digest.update(values.to_numpy().astype("<i4").tobytes())
-        parts = [digest.hexdigest() for digest in digests.values()]
-        if self.has_images:
-            parts += self.table.data.column("image_digests").take(rows).to_pylist()
-        return digest_of(parts)
-
-    @property
-    def has_images(self) -> bool:
-        return len(self._flat("images")) > 0
-
-    def images_are_unchanged(self) -> bool:
-        files = dict(zip(self._flat("images").to_pylist(), self._flat("image_digests").to_pylist(), strict=True))
-        return all(Path(file).is_file() and file_digest(Path(file)) == digest for file, digest in files.items())
-
-    def _flat(self, name: str) -> Any:
-        return pyarrow.compute.list_flatten(self.table.data.column(name))
-
-    def layouts(self) -> list[str]:
-        return self.table.data.column("layout").unique().to_pylist()
-
-    def places(self, rows: RowIndices) -> list[str]:
-        return self.table.data.column("where").take(rows).to_pylist()
-
-    def row_numbers(self) -> RowIndices:
-        """For each record, the number of the row that it came from. They count from 1 through all the files."""
-        return self.column("first").cumsum()
-
-
-def tokenize(
-    sources: list[RowSource], columns: Columns, encoder: RowEncoder, settings: Any, progress: Progress
-) -> Path:
-    """The cache folder of these rows. `settings` is whatever else decides their tokens, as JSON values."""
-    code = [file_digest(file) for file in sorted(Path(__file__).parent.rglob("*.py"))]
-    # Images are named from where the data file lies.
-    places = [(source.name, source.fingerprint, str(source.folder)) for source in sources]
-    folder = cache_folder() / digest_of([places, settings, list(columns.layouts), code, transformers.__version__])
-    if _is_sound(folder):
-        return folder
-    names = some_of((source.name for source in sources), 3)
-    with writing_cache():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            progress.stage(f"Reading {names}")
-            raw = RawRows(Path(scratch, "raw.arrow"), selected_rows(sources, columns, progress))
-            progress.stage(f"Tokenizing {names}")
-            draft = Path(scratch, "tokenized")
-            draft.mkdir()
-            _encode(raw, draft, encoder, columns.layouts, progress)
-            write_index(draft)
-            (draft / MANIFEST).write_text(json.dumps(_digests(draft)))
-            if not _is_sound(folder):  # Another job may have got there first.
-                with suppress(FileNotFoundError):
-                    folder.rename(Path(scratch, "stale"))
-                try:
-                    draft.rename(folder)
-                except OSError:
-                    if not _is_sound(folder):
-                        raise
-    return folder
+def _files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("*.arrow"))
 
 
 def _is_sound(folder: Path) -> bool:
-    """A full disk, a purge of old files or a broken copy may have damaged it since it was written."""
+    """Whether a cache folder is intact. A full disk, a purge of old files or a broken copy may have damaged it."""
     try:
         is_whole = json.loads((folder / MANIFEST).read_bytes()) == _digests(folder)
     except (OSError, ValueError):
@@ -308,67 +345,42 @@ def _is_sound(folder: Path) -> bool:
 
 
 def _digests(folder: Path) -> dict[str, str]:
-    return {file.name: remembered_digest(file) for file in (*folder.glob("*.arrow"), folder / INDEX)}
+    return {file.name: remembered_digest(file) for file in (*_files(folder), folder / INDEX)}
 
 
-def _encode(raw: RawRows, folder: Path, encoder: RowEncoder, layouts: Layouts, progress: Progress) -> None:
-    shards = raw.shards(min(usable_cpus(), MAX_PROCESSES))
-    done = multiprocessing.RawArray("q", len(shards))  # rows, by shard
-    schema = FEATURES.arrow_schema
-
-    def report() -> None:
-        progress.advance(sum(done), raw.count, "rows")
-
-    def sequences(shard: int) -> Iterator[Row]:
-        for row in raw.rows(shards[shard]):
-            yield from sequences_of(row["where"], json.loads(row["row"]), encoder, layouts, raw.has_images)
-            done[shard] += 1
-
-    def write(shard: int) -> None:
-        with pyarrow.ipc.new_stream(str(folder / f"rows-{shard:02}.arrow"), schema) as writer:
-            for batch in batched(sequences(shard), lambda sequence: len(sequence["tokens"]), BATCH_TOKENS):
-                writer.write_batch(pyarrow.RecordBatch.from_pylist(batch, schema))
-                if len(shards) == 1:  # Only then is this the launcher's own process.
-                    report()
-
-    report()
-    in_workers(write, len(shards), report)
-    report()
+def header_of(columns: Columns) -> Header:
+    advice = (
+        f"Name them {columns.row_format.usual_columns}, or map yours with data.columns, as in {{question: prompt}}."
+    )
+    return Header(columns.is_header, advice)
 
 
-# MERGED data.counts: What became of a dataset's rows, counted for the screen and for summary.json.
-
-DROPPED = (RowOutcome.TOO_LONG, RowOutcome.NO_ANSWER_FITS, RowOutcome.NO_ANSWER, RowOutcome.NO_QUESTION)
-PLACES_SHOWN = 3
-
-
-def count_rows(records: TokenCache, names: str, max_length: int, key: str, progress: Progress) -> dict[str, int]:
-    """Notes each row that does not train whole. `key` is the spec's key that names the data."""
-    fates, lost = records.column("fate"), records.column("lost")
-    found: dict[RowOutcome, RowIndices] = {fate: np.flatnonzero(fates == fate.value) for fate in RowOutcome}
-    read = int(records.column("first").sum())
-    if not records.column("targets").any():
-        raise _nothing_to_train(records, found, names, max_length, key)
+def count_rows(cache: TokenCache, names: str, max_length: int, key: str, progress: Progress) -> dict[str, int]:
+    """Counts what became of the rows, and notes those that do not train whole. `key` names the data in the spec."""
+    outcomes = cache.column("fate")
+    lost = cache.column("lost")
+    found: dict[RowOutcome, RowIndices] = {outcome: np.flatnonzero(outcomes == outcome.value) for outcome in RowOutcome}
+    read = int(cache.column("first").sum())
+    if not cache.column("targets").any():
+        raise _nothing_to_train(cache, found, names, max_length, key)
 
     def note(rows: RowIndices, what: str, tokens: int = 0) -> None:
-        places = ", ".join(records.places(rows[:PLACES_SHOWN])) + (", ..." if len(rows) > PLACES_SHOWN else "")
+        if not len(rows):
+            return
+        places = ", ".join(cache.places(rows[:PLACES_SHOWN])) + (", ..." if len(rows) > PLACES_SHOWN else "")
         loss = f". That loses {tokens:,} trained token{'' if tokens == 1 else 's'}." if tokens else ""
         progress.note(f"{len(rows):,} of {read:,} rows {what}: {places}{loss}")
 
-    for fate, what in _descriptions(max_length).items():
-        if len(rows := found[fate]):
-            note(rows, what, int(lost[rows].sum()))
-    if len(rows := np.flatnonzero(records.column("skipped_answers"))):
-        note(rows, "have an answer that is not trained, since it is empty or opens the chat")
-    if len(rows := np.flatnonzero(np.diff(records.column("follows").astype(int)) > 0)):
-        note(rows, "train as several sequences, since the chat template rewrites their earlier answers")
-    if unused := pyarrow.compute.list_flatten(records.table.data.column("unused")).unique().to_pylist():
+    for outcome, what in _descriptions(max_length).items():
+        note(found[outcome], what, int(lost[found[outcome]].sum()))
+    skipping = np.flatnonzero(cache.column("skipped_answers"))
+    note(skipping, "have an answer that is not trained, since it is empty or opens the chat")
+    rewritten = np.flatnonzero(np.diff(cache.column("follows").astype(int)) > 0)
+    note(rewritten, "train as several sequences, since the chat template rewrites their earlier answers")
+    if unused := cache.flat("unused").unique().to_pylist():
         progress.note(f"These columns of {names} are not trained on: {some_of(unused, 10)}. See data.columns.")
-    counts = {
-        "read": read,
-        "truncated": len(found[RowOutcome.TRUNCATED]),
-        "dropped": sum(len(found[f]) for f in DROPPED),
-    }
+    dropped = sum(len(found[outcome]) for outcome in DROPPED)
+    counts = {"read": read, "truncated": len(found[RowOutcome.TRUNCATED]), "dropped": dropped}
     rare = {"split": len(found[RowOutcome.SPLIT]), "lost_tokens": int(lost.sum())}
     return counts | {name: count for name, count in rare.items() if count}
 
@@ -386,7 +398,7 @@ def _descriptions(max_length: int) -> dict[RowOutcome, str]:
 
 
 def _nothing_to_train(
-    records: TokenCache, found: dict[RowOutcome, RowIndices], names: str, max_length: int, key: str
+    cache: TokenCache, found: dict[RowOutcome, RowIndices], names: str, max_length: int, key: str
 ) -> UsageError:
     if len(found[RowOutcome.TOO_LONG]):
         message = f"every row of {names} is longer than {max_length} tokens. Raise it, or set data.overflow: truncate."
@@ -397,4 +409,4 @@ def _nothing_to_train(
             "data.max_length",
         )
     lacks = "an answer to learn from" if len(found[RowOutcome.NO_ANSWER]) else "a question"
-    return UsageError(f"no row has {lacks}, beginning with {records.places(np.arange(1))[0]}. Check the columns.", key)
+    return UsageError(f"no row has {lacks}, beginning with {cache.places(np.arange(1))[0]}. Check the columns.", key)

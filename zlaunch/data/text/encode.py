@@ -1,4 +1,4 @@
-"""A row as sequences of tokens, with a mark on each token that the loss falls on."""
+"""A row as token sequences with a loss mask, and those as the records that the token cache stores."""
 
 import itertools
 import json
@@ -14,20 +14,9 @@ from transformers import PreTrainedTokenizerBase
 
 from zlaunch.cache import file_digest
 from zlaunch.data.cells import BadRow, Row
-from zlaunch.data.text.chat import Answers, ChatTemplate, Encoded, Tokenizing, Tokens
-from zlaunch.data.text.layouts import (
-    UNUSED,
-    Chat,
-    Layouts,
-    NoQuestion,
-    Plain,
-    Text,
-    are_pairs,
-    layout_of,
-    parse,
-    parse_pair,
-)
-from zlaunch.data.text.template import QUESTION
+from zlaunch.data.text.chat import ChatSequences, TextTokenizer, Tokens, TokenSequence
+from zlaunch.data.text.layouts import UNUSED, Chat, Document, Layouts, NoQuestion, Plain
+from zlaunch.data.text.template import QUESTION, ChatTemplate
 from zlaunch.data.text.turns import Part, Turn, inlined, without_reasoning
 from zlaunch.data.text.vision import Vision
 from zlaunch.errors import UsageError
@@ -38,18 +27,58 @@ NO_TEMPLATE = (
     "model.chat_template to a Jinja file, or to the word plain for User:/Assistant: turns."
 )
 
+# A record is one sequence, or one preference pair with its sequences one after the other.
+FEATURES = Features(
+    tokens=List(Value("int32")),
+    trained=List(Value("bool")),
+    lengths=List(Value("int32")),  # of the record's sequences
+    split=Value("int32"),  # of a pair: where the rejected side begins
+    text=Value("large_string"),
+    images=List(Value("string")),
+    image_digests=List(Value("string")),
+    follows=Value("bool"),  # whether it is a further sequence of the same chat, and so in the same split
+    size=Value("int32"),
+    targets=Value("int32"),
+    chat=Value("bool"),
+    layout=Value("string"),
+    where=Value("string"),
+    # These are about the row, and only its first record has them.
+    first=Value("bool"),
+    fate=Value("string"),  # a RowOutcome
+    lost=Value("int64"),
+    skipped_answers=Value("int32"),
+    unused=List(Value("string")),
+)
+_NOT_FIRST = {"first": False, "fate": "", "lost": 0, "skipped_answers": 0, "unused": []}
+
+
+class RowOutcome(StrEnum):
+    """What became of a row."""
+
+    WHOLE = "whole"
+    SPLIT = "split"
+    TRUNCATED = "truncated"
+    TOO_LONG = "too long"
+    NO_ANSWER_FITS = "no answer fits"
+    NO_ANSWER = "no answer"
+    NO_QUESTION = "no question"
+
 
 @dataclass
 class EncodedRow:
-    sequences: list[Encoded] = field(default_factory=list)  # each has something to train on
+    """The sequences that a row trains as, and what it lost to `data.max_length`."""
+
+    sequences: list[TokenSequence] = field(default_factory=list)  # Each has something to train on.
     is_chat: bool = False
     is_split: bool = False  # because of its length
     kept: int = 0  # trained tokens
-    lost: int = 0  # those that lay past the length
+    lost: int = 0  # the trained tokens that lay past the length
     skipped_answers: int = 0
 
 
 class RowEncoder:
+    """Tokenizes rows under the spec's `data` keys. Generation ends at the `stop_tokens`, and at the EOS."""
+
     def __init__(
         self,
         tokenizer: PreTrainedTokenizerBase,
@@ -58,30 +87,29 @@ class RowEncoder:
         data: DataSpec | None = None,
         stop_tokens: Sequence[int] = (),
     ) -> None:
-        """`stop_tokens` are those at which the model's generation ends, beside the EOS."""
         self.data = data or DataSpec()
         self._tokenizer = tokenizer
         self._vision = vision
         self._max_length = max_length
-        self._tokens = Tokenizing(tokenizer)
+        self._tokens = TextTokenizer(tokenizer)
         special = self._tokens.special
         self._stop_tokens = list(dict.fromkeys([tokenizer.eos_token, *filter(None, map(special.get, stop_tokens))]))
         self._templates: dict[tuple[str, str], ChatTemplate] = {}
 
-    def __call__(self, row: Text | Plain | Chat, as_chat: bool = False) -> EncodedRow:
-        """With `as_chat`, a prompt and a completion are turns whatever `data.template` says."""
-        if isinstance(row, Text):
+    def __call__(self, row: Document | Plain | Chat, as_chat: bool = False) -> EncodedRow:
+        """Encodes one row. With `as_chat`, a prompt and a completion are turns whatever `data.template` says."""
+        if isinstance(row, Document):
             return self._text(row)
         if isinstance(row, Chat):
             return self._chat(row)
         if as_chat:
             return self._chat(row.as_chat())
         if row.is_rendered or not (self.data.template and self._has_template):
-            return self._joined(row)
+            return self._without_template(row)
         return self._rendered(row) if self._template().is_rendered(row.prompt) else self._chat(row.as_chat())
 
     def prompt(self, question: str) -> str:
-        """A chat that is waiting for its first answer."""
+        """The rendered prompt of a chat that is waiting for its first answer."""
         chat = Chat([Turn.saying("user", question)]).with_system(self.data.system)
         return self._template().prompt(chat.turns)
 
@@ -104,7 +132,8 @@ class RowEncoder:
             raise BadRow(NO_TEMPLATE)
         tools, options = (chat.tools, chat.options) if chat else (None, {})
         text = self._vision.template if self._vision else self._tokenizer.get_chat_template(tools=tools)
-        if (key := (text, json.dumps(options))) not in self._templates:
+        key = (text, json.dumps(options))
+        if key not in self._templates:
             template = ChatTemplate(
                 text,
                 self._tokenizer.special_tokens_map | options,
@@ -121,38 +150,41 @@ class RowEncoder:
             self._templates[key] = template
         return self._templates[key]
 
-    def _text(self, row: Text) -> EncodedRow:
+    def _text(self, row: Document) -> EncodedRow:
         if not row.text.strip():
             return EncodedRow()
         whole = self._document(row.text, 0, ends=not row.continues)
         splits = row.is_running or self.data.overflow in ("auto", "split")
         if not splits or len(whole.tokens) <= self._max_length:
-            return self._cut(whole, EncodedRow())
+            return self._add_truncated(whole, EncodedRow())
         encoded = EncodedRow(is_split=True)
         leading = self._tokens.leading[: self._max_length - 2]
-        self._cut(Encoded(whole.tokens[: self._max_length], whole.trained[: self._max_length]), encoded)
+        self._add_truncated(TokenSequence(whole.tokens[: self._max_length], whole.trained[: self._max_length]), encoded)
         # Nothing predicts a sequence's first token, so each begins with the last one of the sequence before.
-        for start in range(self._max_length, len(whole.tokens), step := self._max_length - len(leading) - 1):
-            piece = Encoded.untrained(leading + whole.tokens[start - 1 : start])
+        step = self._max_length - len(leading) - 1
+        for start in range(self._max_length, len(whole.tokens), step):
+            piece = TokenSequence.untrained(leading + whole.tokens[start - 1 : start])
             piece.add(whole.tokens[start : start + step], True)
-            self._cut(piece, encoded)
+            self._add_truncated(piece, encoded)
         return encoded
 
-    def _joined(self, row: Plain) -> EncodedRow:
+    def _without_template(self, row: Plain) -> EncodedRow:
         if not row.completion.strip():
             return EncodedRow()
         system = row.system or ("" if row.is_rendered else self.data.system)
         prompt = f"{system}\n\n{row.prompt}" if system else row.prompt
         text = prompt + self._completion_of(row)
         if self.data.train_on == "all":
-            return self._cut(self._document(text, 0), EncodedRow())
-        if row.is_rendered or not self.data.template:  # as one text, as TRL joins them
-            return self._cut(self._document(text, len(prompt)), EncodedRow())
+            return self._add_truncated(self._document(text, 0), EncodedRow())
+        if row.is_rendered or not self.data.template:  # TRL tokenizes the two as one text.
+            return self._add_truncated(self._document(text, len(prompt)), EncodedRow())
         tokens = self._document(prompt, 0, ends=False).tokens
-        return self._cut(self._completed(prompt, tokens, text[len(prompt) :], self._tokenizer.eos_token), EncodedRow())
+        return self._add_truncated(
+            self._completed(prompt, tokens, text[len(prompt) :], self._tokenizer.eos_token), EncodedRow()
+        )
 
     def _completion_of(self, row: Plain) -> str:
-        """Where there is no template to place its reasoning."""
+        """The completion of a row that has no template to place its reasoning."""
         answer = self._with_reasoning(Turn("assistant", [Part(row.completion, True)], row.reasoning.strip()))
         if answer.reasoning:
             raise BadRow(
@@ -166,17 +198,17 @@ class RowEncoder:
             return turn
         return inlined(turn) if self.data.reasoning == "inline" else without_reasoning(turn)
 
-    def _completed(self, prompt: str, tokens: Tokens, completion: str, closing: str) -> Encoded:
-        """The prompt keeps the tokens that it has alone, as it will when it is served."""
+    def _completed(self, prompt: str, tokens: Tokens, completion: str, closing: str) -> TokenSequence:
+        """A prompt and its closed completion. The prompt keeps the tokens that it has alone, as on a server."""
         is_closed = completion.rstrip().endswith((closing, *self._stop_tokens))
         completion = completion.rstrip() if is_closed else completion + closing
-        encoded = Encoded(array("i"), bytearray())
+        encoded = TokenSequence(array("i"), bytearray())
         encoded.add(tokens, self.data.train_on == "all")
         encoded.add(self._tokens.completing(prompt, tokens, completion)[0], True)
         return encoded
 
-    def _document(self, text: str, start: int, ends: bool = True) -> Encoded:
-        """Text with the tokenizer's own BOS and one EOS, trained from the character `start` on."""
+    def _document(self, text: str, start: int, ends: bool = True) -> TokenSequence:
+        """The text with the tokenizer's BOS and one EOS, trained from the character `start` on."""
         tokenizer = self._tokenizer
         if text.rstrip().endswith(tokenizer.eos_token):
             text = text.rstrip()
@@ -186,12 +218,12 @@ class RowEncoder:
         if ends and tokens[-1:].tolist() != [tokenizer.eos_token_id]:
             tokens.append(tokenizer.eos_token_id)
         untrained = min(self._tokens.count_before(text, start), len(tokens) - 1) if start else 0
-        encoded = Encoded.untrained(leading + tokens[:untrained])
+        encoded = TokenSequence.untrained(leading + tokens[:untrained])
         encoded.add(tokens[untrained:], True)
         return encoded
 
     def _rendered(self, row: Plain) -> EncodedRow:
-        """The prompt is a server's already, so only the stop token may be missing."""
+        """Encodes a row whose prompt is a server's already, so that only the stop token may be missing."""
         if not row.completion.strip():
             return EncodedRow(is_chat=True)
         if row.system:
@@ -201,7 +233,7 @@ class RowEncoder:
         lacks_bos = template.prompt([QUESTION]).startswith(bos) and not row.prompt.startswith(bos)
         prompt = bos + row.prompt if lacks_bos else row.prompt
         encoded = self._completed(prompt, self._framed(prompt), self._completion_of(row), template.closing_token)
-        return self._cut(encoded, EncodedRow(is_chat=True))
+        return self._add_truncated(encoded, EncodedRow(is_chat=True))
 
     def _chat(self, chat: Chat) -> EncodedRow:
         template = self._template(chat)
@@ -215,7 +247,7 @@ class RowEncoder:
         opening = next((n for n, turn in enumerate(chat.turns) if turn.role != "assistant"), len(chat.turns))
         prompted = [turn for turn in asked if turn > opening]
         encoded = EncodedRow(is_chat=True, skipped_answers=chat.empty_answers + len(asked) - len(prompted))
-        answers = Answers(
+        answers = ChatSequences(
             replace(chat, answers=prompted),
             template,
             self._tokens,
@@ -225,31 +257,32 @@ class RowEncoder:
             splits=data.overflow == "split",
         )
         for sequence in answers.sequences():
-            self._cut(sequence, encoded)
+            self._add_truncated(sequence, encoded)
         encoded.lost += answers.lost
         encoded.is_split = answers.is_split
         return encoded
 
     def _framed(self, prompt: str) -> Tokens:
-        """A processor adds the tokenizer's BOS to a chat that lacks it. A tokenizer alone does not."""
+        """A prompt's tokens. A processor adds the BOS to a chat that lacks it, and a tokenizer alone does not."""
         adds_bos = self._vision and self._vision.adds_special_tokens(prompt)
         return (self._tokens.leading if adds_bos else array("i")) + self._tokens.of(prompt)
 
-    def _cut(self, sequence: Encoded, row: EncodedRow) -> EncodedRow:
+    def _add_truncated(self, sequence: TokenSequence, row: EncodedRow) -> EncodedRow:
         """Adds to the row what fits of the sequence."""
         cut = self._max_length
-        sequence.trained[0] = False  # nothing predicts the first token
+        sequence.trained[0] = False  # Nothing predicts the first token.
         if self._vision and row.is_chat:
             self._expand_images(sequence, self._vision)
-        row.kept += (kept := sequence.trained.count(1, 0, cut))
+        kept = sequence.trained.count(1, 0, cut)
+        row.kept += kept
         row.lost += sequence.trained.count(1, cut)
         if kept:
             text = sequence.text if sequence.images else ""
-            row.sequences.append(Encoded(sequence.tokens[:cut], sequence.trained[:cut], text, sequence.images))
+            row.sequences.append(TokenSequence(sequence.tokens[:cut], sequence.trained[:cut], text, sequence.images))
         return row
 
-    def _expand_images(self, sequence: Encoded, vision: Vision) -> None:
-        """The processor is given the prompt alone, as it is by a server."""
+    def _expand_images(self, sequence: TokenSequence, vision: Vision) -> None:
+        """Puts in the processor's image tokens. The processor is given the prompt alone, as it is by a server."""
         end = sequence.prompt_length
         tokens, trained, images_end = vision.expand(
             sequence.text, sequence.images, sequence.tokens[:end].tolist(), list(map(bool, sequence.trained[:end]))
@@ -263,70 +296,34 @@ class RowEncoder:
         sequence.trained[:end] = bytes(trained)
 
 
-# MERGED data.sequences: The sequences that a row trains as, in the form in which the token cache stores them.
-
-# A record is one sequence, or one preference pair with its sequences one after the other.
-FEATURES = Features(
-    tokens=List(Value("int32")),
-    trained=List(Value("bool")),
-    lengths=List(Value("int32")),  # of the record's sequences
-    split=Value("int32"),  # of a pair: where the rejected side begins
-    text=Value("large_string"),
-    images=List(Value("string")),
-    image_digests=List(Value("string")),
-    follows=Value("bool"),  # whether it is a further sequence of the same chat, and so held out with it
-    size=Value("int32"),
-    targets=Value("int32"),
-    chat=Value("bool"),
-    layout=Value("string"),
-    where=Value("string"),
-    # These are about the row, and only its first record has them.
-    first=Value("bool"),
-    fate=Value("string"),
-    lost=Value("int64"),
-    skipped_answers=Value("int32"),
-    unused=List(Value("string")),
-)
-_NOT_FIRST = {"first": False, "fate": "", "lost": 0, "skipped_answers": 0, "unused": []}
-
-
-class RowOutcome(StrEnum):
-    WHOLE = "whole"
-    SPLIT = "split"
-    TRUNCATED = "truncated"
-    TOO_LONG = "too long"
-    NO_ANSWER_FITS = "no answer fits"
-    NO_ANSWER = "no answer"
-    NO_QUESTION = "no question"
-
-
-def sequences_of(where: str, row: Row, encoder: RowEncoder, layouts: Layouts, as_chat: bool) -> Iterator[Row]:
-    """At least one record, so that a row with nothing to learn from is counted."""
-    is_pair = are_pairs(layouts)
+def sequences_of(where: str, row: Row, encoder: RowEncoder, row_format: Layouts, as_chat: bool) -> Iterator[Row]:
+    """The row's records. There is at least one, so that a row with nothing to learn from is counted."""
     try:
-        sides = [encoder(side, as_chat) for side in (parse_pair(row) if is_pair else [parse(row)])]
-        fate = _fate(sides, encoder.data.overflow)
+        sides = [encoder(side, as_chat) for side in row_format.parse(row)]
+        outcome = _outcome(sides, encoder.data.overflow)
     except NoQuestion:
-        sides, fate = [EncodedRow()], RowOutcome.NO_QUESTION
+        sides = [EncodedRow()]
+        outcome = RowOutcome.NO_QUESTION
     except BadRow as error:
         raise UsageError(f"{where}: {error}") from None
-    is_kept = fate in (RowOutcome.WHOLE, RowOutcome.SPLIT, RowOutcome.TRUNCATED)
-    common = {"chat": sides[0].is_chat, "layout": layout_of(row, layouts), "where": where}
+    is_kept = outcome in (RowOutcome.WHOLE, RowOutcome.SPLIT, RowOutcome.TRUNCATED)
+    common = {"chat": sides[0].is_chat, "layout": row_format.layout_of(row), "where": where}
     about_row = {
         "first": True,
         "follows": False,
-        "fate": fate.value,
+        "fate": outcome.value,
         "lost": sum(side.lost if is_kept else side.lost + side.kept for side in sides),
         "skipped_answers": sum(side.skipped_answers for side in sides) if is_kept else 0,
         "unused": row.get(UNUSED, []),
     }
+    sequences = [sequence for side in sides for sequence in side.sequences]
     if not is_kept:
         yield _record([]) | common | about_row
-    elif is_pair:
+    elif row_format.is_one_target:
         split = sum(len(sequence.tokens) for sequence in sides[0].sequences)
-        yield _record(sides[0].sequences + sides[1].sequences) | {"split": split, "targets": 1} | common | about_row
+        yield _record(sequences) | {"split": split, "targets": 1} | common | about_row
     else:
-        for number, sequence in enumerate(sides[0].sequences):
+        for number, sequence in enumerate(sequences):
             yield _record([sequence]) | common | (_NOT_FIRST | {"follows": sides[0].is_chat} if number else about_row)
 
 
@@ -352,19 +349,20 @@ def pieces_of(record: Row, tokenizer: PreTrainedTokenizerBase) -> list[tuple[str
         for is_trained, run in itertools.groupby(trained):
             end = start + len(list(run))
             # On its own, a piece could lose the space that it begins with.
-            before, text = decode(tokens[max(0, start - 1) : start]), decode(tokens[max(0, start - 1) : end])
+            before = decode(tokens[max(0, start - 1) : start])
+            text = decode(tokens[max(0, start - 1) : end])
             pieces.append((text[len(before) :] if text.startswith(before) else decode(tokens[start:end]), is_trained))
             start = end
         done += len(tokens)
     return pieces
 
 
-def _fate(sides: list[EncodedRow], overflow: str) -> RowOutcome:
+def _outcome(sides: list[EncodedRow], overflow: str) -> RowOutcome:
     if not all(side.kept or side.lost for side in sides):
         return RowOutcome.NO_ANSWER
     if not all(side.kept for side in sides):
         return RowOutcome.NO_ANSWER_FITS
-    if len(sides) > 1 and any(side.is_split for side in sides):  # the sides would have different prompts
+    if len(sides) > 1 and any(side.is_split for side in sides):  # The sides would have different prompts.
         return RowOutcome.TOO_LONG
     if not any(side.lost for side in sides):
         return RowOutcome.SPLIT if any(side.is_split for side in sides) else RowOutcome.WHOLE
@@ -375,7 +373,7 @@ def _fate(sides: list[EncodedRow], overflow: str) -> RowOutcome:
     return RowOutcome.TRUNCATED if overflow == "truncate" and differ else RowOutcome.TOO_LONG
 
 
-def _record(sequences: list[Encoded]) -> Row:
+def _record(sequences: list[TokenSequence]) -> Row:
     lengths = [len(sequence.tokens) for sequence in sequences]
     images = [file for sequence in sequences for file in sequence.images]
     return {

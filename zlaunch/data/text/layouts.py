@@ -1,37 +1,47 @@
-"""The layouts of text datasets, recognized by their columns and brought to two forms: plain text and a chat."""
+"""The layouts of text datasets: recognized by their columns, and parsed into documents, completions and chats."""
 
 import itertools
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from os.path import commonprefix
 from typing import Any, get_args
 
 from zlaunch.data.cells import BadRow, Row, decoded, flag_of, folded, is_empty, objects_of, shown, text_of
-from zlaunch.data.text.turns import CLOSE, IMAGE, Part, Turn, function_of, holds_turns, turns_of
+from zlaunch.data.text.turns import IMAGE, THINK_CLOSE, Part, Turn, function_of, holds_turns, turns_of
 from zlaunch.errors import some_of
 from zlaunch.spec.schema import IGNORE, Column
 
-Layouts = Mapping[str, set[str]]  # the columns that each needs
-
-# In order of precedence: chat datasets often carry a `prompt` too, and alpaca a rendered `text`.
-LAYOUTS = {
-    "messages": {"messages"},
-    "ShareGPT": {"conversations"},
-    "prompt/completion": {"prompt", "completion"},
-    "alpaca": {"instruction", "output"},
-    "text": {"text"},
-}
-OF_A_CHAT = ("tools", "images", "chat_template_kwargs")  # only a chat template has a place for these
+_CHAT_ONLY = ("tools", "images", "chat_template_kwargs")  # Only a chat template has a place for these.
 IMAGE_TAG = "<image>"
-MAX_TURNS = 2000  # each answer renders the turns before it
+MAX_TURNS = 2000  # Each answer renders the turns before it.
+
+SIDES = ("chosen", "rejected")
+NO_PROMPT = "it has no prompt, and its two sides do not begin alike. Add a `prompt`."
+
+COLUMNS = set(get_args(Column)) - {IGNORE}
+NO_VISION = "the model has no vision tower. Remove them, or give a vision-language model."
+UNUSED = "unused"  # in a selected row: the names of the columns that its layout has no use for
+
+# The usual names of a question and an answer. They count where a row has no layout under its own names.
+QUESTIONS = ("prompt", "instruction", "question", "query", "problem", "input")
+ANSWERS = ("completion", "output", "answer", "response", "reply", "solution", "target")
+SPEAKERS = (("user", "assistant"), ("human", "assistant"))  # only as a pair, since a `user` may be an id
+BESIDE_A_QUESTION = {"context": "input", "system_prompt": "system"}
+# In some datasets, `reasoning` is no thought, but says whether the answer has one.
+SWITCHES = ("on", "off", "true", "false", "yes", "no", "low", "medium", "high", "none", "0", "1")
+MEDIA = ("audio", "audios", "video", "videos")
+_PROMPT_COLUMNS = {"prompt", "instruction", "messages", "conversations"}
+_OF_ANY_CHAT = {"system", "image", *_CHAT_ONLY}
 
 
 @dataclass
-class Text:
+class Document:
+    """Running text, all of which is trained on."""
+
     text: str
     is_running: bool = False  # a piece of a .txt file, which is split whatever `data.overflow` says
-    continues: bool = False  # the next row goes on with the same document
+    continues: bool = False  # whether the next row continues the same document
 
 
 @dataclass
@@ -46,11 +56,13 @@ class Plain:
 
     def as_chat(self) -> "Chat":
         turns = [Turn.saying("user", self.prompt), Turn.saying("assistant", self.completion)]
-        return chat_of({"system": self.system, "reasoning": self.reasoning}, turns)
+        return _chat_of({"system": self.system, "reasoning": self.reasoning}, turns)
 
 
 @dataclass
 class Chat:
+    """A conversation, with all else that a chat template reads."""
+
     turns: list[Turn]
     answers: list[int] = field(default_factory=list)  # the turns that are trained on
     tools: list[Row] | None = None
@@ -68,7 +80,7 @@ class Chat:
         return replace(self, turns=[Turn.saying("system", system), *self.turns], answers=[n + 1 for n in self.answers])
 
     def window(self, start: int, end: int) -> "Chat":
-        """Those turns under the system prompt, with their images and no answers."""
+        """A chat of those turns under the system prompt, with their images and no answers."""
         kept = self.turns[:1] if self.has_system and start else []
         first, before, last = (self._images_before(turn) for turn in (len(kept), start, end))
         images = self.images[:first] + self.images[before:last]
@@ -82,50 +94,218 @@ class NoQuestion(Exception):
     """The row's question is empty, as merged cells of a spreadsheet leave it."""
 
 
-def parse(row: Row) -> Text | Plain | Chat:
-    match layout_of(row):
+def parse(row: Row) -> Document | Plain | Chat:
+    """The document, prompt and completion, or chat in a row that `Columns` has selected."""
+    match LAYOUTS.layout_of(row):
         case "text" if row.get("images"):
             raise BadRow("this row has images, and no question. Give it a prompt and a completion, or messages.")
         case "text":
-            return Text(text_of(row["text"], "text"), "continues" in row, bool(row.get("continues")))
+            return Document(text_of(row["text"], "text"), "continues" in row, bool(row.get("continues")))
         case "prompt/completion":
-            return completed(row, row["prompt"], row["completion"])
+            return _prompt_and_completion(row, row["completion"])
         case "alpaca":
-            return chat_of(row, [*alpaca_prompt(row), Turn.saying("assistant", text_of(row["output"], "output"))])
+            return _chat_of(row, [*_alpaca_prompt(row), Turn.saying("assistant", text_of(row["output"], "output"))])
         case layout:
-            return chat_of(row, turns_of(row, "messages" if layout == "messages" else "conversations"))
+            name = "messages" if layout == "messages" else "conversations"
+            return _chat_of(row, turns_of(row[name], name))
 
 
-def are_pairs(layouts: Layouts) -> bool:
-    return layouts != LAYOUTS
+def parse_pair(row: Row) -> list[Plain | Chat]:
+    """The chosen and the rejected side of a preference row, each with the same prompt."""
+    if not row.keys() >= set(SIDES):
+        turns = turns_of(row["messages"], "messages")
+        # The rejected response replaces all that follows the last question, calls and their results included.
+        end = max((n + 1 for n, turn in enumerate(turns) if turn.role == "user"), default=0)
+        prompt = turns[:end]
+        sides = [turns[end:], turns_of(row["rejected_response"], "rejected_response", "assistant")]
+    elif row.keys() & {"messages", "conversations", "instruction"} or any(
+        holds_turns(row.get(name)) for name in ("prompt", *SIDES)
+    ):
+        prompt, sides = _pair_as_chats(row)
+    else:
+        return _pair_as_texts(row)
+    if not prompt:
+        raise BadRow(NO_PROMPT)
+    return [_chat_of(row, prompt + side, first_answer=len(prompt)) for side in sides]
 
 
-def layout_of(names: Iterable[str], layouts: Layouts = LAYOUTS) -> str | None:
-    return next((layout for layout, columns in layouts.items() if columns.issubset(names)), None)
+@dataclass(frozen=True)
+class Layouts:
+    """The rows that a task takes: the layouts that they may have, and how one becomes an example."""
+
+    required: Mapping[str, set[str]]  # each layout's columns, in order of precedence
+    optional: Mapping[str, set[str]]  # the further columns of a layout that has others than any chat may have
+    parse: Callable[[Row], Sequence[Document | Plain | Chat]]  # It gives the sides of the row, such as a pair's two.
+    usual_columns: str  # what a message advises for a file with no known header
+    # Whether the answer is a `completion`, which may have any usual name. If not, a layout names only the answers.
+    has_completion: bool = True
+    imitates: bool = True  # whether every answer is taught as a good one, so that rows marked as bad are refused
+    is_one_target: bool = False  # whether a row is one record and one term of the loss, rather than each token a term
+
+    def layout_of(self, names: Iterable[str]) -> str | None:
+        return next((layout for layout, columns in self.required.items() if columns.issubset(names)), None)
 
 
-def completed(row: Row, prompt: object, completion: object) -> Plain | Chat:
-    cells = {"prompt": prompt, "completion": completion}
+LAYOUTS = Layouts(
+    # Chat datasets often carry a `prompt` too, and alpaca a rendered `text`.
+    required={
+        "messages": {"messages"},
+        "ShareGPT": {"conversations"},
+        "prompt/completion": {"prompt", "completion"},
+        "alpaca": {"instruction", "output"},
+        "text": {"text"},
+    },
+    optional={
+        "prompt/completion": {"input", "reasoning", *_OF_ANY_CHAT},
+        "alpaca": {"input", "history", "reasoning", *_OF_ANY_CHAT},
+        "text": {"image", "images", "continues"},
+    },
+    parse=lambda row: [parse(row)],
+    usual_columns="text, or prompt and completion",
+)
+PAIR_LAYOUTS = Layouts(
+    required={
+        "chosen/rejected": {"chosen", "rejected"},
+        "messages/rejected_response": {"messages", "rejected_response"},
+    },
+    optional={"chosen/rejected": {*_PROMPT_COLUMNS, "input", "history", *_OF_ANY_CHAT}},
+    parse=parse_pair,
+    usual_columns="prompt, chosen and rejected",
+    has_completion=False,
+    imitates=False,
+    is_one_target=True,
+)
+
+
+class Columns:
+    """Maps a file's column names to those of the layouts, whatever their letter case.
+
+    `no_images` says why a row can't have any, unless it can.
+    """
+
+    def __init__(
+        self, renaming: Mapping[str, str], row_format: Layouts = LAYOUTS, no_images: str | None = NO_VISION
+    ) -> None:
+        self.row_format = row_format
+        self._no_images = no_images
+        self._renaming = {folded(theirs): ours for theirs, ours in renaming.items()}
+        self.unseen = set(self._renaming)  # the renamed columns that no row has had yet
+
+    def is_header(self, names: Iterable[str]) -> bool:
+        ours = {self._renaming.get(name, name) for name in map(folded, names)}
+        has_usual_names = (ours & {*QUESTIONS} and ours & {*ANSWERS}) or any(map(ours.issuperset, SPEAKERS))
+        return bool(self.row_format.layout_of(ours) or (has_usual_names and self.row_format.has_completion))
+
+    def select(self, row: Any) -> Row:
+        """The cells that the row's layout uses, under our names."""
+        if not isinstance(row, dict):
+            raise BadRow(f'a row must be an object, such as {{"text": "..."}}, not {shown(row)}.')
+        cells = {folded(name): value for name, value in row.items()}
+        self.unseen -= cells.keys()
+        layout, names = self._recognized(cells)
+        if len(cells) < len(row) and sum(folded(name) in names.values() for name in row) > len(set(names.values())):
+            raise BadRow("two columns differ only in letter case or spaces. Keep one.")
+        if not layout:
+            raise BadRow(self._no_layout(row, cells))
+        selected = {ours: cells[theirs] for ours, theirs in names.items()}
+        if self._no_images and not all(is_empty(selected.get(name)) for name in ("images", "image")):
+            raise BadRow(f"this row has images, and {self._no_images}")
+        unused = {
+            name: value
+            for name, value in cells.items()
+            if name not in names.values() and name not in self._renaming and not is_empty(value)
+        }
+        self._check_unused(unused, selected)
+        return selected | {UNUSED: [name for name in row if folded(name) in unused]}
+
+    def _recognized(self, cells: Row) -> tuple[str | None, dict[str, str]]:
+        """The layout, and the file's column for each of ours that it uses."""
+        mapped = {ours: theirs for theirs, ours in self._renaming.items() if theirs in cells and ours != IGNORE}
+        free = [name for name in cells if name not in self._renaming]
+        names = {name: name for name in free if name in COLUMNS or name == "continues"}
+        if "reasoning_content" in free:
+            names["reasoning"] = "reasoning_content"
+        if "reasoning" in names and folded(str(cells[names["reasoning"]])[:10]) in SWITCHES:
+            del names["reasoning"]
+        if "functions" in free and "messages" in names:  # OpenAI's older name
+            names.setdefault("tools", "functions")
+        names |= mapped
+        row_format = self.row_format
+        # A renaming that makes a whole layout is the user's choice of it, whatever else the file has.
+        layout = row_format.layout_of(mapped) or row_format.layout_of(names)
+        is_alpaca = layout == "alpaca" if row_format.has_completion else "instruction" in names
+        if not row_format.has_completion and not names.keys() & _PROMPT_COLUMNS:
+            names = _with_question(names, free)
+        elif row_format.has_completion and not layout:
+            names = _with_usual_name(_with_question(names, free), "completion", ANSWERS, free)
+            names |= next(({"prompt": q, "completion": a} for q, a in SPEAKERS if q in free and a in free), {})
+            if "history" in names and row_format.layout_of(names):  # Only alpaca has a place for it.
+                names |= {"instruction": names.pop("prompt"), "output": names.pop("completion")}
+            layout = row_format.layout_of(names)
+        elif not is_alpaca:
+            # Beside a finished prompt, these are what it was made from.
+            names = {ours: n for ours, n in names.items() if ours in mapped or ours not in ("input", "history")}
+        if not layout:
+            return None, names
+        used = row_format.required[layout] | row_format.optional.get(layout, _OF_ANY_CHAT)
+        return layout, {ours: theirs for ours, theirs in names.items() if ours in used}
+
+    def _no_layout(self, row: Row, cells: Row) -> str:
+        known = "; ".join(" + ".join(sorted(columns, reverse=True)) for columns in self.row_format.required.values())
+        preferences = " For preferences, write `task: dpo`." if {"chosen", "rejected"} <= cells.keys() else ""
+        return (
+            f"its columns ({some_of(row, 10)}) make no known layout ({known}). "
+            f"Add what it lacks, or map your columns with data.columns, as in {{question: prompt}}.{preferences}"
+        )
+
+    def _check_unused(self, unused: Row, selected: Row) -> None:
+        """Refuses an unused column that changes what the rest of the row means, unless the user has ignored it."""
+
+        def refusal(why: str, *names: str) -> BadRow:
+            ignored = ", ".join(f"{name}: {IGNORE}" for name in names)
+            return BadRow(f"{why} To train on it without that, set data.columns to {{{ignored}}}.")
+
+        if media := [name for name in MEDIA if name in unused]:
+            raise refusal(f"it has `{media[0]}`, and only text and images can be trained on.", *media)
+        if not self.row_format.imitates or "text" in selected:
+            return
+        for name in ("label", "kto_tag"):
+            if name in unused and flag_of(unused[name]) is False:
+                why = f"its `{name}` marks a bad answer, as in data for KTO, and `task: sft` would teach that answer."
+                raise refusal(f"{why} Remove such rows.", name)
+        rejected = [name for name in ("rejected", "rejected_response", "rejected_messages") if name in unused]
+        is_chosen_side = "chosen" in self._renaming or unused.get("chosen", ()) in selected.values()
+        if rejected and not is_chosen_side:
+            why = f"it has `{rejected[0]}`, so it is a preference pair. Write `task: dpo`."
+            raise refusal(why, *(name for name in ("chosen", *rejected) if name in unused))
+
+
+def _prompt_and_completion(row: Row, completion: object) -> Plain | Chat:
+    """The row's prompt with this completion. They are a chat unless both are text, and the row has nothing more."""
+    prompt = row["prompt"]
+    is_text = False
     if not holds_turns(prompt):
-        cells["prompt"] = question = _question(row, text_of(prompt, "prompt"))
-        if _is_text(completion):
-            system, reasoning = (text_of(row.get(name), name) for name in ("system", "reasoning"))
-            plain = Plain(question, text_of(completion, "completion"), system, reasoning=reasoning)
-            if all(is_empty(row.get(name)) for name in OF_A_CHAT):
-                return plain
-            cells["completion"] = [{"role": "assistant", "content": plain.completion}]
-    asked = turns_of(cells, "prompt", "user")
-    return chat_of(row, asked + turns_of(cells, "completion", "assistant"), first_answer=len(asked))
+        prompt = _question(row, text_of(prompt, "prompt"))
+        is_text = _is_text(completion)
+    if is_text and all(is_empty(row.get(name)) for name in _CHAT_ONLY):
+        system, reasoning = (text_of(row.get(name), name) for name in ("system", "reasoning"))
+        return Plain(prompt, text_of(completion, "completion"), system, reasoning=reasoning)
+    asked = turns_of(prompt, "prompt", "user")
+    if is_text:
+        answer = [Turn.saying("assistant", text_of(completion, "completion"))]
+    else:
+        answer = turns_of(completion, "completion", "assistant")
+    return _chat_of(row, asked + answer, first_answer=len(asked))
 
 
 def _is_text(completion: object) -> bool:
-    """An answer may be a dialogue in JSON. Turns that complete a question begin with the assistant's."""
+    """Whether a completion is text, which may be a dialogue in JSON. Its turns would begin with the assistant's."""
     if not holds_turns(completion):
         return True
-    return isinstance(completion, str) and turns_of({"completion": completion}, "completion")[0].role != "assistant"
+    return isinstance(completion, str) and turns_of(completion, "completion")[0].role != "assistant"
 
 
-def alpaca_prompt(row: Row) -> list[Turn]:
+def _alpaca_prompt(row: Row) -> list[Turn]:
     history = [] if is_empty(row.get("history")) else decoded(row["history"], "history")
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise BadRow(f"`history` must be a list of [user, assistant] pairs, not {shown(history)}.")
@@ -137,12 +317,13 @@ def alpaca_prompt(row: Row) -> list[Turn]:
     return [*earlier, Turn.saying("user", _question(row, text_of(row["instruction"], "instruction")))]
 
 
-def chat_of(row: Row, turns: list[Turn], first_answer: int = 0) -> Chat:
+def _chat_of(row: Row, turns: list[Turn], first_answer: int = 0) -> Chat:
     if len(turns) > MAX_TURNS:
         raise BadRow(f"it has {len(turns):,} turns, and a chat has at most {MAX_TURNS:,}. Split it.")
     asked = [n for n, turn in enumerate(turns) if n >= first_answer and turn.role == "assistant"]
     reasoning = text_of(row.get("reasoning"), "reasoning")
-    if asked and reasoning.strip() and CLOSE not in (last := turns[asked[-1]]).content:
+    if asked and reasoning.strip() and THINK_CLOSE not in turns[asked[-1]].content:
+        last = turns[asked[-1]]
         last.reasoning = last.reasoning or reasoning
     asked = [n for n in asked if not turns[n].is_flagged_off]
     filled = [n for n in asked if turns[n].content.strip() or turns[n].makes_calls]
@@ -165,7 +346,7 @@ def _question(row: Row, text: str) -> str:
 
 
 def _place_images(turns: list[Turn], count: int) -> None:
-    """Where no turn marks a place, they go before the first question."""
+    """Marks the images' places in the turns. Where no turn has one, they go before the first question."""
     if count and not any(IMAGE in turn.content for turn in turns):
         for turn in turns:
             turn.parts = [part._replace(text=part.text.replace(IMAGE_TAG, IMAGE)) for part in turn.parts]
@@ -179,180 +360,30 @@ def _place_images(turns: list[Turn], count: int) -> None:
         raise BadRow("an answer holds an image, and a model can only read them. Move it to a question.")
 
 
-# MERGED data.pairs: The layouts of preference datasets. Each row becomes two of prompt and completion, with the same
-# prompt.
-
-PAIR_LAYOUTS = {
-    "chosen/rejected": {"chosen", "rejected"},
-    "messages/rejected_response": {"messages", "rejected_response"},
-}
-SIDES = ("chosen", "rejected")
-NO_PROMPT = "it has no prompt, and its two sides do not begin alike. Add a `prompt`."
-
-
-def parse_pair(row: Row) -> list[Plain | Chat]:
-    """The chosen row, then the rejected one."""
-    if not row.keys() >= set(SIDES):
-        turns = turns_of(row, "messages")
-        # The rejected response replaces all that follows the last question, calls and their results included.
-        end = max((n + 1 for n, turn in enumerate(turns) if turn.role == "user"), default=0)
-        prompt, sides = turns[:end], [turns[end:], turns_of(row, "rejected_response", "assistant")]
-    elif row.keys() & {"messages", "conversations", "instruction"} or any(
-        holds_turns(row.get(name)) for name in ("prompt", *SIDES)
-    ):
-        prompt, sides = _as_chats(row)
-    else:
-        return _as_texts(row)
-    if not prompt:
-        raise BadRow(NO_PROMPT)
-    return [chat_of(row, prompt + side, first_answer=len(prompt)) for side in sides]
-
-
-def _as_chats(row: Row) -> tuple[list[Turn], list[list[Turn]]]:
-    chosen, rejected = (turns_of(row, side, "assistant") for side in SIDES)
+def _pair_as_chats(row: Row) -> tuple[list[Turn], list[list[Turn]]]:
+    chosen, rejected = (turns_of(row[side], side, "assistant") for side in SIDES)
     # Sides that are whole conversations hold the prompt themselves, whatever other columns repeat it.
     if chosen and chosen[0].role != "assistant":
         alike = itertools.takewhile(lambda turns: turns[0] == turns[1], zip(chosen, rejected, strict=False))
         prompt = [turn for turn, _ in alike]
         return prompt, [chosen[len(prompt) :], rejected[len(prompt) :]]
     if "instruction" in row:
-        return alpaca_prompt(row), [chosen, rejected]
+        return _alpaca_prompt(row), [chosen, rejected]
     name = next((name for name in ("conversations", "prompt", "messages") if not is_empty(row.get(name))), None)
-    return turns_of(row, name, "user" if name == "prompt" else None) if name else [], [chosen, rejected]
+    prompt = turns_of(row[name], name, "user" if name == "prompt" else None) if name else []
+    return prompt, [chosen, rejected]
 
 
-def _as_texts(row: Row) -> list[Plain | Chat]:
+def _pair_as_texts(row: Row) -> list[Plain | Chat]:
     sides = [text_of(row[side], side) for side in SIDES]
     if "prompt" in row:
-        return [completed(row, row["prompt"], side) for side in sides]
+        return [_prompt_and_completion(row, side) for side in sides]
     # The word in which they part belongs to the answers, with the space before it.
     prompt = re.sub(r"^\w*\s?", "", commonprefix(sides)[::-1])[::-1] or commonprefix(sides)
     if not prompt:
         raise BadRow(NO_PROMPT)
     system = text_of(row.get("system"), "system")
     return [Plain(prompt, side[len(prompt) :], system, is_rendered=True) for side in sides]
-
-
-# MERGED data.columns: From a file's own column names to those of the layouts.
-
-COLUMNS = set(get_args(Column)) - {IGNORE}
-NO_VISION = "the model has no vision tower. Remove them, or give a vision-language model."
-UNUSED = "unused"  # in a selected row: the names of the columns that its layout has no use for
-
-# The usual names of a question and an answer. They count where a row has no layout under its own names.
-QUESTIONS = ("prompt", "instruction", "question", "query", "problem", "input")
-ANSWERS = ("completion", "output", "answer", "response", "reply", "solution", "target")
-SPEAKERS = (("user", "assistant"), ("human", "assistant"))  # only as a pair, since a `user` may be an id
-BESIDE_A_QUESTION = {"context": "input", "system_prompt": "system"}
-# In some datasets, `reasoning` is no thought, but says whether the answer has one.
-SWITCHES = ("on", "off", "true", "false", "yes", "no", "low", "medium", "high", "none", "0", "1")
-MEDIA = ("audio", "audios", "video", "videos")
-_OF_ANY_CHAT = {"system", "image", *OF_A_CHAT}
-_OPTIONAL = {
-    "text": {"image", "images", "continues"},
-    "prompt/completion": {"input", "reasoning", *_OF_ANY_CHAT},
-    "alpaca": {"input", "history", "reasoning", *_OF_ANY_CHAT},
-    "chosen/rejected": {"prompt", "messages", "conversations", "instruction", "input", "history", *_OF_ANY_CHAT},
-}
-
-
-class Columns:
-    """Brings a file's column names to the layouts' own, whatever their letter case.
-
-    `no_images` says why a row can't have any, unless it can.
-    """
-
-    def __init__(
-        self, renaming: Mapping[str, str], layouts: Layouts = LAYOUTS, no_images: str | None = NO_VISION
-    ) -> None:
-        self.layouts, self.no_images = layouts, no_images
-        self._renaming = {folded(theirs): ours for theirs, ours in renaming.items()}
-        self.unseen = set(self._renaming)  # the renamed columns that no row has had yet
-
-    def is_header(self, names: Iterable[str]) -> bool:
-        ours = {self._renaming.get(name, name) for name in map(folded, names)}
-        has_usual_names = (ours & {*QUESTIONS} and ours & {*ANSWERS}) or any(map(ours.issuperset, SPEAKERS))
-        return bool(layout_of(ours, self.layouts) or (has_usual_names and not are_pairs(self.layouts)))
-
-    def select(self, row: Any) -> Row:
-        if not isinstance(row, dict):
-            raise BadRow(f'a row must be an object, such as {{"text": "..."}}, not {shown(row)}.')
-        cells = {folded(name): value for name, value in row.items()}
-        self.unseen -= cells.keys()
-        layout, names = self._recognized(cells)
-        if len(cells) < len(row) and sum(folded(name) in names.values() for name in row) > len(set(names.values())):
-            raise BadRow("two columns differ only in letter case or spaces. Keep one.")
-        if not layout:
-            raise BadRow(self._no_layout(row, cells))
-        selected = {ours: cells[theirs] for ours, theirs in names.items()}
-        if self.no_images and not all(is_empty(selected.get(name)) for name in ("images", "image")):
-            raise BadRow(f"this row has images, and {self.no_images}")
-        unused = {
-            name: value
-            for name, value in cells.items()
-            if name not in names.values() and name not in self._renaming and not is_empty(value)
-        }
-        self._check_unused(unused, selected)
-        return selected | {UNUSED: [name for name in row if folded(name) in unused]}
-
-    def _recognized(self, cells: Row) -> tuple[str | None, dict[str, str]]:
-        """The layout, and the file's column for each of ours that it uses."""
-        mapped = {ours: theirs for theirs, ours in self._renaming.items() if theirs in cells and ours != IGNORE}
-        free = [name for name in cells if name not in self._renaming]
-        names = {name: name for name in free if name in COLUMNS or name == "continues"}
-        if "reasoning_content" in free:
-            names["reasoning"] = "reasoning_content"
-        if "reasoning" in names and folded(str(cells[names["reasoning"]])[:10]) in SWITCHES:
-            del names["reasoning"]
-        if "functions" in free and "messages" in names:  # OpenAI's older name
-            names.setdefault("tools", "functions")
-        names |= mapped
-        # A renaming that makes a whole layout is the user's choice of it, whatever else the file has.
-        layout = layout_of(mapped, self.layouts) or layout_of(names, self.layouts)
-        if are_pairs(self.layouts) and not names.keys() & {"prompt", "instruction", "messages", "conversations"}:
-            names = _with_question(names, free)
-        elif not layout and not are_pairs(self.layouts):
-            names = _with_usual_name(_with_question(names, free), "completion", ANSWERS, free)
-            names |= next(({"prompt": q, "completion": a} for q, a in SPEAKERS if q in free and a in free), {})
-            if "history" in names and layout_of(names):  # which alpaca has a place for
-                names |= {"instruction": names.pop("prompt"), "output": names.pop("completion")}
-            layout = layout_of(names)
-        elif layout != "alpaca" and not (are_pairs(self.layouts) and "instruction" in names):
-            # Beside a finished prompt, these are what it was made from.
-            names = {ours: n for ours, n in names.items() if ours in mapped or ours not in ("input", "history")}
-        if not layout:
-            return None, names
-        used = self.layouts[layout] | _OPTIONAL.get(layout, _OF_ANY_CHAT)
-        return layout, {ours: theirs for ours, theirs in names.items() if ours in used}
-
-    def _no_layout(self, row: Row, cells: Row) -> str:
-        known = "; ".join(" + ".join(sorted(columns, reverse=True)) for columns in self.layouts.values())
-        preferences = " For preferences, write `task: dpo`." if {"chosen", "rejected"} <= cells.keys() else ""
-        return (
-            f"its columns ({some_of(row, 10)}) make no known layout ({known}). "
-            f"Add what it lacks, or map your columns with data.columns, as in {{question: prompt}}.{preferences}"
-        )
-
-    def _check_unused(self, unused: Row, selected: Row) -> None:
-        """Some columns change what the rest of the row means, so they are left out only on the user's word."""
-
-        def refusal(why: str, *names: str) -> BadRow:
-            ignored = ", ".join(f"{name}: {IGNORE}" for name in names)
-            return BadRow(f"{why} To train on it without that, set data.columns to {{{ignored}}}.")
-
-        if media := [name for name in MEDIA if name in unused]:
-            raise refusal(f"it has `{media[0]}`, and only text and images can be trained on.", *media)
-        if are_pairs(self.layouts) or "text" in selected:
-            return
-        for name in ("label", "kto_tag"):
-            if name in unused and flag_of(unused[name]) is False:
-                why = f"its `{name}` marks a bad answer, as in data for KTO, and `task: sft` would teach that answer."
-                raise refusal(f"{why} Remove such rows.", name)
-        rejected = [name for name in ("rejected", "rejected_response", "rejected_messages") if name in unused]
-        is_chosen_side = "chosen" in self._renaming or unused.get("chosen", ()) in selected.values()
-        if rejected and not is_chosen_side:
-            why = f"it has `{rejected[0]}`, so it is a preference pair. Write `task: dpo`."
-            raise refusal(why, *(name for name in ("chosen", *rejected) if name in unused))
 
 
 def _with_question(names: dict[str, str], free: list[str]) -> dict[str, str]:
@@ -364,7 +395,7 @@ def _with_question(names: dict[str, str], free: list[str]) -> dict[str, str]:
 def _with_usual_name(names: dict[str, str], ours: str, usual: tuple[str, ...], free: list[str]) -> dict[str, str]:
     if ours not in names:
         found = [name for name in usual if name in names or name in free]
-        found = [name for name in found if name != "input"] or found  # beside a question, `input` is its context
+        found = [name for name in found if name != "input"] or found  # Beside a question, `input` is its context.
         if len(found) > 1:
             raise BadRow(
                 f"each of {some_of(found)} could be its {ours}. Choose with data.columns, as in {{{found[0]}: {ours}}}."

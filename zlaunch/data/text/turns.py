@@ -1,4 +1,4 @@
-"""A chat's turns, from the forms that other tools store them in to the one that chat templates read."""
+"""A chat's turns and their reasoning, from the forms that other tools store to the one that chat templates read."""
 
 import json
 import re
@@ -9,7 +9,7 @@ from zlaunch.data.cells import BadRow, Row, decoded, flag_of, folded, is_empty, 
 
 Message = dict[str, Any]
 
-IMAGE = "\ufdd0"  # where an image stands in a turn; Unicode reserves this character for a program's own use
+IMAGE = "\ufdd0"  # It marks an image's place in a turn. Unicode reserves it for a program's internal use.
 ROLES = {
     "system": "system", "developer": "developer", "user": "user", "human": "user", "assistant": "assistant",
     "gpt": "assistant", "model": "assistant", "function_call": "tool_call", "tool_call": "tool_call", "tool": "tool",
@@ -21,7 +21,7 @@ FLAGS = {
     "weight": True, "loss": True, "train": True, "training": True, "trainable": True, "loss_weight": True,
     "loss_scale": True, "step_loss_mask": True, "masked": False,
 }  # fmt: skip
-TOOL_KEYS = ("tools", "functions", "function_calls")  # some templates read these from a turn
+TOOL_KEYS = ("tools", "functions", "function_calls")  # Some templates read these from a turn.
 _RANGE_KEYS = ("train_detail", "training_detail", "training_details")
 _MEDIA_KEYS = ("image", "images", "audio", "audios", "video", "videos")
 _TEXT_TYPES = ("text", "input_text", "output_text")
@@ -29,14 +29,22 @@ _NAMES_A_ROLE = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(ROLES)}
 _BEGINS_AN_OBJECT = re.compile(r"""\s*\[?\s*\{\s*["']""")
 _BEGINS_A_TURN = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']""")
 
+THINK_OPEN = "<think>"
+THINK_CLOSE = "</think>"
+_EMPTY_THOUGHT = re.compile(rf"^\s*({THINK_OPEN})?\s*{THINK_CLOSE}\s*")
+
 
 class Part(NamedTuple):
+    """A stretch of a turn's text, and whether the loss falls on it."""
+
     text: str
     is_trained: bool
 
 
 @dataclass
 class Turn:
+    """One message of a chat."""
+
     role: str
     parts: list[Part]
     reasoning: str = ""
@@ -59,12 +67,28 @@ class Turn:
     def message(self) -> Message:
         message = self.extras | {"role": self.role, "content": self.content}
         if self.reasoning:
-            message |= dict.fromkeys(REASONING_KEYS, self.reasoning)  # each family of templates reads one of them
+            message |= dict.fromkeys(REASONING_KEYS, self.reasoning)  # Each family of templates reads one of them.
         return message | ({"tool_calls": self.calls} if self.calls else {})
 
 
+def turns_of(cell: Any, name: str, role_of_text: str | None = None) -> list[Turn]:
+    """The turns in a cell of the column `name`. With `role_of_text`, plain text is one turn of that role."""
+    if role_of_text and not holds_turns(cell):
+        return [Turn.saying(role_of_text, text_of(cell, name))]
+    turns: list[Turn] = []
+    for turn in map(_turn, objects_of(cell, name)):
+        if turn.role != "tool_call":
+            turns.append(turn)
+        elif turns and turns[-1].role == "assistant" and turns[-1].is_flagged_off == turn.is_flagged_off:
+            turns[-1].calls += turn.calls  # A model makes its calls in the turn in which it announces them.
+        else:
+            turn.role = "assistant"
+            turns.append(turn)
+    return turns
+
+
 def holds_turns(value: Any) -> bool:
-    """Text holds turns if it spells a list or an object of them. Any other JSON is an answer in its own right."""
+    """Whether a cell holds turns, or text that spells them. Any other JSON is an answer in its own right."""
     if not isinstance(value, str):
         return isinstance(value, list) or (isinstance(value, dict) and bool({"role", "from"} & value.keys()))
     if not _BEGINS_AN_OBJECT.match(value) or not _NAMES_A_ROLE.search(value):
@@ -72,23 +96,8 @@ def holds_turns(value: Any) -> bool:
     try:
         turns = [{folded(key) for key in turn} for turn in objects_of(value, "turns")]
     except BadRow:
-        return bool(_BEGINS_A_TURN.match(value))  # reading it as turns then names the fault
+        return bool(_BEGINS_A_TURN.match(value))  # Reading it as turns then names the fault.
     return all(keys & {"role", "from"} and keys & {"content", "value", "tool_calls"} for keys in turns)
-
-
-def turns_of(row: Row, name: str, role_of_text: str | None = None) -> list[Turn]:
-    if role_of_text and not holds_turns(row[name]):
-        return [Turn.saying(role_of_text, text_of(row[name], name))]
-    turns: list[Turn] = []
-    for turn in map(_turn, objects_of(row[name], name)):
-        if turn.role != "tool_call":
-            turns.append(turn)
-        elif turns and turns[-1].role == "assistant" and turns[-1].is_flagged_off == turn.is_flagged_off:
-            turns[-1].calls += turn.calls  # a model makes its calls in the turn in which it announces them
-        else:
-            turn.role = "assistant"
-            turns.append(turn)
-    return turns
 
 
 def function_of(entry: Row, name: str) -> Row:
@@ -109,7 +118,8 @@ def _turn(written: Row) -> Turn:
     content = keys.pop("content", keys.pop("value", None))
     calls = keys.pop("tool_calls", None) or keys.pop("function_call", None)
     if role == "tool_call":
-        calls, content = content, None
+        calls = content
+        content = None
     if content is None and not is_answer:
         raise BadRow(f"a turn of the {role} has no `content`. Give it one.")
     if role == "tool" and not isinstance(content, str) and not _is_parts(content):
@@ -152,10 +162,11 @@ def _add_part(turn: Turn, part: Row, is_answer: bool) -> None:
 
 
 def _parts_in_ranges(content: str, ranges: list[Row]) -> list[Part]:
-    """In axolotl's ranges of characters, the end is included, and what no range covers is not trained."""
+    """The parts that axolotl's character ranges mark. A range includes its end, and what none covers is untrained."""
     if not ranges:
         return [Part(content, True)]
-    parts, done = [], 0
+    parts = []
+    done = 0
     for entry in ranges:
         start, last = entry.get("begin_offset"), entry.get("end_offset")
         if not (isinstance(start, int) and isinstance(last, int) and done <= start <= last):
@@ -166,7 +177,7 @@ def _parts_in_ranges(content: str, ranges: list[Row]) -> list[Part]:
 
 
 def _is_trained(keys: Row, is_answer: bool) -> bool:
-    """The loss has no weights, so an answer's must be 0 or 1. Other turns may carry any."""
+    """Whether the flags let a turn or part train. The loss has no weights, so an answer's must be 0 or 1."""
     flags = {name: keys[name] for name in FLAGS if not is_empty(keys.get(name))}
     for name, value in flags.items():
         if is_answer and flag_of(value) is None:
@@ -182,15 +193,9 @@ def _call(call: Row) -> Row:
     return {"type": "function"} | identity | {"function": function}
 
 
-# MERGED data.reasoning: Reasoning that stands in an answer's text, between think tags.
-
-OPEN, CLOSE = "<think>", "</think>"
-_EMPTY_THOUGHT = re.compile(rf"^\s*({OPEN})?\s*{CLOSE}\s*")
-
-
 def split_thought(content: str) -> tuple[str, str]:
     """The thought with its tags and the space after it, and the answer. A prompt may have held the opening tag."""
-    thought, tag, answer = content.partition(CLOSE)
+    thought, tag, answer = content.partition(THINK_CLOSE)
     if not tag:
         return "", content
     end = len(thought) + len(tag) + len(answer) - len(answer.lstrip())
@@ -202,17 +207,18 @@ def without_tags(text: str) -> list[str]:
 
 
 def inlined(turn: Turn) -> Turn:
+    """The turn with its reasoning moved into its text, between think tags."""
     if not turn.reasoning:
         return turn
-    return replace(
-        turn, parts=[Part(f"{OPEN}\n{turn.reasoning.strip()}\n{CLOSE}\n\n", True), *turn.parts], reasoning=""
-    )
+    thought = f"{THINK_OPEN}\n{turn.reasoning.strip()}\n{THINK_CLOSE}\n\n"
+    return replace(turn, parts=[Part(thought, True), *turn.parts], reasoning="")
 
 
 def without_reasoning(turn: Turn) -> Turn:
     if turn.role != "assistant":
         return turn
-    parts, left = [], len(split_thought(turn.content)[0])
+    parts = []
+    left = len(split_thought(turn.content)[0])
     for part in turn.parts:
         parts.append(part._replace(text=part.text[left:]))
         left = max(0, left - len(part.text))
@@ -221,13 +227,13 @@ def without_reasoning(turn: Turn) -> Turn:
 
 def continuation_of(prompt: str, thought: str, answer: str) -> str:
     """What follows the prompt, which may have opened a thought or closed an empty one."""
-    if prompt.rstrip().endswith(CLOSE):
+    if prompt.rstrip().endswith(THINK_CLOSE):
         return answer
     if thought:
-        answer = _EMPTY_THOUGHT.sub("", answer)  # which some templates give every finished answer
-    if not prompt.rstrip().endswith(OPEN):
-        return (thought if not thought or OPEN in thought else f"{OPEN}\n{thought}") + answer
-    if not thought and CLOSE not in answer:
-        thought = f"{OPEN}\n\n{CLOSE}\n\n"
+        answer = _EMPTY_THOUGHT.sub("", answer)  # Some templates give one to every finished answer.
+    if not prompt.rstrip().endswith(THINK_OPEN):
+        return (thought if not thought or THINK_OPEN in thought else f"{THINK_OPEN}\n{thought}") + answer
+    if not thought and THINK_CLOSE not in answer:
+        thought = f"{THINK_OPEN}\n\n{THINK_CLOSE}\n\n"
     space = prompt[len(prompt.rstrip()) :]
-    return thought.lstrip().removeprefix(OPEN).removeprefix(space) + answer
+    return thought.lstrip().removeprefix(THINK_OPEN).removeprefix(space) + answer

@@ -9,84 +9,50 @@ from typing import Any
 from PIL import Image
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from zlaunch.cache import cache_folder, digest_of
 from zlaunch.data.cells import BadRow, Row, decoded, is_empty
+from zlaunch.data.images.catalog import cached_image, find_file
 from zlaunch.data.images.decode import MAX_BYTES, BadImage, decode
-from zlaunch.data.images.folders import find_file
 from zlaunch.data.text.turns import IMAGE
-from zlaunch.files import atomic_write
 
 _TILING = ("do_image_splitting", "crop_to_patches", "do_pan_and_scan")
-MAY_MERGE = 2  # this many tokens after an image may be split otherwise once the processor has expanded it
-
-
-def with_image_files(row: Row, folder: Path | None) -> Row:
-    """`images` becomes a list of absolute paths. `folder` is that of the row's file, if it has one."""
-    cells: Any = next((row[name] for name in ("images", "image") if not is_empty(row.get(name))), [])
-    cells = decoded(cells, "images") if isinstance(cells, str) and cells.startswith(('["', "['")) else cells
-    files = [str(_file(cell, folder)) for cell in (cells if isinstance(cells, list) else [cells])]
-    return {name: value for name, value in row.items() if name != "image"} | {"images": files}
-
-
-def _file(cell: Any, folder: Path | None) -> Path:
-    if isinstance(cell, dict):  # how `datasets` stores an image
-        cell = cell.get("bytes") or cell.get("path")
-    if isinstance(cell, bytes):
-        if not (stored := cache_folder() / "images" / digest_of(cell)).exists():
-            with atomic_write(stored) as draft:
-                draft.write_bytes(cell)
-        return stored
-    if not isinstance(cell, str) or "://" in cell or folder is None:
-        raise BadRow(f"{str(cell)[:60]!r} is no image, nor the name of a file beside a data file. Download it.")
-    name = cell.strip().replace("\\", "/")
-    if not (path := find_file(folder / name, Path(name))):
-        raise BadRow(f"there is no image {name[:200]}, from {folder} or from the working directory.")
-    if path.stat().st_size > MAX_BYTES:
-        raise BadRow(f"{path} has over {MAX_BYTES // 10**9} GB. Scale it down.")
-    return path.resolve()
-
-
-def open_image(file: str) -> Image.Image:
-    try:
-        return decode(Path(file).read_bytes())
-    except (BadImage, OSError) as error:
-        raise BadRow(f"{file} can't be read: {error}.") from error
+MAY_MERGE = 2  # This many tokens after an image may be split differently once the processor has expanded it.
 
 
 class Vision:
     """A model's processor, and the chat template that goes with it."""
 
     def __init__(self, processor: Any, template: str) -> None:
-        self.processor, self.template = processor, template
+        self.processor = processor
+        self.template = template
         self.token = str(processor.image_token)
         self._token_id = processor.tokenizer.convert_tokens_to_ids(self.token)
         self._takes_parts = self._renders_parts()
 
     def inputs(self, texts: list[str], images: list[list[Image.Image]], **options: Any) -> dict[str, Any]:
-        """For rows that all have images, padded on the right."""
+        """The processor's tensors for rows that all have images, padded on the right."""
         options |= {"padding": True, "padding_side": "right", "add_special_tokens": self.adds_special_tokens(texts[0])}
         return dict(self.processor(text=texts, images=images, return_tensors="pt", **options))
 
     def adds_special_tokens(self, text: str) -> bool:
-        """As the stock processor does to a chat, and a tokenizer alone does not."""
+        """Whether this chat gets the BOS, which the stock processor adds and a tokenizer alone does not."""
         bos = self.processor.tokenizer.bos_token
         return not (bos and text.startswith(bos))
 
     @cached_property
     def stand_in(self) -> dict[str, Any]:
-        """The inputs of a row with one small image. Not black: some models take that for padding, and skip it."""
+        """The inputs of a row with one small white image. Some models take a black one for padding, and skip it."""
         whole = {name: False for name in _TILING if getattr(self.processor.image_processor, name, False)}
         return self.inputs([self.token], [[Image.new("RGB", (56, 56), "white")]], **whole)
 
     def expand(
         self, text: str, files: list[str], tokens: list[int], trained: list[bool]
     ) -> tuple[list[int], list[bool], int]:
-        """From a chat with one token for each image to the processor's tokens. Also returns where the images end."""
+        """Expands each image's one token as the processor does. Returns the tokens, their mask and the images' end."""
         places = [at for at, token in enumerate(tokens) if token == self._token_id]
         if len(places) != len(files):
             raise BadRow(
                 f"the chat template gives it {len(places)} of {self.token}, and it has {len(files)} images. "
-                "Mend the row, or model.chat_template."
+                "Fix the row, or model.chat_template."
             )
         if not files:
             return tokens, trained, 0
@@ -95,11 +61,14 @@ class Vision:
         except ValueError as error:
             raise BadRow(f"the model's processor refuses it ({error}).") from error
 
-        marks, within, found = [False] * len(expanded), _searchable(expanded), 0
+        marks = [False] * len(expanded)
+        within = _searchable(expanded)
+        found = 0
         for start, end in zip([0, *(at + 1 for at in places)], [*places, len(tokens)], strict=True):
             if answers := [at for at in range(start, end) if trained[at]]:
                 start, end = min(start + MAY_MERGE, answers[0]), answers[-1] + 1
-                if (found := within.find(_searchable(tokens[start:end]), found)) < 0:
+                found = within.find(_searchable(tokens[start:end]), found)
+                if found < 0:
                     raise BadRow("the model's processor rewrites its answer, so that can't be found to train on.")
                 marks[found : found + end - start] = trained[start:end]
                 found += end - start
@@ -113,13 +82,43 @@ class Vision:
         return [part for part in parts[1:] if part.get("text") != "" or not text]
 
     def _renders_parts(self) -> bool:
-        """A language model's template takes text alone, so the image's token goes into that."""
+        """Whether the template renders images. If it takes text alone, the image's token goes into the text."""
         turn = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Hi"}]}
         variables = self.processor.tokenizer.special_tokens_map
         try:
             return self.token in render_jinja_template([[turn]], chat_template=self.template, **variables)[0][0]
-        except Exception:  # a template can raise anything
+        except Exception:  # A template can raise anything.
             return False
+
+
+def with_image_files(row: Row, folder: Path | None) -> Row:
+    """The row with `images` as a list of absolute paths. `folder` is that of the row's file, if it has one."""
+    cells: Any = next((row[name] for name in ("images", "image") if not is_empty(row.get(name))), [])
+    cells = decoded(cells, "images") if isinstance(cells, str) and cells.startswith(('["', "['")) else cells
+    files = [str(_file(cell, folder)) for cell in (cells if isinstance(cells, list) else [cells])]
+    return {name: value for name, value in row.items() if name != "image"} | {"images": files}
+
+
+def open_image(file: str) -> Image.Image:
+    try:
+        return decode(Path(file).read_bytes())
+    except (BadImage, OSError) as error:
+        raise BadRow(f"{file} can't be read: {error}.") from error
+
+
+def _file(cell: Any, folder: Path | None) -> Path:
+    if isinstance(cell, dict):  # how `datasets` stores an image
+        cell = cell.get("bytes") or cell.get("path")
+    if isinstance(cell, bytes):
+        return cached_image(cell)
+    if not isinstance(cell, str) or "://" in cell or folder is None:
+        raise BadRow(f"{str(cell)[:60]!r} is no image, nor the name of a file beside a data file. Download it.")
+    name = cell.strip().replace("\\", "/")
+    if not (path := find_file(folder / name, Path(name))):
+        raise BadRow(f"there is no image {name[:200]}, from {folder} or from the working directory.")
+    if path.stat().st_size > MAX_BYTES:
+        raise BadRow(f"{path} has over {MAX_BYTES // 10**9} GB. Scale it down.")
+    return path.resolve()
 
 
 def _searchable(tokens: Sequence[int]) -> str:

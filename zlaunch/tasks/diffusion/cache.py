@@ -1,4 +1,4 @@
-"""The disk cache of what frozen parts make of captions and images. Every name in it is a digest of content."""
+"""The disk cache of latents and text embeddings. Every name in it is a digest of content."""
 
 import os
 from collections.abc import Iterable
@@ -13,7 +13,7 @@ import transformers
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from zlaunch.cache import cache_folder, digest_of, remembered_digest
+from zlaunch.cache import cache_entry, cache_folder, code_digest, digest_of, remembered_digest
 from zlaunch.errors import CacheLost, ZlaunchError
 from zlaunch.files import atomic_write
 from zlaunch.models.side_files import files_in
@@ -21,28 +21,17 @@ from zlaunch.tasks.diffusion.encoders import Tensors
 from zlaunch.tasks.diffusion.family import Family
 from zlaunch.tensors.stream import checksum, weight_files
 
-_PACKAGE = Path(__file__).parents[2]
-_CODE = ("tasks/diffusion/**/*.py", "data/images/*.py")
-
-
-def encoder_identity(family: Family, part: str) -> str:
-    """Of a part's files, and of the code that runs it."""
-    base, folder = family.base, family.base.folder / part
-    weights = weight_files(folder, {path.name for path in folder.iterdir()}, base.weight_names()[part])
-    files = [folder / "config.json", *(folder / name for name in weights), *files_in(_PACKAGE, _CODE)]
-    if part in family.encoders:
-        files += files_in(base.folder / family.encoders[part].tokenizer_name, ["*"])
-    versions = [library.__version__ for library in (diffusers, transformers, torch, PIL)]
-    return digest_of([base.class_name, part, versions, [remembered_digest(file) for file in files]])
+# With what they import, these compute every latent and text embedding.
+ENCODING_CODE = ("zlaunch.tasks.diffusion.precompute", "zlaunch.tasks.diffusion.families")
 
 
 class LatentCache:
-    """One part's outputs under one set of settings. A key is any JSON value."""
+    """The cached outputs of one frozen component under one set of settings. A key is any JSON value."""
 
     def __init__(self, *settings: Any) -> None:
-        self._folder = cache_folder() / "encoded" / digest_of(settings)
+        self._folder = cache_entry(cache_folder() / "encoded", code_digest(*ENCODING_CODE), settings)
 
-    def lacking(self, keys: Iterable[Any]) -> list[Any]:
+    def missing(self, keys: Iterable[Any]) -> list[Any]:
         return [key for key in keys if not self._has(key)]
 
     def put(self, key: Any, tensors: Tensors) -> None:
@@ -57,7 +46,7 @@ class LatentCache:
     def get(self, key: Any) -> Tensors:
         path = self._path(key)
         try:
-            if not path.exists():  # NFS remembers a miss until the folder is opened again
+            if not path.exists():  # NFS remembers a miss until the folder is opened again.
                 os.scandir(self._folder).close()
             with safe_open(path, "pt", backend="pread") as file:
                 tensors = file.get_tensors()
@@ -68,7 +57,7 @@ class LatentCache:
         raise CacheLost(f"{path} is damaged.")
 
     def drop_damaged(self, keys: Iterable[Any]) -> None:
-        """Reads these entries, so that those which do not match their checksums are `lacking` afterwards."""
+        """Reads these entries and deletes those that fail their checksum, so that they are `missing` afterwards."""
         for key in keys:
             try:
                 self.get(key)
@@ -80,12 +69,24 @@ class LatentCache:
         try:
             with safe_open(self._path(key), "pt"):
                 return True
-        except (OSError, SafetensorError):  # a crash may have cut it short
+        except (OSError, SafetensorError):  # A crash may have cut it short.
             return False
 
     def _path(self, key: Any) -> Path:
         return self._folder / f"{digest_of(key)}.safetensors"
 
 
+def encoder_identity(family: Family, component: str) -> str:
+    """The digest of a pipeline component's files, and of the versions of the libraries that run it."""
+    base = family.base
+    folder = base.folder / component
+    weights = weight_files(folder, {path.name for path in folder.iterdir()}, base.weight_names()[component])
+    files = [folder / "config.json", *(folder / name for name in weights)]
+    if component in family.encoders:
+        files += files_in(base.folder / family.encoders[component].tokenizer_name, ["*"])
+    versions = [library.__version__ for library in (diffusers, transformers, torch, PIL)]
+    return digest_of([base.class_name, component, versions, [remembered_digest(file) for file in files]])
+
+
 def _checksum(tensors: Tensors) -> str:
-    return digest_of(sorted((name, str(own.dtype), own.shape, checksum(own)) for name, own in tensors.items()))
+    return digest_of(sorted((name, str(value.dtype), value.shape, checksum(value)) for name, value in tensors.items()))

@@ -1,4 +1,7 @@
-"""Images as a step's examples. What is random about one comes from the seed, the step and its row alone."""
+"""A spec's images: found and checked in the launcher, then loaded as each step's examples.
+
+What is random about an example comes from the seed, the step and its row alone.
+"""
 
 import os
 from collections import Counter
@@ -14,7 +17,7 @@ from zlaunch.cache import cache_folder, digest_of, file_digest
 from zlaunch.data.batches import Examples, validation_split
 from zlaunch.data.images.catalog import Catalog, FoundImage, ImageRecord, check_images
 from zlaunch.data.images.decode import Crop, Size, bucket_sizes, nearest
-from zlaunch.data.images.finder import Finder, header_of
+from zlaunch.data.images.finder import Finder, image_header
 from zlaunch.data.sources import Opener
 from zlaunch.data.subsample import Sampled, spread
 from zlaunch.errors import UsageError, some_of
@@ -28,124 +31,34 @@ from zlaunch.tasks.diffusion.family import VAE, Family
 
 _DECODERS = ThreadPoolExecutor(min(8, usable_cpus()))
 
-
-class View(NamedTuple):
-    """An image as the VAE sees it."""
-
-    image: ImageRecord
-    size: Size
-    is_flipped: bool
-
-    @property
-    def crop(self) -> Crop:
-        return Crop(self.image.size, self.size)
-
-    @property
-    def key(self) -> tuple[str, Size, bool]:
-        # A drawn class image's path already says all that it was made from.
-        return self.image.digest or digest_of(self.image.path), self.size, self.is_flipped
-
-    def pixels(self) -> torch.Tensor:
-        values = torch.from_numpy(np.array(self.image.open(self.crop.of))).permute(2, 0, 1) / 127.5 - 1
-        return values.flip(2) if self.is_flipped else values
-
-
-class ImageExample(NamedTuple):
-    crop: Crop
-    caption: str  # empty if it was dropped
-    cached: dict[str, Tensors]  # by part: what it made of the image or the caption
-    pixels: torch.Tensor | None  # None if the VAE's output is cached
-    weight: float
-    time: float  # uniform in [0, 1)
-    latent_noise: torch.Tensor
-    noise: torch.Tensor
-
-
-class ImageDataset:
-    """A catalog's images, each as often as it is repeated. The last `class_images` are companions."""
-
-    def __init__(
-        self, catalog: str, class_images: int, family: Family, spec: Spec, shelves: dict[str, LatentCache], trains: bool
-    ) -> None:
-        self.images, self.class_images = Catalog(catalog), class_images
-        self._family, self._spec, self._shelves = family, spec, shelves
-        self._flips, self._dropout = trains and spec.data.flip, spec.data.caption_dropout if trains else 0
-
-        side = spec.data.resolution or family.usual_resolution
-        sizes = bucket_sizes(side, family.multiple) if spec.data.buckets else [(side, side)]
-        self.buckets = [size for size in sizes if max(size) <= family.longest_side]
-        originals = list(zip(self.images.column("width"), self.images.column("height"), strict=True))
-        known = {size: nearest(size, self.buckets) for size in set(originals)}
-        self.bucket_of = np.array([known[size] for size in originals])
-
-        self._image_of = np.repeat(np.arange(len(self.images)), self.images.column("repeats"))
-        self._is_own = self._image_of < len(self.images) - class_images
-        shapes = self.bucket_of[self._image_of]
-        pixels = np.prod(self.buckets, axis=1)[shapes]
-        self.examples = Examples(self._load, pixels, self._is_own.astype(int), shapes, int((~self._is_own).sum()))
-
-    def views(self) -> Iterator[View]:
-        """All that a run may ask for."""
-        for index, bucket in enumerate(self.bucket_of):
-            for is_flipped in (False, True) if self._flips else (False,):
-                yield View(self.images[index], self.buckets[bucket], is_flipped)
-
-    def captions(self) -> Iterator[str]:
-        return (caption for own in self.images.column("captions") for caption in own)
-
-    def _load(self, rows: list[int], step: int) -> list[ImageExample]:
-        return list(_DECODERS.map(partial(self._example, step=step), rows))
-
-    def _example(self, row: int, step: int) -> ImageExample:
-        seed = np.random.SeedSequence([self._spec.train.seed, step, row]).generate_state(1)[0]
-        generator = torch.Generator().manual_seed(int(seed))
-        flip, drop, choice, time = torch.rand(4, generator=generator).tolist()
-
-        index, prior = int(self._image_of[row]), self._spec.data.prior
-        image, size = self.images[index], self.buckets[self.bucket_of[index]]
-        view = View(image, size, self._flips and flip < 0.5)
-        caption = "" if drop < self._dropout else image.captions[int(choice * len(image.captions))]
-        cached = {part: shelf.get(view.key if part == VAE else caption) for part, shelf in self._shelves.items()}
-        shape = (self._family.latent_channels, size[1] // self._family.vae_scale, size[0] // self._family.vae_scale)
-        return ImageExample(
-            view.crop,
-            caption,
-            cached,
-            pixels=None if VAE in cached else view.pixels(),
-            weight=prior.weight if prior and not self._is_own[row] else 1.0,
-            time=time,
-            latent_noise=torch.randn(shape, generator=generator),
-            noise=torch.randn(shape, generator=generator),
-        )
-
-
-# MERGED tasks.diffusion.images: A spec's images, checked and listed before any rank starts.
-
-MUCH_ENLARGED = 1.5
-SAMPLED_IMAGES = 64
+MUCH_ENLARGED = 1.5  # the scale above which an image is noted as blurry
+SUBSAMPLE_IMAGES = 64
 
 
 class ImageSplits(NamedTuple):
+    """A spec's training, validation and class images."""
+
     train: list[ImageRecord]
     validation: list[ImageRecord]
     of_class: list[ImageRecord]
-    origins: Counter[str]  # of the captions
+    origins: Counter[str]  # how many training captions came from where
 
 
-def find_images(spec: Spec, progress: Progress, sampled: bool = False) -> ImageSplits:
+def find_images(spec: Spec, progress: Progress, subsample: bool = False) -> ImageSplits:
+    """Finds and checks the spec's images. With `subsample`, only a few are opened, which is enough for a plan."""
     data = spec.data
-    header = header_of(data.columns)
-    opener = Sampled(header, SAMPLED_IMAGES, progress=progress) if sampled else Opener(header, progress=progress)
+    header = image_header(data.columns)
+    opener = Sampled(header, SUBSAMPLE_IMAGES, progress=progress) if subsample else Opener(header, progress=progress)
     finder = Finder(data, progress, opener)
-    check = partial(_check_some, progress) if sampled else check_images
+    check = partial(_check_subsample, progress) if subsample else check_images
     progress.stage("Checking the images")
     train, origins = check(finder.training(), data.prompt, "data.path")
     validation: list[ImageRecord] = []
     if isinstance(data.eval, str):
         validation, _ = check(finder.validation(data.eval), data.prompt, "data.eval")
-    elif data.eval:  # before the repeats, or the same image would train too
-        kept, held = validation_split(len(train), data.eval, spec.train.seed)
-        train, validation = [train[row] for row in kept], [train[row] for row in held]
+    elif data.eval:  # The split precedes the repeats, or a validation image would train too.
+        kept, held_out = validation_split(len(train), data.eval, spec.train.seed)
+        train, validation = [train[row] for row in kept], [train[row] for row in held_out]
     if data.prompt and not origins["the prompt"]:
         progress.note("Every image has a caption of its own, so data.prompt is not used.")
     elif data.prompt and origins["their own"]:
@@ -156,18 +69,19 @@ def find_images(spec: Spec, progress: Progress, sampled: bool = False) -> ImageS
         of_class, _ = check(finder.prior(data.prior.path), data.prior.prompt, "data.prior.path")
     others = {image.path for image in (*validation, *of_class)} if data.prior or isinstance(data.eval, str) else ()
     if twice := [str(image.file) for image in train if image.path in others]:
-        if not (train := [image for image in train if image.path not in others]):
+        train = [image for image in train if image.path not in others]
+        if not train:
             raise UsageError("every image here is also held out, or a class image. Keep them apart.", "data.path")
         progress.note(f"Left out of training, as validation or class images: {some_of(twice, 3)}.")
     return ImageSplits(train, [image._replace(repeats=1) for image in validation], of_class, origins)
 
 
-def _check_some(
+def _check_subsample(
     progress: Progress, found: Iterable[FoundImage], prompt: str | None, key: str
 ) -> tuple[list[ImageRecord], Counter[str]]:
     """Each image that was not opened is taken to be of the size of the last one that was."""
     listed = list(found)
-    opened, origins = check_images(spread(listed, SAMPLED_IMAGES), prompt, key)
+    opened, origins = check_images(spread(listed, SUBSAMPLE_IMAGES), prompt, key)
     if len(opened) == len(listed):
         return opened, origins
     progress.note(f"Only {len(opened)} of the {len(listed):,} images of {key} were opened, to stand for them all.")
@@ -183,31 +97,132 @@ def _name_of(found: FoundImage) -> str:
 
 
 def images_to_draw(spec: Spec, family: Family, identities: dict[str, str]) -> list[ImageRecord]:
-    """The class images that the base model will draw, in a folder named after all that decides them."""
+    """The class images that the base model will generate, in a folder named after the model and the settings.
+
+    They are training data, and a checkpoint has no digest of them. So zlaunch's source is not in their key, and they
+    are never evicted: a run that resumes after an upgrade trains on the images that it began with.
+    """
     if not (prior := spec.data.prior) or not prior.prompt or not prior.count:
         return []
     scheduler = [file_digest(file) for file in files_in(family.base.folder, ["model_index.json", "scheduler/*"])]
-    side, train = spec.data.resolution or 0, spec.train
-    settings = [side, spec.data.max_length, spec.eval.inference_steps, spec.eval.guidance, train.seed, train.precision]
-    folder = (
-        cache_folder() / "class-pictures" / digest_of([sorted(identities.items()), scheduler, prior.prompt, settings])
-    )
+    side = spec.data.resolution or 0
+    sampling = [side, spec.data.max_length, spec.eval.inference_steps, spec.eval.guidance]
+    key = [sorted(identities.items()), scheduler, prior.prompt, sampling, spec.train.seed, spec.train.precision]
+    folder = cache_folder() / "class-images" / digest_of(key)
     return [ImageRecord(os.fsencode(folder / f"{n}.png"), "", side, side, [prior.prompt]) for n in range(prior.count)]
 
 
-def notes_on(feeds: list[ImageDataset], family: Family) -> Iterator[str]:
-    captions = sorted({caption for feed in feeds for caption in feed.captions()})
+class View(NamedTuple):
+    """An image as the VAE sees it."""
+
+    image: ImageRecord
+    size: Size
+    is_flipped: bool
+
+    @property
+    def crop(self) -> Crop:
+        return Crop(self.image.size, self.size)
+
+    @property
+    def key(self) -> tuple[str, Size, bool]:
+        # A generated class image's path already says all that it was made from.
+        return self.image.digest or digest_of(self.image.path), self.size, self.is_flipped
+
+    def pixels(self) -> torch.Tensor:
+        values = torch.from_numpy(np.array(self.image.open(self.crop.of))).permute(2, 0, 1) / 127.5 - 1
+        return values.flip(2) if self.is_flipped else values
+
+
+class ImageExample(NamedTuple):
+    """One image of a micro-batch, with its caption and its noise."""
+
+    crop: Crop
+    caption: str  # empty if it was dropped
+    cached: dict[str, Tensors]  # the latents and text embeddings, by component
+    pixels: torch.Tensor | None  # None if the VAE's output is cached
+    weight: float
+    time: float  # uniform in [0, 1)
+    latent_noise: torch.Tensor
+    noise: torch.Tensor
+
+
+class ImageDataset:
+    """A catalog's images, each as often as it is repeated. The last `class_images` are DreamBooth's prior."""
+
+    def __init__(
+        self, catalog: str, class_images: int, family: Family, spec: Spec, caches: dict[str, LatentCache], trains: bool
+    ) -> None:
+        self.images = Catalog(catalog)
+        self.class_images = class_images
+        self._family = family
+        self._spec = spec
+        self._caches = caches
+        self._flips = trains and spec.data.flip
+        self._dropout = spec.data.caption_dropout if trains else 0
+
+        side = spec.data.resolution or family.usual_resolution
+        sizes = bucket_sizes(side, family.multiple) if spec.data.buckets else [(side, side)]
+        self.buckets = [size for size in sizes if max(size) <= family.longest_side]
+        originals = list(zip(self.images.column("width"), self.images.column("height"), strict=True))
+        known = {size: nearest(size, self.buckets) for size in set(originals)}
+        self.bucket_of = np.array([known[size] for size in originals])
+
+        self._image_of = np.repeat(np.arange(len(self.images)), self.images.column("repeats"))
+        self._is_instance = self._image_of < len(self.images) - class_images
+        shapes = self.bucket_of[self._image_of]
+        pixels = np.prod(self.buckets, axis=1)[shapes]
+        self.examples = Examples(
+            self._load, pixels, self._is_instance.astype(int), shapes, int((~self._is_instance).sum())
+        )
+
+    def views(self) -> Iterator[View]:
+        """Every view that a run may ask for."""
+        for index, bucket in enumerate(self.bucket_of):
+            for is_flipped in (False, True) if self._flips else (False,):
+                yield View(self.images[index], self.buckets[bucket], is_flipped)
+
+    def captions(self) -> Iterator[str]:
+        return (caption for captions in self.images.column("captions") for caption in captions)
+
+    def _load(self, rows: list[int], step: int) -> list[ImageExample]:
+        return list(_DECODERS.map(partial(self._example, step=step), rows))
+
+    def _example(self, row: int, step: int) -> ImageExample:
+        seed = np.random.SeedSequence([self._spec.train.seed, step, row]).generate_state(1)[0]
+        generator = torch.Generator().manual_seed(int(seed))
+        flip, drop, choice, time = torch.rand(4, generator=generator).tolist()
+
+        index = int(self._image_of[row])
+        image = self.images[index]
+        size = self.buckets[self.bucket_of[index]]
+        view = View(image, size, self._flips and flip < 0.5)
+        caption = "" if drop < self._dropout else image.captions[int(choice * len(image.captions))]
+        cached = {name: cache.get(view.key if name == VAE else caption) for name, cache in self._caches.items()}
+        shape = (self._family.latent_channels, size[1] // self._family.vae_scale, size[0] // self._family.vae_scale)
+        prior = self._spec.data.prior
+        return ImageExample(
+            view.crop,
+            caption,
+            cached,
+            pixels=None if VAE in cached else view.pixels(),
+            weight=prior.weight if prior and not self._is_instance[row] else 1.0,
+            time=time,
+            latent_noise=torch.randn(shape, generator=generator),
+            noise=torch.randn(shape, generator=generator),
+        )
+
+
+def notes_on(datasets: list[ImageDataset], family: Family) -> Iterator[str]:
+    """Notes on the captions that are truncated and the images that are much enlarged."""
+    captions = sorted({caption for dataset in datasets for caption in dataset.captions()})
     longest: Any = max(family.encoders.values(), key=lambda encoder: encoder.length)
     if cut := [caption for caption in captions if longest.cuts(caption)]:
         fix = " (data.max_length)" if longest.length >= family.length > 0 else ""
-        yield (f"{len(cut):,} of {len(captions):,} captions are cut at {longest.length} tokens{fix}: {_quoted(cut)}")
-    views = [view for feed in feeds for view in feed.views() if not view.is_flipped]
+        quoted = some_of((f'"{caption[:30]}..."' for caption in cut), 3)
+        yield f"{len(cut):,} of {len(captions):,} captions are cut at {longest.length} tokens{fix}: {quoted}"
+    views = [view for dataset in datasets for view in dataset.views() if not view.is_flipped]
     if small := [str(view.image.file) for view in views if view.crop.scale > MUCH_ENLARGED]:
         yield (
             f"{len(small):,} of {len(views):,} images are enlarged over {MUCH_ENLARGED} times, which teaches blur "
             f"(data.resolution): {some_of(small, 3)}"
         )
-
-
-def _quoted(captions: Iterable[str]) -> str:
-    return some_of((f'"{caption[:30]}..."' for caption in captions), 3)

@@ -1,4 +1,4 @@
-"""The examples of `sft` and `dpo`: tokenized in the launcher, then split into training and validation rows."""
+"""A language task's examples: tokenized in the launcher, then split into training and validation rows."""
 
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerBase
 from zlaunch.cache import file_digest
 from zlaunch.data.batches import Examples, RowIndices, validation_split
 from zlaunch.data.sources import Opener, RowSource, training_sources, validation_sources
-from zlaunch.data.subsample import Sampled, sample_note
+from zlaunch.data.subsample import Sampled, subsample_note
 from zlaunch.data.text.cache import TokenCache, TokenIndex, count_rows, header_of, tokenize
 from zlaunch.data.text.layouts import Columns, Layouts
 from zlaunch.errors import UsageError, some_of
@@ -21,107 +21,122 @@ from zlaunch.tasks.language.tokenizer import Tokenization
 
 
 def prepare(
-    spec: Spec, reader: Tokenization, layouts: Layouts, progress: Progress, sampled: bool = False
+    spec: Spec, tokenization: Tokenization, row_format: Layouts, progress: Progress, subsample: bool = False
 ) -> dict[str, Any]:
-    max_length, model = reader.max_length, spec.model
-    files = {f.name: file_digest(f) for f in files_in(reader.folder, (*MODEL_SETTINGS, *TOKENIZER_FILES, *CODE_FILES))}
-    templates = [reader.tokenizer.chat_template, reader.vision and reader.vision.template]
-    of_data = spec.data.model_dump(include={"columns", "overflow", "train_on", "system", "template", "reasoning"})
-    settings = [files, templates, max_length, of_data, model.add_tokens, model.processor, reader.no_images]
+    """Fills the token cache, and describes it in JSON values for the ranks. A `subsample` is enough for a plan."""
+    settings = _tokenizer_settings(spec, tokenization)
 
-    def prepared(sources: list[RowSource], key: str) -> tuple[Path, dict[str, int]]:
+    def tokenized(sources: list[RowSource], key: str) -> tuple[TokenCache, dict[str, int]]:
+        columns = Columns(spec.data.columns, row_format, tokenization.no_images)
+        cache = TokenCache.open(tokenize(sources, columns, tokenization.encoder, settings, progress))
+        _check_vocabulary(cache, tokenization.tokenizer, tokenization.vocabulary)
         names = some_of((source.name for source in sources), 3)
-        columns = Columns(spec.data.columns, layouts, reader.no_images)
-        folder = tokenize(sources, columns, reader.encoder, settings, progress)
-        rows = TokenCache.open(folder)
-        _check_vocabulary(rows, reader.tokenizer, reader.vocabulary)
-        return folder, count_rows(rows, names, max_length, key, progress)
+        return cache, count_rows(cache, names, tokenization.max_length, key, progress)
 
-    if drifts(reader.tokenizer):
+    if drifts(tokenization.tokenizer):
         progress.note(
-            f"transformers' {type(reader.tokenizer).__name__} splits some text otherwise than the model's "
+            f"transformers' {type(tokenization.tokenizer).__name__} splits some text otherwise than the model's "
             "tokenizer.json does. Training follows the file."
         )
     progress.stage("Reading the data")
-    header = header_of(Columns(spec.data.columns, layouts))
-    opener = Sampled(header, progress=progress) if sampled else Opener(header, progress=progress)
-    training, validation = training_sources(spec.data, opener), validation_sources(spec.data, opener)
+    header = header_of(Columns(spec.data.columns, row_format))
+    opener = Sampled(header, progress=progress) if subsample else Opener(header, progress=progress)
+    training = training_sources(spec.data, opener)
+    validation = validation_sources(spec.data, opener)
     if both := {source.fingerprint for source in training} & {source.fingerprint for source in validation}:
         twin = next(source.name for source in validation if source.fingerprint in both)
         progress.note(f"The rows of {twin} are trained on too, so the validation loss will flatter the model.")
-    folder, counts = prepared(training, "data.path")
-    rows = TokenCache.open(folder)
-    if (scale := _scale(training)) > 1:
-        progress.note(sample_note(counts["read"], training))
+    cache, counts = tokenized(training, "data.path")
+    scale = _scale(training)
+    if scale > 1:
+        progress.note(subsample_note(counts["read"], training))
         counts = {name: round(count * scale) for name, count in counts.items()}
-    other = prepared(validation, "data.eval")[0] if validation else None
+    validation_cache = tokenized(validation, "data.eval")[0] if validation else None
     return {
-        "train": str(folder),
-        "held_out": str(other) if other else None,
-        "images": rows.has_images or bool(other and TokenCache.open(other).has_images),
-        "chat": bool(rows.column("chat").any()),
-        "has_several_sequences": not rows.column("first").all(),
-        "layouts": rows.layouts(),
+        "train": str(cache.folder),
+        "held_out": str(validation_cache.folder) if validation_cache else None,
+        "images": cache.has_images or bool(validation_cache and validation_cache.has_images),
+        "chat": bool(cache.column("chat").any()),
+        "has_several_sequences": not cache.column("first").all(),
+        "layouts": cache.layouts(),
         "rows": counts,
         "scales": [scale, _scale(validation)],
     }
 
 
 def open_examples(spec: Spec, prepared: dict[str, Any]) -> tuple[Examples, Examples | None]:
-    rows = TokenIndex(Path(prepared["train"]))
-    trained, held = split(spec, prepared)
+    """The training examples, and the validation examples if there are any."""
+    index = TokenIndex(Path(prepared["train"]))
+    training, validation = split(spec, prepared, index)
     if prepared["held_out"]:
-        validation = TokenIndex(Path(prepared["held_out"]))
-        return rows.examples(trained), validation.examples(_stretched(validation.usable(), prepared["scales"][1]))
-    return rows.examples(trained), None if held is None else rows.examples(held)
+        other = TokenIndex(Path(prepared["held_out"]))
+        return index.examples(training), other.examples(_stretched(other.usable(), prepared["scales"][1]))
+    return index.examples(training), None if validation is None else index.examples(validation)
 
 
 def identity(spec: Spec, prepared: dict[str, Any]) -> str:
+    """The digest of the training tokens, by which a resumed run knows that its data is unchanged."""
     return TokenCache.open(Path(prepared["train"])).digest(split(spec, prepared)[0])
 
 
-def split(spec: Spec, prepared: dict[str, Any]) -> tuple[RowIndices, RowIndices | None]:
-    """The records that train, and those that `data.eval` holds out as a share. A chat's records stay together."""
-    records = TokenIndex(Path(prepared["train"]))
-    usable = _stretched(records.usable(), prepared["scales"][0])
+def split(
+    spec: Spec, prepared: dict[str, Any], index: TokenIndex | None = None
+) -> tuple[RowIndices, RowIndices | None]:
+    """The training records, and those that a share in `data.eval` takes. A chat's records stay together."""
+    index = index or TokenIndex(Path(prepared["train"]))
+    usable = _stretched(index.usable(), prepared["scales"][0])
     if not isinstance(spec.data.eval, float):
         return usable, None
-    starts = np.diff(records.groups()[usable], prepend=-1) != 0
-    starts[1:] |= np.diff(usable) <= 0  # where a sample repeats
+    starts = np.diff(index.groups()[usable], prepend=-1) != 0
+    starts[1:] |= np.diff(usable) <= 0  # A subsample starts again there.
     groups = np.cumsum(starts) - 1
-    is_held = np.isin(groups, validation_split(groups[-1] + 1, spec.data.eval, spec.train.seed)[1])
-    return usable[~is_held], usable[is_held]
+    is_validation = np.isin(groups, validation_split(groups[-1] + 1, spec.data.eval, spec.train.seed)[1])
+    return usable[~is_validation], usable[is_validation]
 
 
 def validation_places(spec: Spec, prepared: dict[str, Any]) -> list[str]:
-    """Where the rows stand that were held out as a share."""
-    held = split(spec, prepared)[1]
-    return [] if held is None else list(dict.fromkeys(TokenCache.open(Path(prepared["train"])).places(held)))
+    """The file and line of each row that `data.eval`, as a share, takes for validation."""
+    _, validation = split(spec, prepared)
+    if validation is None:
+        return []
+    return list(dict.fromkeys(TokenCache.open(Path(prepared["train"])).places(validation)))
 
 
 def with_most_images(spec: Spec, prepared: dict[str, Any]) -> int:
     """The number of the training example that has the most images, and among those the most tokens."""
-    rows = TokenCache.open(Path(prepared["train"]))
+    cache = TokenCache.open(Path(prepared["train"]))
     trained, _ = split(spec, prepared)
-    images = pyarrow.compute.list_value_length(rows.table.data.column("images")).to_numpy()
-    return int(np.lexsort((rows.column("size")[trained], images[trained]))[-1])
+    images = pyarrow.compute.list_value_length(cache.table.data.column("images")).to_numpy()
+    return int(np.lexsort((cache.column("size")[trained], images[trained]))[-1])
+
+
+def _tokenizer_settings(spec: Spec, tokenization: Tokenization) -> list[Any]:
+    """All that decides a row's tokens, beside the row and the code."""
+    files = files_in(tokenization.folder, (*MODEL_SETTINGS, *TOKENIZER_FILES, *CODE_FILES))
+    return [
+        {file.name: file_digest(file) for file in files},
+        [tokenization.tokenizer.chat_template, tokenization.vision and tokenization.vision.template],
+        [tokenization.max_length, tokenization.no_images, spec.model.add_tokens, spec.model.processor],
+        spec.data.model_dump(include={"columns", "overflow", "train_on", "system", "template", "reasoning"}),
+    ]
 
 
 def _scale(sources: list[RowSource]) -> float:
-    """How many rows each of these stands for."""
-    samples = [source.sample for source in sources if source.sample]
-    return sum(sample.total for sample in samples) / max(1, sum(len(sample.rows) for sample in samples)) or 1
+    """How many rows of the data each row of these sources stands for."""
+    subsamples = [source.subsample for source in sources if source.subsample]
+    return sum(one.total for one in subsamples) / max(1, sum(len(one.rows) for one in subsamples)) or 1
 
 
 def _stretched(rows: RowIndices, scale: float) -> RowIndices:
+    """A subsample's records, repeated up to the size of the data."""
     return rows if scale == 1 else np.resize(rows, round(len(rows) * scale))
 
 
-def _check_vocabulary(rows: TokenCache, tokenizer: PreTrainedTokenizerBase, vocabulary: int) -> None:
-    """A token past the embedding would end training with an index error, perhaps hours in."""
+def _check_vocabulary(cache: TokenCache, tokenizer: PreTrainedTokenizerBase, vocabulary: int) -> None:
+    """Refuses a token past the embedding, which would end training with an index error, perhaps hours in."""
     if max(tokenizer.get_vocab().values()) < vocabulary:
         return
-    highest = pyarrow.compute.max(pyarrow.compute.list_flatten(rows.table.data.column("tokens"))).as_py()
+    highest = pyarrow.compute.max(cache.flat("tokens")).as_py()
     if highest >= vocabulary:
         raise UsageError(
             f"the data holds the token {tokenizer.decode([highest])!r} (id {highest}), and the model's embedding has "
