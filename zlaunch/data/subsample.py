@@ -13,13 +13,12 @@ from typing import Any, TypeVar
 import datasets
 
 from zlaunch.cache import digest_of
-from zlaunch.data.readers import read_file
+from zlaunch.data.readers import Header, read_file
 from zlaunch.data.readers.arrow import arrow_rows, opened_parquet, row_group
 from zlaunch.data.readers.files import (
     BOM,
     MAX_ROW_BYTES,
     MAX_ROW_CHARACTERS,
-    Header,
     bad_character,
     not_utf8,
     reading,

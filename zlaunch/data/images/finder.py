@@ -22,9 +22,7 @@ from zlaunch.spec.schema import DataSpec
 IMAGE_COLUMNS = ("image", "file_name")
 CAPTION_COLUMNS = ("text", "caption", "prompt")
 _ADVICE = "Name them file_name and text, or map yours with data.columns, as in {photo: image, title: text}."
-
 OTHER_IMAGE_SUFFIXES = (".heic", ".heif", ".jxl", ".psd", ".svg", ".exr", ".dng", ".cr2", ".cr3", ".nef", ".arw")
-
 METADATA = ("metadata.jsonl", "metadata.csv", "metadata.tsv", "metadata.json", "metadata.parquet")
 CAPTION_SUFFIXES = (".txt", ".caption")
 

@@ -56,7 +56,6 @@ MAX_NESTING = 50
 _RAW = pyarrow.schema({"where": pyarrow.string(), "row": pyarrow.large_string(), "images": pyarrow.int32()})
 
 INDEX = "index.npz"
-
 MANIFEST = "manifest.json"  # the digest of each file in a cache folder
 MAX_PROCESSES = 32
 BATCH_TOKENS = 50_000  # A rank reads a whole batch for each sequence that it needs.

@@ -15,7 +15,6 @@ from zlaunch.spec.schema import IGNORE, Column
 _CHAT_ONLY = ("tools", "images", "chat_template_kwargs")  # Only a chat template has a place for these.
 IMAGE_TAG = "<image>"
 MAX_TURNS = 2000  # Each answer renders the turns before it.
-
 SIDES = ("chosen", "rejected")
 NO_PROMPT = "it has no prompt, and its two sides do not begin alike. Add a `prompt`."
 
@@ -134,7 +133,7 @@ class Layouts:
     """The rows that a task takes: the layouts that they may have, and how one becomes an example."""
 
     required: Mapping[str, set[str]]  # each layout's columns, in order of precedence
-    optional: Mapping[str, set[str]]  # the further columns of a layout that has others than any chat may have
+    optional: Mapping[str, set[str]]  # each layout's further columns; by default, those that any chat may have
     parse: Callable[[Row], Sequence[Document | Plain | Chat]]  # It gives the sides of the row, such as a pair's two.
     usual_columns: str  # what a message advises for a file with no known header
     # Whether the answer is a `completion`, which may have any usual name. If not, a layout names only the answers.
@@ -283,18 +282,16 @@ class Columns:
 def _prompt_and_completion(row: Row, completion: object) -> Plain | Chat:
     """The row's prompt with this completion. They are a chat unless both are text, and the row has nothing more."""
     prompt = row["prompt"]
-    is_text = False
+    plain = None
     if not holds_turns(prompt):
         prompt = _question(row, text_of(prompt, "prompt"))
-        is_text = _is_text(completion)
-    if is_text and all(is_empty(row.get(name)) for name in _CHAT_ONLY):
-        system, reasoning = (text_of(row.get(name), name) for name in ("system", "reasoning"))
-        return Plain(prompt, text_of(completion, "completion"), system, reasoning=reasoning)
+        if _is_text(completion):
+            system, reasoning = (text_of(row.get(name), name) for name in ("system", "reasoning"))
+            plain = Plain(prompt, text_of(completion, "completion"), system, reasoning=reasoning)
+    if plain and all(is_empty(row.get(name)) for name in _CHAT_ONLY):
+        return plain
     asked = turns_of(prompt, "prompt", "user")
-    if is_text:
-        answer = [Turn.saying("assistant", text_of(completion, "completion"))]
-    else:
-        answer = turns_of(completion, "completion", "assistant")
+    answer = [Turn.saying("assistant", plain.completion)] if plain else turns_of(completion, "completion", "assistant")
     return _chat_of(row, asked + answer, first_answer=len(asked))
 
 

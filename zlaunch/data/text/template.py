@@ -33,7 +33,9 @@ from zlaunch.data.text.turns import (
     without_tags,
 )
 
-MARK = "zlaunchStandIn0b5e"
+Tools = list[Row] | None
+
+MARK = "zlaunchStandIn0b5e"  # what a probe says
 CALL_ID = "call00001"  # Mistral's templates want nine letters or digits.
 TOOL_NAME = f"{MARK}Tool"
 _PARAMETERS = {
@@ -62,11 +64,8 @@ PLAIN_TEMPLATE_TEXT = (
     "{% if add_generation_prompt %}Assistant:\n{% endif %}"
 )
 
-Tools = list[Row] | None
-
 THINKING_SWITCHES = ("enable_thinking", "thinking")
 ANOTHER_TEMPLATE = "set model.chat_template to a Jinja file that renders it"
-
 _END_OF_HISTORY = "zlaunchEndOfHistory0b5e"
 _TAG_OR_CHARACTER = re.compile(r"<[^<>\s]*>|.", re.DOTALL)
 
@@ -243,7 +242,7 @@ class ChatTemplate(_Renderer):
             exchange = self._exchange(turns, tools)
         except _NoPlaceForReasoning:
             why = "an answer has reasoning, and the chat template has no place for it."
-            raise BadRow(f"{why} {self._ways_to_think()}") from None
+            raise BadRow(f"{why} {self._reasoning_advice()}") from None
         answer = turns[-1]
         squeezed = "".join(exchange.completion.split())
         names = [call["function"]["name"] for call in answer.calls if call["function"]["name"].isascii()]
