@@ -20,7 +20,6 @@ Schedule = Iterable[tuple[int, RowIndices]]  # each step's number and rows
 Sliceable = TypeVar("Sliceable", RowIndices, list[Any])
 
 TRADED_ROWS = 16  # how many of a micro-batch's shortest rows may be swapped to even out its tokens
-
 # Placing a row in a micro-batch takes microseconds of Python. Beyond this many, only the fullest steps are searched.
 MOST_ROWS_DEALT = 100_000
 # A long run is searched no further than these.

@@ -1,4 +1,4 @@
-"""From what the spec names (a file, a pattern, a folder or a hub dataset) to sources of rows."""
+"""Opens what the spec names (a file, a pattern, a folder or a hub dataset) as sources of rows."""
 
 import mimetypes
 import os

@@ -56,9 +56,7 @@ class Sampled(Opener):
         subsamples = [self._file(file, sizes[file] / chosen_bytes, all_bytes <= SCANNED_BYTES) for file in chosen]
         if len(chosen) < len(files):
             totals = _rounded([one.total * all_bytes / chosen_bytes for one in subsamples])
-            subsamples = [
-                one._replace(total=total, is_counted=False) for one, total in zip(subsamples, totals, strict=True)
-            ]
+            subsamples = [one._replace(total=n, is_counted=False) for one, n in zip(subsamples, totals, strict=True)]
         return [_source(str(file), subsample) for file, subsample in zip(chosen, subsamples, strict=True)]
 
     def dataset(self, name: str, dataset: datasets.Dataset) -> RowSource:

@@ -15,15 +15,6 @@ from zlaunch.data.readers.tables import HEADER_SEARCH_LINES, excel_rows, filled,
 from zlaunch.errors import UsageError
 from zlaunch.spec.paths import DATA_SUFFIXES, data_suffix
 
-_BINARY_READERS = {".parquet": parquet_rows, ".xlsx": excel_rows, ".xlsm": excel_rows}
-_TEXT_READERS = {
-    ".jsonl": json_lines,
-    ".ndjson": json_lines,
-    ".json": json_rows,
-    ".csv": table_rows,
-    ".tsv": table_rows,
-}
-
 PIECE_CHARACTERS = 250_000  # A longer document is read in pieces.
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 _COLUMN_NAME = re.compile(r"[^\W\d][\w-]*( [\w-]+){0,2}")
@@ -36,10 +27,19 @@ def read_file(path: Path, wanted: Header, report: OnProgress = no_report) -> Loc
             "Unpack an archive first, and save another kind of spreadsheet as .xlsx."
         )
     with reading(path):
-        if suffix in _BINARY_READERS:
-            yield from _BINARY_READERS[suffix](path, wanted, report)
-        else:
-            yield from _TEXT_READERS.get(suffix, _txt_rows)(TextFile(path, report), wanted)
+        match suffix:
+            case ".parquet":
+                yield from parquet_rows(path, wanted, report)
+            case ".xlsx" | ".xlsm":
+                yield from excel_rows(path, wanted, report)
+            case ".jsonl" | ".ndjson":
+                yield from json_lines(TextFile(path, report), wanted)
+            case ".json":
+                yield from json_rows(TextFile(path, report), wanted)
+            case ".csv" | ".tsv":
+                yield from table_rows(TextFile(path, report), wanted)
+            case _:
+                yield from _txt_rows(TextFile(path, report), wanted)
 
 
 def _txt_rows(file: TextFile, wanted: Header) -> LocatedRows:

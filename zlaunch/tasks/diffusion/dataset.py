@@ -30,7 +30,6 @@ from zlaunch.tasks.diffusion.encoders import Tensors
 from zlaunch.tasks.diffusion.family import VAE, Family
 
 _DECODERS = ThreadPoolExecutor(min(8, usable_cpus()))
-
 MUCH_ENLARGED = 1.5  # the scale above which an image is noted as blurry
 SUBSAMPLE_IMAGES = 64
 
@@ -79,7 +78,7 @@ def find_images(spec: Spec, progress: Progress, subsample: bool = False) -> Imag
 def _check_subsample(
     progress: Progress, found: Iterable[FoundImage], prompt: str | None, key: str
 ) -> tuple[list[ImageRecord], Counter[str]]:
-    """Each image that was not opened is taken to be of the size of the last one that was."""
+    """Checks a few of the images. Each of the others is taken to have the size of the last one that was opened."""
     listed = list(found)
     opened, origins = check_images(spread(listed, SUBSAMPLE_IMAGES), prompt, key)
     if len(opened) == len(listed):
@@ -100,9 +99,10 @@ def images_to_draw(spec: Spec, family: Family, identities: dict[str, str]) -> li
     """The class images that the base model will generate, in a folder named after the model and the settings.
 
     They are training data, and a checkpoint has no digest of them. So zlaunch's source is not in their key, and they
-    are never evicted: a run that resumes after an upgrade trains on the images that it began with.
+    are never evicted: a run that resumes under a newer zlaunch trains on the images that it began with.
     """
-    if not (prior := spec.data.prior) or not prior.prompt or not prior.count:
+    prior = spec.data.prior
+    if not prior or not prior.prompt or not prior.count:
         return []
     scheduler = [file_digest(file) for file in files_in(family.base.folder, ["model_index.json", "scheduler/*"])]
     side = spec.data.resolution or 0
@@ -171,9 +171,8 @@ class ImageDataset:
         self._is_instance = self._image_of < len(self.images) - class_images
         shapes = self.bucket_of[self._image_of]
         pixels = np.prod(self.buckets, axis=1)[shapes]
-        self.examples = Examples(
-            self._load, pixels, self._is_instance.astype(int), shapes, int((~self._is_instance).sum())
-        )
+        companions = int((~self._is_instance).sum())
+        self.examples = Examples(self._load, pixels, self._is_instance.astype(int), shapes, companions)
 
     def views(self) -> Iterator[View]:
         """Every view that a run may ask for."""

@@ -60,9 +60,8 @@ class Precompute:
         family = self._models.family
         needed = 0
         for name in self._encoders():
-            needed += (
-                len(self._missing_captions(name)) * family.encoders[name].most_values * self._models.dtype.itemsize
-            )
+            values = len(self._missing_captions(name)) * family.encoders[name].most_values
+            needed += values * self._models.dtype.itemsize
         pixels = sum(view.size[0] * view.size[1] for view in self._missing_views())
         needed += pixels // family.vae_scale**2 * family.latent_channels * 2 * torch.float32.itemsize
         free = shutil.disk_usage(cache_folder()).free
@@ -76,10 +75,8 @@ class Precompute:
         return [name for name in self._caches if name != VAE]
 
     def _captions(self) -> list[str]:
-        captions = itertools.chain(
-            [""], self._models.spec.eval.prompts, *(dataset.captions() for dataset in self._datasets)
-        )
-        return sorted(set(captions), key=lambda caption: (len(caption), caption))
+        captions = {"", *self._models.spec.eval.prompts}.union(*(dataset.captions() for dataset in self._datasets))
+        return sorted(captions, key=lambda caption: (len(caption), caption))
 
     def _missing_captions(self, name: str) -> list[str]:
         return self._caches[name].missing(self._captions())
