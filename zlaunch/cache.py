@@ -13,7 +13,6 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import xxhash
 
@@ -54,6 +53,8 @@ def cache_entry(parent: Path, code: str, key: Any) -> Path:
 @contextmanager
 def caching_in(folder: Path) -> Iterator[None]:
     """Puts `folder` in the place of the user's cache, here and in the processes that are started meanwhile."""
+    from unittest.mock import patch  # It imports asyncio, which would delay every spec error.
+
     import datasets
 
     with (

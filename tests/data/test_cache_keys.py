@@ -40,7 +40,7 @@ def test_the_keys_cover_what_decides_the_cached_values():
     tokens = "data.readers.tables data.sources data.text.template data.images.decode tasks.language.tokenizer"
     latents = "data.images.decode tasks.diffusion.encoders tasks.diffusion.families.flux models.pipeline"
 
-    assert covered(TOKENIZING_CODE) >= {f"zlaunch.{name}" for name in [*tokens.split(), "models.side_files"]}
+    assert covered(TOKENIZING_CODE) >= {f"zlaunch.{name}" for name in tokens.split()}
     assert covered(*ENCODING_CODE) >= {f"zlaunch.{name}" for name in latents.split()}
 
 

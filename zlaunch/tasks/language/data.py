@@ -14,10 +14,10 @@ from zlaunch.data.subsample import Sampled, subsample_note
 from zlaunch.data.text.cache import TokenCache, TokenIndex, count_rows, header_of, tokenize
 from zlaunch.data.text.layouts import Columns, Layouts
 from zlaunch.errors import UsageError, some_of
-from zlaunch.models.side_files import CODE_FILES, MODEL_SETTINGS, TOKENIZER_FILES, drifts, files_in
+from zlaunch.models.side_files import CODE_FILES, MODEL_SETTINGS, TOKENIZER_FILES, files_in
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
-from zlaunch.tasks.language.tokenizer import Tokenization
+from zlaunch.tasks.language.tokenizer import Tokenization, auto_tokenizer_differs
 
 
 def prepare(
@@ -33,7 +33,7 @@ def prepare(
         names = some_of((source.name for source in sources), 3)
         return cache, count_rows(cache, names, tokenization.max_length, key, progress)
 
-    if drifts(tokenization.tokenizer):
+    if auto_tokenizer_differs(tokenization.tokenizer):
         progress.note(
             f"transformers' {type(tokenization.tokenizer).__name__} splits some text otherwise than the model's "
             "tokenizer.json does. Training follows the file."
