@@ -28,7 +28,7 @@ from zlaunch.ui.screen import Screen
 EXAMPLES = Path(__file__).parents[2] / "examples"
 OWN_LOOP = """
 import sys, torch, zlaunch
-from zlaunch.training.stop import STOP
+from zlaunch.signals import STOP
 session = zlaunch.Session()
 frozen, net = torch.nn.Linear(3, 5).requires_grad_(False), torch.nn.Linear(5, 1)
 session.prepare(frozen=frozen, net=net)

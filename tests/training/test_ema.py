@@ -7,7 +7,7 @@ from diffusers.training_utils import EMAModel
 from tests.support import jobs, launchers, oracle
 from tests.support.rescue import exported
 from zlaunch.errors import UsageError
-from zlaunch.zero.ema import decay_at
+from zlaunch.zero.state import decay_at
 
 
 @pytest.mark.parametrize("decay", [0.1, 0.9, 0.999])

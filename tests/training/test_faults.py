@@ -160,7 +160,7 @@ def with_an_infinite_moment_after_step_3(run):
     def spoilt(session, *arguments):
         outcome = step(session, *arguments)
         if session.state.updates == 3:
-            session.state.stage.adam_states()[0]["exp_avg_sq"][0] = math.inf
+            session.state.stage.optimizer_states()[0]["exp_avg_sq"][0] = math.inf
         return outcome
 
     Engine.step = spoilt

@@ -5,14 +5,15 @@ Each rank stores its slice of every flattened parameter that trains, by name. So
 
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any
 
 import safetensors.torch
 import torch
-from pydantic import BaseModel, NonNegativeInt, PositiveInt, ValidationError
+from pydantic import AfterValidator, BaseModel, NonNegativeInt, PositiveInt, ValidationError
 from safetensors import safe_open
 
 from zlaunch.cache import digest_of, file_digest
@@ -27,29 +28,39 @@ from zlaunch.tensors.writer import write_tensors
 FORMAT = "zlaunch-checkpoint"
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
-BUFFERS = "buffers"  # no `Kind`: releases that know no buffers would take a manifest that lists it for garbled
-
-Kind = Literal["weights", "exp_avg", "exp_avg_sq", "ema"]
-Slices = dict[Kind, dict[str, torch.Tensor]]
+BUFFERS = "buffers"  # It is not among a manifest's kinds, since releases that know no buffers would call that garbled.
 
 
 class Damaged(ZlaunchError):
-    pass
+    """A checkpoint's files are missing, cut short or altered."""
+
+
+def is_valid_kind(name: str) -> bool:
+    """A kind is `weights`, `ema` or a key of the optimizer's state. It becomes part of a file's name."""
+    return name != BUFFERS and bool(re.fullmatch(r"\w{1,64}", name, re.ASCII))
+
+
+def _checked_kind(name: str) -> str:
+    if not is_valid_kind(name):
+        raise ValueError(f"{name!r} is no kind of tensor")
+    return name
 
 
 class AcceptedChange(BaseModel):
+    """A change of the spec or data that --accept-changes has let into a run."""
+
     after_step: NonNegativeInt
     key: str
     change: str
 
 
 class RunRecord(BaseModel):
-    """What a run is, for continuing it and for exporting its checkpoints."""
+    """What a run is, for resuming it and for exporting its checkpoints."""
 
     spec: dict[str, Any]  # resolved
     steps: PositiveInt
     identity: dict[str, str]  # digests of content, by the section or key that names it
-    export: dict[str, Any]  # the task's own notes, with the base's folder as `model`
+    export: dict[str, Any]  # the task's notes, with the base's folder as `model`
     versions: dict[str, str]  # of the libraries
     changes: list[AcceptedChange] = []  # those that --accept-changes has let in, oldest first
     # `zlaunch train RUN_FOLDER` needs these two beside the spec.
@@ -62,7 +73,7 @@ class RunRecord(BaseModel):
 
     @property
     def hub_commit(self) -> str | None:
-        """The one that was trained on, if the base model came from the hub."""
+        """The commit that was trained on, if the base model came from the hub."""
         folder = Path(self.export["model"])
         return folder.name if folder.parent.name == "snapshots" and is_hub_id(self.spec["model"]["path"]) else None
 
@@ -85,21 +96,27 @@ class Position(BaseModel):
 
 
 class Counters(BaseModel):
-    updates: NonNegativeInt  # the steps that were not skipped: the place in the schedule, and Adam's step
+    """The engine's scalar state."""
+
+    updates: NonNegativeInt  # the steps that were not skipped: the place in the schedule, and the optimizer's step
     overflows: NonNegativeInt  # in a row
     loss_scale: dict[str, int | float]
 
 
 class File(BaseModel):
+    """A file's size and checksum."""
+
     bytes: int
     xxh3_128: str
 
 
 class Manifest(BaseModel):
+    """A checkpoint's manifest.json, which is written last."""
+
     position: Position
     counters: Counters
     ranks: PositiveInt
-    kinds: list[Kind]
+    kinds: list[Annotated[str, AfterValidator(_checked_kind)]]
     shapes: dict[str, list[NonNegativeInt]]
     files: dict[str, File]
     run: RunRecord
@@ -111,13 +128,11 @@ def span(size: int, rank: int, ranks: int) -> range:
     return range(min(size, rank * share), min(size, (rank + 1) * share))
 
 
-def write_slices(folder: Path, rank: int, slices: Slices) -> dict[str, File]:
-    files = {}
-    for kind, tensors in slices.items():
-        path, held = folder / _file_name(kind, rank), {name: own for name, own in tensors.items() if len(own)}
-        write_tensors(path, {name: TensorInfo.of(own) for name, own in held.items()}, held.items(), math.inf)
-        files[path.name] = _synced(path)
-    return files
+def write_slices(folder: Path, rank: int, kind: str, slices: Mapping[str, torch.Tensor]) -> dict[str, File]:
+    path = folder / _file_name(kind, rank)
+    filled = {name: values for name, values in slices.items() if len(values)}
+    write_tensors(path, {name: TensorInfo.of(values) for name, values in filled.items()}, filled.items(), math.inf)
+    return {path.name: _synced(path)}
 
 
 def write_buffers(folder: Path, rank: int, buffers: dict[str, torch.Tensor]) -> dict[str, File]:
@@ -138,18 +153,20 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
 
 
 class Checkpoint:
-    """Opening one checks its manifest alone. `check` reads the files."""
+    """A checkpoint to read. Opening it checks its manifest alone, and `check` reads the files."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.manifest = folder, _read_manifest(folder)
-        self.step, self.run = self.manifest.position.step, self.manifest.run
-        self.result_kind: Kind = "ema" if "ema" in self.manifest.kinds else "weights"
+        self.folder = folder
+        self.manifest = _read_manifest(folder)
+        self.step = self.manifest.position.step
+        self.run = self.manifest.run
+        self.result_kind = "ema" if "ema" in self.manifest.kinds else "weights"
         self.has_buffers = _file_name(BUFFERS, 0) in self.manifest.files
         self._open = cache(lambda kind, rank: safe_open(folder / _file_name(kind, rank), "pt", backend="pread"))
 
-    def check(self, *kinds: Kind, sizes_only: bool = False) -> None:
-        """The files of these kinds, or of all, and the buffers."""
-        checked: list[str] = list(kinds or self.manifest.kinds)
+    def check(self, *kinds: str, sizes_only: bool = False) -> None:
+        """Raises `Damaged` unless the files of these kinds, or of all, and the buffers match the manifest."""
+        checked = list(kinds or self.manifest.kinds)
         if self.has_buffers:
             checked.append(BUFFERS)
         for kind in checked:
@@ -167,22 +184,23 @@ class Checkpoint:
                 f"{self.folder} and the model differ in {min(differing)[0]}. It was made with {versions}."
             )
 
-    def read(self, kind: Kind, name: str, wanted: range) -> torch.Tensor:
-        """Some elements of a flattened parameter, whichever ranks stored them."""
-        size, ranks = math.prod(self.manifest.shapes[name]), self.manifest.ranks
+    def read(self, kind: str, name: str, wanted: range) -> torch.Tensor:
+        """Reads some elements of a flattened parameter, whichever ranks stored them."""
+        size = math.prod(self.manifest.shapes[name])
+        ranks = self.manifest.ranks
         values = torch.empty(len(wanted))
         for rank in range(ranks):
-            held = span(size, rank, ranks)
-            start, stop = max(held.start, wanted.start), min(held.stop, wanted.stop)
+            stored = span(size, rank, ranks)
+            start, stop = max(stored.start, wanted.start), min(stored.stop, wanted.stop)
             if start < stop:
-                piece = self._open(kind, rank).get_tensor(name)[start - held.start : stop - held.start]
+                piece = self._open(kind, rank).get_tensor(name)[start - stored.start : stop - stored.start]
                 values[start - wanted.start : stop - wanted.start] = piece
         return values
 
     def buffers(self, rank: int) -> dict[str, torch.Tensor]:
         return self._open(BUFFERS, rank).get_tensors() if self.has_buffers else {}
 
-    def result(self, kind: Kind | None = None) -> Iterator[tuple[str, torch.Tensor]]:
+    def result(self, kind: str | None = None) -> Iterator[tuple[str, torch.Tensor]]:
         """What the run would have saved, had it ended here. The buffers come first."""
         trained = {name.partition(".")[0] for name in self.manifest.shapes} | set(self.run.export.get("models", ()))
         yield from ((name, value) for name, value in self.buffers(0).items() if name.partition(".")[0] in trained)

@@ -25,7 +25,6 @@ from zlaunch.tensors.checkpoint import (
     Best,
     Checkpoint,
     File,
-    Kind,
     Manifest,
     Position,
     RunRecord,
@@ -184,7 +183,7 @@ class Checkpoints:
             raise NotSaved(next(filter(None, failures)))
         return list(results)
 
-    def _write(self, draft: Path, kind: Kind) -> dict[str, dict[str, Any]]:
+    def _write(self, draft: Path, kind: str) -> dict[str, dict[str, Any]]:
         slices = self._engine.state.slices(kind)
         if self._engine.state.is_half_swapped:
             raise NotSaved("an error has left the weights mixed with their moving average.")
@@ -196,7 +195,7 @@ class Checkpoints:
                 )
         self.run.check_is_ours()
         draft.mkdir(parents=True, exist_ok=True)
-        files = write_slices(draft, self._engine.rank, {kind: slices})
+        files = write_slices(draft, self._engine.rank, kind, slices)
         return {name: file.model_dump() for name, file in files.items()}
 
     def _write_buffers(self, draft: Path, buffers: dict[str, torch.Tensor]) -> dict[str, dict[str, Any]]:

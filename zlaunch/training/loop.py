@@ -123,7 +123,7 @@ class Loop:
             self._dry_run(start, steps)
         else:
             # All later passes, evaluations and samples share the memory with the optimizer's state.
-            with self._engine.holding_room_for_optimizer():
+            with self._engine.state.holding_room_for_optimizer():
                 self._dry_run(start, steps)
                 position = Position(**with_null_for_nan({"eval_loss_before": self._evaluate(0)}))
         self._records.baseline(position.eval_loss_before)
@@ -228,7 +228,7 @@ class Loop:
 
     def _evaluate(self, step: int) -> float | None:
         """Samples, and returns the validation loss."""
-        with self._engine.averaged():
+        with self._engine.with_ema_weights():
             loss = self._validation_loss(step, self._task.validation) if self._task.validation else None
             if prompts := self._spec.eval.prompts:
                 self._records.emit("pause", text="Sampling")
@@ -304,7 +304,7 @@ def _export(
     peaks: list[int] = []
 
     def trained_weights() -> Iterator[tuple[str, torch.Tensor]]:
-        with engine.averaged():
+        with engine.with_ema_weights():
             yield from engine.trained_weights()
         # The other ranks are free from here on, so verifying and merging may take longer than any timeout.
         peaks.append(int(engine.max(peak_memory(engine.device))))

@@ -171,7 +171,7 @@ class Session:
     def run(self, work: Callable[[], Value]) -> Value:
         """Runs `generate`, a pipeline or anything else that uses the models, in eval mode and without gradients."""
         self._engine.announce("`run`")
-        with self._saving_when_stopped(), self._engine.averaged():
+        with self._saving_when_stopped(), self._engine.with_ema_weights():
             return self._engine.run(work)
 
     def show(self, prompt: str, sample: str | Image) -> None:
@@ -198,7 +198,7 @@ class Session:
             raise UsageError(f"{self._run.model} exists. Export once; `zlaunch export` saves any checkpoint's step.")
         if engine.agree(bool(self._base_guard and self._base_guard.change())):
             self._checkpoints.save(position, even_if_never=True)
-        with engine.waiting_for_all(), engine.averaged():  # so that it is there for every rank
+        with engine.waiting_for_all(), engine.with_ema_weights():  # so that it is there for every rank
             if self._base_guard:
                 facts = card_facts(self.spec, {"steps": position.step, "loss": position.metrics.get("loss")})
                 with self._base_guard.exporting(position.step), exporting(self._run):

@@ -1,4 +1,4 @@
-"""One rank's hold on the job's engine. Every method is collective: all ranks call it, in the same order."""
+"""One rank's handle on the job's DeepSpeed engine. Every method is collective: all ranks call it, in one order."""
 
 import bisect
 import itertools
@@ -23,55 +23,16 @@ from zlaunch.progress import Progress
 from zlaunch.spec.schema import LaunchSpec, TrainSpec
 from zlaunch.tensors.stream import PRECISIONS
 from zlaunch.zero import audit, group
-from zlaunch.zero import group as exchange
-from zlaunch.zero.audit import Lockstep
-from zlaunch.zero.ema import Ema
-from zlaunch.zero.group import catch_up
 from zlaunch.zero.internals import is_partitioned
 from zlaunch.zero.internals.partitioned import Partitioned
 from zlaunch.zero.internals.replicated import Replicated
 from zlaunch.zero.internals.stage import Stage
 from zlaunch.zero.optimizers import make_optimizer, parameter_groups
-from zlaunch.zero.state import MOMENTS, Buffers, State, restoring_buffers
-
-# MERGED zero.loading: Loads models straight into partitions. Rank 0 reads one tensor at a time, and every rank keeps
-# its slice.
-
-
-def load(
-    stage: Stage, components: Iterable[Component], config: dict[str, Any], device: torch.device, dtype: torch.dtype
-) -> None:
-    placed: set[torch.Tensor] = set()
-    # DeepSpeed keeps the parameters that train in one buffer of one type, if they are offloaded or whole.
-    one_type = "offload_param" in config["zero_optimization"] or config["zero_optimization"]["stage"] < 3
-    for component in components:
-        for parameter in component.module.parameters():
-            if parameter in placed or is_partitioned(parameter):
-                continue  # shared with an earlier model
-            # A new adapter computes in the training type too. Its fp32 master copy is the one that is saved.
-            casts = parameter.requires_grad and (one_type or parameter not in component.origins)
-            parameter.data = _value(component, parameter, device, dtype if casts else parameter.dtype)
-            stage.place(parameter)
-            placed.add(parameter)
-            catch_up(device)
-        # Buffers keep their own types: RoPE's frequencies must stay fp32.
-        for buffer in component.module.buffers():
-            buffer.data = _value(component, buffer, device, buffer.dtype)
-            if buffer.numel():
-                dist.broadcast(buffer.view(-1).view(torch.uint8), src=0)
-
-
-def _value(component: Component, tensor: torch.Tensor, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
-    if dist.get_rank() != 0:
-        return torch.empty(tensor.shape, dtype=dtype, device=device)
-    value = component.read(component.origins[tensor]) if tensor in component.origins else tensor.data
-    return value.to(device, dtype).contiguous()
-
+from zlaunch.zero.state import Buffers, State, restoring_buffers
 
 Value = TypeVar("Value")
 
 MOST_OVERFLOWS_IN_A_ROW = 10
-ENGINE_COUNTERS = ("global_steps", "global_samples", "micro_steps", "skipped_steps")
 FAILURE = 1000  # a request to stop that outranks every signal's number
 FAILURE_WAIT = timedelta(seconds=10)
 
@@ -88,9 +49,12 @@ class StepResult:
 
 
 class Engine:
+    """Trains and runs all the models of a job, under one root in one DeepSpeed engine."""
+
     def __init__(self, accelerate_config: Path, launch: LaunchSpec, train: TrainSpec) -> None:
         self._accelerator = group.join(accelerate_config, launch.device, launch.timeout)
-        self._train, self._timeout = train, launch.timeout
+        self._train = train
+        self._timeout = launch.timeout
         self._hosts = group.between_hosts(launch.device, launch.timeout)
         self._stops = group.for_stopping(launch.timeout)
         self.stop_request: Callable[[], int] | None = None  # gives the signal that this rank has been sent, or FAILURE
@@ -111,113 +75,77 @@ class Engine:
         if not self._trained:
             raise ZlaunchError("No parameter trains. Unfreeze some, or add an adapter.")
         shapes = {name: parameter.shape for name, parameter in self._trained.items()}
-        scales = {own: scale for component in components.values() for own, scale in component.rate_scales.items()}
-        is_adam = self._train.optimizer == "adamw"
-        groups = parameter_groups(self._trained, self._train.weight_decay, scales if is_adam else {})
+        scales: dict[torch.Tensor, float] = {}
+        if self._train.optimizer_row.is_adaptive:  # They are multiples of Adam's rate, and would not suit SGD.
+            for component in components.values():
+                scales.update(component.rate_scales)
+        groups = parameter_groups(self._trained, self._train.weight_decay, scales)
         config = self._accelerator.deepspeed_plugin.deepspeed_config
-        self._stage = stage = Partitioned(config) if config["zero_optimization"]["stage"] == 3 else Replicated()
+        stage = Partitioned(config) if config["zero_optimization"]["stage"] == 3 else Replicated()
+        self._stage = stage
         for component in components.values():
             for block in component.blocks(self._root):
                 stage.add_block(block)
         self._bytes = {parameter: parameter.nbytes for parameter in self._root.parameters()}
-        load(stage, components.values(), config, self.device, PRECISIONS[self._train.precision])
-        self._optimizer = make_optimizer(groups, self._train)
-        stage.start(self._root, lambda: self._accelerator.prepare(self._root, self._optimizer)[0])
-        self._engine = stage.engine
+        _load(stage, components.values(), config, self.device, PRECISIONS[self._train.precision])
+        optimizer = make_optimizer(groups, self._train)
+        stage.start(self._root, lambda: self._accelerator.prepare(self._root, optimizer)[0])
+        self._deepspeed = stage.engine
         audit.check_engine(stage)
-        self._average = Ema(stage, self._train.ema, self._train.ema_warmup) if self._train.ema else None
         from_files = {tensor for component in components.values() for tensor in component.origins}
-        buffers = Buffers(self._root, from_files, self.device)
-        self.state = State(stage, self._trained, shapes, self._average, self._train.optimizer == "adamw", buffers)
-        self._engine.train()
-        self._lockstep = Lockstep(self._root, self._timeout) if checks_calls else None
+        self.state = State(stage, self._train, self._trained, shapes, Buffers(self._root, from_files, self.device))
+        self._deepspeed.train()
+        self._lockstep = audit.Lockstep(self._root, self._timeout) if checks_calls else None
         if checks_calls:
             audit.refuse_state_dicts(self._root)
         self._has_stepped = False
+        self._has_updated = False
 
     def keep_gathered(self, share: Any) -> None:
-        """That share of the weights' bytes is no longer gathered for each use. Call it once, after any `free`."""
+        """Keeps that share of the weights' bytes gathered between uses. Call it once, after any `free`."""
         if share:
             parameters = list(self._root.parameters())
             ends = list(itertools.accumulate(self._bytes[parameter] for parameter in parameters))
             self._stage.keep_gathered(parameters[: bisect.bisect(ends, share * ends[-1])])
 
     def step(self, losses: Sequence[Callable[[], torch.Tensor]], rate: float | Mapping[str, float]) -> StepResult:
-        """One update, on the sum of all ranks' `losses`. Every rank must give equally many.
+        """Makes one update, on the sum of all ranks' `losses`. Every rank must give equally many.
 
         The learning rate is one for all, or one for each component that trains.
         """
-        for parameters in self._optimizer.param_groups:
-            own_rate = rate[parameters["component"]] if isinstance(rate, Mapping) else rate
-            parameters["lr"] = own_rate * parameters["rate_scale"]
-        had_least_scale = self._stage.is_at_least_scale()
-        with self._breaking_on_error(), self.state.buffers.kept_only_if(self._engine.was_step_applied):
+        for parameters in self._stage.optimizer.param_groups:
+            base_rate = rate[parameters["component"]] if isinstance(rate, Mapping) else rate
+            parameters["lr"] = base_rate * parameters["rate_scale"]
+        had_min_loss_scale = self._stage.is_at_min_loss_scale()
+        with self._breaking_on_error(), self.state.buffers.kept_only_if(self._deepspeed.was_step_applied):
             total = self._passes(losses)
         self._has_stepped = True
-        if self._engine.was_step_applied():
+        if self._deepspeed.was_step_applied():
+            if not self._has_updated:
+                with self._breaking_on_error():
+                    self.state.check_optimizer_is_savable()
+                self._has_updated = True
             self.state.updates += 1
             self.state.overflows = 0
-            if self._average:
-                self._average.update(self.state.updates)
-            return self._outcome(total, float(self._engine.get_global_grad_norm()))
+            if self.state.ema:
+                self.state.ema.update(self.state.updates)
+            return self._outcome(total, float(self._deepspeed.get_global_grad_norm()))
         self.state.overflows += 1
         in_fp16 = self._train.precision == "fp16"
-        if had_least_scale if in_fp16 else self.state.overflows >= MOST_OVERFLOWS_IN_A_ROW:
+        if had_min_loss_scale if in_fp16 else self.state.overflows >= MOST_OVERFLOWS_IN_A_ROW:
             raise self.overflow_error()
         return self._outcome(total, None)
 
     def dry_step(self, losses: Sequence[Callable[[], torch.Tensor]]) -> None:
-        """Takes the memory that `step` would, and changes nothing.
-
-        DeepSpeed makes its whole step, which is what clears the gradients. Only torch's optimizer inside it idles.
-        """
-        counters = {name: getattr(self._engine, name) for name in ENGINE_COUNTERS}
-        loss_scale = self._stage.loss_scale_state()
-        vars(self._optimizer)["step"] = lambda: None
-        with self._breaking_on_error(), self.leaving_no_trace():
+        """Takes the memory that `step` would, and changes nothing."""
+        with self._breaking_on_error(), self._stage.without_updating(), self.leaving_no_trace():
             self._passes(losses)
-        del self._optimizer.step
-        vars(self._engine).update(counters)
-        self._stage.set_loss_scale_state(loss_scale)
 
     @contextmanager
     def leaving_no_trace(self) -> Iterator[None]:
         """Afterwards, the models' buffers and torch's generators are as they were."""
         with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []), restoring_buffers(self._root):
             yield
-
-    @contextmanager
-    def holding_room_for_optimizer(self) -> Iterator[None]:
-        """Before the first update: inside, the GPU memory that the optimizer's moments will take is in use."""
-        masters = [master for master in self._stage.masters() if master.is_cuda and self.state.has_moments]
-        room = [torch.empty_like(master) for master in masters for _ in MOMENTS]
-        yield
-        room.clear()
-
-    def _passes(self, losses: Sequence[Callable[[], torch.Tensor]]) -> torch.Tensor:
-        """The forward and backward passes of a step, and DeepSpeed's update after the last. Returns their sum."""
-        total = torch.zeros((), device=self.device)
-        for number, compute in enumerate(losses, 1):
-            self.stop_if_asked()
-            self._engine.set_gradient_accumulation_boundary(number == len(losses))
-            with self._as_zero3(), during(Activity.TRAINING):
-                loss = self._forward(compute)
-                if self._lockstep and not self._has_stepped:
-                    audit.check_loss(loss, self._root)
-                self._engine.backward(loss * self.ranks, scale_wrt_gas=False)  # the engine averages over ranks
-            audit.check_gradients_were_reduced(self._stage, self._trained)
-            self._engine.step()
-            total += loss.detach()
-        return total
-
-    def _outcome(self, loss: torch.Tensor, grad_norm: float | None) -> StepResult:
-        """Each rank's memory has a slot of its own beside the loss, so that one sum carries both."""
-        slots = torch.zeros(1 + self.ranks, dtype=torch.float64, device=self.device)
-        slots[0] = loss
-        slots[1 + self.rank].fill_(peak_memory(self.device))
-        dist.all_reduce(slots)
-        total, *peaks = slots.tolist()
-        return StepResult(total, grad_norm, int(max(peaks)))
 
     def overflow_error(self) -> ZlaunchError:
         wider = "Set train.precision to bf16 or fp32, or lower" if self._train.precision == "fp16" else "Lower"
@@ -232,12 +160,12 @@ class Engine:
         with self._breaking_on_error():
             self.stop_if_asked()
             self._is_in_a_call = True
-            self._engine.eval()
+            self._deepspeed.eval()
             with torch.no_grad(), self._as_zero3():
-                self._forward(lambda: results.append(work()))  # the engine's hooks accept only tensors back
+                self._forward(lambda: results.append(work()))  # DeepSpeed's hooks accept only tensors back.
             # Weights were prefetched for a backward pass that never came.
             self._stage.release()
-            self._engine.train()
+            self._deepspeed.train()
             self._is_in_a_call = False
         return results[0]
 
@@ -250,14 +178,15 @@ class Engine:
     ) -> list[Value]:
         """Shares rank 0's `items` out, runs `work(load(item))` for each, and returns all results to all ranks."""
         self.stop_if_asked()
-        items, results = exchange.broadcast_object(items, self._hosts), []
+        items = group.broadcast_object(items, self._hosts)
+        results = []
         # A rank that is short repeats the last item, to stay in step.
-        own = [items[min(start + self.rank, len(items) - 1)] for start in range(0, len(items), self.ranks)]
-        for done, loaded in enumerate(prefetch(load, own), 1):
+        share = [items[min(start + self.rank, len(items) - 1)] for start in range(0, len(items), self.ranks)]
+        for done, loaded in enumerate(prefetch(load, share), 1):
             results.append(self.run(partial(work, loaded)))
-            progress.advance(done, len(own))
-        everyones = self.gather(results)
-        return [everyones[index % self.ranks][index // self.ranks] for index in range(len(items))]
+            progress.advance(done, len(share))
+        by_rank = self.gather(results)
+        return [by_rank[index % self.ranks][index // self.ranks] for index in range(len(items))]
 
     def free(self, name: str) -> None:
         """Gives back the memory of a frozen model that will not run again."""
@@ -265,9 +194,10 @@ class Engine:
         torch.cuda.empty_cache()
 
     @contextmanager
-    def averaged(self) -> Iterator[None]:
-        """Inside, the models and `trained_weights` have the moving average, if the run keeps one."""
-        with self._breaking_on_error(), self._average.in_place_of_the_weights() if self._average else nullcontext():
+    def with_ema_weights(self) -> Iterator[None]:
+        """Inside, the models and `trained_weights` have the EMA, if the run keeps one."""
+        ema = self.state.ema
+        with self._breaking_on_error(), ema.in_place_of_the_weights() if ema else nullcontext():
             yield
 
     def trained_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
@@ -288,7 +218,7 @@ class Engine:
 
     def gather(self, value: Value) -> list[Value]:
         """Every rank's small Python value."""
-        return exchange.all_gather_objects(value, self._hosts)
+        return group.all_gather_objects(value, self._hosts)
 
     def agree(self, number: int) -> int:
         """The highest of the ranks' numbers, without waiting for any GPU."""
@@ -305,12 +235,12 @@ class Engine:
 
     def announce(self, call: str) -> None:
         """Raises unless every rank is about to make this same call."""
-        self._check_is_whole()
+        self._check_is_unbroken()
         if self._lockstep:
             self._lockstep.announce(call)
 
     def stop_if_asked(self) -> None:
-        """Raises on all ranks at once. The weights change only at a step's end, so a step that it cuts is just lost."""
+        """Raises on all ranks at once if any was asked to stop. A step that this cuts short changes no weight."""
         if self.stop_request:
             request = torch.tensor(int(self.stop_request()))
             dist.all_reduce(request, dist.ReduceOp.MAX, self._stops)
@@ -318,12 +248,12 @@ class Engine:
                 raise RankFailed() if number == FAILURE else Stopped(number)
 
     def share_failure(self) -> bool:
-        """For a rank that has met an error outside a step. Returns whether all ranks have heard, and can save.
+        """Tells the other ranks of an error outside a step. Returns whether all have heard, and can save.
 
         They hear of it in `stop_if_asked`, or fail likewise. One that waits for this rank elsewhere does neither.
         """
         if self._is_in_a_call and self.device.type == "cuda" and self.ranks > 1:
-            return False  # the GPU may hold gathers that will never end, and a save would queue behind them
+            return False  # The GPU may hold gathers that never end, and a save would queue behind them.
         try:
             return dist.all_reduce(torch.tensor(FAILURE), dist.ReduceOp.MAX, self._stops, async_op=True).wait(
                 FAILURE_WAIT
@@ -336,11 +266,11 @@ class Engine:
 
     @contextmanager
     def _breaking_on_error(self) -> Iterator[None]:
-        """An error may leave half a step's gradients, the average in place of the weights, or the ranks out of step.
+        """An error may leave half a step's gradients, the EMA in place of the weights, or the ranks out of step.
 
         Undoing that takes collectives which the other ranks may never join, so every later call is refused instead.
         """
-        self._check_is_whole()
+        self._check_is_unbroken()
         try:
             yield
         except Stopped:
@@ -348,18 +278,43 @@ class Engine:
         except BaseException as error:
             self._failure = self._failure or f"{type(error).__name__}: {in_one_line(error)}"
             raise
-        self._check_is_whole()  # a call inside may have failed, and been caught
+        self._check_is_unbroken()  # A call inside may have failed, and been caught.
 
-    def _check_is_whole(self) -> None:
+    def _check_is_unbroken(self) -> None:
         if self._failure:
             raise ZlaunchError(
-                f"The session can't go on, since an earlier call failed halfway and its error was caught "
-                f"({self._failure}). Mend that error, or let it end the job."
+                f"The session can't continue, since an earlier call failed halfway and its error was caught "
+                f"({self._failure}). Fix that error, or let it end the job."
             )
+
+    def _passes(self, losses: Sequence[Callable[[], torch.Tensor]]) -> torch.Tensor:
+        """Runs a step's forward and backward passes, and DeepSpeed's update after the last. Returns the loss."""
+        total = torch.zeros((), device=self.device)
+        for number, compute in enumerate(losses, 1):
+            self.stop_if_asked()
+            self._deepspeed.set_gradient_accumulation_boundary(number == len(losses))
+            with self._as_zero3(), during(Activity.TRAINING):
+                loss = self._forward(compute)
+                if self._lockstep and not self._has_stepped:
+                    audit.check_loss(loss, self._root)
+                self._deepspeed.backward(loss * self.ranks, scale_wrt_gas=False)  # DeepSpeed averages over ranks.
+            audit.check_gradients_were_reduced(self._stage, self._trained)
+            self._deepspeed.step()
+            total += loss.detach()
+        return total
+
+    def _outcome(self, loss: torch.Tensor, grad_norm: float | None) -> StepResult:
+        """Sums the loss over ranks. Each rank's peak memory has a slot beside it, so one all-reduce carries both."""
+        slots = torch.zeros(1 + self.ranks, dtype=torch.float64, device=self.device)
+        slots[0] = loss
+        slots[1 + self.rank].fill_(peak_memory(self.device))
+        dist.all_reduce(slots)
+        total, *peaks = slots.tolist()
+        return StepResult(total, grad_norm, int(max(peaks)))
 
     def _forward(self, work: Callable[[], Any]) -> Any:
         with self._stage.forward_context():
-            return self._engine(partial(self._lockstep.run, work) if self._lockstep else work)
+            return self._deepspeed(partial(self._lockstep.run, work) if self._lockstep else work)
 
     def _reduce(self, value: float | torch.Tensor, operation: Any) -> float:
         tensor = torch.as_tensor(value, dtype=torch.float64, device=self.device)
@@ -375,3 +330,36 @@ class Engine:
             yield
         finally:
             unset_hf_deepspeed_config()
+
+
+def _load(
+    stage: Stage, components: Iterable[Component], config: dict[str, Any], device: torch.device, dtype: torch.dtype
+) -> None:
+    """Loads models straight into partitions. Rank 0 reads one tensor at a time, and every rank keeps its slice."""
+    placed: set[torch.Tensor] = set()
+    # DeepSpeed keeps the parameters that train in one buffer of one type, if they are offloaded or whole.
+    one_type = "offload_param" in config["zero_optimization"] or config["zero_optimization"]["stage"] < 3
+    for component in components:
+        for parameter in component.module.parameters():
+            if parameter in placed or is_partitioned(parameter):
+                continue  # It is shared with an earlier model.
+            # A new adapter computes in the training type too. Its fp32 master copy is the one that is saved.
+            casts = parameter.requires_grad and (one_type or parameter not in component.origins)
+            parameter.data = _initial_value(component, parameter, device, dtype if casts else parameter.dtype)
+            stage.place(parameter)
+            placed.add(parameter)
+            group.catch_up(device)
+        # Buffers keep their own types: RoPE's frequencies must stay fp32.
+        for buffer in component.module.buffers():
+            buffer.data = _initial_value(component, buffer, device, buffer.dtype)
+            if buffer.numel():
+                dist.broadcast(buffer.view(-1).view(torch.uint8), src=0)
+
+
+def _initial_value(
+    component: Component, tensor: torch.Tensor, device: torch.device, dtype: torch.dtype
+) -> torch.Tensor:
+    if dist.get_rank() != 0:
+        return torch.empty(tensor.shape, dtype=dtype, device=device)
+    value = component.read(component.origins[tensor]) if tensor in component.origins else tensor.data
+    return value.to(device, dtype).contiguous()

@@ -1,4 +1,4 @@
-"""The optimizers. ZeRO hands them flat slices, so only element-wise ones can be offered."""
+"""The optimizers of `registry.OPTIMIZERS`. ZeRO hands them flat slices, so only element-wise ones can be offered."""
 
 import pkgutil
 from collections.abc import Mapping
@@ -14,7 +14,10 @@ Groups = list[dict[str, object]]  # torch's parameter groups
 def parameter_groups(
     trained: Mapping[str, nn.Parameter], weight_decay: float, rate_scales: Mapping[torch.Tensor, float]
 ) -> Groups:
-    """By component. As in transformers' Trainer, biases and norms are spared the decay, so shapes must be whole."""
+    """Groups the parameters by component, weight decay and rate scale.
+
+    As in transformers' Trainer, biases and norms get no decay. So call it before partitioning, while shapes are whole.
+    """
     groups: dict[tuple[str, float, float], list[nn.Parameter]] = {}
     for name, parameter in trained.items():
         decay = weight_decay if parameter.ndim > 1 else 0.0
@@ -27,7 +30,15 @@ def parameter_groups(
 
 def make_optimizer(groups: Groups, train: TrainSpec) -> torch.optim.Optimizer:
     """Builds the optimizer of `train.optimizer`'s row. The engine sets the learning rate at each step."""
-    return pkgutil.resolve_name(train.optimizer_row.code)(groups, train)
+    optimizer = pkgutil.resolve_name(train.optimizer_row.code)(groups, train)
+    optimizer.state.clear()  # Adagrad has made state for the whole weights, and will step only slices.
+    return optimizer
+
+
+def step_device(optimizer: torch.optim.Optimizer, parameter: torch.Tensor) -> torch.device:
+    """The device on which torch's optimizers keep a parameter's `step`."""
+    is_fused = any(optimizer.defaults.get(option) for option in ("fused", "capturable"))
+    return parameter.device if is_fused else torch.device("cpu")
 
 
 def adamw(groups: Groups, train: TrainSpec) -> torch.optim.Optimizer:

@@ -1,8 +1,8 @@
-"""All that training has changed on one rank, as slices by parameter name."""
+"""All that training changes on one rank: its slices of the weights, optimizer state and EMA, and its buffers."""
 
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,20 +11,187 @@ from torch import nn
 from zlaunch.compat.pytorch import persistent_buffers
 from zlaunch.errors import Stopped, ZlaunchError
 from zlaunch.models.component import trains
-from zlaunch.tensors.checkpoint import Checkpoint, Counters, Kind
+from zlaunch.spec.schema import TrainSpec
+from zlaunch.tensors.checkpoint import Checkpoint, Counters, is_valid_kind
 from zlaunch.tensors.stream import checksum
-from zlaunch.zero.ema import Ema
 from zlaunch.zero.internals.stage import Stage
+from zlaunch.zero.optimizers import step_device
 
-# MERGED zero.buffers: What forward passes do to the models' buffers, such as running statistics or a dynamic RoPE's
-# frequencies.
+
+class State:
+    """What a checkpoint saves and restores, by kind and parameter name. Make it once the engine has started."""
+
+    def __init__(
+        self,
+        stage: Stage,
+        train: TrainSpec,
+        trained: Mapping[str, nn.Parameter],
+        shapes: dict[str, torch.Size],
+        buffers: "Buffers",
+    ) -> None:
+        self.stage = stage
+        self.shapes = shapes  # of the whole parameters
+        self.buffers = buffers
+        self.ema = Ema(stage, train.ema, train.ema_warmup) if train.ema else None
+        self.updates = 0
+        self.overflows = 0  # in a row
+        self._trained = trained
+        self._optimizer_name = train.optimizer
+        self._optimizer_kinds = train.optimizer_row.state
+        self._first_settings = self._group_settings()
+        for kind in self._optimizer_kinds:
+            if kind in ("weights", "ema") or not is_valid_kind(kind):
+                raise self._unsavable(f"has state named {kind!r}, which can't name a file of its own in a checkpoint")
+
+    @property
+    def kinds(self) -> list[str]:
+        return list(self._flats())
+
+    @property
+    def is_half_swapped(self) -> bool:
+        """Whether an error came while the weights and their EMA were changing places."""
+        return bool(self.ema and self.ema.is_half_swapped)
+
+    def counters(self) -> Counters:
+        return Counters(updates=self.updates, overflows=self.overflows, loss_scale=self.stage.loss_scale_state())
+
+    def slices(self, kind: str) -> dict[str, torch.Tensor]:
+        """This rank's slices of one kind, after an update. The call is collective, and below stage 3 it copies."""
+        flats = self._flats()[kind]
+        return {name: self.stage.stored_slice(flats, parameter) for name, parameter in self._trained.items()}
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        checkpoint.check_shapes(self.shapes)
+        stored_kinds = set(checkpoint.manifest.kinds) - {"weights", "ema"}
+        if stored_kinds != set(self._optimizer_kinds):
+            raise ZlaunchError(
+                f"{checkpoint.folder} has the optimizer state {sorted(stored_kinds)}, and {self._optimizer_name} "
+                f"needs {sorted(self._optimizer_kinds)}. Resume with the optimizer that wrote it, or add --restart."
+            )
+        counters = checkpoint.manifest.counters
+        self.updates = counters.updates
+        self.overflows = counters.overflows
+        if counters.loss_scale:  # Only a run in fp16 has one.
+            self.stage.set_loss_scale_state(counters.loss_scale)
+        for state, master in self._optimizer_states():
+            state["step"] = master.new_tensor(self.updates, device=step_device(self.stage.optimizer, master))
+            state.update({kind: torch.zeros_like(master) for kind in self._optimizer_kinds})
+        for kind, flats in self._flats().items():
+            stored = checkpoint.result_kind if kind == "ema" else kind  # An EMA that is new begins from the weights.
+            for name, parameter in self._trained.items():
+                elements, values = self.stage.piece(flats, parameter)
+                values.copy_(checkpoint.read(stored, name, elements))
+        self.stage.compute_with_masters()
+        has_same_ranks = checkpoint.manifest.ranks == dist.get_world_size()
+        self.buffers.restore(checkpoint.buffers(dist.get_rank() if has_same_ranks else 0))
+
+    def check_optimizer_is_savable(self) -> None:
+        """After an update, raises unless the optimizer keeps just what its row in the registry says, and `step`."""
+        for state, master in self._optimizer_states():
+            kept = sorted(state.keys() - {"step"})
+            for name in kept:
+                value = state[name]
+                if not (torch.is_tensor(value) and value.shape == master.shape and value.dtype == torch.float32):
+                    raise self._unsavable(f"keeps `{name}`, which is not one fp32 number for each weight")
+            if kept != sorted(self._optimizer_kinds):
+                raise ZlaunchError(
+                    f"The optimizer {self._optimizer_name} keeps {kept} for each weight, but its row in "
+                    f"zlaunch/registry.py lists {sorted(self._optimizer_kinds)}. Set its `state` to {tuple(kept)}."
+                )
+        if changed := self._group_settings() - self._first_settings:
+            raise self._unsavable(f"keeps `{min(changed)[1]}` in its parameter groups")
+
+    @contextmanager
+    def holding_room_for_optimizer(self) -> Iterator[None]:
+        """Before the first update: inside, the GPU memory that the optimizer's state will take is in use."""
+        room = [
+            torch.empty_like(master)
+            for state, master in self._optimizer_states()
+            for kind in self._optimizer_kinds
+            if master.is_cuda and kind not in state
+        ]
+        yield
+        room.clear()
+
+    def _flats(self) -> dict[str, list[torch.Tensor]]:
+        flats = {"weights": self.stage.masters()}
+        flats |= {kind: [state[kind] for state in self.stage.optimizer_states()] for kind in self._optimizer_kinds}
+        if self.ema:
+            flats["ema"] = self.ema.slices
+            if self.ema.is_swapped:  # An error has ended an evaluation.
+                flats["weights"], flats["ema"] = flats["ema"], flats["weights"]
+        return flats
+
+    def _optimizer_states(self) -> Iterator[tuple[dict[str, Any], torch.Tensor]]:
+        return zip(self.stage.optimizer_states(), self.stage.masters(), strict=True)
+
+    def _group_settings(self) -> set[tuple[int, str, str]]:
+        """What the optimizer's parameter groups hold, apart from what DeepSpeed and the engine put there."""
+        return {
+            (index, key, repr(value))
+            for index, group in enumerate(self.stage.optimizer.param_groups)
+            for key, value in group.items()
+            if key not in ("params", "lr")
+        }
+
+    def _unsavable(self, why: str) -> ZlaunchError:
+        return ZlaunchError(
+            f"The optimizer {self._optimizer_name} {why}, so a run could not resume. A checkpoint holds only the "
+            "optimizer's `step` and its element-wise tensors. Change the optimizer, or choose another."
+        )
+
+
+def decay_at(update: int, final: float) -> float:
+    """The EMA's decay, with the warm-up of diffusers' `EMAModel`. It begins at 0, to forget the untrained weights."""
+    return 0.0 if update == 1 else min(final, update / (update + 9))
+
+
+class Ema:
+    """An exponential moving average of what trains. Each rank keeps that of its slices, in fp32."""
+
+    def __init__(self, stage: Stage, decay: float, warms_up: bool) -> None:
+        self._stage = stage
+        self._decay = decay
+        self._warms_up = warms_up
+        self._masters = [master.data for master in stage.masters()]
+        self.slices = [master.clone() for master in self._masters]
+        self.is_swapped = False
+        self.is_half_swapped = False
+
+    def update(self, number: int) -> None:
+        """Call it after each update of the weights. The first has number 1."""
+        decay = decay_at(number, self._decay) if self._warms_up else self._decay
+        for ema, master in zip(self.slices, self._masters, strict=True):
+            ema.lerp_(master, 1 - decay)
+
+    @contextmanager
+    def in_place_of_the_weights(self) -> Iterator[None]:
+        self._swap()
+        try:
+            yield
+        except Stopped:  # A checkpoint follows. After any other error the engine may be unfit for the swap.
+            self._swap()
+            raise
+        self._swap()
+
+    def _swap(self) -> None:
+        self.is_half_swapped = True
+        for ema, master in zip(self.slices, self._masters, strict=True):
+            weights = master.clone()
+            master.copy_(ema)
+            ema.copy_(weights)
+        self.is_half_swapped = False
+        self.is_swapped = not self.is_swapped
+        self._stage.compute_with_masters()
 
 
 class Buffers:
-    """One rank's persistent buffers. They are looked up by name each time, since a module may assign a new tensor."""
+    """One rank's persistent buffers, which forward passes may change, as they do BatchNorm's running statistics.
+
+    They are looked up by name each time, since a module may assign a new tensor. Make this once the models are loaded.
+    """
 
     def __init__(self, root: nn.ModuleDict, from_files: Container[torch.Tensor], device: torch.device) -> None:
-        """Make it once the models are loaded."""
         self._root = root
         self._device = device
         self._trained_models = {name for name, model in root.items() if trains(model)}
@@ -36,7 +203,7 @@ class Buffers:
         self._built = [name for name, buffer in persistent_buffers(root).items() if buffer not in from_files]
 
     def to_save(self) -> dict[str, torch.Tensor]:
-        """Copies of those that have changed, and of those that a trained model's result can get from no file."""
+        """Copies of the buffers that have changed, and of those that a trained model's result can get from no file."""
         copies = (
             (name, buffer.detach().to("cpu", copy=True)) for name, buffer in persistent_buffers(self._root).items()
         )
@@ -57,12 +224,15 @@ class Buffers:
             buffer = dict(module.named_buffers(recurse=False, remove_duplicate=False)).get(attribute)
             if buffer is not None and buffer.shape == value.shape:
                 buffer.detach().copy_(value)
-            else:  # a forward pass had made or resized it
+            else:  # A forward pass had made or resized it.
                 module.register_buffer(attribute, value.to(self._device))
 
     @contextmanager
     def kept_only_if(self, was_applied: Callable[[], bool]) -> Iterator[None]:
-        """Around a step. One that a signal cuts short is run again, and one that overflows may leave NaN behind."""
+        """Undoes what a step did to the buffers, unless it was applied.
+
+        A step that a signal cuts short is run again, and one that overflows may leave NaN behind.
+        """
         current = persistent_buffers(self._root) if self._built else {}
         before = {name: current[name].detach().clone() for name in self._built if name in current}
         try:
@@ -79,7 +249,7 @@ class Buffers:
 
 @contextmanager
 def restoring_buffers(root: nn.Module) -> Iterator[None]:
-    """The copies wait on the host, so they take no GPU memory."""
+    """Puts all buffers back afterwards, a dynamic RoPE's frequencies too. The copies wait on the host."""
     buffers = [
         (module, name, buffer, buffer.to("cpu", copy=True))
         for module in root.modules()
@@ -95,66 +265,5 @@ def restoring_buffers(root: nn.Module) -> Iterator[None]:
         setattr(module, name, buffer)
         if not torch.equal(buffer.cpu(), values):
             buffer.copy_(values)
-    for module, own in numbers.items():
-        vars(module).update(own)
-
-
-MOMENTS: tuple[Kind, ...] = ("exp_avg", "exp_avg_sq")
-
-
-@dataclass
-class State:
-    stage: Stage
-    trained: Mapping[str, nn.Parameter]
-    shapes: dict[str, torch.Size]  # of the whole parameters
-    average: Ema | None
-    has_moments: bool
-    buffers: Buffers
-    updates: int = 0
-    overflows: int = 0  # in a row
-
-    @property
-    def kinds(self) -> list[Kind]:
-        return list(self._flats())
-
-    @property
-    def is_half_swapped(self) -> bool:
-        """Whether an error came while the weights and their average were changing places."""
-        return bool(self.average and self.average.is_half_swapped)
-
-    def counters(self) -> Counters:
-        return Counters(updates=self.updates, overflows=self.overflows, loss_scale=self.stage.loss_scale_state())
-
-    def slices(self, kind: Kind) -> dict[str, torch.Tensor]:
-        """Collective, and before stage 3 a copy. There must have been an update."""
-        flats = self._flats()[kind]
-        return {name: self.stage.stored_slice(flats, parameter) for name, parameter in self.trained.items()}
-
-    def restore(self, checkpoint: Checkpoint) -> None:
-        checkpoint.check_shapes(self.shapes)
-        counters = checkpoint.manifest.counters
-        self.updates, self.overflows = counters.updates, counters.overflows
-        if counters.loss_scale:  # only a run in fp16 has one
-            self.stage.set_loss_scale_state(counters.loss_scale)
-        if self.has_moments:
-            for state, flat in zip(self.stage.adam_states(), self.stage.masters(), strict=True):
-                state["step"] = flat.new_tensor(self.updates)
-                state.update({kind: torch.zeros_like(flat) for kind in MOMENTS})
-        for kind, flats in self._flats().items():
-            stored = kind if kind in checkpoint.manifest.kinds else "weights"  # an EMA that is new begins from them
-            for name, parameter in self.trained.items():
-                elements, values = self.stage.piece(flats, parameter)
-                values.copy_(checkpoint.read(stored, name, elements))
-        self.stage.compute_with_masters()
-        has_same_ranks = checkpoint.manifest.ranks == dist.get_world_size()
-        self.buffers.restore(checkpoint.buffers(dist.get_rank() if has_same_ranks else 0))
-
-    def _flats(self) -> dict[Kind, list[torch.Tensor]]:
-        flats: dict[Kind, list[torch.Tensor]] = {"weights": self.stage.masters()}
-        if self.has_moments:
-            flats |= {kind: [state[kind] for state in self.stage.adam_states()] for kind in MOMENTS}
-        if self.average:
-            flats["ema"] = self.average.slices
-            if self.average.is_swapped:  # an error has ended an evaluation
-                flats["weights"], flats["ema"] = flats["ema"], flats["weights"]
-        return flats
+    for module, attributes in numbers.items():
+        vars(module).update(attributes)

@@ -1,4 +1,4 @@
-"""Every use of a name that DeepSpeed does not promise to keep. `compat/names.py` lists them."""
+"""Every use of a name that DeepSpeed does not promise to keep. `compat/versions.py` lists them."""
 
 from datetime import timedelta
 from importlib import import_module
@@ -9,6 +9,8 @@ import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 
 from zlaunch.compat import patch
+
+SAVED_COUNTERS = ("global_steps", "global_samples", "skipped_steps")  # An engine's checkpoint holds these.
 
 
 def allow_cpu_ranks() -> None:
@@ -27,7 +29,7 @@ def limit_waits_in_new_groups(timeout: timedelta) -> None:
 def allow_gloo_on_gpus() -> None:
     """For gloo, DeepSpeed copies a collective's CUDA tensors to the host, and then all of them back.
 
-    The output of its reduce-scatter is a view of the input, whose old values would so replace the sums.
+    The output of its reduce-scatter is a view of the input, whose old values would then replace the sums.
     """
     backend = import_module("deepspeed.comm.torch").TorchBackend
     stock = backend.reduce_scatter_tensor

@@ -1,9 +1,12 @@
-"""What an engine needs of DeepSpeed's optimizers, which lay their state out differently at each stage."""
+"""What `Engine` needs of DeepSpeed's optimizers, which lay their state out differently at each ZeRO stage.
+
+The hooks at the end find the moment in a backward pass at which all of a block's gradients exist.
+"""
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
@@ -13,6 +16,7 @@ from torch.utils.hooks import RemovableHandle
 
 from zlaunch.compat import patch
 from zlaunch.compat.pytorch import backward_pass_id, is_in_backward_pass, will_run
+from zlaunch.zero.internals import SAVED_COUNTERS
 
 _SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
@@ -25,13 +29,13 @@ class Piece(NamedTuple):
 
 
 class Stage(ABC):
-    """Made before the models are loaded. Every method may be collective."""
+    """One ZeRO stage. It is made before the models are loaded, and every method may be collective."""
 
-    engine: Any
+    engine: Any  # DeepSpeed's
 
     @abstractmethod
     def add_block(self, block: nn.Module) -> None:
-        """Its gradients are reduced together, so ranks may take different paths through it, as experts do."""
+        """Has a block's gradients reduced together, so that ranks may take different paths in it, as experts do."""
 
     @abstractmethod
     def place(self, parameter: nn.Parameter) -> None:
@@ -44,7 +48,7 @@ class Stage(ABC):
             patch(self._scaler, "raise_error_at_min_scale", False)
 
     def forward_context(self) -> AbstractContextManager[None]:
-        """Every forward pass runs inside this."""
+        """The context that every forward pass runs in."""
         return nullcontext()
 
     @abstractmethod
@@ -52,7 +56,7 @@ class Stage(ABC):
 
     @abstractmethod
     def is_unreduced(self, parameter: nn.Parameter) -> bool:
-        """After a backward pass."""
+        """Whether the last backward pass left this parameter's gradient unreduced."""
 
     @abstractmethod
     def masters(self) -> list[torch.Tensor]:
@@ -60,7 +64,7 @@ class Stage(ABC):
 
     @abstractmethod
     def piece(self, flats: list[torch.Tensor], parameter: nn.Parameter) -> Piece:
-        """In `masters`, or in anything laid out like them."""
+        """Finds a parameter in `masters`, or in anything laid out like them."""
 
     @abstractmethod
     def stored_slice(self, flats: list[torch.Tensor], parameter: nn.Parameter) -> torch.Tensor:
@@ -75,17 +79,33 @@ class Stage(ABC):
 
     @abstractmethod
     def release(self) -> None:
-        """Of what was gathered or prefetched."""
+        """Frees the weights that were gathered or prefetched."""
 
     @abstractmethod
     def drop(self, model: nn.Module) -> None:
         """Frees a frozen model that has left the root."""
 
-    def adam_states(self) -> list[dict[str, torch.Tensor]]:
-        """The optimizer's own dictionary for each of `masters`. They are empty until the first update."""
-        return [self.engine.optimizer.optimizer.state[flat] for flat in self.masters()]
+    @property
+    def optimizer(self) -> torch.optim.Optimizer:
+        """torch's optimizer inside DeepSpeed's. It need not be the one that was given: DeepSpeed rebuilds Adagrad."""
+        return self.engine.optimizer.optimizer
 
-    def is_at_least_scale(self) -> bool:
+    def optimizer_states(self) -> list[dict[str, Any]]:
+        """The optimizer's dictionary for each of `masters`. Most optimizers fill them at the first update."""
+        return [self.optimizer.state[flat] for flat in self.masters()]
+
+    @contextmanager
+    def without_updating(self) -> Iterator[None]:
+        """Inside, DeepSpeed makes its whole step, which is what clears the gradients, but torch's optimizer idles."""
+        counters = {name: getattr(self.engine, name) for name in (*SAVED_COUNTERS, "micro_steps")}
+        loss_scale = self.loss_scale_state()
+        vars(self.optimizer)["step"] = lambda: None
+        yield
+        del self.optimizer.step
+        vars(self.engine).update(counters)
+        self.set_loss_scale_state(loss_scale)
+
+    def is_at_min_loss_scale(self) -> bool:
         return bool(self._scaler and self._scaler.cur_scale <= self._scaler.min_scale)
 
     def loss_scale_state(self) -> dict[str, int | float]:
@@ -100,9 +120,6 @@ class Stage(ABC):
         return self.engine.optimizer.loss_scaler if self.engine.fp16_enabled() else None
 
 
-# MERGED zero.internals.blocks: The moment in a backward pass at which all of a block's gradients exist.
-
-
 def give_watchable_inputs(block: nn.Module, trains: bool) -> None:
     block.register_forward_pre_hook(_with_positional_inputs, with_kwargs=True)
     if trains:
@@ -110,8 +127,11 @@ def give_watchable_inputs(block: nn.Module, trains: bool) -> None:
 
 
 def after_last_use(block: nn.Module, reduce: Callable[[], None]) -> RemovableHandle:
-    """torch's backward hook needs the gradient to come through what the block returned, and a hidden state that
-    transformers has recorded goes around that. It also fires for each use of a looped block."""
+    """Calls `reduce` in each backward pass, once all of the block's gradients exist.
+
+    torch's backward hook needs the gradient to come through what the block returned, and a hidden state that
+    transformers has recorded goes around that. It also fires for each use of a looped block.
+    """
     uses: WeakSet[Any] = WeakSet()  # autograd's node for each, which lives as long as its graph
 
     def reduce_if_last(use: Any) -> None:
@@ -160,6 +180,7 @@ def _with_positional_inputs(block: nn.Module, args: tuple[Any, ...], kwargs: dic
 def _with_differentiable_input(_block: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
     """A block's gradients are reduced once those of its inputs exist, so it needs an input that has one."""
     floats = [at for at, value in enumerate(args) if torch.is_tensor(value) and value.is_floating_point()]
-    if torch.is_grad_enabled() and floats and not args[first := floats[0]].requires_grad:
+    if torch.is_grad_enabled() and floats and not args[floats[0]].requires_grad:
+        first = floats[0]
         return (*args[:first], args[first].detach().requires_grad_(), *args[first + 1 :])
     return args

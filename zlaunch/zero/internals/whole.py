@@ -20,6 +20,8 @@ from zlaunch.compat.pytorch import all_gather_single, storage_users
 from zlaunch.errors import ZlaunchError, some_of
 from zlaunch.tensors.foreign import Lazy, ZeroShards, read_structure
 from zlaunch.tensors.stream import UnreadableWeights
+from zlaunch.zero.internals import SAVED_COUNTERS
+from zlaunch.zero.optimizers import step_device
 
 _COORDINATION = ("reset_step", "trace_prologue", "record_module", "fetch_sub_module", "release_sub_module")
 _MODULE_STATE = ("_original_parameters", "_external_params", "all_parameters", "pre_bwd_fn", "post_bwd_fn", "to_empty")
@@ -236,8 +238,7 @@ def load_resharded(engine: Any, folder: Path, with_optimizer: bool) -> dict[str,
             if not torch.is_tensor(value):
                 target[key] = value
             elif not value.ndim:
-                is_fused = any(optimizer.optimizer.defaults.get(option) for option in ("fused", "capturable"))
-                target[key] = Lazy(files[0], value).read().to(master.device if is_fused else "cpu")
+                target[key] = Lazy(files[0], value).read().to(step_device(optimizer.optimizer, master))
             elif value.shape == weights[0].meta.shape and value.is_floating_point():
                 if key not in target:
                     target[key] = torch.zeros_like(master)
@@ -265,7 +266,7 @@ def load_resharded(engine: Any, folder: Path, with_optimizer: bool) -> dict[str,
             own.update({key: value for key, value in stored.items() if key in ("lr", "initial_lr")})
         if engine.lr_scheduler:
             engine.lr_scheduler.load_state_dict(state["lr_scheduler"])
-    for counter in ("global_steps", "global_samples", "skipped_steps"):
+    for counter in SAVED_COUNTERS:
         setattr(engine, counter, state[counter])
     return state
 
