@@ -61,11 +61,11 @@ class Mine(zlaunch.CustomTask):
     def loss(self, batch, device):
         return loss_of(self.both, batch.examples)
 """
-OWN_MODEL = """
+REMOTE_MODEL = """
 import torch
 from transformers import LlamaForCausalLM
 
-class OwnModel(LlamaForCausalLM):
+class RemoteModel(LlamaForCausalLM):
     def __init__(self, config):
         super().__init__(config)
         self.model.norm = torch.nn.Sequential(self.model.norm, Statistics(config.hidden_size))
@@ -161,8 +161,8 @@ LORAS = {
 @pytest.mark.parametrize("lora", LORAS.values(), ids=LORAS)
 def test_a_loaded_model_saves_what_changed_and_keeps_batch_norms_statistics(tmp_path, data, lora):
     base, trust = tiny.save_model(tmp_path / "base"), {"trust_remote_code": True}
-    (base / "own.py").write_text(OWN_MODEL)
-    config = tiny.config(auto_map={"AutoModelForCausalLM": "own.OwnModel"}, name_or_path=str(base))
+    (base / "remote.py").write_text(REMOTE_MODEL)
+    config = tiny.config(auto_map={"AutoModelForCausalLM": "remote.RemoteModel"}, name_or_path=str(base))
     AutoModelForCausalLM.from_config(config, **trust).save_pretrained(base)
     spec = jobs.write_spec(tmp_path, base, data, 1, model_keys=trust, lora=lora)
     jobs.forked(spec, "train.steps=1")

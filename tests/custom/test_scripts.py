@@ -26,7 +26,7 @@ from zlaunch.training import script_rank
 from zlaunch.ui.screen import Screen
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-OWN_LOOP = """
+SESSION_LOOP = """
 import sys, torch, zlaunch
 from zlaunch.signals import STOP
 session = zlaunch.Session()
@@ -76,9 +76,9 @@ def forked(spec, script, *arguments):
     return jobs.Job(run.path, out=out.getvalue())
 
 
-def own_loop(spec, each_step="", *arguments):
+def session_loop(spec, each_step="", *arguments):
     (file := spec.with_name("each_step.py")).write_text(each_step)
-    return forked(spec, OWN_LOOP, file, *arguments)
+    return forked(spec, SESSION_LOOP, file, *arguments)
 
 
 class PlainSession:
@@ -98,7 +98,7 @@ class PlainSession:
         if lora := self.spec.lora:
             torch.manual_seed(0)
             unet.add_adapter(peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=lora.targets))
-        self.optimizer = torch.optim.SGD([own for own in unet.parameters() if own.requires_grad], lr=0.1)
+        self.optimizer = torch.optim.SGD([one for one in unet.parameters() if one.requires_grad], lr=0.1)
 
     def step(self, loss, examples):
         for example in examples:
@@ -112,10 +112,10 @@ def test_the_diffusion_example_equals_its_plain_run(tmp_path, pipeline_of, image
     base, options = pipeline_of("sd2"), {"resolution": 16, "prompt": "a fox"}
     keys = {"model": str(base), "data": str(images), "options": options, "lora": lora}
     spec = write_spec(tmp_path, 2 if lora else 3, {"steps": 2, "batch_size": 4, "micro_batch_size": 1}, **keys)
-    job = forked(spec, EXAMPLES / "own_loop/train.py")
+    job = forked(spec, EXAMPLES / "session_loop/train.py")
 
     monkeypatch.setattr(zlaunch, "Session", partial(PlainSession, SpecFile(spec, for_script=True).spec))
-    expected = runpy.run_path(EXAMPLES / "own_loop/train.py")["pipeline"].unet
+    expected = runpy.run_path(EXAMPLES / "session_loop/train.py")["pipeline"].unet
     exec(job.summary["results"][0]["python"], scope := {})
     torch.testing.assert_close(list(scope["unet"].parameters()), list(expected.parameters()), atol=1e-5, rtol=0)
     difference = ImageChops.difference(Image.open(job.output / "sample.png"), Image.open(tmp_path / "sample.png"))
@@ -127,15 +127,15 @@ def test_the_diffusion_example_equals_its_plain_run(tmp_path, pipeline_of, image
     torch.testing.assert_close(tensors_in(again), tensors_in(job.output / "model"), atol=0, rtol=0)
 
 
-def test_a_stopped_script_goes_on_from_its_last_step_on_other_ranks(tmp_path):
+def test_a_stopped_script_resumes_from_its_last_step_on_other_ranks(tmp_path):
     train = {"steps": 4, "optimizer": "adamw", "batch_size": 3}
     with pytest.raises(Stopped, match="Step 2 is saved"):
-        own_loop(write_spec(tmp_path, 2, train), "STOP.number = 15 * (step == 3)")
+        session_loop(write_spec(tmp_path, 2, train), "STOP.number = 15 * (step == 3)")
     with pytest.raises(UsageError, match=r"`train\.learning_rate` was"):
-        own_loop(write_spec(tmp_path, 2, train | {"learning_rate": 1}), "")
+        session_loop(write_spec(tmp_path, 2, train | {"learning_rate": 1}), "")
     with pytest.raises(UsageError, match="other arguments"):
-        own_loop(write_spec(tmp_path, 2, train), "", "--lr", "5")
-    job = own_loop(spec := write_spec(tmp_path, 3, train), "print('at', step)")
+        session_loop(write_spec(tmp_path, 2, train), "", "--lr", "5")
+    job = session_loop(spec := write_spec(tmp_path, 3, train), "print('at', step)")
 
     torch.manual_seed(0)
     frozen, net = torch.nn.Linear(3, 5), torch.nn.Linear(5, 1)
@@ -147,7 +147,7 @@ def test_a_stopped_script_goes_on_from_its_last_step_on_other_ranks(tmp_path):
     torch.testing.assert_close(tensors_in(job.output / "model"), net.state_dict(), atol=1e-5, rtol=0)
     assert job.column("step") == [1, 2, 3, 4]
     assert [line for line in job.out.splitlines() if line.startswith("at")] == ["at 3", "at 4"]
-    assert "This run is finished" in own_loop(spec, "").out
+    assert "This run is finished" in session_loop(spec, "").out
 
 
 @pytest.mark.parametrize(
@@ -163,12 +163,12 @@ def test_a_stopped_script_goes_on_from_its_last_step_on_other_ranks(tmp_path):
 )
 def test_a_mistake_in_a_script_is_named(tmp_path, statement, message):
     with pytest.raises(ZlaunchError, match=message):
-        own_loop(write_spec(tmp_path, train={"steps": 1}), statement)
+        session_loop(write_spec(tmp_path, train={"steps": 1}), statement)
 
 
 def test_in_bf16_the_scripts_own_draws_agree_between_ranks_and_its_arguments_are_not_stored(tmp_path):
     each_step = "torch.distributed.all_gather_object(drawn := [0, 0], torch.rand(1).item()); assert len({*drawn}) == 1"
-    job = own_loop(write_spec(tmp_path, train={"steps": 2, "precision": "bf16"}), each_step, "--token", "hf_secret")
+    job = session_loop(write_spec(tmp_path, train={"steps": 2, "precision": "bf16"}), each_step, "--token", "hf_secret")
 
     assert job.column("step") == [1, 2]
     assert not [file for file in job.output.rglob("*") if file.is_file() and b"hf_secret" in file.read_bytes()]

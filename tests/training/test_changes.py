@@ -1,4 +1,4 @@
-"""A run goes on with another spec or other data only when asked to, and only where its checkpoint can."""
+"""A run resumes with another spec or other data only when asked to, and only where its checkpoint can."""
 
 import json
 import re
@@ -39,7 +39,7 @@ def spec(stopped_run, tmp_path, monkeypatch):
     return folder / "spec.yaml"
 
 
-def test_it_goes_on_with_new_data_and_a_new_rate_as_the_plain_loop_does(spec, llama, rows):
+def test_it_resumes_with_new_data_and_a_new_rate_as_the_plain_loop_does(spec, llama, rows):
     tiny.save_rows(Path("rows.jsonl"), others := tiny.rows(8, seed=5))
     changed = ["train.learning_rate=0.03", "launch.processes=2"]
     with pytest.raises(UsageError, match=r"(?s)content of .*rows.jsonl.* has changed.*Add --accept-changes"):
@@ -103,7 +103,7 @@ def test_fewer_steps_end_the_run_at_its_checkpoint(spec, llama, rows):
     assert "This run is finished" in jobs.forked(spec, "train.steps=2").out
 
 
-def test_an_average_that_is_added_begins_from_the_checkpoint(spec, llama, rows):
+def test_an_ema_that_is_added_begins_from_the_checkpoint(spec, llama, rows):
     job = jobs.forked(spec, "train.steps=3", "train.ema=0.75", "train.ema_warmup=false", accept_changes=True)
 
     batches = [rows[:4], rows[4:], rows[:4]]
@@ -113,7 +113,7 @@ def test_an_average_that_is_added_begins_from_the_checkpoint(spec, llama, rows):
 
 
 @pytest.mark.parametrize("precision", ["fp16", sweep("bf16")])
-def test_another_precision_goes_on_from_the_same_weights(spec, llama, rows, precision):
+def test_another_precision_resumes_from_the_same_weights(spec, llama, rows, precision):
     job = jobs.forked(spec, f"train.precision={precision}", accept_changes=True)
 
     expected = oracle.train(llama, [rows[:4], rows[4:]] * 2, [0.1] * 4, 1, LORA)
@@ -192,7 +192,7 @@ def test_a_longer_run_shows_its_rates_and_takes_another(tmp_path, llama, data):
     spec = jobs.write_spec(tmp_path, llama, data, ranks=1, train={"steps": 3, "schedule": "linear"})
     jobs.forked(spec)
     note = jobs.prepared(spec, "train.steps=5")[2]
-    assert "goes on at 0.04 and ends at 0.02, where its peak is 0.1" in note
+    assert "resumes at 0.04 and ends at 0.02, where its peak is 0.1" in note
 
     _, *overrides = re.search(r"--accept-changes \S+ \S+RATE", note)[0].replace("RATE", "0.07").split()
     job = jobs.forked(spec, "train.steps=5", *overrides, accept_changes=True)
@@ -218,7 +218,7 @@ def test_a_run_folder_stands_for_its_spec_from_any_directory(spec, llama, rows, 
 
 
 @pytest.mark.parametrize("name", ["sft", sweep("diffusion"), sweep("own")])
-def test_a_run_folder_of_an_earlier_release_goes_on_too(tmp_path, name):
+def test_a_run_folder_of_an_earlier_release_resumes_too(tmp_path, name):
     stored = shutil.copytree(Path(__file__).parent / "format-1" / name, tmp_path / "stored")
     done = launchers.zlaunch("train", stored / "run", "train.steps=4", "launch.processes=1", cwd=tmp_path)
 
@@ -250,7 +250,7 @@ def test_plan_says_what_train_would_do(spec, arguments, action, step, words):
 
 
 @pytest.mark.parametrize("kind", ["tied", sweep("dpo"), sweep("diffusion"), sweep("nf4"), sweep("init")])
-def test_other_kinds_of_run_go_on_from_their_folder_with_a_change(tmp_path, tied_llama, data, rows, request, kind):
+def test_other_kinds_of_run_resume_from_their_folder_with_a_change(tmp_path, tied_llama, data, rows, request, kind):
     write = partial(jobs.write_spec, model=tied_llama, data=data, ranks=1, train={"steps": 1})
     if kind == "diffusion":
         base, images = request.getfixturevalue("pipeline_of")("sd"), request.getfixturevalue("images")
@@ -277,7 +277,7 @@ def test_other_kinds_of_run_go_on_from_their_folder_with_a_change(tmp_path, tied
 def test_a_custom_task_takes_a_change_unless_its_tensors_differ(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "format-1/own", tmp_path / "stored"))
     changed = partial(jobs.prepared, Path("spec.yaml"), "train.steps=4", "train.seed=1", accept_changes=True)
-    assert "Going on from step 2" in changed()[2]
+    assert "Resuming from step 2 with" in changed()[2]
 
     manifest = Checkpoint(Path("run/checkpoints/step-2")).manifest
     manifest.shapes[min(manifest.shapes)][0] += 1  # as if the task's code had changed since

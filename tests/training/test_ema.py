@@ -1,4 +1,4 @@
-"""The moving average, against diffusers' own."""
+"""The EMA, against diffusers' own."""
 
 import pytest
 import torch
@@ -16,18 +16,18 @@ def test_the_decay_warms_up_as_in_diffusers(decay):
     assert [decay_at(update, decay) for update in updates] == [theirs.get_decay(update) for update in updates]
 
 
-def test_a_resumed_run_saves_diffusers_average_and_can_export_the_raw_weights(tmp_path, llama, data, rows):
+def test_a_resumed_run_saves_diffusers_ema_and_can_export_the_raw_weights(tmp_path, llama, data, rows):
     spec = jobs.write_spec(tmp_path, llama, data, train={"ema": 0.999})
     jobs.forked(spec, "train.steps=2", "launch.processes=3")
     job = jobs.forked(spec, "train.steps=4", "launch.processes=1")
 
-    average, batches = oracle.load(llama), [rows[:4], rows[4:]] * 2
-    ema = EMAModel(average.parameters(), decay=0.999)
+    ema_model, batches = oracle.load(llama), [rows[:4], rows[4:]] * 2
+    ema = EMAModel(ema_model.parameters(), decay=0.999)
     for steps in range(1, 5):
         raw = oracle.train(llama, batches[:steps], [0.1] * steps, clip=1).model
         ema.step(raw.parameters())
-    ema.copy_to(average.parameters())
-    oracle.assert_same_weights(oracle.load(job.output / "model"), average)
+    ema.copy_to(ema_model.parameters())
+    oracle.assert_same_weights(oracle.load(job.output / "model"), ema_model)
     assert "untrained weights" not in job.out
 
     assert launchers.zlaunch("export", job.output, tmp_path / "raw", "--no-ema").returncode == 0

@@ -1,4 +1,4 @@
-"""Failure kind 22: ranks that reach different experts neither hang nor mix up weights."""
+"""Ranks that reach different experts neither hang nor mix up weights."""
 
 import pytest
 import torch
@@ -23,7 +23,7 @@ class Experts(torch.nn.Module):
         return torch.stack([self.experts[choice](row) for choice, row in zip(self.choices, hidden)])
 
 
-class OwnModel(LlamaForCausalLM):
+class RemoteModel(LlamaForCausalLM):
     def __init__(self, config):
         super().__init__(config)
         for layer in self.model.layers:
@@ -40,8 +40,8 @@ class OwnModel(LlamaForCausalLM):
 @pytest.fixture(scope="module")
 def base(tmp_path_factory):
     folder = tiny.save_model(tmp_path_factory.mktemp("experts"))
-    (folder / "own.py").write_text(CODE)
-    config = tiny.config(auto_map={"AutoModelForCausalLM": "own.OwnModel"}, name_or_path=str(folder))
+    (folder / "remote.py").write_text(CODE)
+    config = tiny.config(auto_map={"AutoModelForCausalLM": "remote.RemoteModel"}, name_or_path=str(folder))
     torch.manual_seed(1)
     AutoModelForCausalLM.from_config(config, trust_remote_code=True).save_pretrained(folder)
     return folder

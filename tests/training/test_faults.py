@@ -19,7 +19,7 @@ from zlaunch.errors import UsageError, ZlaunchError
 from zlaunch.run.folder import RunFolder
 from zlaunch.spec import Spec, SpecFile
 from zlaunch.tensors import checkpoint
-from zlaunch.training.loop import warning_on
+from zlaunch.training.checkpoints import validation_warning
 
 
 def saved(folder):
@@ -51,7 +51,7 @@ def unbroken(tmp_path_factory, llama, data):
     ("function", "call", "rank", "step"),
     [
         ("zlaunch.training.loop:Loop._load_step", 6, 1, 5),
-        ("zlaunch.tasks.language.sft:Sft.sample", 2, 0, 4),  # while the average stands in for the weights
+        ("zlaunch.tasks.language.sft:Sft.sample", 2, 0, 4),  # while the EMA stands in for the weights
         sweep("zlaunch.tasks.language.sft:Sft.sample", 2, 1, 4),
     ],
 )
@@ -157,10 +157,10 @@ def with_an_infinite_moment_after_step_3(run):
 
     step = Engine.step
 
-    def spoilt(session, *arguments):
-        outcome = step(session, *arguments)
-        if session.state.updates == 3:
-            session.state.stage.optimizer_states()[0]["exp_avg_sq"][0] = math.inf
+    def spoilt(engine, *arguments):
+        outcome = step(engine, *arguments)
+        if engine.state.updates == 3:
+            engine.state.stage.optimizer_states()[0]["exp_avg_sq"][0] = math.inf
         return outcome
 
     Engine.step = spoilt
@@ -217,7 +217,7 @@ def test_a_run_that_overfits_names_the_command_that_exports_its_best_step(tmp_pa
 @pytest.mark.parametrize(("before", "loss", "warns"), [(2.0, 2.09, False), (2.0, 2.11, True), (0.001, 0.003, False)])
 def test_only_a_real_rise_is_warned_of(tmp_path, before, loss, warns):
     position = checkpoint.Position(step=9, eval_loss_before=before)
-    assert bool(warning_on(loss, position, RunFolder(tmp_path), Spec(task="sft", output="run"))) == warns
+    assert bool(validation_warning(loss, position, RunFolder(tmp_path), Spec(task="sft", output="run"))) == warns
 
 
 @pytest.mark.parametrize("overrides", [["train.learning_rate=2e4"], ["train.learning_rate=3", "train.optimizer=adamw"]])
@@ -226,7 +226,7 @@ def test_an_absurd_learning_rate_is_refused(tmp_path, llama, data, overrides):
         SpecFile(jobs.write_spec(tmp_path, llama, data), overrides)
 
 
-def test_own_code_may_take_a_high_learning_rate(tmp_path):
+def test_custom_code_may_take_a_high_learning_rate(tmp_path):
     (tmp_path / "spec.yaml").write_text("output: run\ntrain: {learning_rate: 30}\n")
     assert SpecFile(tmp_path / "spec.yaml", for_script=True).spec.train.learning_rate == 30
     with pytest.raises(UsageError, match="would destroy the weights"):
@@ -239,7 +239,7 @@ def test_the_best_checkpoint_is_exported_as_the_spec_would_have_it(tmp_path):
     spec = Spec(task="sft", output="run", model={"trust_remote_code": True}, lora={}, export={"merge": True})
     position = checkpoint.Position(step=9, best=checkpoint.Best(step=2, eval_loss=1, is_extra=True))
 
-    assert warning_on(2.0, position, run, spec).endswith("run-step-2 --merge --trust-remote-code")
+    assert validation_warning(2.0, position, run, spec).endswith("run-step-2 --merge --trust-remote-code")
 
 
 def close_stdout():
@@ -254,7 +254,7 @@ def test_a_run_needs_no_standard_output(tmp_path, llama, data):
 
 
 @pytest.mark.gpu
-def test_an_error_between_steps_on_a_gpu_saves_the_weights_and_their_average(tmp_path, llama, data):
+def test_an_error_between_steps_on_a_gpu_saves_the_weights_and_their_ema(tmp_path, llama, data):
     spec = jobs.write_spec(
         tmp_path, llama, data, 1, lora={"rank": 3}, train={"steps": 3, "ema": 0.5}, launch={"device": "cuda"},
         eval={"every": 2, "prompts": ["a"], "max_new_tokens": 1},

@@ -1,4 +1,4 @@
-"""Runs that an earlier release stored must go on, and export, in every later one."""
+"""Runs that an earlier release stored must resume, and export, in every later one."""
 
 import shutil
 from pathlib import Path
@@ -20,7 +20,7 @@ def stored(request, tmp_path, monkeypatch):
     return folder
 
 
-def test_a_stored_run_exports_and_goes_on(stored):
+def test_a_stored_run_exports_and_resumes(stored):
     at_step_2 = tensors_in(exported(stored / "run/checkpoints/step-2", stored / "out", base=stored / "base"))
     torch.testing.assert_close(at_step_2, load_file(stored / "at-step-2.safetensors"), atol=0, rtol=0)
     places = [f"{key}={stored / name}" for key, name in (("output", "run"), ("model", "base"), ("data", "data"))]
@@ -31,7 +31,7 @@ def test_a_stored_run_exports_and_goes_on(stored):
     torch.testing.assert_close(tensors_in(job.output / "model"), expected, atol=1e-4, rtol=0)
 
 
-def test_a_stored_run_of_a_custom_task_exports_and_goes_on(tmp_path, monkeypatch):
+def test_a_stored_run_of_a_custom_task_exports_and_resumes(tmp_path, monkeypatch):
     monkeypatch.chdir(stored := shutil.copytree(Path(__file__).parent / "format-1/own", tmp_path / "stored"))
     at_step_2 = tensors_in(exported(stored / "run/checkpoints/step-2", stored / "out", base=stored / "base"))
     torch.testing.assert_close(at_step_2, load_file("at-step-2.safetensors"), atol=0, rtol=0)

@@ -1,4 +1,4 @@
-"""Failure kind 16."""
+"""A step that overflows is skipped, and a run whose steps keep overflowing stops."""
 
 from functools import partial
 

@@ -31,12 +31,12 @@ def assert_equals_plain_loop(job, expected, base=None, tolerance=1e-5):
     ),
 )
 def test_training_and_validation_loss_equal_the_plain_loop(tmp_path, llama, data, rows, ranks, lora, clip):
-    """Failure kinds 1, 10, 17, 29 and 35."""
+    """Real weights are saved, clipping binds, and neither the ranks nor an uneven batch change loss or schedule."""
     validation = tiny.rows(7, seed=1)
     train = {"batch_size": 5, "epochs": 2, "micro_batch_size": 2, "max_grad_norm": clip, "schedule": "linear"}
     spec = jobs.write_spec(
         tmp_path, llama, data, ranks, train=train, lora=LORA if lora else None, eval={"every": 3},
-        data_keys={"eval": str(tiny.save_rows(tmp_path / "held.jsonl", validation))},
+        data_keys={"eval": str(tiny.save_rows(tmp_path / "validation.jsonl", validation))},
     )  # fmt: skip
     job = jobs.forked(spec)
 
@@ -54,7 +54,6 @@ def test_training_and_validation_loss_equal_the_plain_loop(tmp_path, llama, data
 
 @pytest.mark.parametrize("micro_batch_size", [1, 4])
 def test_accumulation_does_not_scale_the_loss_or_its_gradient(tmp_path, tied_llama, data, rows, micro_batch_size):
-    """Failure kind 10."""
     train = {"micro_batch_size": micro_batch_size, "max_grad_norm": 0}
     job = jobs.forked(jobs.write_spec(tmp_path, tied_llama, data, ranks=1, train=train))
 
@@ -82,7 +81,7 @@ MEMORY_SETTINGS = {
     ),
 )  # fmt: skip
 def test_memory_settings_leave_the_result_alone(tmp_path, tied_llama, data, rows, settings, lora):
-    """Failure kind 6."""
+    """Gradient checkpointing, for one, must not lose a LoRA's gradients."""
     train = {"batch_size": 5, "epochs": 2, "micro_batch_size": 1}
     spec = jobs.write_spec(tmp_path, tied_llama, data, ranks=3, train=train, lora=LORA if lora else None)
     job = jobs.forked(spec, *MEMORY_SETTINGS[settings])
@@ -131,7 +130,7 @@ def test_shuffled_order_and_validation_share_ignore_the_rank_count(tmp_path, lla
     ],
 )
 def test_half_precision_follows_the_fp32_loop(tmp_path, llama, data, rows, precision, lora, settings):
-    """Failure kind 23."""
+    """Among the cases, an fp32 adapter meets a bf16 base."""
     spec = jobs.write_spec(tmp_path, llama, data, train={"precision": precision}, lora=LORA if lora else None)
     job = jobs.forked(spec, *settings)
 
@@ -154,7 +153,7 @@ def test_dropout_is_seeded_and_off_in_evaluation(tmp_path, llama, data, rows):
 
 
 def test_samples_of_unequal_lengths_equal_the_stock_models(tmp_path, llama, data, rows):
-    """Failure kinds 8 and 31: training goes on after generating, with prefetch on, and the save follows it."""
+    """Nothing hangs: training continues after generating, with prefetch on, and the save follows it."""
     prompts = ["a", "the red fox ate the hen?"]
     spec = jobs.write_spec(tmp_path, llama, data, 3, eval={"every": 1, "prompts": prompts, "max_new_tokens": 6})
     job = jobs.forked(spec, "train.epochs=2", "zero.deepspeed=null")

@@ -42,7 +42,7 @@ def assert_same_run(job, unbroken, tolerance=0):
 def test_on_other_ranks_it_ends_as_the_plain_loop_does(
     tmp_path, tied_llama, data, rows, optimizer, tolerance, first, then
 ):
-    """Failure kind 12."""
+    """A checkpoint is not tied to its number of ranks."""
     rate = 0.1 if optimizer == "sgd" else 1e-3
     train = {"optimizer": optimizer, "learning_rate": rate, "steps": 5, "schedule": "linear"}
     spec = jobs.write_spec(tmp_path, tied_llama, data, train=train, checkpoint={"every": 3})
@@ -58,7 +58,7 @@ def test_on_other_ranks_it_ends_as_the_plain_loop_does(
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_in_16_bits_it_goes_on_bit_for_bit_with_its_loss_scale(tmp_path, llama, data, precision):
+def test_in_16_bits_it_resumes_bit_for_bit_with_its_loss_scale(tmp_path, llama, data, precision):
     spec = jobs.write_spec(
         tmp_path, llama, data, train=ADAMW | {"steps": 5, "precision": precision}, checkpoint={"every": 1}
     )
@@ -77,9 +77,9 @@ def with_a_high_loss_scale(run, work=faults.train_rank):
 
     prepare = Engine.prepare
 
-    def prepare_and_raise_the_scale(session, *arguments):
-        prepare(session, *arguments)
-        scaler = session.state.stage.engine.optimizer.loss_scaler
+    def prepare_and_raise_the_scale(engine, *arguments):
+        prepare(engine, *arguments)
+        scaler = engine.state.stage.engine.optimizer.loss_scaler
         scaler.cur_scale *= 32 if scaler.dynamic else 1
 
     Engine.prepare = prepare_and_raise_the_scale
@@ -135,8 +135,8 @@ def finished(tmp_path, lora_job):
     ],
     ids=["step", "save", "full disk", "full at the manifest", "pruning", "evaluation", "export"],
 )
-def test_after_a_fault_it_goes_on_bit_for_bit(tmp_path, lora_job, function, call, fault, rank, left, message):
-    """Failure kinds 3 (dropout, in the middle of the second epoch) and 18."""
+def test_after_a_fault_it_resumes_bit_for_bit(tmp_path, lora_job, function, call, fault, rank, left, message):
+    """No kill or full disk tears a checkpoint, and the loss does not jump: here with dropout, in the second epoch."""
     unbroken, write = lora_job
     error = jobs.failure(spec := write(tmp_path), work=faults.at_call(function, call, fault, rank))
     assert message in str(error)
@@ -236,7 +236,6 @@ def test_a_template_that_prints_the_date_gives_the_same_rows_on_every_day(tmp_pa
 
 
 def test_a_lora_checkpoint_holds_only_what_trains(lora_job):
-    """Failure kind 33."""
     output = lora_job[0].output
     adapter, stored = tensors_in(output / "model"), output / "checkpoints/step-6"
     values = sum(value.nbytes for file in stored.glob("*.safetensors") for value in load_file(file).values())
@@ -270,7 +269,7 @@ def test_a_change_to_the_result_is_refused_and_touches_nothing(finished, overrid
 
 
 def test_the_base_and_the_data_count_by_content_and_not_by_place(finished, llama, tmp_path):
-    """Failure kind 33."""
+    """A LoRA's checkpoint must not trust a base that has changed."""
     base, data = shutil.copytree(llama, tmp_path / "moved"), tmp_path / "rows.csv"
     data.write_text("prompt,completion\n" + "".join(f'"{r["prompt"]}","{r["completion"]}"\n' for r in tiny.rows(9)))
     (tmp_path / "run/.zlaunch").unlink()  # as after `cp -r run/* elsewhere`
@@ -305,8 +304,8 @@ def test_with_no_checkpoints_a_run_finishes_and_cannot_grow(tmp_path, llama, dat
 
 
 @pytest.mark.parametrize(("ranks", "wider"), [(1, 2), sweep(2, 3)])
-def test_diffusion_goes_on_with_its_moving_average(tmp_path, pipeline_of, images, ranks, wider):
-    """Failure kind 27. The stop comes while the average stands in for the weights."""
+def test_diffusion_resumes_with_its_ema(tmp_path, pipeline_of, images, ranks, wider):
+    """The stop comes while the EMA stands in for the weights."""
     train = {
         "steps": 4,
         "ema": 0.6,

@@ -35,7 +35,7 @@ TRAIN = {"batch_size": 5, "epochs": 2, "micro_batch_size": 1}
     ids=str,
 )
 def test_training_and_evaluation_equal_the_plain_loop(tmp_path, tied_llama, data, rows, lora, settings):
-    validation = {"eval": str(tiny.save_rows(tmp_path / "held.jsonl", rows[:2]))}
+    validation = {"eval": str(tiny.save_rows(tmp_path / "validation.jsonl", rows[:2]))}
     keys = {"train": TRAIN, "lora": LORA if lora else None, "data_keys": validation, "eval": {"every": 2}}
     job = jobs.forked(jobs.write_spec(tmp_path, tied_llama, data, 3, **keys), *settings)
 
@@ -60,7 +60,7 @@ def test_half_precision_follows_the_fp32_loop(tmp_path, llama, data, rows, stage
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), sweep("bf16", 1e-3)])
-def test_a_run_goes_on_from_one_stages_checkpoint_at_another(tmp_path, llama, data, precision, tolerance):
+def test_a_run_resumes_from_one_stages_checkpoint_at_another(tmp_path, llama, data, precision, tolerance):
     train = {"optimizer": "adamw", "learning_rate": 1e-3, "weight_decay": 0.1, "ema": 0.5, "precision": precision}
     unbroken = jobs.forked(jobs.write_spec(tmp_path / "unbroken", llama, data, train=train | {"steps": 4}))
 

@@ -81,7 +81,7 @@ def train_two_models(run):
 
 
 def test_a_frozen_and_a_trained_model_with_varying_paths_equal_the_plain_loop(tmp_path, llama, data):
-    """Failure kind 31: train, evaluate, gather and train on, with prefetching, while the call order changes."""
+    """No prefetched weight stays in flight: train, evaluate, gather and train on, while the call order changes."""
     spec = jobs.write_spec(tmp_path, llama, data, ranks=3, train={"max_grad_norm": 0})
     jobs.on_ranks(spec, "zero.deepspeed=null", work=train_two_models)
 
@@ -199,14 +199,14 @@ def load_in_bf16(run):
     assert torch.equal(model.model.rotary_emb.inv_freq, stock.model.rotary_emb.inv_freq)
     for parameter, whole in zip(model.parameters(), stock.parameters(), strict=True):
         share = -(-whole.numel() // 3)
-        own = whole.detach().bfloat16().flatten()[engine.rank * share :][:share]
+        local = whole.detach().bfloat16().flatten()[engine.rank * share :][:share]
         assert parameter.numel() == 0
         assert len(parameter.ds_tensor) == share
-        assert torch.equal(parameter.ds_tensor[: len(own)], own)
+        assert torch.equal(parameter.ds_tensor[: len(local)], local)
 
 
 def test_each_rank_holds_its_slice_and_fp32_buffers_stay_fp32(tmp_path, llama, data):
-    """Failure kind 37."""
+    """Loading in bf16 must not cast fp32 buffers down."""
     jobs.on_ranks(jobs.write_spec(tmp_path, llama, data, ranks=3, train={"precision": "bf16"}), work=load_in_bf16)
 
 

@@ -1,1 +1,1 @@
-"""The one loop, and its records. It uses only `Engine`'s public methods, and has no branch per task."""
+"""What runs on a rank: the training loop, `Session`, checkpoints and records. It has no branch for a task."""

@@ -1,4 +1,4 @@
-"""When a run saves, and how the ranks make a checkpoint appear whole or not at all. Every method is collective."""
+"""When a run saves, which checkpoints it keeps, and how the ranks make one appear whole or not at all."""
 
 import errno
 import math
@@ -36,35 +36,44 @@ from zlaunch.tensors.stream import is_finite
 from zlaunch.training.records import RunRecords
 from zlaunch.zero.engine import FAILURE, Engine, RankFailed
 
+# A rise of the validation loss counts once it is larger than both of these.
+RELATIVE_RISE = 0.05
+ABSOLUTE_RISE = 0.005
+
 
 class NotSaved(ZlaunchError):
-    pass
+    """A checkpoint could not be saved. Every rank raises it."""
 
 
 class Checkpoints:
+    """Saves, restores and prunes a run's checkpoints. Every method is collective."""
+
     def __init__(self, engine: Engine, run: RunFolder, record: RunRecord, records: RunRecords) -> None:
-        self.run = run
-        self._engine, self._record, self._records = engine, record, records
+        self._engine = engine
+        self._run = run
+        self._record = record
+        self._records = records
         self._settings = record.parsed_spec.checkpoint
-        self._saved_step, self._saved_at = 0, time.monotonic()
+        self.is_enabled = self._settings.every != "never"
+        self._stale_step = 0  # Its validation loss may be of other rows.
+        self._saved_step = 0
         self._saved_updates = 0
-        self._stale_step = 0  # its validation loss may be of other rows
-        self._last: Position | None = None
+        self._saved_at = time.monotonic()
 
     def restore(self, step: int) -> Position:
-        self._records.stage(f"Reading {self.run.checkpoint(step)}")
-        checkpoint = Checkpoint(self.run.checkpoint(step))
+        self._records.stage(f"Reading {self._run.checkpoint(step)}")
+        checkpoint = Checkpoint(self._run.checkpoint(step))
         if not checkpoint.has_buffers and (names := list(self._engine.state.buffers.to_export())):
             self._records.note(
                 f"This checkpoint is from before buffers were saved, so {some_of(names)} are as the model builds "
                 "them. If training changes them, as it does BatchNorm's statistics, the result needs further steps "
-                f"to set them again. Any result that the run had saved has them, and is in {self.run.earlier}."
+                f"to set them again. Any result that the run had saved has them, and is in {self._run.earlier}."
             )
         self._engine.state.restore(checkpoint)
         self._saved_step = step
         self._saved_updates = self._engine.state.updates
         position = checkpoint.manifest.position
-        if _validation_rows(checkpoint.run) != _validation_rows(self._record):
+        if _has_other_validation_rows(checkpoint.run, self._record):
             position.eval_loss_before = position.best = None
             self._stale_step = step
         return position
@@ -74,7 +83,7 @@ class Checkpoints:
         """Inside, a signal or a failed write ends the work at the next micro-batch. The last whole step is saved."""
         self._saved_at = time.monotonic()
         self._engine.stop_request = lambda: FAILURE if self._records.failure else STOP.number
-        STOP.can_wait = self._settings.every != "never"
+        STOP.can_wait = self.is_enabled
         with self._records.deferring_failure():
             try:
                 yield
@@ -93,81 +102,75 @@ class Checkpoints:
 
     @contextmanager
     def saving_on_error(self, position: Position) -> Iterator[None]:
-        """For work between steps, which leaves the weights sound. An error on any rank saves them first."""
+        """Inside, an error on any rank saves a checkpoint first. Use it between steps, when the weights are valid."""
         try:
             yield
         except Exception:
-            if self._settings.every != "never" and position.step != self._saved_step and self._engine.share_failure():
+            if self.is_enabled and position.step != self._saved_step and self._engine.share_failure():
                 self._save_after_failure(position)
             raise
 
     def _save_after_failure(self, position: Position) -> None:
-        with suppress(Exception):  # the first error is the one to show
+        with suppress(Exception):  # The first error is the one to show.
             self.save(position)
 
     def save_if_due(self, position: Position) -> None:
-        self._last = position
         if position.step == self._record.steps:
             try:
                 self.save(position)
-            except NotSaved as error:  # the result is smaller, and may still fit
+            except NotSaved as error:  # The result is smaller, and may still fit.
                 self._records.note(f"{error} Saving the result all the same.")
         # While steps overflow, copies of the same weights would push out the checkpoints from before the trouble.
         elif self._is_due(position.step) and self._engine.state.updates > self._saved_updates:
             self.save(position)
 
     def keep_if_best(self, position: Position, eval_loss: float) -> None:
-        """The step with the lowest validation loss has a checkpoint, and that is not pruned."""
+        """Gives the step with the lowest validation loss a checkpoint, which is not pruned."""
         last = position.best
         if not math.isfinite(eval_loss) or position.step == self._stale_step or (last and last.eval_loss <= eval_loss):
             return
-        self._engine.stop_if_asked()  # a rank may have failed at the end of the evaluation
+        self._engine.stop_if_asked()  # A rank may have failed at the end of the evaluation.
         position.best = Best(step=position.step, eval_loss=eval_loss, is_extra=position.step != self._saved_step)
         try:
             self.save(position)
         except NotSaved as error:
             position.best = last
-            self._records.note(f"{error} It had the lowest validation loss so far. The run goes on.")
+            self._records.note(f"{error} It had the lowest validation loss so far. The run continues.")
         else:
-            if self._engine.rank == 0 and self._settings.every != "never":
+            if self._engine.rank == 0 and self.is_enabled:
                 self._prune(position.best, last)
 
     def _is_due(self, step: int) -> bool:
-        every, seconds = self._settings.every, self._settings.seconds
-        if seconds is not None:
-            return bool(self._engine.agree(time.monotonic() - self._saved_at >= seconds))
-        return isinstance(every, int) and step % every == 0
-
-    def save_last_step(self) -> None:
-        """Even under `every: never`, for when no result can be saved."""
-        if self._last:
-            self.save(self._last, even_if_never=True)
+        if self._settings.seconds is not None:
+            return bool(self._engine.agree(time.monotonic() - self._saved_at >= self._settings.seconds))
+        return isinstance(self._settings.every, int) and step % self._settings.every == 0
 
     def save(self, position: Position, even_if_never: bool = False) -> None:
-        if self._settings.every == "never" and not even_if_never:
+        if not (self.is_enabled or even_if_never):
             return
         if position.step == self._saved_step or not self._engine.state.updates:
             return
         self._records.emit("pause", text="Saving a checkpoint")
-        final = self.run.checkpoint(position.step)
-        draft, is_first = draft_of(final), self._engine.rank == 0
+        final = self._run.checkpoint(position.step)
+        draft = draft_of(final)
         try:
             written = [self._together(partial(self._write, draft, kind)) for kind in self._engine.state.kinds]
             buffers = self._engine.state.buffers.to_save()
             if self._engine.agree(bool(buffers)):
                 written.append(self._together(partial(self._write_buffers, draft, buffers)))
-            files = {name: File(**file) for everyones in written for own in everyones for name, file in own.items()}
-            self._together(lambda: self._commit(draft, final, position, files) if is_first else None)
+            files = {name: File(**file) for by_rank in written for listed in by_rank for name, file in listed.items()}
+            self._together(lambda: self._commit(draft, final, position, files) if self._engine.rank == 0 else None)
         except NotSaved as error:
             self._together(lambda: shutil.rmtree(draft, ignore_errors=True))  # before a rank's exit ends the others
             raise NotSaved(f"{final} could not be saved: {error}") from error
-        self._saved_step, self._saved_at = position.step, time.monotonic()
+        self._saved_step = position.step
+        self._saved_at = time.monotonic()
         self._saved_updates = self._engine.state.updates
         self._records.emit("checkpoint", step=position.step, path=str(final))
 
     def _together(self, work: Callable[[], Any]) -> list[Any]:
-        """Every rank's result. If one fails, all do."""
-        result, failure = None, None
+        """Runs `work` on every rank, and returns all the results. If it fails on one, it fails on all."""
+        result = failure = None
         try:
             result = work()
         except OSError as error:
@@ -186,14 +189,14 @@ class Checkpoints:
     def _write(self, draft: Path, kind: str) -> dict[str, dict[str, Any]]:
         slices = self._engine.state.slices(kind)
         if self._engine.state.is_half_swapped:
-            raise NotSaved("an error has left the weights mixed with their moving average.")
-        for name, own in slices.items():
-            if not is_finite(own):  # it would push out the checkpoints that are still sound
+            raise NotSaved("an error has left the weights mixed with their EMA.")
+        for name, values in slices.items():
+            if not is_finite(values):  # It would push out the checkpoints that are still good.
                 what = name if kind == "weights" else f"the {kind} of {name}"
                 raise NotSaved(
                     f"{what} holds NaN or infinity. Lower train.learning_rate, and keep train.max_grad_norm above 0."
                 )
-        self.run.check_is_ours()
+        self._run.check_is_ours()
         draft.mkdir(parents=True, exist_ok=True)
         files = write_slices(draft, self._engine.rank, kind, slices)
         return {name: file.model_dump() for name, file in files.items()}
@@ -212,32 +215,32 @@ class Checkpoints:
             files=files,
             run=self._record,
         )
-        self.run.check_is_ours()
+        self._run.check_is_ours()
         write_manifest(draft, manifest)
-        with suppress(PermissionError):  # that may be the error for which the run saves
-            self.run.metrics.touch()
-        fsync(self.run.metrics)  # a checkpoint must not outlive the lines of its steps
+        with suppress(PermissionError):  # That may be the error for which the run saves.
+            self._run.metrics.touch()
+        fsync(self._run.metrics)  # A checkpoint must not outlive the lines of its steps.
         fsync(draft)  # Each rank has flushed its own files.
         publish(draft, final)
         fsync(final.parent)
-        fsync(self.run.path)
+        fsync(self._run.path)
         if not (position.best and position.best.step == position.step):  # `keep_if_best` prunes after its own save
             self._prune(position.best)
 
     def _prune(self, best: Best | None, last_best: Best | None = None) -> None:
         if self._settings.keep == "all":
             return
-        steps = self.run.saved_steps()
+        steps = self._run.saved_steps()
         extras = [one.step for one in (best, last_best) if one and one.is_extra]
         kept = [step for step in steps if step not in extras][-self._settings.keep :]
         for step in steps:
             if step not in kept and not (best and step == best.step):
-                old = self.run.checkpoint(step)
+                old = self._run.checkpoint(step)
                 shutil.rmtree(old.rename(draft_of(old)), ignore_errors=True)  # never half there under its own name
 
 
 def export_command(run: RunFolder, step: int, spec: Spec, *options: str) -> str:
-    """What the user can type to get a checkpoint's result, in a folder beside the run's."""
+    """The command that the user can type to get a checkpoint's result, in a folder beside the run's."""
     command = ["zlaunch", "export", str(run.checkpoint(step)), f"{run.path.resolve()}-step-{step}", *options]
     if spec.export.merge:
         command.append("--merge")
@@ -246,20 +249,52 @@ def export_command(run: RunFolder, step: int, spec: Spec, *options: str) -> str:
     return shlex.join(command)
 
 
-def _validation_rows(record: RunRecord) -> object:
-    """What decides them, as far as a record tells."""
-    return record.parsed_spec.data.eval, record.identity.get("data")
+def validation_warning(loss: float, position: Position, run: RunFolder, spec: Spec) -> str | None:
+    """The warning, if `loss`, the validation loss at `position`, has risen. It points to the best checkpoint."""
+    best = position.best
+    before = position.eval_loss_before
+    now = f"{loss:.4f} at step {position.step:,}"
+    sentences = []
+    if before is not None and _has_risen(before, loss):
+        sentences.append(f"The validation loss rose from {before:.4f} before training to {now}.")
+        if not best or best.eval_loss >= before:
+            sentences.append("No step has done better. To try a lower train.learning_rate, add --restart.")
+    if best and _has_risen(best.eval_loss, loss):
+        if sentences:
+            sentences.append(f"Its lowest in training was {best.eval_loss:.4f}, at step {best.step:,}.")
+        else:
+            sentences.append(f"The validation loss rose from {best.eval_loss:.4f} at step {best.step:,} to {now}.")
+        if run.checkpoint(best.step).exists():
+            sentences.append(
+                f"That checkpoint is kept, and this exports it:\n    {export_command(run, best.step, spec)}"
+            )
+    return " ".join(sentences) or None
 
 
-# MERGED training.base_guard: An export reads the base model's files again, hours after training loaded them. They
-# must still be the same.
+def _has_risen(lowest: float, loss: float) -> bool:
+    return math.isnan(loss) or loss - lowest > max(RELATIVE_RISE * abs(lowest), ABSOLUTE_RISE)
+
+
+def _has_other_validation_rows(stored: RunRecord, wanted: RunRecord) -> bool:
+    """Older records, and those whose `data.eval` is no local file, have no digest of it."""
+    digests = {record.identity.get("data.eval") for record in (stored, wanted)} - {None}
+    return (
+        stored.parsed_spec.data.eval != wanted.parsed_spec.data.eval
+        or stored.identity.get("data") != wanted.identity.get("data")
+        or len(digests) > 1
+    )
 
 
 class BaseGuard:
-    """Rank 0 makes one before the weights are loaded."""
+    """Checks that the base model's files are still those that training loaded, since an export reads them again.
+
+    Rank 0 makes one before the weights are loaded.
+    """
 
     def __init__(self, exporter: Exporter, record: RunRecord, run: RunFolder) -> None:
-        self._bases, self._spec, self._run = exporter.bases(), record.parsed_spec, run
+        self._bases = exporter.bases()
+        self._spec = record.parsed_spec
+        self._run = run
         self._identities = {place: _identity(identify) for place, identify in self._bases.items()}
         # An open folder can be followed to its new name.
         self._opened: dict[KnownBase, int] = {}
@@ -279,7 +314,7 @@ class BaseGuard:
     def exporting(self, step: int) -> Iterator[None]:
         """Raises if the base has changed before the block or within it. What was written then loses its name."""
         if change := self.change():
-            raise ZlaunchError(f"{change}, so nothing was exported.\n{self._advice(step)}")
+            raise self._error(f"{change}, so nothing was exported.", step)
         try:
             yield
         finally:
@@ -287,21 +322,23 @@ class BaseGuard:
                 for result in self._run.results:
                     if result.exists():
                         result.rename(draft_of(result))
-                raise ZlaunchError(f"{change}, so the export can't be trusted.\n{self._advice(step)}")
+                raise self._error(f"{change}, so the export can't be trusted.", step)
 
-    def _advice(self, step: int) -> str:
+    def _error(self, problem: str, step: int) -> ZlaunchError:
         checkpoint = self._run.checkpoint(step)
         if not checkpoint.exists():
-            return f"Step {step:,} has no checkpoint."
+            return ZlaunchError(f"{problem}\nStep {step:,} has no checkpoint.")
         options = []
         if lost := [base for base in self._opened if not _is_found(base, checkpoint)]:
             moved = Path(f"/proc/self/fd/{self._opened[lost[0]]}").resolve()
             options = ["--base", str(moved) if lost[0].is_at(moved) else "ORIGINAL_BASE"]
         command = export_command(self._run, step, self._spec, *options)
-        return (
-            f"The trained weights are safe in {checkpoint}. Put the original base back, and the same command saves "
-            f"the result. Or export them, with no GPU, to a folder of your choice:\n    {command}"
+        error = ZlaunchError(
+            f"{problem}\nThe trained weights are safe in {checkpoint}. Put the original base back, and the same "
+            f"command saves the result. Or export them, with no GPU, to a folder of your choice:\n    {command}"
         )
+        error.has_resume_advice = True
+        return error
 
 
 def _identity(identify: Callable[[], str]) -> str | None:

@@ -8,7 +8,7 @@ from zlaunch.training.worker import serve
 
 
 def main(run: RunFolder) -> None:
-    os.environ["HF_HUB_OFFLINE"] = "1"  # the launcher has fetched everything
+    os.environ["HF_HUB_OFFLINE"] = "1"  # The launcher has fetched everything.
     with uncollected():
         from zlaunch.training.loop import train_rank  # slow to import, so only once `serve` guards this process
 

@@ -21,7 +21,8 @@ class _AlsoOnScreen(io.TextIOWrapper):
 
     def __init__(self, events: EventLog) -> None:
         super().__init__(sys.stdout.buffer, "utf-8", "replace", write_through=True)
-        self._events, self._unfinished = events, ""
+        self._events = events
+        self._unfinished = ""
 
     def write(self, text: str) -> int:
         *lines, self._unfinished = (self._unfinished + text).split("\n")
@@ -31,24 +32,26 @@ class _AlsoOnScreen(io.TextIOWrapper):
 
 
 def main(run: RunFolder) -> None:
-    job, rank = json.loads(run.job.read_bytes()), int(os.environ["RANK"])
+    launch = json.loads(run.job.read_bytes())["spec"]["launch"]
+    rank = int(os.environ["RANK"])
     command, variables = json.loads(os.environ.pop(SCRIPT_VARIABLE))
     os.environ.update(variables)
     with uncollected():
         from zlaunch.zero import group  # slow to import, so only once `serve` guards this process
         from zlaunch.zero.scripts import ScriptSupport
 
-    timeout = job["spec"]["launch"]["timeout"]
-    group.ready_for_a_script(job["spec"]["launch"]["device"], timeout)
+    timeout = launch["timeout"]
+    group.ready_for_a_script(launch["device"], timeout)
     signals = ScriptSignals(timeout)
     progress = EventLog(run.events) if rank == 0 else Progress()
     support = ScriptSupport(run.path, timeout, progress, lambda: STOP.number, signals.call_handler)
     signals.is_training = lambda: support.stopping.is_training
-    signals.is_in_a_step = lambda: support.meetings.is_busy
+    signals.is_in_a_step = lambda: support.sync_points.is_busy
     STOP.give_time = signals.give_time
     if rank == 0:
         sys.stdout = _AlsoOnScreen(EventLog(run.events))
-    script, *_ = sys.argv[:] = command
+    script = command[0]
+    sys.argv[:] = command
     sys.path.insert(0, str(Path(script).resolve().parent))
     try:
         runpy.run_path(script, run_name="__main__")
@@ -60,7 +63,7 @@ def main(run: RunFolder) -> None:
             *_, last_words = run.rank_log(rank).read_text(errors="replace").splitlines() or [""]
             said = f"status {leaving.code}: {last_words}" if isinstance(leaving.code, int) else f"this: {leaving.code}"
             raise ZlaunchError(f"On rank {rank}, {script} exited with {said[:2000]}") from None
-    support.meetings.close()
+    support.sync_points.close()
     if number := support.stopping.signal or signals.handled:
         report_stop(run, rank, number)
     else:

@@ -4,10 +4,8 @@ import json
 import math
 import os
 import time
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,28 +17,24 @@ from torch import nn
 
 from zlaunch.data.batches import split_over_ranks
 from zlaunch.errors import Stopped, UsageError
-from zlaunch.export.result import card_facts
 from zlaunch.files import write_json
 from zlaunch.plan.configs import write_configs
 from zlaunch.plan.forecast import check_disk
 from zlaunch.plan.memory import resident_share
 from zlaunch.plan.needs import Sizes
 from zlaunch.plan.plan import Plan
-from zlaunch.run.events import with_null_for_nan
 from zlaunch.run.folder import RunFolder
-from zlaunch.run.heartbeat import exporting
 from zlaunch.run.metrics import samples_at
 from zlaunch.signals import STOP
 from zlaunch.spec import Spec
 from zlaunch.spec.schema import Precision
 from zlaunch.tasks.custom.export import CustomExport
 from zlaunch.tasks.custom.models import CustomModels
-from zlaunch.tensors.checkpoint import Checkpoint, Position, RunRecord
-from zlaunch.training.checkpoints import BaseGuard, Checkpoints
-from zlaunch.training.loop import take_step
-from zlaunch.training.records import RunRecords, Tracking
+from zlaunch.tensors.checkpoint import Checkpoint, RunRecord
+from zlaunch.training.loop import Training, take_step
+from zlaunch.training.records import RunRecords
+from zlaunch.training.trackers import Tracking
 from zlaunch.training.worker import RUN_VARIABLE
-from zlaunch.zero import engine as zero
 from zlaunch.zero.scripts import ScriptSupport
 
 Value = TypeVar("Value")
@@ -48,7 +42,10 @@ Example = TypeVar("Example")
 
 
 class Session:
-    """Every rank must call the same methods, in the same order and with the same examples."""
+    """Partitions, steps, checkpoints and exports a script's models.
+
+    Every rank must call the same methods, in the same order and with the same examples.
+    """
 
     def __init__(self) -> None:
         if RUN_VARIABLE not in os.environ:
@@ -67,11 +64,12 @@ class Session:
             if self.spec.launch.device == "cpu"
             else torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         )
-        self._steps, self._position = self.spec.train.steps, Position()
+        self._steps = self.spec.train.steps
         self._records = RunRecords(self._run, self.rank)
         self._models = CustomModels(self.spec, self._records)
         self.dtype: torch.dtype = self._models.dtype
-        self._prepared: zero.Engine | None = None
+        self._has_begun_loading = False
+        self._prepared: Training | None = None
 
     def load(
         self,
@@ -83,22 +81,24 @@ class Session:
         **config: Any,
     ) -> Any:
         """A model of transformers or diffusers, whose weights `prepare` will stream from its files into partitions."""
-        if self._prepared:
+        if self._has_begun_loading:
             raise UsageError(f"This {model_class.__name__} would be outside the engine. Load it before `prepare`.")
         return self._models.load(model_class, path, subfolder, precision, config)
 
     def prepare(self, **models: nn.Module) -> None:
-        """Partitions all the models, trained or frozen, in one engine. Then goes on from the newest checkpoint."""
-        if self._prepared:
+        """Partitions all the models, trained or frozen, in one engine. Then resumes from the newest checkpoint."""
+        if self._has_begun_loading:
             raise UsageError("`prepare` was called twice. Give it all the models at once.")
-        components, start = self._models.components(models), self._job["start"]
+        components = self._models.components(models)
+        start = self._job["start"]
         plan = self._plan(Sizes.of(components.values()))
-        self.spec, self._exporter = plan.spec, CustomExport.of(plan.spec, self._models)
+        self.spec = plan.spec
+        exporter = CustomExport.of(plan.spec, self._models)
         record = RunRecord(
             spec=plan.spec.as_written(),
             steps=self._steps,
-            identity={"model": self._exporter.base_identity(), "command": self._job["command"]},
-            export=self._exporter.notes,
+            identity={"model": exporter.base_identity(), "command": self._job["command"]},
+            export=exporter.notes,
             versions=self._job["versions"],
             changes=self._job.get("changes", []),
         )
@@ -107,24 +107,22 @@ class Session:
         self._models.cast()
         write_configs(plan, self._run)  # on every rank, since none can wait for another before it has them
         if self.rank == 0:
-            check_disk(self._run, plan, self._exporter.bytes, start, self._records)
+            check_disk(self._run, plan, exporter.bytes, start, self._records)
             write_json(self._run.record, record.model_dump())
-        self._base_guard = BaseGuard(self._exporter, record, self._run) if self.rank == 0 else None
         derived = {
             "Models": ", ".join(models),
             "Trains": f"{plan.sizes.trainable:,} of {plan.sizes.parameters:,} parameters",
         }
         self._records.emit("summary", parameters=plan.sizes.parameters, trainable_parameters=plan.sizes.trainable)
         self._records.emit("begin", derived=derived, steps=self._steps, unit="examples")
-        self._records.stage("Loading the weights into partitions")
-        self._prepared = zero.Engine(self._run.accelerate_config, plan.spec.launch, plan.spec.train)
-        self._prepared.prepare(components, checks_calls=True)
-        self._prepared.keep_gathered(plan.spec.zero.resident)
-        self._prepared.stop_request = lambda: STOP.number
-        self._checkpoints = Checkpoints(self._prepared, self._run, record, self._records)
+        self._has_begun_loading = True
+        training = Training(plan.spec, self._run, record, self._records, components, exporter, checks_calls=True)
+        training.engine.keep_gathered(plan.spec.zero.resident)
+        training.engine.stop_request = lambda: STOP.number
         if start:
-            self._position = self._checkpoints.restore(start)
-        self._tracking = Tracking(self._prepared, self._run, plan.spec, start, self._records)
+            training.position = training.checkpoints.restore(start)
+        self._prepared = training
+        self._tracking = Tracking(training.engine, self._run, plan.spec, start, self._records)
         self._tracking.close_after_the_main_thread()
         self._records.stage("Training")
         self._started = time.perf_counter()
@@ -132,47 +130,50 @@ class Session:
     @property
     def steps(self) -> range:
         """The numbers of the steps that are still to do. The first of a run is 1."""
-        return range(self._job["start"] + 1 if not self._prepared else self._position.step + 1, self._steps + 1)
+        done = self._prepared.position.step if self._prepared else self._job["start"]
+        return range(done + 1, self._steps + 1)
 
     def step(
         self, loss: Callable[[list[Example]], torch.Tensor], examples: Sequence[Example], targets: int | None = None
     ) -> float:
-        """One update on `examples`, which are those of all ranks. Returns the mean loss.
+        """Makes one update on `examples`, which are those of all ranks. Returns the mean loss.
 
         `loss` is given some of them at a time, and returns the sum of their terms. That is divided by `targets`, or
         else by the number of examples. The step is logged, and saved if a checkpoint is due.
         """
-        engine, train, position = self._engine, self.spec.train, self._position
+        training = self._training
+        engine = training.engine
+        step = self.steps.start
         if not len(examples) or not self.steps:
-            raise UsageError(f"Step {position.step + 1} has no examples, or lies past train.steps.")
+            raise UsageError(f"Step {step} has no examples, or lies past train.steps.")
+        divisor = targets or len(examples)
+        engine.announce(f"`step` with {len(examples)} examples and {divisor} targets")
 
-        engine.announce(f"`step` with {len(examples)} examples and {targets or len(examples)} targets")
+        def weighted_loss(rows: list[int], counts: bool) -> torch.Tensor:
+            return loss([examples[row] for row in rows]) * (1 / divisor if counts else 0.0)
 
-        def part(rows: list[int], counts: bool) -> torch.Tensor:
-            return loss([examples[row] for row in rows]) * (counts / (targets or len(examples)))
-
-        hand = split_over_ranks(
-            np.arange(len(examples)), np.ones(len(examples), int), engine.ranks, int(train.micro_batch_size)
-        )[self.rank]
+        by_rank = split_over_ranks(
+            np.arange(len(examples)), np.ones(len(examples), int), engine.ranks, int(self.spec.train.micro_batch_size)
+        )
+        losses = [partial(weighted_loss, rows, counts) for rows, counts in by_rank[self.rank]]
         # The step seeds dropout by rank. The script's own draws must stay the same on all.
-        with self._saving_when_stopped(), torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
-            losses = [partial(part, rows, counts) for rows, counts in hand]
-            metrics = take_step(engine, train, self._steps, position.step + 1, losses, self._started)
+        with self._saving_when_stopped(), engine.forking_rng():
+            metrics = take_step(engine, self.spec.train, self._steps, step, losses, self._started)
         metrics["examples"] = len(examples)
-        position.step, position.metrics = metrics["step"], with_null_for_nan(metrics)
-        STOP.can_wait = self.spec.checkpoint.every != "never"
-        self._records.emit("step", **metrics)
+        STOP.can_wait = training.checkpoints.is_enabled
+        training.advance(metrics)
         self._records.metrics(metrics)
-        self._checkpoints.save_if_due(position)
+        training.checkpoints.save_if_due(training.position)
         STOP.can_wait &= bool(self.steps)
         self._started = time.perf_counter()
         return metrics["loss"]
 
     def run(self, work: Callable[[], Value]) -> Value:
         """Runs `generate`, a pipeline or anything else that uses the models, in eval mode and without gradients."""
-        self._engine.announce("`run`")
-        with self._saving_when_stopped(), self._engine.with_ema_weights():
-            return self._engine.run(work)
+        engine = self._training.engine
+        engine.announce("`run`")
+        with self._saving_when_stopped(), engine.with_ema_weights():
+            return engine.run(work)
 
     def show(self, prompt: str, sample: str | Image) -> None:
         """Files a text or an image under the last step, for the report and the trackers. Only rank 0's is kept."""
@@ -185,40 +186,37 @@ class Session:
 
     def checkpoint(self) -> None:
         """Saves the last step now, beside those that `checkpoint.every` asks for."""
-        self._engine.announce("`checkpoint`")
-        self._checkpoints.save(self._position)
+        self._training.engine.announce("`checkpoint`")
+        self._training.checkpoints.save(self._training.position)
 
     def export(self) -> Path:
         """Gathers, saves and verifies each model that trains. Returns the folder, which is `model` in `output`."""
-        engine, position = self._engine, self._position
+        training = self._training
+        engine = training.engine
         engine.announce("`export`")
-        if position.step and not engine.state.updates:
-            raise engine.overflow_error()
+        training.check_some_step_was_applied()
         if any(engine.gather(self._run.model.exists())):
             raise UsageError(f"{self._run.model} exists. Export once; `zlaunch export` saves any checkpoint's step.")
-        if engine.agree(bool(self._base_guard and self._base_guard.change())):
-            self._checkpoints.save(position, even_if_never=True)
-        with engine.waiting_for_all(), engine.with_ema_weights():  # so that it is there for every rank
-            if self._base_guard:
-                facts = card_facts(self.spec, {"steps": position.step, "loss": position.metrics.get("loss")})
-                with self._base_guard.exporting(position.step), exporting(self._run):
-                    results = self._exporter.save(engine.trained_weights(), self._run.results, facts, self._records)
-                self._records.emit("summary", steps=position.step, results=[asdict(result) for result in results])
-            else:
-                deque(engine.trained_weights(), maxlen=0)
+        training.save_if_base_changed()
+        outcome = {"steps": training.position.step, "loss": training.position.metrics.get("loss")}
+        with engine.waiting_for_all(), engine.with_ema_weights():  # The result must be there for every rank.
+            results = training.export(engine.trained_weights(), outcome)
+            self._records.emit("summary", steps=training.position.step, results=results)
         return self._run.model
 
     @property
-    def _engine(self) -> zero.Engine:
+    def _training(self) -> Training:
         if not self._prepared:
             raise UsageError("The models are not prepared yet. Call `prepare` first.")
         return self._prepared
 
     def _plan(self, sizes: Sizes) -> Plan:
         """The activations are not known, so `auto` means a rank's whole share of the batch, and no checkpointing."""
-        train, share = self.spec.train, math.ceil(self.spec.train.batch_size / self.spec.launch.ranks)
+        train = self.spec.train
+        share = math.ceil(train.batch_size / self.spec.launch.ranks)
         rows = share if train.micro_batch_size == "auto" else train.micro_batch_size
-        if checkpointing := train.gradient_checkpointing is True:
+        checkpointing = train.gradient_checkpointing is True
+        if checkpointing:
             self._models.enable_checkpointing()
         train = train.but(micro_batch_size=rows, gradient_checkpointing=checkpointing)
         zero = self.spec.zero.but(resident=resident_share(self.spec, sizes, spare=0))
@@ -229,6 +227,6 @@ class Session:
         try:
             yield
         except Stopped as stop:
-            self._checkpoints.save(self._position)
+            self._training.checkpoints.save(self._training.position)
             self._tracking.close(stop)
             raise

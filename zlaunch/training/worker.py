@@ -21,7 +21,7 @@ from zlaunch.signals import listen
 RUN_VARIABLE = "ZLAUNCH_RUN"
 LAUNCHER_VARIABLE = "ZLAUNCH_LAUNCHER_PID"
 SCRIPT_VARIABLE = "ZLAUNCH_SCRIPT"
-STACK_SIGNAL = signal.SIGRTMIN + 1  # scripts have their own uses for SIGUSR2
+STACK_SIGNAL = signal.SIGRTMIN + 1  # Scripts have their own uses for SIGUSR2.
 
 
 def serve(work: Callable[[RunFolder], None], tidily: bool = False) -> NoReturn:
@@ -57,6 +57,7 @@ def serve(work: Callable[[RunFolder], None], tidily: bool = False) -> NoReturn:
             "explained": explained,
             "exit_status": getattr(error, "exit_status", 1),
             "activity": activity if isinstance(activity, Activity) else None,
+            "has_resume_advice": getattr(error, "has_resume_advice", False),
             "cache_lost": isinstance(error, CacheLost),
             "traceback": traceback.format_exc(),
             "stack": [frame[:3] for frame in map(tuple, reversed(traceback.extract_tb(error.__traceback__)))],
@@ -74,7 +75,7 @@ def serve(work: Callable[[RunFolder], None], tidily: bool = False) -> NoReturn:
 
 def _report(run: RunFolder, rank: int, report: dict[str, Any]) -> None:
     if not run.is_lost:
-        run.logs.mkdir(exist_ok=True)  # its loss may be the error
+        run.logs.mkdir(exist_ok=True)  # Its loss may be the error.
         write_json(run.rank_error(rank), report)
 
 

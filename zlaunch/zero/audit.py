@@ -1,4 +1,4 @@
-"""Proves, before step 1, that every model is in the one engine and that the ranks agree."""
+"""Checks that every model is in the one engine, and that all ranks build and call the same modules."""
 
 import gc
 import itertools
@@ -18,16 +18,20 @@ from zlaunch.zero.group import all_gather_objects
 from zlaunch.zero.internals import is_partitioned
 from zlaunch.zero.internals.stage import Stage
 
+Value = TypeVar("Value")
+
+_RULE = "Every rank must make each call of the session, with the same examples."
+
 
 def check_ranks_agree(root: nn.Module, group: Any) -> None:
-    """Call it before partitioning: after that, a difference is a hang or mixed-up weights."""
-    own = [
+    """Compares the ranks' models before partitioning. After that, a difference is a hang or mixed-up weights."""
+    described = [
         f"{name} {tuple(tensor.shape)} {tensor.dtype} {'trained' if tensor.requires_grad else 'frozen'}"
         for name, tensor in itertools.chain(root.named_parameters(), root.named_buffers())
     ]
-    everyones = all_gather_objects(own, group)
-    for rank, theirs in enumerate(everyones):
-        for expected, found in itertools.zip_longest(everyones[0], theirs, fillvalue="nothing"):
+    by_rank = all_gather_objects(described, group)
+    for rank, theirs in enumerate(by_rank):
+        for expected, found in itertools.zip_longest(by_rank[0], theirs, fillvalue="nothing"):
             if expected != found:
                 raise ZlaunchError(
                     f"The ranks built different models: rank 0 has {expected} where rank {rank} has {found}. "
@@ -40,11 +44,11 @@ def check_engine(stage: Stage) -> None:
     whole = [name for name, parameter in parameters.items() if not is_partitioned(parameter)]
     if whole and stage.engine.zero_optimization_stage() == 3:
         raise ZlaunchError(f"These parameters are not partitioned: {some_of(whole)}. Add them before `prepare`.")
-    optimized, inside = stage.optimized_parameters(), set(parameters.values())
-    if strays := [
-        name for name, parameter in parameters.items() if parameter.requires_grad != (parameter in optimized)
-    ]:
+    optimized = stage.optimized_parameters()
+    strays = [name for name, parameter in parameters.items() if parameter.requires_grad != (parameter in optimized)]
+    if strays:
         raise ZlaunchError(f"The optimizer and requires_grad disagree on {some_of(strays)}. Freeze before `prepare`.")
+    inside = set(parameters.values())
     if outside := _holders(lambda parameter: is_partitioned(parameter) and parameter not in inside):
         raise ZlaunchError(
             f"{some_of(outside)} is partitioned but not in the engine, so its weights would be empty when it runs. "
@@ -53,7 +57,7 @@ def check_engine(stage: Stage) -> None:
 
 
 def check_gradients_were_reduced(stage: Stage, trained: dict[str, nn.Parameter]) -> None:
-    """One that is left would be dropped in silence."""
+    """A gradient that is left unreduced would be dropped in silence."""
     if left := [name for name, parameter in trained.items() if stage.is_unreduced(parameter)]:
         raise ZlaunchError(
             f"The gradients of {some_of(left, 2)} were not reduced, so they would not train. "
@@ -93,21 +97,17 @@ def _holders(is_wanted: Callable[[nn.Parameter], bool]) -> list[str]:
     return sorted(type(holder).__name__ for holder in holders if id(holder) not in children)
 
 
-# MERGED zero.lockstep: Proves that all ranks call the same modules. Where they do not, ZeRO-3 hangs, or mixes up
-# weights in silence.
-
-Value = TypeVar("Value")
-
-_RULE = "Every rank must make each call of the session, with the same examples."
-
-
 class Lockstep:
-    """Before a module's weights are gathered, the ranks compare its number. That is one tiny collective a call."""
+    """Checks that all ranks call the same modules. Where they do not, ZeRO-3 hangs, or mixes up weights in silence.
+
+    Before a module's weights are gathered, the ranks compare its number. That is one tiny collective a call.
+    """
 
     def __init__(self, root: nn.Module, timeout_seconds: int) -> None:
         # A group of its own, so that a rank which has gone astray meets no other collective there.
         self._group = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout_seconds))
-        self._names, self._is_inside = ["nothing more"], False
+        self._names = ["nothing more"]
+        self._is_inside = False
         for name, module in _gathering(root):
             module.register_forward_pre_hook(partial(self._before, len(self._names)), prepend=True)
             self._names.append(name)
@@ -152,7 +152,7 @@ class Lockstep:
 
 
 def _gathering(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """The leaves, and the modules outside them that have weights of their own."""
+    """The modules that ZeRO-3 gathers for: its leaves, and the modules outside them that have weights of their own."""
     leaf = None
     for name, module in root.named_modules():
         if leaf and name.startswith(leaf):

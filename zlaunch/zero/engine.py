@@ -3,7 +3,7 @@
 import bisect
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
@@ -141,10 +141,13 @@ class Engine:
         with self._breaking_on_error(), self._stage.without_updating(), self.leaving_no_trace():
             self._passes(losses)
 
+    def forking_rng(self) -> AbstractContextManager[None]:
+        return torch.random.fork_rng([self.device] if self.device.type == "cuda" else [])
+
     @contextmanager
     def leaving_no_trace(self) -> Iterator[None]:
         """Afterwards, the models' buffers and torch's generators are as they were."""
-        with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []), restoring_buffers(self._root):
+        with self.forking_rng(), restoring_buffers(self._root):
             yield
 
     def overflow_error(self) -> ZlaunchError:

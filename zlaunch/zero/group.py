@@ -1,4 +1,8 @@
-"""Joins this process to the job's ranks, as the run's accelerate config says."""
+"""Joins this process to the job's ranks, and exchanges small Python values between them.
+
+What crosses a network is JSON, since a pickle could run a stranger's code. `torch.load(weights_only=True)` would not do
+in its place: it refuses the named tuples, paths, ranges, arrays and images that tasks exchange.
+"""
 
 import base64
 import io
@@ -52,9 +56,9 @@ def ready_for_a_script(device: str, timeout_seconds: int) -> None:
         accelerate_on_cpu_ranks()
     else:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    backend, timeout = "gloo" if device == "cpu" else "nccl", timedelta(seconds=timeout_seconds)
+    timeout = timedelta(seconds=timeout_seconds)
     internals.limit_waits_in_new_groups(timeout)
-    deepspeed.init_distributed(backend, auto_mpi_discovery=False, timeout=timeout)
+    deepspeed.init_distributed("gloo" if device == "cpu" else "nccl", auto_mpi_discovery=False, timeout=timeout)
 
 
 def share_first_gpu(timeout_seconds: int) -> None:
@@ -70,6 +74,7 @@ def share_first_gpu(timeout_seconds: int) -> None:
 
 
 def join(accelerate_config: Path, device: str, timeout_seconds: int) -> Accelerator:
+    """Joins the ranks as the run's accelerate config says."""
     config = load_config_from_file(str(accelerate_config))
     timeout = timedelta(seconds=timeout_seconds)
     internals.limit_waits_in_new_groups(timeout)
@@ -93,54 +98,53 @@ def join(accelerate_config: Path, device: str, timeout_seconds: int) -> Accelera
     return accelerator
 
 
-# MERGED zero.exchange: Small Python values between ranks. What crosses a network is JSON: a pickle could run a
-# stranger's code.
-
-
 def all_gather_objects(value: Any, group: Any) -> list[Any]:
     """Every rank's value. `group` is one for CPU tensors."""
-    everyones: list[Any] = [None] * dist.get_world_size()
+    by_rank: list[Any] = [None] * dist.get_world_size()
     if _is_one_machine():
-        dist.all_gather_object(everyones, _on_cpu(value), group)
-        return everyones
-    own, sizes = _packed(value), torch.empty(len(everyones), dtype=torch.long)
-    dist.all_gather(list(sizes.split(1)), torch.tensor([len(own)]), group)
-    rows = torch.empty(len(everyones), int(sizes.max()), dtype=torch.uint8)
-    dist.all_gather(list(rows), torch.nn.functional.pad(own, (0, rows.shape[1] - len(own))), group)
-    return [_unpacked(row[:size]) for row, size in zip(rows, sizes.tolist(), strict=True)]
+        dist.all_gather_object(by_rank, _on_cpu(value), group)
+        return by_rank
+    encoded = _encode(value)
+    sizes = torch.empty(len(by_rank), dtype=torch.long)
+    dist.all_gather(list(sizes.split(1)), torch.tensor([len(encoded)]), group)
+    rows = torch.empty(len(by_rank), int(sizes.max()), dtype=torch.uint8)
+    dist.all_gather(list(rows), torch.nn.functional.pad(encoded, (0, rows.shape[1] - len(encoded))), group)
+    return [_decode(row[:size]) for row, size in zip(rows, sizes.tolist(), strict=True)]
 
 
 def broadcast_object(value: Any, group: Any) -> Any:
     if _is_one_machine():
-        dist.broadcast_object_list(box := [_on_cpu(value)], 0, group)
+        box = [_on_cpu(value)]
+        dist.broadcast_object_list(box, 0, group)
         return box[0]
-    own = _packed(value if dist.get_rank() == 0 else None)
-    dist.broadcast(size := torch.tensor(len(own)), 0, group)
-    dist.broadcast(own.resize_(int(size)), 0, group)
-    return _unpacked(own)
+    encoded = _encode(value if dist.get_rank() == 0 else None)
+    size = torch.tensor(len(encoded))
+    dist.broadcast(size, 0, group)
+    dist.broadcast(encoded.resize_(int(size)), 0, group)
+    return _decode(encoded)
 
 
 def _is_one_machine() -> bool:
-    """Its ranks listen on loopback alone, and a task may give them any object."""
+    """On one machine the ranks listen on loopback alone, so they can pickle any object that a task gives them."""
     return os.environ.get("LOCAL_WORLD_SIZE") == os.environ.get("WORLD_SIZE")
 
 
 def _on_cpu(value: Any) -> Any:
-    """A pickled CUDA tensor would open a context on its own GPU in every rank that reads it."""
+    """A pickled CUDA tensor would open a context on its encoded GPU in every rank that reads it."""
     has_gpu_tensors = any(torch.is_tensor(leaf) and leaf.is_cuda for leaf in tree_leaves(value))
     return tree_map_only(torch.Tensor, torch.Tensor.cpu, value) if has_gpu_tensors else value
 
 
-def _packed(value: Any) -> torch.Tensor:
+def _encode(value: Any) -> torch.Tensor:
     return torch.frombuffer(bytearray(json.dumps(to_json(value)).encode()), dtype=torch.uint8).clone()
 
 
-def _unpacked(packed: torch.Tensor) -> Any:
-    return from_json(json.loads(packed.numpy().tobytes()))
+def _decode(encoded: torch.Tensor) -> Any:
+    return from_json(json.loads(encoded.numpy().tobytes()))
 
 
 def to_json(value: Any) -> Any:
-    """As JSON values. Whatever is no scalar becomes a list that starts with the name of its kind."""
+    """Turns a value into JSON values. Whatever is no scalar becomes a list that starts with the name of its kind."""
     match value:
         case None | bool() | int() | float() | str():
             return value
@@ -174,14 +178,15 @@ def to_json(value: Any) -> Any:
 def from_json(value: Any) -> Any:
     if not isinstance(value, list):
         return value
-    kind, *parts = value[0], *map(from_json, value[1:])
+    kind = value[0]
+    parts = [from_json(part) for part in value[1:]]
     match kind:
         case "tuple" | "list" | "set" | "dict":
             return {"tuple": tuple, "list": list, "set": set, "dict": dict}[kind](parts)
         case "bytes":
             return base64.b64decode(*parts)
         case "record":
-            return _record(*parts)
+            return _named_tuple(*parts)
         case "range":
             return range(*parts)
         case "path":
@@ -195,8 +200,8 @@ def from_json(value: Any) -> Any:
     raise ZlaunchError(f"Another rank sent a value of the unknown kind {str(kind)[:100]}.")
 
 
-def _record(module: str, name: str, *fields: Any) -> tuple[Any, ...]:
-    """It imports nothing, and runs no code of the class."""
+def _named_tuple(module: str, name: str, *fields: Any) -> tuple[Any, ...]:
+    """Rebuilds a named tuple. This imports nothing, and runs no code of its class."""
     kind = vars(sys.modules[module]).get(name) if module in sys.modules else None
     if not (isinstance(kind, type) and issubclass(kind, tuple) and hasattr(kind, "_fields")):
         raise ZlaunchError(f"The named tuple {name} can't go to another machine. Define it at the top of its file.")

@@ -15,7 +15,7 @@ from zlaunch.compat import patch, wrap
 
 
 def has_zero_optimizer(engine: Any) -> bool:
-    """The rest of this module needs one."""
+    """Whether the engine has a ZeRO optimizer, which the rest of this module needs."""
     return isinstance(engine.optimizer, DeepSpeedZeroOptimizer | DeepSpeedZeroOptimizer_Stage3)
 
 
@@ -43,7 +43,7 @@ def finish_accumulating(engine: Any) -> None:
 
 
 def norm(engine: Any) -> float:
-    """Collective, and only after `finish_accumulating`."""
+    """The global gradient norm. The call is collective, and must follow `finish_accumulating`."""
     optimizer = engine.optimizer
     if engine.zero_optimization_stage() == 3:
         scaled = combine_grad_norm_groups(optimizer._get_norm_groups())
@@ -54,21 +54,21 @@ def norm(engine: Any) -> float:
 
 
 def scale(engine: Any, factor: float) -> None:
-    """At stage 3 only."""
+    """Multiplies the accumulated gradients, at stage 3 only."""
     for buffer in engine.optimizer.grad_partitions_flat_buffers.values():
         buffer.mul_(factor)
 
 
 def apply(engine: Any, limit: float) -> None:
-    """After `finish_accumulating`. A clipping limit in the engine's config goes before this one."""
+    """Clips and updates, after `finish_accumulating`. A clipping limit in the engine's config overrides `limit`."""
     if not engine.gradient_clipping():
         patch(engine.optimizer, "clip_grad", 0.0 if limit == math.inf else limit)
     engine.step()
-    get_accelerator().synchronize()  # the stream that gathers does not wait for the one that wrote
+    get_accelerator().synchronize()  # The stream that gathers does not wait for the one that wrote.
 
 
 def discard(engine: Any, has_overflowed: bool) -> None:
-    """Clears them as DeepSpeed does after an overflow, which is its only way. Only a real one lowers the loss scale."""
+    """Clears the gradients by DeepSpeed's only way, as after an overflow. Only a real one lowers the loss scale."""
     optimizer = engine.optimizer
     if has_overflowed:
         optimizer.loss_scaler.update_scale(True)

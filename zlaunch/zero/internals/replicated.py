@@ -17,6 +17,8 @@ from zlaunch.zero.internals.stage import Piece, Stage, after_last_use, give_watc
 
 
 class Replicated(Stage):
+    """ZeRO stages 1 and 2."""
+
     def __init__(self) -> None:
         self._in_blocks: set[nn.Parameter] = set()
         self._unreduced: set[nn.Parameter] = set()
@@ -30,7 +32,7 @@ class Replicated(Stage):
             after_last_use(block, partial(self._reduce_in_order, parameters))
 
     def place(self, parameter: nn.Parameter) -> None:
-        """The engine broadcasts them all."""
+        """DeepSpeed broadcasts the parameters when it starts."""
 
     def start(self, root: nn.Module, make_engine: Callable[[], Any]) -> None:
         # The engine would cast every parameter to the training type, a VAE's and QLoRA's scales too.
@@ -61,10 +63,13 @@ class Replicated(Stage):
 
     def piece(self, flats: list[torch.Tensor], parameter: Any) -> Piece:
         flat = flats[self._group_of[parameter]].data
-        if not (mapping := parameter._hp_mapping):
+        mapping = parameter._hp_mapping
+        if not mapping:
             return Piece(range(0), flat[:0])
-        own, place = mapping.lp_fragment_address, mapping.hp_fragment_address
-        return Piece(range(own.start, own.start + own.numel), flat[place.start : place.start + place.numel])
+        in_parameter = mapping.lp_fragment_address
+        in_flat = mapping.hp_fragment_address
+        elements = range(in_parameter.start, in_parameter.start + in_parameter.numel)
+        return Piece(elements, flat[in_flat.start : in_flat.start + in_flat.numel])
 
     def stored_slice(self, flats: list[torch.Tensor], parameter: nn.Parameter) -> torch.Tensor:
         whole = torch.zeros(parameter.numel(), dtype=torch.float32, device=parameter.device)
@@ -78,7 +83,7 @@ class Replicated(Stage):
         self.engine.optimizer.update_lp_params()
 
     def keep_gathered(self, parameters: Iterable[nn.Parameter]) -> None:
-        """They are whole already."""
+        """The parameters are whole already."""
 
     def release(self) -> None:
         """Nothing is gathered."""

@@ -1,4 +1,4 @@
-"""Whole values of partitioned parameters, and the places where an unchanged script meets DeepSpeed."""
+"""What an unchanged script needs of ZeRO-3: whole values of parameters, hooks, and resharding of its checkpoints."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -23,6 +23,7 @@ from zlaunch.tensors.stream import UnreadableWeights
 from zlaunch.zero.internals import SAVED_COUNTERS
 from zlaunch.zero.optimizers import step_device
 
+_FIRST_MODEL_FILE = "zero_pp_rank_0_mp_rank_00_model_states.pt"
 _COORDINATION = ("reset_step", "trace_prologue", "record_module", "fetch_sub_module", "release_sub_module")
 _MODULE_STATE = ("_original_parameters", "_external_params", "all_parameters", "pre_bwd_fn", "post_bwd_fn", "to_empty")
 
@@ -40,36 +41,37 @@ def is_persistent_and_idle(parameter: Any) -> bool:
 
 
 def gather(parameter: Any, in_fp32: bool) -> torch.Tensor:
-    """Collective, and unseen by DeepSpeed. With `in_fp32`, a parameter that trains gives its master weights."""
-    own = safe_get_local_fp32_param(parameter) if in_fp32 and _has_master(parameter) else parameter.ds_tensor
-    whole = torch.empty(dist.get_world_size() * len(own), dtype=own.dtype, device=device())
-    all_gather_single(whole, own.detach().to(device()))
+    """All-gathers a copy, unseen by DeepSpeed. With `in_fp32`, a parameter that trains gives its master weights."""
+    local = safe_get_local_fp32_param(parameter) if in_fp32 and _has_master(parameter) else parameter.ds_tensor
+    whole = torch.empty(dist.get_world_size() * len(local), dtype=local.dtype, device=device())
+    all_gather_single(whole, local.detach().to(device()))
     return whole[: parameter.ds_numel].view(parameter.ds_shape)
 
 
 def gather_in_place(parameter: Any) -> None:
-    """Collective. DeepSpeed frees it again after its module's next pass, or at the update."""
+    """All-gathers the parameter. DeepSpeed frees it again after its module's next pass, or at the update."""
     if parameter.ds_status == ZeroParamStatus.NOT_AVAILABLE:
         parameter.all_gather()
 
 
 def write(parameter: Any, whole: torch.Tensor) -> None:
     """Takes this rank's slice of a value that all ranks have."""
-    size, rank = len(parameter.ds_tensor), dist.get_rank()
-    own = whole.detach().flatten()[rank * size : (rank + 1) * size]
-    own = nn.functional.pad(own, (0, size - len(own)))
-    parameter.ds_tensor.copy_(own)
+    size = len(parameter.ds_tensor)
+    rank = dist.get_rank()
+    local = whole.detach().flatten()[rank * size : (rank + 1) * size]
+    local = nn.functional.pad(local, (0, size - len(local)))
+    parameter.ds_tensor.copy_(local)
     if _has_master(parameter):
         master = safe_get_local_fp32_param(parameter).detach()
         # A 16-bit copy of the master weights must not round them.
-        safe_set_local_fp32_param(parameter, torch.where(master.to(own.dtype) == own, master, own))
+        safe_set_local_fp32_param(parameter, torch.where(master.to(local.dtype) == local, master, local))
     if is_gathered(parameter):
         parameter.data.copy_(whole)
-    get_accelerator().synchronize()  # the stream that gathers does not wait for the one that wrote
+    get_accelerator().synchronize()  # The stream that gathers does not wait for the one that wrote.
 
 
 def checksum(values: torch.Tensor) -> int:
-    """torch counts no change that is made through `.data`."""
+    """A sum that shows changes in place. torch counts no change that is made through `.data`."""
     integers = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[values.element_size()]
     return int(values.flatten().view(integers).sum())
 
@@ -147,7 +149,7 @@ def without_gathering(engine: Any) -> Iterator[None]:
 
 @contextmanager
 def gathering_on_access(model: nn.Module) -> Iterator[None]:
-    """Inside, a weight that is read outside its own module is gathered, as it is within the root's forward pass."""
+    """Inside, a weight that is read outside its local module is gathered, as it is within the root's forward pass."""
     tables: list[Any] = [module._parameters for module in model.modules() if hasattr(module._parameters, "_in_forward")]
     for table in tables:
         table._in_forward = True
@@ -187,7 +189,7 @@ def before_gathering_for_a_module(callback: Callable[[], None]) -> None:
 
 
 def wrap_consolidation(wrapper: Callable[..., Any]) -> Any:
-    """That is the gathering behind `Accelerator.get_state_dict` and the Trainer's saves. Returns the stock method."""
+    """Wraps the gathering behind `Accelerator.get_state_dict` and the Trainer's saves. Returns the stock method."""
     stock = deepspeed.DeepSpeedEngine._zero3_consolidated_16bit_state_dict
     wrap(deepspeed.DeepSpeedEngine, "_zero3_consolidated_16bit_state_dict", wrapper)
     return stock
@@ -201,13 +203,8 @@ def _is_ours(hook: Any) -> bool:
     return (getattr(hook, "__module__", None) or "").startswith(("deepspeed.", "zlaunch."))
 
 
-# MERGED zero.internals.reshard: Loads a stage 3 checkpoint of DeepSpeed's on another number of ranks than wrote it.
-
-_FIRST_MODEL_FILE = "zero_pp_rank_0_mp_rank_00_model_states.pt"
-
-
 def ranks_that_wrote(folder: Path) -> int | None:
-    """None unless it is a checkpoint of stage 3 that can be read safely."""
+    """The world size of a DeepSpeed checkpoint. It is None unless that is of stage 3, and can be read safely."""
     try:
         return read_structure(folder / _FIRST_MODEL_FILE)["dp_world_size"]
     except UnreadableWeights:
@@ -215,8 +212,9 @@ def ranks_that_wrote(folder: Path) -> int | None:
 
 
 def load_resharded(engine: Any, folder: Path, with_optimizer: bool) -> dict[str, Any]:
-    """Returns the first rank's state, with any of the script's own."""
-    shards, state = ZeroShards(folder), read_structure(folder / _FIRST_MODEL_FILE)
+    """Loads a stage 3 checkpoint of another number of ranks. Returns rank 0's state, with what the script added."""
+    shards = ZeroShards(folder)
+    state = read_structure(folder / _FIRST_MODEL_FILE)
     optimizer = engine.optimizer
     trained = {engine.param_names[parameter]: parameter for group in optimizer.fp16_groups for parameter in group}
     shapes = {name: tuple(shape) for group in state["param_shapes"] for name, shape in group.items()}
@@ -230,9 +228,9 @@ def load_resharded(engine: Any, folder: Path, with_optimizer: bool) -> dict[str,
         parameter = trained[name]
         index, offset, size = optimizer.grad_position[optimizer.get_param_id(parameter)]
         master = optimizer.fp32_partitioned_groups_flat[index]
-        weights = [Lazy(file, own["fp32_flat_groups"][group]) for file, own in saved.items()]
-        master.data[offset : offset + size] = _own_slice(weights, start, parameter.ds_numel)
-        states = [own["optimizer_state_dict"]["state"].get(group, {}) for own in saved.values()]
+        weights = [Lazy(file, shard["fp32_flat_groups"][group]) for file, shard in saved.items()]
+        master.data[offset : offset + size] = _local_slice(weights, start, parameter.ds_numel)
+        states = [shard["optimizer_state_dict"]["state"].get(group, {}) for shard in saved.values()]
         target = optimizer.optimizer.state[master]
         for key, value in states[0].items() if with_optimizer else ():
             if not torch.is_tensor(value):
@@ -242,8 +240,8 @@ def load_resharded(engine: Any, folder: Path, with_optimizer: bool) -> dict[str,
             elif value.shape == weights[0].meta.shape and value.is_floating_point():
                 if key not in target:
                     target[key] = torch.zeros_like(master)
-                moments = [Lazy(file, own[key]) for file, own in zip(files, states, strict=True)]
-                target[key][offset : offset + size] = _own_slice(moments, start, parameter.ds_numel)
+                moments = [Lazy(file, stored[key]) for file, stored in zip(files, states, strict=True)]
+                target[key][offset : offset + size] = _local_slice(moments, start, parameter.ds_numel)
             else:
                 raise ZlaunchError(
                     f"The optimizer's `{key}` in {folder} is tied to the {shards.ranks} ranks that wrote it. Resume on "
@@ -257,13 +255,13 @@ def load_resharded(engine: Any, folder: Path, with_optimizer: bool) -> dict[str,
     for name, buffer in engine.module.named_buffers():
         if name in shards.layout:
             buffer.copy_(shards.read(name))
-    get_accelerator().synchronize()  # the stream that gathers does not wait for the one that wrote
+    get_accelerator().synchronize()  # The stream that gathers does not wait for the one that wrote.
     optimizer.checkpoint_event_epilogue()
 
     if with_optimizer:
         stored_groups = saved[files[0]]["optimizer_state_dict"]["param_groups"]
-        for own, stored in zip(optimizer.optimizer.param_groups, stored_groups, strict=True):
-            own.update({key: value for key, value in stored.items() if key in ("lr", "initial_lr")})
+        for settings, stored in zip(optimizer.optimizer.param_groups, stored_groups, strict=True):
+            settings.update({key: value for key, value in stored.items() if key in ("lr", "initial_lr")})
         if engine.lr_scheduler:
             engine.lr_scheduler.load_state_dict(state["lr_scheduler"])
     for counter in SAVED_COUNTERS:
@@ -272,19 +270,22 @@ def load_resharded(engine: Any, folder: Path, with_optimizer: bool) -> dict[str,
 
 
 def _places(shapes: dict[str, Any], flats: list[torch.Tensor], ranks: int) -> Iterator[tuple[str, int, int]]:
-    """Each parameter's flat tensor in a rank's file, and its start there."""
+    """Yields each parameter's name, its flat tensor in a rank's file, and its start there."""
     group = start = 0
     for name, shape in shapes.items():
         while start == len(flats[group]):
-            group, start = group + 1, 0
+            group += 1
+            start = 0
         yield name, group, start
         start += math.ceil(math.prod(shape) / ranks)
 
 
-def _own_slice(flats: list[Lazy], start: int, elements: int) -> torch.Tensor:
-    """`flats` are by the ranks that wrote them."""
-    size, stored_size = math.ceil(elements / dist.get_world_size()), math.ceil(elements / len(flats))
-    values, first = torch.zeros(size), dist.get_rank() * size
+def _local_slice(flats: list[Lazy], start: int, elements: int) -> torch.Tensor:
+    """This rank's slice of a parameter, read from `flats`, which has a tensor for each rank that wrote."""
+    size = math.ceil(elements / dist.get_world_size())
+    stored_size = math.ceil(elements / len(flats))
+    values = torch.zeros(size)
+    first = dist.get_rank() * size
     for rank, flat in enumerate(flats):
         low, high = max(first, rank * stored_size), min(first + size, (rank + 1) * stored_size, elements)
         if low < high:

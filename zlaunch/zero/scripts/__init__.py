@@ -12,19 +12,20 @@ from accelerate import DeepSpeedPlugin
 
 from zlaunch.compat import wrap
 from zlaunch.progress import Progress
-from zlaunch.zero.scripts.meetings import Meetings
 from zlaunch.zero.scripts.models import Models
 from zlaunch.zero.scripts.saving import Saving, Stopping
+from zlaunch.zero.scripts.sync_points import SyncPoints
 from zlaunch.zero.scripts.updates import Updates
 from zlaunch.zero.scripts.weights import WholeWeights
 
-# MERGED zero.scripts.support: Sets all of this package up around one rank's script.
-
 
 class ScriptSupport:
-    """It does nothing until the script sets DeepSpeed up, by making an `Accelerator` or `TrainingArguments`."""
+    """Sets this package up around one rank's script.
 
-    is_wanted = True  # a zlaunch.Session has its own way for all of this
+    It does nothing until the script sets DeepSpeed up, by making an `Accelerator` or `TrainingArguments`.
+    """
+
+    is_wanted = True  # A zlaunch.Session needs none of this.
 
     def __init__(
         self,
@@ -34,26 +35,26 @@ class ScriptSupport:
         signal: Callable[[], int],
         call_handler: Callable[[int], bool],
     ) -> None:
-        self.meetings = Meetings(timeout_seconds, signal)
-        weights = WholeWeights(self.meetings)
-        models = Models(self.meetings, weights)
-        self.updates = Updates(self.meetings, weights, models, progress)
-        self.stopping = Stopping(self.meetings, models, output, progress, call_handler)
+        self.sync_points = SyncPoints(timeout_seconds, signal)
+        weights = WholeWeights(self.sync_points)
+        models = Models(self.sync_points, weights)
+        self.updates = Updates(self.sync_points, weights, models, progress)
+        self.stopping = Stopping(self.sync_points, models, output, progress, call_handler)
         self._parts: list[Any] = [
             weights,
             models,
             self.updates,
-            Saving(self.meetings, weights, models, progress),
+            Saving(self.sync_points, weights, models, progress),
             self.stopping,
         ]
-        self.meetings.wrap_collectives()
+        self.sync_points.wrap_collectives()
         self.updates.wrap_torch()
         wrap(DeepSpeedPlugin, "set_deepspeed_weakref", self._start)
 
     def _start(self, stock: Any, plugin: Any) -> None:
         """transformers and peft are imported only now, since they read variables that a script may set first."""
-        if ScriptSupport.is_wanted and not self.meetings.is_open:
+        if ScriptSupport.is_wanted and not self.sync_points.is_open:
             for part in self._parts:
                 part.install()
-            self.meetings.is_open = True
+            self.sync_points.is_open = True
         stock(plugin)

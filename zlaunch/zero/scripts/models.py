@@ -20,7 +20,7 @@ from zlaunch.compat import wrap
 from zlaunch.compat.huggingface import without_zero3
 from zlaunch.compat.pytorch import tree_leaves
 from zlaunch.zero.internals import is_partitioned, whole
-from zlaunch.zero.scripts.meetings import Call, Meetings
+from zlaunch.zero.scripts.sync_points import Call, SyncPoints
 from zlaunch.zero.scripts.weights import WholeWeights
 
 _PIPELINE_PART = re.compile(r"text_encoder(_\d+)?|image_encoder|safety_checker")
@@ -35,11 +35,13 @@ class _Running(NamedTuple):
 
 
 class Models:
-    def __init__(self, meetings: Meetings, weights: WholeWeights) -> None:
+    """Wraps how a script loads, prepares and runs its models."""
+
+    def __init__(self, sync_points: SyncPoints, weights: WholeWeights) -> None:
         # Other ranks may need this one's share of an engine, so it is kept until all of them destroy it.
         self.engines: list[Any] = []
         self.at_step_start: Callable[[], None] = lambda: None
-        self._meetings = meetings
+        self._sync_points = sync_points
         self._weights = weights
         self._hooks: WeakKeyDictionary[nn.Module, list[RemovableHandle]] = WeakKeyDictionary()
         self._running: _Running | None = None
@@ -66,20 +68,20 @@ class Models:
             vars(training_utils)["deepspeed"] = deepspeed
 
     def _from_pretrained(self, stock: Any, model_class: type, *args: Any, **options: Any) -> Any:
-        """Loading into partitions takes every rank. A pipeline's encoders run whole, so they are loaded so."""
+        """Loading into partitions takes every rank. A pipeline's encoders run whole, so they are loaded whole."""
         from transformers.integrations import is_deepspeed_zero3_enabled
 
-        if not self._meetings.can_meet or not is_deepspeed_zero3_enabled():
+        if not self._sync_points.can_sync or not is_deepspeed_zero3_enabled():
             return stock(model_class, *args, **options)
         path = Path(
             str(args[0] if args else options.get("pretrained_model_name_or_path")), options.get("subfolder") or ""
         )
-        partitions = not _PIPELINE_PART.fullmatch(path.name) and self._meetings.meet(Call.OPTIONAL, ("load", path))
-        with self._meetings.suspended(), nullcontext() if partitions else without_zero3():
+        partitions = not _PIPELINE_PART.fullmatch(path.name) and self._sync_points.sync(Call.OPTIONAL, ("load", path))
+        with self._sync_points.suspended(), nullcontext() if partitions else without_zero3():
             return stock(model_class, *args, **options)
 
     def _add_unprepared(self, module: nn.Module) -> None:
-        """If it runs with no engine to gather its weights, they are made whole for good."""
+        """If the module runs with no engine to gather its weights, they are made whole for good."""
 
         def before(module: nn.Module, _inputs: Any) -> None:
             self._weights.make_whole(one for one in module.parameters() if not self._weights.is_prepared(one))
@@ -91,11 +93,11 @@ class Models:
         self._hooks[module] = [module.register_forward_pre_hook(before)]
 
     def _start_engine(self, stock: Any, engine: Any, *args: Any, **options: Any) -> None:
-        self._meetings.meet(Call.TRAINING, "start")
+        self._sync_points.sync(Call.TRAINING, "start")
         self._weights.release()
         root = inspect.signature(stock).bind(engine, *args, **options).arguments["model"]
         in_fp32 = [parameter for parameter in root.parameters() if parameter.dtype == torch.float32]
-        with self._meetings.suspended():
+        with self._sync_points.suspended():
             stock(engine, *args, **options)
         self.engines.append(engine)
         self._weights.save_in_fp32(in_fp32)
@@ -104,10 +106,10 @@ class Models:
 
         @torch.compiler.disable
         def before(module: nn.Module, args: Any, kwargs: Any) -> None:
-            if self._meetings.can_meet:
+            if self._sync_points.can_sync:
                 with ExitStack() as stack:
                     stack.enter_context(self._forward(engine))
-                    if isinstance(root, _Together):
+                    if isinstance(root, _SeveralModels):
                         stack.enter_context(whole.gathering_on_access(module))
                     if dtype := _autocast_dtype(engine, (args, kwargs)):
                         stack.enter_context(torch.autocast(engine.device.type, dtype))
@@ -124,16 +126,16 @@ class Models:
 
         # Scripts also call the model inside a wrapper, such as peft's.
         inner = [module for module in root.modules() if hasattr(module, "save_pretrained")]
-        for module in {root, *inner, *(root if isinstance(root, _Together) else ())}:
+        for module in {root, *inner, *(root if isinstance(root, _SeveralModels) else ())}:
             self._hooks[module] = [
                 module.register_forward_pre_hook(before, prepend=True, with_kwargs=True),
                 module.register_forward_hook(after, always_call=True),
             ]
 
     def _destroy_engine(self, stock: Any, engine: Any) -> None:
-        if engine not in self.engines or not self._meetings.can_meet:
+        if engine not in self.engines or not self._sync_points.can_sync:
             stock(engine)
-        elif self._all_come(("destroy", self.engines.index(engine))):
+        elif self._all_ranks_call(("destroy", self.engines.index(engine))):
             self.engines.remove(engine)
             stock(engine)
             if not any(other.module is engine.module for other in self.engines):
@@ -141,62 +143,63 @@ class Models:
                     self._add_unprepared(module)
 
     def _forward(self, engine: Any) -> AbstractContextManager[None]:
-        """Below stage 3 the weights are whole, so the ranks need to meet only at the start of a step."""
+        """Below stage 3 the weights are whole, so the ranks need to sync only at the start of a step."""
         has_partitions = engine.zero_optimization_stage() == 3
         starts_step = torch.is_grad_enabled() and self._has_updated
         if has_partitions or starts_step:
             call = Call.FORWARD if torch.is_grad_enabled() else Call.OPTIONAL
-            if not self._all_come(("forward", self.engines.index(engine)), call):
+            if not self._all_ranks_call(("forward", self.engines.index(engine)), call):
                 return self._alone(engine.module)
         if starts_step:
             self._has_updated = False
             self.at_step_start()
-        return self._meetings.suspended()
+        return self._sync_points.suspended()
 
     def _generate(self, stock: Any, model: nn.Module, *args: Any, **options: Any) -> Any:
         """Under ZeRO-3, `generate` has collectives of its own."""
         from transformers.integrations import is_deepspeed_zero3_enabled
 
-        if not self._meetings.can_meet or not is_deepspeed_zero3_enabled() or self._all_come("generate"):
+        if not self._sync_points.can_sync or not is_deepspeed_zero3_enabled() or self._all_ranks_call("generate"):
             return stock(model, *args, **options)
         with self._alone(model):
             return stock(model, *args, **options | {"synced_gpus": False})
 
-    def _all_come(self, about: object, call: Call = Call.OPTIONAL) -> bool:
-        if is_together := self._meetings.meet(call, about):
+    def _all_ranks_call(self, about: object, call: Call = Call.OPTIONAL) -> bool:
+        is_together = self._sync_points.sync(call, about)
+        if is_together:
             self._weights.release()
         return is_together
 
     @contextmanager
     def _alone(self, model: nn.Module) -> Iterator[None]:
         self._weights.make_whole(model.parameters())
-        with self._meetings.suspended(), without_zero3(), ExitStack() as stack:
+        with self._sync_points.suspended(), without_zero3(), ExitStack() as stack:
             for engine in self.engines:
                 if engine.zero_optimization_stage() == 3:
                     stack.enter_context(whole.without_gathering(engine))
             yield
 
     def _gather_parameters(self, stock: Any, context: Any) -> None:
-        if not context.enabled or not self._meetings.can_meet:
+        if not context.enabled or not self._sync_points.can_sync:
             stock(context)
-        elif self._all_come([parameter.ds_id for parameter in context.params]):
-            with self._meetings.suspended():
+        elif self._all_ranks_call([parameter.ds_id for parameter in context.params]):
+            with self._sync_points.suspended():
                 stock(context)
         else:
             self._weights.make_whole(context.params)
             context.enabled = False
 
     def _backward(self, stock: Any, engine: Any, *args: Any, **options: Any) -> Any:
-        if self._meetings.can_meet:
-            self._meetings.meet(Call.TRAINING, "backward")
+        if self._sync_points.can_sync:
+            self._sync_points.sync(Call.TRAINING, "backward")
             self._weights.release()
         self._has_updated = False
-        with self._meetings.suspended():
+        with self._sync_points.suspended():
             return stock(engine, *args, **options)
 
     def _step(self, stock: Any, engine: Any, *args: Any, **options: Any) -> None:
         steps = engine.global_steps
-        with self._meetings.suspended():
+        with self._sync_points.suspended():
             stock(engine, *args, **options)
         self._has_updated = engine.global_steps > steps
 
@@ -211,12 +214,12 @@ class Models:
                 handle.remove()
 
 
-class _Together(nn.ModuleList):
+class _SeveralModels(nn.ModuleList):
     """Several models in one engine. The script calls each of them by itself."""
 
 
 def models_in(engine: Any) -> list[nn.Module]:
-    return list(engine.module) if isinstance(engine.module, _Together) else [engine.module]
+    return list(engine.module) if isinstance(engine.module, _SeveralModels) else [engine.module]
 
 
 def _autocast_dtype(engine: Any, inputs: Any) -> torch.dtype | None:
@@ -239,7 +242,7 @@ def _prepare(stock: Any, accelerator: Any, *objects: Any, **options: Any) -> Any
         plugin.deepspeed_config["train_micro_batch_size_per_gpu"] = 1  # DeepSpeed only counts samples with it
     if len(models) == 1:
         return stock(accelerator, *objects, **options)
-    root = _Together(models)
+    root = _SeveralModels(models)
     if any(map(is_partitioned, root.parameters())):  # the engine would then neither move nor cast the rest
         dtype = next(filter(is_partitioned, root.parameters())).dtype
         for parameter in root.to(accelerator.device).parameters():
@@ -252,5 +255,5 @@ def _prepare(stock: Any, accelerator: Any, *objects: Any, **options: Any) -> Any
 
 
 def _zero3_init_context(stock: Any, plugin: Any, enable: bool = False) -> Any:
-    """accelerate's own no longer keeps transformers from partitioning."""
+    """accelerate's context no longer keeps transformers from partitioning."""
     return stock(plugin, enable) if enable else without_zero3()

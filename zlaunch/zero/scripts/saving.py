@@ -1,4 +1,4 @@
-"""A script's saves and checkpoints: from any of its ranks, with shared tensors, and onto any number of ranks."""
+"""A script's saves and checkpoints: from any rank, with shared tensors, onto any number of ranks, and on a signal."""
 
 from collections.abc import Callable
 from functools import partial
@@ -14,17 +14,20 @@ from accelerate import Accelerator
 from zlaunch.compat import wrap
 from zlaunch.compat.huggingface import wrap_trainer_save
 from zlaunch.errors import Stopped
+from zlaunch.files import publish
 from zlaunch.progress import Progress
 from zlaunch.zero.internals import whole
 from zlaunch.zero.internals.whole import load_resharded, ranks_that_wrote
-from zlaunch.zero.scripts.meetings import Call, Meetings
 from zlaunch.zero.scripts.models import Models, models_in
+from zlaunch.zero.scripts.sync_points import Call, SyncPoints
 from zlaunch.zero.scripts.weights import WholeWeights
 
 
 class Saving:
-    def __init__(self, meetings: Meetings, weights: WholeWeights, models: Models, progress: Progress) -> None:
-        self._meetings = meetings
+    """Wraps the calls by which a script saves and resumes."""
+
+    def __init__(self, sync_points: SyncPoints, weights: WholeWeights, models: Models, progress: Progress) -> None:
+        self._sync_points = sync_points
         self._weights = weights
         self._models = models
         self._progress = progress
@@ -32,7 +35,7 @@ class Saving:
     def install(self) -> None:
         from transformers import modeling_utils
 
-        self._meetings.services |= {
+        self._sync_points.services |= {
             "checkpoint": partial(self._serve_checkpoint, deepspeed.DeepSpeedEngine.save_checkpoint),
             "consolidate": partial(self._serve_consolidation, whole.wrap_consolidation(self._consolidate)),
         }
@@ -49,29 +52,29 @@ class Saving:
         if engine not in self._models.engines:
             return stock(engine, save_dir, tag, *args, **kw)
         where = str(Path(save_dir).absolute()), None if tag is None else str(tag)
-        return self._meetings.request("checkpoint", self._models.engines.index(engine), *where, own=(args, kw))
+        return self._sync_points.request("checkpoint", self._models.engines.index(engine), *where, payload=(args, kw))
 
-    def _serve_checkpoint(self, stock: Any, _asker: int, own: Any, index: int, folder: str, tag: str | None) -> Any:
-        args, options = own or ((), {})
+    def _serve_checkpoint(self, stock: Any, _asker: int, payload: Any, index: int, folder: str, tag: str | None) -> Any:
+        args, options = payload or ((), {})
         self._weights.release()
         return stock(self._models.engines[index], folder, tag, *args, **options)
 
     def _consolidate(self, stock: Any, engine: Any, exclude_frozen_parameters: bool = False) -> Any:
         if engine not in self._models.engines:
             return stock(engine, exclude_frozen_parameters)
-        return self._meetings.request("consolidate", self._models.engines.index(engine), exclude_frozen_parameters)
+        return self._sync_points.request("consolidate", self._models.engines.index(engine), exclude_frozen_parameters)
 
-    def _serve_consolidation(self, stock: Any, _asker: int, _own: Any, index: int, excludes_frozen: bool) -> Any:
+    def _serve_consolidation(self, stock: Any, _asker: int, _payload: Any, index: int, excludes_frozen: bool) -> Any:
         self._weights.release()
         return stock(self._models.engines[index], excludes_frozen)
 
     def _load_checkpoint(self, stock: Any, engine: Any, load_dir: Any, tag: Any = None, *args: Any, **kw: Any) -> Any:
-        self._meetings.meet(Call.TRAINING, "resume")
+        self._sync_points.sync(Call.TRAINING, "resume")
         self._weights.release()
         latest = Path(load_dir, "latest")
         folder = Path(load_dir, str(tag or (latest.read_text().strip() if latest.is_file() else "")))
         ranks = ranks_that_wrote(folder) if engine.zero_optimization_stage() == 3 else None
-        with self._meetings.suspended():
+        with self._sync_points.suspended():
             if ranks in (None, dist.get_world_size()):
                 return stock(engine, load_dir, tag, *args, **kw)
             with_optimizer = kw.get("load_optimizer_states", True) and not kw.get("load_module_only")
@@ -124,7 +127,8 @@ def _save_trainers_model(stock: Any, trainer: Any, output_dir: Any = None, state
 
 
 def _unshared(state: dict[str, Any]) -> dict[str, Any]:
-    copies, seen = {}, set()
+    copies = {}
+    seen = set()
     for name, value in state.items():
         if torch.is_tensor(value):
             storage = value.untyped_storage().data_ptr()
@@ -134,21 +138,24 @@ def _unshared(state: dict[str, Any]) -> dict[str, Any]:
     return state | copies
 
 
-# MERGED zero.scripts.stopping: Stops a script on a signal: at the same step on every rank, and with a checkpoint that
-# the script can resume.
-
-
 class Interrupted(Stopped, KeyboardInterrupt):
-    """For scripts that save in `except KeyboardInterrupt`."""
+    """The stop for Ctrl-C. It reaches scripts that save in `except KeyboardInterrupt`."""
 
 
 class Stopping:
+    """Stops a script on a signal: at the same step on every rank, and with a checkpoint that it can resume."""
+
     def __init__(
-        self, meetings: Meetings, models: Models, output: Path, progress: Progress, call_handler: Callable[[int], bool]
+        self,
+        sync_points: SyncPoints,
+        models: Models,
+        output: Path,
+        progress: Progress,
+        call_handler: Callable[[int], bool],
     ) -> None:
         """`call_handler(signal)` calls the script's own handler, at most once, and returns whether it has one."""
-        self.signal = 0  # that the script was stopped for
-        self._meetings = meetings
+        self.signal = 0  # the signal that the script was stopped for
+        self._sync_points = sync_points
         self._models = models
         self._output = output
         self._progress = progress
@@ -175,19 +182,20 @@ class Stopping:
 
     def _at_step_start(self) -> None:
         """The script's scheduler and counters have caught up with the update by now."""
-        number = self._meetings.agreed_signal
+        number = self._sync_points.agreed_signal
         if not number or self.signal or self._has_trainer or not self.is_training or self._call_handler(number):
             return
         engine = self._accelerator.deepspeed_engine_wrapped.engine
         # diffusers' examples, and the many scripts made from them, resume from a folder of this name.
         folder = Path(self._accelerator.project_dir or self._output, f"checkpoint-{engine.global_steps}")
-        while any(self._meetings.share(folder.exists())):
+        while any(self._sync_points.share(folder.exists())):
             folder = folder.with_name(f"{folder.name}-stopped")
-        draft = folder.with_name(f".{folder.name}")  # a kill must not leave half a checkpoint under that name
+        draft = folder.with_name(f".{folder.name}")  # It is hidden from scripts that look for `checkpoint-*`.
         saved = Path(self._accelerator.save_state(str(draft)))
-        self._meetings.meet(Call.COLLECTIVE)
+        self._sync_points.sync(Call.COLLECTIVE)
         if saved == draft and self._accelerator.is_main_process:  # otherwise accelerate numbers the checkpoints
-            saved = draft.rename(folder)
+            publish(draft, folder)
+            saved = folder
         self._stop(number, saved)
 
     def _train(self, stock: Any, trainer: Any, *args: Any, **options: Any) -> Any:
@@ -203,8 +211,8 @@ class Stopping:
             trainer.remove_callback(callback)
 
     def _on_step_end(self, _arguments: Any, _state: Any, control: Any, **_: Any) -> None:
-        self._meetings.meet(Call.TRAINING, "step end")
-        number = self._meetings.agreed_signal
+        self._sync_points.sync(Call.TRAINING, "step end")
+        number = self._sync_points.agreed_signal
         if number and not control.should_training_stop and not self._call_handler(number):
             self._saves_to_stop = number
             control.should_save = True
@@ -217,6 +225,6 @@ class Stopping:
 
     def _stop(self, number: int, folder: Path) -> None:
         self.signal = number
-        self._meetings.meet(Call.COLLECTIVE)
+        self._sync_points.sync(Call.COLLECTIVE)
         self._progress.note(f"The script's last step is saved in {folder}. Have it resume from there.")
         raise Interrupted(number) if number == SIGINT else Stopped(number)

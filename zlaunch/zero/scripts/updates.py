@@ -22,8 +22,8 @@ from zlaunch.compat import wrap
 from zlaunch.errors import ZlaunchError
 from zlaunch.progress import Progress
 from zlaunch.zero.internals import gradients
-from zlaunch.zero.scripts.meetings import Call, Meetings
 from zlaunch.zero.scripts.models import Models, models_in
+from zlaunch.zero.scripts.sync_points import Call, SyncPoints
 from zlaunch.zero.scripts.weights import WholeWeights
 
 MANY_PASSES = 300  # more than scripts accumulate
@@ -43,8 +43,10 @@ class _Accumulated:
 
 
 class Updates:
-    def __init__(self, meetings: Meetings, weights: WholeWeights, models: Models, progress: Progress) -> None:
-        self._meetings = meetings
+    """Wraps a script's `backward`, clipping, `step` and `zero_grad`."""
+
+    def __init__(self, sync_points: SyncPoints, weights: WholeWeights, models: Models, progress: Progress) -> None:
+        self._sync_points = sync_points
         self._weights = weights
         self._models = models
         self._pending: WeakKeyDictionary[Any, _Accumulated] = WeakKeyDictionary()
@@ -53,7 +55,7 @@ class Updates:
         self._has_stepped = False
 
     def wrap_torch(self) -> None:
-        """Call it before the script imports the functions by name."""
+        """Wraps torch's clipping. Call it before the script imports those functions by name."""
         for module in (torch.nn.utils, torch.nn.utils.clip_grad):
             wrap(module, "clip_grad_norm_", self._clip)
             wrap(module, "clip_grad_value_", self._clip_by_value)
@@ -110,7 +112,7 @@ class Updates:
             stock(wrapper, loss, sync_gradients, **options)
 
     def _accumulate(self, engine: Any) -> None:
-        """Comes before each backward pass."""
+        """This runs before each backward pass."""
         if not gradients.has_zero_optimizer(engine):
             return
         self._backward_passes += 1
@@ -138,8 +140,8 @@ class Updates:
             return torch.zeros((), device=engine.device)  # only the whole sum can be clipped
         pending = self._pending[engine]
         if pending.norm is None:
-            self._meetings.meet(Call.TRAINING, "clip")
-            with self._meetings.suspended():
+            self._sync_points.sync(Call.TRAINING, "clip")
+            with self._sync_points.suspended():
                 gradients.finish_accumulating(engine)
                 pending.norm = gradients.norm(engine)
         norm = min(pending.norm, pending.limit)
@@ -168,22 +170,22 @@ class Updates:
                     self._update(engine)
 
     def _before_unprepared_step(self, optimizer: Optimizer, *_: Any) -> None:
-        if not self._meetings.can_meet or isinstance(optimizer, DeepSpeedOptimizerWrapper):
+        if not self._sync_points.can_sync or isinstance(optimizer, DeepSpeedOptimizerWrapper):
             return
-        own = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        stepped = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
         for engine in self._models.engines:
             if optimizer is engine.client_optimizer:
                 if engine in self._pending:
                     self._update(engine)
-            elif own & set(map(id, engine.module.parameters())):
+            elif stepped & set(map(id, engine.module.parameters())):
                 raise ZlaunchError(f"The script steps an optimizer that it has not prepared. {_ONE_OPTIMIZER}")
 
     def _update(self, engine: Any) -> None:
-        self._meetings.meet(Call.TRAINING, "update")
+        self._sync_points.sync(Call.TRAINING, "update")
         self._weights.release()
         pending = self._pending.pop(engine)
         self._has_stepped = True
-        with self._meetings.suspended():
+        with self._sync_points.suspended():
             if pending.norm is None:
                 gradients.finish_accumulating(engine)
             gradients.apply(engine, pending.limit)
@@ -196,12 +198,12 @@ class Updates:
 
     def _zero_model(self, stock: Any, model: torch.nn.Module, *args: Any, **options: Any) -> None:
         for engine in list(self._pending):
-            if self._meetings.can_meet and model in (engine, *models_in(engine)):
+            if self._sync_points.can_sync and model in (engine, *models_in(engine)):
                 self._discard(engine)
         stock(model, *args, **options)
 
     def _discard(self, engine: Any) -> None:
-        with self._meetings.suspended():
+        with self._sync_points.suspended():
             gradients.discard(engine, has_overflowed=self._pending.pop(engine).norm == math.inf)
 
 

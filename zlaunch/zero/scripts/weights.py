@@ -17,10 +17,7 @@ from zlaunch.compat import wrap
 from zlaunch.compat.pytorch import set_torch_function, storage_users, tree_leaves, tree_map_only, without_torch_function
 from zlaunch.errors import ZlaunchError
 from zlaunch.zero.internals import is_partitioned, whole
-from zlaunch.zero.scripts.meetings import Meetings
-
-# MERGED zero.scripts.access: Notices where a script's own code touches a partitioned parameter, as through `.data`,
-# an index or a formula.  Such a parameter is an empty tensor, on which most operations succeed and do nothing.
+from zlaunch.zero.scripts.sync_points import SyncPoints
 
 # These know of partitions, and gather what they need themselves.
 _LIBRARIES = ("accelerate", "bitsandbytes", "deepspeed", "peft", "transformers", "trl", "zlaunch")
@@ -30,22 +27,29 @@ _WITHOUT_VALUES = (
     "element_size", "get_device", "is_complex", "is_floating_point", "register_hook",
     "register_post_accumulate_grad_hook", "requires_grad_",
 )  # fmt: skip
+_SAVING = ("save_pretrained", "_save", "state_dict", "get_peft_model_state_dict", "get_base_model_state_dict")
+_IN_A_BLOCK = re.compile(r"\.\d+\.")
 
 
 class WatchedParameter(nn.Parameter):
-    """The class of a partitioned parameter. While `Access` does not watch, it behaves as its base, at no cost."""
+    """The class of a partitioned parameter. While `_Watcher` is off, it behaves as its base, at no cost."""
 
     ds_shape: torch.Size
 
 
-class Access:
+class _Watcher:
+    """Notices where a script's code touches a partitioned parameter, as through `.data`, an index or a formula.
+
+    Such a parameter is an empty tensor, on which most operations succeed and do nothing.
+    """
+
     def __init__(self, hold: Callable[[list[Any]], dict[int, torch.Tensor]], can_hold: Callable[[], bool]) -> None:
         """`hold` makes parameters whole, and returns the tensors that stand in for any of them, by `id`."""
         self._hold = hold
         self._can_hold = can_hold
 
     def watch(self, is_on: bool) -> None:
-        """It is off within the engine's passes, which touch every parameter many times."""
+        """Turns watching on or off. It is off within the engine's passes, which touch every parameter many times."""
         set_torch_function(WatchedParameter, self._call if is_on else None)
 
     def _call(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -83,7 +87,7 @@ def _stand_in(masters: dict[int, torch.Tensor], needs_graph: bool, parameter: An
 
 
 def _is_called_by_the_script() -> bool:
-    """It may be through functions of torch, but not through a module's own methods, such as `to` and `state_dict`."""
+    """The call may come through torch's functions, but not through a module's methods, such as `to`."""
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         module = frame.f_globals.get("__name__", "")
@@ -94,20 +98,18 @@ def _is_called_by_the_script() -> bool:
     return False
 
 
-_SAVING = ("save_pretrained", "_save", "state_dict", "get_peft_model_state_dict", "get_base_model_state_dict")
-_IN_A_BLOCK = re.compile(r"\.\d+\.")
-
-
 class WholeWeights:
-    def __init__(self, meetings: Meetings) -> None:
-        self._meetings = meetings
+    """Gathers parameters for the ranks that ask, and writes their changes back into the partitions."""
+
+    def __init__(self, sync_points: SyncPoints) -> None:
+        self._sync_points = sync_points
         self._known: WeakValueDictionary[int, nn.Parameter] = WeakValueDictionary()
         self._prepared: set[int] = set()
         self._in_fp32: set[int] = set()
         self._held: dict[int, whole.Held] = {}
         self._lent: list[int] = []  # held for the script's last operations, and not yet found in further use
         self._viewed: list[tuple[torch.Tensor, int]] = []  # released while the script had a view, with checksums
-        meetings.services |= {
+        sync_points.services |= {
             "read": self._serve_read,
             "hold": self._serve_hold,
             "release": lambda *_: self.release(),
@@ -121,9 +123,9 @@ class WholeWeights:
         wrap(nn.Module, "__getstate__", _module_state)
         wrap(nn.Parameter, "__reduce_ex__", lambda stock, parameter, protocol: stock(self._plain(parameter), protocol))
         wrap(nn.Parameter, "__deepcopy__", self._deepcopy)
-        access = Access(self._lend, lambda: self._meetings.can_meet)
-        self._meetings.on_script_running = access.watch
-        access.watch(True)
+        watcher = _Watcher(self._lend, lambda: self._sync_points.can_sync)
+        self._sync_points.on_script_running = watcher.watch
+        watcher.watch(True)
         whole.before_gathering_for_a_module(self._release_for_a_part)
 
     def add(self, parameters: Iterable[Any], is_prepared: bool) -> None:
@@ -138,19 +140,20 @@ class WholeWeights:
             self._prepared.difference_update(found)
 
     def save_in_fp32(self, parameters: Iterable[Any]) -> None:
-        """The script had these in fp32, and would save them so under plain mixed precision."""
+        """The script had these parameters in fp32, and would save them so under plain mixed precision."""
         self._in_fp32 |= _by_id(parameters).keys()
 
     def is_prepared(self, parameter: Any) -> bool:
         return is_partitioned(parameter) and parameter.ds_id in self._prepared
 
     def make_whole(self, parameters: Iterable[Any]) -> None:
-        """Those of an engine are whole on this rank until `release`. The others become plain on all ranks."""
+        """An engine's parameters are whole on this rank until `release`. Any others become plain on all ranks."""
         self._lent.clear()
         found = _by_id(parameters)
         unprepared = [number for number in found if number not in self._prepared]
-        if unprepared := [number for number in unprepared if number in self._held or _is_at_rest(found[number])]:
-            self._meetings.request("unpartition", unprepared)
+        unprepared = [number for number in unprepared if number in self._held or _is_at_rest(found[number])]
+        if unprepared:
+            self._sync_points.request("unpartition", unprepared)
         self._hold(parameter for parameter in found.values() if self.is_prepared(parameter))
 
     def _hold(self, parameters: Iterable[Any], with_masters: bool = False) -> list[int]:
@@ -162,7 +165,7 @@ class WholeWeights:
             if not whole.is_gathered(parameter) or (number not in self._held and _is_at_rest(parameter))
         ]
         if wanted:
-            self._meetings.request("hold", wanted, with_masters)
+            self._sync_points.request("hold", wanted, with_masters)
         return wanted
 
     def _reconcile(self, numbers: Iterable[int]) -> None:
@@ -170,7 +173,7 @@ class WholeWeights:
             self._held[number].reconcile()
 
     def _lend(self, parameters: list[Any]) -> dict[int, torch.Tensor]:
-        """Holds them for one operation, and returns the master weights that stand in for any, by `id`.
+        """Holds parameters for one operation, and returns the master weights that stand in for any, by `id`.
 
         A loop that only reads every parameter must not fill the GPU, so earlier ones are let go.
         """
@@ -184,21 +187,21 @@ class WholeWeights:
         return {id(one.parameter): one.values for one in held if one.is_master}
 
     def release(self) -> None:
-        """Call it on all ranks, straight after a meeting. What a rank has changed goes back into the partitions."""
+        """Writes what any rank has changed back into the partitions. All ranks call it, right after a sync point."""
         if any(whole.checksum(values) != checksum for values, checksum in self._viewed):
             raise ZlaunchError(
                 "The script writes to a view of a parameter, such as its `.data`, that it took before the model last "
                 "ran. Partitioned weights have moved since then. Take the view anew each time, or set zero.stage: 2."
             )
         self._viewed = [(values, checksum) for values, checksum in self._viewed if storage_users(values) > 1]
-        if self._meetings.any_holds_weights:
+        if self._sync_points.any_holds_weights:
             self._write_back(list(self._held))
-            self._meetings.holds_weights = self._meetings.any_holds_weights = False
+            self._sync_points.holds_weights = self._sync_points.any_holds_weights = False
 
     def _release_for_a_part(self) -> None:
         """A script may call a part of its model, such as the embedding. DeepSpeed then frees that part's weights."""
-        if self._held and self._meetings.can_meet:
-            self._meetings.request("release")
+        if self._held and self._sync_points.can_sync:
+            self._sync_points.request("release")
 
     def _write_back(self, numbers: list[int]) -> None:
         self._lent.clear()
@@ -207,16 +210,16 @@ class WholeWeights:
         self._viewed += [
             (one.values, whole.checksum(one.values)) for one in held.values() if storage_users(one.values) > 1
         ]
-        with self._meetings.suspended(), torch.inference_mode(False), torch.no_grad():
+        with self._sync_points.suspended(), torch.inference_mode(False), torch.no_grad():
             written: set[int] = set()
-            for rank, theirs in enumerate(self._meetings.share(_dtypes(changed))):
+            for rank, theirs in enumerate(self._sync_points.share(_dtypes(changed))):
                 self._broadcast(rank, changed, [(number, dtype) for number, dtype in theirs if number not in written])
                 written |= {number for number, _ in theirs}
 
     def _values(self, parameters: Iterable[Any]) -> dict[int, torch.Tensor]:
-        """Copies on the host."""
+        """Copies of the whole parameters, on the host."""
         found = _by_id(parameters)
-        values = self._meetings.request("read", list(found)) if found else {}
+        values = self._sync_points.request("read", list(found)) if found else {}
         self._reconcile(found)
         for number, parameter in found.items():
             if not (parameter.requires_grad and number in self._in_fp32):
@@ -228,7 +231,7 @@ class WholeWeights:
         return values
 
     def _state_dict(self, stock: Any, module: nn.Module, *args: Any, **options: Any) -> Any:
-        if self._meetings.is_busy or args or options.get("destination") is not None:
+        if self._sync_points.is_busy or args or options.get("destination") is not None:
             return stock(module, *args, **options)
         caller = inspect.currentframe().f_back.f_back  # type: ignore[union-attr]
         assert caller
@@ -245,7 +248,7 @@ class WholeWeights:
         return state
 
     def _load_state_dict(self, stock: Any, module: nn.Module, state_dict: Any, *args: Any, **options: Any) -> Any:
-        if self._meetings.is_busy:
+        if self._sync_points.is_busy:
             return stock(module, state_dict, *args, **options)
         parameters: dict[str, Any] = dict(module.named_parameters(remove_duplicate=False))
         given = {
@@ -255,13 +258,13 @@ class WholeWeights:
         }
         if given:
             values = {parameter.ds_id: state_dict[name] for name, parameter in given.items()}
-            self._meetings.request("write", _dtypes(values), own=values)
+            self._sync_points.request("write", _dtypes(values), payload=values)
             state_dict = copy(state_dict)
             state_dict.update({name: parameter.data for name, parameter in given.items()})
         return stock(module, state_dict, *args, **options)
 
     def _plain(self, parameter: Any) -> nn.Parameter:
-        if self._meetings.is_busy or not is_partitioned(parameter):
+        if self._sync_points.is_busy or not is_partitioned(parameter):
             return parameter
         return nn.Parameter(self._values([parameter])[parameter.ds_id], parameter.requires_grad)
 
@@ -272,36 +275,36 @@ class WholeWeights:
         memo[id(parameter)] = plain
         return plain
 
-    def _serve_read(self, _asker: int, own: Any, numbers: list[int]) -> dict[int, torch.Tensor]:
+    def _serve_read(self, _asker: int, has_asked: Any, numbers: list[int]) -> dict[int, torch.Tensor]:
         values = {}
         for number in numbers:
             value = whole.gather(self._find(number), in_fp32=True)
-            if own:
+            if has_asked:
                 values[number] = value.to("cpu", copy=True)
         return values
 
-    def _serve_hold(self, _asker: int, own: Any, numbers: list[int], with_masters: bool) -> None:
+    def _serve_hold(self, _asker: int, has_asked: Any, numbers: list[int], with_masters: bool) -> None:
         for number in numbers:
             parameter = self._find(number)
             is_rounded = parameter.requires_grad and number in self._in_fp32 and parameter.dtype != torch.float32
             is_master = with_masters and is_rounded
             value = whole.gather(parameter, in_fp32=is_master)
-            if own:
+            if has_asked:
                 value = parameter.data if whole.is_gathered(parameter) and not is_master else value
                 self._held[number] = whole.Held(parameter, value, is_master)
-                self._meetings.holds_weights = True
+                self._sync_points.holds_weights = True
 
-    def _serve_unpartition(self, _asker: int, _own: Any, numbers: list[int]) -> None:
-        if self._meetings.any_holds_weights:
+    def _serve_unpartition(self, _asker: int, _payload: Any, numbers: list[int]) -> None:
+        if self._sync_points.any_holds_weights:
             self._write_back(numbers)
         for number in numbers:
             parameter = self._find(number)
             whole.unpartition(parameter, whole.gather(parameter, in_fp32=False))
             del self._known[number]
 
-    def _serve_write(self, asker: int, own: Any, dtypes: list[tuple[int, str]]) -> None:
+    def _serve_write(self, asker: int, payload: Any, dtypes: list[tuple[int, str]]) -> None:
         self.release()
-        self._broadcast(asker, own, dtypes)
+        self._broadcast(asker, payload, dtypes)
 
     def _broadcast(self, source: int, values: Mapping[int, torch.Tensor], dtypes: list[tuple[int, str]]) -> None:
         for number, dtype in dtypes:

@@ -1,8 +1,8 @@
 """Lets one rank of a script do alone what takes all ranks under ZeRO, such as gathering a state dict.
 
-Before each call that may block on the others, the ranks tell each other what they are about to do. If one has a
-request, the rest serve it from wherever they stand, and then meet again. A meeting is one tiny collective between the
-hosts, and never waits for a GPU.
+Before each call that may block on the others comes a sync point, where the ranks tell each other what they are about to
+do. If one has a request, the rest serve it from wherever they stand, and then sync again. A sync point is one tiny
+collective between the hosts, and never waits for a GPU.
 """
 
 import os
@@ -21,7 +21,6 @@ from zlaunch.compat import wrap
 from zlaunch.compat.pytorch import is_in_backward_pass
 from zlaunch.errors import ZlaunchError
 from zlaunch.zero import group
-from zlaunch.zero import group as exchange
 
 COLLECTIVES = (
     "all_gather", "all_gather_into_tensor", "all_gather_object", "all_gather_single", "all_reduce", "all_to_all",
@@ -32,7 +31,7 @@ COLLECTIVES = (
 
 
 class Call(IntEnum):
-    """Where the ranks differ, the highest goes first."""
+    """What a rank is about to do. Where the ranks differ, the highest goes first."""
 
     END = 0
     COLLECTIVE = 1
@@ -50,13 +49,15 @@ _DOING = {
 }
 
 
-class Meetings:
+class SyncPoints:
+    """One rank's side of the sync points."""
+
     def __init__(self, timeout_seconds: int, signal: Callable[[], int]) -> None:
         """`signal()` is the number of the signal that has asked this rank to stop, or 0."""
         self.is_open = False
-        self.agreed_signal = 0  # any rank's, as of the last meeting
+        self.agreed_signal = 0  # any rank's, as of the last sync point
         self.holds_weights = False  # whether this rank has whole copies of partitioned weights
-        self.any_holds_weights = False  # as of the last meeting
+        self.any_holds_weights = False  # as of the last sync point
         self.on_script_running: Callable[[bool], None] = lambda _: None  # false while suspended
         self.services: dict[str, Callable[..., Any]] = {}
         self._group = group.without_timeout()
@@ -66,7 +67,7 @@ class Meetings:
         self._pid = os.getpid()
 
     def wrap_collectives(self) -> None:
-        """Call it before the script imports any of them by name."""
+        """Puts a sync point before each collective. Call it before the script imports any of them by name."""
         for name in COLLECTIVES:
             if hasattr(dist, name):
                 wrap(dist, name, self._collective)
@@ -74,16 +75,16 @@ class Meetings:
 
     @property
     def is_busy(self) -> bool:
-        """Whether this is the main thread, in a meeting or in a call that followed one."""
+        """Whether this is the main thread, in a sync point or in a call that followed one."""
         return self._depth > 0 and self._is_main_thread
 
     @property
-    def can_meet(self) -> bool:
+    def can_sync(self) -> bool:
         return self.is_open and self._is_main_thread and not self._depth and not is_in_backward_pass()
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
-        """For a call that the ranks have agreed on. Its own collectives need no meeting."""
+        """Goes around a call that the ranks have agreed on. The collectives inside it need no sync point."""
         self._depth += 1
         self.on_script_running(False)
         try:
@@ -92,8 +93,8 @@ class Meetings:
             self._depth -= 1
             self.on_script_running(not self._depth)
 
-    def meet(self, call: Call, about: object = None) -> bool:
-        """Returns whether all ranks are making this call. That is false only for an optional one."""
+    def sync(self, call: Call, about: object = None) -> bool:
+        """Serves any requests, and returns whether all ranks make this call. Only an optional one may differ."""
         with self.suspended(), torch.inference_mode(False), torch.no_grad():
             while True:
                 calls, leader = self._exchange(call, about)
@@ -106,8 +107,8 @@ class Meetings:
                 elif calls[dist.get_rank()] == calls[leader]:
                     return False
 
-    def request(self, service: str, *details: Any, own: Any = True) -> Any:
-        """Has all ranks call `services[service](asker, own, *details)`, where `own` is None on those that did not ask.
+    def request(self, service: str, *details: Any, payload: Any = True) -> Any:
+        """Has all ranks call `services[service](asker, payload, *details)`. `payload` is None on any that did not ask.
 
         `details` are small, and go to all. Ranks that make the same request at once are served together.
         """
@@ -117,42 +118,42 @@ class Meetings:
             while True:
                 calls, leader = self._exchange(Call.REQUEST, (service, details))
                 if calls[dist.get_rank()] == calls[leader]:
-                    return self._serve(calls, leader, [service, *details], own)
+                    return self._serve(calls, leader, [service, *details], payload)
                 self._serve(calls, leader)
 
     def share(self, value: Any) -> list[Any]:
-        """Every rank's small value. All must be here, as they are after a meeting."""
+        """Every rank's small value. All must be here, as they are after a sync point."""
         with self.suspended():
-            return exchange.all_gather_objects(value, self._group)
+            return group.all_gather_objects(value, self._group)
 
     def close(self) -> None:
         """Serves the others until they have ended too, however long that takes."""
         if self.is_open:
-            self.meet(Call.END)
+            self.sync(Call.END)
             self.is_open = False
 
     def _exchange(self, call: Call, about: object) -> tuple[list[tuple[int, int]], int]:
         """Returns each rank's call, and the rank whose call goes first."""
-        own = torch.tensor([call, zlib.crc32(repr(about).encode()), self._signal(), self.holds_weights], device="cpu")
-        rows = torch.empty(dist.get_world_size(), len(own), dtype=own.dtype, device="cpu")
-        work = dist.all_gather(list(rows), own, self._group, async_op=True)
+        row = torch.tensor([call, zlib.crc32(repr(about).encode()), self._signal(), self.holds_weights], device="cpu")
+        rows = torch.empty(dist.get_world_size(), len(row), dtype=row.dtype, device="cpu")
+        work = dist.all_gather(list(rows), row, self._group, async_op=True)
         work.wait(timedelta(0) if call == Call.END else self._timeout)
         kinds, subjects, signals, holders = rows.T.tolist()
         self.agreed_signal = max(signals)
         self.any_holds_weights = any(holders)
         return list(zip(kinds, subjects, strict=True)), kinds.index(max(kinds))
 
-    def _serve(self, calls: list[tuple[int, int]], leader: int, request: Any = None, own: Any = None) -> Any:
+    def _serve(self, calls: list[tuple[int, int]], leader: int, request: Any = None, payload: Any = None) -> Any:
         if len(set(calls)) > 1:
             request = self.share(request)[leader]
         service, *details = request
-        return self.services[service](leader, own, *details)
+        return self.services[service](leader, payload, *details)
 
     def _collective(self, stock: Any, *args: Any, **kwargs: Any) -> Any:
-        if self.can_meet:
+        if self.can_sync:
             groups = [value for value in (*args, *kwargs.values()) if isinstance(value, dist.ProcessGroup)]
             if all(one.size() == dist.get_world_size() for one in groups):
-                self.meet(Call.COLLECTIVE)
+                self.sync(Call.COLLECTIVE)
         return stock(*args, **kwargs)
 
     def _destroy(self, stock: Any, group: Any = None) -> None:
