@@ -128,22 +128,23 @@ def span(size: int, rank: int, ranks: int) -> range:
     return range(min(size, rank * share), min(size, (rank + 1) * share))
 
 
-def write_slices(folder: Path, rank: int, kind: str, slices: Mapping[str, torch.Tensor]) -> dict[str, File]:
+def write_slices(folder: Path, rank: int, kind: str, slices: Mapping[str, torch.Tensor]) -> dict[str, Any]:
     path = folder / _file_name(kind, rank)
     filled = {name: values for name, values in slices.items() if len(values)}
     write_tensors(path, {name: TensorInfo.of(values) for name, values in filled.items()}, filled.items(), math.inf)
-    return {path.name: _synced(path)}
+    return _synced(path)
 
 
-def write_buffers(folder: Path, rank: int, buffers: dict[str, torch.Tensor]) -> dict[str, File]:
+def write_buffers(folder: Path, rank: int, buffers: dict[str, torch.Tensor]) -> dict[str, Any]:
     path = folder / _file_name(BUFFERS, rank)
     path.write_bytes(safetensors.torch.save(buffers))
-    return {path.name: _synced(path)}
+    return _synced(path)
 
 
-def _synced(path: Path) -> File:
+def _synced(path: Path) -> dict[str, Any]:
+    """Flushes a file. Returns its entry of `Manifest.files` as plain values, which ranks can exchange."""
     fsync(path)
-    return File(bytes=path.stat().st_size, xxh3_128=file_digest(path))
+    return {path.name: {"bytes": path.stat().st_size, "xxh3_128": file_digest(path)}}
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:

@@ -12,8 +12,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from zlaunch.errors import Stopped, UsageError, ZlaunchError, some_of
 from zlaunch.export.result import Exporter
 from zlaunch.files import draft_of, fsync, publish
@@ -24,7 +22,6 @@ from zlaunch.spec import Spec
 from zlaunch.tensors.checkpoint import (
     Best,
     Checkpoint,
-    File,
     Manifest,
     Position,
     RunRecord,
@@ -157,8 +154,8 @@ class Checkpoints:
             written = [self._together(partial(self._write, draft, kind)) for kind in self._engine.state.kinds]
             buffers = self._engine.state.buffers.to_save()
             if self._engine.agree(bool(buffers)):
-                written.append(self._together(partial(self._write_buffers, draft, buffers)))
-            files = {name: File(**file) for by_rank in written for listed in by_rank for name, file in listed.items()}
+                written.append(self._together(partial(write_buffers, draft, self._engine.rank, buffers)))
+            files = {name: file for by_rank in written for listed in by_rank for name, file in listed.items()}
             self._together(lambda: self._commit(draft, final, position, files) if self._engine.rank == 0 else None)
         except NotSaved as error:
             self._together(lambda: shutil.rmtree(draft, ignore_errors=True))  # before a rank's exit ends the others
@@ -186,7 +183,7 @@ class Checkpoints:
             raise NotSaved(next(filter(None, failures)))
         return list(results)
 
-    def _write(self, draft: Path, kind: str) -> dict[str, dict[str, Any]]:
+    def _write(self, draft: Path, kind: str) -> dict[str, Any]:
         slices = self._engine.state.slices(kind)
         if self._engine.state.is_half_swapped:
             raise NotSaved("an error has left the weights mixed with their EMA.")
@@ -198,13 +195,9 @@ class Checkpoints:
                 )
         self._run.check_is_ours()
         draft.mkdir(parents=True, exist_ok=True)
-        files = write_slices(draft, self._engine.rank, kind, slices)
-        return {name: file.model_dump() for name, file in files.items()}
+        return write_slices(draft, self._engine.rank, kind, slices)
 
-    def _write_buffers(self, draft: Path, buffers: dict[str, torch.Tensor]) -> dict[str, dict[str, Any]]:
-        return {name: file.model_dump() for name, file in write_buffers(draft, self._engine.rank, buffers).items()}
-
-    def _commit(self, draft: Path, final: Path, position: Position, files: dict[str, File]) -> None:
+    def _commit(self, draft: Path, final: Path, position: Position, files: dict[str, Any]) -> None:
         state = self._engine.state
         manifest = Manifest(
             position=position,

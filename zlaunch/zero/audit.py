@@ -3,7 +3,6 @@
 import gc
 import itertools
 from collections.abc import Callable, Iterator
-from datetime import timedelta
 from functools import partial
 from typing import Any, TypeVar
 
@@ -14,7 +13,7 @@ from torch import nn
 
 from zlaunch.compat.pytorch import autograd_nodes, is_in_backward_pass
 from zlaunch.errors import ZlaunchError, some_of
-from zlaunch.zero.group import all_gather_objects
+from zlaunch.zero.group import all_gather_objects, new_host_group
 from zlaunch.zero.internals import is_partitioned
 from zlaunch.zero.internals.stage import Stage
 
@@ -105,7 +104,7 @@ class Lockstep:
 
     def __init__(self, root: nn.Module, timeout_seconds: int) -> None:
         # A group of its own, so that a rank which has gone astray meets no other collective there.
-        self._group = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout_seconds))
+        self._group = new_host_group(timeout_seconds)
         self._names = ["nothing more"]
         self._is_inside = False
         for name, module in _gathering(root):

@@ -55,8 +55,9 @@ class Engine:
         self._accelerator = group.join(accelerate_config, launch.device, launch.timeout)
         self._train = train
         self._timeout = launch.timeout
-        self._hosts = group.between_hosts(launch.device, launch.timeout)
-        self._stops = group.for_stopping(launch.timeout)
+        self._hosts = None if launch.device == "cpu" else group.new_host_group(launch.timeout)  # for CPU tensors
+        # Stops have a group to themselves, so that a rank which has failed can call it wherever the others are.
+        self._stops = group.new_host_group(launch.timeout)
         self.stop_request: Callable[[], int] | None = None  # gives the signal that this rank has been sent, or FAILURE
         self._is_in_a_call = False
         self._failure = ""  # the error that left the engine in the middle of a call
@@ -232,7 +233,7 @@ class Engine:
     @contextmanager
     def waiting_for_all(self) -> Iterator[None]:
         """The block may take one rank longer than any timeout, as verifying a result does. The others then wait."""
-        patient = group.without_timeout()
+        patient = group.new_host_group(timeout_seconds=None)
         yield
         dist.all_reduce(torch.zeros(1), group=patient)
 

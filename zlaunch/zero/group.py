@@ -27,6 +27,8 @@ from zlaunch.compat.pytorch import tree_leaves, tree_map_only
 from zlaunch.errors import ZlaunchError
 from zlaunch.zero import internals
 
+_LONGEST_TIMEOUT = timedelta(days=20)  # about the most milliseconds that 32 bits hold
+
 
 def catch_up(device: torch.device) -> None:
     """Waits for the collectives queued on a GPU. A rank that ran far ahead of rank 0's disk would time out."""
@@ -34,19 +36,10 @@ def catch_up(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
-def between_hosts(device: str, timeout_seconds: int) -> Any:
-    """A group for CPU tensors. On CPU ranks that is the default one."""
-    return None if device == "cpu" else dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout_seconds))
-
-
-def for_stopping(timeout_seconds: int) -> Any:
-    """A group for one purpose alone, so that a rank which has failed can call it wherever the others are."""
-    return dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout_seconds))
-
-
-def without_timeout() -> Any:
-    """A group for CPU tensors. A rank that dies still ends the wait."""
-    return dist.new_group(backend="gloo", timeout=timedelta(days=20))  # about the most milliseconds that 32 bits hold
+def new_host_group(timeout_seconds: int | None) -> Any:
+    """A new group for CPU tensors. Even with no timeout, a rank that dies ends the wait."""
+    timeout = _LONGEST_TIMEOUT if timeout_seconds is None else timedelta(seconds=timeout_seconds)
+    return dist.new_group(backend="gloo", timeout=timeout)
 
 
 def ready_for_a_script(device: str, timeout_seconds: int) -> None:

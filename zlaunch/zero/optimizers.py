@@ -1,10 +1,16 @@
-"""The optimizers of `registry.OPTIMIZERS`. ZeRO hands them flat slices, so only element-wise ones can be offered."""
+"""The optimizers of `registry.OPTIMIZERS`, and the learning rate schedule.
+
+ZeRO hands an optimizer flat slices, so only element-wise ones can be offered.
+"""
 
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import cast
 
 import torch
 from torch import nn
+from transformers import get_scheduler
 
 from zlaunch.spec.schema import TrainSpec
 
@@ -35,15 +41,24 @@ def make_optimizer(groups: Groups, train: TrainSpec) -> torch.optim.Optimizer:
     return optimizer
 
 
-def step_device(optimizer: torch.optim.Optimizer, parameter: torch.Tensor) -> torch.device:
-    """The device on which torch's optimizers keep a parameter's `step`."""
-    is_fused = any(optimizer.defaults.get(option) for option in ("fused", "capturable"))
-    return parameter.device if is_fused else torch.device("cpu")
-
-
 def adamw(groups: Groups, train: TrainSpec) -> torch.optim.Optimizer:
     return torch.optim.AdamW(groups, lr=0.0, fused=True)
 
 
 def sgd(groups: Groups, train: TrainSpec) -> torch.optim.Optimizer:
     return torch.optim.SGD(groups, lr=0.0)
+
+
+def learning_rate(train: TrainSpec, steps: int, updates: int) -> float | dict[str, float]:
+    """The rate follows from the updates made, so the schedule needs no state and ignores the number of ranks."""
+    factor = _schedule(train.schedule, train.warmup_steps, steps)(updates)
+    if isinstance(rates := train.learning_rate, dict):
+        return {name: rate * factor for name, rate in rates.items()}
+    return cast(float, rates) * factor
+
+
+@cache
+def _schedule(schedule: str, warmup_steps: int, steps: int) -> Callable[[int], float]:
+    name = "constant_with_warmup" if schedule == "constant" else schedule
+    unused_optimizer = torch.optim.SGD([torch.zeros(1)])
+    return get_scheduler(name, unused_optimizer, warmup_steps, steps).lr_lambdas[0]

@@ -14,8 +14,8 @@ from zlaunch.models.component import trains
 from zlaunch.spec.schema import TrainSpec
 from zlaunch.tensors.checkpoint import Checkpoint, Counters, is_valid_kind
 from zlaunch.tensors.stream import checksum
+from zlaunch.zero.internals import step_device
 from zlaunch.zero.internals.stage import Stage
-from zlaunch.zero.optimizers import step_device
 
 
 class State:

@@ -42,3 +42,9 @@ def allow_gloo_on_gpus() -> None:
 
 def is_partitioned(parameter: torch.Tensor) -> bool:
     return hasattr(parameter, "ds_id")
+
+
+def step_device(optimizer: torch.optim.Optimizer, parameter: torch.Tensor) -> torch.device:
+    """The device on which torch's optimizers keep a parameter's `step`."""
+    is_fused = any(optimizer.defaults.get(option) for option in ("fused", "capturable"))
+    return parameter.device if is_fused else torch.device("cpu")

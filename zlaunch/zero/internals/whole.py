@@ -20,8 +20,7 @@ from zlaunch.compat.pytorch import all_gather_single, storage_users
 from zlaunch.errors import ZlaunchError, some_of
 from zlaunch.tensors.foreign import Lazy, ZeroShards, read_structure
 from zlaunch.tensors.stream import UnreadableWeights
-from zlaunch.zero.internals import SAVED_COUNTERS
-from zlaunch.zero.optimizers import step_device
+from zlaunch.zero.internals import SAVED_COUNTERS, step_device
 
 _FIRST_MODEL_FILE = "zero_pp_rank_0_mp_rank_00_model_states.pt"
 _COORDINATION = ("reset_step", "trace_prologue", "record_module", "fetch_sub_module", "release_sub_module")

@@ -60,7 +60,7 @@ class SyncPoints:
         self.any_holds_weights = False  # as of the last sync point
         self.on_script_running: Callable[[bool], None] = lambda _: None  # false while suspended
         self.services: dict[str, Callable[..., Any]] = {}
-        self._group = group.without_timeout()
+        self._group = group.new_host_group(timeout_seconds=None)
         self._timeout = timedelta(seconds=timeout_seconds)
         self._signal = signal
         self._depth = 0
