@@ -45,7 +45,7 @@ def _uploaded(values, like):
 
 
 def _masking(length, is_causal, window_size_left=None, window_size_right=None, scale=None, **_):
-    """As keyword arguments of the CPU's kernel. A window of -1 has no end."""
+    """The mask, as keyword arguments of the CPU's kernel. A window of -1 has no end."""
     left = length if window_size_left in (None, -1) else window_size_left
     right = 0 if is_causal else length if window_size_right in (None, -1) else window_size_right
     if left >= length and right == 0:

@@ -60,7 +60,7 @@ def _check_for_nccl(tensors):
 
 
 def _collective(stock):
-    """Each writes to its first argument alone. gloo takes device tensors too."""
+    """Each collective writes to its first argument alone. gloo takes device tensors too."""
     signature = inspect.signature(stock)
     written = next(iter(signature.parameters))
 

@@ -41,7 +41,7 @@ def _file_of(frame):
 
 
 def _is_in_a_pass(frames):
-    """Of zlaunch's own step. The backward pass runs on a thread of its own, which has no such frames."""
+    """Whether the frames are in a pass of `Engine.step`. The backward pass's thread has no such frames."""
     calls = {(file, function) for file, function, _ in frames}
     in_engine = calls & {("deepspeed/runtime/engine.py", "forward"), ("deepspeed/runtime/engine.py", "backward")}
     in_backward_pass = torch._C._current_graph_task_id() != -1 and torch.distributed.is_initialized()

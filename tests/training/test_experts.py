@@ -53,7 +53,8 @@ def test_each_rank_routes_to_another_expert_and_one_is_never_used(tmp_path, base
     assert len({tiny.tokenizer()(row["prompt"]).input_ids[1] % 4 for row in rows[:3]}) == 3
     data, trust = tiny.save_rows(tmp_path / "rows.jsonl", rows), {"trust_remote_code": True}
     spec = jobs.write_spec(tmp_path, base, data, 3, model_keys=trust, train={"batch_size": 3}, lora=lora)
-    job = jobs.forked(spec, *[f"zero.stage={stage}", "zero.resident=auto"] * (stage < 3))
+    overrides = [f"zero.stage={stage}", "zero.resident=auto"] if stage < 3 else []
+    job = jobs.forked(spec, *overrides)
 
     settings = lora and {"r": 3, "lora_alpha": 6}
     expected = oracle.train(base, [rows[:3], rows[3:]], [0.1, 0.1], clip=1, lora=settings, **trust)
