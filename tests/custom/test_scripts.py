@@ -112,10 +112,10 @@ def test_the_diffusion_example_equals_its_plain_run(tmp_path, pipeline_of, image
     base, options = pipeline_of("sd2"), {"resolution": 16, "prompt": "a fox"}
     keys = {"model": str(base), "data": str(images), "options": options, "lora": lora}
     spec = write_spec(tmp_path, 2 if lora else 3, {"steps": 2, "batch_size": 4, "micro_batch_size": 1}, **keys)
-    job = forked(spec, EXAMPLES / "session_loop/train.py")
+    job = forked(spec, EXAMPLES / "own_loop/train.py")
 
     monkeypatch.setattr(zlaunch, "Session", partial(PlainSession, SpecFile(spec, for_script=True).spec))
-    expected = runpy.run_path(EXAMPLES / "session_loop/train.py")["pipeline"].unet
+    expected = runpy.run_path(EXAMPLES / "own_loop/train.py")["pipeline"].unet
     exec(job.summary["results"][0]["python"], scope := {})
     torch.testing.assert_close(list(scope["unet"].parameters()), list(expected.parameters()), atol=1e-5, rtol=0)
     difference = ImageChops.difference(Image.open(job.output / "sample.png"), Image.open(tmp_path / "sample.png"))
