@@ -5,29 +5,22 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from zlaunch.compat.versions import check_versions
 from zlaunch.errors import UsageError
 from zlaunch.host import uncollected
 from zlaunch.job.context import locating_keys, quietly, spec_at
 from zlaunch.progress import Progress
-from zlaunch.run.folder import first_free
 from zlaunch.signals import stop_at_once
 from zlaunch.spec import SpecFile, paths
 from zlaunch.spec.document import Document
 from zlaunch.spec.schema import SCRIPT
 from zlaunch.ui.screen import Screen, noise_to
 from zlaunch.ui.text import printable
-
-if TYPE_CHECKING:
-    from zlaunch.generate.result import LoadableResult
-    from zlaunch.rescue.finding import Options
-
 
 STDERR = 2
 
@@ -186,13 +179,10 @@ def export(path: Path, out: Path, **options: Any) -> None:
     with quietly() as stream, Screen(stream) as screen:
         screen.stage("Starting")
         with uncollected():
+            from zlaunch.rescue import Options
             from zlaunch.rescue.export import export as write
-            from zlaunch.rescue.finding import Options
 
         screen.results([asdict(result) for result in write(path, out, Options(**options), screen)])
-
-
-IMAGE_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
 
 
 def sample(
@@ -214,85 +204,22 @@ def sample(
         progress = screen if stream.isatty() else Progress()
         progress.stage(f"Checking {path}")
         with uncollected():
-            from zlaunch.generate.result import loadable_result
-            from zlaunch.rescue.finding import Options
+            from zlaunch.generate import generate_sample
+            from zlaunch.rescue import Options
 
-        result, options = loadable_result(path), Options(base=base, trust_remote_code=trust_remote_code)
-        if base and result.kind in ("model", "pipeline"):
-            raise UsageError(f"{result.folder} is a whole {result.kind}, and needs no base. Remove --base.")
-        if result.draws and image:
-            raise UsageError(f"{result.folder} draws from text alone. Remove --image.")
-        if not result.draws and (steps or guidance is not None):
-            raise UsageError(f"{result.folder} draws no images. Remove --steps and --guidance.")
-        may_be_distilled = False
-        if result.draws:
-            file, may_be_distilled = _drawn(result, options, prompt, seed, steps, guidance, out, progress)
-            said = str(file)
-        else:
-            said = _answer(result, options, prompt, image, max_new_tokens, progress)
-            if out:
-                with _writing(out):
-                    out.write_text(f"{said}\n", encoding="utf-8")
-        screen.say(said)
-    if may_be_distilled and (not steps or guidance is None):
-        print(
-            "This model may be a distilled one, such as a Turbo. If so, give --steps and --guidance.", file=sys.stderr
+        options = Options(base=base, trust_remote_code=trust_remote_code)
+        text, notes = generate_sample(
+            path,
+            prompt,
+            options,
+            progress,
+            image=image,
+            out=out,
+            seed=seed,
+            steps=steps,
+            guidance=guidance,
+            max_new_tokens=max_new_tokens,
         )
-    if not said.strip():
-        print("The model's answer is empty.", file=sys.stderr)
-
-
-def _answer(
-    result: "LoadableResult",
-    options: "Options",
-    prompt: str,
-    image_file: Path | None,
-    most_tokens: int,
-    progress: Progress,
-) -> str:
-    from zlaunch.data.cells import BadRow
-    from zlaunch.data.text.vision import open_image
-    from zlaunch.generate.text import TextGenerator
-
-    try:
-        image = open_image(str(image_file)) if image_file else None
-    except BadRow as error:
-        raise UsageError(f"--image: {error}") from error
-    answerer = TextGenerator(result, options, progress)
-    inputs = answerer.inputs(prompt, image)
-    progress.stage(f"Loading {result.folder}")
-    model = answerer.load()
-    progress.stage("Answering")
-    return answerer.answer(model, inputs, most_tokens)
-
-
-def _drawn(
-    result: "LoadableResult",
-    options: "Options",
-    prompt: str,
-    seed: int,
-    steps: int | None,
-    guidance: float | None,
-    out: Path | None,
-    progress: Progress,
-) -> tuple[Path, bool]:
-    """The image's file, and whether the model may need other settings than its pipeline's."""
-    from zlaunch.generate.images import generate_image, load_pipeline, may_need_other_settings
-
-    if out and out.suffix.lower() not in IMAGE_FORMATS:
-        raise UsageError(f"--out is for an image here, so its name must end in one of {', '.join(IMAGE_FORMATS)}.")
-    pipeline = load_pipeline(result, options, progress)
-    progress.stage("Drawing")
-    image = generate_image(pipeline, result, prompt, seed, steps, guidance)
-    file = out or first_free(lambda number: Path(f"sample-{number}.png"))
-    with _writing(file), file.open("wb" if out else "xb") as opened:
-        image.save(opened, IMAGE_FORMATS[file.suffix.lower()])
-    return file, may_need_other_settings(pipeline, result, options)
-
-
-@contextmanager
-def _writing(file: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UsageError(f"can't write to {file} ({error.strerror}). Name another file with --out.") from error
+        screen.say(text)
+    for note in notes:
+        print(note, file=sys.stderr)

@@ -9,20 +9,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pydantic import ValidationError
-
 from zlaunch.cache import digest_of, file_digest
 from zlaunch.errors import UsageError, some_of
 from zlaunch.files import DRAFT_SUFFIX, atomic_write, draft_of
 from zlaunch.models.component import Component, Root
 from zlaunch.progress import Progress
+from zlaunch.rescue.base import record_of
 from zlaunch.run.events import stored_summary
 from zlaunch.run.folder import RunFolder, first_free
 from zlaunch.spec import Spec, SpecFile, paths
 from zlaunch.spec.load import flat, with_stored_values
 from zlaunch.tensors.checkpoint import AcceptedChange, Checkpoint, Damaged, Manifest, RunRecord
-from zlaunch.training.schedule import learning_rate
 from zlaunch.training.trackers import TRACKERS
+from zlaunch.zero.optimizers import learning_rate
 
 # These leave the trained weights alone, up to rounding. Any key that is not listed counts, a new one too.
 FREE_KEYS = (
@@ -85,7 +84,7 @@ class StoredRun:
             except Damaged as error:
                 progress.note(f"Skipping {run.checkpoint(step)}, which is damaged: {error}.")
         had_work = run.holds_work or stored_summary(run).get("status") == "finished"
-        record = _last_record(run) if had_work else None
+        record = record_of(run) if had_work else None
         if record:
             return cls(run, record)
         if run.holds_result:
@@ -165,7 +164,7 @@ class StoredRun:
     def is_finished(self, wanted: RunRecord) -> bool:
         """Whether the folder has every result that `wanted` would end with."""
         summary = stored_summary(self.run)
-        last = _last_record(self.run)
+        last = record_of(self.run)
         results = summary.get("results", ())
         return (
             summary.get("status") == "finished"
@@ -215,7 +214,7 @@ class StoredRun:
 
     def _has_accepted(self, wanted: RunRecord) -> bool:
         """Whether a command has accepted these very changes, and ended before its first checkpoint."""
-        last = _last_record(self.run)
+        last = record_of(self.run)
         return bool(last and len(last.changes) > len(self.record.changes) and not list(_changes_between(last, wanted)))
 
     def _current_path(self, result: Path) -> Path:
@@ -304,13 +303,6 @@ def _settings(spec: Spec) -> dict[str, Any]:
         key: sorted(value) if key.rpartition(".")[0] == "lora" and isinstance(value, list) else value
         for key, value in flat(spec.model_dump(exclude_none=True))
     }
-
-
-def _last_record(run: RunFolder) -> RunRecord | None:
-    try:
-        return RunRecord.model_validate(run.stored_record())
-    except ValidationError:
-        return None
 
 
 def _trained_shapes(components: Mapping[str, Component]) -> dict[str, list[int]]:

@@ -17,7 +17,8 @@ from zlaunch.launch.nodes import Nodes
 from zlaunch.launch.ranks import Launch, Supervisor, replaced_environment, run_ranks
 from zlaunch.plan.configs import write_script_configs
 from zlaunch.plan.hardware import Machine
-from zlaunch.rescue.examine import as_text, holds_a_save, report_on, saves_in
+from zlaunch.rescue.examine import as_text, report_on, saves_in
+from zlaunch.rescue.sources import holds_a_save
 from zlaunch.run.events import Summary
 from zlaunch.run.folder import RunFolder
 from zlaunch.spec import Spec, SpecFile

@@ -88,7 +88,7 @@ def run_job(
             plan = prepare_job(spec_file, run, screen, summary, budget, is_restart=True, machine=machine) or plan
     except (ZlaunchError, Stopped) as error:
         saved = run.saved_steps()
-        if saved and "zlaunch export" not in str(error):
+        if saved and (isinstance(error, Stopped) or not error.has_resume_advice):
             error.args = (f"{error}\n{_resume_advice(run, saved[-1], plan, error)}",)
         raise
     screen.finish(summary.values)

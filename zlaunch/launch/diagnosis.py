@@ -41,7 +41,7 @@ _LIBRARY = re.compile(rf"^<|/(site|dist)-packages/|^{re.escape(sysconfig.get_pat
 _THREAD = re.compile(r"^(?:Current thread|Thread) 0x.*\n((?:  .*\n)*)", re.MULTILINE)
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 _COLLECTIVE = re.compile(
-    r"/torch/(distributed/|cuda/streams)|/deepspeed/(comm/|utils/nvtx\.py)|/scripts/(meetings|sync_points)\.py"
+    r"/torch/(distributed/|cuda/streams)|/deepspeed/(comm/|utils/nvtx\.py)|/scripts/sync_points\.py"
 )
 _FOR_A_THREAD = re.compile(r"/(threading|queue)\.py|/torch/autograd/graph\.py")
 _SUPERVISION = (f"{PACKAGE_FOLDER}run/heartbeat.py", f"{PACKAGE_FOLDER}signals.py")  # Every rank has their threads.
