@@ -31,7 +31,7 @@ from zlaunch.tasks.diffusion.family import VAE, Family
 
 _DECODERS = ThreadPoolExecutor(min(8, usable_cpus()))
 MUCH_ENLARGED = 1.5  # the scale above which an image is noted as blurry
-SUBSAMPLE_IMAGES = 64
+SAMPLED_IMAGES = 64
 
 
 class ImageSplits(NamedTuple):
@@ -47,7 +47,7 @@ def find_images(spec: Spec, progress: Progress, subsample: bool = False) -> Imag
     """Finds and checks the spec's images. With `subsample`, only a few are opened, which is enough for a plan."""
     data = spec.data
     header = image_header(data.columns)
-    opener = Sampled(header, SUBSAMPLE_IMAGES, progress=progress) if subsample else Opener(header, progress=progress)
+    opener = Sampled(header, SAMPLED_IMAGES, progress=progress) if subsample else Opener(header, progress=progress)
     finder = Finder(data, progress, opener)
     check = partial(_check_subsample, progress) if subsample else check_images
     progress.stage("Checking the images")
@@ -80,7 +80,7 @@ def _check_subsample(
 ) -> tuple[list[ImageRecord], Counter[str]]:
     """Checks a few of the images. Each of the others is taken to have the size of the last one that was opened."""
     listed = list(found)
-    opened, origins = check_images(spread(listed, SUBSAMPLE_IMAGES), prompt, key)
+    opened, origins = check_images(spread(listed, SAMPLED_IMAGES), prompt, key)
     if len(opened) == len(listed):
         return opened, origins
     progress.note(f"Only {len(opened)} of the {len(listed):,} images of {key} were opened, to stand for them all.")
