@@ -14,9 +14,11 @@ from safetensors.torch import load_file, save_file
 from tests.support import diffusion_oracle as oracle
 from tests.support import jobs, launchers, pipelines, single_file
 from zlaunch.errors import UsageError
+from zlaunch.export.diffusers_lora import ComfyuiLora
 from zlaunch.models.single_file import converted
 from zlaunch.progress import Progress
 from zlaunch.spec.schema import ModelSpec
+from zlaunch.tensors.stream import TensorInfo
 
 QUICKLY = {"optimizer": "adamw", "learning_rate": 0.02}
 DRAWING = {"prompts": ["a hen"], "inference_steps": 2}
@@ -69,6 +71,13 @@ def test_the_comfyui_file_has_the_same_strength_with_no_metadata(tmp_path, pipel
         one.unload_lora_weights()
     torch.testing.assert_close(oracle.weights(pipeline), oracle.weights(expected), atol=1e-6, rtol=0)
     assert oracle.difference(oracle.drawn(pipeline, "a hen"), Image.open(job.output / "samples/step-2/0.png")) <= 1
+
+
+@pytest.mark.parametrize("key", ["unet.mid.to_q.lora_magnitude_vector.weight", "prior.to_q.lora_A.weight"])
+def test_a_key_that_has_no_name_in_comfyui_is_refused(key):
+    keys = ["unet.mid.to_q.lora_A.weight", "unet.mid.to_q.lora_B.weight", key]
+    with pytest.raises(UsageError, match=key):
+        ComfyuiLora(dict.fromkeys(keys, TensorInfo((2, 2), torch.float32)), 1, {})
 
 
 def test_frozen_parts_and_bystanders_leave_as_they_came_from_an_older_16_bit_download(tmp_path, images):

@@ -18,7 +18,7 @@ from tests.support.files import tensors_in
 from tests.support.rescue import exported, options_asked_for, problems
 from tests.support.sweeps import sweep
 from zlaunch.errors import UsageError
-from zlaunch.export.result import published_base
+from zlaunch.export.peft import published_base
 from zlaunch.generate.images import load_pipeline
 from zlaunch.generate.result import loadable_result
 from zlaunch.generate.text import TextGenerator
@@ -92,9 +92,14 @@ def test_a_result_hides_its_paths_and_its_base_is_found_by_content(tmp_path, req
     expected = oracle.logits(oracle.load(job.output / "merged"))
 
     assert_hides("alice", job.output / "model", job.output / "merged")
-    again = exported(job.output / "checkpoints/step-2", tmp_path / "again", merge=True)
-    assert {path.name for path in again.iterdir()} == {path.name for path in (job.output / "merged").iterdir()}
-    assert_hides(tmp_path.name, again)
+    bare = shutil.copytree(job.output / "model", tmp_path / "bare")
+    for number, path in enumerate([job.output / "checkpoints/step-2", job.output, job.output / "model", bare]):
+        again = exported(path, tmp_path / f"again-{number}", merge=True)
+        assert {file.name for file in again.iterdir()} == {file.name for file in (job.output / "merged").iterdir()}
+        assert_hides(tmp_path.name, again)
+        card = (again / "README.md").read_text()
+        assert f"from_pretrained('again-{number}')" in card
+        assert ("ZeRO-2" in card and "steps: 2" in card) == (path != bare)
     card = (job.output / "model/README.md").read_text()
     assert "ZeRO-2" in card
     shutil.copytree(job.output / "model", "model")
@@ -136,7 +141,7 @@ def test_a_base_in_the_hubs_cache_is_named_by_its_id(tmp_path):
     [
         ("sft", shadow, faults.STEP, 2),
         ("sft", move, faults.STEP, 1),
-        ("sft", retrain, "zlaunch.export.model:PeftExport.check_stock_loader", 1),
+        ("sft", retrain, "zlaunch.export.peft:TrainedPeftAdapter.check_stock_loader", 1),
         ("custom", retrain, faults.STEP, 1),
         ("diffusion", retrain, faults.STEP, 1),
         sweep("custom", move, faults.STEP, 1),
@@ -186,7 +191,7 @@ def test_a_diffusion_lora_hides_its_paths_and_moves_with_its_base(tmp_path, requ
 @pytest.mark.sweep
 def test_a_single_file_is_found_by_its_content_where_its_conversion_is_gone(tmp_path, pipeline_of, images):
     (project := tmp_path / "alice").mkdir()
-    tensors = {key: own.contiguous() for key, own in single_file.checkpoint(pipelines.load(pipeline_of("sd"))).items()}
+    tensors = {key: one.contiguous() for key, one in single_file.checkpoint(pipelines.load(pipeline_of("sd"))).items()}
     save_file(tensors, project / "one.safetensors")
     keys = {"model_keys": {"config": str(pipeline_of("sd"))}, "data_keys": {"resolution": 16}, "train": {"steps": 1}}
     job = jobs.forked(
@@ -198,7 +203,7 @@ def test_a_single_file_is_found_by_its_content_where_its_conversion_is_gone(tmp_
     assert_hides("alice", run / "model")
     assert f"Its base model is now at {tmp_path}/bob/one.safetensors." in report_on(run)["notes"]
     shutil.rmtree(conversion)
-    save_file({key: own * 2 for key, own in tensors.items()}, tmp_path / "bob/one.safetensors")
+    save_file({key: value * 2 for key, value in tensors.items()}, tmp_path / "bob/one.safetensors")
     with pytest.raises(UsageError, match=r"one\.safetensors.*--base"):
         exported(run / "model", tmp_path / "merged", merge=True)
 

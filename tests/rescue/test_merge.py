@@ -167,6 +167,14 @@ def test_a_spec_may_repeat_the_adapters_shape_and_not_contradict_it(tmp_path, ll
     assert error.value.key == key
 
 
+def test_a_layer_whose_name_ends_in_a_digit_is_listed_once(tmp_path, data):
+    base = tiny.save_model(tmp_path / "base", "opt")
+    adapter = save_adapter(tmp_path / "adapter", base, target_modules=["fc1", "q_proj"])
+    _, plan, _ = jobs.prepared(jobs.write_spec(tmp_path, base, data, lora={"init": str(adapter)}))
+
+    assert plan.spec.lora.targets == ["fc1", "q_proj"]
+
+
 @pytest.mark.parametrize(("family", "ranks"), crossed(PARTS, [1, 2], always=[("sdxl", 1), ("flux", 2)]))
 def test_a_pipelines_lora_is_merged_and_trained_on(tmp_path, pipeline_of, images, family, ranks):
     base, train = pipeline_of(family), {"optimizer": "adamw", "learning_rate": 0.02}
@@ -174,9 +182,11 @@ def test_a_pipelines_lora_is_merged_and_trained_on(tmp_path, pipeline_of, images
     first = jobs.forked(spec, f"train.components={PARTS[family]}", "lora.rank=3", "lora.alpha=7", "export.merge=true")
 
     expected = diffusion_oracle.weights(pipelines.load(first.output / "merged"))
+    files = {file.relative_to(first.output / "merged") for file in (first.output / "merged").rglob("*")}
     for number, path in enumerate([first.output / "model", first.output / "checkpoints/step-2"]):
         out = exported(path, tmp_path / f"merged-{number}", merge=True, base=base)
         torch.testing.assert_close(diffusion_oracle.weights(pipelines.load(out)), expected, atol=0, rtol=0)
+        assert {file.relative_to(out) for file in out.rglob("*")} == files
     second = jobs.forked(spec, f"output={tmp_path / 'second'}", f"lora.init={first.output}")
     assert second.summary["eval_loss_before"] == pytest.approx(first.summary["eval_loss"], rel=1e-6)
     assert second.summary["eval_loss_before"] != pytest.approx(first.summary["eval_loss_before"], rel=1e-4)

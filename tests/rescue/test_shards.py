@@ -1,4 +1,4 @@
-"""Failure kind 13: DeepSpeed's shards, as other tools wrote them, give back the live engine's weights."""
+"""DeepSpeed's shards, as other tools wrote them, give back the live engine's weights."""
 
 import json
 import os

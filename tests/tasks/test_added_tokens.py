@@ -1,4 +1,4 @@
-"""Failure kind 15: added tokens get rows of their own, the old rows stay, and the result loads."""
+"""Added tokens get rows of their own, the old rows stay, and the result loads."""
 
 import peft
 import pytest

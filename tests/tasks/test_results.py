@@ -37,7 +37,7 @@ def plain_loop(base, rows, **options):
 
 @pytest.mark.parametrize("tied", [False, True])
 def test_a_full_result_has_the_sources_keys_ties_and_files(tmp_path, llama, tied_llama, data, tied):
-    """Failure kind 9."""
+    """A shared tensor is stored once, and the stock loader ties it again."""
     base = tied_llama if tied else llama
     result = jobs.forked(jobs.write_spec(tmp_path, base, data)).output / "model"
 
@@ -63,7 +63,6 @@ def test_a_head_that_is_stored_beside_a_tied_embedding_is_kept(tmp_path, tied_ll
 
 
 def test_a_missing_head_starts_as_the_class_starts_it(tmp_path, llama, data):
-    """Failure kind 14."""
     base = rewritten(llama, tmp_path / "base", without("lm_head.weight"))
     job = jobs.forked(jobs.write_spec(tmp_path, base, data, ranks=3, train={"learning_rate": 1e-20}))
 
@@ -96,7 +95,7 @@ def test_a_missing_head_trains_beside_a_lora_and_is_merged(tmp_path, llama, data
     ],
 )
 def test_a_broken_base_is_refused_before_any_rank_starts(tmp_path, llama, data, change, message):
-    """Failure kind 14."""
+    """Otherwise the missing weights would train from random values, unnoticed."""
     with pytest.raises(UsageError, match=message):
         jobs.prepared(jobs.write_spec(tmp_path, rewritten(llama, tmp_path / "base", change), data))
 
@@ -136,7 +135,6 @@ def test_old_files_keep_their_keys_and_what_the_model_does_not_use(tmp_path, dat
 def test_modules_that_also_train_are_saved_and_merged(
     tmp_path, llama, tied_llama, data, rows, tied, also_train, peft_options
 ):
-    """Failure kinds 19 and 34."""
     base = tied_llama if tied else llama
     lora = {"rank": 3, "also_train": also_train}
     job = jobs.forked(jobs.write_spec(tmp_path, base, data, ranks=3, lora=lora, export={"merge": True}))
@@ -150,7 +148,7 @@ def test_modules_that_also_train_are_saved_and_merged(
 
 
 def test_a_merge_takes_frozen_weights_from_the_source_not_from_the_engine(tmp_path, llama, data):
-    """Failure kind 34. The engine holds them in bf16."""
+    """The engine holds them in bf16."""
     keys = {"lora": {"targets": "q_proj, embed_tokens, lm_head"}, "train": {"precision": "bf16"}}
     job = jobs.forked(jobs.write_spec(tmp_path, llama, data, 1, export={"merge": True}, **keys))
 
@@ -193,7 +191,7 @@ def test_what_would_fail_later_is_refused_before_any_rank_starts(tmp_path, tied_
     [
         ({"quantization_config": {"quant_method": "gptq"}}, "is quantized"),
         ({"model_type": "t5"}, "needs a causal language model"),
-        ({"model_type": "bert", "architectures": ["BertForMaskedLM"]}, "sees ahead"),
+        ({"model_type": "bert", "architectures": ["BertForMaskedLM"]}, "needs a causal language model"),
         ({"model_type": "nothing-known"}, "config.json of .* can't be loaded"),
     ],
 )
@@ -235,7 +233,7 @@ def test_a_replaced_chat_template_travels_with_the_result(tmp_path, llama):
 
 
 def test_the_result_stops_at_the_token_that_its_answers_end_in(tmp_path, llama):
-    """Failure kind 11: this model stops at </s>, and its template closes a turn with <|end|>."""
+    """This model stops at </s>, and its template closes a turn with <|end|>."""
     data = tiny.save_rows(tmp_path / "rows.jsonl", [{"instruction": "Hi", "output": "Ho"}])
     lora, train = {"also_train": "lm_head"}, {"steps": 25, "optimizer": "adamw", "learning_rate": 0.02}
     job = jobs.forked(
@@ -252,7 +250,7 @@ def test_the_result_stops_at_the_token_that_its_answers_end_in(tmp_path, llama):
         assert scope["tokenizer"].decode(output[0, prompt["input_ids"].shape[1] :]) == "Ho<|end|>"
 
 
-def test_a_models_own_code_runs_only_when_asked_and_travels_with_the_result(tmp_path, llama, data, rows):
+def test_remote_code_runs_only_when_asked_and_travels_with_the_result(tmp_path, llama, data, rows):
     base, ran = shutil.copytree(llama, tmp_path / "base"), tmp_path / "ran"
     (base / "own.py").write_text(
         f"open({str(ran)!r}, 'w').close()\n"
@@ -260,8 +258,8 @@ def test_a_models_own_code_runs_only_when_asked_and_travels_with_the_result(tmp_
         "class OwnConfig(LlamaConfig):\n    model_type = 'own'\n"
         "class OwnModel(LlamaForCausalLM):\n    config_class = OwnConfig\n"
     )
-    own = {"model_type": "own", "auto_map": {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}}
-    (base / "config.json").write_text(json.dumps(json.loads((base / "config.json").read_text()) | own))
+    remote = {"model_type": "own", "auto_map": {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}}
+    (base / "config.json").write_text(json.dumps(json.loads((base / "config.json").read_text()) | remote))
     spec = jobs.write_spec(tmp_path, base, data)
     with pytest.raises(UsageError, match=r"model\.trust_remote_code: true"):
         jobs.prepared(spec)
@@ -274,9 +272,9 @@ def test_a_models_own_code_runs_only_when_asked_and_travels_with_the_result(tmp_
 
 
 def with_a_flipped_bit(run):
-    from zlaunch.export import model as export
+    from zlaunch.tensors import writer
 
-    write = export.write_tensors
+    write = writer.write_tensors
 
     def write_and_damage(path, *arguments, **options):
         checksums = write(path, *arguments, **options)
@@ -284,13 +282,12 @@ def with_a_flipped_bit(run):
         path.write_bytes(content[:-4] + bytes([content[-4] ^ 1]) + content[-3:])
         return checksums
 
-    export.write_tensors = write_and_damage
+    writer.write_tensors = write_and_damage
     train_rank(run)
 
 
 @pytest.mark.parametrize("lora", [None, {}])
 def test_a_result_that_reads_back_wrong_never_gets_its_name(tmp_path, llama, data, lora):
-    """Failure kind 1."""
     error = jobs.failure(jobs.write_spec(tmp_path, llama, data, 1, lora=lora), work=with_a_flipped_bit)
 
     assert "reads back with other values" in str(error)
@@ -300,7 +297,8 @@ def test_a_result_that_reads_back_wrong_never_gets_its_name(tmp_path, llama, dat
 def test_the_stock_loaders_checks_can_fail(tmp_path, llama):
     from peft import LoraConfig, get_peft_model
 
-    from zlaunch.export.model import ModelExport, PeftExport
+    from zlaunch.export.model import TrainedModel
+    from zlaunch.export.peft import TrainedPeftAdapter
     from zlaunch.models.component import Component
     from zlaunch.models.pretrained import Pretrained
     from zlaunch.tensors.writer import VerificationError
@@ -308,11 +306,11 @@ def test_the_stock_loaders_checks_can_fail(tmp_path, llama):
     base = Pretrained(llama, AutoModelForCausalLM, oracle.load(llama).config, torch.float32)
     renamed = rewritten(llama, tmp_path / "renamed", lambda t: without("lm_head.weight")(t) | {"x": torch.ones(1)})
     with pytest.raises(VerificationError, match=r"lm_head\.weight is missing, x is not expected"):
-        ModelExport(base, [], "fp32").check_stock_loader(renamed)
+        TrainedModel(base, [], "fp32").check_stock_loader(renamed)
 
     adapted, folder = get_peft_model(oracle.load(llama), LoraConfig(target_modules=["q_proj"])), tmp_path / "adapter"
     adapted.save_pretrained(folder)
     save_file(dict(list(weights(folder).items())[1:]), folder / "adapter_model.safetensors")
-    export = PeftExport(base, Component(adapted, {}, base.read), "fp32", str(llama), None)
+    export = TrainedPeftAdapter(base, Component(adapted, {}, base.read), "fp32", None, {})
     with pytest.raises(VerificationError, match=r"layers\.0\.self_attn\.q_proj\.lora_A"):
         export.check_stock_loader(folder)

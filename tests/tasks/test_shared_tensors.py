@@ -1,4 +1,4 @@
-"""Failure kind 9: a tensor with several names trains as one, and is saved so that the stock loader fills them all."""
+"""A tensor with several names trains as one, and is saved so that the stock loader fills them all."""
 
 import shutil
 

@@ -1,1 +1,1 @@
-"""Adapters: added to unloaded models, read from their files, and merged into their base."""
+"""Adapters, for transformers and diffusers alike: their methods, and adding, reading and merging them."""

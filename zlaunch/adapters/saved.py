@@ -1,167 +1,105 @@
-"""A peft LoRA in a folder, put on an unloaded model: to merge it, or to train it further."""
+"""Reads a saved peft adapter or diffusers LoRA onto an unloaded model: to merge it, or to train it further."""
 
 import json
+import math
 import re
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from peft import LoraConfig, get_peft_model, set_peft_model_state_dict
+from peft import LoraConfig, get_peft_model, inject_adapter_in_model, set_peft_model_state_dict
+from peft.tuners.lora import ParamWrapper
 from peft.tuners.tuners_utils import check_target_module_exists
 from torch import nn
 
-from zlaunch.adapters.lora import ADAPTER, Merge, Replacements, ends_in, lora_layers
+from zlaunch.adapters.inject import adapted_component, ends_in
+from zlaunch.adapters.methods import (
+    ADAPTER,
+    ADAPTER_KEY,
+    adapted_layers,
+    adapter_layers,
+    is_adapter_tensor,
+    saved_method,
+)
 from zlaunch.adapters.token_rows import SavedRows
 from zlaunch.cache import digest_of
-from zlaunch.errors import UsageError, some_of
+from zlaunch.errors import UsageError, in_one_line, some_of
 from zlaunch.models.component import Component
 from zlaunch.models.naming import TransformersNaming
 from zlaunch.models.pretrained import Pretrained
-from zlaunch.tensors.stream import Source, Weights, checksum, is_finite, streamed
+from zlaunch.models.stored import Stored
+from zlaunch.tensors.stream import LORA_FILE, Source, checksum, is_finite, streamed
 
-# MERGED weights.renaming: Carries an adapter between the two classes of a vision-language model: the whole one, and
-# that for text alone.  The same layer is `model.language_model.layers.0` in one and `model.layers.0` in the other.
-# Servers build the whole one, and some pass over an adapter's layers that they can't find.
-
-_SELECTING = (
-    "target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern",
-    "modules_to_save",
-)  # fmt: skip
-
-
-class Renaming:
-    """From the names in `source` to those in `target`, which are built from the same files."""
-
-    def __init__(self, source: Pretrained, target: Pretrained) -> None:
-        self._prefixes = dict(zip(_decoder_and_head(source), _decoder_and_head(target), strict=True))
-        self._tensors = source.names
-        paths = (name.split(".") for name in source.names)
-        self._modules = sorted({".".join(path[:end]) for path in paths for end in range(1, len(path))})
-
-    def __call__(self, name: str) -> str:
-        for old, new in self._prefixes.items():
-            if f"{name}.".startswith(f"{old}."):
-                return new + name.removeprefix(old)
-        return name
-
-    def settings(self, settings: dict[str, Any]) -> dict[str, Any]:
-        """An adapter's config. It gets full names, since a short one may match a tower's layer too."""
-        config = LoraConfig(**{key: settings.get(key) for key in _SELECTING})
-        targets = [name for name in self._modules if check_target_module_exists(config, name)]
-        changes: dict[str, Any] = dict.fromkeys(_SELECTING) | {"target_modules": list(map(self, targets))}
-        for key, names in (("target_parameters", self._tensors), ("modules_to_save", self._modules)):
-            endings = settings.get(key) or ()
-            changes[key] = [self(name) for name in names if any(ends_in(name, ending) for ending in endings)] or None
-        for key in ("rank_pattern", "alpha_pattern"):
-            changes[key] = {
-                re.escape(self(name)): value
-                for pattern, value in reversed((settings.get(key) or {}).items())  # the first that matches counts
-                for name in (*targets, *self._tensors)
-                if re.fullmatch(rf"(.*\.)?({pattern})", name)
-            }
-        if isinstance(rows := settings.get("trainable_token_indices"), dict):
-            changes["trainable_token_indices"] = {self(name): ids for name, ids in rows.items()}
-        return settings | changes
-
-
-def _decoder_and_head(base: Pretrained) -> tuple[str, str]:
-    model = base.module
-    names = {module: name for name, module in model.named_modules()}
-    return names[model.get_input_embeddings()].rpartition(".")[0], names[model.get_output_embeddings()]
-
+if TYPE_CHECKING:
+    from zlaunch.models.pipeline import PipelineFolder  # It imports diffusers.
 
 ADAPTER_FILE = "adapter_model.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
 PEFT_PREFIX = "base_model.model."
-LORA_KEY = re.compile(r"\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(\.|$)")
+LORA_SETTINGS = "lora_adapter_metadata"  # the key of the config in the header of a diffusers LoRA
+_DENOISERS = ("unet", "transformer")
 _ROWS_KEY = ".token_adapter.trainable_tokens_delta"
-_ROWS = "trainable_token_indices"  # no part of `lora_config`: see `SavedAdapter.token_rows`
+_ROWS = "trainable_token_indices"  # `SavedAdapter.token_rows` reads it, so it is not passed on to peft.
 
-_FOLLOWED = {
-    "task_type", "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora", "bias", "lora_bias",
-    "fan_in_fan_out", "target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern",
-    "modules_to_save", "ensure_weight_tying",
-}  # fmt: skip
-_WITHOUT_EFFECT = {
-    "peft_type", "peft_version", "auto_mapping", "base_model_name_or_path", "revision", "inference_mode",
-    "lora_dropout", "megatron_core", "qalora_group_size", "eva_config", "runtime_config", "init_lora_weights",
-}  # fmt: skip
+# The keys that the config of every method has.
+_SELECTING = (
+    "target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern",
+    "modules_to_save",
+)  # fmt: skip
+_FOLLOWED = {"task_type", *_SELECTING}
+_IGNORED = {"peft_type", "peft_version", "auto_mapping", "base_model_name_or_path", "revision", "inference_mode"}
 _STARTS_THAT_SPARE_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
+
+Replacements = Mapping[str, Callable[[], torch.Tensor]]
 
 
 class DoesNotFit(UsageError):
-    pass
-
-
-def unfoldable(settings: dict[str, Any]) -> list[str]:
-    """What makes this more than a LoRA on the stored base. A setting that is not known here counts."""
-    if settings.get("peft_type") != "LORA":
-        return [f"peft_type {settings.get('peft_type')}"]
-    found = [name for name, value in settings.items() if value and name not in {*_FOLLOWED, *_WITHOUT_EFFECT, _ROWS}]
-    start = settings.get("init_lora_weights", True)
-    return found + [f"init_lora_weights {start}"] * (start not in _STARTS_THAT_SPARE_THE_BASE)
-
-
-def lora_config(settings: dict[str, Any], **changes: Any) -> LoraConfig:
-    if names := unfoldable(settings):
-        raise UsageError(f"this adapter uses {some_of(names)}, which zlaunch can't merge or train. Use peft for that.")
-    return LoraConfig(**{name: value for name, value in settings.items() if name in _FOLLOWED} | changes)
-
-
-def adapt(model: nn.Module, config: LoraConfig) -> nn.Module:
-    try:
-        return get_peft_model(model, config)
-    except (ValueError, TypeError, AttributeError) as error:
-        raise DoesNotFit(f"the adapter does not fit this model: {str(error)[:300]}") from error
-
-
-class _Renamed:
-    def __init__(self, source: Weights, renaming: Renaming) -> None:
-        self._source = source
-        self._keys = {PEFT_PREFIX + renaming(key.removeprefix(PEFT_PREFIX)): key for key in source.layout}
-        self.layout = {new: source.layout[old] for new, old in self._keys.items()}
-
-    def read(self, key: str) -> torch.Tensor:
-        return self._source.read(self._keys[key])
+    """The adapter was made for another model, or for another class of this one."""
 
 
 class SavedAdapter:
+    """A peft adapter in a folder."""
+
     def __init__(self, folder: Path) -> None:
         self.settings = json.loads((folder / ADAPTER_CONFIG).read_bytes())
-        self._source: Weights = Source(folder, (ADAPTER_FILE,))
-        self._as_saved = self.settings, self._source
+        self._source = Source(folder, (ADAPTER_FILE,))
+        self._saved_settings = self.settings
+        self._saved_keys = {key: key for key in self._source.layout}  # by their names after `rename`
+        self.layout = self._source.layout
 
     def identity(self) -> str:
-        """Checkpoints store it, so it must never change."""
-        settings, source = self._as_saved
-        scaling = [settings.get(name) or None for name in ("lora_alpha", "alpha_pattern", "use_rslora")]
-        return digest_of([scaling, sorted((key, checksum(value.float())) for key, value in streamed(source))])
+        """A digest of what the adapter computes. Checkpoints store it, so it must never change."""
+        scaling = [self._saved_settings.get(name) or None for name in ("lora_alpha", "alpha_pattern", "use_rslora")]
+        return digest_of([scaling, sorted((key, checksum(value.float())) for key, value in streamed(self._source))])
 
     def names_layers_of(self, base: Pretrained) -> bool:
-        """Whether any of its LoRA layers has a name that this class of the model knows."""
+        """Whether any of its layers has a name that this class of the model knows."""
         modules = {name.rpartition(".")[0] for name in base.names}
-        return any(layer in modules for layer in self._layers() if "." in layer)  # all classes have an lm_head
+        return any(layer in modules for layer in self._layers() if "." in layer)  # Every class has an lm_head.
 
-    def rename(self, renaming: Renaming) -> None:
+    def rename(self, renaming: "Renaming") -> None:
         self.settings = renaming.settings(self.settings)
-        self._source = _Renamed(self._source, renaming)
+        self._saved_keys = {renaming.key(key): key for key in self._source.layout}
+        self.layout = {key: self._source.layout[saved] for key, saved in self._saved_keys.items()}
 
     def token_rows(self, base: Pretrained) -> dict[str, SavedRows]:
         """The single rows that it has trained, by the name of the embedding or head."""
-        indices, found = self.settings.get(_ROWS) or {}, {}
-        for key in (key for key in self._source.layout if key.endswith(_ROWS_KEY)):
+        indices = self.settings.get(_ROWS) or {}
+        found = {}
+        for key in (key for key in self.layout if key.endswith(_ROWS_KEY)):
             layer = name_in_base(key.removesuffix(_ROWS_KEY))
             ids: list[int] = (
-                next((own for name, own in indices.items() if ends_in(layer, name)), [])
+                next((listed for name, listed in indices.items() if ends_in(layer, name)), [])
                 if isinstance(indices, dict)
                 else indices
             )
             rows, *width = base.shape_of(f"{layer}.weight") or (0,)
-            if self._source.layout[key].shape != (len(ids), *width) or not all(0 <= token < rows for token in ids):
+            if self.layout[key].shape != (len(ids), *width) or not all(0 <= token < rows for token in ids):
                 raise DoesNotFit(f"this model has no place for the adapter's rows of {layer}.")
-            found[layer] = SavedRows(ids, partial(self._source.read, key))
+            found[layer] = SavedRows(ids, partial(self._read, key))
         if indices and not found:
             raise DoesNotFit(f"the adapter has no values for the rows that its {_ROWS} names.")
         return found
@@ -169,51 +107,52 @@ class SavedAdapter:
     def vocabulary(self, base: Pretrained) -> int:
         """The rows of the embedding that it brings, which may be more than the base has. 0 if it brings none."""
         names = base.aliases_of(base.name_of(base.module.get_input_embeddings().weight))
-        return next((info.shape[0] for key, info in self._source.layout.items() if name_in_base(key) in names), 0)
+        return next((info.shape[0] for key, info in self.layout.items() if name_in_base(key) in names), 0)
 
-    def merged_into(self, base: Pretrained) -> Merge:
-        """`base` must be in fp32. Its head is untied if the adapter makes it differ from the embedding."""
+    def merged_into(self, base: Pretrained) -> "Merge":
+        """Puts the adapter on an fp32 `base`, whose head is untied if it comes to differ from the embedding."""
         # peft would copy the modules that train whole. Here they pass from file to file.
-        config = lora_config(self.settings, task_type=None, modules_to_save=None, ensure_weight_tying=False)
+        config = peft_config(self.settings, task_type=None, modules_to_save=None, ensure_weight_tying=False)
         if self.settings.get("ensure_weight_tying") and not config.target_parameters:
-            config.target_modules = set(self._layers())  # peft then adapts the head too, and does not list it
+            config.target_modules = set(self._layers())  # peft then adapts the head too, and does not list it.
         replaced = self._with_token_rows(base, self._replacements(base))
         changed = [*(f"{layer}.weight" for layer in self._layers()), *_parted(replaced, base.aliases_of)]
         if any(map(base.is_tied, changed)):
             base.untie()
         _refuse_parted(base, replaced)
         replaced = {name: read for name, read in replaced.items() if base.aliases_of(name)[0] == name}
-        adapted = adapt(base.module, config)
-        layers = {name: layer for name, layer in lora_layers(adapted).items() if not self._trains_whole(name)}
-        own = {n: p for n, p in adapted.named_parameters() if LORA_KEY.search(n) and not self._trains_whole(n)}
-        self._load(adapted, own, [key for key in self._source.layout if LORA_KEY.search(key)])
+        adapted = _wrapped(base.module, config)
+        layers = {name: layer for name, layer in adapter_layers(adapted).items() if not self._trains_whole(name)}
+        named = adapted.named_parameters()
+        expected = {name: value for name, value in named if is_adapter_tensor(name) and not self._trains_whole(name)}
+        self._load(adapted, expected, list(filter(is_adapter_tensor, self.layout)))
         return Merge(base, layers.values(), replaced)
 
     def load_into(self, base: Pretrained, component: Component) -> None:
-        """Gives what trains its saved values, but for `token_rows`. These settings must have adapted it."""
-        stored = {name_in_base(key): key for key in self._source.layout}
-        whole = {name: partial(self._source.read, key) for name, key in stored.items() if self._trains_whole(name)}
+        """Gives what trains its saved values, but for `token_rows`. `add_saved_adapter` must have made it."""
+        stored = {name_in_base(key): key for key in self.layout}
+        whole = {name: partial(self._read, key) for name, key in stored.items() if self._trains_whole(name)}
         _refuse_parted(base, whole)
         trained = {name: tensor for name, tensor in component.module.named_parameters() if tensor.requires_grad}
         frozen = {name: tensor for name, tensor in component.module.named_parameters(remove_duplicate=False)
                   if not tensor.requires_grad}  # fmt: skip
         # peft also saves an embedding that has a LoRA on it.
-        for key in sorted(frozen.keys() & self._source.layout.keys()):
-            value = self._source.read(key)
-            if not _rounds_alike(value, base.read(base.name_of(frozen[key]))):
+        for key in sorted(frozen.keys() & self.layout.keys()):
+            value = self._read(key)
+            if not torch.equal(value, base.read(base.name_of(frozen[key])).to(value.dtype)):
                 raise DoesNotFit(f"the adapter brings its own {name_in_base(key)}. Merge it, and train on that model.")
         for parameter in trained.values():
             component.origins.pop(parameter, None)
         for name, buffer in component.module.named_buffers():
-            if name.replace(f".modules_to_save.{ADAPTER}.", ".") in self._source.layout:
-                component.origins.pop(buffer, None)  # or the base's value would replace the adapter's
+            if name.replace(f".modules_to_save.{ADAPTER}.", ".") in self.layout:
+                component.origins.pop(buffer, None)  # Or the base's value would replace the adapter's.
         self._load(component.module, trained, [key for key in self._keys() if key not in frozen])
 
     def _load(self, adapted: nn.Module, expected: dict[str, nn.Parameter], keys: list[str]) -> None:
         for parameter in expected.values():
-            parameter.data = torch.full(parameter.shape, torch.nan)  # peft does not say what it has left out
+            parameter.data = torch.full(parameter.shape, torch.nan)  # peft does not say what it has left out.
         try:
-            strays = set_peft_model_state_dict(adapted, {key: self._source.read(key) for key in keys}).unexpected_keys
+            strays = set_peft_model_state_dict(adapted, {key: self._read(key) for key in keys}).unexpected_keys
         except (RuntimeError, KeyError, ValueError) as error:
             raise DoesNotFit(f"the adapter does not fit this model: {' '.join(str(error).split())[:400]}") from error
         if strays:
@@ -223,8 +162,8 @@ class SavedAdapter:
 
     def _replacements(self, base: Pretrained) -> Replacements:
         """The whole tensors that the adapter holds, by every name of the base that they stand in for."""
-        keys = {name_in_base(key): key for key in self._keys() if not LORA_KEY.search(key)}
-        naming = TransformersNaming(base.module, {name: self._source.layout[key] for name, key in keys.items()})
+        keys = {name_in_base(key): key for key in self._keys() if not is_adapter_tensor(key)}
+        naming = TransformersNaming(base.module, {name: self.layout[key] for name, key in keys.items()})
         if strays := naming.unused + [name for name, group in naming.groups.items() if group.converter]:
             raise DoesNotFit(f"this model has no place for the adapter's {some_of(strays, 3)}.")
         tensors = base.module.state_dict()
@@ -235,7 +174,7 @@ class SavedAdapter:
                     f"{name} is {shape} in the adapter and {tuple(tensors[name].shape)} in the base. If tokens were "
                     "added, list them in model.add_tokens, or give a base that was resized alike."
                 )
-            read = partial(self._source.read, keys[next(iter(group.patterns))])
+            read = partial(self._read, keys[next(iter(group.patterns))])
             replaced |= dict.fromkeys([name] if self._trains_whole(name) else base.aliases_of(name), read)
         if lacking := [name for name in base.grown if not replaced.keys() & base.aliases_of(name)]:
             raise DoesNotFit(
@@ -257,14 +196,198 @@ class SavedAdapter:
         shared = dict.fromkeys(names, saved[names[0]]) if names and names[0] in saved else {}
         return {**replaced, **{name: partial(table, name, rows) for name, rows in (shared | saved).items()}}
 
+    def _read(self, key: str) -> torch.Tensor:
+        return self._source.read(self._saved_keys[key])
+
     def _keys(self) -> list[str]:
-        return [key for key in self._source.layout if not key.endswith(_ROWS_KEY)]
+        return [key for key in self.layout if not key.endswith(_ROWS_KEY)]
 
     def _layers(self) -> list[str]:
-        return [name_in_base(key[: found.start()]) for key in self._source.layout if (found := LORA_KEY.search(key))]
+        return list(map(name_in_base, adapted_layers(self.layout)))
 
     def _trains_whole(self, name: str) -> bool:
         return any(f".{module}." in f".{name}." for module in self.settings.get("modules_to_save") or ())
+
+
+def add_saved_adapter(
+    base: Pretrained, settings: dict[str, Any], dropout: float | None = None, **changes: Any
+) -> Component:
+    """Adapts `base` as a saved config says, to train it. The values are new until `SavedAdapter.load_into`."""
+    if method := saved_method(settings):
+        changes[method.dropout_key] = settings[method.dropout_key] if dropout is None else dropout
+    return adapted_component(base, _wrapped(base.module, peft_config(settings, **changes)))
+
+
+def peft_config(settings: dict[str, Any], **changes: Any) -> Any:
+    """The config that the values of an adapter_config.json describe, without dropout."""
+    method = saved_method(settings)
+    if (names := unsupported(settings)) or not method:
+        raise UsageError(f"this adapter uses {some_of(names)}, which zlaunch can't merge or train. Use peft for that.")
+    followed = {name: value for name, value in settings.items() if name in _FOLLOWED or name in method.followed}
+    return method.config_class(**followed | changes)
+
+
+def unsupported(settings: dict[str, Any]) -> list[str]:
+    """The settings that make this more than a known method on the stored base. One that is not known here counts."""
+    if not (method := saved_method(settings)):
+        return [f"peft_type {settings.get('peft_type')}"]
+    known = {*_FOLLOWED, *_IGNORED, _ROWS, *method.followed, *method.ignored, method.dropout_key}
+    found = [name for name, value in settings.items() if value and name not in known]
+    start = settings.get("init_lora_weights", True)
+    return found if start in _STARTS_THAT_SPARE_THE_BASE else [*found, f"init_lora_weights {start}"]
+
+
+def name_in_base(key: str) -> str:
+    return key.removeprefix(PEFT_PREFIX).replace(".token_adapter.base_layer.", ".").replace(".base_layer.", ".")
+
+
+def read_diffusers_lora(base: "PipelineFolder", folder: Path) -> dict[str, Stored]:
+    """The parts that a diffusers LoRA adapts, with it on them. The stock loaders know the community's key names.
+
+    `folder` has a LoRA file, a peft adapter of the denoiser, or one in a subfolder for each part.
+    """
+    names = [name for name in base.parts if name in _DENOISERS or name.startswith("text_encoder")]
+    models = {name: base.model(name, torch.float32) for name in names}
+    modules = {name: model.module for name, model in models.items()}
+    apart = {name: folder / ("" if name in _DENOISERS else name) / ADAPTER_FILE for name in names}
+    files = [path for path in (folder / LORA_FILE, *apart.values()) if path.exists()]
+    try:
+        if folder / LORA_FILE in files:
+            pipeline = base.assemble(modules | {"scheduler": base.load("scheduler")})
+            pipeline.load_lora_weights(folder, weight_name=LORA_FILE, adapter_name=ADAPTER)
+        for name, file in apart.items():
+            if file in files:
+                inject_adapter_in_model(peft_config(SavedAdapter(file.parent).settings), modules[name])
+                set_peft_model_state_dict(modules[name], dict(streamed(Source(file.parent, (file.name,)))))
+    except (ValueError, RuntimeError, KeyError, IndexError, AttributeError) as error:
+        raise DoesNotFit(f"the LoRA does not fit this pipeline: {in_one_line(error)}") from error
+
+    loaded = [value for name, value in nn.ModuleDict(modules).named_parameters() if is_adapter_tensor(name)]
+    stored = [item for path in files for item in Source(path.parent, (path.name,)).layout.items()]
+    size = sum(math.prod(info.shape) for key, info in stored if not key.endswith("alpha"))
+    if not loaded or any(value.is_meta for value in loaded) or sum(value.numel() for value in loaded) < size:
+        raise DoesNotFit("the LoRA does not fit this pipeline: the stock loader leaves some of it out.")
+    return {name: model for name, model in models.items() if adapter_layers(model.module)}
+
+
+def rank_and_alpha(models: dict[str, Stored]) -> tuple[int, float]:
+    """The one rank and alpha of what `read_diffusers_lora` has read."""
+    layers = [layer for model in models.values() for layer in adapter_layers(model.module).values()]
+    shapes = {(layer.r[ADAPTER], round(layer.scaling[ADAPTER] * layer.r[ADAPTER], 9)) for layer in layers}
+    if len(shapes) > 1 or any(layer.lora_variant or layer.lora_bias[ADAPTER] for layer in layers):
+        raise UsageError(
+            "its layers differ in rank or alpha, or have DoRA or biases, and a diffusion run trains one plain LoRA. "
+            "Merge it with zlaunch export --merge, and train on that pipeline."
+        )
+    ((rank, alpha),) = shapes
+    return rank, int(alpha) if alpha == int(alpha) else alpha
+
+
+class Merge:
+    """Folds adapted layers into their base, one tensor at a time and in fp32. peft does the arithmetic.
+
+    `changed` names the base's tensors that get new `values`. The `replaced` ones come whole from the adapter.
+    """
+
+    def __init__(self, base: Stored, layers: Iterable[Any], replaced: Replacements | None = None) -> None:
+        self._base = base
+        self._replaced = replaced or {}
+        self._layers: dict[tuple[str, ...], list[Any]] = defaultdict(list)
+        for layer in layers:
+            self._layers[tuple(map(base.name_of, _changed_by(layer)))].append(layer)
+        self._adapted = dict.fromkeys(name for names in self._layers for name in names)
+        self.changed = list(self._adapted | dict.fromkeys(self._replaced))
+        self._refuse_partial_sharing()
+
+    @torch.no_grad()
+    def values(self) -> Iterator[tuple[str, torch.Tensor]]:
+        for names, layers in self._layers.items():
+            parameters = dict(zip(names, _changed_by(layers[0]), strict=True))
+            placeholders = {name: parameter.data for name, parameter in parameters.items()}
+            for name, parameter in parameters.items():
+                parameter.data = (self._replaced[name]() if name in self._replaced else self._base.read(name)).float()
+            for layer in layers:
+                layer.merge(adapter_names=[ADAPTER])
+            for name, parameter in parameters.items():
+                yield name, parameter.data
+                parameter.data = placeholders[name]
+        yield from ((name, read()) for name, read in self._replaced.items() if name not in self._adapted)
+
+    def _refuse_partial_sharing(self) -> None:
+        """A merge would change every use of a shared weight, so every use must pass through its adapter."""
+        places = defaultdict(list)
+        for place, module in self._base.module.named_modules(remove_duplicate=False):
+            places[module].append(place)
+        for (name, *_), layers in self._layers.items():
+            for layer in layers:
+                uses = [alias for alias in self._base.aliases_of(name) if alias.rpartition(".")[0] in places[layer]]
+                if uses and (others := [other for other in self._base.inseparable_from(uses[0]) if other not in uses]):
+                    raise UsageError(
+                        f"a LoRA on {uses[0]} can't be merged: {others[0]} is the same tensor, and is used without it. "
+                        "Leave that layer out of the LoRA, or keep the adapter unmerged."
+                    )
+
+
+class Renaming:
+    """Carries an adapter between the two classes of a vision-language model: the full one, and that for text alone.
+
+    The same layer is `model.language_model.layers.0` in one and `model.layers.0` in the other. Servers build the full
+    one, and some pass over an adapter's layers that they can't find.
+    """
+
+    def __init__(self, source: Pretrained, target: Pretrained) -> None:
+        self._prefixes = dict(zip(_decoder_and_head(source), _decoder_and_head(target), strict=True))
+        self._tensors = source.names
+        paths = (name.split(".") for name in source.names)
+        self._modules = sorted({".".join(path[:end]) for path in paths for end in range(1, len(path))})
+
+    def __call__(self, name: str) -> str:
+        for old, new in self._prefixes.items():
+            if f"{name}.".startswith(f"{old}."):
+                return new + name.removeprefix(old)
+        return name
+
+    def key(self, key: str) -> str:
+        return PEFT_PREFIX + self(key.removeprefix(PEFT_PREFIX))
+
+    def settings(self, settings: dict[str, Any]) -> dict[str, Any]:
+        """The renamed config of an adapter. It gets full names, since a short one may match a tower's layer too."""
+        config = LoraConfig(**{key: settings.get(key) for key in _SELECTING})
+        targets = [name for name in self._modules if check_target_module_exists(config, name)]
+        changes: dict[str, Any] = dict.fromkeys(_SELECTING) | {"target_modules": list(map(self, targets))}
+        for key, names in (("target_parameters", self._tensors), ("modules_to_save", self._modules)):
+            endings = settings.get(key) or ()
+            changes[key] = [self(name) for name in names if any(ends_in(name, ending) for ending in endings)] or None
+        for key in ("rank_pattern", "alpha_pattern"):
+            changes[key] = {
+                re.escape(self(name)): value
+                for pattern, value in reversed((settings.get(key) or {}).items())  # The first that matches counts.
+                for name in (*targets, *self._tensors)
+                if re.fullmatch(rf"(.*\.)?({pattern})", name)
+            }
+        if isinstance(rows := settings.get("trainable_token_indices"), dict):
+            changes["trainable_token_indices"] = {self(name): ids for name, ids in rows.items()}
+        return settings | changes
+
+
+def _decoder_and_head(base: Pretrained) -> tuple[str, str]:
+    model = base.module
+    names = {module: name for name, module in model.named_modules()}
+    return names[model.get_input_embeddings()].rpartition(".")[0], names[model.get_output_embeddings()]
+
+
+def _changed_by(layer: Any) -> list[nn.Parameter]:
+    if isinstance(layer, ParamWrapper):
+        return [layer.get_param()]
+    inner = layer.get_base_layer()
+    return [inner.weight, inner.bias] if getattr(layer, "lora_bias", {}).get(ADAPTER) else [inner.weight]
+
+
+def _wrapped(model: nn.Module, config: Any) -> nn.Module:
+    try:
+        return get_peft_model(model, config)
+    except (ValueError, TypeError, AttributeError) as error:
+        raise DoesNotFit(f"the adapter does not fit this model: {str(error)[:300]}") from error
 
 
 def _parted(replaced: Replacements, sharers: Callable[[str], list[str]]) -> dict[str, str]:
@@ -285,9 +408,6 @@ def _refuse_parted(base: Pretrained, replaced: Replacements) -> None:
         )
 
 
-def name_in_base(key: str) -> str:
-    return key.removeprefix(PEFT_PREFIX).replace(".token_adapter.base_layer.", ".").replace(".base_layer.", ".")
-
-
-def _rounds_alike(one: torch.Tensor, other: torch.Tensor) -> bool:
-    return torch.equal(one, other.to(one.dtype))
+adapt = _wrapped
+lora_config = peft_config
+LORA_KEY = ADAPTER_KEY

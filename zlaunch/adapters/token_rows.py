@@ -9,7 +9,7 @@ from peft.tuners.trainable_tokens import TrainableTokensLayer
 from peft.utils import set_additional_trainable_modules
 from torch import nn
 
-from zlaunch.adapters.lora import ADAPTER
+from zlaunch.adapters.methods import ADAPTER
 from zlaunch.errors import UsageError
 from zlaunch.models.component import Component, make_placeholder, trains
 from zlaunch.models.pretrained import Pretrained
@@ -21,13 +21,17 @@ _MOST_RATE_SCALE = 16
 
 
 class SavedRows(NamedTuple):
+    """The rows of one table that a saved adapter holds."""
+
     ids: list[int]
     read: Callable[[], torch.Tensor]
 
 
 class TokenRows(TrainableTokensLayer):
-    """peft's layer, for ZeRO-3. peft's own reads a weight that is not gathered, and copies the whole table for each
-    call. This one calls the frozen layer, and adds what the rows have learnt."""
+    """peft's layer for trainable tokens, made fit for ZeRO-3: it calls the frozen layer, and adds what the rows learnt.
+
+    peft's own reads a weight that is not gathered, and copies the whole table for each call.
+    """
 
     rows: nn.Parameter  # also registered on this module, so that it is gathered when this is called
     ids: torch.Tensor  # in ascending order
@@ -70,8 +74,8 @@ def frozen_tables(base: Pretrained) -> list[str]:
 
 
 def add_token_rows(base: Pretrained, component: Component, ids: list[int], saved: dict[str, SavedRows]) -> None:
-    """Each row starts from the base's, or from that of an adapter which has `saved` it, by the table's name."""
-    ids, adapted = sorted(ids), cast(PeftModel, component.module)
+    """Makes these tokens' rows train. Each starts from the base's, or from `saved`, which is by the table's name."""
+    ids = sorted(ids)
     tables = {name: base.module.get_submodule(name) for name in frozen_tables(base)}
     if not tables:
         raise UsageError(
@@ -79,7 +83,7 @@ def add_token_rows(base: Pretrained, component: Component, ids: list[int], saved
         )
     config = LoraConfig(trainable_token_indices=dict.fromkeys(tables, ids))
     set_additional_trainable_modules(base.module, config, base.module.config.to_dict(), ADAPTER)
-    adapted.peft_config[ADAPTER].trainable_token_indices = config.trainable_token_indices
+    cast(PeftModel, component.module).peft_config[ADAPTER].trainable_token_indices = config.trainable_token_indices
 
     starts: dict[str, tuple[str, SavedRows | None]] = {}
     strays = set(saved)
@@ -91,12 +95,12 @@ def add_token_rows(base: Pretrained, component: Component, ids: list[int], saved
         if not layer.tied_adapter:
             make_placeholder(layer.rows, table.weight.dtype)
             component.rate_scales[layer.rows] = min(max(_WIDTH / table.weight.shape[1], 1), _MOST_RATE_SCALE)
-            for tensor, origin, own in (
+            for tensor, origin, start in (
                 (layer.rows, f"{name} rows", saved.get(name)),
                 (layer.trainable_tokens_original[ADAPTER], f"{name} original rows", None),
             ):
                 component.origins[tensor] = origin
-                starts[origin] = (base.name_of(table.weight), own)
+                starts[origin] = (base.name_of(table.weight), start)
             strays.discard(name)
     if strays:
         raise UsageError(f"the adapter's rows of {min(strays)} can't train on. Merge it, and train on that model.")
@@ -104,10 +108,10 @@ def add_token_rows(base: Pretrained, component: Component, ids: list[int], saved
     def read(origin: str, of_the_rest: Callable[[str], torch.Tensor] = component.read) -> torch.Tensor:
         if origin not in starts:
             return of_the_rest(origin)
-        name, own = starts[origin]
+        name, start = starts[origin]
         rows = base.read(name)[ids].float()
-        if own:
-            rows[[ids.index(token) for token in own.ids]] = own.read().float()
+        if start:
+            rows[[ids.index(token) for token in start.ids]] = start.read().float()
         return rows
 
     component.read = read

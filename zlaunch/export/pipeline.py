@@ -1,4 +1,4 @@
-"""A whole pipeline, written into a folder and checked there."""
+"""A whole diffusers pipeline, for `DiffusionPipeline.from_pretrained`."""
 
 import itertools
 from collections.abc import Collection, Mapping
@@ -6,16 +6,52 @@ from pathlib import Path
 
 from diffusers import DiffusionPipeline
 
+from zlaunch.adapters.methods import adapter_layers
+from zlaunch.adapters.saved import Merge
 from zlaunch.errors import UsageError
-from zlaunch.export.model import ModelExport
+from zlaunch.export.model import ModelFormat, TrainedModel
+from zlaunch.export.result import STOCK_LOADER, Format, Loader
 from zlaunch.models.pipeline import SETTINGS, PipelineFolder
 from zlaunch.models.side_files import copy_files, files_in
 from zlaunch.models.stored import Stored
-from zlaunch.tensors.stream import Layout, Source, Stream, UnreadableWeights, streamed
-from zlaunch.tensors.writer import VerificationError, verify_tensors, write_tensors
+from zlaunch.tensors.stream import Source, Stream, UnreadableWeights, streamed
+from zlaunch.tensors.writer import VerificationError
+
+PIPELINE_LOADER = Loader("diffusers", "DiffusionPipeline", variable="pipeline")
 
 
-class PipelineExport:
+class PipelineFormat(Format):
+    """Writes each of a pipeline's models in its own format, beside the files of `source` that match `settings`."""
+
+    kind = "pipeline"
+    library = "diffusers"
+    checks = STOCK_LOADER
+
+    def __init__(self, parts: Mapping[str, Format], source: Path, settings: list[str]) -> None:
+        self.layout = {f"{name}.{key}": info for name, part in parts.items() for key, info in part.layout.items()}
+        self._parts = parts
+        self._source = source
+        self._settings = settings
+
+    def write(self, folder: Path, values: Stream) -> None:
+        """`values` are named `part.parameter`, and come part by part. A part may get none."""
+        copy_files(self._source, folder, self._settings)
+        for name in self._parts:
+            (folder / name).mkdir(exist_ok=True)
+        unwritten = dict(self._parts)
+        for name, group in itertools.groupby(values, key=lambda item: item[0].partition(".")[0]):
+            unwritten.pop(name).write(folder / name, ((key.partition(".")[2], value) for key, value in group))
+        for name, part in unwritten.items():
+            part.write(folder / name, ())
+
+    def check_stock_loader(self, folder: Path) -> dict[str, object]:
+        return {name: part.check_stock_loader(folder / name) for name, part in self._parts.items()}
+
+    def loading(self, path: Path) -> list[str]:
+        return PIPELINE_LOADER.lines(path)
+
+
+class TrainedPipeline(PipelineFormat):
     """The base pipeline, with new values for the `changed` names of some parts. The others leave as they came."""
 
     def __init__(
@@ -23,54 +59,57 @@ class PipelineExport:
         base: PipelineFolder,
         models: Mapping[str, Stored],
         changed: Mapping[str, Collection[str]],
-        dtype: str,
+        precision: str,
         trained_in: str | None = None,
     ) -> None:
-        self._base = base
-        self._exports = {
-            name: ModelExport(
-                model,
-                changed.get(name, ()),
-                dtype if name in changed and dtype != "auto" else model.stored_precision,
-                trained_in,
-            )
+        parts: dict[str, Format] = {
+            name: TrainedModel(model, changed.get(name, ()), precision if name in changed else "auto", trained_in)
             for name, model in models.items()
         }
-        self._unchanged = [name for name in models if name not in changed]
-        # Such as a safety checker: never loaded, and part of the result all the same.
-        self._bystanders = {name: self._source(name) for name in base.weight_names() if name not in models}
-        layouts = {name: part.layout for name, part in (self._exports | self._bystanders).items()}
-        self.layout: Layout = {f"{name}.{key}": info for name, own in layouts.items() for key, info in own.items()}
+        # A bystander, such as a safety checker, is never loaded, and is part of the result all the same.
+        self._bystanders = {name: _bystander(base, name) for name in base.weight_names() if name not in models}
+        for name, source in self._bystanders.items():
+            parts[name] = ModelFormat(base.weight_names()[name][0], source.layout, verbatim=source.layout)
+        settings = [path.relative_to(base.folder) for path in files_in(base.folder, SETTINGS)]
+        wanted = [
+            str(path) for path in settings if path.parent.name in ("", *base.parts) and ".index." not in path.name
+        ]
+        super().__init__(parts, base.folder, wanted)
 
     def write(self, folder: Path, values: Stream) -> None:
-        """`values` are named `part.parameter`, and come part by part."""
-        base = self._base
-        settings = [path.relative_to(base.folder) for path in files_in(base.folder, SETTINGS)]
-        wanted = [path for path in settings if path.parent.name in ("", *base.parts) and ".index." not in path.name]
-        copy_files(base.folder, folder, map(str, wanted))
-        for name, own in itertools.groupby(values, key=lambda item: item[0].partition(".")[0]):
-            self._exports[name].write(folder / name, ((key.partition(".")[2], value) for key, value in own))
-        for name in self._unchanged:
-            self._exports[name].write(folder / name, ())
-        for name, source in self._bystanders.items():
-            path = folder / name / base.weight_names()[name][0]
-            path.parent.mkdir(exist_ok=True)
-            checksums = write_tensors(path, source.layout, streamed(source))
-            verify_tensors(path, source.layout, checksums, source.layout)
+        copied = ((f"{name}.{key}", value) for name, part in self._bystanders.items() for key, value in streamed(part))
+        super().write(folder, itertools.chain(values, copied))
 
-    def check_stock_loader(self, folder: Path) -> None:
-        models = {name: export.check_stock_loader(folder / name) for name, export in self._exports.items()}
+    def check_stock_loader(self, folder: Path) -> dict[str, object]:
+        models = super().check_stock_loader(folder)
         try:
-            DiffusionPipeline.from_pretrained(folder, **models, **dict.fromkeys(self._bystanders))
+            DiffusionPipeline.from_pretrained(folder, **models)
         except (OSError, ValueError) as error:
             raise VerificationError(f"DiffusionPipeline.from_pretrained says: {error}") from error
+        return models
 
-    def _source(self, name: str) -> Source:
-        try:
-            return Source(self._base.folder / name, self._base.weight_names()[name])
-        except (UnreadableWeights, OSError) as error:
-            raise UsageError(
-                f"the result is a whole pipeline, and the {name} of {self._base.folder} can't be read: {error}. "
-                "Download it, or take it out of model_index.json.",
-                "model.path",
-            ) from error
+
+class MergedPipeline(TrainedPipeline):
+    """The base pipeline, with the adapters on `models` folded in. It has its values, and takes none."""
+
+    kind = "merged pipeline"
+
+    def __init__(self, base: PipelineFolder, models: Mapping[str, Stored], precision: str) -> None:
+        layers = {name: adapter_layers(model.module).values() for name, model in models.items()}
+        self._merges = {name: Merge(models[name], layers[name]) for name in models if layers[name]}
+        super().__init__(base, models, {name: merge.changed for name, merge in self._merges.items()}, precision)
+
+    def write(self, folder: Path, values: Stream) -> None:
+        merged = ((f"{name}.{key}", value) for name, merge in self._merges.items() for key, value in merge.values())
+        super().write(folder, merged)
+
+
+def _bystander(base: PipelineFolder, name: str) -> Source:
+    try:
+        return Source(base.folder / name, base.weight_names()[name])
+    except (UnreadableWeights, OSError) as error:
+        raise UsageError(
+            f"the result is a whole pipeline, and the {name} of {base.folder} can't be read: {error}. "
+            "Download it, or take it out of model_index.json.",
+            "model.path",
+        ) from error

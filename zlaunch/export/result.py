@@ -1,95 +1,56 @@
-"""The model card: the README.md that the Hugging Face Hub shows for a result.
+"""The interface of every export format, and the one way from a format to a verified result with its model card.
 
-Results get published, and a path is private. So a local file or folder goes by its bare name.
+A format is laid out from the unloaded model, so whatever it can refuse is refused before training.
 """
 
 import ast
 import json
 import re
 import textwrap
-from collections.abc import Callable
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import yaml
+from huggingface_hub import ModelCardData
 
 from zlaunch import __version__
-from zlaunch.models.side_files import files_in
+from zlaunch.errors import ZlaunchError
+from zlaunch.models.side_files import amend_config, copy_files, files_in
 from zlaunch.progress import Progress
 from zlaunch.run.folder import Places
 from zlaunch.spec import Spec, paths
-from zlaunch.spec.paths import is_hub_id
-from zlaunch.tensors.stream import Stream
+from zlaunch.tensors.stream import Layout, Stream, size_of
+from zlaunch.tensors.writer import staged
+
+SIDE_FILE_BYTES = 50_000_000  # the room that a plan leaves for a result's tokenizer and settings
+STOCK_LOADER = ("stock loader",)
+_READ_BACK = ("keys", "shapes", "checksums", "finite values")  # what is verified of every result
 
 
-def card_facts(spec: Spec, outcome: dict[str, Any]) -> dict[str, Any]:
-    written = spec.as_written()
-    written.get("lora", {}).pop("init", None)
-    written["task"] = Path(spec.task).name
-    facts = {key: value for key, value in written.items() if key in ("task", "lora", "train")}
-    return facts | {"zero": {"stage": spec.zero.stage}, "outcome": outcome}
+class Format(ABC):
+    """One way to store weights. docs/architecture.md says how to add one."""
 
+    kind: str  # as summary.json and the screen name the result
+    layout: Layout
+    library: str | None = None  # the one that loads it, for the model card
+    is_folder = True
+    checks: Sequence[str] = ()  # what `check_stock_loader` proves, as summary.json lists it
 
-def write_card(
-    folder: Path, final: Path, header: dict[str, str], title: str, facts: dict[str, Any], python: str
-) -> None:
-    """`python` loads the result from `final`, the name that it is about to get."""
+    @abstractmethod
+    def write(self, path: Path, values: Stream, /) -> None:
+        """Writes the weights and their settings, and reads the weights back."""
 
-    # Whatever the user named stands in indented code blocks, which no text can break out of.
-    def block(text: str) -> str:
-        return textwrap.indent(text.rstrip(), "    ")
+    def check_stock_loader(self, path: Path, /) -> Any:  # noqa: B027 (optional)
+        """Raises `VerificationError` unless the format's usual loader takes what was written."""
 
-    (folder / "README.md").write_text(
-        f"---\n{yaml.safe_dump(header | {'tags': ['zlaunch']})}---\n\n"
-        f"# {title}\n\nTrained with zlaunch {__version__} under DeepSpeed ZeRO-{facts['zero']['stage']}.\n\n"
-        "## Loading\n\n"
-        f"{block(_with_bare_names(python, final))}\n\n"
-        f"## Training\n\n{block(yaml.safe_dump(facts, sort_keys=False))}\n",
-        encoding="utf-8",
-    )
-
-
-def hide_config_paths(folder: Path) -> None:
-    """The libraries write into a config the path that its model was loaded from, and a result copies the base's."""
-    for file in files_in(folder, ["config.json", "model_index.json", "*/*config.json"]):
-        content = file.read_bytes()
-        path = json.loads(content).get("_name_or_path")
-        if isinstance(path, str) and Path(path).is_absolute():
-            file.write_bytes(content.replace(json.dumps(path).encode(), json.dumps(Path(path).name).encode(), 1))
-
-
-def _with_bare_names(python: str, final: Path) -> str:
-    constants = {node.value for node in ast.walk(ast.parse(python)) if isinstance(node, ast.Constant)}
-    for text in (constant for constant in constants if isinstance(constant, str)):
-        if (path := Path(text)).is_relative_to(final):
-            python = python.replace(repr(text), repr(str(path.relative_to(final.parent))))
-        elif len(path.parts) > 1 and (path.is_absolute() or paths.exists(text)):
-            python = python.replace(repr(text), repr(path.name))
-    return python
-
-
-# MERGED weights.base_name: How an adapter names its base model.
-
-_SNAPSHOT = re.compile(r"/models--(?P<repo>[^/]+)/snapshots/(?P<commit>[^/]+)(?P<subfolder>/.+)?$")
-
-
-def commit_of(folder: Path) -> str | None:
-    """The commit of a folder in the hub's cache."""
-    return found["commit"] if (found := _SNAPSHOT.search(str(folder))) else None
-
-
-def published_base(path: str, revision: str | None = None) -> dict[str, str | None]:
-    """The keys of adapter_config.json for the base at `path`, which is a folder or a hub id."""
-    if is_hub_id(path):
-        return {"base_model_name_or_path": path, "revision": revision}
-    if (found := _SNAPSHOT.search(str(Path(path).resolve()))) and not found["subfolder"]:
-        return {"base_model_name_or_path": found["repo"].replace("--", "/"), "revision": found["commit"]}
-    # peft's Auto classes load the base by this name, from whichever directory they run in.
-    return {"base_model_name_or_path": str(Path(path).resolve()), "revision": None}
-
-
-READ_BACK = ["keys", "shapes", "checksums", "finite values"]  # what is verified of every result
+    def loading(self, path: Path, /) -> list[str]:
+        """The lines of Python that load the result, with their imports anywhere among them."""
+        return []
 
 
 @dataclass(frozen=True)
@@ -105,7 +66,7 @@ class Result:
 
 
 class Exporter(Protocol):
-    """Turns what trained into results. It needs no data, so `zlaunch export` can build one for a checkpoint."""
+    """Says which results a task has. It needs no data, so `zlaunch export` can build one for a checkpoint."""
 
     bytes: int  # of all that `save` writes
 
@@ -117,3 +78,137 @@ class Exporter(Protocol):
 
     def save(self, trained: Stream, places: Places, facts: dict[str, Any], progress: Progress) -> list[Result]:
         """`trained` has values named `component.parameter`. `facts` go on the model card."""
+
+
+class Loader(NamedTuple):
+    """The stock call that opens a model, as the loading lines show it."""
+
+    library: str
+    model_class: str
+    trusts: bool = False  # whether it runs remote code
+    variable: str = "model"
+    options: Mapping[str, Any] = {}
+    method: str = "from_pretrained"
+
+    def lines(self, path: str | Path) -> list[str]:
+        options = {**self.options, "trust_remote_code": True} if self.trusts else self.options
+        arguments = ", ".join([repr(str(path)), *(f"{name}={value!r}" for name, value in options.items())])
+        call = f"{self.variable} = {self.model_class}.{self.method}({arguments})"
+        return [f"from {self.library} import {self.model_class}", call]
+
+
+@dataclass
+class SideFiles:
+    """What a caller adds to a format's files: `copies` from folders by pattern, then new values in config.json."""
+
+    copies: Sequence[tuple[Path, Sequence[str]]] = ()
+    config: Mapping[str, Any] = field(default_factory=dict)
+    checks: ClassVar[Sequence[str]] = ()  # what `write` verifies
+
+    def write(self, folder: Path) -> None:
+        for source, patterns in self.copies:
+            copy_files(source, folder, patterns)
+        amend_config(folder, **self.config)
+
+    def loading(self, path: Path) -> list[str]:
+        return []
+
+
+@dataclass(frozen=True)
+class Card:
+    """The model card: the README.md that the Hugging Face Hub shows for a result.
+
+    Results get published, and a path is private. So a local file or folder goes by its bare name.
+    """
+
+    base: str  # a path or a hub id
+    facts: dict[str, Any] | None  # from `card_facts`; None where zlaunch has no record of the training
+    metadata: Mapping[str, Any] = field(default_factory=dict)  # further keys of the front matter
+    family: str = ""
+
+    def text(self, written: Format, python: str, final: Path) -> str:
+        base = self.base if paths.is_hub_id(self.base) else None
+        header = ModelCardData(base_model=base, library_name=written.library, tags=["zlaunch"], **self.metadata)
+        title = " ".join(filter(None, ["Fine-tuned", self.family, written.kind]))
+        made = f"Saved with zlaunch {__version__}."
+        blocks = {"Loading": _with_bare_names(python, final)}
+        if self.facts:
+            made = f"Trained with zlaunch {__version__} under DeepSpeed ZeRO-{self.facts['zero']['stage']}."
+            blocks["Training"] = yaml.safe_dump(self.facts, sort_keys=False).rstrip()
+        # Whatever the user named stands in indented code blocks, which no text can break out of.
+        sections = [f"## {name}\n\n{textwrap.indent(block, '    ')}" for name, block in blocks.items()]
+        return "\n\n".join([f"---\n{header.to_yaml()}\n---", f"# {title}", made, *sections]) + "\n"
+
+
+def card_facts(spec: Spec, outcome: dict[str, Any]) -> dict[str, Any]:
+    """What a model card says of the training. It holds no path."""
+    written = spec.as_written()
+    written.get("lora", {}).pop("init", None)
+    written["task"] = Path(spec.task).name
+    facts = {key: value for key, value in written.items() if key in ("task", "lora", "train")}
+    return facts | {"zero": {"stage": spec.zero.stage}, "outcome": outcome}
+
+
+def save_result(
+    form: Format, values: Stream, final: Path, card: Card | None = None, side_files: SideFiles | None = None
+) -> Result:
+    """Writes and checks a result under a draft name, and only then gives it the `final` one."""
+    with staged(final, form.is_folder) as draft:
+        return write_result(form, values, draft, final, card, side_files or SideFiles())
+
+
+def write_result(
+    form: Format, values: Stream, draft: Path, final: Path, card: Card | None, side_files: SideFiles, part: str = ""
+) -> Result:
+    """Writes and checks a result in the subfolder `part` of a `draft` that is about to be named `final`."""
+    form.write(draft / part, values)
+    side_files.write(draft / part)
+    if card and not paths.is_hub_id(card.base):
+        _hide_config_paths(draft / part)
+    form.check_stock_loader(draft / part)
+    python = _with_imports_first([*form.loading(final / part), *side_files.loading(final / part)])
+    if card:
+        (draft / part / "README.md").write_text(card.text(form, python, final), encoding="utf-8")
+    verified = [*_READ_BACK, *side_files.checks, *form.checks]
+    return Result(str(final / part), form.kind, len(form.layout), size_of(form.layout), verified, python)
+
+
+@contextmanager
+def following(first: Result) -> Iterator[None]:
+    """For the results that are made after the first one. If they fail, the user learns that it is safe."""
+    try:
+        yield
+    except ZlaunchError as error:
+        raise ZlaunchError(f"{error} The {first.kind} in {first.path} is whole and verified.") from error
+
+
+def _with_imports_first(lines: list[str]) -> str:
+    names: dict[str, dict[str, None]] = defaultdict(dict)
+    code = []
+    for line in lines:
+        if found := re.fullmatch(r"from (\S+) import (\w+)", line):
+            names[found[1]][found[2]] = None
+        else:
+            code.append(line)
+    imports = [f"from {module} import {', '.join(names[module])}" for module in sorted(names)]
+    return "\n".join([*imports, "", *code]).strip()
+
+
+def _with_bare_names(python: str, final: Path) -> str:
+    constants = {node.value for node in ast.walk(ast.parse(python)) if isinstance(node, ast.Constant)}
+    for text in (constant for constant in constants if isinstance(constant, str)):
+        path = Path(text)
+        if path.is_relative_to(final):
+            python = python.replace(repr(text), repr(str(path.relative_to(final.parent))))
+        elif len(path.parts) > 1 and (path.is_absolute() or paths.exists(text)):
+            python = python.replace(repr(text), repr(path.name))
+    return python
+
+
+def _hide_config_paths(folder: Path) -> None:
+    """The libraries write into a config the path that its model was loaded from, and a result copies the base's."""
+    for file in files_in(folder, ["config.json", "model_index.json", "*/*config.json"]):
+        content = file.read_bytes()
+        path = json.loads(content).get("_name_or_path")
+        if isinstance(path, str) and Path(path).is_absolute():
+            file.write_bytes(content.replace(json.dumps(path).encode(), json.dumps(Path(path).name).encode(), 1))

@@ -1,4 +1,4 @@
-"""From any examined path to a folder that loads."""
+"""`zlaunch export`: from any path with sound weights to a folder that loads. `lora.init` takes the same paths."""
 
 import tempfile
 from contextlib import suppress
@@ -10,17 +10,19 @@ from typing import Any
 from zlaunch.adapters.saved import ADAPTER_FILE
 from zlaunch.cache import cache_folder, digest_of, file_digest
 from zlaunch.errors import UsageError, ZlaunchError, some_of
-from zlaunch.export.result import Result, card_facts
+from zlaunch.export.result import Card, Result, card_facts
 from zlaunch.files import draft_of, publish
 from zlaunch.models.download import fetch_settings
+from zlaunch.models.pretrained import remote_code_message
 from zlaunch.models.side_files import files_in
 from zlaunch.progress import Progress
-from zlaunch.rescue import finding as keys
-from zlaunch.rescue.adapter import export_adapter, merge_model, merge_pipeline
-from zlaunch.rescue.base import base_of, bases_of_run, required
+from zlaunch.rescue import Options
+from zlaunch.rescue.adapter import export_adapter, merge_model, merge_pipeline, saved_config_of
+from zlaunch.rescue.base import base_of, bases_of_run, record_of, required
 from zlaunch.rescue.examine import about_unread, examine
-from zlaunch.rescue.finding import FoundTensors, Options, Pipeline, Recoverable, origin_of
+from zlaunch.rescue.finding import FoundTensors, Pipeline, Recoverable, denoiser_of, origin_of
 from zlaunch.rescue.model import export_model, export_pipeline
+from zlaunch.run.events import stored_summary
 from zlaunch.run.folder import Places, RunFolder
 from zlaunch.spec import Spec, paths
 from zlaunch.spec.schema import ExportSpec, ModelSpec
@@ -28,8 +30,60 @@ from zlaunch.tasks import task_class
 from zlaunch.tensors.checkpoint import Checkpoint, RunRecord
 from zlaunch.tensors.stream import known_shapes
 
-# MERGED rescue.own: Exports a zlaunch checkpoint, with the task's own exporter: the result is what the run would have
-# saved.
+_OUTCOME = ("steps", "skipped_steps", "loss", "eval_loss_before", "eval_loss")  # the keys of summary.json on a card
+
+
+def export(path: Path, out: Path, options: Options, progress: Progress) -> list[Result]:
+    out = _checked_output(out, path, options)
+    weights = _sound_weights(path, progress)
+    if options.no_ema and not isinstance(weights, Checkpoint):
+        raise UsageError("--no-ema takes the raw weights from a zlaunch checkpoint. Give one: checkpoints/step-N.")
+    if options.merge:
+        return [_merge(weights, out, options, progress)]
+    progress.stage(f"Writing and verifying {out}")
+    if isinstance(weights, Checkpoint):
+        return _export_checkpoint(weights, out, options, progress)
+    if isinstance(weights, Pipeline):
+        return [export_pipeline(weights, out, options, progress)]
+    return [(export_model if weights.kind == "model" else export_adapter)(weights, out, options, progress)]
+
+
+def with_plain_adapter(spec: Spec, progress: Progress) -> Spec:
+    """The spec with a `lora.init` that a task can read: whatever it names, exported into the cache."""
+    if not spec.lora or not spec.lora.init:
+        return spec
+    cache = cache_folder() / "adapters"
+    cache.mkdir(parents=True, exist_ok=True)
+    try:
+        weights = _sound_weights(Path(spec.lora.init), progress)
+        if known_shapes() and isinstance(weights, Checkpoint) and (earlier := weights.run.parsed_spec).lora:
+            # Exporting a checkpoint takes its base's weights, which a model of shapes only lacks.
+            if not (result := RunFolder(Path(spec.lora.init)).model).is_dir():
+                progress.note("lora.init is a checkpoint. Its shape is used here; `train` checks that it fits.")
+                train = spec.train.but(components=spec.train.components or earlier.train.components)
+                return spec.but(lora=earlier.lora.but(init=None, dropout=spec.lora.dropout), train=train)
+            weights = _sound_weights(result, Progress())
+        lacks_alpha = isinstance(weights, FoundTensors) and weights.lacks_alpha
+        if lacks_alpha and not spec.lora.alpha:
+            raise UsageError("its alpha is stored nowhere. Set lora.alpha to the one that it was trained with.")
+        has_moved = isinstance(weights, Checkpoint) and not Path(weights.run.export["model"]).exists()
+        options = Options(
+            base=spec.model.path if has_moved else None,
+            alpha=float(spec.lora.alpha) if lacks_alpha and spec.lora.alpha else None,
+            trust_remote_code=spec.model.trust_remote_code,
+        )
+        with tempfile.TemporaryDirectory(dir=cache) as scratch:
+            draft = Path(scratch, "adapter")
+            _write_plain_adapter(weights, draft, options, progress)
+            if not spec.is_pipeline and not (draft / ADAPTER_FILE).exists():
+                raise UsageError("it is a LoRA for a diffusion pipeline. Write `task: diffusion`.")
+            files = files_in(draft, ["**/*.safetensors", "**/adapter_config.json"])
+            folder = cache / digest_of([file_digest(file) for file in files])
+            with suppress(OSError):  # It is there already.
+                publish(draft, folder)
+    except ZlaunchError as error:
+        raise UsageError(str(error), "lora.init") from error
+    return spec.but(lora=spec.lora.but(init=str(folder)))
 
 
 def base_of_run(record: RunRecord, near: Path, options: Options) -> ModelSpec:
@@ -43,70 +97,7 @@ def base_of_run(record: RunRecord, near: Path, options: Options) -> ModelSpec:
     return model.but(path=str(place), config=model.config if place.is_file() else None)
 
 
-def located_notes(checkpoint: Checkpoint, options: Options) -> dict[str, Any]:
-    """A custom task's export notes, with each base where it is now. Among several, --base counts where it fits."""
-    notes, bases = deepcopy(checkpoint.run.export), bases_of_run(checkpoint.run)
-    origins = {name: model["origin"] for name, model in notes["models"].items() if "origin" in model}
-    given = options.base and paths.expand_home(options.base)
-    has_one_base = len({origin["path"] for origin in origins.values()}) == 1
-    meant = [name for name in origins if given and (has_one_base or (name in bases and bases[name].is_at(Path(given))))]
-    if given and not meant:
-        listed = some_of(sorted({origin["path"] for origin in origins.values()})) or "none"
-        raise UsageError(f"{given} is none of this checkpoint's base models, which are: {listed}.")
-    for name, origin in origins.items():
-        if name in meant:
-            origin |= {"path": given, "revision": None}
-        elif name in bases:
-            origin["path"] = str(bases[name].find(checkpoint.folder).absolute())
-    return notes
-
-
-def facts_of(checkpoint: Checkpoint) -> dict[str, Any]:
-    """For a model card."""
-    outcome = {"steps": checkpoint.step, "loss": checkpoint.manifest.position.metrics.get("loss")}
-    return card_facts(checkpoint.run.parsed_spec, outcome)
-
-
-def export_checkpoint(checkpoint: Checkpoint, out: Path, options: Options, progress: Progress) -> list[Result]:
-    record, spec = checkpoint.run, checkpoint.run.parsed_spec
-    if spec.model.trust_remote_code and not options.trust_remote_code:
-        raise UsageError(f"{spec.model.path} comes with Python code of its own. Read it, then add --trust-remote-code.")
-    facts = facts_of(checkpoint)
-    trained = checkpoint.result()
-    if options.no_ema:
-        checkpoint.check("weights")  # only the average has been checked
-        trained = checkpoint.result("weights")
-    places = Places(out, out, RunFolder(out).comfyui)
-    if spec.is_custom:
-        notes = located_notes(checkpoint, options)
-        spec = spec.but(export=spec.export.but(dtype=spec.export.dtype if options.dtype == "auto" else options.dtype))
-        return task_class(spec).exporter_of(spec, notes, progress).save(trained, places, facts, progress)
-    base = required(base_of_run(record, checkpoint.folder, options), "The export")
-    dtype = "fp32" if spec.lora and options.dtype == "auto" else options.dtype
-    settings = ExportSpec.model_validate({"dtype": spec.export.dtype if dtype == "auto" else dtype})
-    progress.stage(f"Checking {base.path}")
-    exporter = task_class(spec).exporter_of(spec.but(model=base, export=settings), record.export, progress)
-    if exporter.base_identity() != record.identity["model"]:
-        raise UsageError(f"{base.path} is not the model that this checkpoint was trained on. Give that with --base.")
-    return exporter.save(trained, places, facts, progress)
-
-
-def export(path: Path, out: Path, options: Options, progress: Progress) -> list[Result]:
-    out = _checked_output(out, path, options)
-    remedy = sound_weights(path, progress)
-    if options.no_ema and not isinstance(remedy, Checkpoint):
-        raise UsageError("--no-ema takes the raw weights from a zlaunch checkpoint. Give one: checkpoints/step-N.")
-    if options.merge:
-        return [_merge(remedy, out, options, progress)]
-    progress.stage(f"Writing and verifying {out}")
-    if isinstance(remedy, Checkpoint):
-        return export_checkpoint(remedy, out, options, progress)
-    if isinstance(remedy, Pipeline):
-        return [export_pipeline(remedy, out, options, progress)]
-    return [(export_model if remedy.kind == "model" else export_adapter)(remedy, out, options, progress)]
-
-
-def sound_weights(path: Path, progress: Progress) -> Recoverable:
+def _sound_weights(path: Path, progress: Progress) -> Recoverable:
     progress.stage(f"Reading {path}")
     finding = examine(path)
     if not finding.remedy:
@@ -122,18 +113,19 @@ def sound_weights(path: Path, progress: Progress) -> Recoverable:
     return finding.remedy
 
 
-def write_plain_adapter(remedy: Recoverable, out: Path, options: Options, progress: Progress) -> None:
-    """With no rounding, for merging or for training on."""
-    if isinstance(remedy, Checkpoint) and _holds_a_lora(remedy):
-        export_checkpoint(remedy, out, replace(options, dtype="auto"), Progress())
-    elif isinstance(remedy, FoundTensors) and remedy.kind != "model":
-        export_adapter(remedy, out, replace(options, dtype="auto"), progress, check=False)
+def _write_plain_adapter(weights: Recoverable, out: Path, options: Options, progress: Progress) -> None:
+    """Writes an adapter with no rounding, for merging or for training on."""
+    if isinstance(weights, Checkpoint) and _holds_a_lora(weights):
+        _export_checkpoint(weights, out, replace(options, dtype="auto"), Progress())
+    elif isinstance(weights, FoundTensors) and weights.kind != "model":
+        export_adapter(weights, out, replace(options, dtype="auto"), progress, check=False)
     else:
-        raise UsageError(f"{origin_of(remedy)} holds a whole model, not a LoRA.")
+        raise UsageError(f"{origin_of(weights)} holds a whole model, not a LoRA.")
 
 
 def _holds_a_lora(checkpoint: Checkpoint) -> bool:
-    if not (spec := checkpoint.run.parsed_spec).is_custom:
+    spec = checkpoint.run.parsed_spec
+    if not spec.is_custom:
         return bool(spec.lora)
     if len(models := checkpoint.run.export["models"]) > 1:
         raise UsageError(
@@ -142,28 +134,92 @@ def _holds_a_lora(checkpoint: Checkpoint) -> bool:
     return any(model.get("lora") for model in models.values())
 
 
-def _merge(remedy: Recoverable, out: Path, options: Options, progress: Progress) -> Result:
+def _export_checkpoint(checkpoint: Checkpoint, out: Path, options: Options, progress: Progress) -> list[Result]:
+    """Uses the task's own exporter, so the result is what the run would have saved."""
+    record = checkpoint.run
+    spec = record.parsed_spec
+    if spec.model.trust_remote_code and not options.trust_remote_code:
+        raise UsageError(remote_code_message(spec.model.path))
+    if options.no_ema:
+        checkpoint.check("weights")  # Only the EMA has been checked.
+    dtype = spec.export.dtype if options.dtype == "auto" else options.dtype
+    notes = record.export
+    if spec.is_custom:  # Its notes name its bases, and its spec does not.
+        notes = _located_notes(checkpoint, options)
+    else:
+        spec = spec.but(model=required(base_of_run(record, checkpoint.folder, options), "The export"))
+        dtype = "fp32" if spec.lora and options.dtype == "auto" else dtype
+        progress.stage(f"Checking {spec.model.path}")
+    spec = spec.but(export=ExportSpec.model_validate({"dtype": dtype}))
+    exporter = task_class(spec).exporter_of(spec, notes, progress)
+    if exporter.base_identity() != record.identity["model"]:
+        raise UsageError(
+            f"{spec.model.path} is not the model that this checkpoint was trained on. Give that with --base."
+        )
+    trained = checkpoint.result("weights" if options.no_ema else None)
+    return exporter.save(trained, Places(out, out, RunFolder(out).comfyui), _facts_of(checkpoint), progress)
+
+
+def _merge(weights: Recoverable, out: Path, options: Options, progress: Progress) -> Result:
     with tempfile.TemporaryDirectory(prefix="zlaunch-") as scratch:
-        write_plain_adapter(remedy, adapter := Path(scratch, "adapter"), options, progress)
-        if isinstance(remedy, Checkpoint) and remedy.run.parsed_spec.is_custom:
-            (origin,) = (model["origin"] for model in located_notes(remedy, options)["models"].values())
-            is_of_a_pipeline = origin["library"] == "diffusers"
-            base = ModelSpec(
-                path=origin["path"], revision=origin["revision"], trust_remote_code=options.trust_remote_code
-            )
-            if origin["subfolder"] and not is_of_a_pipeline:  # the adapter's export has fetched it
-                base = base.but(path=str(fetch_settings(base) / origin["subfolder"]), revision=None)
-        elif isinstance(remedy, Checkpoint):
-            base = base_of_run(remedy.run, remedy.folder, options)
-            is_of_a_pipeline = remedy.run.parsed_spec.is_pipeline
-        elif isinstance(remedy, FoundTensors):
-            base = required(base_of(remedy, options), "Merging")
-            is_of_a_pipeline = remedy.kind == "LoRA" or bool(keys.denoiser_of(remedy.weights.layout))
-        facts = facts_of(remedy) if isinstance(remedy, Checkpoint) else None
-        if is_of_a_pipeline:
-            return merge_pipeline(adapter, base, out, options, progress, facts)
-        home = remedy.home_of("config.json") if isinstance(remedy, FoundTensors) else None
-        return merge_model(adapter, base, out, options, progress, facts, home / "config.json" if home else None)
+        adapter = Path(scratch, "adapter")
+        _write_plain_adapter(weights, adapter, options, progress)
+        is_peft_adapter = (adapter / ADAPTER_FILE).exists()
+        saved_config = None
+        if isinstance(weights, Checkpoint):
+            base = _base_to_merge_into(weights, options)
+            card = Card(base.path, _facts_of(weights))
+        elif isinstance(weights, FoundTensors):
+            base = required(base_of(weights, options), "Merging")
+            card = Card(base.path, _facts_of_result(weights.homes[0].resolve()))
+            saved_config = saved_config_of(weights)
+            is_peft_adapter = is_peft_adapter and not denoiser_of(weights.weights.layout)
+        if is_peft_adapter:
+            return merge_model(adapter, base, out, options, progress, card, saved_config)
+        return merge_pipeline(adapter, base, out, options, progress, card)
+
+
+def _base_to_merge_into(checkpoint: Checkpoint, options: Options) -> ModelSpec:
+    if not checkpoint.run.parsed_spec.is_custom:
+        return base_of_run(checkpoint.run, checkpoint.folder, options)
+    (origin,) = (model["origin"] for model in _located_notes(checkpoint, options)["models"].values())
+    base = ModelSpec(path=origin["path"], revision=origin["revision"], trust_remote_code=options.trust_remote_code)
+    if origin["subfolder"] and origin["library"] != "diffusers":  # The adapter's export has fetched it.
+        return base.but(path=str(fetch_settings(base) / origin["subfolder"]), revision=None)
+    return base
+
+
+def _located_notes(checkpoint: Checkpoint, options: Options) -> dict[str, Any]:
+    """A custom task's export notes, with each base where it is now. Among several, --base counts where it fits."""
+    notes = deepcopy(checkpoint.run.export)
+    bases = bases_of_run(checkpoint.run)
+    origins = {name: model["origin"] for name, model in notes["models"].items() if "origin" in model}
+    given = options.base and paths.expand_home(options.base)
+    has_one_base = len({origin["path"] for origin in origins.values()}) == 1
+    meant = [name for name in origins if given and (has_one_base or (name in bases and bases[name].is_at(Path(given))))]
+    if given and not meant:
+        listed = some_of(sorted({origin["path"] for origin in origins.values()})) or "none"
+        raise UsageError(f"{given} is none of this checkpoint's base models, which are: {listed}.")
+    for name, origin in origins.items():
+        if name in meant:
+            origin |= {"path": given, "revision": None}
+        elif name in bases:
+            origin["path"] = str(bases[name].find(checkpoint.folder).absolute())
+    return notes
+
+
+def _facts_of(checkpoint: Checkpoint) -> dict[str, Any]:
+    outcome = {"steps": checkpoint.step, "loss": checkpoint.manifest.position.metrics.get("loss")}
+    return card_facts(checkpoint.run.parsed_spec, outcome)
+
+
+def _facts_of_result(folder: Path) -> dict[str, Any] | None:
+    """The facts for the card of an adapter that lies in a run folder."""
+    for run in map(RunFolder, folder.parents[:2]):
+        if run.model in (folder, folder.parent) and (record := record_of(run)):
+            outcome = {key: value for key, value in stored_summary(run).items() if key in _OUTCOME}
+            return card_facts(record.parsed_spec, outcome)
+    return None
 
 
 def _checked_output(out: Path, path: Path, options: Options) -> Path:
@@ -179,41 +235,3 @@ def _checked_output(out: Path, path: Path, options: Options) -> Path:
     except OSError as error:
         raise UsageError(f"Can't write to {out} ({error.strerror}).") from error
     return out
-
-
-# MERGED rescue.start: `lora.init` takes whatever `export` reads. A task is given a plain adapter, in the cache.
-
-
-def with_plain_adapter(spec: Spec, progress: Progress) -> Spec:
-    if not spec.lora or not spec.lora.init:
-        return spec
-    (shelf := cache_folder() / "adapters").mkdir(parents=True, exist_ok=True)
-    try:
-        remedy = sound_weights(Path(spec.lora.init), progress)
-        if known_shapes() and isinstance(remedy, Checkpoint) and (earlier := remedy.run.parsed_spec).lora:
-            # Exporting a checkpoint takes its base's weights, which an outline lacks.
-            if not (result := RunFolder(Path(spec.lora.init)).model).is_dir():
-                progress.note("lora.init is a checkpoint. Its shape is used here; `train` checks that it fits.")
-                train = spec.train.but(components=spec.train.components or earlier.train.components)
-                return spec.but(lora=earlier.lora.but(init=None, dropout=spec.lora.dropout), train=train)
-            remedy = sound_weights(result, Progress())
-        lacks_alpha = isinstance(remedy, FoundTensors) and remedy.lacks_alpha
-        if lacks_alpha and not spec.lora.alpha:
-            raise UsageError("its alpha is stored nowhere. Set lora.alpha to the one that it was trained with.")
-        has_moved = isinstance(remedy, Checkpoint) and not Path(remedy.run.export["model"]).exists()
-        options = Options(
-            base=spec.model.path if has_moved else None,
-            alpha=float(spec.lora.alpha) if lacks_alpha and spec.lora.alpha else None,
-            trust_remote_code=spec.model.trust_remote_code,
-        )
-        with tempfile.TemporaryDirectory(dir=shelf) as scratch:
-            write_plain_adapter(remedy, draft := Path(scratch, "adapter"), options, progress)
-            if not spec.is_pipeline and not (draft / ADAPTER_FILE).exists():
-                raise UsageError("it is a LoRA for a diffusion pipeline. Write `task: diffusion`.")
-            files = files_in(draft, ["**/*.safetensors", "**/adapter_config.json"])
-            folder = shelf / digest_of([file_digest(file) for file in files])
-            with suppress(OSError):  # it is there already
-                publish(draft, folder)
-    except ZlaunchError as error:
-        raise UsageError(str(error), "lora.init") from error
-    return spec.but(lora=spec.lora.but(init=str(folder)))

@@ -1,7 +1,10 @@
-"""Writes a stream of tensors as sharded safetensors, holding one tensor at a time.
+"""Writes a stream of tensors as sharded safetensors, holding one tensor at a time, and reads them back.
 
 The safetensors library wants a whole shard in memory. Here the layout is known first, so the headers are written
 up front and each tensor goes to its place as it arrives, in any order.
+
+Trained weights are rounded to 16 bits without erasing what they learnt. A base's weights lie on the 16-bit grid, so
+rounding to the nearest value undoes any update of less than half a step. Such a tensor is rounded stochastically.
 """
 
 import json
@@ -32,7 +35,27 @@ from zlaunch.tensors.stream import (
 )
 
 SHARD_BYTES = 5 * 10**9
+_LEAST_KEPT = 0.98  # of a tensor's update; below it, the tensor is rounded stochastically
+_MEASURED = 1 << 18  # elements
+_AT_ONCE = 1 << 16  # few enough to stay in the cache
+_EXPONENT_BITS = 0x7F800000  # of an fp32 value
 _DTYPE_NAMES = {dtype: name for name, dtype in SAFETENSORS_DTYPES.items()}
+
+
+class VerificationError(ZlaunchError):
+    """What was written does not read back, or does not load."""
+
+
+def save_tensors(
+    path: Path,
+    layout: Layout,
+    stream: Stream,
+    shard_bytes: float = SHARD_BYTES,
+    metadata: dict[str, str] | None = None,
+    verbatim: Container[str] = (),
+) -> None:
+    """Writes the tensors of a result, and verifies them."""
+    verify_tensors(path, layout, write_tensors(path, layout, stream, shard_bytes, metadata), verbatim)
 
 
 def write_tensors(
@@ -63,38 +86,6 @@ def write_tensors(
     if missing := sorted(layout.keys() - checksums.keys()):
         raise ZlaunchError(f"Saving {path} never got {some_of(missing)}.")
     return checksums
-
-
-def _split(layout: Layout, shard_bytes: float) -> list[Layout]:
-    shards: list[Layout] = [{}]
-    filled = 0
-    for key, info in layout.items():
-        if shards[-1] and filled + info.nbytes > shard_bytes:
-            shards.append({})
-            filled = 0
-        shards[-1][key] = info
-        filled += info.nbytes
-    return shards
-
-
-def _write_header(file: Path, shard: Layout, metadata: dict[str, str]) -> dict[str, int]:
-    """Returns the position in the file of each tensor's first byte."""
-    entries, starts, end = {}, {}, 0
-    # Widest types first, so that every tensor is aligned.
-    for key, info in sorted(shard.items(), key=lambda item: -item[1].dtype.itemsize):
-        starts[key], end = end, end + info.nbytes
-        entries[key] = {"dtype": _DTYPE_NAMES[info.dtype], "shape": info.shape, "data_offsets": (starts[key], end)}
-    header = json.dumps({"__metadata__": {"format": "pt"} | metadata} | entries, separators=(",", ":")).encode()
-    header += b" " * (-len(header) % 8)
-    file.write_bytes(len(header).to_bytes(8, "little") + header)
-    return {key: 8 + len(header) + start for key, start in starts.items()}
-
-
-# MERGED weights.verify: A result gets its final name only after it has been read back.
-
-
-class VerificationError(ZlaunchError):
-    pass
 
 
 def verify_tensors(path: Path, layout: Layout, checksums: dict[str, str], verbatim: Container[str] = ()) -> None:
@@ -132,44 +123,69 @@ def staged(final: Path, is_folder: bool = True) -> Iterator[Path]:
         raise ZlaunchError(f"Writing {final} failed: {error}. What was written is kept in {draft}.") from error
 
 
-# MERGED weights.rounding: Rounds trained weights to 16 bits without erasing what they learnt.  A base's weights lie
-# on the 16-bit grid, so rounding to the nearest value undoes any update of less than half a step.
-
-LEAST_KEPT = 0.98  # of a tensor's update; below it, the tensor is rounded stochastically
-_MEASURED = 1 << 18  # elements
-_AT_ONCE = 1 << 16  # few enough to stay in the cache
-_EXPONENT_BITS = 0x7F800000  # of an fp32 value
-
-
 def may_erase(value: torch.Tensor, dtype: torch.dtype, trained_in: str | None = None) -> bool:
-    """Whether saving in `dtype` could lose something that the model, which computed in `trained_in`, made use of."""
+    """Whether saving in `dtype` could lose something that the model, which computed in `trained_in`, made use of.
+
+    Weights that trained in the saved type round to the nearest value, since that is the model whose loss was reported.
+    """
     return value.is_floating_point() and dtype.itemsize < value.itemsize and dtype != PRECISIONS.get(trained_in or "")
 
 
 def rounded(value: torch.Tensor, start: torch.Tensor, dtype: torch.dtype, name: str) -> torch.Tensor:
-    """`value` in `dtype`, where training began at `start`. The same arguments always give the same result."""
+    """`value` in `dtype`, where training began at `start`. `name` is the seed, so equal weights give equal files."""
     value = value.cpu()
-    if share_kept(value, start, dtype) >= LEAST_KEPT:
+    if share_kept(value, start, dtype) >= _LEAST_KEPT:
         return value.to(dtype)
     return _stochastic(value, dtype, name)
 
 
 def rounded_without_start(values: Stream, layout: Layout, trained_in: str | None = None) -> Stream:
-    """For weights whose start is not known. Those that crowd around the grid's points began there and moved little."""
+    """Rounds weights whose start is not known. Those that crowd around the grid began there and moved little."""
     for key, value in values:
         dtype = layout[key].dtype
-        if may_erase(value, dtype, trained_in) and _hugs_the_grid(value := value.cpu(), dtype):
-            value = _stochastic(value, dtype, str(list(value.shape)))  # the copies of a tied tensor must stay equal
+        if may_erase(value, dtype, trained_in) and _hugs_the_grid(value.cpu(), dtype):
+            # The shape is the seed, since the copies of a tied tensor must stay equal.
+            value = _stochastic(value.cpu(), dtype, str(list(value.shape)))
         yield key, value
 
 
 def share_kept(value: torch.Tensor, start: torch.Tensor, dtype: torch.dtype) -> float:
     """The share of the update's size that survives rounding to the nearest value, on a sample of the elements."""
-    value, start = _sample(value), _sample(start)
+    value = _sample(value)
+    start = _sample(start)
     update = value - start
     # From a start that is off the grid, rounding errs as often with the update as against it.
     lost = ((value - value.to(dtype)) * update.sign())[start == start.to(dtype)]
     return 1 - float(lost.sum() / update.abs().sum()) if update.any() else 1.0
+
+
+def _split(layout: Layout, shard_bytes: float) -> list[Layout]:
+    """Unlike huggingface_hub's, it keeps an oversized tensor in its place, and gives an empty layout a file."""
+    shards: list[Layout] = [{}]
+    filled = 0
+    for key, info in layout.items():
+        if shards[-1] and filled + info.nbytes > shard_bytes:
+            shards.append({})
+            filled = 0
+        shards[-1][key] = info
+        filled += info.nbytes
+    return shards
+
+
+def _write_header(file: Path, shard: Layout, metadata: dict[str, str]) -> dict[str, int]:
+    """Returns the position in the file of each tensor's first byte."""
+    entries = {}
+    starts = {}
+    end = 0
+    # Widest types first, so that every tensor is aligned.
+    for key, info in sorted(shard.items(), key=lambda item: -item[1].dtype.itemsize):
+        starts[key] = end
+        end += info.nbytes
+        entries[key] = {"dtype": _DTYPE_NAMES[info.dtype], "shape": info.shape, "data_offsets": (starts[key], end)}
+    header = json.dumps({"__metadata__": {"format": "pt"} | metadata} | entries, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
+    file.write_bytes(len(header).to_bytes(8, "little") + header)
+    return {key: 8 + len(header) + start for key, start in starts.items()}
 
 
 def _hugs_the_grid(value: torch.Tensor, dtype: torch.dtype) -> bool:
@@ -180,13 +196,13 @@ def _hugs_the_grid(value: torch.Tensor, dtype: torch.dtype) -> bool:
 
 
 def _sample(tensor: torch.Tensor) -> torch.Tensor:
-    stride = math.ceil(tensor.numel() / _MEASURED) | 1  # an even one would miss most columns
+    stride = math.ceil(tensor.numel() / _MEASURED) | 1  # An even one would miss most columns.
     return tensor.flatten()[::stride].float()
 
 
 def _stochastic(value: torch.Tensor, dtype: torch.dtype, seed: str) -> torch.Tensor:
     """One of each value's two neighbours, with odds that make the expected result the value itself."""
-    generator = np.random.SFC64(xxhash.xxh32_intdigest(seed.encode()))  # several times as fast as torch's
+    generator = np.random.SFC64(xxhash.xxh32_intdigest(seed.encode()))  # It is several times as fast as torch's.
     result = torch.empty(value.shape, dtype=dtype)
     for part, place in zip(value.detach().flatten().split(_AT_ONCE), result.view(-1).split(_AT_ONCE), strict=True):
         draws = torch.from_numpy(generator.random_raw(math.ceil(len(part) / 4)).view(np.uint16)[: len(part)])

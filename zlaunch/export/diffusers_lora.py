@@ -1,0 +1,223 @@
+"""A diffusers LoRA: the file that `load_lora_weights` reads, and the same LoRA under ComfyUI's keys."""
+
+import json
+import math
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from zlaunch.adapters.methods import ADAPTER, adapter_layers, is_adapter_tensor, method_of
+from zlaunch.adapters.saved import ADAPTER_FILE, LORA_SETTINGS, PEFT_PREFIX, name_in_base
+from zlaunch.compat.huggingface import lora_loadable_parts
+from zlaunch.errors import UsageError, some_of
+from zlaunch.export.peft import PeftFormat
+from zlaunch.export.result import STOCK_LOADER, Format
+from zlaunch.models.stored import Stored
+from zlaunch.spec.schema import LoraSpec
+from zlaunch.tensors.stream import LORA_FILE, PRECISIONS, Layout, Source, Stream, TensorInfo
+from zlaunch.tensors.writer import VerificationError, save_tensors
+
+if TYPE_CHECKING:
+    from zlaunch.models.pipeline import PipelineFolder  # It imports diffusers.
+
+_DOWN = ".lora_A.weight"
+_UP = ".lora_B.weight"
+
+
+class DiffusersLoraFormat(Format):
+    """Writes a diffusers LoRA from tensors that have their final keys, each of which begins with a part's name.
+
+    `settings` has each part's peft config. Without one, diffusers takes alpha to equal the rank.
+    """
+
+    kind = "LoRA"
+    library = "diffusers"
+
+    def __init__(self, layout: Layout, settings: Mapping[str, dict[str, Any]], metadata: dict[str, str]) -> None:
+        self.layout = layout
+        flat = {f"{part}.{key}": value for part, config in settings.items() for key, value in config.items()}
+        self._metadata = metadata | {LORA_SETTINGS: json.dumps(flat)} if settings else metadata
+
+    def write(self, folder: Path, values: Stream) -> None:
+        save_tensors(folder / LORA_FILE, self.layout, values, math.inf, self._metadata)
+
+    def loading(self, path: Path) -> list[str]:
+        return [f"pipeline.load_lora_weights({str(path)!r}, weight_name={LORA_FILE!r})"]
+
+
+class ModelLora(DiffusersLoraFormat):
+    """The LoRA of one diffusers model. Its keys begin with `name`, so a pipeline takes that of a `unet`."""
+
+    checks = STOCK_LOADER
+
+    def __init__(
+        self, name: str, base: Stored, trained: Layout, lora: dict[str, Any], precision: str, base_loading: list[str]
+    ) -> None:
+        self._name = name
+        self._base = base
+        self._base_loading = base_loading
+        layout = {_key(name, key): info._replace(dtype=PRECISIONS[precision]) for key, info in trained.items()}
+        wanted = ("r", "lora_alpha", "target_modules", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora")
+        super().__init__(layout, {name: {key: lora[key] for key in wanted if lora.get(key)}}, {})
+
+    def lost_buffers(self, buffers: Stream) -> list[str]:
+        """The buffers that training has changed. diffusers loads nothing but LoRA layers from the file."""
+        return [name for name, value in buffers if self._base.is_new_value(name_in_base(name), value)]
+
+    def write(self, folder: Path, values: Stream) -> None:
+        renamed = ((_key(self._name, name), value) for name, value in values)
+        super().write(folder, ((key, value) for key, value in renamed if key in self.layout))
+
+    def check_stock_loader(self, folder: Path) -> None:
+        model = self._base.rebuilt().module
+        model.load_lora_adapter(folder, prefix=self._name, weight_name=LORA_FILE, adapter_name=ADAPTER)
+        saved = Source(folder, (LORA_FILE,))
+        _check_loaded(_adapter_tensors({self._name: model}), {key: saved.read(key) for key in self.layout})
+
+    def loading(self, path: Path) -> list[str]:
+        arguments = f"{str(path)!r}, prefix={self._name!r}, weight_name={LORA_FILE!r}"
+        return [*self._base_loading, f"{self._name}.load_lora_adapter({arguments})"]
+
+
+class PipelineLora(Format):
+    """The LoRA of a pipeline: one file for `load_lora_weights`, and a peft adapter for each part that this misses."""
+
+    kind = DiffusersLoraFormat.kind
+    library = "diffusers"
+    checks = STOCK_LOADER
+
+    def __init__(
+        self,
+        base: "PipelineFolder",
+        models: Mapping[str, Stored],
+        lora: LoraSpec,
+        precision: str,
+        base_loading: Sequence[str],
+    ) -> None:
+        self.scale = (lora.alpha or 0) / lora.rank
+        self._base = base
+        self._models = models
+        self._base_loading = base_loading
+        layers = {part: list(adapter_layers(model.module)) for part, model in models.items()}
+        # A config has few keys, so that an older peft knows them all.
+        method = method_of(lora)
+        settings = {part: method.settings(lora) | {"target_modules": layers[part]} for part in models if layers[part]}
+        self.layout = {
+            _key(part, name): TensorInfo(tuple(parameter.shape), PRECISIONS[precision])
+            for part in settings
+            for name, parameter in models[part].module.named_parameters()
+            if parameter.requires_grad
+        }
+        self._apart = [part for part in settings if part not in lora_loadable_parts(base.pipeline_class)]
+        self._files: dict[Path, Format] = {}
+        if in_file := {part: config for part, config in settings.items() if part not in self._apart}:
+            self._files[Path(LORA_FILE)] = DiffusersLoraFormat(self._stored_layout(in_file), in_file, {})
+        for part in self._apart:
+            config = method.config_class(**settings[part], inference_mode=True)
+            self._files[Path(part, ADAPTER_FILE)] = PeftFormat(self._stored_layout([part]), config)
+
+    def collect(self, trained: Stream) -> dict[str, torch.Tensor]:
+        """The values of `layout`, from those named `part.parameter`. An adapter is small, and has several files."""
+        renamed = ((_key(*name.split(".", 1)), value) for name, value in trained)
+        return {key: value.detach().cpu() for key, value in renamed if key in self.layout}
+
+    def write(self, folder: Path, values: Stream) -> None:
+        collected = self.collect(values)
+        for file, form in self._files.items():
+            (folder / file).parent.mkdir(exist_ok=True)
+            stream = ((self._stored_key(key), value) for key, value in collected.items() if self._file_of(key) == file)
+            form.write((folder / file).parent, stream)
+
+    def check_stock_loader(self, folder: Path) -> None:
+        parts = {part: model.rebuilt().module for part, model in self._models.items()}
+        scheduler = self._base.load("scheduler")
+        try:
+            if Path(LORA_FILE) in self._files:
+                pipeline = self._base.assemble(parts | {"scheduler": scheduler})
+                pipeline.load_lora_weights(folder, weight_name=LORA_FILE, adapter_name=ADAPTER)
+            for part in self._apart:
+                parts[part].load_adapter(str(folder / part), ADAPTER)
+        except (ValueError, RuntimeError, KeyError, IndexError) as error:
+            raise VerificationError(f"the stock loader refuses it ({str(error)[:300]})") from error
+        for name, layer in adapter_layers(nn.ModuleDict(parts)).items():
+            if layer.scaling[ADAPTER] != self.scale:
+                raise VerificationError(f"the stock loader scales {name} by {layer.scaling[ADAPTER]}")
+        files = {file: Source(folder / file.parent, (file.name,)) for file in self._files}
+        saved = {key: files[self._file_of(key)].read(self._stored_key(key)) for key in self.layout}
+        _check_loaded(_adapter_tensors(parts), saved, exactly=True)
+
+    def loading(self, path: Path) -> list[str]:
+        in_file = self._files[Path(LORA_FILE)].loading(path) if Path(LORA_FILE) in self._files else []
+        apart = [f"pipeline.{part}.load_adapter({str(path / part)!r})" for part in self._apart]
+        return [*self._base_loading, *in_file, *apart]
+
+    def _file_of(self, key: str) -> Path:
+        part = key.partition(".")[0]
+        return Path(part, ADAPTER_FILE) if part in self._apart else Path(LORA_FILE)
+
+    def _stored_key(self, key: str) -> str:
+        part, _, name = key.partition(".")
+        if part in self._apart:
+            return PEFT_PREFIX + name
+        # transformers 5 dropped the `text_model` level of a CLIP. Files keep it, and diffusers reads them so.
+        return f"{part}.text_model.{name}" if part.startswith("text_encoder") and name.startswith("encoder.") else key
+
+    def _stored_layout(self, parts: Collection[str]) -> Layout:
+        return {self._stored_key(key): info for key, info in self.layout.items() if key.partition(".")[0] in parts}
+
+
+class ComfyuiLora(Format):
+    """A `PipelineLora` as one file for ComfyUI. `prefixes` gives each text encoder's prefix in kohya's keys.
+
+    ComfyUI takes no alpha from a file's header. So `scale`, alpha / rank, is folded into B, and alpha is the rank.
+    """
+
+    kind = "LoRA for ComfyUI"
+    is_folder = False
+
+    def __init__(self, lora: Layout, scale: float, prefixes: Mapping[str, str]) -> None:
+        self._scale = scale
+        self._prefixes = {"unet": "lora_unet", **prefixes}
+        parts = {"transformer", *self._prefixes}
+        if unknown := [key for key in lora if not key.endswith((_DOWN, _UP)) or key.partition(".")[0] not in parts]:
+            raise UsageError(f"zlaunch knows no key of ComfyUI's for {some_of(unknown, 2)}.", "lora")
+        shapes = {key: info.meta() for key, info in lora.items()}
+        self.layout = {key: TensorInfo.of(value) for key, value in self._converted(shapes)}
+
+    def write(self, file: Path, values: Stream) -> None:
+        save_tensors(file, self.layout, self._converted(dict(values)), math.inf)
+
+    def _converted(self, values: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
+        for stem in (key.removesuffix(_DOWN) for key in values if key.endswith(_DOWN)):
+            down = values[stem + _DOWN]
+            up = values[stem + _UP] * self._scale
+            part, _, layer = stem.partition(".")
+            if part == "transformer":  # kohya's names for these are not diffusers'. With no alpha, it is the rank.
+                yield from ((stem + _DOWN, down), (stem + _UP, up))
+                continue
+            layer = re.sub(r"^encoder\.layers\.", r"text_model.\g<0>", layer)
+            layer = re.sub(r"^model\.(language_model\.)?", "", layer)
+            name = f"{self._prefixes[part]}_{layer.replace('.', '_')}"
+            yield from ((f"{name}.lora_down.weight", down), (f"{name}.lora_up.weight", up))
+            yield f"{name}.alpha", torch.tensor(float(len(down)))
+
+
+def _key(part: str, parameter: str) -> str:
+    """Files leave out the adapter's name."""
+    return f"{part}.{parameter}".replace(f".{ADAPTER}.", ".")
+
+
+def _adapter_tensors(parts: Mapping[str, nn.Module]) -> dict[str, torch.Tensor]:
+    named = ((part, *item) for part, model in parts.items() for item in model.state_dict().items())
+    return {_key(part, name): value for part, name, value in named if is_adapter_tensor(name)}
+
+
+def _check_loaded(loaded: dict[str, torch.Tensor], saved: dict[str, torch.Tensor], exactly: bool = False) -> None:
+    lost = [key for key, value in saved.items() if key not in loaded or not loaded[key].float().equal(value.float())]
+    lost += [key for key in loaded if exactly and key not in saved]
+    if lost:
+        raise VerificationError(f"the stock loader loses or changes {some_of(sorted(lost), 3)}")
