@@ -1,4 +1,4 @@
-"""The defaults that depend on the model: its timestep shift, and how a distilled one draws."""
+"""The defaults that depend on the model: its timestep shift, and how a distilled one samples."""
 
 import json
 import shutil
@@ -41,8 +41,8 @@ def spec_for(tmp_path, pipeline_of, images):
 def resolved(path, *overrides):
     spec = SpecFile(path, overrides).spec
     family = family_of(PipelineFolder(Path(spec.model.path)), spec)
-    task.check_sampling(spec, family, Progress())
-    return task.resolved(spec, family)
+    task._check_sampling(spec, family, Progress())
+    return task._with_family_defaults(spec, family)
 
 
 @pytest.mark.parametrize(
@@ -86,10 +86,10 @@ def test_a_stored_run_keeps_the_defaults_that_it_began_with(spec_for):
         ("sd2", {SCHEDULER: {"timestep_spacing": "trailing"}}, (50, 7.5)),
     ],
 )
-def test_a_config_that_shows_distillation_decides_how_to_draw(spec_for, family, changes, expected):
+def test_a_config_that_shows_distillation_decides_how_to_sample(spec_for, family, changes, expected):
     spec = spec_for(family, changes, name="hyperrealistic")
-    drawing, given = resolved(spec, PRIOR).eval, resolved(spec, "eval.inference_steps=7", "eval.guidance=0").eval
-    assert (drawing.inference_steps, drawing.guidance) == expected
+    sampler, given = resolved(spec, PRIOR).eval, resolved(spec, "eval.inference_steps=7", "eval.guidance=0").eval
+    assert (sampler.inference_steps, sampler.guidance) == expected
     assert (given.inference_steps, given.guidance) == (7, 0)
 
 
@@ -102,7 +102,7 @@ def test_a_config_that_shows_distillation_decides_how_to_draw(spec_for, family, 
         ("sdxl", {}, "DreamShaperXL_Lightning"),
     ],
 )
-def test_a_model_that_may_be_distilled_draws_no_class_images_unasked(spec_for, images, family, changes, name):
+def test_a_model_that_may_be_distilled_generates_no_class_images_unasked(spec_for, images, family, changes, name):
     spec = spec_for(family, changes, name)
     for given in ([], ["eval.inference_steps=8"], ["eval.guidance=0"]):
         with pytest.raises(UsageError, match=r"eval\.inference_steps and eval\.guidance"):
@@ -111,7 +111,7 @@ def test_a_model_that_may_be_distilled_draws_no_class_images_unasked(spec_for, i
     assert resolved(spec, f"data.prior={{path: {images}}}").eval.inference_steps >= 28
 
 
-def test_a_distilled_model_draws_with_its_own_steps_in_a_run_and_outside_it(tmp_path, spec_for):
+def test_a_distilled_model_samples_with_its_own_steps_in_a_run_and_outside_it(tmp_path, spec_for):
     spec = spec_for("flux2", {INDEX: {"is_distilled": True}}, train={"steps": 1}, eval={"prompts": ["a hen"]})
     job = jobs.forked(spec)
     result = shutil.copytree(job.output / "model", tmp_path / "moved")

@@ -1,4 +1,4 @@
-"""Every family against its stock pipeline: what training feeds the denoiser, and what the result draws."""
+"""Every family against its stock pipeline: what training feeds the denoiser, and what the result generates."""
 
 import functools
 import inspect
@@ -22,7 +22,7 @@ every_family = pytest.mark.parametrize("family", pipelines.FAMILIES)
 
 
 def prompts_of(family):
-    """Each rank draws one. A third, which leaves a rank idle, is the same case in every family."""
+    """Each rank samples one. A third, which leaves a rank idle, is the same case in every family."""
     return PROMPTS if family == "sd3" else PROMPTS[:2]
 
 
@@ -75,8 +75,8 @@ def one_stock_step(pipeline, prompt, latents, timestep):
         scheduler.timesteps = timestep[None]
 
     def our_latents(*args, **kwargs):
-        own = prepare_latents(*args, **kwargs)
-        return (latents, own[1]) if isinstance(own, tuple) else latents
+        stock = prepare_latents(*args, **kwargs)
+        return (latents, stock[1]) if isinstance(stock, tuple) else latents
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(scheduler, "set_timesteps", one_timestep)
@@ -111,7 +111,7 @@ def noise_level(family, pipeline, draw):
 
 @every_family
 def test_training_feeds_the_denoiser_as_the_stock_pipeline_does(lora_run, pipeline_of, family):
-    """Failure kind 2: with the frozen text encoders and VAE partitioned too, the loss is the reference's."""
+    """With the frozen text encoders and VAE partitioned too, the loss is the reference's."""
     (job, rows), pipeline, losses = lora_run(family), pipelines.load(pipeline_of(family)), []
     for rank in (0, 1):
         (image, caption), draws = rows[rank], oracle.Draws(step=1, row=rank, size=WIDE)
@@ -142,8 +142,8 @@ def test_training_feeds_the_denoiser_as_the_stock_pipeline_does(lora_run, pipeli
 
 
 @every_family
-def test_the_stock_pipeline_draws_what_the_live_model_drew(lora_run, pipeline_of, family):
-    """Failure kind 20: alpha is four times the rank."""
+def test_the_stock_pipeline_samples_what_the_live_model_did(lora_run, pipeline_of, family):
+    """Alpha is four times the rank, so a saved LoRA that had lost it would give another image."""
     job, _ = lora_run(family)
 
     def assert_draws_as_at(step, pipeline):
@@ -181,8 +181,8 @@ def test_every_part_trains_in_full_in_bf16_beside_an_fp32_vae(tmp_path, pipeline
 
     before, after = oracle.weights(pipelines.load(base)), oracle.weights(pipelines.loaded_as_told(job))
     torch.testing.assert_close(after["vae"], before.pop("vae"), atol=0, rtol=0)
-    for part, own in before.items():
-        assert max((after[part][key] - old.bfloat16()).abs().max() for key, old in own.items()) > 0.009, part
+    for part, tensors in before.items():
+        assert max((after[part][key] - old.bfloat16()).abs().max() for key, old in tensors.items()) > 0.009, part
     assert None not in job.column("grad_norm")
 
 

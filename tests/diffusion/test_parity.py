@@ -33,7 +33,7 @@ def assert_equals_plain_loop(job, loop, folder="model"):
 
 @pytest.mark.parametrize("ranks", [sweep(1), 3])
 def test_sd2_with_its_text_encoder_equals_the_plain_loop(tmp_path, pipeline_of, shapes, ranks):
-    """Failure kind 30."""
+    """Several models train in one engine."""
     base, (data, rows), rates = pipeline_of("sd2"), shapes, {"unet": 0.1, "text_encoder": 0.5}
     validation = pipelines.save_images(tmp_path / "held", [WIDE, SQUARE], seed=20)
     train = {"components": list(rates), "learning_rate": rates, "steps": 3, "batch_size": 5, "snr_gamma": 2.0}
@@ -108,8 +108,8 @@ def test_a_lora_equals_pefts_in_the_plain_loop(tmp_path, pipeline_of, shapes):
 
 
 @pytest.mark.parametrize("settings", [sweep(["launch.processes=3"]), ["zero.offload=all"]], ids=" ".join)
-def test_the_moving_average_is_evaluated_drawn_and_saved(tmp_path, pipeline_of, shapes, settings):
-    """Failure kind 27. Evaluating after each step must not disturb the weights that train."""
+def test_the_ema_is_evaluated_sampled_and_saved(tmp_path, pipeline_of, shapes, settings):
+    """The EMA must be neither empty nor wrong, and evaluating it must not disturb the weights that train."""
     base, (data, rows) = pipeline_of("sd"), shapes
     spec = pipelines.write_spec(
         tmp_path, base, data, train={"steps": 3, "batch_size": 5, "ema": 0.6},
@@ -122,7 +122,7 @@ def test_the_moving_average_is_evaluated_drawn_and_saved(tmp_path, pipeline_of, 
     assert oracle.difference(oracle.drawn(loop.pipeline, "a hen"), Image.open(job.output / "samples/step-3/0.png")) <= 1
 
 
-def test_dreambooth_adds_the_loss_of_class_images_that_the_base_model_drew(tmp_path, pipeline_of):
+def test_dreambooth_adds_the_loss_of_class_images_that_the_base_model_generated(tmp_path, pipeline_of):
     base = pipeline_of("sd")
     images = [pipelines.image(SQUARE, seed) for seed in (1, 2)]
     (tmp_path / "dog").mkdir()

@@ -10,7 +10,7 @@ from tests.support import jobs, launchers, pipelines, sweeps
 
 pytestmark = pytest.mark.gpu
 
-DRAWING = {"prompts": ["a hen"], "inference_steps": 2}
+SAMPLING = {"prompts": ["a hen"], "inference_steps": 2}
 
 
 @pytest.mark.parametrize("offload", sweeps.each(["none", "all"], always=["all"]))
@@ -18,7 +18,7 @@ def test_gpus_equal_the_plain_loop(tmp_path, pipeline_of, offload):
     square, wide, tall = (16, 16), (32, 8), (8, 32)
     rows = pipelines.save_images(tmp_path / "data", [square, wide, tall, square, wide, square, tall])
     base, train = pipeline_of("flux"), {"steps": 3, "batch_size": 5, "precision": "fp32", "ema": 0.6}
-    spec = pipelines.write_spec(tmp_path, base, tmp_path / "data", "auto", train=train, eval=DRAWING)
+    spec = pipelines.write_spec(tmp_path, base, tmp_path / "data", "auto", train=train, eval=SAMPLING)
     job = jobs.forked(spec, "launch.device=cuda", f"zero.offload={offload}")
 
     batches = [[0, 1, 2, 3, 4], [5, 6], [0, 1, 2, 3, 4]]
@@ -35,9 +35,9 @@ def test_gpus_equal_the_plain_loop(tmp_path, pipeline_of, offload):
         for case in ((family, "bf16"), (family, "fp16"))
     ],
 )
-def test_gpus_train_and_draw_in_16_bits(tmp_path, pipeline_of, images, family, precision):
+def test_gpus_train_and_sample_in_16_bits(tmp_path, pipeline_of, images, family, precision):
     train = {"steps": 3, "gradient_checkpointing": True}
-    spec = pipelines.write_spec(tmp_path, pipeline_of(family), images, "auto", train=train, lora={}, eval=DRAWING)
+    spec = pipelines.write_spec(tmp_path, pipeline_of(family), images, "auto", train=train, lora={}, eval=SAMPLING)
     job = jobs.forked(spec, "launch.device=cuda", f"train.precision={precision}")
     done = launchers.zlaunch("sample", job.output, "a hen", "--out", tmp_path / "sampled.png")
 

@@ -43,23 +43,23 @@ def train_without_cudnns_attention(run):
 
 
 def test_a_run_with_an_ema_resumes_on_one_gpu_with_offload(tmp_path, llama, data, rows):
-    """It evaluates at each step, so the average is swapped in before DeepSpeed's timer hides a missing wait."""
+    """It evaluates at each step, so the EMA is swapped in before DeepSpeed's timer hides a missing wait."""
     validation = {"eval": str(tiny.save_rows(tmp_path / "validation.jsonl", rows[:2]))}
     train = {"precision": "fp32", "ema": 0.5, "optimizer": "adamw", "learning_rate": 0.01, "weight_decay": 0}
     spec = jobs.write_spec(tmp_path, llama, data, launch=ON_GPUS, train=train, data_keys=validation, eval={"every": 1})
     jobs.forked(spec, "train.steps=2", work=train_without_cudnns_attention)
     job = jobs.forked(spec, "train.steps=3", "launch.processes=1", "zero.offload=optimizer")
 
-    batches, average = [rows[:4], rows[4:], rows[:4]], oracle.load(llama)
-    ema = EMAModel(average.parameters(), decay=0.5)
+    batches, ema_model = [rows[:4], rows[4:], rows[:4]], oracle.load(llama)
+    ema = EMAModel(ema_model.parameters(), decay=0.5)
     for steps in (1, 2, 3):
         trained = oracle.train(llama, batches[:steps], [0.01] * steps, 1, optimizer=torch.optim.Adam)
         ema.step(trained.model.parameters())
-        ema.copy_to(average.parameters())
-        loss = oracle.mean_loss(average, tiny.tokenizer(), rows[:2]).item()
+        ema.copy_to(ema_model.parameters())
+        loss = oracle.mean_loss(ema_model, tiny.tokenizer(), rows[:2]).item()
         assert job.column("eval_loss")[steps - 1] == pytest.approx(loss, rel=1e-4)
     assert (job.summary["resumed_from"], job.column("loss")) == (2, pytest.approx(trained.losses, rel=1e-4))
-    oracle.assert_same_weights(oracle.load(job.output / "model"), average, 1e-3)
+    oracle.assert_same_weights(oracle.load(job.output / "model"), ema_model, 1e-3)
 
 
 def test_the_command_trains_and_samples_with_the_hub_offline(tmp_path, llama, data):

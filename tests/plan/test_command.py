@@ -191,7 +191,7 @@ def test_a_pipeline_is_planned_as_train_plans_it_and_from_a_single_file(tmp_path
     assert planned(spec, f"model.path={file}", f"model.config={pipeline_of('sd')}").memory == forecast.memory
 
 
-def test_a_pipelines_outline_passes_trains_checks(tmp_path, pipeline_of, images):
+def test_a_pipeline_of_shapes_only_passes_trains_checks(tmp_path, pipeline_of, images):
     forecast = planned(pipelines.write_spec(tmp_path, pipeline_of("flux"), images, lora={}))
     with shapes_only():
         forecast.task.check()
@@ -218,14 +218,14 @@ def test_experts_of_a_terabyte_are_traced_in_no_memory(tmp_path, data):
 
 
 def test_a_custom_task_is_planned_without_its_activations(tmp_path, llama, data):
-    (tmp_path / "own.py").write_text(
+    (tmp_path / "custom.py").write_text(
         "import torch, zlaunch\n"
-        "class Own(zlaunch.CustomTask):\n"
+        "class Custom(zlaunch.CustomTask):\n"
         "    def models(self): return {'net': torch.nn.Linear(7, 3)}\n"
         "    def loss(self, batch, device): raise SystemExit\n"
         "    def data(self, rows): return rows * 2\n"
     )
-    forecast = planned(jobs.write_spec(tmp_path, llama, data, task=f"{tmp_path}/own.py:Own"))
+    forecast = planned(jobs.write_spec(tmp_path, llama, data, task=f"{tmp_path}/custom.py:Custom"))
 
     assert (forecast.plan.sizes.trainable, forecast.plan.steps) == (24, 4)
     assert not as_values(forecast)["memory"]["counts_activations"]
@@ -328,8 +328,8 @@ def test_a_run_that_began_on_the_cpu_is_told_how_to_leave_fp32_on_a_gpu(tmp_path
     jobs.forked(spec)
 
     def precision(*overrides, given=spec):
-        path, own = spec_at(given, ())
-        on = planned(path, *joined(own, ["launch.device=auto"]), "train.steps=2", *overrides, gpus="1x24GB")
+        path, stored = spec_at(given, ())
+        on = planned(path, *joined(stored, ["launch.device=auto"]), "train.steps=2", *overrides, gpus="1x24GB")
         return derived_lines(on.spec_file, on.plan, on.task, on.machine).get("Precision")
 
     assert precision().endswith("--accept-changes train.precision=bf16")

@@ -20,7 +20,8 @@ from zlaunch.errors import UsageError
 from zlaunch.models.component import Component, make_placeholder, parameters_on_meta
 from zlaunch.plan.configs import deepspeed_config, script_config
 from zlaunch.plan.hardware import Machine
-from zlaunch.plan.plan import make_plan
+from zlaunch.plan.needs import Needs
+from zlaunch.plan.plan import plan_for
 from zlaunch.spec import Spec, SpecFile
 from zlaunch.tasks.language.memory import activations
 
@@ -55,7 +56,7 @@ def plan_for_7b(on, length, rows=1000, precompute=0, validation=0, examples=None
         unit="tokens",
         activations=replace(activations(model, component, "bf16", length, "cuda"), precompute=precompute),
     )
-    return make_plan(task, on)
+    return plan_for(task.spec, Needs.of(task), on)
 
 
 @pytest.mark.parametrize(
@@ -112,7 +113,7 @@ def test_the_plan_is_for_the_heaviest_micro_batch_however_skewed_the_lengths(ran
     steps = itertools.islice(examples.steps(batch_size, 0, not is_sorted), plan.steps)
     hands = (hand for rows in steps for hand in examples.deal(rows, ranks, batch_size, plan.most_tokens))
     heaviest = max(examples.sizes[batch.rows].sum() for hand in hands for batch in hand)
-    assert heaviest <= plan.memory.load <= 1.1 * heaviest
+    assert heaviest <= plan.memory.micro_batch_tokens <= 1.1 * heaviest
 
 
 def test_a_larger_prefetch_is_counted():
@@ -138,7 +139,7 @@ def test_weights_stay_gathered_as_far_as_memory_allows():
     assert plan(80, offload="all").spec.zero.resident is False
 
 
-def test_a_full_moment_before_step_1_does_not_slow_the_steps():
+def test_a_full_phase_before_step_1_does_not_slow_the_steps():
     on = machine(1, 40)
     usual, crowded = (plan_for_7b(on, 64, precompute=size, lora={}) for size in (0, 22 * 10**9))
 

@@ -34,11 +34,11 @@ def sd_loss(pipeline, image, caption, draws, snr_gamma=None):
     clean = (latent.mean + latent.std * draws.latent_noise) * pipeline.vae.config.scaling_factor
     timestep = torch.tensor([int(draws.time * 1000)])
     states, _ = pipeline.encode_prompt(caption, "cpu", 1, do_classifier_free_guidance=False)
-    answer = pipeline.unet(scheduler.add_noise(clean, draws.noise, timestep), timestep, states).sample
+    prediction = pipeline.unet(scheduler.add_noise(clean, draws.noise, timestep), timestep, states).sample
     is_velocity, snr = scheduler.config.prediction_type == "v_prediction", compute_snr(scheduler, timestep)[0]
     target = scheduler.get_velocity(clean, draws.noise, timestep) if is_velocity else draws.noise
     weight = min(snr, snr_gamma) / (snr + is_velocity) if snr_gamma else 1
-    return weight * torch.nn.functional.mse_loss(answer, target)
+    return weight * torch.nn.functional.mse_loss(prediction, target)
 
 
 def shifted(scheduler, tokens, index):
@@ -53,7 +53,7 @@ def flux_loss(pipeline, image, caption, draws):
     clean = (latent.mean + latent.std * draws.latent_noise - vae.shift_factor) * vae.scaling_factor
     timestep, _, sigma = shifted(pipeline.scheduler, clean[0, 0].numel() // 4, index)
     states, pooled, text_ids = pipeline.encode_prompt(caption)
-    answer = pipeline.transformer(
+    prediction = pipeline.transformer(
         hidden_states=pipeline._pack_latents((1 - sigma) * clean + sigma * draws.noise, *clean.shape),
         timestep=timestep[None] / 1000,
         guidance=torch.tensor([1.0]),
@@ -62,8 +62,8 @@ def flux_loss(pipeline, image, caption, draws):
         txt_ids=text_ids,
         img_ids=pipeline._prepare_latent_image_ids(1, clean.shape[2] // 2, clean.shape[3] // 2, "cpu", torch.float32),
     ).sample
-    answer = pipeline._unpack_latents(answer, image.height, image.width, pipeline.vae_scale_factor)
-    return torch.nn.functional.mse_loss(answer, draws.noise - clean)
+    prediction = pipeline._unpack_latents(prediction, image.height, image.width, pipeline.vae_scale_factor)
+    return torch.nn.functional.mse_loss(prediction, draws.noise - clean)
 
 
 @dataclass
@@ -90,10 +90,10 @@ class Loop:
         return total / sum(row not in self.weights for row in batch)
 
     def train(self, batches, rates, ema=None):
-        """With plain SGD, at each part's rate. With `ema`, the pipeline ends with the averages."""
+        """With plain SGD, at each part's rate. With `ema`, the pipeline ends with the EMA."""
         trained = {p: rate for part, rate in rates.items() for p in getattr(self.pipeline, part).parameters()}
         trained = {parameter: rate for parameter, rate in trained.items() if parameter.requires_grad}
-        average = EMAModel(trained, decay=ema or 0)
+        ema_model = EMAModel(trained, decay=ema or 0)
         for step, batch in enumerate(batches, 1):
             loss = self.mean_loss(step, batch)
             gradients = torch.autograd.grad(loss, list(trained), materialize_grads=True)
@@ -101,9 +101,9 @@ class Loop:
             self.norms.append(torch.nn.utils.get_total_norm(gradients).item())
             for (parameter, rate), gradient in zip(trained.items(), gradients, strict=True):
                 parameter.data -= rate * gradient
-            average.step(trained)
+            ema_model.step(trained)
         if ema:
-            average.copy_to(trained)
+            ema_model.copy_to(trained)
         return self
 
 

@@ -1,4 +1,4 @@
-"""What is trained: the models, the examples, the loss and the result. A task knows nothing of ranks or DeepSpeed."""
+"""The tasks. base.py has their interface, each modality has a package, and registry.py has a row for each task."""
 
 import pkgutil
 

@@ -1,1 +1,1 @@
-"""The user's own models, whether in a task or in a script with its own loop."""
+"""Custom code: the user's models, whether in a `CustomTask` or in a script with its own loop."""

@@ -1,4 +1,4 @@
-"""From the modules that the user's code names to components of one engine."""
+"""Turns the modules that custom code names into the components of one engine, and checks what it did to them."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -29,20 +29,10 @@ from zlaunch.spec.paths import expand_home
 from zlaunch.spec.schema import ModelSpec, Precision
 from zlaunch.tensors.stream import PRECISIONS, checksum
 
-# MERGED tasks.own.loaded: A stored model that the user's code has asked for, and what that code may do to it before
-# training.
-
-
-def as_config_arguments(settings: dict[str, Any]) -> dict[str, Any]:
-    """JSON turns the keys of `id2label` into text, and transformers turns them back only in a config file."""
-    if not (labels := settings.get("id2label")):
-        return settings
-    return settings | {"id2label": {int(number): label for number, label in labels.items()}}
-
 
 @dataclass(frozen=True)
 class Origin:
-    """Checkpoints keep it, so that an export needs none of the user's code."""
+    """The arguments of a call of `load`. Checkpoints store these fields, so an export needs no custom code."""
 
     library: str
     model_class: str
@@ -55,7 +45,8 @@ class Origin:
         model = ModelSpec(path=self.path, revision=self.revision, trust_remote_code=trust_remote_code)
         kind = DiffusersModel if self.library == "diffusers" else Pretrained
         root = fetch_settings(model, tuple(str(Path(self.subfolder, name)) for name in (*SETTINGS, "*.index.json")))
-        if not ((folder := root / self.subfolder) / "config.json").exists():
+        folder = root / self.subfolder
+        if not (folder / "config.json").exists():
             raise UsageError(f"{folder} has no config.json. Give one model's folder, or its `subfolder`.")
         fetch_weights(model, root, progress, {self.subfolder or ".": kind.FILES})
         model_class = getattr(
@@ -63,9 +54,10 @@ class Origin:
         )
         if kind is DiffusersModel:
             if self.settings:
-                raise UsageError(f"a model of diffusers takes no {min(self.settings)}. Change its config.json.")
+                raise UsageError(f"a diffusers model takes no {min(self.settings)}. Change its config.json.")
             return DiffusersModel(folder, model_class, dtype)
-        trust, settings = {"trust_remote_code": trust_remote_code}, as_config_arguments(self.settings)
+        trust = {"trust_remote_code": trust_remote_code}
+        settings = as_config_arguments(self.settings)
         with explained(model, "model"):
             config, unused = AutoConfig.from_pretrained(folder, return_unused_kwargs=True, **trust, **settings)
             if strays := unused.keys() & self.settings.keys():
@@ -75,8 +67,11 @@ class Origin:
 
 
 class LoadedModel:
+    """A stored model that custom code has asked for, with the checks on what that code may do to it."""
+
     def __init__(self, origin: Origin, stored: Stored) -> None:
-        self.origin, self.stored = origin, stored
+        self.origin = origin
+        self.stored = stored
         self.name = f"the {type(stored.module).__name__} of {Path(origin.path, origin.subfolder)}"
         self._parameters = dict(stored.module.named_parameters())
         self._config = self._current_config()
@@ -94,22 +89,22 @@ class LoadedModel:
         now = dict(module.named_parameters(remove_duplicate=False))
         names = {name.replace(".base_layer", "").replace(".original_module", "") for name in now}
         gone = [name for name in self._parameters if name not in names]
-        strays = [name for name, own in now.items() if not own.requires_grad and not self.stored.is_own(own)]
+        strays = [name for name, weight in now.items() if not weight.requires_grad and not self.stored.is_own(weight)]
         if changed := gone + strays:
             raise UsageError(
                 f"{changed[0]} of {self.name} is no longer as its files have it, so the result would be another model. "
                 "Change the model beforehand, save it, and load that."
             )
         for name in self.stored.fresh:
-            if not any(own.requires_grad for own in module.get_submodule(name.rpartition(".")[0]).parameters()):
+            if not trains(module.get_submodule(name.rpartition(".")[0])):
                 raise UsageError(f"{self.name} has no stored {name}, so that must train. Add it to modules_to_save.")
 
     def config_changes(self) -> dict[str, Any]:
-        """What a whole result's config.json must say otherwise than the source's. `use_cache` is for training."""
+        """The keys in which a whole result's config.json must differ from the source's."""
         now = self._current_config()
         asked = {*self.origin.settings, *(("id2label", "label2id") if "num_labels" in self.origin.settings else ())}
         changes = {key: value for key, value in now.items() if key in asked or value != self._config.get(key)}
-        changes.pop("use_cache", None)
+        changes.pop("use_cache", None)  # A change to it is only for training.
         return changes | ({"architectures": [type(self.stored.module).__name__]} if self.stored.fresh else {})
 
     def _current_config(self) -> dict[str, Any]:
@@ -117,8 +112,11 @@ class LoadedModel:
 
 
 class CustomModels:
+    """All the models of a custom task or a script, whether they were loaded or built by hand."""
+
     def __init__(self, spec: Spec, progress: Progress) -> None:
-        self._spec, self._progress = spec, progress
+        self._spec = spec
+        self._progress = progress
         self.dtype = PRECISIONS[spec.train.precision]
         self.loaded: dict[nn.Module, LoadedModel] = {}
         self.readers: dict[torch.Tensor, Callable[[], torch.Tensor]] = {}  # of what is still on disk
@@ -128,12 +126,14 @@ class CustomModels:
     def load(
         self, model_class: type, path: str | Path, subfolder: str, precision: Precision | None, settings: dict[str, Any]
     ) -> Any:
-        library, spec = model_class.__module__.partition(".")[0], self._spec
+        spec = self._spec
+        library = model_class.__module__.partition(".")[0]
         if library not in ("transformers", "diffusers"):
             raise UsageError(
                 f"`load` takes classes of transformers and diffusers. Build a {model_class.__name__} yourself."
             )
-        if not (place := expand_home(str(path))):
+        place = expand_home(str(path))
+        if not place:
             raise UsageError("`load` was given no path. Add one to the spec.", "model")
         if strays := settings.keys() & {"dtype", "torch_dtype", "trust_remote_code", "revision"}:
             raise UsageError(f"`load` takes no {min(strays)}. See its `precision`, and the spec's `model` section.")
@@ -149,33 +149,34 @@ class CustomModels:
         return stored.module
 
     def components(self, named: Mapping[str, nn.Module]) -> dict[str, Component]:
-        """With the spec's LoRA on each loaded model that trains. A tensor may belong to several."""
+        """The components, with the spec's LoRA on each loaded model that trains. A tensor may belong to several."""
         self.modules = {name: _unwrapped(name, module) for name, module in named.items()}
         self._check_loaded_ones()
         with about("lora"):
             self._add_loras()
         for module, loaded in self.loaded.items():
             stored = loaded.stored
-            own = adapted_component(stored, module) if isinstance(stored, Pretrained) else stored.component()
-            self.readers |= {tensor: partial(own.read, name) for tensor, name in own.origins.items()}
+            component = adapted_component(stored, module) if isinstance(stored, Pretrained) else stored.component()
+            self.readers |= {tensor: partial(component.read, name) for tensor, name in component.origins.items()}
         self._check_all_have_values()
         self._check_rates()
         self._check_one_type_trains()
-        origins, readers = {tensor: str(at) for at, tensor in enumerate(self.readers)}, list(self.readers.values())
+        origins = {tensor: str(at) for at, tensor in enumerate(self.readers)}
+        readers = list(self.readers.values())
         return {
             name: Component(module, origins, lambda at: readers[int(at)](), in_eval_mode=self._in_eval_mode(name))
             for name, module in self.modules.items()
         }
 
     def identity(self) -> str:
-        """Of all that stays frozen or is loaded. Checkpoints store it, so it must never change."""
-        built = [checksum(own.detach().cpu()) for own in self._built_by_hand() if not own.requires_grad]
+        """A digest of all that stays frozen or is loaded. Checkpoints store it, so it must never change."""
+        built = [checksum(weight.detach().cpu()) for weight in self._built_by_hand() if not weight.requires_grad]
         return digest_of([[identity_of(loaded.stored.files) for loaded in self.loaded.values()], built])
 
     def cast(self) -> None:
-        """What was built by hand computes in one type. Call it once the exporter has the frozen values as they were."""
+        """Casts what was built by hand to the training type. Call it after the exporter has the frozen values."""
         norms = [inner for model in self.modules.values() for inner in model.modules() if isinstance(inner, BatchNorm)]
-        statistics = [own for norm in norms if norm.weight not in self.readers for own in norm.buffers()]
+        statistics = [buffer for norm in norms if norm.weight not in self.readers for buffer in norm.buffers()]
         for tensor in (*self._built_by_hand(), *statistics):
             if tensor.is_floating_point():
                 tensor.data = tensor.data.to(self.dtype)
@@ -186,14 +187,16 @@ class CustomModels:
     def enable_checkpointing(self) -> None:
         module: Any
         for module in self.checkpointable():
-            is_of_transformers = hasattr(module, "activation_checkpointing_enable")
-            (module.activation_checkpointing_enable if is_of_transformers else module.enable_gradient_checkpointing)()
+            if hasattr(module, "activation_checkpointing_enable"):  # transformers
+                module.activation_checkpointing_enable()
+            else:
+                module.enable_gradient_checkpointing()
 
     def _built_by_hand(self) -> list[nn.Parameter]:
-        return [own for own in nn.ModuleDict(self.modules).parameters() if own not in self.readers]
+        return [weight for weight in nn.ModuleDict(self.modules).parameters() if weight not in self.readers]
 
     def _in_eval_mode(self, name: str) -> list[nn.Module]:
-        """Those that the user left so, and a loaded model's BatchNorm, whose stored statistics are the ones saved."""
+        """The modules that the user left in eval mode, and each loaded BatchNorm, whose stored statistics are saved."""
         model = self.modules[name]
         stored = {inner for module in self.loaded for inner in module.modules() if isinstance(inner, BatchNorm)}
         kept = {inner for inner in model.modules() if not inner.training or inner in stored}
@@ -221,7 +224,8 @@ class CustomModels:
                 )
 
     def _add_loras(self) -> None:
-        if not (lora := self._spec.lora):
+        lora = self._spec.lora
+        if not lora:
             return
         bare = {name: m for name, m in self.modules.items() if m in self.loaded and trains(m) and not lora_layers(m)}
         if not bare:
@@ -231,19 +235,22 @@ class CustomModels:
             )
         for name, module in bare.items():
             torch.manual_seed(self._spec.train.seed)
-            if isinstance(stored := self.loaded[module].stored, Pretrained):
+            stored = self.loaded[module].stored
+            if isinstance(stored, Pretrained):
                 frozen = [n for n, m in module.named_modules() if not trains(m) and list(m.parameters(recurse=False))]
                 whole = [*lora.also_train, *dict.fromkeys(fresh.rpartition(".")[0] for fresh in stored.fresh)]
                 task_type = "CAUSAL_LM" if stored.model_class.__name__.endswith("CausalLM") else None
                 add_lora(stored, lora.but(also_train=whole), task_type, frozen)
             elif lora.also_train:
-                raise UsageError(f"{name} is of diffusers, whose LoRA files hold no whole modules.", "lora.also_train")
+                raise UsageError(
+                    f"{name} is a diffusers model, whose LoRA files hold no whole modules.", "lora.also_train"
+                )
             else:
                 add_loras({name: module}, lora, self._spec.train.seed)
 
     def _check_one_type_trains(self) -> None:
         for module in self.loaded if self._spec.zero.stage < 3 else ():
-            types = {own.dtype for own in module.parameters() if own.requires_grad and own in self.readers}
+            types = {weight.dtype for weight in module.parameters() if weight.requires_grad and weight in self.readers}
             if types and self.dtype not in types:
                 raise UsageError(
                     f"at this stage all that trains has train.precision, and a {type(module).__name__} is loaded in "
@@ -252,14 +259,24 @@ class CustomModels:
                 )
 
     def _check_rates(self) -> None:
-        if not (training := [name for name, module in self.modules.items() if trains(module)]):
+        training = [name for name, module in self.modules.items() if trains(module)]
+        if not training:
             raise UsageError("no model has a parameter that requires grad, so nothing would train.")
-        if isinstance(rates := self._spec.train.learning_rate, dict) and rates.keys() != set(training):
+        rates = self._spec.train.learning_rate
+        if isinstance(rates, dict) and rates.keys() != set(training):
             raise UsageError(f"give one rate, or one for each of {some_of(training)}.", "train.learning_rate")
 
 
+def as_config_arguments(settings: dict[str, Any]) -> dict[str, Any]:
+    """Makes the keys of `id2label` numbers again after JSON. transformers does that only for a config file."""
+    labels = settings.get("id2label")
+    if not labels:
+        return settings
+    return settings | {"id2label": {int(number): label for number, label in labels.items()}}
+
+
 def _unwrapped(name: str, module: Any) -> nn.Module:
-    """peft puts its layers into the model itself, so the user's wrapper goes on working."""
+    """The model inside any PeftModel. peft puts its layers into that model, so the user's wrapper still works."""
     if not name.isidentifier() or hasattr(nn.ModuleDict(), name):
         raise UsageError(f"a model can't be named {name!r}. Choose a word such as student or text_encoder.")
     if not isinstance(module, nn.Module):

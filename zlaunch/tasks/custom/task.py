@@ -27,7 +27,7 @@ from zlaunch.tasks.custom.models import CustomModels
 
 
 class WrappedCustomTask(Task):
-    """It holds the user's task and does not inherit from it, so no method of theirs can replace one of `Task`'s."""
+    """A `Task` that holds the user's task and shares no base with it, so no method of theirs can replace ours."""
 
     checks_calls = True
     allows_dry_run = False  # Its sizes are not known, and an extra call might change the user's state.
@@ -47,7 +47,8 @@ class WrappedCustomTask(Task):
         self.spec = spec
         self._models = CustomModels(spec, progress)
         self._custom = _instantiate(_custom_class(spec.task), spec, self._models)
-        if not isinstance(models := self._custom.models(), Mapping):
+        models = self._custom.models()
+        if not isinstance(models, Mapping):
             raise UsageError("`models` must return a dict of names and modules.", "task")
         self.examples, self.validation = self._training_and_validation(progress)
         self.unit = self._custom.unit
@@ -81,11 +82,11 @@ class WrappedCustomTask(Task):
         trained: RowIndices = np.arange(len(examples))
         validation = None
         if isinstance(spec.data.eval, float):
-            trained, held = validation_split(len(examples), spec.data.eval, spec.train.seed)
-            validation = self._as_examples(examples, held)
+            trained, validation_rows = validation_split(len(examples), spec.data.eval, spec.train.seed)
+            validation = self._as_examples(examples, validation_rows)
         elif others := validation_sources(spec.data, opener):
-            own = self._examples_of(others, "data.eval")
-            validation = self._as_examples(own, np.arange(len(own)))
+            validation_examples = self._examples_of(others, "data.eval")
+            validation = self._as_examples(validation_examples, np.arange(len(validation_examples)))
         recipes = [source.recipe() if source.recipe else source.fingerprint for source in sources]
         self._data_identity = digest_of([recipes, trained.tolist()])
         if any(source.recipe for source in sources):  # Older checkpoints have only the part before the colon.
@@ -104,14 +105,14 @@ class WrappedCustomTask(Task):
         for where, row in source.rows(_header(self._custom.columns)):
             if not isinstance(row, dict):
                 raise UsageError(f"{where}: a row must be an object.")
-            row = {_spelt(name, self._custom.columns): value for name, value in row.items()}
+            row = {_column_name(name, self._custom.columns): value for name, value in row.items()}
             if lacking := [name for name in self._custom.columns if name not in row]:
                 raise UsageError(f"{where}: this row has no {lacking[0]}, which the task needs.")
             yield row
 
     def _as_examples(self, examples: Sequence[Any], rows: RowIndices) -> Examples:
         targets = np.ones(len(rows), int)
-        if type(self._custom).targets is not CustomTask.targets:  # examples may be slow to load
+        if type(self._custom).targets is not CustomTask.targets:  # Examples may be slow to load.
             targets = np.array([self._custom.targets(examples[row]) for row in rows.tolist()])
         if targets.min() < 1:
             raise UsageError(f"example {rows[targets.argmin()]} has no targets. Leave it out in `data`.", "task")
@@ -154,12 +155,12 @@ def _instantiate(custom_class: type[CustomTask], spec: Spec, models: CustomModel
 
 def _header(columns: Sequence[str]) -> Header:
     def matches(names: list[str]) -> bool:
-        return bool(columns) and {_spelt(name, columns) for name in names} >= set(columns)
+        return bool(columns) and {_column_name(name, columns) for name in names} >= set(columns)
 
     advice = f"Name them {some_of(columns)}." if columns else "List yours in the task's `columns`."
     return Header(matches, advice, verbatim=True)
 
 
-def _spelt(name: str, columns: Sequence[str]) -> str:
-    """As the task spells it, whatever its letter case in the file."""
+def _column_name(name: str, columns: Sequence[str]) -> str:
+    """A column's name as the task spells it, whatever its letter case in the file."""
     return next((ours for ours in columns if ours.lower() == name.strip().lower()), name)

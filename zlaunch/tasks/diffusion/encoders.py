@@ -1,4 +1,4 @@
-"""Captions through one text encoder, as the stock pipelines do it. A family says which encoders it has."""
+"""The text encoders, each run on captions as the stock pipelines run it. A family says which of them it has."""
 
 import re
 from abc import ABC, abstractmethod
@@ -10,12 +10,12 @@ import torch
 from zlaunch.errors import UsageError
 from zlaunch.models.pipeline import PipelineFolder
 
-Tensors = dict[str, torch.Tensor]
+Tensors = dict[str, torch.Tensor]  # a text encoder's outputs for one caption, or the VAE's for one image
 ATTENTION = ("q_proj", "k_proj", "v_proj")
 
 
 class TextEmbeddings(NamedTuple):
-    """A batch of captions, and by encoder what it made of each."""
+    """A batch of captions, and each text encoder's outputs for them."""
 
     captions: list[str]
     encoded: dict[str, list[Tensors]]
@@ -28,45 +28,52 @@ class TextEmbeddings(NamedTuple):
 
 
 class TextEncoder(ABC):
+    """How to run one text encoder. It holds the tokenizer and the config, and is handed the model."""
+
     lora_targets: tuple[str, ...]
     length: int  # the most tokens that it reads
 
     def __init__(self, base: PipelineFolder, name: str) -> None:
-        self.name, self.tokenizer_name = name, name.replace("text_encoder", "tokenizer")
-        self._tokenizer, self._config = base.load(self.tokenizer_name), base.config(name).get_text_config()
+        self.name = name
+        self.tokenizer_name = name.replace("text_encoder", "tokenizer")
+        self._tokenizer = base.load(self.tokenizer_name)
+        self._config = base.config(name).get_text_config()
 
     @abstractmethod
     def encode(self, model: Any, captions: list[str], device: torch.device) -> list[Tensors]: ...
 
     @property
     def most_values(self) -> int:
-        """In what it makes of one caption."""
+        """The most elements in the output for one caption."""
         return self.length * self._config.hidden_size
 
-    def is_idle(self, parameter: str) -> bool:
+    def is_unused(self, parameter: str) -> bool:
         """Whether the denoiser gets nothing from this parameter, so that it can't learn."""
         return False
 
     def cuts(self, caption: str) -> bool:
-        return len(self._tokenizer(self._framed(caption), verbose=False).input_ids) > self.length
+        """Whether this caption is too long, and so is truncated."""
+        return len(self._tokenizer(self._prompt(caption), verbose=False).input_ids) > self.length
 
-    def _framed(self, caption: str) -> str:
+    def _prompt(self, caption: str) -> str:
         return caption
 
     def _tokens(self, captions: list[str], device: torch.device, **padding: Any) -> Any:
-        texts, padding = [self._framed(caption) for caption in captions], padding or {"padding": "max_length"}
+        texts = [self._prompt(caption) for caption in captions]
+        padding = padding or {"padding": "max_length"}
         tokens = self._tokenizer(texts, max_length=self.length, truncation=True, return_tensors="pt", **padding)
         return tokens.to(device, non_blocking=True)
 
 
 class Clip(TextEncoder):
-    """Gives the hidden states of `layer` (-1 or -2), the pooled output, or both."""
+    """CLIP, which gives the hidden states of `layer` (-1 or -2), the pooled output, or both."""
 
     lora_targets = (*ATTENTION, "out_proj")
 
     def __init__(self, base: PipelineFolder, name: str, layer: int | None, pooled: bool = False) -> None:
         super().__init__(base, name)
-        self._layer, self._pooled = layer, pooled
+        self._layer = layer
+        self._pooled = pooled
         self.length = min(self._tokenizer.model_max_length, self._config.max_position_embeddings)
 
     def encode(self, model: Any, captions: list[str], device: torch.device) -> list[Tensors]:
@@ -80,12 +87,14 @@ class Clip(TextEncoder):
             outputs["states"] = output.last_hidden_state if self._layer == -1 else output.hidden_states[self._layer]
         return [{name: values[row] for name, values in outputs.items()} for row in range(len(captions))]
 
-    def is_idle(self, parameter: str) -> bool:
+    def is_unused(self, parameter: str) -> bool:
         last = rf"layers\.{self._config.num_hidden_layers - 1}\.|final_layer_norm|text_projection"
         return self._layer == -2 and not self._pooled and bool(re.search(last, parameter))
 
 
 class T5(TextEncoder):
+    """T5, which gives its last hidden states."""
+
     lora_targets = ("q", "k", "v", "o")
 
     def __init__(self, base: PipelineFolder, name: str, length: int) -> None:
@@ -96,10 +105,10 @@ class T5(TextEncoder):
         return [{"states": states} for states in model(self._tokens(captions, device).input_ids).last_hidden_state]
 
 
-class LanguageModel(TextEncoder):
-    """Gives the hidden states of `layers`, side by side, for a caption inside a prompt.
+class LanguageModelEncoder(TextEncoder):
+    """A language model, which gives the hidden states of `layers`, side by side, for a caption inside a prompt.
 
-    `frame(tokenizer, caption)` is that prompt, whose first `skipped` tokens are left out. So is the padding, unless
+    `template(tokenizer, caption)` is that prompt, whose first `skipped` tokens are left out. So is the padding, unless
     the family `keeps_padding`.
     """
 
@@ -109,13 +118,16 @@ class LanguageModel(TextEncoder):
         self,
         base: PipelineFolder,
         length: int,
-        frame: Callable[[Any, str], str],
+        template: Callable[[Any, str], str],
         layers: tuple[int, ...],
         skipped: int = 0,
         keeps_padding: bool = False,
     ) -> None:
         super().__init__(base, "text_encoder")
-        self.length, self._frame, self._skipped, self._keeps_padding = skipped + length, frame, skipped, keeps_padding
+        self.length = skipped + length
+        self._template = template
+        self._skipped = skipped
+        self._keeps_padding = keeps_padding
         depth = self._config.num_hidden_layers
         if max(layers) > depth:
             raise UsageError(
@@ -123,9 +135,11 @@ class LanguageModel(TextEncoder):
             )
         self._layers = [layer % (depth + 1) for layer in layers]
         try:
-            self._framed("")
+            self._prompt("")
         except ValueError as error:
-            raise UsageError(f"its tokenizer can't frame a prompt ({str(error)[:200]}).", "model.path") from error
+            raise UsageError(
+                f"its tokenizer can't apply the prompt template ({str(error)[:200]}).", "model.path"
+            ) from error
 
     def encode(self, model: Any, captions: list[str], device: torch.device) -> list[Tensors]:
         padding = {} if self._keeps_padding else {"padding": "longest", "padding_side": "right"}
@@ -135,21 +149,21 @@ class LanguageModel(TextEncoder):
         ).hidden_states
         states = torch.cat([hidden[layer] for layer in self._layers], dim=-1)
         ends = [self.length] * len(captions) if self._keeps_padding else tokens.attention_mask.sum(dim=1).tolist()
-        return [{"states": own[self._skipped : end]} for own, end in zip(states, ends, strict=True)]
+        return [{"states": row[self._skipped : end]} for row, end in zip(states, ends, strict=True)]
 
     @property
     def most_values(self) -> int:
         return super().most_values * len(self._layers)
 
-    def is_idle(self, parameter: str) -> bool:
+    def is_unused(self, parameter: str) -> bool:
         if "visual." in parameter or "lm_head." in parameter:
             return True
         if layer := re.search(r"layers\.(\d+)\.", parameter):
             return int(layer[1]) >= max(self._layers)
         return "embed_tokens" not in parameter and max(self._layers) < self._config.num_hidden_layers  # the last norm
 
-    def _framed(self, caption: str) -> str:
-        return self._frame(self._tokenizer, caption)
+    def _prompt(self, caption: str) -> str:
+        return self._template(self._tokenizer, caption)
 
 
 def as_chat(tokenizer: Any, caption: str, thinking: bool) -> str:

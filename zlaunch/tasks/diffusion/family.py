@@ -1,4 +1,7 @@
-"""What tells one family of pipelines from another. A family is built from configs alone, and holds no model."""
+"""`Family`, which holds what tells one kind of pipeline from another, and the training objectives that they share.
+
+A family is built from configs alone, and holds no model. Each is one file in families/, and one row of `FAMILIES`.
+"""
 
 import inspect
 import math
@@ -18,134 +21,47 @@ from zlaunch.spec import Spec
 from zlaunch.spec.schema import TrainSpec
 from zlaunch.tasks.diffusion.encoders import TextEmbeddings, TextEncoder
 
-# MERGED tasks.diffusion.objectives: What the denoiser is shown, and what it must answer. Everything here is fp32.
-
-
-class Noised(NamedTuple):
-    noisy: torch.Tensor
-    timesteps: torch.Tensor
-    target: torch.Tensor
-    weights: torch.Tensor
-
-
-class Objective(ABC):
-    name: str
-    train: TrainSpec  # with this objective's defaults filled in
-
-    @abstractmethod
-    def pose(self, clean: torch.Tensor, noise: torch.Tensor, draws: torch.Tensor) -> Noised:
-        """`draws` are uniform in [0, 1), one for each example."""
-
-    def _indices(self, draws: torch.Tensor, count: int) -> torch.Tensor:
-        if self.train.timestep_sampling == "logit_normal":
-            draws = torch.special.ndtri(draws).sigmoid()
-        return (draws * count).long().clamp(max=count - 1)
-
-
-class Ddpm(Objective):
-    """The denoiser predicts the noise or the velocity, as the scheduler's config says."""
-
-    def __init__(self, scheduler: Any, train: TrainSpec) -> None:
-        self.name = scheduler.config.get("prediction_type", "epsilon")
-        if self.name not in ("epsilon", "v_prediction") or not hasattr(scheduler, "alphas_cumprod"):
-            raise UsageError(
-                f"its {type(scheduler).__name__} predicts {self.name}. Only epsilon and v_prediction, on a schedule "
-                "of betas, can be trained.",
-                "model.path",
-            )
-        if train.timestep_shift:
-            raise UsageError(f"it is for flow models, and this one predicts {self.name}.", "train.timestep_shift")
-        self.train = train.but(timestep_sampling=train.timestep_sampling or "uniform")
-        self._signal = scheduler.alphas_cumprod.float()
-
-    def pose(self, clean: torch.Tensor, noise: torch.Tensor, draws: torch.Tensor) -> Noised:
-        timesteps = self._indices(draws, len(self._signal))
-        signal = self._signal.to(clean.device, non_blocking=True)[timesteps]
-        kept, added = _each(signal.sqrt()), _each((1 - signal).sqrt())
-        is_velocity, snr = self.name == "v_prediction", signal / (1 - signal)
-        weights = torch.ones_like(snr)
-        if gamma := self.train.snr_gamma:
-            weights = snr.clamp(max=gamma) / (snr + 1) if is_velocity else (gamma / snr).clamp(max=1)
-        target = kept * noise - added * clean if is_velocity else noise
-        return Noised(kept * clean + added * noise, timesteps, target, weights)
-
-
-class FlowMatching(Objective):
-    """The denoiser predicts the straight way from the image to the noise.
-
-    Where it is `preconditioned`, the error counts as that of the image which the prediction implies.
-    """
-
-    name = "flow matching"
-
-    def __init__(
-        self, scheduler: Any, train: TrainSpec, tokens: int, sampling: str = "uniform", preconditioned: bool = False
-    ) -> None:
-        if train.snr_gamma:
-            raise UsageError("it is not for flow models. They have train.timestep_shift.", "train.snr_gamma")
-        config = scheduler.config
-        shift = train.timestep_shift or _scheduler_shift(config, tokens)
-        self.train = train.but(timestep_sampling=train.timestep_sampling or sampling, timestep_shift=shift)
-        self._preconditioned, count = preconditioned, config.num_train_timesteps
-        even = torch.arange(count, 0, -1) / count
-        self._sigmas = shift * even / (1 + (shift - 1) * even)
-
-    def pose(self, clean: torch.Tensor, noise: torch.Tensor, draws: torch.Tensor) -> Noised:
-        sigmas = self._sigmas.to(clean.device, non_blocking=True)[self._indices(draws, len(self._sigmas))]
-        weights = sigmas**2 if self._preconditioned else torch.ones_like(sigmas)
-        noisy = (1 - _each(sigmas)) * clean + _each(sigmas) * noise
-        return Noised(noisy, sigmas * len(self._sigmas), noise - clean, weights)
-
-
-def _scheduler_shift(config: Any, tokens: int) -> float:
-    """The timestep shift that a scheduler's config gives an image of this many tokens."""
-    if not config.get("use_dynamic_shifting"):
-        return float(config.get("shift", config.get("flow_shift", 1.0)))
-    fewest, most = config.get("base_image_seq_len", 256), config.get("max_image_seq_len", 4096)
-    lowest, highest = config.get("base_shift", 0.5), config.get("max_shift", 1.15)
-    mu = lowest + (highest - lowest) * (tokens - fewest) / (most - fewest)
-    return mu if config.get("time_shift_type") == "linear" else math.exp(mu)
-
-
-def _each(values: torch.Tensor) -> torch.Tensor:
-    return values.view(-1, 1, 1, 1)
-
-
-Text = dict[str, Any]  # the stock pipeline's arguments that stand in for its prompt
+PromptArguments = dict[str, Any]  # the stock pipeline's arguments that stand in for its prompt
 
 VAE = "vae"
 ATTENTION = ("to_q", "to_k", "to_v", "to_out.0")
 JOINT_ATTENTION = (*ATTENTION, "add_q_proj", "add_k_proj", "add_v_proj", "to_add_out")
-USUAL_GUIDANCE = 1.0  # training has no guided target, and 1 spares the model's distilled guidance
-
-
+DEFAULT_GUIDANCE = 1.0  # Training has no guided target, and 1 preserves the model's distilled guidance.
 DISTILLED_NAME = re.compile(r"turbo|lightning|schnell|distill|(?<![a-z])(lcm|hyper|dmd)(?![a-z])", re.IGNORECASE)
 
 
 class SamplerSettings(NamedTuple):
+    """The defaults of `eval.inference_steps` and `eval.guidance`."""
+
     inference_steps: int
     guidance: float
 
 
 class Family(ABC):
-    """The defaults are those of a flow transformer that reads 2 x 2 patches. Latents are (batch, channel, y, x)."""
+    """A kind of text-to-image pipeline. A subclass sets `name` and defines the three abstract methods.
+
+    The other defaults are those of a flow-matching transformer that reads latents in 2 x 2 patches. Latents have the
+    shape (batch, channel, y, x).
+    """
 
     name: ClassVar[str]
-    denoiser = "transformer"
+    denoiser = "transformer"  # its folder in the pipeline
     lora_targets: tuple[str, ...] = ATTENTION
-    comfyui_prefixes: Mapping[str, str] = {"text_encoder": "lora_te"}
-    usual_length: int | None = None  # of a caption, in tokens; None where CLIP fixes it
+    comfyui_prefixes: Mapping[str, str] = {"text_encoder": "lora_te"}  # of each text encoder's LoRA keys
+    default_length: int | None = None  # of a caption, in tokens; None where CLIP fixes it
     samples_latents = True  # False where the VAE's mean is taken
-    guidance_argument = "guidance_scale"
+    guidance_argument = "guidance_scale"  # the stock pipeline's name for `eval.guidance`
 
     def __init__(self, base: PipelineFolder, spec: Spec) -> None:
-        self.base, self.config, self.vae_config = base, base.config(self.denoiser), base.config(VAE)
-        if spec.data.max_length and not self.usual_length:
+        self.base = base
+        self.config = base.config(self.denoiser)
+        self.vae_config = base.config(VAE)
+        if spec.data.max_length and not self.default_length:
             raise UsageError(f"the text encoders of {self.name} read a fixed length. Remove it.", "data.max_length")
-        self.length = spec.data.max_length or self.usual_length or 0
+        self.length = spec.data.max_length or self.default_length or 0
         self.guidance = spec.train.guidance
         if self.embeds_guidance:
-            self.guidance = USUAL_GUIDANCE if self.guidance is None else self.guidance
+            self.guidance = DEFAULT_GUIDANCE if self.guidance is None else self.guidance
         elif self.guidance is not None:
             raise UsageError(
                 "this model takes no guidance value. For the samples, set eval.guidance.", "train.guidance"
@@ -160,16 +76,18 @@ class Family(ABC):
             )
 
     @abstractmethod
-    def text_encoders(self) -> list[TextEncoder]: ...
+    def text_encoders(self) -> list[TextEncoder]:
+        """The text encoders, each as the stock pipeline runs it."""
 
     @abstractmethod
-    def text(self, batch: TextEmbeddings) -> Text: ...
+    def prompt_arguments(self, batch: TextEmbeddings) -> PromptArguments:
+        """The text encoders' outputs as the stock pipeline's arguments, such as `prompt_embeds`."""
 
     @abstractmethod
     def predict(
-        self, model: Any, noisy: torch.Tensor, timesteps: torch.Tensor, text: Text, crops: list[Crop]
+        self, model: Any, noisy: torch.Tensor, timesteps: torch.Tensor, text: PromptArguments, crops: list[Crop]
     ) -> torch.Tensor:
-        """Calls the denoiser as the stock pipeline does. The answer has the shape of `noisy`."""
+        """Calls the denoiser as the stock pipeline does. The prediction has the shape of `noisy`."""
 
     @classmethod
     def distilled_sampling(cls, base: PipelineFolder) -> SamplerSettings | None:
@@ -183,6 +101,7 @@ class Family(ABC):
 
     @classmethod
     def usual_sampling(cls, base: PipelineFolder) -> SamplerSettings:
+        """The settings of a distilled model, or else the stock pipeline's defaults."""
         stock = inspect.signature(base.pipeline_class.__call__).parameters
         defaults = SamplerSettings(stock["num_inference_steps"].default, stock[cls.guidance_argument].default)
         return cls.distilled_sampling(base) or defaults
@@ -193,26 +112,33 @@ class Family(ABC):
         has_a_sign = cls.may_be_distilled(base) or bool(DISTILLED_NAME.search(Path(path).name))
         return has_a_sign and not cls.distilled_sampling(base)
 
-    def make_objective(self, scheduler: Any, spec: Spec) -> Objective:
+    def make_objective(self, scheduler: Any, spec: Spec) -> "Objective":
         return FlowMatching(scheduler, spec.train, self._image_tokens(spec))
 
-    def adjust(self, denoiser: Any) -> None:  # noqa: B027 (most need nothing)
+    def adapt_denoiser(self, denoiser: Any) -> None:  # noqa: B027 (most need nothing)
         """Readies the denoiser for an engine, without changing what it computes."""
 
     def posterior(self, vae: Any, pixels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """The latent's mean and deviation."""
+        """The mean and the standard deviation of the VAE's latents."""
         posterior = vae.encode(pixels).latent_dist
         return posterior.mean, posterior.std
 
-    def normalized(self, vae: Any, latents: torch.Tensor) -> torch.Tensor:
+    def normalize_latents(self, vae: Any, latents: torch.Tensor) -> torch.Tensor:
+        """The VAE's latents, shifted and scaled as the denoiser expects them."""
         return (latents - (vae.config.shift_factor or 0)) * vae.config.scaling_factor
 
-    def drawing_options(self) -> dict[str, Any]:
-        """Further arguments of the stock pipeline."""
+    def pipeline_options(self) -> dict[str, Any]:
+        """Further arguments for a call of the stock pipeline."""
         return {}
 
     @property
+    def parts(self) -> list[str]:
+        """The names of the models that training uses."""
+        return [self.denoiser, *self.encoders, VAE]
+
+    @property
     def embeds_guidance(self) -> bool:
+        """Whether the denoiser takes the guidance scale as an input, as a guidance-distilled one does."""
         return getattr(self.config, "guidance_embeds", False)
 
     @property
@@ -246,15 +172,97 @@ class Family(ABC):
         return 1024
 
     def _image_tokens(self, spec: Spec) -> int:
-        """Of a square image. Every bucket has about as many."""
+        """The denoiser's tokens for a square image. Every bucket has about as many."""
         return ((spec.data.resolution or self.usual_resolution) // self.patch) ** 2
 
     def _guidance_for(self, noisy: torch.Tensor) -> torch.Tensor | None:
         return None if self.guidance is None else torch.full((len(noisy),), float(self.guidance), device=noisy.device)
 
 
+class NoisyLatents(NamedTuple):
+    """The denoiser's input, the target for its prediction, and each example's weight in the loss."""
+
+    noisy: torch.Tensor
+    timesteps: torch.Tensor
+    target: torch.Tensor
+    weights: torch.Tensor
+
+
+class Objective(ABC):
+    """How latents are noised, and what the denoiser must predict from them. Everything here is fp32."""
+
+    name: str
+    train: TrainSpec  # with this objective's defaults filled in
+
+    @abstractmethod
+    def add_noise(self, latents: torch.Tensor, noise: torch.Tensor, uniform: torch.Tensor) -> NoisyLatents:
+        """Noises the latents. `uniform` has a random number in [0, 1) for each example, which picks its timestep."""
+
+    def _timestep_indices(self, uniform: torch.Tensor, count: int) -> torch.Tensor:
+        if self.train.timestep_sampling == "logit_normal":
+            uniform = torch.special.ndtri(uniform).sigmoid()
+        return (uniform * count).long().clamp(max=count - 1)
+
+
+class Ddpm(Objective):
+    """DDPM: the target is the noise (epsilon) or the velocity (v-prediction), as the scheduler's config says."""
+
+    def __init__(self, scheduler: Any, train: TrainSpec) -> None:
+        self.name = scheduler.config.get("prediction_type", "epsilon")
+        if self.name not in ("epsilon", "v_prediction") or not hasattr(scheduler, "alphas_cumprod"):
+            raise UsageError(
+                f"its {type(scheduler).__name__} predicts {self.name}. Only epsilon and v_prediction, on a schedule "
+                "of betas, can be trained.",
+                "model.path",
+            )
+        if train.timestep_shift:
+            raise UsageError(f"it is for flow models, and this one predicts {self.name}.", "train.timestep_shift")
+        self.train = train.but(timestep_sampling=train.timestep_sampling or "uniform")
+        self._alphas_cumprod = scheduler.alphas_cumprod.float()
+
+    def add_noise(self, latents: torch.Tensor, noise: torch.Tensor, uniform: torch.Tensor) -> NoisyLatents:
+        timesteps = self._timestep_indices(uniform, len(self._alphas_cumprod))
+        alphas_cumprod = self._alphas_cumprod.to(latents.device, non_blocking=True)[timesteps]
+        alpha = _per_example(alphas_cumprod.sqrt())
+        sigma = _per_example((1 - alphas_cumprod).sqrt())
+        is_velocity = self.name == "v_prediction"
+        snr = alphas_cumprod / (1 - alphas_cumprod)
+        weights = torch.ones_like(snr)
+        if gamma := self.train.snr_gamma:  # Min-SNR weighting
+            weights = snr.clamp(max=gamma) / (snr + 1) if is_velocity else (gamma / snr).clamp(max=1)
+        target = alpha * noise - sigma * latents if is_velocity else noise
+        return NoisyLatents(alpha * latents + sigma * noise, timesteps, target, weights)
+
+
+class FlowMatching(Objective):
+    """Flow matching: the target is the velocity, noise - latents.
+
+    A `preconditioned` loss is weighted by sigma squared, which makes it that of the latents that the velocity implies.
+    """
+
+    name = "flow matching"
+
+    def __init__(
+        self, scheduler: Any, train: TrainSpec, tokens: int, sampling: str = "uniform", preconditioned: bool = False
+    ) -> None:
+        if train.snr_gamma:
+            raise UsageError("it is not for flow models. They have train.timestep_shift.", "train.snr_gamma")
+        shift = train.timestep_shift or _scheduler_shift(scheduler.config, tokens)
+        self.train = train.but(timestep_sampling=train.timestep_sampling or sampling, timestep_shift=shift)
+        self._preconditioned = preconditioned
+        count = scheduler.config.num_train_timesteps
+        even = torch.arange(count, 0, -1) / count
+        self._sigmas = shift * even / (1 + (shift - 1) * even)
+
+    def add_noise(self, latents: torch.Tensor, noise: torch.Tensor, uniform: torch.Tensor) -> NoisyLatents:
+        sigmas = self._sigmas.to(latents.device, non_blocking=True)[self._timestep_indices(uniform, len(self._sigmas))]
+        weights = sigmas**2 if self._preconditioned else torch.ones_like(sigmas)
+        noisy = (1 - _per_example(sigmas)) * latents + _per_example(sigmas) * noise
+        return NoisyLatents(noisy, sigmas * len(self._sigmas), noise - latents, weights)
+
+
 def patchify(latents: torch.Tensor) -> torch.Tensor:
-    """A token for each 2 x 2 patch."""
+    """Turns latents into a sequence with a token for each 2 x 2 patch."""
     return pixel_unshuffle(latents, 2).flatten(2).transpose(1, 2)
 
 
@@ -273,3 +281,17 @@ def positions(*extents: int) -> torch.Tensor:
 
 def per_channel(values: Any, like: torch.Tensor) -> torch.Tensor:
     return torch.as_tensor(values).to(like, non_blocking=True).view(1, -1, 1, 1)
+
+
+def _scheduler_shift(config: Any, tokens: int) -> float:
+    """The timestep shift that a scheduler's config gives an image of this many tokens."""
+    if not config.get("use_dynamic_shifting"):
+        return float(config.get("shift", config.get("flow_shift", 1.0)))
+    fewest, most = config.get("base_image_seq_len", 256), config.get("max_image_seq_len", 4096)
+    lowest, highest = config.get("base_shift", 0.5), config.get("max_shift", 1.15)
+    mu = lowest + (highest - lowest) * (tokens - fewest) / (most - fewest)
+    return mu if config.get("time_shift_type") == "linear" else math.exp(mu)
+
+
+def _per_example(values: torch.Tensor) -> torch.Tensor:
+    return values.view(-1, 1, 1, 1)

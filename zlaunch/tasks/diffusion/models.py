@@ -1,4 +1,4 @@
-"""A pipeline's models, with what trains unfrozen or adapted, and the ways to run them."""
+"""A pipeline's denoiser, text encoders and VAE: what trains in them, their loss, their samples, and `lora.init`."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -13,33 +13,40 @@ from zlaunch.adapters.pipeline import adapted_parts, add_lora_to, add_loras, has
 from zlaunch.cache import cache_folder, digest_of
 from zlaunch.errors import UsageError, about
 from zlaunch.files import atomic_write
+from zlaunch.models.component import trains
 from zlaunch.models.side_files import files_in
 from zlaunch.models.stored import identity_of, model_files
 from zlaunch.spec import Spec
 from zlaunch.tasks.diffusion.dataset import ImageExample
 from zlaunch.tasks.diffusion.encoders import Tensors, TextEmbeddings
-from zlaunch.tasks.diffusion.family import VAE, Family, Text
+from zlaunch.tasks.diffusion.family import VAE, Family, PromptArguments
 from zlaunch.tensors.stream import PRECISIONS, checksum
 
-Cached = dict[str, Tensors]
+Cached = dict[str, Tensors]  # what the latent cache holds for one example, by part
+InitialLora = dict[str, Any]  # the LoRA of `lora.init`, as JSON values
 
 
 class PipelineModels:
-    def __init__(self, family: Family, spec: Spec, lora_layers: dict[str, list[str]] | None = None) -> None:
-        """`lora_layers`, by part, are those of the LoRA that the run starts from."""
-        self.family, self.spec, self.dtype = family, spec, PRECISIONS[spec.train.precision]
+    """The models that training uses, without weights. `initial_layers` are the layers of `lora.init`, by part."""
+
+    def __init__(self, family: Family, spec: Spec, initial_layers: dict[str, list[str]] | None = None) -> None:
+        self.family = family
+        self.spec = spec
+        self.dtype = PRECISIONS[spec.train.precision]
         self.trained = spec.train.components or []
-        names = [family.denoiser, *family.encoders, VAE]
-        self.stored = {name: family.base.model(name, torch.float32 if name == VAE else self.dtype) for name in names}
+        self.stored = {
+            name: family.base.model(name, torch.float32 if name == VAE else self.dtype) for name in family.parts
+        }
         self.models: dict[str, Any] = {name: stored.module for name, stored in self.stored.items()}
         self._freeze()
-        if (lora := spec.lora) and lora_layers:
-            for name, layers in lora_layers.items():
-                add_lora_to(self.models[name], layers, lora, spec.train.seed)
-        elif lora:
-            self.spec = spec.but(lora=(lora := lora.but(targets=lora.targets or self._usual_targets())))
+        if spec.lora and initial_layers:
+            for name, layers in initial_layers.items():
+                add_lora_to(self.models[name], layers, spec.lora, spec.train.seed)
+        elif spec.lora:
+            lora = spec.lora.but(targets=spec.lora.targets or self._default_targets())
+            self.spec = spec.but(lora=lora)
             add_loras({name: self.models[name] for name in self.trained}, lora, spec.train.seed)
-        family.adjust(self.models[family.denoiser])
+        family.adapt_denoiser(self.models[family.denoiser])
         vae = self.models[VAE]
         vae.decode = _in_fp32(vae.decode)
 
@@ -63,33 +70,33 @@ class PipelineModels:
 
     def loss(self, examples: list[ImageExample], device: torch.device) -> torch.Tensor:
         """The weighted sum of each example's mean squared error."""
-        family, cached = self.family, [example.cached for example in examples]
+        family = self.family
         noise = torch.stack([example.noise for example in examples]).to(device, non_blocking=True)
         times = torch.tensor([example.time for example in examples]).to(device, non_blocking=True)
-        exercise = family.objective.pose(self._latents(examples, device), noise, times)
-        text = self._text([example.caption for example in examples], cached, device)
+        noised = family.objective.add_noise(self._latents(examples, device), noise, times)
+        captions = [example.caption for example in examples]
+        text = self._prompt_arguments(captions, [example.cached for example in examples], device)
         crops = [example.crop for example in examples]
-        answer = family.predict(
-            self.models[family.denoiser], exercise.noisy.to(self.dtype), exercise.timesteps, text, crops
-        )
-        errors = (answer.float() - exercise.target).square().mean(dim=(1, 2, 3))
+        denoiser = self.models[family.denoiser]
+        prediction = family.predict(denoiser, noised.noisy.to(self.dtype), noised.timesteps, text, crops)
+        errors = (prediction.float() - noised.target).square().mean(dim=(1, 2, 3))
         weights = torch.tensor([example.weight for example in examples]).to(errors, non_blocking=True)
-        return (errors * exercise.weights * weights).sum()
+        return (errors * noised.weights * weights).sum()
 
     def draw(self, prompt: str, cached: list[Cached], seed: int, device: torch.device) -> Image:
-        """With the stock pipeline, which needs no text encoder here. `cached` is for `prompt`, and for no prompt."""
-        family, settings, side = self.family, self.spec.eval, self.spec.data.resolution
+        """Samples an image with the stock pipeline. `cached` has the embeddings of `prompt` and of the empty one."""
+        family = self.family
         live = {name: self.models[name] for name in (family.denoiser, VAE)}
         pipeline = family.base.assemble(live | {"scheduler": family.base.load("scheduler")})
-        negative = {f"negative_{name}": value for name, value in self._text([""], cached[1:], device).items()}
+        negative = self._prompt_arguments([""], cached[1:], device)
         return pipeline(
-            **self._text([prompt], cached[:1], device),
-            **negative,
-            **{family.guidance_argument: settings.guidance},
-            **family.drawing_options(),
-            width=side,
-            height=side,
-            num_inference_steps=settings.inference_steps,
+            **self._prompt_arguments([prompt], cached[:1], device),
+            **{f"negative_{name}": value for name, value in negative.items()},
+            **{family.guidance_argument: self.spec.eval.guidance},
+            **family.pipeline_options(),
+            width=self.spec.data.resolution,
+            height=self.spec.data.resolution,
+            num_inference_steps=self.spec.eval.inference_steps,
             generator=torch.Generator().manual_seed(seed),
         ).images[0]
 
@@ -104,26 +111,27 @@ class PipelineModels:
         if self.family.samples_latents:
             noise = torch.stack([example.latent_noise for example in examples]).to(device, non_blocking=True)
             latents = latents + deviations * noise
-        return self.family.normalized(self.models[VAE], latents)
+        return self.family.normalize_latents(self.models[VAE], latents)
 
-    def _text(self, captions: list[str], cached: list[Cached], device: torch.device) -> Text:
+    def _prompt_arguments(self, captions: list[str], cached: list[Cached], device: torch.device) -> PromptArguments:
         def outputs(name: str) -> list[Tensors]:
             if name not in cached[0]:
                 return self.encode(name, captions, device)
             return [{key: value.to(device, non_blocking=True) for key, value in one[name].items()} for one in cached]
 
-        return self.family.text(TextEmbeddings(captions, {name: outputs(name) for name in self.family.encoders}))
+        encoded = {name: outputs(name) for name in self.family.encoders}
+        return self.family.prompt_arguments(TextEmbeddings(captions, encoded))
 
     def _freeze(self) -> None:
         for name, model in self.models.items():
             encoder = self.family.encoders.get(name)
             for key, parameter in model.named_parameters():
-                if name not in self.trained or (encoder and encoder.is_idle(key)):
+                if name not in self.trained or (encoder and encoder.is_unused(key)):
                     parameter.requires_grad_(False)
-            if name in self.trained and not any(parameter.requires_grad for parameter in model.parameters()):
+            if name in self.trained and not trains(model):
                 raise UsageError(f"nothing in the {name} affects the images. Remove it.", "train.components")
 
-    def _usual_targets(self) -> list[str]:
+    def _default_targets(self) -> list[str]:
         owners: dict[str, Any] = {self.family.denoiser: self.family, **self.family.encoders}
         found = [t for name in self.trained for t in owners[name].lora_targets if has_layer(self.models[name], t)]
         return list(dict.fromkeys(found))
@@ -131,9 +139,64 @@ class PipelineModels:
 
 def stored_identity(family: Family) -> str:
     """`PipelineModels.base_identity`, without building the models."""
-    base, names = family.base, [family.denoiser, *family.encoders, VAE]
-    files = [file for name in names for file in model_files(base.folder / name, base.weight_names()[name])]
+    base = family.base
+    files = [file for name in family.parts for file in model_files(base.folder / name, base.weight_names()[name])]
     return _identity(family, files)
+
+
+def read_initial_lora(family: Family, folder: Path) -> InitialLora:
+    """Reads `lora.init`. It returns the LoRA's shape, and a cache file of its values under the names used here."""
+    with about("lora.init"):
+        models = adapted_parts(family.base, folder)
+        rank, alpha = rank_and_alpha(models)
+    layers = {
+        part: [name for name in lora_layers(model.module) if not _is_unused(family, part, name)]
+        for part, model in models.items()
+    }
+    values = {
+        f"{part}.{layer}.{name}": value.detach().float().contiguous()
+        for part, names in layers.items()
+        for layer in names
+        for name, value in models[part].module.get_submodule(layer).named_parameters()
+        if name.startswith("lora_")
+    }
+    digest = digest_of(sorted((name, checksum(value)) for name, value in values.items()))
+    path = cache_folder() / "adapters" / f"{digest}.safetensors"
+    with atomic_write(path) as draft:
+        save_file(values, draft)
+    return {"values": str(path), "digest": digest, "rank": rank, "alpha": alpha, "layers": layers}
+
+
+def with_parts_of(spec: Spec, initial: InitialLora | None) -> Spec:
+    """The spec, with `train.components` set to the parts that the initial LoRA adapts."""
+    if not initial:
+        return spec
+    parts = list(initial["layers"])
+    if set(spec.train.components or parts) != set(parts):
+        raise UsageError(f"the LoRA of lora.init is for {', '.join(parts)}. Remove it.", "train.components")
+    return spec.but(train=spec.train.but(components=parts))
+
+
+def build_models(family: Family, spec: Spec, initial: InitialLora | None) -> PipelineModels:
+    """The models, with the layers and the values of the initial LoRA if there is one."""
+    if not initial or not spec.lora:
+        return PipelineModels(family, spec)
+    rank, alpha = initial["rank"], initial["alpha"]
+    pipeline = PipelineModels(family, spec.but(lora=spec.lora.but(rank=rank, alpha=alpha)), initial["layers"])
+    adapted = [name for names in initial["layers"].values() for name in names]
+    left_out = [
+        name
+        for part in pipeline.trained
+        for name, layer in pipeline.models[part].named_modules()
+        if isinstance(layer, torch.nn.Linear)
+        and not _is_unused(family, part, name)
+        and not {"base_layer", "lora_A", "lora_B"} & set(name.split("."))
+    ]
+    pipeline.spec = spec.but(lora=inherit_lora_settings(spec.lora, rank, alpha, adapted, left_out))
+    for name, value in load_file(initial["values"]).items():
+        part, _, key = name.partition(".")
+        pipeline.models[part].get_parameter(key).data = value.clone()
+    return pipeline
 
 
 def _identity(family: Family, files_of_models: list[Path]) -> str:
@@ -142,68 +205,10 @@ def _identity(family: Family, files_of_models: list[Path]) -> str:
 
 
 def _in_fp32(decode: Callable[..., Any]) -> Callable[..., Any]:
-    """Most stock pipelines hand the VAE their latents in the denoiser's type."""
+    """Casts the latents for the fp32 VAE. Most stock pipelines hand them over in the denoiser's type."""
     return lambda latents, **options: decode(latents.float(), **options)
 
 
-# MERGED tasks.diffusion.start: `lora.init`: the LoRA that a run starts from.
-
-Start = dict[str, Any]  # JSON values
-
-
-def read_start(family: Family, folder: Path) -> Start:
-    """Its shape, and a file of its values under the names that they have here."""
-    with about("lora.init"):
-        models = adapted_parts(family.base, folder)
-        rank, alpha = rank_and_alpha(models)
-    layers = {
-        part: [name for name in lora_layers(model.module) if not _is_idle(family, part, name)]
-        for part, model in models.items()
-    }
-    values = {
-        f"{part}.{layer}.{name}": value.detach().float().contiguous()
-        for part, own in layers.items()
-        for layer in own
-        for name, value in models[part].module.get_submodule(layer).named_parameters()
-        if name.startswith("lora_")
-    }
-    digest = digest_of(sorted((name, checksum(value)) for name, value in values.items()))
-    with atomic_write(path := cache_folder() / "adapters" / f"{digest}.safetensors") as draft:
-        save_file(values, draft)
-    return {"values": str(path), "digest": digest, "rank": rank, "alpha": alpha, "layers": layers}
-
-
-def with_its_parts(spec: Spec, start: Start | None) -> Spec:
-    if not start:
-        return spec
-    parts = list(start["layers"])
-    if set(spec.train.components or parts) != set(parts):
-        raise UsageError(f"the LoRA of lora.init is for {', '.join(parts)}. Remove it.", "train.components")
-    return spec.but(train=spec.train.but(components=parts))
-
-
-def started_parts(family: Family, spec: Spec, start: Start | None) -> PipelineModels:
-    if not start or not spec.lora:
-        return PipelineModels(family, spec)
-    parts = PipelineModels(
-        family, spec.but(lora=spec.lora.but(rank=start["rank"], alpha=start["alpha"])), start["layers"]
-    )
-    adapted = [name for own in start["layers"].values() for name in own]
-    left_out = [
-        name
-        for part in parts.trained
-        for name, layer in parts.models[part].named_modules()
-        if isinstance(layer, torch.nn.Linear)
-        and not _is_idle(family, part, name)
-        and not {"base_layer", "lora_A", "lora_B"} & set(name.split("."))
-    ]
-    parts.spec = spec.but(lora=inherit_lora_settings(spec.lora, start["rank"], start["alpha"], adapted, left_out))
-    for name, value in load_file(start["values"]).items():
-        part, _, key = name.partition(".")
-        parts.models[part].get_parameter(key).data = value.clone()
-    return parts
-
-
-def _is_idle(family: Family, part: str, layer: str) -> bool:
-    """Other tools also adapt the layers of a text encoder whose output is never used."""
-    return part in family.encoders and family.encoders[part].is_idle(f"{layer}.weight")
+def _is_unused(family: Family, part: str, layer: str) -> bool:
+    """Whether this is a text encoder's layer whose output is never used. Other tools adapt those too."""
+    return part in family.encoders and family.encoders[part].is_unused(f"{layer}.weight")

@@ -11,8 +11,8 @@ from zlaunch.tasks.diffusion.encoders import T5, Clip, TextEmbeddings, TextEncod
 from zlaunch.tasks.diffusion.family import (
     JOINT_ATTENTION,
     Family,
+    PromptArguments,
     SamplerSettings,
-    Text,
     patch_grid,
     patchify,
     positions,
@@ -24,24 +24,24 @@ class Flux(Family):
     name = "FLUX.1"
     lora_targets = (*JOINT_ATTENTION, "ff.net.0.proj", "ff.net.2", "ff_context.net.0.proj", "ff_context.net.2")
     comfyui_prefixes: Mapping[str, str] = {"text_encoder": "lora_te1", "text_encoder_2": "lora_te3"}
-    usual_length = 512
+    default_length = 512
 
     @classmethod
     def distilled_sampling(cls, base: PipelineFolder) -> SamplerSettings | None:
-        """schnell is the one that takes no guidance value."""
+        """The distilled model is schnell, which alone takes no guidance value."""
         return None if base.config(cls.denoiser).guidance_embeds else SamplerSettings(4, 0.0)
 
     def text_encoders(self) -> list[TextEncoder]:
         return [Clip(self.base, "text_encoder", layer=None, pooled=True), T5(self.base, "text_encoder_2", self.length)]
 
-    def text(self, batch: TextEmbeddings) -> Text:
+    def prompt_arguments(self, batch: TextEmbeddings) -> PromptArguments:
         return {
             "prompt_embeds": batch.stacked("text_encoder_2"),
             "pooled_prompt_embeds": batch.stacked("text_encoder", "pooled"),
         }
 
     def predict(
-        self, model: Any, noisy: torch.Tensor, timesteps: torch.Tensor, text: Text, crops: list[Crop]
+        self, model: Any, noisy: torch.Tensor, timesteps: torch.Tensor, text: PromptArguments, crops: list[Crop]
     ) -> torch.Tensor:
         tokens = model(
             hidden_states=patchify(noisy),

@@ -8,12 +8,12 @@ from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
 from zlaunch.data.images.decode import Crop
 from zlaunch.models.pipeline import PipelineFolder
-from zlaunch.tasks.diffusion.encoders import LanguageModel, TextEmbeddings, TextEncoder, as_chat
+from zlaunch.tasks.diffusion.encoders import LanguageModelEncoder, TextEmbeddings, TextEncoder, as_chat
 from zlaunch.tasks.diffusion.family import (
     ATTENTION,
     Family,
+    PromptArguments,
     SamplerSettings,
-    Text,
     patch_grid,
     patchify,
     per_channel,
@@ -21,13 +21,13 @@ from zlaunch.tasks.diffusion.family import (
     unpatchify,
 )
 
-TEXT_LAYERS = (9, 18, 27)  # the pipeline's; diffusers' training script has others
+TEXT_LAYERS = (9, 18, 27)  # These are the pipeline's. diffusers' training script has others.
 
 
 class Flux2Klein(Family):
     name = "FLUX.2 klein"
     lora_targets = (*ATTENTION, "to_qkv_mlp_proj", "attn.to_out")
-    usual_length = 512
+    default_length = 512
     samples_latents = False
 
     @classmethod
@@ -35,18 +35,19 @@ class Flux2Klein(Family):
         return SamplerSettings(4, 1.0) if base.flag("is_distilled", default=False) else None
 
     def text_encoders(self) -> list[TextEncoder]:
-        frame = partial(as_chat, thinking=False)
-        return [LanguageModel(self.base, self.length, frame, TEXT_LAYERS, keeps_padding=True)]
+        template = partial(as_chat, thinking=False)
+        return [LanguageModelEncoder(self.base, self.length, template, TEXT_LAYERS, keeps_padding=True)]
 
-    def text(self, batch: TextEmbeddings) -> Text:
+    def prompt_arguments(self, batch: TextEmbeddings) -> PromptArguments:
         return {"prompt_embeds": batch.stacked("text_encoder")}
 
-    def normalized(self, vae: Any, latents: torch.Tensor) -> torch.Tensor:
-        mean, variance = per_channel(vae.bn.running_mean, latents), per_channel(vae.bn.running_var, latents)
+    def normalize_latents(self, vae: Any, latents: torch.Tensor) -> torch.Tensor:
+        mean = per_channel(vae.bn.running_mean, latents)
+        variance = per_channel(vae.bn.running_var, latents)
         return pixel_shuffle((pixel_unshuffle(latents, 2) - mean) / (variance + vae.config.batch_norm_eps).sqrt(), 2)
 
     def predict(
-        self, model: Any, noisy: torch.Tensor, timesteps: torch.Tensor, text: Text, crops: list[Crop]
+        self, model: Any, noisy: torch.Tensor, timesteps: torch.Tensor, text: PromptArguments, crops: list[Crop]
     ) -> torch.Tensor:
         tokens = model(
             hidden_states=patchify(noisy),
@@ -60,5 +61,5 @@ class Flux2Klein(Family):
 
     @property
     def embeds_guidance(self) -> bool:
-        """The pipeline passes none, whatever the config says."""
+        """The stock pipeline passes no guidance value, whatever the config says."""
         return False

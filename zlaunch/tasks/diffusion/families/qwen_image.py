@@ -6,23 +6,26 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from zlaunch.data.images.decode import Crop
-from zlaunch.tasks.diffusion.encoders import LanguageModel, TextEmbeddings, TextEncoder
-from zlaunch.tasks.diffusion.family import Family, Text, patch_grid, patchify, per_channel, unpatchify
+from zlaunch.tasks.diffusion.encoders import LanguageModelEncoder, TextEmbeddings, TextEncoder
+from zlaunch.tasks.diffusion.family import Family, PromptArguments, patch_grid, patchify, per_channel, unpatchify
 
 
 class QwenImage(Family):
     name = "Qwen-Image"
-    usual_length = 512
+    default_length = 512
     guidance_argument = "true_cfg_scale"
 
     def text_encoders(self) -> list[TextEncoder]:
         stock = self.base.assemble({})
-        template, skipped = stock.prompt_template_encode, stock.prompt_template_encode_start_idx
-        return [LanguageModel(self.base, self.length, lambda _, caption: template.format(caption), (-1,), skipped)]
+        template = stock.prompt_template_encode
+        skipped = stock.prompt_template_encode_start_idx
+        return [
+            LanguageModelEncoder(self.base, self.length, lambda _, caption: template.format(caption), (-1,), skipped)
+        ]
 
-    def text(self, batch: TextEmbeddings) -> Text:
+    def prompt_arguments(self, batch: TextEmbeddings) -> PromptArguments:
         rows = batch.rows("text_encoder")
-        is_even = len({len(row) for row in rows}) == 1  # attention is faster with no mask
+        is_even = len({len(row) for row in rows}) == 1  # Attention is faster with no mask.
         present = [torch.ones(len(row), dtype=torch.long, device=row.device) for row in rows]
         return {
             "prompt_embeds": pad_sequence(rows, batch_first=True),
@@ -30,14 +33,14 @@ class QwenImage(Family):
         }
 
     def posterior(self, vae: Any, pixels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        mean, deviation = super().posterior(vae, pixels.unsqueeze(2))  # a film of one frame
+        mean, deviation = super().posterior(vae, pixels.unsqueeze(2))  # Its VAE is for video, so this is one frame.
         return mean.squeeze(2), deviation.squeeze(2)
 
-    def normalized(self, vae: Any, latents: torch.Tensor) -> torch.Tensor:
+    def normalize_latents(self, vae: Any, latents: torch.Tensor) -> torch.Tensor:
         return (latents - per_channel(vae.config.latents_mean, latents)) / per_channel(vae.config.latents_std, latents)
 
     def predict(
-        self, model: Any, noisy: torch.Tensor, timesteps: torch.Tensor, text: Text, crops: list[Crop]
+        self, model: Any, noisy: torch.Tensor, timesteps: torch.Tensor, text: PromptArguments, crops: list[Crop]
     ) -> torch.Tensor:
         tokens = model(
             hidden_states=patchify(noisy),
@@ -49,7 +52,7 @@ class QwenImage(Family):
         ).sample
         return unpatchify(tokens, noisy)
 
-    def drawing_options(self) -> dict[str, Any]:
+    def pipeline_options(self) -> dict[str, Any]:
         return {"guidance_scale": self.guidance, "max_sequence_length": self.length}
 
     @property

@@ -9,7 +9,7 @@ from zlaunch.data.images.decode import Crop
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.spec import Spec
 from zlaunch.tasks.diffusion.encoders import Clip, TextEmbeddings, TextEncoder
-from zlaunch.tasks.diffusion.family import Ddpm, Family, Objective, SamplerSettings, Text
+from zlaunch.tasks.diffusion.family import Ddpm, Family, Objective, PromptArguments, SamplerSettings
 
 
 class StableDiffusion(Family):
@@ -20,11 +20,8 @@ class StableDiffusion(Family):
     def distilled_sampling(cls, base: PipelineFolder) -> SamplerSettings | None:
         if base.config(cls.denoiser).time_cond_proj_dim:  # an LCM, whose guidance is an input of the UNet
             return SamplerSettings(4, 8.0)
-        return (
-            SamplerSettings(4, 1.0)
-            if type(base.load("scheduler")).__name__ in ("LCMScheduler", "TCDScheduler")
-            else None
-        )
+        scheduler = type(base.load("scheduler")).__name__
+        return SamplerSettings(4, 1.0) if scheduler in ("LCMScheduler", "TCDScheduler") else None
 
     @classmethod
     def may_be_distilled(cls, base: PipelineFolder) -> bool:
@@ -38,14 +35,14 @@ class StableDiffusion(Family):
     def make_objective(self, scheduler: Any, spec: Spec) -> Objective:
         return Ddpm(scheduler, spec.train)
 
-    def text(self, batch: TextEmbeddings) -> Text:
+    def prompt_arguments(self, batch: TextEmbeddings) -> PromptArguments:
         return {"prompt_embeds": batch.stacked("text_encoder")}
 
-    def normalized(self, vae: Any, latents: torch.Tensor) -> torch.Tensor:
+    def normalize_latents(self, vae: Any, latents: torch.Tensor) -> torch.Tensor:
         return latents * vae.config.scaling_factor
 
     def predict(
-        self, model: Any, noisy: torch.Tensor, timesteps: torch.Tensor, text: Text, crops: list[Crop]
+        self, model: Any, noisy: torch.Tensor, timesteps: torch.Tensor, text: PromptArguments, crops: list[Crop]
     ) -> torch.Tensor:
         return model(noisy, timesteps, encoder_hidden_states=text["prompt_embeds"]).sample
 

@@ -9,7 +9,7 @@ from zlaunch.data.images.decode import Crop
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.spec import Spec
 from zlaunch.tasks.diffusion.encoders import T5, Clip, TextEmbeddings, TextEncoder
-from zlaunch.tasks.diffusion.family import JOINT_ATTENTION, Family, FlowMatching, Objective, Text
+from zlaunch.tasks.diffusion.family import JOINT_ATTENTION, Family, FlowMatching, Objective, PromptArguments
 
 CLIPS = ("text_encoder", "text_encoder_2")
 OPTIONAL_T5 = "text_encoder_3"
@@ -20,7 +20,7 @@ class StableDiffusion3(Family):
     name = "SD3"
     lora_targets = JOINT_ATTENTION
     comfyui_prefixes: Mapping[str, str] = {CLIPS[0]: "lora_te1", CLIPS[1]: "lora_te2", OPTIONAL_T5: "lora_te3"}
-    usual_length = 256
+    default_length = 256
 
     @classmethod
     def may_be_distilled(cls, base: PipelineFolder) -> bool:
@@ -36,20 +36,20 @@ class StableDiffusion3(Family):
             scheduler, spec.train, self._image_tokens(spec), sampling="logit_normal", preconditioned=True
         )
 
-    def text(self, batch: TextEmbeddings) -> Text:
-        clip, width = torch.cat([batch.stacked(name) for name in CLIPS], dim=-1), self.config.joint_attention_dim
-        t5 = (
-            batch.stacked(OPTIONAL_T5)
-            if OPTIONAL_T5 in self.encoders
-            else clip.new_zeros(len(clip), self.length, width)
-        )
+    def prompt_arguments(self, batch: TextEmbeddings) -> PromptArguments:
+        clip = torch.cat([batch.stacked(name) for name in CLIPS], dim=-1)
+        width = self.config.joint_attention_dim
+        if OPTIONAL_T5 in self.encoders:
+            t5 = batch.stacked(OPTIONAL_T5)
+        else:
+            t5 = clip.new_zeros(len(clip), self.length, width)
         return {
             "prompt_embeds": torch.cat([torch.nn.functional.pad(clip, (0, width - clip.shape[-1])), t5], dim=1),
             "pooled_prompt_embeds": torch.cat([batch.stacked(name, "pooled") for name in CLIPS], dim=-1),
         }
 
     def predict(
-        self, model: Any, noisy: torch.Tensor, timesteps: torch.Tensor, text: Text, crops: list[Crop]
+        self, model: Any, noisy: torch.Tensor, timesteps: torch.Tensor, text: PromptArguments, crops: list[Crop]
     ) -> torch.Tensor:
         return model(
             hidden_states=noisy,
@@ -68,7 +68,7 @@ class StableDiffusion3(Family):
 
     @property
     def longest_side(self) -> float:
-        """Its positions are cut from a table."""
+        """The position embeddings are cropped from a table of this size."""
         return (self.config.pos_embed_max_size or torch.inf) * self.patch
 
     @property

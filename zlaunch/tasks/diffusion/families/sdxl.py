@@ -8,7 +8,7 @@ import torch
 from zlaunch.data.images.decode import Crop
 from zlaunch.tasks.diffusion.encoders import Clip, TextEmbeddings, TextEncoder
 from zlaunch.tasks.diffusion.families.sd import StableDiffusion
-from zlaunch.tasks.diffusion.family import Text, per_channel
+from zlaunch.tasks.diffusion.family import PromptArguments, per_channel
 
 
 class StableDiffusionXL(StableDiffusion):
@@ -18,25 +18,23 @@ class StableDiffusionXL(StableDiffusion):
     def text_encoders(self) -> list[TextEncoder]:
         return [Clip(self.base, "text_encoder", layer=-2), Clip(self.base, "text_encoder_2", layer=-2, pooled=True)]
 
-    def text(self, batch: TextEmbeddings) -> Text:
+    def prompt_arguments(self, batch: TextEmbeddings) -> PromptArguments:
         states = torch.cat([batch.stacked("text_encoder"), batch.stacked("text_encoder_2")], dim=-1)
         pooled = batch.stacked("text_encoder_2", "pooled")
         if self.base.flag("force_zeros_for_empty_prompt", default=True):
             kept = torch.tensor([bool(caption) for caption in batch.captions]).to(states, non_blocking=True)
-            states, pooled = states * kept[:, None, None], pooled * kept[:, None]
+            states = states * kept[:, None, None]
+            pooled = pooled * kept[:, None]
         return {"prompt_embeds": states, "pooled_prompt_embeds": pooled}
 
-    def normalized(self, vae: Any, latents: torch.Tensor) -> torch.Tensor:
+    def normalize_latents(self, vae: Any, latents: torch.Tensor) -> torch.Tensor:
         if vae.config.latents_mean and vae.config.latents_std:
-            mean, deviation = (
-                per_channel(vae.config.latents_mean, latents),
-                per_channel(vae.config.latents_std, latents),
-            )
-            latents = (latents - mean) / deviation
+            mean = per_channel(vae.config.latents_mean, latents)
+            latents = (latents - mean) / per_channel(vae.config.latents_std, latents)
         return latents * vae.config.scaling_factor
 
     def predict(
-        self, model: Any, noisy: torch.Tensor, timesteps: torch.Tensor, text: Text, crops: list[Crop]
+        self, model: Any, noisy: torch.Tensor, timesteps: torch.Tensor, text: PromptArguments, crops: list[Crop]
     ) -> torch.Tensor:
         heights_first = [[*crop.original[::-1], *crop.corner[::-1], *crop.size[::-1]] for crop in crops]
         time_ids = torch.tensor(heights_first).to(noisy, non_blocking=True)
