@@ -119,7 +119,7 @@ def test_a_stored_run_keeps_the_bare_base_and_a_plan_counts_the_adapters_copy(tm
     assert new.sizes.frozen_bytes - stored.sizes.frozen_bytes == 2 * sum(map(torch.numel, tensors_in(init).values()))
 
 
-def test_a_continued_run_keeps_its_reference(tmp_path, llama):
+def test_a_resumed_run_keeps_its_reference(tmp_path, llama):
     spec = jobs.write_spec(tmp_path, llama, tiny.save_rows(tmp_path / "pairs.jsonl", PAIRS), task="dpo")
     unbroken = jobs.forked(spec, "train.steps=3", f"output={tmp_path / 'unbroken'}")
     jobs.forked(spec, "train.steps=1")

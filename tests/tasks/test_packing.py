@@ -1,4 +1,4 @@
-"""Joined rows and the chunked head, against each row alone through the stock model."""
+"""Packed sequences and the chunked head, against each row alone through the stock model."""
 
 import copy
 
@@ -9,11 +9,9 @@ from transformers import AutoModelForCausalLM
 
 from tests.support import jobs, sweeps, tiny
 from zlaunch.errors import UsageError
-from zlaunch.tasks.language import inputs, kernels, loss
-from zlaunch.tasks.language import kernels as attention
-from zlaunch.tasks.language import kernels as packing
-from zlaunch.tasks.language.kernels import PACKABLE
+from zlaunch.tasks.language import inputs, kernels, loss, packing
 from zlaunch.tasks.language.loss import TokenLosses
+from zlaunch.tasks.language.packing import PACKABLE
 
 CPU = torch.device("cpu")
 _DRAWS = torch.Generator().manual_seed(0)
@@ -64,16 +62,16 @@ def assert_equals_row_by_row(model, packs, tolerance=1e-4, device=CPU, tune=lamb
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
     monkeypatch.setattr(loss, "LOGITS_AT_ONCE", dict.fromkeys(["cpu", "cuda"], 1000))
-    monkeypatch.setattr(attention, "QUERIES_AT_ONCE", 11)
+    monkeypatch.setattr(packing, "QUERIES_AT_ONCE", 11)
 
 
 @pytest.mark.parametrize("architecture", sorted(PACKABLE))
-def test_joined_rows_have_the_losses_and_gradients_of_single_ones(architecture):
+def test_packed_sequences_have_the_losses_and_gradients_of_single_ones(architecture):
     model = model_of(architecture)
     assert not packing.packing_obstacle(model, has_images=False)
     token_losses, stock = assert_equals_row_by_row(model, packs=True)
 
-    assert token_losses.finish
+    assert token_losses.transform
     prompts = inputs.text_inputs([row[:9] for row in ROWS], tiny.EOS, CPU, side="left")
     assert inputs.generate(model.eval(), prompts, tiny.EOS, 3) == inputs.generate(stock.eval(), prompts, tiny.EOS, 3)
 
@@ -99,13 +97,13 @@ def test_a_frozen_head_keeps_its_scale_cap_and_bias(architecture):
     if (bias := model.get_output_embeddings().bias) is not None:
         torch.nn.init.normal_(bias)
     model.get_output_embeddings().requires_grad_(False)
-    assert assert_equals_row_by_row(model, packs=False)[0].finish
+    assert assert_equals_row_by_row(model, packs=False)[0].transform
 
 
 def test_logits_that_are_changed_in_an_unknown_way_are_computed_whole():
     model = model_of("llama")
     model.register_forward_hook(lambda _model, _inputs, output: type(output)(logits=output.logits.clamp(-1, 1)))
-    assert assert_equals_row_by_row(model, packs=True)[0].finish is None
+    assert assert_equals_row_by_row(model, packs=True)[0].transform is None
 
 
 @pytest.mark.parametrize("trains", [False, True], ids=["frozen head", "trained head"])
@@ -125,10 +123,10 @@ def test_tokens_by_vocabulary_never_exists(trains):
     assert widths - {token_losses.model.config.hidden_size} == {1, 1000 // tiny.VOCABULARY}
 
 
-def test_the_screen_says_whether_rows_are_joined_and_a_demand_is_refused(tmp_path, llama, data):
+def test_the_screen_says_whether_sequences_are_packed_and_a_demand_is_refused(tmp_path, llama, data):
     mamba = tiny.save_model(tmp_path / "mamba", "mamba")
 
-    assert "rows are joined" in jobs.prepared(jobs.write_spec(tmp_path / "a", llama, data))[2]
+    assert "sequences are packed" in jobs.prepared(jobs.write_spec(tmp_path / "a", llama, data))[2]
     assert jobs.prepared(jobs.write_spec(tmp_path / "b", llama, data), "train.packing=false")[1].most_tokens is None
     assert "off, since mamba" in jobs.prepared(jobs.write_spec(tmp_path / "c", mamba, data))[2]
     with pytest.raises(UsageError, match="mamba is not known"):
@@ -141,28 +139,28 @@ def test_the_screen_says_whether_rows_are_joined_and_a_demand_is_refused(tmp_pat
 )
 def test_the_variable_length_kernel_is_causal_attention_by_row(width, window, dtype):
     query, key, value = (torch.randn(1, heads, 36, width, device="cuda", dtype=dtype) for heads in (6, 2, 2))
-    rows = attention.RowMasks(
-        [23, 2, 11], query.device, attention.AttentionKernels.of(query.device, dtype), None, window=window
+    rows = packing.RowMasks(
+        [23, 2, 11], query.device, kernels.AttentionKernels.of(query.device, dtype), None, window=window
     )
     if not rows.kernels.has_flash:
         pytest.skip("this GPU has no flash attention")
     layer, options = torch.nn.Module(), {"sliding_window": window}
-    assert attention.fits_one_kernel(layer, query, value, rows, options)
-    assert not attention.fits_one_kernel(layer, query, value, rows, options | {"dropout": 0.1})
-    assert attention.fits_one_kernel(layer, query, value, rows, {}) == (window is None)
+    assert packing._fits_varlen_kernel(layer, query, value, rows, options)
+    assert not packing._fits_varlen_kernel(layer, query, value, rows, options | {"dropout": 0.1})
+    assert packing._fits_varlen_kernel(layer, query, value, rows, {}) == (window is None)
 
     by_row = []
     for row in zip(*(states.cpu().float().split(rows.lengths, 2) for states in (query, key, value)), strict=True):
         distance = (places := torch.arange(row[0].shape[2]))[:, None] - places
         seen = (distance >= 0) & (distance < (window or 99))
         by_row.append(scaled_dot_product_attention(*row, seen, scale=0.1, enable_gqa=True))
-    actual = attention.in_one_kernel(query, key, value, rows, 0.1).cpu().float()
+    actual = packing._varlen_attention(query, key, value, rows, 0.1).cpu().float()
     torch.testing.assert_close(actual, torch.cat(by_row, 2).transpose(1, 2), atol=0.02, rtol=0.02)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("architecture", ["qwen3", "mistral", "gemma2", "gemma3_text"])
-def test_joined_rows_on_a_gpu_in_bf16(architecture):
+def test_packed_sequences_on_a_gpu_in_bf16(architecture):
     model = model_of(architecture, dtype=torch.bfloat16).cuda()
     assert_equals_row_by_row(model, packs=True, tolerance=0.1, device=torch.device("cuda"))
 
@@ -171,12 +169,12 @@ def test_joined_rows_on_a_gpu_in_bf16(architecture):
 @pytest.mark.parametrize("packs", [False, True])
 def test_without_flash_attention_no_scores_are_kept_for_shared_key_heads(packs):
     model, device, shapes = model_of("llama").cuda(), torch.device("cuda"), set()
-    attention.AttentionKernels.of(device, torch.float32).choose()
+    kernels.AttentionKernels.of(device, torch.float32).choose()
     try:
         with torch.autograd.graph.saved_tensors_hooks(lambda tensor: shapes.add(tensor.shape[-2:]), lambda _: None):
             TokenLosses(model, tiny.EOS, packs)(ROWS[:1], TRAINED[:1], device)
     finally:
-        attention.AttentionKernels.of(CPU, torch.float32).choose()
+        kernels.AttentionKernels.of(CPU, torch.float32).choose()
     assert (23, 10) in shapes and (23, 23) not in shapes
 
 
@@ -195,7 +193,7 @@ def test_no_mask_or_score_is_kept_and_none_spans_a_long_row(architecture, implem
     model, made, kept = model_of(architecture, attn_implementation=implementation), set(), set()
     with Watcher(), torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
         TokenLosses(model, tiny.EOS, packs=True)(ROWS, TRAINED, CPU).sum().backward()
-    in_a_window = (attention.QUERIES_AT_ONCE, attention.QUERIES_AT_ONCE + TELLING["sliding_window"] - 1)
+    in_a_window = (packing.QUERIES_AT_ONCE, packing.QUERIES_AT_ONCE + TELLING["sliding_window"] - 1)
     assert in_a_window in made - kept
     assert (23, 23) not in made
 

@@ -13,7 +13,7 @@ from zlaunch.api import Batch
 from zlaunch.errors import UsageError
 from zlaunch.models.pretrained import Pretrained
 from zlaunch.spec.schema import LoraSpec
-from zlaunch.tasks.language.loss import Balancing, TokenLosses
+from zlaunch.tasks.language.loss import LoadBalancing, TokenLosses
 
 # Their routers are: a bare weight that peft targets, twice; holders of a Linear, three times; a Linear itself.
 USUAL = ["qwen3_moe", "mixtral", "afmoe", "hunyuan_v1_moe", "jetmoe", "phimoe"]
@@ -33,7 +33,7 @@ def changed_by_a_lora(folder, **keys):
     """The names of the base's parameters that merging the LoRA changes, and of those in its routers."""
     model = AutoModelForCausalLM.from_pretrained(folder)
     kind = model.get_decoder().can_record_outputs["router_logits"].target_class
-    routers = {own for module in model.modules() if isinstance(module, kind) for own in module.parameters()}
+    routers = {weight for module in model.modules() if isinstance(module, kind) for weight in module.parameters()}
     base = Pretrained(folder, AutoModelForCausalLM, model.config, torch.float32)
     adapted = add_lora(base, LoraSpec(**{"rank": 2, "alpha": 2, "targets": ["all-linear"]} | keys), None, []).module
     for parameter in adapted.parameters():
@@ -85,7 +85,7 @@ def test_the_balancing_loss_is_that_of_transformers_for_each_sequence(tmp_path, 
 def test_each_architecture_gets_the_loss_that_transformers_gives_it(architecture):
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(tiny.config(architecture))
-    rows, balancing, batch = [[5, 6, 7, 8, 9], [10, 11]], Balancing(model, None, packs=False), Batch(None, [], 1)
+    rows, balancing, batch = [[5, 6, 7, 8, 9], [10, 11]], LoadBalancing(model, None, packs=False), Batch(None, [], 1)
     if not balancing.weight:
         assert not [key for key in model.config.to_dict() if "aux_loss_coef" in key]
         return

@@ -1,4 +1,4 @@
-"""Failure kind 11: a LoRA teaches a base model to produce special tokens that it never learnt."""
+"""A LoRA teaches a base model to produce special tokens that it never learnt."""
 
 import math
 
@@ -12,7 +12,7 @@ from tests.support.rescue import exported
 from tests.support.sweeps import each
 from zlaunch.errors import UsageError
 from zlaunch.spec.load import stored_spec
-from zlaunch.tasks.language.model import indistinct
+from zlaunch.tasks.language.model import _indistinct
 
 CHAT = {"instruction": "Hi", "output": "Yes."}
 TOKENS = ["<|start|>", "<|end|>"]
@@ -104,10 +104,10 @@ def test_adam_moves_a_narrow_models_rows_faster_and_resumes_them(tmp_path, llama
 
     class FasterRows(torch.optim.Adam):
         def step(self):
-            before = {own: own.detach().clone() for own in self.param_groups[0]["params"] if len(own) == 1}
+            before = {weight: weight.detach().clone() for weight in self.param_groups[0]["params"] if len(weight) == 1}
             super().step()
-            for own, start in before.items():
-                own.data += 15 * (own - start)
+            for weight, start in before.items():
+                weight.data += 15 * (weight - start)
 
     lora = {"r": 3, "lora_alpha": 6, "trainable_token_indices": {"embed_tokens": [tiny.EOS], "lm_head": [tiny.EOS]}}
     expected = oracle.train(llama, [rows[:4], rows[4:]], [1e-3] * 2, 1, lora, FasterRows)
@@ -115,7 +115,7 @@ def test_adam_moves_a_narrow_models_rows_faster_and_resumes_them(tmp_path, llama
     assert_same_logits(oracle.load(job.output / "model", llama), expected.model)
 
 
-def test_dpo_goes_on_from_the_rows_of_lora_init(tmp_path, taught, base):
+def test_dpo_starts_from_the_rows_of_lora_init(tmp_path, taught, base):
     pairs = tiny.save_rows(tmp_path / "pairs.jsonl", [{"instruction": "Hi", "chosen": "No.", "rejected": "Yes."}])
     keys = {"task": "dpo", "lora": {"init": str(taught.output / "model")}, "train": {"steps": 2, "learning_rate": 1e-3}}
     job = jobs.forked(jobs.write_spec(tmp_path, base, pairs, **keys))
@@ -180,4 +180,4 @@ def test_a_stored_run_keeps_the_parameters_that_it_began_with(tmp_path, base, ch
 def test_a_lone_row_at_the_mean_is_found_too():
     table = torch.randn(500, 600, generator=torch.Generator().manual_seed(0)) + 3
     table[7], table[8] = table.mean(0), table[9] + 0.02 * table[10].sub(3)
-    assert indistinct(table.bfloat16(), list(range(9))) == [7, 8]
+    assert _indistinct(table.bfloat16(), list(range(9))) == [7, 8]

@@ -48,7 +48,7 @@ def identity(spec, *overrides):
 def test_a_full_fine_tune_with_text_rows_mixed_in_equals_the_plain_loop(
     tmp_path, model_of, seen, architecture, ranks, components, trains
 ):
-    """Failure kind 4."""
+    """A rank with no image must not skip the vision tower."""
     base, (data, rows) = model_of(architecture), seen
     train = TRAIN | {"components": components, "gradient_checkpointing": ranks == 3}
     job = jobs.forked(
@@ -167,7 +167,7 @@ def test_a_projector_within_the_tower_is_a_part_of_its_own():
     with torch.device("meta"):
         model = AutoModelForImageTextToText.from_config(Qwen2VLConfig())
     Towers(model, has_images=True).freeze_all_but(["projector"])
-    assert {name.split(".")[2] for name, own in model.named_parameters() if own.requires_grad} == {"merger"}
+    assert {name.split(".")[2] for name, weight in model.named_parameters() if weight.requires_grad} == {"merger"}
 
 
 def test_a_part_that_the_lora_misses_is_refused(tmp_path, model_of, seen):
@@ -183,7 +183,7 @@ def test_a_template_for_text_alone_gets_the_images_token(tmp_path, model_of, see
 
 
 def test_text_is_cut_and_images_never_are(tmp_path, model_of, seen):
-    """Failure kind 26."""
+    """Truncation must not cut an image's tokens."""
     row = {"prompt": "Q", "completion": "red " * 20, "image": "a.png"}
     spec = jobs.write_spec(tmp_path, model_of("gemma3"), tiny.save_rows(seen[0], [row, row]), 1)
 

@@ -1,60 +1,97 @@
-"""What every task on a causal language model shares: its data, its model, its samples and its result."""
+"""What every task on a causal language model shares: its data, model, token losses, samples and result.
 
+`Reference` adds the frozen model that some objectives compare with.
+"""
+
+import re
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
+from peft import PeftModel
+from torch import nn
 
 from zlaunch.adapters.saved import SavedAdapter
-from zlaunch.api import Runner
+from zlaunch.api import Batch, Runner
 from zlaunch.compat.huggingface import attention_implementation
-from zlaunch.data.text.encode import pieces_of
+from zlaunch.data.text.encode import pieces_of, sequences_in
 from zlaunch.data.text.layouts import LAYOUTS, Layouts
 from zlaunch.errors import UsageError, about
 from zlaunch.models import pretrained
-from zlaunch.models.component import trains
+from zlaunch.models.component import Snapshot, trains
 from zlaunch.models.download import fetch_settings, fetch_weights
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
-from zlaunch.spec.schema import Auto, TrainSpec
+from zlaunch.spec.schema import Auto
 from zlaunch.tasks import task_class
-from zlaunch.tasks.base import Activations, DataPreview, Inputs, Task
-from zlaunch.tasks.language import data as sft_data
-from zlaunch.tasks.language import inputs as lm_calls
-from zlaunch.tasks.language import kernels
-from zlaunch.tasks.language import kernels as packing
-from zlaunch.tasks.language import model as causal_lm
+from zlaunch.tasks.base import CPU, Activations, DataPreview, Inputs, Task
+from zlaunch.tasks.language import data, kernels
 from zlaunch.tasks.language.export import COMPONENT, LanguageExport
-from zlaunch.tasks.language.inputs import image_inputs, with_images
-from zlaunch.tasks.language.kernels import AttentionKernels
-from zlaunch.tasks.language.loss import MEASURE, Balancing, TokenLosses
+from zlaunch.tasks.language.inputs import generate, image_inputs, text_inputs, with_images
+from zlaunch.tasks.language.loss import AUX_LOSS, LoadBalancing, TokenLosses
 from zlaunch.tasks.language.memory import activations, sampling_bytes
-from zlaunch.tasks.language.model import LANGUAGE_MODEL
+from zlaunch.tasks.language.model import LANGUAGE_MODEL, build, quantized, unloaded
+from zlaunch.tasks.language.packing import packing_obstacle
 from zlaunch.tasks.language.tokenizer import Tokenization, stop_tokens
 from zlaunch.tensors.stream import PRECISIONS, known_shapes
 
+REFERENCE = "reference"  # the component of a full fine-tune's frozen copy
+
 
 class LanguageTask(Task):
-    """A subclass defines `loss`, from `token_losses`. `batch.examples` has the columns of the token cache's records."""
+    """The base of a task on a causal language model. A subclass defines only `loss`, from `token_losses`.
 
-    layouts: Layouts = LAYOUTS  # the layouts that its rows may have
+    `batch.examples` is a dict of columns, each a list with an item for each example:
+
+    - "tokens": its token ids. A preference pair has those of the chosen side, and then those of the rejected side.
+    - "trained": for each token, whether the loss is taken on it.
+    - "lengths": the lengths of the sequences that "tokens" holds. Only a pair has more than one.
+    - "targets": its trained tokens, or 1 for a pair. The loop divides a step's loss by the sum of these.
+    - "split", for a pair: the index in "tokens" at which the rejected side begins.
+
+    In a job with images, a batch that has none begins with one more example, which has no trained token.
+    """
+
+    layouts: Layouts = LAYOUTS  # the layouts that its rows may have; PAIR_LAYOUTS for preference pairs
+
+    def token_losses(self, batch: Batch, device: torch.device) -> torch.Tensor:
+        """Runs the model, and returns the fp32 cross-entropy of each trained token of the batch, in one flat tensor.
+
+        The order is that of `batch.examples`, so `split([sum(marks) for marks in batch.examples["trained"]])` gives
+        each example's. Packing, padding and images are taken care of.
+        """
+        return self._token_losses_of(self._losses, batch, device)
+
+    def total_loss(self, batch: Batch, device: torch.device) -> torch.Tensor:
+        """`loss`, plus the load-balancing loss of a mixture of experts."""
+        with self._balancing.recording() as router_logits:
+            loss = self.loss(batch, device)
+        if not router_logits:
+            return loss
+        examples = zip(batch.examples["targets"], batch.examples["lengths"], strict=True)
+        shares = [targets / len(lengths) for targets, lengths in examples for _ in lengths]
+        return loss + self._balancing.loss(router_logits, _sequences(batch, "tokens"), shares, batch)
 
     @classmethod
     def prepare(cls, spec: Spec, progress: Progress, sampled: bool = False) -> Inputs:
-        reader = Tokenization(spec, folder := fetch_settings(spec.model))
-        if reader.max_length < (spec.data.max_length or 0):
-            progress.note(f"The model takes at most {reader.max_length} tokens, so that is data.max_length.")
-        data = sft_data.prepare(spec, reader, cls.layouts, progress, sampled)
+        """Returns "model", the model's folder; "init", that of `lora.init`; and "data", from `data.prepare`."""
+        folder = fetch_settings(spec.model)
+        tokenization = Tokenization(spec, folder)
+        if tokenization.max_length < (spec.data.max_length or 0):
+            progress.note(f"The model takes at most {tokenization.max_length} tokens, so that is data.max_length.")
+        prepared = data.prepare(spec, tokenization, cls.layouts, progress, sampled)
         if not sampled:
-            with tempfile.TemporaryDirectory() as scratch:  # if it can't be saved, find out now
-                reader.save(Path(scratch))
+            with tempfile.TemporaryDirectory() as scratch:  # If the tokenizer can't be saved, find out now.
+                tokenization.save(Path(scratch))
         fetch_weights(spec.model, folder, progress)
-        return {"model": str(folder), "data": data, "init": spec.lora and spec.lora.init}
+        return {"model": str(folder), "data": prepared, "init": spec.lora and spec.lora.init}
 
     @staticmethod
     def exporter_of(spec: Spec, notes: dict[str, Any], progress: Progress) -> LanguageExport:
@@ -62,185 +99,255 @@ class LanguageTask(Task):
         fetch_weights(spec.model, folder, progress)
         # The template's file may be gone. The notes have its text.
         model = spec.model.but(chat_template=spec.model.chat_template and "plain", template_options={})
-        reader = Tokenization(spec.but(model=model), folder)
-        reader.tokenizer.chat_template = notes["chat_template"]
-        if reader.vision:
-            own = notes["chat_template"] if spec.model.chat_template else reader.vision.template
-            reader.vision.template = notes.get("processor_template") or own
-        _, base, component = causal_lm.build(spec, reader, notes.get("images", False), notes["adapter"], Progress())
-        return LanguageExport(spec, base, component, reader, notes["stop_tokens"])
+        tokenization = Tokenization(spec.but(model=model), folder)
+        tokenization.tokenizer.chat_template = notes["chat_template"]
+        if vision := tokenization.vision:
+            template = notes["chat_template"] if spec.model.chat_template else vision.template
+            vision.template = notes.get("processor_template") or template
+        _, base, component = build(spec, tokenization, notes.get("images", False), notes["adapter"], Progress())
+        return LanguageExport(spec, base, component, tokenization, notes["stop_tokens"])
 
     def __init__(self, spec: Spec, inputs: Inputs, progress: Progress) -> None:
-        self.tokenization = reader = Tokenization(spec, Path(inputs["model"]))
-        self._data = data = inputs["data"]
+        self.spec = spec  # Each step below fills in the choices that it makes.
         self.dtype = PRECISIONS[spec.train.precision]
-        self.has_images: bool = data["images"]
-        self._eos: int = reader.tokenizer.eos_token_id
-        self.examples, self.validation = sft_data.open_examples(spec, data)
-        if data["images"] and reader.vision:
-            self.examples = with_images(self.examples, reader.vision)
-            self.validation = self.validation and with_images(self.validation, reader.vision)
-            spec = spec.but(train=spec.train.but(components=spec.train.components or [LANGUAGE_MODEL]))
-        how = "through the chat template" if data["chat"] else "as plain text, with no chat template"
-        self.described = {"Layout": f"{', '.join(data['layouts'])}{', with images' * data['images']}: {how}"}
-        if data["has_several_sequences"]:
-            self.example_name = "sequence"
-        self.counts = data["rows"] | {"train": len(self.examples), "held_out": len(self.validation or ())}
-
-        self._init = adapter = SavedAdapter(Path(inputs["init"])) if inputs["init"] else None
-        self._finds_tokens = bool(spec.lora and spec.lora.train_tokens is None)
-        with about("lora.init" if adapter else None):
-            spec, base, component = causal_lm.build(
-                spec, reader, data["images"], adapter, progress, Path(data["train"])
-            )
-        self._base, self.model = base, base.module
-        self.components = {COMPONENT: component}
-        train = self._with_speed_settled(spec.train, spec.launch.device)
-        self.token_losses = TokenLosses(base.module, self._eos, packs=train.packing is True)
-        self.balancing = Balancing(base.module, train.router_aux_loss, packs=train.packing is True)
-        train = train.but(router_aux_loss=self.balancing.weight)
-        if train.router_aux_loss:
-            self.measures = (*self.measures, MEASURE)
-
-        stored = "fp32" if spec.lora and not spec.export.merge else base.stored_precision
-        attention = attention_implementation(base.module.config)  # config.json may ask for one that a spec can't name
-        is_for_all_parts = attention in ("sdpa", "eager") and not data["images"]
-        self.spec = spec.but(
-            model=spec.model.but(attention=attention if is_for_all_parts else spec.model.attention),
-            data=spec.data.but(max_length=None if reader.max_length == sys.maxsize else reader.max_length),
-            train=train,
-            export=spec.export.but(dtype=stored if spec.export.dtype == "auto" else spec.export.dtype),
-        )
-        stops = self._extend_stop_tokens(progress)
-        self.exporter = LanguageExport(self.spec, base, component, reader, stops)
-        if spec.model.quantize:  # only now, since the exporter goes by the stored layers
+        self.tokenization = Tokenization(spec, Path(inputs["model"]))
+        self.has_images: bool = inputs["data"]["images"]
+        self._data = inputs["data"]
+        self._eos: int = self.tokenization.tokenizer.eos_token_id
+        self._open_data()
+        self._init = SavedAdapter(Path(inputs["init"])) if inputs["init"] else None
+        self._build_model(progress)
+        self._set_up_losses()
+        self._resolve_defaults()
+        self._set_up_export(progress, finds_tokens=bool(spec.lora and spec.lora.train_tokens is None))
+        if spec.model.quantize:  # This comes only now, since the exporter goes by the stored layers.
             self.quantize()
-            self._note_what_stays_unpacked(progress)
-        self.export_notes = {
-            "model": str(reader.folder),
-            "chat_template": reader.tokenizer.chat_template,
-            "processor_template": reader.vision and reader.vision.template,
-            "stop_tokens": stops,
-            "adapter": adapter.settings if adapter else None,
-            "images": data["images"],
-        }
-        self._prompts(spec.eval.prompts)
-        if spec.launch.device == "cuda" and (missing := kernels.missing_packages(base.module)):
-            progress.note(
-                f"Without {' and '.join(missing)}, some of this model's layers run in plain PyTorch, which is much "
-                "slower and takes more memory. See docs/install.md."
-            )
+            self._note_unquantized_experts(progress)
+        self._prompt_tokens(spec.eval.prompts)  # It refuses a prompt that could not be answered.
+        self._note_missing_kernels(progress)
 
-    def quantize(self) -> None:
-        self.spec = self.spec.but(model=self.spec.model.but(quantize="nf4"))
-        self.components[COMPONENT] = causal_lm.quantized(self.spec, self._base, self.components[COMPONENT])
-        self.described["Quantized"] = f"{self.components[COMPONENT].packed:,} frozen parameters, to nf4"
-        vars(self).pop("activations", None)
+    def identity(self) -> dict[str, str]:
+        init = {"lora.init": self._init.identity()} if self._init else {}
+        return {"model": self.exporter.base_identity(), "data": data.identity(self.spec, self._data)} | init
+
+    def check(self) -> None:
+        """Tries a model's remote code on two tokens, with placeholders for the weights."""
+        if not self.model.is_custom_code():
+            return
+        model = self.spec.model
+        with pretrained.trial(model):
+            self._base.load_weightless(self._base.folder)
+        with pretrained.trial(model), torch.no_grad():
+            self._losses([[0, 0]], [[False, True]], CPU)
+        if self.spec.eval.prompts:
+            with pretrained.trial(model, "It trains, but can't generate. Remove eval.prompts.", "eval.prompts"):
+                generate(self.model, text_inputs([[0, 0]], 0, CPU), self._eos, 2)
+
+    @cached_property
+    def validation_places(self) -> list[str]:  # type: ignore[override]
+        return data.validation_places(self.spec, self._data)
 
     @cached_property
     def activations(self) -> Activations:
-        spec, precision, image_rows = self.spec, self.spec.train.precision, None
+        spec = self.spec
+        image_rows = None
         if self.has_images:
-            batch = self.examples.load([sft_data.with_most_images(spec, self._data)] * 2, 0)
-            images = partial(image_inputs, batch.get("processed", {}), dtype=self.dtype)
-            image_rows = batch["tokens"][:2], images
-        longest = int(self.examples.sizes.max()) // self.spec.task_row.sequences
-        validation = int(self.validation.sizes.max()) // self.spec.task_row.sequences if self.validation else 0
-        packs = spec.train.packing is True
-        component = self.components[COMPONENT]
-        each = activations(self.model, component, precision, longest, spec.launch.device, packs, image_rows, validation)
-        each = self.balancing.added_to(each, self.dtype.itemsize)
-        if prompts := self._prompts(spec.eval.prompts):
-            return replace(each, sampling=sampling_bytes(self.model, precision, prompts, spec.eval.max_new_tokens))
+            batch = self.examples.load([data.with_most_images(spec, self._data)] * 2, 0)
+            image_rows = batch["tokens"][:2], partial(image_inputs, batch.get("processed", {}), dtype=self.dtype)
+        each = activations(
+            self.model,
+            self.components[COMPONENT],
+            spec.train.precision,
+            longest=int(self.examples.sizes.max()) // spec.task_row.sequences,
+            device=spec.launch.device,
+            packs=spec.train.packing is True,
+            image_rows=image_rows,
+            longest_validation=int(self.validation.sizes.max()) // spec.task_row.sequences if self.validation else 0,
+        )
+        each = self._balancing.added_to(each, self.dtype.itemsize)
+        if prompts := self._prompt_tokens(spec.eval.prompts):
+            sampling = sampling_bytes(self.model, spec.train.precision, prompts, spec.eval.max_new_tokens)
+            return replace(each, sampling=sampling)
         return each
 
     def data_preview(self, progress: Progress) -> DataPreview:
         sizes = self.examples.sizes // self.spec.task_row.sequences
         least, median, high, most = np.percentile(sizes, [0, 50, 95, 100], method="nearest").tolist()
         lengths = f"{least:,} to {most:,} tokens; half have up to {median:,}, and 95% up to {high:,}"
-        cut, dropped = self.counts["truncated"], self.counts["dropped"]
         if self.spec.data.max_length:
+            cut = self.counts["truncated"]
             lengths += f". Truncated to {self.spec.data.max_length:,}: {cut:,} row{'' if cut == 1 else 's'}"
-        lengths += f". Dropped: {dropped:,}"
-        record = {name: own[0] for name, own in sft_data.open_examples(self.spec, self._data)[0].load([0], 0).items()}
+        lengths += f". Dropped: {self.counts['dropped']:,}"
+        without_images, _ = data.open_examples(self.spec, self._data)
+        record = {name: column[0] for name, column in without_images.load([0], 0).items()}
         return DataPreview(lengths, record["where"], pieces_of(record, self.tokenization.tokenizer))
 
-    @cached_property
-    def validation_places(self) -> list[str]:  # type: ignore[override]
-        return sft_data.validation_places(self.spec, self._data)
-
-    def identity(self) -> dict[str, str]:
-        init = {"lora.init": self._init.identity()} if self._init else {}
-        return {"model": self.exporter.base_identity(), "data": sft_data.identity(self.spec, self._data)} | init
-
-    def check(self) -> None:
-        """Code of the model's own is tried on two tokens, with placeholders for the weights."""
-        if not self.model.is_custom_code():
-            return
-        model, inputs = self.spec.model, lm_calls.text_inputs([[0, 0]], 0, torch.device("cpu"))
-        with pretrained.trial(model):
-            self._base.load_weightless(self._base.folder)
-        with pretrained.trial(model), torch.no_grad():
-            self.token_losses([[0, 0]], [[False, True]], torch.device("cpu"))
-        if self.spec.eval.prompts:
-            with pretrained.trial(model, "It trains, but can't generate. Remove eval.prompts.", "eval.prompts"):
-                lm_calls.generate(self.model, inputs, self._eos, 2)
+    def quantize(self) -> None:
+        self.spec = self.spec.but(model=self.spec.model.but(quantize="nf4"))
+        self.components[COMPONENT] = quantized(self.spec, self._base, self.components[COMPONENT])
+        self.described["Quantized"] = f"{self.components[COMPONENT].packed:,} frozen parameters, to nf4"
+        vars(self).pop("activations", None)
 
     def enable_checkpointing(self) -> None:
         self.model.activation_checkpointing_enable()
 
     def precompute(self, runner: Runner, progress: Progress) -> None:
-        AttentionKernels.of(runner.device, self.dtype).choose()
+        kernels.AttentionKernels.of(runner.device, self.dtype).choose()
         kernels.scale_loras_where_narrow(self.model)
-        for component in self.components.values() if self.spec.train.liger else ():
-            kernels.use_liger(component.module)  # DPO's reference too, so that both round alike
-        runner.run(lambda: self.token_losses.observe_head(runner.device))
-        if not self.token_losses.finish:
+        if self.spec.train.liger:
+            for component in self.components.values():  # A reference gets them too, so that both round alike.
+                kernels.use_liger(component.module)
+        runner.run(lambda: self._losses.observe_head(runner.device))
+        if not self._losses.transform:
             progress.note("This model's head can't work in chunks, so a micro-batch's logits take memory all at once.")
 
     def sample(self, prompts: list[str], runner: Runner) -> list[str]:
-        inputs = lm_calls.text_inputs(self._prompts(prompts), self._eos, runner.device, side="left")
-        answers = runner.run(lambda: lm_calls.generate(self.model, inputs, self._eos, self.spec.eval.max_new_tokens))
+        inputs = text_inputs(self._prompt_tokens(prompts), self._eos, runner.device, side="left")
+        answers = runner.run(lambda: generate(self.model, inputs, self._eos, self.spec.eval.max_new_tokens))
         return self.tokenization.tokenizer.batch_decode(answers, skip_special_tokens=True)
 
-    def _note_what_stays_unpacked(self, progress: Progress) -> None:
-        component = self.components[COMPONENT]
-        experts = sum(own.numel() for own in component.module.parameters() if own.ndim == 3 and not own.requires_grad)
-        if experts > component.packed:
-            progress.note(
-                f"model.quantize packs only {component.packed:,} parameters, and so saves little: "
-                f"the {experts:,} of this model's fused experts stay as they are."
+    def _open_data(self) -> None:
+        self.examples, self.validation = data.open_examples(self.spec, self._data)
+        vision = self.tokenization.vision
+        if self.has_images and vision:
+            self.examples = with_images(self.examples, vision)
+            self.validation = self.validation and with_images(self.validation, vision)
+            train = self.spec.train
+            self.spec = self.spec.but(train=train.but(components=train.components or [LANGUAGE_MODEL]))
+        images = ", with images" if self.has_images else ""
+        how = "through the chat template" if self._data["chat"] else "as plain text, with no chat template"
+        self.described = {"Layout": f"{', '.join(self._data['layouts'])}{images}: {how}"}
+        if self._data["has_several_sequences"]:
+            self.example_name = "sequence"
+        self.counts = self._data["rows"] | {"train": len(self.examples), "held_out": len(self.validation or ())}
+
+    def _build_model(self, progress: Progress) -> None:
+        with about("lora.init" if self._init else None):
+            self.spec, self._base, component = build(
+                self.spec, self.tokenization, self.has_images, self._init, progress, Path(self._data["train"])
             )
+        self.model = self._base.module
+        self.components = {COMPONENT: component}
 
-    def _with_speed_settled(self, train: TrainSpec, device: str) -> TrainSpec:
-        padded_since = packing.packing_obstacle(self.model, self._data["images"])
-        packs = _is_on(train.packing, padded_since, "train.packing")
+    def _set_up_losses(self) -> None:
+        """Settles `train.packing`, `train.liger` and `train.router_aux_loss`."""
+        train = self.spec.train
+        obstacle = packing_obstacle(self.model, self.has_images)
+        packs = _is_on(train.packing, obstacle, "train.packing")
         if train.packing:
-            self.described["Packing"] = "rows are joined, with no padding" if packs else f"off, since {padded_since}"
-        if liger := _is_on(train.liger, kernels.liger_obstacle(self.model, device), "train.liger"):
+            self.described["Packing"] = "sequences are packed, with no padding" if packs else f"off, since {obstacle}"
+        liger = _is_on(train.liger, kernels.liger_obstacle(self.model, self.spec.launch.device), "train.liger")
+        if liger:
             self.described["Kernels"] = "Liger's, for norms and MLPs"
-        return train.but(packing=packs, liger=liger)
+        self._losses = TokenLosses(self.model, self._eos, packs)
+        self._balancing = LoadBalancing(self.model, train.router_aux_loss, packs)
+        if self._balancing.weight:
+            self.measures = (*self.measures, AUX_LOSS)
+        self.spec = self.spec.but(train=train.but(packing=packs, liger=liger, router_aux_loss=self._balancing.weight))
 
-    def _extend_stop_tokens(self, progress: Progress) -> list[int] | None:
-        """A base model's template may close a turn with a token that `generate` does not stop at. Returns the
-        model's new stop tokens if so."""
+    def _resolve_defaults(self) -> None:
+        """Fills in the keys that the model decides."""
+        spec = self.spec
+        attention = attention_implementation(self.model.config)  # config.json may ask for one that a spec can't name.
+        is_for_all_parts = attention in ("sdpa", "eager") and not self.has_images
+        max_length = self.tokenization.max_length
+        stored = "fp32" if spec.lora and not spec.export.merge else self._base.stored_precision
+        self.spec = spec.but(
+            model=spec.model.but(attention=attention if is_for_all_parts else spec.model.attention),
+            data=spec.data.but(max_length=None if max_length == sys.maxsize else max_length),
+            export=spec.export.but(dtype=stored if spec.export.dtype == "auto" else spec.export.dtype),
+        )
+
+    def _set_up_export(self, progress: Progress, finds_tokens: bool) -> None:
+        tokenization = self.tokenization
+        stops = self._extend_stop_tokens(progress, finds_tokens)
+        self.exporter = LanguageExport(self.spec, self._base, self.components[COMPONENT], tokenization, stops)
+        self.export_notes = {
+            "model": str(tokenization.folder),
+            "chat_template": tokenization.tokenizer.chat_template,
+            "processor_template": tokenization.vision and tokenization.vision.template,
+            "stop_tokens": stops,
+            "adapter": self._init.settings if self._init else None,
+            "images": self.has_images,
+        }
+
+    def _extend_stop_tokens(self, progress: Progress, finds_tokens: bool) -> list[int] | None:
+        """The model's new stop tokens, if its template closes a turn with a token that `generate` does not stop at.
+
+        `finds_tokens` says whether `lora.train_tokens` was left for zlaunch to choose.
+        """
         closing = self.tokenization.closing_token() if self._data["chat"] else None
         stops = stop_tokens(self.model.generation_config)
         if closing is None or closing in stops:
             return None
         token = self.tokenization.tokenizer.decode([closing])
         progress.note(f"Answers end in {token}, so the result will stop at that token too.")
-        if known_shapes() and self.spec.lora and self._finds_tokens and not trains(self.model.get_output_embeddings()):
-            self.spec = self.spec.but(lora=self.spec.lora.but(train_tokens=None))  # only the weights can settle it
+        if known_shapes() and self.spec.lora and finds_tokens and not trains(self.model.get_output_embeddings()):
+            self.spec = self.spec.but(lora=self.spec.lora.but(train_tokens=None))  # Only the weights can settle it.
             progress.note(
                 "If the base model never learnt that token, `train` also trains its rows (lora.train_tokens)."
             )
         self.model.generation_config.eos_token_id = [*stops, closing]
         return [*stops, closing]
 
-    def _prompts(self, prompts: list[str]) -> list[list[int]]:
-        """Prompts are put to the model as its training rows were."""
+    def _note_unquantized_experts(self, progress: Progress) -> None:
+        component = self.components[COMPONENT]
+        frozen = (weight for weight in component.module.parameters() if not weight.requires_grad)
+        experts = sum(weight.numel() for weight in frozen if weight.ndim == 3)
+        if experts > component.packed:
+            progress.note(
+                f"model.quantize applies to only {component.packed:,} parameters, and so saves little: "
+                f"the {experts:,} of this model's fused experts stay as they are."
+            )
+
+    def _note_missing_kernels(self, progress: Progress) -> None:
+        missing = kernels.missing_packages(self.model) if self.spec.launch.device == "cuda" else []
+        if missing:
+            progress.note(
+                f"Without {' and '.join(missing)}, some of this model's layers run in plain PyTorch, which is much "
+                "slower and takes more memory. See docs/install.md."
+            )
+
+    def _prompt_tokens(self, prompts: list[str]) -> list[list[int]]:
+        """The tokens of each prompt, put to the model as its training rows were."""
         return [self.tokenization.prompt_tokens(prompt, self._data["chat"]) for prompt in prompts]
+
+    def _token_losses_of(self, losses: TokenLosses, batch: Batch, device: torch.device) -> torch.Tensor:
+        images = partial(image_inputs, batch.examples.get("processed", {}), dtype=self.dtype)
+        return losses(_sequences(batch, "tokens"), _sequences(batch, "trained"), device, images)
+
+
+class Reference:
+    """The task's model as it was before step 1. A full fine-tune gets a frozen copy; a LoRA shares its base.
+
+    Make it in the task's `__init__`, after that of `LanguageTask`.
+    """
+
+    def __init__(self, task: LanguageTask) -> None:
+        self._task = task
+        self._initial_adapter: Snapshot | None = None
+        _disable_base_dropout(task.model)
+        if not task.spec.lora:
+            task.described["Reference"] = "a frozen copy of the model"
+            task.components[REFERENCE] = unloaded(task.spec, task.tokenization, task.has_images).component()
+            task.components[REFERENCE].module.requires_grad_(False)
+        elif task.spec.train.reference == "init":
+            task.described["Reference"] = "the base model, with a frozen copy of lora.init"
+            self._initial_adapter = Snapshot(task.components[COMPONENT], task.dtype)
+        else:
+            task.described["Reference"] = "the base model, with the LoRA off"
+
+    @torch.no_grad()
+    def token_losses(self, batch: Batch, device: torch.device) -> torch.Tensor:
+        """The reference's counterpart of `LanguageTask.token_losses`, with no gradients."""
+        task = self._task
+        if not task.spec.lora:
+            return task._token_losses_of(replace(task._losses, model=task.components[REFERENCE].module), batch, device)
+        if self._initial_adapter:
+            with self._initial_adapter.swapped_in(), _without_dropout(task.model):
+                return task.token_losses(batch, device)
+        with cast(PeftModel, task.components[COMPONENT].module).disable_adapter():
+            return task.token_losses(batch, device)
 
 
 def layouts_of(spec: Spec) -> Layouts:
@@ -250,7 +357,36 @@ def layouts_of(spec: Spec) -> Layouts:
     return task.layouts
 
 
+def _sequences(batch: Batch, column: str) -> list[list[Any]]:
+    """The batch's "tokens" or "trained", for each sequence of each example."""
+    examples = zip(batch.examples[column], batch.examples["lengths"], strict=True)
+    return [row for values, lengths in examples for row in sequences_in({column: values, "lengths": lengths}, column)]
+
+
 def _is_on(wanted: Auto | bool, obstacle: str | None, key: str) -> bool:
     if obstacle and wanted is True:
         raise UsageError(f"{obstacle}. Remove it.", key)
     return bool(wanted) and not obstacle
+
+
+def _disable_base_dropout(model: nn.Module) -> None:
+    """Turns the base model's dropout off, since its noise would count as a difference from the reference."""
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Dropout) and "lora_dropout" not in name:
+            module.p = 0.0
+        for rate, value in vars(module).items():
+            if isinstance(value, float) and re.search("dropout|pdrop|layerdrop", rate):
+                setattr(module, rate, 0.0)
+
+
+@contextmanager
+def _without_dropout(model: nn.Module) -> Iterator[None]:
+    """Turns `lora.dropout` off inside, since it is for the adapter that trains."""
+    active = [module for module in model.modules() if isinstance(module, nn.Dropout) and module.training]
+    for module in active:
+        module.eval()
+    try:
+        yield
+    finally:
+        for module in active:
+            module.train()

@@ -1,4 +1,7 @@
-"""Calling any causal language model: its inputs, its logits and its answers."""
+"""Calling any causal language model: its inputs, with or without images, its logits and its answers.
+
+In a job with images, every micro-batch runs the vision tower, or ranks would wait for each other.
+"""
 
 from dataclasses import replace
 from functools import partial
@@ -14,8 +17,11 @@ from zlaunch.errors import ZlaunchError
 from zlaunch.tasks.language.tokenizer import position_limit, stop_tokens
 
 
-def logits(model: PreTrainedModel, inputs: dict[str, Any]) -> torch.Tensor:
+def logits_of(model: PreTrainedModel, inputs: dict[str, Any]) -> torch.Tensor:
     return model(**inputs, use_cache=False, return_dict=True).logits
+
+
+logits = logits_of  # COMPAT
 
 
 def padded(rows: list[list[Any]], value: float, device: torch.device, side: str = "right") -> torch.Tensor:
@@ -30,6 +36,7 @@ def text_inputs(rows: list[list[int]], padding: int, device: torch.device, side:
 
 
 def generate(model: PreTrainedModel, inputs: dict[str, Any], eos: int, most_tokens: int) -> list[list[int]]:
+    """The new tokens of each row, decoded greedily."""
     length = inputs["input_ids"].shape[1]
     output = model.generate(
         **inputs,
@@ -43,13 +50,9 @@ def generate(model: PreTrainedModel, inputs: dict[str, Any], eos: int, most_toke
     return output[:, length:].tolist()
 
 
-# MERGED tasks.sft_images: Micro-batches with images. Every one of them runs the vision tower, or ranks would wait for
-# each other.
-
-
 def with_images(examples: Examples, vision: Vision) -> Examples:
-    """Its batches also have `processed`: what the processor gives for their first rows, which have the images."""
-    return replace(examples, load=partial(_load, examples, vision))
+    """These examples, with `processed` in each batch: the processor's output for the rows with images, now first."""
+    return replace(examples, load=partial(_load_with_images, examples, vision))
 
 
 def image_inputs(processed: dict[str, Any], tokens: torch.Tensor, dtype: torch.dtype) -> dict[str, Any]:
@@ -65,26 +68,23 @@ def image_inputs(processed: dict[str, Any], tokens: torch.Tensor, dtype: torch.d
     return inputs
 
 
-def _load(examples: Examples, vision: Vision, rows: list[int], step: int) -> dict[str, Any]:
+def _load_with_images(examples: Examples, vision: Vision, rows: list[int], step: int) -> dict[str, Any]:
     batch = examples.load(rows, step)
     order = sorted(range(len(rows)), key=lambda index: not batch["images"][index])
     batch = {name: [values[index] for index in order] for name, values in batch.items()}
-    if not (count := sum(map(bool, batch["images"]))):
-        processed = vision.stand_in  # a row of its own, with nothing to train on
-        (tokens,) = processed["input_ids"].tolist()
-        return {
-            "tokens": [tokens, *batch["tokens"]],
-            "trained": [[False] * len(tokens), *batch["trained"]],
-            "processed": processed,
-        }
+    count = sum(map(bool, batch["images"]))
+    if not count:  # An extra row then runs the vision tower, and has nothing to train on.
+        (tokens,) = vision.stand_in["input_ids"].tolist()
+        extra = {"tokens": tokens, "trained": [False] * len(tokens), "lengths": [len(tokens)], "targets": 0}
+        return {name: [value, *batch[name]] for name, value in extra.items()} | {"processed": vision.stand_in}
     try:
         processed = vision.inputs(
-            batch["text"][:count], [list(map(open_image, own)) for own in batch["images"][:count]]
+            batch["text"][:count], [list(map(open_image, files)) for files in batch["images"][:count]]
         )
     except BadRow as error:
         raise ZlaunchError(f"{error} Put it back; the same command then continues.") from error
-    padded = zip(processed["input_ids"], processed["attention_mask"], strict=True)
-    prompts = [row[mask.bool()].tolist() for row, mask in padded]
+    masked = zip(processed["input_ids"], processed["attention_mask"], strict=True)
+    prompts = [row[mask.bool()].tolist() for row, mask in masked]
     for where, tokens, prompt in zip(batch["where"], batch["tokens"], prompts, strict=False):
         if prompt[: len(tokens)] != tokens[: len(prompt)]:
             raise ZlaunchError(f"{where}: an image has changed since the run began. Put it back.")

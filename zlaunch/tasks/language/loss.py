@@ -1,4 +1,8 @@
-"""The loss of any causal language model, with no work spent on padding or on logits that have no label."""
+"""The losses of any causal language model: cross-entropy for each token, and a mixture of experts' load balancing.
+
+No work is spent on padding or on logits that have no label. The head and the cross-entropy are fused and run in
+chunks, so that tokens x vocabulary never exists whole.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -17,15 +21,15 @@ from zlaunch.adapters.token_rows import TokenRows
 from zlaunch.api import Batch
 from zlaunch.errors import UsageError
 from zlaunch.models.component import trains
-from zlaunch.tasks.base import Activations
-from zlaunch.tasks.language import inputs as lm_calls
-from zlaunch.tasks.language import kernels as packing
+from zlaunch.tasks.base import CPU, FP32, Activations
+from zlaunch.tasks.language.inputs import logits_of, padded, text_inputs
 from zlaunch.tasks.language.kernels import AttentionKernels
-
-# MERGED tasks.head: A language model's head and its loss as one call, so that tokens x vocabulary never exists whole.
+from zlaunch.tasks.language.packing import packed_inputs
 
 LOGITS_AT_ONCE = {"cpu": 1 << 23, "cuda": 1 << 27}
-_TINY, _HUGE = 2.0**-20, 2.0**60
+AUX_LOSS = "aux_loss"  # the load-balancing loss, in metrics.jsonl
+_TINY = 2.0**-20
+_HUGE = 2.0**60
 
 
 @dataclass(frozen=True)
@@ -36,17 +40,77 @@ class LogitTransform:
     cap: float | None = None
 
     def __call__(self, logits: torch.Tensor) -> torch.Tensor:
-        """In place."""
+        """Transforms `logits` in place."""
         if self.cap:
             return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
         return logits if self.scale == 1 else logits.mul_(self.scale)
 
     def slope(self, logits: torch.Tensor) -> torch.Tensor | float:
+        """The derivative, from the transformed `logits`."""
         return (logits / self.cap).square_().neg_().add_(1).mul_(self.scale) if self.cap else self.scale
 
 
-def plain_layers(model: PreTrainedModel) -> list[nn.Linear]:
-    """The head, with peft's copy of it if it trains whole. Empty unless it is the model's last layer, and linear."""
+@dataclass
+class TokenLosses:
+    """Computes each token's cross-entropy through the model's forward. It gets no labels, and so computes no loss."""
+
+    model: PreTrainedModel
+    padding: int
+    packs: bool = False
+    transform: LogitTransform | None = None  # Where it is known, the head works in chunks.
+    kernels: AttentionKernels | None = None  # for a trace, those of the device that is planned for
+
+    @property
+    def finish(self) -> LogitTransform | None:  # COMPAT
+        return self.transform
+
+    def observe_head(self, device: torch.device) -> None:
+        """Finds `transform` out. It calls the model, so the weights must be loaded."""
+        if linear_head(self.model):
+            inputs = text_inputs([[self.padding] * 2], self.padding, device)
+            self.transform = _observed_transform(self.model, inputs)
+
+    def __call__(
+        self,
+        rows: list[list[int]],
+        trained: list[list[bool]],
+        device: torch.device,
+        extra_inputs: Callable[[torch.Tensor], dict[str, Any]] = lambda _tokens: {},
+    ) -> torch.Tensor:
+        """The fp32 cross-entropy of each `trained` token, row after row."""
+        marks = [[mark for row in trained for mark in row]] if self.packs else trained
+        # This is done on the host, so that nothing waits for the device. A row's first token is never trained.
+        places = padded(marks, False, CPU).flatten().nonzero()[:, 0]
+        places = places.to(device, non_blocking=True)
+        with self._inputs(rows, device) as inputs:
+            tokens = inputs["input_ids"]
+            return self._losses(inputs | extra_inputs(tokens), places - 1, tokens.flatten()[places])
+
+    def _inputs(self, rows: list[list[int]], device: torch.device) -> AbstractContextManager[dict[str, Any]]:
+        if self.packs:
+            return packed_inputs(self.model, rows, device, self.kernels)
+        return nullcontext(text_inputs(rows, self.padding, device))
+
+    def _losses(self, inputs: dict[str, Any], predicting: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        narrowed = False
+
+        def narrow(_head: nn.Module, hidden: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+            nonlocal narrowed
+            narrowed = len(hidden) == 1 and hidden[0].shape[:-1] == inputs["input_ids"].shape
+            return (hidden[0].flatten(0, 1).index_select(0, predicting)[None],) if narrowed else hidden
+
+        with (self.model.get_output_embeddings() or nn.Identity()).register_forward_pre_hook(narrow, prepend=True):
+            if self.transform:
+                with _fused_head(self.model, self.transform, targets) as losses:
+                    logits_of(self.model, inputs)
+                return losses[0]
+            logits = logits_of(self.model, inputs).flatten(0, 1)
+        predictions = logits if narrowed else logits[predicting]
+        return nn.functional.cross_entropy(predictions.float(), targets, reduction="none")
+
+
+def linear_head(model: PreTrainedModel) -> list[nn.Linear]:
+    """The head, with peft's copy of it if it trains whole. The list is empty unless it is linear, and comes last."""
     head = model.get_output_embeddings()
     layers = [head.original_module, *head.modules_to_save.values()] if type(head) is ModulesToSaveWrapper else [head]
     if type(head) is TrainableTokensWrapper:
@@ -57,39 +121,43 @@ def plain_layers(model: PreTrainedModel) -> list[nn.Linear]:
     return layers if is_last and all(type(layer) is nn.Linear for layer in layers) else []
 
 
-def observed_finish(model: PreTrainedModel, inputs: dict[str, Any]) -> LogitTransform | None:
-    """Hands the model known values as its head's output, and sees what it makes of them. None if it is unknown."""
+def _observed_transform(model: PreTrainedModel, inputs: dict[str, Any]) -> LogitTransform | None:
+    """Hands the model known values as its head's output, and returns what it does to them, if that is recognized."""
     given: list[torch.Tensor] = []
 
-    def replace(_head: nn.Module, _hidden: Any, raw: torch.Tensor) -> torch.Tensor:
+    def substitute(_head: nn.Module, _hidden: Any, raw: torch.Tensor) -> torch.Tensor:
         values = torch.linspace(-40, 40, raw.numel(), device=raw.device)
-        values[0], values[1] = _TINY, _HUGE
+        values[0] = _TINY  # This one shows the scale.
+        values[1] = _HUGE  # This one shows the cap.
         given.append(values.view(raw.shape))
         return given[-1].clone()
 
-    with model.get_output_embeddings().register_forward_hook(replace):
-        logits, tokens = lm_calls.logits(model, inputs).float(), inputs["input_ids"]
-    if len(given) != 1 or logits.shape != given[0].shape or logits.shape[:-1] != tokens.shape:
+    with model.get_output_embeddings().register_forward_hook(substitute):
+        logits = logits_of(model, inputs).float()
+    if len(given) != 1 or logits.shape != given[0].shape or logits.shape[:-1] != inputs["input_ids"].shape:
         return None
     tiny, huge = logits.flatten()[:2].tolist()
-    finish = LogitTransform(tiny / _TINY, huge if 0 < huge < math.sqrt(_HUGE) else None)
-    return finish if torch.allclose(finish(given[0]), logits, rtol=1e-5, atol=1e-5) else None
+    transform = LogitTransform(tiny / _TINY, huge if 0 < huge < math.sqrt(_HUGE) else None)
+    return transform if torch.allclose(transform(given[0]), logits, rtol=1e-5, atol=1e-5) else None
 
 
 @contextmanager
-def giving_losses(
-    model: PreTrainedModel, finish: LogitTransform, targets: torch.Tensor
+def _fused_head(
+    model: PreTrainedModel, transform: LogitTransform, targets: torch.Tensor
 ) -> Iterator[list[torch.Tensor]]:
     """Inside, the head puts the cross-entropy of each of `targets` into the list, and the model gets a blank.
 
     The head is still called once, however many chunks it takes, so every rank gathers its weights equally often.
     """
-    layers, losses = plain_layers(model), list[torch.Tensor]()
+    layers = linear_head(model)
+    losses: list[torch.Tensor] = []
 
     def forward(
         layer: nn.Linear, hidden: torch.Tensor, added: torch.Tensor | None = None, ids: torch.Tensor | None = None
     ) -> torch.Tensor:
-        return _Losses.apply(hidden[0], layer.weight, layer.bias, added, ids, targets, finish, torch.is_grad_enabled())
+        return _ChunkedCrossEntropy.apply(
+            hidden[0], layer.weight, layer.bias, added, ids, targets, transform, torch.is_grad_enabled()
+        )
 
     def with_rows(layer: TokenRows, hidden: torch.Tensor) -> torch.Tensor:
         added = None if layer.disable_adapters else layer.added_logits(hidden[0])
@@ -100,7 +168,7 @@ def giving_losses(
         return output.new_zeros(1, 1, layers[0].out_features)
 
     forwards: dict[nn.Module, Any] = dict.fromkeys(layers, forward)
-    forwards |= {own: with_rows for own in model.get_output_embeddings().modules() if isinstance(own, TokenRows)}
+    forwards |= {rows: with_rows for rows in model.get_output_embeddings().modules() if isinstance(rows, TokenRows)}
     for layer, function in forwards.items():
         vars(layer)["forward"] = partial(function, layer)
     try:
@@ -111,9 +179,11 @@ def giving_losses(
             del layer.forward
 
 
-class _Losses(torch.autograd.Function):
-    """Under a frozen head, each token's gradient is found while its logits are at hand. Such a head may have a few
-    rows that train, which give the `added` part of the logits of `ids`.
+class _ChunkedCrossEntropy(torch.autograd.Function):
+    """A linear head and its cross-entropy, for a chunk of the logits at a time.
+
+    Under a frozen head, each token's gradient is found in the forward pass, while its logits are at hand. Such a head
+    may have a few rows that train, which give the `added` part of the logits of `ids`.
 
     A head that trains gets its logits again in the backward pass, this time for a part of the vocabulary at once.
     So each part of its gradient is one product, and is rounded once.
@@ -128,54 +198,60 @@ class _Losses(torch.autograd.Function):
         added: torch.Tensor | None,
         ids: torch.Tensor,
         targets: torch.Tensor,
-        finish: LogitTransform,
+        transform: LogitTransform,
         with_gradients: bool,
     ) -> torch.Tensor:
-        context.finish, context.trains = finish, any(context.needs_input_grad[1:3])
+        context.transform = transform
+        context.trains = any(context.needs_input_grad[1:3])
         at_hand = with_gradients and not context.trains
-        chosen, totals = hidden.new_empty(2, len(hidden), 1, dtype=torch.float32)
+        chosen, logsumexp = hidden.new_empty(2, len(hidden), 1, dtype=torch.float32)
         slopes = torch.empty_like(hidden) if at_hand else None
-        of_added = torch.empty_like(added) if at_hand and added is not None else None
+        added_grad = torch.empty_like(added) if at_hand and added is not None else None
         for part, raw, logits in _chunks(len(hidden), len(weight), hidden):
             logits.copy_(_linear(hidden[part], weight, bias, raw))
-            finish(logits if added is None else logits.index_add_(1, ids, added[part].float()))
-            chosen[part], slope = logits.gather(1, targets[part, None]), finish.slope(logits) if at_hand else 1
+            transform(logits if added is None else logits.index_add_(1, ids, added[part].float()))
+            chosen[part] = logits.gather(1, targets[part, None])
+            slope = transform.slope(logits) if at_hand else 1
             highest = logits.amax(1, keepdim=True)
-            total = (odds := logits.sub_(highest).exp_()).sum(1, keepdim=True)
-            totals[part] = total.log() + highest
+            odds = logits.sub_(highest).exp_()
+            total = odds.sum(1, keepdim=True)
+            logsumexp[part] = total.log() + highest
             if slopes is not None:
                 errors = odds.div_(total).scatter_add_(1, targets[part, None], -torch.ones_like(total))
-                slopes[part] = raw.copy_(errors if finish == LogitTransform() else errors.mul_(slope)) @ weight
-            if of_added is not None:
-                of_added[part] = raw.index_select(1, ids)
-            del slope  # before the next chunk's is made
-        context.save_for_backward(*(slopes, of_added) if at_hand else (hidden, weight, bias, targets, totals))
-        return (totals - chosen)[:, 0]
+                slopes[part] = raw.copy_(errors if transform == LogitTransform() else errors.mul_(slope)) @ weight
+            if added_grad is not None:
+                added_grad[part] = raw.index_select(1, ids)
+            del slope  # It is freed before the next chunk's is made.
+        context.save_for_backward(*(slopes, added_grad) if at_hand else (hidden, weight, bias, targets, logsumexp))
+        return (logsumexp - chosen)[:, 0]
 
     @staticmethod
     def backward(context: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        upstream, finish = upstream[:, None], context.finish
+        upstream = upstream[:, None]
+        transform = context.transform
         if not context.trains:
-            of_hidden, of_added = (
-                own if own is None else (own * upstream).to(own.dtype) for own in context.saved_tensors
+            hidden_grad, added_grad = (
+                None if saved is None else (saved * upstream).to(saved.dtype) for saved in context.saved_tensors
             )
-            return of_hidden, None, None, of_added, None, None, None, None
-        hidden, weight, bias, targets, totals = context.saved_tensors
-        of_hidden, of_weight = torch.zeros_like(hidden, dtype=torch.float32), torch.empty_like(weight)
-        of_bias = None if bias is None else torch.empty_like(bias)
+            return hidden_grad, None, None, added_grad, None, None, None, None
+        hidden, weight, bias, targets, logsumexp = context.saved_tensors
+        hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
+        weight_grad = torch.empty_like(weight)
+        bias_grad = None if bias is None else torch.empty_like(bias)
         for part, raw, logits in _chunks(len(weight), len(hidden), hidden):
             raw, logits = raw.view(len(hidden), len(raw)), logits.view(len(hidden), len(logits))
-            finish(logits.copy_(_linear(hidden, weight[part], None if bias is None else bias[part], raw)))
-            slope, places = finish.slope(logits), targets[:, None] - part.start
+            transform(logits.copy_(_linear(hidden, weight[part], None if bias is None else bias[part], raw)))
+            slope = transform.slope(logits)
+            places = targets[:, None] - part.start
             within = places.clamp(0, logits.shape[1] - 1)
-            errors = logits.sub_(totals).exp_().scatter_add_(1, within, -(within == places).float())
+            errors = logits.sub_(logsumexp).exp_().scatter_add_(1, within, -(within == places).float())
             errors = raw.copy_(errors.mul_(slope.mul_(upstream) if torch.is_tensor(slope) else slope * upstream))
-            of_hidden += errors @ weight[part]
-            torch.mm(errors.T, hidden, out=of_weight[part])
-            if of_bias is not None:
-                of_bias[part] = errors.sum(0)
+            hidden_grad += errors @ weight[part]
+            torch.mm(errors.T, hidden, out=weight_grad[part])
+            if bias_grad is not None:
+                bias_grad[part] = errors.sum(0)
             del slope
-        return of_hidden.to(hidden.dtype), of_weight, of_bias, None, None, None, None, None
+        return hidden_grad.to(hidden.dtype), weight_grad, bias_grad, None, None, None, None, None
 
 
 def _linear(hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor) -> torch.Tensor:
@@ -191,70 +267,12 @@ def _chunks(count: int, width: int, like: torch.Tensor) -> Iterator[tuple[slice,
         yield slice(start, start + size), raw[: count - start], logits[: count - start]
 
 
-@dataclass
-class TokenLosses:
-    """The model runs its own forward. No labels go in, so a router's auxiliary loss is off."""
+class LoadBalancing:
+    """The auxiliary loss of a mixture of experts. `weight` is `train.router_aux_loss`; at 0, this does nothing.
 
-    model: PreTrainedModel
-    padding: int
-    packs: bool = False
-    finish: LogitTransform | None = None  # where it is known, the head works in chunks
-    kernels: AttentionKernels | None = None  # for a trace, those of the device that is planned for
-
-    def observe_head(self, device: torch.device) -> None:
-        """It calls the model, so the weights must be there."""
-        if plain_layers(self.model):
-            inputs = lm_calls.text_inputs([[self.padding] * 2], self.padding, device)
-            self.finish = observed_finish(self.model, inputs)
-
-    def __call__(
-        self,
-        rows: list[list[int]],
-        trained: list[list[bool]],
-        device: torch.device,
-        further_inputs: Callable[[torch.Tensor], dict[str, Any]] = lambda _tokens: {},
-    ) -> torch.Tensor:
-        """The fp32 cross-entropy of each `trained` token, row after row."""
-        marks = [[mark for row in trained for mark in row]] if self.packs else trained
-        # On the host, so that nothing waits for the device. A row's first token is never trained.
-        places = lm_calls.padded(marks, False, torch.device("cpu")).flatten().nonzero()[:, 0]
-        places = places.to(device, non_blocking=True)
-        with self._inputs(rows, device) as inputs:
-            tokens = inputs["input_ids"]
-            return self._losses(inputs | further_inputs(tokens), places - 1, tokens.flatten()[places])
-
-    def _inputs(self, rows: list[list[int]], device: torch.device) -> AbstractContextManager[dict[str, Any]]:
-        if self.packs:
-            return packing.packed_inputs(self.model, rows, device, self.kernels)
-        return nullcontext(lm_calls.text_inputs(rows, self.padding, device))
-
-    def _losses(self, inputs: dict[str, Any], predicting: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        narrowed = False
-
-        def narrow(_head: nn.Module, hidden: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
-            nonlocal narrowed
-            narrowed = len(hidden) == 1 and hidden[0].shape[:-1] == inputs["input_ids"].shape
-            return (hidden[0].flatten(0, 1).index_select(0, predicting)[None],) if narrowed else hidden
-
-        with (self.model.get_output_embeddings() or nn.Identity()).register_forward_pre_hook(narrow, prepend=True):
-            if self.finish:
-                with giving_losses(self.model, self.finish, targets) as losses:
-                    lm_calls.logits(self.model, inputs)
-                return losses[0]
-            logits = lm_calls.logits(self.model, inputs).flatten(0, 1)
-        return nn.functional.cross_entropy(
-            (logits if narrowed else logits[predicting]).float(), targets, reduction="none"
-        )
-
-
-# MERGED tasks.balancing: The load-balancing loss of a mixture of experts, computed for each sequence on its own.
-# transformers computes it over a micro-batch, so it would depend on how a step's rows are split.
-
-MEASURE = "aux_loss"
-
-
-class Balancing:
-    """`weight` is `train.router_aux_loss`. At 0, none of this does anything."""
+    It is computed for each sequence alone. transformers computes it over a micro-batch, so there it depends on how a
+    step's rows are split.
+    """
 
     def __init__(self, model: PreTrainedModel, weight: float | None, packs: bool) -> None:
         modules = dict(model.named_modules())
@@ -272,30 +290,33 @@ class Balancing:
         self.weight = float(weight or 0)
 
     def added_to(self, activations: Activations, itemsize: int) -> Activations:
-        """Every router's logits and their fp32 softmax are kept for the backward pass, checkpointing or not."""
+        """Adds the routers' logits and their fp32 softmax, which are kept even under gradient checkpointing."""
         if not self.weight:
             return activations
         experts = sum(
-            max((len(own) for own in router.parameters() if own.ndim == 2), default=0) for router in self._routers
+            max((len(weight) for weight in router.parameters() if weight.ndim == 2), default=0)
+            for router in self._routers
         )
-        extra = experts * (itemsize + 4)
+        extra = experts * (itemsize + FP32)
         checkpointed = activations.checkpointed and activations.checkpointed + extra
         return replace(activations, kept=activations.kept + extra, checkpointed=checkpointed)
 
     @contextmanager
     def recording(self) -> Iterator[list[torch.Tensor]]:
-        """Yields a list that gets each router's logits from the one call of the model inside, if that call trains."""
+        """Yields a list that gets each router's logits from the calls of the model inside that keep gradients."""
         recorded: list[torch.Tensor] = []
-        if not self.weight or not torch.is_grad_enabled():
+        if not self.weight:
             yield recorded
             return
 
         def ask(_decoder: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-            return args, kwargs | {"output_router_logits": True}
+            return (args, kwargs | {"output_router_logits": True}) if torch.is_grad_enabled() else None
 
         def take(_decoder: nn.Module, _args: Any, output: Any) -> Any:
+            if not torch.is_grad_enabled():
+                return None
             recorded.extend(logits for logits in output.router_logits if logits is not None)
-            return replace(output, router_logits=None)  # the model would compute a loss of its own from them
+            return replace(output, router_logits=None)  # The model would compute its own loss from them.
 
         with (
             self._decoder.register_forward_pre_hook(ask, with_kwargs=True),
@@ -305,16 +326,14 @@ class Balancing:
 
     def loss(
         self, recorded: list[torch.Tensor], rows: list[list[int]], targets: list[float], batch: Batch
-    ) -> torch.Tensor | float:
+    ) -> torch.Tensor:
         """What to add to a batch's loss, where each row counts as so many `targets`.
 
         It has the gradient of the weighted loss and the value 0, so `loss` stays comparable with `eval_loss`.
         """
-        if not recorded:
-            return 0.0
         losses = self._of_each_row(recorded, [len(row) for row in rows])
         total = (losses * torch.tensor(targets).to(losses, non_blocking=True)).sum()
-        batch.measured[MEASURE] = total.detach()
+        batch.measured[AUX_LOSS] = total.detach()
         return self.weight * (total - total.detach())
 
     def _of_each_row(self, recorded: list[torch.Tensor], lengths: list[int]) -> torch.Tensor:
@@ -335,5 +354,5 @@ class Balancing:
 
 
 def _setting(model: PreTrainedModel, name: str) -> Any:
-    """A model has it under this name where its config has another."""
+    """A setting of the model, or else of its config. Some configs know it by another name."""
     return getattr(model, name, None) or getattr(model.config.get_text_config(), name, None)

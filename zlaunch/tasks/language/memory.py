@@ -10,18 +10,17 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from zlaunch.compat.huggingface import attention_implementation, set_attention_implementation
-from zlaunch.models.component import Component
+from zlaunch.models.component import Component, trains
 from zlaunch.models.trace import traced
-from zlaunch.tasks.base import Activations
+from zlaunch.tasks.base import CPU, FP32, Activations
 from zlaunch.tasks.language.kernels import AttentionKernels
-from zlaunch.tasks.language.loss import LOGITS_AT_ONCE, LogitTransform, TokenLosses, plain_layers
+from zlaunch.tasks.language.loss import LOGITS_AT_ONCE, LogitTransform, TokenLosses, linear_head
 from zlaunch.tasks.language.tokenizer import position_limit
 from zlaunch.tensors.stream import PRECISIONS
 
-LONGEST_TRACED = 2048  # masks are really computed, and grow with the square of the length
+LONGEST_TRACED = 2048  # Masks are really computed, and grow with the square of the length.
 MOST_PATCHES_PER_TOKEN = 16
 SOFT_CAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
-CPU = torch.device("cpu")
 
 ImageInputs = Callable[[torch.Tensor], dict[str, Any]]  # for a micro-batch's padded tokens
 ImageRows = tuple[list[list[int]], ImageInputs]
@@ -37,11 +36,12 @@ def activations(
     image_rows: ImageRows | None = None,
     longest_validation: int = 0,
 ) -> Activations:
-    """For rows of up to `longest` tokens. `component` holds the model. `image_rows` are two with the most images."""
-    dtype, config = PRECISIONS[precision], model.config.get_text_config()
+    """The activations for rows of up to `longest` tokens. `image_rows` are two rows with the most images."""
+    dtype = PRECISIONS[precision]
+    config = model.config.get_text_config()
     # A job is in fp16 where its GPUs have no bf16, and those have no flash attention either.
     kernels = AttentionKernels(on_gpu=device == "cuda", has_flash=device == "cuda" and precision == "bf16")
-    losses = TokenLosses(model, 0, packs, LogitTransform() if plain_layers(model) else None, kernels)
+    losses = TokenLosses(model, 0, packs, LogitTransform() if linear_head(model) else None, kernels)
     attention = attention_implementation(model.config)
     try:
         kernels.choose()
@@ -49,7 +49,7 @@ def activations(
         if longest_validation:
             evaluation = _traced(losses, component, dtype, longest_validation, image_rows, with_gradients=False)
             body = replace(body, evaluation=evaluation.kept)
-    except Exception as error:  # a model's code can fail in any way without its values, and must train all the same
+    except Exception as error:  # A model's code can fail in any way without its values, and must still train.
         body = replace(_guessed(model, dtype.itemsize, longest, bool(image_rows)), guessed=type(error).__name__)
         body = replace(body, evaluation=body.checkpointed or 0)
     finally:
@@ -57,18 +57,18 @@ def activations(
         set_attention_implementation(model.config, attention)
     if not model.supports_gradient_checkpointing:
         body = replace(body, checkpointed=None)
-    if plain_layers(model):
-        logit = 4 if dtype == torch.float32 else dtype.itemsize + 4
+    if linear_head(model):
+        logit = FP32 if dtype == torch.float32 else dtype.itemsize + FP32
         if any(getattr(config, key, None) for key in SOFT_CAPS):
-            logit += 4  # for the slope of the cap
+            logit += FP32  # for the slope of the cap
         return replace(body, logits=config.vocab_size * logit, most_logits=LOGITS_AT_ONCE[device] * logit)
-    return replace(body, logits=config.vocab_size * (dtype.itemsize + 12))  # fp32 for the softmax and two gradients
+    return replace(body, logits=config.vocab_size * (dtype.itemsize + 3 * FP32))  # the softmax and two gradients
 
 
 def sampling_bytes(model: PreTrainedModel, precision: str, prompts: list[list[int]], new_tokens: int) -> int:
-    """What `generate` holds: the cache of keys and values, one block's work on the prompts, and a few logits."""
-    config, itemsize = model.config.get_text_config(), PRECISIONS[precision].itemsize
-    width, layers = getattr(config, "hidden_size", 4096), getattr(config, "num_hidden_layers", 32)
+    """What `generate` holds: the KV cache, one block's work on the prompts, and a few logits."""
+    config = model.config.get_text_config()
+    width, layers = _width_and_depth(config)
     heads = int(np.max(getattr(config, "num_attention_heads", None) or 1))
     head_width = getattr(config, "head_dim", None) or width // heads
     key_heads = int(np.max(getattr(config, "num_key_value_heads", None) or heads))
@@ -76,7 +76,7 @@ def sampling_bytes(model: PreTrainedModel, precision: str, prompts: list[list[in
     # One layer's cache is copied as it grows, and is repeated for every head.
     cache = 2 * head_width * ((layers + 1) * key_heads + heads) * min(prompt + new_tokens, position_limit(model.config))
     prefill = prompt * (8 * width + 3 * _inner_width(config))
-    return len(prompts) * ((cache + prefill) * itemsize + config.vocab_size * 16)
+    return len(prompts) * ((cache + prefill) * PRECISIONS[precision].itemsize + config.vocab_size * 16)
 
 
 def _traced(
@@ -91,7 +91,7 @@ def _traced(
         # Padded rows are traced as two of unequal length, since padding needs a mask.
         rows, images = image_rows or ([[0]] if losses.packs else [[0], [0]], lambda _tokens: {})
         rows = [row + [0] * (length - number - len(row)) for number, row in enumerate(rows)]
-        trained = [[at == len(row) - 1 for at in range(len(row))] for row in rows]  # logits are counted apart
+        trained = [[at == len(row) - 1 for at in range(len(row))] for row in rows]  # Logits are counted apart.
         with torch.set_grad_enabled(with_gradients):
             trace = traced(lambda: losses(rows, trained, CPU, images), [component], dtype)
         return Activations.of(trace, len(rows) * length)
@@ -101,7 +101,8 @@ def _traced(
     if longest <= length or losses.packs:
         return each
     # Padded attention keeps a mask or its scores, so a token costs more in a longer row.
-    short, long = of_length(length // 2), of_length(length) if image_rows else each
+    short = of_length(length // 2)
+    long = of_length(length) if image_rows else each
     further = 2 * (longest / length - 1)
     assert each.checkpointed and long.checkpointed and short.checkpointed
     return replace(
@@ -112,22 +113,28 @@ def _traced(
 
 
 def _guessed(model: PreTrainedModel, itemsize: int, longest: int, has_images: bool) -> Activations:
-    """Cautiously, from the widths alone."""
+    """A cautious guess at the activations, from the widths alone."""
     config = model.config.get_text_config()
-    width, layers = getattr(config, "hidden_size", 4096), getattr(config, "num_hidden_layers", 32)
+    width, layers = _width_and_depth(config)
     block = max(40 * width, 22 * width + 5 * _inner_width(config)) * itemsize
-    if attention_implementation(config) == "eager":  # which keeps every score: in fp32, rounded, and soft-capped
-        block += getattr(config, "num_attention_heads", 0) * longest * (4 + 2 * itemsize)
-    kept, checkpointed = layers * block, layers * width * itemsize + 2 * block
-    if has_images and (vision := getattr(model.config, "vision_config", None)):
+    if attention_implementation(config) == "eager":  # It keeps every score: in fp32, rounded, and soft-capped.
+        block += getattr(config, "num_attention_heads", 0) * longest * (FP32 + 2 * itemsize)
+    kept = layers * block
+    checkpointed = layers * width * itemsize + 2 * block
+    vision = getattr(model.config, "vision_config", None)
+    if has_images and vision:
         patches = MOST_PATCHES_PER_TOKEN * getattr(vision, "hidden_size", 1024) * itemsize
         depth = getattr(vision, "num_hidden_layers", None) or getattr(vision, "depth", 32)
-        trains = any(parameter.requires_grad for parameter in model.get_encoder(modality="image").parameters())
-        kept, checkpointed = kept + 40 * patches * (depth if trains else 1), checkpointed + (80 + depth) * patches
+        kept += 40 * patches * (depth if trains(model.get_encoder(modality="image")) else 1)
+        checkpointed += (80 + depth) * patches
     return Activations(kept, checkpointed)
 
 
+def _width_and_depth(config: PreTrainedConfig) -> tuple[int, int]:
+    return getattr(config, "hidden_size", 4096), getattr(config, "num_hidden_layers", 32)
+
+
 def _inner_width(config: PreTrainedConfig) -> int:
-    """Of the MLPs that a token passes through in one block. Some models give a width for each block."""
+    """The width of the MLPs that a token passes through in one block. Some models give a width for each block."""
     widths = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None) or 0
     return int(np.max(widths) * np.max(getattr(config, "num_experts_per_tok", None) or 1))

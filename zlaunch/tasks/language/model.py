@@ -1,4 +1,7 @@
-"""Any transformers causal language model, built without weights and with what trains marked so."""
+"""Any transformers causal language model, built without weights and with what trains marked so.
+
+What trains depends on the LoRA, on a multimodal model's towers, and on any tokens that the base never learnt.
+"""
 
 import re
 from collections.abc import Iterator
@@ -33,7 +36,7 @@ from zlaunch.compat.huggingface import has_class_for
 from zlaunch.compat.pytorch import BatchNorm
 from zlaunch.data.text.cache import TokenCache
 from zlaunch.errors import UsageError, some_of
-from zlaunch.models.component import Component
+from zlaunch.models.component import Component, trains
 from zlaunch.models.pretrained import Pretrained, explained
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
@@ -41,27 +44,178 @@ from zlaunch.spec.schema import LoraSpec
 from zlaunch.tasks.language.tokenizer import Tokenization, has_vision
 from zlaunch.tensors.stream import PRECISIONS, known_shapes
 
-# MERGED tasks.towers: The parts of a language model that also sees or hears, and which of them train.
-
 LANGUAGE_MODEL, PROJECTOR, VISION_TOWER = PARTS = ("language_model", "projector", "vision_tower")
+
+# A row's distance from its nearest neighbour, in typical row lengths. That of <|im_end|> is 0.02 in SmolLM2-135M and
+# 0.2 in its instruct model; ordinary tokens have 0.4 or more.
+LEAST_DISTANCE = 0.1
+_COLUMNS = 256  # enough to measure a distance
+
+
+def build(
+    spec: Spec,
+    tokenization: Tokenization,
+    has_images: bool,
+    adapter: SavedAdapter | dict[str, Any] | None,
+    progress: Progress,
+    data: Path | None = None,
+) -> tuple[Spec, Pretrained, Component]:
+    """The unloaded model, with what trains marked so, and the spec with what the `adapter` to start from decides.
+
+    The adapter's config alone will do where no values are needed. `data` is the folder of the tokenized
+    rows, which are searched for untrained tokens.
+    """
+    base = unloaded(spec, tokenization, has_images)
+    towers = Towers(base.module, has_images)
+    parts = spec.train.components or [LANGUAGE_MODEL]
+    towers.check(parts, "train.components")
+    left_alone = towers.apart_from(parts)
+    saved_rows = {}
+    if isinstance(adapter, SavedAdapter):
+        other = None if adapter.names_layers_of(base) else base.in_other_class()
+        if other:
+            adapter.rename(Renaming(other, base))
+        saved_rows = adapter.token_rows(base)
+    if spec.lora and adapter:
+        settings = adapter if isinstance(adapter, dict) else adapter.settings
+        config = lora_config(settings, task_type="CAUSAL_LM", lora_dropout=spec.lora.dropout)
+        component = adapted_component(base, adapt(base.module, config))
+        if isinstance(adapter, SavedAdapter):
+            spec = spec.but(lora=_start_from(adapter, spec.lora, base, component, left_alone))
+    elif spec.lora:
+        whole = towers.whole(spec.lora.also_train) + (_token_tables(base) if spec.model.add_tokens else [])
+        torch.manual_seed(spec.train.seed)
+        component = add_lora(base, spec.lora.but(also_train=whole), "CAUSAL_LM", left_alone)
+    else:
+        component = base.component()
+        towers.freeze_all_but(parts)
+    towers.check_all_train(spec.train.components or [])
+    towers.keep_frozen_ones_in_eval_mode()
+    # A batch's statistics would depend on the number of ranks, and an adapter could not hold new ones.
+    component.in_eval_mode = [module for module in base.module.modules() if isinstance(module, BatchNorm)]
+
+    if spec.model.add_tokens:
+        _check_new_tokens_train(spec, base, progress)
+    _check_stored_weights(spec, base, progress)
+    if spec.lora:
+        searched = data if LANGUAGE_MODEL in parts else None
+        spec = spec.but(
+            lora=_with_token_rows(spec.lora, base, component, tokenization.tokenizer, saved_rows, searched, progress)
+        )
+    return spec, base, component
+
+
+def unloaded(spec: Spec, tokenization: Tokenization, has_images: bool) -> Pretrained:
+    """The base model, with placeholders for its weights."""
+    options: dict[str, Any] = {"trust_remote_code": spec.model.trust_remote_code}
+    if spec.model.attention != "auto":
+        options["attn_implementation"] = spec.model.attention
+    folder = tokenization.folder
+    config = tokenization.config
+    # For text alone, some vision-language models have a class that leaves the tower on disk.
+    needs_tower = has_vision(config) and (has_images or not has_class_for(AutoModelForCausalLM, config))
+    model_class = AutoModelForImageTextToText if needs_tower else AutoModelForCausalLM
+    torch.manual_seed(spec.train.seed)
+    with explained(spec.model, "model"):
+        base = Pretrained(
+            folder, model_class, config, PRECISIONS[spec.train.precision], tokenization.vocabulary, **options
+        )
+    if (folder / "generation_config.json").exists():
+        with explained(spec.model, "generation_config.json"):
+            stored = GenerationConfig.from_pretrained(folder)
+        # Samples are greedy whatever the model prefers, so that steps can be compared.
+        base.module.generation_config = GenerationConfig(eos_token_id=stored.eos_token_id)
+    return base
+
+
+def quantized(spec: Spec, base: Pretrained, component: Component) -> Component:
+    """The component with its decoder in nf4. Towers stay as they are, as do layers whose weights are read directly."""
+    from zlaunch.models.nf4 import quantize  # It imports bitsandbytes, an extra.
+
+    if any(layer.lora_variant for layer in lora_layers(base.module).values()):
+        raise UsageError(
+            "the adapter of lora.init is a DoRA, which needs unquantized weights. Remove one.", "model.quantize"
+        )
+    in_mixers = {weight for mixer in filter(is_mixer, base.module.modules()) for weight in mixer.parameters()}
+    stored = (set(base.module.get_decoder().parameters()) - in_mixers) & component.origins.keys()
+    chosen = {weight for weight in stored if weight.dtype == PRECISIONS[spec.train.precision]}
+    component = quantize(component, chosen.__contains__, spec.launch.device)
+    if not component.packed:
+        raise UsageError("this model has no frozen linear layer that can be quantized. Remove it.", "model.quantize")
+    return component
+
+
+def _token_tables(base: Pretrained) -> list[str]:
+    """The modules that have a row for each token."""
+    tables = (base.module.get_input_embeddings(), base.module.get_output_embeddings())
+    return [name for name, module in base.module.named_modules() if module in tables]
+
+
+def _check_new_tokens_train(spec: Spec, base: Pretrained, progress: Progress) -> None:
+    if not _trains_whole(base.module.get_input_embeddings()):
+        cause = "the adapter of lora.init does not hold it" if spec.lora else "train.components leaves it out"
+        raise UsageError(f"new tokens need the embedding to train, and {cause}. Remove one.", "model.add_tokens")
+    if spec.lora:
+        progress.note("For the new tokens, the embedding and the head train whole, and are saved in the adapter.")
+
+
+def _check_stored_weights(spec: Spec, base: Pretrained, progress: Progress) -> None:
+    """Tells where the stored weights and the model differ, and refuses a missing head that would not train."""
+    if base.unused:
+        progress.note(f"The model has no use for these stored weights, which stay as they are: {some_of(base.unused)}.")
+    if base.untied:
+        progress.note("The stored head differs from the embedding, so they stay untied, whatever config.json says.")
+    if new_head := [name for name in base.fresh if name in base.head_names]:
+        if not _trains_whole(base.module.get_output_embeddings()):
+            module = new_head[0].rpartition(".")[0]
+            raise UsageError(
+                f"{spec.model.path} has no stored head. Train one: add {module} to lora.also_train.", "lora"
+            )
+        progress.note(f"{spec.model.path} has no {some_of(new_head)}, which will start from random values.")
+
+
+def _trains_whole(module: nn.Module) -> bool:
+    """Whether the module's weights train themselves, and not only through a LoRA."""
+    return any(parameter.requires_grad for name, parameter in module.named_parameters() if "lora_" not in name)
+
+
+def _start_from(
+    adapter: SavedAdapter, lora: LoraSpec, base: Pretrained, component: Component, left_alone: list[str]
+) -> LoraSpec:
+    """Loads the adapter of `lora.init`, and returns `lora` with the settings that the adapter decides."""
+    adapter.load_into(base, component)
+    modules = dict(base.module.named_modules())
+    head = base.module.get_output_embeddings()
+    adapted = lora_layers(base.module)
+    whole = adapter.settings.get("modules_to_save") or []
+    spared = [*adapted, *left_alone, *unadaptable(modules), *routers_in(modules), *whole]
+    linear = [name for name, module in modules.items() if isinstance(module, nn.Linear | Conv1D)]
+    left_out = [
+        name for name in linear if modules[name] is not head and not any(f".{s}." in f".{name}." for s in spared)
+    ]
+    return inherit_lora_settings(lora, adapter.settings["r"], adapter.settings["lora_alpha"], adapted, left_out, whole)
 
 
 class Towers:
-    """Each part is a list of modules, by name. Whatever is in none of them belongs to the language model."""
+    """The parts of a language model that also sees or hears, which `train.components` chooses among.
+
+    Each part is a list of modules, by name. Whatever is in none of them belongs to the language model.
+    """
 
     def __init__(self, model: PreTrainedModel, has_images: bool) -> None:
-        self._model, self._has_images = model, has_images
+        self._model = model
+        self._has_images = has_images
         self._others = _beside_the_language_model(model)
         names = {module: name for name, module in model.named_modules()}
         tower = names.get(model.get_encoder(modality="image"), "")
         children = [f"{tower}.{name}" for name, _ in model.get_submodule(tower).named_children()] if tower else []
-        inner = [name for name in children if "merger" in name]  # Qwen keeps its projector in the tower
+        inner = [name for name in children if "merger" in name]  # Qwen keeps its projector in the tower.
+        decoder_and_head = (model.get_decoder(), model.get_output_embeddings())
+        whole_tower = [tower] if tower else []
         self.modules = {
-            LANGUAGE_MODEL: [
-                name for part in (model.get_decoder(), model.get_output_embeddings()) if (name := names.get(part))
-            ],
+            LANGUAGE_MODEL: [names[module] for module in decoder_and_head if names.get(module)],
             PROJECTOR: [name for name in self._others if name != tower and not re.search("audio|speech", name)] + inner,
-            VISION_TOWER: [name for name in children if name not in inner] if inner else [tower] * bool(tower),
+            VISION_TOWER: [name for name in children if name not in inner] if inner else whole_tower,
         }
 
     def check(self, parts: list[str], key: str) -> None:
@@ -74,15 +228,14 @@ class Towers:
 
     def check_all_train(self, parts: list[str]) -> None:
         for part in parts:
-            modules = map(self._model.get_submodule, self.modules[part])
-            if not any(parameter.requires_grad for module in modules for parameter in module.parameters()):
+            if not any(trains(self._model.get_submodule(name)) for name in self.modules[part]):
                 raise UsageError(
                     f"the LoRA has no layer in the {part}. Add some to lora.targets, or put {part} in lora.also_train.",
                     "train.components",
                 )
 
     def whole(self, names: list[str]) -> list[str]:
-        """`lora.also_train`, with each part replaced by its modules. peft copies no list, so those by their items."""
+        """`lora.also_train`, with each part replaced by its modules. peft can't copy a ModuleList, only its items."""
         self.check([name for name in names if name in PARTS], "lora.also_train")
         whole = [name for name in names if name not in PARTS]
         for name in (name for part in names for name in self.modules.get(part, ())):
@@ -93,12 +246,12 @@ class Towers:
     def apart_from(self, parts: list[str]) -> list[str]:
         """The modules that are in none of these parts."""
         kept = [name for part in parts for name in self.modules[part]]
-        others = [name for name in self._others if not any(f"{own}.".startswith(f"{name}.") for own in kept)]
+        others = [name for name in self._others if not any(f"{inner}.".startswith(f"{name}.") for inner in kept)]
         of_parts = [name for part in PARTS if part not in parts and self._others for name in self.modules[part]]
         return list(dict.fromkeys(others + of_parts))
 
     def freeze_all_but(self, parts: list[str]) -> None:
-        """A tensor that a part shares with one that trains goes on training."""
+        """Freezes the other parts, except for the tensors that they share with these."""
         kept = {
             p for part in parts for name in self.modules[part] for p in self._model.get_submodule(name).parameters()
         }
@@ -108,7 +261,7 @@ class Towers:
 
     def keep_frozen_ones_in_eval_mode(self) -> None:
         for tower in map(self._model.get_submodule, self._others):
-            if not any(parameter.requires_grad for parameter in tower.parameters()):
+            if not trains(tower):
                 tower.register_forward_pre_hook(_to_eval_mode)
 
 
@@ -117,6 +270,7 @@ def _to_eval_mode(tower: nn.Module, _inputs: object) -> None:
 
 
 def _beside_the_language_model(model: PreTrainedModel) -> list[str]:
+    """The names of the outermost modules that hold neither the decoder nor the head."""
     if model.config.get_text_config() is model.config:
         return []
     decoder, head = model.get_decoder(), model.get_output_embeddings()
@@ -130,18 +284,7 @@ def _beside_the_language_model(model: PreTrainedModel) -> list[str]:
     return [] if decoder is model else list(outside(model, ""))
 
 
-# MERGED tasks.untrained_tokens: Finds the special tokens that the data teaches and the base model never learnt, and
-# has a LoRA train their rows.  Tokens that pretraining never saw end with nearly the same row in the head. No LoRA
-# can then make one of them likelier than the others, so a base model that is given a chat template would never close
-# its answers.
-
-# A row's distance from its nearest neighbour, in typical row lengths. That of <|im_end|> is 0.02 in SmolLM2-135M and
-# 0.2 in its instruct model; ordinary tokens have 0.4 or more.
-LEAST_DISTANCE = 0.1
-_COLUMNS = 256  # enough to measure a distance
-
-
-def with_token_rows(
+def _with_token_rows(
     lora: LoraSpec,
     base: Pretrained,
     component: Component,
@@ -150,24 +293,30 @@ def with_token_rows(
     data: Path | None,
     progress: Progress,
 ) -> LoraSpec:
-    """Adds the rows to the component, and settles `lora.train_tokens`. `saved` are those of the adapter to start from.
-    `data` is the folder of the tokenized rows, if they are to be searched."""
+    """Has the LoRA train the rows of `lora.train_tokens`, by default the special tokens that the base never learnt.
+
+    Tokens that pretraining never saw end with nearly the same row in the head. No LoRA can then make one of them
+    likelier than the others, so a base model that is given a chat template would never close its answers.
+
+    `saved` are the rows of the adapter to start from. `data` is the token cache's folder, if it is to be searched.
+    """
     ids = {token for rows in saved.values() for token in rows.ids}
     if lora.train_tokens is not None:
         ids |= _ids_of(lora.train_tokens, base, tokenizer)
-    elif data and not known_shapes() and (found := set(_never_trained(base, tokenizer, data)) - ids):
-        names = some_of(tokenizer.convert_ids_to_tokens(sorted(found)))
-        progress.note(
-            f"The base model never learnt {names}, so those rows of its embedding and head train too "
-            "(lora.train_tokens). vLLM and llama.cpp take that only as a merged model (export.merge)."
-        )
+    elif data and not known_shapes():
+        if found := set(_never_trained(base, tokenizer, data)) - ids:
+            names = some_of(tokenizer.convert_ids_to_tokens(sorted(found)))
+            progress.note(
+                f"The base model never learnt {names}, so those rows of its embedding and head train too "
+                "(lora.train_tokens). vLLM and llama.cpp take that only as a merged model (export.merge)."
+            )
         ids |= found
     if ids:
         add_token_rows(base, component, list(ids), saved)
     return lora.but(train_tokens=tokenizer.convert_ids_to_tokens(sorted(ids)))
 
 
-def indistinct(table: torch.Tensor, ids: list[int]) -> list[int]:
+def _indistinct(table: torch.Tensor, ids: list[int]) -> list[int]:
     """The tokens whose rows nearly equal another row, or the mean of all, as a new row does."""
     rows = table[:, :: max(1, table.shape[1] // _COLUMNS)].float()
     rows = rows - rows.mean(0)
@@ -192,14 +341,14 @@ def _never_trained(base: Pretrained, tokenizer: PreTrainedTokenizerBase, data: P
     weight = base.read(base.name_of(head.weight))
     # torch starts the padding's row at zero, which says nothing about a model with random weights.
     taught = [token for token in taught if token != getattr(embedding, "padding_idx", None) or weight[token].any()]
-    found = indistinct(weight, taught)
+    found = _indistinct(weight, taught)
     if found and embedding in tables:
-        found += indistinct(base.read(base.name_of(embedding.weight)), read)
+        found += _indistinct(base.read(base.name_of(embedding.weight)), read)
     return found
 
 
 def _occurring(ids: list[int], data: Path) -> tuple[list[int], list[int]]:
-    """Those of these tokens that are in the data, and those that it trains on."""
+    """Which of these tokens occur in the data, and which of them it trains on."""
     read: set[int] = set()
     taught: set[int] = set()
     for batch in TokenCache.open(data).table.select_columns(["tokens", "trained"]).with_format("arrow").iter(1000):
@@ -211,133 +360,10 @@ def _occurring(ids: list[int], data: Path) -> tuple[list[int], list[int]]:
 
 
 def _ids_of(tokens: list[str], base: Pretrained, tokenizer: PreTrainedTokenizerBase) -> set[int]:
-    known, rows = tokenizer.get_vocab() if tokens else {}, base.module.config.get_text_config().vocab_size
+    known = tokenizer.get_vocab() if tokens else {}
+    rows = base.module.config.get_text_config().vocab_size
     if unknown := [token for token in tokens if known.get(token, rows) >= rows]:
         raise UsageError(
             f"the model has no token {unknown[0]!r}. A new one belongs in model.add_tokens.", "lora.train_tokens"
         )
     return {known[token] for token in tokens}
-
-
-def unloaded(spec: Spec, reader: Tokenization, has_images: bool) -> Pretrained:
-    options: dict[str, Any] = {"trust_remote_code": spec.model.trust_remote_code}
-    if spec.model.attention != "auto":
-        options["attn_implementation"] = spec.model.attention
-    folder, config, dtype = reader.folder, reader.config, PRECISIONS[spec.train.precision]
-    # For text alone, some vision-language models have a class that leaves the tower on disk.
-    sees = has_vision(config) and (has_images or not has_class_for(AutoModelForCausalLM, config))
-    model_class = AutoModelForImageTextToText if sees else AutoModelForCausalLM
-    torch.manual_seed(spec.train.seed)
-    with explained(spec.model, "model"):
-        base = Pretrained(folder, model_class, config, dtype, reader.vocabulary, **options)
-    if (folder / "generation_config.json").exists():
-        with explained(spec.model, "generation_config.json"):
-            stored = GenerationConfig.from_pretrained(folder)
-        # Samples are greedy whatever the model prefers, so that steps can be compared.
-        base.module.generation_config = GenerationConfig(eos_token_id=stored.eos_token_id)
-    return base
-
-
-def build(
-    spec: Spec,
-    reader: Tokenization,
-    has_images: bool,
-    adapter: SavedAdapter | dict[str, Any] | None,
-    progress: Progress,
-    data: Path | None = None,
-) -> tuple[Spec, Pretrained, Component]:
-    """The unloaded model, with what trains marked so, and the spec with what the `adapter` to start from decides.
-
-    Of that adapter, the config alone will do where no values are needed. `data` is the folder of the tokenized
-    rows, which are searched for untrained tokens.
-    """
-    base = unloaded(spec, reader, has_images)
-    towers, parts = Towers(base.module, has_images), spec.train.components or [LANGUAGE_MODEL]
-    towers.check(parts, "train.components")
-    left_alone = towers.apart_from(parts)
-    if isinstance(adapter, SavedAdapter) and not adapter.names_layers_of(base) and (other := base.in_other_class()):
-        adapter.rename(Renaming(other, base))
-    saved_rows = adapter.token_rows(base) if isinstance(adapter, SavedAdapter) else {}
-    if spec.lora and adapter:
-        settings = adapter if isinstance(adapter, dict) else adapter.settings
-        config = lora_config(settings, task_type="CAUSAL_LM", lora_dropout=spec.lora.dropout)
-        component = adapted_component(base, adapt(base.module, config))
-        if isinstance(adapter, SavedAdapter):
-            spec = spec.but(lora=_start_from(adapter, spec.lora, base, component, left_alone))
-    elif spec.lora:
-        whole = towers.whole(spec.lora.also_train) + (_token_tables(base) if spec.model.add_tokens else [])
-        torch.manual_seed(spec.train.seed)
-        component = add_lora(base, spec.lora.but(also_train=whole), "CAUSAL_LM", left_alone)
-    else:
-        component = base.component()
-        towers.freeze_all_but(parts)
-    towers.check_all_train(spec.train.components or [])
-    towers.keep_frozen_ones_in_eval_mode()
-    # A batch's statistics would depend on the number of ranks, and an adapter could not hold new ones.
-    component.in_eval_mode = [module for module in base.module.modules() if isinstance(module, BatchNorm)]
-
-    if spec.model.add_tokens:
-        _check_new_tokens_train(spec, base, progress)
-    if base.unused:
-        progress.note(f"The model has no use for these stored weights, which stay as they are: {some_of(base.unused)}.")
-    if base.untied:
-        progress.note("The stored head differs from the embedding, so they stay untied, whatever config.json says.")
-    head = base.module.get_output_embeddings()
-    if new_head := [name for name in base.fresh if name in base.head_names]:
-        if not any(parameter.requires_grad for name, parameter in head.named_parameters() if "lora_" not in name):
-            module = new_head[0].rpartition(".")[0]
-            raise UsageError(
-                f"{spec.model.path} has no stored head. Train one: add {module} to lora.also_train.", "lora"
-            )
-        progress.note(f"{spec.model.path} has no {some_of(new_head)}, which will start from random values.")
-    if spec.lora:
-        searched = data if LANGUAGE_MODEL in parts else None
-        spec = spec.but(
-            lora=with_token_rows(spec.lora, base, component, reader.tokenizer, saved_rows, searched, progress)
-        )
-    return spec, base, component
-
-
-def quantized(spec: Spec, base: Pretrained, component: Component) -> Component:
-    """The language model's blocks. Towers stay as they are, and so do layers whose weights are read directly."""
-    from zlaunch.models.nf4 import quantize  # imports bitsandbytes, an extra
-
-    if any(layer.lora_variant for layer in lora_layers(base.module).values()):
-        raise UsageError(
-            "the adapter of lora.init is a DoRA, which needs unpacked weights. Remove one.", "model.quantize"
-        )
-    mixers = filter(is_mixer, base.module.modules())
-    packable = set(base.module.get_decoder().parameters()) - {own for mixer in mixers for own in mixer.parameters()}
-    packable = {own for own in packable & component.origins.keys() if own.dtype == PRECISIONS[spec.train.precision]}
-    if not (packed := quantize(component, packable.__contains__, spec.launch.device)).packed:
-        raise UsageError("this model has no frozen linear layer that can be packed. Remove it.", "model.quantize")
-    return packed
-
-
-def _token_tables(base: Pretrained) -> list[str]:
-    """The modules that have a row for each token."""
-    tables = (base.module.get_input_embeddings(), base.module.get_output_embeddings())
-    return [name for name, module in base.module.named_modules() if module in tables]
-
-
-def _check_new_tokens_train(spec: Spec, base: Pretrained, progress: Progress) -> None:
-    embedding = base.module.get_input_embeddings()
-    if not any(parameter.requires_grad for name, parameter in embedding.named_parameters() if "lora_" not in name):
-        cause = "the adapter of lora.init does not hold it" if spec.lora else "train.components leaves it out"
-        raise UsageError(f"new tokens need the embedding to train, and {cause}. Remove one.", "model.add_tokens")
-    if spec.lora:
-        progress.note("For the new tokens, the embedding and the head train whole, and are saved in the adapter.")
-
-
-def _start_from(
-    adapter: SavedAdapter, lora: LoraSpec, base: Pretrained, component: Component, left_alone: list[str]
-) -> LoraSpec:
-    adapter.load_into(base, component)
-    modules, head = dict(base.module.named_modules()), base.module.get_output_embeddings()
-    adapted, whole = lora_layers(base.module), adapter.settings.get("modules_to_save") or []
-    spared = [*adapted, *left_alone, *unadaptable(modules), *routers_in(modules), *whole]
-    linear = [name for name, module in modules.items() if isinstance(module, torch.nn.Linear | Conv1D)]
-    left_out = [
-        name for name in linear if modules[name] is not head and not any(f".{s}." in f".{name}." for s in spared)
-    ]
-    return inherit_lora_settings(lora, adapter.settings["r"], adapter.settings["lora_alpha"], adapted, left_out, whole)

@@ -1,0 +1,200 @@
+"""Sequence packing: a micro-batch's rows run as one sequence with no padding, and attention stays within each row.
+
+Attention's memory then grows with a row's length. With padded rows and eager attention, it grows with the square.
+"""
+
+import itertools
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import eager_mask, sdpa_mask
+
+from zlaunch.compat.huggingface import attention_implementation, set_attention_implementation
+from zlaunch.compat.pytorch import varlen_attention
+from zlaunch.tasks.language.kernels import AttentionKernels
+
+# The architectures whose sequences can be packed. For each, tests/tasks/test_packing.py compares packed and single
+# rows. Read the model's code too before you add one, since some config may turn on what a tiny one lacks. Nothing may
+# pass between tokens outside attention (as in lfm2), and every position must come from `position_ids` (unlike llama4).
+_NAMES = """
+apertus arcee bitnet codegen cohere cohere2 deepseek_v2 deepseek_v3 ernie4_5 ernie4_5_moe exaone exaone4 flex_olmo
+gemma gemma2 gemma3 gemma3_text gemma4_text glm glm4 glm4_moe glm4_moe_lite gpt2 gpt_bigcode gpt_neox gpt_oss gptj
+granite granitemoe granitemoeshared helium hunyuan_v1_dense hunyuan_v1_moe internlm3 jais2 llama minicpm3 minimax_m2
+ministral ministral3 mistral mixtral nanochat nemotron olmo olmo2 olmo3 olmoe opt persimmon phi phi3 phimoe qwen2
+qwen2_moe qwen3 qwen3_moe seed_oss smollm3 stablelm starcoder2 vaultgemma
+"""
+PACKABLE = frozenset(_NAMES.split())
+
+QUERIES_AT_ONCE = 256  # where attention needs a mask, or holds its scores
+BY_ROW = "_by_row"  # the suffix under which the packed attention functions are registered
+_PACKED: ContextVar[tuple[list[int], AttentionKernels | None] | None] = ContextVar("packed", default=None)
+
+
+def packing_obstacle(model: PreTrainedModel, has_images: bool) -> str | None:
+    """Why this model's rows must be padded, if they must."""
+    if has_images:
+        return "rows with images can't be packed"
+    if model.is_custom_code():
+        return "the model's remote code might mix packed sequences"
+    if model.config.model_type not in PACKABLE:
+        return f"{model.config.model_type} is not known to keep packed sequences apart"
+    if attention_implementation(model.config) not in ("sdpa", "eager"):
+        return "only sdpa and eager attention keep packed sequences apart"
+    return None
+
+
+@contextmanager
+def packed_inputs(
+    model: PreTrainedModel, rows: list[list[int]], device: torch.device, kernels: AttentionKernels | None = None
+) -> Iterator[dict[str, Any]]:
+    """The inputs for one call of `model`, which must be made inside. `kernels` replace those of `device`."""
+    attention = attention_implementation(model.config)
+    if not attention.endswith(BY_ROW):
+        # This is never undone, since gradient checkpointing runs the blocks again later.
+        set_attention_implementation(model.config, attention + BY_ROW)
+    tokens = torch.tensor([list(itertools.chain.from_iterable(rows))])
+    positions = torch.cat([torch.arange(len(row)) for row in rows])[None]
+    # Without a mask, transformers would wait for the device to find the rows, and then mask the whole square.
+    inputs = {"input_ids": tokens, "position_ids": positions, "attention_mask": torch.ones_like(tokens)}
+    before = _PACKED.set(([len(row) for row in rows], kernels))
+    try:
+        yield {name: values.to(device, non_blocking=True) for name, values in inputs.items()}
+    finally:
+        _PACKED.reset(before)
+
+
+def _packed_mask(stock: Callable[..., Any], **settings: Any) -> Any:
+    """A mask function for transformers. `stock` is the one that it replaces."""
+    packed = _PACKED.get()
+    if packed is None:
+        return stock(**settings)
+    lengths, kernels = packed
+    return RowMasks(
+        lengths,
+        settings["device"],
+        kernels or AttentionKernels.of(settings["device"], settings["dtype"]),
+        partial(stock, **settings | {"attention_mask": None}),
+        is_causal=settings.get("allow_is_causal_skip", True),
+        window=settings.get("local_size"),
+    )
+
+
+def _eager_attention(layer: nn.Module, *arguments: Any, **options: Any) -> Any:
+    """The eager attention that each architecture has beside its layers, with its soft-capping or sinks."""
+    return sys.modules[type(layer).__module__].eager_attention_forward(layer, *arguments, **options)
+
+
+@dataclass
+class RowMasks:
+    """Stands in for the mask of a packed sequence. Each row gets the one that the model would make for it alone."""
+
+    lengths: list[int]
+    device: torch.device
+    kernels: AttentionKernels
+    make: Callable[..., torch.Tensor | None]  # the model's mask for some queries and keys; None if plainly causal
+    is_causal: bool = True  # False if the model lays a further pattern over the mask
+    window: int | None = None  # the most tokens that one can see, itself included
+
+    @cached_property
+    def bounds(self) -> torch.Tensor:
+        bounds = torch.tensor([0, *itertools.accumulate(self.lengths)], dtype=torch.int32)
+        return bounds.to(self.device, non_blocking=True)
+
+    def mask(self, queries: slice, keys: slice) -> torch.Tensor | None:
+        return self.make(
+            q_length=queries.stop - queries.start,
+            kv_length=keys.stop - keys.start,
+            q_offset=queries.start,
+            kv_offset=keys.start,
+            allow_is_causal_skip=self.is_causal and queries == keys,
+        )
+
+
+def _packed_attention(
+    stock: Callable[..., Any],
+    layer: nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: Any,
+    **options: Any,
+) -> Any:
+    """An attention function for transformers. `stock` is the one that it replaces."""
+    if not isinstance(attention_mask, RowMasks):
+        return stock(layer, query, key, value, attention_mask, **options)
+    rows = attention_mask
+    is_fused = stock is sdpa_attention_forward
+    if is_fused and _fits_varlen_kernel(layer, query, value, rows, options):
+        return _varlen_attention(query, key, value, rows, options.get("scaling")), None
+
+    def part(queries: slice, keys: slice, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+        return stock(layer, query, key, value, rows.mask(queries, keys), **options)[0]
+
+    # On a CPU, the backward pass of torch's 16-bit kernel takes several times as long as that of its fp32 one.
+    dtype = torch.float32 if is_fused and not rows.kernels.on_gpu else query.dtype
+    attended = []
+    for row in zip(*(states.to(dtype).split(rows.lengths, dim=2) for states in (query, key, value)), strict=True):
+        length = row[0].shape[2]
+        needs_no_mask = is_fused and not (rows.window and length >= rows.window)
+        if needs_no_mask or not rows.is_causal:
+            attended.append(part(slice(0, length), slice(0, length), *row))
+        else:
+            attended += _in_chunks(part, row, rows.window, has_dropout=bool(options.get("dropout")))
+    return torch.cat(attended, dim=1).to(query.dtype), None
+
+
+def _fits_varlen_kernel(
+    layer: nn.Module, query: torch.Tensor, value: torch.Tensor, rows: RowMasks, options: dict[str, Any]
+) -> bool:
+    """Whether flash attention computes this: causal attention, at most with a sliding window, at a width it takes."""
+    is_causal = rows.is_causal and getattr(layer, "is_causal", True) and options.get("is_causal") is not False
+    is_plain = not options.get("dropout") and options.get("softcap") is None and options.get("position_bias") is None
+    # A window that the layer does not call sliding may be of fixed chunks.
+    knows_window = not rows.window or max(rows.lengths) <= rows.window or options.get("sliding_window") == rows.window
+    width = query.shape[-1]
+    takes_width = width == value.shape[-1] and width % 8 == 0 and (width <= 192 or width == 256)  # on sm86 and sm89 too
+    return rows.kernels.has_flash and is_causal and is_plain and knows_window and takes_width
+
+
+def _varlen_attention(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, rows: RowMasks, scale: float | None
+) -> torch.Tensor:
+    query, key, value = (states[0].transpose(0, 1).contiguous() for states in (query, key, value))
+    longest = max(rows.lengths)
+    window = rows.window if rows.window and rows.window < longest else None
+    return varlen_attention(query, key, value, rows.bounds, longest, scale, window)[None]
+
+
+def _in_chunks(
+    part: Callable[..., torch.Tensor], row: tuple[torch.Tensor, ...], window: int | None, has_dropout: bool
+) -> list[torch.Tensor]:
+    """Attends each chunk of queries to only the keys that it can see. The backward pass recomputes mask and scores."""
+    query, key, value = row
+    attended = []
+    for number, chunk in enumerate(query.split(QUERIES_AT_ONCE, dim=2)):
+        start = number * QUERIES_AT_ONCE
+        queries = slice(start, start + chunk.shape[2])
+        keys = slice(max(0, start - window + 1) if window else 0, queries.stop)
+        run = partial(part, queries, keys)
+        if torch.is_grad_enabled():
+            run = partial(checkpoint, run, use_reentrant=False, preserve_rng_state=has_dropout)
+        attended.append(run(chunk, key[:, :, keys], value[:, :, keys]))
+    return attended
+
+
+for _name, _attention, _stock_mask in (
+    ("sdpa", sdpa_attention_forward, sdpa_mask),
+    ("eager", _eager_attention, eager_mask),
+):
+    AttentionInterface.register(_name + BY_ROW, partial(_packed_attention, _attention))
+    AttentionMaskInterface.register(_name + BY_ROW, partial(_packed_mask, _stock_mask))
