@@ -110,7 +110,7 @@ def test_a_job_that_does_not_fit_is_no_failure(large):
 
     assert (done.returncode, done.stderr) == (0, "")
     assert "The job does not fit" in done.stdout
-    assert "With another result, it fits with:\n    lora.rank=16\n" in done.stdout
+    assert "Each of these makes it fit, but changes the result:\n    lora.rank=16\n" in done.stdout
 
 
 def test_a_script_has_no_plan(tmp_path):
@@ -229,7 +229,7 @@ def test_a_custom_task_is_planned_without_its_activations(tmp_path, llama, data)
 
     assert (forecast.plan.sizes.trainable, forecast.plan.steps) == (24, 4)
     assert not as_values(forecast)["memory"]["counts_activations"]
-    assert "What is known of the job fits" in shown(forecast)
+    assert "The job fits, if its activations do" in shown(forecast)
 
 
 def test_described_gpus_resolve_as_real_ones_and_hold_what_zero_says(large):

@@ -81,7 +81,7 @@ def test_many_documents_do_not_each_give_a_row(tmp_path, monkeypatch, scanned_by
     for number in range(300):
         (tmp_path / f"{number}.txt").write_text("word " * 400)
     opener = subsample.Sampled(header_of(Columns({})))
-    samples = [one.sample for one in training_sources(DataSpec(path=[str(tmp_path)]), opener)]
+    samples = [one.subsample for one in training_sources(DataSpec(path=[str(tmp_path)]), opener)]
 
     assert sum(sample.total for sample in samples) == 300
     assert sum(len(sample.rows) for sample in samples) <= 11

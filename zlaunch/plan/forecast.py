@@ -68,10 +68,6 @@ class Forecast:
     next_action: Outlook
 
     @property
-    def outlook(self) -> Outlook:  # COMPAT
-        return self.next_action
-
-    @property
     def memory(self) -> Memory:
         assert self.plan.memory
         return self.plan.memory

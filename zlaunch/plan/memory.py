@@ -43,8 +43,7 @@ class Memory:
     host_room: int | None = field(compare=False)
     on_gpus: bool
     knows_activations: bool
-    micro_batch_tokens: int = 0  # or pixels, of the micro-batch that the estimate is for
-    load: int = 0  # COMPAT
+    micro_batch_tokens: int  # or pixels, of the micro-batch that the estimate is for
     taken: int = field(default=0, compare=False)  # of a GPU's memory, by other programs
 
     @property
@@ -98,7 +97,6 @@ def estimate_memory(
         on_gpus=on_gpus,
         knows_activations=not spec.is_custom,
         micro_batch_tokens=tokens,
-        load=tokens,  # COMPAT
         taken=machine.gpu_memory - machine.memory_per_rank(spec) if on_gpus else 0,
     )
 

@@ -13,7 +13,7 @@ from zlaunch.plan.hardware import Machine
 from zlaunch.plan.memory import Memory, estimate_memory, resident_share, state_copies
 from zlaunch.plan.needs import Needs, Sizes, steps_of
 from zlaunch.spec import Spec
-from zlaunch.tasks.base import FP32, Task
+from zlaunch.tasks.base import FP32
 
 FILL = 0.85  # The rest of the memory is for what the estimate misses.
 ROUNDING = 100  # bytes
@@ -53,10 +53,6 @@ class Plan:
 
     def samplings_after(self, step: int) -> int:
         return 1 + math.ceil((self.steps - step) / self.spec.eval.every) if self.spec.eval.prompts else 0
-
-
-def make_plan(task: Task, machine: Machine) -> Plan:  # COMPAT
-    return plan_for(task.spec, Needs.of(task), machine)
 
 
 def plan_for(spec: Spec, workload: Needs, machine: Machine) -> Plan:

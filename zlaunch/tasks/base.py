@@ -102,12 +102,8 @@ class Task(ABC):
     def prepare(cls, spec: Spec, progress: Progress, sampled: bool = False) -> Inputs:
         """Downloads and preprocesses. It may take hours, since no rank waits in a collective meanwhile.
 
-        A plan asks for `sampled` inputs: a subsample may then stand in for the rows, and the task never trains.
+        A plan passes `sampled`: some of the rows may then stand in for all, and the task never trains.
         """
-
-    @classmethod
-    def prepare_sample(cls, spec: Spec, progress: Progress) -> Inputs:  # COMPAT
-        return cls.prepare(spec, progress, sampled=True)
 
     @abstractmethod
     def identity(self) -> dict[str, str]:

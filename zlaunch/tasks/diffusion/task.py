@@ -190,7 +190,7 @@ class Diffusion(Task):
         if len(self.examples) > counts["train"]:
             data.append(f"{len(self.examples):,} rows with their repeats")
         if counts["held_out"]:
-            data.append(f"{counts['held_out']:,} held out")
+            data.append(f"{counts['held_out']:,} for validation")
         if counts["class"]:
             data.append(f"{counts['class']:,} class images")
         buckets = Counter(self._training.buckets[bucket] for bucket in self._training.bucket_of).most_common()

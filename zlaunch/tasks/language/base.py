@@ -59,7 +59,7 @@ class LanguageTask(Task):
     In a job with images, a batch that has none begins with one more example, which has no trained token.
     """
 
-    layouts: Layouts = LAYOUTS  # the layouts that its rows may have; PAIR_LAYOUTS for preference pairs
+    row_format: Layouts = LAYOUTS  # the layouts that its rows may have; PREFERENCE_ROWS for preference pairs
 
     def token_losses(self, batch: Batch, device: torch.device) -> torch.Tensor:
         """Runs the model, and returns the fp32 cross-entropy of each trained token of the batch, in one flat tensor.
@@ -86,7 +86,7 @@ class LanguageTask(Task):
         tokenization = Tokenization(spec, folder)
         if tokenization.max_length < (spec.data.max_length or 0):
             progress.note(f"The model takes at most {tokenization.max_length} tokens, so that is data.max_length.")
-        prepared = data.prepare(spec, tokenization, cls.layouts, progress, sampled)
+        prepared = data.prepare(spec, tokenization, cls.row_format, progress, sampled)
         if not sampled:
             with tempfile.TemporaryDirectory() as scratch:  # If the tokenizer can't be saved, find out now.
                 tokenization.save(Path(scratch))
@@ -276,7 +276,7 @@ class LanguageTask(Task):
 
         `finds_tokens` says whether `lora.train_tokens` was left for zlaunch to choose.
         """
-        closing = self.tokenization.closing_token() if self._data["chat"] else None
+        closing = self.tokenization.encoder.closing_token() if self._data["chat"] else None
         stops = stop_tokens(self.model.generation_config)
         if closing is None or closing in stops:
             return None
@@ -354,7 +354,7 @@ def layouts_of(spec: Spec) -> Layouts:
     """The layouts that the rows of the spec's language task may have."""
     task = task_class(spec)
     assert issubclass(task, LanguageTask)
-    return task.layouts
+    return task.row_format
 
 
 def _sequences(batch: Batch, column: str) -> list[list[Any]]:

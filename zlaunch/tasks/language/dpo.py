@@ -16,7 +16,7 @@ from zlaunch.tasks.language.base import LanguageTask, Reference
 class Dpo(LanguageTask):
     """`task: dpo`."""
 
-    layouts = PAIR_LAYOUTS
+    row_format = PAIR_LAYOUTS
     measures: tuple[str, ...] = ("reward_accuracy", "reward_margin")
 
     def __init__(self, spec: Spec, inputs: Inputs, progress: Progress) -> None:
