@@ -10,6 +10,7 @@ from huggingface_hub.repocard import metadata_load
 from peft import PeftModel
 from PIL.Image import Image
 
+from zlaunch.adapters.methods import is_adapter_tensor
 from zlaunch.adapters.saved import ADAPTER_FILE
 from zlaunch.errors import UsageError, in_one_line
 from zlaunch.generate.result import LoadableResult, explain_loader_errors
@@ -123,7 +124,7 @@ def _add_lora(pipeline: Any, result: LoadableResult, denoiser: str) -> None:
             else:
                 getattr(pipeline, name).load_adapter(str(adapter))
         models = [part for part in pipeline.components.values() if isinstance(part, torch.nn.Module)]
-        if not any("lora_" in name for model in models for name, _ in model.named_parameters()):
+        if not any(is_adapter_tensor(name) for model in models for name, _ in model.named_parameters()):
             raise ValueError("none of its layers is in the pipeline")
     except (ValueError, RuntimeError, KeyError, IndexError, AttributeError) as error:
         raise UsageError(

@@ -13,7 +13,8 @@ from peft import PeftModel
 from PIL.Image import Image
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, GenerationConfig
 
-from zlaunch.adapters.saved import LORA_KEY, PEFT_PREFIX
+from zlaunch.adapters.methods import ADAPTER_KEY, adapted_layers
+from zlaunch.adapters.saved import PEFT_PREFIX
 from zlaunch.data.cells import BadRow
 from zlaunch.data.text.encode import RowEncoder
 from zlaunch.data.text.layouts import IMAGE_TAG
@@ -146,8 +147,7 @@ class TextGenerator:
         with parameters_on_meta():
             model = model_class.from_config(self._config, trust_remote_code=self._trust_remote_code)
         names = {name for name, _ in model.named_modules()}
-        layers = (key[: found.start()] for key in adapter.weights.layout if (found := LORA_KEY.search(key)))
-        return any(layer.removeprefix(PEFT_PREFIX) in names for layer in layers)
+        return any(layer.removeprefix(PEFT_PREFIX) in names for layer in adapted_layers(adapter.weights.layout))
 
     def _with_adapter(self, model: Any, adapter: FoundTensors) -> Any:
         layout = adapter.weights.layout
@@ -162,8 +162,8 @@ class TextGenerator:
                 warnings.filterwarnings("error", ".*missing adapter keys")
                 adapted = PeftModel.from_pretrained(model, self._result.folder)
             # peft passes over the layers that a shallower base lacks.
-            taken = sum(value.numel() for name, value in adapted.named_parameters() if LORA_KEY.search(name))
-            if taken < sum(math.prod(info.shape) for key, info in layout.items() if LORA_KEY.search(key)):
+            taken = sum(value.numel() for name, value in adapted.named_parameters() if ADAPTER_KEY.search(name))
+            if taken < sum(math.prod(info.shape) for key, info in layout.items() if ADAPTER_KEY.search(key)):
                 raise ValueError("it has layers that the model lacks")
             return adapted
         except (ValueError, RuntimeError, KeyError, UserWarning) as error:

@@ -57,7 +57,3 @@ def save_stop_tokens(tokens: list[int], source: Path, folder: Path) -> None:
     settings = json.loads((source / name).read_bytes()) if (source / name).exists() else {}
     settings.pop("_from_model_config", None)  # it lets transformers put config.json's values back
     (folder / name).write_text(json.dumps(settings | {"eos_token_id": tokens}, indent=2) + "\n")
-
-
-def drifts(tokenizer: Any) -> bool:
-    return getattr(tokenizer, "stock_class_drifts", False)

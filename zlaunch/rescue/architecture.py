@@ -10,7 +10,8 @@ from typing import Any
 import torch
 import transformers
 
-from zlaunch.adapters.saved import LORA_KEY, PEFT_PREFIX
+from zlaunch.adapters.methods import adapted_layers
+from zlaunch.adapters.saved import PEFT_PREFIX
 from zlaunch.compat.huggingface import from_config, optional_keys
 from zlaunch.errors import UsageError, in_one_line, some_of
 from zlaunch.models.component import parameters_on_meta
@@ -178,7 +179,7 @@ def unwrap_adapter(tensors: FoundTensors, architecture: Architecture) -> None:
     """Removes a wrapper's prefix from a LoRA that had no PeftModel, whose prefix would mark where the model begins."""
     modules = {name for name, _ in architecture.module.named_modules()}
     names = {key.removeprefix(PEFT_PREFIX): origin for key, origin in tensors.weights.origins.items()}
-    layers = {name[: found.start()] for name in names if (found := LORA_KEY.search(name))}
+    layers = adapted_layers(names)
     for prefix in ("", *sorted(_prefixes(layers), key=len)):
         if all(layer.startswith(prefix) and layer.removeprefix(prefix) in modules for layer in layers):
             inner = {name.removeprefix(prefix): origin for name, origin in names.items() if name.startswith(prefix)}

@@ -12,7 +12,8 @@ from typing import Any, Literal
 
 import torch
 
-from zlaunch.adapters.saved import ADAPTER_CONFIG, LORA_KEY, PEFT_PREFIX
+from zlaunch.adapters.methods import ADAPTER_KEY, TENSOR_NAMES, adapted_layers
+from zlaunch.adapters.saved import ADAPTER_CONFIG, LORA_SETTINGS, PEFT_PREFIX
 from zlaunch.errors import UsageError, some_of
 from zlaunch.rescue import Options  # noqa: F401
 from zlaunch.tensors.checkpoint import Checkpoint
@@ -20,14 +21,13 @@ from zlaunch.tensors.foreign import ZeroShards
 from zlaunch.tensors.stream import LORA_FILE, Source, Weights, file_fault, header_of
 
 KINDS = {"model": "model", "adapter": "peft adapter", "LoRA": "LoRA for a diffusion pipeline"}
-LORA_SETTINGS = "lora_adapter_metadata"  # the key under which diffusers keeps a LoRA's config in its file
 _EMBEDDING = re.compile(r"\.(embed_tokens|lm_head|wte|embed_in|embed_out|word_embeddings)(\.base_layer)?\.weight$")
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|_forward_module)\.")
 _LEADING = re.compile(
     r"^(?:module\.|pretrained_model\.)*((?:unet|transformer|text_encoder\w*)\.)?(?:.*base_model\.model\.)?(?:module\.)*"
 )
 _ADAPTER_NAME = re.compile(
-    r"(?P<tensor>\.(?:lora_(?:A|B|embedding_A|embedding_B|magnitude_vector)|trainable_tokens_delta))"
+    rf"(?P<tensor>\.(?:{TENSOR_NAMES}|trainable_tokens_delta))"
     r"\.(?!(?:weight|bias)$)(?P<name>[^.]+)|\.modules_to_save\.(?P<whole>[^.]+)"
 )
 _OF_A_PIPELINE = re.compile(r"(unet|text_encoder\w*|diffusion_model)\.|transformer\.(?!h\.|blocks\.)|lora_(unet|te)")
@@ -149,11 +149,11 @@ def recognize(weights: Weights, origin: Path, folders: list[Path]) -> FoundTenso
     file = folders[0] / LORA_FILE if is_state else origin
     if not is_pefts and (_is_of_a_pipeline(lora) or (file.name.startswith("pytorch_lora") and file.exists())):
         return _pipeline_lora(weights, lora, origin, folders, file)
-    if not is_pefts and not any(map(LORA_KEY.search, lora)):  # a script's custom LoRA, which no loader knows
+    if not is_pefts and not any(map(ADAPTER_KEY.search, lora)):  # a script's custom LoRA, which no loader knows
         return _whole_model(weights, origin, folders, trained, aliases)
 
     tensors = FoundTensors("adapter", Rekeyed({}), origin, folders, settings, lacks_alpha=not settings)
-    if any(PEFT_PREFIX in name for name in lora if LORA_KEY.search(name)):
+    if any(PEFT_PREFIX in name for name in lora if ADAPTER_KEY.search(name)):
         outside = {_bare(name): lora.pop(name) for name in list(lora) if PEFT_PREFIX not in name}
         tensors.extras = Rekeyed.of(weights, outside) if outside else None
     tensors.weights = Rekeyed.of(weights, _adapter_keys(lora, PEFT_PREFIX))
@@ -179,7 +179,7 @@ def _pipeline_lora(
     rekeyed = Rekeyed.of(weights, _adapter_keys(names, f"{part}." if part else ""))
     is_readable = file.suffix == ".safetensors" and not file_fault(file)
     metadata = (header_of(file).get("__metadata__") or {}) if is_readable else {}
-    has_alpha = any(LORA_KEY.search(name) for name in names)  # Before diffusers used peft, alpha was the rank.
+    has_alpha = any(ADAPTER_KEY.search(name) for name in names)  # Before diffusers used peft, alpha was the rank.
     lacks_alpha = file != origin and has_alpha and LORA_SETTINGS not in metadata
     return FoundTensors("LoRA", rekeyed, origin, folders, metadata=metadata, lacks_alpha=lacks_alpha)
 
@@ -190,7 +190,7 @@ def _bare(name: str) -> str:
 
 
 def _is_lora(names: Iterable[str]) -> bool:
-    patterns = (LORA_KEY, _KOHYA_KEY, re.compile(r"lora(_layer)?[_.](up|down)\."))
+    patterns = (ADAPTER_KEY, _KOHYA_KEY, re.compile(r"lora(_layer)?[_.](up|down)\."))
     return any(pattern.search(name) for name in names for pattern in patterns)
 
 
@@ -245,7 +245,7 @@ def _adapter_part(names: Collection[str], settings: dict[str, Any] | None) -> li
     """The names that belong to the adapter, where a file may hold the base model's too."""
     if not any(_ADAPTER_NAME.search(name) for name in names):
         return list(names)
-    lora_biases = {name[: found.start()] + ".base_layer.bias" for name in names if (found := LORA_KEY.search(name))}
+    lora_biases = {f"{layer}.base_layer.bias" for layer in adapted_layers(names)}
     bias = (settings or {}).get("bias")
     return [
         name
@@ -264,9 +264,3 @@ def adapter_settings(folders: list[Path]) -> dict[str, Any] | None:
     except (StopIteration, ValueError):
         return None
     return settings if isinstance(settings, dict) and "peft_type" in settings else None
-
-
-def holds_a_save(folder: Path) -> bool:
-    from zlaunch.rescue import sources
-
-    return sources.holds_a_save(folder)

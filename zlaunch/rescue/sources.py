@@ -12,24 +12,11 @@ from pathlib import Path
 
 import torch
 
-from zlaunch.adapters.saved import ADAPTER_CONFIG, ADAPTER_FILE, LORA_KEY
+from zlaunch.adapters.methods import ADAPTER_KEY
+from zlaunch.adapters.saved import ADAPTER_CONFIG, ADAPTER_FILE
 from zlaunch.errors import some_of
-from zlaunch.rescue.architecture import (
-    Architecture,
-    RemoteCode,
-    UnknownArchitecture,
-    unwrap_adapter,  # noqa: F401
-    unwrap_model,
-)
-from zlaunch.rescue.finding import (
-    KINDS,
-    LORA_SETTINGS,  # noqa: F401
-    FoundTensors,
-    Inspection,
-    Rekeyed,
-    adapter_settings,
-    recognize,
-)
+from zlaunch.rescue.architecture import Architecture, RemoteCode, UnknownArchitecture, unwrap_model
+from zlaunch.rescue.finding import KINDS, FoundTensors, Inspection, Rekeyed, adapter_settings, recognize
 from zlaunch.tensors.foreign import DcpShards, PickledState, UnknownFormat, ZeroShards, dcp_files, shard_files
 from zlaunch.tensors.stream import (
     DIFFUSERS_FILES,
@@ -227,7 +214,7 @@ def _examine_files(names: list[str], folders: list[Path]) -> Inspection:
         inspection.problems.append("The index of its shards is missing.")
     if tensors.kind == "adapter" and not adapter_settings([folder]):
         inspection.problems.append(f"Its {ADAPTER_CONFIG} is missing or garbled.")
-        if not tensors.settings and not any(map(LORA_KEY.search, tensors.weights.layout)):
+        if not tensors.settings and not any(map(ADAPTER_KEY.search, tensors.weights.layout)):
             return replace(inspection, notes=["Only a LoRA's config can be rebuilt from its weights. Put it back."])
     _accept(inspection, tensors)
     inspection.loads = not inspection.problems

@@ -95,9 +95,6 @@ class Tokenization:
         if self.vision:
             save_processor(self._stock_processor, self.vision.template, self.folder, folder, self._model.processor)
 
-    def closing_token(self) -> int | None:
-        return self.encoder.closing_token()
-
     def prompt_tokens(self, prompt: str, as_chat: bool) -> list[int]:
         try:
             tokens = tokenize_prompt(prompt, as_chat, self.tokenizer, self.encoder)
@@ -196,7 +193,7 @@ def _trainable_config(model: ModelSpec, folder: Path) -> PreTrainedConfig:
             f"{model.path} is a {config.model_type}, and this task needs a causal language model.", "model.path"
         )
     if getattr(config, "is_decoder", None) is False and any("MaskedLM" in n for n in config.architectures or ()):
-        raise UsageError(f"{model.path} sees ahead, and this task needs a causal language model.", "model.path")
+        raise UsageError(f"{model.path} is bidirectional, and this task needs a causal language model.", "model.path")
     return config
 
 
@@ -231,13 +228,13 @@ def read_tokenizer(folder: Path, trust_remote_code: bool) -> PreTrainedTokenizer
         stored = Tokenizer.from_file(str(file))
         for step in ("normalizer", "pre_tokenizer", "model", "decoder"):
             setattr(tokenizer.backend_tokenizer, step, getattr(stored, step))
-        tokenizer.stock_class_drifts = _probed(tokenizer) != before
+        tokenizer.auto_tokenizer_differs = _probed(tokenizer) != before
     return tokenizer
 
 
 def auto_tokenizer_differs(tokenizer: PreTrainedTokenizerBase) -> bool:
     """Whether `AutoTokenizer` splits some text otherwise than this tokenizer, which follows tokenizer.json."""
-    return getattr(tokenizer, "stock_class_drifts", False)
+    return getattr(tokenizer, "auto_tokenizer_differs", False)
 
 
 def require_vocabulary(tokenizer: PreTrainedTokenizerBase, model: str | Path) -> None:
