@@ -79,10 +79,6 @@ class RowSource:
         path = Path(self.name).absolute()
         return path.parent if path.is_file() else path if path.is_dir() else None
 
-    @property
-    def sample(self) -> Subsample | None:
-        return self.subsample
-
     def rows(self, wanted: Header, report: OnProgress = no_report) -> LocatedRows:
         return self.read(wanted, report)
 
