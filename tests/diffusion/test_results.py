@@ -30,7 +30,7 @@ def test_the_command_trains_draws_and_says_how_to_load(tmp_path, pipeline_of, im
 
     assert (job.status, job.err) == (0, "")
     for expected in [
-        "4 images, 1 held out",
+        "4 images, 1 for validation",
         "SD 1.5/2, epsilon",
         "frozen: text_encoder (cached, then freed), vae (cached)",
         "lora.targets=to_q,to_k,to_v,to_out.0",
@@ -81,7 +81,7 @@ def test_a_key_that_has_no_name_in_comfyui_is_refused(key):
 
 
 def test_frozen_parts_and_bystanders_leave_as_they_came_from_an_older_16_bit_download(tmp_path, images):
-    """With pickles, `.fp16` names, the old names of CLIP's and the VAE's weights, dropout and a safety checker."""
+    """The base has pickles, `.fp16` names, the old names of CLIP's and the VAE's weights, dropout and a safety checker."""
     base, pipeline = tmp_path / "base", pipelines.sd()
     small = {"hidden_size": 8, "intermediate_size": 9, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = transformers.CLIPConfig(text_config=small, vision_config=small | {"patch_size": 112}, projection_dim=4)

@@ -24,8 +24,8 @@ from zlaunch.generate.result import loadable_result
 from zlaunch.generate.text import TextGenerator
 from zlaunch.models.side_files import amend_config
 from zlaunch.progress import Progress
+from zlaunch.rescue import Options
 from zlaunch.rescue.examine import report_on
-from zlaunch.rescue.finding import Options
 
 CLASSIFIER = """
 import torch

@@ -84,7 +84,7 @@ def test_the_broken_checkpoints_of_2024_are_diagnosed_and_mended(tmp_path, case,
 @pytest.mark.parametrize("case", [case for case in CASES if "lora" not in case])
 def test_a_model_has_the_live_weights_and_its_frozen_ones(tmp_path, written, tied_llama, case):
     checkpoint, needs_base = written / case / "checkpoint-2", "left-out" in case
-    assert options_asked_for(checkpoint) == ["--base", "BASE_MODEL"] * needs_base
+    assert options_asked_for(checkpoint) == (["--base", "BASE_MODEL"] if needs_base else [])
     if needs_base:
         with pytest.raises(UsageError, match=r"model\.layers\.0.*--base"):
             exported(checkpoint, tmp_path / "out")
@@ -124,7 +124,7 @@ def test_ranks_past_nine_are_joined_in_their_order(tmp_path, llama, data):
 
 
 def test_the_files_of_2023_have_fewer_entries(tmp_path, written, copy_of):
-    """They name no shared or frozen parameters, and no paddings."""
+    """These files name no shared or frozen parameters, and no paddings."""
     checkpoint = copy_of("full-3")
     for file in checkpoint.glob("*/*_model_states.pt"):
         state = torch.load(file, weights_only=False)

@@ -110,7 +110,7 @@ def test_a_base_with_nan_is_refused_as_it_loads(tmp_path, llama, data):
 
 @pytest.mark.parametrize("zipped", [True, False])
 def test_old_files_keep_their_keys_and_what_the_model_does_not_use(tmp_path, data, rows, zipped):
-    """As in the published GPT-2: no prefix on the keys, and stored masks; here as a pickle of plain tensors."""
+    """The base is a pickle that, like the published GPT-2, has stored masks and no prefix on its keys."""
     base = tiny.save_model(tmp_path / "base", "gpt2")
     old = {key.removeprefix("transformer."): tensor for key, tensor in weights(base).items()}
     old |= {"h.0.attn.bias": torch.tensor([[True, False]]), "extra.mask": torch.tensor([0, -torch.inf])}

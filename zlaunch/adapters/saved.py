@@ -16,14 +16,7 @@ from peft.tuners.tuners_utils import check_target_module_exists
 from torch import nn
 
 from zlaunch.adapters.inject import adapted_component, ends_in
-from zlaunch.adapters.methods import (
-    ADAPTER,
-    ADAPTER_KEY,
-    adapted_layers,
-    adapter_layers,
-    is_adapter_tensor,
-    saved_method,
-)
+from zlaunch.adapters.methods import ADAPTER, adapted_layers, adapter_layers, is_adapter_tensor, saved_method
 from zlaunch.adapters.token_rows import SavedRows
 from zlaunch.cache import digest_of
 from zlaunch.errors import UsageError, in_one_line, some_of
@@ -410,4 +403,3 @@ def _refuse_parted(base: Pretrained, replaced: Replacements) -> None:
 
 adapt = _wrapped
 lora_config = peft_config
-LORA_KEY = ADAPTER_KEY

@@ -61,7 +61,8 @@ def frozen_tables(base: Pretrained) -> list[str]:
     """The names of the embedding and the head, of those that peft can give rows of their own."""
     model = base.module
     names = {module: name for name, module in model.named_modules()}
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    embedding = model.get_input_embeddings()
+    head = model.get_output_embeddings()
     has_head = type(head) is nn.Linear and not trains(head) and base.name_of(head.weight) not in base.fresh
     # Of a subclass's forward, peft keeps only the scale.
     is_plain = type(embedding) is nn.Embedding or (

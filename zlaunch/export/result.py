@@ -175,7 +175,7 @@ def write_result(
 
 @contextmanager
 def following(first: Result) -> Iterator[None]:
-    """For the results that are made after the first one. If they fail, the user learns that it is safe."""
+    """Wraps the saving of further results. If that fails, the error says that the `first` one is safe."""
     try:
         yield
     except ZlaunchError as error:

@@ -199,7 +199,7 @@ def saved_config_of(tensors: FoundTensors) -> Path | None:
 
 
 def _with_resized_embeddings(tensors: FoundTensors, options: Options, progress: Progress) -> FoundTensors:
-    """peft saves even frozen embeddings when tokens were added, since their new rows are nowhere else."""
+    """Adds the frozen embeddings if tokens were added, as peft does, since their new rows are nowhere else."""
     if not (embeddings := tensors.embeddings):
         return tensors
     try:

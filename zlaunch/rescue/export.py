@@ -18,7 +18,7 @@ from zlaunch.models.side_files import files_in
 from zlaunch.progress import Progress
 from zlaunch.rescue import Options
 from zlaunch.rescue.adapter import export_adapter, merge_model, merge_pipeline, saved_config_of
-from zlaunch.rescue.base import base_of, bases_of_run, record_of, required
+from zlaunch.rescue.base import base_of, bases_of_run, required, usable_record_of
 from zlaunch.rescue.examine import about_unread, examine
 from zlaunch.rescue.finding import FoundTensors, Pipeline, Recoverable, denoiser_of, origin_of
 from zlaunch.rescue.model import export_model, export_pipeline
@@ -87,7 +87,7 @@ def with_plain_adapter(spec: Spec, progress: Progress) -> Spec:
 
 
 def base_of_run(record: RunRecord, near: Path, options: Options) -> ModelSpec:
-    """`near` is the run's checkpoint or result. Code runs only if this command asks for it, whatever the run says."""
+    """The base of the run whose checkpoint or result is `near`. Remote code runs only if this command asks for it."""
     model = record.parsed_spec.model.but(trust_remote_code=options.trust_remote_code)
     if options.base:
         return model.but(path=paths.expand_home(options.base), revision=None)
@@ -216,7 +216,7 @@ def _facts_of(checkpoint: Checkpoint) -> dict[str, Any]:
 def _facts_of_result(folder: Path) -> dict[str, Any] | None:
     """The facts for the card of an adapter that lies in a run folder."""
     for run in map(RunFolder, folder.parents[:2]):
-        if run.model in (folder, folder.parent) and (record := record_of(run)):
+        if run.model in (folder, folder.parent) and (record := usable_record_of(run)):
             outcome = {key: value for key, value in stored_summary(run).items() if key in _OUTCOME}
             return card_facts(record.parsed_spec, outcome)
     return None
