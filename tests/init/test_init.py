@@ -9,11 +9,11 @@ import pytest
 import yaml
 from jsonschema import validate
 
+from zlaunch import cli
 from zlaunch.commands import init
 from zlaunch.errors import UsageError
+from zlaunch.init.project import STARTERS
 from zlaunch.spec import SpecFile
-
-TASKS = ["sft", "dpo", "diffusion"]
 
 
 @pytest.fixture(autouse=True)
@@ -25,7 +25,7 @@ def contents():
     return {str(path): path.is_file() and path.read_bytes() for path in Path().rglob("*")}
 
 
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("task", STARTERS)
 @pytest.mark.parametrize(
     "name", ["spec.yaml", "my jobs/new/a b.YML", "~/1e3.yaml", "-x/#: $HOME [é] 'a\"\n.yaml", "new/../no.yaml"]
 )
@@ -44,7 +44,7 @@ def test_the_spec_loads_and_the_commands_name_it(task, name, capsys):
     validate(yaml.safe_load(text), json.loads(schema.read_text()))
 
 
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("task", STARTERS)
 def test_the_keys_that_are_commented_out_are_real(task):
     init(Path("spec.yaml"), task)
     text, count = re.subn(r"(?m)^( *)# ( *\w+:)", r"\1\2", Path("spec.yaml").read_text())
@@ -53,7 +53,7 @@ def test_the_keys_that_are_commented_out_are_real(task):
     assert SpecFile(Path("spec.yaml")).spec.zero.offload == "all"
 
 
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("task", STARTERS)
 def test_each_starter_trains_on_a_tiny_model(task, llama, pipeline_of):
     from tests.support import jobs
 
@@ -67,6 +67,10 @@ def test_each_starter_trains_on_a_tiny_model(task, llama, pipeline_of):
     assert job.output == Path("a b/runs/spec").resolve()
     assert job.column("step") == [1, 2]
     assert list((job.output / "model").glob("*.safetensors"))
+
+
+def test_the_command_offers_just_the_tasks_that_have_a_starter():
+    assert set(cli.STARTERS) == set(STARTERS)
 
 
 def test_a_users_files_stay_and_the_samples_take_other_names():

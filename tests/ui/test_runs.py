@@ -17,7 +17,7 @@ from tensorboard.util.tensor_util import make_ndarray
 
 from tests.support import faults, jobs, launchers, pages, pipelines, tiny
 from zlaunch.errors import Stopped
-from zlaunch.training import records, trackers
+from zlaunch.training import trackers
 from zlaunch.training.loop import train_rank
 from zlaunch.ui import report as live_report
 
@@ -156,7 +156,7 @@ def test_a_tracker_that_fails_costs_a_note_and_catches_up(tmp_path, llama, data)
 
 
 def with_a_tracker_that_hangs(run):
-    records.CLOSING_SECONDS = 1
+    trackers.CLOSING_SECONDS = 1
     trackers.TensorBoard.start = lambda *_: threading.Event().wait()
     train_rank(run)
 
@@ -190,7 +190,6 @@ def test_a_missing_tracker_is_refused_before_anything_else(tmp_path):
     job = jobs.command(spec, program=[sys.executable, "-c", hide])
 
     assert job.status == 2
-    assert (
-        "`report_to`: tensorboard and wandb are not installed. Run: pip install 'zlaunch[tensorboard]' wandb" in job.err
-    )
+    assert "`report_to`: tensorboard and wandb are not installed. Run: pip install 'tensorboard" in job.err
+    assert "' wandb" in job.err
     assert not job.output.exists()

@@ -15,7 +15,7 @@ from tests.support.sweeps import sweep
 from zlaunch.errors import Stopped
 from zlaunch.run.folder import RunFolder
 from zlaunch.spec import Spec
-from zlaunch.training import records as tracking
+from zlaunch.training import trackers
 from zlaunch.training.loop import train_rank
 from zlaunch.training.records import RunRecords
 
@@ -94,7 +94,7 @@ def variables(tmp_path, monkeypatch):
 
 
 def with_time_to_stop(run):
-    tracking.STOPPING_SECONDS = 120  # a busy machine is slow to start the trackers, and these runs are short
+    trackers.STOPPING_SECONDS = 120  # a busy machine is slow to start the trackers, and these runs are short
     faults.at_call(faults.STEP, 3, faults.ask_to_stop)(run)
 
 
@@ -128,7 +128,7 @@ def fed(tmp_path, monkeypatch, variables):
     """Records that feed mlflow in this process, with no training."""
     import mlflow
 
-    monkeypatch.setattr(tracking, "RETRY_SECONDS", (0.01,))
+    monkeypatch.setattr(trackers, "RETRY_SECONDS", (0.01,))
     mlflow.set_tracking_uri(variables["MLFLOW_TRACKING_URI"])
     run = RunFolder(tmp_path / "run")
     run.logs.mkdir(parents=True)
@@ -143,7 +143,7 @@ def fed(tmp_path, monkeypatch, variables):
             records.sample(step, 0, "a prompt", "an answer")
 
     yield SimpleNamespace(
-        tracking=partial(tracking.Tracking, None, run, spec, 0, records),
+        tracking=partial(trackers.Tracking, None, run, spec, 0, records),
         steps=steps,
         notes=notes,
         store=MLflowStore(variables["MLFLOW_TRACKING_URI"]),

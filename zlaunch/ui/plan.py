@@ -228,7 +228,7 @@ def _memory_needed(plan: Plan) -> str:
     else:
         total = f"{decimal(memory.peak)} a rank; {ram} of RAM in all"
     if not memory.knows_activations:
-        return f"room for its activations, and {total}"
+        return f"about {total}, not counting activations"
     least = decimal(plan.least_memory.peak)
     return f"about {total}" if least == decimal(memory.peak) else f"at least {least}, and for speed takes about {total}"
 
