@@ -8,7 +8,7 @@ from tests.support import jobs, oracle, tiny
 from tests.support.files import tensors_in
 from tests.support.older import forget_keys
 from tests.support.sweeps import each, sweep
-from zlaunch.adapters.lora import add_lora
+from zlaunch.adapters.inject import add_peft_adapter
 from zlaunch.api import Batch
 from zlaunch.errors import UsageError
 from zlaunch.models.pretrained import Pretrained
@@ -35,7 +35,9 @@ def changed_by_a_lora(folder, **keys):
     kind = model.get_decoder().can_record_outputs["router_logits"].target_class
     routers = {weight for module in model.modules() if isinstance(module, kind) for weight in module.parameters()}
     base = Pretrained(folder, AutoModelForCausalLM, model.config, torch.float32)
-    adapted = add_lora(base, LoraSpec(**{"rank": 2, "alpha": 2, "targets": ["all-linear"]} | keys), None, []).module
+    adapted = add_peft_adapter(
+        base, LoraSpec(**{"rank": 2, "alpha": 2, "targets": ["all-linear"]} | keys), None, []
+    ).module
     for parameter in adapted.parameters():
         parameter.data = torch.full(parameter.shape, float(parameter.requires_grad))
     changed = {name for name, parameter in adapted.merge_and_unload().named_parameters() if parameter.any()}

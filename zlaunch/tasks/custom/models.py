@@ -12,8 +12,8 @@ from peft import PeftModel
 from torch import nn
 from transformers import AutoConfig, set_seed
 
-from zlaunch.adapters.lora import adapted_component, add_lora, lora_layers
-from zlaunch.adapters.pipeline import add_loras
+from zlaunch.adapters.inject import adapted_component, add_diffusers_lora, add_peft_adapter
+from zlaunch.adapters.methods import adapter_layers
 from zlaunch.cache import digest_of
 from zlaunch.compat.huggingface import supports_gradient_checkpointing
 from zlaunch.compat.pytorch import BatchNorm
@@ -227,7 +227,7 @@ class CustomModels:
         lora = self._spec.lora
         if not lora:
             return
-        bare = {name: m for name, m in self.modules.items() if m in self.loaded and trains(m) and not lora_layers(m)}
+        bare = {name: m for name, m in self.modules.items() if m in self.loaded and trains(m) and not adapter_layers(m)}
         if not bare:
             raise UsageError(
                 "no model can take it. It goes on one from `load` that trains, has no LoRA yet, and is named itself, "
@@ -240,13 +240,13 @@ class CustomModels:
                 frozen = [n for n, m in module.named_modules() if not trains(m) and list(m.parameters(recurse=False))]
                 whole = [*lora.also_train, *dict.fromkeys(fresh.rpartition(".")[0] for fresh in stored.fresh)]
                 task_type = "CAUSAL_LM" if stored.model_class.__name__.endswith("CausalLM") else None
-                add_lora(stored, lora.but(also_train=whole), task_type, frozen)
+                add_peft_adapter(stored, lora.but(also_train=whole), task_type, frozen)
             elif lora.also_train:
                 raise UsageError(
                     f"{name} is a diffusers model, whose LoRA files hold no whole modules.", "lora.also_train"
                 )
             else:
-                add_loras({name: module}, lora, self._spec.train.seed)
+                add_diffusers_lora({name: module}, lora, self._spec.train.seed)
 
     def _check_one_type_trains(self) -> None:
         for module in self.loaded if self._spec.zero.stage < 3 else ():

@@ -8,8 +8,9 @@ import torch
 from PIL.Image import Image
 from safetensors.torch import load_file, save_file
 
-from zlaunch.adapters.lora import inherit_lora_settings, lora_layers
-from zlaunch.adapters.pipeline import adapted_parts, add_lora_to, add_loras, has_layer, rank_and_alpha
+from zlaunch.adapters.inject import adapt_layers, add_diffusers_lora, has_layer, inherit_lora_settings
+from zlaunch.adapters.methods import adapter_layers, is_adapter_tensor
+from zlaunch.adapters.saved import rank_and_alpha, read_diffusers_lora
 from zlaunch.cache import cache_folder, digest_of
 from zlaunch.errors import UsageError, about
 from zlaunch.files import atomic_write
@@ -41,11 +42,11 @@ class PipelineModels:
         self._freeze()
         if spec.lora and initial_layers:
             for name, layers in initial_layers.items():
-                add_lora_to(self.models[name], layers, spec.lora, spec.train.seed)
+                adapt_layers(self.models[name], layers, spec.lora, spec.train.seed)
         elif spec.lora:
             lora = spec.lora.but(targets=spec.lora.targets or self._default_targets())
             self.spec = spec.but(lora=lora)
-            add_loras({name: self.models[name] for name in self.trained}, lora, spec.train.seed)
+            add_diffusers_lora({name: self.models[name] for name in self.trained}, lora, spec.train.seed)
         family.adapt_denoiser(self.models[family.denoiser])
         vae = self.models[VAE]
         vae.decode = _in_fp32(vae.decode)
@@ -147,10 +148,10 @@ def stored_identity(family: Family) -> str:
 def read_initial_lora(family: Family, folder: Path) -> InitialLora:
     """Reads `lora.init`. It returns the LoRA's shape, and a cache file of its values under the names used here."""
     with about("lora.init"):
-        models = adapted_parts(family.base, folder)
+        models = read_diffusers_lora(family.base, folder)
         rank, alpha = rank_and_alpha(models)
     layers = {
-        part: [name for name in lora_layers(model.module) if not _is_unused(family, part, name)]
+        part: [name for name in adapter_layers(model.module) if not _is_unused(family, part, name)]
         for part, model in models.items()
     }
     values = {
@@ -158,7 +159,7 @@ def read_initial_lora(family: Family, folder: Path) -> InitialLora:
         for part, names in layers.items()
         for layer in names
         for name, value in models[part].module.get_submodule(layer).named_parameters()
-        if name.startswith("lora_")
+        if is_adapter_tensor(name)
     }
     digest = digest_of(sorted((name, checksum(value)) for name, value in values.items()))
     path = cache_folder() / "adapters" / f"{digest}.safetensors"
@@ -190,7 +191,8 @@ def build_models(family: Family, spec: Spec, initial: InitialLora | None) -> Pip
         for name, layer in pipeline.models[part].named_modules()
         if isinstance(layer, torch.nn.Linear)
         and not _is_unused(family, part, name)
-        and not {"base_layer", "lora_A", "lora_B"} & set(name.split("."))
+        and "base_layer" not in name.split(".")
+        and not is_adapter_tensor(name)
     ]
     pipeline.spec = spec.but(lora=inherit_lora_settings(spec.lora, rank, alpha, adapted, left_out))
     for name, value in load_file(initial["values"]).items():

@@ -15,7 +15,6 @@ from zlaunch.api import Batch, Runner
 from zlaunch.cache import cache_folder, digest_of
 from zlaunch.data.images.catalog import write_catalog
 from zlaunch.errors import UsageError, some_of
-from zlaunch.export.result import Exporter
 from zlaunch.models.download import fetch_settings, fetch_weights
 from zlaunch.models.pipeline import SETTINGS, PipelineFolder
 from zlaunch.models.single_file import converted
@@ -25,7 +24,7 @@ from zlaunch.tasks.base import Activations, DataPreview, Inputs, Task
 from zlaunch.tasks.diffusion import memory
 from zlaunch.tasks.diffusion.cache import LatentCache, encoder_identity
 from zlaunch.tasks.diffusion.dataset import ImageDataset, find_images, images_to_draw, notes_on
-from zlaunch.tasks.diffusion.export import PipelineLoraExport, exporter_for
+from zlaunch.tasks.diffusion.export import DiffusionExport
 from zlaunch.tasks.diffusion.families import family_of
 from zlaunch.tasks.diffusion.family import VAE, Family
 from zlaunch.tasks.diffusion.models import Cached, PipelineModels, build_models, read_initial_lora, with_parts_of
@@ -38,6 +37,8 @@ ALWAYS_WORTH_CACHING = 1000  # images
 
 class Diffusion(Task):
     """`task: diffusion`. What differs between pipelines is in their `Family`."""
+
+    exporter: DiffusionExport
 
     @classmethod
     def prepare(cls, spec: Spec, progress: Progress, sampled: bool = False) -> Inputs:
@@ -71,10 +72,10 @@ class Diffusion(Task):
         }
 
     @staticmethod
-    def exporter_of(spec: Spec, notes: dict[str, Any], progress: Progress) -> Exporter:
+    def exporter_of(spec: Spec, notes: dict[str, Any], progress: Progress) -> DiffusionExport:
         family = _fetched_family(spec, progress)
         _fetch_weights(spec, family, progress)
-        return exporter_for(PipelineModels(family, spec, notes["lora_layers"]))
+        return DiffusionExport(PipelineModels(family, spec, notes["lora_layers"]))
 
     def __init__(self, spec: Spec, inputs: Inputs, progress: Progress) -> None:
         family = family_of(PipelineFolder(Path(inputs["model"])), spec)
@@ -106,9 +107,9 @@ class Diffusion(Task):
         self.components = {name: stored.component() for name, stored in self._pipeline.stored.items()}
         for name in self._caches.keys() - {VAE}:
             self.components[name].is_kept = False
-        self.exporter = exporter_for(self._pipeline)
+        self.exporter = DiffusionExport(self._pipeline)
         self.export_notes = {"model": inputs["model"], "lora_layers": initial and initial["layers"]}
-        self.snapshot_bytes = self.exporter.snapshot_bytes if isinstance(self.exporter, PipelineLoraExport) else 0
+        self.snapshot_bytes = self.exporter.snapshot_bytes
         self.counts = {
             "train": len(self._training.images) - inputs["class_images"],
             "held_out": len(self.validation or ()),
@@ -141,8 +142,7 @@ class Diffusion(Task):
         shortfall = self._precompute.shortfall() if self._caches else None
         if shortfall:
             raise UsageError(f"{_no_room(*shortfall)} Make room, or set it to false.", "data.cache")
-        if isinstance(self.exporter, PipelineLoraExport):
-            self.exporter.rehearse()
+        self.exporter.rehearse()
         for name, stored in self._pipeline.stored.items():
             if stored.unused:
                 self._progress.note(f"The {name} stores weights that it does not use: {some_of(stored.unused, 3)}.")
@@ -170,8 +170,7 @@ class Diffusion(Task):
         return runner.map(generate, range(len(prompts)), load)
 
     def save_snapshot(self, trained: Stream, folder: Path) -> None:
-        if isinstance(self.exporter, PipelineLoraExport):
-            self.exporter.save_snapshot(trained, folder)
+        self.exporter.save_snapshot(trained, folder)
 
     def _cache_pays(self, spec: Spec) -> bool:
         """Whether `data.cache: auto` is on: the run will see all the images or they are few, and the disk has room."""

@@ -18,6 +18,7 @@ import torch
 from peft import PeftModel
 from torch import nn
 
+from zlaunch.adapters.methods import METHODS
 from zlaunch.adapters.saved import SavedAdapter
 from zlaunch.api import Batch, Runner
 from zlaunch.compat.huggingface import attention_implementation
@@ -372,7 +373,7 @@ def _is_on(wanted: Auto | bool, obstacle: str | None, key: str) -> bool:
 def _disable_base_dropout(model: nn.Module) -> None:
     """Turns the base model's dropout off, since its noise would count as a difference from the reference."""
     for name, module in model.named_modules():
-        if isinstance(module, nn.Dropout) and "lora_dropout" not in name:
+        if isinstance(module, nn.Dropout) and not any(method.dropout_key in name for method in METHODS.values()):
             module.p = 0.0
         for rate, value in vars(module).items():
             if isinstance(value, float) and re.search("dropout|pdrop|layerdrop", rate):

@@ -15,7 +15,7 @@ from torch import nn
 from transformers.integrations import sdpa_attention
 from transformers.integrations.sdpa_attention import use_gqa_in_sdpa
 
-from zlaunch.adapters.lora import ADAPTER, lora_layers
+from zlaunch.adapters.methods import ADAPTER, adapter_layers
 from zlaunch.compat import patch
 from zlaunch.compat.versions import install_command
 
@@ -56,7 +56,7 @@ def scale_loras_where_narrow(model: nn.Module) -> None:
         inner = down(layer.lora_dropout[ADAPTER](inputs.to(down.weight.dtype)))
         return (result + layer.lora_B[ADAPTER](inner * layer.scaling[ADAPTER])).to(result.dtype)
 
-    for layer in lora_layers(model).values():
+    for layer in adapter_layers(model).values():
         if type(layer) is Linear and not layer.lora_variant and not layer.lora_bias[ADAPTER]:
             layer.forward = partial(forward, layer)
 

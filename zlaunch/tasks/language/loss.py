@@ -16,7 +16,7 @@ from peft.utils import ModulesToSaveWrapper, TrainableTokensWrapper
 from torch import nn
 from transformers import PreTrainedModel
 
-from zlaunch.adapters.lora import routers_in
+from zlaunch.adapters.inject import routers_in
 from zlaunch.adapters.token_rows import TokenRows
 from zlaunch.api import Batch
 from zlaunch.errors import UsageError

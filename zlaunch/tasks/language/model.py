@@ -21,16 +21,15 @@ from transformers import (
 )
 from transformers.pytorch_utils import Conv1D
 
-from zlaunch.adapters.lora import (
-    adapted_component,
-    add_lora,
+from zlaunch.adapters.inject import (
+    add_peft_adapter,
     inherit_lora_settings,
     is_mixer,
-    lora_layers,
     routers_in,
     unadaptable,
 )
-from zlaunch.adapters.saved import Renaming, SavedAdapter, adapt, lora_config
+from zlaunch.adapters.methods import adapter_layers, is_adapter_tensor
+from zlaunch.adapters.saved import Renaming, SavedAdapter, add_saved_adapter
 from zlaunch.adapters.token_rows import SavedRows, add_token_rows, frozen_tables
 from zlaunch.compat.huggingface import has_class_for
 from zlaunch.compat.pytorch import BatchNorm
@@ -78,14 +77,13 @@ def build(
         saved_rows = adapter.token_rows(base)
     if spec.lora and adapter:
         settings = adapter if isinstance(adapter, dict) else adapter.settings
-        config = lora_config(settings, task_type="CAUSAL_LM", lora_dropout=spec.lora.dropout)
-        component = adapted_component(base, adapt(base.module, config))
+        component = add_saved_adapter(base, settings, spec.lora.dropout, task_type="CAUSAL_LM")
         if isinstance(adapter, SavedAdapter):
             spec = spec.but(lora=_start_from(adapter, spec.lora, base, component, left_alone))
     elif spec.lora:
         whole = towers.whole(spec.lora.also_train) + (_token_tables(base) if spec.model.add_tokens else [])
         torch.manual_seed(spec.train.seed)
-        component = add_lora(base, spec.lora.but(also_train=whole), "CAUSAL_LM", left_alone)
+        component = add_peft_adapter(base, spec.lora.but(also_train=whole), "CAUSAL_LM", left_alone)
     else:
         component = base.component()
         towers.freeze_all_but(parts)
@@ -132,7 +130,7 @@ def quantized(spec: Spec, base: Pretrained, component: Component) -> Component:
     """The component with its decoder in nf4. Towers stay as they are, as do layers whose weights are read directly."""
     from zlaunch.models.nf4 import quantize  # It imports bitsandbytes, an extra.
 
-    if any(layer.lora_variant for layer in lora_layers(base.module).values()):
+    if any(layer.lora_variant for layer in adapter_layers(base.module).values()):
         raise UsageError(
             "the adapter of lora.init is a DoRA, which needs unquantized weights. Remove one.", "model.quantize"
         )
@@ -176,7 +174,7 @@ def _check_stored_weights(spec: Spec, base: Pretrained, progress: Progress) -> N
 
 def _trains_whole(module: nn.Module) -> bool:
     """Whether the module's weights train themselves, and not only through a LoRA."""
-    return any(parameter.requires_grad for name, parameter in module.named_parameters() if "lora_" not in name)
+    return any(parameter.requires_grad for name, parameter in module.named_parameters() if not is_adapter_tensor(name))
 
 
 def _start_from(
@@ -186,7 +184,7 @@ def _start_from(
     adapter.load_into(base, component)
     modules = dict(base.module.named_modules())
     head = base.module.get_output_embeddings()
-    adapted = lora_layers(base.module)
+    adapted = adapter_layers(base.module)
     whole = adapter.settings.get("modules_to_save") or []
     spared = [*adapted, *left_alone, *unadaptable(modules), *routers_in(modules), *whole]
     linear = [name for name, module in modules.items() if isinstance(module, nn.Linear | Conv1D)]
