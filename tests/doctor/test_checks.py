@@ -17,9 +17,8 @@ from zlaunch.doctor.job_files import write_job
 from zlaunch.doctor.rank import Usage
 from zlaunch.plan.hardware import Machine
 from zlaunch.plan.memory import PROCESS, Memory
-from zlaunch.tasks.language import kernels as language_kernels
-from zlaunch.tasks.language import loss
-from zlaunch.tasks.language.kernels import RowMasks
+from zlaunch.tasks.language import loss, packing
+from zlaunch.tasks.language.packing import RowMasks
 
 GB = 10**9
 NO_GPU = Machine(gpus=0, gpu_name="", gpu_memory=0, gpus_have_bf16=True, host_memory=16 * GB)
@@ -37,21 +36,21 @@ def checked(name, job):
 
 
 def rows_that_leak(monkeypatch):
-    stock = language_kernels.packed_inputs
+    stock = packing.packed_inputs
     monkeypatch.setattr(
-        language_kernels, "packed_inputs", lambda model, rows, on: stock(model, [rows[0] + rows[1], *rows[2:]], on)
+        packing, "packed_inputs", lambda model, rows, on: stock(model, [rows[0] + rows[1], *rows[2:]], on)
     )
 
 
 def window_too_wide(monkeypatch):
-    stock = language_kernels.packed_inputs
+    stock = packing.packed_inputs
 
     def widened(model, *rest):
         if isinstance(model, modeling_mistral.MistralForCausalLM):
             model.config.sliding_window += 1
         return stock(model, *rest)
 
-    monkeypatch.setattr(language_kernels, "packed_inputs", widened)
+    monkeypatch.setattr(packing, "packed_inputs", widened)
 
 
 def gradient_too_small(monkeypatch):

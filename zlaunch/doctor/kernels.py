@@ -17,9 +17,9 @@ from zlaunch.doctor.job_files import config_of, exact_in_16_bits
 from zlaunch.doctor.jobs import EOS, SMALL, WORDS, Job
 from zlaunch.doctor.results import Figure
 from zlaunch.spec.schema import TrainSpec
-from zlaunch.tasks.language import kernels, loss
+from zlaunch.tasks.language import loss, packing
 from zlaunch.tasks.language.inputs import text_inputs
-from zlaunch.tasks.language.kernels import QUERIES_AT_ONCE, AttentionKernels, liger_obstacle, use_liger
+from zlaunch.tasks.language.kernels import AttentionKernels, liger_obstacle, use_liger
 from zlaunch.tasks.language.loss import TokenLosses
 from zlaunch.tensors.stream import PRECISIONS
 from zlaunch.zero.optimizers import make_optimizer
@@ -91,7 +91,7 @@ def attention(job: Job, device: torch.device) -> list[Figure]:
         wanted = _outcome(stock, attended(stock, partial(_hidden_states, stock, rows)))
         for precision in _precisions(job):
             model = _model(device, precision, "sdpa", **settings)
-            with kernels.packed_inputs(model, rows, device) as inputs:
+            with packing.packed_inputs(model, rows, device) as inputs:
                 values = attended(model, partial(model.model, **inputs, use_cache=False))
             name = f"{case}, {precision}, {_attention_kernel(values)} kernel"
             figures += _errors(name, _outcome(model, values), wanted, precision)
@@ -99,13 +99,13 @@ def attention(job: Job, device: torch.device) -> list[Figure]:
 
 
 def masked_attention(job: Job, device: torch.device) -> list[Figure]:
-    rows = _rows([QUERIES_AT_ONCE + 9, 7])
+    rows = _rows([packing.QUERIES_AT_ONCE + 9, 7])
     settings = HEADS["heads of 64, shared keys"]
     stock = _model(device, "fp32", "eager", **settings)
     wanted = _outcome(stock, torch.cat(_hidden_states(stock, rows)))
 
     model = _model(device, job.precision, "eager", **settings)
-    with kernels.packed_inputs(model, rows, device) as inputs:
+    with packing.packed_inputs(model, rows, device) as inputs:
         packed = _outcome(model, model.model(**inputs, use_cache=False).last_hidden_state[0])
     model = _model(device, job.precision, "sdpa", **settings)
     hidden = model.model(**text_inputs(rows, EOS, device), use_cache=False).last_hidden_state
@@ -145,7 +145,7 @@ def chunked_loss(job: Job, device: torch.device) -> list[Figure]:
         losses = TokenLosses(model, EOS)
         with torch.no_grad():
             losses.observe_head(device)
-        if not losses.finish:
+        if not losses.transform:
             raise RuntimeError("a Llama's head was not recognized, so its loss would not be chunked")
         with patch.dict(loss.LOGITS_AT_ONCE, {device.type: at_once}):
             found = _outcome(model, losses(rows, [[at > 0 for at in range(len(row))] for row in rows], device))

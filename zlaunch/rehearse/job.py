@@ -32,7 +32,7 @@ from zlaunch.run.folder import RunFolder
 from zlaunch.spec import Spec, SpecFile
 from zlaunch.tasks import task_class
 from zlaunch.tasks.base import Inputs, Task
-from zlaunch.tasks.language.inputs import logits
+from zlaunch.tasks.language.inputs import logits_of
 from zlaunch.tensors.checkpoint import Checkpoint
 from zlaunch.tensors.stream import shapes_only
 from zlaunch.training.trackers import check_installed
@@ -193,7 +193,7 @@ def _load_and_run(folder: Path, spec: Spec, has_images: bool) -> str:
     inputs = generator.inputs(prompt, Image.new("RGB", (56, 56), "white") if has_images else None)
     model = generator.load()
     with torch.no_grad():
-        if not logits(model, placed(inputs, model)).isfinite().all():
+        if not logits_of(model, placed(inputs, model)).isfinite().all():
             raise ZlaunchError(f"The stock loader takes {folder}, and its logits are not finite.")
     about = " about an image" if has_images else ""
     if not spec.eval.prompts:  # A model that can't generate still trains.

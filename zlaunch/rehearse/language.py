@@ -81,7 +81,7 @@ def save_language_model(spec: Spec, tokenization: Tokenization, folder: Path, ha
         if has_images and tokenization.vision:
             tokens = tokenization.vision.stand_in["input_ids"]
             images = inputs.image_inputs(tokenization.vision.stand_in, tokens, torch.float32)
-            inputs.logits(model, {"input_ids": tokens} | images)
+            inputs.logits_of(model, {"input_ids": tokens} | images)
 
     folder.mkdir()
     code = CODE_FILES if trust_remote_code else ()
@@ -139,7 +139,7 @@ def shrunk(config: PreTrainedConfig, folder: Path, trial: Trial, trust_remote_co
 
 
 def try_text(model: Any) -> None:
-    logits = inputs.logits(model, inputs.text_inputs([[5, 6, 7, 8, 9], [5, 6]], 5, torch.device("cpu")))
+    logits = inputs.logits_of(model, inputs.text_inputs([[5, 6, 7, 8, 9], [5, 6]], 5, torch.device("cpu")))
     if not logits[0].isfinite().all():
         raise ValueError("its logits are not finite")
 

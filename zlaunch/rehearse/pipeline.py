@@ -14,7 +14,7 @@ from zlaunch.models.pipeline import INDEX, SETTINGS
 from zlaunch.models.side_files import copy_files, files_in
 from zlaunch.rehearse.language import HEAD_WIDTH, HEADS, WIDTH, CannotShrink, Settings, narrowed, sections, shallow
 from zlaunch.tasks.diffusion.families.flux2 import TEXT_LAYERS, Flux2Klein
-from zlaunch.tasks.diffusion.family import VAE, Family
+from zlaunch.tasks.diffusion.family import Family
 
 BLOCKS = 2
 ENCODER_LAYERS = 3  # Most pipelines read the last but one.
@@ -26,8 +26,7 @@ GROUPS = 4
 def save_pipeline(family: Family, folder: Path) -> dict[str, Any]:
     """Saves a miniature, and returns its models by name. Those that training never runs are left out."""
     base = family.base
-    names = [family.denoiser, *family.encoders, VAE]
-    left_out = base.weight_names().keys() - names
+    left_out = base.weight_names().keys() - family.parts
     folder.mkdir()
     settings = [path.relative_to(base.folder) for path in files_in(base.folder, SETTINGS)]
     kept = {"", *base.parts} - base.weight_names().keys()
@@ -37,7 +36,7 @@ def save_pipeline(family: Family, folder: Path) -> dict[str, Any]:
 
     torch.manual_seed(0)
     models = {}
-    for name in names:
+    for name in family.parts:
         try:
             models[name] = _text_encoder(family, name) if name in family.encoders else _diffusers_model(family, name)
         except Exception as error:  # A config's validation and a constructor can raise anything.
