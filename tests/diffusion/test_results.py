@@ -81,7 +81,7 @@ def test_a_key_that_has_no_name_in_comfyui_is_refused(key):
 
 
 def test_frozen_parts_and_bystanders_leave_as_they_came_from_an_older_16_bit_download(tmp_path, images):
-    """The base has pickles, `.fp16` names, the old names of CLIP's and the VAE's weights, dropout and a safety checker."""
+    """The base has pickles, `.fp16` names, old names for CLIP's and the VAE's weights, dropout and a safety checker."""
     base, pipeline = tmp_path / "base", pipelines.sd()
     small = {"hidden_size": 8, "intermediate_size": 9, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = transformers.CLIPConfig(text_config=small, vision_config=small | {"patch_size": 112}, projection_dim=4)

@@ -46,7 +46,7 @@ def add_peft_adapter(base: Pretrained, lora: LoraSpec, task_type: str | None, le
         target_modules=EVERY_LINEAR_LAYER if every_linear else lora.targets,
         exclude_modules=rf"({'|'.join(map(re.escape, left_alone))})(\..*)?" if left_alone else None,
         modules_to_save=list(dict.fromkeys([*lora.also_train, *holders])) or None,
-        ensure_weight_tying=trains_tie,
+        **({"ensure_weight_tying": True} if trains_tie else {}),  # Not every method has the key.
     )
     try:
         if routers:

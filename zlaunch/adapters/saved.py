@@ -105,7 +105,7 @@ class SavedAdapter:
     def merged_into(self, base: Pretrained) -> "Merge":
         """Puts the adapter on an fp32 `base`, whose head is untied if it comes to differ from the embedding."""
         # peft would copy the modules that train whole. Here they pass from file to file.
-        config = peft_config(self.settings, task_type=None, modules_to_save=None, ensure_weight_tying=False)
+        config = peft_config(self.settings | {"task_type": None, "modules_to_save": None, "ensure_weight_tying": False})
         if self.settings.get("ensure_weight_tying") and not config.target_parameters:
             config.target_modules = set(self._layers())  # peft then adapts the head too, and does not list it.
         replaced = self._with_token_rows(base, self._replacements(base))
