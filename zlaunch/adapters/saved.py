@@ -399,7 +399,3 @@ def _refuse_parted(base: Pretrained, replaced: Replacements) -> None:
             f"the adapter makes {name} differ from {other}, and they are one tensor in the model's code. "
             "It can only be used as it is, with peft."
         )
-
-
-adapt = _wrapped
-lora_config = peft_config

@@ -111,6 +111,3 @@ class DiffusionExport:
 
 def _trainable(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-
-
-exporter_for = PipelineLoraExport = DiffusionExport
