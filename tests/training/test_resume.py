@@ -131,7 +131,7 @@ def finished(tmp_path, lora_job):
             ["step-2", "step-3", "step-4"],
             "Step 4 of 6 is saved",
         ),
-        ("zlaunch.export.model:verify_tensors", 1, faults.kill, 0, ["step-5", "step-6"], "zlaunch export"),
+        ("zlaunch.tensors.writer:verify_tensors", 1, faults.kill, 0, ["step-5", "step-6"], "zlaunch export"),
     ],
     ids=["step", "save", "full disk", "full at the manifest", "pruning", "evaluation", "export"],
 )
@@ -168,7 +168,7 @@ def test_a_request_to_stop_drops_the_unfinished_step_at_the_next_micro_batch(tmp
 def test_a_failed_export_names_the_command_that_exports(tmp_path, lora_job):
     unbroken, write = lora_job
     error = jobs.failure(
-        write(tmp_path), work=faults.at_call("zlaunch.export.model:write_tensors", 1, faults.full_disk, 0)
+        write(tmp_path), work=faults.at_call("zlaunch.tensors.writer:write_tensors", 1, faults.full_disk, 0)
     )
     _, *arguments = shlex.split(str(error).splitlines()[-1])
 

@@ -21,7 +21,7 @@ from zlaunch.errors import UsageError, ZlaunchError, unreadable
 from zlaunch.files import fsync
 from zlaunch.spec import Spec
 from zlaunch.spec.load import stored_spec
-from zlaunch.spec.paths import is_hub_id
+from zlaunch.spec.paths import hub_commit
 from zlaunch.tensors.stream import TensorInfo
 from zlaunch.tensors.writer import write_tensors
 
@@ -74,8 +74,8 @@ class RunRecord(BaseModel):
     @property
     def hub_commit(self) -> str | None:
         """The commit that was trained on, if the base model came from the hub."""
-        folder = Path(self.export["model"])
-        return folder.name if folder.parent.name == "snapshots" and is_hub_id(self.spec["model"]["path"]) else None
+        place = self.spec.get("model", {}).get("path")  # A script's spec may name no model.
+        return hub_commit(place, Path(self.export["model"])) if place else None
 
 
 class Best(BaseModel):

@@ -13,7 +13,6 @@ from zlaunch.errors import ZlaunchError
 from zlaunch.run.events import EventLog, append_line
 from zlaunch.run.folder import RunFolder
 from zlaunch.tensors.stream import Stream
-from zlaunch.training.trackers import Tracking  # noqa: F401
 
 
 class RunRecords(EventLog):
