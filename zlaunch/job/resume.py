@@ -299,10 +299,14 @@ def _describe_data_change(stored: RunRecord, wanted: RunRecord, place: str, sett
 
 def _settings(spec: Spec) -> dict[str, Any]:
     """The spec's values by key. A LoRA's lists are sorted, since their order means nothing."""
-    return {
+    settings = {
         key: sorted(value) if key.rpartition(".")[0] == "lora" and isinstance(value, list) else value
         for key, value in flat(spec.model_dump(exclude_none=True))
     }
+    if spec.lora and spec.lora.init:
+        # That adapter decides the targets, and its content is compared. Releases differ in how they list them.
+        settings.pop("lora.targets", None)
+    return settings
 
 
 def _trained_shapes(components: Mapping[str, Component]) -> dict[str, list[int]]:
