@@ -3,6 +3,7 @@
 import shutil
 from collections import Counter
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -20,6 +21,7 @@ from zlaunch.spec import SpecFile
 from zlaunch.tasks.base import DataPreview, Task
 from zlaunch.tensors.stream import PRECISIONS
 
+_size = partial(decimal, precision=2)  # What is needed may be close to what is free.
 _PRECISION_NAMES = {dtype: name for name, dtype in PRECISIONS.items()}
 
 
@@ -110,17 +112,17 @@ def check_disk(run: RunFolder, plan: Plan, results: int, start: int, progress: P
     free = shutil.disk_usage(run.path).free
     present = sum(step <= start for step in run.saved_steps())
     least, most = disk_needed(plan, results, start, present)
-    room = f"the disk of {run.path} has {decimal(free)} free"
+    room = f"the disk of {run.path} has {_size(free)} free"
     if free < least:
-        message = f"the result needs {decimal(least)}, and {room}. Make room, or choose a folder on another disk."
+        message = f"the result needs {_size(least)}, and {room}. Make room, or choose a folder on another disk."
         if least > results:
             message += (
-                f" That is with checkpoints of {decimal(plan.checkpoint_bytes)} each: all but the newest can be "
+                f" That is with checkpoints of {_size(plan.checkpoint_bytes)} each: all but the newest can be "
                 "deleted, and see checkpoint.keep and checkpoint.every."
             )
         raise UsageError(message, "output")
     if free < most:
-        progress.note(f"With its checkpoints the run may need {decimal(most)}, and {room}. See checkpoint.keep.")
+        progress.note(f"With its checkpoints the run may need {_size(most)}, and {room}. See checkpoint.keep.")
 
 
 def disk_needed(plan: Plan, results: int, start: int = 0, present: int = 0) -> tuple[int, int]:

@@ -21,9 +21,6 @@ def logits_of(model: PreTrainedModel, inputs: dict[str, Any]) -> torch.Tensor:
     return model(**inputs, use_cache=False, return_dict=True).logits
 
 
-logits = logits_of  # COMPAT
-
-
 def padded(rows: list[list[Any]], value: float, device: torch.device, side: str = "right") -> torch.Tensor:
     tensors = [torch.tensor(row) for row in rows]
     whole = torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=value, padding_side=side)

@@ -106,9 +106,3 @@ def _liger_kind(layer: Any) -> str | None:
     if name.endswith("MLP") and layer.config.hidden_act == "silu":
         return "mlp"
     return "norm" if name.endswith("RMSNorm") else None
-
-
-def __getattr__(name: str) -> Any:  # COMPAT
-    if name.startswith("__"):
-        raise AttributeError(name)
-    return getattr(__import__("importlib").import_module("zlaunch.tasks.language.packing"), name)

@@ -60,10 +60,6 @@ class TokenLosses:
     transform: LogitTransform | None = None  # Where it is known, the head works in chunks.
     kernels: AttentionKernels | None = None  # for a trace, those of the device that is planned for
 
-    @property
-    def finish(self) -> LogitTransform | None:  # COMPAT
-        return self.transform
-
     def observe_head(self, device: torch.device) -> None:
         """Finds `transform` out. It calls the model, so the weights must be loaded."""
         if linear_head(self.model):
