@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.memory import LARGE
 from tests.support import jobs, tiny
-from zlaunch.tensors.stream import Source
+from zlaunch.tensors.reader import WeightFiles
 
 PEAK = """
 import atexit, sys
@@ -72,7 +72,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         start_up = measure(Path(scratch, "tiny"))
         large = measure(Path(scratch, "large"), **LARGE, head_dim=128, vocab_size=32000)
-        sizes = [info.nbytes for info in Source(Path(scratch, "large/out-1")).layout.values()]
+        sizes = [info.nbytes for info in WeightFiles(Path(scratch, "large/out-1")).layout.values()]
     print(f"{sum(sizes) / 4e9:.2f}B parameters; the largest tensor is {max(sizes) / 1e9:.2f} GB in fp32")
     for name, (peak, seconds) in large.items():
         print(f"{name:24}{(peak - start_up[name][0]) / 1e9:6.2f} GB above start-up {seconds:6.0f} s")

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from tests.support import jobs, tiny
-from zlaunch.tensors.stream import Source
+from zlaunch.tensors.reader import WeightFiles
 
 RANKS = 4
 LARGE = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 22, "num_attention_heads": 16}
@@ -32,7 +32,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         start_up = peak(Path(scratch, "tiny"))
         added = peak(Path(scratch, "large"), **LARGE, head_dim=128, vocab_size=32000) - start_up
-        tensors = [info.nbytes for info in Source(Path(scratch, "large/base")).layout.values()]
+        tensors = [info.nbytes for info in WeightFiles(Path(scratch, "large/base")).layout.values()]
     bound = sum(tensors) / RANKS + 2 * max(tensors) + ALLOWANCE
     print(f"model {sum(tensors) / 1e9:.2f} GB; the worst rank adds {added / 1e9:.2f} GB to {start_up / 1e9:.2f} GB")
     print(f"its partition + 2 x the largest tensor + {ALLOWANCE / 1e9} GB is {bound / 1e9:.2f} GB")

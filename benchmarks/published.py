@@ -15,7 +15,7 @@ import yaml
 from transformers import LlamaConfig
 
 from tests.support import tiny
-from zlaunch.job.preview import Planner
+from zlaunch.job.plan import Planner
 
 LARGE = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64}
 GROUPED = {"num_key_value_heads": 8}

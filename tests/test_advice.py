@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.support import jobs
-from zlaunch.advice import advice, unforeseen
+from zlaunch.advice import advice, explain_unexpected
 from zlaunch.compat.versions import check_versions
 from zlaunch.errors import ZlaunchError
 
@@ -15,7 +15,7 @@ from zlaunch.errors import ZlaunchError
 def raised(work):
     with pytest.raises(Exception) as caught:
         work()
-    return unforeseen(caught.value)
+    return explain_unexpected(caught.value)
 
 
 def install(site, name, version):

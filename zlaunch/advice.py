@@ -77,7 +77,7 @@ def would_recur(error: str) -> bool:
     return known or bool(re.match(_BROKEN_CODE, error))
 
 
-def unforeseen(error: BaseException) -> str:
+def explain_unexpected(error: BaseException) -> str:
     """The error, and on the next line any advice. Libraries often hide the cause under an error of their own."""
     what = f"{type(error).__name__}: {error}"
     cause = error.__cause__

@@ -12,8 +12,8 @@ from typing import Any
 
 from zlaunch.compat.versions import check_versions
 from zlaunch.errors import UsageError
-from zlaunch.host import uncollected
-from zlaunch.job.context import locating_keys, quietly, spec_at
+from zlaunch.host import freezing_gc
+from zlaunch.job.context import locate_spec, locating_keys, quietly
 from zlaunch.progress import Progress
 from zlaunch.signals import stop_at_once
 from zlaunch.spec import SpecFile, paths
@@ -44,7 +44,7 @@ def data(spec_path: Path, overrides: Sequence[str] = (), rows: str | None = None
         raise UsageError(f"`zlaunch data` shows a language model's sequences. For {spec_path}, use `zlaunch plan`.")
     ranges = None if rows is None else [_row_range(part, rows) for part in rows.split(",")]
     check_versions()
-    with os.fdopen(os.dup(STDERR), "w", errors="backslashreplace") as notes, quietly() as out, uncollected():
+    with os.fdopen(os.dup(STDERR), "w", errors="backslashreplace") as notes, quietly() as out, freezing_gc():
         from zlaunch.job.data import show_data
 
         with locating_keys(spec_file):
@@ -68,7 +68,7 @@ def plan(
 ) -> None:
     if emit and paths.exists(f"{spec_path}/"):
         emit = emit.absolute()  # A run folder may change the working directory.
-    spec_path, overrides = spec_at(spec_path, overrides)
+    spec_path, overrides = locate_spec(spec_path, overrides)
     if Document.read(spec_path).values.get("task") == SCRIPT:
         raise UsageError(
             f"{spec_path} is for a script, whose models and data are not known until it runs, so there is nothing to "
@@ -76,8 +76,8 @@ def plan(
         )
     spec_file = SpecFile(spec_path, overrides)
     check_versions()
-    with quietly(gpus=True) as out, uncollected():
-        from zlaunch.job.preview import Planner
+    with quietly(gpus=True) as out, freezing_gc():
+        from zlaunch.job.plan import Planner
         from zlaunch.plan.configs import emit_configs
         from zlaunch.ui.plan import as_values, show
 
@@ -107,7 +107,7 @@ def rehearse(spec_path: Path, overrides: Sequence[str] = ()) -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # A job may be training on them.
     with scratch_folder() as scratch, noise_to(scratch.log) as out, Screen(out) as screen:
         screen.stage("Starting")
-        with uncollected():
+        with freezing_gc():
             from zlaunch.rehearse.job import rehearse_job
 
         rehearse_job(spec_file, scratch, screen)
@@ -117,17 +117,17 @@ def train(spec_path: Path, overrides: Sequence[str] = (), restart: bool = False,
     from zlaunch.job.rendezvous import as_follower, as_leader, rendezvous
     from zlaunch.launch.multinode import Follower
 
-    spec_file = SpecFile(*spec_at(spec_path, overrides))
+    spec_file = SpecFile(*locate_spec(spec_path, overrides))
     with rendezvous(spec_file, {"--restart": restart}) as nodes:
         if isinstance(nodes, Follower):
             with as_follower(nodes, spec_file) as (run, screen):
-                with uncollected():
+                with freezing_gc():
                     from zlaunch.job.train import follow_job
 
                 follow_job(spec_file, run, screen, nodes)
         else:
             with as_leader(nodes, spec_file, restart) as (run, screen, summary):
-                with uncollected():
+                with freezing_gc():
                     from zlaunch.job.train import run_job
 
                 run_job(spec_file, run, screen, summary, nodes=nodes, accept_changes=accept_changes)
@@ -167,22 +167,22 @@ def run(
 def inspect(path: Path, as_json: bool = False) -> bool:
     """Returns whether no problem was found."""
     with quietly() as out:
-        with uncollected():
-            from zlaunch.rescue.examine import as_text, report_on
+        with freezing_gc():
+            from zlaunch.rescue.examine import format_report, report_on
 
         report = report_on(path)
-        print(json.dumps(report, indent=2) if as_json else printable(as_text(report)), file=out, flush=True)
+        print(json.dumps(report, indent=2) if as_json else printable(format_report(report)), file=out, flush=True)
     return not report["problems"]
 
 
 def export(path: Path, out: Path, **options: Any) -> None:
     with quietly() as stream, Screen(stream) as screen:
         screen.stage("Starting")
-        with uncollected():
-            from zlaunch.rescue import Options
+        with freezing_gc():
+            from zlaunch.rescue import ExportOptions
             from zlaunch.rescue.export import export as write
 
-        screen.results([asdict(result) for result in write(path, out, Options(**options), screen)])
+        screen.results([asdict(result) for result in write(path, out, ExportOptions(**options), screen)])
 
 
 def sample(
@@ -203,11 +203,11 @@ def sample(
     with quietly(gpus=True) as stream, Screen(stream) as screen:
         progress = screen if stream.isatty() else Progress()
         progress.stage(f"Checking {path}")
-        with uncollected():
+        with freezing_gc():
             from zlaunch.generate import generate_sample
-            from zlaunch.rescue import Options
+            from zlaunch.rescue import ExportOptions
 
-        options = Options(base=base, trust_remote_code=trust_remote_code)
+        options = ExportOptions(base=base, trust_remote_code=trust_remote_code)
         text, notes = generate_sample(
             path,
             prompt,

@@ -41,7 +41,7 @@ class Activity(StrEnum):
     """What a rank is doing. If its memory runs out, that decides which settings can help."""
 
     LOADING = "loading the weights"
-    WARM_UP = "filling the caches before step 1"
+    PRECOMPUTE = "filling the caches before step 1"
     TRAINING = "training on a micro-batch"
     UPDATE = "updating or saving the weights"
     EVALUATION = "evaluating"

@@ -65,7 +65,7 @@ def die_with_parent(parent: int) -> None:
 
 
 @contextmanager
-def uncollected() -> Iterator[None]:
+def freezing_gc() -> Iterator[None]:
     """Keeps the garbage collector away from what the block makes, then and in every later collection.
 
     Importing torch and transformers makes a million objects that live for good.

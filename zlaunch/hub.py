@@ -21,7 +21,7 @@ _RepoType = Literal["model", "dataset"]
 _LOG_IN = "set HF_TOKEN or run `hf auth login`"
 
 
-def unreachable(name: str, kind: _RepoType) -> Exception | None:
+def connection_error(name: str, kind: _RepoType) -> Exception | None:
     """The error that keeps the hub from being reached, if there is one. The hub is asked only once.
 
     The libraries would retry for half a minute, or wait for ever, before they look in their cache. Every use of the
@@ -47,7 +47,7 @@ def _add_timeout(request: Any) -> None:
     request.extensions["timeout"] = {"connect": to_connect, "read": 6 * to_connect} | given
 
 
-def denial(name: str, kind: _RepoType) -> Exception | None:
+def access_error(name: str, kind: _RepoType) -> Exception | None:
     """The error with which the hub denies this user access to a repository, if it does."""
     try:
         hub.auth_check(name, repo_type=kind)
@@ -56,7 +56,7 @@ def denial(name: str, kind: _RepoType) -> Exception | None:
     return None
 
 
-def refusal(
+def explain_hub_error(
     error: BaseException, name: str, kind: _RepoType, key: str, revision: str | None = None
 ) -> UsageError | None:
     """Explains an error that the hub caused, and returns None for any other.

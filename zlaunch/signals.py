@@ -67,7 +67,7 @@ def stop_at_once() -> None:
 
 
 @contextmanager
-def noting_signals() -> Iterator[list[int]]:
+def recording_signals() -> Iterator[list[int]]:
     """Yields the list of the signals that the launcher gets while its ranks run. Only a second Ctrl-C raises."""
     received: list[int] = []
     first_at = 0.0
@@ -120,7 +120,7 @@ def _is_blocked(descriptor: int) -> bool:
     return not poll.poll(BLOCKED_SECONDS * 1000 // 2)
 
 
-def listen(launcher: int, leave: Callable[[int], NoReturn]) -> None:
+def listen_for_signals(launcher: int, leave: Callable[[int], NoReturn]) -> None:
     """Starts the thread that takes a rank's signals. The rank must have no other thread yet.
 
     A scheduler sends SIGTERM to every process, and that asks for a checkpoint. The launcher sends it when a rank has

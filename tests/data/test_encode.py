@@ -14,7 +14,7 @@ from tests.support import templates, tiny
 from zlaunch.data.cells import BadRow
 from zlaunch.data.text import chat
 from zlaunch.data.text.encode import RowEncoder
-from zlaunch.data.text.layouts import LAYOUTS, Plain
+from zlaunch.data.text.layouts import SFT_ROWS, PromptCompletion
 from zlaunch.errors import UsageError
 from zlaunch.spec.schema import DataSpec
 
@@ -233,9 +233,9 @@ def test_a_template_that_shows_only_a_calls_name_takes_calls_with_no_arguments()
 def test_a_new_row_format_is_only_data():
     """As for KTO: a row is one term of the loss, and one that is labelled as bad is no mistake."""
     row_format = replace(
-        LAYOUTS,
+        SFT_ROWS,
         required={"labelled": {"prompt", "completion"}},
-        parse=lambda row: [Plain(row["prompt"], row["completion"].upper())],
+        parse=lambda row: [PromptCompletion(row["prompt"], row["completion"].upper())],
         imitates=False,
         is_one_target=True,
     )

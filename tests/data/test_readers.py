@@ -23,8 +23,8 @@ from zlaunch.data import readers, subsample
 from zlaunch.data.readers import Header, arrow, files, tables
 from zlaunch.data.readers.files import MAX_ROW_CHARACTERS
 from zlaunch.data.sources import Opener, training_sources, validation_sources
-from zlaunch.data.subsample import Sampled
-from zlaunch.data.text.cache import header_of
+from zlaunch.data.subsample import SubsampleOpener
+from zlaunch.data.text.cache import text_header
 from zlaunch.data.text.layouts import Columns
 from zlaunch.errors import UsageError
 from zlaunch.progress import Progress
@@ -36,7 +36,7 @@ TSV = "prompt\tcompletion\n" + "".join("\t".join(row.values()) + "\n" for row in
 CSV = TSV.replace("\t", ",")
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'a' * 64}\nsize 1234\n"
 CARD = "---\nconfigs:\n- config_name: default\n  data_files: {}\n---\n"
-HEADER = header_of(Columns({}))
+HEADER = text_header(Columns({}))
 
 
 class Notes(Progress, list):
@@ -48,7 +48,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.fixture(params=[Opener, Sampled], ids=["train", "plan"])
+@pytest.fixture(params=[Opener, SubsampleOpener], ids=["train", "plan"])
 def opener(request):
     return request.param(HEADER, progress=Notes())
 
@@ -379,7 +379,7 @@ def test_the_limit_on_a_row_holds_for_every_format(opener, form):
 def test_the_limit_holds_where_a_plan_only_dips_into_a_file(monkeypatch):
     monkeypatch.setattr(subsample, "SCANNED_BYTES", 1000)
     with pytest.raises(UsageError, match=r"at byte .* a line is at most"):
-        read(save_long_row("a.jsonl", "x" * 2 * MAX_ROW_CHARACTERS), Sampled(HEADER))
+        read(save_long_row("a.jsonl", "x" * 2 * MAX_ROW_CHARACTERS), SubsampleOpener(HEADER))
 
 
 def test_the_limit_is_on_characters_and_not_on_images():

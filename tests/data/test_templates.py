@@ -14,7 +14,7 @@ from tests.support import templates
 from tests.support.sweeps import sweep
 from tests.support.templates import NAMES, shown, trained
 from zlaunch.data.text import template
-from zlaunch.data.text.layouts import PAIR_LAYOUTS
+from zlaunch.data.text.layouts import PREFERENCE_ROWS
 from zlaunch.data.text.template import TEMPLATE_DATE
 from zlaunch.errors import UsageError
 
@@ -317,7 +317,7 @@ def test_answers_past_the_length_are_counted_without_rendering_their_history():
 
 def test_a_pair_is_never_split_into_sides_with_different_prompts():
     row = {"prompt": [user("Q"), answer("A"), user("Q")], "chosen": "A", "rejected": "B" * 20}
-    (record,) = templates.records(row, templates.encoder("qwen3_vl", 50, overflow="split"), PAIR_LAYOUTS)
+    (record,) = templates.records(row, templates.encoder("qwen3_vl", 50, overflow="split"), PREFERENCE_ROWS)
     assert (record["fate"], record["targets"]) == ("too long", 0)
 
 
@@ -331,9 +331,9 @@ def test_text_and_the_calls_after_it_are_one_turn():
 
 def test_a_rejected_response_replaces_all_after_the_last_question():
     row = {"messages": [user("Q"), SWIFT_CALL, result("3"), answer("A")], "rejected_response": "B"}
-    (record,) = templates.records(row, templates.encoder("qwen3"), PAIR_LAYOUTS)
+    (record,) = templates.records(row, templates.encoder("qwen3"), PREFERENCE_ROWS)
     empty = "<think>\n\n</think>\n\n"
-    assert trained(row, "qwen3", PAIR_LAYOUTS) == [f"{empty}{text}<|im_end|>" for text in (QWEN_CALL, "A", "B")]
+    assert trained(row, "qwen3", PREFERENCE_ROWS) == [f"{empty}{text}<|im_end|>" for text in (QWEN_CALL, "A", "B")]
     assert templates.tokenizer("qwen3").decode(record["tokens"][record["split"] :]) == (
         f"<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n{empty}B<|im_end|>\n"
     )

@@ -226,7 +226,7 @@ def test_a_photo_of_a_mask_trains(tmp_path, files):
 def test_class_images_train_as_the_prior_whatever_their_folders_are_called(tmp_path, place):
     instance = write(tmp_path / "own", {"a.png": 1})
     others = write(tmp_path / "others", {"reg_images/b.png": 2, "class_images/c.png": 3})
-    prior = found(instance, prompt="sks", prior={"path": str(others / place), "prompt": "a fox"}).of_class
+    prior = found(instance, prompt="sks", prior={"path": str(others / place), "prompt": "a fox"}).prior_images
 
     assert sorted(listed(prior)) == [(2, "a fox"), (3, "a fox")]
 
@@ -265,7 +265,7 @@ def test_class_images_train_only_as_the_prior(tmp_path, folder):
 
     assert listed(found(tmp_path, notes := Notes(), prompt="sks").train) == listed(images.train) == [(1, "sks")]
     assert "as class images" in note_with(notes, "b.png")
-    assert listed(images.of_class) == [(2, "dog")]
+    assert listed(images.prior_images) == [(2, "dog")]
 
 
 def test_every_file_is_read_or_named(tmp_path):

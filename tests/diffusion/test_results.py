@@ -15,10 +15,10 @@ from tests.support import diffusion_oracle as oracle
 from tests.support import jobs, launchers, pipelines, single_file
 from zlaunch.errors import UsageError
 from zlaunch.export.diffusers_lora import ComfyuiLora
-from zlaunch.models.single_file import converted
+from zlaunch.models.single_file import convert_single_file
 from zlaunch.progress import Progress
 from zlaunch.spec.schema import ModelSpec
-from zlaunch.tensors.stream import TensorInfo
+from zlaunch.tensors.reader import TensorInfo
 
 QUICKLY = {"optimizer": "adamw", "learning_rate": 0.02}
 DRAWING = {"prompts": ["a hen"], "inference_steps": 2}
@@ -143,7 +143,9 @@ def test_a_single_file_keeps_each_parts_type_and_its_zero_terminal_snr(tmp_path)
         single_file.checkpoint(pipeline) | {"v_pred": torch.zeros(0), "ztsnr": torch.zeros(0)},
         tmp_path / "a.safetensors",
     )
-    folder = converted(ModelSpec(path=str(tmp_path / "a.safetensors"), config=str(tmp_path / "settings")), Progress())
+    folder = convert_single_file(
+        ModelSpec(path=str(tmp_path / "a.safetensors"), config=str(tmp_path / "settings")), Progress()
+    )
 
     for part in ("unet", "vae"):
         stored = load_file(folder / part / "diffusion_pytorch_model.safetensors")

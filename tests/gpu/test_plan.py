@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from tests.support import jobs, pipelines, tiny, vision
-from zlaunch.job.preview import Planner
-from zlaunch.plan import needs
+from zlaunch.job.plan import Planner
+from zlaunch.plan import workload
 
 pytestmark = [
     pytest.mark.gpu,
@@ -121,7 +121,7 @@ def write_job(folder, model_of, model, size, overrides):
 @pytest.mark.parametrize("name", [*JOBS, *(pytest.param(name, marks=pytest.mark.sweep) for name in MORE_JOBS)])
 def test_the_plan_is_never_too_low_and_at_most_30_percent_too_high(tmp_path, monkeypatch, model_of, name):
     model, size, overrides = (JOBS | MORE_JOBS)[name]
-    monkeypatch.setattr(needs, "LEAST_BUCKET", 0)  # as at full size, where a block is larger than that
+    monkeypatch.setattr(workload, "LEAST_BUCKET", 0)  # as at full size, where a block is larger than that
     monkeypatch.setenv("SIMULATED_GPU_CAPABILITY", "7.5" if T4 in overrides else "9.0")
     spec, overrides = write_job(tmp_path, model_of, model, size, overrides)
     forecast = Planner(spec, overrides).forecast()

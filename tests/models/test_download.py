@@ -20,9 +20,9 @@ from tests.support import jobs, launchers
 from tests.support.sweeps import sweep
 from zlaunch.data.sources import ANY_COLUMNS, sources_at
 from zlaunch.errors import UsageError
-from zlaunch.job.preview import Planner
+from zlaunch.job.plan import Planner
 from zlaunch.models import download
-from zlaunch.models.download import fetch_settings, fetch_weights
+from zlaunch.models.download import fetch_side_files, fetch_weights
 from zlaunch.progress import Progress
 from zlaunch.spec.schema import ModelSpec
 
@@ -199,7 +199,7 @@ def online(hub, monkeypatch):
 def fetch(kind, name, revision=None):
     if kind == "dataset":
         return sources_at(name, "small", "dev", "data.path")
-    folder = fetch_settings(model := ModelSpec(path=name, revision=revision))
+    folder = fetch_side_files(model := ModelSpec(path=name, revision=revision))
     fetch_weights(model, folder, Progress())
     return folder
 
@@ -274,7 +274,7 @@ def test_a_plan_waits_out_the_rate_limit_and_reads_long_headers(tmp_path, online
 def test_a_listing_that_stalls_is_asked_for_again_and_then_given_up(online, monkeypatch, waits):
     monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.1)
     online.faults["/tree/"] = ["stall"]
-    folder = fetch_settings(model := ModelSpec(path="our/model"))
+    folder = fetch_side_files(model := ModelSpec(path="our/model"))
     online.faults["/tree/"] = ["stall"] * 6
 
     with pytest.raises(UsageError, match=r"can't be reached \(.*timed out"):

@@ -10,9 +10,9 @@ from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM
 
 from tests.support import pipelines, tiny
-from zlaunch.job.preview import Planner
+from zlaunch.job.plan import Planner
 from zlaunch.models.component import Component
-from zlaunch.models.trace import traced
+from zlaunch.models.trace import trace_memory
 from zlaunch.tasks.diffusion.models import PipelineModels
 from zlaunch.tasks.language import memory
 
@@ -72,7 +72,7 @@ def test_a_trace_finds_the_peak_of_both_passes_and_changes_nothing(architecture,
         return model.base_model(tokens, use_cache=False).last_hidden_state
 
     before = work()
-    trace = traced(work, [Component(model, {}, None)], torch.float32)
+    trace = trace_memory(work, [Component(model, {}, None)], torch.float32)
 
     assert 0.98 < (trace.peak + trace.of_weights) / real_peak(model, work) < 1.15
     assert torch.equal(work(), before)
@@ -84,7 +84,7 @@ def test_with_checkpointing_it_counts_the_inputs_and_one_block():
     def work():
         return model.base_model(tokens, use_cache=False).last_hidden_state
 
-    trace = traced(work, [Component(model, {}, None)], torch.float32)
+    trace = trace_memory(work, [Component(model, {}, None)], torch.float32)
     model.activation_checkpointing_enable()
 
     assert 0.98 < trace.checkpointed / real_peak(model, work) < 1.25

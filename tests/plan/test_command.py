@@ -13,13 +13,13 @@ from safetensors.torch import save_file
 
 from tests.support import full_size, jobs, launchers, pipelines, single_file, tiny, vision
 from zlaunch.errors import UsageError, ZlaunchError
-from zlaunch.job.context import joined, spec_at
-from zlaunch.job.preview import Planner
+from zlaunch.job.context import locate_spec, merge_overrides
+from zlaunch.job.plan import Planner
 from zlaunch.plan import hardware
 from zlaunch.plan.configs import emit_configs
 from zlaunch.plan.hardware import Machine
 from zlaunch.spec import SpecFile
-from zlaunch.tensors.stream import Source, shapes_only
+from zlaunch.tensors.reader import WeightFiles, shapes_only
 from zlaunch.ui.plan import as_values, derived_lines, show
 
 WIDE = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 6, "vocab_size": 32000}
@@ -128,7 +128,7 @@ def test_no_weight_is_read(tmp_path, monkeypatch, overrides):
     transformers.AutoConfig.from_pretrained(base, tie_word_embeddings=True).save_pretrained(base)
     row = {"chosen": " b", "rejected": " c"} if "task=dpo" in overrides else {"completion": " b"}
     rows = tiny.save_rows(tmp_path / "rows.jsonl", [{"prompt": "a"} | row])
-    monkeypatch.setattr(Source, "read", lambda *_: pytest.fail("a weight was read"))
+    monkeypatch.setattr(WeightFiles, "read", lambda *_: pytest.fail("a weight was read"))
 
     assert planned(jobs.write_spec(tmp_path, base, rows), *overrides).memory.fits
 
@@ -328,8 +328,8 @@ def test_a_run_that_began_on_the_cpu_is_told_how_to_leave_fp32_on_a_gpu(tmp_path
     jobs.forked(spec)
 
     def precision(*overrides, given=spec):
-        path, stored = spec_at(given, ())
-        on = planned(path, *joined(stored, ["launch.device=auto"]), "train.steps=2", *overrides, gpus="1x24GB")
+        path, stored = locate_spec(given, ())
+        on = planned(path, *merge_overrides(stored, ["launch.device=auto"]), "train.steps=2", *overrides, gpus="1x24GB")
         return derived_lines(on.spec_file, on.plan, on.task, on.machine).get("Precision")
 
     assert precision().endswith("--accept-changes train.precision=bf16")

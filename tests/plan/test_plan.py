@@ -20,8 +20,8 @@ from zlaunch.errors import UsageError
 from zlaunch.models.component import Component, make_placeholder, parameters_on_meta
 from zlaunch.plan.configs import deepspeed_config, script_config
 from zlaunch.plan.hardware import Machine
-from zlaunch.plan.needs import Needs
 from zlaunch.plan.plan import plan_for
+from zlaunch.plan.workload import Workload
 from zlaunch.spec import Spec, SpecFile
 from zlaunch.tasks.language.memory import activations
 
@@ -56,7 +56,7 @@ def plan_for_7b(on, length, rows=1000, precompute=0, validation=0, examples=None
         unit="tokens",
         activations=replace(activations(model, component, "bf16", length, "cuda"), precompute=precompute),
     )
-    return plan_for(task.spec, Needs.of(task), on)
+    return plan_for(task.spec, Workload.of(task), on)
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,7 @@ def test_the_plan_is_for_the_heaviest_micro_batch_however_skewed_the_lengths(ran
     plan = plan_for_7b(machine(ranks, 9000), 64, examples=examples, train=train, data=data)
 
     steps = itertools.islice(examples.steps(batch_size, 0, not is_sorted), plan.steps)
-    hands = (hand for rows in steps for hand in examples.deal(rows, ranks, batch_size, plan.most_tokens))
+    hands = (hand for rows in steps for hand in examples.micro_batches(rows, ranks, batch_size, plan.most_tokens))
     heaviest = max(examples.sizes[batch.rows].sum() for hand in hands for batch in hand)
     assert heaviest <= plan.memory.micro_batch_tokens <= 1.1 * heaviest
 

@@ -10,10 +10,10 @@ from tests.support import jobs, pipelines, tiny
 from zlaunch.data import subsample
 from zlaunch.data.readers import files
 from zlaunch.data.sources import training_sources
-from zlaunch.data.text.cache import header_of
+from zlaunch.data.text.cache import text_header
 from zlaunch.data.text.layouts import Columns
 from zlaunch.errors import UsageError
-from zlaunch.job.preview import Planner
+from zlaunch.job.plan import Planner
 from zlaunch.spec.schema import DataSpec
 from zlaunch.tasks.diffusion import dataset
 
@@ -24,7 +24,7 @@ TOKENS = [2 + len(row["prompt"] + row["completion"]) for row in ROWS]
 
 @pytest.fixture(autouse=True)
 def small_samples(monkeypatch):
-    monkeypatch.setattr(subsample, "SAMPLED_CHARACTERS", 20_000)
+    monkeypatch.setattr(subsample, "SUBSAMPLE_CHARACTERS", 20_000)
 
 
 def saved(folder, form):
@@ -80,7 +80,7 @@ def test_many_documents_do_not_each_give_a_row(tmp_path, monkeypatch, scanned_by
     monkeypatch.setattr(subsample, "SCANNED_BYTES", scanned_bytes)
     for number in range(300):
         (tmp_path / f"{number}.txt").write_text("word " * 400)
-    opener = subsample.Sampled(header_of(Columns({})))
+    opener = subsample.SubsampleOpener(text_header(Columns({})))
     samples = [one.subsample for one in training_sources(DataSpec(path=[str(tmp_path)]), opener)]
 
     assert sum(sample.total for sample in samples) == 300
@@ -115,7 +115,7 @@ def test_a_bad_file_gets_trains_message(tmp_path, llama, content, message):
 
 @pytest.mark.parametrize("form", ["folder", "parquet"])
 def test_only_some_images_are_opened(tmp_path, pipeline_of, monkeypatch, form):
-    monkeypatch.setattr(dataset, "SAMPLED_IMAGES", 4)
+    monkeypatch.setattr(dataset, "SUBSAMPLE_IMAGES", 4)
     rows = pipelines.save_images(data := tmp_path / "images", [(16, 16)] * 23)
     if form == "parquet":
         table = datasets.Dataset.from_dict({"image": [one for one, _ in rows], "text": [text for _, text in rows]})

@@ -12,7 +12,7 @@ import pytest
 
 from tests.support import jobs, tiny
 from zlaunch.errors import Activity, Stopped, ZlaunchError
-from zlaunch.job.preview import Planner
+from zlaunch.job.plan import Planner
 from zlaunch.job.train import run_job
 from zlaunch.launch.diagnosis import OutOfMemory
 from zlaunch.plan.hardware import Machine

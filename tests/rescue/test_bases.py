@@ -24,7 +24,7 @@ from zlaunch.generate.result import loadable_result
 from zlaunch.generate.text import TextGenerator
 from zlaunch.models.side_files import amend_config
 from zlaunch.progress import Progress
-from zlaunch.rescue import Options
+from zlaunch.rescue import ExportOptions
 from zlaunch.rescue.examine import report_on
 
 CLASSIFIER = """
@@ -116,7 +116,7 @@ def test_a_result_hides_its_paths_and_its_base_is_found_by_content(tmp_path, req
     assert f"Its base model is now at {tmp_path}/bob/base." in report_on(run)["notes"]
     assert not problems(run)
     torch.testing.assert_close(
-        oracle.logits(TextGenerator(loadable_result(run), Options(), Progress()).load()), expected
+        oracle.logits(TextGenerator(loadable_result(run), ExportOptions(), Progress()).load()), expected
     )
     for name, path in (("b", run), ("c", run / "model")):
         torch.testing.assert_close(oracle.logits(oracle.load(exported(path, tmp_path / name, merge=True))), expected)
@@ -128,7 +128,7 @@ def test_a_result_hides_its_paths_and_its_base_is_found_by_content(tmp_path, req
         with pytest.raises(UsageError, match="with --base"):
             exported(path, tmp_path / "d", merge=True)
     with pytest.raises(UsageError, match="its files have changed"):
-        TextGenerator(loadable_result(job.output), Options(), Progress())
+        TextGenerator(loadable_result(job.output), ExportOptions(), Progress())
 
 
 def test_a_base_in_the_hubs_cache_is_named_by_its_id(tmp_path):
@@ -183,7 +183,7 @@ def test_a_diffusion_lora_hides_its_paths_and_moves_with_its_base(tmp_path, requ
 
     assert_hides("alice", run / "model", run / "merged")
     assert not problems(run)
-    assert load_pipeline(loadable_result(run), Options(), Progress()).get_active_adapters()
+    assert load_pipeline(loadable_result(run), ExportOptions(), Progress()).get_active_adapters()
     again = exported(run / "model", tmp_path / "again", merge=True)
     torch.testing.assert_close(tensors_in(again), tensors_in(run / "merged"))
 

@@ -14,7 +14,7 @@ from tests.support import launchers, oracle, pipelines
 from tests.support.files import tensors_in
 from tests.support.rescue import exported, problems
 from zlaunch.errors import UsageError, ZlaunchError
-from zlaunch.rescue.examine import as_text, report_on
+from zlaunch.rescue.examine import format_report, report_on
 
 FILE = "adapter_model.safetensors"
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
@@ -46,7 +46,7 @@ def test_sound_things_are_called_sound(adapter, llama, pipeline_of):
         (min(llama.glob("*.safetensors")), "a model with 21 tensors"),
         (pipeline_of("sdxl"), "a diffusers pipeline (StableDiffusionXLPipeline)"),
     ]:
-        assert as_text(report_on(path)) == f"{path} is {what}.\n\nNothing is wrong with it."
+        assert format_report(report_on(path)) == f"{path} is {what}.\n\nNothing is wrong with it."
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from zlaunch.generate.result import loadable_result
 from zlaunch.generate.text import TextGenerator
 from zlaunch.job import context
 from zlaunch.progress import Progress
-from zlaunch.rescue import Options
+from zlaunch.rescue import ExportOptions
 
 STORED = Path(__file__).parents[1] / "training/format-1"
 PROMPT, TOKENS = "red fox?", 12
@@ -136,7 +136,7 @@ def test_a_sample_processes_images_with_pil_as_training_does(tmp_path, monkeypat
         return load(*arguments, **options)
 
     monkeypatch.setattr(AutoImageProcessor, "from_pretrained", recording)
-    TextGenerator(loadable_result(base), Options(), Progress())
+    TextGenerator(loadable_result(base), ExportOptions(), Progress())
     assert backends[-1] == "pil"
 
 

@@ -21,8 +21,8 @@ from tests.support.rescue import adapted, exactly, exported, options_asked_for, 
 from zlaunch.errors import UsageError, ZlaunchError
 from zlaunch.models.side_files import amend_config
 from zlaunch.progress import Progress
-from zlaunch.rescue import Options
-from zlaunch.rescue.examine import as_text, report_on
+from zlaunch.rescue import ExportOptions
+from zlaunch.rescue.examine import format_report, report_on
 from zlaunch.rescue.export import export
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -213,7 +213,7 @@ def test_a_folder_is_not_called_lost_while_it_holds_weights_that_were_not_read(t
     report = report_on(folder)
 
     assert (report["unread"], report["recoverable"]) == (([str(folder / unread)], None) if unread else ([], False))
-    assert ("can't be recovered" in as_text(report)) == (not unread)
+    assert ("can't be recovered" in format_report(report)) == (not unread)
     with pytest.raises(ZlaunchError, match=f"were not read: {folder / unread}" if unread else "has no sound weights"):
         exported(folder, tmp_path / "out")
 
@@ -262,7 +262,7 @@ def test_a_classifiers_lora_merges_and_its_lines_load(tmp_path, architecture, ki
     tokens = torch.arange(5, 12)[None]
 
     for merge in (False, True):
-        (result,) = export(adapter, tmp_path / f"out-{merge}", Options(merge=merge), Progress())
+        (result,) = export(adapter, tmp_path / f"out-{merge}", ExportOptions(merge=merge), Progress())
         exec(result.python, scope := {})
         torch.testing.assert_close(scope["model"](tokens)[0], model(tokens)[0], atol=1e-5, rtol=0)
         assert scope["model"].config.id2label[0] == ("class 0" if labels == 5 else "LABEL_0")
@@ -278,7 +278,7 @@ def test_the_lines_for_a_vision_models_adapter_use_its_class(tmp_path):
     model = vision.load(vision.save_model(tmp_path / "base", "llava"))
     config = peft.LoraConfig(r=3, target_modules=["q_proj"], init_lora_weights=False, task_type="CAUSAL_LM")
     (model := peft.get_peft_model(model, config)).save_pretrained(tmp_path / "adapter")
-    (result,) = export(tmp_path / "adapter", tmp_path / "out", Options(), Progress())
+    (result,) = export(tmp_path / "adapter", tmp_path / "out", ExportOptions(), Progress())
     exec(result.python, scope := {})
 
     oracle.assert_same_weights(scope["model"], model, 0)

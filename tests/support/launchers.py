@@ -23,7 +23,7 @@ import torch
 import yaml
 
 from tests.support import jobs
-from zlaunch.plan.needs import Needs
+from zlaunch.plan.workload import Workload
 
 
 class Launcher:
@@ -160,7 +160,7 @@ def _launch(out, err, arguments, env, setup, cwd, cold):
     os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
     SubprocessHandler._popen = lambda _, args, env: _ForkedRank(args, env=env)
     if "SIMULATED_GPUS" in os.environ:
-        Needs.of = partial(_in_a_child, Needs.of)
+        Workload.of = partial(_in_a_child, Workload.of)
     if setup:
         setup()
     importlib.import_module("zlaunch.cli").app(arguments)

@@ -8,13 +8,13 @@ import torch
 
 from tests.support import oracle, tiny
 from zlaunch.progress import Progress
-from zlaunch.rescue import Options
+from zlaunch.rescue import ExportOptions
 from zlaunch.rescue.examine import report_on
 from zlaunch.rescue.export import export
 
 
 def exported(path, out, **options):
-    export(path, out, Options(**{k: str(v) if k == "base" else v for k, v in options.items()}), Progress())
+    export(path, out, ExportOptions(**{k: str(v) if k == "base" else v for k, v in options.items()}), Progress())
     return out
 
 

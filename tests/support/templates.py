@@ -10,7 +10,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from zlaunch.data.text.encode import RowEncoder, sequences_of
-from zlaunch.data.text.layouts import LAYOUTS, Columns
+from zlaunch.data.text.layouts import SFT_ROWS, Columns
 from zlaunch.spec.schema import DataSpec
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
@@ -58,7 +58,7 @@ def encoder(name, max_length=10**6, **data):
     return RowEncoder(tokenizer(name), max_length, data=DataSpec(**data), stop_tokens=stops)
 
 
-def records(row, encoder, row_format=LAYOUTS, columns=None):
+def records(row, encoder, row_format=SFT_ROWS, columns=None):
     return list(
         sequences_of("rows:1", Columns(columns or {}, row_format).select(row), encoder, row_format, as_chat=False)
     )
@@ -71,11 +71,11 @@ def marked(record, tokenizer):
     return "".join(f"«{text}»" if trained else text for trained, text in texts)
 
 
-def shown(row, name, row_format=LAYOUTS, **settings):
+def shown(row, name, row_format=SFT_ROWS, **settings):
     return [marked(record, tokenizer(name)) for record in records(row, encoder(name, **settings), row_format)]
 
 
-def trained(row, name, row_format=LAYOUTS, **settings):
+def trained(row, name, row_format=SFT_ROWS, **settings):
     return [
         piece for text in shown(row, name, row_format, **settings) for piece in re.findall("«(.*?)»", text, re.DOTALL)
     ]

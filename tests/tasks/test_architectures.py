@@ -8,7 +8,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from tests.support import jobs, oracle, tiny
 from tests.support.sweeps import each
-from zlaunch.tensors.stream import Source
+from zlaunch.tensors.reader import WeightFiles
 
 # Each has a trait of its own. In full: capped logits; a head that is renamed on loading; a vision tower that text never
 # reaches; blocks that run several times; blocks that return a list. With a LoRA: Conv1D layers and a tied head; experts
@@ -48,7 +48,7 @@ def test_full_fine_tune_equals_the_plain_loop(tmp_path, base, data, rows):
     expected = oracle.train(base, [rows[:4], rows[4:]], [0.1, 0.1], clip=1, balancing=balancing)
     assert job.column("loss") == pytest.approx(expected.losses, rel=1e-4)
     oracle.assert_same_weights(oracle.load(job.output / "model"), expected.model, TOLERANCES.get(base.name, 1e-5))
-    assert Source(job.output / "model").layout == Source(base).layout
+    assert WeightFiles(job.output / "model").layout == WeightFiles(base).layout
 
 
 def test_lora_learns_and_merges_as_peft_does(tmp_path, base, data, rows):
@@ -72,4 +72,4 @@ def test_lora_learns_and_merges_as_peft_does(tmp_path, base, data, rows):
     assert job.column("grad_norm") == pytest.approx(expected.norms, rel=1e-3)
     oracle.assert_same_weights(adapted, expected.model, TOLERANCES.get(base.name, 1e-5))
     oracle.assert_same_weights(oracle.load(job.output / "merged"), adapted.merge_and_unload())
-    assert Source(job.output / "merged").layout == Source(base).layout
+    assert WeightFiles(job.output / "merged").layout == WeightFiles(base).layout

@@ -15,7 +15,7 @@ from tests.support.rescue import exported
 from tests.support.sweeps import sweep
 from zlaunch.data.cells import BadRow
 from zlaunch.data.text.encode import RowEncoder
-from zlaunch.data.text.layouts import PAIR_LAYOUTS, Columns, Plain, parse_pair
+from zlaunch.data.text.layouts import PREFERENCE_ROWS, Columns, PromptCompletion, parse_pair
 from zlaunch.errors import UsageError
 from zlaunch.spec.schema import DataSpec
 
@@ -143,8 +143,8 @@ def test_a_resumed_run_keeps_its_reference(tmp_path, llama):
     ],
 )
 def test_every_layout_of_a_chat_gives_the_same_pair(row):
-    pair = parse_pair(Columns({}, PAIR_LAYOUTS).select(row))
-    chats = [side.as_chat() if isinstance(side, Plain) else side for side in pair]
+    pair = parse_pair(Columns({}, PREFERENCE_ROWS).select(row))
+    chats = [side.as_chat() if isinstance(side, PromptCompletion) else side for side in pair]
     assert [([turn.message() for turn in chat.turns], chat.answers) for chat in chats] == [
         ([QUESTION, answer], [1]) for answer in (GOOD, BAD)
     ]
@@ -160,7 +160,7 @@ def test_earlier_answers_belong_to_the_prompt():
 
 def test_texts_with_no_prompt_part_at_a_word():
     pair = parse_pair({"chosen": "The sky is blue.", "rejected": "The sky is black."})
-    assert pair == [Plain("The sky is", side, is_rendered=True) for side in (" blue.", " black.")]
+    assert pair == [PromptCompletion("The sky is", side, is_rendered=True) for side in (" blue.", " black.")]
     with pytest.raises(BadRow, match="no prompt"):
         parse_pair({"chosen": "Yes", "rejected": "No"})
 
@@ -184,7 +184,7 @@ def test_a_pair_that_lacks_one_answer_is_dropped_and_the_wrong_task_is_named(tmp
 )
 def test_a_cut_pair_is_dropped_unless_it_is_asked_for_and_still_differs(overflow, sides, fate):
     encoder = RowEncoder(tiny.tokenizer(None), 5, data=DataSpec(overflow=overflow))
-    (record,) = templates.records({"prompt": "Q", "chosen": sides[0], "rejected": sides[1]}, encoder, PAIR_LAYOUTS)
+    (record,) = templates.records({"prompt": "Q", "chosen": sides[0], "rejected": sides[1]}, encoder, PREFERENCE_ROWS)
     assert (record["fate"], record["targets"]) == (fate, fate == "truncated")
 
 

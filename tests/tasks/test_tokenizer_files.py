@@ -11,7 +11,7 @@ from tests.support import jobs, tiny, vision
 from zlaunch.generate.result import loadable_result
 from zlaunch.generate.text import TextGenerator
 from zlaunch.progress import Progress
-from zlaunch.rescue import Options
+from zlaunch.rescue import ExportOptions
 from zlaunch.spec.schema import ModelSpec
 from zlaunch.tasks.language.tokenizer import (
     auto_tokenizer_differs,
@@ -90,7 +90,7 @@ def test_a_run_trains_on_the_files_tokens_and_says_so(tmp_path, llama):
     assert "Training follows the file" in job.out
     exec(job.summary["results"][0]["python"], scope := {})
     assert scope["tokenizer"].tokenize("12") == ["1", "2"]
-    asked = TextGenerator(loadable_result(job.output), Options(), Progress()).inputs("12")["input_ids"]
+    asked = TextGenerator(loadable_result(job.output), ExportOptions(), Progress()).inputs("12")["input_ids"]
     assert scope["tokenizer"].convert_tokens_to_ids("12") not in asked
     assert "tokenizer.json" not in jobs.prepared(jobs.write_spec(tmp_path / "other", llama, data))[2]
 

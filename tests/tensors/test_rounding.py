@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 from tests.support import jobs, oracle, pipelines, tiny
 from tests.support.files import tensors_in
 from tests.support.rescue import exported
-from zlaunch.tensors.stream import TensorInfo
+from zlaunch.tensors.reader import TensorInfo
 from zlaunch.tensors.writer import rounded, rounded_without_start, share_kept
 
 BF16 = torch.bfloat16

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.support import oracle
 from zlaunch.errors import ZlaunchError
-from zlaunch.tensors.stream import SAFETENSORS_DTYPES, Source, TensorInfo, UnreadableWeights
+from zlaunch.tensors.reader import SAFETENSORS_DTYPES, TensorInfo, UnreadableWeights, WeightFiles
 from zlaunch.tensors.writer import VerificationError, staged, verify_tensors, write_tensors
 
 tensors = st.builds(
@@ -47,7 +47,7 @@ def test_safetensors_reads_what_was_written_in_any_order(tmp_path_factory, named
 
 
 def test_transformers_loads_our_shards(tmp_path, llama):
-    source = Source(llama)
+    source = WeightFiles(llama)
     write_tensors(tmp_path / "model.safetensors", source.layout, ((k, source.read(k)) for k in source.layout), 9000)
     (tmp_path / "config.json").write_bytes((llama / "config.json").read_bytes())
 
@@ -115,5 +115,5 @@ def test_a_pickle_that_holds_code_is_not_run(tmp_path):
 
     torch.save({"a": Touch()}, tmp_path / "pytorch_model.bin")
     with pytest.raises(UnreadableWeights, match="not plain weights"):
-        Source(tmp_path)
+        WeightFiles(tmp_path)
     assert not (tmp_path / "ran").exists()

@@ -214,7 +214,7 @@ def count_whole_weights(run):
     """Watches, as each tensor is read or gathered, how many of those before it are still alive."""
     import weakref
 
-    from zlaunch.tensors.stream import Source
+    from zlaunch.tensors.reader import WeightFiles
     from zlaunch.training.loop import train_rank
     from zlaunch.zero import engine
 
@@ -229,7 +229,7 @@ def count_whole_weights(run):
 
         return call
 
-    Source.read = watched(Source.read)
+    WeightFiles.read = watched(WeightFiles.read)
     engine.safe_get_full_fp32_param = watched(engine.safe_get_full_fp32_param)
     train_rank(run)
     assert len(alive) >= 75

@@ -20,7 +20,7 @@ from zlaunch.models.component import Component, make_placeholder
 from zlaunch.models.pretrained import Pretrained
 from zlaunch.registry import EVERY_LINEAR_LAYER
 from zlaunch.spec.schema import LoraSpec
-from zlaunch.tensors.stream import known_shapes
+from zlaunch.tensors.reader import known_shapes
 
 _TARGETS = "lora.targets"
 

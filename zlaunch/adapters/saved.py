@@ -23,8 +23,8 @@ from zlaunch.errors import UsageError, in_one_line, some_of
 from zlaunch.models.component import Component
 from zlaunch.models.naming import TransformersNaming
 from zlaunch.models.pretrained import Pretrained
-from zlaunch.models.stored import Stored
-from zlaunch.tensors.stream import LORA_FILE, Source, checksum, is_finite, streamed
+from zlaunch.models.stored import StoredModel
+from zlaunch.tensors.reader import LORA_FILE, WeightFiles, checksum, is_finite, streamed
 
 if TYPE_CHECKING:
     from zlaunch.models.pipeline import PipelineFolder  # It imports diffusers.
@@ -58,7 +58,7 @@ class SavedAdapter:
 
     def __init__(self, folder: Path) -> None:
         self.settings = json.loads((folder / ADAPTER_CONFIG).read_bytes())
-        self._source = Source(folder, (ADAPTER_FILE,))
+        self._source = WeightFiles(folder, (ADAPTER_FILE,))
         self._saved_settings = self.settings
         self._saved_keys = {key: key for key in self._source.layout}  # by their names after `rename`
         self.layout = self._source.layout
@@ -169,7 +169,7 @@ class SavedAdapter:
                 )
             read = partial(self._read, keys[next(iter(group.patterns))])
             replaced |= dict.fromkeys([name] if self._trains_whole(name) else base.aliases_of(name), read)
-        if lacking := [name for name in base.grown if not replaced.keys() & base.aliases_of(name)]:
+        if lacking := [name for name in base.resized if not replaced.keys() & base.aliases_of(name)]:
             raise DoesNotFit(
                 f"tokens were added, and the adapter has no {lacking[0]}. Give a base that was resized alike."
             )
@@ -234,7 +234,7 @@ def name_in_base(key: str) -> str:
     return key.removeprefix(PEFT_PREFIX).replace(".token_adapter.base_layer.", ".").replace(".base_layer.", ".")
 
 
-def read_diffusers_lora(base: "PipelineFolder", folder: Path) -> dict[str, Stored]:
+def read_diffusers_lora(base: "PipelineFolder", folder: Path) -> dict[str, StoredModel]:
     """The parts that a diffusers LoRA adapts, with it on them. The stock loaders know the community's key names.
 
     `folder` has a LoRA file, a peft adapter of the denoiser, or one in a subfolder for each part.
@@ -251,19 +251,19 @@ def read_diffusers_lora(base: "PipelineFolder", folder: Path) -> dict[str, Store
         for name, file in apart.items():
             if file in files:
                 inject_adapter_in_model(peft_config(SavedAdapter(file.parent).settings), modules[name])
-                set_peft_model_state_dict(modules[name], dict(streamed(Source(file.parent, (file.name,)))))
+                set_peft_model_state_dict(modules[name], dict(streamed(WeightFiles(file.parent, (file.name,)))))
     except (ValueError, RuntimeError, KeyError, IndexError, AttributeError) as error:
         raise DoesNotFit(f"the LoRA does not fit this pipeline: {in_one_line(error)}") from error
 
     loaded = [value for name, value in nn.ModuleDict(modules).named_parameters() if is_adapter_tensor(name)]
-    stored = [item for path in files for item in Source(path.parent, (path.name,)).layout.items()]
+    stored = [item for path in files for item in WeightFiles(path.parent, (path.name,)).layout.items()]
     size = sum(math.prod(info.shape) for key, info in stored if not key.endswith("alpha"))
     if not loaded or any(value.is_meta for value in loaded) or sum(value.numel() for value in loaded) < size:
         raise DoesNotFit("the LoRA does not fit this pipeline: the stock loader leaves some of it out.")
     return {name: model for name, model in models.items() if adapter_layers(model.module)}
 
 
-def rank_and_alpha(models: dict[str, Stored]) -> tuple[int, float]:
+def rank_and_alpha(models: dict[str, StoredModel]) -> tuple[int, float]:
     """The one rank and alpha of what `read_diffusers_lora` has read."""
     layers = [layer for model in models.values() for layer in adapter_layers(model.module).values()]
     shapes = {(layer.r[ADAPTER], round(layer.scaling[ADAPTER] * layer.r[ADAPTER], 9)) for layer in layers}
@@ -282,7 +282,7 @@ class Merge:
     `changed` names the base's tensors that get new `values`. The `replaced` ones come whole from the adapter.
     """
 
-    def __init__(self, base: Stored, layers: Iterable[Any], replaced: Replacements | None = None) -> None:
+    def __init__(self, base: StoredModel, layers: Iterable[Any], replaced: Replacements | None = None) -> None:
         self._base = base
         self._replaced = replaced or {}
         self._layers: dict[tuple[str, ...], list[Any]] = defaultdict(list)

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from zlaunch.errors import UsageError
 
 RowIndices = NDArray[np.integer]
-Schedule = Iterable[tuple[int, RowIndices]]  # each step's number and rows
+NumberedSteps = Iterable[tuple[int, RowIndices]]  # each step's number and rows
 Sliceable = TypeVar("Sliceable", RowIndices, list[Any])
 
 TRADED_ROWS = 16  # how many of a micro-batch's shortest rows may be swapped to even out its tokens
@@ -55,7 +55,9 @@ class Examples:
         for rows in global_batches(len(self), batch_size, seed, shuffle):
             yield np.append(rows, [len(self) + next(companions) for _ in rows]) if self.companions else rows
 
-    def deal(self, rows: RowIndices, ranks: int, most_rows: int, most_tokens: int | None) -> list[list[MicroBatch]]:
+    def micro_batches(
+        self, rows: RowIndices, ranks: int, most_rows: int, most_tokens: int | None
+    ) -> list[list[MicroBatch]]:
         """Each rank's micro-batches. `most_tokens` is for packed rows, and None for padded ones."""
         if most_tokens:
             return balance_by_tokens(rows, self.sizes, ranks, most_rows, most_tokens)
@@ -178,7 +180,7 @@ class Heaviest(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Search:
+class HeaviestSearch:
     """Finds a run's heaviest micro-batches without loading an example. The fields are as in `Examples.deal`."""
 
     examples: Examples
@@ -186,14 +188,14 @@ class Search:
     most_rows: int
     most_tokens: int | None
 
-    def heaviest(self, schedule: Schedule) -> list[list[Heaviest]]:
+    def heaviest(self, schedule: NumberedSteps) -> list[list[Heaviest]]:
         """Each rank's heaviest first, middle and last micro-batch of a step, as far as steps have those.
 
         They are kept apart since a later pass also holds the step's gradients, and the last one reduces them.
         """
         found: list[dict[int, Heaviest]] = [{} for _ in range(self.ranks)]
         for step, rows in self.fullest(iter(schedule), MOST_ROWS_DEALT):
-            by_rank = self.examples.deal(rows, self.ranks, self.most_rows, self.most_tokens)
+            by_rank = self.examples.micro_batches(rows, self.ranks, self.most_rows, self.most_tokens)
             for by_position, share in zip(found, by_rank, strict=True):
                 for number, batch in enumerate(share):
                     position = 2 if 0 < number == len(share) - 1 else min(number, 1)

@@ -25,7 +25,7 @@ from zlaunch.data.readers.arrow import BATCH_ROWS, arrow_rows
 from zlaunch.data.readers.files import Header, LocatedRows, OnProgress, TextFile, no_report, reading, refuse_lfs_pointer
 from zlaunch.data.readers.tables import has_sheets, skipped_sheets
 from zlaunch.errors import UsageError, some_of
-from zlaunch.hub import denial, is_full_disk, refusal, unreachable
+from zlaunch.hub import access_error, connection_error, explain_hub_error, is_full_disk
 from zlaunch.progress import Progress
 from zlaunch.run.folder import MARKER
 from zlaunch.spec import paths
@@ -250,7 +250,7 @@ def _files_in_card(place: str, subset: str | None, split: str) -> list[Path]:
 @contextmanager
 def _from_the_hub(place: str, key: str) -> Iterator[None]:
     """Explains the hub's refusals. With no network, `datasets` goes to its cache at once."""
-    outage = unreachable(place, "dataset")
+    outage = connection_error(place, "dataset")
     was_offline = datasets.config.HF_HUB_OFFLINE
     datasets.config.HF_HUB_OFFLINE = was_offline or bool(outage)
     try:
@@ -258,8 +258,8 @@ def _from_the_hub(place: str, key: str) -> Iterator[None]:
     except Exception as error:
         cause: Exception = outage if outage and isinstance(error, ConnectionError) else error
         if isinstance(error, datasets.exceptions.DatasetNotFoundError):  # It has dropped its cause.
-            cause = denial(place, "dataset") or error
-        if explained := refusal(cause, place, "dataset", key):
+            cause = access_error(place, "dataset") or error
+        if explained := explain_hub_error(cause, place, "dataset", key):
             raise explained from error
         raise
     finally:

@@ -31,7 +31,7 @@ from zlaunch.spec.paths import data_suffix, uncompressed
 Item = TypeVar("Item")
 
 SUBSAMPLE_ROWS = 2000
-SAMPLED_CHARACTERS = 1_000_000  # what tokenizes in a second or two
+SUBSAMPLE_CHARACTERS = 1_000_000  # what tokenizes in a second or two
 IMAGE_CHARACTERS = 100_000  # An image takes as long as this many do.
 CELL_CHARACTERS = 16  # what a template puts around a cell
 LEAST_ROWS = 8
@@ -43,7 +43,7 @@ _IMAGE_NAME = re.compile(r".{0,1000}\.(?:png|jpe?g|webp|bmp|tiff?|gif|avif)", re
 
 
 @dataclass
-class Sampled(Opener):
+class SubsampleOpener(Opener):
     """Opens sources that give a subsample, of about `most` rows in all."""
 
     most: int = SUBSAMPLE_ROWS
@@ -90,7 +90,7 @@ class Sampled(Opener):
         subsamples = [source.subsample for source in sources if source.subsample]
         total = max(1, sum(subsample.total for subsample in subsamples))
         cost = max(1, sum(_cost(row) * one.total / len(one.rows) for one in subsamples for _, row in one.rows))
-        affordable = total * SAMPLED_CHARACTERS / cost
+        affordable = total * SUBSAMPLE_CHARACTERS / cost
         least = LEAST_ROWS if affordable >= 2 else 1
         wanted = math.ceil(max(least, min(self.most, affordable)))
         counts = _rounded([wanted * subsample.total / total for subsample in subsamples])
@@ -111,7 +111,7 @@ class Sampled(Opener):
         with reading(path):
             if suffix == ".parquet":
                 return _from_parquet(path, self.header, most, SCANNED_BYTES * share)
-            if is_plain_jsonl and path.stat().st_size > SAMPLED_CHARACTERS:
+            if is_plain_jsonl and path.stat().st_size > SUBSAMPLE_CHARACTERS:
                 try:
                     return _from_lines(path, self.header, most, scans)
                 except ValueError:
@@ -212,7 +212,7 @@ def _from_start(path: Path, wanted: Header, most: int, share: float) -> Subsampl
         characters = 0
         for count, (where, row) in enumerate(read_file(path, wanted, report)):
             is_spent = count > PARSED_ROWS * share or characters > SCANNED_BYTES * share
-            if is_spent and characters > SAMPLED_CHARACTERS and read:
+            if is_spent and characters > SUBSAMPLE_CHARACTERS and read:
                 is_cut = True
                 return
             length = len(str(row))

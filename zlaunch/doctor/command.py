@@ -16,16 +16,16 @@ from pathlib import Path
 from unittest.mock import patch
 
 from zlaunch import __version__
-from zlaunch.advice import unforeseen
+from zlaunch.advice import explain_unexpected
 from zlaunch.cache import caching_in
 from zlaunch.compat.versions import RELIED_ON, libraries, to_install
 from zlaunch.doctor.results import CheckResult, crashed, guarded, report
 from zlaunch.errors import Stopped, UsageError
-from zlaunch.host import uncollected
+from zlaunch.host import freezing_gc
 from zlaunch.job.context import quietly
 from zlaunch.progress import Progress
 from zlaunch.run.folder import first_free
-from zlaunch.signals import noting_signals
+from zlaunch.signals import recording_signals
 from zlaunch.ui.screen import Screen
 from zlaunch.ui.text import plural
 
@@ -94,7 +94,7 @@ def _results(full: bool, scratch: Path, progress: Progress) -> Generator[CheckRe
 
         machine = Machine.detect()
     except Exception as error:  # A broken install or driver is what this command is for.
-        yield CheckResult("PyTorch", unforeseen(error).strip(), "FAIL")
+        yield CheckResult("PyTorch", explain_unexpected(error).strip(), "FAIL")
         if full:
             yield CheckResult("Training", "every other check needs PyTorch", "skip")
         return
@@ -113,7 +113,7 @@ def _results(full: bool, scratch: Path, progress: Progress) -> Generator[CheckRe
         yield CheckResult("Ranks", "the other checks use one rank, since the all-reduce failed", "note")
         ranks = 1
     try:
-        with uncollected():
+        with freezing_gc():
             from zlaunch.doctor.full import FullCheck
 
         with caching_in(scratch / "datasets"):
@@ -133,7 +133,7 @@ def _temporary_folder() -> Iterator[Path]:
         with patch.dict(os.environ, variables | {"HF_HUB_OFFLINE": "1"}):
             yield path
     finally:
-        with noting_signals():  # It may hold gigabytes, so this takes a while.
+        with recording_signals():  # It may hold gigabytes, so this takes a while.
             shutil.rmtree(path, ignore_errors=True)
 
 

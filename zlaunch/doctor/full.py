@@ -28,7 +28,7 @@ from zlaunch.plan.hardware import Machine
 from zlaunch.plan.memory import PROCESS, Memory
 from zlaunch.plan.plan import Plan
 from zlaunch.progress import Progress
-from zlaunch.run.events import following
+from zlaunch.run.events import tailing_events
 from zlaunch.run.folder import RunFolder
 from zlaunch.ui.text import plural
 
@@ -197,7 +197,7 @@ def _run_probes(probes: list[Probe], progress: Progress) -> Iterator[_Answer]:
         error = None
         try:
             progress.stage("Starting the ranks for the plain loops and the kernels")
-            with following(run.events, lambda event: progress.stage(event["text"])):
+            with tailing_events(run.events, lambda event: progress.stage(event["text"])):
                 run_check(run, job.device, job.ranks, orders)
         except ZlaunchError as raised:
             error = raised

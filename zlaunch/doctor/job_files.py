@@ -11,7 +11,7 @@ from peft import LoraConfig
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from zlaunch.doctor.jobs import EOS, LORA_RANK, WORDS, Job, Shape
-from zlaunch.tensors.stream import PRECISIONS, TensorInfo
+from zlaunch.tensors.reader import PRECISIONS, TensorInfo
 from zlaunch.tensors.writer import write_tensors
 
 MODEL_FILE = "model.safetensors"

@@ -21,7 +21,7 @@ from zlaunch.tasks.language import loss, packing
 from zlaunch.tasks.language.inputs import text_inputs
 from zlaunch.tasks.language.kernels import AttentionKernels, liger_obstacle, use_liger
 from zlaunch.tasks.language.loss import TokenLosses
-from zlaunch.tensors.stream import PRECISIONS
+from zlaunch.tensors.reader import PRECISIONS
 from zlaunch.zero.optimizers import make_optimizer
 
 # The limits of `relative_error`: several times what rounding gives in the CPU's kernels of each type.

@@ -21,7 +21,7 @@ from pydantic import TypeAdapter
 from zlaunch.doctor.jobs import CHECKPOINT_STEP, TIMEOUT_SECONDS, Job
 from zlaunch.errors import ZlaunchError
 from zlaunch.files import write_json
-from zlaunch.host import uncollected
+from zlaunch.host import freezing_gc
 from zlaunch.run.events import EventLog
 from zlaunch.run.folder import RunFolder
 from zlaunch.training import rank as training_rank
@@ -139,7 +139,7 @@ def _train(run: RunFolder, rank: int, job_json: Any, gpu_free: list[int]) -> Non
 
     `gpu_free` is what the driver gave as free on each GPU before the launch.
     """
-    with uncollected():
+    with freezing_gc():
         import torch
         from torch.optim.optimizer import register_optimizer_step_post_hook
 

@@ -25,9 +25,9 @@ from rich.filesize import decimal
 
 import zlaunch
 from zlaunch import __version__
-from zlaunch.advice import unforeseen
+from zlaunch.advice import explain_unexpected
 from zlaunch.errors import ZlaunchError
-from zlaunch.launch.diagnosis import last_words
+from zlaunch.launch.diagnosis import log_tail
 from zlaunch.run.events import LIBRARIES
 from zlaunch.run.folder import RunFolder
 from zlaunch.ui.text import format_duration, labelled, printable
@@ -112,7 +112,7 @@ def crashed(topic: str, subject: str, error: Exception, fix: str, run: RunFolder
 
     Their logs are deleted with the temporary folder, so the result keeps their ends and no pointer to them.
     """
-    cause = _POINTERS.sub("", str(error) if isinstance(error, ZlaunchError) else unforeseen(error))
+    cause = _POINTERS.sub("", str(error) if isinstance(error, ZlaunchError) else explain_unexpected(error))
     return CheckResult(topic, f"{subject}:\n{cause.strip()}", "FAIL", fix, log=_log(error, run))
 
 
@@ -132,7 +132,7 @@ def _log(error: Exception, run: RunFolder | None) -> str:
         return _tail("".join(format_exception(error)))
     by_ending: dict[str, str] = {}  # Ranks often fail alike.
     for rank in range(len(list(run.logs.glob("rank-*.log")))):
-        if words := last_words(run, rank).strip():
+        if words := log_tail(run, rank).strip():
             by_ending.setdefault(_tail(words).splitlines()[-1], f"Rank {rank}:\n{_tail(words)}")
     return "\n".join(by_ending.values())
 

@@ -16,9 +16,9 @@ from zlaunch.compat.huggingface import lora_loadable_parts
 from zlaunch.errors import UsageError, some_of
 from zlaunch.export.peft import PeftFormat
 from zlaunch.export.result import STOCK_LOADER, Format
-from zlaunch.models.stored import Stored
+from zlaunch.models.stored import StoredModel
 from zlaunch.spec.schema import LoraSpec
-from zlaunch.tensors.stream import LORA_FILE, PRECISIONS, Layout, Source, Stream, TensorInfo
+from zlaunch.tensors.reader import LORA_FILE, PRECISIONS, TensorInfo, TensorStream, WeightFiles, WeightLayout
 from zlaunch.tensors.writer import VerificationError, save_tensors
 
 if TYPE_CHECKING:
@@ -37,12 +37,12 @@ class DiffusersLoraFormat(Format):
     kind = "LoRA"
     library = "diffusers"
 
-    def __init__(self, layout: Layout, settings: Mapping[str, dict[str, Any]], metadata: dict[str, str]) -> None:
+    def __init__(self, layout: WeightLayout, settings: Mapping[str, dict[str, Any]], metadata: dict[str, str]) -> None:
         self.layout = layout
         flat = {f"{part}.{key}": value for part, config in settings.items() for key, value in config.items()}
         self._metadata = metadata | {LORA_SETTINGS: json.dumps(flat)} if settings else metadata
 
-    def write(self, folder: Path, values: Stream) -> None:
+    def write(self, folder: Path, values: TensorStream) -> None:
         save_tensors(folder / LORA_FILE, self.layout, values, math.inf, self._metadata)
 
     def loading(self, path: Path) -> list[str]:
@@ -55,7 +55,13 @@ class ModelLora(DiffusersLoraFormat):
     checks = STOCK_LOADER
 
     def __init__(
-        self, name: str, base: Stored, trained: Layout, lora: dict[str, Any], precision: str, base_loading: list[str]
+        self,
+        name: str,
+        base: StoredModel,
+        trained: WeightLayout,
+        lora: dict[str, Any],
+        precision: str,
+        base_loading: list[str],
     ) -> None:
         self._name = name
         self._base = base
@@ -64,18 +70,18 @@ class ModelLora(DiffusersLoraFormat):
         wanted = ("r", "lora_alpha", "target_modules", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora")
         super().__init__(layout, {name: {key: lora[key] for key in wanted if lora.get(key)}}, {})
 
-    def lost_buffers(self, buffers: Stream) -> list[str]:
+    def lost_buffers(self, buffers: TensorStream) -> list[str]:
         """The buffers that training has changed. diffusers loads nothing but LoRA layers from the file."""
         return [name for name, value in buffers if self._base.is_new_value(name_in_base(name), value)]
 
-    def write(self, folder: Path, values: Stream) -> None:
+    def write(self, folder: Path, values: TensorStream) -> None:
         renamed = ((_key(self._name, name), value) for name, value in values)
         super().write(folder, ((key, value) for key, value in renamed if key in self.layout))
 
     def check_stock_loader(self, folder: Path) -> None:
         model = self._base.rebuilt().module
         model.load_lora_adapter(folder, prefix=self._name, weight_name=LORA_FILE, adapter_name=ADAPTER)
-        saved = Source(folder, (LORA_FILE,))
+        saved = WeightFiles(folder, (LORA_FILE,))
         _check_loaded(_adapter_tensors({self._name: model}), {key: saved.read(key) for key in self.layout})
 
     def loading(self, path: Path) -> list[str]:
@@ -93,7 +99,7 @@ class PipelineLora(Format):
     def __init__(
         self,
         base: "PipelineFolder",
-        models: Mapping[str, Stored],
+        models: Mapping[str, StoredModel],
         lora: LoraSpec,
         precision: str,
         base_loading: Sequence[str],
@@ -120,12 +126,12 @@ class PipelineLora(Format):
             config = method.config_class(**settings[part], inference_mode=True)
             self._files[Path(part, ADAPTER_FILE)] = PeftFormat(self._stored_layout([part]), config)
 
-    def collect(self, trained: Stream) -> dict[str, torch.Tensor]:
+    def collect(self, trained: TensorStream) -> dict[str, torch.Tensor]:
         """The values of `layout`, from those named `part.parameter`. An adapter is small, and has several files."""
         renamed = ((_key(*name.split(".", 1)), value) for name, value in trained)
         return {key: value.detach().cpu() for key, value in renamed if key in self.layout}
 
-    def write(self, folder: Path, values: Stream) -> None:
+    def write(self, folder: Path, values: TensorStream) -> None:
         collected = self.collect(values)
         for file, form in self._files.items():
             (folder / file).parent.mkdir(exist_ok=True)
@@ -146,7 +152,7 @@ class PipelineLora(Format):
         for name, layer in adapter_layers(nn.ModuleDict(parts)).items():
             if layer.scaling[ADAPTER] != self.scale:
                 raise VerificationError(f"the stock loader scales {name} by {layer.scaling[ADAPTER]}")
-        files = {file: Source(folder / file.parent, (file.name,)) for file in self._files}
+        files = {file: WeightFiles(folder / file.parent, (file.name,)) for file in self._files}
         saved = {key: files[self._file_of(key)].read(self._stored_key(key)) for key in self.layout}
         _check_loaded(_adapter_tensors(parts), saved, exactly=True)
 
@@ -166,7 +172,7 @@ class PipelineLora(Format):
         # transformers 5 dropped the `text_model` level of a CLIP. Files keep it, and diffusers reads them so.
         return f"{part}.text_model.{name}" if part.startswith("text_encoder") and name.startswith("encoder.") else key
 
-    def _stored_layout(self, parts: Collection[str]) -> Layout:
+    def _stored_layout(self, parts: Collection[str]) -> WeightLayout:
         return {self._stored_key(key): info for key, info in self.layout.items() if key.partition(".")[0] in parts}
 
 
@@ -179,7 +185,7 @@ class ComfyuiLora(Format):
     kind = "LoRA for ComfyUI"
     is_folder = False
 
-    def __init__(self, lora: Layout, scale: float, prefixes: Mapping[str, str]) -> None:
+    def __init__(self, lora: WeightLayout, scale: float, prefixes: Mapping[str, str]) -> None:
         self._scale = scale
         self._prefixes = {"unet": "lora_unet", **prefixes}
         parts = {"transformer", *self._prefixes}
@@ -188,7 +194,7 @@ class ComfyuiLora(Format):
         shapes = {key: info.meta() for key, info in lora.items()}
         self.layout = {key: TensorInfo.of(value) for key, value in self._converted(shapes)}
 
-    def write(self, file: Path, values: Stream) -> None:
+    def write(self, file: Path, values: TensorStream) -> None:
         save_tensors(file, self.layout, self._converted(dict(values)), math.inf)
 
     def _converted(self, values: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:

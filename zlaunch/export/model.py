@@ -13,8 +13,8 @@ from zlaunch.adapters.saved import Merge
 from zlaunch.errors import some_of
 from zlaunch.export.result import STOCK_LOADER, Format, Loader
 from zlaunch.models.side_files import MODEL_SETTINGS, copy_files
-from zlaunch.models.stored import Stored
-from zlaunch.tensors.stream import MODEL_FILES, PRECISIONS, Layout, Stream, TensorInfo, split_buffers
+from zlaunch.models.stored import StoredModel
+from zlaunch.tensors.reader import MODEL_FILES, PRECISIONS, TensorInfo, TensorStream, WeightLayout, split_buffers
 from zlaunch.tensors.writer import VerificationError, may_erase, rounded, rounded_without_start, save_tensors
 
 Untrained = Mapping[str, tuple[TensorInfo, Callable[[], torch.Tensor]]]
@@ -27,11 +27,11 @@ class ModelFormat(Format):
     kind = "model"
 
     file: str
-    layout: Layout
+    layout: WeightLayout
     verbatim: Container[str]
     loader: Loader | None = None
 
-    def write(self, folder: Path, values: Stream) -> None:
+    def write(self, folder: Path, values: TensorStream) -> None:
         save_tensors(folder / self.file, self.layout, values, verbatim=self.verbatim)
 
     def loading(self, path: Path) -> list[str]:
@@ -48,7 +48,7 @@ class TrainedModel(ModelFormat):
 
     def __init__(
         self,
-        base: Stored,
+        base: StoredModel,
         changed: Collection[str],
         precision: str,
         trained_in: str | None = None,
@@ -61,7 +61,7 @@ class TrainedModel(ModelFormat):
         self.library = loader.library if loader else None
         super().__init__(base.FILES[0], base.saved_layout(self._precision, changed), base.verbatim_keys(), loader)
 
-    def write(self, folder: Path, values: Stream) -> None:
+    def write(self, folder: Path, values: TensorStream) -> None:
         base = self._base
         buffers, values = split_buffers(values, self._changed)
         # A buffer that has grown, or that a forward pass has added, is a cache. The stock loader would refuse it.
@@ -74,7 +74,7 @@ class TrainedModel(ModelFormat):
 
     def check_stock_loader(self, folder: Path) -> Any:
         """Returns the model that the loader has built, without weights."""
-        model, report = self._base.load_weightless(folder)
+        model, report = self._base.load_on_meta(folder)
         if complaints := self._base.complaints(report):
             raise VerificationError(f"{type(model).__name__}.from_pretrained says that {some_of(complaints)}")
         return model
@@ -91,11 +91,11 @@ class MergedModel(TrainedModel):
 
     kind = "merged model"
 
-    def __init__(self, base: Stored, merge: Merge, precision: str, loader: Loader | None = None) -> None:
+    def __init__(self, base: StoredModel, merge: Merge, precision: str, loader: Loader | None = None) -> None:
         super().__init__(base, merge.changed, precision, loader=loader)
         self._merge = merge
 
-    def write(self, folder: Path, values: Stream) -> None:
+    def write(self, folder: Path, values: TensorStream) -> None:
         super().write(folder, self._merge.values())
 
 
@@ -104,7 +104,7 @@ class StateDict(Format):
 
     kind = "state dict"
 
-    def __init__(self, name: str, trained: Layout, untrained: Untrained, precision: str, trained_in: str) -> None:
+    def __init__(self, name: str, trained: WeightLayout, untrained: Untrained, precision: str, trained_in: str) -> None:
         self._name = name
         self._trained = trained
         self._untrained = untrained
@@ -112,7 +112,7 @@ class StateDict(Format):
         self.layout = {key: info._replace(dtype=PRECISIONS[precision]) for key, info in trained.items()}
         self.layout |= {key: info for key, (info, _) in untrained.items()}
 
-    def write(self, folder: Path, values: Stream) -> None:
+    def write(self, folder: Path, values: TensorStream) -> None:
         buffers, parameters = split_buffers(values, self._trained)
         for key, value in buffers.items():  # Statistics that were cast for training go back to fp32.
             is_half = value.dtype in (torch.bfloat16, torch.float16)

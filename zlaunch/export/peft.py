@@ -23,7 +23,7 @@ from zlaunch.export.result import STOCK_LOADER, Format
 from zlaunch.models.component import Component
 from zlaunch.models.pretrained import Pretrained
 from zlaunch.spec.paths import HUB_SNAPSHOT, is_hub_id
-from zlaunch.tensors.stream import PRECISIONS, Layout, Source, Stream, TensorInfo, split_buffers
+from zlaunch.tensors.reader import PRECISIONS, TensorInfo, TensorStream, WeightFiles, WeightLayout, split_buffers
 from zlaunch.tensors.writer import VerificationError, may_erase, rounded, save_tensors
 
 
@@ -34,12 +34,12 @@ class PeftFormat(Format):
     kind = "adapter"
     library = "peft"
 
-    layout: Layout
+    layout: WeightLayout
     config: PeftConfig | None
     base_loading: Sequence[str] = ()
     variable: str = "model"
 
-    def write(self, folder: Path, values: Stream) -> None:
+    def write(self, folder: Path, values: TensorStream) -> None:
         save_tensors(folder / ADAPTER_FILE, self.layout, values, math.inf)  # peft reads no shards.
         if self.config:
             self.config.save_pretrained(folder)
@@ -92,7 +92,7 @@ class TrainedPeftAdapter(PeftFormat):
             if tensor in names:
                 self._keys[names[tensor]].append(key)
 
-    def write(self, folder: Path, values: Stream) -> None:
+    def write(self, folder: Path, values: TensorStream) -> None:
         buffers, values = split_buffers(values, self._keys)
         # peft does not save the base's buffers, but it loads those that it finds in an adapter.
         others = {key: value for key, value in buffers.items() if key not in self._buffers}
@@ -111,12 +111,12 @@ class TrainedPeftAdapter(PeftFormat):
         distinct = dict(adapted.named_parameters())  # peft stores a layer with two names once, and misses the other.
         if strays := [*(key for key in report.missing_keys if key in distinct), *report.unexpected_keys]:
             raise VerificationError(f"peft finds these keys missing or not expected: {some_of(strays)}")
-        saved = Source(folder, (ADAPTER_FILE,))
+        saved = WeightFiles(folder, (ADAPTER_FILE,))
         loaded = dict(adapted.named_buffers()) | get_peft_model_state_dict(adapted, save_embedding_layers=False)
         if changed := [key for key in self.layout if not torch.equal(loaded[key], saved.read(key).to(loaded[key]))]:
             raise VerificationError(f"peft loads other values for {some_of(changed)}")
 
-    def _stream(self, values: Stream, changed: dict[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
+    def _stream(self, values: TensorStream, changed: dict[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
         for name, value in values:
             if name in self._starts and may_erase(value, self._dtype, self._trained_in):  # It trains whole.
                 value = rounded(value, self._component.read(self._starts[name]), self._dtype, name)
@@ -147,7 +147,7 @@ class FullClassAdapter(NamedTuple):
     component: Component
     names: dict[str, list[str]]  # the names there of each buffer, and of each parameter that trains
 
-    def renamed(self, values: Stream) -> Stream:
+    def renamed(self, values: TensorStream) -> TensorStream:
         return ((new, value) for name, value in values for new in self.names.get(name, ()))
 
 

@@ -11,10 +11,10 @@ from zlaunch.adapters.saved import Merge
 from zlaunch.errors import UsageError
 from zlaunch.export.model import ModelFormat, TrainedModel
 from zlaunch.export.result import STOCK_LOADER, Format, Loader
-from zlaunch.models.pipeline import SETTINGS, PipelineFolder
+from zlaunch.models.pipeline import PIPELINE_SIDE_FILES, PipelineFolder
 from zlaunch.models.side_files import copy_files, files_in
-from zlaunch.models.stored import Stored
-from zlaunch.tensors.stream import Source, Stream, UnreadableWeights, streamed
+from zlaunch.models.stored import StoredModel
+from zlaunch.tensors.reader import TensorStream, UnreadableWeights, WeightFiles, streamed
 from zlaunch.tensors.writer import VerificationError
 
 PIPELINE_LOADER = Loader("diffusers", "DiffusionPipeline", variable="pipeline")
@@ -33,7 +33,7 @@ class PipelineFormat(Format):
         self._source = source
         self._settings = settings
 
-    def write(self, folder: Path, values: Stream) -> None:
+    def write(self, folder: Path, values: TensorStream) -> None:
         """`values` are named `part.parameter`, and come part by part. A part may get none."""
         copy_files(self._source, folder, self._settings)
         for name in self._parts:
@@ -57,7 +57,7 @@ class TrainedPipeline(PipelineFormat):
     def __init__(
         self,
         base: PipelineFolder,
-        models: Mapping[str, Stored],
+        models: Mapping[str, StoredModel],
         changed: Mapping[str, Collection[str]],
         precision: str,
         trained_in: str | None = None,
@@ -70,13 +70,13 @@ class TrainedPipeline(PipelineFormat):
         self._bystanders = {name: _bystander(base, name) for name in base.weight_names() if name not in models}
         for name, source in self._bystanders.items():
             parts[name] = ModelFormat(base.weight_names()[name][0], source.layout, verbatim=source.layout)
-        settings = [path.relative_to(base.folder) for path in files_in(base.folder, SETTINGS)]
+        settings = [path.relative_to(base.folder) for path in files_in(base.folder, PIPELINE_SIDE_FILES)]
         wanted = [
             str(path) for path in settings if path.parent.name in ("", *base.parts) and ".index." not in path.name
         ]
         super().__init__(parts, base.folder, wanted)
 
-    def write(self, folder: Path, values: Stream) -> None:
+    def write(self, folder: Path, values: TensorStream) -> None:
         copied = ((f"{name}.{key}", value) for name, part in self._bystanders.items() for key, value in streamed(part))
         super().write(folder, itertools.chain(values, copied))
 
@@ -94,19 +94,19 @@ class MergedPipeline(TrainedPipeline):
 
     kind = "merged pipeline"
 
-    def __init__(self, base: PipelineFolder, models: Mapping[str, Stored], precision: str) -> None:
+    def __init__(self, base: PipelineFolder, models: Mapping[str, StoredModel], precision: str) -> None:
         layers = {name: adapter_layers(model.module).values() for name, model in models.items()}
         self._merges = {name: Merge(models[name], layers[name]) for name in models if layers[name]}
         super().__init__(base, models, {name: merge.changed for name, merge in self._merges.items()}, precision)
 
-    def write(self, folder: Path, values: Stream) -> None:
+    def write(self, folder: Path, values: TensorStream) -> None:
         merged = ((f"{name}.{key}", value) for name, merge in self._merges.items() for key, value in merge.values())
         super().write(folder, merged)
 
 
-def _bystander(base: PipelineFolder, name: str) -> Source:
+def _bystander(base: PipelineFolder, name: str) -> WeightFiles:
     try:
-        return Source(base.folder / name, base.weight_names()[name])
+        return WeightFiles(base.folder / name, base.weight_names()[name])
     except (UnreadableWeights, OSError) as error:
         raise UsageError(
             f"the result is a whole pipeline, and the {name} of {base.folder} can't be read: {error}. "

@@ -22,9 +22,9 @@ from zlaunch import __version__
 from zlaunch.errors import ZlaunchError
 from zlaunch.models.side_files import amend_config, copy_files, files_in
 from zlaunch.progress import Progress
-from zlaunch.run.folder import Places
+from zlaunch.run.folder import ResultPaths
 from zlaunch.spec import Spec, paths
-from zlaunch.tensors.stream import Layout, Stream, size_of
+from zlaunch.tensors.reader import TensorStream, WeightLayout, size_of
 from zlaunch.tensors.writer import staged
 
 SIDE_FILE_BYTES = 50_000_000  # the room that a plan leaves for a result's tokenizer and settings
@@ -36,13 +36,13 @@ class Format(ABC):
     """One way to store weights. docs/architecture.md says how to add one."""
 
     kind: str  # as summary.json and the screen name the result
-    layout: Layout
+    layout: WeightLayout
     library: str | None = None  # the one that loads it, for the model card
     is_folder = True
     checks: Sequence[str] = ()  # what `check_stock_loader` proves, as summary.json lists it
 
     @abstractmethod
-    def write(self, path: Path, values: Stream, /) -> None:
+    def write(self, path: Path, values: TensorStream, /) -> None:
         """Writes the weights and their settings, and reads the weights back."""
 
     def check_stock_loader(self, path: Path, /) -> Any:  # noqa: B027 (optional)
@@ -76,7 +76,9 @@ class Exporter(Protocol):
     def bases(self) -> dict[str, Callable[[], str]]:
         """Each model that `save` reads, by its path or hub id, with what gives a digest of its files as they are."""
 
-    def save(self, trained: Stream, places: Places, facts: dict[str, Any], progress: Progress) -> list[Result]:
+    def save(
+        self, trained: TensorStream, places: ResultPaths, facts: dict[str, Any], progress: Progress
+    ) -> list[Result]:
         """`trained` has values named `component.parameter`. `facts` go on the model card."""
 
 
@@ -150,7 +152,7 @@ def card_facts(spec: Spec, outcome: dict[str, Any]) -> dict[str, Any]:
 
 
 def save_result(
-    form: Format, values: Stream, final: Path, card: Card | None = None, side_files: SideFiles | None = None
+    form: Format, values: TensorStream, final: Path, card: Card | None = None, side_files: SideFiles | None = None
 ) -> Result:
     """Writes and checks a result under a draft name, and only then gives it the `final` one."""
     with staged(final, form.is_folder) as draft:
@@ -158,7 +160,13 @@ def save_result(
 
 
 def write_result(
-    form: Format, values: Stream, draft: Path, final: Path, card: Card | None, side_files: SideFiles, part: str = ""
+    form: Format,
+    values: TensorStream,
+    draft: Path,
+    final: Path,
+    card: Card | None,
+    side_files: SideFiles,
+    part: str = "",
 ) -> Result:
     """Writes and checks a result in the subfolder `part` of a `draft` that is about to be named `final`."""
     form.write(draft / part, values)

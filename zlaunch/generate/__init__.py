@@ -7,7 +7,7 @@ from pathlib import Path
 from zlaunch.errors import UsageError
 from zlaunch.generate.result import LoadableResult, loadable_result
 from zlaunch.progress import Progress
-from zlaunch.rescue import Options
+from zlaunch.rescue import ExportOptions
 from zlaunch.run.folder import first_free
 
 _IMAGE_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
@@ -16,7 +16,7 @@ _IMAGE_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP
 def generate_sample(
     path: Path,
     prompt: str,
-    options: Options,
+    options: ExportOptions,
     progress: Progress,
     *,
     image: Path | None,
@@ -30,7 +30,7 @@ def generate_sample(
     result = loadable_result(path)
     if options.base and result.kind in ("model", "pipeline"):
         raise UsageError(f"{result.folder} is a whole {result.kind}, and needs no base. Remove --base.")
-    if result.draws:
+    if result.is_diffusion:
         if image:
             raise UsageError(f"{result.folder} draws from text alone. Remove --image.")
         return _sample_image(result, prompt, options, progress, out, seed, steps, guidance)
@@ -44,7 +44,12 @@ def generate_sample(
 
 
 def _sample_text(
-    result: LoadableResult, prompt: str, options: Options, progress: Progress, image: Path | None, max_new_tokens: int
+    result: LoadableResult,
+    prompt: str,
+    options: ExportOptions,
+    progress: Progress,
+    image: Path | None,
+    max_new_tokens: int,
 ) -> str:
     # These import datasets, which an image does not need.
     from zlaunch.data.cells import BadRow
@@ -66,14 +71,18 @@ def _sample_text(
 def _sample_image(
     result: LoadableResult,
     prompt: str,
-    options: Options,
+    options: ExportOptions,
     progress: Progress,
     out: Path | None,
     seed: int,
     steps: int | None,
     guidance: float | None,
 ) -> tuple[str, list[str]]:
-    from zlaunch.generate.images import generate_image, load_pipeline, may_need_other_settings  # imports diffusers
+    from zlaunch.generate.images import (
+        generate_image,
+        load_pipeline,
+        may_need_other_settings,  # imports diffusers
+    )
 
     if out and out.suffix.lower() not in _IMAGE_FORMATS:
         raise UsageError(f"--out is for an image here, so its name must end in one of {', '.join(_IMAGE_FORMATS)}.")

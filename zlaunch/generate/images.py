@@ -14,21 +14,21 @@ from zlaunch.adapters.methods import is_adapter_tensor
 from zlaunch.adapters.saved import ADAPTER_FILE
 from zlaunch.errors import UsageError, in_one_line
 from zlaunch.generate.result import LoadableResult, explain_loader_errors
-from zlaunch.models.download import fetch_settings, fetch_weights
-from zlaunch.models.pipeline import SETTINGS, PipelineFolder
-from zlaunch.models.single_file import converted
+from zlaunch.models.download import fetch_side_files, fetch_weights
+from zlaunch.models.pipeline import PIPELINE_SIDE_FILES, PipelineFolder
+from zlaunch.models.single_file import convert_single_file
 from zlaunch.progress import Progress
-from zlaunch.rescue import Options
-from zlaunch.rescue.base import base_of, required
+from zlaunch.rescue import ExportOptions
+from zlaunch.rescue.base import base_of, require_base
 from zlaunch.rescue.export import base_of_run
 from zlaunch.spec import paths
 from zlaunch.spec.schema import ModelSpec
 from zlaunch.tasks.diffusion.families import FAMILIES
 from zlaunch.tasks.diffusion.family import Family
-from zlaunch.tensors.stream import LORA_FILE
+from zlaunch.tensors.reader import LORA_FILE
 
 
-def load_pipeline(result: LoadableResult, options: Options, progress: Progress) -> Any:
+def load_pipeline(result: LoadableResult, options: ExportOptions, progress: Progress) -> Any:
     base = PipelineFolder(result.folder) if result.kind == "pipeline" else _fetched_base(result, options, progress)
     denoiser = "unet" if "unet" in base.parts else "transformer"
     on_gpu = torch.cuda.is_available()
@@ -86,7 +86,7 @@ def generate_image(
     return pipeline(prompt=prompt, generator=torch.Generator().manual_seed(seed), **options).images[0]
 
 
-def may_need_other_settings(pipeline: Any, result: LoadableResult, options: Options) -> bool:
+def may_need_other_settings(pipeline: Any, result: LoadableResult, options: ExportOptions) -> bool:
     """Whether the model may be a distilled one, and would get the pipeline's defaults."""
     if not (family := FAMILIES.get(type(pipeline).__name__)):
         return False
@@ -97,7 +97,9 @@ def may_need_other_settings(pipeline: Any, result: LoadableResult, options: Opti
         path = named.path
     else:
         path = str(result.folder.resolve())
-    return family.is_sampling_unknown(base, path) and _sampling(pipeline, result, family) == family.usual_sampling(base)
+    return family.is_sampling_unknown(base, path) and _sampling(pipeline, result, family) == family.default_sampling(
+        base
+    )
 
 
 def _sampling(pipeline: Any, result: LoadableResult, family: type[Family]) -> tuple[int | None, float | None]:
@@ -105,7 +107,7 @@ def _sampling(pipeline: Any, result: LoadableResult, family: type[Family]) -> tu
     settings = result.record.parsed_spec.eval if result.record else None
     if settings and settings.inference_steps:
         return settings.inference_steps, settings.guidance
-    return family.usual_sampling(PipelineFolder(Path(pipeline.name_or_path)))
+    return family.default_sampling(PipelineFolder(Path(pipeline.name_or_path)))
 
 
 def _add_lora(pipeline: Any, result: LoadableResult, denoiser: str) -> None:
@@ -132,18 +134,18 @@ def _add_lora(pipeline: Any, result: LoadableResult, denoiser: str) -> None:
         ) from error
 
 
-def _fetched_base(result: LoadableResult, options: Options, progress: Progress) -> PipelineFolder:
-    base = required(_named_base(result, options), f"A {'LoRA' if result.kind == 'LoRA' else 'part of a pipeline'}")
+def _fetched_base(result: LoadableResult, options: ExportOptions, progress: Progress) -> PipelineFolder:
+    base = require_base(_named_base(result, options), f"A {'LoRA' if result.kind == 'LoRA' else 'part of a pipeline'}")
     if paths.exists(base.path) and Path(base.path).is_file():
-        return PipelineFolder(converted(base, progress))
-    folder = fetch_settings(base, SETTINGS)
+        return PipelineFolder(convert_single_file(base, progress))
+    folder = fetch_side_files(base, PIPELINE_SIDE_FILES)
     if not (folder / "model_index.json").exists():
         raise UsageError(f"{base.path} has no model_index.json. Give a diffusers pipeline with --base.")
     fetch_weights(base, folder, progress, PipelineFolder(folder).weight_names())
     return PipelineFolder(folder)
 
 
-def _named_base(result: LoadableResult, options: Options) -> ModelSpec | None:
+def _named_base(result: LoadableResult, options: ExportOptions) -> ModelSpec | None:
     """The base that --base, the run, the model card or peft's config names."""
     if record := result.record:
         return base_of_run(record, result.folder, options)

@@ -12,9 +12,9 @@ from zlaunch.adapters.saved import ADAPTER_FILE
 from zlaunch.errors import UsageError, ZlaunchError, in_one_line, some_of
 from zlaunch.models.pretrained import needs_remote_code, remote_code_message
 from zlaunch.rescue.base import usable_record_of
+from zlaunch.rescue.contents import FoundTensors, Inspection, denoiser_of
 from zlaunch.rescue.examine import examine, rescue_command, saves_in
-from zlaunch.rescue.finding import FoundTensors, Inspection, denoiser_of
-from zlaunch.rescue.sources import USUAL_NAMES, config_folders_of
+from zlaunch.rescue.third_party import USUAL_NAMES, config_folders_of
 from zlaunch.run.folder import RunFolder
 from zlaunch.spec import paths
 from zlaunch.tensors.checkpoint import RunRecord
@@ -35,7 +35,7 @@ class LoadableResult:
     run: RunFolder | None  # the run of a built-in task that it lies in
 
     @property
-    def draws(self) -> bool:
+    def is_diffusion(self) -> bool:
         return self.kind not in ("model", "adapter")
 
     @property
@@ -95,7 +95,7 @@ def _kind(path: Path, folder: Path, tensors: FoundTensors | None) -> _ResultKind
 def _refusal(path: Path, inspection: Inspection) -> ZlaunchError:
     message = f"{path} is {inspection.what}, and no stock loader takes it."
     message += "".join(f"\n  {problem}" for problem in inspection.problems[:3])
-    if inspection.remedy:
+    if inspection.sound_weights:
         message += f"\nMake a loadable copy, and sample that:\n    {rescue_command(path, inspection)}"
     else:
         message += f"\nThis says more:\n    zlaunch inspect {quote(str(path))}"

@@ -27,10 +27,10 @@ from zlaunch.models.component import parameters_on_meta
 from zlaunch.models.pretrained import read_config
 from zlaunch.models.side_files import PROCESSOR_FILES, TOKENIZER_FILES, files_in
 from zlaunch.progress import Progress
-from zlaunch.rescue import Options
-from zlaunch.rescue.base import base_of, fetched, required
+from zlaunch.rescue import ExportOptions
+from zlaunch.rescue.base import base_of, fetch_base, require_base
+from zlaunch.rescue.contents import FoundTensors
 from zlaunch.rescue.export import base_of_run
-from zlaunch.rescue.finding import FoundTensors
 from zlaunch.tasks.language.inputs import generate, text_inputs
 from zlaunch.tasks.language.kernels import AttentionKernels
 from zlaunch.tasks.language.tokenizer import (
@@ -48,7 +48,7 @@ from zlaunch.tasks.language.tokenizer import (
 class TextGenerator:
     """Answers prompts with a result. Only `load` reads weights, so a prompt that can't be used is refused at once."""
 
-    def __init__(self, result: LoadableResult, options: Options, progress: Progress) -> None:
+    def __init__(self, result: LoadableResult, options: ExportOptions, progress: Progress) -> None:
         self._result = result
         self._trust_remote_code = options.trust_remote_code
         self._adapter = result.tensors if result.kind == "adapter" else None
@@ -97,7 +97,7 @@ class TextGenerator:
         return self._with_adapter(model, self._adapter) if self._adapter else model
 
     def answer(self, model: Any, inputs: dict[str, Any], most_tokens: int) -> str:
-        (tokens,) = generate(model, placed(inputs, model), self._tokenizer.eos_token_id, most_tokens)
+        (tokens,) = generate(model, to_model_device(inputs, model), self._tokenizer.eos_token_id, most_tokens)
         return self._tokenizer.decode(tokens, skip_special_tokens=True)
 
     def _text_only(self, prompt: str) -> dict[str, Any]:
@@ -178,7 +178,7 @@ class TextGenerator:
         return self._result.folder if files_in(self._result.folder, patterns) else self._base
 
 
-def placed(inputs: dict[str, Any], model: Any) -> dict[str, Any]:
+def to_model_device(inputs: dict[str, Any], model: Any) -> dict[str, Any]:
     tensors = {name: value for name, value in inputs.items() if torch.is_tensor(value)}
     return {
         name: tensor.to(model.device, model.dtype if tensor.is_floating_point() else None)
@@ -194,8 +194,8 @@ def _placement(folder: Path) -> dict[str, Any]:
     return {"dtype": torch.float32} if 3 * stored < free_memory() else {}
 
 
-def _fetched_base(result: LoadableResult, adapter: FoundTensors, options: Options, progress: Progress) -> Path:
+def _fetched_base(result: LoadableResult, adapter: FoundTensors, options: ExportOptions, progress: Progress) -> Path:
     base = base_of(adapter, options)
     if (record := result.record) and record.hub_commit:  # Older adapters do not record the commit.
         base = base_of_run(record, result.folder, options)
-    return fetched(required(base, "An adapter"), progress)
+    return fetch_base(require_base(base, "An adapter"), progress)

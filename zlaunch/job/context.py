@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
-from zlaunch.advice import unforeseen
+from zlaunch.advice import explain_unexpected
 from zlaunch.compat.versions import check_versions
 from zlaunch.errors import UsageError, ZlaunchError
 from zlaunch.launch.nodes import note_on_idle_nodes
@@ -50,7 +50,7 @@ def open_run(spec_file: SpecFile, restart: bool) -> Iterator[tuple[RunFolder, Sc
 @contextmanager
 def logged_screen(run: RunFolder, report: Path | None = None) -> Iterator[Screen]:
     """A screen, with the libraries' output and any traceback going to this node's launcher log."""
-    with noise_to(run.launcher_log) as out, Screen(out, report) as screen, logging_surprises(run.launcher_log):
+    with noise_to(run.launcher_log) as out, Screen(out, report) as screen, logging_unexpected(run.launcher_log):
         yield screen
 
 
@@ -66,7 +66,7 @@ def quietly(gpus: bool = False) -> Iterator[TextIO]:
     except ZlaunchError:
         raise
     except Exception as error:
-        raise ZlaunchError(f"{unforeseen(error)}Add --debug for the traceback.") from error
+        raise ZlaunchError(f"{explain_unexpected(error)}Add --debug for the traceback.") from error
 
 
 @contextmanager
@@ -81,7 +81,7 @@ def locating_keys(spec_file: SpecFile) -> Iterator[None]:
 
 
 @contextmanager
-def logging_surprises(log: Path) -> Iterator[None]:
+def logging_unexpected(log: Path) -> Iterator[None]:
     """Turns a library's error into one for the user, and prints its traceback. Stderr must be going to `log`."""
     try:
         yield
@@ -89,10 +89,10 @@ def logging_surprises(log: Path) -> Iterator[None]:
         raise
     except Exception as error:
         traceback.print_exc()
-        raise ZlaunchError(f"{unforeseen(error)}The traceback is in {log}.") from error
+        raise ZlaunchError(f"{explain_unexpected(error)}The traceback is in {log}.") from error
 
 
-def spec_at(path: Path, overrides: Sequence[str]) -> tuple[Path, list[str]]:
+def locate_spec(path: Path, overrides: Sequence[str]) -> tuple[Path, list[str]]:
     """The spec file and the overrides that a command's arguments stand for.
 
     A run folder stands for the spec of its run. This then changes to the directory at which its relative paths start.
@@ -111,10 +111,10 @@ def spec_at(path: Path, overrides: Sequence[str]) -> tuple[Path, list[str]]:
     implied = [f"{key}=auto" for key in record.get("auto_keys", ())]
     if Path(spec.output).resolve() != run.path.resolve():
         implied.append(f"output={json.dumps(str(run.path), ensure_ascii=False)}")
-    return run.spec, joined(implied, overrides)
+    return run.spec, merge_overrides(implied, overrides)
 
 
-def joined(overrides: Sequence[str], further: Sequence[str]) -> list[str]:
+def merge_overrides(overrides: Sequence[str], further: Sequence[str]) -> list[str]:
     """Both lists of overrides as one. A key may be overridden only once, so `further` wins."""
     keys = {override.partition("=")[0] for override in further}
     return [*(override for override in overrides if override.partition("=")[0] not in keys), *further]

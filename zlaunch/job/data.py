@@ -15,12 +15,12 @@ from zlaunch.data.text.cache import TokenCache
 from zlaunch.data.text.encode import pieces_of
 from zlaunch.errors import UsageError, ZlaunchError, some_of
 from zlaunch.job.resume import StoredRun
-from zlaunch.models.download import fetch_settings
+from zlaunch.models.download import fetch_side_files
 from zlaunch.progress import Progress
 from zlaunch.run.folder import RunFolder
 from zlaunch.spec import SpecFile
 from zlaunch.tasks.language import data
-from zlaunch.tasks.language.base import layouts_of
+from zlaunch.tasks.language.base import row_format_of
 from zlaunch.tasks.language.tokenizer import Tokenization, position_limit
 from zlaunch.ui.plan import CLOSES, OPENS, example_values, marked
 from zlaunch.ui.screen import Screen
@@ -36,11 +36,11 @@ def show_data(spec_file: SpecFile, ranges: list[range] | None, as_json: bool, ou
         with suppress(ZlaunchError):  # What is wrong with `output` is for `train` to say.
             stored = StoredRun.find(RunFolder(Path(spec_file.spec.output)), Progress(), sizes_only=True)
         spec = stored.pinned_spec(spec_file) if stored else spec_file.spec
-        tokenization = Tokenization(spec, fetch_settings(spec.model))
+        tokenization = Tokenization(spec, fetch_side_files(spec.model))
         given = spec_file.spec.data
         if spec.data not in (given, given.but(max_length=position_limit(tokenization.config))):
             screen.note(f"These are the sequences of the run in {spec.output}, under the settings that it began with.")
-        prepared = data.prepare(spec, tokenization, layouts_of(spec), screen)
+        prepared = data.prepare(spec, tokenization, row_format_of(spec), screen)
         records = TokenCache.open(Path(prepared["train"]))
         row_of = records.row_numbers()
         shown, validation = data.split(spec, prepared)

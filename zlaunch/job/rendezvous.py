@@ -19,7 +19,7 @@ from zlaunch import __version__
 from zlaunch.cache import cache_folder, file_digest
 from zlaunch.compat.versions import check_versions
 from zlaunch.errors import UsageError, some_of
-from zlaunch.host import uncollected
+from zlaunch.host import freezing_gc
 from zlaunch.job.context import locating_keys, logged_screen, open_run
 from zlaunch.launch.multinode import Follower, Handshake, Leader, LeaderRestarts
 from zlaunch.launch.nodes import NodeLayout, Nodes
@@ -152,7 +152,7 @@ def _answer_leader(node: Follower, spec: Spec, run: RunFolder) -> None:
 
 
 def _ranks_here(spec: Spec) -> str:
-    with uncollected():
+    with freezing_gc():
         from zlaunch.plan.hardware import Machine  # This imports torch.
 
     launch = Machine.detect().resolve(spec).launch

@@ -17,8 +17,8 @@ from zlaunch.launch.nodes import Nodes
 from zlaunch.launch.ranks import Launch, Supervisor, replaced_environment, run_ranks
 from zlaunch.plan.configs import write_script_configs
 from zlaunch.plan.hardware import Machine
-from zlaunch.rescue.examine import as_text, report_on, saves_in
-from zlaunch.rescue.sources import holds_a_save
+from zlaunch.rescue.examine import format_report, report_on, saves_in
+from zlaunch.rescue.third_party import holds_a_save
 from zlaunch.run.events import Summary
 from zlaunch.run.folder import RunFolder
 from zlaunch.spec import Spec, SpecFile
@@ -157,6 +157,8 @@ def _inspect_saves(run: RunFolder, screen: Screen) -> None:
     broken = [report for report in reports if report["problems"] and not (report["loads"] and report["command"])]
     for report in reports:
         if report not in broken:
-            screen.say(as_text(report))
+            screen.say(format_report(report))
     if broken:
-        raise ZlaunchError("The script has ended, and what it saved is broken. " + "\n\n".join(map(as_text, broken)))
+        raise ZlaunchError(
+            "The script has ended, and what it saved is broken. " + "\n\n".join(map(format_report, broken))
+        )

@@ -21,9 +21,9 @@ from zlaunch.plan.budget import Budget
 from zlaunch.plan.configs import write_configs
 from zlaunch.plan.forecast import check_disk
 from zlaunch.plan.hardware import Machine
-from zlaunch.plan.needs import Needs
 from zlaunch.plan.plan import Plan
 from zlaunch.plan.remedies import Change, changes_for, check_longest_row_fits
+from zlaunch.plan.workload import Workload
 from zlaunch.progress import Progress
 from zlaunch.rescue.export import with_plain_adapter
 from zlaunch.run.events import Summary
@@ -50,7 +50,7 @@ _TRAINING_KEYS = _MICRO_BATCH_KEYS | {"zero.resident", "data.cache"}
 # Changing these frees no memory in that activity.
 _USELESS_KEYS = {
     Activity.LOADING: _TRAINING_KEYS,
-    Activity.WARM_UP: _TRAINING_KEYS - {"data.resolution"},
+    Activity.PRECOMPUTE: _TRAINING_KEYS - {"data.resolution"},
     Activity.TRAINING: set(),
     Activity.EVALUATION: {"train.gradient_checkpointing"},
     Activity.SAMPLING: _MICRO_BATCH_KEYS - {"data.resolution"},
@@ -114,7 +114,7 @@ def prepare_job(
     inputs = task_class(spec).prepare(with_plain_adapter(spec, screen), screen)
     screen.stage("Checking the model")
     task = task_class(spec)(spec, inputs, screen)
-    workload = Needs.of(task)
+    workload = Workload.of(task)
     plan = budget.plan(task, workload, machine)
     if spec.is_language_model and not (spec.data.max_length or is_restart) and plan.memory and not plan.memory.fits:
         check_longest_row_fits(task.spec, workload, machine)

@@ -167,7 +167,7 @@ def examine_ranks(run: RunFolder, pids: Mapping[int, int], codes: Mapping[int, i
     exits = []
     for rank, code in codes.items():
         report = reports[rank]
-        log = last_words(run, rank)
+        log = log_tail(run, rank)
         stack = [Frame(*f) for f in report.get("stack", ())] if report else _relevant_stack(_parse_stack_dump(log))
         state = "suspended" if rank in suspended else _state(code, report, log, stack)
         exits.append(RankExit(rank=rank, code=code, state=state, place=_place_of(stack)))
@@ -178,7 +178,7 @@ def error_report(run: RunFolder, rank: int) -> dict[str, Any]:
     return json.loads(run.rank_error(rank).read_bytes()) if run.rank_error(rank).exists() else {}
 
 
-def last_words(run: RunFolder, rank: int) -> str:
+def log_tail(run: RunFolder, rank: int) -> str:
     """The end of the rank's log, with nothing of an earlier start."""
     if not run.rank_start(rank).exists():
         return ""
@@ -203,7 +203,7 @@ def _state(code: int | None, report: dict[str, Any], log: str, stack: Stack) -> 
 def _dump_stacks(run: RunFolder, pids: Mapping[int, int]) -> set[int]:
     """Has the ranks log their stacks, and returns those that were suspended. The handler is in C, and needs no GIL."""
     pids = {rank: pid for rank, pid in pids.items() if run.rank_start(rank).exists()}
-    before = last = {rank: last_words(run, rank) for rank in pids}
+    before = last = {rank: log_tail(run, rank) for rank in pids}
     suspended = set()
     for rank, pid in pids.items():
         with suppress(psutil.Error):
@@ -215,7 +215,7 @@ def _dump_stacks(run: RunFolder, pids: Mapping[int, int]) -> set[int]:
     deadline = time.monotonic() + STACK_SECONDS
     while pids and time.monotonic() < deadline:
         time.sleep(0.1)
-        now = {rank: last_words(run, rank) for rank in pids}
+        now = {rank: log_tail(run, rank) for rank in pids}
         if all(before[rank] != now[rank] == last[rank] for rank in pids):
             break
         last = now
@@ -273,7 +273,7 @@ def _unreported(run: RunFolder, rank: int, code: int, launcher_log: Path) -> Zla
         return ZlaunchError(f"Rank {rank} failed: {problem}")
     how = f"was ended by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
     # Code in C that aborts the process leaves only a line in the log.
-    message = f"{how} {last_words(run, rank)[-20_000:]}"
+    message = f"{how} {log_tail(run, rank)[-20_000:]}"
     return _classified(
         f"Rank {rank} {how}. {advice(message)}Its last output is in {log}.", message, rank, Activity.TRAINING
     )
@@ -284,7 +284,7 @@ def _classified(text: str, message: str, rank: int, activity: Activity) -> Zlaun
     if not is_full_gpu(message):
         return ZlaunchError(text) if would_recur(message) else Died(text)
     # NCCL and cuBLAS allocate beside torch, whose cache still holds the memory of the heaviest pass.
-    if "OutOfMemoryError" not in message and activity not in (Activity.LOADING, Activity.WARM_UP):
+    if "OutOfMemoryError" not in message and activity not in (Activity.LOADING, Activity.PRECOMPUTE):
         activity = Activity.TRAINING
     return OutOfMemory(text, rank, activity)
 

@@ -33,10 +33,10 @@ from zlaunch.launch.diagnosis import (
 from zlaunch.launch.multinode import LeaderRestarts
 from zlaunch.launch.nodes import POLL_SECONDS, Address, Nodes
 from zlaunch.progress import Progress
-from zlaunch.run.events import Event, Summary, following
+from zlaunch.run.events import Event, Summary, tailing_events
 from zlaunch.run.folder import RunFolder
 from zlaunch.run.heartbeat import Stall, StallDetector
-from zlaunch.signals import RELAYED, noting_signals
+from zlaunch.signals import RELAYED, recording_signals
 from zlaunch.spec.schema import LaunchSpec
 from zlaunch.training.worker import LAUNCHER_VARIABLE, RUN_VARIABLE
 
@@ -83,7 +83,7 @@ class Supervisor:
         `replan` frees memory for the next attempt and returns a note on how, or raises.
         """
         try:
-            with following(self._run.events, self._summary.absorb, self._show):
+            with tailing_events(self._run.events, self._summary.absorb, self._show):
                 self._launch(module, self._run, settings.device, settings.processes, self._progress)
             return True
         except Died as death:
@@ -153,7 +153,7 @@ def run_ranks(
         SIGNALS_VARIABLE: "SIGQUIT",  # On any other, the agent would end the ranks before they have saved.
     }
     try:
-        with replaced_environment(variables), noting_signals() as signals:
+        with replaced_environment(variables), recording_signals() as signals:
             watched_agent(spec, lambda pids: _watch(run, pids, nodes, signals, progress), SHUTDOWN_SECONDS).run()
     except SignalException as error:
         raise Stopped(error.sigval) from None

@@ -30,7 +30,7 @@ class Component:
     read: Callable[[str], torch.Tensor]
     is_kept: bool = True  # False for a frozen model that only fills a cache, and is freed before step 1
     in_eval_mode: Collection[nn.Module] = ()  # modules that stay so, though the model trains
-    packed: int = 0  # how many of its weights are quantized to nf4
+    quantized_parameters: int = 0  # how many of its weights are quantized to nf4
     rate_scales: dict[torch.Tensor, float] = field(default_factory=dict)  # multiples of Adam's learning rate
 
     def blocks(self, root: nn.Module | None = None) -> list[nn.Module]:

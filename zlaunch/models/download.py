@@ -17,16 +17,16 @@ from rich.filesize import decimal
 from tqdm import tqdm
 
 from zlaunch.errors import UsageError, ZlaunchError, in_one_line, some_of
-from zlaunch.hub import is_full_disk, refusal, unreachable
+from zlaunch.hub import connection_error, explain_hub_error, is_full_disk
 from zlaunch.models.side_files import CODE_FILES, MODEL_SETTINGS, TOKENIZER_FILES
 from zlaunch.progress import Progress
 from zlaunch.spec.paths import is_hub_id
 from zlaunch.spec.schema import ModelSpec
-from zlaunch.tensors.stream import (
+from zlaunch.tensors.reader import (
     MAX_HEADER_BYTES,
     MODEL_FILES,
     KnownShapes,
-    Layout,
+    WeightLayout,
     has_weights,
     index_name,
     known_shapes,
@@ -37,7 +37,7 @@ from zlaunch.tensors.stream import (
 WeightNames = Mapping[str, tuple[str, ...]]  # by subfolder: the names that its weights may have
 
 _ONE_MODEL: WeightNames = {".": MODEL_FILES}
-SETTINGS = (*MODEL_SETTINGS, *TOKENIZER_FILES, *map(index_name, MODEL_FILES))
+MODEL_SIDE_FILES = (*MODEL_SETTINGS, *TOKENIZER_FILES, *map(index_name, MODEL_FILES))
 _HEADERS_AT_ONCE = 8
 USUAL_HEADER_BYTES = 100_000
 # Without one of these the result is the same, or its loader says what is missing.
@@ -45,13 +45,13 @@ _OPTIONAL = ("LICENSE*", "NOTICE*", "*.index.json", "*.index.*.json", *CODE_FILE
 _VOCABULARIES = ("vocab*", "merges.txt", "tekken.json", "*.model", "*.model.*", "*.tiktoken", "*.spm")
 
 
-def fetch_settings(model: ModelSpec, patterns: tuple[str, ...] = SETTINGS) -> Path:
+def fetch_side_files(model: ModelSpec, patterns: tuple[str, ...] = MODEL_SIDE_FILES) -> Path:
     """Fetches the side files and returns the model's folder, so that bad data is refused before the long download."""
     if not is_hub_id(model.path):
         return Path(model.path).resolve()
     wanted = [*patterns, *(CODE_FILES if model.trust_remote_code else ())]
     with _explained(model):
-        network_error = unreachable(model.path, "model")
+        network_error = connection_error(model.path, "model")
         offline = bool(network_error)
         try:
             revision = _commit_of(model, patterns[0], offline)
@@ -100,7 +100,7 @@ def fetch_weights(model: ModelSpec, folder: Path, progress: Progress, parts: Wei
                 progress.advance(self.n, needed, "bytes")
 
     with _explained(model):
-        if network_error := unreachable(model.path, "model"):
+        if network_error := connection_error(model.path, "model"):
             if known_shapes():  # the configs are here, and they give the shapes too
                 return
             raise network_error
@@ -142,7 +142,7 @@ def _fetch_headers(name: str, folder: Path, paths: list[str], shapes: KnownShape
             shapes.layouts.setdefault((folder / path).parent, {}).update(layout)
 
 
-def _fetch_layout(name: str, commit: str, path: str) -> Layout:
+def _fetch_layout(name: str, commit: str, path: str) -> WeightLayout:
     """Reads one file's header. Unlike the hub's `parse_safetensors_file_metadata`, this waits out a 429."""
 
     def first(count: int) -> bytes:
@@ -177,7 +177,7 @@ def _explained(model: ModelSpec) -> Iterator[None]:
     except ZlaunchError as error:
         raise error if isinstance(error, UsageError) else UsageError(f"{model.path}: {error}.", "model.path") from None
     except Exception as error:
-        if explained := refusal(error, model.path, "model", "model.path", model.revision):
+        if explained := explain_hub_error(error, model.path, "model", "model.path", model.revision):
             raise explained from error
         if is_full_disk(error) or not isinstance(error, OSError | ValueError):
             raise

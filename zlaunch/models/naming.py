@@ -21,7 +21,7 @@ from transformers.core_model_loading import (
 )
 
 from zlaunch.compat.huggingface import renamed_on_load, set_weight_conversions
-from zlaunch.tensors.stream import Layout, TensorInfo
+from zlaunch.tensors.reader import TensorInfo, WeightLayout
 
 StateDict = dict[str, torch.Tensor]
 
@@ -33,13 +33,13 @@ class KeyGroup:
     first_name: str
     converter: Any
     patterns: dict[str, Any] = field(default_factory=dict)  # by stored key: the converter's pattern that it matched
-    loads: Layout = field(default_factory=dict)  # by the model's name
+    loads: WeightLayout = field(default_factory=dict)  # by the model's name
 
 
 class Naming:
     """A naming in which each stored key loads as one tensor of the model: the one that `names` gives."""
 
-    def __init__(self, names: dict[str, str], stored: Layout) -> None:
+    def __init__(self, names: dict[str, str], stored: WeightLayout) -> None:
         self.groups = {name: KeyGroup(name, None, {key: None}, {name: stored[key]}) for key, name in names.items()}
         self.unused = [key for key in stored if key not in names]
 
@@ -56,7 +56,7 @@ class Naming:
         return True
 
 
-def diffusers_naming(model: Any, stored: Layout) -> Naming:
+def diffusers_naming(model: Any, stored: WeightLayout) -> Naming:
     """The naming of a diffusers model, whose loader renames the query, key and value of older VAEs."""
     keys = renamed_on_load(model, {key: key for key in stored})
     return Naming({keys[name]: name for name in model.state_dict() if name in keys}, stored)
@@ -65,7 +65,7 @@ def diffusers_naming(model: Any, stored: Layout) -> Naming:
 class TransformersNaming(Naming):
     """The naming of a transformers model, by its weight conversion mapping."""
 
-    def __init__(self, model: PreTrainedModel, stored: Layout) -> None:
+    def __init__(self, model: PreTrainedModel, stored: WeightLayout) -> None:
         self._model = model
         self._stored = stored
         self.unused = []

@@ -78,7 +78,7 @@ def quantize(component: Component, may_quantize: Callable[[torch.Tensor], bool],
         weight, scales = weight_and_scales(stored)
         return weight if origin == stored else scales
 
-    return replace(component, origins=origins, read=read, packed=count)
+    return replace(component, origins=origins, read=read, quantized_parameters=count)
 
 
 def _unloaded(size: int, dtype: torch.dtype) -> nn.Parameter:

@@ -17,16 +17,16 @@ from zlaunch.errors import UsageError, ZlaunchError, in_one_line
 from zlaunch.models.component import parameters_on_meta
 from zlaunch.models.naming import diffusers_naming
 from zlaunch.models.pretrained import Pretrained
-from zlaunch.models.stored import Stored
-from zlaunch.tensors.stream import DIFFUSERS_FILES, MODEL_FILES
+from zlaunch.models.stored import StoredModel
+from zlaunch.tensors.reader import DIFFUSERS_FILES, MODEL_FILES
 
-INDEX = "model_index.json"
-SETTINGS = (INDEX, "LICENSE*", "NOTICE*", "*/*.json", "*/*.txt", "*/*.model", "*/*.jinja")
+MODEL_INDEX = "model_index.json"
+PIPELINE_SIDE_FILES = (MODEL_INDEX, "LICENSE*", "NOTICE*", "*/*.json", "*/*.txt", "*/*.model", "*/*.jinja")
 _LIBRARIES = {"diffusers": diffusers, "transformers": transformers}
 _NOT_MODELS = ("scheduler", "tokenizer", "feature_extractor", "processor")
 
 
-class DiffusersModel(Stored):
+class DiffusersModel(StoredModel):
     """A stored diffusers model: a denoiser or a VAE."""
 
     FILES = DIFFUSERS_FILES
@@ -44,7 +44,7 @@ class DiffusersModel(Stored):
     def rebuilt(self) -> "DiffusersModel":
         return DiffusersModel(self.folder, self._class, torch.float32)
 
-    def load_weightless(self, folder: Path) -> tuple[Any, dict[str, Any]]:
+    def load_on_meta(self, folder: Path) -> tuple[Any, dict[str, Any]]:
         return self._class.from_pretrained(folder, device_map={"": "meta"}, output_loading_info=True)
 
 
@@ -53,10 +53,10 @@ class PipelineFolder:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        if not (folder / INDEX).is_file():
-            raise UsageError(f"it has no {INDEX}, so it is no diffusers pipeline. Give one.", "model.path")
-        with self._explained(INDEX):
-            self._index = json.loads((folder / INDEX).read_bytes())
+        if not (folder / MODEL_INDEX).is_file():
+            raise UsageError(f"it has no {MODEL_INDEX}, so it is no diffusers pipeline. Give one.", "model.path")
+        with self._explained(MODEL_INDEX):
+            self._index = json.loads((folder / MODEL_INDEX).read_bytes())
             self.class_name = str(self._index["_class_name"])
             listed = {name: entry for name, entry in self._index.items() if isinstance(entry, list)}
             public = {name: entry for name, entry in listed.items() if name.isidentifier() and name[0] != "_"}
@@ -87,7 +87,7 @@ class PipelineFolder:
             defaults = {key: argument.default for key, argument in inspect.signature(model_class).parameters.items()}
             return SimpleNamespace(**defaults | stored)
 
-    def model(self, name: str, dtype: torch.dtype) -> Stored:
+    def model(self, name: str, dtype: torch.dtype) -> StoredModel:
         with self._explained(name):
             model_class = self._class_of(name)
             if issubclass(model_class, diffusers.ModelMixin):
@@ -112,7 +112,7 @@ class PipelineFolder:
 
     def _class_of(self, name: str) -> Any:
         if name not in self.parts:
-            raise ValueError(f"{INDEX} names none")
+            raise ValueError(f"{MODEL_INDEX} names none")
         library, kind = self.parts[name]
         if library not in _LIBRARIES:
             raise ValueError(f"it is {library}.{kind}, and only classes of diffusers and transformers are loaded")

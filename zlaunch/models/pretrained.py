@@ -17,15 +17,15 @@ from zlaunch.errors import UsageError, ZlaunchError, in_one_line
 from zlaunch.models.component import parameters_on_meta
 from zlaunch.models.naming import Sharing, TransformersNaming
 from zlaunch.models.side_files import amend_config, amend_vocabulary
-from zlaunch.models.stored import ResizedEmbeddings, Stored
+from zlaunch.models.stored import ResizedEmbeddings, StoredModel
 from zlaunch.spec.schema import ModelSpec
-from zlaunch.tensors.stream import MODEL_FILES, PRECISIONS, known_shapes
+from zlaunch.tensors.reader import MODEL_FILES, PRECISIONS, known_shapes
 
 # What remote code raises when a name or an argument that it relies on is gone from transformers.
 _OUT_OF_DATE = (AttributeError, ImportError, TypeError)
 
 
-class Pretrained(Stored):
+class Pretrained(StoredModel):
     """A stored transformers model. With a `vocabulary` above the stored one, its embeddings are resized."""
 
     FILES = MODEL_FILES
@@ -49,7 +49,7 @@ class Pretrained(Stored):
         if self._vocabulary and not self.source.layout:  # With shapes only, assume the shapes before resizing.
             self.source = Pretrained(folder, model_class, config, dtype, **options).source
         self._build(config)
-        self.grown = self._resize_embeddings() if self._vocabulary else []
+        self.resized = self._resize_embeddings() if self._vocabulary else []
         # transformers keeps a stored head that differs from the embedding, whatever the config says.
         self.untied = not known_shapes() and bool(self._stored_differently())
         if self.untied:
@@ -104,7 +104,7 @@ class Pretrained(Stored):
     def inseparable_from(self, name: str) -> list[str]:
         return self._sharing.inseparable(name, self.aliases_of(name))
 
-    def load_weightless(self, folder: Path) -> tuple[Any, dict[str, Any]]:
+    def load_on_meta(self, folder: Path) -> tuple[Any, dict[str, Any]]:
         return self.model_class.from_pretrained(
             folder,
             device_map="meta",
@@ -208,7 +208,7 @@ def _out_of_date(model: ModelSpec, error: Exception, fix: str = "", key: str = "
 
 
 @contextmanager
-def trial(model: ModelSpec, fix: str = "", key: str = "model.path") -> Iterator[None]:
+def remote_code_trial(model: ModelSpec, fix: str = "", key: str = "model.path") -> Iterator[None]:
     """Refuses remote code that is out of date for the installed transformers.
 
     Any other error is ignored, since it may come from trying the code with no weights, no GPU and no ranks.
@@ -224,7 +224,7 @@ def trial(model: ModelSpec, fix: str = "", key: str = "model.path") -> Iterator[
 
 
 @contextmanager
-def explained(model: ModelSpec, what: str, key: str = "model.path") -> Iterator[None]:
+def explain_load_errors(model: ModelSpec, what: str, key: str = "model.path") -> Iterator[None]:
     """Turns a failure to load `what`, a part of the spec's model, into a message that names the fix."""
     try:
         yield

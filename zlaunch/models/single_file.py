@@ -18,13 +18,13 @@ from zlaunch.cache import cache_folder, digest_of, remembered_digest
 from zlaunch.compat.huggingface import configure_scheduler
 from zlaunch.errors import UsageError, in_one_line
 from zlaunch.files import atomic_write
-from zlaunch.models.download import fetch_settings
-from zlaunch.models.pipeline import SETTINGS, PipelineFolder
+from zlaunch.models.download import fetch_side_files
+from zlaunch.models.pipeline import PIPELINE_SIDE_FILES, PipelineFolder
 from zlaunch.models.side_files import files_in
 from zlaunch.progress import Progress
 from zlaunch.spec.paths import CHECKPOINT_SUFFIXES
 from zlaunch.spec.schema import ModelSpec
-from zlaunch.tensors.stream import PRECISIONS, known_shapes
+from zlaunch.tensors.reader import PRECISIONS, known_shapes
 
 _CONVERTIBLE = ("StableDiffusionPipeline", "StableDiffusionXLPipeline")
 _PREFIXES = {
@@ -35,7 +35,7 @@ _PREFIXES = {
 }
 
 
-def converted(model: ModelSpec, progress: Progress) -> Path:
+def convert_single_file(model: ModelSpec, progress: Progress) -> Path:
     """The pipeline folder of the single file at `model.path`. It is converted unless the cache has it."""
     path = Path(model.path)
     checkpoint = _read(path)
@@ -45,7 +45,7 @@ def converted(model: ModelSpec, progress: Progress) -> Path:
     if known_shapes():  # the settings give the shapes
         return settings.folder
     identity = [
-        [remembered_digest(file) for file in (path, Path(__file__), *files_in(settings.folder, SETTINGS))],
+        [remembered_digest(file) for file in (path, Path(__file__), *files_in(settings.folder, PIPELINE_SIDE_FILES))],
         diffusers.__version__,
     ]
     folder = cache_folder() / "pipelines" / digest_of(identity)
@@ -88,7 +88,7 @@ def _fetch_configs(model: ModelSpec, checkpoint: dict[str, Any]) -> Path:
         )
     place = model.config or DIFFUSERS_DEFAULT_PIPELINE_PATHS[kind]["pretrained_model_name_or_path"]
     try:
-        return fetch_settings(ModelSpec(path=place), SETTINGS)
+        return fetch_side_files(ModelSpec(path=place), PIPELINE_SIDE_FILES)
     except UsageError as error:
         raise UsageError(
             f"a single file needs the configs and tokenizers of its pipeline, but {error} "

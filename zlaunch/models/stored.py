@@ -16,13 +16,13 @@ from zlaunch.compat.huggingface import ignored_keys
 from zlaunch.errors import UsageError, some_of
 from zlaunch.models.component import Component, make_placeholder
 from zlaunch.models.naming import KeyGroup, Naming, StateDict
-from zlaunch.tensors.stream import (
+from zlaunch.tensors.reader import (
     PRECISIONS,
-    Layout,
-    Source,
-    Stream,
     TensorInfo,
+    TensorStream,
     UnreadableWeights,
+    WeightFiles,
+    WeightLayout,
     is_finite,
     known_shapes,
     weight_files,
@@ -56,11 +56,11 @@ class ResizedEmbeddings:
     A new row is the mean of the old ones, so it makes no token likely.
     """
 
-    def __init__(self, source: "Source | ResizedEmbeddings", keys: Collection[str], rows: int) -> None:
+    def __init__(self, source: "WeightFiles | ResizedEmbeddings", keys: Collection[str], rows: int) -> None:
         self._source = source
         self._keys = keys
         self.files: list[Path] = source.files
-        self.layout: Layout = {
+        self.layout: WeightLayout = {
             key: info._replace(shape=(rows, *info.shape[1:])) if key in keys else info
             for key, info in source.layout.items()
         }
@@ -73,7 +73,7 @@ class ResizedEmbeddings:
         return torch.cat([old, old.mean(0, dtype=torch.float32).to(old.dtype).expand(rows - len(old), *rest)])
 
 
-class Stored(ABC):
+class StoredModel(ABC):
     """A model whose weights are still in its files. A subclass builds `module` as its library does.
 
     `module` has placeholders for its stored parameters. `fresh` names those that the files lack. A "name" is the
@@ -85,18 +85,18 @@ class Stored(ABC):
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         try:
-            self.source: Source | ResizedEmbeddings = Source(folder, self.FILES)
+            self.source: WeightFiles | ResizedEmbeddings = WeightFiles(folder, self.FILES)
         except UnreadableWeights as error:
             raise UsageError(f"{folder} can't be loaded: {error}. Download the model again.", "model.path") from error
         self.fresh: list[str] = []
         self._last_group: StateDict = {}
 
     @abstractmethod
-    def rebuilt(self) -> "Stored":
+    def rebuilt(self) -> "StoredModel":
         """Builds the same model once more, in fp32, untouched by adapters or an engine."""
 
     @abstractmethod
-    def load_weightless(self, folder: Path) -> tuple[Any, dict[str, Any]]:
+    def load_on_meta(self, folder: Path) -> tuple[Any, dict[str, Any]]:
         """Runs the stock loader on a saved copy, on the meta device. Returns the model and its loading info."""
 
     def amend_settings(self, folder: Path, precision: str) -> None:  # noqa: B027 (most have nothing to amend)
@@ -144,7 +144,7 @@ class Stored(ABC):
     def shape_of(self, name: str) -> tuple[int, ...] | None:
         return self._shapes.get(name)
 
-    def is_own(self, tensor: torch.Tensor) -> bool:
+    def has_tensor(self, tensor: torch.Tensor) -> bool:
         return tensor in self._aliases
 
     def name_of(self, tensor: torch.Tensor) -> str:
@@ -188,7 +188,7 @@ class Stored(ABC):
         stored = self._stored_names(name)
         return next(iter(self._naming.groups[stored[0]].patterns)) if stored else None
 
-    def saved_layout(self, precision: str, changed: Collection[str]) -> Layout:
+    def saved_layout(self, precision: str, changed: Collection[str]) -> WeightLayout:
         """A result's layout: the source's keys and those that it lacks. What it keeps in another dtype stays so."""
         for group in self._groups_of(changed):
             if not self._naming.is_reversible(group):
@@ -216,7 +216,7 @@ class Stored(ABC):
         buffers = [name for name, tensor in self._tensors.items() if not isinstance(tensor, nn.Parameter)]
         return {*self._naming.unused, *(key for group in self._groups_of(buffers) for key in group.patterns)}
 
-    def saved_stream(self, changed: Collection[str], values: Stream) -> Iterator[tuple[str, torch.Tensor]]:
+    def saved_stream(self, changed: Collection[str], values: TensorStream) -> Iterator[tuple[str, torch.Tensor]]:
         """Yields every tensor of `saved_layout`: the `changed` ones from `values`, then the rest from the source."""
         awaited = {alias for name in changed for alias in self._stored_names(name)}
         arrived: dict[KeyGroup, StateDict] = defaultdict(dict)
@@ -237,7 +237,7 @@ class Stored(ABC):
         """The keys that a result needs for this tensor, and the source lacks."""
         return [name] if name in self.fresh else []
 
-    def _layout_for(self, module: nn.Module, dtype: torch.dtype) -> Layout:
+    def _layout_for(self, module: nn.Module, dtype: torch.dtype) -> WeightLayout:
         """The stored layout. With shapes only and no headers, it is taken to be the module's tensors, in `dtype`."""
         if not self.source.layout and known_shapes():
             once = {tensor: name for name, tensor in reversed(module.state_dict(keep_vars=True).items())}

@@ -42,7 +42,7 @@ class Trace:
     of_weights_checkpointed: int
 
 
-def traced(work: Callable[[], Any], components: Iterable[Component], dtype: torch.dtype) -> Trace:
+def trace_memory(work: Callable[[], Any], components: Iterable[Component], dtype: torch.dtype) -> Trace:
     """Traces `work`, a forward pass, with the models in the mode and dtype that they train in. They are left as found.
 
     Each kind of block also runs its backward pass. The gradients of the weights are not counted.

@@ -8,12 +8,12 @@ from typing import Any
 from pydantic import BaseModel, Field, TypeAdapter
 
 from zlaunch.cache import digest_of
-from zlaunch.data.batches import Schedule, Search, validation_batches
+from zlaunch.data.batches import HeaviestSearch, NumberedSteps, validation_batches
 from zlaunch.errors import Activity
 from zlaunch.files import write_json
 from zlaunch.plan.hardware import Machine
-from zlaunch.plan.needs import Needs, training_schedule
 from zlaunch.plan.plan import Plan, plan_for
+from zlaunch.plan.workload import Workload, training_schedule
 from zlaunch.run.folder import RunFolder
 from zlaunch.spec import Spec
 from zlaunch.spec.load import flat
@@ -59,7 +59,7 @@ class Budget:
         with suppress(OSError, ValueError):  # At worst, the job runs out of memory once more.
             self._limits = _LIMITS.validate_json(self._path.read_bytes())
 
-    def plan(self, task: Task, workload: Needs, machine: Machine) -> Plan:
+    def plan(self, task: Task, workload: Workload, machine: Machine) -> Plan:
         self._spec = task.spec
         self._workload = workload
         self._machine = machine
@@ -90,7 +90,7 @@ class Budget:
 
         Returns the next plan and whether another program took the memory, or None if no `auto` could help.
         """
-        if activity in (Activity.LOADING, Activity.WARM_UP):  # No `auto` has taken any memory yet.
+        if activity in (Activity.LOADING, Activity.PRECOMPUTE):  # No `auto` has taken any memory yet.
             return None
         free_before = self._free_bytes
         is_crowded = free_bytes < free_before * (1 - NOISE)
@@ -151,11 +151,11 @@ class Budget:
         plan = self._plan
         rows = int(plan.spec.train.micro_batch_size)
         examples = self._examples
-        schedule: Schedule = training_schedule(plan.spec, examples)
+        schedule: NumberedSteps = training_schedule(plan.spec, examples)
         if activity is Activity.EVALUATION and self._validation:
             examples = self._validation
             schedule = enumerate(validation_batches(examples, rows * plan.ranks))
-        by_rank = Search(examples, plan.ranks, rows, plan.most_tokens).heaviest(schedule)
+        by_rank = HeaviestSearch(examples, plan.ranks, rows, plan.most_tokens).heaviest(schedule)
         heaviest = max(batch for batches in by_rank for batch in batches)
         if len(heaviest.rows) == 1:
             return 0

@@ -8,8 +8,8 @@ import yaml
 
 from zlaunch.errors import UsageError
 from zlaunch.files import atomic_write
-from zlaunch.plan.needs import LEAST_BUCKET, OPTIMIZER_SLICE
 from zlaunch.plan.plan import Plan
+from zlaunch.plan.workload import LEAST_BUCKET, OPTIMIZER_SLICE
 from zlaunch.run.folder import RunFolder
 from zlaunch.spec import Spec
 

@@ -12,14 +12,14 @@ from rich.filesize import decimal
 from zlaunch.errors import UsageError
 from zlaunch.plan.hardware import Machine
 from zlaunch.plan.memory import Memory
-from zlaunch.plan.needs import nf4_surplus
 from zlaunch.plan.plan import Plan
 from zlaunch.plan.remedies import Remedy
+from zlaunch.plan.workload import nf4_surplus
 from zlaunch.progress import Progress
 from zlaunch.run.folder import RunFolder
 from zlaunch.spec import SpecFile
 from zlaunch.tasks.base import DataPreview, Task
-from zlaunch.tensors.stream import PRECISIONS
+from zlaunch.tensors.reader import PRECISIONS
 
 _size = partial(decimal, precision=2)  # What is needed may be close to what is free.
 _PRECISION_NAMES = {dtype: name for name, dtype in PRECISIONS.items()}
@@ -46,7 +46,7 @@ class Disk(NamedTuple):
     free: int | None  # None for another machine
 
 
-class Outlook(NamedTuple):
+class NextAction(NamedTuple):
     """What `train` would do with what `output` holds. `plan --json` prints these fields by name."""
 
     action: Literal["start", "continue", "nothing", "refuse"]
@@ -67,7 +67,7 @@ class Forecast:
     remedies: list[Remedy]
     download: int  # bytes
     assumed: list[Path]  # the folders whose shapes come from their config alone
-    next_action: Outlook
+    next_action: NextAction
 
     @property
     def memory(self) -> Memory:
@@ -90,9 +90,9 @@ class Forecast:
             for parameter in parameters:
                 stored = _PRECISION_NAMES.get(parameter.dtype, str(parameter.dtype))
                 types[self.plan.spec.train.precision if parameter.requires_grad else stored] += parameter.nbytes
-            count = sum(parameter.numel() for parameter in parameters) + nf4_surplus(component.packed)
+            count = sum(parameter.numel() for parameter in parameters) + nf4_surplus(component.quantized_parameters)
             trained = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
-            dtype = "nf4" if component.packed else max(types, key=types.__getitem__)
+            dtype = "nf4" if component.quantized_parameters else max(types, key=types.__getitem__)
             facts.append(ComponentFacts(name, count, trained, dtype, not component.is_kept))
         return facts
 

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 
 from zlaunch.compat.pytorch import has_pinned_memory_limits
 from zlaunch.plan.hardware import Machine
-from zlaunch.plan.needs import Needs, Sizes
+from zlaunch.plan.workload import ModelSizes, Workload
 from zlaunch.spec import Spec
 from zlaunch.tasks.base import FP32, Activations
-from zlaunch.tensors.stream import PRECISIONS
+from zlaunch.tensors.reader import PRECISIONS
 
 FP64 = 8
 ALLOCATION = 512  # the bytes that CUDA's allocator rounds each tensor up to
@@ -65,7 +65,7 @@ class Memory:
 
 
 def estimate_memory(
-    spec: Spec, workload: Needs, machine: Machine, tokens: int, validation_tokens: int | None = None
+    spec: Spec, workload: Workload, machine: Machine, tokens: int, validation_tokens: int | None = None
 ) -> Memory:
     """The memory for a `spec` with no "auto", and micro-batches of so many tokens. Validation defaults to one row."""
     on_gpus = spec.launch.device == "cuda"
@@ -101,7 +101,7 @@ def estimate_memory(
     )
 
 
-def weight_bytes(spec: Spec, sizes: Sizes) -> float:
+def weight_bytes(spec: Spec, sizes: ModelSizes) -> float:
     return sizes.frozen_bytes + sizes.trainable * _itemsize(spec)
 
 
@@ -110,7 +110,7 @@ def state_copies(spec: Spec) -> int:
     return 1 + len(spec.train.optimizer_row.state) + (1 if spec.train.ema else 0)
 
 
-def resident_share(spec: Spec, sizes: Sizes, spare: float) -> bool | float:
+def resident_share(spec: Spec, sizes: ModelSizes, spare: float) -> bool | float:
     """The value of `zero.resident` with `spare` bytes to spend: the share of the weights that stays gathered."""
     if spec.zero.stage < 3:
         return True
@@ -122,7 +122,7 @@ def resident_share(spec: Spec, sizes: Sizes, spare: float) -> bool | float:
     return share if 0 < share < 1 else share >= 1
 
 
-def _held(spec: Spec, sizes: Sizes) -> tuple[Breakdown, Breakdown]:
+def _held(spec: Spec, sizes: ModelSizes) -> tuple[Breakdown, Breakdown]:
     """What a rank holds from step to step: on its device, and offloaded."""
     zero = spec.zero
     partition = sizes.trainable * FP32 / spec.launch.ranks  # the rank's share of one fp32 copy
@@ -147,7 +147,7 @@ def _held(spec: Spec, sizes: Sizes) -> tuple[Breakdown, Breakdown]:
     return device, offloaded
 
 
-def _pinned(spec: Spec, sizes: Sizes) -> Breakdown:
+def _pinned(spec: Spec, sizes: ModelSizes) -> Breakdown:
     """What a GPU's rank keeps on the host. `sizes` include the models that are freed, since they are loaded first."""
     _, offloaded = _held(spec, sizes)
     if not offloaded or has_pinned_memory_limits():
@@ -159,7 +159,7 @@ def _pinned(spec: Spec, sizes: Sizes) -> Breakdown:
     return {"weights": weights, "gradients": 2 * offloaded["gradients"], "optimizer": offloaded["optimizer"] + masters}
 
 
-def _in_a_pass(spec: Spec, workload: Needs, tokens: int) -> Breakdown:
+def _in_a_pass(spec: Spec, workload: Workload, tokens: int) -> Breakdown:
     """What a forward and backward pass adds to what is held."""
     sizes = workload.kept_sizes
     each = workload.activations
@@ -181,7 +181,7 @@ def _in_a_pass(spec: Spec, workload: Needs, tokens: int) -> Breakdown:
     }
 
 
-def _phase_peaks(spec: Spec, workload: Needs, held: float, validation_tokens: int) -> Breakdown:
+def _phase_peaks(spec: Spec, workload: Workload, held: float, validation_tokens: int) -> Breakdown:
     """All that the device holds in each of the `PHASES`."""
     sizes = workload.sizes
     each = workload.activations
@@ -207,11 +207,11 @@ def _logits(each: Activations, tokens: float) -> float:
     return min(tokens * each.logits, each.most_logits or math.inf)
 
 
-def _bucket(spec: Spec, sizes: Sizes) -> int:
+def _bucket(spec: Spec, sizes: ModelSizes) -> int:
     return _setting(spec, "reduce_bucket_size", sizes.reduce_bucket)
 
 
-def _reducing(spec: Spec, sizes: Sizes) -> float:
+def _reducing(spec: Spec, sizes: ModelSizes) -> float:
     """A block's gradients, beside the copies that are made of a full bucket, or of a larger tensor, to reduce it."""
     itemsize = _itemsize(spec)
     piece = _largest_piece(spec, sizes)
@@ -225,14 +225,14 @@ def _reducing(spec: Spec, sizes: Sizes) -> float:
     return (sizes.largest_trained_block + sizes.shared_trained) * itemsize + copies
 
 
-def _largest_piece(spec: Spec, sizes: Sizes) -> float:
+def _largest_piece(spec: Spec, sizes: ModelSizes) -> float:
     """The most elements that a rank has of one trained tensor. Before stage 3, that may be the whole tensor."""
     if spec.zero.stage == 3:
         return sizes.largest_trained_tensor / spec.launch.ranks
     return min(sizes.largest_trained_tensor, sizes.trainable / spec.launch.ranks)
 
 
-def _updating(spec: Spec, sizes: Sizes) -> float:
+def _updating(spec: Spec, sizes: ModelSizes) -> float:
     """The most of: a slice of the gradients in fp32, one gradient in fp64 for its norm, and the search for overflow."""
     if spec.zero.offload != "none":
         return 0
@@ -244,7 +244,7 @@ def _updating(spec: Spec, sizes: Sizes) -> float:
     return max(stepped * FP32, largest * FP64, overflow_check)
 
 
-def _in_flight(spec: Spec, sizes: Sizes) -> float:
+def _in_flight(spec: Spec, sizes: ModelSizes) -> float:
     """The weights that are gathered for use. DeepSpeed prefetches whole tensors until it has passed its limit."""
     if not _gathers(spec):
         return 0
@@ -266,13 +266,13 @@ def _gathers(spec: Spec) -> bool:
     return spec.zero.stage == 3 and (spec.launch.ranks > 1 or spec.zero.offload == "all")
 
 
-def _export(spec: Spec, sizes: Sizes) -> float:
+def _export(spec: Spec, sizes: ModelSizes) -> float:
     """The export holds one tensor at a time, gathered or read, in fp32 and cast. An adapter is collected whole."""
     largest = sizes.largest_tensor if spec.export.merge or not spec.lora else sizes.largest_trained_tensor
     return (2 * largest + (sizes.trainable if spec.lora else 0)) * FP32
 
 
-def _resident_bytes(spec: Spec, sizes: Sizes) -> float:
+def _resident_bytes(spec: Spec, sizes: ModelSizes) -> float:
     """What it adds to keep all weights whole. A frozen one then needs no slice beside it on the device."""
     slices = 0 if spec.zero.offload == "all" else sizes.frozen_bytes / spec.launch.ranks
     return weight_bytes(spec, sizes) - slices

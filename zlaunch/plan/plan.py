@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from zlaunch.errors import UsageError
 from zlaunch.plan.hardware import Machine
 from zlaunch.plan.memory import Memory, estimate_memory, resident_share, state_copies
-from zlaunch.plan.needs import Needs, Sizes, steps_of
+from zlaunch.plan.workload import ModelSizes, Workload, steps_of
 from zlaunch.spec import Spec
 from zlaunch.tasks.base import FP32
 
@@ -25,7 +25,7 @@ class Plan:
     """How a job will run."""
 
     spec: Spec  # with no "auto"
-    sizes: Sizes
+    sizes: ModelSizes
     steps: int
     steps_per_epoch: int
     rows_per_step: int
@@ -55,7 +55,7 @@ class Plan:
         return 1 + math.ceil((self.steps - step) / self.spec.eval.every) if self.spec.eval.prompts else 0
 
 
-def plan_for(spec: Spec, workload: Needs, machine: Machine) -> Plan:
+def plan_for(spec: Spec, workload: Workload, machine: Machine) -> Plan:
     """Plans a job. `spec` may differ from that of the task in whatever does not change its models or its data."""
     steps = steps_of(spec.train, workload.examples)
     if steps == 1 and spec.train.warmup_steps:
@@ -77,7 +77,7 @@ def plan_for(spec: Spec, workload: Needs, machine: Machine) -> Plan:
     )
 
 
-def _settle_auto(spec: Spec, workload: Needs, machine: Machine) -> tuple[Spec, int | None]:
+def _settle_auto(spec: Spec, workload: Workload, machine: Machine) -> tuple[Spec, int | None]:
     """The spec with no "auto", and the most tokens in a micro-batch where sequences are packed."""
     train = spec.train
     packs = train.packing is True
@@ -123,7 +123,7 @@ def _settle_auto(spec: Spec, workload: Needs, machine: Machine) -> tuple[Spec, i
     return spec.but(train=spec.train.but(micro_batch_size=most_rows)), most_tokens if packs else None
 
 
-def _least_memory(spec: Spec, workload: Needs, machine: Machine) -> Memory:
+def _least_memory(spec: Spec, workload: Workload, machine: Machine) -> Memory:
     """What the job needs with every "auto" at its tightest. Settings that the spec gives stay as they are."""
     train = spec.train
     if train.gradient_checkpointing == "auto":

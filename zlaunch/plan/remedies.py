@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from zlaunch.errors import UsageError
 from zlaunch.plan.hardware import Machine
-from zlaunch.plan.needs import Needs
 from zlaunch.plan.plan import FILL, Plan, plan_for
+from zlaunch.plan.workload import Workload
 from zlaunch.spec import Spec
 
 SHORTEST = {"data.max_length": 128, "data.resolution": 256}
@@ -91,7 +91,7 @@ def changes_for(given: Spec, spec: Spec, longest: int) -> list[Change]:
     return [*_changes_to_speed(given, spec), *_changes_to_result(spec, longest)]
 
 
-def check_longest_row_fits(spec: Spec, workload: Needs, machine: Machine) -> None:
+def check_longest_row_fits(spec: Spec, workload: Workload, machine: Machine) -> None:
     """Refuses a job that would fit with shorter rows. With no `data.max_length` none is cut, so the user chooses."""
     sequences = spec.task_row.sequences
     longest = workload.longest // sequences

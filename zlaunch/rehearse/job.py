@@ -12,21 +12,21 @@ from typing import Any
 import torch
 from PIL import Image
 
-from zlaunch.advice import unforeseen
+from zlaunch.advice import explain_unexpected
 from zlaunch.errors import UsageError, ZlaunchError, some_of
 from zlaunch.generate.result import loadable_result
-from zlaunch.generate.text import TextGenerator, placed
-from zlaunch.job.context import locating_keys, logging_surprises
+from zlaunch.generate.text import TextGenerator, to_model_device
+from zlaunch.job.context import locating_keys, logging_unexpected
 from zlaunch.job.train import train_unattended
 from zlaunch.launch.ranks import run_ranks
 from zlaunch.plan.hardware import Machine
-from zlaunch.plan.needs import Needs
 from zlaunch.plan.plan import plan_for
+from zlaunch.plan.workload import Workload
 from zlaunch.progress import Progress
 from zlaunch.rehearse import Scratch
 from zlaunch.rehearse.miniature import RANKS, RESUMED_FROM, STEPS, Miniature, make_miniature, on_this_cpu
+from zlaunch.rescue import ExportOptions
 from zlaunch.rescue.export import with_plain_adapter
-from zlaunch.rescue.finding import Options
 from zlaunch.run.events import stored_summary
 from zlaunch.run.folder import RunFolder
 from zlaunch.spec import Spec, SpecFile
@@ -34,7 +34,7 @@ from zlaunch.tasks import task_class
 from zlaunch.tasks.base import Inputs, Task
 from zlaunch.tasks.language.inputs import logits_of
 from zlaunch.tensors.checkpoint import Checkpoint
-from zlaunch.tensors.stream import shapes_only
+from zlaunch.tensors.reader import shapes_only
 from zlaunch.training.trackers import check_installed
 from zlaunch.ui.screen import Screen
 from zlaunch.ui.text import format_count, format_override, labelled, plural
@@ -53,7 +53,7 @@ Launch = Callable[..., None]
 def rehearse_job(spec_file: SpecFile, scratch: Scratch, screen: Screen, launch: Launch = run_ranks) -> None:
     spec = on_this_cpu(spec_file.spec)
     with scratch.as_the_cache():
-        with locating_keys(spec_file), logging_surprises(scratch.log):
+        with locating_keys(spec_file), logging_unexpected(scratch.log):
             task, inputs = _checked_at_full_size(spec, screen)
         resolved = task.spec
         examples = plural(task.counts["train"], spec.modality.example)
@@ -93,7 +93,7 @@ def _checked_at_full_size(spec: Spec, screen: Screen) -> tuple[Task, Inputs]:
         screen.stage("Checking the model")
         task = kind(spec, inputs, screen)
         task.skip_trace()
-        plan_for(task.spec, Needs.of(task), machine)
+        plan_for(task.spec, Workload.of(task), machine)
         task.check()
     return task, inputs
 
@@ -140,7 +140,7 @@ def _explaining_failure(scratch: Scratch, doing: str | None = None) -> Iterator[
         yield
     except Exception as error:
         traceback.print_exc()
-        cause = str(error) if isinstance(error, ZlaunchError) else unforeseen(error).strip()
+        cause = str(error) if isinstance(error, ZlaunchError) else explain_unexpected(error).strip()
         checked = "The spec and the data passed the checks of `zlaunch train`, at full size."
         if not doing or isinstance(error, UsageError):
             raise ZlaunchError(
@@ -182,10 +182,13 @@ def _check_resumed(run: RunFolder, uninterrupted: Checkpoint) -> None:
 def _load_and_run(folder: Path, spec: Spec, has_images: bool) -> str:
     """Loads a result as `zlaunch sample` does, and runs it. Returns what it did."""
     result = loadable_result(folder)
-    options = Options(trust_remote_code=spec.model.trust_remote_code)
+    options = ExportOptions(trust_remote_code=spec.model.trust_remote_code)
     prompt = [*spec.eval.prompts, PROMPT][0]
-    if result.draws:
-        from zlaunch.generate.images import generate_image, load_pipeline  # It imports diffusers.
+    if result.is_diffusion:
+        from zlaunch.generate.images import (
+            generate_image,
+            load_pipeline,  # It imports diffusers.
+        )
 
         generate_image(load_pipeline(result, options, Progress()), result, prompt, spec.train.seed)
         return "draws an image"
@@ -193,7 +196,7 @@ def _load_and_run(folder: Path, spec: Spec, has_images: bool) -> str:
     inputs = generator.inputs(prompt, Image.new("RGB", (56, 56), "white") if has_images else None)
     model = generator.load()
     with torch.no_grad():
-        if not logits_of(model, placed(inputs, model)).isfinite().all():
+        if not logits_of(model, to_model_device(inputs, model)).isfinite().all():
             raise ZlaunchError(f"The stock loader takes {folder}, and its logits are not finite.")
     about = " about an image" if has_images else ""
     if not spec.eval.prompts:  # A model that can't generate still trains.

@@ -19,14 +19,14 @@ from zlaunch.data.images.catalog import Catalog
 from zlaunch.data.readers import Header
 from zlaunch.data.sources import RowSource, training_sources, validation_sources
 from zlaunch.data.text.cache import TokenCache
-from zlaunch.data.text.layouts import UNUSED, Columns, Layouts
+from zlaunch.data.text.layouts import UNUSED, Columns, RowFormat
 from zlaunch.data.text.vision import with_image_files
 from zlaunch.rehearse import Scratch
 from zlaunch.rehearse.language import save_language_model
 from zlaunch.spec import Spec
 from zlaunch.spec.schema import CheckpointSpec, DataSpec, LaunchSpec, LoraSpec
 from zlaunch.tasks.base import Inputs, Task
-from zlaunch.tasks.language.base import layouts_of
+from zlaunch.tasks.language.base import row_format_of
 from zlaunch.tasks.language.tokenizer import Tokenization
 
 RANKS = 2
@@ -68,7 +68,7 @@ def _of_a_language_model(spec: Spec, task: Task, inputs: Inputs, scratch: Scratc
     model = save_language_model(spec, Tokenization(spec, Path(inputs["model"])), scratch.model, prepared["images"])
 
     def saved(name: str, sources: list[RowSource], rows: list[int]) -> str:
-        return _save_rows(sources, data.columns, layouts_of(spec), rows, scratch.data / f"{name}.jsonl")
+        return _save_rows(sources, data.columns, row_format_of(spec), rows, scratch.data / f"{name}.jsonl")
 
     sources = training_sources(data)
     rows = _hardest_rows(TokenCache.open(Path(prepared["train"])), ROWS)
@@ -179,7 +179,7 @@ def _hardest_rows(tokenized: TokenCache, count: int) -> list[int]:
     return _first(count, tokenized.row_numbers()[records] - 1)
 
 
-def _save_rows(sources: list[RowSource], renaming: Any, layouts: Layouts, rows: list[int], file: Path) -> str:
+def _save_rows(sources: list[RowSource], renaming: Any, layouts: RowFormat, rows: list[int], file: Path) -> str:
     """Copies some rows to `file`, and returns its path. `rows` count through all of `sources`."""
     columns = Columns(renaming, layouts, no_images=None)
     every = ((source, row) for source in sources for _, row in source.rows(Header(columns.is_header, "")))

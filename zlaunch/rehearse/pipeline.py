@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from zlaunch.compat.huggingface import from_config
-from zlaunch.models.pipeline import INDEX, SETTINGS
+from zlaunch.models.pipeline import MODEL_INDEX, PIPELINE_SIDE_FILES
 from zlaunch.models.side_files import copy_files, files_in
 from zlaunch.rehearse.language import HEAD_WIDTH, HEADS, WIDTH, CannotShrink, Settings, narrowed, sections, shallow
 from zlaunch.tasks.diffusion.families.flux2 import TEXT_LAYERS, Flux2Klein
@@ -28,11 +28,11 @@ def save_pipeline(family: Family, folder: Path) -> dict[str, Any]:
     base = family.base
     left_out = base.weight_names().keys() - family.parts
     folder.mkdir()
-    settings = [path.relative_to(base.folder) for path in files_in(base.folder, SETTINGS)]
+    settings = [path.relative_to(base.folder) for path in files_in(base.folder, PIPELINE_SIDE_FILES)]
     kept = {"", *base.parts} - base.weight_names().keys()
     copy_files(base.folder, folder, [str(path) for path in settings if path.parent.name in kept])
-    index = json.loads((base.folder / INDEX).read_bytes())
-    (folder / INDEX).write_text(json.dumps(index | {name: [None, None] for name in left_out}, indent=2))
+    index = json.loads((base.folder / MODEL_INDEX).read_bytes())
+    (folder / MODEL_INDEX).write_text(json.dumps(index | {name: [None, None] for name in left_out}, indent=2))
 
     torch.manual_seed(0)
     models = {}

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Options:
+class ExportOptions:
     """The flags of `zlaunch export`. `zlaunch sample` has `base` and `trust_remote_code` too."""
 
     merge: bool = False

@@ -32,17 +32,17 @@ from zlaunch.export.peft import PeftFormat, published_base
 from zlaunch.export.result import Card, Loader, Result, SideFiles, save_result
 from zlaunch.files import write_json
 from zlaunch.models.component import parameters_on_meta
-from zlaunch.models.download import fetch_settings, fetch_weights
+from zlaunch.models.download import fetch_side_files, fetch_weights
 from zlaunch.models.pretrained import Pretrained
 from zlaunch.models.side_files import CODE_FILES, PROCESSOR_FILES, TOKENIZER_FILES
 from zlaunch.progress import Progress
-from zlaunch.rescue import Options
+from zlaunch.rescue import ExportOptions
 from zlaunch.rescue.architecture import Architecture, unwrap_adapter
-from zlaunch.rescue.base import base_of, fetched, required
-from zlaunch.rescue.finding import FoundTensors, Rekeyed
+from zlaunch.rescue.base import base_of, fetch_base, require_base
+from zlaunch.rescue.contents import FoundTensors, Rekeyed
 from zlaunch.spec import paths
 from zlaunch.spec.schema import ModelSpec
-from zlaunch.tensors.stream import PRECISIONS, Layout, Stream, streamed
+from zlaunch.tensors.reader import PRECISIONS, TensorStream, WeightLayout, streamed
 from zlaunch.tensors.writer import save_tensors
 
 _CLASSES_BY_TASK = {
@@ -66,7 +66,7 @@ class _Adapted(NamedTuple):
 
 
 def export_adapter(
-    tensors: FoundTensors, out: Path, options: Options, progress: Progress, check: bool = True
+    tensors: FoundTensors, out: Path, options: ExportOptions, progress: Progress, check: bool = True
 ) -> Result:
     """Saves a peft adapter or a diffusers LoRA. `check` also puts the first on its base, if that is on this machine."""
     if tensors.lacks_alpha != (options.alpha is not None):
@@ -79,7 +79,7 @@ def export_adapter(
     if tensors.kind == "adapter" and not tensors.origin.name.startswith("adapter_model"):
         with suppress(ZlaunchError):  # Without its base, its keys stay as they are.
             if (named := base_of(tensors, options)) and (options.base or paths.exists(named.path)):
-                unwrap_adapter(tensors, Architecture(fetch_settings(named), options.trust_remote_code))
+                unwrap_adapter(tensors, Architecture(fetch_side_files(named), options.trust_remote_code))
     layout = {
         key: info._replace(dtype=PRECISIONS.get(options.dtype, info.dtype)) if info.dtype.is_floating_point else info
         for key, info in tensors.weights.layout.items()
@@ -88,7 +88,7 @@ def export_adapter(
         parts = sorted({key.partition(".")[0] for key in layout}) if tensors.lacks_alpha else []
         settings = {part: _settings_from_shapes(layout, f"{part}.", options.alpha) for part in parts}
         lora = DiffusersLoraFormat(layout, settings, tensors.metadata)
-        side_files = SideFiles([(tensors.homes[0], ["text_encoder*/adapter_*"])])
+        side_files = SideFiles([(tensors.folders[0], ["text_encoder*/adapter_*"])])
         return save_result(lora, streamed(tensors.weights), out, side_files=side_files)
     return save_result(_RescuedAdapter(tensors, layout, options, progress, check), streamed(tensors.weights), out)
 
@@ -97,7 +97,7 @@ def merge_model(
     adapter: Path,
     base: ModelSpec,
     out: Path,
-    options: Options,
+    options: ExportOptions,
     progress: Progress,
     card: Card,
     saved_config: Path | None,
@@ -105,7 +105,7 @@ def merge_model(
     """`saved_config` is a config.json that was saved with the peft adapter, and may name a classifier's labels."""
     peft_config(SavedAdapter(adapter).settings)  # These two refuse before the long download.
     _refuse_quantized(base)
-    folder = fetched(base, progress)
+    folder = fetch_base(base, progress)
     model, merge, changes, model_class = _put_on_base(adapter, folder, options.trust_remote_code, saved_config)
     if _has_labels(model.model_class):
         model_class = model.model_class
@@ -122,13 +122,19 @@ def merge_model(
     return save_result(merged, (), out, card, SideFiles(copies, changes))
 
 
-def merge_pipeline(lora: Path, base: ModelSpec, out: Path, options: Options, progress: Progress, card: Card) -> Result:
+def merge_pipeline(
+    lora: Path, base: ModelSpec, out: Path, options: ExportOptions, progress: Progress, card: Card
+) -> Result:
     # These import diffusers, which most merges have no use for.
     from zlaunch.export.pipeline import MergedPipeline
-    from zlaunch.models.pipeline import SETTINGS, PipelineFolder
-    from zlaunch.models.single_file import converted
+    from zlaunch.models.pipeline import PIPELINE_SIDE_FILES, PipelineFolder
+    from zlaunch.models.single_file import convert_single_file
 
-    folder = converted(base, progress) if Path(base.path).is_file() else fetch_settings(base, SETTINGS)
+    folder = (
+        convert_single_file(base, progress)
+        if Path(base.path).is_file()
+        else fetch_side_files(base, PIPELINE_SIDE_FILES)
+    )
     pipeline = PipelineFolder(folder)
     fetch_weights(base, folder, progress, pipeline.weight_names())
     merged = MergedPipeline(pipeline, read_diffusers_lora(pipeline, lora), options.dtype)
@@ -140,7 +146,7 @@ class _RescuedAdapter(PeftFormat):
     """A peft adapter with the config that was saved beside it, or else with one that its shapes give."""
 
     def __init__(
-        self, tensors: FoundTensors, layout: Layout, options: Options, progress: Progress, check: bool
+        self, tensors: FoundTensors, layout: WeightLayout, options: ExportOptions, progress: Progress, check: bool
     ) -> None:
         super().__init__(layout, None, ["base = ...  # the model that training began from"])
         self._tensors = tensors
@@ -148,7 +154,7 @@ class _RescuedAdapter(PeftFormat):
         self._progress = progress
         self._is_checked = check
 
-    def write(self, folder: Path, values: Stream) -> None:
+    def write(self, folder: Path, values: TensorStream) -> None:
         super().write(folder, values)
         tensors = self._tensors
         if extras := tensors.extras:
@@ -156,14 +162,14 @@ class _RescuedAdapter(PeftFormat):
             file = folder / f"{stem}.safetensors"
             save_tensors(file, extras.layout, streamed(extras), math.inf)
             self._progress.note(f"{some_of(extras.layout, 2)} trained outside the adapter, and is in {file.name}.")
-        copies: list[tuple[Path, tuple[str, ...]]] = [(tensors.homes[0], _GENERATION_FILES)]
-        if tensors.settings and (home := tensors.home_of(ADAPTER_CONFIG)):
+        copies: list[tuple[Path, tuple[str, ...]]] = [(tensors.folders[0], _GENERATION_FILES)]
+        if tensors.settings and (home := tensors.folder_with(ADAPTER_CONFIG)):
             copies.append((home, (ADAPTER_CONFIG,)))
         else:
             named = published_base(self._options.base) if self._options.base else {}
             shape = _settings_from_shapes(self.layout, PEFT_PREFIX, self._options.alpha)
             write_json(folder / ADAPTER_CONFIG, {"peft_type": "LORA", **named, **shape})
-        if home := tensors.home_of("tokenizer*"):
+        if home := tensors.folder_with("tokenizer*"):
             copies.append((home, TOKENIZER_FILES))
         SideFiles(copies).write(folder)
 
@@ -187,23 +193,23 @@ class _RescuedAdapter(PeftFormat):
             options = dict(adapted.config_changes) if adapted else {}
             options |= base.model_dump(include={"revision", "trust_remote_code"}, exclude_defaults=True)
             lines = Loader("transformers", model_class.__name__, variable="base", options=options).lines(base.path)
-            if adapted and adapted.model.grown:
+            if adapted and adapted.model.resized:
                 vocabulary = adapted.model.module.config.get_text_config().vocab_size
                 lines.append(f"base.resize_token_embeddings({vocabulary})")
             self.base_loading = lines
 
 
 def saved_config_of(tensors: FoundTensors) -> Path | None:
-    home = tensors.home_of("config.json")
+    home = tensors.folder_with("config.json")
     return home / "config.json" if home else None
 
 
-def _with_resized_embeddings(tensors: FoundTensors, options: Options, progress: Progress) -> FoundTensors:
+def _with_resized_embeddings(tensors: FoundTensors, options: ExportOptions, progress: Progress) -> FoundTensors:
     """Adds the frozen embeddings if tokens were added, as peft does, since their new rows are nowhere else."""
     if not (embeddings := tensors.embeddings):
         return tensors
     try:
-        folder = fetch_settings(required(base_of(tensors, options), "This"), ("config.json",))
+        folder = fetch_side_files(require_base(base_of(tensors, options), "This"), ("config.json",))
         config = json.loads((folder / "config.json").read_bytes())
         vocabulary = config.get("text_config", config)["vocab_size"]
     except (ZlaunchError, OSError, ValueError, KeyError):
@@ -213,7 +219,7 @@ def _with_resized_embeddings(tensors: FoundTensors, options: Options, progress: 
     return replace(tensors, weights=Rekeyed(resized | tensors.weights.origins))
 
 
-def _settings_from_shapes(layout: Layout, prefix: str, alpha: float | None) -> dict[str, Any]:
+def _settings_from_shapes(layout: WeightLayout, prefix: str, alpha: float | None) -> dict[str, Any]:
     """The config of a plain LoRA or a DoRA whose keys begin with `prefix`."""
     shapes = {key.removeprefix(prefix): info.shape for key, info in layout.items() if key.startswith(prefix)}
     ranks = {key[: at.start()]: shapes[key][0] for key in shapes if (at := re.search(r"\.lora_(embedding_)?A", key))}
@@ -260,7 +266,7 @@ def _put_on_base(adapter: Path, folder: Path, trust_remote_code: bool, saved_con
 
 def _refuse_quantized(base: ModelSpec) -> None:
     with suppress(OSError, ValueError):  # What is wrong with its config is said later.
-        if json.loads((fetch_settings(base) / "config.json").read_bytes()).get("quantization_config"):
+        if json.loads((fetch_side_files(base) / "config.json").read_bytes()).get("quantization_config"):
             raise UsageError(
                 f"{base.path} is quantized, and a LoRA is merged into 16-bit weights. "
                 "Give the 16-bit model that it was made from with --base."
@@ -273,7 +279,7 @@ def _likely_class(tensors: FoundTensors, base: ModelSpec) -> type | None:
         return None
     layers = set(adapted_layers(tensors.weights.layout))
     with suppress(ZlaunchError):
-        declared = Architecture(fetch_settings(base), base.trust_remote_code)
+        declared = Architecture(fetch_side_files(base), base.trust_remote_code)
         if layers & {PEFT_PREFIX + name for name, _ in declared.module.named_modules()}:
             return declared.model_class
     return AutoModelForCausalLM
@@ -292,7 +298,7 @@ def _has_labels(model_class: Any) -> bool:
 
 
 def _config_changes(
-    settings: dict[str, Any], layout: Layout, base: Architecture, model_class: Any, saved_config: Path | None
+    settings: dict[str, Any], layout: WeightLayout, base: Architecture, model_class: Any, saved_config: Path | None
 ) -> dict[str, Any]:
     """What the config said otherwise in training. peft stores none of it, but a head's shape gives its labels."""
     changes = dict(_auto_mapping(settings).get("config") or {})
@@ -326,7 +332,7 @@ def _can_build(model_class: Any, config: Any) -> bool:
     return model_class.__name__.startswith("AutoModel") and has_class_for(model_class, config)
 
 
-def _label_count(layout: Layout, base: Architecture, model_class: Any) -> int | None:
+def _label_count(layout: WeightLayout, base: Architecture, model_class: Any) -> int | None:
     labels = {number: str(number) for number in range(_ODD_NUMBER)}
     with parameters_on_meta():
         module = from_config(model_class, _changed_config(base, {"id2label": labels}), **base.options)

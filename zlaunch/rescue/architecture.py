@@ -17,9 +17,9 @@ from zlaunch.errors import UsageError, in_one_line, some_of
 from zlaunch.models.component import parameters_on_meta
 from zlaunch.models.naming import Naming, Sharing, TransformersNaming, diffusers_naming
 from zlaunch.models.pretrained import needs_remote_code, read_config, remote_code_message
-from zlaunch.rescue.finding import FoundTensors, Rekeyed
-from zlaunch.tensors.foreign import NOT_THE_RESULT
-from zlaunch.tensors.stream import DIFFUSERS_FILES, MODEL_FILES, Layout
+from zlaunch.rescue.contents import FoundTensors, Rekeyed
+from zlaunch.tensors.reader import DIFFUSERS_FILES, MODEL_FILES, WeightLayout
+from zlaunch.tensors.training_state import NOT_THE_RESULT
 from zlaunch.tensors.writer import VerificationError
 
 # The keys by which configs count their layers for multi-token prediction.
@@ -59,9 +59,9 @@ class Architecture:
         for name, tensor in self._tensors.items():
             self._aliases[tensor].append(name)
 
-    def with_vocabulary_of(self, layout: Layout) -> "Architecture":
+    def with_vocabulary_of(self, layout: WeightLayout) -> "Architecture":
         """This architecture with the stored embedding's vocabulary. A config from before tokens were added has less."""
-        if self.is_diffusers or not self.misshapen(layout):
+        if self.is_diffusers or not self.mismatched(layout):
             return self
         embedding = self.module.get_input_embeddings().weight
         groups = self.naming(layout).groups
@@ -71,28 +71,28 @@ class Architecture:
         trusts = self.options.get("trust_remote_code", False)
         return Architecture(self.folder, trusts, vocab_size=rows[0]) if rows and rows[0] != len(embedding) else self
 
-    def homeless(self, layout: Layout) -> list[str]:
+    def unexpected(self, layout: WeightLayout) -> list[str]:
         """Stored keys that the model has no place for."""
         return [key for key in self.naming(layout).unused if key.endswith(("weight", "bias")) and "v_head." not in key]
 
-    def lacks_mtp_head(self, layout: Layout) -> bool:
+    def lacks_mtp_head(self, layout: WeightLayout) -> bool:
         """Whether the config calls for a multi-token prediction head that transformers has dropped on saving."""
         text = self.settings.get("text_config") or self.settings
         if self.is_diffusers or not any(text.get(key) for key in _MTP_LAYERS):
             return False
-        return not self.homeless(layout) and not any(re.search("mtp|nextn", key) for key in layout)
+        return not self.unexpected(layout) and not any(re.search("mtp|nextn", key) for key in layout)
 
-    def naming(self, layout: Layout) -> Naming:
+    def naming(self, layout: WeightLayout) -> Naming:
         return diffusers_naming(self.module, layout) if self.is_diffusers else TransformersNaming(self.module, layout)
 
-    def missing(self, layout: Layout) -> list[str]:
+    def missing(self, layout: WeightLayout) -> list[str]:
         """The names that have no stored value. A tied tensor is missing under all of its names, or under none."""
         present = self.naming(layout).groups
         optional = [] if self.is_diffusers else optional_keys(self.module)
         absent = (name for names in self._aliases.values() if not present.keys() & names for name in names)
         return [name for name in absent if not any(re.search(pattern, name) for pattern in optional)]
 
-    def unrestored(self, layout: Layout) -> dict[str, str]:
+    def unrestored(self, layout: WeightLayout) -> dict[str, str]:
         """Names of shared tensors that the stock loader would leave random, each with the key that has its value."""
         groups = self.naming(layout).groups
         return {
@@ -102,7 +102,7 @@ class Architecture:
             for name in self._sharing.unrestored(aliases, groups)
         }
 
-    def misshapen(self, layout: Layout) -> list[str]:
+    def mismatched(self, layout: WeightLayout) -> list[str]:
         return [
             f"{name} is {shape}, not {tuple(self._tensors[name].shape)}"
             for name, group in self.naming(layout).groups.items()
@@ -190,7 +190,7 @@ def unwrap_adapter(tensors: FoundTensors, architecture: Architecture) -> None:
             return
 
 
-def _better_prefixes(layout: Layout, architecture: Architecture) -> dict[str, tuple[int, int]]:
+def _better_prefixes(layout: WeightLayout, architecture: Architecture) -> dict[str, tuple[int, int]]:
     """The prefixes without which the keys fit better, with how many tensors then load and how many match exactly."""
     names = architecture.module.state_dict().keys()
     if names & layout.keys() and not architecture.missing(layout):

@@ -9,16 +9,16 @@ from typing import Any
 from pydantic import ValidationError
 
 from zlaunch.errors import UsageError, ZlaunchError
-from zlaunch.models.download import fetch_settings, fetch_weights
+from zlaunch.models.download import fetch_side_files, fetch_weights
 from zlaunch.models.stored import identity_of, model_files
 from zlaunch.progress import Progress
-from zlaunch.rescue import Options
-from zlaunch.rescue.finding import FoundTensors
+from zlaunch.rescue import ExportOptions
+from zlaunch.rescue.contents import FoundTensors
 from zlaunch.run.folder import RunFolder
 from zlaunch.spec import Spec, paths
 from zlaunch.spec.schema import ModelSpec
 from zlaunch.tensors.checkpoint import RunRecord
-from zlaunch.tensors.stream import DIFFUSERS_FILES, MODEL_FILES
+from zlaunch.tensors.reader import DIFFUSERS_FILES, MODEL_FILES
 
 
 @dataclass(frozen=True)
@@ -120,30 +120,30 @@ def _model_identity(folder: Path, names: tuple[str, ...] = MODEL_FILES) -> str:
 def _pipeline_identity(spec: Spec, folder: Path) -> str:
     # These import diffusers, which most rescues have no use for.
     from zlaunch.models.pipeline import PipelineFolder
-    from zlaunch.models.single_file import converted
+    from zlaunch.models.single_file import convert_single_file
     from zlaunch.tasks.diffusion.families import family_of
     from zlaunch.tasks.diffusion.models import stored_identity
 
     if folder.is_file():
-        folder = converted(spec.model.but(path=str(folder)), Progress())
+        folder = convert_single_file(spec.model.but(path=str(folder)), Progress())
     return stored_identity(family_of(PipelineFolder(folder), spec))
 
 
-def base_of(tensors: FoundTensors, options: Options) -> ModelSpec | None:
+def base_of(tensors: FoundTensors, options: ExportOptions) -> ModelSpec | None:
     """The base of these tensors, by --base, their run or their adapter config.
 
     It raises if zlaunch saved them, and their local base is gone or has changed.
     """
     if not options.base and (known := known_base(tensors)):
         # An adapter goes on one model, and a LoRA on the pipeline around it.
-        folder = known.find(tensors.homes[0]) / (known.subfolder if tensors.kind == "adapter" else "")
+        folder = known.find(tensors.folders[0]) / (known.subfolder if tensors.kind == "adapter" else "")
         return ModelSpec(path=str(folder), trust_remote_code=options.trust_remote_code)
     settings = {} if options.base else tensors.settings or {}
     name = options.base or settings.get("base_model_name_or_path")
     if not isinstance(name, str) or not name:
         return None
     # A relative path in a config began where the training did, which is most often a folder above the checkpoint.
-    starts = [] if options.base else [tensors.homes[0].resolve(), *tensors.homes[0].resolve().parents]
+    starts = [] if options.base else [tensors.folders[0].resolve(), *tensors.folders[0].resolve().parents]
     places = [str(start / name) for start in (Path(), *starts)]
     path = next((place for place in places if paths.exists(f"{place}/config.json")), name)
     revision = settings.get("revision") if paths.is_hub_id(path) else None
@@ -155,22 +155,22 @@ def known_base(tensors: FoundTensors) -> KnownBase | None:
     name = (tensors.settings or {}).get("base_model_name_or_path")
     if tensors.kind == "model" or not isinstance(name, str | None) or (name and paths.is_hub_id(name)):
         return None
-    known = base_of_result(tensors.homes[0])
+    known = base_of_result(tensors.folders[0])
     if known and name and Path(name).is_absolute() and Path(name) != known.folder / known.subfolder:
         return None
     return known
 
 
-def required(base: ModelSpec | None, purpose: str) -> ModelSpec:
+def require_base(base: ModelSpec | None, purpose: str) -> ModelSpec:
     if not base or not (paths.exists(base.path) or paths.is_hub_id(base.path)):
         cause = f"there is no {base.path}" if base else "nothing here names it"
         raise UsageError(f"{purpose} needs the base model, and {cause}. Give its folder or hub id with --base.")
     return base
 
 
-def fetched(base: ModelSpec, progress: Progress) -> Path:
+def fetch_base(base: ModelSpec, progress: Progress) -> Path:
     """Downloads a transformers base model if need be, and returns its folder."""
-    folder = fetch_settings(base)
+    folder = fetch_side_files(base)
     if not (folder / "config.json").exists():
         raise UsageError(f"{base.path} has no config.json. Give --base one model, such as the `unet` of a pipeline.")
     fetch_weights(base, folder, progress)

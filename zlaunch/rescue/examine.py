@@ -13,8 +13,8 @@ from zlaunch.adapters.saved import ADAPTER_FILE
 from zlaunch.errors import UsageError, some_of
 from zlaunch.models.pretrained import remote_code_message
 from zlaunch.rescue.base import base_of_result, bases_of_run, known_base
-from zlaunch.rescue.finding import FoundTensors, Inspection, Pipeline, origin_of
-from zlaunch.rescue.sources import (
+from zlaunch.rescue.contents import FoundPipeline, FoundTensors, Inspection, origin_of
+from zlaunch.rescue.third_party import (
     SHARD_NAME,
     config_folders_of,
     examine_saved,
@@ -27,8 +27,8 @@ from zlaunch.rescue.sources import (
 from zlaunch.run.folder import RunFolder, first_free
 from zlaunch.spec import paths
 from zlaunch.tensors.checkpoint import MANIFEST, Checkpoint, Damaged
-from zlaunch.tensors.foreign import DCP_METADATA, dcp_files, shard_files
-from zlaunch.tensors.stream import PICKLE_SUFFIXES
+from zlaunch.tensors.reader import PICKLE_SUFFIXES
+from zlaunch.tensors.training_state import DCP_METADATA, dcp_files, shard_files
 
 InspectReport = dict[str, Any]  # what `inspect --json` prints
 
@@ -48,7 +48,7 @@ def examine(path: Path) -> Inspection:
         raise UsageError(f"There is no {path}. Give a folder or a file on this machine.")
     try:
         inspection = _examine_folder(path) if path.is_dir() else _examine_file(path)
-        if not inspection.remedy and not inspection.loads:
+        if not inspection.sound_weights and not inspection.loads:
             inspection.unread = _unread_weights(path, inspection.read)
         return inspection
     except OSError as error:
@@ -106,7 +106,7 @@ def _examine_checkpoint(folder: Path) -> Inspection:
         trained = some_of(checkpoint.run.export["models"]) if spec.is_custom else method
         inspection.what += f" of {trained}, at step {checkpoint.step:,} of {checkpoint.run.steps:,}"
         checkpoint.check(checkpoint.result_kind)
-        inspection.remedy = checkpoint
+        inspection.sound_weights = checkpoint
         if spec.model.trust_remote_code:
             inspection.needs["--trust-remote-code"] = remote_code_message("Its base model")
         for kind in set(checkpoint.manifest.kinds) - {checkpoint.result_kind}:
@@ -140,15 +140,17 @@ def _examine_run(run: RunFolder) -> Inspection:
         step: _examine_checkpoint(run.checkpoint(step)) for step in reversed(run.saved_steps()) if run.is_recorded
     }
     results = {str(path.relative_to(run.path)): _examine_folder(path) for path in saves_in(run)}
-    newest = next((found for found in checkpoints.values() if found.remedy), None)
+    newest = next((found for found in checkpoints.values() if found.sound_weights), None)
     inspection = Inspection("a zlaunch run")
     for name, found in (results | {f"checkpoints/step-{step}": found for step, found in checkpoints.items()}).items():
         inspection.include(found, name)
         inspection.notes.append(f"{name} is {found.what}.")
-    saved = newest.remedy if newest else None
+    saved = newest.sound_weights if newest else None
     is_last = isinstance(saved, Checkpoint) and saved.step == saved.run.steps
     # The last checkpoint is in fp32, where the result may be rounded.
-    best = next((found for found in (is_last and newest, results.get("model"), newest) if found and found.remedy), None)
+    best = next(
+        (found for found in (is_last and newest, results.get("model"), newest) if found and found.sound_weights), None
+    )
     if not results:
         inspection.what += " that has not finished"
         if newest:
@@ -157,7 +159,7 @@ def _examine_run(run: RunFolder) -> Inspection:
             inspection.problems.append("It has no result and no checkpoint: it ended before its first save.")
         inspection.notes += [f"{path.parent} has a LoRA." for path in sorted(run.samples.glob("*/pytorch_lora*"))[-3:]]
     inspection.loads = bool(results) and all(found.loads for found in results.values())
-    return replace(inspection, remedy=best.remedy, needs=best.needs) if best else inspection
+    return replace(inspection, sound_weights=best.sound_weights, needs=best.needs) if best else inspection
 
 
 def _examine_pipeline(folder: Path) -> Inspection:
@@ -170,18 +172,18 @@ def _examine_pipeline(folder: Path) -> Inspection:
         return replace(inspection, problems=["model_index.json is garbled. Copy in its base model's."])
     inspection.problems += [f"{name} is missing." for name in names if name[0] != "_" and not (folder / name).is_dir()]
     is_whole = not inspection.problems
-    pipeline = Pipeline(folder, {}, [])
+    pipeline = FoundPipeline(folder, {}, [])
     for name in (name for name in names if (folder / name / "config.json").exists() or any(file_sets(folder / name))):
         part = examine_saved(folder / name)
         inspection.include(part, name)
-        tensors = part.remedy or _from_a_checkpoint(folder, name, inspection)
+        tensors = part.sound_weights or _from_a_checkpoint(folder, name, inspection)
         if isinstance(tensors, FoundTensors):
             pipeline.parts[name] = tensors
         elif not part.loads:
             pipeline.lost.append(name)
     inspection.loads = not inspection.problems
-    inspection.remedy = pipeline if is_whole and not _DENOISERS & set(pipeline.lost) else None
-    if inspection.remedy and pipeline.lost:
+    inspection.sound_weights = pipeline if is_whole and not _DENOISERS & set(pipeline.lost) else None
+    if inspection.sound_weights and pipeline.lost:
         inspection.needs["--base"] = (
             f"The {some_of(pipeline.lost)} can be had from the base pipeline. If it trained, that is lost."
         )
@@ -192,9 +194,9 @@ def _from_a_checkpoint(folder: Path, part: str, inspection: Inspection) -> Found
     """A part's weights from the newest sound checkpoint. The diffusers scripts give DeepSpeed the denoiser alone."""
     for checkpoint in numbered_checkpoints(folder) if part in _DENOISERS else ():
         older = examine_saved(checkpoint)
-        if isinstance(older.remedy, FoundTensors) and older.remedy.kind == "model":
+        if isinstance(older.sound_weights, FoundTensors) and older.sound_weights.kind == "model":
             inspection.notes.append(older_checkpoint_note(checkpoint, part))
-            return replace(older.remedy, homes=[folder / part])
+            return replace(older.sound_weights, folders=[folder / part])
         inspection.include(older, checkpoint.name)
     return None
 
@@ -205,7 +207,7 @@ def _with_adapters_of_parts(inspection: Inspection, folder: Path) -> Inspection:
         part = examine_saved(file.parent)
         inspection.include(part, file.parent.name)
         if part.problems:
-            inspection = replace(inspection, remedy=None, loads=False)
+            inspection = replace(inspection, sound_weights=None, loads=False)
     return inspection
 
 
@@ -238,7 +240,7 @@ def report_on(path: Path) -> InspectReport:
     """Examines `path`, and gives the outcome as JSON values."""
     inspection = examine(path)
     _look_for_bases(path, inspection)
-    wants_export = inspection.remedy and (
+    wants_export = inspection.sound_weights and (
         not inspection.loads or (inspection.problems and "--base" in inspection.needs)
     )
     return {
@@ -247,16 +249,16 @@ def report_on(path: Path) -> InspectReport:
         "problems": inspection.problems,
         "notes": [*inspection.notes, *inspection.needs.values()],
         "loads": inspection.loads,
-        "recoverable": None if inspection.unread else bool(inspection.remedy or inspection.loads),
+        "recoverable": None if inspection.unread else bool(inspection.sound_weights or inspection.loads),
         "unread": list(map(str, inspection.unread)),
-        "weights_from": str(origin_of(inspection.remedy)) if inspection.remedy else None,
+        "weights_from": str(origin_of(inspection.sound_weights)) if inspection.sound_weights else None,
         "command": rescue_command(path, inspection) if wants_export else None,
     }
 
 
 def _look_for_bases(path: Path, inspection: Inspection) -> None:
     """Looks for the local base models that zlaunch's saves need, and notes any that has moved or is gone."""
-    weights = inspection.remedy
+    weights = inspection.sound_weights
     run = RunFolder(path)
     if inspection.loads and run.is_recorded:
         bases = [base_of_result(result) for result in saves_in(run)]
@@ -275,7 +277,7 @@ def _look_for_bases(path: Path, inspection: Inspection) -> None:
                 inspection.needs["--base"] = "Name the model that training began from."
 
 
-def as_text(report: InspectReport) -> str:
+def format_report(report: InspectReport) -> str:
     lines = [f"{report['path']} is {report['what']}.", ""]
     lines += [f"Problem: {problem}" for problem in report["problems"]] or ["Nothing is wrong with it."]
     lines += [f"Note: {note}" for note in report["notes"]]

@@ -12,28 +12,28 @@ from zlaunch.cache import cache_folder, digest_of, file_digest
 from zlaunch.errors import UsageError, ZlaunchError, some_of
 from zlaunch.export.result import Card, Result, card_facts
 from zlaunch.files import draft_of, publish
-from zlaunch.models.download import fetch_settings
+from zlaunch.models.download import fetch_side_files
 from zlaunch.models.pretrained import remote_code_message
 from zlaunch.models.side_files import files_in
 from zlaunch.progress import Progress
-from zlaunch.rescue import Options
+from zlaunch.rescue import ExportOptions
 from zlaunch.rescue.adapter import export_adapter, merge_model, merge_pipeline, saved_config_of
-from zlaunch.rescue.base import base_of, bases_of_run, required, usable_record_of
+from zlaunch.rescue.base import base_of, bases_of_run, require_base, usable_record_of
+from zlaunch.rescue.contents import FoundPipeline, FoundTensors, Recoverable, denoiser_of, origin_of
 from zlaunch.rescue.examine import about_unread, examine
-from zlaunch.rescue.finding import FoundTensors, Pipeline, Recoverable, denoiser_of, origin_of
 from zlaunch.rescue.model import export_model, export_pipeline
 from zlaunch.run.events import stored_summary
-from zlaunch.run.folder import Places, RunFolder
+from zlaunch.run.folder import ResultPaths, RunFolder
 from zlaunch.spec import Spec, paths
 from zlaunch.spec.schema import ExportSpec, ModelSpec
 from zlaunch.tasks import task_class
 from zlaunch.tensors.checkpoint import Checkpoint, RunRecord
-from zlaunch.tensors.stream import known_shapes
+from zlaunch.tensors.reader import known_shapes
 
 _OUTCOME = ("steps", "skipped_steps", "loss", "eval_loss_before", "eval_loss")  # the keys of summary.json on a card
 
 
-def export(path: Path, out: Path, options: Options, progress: Progress) -> list[Result]:
+def export(path: Path, out: Path, options: ExportOptions, progress: Progress) -> list[Result]:
     out = _checked_output(out, path, options)
     weights = _sound_weights(path, progress)
     if options.no_ema and not isinstance(weights, Checkpoint):
@@ -43,7 +43,7 @@ def export(path: Path, out: Path, options: Options, progress: Progress) -> list[
     progress.stage(f"Writing and verifying {out}")
     if isinstance(weights, Checkpoint):
         return _export_checkpoint(weights, out, options, progress)
-    if isinstance(weights, Pipeline):
+    if isinstance(weights, FoundPipeline):
         return [export_pipeline(weights, out, options, progress)]
     return [(export_model if weights.kind == "model" else export_adapter)(weights, out, options, progress)]
 
@@ -67,7 +67,7 @@ def with_plain_adapter(spec: Spec, progress: Progress) -> Spec:
         if lacks_alpha and not spec.lora.alpha:
             raise UsageError("its alpha is stored nowhere. Set lora.alpha to the one that it was trained with.")
         has_moved = isinstance(weights, Checkpoint) and not Path(weights.run.export["model"]).exists()
-        options = Options(
+        options = ExportOptions(
             base=spec.model.path if has_moved else None,
             alpha=float(spec.lora.alpha) if lacks_alpha and spec.lora.alpha else None,
             trust_remote_code=spec.model.trust_remote_code,
@@ -86,7 +86,7 @@ def with_plain_adapter(spec: Spec, progress: Progress) -> Spec:
     return spec.but(lora=spec.lora.but(init=str(folder)))
 
 
-def base_of_run(record: RunRecord, near: Path, options: Options) -> ModelSpec:
+def base_of_run(record: RunRecord, near: Path, options: ExportOptions) -> ModelSpec:
     """The base of the run whose checkpoint or result is `near`. Remote code runs only if this command asks for it."""
     model = record.parsed_spec.model.but(trust_remote_code=options.trust_remote_code)
     if options.base:
@@ -100,20 +100,20 @@ def base_of_run(record: RunRecord, near: Path, options: Options) -> ModelSpec:
 def _sound_weights(path: Path, progress: Progress) -> Recoverable:
     progress.stage(f"Reading {path}")
     finding = examine(path)
-    if not finding.remedy:
+    if not finding.sound_weights:
         causes = "".join(f"\n  {line}" for line in (*finding.problems, *finding.notes))
         if finding.unread:
             causes += f"\n{about_unread(finding.unread)}"
             raise ZlaunchError(f"No sound weights were found in {path}, so nothing was written.{causes}")
         raise ZlaunchError(f"{path} has no sound weights to export, so nothing was written.{causes}")
-    if (origin := origin_of(finding.remedy)) != path:
+    if (origin := origin_of(finding.sound_weights)) != path:
         progress.note(f"The weights come from {origin}.")
     for note in finding.notes:
         progress.note(note)
-    return finding.remedy
+    return finding.sound_weights
 
 
-def _write_plain_adapter(weights: Recoverable, out: Path, options: Options, progress: Progress) -> None:
+def _write_plain_adapter(weights: Recoverable, out: Path, options: ExportOptions, progress: Progress) -> None:
     """Writes an adapter with no rounding, for merging or for training on."""
     if isinstance(weights, Checkpoint) and _holds_a_lora(weights):
         _export_checkpoint(weights, out, replace(options, dtype="auto"), Progress())
@@ -134,7 +134,7 @@ def _holds_a_lora(checkpoint: Checkpoint) -> bool:
     return any(model.get("lora") for model in models.values())
 
 
-def _export_checkpoint(checkpoint: Checkpoint, out: Path, options: Options, progress: Progress) -> list[Result]:
+def _export_checkpoint(checkpoint: Checkpoint, out: Path, options: ExportOptions, progress: Progress) -> list[Result]:
     """Uses the task's own exporter, so the result is what the run would have saved."""
     record = checkpoint.run
     spec = record.parsed_spec
@@ -147,7 +147,7 @@ def _export_checkpoint(checkpoint: Checkpoint, out: Path, options: Options, prog
     if spec.is_custom:  # Its notes name its bases, and its spec does not.
         notes = _located_notes(checkpoint, options)
     else:
-        spec = spec.but(model=required(base_of_run(record, checkpoint.folder, options), "The export"))
+        spec = spec.but(model=require_base(base_of_run(record, checkpoint.folder, options), "The export"))
         dtype = "fp32" if spec.lora and options.dtype == "auto" else dtype
         progress.stage(f"Checking {spec.model.path}")
     spec = spec.but(export=ExportSpec.model_validate({"dtype": dtype}))
@@ -157,10 +157,10 @@ def _export_checkpoint(checkpoint: Checkpoint, out: Path, options: Options, prog
             f"{spec.model.path} is not the model that this checkpoint was trained on. Give that with --base."
         )
     trained = checkpoint.result("weights" if options.no_ema else None)
-    return exporter.save(trained, Places(out, out, RunFolder(out).comfyui), _facts_of(checkpoint), progress)
+    return exporter.save(trained, ResultPaths(out, out, RunFolder(out).comfyui), _facts_of(checkpoint), progress)
 
 
-def _merge(weights: Recoverable, out: Path, options: Options, progress: Progress) -> Result:
+def _merge(weights: Recoverable, out: Path, options: ExportOptions, progress: Progress) -> Result:
     with tempfile.TemporaryDirectory(prefix="zlaunch-") as scratch:
         adapter = Path(scratch, "adapter")
         _write_plain_adapter(weights, adapter, options, progress)
@@ -170,8 +170,8 @@ def _merge(weights: Recoverable, out: Path, options: Options, progress: Progress
             base = _base_to_merge_into(weights, options)
             card = Card(base.path, _facts_of(weights))
         elif isinstance(weights, FoundTensors):
-            base = required(base_of(weights, options), "Merging")
-            card = Card(base.path, _facts_of_result(weights.homes[0].resolve()))
+            base = require_base(base_of(weights, options), "Merging")
+            card = Card(base.path, _facts_of_result(weights.folders[0].resolve()))
             saved_config = saved_config_of(weights)
             is_peft_adapter = is_peft_adapter and not denoiser_of(weights.weights.layout)
         if is_peft_adapter:
@@ -179,17 +179,17 @@ def _merge(weights: Recoverable, out: Path, options: Options, progress: Progress
         return merge_pipeline(adapter, base, out, options, progress, card)
 
 
-def _base_to_merge_into(checkpoint: Checkpoint, options: Options) -> ModelSpec:
+def _base_to_merge_into(checkpoint: Checkpoint, options: ExportOptions) -> ModelSpec:
     if not checkpoint.run.parsed_spec.is_custom:
         return base_of_run(checkpoint.run, checkpoint.folder, options)
     (origin,) = (model["origin"] for model in _located_notes(checkpoint, options)["models"].values())
     base = ModelSpec(path=origin["path"], revision=origin["revision"], trust_remote_code=options.trust_remote_code)
     if origin["subfolder"] and origin["library"] != "diffusers":  # The adapter's export has fetched it.
-        return base.but(path=str(fetch_settings(base) / origin["subfolder"]), revision=None)
+        return base.but(path=str(fetch_side_files(base) / origin["subfolder"]), revision=None)
     return base
 
 
-def _located_notes(checkpoint: Checkpoint, options: Options) -> dict[str, Any]:
+def _located_notes(checkpoint: Checkpoint, options: ExportOptions) -> dict[str, Any]:
     """A custom task's export notes, with each base where it is now. Among several, --base counts where it fits."""
     notes = deepcopy(checkpoint.run.export)
     bases = bases_of_run(checkpoint.run)
@@ -222,7 +222,7 @@ def _facts_of_result(folder: Path) -> dict[str, Any] | None:
     return None
 
 
-def _checked_output(out: Path, path: Path, options: Options) -> Path:
+def _checked_output(out: Path, path: Path, options: ExportOptions) -> Path:
     for read in (str(path), options.base):
         if read and paths.exists(read) and paths.is_within(str(out), read):
             raise UsageError(f"{out} is within {read}, which an export never changes. Choose a folder beside it.")

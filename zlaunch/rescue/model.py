@@ -7,50 +7,62 @@ import torch
 from zlaunch.errors import UsageError, some_of
 from zlaunch.export.model import ModelFormat
 from zlaunch.export.result import STOCK_LOADER, Loader, Result, SideFiles, save_result
-from zlaunch.models.download import fetch_settings, fetch_weights
+from zlaunch.models.download import fetch_side_files, fetch_weights
 from zlaunch.models.side_files import CODE_FILES, MODEL_SETTINGS, TOKENIZER_FILES
 from zlaunch.progress import Progress
-from zlaunch.rescue import Options
+from zlaunch.rescue import ExportOptions
 from zlaunch.rescue.architecture import Architecture, RemoteCode, UnknownArchitecture, unwrap_model
-from zlaunch.rescue.base import base_of, fetched, required
-from zlaunch.rescue.finding import FoundTensors, Pipeline, Rekeyed
-from zlaunch.rescue.sources import examine_saved, may_be_infinite
+from zlaunch.rescue.base import base_of, fetch_base, require_base
+from zlaunch.rescue.contents import FoundPipeline, FoundTensors, Rekeyed
+from zlaunch.rescue.third_party import examine_saved, may_be_infinite
 from zlaunch.spec import paths
 from zlaunch.spec.schema import ModelSpec
-from zlaunch.tensors.stream import MODEL_FILES, PRECISIONS, Layout, Source, Stream, UnreadableWeights, streamed
+from zlaunch.tensors.reader import (
+    MODEL_FILES,
+    PRECISIONS,
+    TensorStream,
+    UnreadableWeights,
+    WeightFiles,
+    WeightLayout,
+    streamed,
+)
 from zlaunch.tensors.writer import rounded_without_start, save_tensors
 
 _WRAPPERS_FILE = "wrapper/other_weights.safetensors"  # Servers load every such file that lies beside the config.
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in PRECISIONS.values()}
 
 
-def export_model(tensors: FoundTensors, out: Path, options: Options, progress: Progress) -> Result:
+def export_model(tensors: FoundTensors, out: Path, options: ExportOptions, progress: Progress) -> Result:
     return save_result(_RescuedModel(tensors, options, progress), (), out)
 
 
-def export_pipeline(pipeline: Pipeline, out: Path, options: Options, progress: Progress) -> Result:
+def export_pipeline(pipeline: FoundPipeline, out: Path, options: ExportOptions, progress: Progress) -> Result:
     # These import diffusers, which most rescues have no use for.
     from zlaunch.export.pipeline import PipelineFormat
     from zlaunch.models.pipeline import PipelineFolder
 
     parts = pipeline.parts | _parts_of_the_base(pipeline.lost, options, progress)
-    models = {name: _RescuedModel(tensors, Options(dtype=options.dtype), Progress()) for name, tensors in parts.items()}
+    models = {
+        name: _RescuedModel(tensors, ExportOptions(dtype=options.dtype), Progress()) for name, tensors in parts.items()
+    }
     others = [f"{name}/*" for name in PipelineFolder(pipeline.folder).parts if name not in models]
     settings = ["model_index.json", "LICENSE*", "NOTICE*", *others]
     return save_result(PipelineFormat(models, pipeline.folder, settings), (), out)
 
 
-def _parts_of_the_base(names: list[str], options: Options, progress: Progress) -> dict[str, FoundTensors]:
-    from zlaunch.models.pipeline import SETTINGS, PipelineFolder
+def _parts_of_the_base(names: list[str], options: ExportOptions, progress: Progress) -> dict[str, FoundTensors]:
+    from zlaunch.models.pipeline import PIPELINE_SIDE_FILES, PipelineFolder
 
     if not names:
         return {}
-    base = required(ModelSpec(path=options.base) if options.base else None, f"Filling in the {some_of(names)}")
-    pipeline = PipelineFolder(fetch_settings(base, SETTINGS))
+    base = require_base(ModelSpec(path=options.base) if options.base else None, f"Filling in the {some_of(names)}")
+    pipeline = PipelineFolder(fetch_side_files(base, PIPELINE_SIDE_FILES))
     wanted = {name: files for name, files in pipeline.weight_names().items() if name in names}
     fetch_weights(base, pipeline.folder, progress, wanted)
     parts = {
-        name: part for name in names if isinstance(part := examine_saved(pipeline.folder / name).remedy, FoundTensors)
+        name: part
+        for name in names
+        if isinstance(part := examine_saved(pipeline.folder / name).sound_weights, FoundTensors)
     }
     if absent := [name for name in names if name not in parts]:
         raise UsageError(f"{base.path} has no sound {some_of(absent)} either.")
@@ -61,14 +73,14 @@ def _parts_of_the_base(names: list[str], options: Options, progress: Progress) -
 class _RescuedModel(ModelFormat):
     """A model that has its values, and takes none. What the tensors lack comes from their tied twins, or the base."""
 
-    def __init__(self, tensors: FoundTensors, options: Options, progress: Progress) -> None:
+    def __init__(self, tensors: FoundTensors, options: ExportOptions, progress: Progress) -> None:
         self._tensors = tensors
         self._options = options
         self._progress = progress
         self._base = base_of(tensors, options)
-        self._homes = list(tensors.homes)
-        if self._base and not (tensors.home_of("config.json") and tensors.home_of("tokenizer*")):
-            self._homes.append(fetched(required(self._base, "The export"), progress))
+        self._homes = list(tensors.folders)
+        if self._base and not (tensors.folder_with("config.json") and tensors.folder_with("tokenizer*")):
+            self._homes.append(fetch_base(require_base(self._base, "The export"), progress))
         home = next((home for home in self._homes if (home / "config.json").exists()), None)
         self._architecture = architecture = self._architecture_in(home)
         weights = tensors.weights
@@ -89,7 +101,7 @@ class _RescuedModel(ModelFormat):
         file, *_ = architecture.files if architecture else MODEL_FILES
         super().__init__(file, layout, set(filter(may_be_infinite, layout)), loader)
 
-    def write(self, folder: Path, values: Stream) -> None:
+    def write(self, folder: Path, values: TensorStream) -> None:
         values = streamed(self._weights)
         is_recast = self._dtype != self._declared_dtype()  # In its own type, it is rounded as its trainer rounded it.
         super().write(folder, rounded_without_start(values, self.layout) if is_recast else values)
@@ -128,27 +140,27 @@ class _RescuedModel(ModelFormat):
     def _completed(self, architecture: Architecture) -> Rekeyed:
         weights = self._tensors.weights
         aliases = self._tensors.aliases
-        if misshapen := architecture.misshapen(weights.layout):
+        if mismatched := architecture.mismatched(weights.layout):
             raise UsageError(
-                f"The weights do not match {architecture.folder / 'config.json'}: {some_of(misshapen, 2)}."
+                f"The weights do not match {architecture.folder / 'config.json'}: {some_of(mismatched, 2)}."
             )
         twins = [name for name in architecture.missing(weights.layout) if aliases.get(name) in weights.layout]
         weights = Rekeyed(weights.origins | {name: (weights, aliases[name]) for name in twins})
         if not (missing := architecture.missing(weights.layout)):
             return weights
-        if homeless := architecture.homeless(weights.layout):
+        if unexpected := architecture.unexpected(weights.layout):
             raise UsageError(
                 f"{architecture.folder / 'config.json'} is of a {architecture.model_class.__name__}, which has no "
-                f"{some_of(homeless, 2)} and needs {some_of(missing, 2)}. Put its own config beside the weights."
+                f"{some_of(unexpected, 2)} and needs {some_of(missing, 2)}. Put its own config beside the weights."
             )
-        folder = fetched(required(self._base, f"Filling in {some_of(missing, 2)}"), self._progress)
+        folder = fetch_base(require_base(self._base, f"Filling in {some_of(missing, 2)}"), self._progress)
         try:
-            source = Source(folder, architecture.files)
+            source = WeightFiles(folder, architecture.files)
         except UnreadableWeights as error:
             raise UsageError(f"{folder} can't be read: {error}.") from error
         groups = architecture.naming(source.layout).groups
         filled = Rekeyed(weights.origins | {k: (source, k) for n in missing if n in groups for k in groups[n].patterns})
-        if faults := architecture.missing(filled.layout) + architecture.misshapen(filled.layout):
+        if faults := architecture.missing(filled.layout) + architecture.mismatched(filled.layout):
             raise UsageError(f"{folder} is not the base of these weights: see {some_of(faults, 2)}.")
         self._progress.note(f"Took {some_of(missing, 2)} from {folder}, as frozen weights that were not stored.")
         return filled
@@ -158,9 +170,9 @@ class _RescuedModel(ModelFormat):
         lacks_head = architecture.lacks_mtp_head(weights.layout)
         if not self._base or architecture.is_diffusers or not (lacks_head or paths.exists(self._base.path)):
             return weights
-        folder = fetched(required(self._base, "The export"), self._progress)
+        folder = fetch_base(require_base(self._base, "The export"), self._progress)
         try:
-            source = Source(folder)
+            source = WeightFiles(folder)
             of_base = Architecture(folder, self._options.trust_remote_code)
         except (UnreadableWeights, UnknownArchitecture) as error:
             if lacks_head:
@@ -184,7 +196,7 @@ class _RescuedModel(ModelFormat):
         settings = self._architecture.settings if self._architecture else {}
         return _DTYPES.get(str(settings.get("dtype") or settings.get("torch_dtype")))
 
-    def _cast(self, layout: Layout) -> Layout:
+    def _cast(self, layout: WeightLayout) -> WeightLayout:
         """Buffers keep their types."""
         buffers = {name for name, _ in self._architecture.module.named_buffers()} if self._architecture else set()
         return {

@@ -57,7 +57,7 @@ class EventLog(Progress):
 
 
 @contextmanager
-def following(path: Path, *handlers: Callable[[Event], None]) -> Iterator[None]:
+def tailing_events(path: Path, *handlers: Callable[[Event], None]) -> Iterator[None]:
     """Gives the handlers each event as it is written, and all of them by the end of the block."""
     done = threading.Event()
 

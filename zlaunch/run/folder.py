@@ -24,7 +24,7 @@ CLUTTER = (
 )  # fmt: skip
 
 
-class Places(NamedTuple):
+class ResultPaths(NamedTuple):
     """Where each kind of result is written."""
 
     model: Path
@@ -41,7 +41,7 @@ class RunFolder:
         self.model = path / "model"
         self.merged = path / "merged"
         self.comfyui = path / "comfyui.safetensors"
-        self.results = Places(self.model, self.merged, self.comfyui)
+        self.results = ResultPaths(self.model, self.merged, self.comfyui)
         self.checkpoints = path / "checkpoints"
         self.earlier = path / "earlier"  # what a resumed run has moved out of its way
         self.metrics = path / "metrics.jsonl"

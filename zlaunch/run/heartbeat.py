@@ -28,7 +28,7 @@ SPIN_MARGIN_SECONDS = 10
 Stall = Literal["", "idle", "spinning"]
 
 
-def start_beating(run: RunFolder, rank: int) -> None:
+def start_heartbeat(run: RunFolder, rank: int) -> None:
     """Touches the rank's start file whenever its threads are found in other library code than before.
 
     A loop in the user's own code does not count, nor does one call that never returns, such as a wait for a stuck GPU.

@@ -18,7 +18,7 @@ UNITS = tuple(dict.fromkeys(row.unit for row in (*TASKS.values(), CUSTOM_TASK)))
 LARGEST = 1e38  # as in fp32, which is what trackers keep
 
 
-class Metrics:
+class MetricsReader:
     """Follows metrics.jsonl, and reads each line once."""
 
     def __init__(self, path: Path) -> None:
@@ -34,7 +34,7 @@ class Metrics:
         except FileNotFoundError:
             return bool(self._offset)
 
-    def news(self) -> Iterator[tuple[int, Numbers]]:
+    def new_lines(self) -> Iterator[tuple[int, Numbers]]:
         """The step and the numbers of each whole line that has not been read yet."""
         with suppress(FileNotFoundError), self._path.open("rb") as file:
             file.seek(self._offset)

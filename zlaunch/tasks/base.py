@@ -17,7 +17,7 @@ from zlaunch.models.component import Component, trains
 from zlaunch.models.trace import Trace
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
-from zlaunch.tensors.stream import Stream
+from zlaunch.tensors.reader import TensorStream
 
 CPU = torch.device("cpu")  # Models are traced and checked here, whatever device they will train on.
 FP32 = torch.float32.itemsize
@@ -99,10 +99,10 @@ class Task(ABC):
 
     @classmethod
     @abstractmethod
-    def prepare(cls, spec: Spec, progress: Progress, sampled: bool = False) -> Inputs:
+    def prepare(cls, spec: Spec, progress: Progress, subsample: bool = False) -> Inputs:
         """Downloads and preprocesses. It may take hours, since no rank waits in a collective meanwhile.
 
-        A plan passes `sampled`: some of the rows may then stand in for all, and the task never trains.
+        A plan passes `subsample`: some of the rows may then stand in for all, and the task never trains.
         """
 
     @abstractmethod
@@ -166,6 +166,6 @@ class Task(ABC):
     def sample(self, prompts: list[str], runner: Runner) -> Sequence[Sample]:
         """A text or an image for each of `eval.prompts`."""
 
-    def save_snapshot(self, trained: Stream, folder: Path) -> None:
+    def save_snapshot(self, trained: TensorStream, folder: Path) -> None:
         """Saves the trained weights beside a step's samples. It is called only if `snapshot_bytes` is not 0."""
         raise NotImplementedError

@@ -22,7 +22,7 @@ from zlaunch.files import fsync
 from zlaunch.spec import Spec
 from zlaunch.spec.load import stored_spec
 from zlaunch.spec.paths import hub_commit
-from zlaunch.tensors.stream import TensorInfo
+from zlaunch.tensors.reader import TensorInfo
 from zlaunch.tensors.writer import write_tensors
 
 FORMAT = "zlaunch-checkpoint"

@@ -19,14 +19,14 @@ import xxhash
 
 from zlaunch.errors import ZlaunchError, some_of
 from zlaunch.files import draft_of, publish
-from zlaunch.tensors.stream import (
+from zlaunch.tensors.reader import (
     PRECISIONS,
     SAFETENSORS_DTYPES,
-    Layout,
-    Source,
-    Stream,
     TensorInfo,
+    TensorStream,
     UnreadableWeights,
+    WeightFiles,
+    WeightLayout,
     checksum,
     index_name,
     is_finite,
@@ -48,8 +48,8 @@ class VerificationError(ZlaunchError):
 
 def save_tensors(
     path: Path,
-    layout: Layout,
-    stream: Stream,
+    layout: WeightLayout,
+    stream: TensorStream,
     shard_bytes: float = SHARD_BYTES,
     metadata: dict[str, str] | None = None,
     verbatim: Container[str] = (),
@@ -59,7 +59,11 @@ def save_tensors(
 
 
 def write_tensors(
-    path: Path, layout: Layout, stream: Stream, shard_bytes: float = SHARD_BYTES, metadata: dict[str, str] | None = None
+    path: Path,
+    layout: WeightLayout,
+    stream: TensorStream,
+    shard_bytes: float = SHARD_BYTES,
+    metadata: dict[str, str] | None = None,
 ) -> dict[str, str]:
     """Writes `path`, or its shards and their index, casting to the layout's dtypes. Returns each key's checksum."""
     shards = _split(layout, shard_bytes)
@@ -88,10 +92,10 @@ def write_tensors(
     return checksums
 
 
-def verify_tensors(path: Path, layout: Layout, checksums: dict[str, str], verbatim: Container[str] = ()) -> None:
+def verify_tensors(path: Path, layout: WeightLayout, checksums: dict[str, str], verbatim: Container[str] = ()) -> None:
     """Reads `path` or its shards back. The `verbatim` keys, such as a source's masks, may hold infinities."""
     try:
-        saved = Source(path.parent, (path.name,))
+        saved = WeightFiles(path.parent, (path.name,))
     except UnreadableWeights as error:
         raise VerificationError(str(error)) from error
     if differing := sorted(saved.layout.keys() ^ layout.keys()):
@@ -139,7 +143,7 @@ def rounded(value: torch.Tensor, start: torch.Tensor, dtype: torch.dtype, name: 
     return _stochastic(value, dtype, name)
 
 
-def rounded_without_start(values: Stream, layout: Layout, trained_in: str | None = None) -> Stream:
+def rounded_without_start(values: TensorStream, layout: WeightLayout, trained_in: str | None = None) -> TensorStream:
     """Rounds weights whose start is not known. Those that crowd around the grid began there and moved little."""
     for key, value in values:
         dtype = layout[key].dtype
@@ -159,9 +163,9 @@ def share_kept(value: torch.Tensor, start: torch.Tensor, dtype: torch.dtype) -> 
     return 1 - float(lost.sum() / update.abs().sum()) if update.any() else 1.0
 
 
-def _split(layout: Layout, shard_bytes: float) -> list[Layout]:
+def _split(layout: WeightLayout, shard_bytes: float) -> list[WeightLayout]:
     """Unlike huggingface_hub's, it keeps an oversized tensor in its place, and gives an empty layout a file."""
-    shards: list[Layout] = [{}]
+    shards: list[WeightLayout] = [{}]
     filled = 0
     for key, info in layout.items():
         if shards[-1] and filled + info.nbytes > shard_bytes:
@@ -172,7 +176,7 @@ def _split(layout: Layout, shard_bytes: float) -> list[Layout]:
     return shards
 
 
-def _write_header(file: Path, shard: Layout, metadata: dict[str, str]) -> dict[str, int]:
+def _write_header(file: Path, shard: WeightLayout, metadata: dict[str, str]) -> dict[str, int]:
     """Returns the position in the file of each tensor's first byte."""
     entries = {}
     starts = {}

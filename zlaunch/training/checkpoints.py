@@ -29,7 +29,7 @@ from zlaunch.tensors.checkpoint import (
     write_manifest,
     write_slices,
 )
-from zlaunch.tensors.stream import is_finite
+from zlaunch.tensors.reader import is_finite
 from zlaunch.training.records import RunRecords
 from zlaunch.zero.engine import FAILURE, Engine, RankFailed
 

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from zlaunch.api import Batch
-from zlaunch.data.batches import Examples, Heaviest, RowIndices, Schedule, Search, validation_batches
+from zlaunch.data.batches import Examples, Heaviest, HeaviestSearch, NumberedSteps, RowIndices, validation_batches
 from zlaunch.data.prefetch import prefetch
 from zlaunch.errors import Activity, during
 from zlaunch.export.result import Exporter, card_facts
@@ -30,7 +30,7 @@ from zlaunch.spec.schema import TrainSpec
 from zlaunch.tasks import task_class
 from zlaunch.tasks.base import Task
 from zlaunch.tensors.checkpoint import Position, RunRecord
-from zlaunch.tensors.stream import Stream
+from zlaunch.tensors.reader import TensorStream
 from zlaunch.training.checkpoints import BaseGuard, Checkpoints, validation_warning
 from zlaunch.training.records import RunRecords
 from zlaunch.training.trackers import Tracking
@@ -120,7 +120,7 @@ class Training:
         if self.engine.agree(bool(self._base_guard and self._base_guard.change())):
             self.checkpoints.save(self.position, even_if_never=True)
 
-    def export(self, weights: Stream, outcome: dict[str, Any]) -> list[dict[str, Any]]:
+    def export(self, weights: TensorStream, outcome: dict[str, Any]) -> list[dict[str, Any]]:
         """Rank 0 writes, verifies and returns the results. The other ranks only take part in gathering `weights`."""
         if not self._base_guard:
             deque(weights, maxlen=0)
@@ -195,7 +195,7 @@ class Loop(Training):
         self._records.emit("summary", results=results, peak_memory_bytes=max(*peaks, peak_memory(engine.device)))
 
     def _precompute(self) -> None:
-        with during(Activity.WARM_UP):
+        with during(Activity.PRECOMPUTE):
             self._task.precompute(self.engine, self._records)
         for name, component in self._task.components.items():
             if not component.is_kept:
@@ -220,7 +220,7 @@ class Loop(Training):
         counts = {self._task.unit: work.targets, "rows": len(work.rows)}
         return metrics | measures | counts | self._task.step_counts(work.rows)
 
-    def _schedule(self, start: int) -> Schedule:
+    def _schedule(self, start: int) -> NumberedSteps:
         """The steps after `start`, with their rows."""
         train = self._spec.train
         rows = self._task.examples.steps(train.batch_size, train.seed, self._spec.data.shuffle)
@@ -245,7 +245,7 @@ class Loop(Training):
             measured.update({name: measured[name] + total / targets for name, total in batch.measured.items()})
             return loss * (1 / targets)
 
-        by_rank = examples.deal(rows, self.engine.ranks, self._micro_batch_size, self._most_tokens)
+        by_rank = examples.micro_batches(rows, self.engine.ranks, self._micro_batch_size, self._most_tokens)
         losses = [
             partial(weighted_loss, Batch(examples.load(part, step), part, step), counts)
             for part, counts in by_rank[self.engine.rank]
@@ -317,8 +317,8 @@ class Loop(Training):
                 for _, step, rows in self._heaviest(validation, zip(itertools.repeat(0), batches)):
                     self.engine.run(self._dry_loss(validation, step, rows))
 
-    def _heaviest(self, examples: Examples, schedule: Schedule) -> list[Heaviest]:
-        search = Search(examples, self.engine.ranks, self._micro_batch_size, self._most_tokens)
+    def _heaviest(self, examples: Examples, schedule: NumberedSteps) -> list[Heaviest]:
+        search = HeaviestSearch(examples, self.engine.ranks, self._micro_batch_size, self._most_tokens)
         return search.heaviest(schedule)[self.engine.rank]
 
     def _dry_loss(self, examples: Examples, step: int, rows: list[int]) -> Callable[[], torch.Tensor]:

@@ -12,7 +12,7 @@ from zlaunch.api import Sample
 from zlaunch.errors import ZlaunchError
 from zlaunch.run.events import EventLog, append_line
 from zlaunch.run.folder import RunFolder
-from zlaunch.tensors.stream import Stream
+from zlaunch.tensors.reader import TensorStream
 
 
 class RunRecords(EventLog):
@@ -66,7 +66,7 @@ class RunRecords(EventLog):
             with self._writing():
                 self._write_sample(step, number, prompt, sample)
 
-    def snapshot(self, step: int, weights: Stream, save: Callable[[Stream, Path], None]) -> None:
+    def snapshot(self, step: int, weights: TensorStream, save: Callable[[TensorStream, Path], None]) -> None:
         if self.writes:
             with self._writing():
                 save(weights, self._run.sample_folder(step))

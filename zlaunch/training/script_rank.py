@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from zlaunch.errors import Stopped, ZlaunchError
-from zlaunch.host import uncollected
+from zlaunch.host import freezing_gc
 from zlaunch.progress import Progress
 from zlaunch.run.events import EventLog
 from zlaunch.run.folder import RunFolder
@@ -36,7 +36,7 @@ def main(run: RunFolder) -> None:
     rank = int(os.environ["RANK"])
     command, variables = json.loads(os.environ.pop(SCRIPT_VARIABLE))
     os.environ.update(variables)
-    with uncollected():
+    with freezing_gc():
         from zlaunch.zero import group  # slow to import, so only once `serve` guards this process
         from zlaunch.zero.scripts import ScriptSupport
 

@@ -21,8 +21,8 @@ from zlaunch.files import write_json
 from zlaunch.plan.configs import write_configs
 from zlaunch.plan.forecast import check_disk
 from zlaunch.plan.memory import resident_share
-from zlaunch.plan.needs import Sizes
 from zlaunch.plan.plan import Plan
+from zlaunch.plan.workload import ModelSizes
 from zlaunch.run.folder import RunFolder
 from zlaunch.run.metrics import samples_at
 from zlaunch.signals import STOP
@@ -91,7 +91,7 @@ class Session:
             raise UsageError("`prepare` was called twice. Give it all the models at once.")
         components = self._models.components(models)
         start = self._job["start"]
-        plan = self._plan(Sizes.of(components.values()))
+        plan = self._plan(ModelSizes.of(components.values()))
         self.spec = plan.spec
         exporter = CustomExport.of(plan.spec, self._models)
         record = RunRecord(
@@ -210,7 +210,7 @@ class Session:
             raise UsageError("The models are not prepared yet. Call `prepare` first.")
         return self._prepared
 
-    def _plan(self, sizes: Sizes) -> Plan:
+    def _plan(self, sizes: ModelSizes) -> Plan:
         """The activations are not known, so `auto` means a rank's whole share of the batch, and no checkpointing."""
         train = self.spec.train
         share = math.ceil(train.batch_size / self.spec.launch.ranks)

@@ -29,7 +29,7 @@ from zlaunch.compat.versions import install_command
 from zlaunch.errors import Stopped, UsageError, in_one_line
 from zlaunch.files import write_json
 from zlaunch.run.folder import RunFolder
-from zlaunch.run.metrics import Metrics, Numbers, SavedSample, samples_at
+from zlaunch.run.metrics import MetricsReader, Numbers, SavedSample, samples_at
 from zlaunch.spec import Spec
 from zlaunch.spec.load import flat
 
@@ -300,7 +300,7 @@ class _TrackerThread(threading.Thread):
         self._resumed_from = start
         self._bookmark = run.bookmark(name)
         self._tracker: Tracker = TRACKERS[name](self._bookmark.parent, run.path.resolve().name, spec.as_written())
-        self._metrics = Metrics(run.metrics)
+        self._metrics = MetricsReader(run.metrics)
         self._last_read = 0  # the step
         self._unsent: deque[_Entry] = deque()
         self._known_as = ""  # until the tracker has started
@@ -371,7 +371,7 @@ class _TrackerThread(threading.Thread):
 
     def _read(self) -> None:
         """Reads on to the next metrics to send. A step's samples are all there only once the next step has its line."""
-        lines = self._metrics.news()
+        lines = self._metrics.new_lines()
         while not any(entry.is_metrics for entry in self._unsent) and (line := next(lines, None)):
             self._add_samples(self._last_read)
             self._last_read, numbers = line

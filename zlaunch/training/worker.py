@@ -15,8 +15,8 @@ from zlaunch.errors import Activity, CacheLost, Stopped, ZlaunchError
 from zlaunch.files import write_json
 from zlaunch.host import die_with_parent
 from zlaunch.run.folder import RunFolder
-from zlaunch.run.heartbeat import start_beating
-from zlaunch.signals import listen
+from zlaunch.run.heartbeat import start_heartbeat
+from zlaunch.signals import listen_for_signals
 
 RUN_VARIABLE = "ZLAUNCH_RUN"
 LAUNCHER_VARIABLE = "ZLAUNCH_LAUNCHER_PID"
@@ -39,9 +39,9 @@ def serve(work: Callable[[RunFolder], None], tidily: bool = False) -> NoReturn:
         os.dup2(log.fileno(), sys.stderr.fileno())
     faulthandler.enable()
     faulthandler.register(STACK_SIGNAL)
-    listen(int(os.environ[LAUNCHER_VARIABLE]), partial(_leave, run, rank))
+    listen_for_signals(int(os.environ[LAUNCHER_VARIABLE]), partial(_leave, run, rank))
     write_json(run.rank_start(rank), {"log_bytes": earlier_bytes})
-    start_beating(run, rank)
+    start_heartbeat(run, rank)
     status = 1
     try:
         work(run)

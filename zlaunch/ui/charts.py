@@ -17,7 +17,7 @@ from uuid import uuid4
 import numpy as np
 from markupsafe import Markup
 
-from zlaunch.run.metrics import UNITS, Metrics, Numbers
+from zlaunch.run.metrics import UNITS, MetricsReader, Numbers
 from zlaunch.ui.text import format_number
 
 if TYPE_CHECKING:
@@ -96,12 +96,12 @@ class History:
     def catch_up(self) -> None:
         if self._metrics.was_rewritten():  # A resumed run drops the steps past its checkpoint.
             self._forget()
-        news = self._metrics.news()
-        while lines := list(itertools.islice(news, LINES_AT_ONCE)):
+        new_lines = self._metrics.new_lines()
+        while lines := list(itertools.islice(new_lines, LINES_AT_ONCE)):
             self._add(lines)
 
     def _forget(self) -> None:
-        self._metrics = Metrics(self._path)
+        self._metrics = MetricsReader(self._path)
         self.series: dict[str, Series] = {}
         self.step = 0
         self.skips = 0

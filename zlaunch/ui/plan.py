@@ -15,9 +15,9 @@ from zlaunch.errors import some_of
 from zlaunch.plan.forecast import Forecast
 from zlaunch.plan.hardware import Machine
 from zlaunch.plan.memory import Memory, weight_bytes
-from zlaunch.plan.needs import Sizes
 from zlaunch.plan.plan import FILL, Plan
 from zlaunch.plan.remedies import Remedy
+from zlaunch.plan.workload import ModelSizes
 from zlaunch.spec import SpecFile
 from zlaunch.tasks.base import DataPreview, Task
 from zlaunch.ui.text import format_count, format_override, labelled, plural, printable
@@ -178,7 +178,7 @@ def _weights(plan: Plan, task: Task) -> str:
     if not zero.resident:
         return "partitioned, and gathered a block at a time"
     components = [component for component in task.components.values() if component.is_kept]
-    kept = plan.sizes if len(components) == len(task.components) else Sizes.of(components)
+    kept = plan.sizes if len(components) == len(task.components) else ModelSizes.of(components)
     size = decimal(round(float(zero.resident) * weight_bytes(plan.spec, kept)))
     if zero.stage < 3:
         return f"whole on each rank ({size})"

@@ -21,7 +21,7 @@ from zlaunch.models.component import Component, Root
 from zlaunch.plan.hardware import peak_memory
 from zlaunch.progress import Progress
 from zlaunch.spec.schema import LaunchSpec, TrainSpec
-from zlaunch.tensors.stream import PRECISIONS
+from zlaunch.tensors.reader import PRECISIONS
 from zlaunch.zero import audit, group
 from zlaunch.zero.internals import is_partitioned
 from zlaunch.zero.internals.partitioned import Partitioned

@@ -13,7 +13,7 @@ from zlaunch.errors import Stopped, ZlaunchError
 from zlaunch.models.component import trains
 from zlaunch.spec.schema import TrainSpec
 from zlaunch.tensors.checkpoint import Checkpoint, Counters, is_valid_kind
-from zlaunch.tensors.stream import checksum
+from zlaunch.tensors.reader import checksum
 from zlaunch.zero.internals import step_device
 from zlaunch.zero.internals.stage import Stage
 

@@ -36,7 +36,7 @@ from zlaunch.data.readers import Header
 from zlaunch.data.readers.files import MAX_ROW_CHARACTERS, too_long
 from zlaunch.data.sources import RowSource
 from zlaunch.data.text.encode import FEATURES, RowEncoder, RowOutcome, sequences_of
-from zlaunch.data.text.layouts import Columns, Layouts
+from zlaunch.data.text.layouts import Columns, RowFormat
 from zlaunch.data.text.vision import with_image_files
 from zlaunch.errors import UsageError, some_of
 from zlaunch.files import atomic_write
@@ -225,7 +225,7 @@ def _selected_rows(sources: list[RowSource], columns: Columns, progress: Progres
         def report(share: float, before: int = before, size: int = source.size) -> None:
             progress.advance(before + share * size, total, "bytes")
 
-        for where, row in source.rows(header_of(columns), report):
+        for where, row in source.rows(text_header(columns), report):
             is_empty = False
             try:
                 selected = with_image_files(_shallow(columns.select(row)), folder)
@@ -283,7 +283,7 @@ def _batched(rows: Iterable[Row], weight: Callable[[Row], int], most: int) -> It
         yield batch
 
 
-def _encode(raw: _RawRows, folder: Path, encoder: RowEncoder, row_format: Layouts, progress: Progress) -> None:
+def _encode(raw: _RawRows, folder: Path, encoder: RowEncoder, row_format: RowFormat, progress: Progress) -> None:
     shards = raw.shards(min(usable_cpus(), MAX_PROCESSES))
     done = multiprocessing.RawArray("q", len(shards))  # rows, by shard
     schema = FEATURES.arrow_schema
@@ -347,7 +347,7 @@ def _digests(folder: Path) -> dict[str, str]:
     return {file.name: remembered_digest(file) for file in (*_files(folder), folder / INDEX)}
 
 
-def header_of(columns: Columns) -> Header:
+def text_header(columns: Columns) -> Header:
     advice = (
         f"Name them {columns.row_format.usual_columns}, or map yours with data.columns, as in {{question: prompt}}."
     )

@@ -15,7 +15,7 @@ from transformers import PreTrainedTokenizerBase
 from zlaunch.cache import file_digest
 from zlaunch.data.cells import BadRow, Row
 from zlaunch.data.text.chat import ChatSequences, TextTokenizer, Tokens, TokenSequence
-from zlaunch.data.text.layouts import UNUSED, Chat, Document, Layouts, NoQuestion, Plain
+from zlaunch.data.text.layouts import UNUSED, Chat, Document, NoQuestion, PromptCompletion, RowFormat
 from zlaunch.data.text.template import QUESTION, ChatTemplate
 from zlaunch.data.text.turns import Part, Turn, inlined, without_reasoning
 from zlaunch.data.text.vision import Vision
@@ -96,7 +96,7 @@ class RowEncoder:
         self._stop_tokens = list(dict.fromkeys([tokenizer.eos_token, *filter(None, map(special.get, stop_tokens))]))
         self._templates: dict[tuple[str, str], ChatTemplate] = {}
 
-    def __call__(self, row: Document | Plain | Chat, as_chat: bool = False) -> EncodedRow:
+    def __call__(self, row: Document | PromptCompletion | Chat, as_chat: bool = False) -> EncodedRow:
         """Encodes one row. With `as_chat`, a prompt and a completion are turns whatever `data.template` says."""
         if isinstance(row, Document):
             return self._text(row)
@@ -168,7 +168,7 @@ class RowEncoder:
             self._add_truncated(piece, encoded)
         return encoded
 
-    def _without_template(self, row: Plain) -> EncodedRow:
+    def _without_template(self, row: PromptCompletion) -> EncodedRow:
         if not row.completion.strip():
             return EncodedRow()
         system = row.system or ("" if row.is_rendered else self.data.system)
@@ -183,7 +183,7 @@ class RowEncoder:
             self._completed(prompt, tokens, text[len(prompt) :], self._tokenizer.eos_token), EncodedRow()
         )
 
-    def _completion_of(self, row: Plain) -> str:
+    def _completion_of(self, row: PromptCompletion) -> str:
         """The completion of a row that has no template to place its reasoning."""
         answer = self._with_reasoning(Turn("assistant", [Part(row.completion, True)], row.reasoning.strip()))
         if answer.reasoning:
@@ -222,7 +222,7 @@ class RowEncoder:
         encoded.add(tokens[untrained:], True)
         return encoded
 
-    def _rendered(self, row: Plain) -> EncodedRow:
+    def _rendered(self, row: PromptCompletion) -> EncodedRow:
         """Encodes a row whose prompt is a server's already, so that only the stop token may be missing."""
         if not row.completion.strip():
             return EncodedRow(is_chat=True)
@@ -296,7 +296,7 @@ class RowEncoder:
         sequence.trained[:end] = bytes(trained)
 
 
-def sequences_of(where: str, row: Row, encoder: RowEncoder, row_format: Layouts, as_chat: bool) -> Iterator[Row]:
+def sequences_of(where: str, row: Row, encoder: RowEncoder, row_format: RowFormat, as_chat: bool) -> Iterator[Row]:
     """The row's records. There is at least one, so that a row with nothing to learn from is counted."""
     try:
         sides = [encoder(side, as_chat) for side in row_format.parse(row)]

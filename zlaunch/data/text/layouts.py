@@ -44,7 +44,7 @@ class Document:
 
 
 @dataclass
-class Plain:
+class PromptCompletion:
     """A prompt and a completion, both text. They go through the chat template unless they are rendered already."""
 
     prompt: str
@@ -93,9 +93,9 @@ class NoQuestion(Exception):
     """The row's question is empty, as merged cells of a spreadsheet leave it."""
 
 
-def parse(row: Row) -> Document | Plain | Chat:
+def parse(row: Row) -> Document | PromptCompletion | Chat:
     """The document, prompt and completion, or chat in a row that `Columns` has selected."""
-    match LAYOUTS.layout_of(row):
+    match SFT_ROWS.layout_of(row):
         case "text" if row.get("images"):
             raise BadRow("this row has images, and no question. Give it a prompt and a completion, or messages.")
         case "text":
@@ -109,7 +109,7 @@ def parse(row: Row) -> Document | Plain | Chat:
             return _chat_of(row, turns_of(row[name], name))
 
 
-def parse_pair(row: Row) -> list[Plain | Chat]:
+def parse_pair(row: Row) -> list[PromptCompletion | Chat]:
     """The chosen and the rejected side of a preference row, each with the same prompt."""
     if not row.keys() >= set(SIDES):
         turns = turns_of(row["messages"], "messages")
@@ -129,12 +129,14 @@ def parse_pair(row: Row) -> list[Plain | Chat]:
 
 
 @dataclass(frozen=True)
-class Layouts:
+class RowFormat:
     """The rows that a task takes: the layouts that they may have, and how one becomes an example."""
 
     required: Mapping[str, set[str]]  # each layout's columns, in order of precedence
     optional: Mapping[str, set[str]]  # each layout's further columns; by default, those that any chat may have
-    parse: Callable[[Row], Sequence[Document | Plain | Chat]]  # It gives the sides of the row, such as a pair's two.
+    parse: Callable[
+        [Row], Sequence[Document | PromptCompletion | Chat]
+    ]  # It gives the sides of the row, such as a pair's two.
     usual_columns: str  # what a message advises for a file with no known header
     # Whether the answer is a `completion`, which may have any usual name. If not, a layout names only the answers.
     has_completion: bool = True
@@ -145,7 +147,7 @@ class Layouts:
         return next((layout for layout, columns in self.required.items() if columns.issubset(names)), None)
 
 
-LAYOUTS = Layouts(
+SFT_ROWS = RowFormat(
     # Chat datasets often carry a `prompt` too, and alpaca a rendered `text`.
     required={
         "messages": {"messages"},
@@ -162,7 +164,7 @@ LAYOUTS = Layouts(
     parse=lambda row: [parse(row)],
     usual_columns="text, or prompt and completion",
 )
-PAIR_LAYOUTS = Layouts(
+PREFERENCE_ROWS = RowFormat(
     required={
         "chosen/rejected": {"chosen", "rejected"},
         "messages/rejected_response": {"messages", "rejected_response"},
@@ -183,7 +185,7 @@ class Columns:
     """
 
     def __init__(
-        self, renaming: Mapping[str, str], row_format: Layouts = LAYOUTS, no_images: str | None = NO_VISION
+        self, renaming: Mapping[str, str], row_format: RowFormat = SFT_ROWS, no_images: str | None = NO_VISION
     ) -> None:
         self.row_format = row_format
         self._no_images = no_images
@@ -279,7 +281,7 @@ class Columns:
             raise refusal(why, *(name for name in ("chosen", *rejected) if name in unused))
 
 
-def _prompt_and_completion(row: Row, completion: object) -> Plain | Chat:
+def _prompt_and_completion(row: Row, completion: object) -> PromptCompletion | Chat:
     """The row's prompt with this completion. They are a chat unless both are text, and the row has nothing more."""
     prompt = row["prompt"]
     plain = None
@@ -287,7 +289,7 @@ def _prompt_and_completion(row: Row, completion: object) -> Plain | Chat:
         prompt = _question(row, text_of(prompt, "prompt"))
         if _is_text(completion):
             system, reasoning = (text_of(row.get(name), name) for name in ("system", "reasoning"))
-            plain = Plain(prompt, text_of(completion, "completion"), system, reasoning=reasoning)
+            plain = PromptCompletion(prompt, text_of(completion, "completion"), system, reasoning=reasoning)
     if plain and all(is_empty(row.get(name)) for name in _CHAT_ONLY):
         return plain
     asked = turns_of(prompt, "prompt", "user")
@@ -371,7 +373,7 @@ def _pair_as_chats(row: Row) -> tuple[list[Turn], list[list[Turn]]]:
     return prompt, [chosen, rejected]
 
 
-def _pair_as_texts(row: Row) -> list[Plain | Chat]:
+def _pair_as_texts(row: Row) -> list[PromptCompletion | Chat]:
     sides = [text_of(row[side], side) for side in SIDES]
     if "prompt" in row:
         return [_prompt_and_completion(row, side) for side in sides]
@@ -380,7 +382,7 @@ def _pair_as_texts(row: Row) -> list[Plain | Chat]:
     if not prompt:
         raise BadRow(NO_PROMPT)
     system = text_of(row.get("system"), "system")
-    return [Plain(prompt, side[len(prompt) :], system, is_rendered=True) for side in sides]
+    return [PromptCompletion(prompt, side[len(prompt) :], system, is_rendered=True) for side in sides]
 
 
 def _with_question(names: dict[str, str], free: list[str]) -> dict[str, str]:

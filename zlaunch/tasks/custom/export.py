@@ -24,13 +24,13 @@ from zlaunch.export.peft import TrainedPeftAdapter, published_base
 from zlaunch.export.result import SIDE_FILE_BYTES, Card, Format, Loader, Result, SideFiles, write_result
 from zlaunch.models.pretrained import Pretrained
 from zlaunch.models.side_files import CODE_FILES, TOKENIZER_FILES
-from zlaunch.models.stored import Stored, identity_of
+from zlaunch.models.stored import StoredModel, identity_of
 from zlaunch.progress import Progress
-from zlaunch.run.folder import Places
+from zlaunch.run.folder import ResultPaths
 from zlaunch.spec import Spec
 from zlaunch.spec.paths import hub_commit, is_hub_id
 from zlaunch.tasks.custom.models import CustomModels, LoadedModel, Origin, as_config_arguments
-from zlaunch.tensors.stream import Layout, Stream, TensorInfo, size_of, split_buffers
+from zlaunch.tensors.reader import TensorInfo, TensorStream, WeightLayout, size_of, split_buffers
 from zlaunch.tensors.writer import staged
 
 
@@ -54,7 +54,7 @@ class CustomExport:
         notes: dict[str, Any],
         progress: Progress,
         untrained: Mapping[str, Untrained] | None = None,
-        bases: Sequence[Stored] = (),
+        bases: Sequence[StoredModel] = (),
     ) -> None:
         self.notes = notes
         self._spec = spec
@@ -98,7 +98,9 @@ class CustomExport:
     def bases(self) -> dict[str, Callable[[], str]]:
         return {str(base.folder): partial(_identity_now, base) for base in self._bases}
 
-    def save(self, trained: Stream, places: Places, facts: dict[str, Any], progress: Progress) -> list[Result]:
+    def save(
+        self, trained: TensorStream, places: ResultPaths, facts: dict[str, Any], progress: Progress
+    ) -> list[Result]:
         progress.stage(f"Saving and verifying {places.model}")
         models = self.notes["models"]
         parameters = {name for model in models.values() for name, _ in model["trained"].values()}
@@ -170,7 +172,7 @@ class CustomExport:
 class _Shares:
     """Hands one stream, which is in the order of the models, out to them. Only a shared value is kept for later."""
 
-    def __init__(self, stream: Stream, models: dict[str, Any]) -> None:
+    def __init__(self, stream: TensorStream, models: dict[str, Any]) -> None:
         self._stream = iter(stream)
         self._models = models
         self._takers = Counter(name for model in models.values() for name in dict(model["trained"].values()))
@@ -190,7 +192,7 @@ class _Shares:
             next(self._stream, None)  # Its end frees the other ranks.
 
 
-def _check_trains(name: str, trained: Layout, expected: Mapping[str, Any], exactly: bool = True) -> None:
+def _check_trains(name: str, trained: WeightLayout, expected: Mapping[str, Any], exactly: bool = True) -> None:
     strays = [key for key, info in trained.items() if key not in expected or expected[key].shape != info.shape]
     strays += [key for key in expected if exactly and key not in trained]
     if strays:
@@ -209,7 +211,7 @@ def _trainable(module: nn.Module) -> dict[str, nn.Parameter]:
     return {name: value for name, value in module.named_parameters(remove_duplicate=False) if value.requires_grad}
 
 
-def _of_model(model: str, tensors: dict[str, torch.Tensor]) -> Stream:
+def _of_model(model: str, tensors: dict[str, torch.Tensor]) -> TensorStream:
     prefix = f"{model}."
     return [(name.removeprefix(prefix), value) for name, value in tensors.items() if name.startswith(prefix)]
 
@@ -228,7 +230,7 @@ def _notes_on(loaded: LoadedModel) -> dict[str, Any]:
     return json.loads(json.dumps(notes, default=sorted))  # peft's configs hold sets.
 
 
-def _identity_now(base: Stored) -> str:
+def _identity_now(base: StoredModel) -> str:
     return identity_of(base.files)
 
 

@@ -19,15 +19,15 @@ from zlaunch.compat.huggingface import supports_gradient_checkpointing
 from zlaunch.compat.pytorch import BatchNorm
 from zlaunch.errors import UsageError, about, some_of
 from zlaunch.models.component import Component, is_placeholder, trains
-from zlaunch.models.download import SETTINGS, fetch_settings, fetch_weights
+from zlaunch.models.download import MODEL_SIDE_FILES, fetch_side_files, fetch_weights
 from zlaunch.models.pipeline import DiffusersModel
-from zlaunch.models.pretrained import Pretrained, explained
-from zlaunch.models.stored import Stored, identity_of
+from zlaunch.models.pretrained import Pretrained, explain_load_errors
+from zlaunch.models.stored import StoredModel, identity_of
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
 from zlaunch.spec.paths import expand_home
 from zlaunch.spec.schema import ModelSpec, Precision
-from zlaunch.tensors.stream import PRECISIONS, checksum
+from zlaunch.tensors.reader import PRECISIONS, checksum
 
 
 @dataclass(frozen=True)
@@ -41,10 +41,12 @@ class Origin:
     revision: str | None
     settings: dict[str, Any]  # that replace those of config.json
 
-    def open(self, dtype: torch.dtype, trust_remote_code: bool, progress: Progress) -> Stored:
+    def open(self, dtype: torch.dtype, trust_remote_code: bool, progress: Progress) -> StoredModel:
         model = ModelSpec(path=self.path, revision=self.revision, trust_remote_code=trust_remote_code)
         kind = DiffusersModel if self.library == "diffusers" else Pretrained
-        root = fetch_settings(model, tuple(str(Path(self.subfolder, name)) for name in (*SETTINGS, "*.index.json")))
+        root = fetch_side_files(
+            model, tuple(str(Path(self.subfolder, name)) for name in (*MODEL_SIDE_FILES, "*.index.json"))
+        )
         folder = root / self.subfolder
         if not (folder / "config.json").exists():
             raise UsageError(f"{folder} has no config.json. Give one model's folder, or its `subfolder`.")
@@ -58,7 +60,7 @@ class Origin:
             return DiffusersModel(folder, model_class, dtype)
         trust = {"trust_remote_code": trust_remote_code}
         settings = as_config_arguments(self.settings)
-        with explained(model, "model"):
+        with explain_load_errors(model, "model"):
             config, unused = AutoConfig.from_pretrained(folder, return_unused_kwargs=True, **trust, **settings)
             if strays := unused.keys() & self.settings.keys():
                 raise UsageError(f"the config of {folder} has no {min(strays)}. Remove it from `load`.")
@@ -69,7 +71,7 @@ class Origin:
 class LoadedModel:
     """A stored model that custom code has asked for, with the checks on what that code may do to it."""
 
-    def __init__(self, origin: Origin, stored: Stored) -> None:
+    def __init__(self, origin: Origin, stored: StoredModel) -> None:
         self.origin = origin
         self.stored = stored
         self.name = f"the {type(stored.module).__name__} of {Path(origin.path, origin.subfolder)}"
@@ -89,7 +91,9 @@ class LoadedModel:
         now = dict(module.named_parameters(remove_duplicate=False))
         names = {name.replace(".base_layer", "").replace(".original_module", "") for name in now}
         gone = [name for name in self._parameters if name not in names]
-        strays = [name for name, weight in now.items() if not weight.requires_grad and not self.stored.is_own(weight)]
+        strays = [
+            name for name, weight in now.items() if not weight.requires_grad and not self.stored.has_tensor(weight)
+        ]
         if changed := gone + strays:
             raise UsageError(
                 f"{changed[0]} of {self.name} is no longer as its files have it, so the result would be another model. "

@@ -33,7 +33,7 @@ class WrappedCustomTask(Task):
     allows_dry_run = False  # Its sizes are not known, and an extra call might change the user's state.
 
     @classmethod
-    def prepare(cls, spec: Spec, progress: Progress, sampled: bool = False) -> Inputs:
+    def prepare(cls, spec: Spec, progress: Progress, subsample: bool = False) -> Inputs:
         custom_class = _custom_class(spec.task)
         if spec.eval.prompts and custom_class.sample is CustomTask.sample:
             raise UsageError(f"{custom_class.__name__} has no `sample` method to answer them. Add one.", "eval.prompts")

@@ -17,9 +17,9 @@ from zlaunch.cache import cache_entry, cache_folder, code_digest, digest_of, rem
 from zlaunch.errors import CacheLost, ZlaunchError
 from zlaunch.files import atomic_write
 from zlaunch.models.side_files import files_in
-from zlaunch.tasks.diffusion.encoders import Tensors
+from zlaunch.tasks.diffusion.encoders import EncoderOutputs
 from zlaunch.tasks.diffusion.family import Family
-from zlaunch.tensors.stream import checksum, weight_files
+from zlaunch.tensors.reader import checksum, weight_files
 
 # With what they import, these compute every latent and text embedding.
 ENCODING_CODE = ("zlaunch.tasks.diffusion.precompute", "zlaunch.tasks.diffusion.families")
@@ -34,7 +34,7 @@ class LatentCache:
     def missing(self, keys: Iterable[Any]) -> list[Any]:
         return [key for key in keys if not self._has(key)]
 
-    def put(self, key: Any, tensors: Tensors) -> None:
+    def put(self, key: Any, tensors: EncoderOutputs) -> None:
         tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
         try:
             with atomic_write(self._path(key)) as draft:
@@ -43,7 +43,7 @@ class LatentCache:
             fix = "Make room, move it with HF_DATASETS_CACHE, or set data.cache to false."
             raise ZlaunchError(f"Writing to the cache {self._folder} failed ({error}). {fix}") from error
 
-    def get(self, key: Any) -> Tensors:
+    def get(self, key: Any) -> EncoderOutputs:
         path = self._path(key)
         try:
             if not path.exists():  # NFS remembers a miss until the folder is opened again.
@@ -88,5 +88,5 @@ def encoder_identity(family: Family, component: str) -> str:
     return digest_of([base.class_name, component, versions, [remembered_digest(file) for file in files]])
 
 
-def _checksum(tensors: Tensors) -> str:
+def _checksum(tensors: EncoderOutputs) -> str:
     return digest_of(sorted((name, str(value.dtype), value.shape, checksum(value)) for name, value in tensors.items()))

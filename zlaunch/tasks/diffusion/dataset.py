@@ -19,19 +19,19 @@ from zlaunch.data.images.catalog import Catalog, FoundImage, ImageRecord, check_
 from zlaunch.data.images.decode import Crop, Size, bucket_sizes, nearest
 from zlaunch.data.images.finder import Finder, image_header
 from zlaunch.data.sources import Opener
-from zlaunch.data.subsample import Sampled, spread
+from zlaunch.data.subsample import SubsampleOpener, spread
 from zlaunch.errors import UsageError, some_of
 from zlaunch.host import usable_cpus
 from zlaunch.models.side_files import files_in
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
 from zlaunch.tasks.diffusion.cache import LatentCache
-from zlaunch.tasks.diffusion.encoders import Tensors
+from zlaunch.tasks.diffusion.encoders import EncoderOutputs
 from zlaunch.tasks.diffusion.family import VAE, Family
 
 _DECODERS = ThreadPoolExecutor(min(8, usable_cpus()))
 MUCH_ENLARGED = 1.5  # the scale above which an image is noted as blurry
-SAMPLED_IMAGES = 64
+SUBSAMPLE_IMAGES = 64
 
 
 class ImageSplits(NamedTuple):
@@ -39,7 +39,7 @@ class ImageSplits(NamedTuple):
 
     train: list[ImageRecord]
     validation: list[ImageRecord]
-    of_class: list[ImageRecord]
+    prior_images: list[ImageRecord]
     origins: Counter[str]  # how many training captions came from where
 
 
@@ -47,7 +47,9 @@ def find_images(spec: Spec, progress: Progress, subsample: bool = False) -> Imag
     """Finds and checks the spec's images. With `subsample`, only a few are opened, which is enough for a plan."""
     data = spec.data
     header = image_header(data.columns)
-    opener = Sampled(header, SAMPLED_IMAGES, progress=progress) if subsample else Opener(header, progress=progress)
+    opener = (
+        SubsampleOpener(header, SUBSAMPLE_IMAGES, progress=progress) if subsample else Opener(header, progress=progress)
+    )
     finder = Finder(data, progress, opener)
     check = partial(_check_subsample, progress) if subsample else check_images
     progress.stage("Checking the images")
@@ -63,16 +65,16 @@ def find_images(spec: Spec, progress: Progress, subsample: bool = False) -> Imag
     elif data.prompt and origins["their own"]:
         prompted = [str(image.file) for image in (*train, *validation) if image.captions == [data.prompt]]
         progress.note(f"These have no caption of their own, and get data.prompt: {some_of(prompted, 3)}.")
-    of_class: list[ImageRecord] = []
+    prior_images: list[ImageRecord] = []
     if data.prior and data.prior.path:
-        of_class, _ = check(finder.prior(data.prior.path), data.prior.prompt, "data.prior.path")
-    others = {image.path for image in (*validation, *of_class)} if data.prior or isinstance(data.eval, str) else ()
+        prior_images, _ = check(finder.prior(data.prior.path), data.prior.prompt, "data.prior.path")
+    others = {image.path for image in (*validation, *prior_images)} if data.prior or isinstance(data.eval, str) else ()
     if twice := [str(image.file) for image in train if image.path in others]:
         train = [image for image in train if image.path not in others]
         if not train:
             raise UsageError("every image here is also held out, or a class image. Keep them apart.", "data.path")
         progress.note(f"Left out of training, as validation or class images: {some_of(twice, 3)}.")
-    return ImageSplits(train, [image._replace(repeats=1) for image in validation], of_class, origins)
+    return ImageSplits(train, [image._replace(repeats=1) for image in validation], prior_images, origins)
 
 
 def _check_subsample(
@@ -80,7 +82,7 @@ def _check_subsample(
 ) -> tuple[list[ImageRecord], Counter[str]]:
     """Checks a few of the images. Each of the others is taken to have the size of the last one that was opened."""
     listed = list(found)
-    opened, origins = check_images(spread(listed, SAMPLED_IMAGES), prompt, key)
+    opened, origins = check_images(spread(listed, SUBSAMPLE_IMAGES), prompt, key)
     if len(opened) == len(listed):
         return opened, origins
     progress.note(f"Only {len(opened)} of the {len(listed):,} images of {key} were opened, to stand for them all.")
@@ -95,7 +97,7 @@ def _name_of(found: FoundImage) -> str:
     return found.where if isinstance(found.content, bytes) else os.path.realpath(found.content)
 
 
-def images_to_draw(spec: Spec, family: Family, identities: dict[str, str]) -> list[ImageRecord]:
+def class_images_to_generate(spec: Spec, family: Family, identities: dict[str, str]) -> list[ImageRecord]:
     """The class images that the base model will generate, in a folder named after the model and the settings.
 
     They are training data, and a checkpoint has no digest of them. So zlaunch's source is not in their key, and they
@@ -138,7 +140,7 @@ class ImageExample(NamedTuple):
 
     crop: Crop
     caption: str  # empty if it was dropped
-    cached: dict[str, Tensors]  # the latents and text embeddings, by component
+    cached: dict[str, EncoderOutputs]  # the latents and text embeddings, by component
     pixels: torch.Tensor | None  # None if the VAE's output is cached
     weight: float
     time: float  # uniform in [0, 1)
@@ -160,7 +162,7 @@ class ImageDataset:
         self._flips = trains and spec.data.flip
         self._dropout = spec.data.caption_dropout if trains else 0
 
-        side = spec.data.resolution or family.usual_resolution
+        side = spec.data.resolution or family.default_resolution
         sizes = bucket_sizes(side, family.multiple) if spec.data.buckets else [(side, side)]
         self.buckets = [size for size in sizes if max(size) <= family.longest_side]
         originals = list(zip(self.images.column("width"), self.images.column("height"), strict=True))
@@ -215,7 +217,7 @@ def notes_on(datasets: list[ImageDataset], family: Family) -> Iterator[str]:
     """Notes on the captions that are truncated and the images that are much enlarged."""
     captions = sorted({caption for dataset in datasets for caption in dataset.captions()})
     longest: Any = max(family.encoders.values(), key=lambda encoder: encoder.length)
-    if cut := [caption for caption in captions if longest.cuts(caption)]:
+    if cut := [caption for caption in captions if longest.truncates(caption)]:
         fix = " (data.max_length)" if longest.length >= family.length > 0 else ""
         quoted = some_of((f'"{caption[:30]}..."' for caption in cut), 3)
         yield f"{len(cut):,} of {len(captions):,} captions are cut at {longest.length} tokens{fix}: {quoted}"

@@ -10,7 +10,7 @@ import torch
 from zlaunch.errors import UsageError
 from zlaunch.models.pipeline import PipelineFolder
 
-Tensors = dict[str, torch.Tensor]  # a text encoder's outputs for one caption, or the VAE's for one image
+EncoderOutputs = dict[str, torch.Tensor]  # a text encoder's outputs for one caption, or the VAE's for one image
 ATTENTION = ("q_proj", "k_proj", "v_proj")
 
 
@@ -18,7 +18,7 @@ class TextEmbeddings(NamedTuple):
     """A batch of captions, and each text encoder's outputs for them."""
 
     captions: list[str]
-    encoded: dict[str, list[Tensors]]
+    encoded: dict[str, list[EncoderOutputs]]
 
     def rows(self, encoder: str, output: str = "states") -> list[torch.Tensor]:
         return [one[output] for one in self.encoded[encoder]]
@@ -40,10 +40,10 @@ class TextEncoder(ABC):
         self._config = base.config(name).get_text_config()
 
     @abstractmethod
-    def encode(self, model: Any, captions: list[str], device: torch.device) -> list[Tensors]: ...
+    def encode(self, model: Any, captions: list[str], device: torch.device) -> list[EncoderOutputs]: ...
 
     @property
-    def most_values(self) -> int:
+    def most_output_elements(self) -> int:
         """The most elements in the output for one caption."""
         return self.length * self._config.hidden_size
 
@@ -51,7 +51,7 @@ class TextEncoder(ABC):
         """Whether the denoiser gets nothing from this parameter, so that it can't learn."""
         return False
 
-    def cuts(self, caption: str) -> bool:
+    def truncates(self, caption: str) -> bool:
         """Whether this caption is too long, and so is truncated."""
         return len(self._tokenizer(self._prompt(caption), verbose=False).input_ids) > self.length
 
@@ -76,7 +76,7 @@ class Clip(TextEncoder):
         self._pooled = pooled
         self.length = min(self._tokenizer.model_max_length, self._config.max_position_embeddings)
 
-    def encode(self, model: Any, captions: list[str], device: torch.device) -> list[Tensors]:
+    def encode(self, model: Any, captions: list[str], device: torch.device) -> list[EncoderOutputs]:
         tokens = self._tokens(captions, device)
         is_masked = self._layer == -1 and getattr(self._config, "use_attention_mask", False)
         output = model(
@@ -101,7 +101,7 @@ class T5(TextEncoder):
         super().__init__(base, name)
         self.length = length
 
-    def encode(self, model: Any, captions: list[str], device: torch.device) -> list[Tensors]:
+    def encode(self, model: Any, captions: list[str], device: torch.device) -> list[EncoderOutputs]:
         return [{"states": states} for states in model(self._tokens(captions, device).input_ids).last_hidden_state]
 
 
@@ -141,7 +141,7 @@ class LanguageModelEncoder(TextEncoder):
                 f"its tokenizer can't apply the prompt template ({str(error)[:200]}).", "model.path"
             ) from error
 
-    def encode(self, model: Any, captions: list[str], device: torch.device) -> list[Tensors]:
+    def encode(self, model: Any, captions: list[str], device: torch.device) -> list[EncoderOutputs]:
         padding = {} if self._keeps_padding else {"padding": "longest", "padding_side": "right"}
         tokens = self._tokens(captions, device, **padding)
         hidden = model.base_model(
@@ -152,8 +152,8 @@ class LanguageModelEncoder(TextEncoder):
         return [{"states": row[self._skipped : end]} for row, end in zip(states, ends, strict=True)]
 
     @property
-    def most_values(self) -> int:
-        return super().most_values * len(self._layers)
+    def most_output_elements(self) -> int:
+        return super().most_output_elements * len(self._layers)
 
     def is_unused(self, parameter: str) -> bool:
         if "visual." in parameter or "lm_head." in parameter:

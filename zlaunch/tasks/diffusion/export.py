@@ -13,10 +13,10 @@ from zlaunch.export.diffusers_lora import ComfyuiLora, PipelineLora
 from zlaunch.export.pipeline import PIPELINE_LOADER, MergedPipeline, TrainedPipeline
 from zlaunch.export.result import SIDE_FILE_BYTES, Card, Result, following, save_result
 from zlaunch.progress import Progress
-from zlaunch.run.folder import Places, RunFolder
+from zlaunch.run.folder import ResultPaths, RunFolder
 from zlaunch.spec.paths import hub_commit, is_hub_id
 from zlaunch.tasks.diffusion.models import PipelineModels
-from zlaunch.tensors.stream import Stream, size_of
+from zlaunch.tensors.reader import TensorStream, size_of
 from zlaunch.tensors.writer import VerificationError, staged
 
 
@@ -47,7 +47,9 @@ class DiffusionExport:
     def bases(self) -> dict[str, Callable[[], str]]:
         return {str(self._base.folder): self.base_identity}
 
-    def save(self, trained: Stream, places: Places, facts: dict[str, Any], progress: Progress) -> list[Result]:
+    def save(
+        self, trained: TensorStream, places: ResultPaths, facts: dict[str, Any], progress: Progress
+    ) -> list[Result]:
         progress.stage(f"Saving and verifying {places.model}")
         spec = self._parts.spec
         metadata = {"pipeline_tag": "text-to-image", "instance_prompt": spec.data.prompt or None}
@@ -77,7 +79,7 @@ class DiffusionExport:
                     refusal = f"this LoRA could not be used: {error}. Name other layers."
                     raise UsageError(refusal, "lora.targets") from error
 
-    def save_snapshot(self, trained: Stream, final: Path) -> None:
+    def save_snapshot(self, trained: TensorStream, final: Path) -> None:
         if isinstance(self._format, PipelineLora):
             values = self._format.collect(trained).items()
             with staged(final) as folder:

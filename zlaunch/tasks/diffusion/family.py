@@ -100,7 +100,7 @@ class Family(ABC):
         return False
 
     @classmethod
-    def usual_sampling(cls, base: PipelineFolder) -> SamplerSettings:
+    def default_sampling(cls, base: PipelineFolder) -> SamplerSettings:
         """The settings of a distilled model, or else the stock pipeline's defaults."""
         stock = inspect.signature(base.pipeline_class.__call__).parameters
         defaults = SamplerSettings(stock["num_inference_steps"].default, stock[cls.guidance_argument].default)
@@ -108,7 +108,7 @@ class Family(ABC):
 
     @classmethod
     def is_sampling_unknown(cls, base: PipelineFolder, path: str) -> bool:
-        """Whether `usual_sampling` may be far off. `path` is the model as the user named it."""
+        """Whether `default_sampling` may be far off. `path` is the model as the user named it."""
         has_a_sign = cls.may_be_distilled(base) or bool(DISTILLED_NAME.search(Path(path).name))
         return has_a_sign and not cls.distilled_sampling(base)
 
@@ -168,12 +168,12 @@ class Family(ABC):
         return torch.inf
 
     @property
-    def usual_resolution(self) -> int:
+    def default_resolution(self) -> int:
         return 1024
 
     def _image_tokens(self, spec: Spec) -> int:
         """The denoiser's tokens for a square image. Every bucket has about as many."""
-        return ((spec.data.resolution or self.usual_resolution) // self.patch) ** 2
+        return ((spec.data.resolution or self.default_resolution) // self.patch) ** 2
 
     def _guidance_for(self, noisy: torch.Tensor) -> torch.Tensor | None:
         return None if self.guidance is None else torch.full((len(noisy),), float(self.guidance), device=noisy.device)

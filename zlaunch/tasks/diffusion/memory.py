@@ -11,11 +11,11 @@ from torch import nn
 
 from zlaunch.data.images.decode import Crop
 from zlaunch.models.component import Component
-from zlaunch.models.trace import Trace, traced
+from zlaunch.models.trace import Trace, trace_memory
 from zlaunch.tasks.base import CPU, Activations
 from zlaunch.tasks.diffusion.dataset import ImageDataset, ImageExample
 from zlaunch.tasks.diffusion.family import VAE
-from zlaunch.tasks.diffusion.models import Cached, PipelineModels
+from zlaunch.tasks.diffusion.models import CachedOutputs, PipelineModels
 from zlaunch.tasks.diffusion.precompute import CAPTIONS_AT_ONCE, images_at_once
 
 GUESS_MARGIN = 1.5  # for the norms and activation functions between the layers that are counted
@@ -44,10 +44,10 @@ def _traced(
     pixels = torch.zeros(3, height, width)
     captions = set(dataset.captions())
     caption = max(sorted(captions), key=len)
-    outputs: Cached = {}
+    outputs: CachedOutputs = {}
 
     def trace(work: Callable[[], Any], *names: str) -> Trace:
-        return traced(work, [components[name] for name in names], pipeline.dtype)
+        return trace_memory(work, [components[name] for name in names], pipeline.dtype)
 
     def run(name: str) -> None:
         count = at_once[name]

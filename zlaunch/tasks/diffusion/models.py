@@ -19,11 +19,11 @@ from zlaunch.models.side_files import files_in
 from zlaunch.models.stored import identity_of, model_files
 from zlaunch.spec import Spec
 from zlaunch.tasks.diffusion.dataset import ImageExample
-from zlaunch.tasks.diffusion.encoders import Tensors, TextEmbeddings
+from zlaunch.tasks.diffusion.encoders import EncoderOutputs, TextEmbeddings
 from zlaunch.tasks.diffusion.family import VAE, Family, PromptArguments
-from zlaunch.tensors.stream import PRECISIONS, checksum
+from zlaunch.tensors.reader import PRECISIONS, checksum
 
-Cached = dict[str, Tensors]  # what the latent cache holds for one example, by part
+CachedOutputs = dict[str, EncoderOutputs]  # what the latent cache holds for one example, by part
 InitialLora = dict[str, Any]  # the LoRA of `lora.init`, as JSON values
 
 
@@ -59,13 +59,13 @@ class PipelineModels:
         for name in self.family.encoders.keys() & self.trained:
             self.models[name].activation_checkpointing_enable()
 
-    def encode(self, name: str, captions: list[str], device: torch.device) -> list[Tensors]:
+    def encode(self, name: str, captions: list[str], device: torch.device) -> list[EncoderOutputs]:
         with torch.set_grad_enabled(torch.is_grad_enabled() and name in self.trained):
             encoded = self.family.encoders[name].encode(self.models[name], captions, device)
         return [{key: value.to(self.dtype) for key, value in one.items()} for one in encoded]
 
     @torch.no_grad()
-    def posteriors(self, pixels: list[Any], device: torch.device) -> list[Tensors]:
+    def posteriors(self, pixels: list[Any], device: torch.device) -> list[EncoderOutputs]:
         means, deviations = self.family.posterior(self.models[VAE], torch.stack(pixels).to(device, non_blocking=True))
         return [{"mean": mean, "deviation": deviation} for mean, deviation in zip(means, deviations, strict=True)]
 
@@ -84,7 +84,7 @@ class PipelineModels:
         weights = torch.tensor([example.weight for example in examples]).to(errors, non_blocking=True)
         return (errors * noised.weights * weights).sum()
 
-    def draw(self, prompt: str, cached: list[Cached], seed: int, device: torch.device) -> Image:
+    def generate(self, prompt: str, cached: list[CachedOutputs], seed: int, device: torch.device) -> Image:
         """Samples an image with the stock pipeline. `cached` has the embeddings of `prompt` and of the empty one."""
         family = self.family
         live = {name: self.models[name] for name in (family.denoiser, VAE)}
@@ -114,8 +114,10 @@ class PipelineModels:
             latents = latents + deviations * noise
         return self.family.normalize_latents(self.models[VAE], latents)
 
-    def _prompt_arguments(self, captions: list[str], cached: list[Cached], device: torch.device) -> PromptArguments:
-        def outputs(name: str) -> list[Tensors]:
+    def _prompt_arguments(
+        self, captions: list[str], cached: list[CachedOutputs], device: torch.device
+    ) -> PromptArguments:
+        def outputs(name: str) -> list[EncoderOutputs]:
             if name not in cached[0]:
                 return self.encode(name, captions, device)
             return [{key: value.to(device, non_blocking=True) for key, value in one[name].items()} for one in cached]

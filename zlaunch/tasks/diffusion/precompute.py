@@ -18,7 +18,7 @@ from zlaunch.progress import Progress
 from zlaunch.tasks.diffusion.cache import LatentCache
 from zlaunch.tasks.diffusion.dataset import ImageDataset, View
 from zlaunch.tasks.diffusion.family import VAE
-from zlaunch.tasks.diffusion.models import Cached, PipelineModels
+from zlaunch.tasks.diffusion.models import CachedOutputs, PipelineModels
 
 CAPTIONS_AT_ONCE = 8
 PIXELS_AT_ONCE = 1024**2
@@ -60,14 +60,14 @@ class Precompute:
         family = self._models.family
         needed = 0
         for name in self._encoders():
-            values = len(self._missing_captions(name)) * family.encoders[name].most_values
+            values = len(self._missing_captions(name)) * family.encoders[name].most_output_elements
             needed += values * self._models.dtype.itemsize
         pixels = sum(view.size[0] * view.size[1] for view in self._missing_views())
         needed += pixels // family.vae_scale**2 * family.latent_channels * 2 * torch.float32.itemsize
         free = shutil.disk_usage(cache_folder()).free
         return (needed, free) if needed > free else None
 
-    def cached(self, prompt: str) -> list[Cached]:
+    def cached(self, prompt: str) -> list[CachedOutputs]:
         """The cached text embeddings of this prompt and of the empty one, which generating an image needs."""
         return [{name: self._caches[name].get(text) for name in self._encoders()} for text in (prompt, "")]
 
@@ -112,7 +112,7 @@ class Precompute:
         number, image = numbered
         (prompt,) = image.captions
         seed = self._models.spec.train.seed + CLASS_SEEDS + number
-        generated = self._models.draw(prompt, self.cached(prompt), seed, device)
+        generated = self._models.generate(prompt, self.cached(prompt), seed, device)
         with atomic_write(image.file) as draft:
             generated.save(draft)
 

@@ -15,21 +15,21 @@ from zlaunch.api import Batch, Runner
 from zlaunch.cache import cache_folder, digest_of
 from zlaunch.data.images.catalog import write_catalog
 from zlaunch.errors import UsageError, some_of
-from zlaunch.models.download import fetch_settings, fetch_weights
-from zlaunch.models.pipeline import SETTINGS, PipelineFolder
-from zlaunch.models.single_file import converted
+from zlaunch.models.download import fetch_side_files, fetch_weights
+from zlaunch.models.pipeline import PIPELINE_SIDE_FILES, PipelineFolder
+from zlaunch.models.single_file import convert_single_file
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec, paths
 from zlaunch.tasks.base import Activations, DataPreview, Inputs, Task
 from zlaunch.tasks.diffusion import memory
 from zlaunch.tasks.diffusion.cache import LatentCache, encoder_identity
-from zlaunch.tasks.diffusion.dataset import ImageDataset, find_images, images_to_draw, notes_on
+from zlaunch.tasks.diffusion.dataset import ImageDataset, class_images_to_generate, find_images, notes_on
 from zlaunch.tasks.diffusion.export import DiffusionExport
 from zlaunch.tasks.diffusion.families import family_of
 from zlaunch.tasks.diffusion.family import VAE, Family
-from zlaunch.tasks.diffusion.models import Cached, PipelineModels, build_models, read_initial_lora, with_parts_of
+from zlaunch.tasks.diffusion.models import CachedOutputs, PipelineModels, build_models, read_initial_lora, with_parts_of
 from zlaunch.tasks.diffusion.precompute import Precompute
-from zlaunch.tensors.stream import Stream, known_shapes
+from zlaunch.tensors.reader import TensorStream, known_shapes
 
 LONGEST_CAPTION = 1024  # tokens
 ALWAYS_WORTH_CACHING = 1000  # images
@@ -41,7 +41,7 @@ class Diffusion(Task):
     exporter: DiffusionExport
 
     @classmethod
-    def prepare(cls, spec: Spec, progress: Progress, sampled: bool = False) -> Inputs:
+    def prepare(cls, spec: Spec, progress: Progress, subsample: bool = False) -> Inputs:
         """Returns "model", the pipeline's folder, and "train" and "held_out", the catalogs of the images.
 
         The last "class_images" of "train" are those of `data.prior`. The other keys are for `__init__` alone.
@@ -51,7 +51,7 @@ class Diffusion(Task):
         init = spec.lora and spec.lora.init
         if not init:  # Otherwise that LoRA decides what trains.
             _with_family_defaults(spec, family)  # It refuses before the long download.
-        found = find_images(spec, progress, sampled)
+        found = find_images(spec, progress, subsample)
         _fetch_weights(spec, family, progress)
         initial_lora = read_initial_lora(family, Path(init)) if init else None
         spec = _with_family_defaults(with_parts_of(spec, initial_lora), family)
@@ -60,13 +60,13 @@ class Diffusion(Task):
         if named and not known_shapes():
             progress.stage("Fingerprinting the model, for the cache")
         identities = {name: "unread" if known_shapes() else encoder_identity(family, name) for name in named}
-        of_class = found.of_class or images_to_draw(spec, family, identities)
+        prior_images = found.prior_images or class_images_to_generate(spec, family, identities)
         return {
             "model": str(family.base.folder),
             "start": initial_lora,
             "identities": identities,
-            "train": write_catalog(found.train + of_class),
-            "class_images": len(of_class),
+            "train": write_catalog(found.train + prior_images),
+            "class_images": len(prior_images),
             "held_out": write_catalog(found.validation) if found.validation else None,
             "captions": found.origins,
         }
@@ -159,17 +159,17 @@ class Diffusion(Task):
         return self._pipeline.loss(batch.examples, device)
 
     def sample(self, prompts: list[str], runner: Runner) -> list[Image]:
-        def load(number: int) -> tuple[int, list[Cached]]:
+        def load(number: int) -> tuple[int, list[CachedOutputs]]:
             """Reads the cache outside the engine, so that the ranks can still save if the cache has gone."""
             return number, self._precompute.cached(prompts[number])
 
-        def generate(loaded: tuple[int, list[Cached]]) -> Image:
+        def generate(loaded: tuple[int, list[CachedOutputs]]) -> Image:
             number, cached = loaded
-            return self._pipeline.draw(prompts[number], cached, self.spec.train.seed + number, runner.device)
+            return self._pipeline.generate(prompts[number], cached, self.spec.train.seed + number, runner.device)
 
         return runner.map(generate, range(len(prompts)), load)
 
-    def save_snapshot(self, trained: Stream, folder: Path) -> None:
+    def save_snapshot(self, trained: TensorStream, folder: Path) -> None:
         self.exporter.save_snapshot(trained, folder)
 
     def _cache_pays(self, spec: Spec) -> bool:
@@ -214,7 +214,7 @@ def _with_family_defaults(spec: Spec, family: Family) -> Spec:
     if family.length > LONGEST_CAPTION:
         raise UsageError(f"a caption is at most {LONGEST_CAPTION} tokens. Lower it.", "data.max_length")
     data = spec.data.but(resolution=_resolution(spec, family), max_length=family.length or None)
-    defaults = family.usual_sampling(family.base)
+    defaults = family.default_sampling(family.base)
     given = spec.eval
     sampler = given.but(
         inference_steps=given.inference_steps or defaults.inference_steps,
@@ -231,7 +231,7 @@ def _check_sampling(spec: Spec, family: Family, progress: Progress) -> None:
     is_given = spec.eval.inference_steps and spec.eval.guidance is not None
     if is_given or not family.is_sampling_unknown(family.base, spec.model.path):
         return
-    defaults = family.usual_sampling(family.base)
+    defaults = family.default_sampling(family.base)
     advice = (
         "This model may be a distilled one, such as a Turbo, and its config does not say. Set eval.inference_steps and "
         f"eval.guidance as its model card says; one that is not distilled takes {defaults.inference_steps} and "
@@ -272,7 +272,7 @@ def _learning_rate(spec: Spec, trained: list[str]) -> float | dict[str, float] |
 
 
 def _resolution(spec: Spec, family: Family) -> int:
-    side = spec.data.resolution or family.usual_resolution
+    side = spec.data.resolution or family.default_resolution
     multiple = family.multiple
     if side % multiple:
         close = max(1, round(side / multiple)) * multiple
@@ -284,7 +284,11 @@ def _resolution(spec: Spec, family: Family) -> int:
 
 def _fetched_family(spec: Spec, progress: Progress) -> Family:
     is_single_file = paths.exists(spec.model.path) and Path(spec.model.path).is_file()
-    folder = converted(spec.model, progress) if is_single_file else fetch_settings(spec.model, SETTINGS)
+    folder = (
+        convert_single_file(spec.model, progress)
+        if is_single_file
+        else fetch_side_files(spec.model, PIPELINE_SIDE_FILES)
+    )
     return family_of(PipelineFolder(folder), spec)
 
 

@@ -23,11 +23,11 @@ from zlaunch.adapters.saved import SavedAdapter
 from zlaunch.api import Batch, Runner
 from zlaunch.compat.huggingface import attention_implementation
 from zlaunch.data.text.encode import pieces_of, sequences_in
-from zlaunch.data.text.layouts import LAYOUTS, Layouts
+from zlaunch.data.text.layouts import SFT_ROWS, RowFormat
 from zlaunch.errors import UsageError, about
 from zlaunch.models import pretrained
 from zlaunch.models.component import Snapshot, trains
-from zlaunch.models.download import fetch_settings, fetch_weights
+from zlaunch.models.download import fetch_side_files, fetch_weights
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
 from zlaunch.spec.schema import Auto
@@ -41,7 +41,7 @@ from zlaunch.tasks.language.memory import activations, sampling_bytes
 from zlaunch.tasks.language.model import LANGUAGE_MODEL, build, quantized, unloaded
 from zlaunch.tasks.language.packing import packing_obstacle
 from zlaunch.tasks.language.tokenizer import Tokenization, stop_tokens
-from zlaunch.tensors.stream import PRECISIONS, known_shapes
+from zlaunch.tensors.reader import PRECISIONS, known_shapes
 
 REFERENCE = "reference"  # the component of a full fine-tune's frozen copy
 
@@ -60,7 +60,7 @@ class LanguageTask(Task):
     In a job with images, a batch that has none begins with one more example, which has no trained token.
     """
 
-    row_format: Layouts = LAYOUTS  # the layouts that its rows may have; PREFERENCE_ROWS for preference pairs
+    row_format: RowFormat = SFT_ROWS  # the layouts that its rows may have; PREFERENCE_ROWS for preference pairs
 
     def token_losses(self, batch: Batch, device: torch.device) -> torch.Tensor:
         """Runs the model, and returns the fp32 cross-entropy of each trained token of the batch, in one flat tensor.
@@ -81,14 +81,14 @@ class LanguageTask(Task):
         return loss + self._balancing.loss(router_logits, _sequences(batch, "tokens"), shares, batch)
 
     @classmethod
-    def prepare(cls, spec: Spec, progress: Progress, sampled: bool = False) -> Inputs:
+    def prepare(cls, spec: Spec, progress: Progress, subsample: bool = False) -> Inputs:
         """Returns "model", the model's folder; "init", that of `lora.init`; and "data", from `data.prepare`."""
-        folder = fetch_settings(spec.model)
+        folder = fetch_side_files(spec.model)
         tokenization = Tokenization(spec, folder)
         if tokenization.max_length < (spec.data.max_length or 0):
             progress.note(f"The model takes at most {tokenization.max_length} tokens, so that is data.max_length.")
-        prepared = data.prepare(spec, tokenization, cls.row_format, progress, sampled)
-        if not sampled:
+        prepared = data.prepare(spec, tokenization, cls.row_format, progress, subsample)
+        if not subsample:
             with tempfile.TemporaryDirectory() as scratch:  # If the tokenizer can't be saved, find out now.
                 tokenization.save(Path(scratch))
         fetch_weights(spec.model, folder, progress)
@@ -96,7 +96,7 @@ class LanguageTask(Task):
 
     @staticmethod
     def exporter_of(spec: Spec, notes: dict[str, Any], progress: Progress) -> LanguageExport:
-        folder = fetch_settings(spec.model)
+        folder = fetch_side_files(spec.model)
         fetch_weights(spec.model, folder, progress)
         # The template's file may be gone. The notes have its text.
         model = spec.model.but(chat_template=spec.model.chat_template and "plain", template_options={})
@@ -136,12 +136,14 @@ class LanguageTask(Task):
         if not self.model.is_custom_code():
             return
         model = self.spec.model
-        with pretrained.trial(model):
-            self._base.load_weightless(self._base.folder)
-        with pretrained.trial(model), torch.no_grad():
+        with pretrained.remote_code_trial(model):
+            self._base.load_on_meta(self._base.folder)
+        with pretrained.remote_code_trial(model), torch.no_grad():
             self._losses([[0, 0]], [[False, True]], CPU)
         if self.spec.eval.prompts:
-            with pretrained.trial(model, "It trains, but can't generate. Remove eval.prompts.", "eval.prompts"):
+            with pretrained.remote_code_trial(
+                model, "It trains, but can't generate. Remove eval.prompts.", "eval.prompts"
+            ):
                 generate(self.model, text_inputs([[0, 0]], 0, CPU), self._eos, 2)
 
     @cached_property
@@ -186,7 +188,7 @@ class LanguageTask(Task):
     def quantize(self) -> None:
         self.spec = self.spec.but(model=self.spec.model.but(quantize="nf4"))
         self.components[COMPONENT] = quantized(self.spec, self._base, self.components[COMPONENT])
-        self.described["Quantized"] = f"{self.components[COMPONENT].packed:,} frozen parameters, to nf4"
+        self.described["Quantized"] = f"{self.components[COMPONENT].quantized_parameters:,} frozen parameters, to nf4"
         vars(self).pop("activations", None)
 
     def enable_checkpointing(self) -> None:
@@ -295,9 +297,9 @@ class LanguageTask(Task):
         component = self.components[COMPONENT]
         frozen = (weight for weight in component.module.parameters() if not weight.requires_grad)
         experts = sum(weight.numel() for weight in frozen if weight.ndim == 3)
-        if experts > component.packed:
+        if experts > component.quantized_parameters:
             progress.note(
-                f"model.quantize applies to only {component.packed:,} parameters, and so saves little: "
+                f"model.quantize applies to only {component.quantized_parameters:,} parameters, and so saves little: "
                 f"the {experts:,} of this model's fused experts stay as they are."
             )
 
@@ -351,7 +353,7 @@ class Reference:
             return task.token_losses(batch, device)
 
 
-def layouts_of(spec: Spec) -> Layouts:
+def row_format_of(spec: Spec) -> RowFormat:
     """The layouts that the rows of the spec's language task may have."""
     task = task_class(spec)
     assert issubclass(task, LanguageTask)

@@ -10,9 +10,9 @@ from transformers import PreTrainedTokenizerBase
 from zlaunch.cache import file_digest
 from zlaunch.data.batches import Examples, RowIndices, validation_split
 from zlaunch.data.sources import Opener, RowSource, training_sources, validation_sources
-from zlaunch.data.subsample import Sampled, subsample_note
-from zlaunch.data.text.cache import TokenCache, TokenIndex, count_rows, header_of, tokenize
-from zlaunch.data.text.layouts import Columns, Layouts
+from zlaunch.data.subsample import SubsampleOpener, subsample_note
+from zlaunch.data.text.cache import TokenCache, TokenIndex, count_rows, text_header, tokenize
+from zlaunch.data.text.layouts import Columns, RowFormat
 from zlaunch.errors import UsageError, some_of
 from zlaunch.models.side_files import CODE_FILES, MODEL_SETTINGS, TOKENIZER_FILES, files_in
 from zlaunch.progress import Progress
@@ -21,7 +21,7 @@ from zlaunch.tasks.language.tokenizer import Tokenization, auto_tokenizer_differ
 
 
 def prepare(
-    spec: Spec, tokenization: Tokenization, row_format: Layouts, progress: Progress, subsample: bool = False
+    spec: Spec, tokenization: Tokenization, row_format: RowFormat, progress: Progress, subsample: bool = False
 ) -> dict[str, Any]:
     """Fills the token cache, and describes it in JSON values for the ranks. A `subsample` is enough for a plan."""
     settings = _tokenizer_settings(spec, tokenization)
@@ -39,8 +39,8 @@ def prepare(
             "tokenizer.json does. Training follows the file."
         )
     progress.stage("Reading the data")
-    header = header_of(Columns(spec.data.columns, row_format))
-    opener = Sampled(header, progress=progress) if subsample else Opener(header, progress=progress)
+    header = text_header(Columns(spec.data.columns, row_format))
+    opener = SubsampleOpener(header, progress=progress) if subsample else Opener(header, progress=progress)
     training = training_sources(spec.data, opener)
     validation = validation_sources(spec.data, opener)
     if both := {source.fingerprint for source in training} & {source.fingerprint for source in validation}:

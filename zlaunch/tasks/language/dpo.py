@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from zlaunch.api import Batch
-from zlaunch.data.text.layouts import PAIR_LAYOUTS
+from zlaunch.data.text.layouts import PREFERENCE_ROWS
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
 from zlaunch.tasks.base import Inputs
@@ -16,7 +16,7 @@ from zlaunch.tasks.language.base import LanguageTask, Reference
 class Dpo(LanguageTask):
     """`task: dpo`."""
 
-    row_format = PAIR_LAYOUTS
+    row_format = PREFERENCE_ROWS
     measures: tuple[str, ...] = ("reward_accuracy", "reward_margin")
 
     def __init__(self, spec: Spec, inputs: Inputs, progress: Progress) -> None:

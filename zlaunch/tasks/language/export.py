@@ -18,11 +18,11 @@ from zlaunch.models.pretrained import Pretrained
 from zlaunch.models.side_files import save_stop_tokens
 from zlaunch.models.stored import identity_of
 from zlaunch.progress import Progress
-from zlaunch.run.folder import Places
+from zlaunch.run.folder import ResultPaths
 from zlaunch.spec import Spec
 from zlaunch.spec.paths import hub_commit, is_hub_id
 from zlaunch.tasks.language.tokenizer import Tokenization, auto_tokenizer_differs
-from zlaunch.tensors.stream import PRECISIONS, Stream, known_shapes, size_of
+from zlaunch.tensors.reader import PRECISIONS, TensorStream, known_shapes, size_of
 
 COMPONENT = "language_model"
 
@@ -75,11 +75,13 @@ class LanguageExport:
     def bases(self) -> dict[str, Callable[[], str]]:
         return {self._base_name: self.base_identity}
 
-    def save(self, trained: Stream, places: Places, facts: dict[str, Any], progress: Progress) -> list[Result]:
+    def save(
+        self, trained: TensorStream, places: ResultPaths, facts: dict[str, Any], progress: Progress
+    ) -> list[Result]:
         progress.stage(f"Saving and verifying {places.model}")
         tag = "image-text-to-text" if self._tokenization.vision else "text-generation"
         card = Card(self._base_name, facts, {"pipeline_tag": tag})
-        values: Stream = ((name.removeprefix(f"{COMPONENT}."), value) for name, value in trained)
+        values: TensorStream = ((name.removeprefix(f"{COMPONENT}."), value) for name, value in trained)
         if self._full_class:
             values = self._full_class.renamed(values)
         files = replace(self._files, of_adapter=bool(self._spec.lora))
@@ -97,7 +99,7 @@ class LanguageExport:
         revision = hub_commit(self._spec.model.path, self._base.folder)
         options = {"revision": revision, **self._loader.options} if revision else self._loader.options
         lines = self._loader._replace(variable="base", options=options).lines(self._base_name)
-        if self._base.grown:
+        if self._base.resized:
             lines.append(f"base.resize_token_embeddings({self._tokenization.vocabulary})")
         if any(isinstance(module, AuxiliaryTrainingWrapper) for module in component.module.modules()):
             lines.append("# It holds more than LoRA layers. For vLLM or llama.cpp, use `zlaunch export --merge`.")

@@ -11,12 +11,12 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from zlaunch.compat.huggingface import attention_implementation, set_attention_implementation
 from zlaunch.models.component import Component, trains
-from zlaunch.models.trace import traced
+from zlaunch.models.trace import trace_memory
 from zlaunch.tasks.base import CPU, FP32, Activations
 from zlaunch.tasks.language.kernels import AttentionKernels
 from zlaunch.tasks.language.loss import LOGITS_AT_ONCE, LogitTransform, TokenLosses, linear_head
 from zlaunch.tasks.language.tokenizer import position_limit
-from zlaunch.tensors.stream import PRECISIONS
+from zlaunch.tensors.reader import PRECISIONS
 
 LONGEST_TRACED = 2048  # Masks are really computed, and grow with the square of the length.
 MOST_PATCHES_PER_TOKEN = 16
@@ -93,7 +93,7 @@ def _traced(
         rows = [row + [0] * (length - number - len(row)) for number, row in enumerate(rows)]
         trained = [[at == len(row) - 1 for at in range(len(row))] for row in rows]  # Logits are counted apart.
         with torch.set_grad_enabled(with_gradients):
-            trace = traced(lambda: losses(rows, trained, CPU, images), [component], dtype)
+            trace = trace_memory(lambda: losses(rows, trained, CPU, images), [component], dtype)
         return Activations.of(trace, len(rows) * length)
 
     length = max(min(longest, LONGEST_TRACED), len(image_rows[0][0]) + 1 if image_rows else 3)

@@ -21,13 +21,7 @@ from transformers import (
 )
 from transformers.pytorch_utils import Conv1D
 
-from zlaunch.adapters.inject import (
-    add_peft_adapter,
-    inherit_lora_settings,
-    is_mixer,
-    routers_in,
-    unadaptable,
-)
+from zlaunch.adapters.inject import add_peft_adapter, inherit_lora_settings, is_mixer, routers_in, unadaptable
 from zlaunch.adapters.methods import adapter_layers, is_adapter_tensor
 from zlaunch.adapters.saved import Renaming, SavedAdapter, add_saved_adapter
 from zlaunch.adapters.token_rows import SavedRows, add_token_rows, frozen_tables
@@ -36,12 +30,12 @@ from zlaunch.compat.pytorch import BatchNorm
 from zlaunch.data.text.cache import TokenCache
 from zlaunch.errors import UsageError, some_of
 from zlaunch.models.component import Component, trains
-from zlaunch.models.pretrained import Pretrained, explained
+from zlaunch.models.pretrained import Pretrained, explain_load_errors
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
 from zlaunch.spec.schema import LoraSpec
 from zlaunch.tasks.language.tokenizer import Tokenization, has_vision
-from zlaunch.tensors.stream import PRECISIONS, known_shapes
+from zlaunch.tensors.reader import PRECISIONS, known_shapes
 
 LANGUAGE_MODEL, PROJECTOR, VISION_TOWER = PARTS = ("language_model", "projector", "vision_tower")
 
@@ -114,12 +108,12 @@ def unloaded(spec: Spec, tokenization: Tokenization, has_images: bool) -> Pretra
     needs_tower = has_vision(config) and (has_images or not has_class_for(AutoModelForCausalLM, config))
     model_class = AutoModelForImageTextToText if needs_tower else AutoModelForCausalLM
     torch.manual_seed(spec.train.seed)
-    with explained(spec.model, "model"):
+    with explain_load_errors(spec.model, "model"):
         base = Pretrained(
             folder, model_class, config, PRECISIONS[spec.train.precision], tokenization.vocabulary, **options
         )
     if (folder / "generation_config.json").exists():
-        with explained(spec.model, "generation_config.json"):
+        with explain_load_errors(spec.model, "generation_config.json"):
             stored = GenerationConfig.from_pretrained(folder)
         # Samples are greedy whatever the model prefers, so that steps can be compared.
         base.module.generation_config = GenerationConfig(eos_token_id=stored.eos_token_id)
@@ -138,7 +132,7 @@ def quantized(spec: Spec, base: Pretrained, component: Component) -> Component:
     stored = (set(base.module.get_decoder().parameters()) - in_mixers) & component.origins.keys()
     chosen = {weight for weight in stored if weight.dtype == PRECISIONS[spec.train.precision]}
     component = quantize(component, chosen.__contains__, spec.launch.device)
-    if not component.packed:
+    if not component.quantized_parameters:
         raise UsageError("this model has no frozen linear layer that can be quantized. Remove it.", "model.quantize")
     return component
 

@@ -38,7 +38,7 @@ from zlaunch.data.text.layouts import NO_VISION
 from zlaunch.data.text.template import PLAIN_TEMPLATE_TEXT, with_defaults, words_in
 from zlaunch.data.text.vision import Vision
 from zlaunch.errors import UsageError, in_one_line, some_of
-from zlaunch.models.pretrained import explained, read_config
+from zlaunch.models.pretrained import explain_load_errors, read_config
 from zlaunch.models.side_files import CODE_FILES, PROCESSOR_FILES, TEMPLATE_FILES, TOKENIZER_FILES, copy_files, files_in
 from zlaunch.spec import Spec
 from zlaunch.spec.checks import BUILDING_ON_AN_ADAPTER
@@ -125,7 +125,7 @@ class Tokenization:
     def _stop_tokens(self) -> list[int]:
         """The tokens at which the base's `generate` stops."""
         if (self.folder / "generation_config.json").exists():
-            with explained(self._model, "generation_config.json"):
+            with explain_load_errors(self._model, "generation_config.json"):
                 return stop_tokens(GenerationConfig.from_pretrained(self.folder))
         return stop_tokens(GenerationConfig.from_model_config(self.config))
 
@@ -182,7 +182,7 @@ def _trainable_config(model: ModelSpec, folder: Path) -> PreTrainedConfig:
         raise UsageError(
             f"{model.path} has no config.json, and may be an adapter. {BUILDING_ON_AN_ADAPTER}", "model.path"
         )
-    with explained(model, "config.json"):
+    with explain_load_errors(model, "config.json"):
         config = read_config(folder, model.trust_remote_code)
     if getattr(config, "quantization_config", None):
         raise UsageError(
@@ -199,7 +199,7 @@ def _trainable_config(model: ModelSpec, folder: Path) -> PreTrainedConfig:
 
 def load_tokenizer(model: ModelSpec, folder: Path) -> PreTrainedTokenizerBase:
     """The model's tokenizer, with the spec's chat template and new tokens."""
-    with explained(model, "tokenizer"):
+    with explain_load_errors(model, "tokenizer"):
         tokenizer = read_tokenizer(folder, model.trust_remote_code)
     require_vocabulary(tokenizer, model.path)
     if tokenizer.eos_token_id is None:
@@ -207,7 +207,7 @@ def load_tokenizer(model: ModelSpec, folder: Path) -> PreTrainedTokenizerBase:
     if model.chat_template == PLAIN_TEMPLATE:
         tokenizer.chat_template = PLAIN_TEMPLATE_TEXT
     elif model.chat_template:
-        with explained(model, f"chat template {model.chat_template}", "model.chat_template"):
+        with explain_load_errors(model, f"chat template {model.chat_template}", "model.chat_template"):
             tokenizer.chat_template = Path(model.chat_template).read_text(encoding="utf-8-sig")
     known = tokenizer.get_vocab() if model.add_tokens else {}  # adding one of those would split the words that hold it
     tokenizer.add_tokens([AddedToken(token, normalized=False) for token in model.add_tokens if token not in known])

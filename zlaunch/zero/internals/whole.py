@@ -18,8 +18,8 @@ from torch import nn
 from zlaunch.compat import patch, wrap
 from zlaunch.compat.pytorch import all_gather_single, storage_users
 from zlaunch.errors import ZlaunchError, some_of
-from zlaunch.tensors.foreign import Lazy, ZeroShards, read_structure
-from zlaunch.tensors.stream import UnreadableWeights
+from zlaunch.tensors.reader import UnreadableWeights
+from zlaunch.tensors.training_state import LazyTensor, ZeroShards, read_structure
 from zlaunch.zero.internals import SAVED_COUNTERS, step_device
 
 _FIRST_MODEL_FILE = "zero_pp_rank_0_mp_rank_00_model_states.pt"
@@ -227,7 +227,7 @@ def load_resharded(engine: Any, folder: Path, with_optimizer: bool) -> dict[str,
         parameter = trained[name]
         index, offset, size = optimizer.grad_position[optimizer.get_param_id(parameter)]
         master = optimizer.fp32_partitioned_groups_flat[index]
-        weights = [Lazy(file, shard["fp32_flat_groups"][group]) for file, shard in saved.items()]
+        weights = [LazyTensor(file, shard["fp32_flat_groups"][group]) for file, shard in saved.items()]
         master.data[offset : offset + size] = _local_slice(weights, start, parameter.ds_numel)
         states = [shard["optimizer_state_dict"]["state"].get(group, {}) for shard in saved.values()]
         target = optimizer.optimizer.state[master]
@@ -235,11 +235,11 @@ def load_resharded(engine: Any, folder: Path, with_optimizer: bool) -> dict[str,
             if not torch.is_tensor(value):
                 target[key] = value
             elif not value.ndim:
-                target[key] = Lazy(files[0], value).read().to(step_device(optimizer.optimizer, master))
+                target[key] = LazyTensor(files[0], value).read().to(step_device(optimizer.optimizer, master))
             elif value.shape == weights[0].meta.shape and value.is_floating_point():
                 if key not in target:
                     target[key] = torch.zeros_like(master)
-                moments = [Lazy(file, stored[key]) for file, stored in zip(files, states, strict=True)]
+                moments = [LazyTensor(file, stored[key]) for file, stored in zip(files, states, strict=True)]
                 target[key][offset : offset + size] = _local_slice(moments, start, parameter.ds_numel)
             else:
                 raise ZlaunchError(
@@ -279,7 +279,7 @@ def _places(shapes: dict[str, Any], flats: list[torch.Tensor], ranks: int) -> It
         start += math.ceil(math.prod(shape) / ranks)
 
 
-def _local_slice(flats: list[Lazy], start: int, elements: int) -> torch.Tensor:
+def _local_slice(flats: list[LazyTensor], start: int, elements: int) -> torch.Tensor:
     """This rank's slice of a parameter, read from `flats`, which has a tensor for each rank that wrote."""
     size = math.ceil(elements / dist.get_world_size())
     stored_size = math.ceil(elements / len(flats))

@@ -59,6 +59,6 @@ class StableDiffusion(Family):
         return math.lcm(8, self.vae_scale)
 
     @property
-    def usual_resolution(self) -> int:
+    def default_resolution(self) -> int:
         side = self.config.sample_size or 64
         return (side if isinstance(side, int) else min(side)) * self.vae_scale

@@ -72,5 +72,5 @@ class StableDiffusion3(Family):
         return (self.config.pos_embed_max_size or torch.inf) * self.patch
 
     @property
-    def usual_resolution(self) -> int:
+    def default_resolution(self) -> int:
         return self.config.sample_size * self.vae_scale

@@ -5,21 +5,21 @@ from dataclasses import replace
 from pathlib import Path
 
 from zlaunch.errors import UsageError, ZlaunchError
-from zlaunch.job.context import joined
+from zlaunch.job.context import merge_overrides
 from zlaunch.job.resume import StoredRun
 from zlaunch.plan.budget import Budget
-from zlaunch.plan.forecast import Forecast, Outlook
+from zlaunch.plan.forecast import Forecast, NextAction
 from zlaunch.plan.hardware import Machine
-from zlaunch.plan.needs import Needs
 from zlaunch.plan.plan import Plan, plan_for
 from zlaunch.plan.remedies import SHORTEST, Change, remedies
+from zlaunch.plan.workload import Workload
 from zlaunch.progress import Progress
 from zlaunch.rescue.export import with_plain_adapter
 from zlaunch.run.folder import RunFolder
 from zlaunch.spec import Spec, SpecFile
 from zlaunch.tasks import task_class
 from zlaunch.tasks.base import Activations, Task
-from zlaunch.tensors.stream import shapes_only
+from zlaunch.tensors.reader import shapes_only
 
 
 class _Notes(Progress):
@@ -38,7 +38,7 @@ class Planner:
         self._path = spec_path
         self._overrides = list(overrides)
         self._notes = _Notes()
-        self._built: dict[tuple[Change, ...], tuple[Spec, Needs] | None] = {}
+        self._built: dict[tuple[Change, ...], tuple[Spec, Workload] | None] = {}
         self._unquantized: dict[tuple[Change, ...], Task] = {}
         self._packs = False  # Packed rows can be cut without building the task again.
         given = SpecFile(spec_path, overrides).spec
@@ -52,7 +52,7 @@ class Planner:
             self._refusal = error
         if gpus and given.launch.device == "cpu":
             on_gpus = ["launch.device=cuda", "launch.processes=auto"]
-            self._overrides = joined(overrides, on_gpus)
+            self._overrides = merge_overrides(overrides, on_gpus)
             self._notes.note(f"The spec asks for CPU ranks. For --gpus, this plan is with {' '.join(on_gpus)}.")
 
     def forecast(self) -> Forecast:
@@ -60,7 +60,7 @@ class Planner:
         notes = self._notes
         with shapes_only() as shapes:
             task = self._task(self._pinned(spec_file), notes)
-            workload = Needs.of(task)
+            workload = Workload.of(task)
             preview = task.data_preview(notes)
             budget = Budget(self._run, spec_file.spec)
             plan = budget.plan(task, workload, self._machine)
@@ -74,18 +74,20 @@ class Planner:
         try:
             next_action = self._next_action(plan)
         except ZlaunchError as error:
-            next_action = Outlook("refuse", self._stored.step if self._stored else 0, f"`train` would refuse: {error}")
+            next_action = NextAction(
+                "refuse", self._stored.step if self._stored else 0, f"`train` would refuse: {error}"
+            )
         return Forecast(
             spec_file, self._machine, task, plan, preview, notes.texts, found, download, assumed, next_action
         )
 
-    def _next_action(self, plan: Plan) -> Outlook:
+    def _next_action(self, plan: Plan) -> NextAction:
         """What `train` would do with `output`, by the settings alone. Only it reads all of the model and the data."""
         if self._refusal:
             raise self._refusal
         stored = self._stored
         if not stored:
-            return Outlook("start", 0, f"`train` would start a new run in {self._run.path}.")
+            return NextAction("start", 0, f"`train` would start a new run in {self._run.path}.")
         was = stored.record.parsed_spec.train
         now = plan.spec.train
         # A plan may count the rows from a sample, and the run has counted them all.
@@ -95,23 +97,23 @@ class Planner:
         wanted = stored.resumed_as(wanted, accept_changes=False)
         proviso = "if the base model and the data are unchanged"
         if stored.is_finished(wanted):
-            return Outlook(
+            return NextAction(
                 "nothing", steps, f"The run in {self._run.path} is finished. `train` would say so, {proviso}."
             )
         stored.check_can_resume()
         self._notes.texts += stored.notes_on(wanted)
         if not stored.step:
-            return Outlook("start", 0, f"`train` would start the run in {self._run.path} anew.")
+            return NextAction("start", 0, f"`train` would start the run in {self._run.path} anew.")
         where = f"step {stored.step:,} of {steps:,}, in {self._run.checkpoint(stored.step)}"
-        return Outlook("continue", stored.step, f"`train` would continue from {where}, {proviso}.")
+        return NextAction("continue", stored.step, f"`train` would continue from {where}, {proviso}.")
 
     def _task(self, spec: Spec, progress: Progress) -> Task:
         spec = with_plain_adapter(self._machine.resolve(spec), progress)
         kind = task_class(spec)
-        return kind(spec, kind.prepare(spec, progress, sampled=True), progress)
+        return kind(spec, kind.prepare(spec, progress, subsample=True), progress)
 
     def _replan(self, results: tuple[Change, ...], speed: tuple[Change, ...]) -> Plan | None:
-        def plan_of(settled: Spec, workload: Needs) -> Plan:
+        def plan_of(settled: Spec, workload: Workload) -> Plan:
             train = settled.train.but(
                 micro_batch_size=spec.train.micro_batch_size, gradient_checkpointing=spec.train.gradient_checkpointing
             )
@@ -133,7 +135,7 @@ class Planner:
         except UsageError:
             return None
 
-    def _workload(self, changes: tuple[Change, ...]) -> tuple[Spec, Needs]:
+    def _workload(self, changes: tuple[Change, ...]) -> tuple[Spec, Workload]:
         if changes not in self._built:
             self._built[changes] = None
             task = self._unquantized.pop(changes[:-1], None) if changes[-1].key == "model.quantize" else None
@@ -141,14 +143,16 @@ class Planner:
                 task.quantize()  # This is quicker than adding its LoRA again.
             else:
                 task = self._unquantized[changes] = self._task(self._spec_with(changes), Progress())
-            self._built[changes] = task.spec, Needs.of(task)
+            self._built[changes] = task.spec, Workload.of(task)
         built = self._built[changes]
         if not built:
             raise UsageError("these changes were refused before.")
         return built
 
     def _spec_with(self, changes: tuple[Change, ...]) -> Spec:
-        return self._pinned(SpecFile(self._path, joined(self._overrides, [change.override for change in changes])))
+        return self._pinned(
+            SpecFile(self._path, merge_overrides(self._overrides, [change.override for change in changes]))
+        )
 
     def _pinned(self, spec_file: SpecFile) -> Spec:
         return self._stored.pinned_spec(spec_file) if self._stored else spec_file.spec

@@ -66,24 +66,24 @@ class TensorInfo(NamedTuple):
         return torch.empty(self.shape, dtype=self.dtype, device="meta")
 
 
-Layout = dict[str, TensorInfo]
-Stream = Iterable[tuple[str, torch.Tensor]]
+WeightLayout = dict[str, TensorInfo]
+TensorStream = Iterable[tuple[str, torch.Tensor]]
 
 
-class Weights(Protocol):
+class TensorReader(Protocol):
     """Anything that lists named tensors, and reads them one at a time."""
 
     @property
-    def layout(self) -> Layout: ...
+    def layout(self) -> WeightLayout: ...
 
     def read(self, key: str, /) -> torch.Tensor: ...
 
 
-def streamed(weights: Weights) -> Stream:
+def streamed(weights: TensorReader) -> TensorStream:
     return ((key, weights.read(key)) for key in weights.layout)
 
 
-def split_buffers(trained: Stream, parameters: Container[str]) -> tuple[dict[str, torch.Tensor], Stream]:
+def split_buffers(trained: TensorStream, parameters: Container[str]) -> tuple[dict[str, torch.Tensor], TensorStream]:
     """Splits a stream of trained tensors into the buffers, with which it begins, and the rest."""
     buffers: dict[str, torch.Tensor] = {}
     stream = iter(trained)
@@ -94,7 +94,7 @@ def split_buffers(trained: Stream, parameters: Container[str]) -> tuple[dict[str
     return buffers, ()
 
 
-def size_of(layout: Layout) -> int:
+def size_of(layout: WeightLayout) -> int:
     return sum(info.nbytes for info in layout.values())
 
 
@@ -115,7 +115,9 @@ def is_finite(tensor: torch.Tensor) -> bool:
 class KnownShapes:
     """What `shapes_only` has learned about weights that are not on this machine."""
 
-    layouts: dict[Path, Layout] = field(default_factory=dict)  # by folder: from the headers of files that are not here
+    layouts: dict[Path, WeightLayout] = field(
+        default_factory=dict
+    )  # by folder: from the headers of files that are not here
     assumed: set[Path] = field(default_factory=set)  # folders with no headers, whose shapes come from their config
     to_download: dict[tuple[str, str], int] = field(default_factory=dict)  # the bytes of each repository's file
 
@@ -138,11 +140,11 @@ def shapes_only() -> Iterator[KnownShapes]:
         _KNOWN_SHAPES.reset(token)
 
 
-class Source:
+class WeightFiles:
     """The weight files of one folder: those that the stock loader would choose among `names`, or `exactly` those."""
 
     def __init__(self, folder: Path, names: tuple[str, ...] = MODEL_FILES, exactly: bool = False) -> None:
-        self.layout: Layout = {}
+        self.layout: WeightLayout = {}
         self.files: list[Path] = []
         self._file_of: dict[str, Path] = {}
         shapes = None if exactly else known_shapes()
@@ -269,7 +271,7 @@ def _read_whole(path: Path) -> dict[str, torch.Tensor]:
     return torch.load(path, "cpu", weights_only=True)
 
 
-def _layout_of(path: Path) -> Layout:
+def _layout_of(path: Path) -> WeightLayout:
     if path.suffix in PICKLE_SUFFIXES:
         return {key: TensorInfo.of(tensor) for key, tensor in _unpickled(path).items()}
     layout = {}

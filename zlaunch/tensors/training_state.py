@@ -20,7 +20,7 @@ import torch
 
 from zlaunch.compat.pytorch import checkpoint_offset
 from zlaunch.errors import some_of
-from zlaunch.tensors.stream import Layout, TensorInfo, UnreadableWeights, raw_bytes
+from zlaunch.tensors.reader import TensorInfo, UnreadableWeights, WeightLayout, raw_bytes
 
 DCP_METADATA = ".metadata"
 # Of several models in one state, these are not the one that was meant to train.
@@ -69,7 +69,7 @@ def read_structure(path: Path) -> Any:
 
 
 @dataclass(frozen=True)
-class Lazy:
+class LazyTensor:
     """A meta tensor of `read_structure(path)`, whose values are read from the file on demand."""
 
     path: Path
@@ -120,8 +120,8 @@ class PickledState:
         except (TypeError, AttributeError, RecursionError) as error:
             raise UnknownFormat(f"{path.name} holds Python objects that can't be read safely") from error
         key_paths, self.left_out = _model_key_paths(tensors)
-        self._tensors = {name: Lazy(path, tensors[key_path]) for name, key_path in key_paths.items()}
-        self.layout: Layout = {name: TensorInfo.of(lazy.meta) for name, lazy in self._tensors.items()}
+        self._tensors = {name: LazyTensor(path, tensors[key_path]) for name, key_path in key_paths.items()}
+        self.layout: WeightLayout = {name: TensorInfo.of(lazy.meta) for name, lazy in self._tensors.items()}
 
     def read(self, key: str) -> torch.Tensor:
         return self._tensors[key].read()
@@ -175,7 +175,7 @@ class DcpShards:
         stored = {(index.fqn, getattr(index, "offset", None)): where for index, where in metadata.storage_data.items()}
         if any(getattr(where, "transform_descriptors", None) for where in stored.values()):
             raise UnknownFormat("it is compressed. torch's dcp_to_torch_save makes one file of it")
-        self.layout: Layout = {}
+        self.layout: WeightLayout = {}
         self._chunks: dict[str, list[_Chunk]] = defaultdict(list)
         for name, key_path in key_paths.items():
             entry = entries[keys[key_path]]
@@ -258,7 +258,7 @@ def _dotted(key_path: _KeyPath) -> str:
 class _FlatBuffer:
     """Flat tensors, read as if they were concatenated."""
 
-    def __init__(self, pieces: list[Lazy]) -> None:
+    def __init__(self, pieces: list[LazyTensor]) -> None:
         self.pieces = pieces
         self.length = sum(piece.meta.numel() for piece in pieces)
 
@@ -284,7 +284,7 @@ class ZeroShards:
     """
 
     def __init__(self, folder: Path) -> None:
-        self.layout: Layout = {}
+        self.layout: WeightLayout = {}
         self.trained: list[str] = []
         self.shortfall: str | None = None  # why the weights are the 16-bit ones, if they are
         self._readers: dict[str, Callable[[], torch.Tensor]] = {}
@@ -311,7 +311,9 @@ class ZeroShards:
         shapes = state.get("param_shapes") or []
         groups = shapes if isinstance(shapes, list) else [shapes]
         self.trained = [name for group in groups for name in group]
-        module = {name: Lazy(path, value) for name, value in (state["module"] or {}).items() if torch.is_tensor(value)}
+        module = {
+            name: LazyTensor(path, value) for name, value in (state["module"] or {}).items() if torch.is_tensor(value)
+        }
         if self.is_stage_3:
             self._add_stage_3(groups)
             self._add_frozen_slices(state.get("frozen_param_shapes") or {}, by_rank)
@@ -332,7 +334,8 @@ class ZeroShards:
     def _add_stage_3(self, groups: list[dict[str, Any]]) -> None:
         """Under ZeRO-3, each rank holds an equal, padded partition of each parameter in turn."""
         partitions = [
-            _FlatBuffer([Lazy(path, flat) for flat in state["fp32_flat_groups"]]) for path, state in self._optimizers()
+            _FlatBuffer([LazyTensor(path, flat) for flat in state["fp32_flat_groups"]])
+            for path, state in self._optimizers()
         ]
         self.ranks = len(partitions)
         start = 0
@@ -348,7 +351,7 @@ class ZeroShards:
         self.ranks = len(optimizers)
         paddings = optimizers[0][1].get("param_alignment_paddings")
         for index, group in enumerate(groups):
-            pieces = [Lazy(path, state["single_partition_of_fp32_groups"][index]) for path, state in optimizers]
+            pieces = [LazyTensor(path, state["single_partition_of_fp32_groups"][index]) for path, state in optimizers]
             buffer = _FlatBuffer(pieces)
             start = 0
             for (name, shape), padding in zip(
@@ -370,7 +373,7 @@ class ZeroShards:
         except (KeyError, UnreadableWeights):
             return
         for name, shape in shapes.items():
-            partitions = [_FlatBuffer([Lazy(path, fragments[name])]) for path, fragments in stored]
+            partitions = [_FlatBuffer([LazyTensor(path, fragments[name])]) for path, fragments in stored]
             if all(partition.length == math.ceil(math.prod(shape) / self.ranks) for partition in partitions):
                 self._add(name, shape, stored[0][1][name].dtype, partitions, 0)
 

@@ -15,7 +15,7 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from zlaunch.data.batches import Examples, RowIndices, Search, balance_by_tokens
+from zlaunch.data.batches import Examples, HeaviestSearch, RowIndices, balance_by_tokens
 from zlaunch.models.component import Component, parameter_uses
 from zlaunch.spec import Spec
 from zlaunch.spec.schema import TrainSpec
@@ -28,7 +28,7 @@ ROWS_BALANCED = 256  # So many rows of the fullest steps are split over the rank
 
 
 @dataclass(frozen=True)
-class Sizes:
+class ModelSizes:
     """The parameter counts of a job, from its unloaded models. They are in elements, unless named as bytes."""
 
     parameters: int
@@ -46,7 +46,7 @@ class Sizes:
     tensors: int = 0
 
     @classmethod
-    def of(cls, components: Iterable[Component]) -> "Sizes":
+    def of(cls, components: Iterable[Component]) -> "ModelSizes":
         components = list(components)
         parameters = {parameter for component in components for parameter in component.module.parameters()}
         trained = {parameter for parameter in parameters if parameter.requires_grad}
@@ -54,7 +54,7 @@ class Sizes:
         blocks = [set(block.parameters()) for component in components for block in component.blocks()]
         inside = {parameter for block in blocks for parameter in block}
         buffers = {buffer for component in components for buffer in component.module.buffers()}
-        quantized = sum(component.packed for component in components)
+        quantized = sum(component.quantized_parameters for component in components)
         return cls(
             parameters=_count(parameters) + nf4_surplus(quantized),
             trainable=_count(trained),
@@ -86,11 +86,11 @@ class Sizes:
 
 
 @dataclass(frozen=True)
-class Needs:
+class Workload:
     """The sizes of a task's models, activations and data. For diffusion, read "pixels" for "tokens"."""
 
-    sizes: Sizes
-    kept_sizes: Sizes  # without the models that are freed before step 1
+    sizes: ModelSizes
+    kept_sizes: ModelSizes  # without the models that are freed before step 1
     activations: Activations
     examples: int
     rows_per_example: int  # 2 where each has a companion, as a DreamBooth image has its class image
@@ -101,13 +101,13 @@ class Needs:
     fullest_steps: tuple[RowIndices, ...] = ()  # the lengths of their rows, where sequences are packed
 
     @classmethod
-    def of(cls, task: Task) -> "Needs":
+    def of(cls, task: Task) -> "Workload":
         examples = task.examples
-        sizes = Sizes.of(task.components.values())
+        sizes = ModelSizes.of(task.components.values())
         kept = [component for component in task.components.values() if component.is_kept]
         return cls(
             sizes=sizes,
-            kept_sizes=sizes if len(kept) == len(task.components) else Sizes.of(kept),
+            kept_sizes=sizes if len(kept) == len(task.components) else ModelSizes.of(kept),
             activations=task.activations,
             examples=len(examples),
             rows_per_example=2 if examples.companions else 1,
@@ -118,7 +118,7 @@ class Needs:
             fullest_steps=_fullest_steps(task.spec, examples) if task.spec.train.packing is True else (),
         )
 
-    def cut_to(self, longest: int) -> "Needs":
+    def cut_to(self, longest: int) -> "Workload":
         """The same workload with its longer rows truncated."""
         return replace(
             self,
@@ -181,7 +181,7 @@ def nf4_surplus(quantized: int) -> int:
 
 
 def _fullest_steps(spec: Spec, examples: Examples) -> tuple[RowIndices, ...]:
-    search = Search(examples, spec.launch.ranks, spec.train.batch_size, None)
+    search = HeaviestSearch(examples, spec.launch.ranks, spec.train.batch_size, None)
     return tuple(examples.sizes[rows] for _, rows in search.fullest(training_schedule(spec, examples), ROWS_BALANCED))
 
 

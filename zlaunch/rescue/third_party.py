@@ -16,21 +16,21 @@ from zlaunch.adapters.methods import ADAPTER_KEY
 from zlaunch.adapters.saved import ADAPTER_CONFIG, ADAPTER_FILE
 from zlaunch.errors import some_of
 from zlaunch.rescue.architecture import Architecture, RemoteCode, UnknownArchitecture, unwrap_model
-from zlaunch.rescue.finding import KINDS, FoundTensors, Inspection, Rekeyed, adapter_settings, recognize
-from zlaunch.tensors.foreign import DcpShards, PickledState, UnknownFormat, ZeroShards, dcp_files, shard_files
-from zlaunch.tensors.stream import (
+from zlaunch.rescue.contents import KINDS, FoundTensors, Inspection, Rekeyed, adapter_settings, recognize
+from zlaunch.tensors.reader import (
     DIFFUSERS_FILES,
     LORA_FILE,
     MODEL_FILES,
     PICKLE_SUFFIXES,
     PRECISIONS,
-    Source,
+    TensorReader,
     UnreadableWeights,
-    Weights,
+    WeightFiles,
     file_fault,
     index_name,
     is_finite,
 )
+from zlaunch.tensors.training_state import DcpShards, PickledState, UnknownFormat, ZeroShards, dcp_files, shard_files
 
 USUAL_NAMES = (ADAPTER_FILE, "adapter_model.bin", LORA_FILE, "pytorch_lora_weights.bin", *MODEL_FILES, *DIFFUSERS_FILES)
 _FSDP_FILE = "pytorch_model_fsdp.bin"
@@ -47,7 +47,7 @@ def examine_saved(folder: Path, only: Path | None = None) -> Inspection:
     if only and only.name not in USUAL_NAMES:
         inspection = _examine_files([only.name], config_folders_of(folder))
         state = folder / f"{only.stem}-state"  # as kohya names it
-        if not inspection.remedy and holds_a_save(state):
+        if not inspection.sound_weights and holds_a_save(state):
             _consult_inner(inspection, examine_saved(state), state.name)
         return inspection
     folders = config_folders_of(folder)
@@ -56,18 +56,18 @@ def examine_saved(folder: Path, only: Path | None = None) -> Inspection:
     inspection = _examine_files(sets[0], folders) if sets else _without_files(folders[0])
     _consult_shards(inspection, outer, folders)
     for state in _fsdp_states(outer):
-        if not inspection.remedy and not inspection.loads:
+        if not inspection.sound_weights and not inspection.loads:
             _consult_state(inspection, examine_state(state, folders))
     for names in sets[1:]:
-        if not inspection.remedy:
+        if not inspection.sound_weights:
             _consult_neighbor(inspection, sets[0][0], _examine_files(names, folders), names[0])
     for checkpoint in numbered_checkpoints(folder):
-        if not inspection.remedy:
+        if not inspection.sound_weights:
             older = examine_saved(checkpoint)
             _consult_inner(inspection, older, checkpoint.name)
-            if older.remedy:
+            if older.sound_weights:
                 inspection.notes.append(older_checkpoint_note(checkpoint, "weights"))
-    if not inspection.remedy and not inspection.problems and not inspection.loads:
+    if not inspection.sound_weights and not inspection.problems and not inspection.loads:
         inspection.problems.append("It holds no weights.")
     return inspection
 
@@ -88,28 +88,28 @@ def _without_files(folder: Path) -> Inspection:
 def _consult_shards(inspection: Inspection, folder: Path, folders: list[Path]) -> None:
     tags = _deepspeed_tags(folder)
     latest = _latest_tag(folder)
-    if tags and latest and latest != tags[0].name and not inspection.remedy:
+    if tags and latest and latest != tags[0].name and not inspection.sound_weights:
         inspection.problems.append(f"`latest` names {latest[:100]}, which is missing.")
     for tag in tags:
         shards = examine_state(tag, folders)
-        if isinstance(inspection.remedy, FoundTensors):
+        if isinstance(inspection.sound_weights, FoundTensors):
             inspection.what += f", with DeepSpeed's shards in {tag.name}"
             inspection.problems += [problem for problem in shards.problems if problem not in inspection.problems]
-            if isinstance(shards.remedy, FoundTensors):
-                _prefer_master_weights(inspection, inspection.remedy, shards.remedy)
+            if isinstance(shards.sound_weights, FoundTensors):
+                _prefer_master_weights(inspection, inspection.sound_weights, shards.sound_weights)
             return
         _consult_state(inspection, shards)
-        if inspection.remedy:
+        if inspection.sound_weights:
             return
 
 
 def _consult_state(inspection: Inspection, state: Inspection) -> None:
     inspection.problems += state.problems
     inspection.read |= state.read
-    if isinstance(state.remedy, FoundTensors):
+    if isinstance(state.sound_weights, FoundTensors):
         inspection.what = state.what
         inspection.recover_from(state)
-        _add_what_only_the_file_has(inspection, state.remedy)
+        _add_what_only_the_file_has(inspection, state.sound_weights)
 
 
 def _consult_inner(inspection: Inspection, inner: Inspection, name: str) -> None:
@@ -164,7 +164,7 @@ def _add_what_only_the_file_has(inspection: Inspection, shards: FoundTensors) ->
 def _consult_neighbor(inspection: Inspection, broken: str, other: Inspection, name: str) -> None:
     """Takes another file in place of the broken one. A base model beside a broken adapter is no rescue."""
     inspection.read |= other.read
-    if isinstance(other.remedy, FoundTensors) and _kind_by_name(broken) in ("model", other.remedy.kind):
+    if isinstance(other.sound_weights, FoundTensors) and _kind_by_name(broken) in ("model", other.sound_weights.kind):
         inspection.recover_from(other)
         inspection.notes.append(f"{name} is sound. Check by its date that it is not from an earlier run.")
 
@@ -183,7 +183,7 @@ def _examine_files(names: list[str], folders: list[Path]) -> Inspection:
     if inspection.problems:
         return inspection
     try:
-        source = Source(folder, tuple(names), exactly=True)
+        source = WeightFiles(folder, tuple(names), exactly=True)
     except UnreadableWeights as error:
         if "quantized" in str(error):
             return replace(inspection, loads=True, notes=[f"Its files are whole. Its values were not read: {error}."])
@@ -257,7 +257,7 @@ def examine_state(path: Path, folders: list[Path]) -> Inspection:
 
 
 def _accept(inspection: Inspection, tensors: FoundTensors) -> None:
-    inspection.remedy = tensors
+    inspection.sound_weights = tensors
     if ranks := _unknown_ranks(tensors):
         inspection.problems.append(f"Its {ADAPTER_CONFIG} is another run's: it knows no rank of {min(ranks)}.")
         tensors.settings = None
@@ -281,7 +281,7 @@ def _architecture_of(inspection: Inspection, tensors: FoundTensors, folder: Path
     try:
         architecture = Architecture(folder)
     except UnknownArchitecture as error:
-        if isinstance(error, RemoteCode) and inspection.remedy:
+        if isinstance(error, RemoteCode) and inspection.sound_weights:
             inspection.needs["--trust-remote-code"] = str(error)
         else:
             inspection.notes.append(f"Its keys were not checked against its config. {error}")
@@ -304,13 +304,13 @@ def _check_against_config(
 ) -> None:
     if missing := architecture.missing(tensors.weights.layout):
         inspection.problems.append(f"{label} lacks {some_of(missing, 3)}, which config.json calls for.")
-    if misshapen := architecture.misshapen(tensors.weights.layout):
-        inspection.problems.append(f"{label} does not match config.json: {some_of(misshapen, 2)}.")
+    if mismatched := architecture.mismatched(tensors.weights.layout):
+        inspection.problems.append(f"{label} does not match config.json: {some_of(mismatched, 2)}.")
 
 
 def _note_what_the_base_must_give(inspection: Inspection, tensors: FoundTensors) -> None:
     advice = "Name the model that training began from."
-    if not (folder := tensors.home_of("config.json")):
+    if not (folder := tensors.folder_with("config.json")):
         inspection.needs["--base"] = f"It has no config.json. {advice}"
         return
     if architecture := _architecture_of(inspection, tensors, folder):
@@ -319,7 +319,7 @@ def _note_what_the_base_must_give(inspection: Inspection, tensors: FoundTensors)
         _check_for_mtp_head(inspection, tensors, architecture)
 
 
-def _tensor_faults(weights: Weights) -> list[str]:
+def _tensor_faults(weights: TensorReader) -> list[str]:
     """Reads every tensor, and says what is wrong in words that follow the name of their file."""
     layout = weights.layout
     if not layout:

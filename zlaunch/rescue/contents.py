@@ -15,10 +15,9 @@ import torch
 from zlaunch.adapters.methods import ADAPTER_KEY, TENSOR_NAMES, adapted_layers
 from zlaunch.adapters.saved import ADAPTER_CONFIG, LORA_SETTINGS, PEFT_PREFIX
 from zlaunch.errors import UsageError, some_of
-from zlaunch.rescue import Options  # noqa: F401
 from zlaunch.tensors.checkpoint import Checkpoint
-from zlaunch.tensors.foreign import ZeroShards
-from zlaunch.tensors.stream import LORA_FILE, Source, Weights, file_fault, header_of
+from zlaunch.tensors.reader import LORA_FILE, TensorReader, WeightFiles, file_fault, header_of
+from zlaunch.tensors.training_state import ZeroShards
 
 KINDS = {"model": "model", "adapter": "peft adapter", "LoRA": "LoRA for a diffusion pipeline"}
 _EMBEDDING = re.compile(r"\.(embed_tokens|lm_head|wte|embed_in|embed_out|word_embeddings)(\.base_layer)?\.weight$")
@@ -47,12 +46,12 @@ _AROUND_A_PART = re.compile(
 class Rekeyed:
     """Tensors of other readers under new keys. `origins` has the reader and the old key for each."""
 
-    def __init__(self, origins: Mapping[str, tuple[Weights, str]]) -> None:
+    def __init__(self, origins: Mapping[str, tuple[TensorReader, str]]) -> None:
         self.origins = dict(origins)
         self.layout = {key: weights.layout[old] for key, (weights, old) in origins.items()}
 
     @classmethod
-    def of(cls, weights: Weights, keys: Mapping[str, str]) -> "Rekeyed":
+    def of(cls, weights: TensorReader, keys: Mapping[str, str]) -> "Rekeyed":
         return cls({key: (weights, old) for key, old in keys.items()})
 
     def read(self, key: str) -> torch.Tensor:
@@ -67,7 +66,7 @@ class FoundTensors:
     kind: Literal["model", "adapter", "LoRA"]  # an adapter is peft's, and a LoRA is a pipeline's
     weights: Rekeyed
     origin: Path
-    homes: list[Path]  # where its config and tokenizer may lie, nearest first
+    folders: list[Path]  # where its config and tokenizer may lie, nearest first
     settings: dict[str, Any] | None = None  # adapter_config.json
     metadata: dict[str, str] = field(default_factory=dict)  # of a LoRA's file
     aliases: dict[str, str] = field(default_factory=dict)  # other names of its tensors
@@ -80,13 +79,13 @@ class FoundTensors:
     def described(self) -> str:
         return f"{KINDS[self.kind]} with {len(self.weights.layout):,} tensors"
 
-    def home_of(self, name: str) -> Path | None:
+    def folder_with(self, name: str) -> Path | None:
         """The nearest of its folders that has a file of this name, which may be a pattern."""
-        return next((folder for folder in self.homes if any(folder.glob(name))), None)
+        return next((folder for folder in self.folders if any(folder.glob(name))), None)
 
 
 @dataclass
-class Pipeline:
+class FoundPipeline:
     """A diffusers pipeline, with the sound weights of each part that has any."""
 
     folder: Path
@@ -94,7 +93,7 @@ class Pipeline:
     lost: list[str]  # the parts that have to come from the base
 
 
-Recoverable = FoundTensors | Pipeline | Checkpoint
+Recoverable = FoundTensors | FoundPipeline | Checkpoint
 
 
 def origin_of(weights: Recoverable) -> Path:
@@ -108,7 +107,7 @@ class Inspection:
     what: str
     problems: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    remedy: Recoverable | None = None  # what an export would read; None where the weights are gone
+    sound_weights: Recoverable | None = None  # what an export would read; None where the weights are gone
     needs: dict[str, str] = field(default_factory=dict)  # the options that the export needs, each with the reason
     loads: bool = False  # whether the stock loader takes it as it is
     listed: FoundTensors | None = None  # what its file holds, sound or not
@@ -116,7 +115,7 @@ class Inspection:
     unread: list[Path] = field(default_factory=list)  # where no sound weights were found: what else may hold some
 
     def recover_from(self, other: "Inspection") -> None:
-        self.remedy = other.remedy
+        self.sound_weights = other.sound_weights
         self.needs = other.needs
         self.notes += other.notes
 
@@ -125,12 +124,12 @@ class Inspection:
         self.read |= part.read
 
 
-def recognize(weights: Weights, origin: Path, folders: list[Path]) -> FoundTensors:
+def recognize(weights: TensorReader, origin: Path, folders: list[Path]) -> FoundTensors:
     """Tells whether stored tensors are a model, a peft adapter or a pipeline's LoRA."""
     names = list(weights.layout)
     settings = adapter_settings(folders)
     trained, aliases = (weights.trained, weights.aliases) if isinstance(weights, ZeroShards) else ([], {})
-    is_state = not isinstance(weights, Source)  # A training state has the live model's names, and no metadata.
+    is_state = not isinstance(weights, WeightFiles)  # A training state has the live model's names, and no metadata.
     is_pefts = origin.name.startswith("adapter_model") or (settings is not None and is_state)
     if not _is_lora(names):
         if is_pefts:  # one of peft's other methods
@@ -163,7 +162,7 @@ def recognize(weights: Weights, origin: Path, folders: list[Path]) -> FoundTenso
 
 
 def _whole_model(
-    weights: Weights, origin: Path, folders: list[Path], trained: list[str], aliases: dict[str, str]
+    weights: TensorReader, origin: Path, folders: list[Path], trained: list[str], aliases: dict[str, str]
 ) -> FoundTensors:
     rekeyed = Rekeyed.of(weights, {_bare(name): name for name in weights.layout})
     shared = {_bare(alias): _bare(owner) for alias, owner in aliases.items()}
@@ -171,7 +170,7 @@ def _whole_model(
 
 
 def _pipeline_lora(
-    weights: Weights, names: dict[str, str], origin: Path, folders: list[Path], file: Path
+    weights: TensorReader, names: dict[str, str], origin: Path, folders: list[Path], file: Path
 ) -> FoundTensors:
     # In shards, the names are those within the denoiser, and lack the part's prefix.
     has_parts = any(_bare(name).startswith(_PARTS) for name in names)
