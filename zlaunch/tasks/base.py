@@ -117,7 +117,7 @@ class Task(ABC):
     def exporter_of(spec: Spec, notes: dict[str, Any], progress: Progress) -> Exporter:
         """The exporter for a checkpoint of the resolved `spec`, for `zlaunch export`. It fetches the base model."""
 
-    # For the plan (plan/, and job/preview.py). No rank spends time on these.
+    # For the plan (plan/, and job/plan.py). No rank spends time on these.
 
     @cached_property
     def activations(self) -> Activations:
