@@ -27,7 +27,7 @@ def covered(*modules):
 
 def test_a_module_that_has_moved_is_an_error():
     with pytest.raises(ModuleNotFoundError, match=r"zlaunch\.data\.gone"):
-        code_digest("zlaunch.data.cells", "zlaunch.data.gone")
+        code_digest("zlaunch.data.sources", "zlaunch.data.gone")
 
 
 @pytest.mark.parametrize("modules", [[TOKENIZING_CODE], ENCODING_CODE], ids=["tokens", "latents"])
@@ -54,7 +54,7 @@ def test_an_edit_changes_the_digest_only_of_the_code_that_imports_the_file(tmp_p
         return subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
 
     assert digest_after_editing("training/loop.py") == code_digest("zlaunch.data.sources")
-    assert digest_after_editing("data/cells.py") != code_digest("zlaunch.data.sources")
+    assert digest_after_editing("data/readers/files.py") != code_digest("zlaunch.data.sources")
 
 
 def unused_for(days, folder):

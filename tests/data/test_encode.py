@@ -11,10 +11,10 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, train
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
 from tests.support import templates, tiny
-from zlaunch.data.cells import BadRow
 from zlaunch.data.text import chat
 from zlaunch.data.text.encode import RowEncoder
 from zlaunch.data.text.layouts import SFT_ROWS, PromptCompletion
+from zlaunch.data.text.rows import BadRow
 from zlaunch.errors import UsageError
 from zlaunch.spec.schema import DataSpec
 

@@ -20,7 +20,7 @@ import pyarrow.parquet
 import pytest
 
 from zlaunch.data import readers, subsample
-from zlaunch.data.readers import Header, arrow, files, tables
+from zlaunch.data.readers import Header, files, tables
 from zlaunch.data.readers.files import MAX_ROW_CHARACTERS
 from zlaunch.data.sources import Opener, training_sources, validation_sources
 from zlaunch.data.subsample import SubsampleOpener
@@ -389,7 +389,7 @@ def test_the_limit_is_on_characters_and_not_on_images():
 
 
 def test_what_would_unpack_to_too_much_is_refused_unread(opener, monkeypatch):
-    monkeypatch.setattr(arrow, "BATCH_BYTES", 10**5)
+    monkeypatch.setattr(tables, "BATCH_BYTES", 10**5)
     monkeypatch.setattr(tables, "MAX_UNPACKED_BYTES", 10**5)
     pyarrow.parquet.write_table(pyarrow.table({"text": ["x" * 10**6]}), "a.parquet", compression="zstd")
     save("a.xlsx", zipped({"xl/sharedStrings.xml": "x" * 10**6}))

@@ -13,9 +13,9 @@ from tests.support.files import tensors_in
 from tests.support.older import forget_keys
 from tests.support.rescue import exported
 from tests.support.sweeps import sweep
-from zlaunch.data.cells import BadRow
 from zlaunch.data.text.encode import RowEncoder
 from zlaunch.data.text.layouts import PREFERENCE_ROWS, Columns, PromptCompletion, parse_pair
+from zlaunch.data.text.rows import BadRow
 from zlaunch.errors import UsageError
 from zlaunch.spec.schema import DataSpec
 

@@ -9,8 +9,9 @@ from transformers import AutoModelForCausalLM
 
 from tests.support import jobs, sweeps, tiny
 from zlaunch.errors import UsageError
-from zlaunch.tasks.language import inputs, kernels, loss, packing
+from zlaunch.tasks.language import kernels, loss, packing
 from zlaunch.tasks.language.loss import TokenLosses
+from zlaunch.tasks.language.model import generate, text_inputs
 from zlaunch.tasks.language.packing import PACKABLE
 
 CPU = torch.device("cpu")
@@ -72,8 +73,8 @@ def test_packed_sequences_have_the_losses_and_gradients_of_single_ones(architect
     token_losses, stock = assert_equals_row_by_row(model, packs=True)
 
     assert token_losses.transform
-    prompts = inputs.text_inputs([row[:9] for row in ROWS], tiny.EOS, CPU, side="left")
-    assert inputs.generate(model.eval(), prompts, tiny.EOS, 3) == inputs.generate(stock.eval(), prompts, tiny.EOS, 3)
+    prompts = text_inputs([row[:9] for row in ROWS], tiny.EOS, CPU, side="left")
+    assert generate(model.eval(), prompts, tiny.EOS, 3) == generate(stock.eval(), prompts, tiny.EOS, 3)
 
 
 @pytest.mark.parametrize("architecture", sweeps.each(sorted(PACKABLE), always=["llama", "mistral", "gpt2"]))

@@ -21,9 +21,8 @@ from datasets.data_files import EmptyDatasetError
 from zlaunch.cache import cache_folder, digest_of, file_digest, remembered_digest, writing_cache
 from zlaunch.compat.huggingface import fingerprint
 from zlaunch.data.readers import read_file
-from zlaunch.data.readers.arrow import BATCH_ROWS, arrow_rows
 from zlaunch.data.readers.files import Header, LocatedRows, OnProgress, TextFile, no_report, reading, refuse_lfs_pointer
-from zlaunch.data.readers.tables import has_sheets, skipped_sheets
+from zlaunch.data.readers.tables import BATCH_ROWS, arrow_rows, has_sheets, skipped_sheets
 from zlaunch.errors import UsageError, some_of
 from zlaunch.hub import access_error, connection_error, explain_hub_error, is_full_disk
 from zlaunch.progress import Progress

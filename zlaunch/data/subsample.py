@@ -14,7 +14,6 @@ import datasets
 
 from zlaunch.cache import digest_of
 from zlaunch.data.readers import Header, read_file
-from zlaunch.data.readers.arrow import arrow_rows, opened_parquet, row_group
 from zlaunch.data.readers.files import (
     BOM,
     MAX_ROW_BYTES,
@@ -25,6 +24,7 @@ from zlaunch.data.readers.files import (
     too_long,
 )
 from zlaunch.data.readers.json_rows import json_row
+from zlaunch.data.readers.tables import arrow_rows, opened_parquet, row_group
 from zlaunch.data.sources import Opener, RowSource, Subsample, dataset_rows
 from zlaunch.spec.paths import data_suffix, uncompressed
 

@@ -9,10 +9,10 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
-from zlaunch.data.cells import folded
 from zlaunch.data.images.catalog import MAX_CAPTION_CHARACTERS, FoundImage, find_file, normalized_name
 from zlaunch.data.images.decode import SUFFIXES
 from zlaunch.data.readers import Header
+from zlaunch.data.readers.files import folded
 from zlaunch.data.sources import TRAIN_SPLIT, Listing, Opener, RowSource, file_source, has_card, list_folder, sources_at
 from zlaunch.errors import UsageError, some_of
 from zlaunch.progress import Progress

@@ -8,10 +8,9 @@ import json
 import re
 from pathlib import Path
 
-from zlaunch.data.readers.arrow import parquet_rows
 from zlaunch.data.readers.files import BOM, Header, LocatedRows, OnProgress, TextFile, no_report, reading
 from zlaunch.data.readers.json_rows import json_lines, json_rows
-from zlaunch.data.readers.tables import HEADER_SEARCH_LINES, excel_rows, filled, find_layout, table_rows
+from zlaunch.data.readers.tables import HEADER_SEARCH_LINES, excel_rows, filled, find_layout, parquet_rows, table_rows
 from zlaunch.errors import UsageError
 from zlaunch.spec.paths import DATA_SUFFIXES, data_suffix
 

@@ -42,6 +42,11 @@ class Header(NamedTuple):
     verbatim: bool = False
 
 
+def folded(name: str) -> str:
+    """A column's name as it is compared."""
+    return name.strip().lower()
+
+
 def no_report(share: float) -> None:
     """Ignores the progress, for a caller that shows none."""
 

@@ -30,13 +30,13 @@ from zlaunch.cache import (
     writing_cache,
 )
 from zlaunch.data.batches import Examples, RowIndices
-from zlaunch.data.cells import BadRow, Row
 from zlaunch.data.prefetch import in_workers
 from zlaunch.data.readers import Header
 from zlaunch.data.readers.files import MAX_ROW_CHARACTERS, too_long
 from zlaunch.data.sources import RowSource
 from zlaunch.data.text.encode import FEATURES, RowEncoder, RowOutcome, sequences_of
 from zlaunch.data.text.layouts import Columns, RowFormat
+from zlaunch.data.text.rows import BadRow, Row
 from zlaunch.data.text.vision import with_image_files
 from zlaunch.errors import UsageError, some_of
 from zlaunch.files import atomic_write

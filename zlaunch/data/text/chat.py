@@ -12,10 +12,9 @@ from typing import Self, TypeAlias
 
 from transformers import PreTrainedTokenizerBase
 
-from zlaunch.data.cells import BadRow
 from zlaunch.data.text.layouts import Chat
+from zlaunch.data.text.rows import BadRow, Part, Turn, without_tags
 from zlaunch.data.text.template import QUESTION, ChatTemplate
-from zlaunch.data.text.turns import Part, Turn, without_tags
 
 Tokens: TypeAlias = "array[int]"  # A list would take ten times the memory.
 

@@ -13,11 +13,10 @@ from datasets import Features, List, Value
 from transformers import PreTrainedTokenizerBase
 
 from zlaunch.cache import file_digest
-from zlaunch.data.cells import BadRow, Row
 from zlaunch.data.text.chat import ChatSequences, TextTokenizer, Tokens, TokenSequence
 from zlaunch.data.text.layouts import UNUSED, Chat, Document, NoQuestion, PromptCompletion, RowFormat
+from zlaunch.data.text.rows import BadRow, Part, Row, Turn, inlined, without_reasoning
 from zlaunch.data.text.template import QUESTION, ChatTemplate
-from zlaunch.data.text.turns import Part, Turn, inlined, without_reasoning
 from zlaunch.data.text.vision import Vision
 from zlaunch.errors import UsageError
 from zlaunch.spec.schema import DataSpec

@@ -7,8 +7,24 @@ from dataclasses import dataclass, field, replace
 from os.path import commonprefix
 from typing import Any, get_args
 
-from zlaunch.data.cells import BadRow, Row, decoded, flag_of, folded, is_empty, objects_of, shown, text_of
-from zlaunch.data.text.turns import IMAGE, THINK_CLOSE, Part, Turn, function_of, holds_turns, turns_of
+from zlaunch.data.readers.files import folded
+from zlaunch.data.text.rows import (
+    IMAGE,
+    THINK_CLOSE,
+    BadRow,
+    Part,
+    Row,
+    Turn,
+    decoded,
+    flag_of,
+    function_of,
+    holds_turns,
+    is_empty,
+    objects_of,
+    shown,
+    text_of,
+    turns_of,
+)
 from zlaunch.errors import some_of
 from zlaunch.spec.schema import IGNORE, Column
 

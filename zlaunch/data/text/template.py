@@ -19,13 +19,14 @@ from typing import Any, NamedTuple
 
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from zlaunch.data.cells import BadRow, Row
-from zlaunch.data.text.turns import (
+from zlaunch.data.text.rows import (
     THINK_CLOSE,
     THINK_OPEN,
     TOOL_KEYS,
+    BadRow,
     Message,
     Part,
+    Row,
     Turn,
     continuation_of,
     inlined,

@@ -9,10 +9,9 @@ from typing import Any
 from PIL import Image
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from zlaunch.data.cells import BadRow, Row, decoded, is_empty
 from zlaunch.data.images.catalog import cached_image, find_file
 from zlaunch.data.images.decode import MAX_BYTES, BadImage, decode
-from zlaunch.data.text.turns import IMAGE
+from zlaunch.data.text.rows import IMAGE, BadRow, Row, decoded, is_empty
 
 _TILING = ("do_image_splitting", "crop_to_patches", "do_pan_and_scan")
 MAY_MERGE = 2  # This many tokens after an image may be split differently once the processor has expanded it.

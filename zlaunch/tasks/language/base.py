@@ -35,10 +35,9 @@ from zlaunch.tasks import task_class
 from zlaunch.tasks.base import CPU, Activations, DataPreview, Inputs, Task
 from zlaunch.tasks.language import data, kernels
 from zlaunch.tasks.language.export import COMPONENT, LanguageExport
-from zlaunch.tasks.language.inputs import generate, image_inputs, text_inputs, with_images
 from zlaunch.tasks.language.loss import AUX_LOSS, LoadBalancing, TokenLosses
 from zlaunch.tasks.language.memory import activations, sampling_bytes
-from zlaunch.tasks.language.model import LANGUAGE_MODEL, build, quantized, unloaded
+from zlaunch.tasks.language.model import LANGUAGE_MODEL, build, generate, image_inputs, quantized, text_inputs, unloaded
 from zlaunch.tasks.language.packing import packing_obstacle
 from zlaunch.tasks.language.tokenizer import Tokenization, stop_tokens
 from zlaunch.tensors.reader import PRECISIONS, known_shapes
@@ -213,8 +212,8 @@ class LanguageTask(Task):
         self.examples, self.validation = data.open_examples(self.spec, self._data)
         vision = self.tokenization.vision
         if self.has_images and vision:
-            self.examples = with_images(self.examples, vision)
-            self.validation = self.validation and with_images(self.validation, vision)
+            self.examples = data.with_images(self.examples, vision)
+            self.validation = self.validation and data.with_images(self.validation, vision)
             train = self.spec.train
             self.spec = self.spec.but(train=train.but(components=train.components or [LANGUAGE_MODEL]))
         images = ", with images" if self.has_images else ""

@@ -1,5 +1,7 @@
-"""A language task's examples: tokenized in the launcher, then split into training and validation rows."""
+"""A language task's examples: tokenized in the launcher, split for validation, and loaded with their images."""
 
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,9 @@ from zlaunch.data.sources import Opener, RowSource, training_sources, validation
 from zlaunch.data.subsample import SubsampleOpener, subsample_note
 from zlaunch.data.text.cache import TokenCache, TokenIndex, count_rows, text_header, tokenize
 from zlaunch.data.text.layouts import Columns, RowFormat
-from zlaunch.errors import UsageError, some_of
+from zlaunch.data.text.rows import BadRow
+from zlaunch.data.text.vision import Vision, open_image
+from zlaunch.errors import UsageError, ZlaunchError, some_of
 from zlaunch.models.side_files import CODE_FILES, MODEL_SETTINGS, TOKENIZER_FILES, files_in
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
@@ -72,6 +76,34 @@ def open_examples(spec: Spec, prepared: dict[str, Any]) -> tuple[Examples, Examp
         other = TokenIndex(Path(prepared["held_out"]))
         return index.examples(training), other.examples(_stretched(other.usable(), prepared["scales"][1]))
     return index.examples(training), None if validation is None else index.examples(validation)
+
+
+def with_images(examples: Examples, vision: Vision) -> Examples:
+    """These examples, with `processed` in each batch: the processor's output for the rows with images, now first."""
+    return replace(examples, load=partial(_load_with_images, examples, vision))
+
+
+def _load_with_images(examples: Examples, vision: Vision, rows: list[int], step: int) -> dict[str, Any]:
+    batch = examples.load(rows, step)
+    order = sorted(range(len(rows)), key=lambda index: not batch["images"][index])
+    batch = {name: [values[index] for index in order] for name, values in batch.items()}
+    count = sum(map(bool, batch["images"]))
+    if not count:  # An extra, untrained row then runs the vision tower, or ranks would wait for each other.
+        (tokens,) = vision.stand_in["input_ids"].tolist()
+        extra = {"tokens": tokens, "trained": [False] * len(tokens), "lengths": [len(tokens)], "targets": 0}
+        return {name: [value, *batch[name]] for name, value in extra.items()} | {"processed": vision.stand_in}
+    try:
+        processed = vision.inputs(
+            batch["text"][:count], [list(map(open_image, files)) for files in batch["images"][:count]]
+        )
+    except BadRow as error:
+        raise ZlaunchError(f"{error} Put it back; the same command then continues.") from error
+    masked = zip(processed["input_ids"], processed["attention_mask"], strict=True)
+    prompts = [row[mask.bool()].tolist() for row, mask in masked]
+    for where, tokens, prompt in zip(batch["where"], batch["tokens"], prompts, strict=False):
+        if prompt[: len(tokens)] != tokens[: len(prompt)]:
+            raise ZlaunchError(f"{where}: an image has changed since the run began. Put it back.")
+    return batch | {"processed": processed}
 
 
 def identity(spec: Spec, prepared: dict[str, Any]) -> str:

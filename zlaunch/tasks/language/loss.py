@@ -22,8 +22,8 @@ from zlaunch.api import Batch
 from zlaunch.errors import UsageError
 from zlaunch.models.component import trains
 from zlaunch.tasks.base import CPU, FP32, Activations
-from zlaunch.tasks.language.inputs import logits_of, padded, text_inputs
 from zlaunch.tasks.language.kernels import AttentionKernels
+from zlaunch.tasks.language.model import logits_of, padded, text_inputs
 from zlaunch.tasks.language.packing import packed_inputs
 
 LOGITS_AT_ONCE = {"cpu": 1 << 23, "cuda": 1 << 27}

@@ -1,4 +1,4 @@
-"""Any transformers causal language model, built without weights and with what trains marked so.
+"""Any transformers causal language model: built without weights and with what trains marked so, and then called.
 
 What trains depends on the LoRA, on a multimodal model's towers, and on any tokens that the base never learnt.
 """
@@ -34,7 +34,7 @@ from zlaunch.models.pretrained import Pretrained, explain_load_errors
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
 from zlaunch.spec.schema import LoraSpec
-from zlaunch.tasks.language.tokenizer import Tokenization, has_vision
+from zlaunch.tasks.language.tokenizer import Tokenization, has_vision, position_limit, stop_tokens
 from zlaunch.tensors.reader import PRECISIONS, known_shapes
 
 LANGUAGE_MODEL, PROJECTOR, VISION_TOWER = PARTS = ("language_model", "projector", "vision_tower")
@@ -135,6 +135,49 @@ def quantized(spec: Spec, base: Pretrained, component: Component) -> Component:
     if not component.quantized_parameters:
         raise UsageError("this model has no frozen linear layer that can be quantized. Remove it.", "model.quantize")
     return component
+
+
+def logits_of(model: PreTrainedModel, inputs: dict[str, Any]) -> torch.Tensor:
+    return model(**inputs, use_cache=False, return_dict=True).logits
+
+
+def padded(rows: list[list[Any]], value: float, device: torch.device, side: str = "right") -> torch.Tensor:
+    tensors = [torch.tensor(row) for row in rows]
+    whole = torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=value, padding_side=side)
+    return whole.to(device, non_blocking=True)
+
+
+def text_inputs(rows: list[list[int]], padding: int, device: torch.device, side: str = "right") -> dict[str, Any]:
+    present = [[1] * len(row) for row in rows]
+    return {"input_ids": padded(rows, padding, device, side), "attention_mask": padded(present, 0, device, side)}
+
+
+def generate(model: PreTrainedModel, inputs: dict[str, Any], eos: int, most_tokens: int) -> list[list[int]]:
+    """The new tokens of each row, decoded greedily."""
+    length = inputs["input_ids"].shape[1]
+    output = model.generate(
+        **inputs,
+        max_new_tokens=min(most_tokens, position_limit(model.config) - length),
+        do_sample=False,
+        eos_token_id=[eos, *stop_tokens(model.generation_config)],
+        pad_token_id=eos,
+        # A rank that finished first would leave the others waiting for its share of the weights.
+        synced_gpus=torch.distributed.is_initialized(),
+    )
+    return output[:, length:].tolist()
+
+
+def image_inputs(processed: dict[str, Any], tokens: torch.Tensor, dtype: torch.dtype) -> dict[str, Any]:
+    """The processor's tensors, for the model. Those with a value for each token are fitted to `tokens`."""
+    inputs = {}
+    for name, value in processed.items():
+        if torch.is_tensor(value) and name not in ("input_ids", "attention_mask"):
+            if value.shape == processed["input_ids"].shape and "token" in name:
+                value = torch.nn.functional.pad(
+                    value, (0, tokens.shape[1] - value.shape[1], 0, len(tokens) - len(value))
+                )
+            inputs[name] = value.to(tokens.device, dtype if value.is_floating_point() else None, non_blocking=True)
+    return inputs
 
 
 def _token_tables(base: Pretrained) -> list[str]:

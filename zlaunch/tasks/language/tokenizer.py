@@ -32,9 +32,9 @@ from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from zlaunch.compat.huggingface import has_class_for
 from zlaunch.compat.versions import torchvision_command
-from zlaunch.data.cells import BadRow
 from zlaunch.data.text.encode import RowEncoder
 from zlaunch.data.text.layouts import NO_VISION
+from zlaunch.data.text.rows import BadRow
 from zlaunch.data.text.template import PLAIN_TEMPLATE_TEXT, with_defaults, words_in
 from zlaunch.data.text.vision import Vision
 from zlaunch.errors import UsageError, in_one_line, some_of
