@@ -5,11 +5,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformers import AutoConfig
 
 from tests.support import jobs
 from zlaunch.advice import advice, explain_unexpected
 from zlaunch.compat.versions import check_versions
-from zlaunch.errors import ZlaunchError
+from zlaunch.errors import ZlaunchError, in_one_line
 
 
 def raised(work):
@@ -116,3 +117,17 @@ def test_the_refusal_can_be_lifted_and_a_version_is_then_suspected(tmp_path, mon
     check_versions()
 
     assert "peft 0.99.0, rich 1.0.0" in advice("KeyError: 'x'")
+
+
+def test_an_error_in_one_line_keeps_a_cause_that_follows_a_blank_line():
+    error = ValueError("Incompatible keys detected: \n\n lora_te3.alpha")  # as diffusers and the hub word theirs
+    assert in_one_line(error) == "Incompatible keys detected: lora_te3.alpha"
+
+
+def test_an_error_in_one_line_drops_the_advice_to_upgrade_transformers(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "new"}')
+    with pytest.raises(ValueError, match="pip install --upgrade") as caught:
+        AutoConfig.from_pretrained(tmp_path)
+
+    assert "model type `new`" in in_one_line(caught.value)
+    assert in_one_line(caught.value).endswith("is out of date.")

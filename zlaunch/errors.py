@@ -85,5 +85,5 @@ def some_of(names: Iterable[str], most: int = 5) -> str:
 
 
 def in_one_line(error: BaseException) -> str:
-    """The message's first paragraph. After it, libraries often give advice that is wrong for zlaunch."""
-    return " ".join(str(error).strip().partition("\n\n")[0].split())[:300]
+    """The message, less transformers' advice to upgrade it, which would install a version that zlaunch refuses."""
+    return " ".join(str(error).partition("You can update Transformers")[0].split())[:300]
