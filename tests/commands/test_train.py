@@ -13,12 +13,15 @@ from functools import partial
 
 import pytest
 import torch
-from peft import PeftModel
+from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from tests.support import faults, jobs, launchers, oracle, pages, tiny
 from tests.support.sweeps import sweep
 from zlaunch.data.text.encode import RowEncoder
+from zlaunch.errors import UsageError
+from zlaunch.run.folder import RunFolder
+from zlaunch.tensors.checkpoint import Checkpoint, write_manifest
 
 STRAY_CONFIG = "distributed_type: FSDP\nnum_processes: 7\nmixed_precision: fp16\n"
 STRAY_VARIABLES = {
@@ -213,3 +216,47 @@ def test_a_validation_file_that_is_edited_in_place_resets_the_best_loss(tmp_path
     assert edited["eval_loss"] > 1.05 * unedited["best_eval_loss"]
     assert (edited["resumed_from"], edited["best_step"], edited["eval_loss_before"]) == (5, 6, None)
     assert "warning" not in edited
+
+
+def rewrite_stored_run(output, step, change):
+    """Makes the run's record as another release would have stored it."""
+    run = RunFolder(output)
+    manifest = Checkpoint(run.checkpoint(step)).manifest
+    change(manifest.run)
+    write_manifest(run.checkpoint(step), manifest)
+    run.record.write_text(manifest.run.model_dump_json())
+
+
+def test_a_run_that_has_no_digest_of_its_validation_file_resumes(tmp_path, llama, data):
+    tiny.save_rows(validation := tmp_path / "validation.jsonl", tiny.rows(3, seed=7))
+    spec = jobs.write_spec(tmp_path, llama, data, 1, data_keys={"eval": str(validation)}, train={"steps": 1})
+    first = jobs.forked(spec).summary
+    rewrite_stored_run(tmp_path / "run", 1, lambda record: record.identity.pop("data.eval"))
+
+    assert "This run is finished" in jobs.prepared(spec)[2]
+    resumed = jobs.forked(spec, "train.steps=2").summary
+    assert (resumed["resumed_from"], resumed["eval_loss_before"]) == (1, first["eval_loss_before"])
+    assert "changes" not in resumed
+
+
+def test_a_run_from_lora_init_resumes_only_with_the_layers_of_that_adapter(tmp_path, llama, data):
+    def save_adapter(*targets):
+        config = LoraConfig(r=2, target_modules=list(targets), task_type="CAUSAL_LM")
+        get_peft_model(AutoModelForCausalLM.from_pretrained(llama), config).save_pretrained(tmp_path / "adapter")
+
+    save_adapter("q_proj", "v_proj")
+    spec = jobs.write_spec(tmp_path, llama, data, 1, lora={"init": str(tmp_path / "adapter")}, train={"steps": 1})
+    jobs.forked(spec)
+    rewrite_stored_run(tmp_path / "run", 1, lambda record: record.spec["lora"].update(targets=["self_attn.q_proj"]))
+    resume = partial(jobs.prepared, spec, "train.steps=2")
+
+    assert "Resuming  from step 1" in resume()[2]
+    assert "Resuming  from step 1" in resume("lora.targets=v_proj,q_proj")[2]
+    for targets in ("q_proj", "q_proj,v_proj,k_proj", "all-linear"):
+        with pytest.raises(UsageError, match=r"the adapter of lora\.init decides this"):
+            resume(f"lora.targets={targets}", accept_changes=True)
+    with pytest.raises(UsageError, match=r'`lora\.targets` was \["self_attn\.q_proj"\], and is now \["k_proj"\]'):
+        resume("lora.init=null", "lora.targets=k_proj", accept_changes=True)
+    save_adapter("k_proj", "v_proj")
+    with pytest.raises(UsageError, match="it began from another adapter"):
+        resume(accept_changes=True)

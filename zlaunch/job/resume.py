@@ -273,7 +273,9 @@ def is_under(key: str, keys: tuple[str, ...]) -> bool:
 
 
 def _differing(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    return [key for key in old | new if old.get(key) != new.get(key)]
+    # An adapter decides the targets, and its content is compared. Releases differ in how they list them.
+    decided = "lora.targets" if "lora.init" in old and "lora.init" in new else None
+    return [key for key in old | new if old.get(key) != new.get(key) and key != decided]
 
 
 def _is_same_content(stored: str | None, wanted: str | None) -> bool:
@@ -299,14 +301,10 @@ def _describe_data_change(stored: RunRecord, wanted: RunRecord, place: str, sett
 
 def _settings(spec: Spec) -> dict[str, Any]:
     """The spec's values by key. A LoRA's lists are sorted, since their order means nothing."""
-    settings = {
+    return {
         key: sorted(value) if key.rpartition(".")[0] == "lora" and isinstance(value, list) else value
         for key, value in flat(spec.model_dump(exclude_none=True))
     }
-    if spec.lora and spec.lora.init:
-        # That adapter decides the targets, and its content is compared. Releases differ in how they list them.
-        settings.pop("lora.targets", None)
-    return settings
 
 
 def _trained_shapes(components: Mapping[str, Component]) -> dict[str, list[int]]:
@@ -359,17 +357,13 @@ def rewind(run: RunFolder, stored: StoredRun | None, progress: Progress, is_rest
         _delete(path)
     drop_reports(run)
     if not step and not is_restart:
-        _forget_stored_run(run)
+        # A command that starts at step 1 begins its logs anew, and its run in each tracker.
+        for path in run.logs.glob("rank-*.log"):
+            _delete(path)
+        for name in TRACKERS:
+            with suppress(OSError):
+                run.bookmark(name).unlink()
     return line
-
-
-def _forget_stored_run(run: RunFolder) -> None:
-    """A command that starts at step 1 begins its logs anew, and its run in each tracker."""
-    for path in run.logs.glob("rank-*.log"):
-        _delete(path)
-    for name in TRACKERS:
-        with suppress(OSError):
-            run.bookmark(name).unlink()
 
 
 def drop_reports(run: RunFolder) -> None:
