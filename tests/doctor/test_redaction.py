@@ -1,5 +1,6 @@
 """The report names no private path, person, machine or token."""
 
+import signal
 import socket
 import sysconfig
 from pathlib import Path
@@ -7,7 +8,9 @@ from pathlib import Path
 import pytest
 
 import zlaunch
-from zlaunch.doctor.results import CheckResult, redacted, report
+from zlaunch.doctor.results import CheckResult, crashed, redacted, report
+from zlaunch.launch.diagnosis import first_cause
+from zlaunch.run.folder import RunFolder
 
 
 @pytest.fixture(autouse=True)
@@ -57,3 +60,12 @@ def test_every_text_of_a_finding_is_redacted():
 
     assert [word for word in ("acme", "ada ", "node-7") if word in written] == []
     assert "<user> on <host>: <path>" in written
+
+
+def test_a_rank_that_aborts_leaves_no_pointer_to_a_log_that_is_deleted(tmp_path):
+    run = RunFolder(tmp_path)
+    run.logs.mkdir()
+    error = first_cause(run, {0: -signal.SIGABRT})
+
+    assert str(run.logs) in str(error)
+    assert crashed("All-reduce", "failed", error, "", run).text == "failed:\nRank 0 was ended by signal 6 (Aborted)."

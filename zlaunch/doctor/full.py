@@ -16,12 +16,11 @@ from pydantic import TypeAdapter
 from safetensors.torch import load_file
 
 from zlaunch.doctor.hardware import run_check
-from zlaunch.doctor.job_files import ADAPTER_FILE, MODEL_FILE, write_job
 from zlaunch.doctor.jobs import CHECKPOINT_STEP, WARM_UP_STEPS, Job, exact_job, measured_jobs, usual_job
 from zlaunch.doctor.kernels import KERNELS, relative_error
-from zlaunch.doctor.plain_loop import Metrics
 from zlaunch.doctor.rank import PLAIN_LOOP, Probe, Usage, started_file
 from zlaunch.doctor.results import CheckResult, Figure, crashed, judged
+from zlaunch.doctor.stock import ADAPTER_FILE, MODEL_FILE, Metrics, write_job
 from zlaunch.errors import ZlaunchError
 from zlaunch.job.train import train_unattended
 from zlaunch.plan.hardware import Machine
@@ -63,8 +62,6 @@ class Trained(NamedTuple):
 
 
 class _Answer(NamedTuple):
-    """What came of one probe."""
-
     values: list[Any]  # each rank's, or none after an error
     error: ZlaunchError | None
     run: RunFolder

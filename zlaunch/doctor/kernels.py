@@ -13,9 +13,9 @@ from transformers import AutoModelForCausalLM
 
 from zlaunch.compat.pytorch import autograd_nodes
 from zlaunch.compat.versions import install_command
-from zlaunch.doctor.job_files import config_of, exact_in_16_bits
 from zlaunch.doctor.jobs import EOS, SMALL, WORDS, Job
 from zlaunch.doctor.results import Figure
+from zlaunch.doctor.stock import config_of, exact_in_16_bits
 from zlaunch.spec.schema import TrainSpec
 from zlaunch.tasks.language import loss, packing
 from zlaunch.tasks.language.inputs import text_inputs
@@ -217,8 +217,6 @@ def nf4(job: Job, device: torch.device) -> list[Figure]:
 
 
 class Kernel(NamedTuple):
-    """A kernel's check, and the words for its result."""
-
     check: Callable[[Job, torch.device], list[Figure]]
     subject: str
     reference: str

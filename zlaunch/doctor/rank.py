@@ -105,7 +105,7 @@ def _probe(run: RunFolder, rank: int, probes_json: list[Any]) -> None:
     import torch.distributed as dist
 
     from zlaunch.doctor.kernels import KERNELS, NotUsed
-    from zlaunch.doctor.plain_loop import train_plainly
+    from zlaunch.doctor.stock import train_plainly
 
     probes = TypeAdapter(list[Probe]).validate_python(probes_json)
     on_gpus = probes[0].job.device == "cuda"

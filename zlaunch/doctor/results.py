@@ -33,7 +33,7 @@ from zlaunch.run.folder import RunFolder
 from zlaunch.ui.text import format_duration, labelled, printable
 
 LOG_LINES = 60
-_POINTERS = re.compile(r"(The traceback is|Its last words are|All stacks are) in .*")
+_POINTERS = re.compile(r"(The traceback is|Its last output is|All stacks are) in .*")
 _OTHER_LIBRARIES = ("numpy", "triton", "liger-kernel", "bitsandbytes", "nvidia-nccl", "nvidia-cudnn", "nvidia-cublas")
 _GPU_FACTS = "name,memory.total,compute_cap,power.limit,compute_mode,driver_version"
 
@@ -78,8 +78,6 @@ class Figure(NamedTuple):
 
 @dataclass(frozen=True)
 class CheckResult:
-    """What one check found, and how to fix it."""
-
     topic: str
     text: str
     verdict: Literal["ok", "note", "skip", "FAIL"] = "ok"  # A note affects only some jobs.
@@ -185,12 +183,8 @@ def _user_names() -> set[str]:
 
 def report(results: Sequence[CheckResult], conclusion: str, seconds: float) -> str:
     lines = ["# zlaunch doctor --full", "", conclusion, ""]
-    lines += [
-        f"Run on {time.strftime('%Y-%m-%d', time.gmtime())}, in {format_duration(seconds)}.",
-        "",
-        "## Machine",
-        "",
-    ]
+    lines += [f"Run on {time.strftime('%Y-%m-%d', time.gmtime())}, in {format_duration(seconds)}."]
+    lines += ["", "## Machine", ""]
     lines += [f"- {name}: {text}" for name, text in _machine().items()]
     lines += ["", "## Checks", "", "An error is the norm of a difference, as a share of the norm of its reference."]
     for result in results:

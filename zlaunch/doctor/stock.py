@@ -1,0 +1,181 @@
+"""A job with stock transformers and peft: the files that it starts from, and its training in a plain PyTorch loop.
+
+The files are a random model and adapter, the rows and the spec. The loop shares no training code with zlaunch.
+"""
+
+import json
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import yaml
+from peft import LoraConfig, PeftModel
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from zlaunch.doctor.jobs import EOS, LORA_RANK, WORDS, Job, Shape
+from zlaunch.tensors.reader import PRECISIONS, TensorInfo
+from zlaunch.tensors.writer import write_tensors
+
+MODEL_FILE = "model.safetensors"
+ADAPTER_FILE = "adapter_model.safetensors"
+Metrics = list[dict[str, Any]]  # for each step, as in metrics.jsonl
+
+
+def write_job(job: Job) -> None:
+    """Writes the files that a job lacks. Jobs of one shape share their model."""
+    if not (job.model / "config.json").exists():
+        _write_model(job.shape, PRECISIONS[job.stored_precision], job.model)
+    if job.lora and not (job.adapter / "adapter_config.json").exists():
+        _write_adapter(job.shape, job.adapter)
+    job.folder.mkdir(exist_ok=True)
+    # The tokenizer's words are its ids, and zlaunch ends each row by itself.
+    rows = ({"text": " ".join(map(str, row[:-1]))} for batch in job.batches() for row in batch)
+    job.data_file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    job.spec_file.write_text(yaml.safe_dump(job.spec()))
+
+
+def config_of(shape: Shape, architecture: str = "llama", **settings: Any) -> Any:
+    sizes = {
+        "hidden_size": shape.width,
+        "intermediate_size": shape.inner_width,
+        "num_hidden_layers": shape.layers,
+        "num_attention_heads": shape.heads,
+        "num_key_value_heads": shape.key_heads,
+        "head_dim": 64,
+        "vocab_size": shape.vocabulary,
+        "tie_word_embeddings": True,
+        "eos_token_id": EOS,
+    }
+    return AutoConfig.for_model(architecture, **sizes | settings)
+
+
+def exact_in_16_bits(values: torch.Tensor) -> torch.Tensor:
+    """Rounds values so that bf16, fp16 and fp32 all hold them exactly."""
+    return values.bfloat16().half().float()
+
+
+def _write_model(shape: Shape, dtype: torch.dtype, folder: Path) -> None:
+    folder.mkdir(exist_ok=True)
+    _write_random(folder / MODEL_FILE, _tensor_shapes(shape), dtype)
+    words = {"</s>" if token == EOS else str(token): token for token in range(WORDS)}
+    model = {"type": "WordLevel", "vocab": words, "unk_token": "</s>"}
+    backend = {"added_tokens": [], "pre_tokenizer": {"type": "WhitespaceSplit"}, "model": model}
+    (folder / "tokenizer.json").write_text(json.dumps(backend))
+    PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"), eos_token="</s>").save_pretrained(folder)
+    config_of(shape, dtype=dtype, architectures=["LlamaForCausalLM"]).save_pretrained(folder)
+
+
+def _write_adapter(shape: Shape, folder: Path) -> None:
+    linear = {name.removesuffix(".weight"): size for name, size in _tensor_shapes(shape).items() if "_proj" in name}
+    shapes = {}
+    for name, (outputs, inputs) in linear.items():
+        shapes[f"base_model.model.{name}.lora_A.weight"] = (LORA_RANK, inputs)
+        shapes[f"base_model.model.{name}.lora_B.weight"] = (outputs, LORA_RANK)
+    folder.mkdir(exist_ok=True)
+    _write_random(folder / ADAPTER_FILE, shapes, torch.float32)
+    targets = sorted({name.rpartition(".")[2] for name in linear})
+    LoraConfig(r=LORA_RANK, lora_alpha=LORA_RANK, target_modules=targets, task_type="CAUSAL_LM").save_pretrained(folder)
+
+
+def _tensor_shapes(shape: Shape) -> dict[str, tuple[int, ...]]:
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config_of(shape))
+    return {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
+
+
+def _write_random(path: Path, shapes: Mapping[str, tuple[int, ...]], dtype: torch.dtype) -> None:
+    """Writes random tensors, one at a time. It uses the CPU, since this process must leave the GPUs to the ranks."""
+    generator = torch.Generator().manual_seed(0)
+
+    def values(shape: tuple[int, ...]) -> torch.Tensor:
+        mean = 1 if len(shape) == 1 else 0  # a norm's weights, or a matrix
+        drawn = torch.empty(shape).normal_(mean, 0.02, generator=generator)
+        return exact_in_16_bits(drawn) if dtype == torch.float32 else drawn
+
+    layout = {name: TensorInfo(shape, dtype) for name, shape in shapes.items()}
+    write_tensors(path, layout, ((name, values(shape)) for name, shape in shapes.items()))
+
+
+def train_plainly(job: Job, device: torch.device) -> Metrics:
+    return _data_parallel(job, device) if job.is_measured else _row_by_row(job, device)
+
+
+def _row_by_row(job: Job, device: torch.device) -> Metrics:
+    """The reference for weights: fp32, one row at a time, and no collective. Rank 0 saves its result."""
+    model, parameters = _load(job, device, torch.float32, "eager")
+    if job.optimizer == "sgd":
+        optimizer: torch.optim.Optimizer = torch.optim.SGD(parameters, job.learning_rate)
+    else:
+        optimizer = torch.optim.AdamW(parameters, job.learning_rate, weight_decay=0)
+    metrics = []
+    for rows in job.batches():
+        targets = sum(len(row) - 1 for row in rows)
+        total = 0.0
+        for row in rows:
+            tokens = torch.tensor(row, device=device)
+            logits = model(input_ids=tokens[None], use_cache=False).logits[0]
+            loss = torch.nn.functional.cross_entropy(logits[:-1], tokens[1:], reduction="sum") / targets
+            loss.backward()
+            total += loss.item()
+        metrics.append({"loss": total, "grad_norm": torch.nn.utils.clip_grad_norm_(parameters, 1).item()})
+        optimizer.step()
+        optimizer.zero_grad()
+    if dist.get_rank() == 0:
+        model.cpu().save_pretrained(job.plain_result)
+    return metrics
+
+
+def _data_parallel(job: Job, device: torch.device) -> Metrics:
+    """The reference for speed: a whole model on each rank, under autocast, with zlaunch's micro-batches."""
+    rank = dist.get_rank()
+    ranks = dist.get_world_size()
+    dtype = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}[job.precision]
+    model, parameters = _load(job, device, dtype if job.lora else torch.float32, "sdpa")
+    optimizer = torch.optim.AdamW(parameters, job.learning_rate, weight_decay=0, fused=True)
+    scaler = torch.amp.GradScaler(device.type, init_scale=2.0**12, enabled=dtype == torch.float16)
+
+    def backward(tokens: torch.Tensor, share: float) -> torch.Tensor:
+        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+            loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss * share
+        scaler.scale(loss).backward()
+        return loss.detach()
+
+    sums: list[Any] = []
+
+    def start_sum(parameter: torch.Tensor) -> None:
+        sums.append(dist.all_reduce(parameter.grad, async_op=True))
+
+    metrics = []
+    for rows in job.batches():
+        started = time.perf_counter()
+        *earlier, last = torch.tensor(rows[rank::ranks], device=device).split(job.micro_batch_size)
+        losses = [backward(tokens, len(tokens) / len(rows)) for tokens in earlier]
+        # As in DistributedDataParallel, gradients are summed during the last backward pass.
+        hooks = [parameter.register_post_accumulate_grad_hook(start_sum) for parameter in parameters if ranks > 1]
+        loss = torch.stack([*losses, backward(last, len(last) / len(rows))]).sum()
+        for hook in hooks:
+            hook.remove()
+        while sums:
+            sums.pop().wait()
+        dist.all_reduce(loss)
+        scaler.unscale_(optimizer)
+        norm = torch.nn.utils.clip_grad_norm_(parameters, 1)
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        metrics.append({"loss": loss.item(), "grad_norm": norm.item(), "seconds": time.perf_counter() - started})
+    return metrics
+
+
+def _load(job: Job, device: torch.device, dtype: torch.dtype, attention: str) -> tuple[Any, list[torch.Tensor]]:
+    """Returns the model and its trainable parameters. It is upcast on the device, to spare the host's RAM."""
+    model = AutoModelForCausalLM.from_pretrained(job.model, attn_implementation=attention, use_kernels=False)
+    model = model.to(device).float() if dtype == torch.float32 else model.to(device)
+    if job.lora:
+        model = PeftModel.from_pretrained(model, job.adapter, is_trainable=True, torch_device="cpu")
+    return model.train(), [parameter for parameter in model.parameters() if parameter.requires_grad]
