@@ -238,12 +238,6 @@ def convert_precision(ledger: DeepSpeedLedger) -> None:
 
 
 def convert_zero(ledger: DeepSpeedLedger) -> None:
-    stage = _stage(ledger)
-    _offload(ledger, stage)
-    _tuning(ledger, stage)
-
-
-def _stage(ledger: DeepSpeedLedger) -> int:
     setting = first_given(
         ledger.deepspeed["zero_optimization.stage"],
         ledger.deepspeed["zero_optimization"],  # true, in the oldest configs
@@ -260,7 +254,9 @@ def _stage(ledger: DeepSpeedLedger) -> int:
         ledger.assume("zero.stage", 1, "the config sets no stage, which means 0, and zlaunch's lowest is 1.")
     else:
         ledger.carry(setting, "zero.stage")
-    return ledger.values.get("zero", {}).get("stage", 3)
+    stage = ledger.values.get("zero", {}).get("stage", 3)
+    _offload(ledger, stage)
+    _tuning(ledger, stage)
 
 
 def _offload(ledger: DeepSpeedLedger, stage: int) -> None:

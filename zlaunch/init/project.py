@@ -64,8 +64,6 @@ STARTERS = {
 
 @dataclass(frozen=True)
 class Project:
-    """What `init` wrote."""
-
     written: list[Path]
     commands: list[list[str]]  # what to run next
 

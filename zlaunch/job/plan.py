@@ -74,9 +74,8 @@ class Planner:
         try:
             next_action = self._next_action(plan)
         except ZlaunchError as error:
-            next_action = NextAction(
-                "refuse", self._stored.step if self._stored else 0, f"`train` would refuse: {error}"
-            )
+            step = self._stored.step if self._stored else 0
+            next_action = NextAction("refuse", step, f"`train` would refuse: {error}")
         return Forecast(
             spec_file, self._machine, task, plan, preview, notes.texts, found, download, assumed, next_action
         )
@@ -150,9 +149,8 @@ class Planner:
         return built
 
     def _spec_with(self, changes: tuple[Change, ...]) -> Spec:
-        return self._pinned(
-            SpecFile(self._path, merge_overrides(self._overrides, [change.override for change in changes]))
-        )
+        overrides = merge_overrides(self._overrides, [change.override for change in changes])
+        return self._pinned(SpecFile(self._path, overrides))
 
     def _pinned(self, spec_file: SpecFile) -> Spec:
         return self._stored.pinned_spec(spec_file) if self._stored else spec_file.spec

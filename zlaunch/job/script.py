@@ -4,17 +4,18 @@ import json
 import os
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import yaml
 
 from zlaunch.cache import digest_of
 from zlaunch.errors import Stopped, UsageError, ZlaunchError, some_of
 from zlaunch.files import write_json
-from zlaunch.job.rendezvous import follow_attempts
+from zlaunch.job.context import follow_attempts
 from zlaunch.job.resume import StoredRun, drop_drafts, drop_reports, rewind
 from zlaunch.launch.multinode import Follower
 from zlaunch.launch.nodes import Nodes
-from zlaunch.launch.ranks import Launch, Supervisor, replaced_environment, run_ranks
+from zlaunch.launch.ranks import Launch, Supervisor, run_ranks
 from zlaunch.plan.configs import write_script_configs
 from zlaunch.plan.hardware import Machine
 from zlaunch.rescue.examine import format_report, report_on, saves_in
@@ -55,7 +56,7 @@ def run_script(
     try:
         while True:
             screen.stage(f"Running {command[0]} on {plural(spec.launch.ranks, 'rank')}")
-            with replaced_environment(_script_environment(command, spec_file.spec, run)):
+            with patch.dict(os.environ, _script_variable(command, spec_file.spec, run)):
                 if supervisor.attempt(RANK_MODULE, spec.launch):
                     break
             _prepare(spec_file, command, run, screen, summary, is_restart=True)
@@ -127,14 +128,14 @@ def follow_script(spec_file: SpecFile, command: list[str], run: RunFolder, scree
         job = json.loads(RunFolder(run.path).job.read_bytes())
         write_json(run.job, job)
         launch = job["spec"]["launch"]
-        with replaced_environment(_script_environment(command, spec_file.spec, run)):
+        with patch.dict(os.environ, _script_variable(command, spec_file.spec, run)):
             run_ranks(RANK_MODULE, run, launch["device"], launch["processes"], screen, node)
 
     follow_attempts(node, run, screen, attempt, f"What it saved is in {run.path}.")
 
 
-def _script_environment(command: list[str], spec: Spec, run: RunFolder) -> dict[str, str]:
-    """This environment, with one variable that holds the command and what `accelerate launch` would set for it."""
+def _script_variable(command: list[str], spec: Spec, run: RunFolder) -> dict[str, str]:
+    """The environment variable that holds the command, and what `accelerate launch` would set for it."""
     precision = {"auto": None, "fp32": "no"}.get(spec.train.precision, spec.train.precision)
     variables = {
         "ACCELERATE_USE_DEEPSPEED": "true",
@@ -144,7 +145,7 @@ def _script_environment(command: list[str], spec: Spec, run: RunFolder) -> dict[
     }
     if precision:
         variables["ACCELERATE_MIXED_PRECISION"] = precision
-    return os.environ | {SCRIPT_VARIABLE: json.dumps([command, variables])}
+    return {SCRIPT_VARIABLE: json.dumps([command, variables])}
 
 
 def _inspect_saves(run: RunFolder, screen: Screen) -> None:
@@ -159,6 +160,5 @@ def _inspect_saves(run: RunFolder, screen: Screen) -> None:
         if report not in broken:
             screen.say(format_report(report))
     if broken:
-        raise ZlaunchError(
-            "The script has ended, and what it saved is broken. " + "\n\n".join(map(format_report, broken))
-        )
+        details = "\n\n".join(map(format_report, broken))
+        raise ZlaunchError(f"The script has ended, and what it saved is broken. {details}")

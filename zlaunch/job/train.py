@@ -11,7 +11,7 @@ import yaml
 
 from zlaunch.errors import Activity, Stopped, UsageError, ZlaunchError
 from zlaunch.files import write_json
-from zlaunch.job.rendezvous import follow_attempts
+from zlaunch.job.context import follow_attempts
 from zlaunch.job.resume import CONTENT_KEYS, OBSTACLES, StoredRun, drop_drafts, is_under, rewind, validation_identity
 from zlaunch.launch.diagnosis import OutOfMemory
 from zlaunch.launch.multinode import Follower
@@ -250,8 +250,23 @@ def _replan(
     machine = machine or Machine.detect()  # as it is now, with no rank left
     if tighter := budget.tighten(failure.activity, machine.memory_per_rank(plan.spec)):
         return _retry_note(failure, plan, *tighter)
+
     longest = budget.longest // plan.spec.task_row.sequences
-    failure.args = (_out_of_memory_advice(failure, spec_file, plan, longest, machine, run),)
+    mildest: dict[str, Change] = {}
+    for change in _useful_changes(failure.activity, spec_file.spec, plan, longest, machine):
+        if spec_file.allows(change.override):
+            mildest.setdefault(change.key if change.changes_result else change.override, change)
+    changes = sorted(mildest.values(), key=lambda change: (change.changes_result, change.cost))
+    width = max((len(change.override) for change in changes), default=0)
+    lines = [f"  {change.override.ljust(width)}  {change.effect}{_caution(change, run)}" for change in changes]
+    ways = "Then take more or larger GPUs, or add one of these to the command:" if lines else "Then take larger GPUs."
+    advice = [
+        f"{failure.what} No `auto` setting can free more there.",
+        f"See that no other program holds the GPU (nvidia-smi). {ways}",
+        *lines,
+        f"`zlaunch plan` shows what takes the memory. CUDA's own error is in {run.rank_log(failure.rank)}.",
+    ]
+    failure.args = ("\n".join(advice),)
     raise failure
 
 
@@ -263,27 +278,6 @@ def _retry_note(failure: OutOfMemory, failed: Plan, new: Plan, is_crowded: bool)
     if new.spec.checkpoint.every == "never":
         text += " With checkpoint.every: never, the run begins again at step 1."
     return text
-
-
-def _out_of_memory_advice(
-    failure: OutOfMemory, spec_file: SpecFile, plan: Plan, longest: int, machine: Machine, run: RunFolder
-) -> str:
-    mildest: dict[str, Change] = {}
-    for change in _useful_changes(failure.activity, spec_file.spec, plan, longest, machine):
-        if spec_file.allows(change.override):
-            mildest.setdefault(change.key if change.changes_result else change.override, change)
-    changes = sorted(mildest.values(), key=lambda change: (change.changes_result, change.cost))
-    width = max((len(change.override) for change in changes), default=0)
-    lines = [f"  {change.override.ljust(width)}  {change.effect}{_caution(change, run)}" for change in changes]
-    ways = "Then take more or larger GPUs, or add one of these to the command:" if lines else "Then take larger GPUs."
-    return "\n".join(
-        [
-            f"{failure.what} No `auto` setting can free more there.",
-            f"See that no other program holds the GPU (nvidia-smi). {ways}",
-            *lines,
-            f"`zlaunch plan` shows what takes the memory. CUDA's own error is in {run.rank_log(failure.rank)}.",
-        ]
-    )
 
 
 def _caution(change: Change, run: RunFolder) -> str:

@@ -91,8 +91,6 @@ class RankExit(BaseModel):
 
 
 class Frame(NamedTuple):
-    """One line of a rank's stack."""
-
     file: str
     line: int
     function: str
@@ -274,9 +272,8 @@ def _unreported(run: RunFolder, rank: int, code: int, launcher_log: Path) -> Zla
     how = f"was ended by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
     # Code in C that aborts the process leaves only a line in the log.
     message = f"{how} {log_tail(run, rank)[-20_000:]}"
-    return _classified(
-        f"Rank {rank} {how}. {advice(message)}Its last output is in {log}.", message, rank, Activity.TRAINING
-    )
+    text = f"Rank {rank} {how}. {advice(message)}Its last output is in {log}."
+    return _classified(text, message, rank, Activity.TRAINING)
 
 
 def _classified(text: str, message: str, rank: int, activity: Activity) -> ZlaunchError:
@@ -318,9 +315,8 @@ def explain_hang(
     if "suspended" in states:
         fix = "Find what suspended it: SIGSTOP, a debugger or a scheduler."
     places = list(_places([*behind, *waiting], name))[:MOST_PLACES_SHOWN]
-    return Died(
-        "\n".join([f"The job hung{_when(run)}: {what}.", *places, f"{fix} All stacks are in {run.logs}/rank-*.log."])
-    )
+    lines = [f"The job hung{_when(run)}: {what}.", *places, f"{fix} All stacks are in {run.logs}/rank-*.log."]
+    return Died("\n".join(lines))
 
 
 def _places(exits: list[RankExit], name: Callable[[int], str]) -> Iterator[str]:

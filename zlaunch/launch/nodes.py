@@ -175,10 +175,8 @@ class _SlurmStep:
 
 @dataclass(frozen=True)
 class NodeLayout:
-    """The number of nodes, the number of this one, and the address of node 0."""
-
     count: int = 1
-    number: int = 0
+    number: int = 0  # of this node
     address: Address = Address(LOOPBACK, 0)  # noqa: RUF009 (a tuple)
 
     @classmethod
@@ -193,7 +191,11 @@ class NodeLayout:
         if count == 1:
             return cls()
         if step and step.nodes > 1:
-            _check_agrees(launch, count, step)
+            _check_one_task_a_node(step)
+            if count != step.nodes:
+                raise UsageError(f"it is {count}, and srun started {step.nodes} nodes. Remove it.", "launch.nodes")
+            if launch.node_rank is not None:
+                raise UsageError("srun numbers the nodes. Remove it.", "launch.node_rank")
             return cls(count, step.node, Address.parse(launch.address or step.first_host, step.port))
         if launch.node_rank is None:
             raise UsageError(
@@ -202,9 +204,7 @@ class NodeLayout:
                 "launch.node_rank",
             )
         if not launch.address:
-            raise UsageError(
-                f"{count} nodes need a rendezvous address. Give node 0's HOST or HOST:PORT.", "launch.address"
-            )
+            raise UsageError(f"{count} nodes need a rendezvous address. Give node 0's HOST or HOST:PORT.", _KEY)
         return cls(count, launch.node_rank, Address.parse(launch.address, DEFAULT_PORT))
 
 
@@ -240,14 +240,6 @@ def _check_one_task_a_node(step: _SlurmStep) -> None:
             "give that task all the GPUs (--gpus-per-node). If each task is a job of its own, set launch.nodes=1.",
             "launch.nodes",
         )
-
-
-def _check_agrees(launch: LaunchSpec, count: int, step: _SlurmStep) -> None:
-    _check_one_task_a_node(step)
-    if count != step.nodes:
-        raise UsageError(f"it is {count}, and srun started {step.nodes} nodes. Remove it.", "launch.nodes")
-    if launch.node_rank is not None:
-        raise UsageError("srun numbers the nodes. Remove it.", "launch.node_rank")
 
 
 def expand_nodelist(nodelist: str) -> list[str]:

@@ -5,10 +5,11 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 from accelerate.utils import check_cuda_p2p_ib_support
 from torch.distributed import DistError, TCPStore
@@ -19,17 +20,8 @@ from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCP
 from zlaunch.compat.pytorch import SIGNALS_VARIABLE, has_pinned_memory_limits, watched_agent
 from zlaunch.errors import Stopped, ZlaunchError
 from zlaunch.host import usable_cpus
-from zlaunch.launch.diagnosis import (
-    Died,
-    NeedsCache,
-    OutOfMemory,
-    RankExit,
-    RankFailure,
-    error_report,
-    examine_ranks,
-    explain_hang,
-    first_cause,
-)
+from zlaunch.launch import diagnosis
+from zlaunch.launch.diagnosis import Died, NeedsCache, OutOfMemory, RankExit, RankFailure
 from zlaunch.launch.multinode import LeaderRestarts
 from zlaunch.launch.nodes import POLL_SECONDS, Address, Nodes
 from zlaunch.progress import Progress
@@ -50,29 +42,19 @@ PINNED_LIMITS = ("pinned_max_round_threshold_mb", "pinned_max_cached_size_mb")
 Launch = Callable[..., None]  # `run_ranks` or a stand-in, called without `nodes`
 
 
+@dataclass
 class Supervisor:
-    """Starts a command's ranks from node 0, and decides after a failure whether they start again.
+    """Starts a command's ranks from node 0, and decides after a failure whether they start again."""
 
-    `restarts` is `launch.restarts`, which counts deaths alone. `show` is given each event of rank 0.
-    """
+    run: RunFolder
+    restarts: int  # `launch.restarts`, which counts deaths alone
+    summary: Summary
+    progress: Progress
+    show: Callable[[Event], None]  # It is given each event of rank 0.
+    launch: Launch | None = None
+    nodes: Nodes | None = None
 
-    def __init__(
-        self,
-        run: RunFolder,
-        restarts: int,
-        summary: Summary,
-        progress: Progress,
-        show: Callable[[Event], None],
-        launch: Launch | None = None,
-        nodes: Nodes | None = None,
-    ) -> None:
-        self._run = run
-        self._restarts = restarts
-        self._summary = summary
-        self._progress = progress
-        self._show = show
-        self._launch = launch or partial(run_ranks, nodes=nodes)
-        self._nodes = nodes or Nodes()
+    def __post_init__(self) -> None:
         self._deaths = 0
         self._refilled_at: int | None = None
         self._history: list[dict[str, Any]] = []
@@ -82,9 +64,10 @@ class Supervisor:
 
         `replan` frees memory for the next attempt and returns a note on how, or raises.
         """
+        launch = self.launch or partial(run_ranks, nodes=self.nodes)
         try:
-            with tailing_events(self._run.events, self._summary.absorb, self._show):
-                self._launch(module, self._run, settings.device, settings.processes, self._progress)
+            with tailing_events(self.run.events, self.summary.absorb, self.show):
+                launch(module, self.run, settings.device, settings.processes, self.progress)
             return True
         except Died as death:
             self._restart(death, self._count_death(death))
@@ -99,24 +82,23 @@ class Supervisor:
 
     def _can_restart(self, failure: RankFailure) -> bool:
         """The ranks can't restart once a stop was asked for, nor over a result that no checkpoint could make again."""
-        run = self._run
-        holds_only_a_result = run.is_recorded and run.model.exists() and not run.saved_steps()
+        holds_only_a_result = self.run.is_recorded and self.run.model.exists() and not self.run.saved_steps()
         return not failure.was_stopping and not holds_only_a_result
 
     def _count_death(self, death: Died) -> str:
         """Returns the note on the restart, or raises `death` if there may be none."""
         if not self._can_restart(death):
             raise death
-        if self._deaths == self._restarts:
-            if self._restarts:
-                death.args = (f"{death}\nThe restarts are used up (launch.restarts: {self._restarts}).",)
+        if self._deaths == self.restarts:
+            if self.restarts:
+                death.args = (f"{death}\nThe restarts are used up (launch.restarts: {self.restarts}).",)
             raise death
         self._deaths += 1
-        return f"{death}\nStarting the ranks again: restart {self._deaths} of {self._restarts}."
+        return f"{death}\nStarting the ranks again: restart {self._deaths} of {self.restarts}."
 
     def _count_refill(self, failure: NeedsCache) -> str:
         """Returns the note on the restart, or raises `failure` if the last refill has not got the run any further."""
-        step = max(self._run.saved_steps(), default=0)
+        step = max(self.run.saved_steps(), default=0)
         if not self._can_restart(failure) or step == self._refilled_at:
             failure.args = (f"{failure}\nLeave the cache alone while a job runs, or set data.cache to false.",)
             raise failure
@@ -125,11 +107,12 @@ class Supervisor:
 
     def _restart(self, failure: RankFailure, note: str) -> None:
         """Returns once no rank is left on any node, so that the run folder can be rewound."""
-        self._progress.note(note)
-        self._nodes.restart()
+        self.progress.note(note)
+        if self.nodes:
+            self.nodes.restart()
         self._history.append({"cause": failure.cause, "error": str(failure).splitlines()[0]})
-        self._summary.forget_progress()
-        self._summary.update(restarts=list(self._history))
+        self.summary.forget_progress()
+        self.summary.update(restarts=list(self._history))
 
 
 def run_ranks(
@@ -153,7 +136,8 @@ def run_ranks(
         SIGNALS_VARIABLE: "SIGQUIT",  # On any other, the agent would end the ranks before they have saved.
     }
     try:
-        with replaced_environment(variables), recording_signals() as signals:
+        # The elastic agent gives its own environment to the ranks, and takes no other.
+        with patch.dict(os.environ, variables, clear=True), recording_signals() as signals:
             watched_agent(spec, lambda pids: _watch(run, pids, nodes, signals, progress), SHUTDOWN_SECONDS).run()
     except SignalException as error:
         raise Stopped(error.sigval) from None
@@ -196,7 +180,7 @@ def _watch(run: RunFolder, pids: Mapping[int, int], nodes: Nodes, signals: list[
                 progress.note("Stopping, once any unsaved steps are saved. Ctrl-C again stops at once.")
         if set(codes.values()) == {0} and nodes.share_success():
             # A script that a signal has stopped still ends well, so that each rank can finish its save.
-            if number := error_report(run, min(pids)).get("signal"):
+            if number := diagnosis.error_report(run, min(pids)).get("signal"):
                 raise Stopped(number)
             return
         stall = nodes.share_stall(detector.stall()) if detector else ""
@@ -209,7 +193,7 @@ def _watch(run: RunFolder, pids: Mapping[int, int], nodes: Nodes, signals: list[
     deadline = time.monotonic() + GRACE_SECONDS
     while None in _exit_codes(pids).values() and time.monotonic() < deadline:
         time.sleep(POLL_SECONDS)
-    exits = nodes.share_exits(examine_ranks(run, pids, _exit_codes(pids)))
+    exits = nodes.share_exits(diagnosis.examine_ranks(run, pids, _exit_codes(pids)))
     stop = stop or nodes.share_stop(signals[0] if signals else 0)  # A scheduler's may have reached the ranks first.
     raise _cause(run, sorted(exits, key=lambda one: one.rank not in first), nodes, len(pids), stall, stop)
 
@@ -220,11 +204,11 @@ def _cause(
     def name(rank: int) -> str:
         return f"{rank} on {nodes.name(rank // per_node)}" if nodes.count > 1 else str(rank)
 
-    if error := explain_hang(run, sorted(exits, key=lambda one: one.rank), stall, nodes.timeout, name):
+    if error := diagnosis.explain_hang(run, sorted(exits, key=lambda one: one.rank), stall, nodes.timeout, name):
         return error
     codes = {one.rank: one.code or -signal.SIGTERM for one in exits if one.code != 0}
     node_of = {rank: (rank // per_node, nodes.name(rank // per_node)) for rank in codes if nodes.count > 1}
-    cause = first_cause(run, codes, node_of)
+    cause = diagnosis.first_cause(run, codes, node_of)
     # A rank that has only just started dies of the signal itself.
     return Stopped(stop) if stop and (isinstance(cause, Stopped) or max(codes.values()) < 0) else cause
 
@@ -250,11 +234,7 @@ def rank_environment(device: str, ranks: int, interface: str | None = None) -> d
         "THP_MEM_ALLOC_ENABLE": "1",
     }
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(FOREIGN_PREFIXES)}
-    fixed = {
-        "DS_ACCELERATOR": device,
-        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-        "PYTHONUNBUFFERED": "1",
-    }
+    fixed = {"DS_ACCELERATOR": device, "HF_HUB_DISABLE_PROGRESS_BARS": "1", "PYTHONUNBUFFERED": "1"}
     if interface:  # A cluster may have set these to its faster network. Without "=", NCCL takes eth10 for eth1.
         defaults |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
     else:
@@ -275,16 +255,3 @@ def _allocator_settings() -> dict[str, str]:
     if has_pinned_memory_limits():  # Without them, torch rounds pinned memory up to a power of two, and never frees it.
         settings += [f"{key}:1" for key in PINNED_LIMITS if key not in settings[0]]
     return {name: ",".join(filter(None, settings))}
-
-
-@contextmanager
-def replaced_environment(variables: Mapping[str, str]) -> Iterator[None]:
-    """The elastic launcher gives its own environment to the ranks, and takes no other."""
-    before = dict(os.environ)
-    os.environ.clear()
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        os.environ.clear()
-        os.environ.update(before)

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 
-from zlaunch.compat.versions import install_command
 from zlaunch.registry import EVERY_LINEAR_LAYER
 from zlaunch.spec import paths
 from zlaunch.spec.document import Key
@@ -102,10 +101,7 @@ def _other_tasks_keys(spec: Spec) -> Problems:
 
 def _clashes(spec: Spec) -> Problems:
     if spec.train.steps and spec.train.epochs:
-        yield (
-            ("train", "steps"),
-            "`train.steps` and `train.epochs` both set the length of the run. Keep one.",
-        )
+        yield ("train", "steps"), "`train.steps` and `train.epochs` both set the length of the run. Keep one."
     if (stage := spec.zero.stage) < 3 and spec.zero.offload == "all":
         yield ("zero", "offload"), f"stage {stage} can offload only the optimizer. Write optimizer, or use stage 3."
     if stage < 3 and spec.zero.resident not in ("auto", True):
@@ -122,6 +118,8 @@ def _clashes(spec: Spec) -> Problems:
             "quantized weights can't train, so `model.quantize` needs a `lora` section. Add one.",
         )
     if spec.model.quantize and not find_spec("bitsandbytes"):
+        from zlaunch.compat.versions import install_command  # It would slow every spec down by 20 ms.
+
         yield ("model", "quantize"), f"`model.quantize` needs bitsandbytes. Run {install_command('bitsandbytes')}"
     if spec.lora and EVERY_LINEAR_LAYER in spec.lora.targets and len(spec.lora.targets) > 1:
         yield ("lora", "targets"), f"`lora.targets` takes {EVERY_LINEAR_LAYER} or names of layers, not both."

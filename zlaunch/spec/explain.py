@@ -109,20 +109,10 @@ _EXPLAINED = {
     "set `lora.init`.": "resume_from_checkpoint resume auto_resume_from_checkpoints",
     "Remove it: every step is logged to metrics.jsonl.": "logging_steps steps_per_print",
     "Remove it: the weights are always gathered for saving.": "stage3_gather_16bit_weights_on_model_save",
+    "Remove it: this version of zlaunch has no 8-bit quantization (model.quantize: nf4 has 4 bits).": "load_in_8bit",
 }
-_ABSENT = {
-    "8-bit quantization (model.quantize: nf4 has 4 bits)": "load_in_8bit",
-}
-
-ADVICE = {
-    name: advice
-    for advice, names in (
-        {f"Did you mean `{key}`?": names for key, names in _RENAMED.items()}
-        | _EXPLAINED
-        | {f"Remove it: this version of zlaunch has no {feature}.": names for feature, names in _ABSENT.items()}
-    ).items()
-    for name in names.split()
-}
+_SUGGESTED = {f"Did you mean `{key}`?": names for key, names in _RENAMED.items()}
+ADVICE = {name: advice for advice, names in (_SUGGESTED | _EXPLAINED).items() for name in names.split()}
 
 
 def explain(error: ValidationError) -> dict[Key, str]:

@@ -22,7 +22,6 @@ SHORT_FOR_PATH = ("model", "data")
 # Two ways to say one thing. An override of either replaces the file's other.
 ALTERNATIVES = (("train.steps", "train.epochs"), ("data.prior.path", "data.prior.count"))
 
-
 # Keys whose default has changed, or is settled late. Where a spec leaves one unset, a stored run keeps its value.
 KEPT: list[str] = [
     "checkpoint.keep",
@@ -215,9 +214,8 @@ def _missing_paths(values: dict[str, Any]) -> dict[Key, str]:
     if values.get("task") == SCRIPT or ".py:" in str(values.get("task")):
         return {}
     keys: list[Key] = [(name,) for name in SHORT_FOR_PATH if name not in values]
-    keys += [
-        (name, "path") for name in SHORT_FOR_PATH if isinstance(values.get(name), dict) and "path" not in values[name]
-    ]
+    sections = [name for name in SHORT_FOR_PATH if isinstance(values.get(name), dict)]
+    keys += [(name, "path") for name in sections if "path" not in values[name]]
     return {key: missing(key) for key in keys}
 
 

@@ -23,8 +23,6 @@ from zlaunch.spec.load import SHORT_FOR_PATH
 from zlaunch.spec.schema import NO_TRACKER, Section, Spec
 
 DEEPSPEED = "zero.deepspeed."
-
-
 NULL = {"type": "null"}
 _OPTIMIZERS = ", ".join(f"`{name}` ({row.about})" for name, row in OPTIMIZERS.items())
 
@@ -91,9 +89,8 @@ def _key_tables() -> str:
         if key.startswith(DEEPSPEED):
             continue
         if tasks := next((tasks for tasks in by_modality if set(about.tasks) <= set(tasks)), None):
-            by_modality[tasks].append(
-                _row(key, about, "" if about.tasks == tasks else f"{_listed(about.tasks)} only. ")
-            )
+            opening = "" if about.tasks == tasks else f"{_listed(about.tasks)} only. "
+            by_modality[tasks].append(_row(key, about, opening))
         else:
             shared.append(_row(key, about))
     sections = [f"### For {_listed(tasks)}\n\n{_table(rows)}" for tasks, rows in by_modality.items()]

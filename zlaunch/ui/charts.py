@@ -125,8 +125,6 @@ class History:
 
 @dataclass(frozen=True)
 class Chart:
-    """One figure of the report."""
-
     name: str
     title: str
     latest: str

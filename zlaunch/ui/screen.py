@@ -74,7 +74,7 @@ class Screen(Progress):
         self._bars.remove_task(self._bar)
         self._bar = self._bars.add_task(printable(text), total=None, detail="")
         if not self._live:
-            self._print(f"{text} ...")
+            self.say(f"{text} ...")
 
     def advance(self, done: float, total: float, unit: str = "") -> None:
         now = time.monotonic()
@@ -89,21 +89,23 @@ class Screen(Progress):
             detail += f"  {format_duration((now - began) * max(0, total - done) / (done - done_before))} left"
         self._bars.update(self._bar, completed=done, total=total, detail=detail)
         if not self._live and now - self._last_line > PLAIN_STAGE_SECONDS:
-            self._print(detail)
+            self.say(detail)
 
     def note(self, text: str) -> None:
-        self._print(f"Note: {text}", "yellow")
+        self.say(f"Note: {text}", "yellow")
 
-    def say(self, text: str) -> None:
-        self._print(text)
+    def say(self, text: str, style: str = "") -> None:
+        self._last_line = time.monotonic()
+        with suppress(OSError):  # A screen that is gone or full must not end the run.
+            self._console.print(Text(printable(text), style))
 
     def begin(self, derived: dict[str, str], steps: int, unit: str) -> None:
         self._steps = steps
         self._unit = unit
-        self._print("")
+        self.say("")
         for label, text in (derived | self._report).items():
-            self._print(labelled(label, text, max(50, self._console.width)), "dim" if label == "Defaults" else "")
-        self._print("")
+            self.say(labelled(label, text, max(50, self._console.width)), "dim" if label == "Defaults" else "")
+        self.say("")
 
     def show(self, event: dict[str, Any]) -> None:
         match event:
@@ -122,35 +124,35 @@ class Screen(Progress):
             case {"event": "step"}:
                 self._step(event)
             case {"event": "checkpoint", "step": step, "path": path}:
-                self._print(f"step {step}  saved in {path}", "dim")
+                self.say(f"step {step}  saved in {path}", "dim")
             case {"event": "evaluation", "step": step, "eval_loss": loss}:
-                self._print(f"step {step}  validation loss {_format_loss(loss)}", "cyan")
+                self.say(f"step {step}  validation loss {_format_loss(loss)}", "cyan")
             case {"event": "sample", "step": step, "prompt": prompt, "answer": answer}:
-                self._print(f"step {step}  > {prompt}", "cyan")
-                self._print(textwrap.indent(answer.strip() or "(no answer)", "    "))
+                self.say(f"step {step}  > {prompt}", "cyan")
+                self.say(textwrap.indent(answer.strip() or "(no answer)", "    "))
 
     def finish(self, summary: dict[str, Any]) -> None:
-        self._print("")
+        self.say("")
         if summary["skipped_steps"]:
             self.note(f"{summary['skipped_steps']} of {summary['steps']} steps overflowed and were skipped.")
         if "eval_loss" in summary and summary["eval_loss_before"] is not None:
-            self._print(
+            self.say(
                 f"Validation loss: {_format_loss(summary['eval_loss_before'])} -> {_format_loss(summary['eval_loss'])}"
             )
         self.results(summary["results"])
         if "warning" in summary:
-            self._print(f"Warning: {summary['warning']}", "bold yellow")
+            self.say(f"Warning: {summary['warning']}", "bold yellow")
 
     def already_finished(self, result: Path, steps: int) -> None:
-        self._print(f"This run is finished, after {plural(steps, 'step')}. Its result is in {result}.", "bold green")
-        self._print("To train further, raise train.steps or train.epochs. To start again, add --restart.")
+        self.say(f"This run is finished, after {plural(steps, 'step')}. Its result is in {result}.", "bold green")
+        self.say("To train further, raise train.steps or train.epochs. To start again, add --restart.")
 
     def results(self, results: list[dict[str, Any]]) -> None:
         for result in results:
             size = f"{result['tensors']} tensors, {decimal(result['bytes'])}"
-            self._print(f"Saved the {result['kind']} to {result['path']} ({size})", "bold green")
+            self.say(f"Saved the {result['kind']} to {result['path']} ({size})", "bold green")
             lines = f" To load it:\n\n{textwrap.indent(result['python'], '    ')}" if result["python"] else ""
-            self._print(f"Verified: {', '.join(result['verified'])}.{lines}\n")
+            self.say(f"Verified: {', '.join(result['verified'])}.{lines}\n")
 
     def _step(self, metrics: dict[str, Any]) -> None:
         step = metrics["step"]
@@ -170,12 +172,7 @@ class Screen(Progress):
         stride = math.ceil(self._steps / PLAIN_LINES)
         due = step % stride == 0 or time.monotonic() - self._last_line > PLAIN_LINE_SECONDS
         if step == self._steps or (not self._live and (due or not shown)):
-            self._print(f"{description}  {detail}")
-
-    def _print(self, text: str, style: str = "") -> None:
-        self._last_line = time.monotonic()
-        with suppress(OSError):  # A screen that is gone or full must not end the run.
-            self._console.print(Text(printable(text), style))
+            self.say(f"{description}  {detail}")
 
 
 def _format_loss(value: float | None) -> str:
