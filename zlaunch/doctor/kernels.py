@@ -18,9 +18,9 @@ from zlaunch.doctor.results import Figure
 from zlaunch.doctor.stock import config_of, exact_in_16_bits
 from zlaunch.spec.schema import TrainSpec
 from zlaunch.tasks.language import loss, packing
-from zlaunch.tasks.language.inputs import text_inputs
 from zlaunch.tasks.language.kernels import AttentionKernels, liger_obstacle, use_liger
 from zlaunch.tasks.language.loss import TokenLosses
+from zlaunch.tasks.language.model import text_inputs
 from zlaunch.tensors.reader import PRECISIONS
 from zlaunch.zero.optimizers import make_optimizer
 
