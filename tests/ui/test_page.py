@@ -278,5 +278,5 @@ def test_a_refused_command_leaves_the_stored_report(run):
 
 
 def test_a_spec_error_imports_nothing_for_the_report():
-    code = "import sys, zlaunch.commands; print({'matplotlib', 'numpy', 'jinja2', 'torch'} & set(sys.modules))"
+    code = "import sys, zlaunch.job.context; print({'matplotlib', 'numpy', 'jinja2', 'torch'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60).stdout == "set()\n"
