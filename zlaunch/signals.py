@@ -166,34 +166,35 @@ class ScriptSignals:
     The script's handler is called between two steps, so that all ranks see its effect at the same one.
     """
 
-    def __init__(self, timeout_seconds: int) -> None:
+    def __init__(self, timeout_seconds: int, is_training: Callable[[], bool], is_in_a_step: Callable[[], bool]) -> None:
         self.handled = 0  # the signal whose handler has been called
-        self.is_training: Callable[[], bool] = lambda: False
-        self.is_in_a_step: Callable[[], bool] = lambda: False
+        self._is_training = is_training
+        self._is_in_a_step = is_in_a_step
         self._timeout = timeout_seconds
         signal.signal(HANDLER_SIGNAL, self._on_wake)
 
     def give_time(self, leave: Callable[[int], NoReturn]) -> bool:
         """Returns whether the script has anything to save. It then has launch.timeout to end."""
-        if not self.is_training() and not _script_handler(STOP.number):
+        if not self._is_training() and not _script_handler(STOP.number):
             return False
         threading.Thread(target=self._wait_for_script, args=(leave,), daemon=True).start()
         return True
 
     def call_handler(self, number: int, frame: FrameType | None = None) -> bool:
+        """Calls the script's own handler, at most once. Returns whether it has one."""
         if not self.handled and (handler := _script_handler(number)):
             self.handled = number
             handler(number, frame)
         return bool(self.handled)
 
     def _on_wake(self, _number: int, frame: FrameType | None) -> None:
-        if not self.is_in_a_step():
+        if not self._is_in_a_step():
             self.call_handler(STOP.number, frame)
 
     def _wait_for_script(self, leave: Callable[[int], NoReturn]) -> None:
         started = time.monotonic()
         while (passed := time.monotonic() - started) < self._timeout + NEXT_STEP_SECONDS:
-            step_may_come = self.is_training() and passed < NEXT_STEP_SECONDS
+            step_may_come = self._is_training() and passed < NEXT_STEP_SECONDS
             if not (self.handled or step_may_come) and _script_handler(STOP.number):
                 signal.pthread_kill(threading.main_thread().ident or 0, HANDLER_SIGNAL)
             time.sleep(0.1)

@@ -22,7 +22,7 @@ from zlaunch.job.script import run_script
 from zlaunch.run.events import Summary
 from zlaunch.run.folder import RunFolder
 from zlaunch.spec import SpecFile
-from zlaunch.training import script_rank
+from zlaunch.training import rank as training_rank
 from zlaunch.ui.screen import Screen
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -71,7 +71,7 @@ def forked(spec, script, *arguments):
     given, out = SpecFile(spec, for_script=True), io.StringIO()
     run = RunFolder(Path(given.spec.output))
     with run.claimed(), Summary(run) as summary:
-        launch = partial(jobs.fork_ranks, script_rank.main)
+        launch = partial(jobs.fork_ranks, training_rank.run_script)
         run_script(given, [str(script), *map(str, arguments)], run, Screen(out), summary, launch)
     return jobs.Job(run.path, out=out.getvalue())
 

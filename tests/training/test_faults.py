@@ -160,7 +160,8 @@ def with_an_infinite_moment_after_step_3(run):
     def spoilt(engine, *arguments):
         outcome = step(engine, *arguments)
         if engine.state.updates == 3:
-            engine.state.stage.optimizer_states()[0]["exp_avg_sq"][0] = math.inf
+            moments, _ = engine.state.stage.optimizer_states()[0]
+            moments["exp_avg_sq"][0] = math.inf
         return outcome
 
     Engine.step = spoilt

@@ -65,10 +65,12 @@ def storage_users(tensor: torch.Tensor) -> int:
     return torch._C._storage_Use_Count(storage._cdata) - 1
 
 
-def all_gather_single(output: torch.Tensor, part: torch.Tensor) -> None:
-    """Gathers every rank's `part` into `output`. torch 2.13 renamed this collective."""
+def all_gather_flat(part: torch.Tensor) -> torch.Tensor:
+    """Every rank's flat `part`, end to end. torch 2.13 renamed this collective."""
     gather = dist.all_gather_single if hasattr(dist, "all_gather_single") else dist.all_gather_into_tensor
-    gather(output, part)
+    whole = part.new_empty(dist.get_world_size() * len(part))
+    gather(whole, part)
+    return whole
 
 
 def has_pinned_memory_limits() -> bool:
@@ -76,17 +78,8 @@ def has_pinned_memory_limits() -> bool:
     return torch.__version__ >= "2.13"  # a TorchVersion, which compares as a version
 
 
-def backward_pass_id() -> int:
-    return torch._C._current_graph_task_id()
-
-
 def is_in_backward_pass() -> bool:
-    return backward_pass_id() != -1
-
-
-def will_run(node: Any) -> bool:
-    """Whether the current backward pass includes this node of autograd's graph."""
-    return torch._C._will_engine_execute_node(node)
+    return torch._C._current_graph_task_id() != -1
 
 
 def autograd_nodes(tensor: torch.Tensor) -> set[Any]:
@@ -114,16 +107,6 @@ def persistent_buffers(root: torch.nn.Module) -> dict[str, torch.Tensor]:
         for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
         if name not in module._non_persistent_buffers_set
     }
-
-
-def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
-    """The tensor that this is a view of, if it is one."""
-    return tensor._base
-
-
-def version_of(tensor: torch.Tensor) -> int:
-    """A count of the in-place changes to a tensor and its views."""
-    return tensor._version
 
 
 def operator_schema(operator: Any) -> torch.FunctionSchema:

@@ -1,74 +1,7 @@
-"""`python -m zlaunch.training.script_rank`: what the launcher starts on each rank of `zlaunch run`."""
+"""The former entry point of `zlaunch run`'s ranks."""
 
-import io
-import json
-import os
-import runpy
-import sys
-from pathlib import Path
-
-from zlaunch.errors import Stopped, ZlaunchError
-from zlaunch.host import freezing_gc
-from zlaunch.progress import Progress
-from zlaunch.run.events import EventLog
-from zlaunch.run.folder import RunFolder
-from zlaunch.signals import STOP, ScriptSignals
-from zlaunch.training.worker import SCRIPT_VARIABLE, report_stop, serve
-
-
-class _AlsoOnScreen(io.TextIOWrapper):
-    """Rank 0's standard output. Standard error, where libraries print, goes to the log alone."""
-
-    def __init__(self, events: EventLog) -> None:
-        super().__init__(sys.stdout.buffer, "utf-8", "replace", write_through=True)
-        self._events = events
-        self._unfinished = ""
-
-    def write(self, text: str) -> int:
-        *lines, self._unfinished = (self._unfinished + text).split("\n")
-        for line in lines:
-            self._events.emit("print", text=line.encode(errors="replace").decode())
-        return super().write(text)
-
-
-def main(run: RunFolder) -> None:
-    launch = json.loads(run.job.read_bytes())["spec"]["launch"]
-    rank = int(os.environ["RANK"])
-    command, variables = json.loads(os.environ.pop(SCRIPT_VARIABLE))
-    os.environ.update(variables)
-    with freezing_gc():
-        from zlaunch.zero import group  # slow to import, so only once `serve` guards this process
-        from zlaunch.zero.scripts import ScriptSupport
-
-    timeout = launch["timeout"]
-    group.ready_for_a_script(launch["device"], timeout)
-    signals = ScriptSignals(timeout)
-    progress = EventLog(run.events) if rank == 0 else Progress()
-    support = ScriptSupport(run.path, timeout, progress, lambda: STOP.number, signals.call_handler)
-    signals.is_training = lambda: support.stopping.is_training
-    signals.is_in_a_step = lambda: support.sync_points.is_busy
-    STOP.give_time = signals.give_time
-    if rank == 0:
-        sys.stdout = _AlsoOnScreen(EventLog(run.events))
-    script = command[0]
-    sys.argv[:] = command
-    sys.path.insert(0, str(Path(script).resolve().parent))
-    try:
-        runpy.run_path(script, run_name="__main__")
-    except (Stopped, KeyboardInterrupt):
-        if not (support.stopping.signal or signals.handled):
-            raise
-    except SystemExit as leaving:
-        if leaving.code and not (support.stopping.signal or signals.handled):
-            *_, last_words = run.rank_log(rank).read_text(errors="replace").splitlines() or [""]
-            said = f"status {leaving.code}: {last_words}" if isinstance(leaving.code, int) else f"this: {leaving.code}"
-            raise ZlaunchError(f"On rank {rank}, {script} exited with {said[:2000]}") from None
-    support.sync_points.close()
-    if number := support.stopping.signal or signals.handled:
-        report_stop(run, rank, number)
-    else:
-        support.updates.check_some_update_was_made()
-
+from zlaunch.training.rank import run_script
+from zlaunch.training.worker import serve
 
 if __name__ == "__main__":
-    serve(main, tidily=True)
+    serve(run_script, tidily=True)

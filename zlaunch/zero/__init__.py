@@ -1,1 +1,4 @@
-"""`Engine`: every model of a job in one ZeRO-3 engine. The only importer of deepspeed; it knows nothing of tasks."""
+"""`Engine`: every model of a job in one ZeRO-3 engine. It runs on the ranks, and knows nothing of tasks.
+
+No other package imports DeepSpeed. The launcher uses only optimizers.py, which does not either.
+"""

@@ -24,9 +24,7 @@ from zlaunch.spec.schema import LaunchSpec, TrainSpec
 from zlaunch.tensors.reader import PRECISIONS
 from zlaunch.zero import audit, group
 from zlaunch.zero.internals import is_partitioned
-from zlaunch.zero.internals.partitioned import Partitioned
-from zlaunch.zero.internals.replicated import Replicated
-from zlaunch.zero.internals.stage import Stage
+from zlaunch.zero.internals.stage import Partitioned, Replicated, Stage
 from zlaunch.zero.optimizers import make_optimizer, parameter_groups
 from zlaunch.zero.state import Buffers, State, restoring_buffers
 
@@ -76,10 +74,9 @@ class Engine:
         if not self._trained:
             raise ZlaunchError("No parameter trains. Unfreeze some, or add an adapter.")
         shapes = {name: parameter.shape for name, parameter in self._trained.items()}
-        scales: dict[torch.Tensor, float] = {}
-        if self._train.optimizer_row.is_adaptive:  # They are multiples of Adam's rate, and would not suit SGD.
-            for component in components.values():
-                scales.update(component.rate_scales)
+        scales = {tensor: scale for component in components.values() for tensor, scale in component.rate_scales.items()}
+        if not self._train.optimizer_row.is_adaptive:  # They are multiples of Adam's rate, and would not suit SGD.
+            scales = {}
         groups = parameter_groups(self._trained, self._train.weight_decay, scales)
         config = self._accelerator.deepspeed_plugin.deepspeed_config
         stage = Partitioned(config) if config["zero_optimization"]["stage"] == 3 else Replicated()
@@ -259,9 +256,8 @@ class Engine:
         if self._is_in_a_call and self.device.type == "cuda" and self.ranks > 1:
             return False  # The GPU may hold gathers that never end, and a save would queue behind them.
         try:
-            return dist.all_reduce(torch.tensor(FAILURE), dist.ReduceOp.MAX, self._stops, async_op=True).wait(
-                FAILURE_WAIT
-            )
+            telling = dist.all_reduce(torch.tensor(FAILURE), dist.ReduceOp.MAX, self._stops, async_op=True)
+            return telling.wait(FAILURE_WAIT)
         except RuntimeError:
             return False
 

@@ -123,7 +123,7 @@ def _is_one_machine() -> bool:
 
 
 def _on_cpu(value: Any) -> Any:
-    """A pickled CUDA tensor would open a context on its encoded GPU in every rank that reads it."""
+    """A pickled CUDA tensor would open a context on its own GPU in every rank that reads it."""
     has_gpu_tensors = any(torch.is_tensor(leaf) and leaf.is_cuda for leaf in tree_leaves(value))
     return tree_map_only(torch.Tensor, torch.Tensor.cpu, value) if has_gpu_tensors else value
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -47,11 +46,6 @@ class State:
     def kinds(self) -> list[str]:
         return list(self._flats())
 
-    @property
-    def is_half_swapped(self) -> bool:
-        """Whether an error came while the weights and their EMA were changing places."""
-        return bool(self.ema and self.ema.is_half_swapped)
-
     def counters(self) -> Counters:
         return Counters(updates=self.updates, overflows=self.overflows, loss_scale=self.stage.loss_scale_state())
 
@@ -73,7 +67,7 @@ class State:
         self.overflows = counters.overflows
         if counters.loss_scale:  # Only a run in fp16 has one.
             self.stage.set_loss_scale_state(counters.loss_scale)
-        for state, master in self._optimizer_states():
+        for state, master in self.stage.optimizer_states():
             state["step"] = master.new_tensor(self.updates, device=step_device(self.stage.optimizer, master))
             state.update({kind: torch.zeros_like(master) for kind in self._optimizer_kinds})
         for kind, flats in self._flats().items():
@@ -87,7 +81,7 @@ class State:
 
     def check_optimizer_is_savable(self) -> None:
         """After an update, raises unless the optimizer keeps just what its row in the registry says, and `step`."""
-        for state, master in self._optimizer_states():
+        for state, master in self.stage.optimizer_states():
             kept = sorted(state.keys() - {"step"})
             for name in kept:
                 value = state[name]
@@ -106,7 +100,7 @@ class State:
         """Before the first update: inside, the GPU memory that the optimizer's state will take is in use."""
         room = [
             torch.empty_like(master)
-            for state, master in self._optimizer_states()
+            for state, master in self.stage.optimizer_states()
             for kind in self._optimizer_kinds
             if master.is_cuda and kind not in state
         ]
@@ -115,15 +109,12 @@ class State:
 
     def _flats(self) -> dict[str, list[torch.Tensor]]:
         flats = {"weights": self.stage.masters()}
-        flats |= {kind: [state[kind] for state in self.stage.optimizer_states()] for kind in self._optimizer_kinds}
+        flats |= {kind: [state[kind] for state, _ in self.stage.optimizer_states()] for kind in self._optimizer_kinds}
         if self.ema:
             flats["ema"] = self.ema.slices
             if self.ema.is_swapped:  # An error has ended an evaluation.
                 flats["weights"], flats["ema"] = flats["ema"], flats["weights"]
         return flats
-
-    def _optimizer_states(self) -> Iterator[tuple[dict[str, Any], torch.Tensor]]:
-        return zip(self.stage.optimizer_states(), self.stage.masters(), strict=True)
 
     def _group_settings(self) -> set[tuple[int, str, str]]:
         """What the optimizer's parameter groups hold, apart from what DeepSpeed and the engine put there."""
@@ -156,7 +147,7 @@ class Ema:
         self._masters = [master.data for master in stage.masters()]
         self.slices = [master.clone() for master in self._masters]
         self.is_swapped = False
-        self.is_half_swapped = False
+        self.is_half_swapped = False  # An error came while the weights and their EMA were changing places.
 
     def update(self, number: int) -> None:
         """Call it after each update of the weights. The first has number 1."""

@@ -1,4 +1,4 @@
-"""Every use of a name that DeepSpeed does not promise to keep. `compat/versions.py` lists them."""
+"""Every use of a name that DeepSpeed does not promise to keep, and a few of torch's. `compat/versions.py` lists all."""
 
 from datetime import timedelta
 from importlib import import_module

@@ -16,7 +16,7 @@ from deepspeed.utils import safe_get_local_fp32_param, safe_set_local_fp32_param
 from torch import nn
 
 from zlaunch.compat import patch, wrap
-from zlaunch.compat.pytorch import all_gather_single, storage_users
+from zlaunch.compat.pytorch import all_gather_flat, storage_users
 from zlaunch.errors import ZlaunchError, some_of
 from zlaunch.tensors.reader import UnreadableWeights
 from zlaunch.tensors.training_state import LazyTensor, ZeroShards, read_structure
@@ -42,9 +42,7 @@ def is_persistent_and_idle(parameter: Any) -> bool:
 def gather(parameter: Any, in_fp32: bool) -> torch.Tensor:
     """All-gathers a copy, unseen by DeepSpeed. With `in_fp32`, a parameter that trains gives its master weights."""
     local = safe_get_local_fp32_param(parameter) if in_fp32 and _has_master(parameter) else parameter.ds_tensor
-    whole = torch.empty(dist.get_world_size() * len(local), dtype=local.dtype, device=device())
-    all_gather_single(whole, local.detach().to(device()))
-    return whole[: parameter.ds_numel].view(parameter.ds_shape)
+    return all_gather_flat(local.detach().to(device()))[: parameter.ds_numel].view(parameter.ds_shape)
 
 
 def gather_in_place(parameter: Any) -> None:
@@ -148,7 +146,7 @@ def without_gathering(engine: Any) -> Iterator[None]:
 
 @contextmanager
 def gathering_on_access(model: nn.Module) -> Iterator[None]:
-    """Inside, a weight that is read outside its local module is gathered, as it is within the root's forward pass."""
+    """Inside, a weight that is read outside its own module is gathered, as it is within the root's forward pass."""
     tables: list[Any] = [module._parameters for module in model.modules() if hasattr(module._parameters, "_in_forward")]
     for table in tables:
         table._in_forward = True

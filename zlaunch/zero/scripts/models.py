@@ -35,8 +35,6 @@ class _Running(NamedTuple):
 
 
 class Models:
-    """Wraps how a script loads, prepares and runs its models."""
-
     def __init__(self, sync_points: SyncPoints, weights: WholeWeights) -> None:
         # Other ranks may need this one's share of an engine, so it is kept until all of them destroy it.
         self.engines: list[Any] = []

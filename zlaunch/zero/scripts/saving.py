@@ -16,8 +16,8 @@ from zlaunch.compat.huggingface import wrap_trainer_save
 from zlaunch.errors import Stopped
 from zlaunch.files import publish
 from zlaunch.progress import Progress
+from zlaunch.signals import ScriptSignals
 from zlaunch.zero.internals import whole
-from zlaunch.zero.internals.whole import load_resharded, ranks_that_wrote
 from zlaunch.zero.scripts.models import Models, models_in
 from zlaunch.zero.scripts.sync_points import Call, SyncPoints
 from zlaunch.zero.scripts.weights import WholeWeights
@@ -73,12 +73,12 @@ class Saving:
         self._weights.release()
         latest = Path(load_dir, "latest")
         folder = Path(load_dir, str(tag or (latest.read_text().strip() if latest.is_file() else "")))
-        ranks = ranks_that_wrote(folder) if engine.zero_optimization_stage() == 3 else None
+        ranks = whole.ranks_that_wrote(folder) if engine.zero_optimization_stage() == 3 else None
         with self._sync_points.suspended():
             if ranks in (None, dist.get_world_size()):
                 return stock(engine, load_dir, tag, *args, **kw)
             with_optimizer = kw.get("load_optimizer_states", True) and not kw.get("load_module_only")
-            state = load_resharded(engine, folder, with_optimizer)
+            state = whole.load_resharded(engine, folder, with_optimizer)
         self._progress.note(
             f"{load_dir} was saved with {ranks} as the number of ranks, and is resharded for {dist.get_world_size()}. "
             "To keep the batch size and the place in the data, scale the script's batch or accumulation to match."
@@ -145,31 +145,26 @@ class Interrupted(Stopped, KeyboardInterrupt):
 class Stopping:
     """Stops a script on a signal: at the same step on every rank, and with a checkpoint that it can resume."""
 
-    def __init__(
-        self,
-        sync_points: SyncPoints,
-        models: Models,
-        output: Path,
-        progress: Progress,
-        call_handler: Callable[[int], bool],
-    ) -> None:
-        """`call_handler(signal)` calls the script's own handler, at most once, and returns whether it has one."""
-        self.signal = 0  # the signal that the script was stopped for
+    def __init__(self, sync_points: SyncPoints, signals: ScriptSignals, output: Path, progress: Progress) -> None:
         self._sync_points = sync_points
-        self._models = models
+        self._signals = signals
         self._output = output
         self._progress = progress
-        self._call_handler = call_handler
+        self._saved_for = 0  # the signal that the script was saved and stopped for
         self._accelerator: Any = None
         self._has_trainer = False
         self._saves_to_stop = 0  # the signal for which the Trainer has been told to save
-        models.at_step_start = self._at_step_start
 
     def install(self) -> None:
         from transformers import Trainer
 
         wrap(Accelerator, "backward", self._backward)
         wrap(Trainer, "train", self._train)
+
+    @property
+    def signal(self) -> int:
+        """The signal that stopped the script or reached its own handler, or 0."""
+        return self._saved_for or self._signals.handled
 
     @property
     def is_training(self) -> bool:
@@ -180,10 +175,12 @@ class Stopping:
         self._accelerator = accelerator
         stock(accelerator, *args, **options)
 
-    def _at_step_start(self) -> None:
-        """The script's scheduler and counters have caught up with the update by now."""
+    def at_step_start(self) -> None:
+        """Saves and stops on a signal. By now the script's scheduler and counters have caught up with the update."""
         number = self._sync_points.agreed_signal
-        if not number or self.signal or self._has_trainer or not self.is_training or self._call_handler(number):
+        if not number or self._saved_for or self._has_trainer or not self.is_training:
+            return
+        if self._signals.call_handler(number):
             return
         engine = self._accelerator.deepspeed_engine_wrapped.engine
         # diffusers' examples, and the many scripts made from them, resume from a folder of this name.
@@ -213,7 +210,7 @@ class Stopping:
     def _on_step_end(self, _arguments: Any, _state: Any, control: Any, **_: Any) -> None:
         self._sync_points.sync(Call.TRAINING, "step end")
         number = self._sync_points.agreed_signal
-        if number and not control.should_training_stop and not self._call_handler(number):
+        if number and not control.should_training_stop and not self._signals.call_handler(number):
             self._saves_to_stop = number
             control.should_save = True
             control.should_evaluate = False
@@ -224,7 +221,7 @@ class Stopping:
             self._stop(self._saves_to_stop, Path(arguments.output_dir, f"checkpoint-{state.global_step}"))
 
     def _stop(self, number: int, folder: Path) -> None:
-        self.signal = number
+        self._saved_for = number
         self._sync_points.sync(Call.COLLECTIVE)
         self._progress.note(f"The script's last step is saved in {folder}. Have it resume from there.")
         raise Interrupted(number) if number == SIGINT else Stopped(number)

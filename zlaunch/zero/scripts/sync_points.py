@@ -20,6 +20,7 @@ import torch.distributed as dist
 from zlaunch.compat import wrap
 from zlaunch.compat.pytorch import is_in_backward_pass
 from zlaunch.errors import ZlaunchError
+from zlaunch.signals import STOP
 from zlaunch.zero import group
 
 COLLECTIVES = (
@@ -50,10 +51,7 @@ _DOING = {
 
 
 class SyncPoints:
-    """One rank's side of the sync points."""
-
-    def __init__(self, timeout_seconds: int, signal: Callable[[], int]) -> None:
-        """`signal()` is the number of the signal that has asked this rank to stop, or 0."""
+    def __init__(self, timeout_seconds: int) -> None:
         self.is_open = False
         self.agreed_signal = 0  # any rank's, as of the last sync point
         self.holds_weights = False  # whether this rank has whole copies of partitioned weights
@@ -62,7 +60,6 @@ class SyncPoints:
         self.services: dict[str, Callable[..., Any]] = {}
         self._group = group.new_host_group(timeout_seconds=None)
         self._timeout = timedelta(seconds=timeout_seconds)
-        self._signal = signal
         self._depth = 0
         self._pid = os.getpid()
 
@@ -134,7 +131,7 @@ class SyncPoints:
 
     def _exchange(self, call: Call, about: object) -> tuple[list[tuple[int, int]], int]:
         """Returns each rank's call, and the rank whose call goes first."""
-        row = torch.tensor([call, zlib.crc32(repr(about).encode()), self._signal(), self.holds_weights], device="cpu")
+        row = torch.tensor([call, zlib.crc32(repr(about).encode()), STOP.number, self.holds_weights], device="cpu")
         rows = torch.empty(dist.get_world_size(), len(row), dtype=row.dtype, device="cpu")
         work = dist.all_gather(list(rows), row, self._group, async_op=True)
         work.wait(timedelta(0) if call == Call.END else self._timeout)

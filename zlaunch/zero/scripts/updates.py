@@ -43,8 +43,6 @@ class _Accumulated:
 
 
 class Updates:
-    """Wraps a script's `backward`, clipping, `step` and `zero_grad`."""
-
     def __init__(self, sync_points: SyncPoints, weights: WholeWeights, models: Models, progress: Progress) -> None:
         self._sync_points = sync_points
         self._weights = weights

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from copy import copy
 from functools import partial
 from types import FrameType
@@ -32,70 +32,9 @@ _IN_A_BLOCK = re.compile(r"\.\d+\.")
 
 
 class WatchedParameter(nn.Parameter):
-    """The class of a partitioned parameter. While `_Watcher` is off, it behaves as its base, at no cost."""
+    """The class of a partitioned parameter. While it is not watched, it behaves as its base, at no cost."""
 
     ds_shape: torch.Size
-
-
-class _Watcher:
-    """Notices where a script's code touches a partitioned parameter, as through `.data`, an index or a formula.
-
-    Such a parameter is an empty tensor, on which most operations succeed and do nothing.
-    """
-
-    def __init__(self, hold: Callable[[list[Any]], dict[int, torch.Tensor]], can_hold: Callable[[], bool]) -> None:
-        """`hold` makes parameters whole, and returns the tensors that stand in for any of them, by `id`."""
-        self._hold = hold
-        self._can_hold = can_hold
-
-    def watch(self, is_on: bool) -> None:
-        """Turns watching on or off. It is off within the engine's passes, which touch every parameter many times."""
-        set_torch_function(WatchedParameter, self._call if is_on else None)
-
-    def _call(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        with without_torch_function():
-            is_property = function.__name__ in ("__get__", "__set__")
-            name = function.__self__.__name__ if is_property else function.__name__
-            uses_values = name in _VIEWS if is_property else name not in _WITHOUT_VALUES
-            if not (uses_values or name in _OF_THE_SHAPE) or not _is_called_by_the_script() or not self._can_hold():
-                return function(*args, **kwargs)
-            found = [one for one in tree_leaves((args, kwargs)) if isinstance(one, WatchedParameter)]
-            found = [one for one in found if is_partitioned(one)]
-            if name in _OF_THE_SHAPE and found:
-                return function(torch.empty(found[0].ds_shape, device="meta"), *args[1:], **kwargs)
-            masters = self._hold(found)
-            if function.__name__ == "__set__":
-                return function(*args, **kwargs)
-            needs_graph = torch.is_grad_enabled() and name not in ("data", "detach")
-            given = args[0] if args else None
-            stand_in = partial(_stand_in, masters, needs_graph)
-            args, kwargs = tree_map_only(WatchedParameter, stand_in, (args, kwargs))
-            result = function(*args, **kwargs)
-            is_in_place = name.endswith("_") and args and result is args[0]
-            return given if is_in_place else result
-
-
-def _stand_in(masters: dict[int, torch.Tensor], needs_graph: bool, parameter: Any) -> torch.Tensor:
-    """The parameter itself is empty again by the backward pass, and must be gathered to take its gradient."""
-    master = masters.get(id(parameter))
-    if not (needs_graph and parameter.requires_grad and is_partitioned(parameter)):
-        return parameter if master is None else master
-    view = parameter.view_as(parameter)
-    view.register_hook(lambda _gradient: whole.gather_in_place(parameter))
-    return view if master is None else master + (view - view.detach())  # the master's values, with the view's gradient
-
-
-def _is_called_by_the_script() -> bool:
-    """The call may come through torch's functions, but not through a module's methods, such as `to`."""
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        module = frame.f_globals.get("__name__", "")
-        if module.startswith(("torch.nn.modules.", "torch.optim.optimizer", "torch._dynamo.")):
-            return False
-        if module != __name__ and (package := module.partition(".")[0]) != "torch":
-            return package not in _LIBRARIES
-    return False
 
 
 class WholeWeights:
@@ -123,9 +62,8 @@ class WholeWeights:
         wrap(nn.Module, "__getstate__", _module_state)
         wrap(nn.Parameter, "__reduce_ex__", lambda stock, parameter, protocol: stock(self._plain(parameter), protocol))
         wrap(nn.Parameter, "__deepcopy__", self._deepcopy)
-        watcher = _Watcher(self._lend, lambda: self._sync_points.can_sync)
-        self._sync_points.on_script_running = watcher.watch
-        watcher.watch(True)
+        self._sync_points.on_script_running = self._watch
+        self._watch(True)
         whole.before_gathering_for_a_module(self._release_for_a_part)
 
     def add(self, parameters: Iterable[Any], is_prepared: bool) -> None:
@@ -171,6 +109,38 @@ class WholeWeights:
     def _reconcile(self, numbers: Iterable[int]) -> None:
         for number in self._held.keys() & numbers:
             self._held[number].reconcile()
+
+    def _watch(self, is_on: bool) -> None:
+        """Turns watching on or off. It is off within the engine's passes, which touch every parameter many times."""
+        set_torch_function(WatchedParameter, self._on_operation if is_on else None)
+
+    def _on_operation(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Makes parameters whole where the script touches them, as through `.data`, an index or a formula.
+
+        A partitioned parameter is an empty tensor, on which most operations succeed and do nothing.
+        """
+        kwargs = kwargs or {}
+        with without_torch_function():
+            is_property = function.__name__ in ("__get__", "__set__")
+            name = function.__self__.__name__ if is_property else function.__name__
+            uses_values = name in _VIEWS if is_property else name not in _WITHOUT_VALUES
+            is_watched = uses_values or name in _OF_THE_SHAPE
+            if not (is_watched and _is_called_by_the_script() and self._sync_points.can_sync):
+                return function(*args, **kwargs)
+            found = [one for one in tree_leaves((args, kwargs)) if isinstance(one, WatchedParameter)]
+            found = [one for one in found if is_partitioned(one)]
+            if name in _OF_THE_SHAPE and found:
+                return function(torch.empty(found[0].ds_shape, device="meta"), *args[1:], **kwargs)
+            masters = self._lend(found)
+            if function.__name__ == "__set__":
+                return function(*args, **kwargs)
+            needs_graph = torch.is_grad_enabled() and name not in ("data", "detach")
+            given = args[0] if args else None
+            stand_in = partial(_stand_in, masters, needs_graph)
+            args, kwargs = tree_map_only(WatchedParameter, stand_in, (args, kwargs))
+            result = function(*args, **kwargs)
+            is_in_place = name.endswith("_") and args and result is args[0]
+            return given if is_in_place else result
 
     def _lend(self, parameters: list[Any]) -> dict[int, torch.Tensor]:
         """Holds parameters for one operation, and returns the master weights that stand in for any, by `id`.
@@ -322,6 +292,28 @@ class WholeWeights:
                 "weights. Keep the model until `accelerator.wait_for_everyone()`."
             )
         return parameter
+
+
+def _stand_in(masters: dict[int, torch.Tensor], needs_graph: bool, parameter: Any) -> torch.Tensor:
+    """The parameter itself is empty again by the backward pass, and must be gathered to take its gradient."""
+    master = masters.get(id(parameter))
+    if not (needs_graph and parameter.requires_grad and is_partitioned(parameter)):
+        return parameter if master is None else master
+    view = parameter.view_as(parameter)
+    view.register_hook(lambda _gradient: whole.gather_in_place(parameter))
+    return view if master is None else master + (view - view.detach())  # the master's values, with the view's gradient
+
+
+def _is_called_by_the_script() -> bool:
+    """The call may come through torch's functions, but not through a module's methods, such as `to`."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        module = frame.f_globals.get("__name__", "")
+        if module.startswith(("torch.nn.modules.", "torch.optim.optimizer", "torch._dynamo.")):
+            return False
+        if module != __name__ and (package := module.partition(".")[0]) != "torch":
+            return package not in _LIBRARIES
+    return False
 
 
 def _by_id(tensors: Iterable[Any]) -> dict[int, Any]:
