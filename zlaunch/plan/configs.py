@@ -19,7 +19,7 @@ def write_configs(plan: Plan, run: RunFolder) -> None:
 
 
 def emit_configs(plan: Plan, folder: Path) -> list[Path]:
-    """Writes the same two files outside any run. Users have their own under these names, so none is replaced."""
+    """Writes both configs outside any run. Users have their own under these names, so none is replaced."""
     run = RunFolder(folder)
     paths = [folder / path.name for path in (run.deepspeed_config, run.accelerate_config)]
     texts = _texts(paths[0], paths[1], plan.spec, deepspeed_config(plan))

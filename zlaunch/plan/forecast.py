@@ -14,7 +14,7 @@ from zlaunch.plan.hardware import Machine
 from zlaunch.plan.memory import Memory
 from zlaunch.plan.plan import Plan
 from zlaunch.plan.remedies import Remedy
-from zlaunch.plan.workload import nf4_surplus
+from zlaunch.plan.workload import ModelSizes
 from zlaunch.progress import Progress
 from zlaunch.run.folder import RunFolder
 from zlaunch.spec import SpecFile
@@ -90,10 +90,9 @@ class Forecast:
             for parameter in parameters:
                 stored = _PRECISION_NAMES.get(parameter.dtype, str(parameter.dtype))
                 types[self.plan.spec.train.precision if parameter.requires_grad else stored] += parameter.nbytes
-            count = sum(parameter.numel() for parameter in parameters) + nf4_surplus(component.quantized_parameters)
-            trained = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
+            sizes = ModelSizes.of([component])
             dtype = "nf4" if component.quantized_parameters else max(types, key=types.__getitem__)
-            facts.append(ComponentFacts(name, count, trained, dtype, not component.is_kept))
+            facts.append(ComponentFacts(name, sizes.parameters, sizes.trainable, dtype, not component.is_kept))
         return facts
 
     @property

@@ -55,8 +55,9 @@ class ModelSizes:
         inside = {parameter for block in blocks for parameter in block}
         buffers = {buffer for component in components for buffer in component.module.buffers()}
         quantized = sum(component.quantized_parameters for component in components)
+        nf4_elements = quantized // 2 + quantized // 64  # the bytes and scales that stand for those weights
         return cls(
-            parameters=_count(parameters) + nf4_surplus(quantized),
+            parameters=_count(parameters) - nf4_elements + quantized,
             trainable=_count(trained),
             largest_block=max(map(_count, blocks), default=_largest(parameters)),
             largest_tensor=_largest(parameters),
@@ -173,11 +174,6 @@ def training_schedule(spec: Spec, examples: Examples) -> Iterator[tuple[int, Row
     """The rows of each step of the run, numbered."""
     steps = examples.steps(spec.train.batch_size, spec.train.seed, spec.data.shuffle)
     return enumerate(itertools.islice(steps, steps_of(spec.train, len(examples))))
-
-
-def nf4_surplus(quantized: int) -> int:
-    """What to add to the elements of nf4's bytes and scales, so that `quantized` weights count as themselves."""
-    return quantized - quantized // 2 - quantized // 64
 
 
 def _fullest_steps(spec: Spec, examples: Examples) -> tuple[RowIndices, ...]:

@@ -6,14 +6,18 @@ import itertools
 import json
 import os
 import re
+import shlex
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import TYPE_CHECKING, Any, NamedTuple, TextIO
 
 from zlaunch.errors import UsageError, ZlaunchError, some_of, unreadable
+
+if TYPE_CHECKING:  # A rank imports this module in its first moment.
+    from zlaunch.spec import Spec
 
 FORMAT_VERSION = 1
 MARKER = ".zlaunch"
@@ -254,6 +258,16 @@ class RunFolder:
             raise UsageError(
                 f"can't write to {self.path} ({error.strerror}). Choose a folder that you can write to.", "output"
             ) from None
+
+
+def export_command(run: RunFolder, step: int, spec: "Spec", *options: str) -> str:
+    """The command that the user can type to get a checkpoint's result, in a folder beside the run's."""
+    command = ["zlaunch", "export", str(run.checkpoint(step)), f"{run.path.resolve()}-step-{step}", *options]
+    if spec.export.merge:
+        command.append("--merge")
+    if spec.model.trust_remote_code:
+        command.append("--trust-remote-code")
+    return shlex.join(command)
 
 
 def first_free(numbered: Callable[[int], Path]) -> Path:

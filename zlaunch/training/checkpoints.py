@@ -1,9 +1,11 @@
-"""When a run saves, which checkpoints it keeps, and how the ranks make one appear whole or not at all."""
+"""When a run saves, which checkpoints it keeps, and how the ranks make one appear whole or not at all.
+
+`BaseGuard` points to one of them when the result can't be exported.
+"""
 
 import errno
 import math
 import os
-import shlex
 import shutil
 import time
 from collections.abc import Callable, Iterator
@@ -16,7 +18,7 @@ from zlaunch.errors import Stopped, UsageError, ZlaunchError, some_of
 from zlaunch.export.result import Exporter
 from zlaunch.files import draft_of, fsync, publish
 from zlaunch.rescue.base import KnownBase, bases_of_run
-from zlaunch.run.folder import RunFolder
+from zlaunch.run.folder import RunFolder, export_command
 from zlaunch.signals import STOP
 from zlaunch.spec import Spec
 from zlaunch.tensors.checkpoint import (
@@ -171,10 +173,9 @@ class Checkpoints:
         try:
             result = work()
         except OSError as error:
-            is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-            fix = (
-                "Make room on its disk, or lower checkpoint.keep." if is_full else "Check its disk and its permissions."
-            )
+            fix = "Check its disk and its permissions."
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                fix = "Make room on its disk, or lower checkpoint.keep."
             failure = f"{error.strerror}. {fix}"
         except NotSaved as error:
             failure = str(error)
@@ -185,7 +186,7 @@ class Checkpoints:
 
     def _write(self, draft: Path, kind: str) -> dict[str, Any]:
         slices = self._engine.state.slices(kind)
-        if self._engine.state.is_half_swapped:
+        if (ema := self._engine.state.ema) and ema.is_half_swapped:
             raise NotSaved("an error has left the weights mixed with their EMA.")
         for name, values in slices.items():
             if not is_finite(values):  # It would push out the checkpoints that are still good.
@@ -232,16 +233,6 @@ class Checkpoints:
                 shutil.rmtree(old.rename(draft_of(old)), ignore_errors=True)  # never half there under its own name
 
 
-def export_command(run: RunFolder, step: int, spec: Spec, *options: str) -> str:
-    """The command that the user can type to get a checkpoint's result, in a folder beside the run's."""
-    command = ["zlaunch", "export", str(run.checkpoint(step)), f"{run.path.resolve()}-step-{step}", *options]
-    if spec.export.merge:
-        command.append("--merge")
-    if spec.model.trust_remote_code:
-        command.append("--trust-remote-code")
-    return shlex.join(command)
-
-
 def validation_warning(loss: float, position: Position, run: RunFolder, spec: Spec) -> str | None:
     """The warning, if `loss`, the validation loss at `position`, has risen. It points to the best checkpoint."""
     best = position.best
@@ -258,9 +249,8 @@ def validation_warning(loss: float, position: Position, run: RunFolder, spec: Sp
         else:
             sentences.append(f"The validation loss rose from {best.eval_loss:.4f} at step {best.step:,} to {now}.")
         if run.checkpoint(best.step).exists():
-            sentences.append(
-                f"That checkpoint is kept, and this exports it:\n    {export_command(run, best.step, spec)}"
-            )
+            command = export_command(run, best.step, spec)
+            sentences.append(f"That checkpoint is kept, and this exports it:\n    {command}")
     return " ".join(sentences) or None
 
 
@@ -269,7 +259,7 @@ def _has_risen(lowest: float, loss: float) -> bool:
 
 
 def _has_other_validation_rows(stored: RunRecord, wanted: RunRecord) -> bool:
-    """Older records, and those whose `data.eval` is no local file, have no digest of it."""
+    """Compares the spec and the digests. Older records, and a `data.eval` that is no local file, have none of it."""
     digests = {record.identity.get("data.eval") for record in (stored, wanted)} - {None}
     return (
         stored.parsed_spec.data.eval != wanted.parsed_spec.data.eval

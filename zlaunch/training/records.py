@@ -5,14 +5,16 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from zlaunch.advice import advice
-from zlaunch.api import Sample
 from zlaunch.errors import ZlaunchError
 from zlaunch.run.events import EventLog, append_line
 from zlaunch.run.folder import RunFolder
-from zlaunch.tensors.reader import TensorStream
+
+if TYPE_CHECKING:  # They need torch.
+    from zlaunch.api import Sample
+    from zlaunch.tensors.reader import TensorStream
 
 
 class RunRecords(EventLog):
@@ -61,30 +63,28 @@ class RunRecords(EventLog):
             self.eval_loss_before = eval_loss
             self.emit("summary", eval_loss_before=eval_loss)
 
-    def sample(self, step: int, number: int, prompt: str, sample: Sample) -> None:
-        if self.writes:
-            with self._writing():
-                self._write_sample(step, number, prompt, sample)
+    def sample(self, step: int, number: int, prompt: str, sample: "Sample") -> None:
+        if not self.writes:
+            return
+        with self._writing():
+            self._run.samples.mkdir(exist_ok=True)
+            if isinstance(sample, str):
+                shown = sample
+                written = {"answer": sample}
+            else:
+                path = self._run.sample_folder(step) / f"{number}.png"
+                path.parent.mkdir(exist_ok=True)
+                sample.save(path)
+                shown = str(path)
+                written = {"picture": str(path.relative_to(self._run.samples))}
+            append_line(self._run.sample(step), {"step": step, "prompt": prompt} | written)
+            self.emit("sample", step=step, prompt=prompt, answer=shown)
 
-    def snapshot(self, step: int, weights: TensorStream, save: Callable[[TensorStream, Path], None]) -> None:
+    def snapshot(self, step: int, weights: "TensorStream", save: Callable[["TensorStream", Path], None]) -> None:
         if self.writes:
             with self._writing():
                 save(weights, self._run.sample_folder(step))
         deque(weights, maxlen=0)  # Gathering takes every rank.
-
-    def _write_sample(self, step: int, number: int, prompt: str, sample: Sample) -> None:
-        self._run.samples.mkdir(exist_ok=True)
-        if isinstance(sample, str):
-            shown = sample
-            written = {"answer": sample}
-        else:
-            path = self._run.sample_folder(step) / f"{number}.png"
-            path.parent.mkdir(exist_ok=True)
-            sample.save(path)
-            shown = str(path)
-            written = {"picture": str(path.relative_to(self._run.samples))}
-        append_line(self._run.sample(step), {"step": step, "prompt": prompt} | written)
-        self.emit("sample", step=step, prompt=prompt, answer=shown)
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

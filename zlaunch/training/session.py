@@ -59,11 +59,8 @@ class Session:
             raise UsageError("A zlaunch.Session needs train.steps, for its schedule. Add that to the spec.")
         self.output: Path = self._run.path
         self.rank: int = int(os.environ["RANK"])
-        self.device: torch.device = (
-            torch.device("cpu")
-            if self.spec.launch.device == "cpu"
-            else torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-        )
+        on_cpu = self.spec.launch.device == "cpu"
+        self.device: torch.device = torch.device("cpu" if on_cpu else f"cuda:{os.environ['LOCAL_RANK']}")
         self._steps = self.spec.train.steps
         self._records = RunRecords(self._run, self.rank)
         self._models = CustomModels(self.spec, self._records)
@@ -152,9 +149,8 @@ class Session:
         def weighted_loss(rows: list[int], counts: bool) -> torch.Tensor:
             return loss([examples[row] for row in rows]) * (1 / divisor if counts else 0.0)
 
-        by_rank = split_over_ranks(
-            np.arange(len(examples)), np.ones(len(examples), int), engine.ranks, int(self.spec.train.micro_batch_size)
-        )
+        sizes = np.ones(len(examples), int)
+        by_rank = split_over_ranks(np.arange(len(examples)), sizes, engine.ranks, int(self.spec.train.micro_batch_size))
         losses = [partial(weighted_loss, rows, counts) for rows, counts in by_rank[self.rank]]
         # The step seeds dropout by rank. The script's own draws must stay the same on all.
         with self._saving_when_stopped(), engine.forking_rng():
@@ -211,7 +207,7 @@ class Session:
         return self._prepared
 
     def _plan(self, sizes: ModelSizes) -> Plan:
-        """The activations are not known, so `auto` means a rank's whole share of the batch, and no checkpointing."""
+        """Settles each `auto`. Activations are unknown, so a rank takes its whole share, with no checkpointing."""
         train = self.spec.train
         share = math.ceil(train.batch_size / self.spec.launch.ranks)
         rows = share if train.micro_batch_size == "auto" else train.micro_batch_size

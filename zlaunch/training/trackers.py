@@ -15,7 +15,7 @@ import time
 import traceback
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
@@ -32,9 +32,9 @@ from zlaunch.run.folder import RunFolder
 from zlaunch.run.metrics import MetricsReader, Numbers, SavedSample, samples_at
 from zlaunch.spec import Spec
 from zlaunch.spec.load import flat
+from zlaunch.training.records import RunRecords
 
 if TYPE_CHECKING:  # The launcher imports this module too, and must not load DeepSpeed.
-    from zlaunch.training.records import RunRecords
     from zlaunch.zero.engine import Engine
 
 PROJECT = "zlaunch"
@@ -100,7 +100,8 @@ class TensorBoard(Tracker):
         import numpy as np
         from PIL import Image
 
-        for tag, sample in _tagged(samples):
+        for number, sample in enumerate(samples):
+            tag = f"samples/{number}"
             if isinstance(sample.result, Path):
                 pixels = np.asarray(Image.open(sample.result).convert("RGB"))
                 self._tracker.log_images({tag: pixels[None]}, step=step, dataformats="NHWC")
@@ -166,7 +167,7 @@ class MLflow(Tracker):
         self._library.end_run({"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}[ending])
 
     def _exists(self, run_id: str) -> bool:
-        """The run may have been deleted, or be in another store than MLFLOW_TRACKING_URI now names."""
+        """Whether the run is still there. It may have been deleted, or MLFLOW_TRACKING_URI may name another store."""
         try:
             return self._library.get_run(run_id).info.lifecycle_stage == "active"
         except self._library.MlflowException as error:
@@ -208,17 +209,13 @@ def check_installed(names: Iterable[str]) -> None:
         )
 
 
-def _tagged(samples: Sequence[SavedSample]) -> Iterator[tuple[str, SavedSample]]:
-    return ((f"samples/{number}", sample) for number, sample in enumerate(samples))
-
-
 def _as_media(library: Any, samples: Sequence[SavedSample]) -> dict[str, Any]:
-    """wandb and trackio have the same classes."""
+    """The samples as objects of wandb or trackio, which have the same classes."""
     return {
-        tag: library.Image(str(sample.result), caption=sample.prompt)
+        f"samples/{number}": library.Image(str(sample.result), caption=sample.prompt)
         if isinstance(sample.result, Path)
         else library.Table(columns=["prompt", "answer"], data=[[sample.prompt, sample.result]])
-        for tag, sample in _tagged(samples)
+        for number, sample in enumerate(samples)
     }
 
 
@@ -237,7 +234,7 @@ class Tracking:
     Only `close` is sure to flush, since ranks leave by `os._exit`.
     """
 
-    def __init__(self, engine: "Engine", run: RunFolder, spec: Spec, start: int, records: "RunRecords") -> None:
+    def __init__(self, engine: "Engine", run: RunFolder, spec: Spec, start: int, records: RunRecords) -> None:
         self._engine = engine
         self._records = records
         self._is_wanted = bool(spec.report_to)
@@ -293,7 +290,7 @@ class _Entry(NamedTuple):
 class _TrackerThread(threading.Thread):
     """Notes how far its tracker has come, so that a retry or a resumed run sends what is missing, and nothing twice."""
 
-    def __init__(self, name: str, run: RunFolder, spec: Spec, start: int, records: "RunRecords") -> None:
+    def __init__(self, name: str, run: RunFolder, spec: Spec, start: int, records: RunRecords) -> None:
         super().__init__(name=name, daemon=True)
         self._run = run
         self._records = records
@@ -413,7 +410,7 @@ class _TrackerThread(threading.Thread):
             _report(f"{self.name} {what}", error, self._run, self._records)
 
 
-def _report(what: str, error: Exception, run: RunFolder, records: "RunRecords") -> None:
+def _report(what: str, error: Exception, run: RunFolder, records: RunRecords) -> None:
     with suppress(OSError):
         cause = f"{type(error).__name__}: {in_one_line(error)}".rstrip(". ")
         records.note(f"{what} ({cause}). See {run.rank_log(0)}.")
