@@ -1,1 +1,1 @@
-"""What runs on a rank: the training loop, `Session`, checkpoints and records. It has no branch for a task."""
+"""What runs on a rank: the training loop, `Session`, checkpoints and trackers. It has no branch for a task."""
