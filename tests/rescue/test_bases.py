@@ -22,6 +22,7 @@ from zlaunch.export.peft import published_base
 from zlaunch.generate.images import load_pipeline
 from zlaunch.generate.result import loadable_result
 from zlaunch.generate.text import TextGenerator
+from zlaunch.job.plan import Planner
 from zlaunch.models.side_files import amend_config
 from zlaunch.progress import Progress
 from zlaunch.rescue import ExportOptions
@@ -223,6 +224,21 @@ def test_a_custom_classifier_loads_with_its_labels_and_merges(tmp_path, request)
         merged = exported(path, tmp_path / f"merged-{number}", merge=True)
         assert classify(model=str(merged))(["red fox"]) == [[pytest.approx(one, abs=1e-5) for one in expected]]
         assert json.loads((merged / "config.json").read_text())["pad_token_id"] == 7
+
+
+def test_a_custom_checkpoint_is_merged_from_its_unrounded_adapter(tmp_path, request):
+    job = jobs.forked(spec_of("custom", tmp_path, request, export={"dtype": "bf16"}))
+    checkpoint = job.output / "checkpoints" / "step-2"
+    adapter = exported(checkpoint, tmp_path / "adapter", dtype="fp32")
+
+    merged = tensors_in(exported(checkpoint, tmp_path / "merged", merge=True))
+    torch.testing.assert_close(merged, tensors_in(exported(adapter, tmp_path / "again", merge=True)), rtol=0, atol=0)
+
+
+def test_a_custom_task_with_a_lora_is_planned(tmp_path, request):
+    forecast = Planner(spec_of("custom", tmp_path, request), (), None).forecast()
+
+    assert 0 < forecast.plan.sizes.trainable < forecast.plan.sizes.parameters
 
 
 @pytest.mark.parametrize("has_config", [False, True])

@@ -61,9 +61,7 @@ def add_peft_adapter(base: Pretrained, lora: LoraSpec, task_type: str | None, le
     # peft passes over a name that matches nothing. It has by now taken out those that it maps to fused experts.
     _matching([name for name in lora.targets if name in config.target_modules], modules, _TARGETS)
 
-    for parameter in adapted.parameters():
-        if parameter.is_meta:
-            make_placeholder(parameter, torch.float32)
+    _fill_meta_with_zeros(adapted)
     component = adapted_component(base, adapted)
     copies: dict[torch.Tensor, torch.Tensor] = {}
     for original, copy in _trained_copies(adapted):
@@ -100,9 +98,15 @@ def adapt_layers(model: nn.Module, layers: list[str], lora: LoraSpec, seed: int,
     torch.manual_seed(seed)
     config = method_of(lora).config(lora, target_modules=layers)
     inject_adapter_in_model(config, model, low_cpu_mem_usage=not has_values)
+    _fill_meta_with_zeros(model)
+
+
+def _fill_meta_with_zeros(model: nn.Module) -> None:
+    """Gives values to an adapter of shapes only. Expanded zeros take no time or memory, and can be saved as a trial."""
     for parameter in model.parameters():
-        if parameter.is_meta:  # Expanded zeros take no time or memory, and can still be saved as a trial.
-            torch.utils.swap_tensors(parameter, nn.Parameter(torch.zeros(()).expand(parameter.shape)))
+        if parameter.is_meta:
+            zeros = torch.zeros(()).expand(parameter.shape)
+            torch.utils.swap_tensors(parameter, nn.Parameter(zeros, parameter.requires_grad))
 
 
 def adapted_component(base: Pretrained, adapted: nn.Module) -> Component:

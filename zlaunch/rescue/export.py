@@ -114,11 +114,11 @@ def _sound_weights(path: Path, progress: Progress) -> Recoverable:
 
 
 def _write_plain_adapter(weights: Recoverable, out: Path, options: ExportOptions, progress: Progress) -> None:
-    """Writes an adapter with no rounding, for merging or for training on."""
+    """Writes an adapter for merging or for training on."""
     if isinstance(weights, Checkpoint) and _holds_a_lora(weights):
-        _export_checkpoint(weights, out, replace(options, dtype="auto"), Progress())
+        _export_checkpoint(weights, out, options, Progress())
     elif isinstance(weights, FoundTensors) and weights.kind != "model":
-        export_adapter(weights, out, replace(options, dtype="auto"), progress, check=False)
+        export_adapter(weights, out, options, progress, check=False)
     else:
         raise UsageError(f"{origin_of(weights)} holds a whole model, not a LoRA.")
 
@@ -163,7 +163,8 @@ def _export_checkpoint(checkpoint: Checkpoint, out: Path, options: ExportOptions
 def _merge(weights: Recoverable, out: Path, options: ExportOptions, progress: Progress) -> Result:
     with tempfile.TemporaryDirectory(prefix="zlaunch-") as scratch:
         adapter = Path(scratch, "adapter")
-        _write_plain_adapter(weights, adapter, options, progress)
+        unrounded = replace(options, dtype="fp32" if isinstance(weights, Checkpoint) else "auto")
+        _write_plain_adapter(weights, adapter, unrounded, progress)
         is_peft_adapter = (adapter / ADAPTER_FILE).exists()
         saved_config = None
         if isinstance(weights, Checkpoint):
