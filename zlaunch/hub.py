@@ -83,8 +83,7 @@ def explain_hub_error(
             )
         if isinstance(cause, OfflineModeIsEnabled):
             return UsageError(
-                f"{absent}, is not in the cache, and HF_HUB_OFFLINE is set. Unset that, or check the name.",
-                key,
+                f"{absent}, is not in the cache, and HF_HUB_OFFLINE is set. Unset that, or check the name.", key
             )
         if _is_network_error(cause):
             return UsageError(

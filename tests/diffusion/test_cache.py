@@ -94,7 +94,8 @@ def test_other_code_encodes_again_and_keeps_the_class_images(tmp_path, pipeline_
         cache.LatentCache("settings").put("a fox", {"states": torch.ones(2)})
         assert cache.LatentCache("settings").missing(["a fox"]) == []
         (old,) = (cache_folder() / "encoded").iterdir()
-        os.utime(old, (0, 0))
+        for path in (*old.iterdir(), old):
+            os.utime(path, (0, 0))
 
         monkeypatch.setattr(cache, "code_digest", lambda *modules: digest_of(modules))
         assert cache.LatentCache("settings").missing(["a fox"]) == ["a fox"]

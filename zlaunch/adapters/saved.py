@@ -20,7 +20,7 @@ from zlaunch.adapters.methods import ADAPTER, adapted_layers, adapter_layers, is
 from zlaunch.adapters.token_rows import SavedRows
 from zlaunch.cache import digest_of
 from zlaunch.errors import UsageError, in_one_line, some_of
-from zlaunch.models.component import Component
+from zlaunch.models.component import Component, trainable
 from zlaunch.models.naming import TransformersNaming
 from zlaunch.models.pretrained import Pretrained
 from zlaunch.models.stored import StoredModel
@@ -54,8 +54,6 @@ class DoesNotFit(UsageError):
 
 
 class SavedAdapter:
-    """A peft adapter in a folder."""
-
     def __init__(self, folder: Path) -> None:
         self.settings = json.loads((folder / ADAPTER_CONFIG).read_bytes())
         self._source = WeightFiles(folder, (ADAPTER_FILE,))
@@ -70,7 +68,7 @@ class SavedAdapter:
 
     def names_layers_of(self, base: Pretrained) -> bool:
         """Whether any of its layers has a name that this class of the model knows."""
-        modules = {name.rpartition(".")[0] for name in base.names}
+        modules = {name.rpartition(".")[0] for name in base.shapes}
         return any(layer in modules for layer in self._layers() if "." in layer)  # Every class has an lm_head.
 
     def rename(self, renaming: "Renaming") -> None:
@@ -80,16 +78,14 @@ class SavedAdapter:
 
     def token_rows(self, base: Pretrained) -> dict[str, SavedRows]:
         """The single rows that it has trained, by the name of the embedding or head."""
-        indices = self.settings.get(_ROWS) or {}
+        indices: Any = self.settings.get(_ROWS) or {}
         found = {}
         for key in (key for key in self.layout if key.endswith(_ROWS_KEY)):
             layer = name_in_base(key.removesuffix(_ROWS_KEY))
-            ids: list[int] = (
-                next((listed for name, listed in indices.items() if ends_in(layer, name)), [])
-                if isinstance(indices, dict)
-                else indices
-            )
-            rows, *width = base.shape_of(f"{layer}.weight") or (0,)
+            ids = indices
+            if isinstance(indices, dict):
+                ids = next((listed for name, listed in indices.items() if ends_in(layer, name)), [])
+            rows, *width = base.shapes.get(f"{layer}.weight") or (0,)
             if self.layout[key].shape != (len(ids), *width) or not all(0 <= token < rows for token in ids):
                 raise DoesNotFit(f"this model has no place for the adapter's rows of {layer}.")
             found[layer] = SavedRows(ids, partial(self._read, key))
@@ -126,9 +122,9 @@ class SavedAdapter:
         stored = {name_in_base(key): key for key in self.layout}
         whole = {name: partial(self._read, key) for name, key in stored.items() if self._trains_whole(name)}
         _refuse_parted(base, whole)
-        trained = {name: tensor for name, tensor in component.module.named_parameters() if tensor.requires_grad}
-        frozen = {name: tensor for name, tensor in component.module.named_parameters(remove_duplicate=False)
-                  if not tensor.requires_grad}  # fmt: skip
+        trained = trainable(component.module)
+        named = component.module.named_parameters(remove_duplicate=False)
+        frozen = {name: tensor for name, tensor in named if not tensor.requires_grad}
         # peft also saves an embedding that has a LoRA on it.
         for key in sorted(frozen.keys() & self.layout.keys()):
             value = self._read(key)
@@ -330,8 +326,8 @@ class Renaming:
 
     def __init__(self, source: Pretrained, target: Pretrained) -> None:
         self._prefixes = dict(zip(_decoder_and_head(source), _decoder_and_head(target), strict=True))
-        self._tensors = source.names
-        paths = (name.split(".") for name in source.names)
+        self._tensors = list(source.shapes)
+        paths = (name.split(".") for name in source.shapes)
         self._modules = sorted({".".join(path[:end]) for path in paths for end in range(1, len(path))})
 
     def __call__(self, name: str) -> str:

@@ -21,8 +21,6 @@ _MOST_RATE_SCALE = 16
 
 
 class SavedRows(NamedTuple):
-    """The rows of one table that a saved adapter holds."""
-
     ids: list[int]
     read: Callable[[], torch.Tensor]
 
@@ -65,9 +63,8 @@ def frozen_tables(base: Pretrained) -> list[str]:
     head = model.get_output_embeddings()
     has_head = type(head) is nn.Linear and not trains(head) and base.name_of(head.weight) not in base.fresh
     # Of a subclass's forward, peft keeps only the scale.
-    is_plain = type(embedding) is nn.Embedding or (
-        isinstance(embedding, nn.Embedding) and hasattr(embedding, "embed_scale")
-    )
+    is_scaled = isinstance(embedding, nn.Embedding) and hasattr(embedding, "embed_scale")
+    is_plain = type(embedding) is nn.Embedding or is_scaled
     # peft gives the embedding's rows to the head as well wherever config.json ties them.
     spoils_head = base.untied or (not has_head and is_plain and base.is_tied(base.name_of(embedding.weight)))
     usable = {embedding: is_plain and not trains(embedding) and not spoils_head, head: has_head}

@@ -16,6 +16,7 @@ from zlaunch.compat.huggingface import lora_loadable_parts
 from zlaunch.errors import UsageError, some_of
 from zlaunch.export.peft import PeftFormat
 from zlaunch.export.result import STOCK_LOADER, Format
+from zlaunch.models.component import trainable
 from zlaunch.models.stored import StoredModel
 from zlaunch.spec.schema import LoraSpec
 from zlaunch.tensors.reader import LORA_FILE, PRECISIONS, TensorInfo, TensorStream, WeightFiles, WeightLayout
@@ -115,8 +116,7 @@ class PipelineLora(Format):
         self.layout = {
             _key(part, name): TensorInfo(tuple(parameter.shape), PRECISIONS[precision])
             for part in settings
-            for name, parameter in models[part].module.named_parameters()
-            if parameter.requires_grad
+            for name, parameter in trainable(models[part].module).items()
         }
         self._apart = [part for part in settings if part not in lora_loadable_parts(base.pipeline_class)]
         self._files: dict[Path, Format] = {}

@@ -20,10 +20,18 @@ from zlaunch.adapters.saved import ADAPTER_FILE, Renaming, add_saved_adapter, na
 from zlaunch.adapters.token_rows import add_token_rows
 from zlaunch.errors import UsageError, some_of
 from zlaunch.export.result import STOCK_LOADER, Format
-from zlaunch.models.component import Component
+from zlaunch.models.component import Component, trainable
 from zlaunch.models.pretrained import Pretrained
 from zlaunch.spec.paths import HUB_SNAPSHOT, is_hub_id
-from zlaunch.tensors.reader import PRECISIONS, TensorInfo, TensorStream, WeightFiles, WeightLayout, split_buffers
+from zlaunch.tensors.reader import (
+    PRECISIONS,
+    TensorInfo,
+    TensorStream,
+    WeightFiles,
+    WeightLayout,
+    cast_layout,
+    split_buffers,
+)
 from zlaunch.tensors.writer import VerificationError, may_erase, rounded, save_tensors
 
 
@@ -73,10 +81,7 @@ class TrainedPeftAdapter(PeftFormat):
         vars(config).update(named, inference_mode=True)
         _list_tied_head(config)
         tensors = get_peft_model_state_dict(adapted, adapted.state_dict(keep_vars=True), save_embedding_layers=False)
-        layout = {
-            key: TensorInfo(tuple(tensor.shape), self._dtype if tensor.is_floating_point() else tensor.dtype)
-            for key, tensor in tensors.items()
-        }
+        layout = cast_layout({key: TensorInfo.of(tensor) for key, tensor in tensors.items()}, self._dtype)
         super().__init__(layout, config, base_loading, variable)
         if lost := set_peft_model_state_dict(adapted, dict(tensors)).unexpected_keys:
             raise UsageError(
@@ -169,13 +174,10 @@ def on_full_class(base: Pretrained, component: Component) -> FullClassAdapter | 
     if rows := settings.get("trainable_token_indices"):
         add_token_rows(full, copy, next(iter(rows.values())), {})
 
-    first = {parameter: name for name, parameter in component.module.named_parameters() if parameter.requires_grad}
-    sources = {
-        renaming.key(name): first[parameter]
-        for name, parameter in component.module.named_parameters(remove_duplicate=False)
-        if parameter in first
-    }
-    wanted = [name for name, parameter in copy.module.named_parameters() if parameter.requires_grad]
+    first = {parameter: name for name, parameter in trainable(component.module).items()}
+    every = trainable(component.module, remove_duplicate=False)
+    sources = {renaming.key(name): first[parameter] for name, parameter in every.items()}
+    wanted = trainable(copy.module)
     names: dict[str, list[str]] = {name: [] for name in first.values()}
     for name in sources.keys() & wanted:
         names[sources[name]].append(name)

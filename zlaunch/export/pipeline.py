@@ -11,8 +11,8 @@ from zlaunch.adapters.saved import Merge
 from zlaunch.errors import UsageError
 from zlaunch.export.model import ModelFormat, TrainedModel
 from zlaunch.export.result import STOCK_LOADER, Format, Loader
-from zlaunch.models.pipeline import PIPELINE_SIDE_FILES, PipelineFolder
-from zlaunch.models.side_files import copy_files, files_in
+from zlaunch.models.pipeline import PipelineFolder
+from zlaunch.models.side_files import copy_files
 from zlaunch.models.stored import StoredModel
 from zlaunch.tensors.reader import TensorStream, UnreadableWeights, WeightFiles, streamed
 from zlaunch.tensors.writer import VerificationError
@@ -70,11 +70,8 @@ class TrainedPipeline(PipelineFormat):
         self._bystanders = {name: _bystander(base, name) for name in base.weight_names() if name not in models}
         for name, source in self._bystanders.items():
             parts[name] = ModelFormat(base.weight_names()[name][0], source.layout, verbatim=source.layout)
-        settings = [path.relative_to(base.folder) for path in files_in(base.folder, PIPELINE_SIDE_FILES)]
-        wanted = [
-            str(path) for path in settings if path.parent.name in ("", *base.parts) and ".index." not in path.name
-        ]
-        super().__init__(parts, base.folder, wanted)
+        settings = [path for path in base.side_files_of(base.parts) if ".index." not in Path(path).name]
+        super().__init__(parts, base.folder, settings)
 
     def write(self, folder: Path, values: TensorStream) -> None:
         copied = ((f"{name}.{key}", value) for name, part in self._bystanders.items() for key, value in streamed(part))

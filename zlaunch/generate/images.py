@@ -14,14 +14,13 @@ from zlaunch.adapters.methods import is_adapter_tensor
 from zlaunch.adapters.saved import ADAPTER_FILE
 from zlaunch.errors import UsageError, in_one_line
 from zlaunch.generate.result import LoadableResult, explain_loader_errors
-from zlaunch.models.download import fetch_side_files, fetch_weights
-from zlaunch.models.pipeline import PIPELINE_SIDE_FILES, PipelineFolder
-from zlaunch.models.single_file import convert_single_file
+from zlaunch.models.download import fetch_weights
+from zlaunch.models.pipeline import PipelineFolder
+from zlaunch.models.single_file import fetch_pipeline
 from zlaunch.progress import Progress
 from zlaunch.rescue import ExportOptions
 from zlaunch.rescue.base import base_of, require_base
 from zlaunch.rescue.export import base_of_run
-from zlaunch.spec import paths
 from zlaunch.spec.schema import ModelSpec
 from zlaunch.tasks.diffusion.families import FAMILIES
 from zlaunch.tasks.diffusion.family import Family
@@ -97,9 +96,9 @@ def may_need_other_settings(pipeline: Any, result: LoadableResult, options: Expo
         path = named.path
     else:
         path = str(result.folder.resolve())
-    return family.is_sampling_unknown(base, path) and _sampling(pipeline, result, family) == family.default_sampling(
-        base
-    )
+    if not family.is_sampling_unknown(base, path):
+        return False
+    return _sampling(pipeline, result, family) == family.default_sampling(base)
 
 
 def _sampling(pipeline: Any, result: LoadableResult, family: type[Family]) -> tuple[int | None, float | None]:
@@ -136,9 +135,7 @@ def _add_lora(pipeline: Any, result: LoadableResult, denoiser: str) -> None:
 
 def _fetched_base(result: LoadableResult, options: ExportOptions, progress: Progress) -> PipelineFolder:
     base = require_base(_named_base(result, options), f"A {'LoRA' if result.kind == 'LoRA' else 'part of a pipeline'}")
-    if paths.exists(base.path) and Path(base.path).is_file():
-        return PipelineFolder(convert_single_file(base, progress))
-    folder = fetch_side_files(base, PIPELINE_SIDE_FILES)
+    folder = fetch_pipeline(base, progress)
     if not (folder / "model_index.json").exists():
         raise UsageError(f"{base.path} has no model_index.json. Give a diffusers pipeline with --base.")
     fetch_weights(base, folder, progress, PipelineFolder(folder).weight_names())

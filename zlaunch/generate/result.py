@@ -27,8 +27,6 @@ _DEEPEST_RESULT = 3  # samples/step-N/, or a file in it
 
 @dataclass(frozen=True)
 class LoadableResult:
-    """Something that `zlaunch sample` can generate from."""
-
     kind: _ResultKind
     folder: Path
     tensors: FoundTensors | None  # None for a pipeline, and for a quantized model

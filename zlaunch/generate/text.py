@@ -19,7 +19,7 @@ from zlaunch.data.cells import BadRow
 from zlaunch.data.text.encode import RowEncoder
 from zlaunch.data.text.layouts import IMAGE_TAG
 from zlaunch.data.text.turns import IMAGE
-from zlaunch.data.text.vision import Vision
+from zlaunch.data.text.vision import Vision, open_image
 from zlaunch.errors import UsageError, ZlaunchError, in_one_line, some_of
 from zlaunch.generate.result import LoadableResult, explain_loader_errors
 from zlaunch.host import free_memory
@@ -176,6 +176,13 @@ class TextGenerator:
     def _folder_with(self, patterns: tuple[str, ...]) -> Path:
         """The result's folder if it has these files, or else the base's. Other tools save an adapter without them."""
         return self._result.folder if files_in(self._result.folder, patterns) else self._base
+
+
+def open_prompt_image(path: Path) -> Image:
+    try:
+        return open_image(str(path))
+    except BadRow as error:
+        raise UsageError(f"--image: {error}") from error
 
 
 def to_model_device(inputs: dict[str, Any], model: Any) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -74,6 +74,11 @@ def trains(module: nn.Module) -> bool:
     return any(parameter.requires_grad for parameter in module.parameters())
 
 
+def trainable(module: nn.Module, remove_duplicate: bool = True) -> dict[str, nn.Parameter]:
+    named = module.named_parameters(remove_duplicate=remove_duplicate)
+    return {name: parameter for name, parameter in named if parameter.requires_grad}
+
+
 def parameter_uses(module: nn.Module) -> Counter[torch.Tensor]:
     return Counter(parameter for _, parameter in module.named_parameters(remove_duplicate=False))
 
@@ -115,13 +120,18 @@ def parameters_on_meta() -> Iterator[None]:
 
 
 def make_placeholder(parameter: nn.Parameter, dtype: torch.dtype) -> None:
-    """Turns `parameter` into one NaN, seen in its full shape.
+    """Turns `parameter` into a `placeholder`, in place."""
+    torch.utils.swap_tensors(parameter, placeholder(parameter.shape, dtype, parameter.requires_grad))
+
+
+def placeholder(shape: Sequence[int], dtype: torch.dtype, requires_grad: bool = False) -> nn.Parameter:
+    """One NaN, seen in the full shape.
 
     It costs no memory and can't be used unnoticed. Unlike a meta tensor it is on the CPU, so that peft gives the
     adapters beside it real values.
     """
-    value = torch.full((), torch.nan if dtype.is_floating_point else 0, dtype=dtype).expand(parameter.shape)
-    torch.utils.swap_tensors(parameter, nn.Parameter(value, parameter.requires_grad))
+    value = torch.full((), torch.nan if dtype.is_floating_point else 0, dtype=dtype)
+    return nn.Parameter(value.expand(shape), requires_grad)
 
 
 def is_placeholder(parameter: nn.Parameter) -> bool:
@@ -164,7 +174,6 @@ class Snapshot:
 def _frozen_copy(component: Component, parameter: nn.Parameter, dtype: torch.dtype) -> nn.Parameter:
     if parameter not in component.origins:
         return nn.Parameter(parameter.detach().to(dtype, copy=True), requires_grad=False)
-    copy = nn.Parameter(torch.empty(parameter.shape, device="meta"), requires_grad=False)
-    make_placeholder(copy, parameter.dtype)
+    copy = placeholder(parameter.shape, parameter.dtype)
     component.origins[copy] = component.origins[parameter]
     return copy

@@ -55,9 +55,8 @@ def fetch_side_files(model: ModelSpec, patterns: tuple[str, ...] = MODEL_SIDE_FI
         offline = bool(network_error)
         try:
             revision = _commit_of(model, patterns[0], offline)
-            return Path(
-                hub.snapshot_download(model.path, revision=revision, allow_patterns=wanted, local_files_only=offline)
-            )
+            path = hub.snapshot_download(model.path, revision=revision, allow_patterns=wanted, local_files_only=offline)
+            return Path(path)
         except IncompleteSnapshotError as error:
             return _usable_snapshot(model.path, Path(error.snapshot_path), wanted)
         except LocalEntryNotFoundError as error:
@@ -156,10 +155,8 @@ def _fetch_layout(name: str, commit: str, path: str) -> WeightLayout:
     if len(content) < end <= MAX_HEADER_BYTES:
         content = first(end)
     try:
-        entries = json.loads(content[8:end]).items()
-        return {
-            key: tensor_info(key, entry["shape"], entry["dtype"]) for key, entry in entries if key != "__metadata__"
-        }
+        entries = {key: entry for key, entry in json.loads(content[8:end]).items() if key != "__metadata__"}
+        return {key: tensor_info(key, entry["shape"], entry["dtype"]) for key, entry in entries.items()}
     except (ValueError, LookupError, TypeError, AttributeError):
         raise ZlaunchError(f"{path} has no safetensors header") from None
 

@@ -13,7 +13,7 @@ import torch
 from bitsandbytes.functional import QuantState, dequantize_4bit, quantize_4bit
 from torch import nn
 
-from zlaunch.models.component import Component, make_placeholder
+from zlaunch.models.component import Component, placeholder
 
 BLOCK = 64  # weights for each scale
 _SCALES = " scales"
@@ -25,8 +25,8 @@ class Nf4Linear(nn.Module):
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
         self.out_features, self.in_features = self.shape = linear.weight.shape
-        self.weight = _unloaded(math.ceil(self.shape.numel() / 2), torch.uint8)
-        self.scales = _unloaded(math.ceil(self.shape.numel() / BLOCK), torch.float32)
+        self.weight = placeholder([math.ceil(self.shape.numel() / 2)], torch.uint8)
+        self.scales = placeholder([math.ceil(self.shape.numel() / BLOCK)], torch.float32)
         self.bias = linear.bias
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
@@ -79,9 +79,3 @@ def quantize(component: Component, may_quantize: Callable[[torch.Tensor], bool],
         return weight if origin == stored else scales
 
     return replace(component, origins=origins, read=read, quantized_parameters=count)
-
-
-def _unloaded(size: int, dtype: torch.dtype) -> nn.Parameter:
-    parameter = nn.Parameter(torch.empty(size, dtype=dtype, device="meta"), requires_grad=False)
-    make_placeholder(parameter, dtype)
-    return parameter

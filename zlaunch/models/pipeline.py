@@ -2,7 +2,7 @@
 
 import inspect
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,6 +17,7 @@ from zlaunch.errors import UsageError, ZlaunchError, in_one_line
 from zlaunch.models.component import parameters_on_meta
 from zlaunch.models.naming import diffusers_naming
 from zlaunch.models.pretrained import Pretrained
+from zlaunch.models.side_files import files_in
 from zlaunch.models.stored import StoredModel
 from zlaunch.tensors.reader import DIFFUSERS_FILES, MODEL_FILES
 
@@ -27,8 +28,6 @@ _NOT_MODELS = ("scheduler", "tokenizer", "feature_extractor", "processor")
 
 
 class DiffusersModel(StoredModel):
-    """A stored diffusers model: a denoiser or a VAE."""
-
     FILES = DIFFUSERS_FILES
 
     def __init__(self, folder: Path, model_class: Any, dtype: torch.dtype) -> None:
@@ -73,6 +72,11 @@ class PipelineFolder:
             for name, (library, _) in self.parts.items()
             if not name.startswith(_NOT_MODELS)
         }
+
+    def side_files_of(self, parts: Container[str]) -> list[str]:
+        """The paths of the side files at the top of the folder and in these parts."""
+        paths = [path.relative_to(self.folder) for path in files_in(self.folder, PIPELINE_SIDE_FILES)]
+        return [str(path) for path in paths if not path.parent.name or path.parent.name in parts]
 
     def flag(self, name: str, default: bool) -> bool:
         return bool(self._index.get(name, default))

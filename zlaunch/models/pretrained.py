@@ -105,14 +105,8 @@ class Pretrained(StoredModel):
         return self._sharing.inseparable(name, self.aliases_of(name))
 
     def load_on_meta(self, folder: Path) -> tuple[Any, dict[str, Any]]:
-        return self.model_class.from_pretrained(
-            folder,
-            device_map="meta",
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,
-            use_kernels=False,
-            **self._options,
-        )
+        options = {"output_loading_info": True, "ignore_mismatched_sizes": True, "use_kernels": False}
+        return self.model_class.from_pretrained(folder, device_map="meta", **options, **self._options)
 
     def amend_settings(self, folder: Path, precision: str) -> None:
         if precision != self.stored_precision:
@@ -139,11 +133,10 @@ class Pretrained(StoredModel):
         groups = {
             name: group
             for name, group in self._naming.groups.items()
-            if group.loads[name].shape[:1] == (stored,) and self._shapes[name][0] == self._vocabulary
+            if group.loads[name].shape[:1] == (stored,) and self.shapes[name][0] == self._vocabulary
         }
-        self.source = ResizedEmbeddings(
-            self.source, [key for group in groups.values() for key in group.patterns], self._vocabulary
-        )
+        keys = [key for group in groups.values() for key in group.patterns]
+        self.source = ResizedEmbeddings(self.source, keys, self._vocabulary)
         self._build(self._config)
         return list(groups)
 
@@ -164,9 +157,8 @@ class Pretrained(StoredModel):
         """Initializes a missing head as the model's class would. Any other missing tensor means a broken model."""
         missing = self._missing()
         optional = optional_keys(self.module)
-        self._refuse_missing(
-            [n for n in missing if n not in self.head_names and not any(re.search(p, n) for p in optional)]
-        )
+        required = [name for name in missing if not any(re.search(pattern, name) for pattern in optional)]
+        self._refuse_missing([name for name in required if name not in self.head_names])
         for owner in dict.fromkeys(self.module.get_submodule(name.rpartition(".")[0]) for name in missing):
             # The class initializes all of a module's parameters, and can't write to a placeholder.
             for parameter in owner.parameters(recurse=False):

@@ -1,8 +1,4 @@
-"""The files beside a model's weights: its configs, tokenizer, processor, license and remote code.
-
-A result has the base's, byte for byte, so that it loads wherever the base does. They are amended only for
-export.dtype, new tokens, an untied head, a stop token, the chat template, model.processor and a private path.
-"""
+"""The files beside a model's weights: its configs, tokenizer, processor, license and remote code."""
 
 import json
 import shutil
@@ -10,6 +6,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+# A result has the base's side files, byte for byte, so that it loads wherever the base does. They are amended only for
+# export.dtype, new tokens, an untied head, a stop token, the chat template, model.processor and a private path.
 PROCESSOR_FILES = ("*processor_config.json",)
 MODEL_SETTINGS = ("config.json", "generation_config.json", *PROCESSOR_FILES, "LICENSE*", "NOTICE*")
 CODE_FILES = ("*.py",)

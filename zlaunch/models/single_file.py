@@ -1,4 +1,7 @@
-"""A single-file SD or SDXL checkpoint, converted once by diffusers into a pipeline folder in the cache."""
+"""Gives any pipeline a folder. diffusers converts a single-file SD or SDXL checkpoint once, into the cache.
+
+This file's digest is part of a conversion's name, so it holds nothing else.
+"""
 
 import shutil
 from collections import Counter
@@ -22,7 +25,7 @@ from zlaunch.models.download import fetch_side_files
 from zlaunch.models.pipeline import PIPELINE_SIDE_FILES, PipelineFolder
 from zlaunch.models.side_files import files_in
 from zlaunch.progress import Progress
-from zlaunch.spec.paths import CHECKPOINT_SUFFIXES
+from zlaunch.spec.paths import CHECKPOINT_SUFFIXES, exists
 from zlaunch.spec.schema import ModelSpec
 from zlaunch.tensors.reader import PRECISIONS, known_shapes
 
@@ -33,6 +36,13 @@ _PREFIXES = {
     "text_encoder": ("cond_stage_model.", "conditioner.embedders.0."),
     "text_encoder_2": ("conditioner.embedders.1.",),
 }
+
+
+def fetch_pipeline(model: ModelSpec, progress: Progress) -> Path:
+    """The folder of the pipeline that `model` names. Of one on the hub, only the side files are fetched."""
+    if exists(model.path) and Path(model.path).is_file():
+        return convert_single_file(model, progress)
+    return fetch_side_files(model, PIPELINE_SIDE_FILES)
 
 
 def convert_single_file(model: ModelSpec, progress: Progress) -> Path:
@@ -106,7 +116,7 @@ def _convert(path: Path, checkpoint: dict[str, Any], settings: PipelineFolder, f
     dtypes = {name: _usual_dtype(checkpoint, _PREFIXES[name]) for name in settings.parts if name in _PREFIXES}
     dtype = dtypes["unet"] if len(set(dtypes.values())) == 1 else torch.float32  # which holds any of them exactly
     try:
-        pipeline = getattr(diffusers, settings.class_name).from_single_file(
+        pipeline = settings.pipeline_class.from_single_file(
             str(path), config=str(settings.folder), torch_dtype=dtype, local_files_only=True
         )
         # The community marks such checkpoints with an empty tensor, which diffusers passes over.

@@ -132,17 +132,12 @@ class StoredModel(ABC):
         """The files that decide what the model computes, as the folder is now. With shapes only, that is its config."""
         return model_files(self.folder, self.FILES) if self.source.files else [self.folder / "config.json"]
 
+    def identity(self) -> str:
+        return identity_of(self.files)
+
     def component(self) -> Component:
         origins = {tensor: names[0] for tensor, names in self._aliases.items() if names[0] not in self.fresh}
         return Component(self.module, origins, self.read)
-
-    @property
-    def names(self) -> list[str]:
-        """The names of all its tensors, as they were before any adapter."""
-        return list(self._shapes)
-
-    def shape_of(self, name: str) -> tuple[int, ...] | None:
-        return self._shapes.get(name)
 
     def has_tensor(self, tensor: torch.Tensor) -> bool:
         return tensor in self._aliases
@@ -156,7 +151,7 @@ class StoredModel(ABC):
 
     def has_place_for(self, name: str, value: torch.Tensor) -> bool:
         """Whether this is the first name of one of its tensors, and the shape is that tensor's."""
-        return self.aliases_of(name)[:1] == [name] and self._shapes[name] == value.shape
+        return self.aliases_of(name)[:1] == [name] and self.shapes[name] == value.shape
 
     def is_new_value(self, name: str, value: torch.Tensor) -> bool:
         """Whether `value` fits one of the stored tensors, and differs from what is stored."""
@@ -206,7 +201,7 @@ class StoredModel(ABC):
             for key, info in self.source.layout.items()
         }
         return stored | {
-            key: TensorInfo(self._shapes[name], wanted if tensor.is_floating_point() else tensor.dtype)
+            key: TensorInfo(self.shapes[name], wanted if tensor.is_floating_point() else tensor.dtype)
             for tensor, (name, *_) in self._aliases.items()
             for key in self._new_keys(name)
         }
@@ -251,7 +246,7 @@ class StoredModel(ABC):
         self.module = module
         self._naming = naming
         self._tensors = module.state_dict(keep_vars=True)
-        self._shapes = {name: tuple(tensor.shape) for name, tensor in self._tensors.items()}
+        self.shapes = {name: tuple(tensor.shape) for name, tensor in self._tensors.items()}  # before any adapter
         self._aliases: dict[torch.Tensor, list[str]] = defaultdict(list)
         for name, tensor in self._tensors.items():
             stays_fp32 = tensor.is_floating_point() and any(re.search(pattern, name) for pattern in in_fp32)
@@ -269,10 +264,10 @@ class StoredModel(ABC):
 
     def _check_shapes(self) -> None:
         for name, group in self._naming.groups.items():
-            if group.loads[name].shape != self._shapes.get(name):
+            if group.loads[name].shape != self.shapes.get(name):
                 raise UsageError(
                     f"{name} is stored with shape {group.loads[name].shape} in {self.folder}, but config.json makes "
-                    f"it {self._shapes.get(name)}. Give a model whose weights were saved whole, with their own config.",
+                    f"it {self.shapes.get(name)}. Give a model whose weights were saved whole, with their own config.",
                     "model.path",
                 )
 

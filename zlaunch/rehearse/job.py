@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from PIL import Image
@@ -103,20 +102,20 @@ def _rehearse(miniature: Miniature, scratch: Scratch, screen: Screen, launch: La
     run = scratch.run
     screen.stage(f"Training on {RANKS} CPU ranks")
     with _explaining_failure(scratch, "training"):
-        summary = _train(scratch, launch)
+        train_unattended(scratch.spec, run, scratch.log, launch)
     trained = f"{STEPS} steps on {RANKS} CPU ranks under ZeRO-{spec.zero.stage}"
-    extras = [
-        name for name, is_on in (("the validation loss", spec.data.eval), ("samples", spec.eval.prompts)) if is_on
-    ]
+    asked = {"the validation loss": spec.data.eval, "samples": spec.eval.prompts}
+    extras = [name for name, is_on in asked.items() if is_on]
     _done(screen, "Trained", f"{trained}, with {' and '.join(extras)}" if extras else trained)
 
     if run.saved_steps():
         screen.stage(f"Resuming from step {RESUMED_FROM}")
         with _explaining_failure(scratch, "resuming"):
             uninterrupted = _undo_last_step(run)
-            summary = _train(scratch, launch)
+            train_unattended(scratch.spec, run, scratch.log, launch)
             _check_resumed(run, uninterrupted)
         _done(screen, "Resumed", f"from the checkpoint of step {RESUMED_FROM}, to the weights of the uninterrupted run")
+    summary = stored_summary(run)
     _done(screen, "Exported", f"and verified the {' and the '.join(result['kind'] for result in summary['results'])}")
 
     screen.stage("Using the result")
@@ -126,11 +125,6 @@ def _rehearse(miniature: Miniature, scratch: Scratch, screen: Screen, launch: La
             with _explaining_failure(scratch, f"using the {result['kind']}"):
                 outcome = _load_and_run(folder, spec, miniature.has_images)
             _done(screen, "Reloaded", f"the {result['kind']} with the stock loader: it {outcome}")
-
-
-def _train(scratch: Scratch, launch: Launch) -> dict[str, Any]:
-    train_unattended(scratch.spec, scratch.run, scratch.log, launch)
-    return stored_summary(scratch.run)
 
 
 @contextmanager
@@ -185,10 +179,7 @@ def _load_and_run(folder: Path, spec: Spec, has_images: bool) -> str:
     options = ExportOptions(trust_remote_code=spec.model.trust_remote_code)
     prompt = [*spec.eval.prompts, PROMPT][0]
     if result.is_diffusion:
-        from zlaunch.generate.images import (
-            generate_image,
-            load_pipeline,  # It imports diffusers.
-        )
+        from zlaunch.generate.images import generate_image, load_pipeline  # It imports diffusers.
 
         generate_image(load_pipeline(result, options, Progress()), result, prompt, spec.train.seed)
         return "draws an image"

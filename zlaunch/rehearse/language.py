@@ -63,8 +63,6 @@ _LAYER_NUMBERS = ("deepstack_visual_indexes", "vision_feature_layer", "intermedi
 
 
 class CannotShrink(ZlaunchError):
-    """No miniature of a model can be built and run."""
-
     def __init__(self, what: str, error: Exception) -> None:
         cause = " ".join(f"{type(error).__name__}: {error}".split())[:300]
         super().__init__(f"no miniature of this {what} works ({cause}).")

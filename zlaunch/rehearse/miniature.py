@@ -45,8 +45,6 @@ LONGEST_WAIT = 300  # seconds
 
 @dataclass(frozen=True)
 class Miniature:
-    """The small job that stands in for the real one."""
-
     spec: Spec
     parameters: int
     rows: int

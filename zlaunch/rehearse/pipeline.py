@@ -10,10 +10,10 @@ import torch
 import transformers
 
 from zlaunch.compat.huggingface import from_config
-from zlaunch.models.pipeline import MODEL_INDEX, PIPELINE_SIDE_FILES
-from zlaunch.models.side_files import copy_files, files_in
+from zlaunch.models.pipeline import MODEL_INDEX
+from zlaunch.models.side_files import copy_files
 from zlaunch.rehearse.language import HEAD_WIDTH, HEADS, WIDTH, CannotShrink, Settings, narrowed, sections, shallow
-from zlaunch.tasks.diffusion.families.flux2 import TEXT_LAYERS, Flux2Klein
+from zlaunch.tasks.diffusion.families.flux2 import TEXT_LAYERS
 from zlaunch.tasks.diffusion.family import Family
 
 BLOCKS = 2
@@ -28,9 +28,7 @@ def save_pipeline(family: Family, folder: Path) -> dict[str, Any]:
     base = family.base
     left_out = base.weight_names().keys() - family.parts
     folder.mkdir()
-    settings = [path.relative_to(base.folder) for path in files_in(base.folder, PIPELINE_SIDE_FILES)]
-    kept = {"", *base.parts} - base.weight_names().keys()
-    copy_files(base.folder, folder, [str(path) for path in settings if path.parent.name in kept])
+    copy_files(base.folder, folder, base.side_files_of(base.parts.keys() - base.weight_names().keys()))
     index = json.loads((base.folder / MODEL_INDEX).read_bytes())
     (folder / MODEL_INDEX).write_text(json.dumps(index | {name: [None, None] for name in left_out}, indent=2))
 
@@ -47,7 +45,7 @@ def save_pipeline(family: Family, folder: Path) -> dict[str, Any]:
 
 def _text_encoder(family: Family, name: str) -> Any:
     config = family.base.config(name)
-    depth = max(TEXT_LAYERS) + 1 if isinstance(family, Flux2Klein) else ENCODER_LAYERS
+    depth = max(family.encoders[name].least_depth, ENCODER_LAYERS)
     settings = shallow(narrowed(json.loads(config.to_json_string(use_diff=False))), depth)
     if "d_model" in settings:
         settings["d_model"] = T5_WIDTH
@@ -67,10 +65,6 @@ def _vae(real: Settings, _encoders: int) -> Settings:
     channels = [CHANNELS // 2] * len(real["block_out_channels"])
     decoder = {"decoder_block_out_channels": channels} if real.get("decoder_block_out_channels") else {}
     return {"block_out_channels": channels, "layers_per_block": 1, "norm_num_groups": GROUPS} | decoder
-
-
-def _video_vae(_real: Settings, _encoders: int) -> Settings:
-    return {"base_dim": 4, "num_res_blocks": 1}
 
 
 def _unet(real: Settings, encoders: int) -> Settings:
@@ -119,7 +113,7 @@ def _axes(real: list[int]) -> list[int]:
 _RULES: dict[str, Callable[[Settings, int], Settings]] = {
     "AutoencoderKL": _vae,
     "AutoencoderKLFlux2": _vae,
-    "AutoencoderKLQwenImage": _video_vae,
+    "AutoencoderKLQwenImage": lambda _real, _: {"base_dim": 4, "num_res_blocks": 1},
     "UNet2DConditionModel": _unet,
     "SD3Transformer2DModel": _sd3,
     "FluxTransformer2DModel": lambda real, _: _transformer(real, T5_WIDTH, pooled_projection_dim=WIDTH),

@@ -29,7 +29,7 @@ from zlaunch.errors import UsageError, ZlaunchError, some_of
 from zlaunch.export.diffusers_lora import DiffusersLoraFormat
 from zlaunch.export.model import MergedModel
 from zlaunch.export.peft import PeftFormat, published_base
-from zlaunch.export.result import Card, Loader, Result, SideFiles, save_result
+from zlaunch.export.result import Format, Loader, Result, SideFiles, save_result
 from zlaunch.files import write_json
 from zlaunch.models.component import parameters_on_meta
 from zlaunch.models.download import fetch_side_files, fetch_weights
@@ -42,7 +42,7 @@ from zlaunch.rescue.base import base_of, fetch_base, require_base
 from zlaunch.rescue.contents import FoundTensors, Rekeyed
 from zlaunch.spec import paths
 from zlaunch.spec.schema import ModelSpec
-from zlaunch.tensors.reader import PRECISIONS, TensorStream, WeightLayout, streamed
+from zlaunch.tensors.reader import PRECISIONS, TensorStream, WeightLayout, cast_layout, streamed
 from zlaunch.tensors.writer import save_tensors
 
 _CLASSES_BY_TASK = {
@@ -57,8 +57,6 @@ _GENERATION_FILES = ("generation_config.json", *PROCESSOR_FILES)
 
 
 class _Adapted(NamedTuple):
-    """A base model with an adapter that fits it."""
-
     model: Pretrained
     merge: Merge
     config_changes: dict[str, Any]
@@ -80,10 +78,7 @@ def export_adapter(
         with suppress(ZlaunchError):  # Without its base, its keys stay as they are.
             if (named := base_of(tensors, options)) and (options.base or paths.exists(named.path)):
                 unwrap_adapter(tensors, Architecture(fetch_side_files(named), options.trust_remote_code))
-    layout = {
-        key: info._replace(dtype=PRECISIONS.get(options.dtype, info.dtype)) if info.dtype.is_floating_point else info
-        for key, info in tensors.weights.layout.items()
-    }
+    layout = cast_layout(tensors.weights.layout, PRECISIONS.get(options.dtype))
     if tensors.kind == "LoRA":
         parts = sorted({key.partition(".")[0] for key in layout}) if tensors.lacks_alpha else []
         settings = {part: _settings_from_shapes(layout, f"{part}.", options.alpha) for part in parts}
@@ -93,15 +88,9 @@ def export_adapter(
     return save_result(_RescuedAdapter(tensors, layout, options, progress, check), streamed(tensors.weights), out)
 
 
-def merge_model(
-    adapter: Path,
-    base: ModelSpec,
-    out: Path,
-    options: ExportOptions,
-    progress: Progress,
-    card: Card,
-    saved_config: Path | None,
-) -> Result:
+def merged_model(
+    adapter: Path, base: ModelSpec, options: ExportOptions, progress: Progress, saved_config: Path | None
+) -> tuple[Format, SideFiles]:
     """`saved_config` is a config.json that was saved with the peft adapter, and may name a classifier's labels."""
     peft_config(SavedAdapter(adapter).settings)  # These two refuse before the long download.
     _refuse_quantized(base)
@@ -111,35 +100,24 @@ def merge_model(
         model_class = model.model_class
         changes |= {"architectures": [type(model.module).__name__]}
     loader = Loader("transformers", model_class.__name__, options.trust_remote_code)
-    merged = MergedModel(model, merge, options.dtype, loader)
     copies = [
         # The adapter's own may have the chat template and the stop tokens that it was trained with.
         (adapter if any(adapter.glob("tokenizer*")) else folder, TOKENIZER_FILES),
         (adapter, _GENERATION_FILES),
         (folder, CODE_FILES if options.trust_remote_code else ()),
     ]
-    progress.stage(f"Merging into {base.path}, and writing {out}")
-    return save_result(merged, (), out, card, SideFiles(copies, changes))
+    return MergedModel(model, merge, options.dtype, loader), SideFiles(copies, changes)
 
 
-def merge_pipeline(
-    lora: Path, base: ModelSpec, out: Path, options: ExportOptions, progress: Progress, card: Card
-) -> Result:
+def merged_pipeline(lora: Path, base: ModelSpec, options: ExportOptions, progress: Progress) -> Format:
     # These import diffusers, which most merges have no use for.
     from zlaunch.export.pipeline import MergedPipeline
-    from zlaunch.models.pipeline import PIPELINE_SIDE_FILES, PipelineFolder
-    from zlaunch.models.single_file import convert_single_file
+    from zlaunch.models.pipeline import PipelineFolder
+    from zlaunch.models.single_file import fetch_pipeline
 
-    folder = (
-        convert_single_file(base, progress)
-        if Path(base.path).is_file()
-        else fetch_side_files(base, PIPELINE_SIDE_FILES)
-    )
-    pipeline = PipelineFolder(folder)
-    fetch_weights(base, folder, progress, pipeline.weight_names())
-    merged = MergedPipeline(pipeline, read_diffusers_lora(pipeline, lora), options.dtype)
-    progress.stage(f"Merging into {base.path}, and writing {out}")
-    return save_result(merged, (), out, card)
+    pipeline = PipelineFolder(fetch_pipeline(base, progress))
+    fetch_weights(base, pipeline.folder, progress, pipeline.weight_names())
+    return MergedPipeline(pipeline, read_diffusers_lora(pipeline, lora), options.dtype)
 
 
 class _RescuedAdapter(PeftFormat):
@@ -244,7 +222,7 @@ def _put_on_base(adapter: Path, folder: Path, trust_remote_code: bool, saved_con
         raise UsageError(f"{folder} is one part of a pipeline. Give --base the whole pipeline.")
 
     def adapted(model_class: type) -> _Adapted:
-        changes = _config_changes(saved.settings, saved.layout, base, model_class, saved_config)
+        changes = _config_changes(saved, base, model_class, saved_config)
         config = _changed_config(base, changes)
         model = Pretrained(folder, model_class, config, torch.float32, **base.options)
         stored = getattr(config.get_text_config(), "vocab_size", None)  # A ViT, for one, has no tokens.
@@ -297,17 +275,15 @@ def _has_labels(model_class: Any) -> bool:
     return bool(re.search("Classification|QuestionAnswering", model_class.__name__))
 
 
-def _config_changes(
-    settings: dict[str, Any], layout: WeightLayout, base: Architecture, model_class: Any, saved_config: Path | None
-) -> dict[str, Any]:
+def _config_changes(adapter: SavedAdapter, base: Architecture, model_class: Any, saved: Path | None) -> dict[str, Any]:
     """What the config said otherwise in training. peft stores none of it, but a head's shape gives its labels."""
-    changes = dict(_auto_mapping(settings).get("config") or {})
+    changes = dict(_auto_mapping(adapter.settings).get("config") or {})
     if not _has_labels(model_class):
         return changes
-    if saved_config:
-        saved = json.loads(saved_config.read_bytes())
-        changes = {key: saved[key] for key in _LABEL_KEYS if saved.get(key) is not None} | changes
-    count = _label_count(layout, base, model_class)
+    if saved:
+        config = json.loads(saved.read_bytes())
+        changes = {key: config[key] for key in _LABEL_KEYS if config.get(key) is not None} | changes
+    count = _label_count(adapter.layout, base, model_class)
     if count and count != len(changes.get("id2label") or base.config.id2label):
         changes["id2label"] = {number: f"LABEL_{number}" for number in range(count)}
     if "id2label" in changes:

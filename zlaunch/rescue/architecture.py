@@ -65,9 +65,7 @@ class Architecture:
             return self
         embedding = self.module.get_input_embeddings().weight
         groups = self.naming(layout).groups
-        rows = [
-            groups[n].loads[n].shape[0] for n, tensor in self._tensors.items() if tensor is embedding and n in groups
-        ]
+        rows = [groups[name].loads[name].shape[0] for name in self._aliases.get(embedding, ()) if name in groups]
         trusts = self.options.get("trust_remote_code", False)
         return Architecture(self.folder, trusts, vocab_size=rows[0]) if rows and rows[0] != len(embedding) else self
 

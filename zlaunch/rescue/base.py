@@ -65,11 +65,7 @@ def bases_of_run(record: RunRecord) -> dict[str, KnownBase]:
     spec = record.parsed_spec
     if spec.is_custom:
         loaded = {name: notes for name, notes in record.export["models"].items() if "origin" in notes}
-        return {
-            name: _custom_model_base(notes)
-            for name, notes in loaded.items()
-            if Path(notes["origin"]["path"]).is_absolute()
-        }
+        return {name: _loaded_base(one) for name, one in loaded.items() if Path(one["origin"]["path"]).is_absolute()}
     if record.hub_commit:
         return {}
     identify = partial(_pipeline_identity, spec) if spec.is_pipeline else _model_identity
@@ -79,15 +75,21 @@ def bases_of_run(record: RunRecord) -> dict[str, KnownBase]:
 def base_of_result(folder: Path) -> KnownBase | None:
     """The local base of an adapter or LoRA in a run folder."""
     folder = folder.resolve()
+    for _, record in runs_with_result(folder):
+        bases = bases_of_run(record)
+        if not record.parsed_spec.is_custom:
+            return bases.get("model") if record.parsed_spec.lora else None
+        models = record.export["models"]
+        model = folder.name if len(models) > 1 else next(iter(models))
+        return bases.get(model) if models.get(model, {}).get("lora") else None
+    return None
+
+
+def runs_with_result(folder: Path) -> Iterator[tuple[RunFolder, RunRecord]]:
+    """Yields the run whose result is this resolved folder, or has it as a part, if there is such a run."""
     for run in map(RunFolder, folder.parents[:2]):
         if run.model in (folder, folder.parent) and (record := usable_record_of(run)):
-            bases = bases_of_run(record)
-            if not record.parsed_spec.is_custom:
-                return bases.get("model") if record.parsed_spec.lora else None
-            models = record.export["models"]
-            model = folder.name if len(models) > 1 else next(iter(models))
-            return bases.get(model) if models.get(model, {}).get("lora") else None
-    return None
+            yield run, record
 
 
 def record_of(run: RunFolder) -> RunRecord | None:
@@ -107,7 +109,7 @@ def usable_record_of(run: RunFolder) -> RunRecord | None:
         return None
 
 
-def _custom_model_base(notes: dict[str, Any]) -> KnownBase:
+def _loaded_base(notes: dict[str, Any]) -> KnownBase:
     origin = notes["origin"]
     identify = partial(_model_identity, names=DIFFUSERS_FILES if origin["library"] == "diffusers" else MODEL_FILES)
     return KnownBase(Path(origin["path"]), notes["identity"], identify, subfolder=origin["subfolder"])
@@ -122,11 +124,13 @@ def _pipeline_identity(spec: Spec, folder: Path) -> str:
     from zlaunch.models.pipeline import PipelineFolder
     from zlaunch.models.single_file import convert_single_file
     from zlaunch.tasks.diffusion.families import family_of
-    from zlaunch.tasks.diffusion.models import stored_identity
+    from zlaunch.tasks.diffusion.models import pipeline_identity
 
     if folder.is_file():
         folder = convert_single_file(spec.model.but(path=str(folder)), Progress())
-    return stored_identity(family_of(PipelineFolder(folder), spec))
+    family = family_of(PipelineFolder(folder), spec)
+    names = family.base.weight_names()
+    return pipeline_identity(family, (model_files(folder / part, names[part]) for part in family.parts))
 
 
 def base_of(tensors: FoundTensors, options: ExportOptions) -> ModelSpec | None:

@@ -123,6 +123,10 @@ class Inspection:
         self.problems += [f"{name}: {problem}" for problem in part.problems]
         self.read |= part.read
 
+    def fall_back_on(self, inner: "Inspection", name: str) -> None:
+        self.include(inner, name)
+        self.recover_from(inner)
+
 
 def recognize(weights: TensorReader, origin: Path, folders: list[Path]) -> FoundTensors:
     """Tells whether stored tensors are a model, a peft adapter or a pipeline's LoRA."""
@@ -133,9 +137,8 @@ def recognize(weights: TensorReader, origin: Path, folders: list[Path]) -> Found
     is_pefts = origin.name.startswith("adapter_model") or (settings is not None and is_state)
     if not _is_lora(names):
         if is_pefts:  # one of peft's other methods
-            return FoundTensors(
-                "adapter", Rekeyed.of(weights, {name: name for name in names}), origin, folders, settings
-            )
+            unchanged = Rekeyed.of(weights, {name: name for name in names})
+            return FoundTensors("adapter", unchanged, origin, folders, settings)
         return _whole_model(weights, origin, folders, trained, aliases)
 
     # kohya's alphas are buffers, and so are some tensors of the modules that peft trains whole.

@@ -136,9 +136,8 @@ def saves_in(run: RunFolder) -> list[Path]:
 
 
 def _examine_run(run: RunFolder) -> Inspection:
-    checkpoints = {
-        step: _examine_checkpoint(run.checkpoint(step)) for step in reversed(run.saved_steps()) if run.is_recorded
-    }
+    steps = run.saved_steps() if run.is_recorded else []
+    checkpoints = {step: _examine_checkpoint(run.checkpoint(step)) for step in reversed(steps)}
     results = {str(path.relative_to(run.path)): _examine_folder(path) for path in saves_in(run)}
     newest = next((found for found in checkpoints.values() if found.sound_weights), None)
     inspection = Inspection("a zlaunch run")
@@ -148,9 +147,8 @@ def _examine_run(run: RunFolder) -> Inspection:
     saved = newest.sound_weights if newest else None
     is_last = isinstance(saved, Checkpoint) and saved.step == saved.run.steps
     # The last checkpoint is in fp32, where the result may be rounded.
-    best = next(
-        (found for found in (is_last and newest, results.get("model"), newest) if found and found.sound_weights), None
-    )
+    sources = (is_last and newest, results.get("model"), newest)
+    best = next((found for found in sources if found and found.sound_weights), None)
     if not results:
         inspection.what += " that has not finished"
         if newest:
@@ -240,9 +238,8 @@ def report_on(path: Path) -> InspectReport:
     """Examines `path`, and gives the outcome as JSON values."""
     inspection = examine(path)
     _look_for_bases(path, inspection)
-    wants_export = inspection.sound_weights and (
-        not inspection.loads or (inspection.problems and "--base" in inspection.needs)
-    )
+    needs_base = inspection.problems and "--base" in inspection.needs
+    wants_export = inspection.sound_weights and (not inspection.loads or needs_base)
     return {
         "path": str(path),
         "what": inspection.what,

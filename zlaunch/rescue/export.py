@@ -10,18 +10,18 @@ from typing import Any
 from zlaunch.adapters.saved import ADAPTER_FILE
 from zlaunch.cache import cache_folder, digest_of, file_digest
 from zlaunch.errors import UsageError, ZlaunchError, some_of
-from zlaunch.export.result import Card, Result, card_facts
+from zlaunch.export.result import Card, Result, SideFiles, card_facts, save_result
 from zlaunch.files import draft_of, publish
 from zlaunch.models.download import fetch_side_files
 from zlaunch.models.pretrained import remote_code_message
 from zlaunch.models.side_files import files_in
 from zlaunch.progress import Progress
 from zlaunch.rescue import ExportOptions
-from zlaunch.rescue.adapter import export_adapter, merge_model, merge_pipeline, saved_config_of
-from zlaunch.rescue.base import base_of, bases_of_run, require_base, usable_record_of
+from zlaunch.rescue.adapter import export_adapter, merged_model, merged_pipeline, saved_config_of
+from zlaunch.rescue.base import base_of, bases_of_run, require_base, runs_with_result
 from zlaunch.rescue.contents import FoundPipeline, FoundTensors, Recoverable, denoiser_of, origin_of
 from zlaunch.rescue.examine import about_unread, examine
-from zlaunch.rescue.model import export_model, export_pipeline
+from zlaunch.rescue.model import RescuedModel, rescued_pipeline
 from zlaunch.run.events import stored_summary
 from zlaunch.run.folder import ResultPaths, RunFolder
 from zlaunch.spec import Spec, paths
@@ -44,8 +44,10 @@ def export(path: Path, out: Path, options: ExportOptions, progress: Progress) ->
     if isinstance(weights, Checkpoint):
         return _export_checkpoint(weights, out, options, progress)
     if isinstance(weights, FoundPipeline):
-        return [export_pipeline(weights, out, options, progress)]
-    return [(export_model if weights.kind == "model" else export_adapter)(weights, out, options, progress)]
+        return [save_result(rescued_pipeline(weights, options, progress), (), out)]
+    if weights.kind == "model":
+        return [save_result(RescuedModel(weights, options, progress), (), out)]
+    return [export_adapter(weights, out, options, progress)]
 
 
 def with_plain_adapter(spec: Spec, progress: Progress) -> Spec:
@@ -99,18 +101,18 @@ def base_of_run(record: RunRecord, near: Path, options: ExportOptions) -> ModelS
 
 def _sound_weights(path: Path, progress: Progress) -> Recoverable:
     progress.stage(f"Reading {path}")
-    finding = examine(path)
-    if not finding.sound_weights:
-        causes = "".join(f"\n  {line}" for line in (*finding.problems, *finding.notes))
-        if finding.unread:
-            causes += f"\n{about_unread(finding.unread)}"
+    inspection = examine(path)
+    if not inspection.sound_weights:
+        causes = "".join(f"\n  {line}" for line in (*inspection.problems, *inspection.notes))
+        if inspection.unread:
+            causes += f"\n{about_unread(inspection.unread)}"
             raise ZlaunchError(f"No sound weights were found in {path}, so nothing was written.{causes}")
         raise ZlaunchError(f"{path} has no sound weights to export, so nothing was written.{causes}")
-    if (origin := origin_of(finding.sound_weights)) != path:
+    if (origin := origin_of(inspection.sound_weights)) != path:
         progress.note(f"The weights come from {origin}.")
-    for note in finding.notes:
+    for note in inspection.notes:
         progress.note(note)
-    return finding.sound_weights
+    return inspection.sound_weights
 
 
 def _write_plain_adapter(weights: Recoverable, out: Path, options: ExportOptions, progress: Progress) -> None:
@@ -176,8 +178,11 @@ def _merge(weights: Recoverable, out: Path, options: ExportOptions, progress: Pr
             saved_config = saved_config_of(weights)
             is_peft_adapter = is_peft_adapter and not denoiser_of(weights.weights.layout)
         if is_peft_adapter:
-            return merge_model(adapter, base, out, options, progress, card, saved_config)
-        return merge_pipeline(adapter, base, out, options, progress, card)
+            merged, side_files = merged_model(adapter, base, options, progress, saved_config)
+        else:
+            merged, side_files = merged_pipeline(adapter, base, options, progress), SideFiles()
+        progress.stage(f"Merging into {base.path}, and writing {out}")
+        return save_result(merged, (), out, card, side_files)
 
 
 def _base_to_merge_into(checkpoint: Checkpoint, options: ExportOptions) -> ModelSpec:
@@ -216,10 +221,9 @@ def _facts_of(checkpoint: Checkpoint) -> dict[str, Any]:
 
 def _facts_of_result(folder: Path) -> dict[str, Any] | None:
     """The facts for the card of an adapter that lies in a run folder."""
-    for run in map(RunFolder, folder.parents[:2]):
-        if run.model in (folder, folder.parent) and (record := usable_record_of(run)):
-            outcome = {key: value for key, value in stored_summary(run).items() if key in _OUTCOME}
-            return card_facts(record.parsed_spec, outcome)
+    for run, record in runs_with_result(folder):
+        outcome = {key: value for key, value in stored_summary(run).items() if key in _OUTCOME}
+        return card_facts(record.parsed_spec, outcome)
     return None
 
 

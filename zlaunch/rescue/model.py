@@ -2,11 +2,9 @@
 
 from pathlib import Path
 
-import torch
-
 from zlaunch.errors import UsageError, some_of
 from zlaunch.export.model import ModelFormat
-from zlaunch.export.result import STOCK_LOADER, Loader, Result, SideFiles, save_result
+from zlaunch.export.result import STOCK_LOADER, Format, Loader, SideFiles
 from zlaunch.models.download import fetch_side_files, fetch_weights
 from zlaunch.models.side_files import CODE_FILES, MODEL_SETTINGS, TOKENIZER_FILES
 from zlaunch.progress import Progress
@@ -23,7 +21,7 @@ from zlaunch.tensors.reader import (
     TensorStream,
     UnreadableWeights,
     WeightFiles,
-    WeightLayout,
+    cast_layout,
     streamed,
 )
 from zlaunch.tensors.writer import rounded_without_start, save_tensors
@@ -32,22 +30,17 @@ _WRAPPERS_FILE = "wrapper/other_weights.safetensors"  # Servers load every such 
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in PRECISIONS.values()}
 
 
-def export_model(tensors: FoundTensors, out: Path, options: ExportOptions, progress: Progress) -> Result:
-    return save_result(_RescuedModel(tensors, options, progress), (), out)
-
-
-def export_pipeline(pipeline: FoundPipeline, out: Path, options: ExportOptions, progress: Progress) -> Result:
+def rescued_pipeline(pipeline: FoundPipeline, options: ExportOptions, progress: Progress) -> Format:
     # These import diffusers, which most rescues have no use for.
     from zlaunch.export.pipeline import PipelineFormat
     from zlaunch.models.pipeline import PipelineFolder
 
     parts = pipeline.parts | _parts_of_the_base(pipeline.lost, options, progress)
-    models = {
-        name: _RescuedModel(tensors, ExportOptions(dtype=options.dtype), Progress()) for name, tensors in parts.items()
-    }
+    dtype_only = ExportOptions(dtype=options.dtype)
+    models = {name: RescuedModel(tensors, dtype_only, Progress()) for name, tensors in parts.items()}
     others = [f"{name}/*" for name in PipelineFolder(pipeline.folder).parts if name not in models]
     settings = ["model_index.json", "LICENSE*", "NOTICE*", *others]
-    return save_result(PipelineFormat(models, pipeline.folder, settings), (), out)
+    return PipelineFormat(models, pipeline.folder, settings)
 
 
 def _parts_of_the_base(names: list[str], options: ExportOptions, progress: Progress) -> dict[str, FoundTensors]:
@@ -59,18 +52,15 @@ def _parts_of_the_base(names: list[str], options: ExportOptions, progress: Progr
     pipeline = PipelineFolder(fetch_side_files(base, PIPELINE_SIDE_FILES))
     wanted = {name: files for name, files in pipeline.weight_names().items() if name in names}
     fetch_weights(base, pipeline.folder, progress, wanted)
-    parts = {
-        name: part
-        for name in names
-        if isinstance(part := examine_saved(pipeline.folder / name).sound_weights, FoundTensors)
-    }
+    found = {name: examine_saved(pipeline.folder / name).sound_weights for name in names}
+    parts = {name: part for name, part in found.items() if isinstance(part, FoundTensors)}
     if absent := [name for name in names if name not in parts]:
         raise UsageError(f"{base.path} has no sound {some_of(absent)} either.")
     progress.note(f"Took the {some_of(names)} from {base.path}, untrained.")
     return parts
 
 
-class _RescuedModel(ModelFormat):
+class RescuedModel(ModelFormat):
     """A model that has its values, and takes none. What the tensors lack comes from their tied twins, or the base."""
 
     def __init__(self, tensors: FoundTensors, options: ExportOptions, progress: Progress) -> None:
@@ -96,15 +86,19 @@ class _RescuedModel(ModelFormat):
             self.kind = "weights"
         copies = {name: (weights, key) for name, key in twins.items() if key in weights.layout}
         self._weights = Rekeyed(copies | weights.origins)
-        self._dtype = self._chosen_dtype()
-        layout = self._cast(self._weights.layout)
+        settings = architecture.settings if architecture else {}
+        declared = _DTYPES.get(str(settings.get("dtype") or settings.get("torch_dtype")))
+        # With no type, each tensor stays as it is stored. Buffers always do.
+        self._dtype = PRECISIONS.get(options.dtype) or (declared if tensors.origin.is_dir() else None)
+        self._is_recast = self._dtype != declared  # In its own type, it is rounded as its trainer rounded it.
+        buffers = dict(architecture.module.named_buffers()) if architecture else {}
+        layout = cast_layout(self._weights.layout, self._dtype, spared=buffers)
         file, *_ = architecture.files if architecture else MODEL_FILES
         super().__init__(file, layout, set(filter(may_be_infinite, layout)), loader)
 
     def write(self, folder: Path, values: TensorStream) -> None:
         values = streamed(self._weights)
-        is_recast = self._dtype != self._declared_dtype()  # In its own type, it is rounded as its trainer rounded it.
-        super().write(folder, rounded_without_start(values, self.layout) if is_recast else values)
+        super().write(folder, rounded_without_start(values, self.layout) if self._is_recast else values)
         if extras := self._tensors.extras:
             (folder / _WRAPPERS_FILE).parent.mkdir()
             save_tensors(folder / _WRAPPERS_FILE, extras.layout, streamed(extras), verbatim=extras.layout)
@@ -113,7 +107,7 @@ class _RescuedModel(ModelFormat):
         for patterns in (MODEL_SETTINGS, TOKENIZER_FILES, *([CODE_FILES] if self._options.trust_remote_code else [])):
             copies += [(home, patterns) for home in self._homes if any(home.glob(patterns[0]))][:1]
         config = self._architecture.amended if self._architecture else {}
-        if self._architecture and not self._architecture.is_diffusers and self._dtype and is_recast:
+        if self._architecture and not self._architecture.is_diffusers and self._dtype and self._is_recast:
             config = {"dtype": str(self._dtype).removeprefix("torch.")} | config
         SideFiles(copies, config).write(folder)
 
@@ -185,23 +179,3 @@ class _RescuedModel(ModelFormat):
         elif lacks_head:
             self._progress.note(f"{folder} has no MTP head either.")
         return Rekeyed(weights.origins | {key: (source, key) for key in unused})
-
-    def _chosen_dtype(self) -> torch.dtype | None:
-        """The type to save in, or None to leave each tensor as it is stored."""
-        if self._options.dtype != "auto":
-            return PRECISIONS[self._options.dtype]
-        return self._declared_dtype() if self._tensors.origin.is_dir() else None
-
-    def _declared_dtype(self) -> torch.dtype | None:
-        settings = self._architecture.settings if self._architecture else {}
-        return _DTYPES.get(str(settings.get("dtype") or settings.get("torch_dtype")))
-
-    def _cast(self, layout: WeightLayout) -> WeightLayout:
-        """Buffers keep their types."""
-        buffers = {name for name, _ in self._architecture.module.named_buffers()} if self._architecture else set()
-        return {
-            key: info._replace(dtype=self._dtype)
-            if self._dtype and info.dtype.is_floating_point and key not in buffers
-            else info
-            for key, info in layout.items()
-        }

@@ -48,7 +48,7 @@ def examine_saved(folder: Path, only: Path | None = None) -> Inspection:
         inspection = _examine_files([only.name], config_folders_of(folder))
         state = folder / f"{only.stem}-state"  # as kohya names it
         if not inspection.sound_weights and holds_a_save(state):
-            _consult_inner(inspection, examine_saved(state), state.name)
+            inspection.fall_back_on(examine_saved(state), state.name)
         return inspection
     folders = config_folders_of(folder)
     outer = _checkpoint_around(folder)
@@ -64,7 +64,7 @@ def examine_saved(folder: Path, only: Path | None = None) -> Inspection:
     for checkpoint in numbered_checkpoints(folder):
         if not inspection.sound_weights:
             older = examine_saved(checkpoint)
-            _consult_inner(inspection, older, checkpoint.name)
+            inspection.fall_back_on(older, checkpoint.name)
             if older.sound_weights:
                 inspection.notes.append(older_checkpoint_note(checkpoint, "weights"))
     if not inspection.sound_weights and not inspection.problems and not inspection.loads:
@@ -110,11 +110,6 @@ def _consult_state(inspection: Inspection, state: Inspection) -> None:
         inspection.what = state.what
         inspection.recover_from(state)
         _add_what_only_the_file_has(inspection, state.sound_weights)
-
-
-def _consult_inner(inspection: Inspection, inner: Inspection, name: str) -> None:
-    inspection.include(inner, name)
-    inspection.recover_from(inner)
 
 
 def _prefer_master_weights(inspection: Inspection, file: FoundTensors, shards: FoundTensors) -> None:
@@ -202,7 +197,10 @@ def _examine_files(names: list[str], folders: list[Path]) -> Inspection:
     if tensors.kind == "model" and not inspection.problems and (folder / "config.json").exists():
         architecture = _architecture_of(inspection, tensors, folder)
     if architecture and is_what_loads:
-        _check_against_config(inspection, tensors, architecture, label)
+        if missing := architecture.missing(tensors.weights.layout):
+            inspection.problems.append(f"{label} lacks {some_of(missing, 3)}, which config.json calls for.")
+        if mismatched := architecture.mismatched(tensors.weights.layout):
+            inspection.problems.append(f"{label} does not match config.json: {some_of(mismatched, 2)}.")
     if inspection.problems:
         return inspection
     if wrapped := [(old, key) for key, (_, old) in tensors.weights.origins.items() if key != old]:
@@ -297,15 +295,6 @@ def _check_for_mtp_head(inspection: Inspection, tensors: FoundTensors, architect
             "A server's speculative decoding and a conversion to GGUF may need it."
         )
         inspection.needs.setdefault("--base", "The model that training began from has that head. Name it.")
-
-
-def _check_against_config(
-    inspection: Inspection, tensors: FoundTensors, architecture: Architecture, label: str
-) -> None:
-    if missing := architecture.missing(tensors.weights.layout):
-        inspection.problems.append(f"{label} lacks {some_of(missing, 3)}, which config.json calls for.")
-    if mismatched := architecture.mismatched(tensors.weights.layout):
-        inspection.problems.append(f"{label} does not match config.json: {some_of(mismatched, 2)}.")
 
 
 def _note_what_the_base_must_give(inspection: Inspection, tensors: FoundTensors) -> None:

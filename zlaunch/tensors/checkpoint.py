@@ -62,7 +62,7 @@ class RunRecord(BaseModel):
     identity: dict[str, str]  # digests of content, by the section or key that names it
     export: dict[str, Any]  # the task's notes, with the base's folder as `model`
     versions: dict[str, str]  # of the libraries
-    changes: list[AcceptedChange] = []  # those that --accept-changes has let in, oldest first
+    changes: list[AcceptedChange] = []  # oldest first
     # `zlaunch train RUN_FOLDER` needs these two beside the spec.
     directory: str | None = None  # where relative paths start
     auto_keys: list[str] = []  # settled for the machine, not by the user
@@ -96,16 +96,12 @@ class Position(BaseModel):
 
 
 class Counters(BaseModel):
-    """The engine's scalar state."""
-
     updates: NonNegativeInt  # the steps that were not skipped: the place in the schedule, and the optimizer's step
     overflows: NonNegativeInt  # in a row
     loss_scale: dict[str, int | float]
 
 
 class File(BaseModel):
-    """A file's size and checksum."""
-
     bytes: int
     xxh3_128: str
 

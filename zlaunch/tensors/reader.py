@@ -49,8 +49,6 @@ class UnreadableWeights(ZlaunchError):
 
 
 class TensorInfo(NamedTuple):
-    """A tensor's shape and dtype."""
-
     shape: tuple[int, ...]
     dtype: torch.dtype
 
@@ -98,6 +96,12 @@ def size_of(layout: WeightLayout) -> int:
     return sum(info.nbytes for info in layout.values())
 
 
+def cast_layout(layout: WeightLayout, dtype: torch.dtype | None, spared: Container[str] = ()) -> WeightLayout:
+    """The layout with its floating-point tensors in `dtype`, if there is one."""
+    floats = [key for key, info in layout.items() if info.dtype.is_floating_point and key not in spared]
+    return layout | {key: layout[key]._replace(dtype=dtype) for key in floats if dtype}
+
+
 def raw_bytes(tensor: torch.Tensor) -> memoryview:
     return tensor.detach().contiguous().reshape(-1).view(torch.uint8).numpy().data
 
@@ -115,9 +119,7 @@ def is_finite(tensor: torch.Tensor) -> bool:
 class KnownShapes:
     """What `shapes_only` has learned about weights that are not on this machine."""
 
-    layouts: dict[Path, WeightLayout] = field(
-        default_factory=dict
-    )  # by folder: from the headers of files that are not here
+    layouts: dict[Path, WeightLayout] = field(default_factory=dict)  # by folder, from the headers on the hub
     assumed: set[Path] = field(default_factory=set)  # folders with no headers, whose shapes come from their config
     to_download: dict[tuple[str, str], int] = field(default_factory=dict)  # the bytes of each repository's file
 
@@ -178,7 +180,7 @@ class WeightFiles:
             return file.get_tensor(key)
 
 
-def weight_files(folder: Path, present: Container[str], names: tuple[str, ...] = MODEL_FILES) -> list[str]:
+def weight_files(folder: Path, present: Container[str], names: tuple[str, ...]) -> list[str]:
     """The files that the stock loader would read, given the names that are `present`. Indexes are in `folder`."""
     for name in names:
         if name in present:
@@ -189,10 +191,19 @@ def weight_files(folder: Path, present: Container[str], names: tuple[str, ...] =
 
 
 def has_weights(folder: Path, names: tuple[str, ...]) -> bool:
+    return all(_shards_present(folder, names))
+
+
+def _is_half_copied(folder: Path, names: tuple[str, ...]) -> bool:
+    """Whether the folder has only some of its shards. In the hub's cache, `train` would fetch the rest."""
+    return any(_shards_present(folder, names)) and not folder.is_relative_to(constants.HF_HUB_CACHE)
+
+
+def _shards_present(folder: Path, names: tuple[str, ...]) -> list[bool]:
     try:
-        return all((folder / name).exists() for name in weight_files(folder, {p.name for p in folder.glob("*")}, names))
+        return [(folder / name).exists() for name in weight_files(folder, {p.name for p in folder.glob("*")}, names)]
     except UnreadableWeights:
-        return False
+        return [False]
 
 
 def tensor_info(key: str, shape: Sequence[int], dtype: str) -> TensorInfo:
@@ -250,15 +261,6 @@ def _safetensors_fault(path: Path, start: bytes, size: int) -> str | None:
     if size < needed:
         return f"{path.name} is truncated, at {size:,} of {needed:,} bytes, as by a kill, a full disk or a broken copy."
     return None
-
-
-def _is_half_copied(folder: Path, names: tuple[str, ...]) -> bool:
-    """Whether the folder has only some of its shards. In the hub's cache, `train` would fetch the rest."""
-    try:
-        shards = weight_files(folder, {path.name for path in folder.glob("*")}, names)
-    except UnreadableWeights:
-        return False
-    return any((folder / name).exists() for name in shards) and not folder.is_relative_to(constants.HF_HUB_CACHE)
 
 
 def _unpickled(path: Path) -> dict[str, torch.Tensor]:

@@ -90,14 +90,14 @@ class LazyTensor:
             values.copy_(stored)
             return
         with self.path.open("rb") as file:
-            file.seek(self._position + (int(self.meta.storage_offset()) + start) * values.element_size())
+            file.seek(checkpoint_offset(self.meta) + (int(self.meta.storage_offset()) + start) * values.element_size())
             if file.readinto(raw_bytes(values)) != values.nbytes:
                 raise UnreadableWeights(f"{self.path.name} is cut short")
 
     def check(self) -> None:
         """Checks the stored bytes against the archive's checksum, which `torch.load` ignores."""
         with zipfile.ZipFile(self.path) as archive:
-            before = (entry for entry in archive.infolist() if entry.header_offset < self._position)
+            before = (entry for entry in archive.infolist() if entry.header_offset < checkpoint_offset(self.meta))
             entry = max(before, key=lambda entry: entry.header_offset)
             try:
                 with archive.open(entry) as record:
@@ -105,10 +105,6 @@ class LazyTensor:
                         pass
             except (zipfile.BadZipFile, EOFError) as error:
                 raise UnreadableWeights(f"{self.path.name} does not match its own checksum") from error
-
-    @property
-    def _position(self) -> int:
-        return checkpoint_offset(self.meta)
 
 
 class PickledState:
@@ -333,10 +329,8 @@ class ZeroShards:
 
     def _add_stage_3(self, groups: list[dict[str, Any]]) -> None:
         """Under ZeRO-3, each rank holds an equal, padded partition of each parameter in turn."""
-        partitions = [
-            _FlatBuffer([LazyTensor(path, flat) for flat in state["fp32_flat_groups"]])
-            for path, state in self._optimizers()
-        ]
+        states = self._optimizers()
+        partitions = [_FlatBuffer([LazyTensor(path, flat) for flat in one["fp32_flat_groups"]]) for path, one in states]
         self.ranks = len(partitions)
         start = 0
         for name, shape in (item for group in groups for item in group.items()):
@@ -354,9 +348,8 @@ class ZeroShards:
             pieces = [LazyTensor(path, state["single_partition_of_fp32_groups"][index]) for path, state in optimizers]
             buffer = _FlatBuffer(pieces)
             start = 0
-            for (name, shape), padding in zip(
-                group.items(), paddings[index] if paddings else [0] * len(group), strict=True
-            ):
+            gaps = paddings[index] if paddings else [0] * len(group)
+            for (name, shape), padding in zip(group.items(), gaps, strict=True):
                 self._add(name, shape, torch.float32, [buffer], start)
                 start += math.prod(shape) + padding
             aligned = start + -start % (2 * self.ranks)
@@ -364,12 +357,11 @@ class ZeroShards:
 
     def _add_frozen_slices(self, shapes: dict[str, Any], files: dict[int, Path]) -> None:
         """Adds the frozen weights that can be read. The base model has any others."""
+        if not shapes:
+            return
         try:
-            stored = [
-                (files[rank], read_structure(files[rank])["frozen_param_fragments"])
-                for rank in range(self.ranks)
-                if shapes
-            ]
+            paths = [files[rank] for rank in range(self.ranks)]
+            stored = [(path, read_structure(path)["frozen_param_fragments"]) for path in paths]
         except (KeyError, UnreadableWeights):
             return
         for name, shape in shapes.items():

@@ -22,9 +22,10 @@ from zlaunch.export.diffusers_lora import ModelLora
 from zlaunch.export.model import StateDict, TrainedModel, Untrained
 from zlaunch.export.peft import TrainedPeftAdapter, published_base
 from zlaunch.export.result import SIDE_FILE_BYTES, Card, Format, Loader, Result, SideFiles, write_result
+from zlaunch.models.component import trainable
 from zlaunch.models.pretrained import Pretrained
 from zlaunch.models.side_files import CODE_FILES, TOKENIZER_FILES
-from zlaunch.models.stored import StoredModel, identity_of
+from zlaunch.models.stored import StoredModel
 from zlaunch.progress import Progress
 from zlaunch.run.folder import ResultPaths
 from zlaunch.spec import Spec
@@ -71,7 +72,8 @@ class CustomExport:
         notes = {}
         untrained = {}
         for name, module in models.modules.items():
-            trained = {key: [in_engine[value], list(value.shape)] for key, value in _trainable(module).items()}
+            parameters = trainable(module, remove_duplicate=False)
+            trained = {key: [in_engine[value], list(value.shape)] for key, value in parameters.items()}
             if not trained:
                 continue
             if module in models.loaded:
@@ -82,10 +84,8 @@ class CustomExport:
                 state = module.state_dict(keep_vars=True)
                 rest = {key: value for key, value in state.items() if torch.is_tensor(value) and key not in trained}
                 # A checkpoint has no frozen parameter, and no buffer that is still as a stored model's files have it.
-                is_whole = not any(
-                    isinstance(value, nn.Parameter) or value in models.readers for value in rest.values()
-                )
-                notes[name] = {"trained": trained, "is_whole": is_whole}
+                lacking = [one for one in rest.values() if isinstance(one, nn.Parameter) or one in models.readers]
+                notes[name] = {"trained": trained, "is_whole": not lacking}
                 untrained[name] = {key: (TensorInfo.of(value), _reader(value, models)) for key, value in rest.items()}
         saved = {inner for name in notes for inner in models.modules[name].modules()}
         bases = [loaded.stored for module, loaded in models.loaded.items() if module in saved]
@@ -96,7 +96,7 @@ class CustomExport:
         return self.notes["identity"]
 
     def bases(self) -> dict[str, Callable[[], str]]:
-        return {str(base.folder): partial(_identity_now, base) for base in self._bases}
+        return {str(base.folder): base.identity for base in self._bases}
 
     def save(
         self, trained: TensorStream, places: ResultPaths, facts: dict[str, Any], progress: Progress
@@ -111,7 +111,8 @@ class CustomExport:
             for name, output in self._outputs.items():
                 part = name if len(models) > 1 else ""
                 (draft / part).mkdir(exist_ok=True)
-                its_buffers = _of_model(name, buffers)
+                prefix = f"{name}."
+                its_buffers = [(key.removeprefix(prefix), buffers[key]) for key in buffers if key.startswith(prefix)]
                 if isinstance(output.form, ModelLora) and (lost := output.form.lost_buffers(its_buffers)):
                     progress.note(
                         f"Training has changed the buffers {some_of(lost)} of {name}, and a LoRA of diffusers can't "
@@ -137,7 +138,7 @@ class CustomExport:
 
         origin = Origin(**notes["origin"])
         base = origin.open(torch.float32, spec.model.trust_remote_code, progress)
-        if identity_of(base.files) != notes["identity"]:
+        if base.identity() != notes["identity"]:
             raise UsageError(f"{base.folder} is not the model that {name} began from. Give that with --base.")
         trusts = spec.model.trust_remote_code and origin.library == "transformers"
         loader = Loader(origin.library, origin.model_class, trusts, name)
@@ -154,7 +155,7 @@ class CustomExport:
             # peft's Auto class reads the first two keys, and a merge reads all three.
             base_class = {"base_model_class": origin.model_class, "parent_library": "transformers", "config": config}
             component = add_saved_adapter(base, notes["lora"], auto_mapping=base_class)
-            _check_trains(name, trained, _trainable(base.module))
+            _check_trains(name, trained, trainable(base.module, remove_duplicate=False))
             named = published_base(origin.path if is_hub_id(origin.path) else str(base.folder), origin.revision)
             lines = _base_loading(loader._replace(variable="base"), origin, config)
             adapter = TrainedPeftAdapter(base, component, precision, trained_in, named, lines, name)
@@ -163,8 +164,8 @@ class CustomExport:
         if not hasattr(base.module, "load_lora_adapter"):
             raise UsageError(f"diffusers loads no LoRA into a {origin.model_class}. Train {name} in full.")
         inject_adapter_in_model(peft_config(notes["lora"]), base.module)
-        expected = {key: value for key, value in _trainable(base.module).items() if is_adapter_tensor(key)}
-        _check_trains(name, trained, expected)
+        parameters = trainable(base.module, remove_duplicate=False)
+        _check_trains(name, trained, {key: value for key, value in parameters.items() if is_adapter_tensor(key)})
         lora = ModelLora(name, base, trained, notes["lora"], precision, _base_loading(loader, origin, {}))
         return _Output(lora, origin.path)
 
@@ -207,15 +208,6 @@ def _base_loading(loader: Loader, origin: Origin, config: dict[str, Any]) -> lis
     return loader._replace(options=place | as_config_arguments(origin.settings | config)).lines(origin.path)
 
 
-def _trainable(module: nn.Module) -> dict[str, nn.Parameter]:
-    return {name: value for name, value in module.named_parameters(remove_duplicate=False) if value.requires_grad}
-
-
-def _of_model(model: str, tensors: dict[str, torch.Tensor]) -> TensorStream:
-    prefix = f"{model}."
-    return [(name.removeprefix(prefix), value) for name, value in tensors.items() if name.startswith(prefix)]
-
-
 def _notes_on(loaded: LoadedModel) -> dict[str, Any]:
     loaded.check_can_be_saved()
     configs = getattr(loaded.stored.module, "peft_config", {})
@@ -223,15 +215,11 @@ def _notes_on(loaded: LoadedModel) -> dict[str, Any]:
         raise UsageError(f"{loaded.name} has adapters that can't be saved. Give it one LoRA, with peft's default name.")
     notes = {
         "origin": asdict(loaded.origin) | {"revision": hub_commit(loaded.origin.path, loaded.stored.folder)},
-        "identity": identity_of(loaded.stored.files),
+        "identity": loaded.stored.identity(),
         "config": loaded.config_changes(),
         "lora": configs[ADAPTER].to_dict() if configs else None,
     }
     return json.loads(json.dumps(notes, default=sorted))  # peft's configs hold sets.
-
-
-def _identity_now(base: StoredModel) -> str:
-    return identity_of(base.files)
 
 
 def _reader(tensor: torch.Tensor, models: CustomModels) -> Any:

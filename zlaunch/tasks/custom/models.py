@@ -3,11 +3,12 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import diffusers
 import torch
+import transformers
 from peft import PeftModel
 from torch import nn
 from transformers import AutoConfig, set_seed
@@ -22,7 +23,7 @@ from zlaunch.models.component import Component, is_placeholder, trains
 from zlaunch.models.download import MODEL_SIDE_FILES, fetch_side_files, fetch_weights
 from zlaunch.models.pipeline import DiffusersModel
 from zlaunch.models.pretrained import Pretrained, explain_load_errors
-from zlaunch.models.stored import StoredModel, identity_of
+from zlaunch.models.stored import StoredModel
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
 from zlaunch.spec.paths import expand_home
@@ -44,16 +45,13 @@ class Origin:
     def open(self, dtype: torch.dtype, trust_remote_code: bool, progress: Progress) -> StoredModel:
         model = ModelSpec(path=self.path, revision=self.revision, trust_remote_code=trust_remote_code)
         kind = DiffusersModel if self.library == "diffusers" else Pretrained
-        root = fetch_side_files(
-            model, tuple(str(Path(self.subfolder, name)) for name in (*MODEL_SIDE_FILES, "*.index.json"))
-        )
+        patterns = tuple(str(Path(self.subfolder, name)) for name in (*MODEL_SIDE_FILES, "*.index.json"))
+        root = fetch_side_files(model, patterns)
         folder = root / self.subfolder
         if not (folder / "config.json").exists():
             raise UsageError(f"{folder} has no config.json. Give one model's folder, or its `subfolder`.")
         fetch_weights(model, root, progress, {self.subfolder or ".": kind.FILES})
-        model_class = getattr(
-            import_module("diffusers" if kind is DiffusersModel else "transformers"), self.model_class
-        )
+        model_class = getattr(diffusers if kind is DiffusersModel else transformers, self.model_class)
         if kind is DiffusersModel:
             if self.settings:
                 raise UsageError(f"a diffusers model takes no {min(self.settings)}. Change its config.json.")
@@ -91,9 +89,8 @@ class LoadedModel:
         now = dict(module.named_parameters(remove_duplicate=False))
         names = {name.replace(".base_layer", "").replace(".original_module", "") for name in now}
         gone = [name for name in self._parameters if name not in names]
-        strays = [
-            name for name, weight in now.items() if not weight.requires_grad and not self.stored.has_tensor(weight)
-        ]
+        frozen = {name: weight for name, weight in now.items() if not weight.requires_grad}
+        strays = [name for name, weight in frozen.items() if not self.stored.has_tensor(weight)]
         if changed := gone + strays:
             raise UsageError(
                 f"{changed[0]} of {self.name} is no longer as its files have it, so the result would be another model. "
@@ -145,9 +142,8 @@ class CustomModels:
         place = str(Path(place).resolve()) if Path(place).exists() else place
         origin = Origin(library, model_class.__name__, place, subfolder, revision, settings)
         torch.manual_seed(spec.train.seed)
-        stored = origin.open(
-            PRECISIONS[precision] if precision else self.dtype, spec.model.trust_remote_code, self._progress
-        )
+        dtype = PRECISIONS[precision] if precision else self.dtype
+        stored = origin.open(dtype, spec.model.trust_remote_code, self._progress)
         self.loaded[stored.module] = LoadedModel(origin, stored)
         torch.manual_seed(spec.train.seed)  # so that new layers start alike whatever was loaded before them
         return stored.module
@@ -175,7 +171,7 @@ class CustomModels:
     def identity(self) -> str:
         """A digest of all that stays frozen or is loaded. Checkpoints store it, so it must never change."""
         built = [checksum(weight.detach().cpu()) for weight in self._built_by_hand() if not weight.requires_grad]
-        return digest_of([[identity_of(loaded.stored.files) for loaded in self.loaded.values()], built])
+        return digest_of([[loaded.stored.identity() for loaded in self.loaded.values()], built])
 
     def cast(self) -> None:
         """Casts what was built by hand to the training type. Call it after the exporter has the frozen values."""

@@ -1,8 +1,14 @@
-"""The disk cache of latents and text embeddings. Every name in it is a digest of content."""
+"""The disk cache of latents and text embeddings, and what fills it before step 1, class images included.
 
+Every name in the cache is a digest of content.
+"""
+
+import itertools
 import os
-from collections.abc import Iterable
+import shutil
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,19 +16,33 @@ import diffusers
 import PIL
 import torch
 import transformers
+from PIL import Image
+from rich.filesize import decimal
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
+from zlaunch.api import Runner
 from zlaunch.cache import cache_entry, cache_folder, code_digest, digest_of, remembered_digest
+from zlaunch.data.batches import batches
+from zlaunch.data.images.catalog import ImageRecord
 from zlaunch.errors import CacheLost, ZlaunchError
 from zlaunch.files import atomic_write
 from zlaunch.models.side_files import files_in
+from zlaunch.models.stored import model_files
+from zlaunch.progress import Progress
+from zlaunch.tasks.diffusion.dataset import ImageDataset, View
 from zlaunch.tasks.diffusion.encoders import EncoderOutputs
-from zlaunch.tasks.diffusion.family import Family
-from zlaunch.tensors.reader import checksum, weight_files
+from zlaunch.tasks.diffusion.family import VAE, Family
+from zlaunch.tasks.diffusion.models import CachedOutputs, PipelineModels
+from zlaunch.tensors.reader import checksum
 
 # With what they import, these compute every latent and text embedding.
-ENCODING_CODE = ("zlaunch.tasks.diffusion.precompute", "zlaunch.tasks.diffusion.families")
+ENCODING_CODE = (__name__, "zlaunch.tasks.diffusion.families")
+CAPTIONS_AT_ONCE = 8
+PIXELS_AT_ONCE = 1024**2
+IMAGES_AT_ONCE = 64
+ENTRIES_CHECKED_AT_ONCE = 64
+CLASS_SEEDS = 2**31  # the first class image's seed, far from those of the samples
 
 
 class LatentCache:
@@ -76,12 +96,13 @@ class LatentCache:
         return self._folder / f"{digest_of(key)}.safetensors"
 
 
+LatentCaches = dict[str, LatentCache]  # by part
+
+
 def encoder_identity(family: Family, component: str) -> str:
     """The digest of a pipeline component's files, and of the versions of the libraries that run it."""
     base = family.base
-    folder = base.folder / component
-    weights = weight_files(folder, {path.name for path in folder.iterdir()}, base.weight_names()[component])
-    files = [folder / "config.json", *(folder / name for name in weights)]
+    files = model_files(base.folder / component, base.weight_names()[component])
     if component in family.encoders:
         files += files_in(base.folder / family.encoders[component].tokenizer_name, ["*"])
     versions = [library.__version__ for library in (diffusers, transformers, torch, PIL)]
@@ -90,3 +111,107 @@ def encoder_identity(family: Family, component: str) -> str:
 
 def _checksum(tensors: EncoderOutputs) -> str:
     return digest_of(sorted((name, str(value.dtype), value.shape, checksum(value)) for name, value in tensors.items()))
+
+
+class Precompute:
+    """Fills the latent cache of each frozen component, and generates the class images that are missing."""
+
+    def __init__(self, models: PipelineModels, caches: LatentCaches, datasets: list[ImageDataset]) -> None:
+        self._models = models
+        self._caches = caches
+        self._datasets = datasets
+
+    def run(self, runner: Runner, progress: Progress) -> None:
+        def each(stage: str, work: Any, items: Iterable[Any], load: Any = lambda item: item) -> None:
+            progress.stage(stage)
+            runner.map(partial(work, device=runner.device), list(items), load, progress)
+
+        def with_pixels(views: list[View]) -> tuple[list[View], list[torch.Tensor]]:
+            return views, [view.pixels() for view in views]
+
+        # Every rank takes part in every map. Rank 0's list of what is missing is the one that counts.
+        for name, cache in self._caches.items():
+            keys = list(self._views()) if name == VAE else self._captions()
+            missing = set(cache.missing(keys))
+            present = batches([key for key in keys if key not in missing], ENTRIES_CHECKED_AT_ONCE)
+            each(f"Checking the cache of the {name}", lambda _checked, device: None, present, cache.drop_damaged)
+        for name in self._encoders():
+            captions = batches(self._caches[name].missing(self._captions()), CAPTIONS_AT_ONCE)
+            each(f"Caching the captions of the {name}", partial(self._encode_captions, name), captions)
+        if class_images := self._class_images():
+            absent = [(number, image) for number, image in enumerate(class_images) if not _is_whole(image)]
+            each("Generating the class images", self._generate_class_image, absent)
+        if VAE in self._caches:
+            each("Caching the images' latents", self._encode_views, self._view_batches(), with_pixels)
+
+    def shortfall(self) -> str | None:
+        """Says so if the disk may lack room for what the cache is yet to take."""
+        family = self._models.family
+        needed = 0
+        for name in self._encoders():
+            values = len(self._caches[name].missing(self._captions())) * family.encoders[name].most_output_elements
+            needed += values * self._models.dtype.itemsize
+        pixels = sum(view.size[0] * view.size[1] for view in self._missing_views())
+        needed += pixels // family.vae_scale**2 * family.latent_channels * 2 * torch.float32.itemsize
+        free = shutil.disk_usage(cache_folder()).free
+        sizes = f"it may take {decimal(needed)}, and the disk of {cache_folder()} has {decimal(free)} free."
+        return sizes if needed > free else None
+
+    def cached(self, prompt: str) -> list[CachedOutputs]:
+        """The cached text embeddings of this prompt and of the empty one, which generating an image needs."""
+        return [{name: self._caches[name].get(text) for name in self._encoders()} for text in (prompt, "")]
+
+    def _encoders(self) -> list[str]:
+        return [name for name in self._caches if name != VAE]
+
+    def _captions(self) -> list[str]:
+        captions = {"", *self._models.spec.eval.prompts}.union(*(dataset.captions() for dataset in self._datasets))
+        return sorted(captions, key=lambda caption: (len(caption), caption))
+
+    def _views(self) -> dict[Any, View]:
+        return {view.key: view for dataset in self._datasets for view in dataset.views()}
+
+    def _missing_views(self) -> list[View]:
+        views = self._views()
+        return [views[key] for key in self._caches[VAE].missing(views)]
+
+    def _view_batches(self) -> Iterator[list[View]]:
+        by_size = sorted(self._missing_views(), key=lambda view: view.size)
+        for size, views in itertools.groupby(by_size, key=lambda view: view.size):
+            yield from batches(list(views), images_at_once(size))
+
+    def _class_images(self) -> list[ImageRecord]:
+        """The class images that the base model generates. The user's have a digest."""
+        images = self._datasets[0].images
+        last = (images[row] for row in range(len(images) - self._datasets[0].class_images, len(images)))
+        return [image for image in last if not image.digest]
+
+    def _encode_captions(self, name: str, captions: list[str], device: torch.device) -> None:
+        for caption, encoded in zip(captions, self._models.encode(name, captions, device), strict=True):
+            self._caches[name].put(caption, encoded)
+
+    def _encode_views(self, loaded: tuple[list[View], list[torch.Tensor]], device: torch.device) -> None:
+        views, pixels = loaded
+        for view, posterior in zip(views, self._models.posteriors(pixels, device), strict=True):
+            self._caches[VAE].put(view.key, posterior)
+
+    def _generate_class_image(self, numbered: tuple[int, ImageRecord], device: torch.device) -> None:
+        number, image = numbered
+        (prompt,) = image.captions
+        seed = self._models.spec.train.seed + CLASS_SEEDS + number
+        generated = self._models.generate(prompt, self.cached(prompt), seed, device)
+        with atomic_write(image.file) as draft:
+            generated.save(draft)
+
+
+def images_at_once(size: tuple[int, int]) -> int:
+    return min(IMAGES_AT_ONCE, max(1, PIXELS_AT_ONCE // (size[0] * size[1])))
+
+
+def _is_whole(record: ImageRecord) -> bool:
+    try:
+        with Image.open(record.file) as image:
+            image.verify()  # PNG has a checksum for each chunk.
+    except (OSError, SyntaxError, ValueError):
+        return False
+    return True

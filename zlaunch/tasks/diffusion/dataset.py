@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,9 +25,11 @@ from zlaunch.host import usable_cpus
 from zlaunch.models.side_files import files_in
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
-from zlaunch.tasks.diffusion.cache import LatentCache
 from zlaunch.tasks.diffusion.encoders import EncoderOutputs
 from zlaunch.tasks.diffusion.family import VAE, Family
+
+if TYPE_CHECKING:
+    from zlaunch.tasks.diffusion.cache import LatentCaches
 
 _DECODERS = ThreadPoolExecutor(min(8, usable_cpus()))
 MUCH_ENLARGED = 1.5  # the scale above which an image is noted as blurry
@@ -35,8 +37,6 @@ SUBSAMPLE_IMAGES = 64
 
 
 class ImageSplits(NamedTuple):
-    """A spec's training, validation and class images."""
-
     train: list[ImageRecord]
     validation: list[ImageRecord]
     prior_images: list[ImageRecord]
@@ -47,9 +47,9 @@ def find_images(spec: Spec, progress: Progress, subsample: bool = False) -> Imag
     """Finds and checks the spec's images. With `subsample`, only a few are opened, which is enough for a plan."""
     data = spec.data
     header = image_header(data.columns)
-    opener = (
-        SubsampleOpener(header, SUBSAMPLE_IMAGES, progress=progress) if subsample else Opener(header, progress=progress)
-    )
+    opener = Opener(header, progress=progress)
+    if subsample:
+        opener = SubsampleOpener(header, SUBSAMPLE_IMAGES, progress=progress)
     finder = Finder(data, progress, opener)
     check = partial(_check_subsample, progress) if subsample else check_images
     progress.stage("Checking the images")
@@ -59,7 +59,8 @@ def find_images(spec: Spec, progress: Progress, subsample: bool = False) -> Imag
         validation, _ = check(finder.validation(data.eval), data.prompt, "data.eval")
     elif data.eval:  # The split precedes the repeats, or a validation image would train too.
         kept, held_out = validation_split(len(train), data.eval, spec.train.seed)
-        train, validation = [train[row] for row in kept], [train[row] for row in held_out]
+        validation = [train[row] for row in held_out]
+        train = [train[row] for row in kept]
     if data.prompt and not origins["the prompt"]:
         progress.note("Every image has a caption of its own, so data.prompt is not used.")
     elif data.prompt and origins["their own"]:
@@ -136,8 +137,6 @@ class View(NamedTuple):
 
 
 class ImageExample(NamedTuple):
-    """One image of a micro-batch, with its caption and its noise."""
-
     crop: Crop
     caption: str  # empty if it was dropped
     cached: dict[str, EncoderOutputs]  # the latents and text embeddings, by component
@@ -152,7 +151,7 @@ class ImageDataset:
     """A catalog's images, each as often as it is repeated. The last `class_images` are DreamBooth's prior."""
 
     def __init__(
-        self, catalog: str, class_images: int, family: Family, spec: Spec, caches: dict[str, LatentCache], trains: bool
+        self, catalog: str, class_images: int, family: Family, spec: Spec, caches: "LatentCaches", trains: bool
     ) -> None:
         self.images = Catalog(catalog)
         self.class_images = class_images

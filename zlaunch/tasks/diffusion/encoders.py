@@ -15,10 +15,8 @@ ATTENTION = ("q_proj", "k_proj", "v_proj")
 
 
 class TextEmbeddings(NamedTuple):
-    """A batch of captions, and each text encoder's outputs for them."""
-
     captions: list[str]
-    encoded: dict[str, list[EncoderOutputs]]
+    encoded: dict[str, list[EncoderOutputs]]  # by text encoder
 
     def rows(self, encoder: str, output: str = "states") -> list[torch.Tensor]:
         return [one[output] for one in self.encoded[encoder]]
@@ -32,6 +30,7 @@ class TextEncoder(ABC):
 
     lora_targets: tuple[str, ...]
     length: int  # the most tokens that it reads
+    least_depth = 0  # the fewest layers that a miniature of it needs
 
     def __init__(self, base: PipelineFolder, name: str) -> None:
         self.name = name
@@ -44,15 +43,13 @@ class TextEncoder(ABC):
 
     @property
     def most_output_elements(self) -> int:
-        """The most elements in the output for one caption."""
-        return self.length * self._config.hidden_size
+        return self.length * self._config.hidden_size  # for one caption
 
     def is_unused(self, parameter: str) -> bool:
         """Whether the denoiser gets nothing from this parameter, so that it can't learn."""
         return False
 
     def truncates(self, caption: str) -> bool:
-        """Whether this caption is too long, and so is truncated."""
         return len(self._tokenizer(self._prompt(caption), verbose=False).input_ids) > self.length
 
     def _prompt(self, caption: str) -> str:
@@ -93,8 +90,6 @@ class Clip(TextEncoder):
 
 
 class T5(TextEncoder):
-    """T5, which gives its last hidden states."""
-
     lora_targets = ("q", "k", "v", "o")
 
     def __init__(self, base: PipelineFolder, name: str, length: int) -> None:
@@ -134,6 +129,7 @@ class LanguageModelEncoder(TextEncoder):
                 f"its pipeline reads layer {max(layers)} of a text encoder that has {depth}.", "model.path"
             )
         self._layers = [layer % (depth + 1) for layer in layers]
+        self.least_depth = max(layers) + 1
         try:
             self._prompt("")
         except ValueError as error:

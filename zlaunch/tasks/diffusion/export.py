@@ -12,10 +12,11 @@ from zlaunch.errors import UsageError
 from zlaunch.export.diffusers_lora import ComfyuiLora, PipelineLora
 from zlaunch.export.pipeline import PIPELINE_LOADER, MergedPipeline, TrainedPipeline
 from zlaunch.export.result import SIDE_FILE_BYTES, Card, Result, following, save_result
+from zlaunch.models.component import trainable
 from zlaunch.progress import Progress
 from zlaunch.run.folder import ResultPaths, RunFolder
 from zlaunch.spec.paths import hub_commit, is_hub_id
-from zlaunch.tasks.diffusion.models import PipelineModels
+from zlaunch.tasks.diffusion.models import PipelineModels, pipeline_identity
 from zlaunch.tensors.reader import TensorStream, size_of
 from zlaunch.tensors.writer import VerificationError, staged
 
@@ -23,26 +24,30 @@ from zlaunch.tensors.writer import VerificationError, staged
 class DiffusionExport:
     """The exporter of a diffusion task. With a LoRA, it also saves the snapshots that go with the samples."""
 
-    def __init__(self, parts: PipelineModels) -> None:
-        self._parts = parts
-        self._base = parts.family.base
-        spec = parts.spec
+    def __init__(self, pipeline: PipelineModels) -> None:
+        self._pipeline = pipeline
+        self._base = pipeline.family.base
+        spec = pipeline.spec
         self._format: TrainedPipeline | PipelineLora
         if not spec.lora:
-            changed = {name: list(_trainable(parts.models[name])) for name in parts.trained}
-            self._format = TrainedPipeline(self._base, parts.stored, changed, spec.export.dtype, spec.train.precision)
+            changed = {name: list(trainable(pipeline.models[name])) for name in pipeline.trained}
+            self._format = TrainedPipeline(
+                self._base, pipeline.stored, changed, spec.export.dtype, spec.train.precision
+            )
             self.snapshot_bytes = 0
             self.bytes = size_of(self._format.layout) + SIDE_FILE_BYTES
             return
         precision = "fp32" if spec.export.merge or spec.export.dtype == "auto" else spec.export.dtype
-        self._format = PipelineLora(self._base, parts.stored, spec.lora, precision, self._base_loading())
-        self._comfyui = ComfyuiLora(self._format.layout, self._format.scale, parts.family.comfyui_prefixes)
+        self._format = PipelineLora(self._base, pipeline.stored, spec.lora, precision, self._base_loading())
+        self._comfyui = ComfyuiLora(self._format.layout, self._format.scale, pipeline.family.comfyui_prefixes)
         self.bytes = self.snapshot_bytes = 2 * size_of(self._format.layout)
         if spec.export.merge:
-            self.bytes += size_of(MergedPipeline(self._base, parts.stored, spec.export.dtype).layout) + SIDE_FILE_BYTES
+            self.bytes += (
+                size_of(MergedPipeline(self._base, pipeline.stored, spec.export.dtype).layout) + SIDE_FILE_BYTES
+            )
 
     def base_identity(self) -> str:
-        return self._parts.base_identity()
+        return pipeline_identity(self._pipeline.family, (stored.files for stored in self._pipeline.stored.values()))
 
     def bases(self) -> dict[str, Callable[[], str]]:
         return {str(self._base.folder): self.base_identity}
@@ -51,9 +56,9 @@ class DiffusionExport:
         self, trained: TensorStream, places: ResultPaths, facts: dict[str, Any], progress: Progress
     ) -> list[Result]:
         progress.stage(f"Saving and verifying {places.model}")
-        spec = self._parts.spec
+        spec = self._pipeline.spec
         metadata = {"pipeline_tag": "text-to-image", "instance_prompt": spec.data.prompt or None}
-        card = Card(spec.model.path, facts, metadata, self._parts.family.name)
+        card = Card(spec.model.path, facts, metadata, self._pipeline.family.name)
         if not isinstance(self._format, PipelineLora):
             return [save_result(self._format, trained, places.model, card)]
         values = self._format.collect(trained).items()
@@ -62,10 +67,9 @@ class DiffusionExport:
             results.append(save_result(self._comfyui, values, places.comfyui))
             if spec.export.merge:
                 progress.stage(f"Merging into {places.merged}")
-                models = self._parts.stored | read_diffusers_lora(self._base, places.model)
-                results.append(
-                    save_result(MergedPipeline(self._base, models, spec.export.dtype), (), places.merged, card)
-                )
+                models = self._pipeline.stored | read_diffusers_lora(self._base, places.model)
+                merged = MergedPipeline(self._base, models, spec.export.dtype)
+                results.append(save_result(merged, (), places.merged, card))
         return results
 
     def rehearse(self) -> None:
@@ -73,7 +77,7 @@ class DiffusionExport:
         if isinstance(self._format, PipelineLora):
             with tempfile.TemporaryDirectory() as scratch:
                 try:
-                    self._format.write(Path(scratch), _trainable(nn.ModuleDict(self._parts.models)).items())
+                    self._format.write(Path(scratch), trainable(nn.ModuleDict(self._pipeline.models)).items())
                     self._format.check_stock_loader(Path(scratch))
                 except VerificationError as error:
                     refusal = f"this LoRA could not be used: {error}. Name other layers."
@@ -87,18 +91,18 @@ class DiffusionExport:
                 self._comfyui.write(RunFolder(folder).comfyui, values)
 
     def _base_loading(self) -> list[str]:
-        path = self._parts.spec.model.path
+        path = self._pipeline.spec.model.path
         if Path(path).is_file():
             return self._single_file_loading(Path(path))
         options = {"revision": hub_commit(path, self._base.folder)} if is_hub_id(path) else {}
-        files = " ".join(file.name for stored in self._parts.stored.values() for file in stored.files)
+        files = " ".join(file.name for stored in self._pipeline.stored.values() for file in stored.files)
         if variants := [variant for variant in ("fp16", "bf16") if f".{variant}" in files]:
             options["variant"] = variants[0]
         return PIPELINE_LOADER._replace(options=options).lines(path if is_hub_id(path) else self._base.folder)
 
     def _single_file_loading(self, file: Path) -> list[str]:
         """The folder that was trained on is the file's conversion, which is only in the cache."""
-        config = self._parts.spec.model.config
+        config = self._pipeline.spec.model.config
         loader = PIPELINE_LOADER._replace(model_class=self._base.class_name, method="from_single_file")
         lines = loader._replace(options={"config": config} if config else {}).lines(file.resolve())
         scheduler = self._base.load("scheduler")
@@ -109,7 +113,3 @@ class DiffusionExport:
             lines.append(f"from diffusers import {kind}")
             lines.append(f"pipeline.scheduler = {kind}.from_config(pipeline.scheduler.config, {keys})")
         return lines
-
-
-def _trainable(model: nn.Module) -> dict[str, nn.Parameter]:
-    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}

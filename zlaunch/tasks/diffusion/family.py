@@ -1,6 +1,6 @@
 """`Family`, which holds what tells one kind of pipeline from another, and the training objectives that they share.
 
-A family is built from configs alone, and holds no model. Each is one file in families/, and one row of `FAMILIES`.
+A family is built from configs alone, and holds no model. Each is a class in families/, and one row of `FAMILIES`.
 """
 
 import inspect
@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
 from zlaunch.data.images.decode import Crop
@@ -49,6 +50,7 @@ class Family(ABC):
     lora_targets: tuple[str, ...] = ATTENTION
     comfyui_prefixes: Mapping[str, str] = {"text_encoder": "lora_te"}  # of each text encoder's LoRA keys
     default_length: int | None = None  # of a caption, in tokens; None where CLIP fixes it
+    takes_patches = True  # False where the denoiser is given the latents as they are, with a quarter of the channels
     samples_latents = True  # False where the VAE's mean is taken
     guidance_argument = "guidance_scale"  # the stock pipeline's name for `eval.guidance`
 
@@ -68,10 +70,11 @@ class Family(ABC):
             )
         self.encoders = {encoder.name: encoder for encoder in self.text_encoders()}
         self.objective = self.make_objective(base.load("scheduler"), spec)
-        if self.config.in_channels != self.denoiser_channels:
+        channels = self.latent_channels * (4 if self.takes_patches else 1)
+        if self.config.in_channels != channels:
             raise UsageError(
                 f"its {self.denoiser} takes {self.config.in_channels} channels where an image has "
-                f"{self.denoiser_channels}, as an inpainting model does. Give a text-to-image model.",
+                f"{channels}, as an inpainting model does. Give a text-to-image model.",
                 "model.path",
             )
 
@@ -84,9 +87,7 @@ class Family(ABC):
         """The text encoders' outputs as the stock pipeline's arguments, such as `prompt_embeds`."""
 
     @abstractmethod
-    def predict(
-        self, model: Any, noisy: torch.Tensor, timesteps: torch.Tensor, text: PromptArguments, crops: list[Crop]
-    ) -> torch.Tensor:
+    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, text: PromptArguments, crops: list[Crop]) -> Tensor:
         """Calls the denoiser as the stock pipeline does. The prediction has the shape of `noisy`."""
 
     @classmethod
@@ -118,12 +119,12 @@ class Family(ABC):
     def adapt_denoiser(self, denoiser: Any) -> None:  # noqa: B027 (most need nothing)
         """Readies the denoiser for an engine, without changing what it computes."""
 
-    def posterior(self, vae: Any, pixels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def posterior(self, vae: Any, pixels: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and the standard deviation of the VAE's latents."""
         posterior = vae.encode(pixels).latent_dist
         return posterior.mean, posterior.std
 
-    def normalize_latents(self, vae: Any, latents: torch.Tensor) -> torch.Tensor:
+    def normalize_latents(self, vae: Any, latents: Tensor) -> Tensor:
         """The VAE's latents, shifted and scaled as the denoiser expects them."""
         return (latents - (vae.config.shift_factor or 0)) * vae.config.scaling_factor
 
@@ -144,10 +145,6 @@ class Family(ABC):
     @property
     def latent_channels(self) -> int:
         return self.vae_config.latent_channels
-
-    @property
-    def denoiser_channels(self) -> int:
-        return self.latent_channels * 4
 
     @property
     def vae_scale(self) -> int:
@@ -175,17 +172,15 @@ class Family(ABC):
         """The denoiser's tokens for a square image. Every bucket has about as many."""
         return ((spec.data.resolution or self.default_resolution) // self.patch) ** 2
 
-    def _guidance_for(self, noisy: torch.Tensor) -> torch.Tensor | None:
+    def _guidance_for(self, noisy: Tensor) -> Tensor | None:
         return None if self.guidance is None else torch.full((len(noisy),), float(self.guidance), device=noisy.device)
 
 
 class NoisyLatents(NamedTuple):
-    """The denoiser's input, the target for its prediction, and each example's weight in the loss."""
-
-    noisy: torch.Tensor
-    timesteps: torch.Tensor
-    target: torch.Tensor
-    weights: torch.Tensor
+    noisy: Tensor
+    timesteps: Tensor
+    target: Tensor
+    weights: Tensor  # of each example in the loss
 
 
 class Objective(ABC):
@@ -195,10 +190,10 @@ class Objective(ABC):
     train: TrainSpec  # with this objective's defaults filled in
 
     @abstractmethod
-    def add_noise(self, latents: torch.Tensor, noise: torch.Tensor, uniform: torch.Tensor) -> NoisyLatents:
+    def add_noise(self, latents: Tensor, noise: Tensor, uniform: Tensor) -> NoisyLatents:
         """Noises the latents. `uniform` has a random number in [0, 1) for each example, which picks its timestep."""
 
-    def _timestep_indices(self, uniform: torch.Tensor, count: int) -> torch.Tensor:
+    def _timestep_indices(self, uniform: Tensor, count: int) -> Tensor:
         if self.train.timestep_sampling == "logit_normal":
             uniform = torch.special.ndtri(uniform).sigmoid()
         return (uniform * count).long().clamp(max=count - 1)
@@ -220,7 +215,7 @@ class Ddpm(Objective):
         self.train = train.but(timestep_sampling=train.timestep_sampling or "uniform")
         self._alphas_cumprod = scheduler.alphas_cumprod.float()
 
-    def add_noise(self, latents: torch.Tensor, noise: torch.Tensor, uniform: torch.Tensor) -> NoisyLatents:
+    def add_noise(self, latents: Tensor, noise: Tensor, uniform: Tensor) -> NoisyLatents:
         timesteps = self._timestep_indices(uniform, len(self._alphas_cumprod))
         alphas_cumprod = self._alphas_cumprod.to(latents.device, non_blocking=True)[timesteps]
         alpha = _per_example(alphas_cumprod.sqrt())
@@ -254,32 +249,32 @@ class FlowMatching(Objective):
         even = torch.arange(count, 0, -1) / count
         self._sigmas = shift * even / (1 + (shift - 1) * even)
 
-    def add_noise(self, latents: torch.Tensor, noise: torch.Tensor, uniform: torch.Tensor) -> NoisyLatents:
+    def add_noise(self, latents: Tensor, noise: Tensor, uniform: Tensor) -> NoisyLatents:
         sigmas = self._sigmas.to(latents.device, non_blocking=True)[self._timestep_indices(uniform, len(self._sigmas))]
         weights = sigmas**2 if self._preconditioned else torch.ones_like(sigmas)
         noisy = (1 - _per_example(sigmas)) * latents + _per_example(sigmas) * noise
         return NoisyLatents(noisy, sigmas * len(self._sigmas), noise - latents, weights)
 
 
-def patchify(latents: torch.Tensor) -> torch.Tensor:
+def patchify(latents: Tensor) -> Tensor:
     """Turns latents into a sequence with a token for each 2 x 2 patch."""
     return pixel_unshuffle(latents, 2).flatten(2).transpose(1, 2)
 
 
-def unpatchify(tokens: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+def unpatchify(tokens: Tensor, like: Tensor) -> Tensor:
     return pixel_shuffle(tokens.transpose(1, 2).unflatten(2, patch_grid(like)), 2)
 
 
-def patch_grid(latents: torch.Tensor) -> tuple[int, int]:
+def patch_grid(latents: Tensor) -> tuple[int, int]:
     return latents.shape[2] // 2, latents.shape[3] // 2
 
 
-def positions(*extents: int) -> torch.Tensor:
+def positions(*extents: int) -> Tensor:
     """The coordinates of each cell of a grid, with the last axis running fastest."""
     return torch.cartesian_prod(*map(torch.arange, extents))
 
 
-def per_channel(values: Any, like: torch.Tensor) -> torch.Tensor:
+def per_channel(values: Any, like: Tensor) -> Tensor:
     return torch.as_tensor(values).to(like, non_blocking=True).view(1, -1, 1, 1)
 
 
@@ -293,5 +288,5 @@ def _scheduler_shift(config: Any, tokens: int) -> float:
     return mu if config.get("time_shift_type") == "linear" else math.exp(mu)
 
 
-def _per_example(values: torch.Tensor) -> torch.Tensor:
+def _per_example(values: Tensor) -> Tensor:
     return values.view(-1, 1, 1, 1)

@@ -1,6 +1,7 @@
 """A pipeline's denoiser, text encoders and VAE: what trains in them, their loss, their samples, and `lora.init`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from zlaunch.errors import UsageError, about
 from zlaunch.files import atomic_write
 from zlaunch.models.component import trains
 from zlaunch.models.side_files import files_in
-from zlaunch.models.stored import identity_of, model_files
+from zlaunch.models.stored import identity_of
 from zlaunch.spec import Spec
 from zlaunch.tasks.diffusion.dataset import ImageExample
 from zlaunch.tasks.diffusion.encoders import EncoderOutputs, TextEmbeddings
@@ -51,14 +52,6 @@ class PipelineModels:
         vae = self.models[VAE]
         vae.decode = _in_fp32(vae.decode)
 
-    def base_identity(self) -> str:
-        return _identity(self.family, [file for stored in self.stored.values() for file in stored.files])
-
-    def enable_checkpointing(self) -> None:
-        self.models[self.family.denoiser].enable_gradient_checkpointing()
-        for name in self.family.encoders.keys() & self.trained:
-            self.models[name].activation_checkpointing_enable()
-
     def encode(self, name: str, captions: list[str], device: torch.device) -> list[EncoderOutputs]:
         with torch.set_grad_enabled(torch.is_grad_enabled() and name in self.trained):
             encoded = self.family.encoders[name].encode(self.models[name], captions, device)
@@ -66,13 +59,13 @@ class PipelineModels:
 
     @torch.no_grad()
     def posteriors(self, pixels: list[Any], device: torch.device) -> list[EncoderOutputs]:
-        means, deviations = self.family.posterior(self.models[VAE], torch.stack(pixels).to(device, non_blocking=True))
+        means, deviations = self.family.posterior(self.models[VAE], _stacked(pixels, device))
         return [{"mean": mean, "deviation": deviation} for mean, deviation in zip(means, deviations, strict=True)]
 
     def loss(self, examples: list[ImageExample], device: torch.device) -> torch.Tensor:
         """The weighted sum of each example's mean squared error."""
         family = self.family
-        noise = torch.stack([example.noise for example in examples]).to(device, non_blocking=True)
+        noise = _stacked([example.noise for example in examples], device)
         times = torch.tensor([example.time for example in examples]).to(device, non_blocking=True)
         noised = family.objective.add_noise(self._latents(examples, device), noise, times)
         captions = [example.caption for example in examples]
@@ -106,12 +99,10 @@ class PipelineModels:
             posteriors = [example.cached[VAE] for example in examples]
         else:
             posteriors = self.posteriors([example.pixels for example in examples], device)
-        latents, deviations = (
-            torch.stack([one[key] for one in posteriors]).to(device, non_blocking=True) for key in ("mean", "deviation")
-        )
+        latents = _stacked([one["mean"] for one in posteriors], device)
         if self.family.samples_latents:
-            noise = torch.stack([example.latent_noise for example in examples]).to(device, non_blocking=True)
-            latents = latents + deviations * noise
+            deviations = _stacked([one["deviation"] for one in posteriors], device)
+            latents = latents + deviations * _stacked([example.latent_noise for example in examples], device)
         return self.family.normalize_latents(self.models[VAE], latents)
 
     def _prompt_arguments(
@@ -140,11 +131,10 @@ class PipelineModels:
         return list(dict.fromkeys(found))
 
 
-def stored_identity(family: Family) -> str:
-    """`PipelineModels.base_identity`, without building the models."""
-    base = family.base
-    files = [file for name in family.parts for file in model_files(base.folder / name, base.weight_names()[name])]
-    return _identity(family, files)
+def pipeline_identity(family: Family, files_of_models: Iterable[list[Path]]) -> str:
+    """The digest of the models' files, in the order of `family.parts`, with the scheduler's and the tokenizers'."""
+    tokenizers = [f"{encoder.tokenizer_name}/*" for encoder in family.encoders.values()]
+    return identity_of(chain(*files_of_models, files_in(family.base.folder, ["scheduler/*.json", *tokenizers])))
 
 
 def read_initial_lora(family: Family, folder: Path) -> InitialLora:
@@ -203,9 +193,8 @@ def build_models(family: Family, spec: Spec, initial: InitialLora | None) -> Pip
     return pipeline
 
 
-def _identity(family: Family, files_of_models: list[Path]) -> str:
-    tokenizers = [f"{encoder.tokenizer_name}/*" for encoder in family.encoders.values()]
-    return identity_of([*files_of_models, *files_in(family.base.folder, ["scheduler/*.json", *tokenizers])])
+def _stacked(tensors: list[torch.Tensor], device: torch.device) -> torch.Tensor:
+    return torch.stack(tensors).to(device, non_blocking=True)
 
 
 def _in_fp32(decode: Callable[..., Any]) -> Callable[..., Any]:

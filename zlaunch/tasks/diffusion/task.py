@@ -1,38 +1,44 @@
-"""Fine-tuning of a diffusers pipeline: its denoiser, text encoders and VAE in one engine."""
+"""Fine-tuning of a diffusers pipeline: its parts in one engine, the defaults of its spec, and its activation memory."""
 
 import difflib
+import math
 import os
 from collections import Counter
-from functools import cached_property
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from PIL.Image import Image
-from rich.filesize import decimal
+from torch import nn
 
 from zlaunch.api import Batch, Runner
-from zlaunch.cache import cache_folder, digest_of
+from zlaunch.cache import digest_of
 from zlaunch.data.images.catalog import write_catalog
+from zlaunch.data.images.decode import Crop
 from zlaunch.errors import UsageError, some_of
-from zlaunch.models.download import fetch_side_files, fetch_weights
-from zlaunch.models.pipeline import PIPELINE_SIDE_FILES, PipelineFolder
-from zlaunch.models.single_file import convert_single_file
+from zlaunch.models.component import Component
+from zlaunch.models.download import fetch_weights
+from zlaunch.models.pipeline import PipelineFolder
+from zlaunch.models.single_file import fetch_pipeline
+from zlaunch.models.trace import Trace, trace_memory
 from zlaunch.progress import Progress
-from zlaunch.spec import Spec, paths
-from zlaunch.tasks.base import Activations, DataPreview, Inputs, Task
-from zlaunch.tasks.diffusion import memory
-from zlaunch.tasks.diffusion.cache import LatentCache, encoder_identity
-from zlaunch.tasks.diffusion.dataset import ImageDataset, class_images_to_generate, find_images, notes_on
+from zlaunch.spec import Spec
+from zlaunch.tasks.base import CPU, Activations, DataPreview, Inputs, Task
+from zlaunch.tasks.diffusion.cache import CAPTIONS_AT_ONCE, LatentCache, Precompute, encoder_identity, images_at_once
+from zlaunch.tasks.diffusion.dataset import ImageDataset, ImageExample, class_images_to_generate, find_images, notes_on
 from zlaunch.tasks.diffusion.export import DiffusionExport
 from zlaunch.tasks.diffusion.families import family_of
 from zlaunch.tasks.diffusion.family import VAE, Family
 from zlaunch.tasks.diffusion.models import CachedOutputs, PipelineModels, build_models, read_initial_lora, with_parts_of
-from zlaunch.tasks.diffusion.precompute import Precompute
 from zlaunch.tensors.reader import TensorStream, known_shapes
 
 LONGEST_CAPTION = 1024  # tokens
 ALWAYS_WORTH_CACHING = 1000  # images
+GUESS_MARGIN = 1.5  # for the norms and activation functions between the layers that are counted
+VAE_BYTES = 2500  # for each pixel: four fp32 maps of 128 channels, and some to spare
 
 
 class Diffusion(Task):
@@ -46,7 +52,7 @@ class Diffusion(Task):
 
         The last "class_images" of "train" are those of `data.prior`. The other keys are for `__init__` alone.
         """
-        family = _fetched_family(spec, progress)
+        family = family_of(PipelineFolder(fetch_pipeline(spec.model, progress)), spec)
         _check_sampling(spec, family, progress)
         init = spec.lora and spec.lora.init
         if not init:  # Otherwise that LoRA decides what trains.
@@ -73,7 +79,7 @@ class Diffusion(Task):
 
     @staticmethod
     def exporter_of(spec: Spec, notes: dict[str, Any], progress: Progress) -> DiffusionExport:
-        family = _fetched_family(spec, progress)
+        family = family_of(PipelineFolder(fetch_pipeline(spec.model, progress)), spec)
         _fetch_weights(spec, family, progress)
         return DiffusionExport(PipelineModels(family, spec, notes["lora_layers"]))
 
@@ -119,7 +125,10 @@ class Diffusion(Task):
 
     @cached_property
     def activations(self) -> Activations:
-        return memory.activations(self._pipeline, self.components, self._caches, self._training)
+        try:
+            return _traced_activations(self._pipeline, self.components, self._caches, self._training)
+        except Exception as error:  # A model's code can fail in any way without its values, and must still train.
+            return _guessed_activations(self._pipeline, self.components, type(error).__name__)
 
     def data_preview(self, progress: Progress) -> DataPreview:
         for note in notes_on(self._datasets, self._pipeline.family):
@@ -139,9 +148,8 @@ class Diffusion(Task):
         return {"model": self.exporter.base_identity(), "data": digest_of(rows)} | init
 
     def check(self) -> None:
-        shortfall = self._precompute.shortfall() if self._caches else None
-        if shortfall:
-            raise UsageError(f"{_no_room(*shortfall)} Make room, or set it to false.", "data.cache")
+        if self._caches and (shortfall := self._precompute.shortfall()):
+            raise UsageError(f"{shortfall} Make room, or set it to false.", "data.cache")
         self.exporter.rehearse()
         for name, stored in self._pipeline.stored.items():
             if stored.unused:
@@ -150,7 +158,10 @@ class Diffusion(Task):
             self._progress.note(note)
 
     def enable_checkpointing(self) -> None:
-        self._pipeline.enable_checkpointing()
+        pipeline = self._pipeline
+        pipeline.models[pipeline.family.denoiser].enable_gradient_checkpointing()
+        for name in pipeline.family.encoders.keys() & pipeline.trained:
+            pipeline.models[name].activation_checkpointing_enable()
 
     def precompute(self, runner: Runner, progress: Progress) -> None:
         self._precompute.run(runner, progress)
@@ -179,7 +190,7 @@ class Diffusion(Task):
         if seen < len(self._training.images) > ALWAYS_WORTH_CACHING:
             return False
         if shortfall := self._precompute.shortfall():
-            self._progress.note(f"Nothing is cached: {_no_room(*shortfall)}")
+            self._progress.note(f"Nothing is cached: {shortfall}")
         return not shortfall
 
     def _description(self, origins: dict[str, int]) -> dict[str, str]:
@@ -282,16 +293,6 @@ def _resolution(spec: Spec, family: Family) -> int:
     return side
 
 
-def _fetched_family(spec: Spec, progress: Progress) -> Family:
-    is_single_file = paths.exists(spec.model.path) and Path(spec.model.path).is_file()
-    folder = (
-        convert_single_file(spec.model, progress)
-        if is_single_file
-        else fetch_side_files(spec.model, PIPELINE_SIDE_FILES)
-    )
-    return family_of(PipelineFolder(folder), spec)
-
-
 def _fetch_weights(spec: Spec, family: Family, progress: Progress) -> None:
     saves_all = not spec.lora or spec.export.merge
     needed = {name: files for name, files in family.base.weight_names().items() if saves_all or name in family.parts}
@@ -304,5 +305,69 @@ def _cached_parts(family: Family, spec: Spec) -> list[str]:
     return frozen if spec.data.cache else []
 
 
-def _no_room(needed: int, free: int) -> str:
-    return f"it may take {decimal(needed)}, and the disk of {cache_folder()} has {decimal(free)} free."
+def _traced_activations(
+    pipeline: PipelineModels, components: dict[str, Component], cached: Collection[str], dataset: ImageDataset
+) -> Activations:
+    """The activations for the largest bucket and the longest caption. The `cached` parts run only before step 1."""
+    width, height = size = max((dataset.buckets[at] for at in set(dataset.bucket_of)), key=math.prod)
+    pixels = torch.zeros(3, height, width)
+    captions = set(dataset.captions())
+    caption = max(sorted(captions), key=len)
+    outputs: CachedOutputs = {}
+
+    def trace(work: Callable[[], Any], *names: str) -> Trace:
+        return trace_memory(work, [components[name] for name in names], pipeline.dtype)
+
+    def run(name: str) -> None:
+        count = at_once[name]
+        with torch.no_grad():
+            if name == VAE:
+                output = pipeline.posteriors([pixels] * count, CPU)[0]
+            else:
+                output = pipeline.encode(name, [caption] * count, CPU)[0]
+        outputs[name] = {key: torch.zeros(value.shape, dtype=value.dtype) for key, value in output.items()}
+
+    def decode() -> None:
+        vae = pipeline.models[VAE]
+        latents = outputs[VAE]["mean"][None]
+        with torch.no_grad():
+            vae.decode(latents.unsqueeze(2) if any(isinstance(m, nn.Conv3d) for m in vae.modules()) else latents)
+
+    images = min(images_at_once(size), len(dataset.images) * (2 if pipeline.spec.data.flip else 1))
+    at_once = dict.fromkeys(cached, min(CAPTIONS_AT_ONCE, len(captions) + 1)) | {VAE: images}
+    once = {name: trace(partial(run, name), name).peak for name in {*cached, VAE}}
+    noise = torch.zeros_like(outputs[VAE]["mean"])
+    encoded = {name: outputs[name] for name in at_once}
+    example = ImageExample(Crop(size, size), caption, encoded, None, 1, 0.5, noise, noise)
+    running = components.keys() - cached | {VAE}
+    step = Activations.of(trace(lambda: pipeline.loss([example], CPU), *running), width * height)
+    encoding = 0 if VAE in cached else once[VAE] // (images * width * height)  # before the denoiser holds anything
+    prior = pipeline.spec.data.prior
+    sampling = 0
+    if pipeline.spec.eval.prompts or (prior and not prior.path):  # Guidance runs the denoiser on two at once.
+        denoising = trace(torch.no_grad()(lambda: pipeline.loss([example], CPU)), *running)
+        sampling = max(trace(decode, VAE).peak, 2 * denoising.peak)
+    return replace(
+        step,
+        kept=max(step.kept, encoding),
+        checkpointed=max(step.checkpointed or 0, encoding),
+        precompute=max([sampling, *(once[name] for name in cached)]),
+        sampling=sampling if pipeline.spec.eval.prompts else 0,
+    )
+
+
+def _guessed_activations(pipeline: PipelineModels, components: dict[str, Component], cause: str) -> Activations:
+    """A cautious guess: that every layer of the denoiser keeps its input and output for each patch of the latents."""
+    family = pipeline.family
+    denoiser = components[family.denoiser]
+    tokens_a_pixel = 1 / family.patch**2 + family.length / (pipeline.spec.data.resolution or 1) ** 2
+    scale = tokens_a_pixel * pipeline.dtype.itemsize * GUESS_MARGIN
+    blocks = [widths for widths in map(_widths, denoiser.blocks()) if widths]
+    kept = sum(_widths(denoiser.module)) * scale
+    checkpointed = (sum(map(min, blocks)) + 2 * max(map(sum, blocks), default=0)) * scale
+    return Activations(math.ceil(max(kept, VAE_BYTES)), math.ceil(max(checkpointed, VAE_BYTES)), guessed=cause)
+
+
+def _widths(module: nn.Module) -> list[int]:
+    linear = [one.in_features + one.out_features for one in module.modules() if isinstance(one, nn.Linear)]
+    return linear + [one.in_channels + one.out_channels for one in module.modules() if isinstance(one, nn.Conv2d)]

@@ -13,10 +13,9 @@ from zlaunch.errors import about
 from zlaunch.export.model import MergedModel, TrainedModel
 from zlaunch.export.peft import TrainedPeftAdapter, on_full_class, published_base
 from zlaunch.export.result import SIDE_FILE_BYTES, Card, Format, Loader, Result, SideFiles, following, save_result
-from zlaunch.models.component import Component
+from zlaunch.models.component import Component, trainable
 from zlaunch.models.pretrained import Pretrained
 from zlaunch.models.side_files import save_stop_tokens
-from zlaunch.models.stored import identity_of
 from zlaunch.progress import Progress
 from zlaunch.run.folder import ResultPaths
 from zlaunch.spec import Spec
@@ -51,7 +50,7 @@ class LanguageExport:
         self._loader = Loader("transformers", base.model_class.__name__, trusts, options={"use_kernels": False})
 
         precision = "fp32" if spec.export.merge else spec.export.dtype
-        trained = {name: value for name, value in component.module.named_parameters() if value.requires_grad}
+        trained = trainable(component.module)
         self._format: Format
         if not spec.lora:
             self._format = TrainedModel(base, trained, spec.export.dtype, spec.train.precision, self._loader)
@@ -70,7 +69,7 @@ class LanguageExport:
             self.bytes += size_of(merged) + untied_head + SIDE_FILE_BYTES
 
     def base_identity(self) -> str:
-        return identity_of(self._base.files)
+        return self._base.identity()
 
     def bases(self) -> dict[str, Callable[[], str]]:
         return {self._base_name: self.base_identity}

@@ -6,9 +6,8 @@ from zlaunch.spec import Spec
 from zlaunch.tasks.diffusion.families.flux import Flux
 from zlaunch.tasks.diffusion.families.flux2 import Flux2Klein
 from zlaunch.tasks.diffusion.families.qwen_image import QwenImage
-from zlaunch.tasks.diffusion.families.sd import StableDiffusion
+from zlaunch.tasks.diffusion.families.sd import StableDiffusion, StableDiffusionXL
 from zlaunch.tasks.diffusion.families.sd3 import StableDiffusion3
-from zlaunch.tasks.diffusion.families.sdxl import StableDiffusionXL
 from zlaunch.tasks.diffusion.families.z_image import ZImage
 from zlaunch.tasks.diffusion.family import Family
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
+from torch import Tensor
 
 from zlaunch.data.images.decode import Crop
 from zlaunch.models.pipeline import PipelineFolder
@@ -40,9 +40,7 @@ class Flux(Family):
             "pooled_prompt_embeds": batch.stacked("text_encoder", "pooled"),
         }
 
-    def predict(
-        self, model: Any, noisy: torch.Tensor, timesteps: torch.Tensor, text: PromptArguments, crops: list[Crop]
-    ) -> torch.Tensor:
+    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, text: PromptArguments, crops: list[Crop]) -> Tensor:
         tokens = model(
             hidden_states=patchify(noisy),
             timestep=timesteps / 1000,

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-import torch
+from torch import Tensor
 from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
 from zlaunch.data.images.decode import Crop
@@ -41,14 +41,12 @@ class Flux2Klein(Family):
     def prompt_arguments(self, batch: TextEmbeddings) -> PromptArguments:
         return {"prompt_embeds": batch.stacked("text_encoder")}
 
-    def normalize_latents(self, vae: Any, latents: torch.Tensor) -> torch.Tensor:
+    def normalize_latents(self, vae: Any, latents: Tensor) -> Tensor:
         mean = per_channel(vae.bn.running_mean, latents)
         variance = per_channel(vae.bn.running_var, latents)
         return pixel_shuffle((pixel_unshuffle(latents, 2) - mean) / (variance + vae.config.batch_norm_eps).sqrt(), 2)
 
-    def predict(
-        self, model: Any, noisy: torch.Tensor, timesteps: torch.Tensor, text: PromptArguments, crops: list[Crop]
-    ) -> torch.Tensor:
+    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, text: PromptArguments, crops: list[Crop]) -> Tensor:
         tokens = model(
             hidden_states=patchify(noisy),
             timestep=timesteps / 1000,

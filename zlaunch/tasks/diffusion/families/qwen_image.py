@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from zlaunch.data.images.decode import Crop
@@ -32,16 +33,14 @@ class QwenImage(Family):
             "prompt_embeds_mask": None if is_even else pad_sequence(present, batch_first=True),
         }
 
-    def posterior(self, vae: Any, pixels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def posterior(self, vae: Any, pixels: Tensor) -> tuple[Tensor, Tensor]:
         mean, deviation = super().posterior(vae, pixels.unsqueeze(2))  # Its VAE is for video, so this is one frame.
         return mean.squeeze(2), deviation.squeeze(2)
 
-    def normalize_latents(self, vae: Any, latents: torch.Tensor) -> torch.Tensor:
+    def normalize_latents(self, vae: Any, latents: Tensor) -> Tensor:
         return (latents - per_channel(vae.config.latents_mean, latents)) / per_channel(vae.config.latents_std, latents)
 
-    def predict(
-        self, model: Any, noisy: torch.Tensor, timesteps: torch.Tensor, text: PromptArguments, crops: list[Crop]
-    ) -> torch.Tensor:
+    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, text: PromptArguments, crops: list[Crop]) -> Tensor:
         tokens = model(
             hidden_states=patchify(noisy),
             timestep=timesteps / 1000,

@@ -1,20 +1,23 @@
-"""Stable Diffusion 1.5 and 2."""
+"""Stable Diffusion 1.5 and 2, and SDXL, which is a variant of them."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from zlaunch.data.images.decode import Crop
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.spec import Spec
 from zlaunch.tasks.diffusion.encoders import Clip, TextEmbeddings, TextEncoder
-from zlaunch.tasks.diffusion.family import Ddpm, Family, Objective, PromptArguments, SamplerSettings
+from zlaunch.tasks.diffusion.family import Ddpm, Family, Objective, PromptArguments, SamplerSettings, per_channel
 
 
 class StableDiffusion(Family):
     name = "SD 1.5/2"
     denoiser = "unet"
+    takes_patches = False
 
     @classmethod
     def distilled_sampling(cls, base: PipelineFolder) -> SamplerSettings | None:
@@ -38,17 +41,11 @@ class StableDiffusion(Family):
     def prompt_arguments(self, batch: TextEmbeddings) -> PromptArguments:
         return {"prompt_embeds": batch.stacked("text_encoder")}
 
-    def normalize_latents(self, vae: Any, latents: torch.Tensor) -> torch.Tensor:
+    def normalize_latents(self, vae: Any, latents: Tensor) -> Tensor:
         return latents * vae.config.scaling_factor
 
-    def predict(
-        self, model: Any, noisy: torch.Tensor, timesteps: torch.Tensor, text: PromptArguments, crops: list[Crop]
-    ) -> torch.Tensor:
+    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, text: PromptArguments, crops: list[Crop]) -> Tensor:
         return model(noisy, timesteps, encoder_hidden_states=text["prompt_embeds"]).sample
-
-    @property
-    def denoiser_channels(self) -> int:
-        return self.latent_channels
 
     @property
     def patch(self) -> int:
@@ -62,3 +59,32 @@ class StableDiffusion(Family):
     def default_resolution(self) -> int:
         side = self.config.sample_size or 64
         return (side if isinstance(side, int) else min(side)) * self.vae_scale
+
+
+class StableDiffusionXL(StableDiffusion):
+    name = "SDXL"
+    comfyui_prefixes: Mapping[str, str] = {"text_encoder": "lora_te1", "text_encoder_2": "lora_te2"}
+
+    def text_encoders(self) -> list[TextEncoder]:
+        return [Clip(self.base, "text_encoder", layer=-2), Clip(self.base, "text_encoder_2", layer=-2, pooled=True)]
+
+    def prompt_arguments(self, batch: TextEmbeddings) -> PromptArguments:
+        states = torch.cat([batch.stacked("text_encoder"), batch.stacked("text_encoder_2")], dim=-1)
+        pooled = batch.stacked("text_encoder_2", "pooled")
+        if self.base.flag("force_zeros_for_empty_prompt", default=True):
+            kept = torch.tensor([bool(caption) for caption in batch.captions]).to(states, non_blocking=True)
+            states = states * kept[:, None, None]
+            pooled = pooled * kept[:, None]
+        return {"prompt_embeds": states, "pooled_prompt_embeds": pooled}
+
+    def normalize_latents(self, vae: Any, latents: Tensor) -> Tensor:
+        if vae.config.latents_mean and vae.config.latents_std:
+            mean = per_channel(vae.config.latents_mean, latents)
+            latents = (latents - mean) / per_channel(vae.config.latents_std, latents)
+        return latents * vae.config.scaling_factor
+
+    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, text: PromptArguments, crops: list[Crop]) -> Tensor:
+        heights_first = [[*crop.original[::-1], *crop.corner[::-1], *crop.size[::-1]] for crop in crops]
+        time_ids = torch.tensor(heights_first).to(noisy, non_blocking=True)
+        added = {"text_embeds": text["pooled_prompt_embeds"], "time_ids": time_ids}
+        return model(noisy, timesteps, encoder_hidden_states=text["prompt_embeds"], added_cond_kwargs=added).sample

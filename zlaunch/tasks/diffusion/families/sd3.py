@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from zlaunch.data.images.decode import Crop
 from zlaunch.models.pipeline import PipelineFolder
@@ -21,6 +22,7 @@ class StableDiffusion3(Family):
     lora_targets = JOINT_ATTENTION
     comfyui_prefixes: Mapping[str, str] = {CLIPS[0]: "lora_te1", CLIPS[1]: "lora_te2", OPTIONAL_T5: "lora_te3"}
     default_length = 256
+    takes_patches = False
 
     @classmethod
     def may_be_distilled(cls, base: PipelineFolder) -> bool:
@@ -48,19 +50,13 @@ class StableDiffusion3(Family):
             "pooled_prompt_embeds": torch.cat([batch.stacked(name, "pooled") for name in CLIPS], dim=-1),
         }
 
-    def predict(
-        self, model: Any, noisy: torch.Tensor, timesteps: torch.Tensor, text: PromptArguments, crops: list[Crop]
-    ) -> torch.Tensor:
+    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, text: PromptArguments, crops: list[Crop]) -> Tensor:
         return model(
             hidden_states=noisy,
             timestep=timesteps,
             encoder_hidden_states=text["prompt_embeds"],
             pooled_projections=text["pooled_prompt_embeds"],
         ).sample
-
-    @property
-    def denoiser_channels(self) -> int:
-        return self.latent_channels
 
     @property
     def patch(self) -> int:

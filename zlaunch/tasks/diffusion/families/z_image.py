@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from zlaunch.data.images.decode import Crop
 from zlaunch.models.pipeline import PipelineFolder
@@ -14,6 +15,7 @@ from zlaunch.tasks.diffusion.family import Family, PromptArguments
 class ZImage(Family):
     name = "Z-Image"
     default_length = 512
+    takes_patches = False
     samples_latents = False
 
     @classmethod
@@ -27,9 +29,7 @@ class ZImage(Family):
     def prompt_arguments(self, batch: TextEmbeddings) -> PromptArguments:
         return {"prompt_embeds": batch.rows("text_encoder")}
 
-    def predict(
-        self, model: Any, noisy: torch.Tensor, timesteps: torch.Tensor, text: PromptArguments, crops: list[Crop]
-    ) -> torch.Tensor:
+    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, text: PromptArguments, crops: list[Crop]) -> Tensor:
         # Its time runs from the noise to the image, so it predicts the negative of the usual velocity.
         times = (1000 - timesteps) / 1000
         return -model(list(noisy.unsqueeze(2)), times, text["prompt_embeds"], return_dict=False)[0].squeeze(2)
@@ -37,7 +37,3 @@ class ZImage(Family):
     def adapt_denoiser(self, denoiser: Any) -> None:
         """Stacks the rows of its output. ZeRO-3 acts on each tensor, so ranks with unequal rows would lose step."""
         denoiser.register_forward_hook(lambda _model, _args, output: (torch.stack(output[0]),))
-
-    @property
-    def denoiser_channels(self) -> int:
-        return self.latent_channels
