@@ -33,9 +33,8 @@ def add_peft_adapter(base: Pretrained, lora: LoraSpec, task_type: str | None, le
     trained = [f"{module}.{name}" for module in whole for name, _ in modules[module].named_parameters()]
     trains_tie = any(map(base.is_tied, trained))
     # peft keeps a tie only if it is told the head's name, and copies a shared tensor only where it is named.
-    holders = [
-        other.rpartition(".")[0] for name in trained for other in base.inseparable_from(name) if other not in trained
-    ]
+    sharers = [other for name in trained for other in base.inseparable_from(name)]
+    holders = [other.rpartition(".")[0] for other in sharers if other not in trained]
     holders += [head] if trains_tie and head not in whole else []
     every_linear = lora.targets == [EVERY_LINEAR_LAYER]
     routers = routers_in(modules) if every_linear and not lora.routers else []

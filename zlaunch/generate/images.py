@@ -155,7 +155,6 @@ def _named_base(result: LoadableResult, options: ExportOptions) -> ModelSpec | N
 
 def _variant(folder: Path) -> str | None:
     """The variant to load where there are no plain weights. A pipeline is often downloaded in 16 bits alone."""
-    variants = [
-        path.name.split(".")[1:-1] for path in folder.glob("diffusion_pytorch_model*") if path.suffix != ".json"
-    ]
+    files = [path for path in folder.glob("diffusion_pytorch_model*") if path.suffix != ".json"]
+    variants = [path.name.split(".")[1:-1] for path in files]
     return min(variants)[0].partition("-")[0] if variants and all(variants) else None

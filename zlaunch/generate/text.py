@@ -15,10 +15,9 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Gene
 
 from zlaunch.adapters.methods import ADAPTER_KEY, adapted_layers
 from zlaunch.adapters.saved import PEFT_PREFIX
-from zlaunch.data.cells import BadRow
 from zlaunch.data.text.encode import RowEncoder
 from zlaunch.data.text.layouts import IMAGE_TAG
-from zlaunch.data.text.turns import IMAGE
+from zlaunch.data.text.rows import IMAGE, BadRow
 from zlaunch.data.text.vision import Vision, open_image
 from zlaunch.errors import UsageError, ZlaunchError, in_one_line, some_of
 from zlaunch.generate.result import LoadableResult, explain_loader_errors
@@ -31,8 +30,8 @@ from zlaunch.rescue import ExportOptions
 from zlaunch.rescue.base import base_of, fetch_base, require_base
 from zlaunch.rescue.contents import FoundTensors
 from zlaunch.rescue.export import base_of_run
-from zlaunch.tasks.language.inputs import generate, text_inputs
 from zlaunch.tasks.language.kernels import AttentionKernels
+from zlaunch.tasks.language.model import generate, text_inputs
 from zlaunch.tasks.language.tokenizer import (
     has_vision,
     is_causal_lm,
@@ -186,11 +185,8 @@ def open_prompt_image(path: Path) -> Image:
 
 
 def to_model_device(inputs: dict[str, Any], model: Any) -> dict[str, Any]:
-    tensors = {name: value for name, value in inputs.items() if torch.is_tensor(value)}
-    return {
-        name: tensor.to(model.device, model.dtype if tensor.is_floating_point() else None)
-        for name, tensor in tensors.items()
-    }
+    tensors = {name: value.to(model.device) for name, value in inputs.items() if torch.is_tensor(value)}
+    return {name: value.to(model.dtype) if value.is_floating_point() else value for name, value in tensors.items()}
 
 
 def _placement(folder: Path) -> dict[str, Any]:

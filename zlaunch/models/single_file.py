@@ -54,11 +54,8 @@ def convert_single_file(model: ModelSpec, progress: Progress) -> Path:
         raise UsageError(f"it is a {settings.class_name}. Give one of {', '.join(_CONVERTIBLE)}.", "model.config")
     if known_shapes():  # the settings give the shapes
         return settings.folder
-    identity = [
-        [remembered_digest(file) for file in (path, Path(__file__), *files_in(settings.folder, PIPELINE_SIDE_FILES))],
-        diffusers.__version__,
-    ]
-    folder = cache_folder() / "pipelines" / digest_of(identity)
+    files = (path, Path(__file__), *files_in(settings.folder, PIPELINE_SIDE_FILES))
+    folder = cache_folder() / "pipelines" / digest_of([list(map(remembered_digest, files)), diffusers.__version__])
     if not folder.exists():
         progress.stage(f"Converting {path} into {folder}")
         folder.parent.mkdir(parents=True, exist_ok=True)

@@ -31,7 +31,7 @@ from zlaunch.run.folder import RunFolder
 from zlaunch.spec import Spec, SpecFile
 from zlaunch.tasks import task_class
 from zlaunch.tasks.base import Inputs, Task
-from zlaunch.tasks.language.inputs import logits_of
+from zlaunch.tasks.language.model import logits_of
 from zlaunch.tensors.checkpoint import Checkpoint
 from zlaunch.tensors.reader import shapes_only
 from zlaunch.training.trackers import check_installed

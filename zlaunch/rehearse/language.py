@@ -18,7 +18,7 @@ from zlaunch.errors import ZlaunchError
 from zlaunch.models.component import parameters_on_meta
 from zlaunch.models.side_files import CODE_FILES, MODEL_SETTINGS, TOKENIZER_FILES, copy_files
 from zlaunch.spec import Spec
-from zlaunch.tasks.language import inputs
+from zlaunch.tasks.language.model import generate, image_inputs, logits_of, text_inputs
 from zlaunch.tasks.language.tokenizer import Tokenization, has_vision
 
 Settings = dict[str, Any]
@@ -75,11 +75,11 @@ def save_language_model(spec: Spec, tokenization: Tokenization, folder: Path, ha
     def trial(model: Any) -> None:
         try_text(model)
         if spec.eval.prompts:
-            inputs.generate(model, inputs.text_inputs([[5, 6]], 5, torch.device("cpu")), 0, 2)
+            generate(model, text_inputs([[5, 6]], 5, torch.device("cpu")), 0, 2)
         if has_images and tokenization.vision:
             tokens = tokenization.vision.stand_in["input_ids"]
-            images = inputs.image_inputs(tokenization.vision.stand_in, tokens, torch.float32)
-            inputs.logits_of(model, {"input_ids": tokens} | images)
+            images = image_inputs(tokenization.vision.stand_in, tokens, torch.float32)
+            logits_of(model, {"input_ids": tokens} | images)
 
     folder.mkdir()
     code = CODE_FILES if trust_remote_code else ()
@@ -137,7 +137,7 @@ def shrunk(config: PreTrainedConfig, folder: Path, trial: Trial, trust_remote_co
 
 
 def try_text(model: Any) -> None:
-    logits = inputs.logits_of(model, inputs.text_inputs([[5, 6, 7, 8, 9], [5, 6]], 5, torch.device("cpu")))
+    logits = logits_of(model, text_inputs([[5, 6, 7, 8, 9], [5, 6]], 5, torch.device("cpu")))
     if not logits[0].isfinite().all():
         raise ValueError("its logits are not finite")
 
@@ -242,10 +242,9 @@ def _rope_settings(real: Settings) -> Settings:
 def _head_width(settings: Settings) -> int:
     """The head size of the text model, so that a vision tower's output is as wide as the text."""
     settings = settings.get("text_config") or settings
-    widths, heads = (
-        [value for key, value in settings.items() if key in names and _is_count(value)]
-        for names in (("hidden_size", "d_model", "n_embd"), ("num_attention_heads", "n_head", "n_heads", "num_heads"))
-    )
+    counts = {key: value for key, value in settings.items() if _is_count(value)}
+    widths = [counts[key] for key in counts if key in ("hidden_size", "d_model", "n_embd")]
+    heads = [counts[key] for key in counts if key in ("num_attention_heads", "n_head", "n_heads", "num_heads")]
     derived = (width // count for width, count in itertools.product(widths, heads))
     return settings.get("head_dim") or next(derived, HEAD_WIDTH)
 

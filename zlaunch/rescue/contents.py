@@ -102,8 +102,6 @@ def origin_of(weights: Recoverable) -> Path:
 
 @dataclass
 class Inspection:
-    """What examining a path has found."""
-
     what: str
     problems: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)

@@ -307,9 +307,8 @@ class ZeroShards:
         shapes = state.get("param_shapes") or []
         groups = shapes if isinstance(shapes, list) else [shapes]
         self.trained = [name for group in groups for name in group]
-        module = {
-            name: LazyTensor(path, value) for name, value in (state["module"] or {}).items() if torch.is_tensor(value)
-        }
+        stored = state["module"] or {}
+        module = {name: LazyTensor(path, value) for name, value in stored.items() if torch.is_tensor(value)}
         if self.is_stage_3:
             self._add_stage_3(groups)
             self._add_frozen_slices(state.get("frozen_param_shapes") or {}, by_rank)

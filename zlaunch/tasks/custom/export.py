@@ -60,9 +60,8 @@ class CustomExport:
         self.notes = notes
         self._spec = spec
         self._bases = bases
-        self._outputs = {
-            name: self._output(name, model, progress, untrained) for name, model in notes["models"].items()
-        }
+        models = notes["models"]
+        self._outputs = {name: self._output(name, model, progress, untrained) for name, model in models.items()}
         self.bytes = sum(size_of(output.form.layout) + SIDE_FILE_BYTES for output in self._outputs.values())
 
     @classmethod

@@ -36,9 +36,8 @@ class PipelineModels:
         self.spec = spec
         self.dtype = PRECISIONS[spec.train.precision]
         self.trained = spec.train.components or []
-        self.stored = {
-            name: family.base.model(name, torch.float32 if name == VAE else self.dtype) for name in family.parts
-        }
+        dtypes = dict.fromkeys(family.parts, self.dtype) | {VAE: torch.float32}
+        self.stored = {name: family.base.model(name, dtype) for name, dtype in dtypes.items()}
         self.models: dict[str, Any] = {name: stored.module for name, stored in self.stored.items()}
         self._freeze()
         if spec.lora and initial_layers:

@@ -219,9 +219,8 @@ class Diffusion(Task):
 def _with_family_defaults(spec: Spec, family: Family) -> Spec:
     """The spec, with the keys filled in and checked whose defaults and limits depend on the family."""
     trained = _components(spec, family)
-    train = family.objective.train.but(
-        components=trained, learning_rate=_learning_rate(spec, trained), guidance=family.guidance
-    )
+    rates = _learning_rate(spec, trained)
+    train = family.objective.train.but(components=trained, learning_rate=rates, guidance=family.guidance)
     if family.length > LONGEST_CAPTION:
         raise UsageError(f"a caption is at most {LONGEST_CAPTION} tokens. Lower it.", "data.max_length")
     data = spec.data.but(resolution=_resolution(spec, family), max_length=family.length or None)

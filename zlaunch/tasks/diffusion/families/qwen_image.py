@@ -18,11 +18,9 @@ class QwenImage(Family):
 
     def text_encoders(self) -> list[TextEncoder]:
         stock = self.base.assemble({})
-        template = stock.prompt_template_encode
         skipped = stock.prompt_template_encode_start_idx
-        return [
-            LanguageModelEncoder(self.base, self.length, lambda _, caption: template.format(caption), (-1,), skipped)
-        ]
+        in_prompt = stock.prompt_template_encode.format
+        return [LanguageModelEncoder(self.base, self.length, lambda _, caption: in_prompt(caption), (-1,), skipped)]
 
     def prompt_arguments(self, batch: TextEmbeddings) -> PromptArguments:
         rows = batch.rows("text_encoder")

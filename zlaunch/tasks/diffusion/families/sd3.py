@@ -34,9 +34,8 @@ class StableDiffusion3(Family):
         return [*clips, T5(self.base, OPTIONAL_T5, self.length)] if OPTIONAL_T5 in self.base.parts else clips
 
     def make_objective(self, scheduler: Any, spec: Spec) -> Objective:
-        return FlowMatching(
-            scheduler, spec.train, self._image_tokens(spec), sampling="logit_normal", preconditioned=True
-        )
+        tokens = self._image_tokens(spec)
+        return FlowMatching(scheduler, spec.train, tokens, sampling="logit_normal", preconditioned=True)
 
     def prompt_arguments(self, batch: TextEmbeddings) -> PromptArguments:
         clip = torch.cat([batch.stacked(name) for name in CLIPS], dim=-1)
