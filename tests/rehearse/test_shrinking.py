@@ -57,7 +57,7 @@ def test_a_pipeline_draws_at_the_real_scale_of_its_vae(tmp_path, name):
     models = save_pipeline(real, tmp_path / "small")
 
     small = family_of(PipelineFolder(tmp_path / "small"), spec)
-    for fact in ("name", "vae_scale", "latent_channels", "multiple", "usual_resolution", "embeds_guidance"):
+    for fact in ("name", "vae_scale", "latent_channels", "multiple", "default_resolution", "embeds_guidance"):
         assert getattr(small, fact) == getattr(real, fact)
     assert models[real.denoiser].num_parameters() < 2e6
     pipeline = pipelines.load(tmp_path / "small")
