@@ -42,12 +42,22 @@ def cache_entry(parent: Path, code: str, key: Any) -> Path:
     entry = parent / f"{code}-{digest_of(key)}"
     with suppress(OSError):
         os.utime(entry)
-    oldest = time.time() - EVICT_AFTER_DAYS * 24 * 3600
     with suppress(OSError):  # The cache may not exist yet, or another job is evicting too.
         for other in parent.iterdir():
-            if _ENTRY_NAME.fullmatch(other.name) and not other.name.startswith(code) and other.stat().st_mtime < oldest:
+            if (
+                _ENTRY_NAME.fullmatch(other.name)
+                and not other.name.startswith(code)
+                and other.is_dir()
+                and _is_unused(other)
+            ):
                 shutil.rmtree(other, ignore_errors=True)
     return entry
+
+
+def _is_unused(entry: Path) -> bool:
+    """Whether an entry is long unused. A running job and zlaunch 0.1 do not mark it, but they read its files."""
+    oldest = time.time() - EVICT_AFTER_DAYS * 24 * 3600
+    return entry.stat().st_mtime < oldest and all(file.stat().st_atime < oldest for file in entry.iterdir())
 
 
 @contextmanager

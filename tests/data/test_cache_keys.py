@@ -60,7 +60,8 @@ def test_an_edit_changes_the_digest_only_of_the_code_that_imports_the_file(tmp_p
 def unused_for(days, folder):
     folder.mkdir()
     (folder / "values").touch()
-    os.utime(folder, (time.time() - days * 24 * 3600,) * 2)
+    for path in (folder / "values", folder):
+        os.utime(path, (time.time() - days * 24 * 3600,) * 2)
     return folder
 
 
@@ -79,6 +80,14 @@ def test_only_entries_of_other_code_that_are_long_unused_are_evicted(tmp_path):
 def test_an_old_entry_stays_while_another_install_uses_it(tmp_path):
     entry = unused_for(99, cache_entry(tmp_path, THEIRS, "key"))
     assert cache_entry(tmp_path, THEIRS, "key") == entry
+    cache_entry(tmp_path, OURS, "key")
+
+    assert entry.exists()
+
+
+def test_an_old_entry_stays_while_a_running_job_reads_it(tmp_path):
+    entry = unused_for(99, tmp_path / digest_of("an entry of zlaunch 0.1"))
+    os.utime(entry / "values", (time.time(), 0))
     cache_entry(tmp_path, OURS, "key")
 
     assert entry.exists()

@@ -5,6 +5,7 @@ import io
 import json
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -248,6 +249,14 @@ def test_rows_are_tokenized_once_and_again_when_anything_changes(read, monkeypat
     assert read(save("a.jsonl", JSONL.replace("007", "008")))[0].endswith("008</s>")
 
 
+def test_a_task_that_changes_only_a_field_of_the_row_format_gets_its_own_tokens(read, monkeypatch):
+    read(save("a.jsonl", JSONL))
+    monkeypatch.setattr(Sft, "row_format", replace(Sft.row_format, is_one_target=True))
+    read("a.jsonl")
+
+    assert cache.TokenCache.open(Path(read.inputs["train"])).column("targets").tolist() == [1, 1, 1]
+
+
 def test_other_code_tokenizes_again_and_evicts_the_old_tokens_once_they_are_unused(read, monkeypatch):
     with caching_in(Path("cache").absolute()):
         read(save("a.jsonl", JSONL))
@@ -257,7 +266,8 @@ def test_other_code_tokenizes_again_and_evicts_the_old_tokens_once_they_are_unus
         assert Path(read.inputs["train"]) != old
         assert old.exists()
 
-        os.utime(old, (0, 0))
+        for path in (*old.iterdir(), old):
+            os.utime(path, (0, 0))
         read("a.jsonl")
         assert list(cache_folder().iterdir()) == [Path(read.inputs["train"])]
 

@@ -12,8 +12,12 @@ from zlaunch.adapters.inject import add_peft_adapter
 from zlaunch.api import Batch
 from zlaunch.errors import UsageError
 from zlaunch.models.pretrained import Pretrained
+from zlaunch.progress import Progress
+from zlaunch.spec import SpecFile
 from zlaunch.spec.schema import LoraSpec
+from zlaunch.tasks.base import CPU
 from zlaunch.tasks.language.loss import LoadBalancing, TokenLosses
+from zlaunch.tasks.language.sft import Sft
 
 # Their routers are: a bare weight that peft targets, twice; holders of a Linear, three times; a Linear itself.
 USUAL = ["qwen3_moe", "mixtral", "afmoe", "hunyuan_v1_moe", "jetmoe", "phimoe"]
@@ -87,16 +91,55 @@ def test_the_balancing_loss_is_that_of_transformers_for_each_sequence(tmp_path, 
 def test_each_architecture_gets_the_loss_that_transformers_gives_it(architecture):
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(tiny.config(architecture))
-    rows, balancing, batch = [[5, 6, 7, 8, 9], [10, 11]], LoadBalancing(model, None, packs=False), Batch(None, [], 1)
+    rows = [[5, 6, 7, 8, 9], [10, 11]]
+    balancing = LoadBalancing(model, None, packs=False)
+    batch = Batch({"lengths": [[5], [2]], "targets": [3, 1]}, [], 1)
     if not balancing.weight:
         assert not [key for key in model.config.to_dict() if "aux_loss_coef" in key]
         return
-    with balancing.recording() as logits:
-        TokenLosses(model, 0)(rows, [[False, True]] * 2, torch.device("cpu"))
-    balancing.loss(logits, rows, [3, 1], batch)
+
+    def loss():
+        with balancing.recording(batch):
+            return TokenLosses(model, 0)(rows, [[False, True]] * 2, CPU).sum()
+
+    balancing.with_aux_loss(loss, batch)
 
     first, second = (oracle.balancing_loss(model, torch.tensor([row])).item() for row in rows)
     assert batch.measured["aux_loss"].item() == pytest.approx(3 * first + second, rel=1e-5)
+
+
+@pytest.fixture
+def task(tmp_path, experts, data):
+    """An SFT task on the experts, with its weights loaded whole."""
+    spec = SpecFile(jobs.write_spec(tmp_path, experts, data), ["train.packing=true"]).spec
+    task = Sft(spec, Sft.prepare(spec, Progress()), Progress())
+    task.model.load_state_dict(oracle.load(experts).state_dict(), assign=True)
+    return task
+
+
+def batch_of(task, rows):
+    return Batch(task.examples.load(rows, 1), rows, 1)
+
+
+@pytest.mark.parametrize("calls", [0, 2])
+def test_balancing_refuses_a_task_that_does_not_make_one_pass(task, calls):
+    batch = batch_of(task, [0, 1])
+    task.loss = lambda batch, device: sum(task.token_losses(batch, device).sum() for _ in range(calls))
+    with pytest.raises(UsageError, match=f"once with gradients, not {calls} times"):
+        task.total_loss(batch, CPU)
+
+    del task.loss
+    assert task.total_loss(batch, CPU).requires_grad
+
+
+def test_balancing_follows_the_examples_that_the_model_was_given(task):
+    batch, reordered = batch_of(task, [0, 1, 2]), batch_of(task, [2, 1, 0])
+    assert batch.examples["lengths"] != reordered.examples["lengths"]
+    task.total_loss(batch, CPU)
+    task.loss = lambda _batch, device: task.token_losses(batch, device).sum()
+    task.total_loss(reordered, CPU)
+
+    assert reordered.measured["aux_loss"] == batch.measured["aux_loss"]
 
 
 def test_dpo_balances_both_sides_of_a_pair(tmp_path, experts, rows):

@@ -16,6 +16,7 @@ import datasets
 import numpy as np
 import pyarrow
 import pyarrow.compute
+import tokenizers
 import transformers
 import xxhash
 from datasets import Dataset
@@ -189,8 +190,7 @@ def tokenize(
     row_format = columns.row_format
     # A source's folder counts, since its rows name their images from there.
     places = [(source.name, source.fingerprint, str(source.folder)) for source in sources]
-    parser = code_digest(row_format.parse.__module__)  # A task may define its row format in its own file.
-    key = [places, settings, list(row_format.required), row_format.parse.__qualname__, parser, transformers.__version__]
+    key = [places, settings, _format_key(row_format), transformers.__version__, tokenizers.__version__]
     folder = cache_entry(cache_folder(), code_digest(TOKENIZING_CODE), key)
     if _is_sound(folder):
         return folder
@@ -212,6 +212,13 @@ def tokenize(
                 with suppress(FileNotFoundError):
                     folder.rename(Path(scratch, "damaged"))
     return folder
+
+
+def _format_key(row_format: RowFormat) -> str:
+    """Every field of a row format, and its parser's code. A task may define either in its own file."""
+    parse = row_format.parse
+    fields = vars(row_format) | {"parse": [parse.__qualname__, code_digest(parse.__module__)]}
+    return json.dumps(fields, default=sorted)  # Its sets have no fixed order.
 
 
 def _selected_rows(sources: list[RowSource], columns: Columns, progress: Progress) -> Iterator[Row]:

@@ -65,19 +65,15 @@ class LanguageTask(Task):
         """Runs the model, and returns the fp32 cross-entropy of each trained token of the batch, in one flat tensor.
 
         The order is that of `batch.examples`, so `split([sum(marks) for marks in batch.examples["trained"]])` gives
-        each example's. Packing, padding and images are taken care of.
+        each example's. Packing, padding and images are taken care of. Where experts are balanced, `loss` must call
+        this exactly once with gradients.
         """
-        return self._token_losses_of(self._losses, batch, device)
+        with self._balancing.recording(batch):
+            return self._token_losses_of(self._losses, batch, device)
 
     def total_loss(self, batch: Batch, device: torch.device) -> torch.Tensor:
         """`loss`, plus the load-balancing loss of a mixture of experts."""
-        with self._balancing.recording() as router_logits:
-            loss = self.loss(batch, device)
-        if not router_logits:
-            return loss
-        examples = zip(batch.examples["targets"], batch.examples["lengths"], strict=True)
-        shares = [targets / len(lengths) for targets, lengths in examples for _ in lengths]
-        return loss + self._balancing.loss(router_logits, _sequences(batch, "tokens"), shares, batch)
+        return self._balancing.with_aux_loss(partial(self.loss, batch, device), batch)
 
     @classmethod
     def prepare(cls, spec: Spec, progress: Progress, subsample: bool = False) -> Inputs:

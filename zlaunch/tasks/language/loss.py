@@ -276,6 +276,7 @@ class LoadBalancing:
         self._decoder = model.get_decoder()
         self._top_k = _setting(model, "num_experts_per_tok")
         self._packs = packs
+        self._passes: list[tuple[Any, list[torch.Tensor]]] = []  # each one's examples and router logits
         # Doge's logits are for halves of keys, not for experts.
         has_logits = "router_logits" in getattr(self._decoder, "can_record_outputs", {})
         is_possible = self._routers and self._top_k and has_logits and model.config.model_type != "doge"
@@ -298,19 +299,17 @@ class LoadBalancing:
         return replace(activations, kept=activations.kept + extra, checkpointed=checkpointed)
 
     @contextmanager
-    def recording(self) -> Iterator[list[torch.Tensor]]:
-        """Yields a list that gets each router's logits from the calls of the model inside that keep gradients."""
-        recorded: list[torch.Tensor] = []
-        if not self.weight:
-            yield recorded
+    def recording(self, batch: Batch) -> Iterator[None]:
+        """Keeps each router's logits from the one call of the model on `batch` inside, if that call trains."""
+        if not self.weight or not torch.is_grad_enabled():
+            yield
             return
+        recorded: list[torch.Tensor] = []
 
         def ask(_decoder: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-            return (args, kwargs | {"output_router_logits": True}) if torch.is_grad_enabled() else None
+            return args, kwargs | {"output_router_logits": True}
 
         def take(_decoder: nn.Module, _args: Any, output: Any) -> Any:
-            if not torch.is_grad_enabled():
-                return None
             recorded.extend(logits for logits in output.router_logits if logits is not None)
             return replace(output, router_logits=None)  # The model would compute its own loss from them.
 
@@ -318,19 +317,36 @@ class LoadBalancing:
             self._decoder.register_forward_pre_hook(ask, with_kwargs=True),
             self._decoder.register_forward_hook(take, prepend=True),
         ):
-            yield recorded
+            yield
+        self._passes.append((batch.examples, recorded))
 
-    def loss(
-        self, recorded: list[torch.Tensor], rows: list[list[int]], targets: list[float], batch: Batch
-    ) -> torch.Tensor:
-        """What to add to a batch's loss, where each row counts as so many `targets`.
+    def with_aux_loss(self, task_loss: Callable[[], torch.Tensor], batch: Batch) -> torch.Tensor:
+        """`task_loss()`, plus the balancing loss of the pass that it records. A sequence has its share of the targets.
 
-        It has the gradient of the weighted loss and the value 0, so `loss` stays comparable with `eval_loss`.
+        That term has the gradient of the weighted loss and the value 0, so `loss` stays comparable with `eval_loss`.
         """
-        losses = self._of_each_row(recorded, [len(row) for row in rows])
-        total = (losses * torch.tensor(targets).to(losses, non_blocking=True)).sum()
+        try:
+            loss = task_loss()
+            passes = self._passes
+        finally:
+            self._passes = []  # They hold the graph, also of a pass that ran out of memory.
+        if not self.weight or not torch.is_grad_enabled():
+            return loss
+        if len(passes) != 1:  # Several may be parts of the batch or repeats of it, which would be weighted differently.
+            raise UsageError(
+                f"it needs the task's `loss` to call `token_losses` once with gradients, not {len(passes)} times. "
+                "Change the task, or set this to 0.",
+                "train.router_aux_loss",
+            )
+        examples, recorded = passes[0]
+        if not recorded:
+            return loss
+        by_example = zip(examples["targets"], examples["lengths"], strict=True)
+        shares = [targets / len(lengths) for targets, lengths in by_example for _ in lengths]
+        losses = self._of_each_row(recorded, [length for lengths in examples["lengths"] for length in lengths])
+        total = (losses * torch.tensor(shares).to(losses, non_blocking=True)).sum()
         batch.measured[AUX_LOSS] = total.detach()
-        return self.weight * (total - total.detach())
+        return loss + self.weight * (total - total.detach())
 
     def _of_each_row(self, recorded: list[torch.Tensor], lengths: list[int]) -> torch.Tensor:
         """The Switch Transformer's loss, with all layers pooled as transformers pools them."""
