@@ -86,9 +86,8 @@ def batches(order: Sliceable, batch_size: int) -> Iterator[Sliceable]:
 
 def validation_batches(validation: Examples, batch_size: int) -> Iterator[RowIndices]:
     """The validation rows in batches of one shape, or of similar length."""
-    return batches(
-        np.argsort(validation.sizes if validation.shapes is None else validation.shapes, kind="stable"), batch_size
-    )
+    key = validation.sizes if validation.shapes is None else validation.shapes
+    return batches(np.argsort(key, kind="stable"), batch_size)
 
 
 def global_batches(count: int, batch_size: int, seed: int, shuffle: bool) -> Iterator[RowIndices]:
@@ -127,9 +126,8 @@ def balance_by_tokens(
     while max(map(tokens_in, parts := _spread(longest_first, size, rounds * ranks, most_rows))) > most_tokens:
         rounds += 1 + rounds // 16
     filler = MicroBatch(longest_first[-1:], counts=False)
-    micro_batches = [
-        MicroBatch(part, counts=True) if part else filler for part in sorted(parts, key=tokens_in, reverse=True)
-    ]
+    parts.sort(key=tokens_in, reverse=True)
+    micro_batches = [MicroBatch(part, counts=True) if part else filler for part in parts]
     return [micro_batches[rank::ranks] for rank in range(ranks)]
 
 
@@ -181,7 +179,7 @@ class Heaviest(NamedTuple):
 
 @dataclass(frozen=True)
 class HeaviestSearch:
-    """Finds a run's heaviest micro-batches without loading an example. The fields are as in `Examples.deal`."""
+    """Finds a run's heaviest micro-batches, and loads no example. `Examples.micro_batches` takes the fields."""
 
     examples: Examples
     ranks: int

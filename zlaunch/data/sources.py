@@ -22,7 +22,7 @@ from zlaunch.cache import cache_folder, digest_of, file_digest, remembered_diges
 from zlaunch.compat.huggingface import fingerprint
 from zlaunch.data.readers import read_file
 from zlaunch.data.readers.files import Header, LocatedRows, OnProgress, TextFile, no_report, reading, refuse_lfs_pointer
-from zlaunch.data.readers.tables import BATCH_ROWS, arrow_rows, has_sheets, skipped_sheets
+from zlaunch.data.readers.tables import BATCH_ROWS, arrow_rows, has_sheets, reported, skipped_sheets
 from zlaunch.errors import UsageError, some_of
 from zlaunch.hub import access_error, connection_error, explain_hub_error, is_full_disk
 from zlaunch.progress import Progress
@@ -32,6 +32,7 @@ from zlaunch.spec.paths import DATA_SUFFIXES, data_suffix, uncompressed
 from zlaunch.spec.schema import DataSpec
 
 Split = TypeVar("Split")
+ReadRows = Callable[[Header, OnProgress], LocatedRows]
 
 TRAIN_SPLIT = "train"
 # The hub's words for each split, in the name of a file or a folder.
@@ -68,7 +69,7 @@ class RowSource:
     name: str
     fingerprint: str  # of the content
     size: int  # in bytes
-    read: Callable[[Header, OnProgress], LocatedRows]
+    read: ReadRows
     subsample: Subsample | None = None  # It is set where `rows` may give only some of them.
     recipe: Callable[[], str] | None = None  # how a dataset was made, which a custom task's checkpoints hold
 
@@ -94,10 +95,7 @@ class Opener:
 
     def dataset(self, name: str, dataset: datasets.Dataset) -> RowSource:
         def rows(wanted: Header, report: OnProgress) -> LocatedRows:
-            for count, row in enumerate(dataset_rows(name, dataset, wanted), 1):
-                if count % BATCH_ROWS == 0:
-                    report(count / len(dataset))
-                yield row
+            return reported(dataset_rows(name, dataset, wanted), len(dataset), report)
 
         watched = _watching([Path(file["filename"]) for file in dataset.cache_files], rows)
         return RowSource(name, _dataset_digest(dataset), dataset.data.nbytes, watched, recipe=partial(_recipe, dataset))
@@ -284,9 +282,7 @@ def _dataset_digest(dataset: datasets.Dataset) -> str:
     return digest.hexdigest()
 
 
-def _watching(
-    files: list[Path], read: Callable[[Header, OnProgress], LocatedRows]
-) -> Callable[[Header, OnProgress], LocatedRows]:
+def _watching(files: list[Path], read: ReadRows) -> ReadRows:
     """Wraps `read` so that it fails if the files change. Call it before taking their digest."""
     stamps = _stamps(files)
 
@@ -315,8 +311,6 @@ def _check_unchanged(stamps: dict[Path, Any]) -> None:
 
 
 class Listing(NamedTuple):
-    """The files under a folder."""
-
     files: list[Path]
     ignored: list[Path]  # what is hidden, and run folders
 

@@ -152,9 +152,7 @@ def _affordable(most: int, rows: int, size: float) -> int:
 
 
 def _cost(value: Any) -> int:
-    """The work of tokenizing a row, in characters. Images are known by their look, since their column may have any
-    name.
-    """
+    """The work of tokenizing a row, in characters. Images are known by their look, since any column may hold them."""
     cost = 0
     values = [value]
     for value in values:  # It grows, and so needs no recursion, however deep a row nests.

@@ -361,9 +361,7 @@ class _KohyaSubsets:
     def _of(self, image: Path) -> Iterator[_Subset]:
         """The image's subsets. Only the ends of paths are compared, since image_dir is often on another machine."""
         if self._subsets:
-            folder = [
-                normalized_name(name) for name in _folders_between(self._top, image) or [self._top.resolve().name]
-            ]
+            folder = list(map(normalized_name, _folders_between(self._top, image) or [self._top.resolve().name]))
             for subset in self._subsets:
                 length = min(len(folder), len(subset.folder))
                 if folder[-length:] == subset.folder[-length:]:

@@ -4,6 +4,7 @@ import itertools
 import json
 import re
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 from zlaunch.data.readers.files import BOM, MAX_ROW_CHARACTERS, Header, LocatedRows, TextFile, too_long
@@ -32,7 +33,7 @@ def json_lines(file: TextFile, wanted: Header) -> LocatedRows:
 
 def json_row(where: str, line: str, wanted: Header) -> Any:
     try:
-        return _as_spelled(_decoder(wanted).decode(line))
+        return _as_spelled(_decoder(wanted.verbatim).decode(line))
     except json.JSONDecodeError as error:
         advice = "Each line must be one whole object; name a JSON list *.json."
         raise UsageError(f"{where}: this is not valid JSON ({error.msg}, column {error.colno}). {advice}") from None
@@ -119,7 +120,7 @@ class _Stream:
     def __init__(self, file: TextFile, wanted: Header) -> None:
         self._path = file.path
         self._chunks = file.chunks()
-        self._decoder = _decoder(wanted)
+        self._decoder = _decoder(wanted.verbatim)
         self._buffer = ""
         self._position = 0
         self._line = 1
@@ -237,12 +238,9 @@ def _as_spelled(row: Any) -> Any:
     return {name: cell.text if isinstance(cell, _SpelledFloat) else cell for name, cell in row.items()}
 
 
-_VERBATIM_DECODER = json.JSONDecoder(object_pairs_hook=_unique_keys)
-_TEXT_DECODER = json.JSONDecoder(object_pairs_hook=_unique_keys, parse_float=_float)
-
-
-def _decoder(wanted: Header) -> json.JSONDecoder:
-    return _VERBATIM_DECODER if wanted.verbatim else _TEXT_DECODER
+@cache
+def _decoder(verbatim: bool) -> json.JSONDecoder:
+    return json.JSONDecoder(object_pairs_hook=_unique_keys, parse_float=None if verbatim else _float)
 
 
 def _unreadable(where: str, error: Exception) -> UsageError:

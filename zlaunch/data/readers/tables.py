@@ -285,12 +285,15 @@ def _cell_text(cell: Any) -> str:
 
 def parquet_rows(path: Path, wanted: Header, report: OnProgress) -> LocatedRows:
     with opened_parquet(path) as file:
-        total = file.metadata.num_rows
         rows = (row for group in range(file.num_row_groups) for row in row_group(path, file, group, wanted))
-        for count, row in enumerate(rows, 1):
-            if count % BATCH_ROWS == 0:
-                report(count / total)
-            yield row
+        yield from reported(rows, file.metadata.num_rows, report)
+
+
+def reported(rows: LocatedRows, total: int, report: OnProgress) -> LocatedRows:
+    for count, row in enumerate(rows, 1):
+        if count % BATCH_ROWS == 0:
+            report(count / total)
+        yield row
 
 
 @contextmanager

@@ -35,7 +35,7 @@ from zlaunch.data.prefetch import in_workers
 from zlaunch.data.readers import Header
 from zlaunch.data.readers.files import MAX_ROW_CHARACTERS, too_long
 from zlaunch.data.sources import RowSource
-from zlaunch.data.text.encode import FEATURES, RowEncoder, RowOutcome, sequences_of
+from zlaunch.data.text.encode import DROPPED, FEATURES, RowEncoder, RowOutcome, sequences_of
 from zlaunch.data.text.layouts import Columns, RowFormat
 from zlaunch.data.text.rows import BadRow, Row
 from zlaunch.data.text.vision import with_image_files
@@ -61,7 +61,6 @@ MANIFEST = "manifest.json"  # the digest of each file in a cache folder
 MAX_PROCESSES = 32
 BATCH_TOKENS = 50_000  # A rank reads a whole batch for each sequence that it needs.
 
-DROPPED = (RowOutcome.TOO_LONG, RowOutcome.NO_ANSWER_FITS, RowOutcome.NO_ANSWER, RowOutcome.NO_QUESTION)
 PLACES_SHOWN = 3
 
 
@@ -102,9 +101,6 @@ class TokenCache:
     def flat(self, name: str) -> Any:
         """All the values of a column of lists."""
         return pyarrow.compute.list_flatten(self.table.data.column(name))
-
-    def layouts(self) -> list[str]:
-        return self.table.data.column("layout").unique().to_pylist()
 
     def places(self, rows: RowIndices) -> list[str]:
         return self.table.data.column("where").take(rows).to_pylist()
@@ -320,21 +316,16 @@ def write_index(folder: Path) -> None:
     places = []
     columns: dict[str, list[Any]] = {"size": [], "targets": [], "follows": []}
     for number, file in enumerate(_files(folder)):
-        for offset, batch in _batches(file):
-            places.append((number, offset, len(batch)))
-            for name, parts in columns.items():
-                parts.append(batch[name].to_numpy(zero_copy_only=False).copy())
+        with pyarrow.OSFile(str(file)) as stream:
+            reader = pyarrow.ipc.open_stream(stream)
+            offset = stream.tell()
+            for batch in reader:
+                places.append((number, offset, len(batch)))
+                offset = stream.tell()
+                for name, parts in columns.items():
+                    parts.append(batch[name].to_numpy(zero_copy_only=False).copy())
     arrays: dict[str, Any] = {name: np.concatenate(parts) for name, parts in columns.items()}
     np.savez(folder / INDEX, places=places, **arrays)
-
-
-def _batches(file: Path) -> Iterator[tuple[int, pyarrow.RecordBatch]]:
-    with pyarrow.OSFile(str(file)) as stream:
-        reader = pyarrow.ipc.open_stream(stream)
-        offset = stream.tell()
-        for batch in reader:
-            yield offset, batch
-            offset = stream.tell()
 
 
 def _files(folder: Path) -> list[Path]:
@@ -355,10 +346,8 @@ def _digests(folder: Path) -> dict[str, str]:
 
 
 def text_header(columns: Columns) -> Header:
-    advice = (
-        f"Name them {columns.row_format.usual_columns}, or map yours with data.columns, as in {{question: prompt}}."
-    )
-    return Header(columns.is_header, advice)
+    usual = columns.row_format.usual_columns
+    return Header(columns.is_header, f"Name them {usual}, or map yours with data.columns, as in {{question: prompt}}.")
 
 
 def count_rows(cache: TokenCache, names: str, max_length: int, key: str, progress: Progress) -> dict[str, int]:
@@ -377,7 +366,16 @@ def count_rows(cache: TokenCache, names: str, max_length: int, key: str, progres
         loss = f". That loses {tokens:,} trained token{'' if tokens == 1 else 's'}." if tokens else ""
         progress.note(f"{len(rows):,} of {read:,} rows {what}: {places}{loss}")
 
-    for outcome, what in _descriptions(max_length).items():
+    length = f"{max_length} tokens (data.max_length)"
+    descriptions = {
+        RowOutcome.SPLIT: f"split into sequences of at most {length}",
+        RowOutcome.TRUNCATED: f"truncated to {length}",
+        RowOutcome.TOO_LONG: f"dropped, for being longer than {length}",
+        RowOutcome.NO_ANSWER_FITS: f"dropped, with no answer within {length}",
+        RowOutcome.NO_ANSWER: "dropped, with no answer",
+        RowOutcome.NO_QUESTION: "dropped, with no question",
+    }
+    for outcome, what in descriptions.items():
         note(found[outcome], what, int(lost[found[outcome]].sum()))
     skipping = np.flatnonzero(cache.column("skipped_answers"))
     note(skipping, "have an answer that is not trained, since it is empty or opens the chat")
@@ -391,18 +389,6 @@ def count_rows(cache: TokenCache, names: str, max_length: int, key: str, progres
     return counts | {name: count for name, count in rare.items() if count}
 
 
-def _descriptions(max_length: int) -> dict[RowOutcome, str]:
-    length = f"{max_length} tokens (data.max_length)"
-    return {
-        RowOutcome.SPLIT: f"split into sequences of at most {length}",
-        RowOutcome.TRUNCATED: f"truncated to {length}",
-        RowOutcome.TOO_LONG: f"dropped, for being longer than {length}",
-        RowOutcome.NO_ANSWER_FITS: f"dropped, with no answer within {length}",
-        RowOutcome.NO_ANSWER: "dropped, with no answer",
-        RowOutcome.NO_QUESTION: "dropped, with no question",
-    }
-
-
 def _nothing_to_train(
     cache: TokenCache, found: dict[RowOutcome, RowIndices], names: str, max_length: int, key: str
 ) -> UsageError:
@@ -410,9 +396,7 @@ def _nothing_to_train(
         message = f"every row of {names} is longer than {max_length} tokens. Raise it, or set data.overflow: truncate."
         return UsageError(message, "data.max_length")
     if len(found[RowOutcome.NO_ANSWER_FITS]):
-        return UsageError(
-            f"no row of {names} has any of its answer within the first {max_length} tokens. Raise data.max_length.",
-            "data.max_length",
-        )
+        message = f"no row of {names} has any of its answer within the first {max_length} tokens."
+        return UsageError(f"{message} Raise data.max_length.", "data.max_length")
     lacks = "an answer to learn from" if len(found[RowOutcome.NO_ANSWER]) else "a question"
     return UsageError(f"no row has {lacks}, beginning with {cache.places(np.arange(1))[0]}. Check the columns.", key)

@@ -23,8 +23,6 @@ CHUNK_CHARACTERS = 200_000  # A tokenizer takes about 200 bytes for each charact
 
 @dataclass
 class TokenSequence:
-    """One sequence of tokens, with its loss mask."""
-
     tokens: Tokens
     trained: bytearray  # The loss mask is by position, so EOS keeps its label when it is also the padding.
     text: str = ""  # the last prompt, which the processor is given with the images
@@ -184,22 +182,18 @@ class ChatSequences:
         stop_token = self.tokens.special.get(tokens[-1], "")
         self._untrain(sequence, completion, turns[-1].parts, len(completion) - len(stop_token))
         can_grow = is_as_joined and bool(stop_token)
-        return _OpenSequence(
-            sequence, prompt + completion, stop_token, can_grow, bool(before), turns[-2].role == "user"
-        )
+        follows_question = turns[-2].role == "user"
+        return _OpenSequence(sequence, prompt + completion, stop_token, can_grow, bool(before), follows_question)
 
     def _add_ending(self, current: _OpenSequence, chat: Chat) -> None:
         """Adds what follows the last answer, untrained, so that the sequence is the whole rendered chat."""
-        if (
-            not current.can_grow
-            or chat.images != current.sequence.images
-            or len(current.sequence.tokens) >= self.max_length
-        ):
+        sequence = current.sequence
+        if not current.can_grow or chat.images != sequence.images or len(sequence.tokens) >= self.max_length:
             return
         with suppress(BadRow):  # A template may refuse a chat that ends with no answer.
-            whole = self.template.whole(chat.turns, chat.tools)
+            whole = self.template.render(chat.turns, chat.tools)
             if whole.startswith(current.text) and (ending := whole[len(current.text) :]):
-                current.sequence.add(self.tokens.following(ending, current.stop_token), False)
+                sequence.add(self.tokens.following(ending, current.stop_token), False)
 
     def _train(self, sequence: TokenSequence, text: str, start: int, turns: list[Turn]) -> None:
         """Trains `text` from `start` on, but for what these turns flag off. The sequence ends with that text."""

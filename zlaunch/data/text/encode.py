@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from pathlib import Path
-from typing import Any
 
 from datasets import Features, List, Value
 from transformers import PreTrainedTokenizerBase
@@ -16,7 +15,7 @@ from zlaunch.cache import file_digest
 from zlaunch.data.text.chat import ChatSequences, TextTokenizer, Tokens, TokenSequence
 from zlaunch.data.text.layouts import UNUSED, Chat, Document, NoQuestion, PromptCompletion, RowFormat
 from zlaunch.data.text.rows import BadRow, Part, Row, Turn, inlined, without_reasoning
-from zlaunch.data.text.template import QUESTION, ChatTemplate
+from zlaunch.data.text.template import QUESTION, ChatTemplate, words_in
 from zlaunch.data.text.vision import Vision
 from zlaunch.errors import UsageError
 from zlaunch.spec.schema import DataSpec
@@ -52,8 +51,6 @@ _NOT_FIRST = {"first": False, "fate": "", "lost": 0, "skipped_answers": 0, "unus
 
 
 class RowOutcome(StrEnum):
-    """What became of a row."""
-
     WHOLE = "whole"
     SPLIT = "split"
     TRUNCATED = "truncated"
@@ -61,6 +58,9 @@ class RowOutcome(StrEnum):
     NO_ANSWER_FITS = "no answer fits"
     NO_ANSWER = "no answer"
     NO_QUESTION = "no question"
+
+
+DROPPED = (RowOutcome.TOO_LONG, RowOutcome.NO_ANSWER_FITS, RowOutcome.NO_ANSWER, RowOutcome.NO_QUESTION)
 
 
 @dataclass
@@ -133,20 +133,20 @@ class RowEncoder:
         text = self._vision.template if self._vision else self._tokenizer.get_chat_template(tools=tools)
         key = (text, json.dumps(options))
         if key not in self._templates:
-            template = ChatTemplate(
+            # A switch that the template lacks loses nothing, but text does.
+            unread = options.keys() - words_in(text)
+            if lost := [name for name in unread if options[name] and options[name] is not True]:
+                raise BadRow(
+                    f"its `chat_template_kwargs` has `{min(lost)}`, which the chat template does not read. "
+                    "To train without them, set data.columns to {chat_template_kwargs: ignore}."
+                )
+            self._templates[key] = ChatTemplate(
                 text,
                 self._tokenizer.special_tokens_map | options,
                 self._vision.content_of if self._vision else None,
                 self._stop_tokens,
                 list(self._tokens.special.values()),
             )
-            # A switch that the template lacks loses nothing, but text does.
-            if lost := [name for name in template.unread(options) if options[name] and options[name] is not True]:
-                raise BadRow(
-                    f"its `chat_template_kwargs` has `{lost[0]}`, which the chat template does not read. "
-                    "To train without them, set data.columns to {chat_template_kwargs: ignore}."
-                )
-            self._templates[key] = template
         return self._templates[key]
 
     def _text(self, row: Document) -> EncodedRow:
@@ -174,13 +174,13 @@ class RowEncoder:
         prompt = f"{system}\n\n{row.prompt}" if system else row.prompt
         text = prompt + self._completion_of(row)
         if self.data.train_on == "all":
-            return self._add_truncated(self._document(text, 0), EncodedRow())
-        if row.is_rendered or not self.data.template:  # TRL tokenizes the two as one text.
-            return self._add_truncated(self._document(text, len(prompt)), EncodedRow())
-        tokens = self._document(prompt, 0, ends=False).tokens
-        return self._add_truncated(
-            self._completed(prompt, tokens, text[len(prompt) :], self._tokenizer.eos_token), EncodedRow()
-        )
+            sequence = self._document(text, 0)
+        elif row.is_rendered or not self.data.template:  # TRL tokenizes the two as one text.
+            sequence = self._document(text, len(prompt))
+        else:
+            tokens = self._document(prompt, 0, ends=False).tokens
+            sequence = self._completed(prompt, tokens, text[len(prompt) :], self._tokenizer.eos_token)
+        return self._add_truncated(sequence, EncodedRow())
 
     def _completion_of(self, row: PromptCompletion) -> str:
         """The completion of a row that has no template to place its reasoning."""
@@ -305,7 +305,7 @@ def sequences_of(where: str, row: Row, encoder: RowEncoder, row_format: RowForma
         outcome = RowOutcome.NO_QUESTION
     except BadRow as error:
         raise UsageError(f"{where}: {error}") from None
-    is_kept = outcome in (RowOutcome.WHOLE, RowOutcome.SPLIT, RowOutcome.TRUNCATED)
+    is_kept = outcome not in DROPPED
     common = {"chat": sides[0].is_chat, "layout": row_format.layout_of(row), "where": where}
     about_row = {
         "first": True,
@@ -326,12 +326,6 @@ def sequences_of(where: str, row: Row, encoder: RowEncoder, row_format: RowForma
             yield _record([sequence]) | common | (_NOT_FIRST | {"follows": sides[0].is_chat} if number else about_row)
 
 
-def sequences_in(record: Row, name: str) -> list[list[Any]]:
-    """The record's `tokens` or `trained`, for each of its sequences."""
-    ends = itertools.accumulate(record["lengths"], initial=0)
-    return [record[name][start:end] for start, end in itertools.pairwise(ends)]
-
-
 def pieces_of(record: Row, tokenizer: PreTrainedTokenizerBase) -> list[tuple[str, bool]]:
     """The record's text in pieces, each with whether it is trained. A pair's sequences have headings."""
 
@@ -340,7 +334,8 @@ def pieces_of(record: Row, tokenizer: PreTrainedTokenizerBase) -> list[tuple[str
 
     pieces: list[tuple[str, bool]] = []
     done = 0
-    for tokens, trained in zip(sequences_in(record, "tokens"), sequences_in(record, "trained"), strict=True):
+    for length in record["lengths"]:
+        tokens, trained = (record[name][done : done + length] for name in ("tokens", "trained"))
         if len(record["lengths"]) > 1:
             heading = "(chosen)" if done < record["split"] else "(rejected)"
             pieces.append((f"\n{heading}\n" if pieces else f"{heading}\n", False))
@@ -352,7 +347,7 @@ def pieces_of(record: Row, tokenizer: PreTrainedTokenizerBase) -> list[tuple[str
             text = decode(tokens[max(0, start - 1) : end])
             pieces.append((text[len(before) :] if text.startswith(before) else decode(tokens[start:end]), is_trained))
             start = end
-        done += len(tokens)
+        done += length
     return pieces
 
 

@@ -150,9 +150,7 @@ class RowFormat:
 
     required: Mapping[str, set[str]]  # each layout's columns, in order of precedence
     optional: Mapping[str, set[str]]  # each layout's further columns; by default, those that any chat may have
-    parse: Callable[
-        [Row], Sequence[Document | PromptCompletion | Chat]
-    ]  # It gives the sides of the row, such as a pair's two.
+    parse: Callable[[Row], Sequence[Document | PromptCompletion | Chat]]  # to the row's sides, such as a pair's two
     usual_columns: str  # what a message advises for a file with no known header
     # Whether the answer is a `completion`, which may have any usual name. If not, a layout names only the answers.
     has_completion: bool = True
@@ -223,7 +221,12 @@ class Columns:
         if len(cells) < len(row) and sum(folded(name) in names.values() for name in row) > len(set(names.values())):
             raise BadRow("two columns differ only in letter case or spaces. Keep one.")
         if not layout:
-            raise BadRow(self._no_layout(row, cells))
+            known = "; ".join(" + ".join(sorted(needed, reverse=True)) for needed in self.row_format.required.values())
+            preferences = " For preferences, write `task: dpo`." if cells.keys() >= set(SIDES) else ""
+            raise BadRow(
+                f"its columns ({some_of(row, 10)}) make no known layout ({known}). "
+                f"Add what it lacks, or map your columns with data.columns, as in {{question: prompt}}.{preferences}"
+            )
         selected = {ours: cells[theirs] for ours, theirs in names.items()}
         if self._no_images and not all(is_empty(selected.get(name)) for name in ("images", "image")):
             raise BadRow(f"this row has images, and {self._no_images}")
@@ -266,14 +269,6 @@ class Columns:
             return None, names
         used = row_format.required[layout] | row_format.optional.get(layout, _OF_ANY_CHAT)
         return layout, {ours: theirs for ours, theirs in names.items() if ours in used}
-
-    def _no_layout(self, row: Row, cells: Row) -> str:
-        known = "; ".join(" + ".join(sorted(columns, reverse=True)) for columns in self.row_format.required.values())
-        preferences = " For preferences, write `task: dpo`." if {"chosen", "rejected"} <= cells.keys() else ""
-        return (
-            f"its columns ({some_of(row, 10)}) make no known layout ({known}). "
-            f"Add what it lacks, or map your columns with data.columns, as in {{question: prompt}}.{preferences}"
-        )
 
     def _check_unused(self, unused: Row, selected: Row) -> None:
         """Refuses an unused column that changes what the rest of the row means, unless the user has ignored it."""

@@ -55,8 +55,6 @@ class Part(NamedTuple):
 
 @dataclass
 class Turn:
-    """One message of a chat."""
-
     role: str
     parts: list[Part]
     reasoning: str = ""

@@ -120,17 +120,22 @@ class _Renderer:
     variables: Row  # the special tokens and the options
     content_of: Callable[[str], Any] | None  # a processor's form of a turn's text
 
+    def render(self, turns: list[Turn], tools: Tools = None, add_generation_prompt: bool = False) -> str:
+        if turns[0] is QUESTION and self._needs_system:
+            turns = [SYSTEM, *turns]
+        messages = [self.as_read(turn).message() for turn in turns]
+        if any(turn.calls for turn in turns) and (form := self.form_of_calls):
+            messages = [_with_calls_as(message, *form) for message in messages]
+        return self._fill(messages, tools, add_generation_prompt, self._takes_parts)
+
     def prompt(self, turns: list[Turn], tools: Tools = None) -> str:
         """What a server renders for the answer to these turns."""
-        return self._render(turns, tools, add_generation_prompt=True)
-
-    def whole(self, turns: list[Turn], tools: Tools = None) -> str:
-        return self._render(turns, tools)
+        return self.render(turns, tools, add_generation_prompt=True)
 
     def tried(self, turns: list[Turn], tools: Tools = None, add_generation_prompt: bool = False) -> str:
         """The rendered text, which is empty if the template refuses these turns."""
         try:
-            return self._render(turns, tools, add_generation_prompt)
+            return self.render(turns, tools, add_generation_prompt)
         except _Refused:
             return ""
 
@@ -140,10 +145,6 @@ class _Renderer:
             return len(self.prompt(turns, tools)) if turn else 0
         changed = [*turns[:turn], Turn.saying(turns[turn].role, MARK), *turns[turn + 1 :]]
         return len(commonprefix([self.prompt(turns, tools), self.prompt(changed, tools)]))
-
-    def unread(self, options: Row) -> list[str]:
-        """The options that the template does not mention."""
-        return sorted(options.keys() - words_in(self.text))
 
     def as_read(self, turn: Turn) -> Turn:
         """The turn with a thought in tags as its reasoning, where the template would print that as an answer."""
@@ -170,8 +171,8 @@ class _Renderer:
     def header(self) -> str:
         """What begins an answer, both in a prompt and in a finished turn."""
         prompt = self.prompt([QUESTION])
-        finished = self.whole([QUESTION, ANSWER])
-        return commonprefix([prompt, finished])[len(commonprefix([prompt, self.whole([QUESTION])])) :].rstrip("<|")
+        finished = self.render([QUESTION, ANSWER])
+        return commonprefix([prompt, finished])[len(commonprefix([prompt, self.render([QUESTION])])) :].rstrip("<|")
 
     @cached_property
     def form_of_calls(self) -> tuple[bool, bool] | None:
@@ -206,16 +207,8 @@ class _Renderer:
                     return takes_parts
         return False
 
-    def _render(self, turns: list[Turn], tools: Tools, add_generation_prompt: bool = False) -> str:
-        if turns[0] is QUESTION and self._needs_system:
-            turns = [SYSTEM, *turns]
-        messages = [self.as_read(turn).message() for turn in turns]
-        if any(turn.calls for turn in turns) and (form := self.form_of_calls):
-            messages = [_with_calls_as(message, *form) for message in messages]
-        return self._fill(messages, tools, add_generation_prompt, self._takes_parts)
-
     def _fill(self, messages: list[Message], tools: Tools, add_generation_prompt: bool, as_parts: bool) -> str:
-        content_of = self.content_of or (_as_parts if as_parts else str)
+        content_of = self.content_of or (lambda text: [{"type": "text", "text": text}] if as_parts else text)
         messages = [m if m["content"] is None else m | {"content": content_of(m["content"])} for m in messages]
         template = _STOPPED_CLOCK + self.text if "strftime_now" in self.text else self.text
         given = {"tools": tools, "chat_template": template, "add_generation_prompt": add_generation_prompt}
@@ -232,9 +225,6 @@ class ChatTemplate(_Renderer):
     stop_tokens: Sequence[str]  # the EOS first
     special_tokens: Sequence[str]
     _checked: set[Any] = field(default_factory=set, init=False)
-
-    def with_options(self, options: Row) -> "ChatTemplate":
-        return replace(self, variables=self.variables | options)
 
     def exchange(self, turns: list[Turn], tools: Tools, first_new: int = 0) -> Exchange:
         """The last turn's exchange. It is refused if that turn, or one from `first_new` on, would lose a piece."""
@@ -268,7 +258,7 @@ class ChatTemplate(_Renderer):
     @cached_property
     def closing_token(self) -> str:
         """The stop token of an answer. On a base model, the template may close one with a token that is none yet."""
-        closing = self.whole([QUESTION, ANSWER]).partition(MARK)[2]
+        closing = self.render([QUESTION, ANSWER]).partition(MARK)[2]
         ends = _found(self.stop_tokens, closing)[:1] or self._stop_before([QUESTION, ANSWER, QUESTION], None)
         return (ends or _found(self.special_tokens, closing)[-1:] or self.stop_tokens)[0]
 
@@ -295,13 +285,13 @@ class ChatTemplate(_Renderer):
 
     def _continuation(self, prompt: str, history: list[Turn], answer: Turn, tools: Tools) -> tuple[str, str]:
         """The end of the prompt that the finished turn lacks, such as an empty thought, and the rest of that turn."""
-        finished = self.whole([*history, answer], tools)
+        finished = self.render([*history, answer], tools)
         if finished.startswith(prompt):
             return "", finished[len(prompt) :]
         if history:  # The answer may change how earlier turns are rendered, so only what follows them is compared.
             marked = [*history[:-1], replace(history[-1], parts=[*history[-1].parts, Part(_END_OF_HISTORY, False)])]
             prompt = self.prompt(marked, tools).rpartition(_END_OF_HISTORY)[2]
-            finished = self.whole([*marked, answer], tools).rpartition(_END_OF_HISTORY)[2]
+            finished = self.render([*marked, answer], tools).rpartition(_END_OF_HISTORY)[2]
         ends = [_TAG_OR_CHARACTER.findall(text[: len(prompt) + 100]) for text in (prompt, finished)]
         alike = len("".join(commonprefix(ends)))
         opening = prompt[alike:]
@@ -329,8 +319,8 @@ class ChatTemplate(_Renderer):
     def _stop_before(self, turns: list[Turn], tools: Tools) -> list[str]:
         """The stop token that the last turn begins with, if it does."""
         try:
-            before = self.whole(turns[:-1], tools)
-            whole = self.whole(turns, tools)
+            before = self.render(turns[:-1], tools)
+            whole = self.render(turns, tools)
         except _Refused:
             return []
         ending = before[-len(MARK) :]
@@ -371,7 +361,7 @@ class ChatTemplate(_Renderer):
         drop = "To train on the answers alone, set data.reasoning: drop."
         for switch in THINKING_SWITCHES:
             try:
-                self.with_options({switch: True})._exchange([QUESTION, THOUGHT], None)
+                replace(self, variables=self.variables | {switch: True})._exchange([QUESTION, THOUGHT], None)
             except BadRow:
                 continue
             return f"Set model.template_options: {{{switch}: true}}. {drop}"
@@ -415,10 +405,6 @@ def _with_calls_as(message: Message, as_text: bool, with_null_content: bool) -> 
         texts = [json.dumps(call["function"]["arguments"], ensure_ascii=False) for call in calls]
         calls = [c | {"function": c["function"] | {"arguments": text}} for c, text in zip(calls, texts, strict=True)]
     return message | {"tool_calls": calls, "content": message["content"] or (None if with_null_content else "")}
-
-
-def _as_parts(text: str) -> list[Row]:
-    return [{"type": "text", "text": text}]
 
 
 def _left_out(what: str) -> BadRow:

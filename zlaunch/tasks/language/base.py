@@ -3,6 +3,7 @@
 `Reference` adds the frozen model that some objectives compare with.
 """
 
+import itertools
 import re
 import sys
 import tempfile
@@ -22,7 +23,7 @@ from zlaunch.adapters.methods import METHODS
 from zlaunch.adapters.saved import SavedAdapter
 from zlaunch.api import Batch, Runner
 from zlaunch.compat.huggingface import attention_implementation
-from zlaunch.data.text.encode import pieces_of, sequences_in
+from zlaunch.data.text.encode import pieces_of
 from zlaunch.data.text.layouts import SFT_ROWS, RowFormat
 from zlaunch.errors import UsageError, about
 from zlaunch.models import pretrained
@@ -136,9 +137,8 @@ class LanguageTask(Task):
         with pretrained.remote_code_trial(model), torch.no_grad():
             self._losses([[0, 0]], [[False, True]], CPU)
         if self.spec.eval.prompts:
-            with pretrained.remote_code_trial(
-                model, "It trains, but can't generate. Remove eval.prompts.", "eval.prompts"
-            ):
+            advice = "It trains, but can't generate. Remove eval.prompts."
+            with pretrained.remote_code_trial(model, advice, "eval.prompts"):
                 generate(self.model, text_inputs([[0, 0]], 0, CPU), self._eos, 2)
 
     @cached_property
@@ -164,8 +164,7 @@ class LanguageTask(Task):
         )
         each = self._balancing.added_to(each, self.dtype.itemsize)
         if prompts := self._prompt_tokens(spec.eval.prompts):
-            sampling = sampling_bytes(self.model, spec.train.precision, prompts, spec.eval.max_new_tokens)
-            return replace(each, sampling=sampling)
+            return replace(each, sampling=sampling_bytes(self.model, self.dtype, prompts, spec.eval.max_new_tokens))
         return each
 
     def data_preview(self, progress: Progress) -> DataPreview:
@@ -311,8 +310,9 @@ class LanguageTask(Task):
         return [self.tokenization.prompt_tokens(prompt, self._data["chat"]) for prompt in prompts]
 
     def _token_losses_of(self, losses: TokenLosses, batch: Batch, device: torch.device) -> torch.Tensor:
-        images = partial(image_inputs, batch.examples.get("processed", {}), dtype=self.dtype)
-        return losses(_sequences(batch, "tokens"), _sequences(batch, "trained"), device, images)
+        examples = batch.examples
+        rows, trained = (_sequences(examples[name], examples["lengths"]) for name in ("tokens", "trained"))
+        return losses(rows, trained, device, partial(image_inputs, examples.get("processed", {}), dtype=self.dtype))
 
 
 class Reference:
@@ -355,10 +355,13 @@ def row_format_of(spec: Spec) -> RowFormat:
     return task.row_format
 
 
-def _sequences(batch: Batch, column: str) -> list[list[Any]]:
-    """The batch's "tokens" or "trained", for each sequence of each example."""
-    examples = zip(batch.examples[column], batch.examples["lengths"], strict=True)
-    return [row for values, lengths in examples for row in sequences_in({column: values, "lengths": lengths}, column)]
+def _sequences(column: list[list[Any]], lengths: list[list[int]]) -> list[list[Any]]:
+    """Some records' `tokens` or `trained`, cut into their sequences."""
+    return [
+        values[start:end]
+        for values, sizes in zip(column, lengths, strict=True)
+        for start, end in itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    ]
 
 
 def _is_on(wanted: Auto | bool, obstacle: str | None, key: str) -> bool:

@@ -62,7 +62,7 @@ def prepare(
         "images": cache.has_images or bool(validation_cache and validation_cache.has_images),
         "chat": bool(cache.column("chat").any()),
         "has_several_sequences": not cache.column("first").all(),
-        "layouts": cache.layouts(),
+        "layouts": cache.table.data.column("layout").unique().to_pylist(),
         "rows": counts,
         "scales": [scale, _scale(validation)],
     }

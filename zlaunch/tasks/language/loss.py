@@ -26,6 +26,8 @@ from zlaunch.tasks.language.kernels import AttentionKernels
 from zlaunch.tasks.language.model import logits_of, padded, text_inputs
 from zlaunch.tasks.language.packing import packed_inputs
 
+ExtraInputs = Callable[[torch.Tensor], dict[str, Any]]  # those of the images, for a micro-batch's padded tokens
+
 LOGITS_AT_ONCE = {"cpu": 1 << 23, "cuda": 1 << 27}
 AUX_LOSS = "aux_loss"  # the load-balancing loss, in metrics.jsonl
 _TINY = 2.0**-20
@@ -67,20 +69,15 @@ class TokenLosses:
             self.transform = _observed_transform(self.model, inputs)
 
     def __call__(
-        self,
-        rows: list[list[int]],
-        trained: list[list[bool]],
-        device: torch.device,
-        extra_inputs: Callable[[torch.Tensor], dict[str, Any]] = lambda _tokens: {},
+        self, rows: list[list[int]], trained: list[list[bool]], device: torch.device, extra: ExtraInputs = lambda _: {}
     ) -> torch.Tensor:
         """The fp32 cross-entropy of each `trained` token, row after row."""
         marks = [[mark for row in trained for mark in row]] if self.packs else trained
         # This is done on the host, so that nothing waits for the device. A row's first token is never trained.
-        places = padded(marks, False, CPU).flatten().nonzero()[:, 0]
-        places = places.to(device, non_blocking=True)
+        places = padded(marks, False, CPU).flatten().nonzero()[:, 0].to(device, non_blocking=True)
         with self._inputs(rows, device) as inputs:
             tokens = inputs["input_ids"]
-            return self._losses(inputs | extra_inputs(tokens), places - 1, tokens.flatten()[places])
+            return self._losses(inputs | extra(tokens), places - 1, tokens.flatten()[places])
 
     def _inputs(self, rows: list[list[int]], device: torch.device) -> AbstractContextManager[dict[str, Any]]:
         if self.packs:

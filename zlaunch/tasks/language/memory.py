@@ -1,9 +1,7 @@
 """The memory that a language model's training holds for each token, from a trace of the model itself."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +12,7 @@ from zlaunch.models.component import Component, trains
 from zlaunch.models.trace import trace_memory
 from zlaunch.tasks.base import CPU, FP32, Activations
 from zlaunch.tasks.language.kernels import AttentionKernels
-from zlaunch.tasks.language.loss import LOGITS_AT_ONCE, LogitTransform, TokenLosses, linear_head
+from zlaunch.tasks.language.loss import LOGITS_AT_ONCE, ExtraInputs, LogitTransform, TokenLosses, linear_head
 from zlaunch.tasks.language.tokenizer import position_limit
 from zlaunch.tensors.reader import PRECISIONS
 
@@ -22,8 +20,7 @@ LONGEST_TRACED = 2048  # Masks are really computed, and grow with the square of 
 MOST_PATCHES_PER_TOKEN = 16
 SOFT_CAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
 
-ImageInputs = Callable[[torch.Tensor], dict[str, Any]]  # for a micro-batch's padded tokens
-ImageRows = tuple[list[list[int]], ImageInputs]
+ImageRows = tuple[list[list[int]], ExtraInputs]
 
 
 def activations(
@@ -65,7 +62,7 @@ def activations(
     return replace(body, logits=config.vocab_size * (dtype.itemsize + 3 * FP32))  # the softmax and two gradients
 
 
-def sampling_bytes(model: PreTrainedModel, precision: str, prompts: list[list[int]], new_tokens: int) -> int:
+def sampling_bytes(model: PreTrainedModel, dtype: torch.dtype, prompts: list[list[int]], new_tokens: int) -> int:
     """What `generate` holds: the KV cache, one block's work on the prompts, and a few logits."""
     config = model.config.get_text_config()
     width, layers = _width_and_depth(config)
@@ -76,7 +73,7 @@ def sampling_bytes(model: PreTrainedModel, precision: str, prompts: list[list[in
     # One layer's cache is copied as it grows, and is repeated for every head.
     cache = 2 * head_width * ((layers + 1) * key_heads + heads) * min(prompt + new_tokens, position_limit(model.config))
     prefill = prompt * (8 * width + 3 * _inner_width(config))
-    return len(prompts) * ((cache + prefill) * PRECISIONS[precision].itemsize + config.vocab_size * 16)
+    return len(prompts) * ((cache + prefill) * dtype.itemsize + config.vocab_size * 16)
 
 
 def _traced(

@@ -4,7 +4,7 @@ What trains depends on the LoRA, on a multimodal model's towers, and on any toke
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -91,9 +91,8 @@ def build(
     _check_stored_weights(spec, base, progress)
     if spec.lora:
         searched = data if LANGUAGE_MODEL in parts else None
-        spec = spec.but(
-            lora=_with_token_rows(spec.lora, base, component, tokenization.tokenizer, saved_rows, searched, progress)
-        )
+        lora = _with_token_rows(spec.lora, base, component, tokenization.tokenizer, saved_rows, searched, progress)
+        spec = spec.but(lora=lora)
     return spec, base, component
 
 
@@ -102,19 +101,15 @@ def unloaded(spec: Spec, tokenization: Tokenization, has_images: bool) -> Pretra
     options: dict[str, Any] = {"trust_remote_code": spec.model.trust_remote_code}
     if spec.model.attention != "auto":
         options["attn_implementation"] = spec.model.attention
-    folder = tokenization.folder
     config = tokenization.config
     # For text alone, some vision-language models have a class that leaves the tower on disk.
     needs_tower = has_vision(config) and (has_images or not has_class_for(AutoModelForCausalLM, config))
     model_class = AutoModelForImageTextToText if needs_tower else AutoModelForCausalLM
+    dtype = PRECISIONS[spec.train.precision]
     torch.manual_seed(spec.train.seed)
     with explain_load_errors(spec.model, "model"):
-        base = Pretrained(
-            folder, model_class, config, PRECISIONS[spec.train.precision], tokenization.vocabulary, **options
-        )
-    if (folder / "generation_config.json").exists():
-        with explain_load_errors(spec.model, "generation_config.json"):
-            stored = GenerationConfig.from_pretrained(folder)
+        base = Pretrained(tokenization.folder, model_class, config, dtype, tokenization.vocabulary, **options)
+    if stored := tokenization.generation_config:
         # Samples are greedy whatever the model prefers, so that steps can be compared.
         base.module.generation_config = GenerationConfig(eos_token_id=stored.eos_token_id)
     return base
@@ -287,17 +282,17 @@ class Towers:
 
     def freeze_all_but(self, parts: list[str]) -> None:
         """Freezes the other parts, except for the tensors that they share with these."""
-        kept = {
-            p for part in parts for name in self.modules[part] for p in self._model.get_submodule(name).parameters()
-        }
-        for name in self.apart_from(parts):
-            for parameter in set(self._model.get_submodule(name).parameters()) - kept:
-                parameter.requires_grad_(False)
+        kept = self._parameters(name for part in parts for name in self.modules[part])
+        for parameter in self._parameters(self.apart_from(parts)) - kept:
+            parameter.requires_grad_(False)
 
     def keep_frozen_ones_in_eval_mode(self) -> None:
         for tower in map(self._model.get_submodule, self._others):
             if not trains(tower):
                 tower.register_forward_pre_hook(_to_eval_mode)
+
+    def _parameters(self, modules: Iterable[str]) -> set[nn.Parameter]:
+        return {parameter for name in modules for parameter in self._model.get_submodule(name).parameters()}
 
 
 def _to_eval_mode(tower: nn.Module, _inputs: object) -> None:

@@ -88,7 +88,12 @@ class Tokenization:
             if spec.model.processor:
                 raise UsageError(f"it is for images, and {why}", "model.processor") from why
         self._apply_template_options()
-        self.encoder = RowEncoder(self.tokenizer, self.max_length, self.vision, spec.data, self._stop_tokens())
+        self.generation_config: GenerationConfig | None = None  # the stored one
+        if (folder / "generation_config.json").exists():
+            with explain_load_errors(spec.model, "generation_config.json"):
+                self.generation_config = GenerationConfig.from_pretrained(folder)
+        stops = stop_tokens(self.generation_config or GenerationConfig.from_model_config(self.config))
+        self.encoder = RowEncoder(self.tokenizer, self.max_length, self.vision, spec.data, stops)
 
     def save(self, folder: Path) -> None:
         save_tokenizer(self.tokenizer, self.folder, folder, self._model.trust_remote_code)
@@ -121,13 +126,6 @@ class Tokenization:
             self.tokenizer.chat_template = with_defaults(stored, options)
         if self.vision:
             self.vision.template = with_defaults(self.vision.template, options)
-
-    def _stop_tokens(self) -> list[int]:
-        """The tokens at which the base's `generate` stops."""
-        if (self.folder / "generation_config.json").exists():
-            with explain_load_errors(self._model, "generation_config.json"):
-                return stop_tokens(GenerationConfig.from_pretrained(self.folder))
-        return stop_tokens(GenerationConfig.from_model_config(self.config))
 
     def _load_vision(self) -> Vision:
         """Raises BadRow with the reason if the model can't be trained on images."""
