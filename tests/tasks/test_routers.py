@@ -13,7 +13,6 @@ from zlaunch.api import Batch
 from zlaunch.errors import UsageError
 from zlaunch.models.pretrained import Pretrained
 from zlaunch.progress import Progress
-from zlaunch.spec import SpecFile
 from zlaunch.spec.schema import LoraSpec
 from zlaunch.tasks.base import CPU
 from zlaunch.tasks.language.loss import LoadBalancing, TokenLosses
@@ -111,7 +110,7 @@ def test_each_architecture_gets_the_loss_that_transformers_gives_it(architecture
 @pytest.fixture
 def task(tmp_path, experts, data):
     """An SFT task on the experts, with its weights loaded whole."""
-    spec = SpecFile(jobs.write_spec(tmp_path, experts, data), ["train.packing=true"]).spec
+    spec = jobs.prepared(jobs.write_spec(tmp_path, experts, data), "train.packing=true")[1].spec
     task = Sft(spec, Sft.prepare(spec, Progress()), Progress())
     task.model.load_state_dict(oracle.load(experts).state_dict(), assign=True)
     return task
