@@ -147,3 +147,20 @@ def test_the_commands_of_the_other_pages_run(tmp_path):
 
     made = ("runs/full/model/model.safetensors", "rescued/adapter_model.safetensors")
     assert [name for name in made if not (tmp_path / name).exists()] == []
+
+
+def test_the_architecture_pages_task_and_optimizer_train(tmp_path, llama, data):
+    """Each is its example's file and row, and nothing else."""
+    shutil.copytree(manual.REPOSITORY / "zlaunch", package := tmp_path / "zlaunch")
+    task, task_row, optimizer, optimizer_row = manual.blocks(manual.DOCS / "architecture.md", "python")
+    (package / "tasks/language/capped.py").write_text(task)
+    (package / "zero/rmsprop.py").write_text(optimizer)
+    with (package / "registry.py").open("a") as registry:
+        registry.write(f"TASKS |= {{{task_row}}}\nOPTIMIZERS |= {{{optimizer_row}}}\n")
+    spec = jobs.write_spec(tmp_path, llama, data, ranks=1, task="capped", train={"optimizer": "rmsprop", "steps": 1})
+
+    job = jobs.command(spec, env={"PYTHONPATH": str(tmp_path)})
+
+    assert (job.status, job.err) == (0, "")
+    assert 4 < job.column("loss")[0] <= 5  # A random model's cross-entropy is above log(263), which is 5.6.
+    assert (job.output / "checkpoints/step-1/square_avg-0.safetensors").exists()
