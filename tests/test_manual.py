@@ -9,7 +9,7 @@ import typer
 import yaml
 
 import zlaunch
-from tests.support import launchers, manual, pipelines, tiny
+from tests.support import jobs, launchers, manual, pipelines, tiny
 from zlaunch.cli import app
 from zlaunch.spec import SpecFile
 from zlaunch.spec.explain import known_keys
