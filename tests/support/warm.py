@@ -36,7 +36,7 @@ LAZY = [
 ]
 # A rank imports the test file that holds its work, and with it these.
 OF_THE_TESTS = ["pytest", "tests.support.faults", "tests.support.launchers", "tests.support.oracle"]
-PROGRAMS = {"zlaunch.__main__", "zlaunch.training.rank", "zlaunch.training.script_rank"}
+PROGRAMS = {"zlaunch.__main__", "zlaunch.training.rank"}
 
 gc.disable()
 for module in pkgutil.walk_packages(zlaunch.__path__, "zlaunch."):

@@ -15,7 +15,7 @@ from zlaunch.job.context import follow_attempts
 from zlaunch.job.resume import StoredRun, drop_drafts, drop_reports, rewind
 from zlaunch.launch.multinode import Follower
 from zlaunch.launch.nodes import Nodes
-from zlaunch.launch.ranks import Launch, Supervisor, run_ranks
+from zlaunch.launch.ranks import RANK_MODULE, Launch, Supervisor, run_ranks
 from zlaunch.plan.configs import write_script_configs
 from zlaunch.plan.hardware import Machine
 from zlaunch.rescue.examine import format_report, report_on, saves_in
@@ -28,7 +28,6 @@ from zlaunch.training.worker import SCRIPT_VARIABLE
 from zlaunch.ui.screen import Screen
 from zlaunch.ui.text import plural
 
-RANK_MODULE = "zlaunch.training.script_rank"
 # Only a `Session` reads these.
 SESSION_KEYS = [
     "lora", "checkpoint", "eval", "export", "zero.resident", "report_to",
@@ -57,7 +56,7 @@ def run_script(
         while True:
             screen.stage(f"Running {command[0]} on {plural(spec.launch.ranks, 'rank')}")
             with patch.dict(os.environ, _script_variable(command, spec_file.spec, run)):
-                if supervisor.attempt(RANK_MODULE, spec.launch):
+                if supervisor.attempt(spec.launch):
                     break
             _prepare(spec_file, command, run, screen, summary, is_restart=True)
     except (ZlaunchError, Stopped) as error:

@@ -16,7 +16,7 @@ from zlaunch.job.resume import CONTENT_KEYS, OBSTACLES, StoredRun, drop_drafts, 
 from zlaunch.launch.diagnosis import OutOfMemory
 from zlaunch.launch.multinode import Follower
 from zlaunch.launch.nodes import Nodes
-from zlaunch.launch.ranks import Launch, Supervisor, run_ranks
+from zlaunch.launch.ranks import RANK_MODULE, Launch, Supervisor, run_ranks
 from zlaunch.plan.budget import Budget
 from zlaunch.plan.configs import write_configs
 from zlaunch.plan.forecast import check_disk
@@ -27,17 +27,15 @@ from zlaunch.plan.workload import Workload
 from zlaunch.progress import Progress
 from zlaunch.rescue.export import with_plain_adapter
 from zlaunch.run.events import Summary
-from zlaunch.run.folder import RunFolder
+from zlaunch.run.folder import RunFolder, export_command
 from zlaunch.spec import Spec, SpecFile
 from zlaunch.spec.load import flat
 from zlaunch.tasks import task_class
 from zlaunch.tensors.checkpoint import RunRecord
-from zlaunch.training.checkpoints import export_command
 from zlaunch.ui.plan import derived_lines, plan_notes
 from zlaunch.ui.screen import Screen
 from zlaunch.ui.text import plural, printable
 
-RANK_MODULE = "zlaunch.training.rank"
 # Where a spec leaves these at `auto`, each command settles them afresh: it may have another machine, or export more.
 AUTO_KEYS = (
     "launch.processes", "launch.device", "launch.nodes", "zero.resident", "data.cache", "train.micro_batch_size",
@@ -83,7 +81,7 @@ def run_job(
             gc.collect()  # The launcher's copy of the task holds a whole adapter.
             screen.stage(f"Starting {plural(plan.ranks, 'rank')}")
             replan = partial(_replan, budget, spec_file, plan, machine, run)
-            if supervisor.attempt(RANK_MODULE, plan.spec.launch, replan):
+            if supervisor.attempt(plan.spec.launch, replan):
                 break
             plan = prepare_job(spec_file, run, screen, summary, budget, is_restart=True, machine=machine) or plan
     except (ZlaunchError, Stopped) as error:

@@ -32,6 +32,7 @@ from zlaunch.signals import RELAYED, recording_signals
 from zlaunch.spec.schema import LaunchSpec
 from zlaunch.training.worker import LAUNCHER_VARIABLE, RUN_VARIABLE
 
+RANK_MODULE = "zlaunch.training.rank"
 GRACE_SECONDS = 1  # for the other ranks to notice a failure, and report it
 SHUTDOWN_SECONDS = 5
 RENDEZVOUS_SECONDS = 60  # All nodes have just said that they are ready.
@@ -59,7 +60,7 @@ class Supervisor:
         self._refilled_at: int | None = None
         self._history: list[dict[str, Any]] = []
 
-    def attempt(self, module: str, settings: LaunchSpec, replan: Callable[[OutOfMemory], str] | None = None) -> bool:
+    def attempt(self, settings: LaunchSpec, replan: Callable[[OutOfMemory], str] | None = None) -> bool:
         """Returns True if the ranks have succeeded, and False if the job must be prepared and attempted again.
 
         `replan` frees memory for the next attempt and returns a note on how, or raises.
@@ -67,7 +68,7 @@ class Supervisor:
         launch = self.launch or partial(run_ranks, nodes=self.nodes)
         try:
             with tailing_events(self.run.events, self.summary.absorb, self.show):
-                launch(module, self.run, settings.device, settings.processes, self.progress)
+                launch(RANK_MODULE, self.run, settings.device, settings.processes, self.progress)
             return True
         except Died as death:
             self._restart(death, self._count_death(death))
