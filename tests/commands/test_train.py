@@ -241,7 +241,7 @@ def test_a_run_that_has_no_digest_of_its_validation_file_resumes(tmp_path, llama
 
 def test_a_run_from_lora_init_resumes_only_with_the_layers_of_that_adapter(tmp_path, llama, data):
     def save_adapter(*targets):
-        config = LoraConfig(r=2, target_modules=list(targets), task_type="CAUSAL_LM")
+        config = LoraConfig(r=2, target_modules=list(targets), task_type="CAUSAL_LM", init_lora_weights=False)
         get_peft_model(AutoModelForCausalLM.from_pretrained(llama), config).save_pretrained(tmp_path / "adapter")
 
     save_adapter("q_proj", "v_proj")

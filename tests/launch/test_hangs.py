@@ -140,7 +140,9 @@ def test_a_frozen_launcher_is_not_waited_for_once_the_ranks_are_done(node, tmp_p
 def test_a_scripts_export_may_take_longer_than_the_timeout(run):
     slow = "lambda *given: (save(*given), time.sleep(6))[0]"
     launcher = run(
-        f"save = session._exporter.save; type(session._exporter).save = staticmethod({slow}); session.export()", 2
+        "exporter = session._prepared._exporter; save = exporter.save; "
+        f"type(exporter).save = staticmethod({slow}); session.export()",
+        2,
     )
 
     assert (launcher.status, launcher.err) == (0, "")
