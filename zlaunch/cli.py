@@ -1,1 +1,402 @@
-from zlaunch.commands import STARTERS, app  # noqa: F401
+"""The command line: its arguments, help and exit statuses.
+
+Each command imports its code late, so --help is quick. It checks its arguments and the spec before it imports torch.
+"""
+
+import json
+import os
+import re
+import shlex
+import sys
+import traceback
+from collections.abc import Callable
+from dataclasses import asdict
+from functools import wraps
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from zlaunch import __version__
+from zlaunch.errors import Stopped, UsageError, ZlaunchError
+from zlaunch.progress import Progress
+from zlaunch.registry import TASKS
+from zlaunch.signals import stop_at_once
+from zlaunch.ui.text import printable
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+# These are the tasks that have a starter spec. Importing their table from zlaunch.init would slow --help down.
+STARTERS = [task for task in TASKS if (Path(__file__).parent / f"init/files/{task}.yaml").exists()]
+
+SavedPath = Annotated[
+    Path, typer.Argument(metavar="PATH", help="A model, pipeline, adapter, run folder or checkpoint.")
+]
+SpecPath = Annotated[Path, typer.Argument(metavar="SPEC", help="The YAML spec.")]
+SpecOrRun = Annotated[Path, typer.Argument(metavar="SPEC", help="The YAML spec, or the folder of a run to continue.")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY.PATH=VALUE]...", help="Values that replace the spec's.")
+]
+Base = Annotated[str | None, typer.Option(metavar="MODEL", help="The base model's folder or hub id.")]
+TrustRemoteCode = Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's remote code.")]
+RestartFlag = Annotated[bool, typer.Option("--restart", help="Move the stored run in `output` aside.")]
+AcceptChanges = Annotated[
+    bool, typer.Option("--accept-changes", help="Continue from the checkpoint although the spec or data has changed.")
+]
+Debug = Annotated[bool, typer.Option("--debug", help="Show the traceback of an error.")]
+
+TAKES_OVERRIDES = {"ignore_unknown_options": True}  # so that --lora_r=8 gets its "did you mean"
+STDERR = 2
+
+
+def _command(**context_settings: bool) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Registers a command. Its errors become a message and an exit status, with the traceback if its `debug` is set."""
+
+    def register(command: Callable[..., None]) -> Callable[..., None]:
+        @app.command(context_settings=context_settings)
+        @wraps(command)
+        def reporting_errors(**arguments: Any) -> None:
+            try:
+                command(**arguments)
+            except (ZlaunchError, Stopped) as error:
+                if arguments["debug"]:
+                    print(printable(traceback.format_exc()), file=sys.stderr)
+                print(printable(str(error) if isinstance(error, Stopped) else f"Error: {error}"), file=sys.stderr)
+                raise typer.Exit(error.exit_status) from None
+
+        return command
+
+    return register
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"zlaunch {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def main(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Fine-tune under DeepSpeed ZeRO-3 from one YAML spec, and end with a model that loads."""
+    # After `>&-`, the next file to be opened would get the descriptor, and with it all that is printed.
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            stream = Path(os.devnull).open(mode)  # noqa: SIM115
+            os.set_inheritable(stream.fileno(), True)
+            setattr(sys, name, stream)
+
+
+@_command()
+def init(
+    path: Annotated[Path, typer.Argument(metavar="[SPEC]", help="The file to write.")] = Path("spec.yaml"),
+    task: Annotated[Literal[*STARTERS], typer.Option(help="What the spec trains.")] = "sft",  # type: ignore[valid-type]
+    source: Annotated[
+        Path | None, typer.Option("--from", metavar="FILE", help="An accelerate config or DeepSpeed JSON to convert.")
+    ] = None,
+    debug: Debug = False,
+) -> None:
+    """Write a commented spec that runs, with sample data."""
+    from zlaunch.init.convert import convert
+    from zlaunch.init.project import start_project
+
+    converted = convert(source) if source else None
+    project = start_project(path, task, converted)
+    lines = [*converted.account(), ""] if converted else []
+    lines += [f"Wrote {written}" for written in project.written]
+    lines += ["", "Put in your own model and data, or try the samples. Then:" if converted else "Next:"]
+    lines += [f"  {shlex.join(command)}" for command in project.commands]
+    print(printable("\n".join(lines)))
+
+
+@_command(**TAKES_OVERRIDES)
+def data(
+    spec: SpecPath,
+    overrides: Overrides = None,
+    rows: Annotated[str | None, typer.Option(metavar="3,17,20-29", help="Only these rows. They count from 1.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each sequence.")] = False,
+    debug: Debug = False,
+) -> None:
+    """Show every sequence as it will be trained, without loading or downloading weights."""
+    from zlaunch.compat.versions import check_versions
+    from zlaunch.host import freezing_gc
+    from zlaunch.job.context import locating_keys, quietly
+    from zlaunch.spec import SpecFile
+
+    spec_file = SpecFile(spec, overrides or ())
+    if not spec_file.spec.is_language_model:
+        raise UsageError(f"`zlaunch data` shows a language model's sequences. For {spec}, use `zlaunch plan`.")
+    ranges = None if rows is None else [_row_range(part, rows) for part in rows.split(",")]
+    check_versions()
+    with os.fdopen(os.dup(STDERR), "w", errors="backslashreplace") as notes, quietly() as out, freezing_gc():
+        from zlaunch.job.data import show_data
+
+        with locating_keys(spec_file):
+            show_data(spec_file, ranges, as_json, out, notes)
+
+
+def _row_range(part: str, rows: str) -> range:
+    found = re.fullmatch(r"\s*([1-9][0-9]{0,11})(?:\s*-\s*([1-9][0-9]{0,11}))?\s*", part)
+    numbers = range(int(found[1]), int(found[2] or found[1]) + 1) if found else None
+    if not numbers:
+        raise UsageError(f"--rows {rows[:100]}: give row numbers from 1, as in 3,17 or 20-29.")
+    return numbers
+
+
+@_command(**TAKES_OVERRIDES)
+def plan(
+    spec: SpecOrRun,
+    overrides: Overrides = None,
+    gpus: Annotated[str | None, typer.Option(metavar="4x24GB", help="Plan for a machine with these GPUs.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
+    emit: Annotated[Path | None, typer.Option(metavar="DIR", help="Write the two generated configs here.")] = None,
+    debug: Debug = False,
+) -> None:
+    """Say what the job would do and whether it fits, without loading or downloading weights."""
+    from zlaunch.compat.versions import check_versions
+    from zlaunch.host import freezing_gc
+    from zlaunch.job.context import locate_spec, locating_keys, quietly
+    from zlaunch.spec import SpecFile, paths
+    from zlaunch.spec.document import Document
+    from zlaunch.spec.schema import SCRIPT
+
+    if emit and paths.exists(f"{spec}/"):
+        emit = emit.absolute()  # A run folder may change the working directory.
+    spec, overrides = locate_spec(spec, overrides or ())
+    if Document.read(spec).values.get("task") == SCRIPT:
+        raise UsageError(
+            f"{spec} is for a script, whose models and data are not known until it runs, so there is nothing to "
+            "plan. Start it with `zlaunch run SPEC SCRIPT`, or plan a spec with a built-in task and the same model."
+        )
+    spec_file = SpecFile(spec, overrides)
+    check_versions()
+    with quietly(gpus=True) as out, freezing_gc():
+        from zlaunch.job.plan import Planner
+        from zlaunch.plan.configs import emit_configs
+        from zlaunch.ui.plan import as_values, show
+
+        with locating_keys(spec_file):
+            forecast = Planner(spec, overrides, gpus).forecast()
+        try:
+            written = emit_configs(forecast.plan, emit) if emit else []
+        except OSError as error:
+            raise UsageError(f"--emit {emit}: it can't be written to ({error.strerror}). Give a folder.") from error
+        if as_json:
+            print(json.dumps(as_values(forecast), indent=2), file=out, flush=True)
+        else:
+            show(forecast, written, out)
+
+
+@_command(**TAKES_OVERRIDES)
+def rehearse(spec: SpecPath, overrides: Overrides = None, debug: Debug = False) -> None:
+    """Run the whole job in miniature on CPU ranks, with random weights. It leaves `output` alone."""
+    from zlaunch.compat.versions import check_versions
+    from zlaunch.host import freezing_gc
+    from zlaunch.rehearse import scratch_folder
+    from zlaunch.spec import SpecFile
+    from zlaunch.ui.screen import Screen, noise_to
+
+    spec_file = SpecFile(spec, overrides or ())
+    if spec_file.spec.is_custom:
+        raise UsageError(
+            f"{spec_file.origin('task')}: `task`: your own code builds this job's models, so zlaunch can't shrink "
+            "them. Give it small ones, and train with launch.device=cpu train.steps=3 and another output."
+        )
+    check_versions()
+    stop_at_once()
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # A job may be training on them.
+    with scratch_folder() as scratch, noise_to(scratch.log) as out, Screen(out) as screen:
+        screen.stage("Starting")
+        with freezing_gc():
+            from zlaunch.rehearse.job import rehearse_job
+
+        rehearse_job(spec_file, scratch, screen)
+
+
+@_command(**TAKES_OVERRIDES)
+def train(
+    spec: SpecOrRun,
+    overrides: Overrides = None,
+    restart: RestartFlag = False,
+    accept_changes: AcceptChanges = False,
+    debug: Debug = False,
+) -> None:
+    """Train, or continue the run in `output`. Then save and verify the result."""
+    from zlaunch.host import freezing_gc
+    from zlaunch.job.context import as_follower, as_leader, locate_spec, rendezvous
+    from zlaunch.launch.multinode import Follower
+    from zlaunch.spec import SpecFile
+
+    spec_file = SpecFile(*locate_spec(spec, overrides or ()))
+    with rendezvous(spec_file, {"--restart": restart}) as nodes:
+        if isinstance(nodes, Follower):
+            with as_follower(nodes, spec_file) as (folder, screen):
+                with freezing_gc():
+                    from zlaunch.job.train import follow_job
+
+                follow_job(spec_file, folder, screen, nodes)
+        else:
+            with as_leader(nodes, spec_file, restart) as (folder, screen, summary):
+                with freezing_gc():
+                    from zlaunch.job.train import run_job
+
+                run_job(spec_file, folder, screen, summary, nodes=nodes, accept_changes=accept_changes)
+
+
+@_command(allow_interspersed_args=False)  # What follows the script is the script's.
+def run(
+    spec: Annotated[Path, typer.Argument(metavar="SPEC", help="The YAML spec. It needs only `output`.")],
+    script: Annotated[Path, typer.Argument(metavar="SCRIPT", help="A zlaunch.Session, Trainer or accelerate script.")],
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARGS]...", help="For the script.")] = None,
+    restart: RestartFlag = False,
+    accept_changes: AcceptChanges = False,
+    debug: Debug = False,
+) -> None:
+    """Run your own script on every rank, under the spec's ZeRO-3 settings. Then check what it saved."""
+    from zlaunch.cache import digest_of, file_digest
+    from zlaunch.job.context import as_follower, as_leader, rendezvous
+    from zlaunch.launch.multinode import Follower
+    from zlaunch.spec import SpecFile, paths
+
+    spec_file = SpecFile(spec, for_script=True)
+    if not paths.exists(str(script)) or not script.is_file():
+        raise UsageError(
+            f"There is no script {script}. Write zlaunch's options first, then the spec, then a Python file."
+        )
+    command = [str(script), *(arguments or ())]
+    facts = {
+        "--restart": restart,
+        "the script's digest": file_digest(script),
+        "the digest of its arguments": digest_of(command[1:]),  # They may hold a token.
+    }
+    with rendezvous(spec_file, facts) as nodes:
+        if isinstance(nodes, Follower):
+            with as_follower(nodes, spec_file) as (folder, screen):
+                from zlaunch.job.script import follow_script
+
+                follow_script(spec_file, command, folder, screen, nodes)
+        else:
+            with as_leader(nodes, spec_file, restart) as (folder, screen, summary):
+                from zlaunch.job.script import run_script
+
+                run_script(spec_file, command, folder, screen, summary, nodes=nodes, accept_changes=accept_changes)
+
+
+@_command()
+def sample(
+    path: Annotated[Path, typer.Argument(metavar="PATH", help="A model, pipeline, adapter or run folder.")],
+    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="What to answer, or to draw.")],
+    image: Annotated[Path | None, typer.Option(metavar="FILE", help="An image for the model to look at.")] = None,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Where the image or the answer goes.")] = None,
+    base: Base = None,
+    seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="For an image's noise.")] = 0,
+    steps: Annotated[int | None, typer.Option(min=1, max=999, help="An image's denoising steps.")] = None,
+    guidance: Annotated[float | None, typer.Option(min=0, max=100, help="An image's guidance scale.")] = None,
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 256,
+    trust_remote_code: TrustRemoteCode = False,
+    debug: Debug = False,
+) -> None:
+    """Try a result through the stock loader."""
+    from zlaunch.host import freezing_gc
+    from zlaunch.job.context import quietly
+    from zlaunch.spec import paths
+    from zlaunch.ui.screen import Screen
+
+    if out and (not paths.exists(f"{out.parent}/") or paths.exists(f"{out}/")):
+        raise UsageError(f"--out takes the name of a file in a folder that exists, and {out} is none.")
+    with quietly(gpus=True) as stream, Screen(stream) as screen:
+        progress = screen if stream.isatty() else Progress()
+        progress.stage(f"Checking {path}")
+        with freezing_gc():
+            from zlaunch.generate import generate_sample
+            from zlaunch.rescue import ExportOptions
+
+        options = ExportOptions(base=base, trust_remote_code=trust_remote_code)
+        text, notes = generate_sample(
+            path,
+            prompt,
+            options,
+            progress,
+            image=image,
+            out=out,
+            seed=seed,
+            steps=steps,
+            guidance=guidance,
+            max_new_tokens=max_new_tokens,
+        )
+        screen.say(text)  # Nothing else goes to stdout, so that it can be piped.
+    for note in notes:
+        print(note, file=sys.stderr)
+
+
+@_command()
+def inspect(
+    path: SavedPath,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
+    debug: Debug = False,
+) -> None:
+    """Say what a model, adapter or checkpoint is, what is wrong with it, and the command that fixes it."""
+    from zlaunch.host import freezing_gc
+    from zlaunch.job.context import quietly
+
+    with quietly() as out:
+        with freezing_gc():
+            from zlaunch.rescue.examine import format_report, report_on
+
+        report = report_on(path)
+        print(json.dumps(report, indent=2) if as_json else printable(format_report(report)), file=out, flush=True)
+    raise typer.Exit(1 if report["problems"] else 0)
+
+
+@_command()
+def export(
+    path: SavedPath,
+    out: Annotated[Path, typer.Argument(metavar="OUT", help="A new or empty folder.")],
+    merge: Annotated[bool, typer.Option("--merge", help="Fold the LoRA into its base model.")] = False,
+    base: Base = None,
+    dtype: Annotated[Literal["auto", "fp32", "bf16", "fp16"], typer.Option(help="The type to store.")] = "auto",
+    alpha: Annotated[
+        float | None, typer.Option(min=1e-6, max=1e6, help="The LoRA's alpha, if its config is lost.")
+    ] = None,
+    no_ema: Annotated[bool, typer.Option("--no-ema", help="A checkpoint's raw weights, not their EMA.")] = False,
+    trust_remote_code: TrustRemoteCode = False,
+    debug: Debug = False,
+) -> None:
+    """Make a loadable adapter or model from a checkpoint, zlaunch's or another tool's. It needs no GPU."""
+    from zlaunch.host import freezing_gc
+    from zlaunch.job.context import quietly
+    from zlaunch.ui.screen import Screen
+
+    with quietly() as stream, Screen(stream) as screen:
+        screen.stage("Starting")
+        with freezing_gc():
+            from zlaunch.rescue import ExportOptions
+            from zlaunch.rescue.export import export as write
+
+        options = ExportOptions(
+            merge=merge, base=base, dtype=dtype, alpha=alpha, no_ema=no_ema, trust_remote_code=trust_remote_code
+        )
+        screen.results([asdict(result) for result in write(path, out, options, screen)])
+
+
+@app.command()
+def schema() -> None:
+    """Print the spec's JSON Schema, which gives editors completion."""
+    from zlaunch.spec.reference import schema_text
+
+    print(schema_text(), end="")
+
+
+@_command()
+def doctor(
+    full: Annotated[
+        bool, typer.Option("--full", help="Also prove kernels, parity, resume, memory and speed, in a few minutes.")
+    ] = False,
+    report: Annotated[Path | None, typer.Option(metavar="FILE", help="Where --full writes its report.")] = None,
+    debug: Debug = False,
+) -> None:
+    """Check this machine: versions, GPUs, compiler, shared memory and a real all-reduce."""
+    from zlaunch.doctor.command import doctor as check
+
+    raise typer.Exit(0 if check(full, report) else 1)

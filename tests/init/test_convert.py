@@ -10,7 +10,7 @@ import yaml
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from zlaunch.commands import init
+from zlaunch.cli import init
 from zlaunch.errors import UsageError
 from zlaunch.init.convert import convert
 from zlaunch.spec import SpecFile

@@ -10,7 +10,7 @@ import yaml
 from jsonschema import validate
 
 from zlaunch import cli
-from zlaunch.commands import init
+from zlaunch.cli import init
 from zlaunch.errors import UsageError
 from zlaunch.init.project import STARTERS
 from zlaunch.spec import SpecFile

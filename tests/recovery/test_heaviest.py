@@ -52,7 +52,7 @@ def test_each_rank_gets_the_heaviest_that_the_run_will_deal_it(shapes, most_rows
 
 @pytest.mark.parametrize(("most_rows", "most_tokens"), [(11, 10**6), (11, 200), (3, None)])
 def test_a_long_run_is_searched_by_its_fullest_steps(monkeypatch, most_rows, most_tokens):
-    monkeypatch.setattr(batches, "MOST_ROWS_DEALT", 300)
+    monkeypatch.setattr(batches, "MOST_ROWS_SEARCHED", 300)
     monkeypatch.setattr(batches, "ROWS_AT_ONCE", 1000)
     examples = examples_of(5000)
     expected = max(heaviest_of_each_rank(examples, 700, most_rows, most_tokens))

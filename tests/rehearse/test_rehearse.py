@@ -15,7 +15,7 @@ from tests.support import full_size, jobs, launchers, oracle, pipelines, remote_
 from tests.support.rescue import exported
 from tests.support.sweeps import sweep
 from zlaunch.cache import cache_folder
-from zlaunch.commands import rehearse
+from zlaunch.cli import rehearse
 from zlaunch.errors import UsageError, ZlaunchError
 from zlaunch.models.side_files import amend_config
 from zlaunch.rehearse import scratch_folder

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from tests.support import jobs, oracle, pipelines, remote_code, tiny, vision
-from zlaunch.commands import sample
+from zlaunch.cli import sample
 from zlaunch.errors import UsageError, ZlaunchError
 from zlaunch.generate.result import loadable_result
 from zlaunch.generate.text import TextGenerator

@@ -23,7 +23,7 @@ from zlaunch.errors import Stopped, UsageError, ZlaunchError
 from zlaunch.files import write_json
 from zlaunch.run.events import Summary
 from zlaunch.run.folder import RunFolder
-from zlaunch.training.records import RunRecords
+from zlaunch.run.metrics import RunRecords
 from zlaunch.ui import charts, report
 from zlaunch.ui.screen import Screen
 

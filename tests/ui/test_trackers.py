@@ -14,10 +14,10 @@ from tests.support import faults, jobs
 from tests.support.sweeps import sweep
 from zlaunch.errors import Stopped
 from zlaunch.run.folder import RunFolder
+from zlaunch.run.metrics import RunRecords
 from zlaunch.spec import Spec
 from zlaunch.training import trackers
 from zlaunch.training.loop import train_rank
-from zlaunch.training.records import RunRecords
 
 WANDB_BLOCK = 32768
 WANDB_HEADER = 7  # bytes, of the file and of each chunk

@@ -21,7 +21,7 @@ Sliceable = TypeVar("Sliceable", RowIndices, list[Any])
 
 TRADED_ROWS = 16  # how many of a micro-batch's shortest rows may be swapped to even out its tokens
 # Placing a row in a micro-batch takes microseconds of Python. Beyond this many, only the fullest steps are searched.
-MOST_ROWS_DEALT = 100_000
+MOST_ROWS_SEARCHED = 100_000
 # A long run is searched no further than these.
 MOST_ROWS = 10_000_000
 MOST_STEPS = 1_000_000
@@ -192,7 +192,7 @@ class HeaviestSearch:
         They are kept apart since a later pass also holds the step's gradients, and the last one reduces them.
         """
         found: list[dict[int, Heaviest]] = [{} for _ in range(self.ranks)]
-        for step, rows in self.fullest(iter(schedule), MOST_ROWS_DEALT):
+        for step, rows in self.fullest(iter(schedule), MOST_ROWS_SEARCHED):
             by_rank = self.examples.micro_batches(rows, self.ranks, self.most_rows, self.most_tokens)
             for by_position, share in zip(found, by_rank, strict=True):
                 for number, batch in enumerate(share):

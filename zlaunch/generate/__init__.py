@@ -49,7 +49,10 @@ def generate_sample(
 
     if steps or guidance is not None:
         raise UsageError(f"{result.folder} draws no images. Remove --steps and --guidance.")
-    from zlaunch.generate.text import TextGenerator, open_prompt_image  # It imports datasets.
+    from zlaunch.generate.text import (
+        TextGenerator,
+        open_prompt_image,  # It imports datasets.
+    )
 
     shown = open_prompt_image(image) if image else None
     generator = TextGenerator(result, options, progress)

@@ -8,10 +8,9 @@ from zlaunch.errors import UsageError, ZlaunchError
 from zlaunch.job.context import merge_overrides
 from zlaunch.job.resume import StoredRun
 from zlaunch.plan.budget import Budget
-from zlaunch.plan.forecast import Forecast, NextAction
+from zlaunch.plan.forecast import SHORTEST, Change, Forecast, NextAction, remedies
 from zlaunch.plan.hardware import Machine
 from zlaunch.plan.plan import Plan, plan_for
-from zlaunch.plan.remedies import SHORTEST, Change, remedies
 from zlaunch.plan.workload import Workload
 from zlaunch.progress import Progress
 from zlaunch.rescue.export import with_plain_adapter

@@ -19,10 +19,9 @@ from zlaunch.launch.nodes import Nodes
 from zlaunch.launch.ranks import RANK_MODULE, Launch, Supervisor, run_ranks
 from zlaunch.plan.budget import Budget
 from zlaunch.plan.configs import write_configs
-from zlaunch.plan.forecast import check_disk
+from zlaunch.plan.forecast import Change, changes_for, check_disk, check_longest_row_fits
 from zlaunch.plan.hardware import Machine
 from zlaunch.plan.plan import Plan
-from zlaunch.plan.remedies import Change, changes_for, check_longest_row_fits
 from zlaunch.plan.workload import Workload
 from zlaunch.progress import Progress
 from zlaunch.rescue.export import with_plain_adapter

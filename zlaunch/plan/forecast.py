@@ -1,7 +1,12 @@
-"""`Forecast`, all that `zlaunch plan` found out, and the disk space of a run, which `train` checks too."""
+"""What `zlaunch plan` reports and `train` checks beforehand: the disk space, and the remedies that make a job fit.
 
+A remedy is the cheapest set of changes to the spec, and each is proved by planning again.
+"""
+
+import itertools
 import shutil
 from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,17 +17,169 @@ from rich.filesize import decimal
 from zlaunch.errors import UsageError
 from zlaunch.plan.hardware import Machine
 from zlaunch.plan.memory import Memory
-from zlaunch.plan.plan import Plan
-from zlaunch.plan.remedies import Remedy
-from zlaunch.plan.workload import ModelSizes
+from zlaunch.plan.plan import FILL, Plan, plan_for
+from zlaunch.plan.workload import ModelSizes, Workload
 from zlaunch.progress import Progress
 from zlaunch.run.folder import RunFolder
-from zlaunch.spec import SpecFile
+from zlaunch.spec import Spec, SpecFile
 from zlaunch.tasks.base import DataPreview, Task
 from zlaunch.tensors.reader import PRECISIONS
 
+SHORTEST = {"data.max_length": 128, "data.resolution": 256}
+MOST_OF_A_KIND = 3
+
+
 _size = partial(decimal, precision=2)  # What is needed may be close to what is free.
 _PRECISION_NAMES = {dtype: name for name, dtype in PRECISIONS.items()}
+
+
+class Change(NamedTuple):
+    """One override that may save memory."""
+
+    override: str
+    cost: int  # a rank among the changes of its kind; those of a remedy add up
+    effect: str
+    changes_result: bool = False
+
+    @property
+    def key(self) -> str:
+        return self.override.partition("=")[0]
+
+
+@dataclass(frozen=True)
+class Remedy:
+    """Changes with which the job fits, and its plan under them."""
+
+    changes: tuple[Change, ...]
+    plan: Plan
+
+    @property
+    def overrides(self) -> list[str]:
+        return [change.override for change in self.changes]
+
+    @property
+    def changes_result(self) -> bool:
+        return any(change.changes_result for change in self.changes)
+
+
+# Plans with the changes to the result, which need the task built anew, and those to the speed. It returns None if
+# they are refused.
+Replan = Callable[[tuple[Change, ...], tuple[Change, ...]], Plan | None]
+
+
+def remedies(given: Spec, plan: Plan, longest: int, replan: Replan) -> list[Remedy]:
+    """The remedies for `given`, the spec as written. Those that cost only speed come first.
+
+    No remedy holds a smaller one that will do. One that changes the result is listed even where offloading alone would
+    do, since offloading is slow and takes RAM.
+    """
+    speed = _combinations(_changes_to_speed(given, plan.spec))
+
+    def fitting(results: tuple[Change, ...], options: Sequence[tuple[Change, ...]]) -> Remedy | None:
+        """The first option that fits with the usual room to spare, or else the first that fits at all."""
+        tight = None
+        for changes in options:
+            new = replan(results, changes)
+            if new and new.memory and new.memory.fits:
+                if new.memory.peak <= FILL * new.memory.room:
+                    return Remedy(results + changes, new)
+                tight = tight or Remedy(results + changes, new)
+        return tight
+
+    if remedy := fitting((), [changes for changes in speed if not _offload_cost(changes)]):
+        return [remedy]
+    offloading = fitting((), list(filter(_offload_cost, speed)))
+    if offloading:
+        speed = [changes for changes in speed if _offload_cost(changes) < _offload_cost(offloading.changes)]
+    of_results: list[Remedy] = []
+    for results in _combinations(_changes_to_result(plan.spec, longest)):
+        keys = {change.key for change in results}
+        is_covered = any({change.key for change in one.changes if change.changes_result} <= keys for one in of_results)
+        if not results or is_covered:
+            continue
+        if remedy := fitting(results, speed):
+            of_results.append(remedy)
+        if len(of_results) == MOST_OF_A_KIND:
+            break
+    return [offloading, *of_results] if offloading else of_results
+
+
+def changes_for(given: Spec, spec: Spec, longest: int) -> list[Change]:
+    """Every single change that might save memory, unproved. `spec` is that of the plan."""
+    return [*_changes_to_speed(given, spec), *_changes_to_result(spec, longest)]
+
+
+def check_longest_row_fits(spec: Spec, workload: Workload, machine: Machine) -> None:
+    """Refuses a job that would fit with shorter rows. With no `data.max_length` none is cut, so the user chooses."""
+    sequences = spec.task_row.sequences
+    longest = workload.longest // sequences
+    for length in _lengths_below(longest):
+        memory = plan_for(spec, workload.cut_to(sequences * length), machine).memory
+        if memory and memory.room and memory.fits and memory.peak <= FILL * memory.room:
+            raise UsageError(
+                f"the longest sequence has {longest:,} tokens, and with it this job would not fit in memory. "
+                f"It fits with data.max_length={length}. `zlaunch plan` lists other ways, and "
+                f"data.max_length={longest} tries it all the same.",
+                "data.max_length",
+            )
+
+
+def _lengths_below(longest: int) -> list[int]:
+    """The powers of two below `longest` that are worth trying, the greatest first."""
+    lengths = [1 << power for power in reversed(range((longest - 1).bit_length()))]
+    return [length for length in lengths if length >= SHORTEST["data.max_length"]]
+
+
+def _changes_to_speed(given: Spec, spec: Spec) -> Iterator[Change]:
+    train = given.train
+    zero = given.zero
+    on_gpus = spec.launch.device == "cuda"
+    if on_gpus and given.launch.processes != "auto":
+        yield Change("launch.processes=auto", 1, "every GPU takes a share")
+    if not on_gpus and int(spec.launch.processes) > 1:
+        yield Change("launch.processes=1", 2, "one CPU rank")
+    if zero.stage < 3:
+        yield Change("zero.stage=3", 2, "weights are partitioned too")
+    if zero.resident not in ("auto", False):
+        yield Change("zero.resident=auto", 1, "weights are gathered for each use")
+    if train.micro_batch_size not in ("auto", 1):
+        yield Change("train.micro_batch_size=auto", 1, "more micro-batches")
+    if train.gradient_checkpointing is False:
+        yield Change("train.gradient_checkpointing=true", 3, "each block runs twice")
+    if on_gpus and zero.offload == "none":
+        yield Change("zero.offload=optimizer", 10, "the optimizer steps on the CPU")
+    if on_gpus and zero.offload != "all":
+        yield Change("zero.offload=all", 20, "weights and optimizer wait in RAM")
+
+
+def _changes_to_result(spec: Spec, longest: int) -> Iterator[Change]:
+    if spec.launch.device == "cuda" and spec.train.precision == "fp32":
+        yield Change("train.precision=auto", 1, "16-bit arithmetic", True)
+    if spec.is_pipeline and not spec.data.cache:
+        yield Change("data.cache=true", 1, "frozen encoders run once, and are freed")
+    if not spec.lora:
+        yield Change("lora.rank=16", 2, "a LoRA, not every weight", True)
+    if spec.is_language_model and not spec.model.quantize:
+        yield Change("model.quantize=nf4", 3, "frozen weights in 4 bits", True)
+    if spec.is_language_model:
+        for step, length in enumerate(_lengths_below(longest)):
+            yield Change(f"data.max_length={length}", 6 + step, "longer rows are split or cut", True)
+    if spec.is_pipeline:
+        for step, quarters in enumerate((3, 2)):
+            side = (spec.data.resolution or 0) * quarters // 256 * 64
+            if side >= SHORTEST["data.resolution"]:
+                yield Change(f"data.resolution={side}", 6 + step, "smaller images", True)
+
+
+def _combinations(changes: Iterable[Change]) -> list[tuple[Change, ...]]:
+    """Every combination with each key at most once, cheapest first."""
+    by_key = [[None, *group] for _, group in itertools.groupby(changes, key=lambda change: change.key)]
+    sets = (tuple(filter(None, chosen)) for chosen in itertools.product(*by_key))
+    return sorted(sets, key=lambda chosen: sum(change.cost for change in chosen))
+
+
+def _offload_cost(changes: tuple[Change, ...]) -> int:
+    return sum(change.cost for change in changes if change.key == "zero.offload")
 
 
 class ComponentFacts(NamedTuple):

@@ -179,7 +179,10 @@ def _load_and_run(folder: Path, spec: Spec, has_images: bool) -> str:
     options = ExportOptions(trust_remote_code=spec.model.trust_remote_code)
     prompt = [*spec.eval.prompts, PROMPT][0]
     if result.is_diffusion:
-        from zlaunch.generate.images import generate_image, load_pipeline  # It imports diffusers.
+        from zlaunch.generate.images import (
+            generate_image,
+            load_pipeline,  # It imports diffusers.
+        )
 
         generate_image(load_pipeline(result, options, Progress()), result, prompt, spec.train.seed)
         return "draws an image"

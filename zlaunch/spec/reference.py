@@ -102,7 +102,8 @@ def _tasks_of(modality: Modality) -> tuple[str, ...]:
 
 
 def _listed(tasks: tuple[str, ...]) -> str:
-    return " and ".join(f"`{task}`" for task in tasks)
+    *others, last = (f"`{task}`" for task in tasks)
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def _deepspeed_table() -> str:

@@ -172,7 +172,7 @@ class LoraSpec(Section):
     """Modules that train whole and are saved in the adapter, such as `[lm_head, norm]`, or parts such as `projector`. A
     tensor with several names trains as one."""
     train_tokens: Annotated[list[Text], BeforeValidator(_listed)] | None = None
-    """Tokens whose rows of the embedding and the head train beside the LoRA, or `[]` for none. With AdamW, their
+    """Tokens whose rows of the embedding and the head train beside the LoRA, or `[]` for none. Except with SGD, their
     learning rate is the LoRA's times 8192 / the model's width, kept between 1 and 16 times. Default: the data's special
     tokens that the base [never learnt](language-models.md#untrained-tokens)."""
     init: Place | None = None

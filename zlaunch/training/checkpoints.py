@@ -19,6 +19,7 @@ from zlaunch.export.result import Exporter
 from zlaunch.files import draft_of, fsync, publish
 from zlaunch.rescue.base import KnownBase, bases_of_run
 from zlaunch.run.folder import RunFolder, export_command
+from zlaunch.run.metrics import RunRecords
 from zlaunch.signals import STOP
 from zlaunch.spec import Spec
 from zlaunch.tensors.checkpoint import (
@@ -32,7 +33,6 @@ from zlaunch.tensors.checkpoint import (
     write_slices,
 )
 from zlaunch.tensors.reader import is_finite
-from zlaunch.training.records import RunRecords
 from zlaunch.zero.engine import FAILURE, Engine, RankFailed
 
 # A rise of the validation loss counts once it is larger than both of these.

@@ -25,6 +25,7 @@ from zlaunch.progress import Progress
 from zlaunch.run.events import with_null_for_nan
 from zlaunch.run.folder import RunFolder
 from zlaunch.run.heartbeat import exporting
+from zlaunch.run.metrics import RunRecords
 from zlaunch.spec import Spec
 from zlaunch.spec.schema import TrainSpec
 from zlaunch.tasks import task_class
@@ -32,7 +33,6 @@ from zlaunch.tasks.base import Task
 from zlaunch.tensors.checkpoint import Position, RunRecord
 from zlaunch.tensors.reader import TensorStream
 from zlaunch.training.checkpoints import BaseGuard, Checkpoints, validation_warning
-from zlaunch.training.records import RunRecords
 from zlaunch.training.trackers import Tracking
 from zlaunch.zero.engine import Engine
 from zlaunch.zero.optimizers import learning_rate

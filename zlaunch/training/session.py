@@ -24,7 +24,7 @@ from zlaunch.plan.memory import resident_share
 from zlaunch.plan.plan import Plan
 from zlaunch.plan.workload import ModelSizes
 from zlaunch.run.folder import RunFolder
-from zlaunch.run.metrics import samples_at
+from zlaunch.run.metrics import RunRecords, samples_at
 from zlaunch.signals import STOP
 from zlaunch.spec import Spec
 from zlaunch.spec.schema import Precision
@@ -32,7 +32,6 @@ from zlaunch.tasks.custom.export import CustomExport
 from zlaunch.tasks.custom.models import CustomModels
 from zlaunch.tensors.checkpoint import Checkpoint, RunRecord
 from zlaunch.training.loop import Training, take_step
-from zlaunch.training.records import RunRecords
 from zlaunch.training.trackers import Tracking
 from zlaunch.training.worker import RUN_VARIABLE
 from zlaunch.zero.scripts import ScriptSupport

@@ -29,10 +29,9 @@ from zlaunch.compat.versions import install_command
 from zlaunch.errors import Stopped, UsageError, in_one_line
 from zlaunch.files import write_json
 from zlaunch.run.folder import RunFolder
-from zlaunch.run.metrics import MetricsReader, Numbers, SavedSample, samples_at
+from zlaunch.run.metrics import MetricsReader, Numbers, RunRecords, SavedSample, samples_at
 from zlaunch.spec import Spec
 from zlaunch.spec.load import flat
-from zlaunch.training.records import RunRecords
 
 if TYPE_CHECKING:  # The launcher imports this module too, and must not load DeepSpeed.
     from zlaunch.zero.engine import Engine

@@ -12,11 +12,10 @@ from rich.filesize import decimal
 from rich.text import Text
 
 from zlaunch.errors import some_of
-from zlaunch.plan.forecast import Forecast
+from zlaunch.plan.forecast import Forecast, Remedy
 from zlaunch.plan.hardware import Machine
 from zlaunch.plan.memory import Memory, weight_bytes
 from zlaunch.plan.plan import FILL, Plan
-from zlaunch.plan.remedies import Remedy
 from zlaunch.plan.workload import ModelSizes
 from zlaunch.spec import SpecFile
 from zlaunch.tasks.base import DataPreview, Task
