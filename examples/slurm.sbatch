@@ -1,7 +1,7 @@
 #!/bin/bash
 # sbatch examples/slurm.sbatch spec.yaml [key.path=value ...]
 #
-# Trains on all the nodes, and goes on from its checkpoint after preemption, a node's failure or the time limit.
+# Trains on all the nodes, and resumes from its checkpoint after preemption, a node's failure or the time limit.
 # The spec's `output` must be on storage that the nodes share. docs/machines.md has the rest.
 
 #SBATCH --job-name=zlaunch

@@ -115,7 +115,7 @@ def test_the_distillation_example_equals_the_plain_loop_across_a_resume(tmp_path
 
 
 def test_a_tensor_that_two_models_share_trains_as_one_and_is_saved_in_both(tmp_path, llama, rows):
-    """Failure kind 9."""
+    """Tied weights must not be lost on saving."""
     data = tmp_path / "rows.csv"
     data.write_text(
         "My rows\r\n\r\nPrompt;Completion\r\n" + "".join(f"{r['prompt']};{r['completion']}\r\n" for r in rows)

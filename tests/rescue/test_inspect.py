@@ -1,4 +1,4 @@
-"""Each way in which saved files break is named, and mended where it can be."""
+"""Each way in which saved files break is named, and repaired where it can be."""
 
 import json
 import os

@@ -195,7 +195,7 @@ def test_overrides(load):
     ids=lambda value: value[:30],
 )
 def test_a_wrong_spec_is_refused_with_line_and_fix(load, more, message):
-    """Includes failure kind 25: a DeepSpeed setting that would conflict with the spec."""
+    """This includes a DeepSpeed setting that would conflict with the spec."""
     text = refusal(load, LEAST + more)
     assert text.startswith("spec.yaml")
     assert message in text

@@ -230,9 +230,9 @@ def _from_json(text: str, path: Path) -> Any:
     try:
         values = hjson.loads(text, object_pairs_hook=section)
     except hjson.HjsonDecodeError as error:
-        raise UsageError(f"{path}:{error.lineno}: this is not valid JSON: {error.msg}. Mend that line.") from None
+        raise UsageError(f"{path}:{error.lineno}: this is not valid JSON: {error.msg}. Fix that line.") from None
     except (ValueError, OverflowError):
-        raise UsageError(f"{path}: one of its numbers is too large to read. Mend it.") from None
+        raise UsageError(f"{path}: one of its numbers is too large to read. Fix it.") from None
     except IndexError:
         raise UsageError(f"{path}: this is not valid JSON: it ends too early. Copy it again.") from None
     except RecursionError:

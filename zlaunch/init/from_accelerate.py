@@ -131,11 +131,11 @@ def _linked(accelerate: Config, source: Path) -> Config:
     if not path:
         raise UsageError(
             f"{source}: its `deepspeed_config_file`, {shown(link.written)}, is no file in the working directory or "
-            "beside the config. Run this where you ran `accelerate launch`, or mend that path."
+            "beside the config. Run this where you ran `accelerate launch`, or fix that path."
         )
     values = read_values(path)
     if not _is_deepspeed(values, path):
-        raise UsageError(f"{source}: its `deepspeed_config_file`, {path}, has no `zero_optimization`. Mend that path.")
+        raise UsageError(f"{source}: its `deepspeed_config_file`, {path}, has no `zero_optimization`. Fix that path.")
     link.settle(Outcome.CARRIED, "that file is converted too")
     return Config(path, values)
 

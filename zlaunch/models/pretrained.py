@@ -190,7 +190,7 @@ def remote_code_message(model: str | Path, fix: str = "add --trust-remote-code")
 
 def _out_of_date(model: ModelSpec, error: Exception, fix: str = "", key: str = "model.path") -> UsageError:
     fix = fix or (
-        "Remove model.trust_remote_code if transformers has this architecture, or mend the code in a copy of the "
+        "Remove model.trust_remote_code if transformers has this architecture, or fix the code in a copy of the "
         "model's folder. Or train with the transformers that it was written for, and save with `zlaunch export`."
     )
     cause, *_ = f"{type(error).__name__}: {error}".splitlines()

@@ -180,7 +180,8 @@ def _merge(weights: Recoverable, out: Path, options: ExportOptions, progress: Pr
         if is_peft_adapter:
             merged, side_files = merged_model(adapter, base, options, progress, saved_config)
         else:
-            merged, side_files = merged_pipeline(adapter, base, options, progress), SideFiles()
+            merged = merged_pipeline(adapter, base, options, progress)
+            side_files = SideFiles()
         progress.stage(f"Merging into {base.path}, and writing {out}")
         return save_result(merged, (), out, card, side_files)
 
