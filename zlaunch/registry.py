@@ -36,10 +36,10 @@ LANGUAGE = Modality(
     keys={
         *_BUILT_IN_KEYS,
         "model.trust_remote_code", "model.attention", "model.chat_template", "model.add_tokens", "model.quantize",
-        "model.template_options",
+        "model.template_options", "model.eos_token", "model.overrides",
         "data.overflow", "data.template", "data.system", "data.reasoning",
         "lora.also_train", "lora.train_tokens", "lora.routers", "train.router_aux_loss",
-        "train.packing", "train.liger",
+        "train.packing", "train.liger", "train.batch_tokens",
         "eval.max_new_tokens",
     },
 )  # fmt: skip

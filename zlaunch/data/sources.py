@@ -138,14 +138,14 @@ WHOLE = Opener()
 
 def training_sources(data: DataSpec, opener: Opener = WHOLE) -> list[RowSource]:
     validation = data.eval if isinstance(data.eval, str) else None
-    found = [sources_at(place, data.subset, data.split, "data.path", opener, validation) for place in data.path]
+    found = [sources_at(place, data.subset, data.split, "data.path", opener, validation) for place in data.places]
     return opener.combined([source for sources in found for source in sources])
 
 
 def validation_sources(data: DataSpec, opener: Opener = WHOLE) -> list[RowSource]:
     if not isinstance(data.eval, str):
         return []
-    with_splits = [place for place in data.path if paths.is_hub_id(place) or Path(place).is_dir()]
+    with_splits = [place for place in data.places if paths.is_hub_id(place) or Path(place).is_dir()]
     if not with_splits or "/" in data.eval or any(path.is_file() for path in paths.matches(data.eval)):
         return opener.combined(sources_at(data.eval, None, None, "data.eval", opener))
     if data.eval == (data.split or TRAIN_SPLIT):

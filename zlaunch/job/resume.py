@@ -20,8 +20,8 @@ from zlaunch.run.folder import RunFolder, first_free
 from zlaunch.spec import Spec, SpecFile, paths
 from zlaunch.spec.load import flat, with_stored_values
 from zlaunch.tensors.checkpoint import AcceptedChange, Checkpoint, Damaged, Manifest, RunRecord
+from zlaunch.training.schedule import learning_rate
 from zlaunch.training.trackers import TRACKERS
-from zlaunch.zero.optimizers import learning_rate
 
 # These leave the trained weights alone, up to rounding. Any key that is not listed counts, a new one too.
 FREE_KEYS = (

@@ -49,7 +49,7 @@ def input_paths(spec: Spec) -> Iterator[tuple[Key, str]]:
         "lora.init": spec.lora and spec.lora.init,
     }
     yield from ((tuple(key.split(".")), value) for key, value in values.items() if value and isinstance(value, str))
-    yield from ((("data", "path", index), place) for index, place in enumerate(spec.data.path))
+    yield from ((("data", "path", index), place) for index, place in enumerate(spec.data.places))
 
 
 def _malformed_paths(spec: Spec) -> Problems:
@@ -183,10 +183,10 @@ def _prior(prior: PriorSpec) -> Problems:
 
 
 def _data_files(data: DataSpec) -> Problems:
-    for index, place in enumerate(data.path):
+    for index, place in enumerate(data.places):
         if not paths.is_hub_id(place) and not paths.matches(place):
             yield ("data", "path", index), _not_found("data file or folder", place)
-    has_splits = any(paths.is_hub_id(place) or paths.exists(f"{place}/") for place in data.path)
+    has_splits = any(paths.is_hub_id(place) or paths.exists(f"{place}/") for place in data.places)
     for name in ("split", "subset"):
         if getattr(data, name) and not has_splits:
             yield ("data", name), f"`data.{name}` is for hub datasets and folders, not for files. Remove it."
@@ -194,7 +194,7 @@ def _data_files(data: DataSpec) -> Problems:
         validation = {path.resolve() for path in paths.matches(data.eval)}
         if not validation and not (has_splits and paths.is_hub_id(data.eval)):
             yield ("data", "eval"), _not_found("validation file", data.eval) + " For a share, write a number like 0.05."
-        if both := validation & {path.resolve() for place in data.path for path in paths.matches(place)}:
+        if both := validation & {path.resolve() for place in data.places for path in paths.matches(place)}:
             yield ("data", "eval"), f"{min(both)} is in both `data.path` and `data.eval`. Hold out other rows."
 
 

@@ -20,7 +20,12 @@ from zlaunch.spec.schema import SCRIPT, Spec, ZeroOptimizationSpec
 MOST_PROBLEMS_SHOWN = 20
 SHORT_FOR_PATH = ("model", "data")
 # Two ways to say one thing. An override of either replaces the file's other.
-ALTERNATIVES = (("train.steps", "train.epochs"), ("data.prior.path", "data.prior.count"))
+ALTERNATIVES = (
+    ("train.steps", "train.epochs"),
+    ("train.batch_size", "train.batch_tokens"),
+    ("train.warmup_steps", "train.warmup_ratio"),
+    ("data.prior.path", "data.prior.count"),
+)
 
 # Keys whose default has changed, or is settled late. Where a spec leaves one unset, a stored run keeps its value.
 KEPT: list[str] = [

@@ -25,11 +25,20 @@ from zlaunch.spec.paths import expand
 
 
 def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
+    return [value] if isinstance(value, str | dict) else value
 
 
 def _comma_separated(value: Any) -> Any:
     return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
+
+
+def _template(value: str) -> str:
+    return value if is_jinja(value) else expand(value)
+
+
+def is_jinja(chat_template: str) -> bool:
+    """Whether `model.chat_template` is the template itself, and not its name or file."""
+    return "{{" in chat_template or "{%" in chat_template
 
 
 def _trackers(value: Any) -> Any:
@@ -43,6 +52,7 @@ def _trackers(value: Any) -> Any:
 
 Auto = Literal["auto"]
 Precision = Literal["bf16", "fp16", "fp32"]
+Quantization = Literal["nf4", "int8", "fp8"]
 Tracker = Literal["tensorboard", "wandb", "mlflow", "trackio"]
 Count = Annotated[int, Field(ge=1)]
 Size = Annotated[int, Field(ge=0)]
@@ -50,6 +60,8 @@ Amount = Annotated[float, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 Text = Annotated[str, Field(min_length=1)]
 Place = Annotated[Text, AfterValidator(expand)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+Epochs = Annotated[str, Field(pattern=r"^(epoch|(0*[1-9][0-9]{0,8}(\.[0-9]+)?|0\.0*[1-9][0-9]*) ?epochs?)$")]
 Names = Annotated[list[Text], BeforeValidator(_comma_separated)]
 if TYPE_CHECKING:
     Optimizer = str
@@ -69,19 +81,32 @@ class Section(BaseModel):
         return self.model_copy(update=changes)
 
 
+def epochs_in(every: object) -> float | None:
+    """The epochs between checkpoints or evaluations, if `every` counts in epochs."""
+    if not isinstance(every, str) or "epoch" not in every:
+        return None
+    return float(every.partition("epoch")[0] or 1)
+
+
 class ModelSpec(Section):
     path: Place = ""  # Custom code needs none.
-    """A hub id or a folder, with weights in safetensors or `pytorch_model.bin` files. Not stored quantized. For
-    `diffusion`, also a single SD or SDXL file."""
+    """A hub id or a folder, with weights in safetensors or `pytorch_model.bin` files. For `diffusion`, also a single SD
+    or SDXL file."""
     revision: Text | None = None
     """A branch, tag or commit of a hub model. Default: main."""
     trust_remote_code: bool = False
     """Run the Python files that come with the model. They are copied to the result."""
     attention: Literal["auto", "sdpa", "eager"] = "auto"
     """`sdpa` or `eager`. `auto` leaves the choice to transformers."""
-    chat_template: Place | None = None
-    """A Jinja file, or `plain` for `User:`/`Assistant:` turns on a base model. It is saved with the result.
-    Default: the model's."""
+    chat_template: Annotated[Text, AfterValidator(_template)] | None = None
+    """A [name](data.md#chat-templates) such as `chatml`, a Jinja file, or the Jinja text itself. It is saved with the
+    result. Default: the model's."""
+    eos_token: Text | None = None
+    """The token that ends a text or an answer, such as `<|im_end|>`. It is saved with the result. Default: the
+    model's."""
+    overrides: dict[str, Any] = {}
+    """Values that replace those of the model's config.json, such as `{rope_parameters: {rope_type: yarn, factor: 4}}`.
+    They are saved with the result."""
     template_options: dict[str, Any] = {}
     """[Variables of the chat template](data.md#chats), such as `{enable_thinking: false}`. They become the defaults of
     the result's template. One that the template does not mention is refused, and a row's `chat_template_kwargs`
@@ -90,8 +115,8 @@ class ModelSpec(Section):
     """For a single file: the hub id or folder of the pipeline that it was made from. Default: by the file."""
     add_tokens: Annotated[list[Text], BeforeValidator(_listed)] = []
     """[New tokens](language-models.md#new-tokens), such as `["<tool>", "</tool>"]`."""
-    quantize: Literal["nf4"] | None = None
-    """`nf4` keeps the frozen layers in 4 bits: [QLoRA](language-models.md#qlora)."""
+    quantize: Quantization | None = None
+    """`nf4` keeps the frozen layers in 4 bits, and `int8` or `fp8` in 8: [QLoRA](language-models.md#qlora)."""
     processor: dict[str, Any] = {}
     """Settings of the image processor, such as `{max_pixels: 200704}`."""
 
@@ -107,17 +132,45 @@ class PriorSpec(Section):
     """The weight of the class images' loss."""
 
 
-class DataSpec(Section):
-    path: Annotated[list[Place], Field(min_length=1), BeforeValidator(_listed)] = []
-    """A file, a pattern, a folder or a hub dataset, or a list of them. See [Data](data.md) and
-    [Images](diffusion.md#images)."""
+class DatasetSpec(Section):
+    """An entry of `data.path` or `data.eval` that has settings of its own."""
+
+    path: Place
+    """A file, a pattern, a folder, a URL or a hub dataset."""
     split: Text | None = None
-    """The split of a hub dataset or folder. Default: train."""
+    """In place of `data.split`."""
+    subset: Text | None = None
+    """In place of `data.subset`."""
+    files: Annotated[list[Text], BeforeValidator(_listed)] = []
+    """The files of a hub dataset to read, by name or pattern."""
+    revision: Text | None = None
+    """A branch, tag or commit of a hub dataset."""
+    columns: dict[str, Column] | None = None
+    """In place of `data.columns`."""
+    prompt_format: Text | None = None
+    """Makes the prompt from a row's columns, without a chat template: `alpaca`, or text such as `Q: {question} A:`."""
+    limit: Count | None = None
+    """The most rows to take: the first ones."""
+    repeat: Count | Positive = 1
+    """How often its rows come in an epoch. A fraction takes a random share of them."""
+
+
+Datasets = Annotated[list[Place | DatasetSpec], Field(min_length=1)]
+
+
+class DataSpec(Section):
+    path: Annotated[Datasets, BeforeValidator(_listed)] = []
+    """A file, a pattern, a folder, a URL such as `s3://bucket/rows.jsonl` or a hub dataset, or a
+    [list of them](data.md#several-datasets). See [Data](data.md) and [Images](diffusion.md#images)."""
+    split: Text | None = None
+    """The split of a hub dataset or folder, or a slice such as `train[:5000]`. Default: train."""
+    limit: Count | None = None
+    """The most rows to take in all: the first ones. Default: none."""
     subset: Text | None = None
     """The subset (configuration) of a hub dataset."""
-    eval: Annotated[float, Field(gt=0, lt=1)] | Place | None = None
-    """Validation rows: a share such as `0.05`, a path, or the name of a split. A share keeps the sequences of one chat
-    together. Default: none."""
+    eval: Count | Annotated[float, Field(gt=0, lt=1)] | Place | Datasets | None = None
+    """Validation rows: a share such as `0.05`, a number of rows, a path, the name of a split, or a list as in
+    `data.path`. A share keeps the sequences of one chat together. Default: none."""
     columns: dict[str, Column] = {}
     """Maps your columns to a layout's: `{ticket: prompt, team: completion}`. `ignore` leaves one out."""
     shuffle: bool = True
@@ -154,17 +207,41 @@ class DataSpec(Section):
     """Cache the latents and text embeddings that frozen encoders compute. `auto` is on unless the disk is too small, or
     there are over 1,000 images and the run will not see them all."""
 
+    @property
+    def datasets(self) -> list[DatasetSpec]:
+        """The entries of `path`, in their long form."""
+        return _in_long_form(self.path)
+
+    @property
+    def eval_datasets(self) -> list[DatasetSpec]:
+        """The entries of `eval`, in their long form, if it is a list."""
+        return _in_long_form(self.eval) if isinstance(self.eval, list) else []
+
+    @property
+    def places(self) -> list[str]:
+        return [dataset.path for dataset in self.datasets]
+
+
+def _in_long_form(entries: list[str | DatasetSpec]) -> list[DatasetSpec]:
+    return [DatasetSpec.model_construct(path=entry) if isinstance(entry, str) else entry for entry in entries]
+
 
 class LoraSpec(Section):
+    method: Literal["lora", "dora"] = "lora"
+    """`dora` also trains the length of each output's weights."""
     rank: Count = 16
     """The rank of each layer's update."""
     alpha: Count | Positive | None = None
     """The update is scaled by alpha / rank. For `diffusion`, the default is the rank. Default: 2 x rank."""
-    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    rslora: bool = False
+    """Scale the update by alpha / sqrt(rank)."""
+    plus_ratio: Positive | None = None
+    """LoRA+: the B matrices train at this multiple of the learning rate."""
+    dropout: Fraction = 0.0
     """Dropout on the LoRA's input."""
     targets: Annotated[Names, Field(min_length=1)] = []  # the task's own choice
     """Every linear layer but the head, routers and Mamba's `out_proj`, or a list of module names such as
-    `[q_proj, v_proj]`. For `diffusion`, the default is [the family's](diffusion.md#families).
+    `[q_proj, v_proj]`, or patterns after `re:`. For `diffusion`, the default is [the family's](diffusion.md#families).
     Default: `all-linear`."""
     routers: bool = False
     """`all-linear` also adapts the routers of a [mixture of experts](language-models.md#mixtures-of-experts)."""
@@ -185,12 +262,16 @@ class TrainSpec(Section):
     components: Annotated[Names, Field(min_length=1)] | None = None
     """The parts that train. For `sft`, any of `language_model`, `projector` and `vision_tower`. For `diffusion`, such
     as `[unet, text_encoder]`. Default: `language_model`, or the denoiser."""
+    freeze: Names = []
+    """Modules that do not train, by name such as `[embed_tokens]`, or by a pattern such as `'re:layers\\.[0-7]\\.'`."""
     epochs: Count | Positive | None = None
     """Passes over the data. May be a fraction. Default: 1."""
     steps: Count | None = None
     """In place of `train.epochs`. Steps run on across epochs. For `diffusion`, the default is 1000 steps."""
     batch_size: Count = 16
     """Rows a step, over all GPUs; 4 for `diffusion`. An epoch's last step may be short."""
+    batch_tokens: Count | None = None
+    """In place of `train.batch_size`: each step takes as many rows as fit in this many tokens, over all GPUs."""
     micro_batch_size: Auto | Count = "auto"
     """The most rows that a GPU takes at once. It affects memory and speed, not the result."""
     packing: Auto | bool = "auto"
@@ -201,6 +282,10 @@ class TrainSpec(Section):
     without. They cover the norms and MLPs of Llama, Mistral, Qwen2, Qwen3 and SmolLM3."""
     optimizer: Optimizer = "adamw"
     """One of {optimizers}."""
+    betas: Annotated[list[Fraction], Field(min_length=2, max_length=2)] | None = None
+    """The decay of the optimizer's two moments, such as `[0.9, 0.95]`. Default: the optimizer's."""
+    epsilon: Positive | None = None
+    """What the optimizer adds to its denominator. Default: the optimizer's."""
     learning_rate: Positive | dict[str, Positive] | None = None
     """The peak rate. The default is a LoRA's; it is 1e-5 in full, for `dpo` 1e-5 and 1e-6, and for a `diffusion` LoRA
     1e-4. For `diffusion` and your own code, also a map: `{unet: 1e-4, text_encoder: 1e-5}`. Default: 2e-4."""
@@ -208,6 +293,10 @@ class TrainSpec(Section):
     """`cosine`, `linear` or `constant`, as transformers defines them."""
     warmup_steps: Size = 0
     """The rate rises from 0 over these steps."""
+    warmup_ratio: Annotated[float, Field(ge=0, le=1)] | None = None
+    """In place of `train.warmup_steps`: a share of the run's steps, rounded up."""
+    min_lr_ratio: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """The schedule ends at this share of the peak rate."""
     weight_decay: Amount = 0.0
     """On matrices only: biases and norms are spared."""
     max_grad_norm: Amount = 1.0
@@ -329,23 +418,26 @@ class LaunchSpec(Section):
 
 
 class CheckpointSpec(Section):
-    every: Count | Literal["never"] | Annotated[str, Field(pattern=r"^[0-9]{1,9}(\.[0-9]+)?[smh]$")] = "15m"
-    """Between [checkpoints](checkpoints.md): a number of steps, or a time such as `90s` or `2h`. `never` writes none,
-    not even at the end."""
+    every: Count | Literal["never"] | Epochs | Annotated[str, Field(pattern=r"^[0-9]{1,9}(\.[0-9]+)?[smh]$")] = "15m"
+    """Between [checkpoints](checkpoints.md): a number of steps, `epoch`, `0.5 epochs`, or a time such as `90s` or `2h`.
+    `never` writes none, not even at the end."""
     keep: Count | Literal["all"] = 2
     """How many of the newest are kept, or `all`."""
 
     @property
     def seconds(self) -> float | None:
         """The seconds between checkpoints, if `every` is a time."""
-        if isinstance(self.every, int) or self.every == "never":
+        if isinstance(self.every, int) or self.every == "never" or epochs_in(self.every):
             return None
         return float(self.every[:-1]) * {"s": 1, "m": 60, "h": 3600}[self.every[-1]]
 
 
 class EvalSpec(Section):
-    every: Count = 500
-    """Steps between evaluations. There is also one before the first step and one after the last."""
+    every: Auto | Count | Epochs = 500
+    """Between evaluations: a number of steps, `epoch` or `0.5 epochs`. There is also one before the first step and one
+    after the last. `auto` makes about ten."""
+    patience: Count | None = None
+    """Stop when this many evaluations in a row have not lowered the validation loss."""
     prompts: Annotated[list[Text], BeforeValidator(_listed)] = []
     """Prompts to draw, or to answer greedily, at each evaluation. They go through the chat template if the data has
     chats."""
@@ -357,7 +449,16 @@ class EvalSpec(Section):
     """The guidance scale of [samples and class images](diffusion.md#samples). Default: the model's."""
 
 
+class HubSpec(Section):
+    repo: Annotated[str, Field(pattern=r"^[\w.-]{1,96}(/[\w.-]{1,96})?$")]
+    """The repository, such as `me/mine`."""
+    private: bool = True
+    """`false` makes a new repository public, and allows one that is."""
+
+
 class ExportSpec(Section):
+    select: Literal["last", "best"] = "last"
+    """The step that is saved: the `last`, or the `best` by validation loss."""
     merge: bool = False
     """Also write base + LoRA to `merged/`."""
     dtype: Literal["auto", Precision] = "auto"
@@ -390,6 +491,8 @@ class Spec(Section):
     """Validation loss and samples during training."""
     export: ExportSpec = ExportSpec()
     """How the result is saved."""
+    hub: HubSpec | None = None
+    """[Upload the result](results.md#the-hub) to the Hugging Face Hub."""
     report_to: Annotated[list[Tracker], BeforeValidator(_trackers)] = []
     """[Trackers](results.md#trackers) that also get the metrics: any of `tensorboard`, `wandb`, `mlflow` and `trackio`,
     in any letter case, or `none`. Default: none."""

@@ -33,9 +33,9 @@ from zlaunch.tasks.base import Task
 from zlaunch.tensors.checkpoint import Position, RunRecord
 from zlaunch.tensors.reader import TensorStream
 from zlaunch.training.checkpoints import BaseGuard, Checkpoints, validation_warning
+from zlaunch.training.schedule import learning_rate
 from zlaunch.training.trackers import Tracking
 from zlaunch.zero.engine import Engine
-from zlaunch.zero.optimizers import learning_rate
 
 PASSES_BEFORE_PREFETCH = 2  # ZeRO-3 prefetches weights only once it has recorded the order of the modules.
 

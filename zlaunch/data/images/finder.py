@@ -47,7 +47,7 @@ class Finder:
         self._left_out = [Path(place) for place in others if isinstance(place, str) and paths.exists(place)]
 
     def training(self) -> Iterator[FoundImage]:
-        for place in self._data.path:
+        for place in self._data.places:
             yield from self._at(place, "data.path", self._data.subset, self._data.split)
 
     def validation(self, named: str) -> Iterator[FoundImage]:
@@ -56,7 +56,7 @@ class Finder:
         elif named == (self._data.split or TRAIN_SPLIT):
             raise UsageError(f"the split {named} is the one that trains. Hold out another.", "data.eval")
         else:
-            for place in self._data.path:
+            for place in self._data.places:
                 yield from self._at(place, "data.eval", self._data.subset, named)
 
     def prior(self, place: str) -> Iterator[FoundImage]:
