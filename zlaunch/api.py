@@ -28,6 +28,20 @@ class Batch:
     measured: dict[str, torch.Tensor] = field(default_factory=dict)  # `loss` adds the sum of each of its `measures`.
 
 
+@dataclass(frozen=True)
+class Answer:
+    """What a model made of one held-out example."""
+
+    prompt: str
+    expected: str
+    generated: str
+    where: str = ""  # the row's file and line
+
+    @property
+    def is_exact(self) -> bool:
+        return self.generated.strip() == self.expected.strip()
+
+
 class Runner(Protocol):
     """Runs work that uses the models, in eval mode and without gradients."""
 
