@@ -118,18 +118,65 @@ CUSTOM_TASK = TaskRow("zlaunch.tasks.custom.task:WrappedCustomTask", CUSTOM, uni
 
 @dataclass(frozen=True)
 class OptimizerRow:
-    """An element-wise optimizer. ZeRO hands it flat slices, so it can't depend on a weight's shape or norm."""
+    """An optimizer. ZeRO hands it flat slices, so it is element-wise, or a `Sharded` of `zero/optimizers.py`."""
 
     code: str  # "module:function", which takes the parameter groups and the spec's `train` section
     about: str  # for docs/spec.md
-    state: tuple[str, ...] = ()  # the fp32 tensors that it keeps for each weight, by their keys in its `state`
+    state: tuple[str, ...] = ()  # the fp32 tensors that a checkpoint has for each weight, by their keys in its `state`
+    betas: tuple[float, float] | None = None  # the default of `train.betas`, which is refused without one
+    epsilon: float | None = None  # likewise
+    package: str = ""  # on PyPI, if torch lacks it
     is_adaptive: bool = True  # whether the size of an update is independent of the gradient's scale
+    finds_its_rate: bool = False  # It estimates one rate for all weights, which `train.learning_rate` multiplies.
+    rate_divisor: int = 1  # Its default rate is the task's, divided by this.
     highest_learning_rate: float = 1  # A higher one is refused as a typo.
+    working_copies: int = 0  # the fp32 copies that a step makes of what it is updating
+    # A `Hybrid` takes only these weights of `models/roles.py`, and leaves the others to AdamW.
+    takes: Literal["hidden_matrices", "large_tensors"] | None = None
+    bytes_per_taken: float = 0  # of its state
 
 
+_MOMENTS = ("exp_avg", "exp_avg_sq")
 OPTIMIZERS = {
-    "adamw": OptimizerRow(
-        "zlaunch.zero.optimizers:adamw", "betas 0.9 and 0.999, epsilon 1e-8", state=("exp_avg", "exp_avg_sq")
+    "adamw": OptimizerRow("zlaunch.zero.optimizers:adamw", "torch's", _MOMENTS, betas=(0.9, 0.999), epsilon=1e-8),
+    "adamw_8bit": OptimizerRow(
+        "zlaunch.zero.adamw_8bit:AdamW8bit",
+        "a quarter of the state",
+        _MOMENTS,
+        betas=(0.9, 0.999),
+        epsilon=1e-8,
+        package="bitsandbytes",
+        takes="large_tensors",
+        bytes_per_taken=2 * (1 + 4 / 256),  # Each moment has a byte for each weight, and a scale for each block.
+    ),
+    "lion": OptimizerRow(
+        "zlaunch.zero.optimizers:lion",
+        "a fifth of the rate",
+        ("exp_avg",),
+        betas=(0.9, 0.99),
+        package="lion-pytorch",
+        rate_divisor=5,
+        working_copies=2,
+    ),
+    "prodigy": OptimizerRow(
+        "zlaunch.zero.prodigy:Prodigy",
+        "finds its own rate",
+        (*_MOMENTS, "s", "p0"),
+        betas=(0.9, 0.999),
+        epsilon=1e-8,
+        package="prodigyopt",
+        finds_its_rate=True,
+        highest_learning_rate=10,
+        working_copies=2,
+    ),
+    "muon": OptimizerRow(
+        "zlaunch.zero.muon:Muon",
+        "with AdamW outside the hidden matrices",
+        _MOMENTS,
+        betas=(0.9, 0.999),
+        epsilon=1e-8,
+        takes="hidden_matrices",
+        bytes_per_taken=4,
     ),
     "sgd": OptimizerRow("zlaunch.zero.optimizers:sgd", "no momentum", is_adaptive=False, highest_learning_rate=10),
 }

@@ -5,6 +5,7 @@ ZeRO hands an optimizer flat slices, so only element-wise ones can be offered.
 
 import pkgutil
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import nn
@@ -38,8 +39,21 @@ def make_optimizer(groups: Groups, train: TrainSpec) -> torch.optim.Optimizer:
     return optimizer
 
 
+def settings_of(train: TrainSpec) -> dict[str, Any]:
+    """The arguments `betas` and `eps`, of those that the optimizer takes."""
+    row = train.optimizer_row
+    settings = {"betas": tuple(train.betas or row.betas or ()), "eps": train.epsilon or row.epsilon}
+    return {name: value for name, value in settings.items() if value}
+
+
 def adamw(groups: Groups, train: TrainSpec) -> torch.optim.Optimizer:
-    return torch.optim.AdamW(groups, lr=0.0, fused=True)
+    return torch.optim.AdamW(groups, lr=0.0, fused=True, **settings_of(train))
+
+
+def lion(groups: Groups, train: TrainSpec) -> torch.optim.Optimizer:
+    from lion_pytorch import Lion
+
+    return Lion(groups, **settings_of(train))
 
 
 def sgd(groups: Groups, train: TrainSpec) -> torch.optim.Optimizer:
