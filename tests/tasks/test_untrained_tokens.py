@@ -12,7 +12,7 @@ from tests.support.rescue import exported
 from tests.support.sweeps import each
 from zlaunch.errors import UsageError
 from zlaunch.spec.load import stored_spec
-from zlaunch.tasks.language.model import _indistinct
+from zlaunch.tasks.language.untrained_tokens import _indistinct
 
 CHAT = {"instruction": "Hi", "output": "Yes."}
 TOKENS = ["<|start|>", "<|end|>"]

@@ -1,25 +1,16 @@
-"""What every task on a causal language model shares: its data, model, token losses, samples and result.
-
-`Reference` adds the frozen model that some objectives compare with.
-"""
+"""What every task on a causal language model shares: its data, model, token losses, samples and result."""
 
 import itertools
-import re
 import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
-from peft import PeftModel
-from torch import nn
 
-from zlaunch.adapters.methods import METHODS
 from zlaunch.adapters.saved import SavedAdapter
 from zlaunch.api import Batch, Runner
 from zlaunch.compat.huggingface import attention_implementation
@@ -27,7 +18,7 @@ from zlaunch.data.text.encode import pieces_of
 from zlaunch.data.text.layouts import SFT_ROWS, RowFormat
 from zlaunch.errors import UsageError, about
 from zlaunch.models import pretrained
-from zlaunch.models.component import Snapshot, trains
+from zlaunch.models.component import trains
 from zlaunch.models.download import fetch_side_files, fetch_weights
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
@@ -38,12 +29,10 @@ from zlaunch.tasks.language import data, kernels
 from zlaunch.tasks.language.export import COMPONENT, LanguageExport
 from zlaunch.tasks.language.loss import AUX_LOSS, LoadBalancing, TokenLosses
 from zlaunch.tasks.language.memory import activations, sampling_bytes
-from zlaunch.tasks.language.model import LANGUAGE_MODEL, build, generate, image_inputs, quantized, text_inputs, unloaded
+from zlaunch.tasks.language.model import LANGUAGE_MODEL, build, generate, image_inputs, quantized, text_inputs
 from zlaunch.tasks.language.packing import packing_obstacle
 from zlaunch.tasks.language.tokenizer import Tokenization, stop_tokens
 from zlaunch.tensors.reader import PRECISIONS, known_shapes
-
-REFERENCE = "reference"  # the component of a full fine-tune's frozen copy
 
 
 class LanguageTask(Task):
@@ -70,7 +59,14 @@ class LanguageTask(Task):
         this exactly once with gradients.
         """
         with self._balancing.recording(batch):
-            return self._token_losses_of(self._losses, batch, device)
+            return self.token_losses_of(self.model, batch, device)
+
+    def token_losses_of(self, model: Any, batch: Batch, device: torch.device) -> torch.Tensor:
+        """`token_losses` under this model, which is the task's or a copy of it."""
+        examples = batch.examples
+        rows, trained = (_sequences(examples[name], examples["lengths"]) for name in ("tokens", "trained"))
+        images = partial(image_inputs, examples.get("processed", {}), dtype=self.dtype)
+        return replace(self._losses, model=model)(rows, trained, device, images)
 
     def total_loss(self, batch: Batch, device: torch.device) -> torch.Tensor:
         """`loss`, plus the load-balancing loss of a mixture of experts."""
@@ -309,44 +305,6 @@ class LanguageTask(Task):
         """The tokens of each prompt, put to the model as its training rows were."""
         return [self.tokenization.prompt_tokens(prompt, self._data["chat"]) for prompt in prompts]
 
-    def _token_losses_of(self, losses: TokenLosses, batch: Batch, device: torch.device) -> torch.Tensor:
-        examples = batch.examples
-        rows, trained = (_sequences(examples[name], examples["lengths"]) for name in ("tokens", "trained"))
-        return losses(rows, trained, device, partial(image_inputs, examples.get("processed", {}), dtype=self.dtype))
-
-
-class Reference:
-    """The task's model as it was before step 1. A full fine-tune gets a frozen copy; a LoRA shares its base.
-
-    Make it in the task's `__init__`, after that of `LanguageTask`.
-    """
-
-    def __init__(self, task: LanguageTask) -> None:
-        self._task = task
-        self._initial_adapter: Snapshot | None = None
-        _disable_base_dropout(task.model)
-        if not task.spec.lora:
-            task.described["Reference"] = "a frozen copy of the model"
-            task.components[REFERENCE] = unloaded(task.spec, task.tokenization, task.has_images).component()
-            task.components[REFERENCE].module.requires_grad_(False)
-        elif task.spec.train.reference == "init":
-            task.described["Reference"] = "the base model, with a frozen copy of lora.init"
-            self._initial_adapter = Snapshot(task.components[COMPONENT], task.dtype)
-        else:
-            task.described["Reference"] = "the base model, with the LoRA off"
-
-    @torch.no_grad()
-    def token_losses(self, batch: Batch, device: torch.device) -> torch.Tensor:
-        """The reference's counterpart of `LanguageTask.token_losses`, with no gradients."""
-        task = self._task
-        if not task.spec.lora:
-            return task._token_losses_of(replace(task._losses, model=task.components[REFERENCE].module), batch, device)
-        if self._initial_adapter:
-            with self._initial_adapter.swapped_in(), _without_dropout(task.model):
-                return task.token_losses(batch, device)
-        with cast(PeftModel, task.components[COMPONENT].module).disable_adapter():
-            return task.token_losses(batch, device)
-
 
 def row_format_of(spec: Spec) -> RowFormat:
     """The layouts that the rows of the spec's language task may have."""
@@ -368,26 +326,3 @@ def _is_on(wanted: Auto | bool, obstacle: str | None, key: str) -> bool:
     if obstacle and wanted is True:
         raise UsageError(f"{obstacle}. Remove it.", key)
     return bool(wanted) and not obstacle
-
-
-def _disable_base_dropout(model: nn.Module) -> None:
-    """Turns the base model's dropout off, since its noise would count as a difference from the reference."""
-    for name, module in model.named_modules():
-        if isinstance(module, nn.Dropout) and not any(method.dropout_key in name for method in METHODS.values()):
-            module.p = 0.0
-        for rate, value in vars(module).items():
-            if isinstance(value, float) and re.search("dropout|pdrop|layerdrop", rate):
-                setattr(module, rate, 0.0)
-
-
-@contextmanager
-def _without_dropout(model: nn.Module) -> Iterator[None]:
-    """Turns `lora.dropout` off inside, since it is for the adapter that trains."""
-    active = [module for module in model.modules() if isinstance(module, nn.Dropout) and module.training]
-    for module in active:
-        module.eval()
-    try:
-        yield
-    finally:
-        for module in active:
-            module.train()

@@ -10,7 +10,8 @@ from zlaunch.data.text.layouts import PREFERENCE_ROWS
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
 from zlaunch.tasks.base import Inputs
-from zlaunch.tasks.language.base import LanguageTask, Reference
+from zlaunch.tasks.language.base import LanguageTask
+from zlaunch.tasks.language.reference import Reference
 
 
 class Dpo(LanguageTask):
