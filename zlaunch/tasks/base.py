@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
-from zlaunch.api import Batch, Runner, Sample
+from zlaunch.api import Answer, Batch, Runner, Sample
 from zlaunch.data.batches import Examples, RowIndices
 from zlaunch.export.result import Exporter
 from zlaunch.models.component import Component, trains
@@ -142,6 +142,7 @@ class Task(ABC):
     measures: tuple[str, ...] = ()  # the keys of `Batch.measured`, whose means go to metrics.jsonl
     checks_calls = False  # whether to prove, at a small cost, that all ranks call the same modules
     allows_dry_run = True  # whether the heaviest micro-batches may be tried on a GPU before step 1
+    answers_in_training = True  # False where `answers` might fail, which must not end a run
 
     @abstractmethod
     def enable_checkpointing(self) -> None:
@@ -166,6 +167,19 @@ class Task(ABC):
     def sample(self, prompts: list[str], runner: Runner) -> Sequence[Sample]:
         """A text or an image for each of `eval.prompts`."""
 
+    def answers(self, rows: list[int], runner: Runner, progress: Progress) -> list[Answer]:
+        """The answers to these examples of `validation`, in their order. Those that ask nothing are left out.
+
+        Every rank must give the same rows, and gets all the answers.
+        """
+        return []
+
     def save_snapshot(self, trained: TensorStream, folder: Path) -> None:
         """Saves the trained weights beside a step's samples. It is called only if `snapshot_bytes` is not 0."""
         raise NotImplementedError
+
+    # For `zlaunch eval`, in one process.
+
+    def correct_tokens(self, batch: Batch, device: torch.device) -> torch.Tensor | None:
+        """Whether each trained token of the batch is the model's likeliest. None for a task that predicts no tokens."""
+        return None

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from zlaunch.adapters.saved import SavedAdapter
-from zlaunch.api import Batch, Runner
+from zlaunch.api import Answer, Batch, Runner
 from zlaunch.compat.huggingface import attention_implementation
 from zlaunch.data.text.encode import pieces_of
 from zlaunch.data.text.layouts import SFT_ROWS, RowFormat
@@ -27,7 +27,8 @@ from zlaunch.tasks import task_class
 from zlaunch.tasks.base import CPU, Activations, DataPreview, Inputs, Task
 from zlaunch.tasks.language import data, kernels
 from zlaunch.tasks.language.export import COMPONENT, LanguageExport
-from zlaunch.tasks.language.loss import AUX_LOSS, LoadBalancing, TokenLosses
+from zlaunch.tasks.language.generation import Generator, Prompt, Question
+from zlaunch.tasks.language.loss import AUX_LOSS, LoadBalancing, TokenLosses, is_likeliest
 from zlaunch.tasks.language.memory import activations, sampling_bytes
 from zlaunch.tasks.language.model import LANGUAGE_MODEL, build, generate, image_inputs, quantized, text_inputs
 from zlaunch.tasks.language.packing import packing_obstacle
@@ -59,14 +60,14 @@ class LanguageTask(Task):
         this exactly once with gradients.
         """
         with self._balancing.recording(batch):
-            return self.token_losses_of(self.model, batch, device)
+            return self.token_scores(batch, device)
 
-    def token_losses_of(self, model: Any, batch: Batch, device: torch.device) -> torch.Tensor:
-        """`token_losses` under this model, which is the task's or a copy of it."""
+    def token_scores(self, batch: Batch, device: torch.device, **changes: Any) -> torch.Tensor:
+        """`token_losses`, with other fields for `TokenLosses`, such as a copy of the model."""
         examples = batch.examples
         rows, trained = (_sequences(examples[name], examples["lengths"]) for name in ("tokens", "trained"))
         images = partial(image_inputs, examples.get("processed", {}), dtype=self.dtype)
-        return replace(self._losses, model=model)(rows, trained, device, images)
+        return replace(self._losses, **changes)(rows, trained, device, images)
 
     def total_loss(self, batch: Batch, device: torch.device) -> torch.Tensor:
         """`loss`, plus the load-balancing loss of a mixture of experts."""
@@ -117,6 +118,7 @@ class LanguageTask(Task):
             self.quantize()
             self._note_unquantized_experts(progress)
         self._prompt_tokens(spec.eval.prompts)  # It refuses a prompt that could not be answered.
+        self.answers_in_training = bool(spec.eval.prompts) or not self.model.is_custom_code()
         self._note_missing_kernels(progress)
 
     def identity(self) -> dict[str, str]:
@@ -195,12 +197,33 @@ class LanguageTask(Task):
             progress.note("This model's head can't work in chunks, so a micro-batch's logits take memory all at once.")
 
     def sample(self, prompts: list[str], runner: Runner) -> list[str]:
-        inputs = text_inputs(self._prompt_tokens(prompts), self._eos, runner.device, side="left")
-        answers = runner.run(lambda: generate(self.model, inputs, self._eos, self.spec.eval.max_new_tokens))
-        return self.tokenization.tokenizer.batch_decode(answers, skip_special_tokens=True)
+        return self._generator(runner).texts(list(map(Prompt, self._prompt_tokens(prompts))), Progress())
+
+    def answers(self, rows: list[int], runner: Runner, progress: Progress) -> list[Answer]:
+        questions = map(Question.of, self._validation_records(rows))
+        return self._generator(runner).answers(list(filter(None, questions)), progress)
+
+    def correct_tokens(self, batch: Batch, device: torch.device) -> torch.Tensor:
+        """Of a preference pair, only the chosen side counts."""
+        correct = self.token_scores(batch, device, transform=None, score=is_likeliest)
+        if self.spec.task_row.sequences == 1:
+            return correct
+        pairs = zip(batch.examples["trained"], batch.examples["split"], strict=True)
+        return correct.cpu()[[at < split for trained, split in pairs for at, mark in enumerate(trained) if mark]]
+
+    def _generator(self, runner: Runner) -> Generator:
+        tokenization = self.tokenization
+        return Generator(self.model, tokenization.tokenizer, tokenization.vision, runner, self.spec.eval.max_new_tokens)
+
+    def _validation_records(self, rows: list[int]) -> Iterator[dict[str, Any]]:
+        """The token cache's records, without their images' pixels."""
+        assert self._validation_text
+        for row in rows:
+            yield {name: column[0] for name, column in self._validation_text.load([row], 0).items()}
 
     def _open_data(self) -> None:
         self.examples, self.validation = data.open_examples(self.spec, self._data)
+        self._validation_text = self.validation
         vision = self.tokenization.vision
         if self.has_images and vision:
             self.examples = data.with_images(self.examples, vision)

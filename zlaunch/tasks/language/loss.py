@@ -52,6 +52,14 @@ class LogitTransform:
         return (logits / self.cap).square_().neg_().add_(1).mul_(self.scale) if self.cap else self.scale
 
 
+def cross_entropy(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    return nn.functional.cross_entropy(logits.float(), targets, reduction="none")
+
+
+def is_likeliest(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    return logits.argmax(-1) == targets
+
+
 @dataclass
 class TokenLosses:
     """Computes each token's cross-entropy through the model's forward. It gets no labels, and so computes no loss."""
@@ -61,6 +69,7 @@ class TokenLosses:
     packs: bool = False
     transform: LogitTransform | None = None  # Where it is known, the head works in chunks.
     kernels: AttentionKernels | None = None  # for a trace, those of the device that is planned for
+    score: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] = cross_entropy  # Another needs `transform` to be None.
 
     def observe_head(self, device: torch.device) -> None:
         """Finds `transform` out. It calls the model, so the weights must be loaded."""
@@ -99,7 +108,7 @@ class TokenLosses:
                 return losses[0]
             logits = logits_of(self.model, inputs).flatten(0, 1)
         predictions = logits if narrowed else logits[predicting]
-        return nn.functional.cross_entropy(predictions.float(), targets, reduction="none")
+        return self.score(predictions, targets)
 
 
 def linear_head(model: PreTrainedModel) -> list[nn.Linear]:

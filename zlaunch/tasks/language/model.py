@@ -140,7 +140,8 @@ def text_inputs(rows: list[list[int]], padding: int, device: torch.device, side:
 
 def generate(model: PreTrainedModel, inputs: dict[str, Any], eos: int, most_tokens: int) -> list[list[int]]:
     """The new tokens of each row, decoded greedily."""
-    length = inputs["input_ids"].shape[1]
+    # An encoder-decoder's output holds no prompt, and begins with the decoder's start token.
+    length = 1 if model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
     output = model.generate(
         **inputs,
         max_new_tokens=min(most_tokens, position_limit(model.config) - length),

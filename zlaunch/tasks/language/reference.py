@@ -44,7 +44,7 @@ class Reference:
         """The reference's counterpart of `LanguageTask.token_losses`, with no gradients."""
         task = self._task
         if not task.spec.lora:
-            return task.token_losses_of(task.components[REFERENCE].module, batch, device)
+            return task.token_scores(batch, device, model=task.components[REFERENCE].module)
         if self._initial_adapter:
             with self._initial_adapter.swapped_in(), _without_dropout(task.model):
                 return task.token_losses(batch, device)
