@@ -3,6 +3,7 @@
 import itertools
 import sys
 import tempfile
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
