@@ -8,15 +8,17 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from zlaunch.api import Batch, CustomTask, Runner
+    from zlaunch.errors import ZlaunchError
+    from zlaunch.job.from_python import train
     from zlaunch.training.session import Session
 
 __version__ = "0.3.0"
-__all__ = ["Batch", "CustomTask", "Runner", "Session"]
+__all__ = ["Batch", "CustomTask", "Runner", "Session", "ZlaunchError", "train"]
+_MODULES = {"Session": "training.session", "ZlaunchError": "errors", "train": "job.from_python"}
 
 
 def __getattr__(name: str) -> Any:
-    """Imports the public names on first use. They need torch, which `--help` and spec errors must not wait for."""
+    """Imports the public names on first use. Most need torch, which `--help` and spec errors must not wait for."""
     if name not in __all__:
         raise AttributeError(f"module 'zlaunch' has no attribute {name!r}")
-    module = "zlaunch.training.session" if name == "Session" else "zlaunch.api"
-    return pkgutil.resolve_name(f"{module}:{name}")
+    return pkgutil.resolve_name(f"zlaunch.{_MODULES.get(name, 'api')}:{name}")

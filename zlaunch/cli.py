@@ -224,7 +224,7 @@ def train(
 ) -> None:
     """Train, or continue the run in `output`. Then save and verify the result."""
     from zlaunch.host import freezing_gc
-    from zlaunch.job.context import as_follower, as_leader, locate_spec, rendezvous
+    from zlaunch.job.context import as_follower, as_leader, locate_spec, rendezvous, upload_result
     from zlaunch.launch.multinode import Follower
     from zlaunch.spec import SpecFile
 
@@ -242,6 +242,7 @@ def train(
                     from zlaunch.job.train import run_job
 
                 run_job(spec_file, folder, screen, summary, nodes=nodes, accept_changes=accept_changes)
+    upload_result(nodes, spec_file.spec)
 
 
 @_command(allow_interspersed_args=False)  # What follows the script is the script's.
@@ -255,7 +256,7 @@ def run(
 ) -> None:
     """Run your own script on every rank, under the spec's ZeRO-3 settings. Then check what it saved."""
     from zlaunch.cache import digest_of, file_digest
-    from zlaunch.job.context import as_follower, as_leader, rendezvous
+    from zlaunch.job.context import as_follower, as_leader, rendezvous, upload_result
     from zlaunch.launch.multinode import Follower
     from zlaunch.spec import SpecFile, paths
 
@@ -281,6 +282,7 @@ def run(
                 from zlaunch.job.script import run_script
 
                 run_script(spec_file, command, folder, screen, summary, nodes=nodes, accept_changes=accept_changes)
+    upload_result(nodes, spec_file.spec)
 
 
 @_command()
@@ -378,6 +380,24 @@ def export(
             merge=merge, base=base, dtype=dtype, alpha=alpha, no_ema=no_ema, trust_remote_code=trust_remote_code
         )
         screen.results([asdict(result) for result in write(path, out, options, screen)])
+
+
+@_command()
+def push(
+    path: Annotated[Path, typer.Argument(metavar="PATH", help="A run folder, or a model, adapter or pipeline.")],
+    repo: Annotated[str, typer.Argument(metavar="REPO", help="The repository, such as me/mine.")],
+    public: Annotated[bool, typer.Option("--public", help="Create a public repository, or allow one.")] = False,
+    debug: Debug = False,
+) -> None:
+    """Verify a result, and upload it with its card to a private repository of the Hugging Face Hub."""
+    from zlaunch.job.context import quietly
+    from zlaunch.job.push import push as upload
+    from zlaunch.spec.schema import HubSpec
+    from zlaunch.ui.screen import Screen
+
+    with quietly() as stream, Screen(stream) as screen:
+        address = upload(path, HubSpec.model_construct(repo=repo, private=not public), screen)
+        screen.say(f"Uploaded {path} to {address}", "bold green")
 
 
 @app.command()

@@ -18,7 +18,7 @@ from zlaunch.errors import UsageError
 
 _RepoType = Literal["model", "dataset"]
 
-_LOG_IN = "set HF_TOKEN or run `hf auth login`"
+LOG_IN = "set HF_TOKEN or run `hf auth login`"
 
 
 def connection_error(name: str, kind: _RepoType) -> Exception | None:
@@ -27,14 +27,18 @@ def connection_error(name: str, kind: _RepoType) -> Exception | None:
     The libraries would retry for half a minute, or wait for ever, before they look in their cache. Every use of the
     hub begins here, so this also gives the later requests a timeout.
     """
-    hooks = hub.get_session().event_hooks["request"]
-    if _add_timeout not in hooks:
-        hooks.append(_add_timeout)
+    limit_waiting()
     try:
         hub.repo_info(name, repo_type=kind)
     except Exception as error:
-        return error if _is_network_error(error) else None
+        return error if is_network_error(error) else None
     return None
+
+
+def limit_waiting() -> None:
+    hooks = hub.get_session().event_hooks["request"]
+    if _add_timeout not in hooks:
+        hooks.append(_add_timeout)
 
 
 def _add_timeout(request: Any) -> None:
@@ -66,17 +70,17 @@ def explain_hub_error(
     page = f"https://huggingface.co/{'datasets/' if kind == 'dataset' else ''}{name}"
     absent = f"{name} is no {'folder' if kind == 'model' else 'file or folder'} here"
     has_token = bool(hub.get_token())
-    for cause in _chain(error):
+    for cause in causes_of(error):
         if isinstance(cause, GatedRepoError):
             fix = "with the account that your token is of, and wait until access is granted."
             return UsageError(
-                f"{name} is gated. Accept its terms at {page}, {fix if has_token else f'and {_LOG_IN}.'}", key
+                f"{name} is gated. Accept its terms at {page}, {fix if has_token else f'and {LOG_IN}.'}", key
             )
         if isinstance(cause, RevisionNotFoundError):
             fix = f"Give a branch, tag or commit from {page}/tree/main, or remove it."
             return UsageError(f"{name} has no revision {revision}. {fix}", "model.revision" if revision else key)
         if isinstance(cause, RepositoryNotFoundError):
-            fix = "your token has no access to it" if has_token else _LOG_IN
+            fix = "your token has no access to it" if has_token else LOG_IN
             return UsageError(
                 f"{absent}, and the Hugging Face Hub has no such {kind}. Check the spelling. If it is private, {fix}.",
                 key,
@@ -85,7 +89,7 @@ def explain_hub_error(
             return UsageError(
                 f"{absent}, is not in the cache, and HF_HUB_OFFLINE is set. Unset that, or check the name.", key
             )
-        if _is_network_error(cause):
+        if is_network_error(cause):
             return UsageError(
                 f"{absent}, is not in the cache, and {urlsplit(hub.constants.ENDPOINT).hostname} can't be reached "
                 f"({str(cause) or type(cause).__name__}). Check the network, HTTPS_PROXY and HF_ENDPOINT, or fetch it "
@@ -100,28 +104,28 @@ def explain_hub_error(
 
 def _fix_for(status: int, has_token: bool) -> str:
     if status == 401 and has_token:
-        return f"It does not accept your token: {_LOG_IN} with a valid one."
+        return f"It does not accept your token: {LOG_IN} with a valid one."
     if status == 403 and has_token:
         return "Check that your token has the permission to read it, and that no proxy or mirror blocks the request."
     if status in (401, 403):
-        return f"No token is set. If it needs one, {_LOG_IN}. Otherwise a proxy or mirror may block the request."
+        return f"No token is set. If it needs one, {LOG_IN}. Otherwise a proxy or mirror may block the request."
     if status == 429:
-        higher_limit = "" if has_token else f" For a higher limit, {_LOG_IN}."
+        higher_limit = "" if has_token else f" For a higher limit, {LOG_IN}."
         return f"That is its rate limit: try again in a few minutes.{higher_limit}"
     return "Try again later."
 
 
 def is_full_disk(error: BaseException) -> bool:
     full = (errno.ENOSPC, errno.EDQUOT)
-    return any(getattr(cause, "errno", None) in full or "No space left" in str(cause) for cause in _chain(error))
+    return any(getattr(cause, "errno", None) in full or "No space left" in str(cause) for cause in causes_of(error))
 
 
-def _is_network_error(error: BaseException) -> bool:
+def is_network_error(error: BaseException) -> bool:
     # The class is told by its name, since huggingface_hub's versions differ in their HTTP library.
     return isinstance(error, OfflineModeIsEnabled) or "TransportError" in (kind.__name__ for kind in type(error).mro())
 
 
-def _chain(error: BaseException | None) -> Iterator[BaseException]:
+def causes_of(error: BaseException | None) -> Iterator[BaseException]:
     seen = set()
     while error and error not in seen:
         seen.add(error)

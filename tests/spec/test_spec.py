@@ -128,6 +128,22 @@ def test_an_override_replaces_the_files_other_way_to_say_it(load):
     assert "both set the length" in refusal(load, epochs, "train.steps=11", "train.epochs=3")
 
 
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [
+        ("{path: a/b, limit: 0}", "`data.path.1.limit` must be a whole number (at least 1), not 0."),
+        ("{path: a/b, type: alpaca}", "`data.path.1.type` is not a key. The keys of a dataset are: path, split,"),
+        ("{path: a/b, columns: {q: question}}", "`data.path.1.columns` maps each of your columns to one of text,"),
+        ("{split: test}", "`data.path.1.path` is missing. Add it."),
+    ],
+)
+def test_a_wrong_entry_among_the_datasets_is_named_with_its_line(load, entry, message):
+    text = refusal(load, f"task: sft\nmodel: a/b\noutput: out\ndata:\n  path:\n  - rows.jsonl\n  - {entry}\n")
+
+    assert text.startswith(f"spec.yaml:7: {message}")
+    assert "\n" not in text
+
+
 def test_overrides(load):
     spec = load(
         LEAST + "train: {epochs: 2}\nzero: {deepspeed: {zero_optimization: {sub_group_size: 5}}}",
@@ -154,9 +170,13 @@ def test_overrides(load):
         ("--lora-r: 8", "Did you mean `lora.rank`?"),
         ("per_device_train_batch_size: 8", "Did you mean `train.batch_size`? It counts a step's rows over all GPUs"),
         ("checkpoint: {every: soon}", "a time such as 90s"),
+        ("eval: {every: soon}", "epoch, 0.5 epochs, or auto"),
+        ("train: {betas: 0.9}", "`train.betas` must be two numbers"),
+        ("hub: {private: false}", "`hub.repo` is missing. Add it."),
+        ("hub: {repo: a/b, token: x}", "Set HF_TOKEN"),
         ("options: {a: 1}", "`options` is for your own code"),
         ("load_in_4bit: true", "Did you mean `model.quantize`?"),
-        ("export: {colour:}", "The keys here are: merge, dtype."),
+        ("export: {colour:}", "The keys here are: select, merge, dtype."),
         ("train.epochs: 2", "indent `epochs:` under `train:`"),
         ("train:\n  seed: 1\n  seed: 2", ":7: `train.seed` is repeated from spec.yaml:6"),
         ("train:\n  epochs: 1\n  steps: 2", ":7: `train.steps` and `train.epochs` both"),

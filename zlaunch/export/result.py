@@ -20,6 +20,7 @@ from huggingface_hub import ModelCardData
 
 from zlaunch import __version__
 from zlaunch.errors import ZlaunchError
+from zlaunch.export.serving import Prompting, answer_lines, serving_lines
 from zlaunch.models.side_files import amend_config, copy_files, files_in
 from zlaunch.progress import Progress
 from zlaunch.run.folder import ResultPaths
@@ -62,7 +63,8 @@ class Result:
     tensors: int
     bytes: int
     verified: list[str]
-    python: str  # the lines that load it, if Python does
+    python: str  # the lines that load it, if Python does, and that get an answer from a language model
+    serving: str  # the shell commands that serve it, if it is a causal language model
 
 
 class Exporter(Protocol):
@@ -127,6 +129,7 @@ class Card:
     facts: dict[str, Any] | None  # from `card_facts`; None where zlaunch has no record of the training
     metadata: Mapping[str, Any] = field(default_factory=dict)  # further keys of the front matter
     family: str = ""
+    prompting: Prompting = field(default_factory=Prompting)
 
     def text(self, written: Format, python: str, final: Path) -> str:
         base = self.base if paths.is_hub_id(self.base) else None
@@ -174,11 +177,19 @@ def write_result(
     if card and not paths.is_hub_id(card.base):
         _hide_config_paths(draft / part)
     form.check_stock_loader(draft / part)
-    python = _with_imports_first([*form.loading(final / part), *side_files.loading(final / part)])
+    loading = [*form.loading(final / part), *side_files.loading(final / part)]
+
+    def python(prompting: Prompting) -> str:
+        return _with_imports_first([*loading, *answer_lines(draft / part, final / part, loading, prompting)])
+
+    prompting = card.prompting if card else Prompting()
     if card:
-        (draft / part / "README.md").write_text(card.text(form, python, final), encoding="utf-8")
+        (draft / part / "README.md").write_text(card.text(form, python(prompting.published()), final), encoding="utf-8")
+    serving = "\n".join(serving_lines(draft / part, final / part, loading, prompting))
     verified = [*_READ_BACK, *side_files.checks, *form.checks]
-    return Result(str(final / part), form.kind, len(form.layout), size_of(form.layout), verified, python)
+    return Result(
+        str(final / part), form.kind, len(form.layout), size_of(form.layout), verified, python(prompting), serving
+    )
 
 
 @contextmanager

@@ -24,6 +24,7 @@ from zlaunch.cache import cache_folder, file_digest
 from zlaunch.compat.versions import check_versions
 from zlaunch.errors import UsageError, ZlaunchError, some_of
 from zlaunch.host import freezing_gc
+from zlaunch.job.push import check_access, push_run
 from zlaunch.launch.multinode import Follower, Handshake, Leader, LeaderRestarts
 from zlaunch.launch.nodes import NodeLayout, Nodes, note_on_idle_nodes
 from zlaunch.progress import Progress
@@ -150,6 +151,8 @@ def as_leader(nodes: Nodes, spec_file: SpecFile, restart: bool) -> Iterator[tupl
     stop_at_once()
     with locating_keys(spec_file):
         check_installed(spec_file.spec.report_to)
+        run.check_is_usable()
+        check_access(spec_file.spec.hub, Screen(sys.stdout))
         aside = run.move_aside() if restart else None
         with run.claimed(), _logged_screen(run, run.report) as screen:
             summary = Summary(run)
@@ -163,6 +166,14 @@ def as_leader(nodes: Nodes, spec_file: SpecFile, restart: bool) -> Iterator[tupl
                     stack.enter_context(nodes.interrupting())
                     _check_followers(nodes, spec_file.spec, run, screen)
                 yield run, screen, summary
+
+
+def upload_result(nodes: Nodes, spec: Spec) -> None:
+    """Uploads from node 0. This comes after the job has ended, so that no rank or node waits, and no failure counts."""
+    if spec.hub and not isinstance(nodes, Follower):
+        run = RunFolder(Path(spec.output))
+        with run.claimed(), _logged_screen(run) as screen:
+            push_run(run, spec.hub, screen)
 
 
 @contextmanager

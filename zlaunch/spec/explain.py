@@ -10,9 +10,11 @@ from pydantic import ValidationError
 
 from zlaunch.registry import TASKS
 from zlaunch.spec.document import BLANK, Key, dotted
-from zlaunch.spec.schema import Spec
+from zlaunch.spec.schema import DatasetSpec, Spec
 
 Schema = dict[str, Any]
+
+DATASET_LISTS = (("data", "path"), ("data", "eval"))
 
 _KINDS = {
     "integer": "a whole number",
@@ -21,6 +23,14 @@ _KINDS = {
     "boolean": "true or false",
     "array": "a list of texts",
     "object": "a section of `key: value` lines",
+}
+# These keys take forms that their schemas would describe badly.
+_FORMS = {
+    "data.path": "a path or hub id, or a list of them. An entry of the list may be a section with a `path`",
+    "data.eval": "a share (above 0 and below 1), a number of rows, a path, a split, or a list as in `data.path`",
+    "train.betas": "two numbers, each at least 0 and below 1, such as [0.9, 0.95]",
+    "checkpoint.every": "a number of steps such as 500, a time such as 90s, 15m or 2h, epoch, 0.5 epochs, or never",
+    "eval.every": "a number of steps such as 500, epoch, 0.5 epochs, or auto",
 }
 _BOUNDS = {"minimum": "at least", "exclusiveMinimum": "above", "maximum": "at most", "exclusiveMaximum": "below"}
 
@@ -31,10 +41,12 @@ _RENAMED = {
     "model.attention": "attn_implementation flash_attention flash_attn sdp_attention",
     "model.chat_template": "template chat_template_jinja chat_template_path",
     "model.add_tokens": "tokens new_special_tokens add_special_tokens additional_special_tokens",
-    "model.quantize": "load_in_4bit quantization_bit quant_bits",
+    "model.quantize": "load_in_4bit load_in_8bit quantization_bit quant_bits",
+    "model.overrides": "overrides_of_model_config model_config rope_scaling",
     "model.processor": "image_max_pixels max_pixels min_pixels",
     "data": "datasets dataset dataset_name dataset_path train_file data_files train_data_dir instance_data_dir",
     "data.subset": "dataset_config dataset_config_name",
+    "data.limit": "max_samples max_train_samples",
     "data.split": "dataset_train_split train_split",
     "data.columns": "dataset_text_field field_messages image_column caption_column",
     "data.max_length": "sequence_len cutoff_len max_seq_length max_sequence_length model_max_length block_size",
@@ -54,6 +66,9 @@ _RENAMED = {
     "data.prior.weight": "prior_loss_weight",
     "data.cache": "cache_latents cache_text_encoder_outputs",
     "output": "output_dir output_path",
+    "lora.method": "use_dora peft_use_dora",
+    "lora.rslora": "use_rslora peft_use_rslora",
+    "lora.plus_ratio": "loraplus_lr_ratio lorap_lr_ratio",
     "lora.rank": "lora_r lora_rank r network_dim",
     "lora.alpha": "lora_alpha network_alpha",
     "lora.dropout": "lora_dropout network_dropout",
@@ -66,7 +81,11 @@ _RENAMED = {
     "train.epochs": "num_epochs num_train_epochs max_train_epochs",
     "train.steps": "max_steps max_train_steps",
     "train.schedule": "lr_scheduler lr_scheduler_type scheduler",
-    "train.warmup_steps": "lr_warmup_steps warmup_ratio",
+    "train.warmup_steps": "lr_warmup_steps",
+    "train.min_lr_ratio": "cosine_min_lr_ratio min_lr_rate min_lr",
+    "train.betas": "adam_beta1 adam_beta2",
+    "train.epsilon": "adam_epsilon eps",
+    "train.freeze": "unfrozen_parameters freeze_parameters freeze_parameters_regex",
     "train.optimizer": "optim optimizer_type",
     "train.weight_decay": "adam_weight_decay",
     "train.max_grad_norm": "gradient_clipping",
@@ -89,7 +108,11 @@ _RENAMED = {
     "report_to": "log_with",
     "checkpoint.every": "save_steps checkpointing_steps save_every_n_steps save_strategy saves_per_epoch",
     "checkpoint.keep": "save_total_limit checkpoints_total_limit",
-    "eval.every": "eval_steps validation_steps sample_every_n_steps",
+    "eval.every": "eval_steps eval_strategy evals_per_epoch validation_steps sample_every_n_steps",
+    "eval.patience": "early_stopping_patience early_stopping_steps",
+    "export.select": "load_best_model_at_end",
+    "hub.repo": "hub_model_id push_to_hub",
+    "hub.private": "hub_private_repo",
     "eval.prompts": "validation_prompt sample_prompts",
     "eval.inference_steps": "num_inference_steps sample_steps",
     "eval.guidance": "guidance_scale",
@@ -109,7 +132,7 @@ _EXPLAINED = {
     "set `lora.init`.": "resume_from_checkpoint resume auto_resume_from_checkpoints",
     "Remove it: every step is logged to metrics.jsonl.": "logging_steps steps_per_print",
     "Remove it: the weights are always gathered for saving.": "stage3_gather_16bit_weights_on_model_save",
-    "Remove it: this version of zlaunch has no 8-bit quantization (model.quantize: nf4 has 4 bits).": "load_in_8bit",
+    "Remove it: a spec is stored with its run. Set HF_TOKEN, or run `hf auth login`.": "token hub_token hf_token",
 }
 _SUGGESTED = {f"Did you mean `{key}`?": names for key, names in _RENAMED.items()}
 ADVICE = {name: advice for advice, names in (_SUGGESTED | _EXPLAINED).items() for name in names.split()}
@@ -118,28 +141,58 @@ ADVICE = {name: advice for advice, names in (_SUGGESTED | _EXPLAINED).items() fo
 def explain(error: ValidationError) -> dict[Key, str]:
     problems: dict[Key, str] = {}
     for problem in error.errors():
-        key: Key = problem["loc"]
+        key = _as_written(problem["loc"])
         if problem["type"] == "extra_forbidden":
             problems[key] = _unknown(key)
         elif problem["type"] == "missing":
             problems[key] = missing(key)
         else:
             # Pydantic reports each branch of a union, under a location of its own.
-            while dotted(key) not in known_keys():
+            while not options_of(key):
                 key = key[:-1]
             problems.setdefault(key, _wrong_value(key, problem["input"]))
-    return problems
+    explained = {key[:2] for key in problems if _is_in_entry(key)}
+    return {key: problem for key, problem in problems.items() if key not in explained}
+
+
+def _as_written(location: Key) -> Key:
+    """The key of a dataset's entry, without the names of the union's branches that lead to it."""
+    if location[:2] not in DATASET_LISTS or DatasetSpec.__name__ not in location[2:-1]:
+        return location
+    at = location.index(DatasetSpec.__name__)
+    return (*location[:2], location[at - 1], *location[at + 1 :])
 
 
 def missing(key: Key) -> str:
+    if _is_in_entry(key) or key[0] == "hub":
+        return f"`{dotted(key)}` is missing. Add it."
     return f"`{dotted(key)}` is missing. Add it: a spec needs task, model, data and output."
+
+
+def options_of(key: Key) -> list[Schema]:
+    """The JSON schemas of the values that a key takes, also in a dataset's entry. Empty if there is no such key."""
+    if _is_in_entry(key):
+        return entry_keys().get(dotted(key[3:]), [])
+    return known_keys().get(dotted(key), [])
+
+
+def _is_in_entry(key: Key) -> bool:
+    return key[:2] in DATASET_LISTS and len(key) > 3 and isinstance(key[2], int)
 
 
 @cache
 def known_keys() -> dict[str, list[Schema]]:
     """Every dotted key, with the JSON schemas of the values that it takes."""
-    root = Spec.model_json_schema()
+    return _keys_of(Spec.model_json_schema())
 
+
+@cache
+def entry_keys() -> dict[str, list[Schema]]:
+    """The same for an entry of `data.path` or `data.eval`."""
+    return _keys_of(DatasetSpec.model_json_schema())
+
+
+def _keys_of(root: Schema) -> dict[str, list[Schema]]:
     def walk(section: Schema, prefix: str) -> Iterator[tuple[str, list[Schema]]]:
         for name, field in section.get("properties", {}).items():
             options = [option for option in field.get("anyOf", [field]) if option.get("type") != "null"]
@@ -153,6 +206,8 @@ def known_keys() -> dict[str, list[Schema]]:
 
 def _unknown(key: Key) -> str:
     written = dotted(key)
+    if _is_in_entry(key):
+        return f"`{written}` is not a key. The keys of a dataset are: {', '.join(entry_keys())}."
     if written in known_keys():
         section, name = written.rsplit(".", 1)
         return f"`{written}` has a dot, as on the command line. In the file, indent `{name}:` under `{section}:`."
@@ -175,20 +230,20 @@ def _section(key: str) -> str:
 
 
 def _wrong_value(key: Key, value: Any) -> str:
-    options = known_keys()[dotted(key)]
+    options = options_of(key)
     shown = "nothing" if value is BLANK else json.dumps(value, ensure_ascii=False, default=lambda _: None)[:60]
     if any("\udc80" <= character <= "\udcff" for character in str(value)):  # Python's stand-ins for such bytes
         return f"`{dotted(key)}` is not UTF-8 text: {shown}. Rename the file, or give its folder or a pattern."
-    if key == ("data", "columns"):
+    if key[-1] == "columns":
         names = ", ".join(options[0]["additionalProperties"]["enum"])
-        return f"`data.columns` maps each of your columns to one of {names}, as in `{{question: prompt}}`."
+        return f"`{dotted(key)}` maps each of your columns to one of {names}, as in `{{question: prompt}}`."
     if key == ("task",):
         return f"`task` must be one of {', '.join(TASKS)}, or a class of your own, as in my_task.py:MyTask."
     if key == ("report_to",):
         names = ", ".join(options[0]["items"]["enum"])
         return f"`report_to` must be none, or any of {names}, not {shown}."
-    if key == ("checkpoint", "every"):
-        return "`checkpoint.every` must be a number of steps such as 500, a time such as 90s, 15m or 2h, or never."
+    if forms := _FORMS.get(dotted(key)):
+        return f"`{dotted(key)}` must be {forms}."
     if key == ("train", "learning_rate"):
         options = options[:1]  # or, less often, a number for each component
     if any(option.get("type") == "number" for option in options):

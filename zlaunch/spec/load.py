@@ -13,8 +13,8 @@ from pydantic import ValidationError
 
 from zlaunch.errors import UsageError, some_of
 from zlaunch.spec import checks, paths
-from zlaunch.spec.document import BLANK, Document, Key, dotted, plain_value
-from zlaunch.spec.explain import Schema, explain, known_keys, missing
+from zlaunch.spec.document import BLANK, Document, Key, plain_value
+from zlaunch.spec.explain import DATASET_LISTS, Schema, explain, missing, options_of
 from zlaunch.spec.schema import SCRIPT, Spec, ZeroOptimizationSpec
 
 MOST_PROBLEMS_SHOWN = 20
@@ -118,6 +118,9 @@ class SpecFile:
         for name in SHORT_FOR_PATH:
             if isinstance(values.get(name), str | list):
                 values[name] = {"path": values[name]}
+        for section, name in DATASET_LISTS:
+            if isinstance(values.get(section), dict) and isinstance(values[section].get(name), dict):
+                values[section][name] = [values[section][name]]
         # DeepSpeed's tuning keys may be written without their `zero_optimization` level.
         deepspeed = values["zero"].get("deepspeed") if isinstance(values.get("zero"), dict) else None
         if not isinstance(deepspeed, dict) or not isinstance(deepspeed.setdefault("zero_optimization", {}), dict):
@@ -191,6 +194,8 @@ def _unquoted(value: Any, key: Key = ()) -> Any:
     """Reads quoted numbers and booleans, as JSON exports and templates write them, where the key takes no text."""
     if isinstance(value, dict):
         return {name: _unquoted(inner, (*key, name)) for name, inner in value.items()}
+    if isinstance(value, list):
+        return [_unquoted(inner, (*key, index)) for index, inner in enumerate(value)]
     if not isinstance(value, str):
         return value
     plain = plain_value(value.strip())
@@ -203,15 +208,15 @@ def _is_meant(key: Key, text: str, plain: float) -> bool:
     if key[:2] == ("model", "processor"):
         return True
     if key[:2] == ("model", "template_options"):  # to a template, the text "false" is true
-        return text.lower() in ("true", "false")
+        return isinstance(key[-1], str) and text.lower() in ("true", "false")
     kinds = ("boolean",) if isinstance(plain, bool) else ("integer", "number")
     return any(option.get("type") in kinds for option in _options(key))
 
 
 def _options(key: Key) -> list[Schema]:
-    """The schemas of a key's values. The key may be an entry in a map, such as one component's learning rate."""
-    entries = [option.get("additionalProperties") for option in known_keys().get(dotted(key[:-1]), [])]
-    return known_keys().get(dotted(key)) or [entry for entry in entries if isinstance(entry, dict)]
+    """The schemas of a key's values. It may be in a map or a list, as one component's learning rate or a beta is."""
+    entries = [option.get("additionalProperties") or option.get("items") for option in options_of(key[:-1])]
+    return options_of(key) or [entry for entry in entries if isinstance(entry, dict)]
 
 
 def _missing_paths(values: dict[str, Any]) -> dict[Key, str]:
@@ -224,14 +229,18 @@ def _missing_paths(values: dict[str, Any]) -> dict[Key, str]:
     return {key: missing(key) for key in keys}
 
 
-def _without_unset(section: dict[str, Any], at: Key) -> dict[str, Any]:
+def _without_unset(section: Any, at: Key) -> Any:
     """Null or nothing means the default. A bare `lora:` is kept for refusal: it could mean either kind of run."""
+    if isinstance(section, list):
+        return [_without_unset(entry, (*at, index)) for index, entry in enumerate(section)]
+    if not isinstance(section, dict):
+        return section
     kept = {}
     for name, value in section.items():
         key = (*at, name)
         unset = value is None or (value is BLANK and key != ("lora",))
-        if not (unset and dotted(key) in known_keys()):
-            kept[name] = _without_unset(value, key) if isinstance(value, dict) else value
+        if not (unset and options_of(key)):
+            kept[name] = _without_unset(value, key)
     return kept
 
 

@@ -18,12 +18,13 @@ from typing import Any, get_args
 from zlaunch.registry import LANGUAGE, OPTIMIZERS, PIPELINE, TASKS, Modality
 from zlaunch.spec import schema
 from zlaunch.spec.document import WORDS
-from zlaunch.spec.explain import Schema, known_keys
+from zlaunch.spec.explain import DATASET_LISTS, Schema, entry_keys, known_keys
 from zlaunch.spec.load import SHORT_FOR_PATH
-from zlaunch.spec.schema import NO_TRACKER, Section, Spec
+from zlaunch.spec.schema import NO_TRACKER, DatasetSpec, Section, Spec
 
 DEEPSPEED = "zero.deepspeed."
 NULL = {"type": "null"}
+REQUIRED = ("output", "hub.repo", "path")
 _OPTIMIZERS = ", ".join(f"`{name}` ({row.about})" for name, row in OPTIMIZERS.items())
 
 
@@ -39,6 +40,12 @@ class Described:
 def described() -> dict[str, Described]:
     """What schema.py says of each dotted key, in the order of the schema."""
     return dict(_walk(Spec, "", tuple(TASKS), _docstrings()))
+
+
+@cache
+def described_entry() -> dict[str, Described]:
+    """The same for the keys of an entry of `data.path` or `data.eval`."""
+    return dict(_walk(DatasetSpec, "", tuple(TASKS), _docstrings()))
 
 
 def _walk(
@@ -73,7 +80,8 @@ def _plain(default: Any) -> str:
 
 def refreshed(page: str) -> str:
     """The page, with new tables between its marks."""
-    tables = {"keys": _key_tables(), "deepspeed": _deepspeed_table()}
+    entry = _table([_row(key, about) for key, about in described_entry().items()])
+    tables = {"keys": _key_tables(), "dataset": entry, "deepspeed": _deepspeed_table()}
     return re.sub(
         r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)",
         lambda mark: f"{mark[1]}\n{tables[mark[2]]}\n{mark[3]}",
@@ -139,7 +147,7 @@ def json_schema() -> Schema:
     with_path = {
         "type": ["string", "array", "object"],
         "required": ["path"],
-        "properties": {"path": {"type": ["string", "array"]}},
+        "properties": {"path": {"not": NULL}},
     }
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",  # the draft that every editor reads
@@ -159,34 +167,52 @@ def _section(key: str) -> Schema:
     properties = {inner.rpartition(".")[2]: _key(inner) for inner in known_keys() if inner.rpartition(".")[0] == key}
     if key == "zero.deepspeed":
         properties |= _section(f"{key}.zero_optimization")["properties"]
-    return {"type": "object", "properties": properties, "additionalProperties": False}
+    required = {"required": ["repo"]} if key == "hub" else {}
+    return {"type": "object", "properties": properties, "additionalProperties": False} | required
+
+
+def _entry() -> Schema:
+    properties = {
+        key: _with_hover(about, [*_all_spellings(entry_keys()[key]), *([] if key in REQUIRED else [NULL])])
+        for key, about in described_entry().items()
+    }
+    return {"type": "object", "properties": properties, "additionalProperties": False, "required": ["path"]}
 
 
 def _key(key: str) -> Schema:
-    about = described()[key]
+    return _with_hover(described()[key], _forms(key) if key in REQUIRED else [*_forms(key), NULL])
+
+
+def _with_hover(about: Described, forms: list[Schema]) -> Schema:
     hover = about.meaning
     if len(about.tasks) < len(TASKS):
         hover += f" For {_listed(about.tasks)}."
     if about.default:
         hover += f" Default: {about.default}."
     hover = re.sub(r"\[([^\[\]]+)\]\(\S+?\)", r"\1", hover)  # an editor can't follow links into docs/
-    forms = _forms(key) if key == "output" else [*_forms(key), NULL]
     # With anyOf, yaml-language-server garbles the hover text. So no two forms may take the same value.
     return {"description": hover.replace("`", ""), "markdownDescription": hover, "oneOf": forms}
 
 
 def _forms(key: str) -> list[Schema]:
     if described()[key].is_section:
-        return [_section(key), *(_forms(f"{key}.path") if key in SHORT_FOR_PATH else ())]
+        short = _forms(f"{key}.path") if key in SHORT_FOR_PATH else []
+        return [_section(key), *(form for form in short if form["type"] != "object")]
     options = known_keys()[key]
     if key == "task":
         return [{"type": "string", "enum": list(TASKS)}, {"type": "string", "pattern": r"^.+\.py:[^.:/ -]+$"}]
     if key == "report_to":
         return _trackers(options[0]["items"]["enum"])
+    if tuple(key.split(".")) in DATASET_LISTS:  # Any text is right there, so a number left as text is too.
+        single = [{"type": "string", "minLength": 1}, _entry()]
+        numbers = [_bare(option) for option in options if option["type"] in ("integer", "number")]
+        return [*single, {"type": "array", "items": {"oneOf": single}, "minItems": 1}, *numbers]
+    return _all_spellings(options)
+
+
+def _all_spellings(options: list[Schema]) -> list[Schema]:
     if any(option["type"] == "number" for option in options):
         options = [option for option in options if option["type"] != "integer"]
-    if any(option["type"] == "string" and "minLength" in option for option in options):
-        return [_bare(option) for option in options]  # any text is right, so a number left as text is too
     return [form for option in options for form in _spellings(option)]
 
 
@@ -199,7 +225,8 @@ def _spellings(option: Schema) -> list[Schema]:
     if isinstance(values := option.get("additionalProperties"), dict):
         option["additionalProperties"] = {"oneOf": _spellings(values)}
     if option["type"] == "array":
-        return [option, option["items"]]
+        items = option["items"]
+        return [option, items] if items["type"] == "string" else [option | {"items": {"oneOf": _spellings(items)}}]
     if pattern := LEFT_AS_TEXT.get(option["type"]):
         return [option, {"type": "string", "pattern": pattern}]
     return [option]

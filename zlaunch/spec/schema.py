@@ -25,7 +25,7 @@ from zlaunch.spec.paths import expand
 
 
 def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str | dict) else value
+    return [value] if isinstance(value, str) else value
 
 
 def _comma_separated(value: Any) -> Any:
@@ -450,8 +450,8 @@ class EvalSpec(Section):
 
 
 class HubSpec(Section):
-    repo: Annotated[str, Field(pattern=r"^[\w.-]{1,96}(/[\w.-]{1,96})?$")]
-    """The repository, such as `me/mine`."""
+    repo: Text
+    """The repository, such as `me/mine`. It is created if it does not exist."""
     private: bool = True
     """`false` makes a new repository public, and allows one that is."""
 
@@ -492,7 +492,7 @@ class Spec(Section):
     export: ExportSpec = ExportSpec()
     """How the result is saved."""
     hub: HubSpec | None = None
-    """[Upload the result](results.md#the-hub) to the Hugging Face Hub."""
+    """[Upload the result](guides/serving.md#upload-it-to-the-hub) to the Hugging Face Hub."""
     report_to: Annotated[list[Tracker], BeforeValidator(_trackers)] = []
     """[Trackers](results.md#trackers) that also get the metrics: any of `tensorboard`, `wandb`, `mlflow` and `trackio`,
     in any letter case, or `none`. Default: none."""

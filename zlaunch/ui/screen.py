@@ -153,6 +153,8 @@ class Screen(Progress):
             self.say(f"Saved the {result['kind']} to {result['path']} ({size})", "bold green")
             lines = f" To load it:\n\n{textwrap.indent(result['python'], '    ')}" if result["python"] else ""
             self.say(f"Verified: {', '.join(result['verified'])}.{lines}\n")
+        if results and (serving := results[-1]["serving"]):  # A merged model comes last, and is the one to serve.
+            self.say(f"To serve it:\n\n{textwrap.indent(serving, '    ')}\n")
 
     def _step(self, metrics: dict[str, Any]) -> None:
         step = metrics["step"]
