@@ -281,14 +281,15 @@ class TrainSpec(Section):
     """Use [Liger's kernels](training.md#on-gpus) where they are installed and apply. `true` refuses a job that would go
     without. They cover the norms and MLPs of Llama, Mistral, Qwen2, Qwen3 and SmolLM3."""
     optimizer: Optimizer = "adamw"
-    """One of {optimizers}."""
+    """One of {optimizers}. See [Optimizers](optimizers.md)."""
     betas: Annotated[list[Fraction], Field(min_length=2, max_length=2)] | None = None
     """The decay of the optimizer's two moments, such as `[0.9, 0.95]`. Default: the optimizer's."""
     epsilon: Positive | None = None
     """What the optimizer adds to its denominator. Default: the optimizer's."""
     learning_rate: Positive | dict[str, Positive] | None = None
     """The peak rate. The default is a LoRA's; it is 1e-5 in full, for `dpo` 1e-5 and 1e-6, and for a `diffusion` LoRA
-    1e-4. For `diffusion` and your own code, also a map: `{unet: 1e-4, text_encoder: 1e-5}`. Default: 2e-4."""
+    1e-4. Lion and Prodigy have [their own](optimizers.md). For `diffusion` and your own code, also a map:
+    `{unet: 1e-4, text_encoder: 1e-5}`. Default: 2e-4."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     """`cosine`, `linear` or `constant`, as transformers defines them."""
     warmup_steps: Size = 0
@@ -522,7 +523,9 @@ class Spec(Section):
 
     @property
     def default_learning_rate(self) -> float:
-        return self.task_row.lora_learning_rate if self.lora else self.task_row.full_learning_rate
+        optimizer = self.train.optimizer_row
+        rate = self.task_row.lora_learning_rate if self.lora else self.task_row.full_learning_rate
+        return 1.0 if optimizer.finds_its_rate else rate / optimizer.rate_divisor
 
     @property
     def other_tasks_keys(self) -> dict[str, set[str]]:
