@@ -27,7 +27,7 @@ class TokenSequence:
     trained: bytearray  # The loss mask is by position, so EOS keeps its label when it is also the padding.
     text: str = ""  # the last prompt, which the processor is given with the images
     images: list[str] = field(default_factory=list)
-    prompt_length: int = 0  # the tokens of `text`
+    prompt_length: int = field(default=0, compare=False)  # the tokens before the last answer; 0 for plain text
 
     @classmethod
     def untrained(cls, tokens: Tokens) -> Self:

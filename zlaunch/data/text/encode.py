@@ -30,6 +30,7 @@ FEATURES = Features(
     tokens=List(Value("int32")),
     trained=List(Value("bool")),
     lengths=List(Value("int32")),  # of the record's sequences
+    prompt_lengths=List(Value("int32")),  # of each sequence: the tokens before its last answer; 0 for plain text
     split=Value("int32"),  # of a pair: where the rejected side begins
     text=Value("large_string"),
     images=List(Value("string")),
@@ -173,10 +174,11 @@ class RowEncoder:
         system = row.system or ("" if row.is_rendered else self.data.system)
         prompt = f"{system}\n\n{row.prompt}" if system else row.prompt
         text = prompt + self._completion_of(row)
-        if self.data.train_on == "all":
-            sequence = self._document(text, 0)
-        elif row.is_rendered or not self.data.template:  # TRL tokenizes the two as one text.
-            sequence = self._document(text, len(prompt))
+        trains_all = self.data.train_on == "all"
+        if trains_all or row.is_rendered or not self.data.template:  # TRL tokenizes the two as one text.
+            answered = self._document(text, len(prompt))
+            sequence = self._document(text, 0) if trains_all else answered
+            sequence.prompt_length = answered.trained.index(1)
         else:
             tokens = self._document(prompt, 0, ends=False).tokens
             sequence = self._completed(prompt, tokens, text[len(prompt) :], self._tokenizer.eos_token)
@@ -201,7 +203,7 @@ class RowEncoder:
         """A prompt and its closed completion. The prompt keeps the tokens that it has alone, as on a server."""
         is_closed = completion.rstrip().endswith((closing, *self._stop_tokens))
         completion = completion.rstrip() if is_closed else completion + closing
-        encoded = TokenSequence(array("i"), bytearray())
+        encoded = TokenSequence(array("i"), bytearray(), prompt_length=len(tokens))
         encoded.add(tokens, self.data.train_on == "all")
         encoded.add(self._tokens.completing(prompt, tokens, completion)[0], True)
         return encoded
@@ -277,7 +279,9 @@ class RowEncoder:
         row.lost += sequence.trained.count(1, cut)
         if kept:
             text = sequence.text if sequence.images else ""
-            row.sequences.append(TokenSequence(sequence.tokens[:cut], sequence.trained[:cut], text, sequence.images))
+            row.sequences.append(
+                replace(sequence, tokens=sequence.tokens[:cut], trained=sequence.trained[:cut], text=text)
+            )
         return row
 
     def _expand_images(self, sequence: TokenSequence, vision: Vision) -> None:
@@ -293,6 +297,7 @@ class RowEncoder:
             )
         sequence.tokens[:end] = array("i", tokens)
         sequence.trained[:end] = bytes(trained)
+        sequence.prompt_length = len(tokens)
 
 
 def sequences_of(where: str, row: Row, encoder: RowEncoder, row_format: RowFormat, as_chat: bool) -> Iterator[Row]:
@@ -374,6 +379,7 @@ def _record(sequences: list[TokenSequence]) -> Row:
         "tokens": [token for sequence in sequences for token in sequence.tokens],
         "trained": [mark == 1 for sequence in sequences for mark in sequence.trained],
         "lengths": lengths,
+        "prompt_lengths": [sequence.prompt_length for sequence in sequences],
         "split": sum(lengths),
         "text": "".join(sequence.text for sequence in sequences),
         "images": images,

@@ -28,9 +28,9 @@ class Vision:
         self._takes_parts = self._renders_parts()
 
     def inputs(self, texts: list[str], images: list[list[Image.Image]], **options: Any) -> dict[str, Any]:
-        """The processor's tensors for rows that all have images, padded on the right."""
-        options |= {"padding": True, "padding_side": "right", "add_special_tokens": self.adds_special_tokens(texts[0])}
-        return dict(self.processor(text=texts, images=images, return_tensors="pt", **options))
+        """The processor's tensors for rows that all have images, by default padded on the right."""
+        usual = {"padding": True, "padding_side": "right", "add_special_tokens": self.adds_special_tokens(texts[0])}
+        return dict(self.processor(text=texts, images=images, return_tensors="pt", **usual | options))
 
     def adds_special_tokens(self, text: str) -> bool:
         """Whether this chat gets the BOS, which the stock processor adds and a tokenizer alone does not."""
