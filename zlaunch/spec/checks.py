@@ -7,6 +7,7 @@ from pathlib import Path
 from zlaunch.registry import EVERY_LINEAR_LAYER
 from zlaunch.spec import paths
 from zlaunch.spec.document import Key
+from zlaunch.spec.optimizer import optimizer_problems
 from zlaunch.spec.schema import PLAIN_TEMPLATE, SCRIPT, DataSpec, ModelSpec, PriorSpec, Spec
 
 Problems = Iterator[tuple[Key, str]]
@@ -24,6 +25,7 @@ def problems(spec: Spec) -> Problems:
         yield from malformed
         return
     yield from _learning_rate(spec)
+    yield from optimizer_problems(spec)
     yield from _other_tasks_keys(spec)
     yield from _clashes(spec)
     if spec.is_custom:
