@@ -7,7 +7,7 @@ import heapq
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -49,8 +49,20 @@ class Examples:
     def __len__(self) -> int:
         return len(self.sizes) - self.companions
 
-    def steps(self, batch_size: int, seed: int, shuffle: bool) -> Iterator[RowIndices]:
-        """Each step's rows, without end."""
+    def without_data(self) -> "Examples":
+        """The numbers alone, for a plan to keep. `load` may hold the models, or all of a task's rows."""
+        return replace(self, load=_not_loaded)
+
+    @classmethod
+    def unknown(cls) -> "Examples":
+        """Stands for those of a script, which brings each step's examples itself."""
+        return cls(_not_loaded, np.ones(1, int), np.ones(1, int))
+
+    def steps(self, batch_size: int, seed: int, shuffle: bool, batch_tokens: int | None = None) -> Iterator[RowIndices]:
+        """Each step's rows, without end. `batch_tokens` takes the place of `batch_size`."""
+        if batch_tokens:
+            for epoch in itertools.count():
+                yield from token_batches(epoch_order(len(self), seed, epoch, shuffle), self.sizes, batch_tokens)
         companions = itertools.chain.from_iterable(global_batches(self.companions, batch_size, seed, shuffle))
         for rows in global_batches(len(self), batch_size, seed, shuffle):
             yield np.append(rows, [len(self) + next(companions) for _ in rows]) if self.companions else rows
@@ -64,6 +76,10 @@ class Examples:
         if self.shapes is None:
             return split_over_ranks(rows, self.sizes, ranks, most_rows)
         return group_by_shape(rows, self.shapes, ranks, most_rows)
+
+
+def _not_loaded(_rows: list[int], _step: int) -> Any:
+    raise NotImplementedError
 
 
 def shuffled(count: int, *seed: int) -> RowIndices:
@@ -84,6 +100,21 @@ def batches(order: Sliceable, batch_size: int) -> Iterator[Sliceable]:
     return (order[start : start + batch_size] for start in range(0, len(order), batch_size))
 
 
+def token_batches(order: RowIndices, sizes: RowIndices, batch_tokens: int) -> Iterator[RowIndices]:
+    """Cuts `order` into batches of as many rows as fit in `batch_tokens`. A longer row is a batch by itself."""
+    before = np.append(0, sizes[order].cumsum(dtype=np.int64))
+    start = 0
+    while start < len(order):
+        limit = min(int(before[start]) + batch_tokens, int(before[-1]))
+        end = max(start + 1, int(before.searchsorted(limit, "right")) - 1)
+        yield order[start:end]
+        start = end
+
+
+def epoch_order(count: int, seed: int, epoch: int, shuffle: bool) -> RowIndices:
+    return shuffled(count, seed, epoch) if shuffle else np.arange(count)
+
+
 def validation_batches(validation: Examples, batch_size: int) -> Iterator[RowIndices]:
     """The validation rows in batches of one shape, or of similar length."""
     key = validation.sizes if validation.shapes is None else validation.shapes
@@ -93,7 +124,7 @@ def validation_batches(validation: Examples, batch_size: int) -> Iterator[RowInd
 def global_batches(count: int, batch_size: int, seed: int, shuffle: bool) -> Iterator[RowIndices]:
     """Each step's rows, epoch after epoch without end. An epoch's last batch may be short."""
     for epoch in itertools.count():
-        yield from batches(shuffled(count, seed, epoch) if shuffle else np.arange(count), batch_size)
+        yield from batches(epoch_order(count, seed, epoch, shuffle), batch_size)
 
 
 def split_over_ranks(rows: RowIndices, sizes: RowIndices, ranks: int, most_rows: int) -> list[list[MicroBatch]]:

@@ -89,7 +89,9 @@ class Planner:
         was = stored.record.parsed_spec.train
         now = plan.spec.train
         # A plan may count the rows from a sample, and the run has counted them all.
-        is_as_long = (was.steps, was.epochs, was.batch_size) == (now.steps, now.epochs, now.batch_size)
+        is_as_long = all(
+            getattr(was, key) == getattr(now, key) for key in ("steps", "epochs", "batch_size", "batch_tokens")
+        )
         steps = stored.record.steps if is_as_long else plan.steps
         wanted = stored.record.model_copy(update={"spec": plan.spec.as_written(), "steps": steps})
         wanted = stored.resumed_as(wanted, accept_changes=False)

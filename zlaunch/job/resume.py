@@ -27,7 +27,7 @@ from zlaunch.training.trackers import TRACKERS
 FREE_KEYS = (
     "output", "launch", "zero", "checkpoint", "eval", "export", "data.cache", "model.attention",
     "model.trust_remote_code", "train.micro_batch_size", "train.gradient_checkpointing", "train.packing",
-    "train.liger", "train.steps", "train.epochs", "report_to",
+    "train.liger", "train.steps", "train.epochs", "report_to", "hub",
 )  # fmt: skip
 # These count only through the content that they lead to: the entry of the identity that they stand under.
 CONTENT_KEYS = {
@@ -48,13 +48,20 @@ OBSTACLES = {
     "lora.init": "it began from another adapter",
     "lora.rank": "its tensors have the shapes of another rank, or of a run with or without a LoRA",
     "lora.alpha": "another alpha would rescale all that its LoRA has learnt",
+    "lora.rslora": "another scaling would rescale all that its LoRA has learnt",
+    **dict.fromkeys(("lora.method", "train.freeze"), OTHER_TENSORS),
     **dict.fromkeys(("lora.targets", "lora.also_train", "lora.train_tokens", "train.components"), OTHER_TENSORS),
     "train.optimizer": "it holds the state of another optimizer",
 }
 LENGTH_KEYS = ("train.steps", "train.epochs")
 RESTART_ADVICE = "add --restart to move that run aside and start again"
-RATE_KEYS = ("train.learning_rate", "train.schedule", "train.warmup_steps", *LENGTH_KEYS)
-ORDER_KEYS = (*CONTENT_KEYS["data"], "data.shuffle", "train.batch_size", "train.seed")
+RATE_KEYS = (
+    "train.learning_rate", "train.schedule", "train.warmup_steps", "train.warmup_ratio", "train.min_lr_ratio",
+    *LENGTH_KEYS,
+)  # fmt: skip
+ORDER_KEYS = (
+    *CONTENT_KEYS["data"], "data.limit", "data.shuffle", "train.batch_size", "train.batch_tokens", "train.seed",
+)  # fmt: skip
 VALIDATION = "data.eval"  # This entry of the identity does not keep a run from resuming, but resets its best loss.
 
 
@@ -154,7 +161,7 @@ class StoredRun:
         rates = f"resumes at {first} and ends at {last}"
         if any(is_under(change.key, RATE_KEYS) for change in changes):
             yield f"The learning rate {rates}."
-        elif record.steps > self.record.steps and spec.train.schedule != "constant":
+        elif record.steps > self.record.steps and (spec.train.schedule != "constant" or spec.train.warmup_ratio):
             yield (
                 f"The run grows from {self.record.steps:,} steps, and follows the longer schedule from here. The "
                 f"learning rate {rates}, where its peak is {_format_rate(spec.train.learning_rate)}. For another rate, "
@@ -171,6 +178,9 @@ class StoredRun:
             and all(_weight_bytes(self._current_path(Path(result["path"]))) >= result["bytes"] for result in results)
             and last is not None
             and (last.steps, last.parsed_spec.export) == (wanted.steps, wanted.parsed_spec.export)
+            and not (
+                summary.get("stopped_early") and last.parsed_spec.eval.patience != wanted.parsed_spec.eval.patience
+            )
         )
 
     def note_if_finished_before_a_correction(self, wanted: RunRecord) -> str | None:
@@ -225,8 +235,8 @@ class StoredRun:
 
 def validation_identity(spec: Spec) -> dict[str, str]:
     """The entry of a record's identity for the files that `data.eval` names, if it names any."""
-    matches = paths.matches(spec.data.eval) if isinstance(spec.data.eval, str) else []
-    digests = [file_digest(path) for path in matches if path.is_file()]
+    places = [spec.data.eval] if isinstance(spec.data.eval, str) else [one.path for one in spec.data.eval_datasets]
+    digests = [file_digest(path) for place in places for path in paths.matches(place) if path.is_file()]
     return {VALIDATION: digest_of(digests)} if digests else {}
 
 
@@ -300,9 +310,9 @@ def _describe_data_change(stored: RunRecord, wanted: RunRecord, place: str, sett
 
 
 def _settings(spec: Spec) -> dict[str, Any]:
-    """The spec's values by key. A LoRA's lists are sorted, since their order means nothing."""
+    """The spec's values by key. Lists of modules or tokens are sorted, since their order means nothing."""
     return {
-        key: sorted(value) if key.rpartition(".")[0] == "lora" and isinstance(value, list) else value
+        key: sorted(value) if is_under(key, ("lora", "train.freeze")) and isinstance(value, list) else value
         for key, value in flat(spec.model_dump(exclude_none=True))
     }
 

@@ -23,7 +23,7 @@ from zlaunch.rescue.third_party import holds_a_save
 from zlaunch.run.events import Summary
 from zlaunch.run.folder import RunFolder
 from zlaunch.spec import Spec, SpecFile
-from zlaunch.spec.schema import TrainSpec
+from zlaunch.spec.schema import TrainSpec, epochs_in
 from zlaunch.training.worker import SCRIPT_VARIABLE
 from zlaunch.ui.screen import Screen
 from zlaunch.ui.text import plural
@@ -46,6 +46,7 @@ def run_script(
     accept_changes: bool = False,
 ) -> None:
     """Runs the script on node 0. `command` is its path and its arguments."""
+    _refuse_what_needs_the_data(spec_file.spec)
     for option in sorted({"--restart", "--accept-changes"} & set(command)):
         screen.note(f"After the script's name, {option} is the script's. For zlaunch's, put it before the spec.")
     supervisor = Supervisor(run, spec_file.spec.launch.restarts, summary, screen, screen.show, launch, nodes)
@@ -73,6 +74,18 @@ def run_script(
     if ignored and not run.is_recorded:
         screen.note(f"The script has no zlaunch.Session, so {some_of(ignored)} had no effect.")
     _inspect_saves(run, screen)
+
+
+def _refuse_what_needs_the_data(spec: Spec) -> None:
+    """A script brings each step's examples itself, and does its own evaluation."""
+    for key, every in (("checkpoint.every", spec.checkpoint.every), ("eval.every", spec.eval.every)):
+        if epochs_in(every):
+            raise UsageError("zlaunch does not know a script's epochs. Give a number of steps.", key)
+    for key, is_set in (("export.select", spec.export.select == "best"), ("eval.patience", spec.eval.patience)):
+        if is_set:
+            raise UsageError(
+                "it goes by the validation loss, which zlaunch does not take for a script. Remove it.", key
+            )
 
 
 def _prepare(

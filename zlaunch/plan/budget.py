@@ -3,7 +3,6 @@
 import bisect
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 from pydantic import BaseModel, Field, TypeAdapter
 
@@ -13,7 +12,7 @@ from zlaunch.errors import Activity
 from zlaunch.files import write_json
 from zlaunch.plan.hardware import Machine
 from zlaunch.plan.plan import Plan, plan_for
-from zlaunch.plan.workload import Workload, training_schedule
+from zlaunch.plan.workload import Workload
 from zlaunch.run.folder import RunFolder
 from zlaunch.spec import Spec
 from zlaunch.spec.load import flat
@@ -26,7 +25,8 @@ NOISE = 0.01  # between two readings of the free memory
 KEYS_WITHOUT_MEMORY = (
     "output", "report_to", "checkpoint.", "export.", "launch.", "eval.every", "train.steps", "train.epochs",
     "train.learning_rate", "train.schedule", "train.warmup_steps", "train.weight_decay", "train.max_grad_norm",
-    "train.seed",
+    "train.seed", "train.warmup_ratio", "train.min_lr_ratio", "train.betas", "train.epsilon", "lora.plus_ratio",
+    "eval.patience", "hub.",
 )  # fmt: skip
 
 
@@ -63,9 +63,8 @@ class Budget:
         self._spec = task.spec
         self._workload = workload
         self._machine = machine
-        # Their `load` may hold the models, or all of a task's rows.
-        self._examples = replace(task.examples, load=_not_loaded)
-        self._validation = task.validation and replace(task.validation, load=_not_loaded)
+        self._examples = task.examples.without_data()
+        self._validation = task.validation and task.validation.without_data()
         limit = self._limit
         if self._cuts and limit:  # Memory that came free just now may be taken again as quickly.
             limit.free_bytes = max(limit.free_bytes, self._free_bytes)
@@ -151,7 +150,7 @@ class Budget:
         plan = self._plan
         rows = int(plan.spec.train.micro_batch_size)
         examples = self._examples
-        schedule: NumberedSteps = training_schedule(plan.spec, examples)
+        schedule: NumberedSteps = plan.timetable.rows()
         if activity is Activity.EVALUATION and self._validation:
             examples = self._validation
             schedule = enumerate(validation_batches(examples, rows * plan.ranks))
@@ -208,7 +207,3 @@ def _width(plan: Plan) -> int:
 def _saves(new: tuple[float, ...], old: tuple[float, ...]) -> bool:
     """Whether `new` spends less than `old` on anything."""
     return any(after < before for after, before in zip(new, old, strict=True))
-
-
-def _not_loaded(_rows: list[int], _step: int) -> Any:
-    raise NotImplementedError

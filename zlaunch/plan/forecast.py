@@ -259,7 +259,8 @@ class Forecast:
         export = self.task.exporter.bytes + plan.samplings_after(0) * self.task.snapshot_bytes
         existing = next(folder for folder in (output, *output.parents) if folder.exists())
         free = shutil.disk_usage(existing).free if self.machine.host_memory else None
-        checkpoint = 0 if plan.spec.checkpoint.every == "never" else plan.checkpoint_bytes
+        saves = plan.spec.checkpoint.every != "never" or plan.spec.export.select == "best"
+        checkpoint = plan.checkpoint_bytes if saves else 0
         return Disk(self.download, checkpoint, export, *disk_needed(plan, export), free)
 
 
@@ -285,8 +286,13 @@ def disk_needed(plan: Plan, results: int, start: int = 0, present: int = 0) -> t
     """The least and the most bytes that the run adds at its fullest. `present` checkpoints are there already."""
     least, most = (_peak_bytes(plan, present, written, results) for written in _checkpoints_to_come(plan, start))
     spec = plan.spec
-    if spec.data.eval and spec.checkpoint.every != "never" and start < plan.steps and spec.eval.every < plan.steps:
-        most += plan.checkpoint_bytes  # that of the lowest validation loss
+    if not spec.data.eval or plan.timetable.times_due(spec.eval.every, start) < 2:
+        return least, most
+    # The step with the lowest validation loss has a checkpoint, which goes only once a better one is whole.
+    if spec.checkpoint.every != "never":
+        return least, most + plan.checkpoint_bytes
+    if spec.export.select == "best":
+        return least + plan.checkpoint_bytes, plan.checkpoint_bytes + max(results, plan.checkpoint_bytes)
     return least, most
 
 
@@ -296,8 +302,8 @@ def _checkpoints_to_come(plan: Plan, start: int) -> tuple[int, int]:
     keep = plan.spec.checkpoint.keep
     if every == "never" or start == plan.steps:
         return 0, 0
-    if isinstance(every, int):
-        count = (plan.steps - 1) // every - start // every + 1
+    if plan.spec.checkpoint.seconds is None:
+        count = plan.timetable.times_due(every, start)
         return count, count
     return 1, 1 if keep == "all" else keep + 1
 

@@ -8,11 +8,13 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from zlaunch.data.timetable import Timetable
 from zlaunch.errors import UsageError
 from zlaunch.plan.hardware import Machine
 from zlaunch.plan.memory import Memory, estimate_memory, resident_share, state_copies
-from zlaunch.plan.workload import ModelSizes, Workload, steps_of
+from zlaunch.plan.workload import ModelSizes, Workload
 from zlaunch.spec import Spec
+from zlaunch.spec.schema import epochs_in
 from zlaunch.tasks.base import FP32
 
 FILL = 0.85  # The rest of the memory is for what the estimate misses.
@@ -26,12 +28,19 @@ class Plan:
 
     spec: Spec  # with no "auto"
     sizes: ModelSizes
-    steps: int
-    steps_per_epoch: int
-    rows_per_step: int
+    timetable: Timetable
+    rows_per_step: int  # With `train.batch_tokens`, most steps have fewer.
     most_tokens: int | None = None  # in a micro-batch, where its sequences are packed
     memory: Memory | None = None  # None for a script
     least_memory: Memory | None = None  # with every "auto" at its tightest
+
+    @property
+    def steps(self) -> int:
+        return self.timetable.steps
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return self.timetable.steps_per_epoch
 
     @property
     def ranks(self) -> int:
@@ -52,15 +61,12 @@ class Plan:
         return self.sizes.trainable * FP32 * state_copies(self.spec)
 
     def samplings_after(self, step: int) -> int:
-        return 1 + math.ceil((self.steps - step) / self.spec.eval.every) if self.spec.eval.prompts else 0
+        return 1 + self.timetable.times_due(self.timetable.sampling_every, step) if self.spec.eval.prompts else 0
 
 
 def plan_for(spec: Spec, workload: Workload, machine: Machine) -> Plan:
-    """Plans a job. `spec` may differ from that of the task in whatever does not change its models or its data."""
-    steps = steps_of(spec.train, workload.examples)
-    if steps == 1 and spec.train.warmup_steps:
-        raise UsageError("the run's only step would have a learning rate of 0. Remove it.", "train.warmup_steps")
-
+    """Plans a job. `spec` may differ from that of the task in whatever changes neither its models nor its steps."""
+    _check_can_be_followed(spec, workload)
     least = _least_memory(spec, workload, machine)
     spec, most_tokens = _settle_auto(spec, workload, machine)
     tokens = workload.micro_batch_tokens(spec, most_tokens)
@@ -68,20 +74,34 @@ def plan_for(spec: Spec, workload: Workload, machine: Machine) -> Plan:
     return Plan(
         spec,
         workload.sizes,
-        steps,
-        steps_per_epoch=math.ceil(workload.examples / spec.train.batch_size),
-        rows_per_step=workload.rows_per_step(spec),
+        workload.timetable,
+        rows_per_step=workload.rows_per_step,
         most_tokens=most_tokens,
         memory=memory,
         least_memory=min(least, memory, key=lambda estimate: estimate.peak),
     )
 
 
+def _check_can_be_followed(spec: Spec, workload: Workload) -> None:
+    """Refuses the settings that only the data shows to be wrong."""
+    timetable = workload.timetable
+    if timetable.steps == 1 and (spec.train.warmup_steps or spec.train.warmup_ratio):
+        key = "train.warmup_ratio" if spec.train.warmup_ratio else "train.warmup_steps"
+        raise UsageError("the run's only step would have a learning rate of 0. Remove it.", key)
+    for every in filter(epochs_in, (spec.eval.every, spec.checkpoint.every)):
+        timetable.times_due(every, 0)  # It refuses more epochs than it can count.
+    if not workload.validation_rows and (spec.export.select == "best" or spec.eval.patience):
+        raise UsageError(
+            "it goes by the validation loss, and this job has no validation rows. Add data.eval, such as 0.05.",
+            "export.select" if spec.export.select == "best" else "eval.patience",
+        )
+
+
 def _settle_auto(spec: Spec, workload: Workload, machine: Machine) -> tuple[Spec, int | None]:
     """The spec with no "auto", and the most tokens in a micro-batch where sequences are packed."""
     train = spec.train
     packs = train.packing is True
-    rows = workload.rows_per_step(spec)
+    rows = workload.rows_per_step
     share = math.ceil(rows / spec.launch.ranks)
     most_rows = share if train.micro_batch_size == "auto" else min(share, train.micro_batch_size)
     wanted = workload.expected_tokens(spec, most_rows)

@@ -1,24 +1,22 @@
 """`Workload`: all that a plan must know of a task.
 
-Settings that change neither the models nor the data can be tried against it, without building the task again.
+Settings that change neither the models nor the steps' rows can be tried against it, without building the task again.
 """
 
-import itertools
 import math
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from fractions import Fraction
 from functools import cached_property
 
 import numpy as np
 import torch
 
 from zlaunch.data.batches import Examples, HeaviestSearch, RowIndices, balance_by_tokens
+from zlaunch.data.timetable import Timetable
 from zlaunch.models.component import Component, parameter_uses
 from zlaunch.spec import Spec
-from zlaunch.spec.schema import TrainSpec
 from zlaunch.tasks.base import Activations, Task
 
 LEAST_BUCKET = 10_000_000  # Below this, a collective's latency outweighs its size.
@@ -93,6 +91,7 @@ class Workload:
     sizes: ModelSizes
     kept_sizes: ModelSizes  # without the models that are freed before step 1
     activations: Activations
+    timetable: Timetable
     examples: int
     rows_per_example: int  # 2 where each has a companion, as a DreamBooth image has its class image
     lengths: RowIndices  # the tokens of each row, longest first
@@ -104,25 +103,28 @@ class Workload:
     @classmethod
     def of(cls, task: Task) -> "Workload":
         examples = task.examples
+        timetable = Timetable(task.spec, examples)
         sizes = ModelSizes.of(task.components.values())
         kept = [component for component in task.components.values() if component.is_kept]
         return cls(
             sizes=sizes,
             kept_sizes=sizes if len(kept) == len(task.components) else ModelSizes.of(kept),
             activations=task.activations,
+            timetable=timetable,
             examples=len(examples),
             rows_per_example=2 if examples.companions else 1,
             lengths=np.sort(examples.sizes)[::-1],
             trained_share=float((examples.targets / examples.sizes).max()) if task.unit == "tokens" else 1,
             longest_validation=int(task.validation.sizes.max()) if task.validation else 0,
             validation_rows=len(task.validation or ()),
-            fullest_steps=_fullest_steps(task.spec, examples) if task.spec.train.packing is True else (),
+            fullest_steps=_fullest_steps(task.spec, examples, timetable) if task.spec.train.packing is True else (),
         )
 
     def cut_to(self, longest: int) -> "Workload":
         """The same workload with its longer rows truncated."""
         return replace(
             self,
+            timetable=self.timetable.cut_to(longest),
             lengths=np.minimum(self.lengths, longest),
             longest_validation=min(self.longest_validation, longest),
             fullest_steps=tuple(np.minimum(lengths, longest) for lengths in self.fullest_steps),
@@ -132,19 +134,24 @@ class Workload:
     def longest(self) -> int:
         return int(self.lengths[0])
 
-    def rows_per_step(self, spec: Spec) -> int:
-        return spec.train.batch_size * self.rows_per_example
+    @property
+    def rows_per_step(self) -> int:
+        return self.timetable.examples_per_step * self.rows_per_example
 
     def expected_tokens(self, spec: Spec, rows: int) -> int:
         """The tokens of the heaviest micro-batch of at most `rows` rows, from the statistics of the lengths alone."""
-        in_a_step = min(spec.train.batch_size, self.examples) * self.rows_per_example
+        in_a_step = min(self.timetable.examples_per_step, self.examples) * self.rows_per_example
         share = math.ceil(in_a_step / spec.launch.ranks)
         if spec.train.packing is not True:
             return min(rows, share) * self.longest
         # A step's rows are balanced by tokens, so all micro-batches have nearly equally many.
-        mean, deviation = self._mean_and_deviation
-        step = min(in_a_step * mean + DEVIATIONS * deviation * math.sqrt(in_a_step), self.lengths[:in_a_step].sum())
-        each = step / in_a_step * min(rows, share)
+        if spec.train.batch_tokens:
+            step = min(spec.train.batch_tokens, int(self.lengths.sum()))
+            each = self.longest + (step - self.longest) / spec.launch.ranks  # The last row may tip the balance.
+        else:
+            mean, deviation = self._mean_and_deviation
+            step = min(in_a_step * mean + DEVIATIONS * deviation * math.sqrt(in_a_step), self.lengths[:in_a_step].sum())
+            each = step / in_a_step * min(rows, share)
         return math.ceil(min(max(each, self.longest), self.lengths[:rows].sum()))
 
     def micro_batch_tokens(self, spec: Spec, most_tokens: int | None) -> int:
@@ -166,19 +173,9 @@ class Workload:
         return float(self.lengths.mean()), float(self.lengths.std())
 
 
-def steps_of(train: TrainSpec, examples: int) -> int:
-    return train.steps or math.ceil(Fraction(str(train.epochs)) * math.ceil(examples / train.batch_size))
-
-
-def training_schedule(spec: Spec, examples: Examples) -> Iterator[tuple[int, RowIndices]]:
-    """The rows of each step of the run, numbered."""
-    steps = examples.steps(spec.train.batch_size, spec.train.seed, spec.data.shuffle)
-    return enumerate(itertools.islice(steps, steps_of(spec.train, len(examples))))
-
-
-def _fullest_steps(spec: Spec, examples: Examples) -> tuple[RowIndices, ...]:
-    search = HeaviestSearch(examples, spec.launch.ranks, spec.train.batch_size, None)
-    return tuple(examples.sizes[rows] for _, rows in search.fullest(training_schedule(spec, examples), ROWS_BALANCED))
+def _fullest_steps(spec: Spec, examples: Examples, timetable: Timetable) -> tuple[RowIndices, ...]:
+    search = HeaviestSearch(examples, spec.launch.ranks, timetable.examples_per_step, None)
+    return tuple(examples.sizes[rows] for _, rows in search.fullest(timetable.rows(), ROWS_BALANCED))
 
 
 def _count(tensors: Iterable[torch.Tensor]) -> int:

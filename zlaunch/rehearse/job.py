@@ -43,7 +43,8 @@ LINE_WIDTH = 100
 # The keys whose change is only listed. The others have a line of their own.
 _LISTED = (
     "data.resolution", "data.prior.count", "lora.targets", "lora.also_train", "train.batch_size", "train.warmup_steps",
-    "train.gradient_checkpointing", "zero.resident", "eval.inference_steps",
+    "train.gradient_checkpointing", "zero.resident", "eval.inference_steps", "train.batch_tokens",
+    "train.warmup_ratio",
 )  # fmt: skip
 
 Launch = Callable[..., None]
@@ -226,6 +227,10 @@ def _gaps(asked: Spec, resolved: Spec, miniature: Miniature) -> Iterator[str]:
         yield "Checkpoints and resuming, since checkpoint.every is never."
     if not asked.data.eval:
         yield "The validation loss, since there is no data.eval."
+    if asked.export.select == "best" or asked.eval.patience:
+        yield "Choosing a step by its validation loss (export.select, eval.patience): it evaluated only the last."
+    if asked.hub:
+        yield f"Uploading to {asked.hub.repo} (hub)."
     if not asked.eval.prompts:
         yield "Samples, since there are no eval.prompts."
     if asked.report_to:

@@ -125,10 +125,13 @@ def _small_spec(spec: Spec, task: Task, models: Iterable[Any], data: DataSpec, s
     barely fits, on which more can go wrong.
     """
     checkpointing = spec.train.gradient_checkpointing
+    median_size = int(np.median(task.examples.sizes))
     train = spec.train.but(
         epochs=None,
         steps=STEPS,
         batch_size=min(spec.train.batch_size, MOST_ROWS),
+        batch_tokens=spec.train.batch_tokens and min(spec.train.batch_tokens, MOST_ROWS * median_size),
+        warmup_ratio=spec.train.warmup_ratio and min(spec.train.warmup_ratio, 1 / STEPS),
         warmup_steps=min(spec.train.warmup_steps, 1),
         gradient_checkpointing=task.activations.checkpointed is not None if checkpointing == "auto" else checkpointing,
         components=task.spec.train.components,  # The full-size task has settled what lora.init decides.
@@ -150,6 +153,7 @@ def _small_spec(spec: Spec, task: Task, models: Iterable[Any], data: DataSpec, s
         checkpoint=CheckpointSpec(every="never" if spec.checkpoint.every == "never" else RESUMED_FROM, keep="all"),
         eval=evaluation,
         report_to=[],
+        hub=None,
     )
 
 

@@ -12,7 +12,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TextIO
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TextIO
 
 from zlaunch.errors import UsageError, ZlaunchError, some_of, unreadable
 
@@ -64,6 +64,7 @@ class RunFolder:
         self.launcher_log = self.logs / f"launcher{of_node}.log"
         self.job = self.logs / f"job{of_node}.json"  # It names files in that node's caches.
         self.events = self.logs / "events.jsonl"
+        self.example = self.logs / "example.json"  # a training row, for the report
         self._marker = path / MARKER
         self._held: dict[Path, int] = {}
 
@@ -75,6 +76,10 @@ class RunFolder:
 
     def rank_error(self, rank: int) -> Path:
         return self.logs / f"rank-{rank}.error.json"
+
+    def answers(self, when: Literal["before", "after"]) -> Path:
+        """A few validation rows with the model's answers, for the report."""
+        return self.logs / f"answers-{when}.json"
 
     def sample(self, step: int) -> Path:
         return self.samples / f"step-{step}.jsonl"

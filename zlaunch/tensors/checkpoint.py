@@ -84,6 +84,7 @@ class Best(BaseModel):
     step: PositiveInt
     eval_loss: float
     is_extra: bool  # its checkpoint was not due, and is kept only while it is the best
+    measures: dict[str, Any] = {}  # of the task on the validation rows, as `eval_NAME`
 
 
 class Position(BaseModel):
@@ -92,7 +93,17 @@ class Position(BaseModel):
     step: NonNegativeInt = 0
     metrics: dict[str, Any] = {}  # of that step, before any evaluation
     eval_loss_before: float | None = None
+    eval_measures_before: dict[str, Any] = {}
     best: Best | None = None
+    misses: NonNegativeInt = 0  # the evaluations since the best one
+    counted_step: NonNegativeInt = 0  # A checkpoint may be from before or after its step's evaluation was counted.
+
+    def misses_with(self, eval_loss: float) -> int:
+        """What `misses` is once this step's evaluation is counted."""
+        if self.counted_step == self.step:
+            return self.misses
+        is_lowest = eval_loss < (self.best.eval_loss if self.best else math.inf)
+        return 0 if is_lowest else self.misses + 1
 
 
 class Counters(BaseModel):

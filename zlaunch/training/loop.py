@@ -17,6 +17,7 @@ import torch
 from zlaunch.api import Batch
 from zlaunch.data.batches import Examples, Heaviest, HeaviestSearch, NumberedSteps, RowIndices, validation_batches
 from zlaunch.data.prefetch import prefetch
+from zlaunch.data.timetable import Timetable
 from zlaunch.errors import Activity, during
 from zlaunch.export.result import Exporter, card_facts
 from zlaunch.models.component import Component
@@ -149,6 +150,7 @@ class Loop(Training):
         super().__init__(task.spec, run, record, records, task.components, task.exporter, task.checks_calls)
         self._task = task
         self._steps = record.steps
+        self._timetable = Timetable(task.spec, task.examples)
         self._micro_batch_size = int(task.spec.train.micro_batch_size)
         self._most_tokens = most_tokens
         self._has_warned = False
@@ -220,15 +222,9 @@ class Loop(Training):
         counts = {self._task.unit: work.targets, "rows": len(work.rows)}
         return metrics | measures | counts | self._task.step_counts(work.rows)
 
-    def _schedule(self, start: int) -> NumberedSteps:
-        """The steps after `start`, with their rows."""
-        train = self._spec.train
-        rows = self._task.examples.steps(train.batch_size, train.seed, self._spec.data.shuffle)
-        return itertools.islice(enumerate(rows, 1), start, self._steps)
-
     def _prefetched_steps(self) -> Iterator[_Work]:
         with self.checkpoints.saving_on_error(self.position):
-            yield from prefetch(self._load_step, self._schedule(self.position.step))
+            yield from prefetch(self._load_step, self._timetable.rows(self.position.step))
 
     def _load_step(self, numbered: tuple[int, RowIndices]) -> _Work:
         step, rows = numbered
@@ -256,7 +252,7 @@ class Loop(Training):
         """Evaluates if that is due, and writes the step's line to metrics.jsonl."""
         step = self.position.step
         line = self.position.metrics
-        is_due = step % self._spec.eval.every == 0 or step == self._steps
+        is_due = self._timetable.is_due(self._spec.eval.every, step) or step == self._steps
         if is_due and (loss := self._evaluate(step)) is not None:
             line = line | {"eval_loss": loss}
         self._records.metrics(line)
@@ -306,7 +302,7 @@ class Loop(Training):
         self._records.stage("Trying the heaviest micro-batch")
         examples = self._task.examples
         # The next step is its own trial. As step 1, it also needs no room for the optimizer's state.
-        if heaviest := self._heaviest(examples, self._schedule(start + 1)):
+        if heaviest := self._heaviest(examples, self._timetable.rows(start + 1)):
             lightest = min(heaviest)
             for _ in range(PASSES_BEFORE_PREFETCH if self._spec.zero.stage == 3 else 0):
                 self.engine.dry_step([self._dry_loss(examples, lightest.step, lightest.rows[-1:])])

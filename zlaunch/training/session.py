@@ -15,7 +15,8 @@ import torch
 from PIL.Image import Image
 from torch import nn
 
-from zlaunch.data.batches import split_over_ranks
+from zlaunch.data.batches import Examples, split_over_ranks
+from zlaunch.data.timetable import AUTO_SAMPLING_STEPS, Timetable
 from zlaunch.errors import Stopped, UsageError
 from zlaunch.files import write_json
 from zlaunch.plan.configs import write_configs
@@ -56,6 +57,8 @@ class Session:
         self.spec: Spec = Spec.model_validate(self._job["spec"])
         if not self.spec.train.steps:
             raise UsageError("A zlaunch.Session needs train.steps, for its schedule. Add that to the spec.")
+        if self.spec.eval.every == "auto":  # A script may count its own steps by it.
+            self.spec = self.spec.but(eval=self.spec.eval.but(every=AUTO_SAMPLING_STEPS))
         self.output: Path = self._run.path
         self.rank: int = int(os.environ["RANK"])
         on_cpu = self.spec.launch.device == "cpu"
@@ -215,7 +218,8 @@ class Session:
             self._models.enable_checkpointing()
         train = train.but(micro_batch_size=rows, gradient_checkpointing=checkpointing)
         zero = self.spec.zero.but(resident=resident_share(self.spec, sizes, spare=0))
-        return Plan(self.spec.but(train=train, zero=zero), sizes, self._steps, self._steps, train.batch_size)
+        spec = self.spec.but(train=train, zero=zero)
+        return Plan(spec, sizes, Timetable(spec, Examples.unknown()), train.batch_size)
 
     @contextmanager
     def _saving_when_stopped(self) -> Iterator[None]:

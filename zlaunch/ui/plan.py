@@ -19,6 +19,7 @@ from zlaunch.plan.plan import FILL, Plan
 from zlaunch.plan.workload import ModelSizes
 from zlaunch.spec import SpecFile
 from zlaunch.tasks.base import DataPreview, Task
+from zlaunch.training.schedule import warmup_steps
 from zlaunch.ui.text import format_count, format_override, labelled, plural, printable
 
 OPENS, CLOSES = "[[", "]]"  # around trained tokens
@@ -63,9 +64,9 @@ def derived_lines(spec_file: SpecFile, plan: Plan, task: Task, machine: Machine)
         "Ranks": f"{plan.ranks} on {where}, ZeRO-{spec.zero.stage}, {spec.train.precision}{offload[spec.zero.offload]}",
         **_inherited_fp32(spec_file, plan, machine),
         "Weights": _weights(plan, task),
-        "Batch": f"{plural(plan.rows_per_step, 'row')} a step: {_batch_split(plan, task)}",
+        "Batch": f"{_batch(plan)} a step: {_batch_split(plan, task)}",
         **({"Memory": _memory_needed(plan)} if plan.memory else {}),
-        "Steps": f"{plan.steps:,} ({plan.steps_per_epoch:,} an epoch)",
+        "Steps": f"{plan.steps:,} ({'about ' if spec.train.batch_tokens else ''}{plan.steps_per_epoch:,} an epoch)",
         "Defaults": " ".join(_defaults(spec_file, plan)),
     }
 
@@ -185,9 +186,16 @@ def _weights(plan: Plan, task: Task) -> str:
     return f"{share} stay gathered on each rank ({size}), for speed; zero.resident=false saves that memory"
 
 
+def _batch(plan: Plan) -> str:
+    tokens = plan.spec.train.batch_tokens
+    return f"up to {plural(tokens, 'token')}" if tokens else plural(plan.rows_per_step, "row")
+
+
 def _batch_split(plan: Plan, task: Task) -> str:
     ranks = plural(plan.ranks, "rank")
     micro_batches = plural(plan.accumulation, "micro-batch", "es")
+    if plan.spec.train.batch_tokens:
+        micro_batches = "micro-batches"
     most_rows = int(plan.spec.train.micro_batch_size)
     if not plan.most_tokens:
         shapes = task.examples.shapes
@@ -205,7 +213,12 @@ def _defaults(spec_file: SpecFile, plan: Plan) -> Iterator[str]:
     given = spec_file.spec.model_dump()
     train = plan.spec.train
     # These mean nothing to most jobs.
-    applies = {"path": False, "routers": False, "ema_warmup": train.ema, "router_aux_loss": train.router_aux_loss}
+    applies = {
+        **dict.fromkeys(("path", "routers", "min_lr_ratio"), False),
+        "ema_warmup": train.ema,
+        "router_aux_loss": train.router_aux_loss,
+        "select": plan.spec.data.eval,
+    }
     for section, values in plan.spec.as_written().items():
         for name, value in values.items() if isinstance(values, dict) else ():
             chosen = not spec_file.sets(f"{section}.{name}") or given[section][name] == "auto"
@@ -340,9 +353,15 @@ def _cautions(plan: Plan, task: Task) -> Iterator[str]:
             f"{decimal(plan.memory.room)} that are free. nvidia-smi lists them."
         )
     if min(plan.rows_per_step, len(task.examples.sizes)) < plan.ranks:
-        yield f"A step has fewer rows than the {plan.ranks} ranks, so some ranks are idle. Raise train.batch_size."
-    if train.warmup_steps >= plan.steps:
-        yield f"The run ends within its {train.warmup_steps} warm-up steps, so it never gets the full learning rate."
+        key = "train.batch_tokens" if train.batch_tokens else "train.batch_size"
+        yield f"A step has fewer rows than the {plan.ranks} ranks, so some ranks are idle. Raise {key}."
+    if train.batch_tokens and (longer := int((task.examples.sizes > train.batch_tokens).sum())):
+        yield (
+            f"train.batch_tokens is {train.batch_tokens:,}, which is too few for {plural(longer, task.example_name)}. "
+            "Each of those is trained whole, in a step of its own."
+        )
+    if (warmup := warmup_steps(train, plan.steps)) >= plan.steps:
+        yield f"The run ends within its {warmup} warm-up steps, so it never gets the full learning rate."
     if train.ema and not train.ema_warmup and (start := train.ema**plan.steps) > 0.1:
         yield (
             f"With train.ema at {train.ema}, the untrained weights will be {start:.0%} of the result. "
