@@ -31,7 +31,7 @@ def connection_error(name: str, kind: _RepoType) -> Exception | None:
     try:
         hub.repo_info(name, repo_type=kind)
     except Exception as error:
-        return error if is_network_error(error) else None
+        return error if _is_network_error(error) else None
     return None
 
 
@@ -89,7 +89,7 @@ def explain_hub_error(
             return UsageError(
                 f"{absent}, is not in the cache, and HF_HUB_OFFLINE is set. Unset that, or check the name.", key
             )
-        if is_network_error(cause):
+        if _is_network_error(cause):
             return UsageError(
                 f"{absent}, is not in the cache, and {urlsplit(hub.constants.ENDPOINT).hostname} can't be reached "
                 f"({str(cause) or type(cause).__name__}). Check the network, HTTPS_PROXY and HF_ENDPOINT, or fetch it "
@@ -120,7 +120,7 @@ def is_full_disk(error: BaseException) -> bool:
     return any(getattr(cause, "errno", None) in full or "No space left" in str(cause) for cause in causes_of(error))
 
 
-def is_network_error(error: BaseException) -> bool:
+def _is_network_error(error: BaseException) -> bool:
     # The class is told by its name, since huggingface_hub's versions differ in their HTTP library.
     return isinstance(error, OfflineModeIsEnabled) or "TransportError" in (kind.__name__ for kind in type(error).mro())
 

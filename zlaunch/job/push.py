@@ -20,7 +20,7 @@ from rich.filesize import decimal
 from zlaunch import __version__
 from zlaunch.errors import Stopped, UsageError, ZlaunchError, in_one_line, some_of
 from zlaunch.files import write_json
-from zlaunch.hub import LOG_IN, causes_of, is_network_error, limit_waiting
+from zlaunch.hub import LOG_IN, causes_of, limit_waiting
 from zlaunch.progress import Progress
 from zlaunch.run.events import stored_summary
 from zlaunch.run.folder import RunFolder
@@ -187,15 +187,15 @@ def _asking(hub: HubSpec, request: Callable[[], T]) -> T:
     """Words the hub's errors anew, since the library's hold signed URLs."""
     try:
         return request()
-    except (ZlaunchError, PermissionError):
+    except ZlaunchError:
         raise
     except Exception as error:
         for cause in causes_of(error):
             if isinstance(cause, HfHubHTTPError):
                 raise _refusal(hub, cause.response.status_code, cause.server_message) from error
-        if isinstance(error, OSError | RuntimeError) or any(map(is_network_error, causes_of(error))):
-            raise HubUnavailable(f"The connection to the Hugging Face Hub failed ({type(error).__name__}).") from error
-        raise
+        if type(error) is ValueError:  # The library refuses a card's metadata so.
+            raise UsageError(in_one_line(error)) from error
+        raise HubUnavailable(f"The connection to the Hugging Face Hub failed ({type(error).__name__}).") from error
 
 
 def _refusal(hub: HubSpec, status: int, reason: str | None) -> ZlaunchError:

@@ -153,6 +153,10 @@ class DatasetSpec(Section):
     """The most rows to take: the first ones."""
     repeat: Count | Positive = 1
     """How often its rows come in an epoch. A fraction takes a random share of them."""
+    sample: Count | None = None
+    """In place of `repeat`: how many of its rows come in an epoch. They are chosen at random, after whole repeats."""
+    replace: dict[Text, str] = {}
+    """Text to replace in its rows, such as `{"<name>": Robot}`."""
 
 
 Datasets = Annotated[list[Place | DatasetSpec], Field(min_length=1)]

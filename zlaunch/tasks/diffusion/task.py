@@ -103,7 +103,7 @@ class Diffusion(Task):
             validation = ImageDataset(inputs["held_out"], 0, family, spec, self._caches, trains=False)
             self._datasets.append(validation)
             self.validation = validation.examples
-            if isinstance(spec.data.eval, float):
+            if isinstance(spec.data.eval, int | float):
                 self.validation_places = list(map(os.fsdecode, validation.images.column("path")))
         self._precompute = Precompute(self._pipeline, self._caches, self._datasets)
         if spec.data.cache == "auto" and not self._cache_pays(spec):
