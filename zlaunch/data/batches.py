@@ -87,9 +87,9 @@ def shuffled(count: int, *seed: int) -> RowIndices:
     return np.random.RandomState(seed).permutation(count)
 
 
-def validation_split(count: int, share: float, seed: int) -> tuple[RowIndices, RowIndices]:
-    """The training rows and the validation rows."""
-    held_out = max(1, round(share * count))
+def validation_split(count: int, size: int | float, seed: int) -> tuple[RowIndices, RowIndices]:
+    """The training rows and the validation rows. `size` is the number of the latter, or their share."""
+    held_out = size if isinstance(size, int) else max(1, round(size * count))
     if held_out >= count:
         raise UsageError(f"holding out {held_out} of {count} rows leaves none to train on. Lower it.", "data.eval")
     order = shuffled(count, seed)

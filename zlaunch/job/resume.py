@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from zlaunch.cache import digest_of, file_digest
+from zlaunch.cache import digest_of, remembered_digest
 from zlaunch.errors import UsageError, some_of
 from zlaunch.files import DRAFT_SUFFIX, atomic_write, draft_of
 from zlaunch.models.component import Component, Root
@@ -35,6 +35,7 @@ CONTENT_KEYS = {
     "data": (
         "data.path", "data.split", "data.subset", "data.columns", "data.eval", "data.prior.path", "model.chat_template",
         "model.template_options", "data.overflow", "data.train_on", "data.system", "data.template", "data.reasoning",
+        "data.limit",
         "eval.inference_steps", "eval.guidance",  # Class images are generated with these.
     ),
     "lora.init": ("lora.init",),
@@ -59,9 +60,7 @@ RATE_KEYS = (
     "train.learning_rate", "train.schedule", "train.warmup_steps", "train.warmup_ratio", "train.min_lr_ratio",
     *LENGTH_KEYS,
 )  # fmt: skip
-ORDER_KEYS = (
-    *CONTENT_KEYS["data"], "data.limit", "data.shuffle", "train.batch_size", "train.batch_tokens", "train.seed",
-)  # fmt: skip
+ORDER_KEYS = (*CONTENT_KEYS["data"], "data.shuffle", "train.batch_size", "train.batch_tokens", "train.seed")
 VALIDATION = "data.eval"  # This entry of the identity does not keep a run from resuming, but resets its best loss.
 
 
@@ -236,7 +235,7 @@ class StoredRun:
 def validation_identity(spec: Spec) -> dict[str, str]:
     """The entry of a record's identity for the files that `data.eval` names, if it names any."""
     places = [spec.data.eval] if isinstance(spec.data.eval, str) else [one.path for one in spec.data.eval_datasets]
-    digests = [file_digest(path) for place in places for path in paths.matches(place) if path.is_file()]
+    digests = [remembered_digest(path) for place in places for path in paths.matches(place) if path.is_file()]
     return {VALIDATION: digest_of(digests)} if digests else {}
 
 

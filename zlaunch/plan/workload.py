@@ -16,6 +16,7 @@ import torch
 from zlaunch.data.batches import Examples, HeaviestSearch, RowIndices, balance_by_tokens
 from zlaunch.data.timetable import Timetable
 from zlaunch.models.component import Component, parameter_uses
+from zlaunch.models.roles import hidden_matrices, large_tensors
 from zlaunch.spec import Spec
 from zlaunch.tasks.base import Activations, Task
 
@@ -42,6 +43,9 @@ class ModelSizes:
     quantized_itemsize: float = 0  # the mean bytes of a block's elements, where some of them are quantized
     buffer_bytes: int = 0
     tensors: int = 0
+    hidden_matrices: int = 0  # of what trains, for Muon
+    large_tensors: int = 0  # likewise, for 8-bit moments
+    largest_hidden_matrix: int = 0
 
     @classmethod
     def of(cls, components: Iterable[Component]) -> "ModelSizes":
@@ -54,6 +58,8 @@ class ModelSizes:
         buffers = {buffer for component in components for buffer in component.module.buffers()}
         quantized = sum(component.quantized_parameters for component in components)
         nf4_elements = quantized // 2 + quantized // 64  # the bytes and scales that stand for those weights
+        matrices = {parameter for component in components for parameter in hidden_matrices(component.module)}
+        large = {parameter for component in components for parameter in large_tensors(component.module)}
         return cls(
             parameters=_count(parameters) - nf4_elements + quantized,
             trainable=_count(trained),
@@ -68,6 +74,9 @@ class ModelSizes:
             quantized_itemsize=_bytes(inside) / _count(inside) if quantized else 0,
             buffer_bytes=_bytes(buffers),
             tensors=len(parameters) + len(buffers),
+            hidden_matrices=_count(matrices),
+            large_tensors=_count(large),
+            largest_hidden_matrix=_largest(matrices),
         )
 
     @property

@@ -110,6 +110,7 @@ class Counters(BaseModel):
     updates: NonNegativeInt  # the steps that were not skipped: the place in the schedule, and the optimizer's step
     overflows: NonNegativeInt  # in a row
     loss_scale: dict[str, int | float]
+    optimizer: dict[str, float] = {}  # its state that is the same for all weights, such as Prodigy's `d`
 
 
 class File(BaseModel):
