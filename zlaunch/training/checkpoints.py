@@ -53,6 +53,7 @@ class Checkpoints:
         self._record = record
         self._records = records
         self._settings = record.parsed_spec.checkpoint
+        self._exports_best = record.parsed_spec.export.select == "best"
         self.is_enabled = self._settings.every != "never"
         self._stale_step = 0  # Its validation loss may be of other rows.
         self._saved_step = 0
@@ -74,7 +75,9 @@ class Checkpoints:
         position = checkpoint.manifest.position
         if _has_other_validation_rows(checkpoint.run, self._record):
             position.eval_loss_before = position.best = None
-            self._stale_step = step
+            position.eval_measures_before = {}
+            position.misses = 0
+            position.counted_step = self._stale_step = step
         return position
 
     @contextmanager
@@ -113,30 +116,43 @@ class Checkpoints:
         with suppress(Exception):  # The first error is the one to show.
             self.save(position)
 
-    def save_if_due(self, position: Position) -> None:
+    def save_if_due(self, position: Position, is_due_by_epoch: bool = False) -> None:
         if position.step == self._record.steps:
-            try:
-                self.save(position)
-            except NotSaved as error:  # The result is smaller, and may still fit.
-                self._records.note(f"{error} Saving the result all the same.")
+            self.save_last(position)
         # While steps overflow, copies of the same weights would push out the checkpoints from before the trouble.
-        elif self._is_due(position.step) and self._engine.state.updates > self._saved_updates:
+        elif (is_due_by_epoch or self._is_due(position.step)) and self._engine.state.updates > self._saved_updates:
             self.save(position)
 
-    def keep_if_best(self, position: Position, eval_loss: float) -> None:
-        """Gives the step with the lowest validation loss a checkpoint, which is not pruned."""
+    def save_last(self, position: Position) -> None:
+        try:
+            self.save(position)
+        except NotSaved as error:  # The result is smaller, and may still fit.
+            self._records.note(f"{error} Saving the result all the same.")
+
+    def keep_if_best(self, position: Position, eval_loss: float, measures: dict[str, Any] | None = None) -> None:
+        """Gives the step with the lowest validation loss a checkpoint, which is not pruned.
+
+        `export.select: best` needs that checkpoint, so it is then written even under `every: never`.
+        """
         last = position.best
+        if not self._engine.state.updates:  # These are still the untrained weights.
+            return
         if not math.isfinite(eval_loss) or position.step == self._stale_step or (last and last.eval_loss <= eval_loss):
             return
         self._engine.stop_if_asked()  # A rank may have failed at the end of the evaluation.
-        position.best = Best(step=position.step, eval_loss=eval_loss, is_extra=position.step != self._saved_step)
+        is_extra = position.step != self._saved_step
+        position.best = Best(step=position.step, eval_loss=eval_loss, is_extra=is_extra, measures=measures or {})
+        is_needed = self._exports_best and position.step < self._record.steps  # The last step is in the engine.
         try:
-            self.save(position)
+            self.save(position, even_if_never=is_needed)
         except NotSaved as error:
-            position.best = last
-            self._records.note(f"{error} It had the lowest validation loss so far. The run continues.")
+            if is_needed:
+                raise
+            if not self._exports_best:
+                position.best = last
+                self._records.note(f"{error} It had the lowest validation loss so far. The run continues.")
         else:
-            if self._engine.rank == 0 and self.is_enabled:
+            if self._engine.rank == 0 and (self.is_enabled or self._exports_best):
                 self._prune(position.best, last)
 
     def _is_due(self, step: int) -> bool:
@@ -222,15 +238,21 @@ class Checkpoints:
             self._prune(position.best)
 
     def _prune(self, best: Best | None, last_best: Best | None = None) -> None:
-        if self._settings.keep == "all":
+        if self._settings.keep == "all" and self.is_enabled:
             return
         steps = self._run.saved_steps()
         extras = [one.step for one in (best, last_best) if one and one.is_extra]
-        kept = [step for step in steps if step not in extras][-self._settings.keep :]
+        keep = len(steps) if self._settings.keep == "all" else self._settings.keep
+        kept = [step for step in steps if step not in extras][-keep:]
         for step in steps:
             if step not in kept and not (best and step == best.step):
                 old = self._run.checkpoint(step)
                 shutil.rmtree(old.rename(draft_of(old)), ignore_errors=True)  # never half there under its own name
+
+    def drop_best_if_never(self, best: Best | None) -> None:
+        """Under `every: never`, the best step's checkpoint is kept only until the result is saved."""
+        if self._engine.rank == 0 and self._exports_best and not self.is_enabled:
+            self._prune(None, best)
 
 
 def validation_warning(loss: float, position: Position, run: RunFolder, spec: Spec) -> str | None:
