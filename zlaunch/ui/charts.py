@@ -31,6 +31,7 @@ LINES_AT_ONCE = 5000
 SMALL = (250, 170)  # in CSS pixels, about as it is shown
 WIDE = (1060, 280)
 MARGINS = (46, 22, 14, 14)  # left, bottom, right and top
+COLOURS = 5
 DOTS_UP_TO = 30
 SMOOTH_FROM = 60
 LOG_FROM = 30  # times the median
@@ -57,6 +58,7 @@ class Series:
     def __init__(self) -> None:
         self.width = 1
         self.last = math.nan
+        self.least: tuple[float, int] | None = None  # the value and its step
         self._sums = np.zeros((MOST_POINTS, 3))  # of steps, of values and of ones
         self._low = np.full(MOST_POINTS, np.inf)
         self._high = np.full(MOST_POINTS, -np.inf)
@@ -66,6 +68,8 @@ class Series:
         self.last = float(points[-1, 1])
         points = points[np.isfinite(points[:, 1])]
         steps, values = points.T
+        if len(values) and not (self.least and self.least[0] <= values.min()):
+            self.least = (float(values.min()), int(steps[values.argmin()]))
         while steps.max(initial=0) > self.width * MOST_POINTS:
             self._fold()
         stretches = np.maximum(steps - 1, 0).astype(int) // self.width
@@ -99,6 +103,13 @@ class History:
         new_lines = self._metrics.new_lines()
         while lines := list(itertools.islice(new_lines, LINES_AT_ONCE)):
             self._add(lines)
+
+    def curves(self, eval_loss_before: float | None) -> dict[str, Curve]:
+        curves = {name: values.curve() for name, values in self.series.items()}
+        curves = {name: curve for name, curve in curves.items() if len(curve.steps)}
+        if eval_loss_before is not None:
+            curves["eval_loss"] = _from_step_0(eval_loss_before, curves.get("eval_loss"))
+        return curves
 
     def _forget(self) -> None:
         self._metrics = MetricsReader(self._path)
@@ -137,10 +148,7 @@ class Chart:
 
 def charts(history: History, eval_loss_before: float | None, device: str) -> Iterator[Chart]:
     series = history.series
-    curves = {name: values.curve() for name, values in series.items()}
-    curves = {name: curve for name, curve in curves.items() if len(curve.steps)}
-    if eval_loss_before is not None:
-        curves["eval_loss"] = _from_step_0(eval_loss_before, curves.get("eval_loss"))
+    curves = history.curves(eval_loss_before)
 
     def chart(
         name: str,
@@ -177,13 +185,34 @@ def charts(history: History, eval_loss_before: float | None, device: str) -> Ite
         yield chart(name, name.replace("_", " ").capitalize())
 
 
+def overlaid(curves: Sequence[Curve | None], is_noisy: bool) -> Markup:
+    """One metric of several runs, each as a single line in the `line_style` of its place."""
+    lines = []
+    for curve in curves:
+        steps, mean = (curve.steps, curve.mean) if curve else (np.zeros(0), np.zeros(0))
+        line = _smoothed(mean) if is_noisy and len(steps) >= SMOOTH_FROM else mean
+        lines.append(Curve(steps, line, line, line, np.ones(len(steps))))
+    last_step = math.ceil(max(line.steps.max(initial=0) for line in lines))
+    return _draw_svg(lines, last_step, WIDE, is_noisy=False, from_zero=False)[0]
+
+
+def line_style(index: int) -> str:
+    """The classes of a chart's line in the style sheet."""
+    return f"c{index}" if index < COLOURS else f"c{index % COLOURS} dashed"
+
+
 def _from_step_0(loss: float, later: Curve | None) -> Curve:
     first = {"steps": 0, "low": loss, "mean": loss, "high": loss, "count": 1}
     return Curve(**{part: np.append(value, getattr(later, part, [])) for part, value in first.items()})
 
 
 def _draw_svg(
-    curves: Sequence[Curve], last_step: int, size: tuple[int, int], is_noisy: bool, marks: Sequence[float] = ()
+    curves: Sequence[Curve],
+    last_step: int,
+    size: tuple[int, int],
+    is_noisy: bool,
+    marks: Sequence[float] = (),
+    from_zero: bool = True,
 ) -> tuple[Markup, bool]:
     """Returns the image, and whether its scale is logarithmic. Only the first curve can be noisy."""
     import matplotlib as mpl  # It is slow to import, and a page is of use without it.
@@ -200,11 +229,11 @@ def _draw_svg(
         axes = figure.add_axes((left / width, bottom / height, 1 - (left + right) / width, 1 - (bottom + top) / height))
         is_log = is_noisy and _has_large_spikes(curves)
         for index, curve in enumerate(curves):
-            _plot(axes, curve, f"c{index % 5}", is_noisy and not index, is_log)
+            _plot(axes, curve, line_style(index), is_noisy and not index, is_log)
         if len(marks):
             along_the_top = axes.get_xaxis_transform()
             axes.plot(marks, [1] * len(marks), "v", ms=7, mew=0, transform=along_the_top, clip_on=False, gid="mark")
-        _scale(axes, curves, last_step, is_log, is_noisy, ticks=width // 130 + 3)
+        _scale(axes, curves, last_step, is_log, from_zero and not is_noisy, ticks=width // 130 + 3)
         text = io.StringIO()
         figure.savefig(text, format="svg", transparent=True)
     return _inline(text.getvalue(), size), is_log
@@ -234,7 +263,7 @@ def _has_large_spikes(curves: Sequence[Curve]) -> bool:
     return bool(len(low) and low.min() > 0 and high.max() > LOG_FROM * np.median(mean))
 
 
-def _scale(axes: "Axes", curves: Sequence[Curve], last_step: int, is_log: bool, is_noisy: bool, ticks: int) -> None:
+def _scale(axes: "Axes", curves: Sequence[Curve], last_step: int, is_log: bool, from_zero: bool, ticks: int) -> None:
     from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
     axes.set_xlim(0, max(last_step, 1))
@@ -248,7 +277,7 @@ def _scale(axes: "Axes", curves: Sequence[Curve], last_step: int, is_log: bool, 
         low, high = axes.get_ylim()
         margin = abs(high) / 100
         least = min(curve.low.min(initial=np.inf) for curve in curves)
-        if not is_noisy and least >= 0:
+        if from_zero and least >= 0:
             axes.set_ylim(0, high * 1.05)
         elif high - low < margin:  # Otherwise all ticks would read the same.
             axes.set_ylim(low - margin, high + margin)

@@ -39,17 +39,7 @@ class Page:
         self._run = run
         self._history = charts.History(run.metrics)
         self._parts: dict[str, Any] = {}
-        files = resources.files("zlaunch.ui")
-        environment = jinja2.Environment(
-            autoescape=True,
-            trim_blocks=True,
-            lstrip_blocks=True,
-            finalize=_escaped,
-            undefined=jinja2.ChainableUndefined,
-        )
-        environment.filters |= {"truncated": truncated, "plural": plural, "size": decimal}
-        constants = {"style": Markup((files / "page.css").read_text("utf-8")), "most_prompts": MOST_PROMPTS}
-        self._template = environment.from_string((files / "page.html.jinja").read_text("utf-8"), constants)
+        self._template = template("page.html.jinja")
 
     def read(self, summary: dict[str, Any]) -> None:
         """Does the slow work: it reads the new steps, and makes the charts and the thumbnails."""
@@ -84,6 +74,20 @@ class Page:
             reload_seconds=RELOAD_SECONDS if is_running else None,
             now=datetime.now().astimezone().strftime("%Y-%m-%d %H:%M:%S %Z"),
         )
+
+
+def template(name: str) -> jinja2.Template:
+    files = resources.files("zlaunch.ui")
+    environment = jinja2.Environment(
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=_escaped,
+        undefined=jinja2.ChainableUndefined,
+    )
+    environment.filters |= {"truncated": truncated, "plural": plural, "size": decimal}
+    constants = {"style": Markup((files / "page.css").read_text("utf-8")), "most_prompts": MOST_PROMPTS}
+    return environment.from_string((files / name).read_text("utf-8"), constants)
 
 
 def _escaped(value: Any) -> Any:

@@ -6,6 +6,7 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from zlaunch.errors import Stopped
@@ -23,6 +24,13 @@ REFRESH_SECONDS = 10
 REST = 50  # times the CPU time of a refresh, so that refreshing takes about 2% of one core
 LAST_SECONDS = 60
 LAST_SECONDS_WHEN_STOPPED = 1.5
+
+
+def is_foreign(page: Path) -> bool:
+    """Whether there is a file that zlaunch did not write, and so must not replace."""
+    with suppress(FileNotFoundError), page.open("rb") as file:
+        return SIGNATURE not in file.read(1000)
+    return False
 
 
 class LiveReport:
@@ -94,10 +102,9 @@ class LiveReport:
             if self._has_left or not self._has_begun or self._run.is_lost:
                 return
             text = self._opened_page().text(dict(self._summary.values))
-            with suppress(FileNotFoundError), path.open("rb") as file:
-                if SIGNATURE not in file.read(1000):
-                    self._complain(f"{path} is not zlaunch's, so it is left alone, and there is no report.")
-                    return
+            if is_foreign(path):
+                self._complain(f"{path} is not zlaunch's, so it is left alone, and there is no report.")
+                return
             with atomic_write(path, draft_of(path)) as draft:
                 draft.write_text(text, "utf-8")
 
