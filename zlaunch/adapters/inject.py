@@ -3,18 +3,29 @@
 A peft adapter wraps a transformers model in a `PeftModel`. A diffusers LoRA goes into a pipeline's parts in place.
 """
 
-import difflib
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model, inject_adapter_in_model
+from peft.tuners.tuners_utils import check_target_module_exists
 from peft.utils import ModulesToSaveWrapper
 from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
+from zlaunch.adapters.dora import magnitudes_as_placeholders, with_magnitudes
 from zlaunch.adapters.methods import ADAPTER, method_of
+from zlaunch.adapters.selection import (
+    ends_in,
+    guess,
+    is_pattern,
+    matched_by_patterns,
+    names_layer,
+    no_match,
+    short_names,
+)
 from zlaunch.errors import UsageError, some_of
 from zlaunch.models.component import Component, make_placeholder
 from zlaunch.models.pretrained import Pretrained
@@ -23,12 +34,16 @@ from zlaunch.spec.schema import LoraSpec
 from zlaunch.tensors.reader import known_shapes
 
 _TARGETS = "lora.targets"
+_ALSO_TRAIN = "lora.also_train"
+_TAKES_A_LORA = (nn.Linear, Conv1D, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 def add_peft_adapter(base: Pretrained, lora: LoraSpec, task_type: str | None, left_alone: list[str]) -> Component:
-    """Adapts a transformers model, apart from the modules named in `left_alone`."""
+    """Adapts a transformers model, apart from the modules and fused experts named in `left_alone`."""
     modules = dict(base.module.named_modules())
-    whole = _matching(lora.also_train, modules, "lora.also_train")
+    with_weights = [name for name, module in modules.items() if list(module.parameters(recurse=False))]
+    also_train = _plain(lora.also_train) + matched_by_patterns(lora.also_train, base, with_weights, _ALSO_TRAIN)
+    whole = _matching(also_train, modules, _ALSO_TRAIN)
     head = next((name for name, module in modules.items() if module is base.module.get_output_embeddings()), "")
     trained = [f"{module}.{name}" for module in whole for name, _ in modules[module].named_parameters()]
     trains_tie = any(map(base.is_tied, trained))
@@ -39,26 +54,37 @@ def add_peft_adapter(base: Pretrained, lora: LoraSpec, task_type: str | None, le
     every_linear = lora.targets == [EVERY_LINEAR_LAYER]
     routers = routers_in(modules) if every_linear and not lora.routers else []
     left_alone = list(dict.fromkeys([*left_alone, *(unadaptable(modules) if every_linear else ()), *routers]))
+    named = [] if every_linear else _plain(lora.targets)
+    matched = matched_by_patterns(lora.targets, base, _candidates(modules), _TARGETS)
     config = method_of(lora).config(
         lora,
         task_type=task_type,
-        target_modules=EVERY_LINEAR_LAYER if every_linear else lora.targets,
+        target_modules=EVERY_LINEAR_LAYER if every_linear else named + [name for name in matched if name in modules],
+        target_parameters=[name for name in matched if name not in modules] or None,
         exclude_modules=rf"({'|'.join(map(re.escape, left_alone))})(\..*)?" if left_alone else None,
-        modules_to_save=list(dict.fromkeys([*lora.also_train, *holders])) or None,
+        modules_to_save=list(dict.fromkeys([*also_train, *holders])) or None,
         **({"ensure_weight_tying": True} if trains_tie else {}),  # Not every method has the key.
     )
+    experts = _fused_experts(modules)
+    chooses_experts = experts and (matched or any(re.fullmatch(config.exclude_modules or "", name) for name in experts))
     try:
         if routers:
             _drop_router_parameters(config, base.module)
-        # A model of shapes only needs no values, but peft would lose a tie without them.
-        adapted = get_peft_model(base.module, config, low_cpu_mem_usage=bool(known_shapes()) and not trains_tie)
+        if chooses_experts:
+            convert_peft_config_for_transformers(config, base.module, None)
+            _matching([name for name in named if name in config.target_modules], modules, _TARGETS)
+            _spare_experts(config, base.module, modules)
+        full_names = config.target_modules
+        with magnitudes_as_placeholders():
+            # A model of shapes only needs no values, but peft would lose a tie without them.
+            adapted = get_peft_model(base.module, config, low_cpu_mem_usage=bool(known_shapes()) and not trains_tie)
     except (ValueError, TypeError) as error:
-        _matching([] if every_linear else lora.targets, modules, _TARGETS)
-        is_dropout = method_of(lora).dropout_key in str(error)
-        fix = "Fused experts take no dropout: set lora.dropout to 0, or name" if is_dropout else "Name"
-        raise UsageError(f"peft can't add this LoRA ({str(error)[:400]}). {fix} other lora.targets.", "lora") from error
+        _matching(named, modules, _TARGETS)
+        raise UsageError(f"peft can't add this LoRA ({str(error)[:400]}). {_advice(error, lora)}", "lora") from error
+    if chooses_experts and not isinstance(full_names, str):
+        config.target_modules = full_names  # peft has shortened them, and would then load them for every expert.
     # peft passes over a name that matches nothing. It has by now taken out those that it maps to fused experts.
-    _matching([name for name in lora.targets if name in config.target_modules], modules, _TARGETS)
+    _matching([name for name in named if name in config.target_modules], modules, _TARGETS)
 
     _fill_meta_with_zeros(adapted)
     component = adapted_component(base, adapted)
@@ -68,7 +94,7 @@ def add_peft_adapter(base: Pretrained, lora: LoraSpec, task_type: str | None, le
             raise UsageError(
                 f"peft can't train {base.name_of(original)} whole and keep this model's head tied to its embedding. "
                 "Take it out of lora.also_train, or fine-tune in full.",
-                "lora.also_train",
+                _ALSO_TRAIN,
             )
     return component
 
@@ -76,24 +102,33 @@ def add_peft_adapter(base: Pretrained, lora: LoraSpec, task_type: str | None, le
 def add_diffusers_lora(models: Mapping[str, nn.Module], lora: LoraSpec, seed: int) -> None:
     """Adapts those layers of a pipeline's parts that require grad. Afterwards, only the adapter requires grad."""
     by_part = {part: _adaptable(model) for part, model in models.items()}
+    every = [name for layers in by_part.values() for name in layers]
     for target in lora.targets:
         if target != EVERY_LINEAR_LAYER and not any(has_layer(model, target) for model in models.values()):
-            known = _short_names(name for layers in by_part.values() for name in layers)
-            refusal = f"no layer that trains is named {target}. {_guess(target, known)}There are {some_of(known, 40)}."
+            if is_pattern(target):
+                raise no_match(target, "layer that trains", every, _TARGETS)
+            known = short_names(every)
+            refusal = f"no layer that trains is named {target}. {guess(target, known)}There are {some_of(known, 40)}."
             raise UsageError(refusal, _TARGETS)
     for part, layers in by_part.items():
         if lora.targets == [EVERY_LINEAR_LAYER]:
             chosen = [name for name, layer in layers.items() if isinstance(layer, nn.Linear)]
         else:
-            chosen = [name for name in layers if any(ends_in(name, target) for target in lora.targets)]
+            chosen = [name for name in layers if any(names_layer(target, name) for target in lora.targets)]
         if not chosen:
-            choices = some_of(_short_names(layers), 40)
+            choices = some_of(short_names(layers), 40)
             raise UsageError(f"none of them is a layer of the {part}. Add some of {choices}.", _TARGETS)
         adapt_layers(models[part], chosen, lora, seed, has_values=not known_shapes())
 
 
 def adapt_layers(model: nn.Module, layers: list[str], lora: LoraSpec, seed: int, has_values: bool = True) -> None:
     """Adapts exactly these layers of a pipeline's part."""
+    if lora.method != "lora":
+        raise UsageError(
+            f"a diffusion model takes a plain LoRA: zlaunch can't write {lora.method} so that ComfyUI is sure to "
+            "compute what was trained. Remove it.",
+            "lora.method",
+        )
     torch.manual_seed(seed)
     config = method_of(lora).config(lora, target_modules=layers)
     inject_adapter_in_model(config, model, low_cpu_mem_usage=not has_values)
@@ -109,7 +144,7 @@ def _fill_meta_with_zeros(model: nn.Module) -> None:
 
 
 def adapted_component(base: Pretrained, adapted: nn.Module) -> Component:
-    """The component of an adapted model, in which the modules that train whole start from the base's values."""
+    """The component of an adapted model, whose magnitudes and whole modules start from the base's values."""
     _share_copies(base)
     origins = base.component().origins
     for original, copy in _trained_copies(adapted):
@@ -117,7 +152,7 @@ def adapted_component(base: Pretrained, adapted: nn.Module) -> Component:
             origins[copy] = origins[original]
             if isinstance(copy, nn.Parameter):
                 make_placeholder(copy, original.dtype)
-    return Component(adapted, origins, base.read)
+    return with_magnitudes(Component(adapted, origins, base.read))
 
 
 def inherit_lora_settings(
@@ -127,37 +162,36 @@ def inherit_lora_settings(
     adapted: Collection[str],
     left_out: Collection[str],
     whole: Iterable[str] = (),
+    **variant: Any,
 ) -> LoraSpec:
     """The spec's section with the shape of the adapter of `lora.init`, which it may repeat and must not contradict.
 
     `adapted` names the layers that have an adapter, and `left_out` those that all-linear would add to them.
+    `variant` has the further keys that the adapter decides.
     """
-    targets = _short_names(adapted)
+    targets = short_names(adapted)
     if lora.targets == [EVERY_LINEAR_LAYER]:
         same_layers = not left_out
     else:
-        matches = [(name, target) for name in adapted for target in lora.targets if ends_in(name, target)]
+        matches = [(name, target) for name in adapted for target in lora.targets if names_layer(target, name)]
         same_layers = {name for name, _ in matches} == set(adapted) and {t for _, t in matches} == set(lora.targets)
     whole = sorted(whole)
-    trains_the_same = all(any(ends_in(name, ending) for name in whole) for ending in lora.also_train)
+    trains_the_same = all(any(names_layer(entry, name) for name in whole) for entry in lora.also_train)
+    shape = {"rank": rank, **variant}
     for key, agrees, decided in (
-        ("rank", "rank" not in lora.model_fields_set or lora.rank == rank, rank),
+        *((key, key not in lora.model_fields_set or getattr(lora, key) == its, its) for key, its in shape.items()),
         ("alpha", lora.alpha in (None, alpha), alpha),
         ("targets", not lora.targets or same_layers, some_of(targets, 12)),
         ("also_train", trains_the_same, some_of(whole) or "none"),
     ):
         if not agrees:
             raise UsageError(f"the adapter of lora.init decides this, and has {decided}. Remove it.", f"lora.{key}")
-    return lora.but(rank=rank, alpha=alpha, targets=targets, also_train=whole)
-
-
-def ends_in(name: str, ending: str) -> bool:
-    return f".{name}".endswith(f".{ending}")
+    return lora.but(**shape, alpha=alpha, targets=targets, also_train=whole)
 
 
 def has_layer(model: nn.Module, target: str) -> bool:
     """Whether `target` names a layer of this part that a diffusers LoRA can adapt."""
-    return any(ends_in(name, target) for name in _adaptable(model))
+    return any(names_layer(target, name) for name in _adaptable(model))
 
 
 def is_mixer(module: nn.Module) -> bool:
@@ -191,6 +225,43 @@ def _drop_router_parameters(config: LoraConfig, model: nn.Module) -> None:
     convert_peft_config_for_transformers(config, model, None)
     if config.target_parameters:
         config.target_parameters -= {"gate.weight"}
+
+
+def _fused_experts(modules: dict[str, nn.Module]) -> list[str]:
+    """The parameters that hold a layer's weights for all experts at once."""
+    holders = {name: module for name, module in modules.items() if name.endswith("experts")}
+    named = (item for name, module in holders.items() for item in module.named_parameters(name, recurse=False))
+    return [name for name, parameter in named if parameter.ndim == 3]
+
+
+def _candidates(modules: dict[str, nn.Module]) -> list[str]:
+    """What a pattern among the targets chooses from."""
+    unfit = set(unadaptable(modules))
+    layers = [name for name, module in modules.items() if isinstance(module, _TAKES_A_LORA) and name not in unfit]
+    return layers + _fused_experts(modules)
+
+
+def _spare_experts(config: LoraConfig, model: nn.Module, modules: dict[str, nn.Module]) -> None:
+    """`exclude_modules` does not reach fused experts, and a short name stands for them too. So all get full names."""
+    targeted = config.target_parameters or ()
+    parameters = [name for name, _ in model.named_parameters() if any(ends_in(name, end) for end in targeted)]
+    config.target_parameters = {name for name in parameters if not re.fullmatch(config.exclude_modules or "", name)}
+    if not isinstance(config.target_modules, str):
+        config.target_modules = {name for name in modules if check_target_module_exists(config, name)}
+
+
+def _advice(error: Exception, lora: LoraSpec) -> str:
+    if method_of(lora).dropout_key in str(error):
+        return "Fused experts take no dropout: set lora.dropout to 0, or name other lora.targets."
+    if "ParamWrapper" in str(error) and lora.method != "lora":
+        return f"Fused experts take no {lora.method}: add experts to train.freeze, or name other lora.targets."
+    if "exclude" in str(error):
+        return "Name lora.targets that train.freeze and train.components leave to train."
+    return "Name other lora.targets."
+
+
+def _plain(entries: list[str]) -> list[str]:
+    return [entry for entry in entries if not is_pattern(entry)]
 
 
 def _acts_linear(layer: nn.Linear) -> bool:
@@ -229,7 +300,7 @@ def _matching(wanted: list[str], modules: dict[str, nn.Module], key: str) -> lis
         if not (found := [name for name in modules if ends_in(name, ending)]):
             with_weights = (name for name, module in modules.items() if list(module.parameters(recurse=False)))
             known = sorted({name.rpartition(".")[2] for name in with_weights})
-            refusal = f"the model has no module named {ending}. {_guess(ending, known)}It has {some_of(known, 30)}."
+            refusal = f"the model has no module named {ending}. {guess(ending, known)}It has {some_of(known, 30)}."
             raise UsageError(refusal, key)
         matched += found
     return matched
@@ -238,13 +309,3 @@ def _matching(wanted: list[str], modules: dict[str, nn.Module], key: str) -> lis
 def _adaptable(model: nn.Module) -> dict[str, nn.Module]:
     layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)}
     return {name: layer for name, layer in layers.items() if layer.weight.requires_grad}
-
-
-def _short_names(layers: Iterable[str]) -> list[str]:
-    """The layers as `lora.targets` would name them: `q_proj`, `fc1`, or `to_out.0` for a member of a list."""
-    paths = (layer.split(".") for layer in layers)
-    return sorted({".".join(path[-2:]) if path[-1].isdigit() else path[-1] for path in paths})
-
-
-def _guess(target: str, known: list[str]) -> str:
-    return "".join(f"Did you mean {close}? " for close in difflib.get_close_matches(target, known, 1))

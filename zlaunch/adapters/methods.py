@@ -1,10 +1,12 @@
 """The adapter methods, each as one row of a table. docs/architecture.md says how to add one."""
 
+import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from peft import LoraConfig
 from peft.tuners.lora import LoraLayer
 from peft.tuners.tuners_utils import BaseTunerLayer
@@ -26,40 +28,68 @@ class Method:
     dropout_key: str
     followed: Set[str]  # the keys of a saved config that are passed on to peft, beyond those of every method
     ignored: Set[str]  # the keys that a trained adapter does not depend on
+    flag: str | None = None  # the key that marks it, where it is a variant of another row with its `peft_type`
 
     def config(self, lora: LoraSpec, **options: Any) -> Any:
         """The peft config of a new adapter."""
         return self.config_class(**self.settings(lora), **{self.dropout_key: lora.dropout}, **options)
 
 
+def _lora_settings(lora: LoraSpec) -> dict[str, Any]:
+    """It names no key that it does not need, so that an older peft knows them all."""
+    return {"r": lora.rank, "lora_alpha": lora.alpha} | ({"use_rslora": True} if lora.rslora else {})
+
+
+_LORA = Method(
+    "LORA",
+    LoraConfig,
+    LoraLayer,
+    settings=_lora_settings,
+    dropout_key="lora_dropout",
+    followed={
+        "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora", "bias", "lora_bias",
+        "fan_in_fan_out", "ensure_weight_tying",
+    },
+    ignored={"megatron_core", "qalora_group_size", "eva_config", "runtime_config", "init_lora_weights"},
+)  # fmt: skip
 METHODS = {
-    "lora": Method(
-        "LORA",
-        LoraConfig,
-        LoraLayer,
-        settings=lambda lora: {"r": lora.rank, "lora_alpha": lora.alpha},
-        dropout_key="lora_dropout",
-        followed={
-            "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora", "bias", "lora_bias",
-            "fan_in_fan_out", "ensure_weight_tying",
-        },
-        ignored={"megatron_core", "qalora_group_size", "eva_config", "runtime_config", "init_lora_weights"},
-    ),
-}  # fmt: skip
+    "lora": _LORA,
+    "dora": replace(_LORA, settings=lambda lora: _lora_settings(lora) | {"use_dora": True}, flag="use_dora"),
+}
 
 # A pattern for the attributes in which an adapted layer holds the adapter's tensors, such as `lora_A`.
-TENSOR_NAMES = "|".join(name for method in METHODS.values() for name in method.layer_class.adapter_layer_names)
+TENSOR_NAMES = "|".join(
+    sorted({name for method in METHODS.values() for name in method.layer_class.adapter_layer_names})
+)
 ADAPTER_KEY = re.compile(rf"\.({TENSOR_NAMES})(\.|$)")
 
 
 def method_of(lora: LoraSpec) -> Method:
-    """The method that a spec asks for. While there is only one, no key chooses it."""
-    return METHODS["lora"]
+    return METHODS[lora.method]
+
+
+def scale_of(lora: LoraSpec) -> float:
+    """What B @ A is multiplied by."""
+    return (lora.alpha or 0) / (math.sqrt(lora.rank) if lora.rslora else lora.rank)
+
+
+def plus_ratios(models: Iterable[nn.Module], ratio: float | None) -> dict[torch.Tensor, float]:
+    """LoRA+: the tensors of adapted models that train at a multiple of the rate. As in peft, B and the vectors do."""
+    if not ratio:
+        return {}
+    named = (item for model in models if adapter_layers(model) for item in model.named_parameters())
+    return {value: ratio for name, value in named if value.requires_grad and (".lora_B." in name or value.ndim == 1)}
 
 
 def saved_method(settings: Mapping[str, Any]) -> Method | None:
     """The method that an adapter_config.json names, if the table has it."""
-    return next((method for method in METHODS.values() if method.peft_type == settings.get("peft_type")), None)
+    return METHODS.get(saved_method_name(settings))
+
+
+def saved_method_name(settings: Mapping[str, Any]) -> str:
+    alike = {name: method for name, method in METHODS.items() if method.peft_type == settings.get("peft_type")}
+    flagged = (name for name, method in alike.items() if method.flag and settings.get(method.flag))
+    return next(flagged, next(iter(alike), ""))
 
 
 def is_adapter_tensor(name: str) -> bool:

@@ -15,8 +15,17 @@ from peft.tuners.lora import ParamWrapper
 from peft.tuners.tuners_utils import check_target_module_exists
 from torch import nn
 
-from zlaunch.adapters.inject import adapted_component, ends_in
-from zlaunch.adapters.methods import ADAPTER, adapted_layers, adapter_layers, is_adapter_tensor, saved_method
+from zlaunch.adapters.dora import magnitudes_as_placeholders
+from zlaunch.adapters.inject import adapted_component
+from zlaunch.adapters.methods import (
+    ADAPTER,
+    adapted_layers,
+    adapter_layers,
+    is_adapter_tensor,
+    saved_method,
+    saved_method_name,
+)
+from zlaunch.adapters.selection import ends_in, renamer
 from zlaunch.adapters.token_rows import SavedRows
 from zlaunch.cache import digest_of
 from zlaunch.errors import UsageError, in_one_line, some_of
@@ -65,6 +74,11 @@ class SavedAdapter:
         """A digest of what the adapter computes. Checkpoints store it, so it must never change."""
         scaling = [self._saved_settings.get(name) or None for name in ("lora_alpha", "alpha_pattern", "use_rslora")]
         return digest_of([scaling, sorted((key, checksum(value.float())) for key, value in streamed(self._source))])
+
+    @property
+    def variant(self) -> dict[str, Any]:
+        """The keys of the spec's `lora` section that say what kind of adapter it is."""
+        return {"method": saved_method_name(self.settings), "rslora": bool(self.settings.get("use_rslora"))}
 
     def names_layers_of(self, base: Pretrained) -> bool:
         """Whether any of its layers has a name that this class of the model knows."""
@@ -325,16 +339,13 @@ class Renaming:
     """
 
     def __init__(self, source: Pretrained, target: Pretrained) -> None:
-        self._prefixes = dict(zip(_decoder_and_head(source), _decoder_and_head(target), strict=True))
+        self._renamed = renamer(source, target)
         self._tensors = list(source.shapes)
         paths = (name.split(".") for name in source.shapes)
         self._modules = sorted({".".join(path[:end]) for path in paths for end in range(1, len(path))})
 
     def __call__(self, name: str) -> str:
-        for old, new in self._prefixes.items():
-            if f"{name}.".startswith(f"{old}."):
-                return new + name.removeprefix(old)
-        return name
+        return self._renamed(name)
 
     def key(self, key: str) -> str:
         return PEFT_PREFIX + self(key.removeprefix(PEFT_PREFIX))
@@ -359,12 +370,6 @@ class Renaming:
         return settings | changes
 
 
-def _decoder_and_head(base: Pretrained) -> tuple[str, str]:
-    model = base.module
-    names = {module: name for name, module in model.named_modules()}
-    return names[model.get_input_embeddings()].rpartition(".")[0], names[model.get_output_embeddings()]
-
-
 def _changed_by(layer: Any) -> list[nn.Parameter]:
     if isinstance(layer, ParamWrapper):
         return [layer.get_param()]
@@ -374,7 +379,8 @@ def _changed_by(layer: Any) -> list[nn.Parameter]:
 
 def _wrapped(model: nn.Module, config: Any) -> nn.Module:
     try:
-        return get_peft_model(model, config)
+        with magnitudes_as_placeholders():
+            return get_peft_model(model, config)
     except (ValueError, TypeError, AttributeError) as error:
         raise DoesNotFit(f"the adapter does not fit this model: {str(error)[:300]}") from error
 

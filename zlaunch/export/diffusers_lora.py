@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from zlaunch.adapters.methods import ADAPTER, adapter_layers, is_adapter_tensor, method_of
+from zlaunch.adapters.methods import ADAPTER, adapter_layers, is_adapter_tensor, method_of, scale_of
 from zlaunch.adapters.saved import ADAPTER_FILE, LORA_SETTINGS, PEFT_PREFIX, name_in_base
 from zlaunch.compat.huggingface import lora_loadable_parts
 from zlaunch.errors import UsageError, some_of
@@ -105,7 +105,7 @@ class PipelineLora(Format):
         precision: str,
         base_loading: Sequence[str],
     ) -> None:
-        self.scale = (lora.alpha or 0) / lora.rank
+        self.scale = scale_of(lora)
         self._base = base
         self._models = models
         self._base_loading = base_loading
@@ -179,7 +179,7 @@ class PipelineLora(Format):
 class ComfyuiLora(Format):
     """A `PipelineLora` as one file for ComfyUI. `prefixes` gives each text encoder's prefix in kohya's keys.
 
-    ComfyUI takes no alpha from a file's header. So `scale`, alpha / rank, is folded into B, and alpha is the rank.
+    ComfyUI takes no alpha from a file's header. So `scale` is folded into B, and alpha is the rank.
     """
 
     kind = "LoRA for ComfyUI"

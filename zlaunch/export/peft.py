@@ -13,14 +13,16 @@ import torch
 from peft import PeftConfig, PeftModel, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
 from peft.utils import ModulesToSaveWrapper
 from peft.utils.constants import EMBEDDING_LAYER_NAMES
-from transformers import AutoModelForCausalLM
 
+from zlaunch.adapters.dora import magnitudes_as_placeholders
 from zlaunch.adapters.methods import ADAPTER
 from zlaunch.adapters.saved import ADAPTER_FILE, Renaming, add_saved_adapter, name_in_base
+from zlaunch.adapters.selection import full_class
 from zlaunch.adapters.token_rows import add_token_rows
 from zlaunch.errors import UsageError, some_of
 from zlaunch.export.result import STOCK_LOADER, Format
 from zlaunch.models.component import Component, trainable
+from zlaunch.models.overrides import OVERRIDES
 from zlaunch.models.pretrained import Pretrained
 from zlaunch.spec.paths import HUB_SNAPSHOT, is_hub_id
 from zlaunch.tensors.reader import (
@@ -71,6 +73,7 @@ class TrainedPeftAdapter(PeftFormat):
         named: dict[str, str | None],
         base_loading: Sequence[str] = (),
         variable: str = "model",
+        overrides: dict[str, Any] | None = None,
     ) -> None:
         self._base = base
         self._component = component
@@ -79,6 +82,8 @@ class TrainedPeftAdapter(PeftFormat):
         adapted: PeftModel = component.module
         config = deepcopy(adapted.peft_config[ADAPTER])
         vars(config).update(named, inference_mode=True)
+        if overrides:
+            config.auto_mapping = (config.auto_mapping or {}) | {OVERRIDES: overrides}
         _list_tied_head(config)
         tensors = get_peft_model_state_dict(adapted, adapted.state_dict(keep_vars=True), save_embedding_layers=False)
         layout = cast_layout({key: TensorInfo.of(tensor) for key, tensor in tensors.items()}, self._dtype)
@@ -108,7 +113,8 @@ class TrainedPeftAdapter(PeftFormat):
     def check_stock_loader(self, folder: Path) -> None:
         config = PeftConfig.from_pretrained(folder)
         config.base_model_name_or_path = None  # Or peft warns that a hub name differs from the model's folder.
-        adapted = get_peft_model(self._base.rebuilt().module, config)
+        with magnitudes_as_placeholders():
+            adapted = get_peft_model(self._base.rebuilt().module, config)
         for parameter in adapted.parameters():
             if 0 in parameter.stride() and parameter.ndim == 1:  # The adapter may hold this placeholder bias.
                 parameter.data = parameter.data.clone()
@@ -161,7 +167,7 @@ def on_full_class(base: Pretrained, component: Component) -> FullClassAdapter | 
 
     Returns None if the adapter is on that class already.
     """
-    if base.model_class is not AutoModelForCausalLM or base.is_declared_class or not (full := base.in_other_class()):
+    if not (full := full_class(base)):
         return None
     renaming = Renaming(base, full)
     # Versions of peft differ in what a short name matches, so take the modules that it did wrap.

@@ -5,7 +5,7 @@ import math
 import re
 from collections import Counter
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,6 +33,7 @@ from zlaunch.export.result import Format, Loader, Result, SideFiles, save_result
 from zlaunch.files import write_json
 from zlaunch.models.component import parameters_on_meta
 from zlaunch.models.download import fetch_side_files, fetch_weights
+from zlaunch.models.overrides import Overrides, overrides_of_adapter
 from zlaunch.models.pretrained import Pretrained
 from zlaunch.models.side_files import CODE_FILES, PROCESSOR_FILES, TOKENIZER_FILES
 from zlaunch.progress import Progress
@@ -61,6 +62,16 @@ class _Adapted(NamedTuple):
     merge: Merge
     config_changes: dict[str, Any]
     declared_class: type  # the one that the base's config names
+    overrides: Overrides
+
+
+@dataclass(kw_only=True)
+class _MergedFiles(SideFiles):
+    overrides: Overrides
+
+    def write(self, folder: Path) -> None:
+        super().write(folder)
+        self.overrides.amend_config(folder)
 
 
 def export_adapter(
@@ -95,7 +106,9 @@ def merged_model(
     peft_config(SavedAdapter(adapter).settings)  # These two refuse before the long download.
     _refuse_quantized(base)
     folder = fetch_base(base, progress)
-    model, merge, changes, model_class = _put_on_base(adapter, folder, options.trust_remote_code, saved_config)
+    model, merge, changes, model_class, overrides = _put_on_base(
+        adapter, folder, options.trust_remote_code, saved_config
+    )
     if _has_labels(model.model_class):
         model_class = model.model_class
         changes |= {"architectures": [type(model.module).__name__]}
@@ -106,7 +119,7 @@ def merged_model(
         (adapter, _GENERATION_FILES),
         (folder, CODE_FILES if options.trust_remote_code else ()),
     ]
-    return MergedModel(model, merge, options.dtype, loader), SideFiles(copies, changes)
+    return MergedModel(model, merge, options.dtype, loader), _MergedFiles(copies, changes, overrides=overrides)
 
 
 def merged_pipeline(lora: Path, base: ModelSpec, options: ExportOptions, progress: Progress) -> Format:
@@ -168,7 +181,7 @@ class _RescuedAdapter(PeftFormat):
             except ZlaunchError as error:
                 self._progress.note(f"The adapter was not confirmed on {base.path}: {error}")
         if model_class := adapted.model.model_class if adapted else _likely_class(self._tensors, base):
-            options = dict(adapted.config_changes) if adapted else {}
+            options = adapted.config_changes | adapted.overrides.loader_options if adapted else {}
             options |= base.model_dump(include={"revision", "trust_remote_code"}, exclude_defaults=True)
             lines = Loader("transformers", model_class.__name__, variable="base", options=options).lines(base.path)
             if adapted and adapted.model.resized:
@@ -221,6 +234,9 @@ def _put_on_base(adapter: Path, folder: Path, trust_remote_code: bool, saved_con
     if base.is_diffusers:
         raise UsageError(f"{folder} is one part of a pipeline. Give --base the whole pipeline.")
 
+    overrides = Overrides(folder, base.config, overrides_of_adapter(saved.settings))
+    base.config = overrides.config
+
     def adapted(model_class: type) -> _Adapted:
         changes = _config_changes(saved, base, model_class, saved_config)
         config = _changed_config(base, changes)
@@ -231,7 +247,7 @@ def _put_on_base(adapter: Path, folder: Path, trust_remote_code: bool, saved_con
         new_head = [name for name in model.fresh if name in model.head_names]
         if random := [name for name in new_head if PEFT_PREFIX + name not in saved.layout]:
             raise DoesNotFit(f"neither the adapter nor {folder} has {some_of(random, 2)}, so the head is lost.")
-        return _Adapted(model, saved.merged_into(model), changes, base.model_class)
+        return _Adapted(model, saved.merged_into(model), changes, base.model_class, overrides)
 
     misfits = []
     for model_class in _candidate_classes(saved.settings, base):

@@ -15,6 +15,7 @@ from transformers import AutoConfig, set_seed
 
 from zlaunch.adapters.inject import adapted_component, add_diffusers_lora, add_peft_adapter
 from zlaunch.adapters.methods import adapter_layers
+from zlaunch.adapters.selection import Frozen
 from zlaunch.cache import digest_of
 from zlaunch.compat.huggingface import supports_gradient_checkpointing
 from zlaunch.compat.pytorch import BatchNorm
@@ -152,8 +153,11 @@ class CustomModels:
         """The components, with the spec's LoRA on each loaded model that trains. A tensor may belong to several."""
         self.modules = {name: _unwrapped(name, module) for name, module in named.items()}
         self._check_loaded_ones()
+        frozen = Frozen(self._spec.train.freeze, filter(trains, self.modules.values()))
+        frozen.check()
         with about("lora"):
-            self._add_loras()
+            self._add_loras(frozen)
+        frozen.check()
         for module, loaded in self.loaded.items():
             stored = loaded.stored
             component = adapted_component(stored, module) if isinstance(stored, Pretrained) else stored.component()
@@ -220,10 +224,10 @@ class CustomModels:
                 raise UsageError(
                     f"{name} has no values: it was made from a loaded model's weights, which are still on disk. "
                     "Make the new or resized model beforehand, save it, and open that with `load`. "
-                    "For a plain copy, load the model twice. DoRA and PiSSA can't be used."
+                    "For a plain copy, load the model twice. PiSSA can't be used."
                 )
 
-    def _add_loras(self) -> None:
+    def _add_loras(self, frozen: Frozen) -> None:
         lora = self._spec.lora
         if not lora:
             return
@@ -237,10 +241,10 @@ class CustomModels:
             torch.manual_seed(self._spec.train.seed)
             stored = self.loaded[module].stored
             if isinstance(stored, Pretrained):
-                frozen = [n for n, m in module.named_modules() if not trains(m) and list(m.parameters(recurse=False))]
+                idle = [n for n, m in module.named_modules() if not trains(m) and list(m.parameters(recurse=False))]
                 whole = [*lora.also_train, *dict.fromkeys(fresh.rpartition(".")[0] for fresh in stored.fresh)]
                 task_type = "CAUSAL_LM" if stored.model_class.__name__.endswith("CausalLM") else None
-                add_peft_adapter(stored, lora.but(also_train=whole), task_type, frozen)
+                add_peft_adapter(stored, lora.but(also_train=whole), task_type, idle + frozen.layers_of(module))
             elif lora.also_train:
                 raise UsageError(
                     f"{name} is a diffusers model, whose LoRA files hold no whole modules.", "lora.also_train"

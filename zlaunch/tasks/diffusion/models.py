@@ -1,5 +1,6 @@
 """A pipeline's denoiser, text encoders and VAE: what trains in them, their loss, their samples, and `lora.init`."""
 
+import math
 from collections.abc import Callable, Iterable
 from itertools import chain
 from pathlib import Path
@@ -12,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from zlaunch.adapters.inject import adapt_layers, add_diffusers_lora, has_layer, inherit_lora_settings
 from zlaunch.adapters.methods import adapter_layers, is_adapter_tensor
 from zlaunch.adapters.saved import rank_and_alpha, read_diffusers_lora
+from zlaunch.adapters.selection import Frozen
 from zlaunch.cache import cache_folder, digest_of
 from zlaunch.errors import UsageError, about
 from zlaunch.files import atomic_write
@@ -40,6 +42,9 @@ class PipelineModels:
         self.stored = {name: family.base.model(name, dtype) for name, dtype in dtypes.items()}
         self.models: dict[str, Any] = {name: stored.module for name, stored in self.stored.items()}
         self._freeze()
+        frozen = Frozen(spec.train.freeze, (self.models[name] for name in self.trained))
+        if idle := [name for name in self.trained if not trains(self.models[name])]:
+            raise UsageError(f"it freezes all of the {idle[0]}. Leave some of it out.", "train.freeze")
         if spec.lora and initial_layers:
             for name, layers in initial_layers.items():
                 adapt_layers(self.models[name], layers, spec.lora, spec.train.seed)
@@ -47,6 +52,7 @@ class PipelineModels:
             lora = spec.lora.but(targets=spec.lora.targets or self._default_targets())
             self.spec = spec.but(lora=lora)
             add_diffusers_lora({name: self.models[name] for name in self.trained}, lora, spec.train.seed)
+        frozen.check()
         family.adapt_denoiser(self.models[family.denoiser])
         vae = self.models[VAE]
         vae.decode = _in_fp32(vae.decode)
@@ -174,6 +180,8 @@ def build_models(family: Family, spec: Spec, initial: InitialLora | None) -> Pip
     if not initial or not spec.lora:
         return PipelineModels(family, spec)
     rank, alpha = initial["rank"], initial["alpha"]
+    if spec.lora.rslora:  # The initial alpha is that of a plain LoRA of the same scale.
+        alpha = round(alpha / math.sqrt(rank), 6)
     pipeline = PipelineModels(family, spec.but(lora=spec.lora.but(rank=rank, alpha=alpha)), initial["layers"])
     adapted = [name for names in initial["layers"].values() for name in names]
     left_out = [

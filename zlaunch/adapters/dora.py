@@ -1,0 +1,111 @@
+"""DoRA on a model that is not loaded yet, and whose layers may come to be partitioned or quantized."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from peft.tuners.lora.dora import DoraLinearLayer
+from peft.utils.other import transpose
+from torch import nn
+
+from zlaunch.adapters.methods import adapter_layers
+from zlaunch.compat import patch
+from zlaunch.compat.pytorch import set_parameter
+from zlaunch.models.component import Component, is_placeholder, make_placeholder, placeholder
+
+_MAGNITUDES = " magnitudes"
+
+
+class Dora(DoraLinearLayer):
+    """peft's DoRA of a linear layer, with the same arithmetic in less memory.
+
+    peft's own multiplies an identity matrix through the LoRA, and makes several tensors of the weight's size.
+    """
+
+    def forward(
+        self,
+        inputs: torch.Tensor,
+        *,
+        lora_A: nn.Linear,
+        lora_B: nn.Linear,
+        scaling: float,
+        base_layer: Any,
+        base_result: torch.Tensor | None = None,
+        **_: Any,
+    ) -> torch.Tensor:
+        """What DoRA adds to the base layer's output. With dropout, peft gives no `base_result`."""
+        with torch.no_grad():  # As in the paper, the norm is a constant.
+            weight = transpose(_weight_of(base_layer, inputs.dtype), self.fan_in_fan_out)
+            norms = _row_norms(weight, lora_A.weight, lora_B.weight.float() * scaling)
+            bias = None if base_layer.bias is None else base_layer.bias.clone()  # A call may release the gathered one.
+        ratios = self.weight.float() / norms
+        product = base_layer(inputs) if base_result is None else base_result
+        product = product if bias is None else product - bias
+        update = lora_B(lora_A(inputs))
+        return (ratios - 1).to(product.dtype) * product + (ratios * scaling).to(update.dtype) * update
+
+
+@contextmanager
+def magnitudes_as_placeholders() -> Iterator[None]:
+    """Inside, peft adds a DoRA without taking the norms of placeholders, which costs minutes for a large model."""
+    stock = DoraLinearLayer.update_layer
+
+    def update_layer(dora: DoraLinearLayer, *, lora_B: torch.Tensor, **others: Any) -> None:
+        if type(dora) is DoraLinearLayer:
+            dora.weight = placeholder([len(lora_B)], lora_B.dtype, requires_grad=True)
+        else:
+            stock(dora, lora_B=lora_B, **others)
+
+    patch(DoraLinearLayer, "update_layer", update_layer)
+    try:
+        yield
+    finally:
+        patch(DoraLinearLayer, "update_layer", stock)
+
+
+def with_magnitudes(component: Component) -> Component:
+    """Has each new magnitude start as the norm of its weights, so that the adapter starts by changing nothing.
+
+    Call it again once layers are quantized, since that changes their norms.
+    """
+    origins = dict(component.origins)
+    starts: dict[str, Callable[[], torch.Tensor]] = {}
+    for name, layer in adapter_layers(component.module).items():
+        for dora in layer.lora_magnitude_vector.values():
+            if type(dora) is DoraLinearLayer:
+                dora.__class__ = Dora
+            if is_placeholder(dora.weight):
+                if dora.weight not in origins:  # peft has made it fp32, and a stored tensor would keep its type.
+                    make_placeholder(dora.weight, layer.get_base_layer().weight.dtype)
+                origins[dora.weight] = origin = name + _MAGNITUDES
+                starts[origin] = partial(_initial_magnitudes, component, dora, layer.get_base_layer())
+    if not starts:
+        return component
+    return replace(component, origins=origins, read=lambda at: starts[at]() if at in starts else component.read(at))
+
+
+def _initial_magnitudes(component: Component, dora: DoraLinearLayer, layer: nn.Module) -> torch.Tensor:
+    """Lends the layer its stored values for a moment, since only it knows how they make its weight."""
+    parameters = dict(layer.named_parameters(recurse=False))
+    try:
+        for name, parameter in parameters.items():
+            if parameter in component.origins:
+                value = component.read(component.origins[parameter]).to(parameter.dtype)
+                set_parameter(layer, name, nn.Parameter(value, requires_grad=False))
+        return dora.get_weight_norm(_weight_of(layer, dora.weight.dtype).detach().float(), 0, 0)
+    finally:
+        for name, parameter in parameters.items():
+            set_parameter(layer, name, parameter)
+
+
+def _weight_of(layer: Any, dtype: torch.dtype) -> torch.Tensor:
+    return layer.dequantized(dtype) if hasattr(layer, "dequantized") else layer.weight.to(dtype)
+
+
+def _row_norms(weight: torch.Tensor, down: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+    """The norms of the rows of weight + up @ down, in fp32, without forming that matrix."""
+    crossed = 2 * (weight @ down.T).float() + up @ (down.float() @ down.float().T)
+    return (torch.linalg.vector_norm(weight, dim=1, dtype=torch.float32).square() + (crossed * up).sum(1)).sqrt()
