@@ -15,6 +15,8 @@ from zlaunch.errors import UsageError, some_of
 from zlaunch.models.component import trains
 from zlaunch.models.pretrained import Pretrained
 from zlaunch.progress import Progress
+from zlaunch.registry import EVERY_LINEAR_LAYER
+from zlaunch.spec.schema import LoraSpec, Spec
 
 PATTERN = "re:"
 FREEZE = "train.freeze"
@@ -89,6 +91,25 @@ def matched_by_patterns(entries: list[str], base: Pretrained, names: Collection[
         if not any(names_layer(pattern, name) for name in published):
             raise no_match(pattern, "layer that can take it", published, key)
     return [name for known, name in published.items() if any(names_layer(pattern, known) for pattern in patterns)]
+
+
+def for_fewer_layers(spec: Spec, models: list[nn.Module]) -> tuple[LoraSpec | None, list[str]]:
+    """`lora` and `train.freeze` for a rehearsal's miniature of `models`, without what may count their layers."""
+
+    def counts(entry: str) -> bool:
+        return bool(re.search(r"\d", entry))
+
+    def kept(entries: list[str]) -> list[str]:
+        return [entry for entry in entries if not (is_pattern(entry) and counts(entry))]
+
+    freeze = [entry for entry in spec.train.freeze if not counts(entry)]
+    if not (lora := spec.lora):
+        return None, freeze
+    if kept(lora.targets) != lora.targets:
+        layers = (item for model in models for item in adapter_layers(model).items())
+        kinds = short_names(name for name, layer in layers if not isinstance(layer, ParamWrapper))
+        lora = lora.but(targets=kinds or [EVERY_LINEAR_LAYER])
+    return lora.but(also_train=kept(lora.also_train)), freeze
 
 
 class Frozen:
