@@ -20,7 +20,6 @@ from zlaunch.adapters.methods import ADAPTER, method_of
 from zlaunch.adapters.selection import (
     ends_in,
     guess,
-    is_pattern,
     matched_by_patterns,
     names_layer,
     no_match,
@@ -30,6 +29,7 @@ from zlaunch.errors import UsageError, some_of
 from zlaunch.models.component import Component, make_placeholder
 from zlaunch.models.pretrained import Pretrained
 from zlaunch.registry import EVERY_LINEAR_LAYER
+from zlaunch.spec.patterns import is_pattern
 from zlaunch.spec.schema import LoraSpec
 from zlaunch.tensors.reader import known_shapes
 

@@ -16,14 +16,10 @@ from zlaunch.models.component import trains
 from zlaunch.models.pretrained import Pretrained
 from zlaunch.progress import Progress
 from zlaunch.registry import EVERY_LINEAR_LAYER
+from zlaunch.spec.patterns import PATTERN, is_pattern
 from zlaunch.spec.schema import LoraSpec, Spec
 
-PATTERN = "re:"
 FREEZE = "train.freeze"
-
-
-def is_pattern(entry: str) -> bool:
-    return entry.startswith(PATTERN)
 
 
 def ends_in(name: str, ending: str) -> bool:
