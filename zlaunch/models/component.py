@@ -30,8 +30,13 @@ class Component:
     read: Callable[[str], torch.Tensor]
     is_kept: bool = True  # False for a frozen model that only fills a cache, and is freed before step 1
     in_eval_mode: Collection[nn.Module] = ()  # modules that stay so, though the model trains
-    quantized_parameters: int = 0  # how many of its weights are quantized to nf4
+    quantized: dict[str, int] = field(default_factory=dict)  # how many weights each scheme holds, the most first
+    packed_elements: int = 0  # the codes and scales that stand for those weights
     rate_scales: dict[torch.Tensor, float] = field(default_factory=dict)  # multiples of Adam's learning rate
+
+    @property
+    def quantized_parameters(self) -> int:
+        return sum(self.quantized.values())
 
     def blocks(self, root: nn.Module | None = None) -> list[nn.Module]:
         """The repeated layers, each of which is gathered as a whole.

@@ -13,6 +13,8 @@ import torch
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
+    Concatenate,
+    MergeModulelist,
     WeightConverter,
     WeightRenaming,
     dot_natural_key,
@@ -34,6 +36,12 @@ class KeyGroup:
     converter: Any
     patterns: dict[str, Any] = field(default_factory=dict)  # by stored key: the converter's pattern that it matched
     loads: WeightLayout = field(default_factory=dict)  # by the model's name
+
+    @property
+    def only_joins(self) -> bool:
+        """Whether loading does no more than stack or concatenate the stored tensors."""
+        operations = self.converter.operations if self.converter else ()
+        return all(type(operation) in (MergeModulelist, Concatenate) for operation in operations)
 
 
 class Naming:

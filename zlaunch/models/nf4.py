@@ -78,4 +78,4 @@ def quantize(component: Component, may_quantize: Callable[[torch.Tensor], bool],
         weight, scales = weight_and_scales(stored)
         return weight if origin == stored else scales
 
-    return replace(component, origins=origins, read=read, quantized_parameters=count)
+    return replace(component, origins=origins, read=read, quantized={"nf4": count})

@@ -16,17 +16,22 @@ from zlaunch.compat.huggingface import class_for, from_config, init_weights, opt
 from zlaunch.errors import UsageError, ZlaunchError, in_one_line
 from zlaunch.models.component import parameters_on_meta
 from zlaunch.models.naming import Sharing, TransformersNaming
+from zlaunch.models.prequantized import DequantizedFiles, drop_quantization, stored_quantization, without_quantization
+from zlaunch.models.schemes import Packing
 from zlaunch.models.side_files import amend_config, amend_vocabulary
-from zlaunch.models.stored import ResizedEmbeddings, StoredModel
+from zlaunch.models.stored import ResizedEmbeddings, StoredModel, WeightSource
 from zlaunch.spec.schema import ModelSpec
-from zlaunch.tensors.reader import MODEL_FILES, PRECISIONS, known_shapes
+from zlaunch.tensors.reader import MODEL_FILES, PRECISIONS, WeightFiles, known_shapes
 
 # What remote code raises when a name or an argument that it relies on is gone from transformers.
 _OUT_OF_DATE = (AttributeError, ImportError, TypeError)
 
 
 class Pretrained(StoredModel):
-    """A stored transformers model. With a `vocabulary` above the stored one, its embeddings are resized."""
+    """A stored transformers model. With a `vocabulary` above the stored one, its embeddings are resized.
+
+    One that is stored quantized is read, and saved, dequantized.
+    """
 
     FILES = MODEL_FILES
 
@@ -39,12 +44,15 @@ class Pretrained(StoredModel):
         vocabulary: int = 0,
         **options: Any,
     ) -> None:
+        self._dtype = dtype
+        self.quantization = stored_quantization(folder)
+        self._dequantized: DequantizedFiles | None = None
         super().__init__(folder)
         self.model_class = model_class
-        self._config = config
-        self._dtype = dtype
+        self._config = config = without_quantization(config)
         self._options = options
         self._vocabulary = vocabulary if vocabulary > getattr(config.get_text_config(), "vocab_size", 0) else 0
+        self.untied = False
         self._twins: dict[str, str] = {}  # for an untied head: the stored tensor that it starts as
         if self._vocabulary and not self.source.layout:  # With shapes only, assume the shapes before resizing.
             self.source = Pretrained(folder, model_class, config, dtype, **options).source
@@ -61,6 +69,8 @@ class Pretrained(StoredModel):
                     "model.path",
                 )
         self._check_shapes()
+        if self._dequantized:
+            self._dequantized.check_layers(self.module)
         head = self.module.get_output_embeddings() or nn.Identity()
         self.head_names = {name for name in map(self.name_of, head.parameters()) if len(self.aliases_of(name)) == 1}
         if re.search("Classification|QuestionAnswering", type(self.module).__name__):
@@ -69,7 +79,7 @@ class Pretrained(StoredModel):
         self.fresh = self._initialize_missing()
 
     def rebuilt(self) -> "Pretrained":
-        return Pretrained(self.folder, self.model_class, self._config, torch.float32, self._vocabulary, **self._options)
+        return type(self)(self.folder, self.model_class, self._config, torch.float32, self._vocabulary, **self._options)
 
     @property
     def is_declared_class(self) -> bool:
@@ -101,6 +111,16 @@ class Pretrained(StoredModel):
     def key_of(self, name: str) -> str | None:
         return name if name in self._twins else super().key_of(name)
 
+    def is_stored_quantized(self, name: str) -> bool:
+        files = self._dequantized
+        return bool(files and any(files.holds(self._naming, alias) for alias in self._stored_names(name)))
+
+    def stored_packing(self, name: str) -> Packing | None:
+        """How a weight can stay as it is stored. None if it is not quantized, or if loading rearranges its values."""
+        if not self._dequantized or not self.is_stored_quantized(name):
+            return None
+        return self._dequantized.packing(self._naming, self._stored_names(name)[0])
+
     def inseparable_from(self, name: str) -> list[str]:
         return self._sharing.inseparable(name, self.aliases_of(name))
 
@@ -111,10 +131,18 @@ class Pretrained(StoredModel):
     def amend_settings(self, folder: Path, precision: str) -> None:
         if precision != self.stored_precision:
             amend_config(folder, dtype=str(PRECISIONS[precision]).removeprefix("torch."))
-        if self.untied:
+        if self.quantization:
+            drop_quantization(folder)
+        if self.untied and not self._config.is_encoder_decoder:
             amend_config(folder, tie_word_embeddings=False)
         if self._vocabulary:
             amend_vocabulary(folder, self._vocabulary)
+
+    def _open(self) -> WeightSource:
+        files = WeightFiles(self.folder, self.FILES, allows_fp8=bool(self.quantization))
+        if self.quantization:
+            self._dequantized = DequantizedFiles(files, self.quantization, self._dtype)
+        return self._dequantized or files
 
     def _build(self, config: PreTrainedConfig) -> None:
         config = deepcopy(config)
@@ -122,6 +150,8 @@ class Pretrained(StoredModel):
             config.get_text_config().vocab_size = self._vocabulary
         with parameters_on_meta():
             module = from_config(self.model_class, config, dtype=self._dtype, **self._options)
+        if self.untied and config.is_encoder_decoder:
+            untie_head(module)
         in_fp32 = [pattern.replace("*", ".*") for pattern in transformers_fp32_modules(module, self._dtype)]
         layout = self._layout_for(module, self._config.dtype or self._dtype)
         self._adopt(module, TransformersNaming(module, layout), in_fp32)
@@ -169,9 +199,22 @@ class Pretrained(StoredModel):
 
 
 def _untied(config: PreTrainedConfig) -> PreTrainedConfig:
+    if config.is_encoder_decoder:  # See `untie_head`.
+        return config
     config = deepcopy(config)
     config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
     return config
+
+
+def untie_head(model: Any) -> None:
+    """Gives an encoder-decoder a head of its own, as the stock loader does when it finds one stored.
+
+    `tie_word_embeddings: false` would also part the two embeddings, or stop T5 from scaling its output.
+    """
+    if head := model.get_output_embeddings():
+        head.weight = nn.Parameter(torch.empty_like(head.weight))
+        name = next(name for name, module in model.named_modules() if module is head)
+        model.all_tied_weights_keys.pop(f"{name}.weight", None)
 
 
 def read_config(folder: Path, trust_remote_code: bool) -> PreTrainedConfig:

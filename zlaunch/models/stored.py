@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import nn
@@ -50,13 +50,22 @@ def _canonical_config(file: Path) -> str:
     return json.dumps(json.loads(file.read_bytes(), object_hook=meaningful), sort_keys=True)
 
 
+class WeightSource(Protocol):
+    """A model's weight files, or a view of them."""
+
+    files: list[Path]
+    layout: WeightLayout
+
+    def read(self, key: str) -> torch.Tensor: ...
+
+
 class ResizedEmbeddings:
     """A model's weight files as they would be with a larger vocabulary: the tensors under `keys` get `rows` rows.
 
     A new row is the mean of the old ones, so it makes no token likely.
     """
 
-    def __init__(self, source: "WeightFiles | ResizedEmbeddings", keys: Collection[str], rows: int) -> None:
+    def __init__(self, source: WeightSource, keys: Collection[str], rows: int) -> None:
         self._source = source
         self._keys = keys
         self.files: list[Path] = source.files
@@ -85,7 +94,7 @@ class StoredModel(ABC):
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         try:
-            self.source: WeightFiles | ResizedEmbeddings = WeightFiles(folder, self.FILES)
+            self.source = self._open()
         except UnreadableWeights as error:
             raise UsageError(f"{folder} can't be loaded: {error}. Download the model again.", "model.path") from error
         self.fresh: list[str] = []
@@ -227,6 +236,9 @@ class StoredModel(ABC):
         yield from ((key, self.source.read(key)) for key in self.source.layout if key not in written)
         as_stored = (names[0] for names in self._aliases.values() if not any(name in changed for name in names))
         yield from ((key, self.read(name)) for name in as_stored for key in self._new_keys(name))
+
+    def _open(self) -> WeightSource:
+        return WeightFiles(self.folder, self.FILES)
 
     def _new_keys(self, name: str) -> list[str]:
         """The keys that a result needs for this tensor, and the source lacks."""

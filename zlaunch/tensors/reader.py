@@ -36,6 +36,8 @@ SAFETENSORS_DTYPES = {
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
+# These mean nothing without their scales, so only a reader that applies those may see them.
+FP8_DTYPES = {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu}
 MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 # A pipeline is often downloaded in its 16-bit variant alone.
 MODEL_FILES = ("model.safetensors", "pytorch_model.bin", "model.fp16.safetensors", "model.bf16.safetensors")
@@ -145,10 +147,35 @@ def shapes_only() -> Iterator[KnownShapes]:
 class WeightFiles:
     """The weight files of one folder: those that the stock loader would choose among `names`, or `exactly` those."""
 
-    def __init__(self, folder: Path, names: tuple[str, ...] = MODEL_FILES, exactly: bool = False) -> None:
+    def __init__(
+        self, folder: Path, names: tuple[str, ...] = MODEL_FILES, exactly: bool = False, allows_fp8: bool = False
+    ) -> None:
         self.layout: WeightLayout = {}
         self.files: list[Path] = []
         self._file_of: dict[str, Path] = {}
+        self._list(folder, names, exactly)
+        refused = {} if allows_fp8 else {dtype: name for name, dtype in FP8_DTYPES.items()}
+        for key, info in self.layout.items():
+            if info.dtype in refused:
+                raise UnreadableWeights(f"{key} is stored as {refused[info.dtype]}, a quantized type")
+
+    def read(self, key: str) -> torch.Tensor:
+        return self.read_all([key])[key]
+
+    def read_all(self, keys: Iterable[str]) -> dict[str, torch.Tensor]:
+        """Reads several tensors, and opens each file once."""
+        tensors = {}
+        for path, own in itertools.groupby(sorted(keys, key=self._file_of.__getitem__), self._file_of.__getitem__):
+            # No mapping stays open: its pages would count against this process until the whole model had been read.
+            if path.suffix in PICKLE_SUFFIXES:
+                stored = _unpickled(path)
+                tensors |= {key: stored[key].clone() for key in own}
+            else:
+                with safe_open(path, "pt", backend="pread") as file:
+                    tensors |= {key: file.get_tensor(key) for key in own}
+        return tensors
+
+    def _list(self, folder: Path, names: tuple[str, ...], exactly: bool) -> None:
         shapes = None if exactly else known_shapes()
         if shapes and folder in shapes.layouts:
             self.layout = dict(shapes.layouts[folder])
@@ -170,14 +197,6 @@ class WeightFiles:
                 raise UnreadableWeights(f"{name} is missing, cut short or not plain weights ({cause})") from error
             self.layout |= layout
             self._file_of |= dict.fromkeys(layout, folder / name)
-
-    def read(self, key: str) -> torch.Tensor:
-        # No mapping stays open: its pages would count against this process until the whole model had been read.
-        path = self._file_of[key]
-        if path.suffix in PICKLE_SUFFIXES:
-            return _unpickled(path)[key].clone()
-        with safe_open(path, "pt", backend="pread") as file:
-            return file.get_tensor(key)
 
 
 def weight_files(folder: Path, present: Container[str], names: tuple[str, ...]) -> list[str]:
@@ -208,9 +227,9 @@ def _shards_present(folder: Path, names: tuple[str, ...]) -> list[bool]:
 
 def tensor_info(key: str, shape: Sequence[int], dtype: str) -> TensorInfo:
     """Converts an entry of a safetensors header."""
-    if dtype not in SAFETENSORS_DTYPES:
+    if not (known := SAFETENSORS_DTYPES.get(dtype) or FP8_DTYPES.get(dtype)):
         raise UnreadableWeights(f"{key} is stored as {dtype}, a quantized type")
-    return TensorInfo(tuple(shape), SAFETENSORS_DTYPES[dtype])
+    return TensorInfo(tuple(shape), known)
 
 
 def index_name(name: str) -> str:
