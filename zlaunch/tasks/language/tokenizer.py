@@ -38,6 +38,7 @@ from zlaunch.data.text.rows import BadRow
 from zlaunch.data.text.template import PLAIN_TEMPLATE_TEXT, with_defaults, words_in
 from zlaunch.data.text.vision import Vision
 from zlaunch.errors import UsageError, in_one_line, some_of
+from zlaunch.models.overrides import Overrides
 from zlaunch.models.pretrained import explain_load_errors, read_config
 from zlaunch.models.side_files import CODE_FILES, PROCESSOR_FILES, TEMPLATE_FILES, TOKENIZER_FILES, copy_files, files_in
 from zlaunch.spec import Spec
@@ -72,7 +73,8 @@ class Tokenization:
     def __init__(self, spec: Spec, folder: Path) -> None:
         self.folder = folder
         self._model = spec.model
-        self.config = _trainable_config(spec.model, folder)
+        self.overrides = Overrides(folder, _trainable_config(spec.model, folder), spec.model.overrides)
+        self.config = self.overrides.config
         self.tokenizer = load_tokenizer(spec.model, folder)
         stored = self.config.get_text_config().vocab_size
         self.vocabulary: int = max(stored, len(self.tokenizer)) if spec.model.add_tokens else stored
