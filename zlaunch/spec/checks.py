@@ -8,6 +8,7 @@ from zlaunch.registry import EVERY_LINEAR_LAYER
 from zlaunch.spec import paths
 from zlaunch.spec.document import Key
 from zlaunch.spec.optimizer import optimizer_problems
+from zlaunch.spec.patterns import bad_patterns
 from zlaunch.spec.schema import PLAIN_TEMPLATE, SCRIPT, DataSpec, ModelSpec, PriorSpec, Spec
 
 Problems = Iterator[tuple[Key, str]]
@@ -28,6 +29,7 @@ def problems(spec: Spec) -> Problems:
     yield from optimizer_problems(spec)
     yield from _other_tasks_keys(spec)
     yield from _clashes(spec)
+    yield from bad_patterns(spec)
     if spec.is_custom:
         yield from _custom_code(spec)
     else:
