@@ -333,6 +333,25 @@ def sample(
 
 
 @_command()
+def compare(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="The run folders.")],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The page with the plots.")] = Path("compare.html"),
+    as_json: Annotated[bool, typer.Option("--json", help="Print the table as JSON.")] = False,
+    debug: Debug = False,
+) -> None:
+    """Put several runs in one table and plot, with the keys in which they differ."""
+    from zlaunch.job.context import quietly
+    from zlaunch.ui.compare import Comparison
+
+    with quietly() as stream:
+        comparison = Comparison(runs)
+        comparison.write_page(out)
+        print(json.dumps(comparison.as_values(), indent=2) if as_json else comparison.text(), file=stream, flush=True)
+    lines = [*(f"Note: {note}" for note in comparison.notes), f"The plots are in {out}."]
+    print(printable("\n".join(lines)), file=sys.stderr)
+
+
+@_command()
 def inspect(
     path: SavedPath,
     as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,

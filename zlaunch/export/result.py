@@ -151,6 +151,8 @@ def card_facts(spec: Spec, outcome: dict[str, Any]) -> dict[str, Any]:
     written.get("lora", {}).pop("init", None)
     written["task"] = Path(spec.task).name
     facts = {key: value for key, value in written.items() if key in ("task", "lora", "train")}
+    if spec.model.overrides:
+        facts["model"] = {"overrides": spec.model.overrides}
     return facts | {"zero": {"stage": spec.zero.stage}, "outcome": outcome}
 
 

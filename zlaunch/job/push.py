@@ -32,8 +32,8 @@ T = TypeVar("T")
 Files = dict[str, Path | bytes]  # by their paths in the repository
 
 RETRY_SECONDS = (2, 10, 30, 90)
-CARD = "README.md"
 ADAPTER_CONFIG = "adapter_config.json"
+_RESULT_FILES = ("config.json", ADAPTER_CONFIG, "model_index.json", "pytorch_lora_weights.safetensors")
 # A folder that has these is a trainer's, and may hold its data or its token.
 _TRAINING_FILES = (
     "training_args.bin", "trainer_state.json", "optimizer*", "global_step*", "checkpoint*", "runs", "logs", "wandb",
@@ -142,9 +142,9 @@ def _verified_files(path: Path, progress: Progress) -> Files:
             raise UsageError(
                 f"{result} is not sound: {inspection.problems[0]} See `zlaunch inspect {shlex.quote(str(result))}`."
             )
-        if not (result / CARD).is_file() or any(any(result.glob(pattern)) for pattern in _TRAINING_FILES):
+        if not is_run and (not _holds_any(result, _RESULT_FILES) or _holds_any(result, _TRAINING_FILES)):
             raise UsageError(
-                f"{result} is {inspection.what}, and not a folder with just a result and its card. "
+                f"{result} is {inspection.what}, and not a folder with just a result. "
                 f"This makes one to push:\n    {rescue_command(result, inspection)}"
             )
     found = {file.relative_to(folder): file for file in sorted(folder.rglob("*")) if file.is_file()}
@@ -154,6 +154,10 @@ def _verified_files(path: Path, progress: Progress) -> Files:
         if not any(part.startswith((".", "__pycache__")) for part in name.parts)
     }
     return files | ({run.comfyui.name: run.comfyui} if is_run and run.comfyui.exists() else {})
+
+
+def _holds_any(folder: Path, patterns: tuple[str, ...]) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in patterns)
 
 
 def _without_local_base(file: Path, progress: Progress) -> Path | bytes:

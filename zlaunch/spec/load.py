@@ -42,6 +42,7 @@ KEPT: list[str] = [
 # For each newer key, the value that says what a run did that was stored before the key existed. A new run must store
 # such a key, so its resolved value is never None. These keys are kept as well.
 IMPLIED: dict[str, Any] = {
+    "model.quantize_experts": False,
     "lora.train_tokens": [],
     "data.overflow": "truncate",
     "data.template": False,

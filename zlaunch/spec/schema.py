@@ -22,6 +22,7 @@ from zlaunch.registry import (
     TaskRow,
 )
 from zlaunch.spec.paths import expand
+from zlaunch.spec.patterns import is_pattern
 
 
 def _listed(value: Any) -> Any:
@@ -29,7 +30,9 @@ def _listed(value: Any) -> Any:
 
 
 def _comma_separated(value: Any) -> Any:
-    return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    return [value] if is_pattern(value) else [name.strip() for name in value.split(",")]
 
 
 def _template(value: str) -> str:
@@ -106,7 +109,7 @@ class ModelSpec(Section):
     model's."""
     overrides: dict[str, Any] = {}
     """Values that replace those of the model's config.json, such as `{rope_parameters: {rope_type: yarn, factor: 4}}`.
-    They are saved with the result."""
+    [They are saved with the result](adapters.md#config-overrides)."""
     template_options: dict[str, Any] = {}
     """[Variables of the chat template](data.md#chats), such as `{enable_thinking: false}`. They become the defaults of
     the result's template. One that the template does not mention is refused, and a row's `chat_template_kwargs`
@@ -116,7 +119,9 @@ class ModelSpec(Section):
     add_tokens: Annotated[list[Text], BeforeValidator(_listed)] = []
     """[New tokens](language-models.md#new-tokens), such as `["<tool>", "</tool>"]`."""
     quantize: Quantization | None = None
-    """`nf4` keeps the frozen layers in 4 bits, and `int8` or `fp8` in 8: [QLoRA](language-models.md#qlora)."""
+    """`nf4` keeps the frozen layers in 4 bits, and `int8` or `fp8` in 8: [QLoRA](quantization.md)."""
+    quantize_experts: bool = True
+    """`model.quantize` also covers the fused experts of a mixture of experts."""
     processor: dict[str, Any] = {}
     """Settings of the image processor, such as `{max_pixels: 200704}`."""
 
@@ -232,7 +237,7 @@ def _in_long_form(entries: list[str | DatasetSpec]) -> list[DatasetSpec]:
 
 class LoraSpec(Section):
     method: Literal["lora", "dora"] = "lora"
-    """`dora` also trains the length of each output's weights."""
+    """[`dora`](adapters.md) also trains the length of each output's weights. Not for diffusion models."""
     rank: Count = 16
     """The rank of each layer's update."""
     alpha: Count | Positive | None = None
@@ -245,8 +250,8 @@ class LoraSpec(Section):
     """Dropout on the LoRA's input."""
     targets: Annotated[Names, Field(min_length=1)] = []  # the task's own choice
     """Every linear layer but the head, routers and Mamba's `out_proj`, or a list of module names such as
-    `[q_proj, v_proj]`, or patterns after `re:`. For `diffusion`, the default is [the family's](diffusion.md#families).
-    Default: `all-linear`."""
+    `[q_proj, v_proj]`, or [patterns](adapters.md#patterns). For `diffusion`, the default is
+    [the family's](diffusion.md#families). Default: `all-linear`."""
     routers: bool = False
     """`all-linear` also adapts the routers of a [mixture of experts](language-models.md#mixtures-of-experts)."""
     also_train: Names = []
@@ -267,7 +272,8 @@ class TrainSpec(Section):
     """The parts that train. For `sft`, any of `language_model`, `projector` and `vision_tower`. For `diffusion`, such
     as `[unet, text_encoder]`. Default: `language_model`, or the denoiser."""
     freeze: Names = []
-    """Modules that do not train, by name such as `[embed_tokens]`, or by a pattern such as `'re:layers\\.[0-7]\\.'`."""
+    """[What does not train](adapters.md#freezing): names such as `[embed_tokens]`, or patterns such as
+    `'re:layers\\.[0-7]\\.'`."""
     epochs: Count | Positive | None = None
     """Passes over the data. May be a fraction. Default: 1."""
     steps: Count | None = None
