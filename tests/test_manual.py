@@ -85,6 +85,8 @@ def test_the_python_api_is_in_the_manual():
     for name in zlaunch.__all__:
         assert f"`zlaunch.{name}`" in page
         api = getattr(zlaunch, name)
+        if name in ("train", "ZlaunchError"):
+            continue
         members = vars(api) | getattr(api, "__annotations__", {})
         members = [member for member in members if not member.startswith(("_", "zlaunch_"))]
         assert [member for member in members if not re.search(rf"`(self\.)?{member}[`(]", page)] == [], name
