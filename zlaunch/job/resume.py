@@ -104,6 +104,12 @@ class StoredRun:
         """The step that the run resumes from, or 0 if it has no whole checkpoint."""
         return self.manifest.position.step if self.manifest else 0
 
+    @property
+    def stopped_at(self) -> int | None:
+        """The step after which `eval.patience` ended the run, if it did."""
+        summary = stored_summary(self.run)
+        return summary.get("steps") if summary.get("stopped_early") else None
+
     def pinned_spec(self, spec_file: SpecFile) -> Spec:
         """The spec, with the stored values where it is open: a GPU decides the precision, and a hub model moves on."""
         was = self.record.parsed_spec
@@ -177,9 +183,7 @@ class StoredRun:
             and all(_weight_bytes(self._current_path(Path(result["path"]))) >= result["bytes"] for result in results)
             and last is not None
             and (last.steps, last.parsed_spec.export) == (wanted.steps, wanted.parsed_spec.export)
-            and not (
-                summary.get("stopped_early") and last.parsed_spec.eval.patience != wanted.parsed_spec.eval.patience
-            )
+            and not (self.stopped_at and last.parsed_spec.eval.patience != wanted.parsed_spec.eval.patience)
         )
 
     def note_if_finished_before_a_correction(self, wanted: RunRecord) -> str | None:
@@ -363,6 +367,8 @@ def rewind(run: RunFolder, stored: StoredRun | None, progress: Progress, is_rest
             (run.path / path).rename(aside / path)
         progress.note(f"Moved the earlier {some_of(map(str, kept))} to {aside}.")
     for path in samples:
+        _delete(path)
+    for path in (run.answers("after"), *(() if step else (run.answers("before"), run.example))):
         _delete(path)
     drop_reports(run)
     if not step and not is_restart:

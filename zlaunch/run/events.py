@@ -23,7 +23,7 @@ POLL_SECONDS = 0.1
 LIBRARIES = ("torch", "deepspeed", "accelerate", "transformers", "diffusers", "peft", "datasets", "safetensors")
 PROGRESS_KEYS = (
     "resumed_from", "steps", "skipped_steps", "loss", "eval_loss", "best_step", "best_eval_loss", "warning", "results",
-    "peak_memory_bytes",
+    "peak_memory_bytes", "exported_step", "stopped_early",
 )  # fmt: skip
 
 

@@ -5,20 +5,21 @@ import math
 import re
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from zlaunch.advice import advice
 from zlaunch.errors import ZlaunchError
+from zlaunch.files import write_json
 from zlaunch.registry import CUSTOM_TASK, TASKS
 from zlaunch.run.events import EventLog, append_line
 from zlaunch.run.folder import RunFolder
 
 if TYPE_CHECKING:
-    from zlaunch.api import Sample
+    from zlaunch.api import Answer, Sample
     from zlaunch.tensors.reader import TensorStream
 
 
@@ -85,6 +86,26 @@ def samples_at(run: RunFolder, step: int) -> Iterator[SavedSample]:
 def processed(metrics: Numbers, unit: str) -> float:
     """What a step's speed counts: all tokens that went through the model, not only those that were trained."""
     return metrics.get(f"processed_{unit}", metrics[unit])
+
+
+def eval_measures(values: Mapping[str, Any]) -> dict[str, str]:
+    """The keys of a task's measures on the validation rows, each with its name in words."""
+    keys = (key for key in values if key.startswith("eval_") and key != "eval_loss" and not key.endswith("_before"))
+    return {key: key.removeprefix("eval_").replace("_", " ") for key in keys}
+
+
+def saved_step(summary: Mapping[str, Any]) -> str:
+    """Says which step the result is, and why the run ended. It is empty where there is nothing to tell."""
+    sentences = []
+    if summary.get("stopped_early"):
+        sentences.append(f"Stopped early, after step {summary['steps']:,}, since the validation loss no longer fell.")
+    step = summary.get("exported_step")
+    best = summary.get("best_step")
+    if step and step == best:
+        sentences.append(f"The result is step {step:,}, the best by validation loss.")
+    elif step and best and sentences:
+        sentences.append(f"The result is that step, and the best was step {best:,}.")
+    return " ".join(sentences)
 
 
 def _parsed(text: bytes) -> dict[str, Any]:
@@ -173,6 +194,12 @@ class RunRecords(EventLog):
                 written = {"picture": str(path.relative_to(self._run.samples))}
             append_line(self._run.sample(step), {"step": step, "prompt": prompt} | written)
             self.emit("sample", step=step, prompt=prompt, answer=shown)
+
+    def answers(self, when: Literal["before", "after"], step: int, answers: "Sequence[Answer]") -> None:
+        if self.writes and answers:
+            rows = [asdict(answer) | {"is_exact": answer.is_exact} for answer in answers]
+            with self._writing():
+                write_json(self._run.answers(when), {"step": step, "rows": rows})
 
     def snapshot(self, step: int, weights: "TensorStream", save: Callable[["TensorStream", Path], None]) -> None:
         if self.writes:

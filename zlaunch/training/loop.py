@@ -5,11 +5,11 @@ import json
 import math
 import os
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -18,7 +18,7 @@ from zlaunch.api import Batch
 from zlaunch.data.batches import Examples, Heaviest, HeaviestSearch, NumberedSteps, RowIndices, validation_batches
 from zlaunch.data.prefetch import prefetch
 from zlaunch.data.timetable import Timetable
-from zlaunch.errors import Activity, during
+from zlaunch.errors import Activity, UsageError, during
 from zlaunch.export.result import Exporter, card_facts
 from zlaunch.models.component import Component
 from zlaunch.plan.hardware import peak_memory
@@ -26,13 +26,14 @@ from zlaunch.progress import Progress
 from zlaunch.run.events import with_null_for_nan
 from zlaunch.run.folder import RunFolder
 from zlaunch.run.heartbeat import exporting
-from zlaunch.run.metrics import RunRecords
+from zlaunch.run.metrics import RunRecords, eval_measures
 from zlaunch.spec import Spec
-from zlaunch.spec.schema import TrainSpec
+from zlaunch.spec.schema import TrainSpec, epochs_in
 from zlaunch.tasks import task_class
 from zlaunch.tasks.base import Task
-from zlaunch.tensors.checkpoint import Position, RunRecord
+from zlaunch.tensors.checkpoint import Best, Checkpoint, Damaged, Position, RunRecord
 from zlaunch.tensors.reader import TensorStream
+from zlaunch.training.answers import held_out_answers
 from zlaunch.training.checkpoints import BaseGuard, Checkpoints, validation_warning
 from zlaunch.training.schedule import learning_rate
 from zlaunch.training.trackers import Tracking
@@ -131,6 +132,11 @@ class Training:
         return [asdict(result) for result in results]
 
 
+def _eval_loss(line: dict[str, Any]) -> float:
+    """A line that was read back has null for NaN."""
+    return math.nan if line["eval_loss"] is None else line["eval_loss"]
+
+
 class _Work(NamedTuple):
     """The rows of a step or a validation batch, with this rank's share of them loaded."""
 
@@ -154,6 +160,7 @@ class Loop(Training):
         self._micro_batch_size = int(task.spec.train.micro_batch_size)
         self._most_tokens = most_tokens
         self._has_warned = False
+        self._eval_measures: dict[str, Any] = {}  # of the last evaluation
 
     @during(Activity.UPDATE)
     def train(self, start: int, recorded: dict[str, Any] | None) -> dict[str, Any]:
@@ -167,19 +174,20 @@ class Loop(Training):
         self._records.stage("Training")
         with self.checkpoints.saving_when_stopped(self.position):
             self._follow_validation_loss(line)
+            self._check_best_can_be_exported()
             started = time.perf_counter()
-            for work in self._prefetched_steps():
+            for work in () if self._is_out_of_patience(line) else self._prefetched_steps():
                 self.advance(self._step(work, started))
-                self.checkpoints.save_if_due(self.position)  # first, since evaluation may be what runs out of memory
+                self._save_if_due()  # first, since evaluation may be what runs out of memory
                 with self.checkpoints.saving_on_error(self.position):
                     line = self._evaluate_and_log()
                 self._follow_validation_loss(line)
+                if self._is_out_of_patience(line):
+                    self.checkpoints.save_last(self.position)
+                    break
                 started = time.perf_counter()
         self.check_some_step_was_applied()
-        summary = {"steps": self._steps, "skipped_steps": self._steps - self.engine.state.updates, "loss": line["loss"]}
-        if "eval_loss" in line:
-            summary |= {"eval_loss_before": self.position.eval_loss_before, "eval_loss": line["eval_loss"]}
-        return summary
+        return self._finish(line)
 
     @during(Activity.EXPORT)
     def export_and_close(self, figures: dict[str, Any]) -> None:
@@ -194,7 +202,57 @@ class Loop(Training):
             engine.close()
 
         results = self.export(trained_weights(), figures)
+        self.checkpoints.drop_best_if_never(self.position.best)
         self._records.emit("summary", results=results, peak_memory_bytes=max(*peaks, peak_memory(engine.device)))
+
+    def _finish(self, line: dict[str, Any]) -> dict[str, Any]:
+        """Leaves the step that is to be exported in the engine. The losses and measures that it returns are of that."""
+        last = self.position
+        figures: dict[str, Any] = {"steps": last.step, "skipped_steps": last.step - self.engine.state.updates}
+        if last.step < self._steps:
+            figures["stopped_early"] = True
+        if best := self._earlier_best():
+            self.position = self.checkpoints.restore(best.step)
+            self.position.best = best
+            line = self.position.metrics | {"eval_loss": best.eval_loss} | best.measures
+        figures |= {"exported_step": self.position.step, "loss": line["loss"]}
+        if "eval_loss" in line:
+            figures |= {"eval_loss_before": last.eval_loss_before, "eval_loss": line["eval_loss"]}
+            figures |= {f"{key}_before": value for key, value in last.eval_measures_before.items()}
+            figures |= {key: line[key] for key in eval_measures(line)}
+        self._answer("after")
+        return figures
+
+    def _earlier_best(self) -> Best | None:
+        """The best step so far, if it is the one to export and the engine has left it behind."""
+        best = self.position.best
+        return best if best and best.step < self.position.step and self._spec.export.select == "best" else None
+
+    def _check_best_can_be_exported(self) -> None:
+        """The launcher can't tell, since a checkpoint may be from before its own step proved to be the best."""
+        if not (best := self._earlier_best()):
+            return
+        problem = None
+        with self.engine.waiting_for_all():
+            try:
+                if self.engine.rank == 0:
+                    Checkpoint(self._run.checkpoint(best.step)).check()
+            except Damaged as error:
+                problem = str(error)
+        if problem := self.engine.gather(problem)[0]:
+            raise UsageError(
+                f"export.select is best, and step {best.step:,} has had the lowest validation loss, but "
+                f"{self._run.checkpoint(best.step)} is gone or damaged ({problem}). Put it back, or set "
+                "export.select=last."
+            )
+
+    def _answer(self, when: Literal["before", "after"]) -> None:
+        self._records.answers(when, self.position.step, held_out_answers(self._task, self.engine))
+
+    def _save_if_due(self) -> None:
+        every = self._spec.checkpoint.every
+        is_due_by_epoch = bool(epochs_in(every)) and self._timetable.is_due(every, self.position.step)
+        self.checkpoints.save_if_due(self.position, is_due_by_epoch)
 
     def _precompute(self) -> None:
         with during(Activity.PRECOMPUTE):
@@ -213,12 +271,16 @@ class Loop(Training):
             # All later passes, evaluations and samples share the memory with the optimizer's state.
             with self.engine.state.holding_room_for_optimizer():
                 self._dry_run(start)
-                self.position = Position(**with_null_for_nan({"eval_loss_before": self._evaluate(0)}))
+                with self.engine.with_ema_weights():
+                    before = with_null_for_nan(self._evaluate(0))
+                    self._sample(0)
+                self.position = Position(eval_loss_before=before.pop("eval_loss", None), eval_measures_before=before)
+                self._answer("before")
         self._records.baseline(self.position.eval_loss_before)
 
     def _step(self, work: _Work, started: float) -> dict[str, Any]:
         metrics = take_step(self.engine, self._spec.train, self._steps, work.step, work.losses, started)
-        measures = {name: self.engine.sum(share) for name, share in work.measured.items()}
+        measures = {name: self.engine.sum(work.measured.get(name, 0.0)) for name in self._task.measures}
         counts = {self._task.unit: work.targets, "rows": len(work.rows)}
         return metrics | measures | counts | self._task.step_counts(work.rows)
 
@@ -232,13 +294,14 @@ class Loop(Training):
         return self._load(examples, rows, int(examples.targets[rows].sum()), step)
 
     def _load(self, examples: Examples, rows: RowIndices, targets: int, step: int) -> _Work:
-        measured: dict[str, Any] = dict.fromkeys(self._task.measures, 0.0)
+        measured: dict[str, Any] = {}
 
         def weighted_loss(batch: Batch, counts: bool) -> torch.Tensor:
             loss = self._task.total_loss(batch, self.engine.device)
             if not counts:  # The rank ran it only to stay in step.
                 return loss * 0.0
-            measured.update({name: measured[name] + total / targets for name, total in batch.measured.items()})
+            for name, total in batch.measured.items():
+                measured[name] = measured.get(name, 0.0) + total / targets
             return loss * (1 / targets)
 
         by_rank = examples.micro_batches(rows, self.engine.ranks, self._micro_batch_size, self._most_tokens)
@@ -252,44 +315,74 @@ class Loop(Training):
         """Evaluates if that is due, and writes the step's line to metrics.jsonl."""
         step = self.position.step
         line = self.position.metrics
-        is_due = self._timetable.is_due(self._spec.eval.every, step) or step == self._steps
-        if is_due and (loss := self._evaluate(step)) is not None:
-            line = line | {"eval_loss": loss}
+        evaluates, samples = (
+            step == self._steps or self._timetable.is_due(every, step)
+            for every in (self._spec.eval.every, self._timetable.sampling_every)
+        )
+        if (evaluates and self._task.validation) or (samples and self._spec.eval.prompts):
+            with self.engine.with_ema_weights():
+                if evaluates:
+                    line = line | self._evaluate(step)
+                if samples or self._is_out_of_patience(line):
+                    self._sample(step)
         self._records.metrics(line)
         return line
 
-    def _evaluate(self, step: int) -> float | None:
-        """Draws the samples, and returns the validation loss."""
-        with self.engine.with_ema_weights():
-            loss = self._validation_loss(step, self._task.validation) if self._task.validation else None
-            if prompts := self._spec.eval.prompts:
-                self._records.emit("pause", text="Sampling")
-                if self._task.snapshot_bytes:
-                    self._records.snapshot(step, self.engine.trained_weights(), self._task.save_snapshot)
-                with during(Activity.SAMPLING):
-                    for number, sample in enumerate(self._task.sample(prompts, self.engine)):
-                        self._records.sample(step, number, prompts[number], sample)
-        return loss
+    def _evaluate(self, step: int) -> dict[str, Any]:
+        """The validation loss and measures, by their keys in metrics.jsonl."""
+        if not self._task.validation:
+            return {}
+        return {"eval_loss": self._validation_loss(step, self._task.validation)} | self._eval_measures
+
+    def _sample(self, step: int) -> None:
+        if not (prompts := self._spec.eval.prompts):
+            return
+        self._records.emit("pause", text="Sampling")
+        if self._task.snapshot_bytes:
+            self._records.snapshot(step, self.engine.trained_weights(), self._task.save_snapshot)
+        with during(Activity.SAMPLING):
+            for number, sample in enumerate(self._task.sample(prompts, self.engine)):
+                self._records.sample(step, number, prompts[number], sample)
 
     @during(Activity.EVALUATION)
     def _validation_loss(self, step: int, validation: Examples) -> float:
         self._records.emit("pause", text="Evaluating")
         load = partial(self._load, validation, targets=int(validation.targets.sum()), step=0)
-        works = prefetch(load, validation_batches(validation, self._micro_batch_size * self.engine.ranks))
-        loss = self.engine.sum(sum(float(self.engine.run(part)) for work in works for part in work.losses))
-        self._records.emit("evaluation", step=step, eval_loss=loss)
+        share = 0.0
+        measured: dict[str, float] = defaultdict(float)
+        for work in prefetch(load, validation_batches(validation, self._micro_batch_size * self.engine.ranks)):
+            for part in work.losses:
+                share += float(self.engine.run(part))
+            for name, value in work.measured.items():
+                measured[name] += float(value)
+        loss = self.engine.sum(share)
+        # A task may take a measure only in training, and a rank may have had no row of its own.
+        names = [name for name in self._task.measures if self.engine.agree(name in measured)]
+        self._eval_measures = with_null_for_nan({f"eval_{name}": self.engine.sum(measured[name]) for name in names})
+        self._records.emit("evaluation", step=step, eval_loss=loss, **self._eval_measures)
         return loss
+
+    def _is_out_of_patience(self, line: dict[str, Any]) -> bool:
+        """Whether the evaluation in this step's `line` ends the run early."""
+        patience = self._spec.eval.patience
+        if not patience or "eval_loss" not in line or self.position.step == self._steps:
+            return False
+        return self.position.misses_with(_eval_loss(line)) >= patience
 
     def _follow_validation_loss(self, line: dict[str, Any]) -> None:
         """Keeps the best checkpoint. If the loss has risen, it warns once on the way, and again at the end."""
         if "eval_loss" not in line:
             return
-        loss = math.nan if line["eval_loss"] is None else line["eval_loss"]
-        self.checkpoints.keep_if_best(self.position, loss)
-        if best := self.position.best:
+        loss = _eval_loss(line)
+        position = self.position
+        position.misses, position.counted_step = position.misses_with(loss), position.step
+        self.checkpoints.keep_if_best(position, loss, {key: line[key] for key in eval_measures(line)})
+        if best := position.best:
             self._records.emit("summary", best_step=best.step, best_eval_loss=best.eval_loss)
-        warning = validation_warning(loss, self.position, self._run, self._spec)
-        if warning and self.position.step == self._steps:
+        if best := self._earlier_best():  # Only the step that will be saved matters.
+            loss, position = best.eval_loss, position.model_copy(update={"step": best.step})
+        warning = validation_warning(loss, position, self._run, self._spec)
+        if warning and (self.position.step == self._steps or self._is_out_of_patience(line)):
             self._records.emit("summary", warning=warning)
         elif warning and not self._has_warned:
             self._has_warned = True

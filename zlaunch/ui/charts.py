@@ -8,16 +8,16 @@ import itertools
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from uuid import uuid4
 
 import numpy as np
 from markupsafe import Markup
 
-from zlaunch.run.metrics import UNITS, MetricsReader, Numbers
+from zlaunch.run.metrics import UNITS, MetricsReader, Numbers, eval_measures
 from zlaunch.ui.text import format_number
 
 if TYPE_CHECKING:
@@ -146,9 +146,17 @@ class Chart:
     wide_image: Markup | None
 
 
-def charts(history: History, eval_loss_before: float | None, device: str) -> Iterator[Chart]:
+def charts(history: History, summary: Mapping[str, Any]) -> Iterator[Chart]:
     series = history.series
-    curves = history.curves(eval_loss_before)
+    curves = history.curves(summary.get("eval_loss_before"))
+    of_validation = [name for name in eval_measures(curves) if name.removeprefix("eval_") in curves]
+    for name in of_validation:
+        if (before := summary.get(f"{name}_before")) is not None:
+            curves[name] = _from_step_0(before, curves.get(name))
+
+    def with_validation(name: str) -> dict[str, Curve]:
+        named = {"training": name, "validation": f"eval_{name}"}
+        return {label: curves[key] for label, key in named.items() if key in curves}
 
     def chart(
         name: str,
@@ -166,8 +174,7 @@ def charts(history: History, eval_loss_before: float | None, device: str) -> Ite
         return Chart(name, title, format_latest(series[name].last), legend, is_log, is_smoothed, image, wide)
 
     if "loss" in curves:
-        named = {"training": "loss", "validation": "eval_loss"}
-        yield chart("loss", "Loss", {label: curves[name] for label, name in named.items() if name in curves})
+        yield chart("loss", "Loss", with_validation("loss"))
     rates = {name.partition("/")[2]: curve for name, curve in curves.items() if name.startswith("learning_rate/")}
     if "learning_rate" in curves:
         yield chart("learning_rate", "Learning rate", rates, is_noisy=False)
@@ -178,11 +185,12 @@ def charts(history: History, eval_loss_before: float | None, device: str) -> Ite
         yield chart(name, f"{speeds[name].capitalize()} per second")
     if memory := curves.get(MEMORY):
         in_gb = replace(memory, low=memory.low / 1e9, mean=memory.mean / 1e9, high=memory.high / 1e9)
-        title = f"Peak {'GPU memory' if device == 'cuda' else 'RAM'}, GB"
+        title = f"Peak {'GPU memory' if summary.get('device') == 'cuda' else 'RAM'}, GB"
         yield chart(MEMORY, title, {MEMORY: in_gb}, lambda last: format_number(last / 1e9, 3), is_noisy=False)
-    further = [name for name in curves if name not in _KNOWN | speeds.keys() and not name.startswith("learning_rate/")]
+    drawn = {*_KNOWN, *speeds, *of_validation}
+    further = [name for name in curves if name not in drawn and not name.startswith("learning_rate/")]
     for name in further:
-        yield chart(name, name.replace("_", " ").capitalize())
+        yield chart(name, name.replace("_", " ").capitalize(), with_validation(name))
 
 
 def overlaid(curves: Sequence[Curve | None], is_noisy: bool) -> Markup:

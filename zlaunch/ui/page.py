@@ -21,7 +21,7 @@ from PIL import Image
 from rich.filesize import decimal
 
 from zlaunch.run.folder import RunFolder
-from zlaunch.run.metrics import sampled_steps, samples_at
+from zlaunch.run.metrics import eval_measures, sampled_steps, samples_at, saved_step
 from zlaunch.ui import charts
 from zlaunch.ui.text import format_duration, format_number, plural, printable, truncated
 
@@ -53,15 +53,15 @@ class Page:
             "stretch": max((series.width for series in history.series.values()), default=1),
             "times": _times(history),
             "gallery": _gallery(self._run),
+            "example": _values_in(self._run.example),
+            "held_out": _held_out(self._run),
         }
         # The rest is stored first, so that the page has it even if drawing is slow or fails.
-        self._parts["charts"] = list(charts.charts(history, summary.get("eval_loss_before"), summary.get("device", "")))
+        self._parts["charts"] = list(charts.charts(history, summary))
 
     def text(self, summary: dict[str, Any]) -> str:
         parts = self._parts  # `read` may replace them meanwhile.
-        record = {}
-        with suppress(OSError, ValueError, TypeError):
-            record = dict(json.loads(self._run.record.read_bytes()))
+        record = _values_in(self._run.record)
         spec = yaml.safe_dump(record["spec"], sort_keys=False, allow_unicode=True) if "spec" in record else ""
         is_running = summary.get("status") == "running"
         return self._template.render(
@@ -69,6 +69,7 @@ class Page:
             name=self._run.path.resolve().name,
             summary=summary,
             record=record,
+            saved_step=saved_step(summary),
             spec=truncated(spec, MOST_SPEC_CHARACTERS),
             figures=list(_figures(parts, summary, record.get("steps") if is_running else None)),
             reload_seconds=RELOAD_SECONDS if is_running else None,
@@ -85,7 +86,7 @@ def template(name: str) -> jinja2.Template:
         finalize=_escaped,
         undefined=jinja2.ChainableUndefined,
     )
-    environment.filters |= {"truncated": truncated, "plural": plural, "size": decimal}
+    environment.filters |= {"truncated": truncated, "ending": _ending, "plural": plural, "size": decimal}
     constants = {"style": Markup((files / "page.css").read_text("utf-8")), "most_prompts": MOST_PROMPTS}
     return environment.from_string((files / name).read_text("utf-8"), constants)
 
@@ -93,6 +94,29 @@ def template(name: str) -> jinja2.Template:
 def _escaped(value: Any) -> Any:
     """Escapes control characters as the screen does, since a browser would hide or obey them."""
     return printable(value.replace("\r\n", "\n")) if type(value) is str else value
+
+
+def _ending(text: str, most: int) -> str:
+    """A prompt's question comes after its instructions and earlier turns."""
+    return text if len(text) <= most else f"...{text[-most:]}"
+
+
+def _values_in(path: Path) -> dict[str, Any]:
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads(path.read_bytes()))
+    return {}
+
+
+def _held_out(run: RunFolder) -> list[dict[str, Any]]:
+    """The validation rows that were answered, each with its `answers` by step. The rows may have changed between."""
+    rows: dict[tuple[str, ...], dict[str, Any]] = {}
+    for values in (_values_in(run.answers("after")), _values_in(run.answers("before"))):
+        is_first = not rows
+        for row in values.get("rows", ()):
+            key = row["prompt"], row["expected"]
+            if is_first or key in rows:
+                rows.setdefault(key, row | {"answers": {}})["answers"][values["step"]] = row
+    return list(rows.values())
 
 
 def _times(history: charts.History) -> tuple[float, float] | None:
@@ -109,12 +133,14 @@ def _figures(parts: dict[str, Any], summary: dict[str, Any], goal: int | None) -
     latest = parts.get("latest", {})
     if "loss" in latest:
         yield "Loss", format_number(latest["loss"]), f"at step {parts['step']:,}"
-    before = summary.get("eval_loss_before")
-    if "eval_loss" in latest:
-        remark = "" if before is None else f"from {format_number(before)}"
-        yield "Validation loss", format_number(latest["eval_loss"]), remark
-    elif before is not None:
-        yield "Validation loss", format_number(before), "before training"
+    for key, name in ({"eval_loss": "loss"} | eval_measures(latest)).items():
+        before = summary.get(f"{key}_before")
+        if key in latest:
+            of_result = summary.get(key)  # It may be of an earlier step than the last.
+            remark = "" if before is None else f"from {format_number(before)}"
+            yield f"Validation {name}", format_number(latest[key] if of_result is None else of_result), remark
+        elif before is not None:
+            yield f"Validation {name}", format_number(before), "before training"
     if parts.get("times"):
         total, recent = parts["times"]
         left = f"about {format_duration(recent * (goal - parts['step']))} left" if goal and goal > parts["step"] else ""

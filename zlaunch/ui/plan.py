@@ -256,13 +256,18 @@ def _verdict(memory: Memory) -> str:
 def _example(preview: DataPreview) -> Text:
     pieces = preview.pieces
     legend = f", with the trained tokens in {OPENS} {CLOSES}" if any(is_trained for _, is_trained in pieces) else ""
+    text = Text(f"Example ({printable(preview.where)}){legend}:\n")
+    text.append(marked(abridged(pieces), indent="    "))
+    text.rstrip()
+    return text
+
+
+def abridged(pieces: list[tuple[str, bool]]) -> list[tuple[str, bool]]:
+    """An example's pieces, short enough for a screen or a page."""
     half = MOST_PIECES // 2
     if len(pieces) > MOST_PIECES:
         pieces = [*pieces[:half], ("\n... (more turns) ...\n", False), *pieces[-half:]]
-    text = Text(f"Example ({printable(preview.where)}){legend}:\n")
-    text.append(marked([(_abridged(piece), is_trained) for piece, is_trained in pieces], indent="    "))
-    text.rstrip()
-    return text
+    return [(_abridged(piece), is_trained) for piece, is_trained in pieces]
 
 
 def _abridged(text: str) -> str:
