@@ -50,7 +50,8 @@ OBSTACLES = {
     "lora.rank": "its tensors have the shapes of another rank, or of a run with or without a LoRA",
     "lora.alpha": "another alpha would rescale all that its LoRA has learnt",
     "lora.rslora": "another scaling would rescale all that its LoRA has learnt",
-    **dict.fromkeys(("lora.method", "train.freeze"), OTHER_TENSORS),
+    "lora.method": "it holds another kind of adapter",
+    "train.freeze": OTHER_TENSORS,
     **dict.fromkeys(("lora.targets", "lora.also_train", "lora.train_tokens", "train.components"), OTHER_TENSORS),
     "train.optimizer": "it holds the state of another optimizer",
 }
@@ -286,9 +287,9 @@ def is_under(key: str, keys: tuple[str, ...]) -> bool:
 
 
 def _differing(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    # An adapter decides the targets, and its content is compared. Releases differ in how they list them.
-    decided = "lora.targets" if "lora.init" in old and "lora.init" in new else None
-    return [key for key in old | new if old.get(key) != new.get(key) and key != decided]
+    # An adapter decides these, and its content is compared. Releases differ in how they store them.
+    decided = ("lora.targets", "lora.method", "lora.rslora") if "lora.init" in old and "lora.init" in new else ()
+    return [key for key in old | new if old.get(key) != new.get(key) and key not in decided]
 
 
 def _is_same_content(stored: str | None, wanted: str | None) -> bool:

@@ -44,7 +44,7 @@ LINE_WIDTH = 100
 _LISTED = (
     "data.resolution", "data.prior.count", "lora.targets", "lora.also_train", "train.batch_size", "train.warmup_steps",
     "train.gradient_checkpointing", "zero.resident", "eval.inference_steps", "train.batch_tokens",
-    "train.warmup_ratio",
+    "train.warmup_ratio", "train.freeze",
 )  # fmt: skip
 
 Launch = Callable[..., None]

@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow.compute
 import yaml
 
+from zlaunch.adapters.selection import for_fewer_layers
 from zlaunch.data.images.catalog import Catalog
 from zlaunch.data.readers import Header
 from zlaunch.data.sources import RowSource, training_sources, validation_sources
@@ -125,10 +126,12 @@ def _small_spec(spec: Spec, task: Task, models: Iterable[Any], data: DataSpec, s
     barely fits, on which more can go wrong.
     """
     checkpointing = spec.train.gradient_checkpointing
+    lora, freeze = for_fewer_layers(task.spec, [component.module for component in task.components.values()])
     median_size = int(np.median(task.examples.sizes))
     train = spec.train.but(
         epochs=None,
         steps=STEPS,
+        freeze=freeze,
         batch_size=min(spec.train.batch_size, MOST_ROWS),
         batch_tokens=spec.train.batch_tokens and min(spec.train.batch_tokens, MOST_ROWS * median_size),
         warmup_ratio=spec.train.warmup_ratio and min(spec.train.warmup_ratio, 1 / STEPS),
@@ -144,10 +147,10 @@ def _small_spec(spec: Spec, task: Task, models: Iterable[Any], data: DataSpec, s
     )
     modules = [name for model in models for name, _ in model.named_modules()]
     return spec.but(
-        model=spec.model.but(path=str(scratch.model), revision=None, config=None),
+        model=spec.model.but(path=str(scratch.model), revision=None, config=None, overrides={}),  # Its config has them.
         data=data.but(split=None, subset=None, columns={}),
         output=str(scratch.run.path),
-        lora=task.spec.lora and fitted_lora(task.spec.lora, modules),
+        lora=lora and fitted_lora(lora, modules),
         train=train,
         zero=spec.zero.but(resident=False) if spec.zero.resident == "auto" and spec.zero.stage == 3 else spec.zero,
         checkpoint=CheckpointSpec(every="never" if spec.checkpoint.every == "never" else RESUMED_FROM, keep="all"),

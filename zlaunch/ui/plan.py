@@ -54,9 +54,10 @@ def derived_lines(spec_file: SpecFile, plan: Plan, task: Task, machine: Machine)
         where += f" of {spec.launch.nodes} machines"
     validation = f", and {len(task.validation):,} for validation" if task.validation else ""
     offload = {"none": "", "optimizer": ", optimizer offloaded", "all": ", optimizer and parameters offloaded"}
+    kind = "DoRA" if spec.lora and spec.lora.method == "dora" else "LoRA"
     return {
         "Model": f"{spec.model.path or spec.task}, {format_count(sizes.parameters)} parameters",
-        "Trains": f"{f'a LoRA of rank {spec.lora.rank}' if spec.lora else 'in full'}: "
+        "Trains": f"{f'a {kind} of rank {spec.lora.rank}' if spec.lora else 'in full'}: "
         f"{sizes.trainable:,} parameters ({sizes.trainable / sizes.parameters:.2%})",
         "Data": f"{plural(len(task.examples), task.example_name)} "
         f"with {int(task.examples.targets.sum()):,} trained {task.unit}{validation}",

@@ -1,0 +1,192 @@
+"""`export.select: best` and `eval.patience`."""
+
+import json
+import math
+import shutil
+from functools import partial
+
+import pytest
+import torch
+
+from tests.support import faults, jobs, launchers, oracle, pages, tiny
+from tests.support.files import flip_a_bit, tensors_in
+from tests.support.sweeps import sweep
+from zlaunch.errors import UsageError
+from zlaunch.tensors.checkpoint import Checkpoint
+
+# By step. Step 3 is the best until step 8, and the third evaluation in a row that does not beat it is step 6's.
+LOSSES = [5.0, 4.0, 4.5, 2.5, 2.5, math.nan, 3.0, 9.0, 1.0, 2.0]
+
+
+def with_those_losses(run, work=faults.train_rank):
+    from zlaunch.training.loop import Loop
+
+    Loop._validation_loss = lambda _loop, step, _rows: LOSSES[step]
+    work(run)
+
+
+def killed_in(step):
+    return partial(with_those_losses, work=faults.at_call(faults.STEP, step, faults.kill))
+
+
+@pytest.fixture
+def write(tmp_path, llama, data):
+    validation = tiny.save_rows(tmp_path / "validation.jsonl", tiny.rows(2, seed=1))
+    return partial(
+        jobs.write_spec, tmp_path, llama, data, ranks=1, data_keys={"eval": str(validation)}, train={"steps": 9},
+        eval={"patience": 3, "max_new_tokens": 1}, export={"select": "best"}, checkpoint={"every": 1, "keep": 1},
+    )  # fmt: skip
+
+
+def weights_at(step, llama, rows):
+    return oracle.train(llama, ([rows[:4], rows[4:]] * 5)[:step], [0.1] * step, clip=1).model.state_dict()
+
+
+def assert_result_is(job, expected):
+    torch.testing.assert_close(oracle.load(job.output / "model").state_dict(), expected, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(("first", "then", "every"), [(3, 1, "1"), sweep(1, 3, "never"), sweep(1, 3, "2")])
+def test_the_ema_of_the_best_step_is_saved_after_a_resume_on_other_ranks(write, llama, rows, first, then, every):
+    train = {"steps": 9, "ema": 0.5, "ema_warmup": False}
+    spec, every = write(ranks=first, train=train), f"checkpoint.every={every}"
+    jobs.failure(spec, every, work=killed_in(6))
+    job = jobs.forked(spec, every, f"launch.processes={then}", work=with_those_losses)
+
+    steps = [weights_at(step, llama, rows) for step in range(4)]
+    shares = (1 / 8, 1 / 8, 1 / 4, 1 / 2)
+    assert_result_is(job, {key: sum(a * one[key] for a, one in zip(shares, steps, strict=True)) for key in steps[0]})
+    assert job.column("step") == [1, 2, 3, 4, 5, 6]
+    wanted = {"status": "finished", "steps": 6, "stopped_early": True, "exported_step": 3, "eval_loss": 2.5}
+    assert wanted.items() <= job.summary.items()
+    assert job.summary["loss"] == job.column("loss")[2]
+    assert "Stopped early, after step 6" in job.out
+    assert "The result is step 3" in job.out
+    assert "Warning" not in job.out
+    assert "exported_step: 3" in (job.output / "model/README.md").read_text()
+    assert "This run is finished, after 6 steps" in jobs.prepared(spec, every)[2]
+
+
+def test_a_run_that_stopped_early_saves_another_step_or_trains_on(write, llama, rows):
+    run = partial(jobs.forked, write(), work=with_those_losses)
+    job = run("export.select=last", "eval.prompts=[a]")
+    assert_result_is(job, weights_at(6, llama, rows))
+    assert "The result is that step, and the best was step 3" in job.out
+    # `auto` has evaluated every step, and sampled only the first and the last.
+    assert sorted(path.name for path in (job.output / "samples").iterdir()) == ["step-0.jsonl", "step-6.jsonl"]
+
+    assert_result_is(run(), weights_at(3, llama, rows))
+    assert job.column("step") == [1, 2, 3, 4, 5, 6]
+
+    assert_result_is(run("eval.patience=5"), weights_at(8, llama, rows))
+    assert (job.summary["steps"], "stopped_early" in job.summary) == (9, False)
+
+
+@pytest.mark.parametrize(("steps", "best", "keep"), [(7, 3, "all"), sweep(8, 8, 1)])
+def test_under_never_no_checkpoint_is_left(write, llama, rows, steps, best, keep):
+    spec = write(checkpoint={"every": "never", "keep": keep}, train={"steps": steps})
+    job = jobs.forked(spec, "eval.patience=null", work=with_those_losses)
+
+    assert_result_is(job, weights_at(best, llama, rows))
+    assert not list((job.output / "checkpoints").iterdir())
+
+
+@pytest.mark.parametrize("is_gone", [False, sweep(True)])
+def test_a_damaged_best_checkpoint_is_found_before_training_on(write, tmp_path, is_gone):
+    spec = write()
+    jobs.failure(spec, work=killed_in(5))
+    best = tmp_path / "run/checkpoints/step-3"
+    shutil.rmtree(best) if is_gone else flip_a_bit(best / "weights-0.safetensors", at=-4)
+
+    assert "step-3 is gone or damaged" in str(jobs.failure(spec, work=with_those_losses))
+    assert jobs.Job(tmp_path / "run").column("step") == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("override", ["export.select=best", "eval.patience=2"])
+def test_both_need_validation_rows(tmp_path, llama, data, override):
+    with pytest.raises(UsageError, match="no validation rows") as refusal:
+        jobs.prepared(jobs.write_spec(tmp_path, llama, data), override)
+    assert refusal.value.key == override.partition("=")[0]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_report_of_a_run_that_overfits_shows_the_model_that_was_saved(tmp_path, llama, device):
+    rows = tiny.rows(4)
+    validation = [{"prompt": "red?", "completion": " fox <b>QZ#@!"}]
+    spec = jobs.write_spec(
+        tmp_path, llama, tiny.save_rows(tmp_path / "a.jsonl", rows), 2,
+        data_keys={"eval": str(tiny.save_rows(tmp_path / "b.jsonl", validation))}, launch={"device": device},
+        train={"steps": 20, "optimizer": "adamw", "learning_rate": 0.02, "precision": "fp32"},
+        eval={"patience": 2, "max_new_tokens": 4}, export={"select": "best"},
+    )  # fmt: skip
+    job = launchers.command(spec, "train.batch_tokens=999")
+    assert job.status == 0, job.err
+    curve = {line["step"]: line["eval_loss"] for line in job.metrics if "eval_loss" in line}
+    best = min(curve, key=curve.get)
+    tokenizer, result = tiny.tokenizer(), oracle.load(job.output / "model")
+
+    assert list(curve) == list(range(2, best + 5, 2))
+    assert oracle.mean_loss(result, tokenizer, validation).item() == pytest.approx(curve[best], 1e-4)
+
+    def answer(model):
+        prompt = tokenizer("red?", return_tensors="pt").input_ids
+        return tokenizer.decode(model.generate(prompt, max_new_tokens=4, do_sample=False)[0, prompt.shape[1] :])
+
+    for when, model in (("before", oracle.load(llama)), ("after", result)):
+        [row] = json.loads((job.output / f"logs/answers-{when}.json").read_text())["rows"]
+        assert row["generated"] == answer(model)
+    page = pages.read(job.output)
+    sections = [section.attributes["id"] for section in page.all("section")]
+    assert sections[sections.index("example") :][:3] == ["example", "held-out", "charts"]
+    assert page.one(id="example").one("pre").verbatim == f"<s>{rows[0]['prompt']}{rows[0]['completion']}</s>"
+    assert page.one("mark").verbatim == f"{rows[0]['completion']}</s>"
+    held_out = page.one(id="held-out")
+    assert [node.text for node in held_out.all("dt")] == ["expected", "before training", f"after step {best}"]
+    assert [node.text for node in held_out.all("dd")][::2] == ["fox <b>QZ#@!", answer(result).strip() or "(no answer)"]
+    assert f"The result is step {best}" in page.one(id="saved-step").text
+
+
+TASK = """
+import torch, zlaunch
+
+class Signs(zlaunch.CustomTask):
+    measures = ("accuracy", "only_in_training")
+
+    def models(self):
+        self.net = torch.nn.Sequential(torch.nn.BatchNorm1d(1), torch.nn.Linear(1, 1))
+        return {"net": self.net}
+
+    def loss(self, batch, device):
+        x = torch.tensor([[float(row["x"])] for row in batch.examples], device=device)
+        y = self.net(torch.cat([x, 2 * x]))[: len(x)]
+        batch.measured["accuracy"] = (x > 0).sum()
+        if batch.step:
+            batch.measured["only_in_training"] = x.sum()
+        return (y - x).square().sum()
+"""
+
+
+def test_a_custom_task_gets_its_validation_measures_and_the_buffers_of_its_best_step(tmp_path):
+    (tmp_path / "task.py").write_text(TASK)
+    rows = tiny.save_rows(tmp_path / "rows.jsonl", [{"x": x} for x in range(-3, 5)])
+    validation = tiny.save_rows(tmp_path / "validation.jsonl", [{"x": x} for x in (-1, 2, 3, 4)])
+    spec = jobs.write_spec(
+        tmp_path, "", rows, 3, task=f"{tmp_path}/task.py:Signs", model_keys=None, data_keys={"eval": str(validation)},
+        train={"steps": 5, "micro_batch_size": 1}, export={"select": "best"}, checkpoint={"every": 1},
+    )  # fmt: skip
+    job = jobs.forked(spec, work=with_the_real_measures)
+    saved = Checkpoint(job.output / "checkpoints/step-3").result()
+
+    torch.testing.assert_close(tensors_in(job.output / "model"), {key.removeprefix("net."): one for key, one in saved})
+    assert job.column("eval_accuracy") == pytest.approx([0.75] * 5)
+    assert (job.summary["eval_accuracy_before"], job.summary["eval_accuracy"]) == pytest.approx((0.75, 0.75))
+    assert "eval_only_in_training" not in job.metrics[-1]
+    assert "Validation accuracy: 0.7500 -> 0.7500" in job.out
+
+
+def with_the_real_measures(run):
+    from zlaunch.training.loop import Loop
+
+    real = Loop._validation_loss
+    Loop._validation_loss = lambda loop, step, rows: 0 * real(loop, step, rows) + LOSSES[step]
+    faults.train_rank(run)
