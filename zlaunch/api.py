@@ -59,6 +59,18 @@ class Runner(Protocol):
         """`work(load(item))` for each item, some of them perhaps twice. Each must call the same modules."""
 
 
+Measure = Callable[[Any, list[Any], Runner], float | list[Answer]]
+
+
+def measure(method: Measure) -> Measure:
+    """Marks a task's `method(examples, runner)` as a measure for `zlaunch eval`, which gives it all held-out examples.
+
+    It returns a number, or an `Answer` for each example. Those go to the file, and their share of exact ones is shown.
+    """
+    vars(method)["zlaunch_measure"] = True
+    return method
+
+
 class CustomTask(ABC):
     """The base of `task: my_task.py:MyTask`. The launcher builds it once, to check it, and each rank again.
 

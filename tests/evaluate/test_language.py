@@ -1,0 +1,199 @@
+"""`zlaunch eval` against the run's own validation losses, and against the stock model on one row at a time."""
+
+import shutil
+
+import peft
+import pytest
+import torch
+
+from tests.support import jobs, launchers, oracle, tiny
+from zlaunch.errors import UsageError, ZlaunchError
+from zlaunch.run.folder import RunFolder
+
+TOKENS = 7
+COLOURS = {"fox": "red", "hen": "tan", "the old owl": "grey"}
+CHATS = [
+    [{"role": "user", "content": animal}, {"role": "assistant", "content": colour}]
+    for animal, colour in COLOURS.items()
+]
+# The second has two answers, and the last an answer that was never taught.
+HELD_OUT = [CHATS[0], CHATS[0] + CHATS[1], CHATS[2], [CHATS[1][0], {"role": "assistant", "content": "a deep blue"}]]
+
+
+def save_chats(path, chats):
+    return tiny.save_rows(path, [{"messages": chat} for chat in chats])
+
+
+@pytest.fixture(scope="module")
+def full(tmp_path_factory, llama):
+    """A full fine-tune that learns the colours by heart."""
+    folder = tmp_path_factory.mktemp("full")
+    spec = jobs.write_spec(
+        folder,
+        llama,
+        save_chats(folder / "train.jsonl", CHATS),
+        ranks=1,
+        data_keys={"eval": str(save_chats(folder / "held-out.jsonl", HELD_OUT))},
+        train={"optimizer": "adamw", "learning_rate": 0.02, "steps": 60},
+        checkpoint={"every": 30},
+        eval={"every": 30, "max_new_tokens": TOKENS},
+    )
+    return spec, jobs.forked(spec)
+
+
+@pytest.fixture(scope="module")
+def lora(tmp_path_factory, llama, data):
+    """A LoRA on three ranks, with a share of plain prompts held out."""
+    spec = jobs.write_spec(
+        tmp_path_factory.mktemp("lora"),
+        llama,
+        data,
+        ranks=3,
+        data_keys={"eval": 0.4},
+        lora={"rank": 3, "alpha": 11},
+        train={"steps": 2, "learning_rate": 0.5, "ema": 0.5},
+        checkpoint={"every": 1},
+        eval={"every": 1, "max_new_tokens": TOKENS},
+        export={"merge": True},
+    )
+    return spec, jobs.forked(spec)
+
+
+def losses(report):
+    return [measures["loss"] for measures in report["models"].values()]
+
+
+def losses_of_the_run(job):
+    return [job.summary["eval_loss_before"], *filter(None, job.column("eval_loss"))]
+
+
+def one_by_one(model):
+    """The stock model's answers to the held-out chats, and the share of their answers' tokens that it predicts."""
+    tokenizer = tiny.tokenizer()
+    answers, correct = [], []
+
+    def prompt_of(turns):
+        return tokenizer.apply_chat_template(turns, add_generation_prompt=True)["input_ids"]
+
+    for chat in HELD_OUT:
+        for end in range(1, len(chat), 2):
+            prompt = prompt_of(chat[:end])
+            answer = tokenizer.encode(chat[end]["content"] + "<|end|>", add_special_tokens=False)
+            predicted = model(torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1].argmax(-1)
+            correct += (predicted == torch.tensor(answer)).tolist()
+        stops = [tiny.EOS, tiny.END]
+        new = model.generate(torch.tensor([prompt]), max_new_tokens=TOKENS, do_sample=False, eos_token_id=stops)
+        answers.append(tokenizer.decode([token for token in new[0, len(prompt) :].tolist() if token not in stops]))
+    return answers, sum(correct) / len(correct)
+
+
+def test_the_base_and_the_result_equal_the_run_and_the_stock_model(full, llama, evaluated):
+    spec, job = full
+    report = evaluated(spec)
+
+    before, _, after = losses_of_the_run(job)
+    assert losses(report) == pytest.approx([before, after], rel=1e-5)
+    expected = [chat[-1]["content"] for chat in HELD_OUT]
+    for name, folder in (("base", llama), (str(job.output / "model"), job.output / "model")):
+        answers, accuracy = one_by_one(oracle.load(folder))
+        lines = [line for line in report["lines"] if line["model"] == name]
+        assert [(line["expected"], line["generated"]) for line in lines] == list(zip(expected, answers, strict=True))
+        assert report["models"][name]["token_accuracy"] == pytest.approx(accuracy)
+        assert report["models"][name]["exact_match"] == sum(map(str.__eq__, answers, expected)) / len(expected)
+    assert report["models"]["base"]["exact_match"] == 0 < report["exact_match"] < 1
+    assert lines[1]["prompt"].endswith("red<|end|>\n<|start|>user\nhen<|end|>\n<|start|>assistant\n")
+    assert lines[1]["where"].endswith("held-out.jsonl:2")
+    assert "1 of 4 expected answers are longer than eval.max_new_tokens" in report["notes"]
+
+
+def test_training_on_prompts_asks_the_same_questions(full, evaluated):
+    spec, _ = full
+    assert evaluated(spec, "base", "data.train_on=all")["lines"] == evaluated(spec, "base")["lines"]
+
+
+def test_checkpoints_adapters_and_merges_have_the_losses_that_the_run_measured(full, lora, evaluated):
+    spec, job = lora
+    paths = [job.output / name for name in ("checkpoints/step-1", "model", "merged")]
+    before, first, last = losses_of_the_run(job)
+    assert losses(evaluated(spec, "base", *paths)) == pytest.approx([before, first, last, last], rel=1e-5)
+    assert len({round(loss, 3) for loss in (before, first, last)}) == 3
+
+    # Each run's weights compute as they trained, whatever the spec would train.
+    spec, whole = full
+    report = evaluated(spec, whole.output / "checkpoints/step-30", *paths[1:])
+    halfway, adapter, merged = losses(report)
+    assert halfway == pytest.approx(losses_of_the_run(whole)[1], rel=1e-5)
+    assert adapter == pytest.approx(merged, rel=1e-5)
+
+
+def test_a_run_that_still_trains_is_only_read(lora, tmp_path):
+    output = shutil.copytree(lora[1].output, tmp_path / "run", ignore=shutil.ignore_patterns("model", "merged"))
+
+    def contents():
+        return {path: path.is_file() and path.read_bytes() for path in output.rglob("*")}
+
+    with RunFolder(output).claimed():
+        before = contents()
+        done = launchers.zlaunch("eval", "run", cwd=tmp_path)
+        assert contents() == before
+    header, base, newest, _, file = done.stdout.splitlines()
+    assert header.split() == ["3", "held-out", "rows", "loss", "token_accuracy", "exact_match"]
+    assert base.split()[:2] == ["base", f"{losses_of_the_run(lora[1])[0]:.4f}"]
+    assert newest.split()[:2] == [str(output / "checkpoints/step-2"), f"{losses_of_the_run(lora[1])[2]:.4f}"]
+    assert file == "Each row's answers are in answers-1.jsonl."
+    assert len(jobs.json_lines(tmp_path / "answers-1.jsonl")) == 6
+
+
+def test_before_training_the_base_stands_alone_and_output_stays_free(lora, tmp_path, evaluated):
+    report = evaluated(lora[0], f"output={tmp_path / 'new'}")
+    assert losses(report) == pytest.approx(losses_of_the_run(lora[1])[:1], rel=1e-5)
+    assert not (tmp_path / "new").exists()
+
+
+def test_rows_that_a_result_may_have_trained_on_get_a_note(lora, evaluated):
+    spec, job = lora
+    assert "may have seen" in evaluated(spec, job.output, "train.seed=5")["notes"]
+    assert "may have seen" not in evaluated(spec, job.output)["notes"]
+
+
+@pytest.mark.parametrize("kind", ["full", "lora.init"])
+def test_dpo_keeps_the_reference_that_it_trained_against(tmp_path, llama, evaluated, kind):
+    pairs = [{"prompt": row["prompt"], "chosen": row["completion"], "rejected": " no" * 2} for row in tiny.rows(7)]
+    keys = {"task": "dpo", "data_keys": {"eval": 0.4}, "eval": {"max_new_tokens": 2}}
+    if kind == "lora.init":
+        torch.manual_seed(0)
+        config = peft.LoraConfig(r=3, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+        peft.get_peft_model(oracle.load(llama), config).save_pretrained(tmp_path / "init")
+        keys["lora"] = {"init": str(tmp_path / "init")}
+    spec = jobs.write_spec(tmp_path, llama, tiny.save_rows(tmp_path / "pairs.jsonl", pairs), ranks=1, **keys)
+    job = jobs.forked(spec)
+
+    report = evaluated(spec, "base", job.output, job.output / "checkpoints/step-1")
+    before, after = losses_of_the_run(job)
+    assert losses(report) == pytest.approx([before, after, after], rel=1e-4)
+    assert report["models"]["base"]["reward_margin"] == pytest.approx(0, abs=1e-5)
+    assert report["reward_margin"] != pytest.approx(0, abs=1e-3)
+    assert {line["expected"] for line in report["lines"]} <= {pair["chosen"] for pair in pairs}
+
+
+def test_what_would_mislead_or_do_harm_is_refused(lora, tmp_path, evaluated):
+    spec, job = lora
+    other = tiny.save_model(tmp_path / "other", initializer_range=0.2)
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens(["owl"])
+    tokenizer.save_pretrained(shutil.copytree(other, tmp_path / "tokens"))
+    for arguments, options, message in [
+        (["data.eval=null"], {}, "no rows are held out"),
+        (["absent"], {}, "There is no absent"),
+        ([f"model={other}"], {}, "trained on another base model"),
+        ([tmp_path / "tokens"], {}, "has other tokens"),
+        ([], {"out": job.output / "metrics.jsonl"}, "would replace a file in a run folder"),
+        ([f"output={tmp_path / 'here'}"], {"out": tmp_path / "here/a.jsonl"}, "must be empty when training starts"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            evaluated(spec, *arguments, **options)
+    damaged = shutil.copytree(job.output / "checkpoints/step-1", tmp_path / "step-1")
+    (damaged / "ema-1.safetensors").unlink()
+    with pytest.raises(ZlaunchError, match=r"is damaged.*ema-1"):
+        evaluated(spec, damaged)
+    assert not list((tmp_path / "here").iterdir())

@@ -1,0 +1,36 @@
+"""The `Runner` of a command that has one process, and no engine."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from zlaunch.api import Value
+from zlaunch.progress import Progress
+
+
+@dataclass
+class LocalRunner:
+    """Runs work without gradients. The models must be in eval mode."""
+
+    device: torch.device
+
+    def run(self, work: Callable[[], Value]) -> Value:
+        with torch.no_grad():
+            return work()
+
+    def map(
+        self,
+        work: Callable[[Any], Value],
+        items: Sequence[Any],
+        load: Callable[[Any], Any] = lambda item: item,
+        progress: Progress = Progress(),  # noqa: B008 (it has no state)
+    ) -> list[Value]:
+        results = []
+        for item in items:
+            loaded = load(item)
+            with torch.no_grad():
+                results.append(work(loaded))
+            progress.advance(len(results), len(items))
+        return results
