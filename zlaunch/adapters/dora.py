@@ -13,8 +13,8 @@ from torch import nn
 
 from zlaunch.adapters.methods import adapter_layers
 from zlaunch.compat import patch
-from zlaunch.compat.pytorch import set_parameter
 from zlaunch.models.component import Component, is_placeholder, make_placeholder, placeholder
+from zlaunch.models.quantized import read_weight
 
 _MAGNITUDES = " magnitudes"
 
@@ -38,7 +38,7 @@ class Dora(DoraLinearLayer):
     ) -> torch.Tensor:
         """What DoRA adds to the base layer's output. With dropout, peft gives no `base_result`."""
         with torch.no_grad():  # As in the paper, the norm is a constant.
-            weight = transpose(_weight_of(base_layer, inputs.dtype), self.fan_in_fan_out)
+            weight = transpose(base_layer.weight.to(inputs.dtype), self.fan_in_fan_out)
             norms = _row_norms(weight, lora_A.weight, lora_B.weight.float() * scaling)
             bias = None if base_layer.bias is None else base_layer.bias.clone()  # A call may release the gathered one.
         ratios = self.weight.float() / norms
@@ -88,21 +88,8 @@ def with_magnitudes(component: Component) -> Component:
 
 
 def _initial_magnitudes(component: Component, dora: DoraLinearLayer, layer: nn.Module) -> torch.Tensor:
-    """Lends the layer its stored values for a moment, since only it knows how they make its weight."""
-    parameters = dict(layer.named_parameters(recurse=False))
-    try:
-        for name, parameter in parameters.items():
-            if parameter in component.origins:
-                value = component.read(component.origins[parameter]).to(parameter.dtype)
-                set_parameter(layer, name, nn.Parameter(value, requires_grad=False))
-        return dora.get_weight_norm(_weight_of(layer, dora.weight.dtype).detach().float(), 0, 0)
-    finally:
-        for name, parameter in parameters.items():
-            set_parameter(layer, name, parameter)
-
-
-def _weight_of(layer: Any, dtype: torch.dtype) -> torch.Tensor:
-    return layer.dequantized(dtype) if hasattr(layer, "dequantized") else layer.weight.to(dtype)
+    """The norms of the weight as it will be rounded for training."""
+    return dora.get_weight_norm(read_weight(component, layer).to(dora.weight.dtype).float(), 0, 0)
 
 
 def _row_norms(weight: torch.Tensor, down: torch.Tensor, up: torch.Tensor) -> torch.Tensor:

@@ -55,7 +55,8 @@ def add_peft_adapter(base: Pretrained, lora: LoraSpec, task_type: str | None, le
     routers = routers_in(modules) if every_linear and not lora.routers else []
     left_alone = list(dict.fromkeys([*left_alone, *(unadaptable(modules) if every_linear else ()), *routers]))
     named = [] if every_linear else _plain(lora.targets)
-    matched = matched_by_patterns(lora.targets, base, _candidates(modules), _TARGETS)
+    candidates = _candidates(modules) if any(map(is_pattern, lora.targets)) else []
+    matched = matched_by_patterns(lora.targets, base, candidates, _TARGETS)
     config = method_of(lora).config(
         lora,
         task_type=task_type,

@@ -190,7 +190,7 @@ def _merged_rope(stored: Values, given: Values) -> Values:
         raise UsageError(f"{min(idle)} needs a type of scaling. Add one, such as `rope_type: yarn`.", _KEY)
     kept = {key: value for key, value in stored.items() if kind == was or key not in _OF_SCALING}
     merged = kept | given | {"rope_type": kind}
-    return merged | {"type": kind} if "type" in merged else merged
+    return merged | {"type": kind} if "type" in merged and kind != was else merged
 
 
 def _spelt_as(file: Values, stored: Values, rope: Values) -> Values:
