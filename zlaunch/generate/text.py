@@ -23,6 +23,7 @@ from zlaunch.errors import UsageError, ZlaunchError, in_one_line, some_of
 from zlaunch.generate.result import LoadableResult, explain_loader_errors
 from zlaunch.host import free_memory
 from zlaunch.models.component import parameters_on_meta
+from zlaunch.models.overrides import Overrides, overrides_of_adapter
 from zlaunch.models.pretrained import read_config
 from zlaunch.models.side_files import PROCESSOR_FILES, TOKENIZER_FILES, files_in
 from zlaunch.progress import Progress
@@ -53,7 +54,9 @@ class TextGenerator:
         self._adapter = result.tensors if result.kind == "adapter" else None
         self._base = _fetched_base(result, self._adapter, options, progress) if self._adapter else result.folder
         with explain_loader_errors("transformers", self._base, ImportError):
-            self._config = read_config(self._base, options.trust_remote_code)
+            trained_with = overrides_of_adapter(self._adapter.settings or {}) if self._adapter else {}
+            self._overrides = Overrides(self._base, read_config(self._base, options.trust_remote_code), trained_with)
+            self._config = self._overrides.config
             self._class = self._model_class()
             self._tokenizer = read_tokenizer(self._folder_with(TOKENIZER_FILES), options.trust_remote_code)
         require_vocabulary(self._tokenizer, self._base)
@@ -83,6 +86,7 @@ class TextGenerator:
                 trust_remote_code=self._trust_remote_code,
                 use_kernels=False,  # On a GPU, transformers would download kernels and run them.
                 **_placement(self._base),
+                **self._overrides.loader_options,
             )
         AttentionKernels.of(model.device, model.dtype).choose()
         in_adapter = self._adapter.weights.layout if self._adapter else {}
