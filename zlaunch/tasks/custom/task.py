@@ -6,13 +6,13 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, SupportsFloat
 
 import numpy as np
 import torch
 from transformers import set_seed
 
-from zlaunch.api import Batch, CustomTask, Runner, Sample
+from zlaunch.api import Answer, Batch, CustomTask, Runner, Sample
 from zlaunch.cache import digest_of
 from zlaunch.data.batches import Examples, RowIndices, validation_split
 from zlaunch.data.readers import Header
@@ -67,6 +67,18 @@ class WrappedCustomTask(Task):
 
     def sample(self, prompts: list[str], runner: Runner) -> Sequence[Sample]:
         return self._custom.sample(prompts, runner)
+
+    def own_measures(self, runner: Runner) -> dict[str, float | list[Answer]]:
+        """What each method that is marked with `zlaunch.measure` makes of the validation examples."""
+        assert self.validation
+        values = {}
+        for name, method in inspect.getmembers(type(self._custom), lambda one: hasattr(one, "zlaunch_measure")):
+            value = method(self._custom, self.validation.load(list(range(len(self.validation))), 0), runner)
+            are_answers = isinstance(value, list) and all(isinstance(answer, Answer) for answer in value)
+            if not (are_answers or isinstance(value, SupportsFloat)):
+                raise UsageError(f"its measure `{name}` must return a number, or a list of zlaunch.Answer.", "task")
+            values[name] = value if are_answers else float(value)
+        return values
 
     def identity(self) -> dict[str, str]:
         return {"model": self.exporter.base_identity(), "data": self._data_identity}
