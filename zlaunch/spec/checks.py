@@ -106,6 +106,12 @@ def _other_tasks_keys(spec: Spec) -> Problems:
 def _clashes(spec: Spec) -> Problems:
     if spec.train.steps and spec.train.epochs:
         yield ("train", "steps"), "`train.steps` and `train.epochs` both set the length of the run. Keep one."
+    if spec.train.batch_tokens and "batch_size" in spec.train.model_fields_set:
+        yield ("train", "batch_tokens"), "`train.batch_tokens` and `train.batch_size` both size a step. Keep one."
+    if spec.train.warmup_steps and spec.train.warmup_ratio is not None:
+        yield ("train", "warmup_ratio"), "`train.warmup_ratio` and `train.warmup_steps` both set the warm-up. Keep one."
+    if spec.train.min_lr_ratio and spec.train.schedule == "constant":
+        yield ("train", "min_lr_ratio"), "a constant rate never falls. Remove `train.min_lr_ratio`, or choose cosine."
     if (stage := spec.zero.stage) < 3 and spec.zero.offload == "all":
         yield ("zero", "offload"), f"stage {stage} can offload only the optimizer. Write optimizer, or use stage 3."
     if stage < 3 and spec.zero.resident not in ("auto", True):
