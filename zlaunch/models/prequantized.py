@@ -27,10 +27,10 @@ from zlaunch.tensors.reader import FP8_DTYPES, TensorInfo, UnreadableWeights, We
 
 Settings = dict[str, Any]
 
+_ADVICE = "Give the 16-bit model that it was made from. With model.quantize, it takes as little memory in training."
 _FP8_NAMES = {torch.float8_e4m3fn: "fp8", torch.float8_e5m2: "fp8 e5m2"}
 _FP8_SCALES = ("weight_scale_inv", "weight_scale", "qscale_weight", "scale")
 _FOUR_BIT_STATE = re.compile(r"(.+)\.quant_state\.bitsandbytes__(nf4|fp4)")
-_FOUR_BIT_PARTS = ("absmax", "quant_map", "nested_absmax", "nested_quant_map")
 # Servers quantize activations and the KV cache by these. Training does not, and no result has them.
 _OF_ACTIVATIONS = re.compile(r"[._](activation_scale|input_scale(_ub)?|qscale_act|[kv]_scale|kv_scale|output_scale)$")
 
@@ -51,13 +51,15 @@ class StoredQuantization(NamedTuple):
         return should_convert_module(name.rpartition(".")[0], skipped)
 
 
-def stored_quantization(folder: Path) -> StoredQuantization | None:
+def stored_quantization(folder: Path, advice: str = _ADVICE) -> StoredQuantization | None:
     """How the model in `folder` is quantized, if it is. A method that can't be read is refused."""
     config = json.loads((folder / "config.json").read_bytes())
     if not (
         settings := config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
     ):
         return None
+    if not isinstance(settings, dict):
+        raise UsageError(f"the quantization_config of {folder} names no method. {advice}", "model.path")
     method = str(settings.get("quant_method")).lower()
     if settings.get("load_in_4bit"):
         if not find_spec("bitsandbytes"):
@@ -77,8 +79,7 @@ def stored_quantization(folder: Path) -> StoredQuantization | None:
             return StoredQuantization("fp8", EightBit("fp8", *weights[0].get("block_structure") or (1, None)), settings)
         method += f" ({settings.get('format')})"
     raise UsageError(
-        f"{folder} is quantized with {method}, and zlaunch reads only bitsandbytes, FP8 and MXFP4. Give the 16-bit "
-        "model that it was made from; model.quantize keeps that as small in training.",
+        f"{folder} is quantized with {method}, and zlaunch reads only bitsandbytes, FP8 and MXFP4. {advice}",
         "model.path",
     )
 
@@ -202,8 +203,9 @@ def _bitsandbytes_weights(source: WeightFiles, _scheme: Scheme) -> Iterator[tupl
     for state_key, text in source.read_all(filter(_FOUR_BIT_STATE.fullmatch, layout)).items():
         key = _FOUR_BIT_STATE.sub(r"\1", state_key)
         state = json.loads(text.numpy().tobytes())
-        parts = [state_key, *(name for part in _FOUR_BIT_PARTS if (name := f"{key}.{part}") in layout)]
-        _require(layout, key, f"{key}.absmax", f"{key}.quant_map")
+        levels = ("", "nested_") if "nested_offset" in state else ("",)
+        parts = [state_key, *(f"{key}.{level}{part}" for level in levels for part in ("absmax", "quant_map"))]
+        _require(layout, key, *parts)
         scheme = FourBit(state["quant_type"], state["blocksize"], state["dtype"])
         yield key, StoredWeight(scheme, tuple(state["shape"]), [key, *parts], partial(_pack_4_bits, parts))
     for layer in (key.removesuffix(".SCB") for key in layout if key.endswith(".SCB")):

@@ -101,6 +101,10 @@ def quantize(component: Component, packing_of: Callable[[torch.Tensor], Packing 
     )
 
 
+def has_plain_experts(model: nn.Module) -> bool:
+    return any(weight.ndim == 3 for weight, _ in _quantizable(model))
+
+
 def read_weight(component: Component, layer: Any) -> torch.Tensor:
     """The weight with which a layer that is not loaded yet will compute, whether it is quantized or not."""
     if not isinstance(layer, QuantizedWeight):

@@ -8,7 +8,7 @@ from zlaunch.adapters.inject import is_mixer
 from zlaunch.errors import UsageError
 from zlaunch.models.component import Component
 from zlaunch.models.pretrained import Pretrained
-from zlaunch.models.quantized import quantize
+from zlaunch.models.quantized import has_plain_experts, quantize
 from zlaunch.models.schemes import SCHEMES, Packing
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
@@ -52,6 +52,8 @@ def quantized(spec: Spec, base: Pretrained, component: Component, progress: Prog
             f"{sum(unpacked):,} weights can't stay as they are stored, and are held dequantized. "
             "model.quantize would round them again, to save memory."
         )
+    if asked and not spec.model.quantize_experts and has_plain_experts(packed.module):
+        progress.note("The fused experts stay as they are, since model.quantize_experts is false.")
     if asked and not packed.quantized:
         raise UsageError("this model has no frozen linear layer that can be quantized. Remove it.", "model.quantize")
     return with_magnitudes(packed)
