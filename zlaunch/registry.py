@@ -10,9 +10,10 @@ from typing import Any, Literal, get_args
 Column = Literal[
     "text", "prompt", "completion", "messages", "tools", "instruction", "input", "output", "system", "history",
     "conversations", "image", "images", "chosen", "rejected", "rejected_response", "reasoning", "chat_template_kwargs",
-    "ignore",
+    "label", "text_pair", "ignore",
 ]  # fmt: skip
 COLUMNS = frozenset(get_args(Column))
+_OF_CLASSIFIERS = {"label", "text_pair"}
 EVERY_LINEAR_LAYER = "all-linear"
 
 
@@ -36,7 +37,7 @@ LANGUAGE = Modality(
     keys={
         *_BUILT_IN_KEYS,
         "model.trust_remote_code", "model.attention", "model.chat_template", "model.add_tokens", "model.quantize",
-        "model.template_options", "model.eos_token", "model.overrides",
+        "model.template_options", "model.eos_token", "model.quantize_experts", "model.overrides",
         "data.overflow", "data.template", "data.system", "data.reasoning",
         "lora.also_train", "lora.train_tokens", "lora.routers", "train.router_aux_loss",
         "train.packing", "train.liger", "train.batch_tokens",
@@ -70,7 +71,9 @@ class TaskRow:
     modality: Modality
     unit: str = "tokens"  # what a step's loss is the mean over, as metrics.jsonl names it
     sequences: int = 1  # in one example
+    classifies: bool = False  # whether its model gives each text a label, in place of writing tokens
     extra_keys: Set[str] = frozenset()  # the spec keys that it takes beyond its modality's
+    refused_keys: Set[str] = frozenset()  # those of its modality that it does not take
     train_defaults: Mapping[str, Any] = field(default_factory=dict)
     lora_learning_rate: float = 2e-4
     full_learning_rate: float = 1e-5
@@ -79,7 +82,7 @@ class TaskRow:
 
     @property
     def keys(self) -> set[str]:
-        return {*self.modality.keys, *self.extra_keys}
+        return {*self.modality.keys, *self.extra_keys} - set(self.refused_keys)
 
 
 TASKS = {
@@ -87,8 +90,8 @@ TASKS = {
         "zlaunch.tasks.language.sft:Sft",
         LANGUAGE,
         extra_keys={"model.processor", "train.components", "data.train_on"},
-        columns=COLUMNS - {"chosen", "rejected", "rejected_response"},
-        columns_advice="For preferences, write `task: dpo`.",
+        columns=COLUMNS - {"chosen", "rejected", "rejected_response", *_OF_CLASSIFIERS},
+        columns_advice="For preferences, write `task: dpo`, and for labels `task: classify`.",
     ),
     "dpo": TaskRow(
         "zlaunch.tasks.language.dpo:Dpo",
@@ -99,8 +102,26 @@ TASKS = {
         train_defaults={"beta": 0.1},
         lora_learning_rate=1e-5,
         full_learning_rate=1e-6,
-        columns=COLUMNS - {"image", "images", "text", "completion", "output"},
+        columns=COLUMNS - {"image", "images", "text", "completion", "output", *_OF_CLASSIFIERS},
         columns_advice="It takes chosen and rejected texts.",
+    ),
+    "classify": TaskRow(
+        "zlaunch.tasks.language.classify:Classify",
+        LANGUAGE,
+        unit="examples",
+        classifies=True,
+        refused_keys={
+            "model.chat_template",
+            "model.template_options",
+            "model.eos_token",
+            "data.template",
+            "data.system",
+            "data.reasoning",
+            "lora.train_tokens",
+            "eval.max_new_tokens",
+        },
+        columns={"text", "prompt", "completion", "ignore", *_OF_CLASSIFIERS},
+        columns_advice="Map your columns to text and label.",
     ),
     "diffusion": TaskRow(
         "zlaunch.tasks.diffusion.task:Diffusion",
@@ -118,7 +139,7 @@ CUSTOM_TASK = TaskRow("zlaunch.tasks.custom.task:WrappedCustomTask", CUSTOM, uni
 
 @dataclass(frozen=True)
 class OptimizerRow:
-    """An optimizer. ZeRO hands it flat slices, so it is element-wise, or a `Sharded` of `zero/optimizers.py`."""
+    """An optimizer. ZeRO hands it flat slices, so it is element-wise, or a `Sharded` of `zero/sharded.py`."""
 
     code: str  # "module:function", which takes the parameter groups and the spec's `train` section
     about: str  # for docs/spec.md

@@ -122,5 +122,5 @@ def install():
             library.use_cpu_kernel(name.encode())
     torch.nn.functional.scaled_dot_product_attention = _attention
     sys.modules["bitsandbytes.backends.cuda.ops"] = ModuleType("ops")  # so that its own are never registered
-    for name in ("bitsandbytes::quantize_4bit", "bitsandbytes::dequantize_4bit"):
-        library.use_cpu_kernel(name.encode())
+    for name in ("quantize_4bit", "dequantize_4bit", "optimizer_update_8bit_blockwise"):
+        library.use_cpu_kernel(f"bitsandbytes::{name}".encode())

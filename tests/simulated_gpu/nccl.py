@@ -15,7 +15,7 @@ from tests.simulated_gpu.kernels import on_host
 
 IN_PLACE = ("all_reduce", "broadcast", "reduce")
 WITH_AN_OUTPUT = (
-    "all_gather", "all_gather_single", "all_gather_into_tensor",
+    "all_gather", "all_gather_single", "all_gather_into_tensor", "all_to_all_single",
     "reduce_scatter", "reduce_scatter_single", "reduce_scatter_tensor",
 )  # fmt: skip
 

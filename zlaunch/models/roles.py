@@ -18,7 +18,7 @@ def hidden_matrices(model: nn.Module) -> set[nn.Parameter]:
         if parameter.ndim == 2 or (parameter.ndim == 3 and "experts" in name.split("."))
         if min(parameter.shape[-2:]) > 1
     }
-    return matrices - set(_embeddings(model)) - set(_heads(model))
+    return matrices and matrices - set(_embeddings(model)) - set(_heads(model))
 
 
 def large_tensors(model: nn.Module) -> set[nn.Parameter]:

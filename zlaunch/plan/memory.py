@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from zlaunch.compat.pytorch import has_pinned_memory_limits
 from zlaunch.plan.hardware import Machine
+from zlaunch.plan.optimizer import orthogonalizing_bytes, saving_bytes, state_bytes, working_bytes
 from zlaunch.plan.workload import ModelSizes, Workload
 from zlaunch.spec import Spec
 from zlaunch.tasks.base import FP32, Activations
@@ -83,6 +84,8 @@ def estimate_memory(
     if on_gpus:
         rank["runtime"] = CUDA_CONTEXT + (NCCL_BUFFERS if spec.launch.ranks > 1 else 0) + FRAGMENTATION * tensors
         host = _sum(_pinned(spec, workload.sizes), {"runtime": process + CUDA_ON_HOST})
+        stepping = _working(spec, workload.sizes) if spec.zero.offload != "none" else 0
+        host = _sum(host, {"optimizer": max(stepping, saving_bytes(spec, workload.sizes))})
     else:
         rank["runtime"] = process + min(HEAP_SLACK, tensors) + min(HEAP_HOLES, tensors / 2)
         host = rank
@@ -106,7 +109,7 @@ def weight_bytes(spec: Spec, sizes: ModelSizes) -> float:
 
 
 def state_copies(spec: Spec) -> int:
-    """The fp32 copies of each trained weight: the master weight, the optimizer's state and the EMA."""
+    """The fp32 copies of each trained weight in a checkpoint: the master weight, the optimizer's state and the EMA."""
     return 1 + len(spec.train.optimizer_row.state) + (1 if spec.train.ema else 0)
 
 
@@ -127,10 +130,10 @@ def _held(spec: Spec, sizes: ModelSizes) -> tuple[Breakdown, Breakdown]:
     zero = spec.zero
     partition = sizes.trainable * FP32 / spec.launch.ranks  # the rank's share of one fp32 copy
     weights = weight_bytes(spec, sizes) / (spec.launch.ranks if zero.stage == 3 else 1)
-    copies = state_copies(spec)
+    copies = 2 if spec.train.ema else 1
     if zero.stage == 3 and _itemsize(spec) == FP32 and zero.offload == "none":
         copies -= 1  # The weights themselves are the master copy.
-    optimizer = partition * copies
+    optimizer = partition * copies + state_bytes(spec, sizes)
     gathered = float(zero.resident) * _resident_bytes(spec, sizes) if _gathers(spec) else 0
     device = {"weights": weights, "gradients": partition, "optimizer": optimizer, "gathered": gathered}
     offloaded: Breakdown = {}
@@ -194,8 +197,9 @@ def _phase_peaks(spec: Spec, workload: Workload, held: float, validation_tokens:
     early, offloaded = _held(spec.but(train=spec.train.but(optimizer="sgd"), zero=spec.zero.but(resident=False)), sizes)
     loaded = sum(early.values()) + (0 if on_gpus else sum(offloaded.values()))
     loading = sizes.largest_tensor * _itemsize(spec)  # Each tensor is whole on every rank before it is partitioned.
+    updating = _updating(spec, sizes) if on_gpus else max(_updating(spec, sizes), saving_bytes(spec, sizes))
     return {
-        "optimizer_step": held + bucket + _updating(spec, sizes),
+        "optimizer_step": held + bucket + updating,
         "warm_up": loaded + bucket + max(in_flight + each.precompute, loading),
         "evaluation": running + evaluating,
         "sampling": running + each.sampling,
@@ -233,15 +237,28 @@ def _largest_piece(spec: Spec, sizes: ModelSizes) -> float:
 
 
 def _updating(spec: Spec, sizes: ModelSizes) -> float:
-    """The most of: a slice of the gradients in fp32, one gradient in fp64 for its norm, and the search for overflow."""
-    if spec.zero.offload != "none":
-        return 0
+    """The most of: the optimizer's step, one gradient in fp64 for its norm, and the search for overflow."""
+    is_offloaded = spec.zero.offload != "none"
+    working = 0 if is_offloaded and spec.launch.device == "cuda" else _working(spec, sizes)
+    working += orthogonalizing_bytes(spec, sizes)
+    if is_offloaded:
+        return working
     partition = sizes.trainable / spec.launch.ranks
-    largest = _largest_piece(spec, sizes)
-    group = _setting(spec, "sub_group_size", sizes.optimizer_slice) + largest  # It ends with a whole tensor.
-    stepped = min(partition, group) if spec.zero.stage == 3 else partition
     overflow_check = partition * (FP32 + 1) if spec.train.precision == "fp16" else 0
-    return max(stepped * FP32, largest * FP64, overflow_check)
+    return max(_stepped(spec, sizes) * FP32 + working, _largest_piece(spec, sizes) * FP64, overflow_check)
+
+
+def _stepped(spec: Spec, sizes: ModelSizes) -> float:
+    """The elements that the optimizer steps at once. DeepSpeed copies their gradients, unless they are offloaded."""
+    partition = sizes.trainable / spec.launch.ranks
+    if spec.zero.stage < 3 or spec.train.optimizer_row.finds_its_rate:
+        return partition
+    group = _setting(spec, "sub_group_size", sizes.optimizer_slice)
+    return min(partition, group + _largest_piece(spec, sizes))  # It ends with a whole tensor.
+
+
+def _working(spec: Spec, sizes: ModelSizes) -> float:
+    return working_bytes(spec, sizes, _stepped(spec, sizes), _largest_piece(spec, sizes))
 
 
 def _in_flight(spec: Spec, sizes: ModelSizes) -> float:

@@ -15,9 +15,11 @@ import torch.distributed as dist
 from deepspeed.utils import safe_get_full_fp32_param
 from transformers.integrations.deepspeed import set_hf_deepspeed_config, unset_hf_deepspeed_config
 
+from zlaunch.adapters.methods import plus_ratios
 from zlaunch.data.prefetch import prefetch
 from zlaunch.errors import Activity, Stopped, ZlaunchError, during, in_one_line
 from zlaunch.models.component import Component, Root
+from zlaunch.models.roles import ROLES
 from zlaunch.plan.hardware import peak_memory
 from zlaunch.progress import Progress
 from zlaunch.spec.schema import LaunchSpec, TrainSpec
@@ -26,6 +28,7 @@ from zlaunch.zero import audit, group
 from zlaunch.zero.internals import is_partitioned
 from zlaunch.zero.internals.stage import Partitioned, Replicated, Stage
 from zlaunch.zero.optimizers import make_optimizer, parameter_groups
+from zlaunch.zero.sharded import Sharded
 from zlaunch.zero.state import Buffers, State, restoring_buffers
 
 Value = TypeVar("Value")
@@ -66,7 +69,9 @@ class Engine:
         if train.precision == "fp32":
             torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
 
-    def prepare(self, components: Mapping[str, Component], checks_calls: bool = False) -> None:
+    def prepare(
+        self, components: Mapping[str, Component], checks_calls: bool = False, plus_ratio: float | None = None
+    ) -> None:
         """Loads all the models into partitions, under one root in one engine, and audits the outcome."""
         self._root = Root(components)
         audit.check_ranks_agree(self._root, self._hosts)
@@ -75,9 +80,12 @@ class Engine:
             raise ZlaunchError("No parameter trains. Unfreeze some, or add an adapter.")
         shapes = {name: parameter.shape for name, parameter in self._trained.items()}
         scales = {tensor: scale for component in components.values() for tensor, scale in component.rate_scales.items()}
-        if not self._train.optimizer_row.is_adaptive:  # They are multiples of Adam's rate, and would not suit SGD.
+        row = self._train.optimizer_row
+        if not row.is_adaptive or row.finds_its_rate:  # They are multiples of Adam's rate, and suit no other kind.
             scales = {}
-        groups = parameter_groups(self._trained, self._train.weight_decay, scales)
+        taken = {tensor for model in self._root.values() for tensor in ROLES[row.takes](model)} if row.takes else ()
+        ratios = plus_ratios(self._root.values(), plus_ratio)
+        groups = parameter_groups(self._trained, self._train.weight_decay, scales, ratios, taken)
         config = self._accelerator.deepspeed_plugin.deepspeed_config
         stage = Partitioned(config) if config["zero_optimization"]["stage"] == 3 else Replicated()
         self._stage = stage
@@ -90,6 +98,8 @@ class Engine:
         stage.start(self._root, lambda: self._accelerator.prepare(self._root, optimizer)[0])
         self._deepspeed = stage.engine
         audit.check_engine(stage)
+        if isinstance(optimizer, Sharded):
+            optimizer.attach(stage, {parameter: shapes[name] for name, parameter in self._trained.items()}, self.device)
         from_files = {tensor for component in components.values() for tensor in component.origins}
         self.state = State(stage, self._train, self._trained, shapes, Buffers(self._root, from_files, self.device))
         self._deepspeed.train()
@@ -121,7 +131,7 @@ class Engine:
         if self._deepspeed.was_step_applied():
             if not self._has_updated:
                 with self._breaking_on_error():
-                    self.state.check_optimizer_is_savable()
+                    self.state.optimizer.check_is_savable()
                 self._has_updated = True
             self.state.updates += 1
             self.state.overflows = 0

@@ -1,10 +1,10 @@
-"""The optimizers of `registry.OPTIMIZERS`.
+"""The element-wise optimizers of `registry.OPTIMIZERS`, which step ZeRO's flat slices as they are.
 
-ZeRO hands an optimizer flat slices, so only element-wise ones can be offered.
+Those that need more are `Sharded`, and have a file each.
 """
 
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import torch
@@ -12,23 +12,30 @@ from torch import nn
 
 from zlaunch.spec.schema import TrainSpec
 
-Groups = list[dict[str, object]]  # torch's parameter groups
+Groups = list[dict[str, Any]]  # torch's parameter groups
 
 
 def parameter_groups(
-    trained: Mapping[str, nn.Parameter], weight_decay: float, rate_scales: Mapping[torch.Tensor, float]
+    trained: Mapping[str, nn.Parameter],
+    weight_decay: float,
+    rate_scales: Mapping[torch.Tensor, float],
+    plus_ratios: Mapping[torch.Tensor, float],
+    taken: Container[nn.Parameter],
 ) -> Groups:
-    """Groups the parameters by component, weight decay and rate scale.
+    """Groups the parameters by component, weight decay, rate scale and whether a `Hybrid` takes them.
 
     As in transformers' Trainer, biases and norms get no decay. So call it before partitioning, while shapes are whole.
+    A rate scale leaves the decay as it is, while LoRA+ speeds that up too, as in peft.
     """
-    groups: dict[tuple[str, float, float], list[nn.Parameter]] = {}
+    groups: dict[tuple[str, float, float, bool], list[nn.Parameter]] = {}
     for name, parameter in trained.items():
         decay = weight_decay if parameter.ndim > 1 else 0.0
-        groups.setdefault((name.partition(".")[0], decay, rate_scales.get(parameter, 1)), []).append(parameter)
+        scale = rate_scales.get(parameter, 1)
+        key = (name.partition(".")[0], decay / scale, scale * plus_ratios.get(parameter, 1), parameter in taken)
+        groups.setdefault(key, []).append(parameter)
     return [
-        {"params": params, "component": name, "weight_decay": decay / scale, "rate_scale": scale}
-        for (name, decay, scale), params in groups.items()
+        {"params": params, "component": name, "weight_decay": decay, "rate_scale": scale, "is_taken": is_taken}
+        for (name, decay, scale, is_taken), params in groups.items()
     ]
 
 

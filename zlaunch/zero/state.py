@@ -11,10 +11,10 @@ from zlaunch.compat.pytorch import persistent_buffers
 from zlaunch.errors import Stopped, ZlaunchError
 from zlaunch.models.component import trains
 from zlaunch.spec.schema import TrainSpec
-from zlaunch.tensors.checkpoint import Checkpoint, Counters, is_valid_kind
+from zlaunch.tensors.checkpoint import Checkpoint, Counters
 from zlaunch.tensors.reader import checksum
-from zlaunch.zero.internals import step_device
 from zlaunch.zero.internals.stage import Stage
+from zlaunch.zero.optimizer_state import OptimizerState
 
 
 class State:
@@ -31,105 +31,59 @@ class State:
         self.stage = stage
         self.shapes = shapes  # of the whole parameters
         self.buffers = buffers
+        self.optimizer = OptimizerState(stage, train, trained)
         self.ema = Ema(stage, train.ema, train.ema_warmup) if train.ema else None
         self.updates = 0
         self.overflows = 0  # in a row
         self._trained = trained
-        self._optimizer_name = train.optimizer
-        self._optimizer_kinds = train.optimizer_row.state
-        self._first_settings = self._group_settings()
-        for kind in self._optimizer_kinds:
-            if kind in ("weights", "ema") or not is_valid_kind(kind):
-                raise self._unsavable(f"has state named {kind!r}, which can't name a file of its own in a checkpoint")
 
     @property
     def kinds(self) -> list[str]:
-        return list(self._flats())
+        return ["weights", *self.optimizer.kinds, *(["ema"] if self.ema else [])]
 
     def counters(self) -> Counters:
-        return Counters(updates=self.updates, overflows=self.overflows, loss_scale=self.stage.loss_scale_state())
+        return Counters(
+            updates=self.updates,
+            overflows=self.overflows,
+            loss_scale=self.stage.loss_scale_state(),
+            optimizer=self.optimizer.scalars,
+        )
 
     def slices(self, kind: str) -> dict[str, torch.Tensor]:
         """This rank's slices of one kind, after an update. The call is collective, and below stage 3 it copies."""
-        flats = self._flats()[kind]
-        return {name: self.stage.stored_slice(flats, parameter) for name, parameter in self._trained.items()}
+        values = self.optimizer.values if kind in self.optimizer.kinds else self._weights
+        return {name: self.stage.stored_slice(one, values(kind, one)) for name, one in self._trained.items()}
 
     def restore(self, checkpoint: Checkpoint) -> None:
         checkpoint.check_shapes(self.shapes)
-        stored_kinds = set(checkpoint.manifest.kinds) - {"weights", "ema"}
-        if stored_kinds != set(self._optimizer_kinds):
-            raise ZlaunchError(
-                f"{checkpoint.folder} has the optimizer state {sorted(stored_kinds)}, and {self._optimizer_name} "
-                f"needs {sorted(self._optimizer_kinds)}. Resume with the optimizer that wrote it, or add --restart."
-            )
+        self.optimizer.restore(checkpoint)
         counters = checkpoint.manifest.counters
         self.updates = counters.updates
         self.overflows = counters.overflows
         if counters.loss_scale:  # Only a run in fp16 has one.
             self.stage.set_loss_scale_state(counters.loss_scale)
-        for state, master in self.stage.optimizer_states():
-            state["step"] = master.new_tensor(self.updates, device=step_device(self.stage.optimizer, master))
-            state.update({kind: torch.zeros_like(master) for kind in self._optimizer_kinds})
-        for kind, flats in self._flats().items():
-            stored = checkpoint.result_kind if kind == "ema" else kind  # An EMA that is new begins from the weights.
-            for name, parameter in self._trained.items():
-                elements, values = self.stage.piece(flats, parameter)
-                values.copy_(checkpoint.read(stored, name, elements))
+        for name, parameter in self._trained.items():
+            elements = self.stage.piece(parameter).elements
+            self._weights("weights", parameter).copy_(checkpoint.read("weights", name, elements))
+            if self.ema:  # One that is new begins from the weights.
+                self._weights("ema", parameter).copy_(checkpoint.read(checkpoint.result_kind, name, elements))
         self.stage.compute_with_masters()
         has_same_ranks = checkpoint.manifest.ranks == dist.get_world_size()
         self.buffers.restore(checkpoint.buffers(dist.get_rank() if has_same_ranks else 0))
 
-    def check_optimizer_is_savable(self) -> None:
-        """After an update, raises unless the optimizer keeps just what its row in the registry says, and `step`."""
-        for state, master in self.stage.optimizer_states():
-            kept = sorted(state.keys() - {"step"})
-            for name in kept:
-                value = state[name]
-                if not (torch.is_tensor(value) and value.shape == master.shape and value.dtype == torch.float32):
-                    raise self._unsavable(f"keeps `{name}`, which is not one fp32 number for each weight")
-            if kept != sorted(self._optimizer_kinds):
-                raise ZlaunchError(
-                    f"The optimizer {self._optimizer_name} keeps {kept} for each weight, but its row in "
-                    f"zlaunch/registry.py lists {sorted(self._optimizer_kinds)}. Set its `state` to {tuple(kept)}."
-                )
-        if changed := self._group_settings() - self._first_settings:
-            raise self._unsavable(f"keeps `{min(changed)[1]}` in its parameter groups")
-
     @contextmanager
     def holding_room_for_optimizer(self) -> Iterator[None]:
         """Before the first update: inside, the GPU memory that the optimizer's state will take is in use."""
-        room = [
-            torch.empty_like(master)
-            for state, master in self.stage.optimizer_states()
-            for kind in self._optimizer_kinds
-            if master.is_cuda and kind not in state
-        ]
+        room = self.optimizer.room()
         yield
         room.clear()
 
-    def _flats(self) -> dict[str, list[torch.Tensor]]:
-        flats = {"weights": self.stage.masters()}
-        flats |= {kind: [state[kind] for state, _ in self.stage.optimizer_states()] for kind in self._optimizer_kinds}
-        if self.ema:
-            flats["ema"] = self.ema.slices
-            if self.ema.is_swapped:  # An error has ended an evaluation.
-                flats["weights"], flats["ema"] = flats["ema"], flats["weights"]
-        return flats
-
-    def _group_settings(self) -> set[tuple[int, str, str]]:
-        """What the optimizer's parameter groups hold, apart from what DeepSpeed and the engine put there."""
-        return {
-            (index, key, repr(value))
-            for index, group in enumerate(self.stage.optimizer.param_groups)
-            for key, value in group.items()
-            if key not in ("params", "lr")
-        }
-
-    def _unsavable(self, why: str) -> ZlaunchError:
-        return ZlaunchError(
-            f"The optimizer {self._optimizer_name} {why}, so a run could not resume. A checkpoint holds only the "
-            "optimizer's `step` and its element-wise tensors. Change the optimizer, or choose another."
-        )
+    def _weights(self, kind: str, parameter: nn.Parameter) -> torch.Tensor:
+        """A view of this rank's piece of the `weights` or the `ema`."""
+        # They are still swapped if an error has ended an evaluation.
+        flats = self.ema.slices if self.ema and (kind == "ema") != self.ema.is_swapped else self.stage.masters()
+        piece = self.stage.piece(parameter)
+        return piece.view(flats[piece.master])
 
 
 def decay_at(update: int, final: float) -> float:

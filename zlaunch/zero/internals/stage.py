@@ -31,10 +31,15 @@ _SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis"
 
 
 class Piece(NamedTuple):
-    """The elements of a flattened parameter that this rank optimizes, and a view of their values."""
+    """The part of a flattened parameter that this rank optimizes. It may be empty."""
 
-    elements: range
-    values: torch.Tensor
+    master: int  # its number among `masters`
+    start: int  # in that
+    elements: range  # of the parameter
+
+    def view(self, flat: torch.Tensor) -> torch.Tensor:
+        """Its values in its master, or in anything laid out like that."""
+        return flat.data[self.start : self.start + len(self.elements)]
 
 
 class Stage(ABC):
@@ -71,12 +76,12 @@ class Stage(ABC):
         """This rank's fp32 copy of what trains, in a few flat tensors."""
 
     @abstractmethod
-    def piece(self, flats: list[torch.Tensor], parameter: nn.Parameter) -> Piece:
-        """Finds a parameter in `masters`, or in anything laid out like them."""
+    def piece(self, parameter: nn.Parameter) -> Piece:
+        """Finds a parameter in `masters`. The ranks' pieces of it follow each other."""
 
     @abstractmethod
-    def stored_slice(self, flats: list[torch.Tensor], parameter: nn.Parameter) -> torch.Tensor:
-        """The elements that this rank writes to a checkpoint, which are the same at every stage."""
+    def stored_slice(self, parameter: nn.Parameter, values: torch.Tensor) -> torch.Tensor:
+        """From the values of this rank's piece, those that it writes to a checkpoint, the same at every stage."""
 
     @abstractmethod
     def compute_with_masters(self) -> None:
@@ -173,19 +178,17 @@ class Replicated(Stage):
         optimizer = self.engine.optimizer
         return optimizer.fp32_groups_flat_partition if self._is_bf16 else optimizer.single_partition_of_fp32_groups
 
-    def piece(self, flats: list[torch.Tensor], parameter: Any) -> Piece:
-        flat = flats[self._group_of[parameter]].data
+    def piece(self, parameter: Any) -> Piece:
         mapping = parameter._hp_mapping
         if not mapping:
-            return Piece(range(0), flat[:0])
+            return Piece(self._group_of[parameter], 0, range(0))
         in_parameter = mapping.lp_fragment_address
-        in_flat = mapping.hp_fragment_address
         elements = range(in_parameter.start, in_parameter.start + in_parameter.numel)
-        return Piece(elements, flat[in_flat.start : in_flat.start + in_flat.numel])
+        return Piece(self._group_of[parameter], mapping.hp_fragment_address.start, elements)
 
-    def stored_slice(self, flats: list[torch.Tensor], parameter: nn.Parameter) -> torch.Tensor:
+    def stored_slice(self, parameter: nn.Parameter, values: torch.Tensor) -> torch.Tensor:
         whole = torch.zeros(parameter.numel(), dtype=torch.float32, device=parameter.device)
-        elements, values = self.piece(flats, parameter)
+        elements = self.piece(parameter).elements
         whole[elements.start : elements.stop] = values
         dist.all_reduce(whole)
         stored = span(len(whole), dist.get_rank(), dist.get_world_size())
@@ -258,13 +261,12 @@ class Partitioned(Stage):
     def masters(self) -> list[torch.Tensor]:
         return self.engine.optimizer.fp32_partitioned_groups_flat
 
-    def piece(self, flats: list[torch.Tensor], parameter: Any) -> Piece:
+    def piece(self, parameter: Any) -> Piece:
         index, start, _ = self.engine.optimizer.grad_position[self.engine.optimizer.get_param_id(parameter)]
-        elements = span(parameter.ds_numel, dist.get_rank(), dist.get_world_size())
-        return Piece(elements, flats[index].data[start : start + len(elements)])
+        return Piece(index, start, span(parameter.ds_numel, dist.get_rank(), dist.get_world_size()))
 
-    def stored_slice(self, flats: list[torch.Tensor], parameter: nn.Parameter) -> torch.Tensor:
-        return self.piece(flats, parameter).values
+    def stored_slice(self, parameter: nn.Parameter, values: torch.Tensor) -> torch.Tensor:
+        return values
 
     def compute_with_masters(self) -> None:
         self.release()
