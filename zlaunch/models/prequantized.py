@@ -107,7 +107,8 @@ def dequantizing_options(config: transformers.PreTrainedConfig) -> dict[str, Any
         "compressed-tensors": transformers.CompressedTensorsConfig,
     }
     method = (getattr(config, "quantization_config", None) or {}).get("quant_method")
-    return {"quantization_config": classes[method](dequantize=True)} if method in classes else {}
+    # In fp32, the model would take up to eight times the size of its files.
+    return {"quantization_config": classes[method](dequantize=True), "dtype": "auto"} if method in classes else {}
 
 
 class StoredWeight(NamedTuple):
