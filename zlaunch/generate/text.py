@@ -24,6 +24,7 @@ from zlaunch.generate.result import LoadableResult, explain_loader_errors
 from zlaunch.host import free_memory
 from zlaunch.models.component import parameters_on_meta
 from zlaunch.models.overrides import Overrides, overrides_of_adapter
+from zlaunch.models.prequantized import dequantizing_options
 from zlaunch.models.pretrained import read_config
 from zlaunch.models.side_files import PROCESSOR_FILES, TOKENIZER_FILES, files_in
 from zlaunch.progress import Progress
@@ -85,7 +86,7 @@ class TextGenerator:
                 output_loading_info=True,
                 trust_remote_code=self._trust_remote_code,
                 use_kernels=False,  # On a GPU, transformers would download kernels and run them.
-                **_placement(self._base),
+                **_placement(self._base) | dequantizing_options(self._config),
                 **self._overrides.loader_options,
             )
         AttentionKernels.of(model.device, model.dtype).choose()
