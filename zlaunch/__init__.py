@@ -7,13 +7,13 @@ import pkgutil
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from zlaunch.api import Batch, CustomTask, Runner
+    from zlaunch.api import Answer, Batch, CustomTask, Runner, measure
     from zlaunch.errors import ZlaunchError
     from zlaunch.job.from_python import train
     from zlaunch.training.session import Session
 
 __version__ = "0.3.0"
-__all__ = ["Batch", "CustomTask", "Runner", "Session", "ZlaunchError", "train"]
+__all__ = ["Answer", "Batch", "CustomTask", "Runner", "Session", "ZlaunchError", "measure", "train"]
 _MODULES = {"Session": "training.session", "ZlaunchError": "errors", "train": "job.from_python"}
 
 

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from dataclasses import asdict
 from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TextIO
 
 import typer
 
@@ -129,7 +129,7 @@ def data(
         raise UsageError(f"`zlaunch data` shows a language model's sequences. For {spec}, use `zlaunch plan`.")
     ranges = None if rows is None else [_row_range(part, rows) for part in rows.split(",")]
     check_versions()
-    with os.fdopen(os.dup(STDERR), "w", errors="backslashreplace") as notes, quietly() as out, freezing_gc():
+    with _standard_error() as notes, quietly() as out, freezing_gc():
         from zlaunch.job.data import show_data
 
         with locating_keys(spec_file):
@@ -283,6 +283,56 @@ def run(
 
                 run_script(spec_file, command, folder, screen, summary, nodes=nodes, accept_changes=accept_changes)
     upload_result(nodes, spec_file.spec)
+
+
+@_command(**TAKES_OVERRIDES)
+def eval(
+    spec: Annotated[Path, typer.Argument(metavar="SPEC", help="The YAML spec, or the folder of a run.")],
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[PATH]... [KEY.PATH=VALUE]...",
+            help="Results, checkpoints, runs or the word base, and values that replace the spec's.",
+        ),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the measures as JSON.")] = False,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Where each row's answers go.")] = None,
+    debug: Debug = False,
+) -> None:
+    """Measure the base and the result on the held-out rows, side by side, and write down their answers."""
+    from zlaunch.compat.versions import check_versions
+    from zlaunch.evaluate import check_can_evaluate, split_arguments
+    from zlaunch.host import freezing_gc
+    from zlaunch.job.context import locate_spec, locating_keys, quietly
+    from zlaunch.spec import SpecFile
+    from zlaunch.ui.screen import Screen
+
+    _check_is_a_files_name(out)
+    here = Path.cwd()  # A run folder may change the working directory.
+    names, overrides = split_arguments(arguments or [])
+    spec_file = SpecFile(*locate_spec(spec, overrides))
+    with locating_keys(spec_file):
+        check_can_evaluate(spec_file.spec, out and here / out)
+    check_versions()
+    with _standard_error() as notes, quietly(gpus=True), Screen(notes) as screen, locating_keys(spec_file):
+        screen.stage("Starting")
+        with freezing_gc():
+            from zlaunch.evaluate.command import run_evaluation
+
+        report = run_evaluation(spec_file, names, here, out, screen)
+    print(json.dumps(report.as_values(), indent=2) if as_json else printable(report.as_text()))
+
+
+def _check_is_a_files_name(out: Path | None) -> None:
+    from zlaunch.spec import paths
+
+    if out and (not paths.exists(f"{out.parent}/") or paths.exists(f"{out}/")):
+        raise UsageError(f"--out takes the name of a file in a folder that exists, and {out} is none.")
+
+
+def _standard_error() -> TextIO:
+    """A stream to standard error that `quietly` leaves alone."""
+    return os.fdopen(os.dup(STDERR), "w", errors="backslashreplace")
 
 
 @_command()

@@ -82,10 +82,15 @@ def experts_that_drift_in_16_bits(monkeypatch):
 
 
 def scales_of_other_blocks(monkeypatch):
-    from zlaunch.models import nf4
+    from bitsandbytes import functional
 
-    state = nf4.QuantState
-    monkeypatch.setattr(nf4, "QuantState", lambda scales, *rest, **more: state(scales.roll(1), *rest, **more))
+    right = functional.dequantize_4bit
+
+    def wrong(codes, state):
+        state.absmax = state.absmax.roll(1)
+        return right(codes, state)
+
+    monkeypatch.setattr(functional, "dequantize_4bit", wrong)
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,8 @@ from zlaunch.compat.versions import install_command
 from zlaunch.doctor.jobs import EOS, SMALL, WORDS, Job
 from zlaunch.doctor.results import Figure
 from zlaunch.doctor.stock import config_of, exact_in_16_bits
+from zlaunch.models.quantized import QuantizedLinear
+from zlaunch.models.schemes import FourBit
 from zlaunch.spec.schema import TrainSpec
 from zlaunch.tasks.language import loss, packing
 from zlaunch.tasks.language.kernels import AttentionKernels, liger_obstacle, use_liger
@@ -192,19 +194,16 @@ def liger(job: Job, device: torch.device) -> list[Figure]:
 def nf4(job: Job, device: torch.device) -> list[Figure]:
     if not find_spec("bitsandbytes"):
         raise NotUsed(f"it needs bitsandbytes, from {install_command('bitsandbytes')}")
-    from bitsandbytes.functional import quantize_4bit
-
-    from zlaunch.models.nf4 import BLOCK, Nf4Linear
+    from bitsandbytes.functional import get_4bit_type
 
     dtype = PRECISIONS[job.precision]
-    weight = exact_in_16_bits(torch.randn(5 * BLOCK, 3 * BLOCK) / BLOCK)
-    quantized, state = quantize_4bit(weight.to(device, dtype), blocksize=BLOCK, quant_type="nf4")
-    layer = Nf4Linear(nn.Linear(weight.shape[1], len(weight), bias=False))
-    layer.weight = nn.Parameter(quantized.flatten(), requires_grad=False)
-    layer.scales = nn.Parameter(state.absmax, requires_grad=False)
+    scheme = FourBit("nf4")
+    weight = exact_in_16_bits(torch.randn(5 * scheme.block, 3 * scheme.block) / scheme.block)
+    layer = QuantizedLinear(nn.Linear(weight.shape[1], len(weight), bias=False), scheme)
+    layer.codes.data, layer.scales.data = scheme.quantize(weight.to(dtype), str(device))
 
-    levels = state.code.float().cpu()
-    blocks = weight.view(-1, BLOCK)
+    levels = get_4bit_type("nf4", device="cpu")
+    blocks = weight.view(-1, scheme.block)
     scales = blocks.abs().amax(1, keepdim=True)
     nearest = levels[((blocks / scales)[..., None] - levels).abs().argmin(-1)] * scales
     inputs = exact_in_16_bits(torch.randn(37, weight.shape[1]))

@@ -31,7 +31,7 @@ from zlaunch.spec import Spec, SpecFile
 from zlaunch.spec.load import flat
 from zlaunch.tasks import task_class
 from zlaunch.tensors.checkpoint import RunRecord
-from zlaunch.ui.plan import derived_lines, plan_notes
+from zlaunch.ui.plan import abridged, derived_lines, example_values, plan_notes
 from zlaunch.ui.screen import Screen
 from zlaunch.ui.text import plural, printable
 
@@ -129,11 +129,11 @@ def prepare_job(
         note = None if accept_changes else stored.note_if_finished_before_a_correction(record)
         if note:
             screen.note(note)
-            screen.already_finished(run.model, stored.record.steps)
+            screen.already_finished(run.model, stored.record.steps, stored.stopped_at)
             return None
         record = stored.resumed_as(record, accept_changes, task.components)
         if stored.is_finished(record):
-            screen.already_finished(run.model, plan.steps)
+            screen.already_finished(run.model, plan.steps, stored.stopped_at)
             return None
         stored.check_can_resume()
     start = stored.step if stored else 0
@@ -158,6 +158,8 @@ def prepare_job(
     run.validation.unlink(missing_ok=True)
     if places := task.validation_places:
         run.validation.write_text("".join(f"{printable(place)}\n" for place in places), "utf-8", "backslashreplace")
+    if preview := task.data_preview(Progress()):
+        write_json(run.example, example_values(preview.where, abridged(preview.pieces)))
     write_json(run.job, {"inputs": inputs, "start": start, "recorded": recorded, "most_tokens": plan.most_tokens})
 
     resumed = {"Resuming": f"from step {start:,}, in {run.checkpoint(start)}"} if start else {}

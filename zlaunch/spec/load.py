@@ -31,6 +31,7 @@ ALTERNATIVES = (
 KEPT: list[str] = [
     "checkpoint.keep",
     "data.max_length",
+    "eval.every",
     "eval.guidance",
     "eval.inference_steps",
     "lora.alpha",

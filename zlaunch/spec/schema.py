@@ -152,6 +152,8 @@ class DatasetSpec(Section):
     """A branch, tag or commit of a hub dataset."""
     columns: dict[str, Column] | None = None
     """In place of `data.columns`."""
+    prompt: Text | None = None
+    """The question of rows that have none, such as images with a caption."""
     prompt_format: Text | None = None
     """Makes the prompt from a row's columns, without a chat template: `alpaca`, or text such as `Q: {question} A:`."""
     limit: Count | None = None
@@ -444,11 +446,12 @@ class CheckpointSpec(Section):
 
 
 class EvalSpec(Section):
-    every: Auto | Count | Epochs = 500
+    every: Auto | Count | Epochs = "auto"
     """Between evaluations: a number of steps, `epoch` or `0.5 epochs`. There is also one before the first step and one
-    after the last. `auto` makes about ten."""
+    after the last. `auto` takes the validation loss ten times, and samples every 500 steps."""
     patience: Count | None = None
-    """Stop when this many evaluations in a row have not lowered the validation loss."""
+    """[Stop early](checkpoints.md#the-best-checkpoint) when this many evaluations in a row have not lowered the
+    validation loss."""
     prompts: Annotated[list[Text], BeforeValidator(_listed)] = []
     """Prompts to draw, or to answer greedily, at each evaluation. They go through the chat template if the data has
     chats."""
@@ -552,6 +555,10 @@ class Spec(Section):
         for section, name in ((values["model"], "path"), (values["data"], "path"), (values, "options")):
             if not section[name]:
                 del section[name]
+        if self.train.batch_tokens:
+            del values["train"]["batch_size"]
+        if self.train.warmup_ratio is not None:
+            del values["train"]["warmup_steps"]
         return values
 
     def with_defaults(self) -> Self:
@@ -565,6 +572,8 @@ class Spec(Section):
         defaults = {"learning_rate": self.default_learning_rate, **self.task_row.train_defaults}
         if not self.train.steps and not self.train.epochs:
             defaults |= self.modality.length
+        if self.train.batch_tokens:
+            defaults.pop("batch_size", None)
         if "train.reference" in self.task_row.keys:
             defaults["reference"] = "init" if self.lora and self.lora.init else "base"
         given = {key for key in self.train.model_fields_set if getattr(self.train, key) not in (None, {})}

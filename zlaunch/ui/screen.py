@@ -20,7 +20,7 @@ from rich.progress import Progress as Bars
 from rich.text import Text
 
 from zlaunch.progress import Progress
-from zlaunch.run.metrics import processed
+from zlaunch.run.metrics import eval_measures, processed, saved_step
 from zlaunch.ui.text import format_count, format_duration, labelled, plural, printable
 
 PLAIN_LINE_SECONDS = 30  # When piped, a long run prints a step this often. metrics.jsonl has them all.
@@ -126,7 +126,8 @@ class Screen(Progress):
             case {"event": "checkpoint", "step": step, "path": path}:
                 self.say(f"step {step}  saved in {path}", "dim")
             case {"event": "evaluation", "step": step, "eval_loss": loss}:
-                self.say(f"step {step}  validation loss {_format_loss(loss)}", "cyan")
+                measures = (f"  {name} {_format_loss(event[key])}" for key, name in eval_measures(event).items())
+                self.say(f"step {step}  validation loss {_format_loss(loss)}{''.join(measures)}", "cyan")
             case {"event": "sample", "step": step, "prompt": prompt, "answer": answer}:
                 self.say(f"step {step}  > {prompt}", "cyan")
                 self.say(textwrap.indent(answer.strip() or "(no answer)", "    "))
@@ -135,17 +136,20 @@ class Screen(Progress):
         self.say("")
         if summary["skipped_steps"]:
             self.note(f"{summary['skipped_steps']} of {summary['steps']} steps overflowed and were skipped.")
-        if "eval_loss" in summary and summary["eval_loss_before"] is not None:
-            self.say(
-                f"Validation loss: {_format_loss(summary['eval_loss_before'])} -> {_format_loss(summary['eval_loss'])}"
-            )
+        if outcome := saved_step(summary):
+            self.say(outcome)
+        for key, name in ({"eval_loss": "loss"} | eval_measures(summary)).items():
+            if key in summary and (before := summary.get(f"{key}_before")) is not None:
+                self.say(f"Validation {name}: {_format_loss(before)} -> {_format_loss(summary[key])}")
         self.results(summary["results"])
         if "warning" in summary:
             self.say(f"Warning: {summary['warning']}", "bold yellow")
 
-    def already_finished(self, result: Path, steps: int) -> None:
-        self.say(f"This run is finished, after {plural(steps, 'step')}. Its result is in {result}.", "bold green")
-        self.say("To train further, raise train.steps or train.epochs. To start again, add --restart.")
+    def already_finished(self, result: Path, steps: int, stopped_at: int | None = None) -> None:
+        after = plural(stopped_at or steps, "step")
+        self.say(f"This run is finished, after {after}. Its result is in {result}.", "bold green")
+        keys = "eval.patience" if stopped_at else "train.steps or train.epochs"
+        self.say(f"To train further, raise {keys}. To start again, add --restart.")
 
     def results(self, results: list[dict[str, Any]]) -> None:
         for result in results:
