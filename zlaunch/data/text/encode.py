@@ -32,6 +32,8 @@ FEATURES = Features(
     lengths=List(Value("int32")),  # of the record's sequences
     prompt_lengths=List(Value("int32")),  # of each sequence: the tokens before its last answer; 0 for plain text
     split=Value("int32"),  # of a pair: where the rejected side begins
+    label=Value("string"),  # of a classifier's row
+    token_types=List(Value("int8")),  # likewise: which of its two texts each token is from
     text=Value("large_string"),
     images=List(Value("string")),
     image_digests=List(Value("string")),
@@ -74,10 +76,14 @@ class EncodedRow:
     kept: int = 0  # trained tokens
     lost: int = 0  # the trained tokens that lay past the length
     skipped_answers: int = 0
+    is_truncated: bool = False  # whether it lost tokens that are read whole, and not trained
+    fields: Row = field(default_factory=dict)  # further values of its record, if it is one target
 
 
 class RowEncoder:
     """Tokenizes rows under the spec's `data` keys. Generation ends at the `stop_tokens`, and at the EOS."""
+
+    is_causal = True  # whether an answer continues its prompt's tokens
 
     def __init__(
         self,
@@ -325,7 +331,7 @@ def sequences_of(where: str, row: Row, encoder: RowEncoder, row_format: RowForma
         yield _record([]) | common | about_row
     elif row_format.is_one_target:
         split = sum(len(sequence.tokens) for sequence in sides[0].sequences)
-        yield _record(sequences) | {"split": split, "targets": 1} | common | about_row
+        yield _record(sequences) | {"split": split, "targets": 1} | sides[0].fields | common | about_row
     else:
         for number, sequence in enumerate(sequences):
             yield _record([sequence]) | common | (_NOT_FIRST | {"follows": sides[0].is_chat} if number else about_row)
@@ -353,6 +359,8 @@ def pieces_of(record: Row, tokenizer: PreTrainedTokenizerBase) -> list[tuple[str
             pieces.append((text[len(before) :] if text.startswith(before) else decode(tokens[start:end]), is_trained))
             start = end
         done += length
+    if record.get("label"):
+        pieces += [("\n", False), (record["label"], True)]
     return pieces
 
 
@@ -363,7 +371,7 @@ def _outcome(sides: list[EncodedRow], overflow: str) -> RowOutcome:
         return RowOutcome.NO_ANSWER_FITS
     if len(sides) > 1 and any(side.is_split for side in sides):  # The sides would have different prompts.
         return RowOutcome.TOO_LONG
-    if not any(side.lost for side in sides):
+    if not any(side.lost or side.is_truncated for side in sides):
         return RowOutcome.SPLIT if any(side.is_split for side in sides) else RowOutcome.WHOLE
     if len(sides) == 1:
         return RowOutcome.TOO_LONG if overflow == "drop" else RowOutcome.TRUNCATED

@@ -44,6 +44,7 @@ from zlaunch.models.side_files import CODE_FILES, PROCESSOR_FILES, TEMPLATE_FILE
 from zlaunch.spec import Spec
 from zlaunch.spec.checks import BUILDING_ON_AN_ADAPTER
 from zlaunch.spec.schema import PLAIN_TEMPLATE, ModelSpec
+from zlaunch.tasks.language.kinds import CAUSAL, CLASSIFIER, kind_for
 from zlaunch.tensors.writer import VerificationError
 
 # Texts that tokenizers tend to split differently.
@@ -75,7 +76,10 @@ class Tokenization:
         self._model = spec.model
         self.overrides = Overrides(folder, _trainable_config(spec.model, folder), spec.model.overrides)
         self.config = self.overrides.config
+        self.kind = kind_for(spec, self.config)
         self.tokenizer = load_tokenizer(spec.model, folder)
+        if self.tokenizer.eos_token_id is None and self.kind is not CLASSIFIER:
+            raise UsageError(f"{spec.model.path} has no EOS token. Name one with model.eos_token.", "model.path")
         stored = self.config.get_text_config().vocab_size
         self.vocabulary: int = max(stored, len(self.tokenizer)) if spec.model.add_tokens else stored
         self.max_length = min(spec.data.max_length or sys.maxsize, position_limit(self.config))
@@ -95,7 +99,7 @@ class Tokenization:
             with explain_load_errors(spec.model, "generation_config.json"):
                 self.generation_config = GenerationConfig.from_pretrained(folder)
         stops = stop_tokens(self.generation_config or GenerationConfig.from_model_config(self.config))
-        self.encoder = RowEncoder(self.tokenizer, self.max_length, self.vision, spec.data, stops)
+        self.encoder = self.kind.encoder(self.tokenizer, self.max_length, self.vision, spec.data, stops)
 
     def save(self, folder: Path) -> None:
         save_tokenizer(self.tokenizer, self.folder, folder, self._model.trust_remote_code)
@@ -132,6 +136,8 @@ class Tokenization:
     def _load_vision(self) -> Vision:
         """Raises BadRow with the reason if the model can't be trained on images."""
         model = self._model
+        if self.kind is not CAUSAL:
+            raise BadRow(f"{self.kind.name} trains on text only. Remove them.")
         if not has_vision(self.config):
             if hasattr(self.config, "auto_map"):
                 raise BadRow("zlaunch can't drive a vision tower in remote code. Give a model that transformers has.")
@@ -169,6 +175,8 @@ def position_limit(config: PreTrainedConfig) -> int:
     limit = getattr(text, "max_position_embeddings", None)
     if not limit or limit < 0:
         return sys.maxsize
+    if re.search("roberta|camembert|longformer|mpnet|data2vec-text|xmod|luke|ibert", text.model_type):
+        return limit - text.pad_token_id - 1  # Their positions begin after the padding's.
     rope = getattr(text, "rope_parameters", None) or {}
     kind = rope.get("rope_type")
     factor = rope.get("factor") or 1
@@ -188,12 +196,6 @@ def _trainable_config(model: ModelSpec, folder: Path) -> PreTrainedConfig:
         raise UsageError(
             f"{model.path} is quantized. Give the model in bf16, fp16 or fp32, and set model.quantize.", "model.path"
         )
-    if config.is_encoder_decoder or not (is_causal_lm(config) or has_vision(config)):
-        raise UsageError(
-            f"{model.path} is a {config.model_type}, and this task needs a causal language model.", "model.path"
-        )
-    if getattr(config, "is_decoder", None) is False and any("MaskedLM" in n for n in config.architectures or ()):
-        raise UsageError(f"{model.path} is bidirectional, and this task needs a causal language model.", "model.path")
     return config
 
 
@@ -202,8 +204,6 @@ def load_tokenizer(model: ModelSpec, folder: Path) -> PreTrainedTokenizerBase:
     with explain_load_errors(model, "tokenizer"):
         tokenizer = read_tokenizer(folder, model.trust_remote_code)
     require_vocabulary(tokenizer, model.path)
-    if tokenizer.eos_token_id is None:
-        raise UsageError(f"{model.path} has no EOS token. Set eos_token in its tokenizer_config.json.", "model.path")
     if model.chat_template == PLAIN_TEMPLATE:
         tokenizer.chat_template = PLAIN_TEMPLATE_TEXT
     elif model.chat_template:
@@ -244,7 +244,7 @@ def require_vocabulary(tokenizer: PreTrainedTokenizerBase, model: str | Path) ->
 
 
 def tokenize_prompt(prompt: str, as_chat: bool, tokenizer: PreTrainedTokenizerBase, encoder: RowEncoder) -> list[int]:
-    if as_chat:
+    if as_chat or not encoder.is_causal:
         return encoder.question(prompt)
     tokens = tokenizer(prompt)["input_ids"]
     has_appended_eos = len(tokens) > 1 and tokens[-1] == tokenizer.eos_token_id
