@@ -114,13 +114,16 @@ class RowEncoder:
             return self._without_template(row)
         return self._rendered(row) if self._template().is_rendered(row.prompt) else self._chat(row.as_chat())
 
-    def prompt(self, question: str) -> str:
-        """The rendered prompt of a chat that is waiting for its first answer."""
-        chat = Chat([Turn.saying("user", question)]).with_system(self.data.system)
+    def prompt(self, question: str, history: Sequence[Turn] = ()) -> str:
+        """The rendered prompt of a chat that is waiting for its next answer."""
+        chat = Chat([*history, Turn.saying("user", question)]).with_system(self.data.system)
         return self._template().prompt(chat.turns)
 
     def question(self, text: str) -> list[int]:
-        return self._framed(self.prompt(text)).tolist()
+        return self.tokens_of(self.prompt(text))
+
+    def tokens_of(self, rendered: str) -> list[int]:
+        return self._framed(rendered).tolist()
 
     def closing_token(self) -> int | None:
         """The token that a chat's answers are trained to end with."""

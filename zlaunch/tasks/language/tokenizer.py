@@ -246,7 +246,8 @@ def require_vocabulary(tokenizer: PreTrainedTokenizerBase, model: str | Path) ->
 def tokenize_prompt(prompt: str, as_chat: bool, tokenizer: PreTrainedTokenizerBase, encoder: RowEncoder) -> list[int]:
     if as_chat or not encoder.is_causal:
         return encoder.question(prompt)
-    tokens = tokenizer(prompt)["input_ids"]
+    system = encoder.data.system
+    tokens = tokenizer(f"{system}\n\n{prompt}" if system else prompt)["input_ids"]
     has_appended_eos = len(tokens) > 1 and tokens[-1] == tokenizer.eos_token_id
     return tokens[:-1] if has_appended_eos else tokens
 
