@@ -20,9 +20,10 @@ import pyarrow.parquet
 import pytest
 
 from zlaunch.data import readers, subsample
+from zlaunch.data.mixture import open_mixture, sources_of
 from zlaunch.data.readers import Header, files, tables
 from zlaunch.data.readers.files import MAX_ROW_CHARACTERS
-from zlaunch.data.sources import Opener, training_sources, validation_sources
+from zlaunch.data.sources import Opener
 from zlaunch.data.subsample import SubsampleOpener
 from zlaunch.data.text.cache import text_header
 from zlaunch.data.text.layouts import Columns
@@ -55,7 +56,7 @@ def opener(request):
 
 def located(place, opener=None, **keys):
     opener = opener or Opener(HEADER)
-    sources = training_sources(DataSpec(path=[place], **keys), opener)
+    sources = sources_of(open_mixture(DataSpec(path=[place], **keys), opener).training)
     return [row for source in sources for row in source.rows(opener.header)]
 
 
@@ -165,7 +166,7 @@ def test_json_gives_the_same_rows_and_lines_wherever_its_chunks_end(monkeypatch,
 
 def test_a_json_list_is_never_in_memory_whole():
     save("a.json", json.dumps({"data": [{"text": "x" * 10_000}] * 10_000}))
-    (source,) = training_sources(DataSpec(path=["a.json"]))
+    (source,) = sources_of(open_mixture(DataSpec(path=["a.json"]), Opener()).training)
     tracemalloc.start()
     count = sum(1 for _ in source.rows(HEADER))
     peak = tracemalloc.get_traced_memory()[1]
@@ -343,7 +344,7 @@ def test_another_split_is_named_unless_it_is_validation(opener, train, test):
     save(f"d/{test}", "tests")
 
     assert read("d", opener, eval="test") == [{"text": "trains", "continues": False}]
-    (validation,) = validation_sources(DataSpec(path=["d"], eval="test"), opener)
+    (validation,) = sources_of(open_mixture(DataSpec(path=["d"], eval="test"), opener).validation)
     assert (validation.name, opener.progress) == (f"d/{test}", [])
     read("d", opener)
     assert opener.progress[0].startswith(f"Skipped in d: {test}.")

@@ -1,14 +1,15 @@
-"""Opens what the spec names (a file, a pattern, a folder or a hub dataset) as sources of rows."""
+"""Opens what the spec names (a file, a pattern, a folder, a URL or a hub dataset) as sources of rows."""
 
 import mimetypes
 import os
 import re
 import shutil
+import sys
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
@@ -23,18 +24,19 @@ from zlaunch.compat.huggingface import fingerprint
 from zlaunch.data.readers import read_file
 from zlaunch.data.readers.files import Header, LocatedRows, OnProgress, TextFile, no_report, reading, refuse_lfs_pointer
 from zlaunch.data.readers.tables import BATCH_ROWS, arrow_rows, has_sheets, reported, skipped_sheets
+from zlaunch.data.remote import local_copy
 from zlaunch.errors import UsageError, some_of
 from zlaunch.hub import access_error, connection_error, explain_hub_error, is_full_disk
 from zlaunch.progress import Progress
 from zlaunch.run.folder import MARKER
 from zlaunch.spec import paths
+from zlaunch.spec.entries import TRAIN_SPLIT, slices_of
 from zlaunch.spec.paths import DATA_SUFFIXES, data_suffix, uncompressed
-from zlaunch.spec.schema import DataSpec
+from zlaunch.spec.schema import DatasetSpec
 
 Split = TypeVar("Split")
 ReadRows = Callable[[Header, OnProgress], LocatedRows]
 
-TRAIN_SPLIT = "train"
 # The hub's words for each split, in the name of a file or a folder.
 SPLIT_WORDS = {
     TRAIN_SPLIT: "train|training",
@@ -67,11 +69,17 @@ class RowSource:
     """One file or dataset, whose rows can be read any number of times."""
 
     name: str
-    fingerprint: str  # of the content
+    digest: Callable[[], str]  # of the content
     size: int  # in bytes
     read: ReadRows
-    subsample: Subsample | None = None  # It is set where `rows` may give only some of them.
+    subsample: Subsample | None = None  # Where it is set, `rows` gives only its rows, and `read` all.
     recipe: Callable[[], str] | None = None  # how a dataset was made, which a custom task's checkpoints hold
+    origin: str = ""  # the file or split that it is a part of
+    span: range = range(sys.maxsize)  # the rows that it has of that
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return self.digest()
 
     @property
     def folder(self) -> Path | None:
@@ -80,7 +88,7 @@ class RowSource:
         return path.parent if path.is_file() else path if path.is_dir() else None
 
     def rows(self, wanted: Header, report: OnProgress = no_report) -> LocatedRows:
-        return self.read(wanted, report)
+        return iter(self.subsample.rows) if self.subsample else self.read(wanted, report)
 
 
 @dataclass
@@ -89,6 +97,13 @@ class Opener:
 
     header: Header = ANY_COLUMNS
     progress: Progress = field(default_factory=Progress, kw_only=True)
+    copies: dict[str, str] = field(default_factory=dict, kw_only=True)  # of the URLs that have been downloaded
+
+    def local(self, place: str, key: str) -> str:
+        """The place itself, or the copy of a URL."""
+        if paths.is_url(place) and place not in self.copies:
+            self.copies[place] = local_copy(place, key, self.progress)
+        return self.copies.get(place, place)
 
     def files(self, files: list[Path]) -> list[RowSource]:
         return [file_source(file) for file in files]
@@ -98,7 +113,8 @@ class Opener:
             return reported(dataset_rows(name, dataset, wanted), len(dataset), report)
 
         watched = _watching([Path(file["filename"]) for file in dataset.cache_files], rows)
-        return RowSource(name, _dataset_digest(dataset), dataset.data.nbytes, watched, recipe=partial(_recipe, dataset))
+        digest = partial(_dataset_digest, dataset)
+        return RowSource(name, digest, dataset.data.nbytes, watched, recipe=partial(_recipe, dataset))
 
     def repository(self, place: str, builder: datasets.DatasetBuilder, split: str) -> RowSource:
         builder.download_and_prepare()
@@ -128,46 +144,25 @@ class Opener:
             raise
         return source
 
-    def combined(self, sources: list[RowSource]) -> list[RowSource]:
-        """Lets a subclass adjust the sources of one split to each other."""
-        return sources
 
-
-WHOLE = Opener()
-
-
-def training_sources(data: DataSpec, opener: Opener = WHOLE) -> list[RowSource]:
-    validation = data.eval if isinstance(data.eval, str) else None
-    found = [sources_at(place, data.subset, data.split, "data.path", opener, validation) for place in data.places]
-    return opener.combined([source for sources in found for source in sources])
-
-
-def validation_sources(data: DataSpec, opener: Opener = WHOLE) -> list[RowSource]:
-    if not isinstance(data.eval, str):
-        return []
-    with_splits = [place for place in data.places if paths.is_hub_id(place) or Path(place).is_dir()]
-    if not with_splits or "/" in data.eval or any(path.is_file() for path in paths.matches(data.eval)):
-        return opener.combined(sources_at(data.eval, None, None, "data.eval", opener))
-    if data.eval == (data.split or TRAIN_SPLIT):
-        raise UsageError(f"the split {data.eval} is the one that trains. Hold out another.", "data.eval")
-    found = [sources_at(place, data.subset, data.eval, "data.eval", opener) for place in with_splits]
-    return opener.combined([source for sources in found for source in sources])
-
-
-def sources_at(
-    place: str, subset: str | None, split: str | None, key: str, opener: Opener = WHOLE, validation: str | None = None
-) -> list[RowSource]:
-    """The sources at one place of the spec's `key`. The `validation` split or files are not noted as skipped."""
+def sources_at(entry: DatasetSpec, key: str, opener: Opener, beside: Sequence[str] = ()) -> list[RowSource]:
+    """The sources of an entry of the spec's `key`. The splits and files `beside` it are not noted as skipped."""
+    place = opener.local(entry.path, key)
+    split = entry.split or TRAIN_SPLIT
     try:
         with writing_cache():
             if paths.is_hub_id(place):
                 with _from_the_hub(place, key):
-                    builder = datasets.load_dataset_builder(place, subset)
-                    return [opener.repository(place, builder, split or TRAIN_SPLIT)]
+                    chosen = {"data_files": entry.files or None, "revision": entry.revision}
+                    return [
+                        opener.repository(place, datasets.load_dataset_builder(place, entry.subset, **chosen), split)
+                    ]
             if not Path(place).is_dir():
+                if paths.is_url(entry.path) and (entry.subset or split != TRAIN_SPLIT):
+                    raise ValueError("it is no folder, so it has no splits or subsets.")
                 return _file_sources(paths.matches(place), opener)
-            names_skipped = key != "data.eval" or split is None  # For a split, the training side has named them.
-            return _folder_sources(place, subset, split or TRAIN_SPLIT, opener, validation, names_skipped)
+            names_skipped = key != "data.eval" or not entry.split  # For a split, the training side has named them.
+            return _folder_sources(place, entry.subset, split, opener, beside, names_skipped)
     except (OSError, ValueError, RuntimeError, EmptyDatasetError, datasets.exceptions.DatasetsError) as error:
         if is_full_disk(error):
             raise error.__cause__ or error from None
@@ -177,12 +172,21 @@ def sources_at(
                 "Check data.subset and data.split.",
                 key,
             ) from error
-        raise UsageError(f"{place} can't be read: {error}", key) from error
+        raise UsageError(f"{entry.path} can't be read: {error}", key) from error
 
 
 def file_source(path: Path) -> RowSource:
-    watched = _watching([path], partial(read_file, path))
-    return RowSource(str(path), file_digest(path), path.stat().st_size, watched)
+    def digest() -> str:
+        with reading(path):
+            return file_digest(path)
+
+    return RowSource(str(path), digest, path.stat().st_size, _watching([path], partial(read_file, path)))
+
+
+def is_repository(entry: DatasetSpec) -> bool:
+    """Whether `datasets` opens the entry: a hub dataset, or a copy of one."""
+    folder = Path(entry.path)
+    return paths.is_hub_id(entry.path) or (folder.is_dir() and bool(entry.subset or has_card(folder)))
 
 
 def dataset_rows(name: str, dataset: datasets.Dataset, wanted: Header, step: int = 1) -> LocatedRows:
@@ -206,23 +210,23 @@ def _file_sources(files: list[Path], opener: Opener) -> list[RowSource]:
 
 
 def _folder_sources(
-    place: str, subset: str | None, split: str, opener: Opener, validation: str | None, names_skipped: bool
+    place: str, subset: str | None, split: str, opener: Opener, beside: Sequence[str], names_skipped: bool
 ) -> list[RowSource]:
     folder = Path(place)
-    is_repository = subset or has_card(folder)
-    if not is_repository and ((folder / "state.json").exists() or (folder / "dataset_dict.json").exists()):
+    is_clone = subset or has_card(folder)
+    if not is_clone and ((folder / "state.json").exists() or (folder / "dataset_dict.json").exists()):
         return [opener.dataset(place, _saved_dataset(folder, split))]
-    listing = partial(_files_in_card, place, subset) if is_repository else partial(_files_of_split, folder)
+    listing = partial(_files_in_card, place, subset) if is_clone else partial(_files_of_split, folder)
     files = listing(split)
-    read = [*files, folder / "README.md"] if is_repository else list(files)
-    if validation:
-        read += paths.matches(validation)
+    read = [*files, folder / "README.md"] if is_clone else list(files)
+    for name in set(beside) - {split}:
+        read += paths.matches(name)
         with suppress(ValueError):  # It is no split.
-            read += listing(validation)
+            read += listing(name) if "/" not in name and not data_suffix(Path(name)) else []
     if names_skipped and (skipped := _skipped_files(folder, read)):
         names = some_of((str(path.relative_to(folder)) for path in skipped), 20)
         opener.progress.note(f"Skipped in {place}: {names}. To train on one, list it in data.path.")
-    if not is_repository:
+    if not is_clone:
         return _file_sources(files, opener)
     files = [file for file in files if file.is_file()]  # A card may also name URLs.
     for file in files:
@@ -239,8 +243,7 @@ def _saved_dataset(folder: Path, split: str) -> datasets.Dataset:
 
 def _files_in_card(place: str, subset: str | None, split: str) -> list[Path]:
     splits = datasets.load_dataset_builder(place, subset).config.data_files
-    # `datasets` also takes a part of a split, or several, as in train[:100]+test.
-    names = [part.partition("[")[0].strip() for part in split.split("+")]
+    names = [one.split for one in slices_of(split)]
     return [Path(file) for name in (splits if names == ["all"] else names) for file in _pick_split(splits, name)]
 
 
@@ -290,7 +293,7 @@ def _watching(files: list[Path], read: ReadRows) -> ReadRows:
         _check_unchanged(stamps)
         try:
             yield from read(wanted, report)
-        except UsageError:
+        except (UsageError, GeneratorExit):
             _check_unchanged(stamps)  # A half-written file is not at fault for its last row.
             raise
         _check_unchanged(stamps)
@@ -410,3 +413,16 @@ def _splits(names: dict[Path, str]) -> dict[str, list[Path]]:
             if (files := [path for path, name in names.items() if re.search(pattern.format(words), name)])
         }
     return splits or {TRAIN_SPLIT: list(names)}
+
+
+def training_sources(data: Any, opener: Opener | None = None) -> list[RowSource]:
+    from zlaunch.data.mixture import open_mixture, sources_of
+
+    found = sources_of(open_mixture(data, opener or Opener()).training)
+    return getattr(opener, "combined", list)(found)
+
+
+def validation_sources(data: Any, opener: Opener | None = None) -> list[RowSource]:
+    from zlaunch.data.mixture import open_mixture, sources_of
+
+    return sources_of(open_mixture(data, opener or Opener()).validation)

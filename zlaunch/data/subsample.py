@@ -5,7 +5,7 @@ import itertools
 import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,14 +18,17 @@ from zlaunch.data.readers.files import (
     BOM,
     MAX_ROW_BYTES,
     MAX_ROW_CHARACTERS,
+    LocatedRows,
+    OnProgress,
     bad_character,
+    no_report,
     not_utf8,
     reading,
     too_long,
 )
 from zlaunch.data.readers.json_rows import json_row
 from zlaunch.data.readers.tables import arrow_rows, opened_parquet, row_group
-from zlaunch.data.sources import Opener, RowSource, Subsample, dataset_rows
+from zlaunch.data.sources import Opener, RowSource, Subsample, dataset_rows, file_source
 from zlaunch.spec.paths import data_suffix, uncompressed
 
 Item = TypeVar("Item")
@@ -57,7 +60,7 @@ class SubsampleOpener(Opener):
         if len(chosen) < len(files):
             totals = _rounded([one.total * all_bytes / chosen_bytes for one in subsamples])
             subsamples = [one._replace(total=n, is_counted=False) for one, n in zip(subsamples, totals, strict=True)]
-        return [_source(str(file), subsample) for file, subsample in zip(chosen, subsamples, strict=True)]
+        return [_source(file_source(file), subsample) for file, subsample in zip(chosen, subsamples, strict=True)]
 
     def dataset(self, name: str, dataset: datasets.Dataset) -> RowSource:
         total = len(dataset)
@@ -68,7 +71,7 @@ class SubsampleOpener(Opener):
             table = dataset.with_format("arrow")
             picked = ((at, [table[at]]) for at in spread(range(total), most))
             rows = (row for at, one in picked for row in arrow_rows(name, one, dataset.features, self.header, at))
-        return _source(name, Subsample(spread(list(rows), most), total))
+        return _source(super().dataset(name, dataset), Subsample(spread(list(rows), most), total))
 
     def repository(self, place: str, builder: datasets.DatasetBuilder, split: str) -> RowSource:
         """Streams a large hub dataset, if its card says how many rows it has."""
@@ -76,9 +79,13 @@ class SubsampleOpener(Opener):
         if datasets.config.HF_HUB_OFFLINE or not listed or (listed.num_bytes or 0) <= SCANNED_BYTES:
             return super().repository(place, builder, split)
         stream = builder.as_streaming_dataset(split)
-        rows = arrow_rows(place, stream.with_format("arrow").iter(1), stream.features, self.header)
+
+        def read(wanted: Header, _report: OnProgress) -> LocatedRows:
+            return arrow_rows(place, stream.with_format("arrow").iter(1), stream.features, wanted)
+
         most = _affordable(self.most, listed.num_examples, 10 * listed.num_bytes)  # Each byte is a download.
-        return _source(place, Subsample(list(itertools.islice(rows, most)), listed.num_examples, is_spread=False))
+        rows = list(itertools.islice(read(self.header, no_report), most))
+        return _source(RowSource(place, str, 0, read), Subsample(rows, listed.num_examples, is_spread=False))
 
     def local_repository(self, place: str, subset: str | None, split: str, files: list[Path]) -> RowSource:
         if sum(file.stat().st_size for file in files) <= SCANNED_BYTES:
@@ -99,7 +106,7 @@ class SubsampleOpener(Opener):
             with_longest = longest.index(max(longest))
             counts[with_longest] = counts[with_longest] or 1
         return [
-            _source(source.name, _thinned(subsample, count))
+            _source(source, _thinned(subsample, count))
             for source, subsample, count in zip(sources, subsamples, counts, strict=True)
         ]
 
@@ -135,9 +142,23 @@ def subsample_note(read: int, sources: list[RowSource]) -> str:
     )
 
 
-def _source(name: str, subsample: Subsample) -> RowSource:
-    fingerprint = digest_of([name, *(digest_of(repr(row)) for row in subsample.rows)])
-    return RowSource(name, fingerprint, 0, lambda _wanted, _report: iter(subsample.rows), subsample)
+def subsample_of_slice(source: RowSource, rows: range, header: Header) -> RowSource:
+    """Subsamples a source that was cut to these `rows`. If they lie too far in, those of the whole stand for them."""
+    assert source.subsample
+    known = source.subsample.rows
+    size = sum(len(str(row)) for _, row in known) / max(1, len(known)) * rows.stop
+    found = []
+    if rows.stop <= PARSED_ROWS and size <= SCANNED_BYTES:
+        located = ((where, row, len(str(row))) for where, row in source.read(header, no_report))
+        found = _from_rows(located, max(len(known), 2)).rows
+    return _source(source, source.subsample._replace(rows=found or spread(known, len(rows)), total=len(rows)))
+
+
+def _source(source: RowSource, subsample: Subsample) -> RowSource:
+    def digest() -> str:
+        return digest_of([source.name, *(digest_of(repr(row)) for row in subsample.rows)])
+
+    return replace(source, digest=digest, size=0, subsample=subsample, recipe=None)
 
 
 def _rounded(shares: list[float]) -> list[int]:

@@ -6,10 +6,12 @@ from pathlib import Path
 
 from zlaunch.registry import EVERY_LINEAR_LAYER
 from zlaunch.spec import paths
+from zlaunch.spec.chat_templates import CHAT_TEMPLATES
+from zlaunch.spec.data_checks import data_problems, is_there, keyed_entries, not_found
 from zlaunch.spec.document import Key
 from zlaunch.spec.optimizer import optimizer_problems
 from zlaunch.spec.patterns import bad_patterns
-from zlaunch.spec.schema import PLAIN_TEMPLATE, SCRIPT, DataSpec, ModelSpec, PriorSpec, Spec
+from zlaunch.spec.schema import SCRIPT, ModelSpec, PriorSpec, Spec, is_jinja
 
 Problems = Iterator[tuple[Key, str]]
 
@@ -34,31 +36,38 @@ def problems(spec: Spec) -> Problems:
         yield from _custom_code(spec)
     else:
         yield from _built_in(spec)
-    yield from _data_files(spec.data)
+    yield from data_problems(spec)
     if spec.lora and spec.lora.init and not paths.exists(spec.lora.init):
-        yield ("lora", "init"), _not_found("adapter or checkpoint", spec.lora.init)
+        yield ("lora", "init"), not_found("adapter or checkpoint", spec.lora.init)
     if spec.data.prior and spec.is_pipeline:
         yield from _prior(spec.data.prior)
 
 
 def input_paths(spec: Spec) -> Iterator[tuple[Key, str]]:
     """Each value that may name a file or folder which the run reads."""
+    template = spec.model.chat_template
     values = {
         "task": spec.task.rpartition(":")[0],
         "model.path": spec.model.path,
-        "model.chat_template": spec.model.chat_template,
+        "model.chat_template": None if template in CHAT_TEMPLATES or is_jinja(template or "") else template,
         "model.config": spec.model.config,
         "data.eval": spec.data.eval,
         "data.prior.path": spec.data.prior and spec.data.prior.path,
         "lora.init": spec.lora and spec.lora.init,
     }
     yield from ((tuple(key.split(".")), value) for key, value in values.items() if value and isinstance(value, str))
-    yield from ((("data", "path", index), place) for index, place in enumerate(spec.data.places))
+    yield from ((key, entry.path) for key, entry in keyed_entries(spec.data))
 
 
 def _malformed_paths(spec: Spec) -> Problems:
     for key, place in (*input_paths(spec), (("output",), spec.output)):
-        if "\0" in place:
+        if (shown := paths.without_credentials(place)) != place:
+            yield (
+                key,
+                f"{shown[:200]} has a login or a query, and the spec is saved with the run. Give credentials "
+                "in the environment, or download the file first.",
+            )
+        elif "\0" in place:
             yield key, f"{place[:200]!r} holds a NUL character, which no path can have. Remove it."
         elif key != ("task",) and (variable := paths.unset_variable(place)):
             yield key, f"{place[:200]} names the variable {variable}, which is not set. Export it, or write the path."
@@ -78,9 +87,9 @@ def _learning_rate(spec: Spec) -> Problems:
 
 def _custom_code(spec: Spec) -> Problems:
     if spec.task != SCRIPT and not paths.exists(file := paths.expand_home(spec.task.rpartition(":")[0])):
-        yield ("task",), _not_found("file", file)
+        yield ("task",), not_found("file", file)
     if spec.model.path and not paths.is_hub_id(spec.model.path) and not paths.exists(spec.model.path):
-        yield ("model", "path"), _not_found("model", spec.model.path)
+        yield ("model", "path"), not_found("model", spec.model.path)
 
 
 def _built_in(spec: Spec) -> Problems:
@@ -92,8 +101,6 @@ def _built_in(spec: Spec) -> Problems:
             ("train", "learning_rate"),
             f"`task: {spec.task}` trains one model, so `train.learning_rate` is one number.",
         )
-    if strays := set(spec.data.columns.values()) - spec.task_row.columns:
-        yield ("data", "columns"), f"`task: {spec.task}` has no column {min(strays)}. {spec.task_row.columns_advice}"
 
 
 def _other_tasks_keys(spec: Spec) -> Problems:
@@ -127,10 +134,10 @@ def _clashes(spec: Spec) -> Problems:
             ("model", "quantize"),
             "quantized weights can't train, so `model.quantize` needs a `lora` section. Add one.",
         )
-    if spec.model.quantize and not find_spec("bitsandbytes"):
+    if spec.model.quantize == "nf4" and not find_spec("bitsandbytes"):
         from zlaunch.compat.versions import install_command  # It would slow every spec down by 20 ms.
 
-        yield ("model", "quantize"), f"`model.quantize` needs bitsandbytes. Run {install_command('bitsandbytes')}"
+        yield ("model", "quantize"), f"nf4 needs bitsandbytes. Run {install_command('bitsandbytes')}"
     if spec.lora and EVERY_LINEAR_LAYER in spec.lora.targets and len(spec.lora.targets) > 1:
         yield ("lora", "targets"), f"`lora.targets` takes {EVERY_LINEAR_LAYER} or names of layers, not both."
     if spec.lora and (both := set(spec.lora.targets) & set(spec.lora.also_train)):
@@ -140,15 +147,13 @@ def _clashes(spec: Spec) -> Problems:
     for key, place in input_paths(spec):
         if key != ("task",) and paths.exists(place) and paths.is_within(place, spec.output):
             yield ("output",), f"`output` holds {place}, which the run reads. Choose a new or empty folder."
-    if len(set(spec.data.columns.values())) < len(spec.data.columns):
-        yield ("data", "columns"), "`data.columns` gives two columns the same name. Keep one of them."
 
 
 def _model_files(model: ModelSpec, is_pipeline: bool) -> Problems:
     is_single_file = is_pipeline and paths.exists(model.path) and Path(model.path).is_file()
     if not paths.is_hub_id(model.path):
         if not paths.exists(model.path):
-            yield ("model", "path"), _not_found("model" if is_pipeline else "model folder", model.path)
+            yield ("model", "path"), not_found("model" if is_pipeline else "model folder", model.path)
         elif not is_single_file and (problem := _wrong_model_folder(model.path, is_pipeline)):
             yield ("model", "path"), problem
         if model.revision:
@@ -158,11 +163,12 @@ def _model_files(model: ModelSpec, is_pipeline: bool) -> Problems:
             yield ("model", "config"), "`model.config` is for a model that is a single file. Remove it."
         elif not paths.is_hub_id(model.config) and not paths.exists(f"{model.config}/model_index.json"):
             yield ("model", "config"), f"{model.config} has no model_index.json. Give a diffusers pipeline."
-    if model.chat_template not in (None, PLAIN_TEMPLATE) and not paths.exists(model.chat_template):
+    template = model.chat_template
+    if template and not (template in CHAT_TEMPLATES or is_jinja(template) or paths.exists(template)):
         yield (
             ("model", "chat_template"),
-            f"`model.chat_template` takes a Jinja file or the word {PLAIN_TEMPLATE}, "
-            f"and there is no file {model.chat_template[:200]}.",
+            f"`model.chat_template` takes a name ({', '.join(CHAT_TEMPLATES)}), Jinja text or a Jinja file, "
+            f"and there is no file {template[:200]}.",
         )
 
 
@@ -188,26 +194,5 @@ def _prior(prior: PriorSpec) -> Problems:
         yield ("data", "prior"), "`data.prior` needs the `prompt` to draw its images from, or their `path`."
     if prior.path and prior.count:
         yield ("data", "prior", "count"), "`data.prior.count` is how many images to draw, and `path` has them."
-    if prior.path and not paths.is_hub_id(prior.path) and not paths.matches(prior.path):
-        yield ("data", "prior", "path"), _not_found("file or folder", prior.path)
-
-
-def _data_files(data: DataSpec) -> Problems:
-    for index, place in enumerate(data.places):
-        if not paths.is_hub_id(place) and not paths.matches(place):
-            yield ("data", "path", index), _not_found("data file or folder", place)
-    has_splits = any(paths.is_hub_id(place) or paths.exists(f"{place}/") for place in data.places)
-    for name in ("split", "subset"):
-        if getattr(data, name) and not has_splits:
-            yield ("data", name), f"`data.{name}` is for hub datasets and folders, not for files. Remove it."
-    if isinstance(data.eval, str):
-        validation = {path.resolve() for path in paths.matches(data.eval)}
-        if not validation and not (has_splits and paths.is_hub_id(data.eval)):
-            yield ("data", "eval"), _not_found("validation file", data.eval) + " For a share, write a number like 0.05."
-        if both := validation & {path.resolve() for place in data.places for path in paths.matches(place)}:
-            yield ("data", "eval"), f"{min(both)} is in both `data.path` and `data.eval`. Hold out other rows."
-
-
-def _not_found(what: str, place: str) -> str:
-    start = "" if Path(place).is_absolute() else f": a relative one starts at {Path.cwd()}"
-    return f"there is no {what} {place}. Check the path{start}."
+    if prior.path and not is_there(prior.path):
+        yield ("data", "prior", "path"), not_found("file or folder", prior.path)

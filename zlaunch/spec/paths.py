@@ -1,4 +1,4 @@
-"""Tells a place on this machine from a name on the Hugging Face Hub."""
+"""Tells a place on this machine from a URL, and from a name on the Hugging Face Hub."""
 
 import glob
 import os
@@ -10,6 +10,10 @@ COMPRESSION_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz", ".lzma",
 CHECKPOINT_SUFFIXES = (".safetensors", ".ckpt")
 VARIABLE = re.compile(r"(?<!\s)\$(?:([A-Za-z_]\w*)|\{([A-Za-z_]\w*)\})", re.ASCII)
 HUB_SNAPSHOT = re.compile(r"/models--(?P<repo>[^/]+)/snapshots/(?P<commit>[^/]+)(?P<subfolder>/.+)?$")
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
+# A password or a token before the host, and a query, which may be a signature.
+_LOGIN = re.compile(r"(?<=://)[^/@:\s]*:(?!\d+/)[^@\s]*@|(?:(?<=http://)|(?<=https://))[^/@\s]+@", re.IGNORECASE)
+_QUERY = re.compile(r"(://[^?\s]*\?)(?!(?:download|dl|raw)=(?:true|1)(?![^\s'\"]))[^\s'\"]*=[^\s'\"]*")
 
 
 def expand_home(place: str) -> str:
@@ -33,6 +37,15 @@ def unset_variable(place: str) -> str | None:
 
 def exists(place: str) -> bool:
     return os.path.exists(place)  # noqa: PTH110 (Path raises on an overlong name)
+
+
+def is_url(place: str) -> bool:
+    return bool(_URL.match(place))
+
+
+def without_credentials(text: str) -> str:
+    """The text, with dots for each part of a URL that may be a secret."""
+    return _QUERY.sub(r"\1...", _LOGIN.sub("...@", text))
 
 
 def is_hub_id(place: str) -> bool:

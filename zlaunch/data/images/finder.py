@@ -5,19 +5,22 @@ import os
 import re
 import tomllib
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
+from zlaunch.cache import digest_of
 from zlaunch.data.images.catalog import MAX_CAPTION_CHARACTERS, FoundImage, find_file, normalized_name
 from zlaunch.data.images.decode import SUFFIXES
+from zlaunch.data.mixture import Mixture, Part, open_mixture
 from zlaunch.data.readers import Header
-from zlaunch.data.readers.files import folded
-from zlaunch.data.sources import TRAIN_SPLIT, Listing, Opener, RowSource, file_source, has_card, list_folder, sources_at
+from zlaunch.data.readers.files import LocatedRows, OnProgress, folded
+from zlaunch.data.sources import Listing, Opener, RowSource, file_source, is_repository, list_folder, sources_at
 from zlaunch.errors import UsageError, some_of
 from zlaunch.progress import Progress
 from zlaunch.spec import paths
-from zlaunch.spec.schema import DataSpec
+from zlaunch.spec.entries import TRAIN_SPLIT, slices_of, validation_entries
+from zlaunch.spec.schema import DatasetSpec, DataSpec
 
 IMAGE_COLUMNS = ("image", "file_name")
 CAPTION_COLUMNS = ("text", "caption", "prompt")
@@ -42,62 +45,61 @@ class Finder:
         self._data = data
         self._progress = progress
         self._opener = opener
+        validation = validation_entries(data, prefers_folder=True)
+        self._validation_splits = {one.split for entry in validation if entry.split for one in slices_of(entry.split)}
         # Validation or class images may lie inside the training folder.
-        others = (data.eval, data.prior and data.prior.path)
-        self._left_out = [Path(place) for place in others if isinstance(place, str) and paths.exists(place)]
+        others = [entry.path for entry in validation if not entry.split] + [data.prior and data.prior.path]
+        self._left_out = [Path(place) for place in others if place and paths.exists(place)]
 
-    def training(self) -> Iterator[FoundImage]:
-        for place in self._data.places:
-            yield from self._at(place, "data.path", self._data.subset, self._data.split)
+    def mixture(self) -> Mixture:
+        return open_mixture(self._data, self._opener, _header_of, self._sources, prefers_folder=True)
 
-    def validation(self, named: str) -> Iterator[FoundImage]:
-        if "/" in named or paths.matches(named):
-            yield from self._at(named, "data.eval")
-        elif named == (self._data.split or TRAIN_SPLIT):
-            raise UsageError(f"the split {named} is the one that trains. Hold out another.", "data.eval")
-        else:
-            for place in self._data.places:
-                yield from self._at(place, "data.eval", self._data.subset, named)
+    def prior(self, place: str) -> Part:
+        entry = DatasetSpec.model_construct(path=place, columns=self._data.columns)
+        return Part(entry, self._sources(entry, "data.prior.path", self._opener))
 
-    def prior(self, place: str) -> Iterator[FoundImage]:
-        return self._at(place, "data.prior.path")
+    def images(self, parts: Sequence[Part]) -> tuple[Iterator[FoundImage], list[int]]:
+        """The parts' images, and how many each has."""
+        sources = [(source, part.entry) for part in parts for source in part.sources]
+        # Rows may hold their images, so they are read twice and not kept. That costs little beside decoding.
+        counts = [
+            source.subsample.total if source.subsample else sum(1 for _ in source.rows(_header_of(entry)))
+            for source, entry in sources
+        ]
+        tables = (_images_in_table(source, entry.columns or {}) for source, entry in sources)
+        images = (
+            itertools.islice(itertools.cycle(table), count) if source.subsample else table
+            for (source, _), table, count in zip(sources, tables, counts, strict=True)
+        )
+        remaining = iter(counts)
+        of_parts = [sum(itertools.islice(remaining, len(part.sources))) for part in parts]
+        return self._counted(itertools.chain.from_iterable(images), sum(counts)), of_parts
 
-    def _at(self, place: str, key: str, subset: str | None = None, split: str | None = None) -> Iterator[FoundImage]:
-        folder = Path(place)
-        if paths.is_hub_id(place) or (folder.is_dir() and (subset or has_card(folder))):
-            yield from self._in_dataset(place, key, subset, split)
-        elif not folder.is_dir():
-            matched = paths.matches(place)
-            if above := {path.parent for path in matched if _is_image(path)}:
-                yield from self._in_files(Listing(matched, []), None, above, key)
-            else:
-                yield from self._in_dataset(place, key, None, None)
-        else:
-            yield from self._in_folder(folder, key, split)
-
-    def _in_folder(self, folder: Path, key: str, split: str | None) -> Iterator[FoundImage]:
+    def _sources(self, entry: DatasetSpec, key: str, opener: Opener, _beside: Sequence[str] = ()) -> list[RowSource]:
+        """One split of an entry: tables of images, or one source whose rows are the images among some files."""
+        local = entry.but(path=opener.local(entry.path, key))
+        folder = Path(local.path)
+        columns = entry.columns or {}
+        if is_repository(local):
+            return sources_at(entry, key, opener)
+        if not folder.is_dir():
+            matched = paths.matches(local.path)
+            if not (above := {path.parent for path in matched if _is_image(path)}):
+                return sources_at(entry, key, opener)
+            if paths.is_url(entry.path):
+                raise UsageError(
+                    f"{entry.path} names images without their captions. Give the URL of their folder.", key
+                )
+            return [_listed(local.path, list(self._in_files(Listing(matched, []), None, above, key, columns)))]
         files = list_folder(folder, self._left_out).files
         if any(map(_is_image, files)):
-            top = self._split_of(folder, split, key)
-            return self._in_files(list_folder(top, self._left_out), top, {folder} - {top}, key)
+            top = self._split_of(folder, entry.split, key)
+            images = self._in_files(list_folder(top, self._left_out), top, {folder} - {top}, key, columns)
+            return [_listed(str(top), list(images))]
         if not any(path.suffix.lower() in (".parquet", ".arrow", ".jsonl", ".csv") for path in files):
             has = f"only {some_of(path.name for path in files)}" if files else "no files"
-            raise UsageError(f"{folder} has no images (PNG, JPEG, WebP, BMP, TIFF, GIF or AVIF): {has}.", key)
-        return self._in_dataset(str(folder), key, None, split)
-
-    def _in_dataset(self, place: str, key: str, subset: str | None, split: str | None) -> Iterator[FoundImage]:
-        columns = self._data.columns
-        sources = sources_at(place, subset, split, key, self._opener)
-        # Rows may hold their images, so they are read twice and not kept. That costs little beside decoding.
-        header = image_header(columns)
-        counts = [one.subsample.total if one.subsample else sum(1 for _ in one.rows(header)) for one in sources]
-        tables = (
-            itertools.islice(itertools.cycle(_images_in_table(source, columns)), count)
-            if source.subsample
-            else _images_in_table(source, columns)
-            for source, count in zip(sources, counts, strict=True)
-        )
-        return self._counted(itertools.chain.from_iterable(tables), sum(counts))
+            raise UsageError(f"{entry.path} has no images (PNG, JPEG, WebP, BMP, TIFF, GIF or AVIF): {has}.", key)
+        return sources_at(entry, key, opener)
 
     def _counted(self, images: Iterable[FoundImage], total: int) -> Iterator[FoundImage]:
         """Passes the images on, and reports progress. They are taken as fast as they are checked."""
@@ -109,22 +111,25 @@ class Finder:
         """The folder of a split. Beside a folder named train, the others are other splits."""
         chosen = folder / (split or TRAIN_SPLIT)
         if not chosen.is_dir():
-            if split:
+            if split not in (None, TRAIN_SPLIT):
                 raise UsageError(f"{folder} has no folder {split}. Name one that it has, or give a path.", key)
             return folder
         others = [path for path in folder.iterdir() if path != chosen and path.name.lower() not in METADATA]
-        unused = sorted(path.name for path in others if path.name != self._data.eval)
+        unused = sorted(path.name for path in others if path.name not in self._validation_splits)
         if unused and key == "data.path":
             self._progress.note(f"Only the split {chosen} trains, and not {some_of(unused)} beside it.")
         return chosen
 
-    def _in_files(self, listing: Listing, top: Path | None, above: Collection[Path], key: str) -> Iterator[FoundImage]:
+    def _in_files(
+        self, listing: Listing, top: Path | None, above: Collection[Path], key: str, columns: Mapping[str, str]
+    ) -> Iterator[FoundImage]:
         """The listing's images. `top` is None for a pattern. Metadata in the folders `above` may list them too."""
         images = [path for path in listing.files if _is_image(path)]
         tables = _metadata_files(listing.files)
         chosen = set(map(os.path.realpath, images))
         outer = _metadata_files(sorted(path for folder in above for path in folder.iterdir() if path not in tables))
-        rows = [*self._rows(tables), *(found for found in self._rows(outer) if _real_path(found) in chosen)]
+        rows = list(self._rows(tables, columns))
+        rows += (found for found in self._rows(outer, columns) if _real_path(found) in chosen)
         listed = set(map(_real_path, rows))
         companions = {os.path.realpath(path) for found in rows for path in found.companions} - listed
         loose = [FoundImage(str(path), path) for path in images if os.path.realpath(path) not in listed]
@@ -135,7 +140,7 @@ class Finder:
         read = {*images, *tables, *subsets.files}
         skipped: dict[str, list[Path]] = defaultdict(list)
         repeated: dict[str | None, int] = {}
-        for found in self._counted((*rows, *loose), len(rows) + len(loose)):
+        for found in (*rows, *loose):
             path = found.content
             if isinstance(path, Path):
                 if not found.captions:
@@ -176,9 +181,9 @@ class Finder:
                 "For kohya's repeats, give the folder right above them; class images go in data.prior.path."
             )
 
-    def _rows(self, tables: list[Path]) -> Iterator[FoundImage]:
+    def _rows(self, tables: list[Path], columns: Mapping[str, str]) -> Iterator[FoundImage]:
         for table in tables:
-            rows = list(_images_in_table(file_source(table), self._data.columns))
+            rows = list(_images_in_table(file_source(table), columns))
             if not any(found.captions for found in rows):
                 self._progress.note(f"{table} has no captions in a text, caption or prompt column. See data.columns.")
             yield from rows
@@ -188,6 +193,19 @@ def image_header(renaming: Mapping[str, str]) -> Header:
     return Header(lambda names: _first(_image_columns(renaming), map(folded, names)) is not None, _ADVICE)
 
 
+def _header_of(entry: DatasetSpec) -> Header:
+    return image_header(entry.columns or {})
+
+
+def _listed(name: str, images: list[FoundImage]) -> RowSource:
+    """Images as a source of rows, so that they are sliced and capped as rows are."""
+
+    def read(_wanted: Header, _report: OnProgress) -> LocatedRows:
+        yield from ((found.where, found) for found in images)
+
+    return RowSource(name, lambda: digest_of([found.where for found in images]), 0, read)
+
+
 def _images_in_table(source: RowSource, renaming: Mapping[str, str]) -> Iterator[FoundImage]:
     mapped = {folded(theirs): ours for theirs, ours in renaming.items()}
     image_columns = _image_columns(renaming)
@@ -195,6 +213,9 @@ def _images_in_table(source: RowSource, renaming: Mapping[str, str]) -> Iterator
     folder = Path(source.name).parent if Path(source.name).is_file() else None
 
     for where, row in source.rows(image_header(renaming)):
+        if isinstance(row, FoundImage):
+            yield row
+            continue
         cells = {folded(name): value for name, value in row.items()} if isinstance(row, dict) else {}
         if absent := mapped.keys() - cells.keys():
             raise UsageError(f"{where} has no column {min(absent)}. Check its name.", "data.columns")

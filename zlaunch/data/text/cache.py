@@ -31,10 +31,10 @@ from zlaunch.cache import (
     writing_cache,
 )
 from zlaunch.data.batches import Examples, RowIndices
+from zlaunch.data.mixture import Part, sources_of
 from zlaunch.data.prefetch import in_workers
 from zlaunch.data.readers import Header
 from zlaunch.data.readers.files import MAX_ROW_CHARACTERS, too_long
-from zlaunch.data.sources import RowSource
 from zlaunch.data.text.encode import DROPPED, FEATURES, RowEncoder, RowOutcome, sequences_of
 from zlaunch.data.text.layouts import Columns, RowFormat
 from zlaunch.data.text.rows import BadRow, Row
@@ -43,6 +43,7 @@ from zlaunch.errors import UsageError, some_of
 from zlaunch.files import atomic_write
 from zlaunch.host import usable_cpus
 from zlaunch.progress import Progress
+from zlaunch.spec.entries import way_of_reading
 
 # With what it imports, this module reads the rows, loads the tokenizer and computes every token.
 TOKENIZING_CODE = "zlaunch.tasks.language.data"
@@ -54,7 +55,9 @@ WORK_PER_PROCESS = 5_000_000
 BATCH_WORK = 500_000
 BATCH_ROWS = 100
 MAX_NESTING = 50
-_RAW = pyarrow.schema({"where": pyarrow.string(), "row": pyarrow.large_string(), "images": pyarrow.int32()})
+_RAW = pyarrow.schema(
+    {"where": pyarrow.string(), "row": pyarrow.large_string(), "images": pyarrow.int32(), "part": pyarrow.int32()}
+)
 
 INDEX = "index.npz"
 MANIFEST = "manifest.json"  # the digest of each file in a cache folder
@@ -179,14 +182,14 @@ class _RawRows:
                 yield from reader.get_batch(batch).to_pylist()
 
 
-def tokenize(
-    sources: list[RowSource], columns: Columns, encoder: RowEncoder, settings: Any, progress: Progress
-) -> Path:
+def tokenize(parts: list[Part], columns: list[Columns], encoder: RowEncoder, settings: Any, progress: Progress) -> Path:
     """Returns the cache folder of these rows, filled. `settings` is all else that decides the tokens, as JSON."""
-    row_format = columns.row_format
+    row_format = columns[0].row_format
+    sources = sources_of(parts)
     # A source's folder counts, since its rows name their images from there.
     places = [(source.name, source.fingerprint, str(source.folder)) for source in sources]
-    key = [places, settings, _format_key(row_format), transformers.__version__, tokenizers.__version__]
+    ways = [(len(part.sources), way_of_reading(part.entry)) for part in parts]
+    key = [places, ways, settings, _format_key(row_format), transformers.__version__, tokenizers.__version__]
     folder = cache_entry(cache_folder(), code_digest(TOKENIZING_CODE), key)
     if _is_sound(folder):
         return folder
@@ -198,7 +201,7 @@ def tokenize(
             atomic_write(folder, Path(scratch, "tokenized")) as draft,
         ):
             progress.stage(f"Reading {names}")
-            raw = _RawRows(Path(scratch, "raw.arrow"), _selected_rows(sources, columns, progress))
+            raw = _RawRows(Path(scratch, "raw.arrow"), _selected_rows(parts, columns, progress))
             progress.stage(f"Tokenizing {names}")
             draft.mkdir()
             _encode(raw, draft, encoder, row_format, progress)
@@ -217,33 +220,39 @@ def _format_key(row_format: RowFormat) -> str:
     return json.dumps(fields, default=sorted)  # Its sets have no fixed order.
 
 
-def _selected_rows(sources: list[RowSource], columns: Columns, progress: Progress) -> Iterator[Row]:
+def _selected_rows(parts: list[Part], columns: list[Columns], progress: Progress) -> Iterator[Row]:
     """Each row's columns that train, as JSON text, since rows of one file may differ in shape."""
+    sources = sources_of(parts)
     total = sum(source.size for source in sources)
     before = 0
     is_empty = True
-    for source in sources:
+    for number, source in ((number, source) for number, part in enumerate(parts) for source in part.sources):
         folder = source.folder
 
         def report(share: float, before: int = before, size: int = source.size) -> None:
             progress.advance(before + share * size, total, "bytes")
 
-        for where, row in source.rows(text_header(columns), report):
+        for where, row in source.rows(text_header(columns[number]), report):
             is_empty = False
             try:
-                selected = with_image_files(_shallow(columns.select(row)), folder)
+                selected = with_image_files(_shallow(columns[number].select(row)), folder)
                 text = json.dumps(selected, default=partial(_as_text, where))
             except BadRow as error:
                 raise UsageError(f"{where}: {error}") from None
             # A file's name need not be UTF-8, and Arrow's text must be.
             where = os.fsencode(where).decode(errors="backslashreplace")
-            yield {"where": where, "row": text, "images": len(selected["images"])}
+            yield {"where": where, "row": text, "images": len(selected["images"]), "part": number}
         before += source.size
     if is_empty:
         others = ", nor have the other files" if len(sources) > 1 else ""
         raise UsageError(f"{sources[0].name} has no rows{others}. Give a file with some.")
-    if columns.unseen:
-        raise UsageError(f"{sources[0].name} has no column {min(columns.unseen)}. Check its name.", "data.columns")
+    for part in parts:
+        # A renaming that several entries share may be meant for only some of them.
+        alike = [
+            own.unseen for other, own in zip(parts, columns, strict=True) if other.entry.columns == part.entry.columns
+        ]
+        if unseen := set.intersection(*alike):
+            raise UsageError(f"{part.sources[0].name} has no column {min(unseen)}. Check its name.", "data.columns")
 
 
 def _as_text(where: str, value: Any) -> str:
@@ -296,7 +305,8 @@ def _encode(raw: _RawRows, folder: Path, encoder: RowEncoder, row_format: RowFor
 
     def sequences(shard: int) -> Iterator[Row]:
         for row in raw.rows(shards[shard]):
-            yield from sequences_of(row["where"], json.loads(row["row"]), encoder, row_format, raw.has_images)
+            for record in sequences_of(row["where"], json.loads(row["row"]), encoder, row_format, raw.has_images):
+                yield record | {"part": row["part"]}
             done[shard] += 1
 
     def write(shard: int) -> None:
@@ -346,7 +356,7 @@ def _digests(folder: Path) -> dict[str, str]:
 
 
 def text_header(columns: Columns) -> Header:
-    usual = columns.row_format.usual_columns
+    usual = columns.usual_columns
     return Header(columns.is_header, f"Name them {usual}, or map yours with data.columns, as in {{question: prompt}}.")
 
 

@@ -22,7 +22,7 @@ from zlaunch.spec.schema import DataSpec
 
 NO_TEMPLATE = (
     "this row is a chat, and the model has no chat template. Use an instruct model, or set "
-    "model.chat_template to a Jinja file, or to the word plain for User:/Assistant: turns."
+    "model.chat_template to a Jinja file, a name such as chatml, or the word plain for User:/Assistant: turns."
 )
 
 # A record is one sequence, or one preference pair with its sequences one after the other.
@@ -43,6 +43,7 @@ FEATURES = Features(
     chat=Value("bool"),
     layout=Value("string"),
     where=Value("string"),
+    part=Value("int32"),  # of the mixture
     # These are about the row, and only its first record has them.
     first=Value("bool"),
     fate=Value("string"),  # a RowOutcome
@@ -108,6 +109,8 @@ class RowEncoder:
             return self._text(row)
         if isinstance(row, Chat):
             return self._chat(row)
+        if row.is_formatted:
+            return self._without_template(row)
         if as_chat:
             return self._chat(row.as_chat())
         if row.is_rendered or not (self.data.template and self._has_template):
@@ -180,11 +183,13 @@ class RowEncoder:
     def _without_template(self, row: PromptCompletion) -> EncodedRow:
         if not row.completion.strip():
             return EncodedRow()
-        system = row.system or ("" if row.is_rendered else self.data.system)
+        system = row.system or ("" if row.is_rendered or row.is_formatted else self.data.system)
         prompt = f"{system}\n\n{row.prompt}" if system else row.prompt
         text = prompt + self._completion_of(row)
         trains_all = self.data.train_on == "all"
-        if trains_all or row.is_rendered or not self.data.template:  # TRL tokenizes the two as one text.
+        if (
+            trains_all or row.is_rendered or not (self.data.template or row.is_formatted)
+        ):  # TRL tokenizes the two as one text.
             answered = self._document(text, len(prompt))
             sequence = self._document(text, 0) if trains_all else answered
             sequence.prompt_length = answered.trained.index(1)

@@ -36,6 +36,7 @@ NO_PROMPT = "it has no prompt, and its two sides do not begin alike. Add a `prom
 
 COLUMNS = set(get_args(Column)) - {IGNORE}
 NO_VISION = "the model has no vision tower. Remove them, or give a vision-language model."
+FORMATTED = "formatted"  # in a selected row: that a `prompt_format` has made its prompt
 UNUSED = "unused"  # in a selected row: the names of the columns that its layout has no use for
 
 # The usual names of a question and an answer. They count where a row has no layout under its own names.
@@ -68,6 +69,7 @@ class PromptCompletion:
     system: str = ""
     is_rendered: bool = False
     reasoning: str = ""
+    is_formatted: bool = False  # by a `prompt_format`, which takes the place of the chat template
 
     def as_chat(self) -> "Chat":
         turns = [Turn.saying("user", self.prompt), Turn.saying("assistant", self.completion)]
@@ -127,6 +129,8 @@ def parse(row: Row) -> Document | PromptCompletion | Chat:
 
 def parse_pair(row: Row) -> list[PromptCompletion | Chat]:
     """The chosen and the rejected side of a preference row, each with the same prompt."""
+    if FORMATTED in row:
+        return _pair_as_texts(row)
     if not row.keys() >= set(SIDES):
         turns = turns_of(row["messages"], "messages")
         # The rejected response replaces all that follows the last question, calls and their results included.
@@ -205,6 +209,10 @@ class Columns:
         self._no_images = no_images
         self._renaming = {folded(theirs): ours for theirs, ours in renaming.items()}
         self.unseen = set(self._renaming)  # the renamed columns that no row has had yet
+
+    @property
+    def usual_columns(self) -> str:
+        return self.row_format.usual_columns
 
     def is_header(self, names: Iterable[str]) -> bool:
         ours = {self._renaming.get(name, name) for name in map(folded, names)}
@@ -295,6 +303,8 @@ class Columns:
 def _prompt_and_completion(row: Row, completion: object) -> PromptCompletion | Chat:
     """The row's prompt with this completion. They are a chat unless both are text, and the row has nothing more."""
     prompt = row["prompt"]
+    if FORMATTED in row:
+        return PromptCompletion(_question(row, prompt), text_of(completion, "completion"), is_formatted=True)
     plain = None
     if not holds_turns(prompt):
         prompt = _question(row, text_of(prompt, "prompt"))

@@ -58,12 +58,6 @@ _STOPPED_CLOCK = (
     )
     + " }}{% endmacro %}\n"
 )
-# This one is for base models, which have no template and no tokens for roles.
-PLAIN_TEMPLATE_TEXT = (
-    "{{ bos_token or '' }}{% for message in messages %}{{ message.role | capitalize }}:\n{{ message.content }}"
-    "{{ eos_token if message.role == 'assistant' else '' }}\n\n{% endfor %}"
-    "{% if add_generation_prompt %}Assistant:\n{% endif %}"
-)
 
 THINKING_SWITCHES = ("enable_thinking", "thinking")
 ANOTHER_TEMPLATE = "set model.chat_template to a Jinja file that renders it"

@@ -1,5 +1,6 @@
 """`task: my_task.py:MyTask`: makes a whole `Task` of the models, data and loss of a user's `CustomTask`."""
 
+import copy
 import importlib.util
 import inspect
 import sys
@@ -15,15 +16,20 @@ from transformers import set_seed
 from zlaunch.api import Answer, Batch, CustomTask, Runner, Sample
 from zlaunch.cache import digest_of
 from zlaunch.data.batches import Examples, RowIndices, validation_split
+from zlaunch.data.mixture import Part, open_mixture, repeated, sources_of
 from zlaunch.data.readers import Header
-from zlaunch.data.sources import Opener, RowSource, training_sources, validation_sources
+from zlaunch.data.sources import Opener, RowSource, is_repository, sources_at
 from zlaunch.errors import UsageError, some_of
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
-from zlaunch.spec.paths import expand_home
+from zlaunch.spec.entries import TRAIN_SPLIT, Slice, slices_of, training_entries, validation_entries
+from zlaunch.spec.paths import expand_home, is_url
+from zlaunch.spec.schema import DataSpec
 from zlaunch.tasks.base import Activations, Inputs, Task
 from zlaunch.tasks.custom.export import CustomExport
 from zlaunch.tasks.custom.models import CustomModels
+
+Row = dict[str, Any]
 
 
 class WrappedCustomTask(Task):
@@ -37,7 +43,11 @@ class WrappedCustomTask(Task):
         custom_class = _custom_class(spec.task)
         if spec.eval.prompts and custom_class.sample is CustomTask.sample:
             raise UsageError(f"{custom_class.__name__} has no `sample` method to answer them. Add one.", "eval.prompts")
-        return {}
+        opener = Opener(progress=progress)
+        for key, entries in {"data.path": spec.data.datasets, "data.eval": validation_entries(spec.data)}.items():
+            for entry in entries:
+                opener.local(entry.path, key)
+        return {"copies": opener.copies}  # Each rank reads the rows, and none downloads them.
 
     @staticmethod
     def exporter_of(spec: Spec, notes: dict[str, Any], progress: Progress) -> CustomExport:
@@ -50,7 +60,7 @@ class WrappedCustomTask(Task):
         models = self._custom.models()
         if not isinstance(models, Mapping):
             raise UsageError("`models` must return a dict of names and modules.", "task")
-        self.examples, self.validation = self._training_and_validation(progress)
+        self.examples, self.validation = self._training_and_validation(inputs.get("copies", {}), progress)
         self.unit = self._custom.unit
         self.measures = tuple(self._custom.measures)
         self.counts = {"train": len(self.examples), "held_out": len(self.validation or ())}
@@ -86,34 +96,54 @@ class WrappedCustomTask(Task):
     def enable_checkpointing(self) -> None:
         self._models.enable_checkpointing()
 
-    def _training_and_validation(self, progress: Progress) -> tuple[Examples, Examples | None]:
+    def _training_and_validation(self, copies: dict[str, str], progress: Progress) -> tuple[Examples, Examples | None]:
         spec = self.spec
-        opener = Opener(_header(self._custom.columns), progress=progress)
-        sources = training_sources(spec.data, opener)
-        examples = self._examples_of(sources, "data.path")
+        opener = Opener(_header(self._custom.columns), progress=progress, copies=copies)
+        parts, others = open_mixture(spec.data, opener)
+        held_out = spec.data.eval if isinstance(spec.data.eval, int | float) else None
+        validation_rows = self._rows_of(others) if others else None
+        if all(part.weight.is_plain for part in parts):
+            rows, order = self._rows_of(parts), None
+        else:  # `data` need not make one example of each row, so it is the rows that are held out and repeated.
+            rows, order, held_out_rows = self._repeated_rows(parts, held_out, progress)
+            validation_rows = held_out_rows or validation_rows
+            held_out = None
+        examples = self._examples_of(rows, "data.path")
         trained: RowIndices = np.arange(len(examples))
         validation = None
-        if isinstance(spec.data.eval, float):
-            trained, validation_rows = validation_split(len(examples), spec.data.eval, spec.train.seed)
-            validation = self._as_examples(examples, validation_rows)
-        elif others := validation_sources(spec.data, opener):
-            validation_examples = self._examples_of(others, "data.eval")
-            validation = self._as_examples(validation_examples, np.arange(len(validation_examples)))
-        recipes = [source.recipe() if source.recipe else source.fingerprint for source in sources]
-        self._data_identity = digest_of([recipes, trained.tolist()])
-        if any(source.recipe for source in sources):  # Older checkpoints have only the part before the colon.
-            self._data_identity += ":" + digest_of([source.fingerprint for source in sources])
+        if held_out:
+            trained, validation_examples = validation_split(len(examples), held_out, spec.train.seed)
+            validation = self._as_examples(examples, validation_examples)
+        elif validation_rows is not None:
+            own_examples = self._examples_of(validation_rows, "data.eval")
+            validation = self._as_examples(own_examples, np.arange(len(own_examples)))
+        self._data_identity = _data_identity(spec.data, parts, [*trained.tolist(), *(order or ())])
         return self._as_examples(examples, trained), validation
 
-    def _examples_of(self, sources: list[RowSource], key: str) -> Sequence[Any]:
-        rows = [row for source in sources for row in self._rows(source)]
+    def _repeated_rows(
+        self, parts: list[Part], held_out: int | float | None, progress: Progress
+    ) -> tuple[list[Row], list[int], list[Row]]:
+        """An epoch's rows, their numbers, and the rows that are held out before any is repeated."""
+        seed = self.spec.train.seed
+        of_parts = [self._rows_of([part]) for part in parts]
+        rows = [row for own in of_parts for row in own]
+        part_of = np.repeat(np.arange(len(parts)), list(map(len, of_parts)))
+        kept, validation = validation_split(len(rows), held_out, seed) if held_out else (np.arange(len(rows)), ())
+        order = kept[repeated([part.weight for part in parts], part_of[kept], seed, progress)].tolist()
+        # `data` may change a row in place.
+        return [copy.deepcopy(rows[at]) for at in order], order, [rows[at] for at in validation]
+
+    def _rows_of(self, parts: list[Part]) -> list[Row]:
+        return [row for source in sources_of(parts) for row in self._rows(source)]
+
+    def _examples_of(self, rows: list[Row], key: str) -> Sequence[Any]:
         set_seed(self.spec.train.seed)  # so that a shuffle is the same on every rank, and on resuming
         examples = self._custom.data(rows)
         if not hasattr(examples, "__getitem__") or not len(examples):
             raise UsageError("the task has no examples. Give it rows, or return a list from its `data`.", key)
         return examples
 
-    def _rows(self, source: RowSource) -> Iterator[dict[str, Any]]:
+    def _rows(self, source: RowSource) -> Iterator[Row]:
         for where, row in source.rows(_header(self._custom.columns)):
             if not isinstance(row, dict):
                 raise UsageError(f"{where}: a row must be an object.")
@@ -129,6 +159,23 @@ class WrappedCustomTask(Task):
         if targets.min() < 1:
             raise UsageError(f"example {rows[targets.argmin()]} has no targets. Leave it out in `data`.", "task")
         return Examples(lambda wanted, _step: [examples[row] for row in rows[wanted].tolist()], targets, targets)
+
+
+def _data_identity(data: DataSpec, parts: list[Part], trained: list[int]) -> str:
+    """The digest of the rows, and of which ones train. Checkpoints store it, so it must never change."""
+    sources = sources_of(parts)
+    entries = training_entries(data)
+    with_splits = [entry for entry in entries if entry.split]
+    has_settings = data.limit or not all(isinstance(entry, str) and not is_url(entry) for entry in data.path)
+    is_whole = slices_of(data.split) == [Slice(data.split or TRAIN_SPLIT)]
+    if not (is_whole or has_settings) and all(map(is_repository, with_splits)):
+        # The slice of a repository is known by the fingerprint that `datasets` gives it.
+        sources = [source for entry in entries for source in sources_at(entry, "data.path", Opener())]
+    recipes = [source.recipe() if source.recipe else source.fingerprint for source in sources]
+    identity = digest_of([recipes, trained])
+    if any(source.recipe for source in sources):  # Older checkpoints have only the part before the colon.
+        identity += ":" + digest_of([source.fingerprint for source in sources])
+    return identity
 
 
 @cache

@@ -18,6 +18,7 @@ from zlaunch.data.batches import Examples, validation_split
 from zlaunch.data.images.catalog import Catalog, FoundImage, ImageRecord, check_images
 from zlaunch.data.images.decode import Crop, Size, bucket_sizes, nearest
 from zlaunch.data.images.finder import Finder, image_header
+from zlaunch.data.mixture import repeated
 from zlaunch.data.sources import Opener
 from zlaunch.data.subsample import SubsampleOpener, spread
 from zlaunch.errors import UsageError, some_of
@@ -52,29 +53,41 @@ def find_images(spec: Spec, progress: Progress, subsample: bool = False) -> Imag
         opener = SubsampleOpener(header, SUBSAMPLE_IMAGES, progress=progress)
     finder = Finder(data, progress, opener)
     check = partial(_check_subsample, progress) if subsample else check_images
+    progress.stage("Finding the images")
+    parts, others = finder.mixture()
     progress.stage("Checking the images")
-    train, origins = check(finder.training(), data.prompt, "data.path")
+    found, counts = finder.images(parts)
+    images, origins = check(found, data.prompt, "data.path")
+    kept = np.arange(len(images))
     validation: list[ImageRecord] = []
-    if isinstance(data.eval, str):
-        validation, _ = check(finder.validation(data.eval), data.prompt, "data.eval")
-    elif data.eval:  # The split precedes the repeats, or a validation image would train too.
-        kept, held_out = validation_split(len(train), data.eval, spec.train.seed)
-        validation = [train[row] for row in held_out]
-        train = [train[row] for row in kept]
+    if others:
+        validation, _ = check(finder.images(others)[0], data.prompt, "data.eval")
+    elif isinstance(data.eval, int | float):  # The split precedes the repeats, or a validation image would train too.
+        kept, held_out = validation_split(len(images), data.eval, spec.train.seed)
+        validation = [images[row] for row in held_out]
+    elif data.eval:
+        raise UsageError("there are no images here. Give a place that has some.", "data.eval")
     if data.prompt and not origins["the prompt"]:
         progress.note("Every image has a caption of its own, so data.prompt is not used.")
     elif data.prompt and origins["their own"]:
-        prompted = [str(image.file) for image in (*train, *validation) if image.captions == [data.prompt]]
+        prompted = [
+            str(image.file)
+            for image in (*(images[row] for row in kept), *validation)
+            if image.captions == [data.prompt]
+        ]
         progress.note(f"These have no caption of their own, and get data.prompt: {some_of(prompted, 3)}.")
     prior_images: list[ImageRecord] = []
     if data.prior and data.prior.path:
-        prior_images, _ = check(finder.prior(data.prior.path), data.prior.prompt, "data.prior.path")
-    others = {image.path for image in (*validation, *prior_images)} if data.prior or isinstance(data.eval, str) else ()
-    if twice := [str(image.file) for image in train if image.path in others]:
-        train = [image for image in train if image.path not in others]
-        if not train:
+        prior_images, _ = check(finder.images([finder.prior(data.prior.path)])[0], data.prior.prompt, "data.prior.path")
+    apart = {image.path for image in (*validation, *prior_images)} if data.prior or others else ()
+    if twice := [str(images[row].file) for row in kept if images[row].path in apart]:
+        kept = kept[[images[row].path not in apart for row in kept]]
+        if not len(kept):
             raise UsageError("every image here is also held out, or a class image. Keep them apart.", "data.path")
         progress.note(f"Left out of training, as validation or class images: {some_of(twice, 3)}.")
+    part_of = np.repeat(np.arange(len(parts)), counts)[kept]
+    times = Counter(kept[repeated([part.weight for part in parts], part_of, spec.train.seed, progress)].tolist())
+    train = [images[row]._replace(repeats=images[row].repeats * times[row]) for row in sorted(times)]
     return ImageSplits(train, [image._replace(repeats=1) for image in validation], prior_images, origins)
 
 

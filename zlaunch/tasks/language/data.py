@@ -11,16 +11,21 @@ from transformers import PreTrainedTokenizerBase
 
 from zlaunch.cache import file_digest
 from zlaunch.data.batches import Examples, RowIndices, validation_split
-from zlaunch.data.sources import Opener, RowSource, training_sources, validation_sources
+from zlaunch.data.mixture import Mixture, Part, Weight, open_mixture, repeated, sources_of
+from zlaunch.data.readers import Header
+from zlaunch.data.sources import Opener, RowSource
 from zlaunch.data.subsample import SubsampleOpener, subsample_note
 from zlaunch.data.text.cache import TokenCache, TokenIndex, count_rows, text_header, tokenize
-from zlaunch.data.text.layouts import Columns, RowFormat
+from zlaunch.data.text.entry_columns import EntryColumns
+from zlaunch.data.text.layouts import RowFormat
 from zlaunch.data.text.rows import BadRow
 from zlaunch.data.text.vision import Vision, open_image
 from zlaunch.errors import UsageError, ZlaunchError, some_of
 from zlaunch.models.side_files import CODE_FILES, MODEL_SETTINGS, TOKENIZER_FILES, files_in
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
+from zlaunch.spec.schema import DatasetSpec
+from zlaunch.tasks.language.markers import note_on_markers
 from zlaunch.tasks.language.tokenizer import Tokenization, auto_tokenizer_differs
 
 
@@ -30,11 +35,11 @@ def prepare(
     """Fills the token cache, and describes it in JSON values for the ranks. A `subsample` is enough for a plan."""
     settings = _tokenizer_settings(spec, tokenization)
 
-    def tokenized(sources: list[RowSource], key: str) -> tuple[TokenCache, dict[str, int]]:
-        columns = Columns(spec.data.columns, row_format, tokenization.no_images)
-        cache = TokenCache.open(tokenize(sources, columns, tokenization.encoder, settings, progress))
+    def tokenized(parts: list[Part], key: str) -> tuple[TokenCache, dict[str, int]]:
+        columns = [EntryColumns(part.entry, row_format, tokenization.no_images) for part in parts]
+        cache = TokenCache.open(tokenize(parts, columns, tokenization.encoder, settings, progress))
         _check_vocabulary(cache, tokenization.tokenizer, tokenization.vocabulary)
-        names = some_of((source.name for source in sources), 3)
+        names = some_of((source.name for source in sources_of(parts)), 3)
         return cache, count_rows(cache, names, tokenization.max_length, key, progress)
 
     if auto_tokenizer_differs(tokenization.tokenizer):
@@ -42,21 +47,17 @@ def prepare(
             f"transformers' {type(tokenization.tokenizer).__name__} splits some text otherwise than the model's "
             "tokenizer.json does. Training follows the file."
         )
+    if note := note_on_markers(tokenization.tokenizer, spec.model):
+        progress.note(note)
     progress.stage("Reading the data")
-    header = text_header(Columns(spec.data.columns, row_format))
-    opener = SubsampleOpener(header, progress=progress) if subsample else Opener(header, progress=progress)
-    training = training_sources(spec.data, opener)
-    validation = validation_sources(spec.data, opener)
-    if both := {source.fingerprint for source in training} & {source.fingerprint for source in validation}:
-        twin = next(source.name for source in validation if source.fingerprint in both)
-        progress.note(f"The rows of {twin} are trained on too, so the validation loss will flatter the model.")
+    training, validation = open_data(spec, row_format, progress, subsample)
     cache, counts = tokenized(training, "data.path")
-    scale = _scale(training)
+    scale = _scale(sources_of(training))
     if scale > 1:
-        progress.note(subsample_note(counts["read"], training))
+        progress.note(subsample_note(counts["read"], sources_of(training)))
         counts = {name: round(count * scale) for name, count in counts.items()}
     validation_cache = tokenized(validation, "data.eval")[0] if validation else None
-    return {
+    prepared = {
         "train": str(cache.folder),
         "held_out": str(validation_cache.folder) if validation_cache else None,
         "images": cache.has_images or bool(validation_cache and validation_cache.has_images),
@@ -64,8 +65,25 @@ def prepare(
         "has_several_sequences": not cache.column("first").all(),
         "layouts": cache.table.data.column("layout").unique().to_pylist(),
         "rows": counts,
-        "scales": [scale, _scale(validation)],
+        "scales": [scale, _scale(sources_of(validation))],
+        "weights": [list(part.weight) for part in training],
+        "parts": _extents(training, cache),
+        "held_out_parts": _extents(validation, validation_cache) if validation_cache else [],
     }
+    if not all(part.weight.is_plain for part in training):
+        split(spec, prepared, progress=progress)  # for its notes
+    return prepared
+
+
+def open_data(spec: Spec, row_format: RowFormat, progress: Progress, subsample: bool = False) -> Mixture:
+    def header_of(entry: DatasetSpec) -> Header:
+        return text_header(EntryColumns(entry, row_format))
+
+    if not subsample:
+        return open_mixture(spec.data, Opener(progress=progress), header_of)
+    opener = SubsampleOpener(progress=progress)
+    mixture = open_mixture(spec.data, opener, header_of)
+    return Mixture(*([replace(part, sources=opener.combined(part.sources)) for part in side] for side in mixture))
 
 
 def open_examples(spec: Spec, prepared: dict[str, Any]) -> tuple[Examples, Examples | None]:
@@ -74,7 +92,7 @@ def open_examples(spec: Spec, prepared: dict[str, Any]) -> tuple[Examples, Examp
     training, validation = split(spec, prepared, index)
     if prepared["held_out"]:
         other = TokenIndex(Path(prepared["held_out"]))
-        return index.examples(training), other.examples(_stretched(other.usable(), prepared["scales"][1]))
+        return index.examples(training), other.examples(_stretched(other.usable(), prepared["held_out_parts"])[0])
     return index.examples(training), None if validation is None else index.examples(validation)
 
 
@@ -112,22 +130,25 @@ def identity(spec: Spec, prepared: dict[str, Any]) -> str:
 
 
 def split(
-    spec: Spec, prepared: dict[str, Any], index: TokenIndex | None = None
+    spec: Spec, prepared: dict[str, Any], index: TokenIndex | None = None, progress: Progress | None = None
 ) -> tuple[RowIndices, RowIndices | None]:
-    """The training records, and those that a share in `data.eval` takes. A chat's records stay together."""
+    """An epoch's records, with their repeats, and those that `data.eval` holds out. A chat's records stay together."""
     index = index or TokenIndex(Path(prepared["train"]))
-    usable = _stretched(index.usable(), prepared["scales"][0])
-    if not isinstance(spec.data.eval, float):
-        return usable, None
+    usable, part_of = _stretched(index.usable(), prepared["parts"])
     starts = np.diff(index.groups()[usable], prepend=-1) != 0
     starts[1:] |= np.diff(usable) <= 0  # A subsample starts again there.
     groups = np.cumsum(starts) - 1
-    is_validation = np.isin(groups, validation_split(groups[-1] + 1, spec.data.eval, spec.train.seed)[1])
-    return usable[~is_validation], usable[is_validation]
+    validation = None
+    if isinstance(spec.data.eval, int | float):
+        trains = np.isin(groups, validation_split(groups[-1] + 1, spec.data.eval, spec.train.seed)[0])
+        validation = usable[~trains]
+        usable, part_of, groups = usable[trains], part_of[trains], groups[trains]
+    weights = [Weight(*weight) for weight in prepared["weights"]]
+    return usable[repeated(weights, part_of, spec.train.seed, progress or Progress(), groups)], validation
 
 
 def validation_places(spec: Spec, prepared: dict[str, Any]) -> list[str]:
-    """The file and line of each row that `data.eval`, as a share, takes for validation."""
+    """The file and line of each row that `data.eval`, as a share or a number, takes for validation."""
     _, validation = split(spec, prepared)
     if validation is None:
         return []
@@ -149,8 +170,8 @@ def _tokenizer_settings(spec: Spec, tokenization: Tokenization) -> list[Any]:
         {file.name: file_digest(file) for file in files},
         [tokenization.tokenizer.chat_template, tokenization.vision and tokenization.vision.template],
         [tokenization.max_length, tokenization.no_images],
-        spec.model.model_dump(include={"add_tokens", "processor", "trust_remote_code"}),
-        spec.data.model_dump(include={"columns", "overflow", "train_on", "system", "template", "reasoning"}),
+        spec.model.model_dump(include={"add_tokens", "eos_token", "processor", "trust_remote_code"}),
+        spec.data.model_dump(include={"overflow", "train_on", "system", "template", "reasoning"}),
     ]
 
 
@@ -160,9 +181,18 @@ def _scale(sources: list[RowSource]) -> float:
     return sum(one.total for one in subsamples) / max(1, sum(len(one.rows) for one in subsamples)) or 1
 
 
-def _stretched(rows: RowIndices, scale: float) -> RowIndices:
-    """A subsample's records, repeated up to the size of the data."""
-    return rows if scale == 1 else np.resize(rows, round(len(rows) * scale))
+def _extents(parts: list[Part], cache: TokenCache) -> list[tuple[int, float]]:
+    """The number of each part's records, and its scale."""
+    records = np.bincount(cache.column("part"), minlength=len(parts)).tolist()
+    return [(count, _scale(part.sources)) for count, part in zip(records, parts, strict=True)]
+
+
+def _stretched(rows: RowIndices, extents: list[tuple[int, float]]) -> tuple[RowIndices, RowIndices]:
+    """The records, with those of a subsample repeated up to the size of its data, and the part of each."""
+    records, scales = zip(*extents, strict=True)
+    parts = np.split(rows, np.searchsorted(rows, np.cumsum(records[:-1])))
+    parts = [np.resize(part, round(len(part) * scale)) for part, scale in zip(parts, scales, strict=True)]
+    return np.concatenate(parts), np.repeat(np.arange(len(parts)), list(map(len, parts)))
 
 
 def _check_vocabulary(cache: TokenCache, tokenizer: PreTrainedTokenizerBase, vocabulary: int) -> None:

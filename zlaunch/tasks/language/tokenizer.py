@@ -18,7 +18,6 @@ from typing import Any
 
 from tokenizers import Tokenizer
 from transformers import (
-    AddedToken,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoProcessor,
@@ -35,16 +34,19 @@ from zlaunch.compat.versions import torchvision_command
 from zlaunch.data.text.encode import RowEncoder
 from zlaunch.data.text.layouts import NO_VISION
 from zlaunch.data.text.rows import BadRow
-from zlaunch.data.text.template import PLAIN_TEMPLATE_TEXT, with_defaults, words_in
+from zlaunch.data.text.template import with_defaults, words_in
 from zlaunch.data.text.vision import Vision
 from zlaunch.errors import UsageError, in_one_line, some_of
 from zlaunch.models.overrides import Overrides
+from zlaunch.models.prequantized import stored_quantization
 from zlaunch.models.pretrained import explain_load_errors, read_config
 from zlaunch.models.side_files import CODE_FILES, PROCESSOR_FILES, TEMPLATE_FILES, TOKENIZER_FILES, copy_files, files_in
 from zlaunch.spec import Spec
 from zlaunch.spec.checks import BUILDING_ON_AN_ADAPTER
-from zlaunch.spec.schema import PLAIN_TEMPLATE, ModelSpec
+from zlaunch.spec.prompt_format import as_trained
+from zlaunch.spec.schema import ModelSpec
 from zlaunch.tasks.language.kinds import CAUSAL, CLASSIFIER, kind_for
+from zlaunch.tasks.language.markers import apply_model_keys
 from zlaunch.tensors.writer import VerificationError
 
 # Texts that tokenizers tend to split differently.
@@ -102,9 +104,10 @@ class Tokenization:
         self.encoder = self.kind.encoder(self.tokenizer, self.max_length, self.vision, spec.data, stops)
 
     def save(self, folder: Path) -> None:
-        save_tokenizer(self.tokenizer, self.folder, folder, self._model.trust_remote_code)
+        model = self._model
+        save_tokenizer(self.tokenizer, self.folder, folder, model.trust_remote_code, bool(model.eos_token))
         if self.vision:
-            save_processor(self._stock_processor, self.vision.template, self.folder, folder, self._model.processor)
+            save_processor(self._stock_processor, self.vision.template, self.folder, folder, model.processor)
 
     def prompt_tokens(self, prompt: str, as_chat: bool) -> list[int]:
         try:
@@ -192,25 +195,16 @@ def _trainable_config(model: ModelSpec, folder: Path) -> PreTrainedConfig:
         )
     with explain_load_errors(model, "config.json"):
         config = read_config(folder, model.trust_remote_code)
-    if getattr(config, "quantization_config", None):
-        raise UsageError(
-            f"{model.path} is quantized. Give the model in bf16, fp16 or fp32, and set model.quantize.", "model.path"
-        )
+    stored_quantization(folder)  # It refuses a method that can't be read, before the long download.
     return config
 
 
 def load_tokenizer(model: ModelSpec, folder: Path) -> PreTrainedTokenizerBase:
-    """The model's tokenizer, with the spec's chat template and new tokens."""
+    """The model's tokenizer, with the spec's chat template, new tokens and EOS."""
     with explain_load_errors(model, "tokenizer"):
         tokenizer = read_tokenizer(folder, model.trust_remote_code)
     require_vocabulary(tokenizer, model.path)
-    if model.chat_template == PLAIN_TEMPLATE:
-        tokenizer.chat_template = PLAIN_TEMPLATE_TEXT
-    elif model.chat_template:
-        with explain_load_errors(model, f"chat template {model.chat_template}", "model.chat_template"):
-            tokenizer.chat_template = Path(model.chat_template).read_text(encoding="utf-8-sig")
-    known = tokenizer.get_vocab() if model.add_tokens else {}  # adding one of those would split the words that hold it
-    tokenizer.add_tokens([AddedToken(token, normalized=False) for token in model.add_tokens if token not in known])
+    apply_model_keys(tokenizer, model)
     return tokenizer
 
 
@@ -244,6 +238,7 @@ def require_vocabulary(tokenizer: PreTrainedTokenizerBase, model: str | Path) ->
 
 
 def tokenize_prompt(prompt: str, as_chat: bool, tokenizer: PreTrainedTokenizerBase, encoder: RowEncoder) -> list[int]:
+    prompt = as_trained(prompt, encoder.data)
     if as_chat or not encoder.is_causal:
         return encoder.question(prompt)
     system = encoder.data.system
@@ -282,7 +277,9 @@ def vision_of(
     return Vision(processor, template["default"] if isinstance(template, dict) else template)
 
 
-def save_tokenizer(tokenizer: PreTrainedTokenizerBase, source: Path, folder: Path, trust_remote_code: bool) -> None:
+def save_tokenizer(
+    tokenizer: PreTrainedTokenizerBase, source: Path, folder: Path, trust_remote_code: bool, sets_eos: bool = False
+) -> None:
     """Leaves in `folder` a tokenizer that loads as the one that was trained with."""
 
     def differences() -> set[str]:
@@ -295,6 +292,8 @@ def save_tokenizer(tokenizer: PreTrainedTokenizerBase, source: Path, folder: Pat
         return found | {"class"} if auto_tokenizer_differs(saved) and not auto_tokenizer_differs(tokenizer) else found
 
     copy_files(source, folder, TOKENIZER_FILES + (CODE_FILES if trust_remote_code else ()))
+    if sets_eos:
+        _set_eos(tokenizer, folder)
     found = differences()
     for amend, aspects in (
         (_name_class, {"class"}),
@@ -352,6 +351,14 @@ def _add_tokens(tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
     if (folder / "added_tokens.json").exists():
         with _editing(folder / "added_tokens.json") as ids:
             ids |= {token["content"]: number for number, token in tokens.items() if number >= tokenizer.vocab_size}
+
+
+def _set_eos(tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
+    _add_tokens(tokenizer, folder)  # Otherwise loading would add a new EOS, and hide that the files lack it.
+    for name in ("tokenizer_config.json", "special_tokens_map.json"):
+        with _editing(folder / name) as config:
+            if config or name == "tokenizer_config.json":
+                config["eos_token"] = tokenizer.eos_token
 
 
 def _replace_template(tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
