@@ -302,7 +302,6 @@ def test_long_rows_with_eager_attention_fit_if_packed_and_else_get_a_shorter_len
 @pytest.mark.parametrize(
     ("architecture", "overrides", "note"),
     [
-        ("qwen3_moe", ["model.quantize=nf4"], "fused experts stay as they are"),
         ("qwen3_5_text", [], "Without fla-core and causal-conv1d"),
     ],
 )

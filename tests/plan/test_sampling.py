@@ -8,8 +8,8 @@ import pytest
 
 from tests.support import jobs, pipelines, tiny
 from zlaunch.data import subsample
+from zlaunch.data.mixture import open_mixture
 from zlaunch.data.readers import files
-from zlaunch.data.sources import training_sources
 from zlaunch.data.text.cache import text_header
 from zlaunch.data.text.layouts import Columns
 from zlaunch.errors import UsageError
@@ -81,7 +81,8 @@ def test_many_documents_do_not_each_give_a_row(tmp_path, monkeypatch, scanned_by
     for number in range(300):
         (tmp_path / f"{number}.txt").write_text("word " * 400)
     opener = subsample.SubsampleOpener(text_header(Columns({})))
-    samples = [one.subsample for one in training_sources(DataSpec(path=[str(tmp_path)]), opener)]
+    (part,) = open_mixture(DataSpec(path=[str(tmp_path)]), opener).training
+    samples = [one.subsample for one in opener.combined(part.sources)]
 
     assert sum(sample.total for sample in samples) == 300
     assert sum(len(sample.rows) for sample in samples) <= 11

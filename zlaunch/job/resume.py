@@ -209,7 +209,7 @@ class StoredRun:
         """Why even --accept-changes would not do, and the beginning of the advice."""
         if not self.manifest:
             return "It has no whole checkpoint to resume from. Undo that"
-        causes = [OBSTACLES[change.key] for change in changes if change.key in OBSTACLES]
+        causes = [cause for key, cause in OBSTACLES.items() if any(change.key == key for change in changes)]
         if not causes and components and _trained_shapes(components) != self.manifest.shapes:
             causes.append(OTHER_TENSORS)
         if causes:
@@ -369,7 +369,7 @@ def rewind(run: RunFolder, stored: StoredRun | None, progress: Progress, is_rest
         progress.note(f"Moved the earlier {some_of(map(str, kept))} to {aside}.")
     for path in samples:
         _delete(path)
-    for path in (run.answers("after"), *(() if step else (run.answers("before"), run.example))):
+    for path in (run.answers("after"), *(() if step else [run.answers("before")])):
         _delete(path)
     drop_reports(run)
     if not step and not is_restart:

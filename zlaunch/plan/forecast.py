@@ -159,7 +159,7 @@ def _changes_to_result(spec: Spec, longest: int) -> Iterator[Change]:
         yield Change("data.cache=true", 1, "frozen encoders run once, and are freed")
     if not spec.lora:
         yield Change("lora.rank=16", 2, "a LoRA, not every weight", True)
-    if spec.is_language_model and not spec.model.quantize:
+    if spec.is_language_model and spec.model.quantize != "nf4":
         yield Change("model.quantize=nf4", 3, "frozen weights in 4 bits", True)
     if spec.is_language_model:
         for step, length in enumerate(_lengths_below(longest)):
@@ -248,7 +248,7 @@ class Forecast:
                 stored = _PRECISION_NAMES.get(parameter.dtype, str(parameter.dtype))
                 types[self.plan.spec.train.precision if parameter.requires_grad else stored] += parameter.nbytes
             sizes = ModelSizes.of([component])
-            dtype = "nf4" if component.quantized_parameters else max(types, key=types.__getitem__)
+            dtype = next(iter(component.quantized), None) or max(types, key=types.__getitem__)
             facts.append(ComponentFacts(name, sizes.parameters, sizes.trainable, dtype, not component.is_kept))
         return facts
 

@@ -57,11 +57,11 @@ class ModelSizes:
         inside = {parameter for block in blocks for parameter in block}
         buffers = {buffer for component in components for buffer in component.module.buffers()}
         quantized = sum(component.quantized_parameters for component in components)
-        nf4_elements = quantized // 2 + quantized // 64  # the bytes and scales that stand for those weights
+        packed = sum(component.packed_elements for component in components)
         matrices = {parameter for component in components for parameter in hidden_matrices(component.module)}
         large = {parameter for component in components for parameter in large_tensors(component.module)}
         return cls(
-            parameters=_count(parameters) - nf4_elements + quantized,
+            parameters=_count(parameters) - packed + quantized,
             trainable=_count(trained),
             largest_block=max(map(_count, blocks), default=_largest(parameters)),
             largest_tensor=_largest(parameters),

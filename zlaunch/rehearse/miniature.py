@@ -17,17 +17,19 @@ import yaml
 
 from zlaunch.adapters.selection import for_fewer_layers
 from zlaunch.data.images.catalog import Catalog
-from zlaunch.data.readers import Header
-from zlaunch.data.sources import RowSource, training_sources, validation_sources
-from zlaunch.data.text.cache import TokenCache
-from zlaunch.data.text.layouts import UNUSED, Columns, RowFormat
+from zlaunch.data.mixture import Part
+from zlaunch.data.text.cache import TokenCache, text_header
+from zlaunch.data.text.entry_columns import EntryColumns
+from zlaunch.data.text.layouts import FORMATTED, UNUSED, RowFormat
 from zlaunch.data.text.vision import with_image_files
+from zlaunch.progress import Progress
 from zlaunch.rehearse import Scratch
 from zlaunch.rehearse.language import save_language_model
 from zlaunch.spec import Spec
-from zlaunch.spec.schema import CheckpointSpec, DataSpec, LaunchSpec, LoraSpec
+from zlaunch.spec.schema import CheckpointSpec, DatasetSpec, DataSpec, LaunchSpec, LoraSpec
 from zlaunch.tasks.base import Inputs, Task
 from zlaunch.tasks.language.base import row_format_of
+from zlaunch.tasks.language.data import open_data
 from zlaunch.tasks.language.tokenizer import Tokenization
 
 RANKS = 2
@@ -66,18 +68,18 @@ def _of_a_language_model(spec: Spec, task: Task, inputs: Inputs, scratch: Scratc
     prepared = inputs["data"]
     model = save_language_model(spec, Tokenization(spec, Path(inputs["model"])), scratch.model, prepared["images"])
 
-    def saved(name: str, sources: list[RowSource], rows: list[int]) -> str:
-        return _save_rows(sources, data.columns, row_format_of(spec), rows, scratch.data / f"{name}.jsonl")
+    def saved(name: str, parts: list[Part], rows: list[int]) -> list[DatasetSpec]:
+        return _save_rows(parts, row_format_of(spec), rows, scratch.data / name)
 
-    sources = training_sources(data)
+    training, held_out = open_data(spec, row_format_of(spec), Progress())
     rows = _hardest_rows(TokenCache.open(Path(prepared["train"])), ROWS)
     validation = None
     if prepared["held_out"]:
         validation_rows = _hardest_rows(TokenCache.open(Path(prepared["held_out"])), VALIDATION_ROWS)
-        validation = saved("validation", validation_sources(data), validation_rows)
+        validation = saved("validation", held_out, validation_rows)
     elif data.eval:
-        validation = saved("validation", sources, rows[-VALIDATION_ROWS:])
-    small = _small_spec(spec, task, [model], data.but(path=[saved("train", sources, rows)], eval=validation), scratch)
+        validation = saved("validation", training, rows[-VALIDATION_ROWS:])
+    small = _small_spec(spec, task, [model], data.but(path=saved("train", training, rows), eval=validation), scratch)
     return Miniature(small, model.num_parameters(), len(rows), has_images=prepared["images"])
 
 
@@ -148,7 +150,7 @@ def _small_spec(spec: Spec, task: Task, models: Iterable[Any], data: DataSpec, s
     modules = [name for model in models for name, _ in model.named_modules()]
     return spec.but(
         model=spec.model.but(path=str(scratch.model), revision=None, config=None, overrides={}),  # Its config has them.
-        data=data.but(split=None, subset=None, columns={}),
+        data=data.but(split=None, subset=None, limit=None, columns={}),
         output=str(scratch.run.path),
         lora=lora and fitted_lora(lora, modules),
         train=train,
@@ -184,17 +186,26 @@ def _hardest_rows(tokenized: TokenCache, count: int) -> list[int]:
     return _first(count, tokenized.row_numbers()[records] - 1)
 
 
-def _save_rows(sources: list[RowSource], renaming: Any, layouts: RowFormat, rows: list[int], file: Path) -> str:
-    """Copies some rows to `file`, and returns its path. `rows` count through all of `sources`."""
-    columns = Columns(renaming, layouts, no_images=None)
-    every = ((source, row) for source in sources for _, row in source.rows(Header(columns.is_header, "")))
-    with file.open("w") as opened:
-        for number, (source, row) in enumerate(itertools.islice(every, max(rows) + 1)):
-            if number in rows:
-                selected = with_image_files(columns.select(row), source.folder)
-                del selected[UNUSED]
+def _save_rows(parts: list[Part], layouts: RowFormat, rows: list[int], stem: Path) -> list[DatasetSpec]:
+    """Copies some rows to files, and returns their entries. `rows` count through all of `parts`."""
+    readers = [(part, EntryColumns(part.entry, layouts, no_images=None)) for part in parts]
+    every = (
+        (source, columns, row)
+        for part, columns in readers
+        for source in part.sources
+        for _, row in source.rows(text_header(columns))
+    )
+    entries = {}
+    for number, (source, columns, row) in enumerate(itertools.islice(every, max(rows) + 1)):
+        if number in rows:
+            selected = with_image_files(columns.select(row), source.folder)
+            del selected[UNUSED]
+            is_formatted = selected.pop(FORMATTED, False)
+            file = Path(f"{stem}-formatted.jsonl" if is_formatted else f"{stem}.jsonl")
+            entries[file] = DatasetSpec(path=str(file), columns={}, prompt_format="{prompt}" if is_formatted else None)
+            with file.open("a") as opened:
                 print(json.dumps(selected, default=str), file=opened)
-    return str(file)
+    return list(entries.values())
 
 
 def _hardest_images(catalog: Catalog, among: range, count: int) -> list[int]:

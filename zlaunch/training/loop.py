@@ -78,6 +78,8 @@ def take_step(
         "seconds": time.perf_counter() - started,
         "peak_memory_bytes": outcome.peak_memory_bytes,
     }
+    if estimate := engine.state.optimizer.scalars.get("d"):  # Prodigy's
+        metrics["estimated_rate"] = estimate
     if outcome.grad_norm is None:
         metrics["skipped"] = True
     return metrics
@@ -103,7 +105,7 @@ class Training:
         self.engine = Engine(run.accelerate_config, spec.launch, spec.train)
         self._base_guard = BaseGuard(exporter, record, run) if self.engine.rank == 0 else None
         records.stage("Loading the weights into partitions")
-        self.engine.prepare(components, checks_calls)
+        self.engine.prepare(components, checks_calls, spec.lora and spec.lora.plus_ratio)
         self.checkpoints = Checkpoints(self.engine, run, record, records)
         self.position = Position()
 

@@ -53,7 +53,7 @@ class Page:
             "stretch": max((series.width for series in history.series.values()), default=1),
             "times": _times(history),
             "gallery": _gallery(self._run),
-            "example": _values_in(self._run.example),
+            "example": _values_in(self._run.job).get("example"),
             "held_out": _held_out(self._run),
         }
         # The rest is stored first, so that the page has it even if drawing is slow or fails.

@@ -54,6 +54,8 @@ def derived_lines(spec_file: SpecFile, plan: Plan, task: Task, machine: Machine)
         where += f" of {spec.launch.nodes} machines"
     validation = f", and {len(task.validation):,} for validation" if task.validation else ""
     offload = {"none": "", "optimizer": ", optimizer offloaded", "all": ", optimizer and parameters offloaded"}
+    times = 1 + plan.timetable.times_due(spec.eval.every, 0)
+    evaluations = f", with {times:,} evaluations" if task.validation else ""
     kind = "DoRA" if spec.lora and spec.lora.method == "dora" else "LoRA"
     return {
         "Model": f"{spec.model.path or spec.task}, {format_count(sizes.parameters)} parameters",
@@ -67,7 +69,7 @@ def derived_lines(spec_file: SpecFile, plan: Plan, task: Task, machine: Machine)
         "Weights": _weights(plan, task),
         "Batch": f"{_batch(plan)} a step: {_batch_split(plan, task)}",
         **({"Memory": _memory_needed(plan)} if plan.memory else {}),
-        "Steps": f"{plan.steps:,} ({'about ' if spec.train.batch_tokens else ''}{plan.steps_per_epoch:,} an epoch)",
+        "Steps": f"{plan.steps:,} ({'about ' if spec.train.batch_tokens else ''}{plan.steps_per_epoch:,} an epoch){evaluations}",
         "Defaults": " ".join(_defaults(spec_file, plan)),
     }
 
