@@ -32,7 +32,7 @@ class Classifier(Pretrained):
         super().amend_settings(folder, precision)
         stored = json.loads((folder / "config.json").read_bytes())
         counts = {key: self._config.num_labels for key in ("num_labels", "_num_labels") if key in stored}
-        padding = {"pad_token_id": self._config.get_text_config().pad_token_id}
+        padding = {"pad_token_id": getattr(self._config.get_text_config(), "pad_token_id", None)}
         amend_config(folder, **self.label_settings | counts | padding, architectures=[type(self.module).__name__])
 
     def _initialize_missing(self) -> list[str]:

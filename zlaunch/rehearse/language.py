@@ -12,13 +12,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig
+from transformers import AutoConfig, AutoModelForImageTextToText, GenerationConfig, PreTrainedConfig
 
 from zlaunch.errors import ZlaunchError
 from zlaunch.models.component import parameters_on_meta
 from zlaunch.models.side_files import CODE_FILES, MODEL_SETTINGS, TOKENIZER_FILES, copy_files
 from zlaunch.spec import Spec
-from zlaunch.tasks.language.model import generate, image_inputs, logits_of, text_inputs
+from zlaunch.tasks.base import CPU
+from zlaunch.tasks.language.classify import class_logits, trial_tokens
+from zlaunch.tasks.language.kinds import CAUSAL, CLASSIFIER, SEQ2SEQ, Kind
+from zlaunch.tasks.language.model import generate, greedy, image_inputs, logits_of, text_inputs
+from zlaunch.tasks.language.seq2seq import Seq2SeqLosses
 from zlaunch.tasks.language.tokenizer import Tokenization, has_vision
 
 Settings = dict[str, Any]
@@ -39,7 +43,7 @@ _DEPTH = re.compile(
 _WIDTH = re.compile(
     r"(text_|vision_|audio_|out_|mm_|attention_|encoder_|decoder_)?hidden_(size|dim)|d_model|n_embd|emb(ed|edding)?_(dim|size)"
     r"|word_embed_proj_dim|(project|projection|vision_output|output_proj|projector_(in|out)put)_dims?|dim_model"
-    r"|lru_width|(in|out)put_embedding_size|hidden_size_global|conv_dim(_out)?|block_dim"
+    r"|lru_width|(in|out)put_embedding_size|hidden_size_global|conv_dim(_out)?|block_dim|dim|pooler_hidden_size"
 )
 _HEADS = re.compile(
     r"(\w+_)?(num_|n_)(\w+_)?heads?(_per_layer)?|\w+_attention_heads|attention_heads|multi_query_group_num"
@@ -71,11 +75,13 @@ class CannotShrink(ZlaunchError):
 def save_language_model(spec: Spec, tokenization: Tokenization, folder: Path, has_images: bool) -> Any:
     """Saves a miniature in `folder`, with the real tokenizer's files, and returns it."""
     trust_remote_code = spec.model.trust_remote_code
+    kind = tokenization.kind
 
     def trial(model: Any) -> None:
-        try_text(model)
-        if spec.eval.prompts:
-            generate(model, text_inputs([[5, 6]], 5, torch.device("cpu")), 0, 2)
+        _TRIALS[kind](model)
+        if spec.eval.prompts and kind is not CLASSIFIER:
+            model.generation_config = greedy(tokenization.generation_config or model.generation_config)
+            generate(model, text_inputs([[5, 6]], 5, CPU), 0, 2)
         if has_images and tokenization.vision:
             tokens = tokenization.vision.stand_in["input_ids"]
             images = image_inputs(tokenization.vision.stand_in, tokens, torch.float32)
@@ -84,8 +90,8 @@ def save_language_model(spec: Spec, tokenization: Tokenization, folder: Path, ha
     folder.mkdir()
     code = CODE_FILES if trust_remote_code else ()
     copy_files(tokenization.folder, folder, (*MODEL_SETTINGS, *TOKENIZER_FILES, *code))
-    model = shrunk(tokenization.config, folder, trial, trust_remote_code)
-    model.generation_config = type(model.generation_config)()  # A published one may be too lax to be saved.
+    model = shrunk(tokenization.config, folder, trial, trust_remote_code, kind)
+    model.generation_config = GenerationConfig()  # A published one may be too lax to be saved.
     # transformers refuses to save tensors that remote code shares without declaring it.
     tensors = model.to(tokenization.config.dtype or torch.float32).state_dict()
     untied = {name: tensor.clone() for name, tensor in tensors.items() if name not in model.all_tied_weights_keys}
@@ -95,9 +101,11 @@ def save_language_model(spec: Spec, tokenization: Tokenization, folder: Path, ha
     return model
 
 
-def shrunk(config: PreTrainedConfig, folder: Path, trial: Trial, trust_remote_code: bool = False) -> Any:
+def shrunk(
+    config: PreTrainedConfig, folder: Path, trial: Trial, trust_remote_code: bool = False, kind: Kind = CAUSAL
+) -> Any:
     """The smallest model that has every kind of layer and passes `trial`. Its config.json is left in `folder`."""
-    auto = AutoModelForImageTextToText if has_vision(config) else AutoModelForCausalLM
+    auto = AutoModelForImageTextToText if kind is CAUSAL and has_vision(config) else kind.auto_class
     real = json.loads(config.to_json_string(use_diff=False))
 
     def built(settings: Settings) -> Any:
@@ -137,9 +145,23 @@ def shrunk(config: PreTrainedConfig, folder: Path, trial: Trial, trust_remote_co
 
 
 def try_text(model: Any) -> None:
-    logits = logits_of(model, text_inputs([[5, 6, 7, 8, 9], [5, 6]], 5, torch.device("cpu")))
-    if not logits[0].isfinite().all():
+    _require_finite(logits_of(model, text_inputs([[5, 6, 7, 8, 9], [5, 6]], 5, CPU))[0])
+
+
+def _try_seq2seq(model: Any) -> None:
+    _require_finite(Seq2SeqLosses(model, 5)([[5, 6, 7, 8, 9]], [[False] * 3 + [True] * 2], CPU))
+
+
+def _try_classifier(model: Any) -> None:
+    _require_finite(class_logits(model, {"tokens": [trial_tokens(model, 9)]}, CPU))
+
+
+def _require_finite(values: torch.Tensor) -> None:
+    if not values.isfinite().all():
         raise ValueError("its logits are not finite")
+
+
+_TRIALS: dict[Kind, Trial] = {CAUSAL: try_text, SEQ2SEQ: _try_seq2seq, CLASSIFIER: _try_classifier}
 
 
 def narrowed(settings: Settings, keeps_heads: bool = False) -> Settings:

@@ -12,11 +12,11 @@ import transformers
 
 from zlaunch.adapters.methods import adapted_layers
 from zlaunch.adapters.saved import PEFT_PREFIX
-from zlaunch.compat.huggingface import from_config, optional_keys
+from zlaunch.compat.huggingface import class_for, from_config, optional_keys
 from zlaunch.errors import UsageError, in_one_line, some_of
 from zlaunch.models.component import parameters_on_meta
 from zlaunch.models.naming import Naming, Sharing, TransformersNaming, diffusers_naming
-from zlaunch.models.pretrained import needs_remote_code, read_config, remote_code_message
+from zlaunch.models.pretrained import needs_remote_code, read_config, remote_code_message, untie_head
 from zlaunch.rescue.contents import FoundTensors, Rekeyed
 from zlaunch.tensors.reader import DIFFUSERS_FILES, MODEL_FILES, WeightLayout
 from zlaunch.tensors.training_state import NOT_THE_RESULT
@@ -25,6 +25,7 @@ from zlaunch.tensors.writer import VerificationError
 # The keys by which configs count their layers for multi-token prediction.
 _MTP_LAYERS = ("mtp_num_hidden_layers", "num_nextn_predict_layers", "mtp_num_layers")
 _DEEPEST_WRAPPER = 3
+_CLASSIFIERS_OUTPUT = re.compile(r"(score|classifier|(classifier|classification_head)\.out_proj)\.weight")
 
 
 class UnknownArchitecture(UsageError):
@@ -47,6 +48,9 @@ class Architecture:
             self.is_diffusers = "_class_name" in self.settings
             with parameters_on_meta():
                 self.module = self._diffusers_model() if self.is_diffusers else self._model(trust_remote_code)
+                # T5's config ties the head whatever it says, and the stock loader then parts one that differs.
+                if self.settings.get("is_encoder_decoder") and self.settings.get("tie_word_embeddings") is False:
+                    untie_head(self.module)
             self._sharing = None if self.is_diffusers else Sharing(self.module)
         except Exception as error:  # a config's validation and a model's constructor can raise anything
             if needs_remote_code(error):
@@ -59,15 +63,33 @@ class Architecture:
         for name, tensor in self._tensors.items():
             self._aliases[tensor].append(name)
 
-    def with_vocabulary_of(self, layout: WeightLayout) -> "Architecture":
-        """This architecture with the stored embedding's vocabulary. A config from before tokens were added has less."""
-        if self.is_diffusers or not self.mismatched(layout):
+    def fitted_to(self, layout: WeightLayout) -> "Architecture":
+        """This architecture with the stored head and vocabulary. A config from before training may have others."""
+        return self if self.is_diffusers else self._with_head_of(layout)._with_vocabulary_of(layout)
+
+    def _with_head_of(self, layout: WeightLayout) -> "Architecture":
+        """Only `save_pretrained` of the model names its class in the config, and the base's config has no labels."""
+        outputs = [info.shape[0] for key, info in layout.items() if _CLASSIFIERS_OUTPUT.fullmatch(key)]
+        kind = outputs and class_for(transformers.AutoModelForSequenceClassification, self.config)
+        if not kind or not (self.unexpected(layout) or self.mismatched(layout)):
+            return self
+        amended: dict[str, Any] = {"architectures": [kind.__name__]}
+        if outputs[0] != self.config.num_labels:
+            names = [f"LABEL_{number}" for number in range(outputs[0])]
+            amended |= {"id2label": dict(enumerate(names)), "label2id": {name: n for n, name in enumerate(names)}}
+        classifier = self._amended(**amended)
+        return self if classifier.unexpected(layout) or classifier.missing(layout) else classifier
+
+    def _amended(self, **amended: Any) -> "Architecture":
+        return Architecture(self.folder, self.options.get("trust_remote_code", False), **self.amended | amended)
+
+    def _with_vocabulary_of(self, layout: WeightLayout) -> "Architecture":
+        if not self.mismatched(layout):
             return self
         embedding = self.module.get_input_embeddings().weight
         groups = self.naming(layout).groups
         rows = [groups[name].loads[name].shape[0] for name in self._aliases.get(embedding, ()) if name in groups]
-        trusts = self.options.get("trust_remote_code", False)
-        return Architecture(self.folder, trusts, vocab_size=rows[0]) if rows and rows[0] != len(embedding) else self
+        return self._amended(vocab_size=rows[0]) if rows and rows[0] != len(embedding) else self
 
     def unexpected(self, layout: WeightLayout) -> list[str]:
         """Stored keys that the model has no place for."""
@@ -139,7 +161,8 @@ class Architecture:
             self.model_class = stock
             return from_config(stock, self.config, **self.options)
         self.options["trust_remote_code"] = trust_remote_code
-        self.model_class = getattr(transformers, auto[0] if auto else "AutoModelForCausalLM")
+        usual = "AutoModelForSeq2SeqLM" if self.config.is_encoder_decoder else "AutoModelForCausalLM"
+        self.model_class = getattr(transformers, auto[0] if auto else usual)
         return self.model_class.from_config(self.config, **self.options)
 
 

@@ -11,6 +11,7 @@ from zlaunch.adapters.saved import ADAPTER_FILE
 from zlaunch.cache import cache_folder, digest_of, file_digest
 from zlaunch.errors import UsageError, ZlaunchError, some_of
 from zlaunch.export.result import Card, Result, SideFiles, card_facts, save_result
+from zlaunch.export.serving import Prompting
 from zlaunch.files import draft_of, publish
 from zlaunch.models.download import fetch_side_files
 from zlaunch.models.pretrained import remote_code_message
@@ -171,10 +172,10 @@ def _merge(weights: Recoverable, out: Path, options: ExportOptions, progress: Pr
         saved_config = None
         if isinstance(weights, Checkpoint):
             base = _base_to_merge_into(weights, options)
-            card = Card(base.path, _facts_of(weights))
+            card = Card(base.path, _facts_of(weights), prompting=_prompting(weights.run))
         elif isinstance(weights, FoundTensors):
             base = require_base(base_of(weights, options), "Merging")
-            card = Card(base.path, _facts_of_result(weights.folders[0].resolve()))
+            card = _card_of_result(base.path, weights.folders[0].resolve())
             saved_config = saved_config_of(weights)
             is_peft_adapter = is_peft_adapter and not denoiser_of(weights.weights.layout)
         if is_peft_adapter:
@@ -220,12 +221,16 @@ def _facts_of(checkpoint: Checkpoint) -> dict[str, Any]:
     return card_facts(checkpoint.run.parsed_spec, outcome)
 
 
-def _facts_of_result(folder: Path) -> dict[str, Any] | None:
-    """The facts for the card of an adapter that lies in a run folder."""
+def _card_of_result(base: str, folder: Path) -> Card:
+    """The card for an adapter's merge. It has the facts of the run in whose folder the adapter lies."""
     for run, record in runs_with_result(folder):
         outcome = {key: value for key, value in stored_summary(run).items() if key in _OUTCOME}
-        return card_facts(record.parsed_spec, outcome)
-    return None
+        return Card(base, card_facts(record.parsed_spec, outcome), prompting=_prompting(record))
+    return Card(base, None)
+
+
+def _prompting(record: RunRecord) -> Prompting:
+    return Prompting.of(record.parsed_spec, record.export.get("chat"))
 
 
 def _checked_output(out: Path, path: Path, options: ExportOptions) -> Path:

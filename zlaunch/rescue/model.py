@@ -124,7 +124,7 @@ class RescuedModel(ModelFormat):
             architecture = Architecture(home, self._options.trust_remote_code)
             for note in unwrap_model(self._tensors, architecture):
                 self._progress.note(note)
-            return architecture.with_vocabulary_of(self._tensors.weights.layout)
+            return architecture.fitted_to(self._tensors.weights.layout)
         except RemoteCode:
             raise
         except UnknownArchitecture as error:

@@ -303,7 +303,8 @@ def _note_what_the_base_must_give(inspection: Inspection, tensors: FoundTensors)
         inspection.needs["--base"] = f"It has no config.json. {advice}"
         return
     if architecture := _architecture_of(inspection, tensors, folder):
-        if missing := set(architecture.missing(tensors.weights.layout)) - tensors.aliases.keys():
+        layout = tensors.weights.layout
+        if missing := set(architecture.fitted_to(layout).missing(layout)) - tensors.aliases.keys():
             inspection.needs["--base"] = f"It lacks frozen weights, such as {min(missing)}. {advice}"
         _check_for_mtp_head(inspection, tensors, architecture)
 

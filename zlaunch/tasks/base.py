@@ -112,9 +112,9 @@ class Task(ABC):
     def check(self) -> None:  # noqa: B027 (optional)
         """Refuses whatever else can be found out before training, and is too slow to repeat on each rank."""
 
-    @staticmethod
+    @classmethod
     @abstractmethod
-    def exporter_of(spec: Spec, notes: dict[str, Any], progress: Progress) -> Exporter:
+    def exporter_of(cls, spec: Spec, notes: dict[str, Any], progress: Progress) -> Exporter:
         """The exporter for a checkpoint of the resolved `spec`, for `zlaunch export`. It fetches the base model."""
 
     # For the plan (plan/, and job/plan.py). No rank spends time on these.

@@ -1,4 +1,4 @@
-"""What every task on a causal language model shares: its data, model, token losses, samples and result."""
+"""What every task on a language model shares: its data, model, token losses, samples and result."""
 
 import itertools
 import sys
@@ -15,6 +15,7 @@ import torch
 from zlaunch.adapters.saved import SavedAdapter
 from zlaunch.api import Answer, Batch, Runner
 from zlaunch.compat.huggingface import attention_implementation
+from zlaunch.data.text.cache import TokenCache
 from zlaunch.data.text.encode import pieces_of
 from zlaunch.data.text.layouts import SFT_ROWS, RowFormat
 from zlaunch.errors import UsageError, about
@@ -29,16 +30,19 @@ from zlaunch.tasks.base import CPU, Activations, DataPreview, Inputs, Task
 from zlaunch.tasks.language import data, kernels
 from zlaunch.tasks.language.export import COMPONENT, LanguageExport
 from zlaunch.tasks.language.generation import Generator, Prompt, Question
+from zlaunch.tasks.language.kinds import CAUSAL, SEQ2SEQ
 from zlaunch.tasks.language.loss import AUX_LOSS, LoadBalancing, TokenLosses, is_likeliest
-from zlaunch.tasks.language.memory import activations, sampling_bytes
+from zlaunch.tasks.language.memory import Trial, activations, sampling_bytes
 from zlaunch.tasks.language.model import LANGUAGE_MODEL, build, generate, image_inputs, quantized, text_inputs
 from zlaunch.tasks.language.packing import packing_obstacle
+from zlaunch.tasks.language.seq2seq import Seq2SeqLosses, check_encoder_decoder
 from zlaunch.tasks.language.tokenizer import Tokenization, stop_tokens
+from zlaunch.tasks.language.untrained_tokens import note_unknown_tokens
 from zlaunch.tensors.reader import PRECISIONS, known_shapes
 
 
 class LanguageTask(Task):
-    """The base of a task on a causal language model. A subclass defines only `loss`, from `token_losses`.
+    """The base of a task on a language model. A subclass that trains tokens defines only `loss`, from `token_losses`.
 
     `batch.examples` is a dict of columns, each a list with an item for each example:
 
@@ -82,30 +86,38 @@ class LanguageTask(Task):
         if tokenization.max_length < (spec.data.max_length or 0):
             progress.note(f"The model takes at most {tokenization.max_length} tokens, so that is data.max_length.")
         prepared = data.prepare(spec, tokenization, cls.row_format, progress, subsample)
+        if tokenization.kind is not CAUSAL:
+            note_unknown_tokens(TokenCache.open(Path(prepared["train"])), tokenization.tokenizer, progress)
         if not subsample:
             with tempfile.TemporaryDirectory() as scratch:  # If the tokenizer can't be saved, find out now.
                 tokenization.save(Path(scratch))
         fetch_weights(spec.model, folder, progress)
         return {"model": str(folder), "data": prepared, "init": spec.lora and spec.lora.init}
 
-    @staticmethod
-    def exporter_of(spec: Spec, notes: dict[str, Any], progress: Progress) -> LanguageExport:
+    @classmethod
+    def tokenization_of(cls, spec: Spec, folder: Path, stored: dict[str, Any]) -> Tokenization:
+        """The config and tokenizer that the model is built with. `stored` is the task's inputs, or its export notes."""
+        return Tokenization(spec, folder)
+
+    @classmethod
+    def exporter_of(cls, spec: Spec, notes: dict[str, Any], progress: Progress) -> LanguageExport:
         folder = fetch_side_files(spec.model)
         fetch_weights(spec.model, folder, progress)
         # The template's file may be gone. The notes have its text.
         model = spec.model.but(chat_template=spec.model.chat_template and "plain", template_options={})
-        tokenization = Tokenization(spec.but(model=model), folder)
+        tokenization = cls.tokenization_of(spec.but(model=model), folder, notes)
         tokenization.tokenizer.chat_template = notes["chat_template"]
         if vision := tokenization.vision:
             template = notes["chat_template"] if spec.model.chat_template else vision.template
             vision.template = notes.get("processor_template") or template
         _, base, component = build(spec, tokenization, notes.get("images", False), notes["adapter"], Progress())
-        return LanguageExport(spec, base, component, tokenization, notes["stop_tokens"])
+        return LanguageExport(spec, base, component, tokenization, notes["stop_tokens"], notes.get("chat"))
 
     def __init__(self, spec: Spec, inputs: Inputs, progress: Progress) -> None:
         self.spec = spec  # Each step below fills in the choices that it makes.
         self.dtype = PRECISIONS[spec.train.precision]
-        self.tokenization = Tokenization(spec, Path(inputs["model"]))
+        self.tokenization = self.tokenization_of(spec, Path(inputs["model"]), inputs)
+        self.kind = self.tokenization.kind
         self.has_images: bool = inputs["data"]["images"]
         self._data = inputs["data"]
         self._eos: int = self.tokenization.tokenizer.eos_token_id
@@ -147,11 +159,21 @@ class LanguageTask(Task):
     @cached_property
     def activations(self) -> Activations:
         spec = self.spec
+        losses = self._losses
+        each = self.traced(partial(losses.trial, self.examples) if isinstance(losses, Seq2SeqLosses) else None)
+        each = self._balancing.added_to(each, self.dtype.itemsize)
+        if prompts := self._prompt_tokens(spec.eval.prompts):
+            return replace(each, sampling=sampling_bytes(self.model, self.dtype, prompts, spec.eval.max_new_tokens))
+        return each
+
+    def traced(self, trial: Trial | None) -> Activations:
+        """The activations of the model's passes. `trial` makes one, unless the model is a causal one."""
+        spec = self.spec
         image_rows = None
         if self.has_images:
             batch = self.examples.load([data.with_most_images(spec, self._data)] * 2, 0)
             image_rows = batch["tokens"][:2], partial(image_inputs, batch.get("processed", {}), dtype=self.dtype)
-        each = activations(
+        return activations(
             self.model,
             self.components[COMPONENT],
             spec.train.precision,
@@ -160,11 +182,8 @@ class LanguageTask(Task):
             packs=spec.train.packing is True,
             image_rows=image_rows,
             longest_validation=int(self.validation.sizes.max()) // spec.task_row.sequences if self.validation else 0,
+            trial=trial,
         )
-        each = self._balancing.added_to(each, self.dtype.itemsize)
-        if prompts := self._prompt_tokens(spec.eval.prompts):
-            return replace(each, sampling=sampling_bytes(self.model, self.dtype, prompts, spec.eval.max_new_tokens))
-        return each
 
     def data_preview(self, progress: Progress) -> DataPreview:
         sizes = self.examples.sizes // self.spec.task_row.sequences
@@ -193,6 +212,8 @@ class LanguageTask(Task):
         if self.spec.train.liger:
             for component in self.components.values():  # A reference gets them too, so that both round alike.
                 kernels.use_liger(component.module)
+        if self.kind is not CAUSAL:
+            return
         runner.run(lambda: self._losses.observe_head(runner.device))
         if not self._losses.transform:
             progress.note("This model's head can't work in chunks, so a micro-batch's logits take memory all at once.")
@@ -245,19 +266,24 @@ class LanguageTask(Task):
             )
         self.model = self._base.module
         self.components = {COMPONENT: component}
+        if self.model.config.is_encoder_decoder:
+            check_encoder_decoder(self.spec, self._base, progress)
 
     def _set_up_losses(self) -> None:
         """Settles `train.packing`, `train.liger` and `train.router_aux_loss`."""
         train = self.spec.train
-        obstacle = packing_obstacle(self.model, self.has_images)
+        is_causal = self.kind is CAUSAL
+        obstacle = packing_obstacle(self.model, self.has_images) if is_causal else f"{self.kind.name} takes padded rows"
         packs = _is_on(train.packing, obstacle, "train.packing")
         if train.packing:
             self.described["Packing"] = "sequences are packed, with no padding" if packs else f"off, since {obstacle}"
         liger = _is_on(train.liger, kernels.liger_obstacle(self.model, self.spec.launch.device), "train.liger")
         if liger:
             self.described["Kernels"] = "Liger's, for norms and MLPs"
-        self._losses = TokenLosses(self.model, self._eos, packs)
-        self._balancing = LoadBalancing(self.model, train.router_aux_loss, packs)
+        self._losses = (Seq2SeqLosses if self.kind is SEQ2SEQ else TokenLosses)(self.model, self._eos, packs)
+        if train.router_aux_loss and not is_causal:
+            raise UsageError(f"the experts of {self.kind.name} can't be balanced. Remove it.", "train.router_aux_loss")
+        self._balancing = LoadBalancing(self.model, train.router_aux_loss if is_causal else 0, packs)
         if self._balancing.weight:
             self.measures = (*self.measures, AUX_LOSS)
         self.spec = self.spec.but(train=train.but(packing=packs, liger=liger, router_aux_loss=self._balancing.weight))
@@ -277,8 +303,9 @@ class LanguageTask(Task):
 
     def _set_up_export(self, progress: Progress, finds_tokens: bool) -> None:
         tokenization = self.tokenization
-        stops = self._extend_stop_tokens(progress, finds_tokens)
-        self.exporter = LanguageExport(self.spec, self._base, self.components[COMPONENT], tokenization, stops)
+        stops = self._extend_stop_tokens(progress, finds_tokens) if self.kind is CAUSAL else None
+        chat = self._data["chat"]
+        self.exporter = LanguageExport(self.spec, self._base, self.components[COMPONENT], tokenization, stops, chat)
         self.export_notes = {
             "model": str(tokenization.folder),
             "chat_template": tokenization.tokenizer.chat_template,
@@ -286,26 +313,29 @@ class LanguageTask(Task):
             "stop_tokens": stops,
             "adapter": self._init.settings if self._init else None,
             "images": self.has_images,
+            "chat": chat,
         }
 
     def _extend_stop_tokens(self, progress: Progress, finds_tokens: bool) -> list[int] | None:
-        """The model's new stop tokens, if its template closes a turn with a token that `generate` does not stop at.
+        """The model's new stop tokens, if `generate` does not stop at `model.eos_token` or where a turn closes.
 
         `finds_tokens` says whether `lora.train_tokens` was left for zlaunch to choose.
         """
         closing = self.tokenization.encoder.closing_token() if self._data["chat"] else None
+        eos = self._eos if self.spec.model.eos_token else None
         stops = stop_tokens(self.model.generation_config)
-        if closing is None or closing in stops:
+        new = [token for token in dict.fromkeys([closing, eos]) if token is not None and token not in stops]
+        if not new:
             return None
-        token = self.tokenization.tokenizer.decode([closing])
-        progress.note(f"Answers end in {token}, so the result will stop at that token too.")
+        tokens = " or ".join(self.tokenization.tokenizer.decode([token]) for token in new)
+        progress.note(f"Answers end in {tokens}, so the result will stop at that token too.")
         if known_shapes() and self.spec.lora and finds_tokens and not trains(self.model.get_output_embeddings()):
             self.spec = self.spec.but(lora=self.spec.lora.but(train_tokens=None))  # Only the weights can settle it.
             progress.note(
                 "If the base model never learnt that token, `train` also trains its rows (lora.train_tokens)."
             )
-        self.model.generation_config.eos_token_id = [*stops, closing]
-        return [*stops, closing]
+        self.model.generation_config.eos_token_id = [*stops, *new]
+        return [*stops, *new]
 
     def _note_unquantized_experts(self, progress: Progress) -> None:
         component = self.components[COMPONENT]

@@ -1,10 +1,12 @@
 """The results of a language task: a whole model, or a peft adapter and perhaps its merge. Each has the tokenizer."""
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from peft.tuners.lora.dora import DoraLinearLayer
 from peft.utils import AuxiliaryTrainingWrapper
 
 from zlaunch.adapters.methods import adapter_layers
@@ -13,6 +15,9 @@ from zlaunch.errors import about
 from zlaunch.export.model import MergedModel, TrainedModel
 from zlaunch.export.peft import TrainedPeftAdapter, on_full_class, published_base
 from zlaunch.export.result import SIDE_FILE_BYTES, Card, Format, Loader, Result, SideFiles, following, save_result
+from zlaunch.export.serving import Prompting
+from zlaunch.files import write_json
+from zlaunch.models.classifier import Classifier
 from zlaunch.models.component import Component, trainable
 from zlaunch.models.pretrained import Pretrained
 from zlaunch.models.side_files import save_stop_tokens
@@ -20,6 +25,7 @@ from zlaunch.progress import Progress
 from zlaunch.run.folder import ResultPaths
 from zlaunch.spec import Spec
 from zlaunch.spec.paths import hub_commit, is_hub_id
+from zlaunch.tasks.language.kinds import CAUSAL, CLASSIFIER, SEQ2SEQ
 from zlaunch.tasks.language.tokenizer import Tokenization, auto_tokenizer_differs
 from zlaunch.tensors.reader import PRECISIONS, TensorStream, known_shapes, size_of
 
@@ -36,6 +42,7 @@ class LanguageExport:
         component: Component,
         tokenization: Tokenization,
         stop_tokens: list[int] | None,
+        chat: bool | None,
     ) -> None:
         self._full_class = on_full_class(base, component) if spec.lora and not known_shapes() else None
         if self._full_class:
@@ -44,8 +51,12 @@ class LanguageExport:
         self._base = base
         self._base_name = spec.model.path if is_hub_id(spec.model.path) else str(base.folder)
         self._tokenization = tokenization
+        self._prompting = Prompting.of(spec, chat)
         trusts = spec.model.trust_remote_code
-        self._files = _TokenizerFiles(tokenization=tokenization, stop_tokens=stop_tokens, trusts=trusts)
+        # BART's published config, for one, names the class that has no head.
+        is_renamed = tokenization.kind is SEQ2SEQ and not base.is_declared_class
+        config = {"architectures": [type(base.module).__name__]} if is_renamed else {}
+        self._files = _TokenizerFiles(config=config, tokenization=tokenization, stop_tokens=stop_tokens, trusts=trusts)
         # On a GPU, transformers would download kernels, and fail where the hub is offline.
         self._loader = Loader("transformers", base.model_class.__name__, trusts, options={"use_kernels": False})
 
@@ -78,8 +89,8 @@ class LanguageExport:
         self, trained: TensorStream, places: ResultPaths, facts: dict[str, Any], progress: Progress
     ) -> list[Result]:
         progress.stage(f"Saving and verifying {places.model}")
-        tag = "image-text-to-text" if self._tokenization.vision else "text-generation"
-        card = Card(self._base_name, facts, {"pipeline_tag": tag})
+        tag = "image-text-to-text" if self._tokenization.vision else self._tokenization.kind.pipeline_tag
+        card = Card(self._base_name, facts, {"pipeline_tag": tag}, prompting=self._prompting)
         values: TensorStream = ((name.removeprefix(f"{COMPONENT}."), value) for name, value in trained)
         if self._full_class:
             values = self._full_class.renamed(values)
@@ -97,13 +108,24 @@ class LanguageExport:
     def _adapter(self, component: Component, precision: str) -> Format:
         revision = hub_commit(self._spec.model.path, self._base.folder)
         options = {"revision": revision, **self._loader.options} if revision else self._loader.options
+        overrides = self._tokenization.overrides
+        labels = self._base.label_settings if isinstance(self._base, Classifier) else {}
+        options = {**labels, **options, **overrides.loader_options}
         lines = self._loader._replace(variable="base", options=options).lines(self._base_name)
         if self._base.resized:
             lines.append(f"base.resize_token_embeddings({self._tokenization.vocabulary})")
-        if any(isinstance(module, AuxiliaryTrainingWrapper) for module in component.module.modules()):
+        has_more = any(
+            isinstance(one, AuxiliaryTrainingWrapper | DoraLinearLayer) for one in component.module.modules()
+        )
+        if has_more and self._tokenization.kind is CAUSAL:
             lines.append("# It holds more than LoRA layers. For vLLM or llama.cpp, use `zlaunch export --merge`.")
-        named = published_base(self._spec.model.path, revision)
-        return TrainedPeftAdapter(self._base, component, precision, self._spec.train.precision, named, lines)
+        named: dict[str, Any] = published_base(self._spec.model.path, revision)
+        if labels:  # A config.json beside the adapter would make transformers look for a whole model there.
+            named["auto_mapping"] = {"config": labels}
+        trained_in = self._spec.train.precision
+        return TrainedPeftAdapter(
+            self._base, component, precision, trained_in, named, lines, overrides=overrides.values
+        )
 
 
 @dataclass(kw_only=True)
@@ -117,6 +139,11 @@ class _TokenizerFiles(SideFiles):
 
     def write(self, folder: Path) -> None:
         self.tokenization.save(folder)
+        if not self.of_adapter:
+            self.tokenization.overrides.amend_config(folder)
+            super().write(folder)
+        if self.tokenization.kind is CLASSIFIER:
+            _save_padding_token(self.tokenization, folder)
         if self.stop_tokens:
             save_stop_tokens(self.stop_tokens, self.tokenization.folder, folder)
 
@@ -134,3 +161,12 @@ class _TokenizerFiles(SideFiles):
         elif not has_processor:
             lines += Loader("transformers", "AutoTokenizer", self.trusts, "tokenizer").lines(path)
         return lines
+
+
+def _save_padding_token(tokenization: Tokenization, folder: Path) -> None:
+    """Gives a tokenizer that has none the classifier's, or `pipeline` could not batch its texts."""
+    tokenizer = tokenization.tokenizer
+    if tokenizer.pad_token_id is None:
+        file = folder / "tokenizer_config.json"
+        token = tokenizer.convert_ids_to_tokens(tokenization.config.get_text_config().pad_token_id)
+        write_json(file, (json.loads(file.read_bytes()) if file.exists() else {}) | {"pad_token": token})

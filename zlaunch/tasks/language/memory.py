@@ -1,7 +1,9 @@
 """The memory that a language model's training holds for each token, from a trace of the model itself."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -21,6 +23,7 @@ MOST_PATCHES_PER_TOKEN = 16
 SOFT_CAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
 
 ImageRows = tuple[list[list[int]], ExtraInputs]
+Trial = Callable[[list[list[int]]], torch.Tensor]  # a forward pass on rows as long as these
 
 
 def activations(
@@ -32,8 +35,12 @@ def activations(
     packs: bool = True,
     image_rows: ImageRows | None = None,
     longest_validation: int = 0,
+    trial: Trial | None = None,
 ) -> Activations:
-    """The activations for rows of up to `longest` tokens. `image_rows` are two rows with the most images."""
+    """The activations for rows of up to `longest` tokens. `image_rows` are two rows with the most images.
+
+    A model that is not a causal one needs a `trial`.
+    """
     dtype = PRECISIONS[precision]
     config = model.config.get_text_config()
     # A job is in fp16 where its GPUs have no bf16, and those have no flash attention either.
@@ -42,9 +49,9 @@ def activations(
     attention = attention_implementation(model.config)
     try:
         kernels.choose()
-        body = _traced(losses, component, dtype, longest, image_rows)
+        body = _traced(losses, component, dtype, longest, image_rows, trial)
         if longest_validation:
-            evaluation = _traced(losses, component, dtype, longest_validation, image_rows, with_gradients=False)
+            evaluation = _traced(losses, component, dtype, longest_validation, image_rows, trial, with_gradients=False)
             body = replace(body, evaluation=evaluation.kept)
     except Exception as error:  # A model's code can fail in any way without its values, and must still train.
         body = replace(_guessed(model, dtype.itemsize, longest, bool(image_rows)), guessed=type(error).__name__)
@@ -54,6 +61,8 @@ def activations(
         set_attention_implementation(model.config, attention)
     if not model.supports_gradient_checkpointing:
         body = replace(body, checkpointed=None)
+    if trial:  # The trace has the logits, but not their two gradients.
+        return replace(body, logits=config.vocab_size * 2 * FP32 if model.get_output_embeddings() else 0)
     if linear_head(model):
         logit = FP32 if dtype == torch.float32 else dtype.itemsize + FP32
         if any(getattr(config, key, None) for key in SOFT_CAPS):
@@ -82,6 +91,7 @@ def _traced(
     dtype: torch.dtype,
     longest: int,
     image_rows: ImageRows | None,
+    trial: Trial | None,
     with_gradients: bool = True,
 ) -> Activations:
     def of_length(length: int, image_rows: ImageRows | None = None) -> Activations:
@@ -90,7 +100,8 @@ def _traced(
         rows = [row + [0] * (length - number - len(row)) for number, row in enumerate(rows)]
         trained = [[at == len(row) - 1 for at in range(len(row))] for row in rows]  # Logits are counted apart.
         with torch.set_grad_enabled(with_gradients):
-            trace = trace_memory(lambda: losses(rows, trained, CPU, images), [component], dtype)
+            work = partial(trial, rows) if trial else partial(losses, rows, trained, CPU, images)
+            trace = trace_memory(work, [component], dtype)
         return Activations.of(trace, len(rows) * length)
 
     length = max(min(longest, LONGEST_TRACED), len(image_rows[0][0]) + 1 if image_rows else 3)

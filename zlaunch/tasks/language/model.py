@@ -1,4 +1,4 @@
-"""Any transformers causal language model: built without weights and with what trains marked so, and then called.
+"""Any transformers language model: built without weights and with what trains marked so, and then called.
 
 What trains depends on the LoRA, on a multimodal model's towers, and on any tokens that the base never learnt.
 """
@@ -18,17 +18,22 @@ from transformers import (
 )
 from transformers.pytorch_utils import Conv1D
 
+from zlaunch.adapters.dora import with_magnitudes
 from zlaunch.adapters.inject import add_peft_adapter, inherit_lora_settings, is_mixer, routers_in, unadaptable
 from zlaunch.adapters.methods import adapter_layers, is_adapter_tensor
 from zlaunch.adapters.saved import Renaming, SavedAdapter, add_saved_adapter
+from zlaunch.adapters.selection import Frozen
 from zlaunch.compat.huggingface import has_class_for
 from zlaunch.compat.pytorch import BatchNorm
 from zlaunch.errors import UsageError, some_of
+from zlaunch.models.classifier import Classifier
 from zlaunch.models.component import Component, trains
+from zlaunch.models.overrides import overrides_of_adapter
 from zlaunch.models.pretrained import Pretrained, explain_load_errors
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
 from zlaunch.spec.schema import LoraSpec
+from zlaunch.tasks.language.kinds import CAUSAL, CLASSIFIER
 from zlaunch.tasks.language.tokenizer import Tokenization, has_vision, position_limit, stop_tokens
 from zlaunch.tasks.language.untrained_tokens import with_token_rows
 from zlaunch.tensors.reader import PRECISIONS
@@ -50,10 +55,13 @@ def build(
     rows, which are searched for untrained tokens.
     """
     base = unloaded(spec, tokenization, has_images)
+    kind = tokenization.kind
     towers = Towers(base.module, has_images)
     parts = spec.train.components or [LANGUAGE_MODEL]
     towers.check(parts, "train.components")
-    left_alone = towers.apart_from(parts)
+    frozen = Frozen.of(base, spec.train.freeze, progress)
+    left_alone = towers.apart_from(parts) + frozen.layers_of(base.module)
+    learns_tokens = LANGUAGE_MODEL in parts and not set(_token_tables(base)) & set(frozen.layers_of(base.module))
     saved_rows = {}
     if isinstance(adapter, SavedAdapter):
         other = None if adapter.names_layers_of(base) else base.in_other_class()
@@ -62,16 +70,21 @@ def build(
         saved_rows = adapter.token_rows(base)
     if spec.lora and adapter:
         settings = adapter if isinstance(adapter, dict) else adapter.settings
-        component = add_saved_adapter(base, settings, spec.lora.dropout, task_type="CAUSAL_LM")
+        component = add_saved_adapter(base, settings, spec.lora.dropout, task_type=kind.peft_task)
         if isinstance(adapter, SavedAdapter):
             spec = spec.but(lora=_start_from(adapter, spec.lora, base, component, left_alone))
+            if (its := overrides_of_adapter(settings)) and its != spec.model.overrides:
+                progress.note(f"The adapter of lora.init trained with other model.overrides: {its}.")
     elif spec.lora:
         whole = towers.whole(spec.lora.also_train) + (_token_tables(base) if spec.model.add_tokens else [])
+        if isinstance(base, Classifier):
+            whole += base.head_modules
         torch.manual_seed(spec.train.seed)
-        component = add_peft_adapter(base, spec.lora.but(also_train=whole), "CAUSAL_LM", left_alone)
+        component = add_peft_adapter(base, spec.lora.but(also_train=whole), kind.peft_task, left_alone)
     else:
         component = base.component()
         towers.freeze_all_but(parts)
+    frozen.check()
     towers.check_all_train(spec.train.components or [])
     towers.keep_frozen_ones_in_eval_mode()
     # A batch's statistics would depend on the number of ranks, and an adapter could not hold new ones.
@@ -80,8 +93,8 @@ def build(
     if spec.model.add_tokens:
         _check_new_tokens_train(spec, base, progress)
     _check_stored_weights(spec, base, progress)
-    if spec.lora:
-        searched = data if LANGUAGE_MODEL in parts else None
+    if spec.lora and kind is CAUSAL:
+        searched = data if learns_tokens else None
         lora = with_token_rows(spec.lora, base, component, tokenization.tokenizer, saved_rows, searched, progress)
         spec = spec.but(lora=lora)
     return spec, base, component
@@ -93,34 +106,42 @@ def unloaded(spec: Spec, tokenization: Tokenization, has_images: bool) -> Pretra
     if spec.model.attention != "auto":
         options["attn_implementation"] = spec.model.attention
     config = tokenization.config
+    kind = tokenization.kind
     # For text alone, some vision-language models have a class that leaves the tower on disk.
     needs_tower = has_vision(config) and (has_images or not has_class_for(AutoModelForCausalLM, config))
-    model_class = AutoModelForImageTextToText if needs_tower else AutoModelForCausalLM
+    model_class = AutoModelForImageTextToText if kind is CAUSAL and needs_tower else kind.auto_class
+    stored_as = Classifier if kind is CLASSIFIER else Pretrained
+    tokenization.overrides.check_shapes(model_class, **options)
     dtype = PRECISIONS[spec.train.precision]
     torch.manual_seed(spec.train.seed)
     with explain_load_errors(spec.model, "model"):
-        base = Pretrained(tokenization.folder, model_class, config, dtype, tokenization.vocabulary, **options)
-    if stored := tokenization.generation_config:
-        # Samples are greedy whatever the model prefers, so that steps can be compared.
-        base.module.generation_config = GenerationConfig(eos_token_id=stored.eos_token_id)
+        base = stored_as(tokenization.folder, model_class, config, dtype, tokenization.vocabulary, **options)
+    if kind is not CLASSIFIER:
+        base.module.generation_config = greedy(tokenization.generation_config or base.module.generation_config)
     return base
+
+
+def greedy(stored: GenerationConfig) -> GenerationConfig:
+    """Keeps only the tokens that frame an answer. Samples are greedy whatever the model prefers, to be comparable."""
+    tokens = ("eos_token_id", "bos_token_id", "decoder_start_token_id", "forced_bos_token_id")
+    return GenerationConfig(**{name: getattr(stored, name) for name in tokens})
 
 
 def quantized(spec: Spec, base: Pretrained, component: Component) -> Component:
     """The component with its decoder in nf4. Towers stay as they are, as do layers whose weights are read directly."""
     from zlaunch.models.nf4 import quantize  # It imports bitsandbytes, an extra.
 
-    if any(layer.lora_variant for layer in adapter_layers(base.module).values()):
-        raise UsageError(
-            "the adapter of lora.init is a DoRA, which needs unquantized weights. Remove one.", "model.quantize"
-        )
     in_mixers = {weight for mixer in filter(is_mixer, base.module.modules()) for weight in mixer.parameters()}
-    stored = (set(base.module.get_decoder().parameters()) - in_mixers) & component.origins.keys()
+    stacks = [
+        base.module.get_decoder(),
+        *([base.module.get_encoder()] if base.module.config.is_encoder_decoder else ()),
+    ]
+    stored = ({weight for stack in stacks for weight in stack.parameters()} - in_mixers) & component.origins.keys()
     chosen = {weight for weight in stored if weight.dtype == PRECISIONS[spec.train.precision]}
     component = quantize(component, chosen.__contains__, spec.launch.device)
     if not component.quantized_parameters:
         raise UsageError("this model has no frozen linear layer that can be quantized. Remove it.", "model.quantize")
-    return component
+    return with_magnitudes(component)
 
 
 def logits_of(model: PreTrainedModel, inputs: dict[str, Any]) -> torch.Tensor:
@@ -175,7 +196,11 @@ def _token_tables(base: Pretrained) -> list[str]:
 
 def _check_new_tokens_train(spec: Spec, base: Pretrained, progress: Progress) -> None:
     if not _trains_whole(base.module.get_input_embeddings()):
-        cause = "the adapter of lora.init does not hold it" if spec.lora else "train.components leaves it out"
+        cause = (
+            "the adapter of lora.init does not hold it"
+            if spec.lora
+            else "train.freeze or train.components leaves it out"
+        )
         raise UsageError(f"new tokens need the embedding to train, and {cause}. Remove one.", "model.add_tokens")
     if spec.lora:
         progress.note("For the new tokens, the embedding and the head train whole, and are saved in the adapter.")
@@ -188,10 +213,10 @@ def _check_stored_weights(spec: Spec, base: Pretrained, progress: Progress) -> N
     if base.untied:
         progress.note("The stored head differs from the embedding, so they stay untied, whatever config.json says.")
     if new_head := [name for name in base.fresh if name in base.head_names]:
-        if not _trains_whole(base.module.get_output_embeddings()):
-            module = new_head[0].rpartition(".")[0]
+        heads = base.head_modules if isinstance(base, Classifier) else [new_head[0].rpartition(".")[0]]
+        if frozen := [name for name in heads if not _trains_whole(base.module.get_submodule(name))]:
             raise UsageError(
-                f"{spec.model.path} has no stored head. Train one: add {module} to lora.also_train.", "lora"
+                f"{spec.model.path} has no stored head. Train one: add {frozen[0]} to lora.also_train.", "lora"
             )
         progress.note(f"{spec.model.path} has no {some_of(new_head)}, which will start from random values.")
 
@@ -215,7 +240,8 @@ def _start_from(
     left_out = [
         name for name in linear if modules[name] is not head and not any(f".{s}." in f".{name}." for s in spared)
     ]
-    return inherit_lora_settings(lora, adapter.settings["r"], adapter.settings["lora_alpha"], adapted, left_out, whole)
+    rank, alpha = adapter.settings["r"], adapter.settings["lora_alpha"]
+    return inherit_lora_settings(lora, rank, alpha, adapted, left_out, whole, **adapter.variant)
 
 
 class Towers:
@@ -293,9 +319,10 @@ def _to_eval_mode(tower: nn.Module, _inputs: object) -> None:
 
 def _beside_the_language_model(model: PreTrainedModel) -> list[str]:
     """The names of the outermost modules that hold neither the decoder nor the head."""
-    if model.config.get_text_config() is model.config:
+    if model.config.get_text_config() is model.config or model.config.is_encoder_decoder:
         return []
-    decoder, head = model.get_decoder(), model.get_output_embeddings()
+    decoder = model.get_decoder()
+    head = model.get_output_embeddings() or getattr(model, "score", None)
 
     def outside(module: nn.Module, prefix: str) -> Iterator[str]:
         for name, child in module.named_children():

@@ -1,13 +1,11 @@
-"""Finds the special tokens that a base model never learnt, and has a LoRA train their rows."""
+"""Finds what a base model never learnt: special tokens, whose rows a LoRA then trains, and unknown characters."""
 
 from pathlib import Path
 
 import numpy as np
 import pyarrow.compute
 import torch
-from transformers import (
-    PreTrainedTokenizerBase,
-)
+from transformers import PreTrainedTokenizerBase
 
 from zlaunch.adapters.token_rows import SavedRows, add_token_rows, frozen_tables
 from zlaunch.data.text.cache import TokenCache
@@ -54,6 +52,23 @@ def with_token_rows(
     if ids:
         add_token_rows(base, component, list(ids), saved)
     return lora.but(train_tokens=tokenizer.convert_ids_to_tokens(sorted(ids)))
+
+
+def note_unknown_tokens(cache: TokenCache, tokenizer: PreTrainedTokenizerBase, progress: Progress) -> None:
+    """Names the rows with text that the tokenizer can't spell. T5's, for one, has no braces and few alphabets."""
+    if tokenizer.unk_token_id in (None, tokenizer.eos_token_id):
+        return
+    rows: list[int] = []
+    start = 0
+    for tokens in cache.table.data.column("tokens").chunks:
+        is_unknown = pyarrow.compute.list_flatten(tokens).to_numpy() == tokenizer.unk_token_id
+        rows += (start + np.unique(pyarrow.compute.list_parent_indices(tokens).to_numpy()[is_unknown])).tolist()
+        start += len(tokens)
+    if rows:
+        progress.note(
+            f"{len(rows):,} of {start:,} rows have characters that the tokenizer lacks, and turns into "
+            f"{tokenizer.unk_token}: {', '.join(cache.places(np.array(rows[:3])))}. See `zlaunch data`."
+        )
 
 
 def _indistinct(table: torch.Tensor, ids: list[int]) -> list[int]:
