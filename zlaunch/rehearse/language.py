@@ -16,6 +16,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText, GenerationConf
 
 from zlaunch.errors import ZlaunchError
 from zlaunch.models.component import parameters_on_meta
+from zlaunch.models.prequantized import without_quantization
 from zlaunch.models.side_files import CODE_FILES, MODEL_SETTINGS, TOKENIZER_FILES, copy_files
 from zlaunch.spec import Spec
 from zlaunch.tasks.base import CPU
@@ -106,7 +107,7 @@ def shrunk(
 ) -> Any:
     """The smallest model that has every kind of layer and passes `trial`. Its config.json is left in `folder`."""
     auto = AutoModelForImageTextToText if kind is CAUSAL and has_vision(config) else kind.auto_class
-    real = json.loads(config.to_json_string(use_diff=False))
+    real = json.loads(without_quantization(config).to_json_string(use_diff=False))
 
     def built(settings: Settings) -> Any:
         # The config goes through its file, as it will for the ranks.

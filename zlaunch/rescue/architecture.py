@@ -16,6 +16,7 @@ from zlaunch.compat.huggingface import class_for, from_config, optional_keys
 from zlaunch.errors import UsageError, in_one_line, some_of
 from zlaunch.models.component import parameters_on_meta
 from zlaunch.models.naming import Naming, Sharing, TransformersNaming, diffusers_naming
+from zlaunch.models.prequantized import without_quantization
 from zlaunch.models.pretrained import needs_remote_code, read_config, remote_code_message, untie_head
 from zlaunch.rescue.contents import FoundTensors, Rekeyed
 from zlaunch.tensors.reader import DIFFUSERS_FILES, MODEL_FILES, WeightLayout
@@ -37,9 +38,15 @@ class RemoteCode(UnknownArchitecture):
 
 
 class Architecture:
-    """The model of a folder's config.json, with meta parameters. `amended` overrides keys of that config."""
+    """The model of a folder's config.json, with meta parameters. `amended` overrides keys of that config.
 
-    def __init__(self, folder: Path, trust_remote_code: bool = False, **amended: Any) -> None:
+    A quantized model's files have other keys than its class, so it is refused unless it is wanted `dequantized`.
+    """
+
+    def __init__(
+        self, folder: Path, trust_remote_code: bool = False, dequantized: bool = False, **amended: Any
+    ) -> None:
+        self._dequantized = dequantized
         self.folder = folder
         self.amended = amended
         self.options: dict[str, Any] = {}  # for the stock loader
@@ -144,9 +151,9 @@ class Architecture:
         return self.model_class.from_config(self.settings)
 
     def _model(self, trust_remote_code: bool) -> Any:
-        if self.settings.get("quantization_config"):
+        if self.settings.get("quantization_config") and not self._dequantized:
             raise ValueError("it is quantized")
-        self.config = read_config(self.folder, trust_remote_code)
+        self.config = without_quantization(read_config(self.folder, trust_remote_code))
         self.config.get_text_config().update(self.amended)
         # The config's choice, such as flash attention, may not be installed here.
         self.options = {"attn_implementation": "eager"}

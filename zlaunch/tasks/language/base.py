@@ -33,8 +33,9 @@ from zlaunch.tasks.language.generation import Generator, Prompt, Question
 from zlaunch.tasks.language.kinds import CAUSAL, SEQ2SEQ
 from zlaunch.tasks.language.loss import AUX_LOSS, LoadBalancing, TokenLosses, is_likeliest
 from zlaunch.tasks.language.memory import Trial, activations, sampling_bytes
-from zlaunch.tasks.language.model import LANGUAGE_MODEL, build, generate, image_inputs, quantized, text_inputs
+from zlaunch.tasks.language.model import LANGUAGE_MODEL, build, generate, image_inputs, text_inputs
 from zlaunch.tasks.language.packing import packing_obstacle
+from zlaunch.tasks.language.quantization import description, quantized
 from zlaunch.tasks.language.seq2seq import Seq2SeqLosses, check_encoder_decoder
 from zlaunch.tasks.language.tokenizer import Tokenization, stop_tokens
 from zlaunch.tasks.language.untrained_tokens import note_unknown_tokens
@@ -127,9 +128,7 @@ class LanguageTask(Task):
         self._set_up_losses()
         self._resolve_defaults()
         self._set_up_export(progress, finds_tokens=bool(spec.lora and spec.lora.train_tokens is None))
-        if spec.model.quantize:  # This comes only now, since the exporter goes by the stored layers.
-            self.quantize()
-            self._note_unquantized_experts(progress)
+        self._quantize(progress)  # This comes only now, since the exporter goes by the stored layers.
         self._prompt_tokens(spec.eval.prompts)  # It refuses a prompt that could not be answered.
         self.answers_in_training = bool(spec.eval.prompts) or not self.model.is_custom_code()
         self._note_missing_kernels(progress)
@@ -199,8 +198,7 @@ class LanguageTask(Task):
 
     def quantize(self) -> None:
         self.spec = self.spec.but(model=self.spec.model.but(quantize="nf4"))
-        self.components[COMPONENT] = quantized(self.spec, self._base, self.components[COMPONENT])
-        self.described["Quantized"] = f"{self.components[COMPONENT].quantized_parameters:,} frozen parameters, to nf4"
+        self._quantize(Progress())
         vars(self).pop("activations", None)
 
     def enable_checkpointing(self) -> None:
@@ -337,15 +335,10 @@ class LanguageTask(Task):
         self.model.generation_config.eos_token_id = [*stops, *new]
         return [*stops, *new]
 
-    def _note_unquantized_experts(self, progress: Progress) -> None:
-        component = self.components[COMPONENT]
-        frozen = (weight for weight in component.module.parameters() if not weight.requires_grad)
-        experts = sum(weight.numel() for weight in frozen if weight.ndim == 3)
-        if experts > component.quantized_parameters:
-            progress.note(
-                f"model.quantize applies to only {component.quantized_parameters:,} parameters, and so saves little: "
-                f"the {experts:,} of this model's fused experts stay as they are."
-            )
+    def _quantize(self, progress: Progress) -> None:
+        component = self.components[COMPONENT] = quantized(self.spec, self._base, self.components[COMPONENT], progress)
+        if component.quantized:
+            self.described["Quantized"] = description(component)
 
     def _note_missing_kernels(self, progress: Progress) -> None:
         missing = kernels.missing_packages(self.model) if self.spec.launch.device == "cuda" else []

@@ -18,8 +18,7 @@ from transformers import (
 )
 from transformers.pytorch_utils import Conv1D
 
-from zlaunch.adapters.dora import with_magnitudes
-from zlaunch.adapters.inject import add_peft_adapter, inherit_lora_settings, is_mixer, routers_in, unadaptable
+from zlaunch.adapters.inject import add_peft_adapter, inherit_lora_settings, routers_in, unadaptable
 from zlaunch.adapters.methods import adapter_layers, is_adapter_tensor
 from zlaunch.adapters.saved import Renaming, SavedAdapter, add_saved_adapter
 from zlaunch.adapters.selection import Frozen
@@ -125,23 +124,6 @@ def greedy(stored: GenerationConfig) -> GenerationConfig:
     """Keeps only the tokens that frame an answer. Samples are greedy whatever the model prefers, to be comparable."""
     tokens = ("eos_token_id", "bos_token_id", "decoder_start_token_id", "forced_bos_token_id")
     return GenerationConfig(**{name: getattr(stored, name) for name in tokens})
-
-
-def quantized(spec: Spec, base: Pretrained, component: Component) -> Component:
-    """The component with its decoder in nf4. Towers stay as they are, as do layers whose weights are read directly."""
-    from zlaunch.models.nf4 import quantize  # It imports bitsandbytes, an extra.
-
-    in_mixers = {weight for mixer in filter(is_mixer, base.module.modules()) for weight in mixer.parameters()}
-    stacks = [
-        base.module.get_decoder(),
-        *([base.module.get_encoder()] if base.module.config.is_encoder_decoder else ()),
-    ]
-    stored = ({weight for stack in stacks for weight in stack.parameters()} - in_mixers) & component.origins.keys()
-    chosen = {weight for weight in stored if weight.dtype == PRECISIONS[spec.train.precision]}
-    component = quantize(component, chosen.__contains__, spec.launch.device)
-    if not component.quantized_parameters:
-        raise UsageError("this model has no frozen linear layer that can be quantized. Remove it.", "model.quantize")
-    return with_magnitudes(component)
 
 
 def logits_of(model: PreTrainedModel, inputs: dict[str, Any]) -> torch.Tensor:
