@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from zlaunch.adapters.methods import adapted_layers, is_adapter_tensor
 from zlaunch.adapters.saved import (
@@ -31,6 +31,7 @@ from zlaunch.export.model import MergedModel
 from zlaunch.export.peft import PeftFormat, published_base
 from zlaunch.export.result import Format, Loader, Result, SideFiles, save_result
 from zlaunch.files import write_json
+from zlaunch.models.classifier import Classifier
 from zlaunch.models.component import parameters_on_meta
 from zlaunch.models.download import fetch_side_files, fetch_weights
 from zlaunch.models.overrides import Overrides, overrides_of_adapter
@@ -48,6 +49,7 @@ from zlaunch.tensors.writer import save_tensors
 
 _CLASSES_BY_TASK = {
     "SEQ_CLS": "AutoModelForSequenceClassification",
+    "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM",
     "TOKEN_CLS": "AutoModelForTokenClassification",
     "QUESTION_ANS": "AutoModelForQuestionAnswering",
     "FEATURE_EXTRACTION": "AutoModel",
@@ -109,7 +111,7 @@ def merged_model(
     model, merge, changes, model_class, overrides = _put_on_base(
         adapter, folder, options.trust_remote_code, saved_config
     )
-    if _has_labels(model.model_class):
+    if _has_labels(model.model_class) or model.model_class is AutoModelForSeq2SeqLM:
         model_class = model.model_class
         changes |= {"architectures": [type(model.module).__name__]}
     loader = Loader("transformers", model_class.__name__, options.trust_remote_code)
@@ -240,10 +242,11 @@ def _put_on_base(adapter: Path, folder: Path, trust_remote_code: bool, saved_con
     def adapted(model_class: type) -> _Adapted:
         changes = _config_changes(saved, base, model_class, saved_config)
         config = _changed_config(base, changes)
-        model = Pretrained(folder, model_class, config, torch.float32, **base.options)
+        stored_as = Classifier if model_class.__name__.endswith("ForSequenceClassification") else Pretrained
+        model = stored_as(folder, model_class, config, torch.float32, **base.options)
         stored = getattr(config.get_text_config(), "vocab_size", None)  # A ViT, for one, has no tokens.
         if stored and (vocabulary := saved.vocabulary(model)) > stored:
-            model = Pretrained(folder, model_class, config, torch.float32, vocabulary, **base.options)
+            model = stored_as(folder, model_class, config, torch.float32, vocabulary, **base.options)
         new_head = [name for name in model.fresh if name in model.head_names]
         if random := [name for name in new_head if PEFT_PREFIX + name not in saved.layout]:
             raise DoesNotFit(f"neither the adapter nor {folder} has {some_of(random, 2)}, so the head is lost.")
@@ -284,7 +287,8 @@ def _candidate_classes(settings: dict[str, Any], base: Architecture) -> list[Any
     name = _CLASSES_BY_TASK.get(settings.get("task_type") or "") or _auto_mapping(settings).get("base_model_class")
     declared = getattr(transformers, name, None) if isinstance(name, str) else None
     usable = [kind for kind in (transformers.AutoModelForCausalLM, declared) if _can_build(kind, base.config)]
-    return [declared] if declared in usable and _has_labels(declared) else [base.model_class, *usable]
+    is_certain = declared in usable and (_has_labels(declared) or declared is AutoModelForSeq2SeqLM)
+    return [declared] if is_certain else [base.model_class, *usable]
 
 
 def _has_labels(model_class: Any) -> bool:
