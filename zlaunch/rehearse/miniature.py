@@ -28,9 +28,8 @@ from zlaunch.rehearse.language import save_language_model
 from zlaunch.spec import Spec
 from zlaunch.spec.schema import CheckpointSpec, DatasetSpec, DataSpec, LaunchSpec, LoraSpec
 from zlaunch.tasks.base import Inputs, Task
-from zlaunch.tasks.language.base import row_format_of
+from zlaunch.tasks.language.base import LanguageTask, row_format_of
 from zlaunch.tasks.language.data import open_data
-from zlaunch.tasks.language.tokenizer import Tokenization
 
 RANKS = 2
 STEPS = 3
@@ -66,7 +65,8 @@ def make_miniature(spec: Spec, task: Task, inputs: Inputs, scratch: Scratch) -> 
 def _of_a_language_model(spec: Spec, task: Task, inputs: Inputs, scratch: Scratch) -> Miniature:
     data = spec.data
     prepared = inputs["data"]
-    model = save_language_model(spec, Tokenization(spec, Path(inputs["model"])), scratch.model, prepared["images"])
+    assert isinstance(task, LanguageTask)
+    model = save_language_model(spec, task.tokenization, scratch.model, prepared["images"])
 
     def saved(name: str, parts: list[Part], rows: list[int]) -> list[DatasetSpec]:
         return _save_rows(parts, row_format_of(spec), rows, scratch.data / name)

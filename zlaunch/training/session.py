@@ -32,7 +32,7 @@ from zlaunch.spec.schema import Precision
 from zlaunch.tasks.custom.export import CustomExport
 from zlaunch.tasks.custom.models import CustomModels
 from zlaunch.tensors.checkpoint import Checkpoint, RunRecord
-from zlaunch.training.loop import Training, take_step
+from zlaunch.training.base import Training, take_step
 from zlaunch.training.trackers import Tracking
 from zlaunch.training.worker import RUN_VARIABLE
 from zlaunch.zero.scripts import ScriptSupport

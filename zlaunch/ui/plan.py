@@ -56,6 +56,7 @@ def derived_lines(spec_file: SpecFile, plan: Plan, task: Task, machine: Machine)
     offload = {"none": "", "optimizer": ", optimizer offloaded", "all": ", optimizer and parameters offloaded"}
     times = 1 + plan.timetable.times_due(spec.eval.every, 0)
     evaluations = f", with {times:,} evaluations" if task.validation else ""
+    about = "about " if spec.train.batch_tokens else ""
     kind = "DoRA" if spec.lora and spec.lora.method == "dora" else "LoRA"
     return {
         "Model": f"{spec.model.path or spec.task}, {format_count(sizes.parameters)} parameters",
@@ -69,7 +70,7 @@ def derived_lines(spec_file: SpecFile, plan: Plan, task: Task, machine: Machine)
         "Weights": _weights(plan, task),
         "Batch": f"{_batch(plan)} a step: {_batch_split(plan, task)}",
         **({"Memory": _memory_needed(plan)} if plan.memory else {}),
-        "Steps": f"{plan.steps:,} ({'about ' if spec.train.batch_tokens else ''}{plan.steps_per_epoch:,} an epoch){evaluations}",
+        "Steps": f"{plan.steps:,} ({about}{plan.steps_per_epoch:,} an epoch){evaluations}",
         "Defaults": " ".join(_defaults(spec_file, plan)),
     }
 

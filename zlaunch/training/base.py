@@ -1,0 +1,98 @@
+"""What a task's loop and a script's session share on each rank: a step, the checkpoints and the export."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import torch
+
+from zlaunch.export.result import Exporter, card_facts
+from zlaunch.models.component import Component
+from zlaunch.run.events import with_null_for_nan
+from zlaunch.run.folder import RunFolder
+from zlaunch.run.heartbeat import exporting
+from zlaunch.run.metrics import RunRecords
+from zlaunch.spec import Spec
+from zlaunch.spec.schema import TrainSpec
+from zlaunch.tensors.checkpoint import Position, RunRecord
+from zlaunch.tensors.reader import TensorStream
+from zlaunch.training.checkpoints import BaseGuard, Checkpoints
+from zlaunch.training.schedule import learning_rate
+from zlaunch.zero.engine import Engine
+
+Losses = Sequence[Callable[[], torch.Tensor]]
+
+
+def take_step(
+    engine: Engine, train: TrainSpec, steps: int, step: int, losses: Losses, started: float
+) -> dict[str, Any]:
+    """Makes one update with the step's seed and learning rate. Returns its line of metrics."""
+    entropy = np.random.SeedSequence([train.seed, step, engine.rank])
+    torch.manual_seed(int(entropy.generate_state(1)[0]))  # for dropout
+    rate = learning_rate(train, steps, engine.state.updates)
+    outcome = engine.step(losses, rate)
+    metrics: dict[str, Any] = {"step": step, "loss": outcome.loss, "learning_rate": rate}
+    if isinstance(rate, dict):
+        metrics |= {"learning_rate": next(iter(rate.values())), "learning_rates": rate}
+    metrics |= {
+        "grad_norm": outcome.grad_norm,
+        "seconds": time.perf_counter() - started,
+        "peak_memory_bytes": outcome.peak_memory_bytes,
+    }
+    if estimate := engine.state.optimizer.scalars.get("d"):  # Prodigy's
+        metrics["estimated_rate"] = estimate
+    if outcome.grad_norm is None:
+        metrics["skipped"] = True
+    return metrics
+
+
+class Training:
+    """One rank's engine, position, checkpoints and export. `Loop` drives it for a task, and `Session` for a script."""
+
+    def __init__(
+        self,
+        spec: Spec,
+        run: RunFolder,
+        record: RunRecord,
+        records: RunRecords,
+        components: Mapping[str, Component],
+        exporter: Exporter,
+        checks_calls: bool,
+    ) -> None:
+        self._spec = spec
+        self._run = run
+        self._records = records
+        self._exporter = exporter
+        self.engine = Engine(run.accelerate_config, spec.launch, spec.train)
+        self._base_guard = BaseGuard(exporter, record, run) if self.engine.rank == 0 else None
+        records.stage("Loading the weights into partitions")
+        self.engine.prepare(components, checks_calls, spec.lora and spec.lora.plus_ratio)
+        self.checkpoints = Checkpoints(self.engine, run, record, records)
+        self.position = Position()
+
+    def advance(self, metrics: dict[str, Any]) -> None:
+        """Moves the position to the step that was just taken, and tells the launcher."""
+        self.position.step = metrics["step"]
+        self.position.metrics = with_null_for_nan(metrics)
+        self._records.emit("step", **metrics)
+
+    def check_some_step_was_applied(self) -> None:
+        if self.position.step and not self.engine.state.updates:
+            raise self.engine.overflow_error()
+
+    def save_if_base_changed(self) -> None:
+        """Nothing can be exported from a changed base, so this saves a checkpoint even under `every: never`."""
+        if self.engine.agree(bool(self._base_guard and self._base_guard.change())):
+            self.checkpoints.save(self.position, even_if_never=True)
+
+    def export(self, weights: TensorStream, outcome: dict[str, Any]) -> list[dict[str, Any]]:
+        """Rank 0 writes, verifies and returns the results. The other ranks only take part in gathering `weights`."""
+        if not self._base_guard:
+            deque(weights, maxlen=0)
+            return []
+        with self._base_guard.exporting(self.position.step), exporting(self._run):
+            results = self._exporter.save(weights, self._run.results, card_facts(self._spec, outcome), self._records)
+        return [asdict(result) for result in results]
