@@ -18,13 +18,13 @@ from transformers import AutoModelForCausalLM
 
 from tests.support import jobs, launchers
 from tests.support.sweeps import sweep
-from zlaunch.data.sources import ANY_COLUMNS, sources_at
+from zlaunch.data.sources import ANY_COLUMNS, Opener, sources_at
 from zlaunch.errors import UsageError
 from zlaunch.job.plan import Planner
 from zlaunch.models import download
 from zlaunch.models.download import fetch_side_files, fetch_weights
 from zlaunch.progress import Progress
-from zlaunch.spec.schema import ModelSpec
+from zlaunch.spec.schema import DatasetSpec, ModelSpec
 
 COMMIT = "c" * 40
 CARD = b"---\nconfigs:\n- config_name: small\n  data_files:\n  - {split: dev, path: rows.jsonl}\n---\n"
@@ -198,7 +198,7 @@ def online(hub, monkeypatch):
 
 def fetch(kind, name, revision=None):
     if kind == "dataset":
-        return sources_at(name, "small", "dev", "data.path")
+        return sources_at(DatasetSpec(path=name, subset="small", split="dev"), "data.path", Opener())
     folder = fetch_side_files(model := ModelSpec(path=name, revision=revision))
     fetch_weights(model, folder, Progress())
     return folder
