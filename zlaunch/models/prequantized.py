@@ -32,7 +32,7 @@ _FP8_NAMES = {torch.float8_e4m3fn: "fp8", torch.float8_e5m2: "fp8 e5m2"}
 _FP8_SCALES = ("weight_scale_inv", "weight_scale", "qscale_weight", "scale")
 _FOUR_BIT_STATE = re.compile(r"(.+)\.quant_state\.bitsandbytes__(nf4|fp4)")
 # Servers quantize activations and the KV cache by these. Training does not, and no result has them.
-_OF_ACTIVATIONS = re.compile(r"[._](activation_scale|input_scale(_ub)?|qscale_act|[kv]_scale|kv_scale|output_scale)$")
+_OF_ACTIVATIONS = re.compile(r"(\.|_proj_)((activation|input|output|k|v|kv)_scale(_ub)?|qscale_act)$")
 
 
 class StoredQuantization(NamedTuple):
@@ -74,8 +74,10 @@ def stored_quantization(folder: Path, advice: str = _ADVICE) -> StoredQuantizati
         return StoredQuantization("fp8", EightBit("fp8", *settings.get("weight_block_size") or (1, None)), settings)
     if method == "compressed-tensors":
         weights = [group.get("weights") or {} for group in (settings.get("config_groups") or {}).values()]
-        is_rotated_or_sparse = settings.get("transform_config") or settings.get("sparsity_config")
-        if {(one.get("type"), one.get("num_bits")) for one in weights} == {("float", 8)} and not is_rotated_or_sparse:
+        is_rotated_or_reordered = settings.get("transform_config") or any(one.get("actorder") for one in weights)
+        if {(one.get("type"), one.get("num_bits")) for one in weights} == {
+            ("float", 8)
+        } and not is_rotated_or_reordered:
             return StoredQuantization("fp8", EightBit("fp8", *weights[0].get("block_structure") or (1, None)), settings)
         method += f" ({settings.get('format')})"
     raise UsageError(

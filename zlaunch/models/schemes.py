@@ -20,6 +20,8 @@ Shape = Sequence[int]
 
 _CHUNK = 1 << 26  # weights that are converted at once, which bounds the memory of the steps in between
 _CODE_TYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn, "fp8 e5m2": torch.float8_e5m2}
+_FP4 = [sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
+_FP4_PAIRS = [(low, high) for high in _FP4 for low in _FP4]  # by the byte that holds them
 
 
 class Packed(NamedTuple):
@@ -165,10 +167,11 @@ class Mxfp4(Scheme):
         return rows * columns // self.block
 
     def _dequantize(self, packed: Packed, rows: int, columns: int, dtype: torch.dtype) -> torch.Tensor:
-        from transformers.integrations.mxfp4 import convert_moe_packed_tensors  # It is slow to import.
-
-        scales = packed.scales.view(-1, columns, rows // self.block)
-        return convert_moe_packed_tensors(packed.codes.view(*scales.shape, -1), scales, dtype=dtype)
+        """transformers' own function would make the host wait for the GPU."""
+        pairs = torch.tensor(_FP4_PAIRS, dtype=dtype).to(packed.codes.device, non_blocking=True)
+        blocks = torch.nn.functional.embedding(packed.codes.int(), pairs).view(-1, self.block)
+        blocks.mul_((packed.scales.view(-1, 1).float() - 127).exp2())
+        return blocks.view(-1, columns, rows).mT
 
 
 class Packing(NamedTuple):
