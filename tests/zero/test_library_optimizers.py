@@ -8,7 +8,9 @@ import torch
 import yaml
 from torch import nn
 
-from tests.support import jobs, oracle
+from tests.support import jobs, oracle, pipelines, tiny
+from tests.support.files import tensors_in
+from tests.support.rescue import exported, problems
 from tests.support.sweeps import sweep
 from tests.zero import known_gradients as known
 from zlaunch.tensors.checkpoint import Checkpoint
@@ -184,3 +186,39 @@ def test_a_language_model_follows_the_library(tmp_path, tied_llama, data, rows, 
     start, got = (flat(oracle.load(folder).parameters()) for folder in (tied_llama, job.output / "model"))
     wanted = flat(expected.model.parameters())
     assert (got - wanted).norm() < 0.03 * (wanted - start).norm()
+
+
+def test_muon_is_refused_where_it_would_all_be_adamw(tmp_path, llama, data):
+    spec = jobs.write_spec(tmp_path, llama, data, 1, train={"optimizer": "muon"}, lora={"rank": 1})
+
+    assert "Muon is for hidden matrices, and none trains" in str(jobs.failure(spec))
+
+
+@pytest.mark.parametrize("name", [name if name == "prodigy" else sweep(name) for name in NAMES])
+def test_a_lora_with_new_tokens_trains_them_all_and_its_checkpoint_exports(tmp_path, llama, name):
+    """The new tokens' rows have a rate of their own, which Prodigy would not take."""
+    data = tiny.save_rows(tmp_path / "rows.jsonl", [{"prompt": "a<new>", "completion": "<new>b"}] * 4)
+    train = {"optimizer": name, "learning_rate": None, "steps": 2}
+    spec = jobs.write_spec(tmp_path, llama, data, train=train, lora={"rank": 3}, checkpoint={"every": 1})
+    job = jobs.forked(spec, "model.add_tokens=<new>")
+
+    first, second = (dict(Checkpoint(job.output / f"checkpoints/step-{step}").result()) for step in (1, 2))
+    assert any("token" in key for key in first)
+    assert all(not torch.equal(first[key], second[key]) for key in first if "lora_A" not in key)
+    assert not problems(job.output / "checkpoints/step-2")
+    exported(job.output / "checkpoints/step-2", tmp_path / "exported")
+    torch.testing.assert_close(tensors_in(tmp_path / "exported"), tensors_in(job.output / "model"), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("name", [sweep(name) for name in NAMES])
+def test_a_unet_and_its_text_encoder_train_alike_on_one_rank_and_three(tmp_path, pipeline_of, name):
+    pipelines.save_images(tmp_path / "images", [(16, 16)] * 4)
+    train = {"optimizer": name, "learning_rate": None, "steps": 4, "components": ["unet", "text_encoder"]}
+    one, three = (
+        jobs.forked(
+            pipelines.write_spec(tmp_path / str(ranks), pipeline_of("sd2"), tmp_path / "images", ranks, {}, train)
+        )
+        for ranks in (1, 3)
+    )
+
+    assert three.column("loss") == pytest.approx(one.column("loss"), rel=1e-4)

@@ -1,0 +1,81 @@
+"""What is settled about an optimizer before any rank starts."""
+
+import peft
+import pytest
+import transformers
+
+from tests.support import jobs
+from zlaunch.errors import UsageError
+from zlaunch.models.roles import hidden_matrices, large_tensors
+from zlaunch.spec import SpecFile, optimizer
+
+SMALL = {"vocab_size": 99, "hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+
+
+def spec_with(tmp_path, llama, data, overrides):
+    return SpecFile(jobs.write_spec(tmp_path, llama, data), ["train.learning_rate=null", *overrides.split()]).spec
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("train.betas=[0.9,0.95]", "sgd` has no betas"),
+        ("train.optimizer=lion train.epsilon=1e-6", "lion` has no epsilon"),
+        ("train.optimizer=prodigy train.learning_rate=2e-4", "0.0002 would learn next to nothing"),
+        ("train.optimizer=prodigy train.learning_rate.unet=1", "one rate for all models"),
+        ("train.optimizer=prodigy lora.plus_ratio=16", "Remove `lora.plus_ratio`"),
+    ],
+)
+def test_a_setting_that_the_optimizer_would_ignore_is_refused(tmp_path, llama, data, overrides, message):
+    with pytest.raises(UsageError, match=message):
+        spec_with(tmp_path, llama, data, overrides)
+
+
+@pytest.mark.parametrize(
+    ("name", "package"), [("adamw_8bit", "bitsandbytes"), ("lion", "lion-pytorch"), ("prodigy", "prodigyopt")]
+)
+def test_a_missing_package_is_named_with_its_install_line(tmp_path, llama, data, monkeypatch, name, package):
+    monkeypatch.setattr(optimizer, "find_spec", lambda _: None)
+    with pytest.raises(UsageError, match=f"pip install '?{package}"):
+        spec_with(tmp_path, llama, data, f"train.optimizer={name}")
+
+
+@pytest.mark.parametrize(
+    ("name", "rates"),
+    [("adamw_8bit", [1e-5, 2e-4]), ("lion", [2e-6, 4e-5]), ("prodigy", [1, 1]), ("muon", [1e-5, 2e-4])],
+)
+def test_each_has_a_default_rate_in_full_and_for_a_lora(tmp_path, llama, data, name, rates):
+    specs = [spec_with(tmp_path, llama, data, f"train.optimizer={name} {more}") for more in ("", "lora.rank=2")]
+    assert [spec.with_defaults().train.learning_rate for spec in specs] == pytest.approx(rates)
+
+
+def names(role, model):
+    return {name for name, parameter in model.named_parameters() if parameter in role(model)}
+
+
+def test_muon_takes_no_embedding_head_or_vector():
+    gpt2 = transformers.GPT2LMHeadModel(transformers.GPT2Config(**SMALL))
+    assert names(hidden_matrices, gpt2) == {
+        f"transformer.h.0.{layer}.weight" for layer in ("attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj")
+    }
+    neox = transformers.GPTNeoXForCausalLM(transformers.GPTNeoXConfig(**SMALL))
+    roberta = transformers.RobertaForSequenceClassification(transformers.RobertaConfig(**SMALL))
+    for model, count in ((neox, 4), (roberta, 6)):
+        assert [".0." in name for name in names(hidden_matrices, model)] == [True] * count
+
+
+def test_an_adapter_has_the_role_of_its_layer():
+    llama = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SMALL))
+    model = peft.get_peft_model(llama, peft.LoraConfig(r=64, target_modules=["embed_tokens", "q_proj", "lm_head"]))
+
+    assert ["q_proj" in name for name in names(hidden_matrices, model)] == [True, True]
+    assert sorted(name.split(".")[-4] for name in names(large_tensors, model)) == ["lm_head"] * 2 + ["q_proj"] * 2
+
+
+def test_muon_takes_fused_experts_and_8_bits_no_small_tensor():
+    mixtral = transformers.MixtralForCausalLM(transformers.MixtralConfig(**SMALL, num_key_value_heads=1))
+    experts = {f"model.layers.0.mlp.experts.{name}" for name in ("gate_up_proj", "down_proj")}
+    attention = {f"model.layers.0.self_attn.{name}_proj.weight" for name in "qo"}
+
+    assert experts < names(hidden_matrices, mixtral)
+    assert names(large_tensors, mixtral) == {"lm_head.weight", *experts, *attention}
