@@ -25,7 +25,7 @@ class Weight(nn.Module):
         self.weight = nn.Parameter(torch.randint(-8, 9, shape) / 64)
 
     def forward(self, step):
-        return (self.weight.float() * gradient(self.weight.shape, step).to(self.weight.device)).sum()
+        return (self.weight.float() * gradient(self.weight.shape, step).to(self.weight.device, non_blocking=True)).sum()
 
 
 class Table(Weight, nn.Embedding):
@@ -33,11 +33,11 @@ class Table(Weight, nn.Embedding):
 
 
 def models():
-    """Three ranks cut `even` and `experts` between blocks of 256, and `odd` inside one. A rank has none of `pair`."""
+    """Ranks cut `odd` inside a block of 256, and the other large ones between blocks. One of three gets no `pair`."""
     torch.manual_seed(0)
     body = {
         "table": Table(37, 128), "even": Weight(96, 48), "odd": Weight(67, 71), "experts": Weight(3, 32, 48),
-        "filter": Weight(5, 3, 3), "norm": Weight(13), "pair": Weight(2), "lm_head": Weight(48, 112),
+        "filter": Weight(5, 3, 3), "norm": Weight(13), "pair": Weight(2), "lm_head": Weight(48, 128),
     }  # fmt: skip
     return {"body": nn.ModuleDict(body), "side": nn.ModuleDict({"odd": Weight(131, 37), "small": Weight(7, 5)})}
 

@@ -1,5 +1,7 @@
 """8-bit AdamW, Lion, Prodigy and Muon, against their libraries' own in a plain loop over whole weights."""
 
+import copy
+
 import bitsandbytes
 import lion_pytorch
 import prodigyopt
@@ -14,6 +16,7 @@ from tests.support.rescue import exported, problems
 from tests.support.sweeps import sweep
 from tests.zero import known_gradients as known
 from zlaunch.tensors.checkpoint import Checkpoint
+from zlaunch.tensors.reader import PRECISIONS
 from zlaunch.training.loop import train_rank
 from zlaunch.zero import prodigy
 
@@ -56,10 +59,10 @@ def rates_of(name):
     return {"body": 4.0, "side": 4.0} if name == "prodigy" else {"body": 0.01, "side": 0.003}
 
 
-def plain_loop(name):
-    """The losses, the weights, their EMA and the optimizer."""
-    models = known.models()
-    weights = {name: weight.data for name, weight in nn.ModuleDict(models).named_parameters()}
+def plain_loop(name, device, dtype):
+    """The losses with weights cast to `dtype`, the weights, their EMA and the optimizer."""
+    models = nn.ModuleDict(known.models()).to(device)
+    weights = {name: weight.data for name, weight in models.named_parameters()}
     parts = {key: list(weight) if name == "muon" and "experts" in key else [weight] for key, weight in weights.items()}
     groups = [
         {"params": parts[key], "name": key, "weight_decay": DECAY * (one.ndim > 1)} for key, one in weights.items()
@@ -69,10 +72,10 @@ def plain_loop(name):
     for step in range(1, STEPS + 1):
         if step == known.OVERFLOWING_STEP:
             continue
-        losses.append(known.loss_of(models, step).item())
+        losses.append(known.loss_of(copy.deepcopy(models).to(dtype), step).item())
         for key, weight in weights.items():
             for part, values in zip(parts[key], known.gradient(weight.shape, step).chunk(len(parts[key])), strict=True):
-                part.grad = values.reshape(part.shape).clone()
+                part.grad = values.reshape(part.shape).to(device, copy=True)
         torch.nn.utils.clip_grad_norm_([part for each in parts.values() for part in each], CLIP)
         for group in optimizer.param_groups:
             group["lr"] = rates_of(name)[group["name"].partition(".")[0]] * min(1, updates / 2)
@@ -111,20 +114,21 @@ def assert_equals_the_library(folder, name, ranks, overrides, device="cpu"):
     leg(spec, RESUMED_AT, ranks[0], overrides)
     job, checkpoint = leg(spec, STEPS, ranks[1], overrides)
 
-    losses, weights, ema, optimizer = plain_loop(name)
+    losses, weights, ema, optimizer = plain_loop(name, device, PRECISIONS[checkpoint.run.spec["train"]["precision"]])
     assert job.summary["resumed_from"] == RESUMED_AT
     norms = [norm for norm in job.column("grad_norm") if norm]
     assert min(norms) < CLIP < max(norms), "the limit must bind in some steps, or these optimizers would not see it"
     applied = [line["loss"] for line in job.metrics if line["step"] != known.OVERFLOWING_STEP]
-    assert applied == pytest.approx(losses, rel=2e-2 if "precision" in overrides else 1e-3, abs=1e-3)
+    assert applied == pytest.approx(losses, rel=2e-2 if name == "adamw_8bit" else 1e-3, abs=1e-3)
     start = dict(nn.ModuleDict(known.models()).named_parameters())
     for kind, expected in (("weights", weights), ("ema", ema)):
         for key, values in checkpoint.result(kind):
             has_other_blocks = name == "adamw_8bit" and max(ranks) > 1 and ("odd" in key or "zero.stage" in overrides)
-            error = (values - expected[key]).norm() / (expected[key] - start[key]).norm()
+            error = (values - expected[key].cpu()).norm() / (expected[key].cpu() - start[key]).norm()
             assert error < (0.05 if has_other_blocks else 1e-4), f"the {kind} of {key}"
     if name == "prodigy":
         assert checkpoint.manifest.counters.optimizer["d"] == pytest.approx(optimizer.param_groups[0]["d"], rel=1e-4)
+        assert job.metrics[-1]["estimated_rate"] == checkpoint.manifest.counters.optimizer["d"]
         assert optimizer.param_groups[0]["d"] > 1e-4, "it must have left its first guess"
 
 

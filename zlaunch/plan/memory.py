@@ -238,27 +238,29 @@ def _largest_piece(spec: Spec, sizes: ModelSizes) -> float:
 
 def _updating(spec: Spec, sizes: ModelSizes) -> float:
     """The most of: the optimizer's step, one gradient in fp64 for its norm, and the search for overflow."""
-    is_offloaded = spec.zero.offload != "none"
-    working = 0 if is_offloaded and spec.launch.device == "cuda" else _working(spec, sizes)
-    working += orthogonalizing_bytes(spec, sizes)
-    if is_offloaded:
+    orthogonalizing = orthogonalizing_bytes(spec, sizes)
+    if spec.zero.offload != "none" and spec.launch.device == "cuda":
+        # At stage 3, new weights come up from the host in fp32, and are cast on the GPU.
+        comes_up = spec.zero.offload == "optimizer" and spec.zero.stage == 3
+        return max(orthogonalizing, _sub_group(spec, sizes) * FP32 if comes_up else 0)
+    working = _working(spec, sizes) + orthogonalizing
+    if spec.zero.offload != "none":
         return working
     partition = sizes.trainable / spec.launch.ranks
+    gradients = partition if spec.train.optimizer_row.finds_its_rate else _sub_group(spec, sizes)  # copied in fp32
     overflow_check = partition * (FP32 + 1) if spec.train.precision == "fp16" else 0
-    return max(_stepped(spec, sizes) * FP32 + working, _largest_piece(spec, sizes) * FP64, overflow_check)
+    return max(gradients * FP32 + working, _largest_piece(spec, sizes) * FP64, overflow_check)
 
 
-def _stepped(spec: Spec, sizes: ModelSizes) -> float:
-    """The elements that the optimizer steps at once. DeepSpeed copies their gradients, unless they are offloaded."""
+def _sub_group(spec: Spec, sizes: ModelSizes) -> float:
+    """The elements that DeepSpeed hands to the optimizer at once. At stage 3, they end with a whole tensor."""
     partition = sizes.trainable / spec.launch.ranks
-    if spec.zero.stage < 3 or spec.train.optimizer_row.finds_its_rate:
-        return partition
-    group = _setting(spec, "sub_group_size", sizes.optimizer_slice)
-    return min(partition, group + _largest_piece(spec, sizes))  # It ends with a whole tensor.
+    group = _setting(spec, "sub_group_size", sizes.optimizer_slice) + _largest_piece(spec, sizes)
+    return min(partition, group) if spec.zero.stage == 3 else partition
 
 
 def _working(spec: Spec, sizes: ModelSizes) -> float:
-    return working_bytes(spec, sizes, _stepped(spec, sizes), _largest_piece(spec, sizes))
+    return working_bytes(spec, sizes, _sub_group(spec, sizes), _largest_piece(spec, sizes))
 
 
 def _in_flight(spec: Spec, sizes: ModelSizes) -> float:

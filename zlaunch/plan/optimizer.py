@@ -31,12 +31,12 @@ def working_bytes(spec: Spec, sizes: ModelSizes, stepped: float, piece: float) -
 def orthogonalizing_bytes(spec: Spec, sizes: ModelSizes) -> float:
     """What Muon takes on the device, with or without offload.
 
-    A matrix is there in bf16 six times, counting two Gram matrices, and its change in fp32. Then the changes arrive.
+    A matrix is there in bf16 six times, counting two Gram matrices, and twice in fp32. Then the changes arrive.
     """
     if spec.train.optimizer_row.takes != "hidden_matrices":
         return 0
     matrix = sizes.largest_hidden_matrix
-    return max(matrix * (6 * BF16 + FP32), (matrix + _exchanged(spec, sizes)) * FP32)
+    return max(matrix * (6 * BF16 + 2 * FP32), (matrix + _exchanged(spec, sizes)) * FP32)
 
 
 def saving_bytes(spec: Spec, sizes: ModelSizes) -> float:
