@@ -236,7 +236,7 @@ def test_a_wrong_spec_is_refused_with_line_and_fix(load, more, message):
         (["data.columns={a: answer}"], "maps each of your columns to one of text"),
         (["model=./gone"], "there is no model folder ./gone"),
         (["model=."], "has no config.json"),
-        (["model.chat_template=chatml"], "takes a Jinja file"),
+        (["model.chat_template=vicuna"], "takes a name"),
         (["output=."], "`output` holds rows.jsonl"),
     ],
 )

@@ -158,9 +158,10 @@ def prepare_job(
     run.validation.unlink(missing_ok=True)
     if places := task.validation_places:
         run.validation.write_text("".join(f"{printable(place)}\n" for place in places), "utf-8", "backslashreplace")
-    if preview := task.data_preview(Progress()):
-        write_json(run.example, example_values(preview.where, abridged(preview.pieces)))
-    write_json(run.job, {"inputs": inputs, "start": start, "recorded": recorded, "most_tokens": plan.most_tokens})
+    job = {"inputs": inputs, "start": start, "recorded": recorded, "most_tokens": plan.most_tokens}
+    if preview := task.data_preview(Progress()):  # for the report
+        job["example"] = example_values(preview.where, abridged(preview.pieces))
+    write_json(run.job, job)
 
     resumed = {"Resuming": f"from step {start:,}, in {run.checkpoint(start)}"} if start else {}
     screen.begin(derived_lines(spec_file, plan, task, machine) | resumed, plan.steps, task.unit)
@@ -305,6 +306,8 @@ def _useful_changes(activity: Activity, given: Spec, plan: Plan, longest: int, m
     if activity is Activity.SAMPLING:
         if spec.is_language_model and spec.eval.max_new_tokens > 1:
             changes.append(Change(f"eval.max_new_tokens={spec.eval.max_new_tokens // 2}", 0, "shorter samples"))
+        if spec.is_language_model and spec.data.eval and spec.eval.report_rows:
+            changes.append(Change("eval.report_rows=0", 0, "no answers in the report"))
         changes.append(Change("eval.prompts=null", 0, "no samples"))
     return (
         change for change in changes if change.key not in _USELESS_KEYS[activity] and change.override not in useless

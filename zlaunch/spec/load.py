@@ -99,7 +99,7 @@ class SpecFile:
     def _apply(self, overrides: Sequence[str]) -> None:
         seen: set[str] = set()
         for override in overrides:
-            origin = f"override {override[:100]}"
+            origin = f"override {paths.without_credentials(override)[:100]}"
             name, equals, text = override.partition("=")
             if not equals or not text or not re.fullmatch(r"[^.]+(\.[^.]+){0,9}", name):
                 raise UsageError(f"{origin}: write it as key.path=value with no spaces, as in train.epochs=3.")
@@ -142,7 +142,7 @@ class SpecFile:
         lines = [f"{self._document.origin(key)}: {problems[key]}" for key in keys[:MOST_PROBLEMS_SHOWN]]
         if len(keys) > MOST_PROBLEMS_SHOWN:
             lines.append(f"... and {len(keys) - MOST_PROBLEMS_SHOWN} more.")
-        return UsageError("\n".join(lines))
+        return UsageError(paths.without_credentials("\n".join(lines)))
 
 
 def stored_spec(values: dict[str, Any]) -> Spec:

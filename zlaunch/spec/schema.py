@@ -73,7 +73,6 @@ else:
 
 IGNORE = "ignore"  # in data.columns
 NO_TRACKER = "none"
-PLAIN_TEMPLATE = "plain"
 SCRIPT = "script"  # the task of `zlaunch run`
 
 
@@ -457,6 +456,8 @@ class EvalSpec(Section):
     chats."""
     max_new_tokens: Count = 64
     """The longest answer."""
+    report_rows: Annotated[int, Field(ge=0, le=16)] = 4
+    """Validation rows that are answered before and after training, for the report. 0 answers none."""
     inference_steps: Annotated[int, Field(ge=1, le=999)] | None = None
     """Denoising steps for [samples and class images](diffusion.md#samples). Default: the model's."""
     guidance: Amount | None = None
@@ -559,6 +560,8 @@ class Spec(Section):
             del values["train"]["batch_size"]
         if self.train.warmup_ratio is not None:
             del values["train"]["warmup_steps"]
+        if self.eval.every == "auto":  # It is never settled, since it follows the run's length as that grows.
+            del values["eval"]["every"]
         return values
 
     def with_defaults(self) -> Self:
