@@ -45,7 +45,7 @@ ACCELERATE = {
     "num_processes": 2,
 }
 MACHINES = "num_machines: 3\nnum_processes: 12\nmachine_rank: 2\nmain_process_ip: head-1\nmain_process_port: 29411\n"
-IS_NOT = "is neither an accelerate config nor a DeepSpeed JSON"
+IS_NOT = "is not a recipe of axolotl, LlamaFactory, ms-swift or TRL, an accelerate config or a DeepSpeed JSON"
 
 
 @pytest.fixture(autouse=True)
@@ -65,6 +65,8 @@ def converted(source):
 
 def leaves(section, at=()):
     for name, value in section.items():
+        if isinstance(value, list) and all(isinstance(item, dict) and item for item in value):
+            value = {str(index): item for index, item in enumerate(value)} or value
         yield from leaves(value, (*at, name)) if isinstance(value, dict) and value else [((*at, name), value)]
 
 
@@ -86,6 +88,8 @@ def test_an_accelerate_config_and_its_json(capsys):
         "train.batch_size": 6,
         "train.micro_batch_size": 1,
         "train.optimizer": "adamw",
+        "train.betas": [0.9, 0.95],
+        "train.epsilon": 1e-8,
         "train.weight_decay": 0.05,
         "train.schedule": "linear",
         "train.warmup_steps": 2,
@@ -101,12 +105,11 @@ def test_an_accelerate_config_and_its_json(capsys):
     }
     lost = [line.split()[1] for line in listed_under("Not carried over", text).splitlines() if " = " in line]
     assert lost == [
-        "optimizer.params.betas",
         "zero_optimization.stage3_max_reuse_distance",
         "zero_optimization.offload_optimizer.nvme_path",
     ]
     assert "not to NVMe" in listed_under("Carried over with a change", text)
-    assert "optimizer.params.betas = [0.9, 0.95]\n      zlaunch's AdamW has betas" in capsys.readouterr().out
+    assert "optimizer.params.betas = [0.9, 0.95]  ->  train.betas" in capsys.readouterr().out
 
 
 def test_the_converted_job_runs_as_deepspeed_would_have(llama, data):
@@ -296,7 +299,11 @@ def test_files_as_people_save_them(encoding):
         ("a.json", "[1]", IS_NOT),
         ("config.json", '{"model_type": "llama"}', IS_NOT),
         ("a.yaml", "task: sft\noutput: out", "It is a spec already"),
-        ("a.yaml", "bf16: true\noptimizer: adamw\ntrain_batch_size: 1\ndeepspeed: z3.json", 'it names, "z3.json"'),
+        (
+            "a.yaml",
+            "bf16: true\noptimizer: adamw\ntrain_batch_size: 1\ndeepspeed: z3.json",
+            "A recipe has `base_model`",
+        ),
         ("a.yaml", yaml.safe_dump(ACCELERATE), '"ds.json", is no file'),
         ("a.yaml", yaml.safe_dump(ACCELERATE).replace("ds.json", "a.yaml"), "has no `zero_optimization`"),
     ],

@@ -9,7 +9,6 @@ import pytest
 import yaml
 from jsonschema import validate
 
-from zlaunch import cli
 from zlaunch.cli import init
 from zlaunch.errors import UsageError
 from zlaunch.init.project import STARTERS
@@ -67,10 +66,6 @@ def test_each_starter_trains_on_a_tiny_model(task, llama, pipeline_of):
     assert job.output == Path("a b/runs/spec").resolve()
     assert job.column("step") == [1, 2]
     assert list((job.output / "model").glob("*.safetensors"))
-
-
-def test_the_command_offers_just_the_tasks_that_have_a_starter():
-    assert set(cli.STARTERS) == set(STARTERS)
 
 
 def test_a_users_files_stay_and_the_samples_take_other_names():

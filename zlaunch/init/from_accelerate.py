@@ -4,14 +4,14 @@ The machines and FSDP are converted here. Tables give the reason why each other 
 """
 
 import re
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from zlaunch.errors import UsageError
 from zlaunch.init import from_deepspeed
-from zlaunch.init.convert import Config, Ledger, Outcome, Setting, first_given, is_yaml, read_values, shown
+from zlaunch.init.convert import is_yaml, read_values
 from zlaunch.init.from_deepspeed import LIKE_STAGE_0, DeepSpeedLedger
+from zlaunch.init.ledger import Config, Ledger, Outcome, Reasons, Setting, Source, first_given, shown
 from zlaunch.spec import paths
 
 OF_ACCELERATE = {"compute_environment", "distributed_type"}
@@ -91,7 +91,9 @@ IDLE = {
 }
 
 
-def convert_accelerate_or_deepspeed(source: Path, values: dict[str, Any]) -> Ledger | None:
+def convert_accelerate_or_deepspeed(given: Source) -> Ledger | None:
+    source = given.path
+    values = given.values
     if values.keys() & OF_ACCELERATE:
         accelerate = Config(source, values)
         deepspeed = _linked(accelerate, source) if _distributed_type(accelerate) == "deepspeed" else Config()
@@ -102,7 +104,7 @@ def convert_accelerate_or_deepspeed(source: Path, values: dict[str, Any]) -> Led
         return None
     _set_aside_unused_sections(ledger)
     ranks = _machines(ledger)
-    from_deepspeed.convert_batch(ledger, ranks)
+    from_deepspeed.convert_batch(ledger, given.gpus or ranks)
     from_deepspeed.convert_optimizer(ledger)
     from_deepspeed.convert_precision(ledger)
     _partitioning(ledger)
@@ -269,19 +271,6 @@ def _explain_leftovers(ledger: DeepSpeedLedger) -> None:
     switches = {name: ledger.deepspeed[f"{name}.enabled"] for name in TRACKERS}
     if trackers := {name: switch for name, switch in switches.items() if switch.value is True}:
         ledger.put("report_to", list(trackers), *trackers.values())
+    reasons = Reasons(IDLE, NEEDLESS, dropped=DROPPED)
     for setting in (*ledger.accelerate.settings, *ledger.deepspeed.settings):
-        setting.settle(*_leftover_outcome(setting))
-
-
-def _leftover_outcome(setting: Setting) -> tuple[Outcome, str]:
-    def is_among(patterns: str) -> bool:
-        return any(fnmatchcase(setting.name, pattern) for pattern in patterns.split())
-
-    if setting.is_unset:
-        return Outcome.NEEDLESS, "It is empty."
-    if is_among(IDLE.get(setting.word, "")):
-        return Outcome.NEEDLESS, "zlaunch does the same."
-    for outcome, reasons in ((Outcome.NEEDLESS, NEEDLESS), (Outcome.DROPPED, DROPPED)):
-        if why := next((why for why, patterns in reasons.items() if is_among(patterns)), None):
-            return outcome, why
-    return Outcome.DROPPED, "zlaunch has no match for it."
+        setting.settle(*reasons.outcome(setting) or (Outcome.DROPPED, "zlaunch has no match for it."))

@@ -3,7 +3,7 @@
 Each may stand in a DeepSpeed JSON, or in the accelerate config that names it.
 """
 
-from zlaunch.init.convert import Config, Ledger, Outcome, Setting, first_given
+from zlaunch.init.ledger import Config, Ledger, Outcome, Setting, first_given
 from zlaunch.spec.schema import ZeroOptimizationSpec
 
 # With any of these, several GPUs work on the same rows.
@@ -14,8 +14,6 @@ COMPRESSING = ("onebitadam", "zerooneadam")
 SCHEDULES = {"warmuplr": "constant", "warmupdecaylr": "linear", "warmupcosinelr": "cosine"}
 # What zlaunch has no key for: the value that agrees with it, and how to say so.
 FIXED = {
-    "optimizer.params.betas": ([0.9, 0.999], "zlaunch's AdamW has betas 0.9 and 0.999."),
-    "optimizer.params.eps": (1e-8, "zlaunch's AdamW has an epsilon of 1e-8."),
     "optimizer.params.bias_correction": (True, "zlaunch's AdamW corrects its bias."),
     "optimizer.params.amsgrad": (False, "zlaunch's AdamW has no AMSGrad."),
     "optimizer.params.momentum": (0, "zlaunch's optimizers take no `momentum`."),
@@ -23,7 +21,6 @@ FIXED = {
     "scheduler.params.warmup_min_lr": (0, "zlaunch's warm-up starts at 0."),
     "scheduler.params.warmup_min_ratio": (0, "zlaunch's warm-up starts at 0."),
     "scheduler.params.warmup_type": ("linear", "zlaunch's warm-up is linear."),
-    "scheduler.params.cos_min_ratio": (0, "zlaunch's cosine ends at 0."),
     "scheduler.params.last_batch_iteration": (-1, "A new run starts its schedule at the beginning."),
 }
 # DeepSpeed's defaults.
@@ -110,12 +107,15 @@ def _optimizer(ledger: DeepSpeedLedger) -> bool:
     if kind.word in COMPRESSING:
         ledger.put("train.optimizer", "adamw", kind, change="It becomes AdamW, with no compression.")
     elif kind.word not in OPTIMIZERS:
-        why = "zlaunch has AdamW and plain SGD, and another optimizer's numbers would not suit them."
+        why = "Only AdamW and plain SGD come over, and another optimizer's numbers would not suit them."
         config.set_aside(config.under("optimizer"), Outcome.DROPPED, why)
         if kind.word:
             config.set_aside(config.under("scheduler.params.warmup_max_lr"), Outcome.DROPPED, why)
         return False
     ledger.put("train.optimizer", OPTIMIZERS.get(kind.word, "adamw"), kind)
+    if kind.word != "sgd":
+        ledger.carry(config["optimizer.params.betas"], "train.betas")
+        ledger.carry(config["optimizer.params.eps"], "train.epsilon")
     is_plain_adam = mode.value is False and kind.word != "adamw"
     if is_plain_adam and (decay.value or decay.is_auto):
         mode.settle(Outcome.DROPPED, "zlaunch's weight decay is AdamW's, and never an L2 penalty.")
@@ -145,6 +145,8 @@ def _schedule(ledger: DeepSpeedLedger) -> str | None:
         ledger.assume("train.warmup_steps", WARMUP_STEPS, "that is DeepSpeed's default.")
     ledger.carry(warmup, "train.warmup_steps")
     ledger.carry(config["scheduler.params.total_num_steps"], "train.steps")
+    if schedule == "cosine":
+        ledger.carry(config["scheduler.params.cos_min_ratio"], "train.min_lr_ratio")
     if warmup.value != 0 and config["scheduler.params.warmup_type"].is_unset:
         ledger.notes.append("DeepSpeed's warm-up is logarithmic by default, and zlaunch's is linear.")
     return schedule

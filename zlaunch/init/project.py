@@ -3,6 +3,7 @@
 import io
 import os
 import re
+import shlex
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -14,10 +15,12 @@ from typing import Any
 
 import yaml
 
-from zlaunch.errors import UsageError
-from zlaunch.init.convert import Ledger
-from zlaunch.spec import SpecFile
-from zlaunch.spec.document import MAX_BYTES, plain_value
+from zlaunch.errors import UsageError, some_of
+from zlaunch.init.convert import convert
+from zlaunch.init.from_data import from_data
+from zlaunch.init.ledger import Ledger
+from zlaunch.spec import Spec, SpecFile
+from zlaunch.spec.document import BLANK, MAX_BYTES, plain_value
 from zlaunch.spec.reference import schema_text
 
 Content = bytes | dict[str, bytes]  # a file, or a folder of files
@@ -54,7 +57,7 @@ def _posters() -> Content:
     return folder
 
 
-# `init` offers only the tasks that are here.
+# A task that is not here needs --data or --from.
 STARTERS = {
     "sft": Starter("captain.jsonl", lambda: _packaged("captain.jsonl"), "What is the capital of Spain?"),
     "dpo": Starter("brief.jsonl", lambda: _packaged("brief.jsonl"), "What is the capital of Spain?"),
@@ -66,36 +69,92 @@ STARTERS = {
 class Project:
     written: list[Path]
     commands: list[list[str]]  # what to run next
+    problems: str = ""  # why the spec does not load yet
 
 
-def start_project(path: Path, task: str, converted: Ledger | None = None) -> Project:
+def initialize(path: Path, task: str | None, source: Path | None, data: str | None, gpus: int | None) -> list[str]:
+    """Does `zlaunch init`, and returns the lines to show."""
+    if source and data:
+        raise UsageError(
+            "give --from or --data, not both. To change a recipe's data, edit `data.path` in the new spec."
+        )
+    if gpus and not source:
+        raise UsageError("--gpus says how many GPUs a recipe ran on, so it needs --from.")
+    converted = convert(source, task, gpus) if source else from_data(data, task) if data else None
+    project = start_project(path, task, converted)
+    lines = [*converted.account(), ""] if converted else []
+    lines += [*(f"Wrote {written}" for written in project.written), ""]
+    if converted and "data" not in converted.values:
+        lines.append("Put in your own model and data, or try the samples. Then:")
+    else:
+        lines += [_loss_warning(converted), ""] if converted and converted.lost else []
+        lines += ["Fix this first:", project.problems, ""] if project.problems else []
+        lines.append("Next:")
+    return lines + [f"  {shlex.join(command)}" for command in project.commands]
+
+
+def start_project(path: Path, task: str | None, converted: Ledger | None = None) -> Project:
+    """Writes a task's starter, with any keys that were converted. Keys that name a model and data stand alone."""
     _check_name(path)
-    sample = STARTERS[task]
-    data = sample.content()
     schema = schema_text().encode()
-    data_path = _free_path(path.with_name(sample.name), data)
     schema_path = _free_path(path.with_name(SCHEMA_NAME), schema)
-    output = _free_path(path.with_name("runs") / path.stem)
-
-    template = _packaged(f"{task}.yaml").decode()
-    blanks = {"data": _as_argument(data_path), "output": _as_argument(output), "prompt": sample.prompt}
-    if converted:
-        blanks |= {"task": task, "model": yaml.safe_load(template)["model"]}
-        template = _packaged("converted.yaml").decode()
+    output = _as_argument(_free_path(path.with_name("runs") / path.stem))
+    beside: dict[Path, Content] = {schema_path: schema}
     text = f"# yaml-language-server: $schema=./{schema_path.name}\n"
-    text += Template(template).substitute({name: _as_yaml(value) for name, value in blanks.items()})
+    if converted and "data" in converted.values:
+        sample = None
+        values = {"output": output} | converted.values
+        values = {name: values[name] for name in Spec.model_fields if name in values}
+        text += _opening(converted)
+    else:
+        task = task or "sft"
+        if not (sample := STARTERS.get(task)):
+            raise UsageError(f"there is no sample data for --task {task}. Give yours with --data.")
+        data = sample.content()
+        data_path = _free_path(path.with_name(sample.name), data)
+        beside = {data_path: data} | beside
+        values = converted.values if converted else {}
+        blanks = {"data": _as_argument(data_path), "output": output, "prompt": sample.prompt}
+        text += _starter(task, blanks, is_converted=bool(converted))
     if converted:
-        lines = [*_key_lines(converted.values), "", *(f"# {line}".rstrip() for line in converted.account())]
-        text += "\n".join(lines) + "\n"
+        text += "\n".join([*_key_lines(values), "", *(f"# {line}".rstrip() for line in converted.account())]) + "\n"
         if len(text.encode()) > MAX_BYTES:
             raise UsageError(f"{path} can't list so many keys within {MAX_BYTES // 1000} kB. Is this the right file?")
 
-    beside: dict[Path, Content] = {data_path: data, schema_path: schema}
     new = {place: content for place, content in beside.items() if not os.path.lexists(place)} | {path: text.encode()}
+    problems = ""
     with _created(new):
-        SpecFile(path)  # A spec that does not load is not left behind.
+        try:
+            SpecFile(path)
+        except UsageError as error:
+            if sample:
+                raise  # A starter that does not load is not left behind.
+            problems = str(error)  # The user's files may be on another machine.
     commands = [["zlaunch", command, _as_argument(path)] for command in ("plan", "rehearse", "train")]
-    return Project(list(new), [*commands, ["zlaunch", "sample", _as_argument(output), sample.prompt]])
+    if sample:
+        return Project(list(new), [*commands, ["zlaunch", "sample", output, sample.prompt]])
+    looking, judging = (["zlaunch", command, _as_argument(path)] for command in ("data", "eval"))
+    return Project(list(new), [looking, *commands, judging], problems)
+
+
+def _starter(task: str, blanks: dict[str, str], is_converted: bool) -> str:
+    template = _packaged(f"{task}.yaml").decode()
+    if is_converted:
+        blanks |= {"task": task, "model": yaml.safe_load(template)["model"]}
+        template = _packaged("converted.yaml").decode()
+    return Template(template).substitute({name: _as_yaml(value) for name, value in blanks.items()})
+
+
+def _opening(converted: Ledger) -> str:
+    lines = ["Written by `zlaunch init`, whose account is at the end. Relative paths start at the working directory."]
+    if converted.lost:
+        lines.append(_loss_warning(converted))
+    return "".join(f"# {line}\n" for line in lines)
+
+
+def _loss_warning(converted: Ledger) -> str:
+    names = some_of(setting.name for setting in converted.lost)
+    return f"This spec does NOT train as the recipe does. Not carried over: {names}."
 
 
 def _check_name(path: Path) -> None:
@@ -121,15 +180,23 @@ def _as_argument(path: Path) -> str:
 
 def _key_lines(section: dict[str, Any], indent: str = "") -> Iterator[str]:
     for name, value in section.items():
-        if isinstance(value, dict):
-            yield f"{indent}{name}:"
+        if isinstance(value, dict) and value:
+            yield f"{indent}{_as_yaml(name)}:"
             yield from _key_lines(value, indent + "  ")
+        elif isinstance(value, list) and any(isinstance(item, dict) for item in value):
+            yield f"{indent}{_as_yaml(name)}:"
+            yield from (f"{indent}  - {_as_yaml(item)}" for item in value)
         else:
-            yield f"{indent}{name}: {_as_yaml(value)}"
+            yield f"{indent}{_as_yaml(name)}: {_as_yaml(value)}"
 
 
 def _as_yaml(value: Any) -> str:
     """Writes a value as YAML, on one line."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_as_yaml(name)}: {_as_yaml(inner)}" for name, inner in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_as_yaml, value))}]"
+    value = None if value is BLANK else value
     is_plain = not isinstance(value, str) or (re.fullmatch(r"[\w./][\w./-]*", value) and plain_value(value) == value)
     style = None if is_plain else '"'
     text = yaml.safe_dump(value, default_style=style, default_flow_style=True, allow_unicode=True, width=MAX_BYTES)

@@ -1,0 +1,1 @@
+"""The recipes of other trainers. Each dialect is one table, in a file of its own."""

@@ -1,0 +1,410 @@
+"""axolotl's YAML."""
+
+import math
+import re
+
+from zlaunch.init.ledger import Config, Outcome, Reasons, Setting
+from zlaunch.init.recipes import trainer
+from zlaunch.init.recipes.datasets import (
+    ROLES,
+    TURN_KEYS,
+    Dataset,
+    held_out,
+    loaded_by_datasets,
+    names_in_turns,
+    put_datasets,
+)
+from zlaunch.init.recipes.lora import PARTS, lora, quantized
+from zlaunch.init.recipes.recipe import Dialect, Recipe, Template, model, output, template
+from zlaunch.registry import EVERY_LINEAR_LAYER
+
+SPELLINGS = {
+    "model_name_or_path": "base_model",
+    "model_revision": "revision_of_model model_revision",
+    "per_device_train_batch_size": "micro_batch_size",
+    "num_train_epochs": "num_epochs",
+    "lr_scheduler_type": "lr_scheduler",
+    "lr_scheduler_kwargs.min_lr_rate": "cosine_min_lr_ratio lr_scheduler_kwargs.min_lr_rate",
+    "optim": "optimizer",
+    "beta": "trl.beta rl_beta dpo_beta",
+    "lora_init": "lora_model_dir",
+    "use_rslora": "peft_use_rslora",
+    "use_dora": "peft_use_dora",
+    "eval_strategy": "eval_strategy evaluation_strategy",
+    "push_to_hub": "hub_model_id",
+}
+DEFAULTS = trainer.DEFAULTS | {
+    "per_device_train_batch_size": 1,
+    "num_train_epochs": 1,
+    "lr_scheduler_type": "cosine",
+    "bf16": "auto",
+    "sequence_len": 512,
+    "excess_length_strategy": "drop",
+    "train_on_inputs": False,
+    "lora_dropout": 0,
+    "router_aux_loss_coef": 0,
+    "save_steps": None,
+    "save_total_limit": 4,
+    "hub_private_repo": True,
+}
+DEFAULT_WARMUP = 0.03
+TEMPLATES = {
+    "chatml": Template("chatml"),
+    "llama3": Template("llama3"),
+    "gemma": Template("gemma"),
+    "phi_35": Template("phi3"),
+    **{
+        name: Template(family=family)
+        for family, names in {
+            "qwen": "qwen_25 qwen3 qwen3_5 qwen2_vl",
+            "gemma": "gemma3 gemma3n gemma4 gemma4_unified",
+            "llama": "llama3_2_vision llama4",
+            "llava": "llava",
+            "phi": "phi_3 phi_4",
+            "[mp]i[sx]tral": "mistral_v1 mistral_v2v3 mistral_v3_tekken mistral_v7_tekken pixtral",
+            "deepseek": "deepseek_v2 deepseek_v3",
+            "cohere|command|aya": "cohere aya command_a",
+            "falcon": "falcon_h1",
+            "jamba": "jamba",
+            "exaone": "exaone exaone4",
+            "nemotron": "nemotron_h",
+        }.items()
+        for name in names.split()
+    },
+}
+# The columns that each `type` of preference data reads. The template's name comes before it, as in chatml.intel.
+PAIRS = {
+    "intel": {"question": "prompt"},
+    "argilla": {"instruction": "prompt", "chosen_response": "chosen", "rejected_response": "rejected"},
+    "icr": {"input": "prompt"},
+    "prompt_pairs": {},
+    "ultra": {},
+    "argilla_chat": {},
+}
+PLUGINS = ("cut_cross_entropy", "liger", "kernels", "expert_parallel", "swanlab")  # These leave the loss alone.
+OTHER_OBJECTIVES = ("reward_model", "process_reward_model", "kd_trainer", "pretraining_dataset")
+
+REASONS = Reasons(
+    idle={
+        "true": "shuffle_merged_datasets",
+        "turn": "*datasets.*.train_on_eo[st]",
+        "['assistant']": "*datasets.*.roles_to_train",
+        "sigmoid": "dpo_loss_type",
+        "['sigmoid']": "dpo_loss_type",
+        "nf4": "bnb_config_kwargs.bnb_4bit_quant_type",
+        "mxfp4config": "model_quantization_config",
+        "0": "max_steps",
+    },
+    needless={
+        "It tunes speed or memory, which zlaunch plans itself.": (
+            "*_attention flash_attn_* flash_optimum flex_attn_* sdpa_varlen gemma4_hybrid_attn_impl liger_* *_kernel "
+            "use_*kernels use_s*moe experts_implementation *cross_entropy* tiled_mlp* layer_offloading "
+            "selective_checkpointing* pad_to_sequence_len eval_sample_packing eval_batch_size sample_packing_* "
+            "batch_flattening multipack_real_batches gc_* gpu_memory_limit lora_on_cpu qlora_sharded_model_loading "
+            "experimental_skip_move_to_device dataset_processes dataset_keep_in_memory deepcompile dpo_padding_free "
+            "dpo_use_liger_kernel embeddings_skip_upcast bnb_config_kwargs.bnb_4bit_use_double_quant "
+            "bnb_config_kwargs.bnb_4bit_*_dtype bnb_config_kwargs.*_storage *.sync_each_batch "
+            "model_quantization_config_kwargs.dequantize resize_token_embeddings_to_32x"
+        ),
+        "It spreads the job over GPUs, and zlaunch's result is the same on any number.": (
+            "expert_parallel_size expert_parallel_num_* heads_k_stride ring_attn_func resources_per_worker.*"
+        ),
+        "The model's own files decide it.": (
+            "model_type tokenizer_type processor_type tokenizer_use_fast is_*_derived_model lora_fan_in_fan_out "
+            "base_model_ignore_patterns special_tokens.unk_token *datasets.*.ds_type *datasets.*.template_thinking_key"
+        ),
+        "Padding is masked, whatever its token.": "special_tokens.pad_token",
+        "zlaunch trains each answer through the token that ends it.": "eot_tokens",
+        "zlaunch caches tokens by their content.": "dataset_prepared_path push_dataset_to_hub",
+        "It is about logs. zlaunch writes every step to metrics.jsonl.": (
+            "*otel_* eval_table_size eval_max_new_tokens *causal_lm_eval eval_causal_lm_metrics include_tkps "
+            "profiler_* strict"
+        ),
+        "It only stops a run that has diverged.": "loss_watchdog_*",
+        "A run folder has its own layout, and the same command continues it.": (
+            "auto_resume_from_checkpoints save_first_step"
+        ),
+        "axolotl reads it only with another optimizer or an embedding's LoRA.": "torchdistx_path loraplus_lr_embedding",
+    },
+    changed={
+        "The tokenizer's own BOS is used. Check with `zlaunch data` that it is this one.": "special_tokens.bos_token",
+        "The tokenizer and its template are those that transformers loads by default.": (
+            "tokenizer_use_mistral_common tokenizer_legacy"
+        ),
+    },
+    lacking={
+        "zlaunch has no quantization-aware training.": "qat.* use_onebitllms nvfp4_* dsv4_fp4_* llmcompressor.*",
+        "zlaunch does not read this quantized format. Give the 16-bit model.": "gptq*",
+        "zlaunch has no such way to train.": "relora* jagged_* lisa_* use_eaft eaft_* diffusion.* peft.* peft_init_*",
+        "zlaunch's warm-up is linear, and its decay lasts to the end.": "lr_quadratic_warmup cosine_constant_lr_ratio",
+        "All weights train at one rate.": "embedding_lr* lr_groups*",
+        "zlaunch loads the model's own classes and tokenizer.": (
+            "llama4_linearized_experts cls_model_config tokenizer_config base_model_config reinit_weights"
+        ),
+        "zlaunch trains every row that fits, as it is.": (
+            "dataset_exact_deduplication min_sample_len curriculum_sampling *datasets.*.drop_system_message "
+            "*datasets.*.shards* *datasets.*.split_thinking"
+        ),
+        "The model's processor sizes the images: see `model.processor`.": "image_size image_resize_algorithm",
+        "See `lora.train_tokens`.": "fix_untrained_tokens peft_trainable_token_indices",
+    },
+)
+
+
+def _task(recipe: Recipe) -> None:
+    for name in OTHER_OBJECTIVES:
+        for setting in recipe.config.under(name):
+            if setting.is_on:
+                recipe.other_objective(setting)
+    if (rl := recipe["rl"]).is_on and rl.word != "dpo":
+        recipe.other_objective(rl)
+    recipe.set_task("dpo" if rl.is_on else "sft", rl)
+    for plugin in recipe.config.split(recipe["plugins"]):
+        if plugin.names[0].removeprefix("axolotl.integrations.").partition(".")[0] in PLUGINS:
+            plugin.settle(Outcome.NEEDLESS, "It changes the speed or the logs, and not the loss.")
+        else:
+            plugin.refuse("zlaunch has no such plugin.")
+
+
+def _tokenizer(recipe: Recipe) -> None:
+    if (eos := recipe["special_tokens.eos_token"]).text:
+        recipe.put("model.eos_token", eos.text, eos)
+    lists = [s for name in ("tokens", "special_tokens.additional_special_tokens") if (s := recipe[name]).names]
+    if lists:
+        recipe.put("model.add_tokens", [token for setting in lists for token in setting.names], *lists)
+    for theirs, ours in (
+        ("chat_template_kwargs", "model.template_options"),
+        ("processor_kwargs", "model.processor"),
+        ("model_config", "model.overrides"),
+        ("overrides_of_model_config", "model.overrides"),
+    ):
+        for setting in recipe.config.under(theirs):
+            if len(setting.key) > 1 and setting.key[1] != "output_router_logits":
+                recipe.carry(setting, ".".join((ours, *setting.key[1:])))
+
+
+def _chat_template(recipe: Recipe) -> None:
+    """A dataset may have a template of its own, where a spec has one for all."""
+    sections = [recipe.config, *(e for name in ("datasets", "test_datasets") for e in _entries(recipe, name))]
+    written = ([s for name in ("chat_template_jinja", "chat_template") if (s := c[name]).text] for c in sections)
+    chosen = [settings[0] for settings in written if settings]
+    for setting in chosen:
+        if setting.text != chosen[-1].text:
+            setting.refuse(f"A spec has one chat template, which is that of `{chosen[-1].name}`.")
+        elif setting.key[-1] == "chat_template_jinja":
+            recipe.put("model.chat_template", setting.text, setting)
+        elif setting.word.startswith("tokenizer_default"):
+            setting.settle(Outcome.NEEDLESS, "zlaunch does the same.")
+        else:
+            template(recipe, setting, TEMPLATES)
+    for section in sections:
+        section["chat_template"].settle(Outcome.NEEDLESS, "`chat_template_jinja` counts in its place.")
+
+
+def _entries(recipe: Recipe, name: str) -> list[Config]:
+    return list(recipe.config.sections(name).values())
+
+
+def _data(recipe: Recipe) -> None:
+    for name, key in (("datasets", "data.path"), ("test_datasets", "data.eval")):
+        put_datasets(recipe, key, [_dataset(recipe, key, entry) for entry in _entries(recipe, name)])
+    held_out(recipe, recipe["val_set_size"])
+    if (shuffle := recipe["shuffle_merged_datasets"]).value is False:
+        shuffle.settle(Outcome.NEEDLESS, "axolotl's sampler shuffles the rows all the same.")
+    if recipe.task == "sft":
+        inputs = recipe["train_on_inputs"]
+        recipe.put("data.train_on", "all" if inputs.is_on else "answers", inputs)
+    recipe.needless("DPO scores the answers alone.", "train_on_inputs")
+
+    if (raw := recipe["skip_prepare_dataset"]).is_on:
+        why = "With `skip_prepare_dataset`, axolotl trains rows of any length, and so does zlaunch by default."
+        recipe.needless(why, raw.name, "sequence_len", "excess_length_strategy")
+        return
+    raw.settle(Outcome.NEEDLESS, "It is off.")
+    recipe.carry(recipe["sequence_len"], "data.max_length")
+    excess = recipe["excess_length_strategy"]
+    are_text = [entry["type"].word == "completion" for entry in _entries(recipe, "datasets")]
+    if any(are_text):
+        change = "" if all(are_text) else "Text is split as in axolotl, but a chat that is too long is truncated."
+        recipe.put("data.overflow", "auto", excess, change=change)
+    elif excess.word == "raise":
+        recipe.put("data.overflow", "drop", excess, change="Rows that are too long are dropped and counted.")
+    else:
+        recipe.carry(excess, "data.overflow")
+
+
+def _dataset(recipe: Recipe, key: str, entry: Config) -> Dataset:
+    dataset = loaded_by_datasets(key, entry, entry["path"], entry["name"])
+    kind = entry["type"]
+    style, _, layout = kind.word.partition(".")
+    if recipe.task == "dpo" and style == "chat_template" and layout in ("", "default", "argilla_chat"):
+        if layout != "argilla_chat":
+            dataset.column(entry["field_messages"].text or "messages", "prompt", entry["field_messages"], kind)
+        for side in ("chosen", "rejected"):
+            dataset.column(entry[f"field_{side}"].text or side, side, entry[f"field_{side}"], kind)
+        _turns(entry)
+    elif recipe.task == "dpo" and style in ("chatml", "llama3") and layout in PAIRS:
+        for theirs, ours in PAIRS[layout].items():
+            dataset.column(theirs, ours, kind)
+        template(recipe, kind, {kind.word: TEMPLATES[style]})
+    elif recipe.task == "sft" and kind.word == "chat_template":
+        dataset.column(entry["field_messages"].text or "messages", "messages", entry["field_messages"], kind)
+        if (tools := entry["field_tools"]).text:
+            dataset.column(tools.text, "tools", tools)
+        _turns(entry)
+    elif recipe.task == "sft" and kind.word == "alpaca":
+        dataset.put("prompt_format", "alpaca", kind)
+    elif recipe.task == "sft" and kind.word == "completion":
+        dataset.column(entry["field"].text or "text", "text", entry["field"], kind)
+    elif recipe.task == "sft" and entry["type.format"].text:
+        _own_format(dataset, entry.section("type"))
+    else:
+        for setting in entry.under("type") or [entry["path"]]:
+            setting.refuse("zlaunch has no such `type` of dataset. Give its entry `columns` or a `prompt_format`.")
+    return dataset
+
+
+def _own_format(dataset: Dataset, kind: Config) -> None:
+    """Converts a prompt that the recipe spells out. A spec has one form, where axolotl has a second for no input."""
+    form = kind["format"]
+    columns = {name: kind[f"field_{name}"] for name in ("instruction", "input")}
+    text = re.sub(r"\{(instruction|input)\}", lambda n: f"{{{columns[n[1]].text or n[1]}}}", form.text)
+    system = [kind["system_prompt"], kind["system_format"]]
+    if system[0].text:
+        opening = (system[1].text or "{system}").replace("{system}", system[0].text)
+        text = opening.replace("{", "{{").replace("}", "}}") + text
+    dataset.put("prompt_format", text, form, *columns.values(), *system)
+    dataset.column(kind["field_output"].text or "output", "completion", kind["field_output"])
+    if (other := kind["no_input_format"]).text == form.text:
+        other.settle(Outcome.NEEDLESS, "It is the same as `format`.")
+    else:
+        (other if other.text else form).refuse("`prompt_format` is one text, for rows with and without an input.")
+
+
+def _turns(entry: Config) -> None:
+    fields = {
+        "message_field_role message_property_mappings.role": TURN_KEYS["role"],
+        "message_field_content message_property_mappings.content": TURN_KEYS["content"],
+        "field_thinking": ("reasoning_content", "reasoning", "thinking"),
+        "message_field_training": ("train", "training", "weight"),
+        "message_field_training_detail": ("train_detail", "training_detail"),
+    }
+    for names, read in fields.items():
+        for name in names.split():
+            names_in_turns(entry[name], read)
+    for setting in entry.under("roles"):
+        names_in_turns(setting, ROLES.get(setting.key[-1], ()))
+
+
+def _adapter(recipe: Recipe) -> None:
+    adapter = recipe["adapter"]
+    every = recipe["lora_target_linear"]
+    if adapter.is_on and adapter.word not in ("lora", "qlora"):
+        adapter.refuse("zlaunch's adapters are LoRA and DoRA.")
+    targets = None
+    if adapter.is_on and every.is_on:
+        targets = Setting(every.key, EVERY_LINEAR_LAYER)
+        every.settle(Outcome.CARRIED, "lora.targets")
+        if {"embed_tokens", "lm_head"} & set((names := recipe["lora_target_modules"]).names):
+            names.refuse(f"`lora.targets` takes {EVERY_LINEAR_LAYER} or names, not both. List every layer's name.")
+        names.settle(Outcome.NEEDLESS, "`lora_target_linear` covers them.")
+    every.settle(Outcome.NEEDLESS, "It is off, or there is no LoRA.")
+    lora(recipe, adapter, adapter.is_on, targets)
+    if adapter.is_on and not recipe.has("lora.targets") and not recipe.has("lora.init"):
+        adapter.refuse("The recipe names no layers for it. Set `lora.targets`.")
+    for bits in (4, 8):
+        if (switch := recipe[f"load_in_{bits}bit"]).is_on:
+            quantized(recipe, bits, switch)
+        switch.settle(Outcome.NEEDLESS, "It is off.")
+    recipe.needless("Nothing is quantized.", "quantize_moe_experts")
+
+
+def _what_trains(recipe: Recipe) -> None:
+    """axolotl trains every part of a vision-language model, but for what the recipe leaves out."""
+    unfrozen = recipe["unfrozen_parameters"]
+    if any(re.search(r"\[[0-9]*:[0-9]*\]$|\[[0-9]+\]$", name) for name in unfrozen.names):
+        unfrozen.refuse("`train.freeze` takes whole tensors, and no ranges of rows.")
+    elif unfrozen.names and "lora" in recipe.values:
+        unfrozen.refuse("Beside a LoRA, name the modules that train whole in `lora.also_train`.")
+    elif unfrozen.names:
+        patterns = "|".join(re.sub(r"\.(?!\+)", r"\.", name) for name in unfrozen.names)
+        recipe.put("train.freeze", [f"re:^(?!{patterns})"], unfrozen)
+    frozen = recipe["freeze_mm_modules"]
+    frozen.settle(Outcome.NEEDLESS, "By default, zlaunch trains the language model alone.")
+    processor = recipe["processor_type"]
+    if not processor.text or frozen.is_on or unfrozen.names:
+        return
+    targets = " ".join(recipe.has("lora.targets") or [])
+    if "lora" not in recipe.values or re.search(r"re:.*vis", targets):
+        recipe.put("train.components", list(PARTS), processor)
+    elif not re.search(r"re:.*(language|text)_model", targets):
+        processor.alter("Only the language model gets the LoRA. To adapt more, set `train.components`.")
+
+
+def _batch(recipe: Recipe) -> None:
+    def sizes(*names: str) -> list[Setting]:
+        return [recipe[name] for name in names if recipe[name].count]
+
+    sharing = sizes("context_parallel_size", "sequence_parallel_degree", "tensor_parallel_size")
+    apart = sizes("dp_shard_size", "dp_replicate_size", "expert_parallel_size") or sizes("ray_num_workers")
+    shared_by, groups = (math.prod(setting.value for setting in group) for group in (sharing, apart))
+    gpus = trainer.gpu_count(recipe, groups * shared_by if apart else None, shared_by)
+    total = recipe["batch_size"]
+    if total.count and recipe.given("gradient_accumulation_steps").is_unset:
+        recipe.put(
+            "train.batch_size", total.count * gpus, total, recipe["per_device_train_batch_size"], *apart, *sharing
+        )
+    else:
+        trainer.batch(recipe, gpus, *apart, *sharing)
+    trainer.packed(recipe, recipe["sample_packing"])
+
+
+def _training(recipe: Recipe) -> None:
+    if recipe["warmup_steps"].is_unset:
+        recipe.defaults["warmup_ratio"] = DEFAULT_WARMUP
+    trainer.training(recipe)
+    for name, precision in (("float32", "fp32"), ("float16", "fp16"), ("bfloat16", "bf16")):
+        if recipe[name].is_on and recipe.has("train.precision") in ("auto", "fp32", precision):
+            recipe.put("train.precision", precision, recipe[name])
+        recipe[name].settle(Outcome.NEEDLESS, "`train.precision` is set by another key.")
+    if recipe.has("train.warmup_ratio") and (ratio := recipe["warmup_ratio"]).outcome is Outcome.CARRIED:
+        ratio.alter("zlaunch rounds the warm-up's steps up, and axolotl down.")
+        if recipe.given("warmup_ratio").is_unset:
+            ratio.alter("axolotl's default also ends after 100 steps at most.")
+    for setting in recipe.config.matching("*model_config.output_router_logits"):
+        if setting.is_on:
+            recipe.values["train"].pop("router_aux_loss", None)
+            setting.alter(
+                "Routers that train get the config's balancing loss. For a LoRA, set `train.router_aux_loss`."
+            )
+        setting.settle(Outcome.NEEDLESS, "It is off.")
+
+
+def _saving(recipe: Recipe) -> None:
+    for name, key, is_wanted in (
+        ("evals_per_epoch", "eval.every", recipe.has("data.eval")),
+        ("saves_per_epoch", "checkpoint.every", True),
+    ):
+        if (times := recipe[name]).count and is_wanted:
+            recipe.put(key, trainer.in_epochs(1 / times.count), times)
+        times.settle(Outcome.NEEDLESS, "It is off, or there is no validation data.")
+    if recipe["save_steps"].is_unset:
+        recipe.defaults["save_strategy"] = "epoch"
+    trainer.saving(recipe)
+    if recipe.has("eval.patience"):
+        recipe.put("export.select", "best", recipe["early_stopping_patience"])
+    switches = {name: recipe[f"use_{name}"] for name in trainer.TRACKERS}
+    named = {"wandb": "wandb_project", "mlflow": "mlflow_experiment_name", "trackio": "trackio_project_name"}
+    if on := [name for name, switch in switches.items() if switch.is_on or recipe[named.get(name, switch.name)].is_on]:
+        recipe.put("report_to", on, *(switches[name] for name in on))
+    recipe.needless("It is off.", *(switch.name for switch in switches.values()))
+
+
+AXOLOTL = Dialect(
+    "axolotl",
+    lambda values: "base_model" in values,
+    SPELLINGS,
+    DEFAULTS,
+    (_task, model, _tokenizer, _chat_template, _data, output, _adapter, _what_trains, _batch, _training, _saving),
+    (REASONS, trainer.REASONS),
+)

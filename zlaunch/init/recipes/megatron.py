@@ -1,0 +1,77 @@
+"""Megatron-SWIFT's YAML and `megatron sft` scripts: ms-swift's model and data, with Megatron's names for training."""
+
+from typing import Any
+
+from zlaunch.init.ledger import Outcome, Reasons
+from zlaunch.init.recipes import swift, trainer
+from zlaunch.init.recipes.recipe import Dialect, Recipe, output
+from zlaunch.init.shell import COMMAND
+
+SPELLINGS = swift.SPELLINGS | {
+    "attn_implementation": "attention_backend",
+    "learning_rate": "lr",
+    "lr_scheduler_type": "lr_decay_style",
+    "lr_scheduler_kwargs.min_lr": "min_lr",
+    "warmup_steps": "lr_warmup_iters",
+    "warmup_ratio": "lr_warmup_fraction",
+    "max_steps": "train_iters",
+    "num_train_epochs": "num_train_epochs max_epochs",
+    "optim": "optimizer",
+    "adam_epsilon": "adam_eps",
+    "max_grad_norm": "clip_grad",
+    "router_aux_loss_coef": "moe_aux_loss_coeff",
+}
+DEFAULTS = swift.DEFAULTS | {"tuner_type": "full", "optim": "adam", "global_batch_size": 16, "num_train_epochs": None}
+MARKS = {"lr", "global_batch_size", "micro_batch_size", "tensor_model_parallel_size"}
+
+REASONS = Reasons(
+    idle={"true": "finetune"},
+    needless={
+        "It tunes speed or memory, which zlaunch plans itself.": (
+            "micro_batch_size recompute_* *_fusion cross_entropy_fusion_impl moe_grouped_gemm moe_*_overlap "
+            "moe_router_dtype moe_token_dispatcher_type moe_enable_deepep moe_layer_recompute optimizer_*offload* "
+            "use_precision_aware_optimizer exp_avg_*dtype overlap_* manual_gc* linear_decoupled_in_proj "
+            "ENV.USE_MCORE_GDN"
+        ),
+        "It spreads the job over GPUs, and zlaunch's result is the same on any number.": (
+            "*_parallel_size sequence_parallel decoder_*_pipeline_num_layers pipeline_model_parallel_layout "
+            "use_distributed_optimizer ENV.NPROC_PER_NODE ENV.NNODES"
+        ),
+        "A run folder has its own layout, and the same command continues it.": "no_save_optim no_save_rng async_save",
+        "It is about logs. zlaunch writes every step to metrics.jsonl.": "eval_iters tensorboard_*",
+    },
+    lacking={
+        "zlaunch's experts take every token that is routed to them.": "moe_expert_capacity_factor",
+        "zlaunch trains no layers for multi-token prediction.": "mtp_*",
+        "zlaunch reads models in the format of transformers.": "mcore_*",
+    },
+)
+
+
+def _training(recipe: Recipe) -> None:
+    recipe.carry(recipe["global_batch_size"], "train.batch_size")
+    swift.packing(recipe)
+    trainer.training(recipe)
+    for setting in (recipe.given("lora_target_modules"), recipe["lora_modules_to_save"]):
+        if set(setting.names) - {"all-linear"}:
+            setting.refuse("These are Megatron's names for the layers. Give the model's own.")
+    if recipe.has("lora.targets"):
+        recipe["lora_target_modules"].alter("Each projection gets a LoRA, where Megatron gives fused ones one for all.")
+        recipe.defaults["merge_lora"] = recipe["save_safetensors"].value is not False
+        recipe.carry(recipe["merge_lora"], "export.merge")
+    recipe.given("merge_lora").settle(Outcome.NEEDLESS, "There is no LoRA.")
+
+
+def _is_megatrons(values: dict[str, Any]) -> bool:
+    is_named = str(values.get(COMMAND)).startswith("megatron")
+    return swift.is_swifts(values) and (is_named or bool(MARKS & values.keys()))
+
+
+MEGATRON_SWIFT = Dialect(
+    "Megatron-SWIFT",
+    _is_megatrons,
+    SPELLINGS,
+    DEFAULTS,
+    (swift.task, swift.tokenizer, swift.data, output, swift.adapter, _training, trainer.saving),
+    (REASONS, swift.REASONS, trainer.REASONS),
+)

@@ -1,0 +1,359 @@
+"""ms-swift's YAML, and scripts that run `swift sft`, `swift pt` or `swift rlhf`."""
+
+import math
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from zlaunch.init.convert import read_text
+from zlaunch.init.ledger import Outcome, Reasons, Setting
+from zlaunch.init.recipes import trainer
+from zlaunch.init.recipes.datasets import Dataset, held_out, put_datasets
+from zlaunch.init.recipes.lora import components, lora, quantized, whole_match
+from zlaunch.init.recipes.recipe import Dialect, Recipe, Template, model, output, template
+from zlaunch.spec import paths
+
+SPELLINGS = {
+    "model_name_or_path": "model",
+    "attn_implementation": "attn_impl",
+    "dtype": "torch_dtype",
+    "tuner_type": "tuner_type train_type",
+    "lora_r": "lora_rank",
+    "lora_target_modules": "target_modules",
+    "lora_target_parameters": "target_parameters",
+    "lora_modules_to_save": "modules_to_save",
+    "lora_init": "adapters",
+    "loraplus_lr_ratio": "lorap_lr_ratio",
+    "early_stopping_patience": "early_stop_interval",
+    "use_hf": "use_hf ENV.USE_HF",
+    "max_pixels": "max_pixels ENV.MAX_PIXELS model_kwargs.max_pixels",
+}
+DEFAULTS = trainer.DEFAULTS | {
+    "per_device_train_batch_size": 1,
+    "gradient_accumulation_steps": None,
+    "lr_scheduler_type": "cosine",
+    "weight_decay": 0.1,
+    "adam_beta2": 0.95,
+    "dtype": "auto",
+    "tuner_type": "lora",
+    "truncation_strategy": "delete",
+    "loss_scale": "default",
+    "template": "the model's",
+    "lora_r": 8,
+    "lora_alpha": 32,
+    "lora_dropout": 0.05,
+    "lora_target_modules": "all-linear",
+    "router_aux_loss_coef": 0,
+}
+LEARNING_RATES = {"full": 1e-5, "lora": 1e-4}
+DEFAULT_BATCH = 16  # It accumulates up to this many rows, unless told.
+TASKS = {"": "sft", "causal_lm": "sft", "seq_cls": "classify"}
+OVERFLOW = {"delete": "drop", "right": "truncate", "split": "split"}
+TRAINED = {"default": "answers", "last_round": "last_answer", "all": "all"}
+COLUMNS = {"query": "prompt", "response": "completion", "_": "ignore"}
+PAIR_COLUMNS = COLUMNS | {"response": "chosen", "rejected_response": "rejected"}
+TEMPLATES = {
+    "chatml": Template("chatml"),
+    "llama3": Template("llama3"),
+    "gemma": Template("gemma"),
+    **dict.fromkeys(["qwen", "qwen2_5", "qwen3", "qwen2_vl", "qwen2_5_vl", "qwen3_vl"], Template(family="qwen")),
+}
+QWEN3_PIXELS = 32 * 32  # in one token of an image
+# The owners that ModelScope has, and the Hugging Face Hub does not.
+MODELSCOPE_OWNERS = re.compile(
+    r"(AI-ModelScope|LLM-Research|ZhipuAI|swift|modelscope|iic|openai-mirror|nv-community|Tencent-Hunyuan"
+    r"|Shanghai_AI_Laboratory)/"
+)
+DATASET = re.compile(r"(?:(?P<hub>hf|ms)::)?(?P<name>.+?)(?::(?P<subsets>[^:#]+))?(?:#(?P<rows>[0-9]{1,9}))?", re.I)
+
+
+@dataclass(frozen=True)
+class Mirror:
+    """A dataset that ms-swift knows: its copy on the Hugging Face Hub, and what ms-swift does to its rows."""
+
+    path: str
+    settings: dict[str, Any] = field(default_factory=dict)  # of its entry in a spec
+    change: str = ""
+
+
+SELF_COGNITION = "modelscope/self-cognition"
+# These are the datasets of ms-swift's guides. It knows a few hundred more, many through code of their own.
+MIRRORS = {
+    "AI-ModelScope/alpaca-gpt4-data-en": Mirror("vicgalle/alpaca-gpt4"),
+    "AI-ModelScope/alpaca-gpt4-data-zh": Mirror(
+        "llm-wizard/alpaca-gpt4-data-zh", change="An input keeps the label that ms-swift strips from its start."
+    ),
+    "AI-ModelScope/LongAlpaca-12k": Mirror(
+        "Yukang/LongAlpaca-12k", change='An answer keeps the "Answer: " that ms-swift strips from its start.'
+    ),
+    "AI-ModelScope/LaTeX_OCR": Mirror(
+        "linxy/LaTeX_OCR",
+        {
+            "split": "train+validation+test",
+            "columns": {"text": "completion"},
+            "prompt": "Using LaTeX to perform OCR on the image.",
+        },
+    ),
+    "liucong/Chinese-DeepSeek-R1-Distill-data-110k-SFT": Mirror("Congliu/Chinese-DeepSeek-R1-Distill-data-110k-SFT"),
+    "swift/self-cognition": Mirror(SELF_COGNITION),
+}
+
+REASONS = Reasons(
+    idle={
+        "true": "add_non_thinking_prefix dataset_shuffle train_dataloader_shuffle init_weights",
+        "none": "lora_bias",
+        "peft": "tuner_backend",
+        "sigmoid": "loss_type",
+        "bnb": "quant_method",
+        "single_label_classification": "problem_type",
+    },
+    needless={
+        "It tunes speed or memory, which zlaunch plans itself.": (
+            "vit_gradient_checkpointing* lazy_tokenize use_logits_to_keep experts_impl packing_num_proc lora_dtype "
+            "zero_hpz_partition_size ENV.CELOSS_PARALLEL_SIZE ENV.MULTI_STREAM_MEMORY_REUSE shuffle_buffer_size"
+        ),
+        "zlaunch caches tokens by their content.": "load_from_cache_file download_mode",
+        "The model's own files decide it.": "model_type check_model",
+        "The labels come from the data.": "num_labels",
+        "It is for videos or sound. zlaunch refuses rows that have any.": "ENV.VIDEO_* ENV.FPS* ENV.*AUDIO*",
+        "A run folder has its own layout, and the same command continues it.": "add_version create_checkpoint_symlink",
+        "It is about logs. zlaunch writes every step to metrics.jsonl.": (
+            "acc_strategy eval_use_evalscope eval_dataset* eval_limit enable_channel_loss"
+        ),
+        "ms-swift reads it only with its self-cognition dataset.": "model_name model_author",
+    },
+    lacking={
+        "zlaunch tokenizes the rows itself.": "cached_*dataset",
+        "zlaunch has no such optimizer.": "optimizer use_galore galore_*",
+        "zlaunch has no such way to train.": "lisa_* llamapro_* reft_* lora_ga_* tuner_backend lora_bias",
+        "zlaunch has the plain cross-entropy, and DPO's sigmoid loss.": "loss_type enable_dft_loss",
+        "zlaunch's classifier has one label for each row.": "problem_type",
+        "All weights train at one rate.": "vit_lr aligner_lr",
+        "Tools are written as the model's own template writes them.": "agent_template",
+        "zlaunch runs none of ms-swift's plugins.": "external_plugins custom_*",
+        "Give its type and factor in `model.overrides`.": "rope_scaling max_model_len",
+        "Give the image's size in `model.processor`.": "ENV.IMAGE_* *max_pixels ENV.MAX_PIXELS",
+        "Name the layers that do not train in `train.freeze`.": "freeze_parameters* trainable_parameters*",
+    },
+)
+
+
+def task(recipe: Recipe) -> None:
+    kind, method = recipe["task_type"], recipe["rlhf_type"]
+    if kind.word not in TASKS:
+        recipe.other_objective(kind)
+    if method.word not in ("", "dpo"):
+        recipe.other_objective(method)
+    recipe.set_task("dpo" if method.word or recipe.verb == "rlhf" else TASKS[kind.word], kind, method)
+    if recipe.verb == "pt":
+        recipe.defaults |= {"loss_scale": "all", "use_chat_template": False}
+    model(recipe)
+    name = recipe["model_name_or_path"]
+    if not recipe["use_hf"].is_on and paths.is_hub_id(name.text):
+        if MODELSCOPE_OWNERS.match(name.text):
+            name.refuse(
+                "It is a name on ModelScope. Set `model.path` to its name on the Hugging Face Hub, or a folder."
+            )
+        name.alter("zlaunch looks for this name on the Hugging Face Hub, not on ModelScope.")
+        if recipe.has("model.revision"):
+            recipe["model_revision"].refuse("It is a revision on ModelScope. Check `model.revision`.")
+    recipe.needless("zlaunch reads the Hugging Face Hub.", "use_hf")
+
+
+def _lines_or_names(recipe: Recipe, setting: Setting) -> list[str]:
+    """The tokens that a setting lists, itself or in .txt files."""
+    tokens = []
+    for name in setting.names:
+        if not name.endswith(".txt"):
+            tokens.append(name)
+        elif file := recipe.find(name):
+            tokens += read_text(file).split()
+        else:
+            setting.refuse("That file is not here. Run this where you ran ms-swift.")
+    return tokens
+
+
+def tokenizer(recipe: Recipe) -> None:
+    if tokens := _lines_or_names(recipe, recipe["new_special_tokens"]):
+        recipe.put("model.add_tokens", tokens, recipe["new_special_tokens"])
+    if (system := recipe["system"]).text.endswith(".txt"):
+        file = recipe.find(system.text)
+        recipe.put("data.system", read_text(file) if file else "", system)
+    elif system.text:
+        recipe.put("data.system", system.text, system)
+    if "qwen" in recipe["model_name_or_path"].word:
+        recipe.carry(recipe["max_pixels"], "model.processor.max_pixels")
+    if (image := recipe["ENV.IMAGE_MAX_TOKEN_NUM"]).count and "qwen3" in recipe["model_name_or_path"].word:
+        recipe.put("model.processor.max_pixels", image.count * QWEN3_PIXELS, image)
+    uses_template = recipe["use_chat_template"]
+    if recipe.task == "classify":
+        if uses_template.value is not False:
+            recipe["template"].alter("zlaunch's classifier reads the text with no chat template.")
+        uses_template.settle(Outcome.NEEDLESS, "A classifier reads the text as it is.")
+    elif uses_template.value is False:
+        recipe.put("data.template", False, uses_template)
+    elif recipe.given("template").text:
+        template(recipe, recipe["template"], TEMPLATES)
+    else:
+        recipe["template"].alter("The model's own template stands for ms-swift's. `zlaunch data` shows the text.")
+    uses_template.settle(Outcome.NEEDLESS, "zlaunch does the same.")
+
+
+def data(recipe: Recipe) -> None:
+    for name, key in (("dataset", "data.path"), ("val_dataset", "data.eval")):
+        put_datasets(recipe, key, [_dataset(recipe, key, item) for item in recipe.config.split(recipe[name])])
+    if (cached := recipe["cached_dataset"]).names and not recipe.has("data.path"):
+        recipe.stop(
+            f"`{cached.name}` holds tokens, and zlaunch needs the rows. Give the `dataset` that it was made of."
+        )
+    if recipe["eval_strategy"].word == "false":
+        recipe.needless("With no evaluation, ms-swift holds no rows out.", "split_dataset_ratio")
+    else:
+        held_out(recipe, recipe["split_dataset_ratio"])
+    recipe.defaults["eval_steps"] = recipe["save_steps"].value
+    recipe.defaults["eval_strategy"] = recipe["save_strategy"].value
+    recipe.carry(recipe["max_length"], "data.max_length")
+    cut = recipe["truncation_strategy"]
+    if cut.word in OVERFLOW:
+        recipe.put("data.overflow", OVERFLOW[cut.word], cut)
+    else:
+        cut.refuse("zlaunch cuts the end of a row.")
+    _trained_tokens(recipe, recipe["loss_scale"])
+
+
+def _trained_tokens(recipe: Recipe, scale: Setting) -> None:
+    parts = scale.word.split("+")
+    if recipe.task == "sft":
+        recipe.put("data.train_on", next((TRAINED[part] for part in parts if part in TRAINED), "answers"), scale)
+    if "ignore_empty_think" in parts:
+        change = "With thinking off, the empty reasoning is part of the prompt. Rows that have some are refused."
+        recipe.put("model.template_options.enable_thinking", False, scale, change=change)
+    if set(parts) - {*TRAINED, "ignore_empty_think"}:
+        scale.refuse("zlaunch gives every trained token the same weight.")
+    if scale in recipe.config.settings:
+        scale.settle(Outcome.NEEDLESS, "The task decides which tokens count.")
+
+
+def _dataset(recipe: Recipe, key: str, item: Setting) -> Dataset:
+    dataset = Dataset(key)
+    written = item.names[0]
+    parts = DATASET.fullmatch(written)
+    if paths.exists(written) or not parts:
+        dataset.at(written, item)
+    else:
+        _locate(recipe, dataset, item, parts)
+    renaming = PAIR_COLUMNS if recipe.task == "dpo" else COLUMNS
+    for setting in recipe.config.under("columns"):
+        if len(setting.key) == 2:
+            dataset.column(setting.key[1], renaming.get(setting.text, setting.text), setting)
+    return dataset
+
+
+def _locate(recipe: Recipe, dataset: Dataset, item: Setting, parts: re.Match[str]) -> None:
+    name, subsets = parts["name"], parts["subsets"]
+    is_on_hub = (parts["hub"] or ("hf" if recipe["use_hf"].is_on else "ms")).lower() == "hf"
+    mirror = next((row for theirs, row in MIRRORS.items() if name in (theirs, row.path)), None)
+    if mirror and not paths.exists(name):
+        dataset.at(
+            mirror.path, item, f"It is read from the Hugging Face Hub, as {mirror.path}. {mirror.change}".strip()
+        )
+        for key, value in mirror.settings.items():
+            dataset.put(key, value, item)
+    else:
+        dataset.at(name, item)
+        if paths.is_hub_id(name) and not is_on_hub:
+            item.refuse("It is on ModelScope. Give its files, or its name on the Hugging Face Hub, in `data.path`.")
+        elif paths.is_hub_id(name):
+            item.alter("If ms-swift prepares this dataset in a way of its own, zlaunch does not.")
+    if SELF_COGNITION in dataset.places:
+        _identity(recipe, dataset)
+    if subsets and (subsets == "all" or "/" in subsets or SELF_COGNITION in dataset.places):
+        item.refuse("An entry of `data.path` takes one subset, as the dataset itself defines it.")
+    elif subsets:
+        dataset.put("subset", subsets, item)
+    if parts["rows"] and dataset.prefix.startswith("data.eval"):
+        dataset.put("limit", int(parts["rows"]), item, change="These are its first rows, not random ones.")
+    elif parts["rows"]:
+        dataset.put("sample", int(parts["rows"]), item)
+
+
+def _identity(recipe: Recipe, dataset: Dataset) -> None:
+    for key, placeholder in (("model_name", "{{NAME}}"), ("model_author", "{{AUTHOR}}")):
+        setting = recipe[key]
+        names = setting.names if isinstance(setting.value, list) else [setting.text]
+        if len(set(names)) > 1:
+            setting.refuse("`replace` has one text for rows in any language, and takes the last.")
+        if setting.text:
+            dataset.put("replace", dataset.values.get("replace", {}) | {placeholder: names[-1]}, setting)
+
+
+def adapter(recipe: Recipe) -> None:
+    kind = recipe["tuner_type"]
+    if kind.word not in LEARNING_RATES:
+        kind.refuse("zlaunch trains a LoRA, or every weight outside `train.freeze`.")
+    recipe.defaults["learning_rate"] = LEARNING_RATES.get(kind.word, LEARNING_RATES["lora"])
+    lora(recipe, kind, kind.word != "full")
+    if (pattern := recipe["target_regex"]).text and recipe.has("lora.targets"):
+        recipe.put("lora.targets", [whole_match(pattern.text)], pattern)
+        recipe["lora_target_modules"].alter("`target_regex` counts in its place.")
+    for setting in (recipe.given("lora_target_modules"), recipe["lora_modules_to_save"]):
+        if {"all-embedding", "all-norm", "all-router"} & set(setting.names):
+            setting.refuse("Give those layers by their names in the model.")
+    if recipe.has("lora.init") and recipe.task == "dpo":
+        same = recipe["ref_adapters"].names == recipe["lora_init"].names
+        recipe.put("train.reference", "init" if same else "base", *([recipe["ref_adapters"]] if same else []))
+    if (bits := recipe["quant_bits"]).is_on:
+        quantized(recipe, bits.count, bits)
+    components(recipe)
+
+
+def _batch(recipe: Recipe) -> None:
+    each, nodes, processes = (recipe[f"ENV.{name}"] for name in ("NPROC_PER_NODE", "NNODES", "NUM_PROCESSES"))
+    sharing = [
+        setting for name in ("sequence_parallel_size", "deepspeed_autotp_size") if (setting := recipe[name]).count
+    ]
+    shared_by = math.prod(setting.value for setting in sharing)
+    counts = [setting for setting in (each, nodes, processes) if setting.text]
+    if not all(setting.count for setting in counts):
+        stated = None
+    elif counts:
+        stated = processes.count or (each.count or 1) * (nodes.count or 1)
+    else:  # The command starts one process, however many GPUs it sees.
+        stated = 1 if recipe.verb else None
+    gpus = trainer.gpu_count(recipe, stated, shared_by)
+    rows = recipe["per_device_train_batch_size"].count or 1
+    recipe.defaults["gradient_accumulation_steps"] = math.ceil(DEFAULT_BATCH / rows / gpus / shared_by)
+    trainer.batch(recipe, gpus, *counts, *sharing)
+    if not stated and not recipe.source.gpus:
+        for setting in counts:
+            setting.alter("The script leaves the number of GPUs open. Give it as --gpus.")
+    packing(recipe)
+
+
+def packing(recipe: Recipe) -> None:
+    length = recipe["packing_length"]
+    trainer.packed(recipe, recipe["packing"], length.count)
+    if recipe.has("train.batch_tokens"):
+        length.settle(Outcome.CARRIED, "train.batch_tokens")
+    recipe.needless("It chooses which rows share a sequence, or packing is off.", "packing_length", "packing_strategy")
+
+
+def _training(recipe: Recipe) -> None:
+    if (optimizer := recipe["optimizer"]).word == "muon":
+        recipe.defaults["optim"] = "muon"
+        optimizer.settle(Outcome.CARRIED, "train.optimizer")
+    trainer.training(recipe)
+
+
+def is_swifts(values: dict[str, Any]) -> bool:
+    return "model" in values and bool({"dataset", "cached_dataset"} & values.keys())
+
+
+SWIFT = Dialect(
+    "ms-swift",
+    is_swifts,
+    SPELLINGS,
+    DEFAULTS,
+    (task, tokenizer, data, output, adapter, _batch, _training, trainer.saving),
+    (REASONS, trainer.REASONS),
+)
