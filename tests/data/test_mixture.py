@@ -205,6 +205,9 @@ def test_alpaca_prompts_train_and_validate_without_the_chat_template(read):
     ]
     assert read.validation == trained[1:]
     assert "not trained on: text" in read.notes[0]
+    save("al.jsonl", [{"good": "yes", "instruction": "Empty?", "input": "[]", "output": "no"}])
+    (trained,) = read([{"path": "al.jsonl", "prompt_format": "alpaca", "columns": {"good": "output"}}])
+    assert trained.endswith("### Input:\n[]\n\n### Response:\n|yes")
 
 
 def test_a_format_names_columns_and_nothing_else(read):

@@ -1,12 +1,13 @@
 """`model.chat_template` by name or as Jinja text, and `model.eos_token`, from the spec to the stock loaders."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.support import jobs, tiny
+from tests.support import jobs, templates, tiny
 from zlaunch.data.text.encode import pieces_of, sequences_of
 from zlaunch.data.text.layouts import SFT_ROWS
 from zlaunch.errors import UsageError
@@ -49,6 +50,13 @@ def trained(tokenization):
 def test_a_name_gives_its_format(spec_with, llama, name):
     spec = spec_with(chat_template=name, add_tokens=list(CHAT_TEMPLATES[name].markers))
     assert trained(Tokenization(spec, llama)) == FORMATS[name]
+
+
+@pytest.mark.parametrize(("name", "published"), [("llama3", "llama3"), ("gemma", "gemma3"), ("phi3", "phi3")])
+def test_a_name_prompts_as_the_published_template_does(name, published):
+    render = partial(templates.tokenizer(published).apply_chat_template, tokenize=False, add_generation_prompt=True)
+    for chat in (CHAT[:4], [{"role": "user", "content": " Q\n"}]):
+        assert render(chat, chat_template=CHAT_TEMPLATES[name].text) == render(chat)
 
 
 def test_jinja_text_is_no_path_and_its_missing_markers_are_noted(spec_with, llama):

@@ -17,7 +17,19 @@ from zlaunch.errors import UsageError
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec, SpecFile
 from zlaunch.spec.schema import DataSpec
+from zlaunch.tasks import task_class
 from zlaunch.tasks.diffusion.dataset import find_images
+
+CUSTOM_TASK = """
+import torch, zlaunch
+
+class Mine(zlaunch.CustomTask):
+    def models(self):
+        return {"model": torch.nn.Linear(1, 1)}
+
+    def loss(self, batch, device):
+        raise NotImplementedError
+"""
 
 
 def row(text):
@@ -85,11 +97,18 @@ def test_a_folder_of_images_comes_with_its_captions_and_its_name(tmp_path):
     (folder := tmp_path / "3_dog").mkdir()
     pipelines.image((8, 8), 0).save(folder / "a.png")
     (folder / "a.txt").write_text("a dog")
+    (folder / "held").mkdir()
+    pipelines.image((8, 8), 1).save(folder / "held/b.png")
 
     def found(url):
-        return find_images(Spec.model_validate({"task": "diffusion", "data": {"path": url}, "output": "o"}), Progress())
+        data = {"path": url, "eval": f"file://{folder}/held", "prompt": "sks"}
+        return find_images(Spec.model_validate({"task": "diffusion", "data": data, "output": "o"}), Progress())
 
-    assert [(image.captions, image.repeats) for image in found(f"file://{folder}").train] == [(["a dog"], 3)]
+    images = found(f"file://{folder}")
+    assert [(image.captions, image.repeats) for image in images.train + images.validation] == [
+        (["a dog"], 3),
+        (["sks"], 1),
+    ]
     with pytest.raises(UsageError, match="without their captions"):
         found(f"file://{folder}/*.png")
 
@@ -101,6 +120,16 @@ def test_a_file_is_downloaded_again_only_if_it_has_changed_or_its_copy_is_damage
     assert (read(url)[0], web.downloads) == (["new"], 2)
     next(tmp_path.rglob("my rows.jsonl")).write_bytes(row("bad"))
     assert (read(url)[0], web.downloads) == (["new"], 3)
+
+
+def test_only_the_launcher_asks_the_server_for_a_custom_tasks_rows(web, tmp_path, llama):
+    (tmp_path / "mine.py").write_text(CUSTOM_TASK)
+    spec = jobs.write_spec(tmp_path, llama, f"{web.url}/untagged.jsonl", task=f"{tmp_path}/mine.py:Mine")
+    spec = SpecFile(spec, ["train.precision=fp32"]).spec
+    inputs = task_class(spec).prepare(spec, Progress())
+
+    assert task_class(spec)(spec, inputs, Progress()).examples.load([0], 0) == [{"text": "old"}]
+    assert web.downloads == 1
 
 
 def test_a_file_with_no_version_is_never_stale(web):

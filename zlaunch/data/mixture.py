@@ -68,6 +68,7 @@ def open_mixture(
     prefers_folder: bool = False,
 ) -> Mixture:
     """Opens `data.path` and `data.eval`, and notes the rows that slices and caps leave out, and those in both."""
+    is_named = isinstance(data.eval, str | list)
     training = training_entries(data)
     validation = validation_entries(data, prefers_folder)
     if names_a_split(data, prefers_folder) and any(_same_rows(one, other) for one in training for other in validation):
@@ -77,7 +78,7 @@ def open_mixture(
         opened = []
         for entry in entries:
             own = replace(opener, header=header_of(entry)) if header_of else opener
-            beside = [name for other in (*training, *validation) for name in _names_of(other, entry)]
+            beside = [name for other in (entry, *validation) for name in _names_of(other, entry)]
             sources = _rows_of(entry, key, own, open_split, beside)
             if most is not None:
                 taken = _taken(sources, Slice("", stop=most), entry, "data.limit", own)
@@ -87,7 +88,10 @@ def open_mixture(
         return [part for part in _joined(opened) if part.sources]
 
     mixture = Mixture(parts(training, "data.path", data.limit), parts(validation, "data.eval"))
-    for note in _overlaps(mixture, holds_out=isinstance(data.eval, int | float)):
+    for key, given, found in (("data.path", data.path, mixture.training), ("data.eval", is_named, mixture.validation)):
+        if given and not found:
+            raise UsageError("there are no rows here. Give a file with some.", key)
+    for note in _overlaps(mixture, holds_out=bool(data.eval) and not is_named):
         opener.progress.note(note)
     return mixture
 
@@ -106,10 +110,11 @@ def repeated(
     epoch = []
     for number, weight in enumerate(weights):
         places = np.flatnonzero(part_of == number)
-        distinct, group_of = np.unique(places if groups is None else groups[places], return_inverse=True)
-        if weight.is_plain or not (count := len(distinct)):
+        if weight.is_plain or not len(places):
             epoch.append(places)
             continue
+        distinct, group_of = np.unique(places if groups is None else groups[places], return_inverse=True)
+        count = len(distinct)
         wanted = weight.sample or max(1, round(weight.repeat * count))
         times, rest = divmod(wanted, count)
         share = shuffled(count, seed, number, 1)[:rest]  # The third number sets this apart from an epoch's order.

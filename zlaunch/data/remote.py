@@ -70,9 +70,10 @@ def _listing(system: Any, path: str, is_web: bool) -> tuple[str, dict[PurePosixP
         above = path[: path.rfind("/", 0, min(path.find(mark) for mark in "*?[" if mark in path)) + 1]
         place, found = "**/*", system.glob(path, detail=True)
     else:
-        parent, slash, place = path.rstrip("/").rpartition("/")
-        above = parent + slash
         info = system.info(path)
+        path = info["name"].rstrip("/")
+        parent, slash, place = path.rpartition("/")
+        above = parent + slash
         found = system.find(path, detail=True) if info["type"] == "directory" else {path: info}
     # An object whose name ends in a slash only marks a folder.
     files = {name: info for name, info in found.items() if info["type"] == "file" and not name.endswith("/")}

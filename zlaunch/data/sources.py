@@ -152,7 +152,7 @@ def sources_at(entry: DatasetSpec, key: str, opener: Opener, beside: Sequence[st
     try:
         with writing_cache():
             if paths.is_hub_id(place):
-                with _from_the_hub(place, key):
+                with _from_the_hub(place, key, entry.revision):
                     chosen = {"data_files": entry.files or None, "revision": entry.revision}
                     return [
                         opener.repository(place, datasets.load_dataset_builder(place, entry.subset, **chosen), split)
@@ -248,7 +248,7 @@ def _files_in_card(place: str, subset: str | None, split: str) -> list[Path]:
 
 
 @contextmanager
-def _from_the_hub(place: str, key: str) -> Iterator[None]:
+def _from_the_hub(place: str, key: str, revision: str | None) -> Iterator[None]:
     """Explains the hub's refusals. With no network, `datasets` goes to its cache at once."""
     outage = connection_error(place, "dataset")
     was_offline = datasets.config.HF_HUB_OFFLINE
@@ -259,7 +259,7 @@ def _from_the_hub(place: str, key: str) -> Iterator[None]:
         cause: Exception = outage if outage and isinstance(error, ConnectionError) else error
         if isinstance(error, datasets.exceptions.DatasetNotFoundError):  # It has dropped its cause.
             cause = access_error(place, "dataset") or error
-        if explained := explain_hub_error(cause, place, "dataset", key):
+        if explained := explain_hub_error(cause, place, "dataset", key, revision):
             raise explained from error
         raise
     finally:
@@ -413,16 +413,3 @@ def _splits(names: dict[Path, str]) -> dict[str, list[Path]]:
             if (files := [path for path, name in names.items() if re.search(pattern.format(words), name)])
         }
     return splits or {TRAIN_SPLIT: list(names)}
-
-
-def training_sources(data: Any, opener: Opener | None = None) -> list[RowSource]:
-    from zlaunch.data.mixture import open_mixture, sources_of
-
-    found = sources_of(open_mixture(data, opener or Opener()).training)
-    return getattr(opener, "combined", list)(found)
-
-
-def validation_sources(data: Any, opener: Opener | None = None) -> list[RowSource]:
-    from zlaunch.data.mixture import open_mixture, sources_of
-
-    return sources_of(open_mixture(data, opener or Opener()).validation)

@@ -49,7 +49,7 @@ class Finder:
         self._validation_splits = {one.split for entry in validation if entry.split for one in slices_of(entry.split)}
         # Validation or class images may lie inside the training folder.
         others = [entry.path for entry in validation if not entry.split] + [data.prior and data.prior.path]
-        self._left_out = [Path(place) for place in others if place and paths.exists(place)]
+        self._others = list(filter(None, others))
 
     def mixture(self) -> Mixture:
         return open_mixture(self._data, self._opener, _header_of, self._sources, prefers_folder=True)
@@ -91,10 +91,13 @@ class Finder:
                     f"{entry.path} names images without their captions. Give the URL of their folder.", key
                 )
             return [_listed(local.path, list(self._in_files(Listing(matched, []), None, above, key, columns)))]
-        files = list_folder(folder, self._left_out).files
+        left_out = [Path(place) for place in self._others if paths.exists(place)]
+        url = f"{entry.path.rstrip('/')}/"  # The copy of a URL holds those under it too.
+        left_out += [folder / place.removeprefix(url) for place in self._others if place.startswith(url)]
+        files = list_folder(folder, left_out).files
         if any(map(_is_image, files)):
             top = self._split_of(folder, entry.split, key)
-            images = self._in_files(list_folder(top, self._left_out), top, {folder} - {top}, key, columns)
+            images = self._in_files(list_folder(top, left_out), top, {folder} - {top}, key, columns)
             return [_listed(str(top), list(images))]
         if not any(path.suffix.lower() in (".parquet", ".arrow", ".jsonl", ".csv") for path in files):
             has = f"only {some_of(path.name for path in files)}" if files else "no files"

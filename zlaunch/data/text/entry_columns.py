@@ -1,7 +1,7 @@
 """How one entry of the spec reads its rows: its columns, its `prompt` or `prompt_format`, and what it replaces."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from zlaunch.data.readers.files import folded
@@ -58,22 +58,28 @@ class EntryColumns(Columns):
         ours = {self._renaming.get(name, name) for name in map(folded, names)}
         return bool(self._entry.prompt) and not ours & _ASKING
 
-    def _both_names(self, names: Iterable[str]) -> dict[str, str]:
-        """The file's columns, by their own names and by those that they are mapped to."""
+    def _our_names(self, names: Iterable[str]) -> dict[str, str]:
+        """The file's columns that are not ignored, by the names that they are mapped to, or else by their own."""
         own = {folded(name): name for name in names}
-        return own | {ours: own[theirs] for theirs, ours in self._renaming.items() if theirs in own and ours != IGNORE}
+        mapped = {ours: own[theirs] for theirs, ours in self._renaming.items() if theirs in own and ours != IGNORE}
+        return {ours: name for ours, name in own.items() if ours not in self._renaming} | mapped
+
+    def _both_names(self, names: Collection[str]) -> dict[str, str]:
+        """The file's columns by each name that a format may give them."""
+        return {folded(name): name for name in names} | self._our_names(names)
 
     def _formatted(self, row: Row) -> Row:
         self.unseen -= set(map(folded, row))
         columns = self._both_names(row)
-        has_input = self._entry.prompt_format == ALPACA and not is_empty(row.get(columns.get("input", "")))
-        text = text_of_format(self._entry.prompt_format or "", has_input and self._renaming.get("input") != IGNORE)
+        free = self._our_names(row)
+        is_alpaca = self._entry.prompt_format == ALPACA
+        has_input = is_alpaca and "input" in free and text_of(row[free["input"]], "input") != ""
+        text = text_of_format(self._entry.prompt_format or "", has_input)
         fields = {name: columns.get(folded(name)) for name in fields_of(text)}
         if lacking := [name for name, column in fields.items() if column is None]:
             raise BadRow(f"`prompt_format` names the column {lacking[0]}, and this row has only {some_of(row, 10)}.")
         values = {name: text_of(row[str(column)], name) for name, column in fields.items()}
-        free = {self._renaming.get(folded(name), folded(name)): name for name in row if name not in fields.values()}
-        free.pop(IGNORE, None)
+        free = {ours: name for ours, name in free.items() if name not in fields.values()}
         answers = self._answers(free, row)
         selected = {ours: row[theirs] for ours, theirs in answers.items()}
         unused = {

@@ -65,8 +65,6 @@ def find_images(spec: Spec, progress: Progress, subsample: bool = False) -> Imag
     elif isinstance(data.eval, int | float):  # The split precedes the repeats, or a validation image would train too.
         kept, held_out = validation_split(len(images), data.eval, spec.train.seed)
         validation = [images[row] for row in held_out]
-    elif data.eval:
-        raise UsageError("there are no images here. Give a place that has some.", "data.eval")
     if data.prompt and not origins["the prompt"]:
         progress.note("Every image has a caption of its own, so data.prompt is not used.")
     elif data.prompt and origins["their own"]:
