@@ -6,7 +6,6 @@ Each command imports its code late, so --help is quick. It checks its arguments 
 import json
 import os
 import re
-import shlex
 import sys
 import traceback
 from collections.abc import Callable
@@ -25,9 +24,6 @@ from zlaunch.signals import stop_at_once
 from zlaunch.ui.text import printable
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-
-# These are the tasks that have a starter spec. Importing their table from zlaunch.init would slow --help down.
-STARTERS = [task for task in TASKS if (Path(__file__).parent / f"init/files/{task}.yaml").exists()]
 
 SavedPath = Annotated[
     Path, typer.Argument(metavar="PATH", help="A model, pipeline, adapter, run folder or checkpoint.")
@@ -91,23 +87,25 @@ def main(
 @_command()
 def init(
     path: Annotated[Path, typer.Argument(metavar="[SPEC]", help="The file to write.")] = Path("spec.yaml"),
-    task: Annotated[Literal[*STARTERS], typer.Option(help="What the spec trains.")] = "sft",  # type: ignore[valid-type]
+    task: Annotated[  # type: ignore[valid-type]
+        Literal[*TASKS] | None, typer.Option(help="What the spec trains. Default: by the recipe or data, else sft.")
+    ] = None,
     source: Annotated[
-        Path | None, typer.Option("--from", metavar="FILE", help="An accelerate config or DeepSpeed JSON to convert.")
+        Path | None,
+        typer.Option(
+            "--from", metavar="FILE", help="Another trainer's recipe, an accelerate config or DeepSpeed JSON."
+        ),
+    ] = None,
+    data: Annotated[str | None, typer.Option(metavar="FILE", help="Your own data, in place of the samples.")] = None,
+    gpus: Annotated[
+        int | None, typer.Option(min=1, max=2**20, metavar="N", help="The GPUs that a recipe ran on.")
     ] = None,
     debug: Debug = False,
 ) -> None:
-    """Write a commented spec that runs, with sample data."""
-    from zlaunch.init.convert import convert
-    from zlaunch.init.project import start_project
+    """Write a spec that runs: with sample data, for your own data, or from another trainer's recipe."""
+    from zlaunch.init.project import initialize
 
-    converted = convert(source) if source else None
-    project = start_project(path, task, converted)
-    lines = [*converted.account(), ""] if converted else []
-    lines += [f"Wrote {written}" for written in project.written]
-    lines += ["", "Put in your own model and data, or try the samples. Then:" if converted else "Next:"]
-    lines += [f"  {shlex.join(command)}" for command in project.commands]
-    print(printable("\n".join(lines)))
+    print(printable("\n".join(initialize(path, task, source, data, gpus))))
 
 
 @_command(**TAKES_OVERRIDES)
