@@ -123,7 +123,7 @@ def test_a_label_that_no_training_row_has_is_named(tmp_path, encoder):
 
     labels, out = labels_of(spec, "data.eval=0.3")
     assert labels == heads.LABELS
-    assert sum(f"Only validation rows have {label!r}" in out for label in labels) == 1
+    assert sum(f"No training row has the label {label!r}" in out for label in labels) == 1
 
 
 @pytest.mark.parametrize(
@@ -186,3 +186,15 @@ def test_an_encoder_never_trains_as_a_causal_model(tmp_path, data, architectures
 
     with pytest.raises(UsageError, match=r"bidirectional .* write `task: classify`"):
         jobs.prepared(jobs.write_spec(tmp_path, base, data))
+
+
+@pytest.mark.sweep
+def test_an_adapter_trains_on_with_its_head_and_labels(tmp_path, encoder):
+    rows = heads.labelled(4)
+    first = jobs.forked(spec_of(tmp_path, encoder, rows, lora={"rank": 3, "method": "dora"}))
+    (folder := tmp_path / "second").mkdir()
+    job = jobs.forked(spec_of(folder, encoder, rows[1:3], lora={"init": str(first.output)}))
+
+    start, tokenizer = heads.loaded(first.summary["results"][0])
+    assert job.column("loss") == pytest.approx([heads.mean_loss(start, tokenizer, rows[1:3]).item()], rel=1e-4)
+    assert heads.loaded(job.summary["results"][0])[0].config.id2label == ID2LABEL

@@ -100,3 +100,19 @@ def test_what_an_encoder_decoder_cannot_train_is_refused(tmp_path, t5, data, row
     spec = jobs.write_spec(tmp_path, t5, tiny.save_rows(tmp_path / "rows.jsonl", [row]) if row else data)
     with pytest.raises(UsageError, match=message):
         jobs.prepared(spec, *overrides)
+
+
+@pytest.mark.parametrize("name", ["flan-t5", sweep("t5"), sweep("bart"), sweep("distilbert")])
+def test_a_quantized_base_gives_nearly_the_same_loss(tmp_path, name):
+    """T5 casts its activations to the type of a weight, which quantization has packed into bytes."""
+    base = heads.save_base(tmp_path / "base", name)
+    rows = heads.labelled(4) if name == "distilbert" else tiny.rows(4)
+    spec = jobs.write_spec(
+        tmp_path, base, tiny.save_rows(tmp_path / "rows.jsonl", rows), 1, model_keys={"quantize": "nf4"},
+        lora={"rank": 3}, task="classify" if name == "distilbert" else "sft",
+    )  # fmt: skip
+    job = jobs.forked(spec)
+
+    expected = heads.train(base, [rows], {"task_type": "SEQ_CLS" if name == "distilbert" else "SEQ_2_SEQ_LM"})
+    assert job.column("loss") == pytest.approx(expected.losses, rel=0.05)
+    assert job.column("grad_norm") == pytest.approx(expected.norms, rel=0.2)

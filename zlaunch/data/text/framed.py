@@ -90,7 +90,7 @@ class Seq2SeqEncoder(_FramingEncoder):
         row = _only_exchange(row) if isinstance(row, Chat) else row
         if not row.completion.strip():
             return EncodedRow()
-        source, cut = self.framed(self._with_system(row.prompt, row.system))
+        source, cut = self.framed(row.prompt if row.is_formatted else self._with_system(row.prompt, row.system))
         target, lost = self.framed(self._completion_of(row), as_target=True)
         tokens = array("i", target["input_ids"])
         if self._tokenizer.eos_token_id not in tokens:  # Or the model would never learn to stop.

@@ -22,6 +22,7 @@ from zlaunch.errors import UsageError, some_of
 from zlaunch.models import pretrained
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
+from zlaunch.spec.prompt_format import as_trained
 from zlaunch.tasks.base import CPU, Activations, Inputs
 from zlaunch.tasks.language import data
 from zlaunch.tasks.language.base import LanguageTask
@@ -33,7 +34,10 @@ from zlaunch.tasks.language.model import padded, text_inputs
 from zlaunch.tasks.language.tokenizer import Tokenization
 
 # Padding changes the logits of these, through a convolution, a pooling or a token that must come last.
-SEES_PADDING = frozenset({"canine", "convbert", "fnet", "funnel", "mobilebert", "nystromformer", "xlnet", "yoso"})
+SEES_PADDING = frozenset({
+    "big_bird", "canine", "convbert", "fnet", "funnel", "mobilebert", "nystromformer", "reformer", "t5gemma",
+    "t5gemma2", "xlnet", "yoso",
+})  # fmt: skip
 _SET_BY_THE_TASK = {"num_labels", "id2label", "label2id", "problem_type", "pad_token_id"}
 
 
@@ -136,7 +140,7 @@ def trial_tokens(model: PreTrainedModel, length: int) -> list[int]:
 def examples_of(texts: Iterable[str], encoder: RowEncoder) -> list[dict[str, Any]]:
     """The texts as `labels_of` takes them, tokenized as training rows are."""
     assert isinstance(encoder, LabelEncoder)
-    framed = (encoder.framed(text)[0] for text in texts)
+    framed = (encoder.framed(as_trained(text, encoder.data))[0] for text in texts)
     return [{"tokens": one["input_ids"], "token_types": one.get("token_type_ids")} for one in framed]
 
 

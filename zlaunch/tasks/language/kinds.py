@@ -27,6 +27,8 @@ _ONLY_FOR_CAUSAL: dict[str, tuple[Any, ...]] = {
     "data.train_on": ("answers", "last_answer"),
     "lora.train_tokens": (None, []),
 }
+# FSMT makes no decoder inputs from labels, and ProphetNet predicts several tokens at once.
+UNUSUAL_DECODERS = ("fsmt", "prophetnet")
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,8 @@ def _kind_for(spec: Spec, config: PreTrainedConfig) -> Kind:
             f"{model}, which is bidirectional and writes no text. To teach it labels, write `task: classify`.",
             "model.path",
         )
+    if kind is SEQ2SEQ and config.model_type in UNUSUAL_DECODERS:
+        raise UsageError(f"{model}, whose decoder needs a loss of its own. Write a custom task.", "model.path")
     if not kind or (kind is SEQ2SEQ and spec.task_row.sequences > 1):
         raise UsageError(f"{model}, and this task needs a causal language model.", "model.path")
     return kind

@@ -43,7 +43,7 @@ def choose_labels(
         )
     counts = Counter(cache.column("label")[data.split(spec, prepared)[0]])
     if untrained := [label for label in found | held_out if label not in counts]:
-        progress.note(f"Only validation rows have {_listed(untrained)}, so the model can't learn to give that label.")
+        progress.note(f"No training row has the label {_listed(untrained)}, so the model can't learn to give it.")
     if 2 * len(counts) > counts.total() > 100:
         progress.note("Most labels have only one row. If they are answers to write, use `task: sft`.")
     return labels
