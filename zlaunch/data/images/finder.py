@@ -48,8 +48,8 @@ class Finder:
         validation = validation_entries(data, prefers_folder=True)
         self._validation_splits = {one.split for entry in validation if entry.split for one in slices_of(entry.split)}
         # Validation or class images may lie inside the training folder.
-        others = [entry.path for entry in validation if not entry.split] + [data.prior and data.prior.path]
-        self._others = list(filter(None, others))
+        self._others = [entry.path for entry in validation if not entry.split]
+        self._others += [data.prior.path] if data.prior and data.prior.path else []
 
     def mixture(self) -> Mixture:
         return open_mixture(self._data, self._opener, _header_of, self._sources, prefers_folder=True)

@@ -5,7 +5,7 @@ import json
 import multiprocessing
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -182,7 +182,9 @@ class _RawRows:
                 yield from reader.get_batch(batch).to_pylist()
 
 
-def tokenize(parts: list[Part], columns: list[Columns], encoder: RowEncoder, settings: Any, progress: Progress) -> Path:
+def tokenize(
+    parts: list[Part], columns: Sequence[Columns], encoder: RowEncoder, settings: Any, progress: Progress
+) -> Path:
     """Returns the cache folder of these rows, filled. `settings` is all else that decides the tokens, as JSON."""
     row_format = columns[0].row_format
     sources = sources_of(parts)
@@ -220,7 +222,7 @@ def _format_key(row_format: RowFormat) -> str:
     return json.dumps(fields, default=sorted)  # Its sets have no fixed order.
 
 
-def _selected_rows(parts: list[Part], columns: list[Columns], progress: Progress) -> Iterator[Row]:
+def _selected_rows(parts: list[Part], columns: Sequence[Columns], progress: Progress) -> Iterator[Row]:
     """Each row's columns that train, as JSON text, since rows of one file may differ in shape."""
     sources = sources_of(parts)
     total = sum(source.size for source in sources)

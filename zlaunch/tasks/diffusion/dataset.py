@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from zlaunch.cache import cache_folder, digest_of, file_digest
-from zlaunch.data.batches import Examples, validation_split
+from zlaunch.data.batches import Examples, RowIndices, validation_split
 from zlaunch.data.images.catalog import Catalog, FoundImage, ImageRecord, check_images
 from zlaunch.data.images.decode import Crop, Size, bucket_sizes, nearest
 from zlaunch.data.images.finder import Finder, image_header
@@ -58,7 +58,7 @@ def find_images(spec: Spec, progress: Progress, subsample: bool = False) -> Imag
     progress.stage("Checking the images")
     found, counts = finder.images(parts)
     images, origins = check(found, data.prompt, "data.path")
-    kept = np.arange(len(images))
+    kept: RowIndices = np.arange(len(images))
     validation: list[ImageRecord] = []
     if others:
         validation, _ = check(finder.images(others)[0], data.prompt, "data.eval")
