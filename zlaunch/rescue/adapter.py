@@ -35,6 +35,7 @@ from zlaunch.models.classifier import Classifier
 from zlaunch.models.component import parameters_on_meta
 from zlaunch.models.download import fetch_side_files, fetch_weights
 from zlaunch.models.overrides import Overrides, overrides_of_adapter
+from zlaunch.models.prequantized import stored_quantization
 from zlaunch.models.pretrained import Pretrained
 from zlaunch.models.side_files import CODE_FILES, PROCESSOR_FILES, TOKENIZER_FILES
 from zlaunch.progress import Progress
@@ -90,7 +91,9 @@ def export_adapter(
     if tensors.kind == "adapter" and not tensors.origin.name.startswith("adapter_model"):
         with suppress(ZlaunchError):  # Without its base, its keys stay as they are.
             if (named := base_of(tensors, options)) and (options.base or paths.exists(named.path)):
-                unwrap_adapter(tensors, Architecture(fetch_side_files(named), options.trust_remote_code))
+                unwrap_adapter(
+                    tensors, Architecture(fetch_side_files(named), options.trust_remote_code, dequantized=True)
+                )
     layout = cast_layout(tensors.weights.layout, PRECISIONS.get(options.dtype))
     if tensors.kind == "LoRA":
         parts = sorted({key.partition(".")[0] for key in layout}) if tensors.lacks_alpha else []
@@ -106,7 +109,7 @@ def merged_model(
 ) -> tuple[Format, SideFiles]:
     """`saved_config` is a config.json that was saved with the peft adapter, and may name a classifier's labels."""
     peft_config(SavedAdapter(adapter).settings)  # These two refuse before the long download.
-    _refuse_quantized(base)
+    _refuse_unreadable_quantization(base)
     folder = fetch_base(base, progress)
     model, merge, changes, model_class, overrides = _put_on_base(
         adapter, folder, options.trust_remote_code, saved_config
@@ -232,7 +235,7 @@ def _settings_from_shapes(layout: WeightLayout, prefix: str, alpha: float | None
 def _put_on_base(adapter: Path, folder: Path, trust_remote_code: bool, saved_config: Path | None) -> _Adapted:
     """Puts the adapter on the first class that it fits."""
     saved = SavedAdapter(adapter)
-    base = Architecture(folder, trust_remote_code)
+    base = Architecture(folder, trust_remote_code, dequantized=True)
     if base.is_diffusers:
         raise UsageError(f"{folder} is one part of a pipeline. Give --base the whole pipeline.")
 
@@ -261,13 +264,9 @@ def _put_on_base(adapter: Path, folder: Path, trust_remote_code: bool, saved_con
     raise misfits[0]
 
 
-def _refuse_quantized(base: ModelSpec) -> None:
+def _refuse_unreadable_quantization(base: ModelSpec) -> None:
     with suppress(OSError, ValueError):  # What is wrong with its config is said later.
-        if json.loads((fetch_side_files(base) / "config.json").read_bytes()).get("quantization_config"):
-            raise UsageError(
-                f"{base.path} is quantized, and a LoRA is merged into 16-bit weights. "
-                "Give the 16-bit model that it was made from with --base."
-            )
+        stored_quantization(fetch_side_files(base), "Give the 16-bit model that it was made from with --base.")
 
 
 def _likely_class(tensors: FoundTensors, base: ModelSpec) -> type | None:
@@ -276,7 +275,7 @@ def _likely_class(tensors: FoundTensors, base: ModelSpec) -> type | None:
         return None
     layers = set(adapted_layers(tensors.weights.layout))
     with suppress(ZlaunchError):
-        declared = Architecture(fetch_side_files(base), base.trust_remote_code)
+        declared = Architecture(fetch_side_files(base), base.trust_remote_code, dequantized=True)
         if layers & {PEFT_PREFIX + name for name, _ in declared.module.named_modules()}:
             return declared.model_class
     return AutoModelForCausalLM
