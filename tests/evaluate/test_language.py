@@ -6,7 +6,7 @@ import peft
 import pytest
 import torch
 
-from tests.support import jobs, launchers, oracle, tiny
+from tests.support import heads, jobs, launchers, oracle, sweeps, tiny
 from zlaunch.errors import UsageError, ZlaunchError
 from zlaunch.run.folder import RunFolder
 
@@ -169,11 +169,75 @@ def test_dpo_keeps_the_reference_that_it_trained_against(tmp_path, llama, evalua
     job = jobs.forked(spec)
 
     report = evaluated(spec, "base", job.output, job.output / "checkpoints/step-1")
-    before, after = losses_of_the_run(job)
+    before, *_, after = losses_of_the_run(job)
     assert losses(report) == pytest.approx([before, after, after], rel=1e-4)
     assert report["models"]["base"]["reward_margin"] == pytest.approx(0, abs=1e-5)
     assert report["reward_margin"] != pytest.approx(0, abs=1e-3)
     assert {line["expected"] for line in report["lines"]} <= {pair["chosen"] for pair in pairs}
+
+
+@pytest.mark.parametrize(
+    ("name", "lora"),
+    sweeps.crossed(["distilbert", "flan-t5"], [None, "lora"], [("distilbert", "lora"), ("flan-t5", None)]),
+)
+def test_classifiers_and_encoder_decoders_equal_the_run_and_the_stock_model(tmp_path, evaluated, name, lora):
+    classifies = name == "distilbert"
+    rows, held_out = (heads.labelled(7, seed) if classifies else tiny.rows(7, seed) for seed in (0, 1))
+    spec = jobs.write_spec(
+        tmp_path,
+        heads.save_base(tmp_path / "base", name),
+        tiny.save_rows(tmp_path / "rows.jsonl", rows),
+        ranks=1,
+        task="classify" if classifies else "sft",
+        data_keys={"eval": str(tiny.save_rows(tmp_path / "held-out.jsonl", held_out))},
+        lora=lora and {"rank": 3},
+        eval={"max_new_tokens": TOKENS},
+    )
+    job = jobs.forked(spec)
+
+    report = evaluated(spec, "base", job.output / "checkpoints/step-2", job.output)
+    before, *_, after = losses_of_the_run(job)
+    assert losses(report) == pytest.approx([before, after, after], rel=1e-5)
+    model, tokenizer = heads.loaded(job.summary["results"][0])
+    logits = [heads.outputs(model, tokenizer, row)[0].logits[0] for row in held_out]
+    if classifies:
+        expected = [heads.LABELS[each.argmax()] for each in logits]
+        right = [label == row["label"] for label, row in zip(expected, held_out, strict=True)]
+        assert (report["exact_match"], report["token_accuracy"]) == (pytest.approx(sum(right) / 7), None)
+        relabelled = tiny.save_rows(tmp_path / "a.jsonl", [*rows, {"text": "a", "label": "ant"}])
+        with pytest.raises(UsageError, match="has the labels bird, fish, fox, and the spec's rows give ant"):
+            evaluated(spec, f"data.path={relabelled}")
+    else:
+        inputs = (tokenizer(row["prompt"], return_tensors="pt") for row in held_out)
+        written = (model.generate(**one, max_new_tokens=TOKENS, do_sample=False)[0, 1:] for one in inputs)
+        expected = [tokenizer.decode(tokens).removesuffix("</s>") for tokens in written]
+        targets = [token for row in held_out for token in tokenizer(text_target=row["completion"])["input_ids"]]
+        right = torch.cat(logits).argmax(-1) == torch.tensor(targets)
+        assert report["token_accuracy"] == pytest.approx(right.float().mean().item())
+    assert [line["generated"] for line in report["lines"][2::3]] == expected
+
+
+@pytest.mark.parametrize(
+    "trained_with",
+    [
+        "model.quantize=nf4 lora.method=dora model.overrides.rms_norm_eps=0.01",
+        sweeps.sweep("model.quantize=int8 lora.rslora=true train.precision=bf16"),
+        sweeps.sweep("model.quantize=fp8 train.freeze=[up_proj] lora.also_train=[lm_head]"),
+        sweeps.sweep("model.add_tokens=[fox] lora.targets=[q_proj]"),
+        sweeps.sweep("lora.train_tokens=[</s>] train.epochs=3 train.learning_rate=3 export.select=best"),
+    ],
+)
+def test_an_adapter_computes_as_it_trained(tmp_path, llama, data, evaluated, trained_with):
+    keys = {"data_keys": {"eval": 3}, "lora": {"rank": 3}, "eval": {"max_new_tokens": 1}}
+    spec = jobs.write_spec(tmp_path, llama, data, ranks=1, **keys)
+    job = jobs.forked(spec, *trained_with.split(" "))
+
+    before, after = job.summary["eval_loss_before"], job.summary["eval_loss"]
+    after = job.summary["best_eval_loss"] if "best" in trained_with else after
+    tolerance = 2e-3 if "bf16" in trained_with else 1e-5
+    assert losses(evaluated(job.output)) == pytest.approx([before, after], rel=tolerance)
+    if "add_tokens" not in trained_with:  # The spec's file has none of these settings.
+        assert losses(evaluated(spec, job.output)) == pytest.approx([after], rel=tolerance)
 
 
 def test_what_would_mislead_or_do_harm_is_refused(lora, tmp_path, evaluated):

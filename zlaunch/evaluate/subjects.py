@@ -3,6 +3,7 @@
 Every such task has the held-out rows and tokens of the one spec, whichever run the weights come from.
 """
 
+import json
 import math
 import tempfile
 from dataclasses import dataclass, field, replace
@@ -15,9 +16,11 @@ import torch
 from zlaunch.adapters.methods import ADAPTER
 from zlaunch.adapters.saved import ADAPTER_FILE, SavedAdapter, add_saved_adapter
 from zlaunch.errors import UsageError, ZlaunchError, some_of
+from zlaunch.evaluate import BASE
 from zlaunch.evaluate.loading import Readers
 from zlaunch.generate.result import loadable_result
 from zlaunch.models.component import Root, trainable, trains
+from zlaunch.models.overrides import overrides_of_adapter
 from zlaunch.models.pretrained import Pretrained
 from zlaunch.progress import Progress
 from zlaunch.rescue import ExportOptions
@@ -29,6 +32,7 @@ from zlaunch.tasks import task_class
 from zlaunch.tasks.base import Inputs, Task
 from zlaunch.tasks.custom.models import Origin
 from zlaunch.tasks.language.base import LanguageTask
+from zlaunch.tasks.language.labels import classifier_options
 from zlaunch.tensors.checkpoint import MANIFEST, Checkpoint, Damaged, RunRecord
 from zlaunch.tensors.reader import LORA_FILE, MODEL_FILES, WeightFiles
 
@@ -69,6 +73,7 @@ class Subjects:
             raise ZlaunchError(f"{path} is damaged, or its run has just deleted it: {error}.") from error
         record = checkpoint.run
         self._check_run(path, record)
+        self._check_labels(path, {"id2label": dict(enumerate(record.export.get("labels", ())))})
         spec = self._as_trained(record)
         if not spec.is_custom:
             if record.parsed_spec.lora:
@@ -90,11 +95,16 @@ class Subjects:
         if record := result.record:
             self._check_run(path, record, needs_base=result.kind == "adapter")
             spec = self._as_trained(record)
+        settings = (result.tensors and result.tensors.settings) or {}
         if result.kind == "model":
+            self._check_labels(path, json.loads((result.folder / "config.json").read_bytes()))
             return self._of_whole_model(path, result.folder, spec)
-        named = ((result.tensors and result.tensors.settings) or {}).get("base_model_name_or_path")
-        if not record and named and named not in (spec.model.path, self._inputs["model"]):
-            self._progress.note(f"{path} names the base {named}. Here it is put on {spec.model.path}.")
+        if not record:
+            named = settings.get("base_model_name_or_path")
+            if named and named not in (spec.model.path, self._inputs["model"]):
+                self._progress.note(f"{path} names the base {named}. Here it is put on {spec.model.path}.")
+            spec = spec.but(model=spec.model.but(overrides=overrides_of_adapter(settings) or spec.model.overrides))
+        self._check_labels(path, classifier_options(settings))
         folder = result.folder if (result.folder / ADAPTER_FILE).exists() else self._exported(path)
         return self._of_adapter(path, folder, spec)
 
@@ -176,6 +186,17 @@ class Subjects:
             self._progress.note(
                 f"{path} was trained on other rows or tokens than this spec gives, so it may have seen these held-out "
                 "rows. For its own, give its run folder in place of the spec."
+            )
+
+    def _check_labels(self, path: Path, config: dict[str, Any]) -> None:
+        """A classifier's outputs must mean what the spec's labels do."""
+        named = config.get("id2label") or {}
+        labels = [named[number] for number in sorted(named, key=int)]
+        if "labels" in self._inputs and labels != self._inputs["labels"]:
+            its = f"has the labels {some_of(labels)}" if labels else "names no labels"
+            raise UsageError(
+                f"{path} {its}, and the spec's rows give {some_of(self._inputs['labels'])}. "
+                f"Give the spec that trained it, or the word {BASE} for the base model."
             )
 
     def _exported(self, path: Path) -> Path:

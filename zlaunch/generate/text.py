@@ -1,10 +1,12 @@
-"""Generates text from a language model or its adapter.
+"""Answers prompts with a language model or its adapter: a causal one, an encoder-decoder or a classifier.
 
 The weights are loaded by transformers and peft alone. The prompt is tokenized as it is in training.
 """
 
 import math
 import warnings
+from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +19,11 @@ from zlaunch.adapters.methods import ADAPTER_KEY, adapted_layers
 from zlaunch.adapters.saved import PEFT_PREFIX
 from zlaunch.data.text.encode import RowEncoder
 from zlaunch.data.text.layouts import IMAGE_TAG
-from zlaunch.data.text.rows import IMAGE, BadRow
+from zlaunch.data.text.rows import IMAGE, BadRow, Turn
 from zlaunch.data.text.vision import Vision, open_image
 from zlaunch.errors import UsageError, ZlaunchError, in_one_line, some_of
 from zlaunch.generate.result import LoadableResult, explain_loader_errors
+from zlaunch.generate.runner import LocalRunner
 from zlaunch.host import free_memory
 from zlaunch.models.component import parameters_on_meta
 from zlaunch.models.overrides import Overrides, overrides_of_adapter
@@ -32,11 +35,15 @@ from zlaunch.rescue import ExportOptions
 from zlaunch.rescue.base import base_of, fetch_base, require_base
 from zlaunch.rescue.contents import FoundTensors
 from zlaunch.rescue.export import base_of_run
+from zlaunch.spec.schema import DataSpec
+from zlaunch.tasks.language.classify import class_logits, examples_of, labels_of
+from zlaunch.tasks.language.generation import Generator, Prompt
 from zlaunch.tasks.language.kernels import AttentionKernels
-from zlaunch.tasks.language.model import generate, text_inputs
+from zlaunch.tasks.language.kinds import CAUSAL, CLASSIFIER, kind_of_saved
+from zlaunch.tasks.language.labels import classifier_options
+from zlaunch.tasks.language.model import greedy, logits_of
 from zlaunch.tasks.language.tokenizer import (
     has_vision,
-    is_causal_lm,
     position_limit,
     read_processor,
     read_tokenizer,
@@ -54,10 +61,17 @@ class TextGenerator:
         self._trust_remote_code = options.trust_remote_code
         self._adapter = result.tensors if result.kind == "adapter" else None
         self._base = _fetched_base(result, self._adapter, options, progress) if self._adapter else result.folder
+        settings = (self._adapter.settings if self._adapter else None) or {}
         with explain_loader_errors("transformers", self._base, ImportError):
-            trained_with = overrides_of_adapter(self._adapter.settings or {}) if self._adapter else {}
-            self._overrides = Overrides(self._base, read_config(self._base, options.trust_remote_code), trained_with)
-            self._config = self._overrides.config
+            stored = read_config(self._base, options.trust_remote_code)
+            overrides = Overrides(self._base, stored, overrides_of_adapter(settings))
+            self._config = overrides.config
+            if not (kind := kind_of_saved(self._config, settings)):
+                raise UsageError(
+                    f"{result.folder} writes no text and labels none, so it can't answer. Load it in Python."
+                )
+            self._kind = kind
+            self._options = overrides.loader_options | (classifier_options(settings) if kind is CLASSIFIER else {})
             self._class = self._model_class()
             self._tokenizer = read_tokenizer(self._folder_with(TOKENIZER_FILES), options.trust_remote_code)
         require_vocabulary(self._tokenizer, self._base)
@@ -66,18 +80,41 @@ class TextGenerator:
             self._vision = self._load_vision()
         except BadRow as why:  # Text needs no processor.
             self._no_images = str(why)
-        data = result.record.parsed_spec.data if result.record else None  # for the system prompt that it trained with
-        self._encoder = RowEncoder(self._tokenizer, position_limit(self._config), self._vision, data)
-        self.as_chat = bool(self._vision or self._tokenizer.chat_template) and not result.trained_on_plain_text
+        # A run's own data has the system prompt that it trained with.
+        self._data = result.record.parsed_spec.data if result.record else DataSpec()
+        self._encoder_with = cache(self._new_encoder)
+        has_template = self._kind is CAUSAL and bool(self._vision or self._tokenizer.chat_template)
+        self.as_chat = has_template and not result.trained_on_plain_text
 
-    def inputs(self, prompt: str, image: Image | None = None) -> dict[str, Any]:
+    def prompt(
+        self, text: str, image: Image | None = None, system: str | None = None, history: Sequence[Turn] = ()
+    ) -> Prompt:
+        """The next question of a chat. The `image` goes with its first. With a `history`, ask `has_room`."""
+        encoder = self._encoder_with(system)
         try:
-            inputs = self._with_image(prompt, image) if image else self._text_only(prompt)
+            if image:
+                prompt = self._with_image(text, image, encoder, history)
+            elif history:
+                prompt = Prompt(encoder.tokens_of(encoder.prompt(text, history)))
+            else:
+                prompt = Prompt(tokenize_prompt(text, self.as_chat, self._tokenizer, encoder), text)
         except BadRow as error:
             raise UsageError(f"This prompt can't be put to the model: {error}") from error
-        if not 0 < (length := inputs["input_ids"].shape[1]) < position_limit(self._config):
-            raise UsageError(f"The model can't answer a prompt of {length:,} tokens. Give another.")
-        return inputs
+        if not (history or (prompt.tokens and self.has_room(prompt, 1))):
+            raise UsageError(f"The model can't answer a prompt of {len(prompt.tokens):,} tokens. Give another.")
+        return prompt
+
+    def inputs(self, prompt: str, image: Image | None = None) -> dict[str, Any]:
+        self._asked = self.prompt(prompt, image)
+        if self._vision and image:
+            return self._vision.inputs([self._asked.text], [[image]])
+        return {"input_ids": torch.tensor([self._asked.tokens])}
+
+    def answer(self, model: Any, inputs: dict[str, Any], most_tokens: int) -> str:
+        return self.answers(model, [self._asked], most_tokens, Progress())[0]
+
+    def has_room(self, prompt: Prompt, answer_tokens: int) -> bool:
+        return self._kind is not CAUSAL or len(prompt.tokens) + answer_tokens <= position_limit(self._config)
 
     def load(self) -> Any:
         with explain_loader_errors("transformers", self._base, ImportError):
@@ -87,38 +124,57 @@ class TextGenerator:
                 trust_remote_code=self._trust_remote_code,
                 use_kernels=False,  # On a GPU, transformers would download kernels and run them.
                 **_placement(self._base) | dequantizing_options(self._config),
-                **self._overrides.loader_options,
+                **self._options,
             )
         AttentionKernels.of(model.device, model.dtype).choose()
         in_adapter = self._adapter.weights.layout if self._adapter else {}
         if missing := sorted(key for key in report["missing_keys"] if PEFT_PREFIX + key not in in_adapter):
             raise ZlaunchError(f"{self._base} has no weights for {some_of(missing, 3)}. See `zlaunch inspect`.")
-        # peft reads no generation_config.json. Answers are greedy whatever the model prefers, as a run's samples are.
-        stored = model.generation_config
-        if (self._result.folder / "generation_config.json").exists():
-            stored = GenerationConfig.from_pretrained(self._result.folder)
-        model.generation_config = GenerationConfig(eos_token_id=stored.eos_token_id)
+        if self._kind is not CLASSIFIER:
+            stored = model.generation_config
+            if (self._result.folder / "generation_config.json").exists():  # peft does not read it.
+                stored = GenerationConfig.from_pretrained(self._result.folder)
+            model.generation_config = greedy(stored)
         return self._with_adapter(model, self._adapter) if self._adapter else model
 
-    def answer(self, model: Any, inputs: dict[str, Any], most_tokens: int) -> str:
-        (tokens,) = generate(model, to_model_device(inputs, model), self._tokenizer.eos_token_id, most_tokens)
-        return self._tokenizer.decode(tokens, skip_special_tokens=True)
+    def answers(self, model: Any, prompts: list[Prompt], most_tokens: int, progress: Progress) -> list[str]:
+        """Each prompt's greedy answer, or its label."""
+        if self._kind is CLASSIFIER:
+            examples = examples_of((prompt.text for prompt in prompts), self._encoder_with(None))
+            return labels_of(model, examples, LocalRunner(model.device), progress)
+        return self._generator(model, most_tokens).texts(prompts, progress)
 
-    def _text_only(self, prompt: str) -> dict[str, Any]:
-        tokens = tokenize_prompt(prompt, self.as_chat, self._tokenizer, self._encoder)
-        return text_inputs([tokens], 0, torch.device("cpu"))
+    @torch.no_grad()
+    def logits(self, model: Any, prompt: Prompt) -> torch.Tensor:
+        """Those of one call of the model, which takes no generation."""
+        if self._kind is CLASSIFIER:
+            return class_logits(model, {"tokens": [prompt.tokens]}, model.device)
+        inputs = self._generator(model, 1).inputs([prompt])
+        return logits_of(model, inputs if self._kind is CAUSAL else inputs | {"labels": inputs["input_ids"]})
 
-    def _with_image(self, prompt: str, image: Image) -> dict[str, Any]:
+    def _generator(self, model: Any, most_tokens: int) -> Generator:
+        return Generator(model, self._tokenizer, self._vision, LocalRunner(model.device), most_tokens)
+
+    def _new_encoder(self, system: str | None) -> RowEncoder:
+        if system and self._kind is CLASSIFIER:
+            raise UsageError(f"{self._result.folder} is a classifier, and takes no system message. Remove it.")
+        data = self._data if system is None else self._data.but(system=system or None)
+        return self._kind.encoder(self._tokenizer, position_limit(self._config), self._vision, data)
+
+    def _with_image(self, text: str, image: Image, encoder: RowEncoder, history: Sequence[Turn]) -> Prompt:
         if not self._vision:
             raise UsageError(f"--image can't be used, since {self._no_images}")
-        if prompt.count(IMAGE_TAG) > 1:
-            raise UsageError(f"The prompt has {prompt.count(IMAGE_TAG)} of {IMAGE_TAG}, and there is one image.")
-        question = prompt.replace(IMAGE_TAG, IMAGE) if IMAGE_TAG in prompt else IMAGE + prompt
-        return self._vision.inputs([self._encoder.prompt(question)], [[image]])
+        first, *later = [*history, Turn.saying("user", text)]
+        if (tags := first.content.count(IMAGE_TAG)) > 1:
+            raise UsageError(f"The prompt has {tags} of {IMAGE_TAG}, and there is one image.")
+        first = Turn.saying("user", first.content.replace(IMAGE_TAG, IMAGE) if tags else IMAGE + first.content)
+        *before, question = first, *later
+        rendered = encoder.prompt(question.content, before)
+        return Prompt(self._vision.inputs([rendered], [[image]])["input_ids"][0].tolist(), rendered, [image])
 
     def _load_vision(self) -> Vision:
         """Raises BadRow with the reason if the model can't be given an image."""
-        if not has_vision(self._config):
+        if self._kind is not CAUSAL or not has_vision(self._config):
             raise BadRow("the model has no vision tower.")
         if self._class is not AutoModelForImageTextToText:
             raise BadRow("the adapter was trained on the language model alone. Merge it with `zlaunch export --merge`.")
@@ -130,18 +186,9 @@ class TextGenerator:
 
     def _model_class(self) -> Any:
         config = self._config
-        settings = (self._adapter.settings if self._adapter else None) or {}
-        is_causal = is_causal_lm(config)
-        adapted_class = (settings.get("auto_mapping") or {}).get("base_model_class")
-        classes = [str(adapted_class)] if self._adapter else config.architectures or []
-        classifies = any("Classification" in name for name in classes)
-        is_for_text = (settings.get("task_type") or "CAUSAL_LM") == "CAUSAL_LM"
-        if config.is_encoder_decoder or classifies or not is_for_text or not (is_causal or has_vision(config)):
-            raise UsageError(
-                f"{self._result.folder} is no causal language model, so it can't answer. Load it in Python."
-            )
-        if not has_vision(config):
-            return AutoModelForCausalLM
+        if self._kind is not CAUSAL or not has_vision(config):
+            return self._kind.auto_class
+        is_causal = CAUSAL.can_build(config)
         # Some vision-language models have a class for text alone, in which the layers have other names.
         if is_causal and self._adapter and not self._has_the_layers_of(self._adapter, AutoModelForImageTextToText):
             return AutoModelForCausalLM

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Self
 
+from peft import PeftModel
+from PIL.Image import Image
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from zlaunch.api import Answer, Runner
@@ -27,7 +29,7 @@ class Prompt(NamedTuple):
     tokens: list[int]
     # With images, the processor makes the same tokens from the text.
     text: str = ""
-    images: Sequence[str] = ()
+    images: Sequence[Image | str] = ()  # or their files
 
 
 class Question(NamedTuple):
@@ -78,11 +80,22 @@ class Generator:
             for (prompt, _, where), wanted, got in zip(questions, expected, generated, strict=True)
         ]
 
+    def inputs(self, prompts: list[Prompt]) -> dict[str, Any]:
+        side = "right" if self.model.config.is_encoder_decoder else "left"
+        inputs = text_inputs(
+            [prompt.tokens for prompt in prompts], self.tokenizer.eos_token_id, self.runner.device, side
+        )
+        if not (self.vision and prompts[0].images):
+            return inputs
+        images = [[open_image(one) if isinstance(one, str) else one for one in prompt.images] for prompt in prompts]
+        processed = self.vision.inputs([prompt.text for prompt in prompts], images, padding_side=side)
+        return inputs | image_inputs(processed, inputs["input_ids"], self.model.dtype)
+
     def _tokens(self, prompts: Sequence[Prompt], progress: Progress) -> list[list[int]]:
         """Each prompt's answer, without the token that ends it."""
         answers: dict[int, list[int]] = {}
         for numbers in self._batches(prompts):
-            inputs = self._inputs([prompts[number] for number in numbers])
+            inputs = self.inputs([prompts[number] for number in numbers])
             rows = self.runner.run(partial(generate, self.model, inputs, self.tokenizer.eos_token_id, self.most_tokens))
             answers |= zip(numbers, map(self._until_stop, rows), strict=True)
             progress.advance(len(answers), len(prompts), "answers")
@@ -91,11 +104,11 @@ class Generator:
     def _batches(self, prompts: Sequence[Prompt]) -> Iterator[list[int]]:
         """The prompts' numbers, in batches of similar length. The longest come first, as they need the most memory."""
         config = self.model.config
-        # A model that is told no positions may count the padding, or take it into its state.
-        ignores_padding = (
-            config.is_encoder_decoder or "position_ids" in inspect.signature(self.model.forward).parameters
-        )
-        longest_padded = position_limit(config) - self.most_tokens if ignores_padding else 0
+        stock = self.model.get_base_model() if isinstance(self.model, PeftModel) else self.model
+        # A model that is told no positions may count the padding, or take it into its state. RWKV even mixes rows.
+        takes_batches = config.is_encoder_decoder or "position_ids" in inspect.signature(stock.forward).parameters
+        most_rows = MOST_ROWS if takes_batches else 1
+        longest_padded = position_limit(config) - self.most_tokens
 
         def kind(number: int) -> tuple[bool, int]:
             """Near the model's last position, a longer prompt in the batch would cut the other answers short."""
@@ -104,19 +117,8 @@ class Generator:
         order = sorted(range(len(prompts)), key=lambda number: (kind(number), len(prompts[number].tokens)))
         for _, alike in itertools.groupby(reversed(order), kind):
             for first in alike:
-                rows = min(MOST_ROWS, MOST_TOKENS // (len(prompts[first].tokens) + self.most_tokens))
+                rows = min(most_rows, MOST_TOKENS // (len(prompts[first].tokens) + self.most_tokens))
                 yield [first, *itertools.islice(alike, max(0, rows - 1))]  # noqa: B031 (it takes the rest in turns)
-
-    def _inputs(self, prompts: list[Prompt]) -> dict[str, Any]:
-        side = "right" if self.model.config.is_encoder_decoder else "left"
-        inputs = text_inputs(
-            [prompt.tokens for prompt in prompts], self.tokenizer.eos_token_id, self.runner.device, side
-        )
-        if not (self.vision and prompts[0].images):
-            return inputs
-        images = [list(map(open_image, prompt.images)) for prompt in prompts]
-        processed = self.vision.inputs([prompt.text for prompt in prompts], images, padding_side=side)
-        return inputs | image_inputs(processed, inputs["input_ids"], self.model.dtype)
 
     def _until_stop(self, tokens: list[int]) -> list[int]:
         stops = {self.tokenizer.eos_token_id, *stop_tokens(self.model.generation_config)}
