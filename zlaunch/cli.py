@@ -18,7 +18,6 @@ import typer
 
 from zlaunch import __version__
 from zlaunch.errors import Stopped, UsageError, ZlaunchError
-from zlaunch.progress import Progress
 from zlaunch.registry import TASKS
 from zlaunch.signals import stop_at_once
 from zlaunch.ui.text import printable
@@ -336,7 +335,13 @@ def _standard_error() -> TextIO:
 @_command()
 def sample(
     path: Annotated[Path, typer.Argument(metavar="PATH", help="A model, pipeline, adapter or run folder.")],
-    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="What to answer, or to draw.")],
+    prompt: Annotated[
+        str | None, typer.Argument(metavar="[PROMPT]", help="What to answer, or to draw. Without one, a chat opens.")
+    ] = None,
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system message.")] = None,
+    prompts: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A prompt on each line, or a table with a `prompt` column.")
+    ] = None,
     image: Annotated[Path | None, typer.Option(metavar="FILE", help="An image for the model to look at.")] = None,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Where the image or the answer goes.")] = None,
     base: Base = None,
@@ -350,34 +355,17 @@ def sample(
     """Try a result through the stock loader."""
     from zlaunch.host import freezing_gc
     from zlaunch.job.context import quietly
-    from zlaunch.spec import paths
-    from zlaunch.ui.screen import Screen
 
-    if out and (not paths.exists(f"{out.parent}/") or paths.exists(f"{out}/")):
-        raise UsageError(f"--out takes the name of a file in a folder that exists, and {out} is none.")
-    with quietly(gpus=True) as stream, Screen(stream) as screen:
-        progress = screen if stream.isatty() else Progress()
-        progress.stage(f"Checking {path}")
+    _check_is_a_files_name(out)
+    if prompts and prompt is not None:
+        raise UsageError("Give a PROMPT or --prompts, not both.")
+    with _standard_error() as notes, quietly(gpus=True) as stream:
         with freezing_gc():
-            from zlaunch.generate import generate_sample
+            from zlaunch.generate.command import Request, run_sample
             from zlaunch.rescue import ExportOptions
 
-        options = ExportOptions(base=base, trust_remote_code=trust_remote_code)
-        text, notes = generate_sample(
-            path,
-            prompt,
-            options,
-            progress,
-            image=image,
-            out=out,
-            seed=seed,
-            steps=steps,
-            guidance=guidance,
-            max_new_tokens=max_new_tokens,
-        )
-        screen.say(text)  # Nothing else goes to stdout, so that it can be piped.
-    for note in notes:
-        print(note, file=sys.stderr)
+        request = Request(prompt, prompts, system, image, out, seed, steps, guidance, max_new_tokens)
+        run_sample(path, request, ExportOptions(base=base, trust_remote_code=trust_remote_code), stream, notes)
 
 
 @_command()
