@@ -5,14 +5,16 @@ import math
 import shutil
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 
 from tests.support import faults, jobs, launchers, oracle, pages, tiny
 from tests.support.files import flip_a_bit, tensors_in
 from tests.support.sweeps import sweep
-from zlaunch.errors import UsageError
+from zlaunch.errors import UsageError, ZlaunchError
 from zlaunch.tensors.checkpoint import Checkpoint
+from zlaunch.training.answers import rows_to_answer
 
 # By step. Step 3 is the best until step 8, and the third evaluation in a row that does not beat it is step 6's.
 LOSSES = [5.0, 4.0, 4.5, 2.5, 2.5, math.nan, 3.0, 9.0, 1.0, 2.0]
@@ -100,6 +102,14 @@ def test_a_damaged_best_checkpoint_is_found_before_training_on(write, tmp_path, 
 
     assert "step-3 is gone or damaged" in str(jobs.failure(spec, work=with_those_losses))
     assert jobs.Job(tmp_path / "run").column("step") == [1, 2, 3, 4]
+
+
+def test_the_best_step_is_not_saved_without_the_ema_that_was_evaluated(write):
+    spec = write(train={"steps": 9, "ema": 0.5})
+    jobs.failure(spec, work=killed_in(5))
+
+    with pytest.raises(ZlaunchError, match=r"step-3 was evaluated with train\.ema, which is now off"):
+        jobs.forked(spec, "train.ema=null", work=with_those_losses, accept_changes=True)
 
 
 @pytest.mark.parametrize("override", ["export.select=best", "eval.patience=2"])
@@ -190,3 +200,20 @@ def with_the_real_measures(run):
     real = Loop._validation_loss
     Loop._validation_loss = lambda loop, step, rows: 0 * real(loop, step, rows) + LOSSES[step]
     faults.train_rank(run)
+
+
+def cannot_generate():
+    raise TypeError("no cache")
+
+
+def test_a_model_that_cannot_answer_trains_with_no_answers_in_the_report(write):
+    spec = write(train={"steps": 1})
+    work = faults.at_call("zlaunch.tasks.language.sft:Sft.answers", 1, cannot_generate)
+
+    assert "add eval.report_rows=0" in str(jobs.failure(spec, work=work))
+    assert jobs.forked(spec, "eval.report_rows=0", work=work).summary["status"] == "finished"
+
+
+@pytest.mark.parametrize(("sizes", "rows"), [([9, 2000, 9, 9, 9, 9, 9], [0, 3, 5]), ([9], [0]), ([3000, 2000], [1])])
+def test_the_rows_to_answer_are_short_and_spread(sizes, rows):
+    assert rows_to_answer(np.array(sizes), 3) == rows

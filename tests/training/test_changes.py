@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 from safetensors.torch import load_file
 
 from tests.support import faults, jobs, launchers, oracle, pipelines, tiny
@@ -77,6 +78,9 @@ def test_changes_stay_accepted_if_the_job_ends_before_its_next_checkpoint(spec):
         ("lora.rank=4", "shapes of another rank"),
         ("lora=null", "with or without a LoRA"),
         ("lora.alpha=1", "rescale"),
+        ("lora.rslora=true", "another scaling"),
+        ("lora.method=dora", "another kind of adapter"),
+        ("train.freeze=q_proj", "other trained tensors"),
         ("lora.targets=q_proj", "other trained tensors"),
         ("lora.also_train=norm", "other trained tensors"),
         ("train.optimizer=adamw", "another optimizer"),
@@ -93,6 +97,38 @@ def test_what_the_checkpoint_cannot_take_is_refused_with_the_cause(spec, overrid
 
     assert "Add --accept-changes" not in str(refusal.value)
     assert contents(Path("run")) == before
+
+
+@pytest.mark.parametrize(
+    ("override", "key"),
+    [
+        ("data.limit=5", "data.limit"),
+        ("data.path=[{path: rows.jsonl, repeat: 2}]", "data.path"),
+        ("data.path=[{path: rows.jsonl, limit: 5}]", "data.path"),
+        ("data.path=[{path: rows.jsonl, prompt_format: 'Q: {prompt}'}]", "data.path"),
+        ("data.eval=2", "data.eval"),
+        ("model.eos_token=<|end|>", "model.eos_token"),
+        ("model.overrides={rms_norm_eps: 0.1}", "model.overrides.rms_norm_eps"),
+        ("lora.plus_ratio=4", "lora.plus_ratio"),
+    ],
+)
+def test_a_setting_that_alters_the_weights_is_caught(spec, override, key):
+    with pytest.raises(UsageError, match=f"(?s)the result would change.*`{key}` was"):
+        jobs.prepared(spec, override)
+
+
+def test_a_run_from_before_the_newer_keys_resumes_with_its_own_evaluations(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "format-1/sft", tmp_path / "stored"))
+    written = yaml.safe_load(Path("spec.yaml").read_text())
+    written.get("eval", {}).pop("every", None)
+    Path("spec.yaml").write_text(yaml.safe_dump(written))
+    stored = Checkpoint(Path("run/checkpoints/step-2")).run.spec["eval"]["every"]
+    _, plan, said = jobs.prepared(Path("spec.yaml"), "train.steps=4")
+
+    assert (plan.spec.eval.every, "changes" in said) == (stored, False)
+    for override in ("train.betas=[0.8, 0.9]", "train.epsilon=1e-3"):
+        with pytest.raises(UsageError, match="--accept-changes"):
+            jobs.prepared(Path("spec.yaml"), "train.steps=4", override)
 
 
 def test_fewer_steps_end_the_run_at_its_checkpoint(spec, llama, rows):

@@ -14,7 +14,7 @@ from PIL import Image
 from zlaunch.advice import explain_unexpected
 from zlaunch.errors import UsageError, ZlaunchError, some_of
 from zlaunch.generate.result import loadable_result
-from zlaunch.generate.text import TextGenerator, to_model_device
+from zlaunch.generate.text import TextGenerator
 from zlaunch.job.context import locating_keys, logging_unexpected
 from zlaunch.job.train import train_unattended
 from zlaunch.launch.ranks import run_ranks
@@ -31,7 +31,6 @@ from zlaunch.run.folder import RunFolder
 from zlaunch.spec import Spec, SpecFile
 from zlaunch.tasks import task_class
 from zlaunch.tasks.base import Inputs, Task
-from zlaunch.tasks.language.model import logits_of
 from zlaunch.tensors.checkpoint import Checkpoint
 from zlaunch.tensors.reader import shapes_only
 from zlaunch.training.trackers import check_installed
@@ -188,15 +187,14 @@ def _load_and_run(folder: Path, spec: Spec, has_images: bool) -> str:
         generate_image(load_pipeline(result, options, Progress()), result, prompt, spec.train.seed)
         return "draws an image"
     generator = TextGenerator(result, options, Progress())
-    inputs = generator.inputs(prompt, Image.new("RGB", (56, 56), "white") if has_images else None)
+    asked = generator.prompt(prompt, Image.new("RGB", (56, 56), "white") if has_images else None)
     model = generator.load()
-    with torch.no_grad():
-        if not logits_of(model, to_model_device(inputs, model)).isfinite().all():
-            raise ZlaunchError(f"The stock loader takes {folder}, and its logits are not finite.")
+    if not generator.logits(model, asked).isfinite().all():
+        raise ZlaunchError(f"The stock loader takes {folder}, and its logits are not finite.")
     about = " about an image" if has_images else ""
     if not spec.eval.prompts:  # A model that can't generate still trains.
         return f"reads a prompt{about}"
-    generator.answer(model, inputs, spec.eval.max_new_tokens)
+    generator.answers(model, [asked], spec.eval.max_new_tokens, Progress())
     return f"answers a prompt{about}"
 
 
