@@ -64,7 +64,6 @@ class RunFolder:
         self.launcher_log = self.logs / f"launcher{of_node}.log"
         self.job = self.logs / f"job{of_node}.json"  # It names files in that node's caches.
         self.events = self.logs / "events.jsonl"
-        self.example = self.logs / "example.json"  # a training row, for the report
         self._marker = path / MARKER
         self._held: dict[Path, int] = {}
 
