@@ -136,6 +136,7 @@ def test_repeats_and_samples_never_reach_the_validation_rows(read):
     assert {times[row] for row in kept} == {2, 3}
     assert sum(times[row] for row in kept) == round(2.5 * len(kept))
     assert [count for row, count in times.items() if row not in kept] == [1, 1, 1]
+    assert f"Rows of a.jsonl in an epoch: {round(2.5 * len(kept))}, from its {len(kept)} (repeat: 2.5)." in read.notes
     assert read(entries, eval=5) == trained
 
 

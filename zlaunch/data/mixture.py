@@ -120,7 +120,7 @@ def repeated(
         share = shuffled(count, seed, number, 1)[:rest]  # The third number sets this apart from an epoch's order.
         epoch += [np.tile(places, times), places[np.isin(group_of, share)]]
         why = f"sample: {weight.sample}" if weight.sample else f"repeat: {weight.repeat:g}"
-        progress.note(f"The {count:,} training rows of {weight.name} make {wanted:,} of an epoch's ({why}).")
+        progress.note(f"Rows of {weight.name} in an epoch: {wanted:,}, from its {count:,} ({why}).")
     return np.concatenate(epoch)
 
 
