@@ -90,7 +90,7 @@ def test_a_run_trains_on_the_files_tokens_and_says_so(tmp_path, llama):
     assert "Training follows the file" in job.out
     exec(job.summary["results"][0]["python"], scope := {})
     assert scope["tokenizer"].tokenize("12") == ["1", "2"]
-    asked = TextGenerator(loadable_result(job.output), ExportOptions(), Progress()).inputs("12")["input_ids"]
+    asked = TextGenerator(loadable_result(job.output), ExportOptions(), Progress()).prompt("12").tokens
     assert scope["tokenizer"].convert_tokens_to_ids("12") not in asked
     assert "tokenizer.json" not in jobs.prepared(jobs.write_spec(tmp_path / "other", llama, data))[2]
 
