@@ -14,7 +14,7 @@ from zlaunch.spec.entries import (
     validation_entries,
 )
 from zlaunch.spec.prompt_format import format_problem
-from zlaunch.spec.schema import SCRIPT, DatasetSpec, DataSpec, Spec
+from zlaunch.spec.schema import IGNORE, SCRIPT, DatasetSpec, DataSpec, Spec
 
 Problems = Iterator[tuple[Key, str]]
 
@@ -111,7 +111,8 @@ def _columns(key: Key, columns: Mapping[str, str], spec: Spec) -> Problems:
     name = "data.columns" if key == ("data", "columns") else "columns"
     if strays := set(columns.values()) - spec.task_row.columns:
         yield key, f"`task: {spec.task}` has no column {min(strays)}. {spec.task_row.columns_advice}"
-    if len(set(columns.values())) < len(columns):
+    roles = [role for role in columns.values() if role != IGNORE]
+    if len(set(roles)) < len(roles):
         yield key, f"`{name}` gives two columns the same name. Keep one of them."
 
 
