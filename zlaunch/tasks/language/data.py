@@ -28,6 +28,8 @@ from zlaunch.spec.schema import DatasetSpec
 from zlaunch.tasks.language.markers import note_on_markers
 from zlaunch.tasks.language.tokenizer import Tokenization, auto_tokenizer_differs
 
+_SILENT = Progress()
+
 
 def prepare(
     spec: Spec, tokenization: Tokenization, row_format: RowFormat, progress: Progress, subsample: bool = False
@@ -130,7 +132,7 @@ def identity(spec: Spec, prepared: dict[str, Any]) -> str:
 
 
 def split(
-    spec: Spec, prepared: dict[str, Any], index: TokenIndex | None = None, progress: Progress | None = None
+    spec: Spec, prepared: dict[str, Any], index: TokenIndex | None = None, progress: Progress = _SILENT
 ) -> tuple[RowIndices, RowIndices | None]:
     """An epoch's records, with their repeats, and those that `data.eval` holds out. A chat's records stay together."""
     index = index or TokenIndex(Path(prepared["train"]))
@@ -144,7 +146,7 @@ def split(
         validation = usable[~trains]
         usable, part_of, groups = usable[trains], part_of[trains], groups[trains]
     weights = [Weight(*weight) for weight in prepared["weights"]]
-    return usable[repeated(weights, part_of, spec.train.seed, progress or Progress(), groups)], validation
+    return usable[repeated(weights, part_of, spec.train.seed, progress, groups)], validation
 
 
 def validation_places(spec: Spec, prepared: dict[str, Any]) -> list[str]:
