@@ -15,7 +15,7 @@ from zlaunch.spec.explain import known_keys
 from zlaunch.spec.reference import json_schema
 
 REPOSITORY = Path(__file__).parents[2]
-SHIPPED = sorted([*REPOSITORY.glob("configs/*.yaml"), *REPOSITORY.glob("examples/**/spec.yaml")])
+SHIPPED = sorted([*REPOSITORY.glob("configs/*.yaml"), *REPOSITORY.glob("examples/**/*.yaml")])
 LEAST = {"task": "sft", "model": "some/model", "data": "some/data", "output": "out"}
 EDITOR = Draft7Validator(json_schema())
 
