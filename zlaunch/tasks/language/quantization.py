@@ -67,5 +67,6 @@ def _candidates(base: Pretrained, dtype: torch.dtype) -> set[torch.Tensor]:
     """Towers stay as they are, as do layers that are kept in fp32 and those whose kernels read their weights."""
     model = base.module
     stacks = nn.ModuleList([model.get_decoder(), *([model.get_encoder()] if model.config.is_encoder_decoder else ())])
-    in_mixers = {weight for mixer in filter(is_mixer, model.modules()) for weight in mixer.parameters()}
+    mixers = nn.ModuleList(filter(is_mixer, model.modules()))
+    in_mixers = {weight for weight in mixers.parameters() if weight.ndim == 2}  # Jamba has experts in them.
     return {weight for weight in stacks.parameters() if weight.dtype == dtype} - in_mixers
