@@ -18,13 +18,14 @@ from transformers import AutoModelForCausalLM
 
 from tests.support import jobs, launchers
 from tests.support.sweeps import sweep
+from zlaunch.data.mixture import open_mixture
 from zlaunch.data.sources import ANY_COLUMNS, Opener, sources_at
 from zlaunch.errors import UsageError
 from zlaunch.job.plan import Planner
 from zlaunch.models import download
 from zlaunch.models.download import fetch_side_files, fetch_weights
 from zlaunch.progress import Progress
-from zlaunch.spec.schema import DatasetSpec, ModelSpec
+from zlaunch.spec.schema import DatasetSpec, DataSpec, ModelSpec
 
 COMMIT = "c" * 40
 CARD = b"---\nconfigs:\n- config_name: small\n  data_files:\n  - {split: dev, path: rows.jsonl}\n---\n"
@@ -202,6 +203,16 @@ def fetch(kind, name, revision=None):
     folder = fetch_side_files(model := ModelSpec(path=name, revision=revision))
     fetch_weights(model, folder, Progress())
     return folder
+
+
+def test_a_hub_entry_takes_files_a_revision_and_a_slice(online, data):
+    def rows(**keys):
+        (part,) = open_mixture(DataSpec(path=[{"path": "our/large", **keys}]), Opener()).training
+        return [row for source in part.sources for _, row in source.rows(ANY_COLUMNS)]
+
+    assert rows(files="*.jsonl", revision=COMMIT, split="train[1:3]") == jobs.json_lines(data)[1:3]
+    with pytest.raises(UsageError, match="v9"):
+        rows(files="rows.jsonl", revision="v9")
 
 
 def refusal(*arguments):
