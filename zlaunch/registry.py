@@ -41,7 +41,7 @@ LANGUAGE = Modality(
         "data.overflow", "data.template", "data.system", "data.reasoning",
         "lora.also_train", "lora.train_tokens", "lora.routers", "train.router_aux_loss",
         "train.packing", "train.liger", "train.batch_tokens",
-        "eval.max_new_tokens",
+        "eval.max_new_tokens", "eval.report_rows",
     },
 )  # fmt: skip
 PIPELINE = Modality(

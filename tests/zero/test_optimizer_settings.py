@@ -5,6 +5,7 @@ import pytest
 import transformers
 
 from tests.support import jobs
+from tests.zero.test_library_optimizers import known_spec
 from zlaunch.errors import UsageError
 from zlaunch.models.roles import hidden_matrices, large_tensors
 from zlaunch.spec import SpecFile, optimizer
@@ -13,7 +14,7 @@ SMALL = {"vocab_size": 99, "hidden_size": 64, "num_hidden_layers": 1, "num_atten
 
 
 def spec_with(tmp_path, llama, data, overrides):
-    return SpecFile(jobs.write_spec(tmp_path, llama, data), ["train.learning_rate=null", *overrides.split()]).spec
+    return SpecFile(jobs.write_spec(tmp_path, llama, data, train={"learning_rate": None}), overrides.split()).spec
 
 
 @pytest.mark.parametrize(
@@ -22,13 +23,17 @@ def spec_with(tmp_path, llama, data, overrides):
         ("train.betas=[0.9,0.95]", "sgd` has no betas"),
         ("train.optimizer=lion train.epsilon=1e-6", "lion` has no epsilon"),
         ("train.optimizer=prodigy train.learning_rate=2e-4", "0.0002 would learn next to nothing"),
-        ("train.optimizer=prodigy train.learning_rate.unet=1", "one rate for all models"),
         ("train.optimizer=prodigy lora.plus_ratio=16", "Remove `lora.plus_ratio`"),
     ],
 )
 def test_a_setting_that_the_optimizer_would_ignore_is_refused(tmp_path, llama, data, overrides, message):
     with pytest.raises(UsageError, match=message):
         spec_with(tmp_path, llama, data, overrides)
+
+
+def test_prodigy_takes_no_rate_for_each_model(tmp_path):
+    with pytest.raises(UsageError, match="one rate for all models"):
+        SpecFile(known_spec(tmp_path, "prodigy"), ["train.learning_rate={body: 1, side: 0.5}"])
 
 
 @pytest.mark.parametrize(

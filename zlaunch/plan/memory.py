@@ -240,9 +240,9 @@ def _updating(spec: Spec, sizes: ModelSizes) -> float:
     """The most of: the optimizer's step, one gradient in fp64 for its norm, and the search for overflow."""
     orthogonalizing = orthogonalizing_bytes(spec, sizes)
     if spec.zero.offload != "none" and spec.launch.device == "cuda":
-        # At stage 3, new weights come up from the host in fp32, and are cast on the GPU.
+        # At stage 3, new weights come up from the host in fp32, and are cast beside each gradient's norm.
         comes_up = spec.zero.offload == "optimizer" and spec.zero.stage == 3
-        return max(orthogonalizing, _sub_group(spec, sizes) * FP32 if comes_up else 0)
+        return max(orthogonalizing, _sub_group(spec, sizes) * FP32 + sizes.tensors * ALLOCATION if comes_up else 0)
     working = _working(spec, sizes) + orthogonalizing
     if spec.zero.offload != "none":
         return working
