@@ -38,11 +38,13 @@ class Dora(DoraLinearLayer):
     ) -> torch.Tensor:
         """What DoRA adds to the base layer's output. With dropout, peft gives no `base_result`."""
         with torch.no_grad():  # As in the paper, the norm is a constant.
-            weight = transpose(base_layer.weight.to(inputs.dtype), self.fan_in_fan_out)
-            norms = _row_norms(weight, lora_A.weight, lora_B.weight.float() * scaling)
+            weight = transpose(base_layer.weight, self.fan_in_fan_out)
+            norms = _row_norms(weight, lora_A.weight.to(weight.dtype), lora_B.weight.float() * scaling)
             bias = None if base_layer.bias is None else base_layer.bias.clone()  # A call may release the gathered one.
+        dtype = weight.dtype
+        del weight  # It may be a dequantized copy.
         ratios = self.weight.float() / norms
-        product = base_layer(inputs) if base_result is None else base_result
+        product = base_layer(inputs.to(dtype)) if base_result is None else base_result
         product = product if bias is None else product - bias
         update = lora_B(lora_A(inputs))
         return (ratios - 1).to(product.dtype) * product + (ratios * scaling).to(update.dtype) * update

@@ -35,7 +35,6 @@ from zlaunch.tensors.reader import known_shapes
 
 _TARGETS = "lora.targets"
 _ALSO_TRAIN = "lora.also_train"
-_TAKES_A_LORA = (nn.Linear, Conv1D, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 def add_peft_adapter(base: Pretrained, lora: LoraSpec, task_type: str | None, left_alone: list[str]) -> Component:
@@ -53,6 +52,7 @@ def add_peft_adapter(base: Pretrained, lora: LoraSpec, task_type: str | None, le
     holders += [head] if trains_tie and head not in whole else []
     every_linear = lora.targets == [EVERY_LINEAR_LAYER]
     routers = routers_in(modules) if every_linear and not lora.routers else []
+    spares_routers = set(left_alone) & set(routers_in(modules)) - set(routers)
     left_alone = list(dict.fromkeys([*left_alone, *(unadaptable(modules) if every_linear else ()), *routers]))
     named = [] if every_linear else _plain(lora.targets)
     candidates = _candidates(modules) if any(map(is_pattern, lora.targets)) else []
@@ -67,7 +67,8 @@ def add_peft_adapter(base: Pretrained, lora: LoraSpec, task_type: str | None, le
         **({"ensure_weight_tying": True} if trains_tie else {}),  # Not every method has the key.
     )
     experts = _fused_experts(modules)
-    chooses_experts = experts and (matched or any(re.fullmatch(config.exclude_modules or "", name) for name in experts))
+    spares_experts = any(re.fullmatch(config.exclude_modules or "", name) for name in experts)
+    chooses_experts = experts and (matched or spares_experts or spares_routers)
     try:
         if routers:
             _drop_router_parameters(config, base.module)
@@ -236,10 +237,10 @@ def _fused_experts(modules: dict[str, nn.Module]) -> list[str]:
 
 
 def _candidates(modules: dict[str, nn.Module]) -> list[str]:
-    """What a pattern among the targets chooses from."""
+    """What a pattern among the targets chooses from. Convolutions are left out, as kernels read their weights."""
     unfit = set(unadaptable(modules))
-    layers = [name for name, module in modules.items() if isinstance(module, _TAKES_A_LORA) and name not in unfit]
-    return layers + _fused_experts(modules)
+    layers = [name for name, module in modules.items() if isinstance(module, nn.Linear | Conv1D | nn.Embedding)]
+    return [name for name in layers if name not in unfit] + _fused_experts(modules)
 
 
 def _spare_experts(config: LoraConfig, model: nn.Module, modules: dict[str, nn.Module]) -> None:

@@ -25,6 +25,7 @@ _ROPE = "rope_parameters"
 _BESIDE_SCALING = ("rope_theta", "partial_rotary_factor")  # The older spelling has these outside `rope_scaling`.
 _ROPE_KEYS = (_ROPE, "rope_scaling", *_BESIDE_SCALING)
 _OF_SCALING = RopeParameters.__annotations__.keys() - {*_BESIDE_SCALING, "mrope_section", "rope_type"}
+_LENGTH = "max_position_embeddings"
 _GLOBAL_LAYERS = "full_attention"
 _FIXED = {
     **dict.fromkeys(("dtype", "torch_dtype"), "Set train.precision or export.dtype."),
@@ -141,11 +142,18 @@ def _changes(config: PreTrainedConfig, values: Values, section: tuple[str, ...])
             raise UsageError(f"the model's config has no key {key}. {guess}It has {some_of(known, 60)}.", _KEY)
         for place, home in found.items():
             if key not in _ROPE_KEYS or not _has_rope(home):
-                yield _Change(place, home.attribute_map.get(key, key), value)
+                typed = _as_float(value) if isinstance(getattr(home, key, None), float) else value
+                yield _Change(place, home.attribute_map.get(key, key), typed)
     if rope := {key: value for key, value in values.items() if key in _ROPE_KEYS}:
         for place, home in homes.items():
             if _has_rope(home):
-                yield _Change(place, _ROPE, _rope(home.rope_parameters, rope))
+                length = values.get(_LENGTH, getattr(home, _LENGTH, None))
+                yield _Change(place, _ROPE, _rope(home.rope_parameters, rope, length))
+
+
+def _as_float(value: Any) -> Any:
+    """A spec makes 2 of 2.0, and some config classes insist on a float."""
+    return float(value) if type(value) is int else value
 
 
 def _keys(config: PreTrainedConfig) -> set[str]:
@@ -161,7 +169,7 @@ def _is_by_layer_type(rope: Values) -> bool:
     return any(isinstance(value, dict) for value in rope.values())
 
 
-def _rope(stored: Values, values: Values) -> Values:
+def _rope(stored: Values, values: Values, length: int | None) -> Values:
     """The stored `rope_parameters` with the given ones, in whichever spelling."""
     given = {key: values[key] for key in _BESIDE_SCALING if key in values}
     for key in (key for key in ("rope_scaling", _ROPE) if key in values):
@@ -169,17 +177,17 @@ def _rope(stored: Values, values: Values) -> Values:
             raise UsageError(f"{key} takes a map, such as {{rope_type: yarn, factor: 4}}.", _KEY)
         given |= {"rope_type": "default"} if values[key] is None else values[key]
     if not _is_by_layer_type(stored):
-        return _merged_rope(stored, given)
+        return _merged_rope(stored, given, length)
     # Sliding layers see no further in a longer text, so they keep theirs unless they are named.
     by_type = {name: value for name, value in given.items() if isinstance(value, dict)}
     if rest := {key: value for key, value in given.items() if key not in by_type}:
         by_type[_GLOBAL_LAYERS] = rest | by_type.get(_GLOBAL_LAYERS, {})
     if by_type.keys() - stored.keys():
         raise UsageError(f"this model has a RoPE for each of {some_of(stored)}. Name one within {_ROPE}.", _KEY)
-    return stored | {name: _merged_rope(stored[name] or {}, value) for name, value in by_type.items()}
+    return stored | {name: _merged_rope(stored[name] or {}, value, length) for name, value in by_type.items()}
 
 
-def _merged_rope(stored: Values, given: Values) -> Values:
+def _merged_rope(stored: Values, given: Values, length: int | None) -> Values:
     """Another type of scaling replaces the stored one whole. transformers would pass over a key that it can't use."""
     known = {*RopeParameters.__annotations__, *stored, "type"}
     if unknown := given.keys() - known:
@@ -189,7 +197,10 @@ def _merged_rope(stored: Values, given: Values) -> Values:
     if kind == "default" and (idle := given.keys() & _OF_SCALING):
         raise UsageError(f"{min(idle)} needs a type of scaling. Add one, such as `rope_type: yarn`.", _KEY)
     kept = {key: value for key, value in stored.items() if kind == was or key not in _OF_SCALING}
+    given = {key: _as_float(value) if key.endswith("factor") else value for key, value in given.items()}
     merged = kept | given | {"rope_type": kind}
+    if kind == "yarn":  # This is transformers' default, which other readers of the file lack.
+        merged.setdefault(f"original_{_LENGTH}", length)
     return merged | {"type": kind} if "type" in merged and kind != was else merged
 
 

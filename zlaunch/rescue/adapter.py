@@ -35,8 +35,8 @@ from zlaunch.models.classifier import Classifier
 from zlaunch.models.component import parameters_on_meta
 from zlaunch.models.download import fetch_side_files, fetch_weights
 from zlaunch.models.overrides import Overrides, overrides_of_adapter
-from zlaunch.models.prequantized import stored_quantization
-from zlaunch.models.pretrained import Pretrained
+from zlaunch.models.prequantized import stored_quantization, without_quantization
+from zlaunch.models.pretrained import Pretrained, read_config
 from zlaunch.models.side_files import CODE_FILES, PROCESSOR_FILES, TOKENIZER_FILES
 from zlaunch.progress import Progress
 from zlaunch.rescue import ExportOptions
@@ -239,8 +239,8 @@ def _put_on_base(adapter: Path, folder: Path, trust_remote_code: bool, saved_con
     if base.is_diffusers:
         raise UsageError(f"{folder} is one part of a pipeline. Give --base the whole pipeline.")
 
-    overrides = Overrides(folder, base.config, overrides_of_adapter(saved.settings))
-    base.config = overrides.config
+    overrides = Overrides(folder, read_config(folder, trust_remote_code), overrides_of_adapter(saved.settings))
+    base.config = without_quantization(overrides.config)
 
     def adapted(model_class: type) -> _Adapted:
         changes = _config_changes(saved, base, model_class, saved_config)
