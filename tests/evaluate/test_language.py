@@ -178,7 +178,7 @@ def test_dpo_keeps_the_reference_that_it_trained_against(tmp_path, llama, evalua
 
 @pytest.mark.parametrize(
     ("name", "lora"),
-    sweeps.crossed(["distilbert", "flan-t5"], [None, "lora"], [("distilbert", "lora"), ("flan-t5", None)]),
+    sweeps.crossed(["distilbert", "flan-t5"], [None, "lora"], always=[("distilbert", "lora"), ("flan-t5", None)]),
 )
 def test_classifiers_and_encoder_decoders_equal_the_run_and_the_stock_model(tmp_path, evaluated, name, lora):
     classifies = name == "distilbert"

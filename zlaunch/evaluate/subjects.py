@@ -167,7 +167,7 @@ class Subjects:
         spec = self._spec
         was = record.parsed_spec
         if spec.is_custom:
-            return spec.but(lora=was.lora)
+            return spec.but(lora=was.lora, train=spec.train.but(freeze=was.train.freeze))
         model = spec.model.but(quantize=was.model.quantize, overrides=was.model.overrides)
         return spec.but(model=model, train=spec.train.but(components=was.train.components))
 
