@@ -8,8 +8,14 @@ import pytest
 import torch
 
 from tests.support import jobs, launchers, oracle, tiny
+from zlaunch.evaluate import loading
 
 pytestmark = pytest.mark.gpu
+
+
+def with_a_third_for_weights():
+    """The simulated GPUs of one process share their memory."""
+    loading.WEIGHTS_SHARE = 0.3
 
 
 def test_a_model_that_is_too_large_for_the_gpus_gives_the_cpus_measures(tmp_path):
@@ -26,12 +32,12 @@ def test_a_model_that_is_too_large_for_the_gpus_gives_the_cpus_measures(tmp_path
 
     def evaluated(device, **env):
         arguments = ("eval", spec, "base", "other", f"launch.device={device}", "--json", "--out", "answers.jsonl")
-        done = launchers.zlaunch(*arguments, cwd=tmp_path, env=env)
+        done = launchers.zlaunch(*arguments, cwd=tmp_path, env=env, setup=with_a_third_for_weights)
         assert not done.returncode, done.stderr
         return json.loads(done.stdout)["models"], jobs.json_lines(tmp_path / "answers.jsonl"), done.stderr
 
     expected, expected_answers, _ = evaluated("cpu")
-    measures, answers, notes = evaluated("cuda", SIMULATED_GPU_BYTES="9000000")
+    measures, answers, notes = evaluated("cuda", SIMULATED_GPU_BYTES="14000000")
     assert measures == {name: pytest.approx(values, rel=1e-3, abs=1e-5) for name, values in expected.items()}
     assert answers == expected_answers
     assert abs(measures["other"]["reward_margin"]) > 1e-3

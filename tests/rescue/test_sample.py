@@ -1,6 +1,9 @@
 """`zlaunch sample` against the stock loaders, called directly."""
 
+import io
+import json
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +23,7 @@ from zlaunch.generate.text import TextGenerator
 from zlaunch.job import context
 from zlaunch.progress import Progress
 from zlaunch.rescue import ExportOptions
+from zlaunch.ui.text import printable
 
 STORED = Path(__file__).parents[1] / "training/format-1"
 PROMPT, TOKENS = "red fox?", 12
@@ -207,6 +211,10 @@ def test_options_that_do_not_suit_the_result_are_refused_and_nothing_is_written(
     pipelines.image((9, 9), 0).save(image := tmp_path / "a.png")
     classifier = transformers.AutoModelForSequenceClassification.from_pretrained(llama)
     classifier.save_pretrained(tmp_path / "classifier")
+    tiny.tokenizer().save_pretrained(tmp_path / "classifier")
+    transformers.AutoModelForTokenClassification.from_pretrained(llama).save_pretrained(tmp_path / "tagger")
+    tiny.save_rows(tmp_path / "a.jsonl", [{"prompt": "a"}, {"question": "b"}])
+    (tmp_path / "a.txt").write_text("a\n" + "long " * 1000)
     for path, options, message in [
         (llama, {"image": image}, "no vision tower"),
         (llama, {"image": tmp_path / "absent.png"}, r"--image: .*absent.png can't be read"),
@@ -214,7 +222,13 @@ def test_options_that_do_not_suit_the_result_are_refused_and_nothing_is_written(
         (llama, {"out": Path("absent/a.txt")}, "a folder that exists"),
         (llama, {"out": tmp_path}, "the name of a file"),
         (llama, {"prompt": "long " * 1000}, "can't answer a prompt of 5,0"),
-        (tmp_path / "classifier", {}, "no causal language model"),
+        (llama, {"prompts": tmp_path / "a.txt"}, "not both"),
+        (llama, {"prompt": None, "prompts": tmp_path / "a.txt"}, "a.txt:2: The model can't answer"),
+        (llama, {"prompt": None, "prompts": tmp_path / "a.jsonl"}, "a.jsonl:2: this row has no `prompt`"),
+        (llama, {"prompt": None, "out": Path("a.txt")}, "A chat writes no file"),
+        (tmp_path / "classifier", {"system": "Hi"}, "takes no system message"),
+        (tmp_path / "tagger", {}, "can't answer"),
+        (pipeline_of("sd"), {"prompt": None}, "can't chat"),
         (tmp_path / "absent", {}, "There is no"),
         (pipeline_of("sd"), {"image": image}, "from text alone"),
         (pipeline_of("sd"), {"out": Path("a.txt")}, "must end in one of .png"),
@@ -222,3 +236,74 @@ def test_options_that_do_not_suit_the_result_are_refused_and_nothing_is_written(
         with pytest.raises(UsageError, match=message):
             said(path, **options)
     assert not list(Path().iterdir())
+
+
+def stock_reply(model, *turns):
+    tokenizer = tiny.tokenizer()
+    chat = [{"role": role, "content": content} for role, content in turns]
+    inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    return stock_answer(model, tokenizer, inputs)
+
+
+def test_a_file_of_prompts_gets_the_answers_that_each_would_alone(tmp_path, llama, said, answer):
+    model = oracle.load(llama)
+    prompts = ["red fox?", "7", 'the "hen" ate, and ate']
+    expected = [stock_reply(model, ("system", "Be brief."), ("user", prompt)) for prompt in prompts]
+    assert answer(llama, system="Be brief.") == expected[0] != answer(llama)
+
+    (tmp_path / "a.txt").write_bytes("\r\n\r\n".join(prompts).encode("utf-8-sig"))
+    (tmp_path / "a.csv").write_text('Prompt;System\nred fox?;Be brief.\n7;Be brief.\n"the ""hen"" ate, and ate";\n')
+    for name, system in (("a.txt", "Be brief."), ("a.csv", "Be long.")):
+        printed = said(llama, None, prompts=tmp_path / name, system=system, out=tmp_path / "answers.jsonl")
+        expected[-1] = stock_reply(model, ("system", system), ("user", prompts[-1]))
+        rows = [{"prompt": prompt, "answer": reply} for prompt, reply in zip(prompts, expected, strict=True)]
+        assert list(map(json.loads, printed.split("\n"))) == jobs.json_lines(tmp_path / "answers.jsonl") == rows
+
+
+def test_a_chat_keeps_as_much_of_its_history_as_fits(tmp_path, said, monkeypatch):
+    base = tiny.save_model(tmp_path / "base", max_position_embeddings=110)
+    monkeypatch.setattr(sys, "stdin", io.StringIO("\ufeffred?\r\n\nfox?\nhen?"))
+    printed = said(base, None, system="Hi")
+
+    model = oracle.load(base)
+    system = ("system", "Hi")
+    first = [("user", "red?"), ("assistant", stock_reply(model, system, ("user", "red?")))]
+    second = [("user", "fox?"), ("assistant", stock_reply(model, system, *first, ("user", "fox?")))]
+    third = stock_reply(model, system, *second, ("user", "hen?"))
+    assert printed == printable("\n".join([first[1][1], second[1][1], third]))
+    assert second[1][1] != stock_reply(model, system, ("user", "fox?"))
+
+
+@pytest.mark.parametrize("has_adapter", [False, True])
+def test_an_encoder_decoder_and_a_classifier_answer_as_the_stock_models_do(tmp_path, llama, said, has_adapter):
+    prompts = ["red fox?", "7", "the hen ate", "ate", "fox"]
+    (tmp_path / "a.txt").write_text("\n".join(prompts))
+    tokenizer = tiny.tokenizer()
+    torch.manual_seed(0)
+    sizes = {"d_model": 20, "d_kv": 5, "d_ff": 37, "num_layers": 2, "num_heads": 2, "initializer_factor": 3.0}
+    config = transformers.T5Config(vocab_size=tiny.VOCABULARY, eos_token_id=tiny.EOS, decoder_start_token_id=0, **sizes)
+    writer = transformers.AutoModelForSeq2SeqLM.from_config(config).eval()
+    classifier = transformers.AutoModelForSequenceClassification.from_pretrained(
+        llama, id2label=dict(enumerate("abcdefg"))
+    )
+
+    def written(inputs):
+        tokens = writer.generate(**inputs, max_new_tokens=TOKENS, do_sample=False)
+        return tokenizer.decode(tokens[0], skip_special_tokens=True)
+
+    def labelled(inputs):
+        return "abcdefg"[classifier(**inputs).logits.argmax()]
+
+    for model, task, target, stock in (
+        (writer, "SEQ_2_SEQ_LM", "v", written),
+        (classifier, "SEQ_CLS", "v_proj", labelled),
+    ):
+        base = path = tmp_path / task
+        model.save_pretrained(base)
+        tokenizer.save_pretrained(base)
+        if has_adapter:
+            save_adapter(model, path := tmp_path / f"{task}-adapter", task_type=task, target_modules=[target]).eval()
+        printed = said(path, None, prompts=tmp_path / "a.txt", base=str(base) if has_adapter else None)
+        expected = [stock(tokenizer(prompt, return_tensors="pt")) for prompt in prompts]
+        assert [json.loads(line)["answer"] for line in printed.split("\n")] == expected
+        assert len(set(expected)) > 1

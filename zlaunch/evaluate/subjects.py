@@ -54,10 +54,13 @@ class Subjects:
         self.base = Subject(self._task(spec))
 
     def at(self, path: Path) -> Subject:
-        if (path / MANIFEST).exists():
-            subject = self._of_checkpoint(path)
-        else:
-            subject = self._of_custom_result(path) if self._spec.is_custom else self._of_language_result(path)
+        of_result = self._of_custom_result if self._spec.is_custom else self._of_language_result
+        try:
+            subject = self._of_checkpoint(path) if (path / MANIFEST).exists() else of_result(path)
+        except UsageError as error:
+            if error.key:  # It stood in for that key, whose own value has no fault.
+                raise UsageError(f"{path}: {error}") from error
+            raise
         if isinstance(task := subject.task, LanguageTask) and isinstance(base := self.base.task, LanguageTask):
             own, given = (one.tokenization.tokenizer.get_vocab() for one in (task, base))
             if own != given:
@@ -110,10 +113,7 @@ class Subjects:
 
     def _of_adapter(self, path: Path, folder: Path, spec: Spec) -> Subject:
         lora = LoraSpec(init=str(folder), train_tokens=[])
-        try:
-            task = self._task(spec.but(lora=lora), init=str(folder))
-        except UsageError as error:
-            raise UsageError(f"{path}: {error}") from error
+        task = self._task(spec.but(lora=lora), init=str(folder))
         if spec.train.reference != "init":
             return Subject(task)
         # The reference is the adapter that the spec starts from, so this one's values go into that one's layers.

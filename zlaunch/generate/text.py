@@ -104,15 +104,6 @@ class TextGenerator:
             raise UsageError(f"The model can't answer a prompt of {len(prompt.tokens):,} tokens. Give another.")
         return prompt
 
-    def inputs(self, prompt: str, image: Image | None = None) -> dict[str, Any]:
-        self._asked = self.prompt(prompt, image)
-        if self._vision and image:
-            return self._vision.inputs([self._asked.text], [[image]])
-        return {"input_ids": torch.tensor([self._asked.tokens])}
-
-    def answer(self, model: Any, inputs: dict[str, Any], most_tokens: int) -> str:
-        return self.answers(model, [self._asked], most_tokens, Progress())[0]
-
     def has_room(self, prompt: Prompt, answer_tokens: int) -> bool:
         return self._kind is not CAUSAL or len(prompt.tokens) + answer_tokens <= position_limit(self._config)
 
@@ -234,11 +225,6 @@ def open_prompt_image(path: Path) -> Image:
         return open_image(str(path))
     except BadRow as error:
         raise UsageError(f"--image: {error}") from error
-
-
-def to_model_device(inputs: dict[str, Any], model: Any) -> dict[str, Any]:
-    tensors = {name: value.to(model.device) for name, value in inputs.items() if torch.is_tensor(value)}
-    return {name: value.to(model.dtype) if value.is_floating_point() else value for name, value in tensors.items()}
 
 
 def _placement(folder: Path) -> dict[str, Any]:
