@@ -68,7 +68,9 @@ swift sft \\
 def in_a_project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("data").mkdir()
-    Path("data/mine.json").write_text(json.dumps([{"instruction": "a", "input": "b", "output": "c", "system": "d"}]))
+    Path("data/mine.json").write_text(
+        json.dumps([{"instruction": "a", "input": "b", "output": "c", "system": "d", "history": []}])
+    )
     Path("data/dataset_info.json").write_text(json.dumps(DATASET_INFO))
     Path("data/v1.yaml").write_text("mine: {path: data/mine.json, source: local, converter: alpaca}")
 
@@ -104,9 +106,10 @@ ADAM = "train.optimizer: adamw, train.epsilon: 1.0e-8, train.max_grad_norm: 1, t
             LLAMAFACTORY,
             "train.batch_size: 8, train.epochs: 3, train.schedule: linear, train.learning_rate: 5.0e-5, lora.rank: 8, "
             "lora.alpha: 16, lora.dropout: 0, lora.targets: [all-linear], lora.train_tokens: [], "
-            "data.max_length: 2048, data.overflow: truncate, train.precision: fp32, model.chat_template: chatml, "
+            "data.max_length: 2048, data.overflow: truncate, train.precision: auto, model.chat_template: chatml, "
             "model.eos_token: <|im_end|>, "
-            "data.path: [{path: data/mine.json, columns: {instruction: instruction, output: output, system: ignore}}]",
+            "data.path: [{path: data/mine.json, "
+            "columns: {instruction: instruction, output: output, history: ignore, system: ignore}}]",
         ),
         (V1, "train.batch_size: 1, train.schedule: constant, train.learning_rate: 1.0e-4, train.weight_decay: 0.01"),
         (
@@ -191,8 +194,13 @@ QLORA = "adapter: qlora, load_in_4bit: true, lora_r: 4, lora_alpha: 8"
             "train.learning_rate: 1.0e-5, train.batch_size: 20",
         ),
         (SWIFT, "split_dataset_ratio: 0.1, save_steps: 7", "data.eval: 0.1, eval.every: 7, checkpoint.every: 7"),
+        (SWIFT, "split_dataset_ratio: 0.1, save_strategy: no", "data.eval: null, checkpoint.every: never"),
         (MEGATRON, "min_lr: 1.0e-6, lr_warmup_fraction: 0.05", "train.min_lr_ratio: 0.1, train.warmup_ratio: 0.05"),
-        (TRL, "beta: 0.2, max_length: null", "task: dpo, train.learning_rate: 1.0e-6, data.max_length: null"),
+        (
+            TRL,
+            "beta: 0.2, loss_type: sigmoid, max_length: null",
+            "task: dpo, train.learning_rate: 1.0e-6, data.max_length: null",
+        ),
         (TRL, "use_peft: true", "lora.rank: 16, lora.alpha: 32, lora.dropout: 0.05, lora.targets: [q_proj, v_proj]"),
         (TRL, "assistant_only_loss: true, packing: true", "data.train_on: answers, train.batch_tokens: 8192"),
         (TRL, "fp16: true, save_steps: 0.25, max_steps: 10", "train.precision: fp16, checkpoint.every: 3"),
@@ -285,7 +293,9 @@ def test_a_script_is_parsed_and_never_run(ending):
     assert not Path("ran").exists()
 
 
-@pytest.mark.parametrize("before", ["if true; then\n lr=1e-3\nfi", "lr=$(cat rate)", ""])
+@pytest.mark.parametrize(
+    "before", ["if x; then\n lr=1e-3\nfi", "x && lr=1e-3", "lr=1e-3\nfor lr in 1 2; do", "lr=$(cat rate)", ""]
+)
 def test_a_value_that_only_a_shell_could_tell_is_refused(before, monkeypatch):
     monkeypatch.setenv("lr", "1e-3")
     script = f"{before}\nswift sft --model a/b --dataset data/mine.json --learning_rate $lr"
@@ -326,6 +336,7 @@ def test_secrets_reach_neither_the_spec_nor_the_screen(recipe):
     secret = "s3cr3tvalue"
     more = dict.fromkeys(("hub_token", "swanlab_api_key", "swanlab_lark_webhook_url"), secret) | {
         "ENV": {"WANDB_API_KEY": secret, "MY_KEY": secret},
+        "processor_kwargs": {"token": secret},
         "remark": f"hf_{secret * 3}",
         "mlflow_tracking_uri": f"https://me:{secret}@example.org",
         "output_dir": f"s3://me:{secret}@bucket/run",

@@ -17,6 +17,7 @@ ROWS_READ = 5000
 HELD_OUT_SHARE = 0.1
 MOST_HELD_OUT = 500
 FEWEST_TO_SHARE = 20  # rows
+METADATA = ("id", "index", "url", "source", "meta", "metadata", "timestamp")
 
 
 def from_data(place: str, task: str | None) -> Ledger:
@@ -27,6 +28,8 @@ def from_data(place: str, task: str | None) -> Ledger:
     if not (rows := first_rows(files[0], ROWS_READ)):
         raise UsageError(f"{files[0]} has no rows with named columns. Give a file with some.")
     names = [name for name in dict.fromkeys(name for row in rows for name in row) if name.strip()]
+    if len(names) > 2 or any(name.strip().lower() == "text" for name in names):
+        names = [name for name in names if name.strip().lower() not in METADATA]
     task = task or ("dpo" if _has_layout("dpo", rows[0]) else "sft")
 
     ledger = Ledger([])
@@ -37,6 +40,7 @@ def from_data(place: str, task: str | None) -> Ledger:
     # `text` beside a label is a whole layout, which would train on the text and leave the label out.
     folded = {name.strip().lower() for name in names}
     is_labelled = task != "dpo" and "text" in folded and (len(names) == 2 or "label" in folded)
+    is_labelled &= not folded & {"messages", "conversations"}
     if is_labelled or not _has_layout(task, rows[0]):
         _map_columns(ledger, task, rows, names, str(files[0]))
     _hold_out(ledger, rows, is_one_file=len(files) == 1)
@@ -58,17 +62,18 @@ def _map_columns(ledger: Ledger, task: str, rows: list[dict[str, Any]], names: l
     by_name = {name.strip().lower(): name for name in names}
     if {"text", "label"} <= by_name.keys():
         question, answer = by_name["text"], by_name["label"]
-    elif len(pair := [name for name in names if name.strip().lower() not in ("id", "index")]) == 2:
-        question, answer = _question_and_answer(rows, *pair)
-    elif len(pair) == 1 and task == "sft":
-        if pair[0].strip().lower() != "text":
-            ledger.put("data.columns", {pair[0]: "text"})
+    elif len(names) == 2:
+        question, answer = _question_and_answer(rows, *names)
+    elif len(names) == 1 and task == "sft":
+        ledger.put("data.columns", {names[0]: "text"})
         return
     else:
         raise UsageError(
             f"{file} has the columns {some_of(map(shown, names), 10)}, and their roles can't be told. Keep two of "
             "them, or run `zlaunch init` and name them in `data.columns`, as in {ticket: prompt, team: completion}."
         )
+    if any(row.get(answer) == answer for row in rows):
+        raise UsageError(f"{file} seems to begin with a row. Put the names of the columns in its first line.")
     roles = ("text", "label") if task == "classify" else ("prompt", "completion")
     ledger.put("data.columns", dict(zip((question, answer), roles, strict=True)))
     ledger.notes.append(f"The model reads {shown(question)}, and learns {shown(answer)}. `data.columns` says so.")

@@ -22,7 +22,7 @@ LINE_WIDTH = 100
 LONGEST_SHOWN = 80
 SECRET = re.compile(
     r"(api|access|private)[-_]?key|_key$|secret|passw|credential|webhook|(?<![a-z])(auth|pass|pwd)(?![a-z])"
-    r"|(?<![a-z])(?<!eos_)(?<!bos_)(?<!pad_)(?<!unk_)(?<!per_)(?<!max_)token(?![a-z])",
+    r"|(?<![a-z])(?<!eos_)(?<!bos_)(?<!pad_)(?<!unk_)(?<!per_)(?<!max_)token(?![a-z]|_id)",
     re.IGNORECASE,
 )
 # A hub token, or a URL with a login or a signature in it.

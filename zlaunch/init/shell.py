@@ -40,7 +40,7 @@ _IN_A_WORD = re.compile(rf"(?P<quoted>{_QUOTED})|\\(?P<escaped>.)|{_SUBSTITUTION
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 _PRODUCT = re.compile(r"[0-9]{1,9}(?: *[*/] *[1-9][0-9]{0,8}){0,9}")
 _SPLIT = "\0"  # It stands where the shell would split an unquoted variable into words.
-_LONGEST_VARIABLE = 10_000
+_LONGEST_VARIABLE = 2000
 _NESTING = {"if": 1, "for": 1, "while": 1, "until": 1, "case": 1, "fi": -1, "done": -1, "esac": -1}
 
 
@@ -67,8 +67,10 @@ def _commands(text: str, path: Path) -> Iterator[tuple[list[str], dict[str, str]
     variables: dict[str, str] = {}
     exported: set[str] = set()
     depth = 0
-    for written in _statements(text, path):
+    for written, is_chained in _statements(text, path):
         depth += _NESTING.get(written[0], 0)
+        if written[0] == "for" and written[1:]:
+            variables.pop(written[1], None)
         while written and written[0] in ("then", "else", "do"):
             del written[0]
         if is_export := written[:1] == ["export"]:
@@ -76,22 +78,22 @@ def _commands(text: str, path: Path) -> Iterator[tuple[list[str], dict[str, str]
             del written[0]
         assigned: dict[str, str] = {}
         while written and (assignment := _ASSIGNMENT.fullmatch(written[0])):
-            assigned[assignment[1]] = _expanded(assignment[2], variables | assigned).replace(_SPLIT, " ")
+            value = _expanded(assignment[2], variables | assigned).replace(_SPLIT, " ")
+            assigned[assignment[1]] = value if len(value) <= _LONGEST_VARIABLE else f"${assignment[1]}"
             del written[0]
         if is_export or not written:
             # What a branch or a loop sets is unknown, and stays a variable that no number or name can pass for.
-            variables |= {
-                name: f"${name}" if depth or len(value) > _LONGEST_VARIABLE else value
-                for name, value in assigned.items()
-            }
+            variables |= {name: f"${name}" if depth or is_chained else value for name, value in assigned.items()}
             continue
         words = [piece for word in written if word not in ("$@", '"$@"') for piece in _pieces(word, variables)]
         yield words, {name: value for name, value in variables.items() if name in exported} | assigned
 
 
-def _statements(text: str, path: Path) -> Iterator[list[str]]:
+def _statements(text: str, path: Path) -> Iterator[tuple[list[str], bool]]:
+    """Each statement's words as written, and whether it follows `&&` or `||`."""
     text = text.replace("\r\n", "\n").replace(_SPLIT, "") + "\n\n"
     words: list[str] = []
+    is_chained = False
     for token in _TOKEN.finditer(text):
         if token["odd"] in ("'", '"'):
             line = text.count("\n", 0, token.start()) + 1
@@ -99,8 +101,9 @@ def _statements(text: str, path: Path) -> Iterator[list[str]]:
         if token["word"]:
             words.append(token["word"])
         elif token["end"] and words:
-            yield words
+            yield words, is_chained
             words = []
+            is_chained = text.startswith(("&&", "||"), token.start())
 
 
 def _pieces(word: str, variables: dict[str, str]) -> list[str]:

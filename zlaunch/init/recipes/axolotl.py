@@ -3,7 +3,7 @@
 import math
 import re
 
-from zlaunch.init.ledger import Config, Outcome, Reasons, Setting
+from zlaunch.init.ledger import SECRET, Config, Outcome, Reasons, Setting
 from zlaunch.init.recipes import trainer
 from zlaunch.init.recipes.datasets import (
     ROLES,
@@ -97,7 +97,8 @@ REASONS = Reasons(
     },
     needless={
         "It tunes speed or memory, which zlaunch plans itself.": (
-            "*_attention flash_attn_* flash_optimum flex_attn_* sdpa_varlen gemma4_hybrid_attn_impl liger_* *_kernel "
+            "flash_attention sdp_attention xformers_attention flex_attention eager_attention "
+            "flash_attn_* flash_optimum flex_attn_* sdpa_varlen gemma4_hybrid_attn_impl liger_* *_kernel "
             "use_*kernels use_s*moe experts_implementation *cross_entropy* tiled_mlp* layer_offloading "
             "selective_checkpointing* pad_to_sequence_len eval_sample_packing eval_batch_size sample_packing_* "
             "batch_flattening multipack_real_batches gc_* gpu_memory_limit lora_on_cpu qlora_sharded_model_loading "
@@ -179,7 +180,9 @@ def _tokenizer(recipe: Recipe) -> None:
         ("overrides_of_model_config", "model.overrides"),
     ):
         for setting in recipe.config.under(theirs):
-            if len(setting.key) > 1 and setting.key[1] != "output_router_logits":
+            if SECRET.search(setting.key[-1]):
+                setting.refuse("It may be a secret, which no spec should hold.")
+            elif len(setting.key) > 1 and setting.key[1] != "output_router_logits":
                 recipe.carry(setting, ".".join((ours, *setting.key[1:])))
 
 
@@ -357,6 +360,8 @@ def _batch(recipe: Recipe) -> None:
     else:
         trainer.batch(recipe, gpus, *apart, *sharing)
     trainer.packed(recipe, recipe["sample_packing"])
+    if gpus > 1 and recipe.task == "sft":
+        recipe.notes.append("zlaunch weighs every token of a step alike, where axolotl averages its GPUs' means.")
 
 
 def _training(recipe: Recipe) -> None:

@@ -93,6 +93,6 @@ def held_out(recipe: Recipe, share: Setting) -> None:
     if share.value == 0:
         share.settle(Outcome.NEEDLESS, "No rows are held out.")
     elif share.value is not None and recipe.has("data.eval"):
-        share.refuse("The recipe also names validation data, which counts in its place.")
+        share.settle(Outcome.NEEDLESS, "The recipe also names validation data, which counts in its place.")
     elif share.number:
         recipe.put("data.eval", share.number, share)

@@ -305,6 +305,8 @@ def _training(recipe: Recipe) -> None:
     if (pure := recipe["pure_bf16"]).is_on:
         recipe.defaults["bf16"] = True
         pure.alter("`train.precision: bf16` keeps fp32 master weights, which round less.")
+    if "lora" in recipe.values:
+        recipe.defaults["dtype"] = "auto"  # It keeps frozen weights in their stored type.
     recipe.needless("It is off.", "use_muon", "pure_bf16")
     trainer.training(recipe)
 

@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from zlaunch.init.columns import columns_at
 from zlaunch.init.convert import read_text
 from zlaunch.init.ledger import Outcome, Reasons, Setting
 from zlaunch.init.recipes import trainer
@@ -52,6 +53,8 @@ OVERFLOW = {"delete": "drop", "right": "truncate", "split": "split"}
 TRAINED = {"default": "answers", "last_round": "last_answer", "all": "all"}
 COLUMNS = {"query": "prompt", "response": "completion", "_": "ignore"}
 PAIR_COLUMNS = COLUMNS | {"response": "chosen", "rejected_response": "rejected"}
+QUESTIONS = {"query", "prompt", "input", "instruction", "question", "problem"}
+ANSWERS = {"messages", "conversations", "response", "answer", "output", "completion", "label"}
 TEMPLATES = {
     "chatml": Template("chatml"),
     "llama3": Template("llama3"),
@@ -196,6 +199,11 @@ def tokenizer(recipe: Recipe) -> None:
         template(recipe, recipe["template"], TEMPLATES)
     else:
         recipe["template"].alter("The model's own template stands for ms-swift's. `zlaunch data` shows the text.")
+    if recipe.task != "classify" and "qwen3" in recipe["model_name_or_path"].word:
+        recipe.notes.append(
+            "If this model may think, ms-swift leaves empty reasoning out of the loss. zlaunch does so only with "
+            "`model.template_options: {enable_thinking: false}`."
+        )
     uses_template.settle(Outcome.NEEDLESS, "zlaunch does the same.")
 
 
@@ -206,12 +214,12 @@ def data(recipe: Recipe) -> None:
         recipe.stop(
             f"`{cached.name}` holds tokens, and zlaunch needs the rows. Give the `dataset` that it was made of."
         )
+    recipe.defaults["eval_steps"] = recipe["save_steps"].value
+    recipe.defaults["eval_strategy"] = recipe["save_strategy"].value
     if recipe["eval_strategy"].word == "false":
         recipe.needless("With no evaluation, ms-swift holds no rows out.", "split_dataset_ratio")
     else:
         held_out(recipe, recipe["split_dataset_ratio"])
-    recipe.defaults["eval_steps"] = recipe["save_steps"].value
-    recipe.defaults["eval_strategy"] = recipe["save_strategy"].value
     recipe.carry(recipe["max_length"], "data.max_length")
     cut = recipe["truncation_strategy"]
     if cut.word in OVERFLOW:
@@ -246,6 +254,12 @@ def _dataset(recipe: Recipe, key: str, item: Setting) -> Dataset:
     for setting in recipe.config.under("columns"):
         if len(setting.key) == 2:
             dataset.column(setting.key[1], renaming.get(setting.text, setting.text), setting)
+    # Beside a question, `text` is the answer to ms-swift, and a document to zlaunch.
+    is_unmapped = dataset.places and "columns" not in dataset.values
+    columns = (columns_at(dataset.places[0]) if is_unmapped else None) or set()
+    if "text" in columns and len(asked := columns & QUESTIONS) == 1 and not columns & ANSWERS:
+        dataset.column(asked.pop(), "prompt")
+        dataset.column("text", "completion")
     return dataset
 
 

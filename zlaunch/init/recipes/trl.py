@@ -207,6 +207,8 @@ def _length(recipe: Recipe) -> None:
 
 
 def _adapter(recipe: Recipe) -> None:
+    if recipe["lora_target_parameters"].names:
+        del recipe.defaults["lora_target_modules"]
     lora(recipe, recipe["use_peft"], recipe["use_peft"].is_on)
     if recipe.has("lora.targets") and recipe.given("lora_target_modules").is_unset:
         recipe["lora_target_modules"].alter("These are peft's for Llama, Mistral, Qwen and Gemma. Others differ.")
