@@ -4,6 +4,7 @@ FOLDER holds checkouts named as in `EXAMPLES`. A recipe counts by its objective,
 file or script among the examples that itself holds the settings of supervised fine-tuning (next-token, with any variant
 of the loss, or classification) or of DPO. Pre-training, reinforcement learning, distillation, other preference losses,
 and reward, embedding and reranking models are left out. That is decided here from the text, and not by the converter.
+Examples that are Python programs are no recipes.
 
 A recipe converts if no setting is refused and the spec loads, in its checkout. No model or hub dataset is opened.
 """
@@ -21,6 +22,7 @@ from zlaunch.errors import UsageError
 from zlaunch.init.convert import convert
 from zlaunch.init.ledger import Outcome, Setting
 from zlaunch.init.project import start_project
+from zlaunch.init.recipes.recipe import UNKNOWN
 
 EXAMPLES = {
     "axolotl": "examples",
@@ -71,7 +73,7 @@ def recipes_in(examples: Path) -> Iterator[Path]:
 
 def converted(path: Path) -> Result:
     def label(setting: Setting) -> str:
-        return re.sub(r"\.[0-9]+", "", setting.name) + f": {setting.why[:90]}"
+        return f"unknown key: {setting.name}" if setting.why == UNKNOWN else setting.why[:110]
 
     with tempfile.TemporaryDirectory() as scratch:
         spec = Path(scratch, "spec.yaml")

@@ -33,6 +33,11 @@ RECIPE = {
     "logging_steps": 1,
     "save_steps": STEPS,
 }
+# It ends with the stop token. TRL would also train a line break after that, which no model generates.
+TEMPLATE = (
+    "{% for message in messages %}<|start|>{{ message.role }}\n{{ message.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
 LAYOUTS = {
     "completion": lambda row: row,
     "text": lambda row: {"text": row["prompt"] + row["completion"]},
@@ -53,8 +58,13 @@ def test_the_loss_curve_and_the_weights_are_trls(layout, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     tiny.save_model(Path("base"))
     Path("rows").mkdir()
-    tiny.save_rows(Path("rows/train.jsonl"), map(LAYOUTS[layout], tiny.rows(23)))
-    Path("recipe.yaml").write_text(yaml.safe_dump(RECIPE))
+    # An epoch ends in a short step. There TRL's DPO averages the means of unequal micro-batches, so pairs have none.
+    count = 24 if layout == "pairs" else 23
+    Path("chat.jinja").write_text(TEMPLATE)
+    tiny.save_rows(Path("rows/train.jsonl"), map(LAYOUTS[layout], tiny.rows(count)))
+    Path("recipe.yaml").write_text(
+        yaml.safe_dump(RECIPE | ({"chat_template_path": "chat.jinja"} if layout == "messages" else {}))
+    )
 
     initialize(Path("spec.yaml"), None, Path("recipe.yaml"), None, None)
     ours = jobs.forked(Path("spec.yaml").resolve(), "launch.processes=3", f"output={tmp_path / 'run'}")

@@ -130,11 +130,11 @@ def start_project(path: Path, task: str | None, converted: Ledger | None = None)
             if sample:
                 raise  # A starter that does not load is not left behind.
             problems = str(error)  # The user's files may be on another machine.
-    commands = [["zlaunch", command, _as_argument(path)] for command in ("plan", "rehearse", "train")]
-    if sample:
-        return Project(list(new), [*commands, ["zlaunch", "sample", output, sample.prompt]])
-    looking, judging = (["zlaunch", command, _as_argument(path)] for command in ("data", "eval"))
-    return Project(list(new), [looking, *commands, judging], problems)
+    names = ["plan", "rehearse", "train"]
+    if not sample:
+        names = ["data", *names, *(["eval"] if "eval" in values["data"] else [])]
+    commands = [["zlaunch", name, _as_argument(path)] for name in names]
+    return Project(list(new), commands + ([["zlaunch", "sample", output, sample.prompt]] if sample else []), problems)
 
 
 def _starter(task: str, blanks: dict[str, str], is_converted: bool) -> str:

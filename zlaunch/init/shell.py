@@ -46,7 +46,7 @@ _NESTING = {"if": 1, "for": 1, "while": 1, "until": 1, "case": 1, "fi": -1, "don
 
 def read_script(text: str, path: Path, read_config: Callable[[Path], dict[str, Any]]) -> dict[str, Any]:
     """The command's options, over those of a config file that it names."""
-    found = [command for words, env in _commands(text, path) if (command := _training(words, env))]
+    found = [call for words, env in _commands(text, path) if (call := _training(words, env))]
     if len(found) != 1:
         programs = ", ".join(f"`{program} {verbs.split()[0]}`" for program, verbs in PROGRAMS.items())
         raise UsageError(f"{path} has {len(found)} training commands, such as {programs}. Give a script with one.")

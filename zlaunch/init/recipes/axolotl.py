@@ -14,8 +14,8 @@ from zlaunch.init.recipes.datasets import (
     names_in_turns,
     put_datasets,
 )
-from zlaunch.init.recipes.lora import PARTS, lora, quantized
-from zlaunch.init.recipes.recipe import Dialect, Recipe, Template, model, output, template
+from zlaunch.init.recipes.lora import PARTS, loaded_in_bits, lora
+from zlaunch.init.recipes.recipe import Dialect, Recipe, Template, model, output, own_templates, template
 from zlaunch.registry import EVERY_LINEAR_LAYER
 
 SPELLINGS = {
@@ -53,9 +53,8 @@ TEMPLATES = {
     "llama3": Template("llama3"),
     "gemma": Template("gemma"),
     "phi_35": Template("phi3"),
-    **{
-        name: Template(family=family)
-        for family, names in {
+    **own_templates(
+        {
             "qwen": "qwen_25 qwen3 qwen3_5 qwen2_vl",
             "gemma": "gemma3 gemma3n gemma4 gemma4_unified",
             "llama": "llama3_2_vision llama4",
@@ -68,9 +67,8 @@ TEMPLATES = {
             "jamba": "jamba",
             "exaone": "exaone exaone4",
             "nemotron": "nemotron_h",
-        }.items()
-        for name in names.split()
-    },
+        }
+    ),
 }
 # The columns that each `type` of preference data reads. The template's name comes before it, as in chatml.intel.
 PAIRS = {
@@ -96,7 +94,7 @@ REASONS = Reasons(
         "0": "max_steps",
     },
     needless={
-        "It tunes speed or memory, which zlaunch plans itself.": (
+        trainer.SPEED: (
             "flash_attention sdp_attention xformers_attention flex_attention eager_attention "
             "flash_attn_* flash_optimum flex_attn_* sdpa_varlen gemma4_hybrid_attn_impl liger_* *_kernel "
             "use_*kernels use_s*moe experts_implementation *cross_entropy* tiled_mlp* layer_offloading "
@@ -107,7 +105,7 @@ REASONS = Reasons(
             "bnb_config_kwargs.bnb_4bit_*_dtype bnb_config_kwargs.*_storage *.sync_each_batch "
             "model_quantization_config_kwargs.dequantize resize_token_embeddings_to_32x"
         ),
-        "It spreads the job over GPUs, and zlaunch's result is the same on any number.": (
+        trainer.SPREADS: (
             "expert_parallel_size expert_parallel_num_* heads_k_stride ring_attn_func resources_per_worker.*"
         ),
         "The model's own files decide it.": (
@@ -116,15 +114,13 @@ REASONS = Reasons(
         ),
         "Padding is masked, whatever its token.": "special_tokens.pad_token",
         "zlaunch trains each answer through the token that ends it.": "eot_tokens",
-        "zlaunch caches tokens by their content.": "dataset_prepared_path push_dataset_to_hub",
-        "It is about logs. zlaunch writes every step to metrics.jsonl.": (
+        trainer.CACHE: "dataset_prepared_path push_dataset_to_hub",
+        trainer.LOGS: (
             "*otel_* eval_table_size eval_max_new_tokens *causal_lm_eval eval_causal_lm_metrics include_tkps "
             "profiler_* strict"
         ),
         "It only stops a run that has diverged.": "loss_watchdog_*",
-        "A run folder has its own layout, and the same command continues it.": (
-            "auto_resume_from_checkpoints save_first_step"
-        ),
+        trainer.RUN_FOLDER: ("auto_resume_from_checkpoints save_first_step"),
         "axolotl reads it only with another optimizer or an embedding's LoRA.": "torchdistx_path loraplus_lr_embedding",
     },
     changed={
@@ -136,7 +132,7 @@ REASONS = Reasons(
     lacking={
         "zlaunch has no quantization-aware training.": "qat.* use_onebitllms nvfp4_* dsv4_fp4_* llmcompressor.*",
         "zlaunch does not read this quantized format. Give the 16-bit model.": "gptq*",
-        "zlaunch has no such way to train.": "relora* jagged_* lisa_* use_eaft eaft_* diffusion.* peft.* peft_init_*",
+        trainer.NO_METHOD: "relora* jagged_* lisa_* use_eaft eaft_* diffusion.* peft.* peft_init_*",
         "zlaunch's warm-up is linear, and its decay lasts to the end.": "lr_quadratic_warmup cosine_constant_lr_ratio",
         "All weights train at one rate.": "embedding_lr* lr_groups*",
         "zlaunch loads the model's own classes and tokenizer.": (
@@ -315,10 +311,7 @@ def _adapter(recipe: Recipe) -> None:
     lora(recipe, adapter, adapter.is_on, targets)
     if adapter.is_on and not recipe.has("lora.targets") and not recipe.has("lora.init"):
         adapter.refuse("The recipe names no layers for it. Set `lora.targets`.")
-    for bits in (4, 8):
-        if (switch := recipe[f"load_in_{bits}bit"]).is_on:
-            quantized(recipe, bits, switch)
-        switch.settle(Outcome.NEEDLESS, "It is off.")
+    loaded_in_bits(recipe)
     recipe.needless("Nothing is quantized.", "quantize_moe_experts")
 
 

@@ -9,7 +9,7 @@ from zlaunch.init.ledger import Config, Outcome, Reasons, Setting, shown
 from zlaunch.init.recipes import trainer
 from zlaunch.init.recipes.datasets import ROLES, TURN_KEYS, Dataset, held_out, names_in_turns, put_datasets
 from zlaunch.init.recipes.lora import components, lora, quantized
-from zlaunch.init.recipes.recipe import Dialect, Recipe, Template, model, output, template
+from zlaunch.init.recipes.recipe import Dialect, Recipe, Template, model, output, own_templates, template
 from zlaunch.registry import COLUMNS
 
 SPELLINGS = {
@@ -55,9 +55,8 @@ TEMPLATES = {
     **dict.fromkeys(
         ["qwen3", "qwen3_vl", "qwen3_vl_nothink", "qwen3_5", "qwen3_5_nothink"], Template(None, "qwen", _IM_END)
     ),
-    **{
-        name: Template(family=family)
-        for family, names in {
+    **own_templates(
+        {
             "deepseek": "deepseek deepseek3 deepseekr1 deepseekcoder",
             "gemma": "gemma3 gemma3n gemma4",
             "llama-?2": "llama2",
@@ -66,9 +65,8 @@ TEMPLATES = {
             "glm": "glm4 glm4_moe",
             "gpt-oss": "gpt_oss",
             "smollm": "smollm smollm2",
-        }.items()
-        for name in names.split()
-    },
+        }
+    ),
 }
 # Each formatting's columns, by LlamaFactory's name and zlaunch's. Those that it reads unasked have the same name here.
 _OF_ANY = {name: name for name in ("system", "tools", "images", "chosen", "rejected")}
@@ -97,7 +95,7 @@ REASONS = Reasons(
         "true": "ignore_pad_token_for_loss use_fast_tokenizer enable_thinking",
     },
     needless={
-        "It tunes speed or memory, which zlaunch plans itself.": (
+        trainer.SPEED: (
             "preprocessing_* disable_gradient_checkpointing use_reentrant_gc use_unsloth* enable_liger_kernel "
             "use_v1_kernels upcast_* double_quantization quantization_device_map use_kv_cache buffer_size"
         ),
@@ -106,23 +104,21 @@ REASONS = Reasons(
             "context_parallel_size sequence_parallel moe_grouped_gemm moe_token_dispatcher_type overlap_* recompute_* "
             "use_distributed_optimizer export_hf_on_finish ENV.FORCE_TORCHRUN"
         ),
-        "zlaunch caches tokens by their content.": "overwrite_cache cache_dir data_shared_file_system",
-        "It is about logs. zlaunch writes every step to metrics.jsonl.": (
-            "plot_loss compute_accuracy print_param_status eval_on_each_dataset"
-        ),
-        "It is for videos or sound. zlaunch refuses rows that have any.": "video_* audio_* use_audio_in_video",
+        trainer.CACHE: "overwrite_cache cache_dir data_shared_file_system",
+        trainer.LOGS: ("plot_loss compute_accuracy print_param_status eval_on_each_dataset"),
+        trainer.NO_VIDEO: "video_* audio_* use_audio_in_video",
         "LlamaFactory reads it only with an embedding's LoRA.": "loraplus_lr_embedding",
         "zlaunch reads the Hugging Face Hub.": "*.ms_hub_url *.om_hub_url",
     },
     lacking={
-        "zlaunch has no such optimizer.": "use_galore galore_* use_apollo apollo_* use_badam badam_* use_adam_mini",
-        "zlaunch has no such way to train.": (
+        trainer.NO_OPTIMIZER: "use_galore galore_* use_apollo apollo_* use_badam badam_* use_adam_mini",
+        trainer.NO_METHOD: (
             "oft_* pissa_* use_llama_pro mixture_of_depths shift_attn train_from_scratch create_new_adapter"
         ),
-        "zlaunch has the plain cross-entropy, and DPO's sigmoid loss.": "use_*ft_loss *ft_alpha pref_*",
-        "Name the layers that do not train in `train.freeze`.": "freeze_trainable_* freeze_extra_modules",
+        trainer.PLAIN_LOSS: "use_*ft_loss *ft_alpha pref_*",
+        trainer.USE_FREEZE: "freeze_trainable_* freeze_extra_modules",
         "Give its type and factor in `model.overrides`.": "rope_scaling",
-        "zlaunch tokenizes the rows itself.": "tokenized_path",
+        trainer.TOKENIZES: "tokenized_path",
         "zlaunch mixes all rows. Weigh a dataset with its `repeat`.": "mix_strategy interleave_probs",
         "zlaunch does not read KTransformers' quantized weights.": "kt_*weight_path",
     },
@@ -273,8 +269,8 @@ def _image_size(recipe: Recipe) -> None:
 def _adapter(recipe: Recipe) -> None:
     kind = recipe["finetuning_type"]
     if kind.word not in ("lora", "full"):
-        kind.refuse("zlaunch trains a LoRA, or every weight outside `train.freeze`.")
-    recipe.defaults["lora_alpha"] = 2 * (recipe.given("lora_r").count or DEFAULTS["lora_r"])
+        kind.refuse(trainer.LORA_OR_FULL)
+    recipe.defaults["lora_alpha"] = 2 * (recipe["lora_r"].count or 1)
     lora(recipe, kind, kind.word not in ("full", "freeze"))
     if recipe.has("lora.init") and recipe.task == "dpo":
         recipe.put("train.reference", "base", recipe["lora_init"])

@@ -41,15 +41,11 @@ CONVERTERS = ("alpaca", "sharegpt", "pair")  # zlaunch tells these layouts by th
 REASONS = Reasons(
     idle={"llm": "model_class", "bnb": "quant_config.name", "sigmoid": "pref_loss"},
     needless={
-        "It tunes speed or memory, which zlaunch plans itself.": (
-            "kernel_config.* init_config.* enable_activation_checkpointing batching_workers"
-        ),
-        "It spreads the job over GPUs, and zlaunch's result is the same on any number.": (
-            "dist_config.* dist_timeout cp_* mp_*"
-        ),
+        trainer.SPEED: ("kernel_config.* init_config.* enable_activation_checkpointing batching_workers"),
+        trainer.SPREADS: ("dist_config.* dist_timeout cp_* mp_*"),
         "It is for generating, not training.": "sample_backend max_new_tokens",
     },
-    lacking={"Name the layers that do not train in `train.freeze`.": "peft_config.freeze_*"},
+    lacking={trainer.USE_FREEZE: "peft_config.freeze_*"},
 )
 
 
@@ -91,7 +87,7 @@ def _dataset(entry: Config, listed: Setting) -> Dataset:
 def _adapter(recipe: Recipe) -> None:
     kind = recipe["peft_config.name"]
     if kind.word not in ("", "lora"):
-        kind.refuse("zlaunch trains a LoRA, or every weight outside `train.freeze`.")
+        kind.refuse(trainer.LORA_OR_FULL)
     lora(recipe, kind, kind.word == "lora")
     if (bits := recipe["quant_config.quantization_bit"]).is_on:
         quantized(recipe, bits.count, bits)

@@ -85,6 +85,13 @@ def quantized(recipe: Recipe, bits: int | None, *sources: Setting) -> None:
         recipe.put("model.quantize_experts", experts.is_on, experts)
 
 
+def loaded_in_bits(recipe: Recipe) -> None:
+    for bits in QUANTIZATION:
+        if (switch := recipe[f"load_in_{bits}bit"]).is_on:
+            quantized(recipe, bits, switch)
+        switch.settle(Outcome.NEEDLESS, "It is off.")
+
+
 def components(recipe: Recipe) -> None:
     """Converts the switches that freeze parts. By default all tools train the language model alone, as zlaunch does."""
     switches = {part: recipe[name] for part, name in PARTS.items()}

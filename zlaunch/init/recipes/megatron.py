@@ -27,18 +27,18 @@ MARKS = {"lr", "global_batch_size", "micro_batch_size", "tensor_model_parallel_s
 REASONS = Reasons(
     idle={"true": "finetune"},
     needless={
-        "It tunes speed or memory, which zlaunch plans itself.": (
+        trainer.SPEED: (
             "micro_batch_size recompute_* *_fusion cross_entropy_fusion_impl moe_grouped_gemm moe_*_overlap "
             "moe_router_dtype moe_token_dispatcher_type moe_enable_deepep moe_layer_recompute optimizer_*offload* "
             "use_precision_aware_optimizer exp_avg_*dtype overlap_* manual_gc* linear_decoupled_in_proj "
             "ENV.USE_MCORE_GDN"
         ),
-        "It spreads the job over GPUs, and zlaunch's result is the same on any number.": (
+        trainer.SPREADS: (
             "*_parallel_size sequence_parallel decoder_*_pipeline_num_layers pipeline_model_parallel_layout "
             "use_distributed_optimizer ENV.NPROC_PER_NODE ENV.NNODES"
         ),
-        "A run folder has its own layout, and the same command continues it.": "no_save_optim no_save_rng async_save",
-        "It is about logs. zlaunch writes every step to metrics.jsonl.": "eval_iters tensorboard_*",
+        trainer.RUN_FOLDER: "no_save_optim no_save_rng async_save",
+        trainer.LOGS: "eval_iters tensorboard_*",
     },
     lacking={
         "zlaunch's experts take every token that is routed to them.": "moe_expert_capacity_factor",

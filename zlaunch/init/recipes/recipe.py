@@ -158,6 +158,11 @@ class Template:
     system: str | None = None  # for rows that have none
 
 
+def own_templates(families: Mapping[str, str]) -> dict[str, Template]:
+    """The names that a tool has for its copies of each family's own template."""
+    return {name: Template(family=family) for family, names in families.items() for name in names.split()}
+
+
 def template(recipe: Recipe, setting: Setting, known: Mapping[str, Template]) -> None:
     row = known.get(setting.word)
     advice = "Set `model.chat_template`, or leave it out to use the model's own."

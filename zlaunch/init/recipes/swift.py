@@ -111,32 +111,30 @@ REASONS = Reasons(
         "single_label_classification": "problem_type",
     },
     needless={
-        "It tunes speed or memory, which zlaunch plans itself.": (
+        trainer.SPEED: (
             "vit_gradient_checkpointing* lazy_tokenize use_logits_to_keep experts_impl packing_num_proc lora_dtype "
             "zero_hpz_partition_size ENV.CELOSS_PARALLEL_SIZE ENV.MULTI_STREAM_MEMORY_REUSE shuffle_buffer_size"
         ),
-        "zlaunch caches tokens by their content.": "load_from_cache_file download_mode",
+        trainer.CACHE: "load_from_cache_file download_mode",
         "The model's own files decide it.": "model_type check_model",
         "The labels come from the data.": "num_labels",
-        "It is for videos or sound. zlaunch refuses rows that have any.": "ENV.VIDEO_* ENV.FPS* ENV.*AUDIO*",
-        "A run folder has its own layout, and the same command continues it.": "add_version create_checkpoint_symlink",
-        "It is about logs. zlaunch writes every step to metrics.jsonl.": (
-            "acc_strategy eval_use_evalscope eval_dataset* eval_limit enable_channel_loss"
-        ),
+        trainer.NO_VIDEO: "ENV.VIDEO_* ENV.FPS* ENV.*AUDIO*",
+        trainer.RUN_FOLDER: "add_version create_checkpoint_symlink",
+        trainer.LOGS: ("acc_strategy eval_use_evalscope eval_dataset* eval_limit enable_channel_loss"),
         "ms-swift reads it only with its self-cognition dataset.": "model_name model_author",
     },
     lacking={
-        "zlaunch tokenizes the rows itself.": "cached_*dataset",
-        "zlaunch has no such optimizer.": "optimizer use_galore galore_*",
-        "zlaunch has no such way to train.": "lisa_* llamapro_* reft_* lora_ga_* tuner_backend lora_bias",
-        "zlaunch has the plain cross-entropy, and DPO's sigmoid loss.": "loss_type enable_dft_loss",
+        trainer.TOKENIZES: "cached_*dataset",
+        trainer.NO_OPTIMIZER: "optimizer use_galore galore_*",
+        trainer.NO_METHOD: "lisa_* llamapro_* reft_* lora_ga_* tuner_backend lora_bias",
+        trainer.PLAIN_LOSS: "loss_type enable_dft_loss",
         "zlaunch's classifier has one label for each row.": "problem_type",
         "All weights train at one rate.": "vit_lr aligner_lr",
         "Tools are written as the model's own template writes them.": "agent_template",
         "zlaunch runs none of ms-swift's plugins.": "external_plugins custom_*",
         "Give its type and factor in `model.overrides`.": "rope_scaling max_model_len",
         "Give the image's size in `model.processor`.": "ENV.IMAGE_* *max_pixels ENV.MAX_PIXELS",
-        "Name the layers that do not train in `train.freeze`.": "freeze_parameters* trainable_parameters*",
+        trainer.USE_FREEZE: "freeze_parameters* trainable_parameters*",
     },
 )
 
@@ -304,7 +302,7 @@ def _identity(recipe: Recipe, dataset: Dataset) -> None:
 def adapter(recipe: Recipe) -> None:
     kind = recipe["tuner_type"]
     if kind.word not in LEARNING_RATES:
-        kind.refuse("zlaunch trains a LoRA, or every weight outside `train.freeze`.")
+        kind.refuse(trainer.LORA_OR_FULL)
     recipe.defaults["learning_rate"] = LEARNING_RATES.get(kind.word, LEARNING_RATES["lora"])
     lora(recipe, kind, kind.word != "full")
     if (pattern := recipe["target_regex"]).text and recipe.has("lora.targets"):

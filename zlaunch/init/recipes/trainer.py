@@ -56,6 +56,20 @@ PRESETS = {
     for stage in range(4)
     for suffix, offloaded in (("", ()), ("_offload", ("offload_optimizer", "offload_param")))
 }
+
+# Reasons that several dialects give.
+SPEED = "It tunes speed or memory, which zlaunch plans itself."
+SPREADS = "It spreads the job over GPUs, and zlaunch's result is the same on any number."
+LOGS = "It is about logs. zlaunch writes every step to metrics.jsonl."
+RUN_FOLDER = "A run folder has its own layout, and the same command continues it."
+CACHE = "zlaunch caches tokens by their content."
+NO_VIDEO = "It is for videos or sound. zlaunch refuses rows that have any."
+PLAIN_LOSS = "zlaunch has the plain cross-entropy, and DPO's sigmoid loss."
+NO_METHOD = "zlaunch has no such way to train."
+NO_OPTIMIZER = "zlaunch has no such optimizer."
+LORA_OR_FULL = "zlaunch trains a LoRA, or every weight outside `train.freeze`."
+USE_FREEZE = "Name the layers that do not train in `train.freeze`."
+TOKENIZES = "zlaunch tokenizes the rows itself."
 ATTENDS_ACROSS_ROWS = "A step takes as many tokens, but zlaunch's rows never attend to each other."
 
 REASONS = Reasons(
@@ -67,28 +81,26 @@ REASONS = Reasons(
         "random": "train_sampling_strategy",
     },
     needless={
-        "It tunes speed or memory, which zlaunch plans itself.": (
+        SPEED: (
             "gradient_checkpointing* activation_checkpointing* activation_offloading per_device_eval_batch_size "
             "eval_accumulation_steps tf32 torch_compile* use_liger_kernel liger_kernel_config.* use_cache "
             "torch_empty_cache_steps dataloader_num_workers dataloader_p* dataset_num_proc low_cpu_mem_usage "
             "padding_free pad_to_multiple_of device_map* max_memory* bnb_4bit_quant_storage bnb_4bit_compute_dtype "
             "bnb_4bit_use_double_quant *_full_eval precompute_ref_* remove_unused_columns"
         ),
-        "It spreads the job over GPUs, and zlaunch's result is the same on any number.": (
+        SPREADS: (
             "ddp ddp_* fsdp fsdp_* local_rank use_ray ray_* ENV.CUDA_* ENV.*_VISIBLE_DEVICES ENV.MASTER_* "
             "ENV.NODE_RANK ENV.NCCL_* ENV.HCCL_* ENV.GLOO_* ENV.PYTORCH_* ENV.OMP_* ENV.TRITON_* ENV.TORCH_* "
             "ENV.TASK_QUEUE_ENABLE ENV.CPU_AFFINITY_CONF ENV.COMBINED_ENABLE ENV.TOKENIZERS_PARALLELISM env.CUDA_*"
         ),
-        "It is about logs. zlaunch writes every step to metrics.jsonl.": (
+        LOGS: (
             "logging_* log_* disable_tqdm debug run_name project include_*tokens* skip_memory_metrics do_eval "
             "eval_on_start eval_delay prediction_loss_only"
         ),
         "It sets up a tracker, which zlaunch leaves to the tracker's own variables.": (
             "wandb_* mlflow_* hf_mlflow_* trackio_* swanlab_* use_swanlab comet_* use_comet ENV.WANDB_* env.WANDB_*"
         ),
-        "A run folder has its own layout, and the same command continues it.": (
-            "overwrite_output_dir save_only_model save_on_each_node save_safetensors max_shard_size"
-        ),
+        RUN_FOLDER: ("overwrite_output_dir save_only_model save_on_each_node save_safetensors max_shard_size"),
         "zlaunch uploads only the result, and only with `hub`.": "hub_strategy hub_always_push hub_*revision",
         "Tokens and hub settings come from the environment, and never from a spec.": (
             "hub_token *_hub_token hf_use_auth_token use_auth_token ENV.HF_* env.HF_*"

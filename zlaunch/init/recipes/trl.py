@@ -6,7 +6,7 @@ from zlaunch.init.columns import columns_at
 from zlaunch.init.ledger import Config, Outcome, Reasons, Setting
 from zlaunch.init.recipes import trainer
 from zlaunch.init.recipes.datasets import Dataset, held_out, loaded_by_datasets, put_datasets
-from zlaunch.init.recipes.lora import lora, quantized
+from zlaunch.init.recipes.lora import loaded_in_bits, lora
 from zlaunch.init.recipes.recipe import Dialect, Recipe, model, output
 from zlaunch.registry import COLUMNS
 
@@ -54,16 +54,14 @@ REASONS = Reasons(
     idle={"causal_lm": "lora_task_type", "reverse_kl": "f_divergence_type", "['sigmoid']": "loss_type"}
     | dict.fromkeys([*SFT_LOSSES, "sigmoid"], "loss_type"),
     needless={
-        "It tunes speed or memory, which zlaunch plans itself.": (
-            "eval_packing use_bnb_nested_quant ignore_bias_buffers use_logits_to_keep accelerate_config"
-        ),
+        trainer.SPEED: ("eval_packing use_bnb_nested_quant ignore_bias_buffers use_logits_to_keep accelerate_config"),
         "`train.seed` decides the order of rows too.": "shuffle_dataset dataset_mixture.seed",
         "TRL no longer reads it.": "dataset_kwargs.add_special_tokens dataset_kwargs.append_concat_token",
     },
     changed={"Only `data.max_length` limits a pair, as in today's TRL.": "max_prompt_length max_completion_length"},
-    lacking={"zlaunch tokenizes the rows itself.": "dataset_kwargs.skip_prepare_dataset"},
+    lacking={trainer.TOKENIZES: "dataset_kwargs.skip_prepare_dataset"},
     dropped={
-        "zlaunch has the plain cross-entropy, and DPO's sigmoid loss.": "loss_type f_*divergence*",
+        trainer.PLAIN_LOSS: "loss_type f_*divergence*",
         "Give each dataset's number of rows as its `limit`.": "datasets.*.fraction",
     },
 )
@@ -187,7 +185,11 @@ def _trained_tokens(recipe: Recipe, layouts: set[str | None]) -> None:
     if answers.is_on:
         recipe.put("data.train_on", "answers", answers, completions)
     elif completions.value is False or not layouts & {"completion", None}:
-        recipe.put("data.train_on", "all", completions, answers)
+        change = (
+            "A chat ends with its stop token, and TRL also trains a line break after it." if layouts != {"text"} else ""
+        )
+        recipe.put("data.train_on", "all", answers, change=change)
+        completions.settle(Outcome.CARRIED, "data.train_on")
     elif layouts == {"completion"} or completions.is_on:
         recipe.put("data.train_on", "answers", completions, answers)
     else:
@@ -212,10 +214,7 @@ def _adapter(recipe: Recipe) -> None:
     lora(recipe, recipe["use_peft"], recipe["use_peft"].is_on)
     if recipe.has("lora.targets") and recipe.given("lora_target_modules").is_unset:
         recipe["lora_target_modules"].alter("These are peft's for Llama, Mistral, Qwen and Gemma. Others differ.")
-    for bits in (4, 8):
-        if (switch := recipe[f"load_in_{bits}bit"]).is_on:
-            quantized(recipe, bits, switch)
-        switch.settle(Outcome.NEEDLESS, "It is off.")
+    loaded_in_bits(recipe)
 
 
 def _batch(recipe: Recipe) -> None:
