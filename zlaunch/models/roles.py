@@ -42,5 +42,5 @@ def _heads(model: nn.Module) -> Iterator[nn.Parameter]:
     for name, module in model.named_modules(remove_duplicate=False):
         if name.rpartition(".")[2] in HEADS:
             yield from module.parameters()
-    if hasattr(model, "get_output_embeddings") and (head := model.get_output_embeddings()) is not None:
+    if (head := getattr(model, "get_output_embeddings", lambda: None)()) is not None:
         yield from head.parameters()

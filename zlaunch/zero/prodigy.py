@@ -22,12 +22,12 @@ class Prodigy(Sharded):
         self._arrived: list[tuple[torch.Tensor, torch.Tensor, dict[str, Any]]] = []  # master, gradient and group
 
     @torch.no_grad()
-    def step(self) -> None:
+    def step(self) -> None:  # type: ignore[override]
         self._arrived += [(master, master.grad, group) for group in self.param_groups for master in group["params"]]
         if len(self._arrived) < len(self.stage.masters()):
             return
         groups = []
-        states = {}
+        states: dict[torch.Tensor, dict[str, Any]] = {}
         for master, gradient, group in self._arrived:
             parts = self._parts(master, gradient)
             groups.append({"params": list(parts), "lr": group["lr"], "weight_decay": group["weight_decay"]})

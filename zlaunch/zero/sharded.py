@@ -31,7 +31,7 @@ class Hybrid(Sharded, torch.optim.AdamW, ABC):
     """Updates the weights that its row `takes`, each by itself, and keeps their state. AdamW has all the others."""
 
     def __init__(self, groups: Groups, train: TrainSpec) -> None:
-        super().__init__(groups, lr=0.0, fused=True, **settings_of(train))  # type: ignore[call-arg]
+        super().__init__(groups, lr=0.0, fused=True, **settings_of(train))
         self._taken = [parameter for group in groups if group["is_taken"] for parameter in group["params"]]
 
     def attach(self, stage: Stage, shapes: Mapping[nn.Parameter, torch.Size], device: torch.device) -> None:
@@ -45,7 +45,7 @@ class Hybrid(Sharded, torch.optim.AdamW, ABC):
         return self.stage.masters()[self.pieces[parameter].master]
 
     @torch.no_grad()
-    def step(self) -> None:
+    def step(self) -> None:  # type: ignore[override]
         groups = self.param_groups
         for group in groups:
             for master in group["params"] if group["is_taken"] else ():
