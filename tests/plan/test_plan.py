@@ -116,6 +116,20 @@ def test_the_plan_is_for_the_heaviest_micro_batch_however_skewed_the_lengths(ran
     assert heaviest <= plan.memory.micro_batch_tokens <= 1.1 * heaviest
 
 
+@pytest.mark.parametrize(("ranks", "tokens", "packing"), [(1, 1000, True), (3, 16384, True), (3, 16384, False)])
+def test_the_plan_holds_the_heaviest_micro_batch_of_any_batch_of_tokens(ranks, tokens, packing):
+    lengths = np.random.RandomState(0).lognormal(5, 1, 3000).clip(2, 2048).astype(int)
+    examples = Examples(None, lengths, np.ones(len(lengths)))
+    train = {"batch_tokens": tokens, "packing": packing, "epochs": 2}
+    plan = plan_for_7b(machine(ranks, 9000), 64, examples=examples, train=train)
+
+    most_rows = plan.spec.train.micro_batch_size
+    steps = [examples.micro_batches(rows, ranks, most_rows, plan.most_tokens) for _, rows in plan.timetable.rows()]
+    batches = [lengths[batch.rows] for step in steps for share in step for batch in share]
+    heaviest = max(sizes.sum() if packing else len(sizes) * sizes.max() for sizes in batches)
+    assert heaviest <= plan.memory.micro_batch_tokens <= 1.3 * heaviest
+
+
 def test_a_larger_prefetch_is_counted():
     def gathered(**deepspeed):
         zero = {"resident": False, "deepspeed": {"zero_optimization": deepspeed}}
