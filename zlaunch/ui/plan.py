@@ -221,7 +221,7 @@ def _defaults(spec_file: SpecFile, plan: Plan) -> Iterator[str]:
         **dict.fromkeys(("path", "routers", "min_lr_ratio"), False),
         "ema_warmup": train.ema,
         "router_aux_loss": train.router_aux_loss,
-        "select": plan.spec.data.eval,
+        **dict.fromkeys(("select", "report_rows"), plan.spec.data.eval),
     }
     for section, values in plan.spec.as_written().items():
         for name, value in values.items() if isinstance(values, dict) else ():
