@@ -35,8 +35,7 @@ CONTENT_KEYS = {
     "data": (
         "data.path", "data.split", "data.subset", "data.columns", "data.eval", "data.prior.path", "model.chat_template",
         "model.template_options", "data.overflow", "data.train_on", "data.system", "data.template", "data.reasoning",
-        "data.limit",
-        "eval.inference_steps", "eval.guidance",  # Class images are generated with these.
+        "data.limit", "eval.inference_steps", "eval.guidance",  # Class images are generated with the last two.
     ),
     "lora.init": ("lora.init",),
 }  # fmt: skip
@@ -51,8 +50,8 @@ OBSTACLES = {
     "lora.alpha": "another alpha would rescale all that its LoRA has learnt",
     "lora.rslora": "another scaling would rescale all that its LoRA has learnt",
     "lora.method": "it holds another kind of adapter",
-    "train.freeze": OTHER_TENSORS,
-    **dict.fromkeys(("lora.targets", "lora.also_train", "lora.train_tokens", "train.components"), OTHER_TENSORS),
+    **dict.fromkeys(("lora.targets", "lora.also_train", "lora.train_tokens"), OTHER_TENSORS),
+    **dict.fromkeys(("train.components", "train.freeze"), OTHER_TENSORS),
     "train.optimizer": "it holds the state of another optimizer",
 }
 LENGTH_KEYS = ("train.steps", "train.epochs")

@@ -155,7 +155,7 @@ class Workload:
             return min(rows, share) * self.longest
         # A step's rows are balanced by tokens, so all micro-batches have nearly equally many.
         if spec.train.batch_tokens:
-            step = min(spec.train.batch_tokens, int(self.lengths.sum()))
+            step: float = min(spec.train.batch_tokens, int(self.lengths.sum()))
             each = self.longest + (step - self.longest) / spec.launch.ranks  # The last row may tip the balance.
         else:
             mean, deviation = self._mean_and_deviation

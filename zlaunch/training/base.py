@@ -69,7 +69,7 @@ class Training:
         self.engine = Engine(run.accelerate_config, spec.launch, spec.train)
         self._base_guard = BaseGuard(exporter, record, run) if self.engine.rank == 0 else None
         records.stage("Loading the weights into partitions")
-        self.engine.prepare(components, checks_calls, spec.lora and spec.lora.plus_ratio)
+        self.engine.prepare(components, checks_calls, spec.lora.plus_ratio if spec.lora else None)
         self.checkpoints = Checkpoints(self.engine, run, record, records)
         self.position = Position()
 

@@ -57,13 +57,13 @@ class Session:
         self.spec: Spec = Spec.model_validate(self._job["spec"])
         if not self.spec.train.steps:
             raise UsageError("A zlaunch.Session needs train.steps, for its schedule. Add that to the spec.")
+        self._steps = self.spec.train.steps
         if self.spec.eval.every == "auto":  # A script may count its own steps by it.
             self.spec = self.spec.but(eval=self.spec.eval.but(every=AUTO_SAMPLING_STEPS))
         self.output: Path = self._run.path
         self.rank: int = int(os.environ["RANK"])
         on_cpu = self.spec.launch.device == "cpu"
         self.device: torch.device = torch.device("cpu" if on_cpu else f"cuda:{os.environ['LOCAL_RANK']}")
-        self._steps = self.spec.train.steps
         self._records = RunRecords(self._run, self.rank)
         self._models = CustomModels(self.spec, self._records)
         self.dtype: torch.dtype = self._models.dtype
