@@ -72,6 +72,7 @@ def test_a_stored_model_is_read_and_kept_with_the_stock_weights(stored, kind):
         {name: base.read(name) for name in base.shapes}, expected.state_dict(), atol=0, rtol=1e-6
     )
     assert not base.unused
+    assert base.load_on_meta(folder)  # as the trial of a model's remote code does
 
     component = kept_as_stored(folder)
     torch.testing.assert_close(oracle.logits(component.module), oracle.logits(expected))
@@ -108,6 +109,7 @@ UP = "model.layers.0.mlp.up_proj"
     ("kind", "change", "message"),
     [
         ("fp8", lambda t: t.pop(f"{UP}.weight_scale_inv"), "up_proj.weight is quantized, and has no scales"),
+        ("fp8", lambda t: t.update({f"{UP}.weight": t[f"{UP}.weight"].float()}), "a weight that is not in FP8"),
         ("int8", lambda t: t.pop(f"{UP}.SCB"), "up_proj.weight is quantized, and has no scales"),
         ("nf4", lambda t: t.pop(f"{UP}.weight.absmax"), "has no .*absmax"),
         ("nf4", lambda t: t.pop(f"{UP}.weight.nested_quant_map"), "has no .*nested_quant_map"),
@@ -139,6 +141,7 @@ INT4 = {"format": "pack-quantized", "config_groups": {"all": {"weights": {"type"
         ("llama", {"quant_method": "compressed-tensors"} | INT4, r"compressed-tensors \(pack-quantized\)"),
         ("llama", "nf4", "quantization_config"),
         ("gpt2", {"load_in_8bit": True}, "Conv1D"),
+        ("llama", {"quant_method": "fp8"}, "Take quantization_config out"),
     ],
 )
 def test_other_methods_are_refused_by_name(tmp_path, architecture, settings, message):

@@ -54,9 +54,8 @@ class StoredQuantization(NamedTuple):
 def stored_quantization(folder: Path, advice: str = _ADVICE) -> StoredQuantization | None:
     """How the model in `folder` is quantized, if it is. A method that can't be read is refused."""
     config = json.loads((folder / "config.json").read_bytes())
-    if not (
-        settings := config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
-    ):
+    settings = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
+    if not settings:
         return None
     if not isinstance(settings, dict):
         raise UsageError(f"the quantization_config of {folder} names no method. {advice}", "model.path")
@@ -75,9 +74,8 @@ def stored_quantization(folder: Path, advice: str = _ADVICE) -> StoredQuantizati
     if method == "compressed-tensors":
         weights = [group.get("weights") or {} for group in (settings.get("config_groups") or {}).values()]
         is_rotated_or_reordered = settings.get("transform_config") or any(one.get("actorder") for one in weights)
-        if {(one.get("type"), one.get("num_bits")) for one in weights} == {
-            ("float", 8)
-        } and not is_rotated_or_reordered:
+        is_fp8 = {(one.get("type"), one.get("num_bits")) for one in weights} == {("float", 8)}
+        if is_fp8 and not is_rotated_or_reordered:
             return StoredQuantization("fp8", EightBit("fp8", *weights[0].get("block_structure") or (1, None)), settings)
         method += f" ({settings.get('format')})"
     raise UsageError(
@@ -144,6 +142,8 @@ class DequantizedFiles:
         for key, info in plain.items():
             if info.dtype in FP8_DTYPES.values() or (key.endswith(".weight") and not info.dtype.is_floating_point):
                 raise UnreadableWeights(f"{key} is quantized, and has no scales that zlaunch knows")
+            if key.endswith(("_scale_inv", ".weight_scale")):  # Its weight may or may not have been multiplied by it.
+                raise UnreadableWeights(f"{key} is the scale of a weight that is not in FP8")
         floats = [info for info in plain.values() if info.dtype.is_floating_point]
         usual = max(floats, key=lambda info: info.nbytes).dtype if floats else dtype
         self.layout = plain | {key: TensorInfo(weight.shape, usual) for key, weight in self.quantized.items()}
@@ -153,11 +153,16 @@ class DequantizedFiles:
             return self._source.read(key)
         return weight.scheme.dequantize(self._read_packed(key), weight.shape, self._dtype)
 
-    def check_layers(self, model: nn.Module) -> None:
+    def check(self, model: nn.Module) -> None:
         if self._quantization.method == "bitsandbytes" and any(isinstance(one, Conv1D) for one in model.modules()):
             raise UsageError(
                 "bitsandbytes has transposed this model's Conv1D layers, which zlaunch can't undo. "
                 "Give the 16-bit model that it was made from.",
+                "model.path",
+            )
+        if self.files and not self.quantized:
+            raise UsageError(
+                f"no weight in {self.files[0].parent} is quantized. Take quantization_config out of its config.json.",
                 "model.path",
             )
 

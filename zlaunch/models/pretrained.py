@@ -70,7 +70,7 @@ class Pretrained(StoredModel):
                 )
         self._check_shapes()
         if self._dequantized:
-            self._dequantized.check_layers(self.module)
+            self._dequantized.check(self.module)
         head = self.module.get_output_embeddings() or nn.Identity()
         self.head_names = {name for name in map(self.name_of, head.parameters()) if len(self.aliases_of(name)) == 1}
         if re.search("Classification|QuestionAnswering", type(self.module).__name__):
@@ -125,7 +125,9 @@ class Pretrained(StoredModel):
         return self._sharing.inseparable(name, self.aliases_of(name))
 
     def load_on_meta(self, folder: Path) -> tuple[Any, dict[str, Any]]:
-        options = {"output_loading_info": True, "ignore_mismatched_sizes": True, "use_kernels": False}
+        options: dict[str, Any] = {"output_loading_info": True, "ignore_mismatched_sizes": True, "use_kernels": False}
+        if self.quantization and folder == self.folder:  # The stock quantizers want a GPU, or further packages.
+            options["config"] = deepcopy(self._config)
         return self.model_class.from_pretrained(folder, device_map="meta", **options, **self._options)
 
     def amend_settings(self, folder: Path, precision: str) -> None:

@@ -164,7 +164,7 @@ class WeightFiles:
 
     def read_all(self, keys: Iterable[str]) -> dict[str, torch.Tensor]:
         """Reads several tensors, and opens each file once."""
-        tensors = {}
+        tensors: dict[str, torch.Tensor] = {}
         for path, own in itertools.groupby(sorted(keys, key=self._file_of.__getitem__), self._file_of.__getitem__):
             # No mapping stays open: its pages would count against this process until the whole model had been read.
             if path.suffix in PICKLE_SUFFIXES:

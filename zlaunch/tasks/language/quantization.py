@@ -63,7 +63,7 @@ def description(component: Component) -> str:
     return ", and ".join(f"{count:,} frozen parameters in {name}" for name, count in component.quantized.items())
 
 
-def _candidates(base: Pretrained, dtype: torch.dtype) -> set[torch.Tensor]:
+def _candidates(base: Pretrained, dtype: torch.dtype) -> set[nn.Parameter]:
     """Towers stay as they are, as do layers that are kept in fp32 and those whose kernels read their weights."""
     model = base.module
     stacks = nn.ModuleList([model.get_decoder(), *([model.get_encoder()] if model.config.is_encoder_decoder else ())])
