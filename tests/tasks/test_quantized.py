@@ -9,7 +9,8 @@ import peft
 import pytest
 import torch
 
-from tests.support import faults, full_size, jobs, older, oracle, quantized, tiny
+from tests.support import faults, full_size, heads, jobs, older, oracle, quantized, tiny
+from tests.support.files import tensors_in
 from tests.support.rescue import exported
 from tests.support.sweeps import each, sweep
 from zlaunch.generate.result import loadable_result
@@ -114,14 +115,17 @@ def test_a_dora_on_a_stored_base_starts_from_the_norms_of_its_weights(tmp_path, 
 
 
 @pytest.mark.sweep
-def test_dpo_compares_with_the_quantized_experts(tmp_path, rows):
-    stored, dense = quantized.save_stored(tmp_path, "fp8 experts")
+@pytest.mark.parametrize("task", ["dpo", "classify"])
+def test_other_tasks_train_on_stored_experts_as_on_dense_ones(tmp_path, rows, task):
+    bases = quantized.save_stored(tmp_path, "fp8 experts")
     pairs = [{"prompt": row["prompt"], "chosen": row["completion"], "rejected": " no"} for row in rows]
-    data = tiny.save_rows(tmp_path / "pairs.jsonl", pairs)
-    packed, plain = (
-        jobs.forked(spec_for(tmp_path / f"on-{base.name}", base, data, task="dpo")) for base in (stored, dense)
-    )
+    data = tiny.save_rows(tmp_path / "rows.jsonl", pairs if task == "dpo" else heads.labelled(7, 7))
+    keys = {"task": task, "lora": {"rank": 3}, "export": {"merge": True}}
+    packed, plain = (jobs.forked(jobs.write_spec(tmp_path / f"on-{one.name}", one, data, **keys)) for one in bases)
+
+    assert "frozen parameters in fp8" in packed.out
     assert packed.column("loss") == pytest.approx(plain.column("loss"), rel=1e-5)
+    torch.testing.assert_close(tensors_in(packed.output / "merged"), tensors_in(plain.output / "merged"))
 
 
 @pytest.mark.parametrize(
