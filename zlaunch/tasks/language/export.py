@@ -112,6 +112,10 @@ class LanguageExport:
         labels = self._base.label_settings if isinstance(self._base, Classifier) else {}
         options = {**labels, **options, **overrides.loader_options}
         lines = self._loader._replace(variable="base", options=options).lines(self._base_name)
+        if self._base.quantization and self._base.quantization.method != "bitsandbytes":
+            lines.append(
+                "# The base is stored quantized. For peft, give it a quantization_config with dequantize=True."
+            )
         if self._base.resized:
             lines.append(f"base.resize_token_embeddings({self._tokenization.vocabulary})")
         has_more = any(
