@@ -85,7 +85,7 @@ def test_the_python_api_is_in_the_manual():
     for name in zlaunch.__all__:
         assert f"`zlaunch.{name}`" in page
         api = getattr(zlaunch, name)
-        if name in ("train", "ZlaunchError"):
+        if not isinstance(api, type) or issubclass(api, Exception):
             continue
         members = vars(api) | getattr(api, "__annotations__", {})
         members = [member for member in members if not member.startswith(("_", "zlaunch_"))]

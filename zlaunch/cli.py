@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import asdict
 from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any, Literal, TextIO
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TextIO
 
 import typer
 
@@ -24,6 +24,10 @@ from zlaunch.ui.text import printable
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
+if TYPE_CHECKING:
+    TaskName = str
+else:
+    TaskName = Literal[*TASKS]
 SavedPath = Annotated[
     Path, typer.Argument(metavar="PATH", help="A model, pipeline, adapter, run folder or checkpoint.")
 ]
@@ -86,8 +90,8 @@ def main(
 @_command()
 def init(
     path: Annotated[Path, typer.Argument(metavar="[SPEC]", help="The file to write.")] = Path("spec.yaml"),
-    task: Annotated[  # type: ignore[valid-type]
-        Literal[*TASKS] | None, typer.Option(help="What the spec trains. Default: by the recipe or data, else sft.")
+    task: Annotated[
+        TaskName | None, typer.Option(help="What the spec trains. Default: by the recipe or data, else sft.")
     ] = None,
     source: Annotated[
         Path | None,

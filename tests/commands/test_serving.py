@@ -22,7 +22,7 @@ def test_the_lines_prompt_the_model_as_it_trained(tmp_path, llama, data, chat, c
     (result,) = job.summary["results"]
     commands = [shlex.split(line) for line in result["serving"].splitlines() if not line.startswith("#")]
     merge, vllm, convert, server, ollama = commands
-    merged = launchers.zlaunch(*merge[1:]).stdout.partition("To load it:\n")[2].partition("To serve it:")[0]
+    merged = launchers.zlaunch(*merge[1:]).stdout.partition("To load it:\n")[2]
     capsys.readouterr()
 
     for python in (result["python"], merged.replace("\n    ", "\n")):

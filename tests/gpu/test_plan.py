@@ -56,6 +56,7 @@ MORE_JOBS = {
     "tied": ("tied", 30, f"{CHECKPOINTED} {PARTITIONED}"),
     "full experts": ("experts", 40, f"{CHECKPOINTED} {PARTITIONED}"),
     "LoRA on experts": ("experts", 40, f"{LORA} {PARTITIONED}"),
+    "quantized experts": ("experts", 40, f"{ATTENTION_LORA} {PARTITIONED} model.quantize=nf4"),
     "soft cap": ("soft_cap", 300, LORA),
     "padded": ("dense", 400, f"{LORA} train.packing=false"),
     "T4": ("window", 300, f"{LORA} {T4}"),

@@ -72,8 +72,8 @@ def push(path: Path, hub: HubSpec, progress: Progress) -> str:
 
     def commit() -> list[str]:
         stale = list(_stale_files(hf.list_repo_files(repo.repo_id), files))
-        operations = [*additions, *map(hf.CommitOperationDelete, stale)]
-        hf.create_commit(repo.repo_id, operations, commit_message=f"Upload with zlaunch {__version__}")
+        deletions = map(hf.CommitOperationDelete, stale)
+        hf.create_commit(repo.repo_id, [*additions, *deletions], commit_message=f"Upload with zlaunch {__version__}")
         return stale
 
     if removed := _retrying(hub, commit, progress):

@@ -155,10 +155,10 @@ class Screen(Progress):
         for result in results:
             size = f"{result['tensors']} tensors, {decimal(result['bytes'])}"
             self.say(f"Saved the {result['kind']} to {result['path']} ({size})", "bold green")
-            lines = f" To load it:\n\n{textwrap.indent(result['python'], '    ')}" if result["python"] else ""
-            self.say(f"Verified: {', '.join(result['verified'])}.{lines}\n")
-        if results and (serving := results[-1]["serving"]):  # A merged model comes last, and is the one to serve.
-            self.say(f"To serve it:\n\n{textwrap.indent(serving, '    ')}\n")
+            serving = result["serving"] if result is results[-1] else ""  # A merged model is last, and serves for both.
+            uses = {"To serve it": serving, "To load it": result["python"]}
+            blocks = [f"{title}:\n\n{textwrap.indent(lines, '    ')}" for title, lines in uses.items() if lines]
+            self.say(f"Verified: {', '.join(result['verified'])}. " + "\n\n".join(blocks) + "\n")
 
     def _step(self, metrics: dict[str, Any]) -> None:
         step = metrics["step"]
