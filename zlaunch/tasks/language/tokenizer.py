@@ -18,7 +18,6 @@ from typing import Any
 
 from tokenizers import Tokenizer
 from transformers import (
-    AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoProcessor,
     AutoTokenizer,
@@ -154,11 +153,6 @@ class Tokenization:
         if not (template := (not model.chat_template and processor.chat_template) or self.tokenizer.chat_template):
             raise BadRow("the model has no chat template. Set model.chat_template.")
         return vision_of(processor, self.tokenizer, template, self.folder, model.processor)
-
-
-def is_causal_lm(config: PreTrainedConfig) -> bool:
-    """Whether AutoModelForCausalLM can build the model, from transformers or from remote code."""
-    return "AutoModelForCausalLM" in getattr(config, "auto_map", {}) or has_class_for(AutoModelForCausalLM, config)
 
 
 def has_vision(config: PreTrainedConfig) -> bool:
