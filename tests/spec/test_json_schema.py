@@ -65,6 +65,7 @@ def test_every_shipped_spec_passes(path):
         ("data: [a.jsonl, b.jsonl]", True),
         ("data: [a.jsonl, {path: b, limit: '5', repeat: 0.5, split: null, files: x}]", True),
         ("data: {path: {path: b, limit: 5}, eval: {path: c, split: test}}", True),
+        ("data: [{path: a, prompt_format: alpaca}, {path: b, prompt_format: ['{a} {b}', '{a}']}]", True),
         ("data: [{limit: 5}]", False),
         ("data: [{path: b, limit: 0}]", False),
         ("data: {path: a, eval: [{path: b, type: alpaca}]}", False),

@@ -130,6 +130,8 @@ _EXPLAINED = {
     ),
     "Remove it: the same command continues the run in `output`. To start from another tool's adapter or checkpoint, "
     "set `lora.init`.": "resume_from_checkpoint resume auto_resume_from_checkpoints",
+    "`zlaunch init` wrote it, since the spec trains something else than its recipe: see the spec's comments. "
+    "To train without those settings, remove it.": "not_carried_over",
     "Remove it: every step is logged to metrics.jsonl.": "logging_steps steps_per_print",
     "Remove it: the weights are always gathered for saving.": "stage3_gather_16bit_weights_on_model_save",
     "Remove it: a spec is stored with its run. Set HF_TOKEN, or run `hf auth login`.": "token hub_token hf_token",

@@ -226,7 +226,9 @@ def _spellings(option: Schema) -> list[Schema]:
         option["additionalProperties"] = {"oneOf": _spellings(values)}
     if option["type"] == "array":
         items = option["items"]
-        return [option, items] if items["type"] == "string" else [option | {"items": {"oneOf": _spellings(items)}}]
+        if "maxItems" in option:  # A pair has no short form.
+            return [option | {"items": {"oneOf": _spellings(items)}}]
+        return [option, items]
     if pattern := LEFT_AS_TEXT.get(option["type"]):
         return [option, {"type": "string", "pattern": pattern}]
     return [option]

@@ -153,8 +153,9 @@ class DatasetSpec(Section):
     """In place of `data.columns`."""
     prompt: Text | None = None
     """The question of rows that have none, such as images with a caption."""
-    prompt_format: Text | None = None
-    """Makes the prompt from a row's columns, without a chat template: `alpaca`, or text such as `Q: {question} A:`."""
+    prompt_format: Text | Annotated[list[Text], Field(min_length=2, max_length=2)] | None = None
+    """Makes the prompt from a row's columns, without a chat template: `alpaca`, or text such as `Q: {question} A:`. Of
+    two texts, the second is for rows that lack a value which only the first names."""
     limit: Count | None = None
     """The most rows to take: the first ones."""
     repeat: Count | Positive = 1
