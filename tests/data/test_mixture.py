@@ -5,16 +5,19 @@ from collections import Counter
 from pathlib import Path
 
 import datasets
+import numpy as np
 import pytest
 import torch
 
-from tests.support import jobs, oracle, pipelines, tiny
+from tests.support import jobs, oracle, pipelines, sweeps, tiny
 from zlaunch.cache import digest_of
-from zlaunch.data import slices, subsample
+from zlaunch.data import slices, sources, subsample
+from zlaunch.data.mixture import Weight, repeated
 from zlaunch.data.readers import files
 from zlaunch.errors import UsageError
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec, SpecFile
+from zlaunch.spec.entries import slices_of
 from zlaunch.tasks import task_class
 from zlaunch.tasks.diffusion.dataset import find_images
 from zlaunch.tasks.language import data
@@ -83,13 +86,37 @@ def read(tmp_path, llama):
 
 
 @pytest.mark.parametrize(
-    "split", ["train[:5]", "train[10%:]", "train[-4:]", "train[3:-8]", "train[25%:75%]", "train[:2]+train[-50%:99%]"]
+    "split",
+    ["train[3:-8]", "train[:2]+train[-50%:99%]", *map(sweeps.sweep, ["train[10%:]", "train[-4:]", "train[25%:75%]"])],
 )
 def test_a_slice_of_files_has_the_rows_that_datasets_gives(read, split):
     expected = list(datasets.load_dataset("json", data_files=["a.jsonl", "b.jsonl"], split=split)["text"])
 
     assert read("?.jsonl", split=split) == expected
     assert read("?.jsonl", split=split, is_plan=True) == expected
+
+
+@pytest.mark.parametrize(
+    "split", ["train[10%:-3%](pct1_dropremainder)", "train[50%:](pct1_dropremainder)", "train[:7%](closest)"]
+)
+def test_percentages_round_as_in_datasets(split):
+    (expected,) = datasets.ReadInstruction.from_spec(split).to_absolute({"train": 299})
+    assert slices_of(split)[0].rows(299) == range(expected.from_, expected.to)
+
+
+def test_a_slice_of_a_dataset_reads_no_other_row(read, monkeypatch):
+    rows = texts("r", range(40))
+    datasets.Dataset.from_dict({"text": [*rows, ""]}).save_to_disk("saved")
+    decoded = []
+    arrow_rows = sources.arrow_rows
+    monkeypatch.setattr(
+        sources, "arrow_rows", lambda *given: (decoded.append(row) or row for row in arrow_rows(*given))
+    )
+
+    assert read([{"path": "saved", "split": "train[-10%:]", "limit": 3}], eval="train[1:3]") == rows[-3:]
+    assert read.validation == ["r1", "r2"]
+    assert [where for where, _ in decoded] == [f"saved, row {number}" for number in (38, 39, 40, 2, 3)]
+    assert read("saved", split="train[5:8]", is_plan=True) == rows[5:8]
 
 
 def test_caps_apply_after_the_slice_and_are_counted(read):
@@ -166,9 +193,31 @@ def test_validation_rows_as_a_slice_or_a_list(read):
     assert read.validation == ["a21", "a22"]
     assert not any("flatter" in note for note in read.notes)
 
-    read("a.jsonl", limit=20, eval=[{"path": "b.jsonl", "limit": 1}, {"path": "a.jsonl", "split": "train[19:21]"}])
-    assert read.validation == ["b0", "a19", "a20"]
-    assert read.notes[-1].startswith("Some validation rows of a.jsonl are trained on too")
+    read("a.jsonl", limit=20, eval=[{"path": "b.jsonl", "limit": 1}, {"path": "a.jsonl", "split": "train[20:22]"}])
+    assert read.validation == ["b0", "a20", "a21"]
+
+    read("a.jsonl", eval=save("copy.jsonl", texts("a", range(23))))
+    assert read.notes == ["The rows of copy.jsonl are trained on too, so the validation loss will flatter the model."]
+
+
+def test_validation_rows_get_each_setting_that_the_training_entries_share(read):
+    entry = {"path": save("qa.jsonl", [{"q": "<who>", "answer": "1"}]), "prompt_format": "Q: {q}="}
+    trained = read(
+        [entry, entry | {"replace": {"<who>": "R"}}], template=True, eval=save("v.jsonl", [{"q": "V", "answer": "2"}])
+    )
+
+    assert (trained, read.validation) == (["Q: <who>=|1", "Q: R=|1"], ["Q: V=|2"])
+
+
+def test_replace_changes_what_a_turn_says_and_not_its_form(read):
+    def replaced(answer):
+        turns = json.dumps([{"from": "human", "value": "Zo\u00eb?"}, {"from": "gpt", "value": "gpt"} | answer])
+        entry = {"path": save("c.jsonl", [{"conversations": turns}]), "replace": {"gpt": 'a "bot"', "Zo\u00eb": "Who"}}
+        return [text.replace("<|start|>", "") for text in read([entry])]
+
+    assert replaced({}) == ['user\nWho?<|end|>\nassistant\n|a "bot"<|end|>']
+    with pytest.raises(UsageError, match="marks by its offsets"):
+        replaced({"train_detail": [{"begin_offset": 0, "end_offset": 2, "train": True}]})
 
 
 def test_layouts_mix_and_each_entry_has_its_own_columns(read):
@@ -232,7 +281,7 @@ def test_a_sample_prompt_gets_the_format_that_trained(tmp_path, llama):
         tokenization = Tokenization(
             SpecFile(jobs.write_spec(tmp_path, llama, "", data_keys={"path": entries})).spec, llama
         )
-        return tokenization.tokenizer.decode(tokenization.prompt_tokens(text, as_chat=False)[1:])
+        return tokenization.tokenizer.decode(tokenization.prompt_tokens(text, as_chat=True)[1:])
 
     assert prompt("Why?", "Q: {q} A:") == prompt("Q: Why? A:", "Q: {q} A:") == "Q: Why? A:"
     assert prompt("Why?", "alpaca").endswith("request.\n\n### Instruction:\nWhy?\n\n### Response:\n")
@@ -254,6 +303,9 @@ def test_a_plan_counts_each_dataset_at_its_weight(read, monkeypatch):
         ({"split": "train[:5"}, "is no split"),
         ({"split": "train[:120%]"}, "is no split"),
         ({"split": "train[40:]"}, "takes no row of a.jsonl, which has 23"),
+        ({"eval": "train[-2:]"}, "row 22 of a.jsonl would both train and validate"),
+        ({"limit": 20, "eval": [{"path": "a.jsonl", "split": "train[19:]"}]}, "row 20 of a.jsonl would both"),
+        ({"path": "?.jsonl", "eval": "train[23:]"}, "row 1 of b.jsonl would both"),
         ({"eval": 23}, "leaves none to train on"),
         ({"eval": [{"path": "b.jsonl", "repeat": 2}]}, "for rows that train"),
         ({"eval": ["a.jsonl"]}, "is in both"),
@@ -327,6 +379,11 @@ def test_images_are_sliced_and_repeated_after_the_validation_split():
     assert list(held_out.values()) == [1, 1]
     assert trained == {name: times for name, times in everything.items() if name not in held_out}
     assert len(found(path=[{"path": "cats", "repeat": 0.5}])[0]) == 2
+
+
+def test_an_epoch_has_a_limit():
+    with pytest.raises(UsageError, match="would give 100,010,000 rows an epoch"):
+        repeated([Weight("a", 10_000)], np.zeros(10_001, int), 0, Progress())
 
 
 def test_a_mixture_trains_as_a_plain_loop_does_and_resumes_on_other_ranks(tmp_path, llama):

@@ -5,6 +5,7 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 import fsspec
 import pytest
@@ -12,6 +13,7 @@ import pytest
 from tests.support import jobs, pipelines
 from zlaunch.cache import caching_in
 from zlaunch.data.mixture import open_mixture, sources_of
+from zlaunch.data.remote import local_copy
 from zlaunch.data.sources import ANY_COLUMNS, Opener
 from zlaunch.errors import UsageError
 from zlaunch.progress import Progress
@@ -59,8 +61,8 @@ def bucket():
 def web():
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            if "private" in self.path:
-                self.send_error(403)
+            if status := 403 if "private" in self.path else server.error:
+                self.send_error(status)
                 return
             self.send_response(200)
             self.send_header("Content-Length", len(server.body) + 5 * ("cut" in self.path))
@@ -78,6 +80,7 @@ def web():
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.body, server.downloads, server.url = row("old"), 0, f"http://127.0.0.1:{server.server_port}"
+        server.error = None
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
@@ -120,6 +123,23 @@ def test_a_file_is_downloaded_again_only_if_it_has_changed_or_its_copy_is_damage
     assert (read(url)[0], web.downloads) == (["new"], 2)
     next(tmp_path.rglob("my rows.jsonl")).write_bytes(row("bad"))
     assert (read(url)[0], web.downloads) == (["new"], 3)
+
+
+def test_an_intact_copy_stands_in_while_the_server_fails(web, tmp_path):
+    read(url := f"{web.url}/untagged.jsonl")
+    notes = []
+    web.error = 503
+    assert Path(local_copy(url, "data.path", SimpleNamespace(note=notes.append))).read_bytes() == row("old")
+    assert "503" in notes[0]
+    assert "may be out of date" in notes[0]
+
+    web.error = 404
+    with pytest.raises(UsageError, match="no such file"):
+        read(url)
+    web.error = 503
+    next(tmp_path.rglob("untagged.jsonl")).write_bytes(b"")
+    with pytest.raises(UsageError, match="503"):
+        read(url)
 
 
 def test_only_the_launcher_asks_the_server_for_a_custom_tasks_rows(web, tmp_path, llama):

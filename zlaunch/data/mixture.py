@@ -13,9 +13,10 @@ import numpy as np
 from zlaunch.data.batches import RowIndices, shuffled
 from zlaunch.data.readers import Header
 from zlaunch.data.slices import Taken, take
-from zlaunch.data.sources import Opener, RowSource, sources_at
+from zlaunch.data.sources import EVERY_ROW, Opener, RowSource, sources_at
 from zlaunch.errors import UsageError, some_of
 from zlaunch.progress import Progress
+from zlaunch.spec.data_checks import MOST_SAMPLED
 from zlaunch.spec.entries import (
     TRAIN_SPLIT,
     Slice,
@@ -65,13 +66,13 @@ def open_mixture(
     opener: Opener,
     header_of: Callable[[DatasetSpec], Header] | None = None,
     open_split: OpenSplit = sources_at,
-    prefers_folder: bool = False,
+    of_images: bool = False,
 ) -> Mixture:
-    """Opens `data.path` and `data.eval`, and notes the rows that slices and caps leave out, and those in both."""
+    """Opens `data.path` and `data.eval`, and notes the rows that slices and caps leave out."""
     is_named = isinstance(data.eval, str | list)
     training = training_entries(data)
-    validation = validation_entries(data, prefers_folder)
-    if names_a_split(data, prefers_folder) and any(_same_rows(one, other) for one in training for other in validation):
+    validation = validation_entries(data, prefers_folder=of_images)
+    if names_a_split(data, of_images) and any(_same_rows(one, other) for one in training for other in validation):
         raise UsageError(f"the split {data.eval} is the one that trains. Hold out another.", "data.eval")
 
     def parts(entries: list[DatasetSpec], key: str, most: int | None = None) -> list[Part]:
@@ -91,8 +92,8 @@ def open_mixture(
     for key, given, found in (("data.path", data.path, mixture.training), ("data.eval", is_named, mixture.validation)):
         if given and not found:
             raise UsageError("there are no rows here. Give a file with some.", key)
-    for note in _overlaps(mixture, holds_out=bool(data.eval) and not is_named):
-        opener.progress.note(note)
+    if not (of_images and is_named):  # Validation images are told by their files, and left out of training.
+        _check_overlaps(mixture, data, opener.progress)
     return mixture
 
 
@@ -116,6 +117,12 @@ def repeated(
         distinct, group_of = np.unique(places if groups is None else groups[places], return_inverse=True)
         count = len(distinct)
         wanted = weight.sample or max(1, round(weight.repeat * count))
+        if wanted > max(count, MOST_SAMPLED):
+            raise UsageError(
+                f"{weight.name} would give {wanted:,} rows an epoch, and the limit is {MOST_SAMPLED:,}. "
+                "Lower `repeat`, and raise train.epochs.",
+                "data.path",
+            )
         times, rest = divmod(wanted, count)
         share = shuffled(count, seed, number, 1)[:rest]  # The third number sets this apart from an epoch's order.
         epoch += [np.tile(places, times), places[np.isin(group_of, share)]]
@@ -176,23 +183,37 @@ def _origin(source: RowSource, entry: DatasetSpec, split: str) -> str:
     return place if Path(place).is_file() else repr([place, entry.subset, entry.revision, entry.files, split])
 
 
-def _overlaps(mixture: Mixture, holds_out: bool) -> Iterator[str]:
-    """Notes on the rows that may both train and validate."""
+def _check_overlaps(mixture: Mixture, data: DataSpec, progress: Progress) -> None:
+    """Refuses slices and entries that both train and validate. A whole file of a folder, or a copy, gets a note."""
     spans: dict[str, list[range]] = defaultdict(list)
 
-    def is_known(source: RowSource) -> bool:
-        return any(max(one.start, source.span.start) < min(one.stop, source.span.stop) for one in spans[source.origin])
+    def shared(source: RowSource) -> list[range]:
+        own = source.span
+        return [span for span in spans[source.origin] if max(span.start, own.start) < min(span.stop, own.stop)]
 
     training = sources_of(mixture.training)
     twice = []
     for source in training:
-        if is_known(source):
+        if shared(source):
             twice.append(source.name)
         spans[source.origin].append(source.span)
-    if twice and holds_out:
-        yield f"Rows of {some_of(twice, 3)} are listed twice, so a validation row may be trained on too. Use `repeat`."
-    validation = sources_of(mixture.validation)
-    trained = {source.fingerprint for source in training} if validation else set()
-    if twin := next((one for one in validation if one.fingerprint in trained or is_known(one)), None):
-        which = "The rows" if twin.fingerprint in trained else "Some validation rows"
-        yield f"{which} of {twin.name} are trained on too, so the validation loss will flatter the model."
+    if twice and isinstance(data.eval, int | float):
+        progress.note(
+            f"Rows of {some_of(twice, 3)} are listed twice, so a validation row may be trained on too. Use `repeat`."
+        )
+    is_plain_name = isinstance(data.eval, str) and ":" not in data.eval
+    for source in sources_of(mixture.validation):
+        both = shared(source)
+        is_whole = is_plain_name and all(span == EVERY_ROW for span in both)
+        is_estimate = source.subsample and not source.subsample.is_counted
+        if both and not (is_whole or is_estimate):
+            raise UsageError(
+                f"row {max(both[0].start, source.span.start) + 1:,} of {source.name} would both train and validate. "
+                "Take slices that lie apart, such as train[:90%] and train[90%:], or give a share such as 0.05.",
+                "data.eval",
+            )
+        if both or any(source.fingerprint == one.fingerprint for one in training):
+            progress.note(
+                f"The rows of {source.name} are trained on too, so the validation loss will flatter the model."
+            )
+            return

@@ -1,9 +1,10 @@
 """Data at a URL: fsspec copies it into the cache, from where it is read as any local file or folder is."""
 
 import glob
+import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -19,6 +20,7 @@ from zlaunch.progress import Progress
 from zlaunch.spec.paths import without_credentials
 
 WEB = ("http", "https")
+COMPLETE = "complete.json"
 CREDENTIALS = {
     "s3": "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE; FSSPEC_S3_ANON=true reads a public bucket",
     "gs": "GOOGLE_APPLICATION_CREDENTIALS",
@@ -28,12 +30,22 @@ CREDENTIALS = {
 _FLEETING = ("url", "time", "atime", "last_accessed_on")
 
 
+class _Unavailable(UsageError):
+    """The server can't be reached or refuses, so what the URL names may well be unchanged."""
+
+
 def local_copy(url: str, key: str, progress: Progress) -> str:
     """The file, folder or pattern in the cache that has what the URL names. Only new or changed files are fetched."""
     home = cache_folder() / "downloads" / digest_of(url)
-    with _explaining(url, key):
-        system, path = fsspec.core.url_to_fs(url, use_listings_cache=False)
-        place, files = _listing(system, path, _protocol(url) in WEB)
+    try:
+        with _explaining(url, key):
+            system, path = fsspec.core.url_to_fs(url, use_listings_cache=False)
+            place, files = _listing(system, path, _protocol(url) in WEB)
+    except _Unavailable as error:  # A run must be able to resume all the same.
+        if not (earlier := _earlier_copy(home)):
+            raise
+        progress.note(f"{error} Going on with the copy that was downloaded earlier, which may be out of date.")
+        return earlier
     if not files:
         raise UsageError(f"there is no file at {url}. Check the URL.", key)
     if strays := [name for name in files if name.is_absolute() or ".." in name.parts]:
@@ -58,7 +70,23 @@ def local_copy(url: str, key: str, progress: Progress) -> str:
                     raise OSError(f"{copy.name} came with {draft.stat().st_size:,} of its {info['size']:,} bytes")
             records[copy].write_text(_version(copy, info))
             done += info["size"] or 0
+        with atomic_write(home / COMPLETE) as draft:
+            draft.write_text(json.dumps([place, _stamps(home)]))
     return str(home / "files" / place)
+
+
+def _earlier_copy(home: Path) -> str | None:
+    """The last download that was completed, if its files are still as it left them."""
+    with suppress(OSError, ValueError):
+        place, stamps = json.loads((home / COMPLETE).read_bytes())
+        if stamps == _stamps(home):
+            return str(home / "files" / place)
+    return None
+
+
+def _stamps(home: Path) -> str:
+    files = sorted(path for path in (home / "files").rglob("*") if path.is_file())
+    return digest_of([(str(file), _version(file, {})) for file in files])
 
 
 def _listing(system: Any, path: str, is_web: bool) -> tuple[str, dict[PurePosixPath, dict[str, Any]]]:
@@ -125,6 +153,8 @@ def _explaining(url: str, key: str) -> Iterator[None]:
             raise
         cause = error.__cause__ if protocol in WEB and error.__cause__ else error
         why = without_credentials(in_one_line(cause))
-        what = "there is no such file" if isinstance(cause, FileNotFoundError) else f"{type(cause).__name__}: {why}"
+        is_gone = isinstance(cause, FileNotFoundError) or getattr(cause, "status", None) in (404, 410)
+        what = "there is no such file" if is_gone else f"{type(cause).__name__}: {why}"
         credentials = f", and your credentials: {CREDENTIALS[protocol]}" if protocol in CREDENTIALS else ""
-        raise UsageError(f"{url} can't be downloaded ({what}). Check the URL{credentials}.", key) from None
+        kind = UsageError if is_gone else _Unavailable
+        raise kind(f"{url} can't be downloaded ({what}). Check the URL{credentials}.", key) from None

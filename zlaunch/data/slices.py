@@ -46,7 +46,7 @@ def take(sources: Sequence[RowSource], wanted: Slice, header: Header) -> Taken:
         if own and len(own) == length and is_read_through:
             taken.append(source)
         elif own:
-            taken.append(_sliced(source, own, header, length if is_read_through else None))
+            taken.append(_sliced(source, own, header, is_read_through))
     return Taken(taken, len(rows), count.total, count.is_counted)
 
 
@@ -55,6 +55,9 @@ def _count(sources: Sequence[RowSource], header: Header, reach: int | None) -> _
     if subsamples := [source.subsample for source in sources if source.subsample]:
         totals = [one.total for one in subsamples]
         return _Count(totals, sum(totals), all(one.is_counted for one in subsamples))
+    lengths = [source.length for source in sources if source.length is not None]
+    if len(lengths) == len(sources):
+        return _Count(lengths, sum(lengths))
     counts = [0] * len(sources)
     total = 0
     position = 0.0  # in the bytes of all the sources
@@ -82,8 +85,8 @@ def _count(sources: Sequence[RowSource], header: Header, reach: int | None) -> _
     return _Count(counts, total)
 
 
-def _sliced(source: RowSource, rows: range, header: Header, length: int | None) -> RowSource:
-    """The source with only these rows. `length` is the number that it has, if it was read to its end."""
+def _sliced(source: RowSource, rows: range, header: Header, is_read_through: bool) -> RowSource:
+    """The source with only these rows."""
 
     def read(wanted: Header, report: OnProgress) -> LocatedRows:
         with closing(source.read(wanted, lambda _share: None)) as every:  # type: ignore[type-var]
@@ -93,12 +96,19 @@ def _sliced(source: RowSource, rows: range, header: Header, length: int | None) 
                 yield row
 
     def digest() -> str:
-        if length is not None:
+        if is_read_through:
             return digest_of([source.fingerprint, rows.start, rows.stop])
         of_rows = xxhash.xxh3_128()  # The digest of the file would take all of it.
         for row in read(header, lambda _share: None):
             of_rows.update(repr(row).encode())
         return of_rows.hexdigest()
 
-    sliced = replace(source, digest=digest, read=read, recipe=None, span=source.span[rows.start : rows.stop])
+    sliced = replace(
+        source.select(rows) if source.select else replace(source, digest=digest, read=read),
+        subsample=source.subsample,
+        recipe=None,
+        origin=source.origin,
+        span=source.span[rows.start : rows.stop],
+        length=len(rows),
+    )
     return subsample_of_slice(sliced, rows, header) if source.subsample else sliced

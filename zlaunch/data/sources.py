@@ -53,6 +53,7 @@ _NOT_DATA = re.compile(
 )
 
 ANY_COLUMNS = Header(any, "")
+EVERY_ROW = range(sys.maxsize)
 
 
 class Subsample(NamedTuple):
@@ -75,7 +76,9 @@ class RowSource:
     subsample: Subsample | None = None  # Where it is set, `rows` gives only its rows, and `read` all.
     recipe: Callable[[], str] | None = None  # how a dataset was made, which a custom task's checkpoints hold
     origin: str = ""  # the file or split that it is a part of
-    span: range = range(sys.maxsize)  # the rows that it has of that
+    span: range = EVERY_ROW  # the rows that it has of that
+    length: int | None = None  # the number of its rows, if that is known without reading them
+    select: Callable[[range], "RowSource"] | None = None  # gives some rows without reading those before them
 
     @cached_property
     def fingerprint(self) -> str:
@@ -109,12 +112,7 @@ class Opener:
         return [file_source(file) for file in files]
 
     def dataset(self, name: str, dataset: datasets.Dataset) -> RowSource:
-        def rows(wanted: Header, report: OnProgress) -> LocatedRows:
-            return reported(dataset_rows(name, dataset, wanted), len(dataset), report)
-
-        watched = _watching([Path(file["filename"]) for file in dataset.cache_files], rows)
-        digest = partial(_dataset_digest, dataset)
-        return RowSource(name, digest, dataset.data.nbytes, watched, recipe=partial(_recipe, dataset))
+        return _dataset_source(name, dataset)
 
     def repository(self, place: str, builder: datasets.DatasetBuilder, split: str) -> RowSource:
         builder.download_and_prepare()
@@ -183,15 +181,30 @@ def file_source(path: Path) -> RowSource:
     return RowSource(str(path), digest, path.stat().st_size, _watching([path], partial(read_file, path)))
 
 
+def _dataset_source(name: str, dataset: datasets.Dataset, before: int = 0) -> RowSource:
+    def read(wanted: Header, report: OnProgress) -> LocatedRows:
+        return reported(dataset_rows(name, dataset, wanted, before), len(dataset), report)
+
+    return RowSource(
+        name,
+        partial(_dataset_digest, dataset),
+        dataset.data.nbytes,
+        _watching([Path(file["filename"]) for file in dataset.cache_files], read),
+        recipe=partial(_recipe, dataset),
+        length=len(dataset),
+        select=lambda rows: _dataset_source(name, dataset.select(rows), before + rows.start),
+    )
+
+
 def is_repository(entry: DatasetSpec) -> bool:
     """Whether `datasets` opens the entry: a hub dataset, or a copy of one."""
     folder = Path(entry.path)
     return paths.is_hub_id(entry.path) or (folder.is_dir() and bool(entry.subset or has_card(folder)))
 
 
-def dataset_rows(name: str, dataset: datasets.Dataset, wanted: Header, step: int = 1) -> LocatedRows:
+def dataset_rows(name: str, dataset: datasets.Dataset, wanted: Header, before: int = 0, step: int = 1) -> LocatedRows:
     """A dataset's rows from its Arrow table, so that no image is decoded, whatever format it was saved with."""
-    return arrow_rows(name, dataset.with_format("arrow").iter(BATCH_ROWS), dataset.features, wanted, step=step)
+    return arrow_rows(name, dataset.with_format("arrow").iter(BATCH_ROWS), dataset.features, wanted, before, step)
 
 
 def has_card(folder: Path) -> bool:

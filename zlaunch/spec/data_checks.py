@@ -13,7 +13,7 @@ from zlaunch.spec.entries import (
     training_entries,
     validation_entries,
 )
-from zlaunch.spec.prompt_format import format_problem
+from zlaunch.spec.prompt_format import format_problem, is_all_formatted
 from zlaunch.spec.schema import IGNORE, SCRIPT, DatasetSpec, DataSpec, Spec
 
 Problems = Iterator[tuple[Key, str]]
@@ -35,7 +35,7 @@ def data_problems(spec: Spec) -> Problems:
         yield ("data", "subset"), "`data.subset` is for hub datasets and folders, not for files. Remove it."
     if data.split:
         yield from _split(("data", "split"), data.split, any(map(has_splits, data.datasets)))
-    if data.system and data.path and all(entry.prompt_format for entry in data.datasets):
+    if data.system and is_all_formatted(data):
         yield ("data", "system"), "a `prompt_format` is the whole prompt. Write `data.system` into it."
     problems = [problem for key, entry in keyed_entries(data) for problem in _entry(key, entry, spec)]
     yield from problems or _validation(spec)

@@ -10,7 +10,9 @@ from zlaunch.spec.schema import DatasetSpec, DataSpec
 
 TRAIN_SPLIT = "train"
 _BOUND = r"-?\d[\d_]{0,20}(?<!_)%?|-?\d{0,3}\.\d{1,9}%|"
-_SLICE = re.compile(rf"([^\[\]]+?)\s*(?:\[\s*({_BOUND})\s*:\s*({_BOUND})\s*\])?", re.ASCII)
+_SLICE = re.compile(
+    rf"([^\[\]]+?)\s*(?:\[\s*({_BOUND})\s*:\s*({_BOUND})\s*\](?:\(closest\)|(\(pct1_dropremainder\)))?)?", re.ASCII
+)
 
 
 class Slice(NamedTuple):
@@ -20,6 +22,7 @@ class Slice(NamedTuple):
     start: float | None = None
     stop: float | None = None
     is_percent: bool = False
+    drops_remainder: bool = False  # Each percent then has equally many rows.
 
     @property
     def is_whole(self) -> bool:
@@ -33,8 +36,9 @@ class Slice(NamedTuple):
         return int(self.stop)
 
     def rows(self, total: int) -> range:
+        whole = total - total % 100 if self.drops_remainder else total
         start, stop = (
-            None if bound is None else round(bound * total / 100 if self.is_percent else bound)
+            None if bound is None else round(bound * whole / 100 if self.is_percent else bound)
             for bound in (self.start, self.stop)
         )
         return range(total)[start:stop]
@@ -46,11 +50,11 @@ def slices_of(split: str | None) -> list[Slice]:
     for part in (split or TRAIN_SPLIT).split("+"):
         if not (match := _SLICE.fullmatch(part.strip())):
             raise ValueError(part)
-        bounds = [float(bound.rstrip("%")) if bound else None for bound in match.groups()[1:]]
+        bounds = [float(bound.rstrip("%")) if bound else None for bound in match.group(2, 3)]
         is_percent = "%" in part[match.end(1) :]
         if is_percent and any(abs(bound or 0) > 100 for bound in bounds):
             raise ValueError(part)
-        slices.append(Slice(match[1], bounds[0], bounds[1], is_percent))
+        slices.append(Slice(match[1], bounds[0], bounds[1], is_percent, bool(match[4])))
     return slices
 
 
@@ -107,10 +111,12 @@ def _with_splits(entries: list[DatasetSpec]) -> list[bool]:
 
 
 def _read_alike(entry: DatasetSpec, training: list[DatasetSpec], data: DataSpec) -> DatasetSpec:
-    """A validation entry that does not say how its rows are read takes that from training entries that agree."""
-    ways = [way_of_reading(one) for one in training]
-    if not any(way_of_reading(entry).values()) and entry.columns is None and ways and ways.count(ways[0]) == len(ways):
-        return entry.but(**ways[0])
+    """A validation entry that does not say how its rows are read takes each setting on which training entries agree."""
+    if training and entry.columns is None and not any(way_of_reading(entry).values()):
+        first = way_of_reading(training[0])
+        entry = entry.but(
+            **{name: own for name, own in first.items() if all(getattr(t, name) == own for t in training)}
+        )
     return entry.but(columns=data.columns if entry.columns is None else entry.columns)
 
 

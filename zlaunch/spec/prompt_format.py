@@ -34,11 +34,20 @@ def filled(text: str, value_of: Callable[[str], str]) -> str:
     return _FIELD.sub(lambda match: value_of(match[1]) if match[1] else match[0][0], text)
 
 
-def as_trained(prompt: str, data: DataSpec) -> str:
-    """A question in the format of the training rows, if they all have one with one column and it is not in that yet."""
+def is_all_formatted(data: DataSpec) -> bool:
+    return bool(data.path) and all(entry.prompt_format for entry in data.datasets)
+
+
+def format_of_questions(data: DataSpec) -> str | None:
+    """The format that all the training rows have, if a question alone can fill it."""
     formats = {entry.prompt_format or "" for entry in data.datasets}
     text = text_of_format(formats.pop()) if len(formats) == 1 else ""
-    if len(set(fields_of(text))) != 1:
+    return text if len(set(map(str.lower, fields_of(text)))) == 1 else None
+
+
+def as_trained(prompt: str, data: DataSpec) -> str:
+    """A question in the format of the training rows, unless it is in that already."""
+    if not (text := format_of_questions(data)):
         return prompt
     first, *_, last = filled(text, lambda _name: "\0").split("\0")
     # Alpaca's two prompts share only this much of their start.

@@ -52,7 +52,7 @@ class Finder:
         self._others += [data.prior.path] if data.prior and data.prior.path else []
 
     def mixture(self) -> Mixture:
-        return open_mixture(self._data, self._opener, _header_of, self._sources, prefers_folder=True)
+        return open_mixture(self._data, self._opener, _header_of, self._sources, of_images=True)
 
     def prior(self, place: str) -> Part:
         entry = DatasetSpec.model_construct(path=place, columns=self._data.columns)

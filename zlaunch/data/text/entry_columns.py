@@ -15,12 +15,13 @@ from zlaunch.data.text.layouts import (
     Columns,
     RowFormat,
 )
-from zlaunch.data.text.rows import BadRow, Row, is_empty, text_of
+from zlaunch.data.text.rows import RANGE_KEYS, BadRow, Row, decoded, holds_turns, is_empty, text_of
 from zlaunch.errors import some_of
 from zlaunch.spec.prompt_format import ALPACA, fields_of, filled, text_of_format
 from zlaunch.spec.schema import IGNORE, DatasetSpec
 
 _IMAGES = ("image", "images")
+_NOT_TEXT = ("role", "from", "type")  # in a turn
 _ASKING = {*QUESTIONS, "messages", "conversations", "user", "human"} - {"input"}
 
 
@@ -48,6 +49,9 @@ class EntryColumns(Columns):
         selected = self._formatted(row) if self._fields and isinstance(row, dict) else super().select(row)
         if not self._entry.replace:
             return selected
+        for name in ("messages", "conversations"):
+            if holds_turns(selected.get(name)):  # In a table they are JSON text, with escapes.
+                selected[name] = decoded(selected[name], name)
         return {
             name: cell if name in (*_IMAGES, UNUSED) else self._with_replacements(cell)
             for name, cell in selected.items()
@@ -114,5 +118,11 @@ class EntryColumns(Columns):
         if isinstance(cell, str):
             return self._replaced.sub(lambda match: self._entry.replace[match[0]], cell)
         if isinstance(cell, dict):
-            return {name: self._with_replacements(value) for name, value in cell.items()}
+            replaced = {
+                name: value if folded(name) in _NOT_TEXT else self._with_replacements(value)
+                for name, value in cell.items()
+            }
+            if any(folded(name) in RANGE_KEYS and not is_empty(cell[name]) for name in cell) and replaced != cell:
+                raise BadRow("`replace` would move text that a turn marks by its offsets. Edit the file instead.")
+            return replaced
         return list(map(self._with_replacements, cell)) if isinstance(cell, list) else cell

@@ -30,7 +30,7 @@ FLAGS = {
     "loss_scale": True, "step_loss_mask": True, "masked": False,
 }  # fmt: skip
 TOOL_KEYS = ("tools", "functions", "function_calls")  # Some templates read these from a turn.
-_RANGE_KEYS = ("train_detail", "training_detail", "training_details")
+RANGE_KEYS = ("train_detail", "training_detail", "training_details")
 _MEDIA_KEYS = ("image", "images", "audio", "audios", "video", "videos")
 _TEXT_TYPES = ("text", "input_text", "output_text")
 _NAMES_A_ROLE = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(ROLES)})["']""", re.IGNORECASE)
@@ -185,7 +185,7 @@ def _turn(written: Row) -> Turn:
         for part in objects_of(content, "content"):
             _add_part(turn, part, is_answer)
     else:
-        ranges = [objects_of(keys.pop(key, None), key) for key in _RANGE_KEYS]
+        ranges = [objects_of(keys.pop(key, None), key) for key in RANGE_KEYS]
         turn.parts = _parts_in_ranges(text_of(content, "content"), max(ranges, key=len))
     turn.calls += [_call(call) for call in objects_of(calls, "tool_calls")]
     turn.is_flagged_off = not _is_trained(keys, is_answer)

@@ -24,6 +24,7 @@ from zlaunch.errors import UsageError, ZlaunchError, some_of
 from zlaunch.models.side_files import CODE_FILES, MODEL_SETTINGS, TOKENIZER_FILES, files_in
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
+from zlaunch.spec.prompt_format import format_of_questions
 from zlaunch.spec.schema import DatasetSpec
 from zlaunch.tasks.language.markers import note_on_markers
 from zlaunch.tasks.language.tokenizer import Tokenization, auto_tokenizer_differs
@@ -51,6 +52,12 @@ def prepare(
         )
     if note := note_on_markers(tokenization.tokenizer, spec.model):
         progress.note(note)
+    if (
+        spec.eval.prompts
+        and any(one.prompt_format for one in spec.data.datasets)
+        and not format_of_questions(spec.data)
+    ):
+        progress.note("eval.prompts get no `prompt_format`, since the rows do not share one with a single column.")
     progress.stage("Reading the data")
     training, validation = open_data(spec, row_format, progress, subsample)
     cache, counts = tokenized(training, "data.path")

@@ -42,7 +42,7 @@ from zlaunch.models.pretrained import explain_load_errors, read_config
 from zlaunch.models.side_files import CODE_FILES, PROCESSOR_FILES, TEMPLATE_FILES, TOKENIZER_FILES, copy_files, files_in
 from zlaunch.spec import Spec
 from zlaunch.spec.checks import BUILDING_ON_AN_ADAPTER
-from zlaunch.spec.prompt_format import as_trained
+from zlaunch.spec.prompt_format import as_trained, is_all_formatted
 from zlaunch.spec.schema import ModelSpec
 from zlaunch.tasks.language.kinds import CAUSAL, CLASSIFIER, kind_for
 from zlaunch.tasks.language.markers import apply_model_keys
@@ -233,7 +233,7 @@ def require_vocabulary(tokenizer: PreTrainedTokenizerBase, model: str | Path) ->
 
 def tokenize_prompt(prompt: str, as_chat: bool, tokenizer: PreTrainedTokenizerBase, encoder: RowEncoder) -> list[int]:
     prompt = as_trained(prompt, encoder.data)
-    if as_chat or not encoder.is_causal:
+    if (as_chat and not is_all_formatted(encoder.data)) or not encoder.is_causal:
         return encoder.question(prompt)
     system = encoder.data.system
     tokens = tokenizer(f"{system}\n\n{prompt}" if system else prompt)["input_ids"]
