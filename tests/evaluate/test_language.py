@@ -103,7 +103,7 @@ def test_the_base_and_the_result_equal_the_run_and_the_stock_model(full, llama, 
     assert report["models"]["base"]["exact_match"] == 0 < report["exact_match"] < 1
     assert lines[1]["prompt"].endswith("red<|end|>\n<|start|>user\nhen<|end|>\n<|start|>assistant\n")
     assert lines[1]["where"].endswith("held-out.jsonl:2")
-    assert "1 of 4 expected answers are longer than eval.max_new_tokens" in report["notes"]
+    assert report["notes"].count("1 of 4 expected answers are longer than eval.max_new_tokens") == 1
 
 
 def test_training_on_prompts_asks_the_same_questions(full, evaluated):

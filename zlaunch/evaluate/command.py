@@ -7,6 +7,7 @@ import json
 import tempfile
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +63,7 @@ class Report:
 
 def run_evaluation(spec_file: SpecFile, names: list[str], here: Path, file: Path | None, progress: Progress) -> Report:
     """Relative `names`, and the `file` for the answers, start at `here`."""
+    vars(progress)["note"] = cache(progress.note)  # Each subject would repeat the notes on the rows.
     run = RunFolder(Path(spec_file.spec.output))
     stored = _stored_run(run)
     spec = stored.pinned_spec(spec_file) if stored else spec_file.spec
