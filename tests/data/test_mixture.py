@@ -268,6 +268,8 @@ def test_a_format_names_columns_and_nothing_else(read):
     save("pairs.jsonl", [{"q": "1+1", "chosen": "2", "rejected": "3"}])
 
     assert formatted("{{{my topic}}} {q}=") == ["{sums} 1+1=|2"]
+    save("hints.jsonl", [{"q": "1+1", "answer": "2"} | hint for hint in ({"Hint": "even"}, {"Hint": ""}, {})])
+    assert formatted(["{q} ({hint})=", "{q}="], "hints.jsonl") == ["1+1 (even)=|2", "1+1=|2", "1+1=|2"]
     assert formatted("Q: {q}=", "pairs.jsonl", task="dpo") == ["Q: 1+1=|2</s><s>Q: 1+1=3"]
     with pytest.raises(UsageError, match=r"names the column q\.__class__"):
         formatted("{q.__class__}", "pairs.jsonl", task="dpo")
@@ -284,6 +286,7 @@ def test_a_sample_prompt_gets_the_format_that_trained(tmp_path, llama):
         return tokenization.tokenizer.decode(tokenization.prompt_tokens(text, as_chat=True)[1:])
 
     assert prompt("Why?", "Q: {q} A:") == prompt("Q: Why? A:", "Q: {q} A:") == "Q: Why? A:"
+    assert prompt("Hint: 2. Why?=", ["Hint: {hint}. {q}=", "Q: {q}="]) == "Hint: 2. Why?="
     assert prompt("Why?", "alpaca").endswith("request.\n\n### Instruction:\nWhy?\n\n### Response:\n")
     assert prompt("Why?", "{a} {b}:") == prompt("Why?", "Q: {q}", "alpaca") == "Why?"
 
@@ -315,6 +318,7 @@ def test_a_plan_counts_each_dataset_at_its_weight(read, monkeypatch):
         ({"path": [{"path": "a.jsonl", "repeat": 10**9}]}, "at most 10,000"),
         ({"path": [{"path": "a.jsonl", "repeat": 2, "sample": 2}]}, "Keep one"),
         ({"path": [{"path": "a.jsonl", "prompt_format": "Alpaca"}]}, "is the word alpaca"),
+        ({"path": [{"path": "a.jsonl", "prompt_format": ["{q}", "{q} {hint}"]}]}, "the first must name"),
         ({"path": [{"path": "a.jsonl", "prompt_format": "{q} {"}]}, "write it twice"),
         ({"path": [{"path": "a.jsonl", "columns": {"q": "prompt"}}]}, "a.jsonl has no column q"),
         ({"path": [{"path": "a.jsonl", "prompt_format": "alpaca"}], "system": "Be brief."}, "is the whole prompt"),

@@ -20,10 +20,11 @@ _ALPACA_WITH_INPUT = (
 _FIELD = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 
 
-def text_of_format(prompt_format: str, has_input: bool = False) -> str:
-    if prompt_format != ALPACA:
-        return prompt_format
-    return _ALPACA_WITH_INPUT if has_input else _ALPACA
+def texts_of(prompt_format: str | list[str] | None) -> tuple[str, str]:
+    """The format's text for rows that have every value, and its text for the others."""
+    if isinstance(prompt_format, list):
+        return prompt_format[0], prompt_format[1]
+    return (_ALPACA_WITH_INPUT, _ALPACA) if prompt_format == ALPACA else (prompt_format or "", prompt_format or "")
 
 
 def fields_of(text: str) -> list[str]:
@@ -40,8 +41,8 @@ def is_all_formatted(data: DataSpec) -> bool:
 
 def format_of_questions(data: DataSpec) -> str | None:
     """The format that all the training rows have, if a question alone can fill it."""
-    formats = {entry.prompt_format or "" for entry in data.datasets}
-    text = text_of_format(formats.pop()) if len(formats) == 1 else ""
+    texts = {texts_of(entry.prompt_format)[1] for entry in data.datasets}
+    text = texts.pop() if len(texts) == 1 else ""
     return text if len(set(map(str.lower, fields_of(text)))) == 1 else None
 
 
@@ -49,16 +50,19 @@ def as_trained(prompt: str, data: DataSpec) -> str:
     """A question in the format of the training rows, unless it is in that already."""
     if not (text := format_of_questions(data)):
         return prompt
-    first, *_, last = filled(text, lambda _name: "\0").split("\0")
-    # Alpaca's two prompts share only this much of their start.
-    is_formatted = prompt.startswith(first[:40]) and prompt.endswith(last)
-    return prompt if is_formatted else filled(text, lambda _name: prompt)
+    for known in {known for entry in data.datasets for known in texts_of(entry.prompt_format)}:
+        first, *_, last = filled(known, lambda _name: "\0").split("\0")
+        if (first or last) and prompt.startswith(first) and prompt.endswith(last):
+            return prompt
+    return filled(text, lambda _name: prompt)
 
 
-def format_problem(prompt_format: str) -> str | None:
-    text = text_of_format(prompt_format)
-    if re.search("[{}]", _FIELD.sub("", text)):
+def format_problem(prompt_format: str | list[str]) -> str | None:
+    texts = texts_of(prompt_format)
+    if any(re.search("[{}]", _FIELD.sub("", text)) for text in texts):
         return "`prompt_format` has a brace with no column's name in it. For the brace itself, write it twice."
-    if not fields_of(text):
+    if not all(map(fields_of, texts)):
         return f"`prompt_format` is the word {ALPACA}, or text that names columns, such as 'Q: {{question}} A:'."
+    if texts[0] != texts[1] and set(fields_of(texts[0])) <= set(fields_of(texts[1])):
+        return "of the two texts of `prompt_format`, the first must name a column that the second does not."
     return None

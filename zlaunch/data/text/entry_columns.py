@@ -17,7 +17,7 @@ from zlaunch.data.text.layouts import (
 )
 from zlaunch.data.text.rows import RANGE_KEYS, BadRow, Row, decoded, holds_turns, is_empty, text_of
 from zlaunch.errors import some_of
-from zlaunch.spec.prompt_format import ALPACA, fields_of, filled, text_of_format
+from zlaunch.spec.prompt_format import ALPACA, fields_of, filled, texts_of
 from zlaunch.spec.schema import IGNORE, DatasetSpec
 
 _IMAGES = ("image", "images")
@@ -29,7 +29,9 @@ class EntryColumns(Columns):
     def __init__(self, entry: DatasetSpec, row_format: RowFormat, no_images: str | None = NO_VISION) -> None:
         super().__init__(entry.columns or {}, row_format, no_images)
         self._entry = entry
-        self._fields = [folded(name) for name in fields_of(text_of_format(entry.prompt_format or ""))]
+        self._full_text, self._short_text = texts_of(entry.prompt_format)
+        self._fields = [folded(name) for name in fields_of(self._short_text)]
+        self._optional = {folded(name) for name in fields_of(self._full_text)} - set(self._fields)
         self._replaced = re.compile("|".join(map(re.escape, sorted(entry.replace, key=len, reverse=True))))
 
     @property
@@ -76,9 +78,8 @@ class EntryColumns(Columns):
         self.unseen -= set(map(folded, row))
         columns = self._both_names(row)
         free = self._our_names(row)
-        is_alpaca = self._entry.prompt_format == ALPACA
-        has_input = is_alpaca and "input" in free and text_of(row[free["input"]], "input") != ""
-        text = text_of_format(self._entry.prompt_format or "", has_input)
+        has_all = all(name in free and text_of(row[free[name]], name) != "" for name in self._optional)
+        text = self._full_text if has_all else self._short_text
         fields = {name: columns.get(folded(name)) for name in fields_of(text)}
         if lacking := [name for name, column in fields.items() if column is None]:
             raise BadRow(f"`prompt_format` names the column {lacking[0]}, and this row has only {some_of(row, 10)}.")
