@@ -82,7 +82,7 @@ def converted(path: Path) -> Result:
             problems = start_project(spec, None, ledger).problems
         except UsageError as error:
             return Result(path, {f"no spec: {str(error).removeprefix(f'{path}: ')[:90]}"})
-    invalid = {f"invalid: {line.partition(': ')[2][:90]}" for line in problems.splitlines()}
+    invalid = {f"invalid: {line.partition(': ')[2][:90]}" for line in problems.splitlines() if not ledger.lost}
     changed = (s for config in ledger.configs for s in config.settings if s.outcome is Outcome.CHANGED)
     return Result(path, {*map(label, ledger.lost), *invalid}, set(map(label, changed)))
 

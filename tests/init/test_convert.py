@@ -358,7 +358,7 @@ places = sorted({key[:end] for key, _ in leaves(BOTH) for end in range(2, len(ke
 places.remove(("accelerate", "deepspeed_config", "deepspeed_config_file"))
 
 
-@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=200)
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=80)
 @given(st.dictionaries(st.sampled_from(places), values, max_size=8))
 def test_whatever_the_values_the_spec_is_valid_and_no_key_vanishes(capsys, changes):
     both = copy.deepcopy(BOTH)

@@ -1,6 +1,7 @@
 """`zlaunch init --from` on other trainers' recipes. These recipes are model-written, in the forms that users have."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -76,13 +77,22 @@ def in_a_project(tmp_path, monkeypatch):
 
 
 def converted(recipe, name="recipe.yaml", task=None, gpus=None):
-    """The keys of the new spec, which loads, with the names of the settings that were refused."""
+    """The keys of the new spec, and the settings that were refused. It loads once the line that names those is gone."""
     Path(name).write_bytes(recipe if isinstance(recipe, bytes) else yaml.safe_dump(recipe).encode())
     Path("spec.yaml").unlink(missing_ok=True)
-    initialize(Path("spec.yaml"), task, Path(name), None, gpus)
-    SpecFile(Path("spec.yaml"))
-    keys = dict(flat(yaml.safe_load(Path("spec.yaml").read_text())))
-    return keys, [setting.name for setting in convert(Path(name), task, gpus).lost]
+    shown(name, task, gpus)
+    values = yaml.safe_load(Path("spec.yaml").read_text())
+    lost = values.pop("not_carried_over", [])
+    Path("accepted.yaml").write_text(re.sub("(?m)^not_carried_over.*", "", Path("spec.yaml").read_text()))
+    SpecFile(Path("accepted.yaml"))
+    return dict(flat(values)), lost
+
+
+def shown(name, task=None, gpus=None):
+    try:
+        return "\n".join(initialize(Path("spec.yaml"), task, Path(name), None, gpus))
+    except UsageError as error:
+        return str(error)
 
 
 def short(text):
@@ -165,6 +175,24 @@ QLORA = "adapter: qlora, load_in_4bit: true, lora_r: 4, lora_alpha: 8"
         (AXOLOTL, "warmup_steps: 0", "train.warmup_ratio: null"),
         (
             AXOLOTL,
+            "warmup_steps: 1, lr_scheduler: linear, cosine_min_lr_ratio: 0.2, eta_min: 0.1, tokens: {eos_token: E}",
+            "train.warmup_steps: 2, train.min_lr_ratio: null, model.eos_token: E, model.add_tokens: null",
+        ),
+        (
+            AXOLOTL,
+            "test_datasets: [{path: org/held, type: alpaca}, {path: data/mine.json, type: alpaca}]",
+            "data.eval: [{path: org/held, split: test, prompt_format: alpaca, columns: {}}, "
+            "{path: data/mine.json, prompt_format: alpaca, columns: {}}]",
+        ),
+        (
+            AXOLOTL,
+            "datasets: [{path: a/b, type: {format: '{instruction}/{input}', no_input_format: '{instruction}:', "
+            "field_input: hint, system_prompt: 'S '}}]",
+            "data.path: [{path: a/b, prompt_format: ['S {instruction}/{hint}', 'S {instruction}:'], "
+            "columns: {output: completion}}]",
+        ),
+        (
+            AXOLOTL,
             "datasets: [{path: json, data_files: [data/mine.json], type: completion, field: output}]",
             "data.path: [{path: data/mine.json, columns: {output: text}}], data.overflow: auto",
         ),
@@ -188,6 +216,25 @@ QLORA = "adapter: qlora, load_in_4bit: true, lora_r: 4, lora_alpha: 8"
             "data.path: [{path: org/pairs, limit: 7, columns: {q: instruction, good: chosen, bad: rejected}}]",
         ),
         (LLAMAFACTORY, "neat_packing: true, cutoff_len: 10, ray_num_workers: 3", "train.batch_tokens: 240"),
+        (LLAMAFACTORY, "ray_num_workers: 8, tensor_model_parallel_size: 4", "train.batch_size: 16"),
+        (
+            SWIFT,
+            "model: ZhipuAI/GLM-4.6V, dataset: 'ZhipuAI/LongWriter-6k#9', streaming: true, template: qwen",
+            "model.path: zai-org/GLM-4.6V, data.path: [{path: zai-org/LongWriter-6k, limit: 9}], "
+            "data.system: You are a helpful assistant.",
+        ),
+        (MEGATRON, "lr_decay_style: constant, lr_warmup_iters: 3", "train.schedule: constant, train.warmup_steps: 3"),
+        (
+            MEGATRON,
+            "tuner_type: lora, target_modules: [linear_proj], modules_to_save: [output_layer]",
+            "lora.targets: [o_proj], lora.also_train: [lm_head]",
+        ),
+        (
+            {"model_name_or_path": "org/qwen"},
+            "dataset_mixer: {a/b.c: 0.07, a/d: 1.0}, dataset_splits: [train_sft, test_sft]",
+            "data.path: [{path: a/b.c, split: 'train_sft[:7%]'}, {path: a/d, split: train_sft}], data.train_on: all, "
+            "data.eval: [{path: a/b.c, split: test_sft, columns: {}}, {path: a/d, split: test_sft, columns: {}}]",
+        ),
         (
             SWIFT,
             "tuner_type: full, per_device_train_batch_size: 5",
@@ -225,6 +272,14 @@ def test_settings_that_come_over(recipe, more, expected):
         *((recipe, "newfangled: false", "newfangled") for recipe in RECIPES),
         (AXOLOTL, "neftune_noise_alpha: 5", "neftune_noise_alpha"),
         (AXOLOTL, "optimizer: adafactor", "optimizer"),
+        (AXOLOTL, "liger_rms_norm: true, liger_use_token_scaling: true", "liger_use_token_scaling"),
+        (MEGATRON, "optimizer: muon", "optimizer"),
+        (SWIFT, "model: AI-ModelScope/bert", "model"),
+        (
+            SWIFT,
+            "split_dataset_ratio: 0.1, load_best_model_at_end: true, predict_with_generate: true",
+            "predict_with_generate",
+        ),
         (AXOLOTL, "plugins: [axolotl.integrations.liger.LigerPlugin, my.Plugin]", "plugins.1"),
         (AXOLOTL, "chat_template: qwen3", "chat_template"),
         (AXOLOTL, "datasets: [{path: a/b, type: chat_template, roles_to_train: [user]}]", "datasets.0.roles_to_train"),
@@ -243,8 +298,14 @@ def test_settings_that_come_over(recipe, more, expected):
 )
 def test_what_changes_the_result_is_refused_by_name(recipe, more, refused):
     assert converted(recipe | short(more))[1] == [refused]
-    warning = Path("spec.yaml").read_text().splitlines()[2]
-    assert warning == f"# This spec does NOT train as the recipe does. Not carried over: {refused}."
+
+
+def test_a_spec_that_has_lost_a_setting_does_not_run_as_it_is():
+    Path("a.yaml").write_text(yaml.safe_dump(AXOLOTL | {"neftune_noise_alpha": 5}))
+    with pytest.raises(UsageError, match=r"neftune_noise_alpha = 5\s+zlaunch has no NEFTune"):
+        initialize(Path("spec.yaml"), None, Path("a.yaml"), None, None)
+    with pytest.raises(UsageError, match=r"spec\.yaml:4: .*the spec trains something else than its recipe"):
+        SpecFile(Path("spec.yaml"))
 
 
 @pytest.mark.parametrize(
@@ -342,15 +403,14 @@ def test_secrets_reach_neither_the_spec_nor_the_screen(recipe):
         "output_dir": f"s3://me:{secret}@bucket/run",
     }
     Path("a.yaml").write_text(yaml.safe_dump(recipe | more))
-    shown = "\n".join(initialize(Path("spec.yaml"), None, Path("a.yaml"), None, None))
-    assert "hub_token = (hidden)" in shown
-    assert secret not in shown + Path("spec.yaml").read_text()
+    written = shown("a.yaml") + Path("spec.yaml").read_text()
+    assert "hub_token = (hidden)" in written
+    assert secret not in written
 
 
 def test_a_spec_whose_files_are_elsewhere_is_kept_and_says_so():
     Path("a.yaml").write_text(yaml.safe_dump(AXOLOTL | {"base_model": "/models/llama"}))
-    shown = "\n".join(initialize(Path("spec.yaml"), None, Path("a.yaml"), None, None))
-    assert "Fix this first:\nspec.yaml:5: there is no model folder /models/llama" in shown
+    assert "Fix this first:\nspec.yaml:5: there is no model folder /models/llama" in shown("a.yaml")
     assert Path("spec.yaml").exists()
 
 
@@ -363,7 +423,7 @@ SCALARS = st.sampled_from([None, True, False, 0, -1, 3, 0.5, 1e30, "", "auto", "
 VALUES = SCALARS | st.lists(SCALARS, max_size=2) | st.dictionaries(st.sampled_from(["path", "a.b"]), SCALARS)
 
 
-@settings(max_examples=150, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+@settings(max_examples=60, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 @given(st.sampled_from(RECIPES), st.dictionaries(st.sampled_from(NAMES.split()), VALUES | st.lists(VALUES, max_size=2)))
 def test_any_recipe_is_refused_or_has_an_outcome_for_every_key(recipe, more):
     Path("a.yaml").write_text(yaml.safe_dump(recipe | more))

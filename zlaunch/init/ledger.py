@@ -22,7 +22,7 @@ LINE_WIDTH = 100
 LONGEST_SHOWN = 80
 SECRET = re.compile(
     r"(api|access|private)[-_]?key|_key$|secret|passw|credential|webhook|(?<![a-z])(auth|pass|pwd)(?![a-z])"
-    r"|(?<![a-z])(?<!eos_)(?<!bos_)(?<!pad_)(?<!unk_)(?<!per_)(?<!max_)token(?![a-z]|_id)",
+    r"|(?<![a-z])(?<!eos_)(?<!bos_)(?<!pad_)(?<!unk_)(?<!per_)(?<!max_)token(?![a-z]|_id|_scal|_cap)",
     re.IGNORECASE,
 )
 # A hub token, or a URL with a login or a signature in it.
@@ -273,7 +273,7 @@ class Ledger:
         for outcome in Outcome:
             for config in self.configs:
                 if settings := [setting for setting in config.settings if setting.outcome is outcome]:
-                    lines += ["", f"{outcome.value}, from {config.name}:", *_entries(settings)]
+                    lines += ["", f"{outcome.value}, from {config.name}:", *listed(settings)]
         if self.notes:
             lines += ["", "To check:", *(line for note in self.notes for line in _wrapped(note, "  - ", "    "))]
         return lines[1:]
@@ -312,7 +312,8 @@ def _flat(section: dict[str, Any], at: tuple[str, ...]) -> Iterator[Setting]:
             yield Setting((*at, name), value)
 
 
-def _entries(settings: list[Setting]) -> Iterator[str]:
+def listed(settings: list[Setting]) -> Iterator[str]:
+    """The lines for settings that have one outcome."""
     if settings[0].outcome is Outcome.CARRIED:
         yield from (f"  {setting}  ->  {setting.why}" for setting in settings)
         return

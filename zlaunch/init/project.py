@@ -15,10 +15,10 @@ from typing import Any
 
 import yaml
 
-from zlaunch.errors import UsageError, some_of
+from zlaunch.errors import UsageError
 from zlaunch.init.convert import convert
 from zlaunch.init.from_data import from_data
-from zlaunch.init.ledger import Ledger
+from zlaunch.init.ledger import Ledger, listed
 from zlaunch.spec import Spec, SpecFile
 from zlaunch.spec.document import BLANK, MAX_BYTES, plain_value
 from zlaunch.spec.reference import schema_text
@@ -26,6 +26,8 @@ from zlaunch.spec.reference import schema_text
 Content = bytes | dict[str, bytes]  # a file, or a folder of files
 
 SCHEMA_NAME = "zlaunch.schema.json"
+# No spec has this key, so one that has lost settings of its recipe runs only once the user has removed it.
+NOT_CARRIED_OVER = "not_carried_over"
 SIDES = {"triangle": 3, "square": 4, "hexagon": 6, "circle": 90}
 INKS = {"red": "#d1342b", "blue": "#2156a5", "yellow": "#f2b705"}
 
@@ -82,12 +84,18 @@ def initialize(path: Path, task: str | None, source: Path | None, data: str | No
         raise UsageError("--gpus says how many GPUs a recipe ran on, so it needs --from.")
     converted = convert(source, task, gpus) if source else from_data(data, task) if data else None
     project = start_project(path, task, converted)
+    if converted and converted.lost and "data" in converted.values:
+        raise UsageError(
+            "\n".join(
+                [f"these settings of {converted.configs[0].name} can't be carried over:", *listed(converted.lost)]
+            )
+            + f"\nThe others are in {path}. To train without these, remove its line `{NOT_CARRIED_OVER}`."
+        )
     lines = [*converted.account(), ""] if converted else []
     lines += [*(f"Wrote {written}" for written in project.written), ""]
     if converted and "data" not in converted.values:
         lines.append("Put in your own model and data, or try the samples. Then:")
     else:
-        lines += [_loss_warning(converted), ""] if converted and converted.lost else []
         lines += ["Fix this first:", project.problems, ""] if project.problems else []
         lines.append("Next:")
     return lines + [f"  {shlex.join(command)}" for command in project.commands]
@@ -146,15 +154,11 @@ def _starter(task: str, blanks: dict[str, str], is_converted: bool) -> str:
 
 
 def _opening(converted: Ledger) -> str:
-    lines = ["Written by `zlaunch init`, whose account is at the end. Relative paths start at the working directory."]
+    opening = "# Written by `zlaunch init`, whose account is at the end. Paths start at the working directory.\n"
     if converted.lost:
-        lines.append(_loss_warning(converted))
-    return "".join(f"# {line}\n" for line in lines)
-
-
-def _loss_warning(converted: Ledger) -> str:
-    names = some_of(setting.name for setting in converted.lost)
-    return f"This spec does NOT train as the recipe does. Not carried over: {names}."
+        opening += "# This spec does NOT train as the recipe does. To run it all the same, remove the next line.\n"
+        opening += f"{NOT_CARRIED_OVER}: {_as_yaml([setting.name for setting in converted.lost])}\n"
+    return opening
 
 
 def _check_name(path: Path) -> None:

@@ -1,6 +1,5 @@
 """axolotl's YAML."""
 
-import math
 import re
 
 from zlaunch.init.ledger import SECRET, Config, Outcome, Reasons, Setting
@@ -17,6 +16,9 @@ from zlaunch.init.recipes.datasets import (
 from zlaunch.init.recipes.lora import PARTS, loaded_in_bits, lora
 from zlaunch.init.recipes.recipe import Dialect, Recipe, Template, model, output, own_templates, template
 from zlaunch.registry import EVERY_LINEAR_LAYER
+from zlaunch.spec.entries import has_splits
+from zlaunch.spec.prompt_format import ALPACA, texts_of
+from zlaunch.spec.schema import DatasetSpec
 
 SPELLINGS = {
     "model_name_or_path": "base_model",
@@ -24,14 +26,16 @@ SPELLINGS = {
     "per_device_train_batch_size": "micro_batch_size",
     "num_train_epochs": "num_epochs",
     "lr_scheduler_type": "lr_scheduler",
-    "lr_scheduler_kwargs.min_lr_rate": "cosine_min_lr_ratio lr_scheduler_kwargs.min_lr_rate",
     "optim": "optimizer",
+    "context_parallel_size": "context_parallel_size sequence_parallel_degree",
     "beta": "trl.beta rl_beta dpo_beta",
     "lora_init": "lora_model_dir",
     "use_rslora": "peft_use_rslora",
     "use_dora": "peft_use_dora",
     "eval_strategy": "eval_strategy evaluation_strategy",
     "push_to_hub": "hub_model_id",
+    # Its first releases had the special tokens under `tokens`.
+    "eos_token": "special_tokens.eos_token tokens.eos_token",
 }
 DEFAULTS = trainer.DEFAULTS | {
     "per_device_train_batch_size": 1,
@@ -79,6 +83,20 @@ PAIRS = {
     "ultra": {},
     "argilla_chat": {},
 }
+# What stands around Alpaca's two system prompts, and the question with and without an input, in each `alpaca:STYLE`.
+ALPACA_STYLES = {
+    "alpaca:chat": ("SYSTEM: {}\n", "USER: {instruction}\n{input}\nASSISTANT:", "USER: {instruction}\nASSISTANT:"),
+    "alpaca:chatml": (
+        "<|im_start|>system\n{}<|im_end|>\n<|im_start|>user\n",
+        "{instruction}\n{input}<|im_end|>\n<|im_start|>assistant\n",
+        "{instruction}<|im_end|>\n<|im_start|>assistant\n",
+    ),
+    "alpaca:phi": (
+        "<|system|>\n{}<|end|>\n<|user|>\n",
+        "{instruction}<|end|>{input}<|assistant|>",
+        "{instruction}<|end|>\n<|assistant|>\n",
+    ),
+}
 PLUGINS = ("cut_cross_entropy", "liger", "kernels", "expert_parallel", "swanlab")  # These leave the loss alone.
 OTHER_OBJECTIVES = ("reward_model", "process_reward_model", "kd_trainer", "pretraining_dataset")
 
@@ -96,7 +114,8 @@ REASONS = Reasons(
     needless={
         trainer.SPEED: (
             "flash_attention sdp_attention xformers_attention flex_attention eager_attention "
-            "flash_attn_* flash_optimum flex_attn_* sdpa_varlen gemma4_hybrid_attn_impl liger_* *_kernel "
+            "flash_attn_* flash_optimum flex_attn_* sdpa_varlen gemma4_hybrid_attn_impl *_kernel "
+            "liger_*_norm* liger_*glu* liger_rope streaming_multipack_buffer_size "
             "use_*kernels use_s*moe experts_implementation *cross_entropy* tiled_mlp* layer_offloading "
             "selective_checkpointing* pad_to_sequence_len eval_sample_packing eval_batch_size sample_packing_* "
             "batch_flattening multipack_real_batches gc_* gpu_memory_limit lora_on_cpu qlora_sharded_model_loading "
@@ -110,9 +129,9 @@ REASONS = Reasons(
         ),
         "The model's own files decide it.": (
             "model_type tokenizer_type processor_type tokenizer_use_fast is_*_derived_model lora_fan_in_fan_out "
-            "base_model_ignore_patterns special_tokens.unk_token *datasets.*.ds_type *datasets.*.template_thinking_key"
+            "base_model_ignore_patterns *tokens.unk_token *datasets.*.ds_type *datasets.*.template_thinking_key"
         ),
-        "Padding is masked, whatever its token.": "special_tokens.pad_token",
+        "Padding is masked, whatever its token.": "*tokens.pad_token",
         "zlaunch trains each answer through the token that ends it.": "eot_tokens",
         trainer.CACHE: "dataset_prepared_path push_dataset_to_hub",
         trainer.LOGS: (
@@ -121,10 +140,11 @@ REASONS = Reasons(
         ),
         "It only stops a run that has diverged.": "loss_watchdog_*",
         trainer.RUN_FOLDER: ("auto_resume_from_checkpoints save_first_step"),
+        "axolotl has no such key, and passes over it.": "eta_min adam_eps full_finetune",
         "axolotl reads it only with another optimizer or an embedding's LoRA.": "torchdistx_path loraplus_lr_embedding",
     },
     changed={
-        "The tokenizer's own BOS is used. Check with `zlaunch data` that it is this one.": "special_tokens.bos_token",
+        "The tokenizer's own BOS is used. Check with `zlaunch data` that it is this one.": "*tokens.bos_token",
         "The tokenizer and its template are those that transformers loads by default.": (
             "tokenizer_use_mistral_common tokenizer_legacy"
         ),
@@ -134,6 +154,7 @@ REASONS = Reasons(
         "zlaunch does not read this quantized format. Give the 16-bit model.": "gptq*",
         trainer.NO_METHOD: "relora* jagged_* lisa_* use_eaft eaft_* diffusion.* peft.* peft_init_*",
         "zlaunch's warm-up is linear, and its decay lasts to the end.": "lr_quadratic_warmup cosine_constant_lr_ratio",
+        trainer.PLAIN_LOSS: "liger_use_token_scaling",
         "All weights train at one rate.": "embedding_lr* lr_groups*",
         "zlaunch loads the model's own classes and tokenizer.": (
             "llama4_linearized_experts cls_model_config tokenizer_config base_model_config reinit_weights"
@@ -164,7 +185,7 @@ def _task(recipe: Recipe) -> None:
 
 
 def _tokenizer(recipe: Recipe) -> None:
-    if (eos := recipe["special_tokens.eos_token"]).text:
+    if (eos := recipe["eos_token"]).text:
         recipe.put("model.eos_token", eos.text, eos)
     lists = [s for name in ("tokens", "special_tokens.additional_special_tokens") if (s := recipe[name]).names]
     if lists:
@@ -234,6 +255,8 @@ def _data(recipe: Recipe) -> None:
 
 def _dataset(recipe: Recipe, key: str, entry: Config) -> Dataset:
     dataset = loaded_by_datasets(key, entry, entry["path"], entry["name"])
+    if key == "data.eval" and entry["split"].is_unset and all(has_splits(DatasetSpec(path=p)) for p in dataset.places):
+        dataset.put("split", "test", entry["path"])
     kind = entry["type"]
     style, _, layout = kind.word.partition(".")
     if recipe.task == "dpo" and style == "chat_template" and layout in ("", "default", "argilla_chat"):
@@ -251,8 +274,13 @@ def _dataset(recipe: Recipe, key: str, entry: Config) -> Dataset:
         if (tools := entry["field_tools"]).text:
             dataset.column(tools.text, "tools", tools)
         _turns(entry)
-    elif recipe.task == "sft" and kind.word == "alpaca":
-        dataset.put("prompt_format", "alpaca", kind)
+    elif recipe.task == "sft" and kind.word in (ALPACA, "alpaca:instruct"):
+        dataset.put("prompt_format", ALPACA, kind)
+    elif recipe.task == "sft" and kind.word in ALPACA_STYLES:
+        around, *questions = ALPACA_STYLES[kind.word]
+        systems = (around.format(text.partition("\n")[0]) for text in texts_of(ALPACA))
+        dataset.put("prompt_format", [system + asked for system, asked in zip(systems, questions, strict=True)], kind)
+        dataset.column("output", "completion")
     elif recipe.task == "sft" and kind.word == "completion":
         dataset.column(entry["field"].text or "text", "text", entry["field"], kind)
     elif recipe.task == "sft" and entry["type.format"].text:
@@ -264,20 +292,21 @@ def _dataset(recipe: Recipe, key: str, entry: Config) -> Dataset:
 
 
 def _own_format(dataset: Dataset, kind: Config) -> None:
-    """Converts a prompt that the recipe spells out. A spec has one form, where axolotl has a second for no input."""
-    form = kind["format"]
+    """Converts a prompt that the recipe spells out, for rows with an input and for those without."""
+    forms = (kind["format"], kind["no_input_format"])
     columns = {name: kind[f"field_{name}"] for name in ("instruction", "input")}
-    text = re.sub(r"\{(instruction|input)\}", lambda n: f"{{{columns[n[1]].text or n[1]}}}", form.text)
-    system = [kind["system_prompt"], kind["system_format"]]
-    if system[0].text:
-        opening = (system[1].text or "{system}").replace("{system}", system[0].text)
-        text = opening.replace("{", "{{").replace("}", "}}") + text
-    dataset.put("prompt_format", text, form, *columns.values(), *system)
+    system, around = kind["system_prompt"], kind["system_format"]
+    opening = (around.text or "{system}").replace("{system}", system.text) if system.text else ""
+    full, short = (
+        opening.replace("{", "{{").replace("}", "}}")
+        + re.sub(r"\{(instruction|input)\}", lambda n: f"{{{columns[n[1]].text or n[1]}}}", form.text)
+        for form in forms
+    )
+    if not forms[1].text or (full != short and ("{input}" not in forms[0].text or "{input}" in forms[1].text)):
+        forms[0].refuse("zlaunch chooses between two texts by a column that only `format` names. Give both.")
+        short = full
+    dataset.put("prompt_format", full if full == short else [full, short], *forms, *columns.values(), system, around)
     dataset.column(kind["field_output"].text or "output", "completion", kind["field_output"])
-    if (other := kind["no_input_format"]).text == form.text:
-        other.settle(Outcome.NEEDLESS, "It is the same as `format`.")
-    else:
-        (other if other.text else form).refuse("`prompt_format` is one text, for rows with and without an input.")
 
 
 def _turns(entry: Config) -> None:
@@ -304,7 +333,7 @@ def _adapter(recipe: Recipe) -> None:
     if adapter.is_on and every.is_on:
         targets = Setting(every.key, EVERY_LINEAR_LAYER)
         every.settle(Outcome.CARRIED, "lora.targets")
-        if {"embed_tokens", "lm_head"} & set((names := recipe["lora_target_modules"]).names):
+        if re.search(r"embed|head|wte|conv", (names := recipe["lora_target_modules"]).text):
             names.refuse(f"`lora.targets` takes {EVERY_LINEAR_LAYER} or names, not both. List every layer's name.")
         names.settle(Outcome.NEEDLESS, "`lora_target_linear` covers them.")
     every.settle(Outcome.NEEDLESS, "It is off, or there is no LoRA.")
@@ -338,12 +367,10 @@ def _what_trains(recipe: Recipe) -> None:
 
 
 def _batch(recipe: Recipe) -> None:
-    def sizes(*names: str) -> list[Setting]:
-        return [recipe[name] for name in names if recipe[name].count]
-
-    sharing = sizes("context_parallel_size", "sequence_parallel_degree", "tensor_parallel_size")
-    apart = sizes("dp_shard_size", "dp_replicate_size", "expert_parallel_size") or sizes("ray_num_workers")
-    shared_by, groups = (math.prod(setting.value for setting in group) for group in (sharing, apart))
+    sharing, shared_by = trainer.sizes(recipe, "context_parallel_size", "tensor_parallel_size")
+    apart, groups = trainer.sizes(recipe, "dp_shard_size", "dp_replicate_size", "expert_parallel_size")
+    if not apart:
+        apart, groups = trainer.sizes(recipe, "ray_num_workers")
     gpus = trainer.gpu_count(recipe, groups * shared_by if apart else None, shared_by)
     total = recipe["batch_size"]
     if total.count and recipe.given("gradient_accumulation_steps").is_unset:
@@ -361,6 +388,12 @@ def _training(recipe: Recipe) -> None:
     if recipe["warmup_steps"].is_unset:
         recipe.defaults["warmup_ratio"] = DEFAULT_WARMUP
     trainer.training(recipe)
+    if recipe.has("train.warmup_steps") == 1:
+        recipe.put("train.warmup_steps", 2)
+        recipe.notes.append("axolotl turns one step of warm-up into two.")
+    if recipe["lr_scheduler_type"].word == "cosine":
+        recipe.carry(recipe["cosine_min_lr_ratio"], "train.min_lr_ratio")
+    recipe.needless("axolotl reads it only with the schedule `cosine`.", "cosine_min_lr_ratio")
     for name, precision in (("float32", "fp32"), ("float16", "fp16"), ("bfloat16", "bf16")):
         if recipe[name].is_on and recipe.has("train.precision") in ("auto", "fp32", precision):
             recipe.put("train.precision", precision, recipe[name])

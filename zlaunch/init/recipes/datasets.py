@@ -95,4 +95,8 @@ def held_out(recipe: Recipe, share: Setting) -> None:
     elif share.value is not None and recipe.has("data.eval"):
         share.settle(Outcome.NEEDLESS, "The recipe also names validation data, which counts in its place.")
     elif share.number:
-        recipe.put("data.eval", share.number, share)
+        is_weighted = any(
+            isinstance(e, dict) and e.keys() & {"sample", "repeat"} for e in recipe.has("data.path") or ()
+        )
+        change = "The rows are held out of the whole datasets, where the tool first takes its samples of them."
+        recipe.put("data.eval", share.number, share, change=change if is_weighted else "")

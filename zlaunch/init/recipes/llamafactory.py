@@ -11,6 +11,7 @@ from zlaunch.init.recipes.datasets import ROLES, TURN_KEYS, Dataset, held_out, n
 from zlaunch.init.recipes.lora import components, lora, quantized
 from zlaunch.init.recipes.recipe import Dialect, Recipe, Template, model, output, own_templates, template
 from zlaunch.registry import COLUMNS
+from zlaunch.spec import paths
 
 SPELLINGS = {
     "attn_implementation": "flash_attn",
@@ -92,6 +93,8 @@ REASONS = Reasons(
         "bnb": "quantization_method",
         "bitsandbytes": "quantization_method",
         "nf4": "quantization_type",
+        "bf16_mixed": "mixed_precision",
+        "false": "use_packed_sequences",
         "true": "ignore_pad_token_for_loss use_fast_tokenizer enable_thinking",
     },
     needless={
@@ -170,6 +173,8 @@ def _data(recipe: Recipe) -> None:
             recipe, key, [_dataset(recipe, key, item, described.section(item.names[0]), folder) for item in items]
         )
     held_out(recipe, recipe["val_size"])
+    if not paths.exists((tokens := recipe["tokenized_path"]).text):  # One that exists counts in place of the datasets.
+        tokens.settle(Outcome.NEEDLESS, trainer.CACHE)
     if (ordered := recipe["disable_shuffling"]).value is not None:
         recipe.put("data.shuffle", not ordered.is_on, ordered)
 
@@ -214,7 +219,9 @@ def _dataset(recipe: Recipe, key: str, name: Setting, entry: Config, folder: Pat
     if (inner := entry["folder"]).text:
         dataset.put("files", [f"{inner.text}/**"], inner)
     sample, most = entry["num_samples"], recipe["max_samples"]
-    if sample.count:
+    if recipe["streaming"].is_on:
+        sample.settle(Outcome.NEEDLESS, "LlamaFactory does not sample a stream.")
+    if sample.count and sample.outcome is not Outcome.NEEDLESS:
         dataset.put("sample", min(sample.count, most.count or sample.count), sample, most)
     else:
         dataset.carry(most, "limit")
@@ -287,8 +294,11 @@ def _adapter(recipe: Recipe) -> None:
 def _training(recipe: Recipe) -> None:
     counts = [s for name in ("ray_num_workers", "ENV.NPROC_PER_NODE") if (s := recipe[name]).count][:1]
     nodes = recipe["ENV.NNODES"]
-    gpus = trainer.gpu_count(recipe, counts[0].value * (nodes.count or 1) if counts else None)
-    trainer.batch(recipe, gpus, *counts, nodes)
+    sharing, shared_by = trainer.sizes(
+        recipe, "tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size"
+    )
+    gpus = trainer.gpu_count(recipe, counts[0].value * (nodes.count or 1) if counts else None, shared_by)
+    trainer.batch(recipe, gpus, *counts, nodes, *sharing)
     recipe.defaults["packing"] = _is_pretraining(recipe) or None
     if (neat := recipe["neat_packing"]).is_on:
         trainer.packed(recipe, neat)

@@ -39,7 +39,8 @@ DEFAULTS = trainer.DEFAULTS | {
 CONVERTERS = ("alpaca", "sharegpt", "pair")  # zlaunch tells these layouts by their columns.
 
 REASONS = Reasons(
-    idle={"llm": "model_class", "bnb": "quant_config.name", "sigmoid": "pref_loss"},
+    idle={"llm": "model_class", "bnb": "quant_config.name", "sigmoid": "pref_loss"}
+    | {"0.95": "optim_config.momentum", "true": "optim_config.nesterov", "5": "optim_config.ns_steps"},
     needless={
         trainer.SPEED: ("kernel_config.* init_config.* enable_activation_checkpointing batching_workers"),
         trainer.SPREADS: ("dist_config.* dist_timeout cp_* mp_*"),

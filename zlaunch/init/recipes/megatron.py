@@ -6,6 +6,7 @@ from zlaunch.init.ledger import Outcome, Reasons
 from zlaunch.init.recipes import swift, trainer
 from zlaunch.init.recipes.recipe import Dialect, Recipe, output
 from zlaunch.init.shell import COMMAND
+from zlaunch.registry import EVERY_LINEAR_LAYER
 
 SPELLINGS = swift.SPELLINGS | {
     "attn_implementation": "attention_backend",
@@ -22,6 +23,16 @@ SPELLINGS = swift.SPELLINGS | {
     "router_aux_loss_coef": "moe_aux_loss_coeff",
 }
 DEFAULTS = swift.DEFAULTS | {"tuner_type": "full", "optim": "adam", "global_batch_size": 16, "num_train_epochs": None}
+# Megatron fuses some projections. These are the names that its bridge gives them in transformers' models.
+LAYERS = {
+    "linear_qkv": r"re:\.(q|k|v|qkv)_proj$",
+    "linear_proj": "o_proj",
+    "linear_fc1": r"re:\.(gate|up|gate_up)_proj$",
+    "linear_fc2": r"re:\.down_proj$",
+    "word_embeddings": "embed_tokens",
+    "output_layer": "lm_head",
+    EVERY_LINEAR_LAYER: EVERY_LINEAR_LAYER,
+}
 MARKS = {"lr", "global_batch_size", "micro_batch_size", "tensor_model_parallel_size"}
 
 REASONS = Reasons(
@@ -30,8 +41,7 @@ REASONS = Reasons(
         trainer.SPEED: (
             "micro_batch_size recompute_* *_fusion cross_entropy_fusion_impl moe_grouped_gemm moe_*_overlap "
             "moe_router_dtype moe_token_dispatcher_type moe_enable_deepep moe_layer_recompute optimizer_*offload* "
-            "use_precision_aware_optimizer exp_avg_*dtype overlap_* manual_gc* linear_decoupled_in_proj "
-            "ENV.USE_MCORE_GDN"
+            "use_precision_aware_optimizer exp_avg_*dtype overlap_* manual_gc* linear_decoupled_in_proj"
         ),
         trainer.SPREADS: (
             "*_parallel_size sequence_parallel decoder_*_pipeline_num_layers pipeline_model_parallel_layout "
@@ -52,9 +62,20 @@ def _training(recipe: Recipe) -> None:
     recipe.carry(recipe["global_batch_size"], "train.batch_size")
     swift.packing(recipe)
     trainer.training(recipe)
-    for setting in (recipe.given("lora_target_modules"), recipe["lora_modules_to_save"]):
-        if set(setting.names) - {"all-linear"}:
-            setting.refuse("These are Megatron's names for the layers. Give the model's own.")
+    if (optimizer := recipe["optim"]).word != "adam":
+        optimizer.refuse("Megatron's Muon and SGD have another scale and momentum than zlaunch's.")
+    if recipe.has("train.router_aux_loss"):
+        recipe["router_aux_loss_coef"].alter(
+            "zlaunch averages this loss over the layers, as transformers does, and Megatron sums it. For the same "
+            "pull, multiply it by the number of layers, and divide it by the experts that a token takes."
+        )
+    for key, name in (("lora.targets", "lora_target_modules"), ("lora.also_train", "lora_modules_to_save")):
+        if names := recipe.has(key):
+            recipe.put(key, [LAYERS.get(layer, layer) for layer in names])
+            if set(names) - LAYERS.keys():
+                (recipe["target_regex"] if recipe["target_regex"].text else recipe[name]).refuse(
+                    "These are Megatron's names for the layers. Give the model's own."
+                )
     if recipe.has("lora.targets"):
         recipe["lora_target_modules"].alter("Each projection gets a LoRA, where Megatron gives fused ones one for all.")
         recipe.defaults["merge_lora"] = recipe["save_safetensors"].value is not False
@@ -74,4 +95,5 @@ MEGATRON_SWIFT = Dialect(
     DEFAULTS,
     (swift.task, swift.tokenizer, swift.data, output, swift.adapter, _training, trainer.saving),
     (REASONS, swift.REASONS, trainer.REASONS),
+    warms_up_constant=True,
 )

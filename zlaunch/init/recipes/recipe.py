@@ -30,6 +30,7 @@ class Dialect:
     defaults: Mapping[str, Any]  # the tool's own, where the recipe is silent
     rules: Sequence[Callable[["Recipe"], None]]  # in order. The first sets the task.
     reasons: Sequence[Reasons]  # for what no rule took
+    warms_up_constant: bool = False  # transformers' constant schedule has no warm-up.
 
     def __call__(self, source: Source) -> "Recipe | None":
         if not self.recognizes(source.values):

@@ -2,7 +2,6 @@
 
 import math
 import re
-from dataclasses import dataclass, field
 from typing import Any
 
 from zlaunch.init.columns import columns_at
@@ -11,6 +10,7 @@ from zlaunch.init.ledger import Outcome, Reasons, Setting
 from zlaunch.init.recipes import trainer
 from zlaunch.init.recipes.datasets import Dataset, held_out, put_datasets
 from zlaunch.init.recipes.lora import components, lora, quantized, whole_match
+from zlaunch.init.recipes.modelscope import MIRRORS, SELF_COGNITION, model_on_the_hub
 from zlaunch.init.recipes.recipe import Dialect, Recipe, Template, model, output, template
 from zlaunch.spec import paths
 
@@ -55,57 +55,25 @@ COLUMNS = {"query": "prompt", "response": "completion", "_": "ignore"}
 PAIR_COLUMNS = COLUMNS | {"response": "chosen", "rejected_response": "rejected"}
 QUESTIONS = {"query", "prompt", "input", "instruction", "question", "problem"}
 ANSWERS = {"messages", "conversations", "response", "answer", "output", "completion", "label"}
+HELPFUL = "You are a helpful assistant."
 TEMPLATES = {
     "chatml": Template("chatml"),
     "llama3": Template("llama3"),
     "gemma": Template("gemma"),
-    **dict.fromkeys(["qwen", "qwen2_5", "qwen3", "qwen2_vl", "qwen2_5_vl", "qwen3_vl"], Template(family="qwen")),
+    "qwen": Template("chatml", system=HELPFUL),
+    "qwen2_5": Template("chatml", system=f"You are Qwen, created by Alibaba Cloud. {HELPFUL}"),
+    **dict.fromkeys(["qwen2_vl", "qwen2_5_vl"], Template(family="qwen", system=HELPFUL)),
+    **dict.fromkeys(["qwen3", "qwen3_vl"], Template(family="qwen")),
 }
 QWEN3_PIXELS = 32 * 32  # in one token of an image
-# The owners that ModelScope has, and the Hugging Face Hub does not.
-MODELSCOPE_OWNERS = re.compile(
-    r"(AI-ModelScope|LLM-Research|ZhipuAI|swift|modelscope|iic|openai-mirror|nv-community|Tencent-Hunyuan"
-    r"|Shanghai_AI_Laboratory)/"
-)
 DATASET = re.compile(r"(?:(?P<hub>hf|ms)::)?(?P<name>.+?)(?::(?P<subsets>[^:#]+))?(?:#(?P<rows>[0-9]{1,9}))?", re.I)
-
-
-@dataclass(frozen=True)
-class Mirror:
-    """A dataset that ms-swift knows: its copy on the Hugging Face Hub, and what ms-swift does to its rows."""
-
-    path: str
-    settings: dict[str, Any] = field(default_factory=dict)  # of its entry in a spec
-    change: str = ""
-
-
-SELF_COGNITION = "modelscope/self-cognition"
-# These are the datasets of ms-swift's guides. It knows a few hundred more, many through code of their own.
-MIRRORS = {
-    "AI-ModelScope/alpaca-gpt4-data-en": Mirror("vicgalle/alpaca-gpt4"),
-    "AI-ModelScope/alpaca-gpt4-data-zh": Mirror(
-        "llm-wizard/alpaca-gpt4-data-zh", change="An input keeps the label that ms-swift strips from its start."
-    ),
-    "AI-ModelScope/LongAlpaca-12k": Mirror(
-        "Yukang/LongAlpaca-12k", change='An answer keeps the "Answer: " that ms-swift strips from its start.'
-    ),
-    "AI-ModelScope/LaTeX_OCR": Mirror(
-        "linxy/LaTeX_OCR",
-        {
-            "split": "train+validation+test",
-            "columns": {"text": "completion"},
-            "prompt": "Using LaTeX to perform OCR on the image.",
-        },
-    ),
-    "liucong/Chinese-DeepSeek-R1-Distill-data-110k-SFT": Mirror("Congliu/Chinese-DeepSeek-R1-Distill-data-110k-SFT"),
-    "swift/self-cognition": Mirror(SELF_COGNITION),
-}
 
 REASONS = Reasons(
     idle={
         "true": "add_non_thinking_prefix dataset_shuffle train_dataloader_shuffle init_weights",
         "none": "lora_bias",
         "peft": "tuner_backend",
+        "unsloth": "tuner_backend",
         "sigmoid": "loss_type",
         "bnb": "quant_method",
         "single_label_classification": "problem_type",
@@ -113,8 +81,10 @@ REASONS = Reasons(
     needless={
         trainer.SPEED: (
             "vit_gradient_checkpointing* lazy_tokenize use_logits_to_keep experts_impl packing_num_proc lora_dtype "
-            "zero_hpz_partition_size ENV.CELOSS_PARALLEL_SIZE ENV.MULTI_STREAM_MEMORY_REUSE shuffle_buffer_size"
+            "zero_hpz_partition_size ENV.CELOSS_PARALLEL_SIZE ENV.MULTI_STREAM_MEMORY_REUSE shuffle_buffer_size "
+            "ENV.USE_MCORE_GDN"
         ),
+        trainer.SPREADS: "device_groups.*",
         trainer.CACHE: "load_from_cache_file download_mode",
         "The model's own files decide it.": "model_type check_model",
         "The labels come from the data.": "num_labels",
@@ -126,7 +96,9 @@ REASONS = Reasons(
     lacking={
         trainer.TOKENIZES: "cached_*dataset",
         trainer.NO_OPTIMIZER: "optimizer use_galore galore_*",
-        trainer.NO_METHOD: "lisa_* llamapro_* reft_* lora_ga_* tuner_backend lora_bias",
+        trainer.NO_METHOD: "lisa_* llamapro_* reft_* lora_ga_* init_weights tuner_backend lora_bias",
+        "zlaunch quantizes as bitsandbytes does.": "quant_method hqq_*",
+        "A run's length is in steps or in epochs, and not the shorter of the two.": "max_epochs",
         trainer.PLAIN_LOSS: "loss_type enable_dft_loss",
         "zlaunch's classifier has one label for each row.": "problem_type",
         "All weights train at one rate.": "vit_lr aligner_lr",
@@ -151,11 +123,10 @@ def task(recipe: Recipe) -> None:
     model(recipe)
     name = recipe["model_name_or_path"]
     if not recipe["use_hf"].is_on and paths.is_hub_id(name.text):
-        if MODELSCOPE_OWNERS.match(name.text):
-            name.refuse(
-                "It is a name on ModelScope. Set `model.path` to its name on the Hugging Face Hub, or a folder."
-            )
-        name.alter("zlaunch looks for this name on the Hugging Face Hub, not on ModelScope.")
+        if there := model_on_the_hub(name.text):
+            recipe.put("model.path", there, name, change="`model.path` is on the Hugging Face Hub, not on ModelScope.")
+        else:
+            name.refuse("It is a name on ModelScope. Set `model.path` to its name on the Hugging Face Hub.")
         if recipe.has("model.revision"):
             recipe["model_revision"].refuse("It is a revision on ModelScope. Check `model.revision`.")
     recipe.needless("zlaunch reads the Hugging Face Hub.", "use_hf")
@@ -283,7 +254,9 @@ def _locate(recipe: Recipe, dataset: Dataset, item: Setting, parts: re.Match[str
         item.refuse("An entry of `data.path` takes one subset, as the dataset itself defines it.")
     elif subsets:
         dataset.put("subset", subsets, item)
-    if parts["rows"] and dataset.prefix.startswith("data.eval"):
+    if parts["rows"] and recipe["streaming"].is_on:
+        dataset.put("limit", int(parts["rows"]), item)
+    elif parts["rows"] and dataset.prefix.startswith("data.eval"):
         dataset.put("limit", int(parts["rows"]), item, change="These are its first rows, not random ones.")
     elif parts["rows"]:
         dataset.put("sample", int(parts["rows"]), item)
@@ -321,10 +294,7 @@ def adapter(recipe: Recipe) -> None:
 
 def _batch(recipe: Recipe) -> None:
     each, nodes, processes = (recipe[f"ENV.{name}"] for name in ("NPROC_PER_NODE", "NNODES", "NUM_PROCESSES"))
-    sharing = [
-        setting for name in ("sequence_parallel_size", "deepspeed_autotp_size") if (setting := recipe[name]).count
-    ]
-    shared_by = math.prod(setting.value for setting in sharing)
+    sharing, shared_by = trainer.sizes(recipe, "sequence_parallel_size", "deepspeed_autotp_size")
     counts = [setting for setting in (each, nodes, processes) if setting.text]
     if not all(setting.count for setting in counts):
         stated = None

@@ -110,17 +110,18 @@ REASONS = Reasons(
     changed={
         "zlaunch draws each step's rows at random, whatever their length.": "group_by_length train_sampling_strategy",
         "An epoch's last step trains even if it is short.": "dataloader_drop_last",
+        "Evaluations take the loss. `zlaunch eval` generates answers afterwards.": "do_predict predict_with_generate",
+        "zlaunch downloads a dataset whole, and shuffles all of it. To take less, give its `files`.": "*streaming",
+        "zlaunch multiplies in 16 bits, which is slower than in 8 and rounds less.": "fp8 fp8_*",
     },
     lacking={
         "zlaunch has no NEFTune.": "neftune_noise_alpha",
         "zlaunch's loss has no label smoothing.": "*label_smoothing*",
         "zlaunch continues only its own runs. See `lora.init` and `zlaunch export`.": "resume_from_checkpoint",
-        "zlaunch reads a dataset whole. Check that it fits the disk, or give a slice.": "*streaming",
         "zlaunch's optimizers take no further arguments.": "optim_args* optim_target_modules",
         "zlaunch's DPO has the plain sigmoid loss alone.": "*loss_weights rpo_alpha ld_alpha *use_weighting sync_ref_*",
         "The reference is the model that training starts from.": "ref_model* ref_adapters",
-        "zlaunch computes in 16 or 32 bits.": "fp8 fp8_* fp4_*",
-        "`zlaunch eval` generates and scores answers, after training.": "do_predict predict_with_generate",
+        "zlaunch computes in 16 or 32 bits.": "fp4_*",
     },
 )
 
@@ -134,6 +135,12 @@ def gpu_count(recipe: Recipe, stated: int | None = None, sharing: int = 1) -> in
         why = "since the recipe does not say. If it ran on more, convert it again with --gpus N"
     recipe.notes.append(f"A step's batch is that of {gpus} GPU{'' if gpus == 1 else 's'}, {why}.")
     return max(gpus // sharing, 1)
+
+
+def sizes(recipe: Recipe, *names: str) -> tuple[list[Setting], int]:
+    """Those of these settings that are counts, and their product."""
+    settings = [recipe[name] for name in names if recipe[name].count]
+    return settings, math.prod(setting.value for setting in settings)
 
 
 def batch(recipe: Recipe, gpus: int, *sources: Setting) -> None:
@@ -191,7 +198,7 @@ def _schedule(recipe: Recipe) -> None:
         recipe.put("train.schedule", SCHEDULES[kind.word], kind)
     else:
         kind.refuse("zlaunch's schedules are cosine, linear and constant. Choose one as `train.schedule`.")
-    if kind.word == "constant":
+    if kind.word == "constant" and not recipe.dialect.warms_up_constant:
         recipe.needless("The tool's constant schedule has no warm-up.", "warmup_steps", "warmup_ratio")
     elif (steps := recipe["warmup_steps"]).is_on:
         recipe.carry(steps, "train.warmup_ratio" if (steps.number or 1) < 1 else "train.warmup_steps")
@@ -308,10 +315,10 @@ def _best_step(recipe: Recipe) -> None:
         recipe.carry(patience, "eval.patience")
     if best.is_on or patience.is_on:
         recipe.needless("A lower validation loss is better.", "greater_is_better")
-        if metric.word in ("", "loss", "eval_loss"):
-            metric.settle(Outcome.NEEDLESS, "zlaunch does the same.")
-        else:
-            metric.refuse("zlaunch compares steps by their validation loss.")
+        judge = metric if metric.text else recipe["predict_with_generate"]  # With that, ms-swift's default is ROUGE.
+        if judge.is_on and judge.word not in ("loss", "eval_loss"):
+            judge.refuse("zlaunch compares steps by their validation loss.")
+        metric.settle(Outcome.NEEDLESS, "zlaunch does the same.")
     best.settle(Outcome.NEEDLESS, "It is off.")
 
 

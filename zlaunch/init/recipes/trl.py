@@ -1,6 +1,7 @@
 """The YAML of `trl sft` and `trl dpo`, and of the alignment handbook's scripts."""
 
 import re
+from itertools import product
 
 from zlaunch.init.columns import columns_at
 from zlaunch.init.ledger import Config, Outcome, Reasons, Setting
@@ -113,8 +114,9 @@ def _known_columns(recipe: Recipe) -> list[set[str] | None]:
 
 
 def _data(recipe: Recipe) -> None:
-    if recipe.config.under("dataset_mixer"):
-        recipe.stop("`dataset_mixer` is of the handbook's older scripts. List its datasets under `dataset_mixture`.")
+    if shares := recipe.config.under("dataset_mixer"):
+        _mixer(recipe, shares)
+        return
     if entries := _entries(recipe):
         datasets = [_of_a_mixture(entry) for entry in entries]
         recipe.needless(
@@ -136,6 +138,25 @@ def _data(recipe: Recipe) -> None:
     recipe.needless("TRL reads it only to evaluate.", "dataset_test_split")
     held_out(recipe, recipe["test_split_size"])
     recipe.put("data.template", False)  # TRL joins a prompt and a completion bare, unless they are messages.
+
+
+def _mixer(recipe: Recipe, shares: list[Setting]) -> None:
+    """The handbook's older form: a share of each dataset's first rows, and splits that are told by their names."""
+    splits = recipe["dataset_splits"]
+    names = splits.names or ["train", "test"]
+    for key, word in (("data.path", "train"), ("data.eval", "test")):
+        datasets = []
+        for share, split in product(shares, (name for name in names if word in name)):
+            dataset = Dataset(key)
+            dataset.at(share.key[-1], share)
+            percent = 100 if word == "test" else round((share.number or 0) * 100, 6)
+            if percent not in range(1, 101):
+                share.refuse("A slice takes a whole percentage of the rows, up to 100.")
+            dataset.put("split", f"{split}[:{percent:g}%]" if percent in range(1, 100) else split, splits)
+            datasets.append(dataset)
+        put_datasets(recipe, key, datasets)
+    if recipe.task == "sft":
+        _trained_tokens(recipe, {"chat"})
 
 
 def _named(recipe: Recipe, key: str, split: str) -> Dataset:
