@@ -4,15 +4,18 @@ import shlex
 
 import pytest
 
-from tests.support import jobs, launchers
+from tests.support import jobs, launchers, sweeps
 from zlaunch.export.serving import ANSWER_TOKENS
 
 SYSTEM = 'A secret\'s "prompt"'
 
 
-@pytest.mark.parametrize("chat", [True, False], ids=["chat", "plain"])
-def test_the_lines_prompt_the_model_as_it_trained(tmp_path, llama, data, chat, capsys):
-    rows = {"template": True, "system": SYSTEM} if chat else {}
+@pytest.mark.parametrize("form", sweeps.each(["chat", "plain", "formatted"], always=["chat", "formatted"]))
+def test_the_lines_prompt_the_model_as_it_trained(tmp_path, llama, data, form, capsys):
+    chat = form == "chat"
+    rows = {"template": chat, "system": SYSTEM}
+    if form == "formatted":
+        rows = {"path": [{"path": str(data), "prompt_format": "A secret: {prompt}"}]}
     evaluation = {"prompts": ["red fox?"], "max_new_tokens": ANSWER_TOKENS}
     output = str(tmp_path / "My $(run)")
     job = jobs.forked(
@@ -28,6 +31,7 @@ def test_the_lines_prompt_the_model_as_it_trained(tmp_path, llama, data, chat, c
     for python in (result["python"], merged.replace("\n    ", "\n")):
         exec(python, {})
         assert capsys.readouterr().out == f"{sample['answer']}\n"
+        assert "A secret" in python
         assert ("apply_chat_template" in python) == chat
     assert result["serving"].splitlines()[-1] in job.out
     assert vllm[2] == convert[2] == f"{output}/model-merged"

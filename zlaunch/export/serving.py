@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from zlaunch.adapters.saved import ADAPTER_CONFIG
 from zlaunch.spec import Spec
+from zlaunch.spec.prompt_format import as_trained, is_all_formatted
 
 Head = Literal["causal", "seq2seq", "classifier"]
 
@@ -27,14 +28,18 @@ class Prompting:
     chat: bool | None = None
     system: str | None = None
     prompt: str = "Hello!"
+    is_formatted: bool = False  # by a `prompt_format`
 
     @classmethod
     def of(cls, spec: Spec, chat: bool | None) -> "Prompting":
-        return cls(chat, spec.data.system, *spec.eval.prompts[:1])
+        prompt = as_trained(next(iter(spec.eval.prompts), cls.prompt), spec.data)
+        is_formatted = is_all_formatted(spec.data)
+        return cls(False if is_formatted else chat, spec.data.system, prompt, is_formatted)
 
     def published(self) -> "Prompting":
         """A model card gets published, so it has none of the user's text."""
-        return Prompting(self.chat, self.system and "THE SYSTEM PROMPT OF THE TRAINING")
+        prompt = "A PROMPT IN THE FORMAT OF THE TRAINING" if self.is_formatted else Prompting.prompt
+        return Prompting(self.chat, self.system and "THE SYSTEM PROMPT OF THE TRAINING", prompt)
 
 
 def answer_lines(folder: Path, final: Path, loading: list[str], prompting: Prompting) -> list[str]:
@@ -55,7 +60,8 @@ def answer_lines(folder: Path, final: Path, loading: list[str], prompting: Promp
         options = "add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors='pt'"
         lines += [f"chat = {chat!r}", f"inputs = {reader}.apply_chat_template(chat, {options})"]
     else:
-        lines.append(f"inputs = {reader}(text={prompting.prompt!r}, return_tensors='pt')")
+        text = "\n\n".join(filter(None, [prompting.system, prompting.prompt]))
+        lines.append(f"inputs = {reader}(text={text!r}, return_tensors='pt')")
     inputs = "**inputs.to(model.device)"
     if head == "classifier":
         return [*lines, f"print(model.config.id2label[model({inputs}).logits.argmax().item()])"]
@@ -79,6 +85,8 @@ def serving_lines(folder: Path, final: Path, loading: list[str], prompting: Prom
         adapter = _argument(final)
         final = final.with_name(f"{final.name}-merged")
         lines.append(shlex.join(["zlaunch", "export", adapter, _argument(final), "--merge", *trust]))
+    if prompting.chat is False:
+        lines.append("# It trained without a chat template, so send text to /v1/completions, written as its rows were.")
     if prompting.system:
         lines.append("# Send the system prompt of data.system with each request.")
     lines += ["# vLLM", shlex.join(["vllm", "serve", _argument(final), "--served-model-name", name, *trust])]

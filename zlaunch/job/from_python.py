@@ -50,7 +50,8 @@ def train(
 def _train(path: Path, changes: Mapping[str, Any], flags: list[str]) -> dict[str, Any]:
     overrides = list(_overrides(changes, Document.read(path).values))
     run = RunFolder(Path(SpecFile(path, overrides).spec.output).absolute())
-    command = [sys.executable, "-m", "zlaunch", "train", *flags, "--", str(path), *overrides]
+    # -P keeps a random.py or a datasets.py in the user's folder from being imported.
+    command = [sys.executable, "-P", "-m", "zlaunch", "train", *flags, "--", str(path), *overrides]
     with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as errors:
         status = _follow(command, errors.fileno())
         errors.seek(0)

@@ -23,7 +23,10 @@ from zlaunch.ui.text import format_duration, format_number, printable, truncated
 MOST_RUNS = 500
 MOST_PLOTTED = 10  # five colours, solid and dashed
 # A loss is a mean over tokens, and these keys decide which.
-_TOKEN_KEYS = ("task", "data.", "model.path", "model.chat_template", "model.template_options", "train.beta")
+_TOKEN_KEYS = (
+    "task", "data.", "model.path", "model.revision", "model.chat_template", "model.template_options",
+    "model.add_tokens", "model.eos_token", "lora.init", "train.beta",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,10 @@ class Comparison:
         for run, values in settings.items():
             self._read(run, {key: values.get(key) for key in keys})
         contents = _differing([record["identity"] for record in records.values()])
-        if causes := [key for key in keys if key.startswith(_TOKEN_KEYS) and key != "data.shuffle"]:
+        causes = [key for key in keys if key.startswith(_TOKEN_KEYS) and key != "data.shuffle"]
+        if "train.seed" in keys and "data" in contents:  # It picks the rows of a validation share and of a sample.
+            causes.append("train.seed")
+        if causes:
             self.notes.append(f"The runs differ in {some_of(causes)}, so their losses may not be of the same tokens.")
         elif contents:
             self.notes.append(f"The runs name the same {some_of(contents)}, but its files changed between them.")
