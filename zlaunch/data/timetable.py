@@ -17,6 +17,7 @@ from zlaunch.spec import Spec
 from zlaunch.spec.schema import epochs_in
 
 AUTO_EVALUATIONS = 10
+CHEAP_VALIDATION_ROWS = 5000  # `auto` may evaluate so many in all, however short the run.
 AUTO_SAMPLING_STEPS = 500  # Samples cost far more than a loss, so `auto` does not draw them at each evaluation.
 MOST_COUNTED_EPOCHS = 1000  # Batches of tokens differ in number from epoch to epoch, and counting one takes a shuffle.
 
@@ -24,10 +25,11 @@ MOST_COUNTED_EPOCHS = 1000  # Batches of tokens differ in number from epoch to e
 class Timetable:
     """It goes by the sizes of `examples`, and loads none."""
 
-    def __init__(self, spec: Spec, examples: Examples) -> None:
+    def __init__(self, spec: Spec, examples: Examples, validation_rows: int = 0) -> None:
         self._spec = spec
         self._train = spec.train
         self._examples = examples.without_data()
+        self._validation_rows = validation_rows
         self._epoch_starts = [0]  # the steps before each epoch, as far as they have been counted
 
     @cached_property
@@ -45,12 +47,19 @@ class Timetable:
         return max(map(len, self._token_batches(0))) if self._train.batch_tokens else self._train.batch_size
 
     @property
+    def only_draws_a_curve(self) -> bool:
+        """Whether nobody has asked for the evaluations, and nothing goes by them. They must then cost little."""
+        spec = self._spec
+        return spec.eval.every == "auto" and not spec.eval.patience and spec.export.select == "last"
+
+    @property
     def sampling_every(self) -> int | str:
         return AUTO_SAMPLING_STEPS if self._spec.eval.every == "auto" else self._spec.eval.every
 
     def cut_to(self, longest: int) -> "Timetable":
         """The timetable of the same examples, with the longer ones truncated."""
-        return Timetable(self._spec, replace(self._examples, sizes=self._examples.sizes.clip(max=longest)))
+        examples = replace(self._examples, sizes=self._examples.sizes.clip(max=longest))
+        return Timetable(self._spec, examples, self._validation_rows)
 
     def rows(self, start: int = 0) -> Iterator[tuple[int, RowIndices]]:
         """The steps after `start`, with their rows."""
@@ -72,8 +81,16 @@ class Timetable:
         if isinstance(every, int):
             return step // every
         if every == "auto":
-            return step * AUTO_EVALUATIONS // self.steps
+            return step * self._auto_evaluations // self.steps
         return self._epochs_of(step) // Fraction(str(epochs_in(every)))
+
+    @cached_property
+    def _auto_evaluations(self) -> int:
+        """For a curve alone, the evaluations take no more rows than the training does."""
+        if not (self._validation_rows and self.only_draws_a_curve):
+            return AUTO_EVALUATIONS
+        trained = self.steps * len(self._examples) // self.steps_per_epoch
+        return min(AUTO_EVALUATIONS, max(1, max(trained, CHEAP_VALIDATION_ROWS) // self._validation_rows))
 
     def _steps_of(self, epochs: Fraction) -> int:
         whole = math.ceil(epochs) - 1

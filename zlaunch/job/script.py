@@ -12,7 +12,8 @@ from zlaunch.cache import digest_of
 from zlaunch.errors import Stopped, UsageError, ZlaunchError, some_of
 from zlaunch.files import write_json
 from zlaunch.job.context import follow_attempts
-from zlaunch.job.resume import StoredRun, drop_drafts, drop_reports, rewind
+from zlaunch.job.resume import StoredRun
+from zlaunch.job.rewind import drop_drafts, drop_reports, rewind
 from zlaunch.launch.multinode import Follower
 from zlaunch.launch.nodes import Nodes
 from zlaunch.launch.ranks import RANK_MODULE, Launch, Supervisor, run_ranks

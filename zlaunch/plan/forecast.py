@@ -286,7 +286,7 @@ def disk_needed(plan: Plan, results: int, start: int = 0, present: int = 0) -> t
     """The least and the most bytes that the run adds at its fullest. `present` checkpoints are there already."""
     least, most = (_peak_bytes(plan, present, written, results) for written in _checkpoints_to_come(plan, start))
     spec = plan.spec
-    if not spec.data.eval or plan.timetable.times_due(spec.eval.every, start) < 2:
+    if not (spec.data.eval and plan.saves_best) or plan.timetable.times_due(spec.eval.every, start) < 2:
         return least, most
     # The step with the lowest validation loss has a checkpoint, which goes only once a better one is whole.
     if spec.checkpoint.every != "never":

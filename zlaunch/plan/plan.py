@@ -17,6 +17,9 @@ from zlaunch.spec import Spec
 from zlaunch.spec.schema import epochs_in
 from zlaunch.tasks.base import FP32
 
+# For a curve alone, a run of few steps does not write a large checkpoint at each evaluation.
+FEW_STEPS = 1000
+LARGE_CHECKPOINT = 2_000_000_000
 FILL = 0.85  # The rest of the memory is for what the estimate misses.
 ROUNDING = 100  # bytes
 ENOUGH_TOKENS = 4096  # for a micro-batch's arithmetic to outweigh its fixed costs
@@ -59,6 +62,12 @@ class Plan:
     @property
     def checkpoint_bytes(self) -> int:
         return self.sizes.trainable * FP32 * state_copies(self.spec)
+
+    @property
+    def saves_best(self) -> bool:
+        """Whether each new best step gets a checkpoint, also where none is due."""
+        is_costly = self.steps < FEW_STEPS and self.checkpoint_bytes > LARGE_CHECKPOINT
+        return not (is_costly and self.timetable.only_draws_a_curve)
 
     def samplings_after(self, step: int) -> int:
         return 1 + self.timetable.times_due(self.timetable.sampling_every, step) if self.spec.eval.prompts else 0

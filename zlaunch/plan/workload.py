@@ -112,7 +112,7 @@ class Workload:
     @classmethod
     def of(cls, task: Task) -> "Workload":
         examples = task.examples
-        timetable = Timetable(task.spec, examples)
+        timetable = Timetable(task.spec, examples, len(task.validation or ()))
         sizes = ModelSizes.of(task.components.values())
         kept = [component for component in task.components.values() if component.is_kept]
         return cls(

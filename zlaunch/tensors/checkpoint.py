@@ -8,6 +8,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from functools import cache
+from operator import attrgetter
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -29,6 +30,12 @@ FORMAT = "zlaunch-checkpoint"
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 BUFFERS = "buffers"  # It is not among a manifest's kinds, since releases that know no buffers would call that garbled.
+
+# With another value of these, the same weights have another validation loss.
+_loss_settings = attrgetter(
+    "model.overrides", "model.quantize", "data.resolution", "data.buckets", "train.beta", "train.reference",
+    "train.snr_gamma", "train.timestep_sampling", "train.timestep_shift", "train.guidance", "options",
+)  # fmt: skip
 
 
 class Damaged(ZlaunchError):
@@ -76,6 +83,19 @@ class RunRecord(BaseModel):
         """The commit that was trained on, if the base model came from the hub."""
         place = self.spec.get("model", {}).get("path")  # A script's spec may name no model.
         return hub_commit(place, Path(self.export["model"])) if place else None
+
+    def has_validation_of(self, other: "RunRecord") -> bool:
+        """Whether the validation losses of the two can be compared: they are of the same rows, and by one formula."""
+        ours, theirs = (record.parsed_spec for record in (self, other))
+        # Older records, and a `data.eval` that is no local file, have no digest.
+        digests = {record.identity.get("data.eval") for record in (self, other)}
+        are_files = None not in digests and isinstance(ours.data.eval, str) and isinstance(theirs.data.eval, str)
+        return (
+            (are_files or ours.data.eval == theirs.data.eval)
+            and len(digests - {None}) < 2
+            and self.identity.get("data") == other.identity.get("data")
+            and _loss_settings(ours) == _loss_settings(theirs)
+        )
 
 
 class Best(BaseModel):

@@ -76,7 +76,7 @@ class Loop(Training):
         super().__init__(task.spec, run, record, records, task.components, task.exporter, task.checks_calls)
         self._task = task
         self._steps = record.steps
-        self._timetable = Timetable(task.spec, task.examples)
+        self._timetable = Timetable(task.spec, task.examples, len(task.validation or ()))
         self._micro_batch_size = int(task.spec.train.micro_batch_size)
         self._most_tokens = most_tokens
         self._has_warned = False
