@@ -46,6 +46,7 @@ class Activity(StrEnum):
     UPDATE = "updating or saving the weights"
     EVALUATION = "evaluating"
     SAMPLING = "sampling"
+    ANSWERING = "answering validation rows for the report"
     EXPORT = "exporting"
 
 

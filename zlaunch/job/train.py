@@ -11,9 +11,11 @@ import yaml
 
 from zlaunch.errors import Activity, Stopped, UsageError, ZlaunchError
 from zlaunch.files import write_json
+from zlaunch.job.changes import CONTENT_KEYS, OBSTACLES, is_under, validation_identity
 from zlaunch.job.context import follow_attempts
-from zlaunch.job.resume import CONTENT_KEYS, OBSTACLES, StoredRun, drop_drafts, is_under, rewind, validation_identity
-from zlaunch.launch.diagnosis import OutOfMemory
+from zlaunch.job.resume import StoredRun
+from zlaunch.job.rewind import drop_drafts, rewind
+from zlaunch.launch.diagnosis import NoAnswers, OutOfMemory
 from zlaunch.launch.multinode import Follower
 from zlaunch.launch.nodes import Nodes
 from zlaunch.launch.ranks import RANK_MODULE, Launch, Supervisor, run_ranks
@@ -136,6 +138,7 @@ def prepare_job(
             screen.already_finished(run.model, plan.steps, stored.stopped_at)
             return None
         stored.check_can_resume()
+        stored.check_best_is_kept(record)
     start = stored.step if stored else 0
     task.check()
     run.check_is_ours()  # Preparing may have taken hours.
@@ -159,6 +162,8 @@ def prepare_job(
     if places := task.validation_places:
         run.validation.write_text("".join(f"{printable(place)}\n" for place in places), "utf-8", "backslashreplace")
     job = {"inputs": inputs, "start": start, "recorded": recorded, "most_tokens": plan.most_tokens}
+    job["saves_best"] = plan.saves_best
+    job["answers"] = all(restart["cause"] != NoAnswers.cause for restart in summary.values.get("restarts", ()))
     if preview := task.data_preview(Progress()):  # for the report
         job["example"] = example_values(preview.where, abridged(preview.pieces))
     write_json(run.job, job)
@@ -205,6 +210,8 @@ def train_unattended(spec: Path, run: RunFolder, log: Path, launch: Launch, mach
     def launch_once(*arguments: Any) -> None:
         try:
             launch(*arguments)
+        except NoAnswers:  # That fails no run.
+            raise
         except Stopped as stop:
             failures.append(str(stop))
             raise
@@ -306,8 +313,6 @@ def _useful_changes(activity: Activity, given: Spec, plan: Plan, longest: int, m
     if activity is Activity.SAMPLING:
         if spec.is_language_model and spec.eval.max_new_tokens > 1:
             changes.append(Change(f"eval.max_new_tokens={spec.eval.max_new_tokens // 2}", 0, "shorter samples"))
-        if spec.is_language_model and spec.data.eval and spec.eval.report_rows:
-            changes.append(Change("eval.report_rows=0", 0, "no answers in the report"))
         changes.append(Change("eval.prompts=null", 0, "no samples"))
     return (
         change for change in changes if change.key not in _USELESS_KEYS[activity] and change.override not in useless

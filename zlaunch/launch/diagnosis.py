@@ -81,6 +81,12 @@ class NeedsCache(RankFailure):
     cause = "cache"
 
 
+class NoAnswers(RankFailure):
+    """The model could not answer the report's rows, whatever the reason. A run can do without them."""
+
+    cause = "answers"
+
+
 class RankExit(BaseModel):
     """How a rank stood when the job failed."""
 
@@ -251,7 +257,12 @@ def _reported(run: RunFolder, rank: int, report: dict[str, Any]) -> ZlaunchError
         return Stopped(report["signal"])
     message = report["message"]
     error = NeedsCache(message) if report.get("cache_lost") else ZlaunchError(message)
-    if not report["explained"]:
+    if report.get("activity") == Activity.ANSWERING:
+        error = NoAnswers(
+            f"Rank {rank} failed while {Activity.ANSWERING}: {' '.join(message.split())[:300]}\n"
+            f"The traceback is in {run.rank_log(rank)}."
+        )
+    elif not report["explained"]:
         fix = advice(message)
         text = f"Rank {rank} failed: {message[:2000].rstrip()}\n{fix}The traceback is in {run.rank_log(rank)}."
         error = _classified(text, message, rank, Activity(report.get("activity") or Activity.TRAINING))

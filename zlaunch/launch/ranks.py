@@ -21,7 +21,7 @@ from zlaunch.compat.pytorch import SIGNALS_VARIABLE, has_pinned_memory_limits, w
 from zlaunch.errors import Stopped, ZlaunchError
 from zlaunch.host import usable_cpus
 from zlaunch.launch import diagnosis
-from zlaunch.launch.diagnosis import Died, NeedsCache, OutOfMemory, RankExit, RankFailure
+from zlaunch.launch.diagnosis import Died, NeedsCache, NoAnswers, OutOfMemory, RankExit, RankFailure
 from zlaunch.launch.multinode import LeaderRestarts
 from zlaunch.launch.nodes import POLL_SECONDS, Address, Nodes
 from zlaunch.progress import Progress
@@ -74,6 +74,10 @@ class Supervisor:
             self._restart(death, self._count_death(death))
         except NeedsCache as failure:
             self._restart(failure, self._count_refill(failure))
+        except NoAnswers as failure:
+            if not self._can_restart(failure):
+                raise
+            self._restart(failure, f"{failure}\nStarting the ranks again, as with eval.report_rows=0.")
         except OutOfMemory as failure:
             if not replan or settings.device != "cuda" or not self._can_restart(failure):
                 raise

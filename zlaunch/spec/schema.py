@@ -448,7 +448,8 @@ class CheckpointSpec(Section):
 class EvalSpec(Section):
     every: Auto | Count | Epochs = "auto"
     """Between evaluations: a number of steps, `epoch` or `0.5 epochs`. There is also one before the first step and one
-    after the last. `auto` takes the validation loss ten times, and samples every 500 steps."""
+    after the last. `auto` takes the validation loss [up to ten times](training.md#schedule-and-evaluation), and samples
+    every 500 steps."""
     patience: Count | None = None
     """[Stop early](checkpoints.md#the-best-checkpoint) when this many evaluations in a row have not lowered the
     validation loss."""
@@ -458,7 +459,8 @@ class EvalSpec(Section):
     max_new_tokens: Count = 64
     """The longest answer."""
     report_rows: Annotated[int, Field(ge=0, le=16)] = 4
-    """Validation rows that are answered before and after training, for the report. 0 answers none."""
+    """Validation rows that are answered before and after training, for the report. None are with 0, or under
+    `checkpoint.every: never`."""
     inference_steps: Annotated[int, Field(ge=1, le=999)] | None = None
     """Denoising steps for [samples and class images](diffusion.md#samples). Default: the model's."""
     guidance: Amount | None = None
