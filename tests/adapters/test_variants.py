@@ -1,6 +1,7 @@
 """DoRA, rsLoRA and LoRA+ under ZeRO-3, against peft's own in a plain loop."""
 
 import math
+from copy import deepcopy
 from functools import partial
 
 import peft
@@ -14,6 +15,7 @@ from tests.support import diffusion_oracle, jobs, oracle, pipelines, tiny
 from tests.support.files import tensors_in
 from tests.support.rescue import exactly, exported, problems
 from tests.support.sweeps import sweep
+from zlaunch.adapters.dora import Dora
 from zlaunch.errors import UsageError
 
 TARGETS = ["q_proj", "down_proj", "lm_head"]  # The head is in no block, so it is gathered in another way.
@@ -98,6 +100,23 @@ def test_dora_on_transposed_layers_and_embeddings(tmp_path, data, rows, architec
     model, losses = trained_by_peft(oracle.load(base), rows, lora, targets=targets)
     assert job.column("loss") == pytest.approx(losses, rel=1e-5)
     assert_same_logits(oracle.load(job.output / "model", base), model)
+
+
+def test_with_dropout_doras_own_forward_gives_pefts_outputs_and_gradients():
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=3, target_modules=["0"], use_dora=True, lora_dropout=0.3, init_lora_weights=False)
+    stock = peft.inject_adapter_in_model(config, torch.nn.Sequential(torch.nn.Linear(7, 5))).train()
+    stock[0].lora_magnitude_vector["default"].weight.data.normal_()
+    ours = deepcopy(stock)
+    ours[0].lora_magnitude_vector["default"].__class__ = Dora
+
+    def outcome(model):
+        torch.manual_seed(1)
+        inputs = torch.randn(2, 4, 7, requires_grad=True)
+        trained = [value for value in model.parameters() if value.requires_grad]
+        return (output := model(inputs)), torch.autograd.grad(output.square().sum(), [inputs, *trained])
+
+    torch.testing.assert_close(outcome(ours), outcome(stock), atol=1e-4, rtol=1e-5)
 
 
 def test_dora_on_quantized_layers_starts_from_their_norms(tmp_path, base, data, rows):

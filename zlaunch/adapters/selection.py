@@ -8,7 +8,7 @@ import torch
 from peft.tuners.lora import ParamWrapper
 from peft.utils import ModulesToSaveWrapper
 from torch import nn
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from zlaunch.adapters.methods import adapter_layers
 from zlaunch.errors import UsageError, some_of
@@ -52,7 +52,7 @@ def no_match(entry: str, kind: str, names: Iterable[str], key: str) -> UsageErro
 def renamer(source: Pretrained, target: Pretrained) -> Callable[[str], str]:
     """What a name in one class of a vision-language model is in the other."""
 
-    def decoder_and_head(model: nn.Module) -> tuple[str, str]:
+    def decoder_and_head(model: PreTrainedModel) -> tuple[str, str]:
         names = {module: name for name, module in model.named_modules()}
         return names[model.get_input_embeddings()].rpartition(".")[0], names[model.get_output_embeddings()]
 
