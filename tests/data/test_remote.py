@@ -183,3 +183,9 @@ def test_a_url_with_a_credential_is_refused_and_not_shown(tmp_path, llama, url):
         with pytest.raises(UsageError, match="has a login or a query") as raised:
             SpecFile(spec, [override])
         assert "SECRET" not in str(raised.value)
+
+
+@pytest.mark.parametrize("key", ["output", "model.path"])
+def test_only_data_may_be_at_a_url(tmp_path, llama, key):
+    with pytest.raises(UsageError, match="only data can be at one"):
+        SpecFile(jobs.write_spec(tmp_path, llama, "our/rows"), [f"{key}=s3://bucket/run"])

@@ -67,6 +67,8 @@ def _malformed_paths(spec: Spec) -> Problems:
                 f"{shown[:200]} has a login or a query, and the spec is saved with the run. Give credentials "
                 "in the environment, or download the file first.",
             )
+        elif key[0] != "data" and paths.is_url(place):  # As an output, it would be a local folder named "s3:".
+            yield key, f"{place[:200]} is a URL, and only data can be at one. Give a path, such as of a mounted bucket."
         elif "\0" in place:
             yield key, f"{place[:200]!r} holds a NUL character, which no path can have. Remove it."
         elif key != ("task",) and (variable := paths.unset_variable(place)):
