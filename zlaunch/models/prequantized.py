@@ -51,11 +51,14 @@ class StoredQuantization(NamedTuple):
         return should_convert_module(name.rpartition(".")[0], skipped)
 
 
+def quantization_settings(folder: Path) -> Any:
+    config = json.loads((folder / "config.json").read_bytes())
+    return config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
+
+
 def stored_quantization(folder: Path, advice: str = _ADVICE) -> StoredQuantization | None:
     """How the model in `folder` is quantized, if it is. A method that can't be read is refused."""
-    config = json.loads((folder / "config.json").read_bytes())
-    settings = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
-    if not settings:
+    if not (settings := quantization_settings(folder)):
         return None
     if not isinstance(settings, dict):
         raise UsageError(f"the quantization_config of {folder} names no method. {advice}", "model.path")
