@@ -191,7 +191,7 @@ def test_classifiers_and_encoder_decoders_equal_the_run_and_the_stock_model(tmp_
         task="classify" if classifies else "sft",
         data_keys={"eval": str(tiny.save_rows(tmp_path / "held-out.jsonl", held_out))},
         lora=lora and {"rank": 3},
-        eval={"max_new_tokens": TOKENS},
+        eval={} if classifies else {"max_new_tokens": TOKENS},
     )
     job = jobs.forked(spec)
 

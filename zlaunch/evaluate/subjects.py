@@ -168,7 +168,7 @@ class Subjects:
         was = record.parsed_spec
         if spec.is_custom:
             return spec.but(lora=was.lora, train=spec.train.but(freeze=was.train.freeze))
-        model = spec.model.but(quantize=was.model.quantize, overrides=was.model.overrides)
+        model = spec.model.but(**was.model.model_dump(include={"quantize", "quantize_experts", "overrides"}))
         return spec.but(model=model, train=spec.train.but(components=was.train.components))
 
     def _without_lora(self, path: Path, spec: Spec) -> Spec:

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
+from shlex import quote
 from typing import Any
 
 import torch
@@ -27,9 +28,9 @@ from zlaunch.generate.runner import LocalRunner
 from zlaunch.host import free_memory
 from zlaunch.models.component import parameters_on_meta
 from zlaunch.models.overrides import Overrides, overrides_of_adapter
-from zlaunch.models.prequantized import dequantizing_options
 from zlaunch.models.pretrained import read_config
 from zlaunch.models.side_files import PROCESSOR_FILES, TOKENIZER_FILES, files_in
+from zlaunch.models.stock_loading import StockLoading
 from zlaunch.progress import Progress
 from zlaunch.rescue import ExportOptions
 from zlaunch.rescue.base import base_of, fetch_base, require_base
@@ -75,6 +76,11 @@ class TextGenerator:
             self._class = self._model_class()
             self._tokenizer = read_tokenizer(self._folder_with(TOKENIZER_FILES), options.trust_remote_code)
         require_vocabulary(self._tokenizer, self._base)
+        self._stock = StockLoading.of(self._base, options.trust_remote_code)
+        if self._stock.obstacle:
+            merge = f"Sample a merged copy:\n    zlaunch export {quote(str(result.folder))} merged --merge"
+            fix = merge if self._adapter else "Sample the 16-bit model that it was made from."
+            raise UsageError(f"transformers can't load {self._base}, which has {self._stock.obstacle}. {fix}")
         self._vision: Vision | None = None
         try:
             self._vision = self._load_vision()
@@ -114,7 +120,7 @@ class TextGenerator:
                 output_loading_info=True,
                 trust_remote_code=self._trust_remote_code,
                 use_kernels=False,  # On a GPU, transformers would download kernels and run them.
-                **_placement(self._base) | dequantizing_options(self._config),
+                **_placement(self._base) | self._stock.options,
                 **self._options,
             )
         AttentionKernels.of(model.device, model.dtype).choose()
