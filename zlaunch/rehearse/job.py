@@ -18,6 +18,7 @@ from zlaunch.generate.text import TextGenerator
 from zlaunch.job.context import locating_keys, logging_unexpected
 from zlaunch.job.train import train_unattended
 from zlaunch.launch.ranks import run_ranks
+from zlaunch.models.prequantized import StoredQuantization, stored_quantization
 from zlaunch.plan.hardware import Machine
 from zlaunch.plan.plan import plan_for
 from zlaunch.plan.workload import Workload
@@ -55,6 +56,7 @@ def rehearse_job(spec_file: SpecFile, scratch: Scratch, screen: Screen, launch: 
         with locating_keys(spec_file), logging_unexpected(scratch.log):
             task, inputs = _checked_at_full_size(spec, screen)
         resolved = task.spec
+        stored = stored_quantization(Path(inputs["model"])) if spec.is_language_model else None
         examples = plural(task.counts["train"], spec.modality.example)
         if task.counts["held_out"]:
             examples += f", and {task.counts['held_out']:,} for validation"
@@ -71,7 +73,7 @@ def rehearse_job(spec_file: SpecFile, scratch: Scratch, screen: Screen, launch: 
         _rehearse(miniature, scratch, screen, launch)
 
     screen.say("\nNot rehearsed:")
-    for gap in _gaps(spec_file.spec, resolved, miniature):
+    for gap in _gaps(spec_file.spec, resolved, miniature, stored):
         screen.say(labelled("  -", gap, LINE_WIDTH, indent=4))
     screen.say(f"\nThe rehearsal passed. {spec.output} was not touched.")
 
@@ -198,11 +200,13 @@ def _load_and_run(folder: Path, spec: Spec, has_images: bool) -> str:
     return f"answers a prompt{about}"
 
 
-def _gaps(asked: Spec, resolved: Spec, miniature: Miniature) -> Iterator[str]:
+def _gaps(asked: Spec, resolved: Spec, miniature: Miniature, stored: StoredQuantization | None) -> Iterator[str]:
     """Yields what a rehearsal of this spec can't show. `resolved` has what the full-size task filled in."""
     launch = asked.launch
     precision = asked.train.precision
     yield "The real weights: their download, their values, and how the loss falls."
+    if stored:
+        yield f"Reading the base's {stored.scheme.name} weights: the miniature was stored without quantization."
     if Path(asked.model.path).is_file():
         yield f"Converting {asked.model.path}."
     yield "GPU memory, speed and disk space. `zlaunch plan` estimates the memory and the disk."
