@@ -16,7 +16,7 @@ OF_BITSANDBYTES = "kernels-community/quantization-bitsandbytes"
 
 def withhold_from_bitsandbytes() -> None:
     if find_spec("bitsandbytes") and find_spec("kernels"):
-        import kernels
+        import kernels  # type: ignore[import-untyped]
 
         wrap(kernels, "get_kernel", _get_kernel)
 
