@@ -87,7 +87,7 @@ class Comparison:
             "best": [f"{_number(row.best_eval_loss)} at {row.best_step}" if row.best_step else "" for row in self.rows],
             "time": [format_duration(row.seconds) for row in self.rows],
             "memory": [decimal(row.peak_memory_bytes) if row.peak_memory_bytes else "" for row in self.rows],
-            "differs in": [" ".join(map(_setting, row.settings.items())) for row in self.rows],
+            "differs in": [_overrides(row.settings) for row in self.rows],
         }
         shown = ([title, *cells] for title, cells in columns.items() if any(cells))
         return [list(line) for line in zip(*shown, strict=True)]
@@ -154,6 +154,8 @@ def _number(value: float | None) -> str:
     return "" if value is None else format_number(value)
 
 
-def _setting(item: tuple[str, Any]) -> str:
-    key, value = item
-    return f"{key}={truncated(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False), 80)}"
+def _overrides(settings: dict[str, Any]) -> str:
+    def typed(value: Any) -> str:
+        return truncated(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False), 80)
+
+    return " ".join(f"{key}={typed(value)}" for key, value in settings.items() if value is not None)
