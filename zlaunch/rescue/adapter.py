@@ -26,6 +26,7 @@ from zlaunch.adapters.saved import (
 )
 from zlaunch.compat.huggingface import from_config, has_class_for
 from zlaunch.errors import UsageError, ZlaunchError, some_of
+from zlaunch.export.base_loading import base_lines
 from zlaunch.export.diffusers_lora import DiffusersLoraFormat
 from zlaunch.export.model import MergedModel
 from zlaunch.export.peft import PeftFormat, published_base
@@ -187,8 +188,11 @@ class _RescuedAdapter(PeftFormat):
                 self._progress.note(f"The adapter was not confirmed on {base.path}: {error}")
         if model_class := adapted.model.model_class if adapted else _likely_class(self._tensors, base):
             options = adapted.config_changes | adapted.overrides.loader_options if adapted else {}
-            options |= base.model_dump(include={"revision", "trust_remote_code"}, exclude_defaults=True)
-            lines = Loader("transformers", model_class.__name__, variable="base", options=options).lines(base.path)
+            options |= base.model_dump(include={"revision"}, exclude_defaults=True)
+            loader = Loader("transformers", model_class.__name__, base.trust_remote_code, "base", options)
+            lines = loader.lines(base.path)
+            with suppress(ZlaunchError, OSError, ValueError):  # Its config may be out of reach.
+                lines = base_lines(loader, base.path, fetch_side_files(base))
             if adapted and adapted.model.resized:
                 vocabulary = adapted.model.module.config.get_text_config().vocab_size
                 lines.append(f"base.resize_token_embeddings({vocabulary})")

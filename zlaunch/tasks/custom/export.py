@@ -18,6 +18,7 @@ from torch import nn
 from zlaunch.adapters.methods import ADAPTER, adapter_layers, is_adapter_tensor
 from zlaunch.adapters.saved import PEFT_PREFIX, add_saved_adapter, peft_config
 from zlaunch.errors import UsageError, some_of
+from zlaunch.export.base_loading import base_lines
 from zlaunch.export.diffusers_lora import ModelLora
 from zlaunch.export.model import StateDict, TrainedModel, Untrained
 from zlaunch.export.peft import TrainedPeftAdapter, published_base
@@ -156,7 +157,7 @@ class CustomExport:
             component = add_saved_adapter(base, notes["lora"], auto_mapping=base_class)
             _check_trains(name, trained, trainable(base.module, remove_duplicate=False))
             named = published_base(origin.path if is_hub_id(origin.path) else str(base.folder), origin.revision)
-            lines = _base_loading(loader._replace(variable="base"), origin, config)
+            lines = base_lines(_at_origin(loader, origin, config), origin.path, base.folder)
             adapter = TrainedPeftAdapter(base, component, precision, trained_in, named, lines, name)
             return _Output(adapter, origin.path, SideFiles(copies), PEFT_PREFIX)
 
@@ -165,8 +166,8 @@ class CustomExport:
         inject_adapter_in_model(peft_config(notes["lora"]), base.module)
         parameters = trainable(base.module, remove_duplicate=False)
         _check_trains(name, trained, {key: value for key, value in parameters.items() if is_adapter_tensor(key)})
-        lora = ModelLora(name, base, trained, notes["lora"], precision, _base_loading(loader, origin, {}))
-        return _Output(lora, origin.path)
+        lines = _at_origin(loader, origin, {}).lines(origin.path)
+        return _Output(ModelLora(name, base, trained, notes["lora"], precision, lines), origin.path)
 
 
 class _Shares:
@@ -202,9 +203,9 @@ def _check_trains(name: str, trained: WeightLayout, expected: Mapping[str, Any],
         )
 
 
-def _base_loading(loader: Loader, origin: Origin, config: dict[str, Any]) -> list[str]:
+def _at_origin(loader: Loader, origin: Origin, config: dict[str, Any]) -> Loader:
     place = {name: value for name in ("subfolder", "revision") if (value := getattr(origin, name))}
-    return loader._replace(options=place | as_config_arguments(origin.settings | config)).lines(origin.path)
+    return loader._replace(options=place | as_config_arguments(origin.settings | config))
 
 
 def _notes_on(loaded: LoadedModel) -> dict[str, Any]:
