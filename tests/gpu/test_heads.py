@@ -24,9 +24,10 @@ def test_the_result_is_the_plain_loops(tmp_path, name, has_lora, settings):
     classifies = heads.BASES[name][1] != "Seq2SeqLM"
     rows = heads.labelled(7) if classifies else tiny.rows(7)
     data = tiny.save_rows(tmp_path / "rows.jsonl", rows)
+    held_out = tiny.save_rows(tmp_path / "held.jsonl", rows[:3])
     spec = jobs.write_spec(
         tmp_path, base, data, task="classify" if classifies else "sft", lora={"rank": 3} if has_lora else None,
-        launch={"device": "cuda", "processes": "auto"}, data_keys={"eval": str(data)},
+        launch={"device": "cuda", "processes": "auto"}, data_keys={"eval": str(held_out)},
         eval={"prompts": ["a"]} | ({} if classifies else {"max_new_tokens": 2}),
     )  # fmt: skip
     job = jobs.forked(spec, "zero.deepspeed=null", *settings.split())

@@ -110,8 +110,12 @@ def test_ranks_past_nine_are_joined_in_their_order(tmp_path, llama):
 
 def test_a_reward_model_is_not_turned_into_its_base(tmp_path, llama):
     save_shards(tmp_path / "run", transformers.AutoModelForSequenceClassification.from_pretrained(llama, num_labels=1))
-    with pytest.raises(UsageError, match=r"has no score\.weight"):
-        exported(tmp_path / "run", tmp_path / "out", base=llama)
+    config = transformers.AutoConfig.from_pretrained(exported(tmp_path / "run", tmp_path / "out", base=llama))
+    assert (config.architectures, config.num_labels) == (["LlamaForSequenceClassification"], 1)
+
+    save_shards(tmp_path / "tagger", transformers.AutoModelForTokenClassification.from_pretrained(llama))
+    with pytest.raises(UsageError, match=r"has no score\.(weight|bias)"):
+        exported(tmp_path / "tagger", tmp_path / "other", base=llama)
 
 
 @pytest.mark.parametrize("family", ["sd", "z_image"])

@@ -32,7 +32,9 @@ def save_base(folder, name, **settings):
     architecture, auto, usual = BASES[name]
     torch.manual_seed(1234)
     config = tiny.config(architecture, **usual | settings)
-    getattr(transformers, f"AutoModelFor{auto}").from_config(config).save_pretrained(folder)
+    model = getattr(transformers, f"AutoModelFor{auto}").from_config(config)
+    # As published, BART's files are of the class that has no head.
+    (model.base_model if name == "bart" else model).save_pretrained(folder)
     if name == "flan-t5":  # As published, it has a head of its own.
         tensors = load_file(folder / "model.safetensors") | {"lm_head.weight": torch.randn(tiny.VOCABULARY, 22) / 5}
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})

@@ -190,8 +190,8 @@ def test_what_would_fail_later_is_refused_before_any_rank_starts(tmp_path, tied_
     ("change", "message"),
     [
         ({"quantization_config": {"quant_method": "gptq"}}, "is quantized"),
-        ({"model_type": "t5"}, "needs a causal language model"),
-        ({"model_type": "bert", "architectures": ["BertForMaskedLM"]}, "needs a causal language model"),
+        ({"model_type": "whisper"}, "needs a causal language model"),
+        ({"model_type": "bert", "architectures": ["BertForMaskedLM"]}, "write `task: classify`"),
         ({"model_type": "nothing-known"}, "config.json of .* can't be loaded"),
     ],
 )

@@ -1,13 +1,16 @@
 """Encoder-decoders under `task: sft`, against a plain loop on the stock model's loss."""
 
 import io
+import re
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 from tests.support import heads, jobs, tiny
 from tests.support.files import tensors_in
+from tests.support.quantized import round_trip
 from tests.support.rescue import exactly, exported, problems
 from tests.support.sweeps import sweep
 from zlaunch.errors import UsageError
@@ -61,6 +64,8 @@ def test_it_equals_a_plain_loop_resumes_on_other_ranks_and_loads(tmp_path, data,
         assert sample["answer"] == tokenizer.decode(tokens, skip_special_tokens=True)
 
     checkpoint = job.output / "checkpoints/step-3"
+    whole = AutoModelForSeq2SeqLM.from_pretrained(job.summary["results"][-1]["path"])
+    assert whole.config.architectures == [type(whole).__name__]
     assert not problems(job.output / "model") + problems(checkpoint)
     exactly(tensors_in(exported(checkpoint, tmp_path / "again")), tensors_in(job.output / "model"))
     if has_lora:
@@ -103,8 +108,8 @@ def test_what_an_encoder_decoder_cannot_train_is_refused(tmp_path, t5, data, row
 
 
 @pytest.mark.parametrize("name", ["flan-t5", sweep("t5"), sweep("bart"), sweep("distilbert")])
-def test_a_quantized_base_gives_nearly_the_same_loss(tmp_path, name):
-    """T5 casts its activations to the type of a weight, which quantization has packed into bytes."""
+def test_a_quantized_base_gives_the_loss_of_its_rounded_weights(tmp_path, name):
+    """T5 casts its activations to the type of a weight, which must not be that of the packed bytes."""
     base = heads.save_base(tmp_path / "base", name)
     rows = heads.labelled(4) if name == "distilbert" else tiny.rows(4)
     spec = jobs.write_spec(
@@ -113,6 +118,11 @@ def test_a_quantized_base_gives_nearly_the_same_loss(tmp_path, name):
     )  # fmt: skip
     job = jobs.forked(spec)
 
+    tensors = tensors_in(base)
+    for key, value in tensors.items():
+        if value.ndim == 2 and re.search(r"\.(layers?|block)\.", key) and "relative_attention_bias" not in key:
+            tensors[key] = round_trip(value, "nf4")
+    save_file({key: value.clone() for key, value in tensors.items()}, base / "model.safetensors", {"format": "pt"})
     expected = heads.train(base, [rows], {"task_type": "SEQ_CLS" if name == "distilbert" else "SEQ_2_SEQ_LM"})
-    assert job.column("loss") == pytest.approx(expected.losses, rel=0.05)
-    assert job.column("grad_norm") == pytest.approx(expected.norms, rel=0.2)
+    assert job.column("loss") == pytest.approx(expected.losses, rel=1e-4)
+    assert job.column("grad_norm") == pytest.approx(expected.norms, rel=1e-3)

@@ -70,13 +70,23 @@ class Architecture:
         for name, tensor in self._tensors.items():
             self._aliases[tensor].append(name)
 
+    @property
+    def has_no_head(self) -> bool:
+        """Whether the config names a bare model, as those of BART and of many embedding models do."""
+        return not self.is_diffusers and type(self.module) is class_for(transformers.AutoModel, self.config)
+
     def fitted_to(self, layout: WeightLayout) -> "Architecture":
         """This architecture with the stored head and vocabulary. A config from before training may have others."""
         return self if self.is_diffusers else self._with_head_of(layout)._with_vocabulary_of(layout)
 
     def _with_head_of(self, layout: WeightLayout) -> "Architecture":
         """Only `save_pretrained` of the model names its class in the config, and the base's config has no labels."""
+        body = f"{self.module.base_model_prefix}."
         outputs = [info.shape[0] for key, info in layout.items() if _CLASSIFIERS_OUTPUT.fullmatch(key)]
+        generating = class_for(transformers.AutoModelForSeq2SeqLM, self.config)
+        if not outputs and self.has_no_head and generating and any(key.startswith(body) for key in layout):
+            whole = self._amended(architectures=[generating.__name__])
+            return self if whole.unexpected(layout) or whole.missing(layout) else whole
         kind = outputs and class_for(transformers.AutoModelForSequenceClassification, self.config)
         if not kind or not (self.unexpected(layout) or self.mismatched(layout)):
             return self
@@ -206,6 +216,9 @@ def unwrap_model(tensors: FoundTensors, architecture: Architecture) -> list[str]
 def unwrap_adapter(tensors: FoundTensors, architecture: Architecture) -> None:
     """Removes a wrapper's prefix from a LoRA that had no PeftModel, whose prefix would mark where the model begins."""
     modules = {name for name, _ in architecture.module.named_modules()}
+    if architecture.has_no_head and (tensors.settings or {}).get("task_type") not in (None, "FEATURE_EXTRACTION"):
+        # The class that trained holds the bare model under this name.
+        modules |= {f"{architecture.module.base_model_prefix}.{name}" for name in modules}
     names = {key.removeprefix(PEFT_PREFIX): origin for key, origin in tensors.weights.origins.items()}
     layers = adapted_layers(names)
     for prefix in ("", *sorted(_prefixes(layers), key=len)):

@@ -124,7 +124,10 @@ class RescuedModel(ModelFormat):
             architecture = Architecture(home, self._options.trust_remote_code)
             for note in unwrap_model(self._tensors, architecture):
                 self._progress.note(note)
-            return architecture.fitted_to(self._tensors.weights.layout)
+            fitted = architecture.fitted_to(self._tensors.weights.layout)
+            if "id2label" in fitted.amended:
+                self._progress.note("Nothing names this classifier's labels. Write them into id2label in config.json.")
+            return fitted
         except RemoteCode:
             raise
         except UnknownArchitecture as error:

@@ -223,7 +223,7 @@ class LanguageTask(Task):
         questions = map(Question.of, self._validation_records(rows))
         return self._generator(runner).answers(list(filter(None, questions)), progress)
 
-    def correct_tokens(self, batch: Batch, device: torch.device) -> torch.Tensor:
+    def correct_tokens(self, batch: Batch, device: torch.device) -> torch.Tensor | None:
         """Of a preference pair, only the chosen side counts."""
         correct = self.token_scores(batch, device, transform=None, score=is_likeliest)
         if self.spec.task_row.sequences == 1:
