@@ -12,6 +12,7 @@ from peft.utils import AuxiliaryTrainingWrapper
 from zlaunch.adapters.methods import adapter_layers
 from zlaunch.adapters.saved import Merge, SavedAdapter
 from zlaunch.errors import about
+from zlaunch.export.base_loading import base_lines
 from zlaunch.export.model import MergedModel, TrainedModel
 from zlaunch.export.peft import TrainedPeftAdapter, on_full_class, published_base
 from zlaunch.export.result import SIDE_FILE_BYTES, Card, Format, Loader, Result, SideFiles, following, save_result
@@ -111,11 +112,7 @@ class LanguageExport:
         overrides = self._tokenization.overrides
         labels = self._base.label_settings if isinstance(self._base, Classifier) else {}
         options = {**labels, **options, **overrides.loader_options}
-        lines = self._loader._replace(variable="base", options=options).lines(self._base_name)
-        if self._base.quantization and self._base.quantization.method != "bitsandbytes":
-            lines.append(
-                "# The base is stored quantized. For peft, give it a quantization_config with dequantize=True."
-            )
+        lines = base_lines(self._loader._replace(options=options), self._base_name, self._base.folder)
         if self._base.resized:
             lines.append(f"base.resize_token_embeddings({self._tokenization.vocabulary})")
         has_more = any(
