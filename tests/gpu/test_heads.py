@@ -16,7 +16,7 @@ pytestmark = pytest.mark.gpu
         sweep("llama", False, "train.precision=fp32"),
         sweep("roberta", False, "train.precision=auto zero.resident=auto zero.stage=2"),
         sweep("t5", True, "train.precision=auto"),
-        sweep("bart", False, "train.precision=fp16"),
+        sweep("bart", False, "train.precision=auto"),
     ],
 )
 def test_the_result_is_the_plain_loops(tmp_path, name, has_lora, settings):

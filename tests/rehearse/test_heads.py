@@ -25,7 +25,8 @@ def spec_of(folder, name, rows=None, **sections):
 
 
 @pytest.mark.parametrize(
-    ("name", "lora"), [("distilbert", {}), ("t5", None), sweep("bart", {}), sweep("roberta", None), sweep("llama", {})]
+    ("name", "lora"),
+    [("distilbert", {}), sweep("t5", None), sweep("bart", {}), sweep("roberta", None), sweep("llama", {})],
 )
 def test_a_full_size_model_with_no_weights_is_rehearsed(tmp_path, name, lora):
     base, spec = spec_of(tmp_path, name, lora=lora, data_keys={"eval": 0.2}, eval={"prompts": ["red"]})

@@ -7,6 +7,7 @@ from transformers import AutoModelForSeq2SeqLM, AutoModelForSequenceClassificati
 
 from tests.support import heads, tiny
 from tests.support.rescue import exported, options_asked_for, save_shards
+from tests.support.sweeps import crossed, each
 
 
 def trained(tmp_path, name, has_lora=False):
@@ -19,8 +20,14 @@ def trained(tmp_path, name, has_lora=False):
     return base, heads.train(base, [rows], lora).model, auto, rows
 
 
-@pytest.mark.parametrize("has_config", [True, False])
-@pytest.mark.parametrize("name", ["distilbert", "llama", "t5", "flan-t5", "bart"])
+@pytest.mark.parametrize(
+    ("name", "has_config"),
+    crossed(
+        ["distilbert", "llama", "t5", "flan-t5", "bart"],
+        [True, False],
+        always=[("distilbert", False), ("llama", True), ("t5", True), ("flan-t5", False), ("bart", True)],
+    ),
+)
 def test_a_whole_model_loads_with_its_own_config_or_its_bases(tmp_path, name, has_config):
     base, model, auto, rows = trained(tmp_path, name)
     save_shards(folder := tmp_path / "checkpoint-5", model)
@@ -35,7 +42,7 @@ def test_a_whole_model_loads_with_its_own_config_or_its_bases(tmp_path, name, ha
     heads.assert_same_logits(rescued, model, base, rows, 1e-6)
 
 
-@pytest.mark.parametrize("name", ["distilbert", "roberta", "flan-t5", "bart"])
+@pytest.mark.parametrize("name", each(["distilbert", "roberta", "flan-t5", "bart"], always=["distilbert", "bart"]))
 def test_a_lora_loads_and_merges(tmp_path, name):
     base, model, auto, rows = trained(tmp_path, name, has_lora=True)
     save_shards(folder := tmp_path / "checkpoint-5", model)

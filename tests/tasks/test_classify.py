@@ -14,7 +14,9 @@ from tests.support.rescue import exactly, exported, problems
 from tests.support.sweeps import sweep
 from zlaunch.errors import UsageError
 from zlaunch.job.data import show_data
+from zlaunch.progress import Progress
 from zlaunch.spec import SpecFile
+from zlaunch.tasks.language.classify import Classify
 
 ID2LABEL = dict(enumerate(heads.LABELS))
 
@@ -198,3 +200,12 @@ def test_an_adapter_trains_on_with_its_head_and_labels(tmp_path, encoder):
     start, tokenizer = heads.loaded(first.summary["results"][0])
     assert job.column("loss") == pytest.approx([heads.mean_loss(start, tokenizer, rows[1:3]).item()], rel=1e-4)
     assert heads.loaded(job.summary["results"][0])[0].config.id2label == ID2LABEL
+
+
+def test_the_seed_alone_decides_a_new_head(tmp_path, encoder):
+    def head(*overrides):
+        spec = SpecFile(spec_of(tmp_path, encoder, heads.labelled(3)), overrides).spec
+        return Classify(spec, Classify.prepare(spec, Progress()), Progress()).model.classifier.dense.weight.half()
+
+    assert torch.equal(head("train.precision=fp16"), head("train.precision=fp32"))
+    assert not torch.equal(head("train.precision=fp16"), head("train.precision=fp16", "train.seed=1"))

@@ -38,12 +38,15 @@ class Classifier(Pretrained):
     def _initialize_missing(self) -> list[str]:
         # BERT pools inside its body, and its class for masked tokens saves no pooler.
         self.head_names |= {name for name in self._missing() if ".pooler." in name}
+        head = {self._tensors[name]: self._tensors[name].dtype for name in self._missing() if name in self.head_names}
+        for weight in head:  # In 16 bits, the same seed would give other values.
+            weight.data = torch.zeros(weight.shape)
         missing = super()._initialize_missing()
-        for name in missing:
-            weight = self._tensors[name]
+        for weight, dtype in head.items():
             if weight.ndim == 2 and not weight.any():  # Some classes initialize a head only with the whole model.
                 torch.nn.init.normal_(weight, std=_HEAD_STD)
-        if missing:
+            weight.data = weight.data.to(dtype)
+        if head:
             self._drop_former_head()
         return missing
 
