@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support import faults, jobs, launchers, oracle, pages, tiny
+from tests.support import faults, heads, jobs, launchers, oracle, pages, pipelines, tiny
 from tests.support.files import flip_a_bit, tensors_in
 from tests.support.sweeps import sweep
 from zlaunch.errors import UsageError, ZlaunchError
@@ -66,9 +66,11 @@ def test_the_ema_of_the_best_step_is_saved_after_a_resume_on_other_ranks(write, 
     assert "The result is step 3" in job.out
     assert "Warning" not in job.out
     assert "exported_step: 3" in (job.output / "model/README.md").read_text()
-    assert "This run is finished, after 6 steps" in jobs.prepared(spec, every)[2]
+    for steps in (9, 20):
+        assert "This run is finished, after 6 steps" in jobs.prepared(spec, every, f"train.steps={steps}")[2]
 
 
+@pytest.mark.sweep
 def test_a_run_that_stopped_early_saves_another_step_or_trains_on(write, llama, rows):
     run = partial(jobs.forked, write(), work=with_those_losses)
     job = run("export.select=last", "eval.prompts=[a]")
@@ -90,10 +92,12 @@ def test_under_never_no_checkpoint_is_left(write, llama, rows, steps, best, keep
     job = jobs.forked(spec, "eval.patience=null", work=with_those_losses)
 
     assert_result_is(job, weights_at(best, llama, rows))
+    assert not list(job.output.glob("logs/answers-*"))  # If they failed, the whole run would be lost.
     assert not list((job.output / "checkpoints").iterdir())
 
 
-@pytest.mark.parametrize("is_gone", [False, sweep(True)])
+@pytest.mark.sweep
+@pytest.mark.parametrize("is_gone", [False, True])
 def test_a_damaged_best_checkpoint_is_found_before_training_on(write, tmp_path, is_gone):
     spec = write()
     jobs.failure(spec, work=killed_in(5))
@@ -104,6 +108,7 @@ def test_a_damaged_best_checkpoint_is_found_before_training_on(write, tmp_path, 
     assert jobs.Job(tmp_path / "run").column("step") == [1, 2, 3, 4]
 
 
+@pytest.mark.sweep
 def test_the_best_step_is_not_saved_without_the_ema_that_was_evaluated(write):
     spec = write(train={"steps": 9, "ema": 0.5})
     jobs.failure(spec, work=killed_in(5))
@@ -153,6 +158,7 @@ def test_the_report_of_a_run_that_overfits_shows_the_model_that_was_saved(tmp_pa
     held_out = page.one(id="held-out")
     assert [node.text for node in held_out.all("dt")] == ["expected", "before training", f"after step {best}"]
     assert [node.text for node in held_out.all("dd")][::2] == ["fox <b>QZ#@!", answer(result).strip() or "(no answer)"]
+    assert f"at step {best}, from" in page.one(id="figures").text
     assert f"The result is step {best}" in page.one(id="saved-step").text
 
 
@@ -206,12 +212,92 @@ def cannot_generate():
     raise TypeError("no cache")
 
 
-def test_a_model_that_cannot_answer_trains_with_no_answers_in_the_report(write):
-    spec = write(train={"steps": 1})
-    work = faults.at_call("zlaunch.tasks.language.sft:Sft.answers", 1, cannot_generate)
+def out_of_memory():
+    raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
 
-    assert "add eval.report_rows=0" in str(jobs.failure(spec, work=work))
-    assert jobs.forked(spec, "eval.report_rows=0", work=work).summary["status"] == "finished"
+
+def failing_to_answer(call, fault):
+    """On one rank, inside the engine's call, where the others wait for its weights."""
+    return faults.at_call("zlaunch.tasks.language.generation:generate", call, fault)
+
+
+@pytest.mark.parametrize(("call", "fault"), [(2, out_of_memory), sweep(1, cannot_generate)])
+def test_a_run_whose_answers_fail_ends_with_its_result_and_repeats_no_step(write, llama, rows, call, fault):
+    spec = write(ranks=2, train={"steps": 2}, export={"select": "last"})
+    job = jobs.forked(spec, work=failing_to_answer(call, fault))
+
+    assert_result_is(job, weights_at(2, llama, rows))
+    assert [restart["cause"] for restart in job.summary["restarts"]] == ["answers"]
+    assert job.summary.get("resumed_from") == (2 if call == 2 else None)
+    assert "Starting the ranks again, as with eval.report_rows=0" in " ".join(job.out.split())
+
+
+def test_a_large_checkpoint_is_not_written_for_a_curve_alone(write, monkeypatch):
+    monkeypatch.setattr("zlaunch.plan.plan.LARGE_CHECKPOINT", 1000)
+    spec = write(train={"steps": 4}, eval={"report_rows": 0}, export={}, checkpoint={})
+    for override in ("eval.every=1", "eval.patience=2", "export.select=best", "train.steps=1000"):
+        assert jobs.prepared(spec, override)[1].saves_best
+    job = jobs.forked(spec, work=with_those_losses)
+
+    assert (job.out.count("saved in"), job.summary["best_step"]) == (1, 3)
+    assert "To keep that step, set eval.every" in " ".join(job.out.split())
+    with pytest.raises(UsageError, match="step 3 had the lowest validation loss, and has no checkpoint"):
+        jobs.prepared(spec, "export.select=best")
+    assert (job.output / "model").exists()
+
+
+@pytest.mark.sweep
+def test_the_best_step_outlasts_a_move_of_the_validation_rows_and_not_a_change_of_the_loss(write, tmp_path):
+    spec = write(eval={"report_rows": 0, "every": 1}, train={"steps": 4})
+    jobs.forked(spec, work=with_those_losses)
+    moved = f"data.eval={(tmp_path / 'validation.jsonl').rename(tmp_path / 'moved.jsonl')}"
+    run = partial(jobs.forked, spec, moved, work=with_those_losses, accept_changes=True)
+
+    assert run("train.steps=5").summary["exported_step"] == 3
+    job = run("train.steps=7", "model.overrides={rms_norm_eps: 0.1}")
+    assert job.summary["exported_step"] == 6
+    assert "only the steps after 5 can be best" in " ".join(job.out.split())
+
+
+@pytest.mark.sweep
+def test_a_run_that_grows_warms_up_and_evaluates_as_the_longer_one_does(write):
+    spec = write(train={"steps": 3, "warmup_ratio": 0.25}, eval={"report_rows": 0})
+    jobs.forked(spec)
+    job = jobs.forked(spec, "train.steps=20")
+
+    curve = {line["step"]: line["eval_loss"] for line in job.metrics if "eval_loss" in line}
+    assert list(curve) == [1, 2, 3, *range(4, 21, 2)]
+    assert job.summary["exported_step"] == min(curve, key=curve.get)
+    assert job.column("learning_rate")[:6] == pytest.approx([0, 0.1, 0.1, 0.06, 0.08, 0.1])
+    assert "resumes at 0.06 and ends at 0.1" in " ".join(job.out.split())
+
+
+def job_of(task, folder, llama, pipeline_of, **sections):
+    """A LoRA with resident weights, which must follow the step that is read back."""
+    sections |= {"lora": {"rank": 3}, "zero": {"resident": True}}
+    if task == "diffusion":
+        pipelines.save_images(folder / "images", [(16, 16)] * 6)
+        return pipelines.write_spec(folder, pipeline_of("sd"), folder / "images", 2, {"eval": 2}, **sections)
+    pairs = [{"prompt": row["prompt"], "chosen": row["completion"], "rejected": " no"} for row in tiny.rows(9)]
+    data = tiny.save_rows(folder / "rows.jsonl", pairs if task == "dpo" else heads.labelled(9))
+    return jobs.write_spec(folder, llama, data, 2, task=task, data_keys={"eval": 2}, **sections)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("task", ["dpo", "classify", "diffusion"])
+def test_each_task_stops_early_with_the_result_of_a_run_that_ends_at_the_best_step(tmp_path, llama, pipeline_of, task):
+    spec = job_of(task, tmp_path, llama, pipeline_of, train={"steps": 9, "learning_rate": 1})
+    job = jobs.forked(spec, "eval.patience=2", "export.select=best", work=with_the_real_measures)
+    short = jobs.forked(spec, "train.steps=3", f"output={tmp_path / 'short'}", work=with_the_real_measures)
+
+    assert (job.summary["steps"], job.summary["exported_step"]) == (5, 3)
+    torch.testing.assert_close(tensors_in(job.output / "model"), tensors_in(short.output / "model"), atol=0, rtol=0)
+    assert evaluated(job) == evaluated(short)
+
+
+def evaluated(job):
+    answers = [path.read_text() for path in sorted(job.output.glob("logs/answers-*.json"))]
+    return answers, {key: value for key, value in job.summary.items() if key.startswith("eval_")}
 
 
 @pytest.mark.parametrize(("sizes", "rows"), [([9, 2000, 9, 9, 9, 9, 9], [0, 3, 5]), ([9], [0]), ([3000, 2000], [1])])

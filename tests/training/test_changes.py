@@ -104,11 +104,14 @@ def test_what_the_checkpoint_cannot_take_is_refused_with_the_cause(spec, overrid
     [
         ("data.limit=5", "data.limit"),
         ("data.path=[{path: rows.jsonl, repeat: 2}]", "data.path"),
-        ("data.path=[{path: rows.jsonl, limit: 5}]", "data.path"),
-        ("data.path=[{path: rows.jsonl, prompt_format: 'Q: {prompt}'}]", "data.path"),
+        sweep("data.path=[{path: rows.jsonl, limit: 5}]", "data.path"),
+        sweep("data.path=[{path: rows.jsonl, sample: 5}]", "data.path"),
+        sweep("data.path=[{path: rows.jsonl, replace: {e: a}}]", "data.path"),
+        sweep("data.path=[{path: rows.jsonl, prompt_format: 'Q: {prompt}'}]", "data.path"),
         ("data.eval=2", "data.eval"),
         ("model.eos_token=<|end|>", "model.eos_token"),
         ("model.overrides={rms_norm_eps: 0.1}", "model.overrides.rms_norm_eps"),
+        ("model.overrides={pad_token_id: null}", "model.overrides.pad_token_id"),
         ("lora.plus_ratio=4", "lora.plus_ratio"),
     ],
 )

@@ -21,9 +21,9 @@ from zlaunch.spec.schema import TrainSpec
 from zlaunch.training.schedule import learning_rate
 
 
-def timetable(sizes, shuffle=True, **train):
-    spec = Spec(task="sft", output="run", train=train, data={"shuffle": shuffle})
-    return Timetable(spec, Examples(None, np.array(sizes), np.ones(len(sizes))))
+def timetable(sizes, shuffle=True, validation_rows=0, sections=None, **train):
+    spec = Spec(task="sft", output="run", train=train, data={"shuffle": shuffle}, **sections or {})
+    return Timetable(spec, Examples(None, np.array(sizes), np.ones(len(sizes))), validation_rows)
 
 
 def filled(sizes, most, epoch, shuffle=True):
@@ -82,6 +82,23 @@ def test_auto_evaluates_ten_times(steps):
     assert np.ptp(np.diff([0, *due])) <= 1
 
 
+@pytest.mark.parametrize(
+    ("steps", "validation_rows", "sections", "times"),
+    [
+        (20, 500, {}, 10),
+        (1000, 1600, {}, 10),
+        (1000, 4000, {}, 4),
+        (100, 50_000, {}, 1),
+        (100, 50_000, {"eval": {"patience": 2}}, 10),
+        (100, 50_000, {"export": {"select": "best"}}, 10),
+    ],
+)
+def test_auto_evaluates_no_more_rows_than_train_for_a_curve_alone(steps, validation_rows, sections, times):
+    table = timetable([1] * 32, True, validation_rows, sections, steps=steps, batch_size=16)
+
+    assert sum(table.is_due("auto", step) for step in range(1, steps + 1)) == times
+
+
 def test_more_epochs_than_can_be_counted_are_refused():
     assert timetable([3, 4, 5], batch_tokens=7, steps=10**9).steps == 10**9
     with pytest.raises(UsageError, match="at most 1,000 epochs"):
@@ -120,6 +137,7 @@ def test_batches_of_tokens_train_as_the_plain_loop_does_across_a_resume(tmp_path
     assert "up to 100 tokens a step" in job.out
 
 
+@pytest.mark.sweep
 def test_checkpoints_by_epoch_need_no_validation_rows(tmp_path, llama, data):
     checkpoint = {"every": "1.5 epochs", "keep": "all"}
     job = jobs.forked(jobs.write_spec(tmp_path, llama, data, 1, train={"steps": 7}, checkpoint=checkpoint))
@@ -144,7 +162,7 @@ def test_settings_that_clash_are_refused(tmp_path, llama, data, train, words):
     "setting",
     [
         "checkpoint: {every: epoch}",
-        "export: {select: best}",
+        sweep("export: {select: best}"),
         sweep("eval: {every: 2 epochs}"),
         sweep("eval: {patience: 2}"),
         sweep("train: {batch_tokens: 9}"),

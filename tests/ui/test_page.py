@@ -280,3 +280,11 @@ def test_a_refused_command_leaves_the_stored_report(run):
 def test_a_spec_error_imports_nothing_for_the_report():
     code = "import sys, zlaunch.job.context; print({'matplotlib', 'numpy', 'jinja2', 'torch'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60).stdout == "set()\n"
+
+
+def test_held_out_prompts_leave_out_the_lines_that_they_share(run):
+    rows = [{"prompt": f"Be brief.\nWhat is {word}?\n", "expected": word, "generated": ""} for word in ("up", "down")]
+    write_json(run.answers("before"), {"step": 0, "rows": rows})
+
+    shown = [node.verbatim for node in reported(run).one(id="held-out").all("pre")]
+    assert shown == ["...What is up?", "...What is down?"]

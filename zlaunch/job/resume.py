@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from zlaunch.errors import UsageError
-from zlaunch.job.changes import CONTENT_KEYS as CONTENT_KEYS
 from zlaunch.job.changes import (
     LENGTH_KEYS,
     OBSTACLES,
@@ -17,8 +16,6 @@ from zlaunch.job.changes import (
     is_same_job_in_another_release,
     is_under,
 )
-from zlaunch.job.changes import validation_identity as validation_identity
-from zlaunch.job.rewind import drop_drafts, rewind  # noqa: F401
 from zlaunch.models.component import Component, Root
 from zlaunch.progress import Progress
 from zlaunch.rescue.base import record_of
@@ -172,7 +169,8 @@ class StoredRun:
         summary = stored_summary(self.run)
         best = summary.get("best_step")
         only_exports = "results" in summary and wanted.steps == self.record.steps
-        if only_exports and wanted.parsed_spec.export.select == "best" and best and best not in self.run.saved_steps():
+        is_gone = best and best < self.step and best not in self.run.saved_steps()
+        if only_exports and is_gone and wanted.parsed_spec.export.select == "best":
             raise UsageError(
                 f"step {best:,} had the lowest validation loss, and has no checkpoint. Set it to last, or "
                 f"{RESTART_ADVICE}.",

@@ -6,16 +6,14 @@ import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from zlaunch.errors import some_of
 from zlaunch.files import DRAFT_SUFFIX, atomic_write, draft_of
+from zlaunch.job.resume import StoredRun
 from zlaunch.progress import Progress
 from zlaunch.run.folder import RunFolder, first_free
 from zlaunch.training.trackers import TRACKERS
-
-if TYPE_CHECKING:
-    from zlaunch.job.resume import StoredRun
 
 
 def drop_drafts(run: RunFolder, has_checkpoint: bool) -> None:
@@ -27,7 +25,7 @@ def drop_drafts(run: RunFolder, has_checkpoint: bool) -> None:
         _delete(draft)
 
 
-def rewind(run: RunFolder, stored: "StoredRun | None", progress: Progress, is_restart: bool) -> dict[str, Any] | None:
+def rewind(run: RunFolder, stored: StoredRun | None, progress: Progress, is_restart: bool) -> dict[str, Any] | None:
     """Takes the folder back to the step that the run resumes from. Whatever may hold weights is moved, not deleted.
 
     Returns that step's line in metrics.jsonl. Without one, its evaluation is still to do.

@@ -1,15 +1,18 @@
-"""The few validation rows that a run answers before and after training, for its report."""
+"""The few validation rows that a run answers before and after training, for its report.
+
+A run can do without them, so the plan leaves them out. If they fail, the launcher starts the ranks again without.
+"""
 
 import numpy as np
 
 from zlaunch.api import Answer
 from zlaunch.data.batches import RowIndices
-from zlaunch.errors import Activity, ZlaunchError, during, in_one_line
+from zlaunch.errors import Activity, during
 from zlaunch.progress import Progress
 from zlaunch.tasks.base import Task
 from zlaunch.zero.engine import Engine
 
-MOST_TOKENS = 1024  # The plan does not count these answers, so they must take less memory than a training pass.
+MOST_TOKENS = 1024  # A few such rows take less memory than most training passes.
 
 
 def rows_to_answer(sizes: RowIndices, count: int) -> list[int]:
@@ -20,17 +23,11 @@ def rows_to_answer(sizes: RowIndices, count: int) -> list[int]:
     return [int(part[0]) for part in np.array_split(short, min(count, len(short)))]
 
 
-@during(Activity.SAMPLING)
+@during(Activity.ANSWERING)
 def held_out_answers(task: Task, engine: Engine) -> list[Answer]:
     """It is collective, and changes nothing that training depends on."""
     count = task.spec.eval.report_rows
     if not (count and task.validation and task.answers_in_training):
         return []
-    try:
-        with engine.with_ema_weights(), engine.leaving_no_trace():
-            return task.answers(rows_to_answer(task.validation.sizes, count), engine, Progress())
-    except (AttributeError, LookupError, NotImplementedError, TypeError, ValueError) as error:
-        raise ZlaunchError(
-            f"The model could not answer validation rows for the report ({type(error).__name__}: "
-            f"{in_one_line(error)}). To train without those answers, add eval.report_rows=0."
-        ) from error
+    with engine.with_ema_weights(), engine.leaving_no_trace():
+        return task.answers(rows_to_answer(task.validation.sizes, count), engine, Progress())

@@ -73,7 +73,9 @@ class Checkpoints:
         self._saved_step = step
         self._saved_updates = self._engine.state.updates
         position = checkpoint.manifest.position
-        if _has_other_validation_rows(checkpoint.run, self._record):
+        if not self._record.has_validation_of(checkpoint.run):
+            if position.best and self._exports_best:
+                self._records.note(f"The validation loss is now another, so only the steps after {step:,} can be best.")
             position.eval_loss_before = position.best = None
             position.eval_measures_before = {}
             position.misses = 0
@@ -129,7 +131,9 @@ class Checkpoints:
         except NotSaved as error:  # The result is smaller, and may still fit.
             self._records.note(f"{error} Saving the result all the same.")
 
-    def keep_if_best(self, position: Position, eval_loss: float, measures: dict[str, Any] | None = None) -> None:
+    def keep_if_best(
+        self, position: Position, eval_loss: float, measures: dict[str, Any] | None = None, may_save: bool = True
+    ) -> None:
         """Gives the step with the lowest validation loss a checkpoint, which is not pruned.
 
         `export.select: best` needs that checkpoint, so it is then written even under `every: never`.
@@ -142,6 +146,8 @@ class Checkpoints:
         self._engine.stop_if_asked()  # A rank may have failed at the end of the evaluation.
         is_extra = position.step != self._saved_step
         position.best = Best(step=position.step, eval_loss=eval_loss, is_extra=is_extra, measures=measures or {})
+        if is_extra and not may_save:
+            return
         is_needed = self._exports_best and position.step < self._record.steps  # The last step is in the engine.
         try:
             self.save(position, even_if_never=is_needed)
@@ -278,16 +284,6 @@ def validation_warning(loss: float, position: Position, run: RunFolder, spec: Sp
 
 def _has_risen(lowest: float, loss: float) -> bool:
     return math.isnan(loss) or loss - lowest > max(RELATIVE_RISE * abs(lowest), ABSOLUTE_RISE)
-
-
-def _has_other_validation_rows(stored: RunRecord, wanted: RunRecord) -> bool:
-    """Compares the spec and the digests. Older records, and a `data.eval` that is no local file, have none of it."""
-    digests = {record.identity.get("data.eval") for record in (stored, wanted)} - {None}
-    return (
-        stored.parsed_spec.data.eval != wanted.parsed_spec.data.eval
-        or stored.identity.get("data") != wanted.identity.get("data")
-        or len(digests) > 1
-    )
 
 
 class BaseGuard:

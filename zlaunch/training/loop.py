@@ -44,7 +44,7 @@ def train_rank(run: RunFolder) -> None:
 
     records = RunRecords(run, int(os.environ["RANK"]))
     with during(Activity.LOADING):
-        loop = Loop(task, run, record, records, job["most_tokens"])
+        loop = Loop(task, run, record, records, job)
     with Tracking(loop.engine, run, spec, job["start"], records):
         figures = loop.train(job["start"], job["recorded"])
         records.emit("summary", **figures)
@@ -70,15 +70,15 @@ class _Work(NamedTuple):
 class Loop(Training):
     """Trains a task, with its validation and samples."""
 
-    def __init__(
-        self, task: Task, run: RunFolder, record: RunRecord, records: RunRecords, most_tokens: int | None
-    ) -> None:
+    def __init__(self, task: Task, run: RunFolder, record: RunRecord, records: RunRecords, job: dict[str, Any]) -> None:
         super().__init__(task.spec, run, record, records, task.components, task.exporter, task.checks_calls)
         self._task = task
         self._steps = record.steps
         self._timetable = Timetable(task.spec, task.examples, len(task.validation or ()))
         self._micro_batch_size = int(task.spec.train.micro_batch_size)
-        self._most_tokens = most_tokens
+        self._most_tokens: int | None = job["most_tokens"]
+        self._saves_best: bool = job["saves_best"]
+        self._answers: bool = job["answers"] and self.checkpoints.is_enabled
         self._has_warned = False
         self._eval_measures: dict[str, Any] = {}  # of the last evaluation
 
@@ -140,7 +140,9 @@ class Loop(Training):
             figures |= {"eval_loss_before": last.eval_loss_before, "eval_loss": line["eval_loss"]}
             figures |= {f"{key}_before": value for key, value in last.eval_measures_before.items()}
             figures |= {key: line[key] for key in eval_measures(line)}
-        self._answer("after")
+        # If the answers fail, the export starts from the last step's checkpoint. A full disk may have left none.
+        if self.engine.agree(self.engine.rank == 0 and self._run.checkpoint(last.step).exists()):
+            self._answer("after")
         return figures
 
     def _earlier_best(self) -> Best | None:
@@ -161,7 +163,7 @@ class Loop(Training):
                     if checkpoint.result_kind == "ema" and not self._spec.train.ema:
                         problem = "was evaluated with train.ema, which is now off"
             except Damaged as error:
-                problem = f"is gone or damaged ({error})"
+                problem = f"is gone or damaged, or was never written ({error})"
         if problem := self.engine.gather(problem)[0]:
             raise UsageError(
                 f"export.select is best, and step {best.step:,} has had the lowest validation loss, but "
@@ -169,7 +171,8 @@ class Loop(Training):
             )
 
     def _answer(self, when: Literal["before", "after"]) -> None:
-        self._records.answers(when, self.position.step, held_out_answers(self._task, self.engine))
+        if self._answers:
+            self._records.answers(when, self.position.step, held_out_answers(self._task, self.engine))
 
     def _save_if_due(self) -> None:
         every = self._spec.checkpoint.every
@@ -193,11 +196,11 @@ class Loop(Training):
             # All later passes, evaluations and samples share the memory with the optimizer's state.
             with self.engine.state.holding_room_for_optimizer():
                 self._dry_run(start)
+                self._answer("before")  # first, so that a failure has nothing to repeat
                 with self.engine.with_ema_weights():
                     before = with_null_for_nan(self._evaluate(0))
                     self._sample(0)
                 self.position = Position(eval_loss_before=before.pop("eval_loss", None), eval_measures_before=before)
-                self._answer("before")
         self._records.baseline(self.position.eval_loss_before)
 
     def _step(self, work: _Work, started: float) -> dict[str, Any]:
@@ -298,7 +301,8 @@ class Loop(Training):
         loss = _eval_loss(line)
         position = self.position
         position.misses, position.counted_step = position.misses_with(loss), position.step
-        self.checkpoints.keep_if_best(position, loss, {key: line[key] for key in eval_measures(line)})
+        measures = {key: line[key] for key in eval_measures(line)}
+        self.checkpoints.keep_if_best(position, loss, measures, self._saves_best)
         if best := position.best:
             self._records.emit("summary", best_step=best.step, best_eval_loss=best.eval_loss)
         if best := self._earlier_best():  # Only the step that will be saved matters.

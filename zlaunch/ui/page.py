@@ -4,6 +4,7 @@ import base64
 import io
 import itertools
 import json
+import os
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -116,7 +117,9 @@ def _held_out(run: RunFolder) -> list[dict[str, Any]]:
             key = row["prompt"], row["expected"]
             if is_first or key in rows:
                 rows.setdefault(key, row | {"answers": {}})["answers"][values["step"]] = row
-    return list(rows.values())
+    # The lines with which all prompts begin, such as a system message, would only push the charts down the page.
+    shared = os.path.commonprefix([prompt.strip() for prompt, _ in rows]).rfind("\n") + 1 if len(rows) > 1 else 0
+    return [row | {"prompt": f"...{row['prompt'].strip()[shared:]}"} if shared else row for row in rows.values()]
 
 
 def _times(history: charts.History) -> tuple[float, float] | None:
@@ -138,6 +141,8 @@ def _figures(parts: dict[str, Any], summary: dict[str, Any], goal: int | None) -
         if key in latest:
             of_result = summary.get(key)  # It may be of an earlier step than the last.
             remark = "" if before is None else f"from {format_number(before)}"
+            if of_result is not None and (step := summary.get("exported_step", parts["step"])) < parts["step"]:
+                remark = f"at step {step:,}{remark and ', '}{remark}"
             yield f"Validation {name}", format_number(latest[key] if of_result is None else of_result), remark
         elif before is not None:
             yield f"Validation {name}", format_number(before), "before training"

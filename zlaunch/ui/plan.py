@@ -371,6 +371,11 @@ def _cautions(plan: Plan, task: Task) -> Iterator[str]:
         )
     if (warmup := warmup_steps(train, plan.steps)) >= plan.steps:
         yield f"The run ends within its {warmup} warm-up steps, so it never gets the full learning rate."
+    if task.validation and not plan.saves_best and plan.spec.checkpoint.every != "never":
+        yield (
+            f"A checkpoint takes {decimal(plan.checkpoint_bytes)}, so none is written only because its step has the "
+            "lowest validation loss. To keep that step, set eval.every or export.select=best."
+        )
     if train.ema and not train.ema_warmup and (start := train.ema**plan.steps) > 0.1:
         yield (
             f"With train.ema at {train.ema}, the untrained weights will be {start:.0%} of the result. "
