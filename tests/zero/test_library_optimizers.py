@@ -10,6 +10,7 @@ import torch
 import yaml
 from torch import nn
 
+from tests.rehearse.test_rehearse import rehearsed
 from tests.support import jobs, oracle, pipelines, tiny
 from tests.support.files import tensors_in
 from tests.support.rescue import exported, problems
@@ -226,3 +227,11 @@ def test_a_unet_and_its_text_encoder_train_alike_on_one_rank_and_three(tmp_path,
     )
 
     assert three.column("loss") == pytest.approx(one.column("loss"), rel=1e-4)
+
+
+@pytest.mark.parametrize("name", [sweep(name) for name in NAMES])
+def test_a_rehearsal_finds_the_resumed_run_equal_to_the_uninterrupted(tmp_path, data, name):
+    base = tiny.save_model(tmp_path / "base", hidden_size=96, intermediate_size=131)
+    spec = jobs.write_spec(tmp_path, base, data, train={"optimizer": name, "learning_rate": None})
+
+    assert "Reloaded" in rehearsed(spec)
