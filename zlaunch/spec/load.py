@@ -48,6 +48,7 @@ IMPLIED: dict[str, Any] = {
     "data.overflow": "truncate",
     "data.template": False,
     "lora.routers": True,
+    "lora.frozen_experts": True,
     "train.ema_warmup": False,
     "train.reference": "base",
     "train.router_aux_loss": 0.0,

@@ -256,6 +256,8 @@ class LoraSpec(Section):
     [the family's](diffusion.md#families). Default: `all-linear`."""
     routers: bool = False
     """`all-linear` also adapts the routers of a [mixture of experts](language-models.md#mixtures-of-experts)."""
+    frozen_experts: bool = False
+    """Also adapts the fused experts and routers of what does not train, such as a part outside `train.components`."""
     also_train: Names = []
     """Modules that train whole and are saved in the adapter, such as `[lm_head, norm]`, or parts such as `projector`. A
     tensor with several names trains as one."""
