@@ -32,6 +32,14 @@ class Timetable:
         self._validation_rows = validation_rows
         self._epoch_starts = [0]  # the steps before each epoch, as far as they have been counted
 
+    def __eq__(self, other: object) -> bool:
+        """Plans are compared. A plan has the spec beside this, so only the counts are left to differ."""
+        return isinstance(other, Timetable) and self._counts == other._counts
+
+    @property
+    def _counts(self) -> tuple[int, int, int]:
+        return self.steps, self.steps_per_epoch, self._validation_rows
+
     @cached_property
     def steps(self) -> int:
         return self._train.steps or self._steps_of(Fraction(str(self._train.epochs)))

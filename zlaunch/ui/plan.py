@@ -218,7 +218,7 @@ def _defaults(spec_file: SpecFile, plan: Plan) -> Iterator[str]:
     train = plan.spec.train
     # These mean nothing to most jobs.
     applies = {
-        **dict.fromkeys(("path", "routers", "min_lr_ratio"), False),
+        **dict.fromkeys(("path", "routers", "frozen_experts", "min_lr_ratio"), False),
         "ema_warmup": train.ema,
         "router_aux_loss": train.router_aux_loss,
         **dict.fromkeys(("select", "report_rows"), plan.spec.data.eval),
