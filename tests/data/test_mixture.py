@@ -294,10 +294,11 @@ def test_a_sample_prompt_gets_the_format_that_trained(tmp_path, llama):
 def test_a_plan_counts_each_dataset_at_its_weight(read, monkeypatch):
     monkeypatch.setattr(subsample, "SUBSAMPLE_CHARACTERS", 1000)
     monkeypatch.setattr(files, "CHUNK_CHARACTERS", 100)
-    save("large.jsonl", [*texts("x", range(3000)), "far longer than any row within the cap"])
-    trained = read([{"path": "large.jsonl", "limit": 2500}, {"path": "b.jsonl", "repeat": 100}], is_plan=True)
+    save("large.jsonl", [*texts("x", range(300)), "far longer than any row within the cap"])
+    trained = read([{"path": "large.jsonl", "limit": 250}, {"path": "b.jsonl", "repeat": 10}], is_plan=True)
 
-    assert Counter(text[0] for text in trained) == {"x": 2500, "b": 700}
+    assert Counter(text[0] for text in trained) == {"x": 250, "b": 70}
+    assert any(note.startswith("Only ") for note in read.notes)
 
 
 @pytest.mark.parametrize(
