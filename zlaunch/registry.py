@@ -39,7 +39,7 @@ LANGUAGE = Modality(
         "model.trust_remote_code", "model.attention", "model.chat_template", "model.add_tokens", "model.quantize",
         "model.template_options", "model.eos_token", "model.quantize_experts", "model.overrides",
         "data.overflow", "data.template", "data.system", "data.reasoning",
-        "lora.also_train", "lora.train_tokens", "lora.routers", "train.router_aux_loss",
+        "lora.also_train", "lora.train_tokens", "lora.routers", "lora.frozen_experts", "train.router_aux_loss",
         "train.packing", "train.liger", "train.batch_tokens",
         "eval.max_new_tokens", "eval.report_rows",
     },
@@ -60,7 +60,9 @@ PIPELINE = Modality(
     library_bytes=70_000_000,
     shares_cache=True,
 )  # fmt: skip
-CUSTOM = Modality(keys={"model.trust_remote_code", "lora.also_train", "lora.routers", "eval.max_new_tokens"})
+CUSTOM = Modality(
+    keys={"model.trust_remote_code", "lora.also_train", "lora.routers", "lora.frozen_experts", "eval.max_new_tokens"}
+)
 
 
 @dataclass(frozen=True)
