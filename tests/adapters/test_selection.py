@@ -10,16 +10,35 @@ from transformers import AutoModelForImageTextToText
 from tests.rehearse.test_rehearse import rehearsed
 from tests.support import diffusion_oracle, full_size, jobs, oracle, pipelines, tiny
 from tests.support.files import tensors_in
-from tests.support.rescue import exactly
+from tests.support.older import forget_keys
+from tests.support.rescue import exactly, exported
 from tests.support.sweeps import sweep
 from tests.tasks.test_adapter_names import save_qwen
 from zlaunch.adapters.methods import adapted_layers
+from zlaunch.adapters.selection import for_fewer_layers
 from zlaunch.errors import UsageError
 from zlaunch.progress import Progress
 from zlaunch.spec import SpecFile
 from zlaunch.tasks import task_class
 
-DISTIL = f"{Path(__file__).parents[2]}/examples/distil/task.py:Distil"
+DISTIL = Path(__file__).parents[2] / "examples/distil/task.py"
+FREEZES_A_BLOCK = """
+class Task(Distil):
+    def models(self):
+        models = super().models()
+        self.student.model.layers[0].requires_grad_(False)
+        return models
+"""
+
+
+@pytest.fixture(scope="module")
+def experts(tmp_path_factory):
+    return tiny.save_model(tmp_path_factory.mktemp("experts"), "qwen3_moe", num_hidden_layers=2, initializer_range=0.2)
+
+
+def save_chats(folder, rows):
+    chats = [{"messages": [{"role": "user", "content": row["completion"]}]} for row in rows]
+    return tiny.save_rows(folder / "chats.jsonl", chats)
 
 
 def task_of(folder, base, data, lora=None, freeze=(), **keys):
@@ -96,7 +115,7 @@ def test_a_selection_that_cannot_be_meant_is_refused(tmp_path, llama, data, lora
 @pytest.mark.parametrize(
     ("lora", "freeze", "experts"),
     [
-        ({"targets": [r"re:^model\.language_model\.layers\.1\.mlp\.experts\.down"]}, ["visual"], {"1"}),
+        sweep({"targets": [r"re:^model\.language_model\.layers\.1\.mlp\.experts\.down"]}, ["visual"], {"1"}),
         sweep({"targets": [r"re:shared_expert\.|_attn\."]}, [], set()),
     ],
 )
@@ -136,14 +155,28 @@ def test_fused_experts_that_are_left_out_stay_so_in_stock_peft(tmp_path, data, r
     assert oracle.mean_loss(model, tiny.tokenizer(), rows) < job.column("loss")[1] < job.column("loss")[0]
 
 
+def test_a_run_that_was_stored_with_a_lora_on_frozen_experts_keeps_it(tmp_path, experts, llama, rows):
+    (tmp_path / "task.py").write_text(DISTIL.read_text() + FREEZES_A_BLOCK)
+    keys = {"task": f"{tmp_path}/task.py:Task", "lora": {"rank": 3}, "options": {"teacher": str(llama)}}
+    spec = jobs.write_spec(tmp_path, experts, save_chats(tmp_path, rows), 1, **keys)
+    job = jobs.forked(spec, "train.steps=1", "lora.frozen_experts=true")
+    stored = tensors_in(job.output / "model")
+    forget_keys(job.output, "lora.frozen_experts")
+
+    exactly(tensors_in(exported(job.output / "checkpoints/step-1", tmp_path / "exported")), stored)
+    job = jobs.forked(spec, "train.steps=2")
+    assert (job.summary["resumed_from"], tensors_in(job.output / "model").keys()) == (1, stored.keys())
+    assert {key.split(".")[6] for key in stored if ".layers.0." in key} == {"experts"}
+    fresh = task_of(tmp_path, experts, tmp_path / "chats.jsonl", **keys)
+    assert {name.split(".")[2] for name in trained_in(fresh)} == {"1"}
+
+
+@pytest.mark.sweep
 def test_a_custom_task_takes_dora_and_freezing(tmp_path, llama, tied_llama, rows):
-    chats = [{"messages": [{"role": "user", "content": row["completion"]}]} for row in rows]
     lora = {"method": "dora", "rank": 3, "plus_ratio": 2, "targets": "re:mlp"}
-    keys = {"task": DISTIL, "lora": lora, "options": {"teacher": str(tied_llama)}}
+    keys = {"task": f"{DISTIL}:Distil", "lora": lora, "options": {"teacher": str(tied_llama)}}
     train = {"max_grad_norm": 0, "steps": 1, "freeze": ["layers.0"]}
-    job = jobs.forked(
-        jobs.write_spec(tmp_path, llama, tiny.save_rows(tmp_path / "d.jsonl", chats), train=train, **keys)
-    )
+    job = jobs.forked(jobs.write_spec(tmp_path, llama, save_chats(tmp_path, rows), train=train, **keys))
 
     student, teacher = oracle.load(llama), oracle.load(tied_llama)
     torch.manual_seed(0)
@@ -177,11 +210,21 @@ def test_a_partly_frozen_denoiser_equals_the_plain_loop(tmp_path, pipeline_of):
     exactly(result["conv_in.weight"], expected["conv_in.weight"])
 
 
+def test_a_rehearsal_keeps_the_kinds_of_layer_that_were_chosen(tmp_path, experts, data):
+    lora = {"targets": ["k_proj", r"re:layers\.[1-9]\.(mlp\.experts\.down|self_attn\.q)"]}
+    task = task_of(tmp_path, experts, data, lora, [r"re:\.[0-9]+\.self_attn\.v_", "layers.0", r"re:\.\d\.mlp.gate"])
+    lora, freeze = for_fewer_layers(task.spec, [task.model])
+
+    assert freeze == [r"re:\.[0-9]+\.self_attn\.v_"]
+    small = task_of(tmp_path, experts, data, {"targets": lora.targets}, freeze)
+    kinds = ("self_attn.q_proj", "self_attn.k_proj", "mlp.experts")
+    assert adapted_layers(trained_in(small)) == [f"model.layers.{at}.{kind}" for at in (0, 1) for kind in kinds]
+
+
 @pytest.mark.sweep
 def test_a_7b_dora_on_late_layers_is_rehearsed(tmp_path, data):
     keys = {"lora": {"method": "dora", "plus_ratio": 4, "targets": r"re:layers\.3\d\.self_attn\.[qv]"}}
     keys |= {"model_keys": {"overrides": {"rope_scaling": {"type": "linear", "factor": 2.0}}}}
     spec = jobs.write_spec(tmp_path, full_size.save_model(tmp_path / "base", "llama"), data, **keys)
     out = rehearsed(spec, "train.freeze=layers.31")
-    assert "lora.targets=q_proj,v_proj" in out
     assert "The rehearsal passed" in out

@@ -119,6 +119,36 @@ def test_with_dropout_doras_own_forward_gives_pefts_outputs_and_gradients():
     torch.testing.assert_close(outcome(ours), outcome(stock), atol=1e-4, rtol=1e-5)
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "train.precision=fp32",
+        sweep("train.precision=fp16"),
+        sweep("model.quantize=fp8 train.precision=bf16"),
+        sweep("model.quantize=int8 launch.processes=3"),
+    ],
+)
+def test_dora_trains_a_pruned_model_into_a_result_that_peft_can_use(tmp_path, base, data, rows, settings):
+    """No gradient reaches the first unit of an MLP, so nothing else would move its rows of B from zero."""
+    model = oracle.load(base)
+    for mlp in (layer.mlp for layer in model.model.layers):
+        mlp.gate_proj.weight.data[0] = mlp.up_proj.weight.data[0] = mlp.down_proj.weight.data[1] = 0
+    model.save_pretrained(pruned := tmp_path / "pruned")
+    tiny.tokenizer().save_pretrained(pruned)
+    train = UNCLIPPED | {"steps": 3, "batch_size": 7}
+    spec = jobs.write_spec(tmp_path, pruned, data, 1, lora={"method": "dora"}, train=train, export={"merge": True})
+    job = jobs.forked(spec, *settings.split())
+
+    losses = job.column("loss")
+    tolerance = 1e-6 if "fp32" in settings else 0.01
+    assert losses[0] == pytest.approx(oracle.mean_loss(model, tiny.tokenizer(), rows).item(), rel=tolerance)
+    merged = oracle.load(job.output / "merged")
+    assert oracle.mean_loss(merged, tiny.tokenizer(), rows) < losses[2] < losses[0]
+    assert_same_logits(oracle.load(job.output / "model", pruned), merged)
+    assert not merged.model.layers[0].mlp.up_proj.weight[0].any()
+
+
+@pytest.mark.sweep
 def test_dora_on_quantized_layers_starts_from_their_norms(tmp_path, base, data, rows):
     keys = {"model_keys": {"quantize": "nf4"}, "lora": {"method": "dora", "rank": 3, "targets": TARGETS[:2]}}
     job = jobs.forked(jobs.write_spec(tmp_path, base, data, train=UNCLIPPED | {"steps": 3}, **keys))
@@ -142,6 +172,36 @@ def test_in_bf16_and_with_dropout_dora_starts_as_dpos_reference(tmp_path, base, 
     assert job.summary["eval_loss"] < job.summary["eval_loss_before"] - 0.02
 
 
+@pytest.mark.sweep
+def test_the_best_steps_average_of_a_dora_under_muon_and_lora_plus(tmp_path, base, data, rows):
+    """The validation loss rises, so the first step is the best."""
+    held_out = tiny.save_rows(tmp_path / "held_out.jsonl", [{"prompt": "Why", "completion": "#%&"}])
+    keys = {"lora": DORA | {"rank": 3, "targets": TARGETS[:2]}, "data_keys": {"eval": str(held_out)}}
+    train = UNCLIPPED | {"optimizer": "muon", "steps": 3, "ema": 0.5, "ema_warmup": False, "weight_decay": 0}
+    spec = jobs.write_spec(tmp_path, base, data, train=train, eval={"every": 1}, export={"select": "best"}, **keys)
+    job = jobs.forked(spec)
+
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=3, lora_alpha=6, target_modules=TARGETS[:2], use_dora=True, use_rslora=True)
+    model = peft.get_peft_model(oracle.load(base), config)
+    down, up, magnitudes = (
+        [value for name, value in model.named_parameters() if part in name] for part in ("_A.", "_B.", "magnitude")
+    )
+    groups = [{"params": down}, {"params": up, "lr": 0.09}]
+    muon = torch.optim.Muon(groups, 0.03, weight_decay=0, adjust_lr_fn="match_rms_adamw")
+    adamw = torch.optim.AdamW(magnitudes, 0.09, weight_decay=0)
+    average = deepcopy(peft.get_peft_model_state_dict(model))
+    for batch in (rows[:4], rows[4:], rows[:4])[: job.summary["best_step"]]:
+        oracle.mean_loss(model, tiny.tokenizer(), batch).backward()
+        muon.step()
+        adamw.step()
+        model.zero_grad()
+        average = {key: average[key].lerp(value, 0.5) for key, value in peft.get_peft_model_state_dict(model).items()}
+    assert job.summary["best_step"] < 3
+    torch.testing.assert_close(tensors_in(job.output / "model"), average, atol=2e-3, rtol=0)
+
+
+@pytest.mark.sweep
 def test_a_diffusion_lora_takes_rslora_lora_plus_patterns_and_freezing(tmp_path, pipeline_of):
     base = pipeline_of("sd")
     rows = pipelines.save_images(tmp_path / "images", [(16, 16)] * 2)

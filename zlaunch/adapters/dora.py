@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from zlaunch.compat import patch
 from zlaunch.models.component import Component, is_placeholder, make_placeholder, placeholder
 from zlaunch.models.quantized import read_weight
 
-_MAGNITUDES = " magnitudes"
+_LEAST_NORM = 1e-6  # A smaller row is all zeros in fp16.
 
 
 class Dora(DoraLinearLayer):
@@ -46,7 +46,7 @@ class Dora(DoraLinearLayer):
         ratios = self.weight.float() / norms
         product = base_layer(inputs.to(dtype)) if base_result is None else base_result
         product = product if bias is None else product - bias
-        update = lora_B(lora_A(inputs))
+        update = lora_B(lora_A(inputs).to(lora_B.weight.dtype))
         return (ratios - 1).to(product.dtype) * product + (ratios * scaling).to(update.dtype) * update
 
 
@@ -75,15 +75,25 @@ def with_magnitudes(component: Component) -> Component:
     """
     origins = dict(component.origins)
     starts: dict[str, Callable[[], torch.Tensor]] = {}
+
+    def start(parameter: nn.Parameter, dtype: torch.dtype, origin: str, read: Callable[[], torch.Tensor]) -> None:
+        if parameter not in origins:  # peft has made it fp32, and a stored tensor would keep its type.
+            make_placeholder(parameter, dtype)
+        origins[parameter] = origin
+        starts[origin] = read
+
     for name, layer in adapter_layers(component.module).items():
-        for dora in layer.lora_magnitude_vector.values():
+        for adapter, dora in layer.lora_magnitude_vector.items():
             if type(dora) is DoraLinearLayer:
                 dora.__class__ = Dora
-            if is_placeholder(dora.weight):
-                if dora.weight not in origins:  # peft has made it fp32, and a stored tensor would keep its type.
-                    make_placeholder(dora.weight, layer.get_base_layer().weight.dtype)
-                origins[dora.weight] = origin = name + _MAGNITUDES
-                starts[origin] = partial(_initial_magnitudes, component, dora, layer.get_base_layer())
+            if not is_placeholder(dora.weight):
+                continue
+            base = layer.get_base_layer()
+            dtype = dora.weight.dtype if dora.weight in origins else base.weight.dtype
+            norms = cache(partial(_initial_magnitudes, component, dora, base))
+            start(dora.weight, dtype, f"{name} magnitudes", norms)
+            if type(dora) is Dora and (is_placeholder(up := layer.lora_B[adapter].weight) or not up.any()):
+                start(up, dtype, f"{name} B", partial(_initial_up, norms, up.shape))
     if not starts:
         return component
     return replace(component, origins=origins, read=lambda at: starts[at]() if at in starts else component.read(at))
@@ -92,6 +102,14 @@ def with_magnitudes(component: Component) -> Component:
 def _initial_magnitudes(component: Component, dora: DoraLinearLayer, layer: nn.Module) -> torch.Tensor:
     """The norms of the weight as it will be rounded for training."""
     return dora.get_weight_norm(read_weight(component, layer).to(dora.weight.dtype).float(), 0, 0)
+
+
+def _initial_up(norms: Callable[[], torch.Tensor], shape: torch.Size) -> torch.Tensor:
+    """B is zero, but gives a direction to each pruned or padded row, where DoRA would divide 0 by 0, in peft too.
+
+    Such a row's magnitude keeps it at zero.
+    """
+    return (norms() < _LEAST_NORM)[:, None].expand(shape).float()
 
 
 def _row_norms(weight: torch.Tensor, down: torch.Tensor, up: torch.Tensor) -> torch.Tensor:

@@ -5,6 +5,7 @@ A peft adapter wraps a transformers model in a `PeftModel`. A diffusers LoRA goe
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from itertools import filterfalse
 from typing import Any
 
 import torch
@@ -17,14 +18,7 @@ from transformers.pytorch_utils import Conv1D
 
 from zlaunch.adapters.dora import magnitudes_as_placeholders, with_magnitudes
 from zlaunch.adapters.methods import ADAPTER, method_of
-from zlaunch.adapters.selection import (
-    ends_in,
-    guess,
-    matched_by_patterns,
-    names_layer,
-    no_match,
-    short_names,
-)
+from zlaunch.adapters.selection import ends_in, guess, matched_by_patterns, names_layer, no_match, short_names
 from zlaunch.errors import UsageError, some_of
 from zlaunch.models.component import Component, make_placeholder
 from zlaunch.models.pretrained import Pretrained
@@ -52,7 +46,7 @@ def add_peft_adapter(base: Pretrained, lora: LoraSpec, task_type: str | None, le
     holders += [head] if trains_tie and head not in whole else []
     every_linear = lora.targets == [EVERY_LINEAR_LAYER]
     routers = routers_in(modules) if every_linear and not lora.routers else []
-    spares_routers = set(left_alone) & set(routers_in(modules)) - set(routers)
+    spared = [] if lora.frozen_experts else left_alone
     left_alone = list(dict.fromkeys([*left_alone, *(unadaptable(modules) if every_linear else ()), *routers]))
     named = [] if every_linear else _plain(lora.targets)
     candidates = _candidates(modules) if any(map(is_pattern, lora.targets)) else []
@@ -62,20 +56,20 @@ def add_peft_adapter(base: Pretrained, lora: LoraSpec, task_type: str | None, le
         task_type=task_type,
         target_modules=EVERY_LINEAR_LAYER if every_linear else named + [name for name in matched if name in modules],
         target_parameters=[name for name in matched if name not in modules] or None,
-        exclude_modules=rf"({'|'.join(map(re.escape, left_alone))})(\..*)?" if left_alone else None,
+        exclude_modules=_within(left_alone) or None,
         modules_to_save=list(dict.fromkeys([*also_train, *holders])) or None,
         **({"ensure_weight_tying": True} if trains_tie else {}),  # Not every method has the key.
     )
     experts = _fused_experts(modules)
-    spares_experts = any(re.fullmatch(config.exclude_modules or "", name) for name in experts)
-    chooses_experts = experts and (matched or spares_experts or spares_routers)
+    bare_weights = [*experts, *set(routers_in(modules)).difference(routers)]
+    chooses_experts = experts and (matched or any(map(re.compile(_within(spared)).fullmatch, bare_weights)))
     try:
         if routers:
             _drop_router_parameters(config, base.module)
         if chooses_experts:
             convert_peft_config_for_transformers(config, base.module, None)
             _matching([name for name in named if name in config.target_modules], modules, _TARGETS)
-            _spare_experts(config, base.module, modules)
+            _spare_experts(config, base.module, modules, spared)
         full_names = config.target_modules
         with magnitudes_as_placeholders():
             # A model of shapes only needs no values, but peft would lose a tie without them.
@@ -243,13 +237,18 @@ def _candidates(modules: dict[str, nn.Module]) -> list[str]:
     return [name for name in layers if name not in unfit] + _fused_experts(modules)
 
 
-def _spare_experts(config: LoraConfig, model: nn.Module, modules: dict[str, nn.Module]) -> None:
+def _spare_experts(config: LoraConfig, model: nn.Module, modules: dict[str, nn.Module], spared: list[str]) -> None:
     """`exclude_modules` does not reach fused experts, and a short name stands for them too. So all get full names."""
     targeted = config.target_parameters or ()
     parameters = [name for name, _ in model.named_parameters() if any(ends_in(name, end) for end in targeted)]
-    config.target_parameters = {name for name in parameters if not re.fullmatch(config.exclude_modules or "", name)}
+    config.target_parameters = set(filterfalse(re.compile(_within(spared)).fullmatch, parameters))
     if not isinstance(config.target_modules, str):
         config.target_modules = {name for name in modules if check_target_module_exists(config, name)}
+
+
+def _within(names: list[str]) -> str:
+    """A pattern for these names, and for all that is inside them."""
+    return rf"({'|'.join(map(re.escape, names))})(\..*)?" if names else ""
 
 
 def _advice(error: Exception, lora: LoraSpec) -> str:

@@ -15,11 +15,11 @@ from zlaunch.errors import UsageError, some_of
 from zlaunch.models.component import trains
 from zlaunch.models.pretrained import Pretrained
 from zlaunch.progress import Progress
-from zlaunch.registry import EVERY_LINEAR_LAYER
 from zlaunch.spec.patterns import PATTERN, is_pattern
 from zlaunch.spec.schema import LoraSpec, Spec
 
 FREEZE = "train.freeze"
+_LAYER_NUMBER = re.compile(r"\b\d|\\d(?![+*])")  # The digit of `fc1` is none, and `\d+` fits any.
 
 
 def ends_in(name: str, ending: str) -> bool:
@@ -93,7 +93,7 @@ def for_fewer_layers(spec: Spec, models: list[nn.Module]) -> tuple[LoraSpec | No
     """`lora` and `train.freeze` for a rehearsal's miniature of `models`, without what may count their layers."""
 
     def counts(entry: str) -> bool:
-        return bool(re.search(r"\d", entry))
+        return bool(_LAYER_NUMBER.search(entry.replace("[0-9]", r"\d")))
 
     def kept(entries: list[str]) -> list[str]:
         return [entry for entry in entries if not (is_pattern(entry) and counts(entry))]
@@ -101,11 +101,21 @@ def for_fewer_layers(spec: Spec, models: list[nn.Module]) -> tuple[LoraSpec | No
     freeze = [entry for entry in spec.train.freeze if not counts(entry)]
     if not (lora := spec.lora):
         return None, freeze
-    if kept(lora.targets) != lora.targets:
-        layers = (item for model in models for item in adapter_layers(model).items())
-        kinds = short_names(name for name, layer in layers if not isinstance(layer, ParamWrapper))
-        lora = lora.but(targets=kinds or [EVERY_LINEAR_LAYER])
-    return lora.but(also_train=kept(lora.also_train)), freeze
+    if (targets := kept(lora.targets)) != lora.targets:
+        layers = [_target_name(*item) for model in models for item in adapter_layers(model).items()]
+        targets += sorted({_in_every_block(name) for name in layers if not any(names_layer(t, name) for t in targets)})
+    return lora.but(targets=targets, also_train=kept(lora.also_train)), freeze
+
+
+def _target_name(name: str, layer: nn.Module) -> str:
+    is_fused = isinstance(layer, ParamWrapper) and layer.parameter_name != "weight"
+    return f"{name.replace('.base_layer', '')}.{layer.parameter_name}" if is_fused else name
+
+
+def _in_every_block(name: str) -> str:
+    """A pattern for the layers of this kind. A short name would also stand for fused experts."""
+    inner = re.split(r"\.\d+\.", name)[1:] or short_names([name])
+    return rf"{PATTERN}\b{re.escape(inner[-1])}$"
 
 
 class Frozen:
