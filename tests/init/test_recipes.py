@@ -223,6 +223,11 @@ QLORA = "adapter: qlora, load_in_4bit: true, lora_r: 4, lora_alpha: 8"
             "model.path: zai-org/GLM-4.6V, data.path: [{path: zai-org/LongWriter-6k, limit: 9}], "
             "data.system: You are a helpful assistant.",
         ),
+        (
+            SWIFT,
+            "dataset: 'hf::a/b:en/de', tuner_type: full, freeze_parameters: [a.b], freeze_parameters_regex: norm$",
+            r"data.path: [{path: a/b, subset: en}, {path: a/b, subset: de}], train.freeze: ['re:^a\.b', 're:norm$']",
+        ),
         (MEGATRON, "lr_decay_style: constant, lr_warmup_iters: 3", "train.schedule: constant, train.warmup_steps: 3"),
         (
             MEGATRON,
@@ -273,7 +278,9 @@ def test_settings_that_come_over(recipe, more, expected):
         (AXOLOTL, "neftune_noise_alpha: 5", "neftune_noise_alpha"),
         (AXOLOTL, "optimizer: adafactor", "optimizer"),
         (AXOLOTL, "liger_rms_norm: true, liger_use_token_scaling: true", "liger_use_token_scaling"),
+        (AXOLOTL, "unfrozen_parameters: [^model.visual]", "unfrozen_parameters"),
         (MEGATRON, "optimizer: muon", "optimizer"),
+        (SWIFT, "dataset: 'hf::a/b:en/de#9'", "dataset"),
         (SWIFT, "model: AI-ModelScope/bert", "model"),
         (
             SWIFT,

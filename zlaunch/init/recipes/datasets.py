@@ -21,11 +21,12 @@ TURN_KEYS = {"role": ("role", "from"), "content": ("content", "value")}
 
 
 class Dataset(Ledger):
-    """The settings of one dataset. Several files that share them become several entries."""
+    """The settings of one dataset. Several files or subsets that share them become several entries."""
 
     def __init__(self, key: str) -> None:
         super().__init__([], prefix=f"{key}: ")
         self.places: list[str] = []
+        self.subsets: list[str] = []
 
     def takes(self, values: dict[str, Any]) -> bool:
         return super().takes({"data": {"path": [{"path": "anywhere"} | values]}})
@@ -46,7 +47,8 @@ class Dataset(Ledger):
 
     @property
     def entries(self) -> list[Any]:
-        return [{"path": place} | self.values if self.values else place for place in self.places]
+        kinds = [{"subset": name} | self.values for name in self.subsets] or [self.values]
+        return [{"path": place} | values if values else place for place in self.places for values in kinds]
 
 
 def loaded_by_datasets(key: str, entry: Config, path: Setting, subset: Setting) -> Dataset:

@@ -153,6 +153,8 @@ def tokenizer(recipe: Recipe) -> None:
         recipe.put("data.system", read_text(file) if file else "", system)
     elif system.text:
         recipe.put("data.system", system.text, system)
+    elif system.written == "":
+        system.alter("If the template has a system prompt of its own, ms-swift leaves it out, and zlaunch does not.")
     if "qwen" in recipe["model_name_or_path"].word:
         recipe.carry(recipe["max_pixels"], "model.processor.max_pixels")
     if (image := recipe["ENV.IMAGE_MAX_TOKEN_NUM"]).count and "qwen3" in recipe["model_name_or_path"].word:
@@ -250,10 +252,12 @@ def _locate(recipe: Recipe, dataset: Dataset, item: Setting, parts: re.Match[str
             item.alter("If ms-swift prepares this dataset in a way of its own, zlaunch does not.")
     if SELF_COGNITION in dataset.places:
         _identity(recipe, dataset)
-    if subsets and (subsets == "all" or "/" in subsets or SELF_COGNITION in dataset.places):
-        item.refuse("An entry of `data.path` takes one subset, as the dataset itself defines it.")
+    if subsets and (subsets == "all" or SELF_COGNITION in dataset.places):
+        item.refuse("ms-swift makes this subset itself. An entry of `data.path` takes one that the dataset defines.")
     elif subsets:
-        dataset.put("subset", subsets, item)
+        dataset.subsets = [subset.strip() for subset in subsets.split("/")]
+    if parts["rows"] and len(dataset.subsets) > 1:
+        item.refuse("Each subset is an entry of its own. Share the rows out among their `sample`.")
     if parts["rows"] and recipe["streaming"].is_on:
         dataset.put("limit", int(parts["rows"]), item)
     elif parts["rows"] and dataset.prefix.startswith("data.eval"):
@@ -325,6 +329,15 @@ def _training(recipe: Recipe) -> None:
         recipe.defaults["optim"] = "muon"
         optimizer.settle(Outcome.CARRIED, "train.optimizer")
     trainer.training(recipe)
+    _frozen(recipe, recipe["freeze_parameters"], recipe["freeze_parameters_regex"])
+
+
+def _frozen(recipe: Recipe, starts: Setting, pattern: Setting) -> None:
+    entries = [f"re:^{re.escape(start)}" for start in starts.names] + ([f"re:{pattern.text}"] if pattern.text else [])
+    if "lora" in recipe.values:
+        recipe.needless("ms-swift reads it only in a full fine-tune.", "freeze_parameters*")
+    elif entries:
+        recipe.put("train.freeze", entries, *(setting for setting in (starts, pattern) if setting.text))
 
 
 def is_swifts(values: dict[str, Any]) -> bool:
