@@ -1,10 +1,9 @@
 """8-bit AdamW, Lion, Prodigy and Muon, against their libraries' own in a plain loop over whole weights."""
 
 import copy
+from importlib import import_module
 
 import bitsandbytes
-import lion_pytorch
-import prodigyopt
 import pytest
 import torch
 import yaml
@@ -14,12 +13,12 @@ from tests.rehearse.test_rehearse import rehearsed
 from tests.support import jobs, oracle, pipelines, tiny
 from tests.support.files import tensors_in
 from tests.support.rescue import exported, problems
-from tests.support.sweeps import sweep
+from tests.support.sweeps import each, sweep
 from tests.zero import known_gradients as known
+from zlaunch.registry import OPTIMIZERS
 from zlaunch.tensors.checkpoint import Checkpoint
 from zlaunch.tensors.reader import PRECISIONS
 from zlaunch.training.loop import train_rank
-from zlaunch.zero import prodigy
 
 STEPS, RESUMED_AT, CLIP, DECAY, EMA = 12, 7, 1.5, 0.5, 0.5
 BETAS, EPSILON = (0.8, 0.95), 1e-3
@@ -40,12 +39,17 @@ class Together:
             optimizer.zero_grad()
 
 
+def library(name):
+    """A machine that is borrowed for the GPU tests may lack an extra, and must still collect this file."""
+    return pytest.importorskip(OPTIMIZERS[name].package.replace("-", "_") or "torch")
+
+
 def stock(name, groups, is_hidden, is_embedding, **settings):
     """Each group has one weight. A stack of matrices is several to Muon, which takes nothing else."""
     if name == "lion":
-        return lion_pytorch.Lion(groups, betas=settings.get("betas", (0.9, 0.99)))
+        return library(name).Lion(groups, betas=settings.get("betas", (0.9, 0.99)))
     if name == "prodigy":
-        return prodigyopt.Prodigy(groups, **settings)
+        return library(name).Prodigy(groups, **settings)
     if name == "adamw":
         return torch.optim.AdamW(groups, **settings)
     if name == "adamw_8bit":
@@ -77,7 +81,7 @@ def plain_loop(name, device, dtype):
         for key, weight in weights.items():
             for part, values in zip(parts[key], known.gradient(weight.shape, step).chunk(len(parts[key])), strict=True):
                 part.grad = values.reshape(part.shape).to(device, copy=True)
-        torch.nn.utils.clip_grad_norm_([part for each in parts.values() for part in each], CLIP)
+        torch.nn.utils.clip_grad_norm_([part for some in parts.values() for part in some], CLIP)
         for group in optimizer.param_groups:
             group["lr"] = rates_of(name)[group["name"].partition(".")[0]] * min(1, updates / 2)
         optimizer.step()
@@ -100,7 +104,8 @@ def known_spec(folder, name, device="cpu"):
 
 
 def train_in_short_parts(run):
-    prodigy.OPTIMIZER_SLICE = 1000
+    if run.stored_record()["spec"]["train"]["optimizer"] == "prodigy":
+        import_module("zlaunch.zero.prodigy").OPTIMIZER_SLICE = 1000
     train_rank(run)
 
 
@@ -111,6 +116,7 @@ def leg(spec, steps, ranks, overrides):
 
 
 def assert_equals_the_library(folder, name, ranks, overrides, device="cpu"):
+    library(name)
     spec = known_spec(folder, name, device)
     leg(spec, RESUMED_AT, ranks[0], overrides)
     job, checkpoint = leg(spec, STEPS, ranks[1], overrides)
@@ -149,9 +155,7 @@ def cases(names, layouts, always):
     return [case if case in always else sweep(*case) for case in every]
 
 
-@pytest.mark.parametrize(
-    ("name", "layout"), cases([*NAMES, "adamw"], LAYOUTS, [*((name, "stage 3") for name in NAMES), ("muon", "stage 2")])
-)
+@pytest.mark.parametrize(("name", "layout"), cases([*NAMES, "adamw"], LAYOUTS, [(name, "stage 3") for name in NAMES]))
 def test_it_equals_the_library_across_an_overflow_and_a_resume_on_other_ranks(tmp_path, name, layout):
     assert_equals_the_library(tmp_path, name, *LAYOUTS[layout])
 
@@ -166,7 +170,7 @@ GPU_LAYOUTS = {
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("name", "layout"),
-    cases(NAMES, GPU_LAYOUTS, [("adamw_8bit", "stage 3"), ("prodigy", "offloaded"), ("muon", "offloaded")]),
+    cases(NAMES, GPU_LAYOUTS, [("adamw_8bit", "stage 3"), ("prodigy", "offloaded"), ("muon", "stage 2")]),
 )
 def test_it_equals_the_library_on_gpus(tmp_path, name, layout):
     assert_equals_the_library(tmp_path, name, *GPU_LAYOUTS[layout], device="cuda")
@@ -199,7 +203,7 @@ def test_muon_is_refused_where_it_would_all_be_adamw(tmp_path, llama, data):
     assert "Muon is for hidden matrices, and none trains" in str(jobs.failure(spec))
 
 
-@pytest.mark.parametrize("name", [name if name == "prodigy" else sweep(name) for name in NAMES])
+@pytest.mark.parametrize("name", each(NAMES, always=["prodigy"]))
 def test_a_lora_with_new_tokens_trains_them_all_and_its_checkpoint_exports(tmp_path, llama, name):
     """The new tokens' rows have a rate of their own, which Prodigy would not take."""
     data = tiny.save_rows(tmp_path / "rows.jsonl", [{"prompt": "a<new>", "completion": "<new>b"}] * 4)

@@ -84,3 +84,13 @@ def test_muon_takes_fused_experts_and_8_bits_no_small_tensor():
 
     assert experts < names(hidden_matrices, mixtral)
     assert names(large_tensors, mixtral) == {"lm_head.weight", *experts, *attention}
+
+
+def test_muon_takes_no_table_of_biases_or_decays():
+    gpt_oss = transformers.GptOssForCausalLM(transformers.GptOssConfig(**SMALL, num_local_experts=3))
+    taken = {name.rpartition(".")[2] for name in names(hidden_matrices, gpt_oss)}
+    assert taken == {"weight", "gate_up_proj", "down_proj"}
+    mamba = transformers.MambaForCausalLM(transformers.MambaConfig(**SMALL))
+    assert names(hidden_matrices, mamba) == {
+        f"backbone.layers.0.mixer.{name}_proj.weight" for name in ("in", "x", "dt", "out")
+    }

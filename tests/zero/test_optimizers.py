@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.support import jobs, oracle
+from tests.support.sweeps import sweep
 from tests.training.test_parity import assert_equals_plain_loop
 from zlaunch.errors import ZlaunchError
 from zlaunch.registry import OPTIMIZERS, OptimizerRow
@@ -59,7 +60,7 @@ def train(spec, factory, state, *overrides):
 
 @pytest.mark.parametrize(
     ("factory", "state", "stage"),
-    [(rmsprop, ("square_avg", "momentum_buffer"), 3), (adagrad, ("sum",), 3), (momentum, ("momentum_buffer",), 2)],
+    [sweep(rmsprop, ("square_avg", "momentum_buffer"), 3), (adagrad, ("sum",), 3), (momentum, ("momentum_buffer",), 2)],
 )
 def test_a_new_optimizer_resumes_on_more_ranks_and_equals_the_plain_loop(
     tmp_path, llama, data, rows, factory, state, stage

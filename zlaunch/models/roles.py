@@ -11,11 +11,14 @@ LEAST_LARGE = 4096  # elements, as in bitsandbytes
 
 
 def hidden_matrices(model: nn.Module) -> set[nn.Parameter]:
-    """The matrices that are no embedding and no head. Fused experts are a stack of such matrices."""
+    """The layers' weight matrices, except for embeddings and heads. Fused experts are a stack of such matrices.
+
+    Two dimensions alone make none: experts' biases have two, as do Mamba's `A_log` and a DiT's `scale_shift_table`.
+    """
     matrices = {
         parameter
         for name, parameter in trainable(model).items()
-        if parameter.ndim == 2 or (parameter.ndim == 3 and "experts" in name.split("."))
+        if (parameter.ndim == 2 and name.endswith("weight")) or (parameter.ndim == 3 and "experts" in name.split("."))
         if min(parameter.shape[-2:]) > 1
     }
     return matrices and matrices - set(_embeddings(model)) - set(_heads(model))

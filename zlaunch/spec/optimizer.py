@@ -1,8 +1,9 @@
-"""The settings that `train.optimizer` can't take, and the package that it needs."""
+"""The settings that `train.optimizer` can't take, and what it needs in order to train."""
 
 from collections.abc import Iterator
 from importlib.util import find_spec
 
+from zlaunch.errors import UsageError
 from zlaunch.spec.document import Key
 from zlaunch.spec.schema import Spec
 
@@ -32,3 +33,17 @@ def optimizer_problems(spec: Spec) -> Iterator[tuple[Key, str]]:
         )
     if spec.lora and spec.lora.plus_ratio:
         yield ("lora", "plus_ratio"), f"{named} finds one rate for all weights. Remove `lora.plus_ratio`."
+
+
+def check_package(spec: Spec) -> None:
+    """Only training needs the optimizer's package. A run may be planned or evaluated on a machine without it."""
+    from zlaunch.compat.versions import install_command  # It would slow every spec down by 20 ms.
+
+    package = spec.train.optimizer_row.package
+    if package and not find_spec(package.replace("-", "_")):
+        raise UsageError(f"{spec.train.optimizer} needs {package}. Run {install_command(package)}", "train.optimizer")
+
+
+def check_muon_has_work(hidden_matrices: int) -> None:
+    if not hidden_matrices:
+        raise UsageError("Muon is for hidden matrices, and none trains. Write adamw.", "train.optimizer")

@@ -7,8 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from zlaunch.compat.pytorch import all_gather_flat
-from zlaunch.errors import UsageError
+from zlaunch.spec.optimizer import check_muon_has_work
 from zlaunch.zero.internals.stage import Stage
 from zlaunch.zero.sharded import Hybrid
 
@@ -18,10 +17,11 @@ MOMENTUM = 0.95  # torch's default, as is Nesterov's form
 class Muon(Hybrid):
     def attach(self, stage: Stage, shapes: Mapping[nn.Parameter, torch.Size], device: torch.device) -> None:
         super().attach(stage, shapes, device)
-        if not self.pieces:
-            raise UsageError("Muon is for hidden matrices, and none trains. Write adamw.", "train.optimizer")
+        check_muon_has_work(len(self.pieces))  # A script's models are in no plan.
         lengths = torch.tensor([len(piece.elements) for piece in self.pieces.values()], device=device)
-        by_rank = all_gather_flat(lengths).view(dist.get_world_size(), -1)
+        # NCCL allocates its buffers for this collective at the first call. By step 1, torch may hold all the memory.
+        each = [len(lengths)] * dist.get_world_size()
+        by_rank = _exchange(lengths.repeat(len(each)), each, each).view(len(each), -1)
         self._lengths = dict(zip(self.pieces, by_rank.T.tolist(), strict=True))  # of each rank's piece
         self._momenta: dict[torch.Tensor, torch.Tensor] = {}  # by master
 
