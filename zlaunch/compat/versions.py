@@ -154,6 +154,14 @@ def to_install(wrong: list[Library]) -> str:
     return "\n".join(lines)
 
 
+def has_extra(package: str) -> bool:
+    """Whether an optional package is installed, in a version that zlaunch's extras take."""
+    version = _version(package)
+    if version is None or os.environ.get(ANY_VERSION) == "1":
+        return version is not None
+    return all(Library(one, version).is_supported for one in _requirements() if one.name == package)
+
+
 def install_command(*packages: str) -> str:
     """The pip command for optional packages, in the versions that zlaunch's extras ask for.
 

@@ -34,6 +34,7 @@ from zlaunch.signals import stop_at_once
 from zlaunch.spec import Spec, SpecFile, paths
 from zlaunch.spec.checks import input_paths
 from zlaunch.spec.load import flat, stored_spec
+from zlaunch.spec.optimizer import check_package
 from zlaunch.training.trackers import check_installed
 from zlaunch.ui.report import LiveReport
 from zlaunch.ui.screen import Screen, noise_to
@@ -130,6 +131,7 @@ def rendezvous(spec_file: SpecFile, command: dict[str, Any]) -> Iterator[Nodes]:
     spec = spec_file.spec
     with ExitStack() as stack:
         with locating_keys(spec_file):
+            check_package(spec)
             layout = NodeLayout.of(spec.launch, os.environ)
             nodes = Nodes(spec.launch.timeout)
             if layout.count > 1:
