@@ -307,6 +307,12 @@ def test_what_changes_the_result_is_refused_by_name(recipe, more, refused):
     assert converted(recipe | short(more))[1] == [refused]
 
 
+@pytest.mark.parametrize(("target", "outcome"), [("q_proj", Outcome.CARRIED), ("embed_tokens", Outcome.CHANGED)])
+def test_lora_plus_differs_on_an_embedding(target, outcome):
+    Path("a.yaml").write_text(yaml.safe_dump(LLAMAFACTORY | {"lora_target": target, "loraplus_lr_ratio": 16}))
+    assert convert(Path("a.yaml")).configs[0]["loraplus_lr_ratio"].outcome is outcome
+
+
 def test_a_spec_that_has_lost_a_setting_does_not_run_as_it_is():
     Path("a.yaml").write_text(yaml.safe_dump(AXOLOTL | {"neftune_noise_alpha": 5}))
     with pytest.raises(UsageError, match=r"neftune_noise_alpha = 5\s+zlaunch has no NEFTune"):

@@ -34,7 +34,10 @@ def lora(recipe: Recipe, switch: Setting, is_on: bool, targets: Setting | None =
         dropout.settle(Outcome.NEEDLESS, "The tool's DPO trainer turns all dropout off.")
     else:
         recipe.carry(dropout, "lora.dropout")
-    recipe.carry(recipe["loraplus_lr_ratio"], "lora.plus_ratio")
+    ratio = recipe["loraplus_lr_ratio"]
+    if recipe.carry(ratio, "lora.plus_ratio") and re.search(r"embed|wte", str(recipe.has("lora.targets"))):
+        for setting in (ratio, recipe["loraplus_lr_embedding"]):
+            setting.alter("The embedding's LoRA trains at the plain rate, and not at LoRA+'s own for embeddings.")
     # No other tool trains the rows of tokens that the base never learnt, unless it is asked to.
     if recipe.put("lora.train_tokens", []):
         recipe.notes.append("If the base never learnt its stop token, remove `lora.train_tokens` to teach it that.")
