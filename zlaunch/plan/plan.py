@@ -14,6 +14,7 @@ from zlaunch.plan.hardware import Machine
 from zlaunch.plan.memory import Memory, estimate_memory, resident_share, state_copies
 from zlaunch.plan.workload import ModelSizes, Workload
 from zlaunch.spec import Spec
+from zlaunch.spec.optimizer import check_muon_has_work
 from zlaunch.spec.schema import epochs_in
 from zlaunch.tasks.base import FP32
 
@@ -92,7 +93,9 @@ def plan_for(spec: Spec, workload: Workload, machine: Machine) -> Plan:
 
 
 def _check_can_be_followed(spec: Spec, workload: Workload) -> None:
-    """Refuses the settings that only the data shows to be wrong."""
+    """Refuses the settings that only the data or the models show to be wrong."""
+    if spec.train.optimizer_row.takes == "hidden_matrices":
+        check_muon_has_work(workload.sizes.hidden_matrices)
     timetable = workload.timetable
     if timetable.steps == 1 and (spec.train.warmup_steps or spec.train.warmup_ratio):
         key = "train.warmup_ratio" if spec.train.warmup_ratio else "train.warmup_steps"

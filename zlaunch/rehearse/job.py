@@ -30,6 +30,7 @@ from zlaunch.rescue.export import with_plain_adapter
 from zlaunch.run.events import stored_summary
 from zlaunch.run.folder import RunFolder
 from zlaunch.spec import Spec, SpecFile
+from zlaunch.spec.optimizer import check_package
 from zlaunch.tasks import task_class
 from zlaunch.tasks.base import Inputs, Task
 from zlaunch.tensors.checkpoint import Checkpoint
@@ -85,6 +86,7 @@ def _done(screen: Screen, label: str, text: str) -> None:
 def _checked_at_full_size(spec: Spec, screen: Screen) -> tuple[Task, Inputs]:
     """Makes every check of `zlaunch train` that needs neither the weights nor the disk of the real machine."""
     check_installed(spec.report_to)
+    check_package(spec)
     machine = replace(Machine.detect(), unseen_gpu="")  # A rehearsal hides the GPUs itself.
     kind = task_class(spec)
     spec = machine.resolve(spec.but(data=spec.data.but(cache=False)))
