@@ -37,14 +37,15 @@ LAZY = [
 # A rank imports the test file that holds its work, and with it these.
 OF_THE_TESTS = ["pytest", "tests.support.faults", "tests.support.launchers", "tests.support.oracle"]
 PROGRAMS = {"zlaunch.__main__", "zlaunch.training.rank"}
+OF_EXTRAS = ["zlaunch.compat.moments", "zlaunch.zero.adamw_8bit", "zlaunch.zero.prodigy"]  # A machine may lack them.
 
 gc.disable()
 for module in pkgutil.walk_packages(zlaunch.__path__, "zlaunch."):
-    if module.name not in PROGRAMS:
+    if module.name not in {*PROGRAMS, *OF_EXTRAS}:
         importlib.import_module(module.name)
 for name in OF_THE_TESTS:
     importlib.import_module(name)
-for name in LAZY:
+for name in LAZY + OF_EXTRAS:
     with suppress(ModuleNotFoundError):
         importlib.import_module(name)
 importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")

@@ -197,12 +197,6 @@ def test_a_language_model_follows_the_library(tmp_path, tied_llama, data, rows, 
     assert (got - wanted).norm() < 0.03 * (wanted - start).norm()
 
 
-def test_muon_is_refused_where_it_would_all_be_adamw(tmp_path, llama, data):
-    spec = jobs.write_spec(tmp_path, llama, data, 1, train={"optimizer": "muon"}, lora={"rank": 1})
-
-    assert "Muon is for hidden matrices, and none trains" in str(jobs.failure(spec))
-
-
 @pytest.mark.parametrize("name", each(NAMES, always=["prodigy"]))
 def test_a_lora_with_new_tokens_trains_them_all_and_its_checkpoint_exports(tmp_path, llama, name):
     """The new tokens' rows have a rate of their own, which Prodigy would not take."""

@@ -3,12 +3,15 @@
 import peft
 import pytest
 import transformers
+from packaging.requirements import Requirement
 
 from tests.support import jobs
 from tests.zero.test_library_optimizers import known_spec
+from zlaunch.compat import versions
 from zlaunch.errors import UsageError
+from zlaunch.job import context
 from zlaunch.models.roles import hidden_matrices, large_tensors
-from zlaunch.spec import SpecFile, optimizer
+from zlaunch.spec import SpecFile
 
 SMALL = {"vocab_size": 99, "hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
 
@@ -39,10 +42,15 @@ def test_prodigy_takes_no_rate_for_each_model(tmp_path):
 @pytest.mark.parametrize(
     ("name", "package"), [("adamw_8bit", "bitsandbytes"), ("lion", "lion-pytorch"), ("prodigy", "prodigyopt")]
 )
-def test_a_missing_package_is_named_with_its_install_line(tmp_path, llama, data, monkeypatch, name, package):
-    monkeypatch.setattr(optimizer, "find_spec", lambda _: None)
-    with pytest.raises(UsageError, match=f"pip install '?{package}"):
-        spec_with(tmp_path, llama, data, f"train.optimizer={name}")
+@pytest.mark.parametrize("version", [None, "0.0.1"])
+def test_only_training_is_refused_without_the_package(tmp_path, llama, data, monkeypatch, name, package, version):
+    monkeypatch.setattr(context, "stop_at_once", lambda: None)  # It would take over pytest's signals.
+    monkeypatch.setattr(versions, "_version", lambda _: version)
+    monkeypatch.setattr(versions, "_requirements", lambda: [Requirement(f"{package}>=0.2")])
+    spec_file = SpecFile(jobs.write_spec(tmp_path, llama, data, train={"optimizer": name, "learning_rate": None}))
+
+    with pytest.raises(UsageError, match=f"pip install '{package}>=0.2'"), context.rendezvous(spec_file, {}):
+        pass
 
 
 @pytest.mark.parametrize(
@@ -52,6 +60,11 @@ def test_a_missing_package_is_named_with_its_install_line(tmp_path, llama, data,
 def test_each_has_a_default_rate_in_full_and_for_a_lora(tmp_path, llama, data, name, rates):
     specs = [spec_with(tmp_path, llama, data, f"train.optimizer={name} {more}") for more in ("", "lora.rank=2")]
     assert [spec.with_defaults().train.learning_rate for spec in specs] == pytest.approx(rates)
+
+
+def test_muon_is_refused_where_it_would_all_be_adamw(tmp_path, llama, data):
+    with pytest.raises(UsageError, match="Muon is for hidden matrices, and none trains"):
+        jobs.prepared(jobs.write_spec(tmp_path, llama, data, train={"optimizer": "muon"}, lora={"rank": 1}))
 
 
 def names(role, model):

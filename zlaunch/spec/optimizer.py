@@ -1,7 +1,6 @@
 """The settings that `train.optimizer` can't take, and what it needs in order to train."""
 
 from collections.abc import Iterator
-from importlib.util import find_spec
 
 from zlaunch.errors import UsageError
 from zlaunch.spec.document import Key
@@ -17,10 +16,6 @@ def optimizer_problems(spec: Spec) -> Iterator[tuple[Key, str]]:
     for key in ("betas", "epsilon"):
         if getattr(train, key) and not getattr(row, key):
             yield ("train", key), f"{named} has no {key}. Remove `train.{key}`."
-    if row.package and not find_spec(row.package.replace("-", "_")):
-        from zlaunch.compat.versions import install_command  # It would slow every spec down by 20 ms.
-
-        yield ("train", "optimizer"), f"{named} needs {row.package}. Run {install_command(row.package)}"
     if not row.finds_its_rate:
         return
     if isinstance(train.learning_rate, dict):
@@ -37,11 +32,15 @@ def optimizer_problems(spec: Spec) -> Iterator[tuple[Key, str]]:
 
 def check_package(spec: Spec) -> None:
     """Only training needs the optimizer's package. A run may be planned or evaluated on a machine without it."""
-    from zlaunch.compat.versions import install_command  # It would slow every spec down by 20 ms.
+    from zlaunch.compat.versions import has_extra, install_command  # It would slow every spec down by 20 ms.
 
     package = spec.train.optimizer_row.package
-    if package and not find_spec(package.replace("-", "_")):
-        raise UsageError(f"{spec.train.optimizer} needs {package}. Run {install_command(package)}", "train.optimizer")
+    if package and not has_extra(package):
+        raise UsageError(
+            f"{spec.train.optimizer} needs {package}, which is missing or of another version. "
+            f"Run {install_command(package)}",
+            "train.optimizer",
+        )
 
 
 def check_muon_has_work(hidden_matrices: int) -> None:
