@@ -117,6 +117,7 @@ def test_a_selection_that_cannot_be_meant_is_refused(tmp_path, llama, data, lora
     [
         sweep({"targets": [r"re:^model\.language_model\.layers\.1\.mlp\.experts\.down"]}, ["visual"], {"1"}),
         sweep({"targets": [r"re:shared_expert\.|_attn\."]}, [], set()),
+        sweep({"targets": ["re:_proj"]}, [], set("012")),
     ],
 )
 def test_fused_experts_of_a_model_with_a_tower_go_by_its_whole_names(tmp_path, data, rows, lora, freeze, experts):

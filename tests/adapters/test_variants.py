@@ -173,6 +173,15 @@ def test_in_bf16_and_with_dropout_dora_starts_as_dpos_reference(tmp_path, base, 
 
 
 @pytest.mark.sweep
+def test_under_lora_plus_an_embeddings_lora_keeps_the_plain_rate(tmp_path, base, data, rows):
+    lora = {"rank": 3, "plus_ratio": 4, "targets": ["embed_tokens", "q_proj"]}
+    job = jobs.forked(jobs.write_spec(tmp_path, base, data, 1, lora=lora, train=UNCLIPPED | {"steps": 3}))
+
+    model, _ = trained_by_peft(oracle.load(base), rows, lora, targets=lora["targets"])
+    assert_same_logits(oracle.load(job.output / "model", base), model)
+
+
+@pytest.mark.sweep
 def test_the_best_steps_average_of_a_dora_under_muon_and_lora_plus(tmp_path, base, data, rows):
     """The validation loss rises, so the first step is the best."""
     held_out = tiny.save_rows(tmp_path / "held_out.jsonl", [{"prompt": "Why", "completion": "#%&"}])

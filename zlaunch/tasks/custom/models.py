@@ -224,7 +224,7 @@ class CustomModels:
                 raise UsageError(
                     f"{name} has no values: it was made from a loaded model's weights, which are still on disk. "
                     "Make the new or resized model beforehand, save it, and open that with `load`. "
-                    "For a plain copy, load the model twice. PiSSA can't be used."
+                    "For a plain copy, load the model twice. PiSSA can't be used, nor DoRA on a diffusers model."
                 )
 
     def _add_loras(self, frozen: Frozen) -> None:
