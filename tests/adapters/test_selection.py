@@ -5,6 +5,7 @@ from pathlib import Path
 import peft
 import pytest
 import torch
+from peft.optimizers import create_loraplus_optimizer
 from transformers import AutoModelForImageTextToText
 
 from tests.rehearse.test_rehearse import rehearsed
@@ -191,7 +192,7 @@ def test_a_custom_task_takes_dora_and_freezing(tmp_path, llama, tied_llama, rows
         return (taught.exp() * (taught - guessed)).sum(-1)
 
     torch.cat(list(map(divergence, rows[:4]))).mean().backward()
-    peft.optimizers.create_loraplus_optimizer(student, torch.optim.SGD, lr=0.1, loraplus_lr_ratio=2).step()
+    create_loraplus_optimizer(student, torch.optim.SGD, lr=0.1, loraplus_lr_ratio=2).step()
     exec(job.summary["results"][0]["python"], scope := {})
     oracle.assert_same_weights(scope["student"], student)
 
