@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from zlaunch.job.from_python import train
     from zlaunch.training.session import Session
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = ["Answer", "Batch", "CustomTask", "Runner", "Session", "ZlaunchError", "measure", "train"]
 _MODULES = {"Session": "training.session", "ZlaunchError": "errors", "train": "job.from_python"}
 
