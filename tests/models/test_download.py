@@ -142,6 +142,7 @@ def use_hub(address, home, patch=setattr):
         (constants, "HF_HUB_CACHE", str(home / "hub")),
         (constants, "HF_TOKEN_PATH", str(home / "no-token")),
         (hf_api.api, "endpoint", address),
+        (datasets.config, "HF_DATASETS_CACHE", home / "datasets"),
         (datasets.config, "HF_ENDPOINT", address),
         (datasets.config, "HF_HUB_OFFLINE", False),
         (datasets.config, "USE_PARQUET_EXPORT", False),  # its viewer's server, which the stand-in does not replace

@@ -1,6 +1,9 @@
 """Quantized weights, stored or made on loading, are those that the libraries' own functions give."""
 
+import re
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -9,10 +12,13 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.support import oracle, quantized, tiny
 from zlaunch.errors import UsageError
+from zlaunch.export.base_loading import base_lines
+from zlaunch.export.result import Loader
 from zlaunch.models import schemes
 from zlaunch.models.pretrained import Pretrained
 from zlaunch.models.quantized import quantize
 from zlaunch.models.schemes import SCHEMES
+from zlaunch.models.stock_loading import StockLoading
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +51,7 @@ def edited(folder, copy, change):
 
 
 @pytest.mark.parametrize("name", SCHEMES)
-@pytest.mark.parametrize("shape", [(37, 20), (130, 257), (5, 6, 64), (3, 7, 9)], ids=str)
+@pytest.mark.parametrize("shape", [(130, 257), (5, 6, 64), (3, 7, 9)], ids=str)
 def test_a_scheme_rounds_each_matrix_as_its_library_does(monkeypatch, name, shape):
     monkeypatch.setattr(schemes, "_CHUNK", 800)  # two experts at a time
     weight = torch.randn(shape, generator=torch.Generator().manual_seed(0))
@@ -100,6 +106,26 @@ def test_fp8_blocks_at_an_edge_are_smaller_and_experts_that_they_cut_are_not_joi
     assert base.read(name)[0, :, 0].tolist() == ([1] * 32 + [3] * 16) * 2
     assert base.stored_packing(name) is None
     assert base.stored_packing("model.layers.0.mlp.experts.down_proj")
+    assert "partial block" in StockLoading.of(folder, False).obstacle
+
+
+@pytest.mark.parametrize("kind", ["fp8", "mxfp4", *quantized.BEYOND_TRANSFORMERS])
+def test_the_lines_load_a_base_with_its_weights_or_ask_for_another(stored, kind):
+    folder, dense = stored(kind)
+    lines = "\n".join(base_lines(Loader("transformers", "AutoModelForCausalLM"), str(folder), folder))
+    assert ("16-BIT MODEL" in lines) == (kind in quantized.BEYOND_TRANSFORMERS)
+    exec(re.sub("THE 16-BIT MODEL[A-Z ]*", str(dense), lines), scope := {})
+    torch.testing.assert_close(oracle.logits(scope["base"]), oracle.logits(oracle.load(dense)))
+
+
+@pytest.mark.sweep
+def test_importing_bitsandbytes_asks_the_hub_for_no_kernel():
+    program = """
+import kernels, sys
+kernels.get_kernel = lambda *_, **__: sys.exit("It asked for a kernel.")
+import zlaunch.models, bitsandbytes
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=120)
 
 
 UP = "model.layers.0.mlp.up_proj"

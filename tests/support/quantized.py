@@ -28,7 +28,8 @@ BITSANDBYTES = {
     "fp4": {"load_in_4bit": True, "bnb_4bit_quant_type": "fp4", "bnb_4bit_quant_storage": torch.bfloat16},
     "int8": {"load_in_8bit": True},
 }
-KINDS = (*BITSANDBYTES, "nf4 experts", "fp8", "fp8 experts", "fp8 rows", "mxfp4")
+KINDS = (*BITSANDBYTES, "nf4 experts", "fp8", "fp8 experts", "fp8 fused", "fp8 rows", "fp8 tensors", "mxfp4")
+BEYOND_TRANSFORMERS = ("nf4 experts", "fp8 fused", "fp8 tensors")
 
 
 def save_stored(folder, kind):
@@ -43,8 +44,11 @@ def save_stored(folder, kind):
         loaded = AutoModelForCausalLM.from_pretrained(stored, device_map="cpu").dequantize(torch.float32)
         save_file(loaded.state_dict(), dense / "model.safetensors")
         return stored, dense
-    architecture = "gpt_oss" if kind == "mxfp4" else "qwen3_moe" if "experts" in kind else "llama"
-    tiny.save_model(dense, architecture, **EXPERTS if "experts" in kind else SIZES)
+    is_mixture = kind.endswith(("experts", "fused"))
+    architecture = "gpt_oss" if kind == "mxfp4" else "qwen3_moe" if is_mixture else "llama"
+    tiny.save_model(dense, architecture, **EXPERTS if is_mixture else SIZES)
+    if kind == "fp8 fused":
+        save_file(AutoModelForCausalLM.from_pretrained(dense).state_dict(), dense / "model.safetensors")
     shutil.copytree(dense, stored)
     tensors = load_file(dense / "model.safetensors")
     settings, expected = _MAKERS[kind](tensors)
@@ -103,6 +107,29 @@ def _fp8_blocks(tensors):
     return {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [16, 16]}, None
 
 
+def _fp8_fused(tensors):
+    """Each layer's experts are stored as two stacks, as Qwen3-VL's are."""
+    expected = {}
+    for key in [key for key, tensor in tensors.items() if tensor.ndim == 3]:
+        codes, scales = map(torch.stack, zip(*(_in_fp8_blocks(matrix, 16) for matrix in tensors[key]), strict=True))
+        tensors |= {key: codes, f"{key}_scale_inv": scales}
+        expected[key] = codes.float() * scales.repeat_interleave(16, 1).repeat_interleave(16, 2)
+    for key in list(filter(PROJECTION.search, tensors)):
+        codes, scales = tensors[key], tensors[f"{key}_scale_inv"] = _in_fp8_blocks(tensors[key], 16)
+        expected[key] = Fp8Dequantize(None).convert({"weight": codes, "weight_scale_inv": scales})["weight"]
+    return {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [16, 16]}, expected
+
+
+def _fp8_tensors(tensors):
+    """The layout of AutoFP8: one scale for a whole weight."""
+    expected = {}
+    for key in list(filter(PROJECTION.search, tensors)):
+        scale = tensors[f"{key}_scale"] = tensors[key].abs().max() / 440
+        tensors[key] = (tensors[key] / scale).to(torch.float8_e4m3fn)
+        expected[key] = tensors[key].float() * scale
+    return {"quant_method": "fp8", "activation_scheme": "dynamic"}, expected
+
+
 def _fp8_rows(tensors):
     """The layout of compressed-tensors, which is no dependency: a scale for each row, and one for the inputs."""
     expected = {}
@@ -140,6 +167,8 @@ _MAKERS = {
     "nf4 experts": _nf4_experts,
     "fp8": _fp8_blocks,
     "fp8 experts": _fp8_blocks,
+    "fp8 fused": _fp8_fused,
     "fp8 rows": _fp8_rows,
+    "fp8 tensors": _fp8_tensors,
     "mxfp4": _mxfp4,
 }

@@ -13,6 +13,7 @@ from tests.support import faults, full_size, heads, jobs, older, oracle, quantiz
 from tests.support.files import tensors_in
 from tests.support.rescue import exported
 from tests.support.sweeps import each, sweep
+from zlaunch.errors import UsageError
 from zlaunch.generate.result import loadable_result
 from zlaunch.generate.text import TextGenerator
 from zlaunch.job.plan import Planner
@@ -21,6 +22,7 @@ from zlaunch.progress import Progress
 from zlaunch.rehearse import scratch_folder
 from zlaunch.rehearse.job import rehearse_job
 from zlaunch.rescue import ExportOptions
+from zlaunch.rescue.export import export
 from zlaunch.spec import SpecFile
 from zlaunch.ui.screen import Screen
 
@@ -61,7 +63,7 @@ def mixture(tmp_path_factory):
     return tiny.save_model(tmp_path_factory.mktemp("mixture"), "qwen3_moe", **quantized.EXPERTS)
 
 
-@pytest.mark.parametrize("kind", each(quantized.KINDS, always=["nf4", "fp8 experts"]))
+@pytest.mark.parametrize("kind", each(quantized.KINDS, always=["fp8 experts"]))
 def test_a_lora_keeps_a_stored_base_quantized_and_merges_into_a_dense_model(tmp_path, data, rows, kind):
     stored, dense = quantized.save_stored(tmp_path, kind)
     job = on_3_ranks_and_then_1(spec_for(tmp_path, stored, data, export={"merge": True}))
@@ -74,9 +76,26 @@ def test_a_lora_keeps_a_stored_base_quantized_and_merges_into_a_dense_model(tmp_
     assert_is_dense(job.output / "merged", merged)
     assert_is_dense(exported(job.output / "model", tmp_path / "from-adapter", merge=True), merged)
     assert_is_dense(exported(job.output / "checkpoints/step-2", tmp_path / "from-checkpoint", merge=True), merged)
-    if kind in ("nf4", "fp4", "fp8", "fp8 experts", "mxfp4"):  # The stock loader computes with just these weights.
-        sampled = TextGenerator(loadable_result(job.output / "model"), ExportOptions(), Progress()).load()
-        torch.testing.assert_close(oracle.logits(sampled), oracle.logits(merged), atol=0.1, rtol=0)
+
+    lines = job.summary["results"][0]["python"]
+    card = (job.output / "model/README.md").read_text()
+    assert str(tmp_path) not in card
+    assert all((word in card) == (word in lines) for word in ("dequantize=True", "16-BIT"))
+    sampler = partial(TextGenerator, loadable_result(job.output / "model"), progress=Progress())
+    if kind in quantized.BEYOND_TRANSFORMERS:
+        with pytest.raises(UsageError, match=r"zlaunch export .* --merge"):
+            sampler(ExportOptions())
+        lines = lines.replace("THE 16-BIT MODEL THAT THE BASE WAS MADE FROM", str(dense))
+    elif kind == "fp8 rows":  # compressed-tensors is no dependency.
+        assert "CompressedTensorsConfig(dequantize=True)" in lines
+        return
+    (rescued,) = export(job.output / "model", tmp_path / "rescued", ExportOptions(), Progress())
+    assert ("dequantize=True" in rescued.python) == ("dequantize=True" in lines)
+    exec(lines.partition("\ntokenizer = ")[0], scope := {})
+    sampled = sampler(ExportOptions(base=str(dense) if kind in quantized.BEYOND_TRANSFORMERS else None)).load()
+    tolerance = 0.1 if kind in quantized.BITSANDBYTES else 1e-4  # bitsandbytes rounds activations too.
+    for model in (scope["model"], sampled):
+        torch.testing.assert_close(oracle.logits(model), oracle.logits(merged), atol=tolerance, rtol=0)
 
 
 @pytest.mark.parametrize("kind", each(["int8", "fp8 experts", "mxfp4"], always=["mxfp4"]))
@@ -105,6 +124,7 @@ def test_experts_are_quantized_under_their_lora(tmp_path, mixture, data, rows, s
     expected = plain_loop(dense, rows)
     assert any("experts.lora_A" in name for name, _ in expected.model.named_parameters())
     assert_trained_alike(job, expected, dense)
+    assert f"quantize: {scheme}" in (job.output / "model/README.md").read_text()
 
 
 @pytest.mark.sweep
@@ -135,7 +155,7 @@ def test_other_tasks_train_on_stored_experts_as_on_dense_ones(tmp_path, rows, ta
             "mixtral", "qwen2_moe", "qwen3_next", "deepseek_v3", "glm4_moe", "gpt_oss", "granitemoe", "jamba", "olmoe",
             "phimoe", "llama4_text", "jetmoe", "ernie4_5_moe",
         ],
-        always=["gpt_oss", "granitemoe"],
+        always=["gpt_oss"],
     ),
 )  # fmt: skip
 def test_each_kind_of_experts_computes_with_its_rounded_weights(tmp_path, data, architecture):
@@ -175,6 +195,44 @@ def test_each_rank_holds_only_its_share_of_the_stored_experts(tmp_path, data):
     jobs.on_ranks(spec, "launch.processes=2", work=check_each_rank_holds_its_share_of_the_experts)
 
 
+def check_codes_and_scales_are_as_loaded(run):
+    from zlaunch.models.quantized import QuantizedWeight
+    from zlaunch.tasks.language.sft import Sft
+    from zlaunch.tensors.checkpoint import RunRecord
+    from zlaunch.zero.engine import Engine
+
+    spec = RunRecord.model_validate_json(run.record.read_bytes()).parsed_spec
+    task = Sft(spec, json.loads(run.job.read_bytes())["inputs"], Progress())
+    component = task.components["language_model"]
+    block = task.model.model.layers[0]
+    layers = [layer for layer in block.modules() if isinstance(layer, QuantizedWeight)]
+    parts = [part for layer in layers for part in (layer.codes, layer.scales)]
+    loaded = [component.read(component.origins[part]).cpu() for part in parts]
+    engine = Engine(run.accelerate_config, spec.launch, spec.train)
+    engine.prepare(task.components)
+    engine.keep_gathered(spec.zero.resident)
+    seen = []
+    block.mlp.register_forward_pre_hook(lambda *_: seen.append([part.data.clone() for part in parts]))
+    for _ in range(2):
+        engine.step([lambda: task._losses([[5, 6, 7]], [[False, True, True]], engine.device).sum()], 0.1)
+    assert len(parts) == 2 * 6
+    assert not any(weight.numel() for weight in block.mlp.buffers())
+    torch.testing.assert_close([part.cpu() for part in seen[-1]], loaded, atol=0, rtol=0)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize(
+    "keys", ["zero.stage=1", "zero.stage=2", "zero.offload=all", "zero.resident=true", "launch.processes=1"]
+)
+def test_an_engine_in_16_bits_casts_no_codes_or_scales(tmp_path, mixture, data, device, precision, keys):
+    spec = spec_for(tmp_path, mixture, data, model_keys={"quantize": "fp8"}, launch={"processes": 2})
+    keys = [f"launch.device={device}", f"train.precision={precision}", keys]
+    keys += ["zero.resident=auto", "zero.deepspeed=null"] if "zero.stage" in keys[-1] else []
+    jobs.on_ranks(spec, *keys, work=check_codes_and_scales_are_as_loaded)
+
+
 @pytest.mark.sweep
 def test_a_stored_base_is_rehearsed_from_its_config(tmp_path, data):
     base = full_size.save_model(tmp_path / "base", "gpt_oss", num_hidden_layers=2)
@@ -183,6 +241,7 @@ def test_a_stored_base_is_rehearsed_from_its_config(tmp_path, data):
     with scratch_folder() as folder:
         rehearse_job(SpecFile(spec, []), folder, Screen(out := io.StringIO()), partial(jobs.fork_ranks, None))
     assert "Resumed" in out.getvalue()
+    assert "Reading the base's mxfp4 weights" in out.getvalue()
 
 
 @pytest.mark.sweep
@@ -201,7 +260,7 @@ def test_a_run_from_before_experts_were_quantized_continues_with_its_own_weights
     [
         ("nf4", "nf4", {"nf4"}, "keeps its layers as they are"),
         ("fp8 experts", "nf4", {"nf4"}, "a second time"),
-        ("mxfp4", "int8", {"mxfp4"}, "keeps its layers as they are"),
+        sweep("mxfp4", "int8", {"mxfp4"}, "keeps its layers as they are"),
     ],
 )
 def test_model_quantize_rounds_a_stored_base_again_only_to_fewer_bits(tmp_path, data, kind, asked, schemes, note):
@@ -215,7 +274,7 @@ def test_model_quantize_rounds_a_stored_base_again_only_to_fewer_bits(tmp_path, 
     assert note in " ".join(forecast.notes)
 
 
-@pytest.mark.parametrize("kind", each(quantized.KINDS, always=["nf4", "fp8 experts", "mxfp4"]))
+@pytest.mark.parametrize("kind", each(quantized.KINDS, always=["fp8 experts"]))
 def test_the_config_alone_gives_the_plan_of_the_files(tmp_path, data, kind):
     stored, _ = quantized.save_stored(tmp_path, kind)
     bare = shutil.copytree(stored, tmp_path / "bare", ignore=shutil.ignore_patterns("*.safetensors"))
@@ -250,8 +309,7 @@ def test_the_plan_counts_quantized_experts_and_their_dequantized_copies(tmp_path
         ("mxfp4", None),
         sweep("nf4", None),
         sweep("fp8 experts", None),
-        *(sweep(None, one) for one in ("nf4", "int8")),
-        (None, "fp8"),
+        *(sweep(None, one) for one in ("nf4", "int8", "fp8")),
     ],
 )
 def test_on_a_gpu_in_bf16_it_follows_the_plain_loop(tmp_path, mixture, data, rows, kind, asked):

@@ -102,18 +102,6 @@ def drop_quantization(folder: Path) -> None:
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 
-def dequantizing_options(config: transformers.PreTrainedConfig) -> dict[str, Any]:
-    """The options with which `from_pretrained` gives layers that peft can adapt, and downloads no kernels."""
-    classes = {
-        "fp8": transformers.FineGrainedFP8Config,
-        "mxfp4": transformers.Mxfp4Config,
-        "compressed-tensors": transformers.CompressedTensorsConfig,
-    }
-    method = (getattr(config, "quantization_config", None) or {}).get("quant_method")
-    # In fp32, the model would take up to eight times the size of its files.
-    return {"quantization_config": classes[method](dequantize=True), "dtype": "auto"} if method in classes else {}
-
-
 class StoredWeight(NamedTuple):
     """One quantized weight: the keys that hold it, and the function that makes their tensors `Packed`."""
 
