@@ -59,10 +59,10 @@ class Pretrained(StoredModel):
         self._build(config)
         self.resized = self._resize_embeddings() if self._vocabulary else []
         # transformers keeps a stored head that differs from the embedding, whatever the config says.
-        self.untied = not known_shapes() and bool(self._stored_differently())
+        self.untied = self._seems_untied() if known_shapes() else bool(self._stored_differently())
         if self.untied:
             self._build(_untied(config))
-            if names := self._stored_differently():
+            if not known_shapes() and (names := self._stored_differently()):
                 raise UsageError(
                     f"{folder} stores different values for {' and '.join(names)}, which are one tensor in its code. "
                     "Delete the key that is out of date.",
@@ -174,6 +174,12 @@ class Pretrained(StoredModel):
 
     def _new_keys(self, name: str) -> list[str]:
         return self._sharing.unrestored(self.aliases_of(name), self._naming.groups)
+
+    def _seems_untied(self) -> bool:
+        """By the shapes alone. T5's config always ties the head, but FLAN-T5 stores one beside its embedding."""
+        head = self.module.get_output_embeddings() if self._config.is_encoder_decoder else None
+        stored = self._stored_names(self.name_of(head.weight)) if head else []
+        return "lm_head.weight" in stored and len(stored) > 1
 
     def _stored_differently(self) -> list[str]:
         """Two names of one tensor under which the files have different values, if there are any."""
