@@ -107,7 +107,8 @@ def test_what_an_encoder_decoder_cannot_train_is_refused(tmp_path, t5, data, row
         jobs.prepared(spec, *overrides)
 
 
-@pytest.mark.parametrize("name", ["flan-t5", sweep("t5"), sweep("bart"), sweep("distilbert")])
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", ["flan-t5", "t5", "bart", "distilbert"])
 def test_a_quantized_base_gives_the_loss_of_its_rounded_weights(tmp_path, name):
     """T5 casts its activations to the type of a weight, which must not be that of the packed bytes."""
     base = heads.save_base(tmp_path / "base", name)
