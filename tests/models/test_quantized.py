@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from tests.support import oracle, quantized, tiny
 from zlaunch.errors import UsageError
@@ -116,6 +116,15 @@ def test_the_lines_load_a_base_with_its_weights_or_ask_for_another(stored, kind)
     assert ("16-BIT MODEL" in lines) == (kind in quantized.BEYOND_TRANSFORMERS)
     exec(re.sub("THE 16-BIT MODEL[A-Z ]*", str(dense), lines), scope := {})
     torch.testing.assert_close(oracle.logits(scope["base"]), oracle.logits(oracle.load(dense)))
+
+
+@pytest.mark.parametrize(("kind", "loads"), [("nf4", False), ("fp4", True)])
+def test_the_lines_put_a_new_head_only_on_a_base_that_spares_it(stored, kind, loads):
+    folder, _ = stored(kind)
+    lines = base_lines(Loader("transformers", "AutoModelForSequenceClassification"), str(folder), folder)
+    assert ("16-BIT MODEL" not in lines[-1]) == loads
+    if loads:
+        assert AutoModelForSequenceClassification.from_pretrained(folder).score.weight.is_floating_point()
 
 
 @pytest.mark.sweep

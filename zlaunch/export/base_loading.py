@@ -16,7 +16,7 @@ class _Code(str):
 def base_lines(loader: Loader, name: str, folder: Path) -> list[str]:
     """They leave the model `name` in `base`. `folder` has its config.json, and perhaps its weights."""
     loader = loader._replace(variable="base")
-    dequantizer, obstacle = StockLoading.of(folder, loader.trusts)
+    dequantizer, obstacle = StockLoading.of(folder, loader.trusts, loader.model_class)
     if obstacle:
         options = {key: value for key, value in loader.options.items() if key != "revision"}
         why = f"# transformers can't load the base, which has {obstacle}. `zlaunch export --merge` can."

@@ -1,5 +1,6 @@
 """How transformers itself loads a model that is stored quantized, for `sample` and for a result's loading lines."""
 
+import json
 import re
 from contextlib import suppress
 from pathlib import Path
@@ -26,10 +27,12 @@ class StockLoading(NamedTuple):
     obstacle: str | None = None  # what transformers would fail on, or misread
 
     @classmethod
-    def of(cls, folder: Path, trust_remote_code: bool) -> "StockLoading":
+    def of(cls, folder: Path, trust_remote_code: bool, model_class: str = "") -> "StockLoading":
         settings = quantization_settings(folder)
         if not isinstance(settings, dict):
             return cls()
+        if model_class.endswith("ForSequenceClassification") and _quantizes_a_new_head(folder, settings):
+            return cls(obstacle="bitsandbytes settings that would quantize a new classification head")
         method = str(settings.get("quant_method")).lower()
         with suppress(UsageError, UnreadableWeights):  # What zlaunch can't read is left to transformers.
             if obstacle := _obstacle(folder, method, trust_remote_code):
@@ -42,6 +45,15 @@ class StockLoading(NamedTuple):
         if not self.dequantizer:
             return {}
         return {"quantization_config": getattr(transformers, self.dequantizer)(dequantize=True), "dtype": "auto"}
+
+
+def _quantizes_a_new_head(folder: Path, settings: dict[str, Any]) -> bool:
+    """With no list of layers to skip, only the last is spared. That is all of a causal model's new head."""
+    (stored, *_) = json.loads((folder / "config.json").read_bytes()).get("architectures") or [""]
+    if not (settings.get("load_in_4bit") or settings.get("load_in_8bit")) or stored.endswith("Classification"):
+        return False
+    skipped = settings.get("llm_int8_skip_modules")
+    return not stored.endswith("ForCausalLM") or (skipped is not None and "score" not in skipped)
 
 
 def _obstacle(folder: Path, method: str, trust_remote_code: bool) -> str | None:
