@@ -184,6 +184,8 @@ class StoredRun:
         if not self.manifest:
             return "It has no whole checkpoint to resume from. Undo that"
         causes = [cause for key, cause in OBSTACLES.items() if any(change.key == key for change in changes)]
+        if self.record.export.get("labels") != wanted.export.get("labels"):
+            causes.append("its head's outputs stand for other labels")
         if not causes and components and _trained_shapes(components) != self.manifest.shapes:
             causes.append(OTHER_TENSORS)
         if causes:
