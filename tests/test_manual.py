@@ -106,7 +106,7 @@ def follow(page, home, **shrunk):
         if words[0] not in RUN_ELSEWHERE and not manual.is_synopsis(words) and "launch.nodes=2" not in words:
             done = launchers.zlaunch(*without_redirection(words), cwd=home)
             assert done.returncode == int(words[0] == "inspect"), (words, done.stderr)
-            assert words[0] == "data" or not done.stderr, words  # `data` keeps stdout for the sequences
+            assert words[0] in ("data", "eval") or not done.stderr, words  # Their notes go there.
 
 
 def test_the_guides_to_training_and_serving_a_language_model(tmp_path, monkeypatch):
