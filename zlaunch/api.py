@@ -36,10 +36,11 @@ class Answer:
     expected: str
     generated: str
     where: str = ""  # the row's file and line
+    truncated: bool = False  # whether the model went on after `generated`
 
     @property
     def is_exact(self) -> bool:
-        return self.generated.strip() == self.expected.strip()
+        return not self.truncated and self.generated.strip() == self.expected.strip()
 
 
 class Runner(Protocol):

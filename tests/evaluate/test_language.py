@@ -106,9 +106,22 @@ def test_the_base_and_the_result_equal_the_run_and_the_stock_model(full, llama, 
     assert report["notes"].count("1 of 4 expected answers are longer than eval.max_new_tokens") == 1
 
 
+@pytest.mark.sweep
 def test_training_on_prompts_asks_the_same_questions(full, evaluated):
     spec, _ = full
     assert evaluated(spec, "base", "data.train_on=all")["lines"] == evaluated(spec, "base")["lines"]
+
+
+def test_an_answer_that_only_begins_as_expected_is_no_match(full, tmp_path, evaluated):
+    """The model answers "red", in three tokens."""
+    chats = [[CHATS[0][0], {"role": "assistant", "content": text}] for text in ("red", "re", "red" + "!" * 50)]
+    spec, job = full
+    keys = [job.output, f"data.eval={save_chats(tmp_path / 'a.jsonl', chats)}", "data.max_length=50"]
+    for most, matches in ((3, [True, False]), (2, [False, False])):
+        report = evaluated(spec, *keys, f"eval.max_new_tokens={most}")
+        lines = [(line["generated"], line["exact_match"]) for line in report["lines"]]
+        assert lines == [("red"[:most], match) for match in matches]
+        assert "1 of 3 expected answers lack their end" in report["notes"]
 
 
 def test_checkpoints_adapters_and_merges_have_the_losses_that_the_run_measured(full, lora, evaluated):
@@ -156,7 +169,15 @@ def test_rows_that_a_result_may_have_trained_on_get_a_note(lora, evaluated):
     assert "may have seen" not in evaluated(spec, job.output)["notes"]
 
 
-@pytest.mark.parametrize("kind", ["full", "lora.init"])
+@pytest.mark.sweep
+def test_so_do_rows_that_were_held_out_only_after_a_resume(tmp_path, llama, data, evaluated):
+    spec = jobs.write_spec(tmp_path, llama, data, ranks=1, eval={"max_new_tokens": 1})
+    jobs.forked(spec, "train.steps=1")
+    job = jobs.forked(spec, "train.steps=2", "data.eval=2", accept_changes=True)
+    assert "Up to step 1," in evaluated(job.output)["notes"]
+
+
+@pytest.mark.parametrize("kind", ["full", sweeps.sweep("lora.init")])
 def test_dpo_keeps_the_reference_that_it_trained_against(tmp_path, llama, evaluated, kind):
     pairs = [{"prompt": row["prompt"], "chosen": row["completion"], "rejected": " no" * 2} for row in tiny.rows(7)]
     keys = {"task": "dpo", "data_keys": {"eval": 0.4}, "eval": {"max_new_tokens": 2}}

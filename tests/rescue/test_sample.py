@@ -214,6 +214,7 @@ def test_options_that_do_not_suit_the_result_are_refused_and_nothing_is_written(
     tiny.tokenizer().save_pretrained(tmp_path / "classifier")
     transformers.AutoModelForTokenClassification.from_pretrained(llama).save_pretrained(tmp_path / "tagger")
     tiny.save_rows(tmp_path / "a.jsonl", [{"prompt": "a"}, {"question": "b"}])
+    (tmp_path / "a.csv").write_text("text,text_pair\na,\nb,c\n")
     (tmp_path / "a.txt").write_text("a\n" + "long " * 1000)
     for path, options, message in [
         (llama, {"image": image}, "no vision tower"),
@@ -225,6 +226,7 @@ def test_options_that_do_not_suit_the_result_are_refused_and_nothing_is_written(
         (llama, {"prompts": tmp_path / "a.txt"}, "not both"),
         (llama, {"prompt": None, "prompts": tmp_path / "a.txt"}, "a.txt:2: The model can't answer"),
         (llama, {"prompt": None, "prompts": tmp_path / "a.jsonl"}, "a.jsonl:2: this row has no `prompt`"),
+        (llama, {"prompt": None, "prompts": tmp_path / "a.csv"}, "a.csv:3: --prompts can't pass on `text_pair`"),
         (llama, {"prompt": None, "out": Path("a.txt")}, "A chat writes no file"),
         (tmp_path / "classifier", {"system": "Hi"}, "takes no system message"),
         (tmp_path / "tagger", {}, "can't answer"),

@@ -19,6 +19,7 @@ from zlaunch.errors import UsageError, ZlaunchError, some_of
 from zlaunch.evaluate import BASE
 from zlaunch.evaluate.loading import Readers
 from zlaunch.generate.result import loadable_result
+from zlaunch.job.changes import CONTENT_KEYS, is_under
 from zlaunch.models.component import Root, trainable, trains
 from zlaunch.models.overrides import overrides_of_adapter
 from zlaunch.models.pretrained import Pretrained
@@ -181,11 +182,16 @@ class Subjects:
         if needs_base and identity["model"] != record.identity["model"]:
             raise UsageError(f"{path} was trained on another base model. Give its own run folder in place of the spec.")
         # Rows in files of their own are held out whatever else has changed.
-        is_apart = isinstance(self._spec.data.eval, str | list)
-        if not is_apart and identity["data"].partition(":")[0] != record.identity["data"].partition(":")[0]:
+        if isinstance(self._spec.data.eval, str | list):
+            return
+        if identity["data"].partition(":")[0] != record.identity["data"].partition(":")[0]:
             self._progress.note(
                 f"{path} was trained on other rows or tokens than this spec gives, so it may have seen these held-out "
                 "rows. For its own, give its run folder in place of the spec."
+            )
+        elif steps := [change.after_step for change in record.changes if is_under(change.key, CONTENT_KEYS["data"])]:
+            self._progress.note(
+                f"Up to step {max(steps):,}, {path} was trained on other rows, so it may have seen these held-out ones."
             )
 
     def _check_labels(self, path: Path, config: dict[str, Any]) -> None:

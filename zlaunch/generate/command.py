@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TextIO
 
 from zlaunch.data.readers import read_file
 from zlaunch.data.readers.files import Header, folded
-from zlaunch.data.text.rows import BadRow, Turn, text_of
+from zlaunch.data.text.rows import BadRow, Turn, is_empty, text_of
 from zlaunch.errors import UsageError
 from zlaunch.generate.result import LoadableResult, loadable_result
 from zlaunch.progress import Progress
@@ -19,14 +19,16 @@ from zlaunch.rescue import ExportOptions
 from zlaunch.run.folder import first_free
 from zlaunch.spec import paths
 from zlaunch.ui.screen import Screen
-from zlaunch.ui.text import printable
+from zlaunch.ui.text import plural, printable
 
 if TYPE_CHECKING:
     from zlaunch.generate.text import TextGenerator
+    from zlaunch.tasks.language.generation import Prompt
 
 _IMAGE_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
 _MAY_BE_DISTILLED = "This model may be a distilled one, such as a Turbo. If so, give --steps and --guidance."
 _PROMPT_COLUMNS = ("prompt", "text")  # A .txt file's lines come as `text`.
+_UNREAD_COLUMNS = ("text_pair", "image", "images")  # Without them, an answer would be to another question.
 _HEADER = Header(lambda names: any(folded(name) in _PROMPT_COLUMNS for name in names), "Name one `prompt`.", True)
 
 
@@ -75,6 +77,8 @@ def _asked(request: Request) -> list[_Asked]:
             raise UsageError(f"{where}: {error}") from None
         if not (prompt or text).strip():
             raise UsageError(f"{where}: this row has no `prompt`. Add one.")
+        if unread := [name for name in _UNREAD_COLUMNS if not is_empty(cells.get(name))]:
+            raise UsageError(f"{where}: --prompts can't pass on `{unread[0]}`. Give the file to `zlaunch eval`.")
         asked.append(_Asked(prompt or text, system or request.system, where))
     if not asked:
         raise UsageError(f"{request.prompts} has no prompts. Write one on each line.")
@@ -133,6 +137,7 @@ def _answer(
     if not asked:
         _chat(generator, model, image, request, out, notes)
         return
+    _note_cut(generator, prompts, notes)
     text = answers[0]
     if request.prompts:
         rows = ({"prompt": one.prompt, "answer": answer} for one, answer in zip(asked, answers, strict=True))
@@ -158,11 +163,18 @@ def _chat(generator: "TextGenerator", model: Any, image: Any, request: Request, 
             kept = kept[2:]
         if kept != history:
             _say("The chat has outgrown the model's context, so its oldest turns are left out.", notes)
-        (answer,) = generator.answers(model, [ask(kept)], request.max_new_tokens, Progress())
+        prompts = [ask(kept)]
+        _note_cut(generator, prompts, notes)
+        (answer,) = generator.answers(model, prompts, request.max_new_tokens, Progress())
         if not _say(answer, out):
             return
         if generator.as_chat:
             history = [*kept, Turn.saying("user", line), Turn.saying("assistant", answer)]
+
+
+def _note_cut(generator: "TextGenerator", prompts: "list[Prompt]", notes: TextIO) -> None:
+    if cut := sum(map(generator.may_be_cut, prompts)):
+        _say(f"The model read only the first {generator.max_length:,} tokens of {plural(cut, 'prompt')}.", notes)
 
 
 def _lines(notes: TextIO) -> Iterator[str]:

@@ -4,6 +4,7 @@ The weights are loaded by transformers and peft alone. The prompt is tokenized a
 """
 
 import math
+import sys
 import warnings
 from collections.abc import Sequence
 from functools import cache
@@ -86,8 +87,9 @@ class TextGenerator:
             self._vision = self._load_vision()
         except BadRow as why:  # Text needs no processor.
             self._no_images = str(why)
-        # A run's own data has the system prompt that it trained with.
+        # A run's own data has the system prompt that it trained with, and the length at which an encoder's text is cut.
         self._data = result.record.parsed_spec.data if result.record else DataSpec()
+        self.max_length = min(self._data.max_length or sys.maxsize, position_limit(self._config))
         self._encoder_with = cache(self._new_encoder)
         has_template = self._kind is CAUSAL and bool(self._vision or self._tokenizer.chat_template)
         self.as_chat = has_template and not result.trained_on_plain_text
@@ -112,6 +114,9 @@ class TextGenerator:
 
     def has_room(self, prompt: Prompt, answer_tokens: int) -> bool:
         return self._kind is not CAUSAL or len(prompt.tokens) + answer_tokens <= position_limit(self._config)
+
+    def may_be_cut(self, prompt: Prompt) -> bool:
+        return self._kind is not CAUSAL and len(prompt.tokens) == self.max_length
 
     def load(self) -> Any:
         with explain_loader_errors("transformers", self._base, ImportError):
@@ -156,7 +161,7 @@ class TextGenerator:
         if system and self._kind is CLASSIFIER:
             raise UsageError(f"{self._result.folder} is a classifier, and takes no system message. Remove it.")
         data = self._data if system is None else self._data.but(system=system or None)
-        return self._kind.encoder(self._tokenizer, position_limit(self._config), self._vision, data)
+        return self._kind.encoder(self._tokenizer, self.max_length, self._vision, data)
 
     def _with_image(self, text: str, image: Image, encoder: RowEncoder, history: Sequence[Turn]) -> Prompt:
         if not self._vision:

@@ -9,6 +9,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import PreTrainedModel
 
@@ -56,6 +57,9 @@ class Classify(LanguageTask):
             )
         inputs = super().prepare(spec, progress, subsample)
         config = Tokenization(spec, Path(inputs["model"])).config
+        if config.is_encoder_decoder:
+            for folder in filter(None, (inputs["data"]["train"], inputs["data"]["held_out"])):
+                _check_eos_counts(TokenCache.open(Path(folder)), config.eos_token_id)
         is_sample = any(scale > 1 for scale in inputs["data"]["scales"])
         return inputs | {"labels": choose_labels(spec, inputs, config, progress, is_sample)}
 
@@ -155,6 +159,19 @@ def labels_of(model: PreTrainedModel, examples: list[dict[str, Any]], runner: Ru
             labels |= zip(numbers, (model.config.id2label[output] for output in best), strict=True)
             progress.advance(len(labels), len(examples), "answers")
     return [labels[number] for number in range(len(examples))]
+
+
+def _check_eos_counts(cache: TokenCache, eos: int) -> None:
+    """An encoder-decoder pools at its last EOS, and fails on a batch whose rows do not have equally many."""
+    rows = np.flatnonzero(cache.column("targets"))
+    ends = np.cumsum(cache.column("size"))
+    places = np.flatnonzero(cache.flat("tokens").to_numpy() == eos)
+    counts = np.bincount(ends.searchsorted(places, "right"), minlength=len(ends))[rows]
+    if len(odd := rows[counts != np.bincount(counts).argmax()]):
+        raise UsageError(
+            f"{cache.places(odd[:1])[0]}: this model needs as many EOS tokens in this row as in the others. "
+            "Take that token out of its text, and give a text_pair in all rows or in none."
+        )
 
 
 def _unpadded(examples: Examples) -> Examples:

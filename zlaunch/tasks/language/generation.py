@@ -6,7 +6,7 @@ Each answer is the one that its prompt would get alone, up to rounding.
 import inspect
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -47,7 +47,7 @@ class Question(NamedTuple):
         tokens, trained = (record[name][: ends[last]][-record["lengths"][last] :] for name in ("tokens", "trained"))
         start = record["prompt_lengths"][last]
         end = len(trained) - trained[::-1].index(True)
-        if not 0 < start < end:  # `data.max_length` may have cut the last answer off.
+        if not start:
             return None
         return cls(Prompt(tokens[:start], record["text"], record["images"]), tokens[start:end], record["where"])
 
@@ -68,16 +68,24 @@ class Generator:
     def answers(self, questions: Sequence[Question], progress: Progress) -> list[Answer]:
         """The texts keep their special tokens, which may be all that tells a right answer from a wrong one."""
         decode = partial(self.tokenizer.decode, clean_up_tokenization_spaces=False)
-        expected = [self._until_stop(question.expected) for question in questions]
+        whole = [question for question in questions if self._until_stop(question.expected) != question.expected]
+        if endless := len(questions) - len(whole):
+            progress.note(
+                f"{endless:,} of {len(questions):,} expected answers lack their end, so exact_match leaves them out. "
+                "If data.max_length cuts them, raise it."
+            )
+        expected = [self._until_stop(question.expected) for question in whole]
         if cut := sum(len(tokens) > self.most_tokens for tokens in expected):
             progress.note(
                 f"{cut:,} of {len(expected):,} expected answers are longer than eval.max_new_tokens, so they can't "
-                f"match. To allow for all, add eval.max_new_tokens={max(map(len, expected)) + 1}."
+                f"match. To allow for all, add eval.max_new_tokens={max(map(len, expected))}."
             )
-        generated = self._tokens([question.prompt for question in questions], progress)
+        # One more token tells an answer that ends at the limit from one that only begins as the expected one does.
+        most = self.most_tokens
+        generated = replace(self, most_tokens=most + 1)._tokens([question.prompt for question in whole], progress)
         return [
-            Answer(prompt.text or decode(prompt.tokens), decode(wanted), decode(got), where)
-            for (prompt, _, where), wanted, got in zip(questions, expected, generated, strict=True)
+            Answer(prompt.text or decode(prompt.tokens), decode(wanted), decode(got[:most]), where, len(got) > most)
+            for (prompt, _, where), wanted, got in zip(whole, expected, generated, strict=True)
         ]
 
     def inputs(self, prompts: list[Prompt]) -> dict[str, Any]:
