@@ -3,6 +3,7 @@
 import io
 import json
 
+import datasets
 import pytest
 import torch
 import transformers
@@ -13,8 +14,11 @@ from tests.support.files import tensors_in
 from tests.support.rescue import exactly, exported, problems
 from tests.support.sweeps import sweep
 from zlaunch.errors import UsageError
+from zlaunch.generate.result import loadable_result
+from zlaunch.generate.text import TextGenerator
 from zlaunch.job.data import show_data
 from zlaunch.progress import Progress
+from zlaunch.rescue import ExportOptions
 from zlaunch.spec import SpecFile
 from zlaunch.tasks.language.classify import Classify
 
@@ -117,6 +121,13 @@ def test_the_labels_come_from_any_two_columns(tmp_path, encoder, content, column
     assert labels_of(spec_of(tmp_path, encoder, tmp_path / "rows.csv", data_keys={"columns": columns}))[0] == labels
 
 
+@pytest.mark.sweep
+def test_class_labels_have_their_names_and_unlabelled_rows_are_left_out(tmp_path, encoder):
+    rows = datasets.Dataset.from_dict({"text": ["red", "hen", "fox"], "label": [1, 0, -1]})
+    rows.cast_column("label", datasets.ClassLabel(names=["neg", "pos"])).to_parquet(tmp_path / "rows.parquet")
+    assert labels_of(spec_of(tmp_path, encoder, tmp_path / "rows.parquet"))[0] == ["neg", "pos"]
+
+
 def test_a_label_that_no_training_row_has_is_named(tmp_path, encoder):
     held_out = tiny.save_rows(tmp_path / "held.jsonl", [{"text": "a", "label": "fox"}, {"text": "b", "label": "cat"}])
     spec = spec_of(tmp_path, encoder, heads.labelled(3))
@@ -178,6 +189,29 @@ def test_a_run_does_not_resume_on_changed_labels(tmp_path, encoder):
 
     with pytest.raises(UsageError, match="data"):
         jobs.prepared(spec, "train.steps=2")
+    # As many labels, but "fish" would get the output that has learnt "bird".
+    tiny.save_rows(tmp_path / "rows.jsonl", [row | {"label": row["label"].replace("bird", "owl")} for row in rows])
+    with pytest.raises(UsageError, match="outputs stand for other labels"):
+        jobs.forked(spec, "train.steps=2", accept_changes=True)
+
+
+@pytest.mark.sweep
+def test_sample_cuts_a_text_where_training_did(tmp_path, encoder):
+    job = jobs.forked(spec_of(tmp_path, encoder, heads.labelled(3), data_keys={"max_length": 5}))
+    generator = TextGenerator(loadable_result(job.output), ExportOptions(), Progress())
+    assert generator.prompt("red fox").tokens == AutoTokenizer.from_pretrained(encoder)("red")["input_ids"]
+    assert [generator.may_be_cut(generator.prompt(text)) for text in ("red fox", "re")] == [True, False]
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("odd", [{"text": "a <s>red</s> fox"}, {"text_pair": "hen"}])
+def test_a_row_that_an_encoder_decoder_could_not_batch_is_named(tmp_path, odd):
+    rows = [{"text": "dropped", "label": ""}, *heads.labelled(4)]
+    base = heads.save_base(tmp_path / "base", "bart")
+    assert labels_of(spec_of(tmp_path, base, rows))[0] == heads.LABELS
+    rows[2] |= odd
+    with pytest.raises(UsageError, match=r"rows.jsonl\D+3: this model needs as many EOS"):
+        jobs.prepared(spec_of(tmp_path, base, rows))
 
 
 @pytest.mark.parametrize("architectures", [["RobertaForMaskedLM"], ["RobertaModel"], None])

@@ -73,6 +73,32 @@ def test_it_equals_a_plain_loop_resumes_on_other_ranks_and_loads(tmp_path, data,
         heads.assert_same_logits(merged, expected.model, base, held_out)
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", ["t5", "flan-t5", "bart"])
+def test_a_lora_on_the_head_merges_and_leaves_the_embedding(tmp_path, data, rows, name):
+    """T5 must go on scaling its output, and BART's files lack the head's bias."""
+    base = heads.save_base(tmp_path / "base", name)
+    lora = {"rank": 3, "targets": ["lm_head"]}
+    job = jobs.forked(jobs.write_spec(tmp_path, base, data, 1, lora=lora, export={"merge": True}))
+
+    adapted, merged = (heads.loaded(result)[0] for result in job.summary["results"])
+    stock = AutoModelForSeq2SeqLM.from_pretrained(base)
+    heads.assert_same_logits(merged, adapted, base, rows)
+    assert torch.equal(merged.get_input_embeddings().weight, stock.get_input_embeddings().weight)
+    assert not torch.equal(merged.lm_head.weight, stock.lm_head.weight)
+    assert not problems(job.output / "merged")
+    again = exported(job.output / "model", tmp_path / "again", merge=True)
+    heads.assert_same_logits(AutoModelForSeq2SeqLM.from_pretrained(again), adapted, base, rows)
+
+
+@pytest.mark.sweep
+def test_new_tokens_are_refused_where_the_heads_bias_is_stored(tmp_path, data):
+    base = heads.save_base(tmp_path / "base", "bart")
+    AutoModelForSeq2SeqLM.from_pretrained(base).save_pretrained(base)
+    with pytest.raises(UsageError, match="final_logits_bias has no place"):
+        jobs.prepared(jobs.write_spec(tmp_path, base, data), "model.add_tokens=[red,fox,hen,owl]")
+
+
 def test_each_side_is_cut_alone_and_one_exchange_of_a_chat_is_a_prompt(tmp_path, t5):
     chat = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]
     rows = [{"prompt": "x" * 20, "completion": "y" * 20}, {"messages": chat}, {"prompt": "<unk>", "completion": "z"}]

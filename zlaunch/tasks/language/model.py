@@ -32,7 +32,7 @@ from zlaunch.models.pretrained import Pretrained, explain_load_errors
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
 from zlaunch.spec.schema import LoraSpec
-from zlaunch.tasks.language.kinds import CAUSAL, CLASSIFIER
+from zlaunch.tasks.language.kinds import CAUSAL, CLASSIFIER, SEQ2SEQ
 from zlaunch.tasks.language.tokenizer import Tokenization, has_vision, position_limit, stop_tokens
 from zlaunch.tasks.language.untrained_tokens import with_token_rows
 from zlaunch.tensors.reader import PRECISIONS
@@ -114,6 +114,8 @@ def unloaded(spec: Spec, tokenization: Tokenization, has_images: bool) -> Pretra
     dtype = PRECISIONS[spec.train.precision]
     torch.manual_seed(spec.train.seed)
     with explain_load_errors(spec.model, "model"):
+        if kind is SEQ2SEQ and tokenization.vocabulary > config.get_text_config().vocab_size:
+            _check_head_can_grow(stored_as(tokenization.folder, model_class, config, dtype, **options))
         base = stored_as(tokenization.folder, model_class, config, dtype, tokenization.vocabulary, **options)
     if kind is not CLASSIFIER:
         base.module.generation_config = greedy(tokenization.generation_config or base.module.generation_config)
@@ -174,6 +176,12 @@ def _token_tables(base: Pretrained) -> list[str]:
     """The modules that have a row for each token."""
     tables = (base.module.get_input_embeddings(), base.module.get_output_embeddings())
     return [name for name, module in base.module.named_modules() if module in tables]
+
+
+def _check_head_can_grow(base: Pretrained) -> None:
+    """BART and its kin may store a bias with a column for each token, and only rows are added."""
+    if "final_logits_bias" in base.source.layout:
+        raise UsageError("this model's final_logits_bias has no place for new tokens. Remove them.", "model.add_tokens")
 
 
 def _check_new_tokens_train(spec: Spec, base: Pretrained, progress: Progress) -> None:
