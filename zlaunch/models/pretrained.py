@@ -103,7 +103,7 @@ class Pretrained(StoredModel):
         self.untied = True
         self._build(_untied(self._config))
         self.fresh = self._missing()
-        self._twins = {name: stored_as[name] for name in self.fresh}
+        self._twins = {name: stored_as[name] for name in self.fresh if name in stored_as}
 
     def read(self, name: str) -> torch.Tensor:
         return super().read(self._twins.get(name, name))
