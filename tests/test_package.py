@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
 from huggingface_hub import constants
 
 from tests.support import jobs, launchers, manual, oracle, tiny
@@ -71,6 +72,9 @@ def import_from(site, hub):
     """In a forked launcher: only the libraries stay imported."""
     for name in [name for name in sys.modules if name.partition(".")[0] == "zlaunch"]:
         del sys.modules[name]
+    for library in torch.library._keep_alive:  # An operator can be defined only once in a process.
+        if library.ns == "zlaunch":
+            library._destroy()
     sys.path.insert(0, str(site))
     constants.HF_HUB_CACHE = str(hub)
     assert Path(importlib.import_module("zlaunch").__file__).is_relative_to(site)
@@ -94,7 +98,7 @@ def test_the_manuals_commands_run_from_the_package_and_use_nothing_of_the_checko
             done = subprocess.run(line, cwd=home, env=variables, capture_output=True, text=True, timeout=jobs.TIMEOUT)
         else:
             done = launchers.zlaunch(*words, cwd=home, setup=partial(import_from, site, tmp_path / "hub"))
-        assert (done.returncode, done.stderr) == (int(words[0] == "inspect"), ""), words
+        assert (done.returncode, done.stderr) == (int(words[0] == "inspect"), ""), (words, done.stderr)
         said[words[0]] = done.stdout
 
     assert said.keys() == {"init", "train", "sample", "plan", "rehearse", "doctor", "inspect", "export"}

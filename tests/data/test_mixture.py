@@ -354,13 +354,13 @@ def test_a_custom_task_gets_the_mixture(custom):
 
 
 def test_a_custom_task_keeps_the_identity_that_checkpoints_hold_of_a_repositorys_slice(custom):
-    save("repo/rows.jsonl", "abcd")
+    save("repo/rows.jsonl", "wxyz")  # No other test has these rows, and so their cache.
     Path("repo/README.md").write_text(CARD)
+    caches = datasets.config.HF_DATASETS_CACHE / "zlaunch/repositories"
+    others = set(caches.glob("*"))
     identity = custom(path="repo", split="train[1:3]").identity()["data"]
 
-    (cache,) = (
-        path for path in datasets.config.HF_DATASETS_CACHE.glob("zlaunch/repositories/*") if list(path.glob("repo"))
-    )
+    (cache,) = set(caches.glob("*")) - others
     sliced = datasets.load_dataset("repo", split="train[1:3]", cache_dir=str(cache))
     assert identity.partition(":")[0] == digest_of([[sliced._fingerprint], [0, 1]])
 

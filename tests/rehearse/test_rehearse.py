@@ -220,7 +220,7 @@ def test_a_model_that_breaks_when_narrowed_is_not_the_users_fault(tmp_path, scra
 
 def _forgets_the_moments(run):
     read = Checkpoint.read
-    Checkpoint.read = lambda self, kind, *more: read(self, kind, *more) * (0 if kind == "exp_avg" else 1)
+    Checkpoint.read = lambda self, kind, *more, **named: read(self, kind, *more, **named) * (kind != "exp_avg")
     train_rank(run)
 
 

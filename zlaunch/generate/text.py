@@ -77,7 +77,7 @@ class TextGenerator:
             self._class = self._model_class()
             self._tokenizer = read_tokenizer(self._folder_with(TOKENIZER_FILES), options.trust_remote_code)
         require_vocabulary(self._tokenizer, self._base)
-        self._stock = StockLoading.of(self._base, options.trust_remote_code)
+        self._stock = StockLoading.of(self._base, options.trust_remote_code, self._class.__name__)
         if self._stock.obstacle:
             merge = f"Sample a merged copy:\n    zlaunch export {quote(str(result.folder))} merged --merge"
             fix = merge if self._adapter else "Sample the 16-bit model that it was made from."
