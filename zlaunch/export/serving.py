@@ -32,7 +32,7 @@ class Prompting:
 
     @classmethod
     def of(cls, spec: Spec, chat: bool | None) -> "Prompting":
-        prompt = as_trained(next(iter(spec.eval.prompts), cls.prompt), spec.data)
+        prompt = as_trained(next(iter(spec.eval.texts), cls.prompt), spec.data)
         is_formatted = is_all_formatted(spec.data)
         return cls(False if is_formatted else chat, spec.data.system, prompt, is_formatted)
 

@@ -67,8 +67,8 @@ def generate_image(
     if family and result.record:
         spec = result.record.parsed_spec
         options = {
-            "width": spec.data.resolution,
-            "height": spec.data.resolution,
+            "width": spec.data.largest_resolution,
+            "height": spec.data.largest_resolution,
             "max_sequence_length": spec.data.max_length,
             "guidance_scale": spec.train.guidance,
         }

@@ -17,13 +17,14 @@ FREE_KEYS = (
 )  # fmt: skip
 # These count only through the content that they lead to: the entry of the identity that they stand under.
 CONTENT_KEYS = {
-    "model": ("model.path", "model.revision", "model.config"),
+    "model": ("model.path", "model.revision", "model.config", "model.variant", "model.parts"),
     "data": (
         "data.path", "data.split", "data.subset", "data.columns", "data.eval", "data.prior.path", "model.chat_template",
         "model.template_options", "data.overflow", "data.train_on", "data.system", "data.template", "data.reasoning",
         "data.limit", "eval.inference_steps", "eval.guidance",  # Class images are generated with the last two.
     ),
     "lora.init": ("lora.init",),
+    "model.training_adapter": ("model.training_adapter",),
 }  # fmt: skip
 OTHER_TENSORS = "it holds other trained tensors"
 # Why a checkpoint can't resume with another value of these keys.
@@ -34,10 +35,11 @@ OBSTACLES = {
     "lora.init": "it began from another adapter",
     "lora.rank": "its tensors have the shapes of another rank, or of a run with or without a LoRA",
     "lora.alpha": "another alpha would rescale all that its LoRA has learnt",
+    "lora.conv_alpha": "another alpha would rescale all that its LoRA has learnt",
     "lora.rslora": "another scaling would rescale all that its LoRA has learnt",
     "lora.method": "it holds another kind of adapter",
     **dict.fromkeys(("lora.targets", "lora.also_train", "lora.train_tokens"), OTHER_TENSORS),
-    **dict.fromkeys(("train.components", "train.freeze"), OTHER_TENSORS),
+    **dict.fromkeys(("lora.factor", "lora.conv_rank", "train.components", "train.freeze"), OTHER_TENSORS),
     "train.optimizer": "it holds the state of another optimizer",
 }
 LENGTH_KEYS = ("train.steps", "train.epochs")

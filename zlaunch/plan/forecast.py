@@ -166,7 +166,7 @@ def _changes_to_result(spec: Spec, longest: int) -> Iterator[Change]:
             yield Change(f"data.max_length={length}", 6 + step, "longer rows are split or cut", True)
     if spec.is_pipeline:
         for step, quarters in enumerate((3, 2)):
-            side = (spec.data.resolution or 0) * quarters // 256 * 64
+            side = (spec.data.largest_resolution or 0) * quarters // 256 * 64
             if side >= SHORTEST["data.resolution"]:
                 yield Change(f"data.resolution={side}", 6 + step, "smaller images", True)
 

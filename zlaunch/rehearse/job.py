@@ -181,7 +181,7 @@ def _load_and_run(folder: Path, spec: Spec, has_images: bool) -> str:
     """Loads a result as `zlaunch sample` does, and runs it. Returns what it did."""
     result = loadable_result(folder)
     options = ExportOptions(trust_remote_code=spec.model.trust_remote_code)
-    prompt = [*spec.eval.prompts, PROMPT][0]
+    prompt = [*spec.eval.texts, PROMPT][0]
     if result.is_diffusion:
         from zlaunch.generate.images import (
             generate_image,

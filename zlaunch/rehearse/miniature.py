@@ -106,7 +106,7 @@ def _of_a_pipeline(spec: Spec, task: Task, inputs: Inputs, scratch: Scratch) -> 
         prior = prior.but(path=saved("class", catalog, range(instance_images, len(catalog)), CLASS_IMAGES))
     elif prior:
         prior = prior.but(count=min(prior.count or 1, CLASS_IMAGES))
-    side = min(task.spec.data.resolution or 0, max(1, RESOLUTION // family.multiple) * family.multiple)
+    side = min(task.spec.data.largest_resolution or 0, max(1, RESOLUTION // family.multiple) * family.multiple)
     data = data.but(path=[saved("train", catalog, range(instance_images), ROWS)], prior=prior, resolution=side)
     small = _small_spec(spec, task, models.values(), data, scratch)
     parameters = sum(model.num_parameters() for model in models.values())

@@ -51,11 +51,14 @@ def input_paths(spec: Spec) -> Iterator[tuple[Key, str]]:
         "model.path": spec.model.path,
         "model.chat_template": None if template in CHAT_TEMPLATES or is_jinja(template or "") else template,
         "model.config": spec.model.config,
+        "model.training_adapter": spec.model.training_adapter,
         "data.eval": spec.data.eval,
+        "data.masks": spec.data.masks,
         "data.prior.path": spec.data.prior and spec.data.prior.path,
         "lora.init": spec.lora and spec.lora.init,
     }
     yield from ((tuple(key.split(".")), value) for key, value in values.items() if value and isinstance(value, str))
+    yield from ((("model", "parts", name), place) for name, place in spec.model.parts.items())
     yield from ((key, entry.path) for key, entry in keyed_entries(spec.data))
 
 
@@ -131,6 +134,13 @@ def _clashes(spec: Spec) -> Problems:
         yield ("zero", "resident"), "`zero.offload: all` moves the weights off the GPUs. Remove it, or `zero.resident`."
     if spec.export.merge and not spec.lora:
         yield ("export", "merge"), "`export.merge` needs a LoRA to merge. Add a `lora` section, or remove it."
+    if spec.export.comfyui and spec.lora and not spec.export.merge:
+        yield (
+            ("export", "comfyui"),
+            "a LoRA always gets a file for ComfyUI. For a whole model in one file, also set `export.merge: true`.",
+        )
+    if not spec.is_pipeline and spec.eval.prompts != spec.eval.texts:
+        yield ("eval", "prompts"), f"under `task: {spec.task}`, each of `eval.prompts` is plain text."
     if spec.model.quantize and not spec.lora:
         yield (
             ("model", "quantize"),

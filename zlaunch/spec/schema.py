@@ -65,6 +65,8 @@ Text = Annotated[str, Field(min_length=1)]
 Place = Annotated[Text, AfterValidator(expand)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Epochs = Annotated[str, Field(pattern=r"^(epoch|(0*[1-9][0-9]{0,8}(\.[0-9]+)?|0\.0*[1-9][0-9]*) ?epochs?)$")]
+Side = Annotated[int, Field(ge=1, le=8192)]
+ImageSize = Annotated[str, Field(pattern=r"^[1-9][0-9]{0,3}x[1-9][0-9]{0,3}$")]
 Names = Annotated[list[Text], BeforeValidator(_comma_separated)]
 if TYPE_CHECKING:
     Optimizer = str
@@ -115,6 +117,16 @@ class ModelSpec(Section):
     override them."""
     config: Place | None = None
     """For a single file: the hub id or folder of the pipeline that it was made from. Default: by the file."""
+    variant: Annotated[str, Field(pattern=r"^\w+$")] | None = None
+    """Which weight files to read, such as `fp16` for `model.fp16.safetensors`. Default: the plain ones."""
+    parts: dict[Text, Place] = {}
+    """Parts that come from another file, folder or hub repository, such as `{vae: vae.safetensors}`."""
+    clip_skip: Count | None = None
+    """Which of CLIP's layers conditions the denoiser, counted from the end: 2 is the last but one. Default: the
+    family's."""
+    training_adapter: Place | None = None
+    """A frozen LoRA that undoes a step-distilled model's distillation while it trains. Samples and results go without
+    it."""
     add_tokens: Annotated[list[Text], BeforeValidator(_listed)] = []
     """[New tokens](language-models.md#new-tokens), such as `["<tool>", "</tool>"]`."""
     quantize: Quantization | None = None
@@ -201,8 +213,8 @@ class DataSpec(Section):
     reasoning: Literal["keep", "inline", "drop"] = "keep"
     """`keep` trains an answer's [reasoning](data.md#chats) where the template has it. `inline` puts it in
     `<think>` tags before the answer, and `drop` leaves it out."""
-    resolution: Annotated[int, Field(ge=1, le=8192)] | None = None
-    """The side of a square image, in pixels. Default: the model's."""
+    resolution: Side | Annotated[list[Side], Field(min_length=1, max_length=16)] | None = None
+    """The side of a square image, in pixels. With a list, each image trains at each. Default: the model's."""
     buckets: bool = True
     """`false` crops every image to the square. Otherwise an image is scaled to cover the nearest bucket, and
     centre-cropped. Buckets have about the square's area, from 1:1 to 4:1."""
@@ -212,6 +224,19 @@ class DataSpec(Section):
     """The share of images that train with an empty caption."""
     prompt: Text | None = None
     """The caption of images that have none."""
+    trigger: Text | None = None
+    """A word that replaces `[trigger]` in captions, and begins those that lack it."""
+    shuffle_tags: bool = False
+    """Shuffle a caption's comma-separated tags each time that it trains."""
+    keep_tags: Size = 0
+    """How many of a caption's first tags are never shuffled or dropped."""
+    tag_dropout: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """The share of tags that are left out each time."""
+    masks: bool | Place = False
+    """Weight the loss by masks: `true` for `a-masklabel.png` beside `a.png`, or a folder of masks with the images'
+    names."""
+    unmasked_weight: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """The weight of the loss where a mask is black."""
     prior: PriorSpec | None = None
     """DreamBooth's prior preservation: class images that train beside yours."""
     cache: Auto | bool = "auto"
@@ -229,6 +254,15 @@ class DataSpec(Section):
         return _in_long_form(self.eval) if isinstance(self.eval, list) else []
 
     @property
+    def resolutions(self) -> list[int]:
+        """The values of `resolution`, smallest first."""
+        return [self.resolution] if isinstance(self.resolution, int) else sorted(set(self.resolution or ()))
+
+    @property
+    def largest_resolution(self) -> int | None:
+        return max(self.resolutions, default=None)
+
+    @property
     def places(self) -> list[str]:
         return [dataset.path for dataset in self.datasets]
 
@@ -238,12 +272,19 @@ def _in_long_form(entries: list[str | DatasetSpec]) -> list[DatasetSpec]:
 
 
 class LoraSpec(Section):
-    method: Literal["lora", "dora"] = "lora"
-    """[`dora`](adapters.md) also trains the length of each output's weights. Not for diffusion models."""
+    method: Literal["lora", "dora", "lokr"] = "lora"
+    """[`dora`](adapters.md), for all but diffusion models, also trains the length of each output's weights. `lokr`, for
+    those alone, trains a Kronecker product."""
     rank: Count = 16
     """The rank of each layer's update."""
     alpha: Count | Positive | None = None
     """The update is scaled by alpha / rank. For `diffusion`, the default is the rank. Default: 2 x rank."""
+    factor: Count | None = None
+    """The longest side of a LoKr's small matrix. Default: about the square root of the layer's."""
+    conv_rank: Count | None = None
+    """Also adapt the denoiser's convolutions, at this rank."""
+    conv_alpha: Count | Positive | None = None
+    """The alpha of the convolutions. Default: `lora.conv_rank`."""
     rslora: bool = False
     """Scale the update by alpha / sqrt(rank)."""
     plus_ratio: Positive | None = None
@@ -447,6 +488,17 @@ class CheckpointSpec(Section):
         return float(self.every[:-1]) * {"s": 1, "m": 60, "h": 3600}[self.every[-1]]
 
 
+class PromptSpec(Section):
+    """An entry of `eval.prompts` that has settings of its own."""
+
+    prompt: Text
+    """What to draw."""
+    negative: str | None = None
+    """In place of `eval.negative`."""
+    size: ImageSize | None = None
+    """In place of `eval.size`."""
+
+
 class EvalSpec(Section):
     every: Auto | Count | Epochs = "auto"
     """Between evaluations: a number of steps, `epoch` or `0.5 epochs`. There is also one before the first step and one
@@ -455,9 +507,13 @@ class EvalSpec(Section):
     patience: Count | None = None
     """[Stop early](checkpoints.md#the-best-checkpoint) when this many evaluations in a row have not lowered the
     validation loss."""
-    prompts: Annotated[list[Text], BeforeValidator(_listed)] = []
+    prompts: Annotated[list[Text | PromptSpec], BeforeValidator(_listed)] = []
     """Prompts to draw, or to answer greedily, at each evaluation. They go through the chat template if the data has
-    chats."""
+    chats. For `diffusion`, an entry may be `{prompt: a fox, negative: blurry, size: 832x1216}`."""
+    negative: str | None = None
+    """The negative prompt of samples. Default: none."""
+    size: ImageSize | None = None
+    """The width and height of samples, such as `832x1216`. Default: a square of the largest `data.resolution`."""
     max_new_tokens: Count = 64
     """The longest answer."""
     report_rows: Annotated[int, Field(ge=0, le=16)] = 4
@@ -467,6 +523,11 @@ class EvalSpec(Section):
     """Denoising steps for [samples and class images](diffusion.md#samples). Default: the model's."""
     guidance: Amount | None = None
     """The guidance scale of [samples and class images](diffusion.md#samples). Default: the model's."""
+
+    @property
+    def texts(self) -> list[str]:
+        """The prompts, without their settings."""
+        return [entry if isinstance(entry, str) else entry.prompt for entry in self.prompts]
 
 
 class HubSpec(Section):
@@ -481,6 +542,8 @@ class ExportSpec(Section):
     """The step that is saved: the `last`, or the `best` by validation loss."""
     merge: bool = False
     """Also write base + LoRA to `merged/`."""
+    comfyui: bool = False
+    """Also write a full or merged result as one file that ComfyUI opens."""
     dtype: Literal["auto", Precision] = "auto"
     """`bf16`, `fp16` or `fp32`. `auto` is the base model's type, and fp32 for an adapter. With `export.merge` it
     applies to the merged model alone."""

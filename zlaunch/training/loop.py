@@ -260,7 +260,7 @@ class Loop(Training):
         return {"eval_loss": self._validation_loss(step, self._task.validation)} | self._eval_measures
 
     def _sample(self, step: int) -> None:
-        if not (prompts := self._spec.eval.prompts):
+        if not (prompts := self._spec.eval.texts):
             return
         self._records.emit("pause", text="Sampling")
         if self._task.snapshot_bytes:

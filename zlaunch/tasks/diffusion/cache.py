@@ -165,7 +165,7 @@ class Precompute:
         return [name for name in self._caches if name != VAE]
 
     def _captions(self) -> list[str]:
-        captions = {"", *self._models.spec.eval.prompts}.union(*(dataset.captions() for dataset in self._datasets))
+        captions = {"", *self._models.spec.eval.texts}.union(*(dataset.captions() for dataset in self._datasets))
         return sorted(captions, key=lambda caption: (len(caption), caption))
 
     def _views(self) -> dict[Any, View]:

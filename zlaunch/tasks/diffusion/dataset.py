@@ -119,7 +119,7 @@ def class_images_to_generate(spec: Spec, family: Family, identities: dict[str, s
     if not prior or not prior.prompt or not prior.count:
         return []
     scheduler = [file_digest(file) for file in files_in(family.base.folder, ["model_index.json", "scheduler/*"])]
-    side = spec.data.resolution or 0
+    side = spec.data.largest_resolution or 0
     sampling = [side, spec.data.max_length, spec.eval.inference_steps, spec.eval.guidance]
     key = [sorted(identities.items()), scheduler, prior.prompt, sampling, spec.train.seed, spec.train.precision]
     folder = cache_folder() / "class-images" / digest_of(key)
@@ -172,7 +172,7 @@ class ImageDataset:
         self._flips = trains and spec.data.flip
         self._dropout = spec.data.caption_dropout if trains else 0
 
-        side = spec.data.resolution or family.default_resolution
+        side = spec.data.largest_resolution or family.default_resolution
         sizes = bucket_sizes(side, family.multiple) if spec.data.buckets else [(side, side)]
         self.buckets = [size for size in sizes if max(size) <= family.longest_side]
         originals = list(zip(self.images.column("width"), self.images.column("height"), strict=True))

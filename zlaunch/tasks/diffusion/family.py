@@ -170,7 +170,7 @@ class Family(ABC):
 
     def _image_tokens(self, spec: Spec) -> int:
         """The denoiser's tokens for a square image. Every bucket has about as many."""
-        return ((spec.data.resolution or self.default_resolution) // self.patch) ** 2
+        return ((spec.data.largest_resolution or self.default_resolution) // self.patch) ** 2
 
     def _guidance_for(self, noisy: Tensor) -> Tensor | None:
         return None if self.guidance is None else torch.full((len(noisy),), float(self.guidance), device=noisy.device)

@@ -93,8 +93,8 @@ class PipelineModels:
             **{f"negative_{name}": value for name, value in negative.items()},
             **{family.guidance_argument: self.spec.eval.guidance},
             **family.pipeline_options(),
-            width=self.spec.data.resolution,
-            height=self.spec.data.resolution,
+            width=self.spec.data.largest_resolution,
+            height=self.spec.data.largest_resolution,
             num_inference_steps=self.spec.eval.inference_steps,
             generator=torch.Generator().manual_seed(seed),
         ).images[0]

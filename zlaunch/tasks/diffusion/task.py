@@ -282,7 +282,7 @@ def _learning_rate(spec: Spec, trained: list[str]) -> float | dict[str, float] |
 
 
 def _resolution(spec: Spec, family: Family) -> int:
-    side = spec.data.resolution or family.default_resolution
+    side = spec.data.largest_resolution or family.default_resolution
     multiple = family.multiple
     if side % multiple:
         close = max(1, round(side / multiple)) * multiple
@@ -359,7 +359,7 @@ def _guessed_activations(pipeline: PipelineModels, components: dict[str, Compone
     """A cautious guess: that every layer of the denoiser keeps its input and output for each patch of the latents."""
     family = pipeline.family
     denoiser = components[family.denoiser]
-    tokens_a_pixel = 1 / family.patch**2 + family.length / (pipeline.spec.data.resolution or 1) ** 2
+    tokens_a_pixel = 1 / family.patch**2 + family.length / (pipeline.spec.data.largest_resolution or 1) ** 2
     scale = tokens_a_pixel * pipeline.dtype.itemsize * GUESS_MARGIN
     blocks = [widths for widths in map(_widths, denoiser.blocks()) if widths]
     kept = sum(_widths(denoiser.module)) * scale

@@ -129,7 +129,7 @@ class LanguageTask(Task):
         self._resolve_defaults()
         self._set_up_export(progress, finds_tokens=bool(spec.lora and spec.lora.train_tokens is None))
         self._quantize(progress)  # This comes only now, since the exporter goes by the stored layers.
-        self._prompt_tokens(spec.eval.prompts)  # It refuses a prompt that could not be answered.
+        self._prompt_tokens(spec.eval.texts)  # It refuses a prompt that could not be answered.
         self.answers_in_training = bool(spec.eval.prompts) or not self.model.is_custom_code()
         self._note_missing_kernels(progress)
 
@@ -161,7 +161,7 @@ class LanguageTask(Task):
         losses = self._losses
         each = self.traced(partial(losses.trial, self.examples) if isinstance(losses, Seq2SeqLosses) else None)
         each = self._balancing.added_to(each, self.dtype.itemsize)
-        if prompts := self._prompt_tokens(spec.eval.prompts):
+        if prompts := self._prompt_tokens(spec.eval.texts):
             return replace(each, sampling=sampling_bytes(self.model, self.dtype, prompts, spec.eval.max_new_tokens))
         return each
 
