@@ -36,6 +36,7 @@ class Scheme(ABC):
     name: str
 
     bits = 8
+    working_bytes = 16  # for each weight that is being quantized
     scale_type = torch.float32
 
     def layout(self, shape: Shape) -> tuple[TensorInfo, TensorInfo]:
@@ -52,6 +53,11 @@ class Scheme(ABC):
         """Converts on `device`, which never holds more than a chunk of the weight."""
         chunks = weight.reshape(_stacked(weight.shape)).split(self._matrices_at_once(weight.shape))
         return Packed(*map(torch.cat, zip(*(self._quantize(chunk.to(device)) for chunk in chunks), strict=True)))
+
+    def quantizing_bytes(self, shape: Shape) -> int:
+        """What `quantize` holds on the device beside its result: a chunk, and the fp32 copies that it makes of that."""
+        matrices, rows, columns = _stacked(shape)
+        return min(matrices, self._matrices_at_once(shape)) * rows * columns * self.working_bytes
 
     def dequantize(self, packed: Packed, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
         return torch.ops.zlaunch.dequantize(*packed, self._description, shape, dtype)
@@ -85,6 +91,7 @@ class FourBit(Scheme):
     dtype: str | None = None  # the type that a stored weight's state names, to which bitsandbytes rounds it
 
     bits = 4
+    working_bytes = 4
 
     def can_join(self, shape: Shape) -> bool:
         return math.prod(shape[-2:]) % self.block == 0

@@ -1,44 +1,35 @@
-"""Fine-tuning of a diffusers pipeline: its parts in one engine, the defaults of its spec, and its activation memory."""
+"""Fine-tuning of a diffusers pipeline: its parts, its images and its cache, as one task."""
 
-import difflib
-import math
 import os
 from collections import Counter
-from collections.abc import Callable, Collection
-from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from PIL.Image import Image
-from torch import nn
 
 from zlaunch.api import Batch, Runner
 from zlaunch.cache import digest_of
 from zlaunch.data.images.catalog import write_catalog
-from zlaunch.data.images.decode import Crop
 from zlaunch.errors import UsageError, some_of
-from zlaunch.models.component import Component
 from zlaunch.models.download import fetch_weights
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.models.single_file import fetch_pipeline
-from zlaunch.models.trace import Trace, trace_memory
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
-from zlaunch.tasks.base import CPU, Activations, DataPreview, Inputs, Task
-from zlaunch.tasks.diffusion.cache import CAPTIONS_AT_ONCE, LatentCache, Precompute, encoder_identity, images_at_once
-from zlaunch.tasks.diffusion.dataset import ImageDataset, ImageExample, class_images_to_generate, find_images, notes_on
+from zlaunch.tasks.base import Activations, DataPreview, Inputs, Task
+from zlaunch.tasks.diffusion.activations import guessed_activations, traced_activations
+from zlaunch.tasks.diffusion.cache import LatentCache, Precompute, encoder_identity
+from zlaunch.tasks.diffusion.dataset import ImageDataset, class_images_to_generate, find_images, notes_on
+from zlaunch.tasks.diffusion.defaults import check_sampling, with_family_defaults
 from zlaunch.tasks.diffusion.export import DiffusionExport
 from zlaunch.tasks.diffusion.families import family_of
 from zlaunch.tasks.diffusion.family import VAE, Family
 from zlaunch.tasks.diffusion.models import CachedOutputs, PipelineModels, build_models, read_initial_lora, with_parts_of
 from zlaunch.tensors.reader import TensorStream, known_shapes
 
-LONGEST_CAPTION = 1024  # tokens
 ALWAYS_WORTH_CACHING = 1000  # images
-GUESS_MARGIN = 1.5  # for the norms and activation functions between the layers that are counted
-VAE_BYTES = 2500  # for each pixel: four fp32 maps of 128 channels, and some to spare
 
 
 class Diffusion(Task):
@@ -53,14 +44,14 @@ class Diffusion(Task):
         The last "class_images" of "train" are those of `data.prior`. The other keys are for `__init__` alone.
         """
         family = family_of(PipelineFolder(fetch_pipeline(spec.model, progress)), spec)
-        _check_sampling(spec, family, progress)
+        check_sampling(spec, family, progress)
         init = spec.lora and spec.lora.init
         if not init:  # Otherwise that LoRA decides what trains.
-            _with_family_defaults(spec, family)  # It refuses before the long download.
+            with_family_defaults(spec, family)  # It refuses before the long download.
         found = find_images(spec, progress, subsample)
         _fetch_weights(spec, family, progress)
         initial_lora = read_initial_lora(family, Path(init)) if init else None
-        spec = _with_family_defaults(with_parts_of(spec, initial_lora), family)
+        spec = with_family_defaults(with_parts_of(spec, initial_lora), family)
         generates_class_images = spec.data.prior and not spec.data.prior.path
         named = family.parts if generates_class_images else _cached_parts(family, spec)
         if named and not known_shapes():
@@ -87,7 +78,7 @@ class Diffusion(Task):
         family = family_of(PipelineFolder(Path(inputs["model"])), spec)
         self._progress = progress
         self._initial_lora = initial = inputs["start"]
-        self._pipeline = build_models(family, _with_family_defaults(with_parts_of(spec, initial), family), initial)
+        self._pipeline = build_models(family, with_family_defaults(with_parts_of(spec, initial), family), initial)
         spec = self._pipeline.spec
 
         text_settings = [spec.train.precision, family.length]
@@ -126,9 +117,9 @@ class Diffusion(Task):
     @cached_property
     def activations(self) -> Activations:
         try:
-            return _traced_activations(self._pipeline, self.components, self._caches, self._training)
+            return traced_activations(self._pipeline, self.components, self._caches, self._training)
         except Exception as error:  # A model's code can fail in any way without its values, and must still train.
-            return _guessed_activations(self._pipeline, self.components, type(error).__name__)
+            return guessed_activations(self._pipeline, self.components, type(error).__name__)
 
     def data_preview(self, progress: Progress) -> DataPreview:
         for note in notes_on(self._datasets, self._pipeline.family):
@@ -216,82 +207,6 @@ class Diffusion(Task):
         }
 
 
-def _with_family_defaults(spec: Spec, family: Family) -> Spec:
-    """The spec, with the keys filled in and checked whose defaults and limits depend on the family."""
-    trained = _components(spec, family)
-    rates = _learning_rate(spec, trained)
-    train = family.objective.train.but(components=trained, learning_rate=rates, guidance=family.guidance)
-    if family.length > LONGEST_CAPTION:
-        raise UsageError(f"a caption is at most {LONGEST_CAPTION} tokens. Lower it.", "data.max_length")
-    data = spec.data.but(resolution=_resolution(spec, family), max_length=family.length or None)
-    defaults = family.default_sampling(family.base)
-    given = spec.eval
-    sampler = given.but(
-        inference_steps=given.inference_steps or defaults.inference_steps,
-        guidance=defaults.guidance if given.guidance is None else given.guidance,
-    )
-    return spec.but(train=train, data=data, eval=sampler)
-
-
-def _check_sampling(spec: Spec, family: Family, progress: Progress) -> None:
-    """Asks for the sampler's settings where the spec has none and the model may be distilled.
-
-    With the pipeline's defaults, a distilled model gives noise or burnt images.
-    """
-    is_given = spec.eval.inference_steps and spec.eval.guidance is not None
-    if is_given or not family.is_sampling_unknown(family.base, spec.model.path):
-        return
-    defaults = family.default_sampling(family.base)
-    advice = (
-        "This model may be a distilled one, such as a Turbo, and its config does not say. Set eval.inference_steps and "
-        f"eval.guidance as its model card says; one that is not distilled takes {defaults.inference_steps} and "
-        f"{defaults.guidance:g}."
-    )
-    if spec.data.prior and not spec.data.prior.path:
-        raise UsageError(
-            f"the class images are trained on, so they must be generated right. {advice} Or give data.prior.path.",
-            "data.prior",
-        )
-    if spec.eval.prompts:
-        progress.note(advice)
-
-
-def _components(spec: Spec, family: Family) -> list[str]:
-    trainable = [family.denoiser, *family.encoders]
-    wanted = spec.train.components or [family.denoiser]
-    for name in wanted:
-        if name not in trainable:
-            is_a_denoiser = name in ("unet", "transformer")
-            close = [family.denoiser] if is_a_denoiser else difflib.get_close_matches(name, trainable, 1)
-            cause = "the VAE stays frozen" if name == VAE else f"{family.name} has no {name}"
-            guess = f"Did you mean {close[0]}? " if close else ""
-            raise UsageError(f"{cause}. {guess}These can train: {', '.join(trainable)}.", "train.components")
-    return [name for name in trainable if name in wanted]
-
-
-def _learning_rate(spec: Spec, trained: list[str]) -> float | dict[str, float] | None:
-    rates = spec.train.learning_rate
-    if not isinstance(rates, dict):
-        return rates
-    if strays := rates.keys() - trained:
-        raise UsageError(
-            f"{min(strays)} does not train; {', '.join(trained)} does. Add it to train.components, or remove it here.",
-            "train.learning_rate",
-        )
-    return {name: rates.get(name, spec.default_learning_rate) for name in trained}
-
-
-def _resolution(spec: Spec, family: Family) -> int:
-    side = spec.data.largest_resolution or family.default_resolution
-    multiple = family.multiple
-    if side % multiple:
-        close = max(1, round(side / multiple)) * multiple
-        raise UsageError(f"{family.name} needs a multiple of {multiple}. Set it to {close}.", "data.resolution")
-    if side > family.longest_side:
-        raise UsageError(f"this model has positions for {family.longest_side} pixels. Lower it.", "data.resolution")
-    return side
-
-
 def _fetch_weights(spec: Spec, family: Family, progress: Progress) -> None:
     saves_all = not spec.lora or spec.export.merge
     needed = {name: files for name, files in family.base.weight_names().items() if saves_all or name in family.parts}
@@ -302,71 +217,3 @@ def _cached_parts(family: Family, spec: Spec) -> list[str]:
     """The parts whose outputs go into the latent cache: the frozen text encoders and the VAE."""
     frozen = [name for name in (*family.encoders, VAE) if name not in (spec.train.components or ())]
     return frozen if spec.data.cache else []
-
-
-def _traced_activations(
-    pipeline: PipelineModels, components: dict[str, Component], cached: Collection[str], dataset: ImageDataset
-) -> Activations:
-    """The activations for the largest bucket and the longest caption. The `cached` parts run only before step 1."""
-    width, height = size = max((dataset.buckets[at] for at in set(dataset.bucket_of)), key=math.prod)
-    pixels = torch.zeros(3, height, width)
-    captions = set(dataset.captions())
-    caption = max(sorted(captions), key=len)
-    outputs: CachedOutputs = {}
-
-    def trace(work: Callable[[], Any], *names: str) -> Trace:
-        return trace_memory(work, [components[name] for name in names], pipeline.dtype)
-
-    def run(name: str) -> None:
-        count = at_once[name]
-        with torch.no_grad():
-            if name == VAE:
-                output = pipeline.posteriors([pixels] * count, CPU)[0]
-            else:
-                output = pipeline.encode(name, [caption] * count, CPU)[0]
-        outputs[name] = {key: torch.zeros(value.shape, dtype=value.dtype) for key, value in output.items()}
-
-    def decode() -> None:
-        vae = pipeline.models[VAE]
-        latents = outputs[VAE]["mean"][None]
-        with torch.no_grad():
-            vae.decode(latents.unsqueeze(2) if any(isinstance(m, nn.Conv3d) for m in vae.modules()) else latents)
-
-    images = min(images_at_once(size), len(dataset.images) * (2 if pipeline.spec.data.flip else 1))
-    at_once = dict.fromkeys(cached, min(CAPTIONS_AT_ONCE, len(captions) + 1)) | {VAE: images}
-    once = {name: trace(partial(run, name), name).peak for name in {*cached, VAE}}
-    noise = torch.zeros_like(outputs[VAE]["mean"])
-    encoded = {name: outputs[name] for name in at_once}
-    example = ImageExample(Crop(size, size), caption, encoded, None, 1, 0.5, noise, noise)
-    running = components.keys() - cached | {VAE}
-    step = Activations.of(trace(lambda: pipeline.loss([example], CPU), *running), width * height)
-    encoding = 0 if VAE in cached else once[VAE] // (images * width * height)  # before the denoiser holds anything
-    prior = pipeline.spec.data.prior
-    sampling = 0
-    if pipeline.spec.eval.prompts or (prior and not prior.path):  # Guidance runs the denoiser on two at once.
-        denoising = trace(torch.no_grad()(lambda: pipeline.loss([example], CPU)), *running)
-        sampling = max(trace(decode, VAE).peak, 2 * denoising.peak)
-    return replace(
-        step,
-        kept=max(step.kept, encoding),
-        checkpointed=max(step.checkpointed or 0, encoding),
-        precompute=max([sampling, *(once[name] for name in cached)]),
-        sampling=sampling if pipeline.spec.eval.prompts else 0,
-    )
-
-
-def _guessed_activations(pipeline: PipelineModels, components: dict[str, Component], cause: str) -> Activations:
-    """A cautious guess: that every layer of the denoiser keeps its input and output for each patch of the latents."""
-    family = pipeline.family
-    denoiser = components[family.denoiser]
-    tokens_a_pixel = 1 / family.patch**2 + family.length / (pipeline.spec.data.largest_resolution or 1) ** 2
-    scale = tokens_a_pixel * pipeline.dtype.itemsize * GUESS_MARGIN
-    blocks = [widths for widths in map(_widths, denoiser.blocks()) if widths]
-    kept = sum(_widths(denoiser.module)) * scale
-    checkpointed = (sum(map(min, blocks)) + 2 * max(map(sum, blocks), default=0)) * scale
-    return Activations(math.ceil(max(kept, VAE_BYTES)), math.ceil(max(checkpointed, VAE_BYTES)), guessed=cause)
-
-
-def _widths(module: nn.Module) -> list[int]:
-    linear = [one.in_features + one.out_features for one in module.modules() if isinstance(one, nn.Linear)]
-    return linear + [one.in_channels + one.out_channels for one in module.modules() if isinstance(one, nn.Conv2d)]

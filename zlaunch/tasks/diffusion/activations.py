@@ -1,0 +1,90 @@
+"""The activation memory of a pipeline: traced, or else guessed."""
+
+import math
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from zlaunch.data.images.decode import Crop
+from zlaunch.models.component import Component
+from zlaunch.models.trace import Trace, trace_memory
+from zlaunch.tasks.base import CPU, Activations
+from zlaunch.tasks.diffusion.cache import CAPTIONS_AT_ONCE, images_at_once
+from zlaunch.tasks.diffusion.dataset import ImageDataset, ImageExample
+from zlaunch.tasks.diffusion.family import VAE
+from zlaunch.tasks.diffusion.models import CachedOutputs, PipelineModels
+
+GUESS_MARGIN = 1.5  # for the norms and activation functions between the layers that are counted
+VAE_BYTES = 2500  # for each pixel: four fp32 maps of 128 channels, and some to spare
+
+
+def traced_activations(
+    pipeline: PipelineModels, components: dict[str, Component], cached: Collection[str], dataset: ImageDataset
+) -> Activations:
+    """The activations for the largest bucket and the longest caption. The `cached` parts run only before step 1."""
+    width, height = size = max((dataset.buckets[at] for at in set(dataset.bucket_of)), key=math.prod)
+    pixels = torch.zeros(3, height, width)
+    captions = set(dataset.captions())
+    caption = max(sorted(captions), key=len)
+    outputs: CachedOutputs = {}
+
+    def trace(work: Callable[[], Any], *names: str) -> Trace:
+        return trace_memory(work, [components[name] for name in names], pipeline.dtype)
+
+    def run(name: str) -> None:
+        count = at_once[name]
+        with torch.no_grad():
+            if name == VAE:
+                output = pipeline.posteriors([pixels] * count, CPU)[0]
+            else:
+                output = pipeline.encode(name, [caption] * count, CPU)[0]
+        outputs[name] = {key: torch.zeros(value.shape, dtype=value.dtype) for key, value in output.items()}
+
+    def decode() -> None:
+        vae = pipeline.models[VAE]
+        latents = outputs[VAE]["mean"][None]
+        with torch.no_grad():
+            vae.decode(latents.unsqueeze(2) if any(isinstance(m, nn.Conv3d) for m in vae.modules()) else latents)
+
+    images = min(images_at_once(size), len(dataset.images) * (2 if pipeline.spec.data.flip else 1))
+    at_once = dict.fromkeys(cached, min(CAPTIONS_AT_ONCE, len(captions) + 1)) | {VAE: images}
+    once = {name: trace(partial(run, name), name).peak for name in {*cached, VAE}}
+    noise = torch.zeros_like(outputs[VAE]["mean"])
+    encoded = {name: outputs[name] for name in at_once}
+    example = ImageExample(Crop(size, size), caption, encoded, None, 1, 0.5, noise, noise)
+    running = components.keys() - cached | {VAE}
+    step = Activations.of(trace(lambda: pipeline.loss([example], CPU), *running), width * height)
+    encoding = 0 if VAE in cached else once[VAE] // (images * width * height)  # before the denoiser holds anything
+    prior = pipeline.spec.data.prior
+    sampling = 0
+    if pipeline.spec.eval.prompts or (prior and not prior.path):  # Guidance runs the denoiser on two at once.
+        denoising = trace(torch.no_grad()(lambda: pipeline.loss([example], CPU)), *running)
+        sampling = max(trace(decode, VAE).peak, 2 * denoising.peak)
+    return replace(
+        step,
+        kept=max(step.kept, encoding),
+        checkpointed=max(step.checkpointed or 0, encoding),
+        precompute=max([sampling, *(once[name] for name in cached)]),
+        sampling=sampling if pipeline.spec.eval.prompts else 0,
+    )
+
+
+def guessed_activations(pipeline: PipelineModels, components: dict[str, Component], cause: str) -> Activations:
+    """A cautious guess: that every layer of the denoiser keeps its input and output for each patch of the latents."""
+    family = pipeline.family
+    denoiser = components[family.denoiser]
+    tokens_a_pixel = 1 / family.patch**2 + family.length / (pipeline.spec.data.largest_resolution or 1) ** 2
+    scale = tokens_a_pixel * pipeline.dtype.itemsize * GUESS_MARGIN
+    blocks = [widths for widths in map(_widths, denoiser.blocks()) if widths]
+    kept = sum(_widths(denoiser.module)) * scale
+    checkpointed = (sum(map(min, blocks)) + 2 * max(map(sum, blocks), default=0)) * scale
+    return Activations(math.ceil(max(kept, VAE_BYTES)), math.ceil(max(checkpointed, VAE_BYTES)), guessed=cause)
+
+
+def _widths(module: nn.Module) -> list[int]:
+    linear = [one.in_features + one.out_features for one in module.modules() if isinstance(one, nn.Linear)]
+    return linear + [one.in_channels + one.out_channels for one in module.modules() if isinstance(one, nn.Conv2d)]

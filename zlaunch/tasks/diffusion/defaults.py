@@ -1,0 +1,86 @@
+"""The keys of a spec whose defaults and limits depend on the pipeline's family."""
+
+import difflib
+
+from zlaunch.errors import UsageError
+from zlaunch.progress import Progress
+from zlaunch.spec import Spec
+from zlaunch.tasks.diffusion.family import VAE, Family
+
+LONGEST_CAPTION = 1024  # tokens
+
+
+def with_family_defaults(spec: Spec, family: Family) -> Spec:
+    """The spec, with the keys filled in and checked whose defaults and limits depend on the family."""
+    trained = _components(spec, family)
+    rates = _learning_rate(spec, trained)
+    train = family.objective.train.but(components=trained, learning_rate=rates, guidance=family.guidance)
+    if family.length > LONGEST_CAPTION:
+        raise UsageError(f"a caption is at most {LONGEST_CAPTION} tokens. Lower it.", "data.max_length")
+    data = spec.data.but(resolution=_resolution(spec, family), max_length=family.length or None)
+    defaults = family.default_sampling(family.base)
+    given = spec.eval
+    sampler = given.but(
+        inference_steps=given.inference_steps or defaults.inference_steps,
+        guidance=defaults.guidance if given.guidance is None else given.guidance,
+    )
+    return spec.but(train=train, data=data, eval=sampler)
+
+
+def check_sampling(spec: Spec, family: Family, progress: Progress) -> None:
+    """Asks for the sampler's settings where the spec has none and the model may be distilled.
+
+    With the pipeline's defaults, a distilled model gives noise or burnt images.
+    """
+    is_given = spec.eval.inference_steps and spec.eval.guidance is not None
+    if is_given or not family.is_sampling_unknown(family.base, spec.model.path):
+        return
+    defaults = family.default_sampling(family.base)
+    advice = (
+        "This model may be a distilled one, such as a Turbo, and its config does not say. Set eval.inference_steps and "
+        f"eval.guidance as its model card says; one that is not distilled takes {defaults.inference_steps} and "
+        f"{defaults.guidance:g}."
+    )
+    if spec.data.prior and not spec.data.prior.path:
+        raise UsageError(
+            f"the class images are trained on, so they must be generated right. {advice} Or give data.prior.path.",
+            "data.prior",
+        )
+    if spec.eval.prompts:
+        progress.note(advice)
+
+
+def _components(spec: Spec, family: Family) -> list[str]:
+    trainable = [family.denoiser, *family.encoders]
+    wanted = spec.train.components or [family.denoiser]
+    for name in wanted:
+        if name not in trainable:
+            is_a_denoiser = name in ("unet", "transformer")
+            close = [family.denoiser] if is_a_denoiser else difflib.get_close_matches(name, trainable, 1)
+            cause = "the VAE stays frozen" if name == VAE else f"{family.name} has no {name}"
+            guess = f"Did you mean {close[0]}? " if close else ""
+            raise UsageError(f"{cause}. {guess}These can train: {', '.join(trainable)}.", "train.components")
+    return [name for name in trainable if name in wanted]
+
+
+def _learning_rate(spec: Spec, trained: list[str]) -> float | dict[str, float] | None:
+    rates = spec.train.learning_rate
+    if not isinstance(rates, dict):
+        return rates
+    if strays := rates.keys() - trained:
+        raise UsageError(
+            f"{min(strays)} does not train; {', '.join(trained)} does. Add it to train.components, or remove it here.",
+            "train.learning_rate",
+        )
+    return {name: rates.get(name, spec.default_learning_rate) for name in trained}
+
+
+def _resolution(spec: Spec, family: Family) -> int:
+    side = spec.data.largest_resolution or family.default_resolution
+    multiple = family.multiple
+    if side % multiple:
+        close = max(1, round(side / multiple)) * multiple
+        raise UsageError(f"{family.name} needs a multiple of {multiple}. Set it to {close}.", "data.resolution")
+    if side > family.longest_side:
+        raise UsageError(f"this model has positions for {family.longest_side} pixels. Lower it.", "data.resolution")
+    return side
