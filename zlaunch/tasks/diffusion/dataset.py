@@ -156,6 +156,12 @@ class ImageExample(NamedTuple):
     time: float  # uniform in [0, 1)
     latent_noise: torch.Tensor
     noise: torch.Tensor
+    mask: torch.Tensor | None = None  # the weight of each latent pixel in the loss, as (1, y, x)
+    resolution: int | None = None  # the one that its bucket belongs to
+
+    @property
+    def loss_mask(self) -> torch.Tensor:
+        return torch.ones_like(self.noise[:1]) if self.mask is None else self.mask
 
 
 class ImageDataset:
@@ -220,6 +226,7 @@ class ImageDataset:
             time=time,
             latent_noise=torch.randn(shape, generator=generator),
             noise=torch.randn(shape, generator=generator),
+            resolution=self._spec.data.largest_resolution,
         )
 
 
