@@ -51,7 +51,7 @@ def test_every_key_has_hover_text_with_no_dead_link():
         assert len(field["description"]) > 10
         assert ".md" not in field["markdownDescription"]
     resolution = EDITOR.schema["properties"]["data"]["oneOf"][0]["properties"]["resolution"]
-    assert resolution["description"] == "The side of a square image, in pixels. For diffusion. Default: the model's."
+    assert resolution["description"].endswith("each image trains at each. For diffusion. Default: the model's.")
 
 
 @pytest.mark.parametrize("path", SHIPPED, ids=lambda path: str(path.relative_to(REPOSITORY)))

@@ -144,6 +144,18 @@ def test_a_wrong_entry_among_the_datasets_is_named_with_its_line(load, entry, me
     assert "\n" not in text
 
 
+@pytest.mark.parametrize(
+    ("task", "entry", "message"),
+    [
+        ("diffusion", "{prompt: a fox, size: 832}", "`eval.prompts.1.size` must be a width and a height, such as"),
+        ("diffusion", "{negative: blurry}", "`eval.prompts.1.prompt` is missing. Add it."),
+        ("sft", "{prompt: a fox, size: 8x8}", "under `task: sft`, each of `eval.prompts` is plain text."),
+    ],
+)
+def test_a_wrong_entry_among_the_prompts_is_named(load, task, entry, message):
+    assert message in refusal(load, LEAST.replace("sft", task) + f"eval:\n  prompts:\n  - a cat\n  - {entry}\n")
+
+
 def test_overrides(load):
     spec = load(
         LEAST + "train: {epochs: 2}\nzero: {deepspeed: {zero_optimization: {sub_group_size: 5}}}",
@@ -176,7 +188,7 @@ def test_overrides(load):
         ("hub: {repo: a/b, token: x}", "Set HF_TOKEN"),
         ("options: {a: 1}", "`options` is for your own code"),
         ("load_in_4bit: true", "Did you mean `model.quantize`?"),
-        ("export: {colour:}", "The keys here are: select, merge, dtype."),
+        ("export: {colour:}", "The keys here are: select, merge, comfyui, dtype."),
         ("train.epochs: 2", "indent `epochs:` under `train:`"),
         ("train:\n  seed: 1\n  seed: 2", ":7: `train.seed` is repeated from spec.yaml:6"),
         ("train:\n  epochs: 1\n  steps: 2", ":7: `train.steps` and `train.epochs` both"),

@@ -21,7 +21,8 @@ CONTENT_KEYS = {
     "data": (
         "data.path", "data.split", "data.subset", "data.columns", "data.eval", "data.prior.path", "model.chat_template",
         "model.template_options", "data.overflow", "data.train_on", "data.system", "data.template", "data.reasoning",
-        "data.limit", "eval.inference_steps", "eval.guidance",  # Class images are generated with the last two.
+        "data.limit", "data.masks",
+        "eval.inference_steps", "eval.guidance",  # Class images are generated with these.
     ),
     "lora.init": ("lora.init",),
     "model.training_adapter": ("model.training_adapter",),

@@ -11,7 +11,7 @@ from zlaunch.spec.data_checks import data_problems, is_there, keyed_entries, not
 from zlaunch.spec.document import Key
 from zlaunch.spec.optimizer import optimizer_problems
 from zlaunch.spec.patterns import bad_patterns
-from zlaunch.spec.schema import SCRIPT, ModelSpec, PriorSpec, Spec, is_jinja
+from zlaunch.spec.schema import ALPHA, SCRIPT, ModelSpec, PriorSpec, Spec, is_jinja
 
 Problems = Iterator[tuple[Key, str]]
 
@@ -40,7 +40,7 @@ def problems(spec: Spec) -> Problems:
     if spec.lora and spec.lora.init and not paths.exists(spec.lora.init):
         yield ("lora", "init"), not_found("adapter or checkpoint", spec.lora.init)
     if spec.data.prior and spec.is_pipeline:
-        yield from _prior(spec.data.prior)
+        yield from _prior(spec.data.prior, spec.data.places)
 
 
 def input_paths(spec: Spec) -> Iterator[tuple[Key, str]]:
@@ -53,7 +53,7 @@ def input_paths(spec: Spec) -> Iterator[tuple[Key, str]]:
         "model.config": spec.model.config,
         "model.training_adapter": spec.model.training_adapter,
         "data.eval": spec.data.eval,
-        "data.masks": spec.data.masks,
+        "data.masks": spec.data.masks != ALPHA and spec.data.masks,
         "data.prior.path": spec.data.prior and spec.data.prior.path,
         "lora.init": spec.lora and spec.lora.init,
     }
@@ -201,8 +201,9 @@ def _wrong_model_folder(folder: str, is_pipeline: bool) -> str | None:
     return f"{folder} has no {needed}. Give the folder of a {kind}."
 
 
-def _prior(prior: PriorSpec) -> Problems:
-    if not prior.path and not prior.prompt:
+def _prior(prior: PriorSpec, places: list[str]) -> Problems:
+    has_own_class_images = any(place.lower().endswith((".toml", ".json")) for place in places)  # as kohya's file may
+    if not prior.path and not prior.prompt and (prior.count or not has_own_class_images):
         yield ("data", "prior"), "`data.prior` needs the `prompt` to draw its images from, or their `path`."
     if prior.path and prior.count:
         yield ("data", "prior", "count"), "`data.prior.count` is how many images to draw, and `path` has them."

@@ -10,11 +10,16 @@ from pydantic import ValidationError
 
 from zlaunch.registry import TASKS
 from zlaunch.spec.document import BLANK, Key, dotted
-from zlaunch.spec.schema import DatasetSpec, Spec
+from zlaunch.spec.schema import DatasetSpec, PromptSpec, Section, Spec
 
 Schema = dict[str, Any]
 
-DATASET_LISTS = (("data", "path"), ("data", "eval"))
+# The lists whose entries are a text, or a section with settings of its own.
+ENTRY_LISTS: dict[Key, type[Section]] = {
+    ("data", "path"): DatasetSpec,
+    ("data", "eval"): DatasetSpec,
+    ("eval", "prompts"): PromptSpec,
+}
 
 _KINDS = {
     "integer": "a whole number",
@@ -28,6 +33,10 @@ _KINDS = {
 _FORMS = {
     "data.path": "a path or hub id, or a list of them. An entry of the list may be a section with a `path`",
     "data.eval": "a share (above 0 and below 1), a number of rows, a path, a split, or a list as in `data.path`",
+    "data.resolution": "the side of a square in pixels, from 1 to 8192, or a list of up to 16 such as [512, 768]",
+    "model.variant": "a word such as fp16",
+    "eval.prompts": "a list of texts. If a number is meant as text, put it in quotes",
+    "eval.size": "a width and a height, such as 832x1216",
     "train.betas": "two numbers, each at least 0 and below 1, such as [0.9, 0.95]",
     "checkpoint.every": "a number of steps such as 500, a time such as 90s, 15m or 2h, epoch, 0.5 epochs, or never",
     "eval.every": "a number of steps such as 500, epoch, 0.5 epochs, or auto",
@@ -153,33 +162,34 @@ def explain(error: ValidationError) -> dict[Key, str]:
             while not options_of(key):
                 key = key[:-1]
             problems.setdefault(key, _wrong_value(key, problem["input"]))
-    explained = {key[:2] for key in problems if _is_in_entry(key)}
+    explained = {key[:2] for key in problems if _entry_around(key)}
     return {key: problem for key, problem in problems.items() if key not in explained}
 
 
 def _as_written(location: Key) -> Key:
-    """The key of a dataset's entry, without the names of the union's branches that lead to it."""
-    if location[:2] not in DATASET_LISTS or DatasetSpec.__name__ not in location[2:-1]:
+    """The key of a list's entry, without the names of the union's branches that lead to it."""
+    if not (section := ENTRY_LISTS.get(location[:2])) or section.__name__ not in location[2:-1]:
         return location
-    at = location.index(DatasetSpec.__name__)
+    at = location.index(section.__name__)
     return (*location[:2], location[at - 1], *location[at + 1 :])
 
 
 def missing(key: Key) -> str:
-    if _is_in_entry(key) or key[0] == "hub":
+    if _entry_around(key) or key[0] == "hub":
         return f"`{dotted(key)}` is missing. Add it."
     return f"`{dotted(key)}` is missing. Add it: a spec needs task, model, data and output."
 
 
 def options_of(key: Key) -> list[Schema]:
-    """The JSON schemas of the values that a key takes, also in a dataset's entry. Empty if there is no such key."""
-    if _is_in_entry(key):
-        return entry_keys().get(dotted(key[3:]), [])
+    """The JSON schemas of the values that a key takes, also in a list's entry. Empty if there is no such key."""
+    if section := _entry_around(key):
+        return entry_keys(section).get(dotted(key[3:]), [])
     return known_keys().get(dotted(key), [])
 
 
-def _is_in_entry(key: Key) -> bool:
-    return key[:2] in DATASET_LISTS and len(key) > 3 and isinstance(key[2], int)
+def _entry_around(key: Key) -> type[Section] | None:
+    """The class of the list's entry that this key lies in, if it lies in one."""
+    return ENTRY_LISTS.get(key[:2]) if len(key) > 3 and isinstance(key[2], int) else None
 
 
 @cache
@@ -189,9 +199,9 @@ def known_keys() -> dict[str, list[Schema]]:
 
 
 @cache
-def entry_keys() -> dict[str, list[Schema]]:
-    """The same for an entry of `data.path` or `data.eval`."""
-    return _keys_of(DatasetSpec.model_json_schema())
+def entry_keys(section: type[Section]) -> dict[str, list[Schema]]:
+    """The same for an entry of one of `ENTRY_LISTS`."""
+    return _keys_of(section.model_json_schema())
 
 
 def _keys_of(root: Schema) -> dict[str, list[Schema]]:
@@ -208,8 +218,11 @@ def _keys_of(root: Schema) -> dict[str, list[Schema]]:
 
 def _unknown(key: Key) -> str:
     written = dotted(key)
-    if _is_in_entry(key):
-        return f"`{written}` is not a key. The keys of a dataset are: {', '.join(entry_keys())}."
+    if entry := _entry_around(key):
+        keys = ", ".join(entry_keys(entry))
+        if entry is PromptSpec:
+            return f"`{written}` is not a key. The keys of a prompt are: {keys}. If it is text, put it in quotes."
+        return f"`{written}` is not a key. The keys of a dataset are: {keys}."
     if written in known_keys():
         section, name = written.rsplit(".", 1)
         return f"`{written}` has a dot, as on the command line. In the file, indent `{name}:` under `{section}:`."
@@ -244,7 +257,7 @@ def _wrong_value(key: Key, value: Any) -> str:
     if key == ("report_to",):
         names = ", ".join(options[0]["items"]["enum"])
         return f"`report_to` must be none, or any of {names}, not {shown}."
-    if forms := _FORMS.get(dotted(key)):
+    if forms := _FORMS.get(dotted((key[0], *key[3:]) if _entry_around(key) is PromptSpec else key)):
         return f"`{dotted(key)}` must be {forms}."
     if key == ("train", "learning_rate"):
         options = options[:1]  # or, less often, a number for each component

@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from zlaunch.errors import UsageError, some_of
 from zlaunch.spec import checks, paths
 from zlaunch.spec.document import BLANK, Document, Key, plain_value
-from zlaunch.spec.explain import DATASET_LISTS, Schema, explain, missing, options_of
+from zlaunch.spec.explain import ENTRY_LISTS, Schema, explain, missing, options_of
 from zlaunch.spec.schema import SCRIPT, Spec, ZeroOptimizationSpec
 
 MOST_PROBLEMS_SHOWN = 20
@@ -121,7 +121,7 @@ class SpecFile:
         for name in SHORT_FOR_PATH:
             if isinstance(values.get(name), str | list):
                 values[name] = {"path": values[name]}
-        for section, name in DATASET_LISTS:
+        for section, name in (map(str, key) for key in ENTRY_LISTS):
             if isinstance(values.get(section), dict) and isinstance(values[section].get(name), dict):
                 values[section][name] = [values[section][name]]
         # DeepSpeed's tuning keys may be written without their `zero_optimization` level.

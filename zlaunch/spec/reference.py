@@ -18,13 +18,13 @@ from typing import Any, get_args
 from zlaunch.registry import LANGUAGE, OPTIMIZERS, PIPELINE, TASKS, Modality
 from zlaunch.spec import schema
 from zlaunch.spec.document import WORDS
-from zlaunch.spec.explain import DATASET_LISTS, Schema, entry_keys, known_keys
+from zlaunch.spec.explain import ENTRY_LISTS, Schema, entry_keys, known_keys
 from zlaunch.spec.load import SHORT_FOR_PATH
 from zlaunch.spec.schema import NO_TRACKER, DatasetSpec, Section, Spec
 
 DEEPSPEED = "zero.deepspeed."
 NULL = {"type": "null"}
-REQUIRED = ("output", "hub.repo", "path")
+REQUIRED = ("output", "hub.repo")
 _OPTIMIZERS = ", ".join(f"`{name}` ({row.about})" for name, row in OPTIMIZERS.items())
 
 
@@ -43,9 +43,9 @@ def described() -> dict[str, Described]:
 
 
 @cache
-def described_entry() -> dict[str, Described]:
-    """The same for the keys of an entry of `data.path` or `data.eval`."""
-    return dict(_walk(DatasetSpec, "", tuple(TASKS), _docstrings()))
+def described_entry(section: type[Section]) -> dict[str, Described]:
+    """The same for the keys of an entry of one of `ENTRY_LISTS`."""
+    return dict(_walk(section, "", tuple(TASKS), _docstrings()))
 
 
 def _walk(
@@ -80,7 +80,7 @@ def _plain(default: Any) -> str:
 
 def refreshed(page: str) -> str:
     """The page, with new tables between its marks."""
-    entry = _table([_row(key, about) for key, about in described_entry().items()])
+    entry = _table([_row(key, about) for key, about in described_entry(DatasetSpec).items()])
     tables = {"keys": _key_tables(), "dataset": entry, "deepspeed": _deepspeed_table()}
     return re.sub(
         r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)",
@@ -171,12 +171,13 @@ def _section(key: str) -> Schema:
     return {"type": "object", "properties": properties, "additionalProperties": False} | required
 
 
-def _entry() -> Schema:
+def _entry(section: type[Section]) -> Schema:
+    required = [name for name, field in section.model_fields.items() if field.is_required()]
     properties = {
-        key: _with_hover(about, [*_all_spellings(entry_keys()[key]), *([] if key in REQUIRED else [NULL])])
-        for key, about in described_entry().items()
+        key: _with_hover(about, [*_all_spellings(entry_keys(section)[key]), *([] if key in required else [NULL])])
+        for key, about in described_entry(section).items()
     }
-    return {"type": "object", "properties": properties, "additionalProperties": False, "required": ["path"]}
+    return {"type": "object", "properties": properties, "additionalProperties": False, "required": required}
 
 
 def _key(key: str) -> Schema:
@@ -203,10 +204,11 @@ def _forms(key: str) -> list[Schema]:
         return [{"type": "string", "enum": list(TASKS)}, {"type": "string", "pattern": r"^.+\.py:[^.:/ -]+$"}]
     if key == "report_to":
         return _trackers(options[0]["items"]["enum"])
-    if tuple(key.split(".")) in DATASET_LISTS:  # Any text is right there, so a number left as text is too.
-        single = [{"type": "string", "minLength": 1}, _entry()]
+    if section := ENTRY_LISTS.get(tuple(key.split("."))):  # Any text is right there, so a number left as text is too.
+        single = [{"type": "string", "minLength": 1}, _entry(section)]
         numbers = [_bare(option) for option in options if option["type"] in ("integer", "number")]
-        return [*single, {"type": "array", "items": {"oneOf": single}, "minItems": 1}, *numbers]
+        fewest = max(option.get("minItems", 0) for option in options)
+        return [*single, {"type": "array", "items": {"oneOf": single}, "minItems": fewest}, *numbers]
     return _all_spellings(options)
 
 

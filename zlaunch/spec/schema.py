@@ -4,6 +4,7 @@ The docstring under a key is its row in docs/spec.md and its hover text in edito
 the default is settled later. After a change, run `make reference`.
 """
 
+import re
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
@@ -66,6 +67,8 @@ Place = Annotated[Text, AfterValidator(expand)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Epochs = Annotated[str, Field(pattern=r"^(epoch|(0*[1-9][0-9]{0,8}(\.[0-9]+)?|0\.0*[1-9][0-9]*) ?epochs?)$")]
 Side = Annotated[int, Field(ge=1, le=8192)]
+Resolution = Side | Annotated[list[Side], Field(min_length=1, max_length=16)]
+Masks = bool | Place
 ImageSize = Annotated[str, Field(pattern=r"^[1-9][0-9]{0,3}x[1-9][0-9]{0,3}$")]
 Names = Annotated[list[Text], BeforeValidator(_comma_separated)]
 if TYPE_CHECKING:
@@ -74,6 +77,8 @@ else:
     Optimizer = Literal[tuple(OPTIMIZERS)]
 
 IGNORE = "ignore"  # in data.columns
+ALPHA = "alpha"  # in data.masks
+TRIGGER = re.compile(r"\[trigger\]", re.IGNORECASE)  # where `data.trigger` goes in a caption
 NO_TRACKER = "none"
 SCRIPT = "script"  # the task of `zlaunch run`
 
@@ -117,7 +122,7 @@ class ModelSpec(Section):
     override them."""
     config: Place | None = None
     """For a single file: the hub id or folder of the pipeline that it was made from. Default: by the file."""
-    variant: Annotated[str, Field(pattern=r"^\w+$")] | None = None
+    variant: Annotated[str, Field(pattern=r"^[A-Za-z0-9_]+$")] | None = None
     """Which weight files to read, such as `fp16` for `model.fp16.safetensors`. Default: the plain ones."""
     parts: dict[Text, Place] = {}
     """Parts that come from another file, folder or hub repository, such as `{vae: vae.safetensors}`."""
@@ -133,6 +138,8 @@ class ModelSpec(Section):
     """`nf4` keeps the frozen layers in 4 bits, and `int8` or `fp8` in 8: [QLoRA](quantization.md)."""
     quantize_experts: bool = True
     """`model.quantize` also covers the fused experts of a mixture of experts."""
+    quantize_encoders: bool = True
+    """`model.quantize` also covers the text encoders. Cached ones run alone, so they often fit in 16 bits."""
     processor: dict[str, Any] = {}
     """Settings of the image processor, such as `{max_pixels: 200704}`."""
 
@@ -164,7 +171,11 @@ class DatasetSpec(Section):
     columns: dict[str, Column] | None = None
     """In place of `data.columns`."""
     prompt: Text | None = None
-    """The question of rows that have none, such as images with a caption."""
+    """The question of rows that have none, such as images with a caption. For `diffusion`, in place of `data.prompt`."""
+    resolution: Resolution | None = None
+    """In place of `data.resolution`."""
+    masks: Masks | None = None
+    """In place of `data.masks`."""
     prompt_format: Text | Annotated[list[Text], Field(min_length=2, max_length=2)] | None = None
     """Makes the prompt from a row's columns, without a chat template: `alpaca`, or text such as `Q: {question} A:`. Of
     two texts, the second is for rows that lack a value which only the first names."""
@@ -184,7 +195,8 @@ Datasets = Annotated[list[Place | DatasetSpec], Field(min_length=1)]
 class DataSpec(Section):
     path: Annotated[Datasets, BeforeValidator(_listed)] = []
     """A file, a pattern, a folder, a URL such as `s3://bucket/rows.jsonl` or a hub dataset, or a
-    [list of them](data.md#several-datasets). See [Data](data.md) and [Images](diffusion.md#images)."""
+    [list of them](data.md#several-datasets). See [Data](data.md), and [Images](diffusion.md#images), which also takes
+    kohya's `dataset.toml`."""
     split: Text | None = None
     """The split of a hub dataset or folder, or a slice such as `train[:5000]`. Default: train."""
     limit: Count | None = None
@@ -213,7 +225,7 @@ class DataSpec(Section):
     reasoning: Literal["keep", "inline", "drop"] = "keep"
     """`keep` trains an answer's [reasoning](data.md#chats) where the template has it. `inline` puts it in
     `<think>` tags before the answer, and `drop` leaves it out."""
-    resolution: Side | Annotated[list[Side], Field(min_length=1, max_length=16)] | None = None
+    resolution: Resolution | None = None
     """The side of a square image, in pixels. With a list, each image trains at each. Default: the model's."""
     buckets: bool = True
     """`false` crops every image to the square. Otherwise an image is scaled to cover the nearest bucket, and
@@ -232,9 +244,9 @@ class DataSpec(Section):
     """How many of a caption's first tags are never shuffled or dropped."""
     tag_dropout: Annotated[float, Field(ge=0, le=1)] = 0.0
     """The share of tags that are left out each time."""
-    masks: bool | Place = False
-    """Weight the loss by masks: `true` for `a-masklabel.png` beside `a.png`, or a folder of masks with the images'
-    names."""
+    masks: Masks = False
+    """Weight the loss by masks: `true` for `a-masklabel.png` beside `a.png`, `alpha` for each image's alpha channel, or
+    a folder of masks with the images' names."""
     unmasked_weight: Annotated[float, Field(ge=0, le=1)] = 0.0
     """The weight of the loss where a mask is black."""
     prior: PriorSpec | None = None
@@ -279,8 +291,8 @@ class LoraSpec(Section):
     """The rank of each layer's update."""
     alpha: Count | Positive | None = None
     """The update is scaled by alpha / rank. For `diffusion`, the default is the rank. Default: 2 x rank."""
-    factor: Count | None = None
-    """The longest side of a LoKr's small matrix. Default: about the square root of the layer's."""
+    factor: Count | dict[Text, Count] | None = None
+    """The longest side of a LoKr's small matrix, or a map from names or patterns of layers to theirs. Default: about the square root of the layer's."""
     conv_rank: Count | None = None
     """Also adapt the denoiser's convolutions, at this rank."""
     conv_alpha: Count | Positive | None = None
@@ -357,6 +369,8 @@ class TrainSpec(Section):
     """On matrices only: biases and norms are spared."""
     max_grad_norm: Amount = 1.0
     """Gradients are clipped to this norm. 0 turns clipping off."""
+    max_grad_value: Positive | None = None
+    """Each element of the gradient is then clipped to this size. Default: none."""
     precision: Literal["auto", Precision] = "auto"
     """`bf16`, `fp16` or `fp32`. `auto` is bf16 where the GPUs have it, else fp16, and fp32 on a CPU. fp32 turns TF32
     off."""
@@ -373,6 +387,9 @@ class TrainSpec(Section):
     the config's if the routers train, else 0."""
     snr_gamma: Positive | None = None
     """Min-SNR weighting, for SD and SDXL. 5 is usual."""
+    noise_offset: Amount = 0.0
+    """Adds one random value of this scale to all the noise of a channel, which teaches SD and SDXL dark and bright
+    images. 0.05 is usual."""
     timestep_sampling: Literal["uniform", "logit_normal"] | None = None
     """`uniform` or `logit_normal`. Default: by the family."""
     timestep_shift: Positive | None = None
@@ -635,9 +652,22 @@ class Spec(Section):
     def with_defaults(self) -> Self:
         """Fills in the defaults that depend on other keys alone."""
         data = self.data
-        if data.prior and not data.prior.path and not data.prior.count:
+        if data.prior and data.prior.prompt and not data.prior.path and not data.prior.count:
             data = data.but(prior=data.prior.but(count=100))
-        return self.but(train=self._train_with_defaults(), data=data, lora=self._lora_with_defaults())
+        return self.but(
+            train=self._train_with_defaults(),
+            data=data,
+            lora=self._lora_with_defaults(),
+            eval=self._eval_with_trigger(),
+        )
+
+    def _eval_with_trigger(self) -> EvalSpec:
+        def filled(text: str) -> str:
+            return TRIGGER.sub(lambda mark: self.data.trigger or mark[0], text)
+
+        entries = self.eval.prompts
+        prompts = [filled(one) if isinstance(one, str) else one.but(prompt=filled(one.prompt)) for one in entries]
+        return self.eval if prompts == entries else self.eval.but(prompts=prompts)
 
     def _train_with_defaults(self) -> TrainSpec:
         defaults = {"learning_rate": self.default_learning_rate, **self.task_row.train_defaults}
