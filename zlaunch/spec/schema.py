@@ -171,7 +171,8 @@ class DatasetSpec(Section):
     columns: dict[str, Column] | None = None
     """In place of `data.columns`."""
     prompt: Text | None = None
-    """The question of rows that have none, such as images with a caption. For `diffusion`, in place of `data.prompt`."""
+    """The question of rows that have none, such as images with a caption. For `diffusion`, in place of
+    `data.prompt`."""
     resolution: Resolution | None = None
     """In place of `data.resolution`."""
     masks: Masks | None = None
@@ -292,7 +293,8 @@ class LoraSpec(Section):
     alpha: Count | Positive | None = None
     """The update is scaled by alpha / rank. For `diffusion`, the default is the rank. Default: 2 x rank."""
     factor: Count | dict[Text, Count] | None = None
-    """The longest side of a LoKr's small matrix, or a map from names or patterns of layers to theirs. Default: about the square root of the layer's."""
+    """The longest side of a LoKr's small matrix, or a map from names or patterns of layers to theirs. Default: about
+    the square root of the layer's."""
     conv_rank: Count | None = None
     """Also adapt the denoiser's convolutions, at this rank."""
     conv_alpha: Count | Positive | None = None
