@@ -17,7 +17,7 @@ from zlaunch.generate.result import loadable_result
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.progress import Progress
 from zlaunch.spec import SpecFile
-from zlaunch.tasks.diffusion import task
+from zlaunch.tasks.diffusion import defaults
 from zlaunch.tasks.diffusion.families import family_of
 
 INDEX, SCHEDULER = "model_index.json", "scheduler/scheduler_config.json"
@@ -41,8 +41,8 @@ def spec_for(tmp_path, pipeline_of, images):
 def resolved(path, *overrides):
     spec = SpecFile(path, overrides).spec
     family = family_of(PipelineFolder(Path(spec.model.path)), spec)
-    task._check_sampling(spec, family, Progress())
-    return task._with_family_defaults(spec, family)
+    defaults.check_sampling(spec, family, Progress())
+    return defaults.with_family_defaults(spec, family)
 
 
 @pytest.mark.parametrize(
