@@ -78,7 +78,8 @@ class PipelineModels:
         crops = [example.crop for example in examples]
         denoiser = self.models[family.denoiser]
         prediction = family.predict(denoiser, noised.noisy.to(self.dtype), noised.timesteps, text, crops)
-        errors = (prediction.float() - noised.target).square().mean(dim=(1, 2, 3))
+        masks = _stacked([example.loss_mask for example in examples], device)
+        errors = ((prediction.float() - noised.target).square() * masks).mean(dim=(1, 2, 3))
         weights = torch.tensor([example.weight for example in examples]).to(errors, non_blocking=True)
         return (errors * noised.weights * weights).sum()
 
