@@ -26,7 +26,7 @@ KEYS_WITHOUT_MEMORY = (
     "output", "report_to", "checkpoint.", "export.", "launch.", "eval.every", "train.steps", "train.epochs",
     "train.learning_rate", "train.schedule", "train.warmup_steps", "train.weight_decay", "train.max_grad_norm",
     "train.seed", "train.warmup_ratio", "train.min_lr_ratio", "train.betas", "train.epsilon", "lora.plus_ratio",
-    "eval.patience", "eval.report_rows", "hub.",
+    "eval.patience", "eval.report_rows", "hub.", "train.max_grad_value", "train.noise_offset",
 )  # fmt: skip
 
 
