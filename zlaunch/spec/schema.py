@@ -292,9 +292,8 @@ class LoraSpec(Section):
     """The rank of each layer's update."""
     alpha: Count | Positive | None = None
     """The update is scaled by alpha / rank. For `diffusion`, the default is the rank. Default: 2 x rank."""
-    factor: Count | dict[Text, Count] | None = None
-    """The longest side of a LoKr's small matrix, or a map from names or patterns of layers to theirs. Default: about
-    the square root of the layer's."""
+    factor: Count | None = None
+    """The longest side of a LoKr's small matrix. Default: about the square root of the layer's."""
     conv_rank: Count | None = None
     """Also adapt the denoiser's convolutions, at this rank."""
     conv_alpha: Count | Positive | None = None
