@@ -23,6 +23,10 @@ QWEN25_VL_7B = {
     },
     "vision_config": {"depth": 32, "hidden_size": 1280, "num_heads": 16, "out_hidden_size": 3584},
 }  # fmt: skip
+MISTRAL_SMALL = {
+    "model_type": "mistral", "hidden_size": 5120, "intermediate_size": 32768, "num_attention_heads": 32,
+    "num_key_value_heads": 8, "head_dim": 128, "num_hidden_layers": 40, "vocab_size": 131072, "sliding_window": None,
+}  # fmt: skip
 VAE = {
     "block_out_channels": [128, 256, 512, 512], "layers_per_block": 2,
     "down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4,
@@ -51,6 +55,7 @@ def _parts(family):
     """What a diffusers config leaves out has its class's default, which is a published model's value."""
     clip, t5 = _clip(CLIP_L), transformers.T5Config(**T5_XXL, feed_forward_proj="gated-gelu")
     two_clips, qwen3 = {"text_encoder": clip, "text_encoder_2": _clip(CLIP_G)}, transformers.Qwen3Config(**QWEN3_4B)
+    mistral = transformers.Mistral3Config(text_config=dict(MISTRAL_SMALL), tie_word_embeddings=False)
     return {
         "sd": {"unet": {"cross_attention_dim": 768, "sample_size": 64}, "vae": VAE, "text_encoder": clip},
         "sd2": {"unet": SD2_UNET | {"sample_size": 96}, "vae": VAE, "text_encoder": _clip(CLIP_H)},
@@ -60,6 +65,7 @@ def _parts(family):
         "flux2": {"transformer": KLEIN_4B | {"guidance_embeds": False}, "vae": {}, "text_encoder": qwen3},
         "qwen_image": {"transformer": {}, "vae": {}, "text_encoder": transformers.Qwen2_5_VLConfig(**QWEN25_VL_7B)},
         "z_image": {"transformer": {}, "vae": WIDE_VAE, "text_encoder": qwen3},
+        "flux2_dev": {"transformer": {}, "vae": {}, "text_encoder": mistral},
     }[family]
 
 

@@ -5,15 +5,19 @@ import numpy as np
 import torch
 import transformers
 from PIL import Image
-from tokenizers import pre_tokenizers
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from tests.support import jobs
+from tests.support import jobs, sweeps
 
 SIDE = 16
 BYTES = sorted(pre_tokenizers.ByteLevel.alphabet())
 CHAT = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
     "{% if not enable_thinking %}<think></think>{% endif %}"
+)
+PARTS_CHAT = (
+    "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content[0].text }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 VAE = {
     "block_out_channels": (6, 10),
@@ -73,8 +77,31 @@ def _qwen3(model_class, layers):
     return {"text_encoder": model_class(config), "tokenizer": _qwen_tokenizer()}
 
 
-def _shifted_vae():
-    return diffusers.AutoencoderKL(**VAE, scaling_factor=1.7, shift_factor=0.3, use_quant_conv=False)
+def _bos_tokenizer(**settings):
+    """It begins each text with a token of its own, and pads on the left, as Gemma's does."""
+    vocabulary = {word: index for index, word in enumerate([*BYTES, "<s>", "</s>", "<pad>"])}
+    tokenizer = Tokenizer(models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 256)])
+    usual = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>", "padding_side": "left"}
+    return transformers.TokenizersBackend(tokenizer_object=tokenizer, **usual | settings)
+
+
+def _processor(tokenizer, template):
+    """Pixtral's and Qwen3-VL's need torchvision. On text, this one does what they do."""
+    tokenizer.add_tokens(["<image>"], special_tokens=True)
+    return transformers.LlavaProcessor(transformers.CLIPImageProcessorPil(), tokenizer, chat_template=template)
+
+
+def _mistral3(model_class, layers):
+    text = LANGUAGE_MODEL | HEADS | {"model_type": "mistral", "head_dim": 6, "num_hidden_layers": layers}
+    vision = {"hidden_size": 8, "intermediate_size": 9, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision |= {"model_type": "pixtral", "image_size": 4, "patch_size": 2}
+    return model_class(transformers.Mistral3Config(text_config=text, vision_config=vision))
+
+
+def _shifted_vae(**settings):
+    return diffusers.AutoencoderKL(**VAE | settings, scaling_factor=1.7, shift_factor=0.3, use_quant_conv=False)
 
 
 def _flow(**settings):
@@ -129,14 +156,22 @@ def flux():
     return diffusers.FluxPipeline(scheduler, _shifted_vae(), **_clip(), **_t5("_2", 13), transformer=transformer)
 
 
-def flux2():
+def _flux2_vae():
     vae = diffusers.AutoencoderKLFlux2(**VAE)
     vae.bn.running_mean.normal_(std=0.3)
     vae.bn.running_var.uniform_(0.5, 2)
-    transformer = diffusers.Flux2Transformer2DModel(
+    return vae
+
+
+def _flux2_transformer(guidance_embeds):
+    return diffusers.Flux2Transformer2DModel(
         **DIT, num_single_layers=2, joint_attention_dim=36, timestep_guidance_channels=8, axes_dims_rope=(2, 2, 2, 2),
-        guidance_embeds=False,
+        guidance_embeds=guidance_embeds,
     )  # fmt: skip
+
+
+def flux2():
+    vae, transformer = _flux2_vae(), _flux2_transformer(guidance_embeds=False)
     encoder = _qwen3(transformers.Qwen3ForCausalLM, layers=28)
     return diffusers.Flux2KleinPipeline(_flow(use_dynamic_shifting=True), vae, **encoder, transformer=transformer)
 
@@ -166,12 +201,22 @@ def z_image():
     return diffusers.ZImagePipeline(_flow(), _shifted_vae(), **encoder, transformer=transformer)
 
 
+def flux2_dev():
+    encoder = _mistral3(transformers.Mistral3ForConditionalGeneration, layers=31)
+    tokenizer = _processor(_bos_tokenizer(padding_side="right"), PARTS_CHAT)
+    scheduler = _flow(use_dynamic_shifting=True)
+    return diffusers.Flux2Pipeline(scheduler, _flux2_vae(), encoder, tokenizer, _flux2_transformer(True))
+
+
 FAMILIES = {build.__name__: build for build in (sd, sd2, sdxl, sd3, flux, flux2, qwen_image, z_image)}
+FURTHER = {build.__name__: build for build in (flux2_dev,)}
+EVERY = FAMILIES | FURTHER
+EVERY_CASE = sweeps.each(EVERY, always=FAMILIES)  # for `parametrize`
 
 
 def save(folder, family, dtype=torch.float32):
     torch.manual_seed(1234)
-    FAMILIES[family]().to(dtype).save_pretrained(folder)
+    EVERY[family]().to(dtype).save_pretrained(folder)
     return folder
 
 

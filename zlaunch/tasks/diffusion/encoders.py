@@ -12,6 +12,7 @@ from zlaunch.models.pipeline import PipelineFolder
 
 EncoderOutputs = dict[str, torch.Tensor]  # a text encoder's outputs for one caption, or the VAE's for one image
 ATTENTION = ("q_proj", "k_proj", "v_proj")
+NEGATIVE = "\0"  # It begins a negative prompt, in the families that encode those without their instruction.
 
 
 class TextEmbeddings(NamedTuple):
@@ -24,6 +25,10 @@ class TextEmbeddings(NamedTuple):
     def stacked(self, encoder: str, output: str = "states") -> torch.Tensor:
         return torch.stack(self.rows(encoder, output))
 
+    def with_mask(self, encoder: str) -> dict[str, torch.Tensor]:
+        """The padded states and their mask, under the names that most pipelines give them."""
+        return {"prompt_embeds": self.stacked(encoder), "prompt_attention_mask": self.stacked(encoder, "mask").long()}
+
 
 class TextEncoder(ABC):
     """How to run one text encoder. It holds the tokenizer and the config, and is handed the model."""
@@ -31,11 +36,13 @@ class TextEncoder(ABC):
     lora_targets: tuple[str, ...]
     length: int  # the most tokens that it reads
     least_depth = 0  # the fewest layers that a miniature of it needs
+    tokenizer_stem = "tokenizer"  # of its tokenizer's folder
 
     def __init__(self, base: PipelineFolder, name: str) -> None:
         self.name = name
-        self.tokenizer_name = name.replace("text_encoder", "tokenizer")
-        self._tokenizer = base.load(self.tokenizer_name)
+        self.tokenizer_name = name.replace("text_encoder", self.tokenizer_stem)
+        self._processor = base.load(self.tokenizer_name)  # Most often it is the tokenizer itself.
+        self._tokenizer = getattr(self._processor, "tokenizer", self._processor)
         self._config = base.config(name).get_text_config()
 
     @abstractmethod
@@ -63,48 +70,73 @@ class TextEncoder(ABC):
 
 
 class Clip(TextEncoder):
-    """CLIP, which gives the hidden states of `layer` (-1 or -2), the pooled output, or both."""
+    """CLIP, which gives the hidden states of `layer`, counted from the end, the pooled output, or both.
+
+    `normalized` states have gone through the final layer norm.
+    """
 
     lora_targets = (*ATTENTION, "out_proj")
 
-    def __init__(self, base: PipelineFolder, name: str, layer: int | None, pooled: bool = False) -> None:
+    def __init__(
+        self,
+        base: PipelineFolder,
+        name: str,
+        layer: int | None,
+        pooled: bool = False,
+        normalized: bool = False,
+        length: int | None = None,
+    ) -> None:
         super().__init__(base, name)
+        if layer and -layer > self._config.num_hidden_layers:
+            raise UsageError(f"the {name} has {self._config.num_hidden_layers} layers. Lower it.", "model.clip_skip")
+        self._normalized = normalized
         self._layer = layer
         self._pooled = pooled
-        self.length = min(self._tokenizer.model_max_length, self._config.max_position_embeddings)
+        self.length = min(length or self._tokenizer.model_max_length, self._config.max_position_embeddings)
 
     def encode(self, model: Any, captions: list[str], device: torch.device) -> list[EncoderOutputs]:
         tokens = self._tokens(captions, device)
-        is_masked = self._layer == -1 and getattr(self._config, "use_attention_mask", False)
+        is_masked = self._normalized and getattr(self._config, "use_attention_mask", False)
         output = model(
             tokens.input_ids, attention_mask=tokens.attention_mask if is_masked else None, output_hidden_states=True
         )
         outputs = {"pooled": output.get("text_embeds", output.get("pooler_output"))} if self._pooled else {}
-        if self._layer:
-            outputs["states"] = output.last_hidden_state if self._layer == -1 else output.hidden_states[self._layer]
+        if self._layer == -1 and self._normalized:
+            outputs["states"] = output.last_hidden_state
+        elif self._layer:
+            states = output.hidden_states[self._layer]
+            outputs["states"] = model.final_layer_norm(states) if self._normalized else states
         return [{name: values[row] for name, values in outputs.items()} for row in range(len(captions))]
 
     def is_unused(self, parameter: str) -> bool:
-        last = rf"layers\.{self._config.num_hidden_layers - 1}\.|final_layer_norm|text_projection"
-        return self._layer == -2 and not self._pooled and bool(re.search(last, parameter))
+        if self._pooled or not self._layer:
+            return False
+        if layer := re.search(r"layers\.(\d+)\.", parameter):
+            return int(layer[1]) > self._config.num_hidden_layers + self._layer
+        return "text_projection" in parameter or ("final_layer_norm" in parameter and not self._normalized)
 
 
 class T5(TextEncoder):
+    """T5. Unless it is `masked`, it attends to the padding, as in FLUX.1 and SD3."""
+
     lora_targets = ("q", "k", "v", "o")
 
-    def __init__(self, base: PipelineFolder, name: str, length: int) -> None:
+    def __init__(self, base: PipelineFolder, name: str, length: int, masked: bool = False) -> None:
         super().__init__(base, name)
+        self._masked = masked
         self.length = length
 
     def encode(self, model: Any, captions: list[str], device: torch.device) -> list[EncoderOutputs]:
-        return [{"states": states} for states in model(self._tokens(captions, device).input_ids).last_hidden_state]
+        tokens = self._tokens(captions, device)
+        states = model(tokens.input_ids, tokens.attention_mask if self._masked else None).last_hidden_state
+        return [{"states": row, "mask": mask} for row, mask in zip(states, tokens.attention_mask, strict=True)]
 
 
 class LanguageModelEncoder(TextEncoder):
     """A language model, which gives the hidden states of `layers`, side by side, for a caption inside a prompt.
 
     `template(tokenizer, caption)` is that prompt, whose first `skipped` tokens are left out. So is the padding, unless
-    the family `keeps_padding`.
+    the family `keeps_padding`, which then comes with its mask.
     """
 
     lora_targets = (*ATTENTION, "o_proj")
@@ -117,8 +149,9 @@ class LanguageModelEncoder(TextEncoder):
         layers: tuple[int, ...],
         skipped: int = 0,
         keeps_padding: bool = False,
+        name: str = "text_encoder",
     ) -> None:
-        super().__init__(base, "text_encoder")
+        super().__init__(base, name)
         self.length = skipped + length
         self._template = template
         self._skipped = skipped
@@ -140,11 +173,11 @@ class LanguageModelEncoder(TextEncoder):
     def encode(self, model: Any, captions: list[str], device: torch.device) -> list[EncoderOutputs]:
         padding = {} if self._keeps_padding else {"padding": "longest", "padding_side": "right"}
         tokens = self._tokens(captions, device, **padding)
-        hidden = model.base_model(
-            input_ids=tokens.input_ids, attention_mask=tokens.attention_mask, output_hidden_states=True, use_cache=False
-        ).hidden_states
-        states = torch.cat([hidden[layer] for layer in self._layers], dim=-1)
-        ends = [self.length] * len(captions) if self._keeps_padding else tokens.attention_mask.sum(dim=1).tolist()
+        states = self._states(model, tokens.input_ids, tokens.attention_mask)
+        if self._keeps_padding:
+            rows = zip(states[:, self._skipped :], tokens.attention_mask[:, self._skipped :], strict=True)
+            return [{"states": row, "mask": mask} for row, mask in rows]
+        ends = tokens.attention_mask.sum(dim=1).tolist()
         return [{"states": row[self._skipped : end]} for row, end in zip(states, ends, strict=True)]
 
     @property
@@ -152,14 +185,25 @@ class LanguageModelEncoder(TextEncoder):
         return super().most_output_elements * len(self._layers)
 
     def is_unused(self, parameter: str) -> bool:
-        if "visual." in parameter or "lm_head." in parameter:
+        if re.search(r"(visual|vision_tower|multi_modal_projector|lm_head)\.", parameter):
             return True
         if layer := re.search(r"layers\.(\d+)\.", parameter):
             return int(layer[1]) >= max(self._layers)
         return "embed_tokens" not in parameter and max(self._layers) < self._config.num_hidden_layers  # the last norm
 
     def _prompt(self, caption: str) -> str:
-        return self._template(self._tokenizer, caption)
+        return self._template(self._processor, caption)
+
+    def _states(self, model: Any, tokens: torch.Tensor, mask: torch.Tensor, **options: Any) -> torch.Tensor:
+        hidden = model.base_model(
+            input_ids=tokens, attention_mask=mask, output_hidden_states=True, use_cache=False, **options
+        ).hidden_states
+        return torch.cat([hidden[layer] for layer in self._layers], dim=-1)
+
+
+def is_unconditional(caption: str) -> bool:
+    """Whether this is a negative prompt or a dropped caption, which trains what the empty negative prompt draws."""
+    return not caption or caption.startswith(NEGATIVE)
 
 
 def as_chat(tokenizer: Any, caption: str, thinking: bool) -> str:

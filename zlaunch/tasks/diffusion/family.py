@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
-from zlaunch.data.images.decode import Crop
+from zlaunch.data.images.decode import Crop, Size
 from zlaunch.errors import UsageError
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.spec import Spec
@@ -50,6 +50,7 @@ class Family(ABC):
     lora_targets: tuple[str, ...] = ATTENTION
     comfyui_prefixes: Mapping[str, str] = {"text_encoder": "lora_te"}  # of each text encoder's LoRA keys
     default_length: int | None = None  # of a caption, in tokens; None where CLIP fixes it
+    default_clip_skip: int | None = None  # None where the denoiser reads none of CLIP's hidden states
     takes_patches = True  # False where the denoiser is given the latents as they are, with a quarter of the channels
     samples_latents = True  # False where the VAE's mean is taken
     guidance_argument = "guidance_scale"  # the stock pipeline's name for `eval.guidance`
@@ -61,6 +62,9 @@ class Family(ABC):
         if spec.data.max_length and not self.default_length:
             raise UsageError(f"the text encoders of {self.name} read a fixed length. Remove it.", "data.max_length")
         self.length = spec.data.max_length or self.default_length or 0
+        if spec.model.clip_skip and not self.default_clip_skip:
+            raise UsageError(f"{self.name} reads none of CLIP's hidden states. Remove it.", "model.clip_skip")
+        self.clip_skip = spec.model.clip_skip or self.default_clip_skip or 0
         self.guidance = spec.train.guidance
         if self.embeds_guidance:
             self.guidance = DEFAULT_GUIDANCE if self.guidance is None else self.guidance
@@ -69,7 +73,10 @@ class Family(ABC):
                 "this model takes no guidance value. For the samples, set eval.guidance.", "train.guidance"
             )
         self.encoders = {encoder.name: encoder for encoder in self.text_encoders()}
-        self.objective = self.make_objective(base.load("scheduler"), spec)
+        self._spec = spec
+        self._scheduler = base.load("scheduler")
+        self.objective = self.make_objective(self._scheduler, spec)
+        self._objectives: dict[int | None, Objective] = {None: self.objective}
         channels = self.latent_channels * (4 if self.takes_patches else 1)
         if self.config.in_channels != channels:
             raise UsageError(
@@ -113,8 +120,30 @@ class Family(ABC):
         has_a_sign = cls.may_be_distilled(base) or bool(DISTILLED_NAME.search(Path(path).name))
         return has_a_sign and not cls.distilled_sampling(base)
 
+    @classmethod
+    def sampling_arguments(cls, pipeline: Any, size: Size | None, steps: int, guidance: float) -> dict[str, Any]:
+        """The arguments with which this stock pipeline draws at these settings. None leaves the size to it."""
+        sides = {"width": size[0], "height": size[1]} if size else {}
+        return sides | {"num_inference_steps": steps, cls.guidance_argument: guidance}
+
+    @classmethod
+    def stock_clip_skip(cls, clip_skip: int | None) -> int | None:
+        """`model.clip_skip` as the stock pipeline counts it, which is from the layer that it reads by default."""
+        return clip_skip - cls.default_clip_skip or None if clip_skip and cls.default_clip_skip else None
+
+    def as_negative(self, prompt: str) -> str:
+        """The caption that is encoded as the stock pipeline encodes this negative prompt."""
+        return prompt
+
     def make_objective(self, scheduler: Any, spec: Spec) -> "Objective":
-        return FlowMatching(scheduler, spec.train, self._image_tokens(spec))
+        return FlowMatching(scheduler, spec.train, self._default_shift(scheduler.config, spec))
+
+    def objective_at(self, resolution: int | None) -> "Objective":
+        """The objective of the examples of one resolution, on which a flow model's default timestep shift depends."""
+        if resolution not in self._objectives:
+            spec = self._spec.but(data=self._spec.data.but(resolution=resolution))
+            self._objectives[resolution] = self.make_objective(self._scheduler, spec)
+        return self._objectives[resolution]
 
     def adapt_denoiser(self, denoiser: Any) -> None:  # noqa: B027 (most need nothing)
         """Readies the denoiser for an engine, without changing what it computes."""
@@ -136,6 +165,11 @@ class Family(ABC):
     def parts(self) -> list[str]:
         """The names of the models that training uses."""
         return [self.denoiser, *self.encoders, VAE]
+
+    @property
+    def text_settings(self) -> list[int]:
+        """The spec's values on which the text encoders' outputs depend."""
+        return [self.length, self.clip_skip]
 
     @property
     def embeds_guidance(self) -> bool:
@@ -171,6 +205,15 @@ class Family(ABC):
     def _image_tokens(self, spec: Spec) -> int:
         """The denoiser's tokens for a square image. Every bucket has about as many."""
         return ((spec.data.largest_resolution or self.default_resolution) // self.patch) ** 2
+
+    def _default_shift(self, scheduler: Any, spec: Spec) -> float:
+        """The timestep shift that a scheduler's config gives an image of the spec's resolution."""
+        if not scheduler.get("use_dynamic_shifting"):
+            return float(scheduler.get("shift", scheduler.get("flow_shift", 1.0)))
+        fewest, most = scheduler.get("base_image_seq_len", 256), scheduler.get("max_image_seq_len", 4096)
+        lowest, highest = scheduler.get("base_shift", 0.5), scheduler.get("max_shift", 1.15)
+        mu = lowest + (highest - lowest) * (self._image_tokens(spec) - fewest) / (most - fewest)
+        return mu if scheduler.get("time_shift_type") == "linear" else math.exp(mu)
 
     def _guidance_for(self, noisy: Tensor) -> Tensor | None:
         return None if self.guidance is None else torch.full((len(noisy),), float(self.guidance), device=noisy.device)
@@ -238,11 +281,11 @@ class FlowMatching(Objective):
     name = "flow matching"
 
     def __init__(
-        self, scheduler: Any, train: TrainSpec, tokens: int, sampling: str = "uniform", preconditioned: bool = False
+        self, scheduler: Any, train: TrainSpec, shift: float, sampling: str = "uniform", preconditioned: bool = False
     ) -> None:
         if train.snr_gamma:
             raise UsageError("it is not for flow models. They have train.timestep_shift.", "train.snr_gamma")
-        shift = train.timestep_shift or _scheduler_shift(scheduler.config, tokens)
+        shift = train.timestep_shift or shift
         self.train = train.but(timestep_sampling=train.timestep_sampling or sampling, timestep_shift=shift)
         self._preconditioned = preconditioned
         count = scheduler.config.num_train_timesteps
@@ -276,16 +319,6 @@ def positions(*extents: int) -> Tensor:
 
 def per_channel(values: Any, like: Tensor) -> Tensor:
     return torch.as_tensor(values).to(like, non_blocking=True).view(1, -1, 1, 1)
-
-
-def _scheduler_shift(config: Any, tokens: int) -> float:
-    """The timestep shift that a scheduler's config gives an image of this many tokens."""
-    if not config.get("use_dynamic_shifting"):
-        return float(config.get("shift", config.get("flow_shift", 1.0)))
-    fewest, most = config.get("base_image_seq_len", 256), config.get("max_image_seq_len", 4096)
-    lowest, highest = config.get("base_shift", 0.5), config.get("max_shift", 1.15)
-    mu = lowest + (highest - lowest) * (tokens - fewest) / (most - fewest)
-    return mu if config.get("time_shift_type") == "linear" else math.exp(mu)
 
 
 def _per_example(values: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ from zlaunch.errors import UsageError
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.spec import Spec
 from zlaunch.tasks.diffusion.families.flux import Flux
-from zlaunch.tasks.diffusion.families.flux2 import Flux2Klein
+from zlaunch.tasks.diffusion.families.flux2 import Flux2, Flux2Klein
 from zlaunch.tasks.diffusion.families.qwen_image import QwenImage
 from zlaunch.tasks.diffusion.families.sd import StableDiffusion, StableDiffusionXL
 from zlaunch.tasks.diffusion.families.sd3 import StableDiffusion3
@@ -16,6 +16,7 @@ FAMILIES: dict[str, type[Family]] = {
     "StableDiffusionXLPipeline": StableDiffusionXL,
     "StableDiffusion3Pipeline": StableDiffusion3,
     "FluxPipeline": Flux,
+    "Flux2Pipeline": Flux2,
     "Flux2KleinPipeline": Flux2Klein,
     "QwenImagePipeline": QwenImage,
     "ZImagePipeline": ZImage,

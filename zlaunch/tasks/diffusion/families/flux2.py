@@ -1,8 +1,9 @@
-"""FLUX.2 klein."""
+"""FLUX.2 dev, and klein, which has another text encoder and takes no guidance value."""
 
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
@@ -21,14 +22,39 @@ from zlaunch.tasks.diffusion.family import (
     unpatchify,
 )
 
-TEXT_LAYERS = (9, 18, 27)  # These are the pipeline's. diffusers' training script has others.
+TEXT_LAYERS = (10, 20, 30)
+KLEIN_TEXT_LAYERS = (9, 18, 27)  # These are the pipeline's. diffusers' training script has others.
 
 
-class Flux2Klein(Family):
-    name = "FLUX.2 klein"
+class Flux2(Family):
+    name = "FLUX.2 dev"
     lora_targets = (*ATTENTION, "to_qkv_mlp_proj", "attn.to_out")
     default_length = 512
     samples_latents = False
+
+    def text_encoders(self) -> list[TextEncoder]:
+        return [_Mistral(self.base, self.length, _with_system_message, TEXT_LAYERS, keeps_padding=True)]
+
+    def prompt_arguments(self, batch: TextEmbeddings) -> PromptArguments:
+        return {"prompt_embeds": batch.stacked("text_encoder")}
+
+    def normalize_latents(self, vae: Any, latents: Tensor) -> Tensor:
+        return batch_normalized(vae, latents, vae.config.batch_norm_eps)
+
+    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, text: PromptArguments, crops: list[Crop]) -> Tensor:
+        tokens = model(
+            hidden_states=patchify(noisy),
+            timestep=timesteps / 1000,
+            guidance=self._guidance_for(noisy),
+            encoder_hidden_states=text["prompt_embeds"],
+            txt_ids=positions(1, 1, 1, self.length).to(noisy.device, non_blocking=True).expand(len(noisy), -1, -1),
+            img_ids=positions(1, *patch_grid(noisy), 1).to(noisy.device, non_blocking=True).expand(len(noisy), -1, -1),
+        ).sample
+        return unpatchify(tokens, noisy)
+
+
+class Flux2Klein(Flux2):
+    name = "FLUX.2 klein"
 
     @classmethod
     def distilled_sampling(cls, base: PipelineFolder) -> SamplerSettings | None:
@@ -36,28 +62,28 @@ class Flux2Klein(Family):
 
     def text_encoders(self) -> list[TextEncoder]:
         template = partial(as_chat, thinking=False)
-        return [LanguageModelEncoder(self.base, self.length, template, TEXT_LAYERS, keeps_padding=True)]
-
-    def prompt_arguments(self, batch: TextEmbeddings) -> PromptArguments:
-        return {"prompt_embeds": batch.stacked("text_encoder")}
-
-    def normalize_latents(self, vae: Any, latents: Tensor) -> Tensor:
-        mean = per_channel(vae.bn.running_mean, latents)
-        variance = per_channel(vae.bn.running_var, latents)
-        return pixel_shuffle((pixel_unshuffle(latents, 2) - mean) / (variance + vae.config.batch_norm_eps).sqrt(), 2)
-
-    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, text: PromptArguments, crops: list[Crop]) -> Tensor:
-        tokens = model(
-            hidden_states=patchify(noisy),
-            timestep=timesteps / 1000,
-            guidance=None,
-            encoder_hidden_states=text["prompt_embeds"],
-            txt_ids=positions(1, 1, 1, self.length).to(noisy.device, non_blocking=True).expand(len(noisy), -1, -1),
-            img_ids=positions(1, *patch_grid(noisy), 1).to(noisy.device, non_blocking=True).expand(len(noisy), -1, -1),
-        ).sample
-        return unpatchify(tokens, noisy)
+        return [LanguageModelEncoder(self.base, self.length, template, KLEIN_TEXT_LAYERS, keeps_padding=True)]
 
     @property
     def embeds_guidance(self) -> bool:
         """The stock pipeline passes no guidance value, whatever the config says."""
         return False
+
+
+def batch_normalized(vae: Any, latents: Tensor, epsilon: float) -> Tensor:
+    """FLUX.2's VAE keeps the statistics of each place in a 2 x 2 patch."""
+    mean = per_channel(vae.bn.running_mean, latents)
+    variance = per_channel(vae.bn.running_var, latents)
+    return pixel_shuffle((pixel_unshuffle(latents, 2) - mean) / (variance + epsilon).sqrt(), 2)
+
+
+class _Mistral(LanguageModelEncoder):
+    def _tokens(self, captions: list[str], device: torch.device, **padding: Any) -> Any:
+        """The chat template has written the first token already."""
+        return super()._tokens(captions, device, padding="max_length", add_special_tokens=False)
+
+
+def _with_system_message(processor: Any, caption: str) -> str:
+    from diffusers.pipelines.flux2.pipeline_flux2 import format_input  # It is slow, and no other family needs it.
+
+    return processor.apply_chat_template(format_input([caption])[0], tokenize=False, add_generation_prompt=False)

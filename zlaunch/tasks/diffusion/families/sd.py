@@ -17,6 +17,7 @@ from zlaunch.tasks.diffusion.family import Ddpm, Family, Objective, PromptArgume
 class StableDiffusion(Family):
     name = "SD 1.5/2"
     denoiser = "unet"
+    default_clip_skip = 1
     takes_patches = False
 
     @classmethod
@@ -33,7 +34,7 @@ class StableDiffusion(Family):
         return config.get("timestep_spacing") == "trailing" and config.get("prediction_type") == "epsilon"
 
     def text_encoders(self) -> list[TextEncoder]:
-        return [Clip(self.base, "text_encoder", layer=-1)]
+        return [Clip(self.base, "text_encoder", layer=-self.clip_skip, normalized=True)]
 
     def make_objective(self, scheduler: Any, spec: Spec) -> Objective:
         return Ddpm(scheduler, spec.train)
@@ -64,9 +65,11 @@ class StableDiffusion(Family):
 class StableDiffusionXL(StableDiffusion):
     name = "SDXL"
     comfyui_prefixes: Mapping[str, str] = {"text_encoder": "lora_te1", "text_encoder_2": "lora_te2"}
+    default_clip_skip = 2
 
     def text_encoders(self) -> list[TextEncoder]:
-        return [Clip(self.base, "text_encoder", layer=-2), Clip(self.base, "text_encoder_2", layer=-2, pooled=True)]
+        layer = -self.clip_skip
+        return [Clip(self.base, "text_encoder", layer), Clip(self.base, "text_encoder_2", layer, pooled=True)]
 
     def prompt_arguments(self, batch: TextEmbeddings) -> PromptArguments:
         states = torch.cat([batch.stacked("text_encoder"), batch.stacked("text_encoder_2")], dim=-1)

@@ -22,6 +22,7 @@ class StableDiffusion3(Family):
     lora_targets = JOINT_ATTENTION
     comfyui_prefixes: Mapping[str, str] = {CLIPS[0]: "lora_te1", CLIPS[1]: "lora_te2", OPTIONAL_T5: "lora_te3"}
     default_length = 256
+    default_clip_skip = 2
     takes_patches = False
 
     @classmethod
@@ -30,12 +31,12 @@ class StableDiffusion3(Family):
         return base.config(cls.denoiser).num_layers == LAYERS_OF_LARGE
 
     def text_encoders(self) -> list[TextEncoder]:
-        clips: list[TextEncoder] = [Clip(self.base, name, layer=-2, pooled=True) for name in CLIPS]
+        clips: list[TextEncoder] = [Clip(self.base, name, layer=-self.clip_skip, pooled=True) for name in CLIPS]
         return [*clips, T5(self.base, OPTIONAL_T5, self.length)] if OPTIONAL_T5 in self.base.parts else clips
 
     def make_objective(self, scheduler: Any, spec: Spec) -> Objective:
-        tokens = self._image_tokens(spec)
-        return FlowMatching(scheduler, spec.train, tokens, sampling="logit_normal", preconditioned=True)
+        shift = self._default_shift(scheduler.config, spec)
+        return FlowMatching(scheduler, spec.train, shift, sampling="logit_normal", preconditioned=True)
 
     def prompt_arguments(self, batch: TextEmbeddings) -> PromptArguments:
         clip = torch.cat([batch.stacked(name) for name in CLIPS], dim=-1)
