@@ -20,6 +20,7 @@ import xxhash
 from zlaunch.errors import ZlaunchError, some_of
 from zlaunch.files import draft_of, publish
 from zlaunch.tensors.reader import (
+    FP8_DTYPES,
     PRECISIONS,
     SAFETENSORS_DTYPES,
     TensorInfo,
@@ -39,7 +40,7 @@ _LEAST_KEPT = 0.98  # of a tensor's update; below it, the tensor is rounded stoc
 _MEASURED = 1 << 18  # elements
 _AT_ONCE = 1 << 16  # few enough to stay in the cache
 _EXPONENT_BITS = 0x7F800000  # of an fp32 value
-_DTYPE_NAMES = {dtype: name for name, dtype in SAFETENSORS_DTYPES.items()}
+_DTYPE_NAMES = {dtype: name for name, dtype in (SAFETENSORS_DTYPES | FP8_DTYPES).items()}
 
 
 class VerificationError(ZlaunchError):
