@@ -173,6 +173,8 @@ class DatasetSpec(Section):
     prompt: Text | None = None
     """The question of rows that have none, such as images with a caption. For `diffusion`, in place of
     `data.prompt`."""
+    captions: Literal["own", "prompt", "filename"] = "own"
+    """For `diffusion`: `prompt` or `filename` captions every image with that, in place of its `own` caption."""
     resolution: Resolution | None = None
     """In place of `data.resolution`."""
     masks: Masks | None = None
