@@ -1,5 +1,6 @@
 """A pipeline's denoiser, text encoders and VAE: what trains in them, their loss, their samples, and `lora.init`."""
 
+import inspect
 import math
 from collections.abc import Callable, Iterable
 from itertools import chain
@@ -63,8 +64,9 @@ class PipelineModels:
         return [{key: value.to(self.dtype) for key, value in one.items()} for one in encoded]
 
     @torch.no_grad()
-    def posteriors(self, pixels: list[Any], device: torch.device) -> list[EncoderOutputs]:
-        means, deviations = self.family.posterior(self.models[VAE], _stacked(pixels, device))
+    def posteriors(self, pixels: list[Any], device: torch.device, vae: Any = None) -> list[EncoderOutputs]:
+        """`vae` is a copy of the pipeline's, which fills the cache before that is loaded."""
+        means, deviations = self.family.posterior(vae or self.models[VAE], _stacked(pixels, device))
         return [{"mean": mean, "deviation": deviation} for mean, deviation in zip(means, deviations, strict=True)]
 
     def loss(self, examples: list[ImageExample], device: torch.device) -> torch.Tensor:
@@ -72,7 +74,8 @@ class PipelineModels:
         family = self.family
         noise = _stacked([example.noise for example in examples], device)
         times = torch.tensor([example.time for example in examples]).to(device, non_blocking=True)
-        noised = family.objective.add_noise(self._latents(examples, device), noise, times)
+        objective = family.objective_at(examples[0].resolution)  # A micro-batch has one resolution.
+        noised = objective.add_noise(self._latents(examples, device), noise, times)
         captions = [example.caption for example in examples]
         text = self._prompt_arguments(captions, [example.cached for example in examples], device)
         crops = [example.crop for example in examples]
@@ -88,15 +91,15 @@ class PipelineModels:
         family = self.family
         live = {name: self.models[name] for name in (family.denoiser, VAE)}
         pipeline = family.base.assemble(live | {"scheduler": family.base.load("scheduler")})
-        negative = self._prompt_arguments([""], cached[1:], device)
+        negatives = self._prompt_arguments([""], cached[1:], device)
+        known = inspect.signature(pipeline.__call__).parameters
+        side = self.spec.data.largest_resolution or family.default_resolution
+        sampler = self.spec.eval
         return pipeline(
             **self._prompt_arguments([prompt], cached[:1], device),
-            **{f"negative_{name}": value for name, value in negative.items()},
-            **{family.guidance_argument: self.spec.eval.guidance},
+            **{f"negative_{name}": value for name, value in negatives.items() if f"negative_{name}" in known},
+            **family.sampling_arguments(pipeline, (side, side), sampler.inference_steps, sampler.guidance),
             **family.pipeline_options(),
-            width=self.spec.data.largest_resolution,
-            height=self.spec.data.largest_resolution,
-            num_inference_steps=self.spec.eval.inference_steps,
             generator=torch.Generator().manual_seed(seed),
         ).images[0]
 
