@@ -21,11 +21,13 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 
 from zlaunch.compat.versions import install_command
 from zlaunch.errors import UsageError
+from zlaunch.models.float8 import Float8Files
 from zlaunch.models.naming import Naming
 from zlaunch.models.schemes import SCHEMES, EightBit, FourBit, Mxfp4, Packed, Packing, Scheme
 from zlaunch.tensors.reader import FP8_DTYPES, TensorInfo, UnreadableWeights, WeightFiles, WeightLayout, is_finite
 
 Settings = dict[str, Any]
+QuantizedFiles = WeightFiles | Float8Files
 
 _ADVICE = "Give the 16-bit model that it was made from. With model.quantize, it takes as little memory in training."
 _FP8_NAMES = {torch.float8_e4m3fn: "fp8", torch.float8_e5m2: "fp8 e5m2"}
@@ -49,6 +51,9 @@ class StoredQuantization(NamedTuple):
         lists = (self.settings.get(key) or () for key in ("llm_int8_skip_modules", "modules_to_not_convert", "ignore"))
         skipped = [pattern.removeprefix("re:") for patterns in lists for pattern in patterns]
         return should_convert_module(name.rpartition(".")[0], skipped)
+
+
+UNDECLARED_FP8 = StoredQuantization("fp8", EightBit("fp8", None, None), {})
 
 
 def quantization_settings(folder: Path) -> Any:
@@ -99,6 +104,7 @@ def drop_quantization(folder: Path) -> None:
     config = json.loads((folder / "config.json").read_bytes())
     for section in (config, *(value for value in config.values() if isinstance(value, dict))):
         section.pop("quantization_config", None)
+        section |= {key: "bfloat16" for key in ("dtype", "torch_dtype") if "float8" in str(section.get(key))}
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 
@@ -117,7 +123,7 @@ class DequantizedFiles:
     With shapes only and no files, the layout is left empty, to be taken from the config.
     """
 
-    def __init__(self, source: WeightFiles, quantization: StoredQuantization, dtype: torch.dtype) -> None:
+    def __init__(self, source: QuantizedFiles, quantization: StoredQuantization, dtype: torch.dtype) -> None:
         self._source = source
         self._quantization = quantization
         self._dtype = dtype
@@ -151,7 +157,7 @@ class DequantizedFiles:
                 "Give the 16-bit model that it was made from.",
                 "model.path",
             )
-        if self.files and not self.quantized:
+        if self.files and not self.quantized and self._quantization.settings:
             raise UsageError(
                 f"no weight in {self.files[0].parent} is quantized. Take quantization_config out of its config.json.",
                 "model.path",
@@ -197,7 +203,7 @@ class DequantizedFiles:
         return weight.scheme.packed(codes.flatten().view(torch.uint8), scales, weight.shape)
 
 
-def _bitsandbytes_weights(source: WeightFiles, _scheme: Scheme) -> Iterator[tuple[str, StoredWeight]]:
+def _bitsandbytes_weights(source: QuantizedFiles, _scheme: Scheme) -> Iterator[tuple[str, StoredWeight]]:
     layout = source.layout
     for state_key, text in source.read_all(filter(_FOUR_BIT_STATE.fullmatch, layout)).items():
         key = _FOUR_BIT_STATE.sub(r"\1", state_key)
@@ -231,7 +237,7 @@ def _pack_int8(
     return codes, largest.float() / 127
 
 
-def _fp8_weights(source: WeightFiles, declared: Scheme) -> Iterator[tuple[str, StoredWeight]]:
+def _fp8_weights(source: QuantizedFiles, declared: Scheme) -> Iterator[tuple[str, StoredWeight]]:
     assert isinstance(declared, EightBit)
     layout = source.layout
     for key, info in layout.items():
@@ -258,7 +264,7 @@ def _pack_fp8(codes: torch.Tensor, scales: torch.Tensor) -> tuple[torch.Tensor, 
     return codes, (scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales).float()
 
 
-def _mxfp4_weights(source: WeightFiles, scheme: Scheme) -> Iterator[tuple[str, StoredWeight]]:
+def _mxfp4_weights(source: QuantizedFiles, scheme: Scheme) -> Iterator[tuple[str, StoredWeight]]:
     layout = source.layout
     for key in (key.removesuffix("_blocks") for key in layout if key.endswith("_blocks")):
         keys = [f"{key}_blocks", f"{key}_scales"]

@@ -16,22 +16,18 @@ from zlaunch.compat.huggingface import class_for, from_config, init_weights, opt
 from zlaunch.errors import UsageError, ZlaunchError, in_one_line
 from zlaunch.models.component import parameters_on_meta
 from zlaunch.models.naming import Sharing, TransformersNaming
-from zlaunch.models.prequantized import DequantizedFiles, drop_quantization, stored_quantization, without_quantization
-from zlaunch.models.schemes import Packing
+from zlaunch.models.prequantized import without_quantization
 from zlaunch.models.side_files import amend_config, amend_vocabulary
-from zlaunch.models.stored import ResizedEmbeddings, StoredModel, WeightSource
+from zlaunch.models.stored import ResizedEmbeddings, StoredModel
 from zlaunch.spec.schema import ModelSpec
-from zlaunch.tensors.reader import MODEL_FILES, PRECISIONS, WeightFiles, known_shapes
+from zlaunch.tensors.reader import MODEL_FILES, PRECISIONS, known_shapes
 
 # What remote code raises when a name or an argument that it relies on is gone from transformers.
 _OUT_OF_DATE = (AttributeError, ImportError, TypeError)
 
 
 class Pretrained(StoredModel):
-    """A stored transformers model. With a `vocabulary` above the stored one, its embeddings are resized.
-
-    One that is stored quantized is read, and saved, dequantized.
-    """
+    """A stored transformers model. With a `vocabulary` above the stored one, its embeddings are resized."""
 
     FILES = MODEL_FILES
 
@@ -44,10 +40,7 @@ class Pretrained(StoredModel):
         vocabulary: int = 0,
         **options: Any,
     ) -> None:
-        self._dtype = dtype
-        self.quantization = stored_quantization(folder)
-        self._dequantized: DequantizedFiles | None = None
-        super().__init__(folder)
+        super().__init__(folder, dtype)
         self.model_class = model_class
         self._config = config = without_quantization(config)
         self._options = options
@@ -111,16 +104,6 @@ class Pretrained(StoredModel):
     def key_of(self, name: str) -> str | None:
         return name if name in self._twins else super().key_of(name)
 
-    def is_stored_quantized(self, name: str) -> bool:
-        files = self._dequantized
-        return bool(files and any(files.holds(self._naming, alias) for alias in self._stored_names(name)))
-
-    def stored_packing(self, name: str) -> Packing | None:
-        """How a weight can stay as it is stored. None if it is not quantized, or if loading rearranges its values."""
-        if not self._dequantized or not self.is_stored_quantized(name):
-            return None
-        return self._dequantized.packing(self._naming, self._stored_names(name)[0])
-
     def inseparable_from(self, name: str) -> list[str]:
         return self._sharing.inseparable(name, self.aliases_of(name))
 
@@ -133,18 +116,11 @@ class Pretrained(StoredModel):
     def amend_settings(self, folder: Path, precision: str) -> None:
         if precision != self.stored_precision:
             amend_config(folder, dtype=str(PRECISIONS[precision]).removeprefix("torch."))
-        if self.quantization:
-            drop_quantization(folder)
+        super().amend_settings(folder, precision)
         if self.untied and not self._config.is_encoder_decoder:
             amend_config(folder, tie_word_embeddings=False)
         if self._vocabulary:
             amend_vocabulary(folder, self._vocabulary)
-
-    def _open(self) -> WeightSource:
-        files = WeightFiles(self.folder, self.FILES, allows_fp8=bool(self.quantization))
-        if self.quantization:
-            self._dequantized = DequantizedFiles(files, self.quantization, self._dtype)
-        return self._dequantized or files
 
     def _build(self, config: PreTrainedConfig) -> None:
         config = deepcopy(config)

@@ -15,7 +15,10 @@ from zlaunch.cache import digest_of, remembered_digest
 from zlaunch.compat.huggingface import ignored_keys
 from zlaunch.errors import UsageError, some_of
 from zlaunch.models.component import Component, make_placeholder
+from zlaunch.models.float8 import Float8Files, is_quantized
 from zlaunch.models.naming import KeyGroup, Naming, StateDict
+from zlaunch.models.prequantized import UNDECLARED_FP8, DequantizedFiles, drop_quantization, stored_quantization
+from zlaunch.models.schemes import Packing
 from zlaunch.tensors.reader import (
     PRECISIONS,
     TensorInfo,
@@ -86,13 +89,18 @@ class StoredModel(ABC):
     """A model whose weights are still in its files. A subclass builds `module` as its library does.
 
     `module` has placeholders for its stored parameters. `fresh` names those that the files lack. A "name" is the
-    module's and a "key" is the files'; tied tensors have several names, their "aliases".
+    module's and a "key" is the files'; tied tensors have several names, their "aliases". One that is stored quantized
+    is read, and saved, dequantized.
     """
 
     FILES: tuple[str, ...]  # the names that its weights may have; a result gets the first
+    MAY_BE_FLOAT8 = False  # whether its files may be in fp8 although its config does not say so
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, dtype: torch.dtype) -> None:
         self.folder = folder
+        self._dtype = dtype
+        self.quantization = stored_quantization(folder)
+        self._dequantized: DequantizedFiles | None = None
         try:
             self.source = self._open()
         except UnreadableWeights as error:
@@ -108,8 +116,10 @@ class StoredModel(ABC):
     def load_on_meta(self, folder: Path) -> tuple[Any, dict[str, Any]]:
         """Runs the stock loader on a saved copy, on the meta device. Returns the model and its loading info."""
 
-    def amend_settings(self, folder: Path, precision: str) -> None:  # noqa: B027 (most have nothing to amend)
+    def amend_settings(self, folder: Path, precision: str) -> None:
         """Brings the copied config in `folder` in line with the weights that were saved there."""
+        if self.quantization:
+            drop_quantization(folder)
 
     def complaints(self, report: dict[str, Any]) -> list[str]:
         """What is wrong with a saved copy, by the stock loader's loading info."""
@@ -187,6 +197,16 @@ class StoredModel(ABC):
             raise UsageError(f"{name} holds NaN or infinity in {self.folder}. Give a sound copy of the model.")
         return value
 
+    def is_stored_quantized(self, name: str) -> bool:
+        files = self._dequantized
+        return bool(files and any(files.holds(self._naming, alias) for alias in self._stored_names(name)))
+
+    def stored_packing(self, name: str) -> Packing | None:
+        """How a weight can stay as it is stored. None if it is not quantized, or if loading rearranges its values."""
+        if not self._dequantized or not self.is_stored_quantized(name):
+            return None
+        return self._dequantized.packing(self._naming, self._stored_names(name)[0])
+
     def key_of(self, name: str) -> str | None:
         """A key of a result that holds this tensor or a part of it. None if the tensor has no stored value."""
         stored = self._stored_names(name)
@@ -238,7 +258,13 @@ class StoredModel(ABC):
         yield from ((key, self.read(name)) for name in as_stored for key in self._new_keys(name))
 
     def _open(self) -> WeightSource:
-        return WeightFiles(self.folder, self.FILES)
+        files = WeightFiles(self.folder, self.FILES, allows_fp8=self.MAY_BE_FLOAT8 or bool(self.quantization))
+        if self.quantization:
+            self._dequantized = DequantizedFiles(files, self.quantization, self._dtype)
+        elif self.MAY_BE_FLOAT8 and is_quantized(files.layout):
+            self.quantization = UNDECLARED_FP8
+            self._dequantized = DequantizedFiles(Float8Files(files, self.folder), UNDECLARED_FP8, self._dtype)
+        return self._dequantized or files
 
     def _new_keys(self, name: str) -> list[str]:
         """The keys that a result needs for this tensor, and the source lacks."""
