@@ -1,7 +1,6 @@
 """Every family against its stock pipeline: what training feeds the denoiser, and what the result generates."""
 
 import functools
-import inspect
 import json
 import os
 
@@ -26,12 +25,6 @@ def prompts_of(family):
     return PROMPTS if family == "sd3" else PROMPTS[:2]
 
 
-def arguments(module, args, kwargs):
-    """Those of a call that say something about the image, by name."""
-    bound = inspect.signature(module.forward).bind(*args, **kwargs).arguments
-    return {name: value for name, value in bound.items() if name != "return_dict" and value not in (None, {})}
-
-
 def recording(run):
     """Trains as usual, and keeps what each rank first feeds the denoiser."""
     path = run.logs / f"fed-{os.environ['RANK']}.pt"
@@ -39,7 +32,7 @@ def recording(run):
     def record(module, args, kwargs, _output):
         is_denoiser = isinstance(module, diffusers.loaders.PeftAdapterMixin) and not hasattr(module, "decode")
         if is_denoiser and torch.is_grad_enabled() and not path.exists():
-            torch.save(arguments(module, args, kwargs), path)
+            torch.save(oracle.arguments(module, args, kwargs), path)
 
     torch.nn.modules.module.register_module_forward_hook(record, with_kwargs=True)
     train_rank(run)
@@ -85,7 +78,9 @@ def one_stock_step(pipeline, prompt, latents, timestep):
         patch.setattr(pipeline.vae, "decode", lambda z, **options: (seen.update(z=z), decode(z, **options))[1])
         guidance = {diffusers.FluxPipeline: 1, diffusers.QwenImagePipeline: None}.get(type(pipeline), 0)
         denoiser = getattr(pipeline, pipelines.denoiser_name(pipeline))
-        with denoiser.register_forward_pre_hook(lambda *call: seen.update(fed=arguments(*call)), with_kwargs=True):
+        with denoiser.register_forward_pre_hook(
+            lambda *call: seen.update(fed=oracle.arguments(*call)), with_kwargs=True
+        ):
             pipeline(prompt=prompt, width=WIDE[0], height=WIDE[1], num_inference_steps=1, guidance_scale=guidance)
     return seen["fed"], seen["answer"], seen["z"]
 

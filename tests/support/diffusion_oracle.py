@@ -1,11 +1,16 @@
 """Diffusion training in a plain PyTorch loop: one process, one image at a time, the stock pipeline's own parts."""
 
+import functools
+import inspect
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 
 import diffusers
 import numpy as np
+import pytest
 import torch
 from diffusers.pipelines.flux.pipeline_flux import calculate_shift
+from diffusers.schedulers.scheduling_utils import SchedulerOutput
 from diffusers.training_utils import EMAModel, compute_snr
 from PIL import ImageOps
 
@@ -15,18 +20,29 @@ from tests.support import pipelines
 class Draws:
     """An example's random numbers, by the recipe in docs/diffusion.md."""
 
-    def __init__(self, step, row, size, seed=0):
+    def __init__(self, step, row, size, seed=0, scale=2):
         generator = torch.Generator().manual_seed(int(np.random.SeedSequence([seed, step, row]).generate_state(1)[0]))
         self.flip, self.drop, self.choice, self.time = torch.rand(4, generator=generator).tolist()
-        shape = (4, size[1] // 2, size[0] // 2)
+        shape = (4, size[1] // scale, size[0] // scale)
         self.latent_noise, self.noise = (torch.randn(shape, generator=generator)[None] for _ in range(2))
 
 
 def posterior(pipeline, image):
-    pixels = pipeline.image_processor.preprocess(image)
-    is_video = isinstance(pipeline.vae, diffusers.AutoencoderKLQwenImage)
+    has_alpha = pipeline.vae.config.get("in_channels") == 4
+    pixels = pipeline.image_processor.preprocess(image.convert("RGBA") if has_alpha else image)
     with torch.no_grad():
-        return pipeline.vae.encode(pixels.unsqueeze(2) if is_video else pixels).latent_dist
+        encoded = pipeline.vae.encode(pixels.unsqueeze(2) if "z_dim" in pipeline.vae.config else pixels)
+    return encoded.get("latent_dist") or SimpleNamespace(mean=encoded.latent, std=0)
+
+
+def vae_scale(pipeline):
+    return pipeline.vae_scale_factor // (2 if isinstance(pipeline, diffusers.ErnieImagePipeline) else 1)
+
+
+def arguments(module, args, kwargs):
+    """Those of a call that say something about the image, by name."""
+    bound = inspect.signature(module.forward).bind(*args, **kwargs).arguments
+    return {name: value for name, value in bound.items() if name != "return_dict" and value not in (None, {})}
 
 
 def sd_loss(pipeline, image, caption, draws, snr_gamma=None):
@@ -66,6 +82,102 @@ def flux_loss(pipeline, image, caption, draws):
     return torch.nn.functional.mse_loss(prediction, draws.noise - clean)
 
 
+class _Reached(Exception):
+    """It carries a value out of the middle of a stock pipeline's call."""
+
+
+def _stop_at(value, *_, **__):
+    raise _Reached(value)
+
+
+def _unguided(pipeline, caption):
+    """The arguments with which a pipeline runs its denoiser once. An empty caption is the empty negative prompt."""
+    text = {"prompt": caption}
+    if not caption and isinstance(pipeline, diffusers.SanaPipeline | diffusers.Lumina2Pipeline):
+        states, mask = pipeline.encode_prompt("unused", negative_prompt="")[2:]
+        text = {"prompt_embeds": states, "prompt_attention_mask": mask}
+    others = {diffusers.Flux2Pipeline: {"guidance_scale": 1}, diffusers.QwenImage21Pipeline: {"use_kv_cache": False}}
+    return text | others.get(type(pipeline), {"guidance_scale": 0})
+
+
+def _one_step(pipeline, caption, size, step, latents=None, timestep=None):
+    """Calls the stock pipeline with gradients, and `step` in place of its scheduler's, up to `_stop_at` or the VAE."""
+    scheduler, options = pipeline.scheduler, _unguided(pipeline, caption) | _sized(pipeline, size)
+    set_timesteps, prepare_latents = scheduler.set_timesteps, getattr(pipeline, "prepare_latents", None)
+
+    @functools.wraps(set_timesteps)
+    def our_timestep(*args, **kwargs):
+        set_timesteps(*args, **kwargs)
+        scheduler.timesteps = scheduler.timesteps if timestep is None else timestep[None]
+
+    def our_latents(*args, **kwargs):
+        stock = prepare_latents(*args, **kwargs)
+        return (latents, stock[1]) if isinstance(stock, tuple) else latents
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(_Reached) as reached:
+        patch.setattr(scheduler, "set_timesteps", our_timestep)
+        patch.setattr(scheduler, "step", step)
+        patch.setattr(pipeline.vae, "decode", _stop_at)
+        if latents is not None and prepare_latents:
+            patch.setattr(pipeline, "prepare_latents", our_latents)
+        else:
+            options["latents"] = latents
+        inspect.unwrap(type(pipeline).__call__)(pipeline, num_inference_steps=1, **options)
+    return reached.value.args[0]
+
+
+class StockLoss:
+    """The flow-matching loss of any family, for which the stock pipeline itself encodes the caption and denoises.
+
+    Its way from the denoiser's latents to the VAE's moves, scales and shifts each value, and is inverted by autograd.
+    """
+
+    def __init__(self, samples_latents=True):
+        self._samples_latents = samples_latents
+        self._ways = {}
+
+    def __call__(self, pipeline, image, caption, draws):
+        for module in pipeline.transformer.modules():
+            module.training = hasattr(module, "moe_infer")  # HiDream's experts have gradients only so.
+        latent = posterior(pipeline, image)
+        sample = latent.mean + self._samples_latents * latent.std * draws.latent_noise.view_as(latent.mean)
+        if image.size not in self._ways:
+            self._ways[image.size] = self._way_back(pipeline, image.size)
+        moved, scale, shift = self._ways[image.size]
+        clean, noise = moved((sample - shift) / scale), moved(draws.noise.view_as(sample))
+        timestep, kept, added = flow_level(pipeline.scheduler, clean.shape[1], int(draws.time * 1000))
+        answer = _one_step(pipeline, caption, image.size, _stop_at, kept * clean + added * noise, timestep)
+        return torch.nn.functional.mse_loss(answer, noise - clean)
+
+    @staticmethod
+    def _way_back(pipeline, size):
+        ends = []
+
+        def ending_at(value):
+            def step(_answer, _timestep, latents, **_):
+                ends.append(torch.full_like(latents, value, requires_grad=True))
+                return SchedulerOutput(ends[-1])
+
+            return _one_step(pipeline, "a", size, step)
+
+        shift, of_ones = ending_at(0).detach(), ending_at(1)
+        scale = of_ones.detach() - shift
+        return lambda values: torch.autograd.grad(of_ones, ends[1], values / scale, retain_graph=True)[0], scale, shift
+
+
+def stock_loss(family):
+    return StockLoss(samples_latents=family not in ("flux2_dev", "ernie"))
+
+
+def flow_level(scheduler, tokens, index):
+    """The timestep, and the shares of the image and the noise, from a stock scheduler's own tables."""
+    config = scheduler.config
+    if config.use_dynamic_shifting:
+        return shifted(scheduler, tokens, index)
+    table = diffusers.FlowMatchEulerDiscreteScheduler(shift=config.get("flow_shift") or config.shift)
+    return table.timesteps[index], 1 - table.sigmas[index], table.sigmas[index]
+
+
 @dataclass
 class Loop:
     """`rows` are (image, caption), each image of its bucket's size already."""
@@ -83,7 +195,7 @@ class Loop:
         total = 0
         for row in batch:
             image, caption = self.rows[row]
-            draws = Draws(step, row, image.size)
+            draws = Draws(step, row, image.size, scale=vae_scale(self.pipeline))
             image = ImageOps.mirror(image) if self.flip and draws.flip < 0.5 else image
             caption = "" if draws.drop < self.caption_dropout else caption
             total = total + self.weights.get(row, 1) * self.loss(self.pipeline, image, caption, draws)
@@ -113,12 +225,20 @@ def weights(pipeline):
 
 
 def drawn(pipeline, prompt, seed=0, steps=2, **options):
-    side, generator = pipelines.SIDE, torch.Generator().manual_seed(seed)
+    side = pipelines.LARGER_SIDES.get(type(pipeline).__name__, pipelines.SIDE)
+    options |= _sized(pipeline, (side, side))
     if isinstance(pipeline, diffusers.QwenImagePipeline):
         options["negative_prompt"] = ""  # it has no guidance without one
-    return pipeline(prompt=prompt, height=side, width=side, num_inference_steps=steps, generator=generator, **options)[
-        0
-    ][0]
+    generator = torch.Generator().manual_seed(seed)
+    return pipeline(prompt=prompt, num_inference_steps=steps, generator=generator, **options).images[0]
+
+
+def _sized(pipeline, size):
+    """The arguments with which a pipeline draws at this size, and not at one of its own."""
+    if isinstance(pipeline, diffusers.HiDreamImagePipeline):
+        pipeline.default_sample_size = pipelines.SIDE // pipeline.vae_scale_factor
+    binning = {"use_resolution_binning": False} if isinstance(pipeline, diffusers.SanaPipeline) else {}
+    return {"width": size[0], "height": size[1]} | binning
 
 
 def difference(image, other):

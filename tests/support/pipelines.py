@@ -1,5 +1,8 @@
 """Tiny pipelines of the real classes, one for each family, and images to train them on."""
 
+import json
+from pathlib import Path
+
 import diffusers
 import numpy as np
 import torch
@@ -10,6 +13,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from tests.support import jobs, sweeps
 
 SIDE = 16
+LARGER_SIDES = {"Lumina2Pipeline": 64, "SanaPipeline": 128, "QwenImage21Pipeline": 128}  # They fix their VAE's scale.
 BYTES = sorted(pre_tokenizers.ByteLevel.alphabet())
 CHAT = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
@@ -36,17 +40,19 @@ UNET = {
     "layers_per_block": 1,
     "attention_head_dim": 2,
 }
+STATISTICS = {"latents_mean": [0.1, -0.2, 0.3, 0.0], "latents_std": [1.5, 0.5, 1.0, 2.0]}
+FLOW_SOLVER = {"prediction_type": "flow_prediction", "use_flow_sigmas": True, "flow_shift": 3.0}
 BETAS = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear", "clip_sample": False}
 LANGUAGE_MODEL = {"vocab_size": 261, "hidden_size": 12, "intermediate_size": 17, "initializer_range": 0.2}
 HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1}
 DIT = {"in_channels": 16, "num_layers": 2, "attention_head_dim": 8, "num_attention_heads": 3}
 
 
-def _clip(suffix="", width=10, projected=False):
+def _clip(suffix="", width=10, projected=False, positions=23):
     words = [*BYTES, *(f"{byte}</w>" for byte in BYTES), "<|startoftext|>", "<|endoftext|>"]
     config = transformers.CLIPTextConfig(
         vocab_size=len(words), hidden_size=width, intermediate_size=13, projection_dim=7, num_hidden_layers=3,
-        num_attention_heads=2, max_position_embeddings=23, bos_token_id=512, eos_token_id=513, pad_token_id=513,
+        num_attention_heads=2, max_position_embeddings=positions, bos_token_id=512, eos_token_id=513, pad_token_id=513,
     )  # fmt: skip
     vocabulary = {word: index for index, word in enumerate(words)}
     model_class = transformers.CLIPTextModelWithProjection if projected else transformers.CLIPTextModel
@@ -54,13 +60,13 @@ def _clip(suffix="", width=10, projected=False):
     return {f"text_encoder{suffix}": model_class(config), f"tokenizer{suffix}": tokenizer}
 
 
-def _t5(suffix, width):
+def _t5(suffix, width, model_class=transformers.T5EncoderModel):
     pieces = [(piece, -1.0) for piece in ["<pad>", "</s>", "<unk>", "▁", *"abcdefghijklmnopqrstuvwxyz0123456789"]]
-    config = transformers.T5Config(
+    config = model_class.config_class(
         vocab_size=len(pieces), d_model=width, d_kv=5, d_ff=11, num_layers=2, num_heads=2, dropout_rate=0.0
     )
     tokenizer = transformers.T5Tokenizer(vocab=pieces, extra_ids=0)
-    return {f"text_encoder{suffix}": transformers.T5EncoderModel(config), f"tokenizer{suffix}": tokenizer}
+    return {f"text_encoder{suffix}": model_class(config), f"tokenizer{suffix}": tokenizer}
 
 
 def _qwen_tokenizer():
@@ -100,6 +106,33 @@ def _mistral3(model_class, layers):
     return model_class(transformers.Mistral3Config(text_config=text, vision_config=vision))
 
 
+def _gemma2():
+    config = transformers.Gemma2Config(**LANGUAGE_MODEL, **HEADS, head_dim=6, num_hidden_layers=3)
+    return {"text_encoder": transformers.Gemma2Model(config), "tokenizer": _bos_tokenizer()}
+
+
+def _qwen3_vl(model_class, layers):
+    rope = {"rope_type": "default", "mrope_section": [1, 1, 1], "rope_theta": 1e6}
+    text = LANGUAGE_MODEL | HEADS | {"num_hidden_layers": layers, "head_dim": 6, "rope_parameters": rope}
+    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 9, "num_heads": 2, "out_hidden_size": 12}
+    vision |= {"patch_size": 2, "num_position_embeddings": 4, "deepstack_visual_indexes": [0]}
+    return model_class(transformers.Qwen3VLConfig(text_config=text, vision_config=vision))
+
+
+def _qwen_vae():
+    return diffusers.AutoencoderKLQwenImage(
+        base_dim=6, z_dim=4, dim_mult=[1, 2], num_res_blocks=1, temperal_downsample=[False], **STATISTICS
+    )
+
+
+def _awake(model):
+    """Some layers start at zero, and would hide all that goes before them."""
+    for parameter in model.parameters():
+        if not parameter.any():
+            parameter.data.normal_(std=0.1)
+    return model
+
+
 def _shifted_vae(**settings):
     return diffusers.AutoencoderKL(**VAE | settings, scaling_factor=1.7, shift_factor=0.3, use_quant_conv=False)
 
@@ -125,12 +158,11 @@ def sd2():
 
 
 def sdxl():
-    statistics = {"latents_mean": [0.1, -0.2, 0.3, 0.0], "latents_std": [1.5, 0.5, 1.0, 2.0]}
     added = {"addition_time_embed_dim": 4, "projection_class_embeddings_input_dim": 6 * 4 + 7}
     return diffusers.StableDiffusionXLPipeline(
         **_clip(),
         **_clip("_2", width=14, projected=True),
-        vae=diffusers.AutoencoderKL(**VAE, scaling_factor=0.7, **statistics),
+        vae=diffusers.AutoencoderKL(**VAE, scaling_factor=0.7, **STATISTICS),
         unet=diffusers.UNet2DConditionModel(
             **UNET, **added, cross_attention_dim=24, addition_embed_type="text_time", use_linear_projection=True
         ),
@@ -181,10 +213,7 @@ def qwen_image():
     text = LANGUAGE_MODEL | HEADS | {"num_hidden_layers": 2, "rope_parameters": rope}
     vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 9, "num_heads": 2, "out_hidden_size": 12}
     config = transformers.Qwen2_5_VLConfig(text_config=text, vision_config=vision | {"patch_size": 2})
-    vae = diffusers.AutoencoderKLQwenImage(
-        base_dim=6, z_dim=4, dim_mult=[1, 2], num_res_blocks=1, temperal_downsample=[False],
-        latents_mean=[0.1, -0.2, 0.3, 0.0], latents_std=[1.5, 0.5, 1.0, 2.0],
-    )  # fmt: skip
+    vae = _qwen_vae()
     transformer = diffusers.QwenImageTransformer2DModel(
         **DIT, out_channels=4, joint_attention_dim=12, axes_dims_rope=(2, 2, 4)
     )
@@ -208,8 +237,98 @@ def flux2_dev():
     return diffusers.Flux2Pipeline(scheduler, _flux2_vae(), encoder, tokenizer, _flux2_transformer(True))
 
 
+def chroma():
+    transformer = diffusers.ChromaTransformer2DModel(
+        **DIT, num_single_layers=2, joint_attention_dim=13, axes_dims_rope=(2, 2, 4), approximator_num_channels=8,
+        approximator_hidden_dim=11, approximator_layers=1,
+    )  # fmt: skip
+    return diffusers.ChromaPipeline(_flow(), _shifted_vae(), **_t5("", 13), transformer=transformer)
+
+
+def sana():
+    levels = {
+        "block_out_channels": [4] * 6,
+        "layers_per_block": [0, 1, 1, 1, 1, 1],
+        "qkv_multiscales": [()] * 5 + [(3,)],
+    }
+    levels["block_types"] = ["ResBlock"] * 5 + ["EfficientViTBlock"]
+    halves = {f"{half}_{key}": value for half in ("encoder", "decoder") for key, value in levels.items()}
+    vae = diffusers.AutoencoderDC(latent_channels=4, attention_head_dim=2, scaling_factor=0.4, **halves)
+    transformer = diffusers.SanaTransformer2DModel(
+        **DIT | {"in_channels": 4}, out_channels=4, num_cross_attention_heads=2, cross_attention_head_dim=12,
+        cross_attention_dim=24, caption_channels=12, sample_size=4, timestep_scale=0.5,
+    )  # fmt: skip
+    scheduler = diffusers.DPMSolverMultistepScheduler(**FLOW_SOLVER)
+    return diffusers.SanaPipeline(**_gemma2(), vae=vae, transformer=transformer, scheduler=scheduler)
+
+
+def lumina2():
+    transformer = diffusers.Lumina2Transformer2DModel(
+        sample_size=8, in_channels=4, hidden_size=24, num_layers=2, num_refiner_layers=1, num_attention_heads=3,
+        num_kv_heads=1, multiple_of=5, axes_dim_rope=(4, 2, 2), cap_feat_dim=12,
+    )  # fmt: skip
+    levels = {key: [VAE[key][0]] * 4 for key in ("block_out_channels", "down_block_types", "up_block_types")}
+    return diffusers.Lumina2Pipeline(transformer, _flow(), _shifted_vae(**levels), **_gemma2())
+
+
+def hidream():
+    transformer = diffusers.HiDreamImageTransformer2DModel(
+        **DIT | {"in_channels": 4, "num_layers": 1}, patch_size=2, num_single_layers=2, caption_channels=[13, 12],
+        text_emb_dim=14, axes_dims_rope=(4, 2, 2), max_resolution=(8, 8), llama_layers=[0, 1, 1],
+    )  # fmt: skip
+    llama = transformers.LlamaForCausalLM(transformers.LlamaConfig(**LANGUAGE_MODEL, **HEADS, num_hidden_layers=2))
+    encoders = _clip(projected=True, positions=130) | _clip("_2", 14, projected=True, positions=130) | _t5("_3", 13)
+    encoders |= {"text_encoder_4": llama, "tokenizer_4": _bos_tokenizer(padding_side="right")}
+    scheduler = diffusers.UniPCMultistepScheduler(**FLOW_SOLVER)
+    return diffusers.HiDreamImagePipeline(scheduler, _shifted_vae(), **encoders, transformer=transformer)
+
+
+def qwen_image21():
+    vae = diffusers.AutoencoderKLQwenImage21(
+        base_dim=4, decoder_base_dim=4, z_dim=4, dim_mult=[1] * 5, num_res_blocks=1, **STATISTICS
+    )
+    transformer = diffusers.QwenImage21Transformer2DModel(
+        **DIT | {"in_channels": 4}, out_channels=4, context_in_dim=12, axes_dims_rope=(4, 2, 2)
+    )
+    encoder = _qwen3_vl(transformers.Qwen3VLForConditionalGeneration, layers=2)
+    processor = _processor(_qwen_tokenizer(), PARTS_CHAT.removeprefix("{{ bos_token }}"))
+    return diffusers.QwenImage21Pipeline(_flow(use_dynamic_shifting=True), vae, encoder, processor, _awake(transformer))
+
+
+def krea2():
+    transformer = diffusers.Krea2Transformer2DModel(
+        **DIT, num_key_value_heads=1, intermediate_size=17, timestep_embed_dim=8, text_hidden_dim=12, num_text_layers=2,
+        text_num_attention_heads=2, text_num_key_value_heads=2, text_intermediate_size=11, num_layerwise_text_blocks=1,
+        num_refiner_text_blocks=1, axes_dims_rope=(2, 2, 4),
+    )  # fmt: skip
+    encoder = _qwen3_vl(transformers.Qwen3VLModel, layers=4)
+    scheduler = _flow(use_dynamic_shifting=True)
+    return diffusers.Krea2Pipeline(scheduler, _qwen_vae(), encoder, _qwen_tokenizer(), _awake(transformer), [1, 2])
+
+
+def ernie():
+    transformer = diffusers.ErnieImageTransformer2DModel(
+        hidden_size=24, num_attention_heads=3, num_layers=2, ffn_hidden_size=17, in_channels=16, out_channels=16,
+        text_in_dim=12, rope_axes_dim=(4, 2, 2),
+    )  # fmt: skip
+    encoder = _mistral3(transformers.Mistral3Model, layers=3)
+    return diffusers.ErnieImagePipeline(_awake(transformer), _flux2_vae(), encoder, _bos_tokenizer(), _flow())
+
+
+def aura_flow():
+    transformer = diffusers.AuraFlowTransformer2DModel(
+        sample_size=8, num_mmdit_layers=1, num_single_dit_layers=2, attention_head_dim=8, num_attention_heads=3,
+        joint_attention_dim=13, caption_projection_dim=24, pos_embed_max_size=81,
+    )  # fmt: skip
+    encoder, vae = _t5("", 13, transformers.UMT5EncoderModel), diffusers.AutoencoderKL(**VAE, scaling_factor=0.7)
+    return diffusers.AuraFlowPipeline(**encoder, vae=vae, transformer=transformer, scheduler=_flow())
+
+
 FAMILIES = {build.__name__: build for build in (sd, sd2, sdxl, sd3, flux, flux2, qwen_image, z_image)}
-FURTHER = {build.__name__: build for build in (flux2_dev,)}
+FURTHER = {
+    build.__name__: build
+    for build in (flux2_dev, chroma, sana, lumina2, hidream, qwen_image21, krea2, ernie, aura_flow)
+}
 EVERY = FAMILIES | FURTHER
 EVERY_CASE = sweeps.each(EVERY, always=FAMILIES)  # for `parametrize`
 
@@ -224,6 +343,17 @@ def load(folder, **options):
     pipeline = diffusers.DiffusionPipeline.from_pretrained(folder, **options)
     pipeline.set_progress_bar_config(disable=True)
     return pipeline
+
+
+def side_of(folder):
+    """The resolution at which a tiny pipeline has a few patches."""
+    index = Path(folder, "model_index.json")
+    return LARGER_SIDES.get(index.is_file() and json.loads(index.read_text()).get("_class_name"), SIDE)
+
+
+def sizes_for(folder, sizes):
+    """Sizes that are meant for a resolution of `SIDE`, scaled to this pipeline's."""
+    return [(width * side_of(folder) // SIDE, height * side_of(folder) // SIDE) for width, height in sizes]
 
 
 def loaded_as_told(job):
@@ -252,5 +382,8 @@ def save_images(folder, sizes, seed=0):
 
 
 def write_spec(folder, model, data, ranks=2, data_keys=None, train=None, **sections):
-    data_keys, train = {"resolution": SIDE} | (data_keys or {}), {"steps": 2, "max_grad_norm": 0} | (train or {})
+    data_keys, train = (
+        {"resolution": side_of(model)} | (data_keys or {}),
+        {"steps": 2, "max_grad_norm": 0} | (train or {}),
+    )
     return jobs.write_spec(folder, model, data, ranks, task="diffusion", data_keys=data_keys, train=train, **sections)

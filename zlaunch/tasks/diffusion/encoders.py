@@ -140,6 +140,7 @@ class LanguageModelEncoder(TextEncoder):
     """
 
     lora_targets = (*ATTENTION, "o_proj")
+    reads_final_norm = True  # False where the last layer's states are taken from before it
 
     def __init__(
         self,
@@ -175,8 +176,7 @@ class LanguageModelEncoder(TextEncoder):
         tokens = self._tokens(captions, device, **padding)
         states = self._states(model, tokens.input_ids, tokens.attention_mask)
         if self._keeps_padding:
-            rows = zip(states[:, self._skipped :], tokens.attention_mask[:, self._skipped :], strict=True)
-            return [{"states": row, "mask": mask} for row, mask in rows]
+            return self._with_masks(states, tokens.attention_mask)
         ends = tokens.attention_mask.sum(dim=1).tolist()
         return [{"states": row[self._skipped : end]} for row, end in zip(states, ends, strict=True)]
 
@@ -189,16 +189,22 @@ class LanguageModelEncoder(TextEncoder):
             return True
         if layer := re.search(r"layers\.(\d+)\.", parameter):
             return int(layer[1]) >= max(self._layers)
-        return "embed_tokens" not in parameter and max(self._layers) < self._config.num_hidden_layers  # the last norm
+        is_normed = self.reads_final_norm and max(self._layers) == self._config.num_hidden_layers
+        return "embed_tokens" not in parameter and not is_normed
 
     def _prompt(self, caption: str) -> str:
         return self._template(self._processor, caption)
 
     def _states(self, model: Any, tokens: torch.Tensor, mask: torch.Tensor, **options: Any) -> torch.Tensor:
+        options |= {} if self.reads_final_norm else {"tie_last_hidden_states": False}
         hidden = model.base_model(
             input_ids=tokens, attention_mask=mask, output_hidden_states=True, use_cache=False, **options
         ).hidden_states
         return torch.cat([hidden[layer] for layer in self._layers], dim=-1)
+
+    def _with_masks(self, states: torch.Tensor, masks: torch.Tensor) -> list[EncoderOutputs]:
+        rows = zip(states[:, self._skipped :], masks[:, self._skipped :], strict=True)
+        return [{"states": row, "mask": mask} for row, mask in rows]
 
 
 def is_unconditional(caption: str) -> bool:

@@ -52,6 +52,7 @@ class Family(ABC):
     default_length: int | None = None  # of a caption, in tokens; None where CLIP fixes it
     default_clip_skip: int | None = None  # None where the denoiser reads none of CLIP's hidden states
     takes_patches = True  # False where the denoiser is given the latents as they are, with a quarter of the channels
+    takes_frames = False  # True where the VAE is one for video
     samples_latents = True  # False where the VAE's mean is taken
     guidance_argument = "guidance_scale"  # the stock pipeline's name for `eval.guidance`
 
@@ -127,9 +128,16 @@ class Family(ABC):
         return sides | {"num_inference_steps": steps, cls.guidance_argument: guidance}
 
     @classmethod
-    def stock_clip_skip(cls, clip_skip: int | None) -> int | None:
-        """`model.clip_skip` as the stock pipeline counts it, which is from the layer that it reads by default."""
-        return clip_skip - cls.default_clip_skip or None if clip_skip and cls.default_clip_skip else None
+    def clip_skip_arguments(cls, pipeline: Any, clip_skip: int | None) -> dict[str, int]:
+        """The arguments with which a loaded pipeline follows `model.clip_skip`. It counts from its default layer."""
+        if not clip_skip or not cls.default_clip_skip or clip_skip == cls.default_clip_skip:
+            return {}
+        if cls.default_clip_skip > 1:
+            return {"clip_skip": clip_skip - cls.default_clip_skip}
+        # SD's own `clip_skip` fails under transformers 5, so its CLIP loses the skipped layers instead.
+        clip = pipeline.text_encoder
+        del clip.encoder.layers[clip.config.num_hidden_layers - clip_skip + 1 :]
+        return {}
 
     def as_negative(self, prompt: str) -> str:
         """The caption that is encoded as the stock pipeline encodes this negative prompt."""
@@ -150,6 +158,9 @@ class Family(ABC):
 
     def posterior(self, vae: Any, pixels: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and the standard deviation of the VAE's latents."""
+        if self.takes_frames:
+            posterior = vae.encode(pixels.unsqueeze(2)).latent_dist
+            return posterior.mean.squeeze(2), posterior.std.squeeze(2)
         posterior = vae.encode(pixels).latent_dist
         return posterior.mean, posterior.std
 
@@ -197,6 +208,10 @@ class Family(ABC):
     @property
     def longest_side(self) -> float:
         return torch.inf
+
+    @property
+    def largest_resolution(self) -> float:
+        return self.longest_side
 
     @property
     def default_resolution(self) -> int:

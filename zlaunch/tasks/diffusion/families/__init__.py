@@ -3,9 +3,17 @@
 from zlaunch.errors import UsageError
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.spec import Spec
+from zlaunch.tasks.diffusion.families.aura_flow import AuraFlow
+from zlaunch.tasks.diffusion.families.chroma import Chroma
+from zlaunch.tasks.diffusion.families.ernie import ErnieImage
 from zlaunch.tasks.diffusion.families.flux import Flux
 from zlaunch.tasks.diffusion.families.flux2 import Flux2, Flux2Klein
+from zlaunch.tasks.diffusion.families.hidream import HiDream
+from zlaunch.tasks.diffusion.families.krea2 import Krea2
+from zlaunch.tasks.diffusion.families.lumina2 import Lumina2
 from zlaunch.tasks.diffusion.families.qwen_image import QwenImage
+from zlaunch.tasks.diffusion.families.qwen_image21 import QwenImage21
+from zlaunch.tasks.diffusion.families.sana import Sana
 from zlaunch.tasks.diffusion.families.sd import StableDiffusion, StableDiffusionXL
 from zlaunch.tasks.diffusion.families.sd3 import StableDiffusion3
 from zlaunch.tasks.diffusion.families.z_image import ZImage
@@ -20,6 +28,14 @@ FAMILIES: dict[str, type[Family]] = {
     "Flux2KleinPipeline": Flux2Klein,
     "QwenImagePipeline": QwenImage,
     "ZImagePipeline": ZImage,
+    "AuraFlowPipeline": AuraFlow,
+    "ChromaPipeline": Chroma,
+    "ErnieImagePipeline": ErnieImage,
+    "HiDreamImagePipeline": HiDream,
+    "Krea2Pipeline": Krea2,
+    "Lumina2Pipeline": Lumina2,
+    "QwenImage21Pipeline": QwenImage21,
+    "SanaPipeline": Sana,
 }
 
 

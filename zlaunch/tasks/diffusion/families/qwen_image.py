@@ -14,6 +14,7 @@ from zlaunch.tasks.diffusion.family import Family, PromptArguments, patch_grid, 
 class QwenImage(Family):
     name = "Qwen-Image"
     default_length = 512
+    takes_frames = True
     guidance_argument = "true_cfg_scale"
 
     def text_encoders(self) -> list[TextEncoder]:
@@ -30,10 +31,6 @@ class QwenImage(Family):
             "prompt_embeds": pad_sequence(rows, batch_first=True),
             "prompt_embeds_mask": None if is_even else pad_sequence(present, batch_first=True),
         }
-
-    def posterior(self, vae: Any, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        mean, deviation = super().posterior(vae, pixels.unsqueeze(2))  # Its VAE is for video, so this is one frame.
-        return mean.squeeze(2), deviation.squeeze(2)
 
     def normalize_latents(self, vae: Any, latents: Tensor) -> Tensor:
         return (latents - per_channel(vae.config.latents_mean, latents)) / per_channel(vae.config.latents_std, latents)

@@ -1,0 +1,115 @@
+"""Families against their stock pipelines, with no ranks: what the denoiser is given, its loss and its gradients."""
+
+import pytest
+import torch
+
+from tests.support import diffusion_oracle as oracle
+from tests.support import pipelines
+from zlaunch.errors import UsageError
+from zlaunch.models.pipeline import PipelineFolder
+from zlaunch.spec import Spec
+from zlaunch.tasks.diffusion.encoders import TextEmbeddings
+from zlaunch.tasks.diffusion.families import family_of
+
+CAPTIONS = [" A red Fox, 'asleep' in the snow ", "a hen", ""]
+
+
+def family_for(base, **sections):
+    data = {"path": "unused", "resolution": pipelines.side_of(base)} | sections.pop("data", {})
+    return family_of(PipelineFolder(base), Spec(task="diffusion", output="unused", data=data, **sections))
+
+
+@torch.no_grad()
+def text_of(family, pipeline, captions):
+    """As the cache gives it, with masks in the type of the states."""
+    encoded = {name: one.encode(getattr(pipeline, name), captions, "cpu") for name, one in family.encoders.items()}
+    cast = {name: [{k: v.float() for k, v in row.items()} for row in rows] for name, rows in encoded.items()}
+    return family.prompt_arguments(TextEmbeddings(captions, cast))
+
+
+def losses(family, pipeline, image, captions, draws):
+    pixels = pipeline.image_processor.preprocess(image).expand(len(captions), -1, -1, -1)
+    with torch.no_grad():
+        mean, deviation = family.posterior(pipeline.vae, pixels)
+    latents = mean + family.samples_latents * deviation * torch.cat([one.latent_noise for one in draws])
+    noise, times = torch.cat([one.noise for one in draws]), torch.tensor([one.time for one in draws])
+    noised = family.objective.add_noise(family.normalize_latents(pipeline.vae, latents), noise, times)
+    text = text_of(family, pipeline, captions)
+    prediction = family.predict(pipeline.transformer, noised.noisy, noised.timesteps, text, [])
+    return (prediction - noised.target).square().mean(dim=(1, 2, 3))
+
+
+@pytest.mark.parametrize("name", pipelines.FURTHER)
+def test_a_batch_has_the_loss_and_gradients_that_the_stock_pipeline_gives_each_row(pipeline_of, name):
+    """The captions differ in length, the denoiser is in training mode, and its blocks are checkpointed."""
+    base = pipeline_of(name)
+    family, pipeline, stock_loss = family_for(base), pipelines.load(base), oracle.stock_loss(name)
+    (size,), denoiser, fed = pipelines.sizes_for(base, [(32, 8)]), pipeline.transformer, []
+    image = pipelines.image(size, 0)
+    draws = [oracle.Draws(1, row, size, scale=oracle.vae_scale(pipeline)) for row in range(len(CAPTIONS))]
+    denoiser.register_forward_pre_hook(lambda *call: fed.append(oracle.arguments(*call)), with_kwargs=True)
+
+    def gradients(losses):
+        return torch.autograd.grad(losses.sum(), list(denoiser.parameters()), materialize_grads=True)
+
+    expected = torch.stack([stock_loss(pipeline, image, *row) for row in zip(CAPTIONS, draws, strict=True)])
+    stock_fed, expected_gradients = fed[-len(CAPTIONS)], gradients(expected)
+
+    family.adapt_denoiser(denoiser.train())
+    with torch.no_grad():
+        losses(family, pipeline, image, CAPTIONS[:1], draws[:1])
+    torch.testing.assert_close(fed[-1], stock_fed, atol=2e-5, rtol=1e-5)
+    denoiser.enable_gradient_checkpointing()
+    found = losses(family, pipeline, image, CAPTIONS, draws)
+    torch.testing.assert_close(found, expected, atol=0, rtol=1e-5)
+    torch.testing.assert_close(gradients(found), expected_gradients, atol=2e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["sana", "lumina2"])
+def test_a_negative_prompt_goes_without_the_instruction(pipeline_of, name):
+    family, pipeline = family_for(pipeline_of(name)), pipelines.load(pipeline_of(name))
+    text = text_of(family, pipeline, [family.as_negative("Blurry ")])
+    torch.testing.assert_close(tuple(text.values()), pipeline.encode_prompt("a fox", negative_prompt="Blurry ")[2:])
+
+
+def test_hidreams_experts_pass_a_gradient_to_the_text_encoders_in_eval_mode(pipeline_of):
+    """The denoiser is in that mode when a text encoder trains alone."""
+    family, pipeline = family_for(pipeline_of("hidream")), pipelines.load(pipeline_of("hidream"))
+    mixture, tokens = pipeline.transformer.single_stream_blocks[0].block.ff_i, torch.randn(2, 5, 24, requires_grad=True)
+    expected = torch.autograd.grad(mixture.train()(tokens).square().sum(), tokens)
+    family.adapt_denoiser(pipeline.transformer)
+    torch.testing.assert_close(torch.autograd.grad(mixture.eval()(tokens).square().sum(), tokens), expected)
+
+
+@pytest.mark.parametrize(("name", "clip_skip"), [("sd", 2), ("sd", 1), ("sdxl", 3), ("sd3", 1)])
+def test_clip_skip_counts_layers_from_the_end(pipeline_of, name, clip_skip):
+    base = pipeline_of(name)
+    family, pipeline = family_for(base, model={"path": str(base), "clip_skip": clip_skip}), pipelines.load(base)
+    found, clip = text_of(family, pipeline, ["a fox"])["prompt_embeds"], pipeline.text_encoder
+    tokens = pipeline.tokenizer(["a fox"], padding="max_length", return_tensors="pt").input_ids
+    states = clip(tokens, output_hidden_states=True).hidden_states[-clip_skip]
+    torch.testing.assert_close(found[:, :23, :10], clip.final_layer_norm(states) if name == "sd" else states)
+    assert (family.text_settings == family_for(base).text_settings) == ((name, clip_skip) == ("sd", 1))
+
+    encoder = family.encoders["text_encoder"]
+    outputs = encoder.encode(pipeline.text_encoder, ["a fox"], "cpu")[0]
+    sum(value.sum() for value in outputs.values()).backward()
+    for key, parameter in pipeline.text_encoder.named_parameters():
+        assert encoder.is_unused(key) == (parameter.grad is None), key
+
+    options = family.clip_skip_arguments(pipeline, clip_skip) | {"device": "cpu", "do_classifier_free_guidance": False}
+    options |= {"prompt_2": None, "prompt_3": None} if name == "sd3" else {}
+    torch.testing.assert_close(pipeline.encode_prompt("a fox", num_images_per_prompt=1, **options)[0], found)
+
+
+@pytest.mark.parametrize(
+    ("name", "sections", "message"),
+    [
+        ("flux", {"model": {"path": "unused", "clip_skip": 2}}, "reads none of CLIP's hidden states"),
+        ("sd", {"model": {"path": "unused", "clip_skip": 4}}, "has 3 layers"),
+        ("lumina2", {"data": {"max_length": 300}}, "positions for 299 tokens"),
+    ],
+)
+def test_a_setting_that_the_family_cannot_follow_is_refused(pipeline_of, name, sections, message):
+    with pytest.raises(UsageError, match=message):
+        family_for(pipeline_of(name), **sections)

@@ -1,0 +1,40 @@
+"""AuraFlow, on which Pony V7 is built."""
+
+import math
+from typing import Any
+
+from torch import Tensor
+
+from zlaunch.data.images.decode import Crop
+from zlaunch.tasks.diffusion.encoders import T5, TextEmbeddings, TextEncoder
+from zlaunch.tasks.diffusion.family import JOINT_ATTENTION, Family, PromptArguments
+
+
+class AuraFlow(Family):
+    name = "AuraFlow"
+    lora_targets = JOINT_ATTENTION
+    default_length = 256
+    takes_patches = False
+
+    def text_encoders(self) -> list[TextEncoder]:
+        return [T5(self.base, "text_encoder", self.length, masked=True)]
+
+    def prompt_arguments(self, batch: TextEmbeddings) -> PromptArguments:
+        """The denoiser takes no mask, and its padding is zeros."""
+        text = batch.with_mask("text_encoder")
+        return text | {"prompt_embeds": text["prompt_embeds"] * text["prompt_attention_mask"][..., None]}
+
+    def normalize_latents(self, vae: Any, latents: Tensor) -> Tensor:
+        return latents * vae.config.scaling_factor
+
+    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, text: PromptArguments, crops: list[Crop]) -> Tensor:
+        return model(noisy, encoder_hidden_states=text["prompt_embeds"], timestep=timesteps / 1000).sample
+
+    @property
+    def longest_side(self) -> float:
+        """The position embeddings are cropped from a square table."""
+        return math.isqrt(self.config.pos_embed_max_size) * self.patch
+
+    @property
+    def default_resolution(self) -> int:
+        return int(min(1024, self.longest_side))

@@ -1,0 +1,74 @@
+"""Krea 2, which has Qwen-Image's VAE and reads many layers of Qwen3-VL."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zlaunch.data.images.decode import Crop
+from zlaunch.models.pipeline import PipelineFolder
+from zlaunch.spec import Spec
+from zlaunch.tasks.diffusion.encoders import EncoderOutputs, LanguageModelEncoder, TextEmbeddings, TextEncoder
+from zlaunch.tasks.diffusion.families.qwen_image import QwenImage
+from zlaunch.tasks.diffusion.family import PromptArguments, SamplerSettings, patch_grid, patchify, positions, unpatchify
+
+DISTILLED_MU = 1.15
+
+
+class Krea2(QwenImage):
+    name = "Krea 2"
+    guidance_argument = "guidance_scale"
+
+    @classmethod
+    def distilled_sampling(cls, base: PipelineFolder) -> SamplerSettings | None:
+        return SamplerSettings(8, 0.0) if base.flag("is_distilled", default=False) else None
+
+    def text_encoders(self) -> list[TextEncoder]:
+        return [_Qwen3(self.base, self.length)]
+
+    def prompt_arguments(self, batch: TextEmbeddings) -> PromptArguments:
+        return {
+            "prompt_embeds": batch.stacked("text_encoder").unflatten(-1, (self.config.num_text_layers, -1)),
+            "prompt_embeds_mask": batch.stacked("text_encoder", "mask").bool(),
+        }
+
+    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, text: PromptArguments, crops: list[Crop]) -> Tensor:
+        places = torch.cat([torch.zeros(text["prompt_embeds"].shape[1], 3), positions(1, *patch_grid(noisy))])
+        tokens = model(
+            hidden_states=patchify(noisy),
+            encoder_hidden_states=text["prompt_embeds"],
+            timestep=timesteps / 1000,
+            position_ids=places.to(noisy.device, non_blocking=True),
+            encoder_attention_mask=text["prompt_embeds_mask"],
+        ).sample
+        return unpatchify(tokens, noisy)
+
+    def pipeline_options(self) -> dict[str, Any]:
+        return {}
+
+    def _default_shift(self, scheduler: Any, spec: Spec) -> float:
+        is_fixed = self.distilled_sampling(self.base) and scheduler.use_dynamic_shifting
+        return math.exp(DISTILLED_MU) if is_fixed else super()._default_shift(scheduler, spec)
+
+
+class _Qwen3(LanguageModelEncoder):
+    """The end of its prompt comes after the padding, which takes up no positions."""
+
+    def __init__(self, base: PipelineFolder, length: int) -> None:
+        stock = base.assemble({})
+        super().__init__(
+            base,
+            length - stock.prompt_template_encode_num_suffix_tokens,
+            lambda _, caption: stock.prompt_template_encode_prefix + caption,
+            stock.text_encoder_select_layers,
+            stock.prompt_template_encode_start_idx,
+        )
+        self._suffix = stock.prompt_template_encode_suffix
+
+    def encode(self, model: Any, captions: list[str], device: torch.device) -> list[EncoderOutputs]:
+        start = self._tokens(captions, device)
+        end = self._tokenizer([self._suffix] * len(captions), return_tensors="pt").to(device, non_blocking=True)
+        tokens, mask = (torch.cat([start[name], end[name]], dim=1) for name in ("input_ids", "attention_mask"))
+        places = (mask.cumsum(dim=1) - 1).clamp(min=0).expand(3, -1, -1)
+        return self._with_masks(self._states(model, tokens, mask, position_ids=places), mask)

@@ -1,0 +1,57 @@
+"""Lumina-Image 2.0."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zlaunch.data.images.decode import Crop
+from zlaunch.errors import UsageError
+from zlaunch.tasks.diffusion.encoders import (
+    NEGATIVE,
+    LanguageModelEncoder,
+    TextEmbeddings,
+    TextEncoder,
+    is_unconditional,
+)
+from zlaunch.tasks.diffusion.family import Family, PromptArguments
+
+
+class Lumina2(Family):
+    name = "Lumina 2"
+    default_length = 256
+    takes_patches = False
+
+    def text_encoders(self) -> list[TextEncoder]:
+        if self.length >= (places := self.config.axes_lens[0]):
+            raise UsageError(f"this model has positions for {places - 1} tokens. Lower it.", "data.max_length")
+        instruction = f"{self.base.assemble({}).system_prompt} <Prompt Start> "
+
+        def template(_tokenizer: Any, caption: str) -> str:
+            return caption.removeprefix(NEGATIVE) if is_unconditional(caption) else instruction + caption
+
+        return [_Gemma(self.base, self.length, template, (-2,), keeps_padding=True)]
+
+    def as_negative(self, prompt: str) -> str:
+        return prompt and NEGATIVE + prompt
+
+    def prompt_arguments(self, batch: TextEmbeddings) -> PromptArguments:
+        return batch.with_mask("text_encoder")
+
+    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, text: PromptArguments, crops: list[Crop]) -> Tensor:
+        # Its time runs from the noise to the image, so it predicts the negative of the usual velocity.
+        return -model(noisy, 1 - timesteps / 1000, text["prompt_embeds"], text["prompt_attention_mask"]).sample
+
+    @property
+    def longest_side(self) -> float:
+        return min(self.config.axes_lens[1:]) * self.patch
+
+    @property
+    def default_resolution(self) -> int:
+        return self.config.sample_size * self.vae_scale
+
+
+class _Gemma(LanguageModelEncoder):
+    def _tokens(self, captions: list[str], device: torch.device, **padding: Any) -> Any:
+        """Its tokenizer would pad on the left."""
+        return super()._tokens(captions, device, padding="max_length", padding_side="right")

@@ -1,0 +1,103 @@
+"""Qwen-Image 2.1, whose tokens are single latents and whose VAE has an alpha channel."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from zlaunch.data.images.decode import Crop, Size
+from zlaunch.models.pipeline import PipelineFolder
+from zlaunch.tasks.diffusion.encoders import LanguageModelEncoder, TextEncoder
+from zlaunch.tasks.diffusion.families.qwen_image import QwenImage
+from zlaunch.tasks.diffusion.family import PromptArguments, SamplerSettings
+
+LATENTS_PER_SLOT = 4  # `img_mask` has the text encoder's tokens, each of which stands for 2 x 2 latents.
+
+
+class QwenImage21(QwenImage):
+    name = "Qwen-Image 2.1"
+    takes_patches = False
+
+    @classmethod
+    def distilled_sampling(cls, base: PipelineFolder) -> SamplerSettings | None:
+        sigmas = base.setting("sample_sigmas")
+        return SamplerSettings(len(sigmas), 1.0) if sigmas else None
+
+    @classmethod
+    def sampling_arguments(cls, pipeline: Any, size: Size | None, steps: int, guidance: float) -> dict[str, Any]:
+        """A pipeline that has sigmas of its own would pass over the number of steps."""
+        has_its_steps = steps == len(pipeline.config.sample_sigmas or ())
+        sigmas = {} if has_its_steps else {"sigmas": np.linspace(1, 1 / steps, steps)}
+        return super().sampling_arguments(pipeline, size, steps, guidance) | sigmas
+
+    def text_encoders(self) -> list[TextEncoder]:
+        stock = self.base.assemble({})
+        system = [{"role": "system", "content": [{"type": "text", "text": stock.sys_prompt}]}]
+        (skipped,) = stock.processor.apply_chat_template(system, tokenize=True, return_dict=False)
+        in_prompt = stock.prompt_template_t2i.format
+        return [_Qwen3(self.base, self.length, lambda _, caption: in_prompt(caption or " "), (-1,), len(skipped))]
+
+    def posterior(self, vae: Any, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        opaque = pad(pixels, (0, 0, 0, 0, 0, vae.config.in_channels - 3), value=1)
+        return super().posterior(vae, opaque)
+
+    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, text: PromptArguments, crops: list[Crop]) -> Tensor:
+        latents = noisy.flatten(2).transpose(1, 2)
+        states, mask = text["prompt_embeds"], text["prompt_embeds_mask"]
+        is_image = pad(states.new_zeros(states.shape[:2]), (0, latents.shape[1] // LATENTS_PER_SLOT), value=1).bool()
+        with model.pos_embed.register_forward_hook(partial(_as_if_unpadded, mask, self.config.axes_dims_rope[0] // 2)):
+            tokens = model(
+                hidden_states=latents,
+                timestep=timesteps / 1000,
+                encoder_hidden_states=states,
+                encoder_hidden_states_mask=mask,
+                img_shapes=[[(1, *noisy.shape[2:])]] * len(noisy),
+                img_mask=is_image,
+            ).sample
+        return tokens[:, states.shape[1] :].transpose(1, 2).reshape(noisy.shape)
+
+    def adapt_denoiser(self, denoiser: Any) -> None:
+        for block in denoiser.transformer_blocks:
+            block.attn.forward = partial(_attend_by_row, block.attn.forward)
+
+    def pipeline_options(self) -> dict[str, Any]:
+        return {}
+
+    @property
+    def patch(self) -> int:
+        return self.vae_scale
+
+    @property
+    def multiple(self) -> int:
+        return 2 * self.vae_scale
+
+
+class _Qwen3(LanguageModelEncoder):
+    """The denoiser reads the last layer's output from before the final norm."""
+
+    tokenizer_stem = "processor"
+    reads_final_norm = False
+
+
+def _as_if_unpadded(mask: Tensor | None, pairs: int, _module: Any, _args: Any, rotations: Tensor) -> Tensor:
+    """The rotary embeddings of each row, with the image at the position that follows that row's own caption.
+
+    The model puts it after the padding, so an example's loss would depend on the other captions in its micro-batch.
+    """
+    if mask is None:
+        return rotations
+    by_row = rotations.repeat(len(mask), 1, 1)
+    by_row[:, mask.shape[1] :, :pairs] = rotations[mask.sum(dim=1), None, :pairs]
+    return by_row
+
+
+def _attend_by_row(attend: Callable[..., Tensor], hidden_states: Tensor, **given: Any) -> Tensor:
+    """The stock attention takes one rotary embedding for all of its rows."""
+    if given["rotary_emb"].ndim == 2:
+        return attend(hidden_states, **given)
+    rows = zip(hidden_states, given.pop("rotary_emb"), given.pop("key_valid"), strict=True)
+    return torch.cat([attend(row[None], rotary_emb=own, key_valid=valid[None], **given) for row, own, valid in rows])
