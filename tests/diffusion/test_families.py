@@ -17,7 +17,6 @@ from zlaunch.training.loop import train_rank
 
 PROMPTS = ["a blue hen", "a fox", "7"]
 WIDE = (32, 8)
-every_family = pytest.mark.parametrize("family", pipelines.FAMILIES)
 
 
 def prompts_of(family):
@@ -43,7 +42,7 @@ def lora_run(tmp_path_factory, pipeline_of):
     @functools.cache
     def run(family):
         folder = tmp_path_factory.mktemp("lora")
-        rows = pipelines.save_images(folder / "data", [WIDE, WIDE, (16, 16)])
+        rows = pipelines.save_images(folder / "data", pipelines.sizes_for(pipeline_of(family), [WIDE, WIDE, (16, 16)]))
         spec = pipelines.write_spec(
             folder, pipeline_of(family), folder / "data", lora={"rank": 4, "alpha": 16}, export={"merge": True},
             train={"batch_size": 2, "steps": 3, "optimizer": "adamw", "learning_rate": 0.02},
@@ -104,7 +103,7 @@ def noise_level(family, pipeline, draw):
     return scheduler.timesteps[index], 1 - scheduler.sigmas[index], scheduler.sigmas[index]
 
 
-@every_family
+@pytest.mark.parametrize("family", pipelines.FAMILIES)
 def test_training_feeds_the_denoiser_as_the_stock_pipeline_does(lora_run, pipeline_of, family):
     """With the frozen text encoders and VAE partitioned too, the loss is the reference's."""
     (job, rows), pipeline, losses = lora_run(family), pipelines.load(pipeline_of(family)), []
@@ -136,7 +135,7 @@ def test_training_feeds_the_denoiser_as_the_stock_pipeline_does(lora_run, pipeli
     assert job.metrics[0]["loss"] == pytest.approx(sum(losses) / 2, rel=1e-4)
 
 
-@every_family
+@pytest.mark.parametrize("family", pipelines.EVERY_CASE)
 def test_the_stock_pipeline_samples_what_the_live_model_did(lora_run, pipeline_of, family):
     """Alpha is four times the rank, so a saved LoRA that had lost it would give another image."""
     job, _ = lora_run(family)
@@ -164,7 +163,7 @@ def trainable_parts(base):
     return [name for name in index if name.startswith(("text_encoder", "unet", "transformer"))]
 
 
-@pytest.mark.parametrize("family", each(pipelines.FAMILIES, always=["sd3", "z_image"]))
+@pytest.mark.parametrize("family", each(pipelines.EVERY, always=["sd3", "z_image"]))
 def test_every_part_trains_in_full_in_bf16_beside_an_fp32_vae(tmp_path, pipeline_of, images, family):
     base = pipeline_of(family)
     train = {"components": trainable_parts(base), "precision": "bf16", "gradient_checkpointing": True, "batch_size": 3}
@@ -181,11 +180,13 @@ def test_every_part_trains_in_full_in_bf16_beside_an_fp32_vae(tmp_path, pipeline
     assert None not in job.column("grad_norm")
 
 
-@pytest.mark.parametrize("family", each(["sdxl", "sd3", "flux2", "qwen_image", "z_image"], always=["qwen_image"]))
+@pytest.mark.parametrize(
+    "family", each(["sdxl", "sd3", "flux2", "qwen_image", "z_image", *pipelines.FURTHER], always=["qwen_image"])
+)
 def test_a_lora_on_every_part_is_the_same_for_any_split_of_the_rows(tmp_path, pipeline_of, family):
     """Ranks hold unequal rows of unequal shapes, and DeepSpeed prefetches. One row at a time needs no padding."""
     base = pipeline_of(family)
-    pipelines.save_images(tmp_path / "data", [WIDE, WIDE, WIDE, (16, 16), WIDE])
+    pipelines.save_images(tmp_path / "data", pipelines.sizes_for(base, [WIDE, WIDE, WIDE, (16, 16), WIDE]))
     train = {"components": trainable_parts(base), "steps": 4, "batch_size": 5, "learning_rate": 1.0}
     spec = pipelines.write_spec(
         tmp_path, base, tmp_path / "data", 3, train=train, lora={"rank": 3}, zero={"deepspeed": {}}

@@ -13,6 +13,7 @@ from tests.support import jobs, pipelines
 from tests.support.sweeps import sweep
 
 SQUARE, WIDE, TALL = (16, 16), (32, 8), (8, 32)
+SIZES = [SQUARE, WIDE, TALL, SQUARE, WIDE, SQUARE, TALL]
 BATCHES = [[0, 1, 2, 3, 4], [5, 6], [0, 1, 2, 3, 4]]
 AUGMENTED = {"flip": True, "caption_dropout": 0.3}
 KEPT_GATHERED = "zero.deepspeed={stage3_param_persistence_threshold: 1e5, stage3_max_reuse_distance: 1e9}"
@@ -21,7 +22,7 @@ KEPT_GATHERED = "zero.deepspeed={stage3_param_persistence_threshold: 1e5, stage3
 @pytest.fixture(scope="module")
 def shapes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("shapes")
-    return folder, pipelines.save_images(folder, [SQUARE, WIDE, TALL, SQUARE, WIDE, SQUARE, TALL])
+    return folder, pipelines.save_images(folder, SIZES)
 
 
 def assert_equals_plain_loop(job, loop, folder="model"):
@@ -79,6 +80,27 @@ def test_flux_on_three_aspect_ratios_equals_the_plain_loop(tmp_path, pipeline_of
     parts = dict(setting.split("=", 1) for setting in settings).get("train.components", "transformer").split(",")
     loop = oracle.Loop(pipelines.load(base), oracle.flux_loss, rows, **AUGMENTED)
     assert_equals_plain_loop(job, loop.train(BATCHES, dict.fromkeys(parts, 0.1)))
+
+
+FURTHER_CASES = [(family, ranks) for family in pipelines.FURTHER for ranks in (1, 3)]
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks"), [case if case == ("hidream", 3) else sweep(*case) for case in FURTHER_CASES]
+)
+def test_a_further_family_equals_the_plain_loop_around_its_stock_pipeline(tmp_path, pipeline_of, family, ranks):
+    """On three ranks, HiDream's tokens choose different experts, in training and in validation."""
+    base = pipeline_of(family)
+    rows = pipelines.save_images(tmp_path / "data", pipelines.sizes_for(base, SIZES))
+    validation = pipelines.save_images(tmp_path / "held", pipelines.sizes_for(base, [WIDE, SQUARE]), seed=20)
+    train = {"steps": 3, "batch_size": 5, "gradient_checkpointing": ranks == 3}
+    keys = AUGMENTED | {"eval": str(tmp_path / "held")}
+    job = jobs.forked(pipelines.write_spec(tmp_path, base, tmp_path / "data", ranks, keys, train))
+
+    loop = oracle.Loop(pipelines.load(base), oracle.stock_loss(family), rows, **AUGMENTED)
+    assert_equals_plain_loop(job, loop.train(BATCHES, {"transformer": 0.1}))
+    expected = oracle.Loop(loop.pipeline, loop.loss, validation).mean_loss(0, [0, 1]).item()
+    assert job.metrics[-1]["eval_loss"] == pytest.approx(expected, rel=1e-5)
 
 
 def test_a_lora_equals_pefts_in_the_plain_loop(tmp_path, pipeline_of, shapes):

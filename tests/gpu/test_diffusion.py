@@ -31,7 +31,7 @@ def test_gpus_equal_the_plain_loop(tmp_path, pipeline_of, offload):
     ("family", "precision"),
     [
         case if case in (("sd", "fp16"), ("z_image", "bf16")) else sweeps.sweep(*case)
-        for family in pipelines.FAMILIES
+        for family in pipelines.EVERY
         for case in ((family, "bf16"), (family, "fp16"))
     ],
 )

@@ -50,7 +50,7 @@ def test_a_model_of_which_no_miniature_runs_is_refused_with_the_cause(tmp_path):
         shrunk(transformers.LlamaConfig(num_hidden_layers=2), tmp_path, lambda _: 1 / 0)
 
 
-@pytest.mark.parametrize("name", pipelines.FAMILIES)
+@pytest.mark.parametrize("name", pipelines.EVERY_CASE)
 def test_a_pipeline_draws_at_the_real_scale_of_its_vae(tmp_path, name):
     spec = Spec(task="diffusion", output="unused")
     real = family_of(PipelineFolder(full_size.save_pipeline(tmp_path / "real", name)), spec)
@@ -61,8 +61,9 @@ def test_a_pipeline_draws_at_the_real_scale_of_its_vae(tmp_path, name):
         assert getattr(small, fact) == getattr(real, fact)
     assert models[real.denoiser].num_parameters() < 2e6
     pipeline = pipelines.load(tmp_path / "small")
-    (image,) = pipeline(prompt="a fox", width=64, height=96, num_inference_steps=2, output_type="pt").images
-    assert image.shape == (3, 96, 64)
+    options = small.sampling_arguments(pipeline, (64, 96), 2, small.default_sampling(small.base).guidance)
+    (image,) = pipeline(prompt="a fox", output_type="pt", **options).images
+    assert image.shape[1:] == (96, 64)
     assert image.isfinite().all()
 
 

@@ -27,6 +27,12 @@ MISTRAL_SMALL = {
     "model_type": "mistral", "hidden_size": 5120, "intermediate_size": 32768, "num_attention_heads": 32,
     "num_key_value_heads": 8, "head_dim": 128, "num_hidden_layers": 40, "vocab_size": 131072, "sliding_window": None,
 }  # fmt: skip
+GEMMA2_2B = {"hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26, "vocab_size": 256000}
+LLAMA_8B = {"intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
+QWEN3_VL_ROPE = {"rope_type": "default", "mrope_section": [24, 20, 20], "mrope_interleaved": True, "rope_theta": 5e6}
+QWEN3_8B = QWEN3_4B | {"hidden_size": 4096, "intermediate_size": 12288, "tie_word_embeddings": False}
+MINISTRAL_3B = MISTRAL_SMALL | {"hidden_size": 3072, "intermediate_size": 9216, "num_hidden_layers": 26}
+PILE_T5_XL = {"d_model": 2048, "d_kv": 64, "d_ff": 5120, "num_heads": 32, "num_layers": 24, "vocab_size": 32128}
 VAE = {
     "block_out_channels": [128, 256, 512, 512], "layers_per_block": 2,
     "down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4,
@@ -44,18 +50,43 @@ SD35_MEDIUM = {
     "num_layers": 24, "num_attention_heads": 24, "caption_projection_dim": 1536, "pos_embed_max_size": 384,
     "dual_attention_layers": list(range(13)), "qk_norm": "rms_norm",
 }  # fmt: skip
+DC_AE = dict.fromkeys(["encoder_block_types", "decoder_block_types"], ["ResBlock"] * 3 + ["EfficientViTBlock"] * 3)
+DC_AE |= {"downsample_block_type": "Conv", "upsample_block_type": "interpolate", "scaling_factor": 0.41407}
+HIDREAM = {
+    "patch_size": 2, "in_channels": 16, "out_channels": 16, "caption_channels": [4096, 4096],
+    "axes_dims_rope": [64, 32, 32], "llama_layers": [*range(32), *[31] * 16],
+}  # fmt: skip
+ERNIE = {
+    "hidden_size": 4096,
+    "num_attention_heads": 32,
+    "num_layers": 36,
+    "ffn_hidden_size": 12288,
+    "text_in_dim": 3072,
+}
 KLEIN_4B = {"num_layers": 5, "num_single_layers": 20, "num_attention_heads": 24, "joint_attention_dim": 7680}
 
 
-def _clip(sizes):
-    return transformers.CLIPTextConfig(**sizes, projection_dim=sizes["hidden_size"], eos_token_id=2)
+def _clip(sizes, positions=77):
+    width = sizes["hidden_size"]
+    return transformers.CLIPTextConfig(**sizes, projection_dim=width, eos_token_id=2, max_position_embeddings=positions)
+
+
+def _qwen3_vl(sizes):
+    text = sizes | {"rope_parameters": dict(QWEN3_VL_ROPE)}
+    return transformers.Qwen3VLConfig(text_config=text, vision_config={"out_hidden_size": sizes["hidden_size"]})
+
+
+def _mistral3(sizes):
+    return transformers.Mistral3Config(text_config=dict(sizes), tie_word_embeddings=False)
 
 
 def _parts(family):
     """What a diffusers config leaves out has its class's default, which is a published model's value."""
     clip, t5 = _clip(CLIP_L), transformers.T5Config(**T5_XXL, feed_forward_proj="gated-gelu")
     two_clips, qwen3 = {"text_encoder": clip, "text_encoder_2": _clip(CLIP_G)}, transformers.Qwen3Config(**QWEN3_4B)
-    mistral = transformers.Mistral3Config(text_config=dict(MISTRAL_SMALL), tie_word_embeddings=False)
+    gemma = transformers.Gemma2Config(**GEMMA2_2B)
+    four_encoders = {"text_encoder": _clip(CLIP_L, 248), "text_encoder_2": _clip(CLIP_G, 218), "text_encoder_3": t5}
+    four_encoders["text_encoder_4"] = transformers.LlamaConfig(**LLAMA_8B)
     return {
         "sd": {"unet": {"cross_attention_dim": 768, "sample_size": 64}, "vae": VAE, "text_encoder": clip},
         "sd2": {"unet": SD2_UNET | {"sample_size": 96}, "vae": VAE, "text_encoder": _clip(CLIP_H)},
@@ -65,7 +96,19 @@ def _parts(family):
         "flux2": {"transformer": KLEIN_4B | {"guidance_embeds": False}, "vae": {}, "text_encoder": qwen3},
         "qwen_image": {"transformer": {}, "vae": {}, "text_encoder": transformers.Qwen2_5_VLConfig(**QWEN25_VL_7B)},
         "z_image": {"transformer": {}, "vae": WIDE_VAE, "text_encoder": qwen3},
-        "flux2_dev": {"transformer": {}, "vae": {}, "text_encoder": mistral},
+        "flux2_dev": {"transformer": {}, "vae": {}, "text_encoder": _mistral3(MISTRAL_SMALL)},
+        "chroma": {"transformer": {}, "vae": WIDE_VAE, "text_encoder": t5},
+        "sana": {"transformer": {}, "vae": DC_AE, "text_encoder": gemma},
+        "lumina2": {"transformer": {"cap_feat_dim": 2304}, "vae": WIDE_VAE, "text_encoder": gemma},
+        "hidream": {"transformer": HIDREAM, "vae": WIDE_VAE, **four_encoders},
+        "qwen_image21": {"transformer": {}, "vae": {}, "text_encoder": _qwen3_vl(QWEN3_8B)},
+        "krea2": {"transformer": {}, "vae": {}, "text_encoder": _qwen3_vl(QWEN3_4B)},
+        "ernie": {"transformer": ERNIE, "vae": {}, "text_encoder": _mistral3(MINISTRAL_3B)},
+        "aura_flow": {
+            "transformer": {"pos_embed_max_size": 9216},
+            "vae": VAE,
+            "text_encoder": transformers.UMT5Config(**PILE_T5_XL),
+        },
     }[family]
 
 
@@ -82,7 +125,8 @@ def save_pipeline(folder, family):
     if family == "sd":
         index["safety_checker"] = ["stable_diffusion", "StableDiffusionSafetyChecker"]
         transformers.CLIPConfig().save_pretrained(folder / "safety_checker")
-        (folder / "model_index.json").write_text(json.dumps(index))
+    index.pop("text_encoder_select_layers", None)  # Krea 2's default is the published one.
+    (folder / "model_index.json").write_text(json.dumps(index))
     return folder
 
 

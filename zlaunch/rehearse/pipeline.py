@@ -21,6 +21,10 @@ ENCODER_LAYERS = 3  # Most pipelines read the last but one.
 T5_WIDTH = 2 * WIDTH  # SD3 pads both CLIPs' states to it.
 CHANNELS = 16
 GROUPS = 4
+MOST_LATENTS = 32  # on a side
+
+_DEPTHS = ("num_layers", "num_single_layers", "num_mmdit_layers", "num_single_dit_layers")
+_ROPE_AXES = ("axes_dims_rope", "axes_dim_rope", "rope_axes_dim")
 
 
 def save_pipeline(family: Family, folder: Path) -> dict[str, Any]:
@@ -83,8 +87,9 @@ def _unet(real: Settings, encoders: int) -> Settings:
 
 def _transformer(real: Settings, text_width: int, **more: Any) -> Settings:
     small = {"attention_head_dim": HEAD_WIDTH, "num_attention_heads": HEADS, "joint_attention_dim": text_width}
-    small |= {key: min(real[key], BLOCKS) for key in ("num_layers", "num_single_layers") if key in real}
-    return small | ({"axes_dims_rope": _axes(real["axes_dims_rope"])} if "axes_dims_rope" in real else {}) | more
+    small = {key: value for key, value in small.items() if key in real}
+    small |= {key: min(real[key], BLOCKS) for key in _DEPTHS if key in real}
+    return small | {key: _axes(real[key]) for key in _ROPE_AXES if key in real} | more
 
 
 def _sd3(real: Settings, _encoders: int) -> Settings:
@@ -104,6 +109,41 @@ def _z_image(real: Settings, _encoders: int) -> Settings:
     return widths | {"n_layers": BLOCKS, "n_refiner_layers": 1, "axes_dims": _axes(real["axes_dims"])}
 
 
+def _sana_vae(real: Settings, _encoders: int) -> Settings:
+    small: Settings = {"attention_head_dim": GROUPS}
+    for half in ("encoder", "decoder"):
+        small[f"{half}_block_out_channels"] = [real["latent_channels"]] * len(real[f"{half}_block_out_channels"])
+        small[f"{half}_layers_per_block"] = [min(count, 1) for count in real[f"{half}_layers_per_block"]]
+    return small
+
+
+def _sana(real: Settings, _encoders: int) -> Settings:
+    cross = {"num_cross_attention_heads": HEADS, "cross_attention_head_dim": HEAD_WIDTH, "cross_attention_dim": WIDTH}
+    return _transformer(real, WIDTH, caption_channels=WIDTH, **cross)
+
+
+def _lumina2(real: Settings, _encoders: int) -> Settings:
+    widths = {"hidden_size": WIDTH, "cap_feat_dim": WIDTH, "num_kv_heads": 1, "multiple_of": WIDTH}
+    return _transformer(real, WIDTH, num_refiner_layers=1, **widths)
+
+
+def _hidream(real: Settings, _encoders: int) -> Settings:
+    """An image that is not square is padded to `max_resolution`, so that shrinks too."""
+    small = _transformer(real, WIDTH, caption_channels=[T5_WIDTH, WIDTH], text_emb_dim=2 * WIDTH)
+    small["max_resolution"] = [min(side, MOST_LATENTS) for side in real["max_resolution"]]
+    return small | {"llama_layers": real["llama_layers"][: small["num_layers"] + small["num_single_layers"]]}
+
+
+def _krea2(real: Settings, _encoders: int) -> Settings:
+    text = {"text_hidden_dim": WIDTH, "text_num_attention_heads": HEADS, "text_num_key_value_heads": HEADS}
+    inner = dict.fromkeys(["intermediate_size", "text_intermediate_size"], 2 * WIDTH)
+    return _transformer(real, WIDTH, num_key_value_heads=1, **text, **inner)
+
+
+def _aura_flow(real: Settings, _encoders: int) -> Settings:
+    return _transformer(real, T5_WIDTH, caption_projection_dim=WIDTH)
+
+
 def _axes(real: list[int]) -> list[int]:
     """Shares a head's features out in pairs among RoPE's axes."""
     return [2 * pairs for pairs in sections(HEAD_WIDTH // 2, real)]
@@ -114,10 +154,22 @@ _RULES: dict[str, Callable[[Settings, int], Settings]] = {
     "AutoencoderKL": _vae,
     "AutoencoderKLFlux2": _vae,
     "AutoencoderKLQwenImage": lambda _real, _: {"base_dim": 4, "num_res_blocks": 1},
+    "AutoencoderKLQwenImage21": lambda _real, _: {"base_dim": 4, "decoder_base_dim": 4, "num_res_blocks": 1},
+    "AutoencoderDC": _sana_vae,
     "UNet2DConditionModel": _unet,
     "SD3Transformer2DModel": _sd3,
     "FluxTransformer2DModel": lambda real, _: _transformer(real, T5_WIDTH, pooled_projection_dim=WIDTH),
     "Flux2Transformer2DModel": lambda real, _: _transformer(real, len(TEXT_LAYERS) * WIDTH),
     "QwenImageTransformer2DModel": lambda real, _: _transformer(real, WIDTH),
     "ZImageTransformer2DModel": _z_image,
+    "ChromaTransformer2DModel": lambda real, _: _transformer(real, T5_WIDTH, approximator_hidden_dim=WIDTH),
+    "SanaTransformer2DModel": _sana,
+    "Lumina2Transformer2DModel": _lumina2,
+    "HiDreamImageTransformer2DModel": _hidream,
+    "QwenImage21Transformer2DModel": lambda real, _: _transformer(real, WIDTH, context_in_dim=WIDTH),
+    "Krea2Transformer2DModel": _krea2,
+    "ErnieImageTransformer2DModel": lambda real, _: _transformer(
+        real, WIDTH, hidden_size=WIDTH, ffn_hidden_size=2 * WIDTH, text_in_dim=WIDTH
+    ),
+    "AuraFlowTransformer2DModel": _aura_flow,
 }

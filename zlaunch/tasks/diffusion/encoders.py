@@ -196,7 +196,8 @@ class LanguageModelEncoder(TextEncoder):
         return self._template(self._processor, caption)
 
     def _states(self, model: Any, tokens: torch.Tensor, mask: torch.Tensor, **options: Any) -> torch.Tensor:
-        options |= {} if self.reads_final_norm else {"tie_last_hidden_states": False}
+        if not self.reads_final_norm:
+            model.config.get_text_config().tie_last_hidden_states = False
         hidden = model.base_model(
             input_ids=tokens, attention_mask=mask, output_hidden_states=True, use_cache=False, **options
         ).hidden_states
