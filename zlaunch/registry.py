@@ -53,7 +53,7 @@ PIPELINE = Modality(
         "model.quantize", "model.variant", "model.parts", "model.clip_skip", "model.training_adapter",
         "data.trigger", "data.shuffle_tags", "data.keep_tags", "data.tag_dropout", "data.masks", "data.unmasked_weight",
         "lora.factor", "lora.conv_rank", "lora.conv_alpha", "eval.negative", "eval.size", "export.comfyui",
-        "model.quantize_encoders", "train.noise_offset",
+        "model.quantize_encoders", "train.noise_offset", "train.logit_std", "train.loss_weighting",
     },
     example="image",
     size_unit="pixels",

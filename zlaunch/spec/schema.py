@@ -395,11 +395,15 @@ class TrainSpec(Section):
     images. 0.05 is usual."""
     timestep_sampling: Literal["uniform", "logit_normal"] | None = None
     """`uniform` or `logit_normal`. Default: by the family."""
+    logit_std: Positive | None = None
+    """The standard deviation of `logit_normal`. Default: 1."""
+    loss_weighting: Literal["none", "sigma_squared"] | None = None
+    """For flow models: `none`, or `sigma_squared`, which favours noisy timesteps. Default: by the family."""
     timestep_shift: Positive | None = None
     """For flow models. Above 1, it favours noisy timesteps. Default: the scheduler's, at `data.resolution`."""
-    guidance: Amount | None = None
+    guidance: Amount | Literal["bypass"] | None = None
     """The guidance value that a distilled model, such as FLUX.1-dev, is given in training. 1 preserves the distilled
-    guidance, so sample FLUX.1-dev at the usual 3.5. Default: 1."""
+    guidance, so sample FLUX.1-dev at the usual 3.5. `bypass` skips the guidance embedder, as Flex needs. Default: 1."""
     beta: Positive | None = None
     """A higher one keeps the model nearer to its reference. Default: 0.1."""
     reference: Literal["base", "init"] | None = None
