@@ -128,7 +128,7 @@ def test_every_family_is_traced(tmp_path, pipeline_of, images, family):
 
     assert not each.guessed
     assert each.kept > each.checkpointed > 0
-    assert each.precompute >= each.sampling > 0
+    assert each.sampling > 0 < min(each.encoding.values())
 
 
 @pytest.mark.parametrize("family", ["sd", "flux"])

@@ -48,12 +48,12 @@ PRIVATE_NAMES = {
     ),
     "deepspeed.runtime.zero.partitioned_param_coordinator:": "ds_external_parameters",
     "deepspeed.runtime.zero.partitioned_param_coordinator:PartitionedParameterCoordinator": (
-        "__all_gather_params __n_available_params __release_param _invalidate_trace is_invalid_trace "
+        "__all_gather_params __n_available_params __release_param "
         "fetch_sub_module record_module release_and_reset_all release_sub_module reset_step trace_prologue"
     ),
     "deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3": (
         "_reassign_or_swap_out_partitioned_parameters empty_partition_cache fp16_groups fp32_partitioned_groups_flat "
-        "get_param_id grad_position loss_scaler parameter_offload persistent_parameters register_full_backward_hook "
+        "get_param_id grad_position loss_scaler parameter_offload register_full_backward_hook "
         "_z3_optimizer checkpoint_event_epilogue checkpoint_event_prologue clip_grad _get_norm_groups "
         "_fill_missing_grad_partitions _overflow_clean_up finalize_gradient_accumulation_boundary "
         "grad_partitions_flat_buffers"

@@ -28,10 +28,11 @@ class Component:
     module: nn.Module
     origins: dict[torch.Tensor, str]
     read: Callable[[str], torch.Tensor]
-    is_kept: bool = True  # False for a frozen model that only fills a cache, and is freed before step 1
+    is_kept: bool = True  # False for a frozen model that only fills a cache, in `Task.encode`
     in_eval_mode: Collection[nn.Module] = ()  # modules that stay so, though the model trains
     quantized: dict[str, int] = field(default_factory=dict)  # how many weights each scheme holds, the most first
     packed_elements: int = 0  # the codes and scales that stand for those weights
+    quantizing_bytes: int = 0  # the most memory that it takes to quantize one of them, on loading
     rate_scales: dict[torch.Tensor, float] = field(default_factory=dict)  # multiples of Adam's learning rate
 
     @property

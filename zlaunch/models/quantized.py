@@ -70,7 +70,7 @@ def quantize(component: Component, packing_of: Callable[[torch.Tensor], Packing 
     readers: dict[str, Callable[[], Packed]] = {}  # by the weight's origin
     parts: dict[str, tuple[str, int]] = {}  # by the origin of codes or scales: the weight's, and a place in `Packed`
     counts = Counter[str]()
-    elements = 0
+    elements = working = 0
     for weight, swap in [found for block in component.blocks() for found in _quantizable(block)]:
         if weight.requires_grad or weight not in component.origins or not (packing := packing_of(weight)):
             continue
@@ -82,6 +82,7 @@ def quantize(component: Component, packing_of: Callable[[torch.Tensor], Packing 
             parts[f"{origin} {field}"] = origin, place
         counts[packing.scheme.name] += weight.numel()
         elements += quantized.codes.numel() + quantized.scales.numel()
+        working = max(working, 0 if packing.read else packing.scheme.quantizing_bytes(weight.shape))
 
     @lru_cache(1)
     def packed(origin: str) -> Packed:
@@ -97,7 +98,12 @@ def quantize(component: Component, packing_of: Callable[[torch.Tensor], Packing 
         return value
 
     return replace(
-        component, origins=origins, read=read, quantized=dict(counts.most_common()), packed_elements=elements
+        component,
+        origins=origins,
+        read=read,
+        quantized=dict(counts.most_common()),
+        packed_elements=elements,
+        quantizing_bytes=working,
     )
 
 

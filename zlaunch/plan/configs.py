@@ -8,8 +8,9 @@ import yaml
 
 from zlaunch.errors import UsageError
 from zlaunch.files import atomic_write
+from zlaunch.plan.memory import for_inference
 from zlaunch.plan.plan import Plan
-from zlaunch.plan.workload import LEAST_BUCKET, OPTIMIZER_SLICE
+from zlaunch.plan.workload import LEAST_BUCKET, OPTIMIZER_SLICE, ModelSizes
 from zlaunch.run.folder import RunFolder
 from zlaunch.spec import Spec
 
@@ -36,17 +37,13 @@ def write_script_configs(spec: Spec, run: RunFolder) -> None:
 
 def deepspeed_config(plan: Plan) -> dict[str, Any]:
     spec = plan.spec
-    sizes = plan.sizes
+    sizes = plan.kept_sizes
     zero: dict[str, Any] = {
         "stage": spec.zero.stage,
         "contiguous_gradients": True,
         "reduce_bucket_size": sizes.reduce_bucket,
         "sub_group_size": sizes.optimizer_slice,
-        "stage3_prefetch_bucket_size": sizes.largest_block,
-        "stage3_max_live_parameters": sizes.max_live_parameters,
-        # A block is gathered in one collective, so keeping its small tensors would save none.
-        "stage3_param_persistence_threshold": 0,
-        "stage3_max_reuse_distance": 0,
+        **_gathering(sizes),
     }
     config = {
         # These three are nominal: the loop decides each step's micro-batches.
@@ -67,6 +64,12 @@ def deepspeed_config(plan: Plan) -> dict[str, Any]:
         "data_types": {"grad_accum_dtype": "fp32"},
     }
     return _with_the_zero_section(config, zero, spec)
+
+
+def inference_config(spec: Spec, sizes: ModelSizes) -> dict[str, Any]:
+    """The DeepSpeed config of a frozen model that runs alone before the others are loaded."""
+    config = {"train_micro_batch_size_per_gpu": 1}
+    return _with_the_zero_section(config, {"stage": 3, **_gathering(sizes)}, for_inference(spec))
 
 
 def script_config(spec: Spec) -> dict[str, Any]:
@@ -90,6 +93,16 @@ def script_config(spec: Spec) -> dict[str, Any]:
         "stage3_gather_16bit_weights_on_model_save": True,  # Without it, the script saves placeholders.
     }
     return _with_the_zero_section(config, zero, spec)
+
+
+def _gathering(sizes: ModelSizes) -> dict[str, int]:
+    return {
+        "stage3_prefetch_bucket_size": sizes.largest_block,
+        "stage3_max_live_parameters": sizes.max_live_parameters,
+        # A block is gathered in one collective, so keeping its small tensors would save none.
+        "stage3_param_persistence_threshold": 0,
+        "stage3_max_reuse_distance": 0,
+    }
 
 
 def _with_the_zero_section(config: dict[str, Any], zero: dict[str, Any], spec: Spec) -> dict[str, Any]:

@@ -27,8 +27,8 @@ CUDA_CONTEXT = 600_000_000
 NCCL_BUFFERS = 600_000_000
 FRAGMENTATION = 0.05
 
-# What a rank does outside its forward and backward passes. "warm_up" is loading and `Task.precompute`.
-PHASES = ("optimizer_step", "warm_up", "evaluation", "sampling", "export")
+# What a rank does outside its passes. "encoding" is `Task.encode`, and "warm_up" is loading and `Task.precompute`.
+PHASES = ("optimizer_step", "encoding", "warm_up", "evaluation", "sampling", "export")
 
 Breakdown = dict[str, float]  # bytes, under the names that `plan --json` prints
 
@@ -104,6 +104,12 @@ def estimate_memory(
     )
 
 
+def for_inference(spec: Spec) -> Spec:
+    """The settings of a frozen model that runs alone: it is partitioned at any stage, and has no optimizer."""
+    offload = "all" if spec.zero.offload == "all" else "none"
+    return spec.but(zero=spec.zero.but(stage=3, resident=False, offload=offload))
+
+
 def weight_bytes(spec: Spec, sizes: ModelSizes) -> float:
     return sizes.frozen_bytes + sizes.trainable * _itemsize(spec)
 
@@ -151,7 +157,7 @@ def _held(spec: Spec, sizes: ModelSizes) -> tuple[Breakdown, Breakdown]:
 
 
 def _pinned(spec: Spec, sizes: ModelSizes) -> Breakdown:
-    """What a GPU's rank keeps on the host. `sizes` include the models that are freed, since they are loaded first."""
+    """What a GPU's rank keeps on the host. `sizes` include the freed models, whose pinned memory torch keeps."""
     _, offloaded = _held(spec, sizes)
     if not offloaded or has_pinned_memory_limits():
         return offloaded
@@ -186,25 +192,36 @@ def _in_a_pass(spec: Spec, workload: Workload, tokens: int) -> Breakdown:
 
 def _phase_peaks(spec: Spec, workload: Workload, held: float, validation_tokens: int) -> Breakdown:
     """All that the device holds in each of the `PHASES`."""
-    sizes = workload.sizes
+    sizes = workload.kept_sizes
     each = workload.activations
     on_gpus = spec.launch.device == "cuda"
     bucket = _bucket(spec, sizes) * _itemsize(spec)
     in_flight = _in_flight(spec, sizes)
     running = held + bucket + (in_flight if float(spec.zero.resident) < 1 else 0)
     evaluating = validation_tokens * each.evaluation + each.fixed_checkpointed + _logits(each, validation_tokens)
-    # Before step 1 the optimizer has no state, nothing is resident, and every model is still there.
-    early, offloaded = _held(spec.but(train=spec.train.but(optimizer="sgd"), zero=spec.zero.but(resident=False)), sizes)
-    loaded = sum(early.values()) + (0 if on_gpus else sum(offloaded.values()))
-    loading = sizes.largest_tensor * _itemsize(spec)  # Each tensor is whole on every rank before it is partitioned.
+    encoding = (
+        _before_step_1(for_inference(spec), one, each.encoding.get(name, 0)) for name, one in workload.staged.items()
+    )
     updating = _updating(spec, sizes) if on_gpus else max(_updating(spec, sizes), saving_bytes(spec, sizes))
     return {
         "optimizer_step": held + bucket + updating,
-        "warm_up": loaded + bucket + max(in_flight + each.precompute, loading),
+        "encoding": max(encoding, default=0),
+        "warm_up": bucket + _before_step_1(spec, sizes, each.precompute),
         "evaluation": running + evaluating,
         "sampling": running + each.sampling,
-        "export": held + bucket + (2 * sizes.largest_trained_tensor * FP32 if on_gpus else _export(spec, sizes)),
+        "export": held
+        + bucket
+        + (2 * sizes.largest_trained_tensor * FP32 if on_gpus else _export(spec, workload.sizes)),
     }
+
+
+def _before_step_1(spec: Spec, sizes: ModelSizes, activations: int) -> float:
+    """The peak of loading these models and running them. The optimizer has no state yet, and nothing is resident."""
+    held, offloaded = _held(spec.but(train=spec.train.but(optimizer="sgd"), zero=spec.zero.but(resident=False)), sizes)
+    loaded = sum(held.values()) + (0 if spec.launch.device == "cuda" else sum(offloaded.values()))
+    # Each tensor is whole on every rank before it is partitioned.
+    loading = sizes.largest_tensor * _itemsize(spec) + sizes.quantizing_bytes
+    return loaded + max(_in_flight(spec, sizes) + activations, loading)
 
 
 def _logits(each: Activations, tokens: float) -> float:

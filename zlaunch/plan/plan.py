@@ -32,6 +32,7 @@ class Plan:
 
     spec: Spec  # with no "auto"
     sizes: ModelSizes
+    kept_sizes: ModelSizes  # of the models in the engine that trains
     timetable: Timetable
     rows_per_step: int  # With `train.batch_tokens`, most steps have fewer.
     most_tokens: int | None = None  # in a micro-batch, where its sequences are packed
@@ -84,6 +85,7 @@ def plan_for(spec: Spec, workload: Workload, machine: Machine) -> Plan:
     return Plan(
         spec,
         workload.sizes,
+        workload.kept_sizes,
         workload.timetable,
         rows_per_step=workload.rows_per_step,
         most_tokens=most_tokens,

@@ -6,8 +6,8 @@ Settings that change neither the models nor the steps' rows can be tried against
 import math
 import sys
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -46,6 +46,7 @@ class ModelSizes:
     hidden_matrices: int = 0  # of what trains, for Muon
     large_tensors: int = 0  # likewise, for 8-bit moments
     largest_hidden_matrix: int = 0
+    quantizing_bytes: int = 0  # the most that it takes to quantize one weight
 
     @classmethod
     def of(cls, components: Iterable[Component]) -> "ModelSizes":
@@ -77,6 +78,7 @@ class ModelSizes:
             hidden_matrices=_count(matrices),
             large_tensors=_count(large),
             largest_hidden_matrix=_largest(matrices),
+            quantizing_bytes=max(component.quantizing_bytes for component in components),
         )
 
     @property
@@ -98,7 +100,7 @@ class Workload:
     """The sizes of a task's models, activations and data. For diffusion, read "pixels" for "tokens"."""
 
     sizes: ModelSizes
-    kept_sizes: ModelSizes  # without the models that are freed before step 1
+    kept_sizes: ModelSizes  # without the models that only fill a cache
     activations: Activations
     timetable: Timetable
     examples: int
@@ -108,6 +110,7 @@ class Workload:
     longest_validation: int
     validation_rows: int = 0
     fullest_steps: tuple[RowIndices, ...] = ()  # the lengths of their rows, where sequences are packed
+    staged: Mapping[str, ModelSizes] = field(default_factory=dict)  # of each model that `Task.encode` runs
 
     @classmethod
     def of(cls, task: Task) -> "Workload":
@@ -115,6 +118,9 @@ class Workload:
         timetable = Timetable(task.spec, examples, len(task.validation or ()))
         sizes = ModelSizes.of(task.components.values())
         kept = [component for component in task.components.values() if component.is_kept]
+        staged = {
+            name: one for name, one in task.components.items() if not one.is_kept or name in task.activations.encoding
+        }
         return cls(
             sizes=sizes,
             kept_sizes=sizes if len(kept) == len(task.components) else ModelSizes.of(kept),
@@ -127,6 +133,7 @@ class Workload:
             longest_validation=int(task.validation.sizes.max()) if task.validation else 0,
             validation_rows=len(task.validation or ()),
             fullest_steps=_fullest_steps(task.spec, examples, timetable) if task.spec.train.packing is True else (),
+            staged={name: ModelSizes.of([component]) for name, component in staged.items()},
         )
 
     def cut_to(self, longest: int) -> "Workload":

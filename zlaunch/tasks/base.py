@@ -2,11 +2,11 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import torch
 
@@ -39,6 +39,7 @@ class Activations:
     most_logits: int | None = None  # the bytes of a chunk, where the loss works in chunks
     recomputed: int = 0  # the part of `checkpointed` that is alive only while a block runs
     evaluation: int = 0  # for each unit, with no gradients
+    encoding: Mapping[str, int] = field(default_factory=dict)  # the peak of each component in `Task.encode`
     precompute: int = 0  # the peak of `Task.precompute`
     sampling: int = 0  # the peak of `Task.sample`
     guessed: str = ""  # why the model could not be traced, if so
@@ -52,6 +53,22 @@ class Activations:
             fixed_checkpointed=trace.of_weights_checkpointed,
             recomputed=(trace.checkpointed - trace.checkpointed_at_end) // units,
         )
+
+
+class Stager(Protocol):
+    """Runs frozen models one at a time, before those that train are loaded."""
+
+    device: torch.device
+
+    def map(
+        self,
+        model: Component | None,
+        work: Callable[[Any], Any],
+        items: Sequence[Any],
+        load: Callable[[Any], Any],
+        progress: Progress,
+    ) -> None:
+        """Loads `model`, works as `Runner.map` does, and frees it for good. With no items, it loads nothing."""
 
 
 class DataPreview(NamedTuple):
@@ -148,8 +165,11 @@ class Task(ABC):
     def enable_checkpointing(self) -> None:
         """Turns gradient checkpointing on, before the weights are loaded."""
 
+    def encode(self, stager: Stager, progress: Progress) -> None:  # noqa: B027 (optional)
+        """Fills caches before the engine loads any model. Components that are not kept can run only here."""
+
     def precompute(self, runner: Runner, progress: Progress) -> None:  # noqa: B027 (optional)
-        """Works with the loaded models before step 1. Components that are not kept are freed after it."""
+        """Works with the loaded models before step 1."""
 
     @abstractmethod
     def loss(self, batch: Batch, device: torch.device) -> torch.Tensor:

@@ -9,19 +9,23 @@ from typing import Any
 import numpy as np
 import torch
 
+from zlaunch.errors import Activity, during
 from zlaunch.export.result import Exporter, card_facts
 from zlaunch.models.component import Component
+from zlaunch.progress import Progress
 from zlaunch.run.events import with_null_for_nan
 from zlaunch.run.folder import RunFolder
 from zlaunch.run.heartbeat import exporting
 from zlaunch.run.metrics import RunRecords
 from zlaunch.spec import Spec
 from zlaunch.spec.schema import TrainSpec
+from zlaunch.tasks.base import Stager
 from zlaunch.tensors.checkpoint import Position, RunRecord
 from zlaunch.tensors.reader import TensorStream
 from zlaunch.training.checkpoints import BaseGuard, Checkpoints
 from zlaunch.training.schedule import learning_rate
 from zlaunch.zero.engine import Engine
+from zlaunch.zero.inference import Inference
 
 Losses = Sequence[Callable[[], torch.Tensor]]
 
@@ -61,6 +65,7 @@ class Training:
         components: Mapping[str, Component],
         exporter: Exporter,
         checks_calls: bool,
+        encode: Callable[[Stager, Progress], None] | None = None,
     ) -> None:
         self._spec = spec
         self._run = run
@@ -68,8 +73,12 @@ class Training:
         self._exporter = exporter
         self.engine = Engine(run.accelerate_config, spec.launch, spec.train)
         self._base_guard = BaseGuard(exporter, record, run) if self.engine.rank == 0 else None
+        if encode:
+            with during(Activity.PRECOMPUTE):
+                encode(Inference(self.engine, spec), records)
         records.stage("Loading the weights into partitions")
-        self.engine.prepare(components, checks_calls, spec.lora.plus_ratio if spec.lora else None)
+        kept = {name: component for name, component in components.items() if component.is_kept}
+        self.engine.prepare(kept, checks_calls, spec.lora.plus_ratio if spec.lora else None)
         self.checkpoints = Checkpoints(self.engine, run, record, records)
         self.position = Position()
 

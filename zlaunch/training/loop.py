@@ -71,7 +71,9 @@ class Loop(Training):
     """Trains a task, with its validation and samples."""
 
     def __init__(self, task: Task, run: RunFolder, record: RunRecord, records: RunRecords, job: dict[str, Any]) -> None:
-        super().__init__(task.spec, run, record, records, task.components, task.exporter, task.checks_calls)
+        super().__init__(
+            task.spec, run, record, records, task.components, task.exporter, task.checks_calls, task.encode
+        )
         self._task = task
         self._steps = record.steps
         self._timetable = Timetable(task.spec, task.examples, len(task.validation or ()))
@@ -182,9 +184,6 @@ class Loop(Training):
     def _precompute(self) -> None:
         with during(Activity.PRECOMPUTE):
             self._task.precompute(self.engine, self._records)
-        for name, component in self._task.components.items():
-            if not component.is_kept:
-                self.engine.free(name)
         self.engine.keep_gathered(self._spec.zero.resident)
 
     def _begin(self, start: int) -> None:

@@ -219,7 +219,7 @@ class Session:
         train = train.but(micro_batch_size=rows, gradient_checkpointing=checkpointing)
         zero = self.spec.zero.but(resident=resident_share(self.spec, sizes, spare=0))
         spec = self.spec.but(train=train, zero=zero)
-        return Plan(spec, sizes, Timetable(spec, Examples.unknown()), train.batch_size)
+        return Plan(spec, sizes, sizes, Timetable(spec, Examples.unknown()), train.batch_size)
 
     @contextmanager
     def _saving_when_stopped(self) -> Iterator[None]:

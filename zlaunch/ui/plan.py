@@ -16,7 +16,6 @@ from zlaunch.plan.forecast import Forecast, Remedy
 from zlaunch.plan.hardware import Machine
 from zlaunch.plan.memory import Memory, weight_bytes
 from zlaunch.plan.plan import FILL, Plan
-from zlaunch.plan.workload import ModelSizes
 from zlaunch.spec import SpecFile
 from zlaunch.tasks.base import DataPreview, Task
 from zlaunch.training.schedule import warmup_steps
@@ -36,6 +35,7 @@ MEMORY_ROWS = {
     "activations": "activations",
     "logits": "logits",
     "optimizer_step": "extra for the optimizer step",
+    "encoding": "extra to fill the cache",
     "warm_up": "extra before step 1",
     "evaluation": "extra for validation",
     "sampling": "extra for sampling",
@@ -67,7 +67,7 @@ def derived_lines(spec_file: SpecFile, plan: Plan, task: Task, machine: Machine)
         **task.described,
         "Ranks": f"{plan.ranks} on {where}, ZeRO-{spec.zero.stage}, {spec.train.precision}{offload[spec.zero.offload]}",
         **_inherited_fp32(spec_file, plan, machine),
-        "Weights": _weights(plan, task),
+        "Weights": _weights(plan),
         "Batch": f"{_batch(plan)} a step: {_batch_split(plan, task)}",
         **({"Memory": _memory_needed(plan)} if plan.memory else {}),
         "Steps": f"{plan.steps:,} ({about}{plan.steps_per_epoch:,} an epoch){evaluations}",
@@ -175,15 +175,13 @@ def _inherited_fp32(spec_file: SpecFile, plan: Plan, machine: Machine) -> dict[s
     return {"Precision": f"fp32, as the run began; for speed, add --accept-changes train.precision={faster}"}
 
 
-def _weights(plan: Plan, task: Task) -> str:
+def _weights(plan: Plan) -> str:
     zero = plan.spec.zero
     if plan.ranks == 1 and zero.offload != "all":
         return "whole on the one rank"
     if not zero.resident:
         return "partitioned, and gathered a block at a time"
-    components = [component for component in task.components.values() if component.is_kept]
-    kept = plan.sizes if len(components) == len(task.components) else ModelSizes.of(components)
-    size = decimal(round(float(zero.resident) * weight_bytes(plan.spec, kept)))
+    size = decimal(round(float(zero.resident) * weight_bytes(plan.spec, plan.kept_sizes)))
     if zero.stage < 3:
         return f"whole on each rank ({size})"
     share = "all" if zero.resident == 1 else f"{zero.resident:.0%}"

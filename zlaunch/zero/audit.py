@@ -38,11 +38,15 @@ def check_ranks_agree(root: nn.Module, group: Any) -> None:
                 )
 
 
-def check_engine(stage: Stage) -> None:
-    parameters = dict(stage.engine.module.named_parameters())
-    whole = [name for name, parameter in parameters.items() if not is_partitioned(parameter)]
+def check_is_partitioned(stage: Stage) -> None:
+    whole = [name for name, parameter in stage.engine.module.named_parameters() if not is_partitioned(parameter)]
     if whole and stage.engine.zero_optimization_stage() == 3:
         raise ZlaunchError(f"These parameters are not partitioned: {some_of(whole)}. Add them before `prepare`.")
+
+
+def check_engine(stage: Stage) -> None:
+    check_is_partitioned(stage)
+    parameters = dict(stage.engine.module.named_parameters())
     optimized = stage.optimized_parameters()
     strays = [name for name, parameter in parameters.items() if parameter.requires_grad != (parameter in optimized)]
     if strays:

@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
@@ -25,13 +25,14 @@ from zlaunch.progress import Progress
 from zlaunch.spec.schema import LaunchSpec, TrainSpec
 from zlaunch.tensors.reader import PRECISIONS
 from zlaunch.zero import audit, group
-from zlaunch.zero.internals import is_partitioned
-from zlaunch.zero.internals.stage import Partitioned, Replicated, Stage
+from zlaunch.zero.internals.stage import Partitioned, Replicated
+from zlaunch.zero.loading import load_models
 from zlaunch.zero.optimizers import make_optimizer, parameter_groups
 from zlaunch.zero.sharded import Sharded
 from zlaunch.zero.state import Buffers, State, restoring_buffers
 
 Value = TypeVar("Value")
+Run = Callable[[Callable[[], Any]], Any]  # calls a function where it can use the models
 
 MOST_OVERFLOWS_IN_A_ROW = 10
 FAILURE = 1000  # a request to stop that outranks every signal's number
@@ -74,7 +75,7 @@ class Engine:
     ) -> None:
         """Loads all the models into partitions, under one root in one engine, and audits the outcome."""
         self._root = Root(components)
-        audit.check_ranks_agree(self._root, self._hosts)
+        self.check_ranks_agree(self._root)
         self._trained = {name: tensor for name, tensor in self._root.named_parameters() if tensor.requires_grad}
         if not self._trained:
             raise ZlaunchError("No parameter trains. Unfreeze some, or add an adapter.")
@@ -93,7 +94,7 @@ class Engine:
             for block in component.blocks(self._root):
                 stage.add_block(block)
         self._bytes = {parameter: parameter.nbytes for parameter in self._root.parameters()}
-        _load(stage, components.values(), config, self.device, PRECISIONS[self._train.precision])
+        load_models(stage, components.values(), config, self.device, PRECISIONS[self._train.precision])
         optimizer = make_optimizer(groups, self._train)
         stage.start(self._root, lambda: self._accelerator.prepare(self._root, optimizer)[0])
         self._deepspeed = stage.engine
@@ -109,8 +110,11 @@ class Engine:
         self._has_stepped = False
         self._has_updated = False
 
+    def check_ranks_agree(self, root: Root) -> None:
+        audit.check_ranks_agree(root, self._hosts)
+
     def keep_gathered(self, share: Any) -> None:
-        """Keeps that share of the weights' bytes gathered between uses. Call it once, after any `free`."""
+        """Keeps that share of the weights' bytes gathered between uses. Call it once."""
         if share:
             parameters = list(self._root.parameters())
             ends = list(itertools.accumulate(self._bytes[parameter] for parameter in parameters))
@@ -186,23 +190,22 @@ class Engine:
         items: Sequence[Any],
         load: Callable[[Any], Any] = lambda item: item,
         progress: Progress = Progress(),  # noqa: B008 (it has no state)
+        run: Run | None = None,
     ) -> list[Value]:
-        """Shares rank 0's `items` out, runs `work(load(item))` for each, and returns all results to all ranks."""
+        """Shares rank 0's `items` out, runs `work(load(item))` for each, and returns all results to all ranks.
+
+        `run` is that of another engine, for models that are not in this one.
+        """
         self.stop_if_asked()
         items = group.broadcast_object(items, self._hosts)
         results = []
         # A rank that is short repeats the last item, to stay in step.
         share = [items[min(start + self.rank, len(items) - 1)] for start in range(0, len(items), self.ranks)]
         for done, loaded in enumerate(prefetch(load, share), 1):
-            results.append(self.run(partial(work, loaded)))
+            results.append((run or self.run)(partial(work, loaded)))
             progress.advance(done, len(share))
         by_rank = self.gather(results)
         return [by_rank[index % self.ranks][index // self.ranks] for index in range(len(items))]
-
-    def free(self, name: str) -> None:
-        """Gives back the memory of a frozen model that will not run again."""
-        self._stage.drop(self._root.pop(name))
-        torch.cuda.empty_cache()
 
     @contextmanager
     def with_ema_weights(self) -> Iterator[None]:
@@ -340,36 +343,3 @@ class Engine:
             yield
         finally:
             unset_hf_deepspeed_config()
-
-
-def _load(
-    stage: Stage, components: Iterable[Component], config: dict[str, Any], device: torch.device, dtype: torch.dtype
-) -> None:
-    """Loads models straight into partitions. Rank 0 reads one tensor at a time, and every rank keeps its slice."""
-    placed: set[torch.Tensor] = set()
-    # DeepSpeed keeps the parameters that train in one buffer of one type, if they are offloaded or whole.
-    one_type = "offload_param" in config["zero_optimization"] or config["zero_optimization"]["stage"] < 3
-    for component in components:
-        for parameter in component.module.parameters():
-            if parameter in placed or is_partitioned(parameter):
-                continue  # It is shared with an earlier model.
-            # A new adapter computes in the training type too. Its fp32 master copy is the one that is saved.
-            casts = parameter.requires_grad and (one_type or parameter not in component.origins)
-            parameter.data = _initial_value(component, parameter, device, dtype if casts else parameter.dtype)
-            stage.place(parameter)
-            placed.add(parameter)
-            group.catch_up(device)
-        # Buffers keep their own types: RoPE's frequencies must stay fp32.
-        for buffer in component.module.buffers():
-            buffer.data = _initial_value(component, buffer, device, buffer.dtype)
-            if buffer.numel():
-                dist.broadcast(buffer.view(-1).view(torch.uint8), src=0)
-
-
-def _initial_value(
-    component: Component, tensor: torch.Tensor, device: torch.device, dtype: torch.dtype
-) -> torch.Tensor:
-    if dist.get_rank() != 0:
-        return torch.empty(tensor.shape, dtype=dtype, device=device)
-    value = component.read(component.origins[tensor]) if tensor in component.origins else tensor.data
-    return value.to(device, dtype).contiguous()

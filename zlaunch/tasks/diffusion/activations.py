@@ -52,7 +52,7 @@ def traced_activations(
 
     images = min(images_at_once(size), len(dataset.images) * (2 if pipeline.spec.data.flip else 1))
     at_once = dict.fromkeys(cached, min(CAPTIONS_AT_ONCE, len(captions) + 1)) | {VAE: images}
-    once = {name: trace(partial(run, name), name).peak for name in {*cached, VAE}}
+    once = {name: _peak(trace(partial(run, name), name)) for name in {*cached, VAE}}
     noise = torch.zeros_like(outputs[VAE]["mean"])
     encoded = {name: outputs[name] for name in at_once}
     example = ImageExample(Crop(size, size), caption, encoded, None, 1, 0.5, noise, noise)
@@ -61,14 +61,15 @@ def traced_activations(
     encoding = 0 if VAE in cached else once[VAE] // (images * width * height)  # before the denoiser holds anything
     prior = pipeline.spec.data.prior
     sampling = 0
-    if pipeline.spec.eval.prompts or (prior and not prior.path):  # Guidance runs the denoiser on two at once.
+    if pipeline.spec.eval.prompts or (prior and prior.count):  # Guidance runs the denoiser on two at once.
         denoising = trace(torch.no_grad()(lambda: pipeline.loss([example], CPU)), *running)
-        sampling = max(trace(decode, VAE).peak, 2 * denoising.peak)
+        sampling = max(trace(decode, VAE).peak, denoising.peak + _peak(denoising))
     return replace(
         step,
         kept=max(step.kept, encoding),
         checkpointed=max(step.checkpointed or 0, encoding),
-        precompute=max([sampling, *(once[name] for name in cached)]),
+        encoding={name: once[name] for name in cached},
+        precompute=max(sampling, once[VAE]) if prior and prior.count else 0,
         sampling=sampling if pipeline.spec.eval.prompts else 0,
     )
 
@@ -83,6 +84,11 @@ def guessed_activations(pipeline: PipelineModels, components: dict[str, Componen
     kept = sum(_widths(denoiser.module)) * scale
     checkpointed = (sum(map(min, blocks)) + 2 * max(map(sum, blocks), default=0)) * scale
     return Activations(math.ceil(max(kept, VAE_BYTES)), math.ceil(max(checkpointed, VAE_BYTES)), guessed=cause)
+
+
+def _peak(trace: Trace) -> int:
+    """The peak of a pass with no gradients, with the weight that it has dequantized."""
+    return trace.peak + trace.of_weights_checkpointed
 
 
 def _widths(module: nn.Module) -> list[int]:

@@ -6,7 +6,7 @@ Every name in the cache is a digest of content.
 import itertools
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -27,9 +27,11 @@ from zlaunch.data.batches import batches
 from zlaunch.data.images.catalog import ImageRecord
 from zlaunch.errors import CacheLost, ZlaunchError
 from zlaunch.files import atomic_write
+from zlaunch.models.component import Component
 from zlaunch.models.side_files import files_in
 from zlaunch.models.stored import model_files
 from zlaunch.progress import Progress
+from zlaunch.tasks.base import Stager
 from zlaunch.tasks.diffusion.dataset import ImageDataset, View
 from zlaunch.tasks.diffusion.encoders import EncoderOutputs
 from zlaunch.tasks.diffusion.family import VAE, Family
@@ -121,35 +123,47 @@ class Precompute:
         self._caches = caches
         self._datasets = datasets
 
-    def run(self, runner: Runner, progress: Progress) -> None:
-        def each(stage: str, work: Any, items: Iterable[Any], load: Any = lambda item: item) -> None:
-            progress.stage(stage)
-            runner.map(partial(work, device=runner.device), list(items), load, progress)
-
-        def with_pixels(views: list[View]) -> tuple[list[View], list[torch.Tensor]]:
-            return views, [view.pixels() for view in views]
-
+    def encode(self, components: Mapping[str, Component], stager: Stager, progress: Progress) -> None:
+        """Encodes the captions and the user's images. A part is loaded only if its cache lacks something."""
         # Every rank takes part in every map. Rank 0's list of what is missing is the one that counts.
+        device = stager.device
+        captions = self._captions() if self._encoders() else []
         for name, cache in self._caches.items():
-            keys = list(self._views()) if name == VAE else self._captions()
+            progress.stage(f"Checking the cache of the {name}")
+            keys = list(self._views()) if name == VAE else captions
             missing = set(cache.missing(keys))
             present = batches([key for key in keys if key not in missing], ENTRIES_CHECKED_AT_ONCE)
-            each(f"Checking the cache of the {name}", lambda _checked, device: None, present, cache.drop_damaged)
+            stager.map(None, lambda _checked: None, list(present), cache.drop_damaged, progress)
         for name in self._encoders():
-            captions = batches(self._caches[name].missing(self._captions()), CAPTIONS_AT_ONCE)
-            each(f"Caching the captions of the {name}", partial(self._encode_captions, name), captions)
-        if class_images := self._class_images():
-            absent = [(number, image) for number, image in enumerate(class_images) if not _is_whole(image)]
-            each("Generating the class images", self._generate_class_image, absent)
+            progress.stage(f"Caching the captions of the {name}")
+            absent = list(batches(self._caches[name].missing(captions), CAPTIONS_AT_ONCE))
+            stager.map(components[name], partial(self._encode_captions, name, device), absent, list, progress)
         if VAE in self._caches:
-            each("Caching the images' latents", self._encode_views, self._view_batches(), with_pixels)
+            progress.stage("Caching the images' latents")
+            vae = self._models.family.base.model(VAE, torch.float32)  # The engine needs the other one, for samples.
+            views = _in_batches(view for view in self._missing_views() if view.image.digest)
+            work = partial(self._encode_views, vae.module, device)
+            stager.map(vae.component(), work, list(views), _with_pixels, progress)
+
+    def generate_class_images(self, runner: Runner, progress: Progress) -> None:
+        """Draws the class images that are missing, which takes the denoiser, and encodes them."""
+        if not (class_images := self._class_images()):
+            return
+        progress.stage("Generating the class images")
+        absent = [(number, image) for number, image in enumerate(class_images) if not _is_whole(image)]
+        runner.map(partial(self._generate_class_image, runner.device), absent, progress=progress)
+        if VAE in self._caches:
+            progress.stage("Caching the class images' latents")
+            work = partial(self._encode_views, self._models.models[VAE], runner.device)
+            runner.map(work, list(_in_batches(self._missing_views())), _with_pixels, progress)
 
     def shortfall(self) -> str | None:
         """Says so if the disk may lack room for what the cache is yet to take."""
         family = self._models.family
         needed = 0
+        captions = self._captions() if self._encoders() else []
         for name in self._encoders():
-            values = len(self._caches[name].missing(self._captions())) * family.encoders[name].most_output_elements
+            values = len(self._caches[name].missing(captions)) * family.encoders[name].most_output_elements
             needed += values * self._models.dtype.itemsize
         pixels = sum(view.size[0] * view.size[1] for view in self._missing_views())
         needed += pixels // family.vae_scale**2 * family.latent_channels * 2 * torch.float32.itemsize
@@ -175,27 +189,22 @@ class Precompute:
         views = self._views()
         return [views[key] for key in self._caches[VAE].missing(views)]
 
-    def _view_batches(self) -> Iterator[list[View]]:
-        by_size = sorted(self._missing_views(), key=lambda view: view.size)
-        for size, views in itertools.groupby(by_size, key=lambda view: view.size):
-            yield from batches(list(views), images_at_once(size))
-
     def _class_images(self) -> list[ImageRecord]:
         """The class images that the base model generates. The user's have a digest."""
         images = self._datasets[0].images
         last = (images[row] for row in range(len(images) - self._datasets[0].class_images, len(images)))
         return [image for image in last if not image.digest]
 
-    def _encode_captions(self, name: str, captions: list[str], device: torch.device) -> None:
+    def _encode_captions(self, name: str, device: torch.device, captions: list[str]) -> None:
         for caption, encoded in zip(captions, self._models.encode(name, captions, device), strict=True):
             self._caches[name].put(caption, encoded)
 
-    def _encode_views(self, loaded: tuple[list[View], list[torch.Tensor]], device: torch.device) -> None:
+    def _encode_views(self, vae: Any, device: torch.device, loaded: tuple[list[View], list[torch.Tensor]]) -> None:
         views, pixels = loaded
-        for view, posterior in zip(views, self._models.posteriors(pixels, device), strict=True):
+        for view, posterior in zip(views, self._models.posteriors(pixels, device, vae), strict=True):
             self._caches[VAE].put(view.key, posterior)
 
-    def _generate_class_image(self, numbered: tuple[int, ImageRecord], device: torch.device) -> None:
+    def _generate_class_image(self, device: torch.device, numbered: tuple[int, ImageRecord]) -> None:
         number, image = numbered
         (prompt,) = image.captions
         seed = self._models.spec.train.seed + CLASS_SEEDS + number
@@ -206,6 +215,15 @@ class Precompute:
 
 def images_at_once(size: tuple[int, int]) -> int:
     return min(IMAGES_AT_ONCE, max(1, PIXELS_AT_ONCE // (size[0] * size[1])))
+
+
+def _in_batches(views: Iterable[View]) -> Iterator[list[View]]:
+    for size, of_a_size in itertools.groupby(sorted(views, key=lambda view: view.size), key=lambda view: view.size):
+        yield from batches(list(of_a_size), images_at_once(size))
+
+
+def _with_pixels(views: list[View]) -> tuple[list[View], list[torch.Tensor]]:
+    return views, [view.pixels() for view in views]
 
 
 def _is_whole(record: ImageRecord) -> bool:

@@ -18,7 +18,7 @@ from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.models.single_file import fetch_pipeline
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
-from zlaunch.tasks.base import Activations, DataPreview, Inputs, Task
+from zlaunch.tasks.base import Activations, DataPreview, Inputs, Stager, Task
 from zlaunch.tasks.diffusion.activations import guessed_activations, traced_activations
 from zlaunch.tasks.diffusion.cache import LatentCache, Precompute, encoder_identity
 from zlaunch.tasks.diffusion.dataset import ImageDataset, class_images_to_generate, find_images, notes_on
@@ -52,7 +52,7 @@ class Diffusion(Task):
         _fetch_weights(spec, family, progress)
         initial_lora = read_initial_lora(family, Path(init)) if init else None
         spec = with_family_defaults(with_parts_of(spec, initial_lora), family)
-        generates_class_images = spec.data.prior and not spec.data.prior.path
+        generates_class_images = spec.data.prior and spec.data.prior.count
         named = family.parts if generates_class_images else _cached_parts(family, spec)
         if named and not known_shapes():
             progress.stage("Fingerprinting the model, for the cache")
@@ -154,8 +154,11 @@ class Diffusion(Task):
         for name in pipeline.family.encoders.keys() & pipeline.trained:
             pipeline.models[name].activation_checkpointing_enable()
 
+    def encode(self, stager: Stager, progress: Progress) -> None:
+        self._precompute.encode(self.components, stager, progress)
+
     def precompute(self, runner: Runner, progress: Progress) -> None:
-        self._precompute.run(runner, progress)
+        self._precompute.generate_class_images(runner, progress)
 
     def loss(self, batch: Batch, device: torch.device) -> torch.Tensor:
         return self._pipeline.loss(batch.examples, device)

@@ -94,10 +94,6 @@ class Stage(ABC):
     def release(self) -> None:
         """Frees the weights that were gathered or prefetched."""
 
-    @abstractmethod
-    def drop(self, model: nn.Module) -> None:
-        """Frees a frozen model that has left the root."""
-
     @property
     def optimizer(self) -> torch.optim.Optimizer:
         """torch's optimizer inside DeepSpeed's. It need not be the one that was given: DeepSpeed rebuilds Adagrad."""
@@ -203,10 +199,6 @@ class Replicated(Stage):
     def release(self) -> None:
         """Nothing is gathered."""
 
-    def drop(self, model: nn.Module) -> None:
-        for parameter in model.parameters():
-            parameter.data = parameter.new_empty(0)
-
     def _process_unless_in_a_block(self, parameter: nn.Parameter, group: int) -> None:
         if parameter in self._in_blocks:
             self._unreduced.add(parameter)
@@ -306,18 +298,6 @@ class Partitioned(Stage):
 
     def release(self) -> None:
         self.engine.optimizer.empty_partition_cache()  # The engine's also collects garbage, which takes far longer.
-
-    def drop(self, model: nn.Module) -> None:
-        """DeepSpeed must never gather the dropped model again."""
-        self.release()
-        optimizer = self.engine.optimizer
-        coordinator = optimizer.parameter_offload.get_param_coordinator()
-        if not coordinator.is_invalid_trace():  # It would prefetch by the order of earlier calls.
-            coordinator._invalidate_trace()
-        dropped: set[Any] = set(model.parameters())
-        optimizer.persistent_parameters[:] = [p for p in optimizer.persistent_parameters if p not in dropped]
-        for parameter in dropped:
-            parameter.ds_tensor.data = parameter.ds_tensor.new_empty(0)
 
 
 def _stay(*_: Any, **__: Any) -> None:

@@ -1,0 +1,44 @@
+"""Loads models straight into partitions. Rank 0 reads one tensor at a time, and every rank keeps its slice."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from zlaunch.models.component import Component
+from zlaunch.zero import group
+from zlaunch.zero.internals import is_partitioned
+from zlaunch.zero.internals.stage import Stage
+
+
+def load_models(
+    stage: Stage, components: Iterable[Component], config: dict[str, Any], device: torch.device, dtype: torch.dtype
+) -> None:
+    placed: set[torch.Tensor] = set()
+    # DeepSpeed keeps the parameters that train in one buffer of one type, if they are offloaded or whole.
+    one_type = "offload_param" in config["zero_optimization"] or config["zero_optimization"]["stage"] < 3
+    for component in components:
+        for parameter in component.module.parameters():
+            if parameter in placed or is_partitioned(parameter):
+                continue  # It is shared with an earlier model.
+            # A new adapter computes in the training type too. Its fp32 master copy is the one that is saved.
+            casts = parameter.requires_grad and (one_type or parameter not in component.origins)
+            parameter.data = _initial_value(component, parameter, device, dtype if casts else parameter.dtype)
+            stage.place(parameter)
+            placed.add(parameter)
+            group.catch_up(device)
+        # Buffers keep their own types: RoPE's frequencies must stay fp32.
+        for buffer in component.module.buffers():
+            buffer.data = _initial_value(component, buffer, device, buffer.dtype)
+            if buffer.numel():
+                dist.broadcast(buffer.view(-1).view(torch.uint8), src=0)
+
+
+def _initial_value(
+    component: Component, tensor: torch.Tensor, device: torch.device, dtype: torch.dtype
+) -> torch.Tensor:
+    if dist.get_rank() != 0:
+        return torch.empty(tensor.shape, dtype=dtype, device=device)
+    value = component.read(component.origins[tensor]) if tensor in component.origins else tensor.data
+    return value.to(device, dtype).contiguous()
