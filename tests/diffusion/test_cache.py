@@ -1,6 +1,5 @@
-"""The cache of latents and text embeddings: used again, never stale, and followed by freeing the text encoders."""
+"""The cache of latents and text embeddings: filled before the denoiser is loaded, used again, and never stale."""
 
-import gc
 import json
 import os
 import shutil
@@ -18,6 +17,7 @@ from tests.support.sweeps import each
 from zlaunch.cache import cache_folder, caching_in, digest_of
 from zlaunch.data.images.catalog import Catalog
 from zlaunch.errors import UsageError
+from zlaunch.models.stored import StoredModel
 from zlaunch.progress import Progress
 from zlaunch.spec import SpecFile
 from zlaunch.tasks import task_class
@@ -27,23 +27,28 @@ from zlaunch.training.loop import train_rank
 
 
 def counting(run):
-    """Trains as usual on one rank, and notes how many rows each frozen part encoded and what it holds in the end."""
-    rows, models = Counter(), {}
+    """Trains as usual on one rank. It notes how many rows each frozen part encoded, and the order in which the parts
+    were loaded, each with the others that held any memory then."""
+    rows, loaded, models, read = Counter(), [], [], StoredModel.read
 
     def count(module, args):
         if isinstance(module, transformers.CLIPTextModel | diffusers.models.autoencoders.vae.Encoder):
-            name = "captions" if isinstance(module, transformers.CLIPTextModel) else "images"
-            rows[name] += len(args[0])
-            models[name] = module
+            rows["captions" if isinstance(module, transformers.CLIPTextModel) else "images"] += len(args[0])
+
+    def holds_memory(model):
+        tensors = (tensor for p in model.module.parameters() for tensor in (p, getattr(p, "ds_tensor", p)))
+        return any(tensor.untyped_storage().nbytes() for tensor in tensors)
+
+    def noting(model, name):
+        if model not in models:
+            loaded.append(" beside ".join(one.folder.name for one in (model, *filter(holds_memory, models))))
+            models.append(model)
+        return read(model, name)
 
     torch.nn.modules.module.register_module_forward_pre_hook(count)
+    StoredModel.read = noting
     train_rank(run)
-    gc.collect()
-    held = {
-        name: sum(tensor.untyped_storage().nbytes() for p in model.parameters() for tensor in (p, p.ds_tensor))
-        for name, model in models.items()
-    }
-    (run.logs / "counted.json").write_text(json.dumps([rows, held]))
+    (run.logs / "counted.json").write_text(json.dumps([rows, loaded]))
 
 
 def test_each_output_is_computed_once_and_again_when_its_source_changes(tmp_path, pipeline_of):
@@ -57,13 +62,13 @@ def test_each_output_is_computed_once_and_again_when_its_source_changes(tmp_path
         job = jobs.forked(spec, f"output={tmp_path / name}", *overrides, work=counting)
         return job.column("loss"), *json.loads((job.output / "logs/counted.json").read_text())
 
-    losses, rows, held = run("first")
+    losses, rows, loaded = run("first")
     assert rows == {"captions": 3 + 2, "images": 3 * 2}
-    assert held["captions"] == 0 < held["images"]
+    assert loaded == ["text_encoder", "vae", "unet", "vae beside unet"]
 
     data = data.rename(tmp_path / "moved")
     moved = f"data.path={data}"
-    assert run("moved-run", moved)[:2] == (losses, {})
+    assert run("moved-run", moved) == (losses, {}, ["unet", "vae beside unet"])
 
     cut, *others = sorted((cache_folder() / "encoded").glob("*/*.safetensors"))
     cut.write_bytes(b"cut short")
@@ -77,9 +82,9 @@ def test_each_output_is_computed_once_and_again_when_its_source_changes(tmp_path
     save_file({key: value * 2 for key, value in weights.items()}, base / "text_encoder/model.safetensors")
     losses, rows, _ = run("changed", moved)
     assert rows == {"captions": 5, "images": 2}
-    uncached, _, held = run("uncached", moved, "data.cache=false")
+    uncached, _, loaded = run("uncached", moved, "data.cache=false")
     assert losses == pytest.approx(uncached, rel=1e-6)
-    assert held["captions"] > 0
+    assert loaded[:2] == ["unet", "text_encoder beside unet"]
 
 
 def test_other_code_encodes_again_and_keeps_the_class_images(tmp_path, pipeline_of, images, monkeypatch):

@@ -6,6 +6,7 @@ import os
 import diffusers
 import pytest
 import torch
+import transformers
 
 from tests.support import jobs, pipelines, tiny, vision
 from zlaunch.job.plan import Planner
@@ -31,8 +32,10 @@ MODELS = {
     "vocabulary": ("llama", DENSE | {"vocab_size": 12001, "num_hidden_layers": 3}),
     "tied": ("llama", DENSE | {"vocab_size": 12001, "num_hidden_layers": 3, "tie_word_embeddings": True}),
 }
+PIPELINES = ("sdxl", "flux", "deep_flux", "flux_t5")
 LORA, CHECKPOINTED, ONE_GPU = "lora.rank=4", "train.gradient_checkpointing=true", "launch.processes=1"
 PARTITIONED, T4 = "zero.resident=false", "train.precision=fp16"
+SHORT_CAPTIONS, ADAM_8BIT = "data.max_length=32", "train.optimizer=adamw_8bit"
 ATTENTION_LORA = f"{LORA} lora.targets=q_proj,v_proj"
 # The model, the tokens in a row or the side of an image, and the overrides.
 JOBS = {
@@ -50,6 +53,8 @@ JOBS = {
     "vision": ("idefics3", 0, LORA),
     "SDXL": ("sdxl", 64, LORA),
     "FLUX": ("flux", 64, f"{CHECKPOINTED} {PARTITIONED} eval.prompts=fox eval.inference_steps=1"),
+    "FLUX QLoRA": ("deep_flux", 32, f"{LORA} {CHECKPOINTED} {ONE_GPU} {SHORT_CAPTIONS} model.quantize=fp8"),
+    "large text encoder": ("flux_t5", 16, f"{LORA} {CHECKPOINTED} {ONE_GPU} {SHORT_CAPTIONS}"),
 }
 MORE_JOBS = {
     "full, checkpointed": ("dense", 30, f"{CHECKPOINTED} {PARTITIONED} train.ema=0.5"),
@@ -73,15 +78,31 @@ MORE_JOBS = {
     "sampling": ("dense", 8, f"{LORA} {CHECKPOINTED} eval.prompts=a,b,c,d,e,f eval.max_new_tokens=60"),
     "SDXL, full": ("sdxl", 64, f"{CHECKPOINTED} {PARTITIONED} data.cache=false"),
     "FLUX LoRA": ("flux", 64, LORA),
+    "FLUX in nf4": ("deep_flux", 32, f"{LORA} {CHECKPOINTED} {PARTITIONED} {SHORT_CAPTIONS} model.quantize=nf4"),
+    "FLUX, full, 8-bit Adam": ("deep_flux", 32, f"{CHECKPOINTED} {PARTITIONED} {SHORT_CAPTIONS} {ADAM_8BIT}"),
+    "FLUX, full, offloaded": ("deep_flux", 32, f"{CHECKPOINTED} {PARTITIONED} {SHORT_CAPTIONS} zero.offload=optimizer"),
+    "large text encoder, partitioned": ("flux_t5", 16, f"{LORA} {CHECKPOINTED} {SHORT_CAPTIONS} zero.stage=2"),
+    "large text encoder in fp8": (
+        "flux_t5",
+        16,
+        f"{LORA} {CHECKPOINTED} {ONE_GPU} {SHORT_CAPTIONS} model.quantize=fp8",
+    ),
 }
 
 
 def save_pipeline(folder, family):
     """With a wider denoiser than the other tests', whose tensors would be smaller than the allocator's blocks."""
     torch.manual_seed(0)
-    pipeline = pipelines.FAMILIES[family]()
-    if family == "flux":
+    pipeline = pipelines.FAMILIES["flux" if "flux" in family else family]()
+    if family == "flux_t5":
+        sizes = {"d_model": 256, "d_ff": 640, "d_kv": 32, "num_heads": 8, "num_layers": 8}
+        pipeline.text_encoder_2 = transformers.T5EncoderModel(transformers.T5Config(vocab_size=40, **sizes))
+        wider = {"joint_attention_dim": 256}
+        pipeline.transformer = diffusers.FluxTransformer2DModel.from_config({**pipeline.transformer.config, **wider})
+    elif "flux" in family:
         wider = {"attention_head_dim": 32, "axes_dims_rope": (8, 12, 12), "num_attention_heads": 2}
+        if family == "deep_flux":  # Its weights outweigh its activations.
+            wider |= {"num_attention_heads": 4, "num_layers": 4, "num_single_layers": 6}
         pipeline.transformer = diffusers.FluxTransformer2DModel.from_config({**pipeline.transformer.config, **wider})
     else:
         wider = {"block_out_channels": (32, 64), "norm_num_groups": 8}
@@ -97,7 +118,7 @@ def model_of(tmp_path_factory):
         folder = tmp_path_factory.mktemp(name)
         if name in MODELS:
             return tiny.save_model(folder, MODELS[name][0], torch.bfloat16, **MODELS[name][1])
-        return save_pipeline(folder, name) if name in pipelines.FAMILIES else vision.save_model(folder, name, DENSE)
+        return save_pipeline(folder, name) if name in PIPELINES else vision.save_model(folder, name, DENSE)
 
     return saved
 
@@ -105,7 +126,7 @@ def model_of(tmp_path_factory):
 def write_job(folder, model_of, model, size, overrides):
     keys = {"checkpoint": {"every": "never"}, "launch": {"device": "cuda"}, "zero": {"resident": "auto"}}
     train = {"optimizer": "adamw", "learning_rate": 1e-4, "steps": 3, "gradient_checkpointing": False}
-    if model in pipelines.FAMILIES:
+    if model in PIPELINES:
         pipelines.save_images(data := folder / "images", [(size, size)] * 4)
         keys |= {"task": "diffusion", "data_keys": {"resolution": size}}
     elif model in MODELS:
@@ -124,6 +145,7 @@ def test_the_plan_is_never_too_low_and_at_most_30_percent_too_high(tmp_path, mon
     model, size, overrides = (JOBS | MORE_JOBS)[name]
     monkeypatch.setattr(workload, "LEAST_BUCKET", 0)  # as at full size, where a block is larger than that
     monkeypatch.setenv("SIMULATED_GPU_CAPABILITY", "7.5" if T4 in overrides else "9.0")
+    monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "cache"))  # With a warm one, no encoder would be loaded.
     spec, overrides = write_job(tmp_path, model_of, model, size, overrides)
     forecast = Planner(spec, overrides).forecast()
     job = jobs.forked(spec, *overrides)

@@ -139,7 +139,11 @@ class Planner:
         if changes not in self._built:
             self._built[changes] = None
             task = self._unquantized.pop(changes[:-1], None) if changes[-1].key == "model.quantize" else None
-            if task and not any(component.quantized for component in task.components.values()):
+            if (
+                task
+                and task.spec.is_language_model
+                and not any(component.quantized for component in task.components.values())
+            ):
                 task.quantize()  # This is quicker than adding its LoRA again.
             else:
                 task = self._unquantized[changes] = self._task(self._spec_with(changes), Progress())

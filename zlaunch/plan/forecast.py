@@ -159,16 +159,22 @@ def _changes_to_result(spec: Spec, longest: int) -> Iterator[Change]:
         yield Change("data.cache=true", 1, "frozen encoders run once, and are freed")
     if not spec.lora:
         yield Change("lora.rank=16", 2, "a LoRA, not every weight", True)
-    if spec.is_language_model and spec.model.quantize != "nf4":
+    if spec.is_pipeline and not spec.model.quantize:  # Images show the rounding of 4 bits more than text does.
+        yield Change("model.quantize=fp8", 2, "frozen weights in 8 bits", True)
+    if (spec.is_language_model or spec.is_pipeline) and spec.model.quantize != "nf4":
         yield Change("model.quantize=nf4", 3, "frozen weights in 4 bits", True)
+    if spec.is_pipeline and not spec.model.quantize_encoders:
+        yield Change("model.quantize_encoders=true", 1, "the text encoders are quantized too", True)
     if spec.is_language_model:
         for step, length in enumerate(_lengths_below(longest)):
             yield Change(f"data.max_length={length}", 6 + step, "longer rows are split or cut", True)
     if spec.is_pipeline:
         for step, quarters in enumerate((3, 2)):
-            side = (spec.data.largest_resolution or 0) * quarters // 256 * 64
-            if side >= SHORTEST["data.resolution"]:
-                yield Change(f"data.resolution={side}", 6 + step, "smaller images", True)
+            most = (spec.data.largest_resolution or 0) * quarters // 256 * 64
+            if most >= SHORTEST["data.resolution"]:
+                sides = sorted({min(side, most) for side in spec.data.resolutions})
+                value = most if len(sides) == 1 else f"[{','.join(map(str, sides))}]"
+                yield Change(f"data.resolution={value}", 6 + step, "smaller images", True)
 
 
 def _combinations(changes: Iterable[Change]) -> list[tuple[Change, ...]]:

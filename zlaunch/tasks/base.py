@@ -151,7 +151,7 @@ class Task(ABC):
         return None
 
     def quantize(self) -> None:
-        """Turns this into the task of `model.quantize: nf4`. Only a task that takes that key needs it."""
+        """Turns this into the task of `model.quantize: nf4`. Only a language task needs it."""
         raise NotImplementedError
 
     # For the loop (training/), on every rank.

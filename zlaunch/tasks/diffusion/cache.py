@@ -31,15 +31,17 @@ from zlaunch.models.component import Component
 from zlaunch.models.side_files import files_in
 from zlaunch.models.stored import model_files
 from zlaunch.progress import Progress
+from zlaunch.spec import Spec
 from zlaunch.tasks.base import Stager
 from zlaunch.tasks.diffusion.dataset import ImageDataset, View
 from zlaunch.tasks.diffusion.encoders import EncoderOutputs
 from zlaunch.tasks.diffusion.family import VAE, Family
 from zlaunch.tasks.diffusion.models import CachedOutputs, PipelineModels
+from zlaunch.tasks.diffusion.quantization import scheme_of
 from zlaunch.tensors.reader import checksum
 
 # With what they import, these compute every latent and text embedding.
-ENCODING_CODE = (__name__, "zlaunch.tasks.diffusion.families")
+ENCODING_CODE = (__name__, "zlaunch.tasks.diffusion.families", "zlaunch.tasks.diffusion.quantization")
 CAPTIONS_AT_ONCE = 8
 PIXELS_AT_ONCE = 1024**2
 IMAGES_AT_ONCE = 64
@@ -101,14 +103,16 @@ class LatentCache:
 LatentCaches = dict[str, LatentCache]  # by part
 
 
-def encoder_identity(family: Family, component: str) -> str:
-    """The digest of a pipeline component's files, and of the versions of the libraries that run it."""
+def encoder_identity(spec: Spec, family: Family, component: str) -> str:
+    """The digest of a pipeline component's files, its quantization, and the versions of the libraries that run it."""
     base = family.base
     files = model_files(base.folder / component, base.weight_names()[component])
     if component in family.encoders:
         files += files_in(base.folder / family.encoders[component].tokenizer_name, ["*"])
     versions = [library.__version__ for library in (diffusers, transformers, torch, PIL)]
-    return digest_of([base.class_name, component, versions, [remembered_digest(file) for file in files]])
+    identity = digest_of([base.class_name, component, versions, [remembered_digest(file) for file in files]])
+    scheme = scheme_of(spec, family, component)
+    return f"{identity} {scheme.name}" if scheme else identity
 
 
 def _checksum(tensors: EncoderOutputs) -> str:

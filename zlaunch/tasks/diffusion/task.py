@@ -27,6 +27,8 @@ from zlaunch.tasks.diffusion.export import DiffusionExport
 from zlaunch.tasks.diffusion.families import family_of
 from zlaunch.tasks.diffusion.family import VAE, Family
 from zlaunch.tasks.diffusion.models import CachedOutputs, PipelineModels, build_models, read_initial_lora, with_parts_of
+from zlaunch.tasks.diffusion.quantization import quantized
+from zlaunch.tasks.quantization import description
 from zlaunch.tensors.reader import TensorStream, known_shapes
 
 ALWAYS_WORTH_CACHING = 1000  # images
@@ -56,7 +58,7 @@ class Diffusion(Task):
         named = family.parts if generates_class_images else _cached_parts(family, spec)
         if named and not known_shapes():
             progress.stage("Fingerprinting the model, for the cache")
-        identities = {name: "unread" if known_shapes() else encoder_identity(family, name) for name in named}
+        identities = {name: "unread" if known_shapes() else encoder_identity(spec, family, name) for name in named}
         prior_images = found.prior_images or class_images_to_generate(spec, family, identities)
         return {
             "model": str(family.base.folder),
@@ -81,7 +83,7 @@ class Diffusion(Task):
         self._pipeline = build_models(family, with_family_defaults(with_parts_of(spec, initial), family), initial)
         spec = self._pipeline.spec
 
-        text_settings = [spec.train.precision, family.length]
+        text_settings = [spec.train.precision, *family.text_settings]
         self._caches = {
             name: LatentCache(inputs["identities"][name], spec.launch.device, [] if name == VAE else text_settings)
             for name in _cached_parts(family, spec)
@@ -101,10 +103,10 @@ class Diffusion(Task):
             self._caches.clear()  # The datasets and `Precompute` share this dict.
         self.spec = spec.but(data=spec.data.but(cache=bool(self._caches)))
 
-        self.components = {name: stored.component() for name, stored in self._pipeline.stored.items()}
+        self.exporter = DiffusionExport(self._pipeline)  # first, since it goes by the stored layers
+        self.components = quantized(self._pipeline, progress)
         for name in self._caches.keys() - {VAE}:
             self.components[name].is_kept = False
-        self.exporter = DiffusionExport(self._pipeline)
         self.export_notes = {"model": inputs["model"], "lora_layers": initial and initial["layers"]}
         self.snapshot_bytes = self.exporter.snapshot_bytes
         self.counts = {
@@ -113,6 +115,8 @@ class Diffusion(Task):
             "class": inputs["class_images"],
         }
         self.described = self._description(inputs["captions"])
+        if packed := description(self.components.values()):
+            self.described["Quantized"] = packed
 
     @cached_property
     def activations(self) -> Activations:

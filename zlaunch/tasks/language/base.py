@@ -35,10 +35,11 @@ from zlaunch.tasks.language.loss import AUX_LOSS, LoadBalancing, TokenLosses, is
 from zlaunch.tasks.language.memory import Trial, activations, sampling_bytes
 from zlaunch.tasks.language.model import LANGUAGE_MODEL, build, generate, image_inputs, text_inputs
 from zlaunch.tasks.language.packing import packing_obstacle
-from zlaunch.tasks.language.quantization import description, quantized
+from zlaunch.tasks.language.quantization import quantized
 from zlaunch.tasks.language.seq2seq import Seq2SeqLosses, check_encoder_decoder
 from zlaunch.tasks.language.tokenizer import Tokenization, stop_tokens
 from zlaunch.tasks.language.untrained_tokens import note_unknown_tokens
+from zlaunch.tasks.quantization import description
 from zlaunch.tensors.reader import PRECISIONS, known_shapes
 
 
@@ -338,7 +339,7 @@ class LanguageTask(Task):
     def _quantize(self, progress: Progress) -> None:
         component = self.components[COMPONENT] = quantized(self.spec, self._base, self.components[COMPONENT], progress)
         if component.quantized:
-            self.described["Quantized"] = description(component)
+            self.described["Quantized"] = description([component])
 
     def _note_missing_kernels(self, progress: Progress) -> None:
         missing = kernels.missing_packages(self.model) if self.spec.launch.device == "cuda" else []

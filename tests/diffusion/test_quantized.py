@@ -1,0 +1,114 @@
+"""`model.quantize` for a pipeline: a LoRA trains as in a plain loop on weights that the libraries have rounded."""
+
+import re
+
+import peft
+import pytest
+import torch
+from PIL import Image
+
+from tests.support import diffusion_oracle as oracle
+from tests.support import full_size, jobs, pipelines
+from tests.support.quantized import round_trip
+from tests.support.sweeps import each, sweep
+from zlaunch.data.images.catalog import Catalog
+from zlaunch.job.plan import Planner
+from zlaunch.progress import Progress
+from zlaunch.spec import SpecFile
+from zlaunch.tasks import task_class
+
+# The linear layers of FLUX.1's blocks, less the first modulation, and those of CLIP's and T5's.
+ROUNDED = {
+    "transformer": r"(?!transformer_blocks\.0\.norm1)(single_)?transformer_blocks\.",
+    "text_encoder": r".*layers\.",
+    "text_encoder_2": r"encoder\.block\.",
+}
+TARGETS = ["to_q", "to_v", "proj_mlp"]
+
+
+@torch.no_grad()
+def rounded(base, scheme, parts):
+    pipeline = pipelines.load(base)
+    for part in parts:
+        for name, layer in getattr(pipeline, part).named_modules():
+            if isinstance(layer, torch.nn.Linear) and re.match(ROUNDED[part], name):
+                layer.weight.copy_(round_trip(layer.weight, scheme))
+    return pipeline
+
+
+@pytest.mark.parametrize(
+    ("scheme", "settings"),
+    [
+        ("fp8", "launch.processes=3 train.gradient_checkpointing=true"),
+        ("nf4", "launch.processes=1 data.cache=false"),
+        sweep("fp8", "launch.processes=1"),
+        sweep("nf4", "launch.processes=3"),
+        sweep("int8", "launch.processes=3 data.cache=false"),
+        sweep("int8", "launch.processes=1 zero.offload=all"),
+        sweep("nf4", "zero.stage=2 model.quantize_encoders=false"),
+    ],
+)
+def test_a_lora_equals_the_plain_loop_and_merges_into_the_stored_weights(tmp_path, pipeline_of, scheme, settings):
+    base = pipeline_of("flux")
+    rows = pipelines.save_images(tmp_path / "data", [(16, 16), (32, 8), (16, 16), (16, 16), (8, 32)])
+    train = {"steps": 3, "batch_size": 5, "learning_rate": 1.0}
+    keys = {"lora": {"rank": 3, "targets": TARGETS}, "eval": {"prompts": ["a hen"], "inference_steps": 2}}
+    spec = pipelines.write_spec(tmp_path, base, tmp_path / "data", train=train, export={"merge": True}, **keys)
+    job = jobs.forked(spec, f"model.quantize={scheme}", *settings.split())
+
+    pipeline = rounded(base, scheme, ["transformer"] if "quantize_encoders" in settings else ROUNDED)
+    torch.manual_seed(0)
+    peft.inject_adapter_in_model(peft.LoraConfig(r=3, lora_alpha=3, target_modules=TARGETS), pipeline.transformer)
+    loop = oracle.Loop(pipeline, oracle.flux_loss, rows).train([range(5)] * 3, {"transformer": 1.0})
+    assert job.column("loss") == pytest.approx(loop.losses, rel=1e-5)
+    assert job.column("grad_norm") == pytest.approx(loop.norms, rel=1e-4)
+    assert oracle.difference(Image.open(job.output / "samples/step-3/0.png"), oracle.drawn(pipeline, "a hen")) <= 1
+
+    expected = oracle.weights(pipelines.load(base))
+    for name, layer in pipeline.transformer.named_modules():
+        if isinstance(layer, peft.tuners.lora.Linear):
+            expected["transformer"][f"{name}.weight"] += layer.get_delta_weight("default").detach()
+    torch.testing.assert_close(oracle.weights(pipelines.load(job.output / "merged")), expected, atol=1e-5, rtol=0)
+
+
+def test_a_rounded_model_shares_no_embeddings_or_class_images_with_the_plain_one(tmp_path, pipeline_of, images):
+    keys = {"prior": {"prompt": "a dog", "count": 1}}
+    path = pipelines.write_spec(tmp_path, pipeline_of("sd"), images, 1, keys, lora={})
+
+    def prepared(*overrides):
+        spec = SpecFile(path, overrides).spec
+        inputs = task_class(spec).prepare(spec, Progress())
+        return *(inputs["identities"][part] for part in ("vae", "text_encoder")), Catalog(inputs["train"])[-1].path
+
+    fp8 = "model.quantize=fp8"
+    cases = [(), [fp8], ["model.quantize=int8"], [fp8, "model.quantize_encoders=false"]]
+    latents, embeddings, class_images = zip(*(prepared(*case) for case in cases), strict=True)
+    assert (len(set(latents)), len(set(embeddings)), len(set(class_images))) == (1, 3, 4)
+    assert embeddings[0] == embeddings[3]
+
+
+@pytest.mark.parametrize("family", each(list(pipelines.EVERY), always=["sdxl"]))
+def test_every_family_trains_and_samples_when_it_is_quantized(tmp_path, pipeline_of, images, family):
+    sampling = {"prompts": ["a hen"], "inference_steps": 1}
+    spec = pipelines.write_spec(tmp_path, pipeline_of(family), images, 1, lora={"rank": 2}, eval=sampling)
+    forecast = Planner(spec, ["model.quantize=int8"]).forecast()
+    plain, job = (jobs.forked(spec, f"output={tmp_path / q}", f"model.quantize={q}") for q in ("null", "int8"))
+
+    assert not forecast.task.activations.guessed
+    assert [name for name, part in forecast.task.components.items() if not part.quantized] == ["vae"]
+    assert plain.column("loss") != job.column("loss") == pytest.approx(plain.column("loss"), rel=0.02)
+
+
+@pytest.mark.sweep
+def test_a_plan_offers_to_quantize_and_lowers_only_the_larger_resolutions(tmp_path):
+    base = full_size.save_pipeline(tmp_path / "base", "flux")
+    pipelines.save_images(tmp_path / "data", [(1024, 1024)])
+    spec = tmp_path / "spec.yaml"
+    spec.write_text(f"{{task: diffusion, model: {base}, data: {tmp_path / 'data'}, output: run, lora: {{rank: 16}}}}")
+
+    def remedies(gpus, *overrides):
+        forecast = Planner(spec, ["data.resolution=[512,1024]", "train.batch_size=1", *overrides], gpus).forecast()
+        return [remedy.overrides for remedy in forecast.remedies]
+
+    assert ["model.quantize=fp8"] in remedies("1x24GB")
+    assert ["data.resolution=[512,768]"] in remedies("1x11GB", "model.quantize=nf4")
