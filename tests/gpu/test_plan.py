@@ -2,6 +2,7 @@
 
 import functools
 import os
+import shutil
 
 import diffusers
 import pytest
@@ -9,6 +10,7 @@ import torch
 import transformers
 
 from tests.support import jobs, pipelines, tiny, vision
+from zlaunch.cache import cache_folder
 from zlaunch.job.plan import Planner
 from zlaunch.plan import workload
 
@@ -145,7 +147,7 @@ def test_the_plan_is_never_too_low_and_at_most_30_percent_too_high(tmp_path, mon
     model, size, overrides = (JOBS | MORE_JOBS)[name]
     monkeypatch.setattr(workload, "LEAST_BUCKET", 0)  # as at full size, where a block is larger than that
     monkeypatch.setenv("SIMULATED_GPU_CAPABILITY", "7.5" if T4 in overrides else "9.0")
-    monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "cache"))  # With a warm one, no encoder would be loaded.
+    shutil.rmtree(cache_folder() / "encoded", ignore_errors=True)  # With a warm one, no encoder would be loaded.
     spec, overrides = write_job(tmp_path, model_of, model, size, overrides)
     forecast = Planner(spec, overrides).forecast()
     job = jobs.forked(spec, *overrides)
