@@ -157,6 +157,8 @@ def _changes_to_result(spec: Spec, longest: int) -> Iterator[Change]:
         yield Change("train.precision=auto", 1, "16-bit arithmetic", True)
     if spec.is_pipeline and not spec.data.cache:
         yield Change("data.cache=true", 1, "frozen encoders run once, and are freed")
+    if spec.is_pipeline and not spec.lora and spec.train.optimizer == "adamw":
+        yield Change("train.optimizer=adamw_8bit", 1, "Adam's moments in 8 bits", True)
     if not spec.lora:
         yield Change("lora.rank=16", 2, "a LoRA, not every weight", True)
     if spec.is_pipeline and not spec.model.quantize:  # Images show the rounding of 4 bits more than text does.
