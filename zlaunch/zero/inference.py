@@ -45,14 +45,14 @@ class Inference:
 
     @contextmanager
     def _loaded(self, model: Component) -> Iterator[Run]:
-        root = Root({"model": model}).requires_grad_(False)
+        root = Root({"model": model}).requires_grad_(False).eval()
         self._engine.check_ranks_agree(root)
         config = inference_config(self._spec, ModelSizes.of([model]))
         stage = Partitioned(config)
         for block in model.blocks():
             stage.add_block(block)
         load_models(stage, [model], config, self.device, PRECISIONS[self._spec.train.precision])
-        stage.start(root, lambda: deepspeed.initialize(model=root, config=config)[0].eval())
+        stage.start(root, lambda: deepspeed.initialize(model=root, config=config)[0])
         audit.check_is_partitioned(stage)
 
         @torch.no_grad()
