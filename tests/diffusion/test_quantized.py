@@ -10,7 +10,7 @@ from PIL import Image
 from tests.support import diffusion_oracle as oracle
 from tests.support import full_size, jobs, pipelines
 from tests.support.quantized import round_trip
-from tests.support.sweeps import each, sweep
+from tests.support.sweeps import sweep
 from zlaunch.data.images.catalog import Catalog
 from zlaunch.job.plan import Planner
 from zlaunch.progress import Progress
@@ -40,7 +40,7 @@ def rounded(base, scheme, parts):
     ("scheme", "settings"),
     [
         ("fp8", "launch.processes=3 train.gradient_checkpointing=true"),
-        ("nf4", "launch.processes=1 data.cache=false"),
+        sweep("nf4", "launch.processes=1 data.cache=false"),
         sweep("fp8", "launch.processes=1"),
         sweep("nf4", "launch.processes=3"),
         sweep("int8", "launch.processes=3 data.cache=false"),
@@ -78,7 +78,8 @@ def test_a_rounded_model_shares_no_embeddings_or_class_images_with_the_plain_one
     def prepared(*overrides):
         spec = SpecFile(path, overrides).spec
         inputs = task_class(spec).prepare(spec, Progress())
-        return *(inputs["identities"][part] for part in ("vae", "text_encoder")), Catalog(inputs["train"])[-1].path
+        *_, class_image = Catalog(inputs["train"]).column("path")
+        return inputs["identities"]["vae"], inputs["identities"]["text_encoder"], class_image
 
     fp8 = "model.quantize=fp8"
     cases = [(), [fp8], ["model.quantize=int8"], [fp8, "model.quantize_encoders=false"]]
@@ -87,7 +88,8 @@ def test_a_rounded_model_shares_no_embeddings_or_class_images_with_the_plain_one
     assert embeddings[0] == embeddings[3]
 
 
-@pytest.mark.parametrize("family", each(list(pipelines.EVERY), always=["sdxl"]))
+@pytest.mark.sweep
+@pytest.mark.parametrize("family", pipelines.EVERY)
 def test_every_family_trains_and_samples_when_it_is_quantized(tmp_path, pipeline_of, images, family):
     sampling = {"prompts": ["a hen"], "inference_steps": 1}
     spec = pipelines.write_spec(tmp_path, pipeline_of(family), images, 1, lora={"rank": 2}, eval=sampling)
