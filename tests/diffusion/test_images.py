@@ -6,6 +6,7 @@ import math
 import threading
 import unicodedata
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import datasets
 import numpy as np
@@ -47,7 +48,8 @@ class Notes(Progress, list):
 
 
 def found(path, notes=None, **keys):
-    spec = {"task": "diffusion", "model": {"path": "m"}, "data": {"path": str(path), **keys}, "output": "o"}
+    data = {"path": path if isinstance(path, list) else str(path), **keys}
+    spec = {"task": "diffusion", "model": {"path": "m"}, "data": data, "output": "o"}
     return find_images(Spec.model_validate(spec), Progress() if notes is None else notes)
 
 
@@ -96,6 +98,16 @@ def test_an_image_that_is_cut_short_is_found_by_the_check(kind):
     content = saved(pipelines.image((64, 64), seed=0), kind)
     with pytest.raises(BadImage):
         checked_size(content[: len(content) * 3 // 4])
+
+
+def test_an_iphones_photo_comes_out_upright(tmp_path):
+    """The file stores a 32x48 image, red above blue, and a quarter turn to the right."""
+    (photo,) = found(write(tmp_path, {"IMG_1.HEIC": (Path(__file__).parent / "turned.heic").read_bytes()}), prompt="a")[
+        0
+    ]
+
+    assert photo.size == photo.open().size == (48, 32)
+    np.testing.assert_allclose(np.asarray(photo.open(), int)[16, [8, 40]], [(0, 0, 255), (255, 0, 0)], atol=8)
 
 
 def test_a_huge_image_is_refused_by_its_header():
@@ -291,7 +303,7 @@ def test_every_file_is_read_or_named(tmp_path):
         ({"a.txt": "a fox", "a.png.txt": "a hen"}, "a.txt and a.png.txt give it different captions"),
         ({"a.txt": "[trigger], in red"}, "its caption has the placeholder [trigger]"),
         ({"metadata.csv": "image,text\na.png,a [Trigger]"}, "its caption has the placeholder [trigger]"),
-        ({"b.jpg": b"\0\0\0\x18ftypheic" + bytes(99)}, "b.jpg: it is a HEIC photo"),
+        ({"b.jpg": b"\0\0\0\x18ftypheic" + bytes(99)}, "b.jpg: it is a HEIC photo, damaged"),
         ({"Bb.png": 2, "bB.png": 3, "metadata.csv": "image\nbb.png"}, "(bb.png): there is no such file"),
     ],
 )

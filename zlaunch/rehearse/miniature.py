@@ -17,6 +17,7 @@ import yaml
 
 from zlaunch.adapters.selection import for_fewer_layers
 from zlaunch.data.images.catalog import Catalog
+from zlaunch.data.images.masks import MASK_LABEL
 from zlaunch.data.mixture import Part
 from zlaunch.data.text.cache import TokenCache, text_header
 from zlaunch.data.text.entry_columns import EntryColumns
@@ -26,7 +27,7 @@ from zlaunch.progress import Progress
 from zlaunch.rehearse import Scratch
 from zlaunch.rehearse.language import save_language_model
 from zlaunch.spec import Spec
-from zlaunch.spec.schema import CheckpointSpec, DatasetSpec, DataSpec, LaunchSpec, LoraSpec
+from zlaunch.spec.schema import CheckpointSpec, DatasetSpec, DataSpec, LaunchSpec, LoraSpec, PriorSpec
 from zlaunch.tasks.base import Inputs, Task
 from zlaunch.tasks.language.base import LanguageTask, row_format_of
 from zlaunch.tasks.language.data import open_data
@@ -102,12 +103,16 @@ def _of_a_pipeline(spec: Spec, task: Task, inputs: Inputs, scratch: Scratch) -> 
         validation = Catalog(inputs["held_out"])
         data = data.but(eval=saved("validation", validation, range(len(validation)), VALIDATION_ROWS))
     prior = data.prior
-    if prior and prior.path:
-        prior = prior.but(path=saved("class", catalog, range(instance_images, len(catalog)), CLASS_IMAGES))
+    if inputs["class_images"] and not (prior and prior.count):  # Those of a kohya config need no `data.prior`.
+        prior = (prior or PriorSpec()).but(
+            path=saved("class", catalog, range(instance_images, len(catalog)), CLASS_IMAGES)
+        )
     elif prior:
         prior = prior.but(count=min(prior.count or 1, CLASS_IMAGES))
     side = min(task.spec.data.largest_resolution or 0, max(1, RESOLUTION // family.multiple) * family.multiple)
     data = data.but(path=[saved("train", catalog, range(instance_images), ROWS)], prior=prior, resolution=side)
+    has_masks = any(scratch.data.glob(f"train-*{MASK_LABEL}.png"))
+    data = data.but(masks=has_masks, unmasked_weight=data.unmasked_weight if has_masks else 0.0)
     small = _small_spec(spec, task, models.values(), data, scratch)
     parameters = sum(model.num_parameters() for model in models.values())
     left_out = sorted(family.base.weight_names().keys() - models.keys())
@@ -226,6 +231,8 @@ def _save_images(catalog: Catalog, rows: list[int], file: Path) -> str:
         # It is copied, since the same file may serve for both training and validation here.
         copy = file.with_name(f"{file.stem}-{len(lines)}")
         copy.write_bytes(image.file.read_bytes())
+        if image.mask:
+            image.open_mask().save(f"{copy}{MASK_LABEL}.png")
         lines.append(json.dumps({"image": copy.name, "text": image.captions}) + "\n")
     file.write_text("".join(lines))
     return str(file)

@@ -14,7 +14,7 @@ from zlaunch.spec.entries import (
     validation_entries,
 )
 from zlaunch.spec.prompt_format import format_problem, is_all_formatted
-from zlaunch.spec.schema import IGNORE, SCRIPT, DatasetSpec, DataSpec, Spec
+from zlaunch.spec.schema import ALPHA, IGNORE, SCRIPT, DatasetSpec, DataSpec, Spec
 
 Problems = Iterator[tuple[Key, str]]
 
@@ -37,6 +37,7 @@ def data_problems(spec: Spec) -> Problems:
         yield from _split(("data", "split"), data.split, any(map(has_splits, data.datasets)))
     if data.system and is_all_formatted(data):
         yield ("data", "system"), "a `prompt_format` is the whole prompt. Write `data.system` into it."
+    yield from _masks(("data", "masks"), data.masks, data.places)
     problems = [problem for key, entry in keyed_entries(data) for problem in _entry(key, entry, spec)]
     yield from problems or _validation(spec)
 
@@ -72,6 +73,9 @@ def _entry(key: Key, entry: DatasetSpec, spec: Spec) -> Problems:
         return
     yield from _of_another_task(key, entry, spec)
     yield from _columns((*key, "columns"), entry.columns or {}, spec)
+    yield from _masks((*key, "masks"), entry.masks, [entry.path])
+    if entry.captions == "prompt" and spec.is_pipeline and not (entry.prompt or spec.data.prompt or spec.data.trigger):
+        yield (*key, "captions"), "`captions: prompt` needs a `prompt`. Add one."
     if entry.split:
         yield from _split((*key, "split"), entry.split, has_splits(entry))
     is_on_the_hub = paths.is_hub_id(entry.path)
@@ -99,12 +103,22 @@ def _of_another_task(key: Key, entry: DatasetSpec, spec: Spec) -> Problems:
     applies = {
         "columns": not spec.is_custom,
         "replace": spec.is_language_model,
-        "prompt": spec.is_language_model and "label" not in spec.task_row.columns,
+        "prompt": spec.is_pipeline or (spec.is_language_model and "label" not in spec.task_row.columns),
         "prompt_format": spec.is_language_model,
+        **dict.fromkeys(("captions", "resolution", "masks"), spec.is_pipeline),
     }
     for name, does_apply in applies.items():
-        if getattr(entry, name) and not does_apply:
+        if getattr(entry, name) and getattr(entry, name) != DatasetSpec.model_fields[name].default and not does_apply:
             yield (*key, name), f"`{name}` has no meaning for `task: {spec.task}`. Remove it."
+
+
+def _masks(key: Key, masks: bool | str | None, places: list[str]) -> Problems:
+    if not isinstance(masks, str) or masks == ALPHA:
+        return
+    if not paths.exists(f"{masks}/"):
+        yield key, f"{not_found('folder of masks', masks)} The other values are true, false and {ALPHA}."
+    elif within := [place for place in places if not paths.is_hub_id(place) and paths.is_within(place, masks)]:
+        yield key, f"{masks} holds {within[0]} too. Give the masks a folder of their own, or set it to true."
 
 
 def _columns(key: Key, columns: Mapping[str, str], spec: Spec) -> Problems:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from zlaunch.spec import paths
-from zlaunch.spec.schema import DatasetSpec, DataSpec
+from zlaunch.spec.schema import ALPHA, DatasetSpec, DataSpec
 
 TRAIN_SPLIT = "train"
 _BOUND = r"-?\d[\d_]{0,20}(?<!_)%?|-?\d{0,3}\.\d{1,9}%|"
@@ -75,6 +75,7 @@ def training_entries(data: DataSpec) -> list[DatasetSpec]:
             split=entry.split or (data.split if inherits else None),
             subset=entry.subset or (data.subset if inherits else None),
             columns=data.columns if entry.columns is None else entry.columns,
+            masks=data.masks if entry.masks is None else entry.masks,
         )
         for entry, inherits in zip(data.datasets, with_splits, strict=True)
     ]
@@ -104,6 +105,11 @@ def names_a_split(data: DataSpec, prefers_folder: bool = False) -> bool:
     return ":" in data.eval or any(map(has_splits, data.datasets))
 
 
+def mask_folders(data: DataSpec) -> list[str]:
+    settings = [data.masks, *(entry.masks for entry in (*data.datasets, *data.eval_datasets))]
+    return [place for place in settings if isinstance(place, str) and place != ALPHA]
+
+
 def _with_splits(entries: list[DatasetSpec]) -> list[bool]:
     """Which entries a split's name is meant for."""
     found = list(map(has_splits, entries))
@@ -112,14 +118,18 @@ def _with_splits(entries: list[DatasetSpec]) -> list[bool]:
 
 def _read_alike(entry: DatasetSpec, training: list[DatasetSpec], data: DataSpec) -> DatasetSpec:
     """A validation entry that does not say how its rows are read takes each setting on which training entries agree."""
-    if training and entry.columns is None and not any(way_of_reading(entry).values()):
+    if training and way_of_reading(entry) == way_of_reading(DatasetSpec.model_construct(path=entry.path)):
         first = way_of_reading(training[0])
         entry = entry.but(
             **{name: own for name, own in first.items() if all(getattr(t, name) == own for t in training)}
         )
-    return entry.but(columns=data.columns if entry.columns is None else entry.columns)
+    return entry.but(
+        columns=data.columns if entry.columns is None else entry.columns,
+        masks=data.masks if entry.masks is None else entry.masks,
+    )
 
 
 def way_of_reading(entry: DatasetSpec) -> dict[str, object]:
     """The entry's settings that decide what becomes of a row."""
-    return {name: getattr(entry, name) for name in ("columns", "prompt", "prompt_format", "replace")}
+    names = ("columns", "prompt", "prompt_format", "replace", "captions", "resolution", "masks")
+    return {name: getattr(entry, name) for name in names}

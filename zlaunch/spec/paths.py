@@ -51,7 +51,7 @@ def without_credentials(text: str) -> str:
 def is_hub_id(place: str) -> bool:
     """Whether `place` is nothing here, and is spelt like a repository and not like a file."""
     spelt_so = re.fullmatch(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", place, re.ASCII)
-    is_file_name = place.lower().endswith(DATA_SUFFIXES + COMPRESSION_SUFFIXES + CHECKPOINT_SUFFIXES)
+    is_file_name = place.lower().endswith(DATA_SUFFIXES + COMPRESSION_SUFFIXES + CHECKPOINT_SUFFIXES + (".toml",))
     return bool(spelt_so) and not is_file_name and not exists(place)
 
 

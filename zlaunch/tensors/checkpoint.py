@@ -35,6 +35,7 @@ BUFFERS = "buffers"  # It is not among a manifest's kinds, since releases that k
 _loss_settings = attrgetter(
     "model.overrides", "model.quantize", "data.resolution", "data.buckets", "train.beta", "train.reference",
     "train.snr_gamma", "train.timestep_sampling", "train.timestep_shift", "train.guidance", "options",
+    "data.trigger", "data.unmasked_weight", "train.noise_offset",
 )  # fmt: skip
 
 

@@ -1,10 +1,11 @@
 """Finds an image's file, checks it before training, and lists all images in an Arrow file that the ranks map."""
 
 import itertools
+import json
 import os
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -16,17 +17,21 @@ import pyarrow.feather
 from PIL import Image
 
 from zlaunch.cache import cache_folder, digest_of, file_digest, writing_cache
-from zlaunch.data.images.decode import FILE_BYTES, MAX_BYTES, BadImage, Size, checked_size, decode
+from zlaunch.data.images.decode import FILE_BYTES, MAX_BYTES, BadImage, Resize, Size, checked_size, decode, decode_mask
 from zlaunch.data.prefetch import prefetch
 from zlaunch.errors import CacheLost, UsageError, ZlaunchError
 from zlaunch.files import atomic_write
 from zlaunch.host import usable_cpus
+from zlaunch.spec.schema import TRIGGER, DataSpec
 
 MAX_CAPTION_CHARACTERS = 100_000
-TRIGGER = "[trigger]"  # ai-toolkit replaces this placeholder.
+CAPTION_SUFFIXES = (".txt", ".caption")
+MASK_SHAPE_TOLERANCE = 0.02  # A mask of another size may differ so much in aspect ratio, from rounding.
 
 MOST_PROBLEMS_SHOWN = 20
 NO_CAPTION = "it has no caption"
+OWN = "their own"
+PROMPT = "the prompt"
 
 
 @dataclass
@@ -40,6 +45,17 @@ class FoundImage:
     repeats: int = 1
     problem: str = ""
     companions: list[Path] = field(default_factory=list)  # the images in its row's other columns, such as its mask
+    fallback: tuple[str, str] | None = None  # a caption that comes before `data.prompt`, after the name of its origin
+    affixes: tuple[str, str] = "", ""  # what goes before and after each caption
+    options: dict[str, Any] = field(default_factory=dict)  # its own values of `ImageOptions`
+    mask: Path | None = None
+    has_alpha_mask: bool = False
+    is_class: bool = False
+    stored_name: str = ""  # what a table that holds the image calls it
+
+    @property
+    def name(self) -> str:
+        return self.content.name if isinstance(self.content, Path) else self.stored_name
 
     def add_caption(self, text: str) -> None:
         """Adds a caption without its line breaks and runs of spaces, which are only how it was saved."""
@@ -47,10 +63,30 @@ class FoundImage:
             self.problem = f"its caption has over {MAX_CAPTION_CHARACTERS:,} characters"
         elif "\0" in text:
             self.problem = "its caption is not UTF-8 text"
-        elif TRIGGER in text.lower():
-            self.problem = f"its caption has the placeholder {TRIGGER}; write your trigger word in its place"
         elif caption := " ".join(text.split()):
             self.captions.append(caption)
+
+    def sidecar_text(self, image: Path, suffixes: Collection[str]) -> tuple[str, list[Path]]:
+        """The text of a.txt or a.png.txt beside a.png, and the files that were read."""
+        names = [image.with_name(stem + suffix) for suffix in suffixes for stem in (image.stem, image.name)]
+        files = [file for file in map(find_file, names) if file]
+        texts = []
+        for file in files:
+            try:
+                with file.open(encoding="utf-8-sig") as opened:
+                    texts.append(opened.read(MAX_CAPTION_CHARACTERS + 1))
+            except UnicodeDecodeError:
+                self.problem = f"{file.name} is not UTF-8 text; save it with that encoding"
+            except OSError as error:
+                self.problem = f"{file.name} can't be read ({error.strerror})"
+        if len({" ".join(text.split()) for text in texts} - {""}) > 1:
+            self.problem = f"{' and '.join(file.name for file in files)} give it different captions; keep one"
+        return max(texts, key=len, default=""), files
+
+    @property
+    def own_options(self) -> str:
+        """Its options as an `ImageRecord` holds them."""
+        return json.dumps(self.options, sort_keys=True) if self.options else ""
 
 
 class ImageRecord(NamedTuple):
@@ -62,6 +98,13 @@ class ImageRecord(NamedTuple):
     height: int
     captions: list[str]
     repeats: int = 1
+    options: str = ""  # its own values of `ImageOptions`, as JSON
+    mask: bytes = b""  # the path of its mask; its own path, if that is its alpha channel
+    mask_digest: str = ""
+
+    @property
+    def has_alpha_mask(self) -> bool:
+        return self.mask == self.path
 
     @property
     def file(self) -> Path:
@@ -71,18 +114,27 @@ class ImageRecord(NamedTuple):
     def size(self) -> Size:
         return self.width, self.height
 
-    def open(self, resize: Callable[[Image.Image], Image.Image] = Image.Image.copy) -> Image.Image:
-        try:
-            with _read(self.file) as content:
-                if self.digest and digest_of(content) != self.digest:
-                    raise BadImage("it has changed since the run began")
-                return decode(content, resize)
-        except BadImage as error:
-            if self.file.is_relative_to(cache_folder()):  # a class image, or one from a table
-                raise CacheLost(f"{self.file} has gone from the cache, or can't be read.") from None
-            raise ZlaunchError(
-                f"{self.file} can no longer be read: {error}. Leave the data alone while it trains."
-            ) from None
+    def open(self, resize: Resize = Image.Image.copy) -> Image.Image:
+        with _unchanged(self.file, self.digest) as content:
+            return decode(content, resize, whitens=not self.has_alpha_mask)
+
+    def open_mask(self, resize: Resize = Image.Image.copy) -> Image.Image:
+        with _unchanged(Path(os.fsdecode(self.mask)), self.mask_digest) as content:
+            return decode_mask(content, self.has_alpha_mask, resize)
+
+
+@contextmanager
+def _unchanged(file: Path, digest: str) -> Iterator[bytes]:
+    """The content of a file that was checked before the run."""
+    try:
+        with _read(file) as content:
+            if digest and digest_of(content) != digest:
+                raise BadImage("it has changed since the run began")
+            yield content
+    except BadImage as error:
+        if file.is_relative_to(cache_folder()):  # a class image, or one from a table
+            raise CacheLost(f"{file} has gone from the cache, or can't be read.") from None
+        raise ZlaunchError(f"{file} can no longer be read: {error}. Leave the data alone while it trains.") from None
 
 
 class Catalog:
@@ -109,15 +161,15 @@ def write_catalog(images: list[ImageRecord]) -> str:
     return str(path)
 
 
-def check_images(found: Iterable[FoundImage], prompt: str | None, key: str) -> tuple[list[ImageRecord], Counter[str]]:
-    """Checks the images, and counts where their captions came from. `prompt` is for those that have none."""
+def check_images(found: Iterable[FoundImage], data: DataSpec, key: str) -> tuple[list[ImageRecord], Counter[str]]:
+    """Checks the images and their masks, and counts where their captions came from."""
     images: list[ImageRecord] = []
     problems: list[tuple[str, str]] = []
     origins: Counter[str] = Counter()
 
     def checked(one: FoundImage) -> tuple[FoundImage, ImageRecord | str]:
         try:
-            return one, _checked(one, one.captions or [prompt or one.folder_caption])
+            return one, _checked(one, data)
         except BadImage as error:
             return one, str(error)
 
@@ -126,7 +178,7 @@ def check_images(found: Iterable[FoundImage], prompt: str | None, key: str) -> t
             problems.append((one.where, outcome))
         else:
             images.append(outcome)
-            origins["their own" if one.captions else "the prompt" if prompt else "their folder's name"] += 1
+            origins[_captions(one, data)[0]] += 1
     if problems:
         raise UsageError(_problem_list(problems, len(images), key), key)
     if not images:
@@ -144,16 +196,52 @@ def cached_image(content: bytes) -> Path:
     return path
 
 
-def _checked(found: FoundImage, captions: list[str]) -> ImageRecord:
+def _captions(found: FoundImage, data: DataSpec) -> tuple[str, list[str]]:
+    """Where the image's captions come from, and what they are."""
+    if found.captions:
+        return OWN, found.captions
+    prompt = data.prior and data.prior.prompt if found.is_class else data.prompt
+    trigger = None if found.is_class else data.trigger
+    choices = [(PROMPT, prompt), ("their folder's name", found.folder_caption), ("the trigger", trigger)]
+    for origin, caption in [found.fallback, *choices] if found.fallback else choices:
+        if caption:
+            return origin, [caption]
+    raise BadImage(NO_CAPTION)
+
+
+def _checked(found: FoundImage, data: DataSpec) -> ImageRecord:
     if found.problem:
         raise BadImage(found.problem)
     with nullcontext(found.content) if isinstance(found.content, bytes) else _read(found.content) as content:
         size = checked_size(content)
         digest = digest_of(content)
-    if not all(captions):
-        raise BadImage(NO_CAPTION)
-    path = found.content.resolve() if isinstance(found.content, Path) else cached_image(content)
-    return ImageRecord(os.fsencode(path), digest, *size, captions, found.repeats)
+        is_cut_out = found.has_alpha_mask and _checked_mask(content, True, size, data)
+    prefix, suffix = found.affixes
+    captions = [" ".join(filter(None, (prefix, caption, suffix))) for caption in _captions(found, data)[1]]
+    if not data.trigger and any(map(TRIGGER.search, captions)):
+        raise BadImage("its caption has the placeholder [trigger]; set data.trigger to the word that goes there")
+    captions = [TRIGGER.sub(lambda _: data.trigger or "", caption) for caption in captions]
+    path = os.fsencode(found.content.resolve() if isinstance(found.content, Path) else cached_image(content))
+    image = ImageRecord(path, digest, *size, captions, found.repeats, found.own_options)
+    if not found.mask:
+        return image._replace(mask=path, mask_digest=digest) if is_cut_out else image
+    try:
+        with _read(found.mask) as content:
+            _checked_mask(content, False, size, data)
+            return image._replace(mask=os.fsencode(found.mask.resolve()), mask_digest=digest_of(content))
+    except BadImage as error:
+        raise BadImage(f"of its mask {found.mask}: {error}") from None
+
+
+def _checked_mask(content: bytes, is_alpha: bool, size: Size, data: DataSpec) -> bool:
+    """Checks the mask of an image of this size, and returns whether it hides anything."""
+    mask = decode_mask(content, is_alpha)
+    if abs(mask.width * size[1] / (mask.height * size[0]) - 1) > MASK_SHAPE_TOLERANCE:
+        raise BadImage(f"it is {mask.width}x{mask.height}, and the image {size[0]}x{size[1]}; give them one shape")
+    shades = [shade for shade, count in enumerate(mask.histogram()) if count]
+    if shades[-1] <= 1 and not data.unmasked_weight:  # A label map has only 0 and 1.
+        raise BadImage(f"it is all {'transparent' if is_alpha else 'black'}, so nothing of the image would train")
+    return shades[0] < 255
 
 
 @contextmanager
@@ -179,7 +267,7 @@ def _problem_list(problems: list[tuple[str, str]], sound: int, key: str) -> str:
         prompt = "data.prior.prompt" if key == "data.prior.path" else "data.prompt"
         lines.append(
             "A caption is a .txt file of the image's name, or the `text` of its row (see data.columns). "
-            f"{prompt} captions all images that have none."
+            f"{prompt}, or class_tokens in kohya's config, captions all images that have none."
         )
     return "\n".join(lines)
 

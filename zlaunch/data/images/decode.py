@@ -5,19 +5,33 @@ import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
+from functools import reduce
+from importlib.util import find_spec
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, ImageOps
+from PIL import ExifTags, Image, ImageChops, ImageCms, ImageOps
 
 Size = tuple[int, int]  # width, height
+Resize = Callable[[Image.Image], Image.Image]
 
-SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif")
+HEIC_SUFFIXES = (".heic", ".heif", ".hif")
+SUFFIXES: tuple[str, ...] = (".png", ".jpg", ".jpeg", ".jfif", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif")
+if find_spec("pi_heif"):
+    import pi_heif
+
+    pi_heif.register_heif_opener()
+    SUFFIXES += HEIC_SUFFIXES
+    HEIC_ADVICE = "damaged or in a codec that can't be read; convert to JPEG or PNG"
+else:
+    HEIC_ADVICE = "read only after pip install 'zlaunch[heic]'"
 _READABLE = set(Image.registered_extensions().values())  # Older Pillows have no AVIF.
-FORMATS = tuple(name for name in ("PNG", "JPEG", "WEBP", "BMP", "TIFF", "GIF", "AVIF") if name in _READABLE)
+FORMATS = tuple(name for name in ("PNG", "JPEG", "WEBP", "BMP", "TIFF", "GIF", "AVIF", "HEIF") if name in _READABLE)
 MAX_PIXELS = 150_000_000
 MAX_BYTES = 1_000_000_000
 _HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1", b"ftypmsf1")
+_DECODING_ERRORS = (OSError, SyntaxError, ValueError, EOFError, RuntimeError)
 _TOO_LARGE = f"it has over {MAX_PIXELS // 10**6} megapixels; scale it down"
 _QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
 
@@ -58,6 +72,18 @@ _PIXELS = DecodeBudget(MAX_PIXELS)
 Image.core.set_block_size(64 << 20)
 
 
+def is_image(path: Path) -> bool:
+    """Whether the file is one to train on. HEIF is a container for many codecs, so its name alone does not tell."""
+    if path.suffix.lower() in HEIC_SUFFIXES and "HEIF" in FORMATS:
+        try:
+            Image.open(path, formats=FORMATS).close()
+        except Image.DecompressionBombError:
+            return True  # The check refuses it by name.
+        except _DECODING_ERRORS:
+            return False
+    return path.suffix.lower() in SUFFIXES
+
+
 def checked_size(content: bytes) -> Size:
     """The image's upright size, once all of the file is known to decode."""
     with _opened(content) as image:
@@ -71,18 +97,26 @@ def checked_size(content: bytes) -> Size:
     return (stored[1], stored[0]) if turned else stored
 
 
-def decode(content: bytes, resize: Callable[[Image.Image], Image.Image] = Image.Image.copy) -> Image.Image:
-    """The image in RGB, with what is transparent turned white. An animation gives its first frame.
+def decode(content: bytes, resize: Resize = Image.Image.copy, whitens: bool = True) -> Image.Image:
+    """The image in RGB, with what is transparent turned white if it `whitens`. An animation gives its first frame.
 
     `resize` returns a new image. It is called here, so that the full-sized one is freed before another is decoded.
     """
     with _opened(content) as image, _loaded(image):
-        return resize(_in_rgb(image))
+        return resize(_in_rgb(image, whitens))
 
 
-def bucket_sizes(resolution: int, multiple: int) -> list[Size]:
+def decode_mask(content: bytes, is_alpha: bool, resize: Resize = Image.Image.copy) -> Image.Image:
+    """A grey mask: the image's alpha, or its brightest channel, with what is transparent turned black."""
+    with _opened(content) as image, _loaded(image):
+        ImageOps.exif_transpose(image, in_place=True)
+        *colours, alpha = _in_mode(_in_8_bits(image), "RGBA").split()
+        return resize(alpha if is_alpha else ImageChops.multiply(reduce(ImageChops.lighter, colours), alpha))
+
+
+def bucket_sizes(resolution: int, multiple: int, step: int | None = None) -> list[Size]:
     """The buckets from the square to 4:1 either way, of at most the square's area and divisible by `multiple`."""
-    step = multiple * max(1, min(BUCKET_STEP, resolution // 8) // multiple)
+    step = math.lcm(step, multiple) if step else multiple * max(1, min(BUCKET_STEP, resolution // 8) // multiple)
     shorts = range(math.ceil(resolution / 2 / step) * step, resolution, step)
     wide = [(resolution**2 // short // step * step, short) for short in shorts]
     return [(resolution, resolution), *(size for long, short in wide for size in ((long, short), (short, long)))]
@@ -112,11 +146,11 @@ class Crop(NamedTuple):
         return ImageOps.fit(image, self.size, Image.Resampling.LANCZOS)
 
 
-def _in_rgb(opened: Image.Image) -> Image.Image:
+def _in_rgb(opened: Image.Image, whitens: bool) -> Image.Image:
     profile = opened.info.get("icc_profile")
     ImageOps.exif_transpose(opened, in_place=True)
     image = _in_8_bits(opened)
-    alpha = _in_mode(image, "RGBA").getchannel("A") if image.has_transparency_data else None
+    alpha = _in_mode(image, "RGBA").getchannel("A") if whitens and image.has_transparency_data else None
     colours = _in_srgb(image if image.mode in ("L", "CMYK") else _in_mode(image, "RGB"), profile)
     if alpha:
         colours.paste("white", mask=ImageOps.invert(alpha))
@@ -148,10 +182,10 @@ def _opened(content: bytes) -> Iterator[Image.Image]:
         if content.startswith(b"version https://git-lfs"):
             raise BadImage("it is a Git LFS pointer; run git lfs pull") from None
         if content[4:12] in _HEIC_BRANDS:
-            raise BadImage("it is a HEIC photo; convert it to JPEG or PNG") from None
+            raise BadImage(f"it is a HEIC photo, {HEIC_ADVICE}") from None
         raise BadImage(f"it is no image of a known format ({', '.join(FORMATS)})") from None
-    except (OSError, SyntaxError, ValueError, EOFError) as error:
-        raise BadImage(f"it is damaged or cut short ({error})") from None
+    except _DECODING_ERRORS as error:
+        raise BadImage(f"it is damaged or cut short ({str(error).strip()})") from None
 
 
 def _in_8_bits(image: Image.Image) -> Image.Image:

@@ -3,46 +3,48 @@
 import itertools
 import os
 import re
-import tomllib
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
 from zlaunch.cache import digest_of
-from zlaunch.data.images.catalog import MAX_CAPTION_CHARACTERS, FoundImage, find_file, normalized_name
-from zlaunch.data.images.decode import SUFFIXES
+from zlaunch.data.images import kohya
+from zlaunch.data.images.catalog import CAPTION_SUFFIXES, FoundImage, find_file, normalized_name
+from zlaunch.data.images.decode import HEIC_ADVICE, HEIC_SUFFIXES, SUFFIXES, is_image
+from zlaunch.data.images.masks import MaskFinder, MaskNames, folders_between, for_class_images, mask_label_of
+from zlaunch.data.images.options import squares
+from zlaunch.data.images.skipped import Skipped
+from zlaunch.data.images.subsets import ConfigImages
 from zlaunch.data.mixture import Mixture, Part, open_mixture
 from zlaunch.data.readers import Header
 from zlaunch.data.readers.files import LocatedRows, OnProgress, folded
 from zlaunch.data.sources import Listing, Opener, RowSource, file_source, is_repository, list_folder, sources_at
-from zlaunch.errors import UsageError, some_of
+from zlaunch.errors import UsageError, about, some_of
 from zlaunch.progress import Progress
-from zlaunch.spec import paths
-from zlaunch.spec.entries import TRAIN_SPLIT, slices_of, validation_entries
-from zlaunch.spec.schema import DatasetSpec, DataSpec
+from zlaunch.spec import Spec, paths
+from zlaunch.spec.entries import TRAIN_SPLIT, mask_folders, slices_of, validation_entries
+from zlaunch.spec.schema import DatasetSpec
 
+PRIOR = "data.prior.path"
 IMAGE_COLUMNS = ("image", "file_name")
 CAPTION_COLUMNS = ("text", "caption", "prompt")
 _ADVICE = "Name them file_name and text, or map yours with data.columns, as in {photo: image, title: text}."
-OTHER_IMAGE_SUFFIXES = (".heic", ".heif", ".jxl", ".psd", ".svg", ".exr", ".dng", ".cr2", ".cr3", ".nef", ".arw")
 METADATA = ("metadata.jsonl", "metadata.csv", "metadata.tsv", "metadata.json", "metadata.parquet")
-CAPTION_SUFFIXES = (".txt", ".caption")
-
-_ONETRAINER = ("-masklabel", "-condlabel")
-_MASK_OF = re.compile(r"(.+)[-_. ]mask|mask[-_. ](.+)")
-_MASK_FOLDER = re.compile(r"(.+[-_ ])?masks?([-_ ](images|imgs?))?|conditioning([-_ ](images|data))?")
 
 KOHYA_NAME = re.compile(r"([1-9][0-9]{0,2}|1000)_(.+)")  # 001_intro and 2024_holiday are ordinary names.
-MAX_TOML_BYTES = 1_000_000
 _CLASS_FOLDER = re.compile(r"reg(ulari[sz]ation)?([-_ ]?(images|imgs?|data))?|class[-_ ]?(images|imgs?)")
 
 
 class Finder:
     """Lists the training, validation and class images, and notes every file that it skips."""
 
-    def __init__(self, data: DataSpec, progress: Progress, opener: Opener) -> None:
-        self._data = data
+    def __init__(self, spec: Spec, progress: Progress, opener: Opener) -> None:
+        self._spec = spec
+        self._data = data = spec.data
+        self._masks = MaskFinder()
+        self._configs: dict[tuple[str, str], tuple[DatasetSpec, ConfigImages]] = {}
         self._progress = progress
         self._opener = opener
         validation = validation_entries(data, prefers_folder=True)
@@ -50,13 +52,23 @@ class Finder:
         # Validation or class images may lie inside the training folder.
         self._others = [entry.path for entry in validation if not entry.split]
         self._others += [data.prior.path] if data.prior and data.prior.path else []
+        self._others += mask_folders(data)
 
     def mixture(self) -> Mixture:
         return open_mixture(self._data, self._opener, _header_of, self._sources, of_images=True)
 
     def prior(self, place: str) -> Part:
-        entry = DatasetSpec.model_construct(path=place, columns=self._data.columns)
-        return Part(entry, self._sources(entry, "data.prior.path", self._opener))
+        masks = for_class_images(self._data.masks)
+        entry = DatasetSpec.model_construct(path=place, columns=self._data.columns, masks=masks)
+        return Part(entry, self._sources(entry, PRIOR, self._opener))
+
+    def set_aside(self) -> tuple[list[FoundImage], list[FoundImage]]:
+        """The validation images and the class images of the kohya configs that `mixture` has read."""
+        configs = [pair for (key, _), pair in self._configs.items() if key == "data.path"]
+        return (
+            [_in_entry(entry, found) for entry, config in configs for found in config.validation],
+            [_at_resolution(entry, found) for entry, config in configs for found in config.class_images],
+        )
 
     def images(self, parts: Sequence[Part]) -> tuple[Iterator[FoundImage], list[int]]:
         """The parts' images, and how many each has."""
@@ -66,7 +78,7 @@ class Finder:
             source.subsample.total if source.subsample else sum(1 for _ in source.rows(_header_of(entry)))
             for source, entry in sources
         ]
-        tables = (_images_in_table(source, entry.columns or {}) for source, entry in sources)
+        tables = (self._of_entry(source, entry) for source, entry in sources)
         images = (
             itertools.islice(itertools.cycle(table), count) if source.subsample else table
             for (source, _), table, count in zip(sources, tables, counts, strict=True)
@@ -75,32 +87,63 @@ class Finder:
         of_parts = [sum(itertools.islice(remaining, len(part.sources))) for part in parts]
         return self._counted(itertools.chain.from_iterable(images), sum(counts)), of_parts
 
+    def _of_entry(self, source: RowSource, entry: DatasetSpec) -> Iterator[FoundImage]:
+        for listed in _images_in_table(source, entry.columns or {}):
+            found = _in_entry(entry, listed)
+            if not (found.mask or found.has_alpha_mask):
+                self._masks.attach(found, entry.masks or False)
+            yield found
+
+    def _in_config(self, file: Path, entry: DatasetSpec, key: str) -> list[FoundImage]:
+        """The images of kohya's dataset config. Only under `data.path` does it set some aside."""
+        known = key, entry.but(split=None).model_dump_json()
+        if known not in self._configs:
+            with about(key):
+                config = ConfigImages(file, self._spec, entry.masks or False, self._left_out(), self._progress)
+            self._configs[known] = entry, config
+            for note in config.skipped.notes():
+                self._progress.note(note)
+        _, config = self._configs[known]
+        if key == "data.path":
+            if not config.train:
+                raise UsageError(f"{file} has no subset to train on, beside any class images. Add one.", key)
+            return config.train
+        if config.class_images and key != PRIOR:
+            self._progress.note(f"The class images of {file} are not validated on.")
+        return config.train + config.validation + (config.class_images if key == PRIOR else [])
+
+    def _left_out(self) -> list[Path]:
+        return [Path(place) for place in self._others if paths.exists(place)]
+
     def _sources(self, entry: DatasetSpec, key: str, opener: Opener, _beside: Sequence[str] = ()) -> list[RowSource]:
         """One split of an entry: tables of images, or one source whose rows are the images among some files."""
         local = entry.but(path=opener.local(entry.path, key))
         folder = Path(local.path)
-        columns = entry.columns or {}
         if is_repository(local):
             return sources_at(entry, key, opener)
+        if kohya.is_config(folder):
+            return [_listed(local.path, self._in_config(folder, entry, key))]
         if not folder.is_dir():
             matched = paths.matches(local.path)
-            if not (above := {path.parent for path in matched if _is_image(path)}):
+            if not (above := {path.parent for path in matched if is_image(path)}):
                 return sources_at(entry, key, opener)
             if paths.is_url(entry.path):
                 raise UsageError(
                     f"{entry.path} names images without their captions. Give the URL of their folder.", key
                 )
-            return [_listed(local.path, list(self._in_files(Listing(matched, []), None, above, key, columns)))]
-        left_out = [Path(place) for place in self._others if paths.exists(place)]
+            return [_listed(local.path, list(self._in_files(Listing(matched, []), None, above, key, entry)))]
+        left_out = self._left_out()
         url = f"{entry.path.rstrip('/')}/"  # The copy of a URL holds those under it too.
         left_out += [folder / place.removeprefix(url) for place in self._others if place.startswith(url)]
         files = list_folder(folder, left_out).files
-        if any(map(_is_image, files)):
+        if any(map(is_image, files)):
             top = self._split_of(folder, entry.split, key)
-            images = self._in_files(list_folder(top, left_out), top, {folder} - {top}, key, columns)
+            images = self._in_files(list_folder(top, left_out), top, {folder} - {top}, key, entry)
             return [_listed(str(top), list(images))]
         if not any(path.suffix.lower() in (".parquet", ".arrow", ".jsonl", ".csv") for path in files):
             has = f"only {some_of(path.name for path in files)}" if files else "no files"
+            if any(path.suffix.lower() in HEIC_SUFFIXES for path in files):
+                raise UsageError(f"{entry.path} has only HEIC images, {HEIC_ADVICE}.", key)
             raise UsageError(f"{entry.path} has no images (PNG, JPEG, WebP, BMP, TIFF, GIF or AVIF): {has}.", key)
         return sources_at(entry, key, opener)
 
@@ -124,10 +167,13 @@ class Finder:
         return chosen
 
     def _in_files(
-        self, listing: Listing, top: Path | None, above: Collection[Path], key: str, columns: Mapping[str, str]
+        self, listing: Listing, top: Path | None, above: Collection[Path], key: str, entry: DatasetSpec
     ) -> Iterator[FoundImage]:
         """The listing's images. `top` is None for a pattern. Metadata in the folders `above` may list them too."""
-        images = [path for path in listing.files if _is_image(path)]
+        columns = entry.columns or {}
+        mask_places = mask_folders(self._data)  # A pattern may reach into them.
+        files = [path for path in listing.files if not any(paths.is_within(str(path), one) for one in mask_places)]
+        images = [path for path in files if is_image(path)]
         tables = _metadata_files(listing.files)
         chosen = set(map(os.path.realpath, images))
         outer = _metadata_files(sorted(path for folder in above for path in folder.iterdir() if path not in tables))
@@ -139,40 +185,41 @@ class Finder:
 
         root = top or Path(os.path.commonpath(above))
         subsets = _KohyaSubsets(root, listing.files)
-        masks = _Masks(images, root)
-        read = {*images, *tables, *subsets.files}
-        skipped: dict[str, list[Path]] = defaultdict(list)
+        mask_names = MaskNames(images, root)
+        skipped = Skipped()
+        skipped.listed(Listing(files, listing.ignored))
+        skipped.read(*tables, *subsets.files)
+        trained = set()
         repeated: dict[str | None, int] = {}
         for found in (*rows, *loose):
             path = found.content
             if isinstance(path, Path):
                 if not found.captions:
-                    read.update(_read_sidecars(found, path, subsets.caption_suffixes(path)))
-                if _real_path(found) in companions or masks.includes(path, bool(found.captions or found.problem)):
-                    skipped["masks or control images, which are not applied"].append(path)
+                    text, sidecars = found.sidecar_text(path, subsets.caption_suffixes(path))
+                    found.add_caption(text)
+                    skipped.read(*sidecars)
+                if _real_path(found) in companions or mask_names.includes(path, bool(found.captions or found.problem)):
+                    skipped.mask(path)
                     continue
-                if key != "data.prior.path" and subsets.is_class_image(path):
-                    skipped["class images, which train only if data.prior.path names their folder"].append(path)
+                if key != PRIOR and subsets.is_class_image(path):
+                    skipped.skip(path, "class images, which train only if data.prior.path names their folder")
                     continue
                 if top and not rows:  # An imagefolder's 0_cat and 1_dog are classes.
                     name = _apply_kohya_name(found, path, top)
                     repeated[name] = found.repeats
+                trained.add(path)
+                skipped.read(path, entry.masks is True and mask_label_of(path))
             yield found
 
         if not rows:
-            self._note_repeats(repeated, set(images).difference(*skipped.values()))
+            self._note_repeats(repeated, trained)
         for file in subsets.files:
             self._progress.note(
-                f"Of {file}, only is_reg and caption_extension are read. Its num_repeats, resolution, class_tokens, "
-                "shuffle_caption and other settings have no effect."
+                f"Of {file}, only is_reg and caption_extension are read. For its num_repeats, resolution, class_tokens "
+                "and other settings, give that file as data.path, in place of its folder."
             )
-        for path in listing.files:
-            if path not in read:
-                skipped[_why_unread(path)].append(path)
-        skipped["hidden, or run folders"] = listing.ignored
-        for reason, files in skipped.items():
-            if files:
-                self._progress.note(f"Skipped {len(files):,} as {reason}: {_some_files(files)}.")
+        for note in skipped.notes():
+            self._progress.note(note)
 
     def _note_repeats(self, repeated: dict[str | None, int], trained: set[Path]) -> None:
         if names := [f"{name} ({count} times)" for name, count in repeated.items() if name]:
@@ -190,6 +237,24 @@ class Finder:
             if not any(found.captions for found in rows):
                 self._progress.note(f"{table} has no captions in a text, caption or prompt column. See data.columns.")
             yield from rows
+
+
+def _at_resolution(entry: DatasetSpec, listed: FoundImage) -> FoundImage:
+    options = {"resolutions": squares(entry.resolution)} if entry.resolution else {}
+    return replace(listed, options=options | listed.options)
+
+
+def _in_entry(entry: DatasetSpec, listed: FoundImage) -> FoundImage:
+    """A copy of the image under its entry's settings. A kohya subset's resolution and class_tokens come before them."""
+    found = _at_resolution(entry, listed)
+    prompt = ("their entry's prompt", entry.prompt) if entry.prompt else None
+    if entry.captions == "own":
+        return replace(found, fallback=found.fallback or prompt)
+    if entry.captions == "prompt":
+        return replace(found, captions=[], fallback=prompt)
+    if words := " ".join(Path(found.name).stem.replace("_", " ").split()):
+        return replace(found, captions=[], fallback=("their file's name", words))
+    return replace(found, problem="it has no file name to be its caption")
 
 
 def image_header(renaming: Mapping[str, str]) -> Header:
@@ -242,12 +307,14 @@ def _image_columns(renaming: Mapping[str, str]) -> Iterable[str]:
 
 
 def _image_in_cell(where: str, cell: Any, folder: Path | None) -> FoundImage:
+    name = ""
     if isinstance(cell, dict):  # how `datasets` stores an image
+        name = str(cell.get("path") or "")
         cell = cell.get("bytes") or cell.get("path")
     elif folder is None and isinstance(cell, str):
         return FoundImage(where, b"", problem="it holds the name of an image, not the image")
     if isinstance(cell, bytes):
-        return FoundImage(where, cell)
+        return FoundImage(where, cell, stored_name=name)
     if not isinstance(cell, str) or not cell.strip():
         return FoundImage(where, b"", problem="it has no image")
     if "://" in cell:
@@ -273,74 +340,8 @@ def _metadata_files(files: list[Path]) -> list[Path]:
     return tables
 
 
-def _why_unread(file: Path) -> str:
-    suffix = file.suffix.lower()
-    if suffix in OTHER_IMAGE_SUFFIXES:
-        return f"{suffix[1:].upper()} images, which must first be converted to JPEG or PNG"
-    return "captions that no image uses" if suffix in CAPTION_SUFFIXES else "neither images nor captions"
-
-
-def _some_files(files: list[Path]) -> str:
-    """Names at least one file of each kind, so that a thousand cached latents don't hide a video."""
-    of_each_kind = {file.suffix.lower(): file for file in reversed(files)}.values()
-    ordered = dict.fromkeys([*sorted(of_each_kind), *files])
-    return some_of(map(str, ordered), max(3, min(len(of_each_kind), 20)))
-
-
 def _real_path(found: FoundImage) -> str | None:
     return os.path.realpath(found.content) if isinstance(found.content, Path) else None
-
-
-def _is_image(path: Path) -> bool:
-    return path.suffix.lower() in SUFFIXES
-
-
-def _folders_between(top: Path, file: Path) -> tuple[str, ...]:
-    return file.parent.relative_to(top).parts if file.is_relative_to(top) else ()
-
-
-def _read_sidecars(found: FoundImage, image: Path, suffixes: Collection[str]) -> list[Path]:
-    """Captions `found` from a.txt or a.png.txt beside a.png, and returns the files that it read."""
-    names = [image.with_name(stem + suffix) for suffix in suffixes for stem in (image.stem, image.name)]
-    files = [file for file in map(find_file, names) if file]
-    for file in files:
-        try:
-            with file.open(encoding="utf-8-sig") as text:
-                found.add_caption(text.read(MAX_CAPTION_CHARACTERS + 1))
-        except UnicodeDecodeError:
-            found.problem = f"{file.name} is not UTF-8 text; save it with that encoding"
-        except OSError as error:
-            found.problem = f"{file.name} can't be read ({error.strerror})"
-    if len(set(found.captions)) > 1:
-        found.problem = f"{' and '.join(file.name for file in files)} give it different captions; keep one"
-    del found.captions[1:]
-    return files
-
-
-class _Masks:
-    """Tells other trainers' loss masks from the images under `top`. The folders above that say nothing of them."""
-
-    def __init__(self, images: Iterable[Path], top: Path) -> None:
-        self._top = top
-        plain = [image for image in images if not self._in_mask_folder(image)]
-        self._stems = {normalized_name(name) for image in plain for name in (image.stem, image.name)}
-
-    def includes(self, image: Path, has_caption: bool) -> bool:
-        """Whether the image is a mask.
-
-        A photo may show a mask, so most names count only if they lead to another image and it has no caption.
-        """
-        stem = normalized_name(image.stem)
-        if stem.endswith(_ONETRAINER):
-            return True
-        if has_caption:
-            return False
-        if match := _MASK_OF.fullmatch(stem):
-            return (match[1] or match[2]) in self._stems
-        return self._in_mask_folder(image) and stem in self._stems
-
-    def _in_mask_folder(self, image: Path) -> bool:
-        return any(_MASK_FOLDER.fullmatch(normalized_name(name)) for name in _folders_between(self._top, image))
 
 
 def _apply_kohya_name(found: FoundImage, image: Path, top: Path) -> str | None:
@@ -349,7 +350,7 @@ def _apply_kohya_name(found: FoundImage, image: Path, top: Path) -> str | None:
     That one repeats its images 10 times, and captions those that need it.
     """
     if image.is_relative_to(top):
-        for name in (*_folders_between(top, image)[:1], top.resolve().name):
+        for name in (*folders_between(top, image)[:1], top.resolve().name):
             if match := KOHYA_NAME.fullmatch(name):
                 found.repeats = int(match[1])
                 found.folder_caption = match[2].strip()
@@ -360,7 +361,7 @@ def _apply_kohya_name(found: FoundImage, image: Path, top: Path) -> str | None:
 class _Subset(NamedTuple):
     folder: list[str]  # the folded parts of its image_dir
     is_reg: bool
-    caption_extension: str | None
+    caption_extension: str
 
 
 class _KohyaSubsets:
@@ -376,7 +377,7 @@ class _KohyaSubsets:
     def is_class_image(self, image: Path) -> bool:
         if subsets := list(self._of(image)):
             return all(subset.is_reg for subset in subsets)
-        return any(_CLASS_FOLDER.fullmatch(normalized_name(name)) for name in _folders_between(self._top, image))
+        return any(_CLASS_FOLDER.fullmatch(normalized_name(name)) for name in folders_between(self._top, image))
 
     def caption_suffixes(self, image: Path) -> tuple[str, ...]:
         named = sorted({subset.caption_extension for subset in self._of(image) if subset.caption_extension})
@@ -385,7 +386,7 @@ class _KohyaSubsets:
     def _of(self, image: Path) -> Iterator[_Subset]:
         """The image's subsets. Only the ends of paths are compared, since image_dir is often on another machine."""
         if self._subsets:
-            folder = list(map(normalized_name, _folders_between(self._top, image) or [self._top.resolve().name]))
+            folder = list(map(normalized_name, folders_between(self._top, image) or [self._top.resolve().name]))
             for subset in self._subsets:
                 length = min(len(folder), len(subset.folder))
                 if folder[-length:] == subset.folder[-length:]:
@@ -394,30 +395,19 @@ class _KohyaSubsets:
 
 def _read_subsets(file: Path) -> list[_Subset]:
     """The subsets of kohya's dataset config. Any other TOML file has none."""
-    try:
-        with file.open("rb") as opened:
-            content = opened.read(MAX_TOML_BYTES)
-        if b"datasets.subsets" not in content:
-            return []
-        config = tomllib.loads(content.decode("utf-8-sig"))
-        inherited = [
-            config.get("general", {}) | dataset | subset
-            for dataset in config.get("datasets", [])
-            for subset in dataset.get("subsets", [])
-        ]
-        here = [file.parent.resolve().name]
-        return [
-            _Subset(
-                folder=[normalized_name(name) for name in PureWindowsPath(keys["image_dir"]).parts or here],
-                is_reg=bool(keys.get("is_reg")),
-                caption_extension=_as_suffix(keys.get("caption_extension")),
-            )
-            for keys in inherited
-            if "image_dir" in keys
-        ]
-    except (OSError, ValueError, TypeError, AttributeError) as error:
-        raise UsageError(f"{file} can't be read as kohya's dataset config ({error}). Fix or remove it.") from None
+    if not kohya.mentions(file, b"datasets.subsets"):
+        return []
+    here = [file.parent.resolve().name]
+    return [
+        _Subset(
+            folder=[normalized_name(name) for name in PureWindowsPath(str(keys["image_dir"])).parts or here],
+            is_reg=bool(keys.get("is_reg")),
+            caption_extension=_as_suffix(str(keys.get("caption_extension", ""))),
+        )
+        for keys in kohya.inherited_keys(file).values()
+        if "image_dir" in keys
+    ]
 
 
-def _as_suffix(extension: str | None) -> str | None:
+def _as_suffix(extension: str) -> str:
     return extension and Path(f"name.{extension.lstrip('.')}").suffix

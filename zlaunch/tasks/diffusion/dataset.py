@@ -3,29 +3,38 @@
 What is random about an example comes from the seed, the step and its row alone.
 """
 
+import itertools
+import math
 import os
+import random
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from dataclasses import replace
+from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.nn.functional import avg_pool2d
 
 from zlaunch.cache import cache_folder, digest_of, file_digest
 from zlaunch.data.batches import Examples, RowIndices, validation_split
-from zlaunch.data.images.catalog import Catalog, FoundImage, ImageRecord, check_images
-from zlaunch.data.images.decode import Crop, Size, bucket_sizes, nearest
-from zlaunch.data.images.finder import Finder, image_header
+from zlaunch.data.images.captions import as_written, drawn, varies
+from zlaunch.data.images.catalog import OWN, PROMPT, Catalog, FoundImage, ImageRecord, check_images
+from zlaunch.data.images.decode import Crop, Size
+from zlaunch.data.images.finder import PRIOR, Finder, image_header
+from zlaunch.data.images.options import ImageOptions, side_of
 from zlaunch.data.mixture import repeated
 from zlaunch.data.sources import Opener
 from zlaunch.data.subsample import SubsampleOpener, spread
+from zlaunch.data.timetable import Timetable
 from zlaunch.errors import UsageError, some_of
 from zlaunch.host import usable_cpus
 from zlaunch.models.side_files import files_in
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
+from zlaunch.spec.schema import DataSpec
 from zlaunch.tasks.diffusion.encoders import EncoderOutputs
 from zlaunch.tasks.diffusion.family import VAE, Family
 
@@ -35,6 +44,8 @@ if TYPE_CHECKING:
 _DECODERS = ThreadPoolExecutor(min(8, usable_cpus()))
 MUCH_ENLARGED = 1.5  # the scale above which an image is noted as blurry
 SUBSAMPLE_IMAGES = 64
+STEPS_SEARCHED = 10_000  # for a preview of the captions that vary
+MOST_DRAWN_CAPTIONS = 100_000  # Each rank lists them before step 1.
 
 
 class ImageSplits(NamedTuple):
@@ -42,6 +53,16 @@ class ImageSplits(NamedTuple):
     validation: list[ImageRecord]
     prior_images: list[ImageRecord]
     origins: Counter[str]  # how many training captions came from where
+
+    def with_resolution(self, spec: Spec, family: Family) -> Spec:
+        """The spec, with an unset resolution at the largest of the images' own, if all have one. Samples go by it."""
+        own = [ImageOptions.of(DataSpec(), options).resolutions for options in {one.options for one in self.train}]
+        if spec.data.resolution or not all(own):
+            return spec
+        for size in set().union(*own):
+            check_resolution(size, family, "data.path")
+        side = max(side_of(size, family.multiple) for sizes in own for size in sizes)
+        return spec.but(data=spec.data.but(resolution=side))
 
 
 def find_images(spec: Spec, progress: Progress, subsample: bool = False) -> ImageSplits:
@@ -51,23 +72,28 @@ def find_images(spec: Spec, progress: Progress, subsample: bool = False) -> Imag
     opener = Opener(header, progress=progress)
     if subsample:
         opener = SubsampleOpener(header, SUBSAMPLE_IMAGES, progress=progress)
-    finder = Finder(data, progress, opener)
+    finder = Finder(spec, progress, opener)
     check = partial(_check_subsample, progress) if subsample else check_images
     progress.stage("Finding the images")
     parts, others = finder.mixture()
     progress.stage("Checking the images")
     found, counts = finder.images(parts)
-    images, origins = check(found, data.prompt, "data.path")
+    images, origins = check(found, data, "data.path")
     kept: RowIndices = np.arange(len(images))
     validation: list[ImageRecord] = []
-    if others:
-        validation, _ = check(finder.images(others)[0], data.prompt, "data.eval")
+    listed_validation, listed_class_images = finder.set_aside()
+    if listed_validation and data.eval:
+        raise UsageError("kohya's config has a validation_split. Remove one of the two.", "data.eval")
+    if listed_validation:
+        validation, _ = check(listed_validation, data, "data.path")
+    elif others:
+        validation, _ = check(finder.images(others)[0], data, "data.eval")
     elif isinstance(data.eval, int | float):  # The split precedes the repeats, or a validation image would train too.
-        kept, held_out = validation_split(len(images), data.eval, spec.train.seed)
+        kept, held_out = _split(images, data.eval, spec.train.seed)
         validation = [images[row] for row in held_out]
-    if data.prompt and not origins["the prompt"]:
+    if data.prompt and not origins[PROMPT]:
         progress.note("Every image has a caption of its own, so data.prompt is not used.")
-    elif data.prompt and origins["their own"]:
+    elif data.prompt and origins[OWN]:
         prompted = [
             str(image.file)
             for image in (*(images[row] for row in kept), *validation)
@@ -75,9 +101,17 @@ def find_images(spec: Spec, progress: Progress, subsample: bool = False) -> Imag
         ]
         progress.note(f"These have no caption of their own, and get data.prompt: {some_of(prompted, 3)}.")
     prior_images: list[ImageRecord] = []
+    if listed_class_images and data.prior and data.prior.count:
+        raise UsageError("kohya's config has class images, so none are drawn. Keep only its weight.", "data.prior")
+    if listed_class_images:
+        prior_images, _ = check(listed_class_images, data, "data.path")
     if data.prior and data.prior.path:
-        prior_images, _ = check(finder.images([finder.prior(data.prior.path)])[0], data.prior.prompt, "data.prior.path")
-    apart = {image.path for image in (*validation, *prior_images)} if data.prior or others else ()
+        class_images, _ = finder.images([finder.prior(data.prior.path)])
+        prior_images += check((replace(one, is_class=True) for one in class_images), data, PRIOR)[0]
+    if data.prior and not (prior_images or data.prior.count):
+        raise UsageError("there are no class images. Give their path, or the prompt to draw them from.", "data.prior")
+    are_named = data.prior or others or listed_validation or listed_class_images
+    apart = {image.path for image in (*validation, *prior_images)} if are_named else ()
     if twice := [str(images[row].file) for row in kept if images[row].path in apart]:
         kept = kept[[images[row].path not in apart for row in kept]]
         if not len(kept):
@@ -86,27 +120,67 @@ def find_images(spec: Spec, progress: Progress, subsample: bool = False) -> Imag
     part_of = np.repeat(np.arange(len(parts)), counts)[kept]
     times = Counter(kept[repeated([part.weight for part in parts], part_of, spec.train.seed, progress)].tolist())
     train = [images[row]._replace(repeats=images[row].repeats * times[row]) for row in sorted(times)]
+    _check_masks(train, data, progress)
     return ImageSplits(train, [image._replace(repeats=1) for image in validation], prior_images, origins)
 
 
+def _split(images: list[ImageRecord], size: int | float, seed: int) -> tuple[RowIndices, RowIndices]:
+    """The training and the validation rows. An image that is listed under several options stays on one side."""
+    numbers: dict[bytes | int, int] = {}
+    listed_again = {image.path for image in images if image.options}
+    keys = (image.path if image.path in listed_again else row for row, image in enumerate(images))
+    group_of = np.array([numbers.setdefault(key, len(numbers)) for key in keys])
+    is_held_out = np.isin(group_of, validation_split(len(numbers), size, seed)[1])
+    return np.flatnonzero(~is_held_out), np.flatnonzero(is_held_out)
+
+
+def _check_masks(images: list[ImageRecord], data: DataSpec, progress: Progress) -> None:
+    bare = [str(image.file) for image in images if not image.mask]
+    if len(bare) < len(images):
+        rest = f" These have none, and train whole: {some_of(bare, 3)}." if bare else ""
+        progress.note(f"Masks weight the loss of {len(images) - len(bare):,} of {len(images):,} images.{rest}")
+    elif data.masks or any(entry.masks for entry in data.datasets):
+        raise UsageError(
+            "no image has a mask. Set it to true for a-masklabel.png beside a.png, to alpha for images with "
+            "transparency, or to a folder of masks with the images' names.",
+            "data.masks",
+        )
+    elif data.unmasked_weight:
+        raise UsageError("no image has a mask. Set data.masks, or remove it.", "data.unmasked_weight")
+
+
 def _check_subsample(
-    progress: Progress, found: Iterable[FoundImage], prompt: str | None, key: str
+    progress: Progress, found: Iterable[FoundImage], data: DataSpec, key: str
 ) -> tuple[list[ImageRecord], Counter[str]]:
     """Checks a few of the images. Each of the others is taken to have the size of the last one that was opened."""
     listed = list(found)
-    opened, origins = check_images(spread(listed, SUBSAMPLE_IMAGES), prompt, key)
+    opened, origins = check_images(spread(listed, SUBSAMPLE_IMAGES), data, key)
     if len(opened) == len(listed):
         return opened, origins
     progress.note(f"Only {len(opened)} of the {len(listed):,} images of {key} were opened, to stand for them all.")
-    images = [
-        opened[at * len(opened) // len(listed)]._replace(path=os.fsencode(_name_of(one)), repeats=one.repeats)
-        for at, one in enumerate(listed)
-    ]
+    images = [_standing_for(one, opened[at * len(opened) // len(listed)]) for at, one in enumerate(listed)]
     return images, Counter({origin: count * len(listed) // len(opened) for origin, count in origins.items()})
 
 
-def _name_of(found: FoundImage) -> str:
-    return found.where if isinstance(found.content, bytes) else os.path.realpath(found.content)
+def _standing_for(found: FoundImage, opened: ImageRecord) -> ImageRecord:
+    path = os.fsencode(found.where if isinstance(found.content, bytes) else os.path.realpath(found.content))
+    mask = path if found.has_alpha_mask else os.fsencode(found.mask or "")
+    return opened._replace(path=path, repeats=found.repeats, options=found.own_options, mask=mask)
+
+
+def check_resolution(size: Size, family: Family, key: str) -> None:
+    multiple = family.multiple
+    for side in size:
+        if side % multiple:
+            close = max(1, round(side / multiple)) * multiple
+            raise UsageError(
+                f"{family.name} needs a multiple of {multiple}. Set it to {close}, not a resolution of {side}.", key
+            )
+    if max(size) > family.longest_side or math.prod(size) > family.largest_resolution**2:
+        raise UsageError(
+            f"this model has positions for {family.largest_resolution} pixels. Lower the resolution of {max(size)}.",
+            key,
+        )
 
 
 def class_images_to_generate(spec: Spec, family: Family, identities: dict[str, str]) -> list[ImageRecord]:
@@ -121,6 +195,7 @@ def class_images_to_generate(spec: Spec, family: Family, identities: dict[str, s
     scheduler = [file_digest(file) for file in files_in(family.base.folder, ["model_index.json", "scheduler/*"])]
     side = spec.data.largest_resolution or 0
     sampling = [side, spec.data.max_length, spec.eval.inference_steps, spec.eval.guidance]
+    sampling += [spec.model.clip_skip] if spec.model.clip_skip else []
     key = [sorted(identities.items()), scheduler, prior.prompt, sampling, spec.train.seed, spec.train.precision]
     folder = cache_folder() / "class-images" / digest_of(key)
     return [ImageRecord(os.fsencode(folder / f"{n}.png"), "", side, side, [prior.prompt]) for n in range(prior.count)]
@@ -140,10 +215,16 @@ class View(NamedTuple):
     @property
     def key(self) -> tuple[str, Size, bool]:
         # A generated class image's path already says all that it was made from.
-        return self.image.digest or digest_of(self.image.path), self.size, self.is_flipped
+        content = self.image.digest or digest_of(self.image.path)
+        return f"{content} unwhitened" if self.image.has_alpha_mask else content, self.size, self.is_flipped
 
     def pixels(self) -> torch.Tensor:
         values = torch.from_numpy(np.array(self.image.open(self.crop.of))).permute(2, 0, 1) / 127.5 - 1
+        return values.flip(2) if self.is_flipped else values
+
+    def mask(self, vae_scale: int) -> torch.Tensor:
+        """The mean of the mask over each latent pixel, from 0 to 1."""
+        values = avg_pool2d(torch.from_numpy(np.array(self.image.open_mask(self.crop.of)))[None] / 255, vae_scale)
         return values.flip(2) if self.is_flipped else values
 
 
@@ -164,8 +245,38 @@ class ImageExample(NamedTuple):
         return torch.ones_like(self.noise[:1]) if self.mask is None else self.mask
 
 
+class Placement(NamedTuple):
+    """One of a catalog's images at one of its resolutions."""
+
+    number: int  # of the image, from 0
+    view: View
+    options: ImageOptions
+    is_class: bool
+
+    @property
+    def where(self) -> str:
+        image, (width, height), _ = self.view
+        return f"{image.file}, {image.width}x{image.height}, trained at {width}x{height}"
+
+    @property
+    def captions(self) -> list[str]:
+        return [as_written(caption, self.options) for caption in self.view.image.captions]
+
+
+class _Draws(NamedTuple):
+    """What is random about an example, but for its noise, which `generator` gives next."""
+
+    is_flipped: bool
+    caption: str
+    time: float
+    generator: torch.Generator
+
+
 class ImageDataset:
-    """A catalog's images, each as often as it is repeated. The last `class_images` are DreamBooth's prior."""
+    """A catalog's images, each at each of its resolutions and as often as it is repeated.
+
+    The last `class_images` are DreamBooth's prior.
+    """
 
     def __init__(
         self, catalog: str, class_images: int, family: Family, spec: Spec, caches: "LatentCaches", trains: bool
@@ -175,47 +286,162 @@ class ImageDataset:
         self._family = family
         self._spec = spec
         self._caches = caches
-        self._flips = trains and spec.data.flip
-        self._dropout = spec.data.caption_dropout if trains else 0
+        self._trains = trains
+        self._instances = len(self.images) - class_images
+        options_of = cache(self._checked_options)
+        self._options = [options_of(own, at >= self._instances) for at, own in enumerate(self.images.column("options"))]
 
-        side = spec.data.largest_resolution or family.default_resolution
-        sizes = bucket_sizes(side, family.multiple) if spec.data.buckets else [(side, side)]
-        self.buckets = [size for size in sizes if max(size) <= family.longest_side]
-        originals = list(zip(self.images.column("width"), self.images.column("height"), strict=True))
-        known = {size: nearest(size, self.buckets) for size in set(originals)}
-        self.bucket_of = np.array([known[size] for size in originals])
+        # Two resolutions may share a bucket's size, and still differ in their timesteps. So a shape is the two of them.
+        shapes: dict[tuple[int, Size], int] = {}
 
-        self._image_of = np.repeat(np.arange(len(self.images)), self.images.column("repeats"))
-        self._is_instance = self._image_of < len(self.images) - class_images
-        shapes = self.bucket_of[self._image_of]
-        pixels = np.prod(self.buckets, axis=1)[shapes]
+        @cache
+        def shapes_of(original: Size, options: ImageOptions) -> list[int]:
+            found = []
+            for resolution in options.resolutions:
+                side = side_of(resolution, family.multiple)
+                own = options.bucket_of(original, resolution, family.multiple)
+                for size in (*options.buckets_at(resolution, family.multiple), own):
+                    shapes.setdefault((side, size), len(shapes))
+                found.append(shapes[side, own])
+            return found
+
+        originals = zip(self.images.column("width"), self.images.column("height"), strict=True)
+        by_image = list(map(shapes_of, originals, self._options))
+        self.buckets = [size for _, size in shapes]
+        self._resolutions = [side for side, _ in shapes]
+        # These two have an entry for each image at each of its resolutions.
+        self.bucket_of = np.array([shape for found in by_image for shape in found])
+        self._placed = np.repeat(np.arange(len(by_image)), list(map(len, by_image)))
+
+        repeats = np.array(self.images.column("repeats"))[self._placed]
+        self._placement_of = np.repeat(np.arange(len(repeats)), repeats)  # This and those below have one for each row.
+        self._image_of = self._placed[self._placement_of]
+        self._shape_of = self.bucket_of[self._placement_of]
+        self._is_instance = self._image_of < self._instances
+        pixels = np.prod(self.buckets, axis=1)[self._shape_of]
         companions = int((~self._is_instance).sum())
-        self.examples = Examples(self._load, pixels, self._is_instance.astype(int), shapes, companions)
+        self.examples = Examples(self._load, pixels, self._is_instance.astype(int), self._shape_of, companions)
+        self._timetable = Timetable(spec, self.examples)
+
+    @property
+    def resolutions(self) -> set[int]:
+        return set(self._resolutions)
+
+    def identity(self) -> list[Any]:
+        """What trains, for a checkpoint's digest. A column that came later counts only where it holds something."""
+        later = {name: column for name in ("options", "mask_digest") if any(column := self.images.column(name))}
+        return [self.images.column(name) for name in ("digest", "captions", "repeats")] + ([later] if later else [])
+
+    def placements(self) -> Iterator[Placement]:
+        for number, bucket in zip(self._placed.tolist(), self.bucket_of, strict=True):
+            view = View(self.images[number], self.buckets[bucket], is_flipped=False)
+            yield Placement(number, view, self._options[number], number >= self._instances)
 
     def views(self) -> Iterator[View]:
         """Every view that a run may ask for."""
-        for index, bucket in enumerate(self.bucket_of):
-            for is_flipped in (False, True) if self._flips else (False,):
-                yield View(self.images[index], self.buckets[bucket], is_flipped)
+        for placement in self.placements():
+            yield placement.view
+            if placement.options.flip:
+                yield placement.view._replace(is_flipped=True)
+
+    def written_captions(self) -> Iterator[str]:
+        """The images' captions, before any tag is moved or dropped."""
+        for captions, options in zip(self.images.column("captions"), self._options, strict=True):
+            yield from (as_written(caption, options) for caption in captions)
 
     def captions(self) -> Iterator[str]:
-        return (caption for captions in self.images.column("captions") for caption in captions)
+        """Every caption that the run may ask for, unless it `draws_too_many_captions`."""
+        if self.draws_too_many_captions:
+            yield from self.written_captions()
+            return
+        for number, captions in enumerate(self.images.column("captions")):
+            if not self._varies[number]:
+                yield from (as_written(caption, self._options[number]) for caption in captions)
+        yield from self.drawn_captions
+
+    @cached_property
+    def draws_too_many_captions(self) -> bool:
+        """Whether the captions that vary are too many to list ahead. The text encoders must then run at each step."""
+        share = self._varies[self._image_of].mean()
+        if not (share and self._trains):
+            return False
+        rows = self._timetable.examples_per_step * (2 if self.class_images else 1)
+        return bool(self._timetable.steps * rows * share > MOST_DRAWN_CAPTIONS)
+
+    @cached_property
+    def drawn_captions(self) -> list[str]:
+        """What each step makes of the captions that vary. It follows from the seed, so it can be cached ahead."""
+        varying = self._varies[self._image_of]
+        if not varying.any():
+            return []
+        steps = self._timetable.rows() if self._trains else [(0, np.arange(len(varying)))]
+        captions = self.images.column("captions")
+        return sorted(
+            {
+                self._draws(row, step, captions[self._image_of[row]]).caption
+                for step, rows in steps
+                for row in rows[varying[rows]].tolist()
+            }
+        )
+
+    def first_captions(self, placements: list[int], most: int) -> list[list[str]]:
+        """What these placements' first few steps make of their captions, where those vary."""
+        found: dict[int, list[str]] = {at: [] for at in placements if self._varies[self._placed[at]]}
+        wanted = set(found)
+        for step, rows in itertools.islice(self._timetable.rows(), STEPS_SEARCHED):
+            if not wanted:
+                break
+            for row in rows.tolist():
+                if (at := int(self._placement_of[row])) in wanted:
+                    found[at].append(self._draws(row, step, self.images[int(self._placed[at])].captions).caption)
+                    wanted -= {at} if len(found[at]) == most else set()
+        return [found.get(at, []) for at in placements]
+
+    @cached_property
+    def _varies(self) -> np.ndarray:
+        pairs = zip(self.images.column("captions"), self._options, strict=True)
+        return np.array([any(varies(caption, options) for caption in captions) for captions, options in pairs])
+
+    def _checked_options(self, own: str, is_class: bool) -> ImageOptions:
+        family = self._family
+        data = self._spec.data
+        options = ImageOptions.of(data.but(resolution=data.resolution or family.default_resolution), own)
+        for size in options.resolutions:
+            check_resolution(size, family, "data.path")
+        # A class image stands for what the trigger word does not mean.
+        trigger = None if is_class else options.trigger
+        options = options._replace(longest_side=min(options.longest_side, family.longest_side), trigger=trigger)
+        return options if self._trains else options.without_augmentation()
 
     def _load(self, rows: list[int], step: int) -> list[ImageExample]:
         return list(_DECODERS.map(partial(self._example, step=step), rows))
 
-    def _example(self, row: int, step: int) -> ImageExample:
-        seed = np.random.SeedSequence([self._spec.train.seed, step, row]).generate_state(1)[0]
-        generator = torch.Generator().manual_seed(int(seed))
+    def _draws(self, row: int, step: int, captions: list[str]) -> _Draws:
+        seed, caption_seed = np.random.SeedSequence([self._spec.train.seed, step, row]).generate_state(2).tolist()
+        generator = torch.Generator().manual_seed(seed)
         flip, drop, choice, time = torch.rand(4, generator=generator).tolist()
+        options = self._options[self._image_of[row]]
+        caption = ""
+        if drop >= options.caption_dropout and not self._is_captionless(step, options.captionless_epochs):
+            # Python promises that `random` gives the same numbers in every version.
+            caption = drawn(captions[int(choice * len(captions))], options, random.Random(caption_seed).random)
+        return _Draws(options.flip and flip < 0.5, caption, time, generator)
 
-        index = int(self._image_of[row])
-        image = self.images[index]
-        size = self.buckets[self.bucket_of[index]]
-        view = View(image, size, self._flips and flip < 0.5)
-        caption = "" if drop < self._dropout else image.captions[int(choice * len(image.captions))]
-        cached = {name: cache.get(view.key if name == VAE else caption) for name, cache in self._caches.items()}
-        shape = (self._family.latent_channels, size[1] // self._family.vae_scale, size[0] // self._family.vae_scale)
+    def _is_captionless(self, step: int, every: int) -> bool:
+        return bool(every) and math.ceil(step / self._timetable.steps_per_epoch) % every == 0
+
+    def _example(self, row: int, step: int) -> ImageExample:
+        family = self._family
+        image = self.images[int(self._image_of[row])]
+        is_flipped, caption, time, generator = self._draws(row, step, image.captions)
+        width, height = size = self.buckets[self._shape_of[row]]
+        view = View(image, size, is_flipped)
+        cached = {name: one.get(view.key if name == VAE else caption) for name, one in self._caches.items()}
+        shape = (family.latent_channels, height // family.vae_scale, width // family.vae_scale)
+        latent_noise = torch.randn(shape, generator=generator)
+        noise = torch.randn(shape, generator=generator)
+        if offset := self._spec.train.noise_offset:
+            noise += offset * torch.randn((family.latent_channels, 1, 1), generator=generator)
         prior = self._spec.data.prior
         return ImageExample(
             view.crop,
@@ -224,23 +450,36 @@ class ImageDataset:
             pixels=None if VAE in cached else view.pixels(),
             weight=prior.weight if prior and not self._is_instance[row] else 1.0,
             time=time,
-            latent_noise=torch.randn(shape, generator=generator),
-            noise=torch.randn(shape, generator=generator),
-            resolution=self._spec.data.largest_resolution,
+            latent_noise=latent_noise,
+            noise=noise,
+            mask=view.mask(family.vae_scale).clamp(min=self._spec.data.unmasked_weight) if image.mask else None,
+            resolution=self._resolutions[self._shape_of[row]],
         )
+
+
+def note_on_caching(dataset: ImageDataset, caches_text: bool) -> str | None:
+    """Says what becomes of the captions that vary, which no cache may freeze."""
+    if dataset.draws_too_many_captions:
+        return (
+            f"The run draws over {MOST_DRAWN_CAPTIONS:,} captions that vary, which is too many to cache. So the text "
+            "encoders stay loaded, and run at each step."
+        )
+    if caches_text and (count := len(dataset.drawn_captions)):
+        return f"The captions vary from step to step. Each of the {count:,} that this run will draw is cached."
+    return None
 
 
 def notes_on(datasets: list[ImageDataset], family: Family) -> Iterator[str]:
     """Notes on the captions that are truncated and the images that are much enlarged."""
-    captions = sorted({caption for dataset in datasets for caption in dataset.captions()})
+    captions = sorted({caption for dataset in datasets for caption in dataset.written_captions()})
     longest: Any = max(family.encoders.values(), key=lambda encoder: encoder.length)
     if cut := [caption for caption in captions if longest.truncates(caption)]:
         fix = " (data.max_length)" if longest.length >= family.length > 0 else ""
         quoted = some_of((f'"{caption[:30]}..."' for caption in cut), 3)
         yield f"{len(cut):,} of {len(captions):,} captions are cut at {longest.length} tokens{fix}: {quoted}"
-    views = [view for dataset in datasets for view in dataset.views() if not view.is_flipped]
-    if small := [str(view.image.file) for view in views if view.crop.scale > MUCH_ENLARGED]:
+    views = [placement.view for dataset in datasets for placement in dataset.placements()]
+    if small := dict.fromkeys(str(view.image.file) for view in views if view.crop.scale > MUCH_ENLARGED):
         yield (
-            f"{len(small):,} of {len(views):,} images are enlarged over {MUCH_ENLARGED} times, which teaches blur "
-            f"(data.resolution): {some_of(small, 3)}"
+            f"{len(small):,} of {len({view.image.path for view in views}):,} images are enlarged over {MUCH_ENLARGED} "
+            f"times, which teaches blur (data.resolution): {some_of(small, 3)}"
         )

@@ -1,0 +1,194 @@
+"""Reads kohya's dataset config, in TOML or JSON. Each key is applied, has no effect on the result, or is refused."""
+
+import difflib
+import json
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import Field, ValidationError
+
+from zlaunch.errors import UsageError, in_one_line
+from zlaunch.spec import paths
+from zlaunch.spec.data_checks import MOST_REPEATS
+from zlaunch.spec.schema import Count, Fraction, Section, Side, Size, Text
+
+MAX_CONFIG_BYTES = 1_000_000
+
+Share = Annotated[float, Field(ge=0, le=1)]
+
+# The keys that are fields of `ImageOptions`, and their names there.
+OPTIONS = {
+    "enable_bucket": "buckets",
+    "bucket_reso_steps": "bucket_step",
+    "min_bucket_reso": "shortest_side",
+    "max_bucket_reso": "longest_side",
+    "bucket_no_upscale": "never_enlarge",
+    "flip_aug": "flip",
+    "caption_dropout_rate": "caption_dropout",
+    "caption_dropout_every_n_epochs": "captionless_epochs",
+    "shuffle_caption": "shuffle_tags",
+    "keep_tokens": "keep_tags",
+    "caption_tag_dropout_rate": "tag_dropout",
+    "caption_separator": "separator",
+    "keep_tokens_separator": "keep_separator",
+    "secondary_separator": "secondary_separator",
+    "enable_wildcard": "wildcards",
+}
+WITHOUT_EFFECT = ("cache_info", "token_warmup_min")  # The second counts only with token_warmup_step.
+# What zlaunch can't do: the value that turns each off, and the reason.
+REFUSED: dict[str, tuple[Any, str]] = {
+    "color_aug": (False, "colours are not augmented"),
+    "random_crop": (False, "an image is always cropped to its middle"),
+    "face_crop_aug_range": (None, "an image is always cropped to its middle"),
+    "token_warmup_step": (0, "a caption has all of its tags from the first step"),
+    "network_multiplier": (1, "a LoRA trains at one strength"),
+    "resize_interpolation": ("lanczos", "images are scaled with Lanczos"),
+    "custom_attributes": ({}, "they are for kohya's own losses"),
+}
+
+
+class SubsetKeys(Section):
+    """A subset's keys, with those of its dataset and of [general]. Where one is None, the spec decides."""
+
+    image_dir: str | None = None
+    metadata_file: Text | None = None
+    conditioning_data_dir: Text | None = None
+    num_repeats: Annotated[int, Field(ge=0, le=MOST_REPEATS)] = 1
+    is_reg: bool = False
+    class_tokens: str = ""
+    caption_extension: Annotated[str, Field(pattern=r"^[^/\\\x00]{0,100}$")] = ""
+    caption_prefix: str = ""
+    caption_suffix: str = ""
+    alpha_mask: bool = False
+    validation_split: Fraction = 0
+    validation_seed: Annotated[int, Field(ge=0, lt=2**32)] | None = None
+    batch_size: Count | None = None
+    resolution: Side | Annotated[list[Side], Field(min_length=2, max_length=2)] | None = None
+    enable_bucket: bool | None = None
+    bucket_reso_steps: Side | None = None
+    min_bucket_reso: Size | None = None
+    max_bucket_reso: Count | None = None
+    bucket_no_upscale: bool | None = None
+    flip_aug: bool | None = None
+    caption_dropout_rate: Share | None = None
+    caption_dropout_every_n_epochs: Size | None = None
+    shuffle_caption: bool | None = None
+    keep_tokens: Size | None = None
+    caption_tag_dropout_rate: Share | None = None
+    caption_separator: Text | None = None
+    keep_tokens_separator: str | None = None
+    secondary_separator: str | None = None
+    enable_wildcard: bool | None = None
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The fields of `ImageOptions` that it sets."""
+        options = {name: getattr(self, key) for key, name in OPTIONS.items() if getattr(self, key) is not None}
+        if size := self.resolution:
+            options["resolutions"] = [(size, size) if isinstance(size, int) else tuple(size)]
+        if self.bucket_no_upscale:  # kohya then passes over the bounds.
+            options = {name: value for name, value in options.items() if name not in ("shortest_side", "longest_side")}
+        return options
+
+
+class Subset(NamedTuple):
+    file: Path
+    dataset: int  # Both count from 1.
+    number: int
+    keys: SubsetKeys
+
+    @property
+    def where(self) -> str:
+        return _where(self.file, self.dataset, self.number)
+
+    def place(self, key: str) -> Path | None:
+        """The file or folder that this key names. A relative one starts beside the config, or else here."""
+        if (written := getattr(self.keys, key)) is None:
+            return None
+        path = Path(paths.expand_home(written.replace("\\", "/")))
+        for place in (self.file.parent / path, path):
+            if paths.exists(str(place)) and place.is_dir() == key.endswith("_dir"):
+                return place
+        start = "" if path.is_absolute() else f": a relative one starts at {self.file.absolute().parent}"
+        what = "folder" if key.endswith("_dir") else "file"
+        raise UsageError(f"{self.where}: there is no {what} {written}. Check its {key}{start}.")
+
+
+def is_config(file: Path) -> bool:
+    """Whether the file is meant as a dataset config. Any other JSON holds rows."""
+    if not paths.exists(str(file)) or not file.is_file() or file.suffix.lower() not in (".toml", ".json"):
+        return False
+    return file.suffix.lower() == ".toml" or (mentions(file, b'"datasets"') and mentions(file, b'"subsets"'))
+
+
+def mentions(file: Path, words: bytes) -> bool:
+    return words in _content(file)
+
+
+def read_config(file: Path) -> list[Subset]:
+    subsets = []
+    for (dataset, number), keys in inherited_keys(file).items():
+        subsets.append(Subset(file, dataset, number, _checked(keys, _where(file, dataset, number))))
+    if not subsets:
+        raise UsageError(
+            f"{file} has no [[datasets.subsets]], so it is not kohya's dataset config. If it holds a whole "
+            "run's settings, convert it with `zlaunch init --from`."
+        )
+    return subsets
+
+
+def inherited_keys(file: Path) -> dict[tuple[int, int], dict[str, Any]]:
+    """Each subset's keys over its dataset's and the general ones, unchecked, by the numbers of both."""
+    content = _content(file)
+    try:
+        if len(content) > MAX_CONFIG_BYTES:
+            raise ValueError(f"it is larger than {MAX_CONFIG_BYTES // 10**6} MB")
+        text = content.decode("utf-8-sig")
+        config = json.loads(text) if file.suffix.lower() == ".json" else tomllib.loads(text)
+        subsets = {
+            (at, number): {
+                key: value for key, value in (config.get("general", {}) | dataset | subset).items() if key != "subsets"
+            }
+            for at, dataset in enumerate(config.get("datasets", []), 1)
+            for number, subset in enumerate(dataset.get("subsets", []), 1)
+        }
+        # A key outside [general] is most likely meant to be in it. kohya refuses it too.
+        strays = dict.fromkeys(f"{key} outside [general]" for key in config if key not in ("general", "datasets"))
+        return {place: keys | strays for place, keys in subsets.items()}
+    except (TypeError, AttributeError):
+        cause = "it needs a table [general], and lists of tables [[datasets]] and [[datasets.subsets]]"
+    except (ValueError, RecursionError) as error:
+        cause = in_one_line(error)
+    raise UsageError(f"{file} can't be read as kohya's dataset config ({cause}). Fix or remove it.")
+
+
+def _content(file: Path) -> bytes:
+    try:
+        with file.open("rb") as opened:
+            return opened.read(MAX_CONFIG_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"{file} can't be read ({error.strerror}). Check its permissions.") from None
+
+
+def _checked(keys: dict[str, Any], where: str) -> SubsetKeys:
+    known = [*SubsetKeys.model_fields, *WITHOUT_EFFECT, *REFUSED]
+    for key, value in keys.items():
+        if key not in known:
+            guess = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(key, known, 1))
+            raise UsageError(f"{where}: kohya's dataset config has no key {key[:100]}.{guess}")
+        if key in REFUSED and value not in (None, REFUSED[key][0]):
+            raise UsageError(f"{where}: {key} can't be applied, since {REFUSED[key][1]}. Remove it.")
+    try:
+        checked = SubsetKeys.model_validate({key: keys[key] for key in keys.keys() & SubsetKeys.model_fields})
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = first["loc"][0]
+        raise UsageError(f"{where}: {key} is {str(keys[str(key)])[:100]!r}. {first['msg']}.") from None
+    if checked.image_dir is None and not checked.metadata_file:
+        raise UsageError(f"{where} has neither image_dir nor metadata_file. Give it one.")
+    return checked
+
+
+def _where(file: Path, dataset: int, number: int) -> str:
+    return f"{file}, dataset {dataset}, subset {number}"
