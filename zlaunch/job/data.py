@@ -1,8 +1,9 @@
-"""The launcher's part of `zlaunch data`: tokenizes the data as `train` does, and prints what would train."""
+"""The launcher's part of `zlaunch data`: reads the data as `train` does, and prints what would train."""
 
 import json
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TextIO
 
@@ -18,7 +19,7 @@ from zlaunch.job.resume import StoredRun
 from zlaunch.models.download import fetch_side_files
 from zlaunch.progress import Progress
 from zlaunch.run.folder import RunFolder
-from zlaunch.spec import SpecFile
+from zlaunch.spec import Spec, SpecFile
 from zlaunch.tasks.language import data
 from zlaunch.tasks.language.base import row_format_of
 from zlaunch.tasks.language.tokenizer import Tokenization, position_limit
@@ -32,10 +33,7 @@ RECORDS_AT_ONCE = 16
 def show_data(spec_file: SpecFile, ranges: list[range] | None, as_json: bool, out: TextIO, notes: TextIO) -> None:
     """Prints the sequences of the rows in `ranges`, or of all. Rows count from 1 through all the data's files."""
     with Screen(notes) as screen:
-        stored = None
-        with suppress(ZlaunchError):  # What is wrong with `output` is for `train` to say.
-            stored = StoredRun.find(RunFolder(Path(spec_file.spec.output)), Progress(), sizes_only=True)
-        spec = stored.pinned_spec(spec_file) if stored else spec_file.spec
+        spec = spec_as_trained(spec_file)
         tokenization = Tokenization(spec, fetch_side_files(spec.model))
         given = spec_file.spec.data
         if spec.data not in (given, given.but(max_length=position_limit(tokenization.config))):
@@ -51,7 +49,7 @@ def show_data(spec_file: SpecFile, ranges: list[range] | None, as_json: bool, ou
         if not as_json:
             screen.note(f"The trained tokens are in {OPENS} {CLOSES}.")
     console = Console(file=out, soft_wrap=True, highlight=False)
-    try:
+    with printing_to(out):
         for start in range(0, len(shown), RECORDS_AT_ONCE):
             numbers = shown[start : start + RECORDS_AT_ONCE]
             for row, record in zip(row_of[numbers], records.table.data.table.take(numbers).to_pylist(), strict=True):
@@ -64,6 +62,20 @@ def show_data(spec_file: SpecFile, ranges: list[range] | None, as_json: bool, ou
                         sizes = f"{len(record['tokens']):,} tokens, and a label"
                     console.print(Text(f"Row {row} ({printable(record['where'])}): {sizes}", "bold"))
                     console.print(marked(pieces), end="\n\n")
+
+
+def spec_as_trained(spec_file: SpecFile) -> Spec:
+    """The spec, under the settings of the run that `output` holds, if any."""
+    stored = None
+    with suppress(ZlaunchError):  # What is wrong with `output` is for `train` to say.
+        stored = StoredRun.find(RunFolder(Path(spec_file.spec.output)), Progress(), sizes_only=True)
+    return stored.pinned_spec(spec_file) if stored else spec_file.spec
+
+
+@contextmanager
+def printing_to(out: TextIO) -> Iterator[None]:
+    try:
+        yield
         out.flush()
     except BrokenPipeError:  # After `| head`, what is still buffered must go somewhere.
         os.dup2(os.open(os.devnull, os.O_WRONLY), out.fileno())

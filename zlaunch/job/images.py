@@ -1,0 +1,114 @@
+"""`zlaunch data` for a diffusion spec: lists the images as they will train, and writes their contact sheet."""
+
+import json
+import os
+from collections import Counter
+from pathlib import Path
+from typing import Any, TextIO
+
+from rich.console import Console
+from rich.text import Text
+
+from zlaunch.data.images.catalog import write_catalog
+from zlaunch.data.prefetch import prefetch
+from zlaunch.data.subsample import spread
+from zlaunch.errors import UsageError
+from zlaunch.host import usable_cpus
+from zlaunch.job.data import printing_to, spec_as_trained
+from zlaunch.models.pipeline import PipelineFolder
+from zlaunch.models.single_file import fetch_pipeline
+from zlaunch.progress import Progress
+from zlaunch.spec import Spec, SpecFile
+from zlaunch.tasks.diffusion.dataset import ImageDataset, Placement, find_images, notes_on
+from zlaunch.tasks.diffusion.defaults import with_family_defaults
+from zlaunch.tasks.diffusion.families import family_of
+from zlaunch.tensors.reader import shapes_only
+from zlaunch.ui.contact_sheet import MOST_TILES, Tile, check_can_write, tile_of, write_contact_sheet
+from zlaunch.ui.plan import example_values
+from zlaunch.ui.screen import Screen
+from zlaunch.ui.text import plural, printable
+
+DRAWS_SHOWN = 2  # of a caption that varies
+
+
+def show_images(
+    spec_file: SpecFile, ranges: list[range] | None, as_json: bool, sheet: Path, out: TextIO, notes: TextIO
+) -> None:
+    """Prints each image of `ranges`, or all, at each of its resolutions. They count from 1, with class images last."""
+    check_can_write(sheet)
+    with Screen(notes) as screen:
+        spec = spec_as_trained(spec_file)
+        dataset = _dataset(spec, screen)
+        if ranges and (last := max(numbers[-1] for numbers in ranges)) > len(dataset.images):
+            raise UsageError(f"--rows: there is no image {last:,}. The data has {len(dataset.images):,}.")
+        shown = {
+            at: placement
+            for at, placement in enumerate(dataset.placements())
+            if not ranges or any(placement.number + 1 in numbers for numbers in ranges)
+        }
+        draws = dict(zip(shown, dataset.first_captions(list(shown), DRAWS_SHOWN), strict=True))
+
+        def tile(at: int) -> Tile:
+            one = shown[at]
+            view = one.view
+            mask = view.image.open_mask(view.crop.of) if view.image.mask else None
+            name = f"{one.number + 1}. {view.image.file.name}"
+            facts = [f"{view.image.width}x{view.image.height} at {view.size[0]}x{view.size[1]}", *_facts(one)]
+            return tile_of(view.image.open(view.crop.of), mask, name, facts, one.captions, draws[at])
+
+        screen.stage("Drawing the contact sheet")
+        tiles = list(prefetch(tile, spread(list(shown), MOST_TILES), threads=min(8, usable_cpus())))
+        buckets = Counter(placement.view.size for placement in shown.values())
+        write_contact_sheet(sheet, tiles, buckets)
+        some = f" It shows {len(tiles)} of the {len(shown):,} crops; choose others with --rows."
+        screen.note(f"The contact sheet is {sheet}.{some if len(tiles) < len(shown) else ''}")
+    console = Console(file=out, soft_wrap=True, highlight=False)
+    with printing_to(out):
+        for at, placement in shown.items():
+            if as_json:
+                print(json.dumps(_values(placement, draws[at])), file=out)
+                continue
+            title = ", ".join([placement.where, *_facts(placement)])
+            console.print(Text(f"Image {placement.number + 1} ({printable(title)})", "bold"))
+            lines = [*placement.captions, *(f"drawn as: {caption or '(none)'}" for caption in draws[at])]
+            console.print(Text(printable("\n".join(lines))), end="\n\n")
+
+
+def _dataset(spec: Spec, progress: Progress) -> ImageDataset:
+    with shapes_only():
+        family = family_of(PipelineFolder(fetch_pipeline(spec.model, progress)), spec)
+    found = find_images(spec, progress)
+    spec = with_family_defaults(found.with_resolution(spec, family), family)
+    catalog = write_catalog(found.train + found.prior_images)
+    dataset = ImageDataset(catalog, len(found.prior_images), family, spec, {}, trains=True)
+    for note in notes_on([dataset], family):
+        progress.note(note)
+    if found.validation:
+        progress.note(f"Not shown: {plural(len(found.validation), 'validation image')}.")
+    if spec.data.prior and spec.data.prior.count:
+        progress.note(f"Not shown: {plural(spec.data.prior.count, 'class image')} that the base model will draw.")
+    return dataset
+
+
+def _facts(placement: Placement) -> list[str]:
+    image = placement.view.image
+    facts = {
+        f"{image.repeats:,} times": image.repeats > 1,
+        "class image": placement.is_class,
+        "masked": bool(image.mask),
+        "flipped at random": placement.options.flip,
+    }
+    return [fact for fact, holds in facts.items() if holds]
+
+
+def _values(placement: Placement, draws: list[str]) -> dict[str, Any]:
+    image = placement.view.image
+    return example_values(placement.where, [(caption, False) for caption in placement.captions]) | {
+        "row": placement.number + 1,
+        "file": str(image.file),
+        "size": placement.view.size,
+        "repeats": image.repeats,
+        "class_image": placement.is_class,
+        "mask": os.fsdecode(image.mask) or None,
+        "drawn": draws,
+    }
