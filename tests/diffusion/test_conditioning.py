@@ -1,10 +1,14 @@
 """Families against their stock pipelines, with no ranks: what the denoiser is given, its loss and its gradients."""
 
+import math
+
 import pytest
 import torch
+from diffusers.pipelines.flux.pipeline_flux import calculate_shift
 
 from tests.support import diffusion_oracle as oracle
 from tests.support import pipelines
+from zlaunch.data.images.decode import Crop
 from zlaunch.errors import UsageError
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.spec import Spec
@@ -35,7 +39,8 @@ def losses(family, pipeline, image, captions, draws):
     noise, times = torch.cat([one.noise for one in draws]), torch.tensor([one.time for one in draws])
     noised = family.objective.add_noise(family.normalize_latents(pipeline.vae, latents), noise, times)
     text = text_of(family, pipeline, captions)
-    prediction = family.predict(pipeline.transformer, noised.noisy, noised.timesteps, text, [])
+    crops = [Crop(image.size, image.size)] * len(captions)
+    prediction = family.predict(pipeline.transformer, noised.noisy, noised.timesteps, text, crops)
     return (prediction - noised.target).square().mean(dim=(1, 2, 3))
 
 
@@ -70,6 +75,40 @@ def test_a_negative_prompt_goes_without_the_instruction(pipeline_of, name):
     family, pipeline = family_for(pipeline_of(name)), pipelines.load(pipeline_of(name))
     text = text_of(family, pipeline, [family.as_negative("Blurry ")])
     torch.testing.assert_close(tuple(text.values()), pipeline.encode_prompt("a fox", negative_prompt="Blurry ")[2:])
+
+
+def test_a_bypassed_guidance_embedder_is_as_if_the_model_had_none_and_only_in_training(pipeline_of):
+    base, image, draws = pipeline_of("flux"), pipelines.image((16, 16), 0), [oracle.Draws(1, 0, (16, 16))]
+    family, pipeline = family_for(base, train={"guidance": "bypass"}), pipelines.load(base)
+    before, guided = oracle.drawn(pipeline, "a hen"), pipeline.transformer
+    family.adapt_denoiser(guided)
+    found = losses(family, pipeline, image, ["a hen"], draws)
+    assert oracle.difference(oracle.drawn(pipeline, "a hen"), before) == 0
+    assert not any(parameter.requires_grad for parameter in guided.time_text_embed.guidance_embedder.parameters())
+
+    pipeline.transformer = type(guided).from_config(dict(guided.config), guidance_embeds=False)
+    assert not pipeline.transformer.load_state_dict(guided.state_dict(), strict=False).missing_keys
+    torch.testing.assert_close(found[0], oracle.StockLoss()(pipeline, image, "a hen", draws[0]))
+
+
+@pytest.mark.parametrize(
+    ("name", "train", "power"),
+    [("sd3", {"loss_weighting": "none"}, 0), ("chroma", {"loss_weighting": "sigma_squared"}, 2)],
+)
+def test_the_spec_sets_the_loss_weighting_and_the_spread_of_the_timesteps(pipeline_of, name, train, power):
+    train = train | {"timestep_sampling": "logit_normal", "logit_std": 1.5, "timestep_shift": 1}
+    zeros, uniform = torch.zeros(5000, 1, 1, 1), (torch.arange(5000) + 0.5) / 5000
+    noised = family_for(pipeline_of(name), train=train).objective.add_noise(zeros, zeros, uniform)
+    sigmas = noised.timesteps / 1000
+    torch.testing.assert_close(noised.weights, sigmas**power)
+    assert (sigmas - 0.0005).logit().std().item() == pytest.approx(1.5, rel=0.01)
+
+
+def test_each_resolution_has_the_shift_of_a_run_at_that_one_alone(pipeline_of):
+    family = family_for(pipeline_of("flux"), data={"resolution": [64, 256]})
+    for side in (64, 256):
+        shift = family.objective_at(side).train.timestep_shift
+        assert shift == pytest.approx(math.exp(calculate_shift((side // 4) ** 2)))
 
 
 def test_hidreams_experts_pass_a_gradient_to_the_text_encoders_in_eval_mode(pipeline_of):
@@ -107,6 +146,10 @@ def test_clip_skip_counts_layers_from_the_end(pipeline_of, name, clip_skip):
     [
         ("flux", {"model": {"path": "unused", "clip_skip": 2}}, "reads none of CLIP's hidden states"),
         ("sd", {"model": {"path": "unused", "clip_skip": 4}}, "has 3 layers"),
+        ("pixart", {"lora": {}}, "loads no LoRA into PixArt-Sigma"),
+        ("flux2_dev", {"train": {"guidance": "bypass"}}, "can't be bypassed"),
+        ("sd", {"train": {"loss_weighting": "sigma_squared"}}, "it is for flow models"),
+        ("flux", {"train": {"logit_std": 1.5}}, "logit_normal"),
         ("lumina2", {"data": {"max_length": 300}}, "positions for 299 tokens"),
     ],
 )

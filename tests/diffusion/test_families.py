@@ -135,7 +135,7 @@ def test_training_feeds_the_denoiser_as_the_stock_pipeline_does(lora_run, pipeli
     assert job.metrics[0]["loss"] == pytest.approx(sum(losses) / 2, rel=1e-4)
 
 
-@pytest.mark.parametrize("family", pipelines.EVERY_CASE)
+@pytest.mark.parametrize("family", pipelines.LORA_CASES)
 def test_the_stock_pipeline_samples_what_the_live_model_did(lora_run, pipeline_of, family):
     """Alpha is four times the rank, so a saved LoRA that had lost it would give another image."""
     job, _ = lora_run(family)
@@ -181,7 +181,7 @@ def test_every_part_trains_in_full_in_bf16_beside_an_fp32_vae(tmp_path, pipeline
 
 
 @pytest.mark.parametrize(
-    "family", each(["sdxl", "sd3", "flux2", "qwen_image", "z_image", *pipelines.FURTHER], always=["qwen_image"])
+    "family", each([name for name in pipelines.WITH_LORA if name not in ("sd", "sd2", "flux")], always=["qwen_image"])
 )
 def test_a_lora_on_every_part_is_the_same_for_any_split_of_the_rows(tmp_path, pipeline_of, family):
     """Ranks hold unequal rows of unequal shapes, and DeepSpeed prefetches. One row at a time needs no padding."""

@@ -57,10 +57,10 @@ def sd_loss(pipeline, image, caption, draws, snr_gamma=None):
     return weight * torch.nn.functional.mse_loss(prediction, target)
 
 
-def shifted(scheduler, tokens, index):
+def shifted(scheduler, tokens, index, mu_of=calculate_shift):
     """The timestep, and the shares of the image and the noise, at one of 1,000 steps of FLUX's own schedule."""
     scheduler = type(scheduler).from_config(scheduler.config)
-    scheduler.set_timesteps(sigmas=np.linspace(1, 0.001, 1000), mu=calculate_shift(tokens))
+    scheduler.set_timesteps(sigmas=np.linspace(1, 0.001, 1000), mu=mu_of(tokens))
     return scheduler.timesteps[index], 1 - scheduler.sigmas[index], scheduler.sigmas[index]
 
 
@@ -96,6 +96,10 @@ def _unguided(pipeline, caption):
     if not caption and isinstance(pipeline, diffusers.SanaPipeline | diffusers.Lumina2Pipeline):
         states, mask = pipeline.encode_prompt("unused", negative_prompt="")[2:]
         text = {"prompt_embeds": states, "prompt_attention_mask": mask}
+    if isinstance(pipeline, diffusers.Ideogram4Pipeline):
+        turn = {"role": "user", "content": [{"text": caption}]}
+        tokens = pipeline.tokenizer.apply_chat_template([turn], add_generation_prompt=True).input_ids
+        return text | {"guidance_schedule": [1], "max_sequence_length": len(tokens)}
     others = {diffusers.Flux2Pipeline: {"guidance_scale": 1}, diffusers.QwenImage21Pipeline: {"use_kv_cache": False}}
     return text | others.get(type(pipeline), {"guidance_scale": 0})
 
@@ -127,7 +131,7 @@ def _one_step(pipeline, caption, size, step, latents=None, timestep=None):
 
 
 class StockLoss:
-    """The flow-matching loss of any family, for which the stock pipeline itself encodes the caption and denoises.
+    """The loss of any family, for which the stock pipeline itself encodes the caption and denoises.
 
     Its way from the denoiser's latents to the VAE's moves, scales and shifts each value, and is inverted by autograd.
     """
@@ -145,9 +149,9 @@ class StockLoss:
             self._ways[image.size] = self._way_back(pipeline, image.size)
         moved, scale, shift = self._ways[image.size]
         clean, noise = moved((sample - shift) / scale), moved(draws.noise.view_as(sample))
-        timestep, kept, added = flow_level(pipeline.scheduler, clean.shape[1], int(draws.time * 1000))
+        timestep, kept, added = _noise_level(pipeline, image.size, int(draws.time * 1000))
         answer = _one_step(pipeline, caption, image.size, _stop_at, kept * clean + added * noise, timestep)
-        return torch.nn.functional.mse_loss(answer, noise - clean)
+        return torch.nn.functional.mse_loss(answer, noise - clean if timestep.is_floating_point() else noise)
 
     @staticmethod
     def _way_back(pipeline, size):
@@ -166,15 +170,23 @@ class StockLoss:
 
 
 def stock_loss(family):
-    return StockLoss(samples_latents=family not in ("flux2_dev", "ernie"))
+    return StockLoss(samples_latents=family not in ("flux2_dev", "ernie", "ideogram4"))
 
 
-def flow_level(scheduler, tokens, index):
+def _noise_level(pipeline, size, index):
     """The timestep, and the shares of the image and the noise, from a stock scheduler's own tables."""
+    scheduler, module = pipeline.scheduler, inspect.getmodule(pipeline)
     config = scheduler.config
+    if config.get("prediction_type") == "epsilon":
+        return torch.tensor(index), scheduler.alphas_cumprod[index].sqrt(), (1 - scheduler.alphas_cumprod[index]).sqrt()
     if config.use_dynamic_shifting:
-        return shifted(scheduler, tokens, index)
-    table = diffusers.FlowMatchEulerDiscreteScheduler(shift=config.get("flow_shift") or config.shift)
+        patch = vae_scale(pipeline) * (1 if isinstance(pipeline, diffusers.QwenImage21Pipeline) else 2)
+        mu_of = getattr(module, "calculate_shift", calculate_shift)
+        return shifted(scheduler, size[0] * size[1] // patch**2, index, mu_of)
+    shift = config.get("flow_shift") or config.shift
+    if isinstance(pipeline, diffusers.Ideogram4Pipeline):
+        shift = np.exp(module._resolution_aware_mu(*size, base_mu=0))
+    table = diffusers.FlowMatchEulerDiscreteScheduler(shift=shift)
     return table.timesteps[index], 1 - table.sigmas[index], table.sigmas[index]
 
 
@@ -229,6 +241,8 @@ def drawn(pipeline, prompt, seed=0, steps=2, **options):
     options |= _sized(pipeline, (side, side))
     if isinstance(pipeline, diffusers.QwenImagePipeline):
         options["negative_prompt"] = ""  # it has no guidance without one
+    if isinstance(pipeline, diffusers.Ideogram4Pipeline):
+        options |= {"guidance_scale": 7, "guidance_schedule": None}
     generator = torch.Generator().manual_seed(seed)
     return pipeline(prompt=prompt, num_inference_steps=steps, generator=generator, **options).images[0]
 
@@ -237,8 +251,9 @@ def _sized(pipeline, size):
     """The arguments with which a pipeline draws at this size, and not at one of its own."""
     if isinstance(pipeline, diffusers.HiDreamImagePipeline):
         pipeline.default_sample_size = pipelines.SIDE // pipeline.vae_scale_factor
-    binning = {"use_resolution_binning": False} if isinstance(pipeline, diffusers.SanaPipeline) else {}
-    return {"width": size[0], "height": size[1]} | binning
+    known = inspect.signature(pipeline.__call__).parameters
+    literal = {name: False for name in ("use_resolution_binning", "clean_caption") if name in known}
+    return {"width": size[0], "height": size[1]} | literal
 
 
 def difference(image, other):

@@ -31,6 +31,12 @@ GEMMA2_2B = {"hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers"
 LLAMA_8B = {"intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
 QWEN3_VL_ROPE = {"rope_type": "default", "mrope_section": [24, 20, 20], "mrope_interleaved": True, "rope_theta": 5e6}
 QWEN3_8B = QWEN3_4B | {"hidden_size": 4096, "intermediate_size": 12288, "tie_word_embeddings": False}
+QWEN3_2B = QWEN3_4B | {
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "num_attention_heads": 16,
+    "num_hidden_layers": 28,
+}
 MINISTRAL_3B = MISTRAL_SMALL | {"hidden_size": 3072, "intermediate_size": 9216, "num_hidden_layers": 26}
 PILE_T5_XL = {"d_model": 2048, "d_kv": 64, "d_ff": 5120, "num_heads": 32, "num_layers": 24, "vocab_size": 32128}
 VAE = {
@@ -102,6 +108,19 @@ def _parts(family):
         "lumina2": {"transformer": {"cap_feat_dim": 2304}, "vae": WIDE_VAE, "text_encoder": gemma},
         "hidream": {"transformer": HIDREAM, "vae": WIDE_VAE, **four_encoders},
         "qwen_image21": {"transformer": {}, "vae": {}, "text_encoder": _qwen3_vl(QWEN3_8B)},
+        "ideogram4": {
+            "transformer": {},
+            "unconditional_transformer": {},
+            "vae": {},
+            "text_encoder": _qwen3_vl(QWEN3_8B),
+        },
+        "cogview4": {"transformer": {}, "vae": WIDE_VAE, "text_encoder": transformers.GlmConfig()},
+        "ovis": {"transformer": {}, "vae": WIDE_VAE, "text_encoder": transformers.Qwen3Config(**QWEN3_2B)},
+        "pixart": {
+            "transformer": {"caption_channels": 4096, "use_additional_conditions": False},
+            "vae": VAE,
+            "text_encoder": t5,
+        },
         "krea2": {"transformer": {}, "vae": {}, "text_encoder": _qwen3_vl(QWEN3_4B)},
         "ernie": {"transformer": ERNIE, "vae": {}, "text_encoder": _mistral3(MINISTRAL_3B)},
         "aura_flow": {

@@ -13,7 +13,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from tests.support import jobs, sweeps
 
 SIDE = 16
-LARGER_SIDES = {"Lumina2Pipeline": 64, "SanaPipeline": 128, "QwenImage21Pipeline": 128}  # They fix their VAE's scale.
+# These pipelines fix their VAE's scale, or what a size must be divisible by.
+LARGER_SIDES = {"Lumina2Pipeline": 64, "CogView4Pipeline": 64, "SanaPipeline": 128, "QwenImage21Pipeline": 128}
 BYTES = sorted(pre_tokenizers.ByteLevel.alphabet())
 CHAT = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
@@ -31,6 +32,7 @@ VAE = {
     "layers_per_block": 1,
     "latent_channels": 4,
 }
+FOUR_LEVELS = {key: [VAE[key][0]] * 4 for key in ("block_out_channels", "down_block_types", "up_block_types")}
 UNET = {
     "sample_size": SIDE // 2,
     "block_out_channels": (6, 10),
@@ -69,9 +71,9 @@ def _t5(suffix, width, model_class=transformers.T5EncoderModel):
     return {f"text_encoder{suffix}": model_class(config), f"tokenizer{suffix}": tokenizer}
 
 
-def _qwen_tokenizer():
+def _qwen_tokenizer(template=CHAT):
     vocabulary = {word: index for index, word in enumerate([*BYTES, "<|endoftext|>", "<|im_start|>", "<|im_end|>"])}
-    tokenizer = transformers.Qwen2Tokenizer(vocab=vocabulary, merges=[], chat_template=CHAT)
+    tokenizer = transformers.Qwen2Tokenizer(vocab=vocabulary, merges=[], chat_template=template)
     tokenizer.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
     return tokenizer
 
@@ -267,8 +269,7 @@ def lumina2():
         sample_size=8, in_channels=4, hidden_size=24, num_layers=2, num_refiner_layers=1, num_attention_heads=3,
         num_kv_heads=1, multiple_of=5, axes_dim_rope=(4, 2, 2), cap_feat_dim=12,
     )  # fmt: skip
-    levels = {key: [VAE[key][0]] * 4 for key in ("block_out_channels", "down_block_types", "up_block_types")}
-    return diffusers.Lumina2Pipeline(transformer, _flow(), _shifted_vae(**levels), **_gemma2())
+    return diffusers.Lumina2Pipeline(transformer, _flow(), _shifted_vae(**FOUR_LEVELS), **_gemma2())
 
 
 def hidream():
@@ -324,13 +325,52 @@ def aura_flow():
     return diffusers.AuraFlowPipeline(**encoder, vae=vae, transformer=transformer, scheduler=_flow())
 
 
+def ideogram4():
+    sizes = {"intermediate_size": 17, "adaln_dim": 7, "llm_features_dim": 13 * 12, "mrope_section": (2, 1, 1)}
+    transformers_ = [_awake(diffusers.Ideogram4Transformer2DModel(**DIT, **sizes)) for _ in range(2)]
+    encoder = _qwen3_vl(transformers.Qwen3VLModel, layers=36)
+    tokenizer = _qwen_tokenizer(PARTS_CHAT.removeprefix("{{ bos_token }}"))
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
+    return diffusers.Ideogram4Pipeline(scheduler, _flux2_vae(), encoder, tokenizer, *transformers_)
+
+
+def cogview4():
+    transformer = diffusers.CogView4Transformer2DModel(
+        **DIT | {"in_channels": 4}, out_channels=4, text_embed_dim=12, time_embed_dim=7, condition_dim=4, sample_size=8
+    )
+    config = transformers.GlmConfig(
+        **LANGUAGE_MODEL, **HEADS, head_dim=8, num_hidden_layers=3, pad_token_id=258, eos_token_id=257
+    )
+    scheduler = _flow(use_dynamic_shifting=True, time_shift_type="linear", base_shift=0.25, max_shift=0.75)
+    vae = _shifted_vae(**FOUR_LEVELS)
+    return diffusers.CogView4Pipeline(_bos_tokenizer(), transformers.GlmModel(config), vae, transformer, scheduler)
+
+
+def ovis():
+    transformer = diffusers.OvisImageTransformer2DModel(
+        **DIT, out_channels=16, num_single_layers=2, joint_attention_dim=12, axes_dims_rope=(2, 2, 4)
+    )
+    encoder, scheduler = _qwen3(transformers.Qwen3Model, layers=2), _flow(use_dynamic_shifting=True)
+    return diffusers.OvisImagePipeline(scheduler, _shifted_vae(), **encoder, transformer=transformer)
+
+
+def pixart():
+    transformer = diffusers.PixArtTransformer2DModel(
+        **DIT | {"in_channels": 4}, cross_attention_dim=24, caption_channels=13, sample_size=8
+    )
+    vae, scheduler = diffusers.AutoencoderKL(**VAE, scaling_factor=0.7), diffusers.DPMSolverMultistepScheduler()
+    return diffusers.PixArtSigmaPipeline(**_t5("", 13), vae=vae, transformer=transformer, scheduler=scheduler)
+
+
 FAMILIES = {build.__name__: build for build in (sd, sd2, sdxl, sd3, flux, flux2, qwen_image, z_image)}
 FURTHER = {
     build.__name__: build
     for build in (flux2_dev, chroma, sana, lumina2, hidream, qwen_image21, krea2, ernie, aura_flow)
-}
+} | {build.__name__: build for build in (ideogram4, cogview4, ovis, pixart)}
 EVERY = FAMILIES | FURTHER
 EVERY_CASE = sweeps.each(EVERY, always=FAMILIES)  # for `parametrize`
+WITH_LORA = [name for name in EVERY if name not in ("ovis", "pixart")]
+LORA_CASES = sweeps.each(WITH_LORA, always=FAMILIES)
 
 
 def save(folder, family, dtype=torch.float32):

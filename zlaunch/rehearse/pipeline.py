@@ -13,7 +13,7 @@ from zlaunch.compat.huggingface import from_config
 from zlaunch.models.pipeline import MODEL_INDEX
 from zlaunch.models.side_files import copy_files
 from zlaunch.rehearse.language import HEAD_WIDTH, HEADS, WIDTH, CannotShrink, Settings, narrowed, sections, shallow
-from zlaunch.tasks.diffusion.families.flux2 import TEXT_LAYERS
+from zlaunch.tasks.diffusion.families import flux2, ideogram4
 from zlaunch.tasks.diffusion.family import Family
 
 BLOCKS = 2
@@ -144,6 +144,25 @@ def _aura_flow(real: Settings, _encoders: int) -> Settings:
     return _transformer(real, T5_WIDTH, caption_projection_dim=WIDTH)
 
 
+def _ideogram4(real: Settings, _encoders: int) -> Settings:
+    widths = {
+        "intermediate_size": 2 * WIDTH,
+        "adaln_dim": WIDTH,
+        "llm_features_dim": len(ideogram4.TEXT_LAYERS) * WIDTH,
+    }
+    return _transformer(real, WIDTH, mrope_section=sections(HEAD_WIDTH // 2, real["mrope_section"]), **widths)
+
+
+def _cogview4(real: Settings, _encoders: int) -> Settings:
+    """Its `rope_axes_dim` counts positions, not features."""
+    widths = {"text_embed_dim": WIDTH, "time_embed_dim": WIDTH, "condition_dim": 8}
+    return _transformer(real, WIDTH, rope_axes_dim=real["rope_axes_dim"], **widths)
+
+
+def _pixart(real: Settings, _encoders: int) -> Settings:
+    return _transformer(real, WIDTH, cross_attention_dim=WIDTH, caption_channels=T5_WIDTH)
+
+
 def _axes(real: list[int]) -> list[int]:
     """Shares a head's features out in pairs among RoPE's axes."""
     return [2 * pairs for pairs in sections(HEAD_WIDTH // 2, real)]
@@ -159,7 +178,7 @@ _RULES: dict[str, Callable[[Settings, int], Settings]] = {
     "UNet2DConditionModel": _unet,
     "SD3Transformer2DModel": _sd3,
     "FluxTransformer2DModel": lambda real, _: _transformer(real, T5_WIDTH, pooled_projection_dim=WIDTH),
-    "Flux2Transformer2DModel": lambda real, _: _transformer(real, len(TEXT_LAYERS) * WIDTH),
+    "Flux2Transformer2DModel": lambda real, _: _transformer(real, len(flux2.TEXT_LAYERS) * WIDTH),
     "QwenImageTransformer2DModel": lambda real, _: _transformer(real, WIDTH),
     "ZImageTransformer2DModel": _z_image,
     "ChromaTransformer2DModel": lambda real, _: _transformer(real, T5_WIDTH, approximator_hidden_dim=WIDTH),
@@ -172,4 +191,8 @@ _RULES: dict[str, Callable[[Settings, int], Settings]] = {
         real, WIDTH, hidden_size=WIDTH, ffn_hidden_size=2 * WIDTH, text_in_dim=WIDTH
     ),
     "AuraFlowTransformer2DModel": _aura_flow,
+    "Ideogram4Transformer2DModel": _ideogram4,
+    "CogView4Transformer2DModel": _cogview4,
+    "OvisImageTransformer2DModel": lambda real, _: _transformer(real, WIDTH),
+    "PixArtTransformer2DModel": _pixart,
 }

@@ -7,13 +7,15 @@ import inspect
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pixel_shuffle, pixel_unshuffle
+from torch.utils.checkpoint import checkpoint
 
 from zlaunch.data.images.decode import Crop, Size
 from zlaunch.errors import UsageError
@@ -28,6 +30,7 @@ VAE = "vae"
 ATTENTION = ("to_q", "to_k", "to_v", "to_out.0")
 JOINT_ATTENTION = (*ATTENTION, "add_q_proj", "add_k_proj", "add_v_proj", "to_add_out")
 DEFAULT_GUIDANCE = 1.0  # Training has no guided target, and 1 preserves the model's distilled guidance.
+BYPASS = "bypass"  # in train.guidance
 DISTILLED_NAME = re.compile(r"turbo|lightning|schnell|distill|(?<![a-z])(lcm|hyper|dmd)(?![a-z])", re.IGNORECASE)
 
 
@@ -54,6 +57,8 @@ class Family(ABC):
     takes_patches = True  # False where the denoiser is given the latents as they are, with a quarter of the channels
     takes_frames = False  # True where the VAE is one for video
     samples_latents = True  # False where the VAE's mean is taken
+    can_bypass_guidance = False
+    sampler_parts: tuple[str, ...] = ()  # further models, which only samples need
     guidance_argument = "guidance_scale"  # the stock pipeline's name for `eval.guidance`
 
     def __init__(self, base: PipelineFolder, spec: Spec) -> None:
@@ -73,6 +78,12 @@ class Family(ABC):
             raise UsageError(
                 "this model takes no guidance value. For the samples, set eval.guidance.", "train.guidance"
             )
+        if self.guidance == BYPASS and not self.can_bypass_guidance:
+            raise UsageError(
+                f"the guidance embedder of {self.name} can't be bypassed. Give a number.", "train.guidance"
+            )
+        if spec.lora and not hasattr(base.pipeline_class, "load_lora_weights"):
+            raise UsageError(f"diffusers loads no LoRA into {self.name}. Remove it, to fine-tune in full.", "lora")
         self.encoders = {encoder.name: encoder for encoder in self.text_encoders()}
         self._spec = spec
         self._scheduler = base.load("scheduler")
@@ -175,7 +186,7 @@ class Family(ABC):
     @property
     def parts(self) -> list[str]:
         """The names of the models that training uses."""
-        return [self.denoiser, *self.encoders, VAE]
+        return [self.denoiser, *self.encoders, VAE, *self.sampler_parts]
 
     @property
     def text_settings(self) -> list[int]:
@@ -231,7 +242,9 @@ class Family(ABC):
         return mu if scheduler.get("time_shift_type") == "linear" else math.exp(mu)
 
     def _guidance_for(self, noisy: Tensor) -> Tensor | None:
-        return None if self.guidance is None else torch.full((len(noisy),), float(self.guidance), device=noisy.device)
+        if self.guidance is None:
+            return None
+        return torch.full((len(noisy),), 0.0 if self.guidance == BYPASS else float(self.guidance), device=noisy.device)
 
 
 class NoisyLatents(NamedTuple):
@@ -251,9 +264,14 @@ class Objective(ABC):
     def add_noise(self, latents: Tensor, noise: Tensor, uniform: Tensor) -> NoisyLatents:
         """Noises the latents. `uniform` has a random number in [0, 1) for each example, which picks its timestep."""
 
+    def _settle(self, train: TrainSpec, sampling: str) -> None:
+        self.train = train.but(timestep_sampling=train.timestep_sampling or sampling)
+        if train.logit_std and self.train.timestep_sampling != "logit_normal":
+            raise UsageError("it needs `train.timestep_sampling: logit_normal`. Set that too.", "train.logit_std")
+
     def _timestep_indices(self, uniform: Tensor, count: int) -> Tensor:
         if self.train.timestep_sampling == "logit_normal":
-            uniform = torch.special.ndtri(uniform).sigmoid()
+            uniform = (torch.special.ndtri(uniform) * (self.train.logit_std or 1)).sigmoid()
         return (uniform * count).long().clamp(max=count - 1)
 
 
@@ -268,9 +286,10 @@ class Ddpm(Objective):
                 "of betas, can be trained.",
                 "model.path",
             )
-        if train.timestep_shift:
-            raise UsageError(f"it is for flow models, and this one predicts {self.name}.", "train.timestep_shift")
-        self.train = train.but(timestep_sampling=train.timestep_sampling or "uniform")
+        if train.timestep_shift or train.loss_weighting == "sigma_squared":
+            key = "train.timestep_shift" if train.timestep_shift else "train.loss_weighting"
+            raise UsageError(f"it is for flow models, and this one predicts {self.name}.", key)
+        self._settle(train, "uniform")
         self._alphas_cumprod = scheduler.alphas_cumprod.float()
 
     def add_noise(self, latents: Tensor, noise: Tensor, uniform: Tensor) -> NoisyLatents:
@@ -290,28 +309,40 @@ class Ddpm(Objective):
 class FlowMatching(Objective):
     """Flow matching: the target is the velocity, noise - latents.
 
-    A `preconditioned` loss is weighted by sigma squared, which makes it that of the latents that the velocity implies.
+    Weighted by sigma squared, the loss is that of the latents that the velocity implies.
     """
 
     name = "flow matching"
 
     def __init__(
-        self, scheduler: Any, train: TrainSpec, shift: float, sampling: str = "uniform", preconditioned: bool = False
+        self, scheduler: Any, train: TrainSpec, shift: float, sampling: str = "uniform", weighting: str = "none"
     ) -> None:
         if train.snr_gamma:
             raise UsageError("it is not for flow models. They have train.timestep_shift.", "train.snr_gamma")
         shift = train.timestep_shift or shift
-        self.train = train.but(timestep_sampling=train.timestep_sampling or sampling, timestep_shift=shift)
-        self._preconditioned = preconditioned
+        self._settle(train.but(timestep_shift=shift), sampling)
+        self._is_weighted = (train.loss_weighting or weighting) == "sigma_squared"
         count = scheduler.config.num_train_timesteps
         even = torch.arange(count, 0, -1) / count
         self._sigmas = shift * even / (1 + (shift - 1) * even)
 
     def add_noise(self, latents: Tensor, noise: Tensor, uniform: Tensor) -> NoisyLatents:
         sigmas = self._sigmas.to(latents.device, non_blocking=True)[self._timestep_indices(uniform, len(self._sigmas))]
-        weights = sigmas**2 if self._preconditioned else torch.ones_like(sigmas)
+        weights = sigmas**2 if self._is_weighted else torch.ones_like(sigmas)
         noisy = (1 - _per_example(sigmas)) * latents + _per_example(sigmas) * noise
         return NoisyLatents(noisy, sigmas * len(self._sigmas), noise - latents, weights)
+
+
+def checkpoint_too(denoiser: Any, blocks: Iterable[Any]) -> None:
+    """Extends gradient checkpointing to blocks that diffusers leaves out of it. The plan counts on all of them."""
+
+    def run(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if denoiser.gradient_checkpointing and torch.is_grad_enabled():
+            return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+        return forward(*args, **kwargs)
+
+    for block in blocks:
+        block.forward = partial(run, block.forward)
 
 
 def patchify(latents: Tensor) -> Tensor:

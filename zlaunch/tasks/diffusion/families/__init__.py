@@ -5,12 +5,16 @@ from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.spec import Spec
 from zlaunch.tasks.diffusion.families.aura_flow import AuraFlow
 from zlaunch.tasks.diffusion.families.chroma import Chroma
+from zlaunch.tasks.diffusion.families.cogview4 import CogView4
 from zlaunch.tasks.diffusion.families.ernie import ErnieImage
 from zlaunch.tasks.diffusion.families.flux import Flux
 from zlaunch.tasks.diffusion.families.flux2 import Flux2, Flux2Klein
 from zlaunch.tasks.diffusion.families.hidream import HiDream
+from zlaunch.tasks.diffusion.families.ideogram4 import Ideogram4
 from zlaunch.tasks.diffusion.families.krea2 import Krea2
 from zlaunch.tasks.diffusion.families.lumina2 import Lumina2
+from zlaunch.tasks.diffusion.families.ovis import OvisImage
+from zlaunch.tasks.diffusion.families.pixart import PixArtSigma
 from zlaunch.tasks.diffusion.families.qwen_image import QwenImage
 from zlaunch.tasks.diffusion.families.qwen_image21 import QwenImage21
 from zlaunch.tasks.diffusion.families.sana import Sana
@@ -36,6 +40,10 @@ FAMILIES: dict[str, type[Family]] = {
     "Lumina2Pipeline": Lumina2,
     "QwenImage21Pipeline": QwenImage21,
     "SanaPipeline": Sana,
+    "Ideogram4Pipeline": Ideogram4,
+    "CogView4Pipeline": CogView4,
+    "OvisImagePipeline": OvisImage,
+    "PixArtSigmaPipeline": PixArtSigma,
 }
 
 

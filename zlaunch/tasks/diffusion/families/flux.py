@@ -1,6 +1,7 @@
 """FLUX.1."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch import Tensor
@@ -9,6 +10,7 @@ from zlaunch.data.images.decode import Crop
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.tasks.diffusion.encoders import T5, Clip, TextEmbeddings, TextEncoder
 from zlaunch.tasks.diffusion.family import (
+    BYPASS,
     JOINT_ATTENTION,
     Family,
     PromptArguments,
@@ -25,6 +27,7 @@ class Flux(Family):
     lora_targets = (*JOINT_ATTENTION, "ff.net.0.proj", "ff.net.2", "ff_context.net.0.proj", "ff_context.net.2")
     comfyui_prefixes: Mapping[str, str] = {"text_encoder": "lora_te1", "text_encoder_2": "lora_te3"}
     default_length = 512
+    can_bypass_guidance = True
 
     @classmethod
     def distilled_sampling(cls, base: PipelineFolder) -> SamplerSettings | None:
@@ -41,13 +44,23 @@ class Flux(Family):
         }
 
     def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, text: PromptArguments, crops: list[Crop]) -> Tensor:
-        tokens = model(
-            hidden_states=patchify(noisy),
-            timestep=timesteps / 1000,
-            guidance=self._guidance_for(noisy),
-            encoder_hidden_states=text["prompt_embeds"],
-            pooled_projections=text["pooled_prompt_embeds"],
-            txt_ids=noisy.new_zeros(self.length, 3),
-            img_ids=positions(1, *patch_grid(noisy)).to(noisy, non_blocking=True),
-        ).sample
+        with _silenced(model.time_text_embed.guidance_embedder) if self.guidance == BYPASS else nullcontext():
+            tokens = model(
+                hidden_states=patchify(noisy),
+                timestep=timesteps / 1000,
+                guidance=self._guidance_for(noisy),
+                encoder_hidden_states=text["prompt_embeds"],
+                pooled_projections=text["pooled_prompt_embeds"],
+                txt_ids=noisy.new_zeros(self.length, 3),
+                img_ids=positions(1, *patch_grid(noisy)).to(noisy, non_blocking=True),
+            ).sample
         return unpatchify(tokens, noisy)
+
+    def adapt_denoiser(self, denoiser: Any) -> None:
+        """Samples go through a bypassed embedder, so weight decay must not reach it."""
+        if self.guidance == BYPASS and not self._spec.lora:
+            denoiser.time_text_embed.guidance_embedder.requires_grad_(False)
+
+
+def _silenced(module: Any) -> AbstractContextManager[Any]:
+    return module.register_forward_hook(lambda _module, _args, output: output * 0)

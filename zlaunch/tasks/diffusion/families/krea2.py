@@ -11,7 +11,15 @@ from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.spec import Spec
 from zlaunch.tasks.diffusion.encoders import EncoderOutputs, LanguageModelEncoder, TextEmbeddings, TextEncoder
 from zlaunch.tasks.diffusion.families.qwen_image import QwenImage
-from zlaunch.tasks.diffusion.family import PromptArguments, SamplerSettings, patch_grid, patchify, positions, unpatchify
+from zlaunch.tasks.diffusion.family import (
+    PromptArguments,
+    SamplerSettings,
+    checkpoint_too,
+    patch_grid,
+    patchify,
+    positions,
+    unpatchify,
+)
 
 DISTILLED_MU = 1.15
 
@@ -43,6 +51,9 @@ class Krea2(QwenImage):
             encoder_attention_mask=text["prompt_embeds_mask"],
         ).sample
         return unpatchify(tokens, noisy)
+
+    def adapt_denoiser(self, denoiser: Any) -> None:
+        checkpoint_too(denoiser, [*denoiser.text_fusion.layerwise_blocks, *denoiser.text_fusion.refiner_blocks])
 
     def pipeline_options(self) -> dict[str, Any]:
         return {}

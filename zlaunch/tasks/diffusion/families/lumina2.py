@@ -14,7 +14,7 @@ from zlaunch.tasks.diffusion.encoders import (
     TextEncoder,
     is_unconditional,
 )
-from zlaunch.tasks.diffusion.family import Family, PromptArguments
+from zlaunch.tasks.diffusion.family import Family, PromptArguments, checkpoint_too
 
 
 class Lumina2(Family):
@@ -41,6 +41,9 @@ class Lumina2(Family):
     def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, text: PromptArguments, crops: list[Crop]) -> Tensor:
         # Its time runs from the noise to the image, so it predicts the negative of the usual velocity.
         return -model(noisy, 1 - timesteps / 1000, text["prompt_embeds"], text["prompt_attention_mask"]).sample
+
+    def adapt_denoiser(self, denoiser: Any) -> None:
+        checkpoint_too(denoiser, [*denoiser.context_refiner, *denoiser.noise_refiner])
 
     @property
     def longest_side(self) -> float:

@@ -54,6 +54,9 @@ class Sana(Family):
             timestep=timesteps * self.config.timestep_scale,
         ).sample[:, : self.latent_channels]  # Further channels are a learnt variance.
 
+    def pipeline_options(self) -> dict[str, Any]:
+        return {"negative_prompt": None}  # Its default clashes with embeddings.
+
     @property
     def vae_scale(self) -> int:
         return 2 ** (len(self.vae_config.encoder_block_out_channels) - 1)

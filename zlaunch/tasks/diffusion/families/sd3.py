@@ -36,7 +36,7 @@ class StableDiffusion3(Family):
 
     def make_objective(self, scheduler: Any, spec: Spec) -> Objective:
         shift = self._default_shift(scheduler.config, spec)
-        return FlowMatching(scheduler, spec.train, shift, sampling="logit_normal", preconditioned=True)
+        return FlowMatching(scheduler, spec.train, shift, sampling="logit_normal", weighting="sigma_squared")
 
     def prompt_arguments(self, batch: TextEmbeddings) -> PromptArguments:
         clip = torch.cat([batch.stacked(name) for name in CLIPS], dim=-1)

@@ -1,0 +1,90 @@
+"""CogView4."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from zlaunch.data.images.decode import Crop
+from zlaunch.spec import Spec
+from zlaunch.tasks.diffusion.encoders import EncoderOutputs, LanguageModelEncoder, TextEmbeddings, TextEncoder
+from zlaunch.tasks.diffusion.family import Family, PromptArguments
+
+TOKEN_MULTIPLE = 16
+
+
+class CogView4(Family):
+    name = "CogView4"
+    default_length = 1024
+    takes_patches = False
+
+    def text_encoders(self) -> list[TextEncoder]:
+        return [_Glm(self.base, self.length, lambda _, caption: caption, (-2,))]
+
+    def prompt_arguments(self, batch: TextEmbeddings) -> PromptArguments:
+        """Only a batch to train on can have rows of several lengths."""
+        rows = batch.rows("text_encoder")
+        lengths = [len(row) for row in rows]
+        uneven = {"attention_kwargs": {"lengths": lengths}} if len(set(lengths)) > 1 else {}
+        return {"prompt_embeds": pad_sequence(rows, batch_first=True)} | uneven
+
+    def normalize_latents(self, vae: Any, latents: Tensor) -> Tensor:
+        return latents * vae.config.scaling_factor
+
+    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, text: PromptArguments, crops: list[Crop]) -> Tensor:
+        heights_first = [[crop.original[::-1], crop.size[::-1], crop.corner[::-1]] for crop in crops]
+        original, target, corner = torch.tensor(heights_first).to(noisy, non_blocking=True).unbind(1)
+        return model(
+            hidden_states=noisy,
+            encoder_hidden_states=text["prompt_embeds"],
+            timestep=timesteps,
+            original_size=original,
+            target_size=target,
+            crop_coords=corner,
+            attention_kwargs=text.get("attention_kwargs"),
+        ).sample
+
+    def adapt_denoiser(self, denoiser: Any) -> None:
+        for block in denoiser.transformer_blocks:
+            block.attn1.forward = partial(_attend_by_row, block.attn1.forward)
+
+    @property
+    def default_resolution(self) -> int:
+        return self.config.sample_size * self.vae_scale
+
+    def _default_shift(self, scheduler: Any, spec: Spec) -> float:
+        if not scheduler.use_dynamic_shifting:
+            return super()._default_shift(scheduler, spec)
+        mu = math.sqrt(self._image_tokens(spec) / scheduler.base_image_seq_len) * scheduler.max_shift
+        mu += scheduler.base_shift
+        return mu if scheduler.time_shift_type == "linear" else math.exp(mu)
+
+
+class _Glm(LanguageModelEncoder):
+    """Each caption is padded on the left to a multiple of 16 tokens, and both models attend to that padding."""
+
+    def encode(self, model: Any, captions: list[str], device: torch.device) -> list[EncoderOutputs]:
+        rows = self._tokenizer(captions, max_length=self.length, truncation=True).input_ids
+        rows = [[self._tokenizer.pad_token_id] * (-len(row) % TOKEN_MULTIPLE) + row for row in rows]
+        tokens = self._tokenizer.pad({"input_ids": rows}, padding_side="right", return_tensors="pt")
+        states = self._states(model, *tokens.to(device, non_blocking=True).values())
+        return [{"states": padded[: len(row)]} for padded, row in zip(states, rows, strict=True)]
+
+
+def _attend_by_row(
+    attend: Callable[..., Any],
+    hidden_states: Tensor,
+    encoder_hidden_states: Tensor,
+    lengths: list[int] | None = None,
+    **given: Any,
+) -> Any:
+    """The stock attention adds its mask to the scores, which would not hide the padding of a batch."""
+    if not lengths:
+        return attend(hidden_states, encoder_hidden_states, **given)
+    rows = zip(hidden_states, encoder_hidden_states, lengths, strict=True)
+    outputs = [attend(image[None], text[None, :length], **given) for image, text, length in rows]
+    return torch.cat([image for image, _ in outputs]), pad_sequence([text[0] for _, text in outputs], batch_first=True)

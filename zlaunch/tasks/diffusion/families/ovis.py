@@ -1,0 +1,51 @@
+"""Ovis-Image."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zlaunch.data.images.decode import Crop
+from zlaunch.tasks.diffusion.encoders import LanguageModelEncoder, TextEmbeddings, TextEncoder, as_chat
+from zlaunch.tasks.diffusion.family import (
+    JOINT_ATTENTION,
+    Family,
+    PromptArguments,
+    patch_grid,
+    patchify,
+    positions,
+    unpatchify,
+)
+
+
+class OvisImage(Family):
+    name = "Ovis-Image"
+    lora_targets = JOINT_ATTENTION
+    default_length = 256
+
+    def text_encoders(self) -> list[TextEncoder]:
+        stock = self.base.assemble({})
+
+        def template(tokenizer: Any, caption: str) -> str:
+            return as_chat(tokenizer, stock.system_prompt + caption, thinking=False)
+
+        skipped = stock.user_prompt_begin_id
+        return [LanguageModelEncoder(self.base, self.length, template, (-1,), skipped, keeps_padding=True)]
+
+    def prompt_arguments(self, batch: TextEmbeddings) -> PromptArguments:
+        """The denoiser takes no mask, and its padding is zeros."""
+        return {"prompt_embeds": batch.stacked("text_encoder") * batch.stacked("text_encoder", "mask")[..., None]}
+
+    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, text: PromptArguments, crops: list[Crop]) -> Tensor:
+        diagonal = torch.arange(self.length)[:, None] * torch.tensor([0, 1, 1])
+        tokens = model(
+            hidden_states=patchify(noisy),
+            timestep=timesteps / 1000,
+            encoder_hidden_states=text["prompt_embeds"],
+            txt_ids=diagonal.to(noisy, non_blocking=True),
+            img_ids=positions(1, *patch_grid(noisy)).to(noisy, non_blocking=True),
+        ).sample
+        return unpatchify(tokens, noisy)
+
+    def pipeline_options(self) -> dict[str, Any]:
+        return {"negative_prompt": None}  # Its default clashes with embeddings.

@@ -1,0 +1,60 @@
+"""PixArt-Sigma, a transformer that predicts the noise."""
+
+import math
+from typing import Any
+
+from torch import Tensor
+
+from zlaunch.data.images.decode import Crop, Size
+from zlaunch.spec import Spec
+from zlaunch.tasks.diffusion.encoders import T5, TextEmbeddings, TextEncoder
+from zlaunch.tasks.diffusion.family import Ddpm, Family, Objective, PromptArguments
+
+
+class PixArtSigma(Family):
+    name = "PixArt-Sigma"
+    default_length = 300
+    takes_patches = False
+
+    @classmethod
+    def sampling_arguments(cls, pipeline: Any, size: Size | None, steps: int, guidance: float) -> dict[str, Any]:
+        """Binning would draw at the native resolution, and cleaning a prompt depends on which packages are there."""
+        own = {"use_resolution_binning": not size, "clean_caption": False}
+        return super().sampling_arguments(pipeline, size, steps, guidance) | own
+
+    def text_encoders(self) -> list[TextEncoder]:
+        return [_LowerCaseT5(self.base, "text_encoder", self.length, masked=True)]
+
+    def make_objective(self, scheduler: Any, spec: Spec) -> Objective:
+        return Ddpm(scheduler, spec.train)
+
+    def prompt_arguments(self, batch: TextEmbeddings) -> PromptArguments:
+        return batch.with_mask("text_encoder")
+
+    def normalize_latents(self, vae: Any, latents: Tensor) -> Tensor:
+        return latents * vae.config.scaling_factor
+
+    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, text: PromptArguments, crops: list[Crop]) -> Tensor:
+        return model(
+            noisy,
+            encoder_hidden_states=text["prompt_embeds"],
+            encoder_attention_mask=text["prompt_attention_mask"],
+            timestep=timesteps,
+            added_cond_kwargs={"resolution": None, "aspect_ratio": None},
+        ).sample[:, : self.latent_channels]  # Further channels are a learnt variance, which the pipeline drops.
+
+    def pipeline_options(self) -> dict[str, Any]:
+        return {"negative_prompt": None}  # Its default clashes with embeddings.
+
+    @property
+    def multiple(self) -> int:
+        return math.lcm(8, self.patch)
+
+    @property
+    def default_resolution(self) -> int:
+        return self.config.sample_size * self.vae_scale
+
+
+class _LowerCaseT5(T5):
+    def _prompt(self, caption: str) -> str:
+        return caption.lower().strip()
