@@ -5,6 +5,7 @@ import difflib
 from zlaunch.errors import UsageError
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
+from zlaunch.tasks.diffusion.dataset import check_resolution
 from zlaunch.tasks.diffusion.family import VAE, Family
 
 LONGEST_CAPTION = 1024  # tokens
@@ -41,7 +42,7 @@ def check_sampling(spec: Spec, family: Family, progress: Progress) -> None:
         f"eval.guidance as its model card says; one that is not distilled takes {defaults.inference_steps} and "
         f"{defaults.guidance:g}."
     )
-    if spec.data.prior and not spec.data.prior.path:
+    if spec.data.prior and spec.data.prior.count:
         raise UsageError(
             f"the class images are trained on, so they must be generated right. {advice} Or give data.prior.path.",
             "data.prior",
@@ -75,12 +76,8 @@ def _learning_rate(spec: Spec, trained: list[str]) -> float | dict[str, float] |
     return {name: rates.get(name, spec.default_learning_rate) for name in trained}
 
 
-def _resolution(spec: Spec, family: Family) -> int:
-    side = spec.data.largest_resolution or family.default_resolution
-    multiple = family.multiple
-    if side % multiple:
-        close = max(1, round(side / multiple)) * multiple
-        raise UsageError(f"{family.name} needs a multiple of {multiple}. Set it to {close}.", "data.resolution")
-    if side > family.longest_side:
-        raise UsageError(f"this model has positions for {family.longest_side} pixels. Lower it.", "data.resolution")
-    return side
+def _resolution(spec: Spec, family: Family) -> int | list[int]:
+    sides = spec.data.resolutions or [family.default_resolution]
+    for side in sides:
+        check_resolution((side, side), family, "data.resolution")
+    return sides if len(sides) > 1 else sides[0]
