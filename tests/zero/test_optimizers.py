@@ -77,6 +77,21 @@ def test_a_new_optimizer_resumes_on_more_ranks_and_equals_the_plain_loop(
 
 
 @pytest.mark.gpu
+def test_clipping_by_value_equals_the_plain_loop(tmp_path, llama, data, rows):
+    limit = 1e-3
+
+    class Clipping(torch.optim.SGD):
+        def step(self):
+            parameters = self.param_groups[0]["params"]
+            assert max(parameter.grad.max() for parameter in parameters) > 10 * limit, "the limit must bind"
+            torch.nn.utils.clip_grad_value_(parameters, limit)
+            super().step()
+
+    job = jobs.forked(jobs.write_spec(tmp_path, llama, data, train={"steps": 2, "max_grad_value": limit}))
+
+    assert_equals_plain_loop(job, oracle.train(llama, [rows[:4], rows[4:]], [0.1] * 2, 1, optimizer=Clipping))
+
+
 def test_a_dry_run_leaves_a_new_optimizers_state_alone(tmp_path, llama, data, rows):
     spec = jobs.write_spec(tmp_path, llama, data, 1, train={"learning_rate": RATE}, launch={"device": "cuda"})
     train(spec, adagrad, ("sum",), "train.steps=2", "train.precision=fp32")
