@@ -26,7 +26,10 @@ def traced_activations(
     pipeline: PipelineModels, components: dict[str, Component], cached: Collection[str], dataset: ImageDataset
 ) -> Activations:
     """The activations for the largest bucket and the longest caption. The `cached` parts run only before step 1."""
-    width, height = size = max((dataset.buckets[at] for at in set(dataset.bucket_of)), key=math.prod)
+    sizes = [dataset.buckets[at] for at in sorted(set(dataset.bucket_of))]
+    # Buckets of one resolution have nearly one area, and some models pad an image that is not square.
+    width, height = size = max(sizes, key=lambda size: math.prod(size) * (1 if size[0] == size[1] else 1.1))
+    growth = max(map(math.prod, sizes)) / (width * height)
     pixels = torch.zeros(3, height, width)
     captions = set(dataset.captions())
     caption = max(sorted(captions), key=len)
@@ -42,13 +45,13 @@ def traced_activations(
                 output = pipeline.posteriors([pixels] * count, CPU)[0]
             else:
                 output = pipeline.encode(name, [caption] * count, CPU)[0]
-        outputs[name] = {key: torch.zeros(value.shape, dtype=value.dtype) for key, value in output.items()}
+        outputs[name] = {key: torch.ones(value.shape, dtype=value.dtype) for key, value in output.items()}
 
     def decode() -> None:
         vae = pipeline.models[VAE]
         latents = outputs[VAE]["mean"][None]
         with torch.no_grad():
-            vae.decode(latents.unsqueeze(2) if any(isinstance(m, nn.Conv3d) for m in vae.modules()) else latents)
+            vae.decode(latents.unsqueeze(2) if pipeline.family.takes_frames else latents)
 
     images = min(images_at_once(size), len(dataset.images) * (2 if pipeline.spec.data.flip else 1))
     at_once = dict.fromkeys(cached, min(CAPTIONS_AT_ONCE, len(captions) + 1)) | {VAE: images}
@@ -64,6 +67,8 @@ def traced_activations(
     if pipeline.spec.eval.prompts or (prior and prior.count):  # Guidance runs the denoiser on two at once.
         denoising = trace(torch.no_grad()(lambda: pipeline.loss([example], CPU)), *running)
         sampling = max(trace(decode, VAE).peak, denoising.peak + _peak(denoising))
+    once[VAE] = math.ceil(once[VAE] * growth)
+    sampling = math.ceil(sampling * growth)
     return replace(
         step,
         kept=max(step.kept, encoding),
