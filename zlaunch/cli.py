@@ -116,24 +116,33 @@ def data(
     spec: SpecPath,
     overrides: Overrides = None,
     rows: Annotated[str | None, typer.Option(metavar="3,17,20-29", help="Only these rows. They count from 1.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each sequence.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each example.")] = False,
+    sheet: Annotated[
+        Path | None, typer.Option("--out", help="For images: where the contact sheet goes. Default: SPEC.data.html.")
+    ] = None,
     debug: Debug = False,
 ) -> None:
-    """Show every sequence as it will be trained, without loading or downloading weights."""
+    """Show every sequence or image as it will be trained, without loading or downloading weights."""
     from zlaunch.compat.versions import check_versions
     from zlaunch.host import freezing_gc
     from zlaunch.job.context import locating_keys, quietly
     from zlaunch.spec import SpecFile
 
     spec_file = SpecFile(spec, overrides or ())
-    if not spec_file.spec.is_language_model:
-        raise UsageError(f"`zlaunch data` shows a language model's sequences. For {spec}, use `zlaunch plan`.")
+    if spec_file.spec.is_custom:
+        raise UsageError(f"`zlaunch data` shows the examples of the built-in tasks. For {spec}, use `zlaunch plan`.")
+    if sheet and not spec_file.spec.is_pipeline:
+        raise UsageError("--out is for a contact sheet of images. Remove it.")
     ranges = None if rows is None else [_row_range(part, rows) for part in rows.split(",")]
     check_versions()
-    with _standard_error() as notes, quietly() as out, freezing_gc():
-        from zlaunch.job.data import show_data
+    with _standard_error() as notes, quietly() as out, freezing_gc(), locating_keys(spec_file):
+        if spec_file.spec.is_pipeline:
+            from zlaunch.job.images import show_images
 
-        with locating_keys(spec_file):
+            show_images(spec_file, ranges, as_json, sheet or spec.with_suffix(".data.html"), out, notes)
+        else:
+            from zlaunch.job.data import show_data
+
             show_data(spec_file, ranges, as_json, out, notes)
 
 

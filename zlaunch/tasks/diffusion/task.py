@@ -21,7 +21,13 @@ from zlaunch.spec import Spec
 from zlaunch.tasks.base import Activations, DataPreview, Inputs, Stager, Task
 from zlaunch.tasks.diffusion.activations import guessed_activations, traced_activations
 from zlaunch.tasks.diffusion.cache import LatentCache, Precompute, encoder_identity
-from zlaunch.tasks.diffusion.dataset import ImageDataset, class_images_to_generate, find_images, notes_on
+from zlaunch.tasks.diffusion.dataset import (
+    ImageDataset,
+    class_images_to_generate,
+    find_images,
+    note_on_caching,
+    notes_on,
+)
 from zlaunch.tasks.diffusion.defaults import check_sampling, with_family_defaults
 from zlaunch.tasks.diffusion.export import DiffusionExport
 from zlaunch.tasks.diffusion.families import family_of
@@ -51,6 +57,7 @@ class Diffusion(Task):
         if not init:  # Otherwise that LoRA decides what trains.
             with_family_defaults(spec, family)  # It refuses before the long download.
         found = find_images(spec, progress, subsample)
+        spec = found.with_resolution(spec, family)
         _fetch_weights(spec, family, progress)
         initial_lora = read_initial_lora(family, Path(init)) if init else None
         spec = with_family_defaults(with_parts_of(spec, initial_lora), family)
@@ -68,6 +75,7 @@ class Diffusion(Task):
             "class_images": len(prior_images),
             "held_out": write_catalog(found.validation) if found.validation else None,
             "captions": found.origins,
+            "resolution": spec.data.resolution,
         }
 
     @staticmethod
@@ -77,6 +85,8 @@ class Diffusion(Task):
         return DiffusionExport(PipelineModels(family, spec, notes["lora_layers"]))
 
     def __init__(self, spec: Spec, inputs: Inputs, progress: Progress) -> None:
+        spec = spec.but(data=spec.data.but(resolution=spec.data.resolution or inputs.get("resolution")))
+        given_shift = spec.train.timestep_shift
         family = family_of(PipelineFolder(Path(inputs["model"])), spec)
         self._progress = progress
         self._initial_lora = initial = inputs["start"]
@@ -98,6 +108,11 @@ class Diffusion(Task):
             self.validation = validation.examples
             if isinstance(spec.data.eval, int | float):
                 self.validation_places = list(map(os.fsdecode, validation.images.column("path")))
+        if any(dataset.resolutions != {spec.data.largest_resolution} for dataset in self._datasets):
+            spec = spec.but(train=spec.train.but(timestep_shift=given_shift))  # By default, each has its own.
+        if self._training.draws_too_many_captions:
+            for name in family.encoders:
+                self._caches.pop(name, None)
         self._precompute = Precompute(self._pipeline, self._caches, self._datasets)
         if spec.data.cache == "auto" and not self._cache_pays(spec):
             self._caches.clear()  # The datasets and `Precompute` share this dict.
@@ -111,7 +126,7 @@ class Diffusion(Task):
         self.snapshot_bytes = self.exporter.snapshot_bytes
         self.counts = {
             "train": len(self._training.images) - inputs["class_images"],
-            "held_out": len(self.validation or ()),
+            "held_out": len(self._datasets[1].images) if self.validation else 0,
             "class": inputs["class_images"],
         }
         self.described = self._description(inputs["captions"])
@@ -126,17 +141,14 @@ class Diffusion(Task):
             return guessed_activations(self._pipeline, self.components, type(error).__name__)
 
     def data_preview(self, progress: Progress) -> DataPreview:
-        for note in notes_on(self._datasets, self._pipeline.family):
-            progress.note(note)
-        dataset = self._training
-        words = [len(caption.split()) for caption in dataset.captions()]
-        image = dataset.images[0]
-        width, height = dataset.buckets[dataset.bucket_of[0]]
-        where = f"{image.file}, {image.width}x{image.height}, trained at {width}x{height}"
-        return DataPreview(f"captions of {min(words):,} to {max(words):,} words", where, [(image.captions[0], False)])
+        self._note_data(progress)
+        words = [len(caption.split()) for caption in self._training.written_captions()]
+        first = next(self._training.placements())
+        lengths = f"captions of {min(words):,} to {max(words):,} words"
+        return DataPreview(lengths, first.where, [(first.captions[0], False)])
 
     def identity(self) -> dict[str, str]:
-        rows = [self._training.images.column(name) for name in ("digest", "captions", "repeats")]
+        rows = self._training.identity()
         if not all(rows[0]):  # Generated class images have no digest, and depend on the sampler's settings.
             rows.append([self.spec.eval.inference_steps, float(self.spec.eval.guidance or 0)])
         init = {"lora.init": self._initial_lora["digest"]} if self._initial_lora else {}
@@ -149,8 +161,7 @@ class Diffusion(Task):
         for name, stored in self._pipeline.stored.items():
             if stored.unused:
                 self._progress.note(f"The {name} stores weights that it does not use: {some_of(stored.unused, 3)}.")
-        for note in notes_on(self._datasets, self._pipeline.family):
-            self._progress.note(note)
+        self._note_data(self._progress)
 
     def enable_checkpointing(self) -> None:
         pipeline = self._pipeline
@@ -181,6 +192,12 @@ class Diffusion(Task):
     def save_snapshot(self, trained: TensorStream, folder: Path) -> None:
         self.exporter.save_snapshot(trained, folder)
 
+    def _note_data(self, progress: Progress) -> None:
+        for note in notes_on(self._datasets, self._pipeline.family):
+            progress.note(note)
+        if self.spec.data.cache and (caching := note_on_caching(self._training, bool(self._caches.keys() - {VAE}))):
+            progress.note(caching)
+
     def _cache_pays(self, spec: Spec) -> bool:
         """Whether `data.cache: auto` is on: the run will see all the images or they are few, and the disk has room."""
         train = spec.train
@@ -196,7 +213,8 @@ class Diffusion(Task):
         counts = self.counts
         data = [f"{counts['train']:,} images" if counts["train"] > 1 else "1 image"]
         if len(self.examples) > counts["train"]:
-            data.append(f"{len(self.examples):,} rows with their repeats")
+            resolutions = " and resolutions" if len(self._training.resolutions) > 1 else ""
+            data.append(f"{len(self.examples):,} rows with their repeats{resolutions}")
         if counts["held_out"]:
             data.append(f"{counts['held_out']:,} for validation")
         if counts["class"]:
