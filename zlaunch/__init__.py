@@ -10,11 +10,17 @@ if TYPE_CHECKING:
     from zlaunch.api import Answer, Batch, CustomTask, Runner, measure
     from zlaunch.errors import ZlaunchError
     from zlaunch.job.from_python import train
+    from zlaunch.models.bases import load_pipeline
     from zlaunch.training.session import Session
 
 __version__ = "0.4.0"
-__all__ = ["Answer", "Batch", "CustomTask", "Runner", "Session", "ZlaunchError", "measure", "train"]
-_MODULES = {"Session": "training.session", "ZlaunchError": "errors", "train": "job.from_python"}
+__all__ = ["Answer", "Batch", "CustomTask", "Runner", "Session", "ZlaunchError", "load_pipeline", "measure", "train"]
+_MODULES = {
+    "Session": "training.session",
+    "ZlaunchError": "errors",
+    "load_pipeline": "models.bases",
+    "train": "job.from_python",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -6,7 +6,7 @@ from zlaunch.export.result import Loader
 from zlaunch.models.stock_loading import StockLoading
 
 
-class _Code(str):
+class Code(str):
     """An option that the lines show without quotes."""
 
     def __repr__(self) -> str:
@@ -22,6 +22,6 @@ def base_lines(loader: Loader, name: str, folder: Path) -> list[str]:
         why = f"# transformers can't load the base, which has {obstacle}. `zlaunch export --merge` can."
         return [why, *loader._replace(options=options).lines("THE 16-BIT MODEL THAT THE BASE WAS MADE FROM")]
     if dequantizer:
-        options = {"quantization_config": _Code(f"{dequantizer}(dequantize=True)"), **loader.options}
+        options = {"quantization_config": Code(f"{dequantizer}(dequantize=True)"), **loader.options}
         return [f"from transformers import {dequantizer}", *loader._replace(options=options).lines(name)]
     return loader.lines(name)

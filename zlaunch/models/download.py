@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub as hub
-from huggingface_hub.errors import EntryNotFoundError, IncompleteSnapshotError, LocalEntryNotFoundError
+from huggingface_hub.errors import CachedRepoTreeNotFoundError, EntryNotFoundError, IncompleteSnapshotError, LocalEntryNotFoundError
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff
 from rich.filesize import decimal
 from tqdm import tqdm
@@ -63,9 +63,17 @@ def fetch_side_files(model: ModelSpec, patterns: tuple[str, ...] = MODEL_SIDE_FI
             raise network_error or error from error.__cause__
 
 
+def listed_files(name: str, folder: Path) -> list[str]:
+    """The paths of a repository's files, as `fetch_side_files` has seen them. `folder` is its snapshot."""
+    try:
+        return [entry.path for entry in hub.get_cached_repo_tree(name, revision=folder.name)]
+    except CachedRepoTreeNotFoundError:  # The hub is out of reach, and another tool has filled the cache.
+        return [str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()]
+
+
 def _usable_snapshot(name: str, folder: Path, patterns: list[str]) -> Path:
     """Accepts a cached snapshot that lacks only files it can do without, as one that `from_pretrained` filled does."""
-    listed = [Path(entry.path) for entry in hub.get_cached_repo_tree(name, revision=folder.name)]
+    listed = [Path(path) for path in listed_files(name, folder)]
     needed = [path for path in listed if _is_needed(path, patterns, listed)]
     if missing := [str(path) for path in needed if not (folder / path).exists()]:
         raise UsageError(
@@ -85,8 +93,8 @@ def _is_needed(path: Path, patterns: list[str], listed: list[Path]) -> bool:
 
 def fetch_weights(model: ModelSpec, folder: Path, progress: Progress, parts: WeightNames = _ONE_MODEL) -> None:
     # A 16-bit variant that happens to be in the cache must not stand in for the hub's own weights.
-    usable = {part: [n for n in names if hub.is_offline_mode() or n.count(".") == 1] for part, names in parts.items()}
-    if not is_hub_id(model.path) or all(has_weights(folder / part, tuple(names)) for part, names in usable.items()):
+    usable = {part: names if hub.is_offline_mode() else names[:2] for part, names in parts.items()}
+    if not is_hub_id(model.path) or all(has_weights(folder / part, names) for part, names in usable.items()):
         return
 
     class Bar(tqdm):

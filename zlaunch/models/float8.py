@@ -2,12 +2,11 @@
 
 import math
 import re
-from collections.abc import Iterable
 
 import torch
 
 from zlaunch.errors import UsageError
-from zlaunch.tensors.reader import FP8_DTYPES, TensorInfo, WeightFiles, WeightLayout
+from zlaunch.tensors.reader import FP8_DTYPES, TensorInfo, WeightLayout, WeightSource
 
 SCALE = ".weight_scale"
 _SCALES = (SCALE, ".scale_weight")
@@ -46,7 +45,7 @@ def weights_and_scales(layout: WeightLayout, place: object) -> tuple[WeightLayou
 class Float8Files:
     """Shows such files as those of a declared FP8 model: each matrix in fp8 has a scale, and nothing else is in fp8."""
 
-    def __init__(self, source: WeightFiles, place: object) -> None:
+    def __init__(self, source: WeightSource, place: object) -> None:
         self._source = source
         self.files = source.files
         weights, self._scales = weights_and_scales(source.layout, place)
@@ -68,9 +67,6 @@ class Float8Files:
         if key in self._scales and not _is_fp8_matrix(key, self.layout[key]):  # a layer that was spared
             value = value.float() * self._source.read(self._scales[key]).float().reshape(-1, *[1] * (value.ndim - 1))
         return value.to(self.layout[key].dtype)
-
-    def read_all(self, keys: Iterable[str]) -> dict[str, torch.Tensor]:
-        return {key: self.read(key) for key in keys}
 
 
 def _is_fp8_matrix(key: str, info: TensorInfo) -> bool:

@@ -6,26 +6,40 @@ from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import diffusers
 import torch
 import transformers
 
-from zlaunch.compat.huggingface import diffusers_fp32_modules
+from zlaunch.compat.huggingface import diffusers_fp32_modules, from_config
 from zlaunch.errors import UsageError, ZlaunchError, in_one_line
 from zlaunch.models.component import parameters_on_meta
+from zlaunch.models.float8 import is_quantized
 from zlaunch.models.naming import diffusers_naming
-from zlaunch.models.prequantized import without_quantization
+from zlaunch.models.prequantized import stored_quantization, without_quantization
 from zlaunch.models.pretrained import Pretrained
 from zlaunch.models.side_files import files_in
-from zlaunch.models.stored import StoredModel
-from zlaunch.tensors.reader import DIFFUSERS_FILES, MODEL_FILES
+from zlaunch.models.stored import PrefixedKeys, StoredModel
+from zlaunch.tensors.reader import DIFFUSERS_FILES, MODEL_FILES, WeightFiles, WeightSource, has_weights
 
 MODEL_INDEX = "model_index.json"
 PIPELINE_SIDE_FILES = (MODEL_INDEX, "LICENSE*", "NOTICE*", "*/*.json", "*/*.txt", "*/*.model", "*/*.jinja")
+CONVERSION = "conversion"  # It has no suffix, so that no result takes it for a side file.
 _LIBRARIES = {"diffusers": diffusers, "transformers": transformers}
 _NOT_MODELS = ("scheduler", "tokenizer", "feature_extractor", "processor")
+
+
+class Conversion(NamedTuple):
+    """What the folder of a part that came from a single file says of that."""
+
+    notes: list[str]
+    prefix: str = ""  # Results put it before each key. The files lack it, as runs know their base by its bytes.
+    suits_diffusers: bool = False  # whether `from_single_file` gives the same
+
+    @classmethod
+    def of(cls, folder: Path) -> "Conversion":
+        return cls(*json.loads((folder / CONVERSION).read_bytes())) if (folder / CONVERSION).is_file() else cls([])
 
 
 class DiffusersModel(StoredModel):
@@ -53,6 +67,10 @@ class DiffusersModel(StoredModel):
 
 class TextEncoder(Pretrained):
     MAY_BE_FLOAT8 = True
+
+    def _files(self) -> WeightSource:
+        prefix = Conversion.of(self.folder).prefix
+        return PrefixedKeys(super()._files(), prefix) if prefix else super()._files()
 
 
 class PipelineFolder:
@@ -109,12 +127,47 @@ class PipelineFolder:
                 return DiffusersModel(self.folder / name, model_class, dtype)
             return TextEncoder(self.folder / name, model_class, self.config(name), dtype)
 
-    def load(self, name: str) -> Any:
+    def weightless(self, name: str) -> Any:
+        """A model by its config alone, with its parameters on the meta device."""
+        with self._explained(name), parameters_on_meta():
+            model_class = self._class_of(name)
+            if issubclass(model_class, diffusers.ModelMixin):
+                return model_class.from_config(_unquantized(model_class.load_config(self.folder / name)))
+            return from_config(model_class, self.config(name), dtype=torch.float32)
+
+    @property
+    def variant(self) -> str | None:
+        """The variant to load where a part has no plain weights. A pipeline is often downloaded in 16 bits alone."""
+        for name, files in self.weight_names().items():
+            present = [file.split(".") for file in files if has_weights(self.folder / name, (file,))]
+            if present and len(present[0]) > 2:
+                return present[0][1]
+        return None
+
+    def parts_in_fp8(self) -> list[str]:
+        """The parts that the stock loaders can't read on every machine, or would read without their scales."""
+
+        def is_in_fp8(folder: Path, files: tuple[str, ...]) -> bool:
+            if declared := stored_quantization(folder):
+                return declared.method == "fp8"
+            return is_quantized(WeightFiles(folder, files, allows_fp8=True).layout)
+
+        present = {name: files for name, files in self.weight_names().items() if has_weights(self.folder / name, files)}
+        return [name for name, files in present.items() if is_in_fp8(self.folder / name, files)]
+
+    def with_weights(self, dtype: torch.dtype, **options: Any) -> Any:
+        """Loads the whole stock pipeline. `options` are those of `from_pretrained`, such as parts that are at hand."""
+        in_fp8 = [name for name in self.parts_in_fp8() if name not in options]
+        parts = {name: self.model(name, dtype).loaded() for name in in_fp8}
+        load = diffusers.DiffusionPipeline.from_pretrained
+        return load(self.folder, torch_dtype=dtype, variant=self.variant, **parts, **options)
+
+    def load(self, name: str, **options: Any) -> Any:
         """Loads a part that has no weights: a tokenizer or the scheduler."""
         with self._explained(name):
             if not any((self.folder / name).glob("*")):
                 raise FileNotFoundError("its folder is missing or empty")
-            return self._class_of(name).from_pretrained(self.folder / name)
+            return self._class_of(name).from_pretrained(self.folder / name, **options)
 
     def assemble(self, parts: Mapping[str, Any]) -> Any:
         """Builds the stock pipeline around these parts, with None for the others."""

@@ -6,7 +6,7 @@ The keys beside a weight say how it is packed. config.json says only which metho
 import json
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from copy import deepcopy
 from functools import partial
 from importlib.util import find_spec
@@ -21,13 +21,11 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 
 from zlaunch.compat.versions import install_command
 from zlaunch.errors import UsageError
-from zlaunch.models.float8 import Float8Files
 from zlaunch.models.naming import Naming
 from zlaunch.models.schemes import SCHEMES, EightBit, FourBit, Mxfp4, Packed, Packing, Scheme
-from zlaunch.tensors.reader import FP8_DTYPES, TensorInfo, UnreadableWeights, WeightFiles, WeightLayout, is_finite
+from zlaunch.tensors.reader import FP8_DTYPES, TensorInfo, UnreadableWeights, WeightFiles, WeightLayout, WeightSource, is_finite
 
 Settings = dict[str, Any]
-QuantizedFiles = WeightFiles | Float8Files
 
 _ADVICE = "Give the 16-bit model that it was made from. With model.quantize, it takes as little memory in training."
 _FP8_NAMES = {torch.float8_e4m3fn: "fp8", torch.float8_e5m2: "fp8 e5m2"}
@@ -123,7 +121,7 @@ class DequantizedFiles:
     With shapes only and no files, the layout is left empty, to be taken from the config.
     """
 
-    def __init__(self, source: QuantizedFiles, quantization: StoredQuantization, dtype: torch.dtype) -> None:
+    def __init__(self, source: WeightSource, quantization: StoredQuantization, dtype: torch.dtype) -> None:
         self._source = source
         self._quantization = quantization
         self._dtype = dtype
@@ -192,7 +190,7 @@ class DequantizedFiles:
 
     def _read_packed(self, key: str) -> Packed:
         weight = self.quantized[key]
-        tensors = self._source.read_all(weight.keys)
+        tensors = _read_all(self._source, weight.keys)
         codes, scales = weight.pack(*(tensors[part] for part in weight.keys))
         sizes = [math.prod(info.shape) for info in weight.scheme.layout(weight.shape)]
         if [codes.nbytes, scales.numel()] != sizes or not is_finite(scales):
@@ -203,9 +201,9 @@ class DequantizedFiles:
         return weight.scheme.packed(codes.flatten().view(torch.uint8), scales, weight.shape)
 
 
-def _bitsandbytes_weights(source: QuantizedFiles, _scheme: Scheme) -> Iterator[tuple[str, StoredWeight]]:
+def _bitsandbytes_weights(source: WeightSource, _scheme: Scheme) -> Iterator[tuple[str, StoredWeight]]:
     layout = source.layout
-    for state_key, text in source.read_all(filter(_FOUR_BIT_STATE.fullmatch, layout)).items():
+    for state_key, text in _read_all(source, filter(_FOUR_BIT_STATE.fullmatch, layout)).items():
         key = _FOUR_BIT_STATE.sub(r"\1", state_key)
         state = json.loads(text.numpy().tobytes())
         levels = ("", "nested_") if "nested_offset" in state else ("",)
@@ -237,7 +235,7 @@ def _pack_int8(
     return codes, largest.float() / 127
 
 
-def _fp8_weights(source: QuantizedFiles, declared: Scheme) -> Iterator[tuple[str, StoredWeight]]:
+def _fp8_weights(source: WeightSource, declared: Scheme) -> Iterator[tuple[str, StoredWeight]]:
     assert isinstance(declared, EightBit)
     layout = source.layout
     for key, info in layout.items():
@@ -264,13 +262,17 @@ def _pack_fp8(codes: torch.Tensor, scales: torch.Tensor) -> tuple[torch.Tensor, 
     return codes, (scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales).float()
 
 
-def _mxfp4_weights(source: QuantizedFiles, scheme: Scheme) -> Iterator[tuple[str, StoredWeight]]:
+def _mxfp4_weights(source: WeightSource, scheme: Scheme) -> Iterator[tuple[str, StoredWeight]]:
     layout = source.layout
     for key in (key.removesuffix("_blocks") for key in layout if key.endswith("_blocks")):
         keys = [f"{key}_blocks", f"{key}_scales"]
         _require(layout, *keys)
         *stack, columns, blocks, _ = layout[keys[0]].shape
         yield key, StoredWeight(scheme, (*stack, blocks * Mxfp4.block, columns), keys, Packed)
+
+
+def _read_all(source: WeightSource, keys: Iterable[str]) -> dict[str, torch.Tensor]:
+    return source.read_all(keys) if isinstance(source, WeightFiles) else {key: source.read(key) for key in keys}
 
 
 def _require(layout: WeightLayout, *keys: str) -> None:

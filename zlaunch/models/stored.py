@@ -26,6 +26,7 @@ from zlaunch.tensors.reader import (
     UnreadableWeights,
     WeightFiles,
     WeightLayout,
+    WeightSource,
     is_finite,
     known_shapes,
     weight_files,
@@ -53,15 +54,6 @@ def _canonical_config(file: Path) -> str:
     return json.dumps(json.loads(file.read_bytes(), object_hook=meaningful), sort_keys=True)
 
 
-class WeightSource(Protocol):
-    """A model's weight files, or a view of them."""
-
-    files: list[Path]
-    layout: WeightLayout
-
-    def read(self, key: str) -> torch.Tensor: ...
-
-
 class ResizedEmbeddings:
     """A model's weight files as they would be with a larger vocabulary: the tensors under `keys` get `rows` rows.
 
@@ -83,6 +75,19 @@ class ResizedEmbeddings:
             return old
         rows, *rest = self.layout[key].shape
         return torch.cat([old, old.mean(0, dtype=torch.float32).to(old.dtype).expand(rows - len(old), *rest)])
+
+
+class PrefixedKeys:
+    """A model's weight files as they would be with a prefix on each key."""
+
+    def __init__(self, source: WeightSource, prefix: str) -> None:
+        self._source = source
+        self._prefix = prefix
+        self.files: list[Path] = source.files
+        self.layout: WeightLayout = {prefix + key: info for key, info in source.layout.items()}
+
+    def read(self, key: str) -> torch.Tensor:
+        return self._source.read(key.removeprefix(self._prefix))
 
 
 class StoredModel(ABC):
@@ -157,6 +162,12 @@ class StoredModel(ABC):
     def component(self) -> Component:
         origins = {tensor: names[0] for tensor, names in self._aliases.items() if names[0] not in self.fresh}
         return Component(self.module, origins, self.read)
+
+    def loaded(self) -> Any:
+        """The module with all of its values, for use outside an engine."""
+        for tensor, names in self._aliases.items():
+            tensor.data = self.read(names[0]).to(tensor.dtype)
+        return self.module.eval()
 
     def has_tensor(self, tensor: torch.Tensor) -> bool:
         return tensor in self._aliases
@@ -257,8 +268,11 @@ class StoredModel(ABC):
         as_stored = (names[0] for names in self._aliases.values() if not any(name in changed for name in names))
         yield from ((key, self.read(name)) for name in as_stored for key in self._new_keys(name))
 
+    def _files(self) -> WeightSource:
+        return WeightFiles(self.folder, self.FILES, allows_fp8=self.MAY_BE_FLOAT8 or bool(self.quantization))
+
     def _open(self) -> WeightSource:
-        files = WeightFiles(self.folder, self.FILES, allows_fp8=self.MAY_BE_FLOAT8 or bool(self.quantization))
+        files = self._files()
         if self.quantization:
             self._dequantized = DequantizedFiles(files, self.quantization, self._dtype)
         elif self.MAY_BE_FLOAT8 and is_quantized(files.layout):

@@ -131,11 +131,11 @@ def merged_model(
 def merged_pipeline(lora: Path, base: ModelSpec, options: ExportOptions, progress: Progress) -> Format:
     # These import diffusers, which most merges have no use for.
     from zlaunch.export.pipeline import MergedPipeline
+    from zlaunch.models.bases import fetch_parts, fetch_pipeline
     from zlaunch.models.pipeline import PipelineFolder
-    from zlaunch.models.single_file import fetch_pipeline
 
     pipeline = PipelineFolder(fetch_pipeline(base, progress))
-    fetch_weights(base, pipeline.folder, progress, pipeline.weight_names())
+    fetch_parts(base, pipeline, progress)
     return MergedPipeline(pipeline, read_diffusers_lora(pipeline, lora), options.dtype)
 
 

@@ -1,14 +1,14 @@
 """Finds the base model that training began from. That of a zlaunch run is found by its content, even if it moved."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
-from zlaunch.errors import UsageError, ZlaunchError
+from zlaunch.errors import UsageError, ZlaunchError, some_of
 from zlaunch.models.download import fetch_side_files, fetch_weights
 from zlaunch.models.stored import identity_of, model_files
 from zlaunch.progress import Progress
@@ -30,6 +30,8 @@ class KnownBase:
     identify: Callable[[Path], str]
     name: str | None = None  # as the spec gives it
     subfolder: str = ""  # where the model lies within it
+    is_assembled: bool = False  # whether `folder` is only in the cache
+    parts: tuple[str, ...] = ()  # those of `model.parts`
 
     def is_at(self, place: Path) -> bool:
         try:
@@ -39,25 +41,20 @@ class KnownBase:
 
     def find(self, near: Path) -> Path:
         """Where the model is now. `near` is the checkpoint or result, which may have moved together with it."""
-        places = [place for place in dict.fromkeys(self._places(near.resolve())) if paths.exists(str(place))]
+        known = [self.folder, Path(self.name)] if self.name else [self.folder]
+        places = [place for place in dict.fromkeys(_likely_places(known, near.resolve())) if paths.exists(str(place))]
         if found := next(filter(self.is_at, places), None):
             return found
-        # The folder of a single file is only its conversion, in the cache.
-        original = Path(self.name) if self.name and self.name.endswith(paths.CHECKPOINT_SUFFIXES) else self.folder
+        original = known[-1] if self.is_assembled else self.folder
         if original in places:
+            parts = f", or its model.parts have changed or gone ({some_of(self.parts)})" if self.parts else ""
             raise UsageError(
-                f"{original} is not the model that this checkpoint was trained on: its files have changed. "
+                f"{original} is not the model that this checkpoint was trained on: its files have changed{parts}. "
                 "Give that model with --base."
             )
         raise UsageError(
             f"This needs the base model, and there is no {original}. Give its folder or hub id with --base."
         )
-
-    def _places(self, near: Path) -> Iterator[Path]:
-        known = [self.folder, Path(self.name)] if self.name else [self.folder]
-        yield from known
-        endings = [Path(*path.parts[start:]) for path in known for start in range(len(path.parts))]
-        yield from (parent / ending for parent in near.parents for ending in endings)
 
 
 def bases_of_run(record: RunRecord) -> dict[str, KnownBase]:
@@ -68,8 +65,10 @@ def bases_of_run(record: RunRecord) -> dict[str, KnownBase]:
         return {name: _loaded_base(one) for name, one in loaded.items() if Path(one["origin"]["path"]).is_absolute()}
     if record.hub_commit:
         return {}
-    identify = partial(_pipeline_identity, spec) if spec.is_pipeline else _model_identity
-    return {"model": KnownBase(Path(record.export["model"]), record.identity["model"], identify, spec.model.path)}
+    identify = partial(_pipeline_identity, record) if spec.is_pipeline else _model_identity
+    model = spec.model
+    base = KnownBase(Path(record.export["model"]), record.identity["model"], identify, model.path)
+    return {"model": replace(base, is_assembled=_is_assembled(model), parts=tuple(model.parts.values()))}
 
 
 def base_of_result(folder: Path) -> KnownBase | None:
@@ -119,18 +118,79 @@ def _model_identity(folder: Path, names: tuple[str, ...] = MODEL_FILES) -> str:
     return identity_of(model_files(folder, names))
 
 
-def _pipeline_identity(spec: Spec, folder: Path) -> str:
+def _pipeline_identity(record: RunRecord, place: Path) -> str:
+    return _identity_of_pipeline(record.parsed_spec.but(model=_model_at(record, place)))
+
+
+def _identity_of_pipeline(spec: Spec) -> str:
     # These import diffusers, which most rescues have no use for.
+    from zlaunch.models.bases import fetch_parts, fetch_pipeline
     from zlaunch.models.pipeline import PipelineFolder
-    from zlaunch.models.single_file import convert_single_file
     from zlaunch.tasks.diffusion.families import family_of
     from zlaunch.tasks.diffusion.models import pipeline_identity
 
-    if folder.is_file():
-        folder = convert_single_file(spec.model.but(path=str(folder)), Progress())
-    family = family_of(PipelineFolder(folder), spec)
-    names = family.base.weight_names()
-    return pipeline_identity(family, (model_files(folder / part, names[part]) for part in family.parts))
+    family = family_of(PipelineFolder(fetch_pipeline(spec.model, Progress())), spec)
+    base = family.base
+    fetch_parts(spec.model, base, Progress(), family.parts)
+    names = base.weight_names()
+    return pipeline_identity(family, (model_files(base.folder / part, names[part]) for part in family.parts))
+
+
+def _model_at(record: RunRecord, place: Path) -> ModelSpec:
+    """The run's `model`, if its base is now at `place`."""
+    model = record.parsed_spec.model
+    if _is_assembled(model) and place == Path(record.export["model"]):  # It has all the parts.
+        return model.but(path=str(place), config=None, variant=None, parts={})
+    return _with_parts_found(record, place).but(path=str(place), config=model.config if place.is_file() else None)
+
+
+def _is_assembled(model: ModelSpec) -> bool:
+    """Whether the folder that was trained on is only in the cache."""
+    return bool(model.parts or model.variant or model.config) or model.path.endswith(paths.CHECKPOINT_SUFFIXES)
+
+
+def _with_parts_found(record: RunRecord, near: Path) -> ModelSpec:
+    """The run's `model`, with each of its parts where it was in training, or else where it may have moved."""
+    model = record.parsed_spec.model
+    if not model.parts:
+        return model
+    from zlaunch.models.bases import Assembly
+
+    assembly = Assembly.of(Path(record.export["model"]))
+
+    def found(name: str, given: str) -> str:
+        known = [Path(given)]
+        if assembly and (place := assembly.places[name]).repository:
+            return place.pinned
+        if assembly:
+            known.insert(0, assembly.places[name].path)
+        return next(filter(paths.exists, map(str, _likely_places(known, near.resolve()))), given)
+
+    return model.but(parts={name: found(name, given) for name, given in model.parts.items()})
+
+
+def _likely_places(known: list[Path], near: Path) -> Iterator[Path]:
+    yield from known
+    endings = [Path(*path.parts[start:]) for path in known for start in range(len(path.parts))]
+    yield from (parent / ending for parent in near.parents for ending in endings)
+
+
+def base_of_run(record: RunRecord, near: Path, options: ExportOptions) -> ModelSpec:
+    """The base of the run whose checkpoint or result is `near`. Remote code runs only if this command asks for it.
+
+    --base stands for `model.path` alone, so the run's `model.parts` still replace those of that pipeline.
+    """
+    if options.base:
+        model = _with_parts_found(record, near).but(path=paths.expand_home(options.base), revision=None)
+        if paths.exists(model.path) and not any(Path(model.path).glob(f"*/*.{model.variant}[.-]*")):
+            model = model.but(variant=None)
+    elif commit := record.hub_commit:
+        model = _with_parts_found(record, near).but(revision=commit)
+        if model.parts and _identity_of_pipeline(record.parsed_spec.but(model=model)) != record.identity["model"]:
+            raise UsageError(f"The run's model.parts have changed since it trained: {some_of(model.parts.values())}.")
+    else:
+        model = _model_at(record, bases_of_run(record)["model"].find(near))
+    return model.but(trust_remote_code=options.trust_remote_code)
 
 
 def base_of(tensors: FoundTensors, options: ExportOptions) -> ModelSpec | None:
@@ -138,6 +198,9 @@ def base_of(tensors: FoundTensors, options: ExportOptions) -> ModelSpec | None:
 
     It raises if zlaunch saved them, and their local base is gone or has changed.
     """
+    for _, record in runs_with_result(tensors.folders[0].resolve()):
+        if record.parsed_spec.lora and _is_assembled(record.parsed_spec.model):
+            return base_of_run(record, tensors.folders[0], options)
     if not options.base and (known := known_base(tensors)):
         # An adapter goes on one model, and a LoRA on the pipeline around it.
         folder = known.find(tensors.folders[0]) / (known.subfolder if tensors.kind == "adapter" else "")

@@ -19,7 +19,7 @@ from zlaunch.models.side_files import files_in
 from zlaunch.progress import Progress
 from zlaunch.rescue import ExportOptions
 from zlaunch.rescue.adapter import export_adapter, merged_model, merged_pipeline, saved_config_of
-from zlaunch.rescue.base import base_of, bases_of_run, require_base, runs_with_result
+from zlaunch.rescue.base import base_of, base_of_run, bases_of_run, require_base, runs_with_result
 from zlaunch.rescue.contents import FoundPipeline, FoundTensors, Recoverable, denoiser_of, origin_of
 from zlaunch.rescue.examine import about_unread, examine
 from zlaunch.rescue.model import RescuedModel, rescued_pipeline
@@ -87,17 +87,6 @@ def with_plain_adapter(spec: Spec, progress: Progress) -> Spec:
     except ZlaunchError as error:
         raise UsageError(str(error), "lora.init") from error
     return spec.but(lora=spec.lora.but(init=str(folder)))
-
-
-def base_of_run(record: RunRecord, near: Path, options: ExportOptions) -> ModelSpec:
-    """The base of the run whose checkpoint or result is `near`. Remote code runs only if this command asks for it."""
-    model = record.parsed_spec.model.but(trust_remote_code=options.trust_remote_code)
-    if options.base:
-        return model.but(path=paths.expand_home(options.base), revision=None)
-    if commit := record.hub_commit:
-        return model.but(revision=commit)
-    place = bases_of_run(record)["model"].find(near)
-    return model.but(path=str(place), config=model.config if place.is_file() else None)
 
 
 def _sound_weights(path: Path, progress: Progress) -> Recoverable:

@@ -79,6 +79,15 @@ class TensorReader(Protocol):
     def read(self, key: str, /) -> torch.Tensor: ...
 
 
+class WeightSource(Protocol):
+    """A model's weight files, or a view of them."""
+
+    files: list[Path]
+    layout: WeightLayout
+
+    def read(self, key: str) -> torch.Tensor: ...
+
+
 def streamed(weights: TensorReader) -> TensorStream:
     return ((key, weights.read(key)) for key in weights.layout)
 

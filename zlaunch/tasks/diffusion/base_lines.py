@@ -1,0 +1,76 @@
+"""The lines of Python that load the very pipeline that a LoRA was trained on, wherever its parts came from."""
+
+from typing import Any
+
+from zlaunch.export.base_loading import Code
+from zlaunch.export.pipeline import PIPELINE_LOADER
+from zlaunch.export.result import Loader
+from zlaunch.models.bases import Assembly
+from zlaunch.models.pipeline import Conversion, PipelineFolder
+from zlaunch.models.places import Place
+from zlaunch.spec.schema import ModelSpec
+
+
+def base_loading(model: ModelSpec, base: PipelineFolder) -> list[str]:
+    """They leave it in `pipeline`. They need zlaunch only where diffusers alone could fail, or load other weights."""
+    assembly = Assembly.of(base.folder) or Assembly(settings=Place.of(model.path, base.folder))
+    whole = assembly.settings.model
+    variants = [place.variant for name, place in assembly.places.items() if name not in assembly.given]
+    variant = next(filter(None, variants), base.variant)
+    given = {name: assembly.places[name] for name in assembly.given}
+    if not _suits_diffusers(assembly, base):
+        variant = variant or next((place.variant for place in given.values() if place.variant), None)
+        options = {"config": whole.path} if assembly.file else {"revision": whole.revision}
+        options |= {"variant": model.variant and variant}
+        parts = {name: place.pinned for name, place in given.items()}
+        call = f"load_pipeline({_arguments(str(assembly.file or whole.path), options | {'parts': parts})})"
+        return ["from zlaunch import load_pipeline", f"pipeline = {call}"]
+
+    apart = {name: place for name, place in assembly.places.items() if not assembly.is_in_checkpoint(name)}
+    apart = apart if assembly.file else given
+    lines = [line for name, place in apart.items() for line in _part_lines(base, name, place, whole)]
+    parts = {name: Code(name) for name in apart}
+    if not assembly.file:
+        options = _given({"revision": whole.revision, "variant": variant}) | parts
+        return lines + PIPELINE_LOADER._replace(options=options).lines(whole.path)
+    loader = PIPELINE_LOADER._replace(model_class=base.class_name, method="from_single_file")
+    lines += loader._replace(options={"config": whole.path} | parts).lines(assembly.file.path)
+    return lines + _scheduler_lines(base)
+
+
+def _suits_diffusers(assembly: Assembly, base: PipelineFolder) -> bool:
+    files = {name: place for name, place in assembly.places.items() if place.is_file}
+    return not base.parts_in_fp8() and all(
+        assembly.is_in_checkpoint(name)
+        or (name in assembly.given and not place.repository and Conversion.of(base.folder / name).suits_diffusers)
+        for name, place in files.items()
+    )
+
+
+def _part_lines(base: PipelineFolder, name: str, place: Place, whole: ModelSpec) -> list[str]:
+    loader = Loader(*base.parts[name], variable=name)
+    if place.is_file:
+        options = _given({"config": whole.path, "config_revision": whole.revision, "subfolder": name})
+        return loader._replace(method="from_single_file", options=options).lines(place.path)
+    subfolder = place.inner if place.repository and place.inner != "." else None
+    options = _given({"revision": place.model.revision, "subfolder": subfolder, "variant": place.variant})
+    return loader._replace(options=options).lines(place.repository or place.path)
+
+
+def _scheduler_lines(base: PipelineFolder) -> list[str]:
+    """diffusers passes over the marks by which a checkpoint says that it predicts v."""
+    scheduler = base.load("scheduler")
+    if scheduler.config.get("prediction_type") != "v_prediction":
+        return []
+    names = ("prediction_type", "rescale_betas_zero_snr", "timestep_spacing")
+    keys = ", ".join(f"{name}={scheduler.config[name]!r}" for name in names if name in scheduler.config)
+    kind = type(scheduler).__name__
+    return [f"from diffusers import {kind}", f"pipeline.scheduler = {kind}.from_config(pipeline.scheduler.config, {keys})"]
+
+
+def _given(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value}
+
+
+def _arguments(path: str, options: dict[str, Any]) -> str:
+    return ", ".join([repr(path), *(f"{name}={value!r}" for name, value in _given(options).items())])
