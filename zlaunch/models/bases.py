@@ -24,10 +24,10 @@ from zlaunch.errors import UsageError, some_of
 from zlaunch.files import atomic_write
 from zlaunch.models import file_parts, original_keys
 from zlaunch.models.download import fetch_side_files, fetch_weights
+from zlaunch.models.file_parts import DENOISERS, FilePart, SingleFile, write_index
 from zlaunch.models.pipeline import CONVERSION, MODEL_INDEX, PIPELINE_SIDE_FILES, Conversion, PipelineFolder
 from zlaunch.models.places import Place, find_part
 from zlaunch.models.side_files import TOKENIZER_FILES, copy_files, files_in
-from zlaunch.models.file_parts import DENOISERS, FilePart, SingleFile, write_index
 from zlaunch.progress import Progress
 from zlaunch.spec.paths import HUB_SNAPSHOT, exists
 from zlaunch.spec.schema import ModelSpec
@@ -161,7 +161,9 @@ def _replace_parts(assembly: Assembly, base: PipelineFolder, parts: dict[str, st
     tokenizers = [name for name in base.parts if name.startswith("tokenizer")]
     known = [*(name for name in base.weight_names() if name != "safety_checker"), *tokenizers]
     # HiDream is published without its Llama, whose repository has the tokenizer too.
-    lacking = {name: name.replace("tokenizer", "text_encoder") for name in tokenizers if not (base.folder / name).exists()}
+    lacking = {
+        name: name.replace("tokenizer", "text_encoder") for name in tokenizers if not (base.folder / name).exists()
+    }
     implied = {name: encoder for name, encoder in lacking.items() if encoder in parts and name not in parts}
     for name, given in (parts | {name: parts[encoder] for name, encoder in implied.items()}).items():
         with _blamed_on(f"model.parts.{implied.get(name, name)}"):
@@ -252,7 +254,8 @@ def _adapt_to_file(folder: Path, file: SingleFile, assembly: Assembly, parts: di
     if not assembly.is_checkpoint:
         return
     base = PipelineFolder(folder)
-    others = {name: base.load(name, local_files_only=True) for name in base.parts if name.startswith(("tokenizer", "sched"))}
+    names = [name for name in base.parts if name.startswith(("tokenizer", "scheduler")) and name not in assembly.given]
+    others = {name: base.load(name, local_files_only=True) for name in names}
     modules = {name: part.module for name, part in parts.items()}
     pipeline = base.assemble(others | modules)
     scheduler = pipeline.scheduler

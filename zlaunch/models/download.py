@@ -11,7 +11,12 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub as hub
-from huggingface_hub.errors import CachedRepoTreeNotFoundError, EntryNotFoundError, IncompleteSnapshotError, LocalEntryNotFoundError
+from huggingface_hub.errors import (
+    CachedRepoTreeNotFoundError,
+    EntryNotFoundError,
+    IncompleteSnapshotError,
+    LocalEntryNotFoundError,
+)
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff
 from rich.filesize import decimal
 from tqdm import tqdm

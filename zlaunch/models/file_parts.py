@@ -40,7 +40,9 @@ from zlaunch.tensors.writer import write_tensors
 DENOISERS = ("unet", "transformer")
 _DENOISER_PREFIXES = re.compile(rf"{re.escape(DENOISER_PREFIX)}|diffusion_model\.")
 _VAE_PREFIXES = re.compile(r"first_stage_model\.|vae\.")
-_ENCODER_PREFIXES = re.compile(r"(cond_stage_model|conditioner\.embedders\.\d+|text_encoders\.\w+)\.(transformer|model)\.")
+_ENCODER_PREFIXES = re.compile(
+    r"(cond_stage_model|conditioner\.embedders\.\d+|text_encoders\.\w+)\.(transformer|model)\."
+)
 _NO_WEIGHTS = re.compile(r"(position_ids|logit_scale|spiece_model|tekken_model)$")
 _HEAD = "lm_head.weight"
 _PROJECTION = "text_projection.weight"
@@ -87,7 +89,15 @@ class SingleFile:
             self._unpickle()
         except UnreadableWeights as error:
             raise UsageError(f"{self.path} can't be loaded: {error}.") from error
-        except (pickle.UnpicklingError, EOFError, RuntimeError, AttributeError, LookupError, ValueError, TypeError) as error:
+        except (
+            pickle.UnpicklingError,
+            EOFError,
+            RuntimeError,
+            AttributeError,
+            LookupError,
+            ValueError,
+            TypeError,
+        ) as error:
             fix = "Download it again, as .safetensors."
             raise UsageError(f"{self.path} is cut short, or holds more than plain weights. {fix}") from error
         return {key: TensorInfo.of(value) for key, value in self._unpickled.items()}
@@ -229,7 +239,9 @@ class FilePart:
             stored = self.file.under(prefix)
             naming = TransformersNaming(self.module, stored) if is_encoder else diffusers_naming(self.module, stored)
             keys = {name: next(iter(group.patterns)) for name, group in naming.groups.items() if not group.converter}
-            yield _Reading(prefix, False, stored, {keys.get(name, name): Fused({name: wanted[name]}) for name in wanted})
+            yield _Reading(
+                prefix, False, stored, {keys.get(name, name): Fused({name: wanted[name]}) for name in wanted}
+            )
             if table:
                 yield _Reading(prefix, True, stored, {_as_spelt(key, stored): fused for key, fused in table.items()})
 

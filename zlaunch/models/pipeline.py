@@ -144,21 +144,26 @@ class PipelineFolder:
                 return present[0][1]
         return None
 
-    def parts_in_fp8(self) -> list[str]:
-        """The parts that the stock loaders can't read on every machine, or would read without their scales."""
-
-        def is_in_fp8(folder: Path, files: tuple[str, ...]) -> bool:
-            if declared := stored_quantization(folder):
-                return declared.method == "fp8"
-            return is_quantized(WeightFiles(folder, files, allows_fp8=True).layout)
-
-        present = {name: files for name, files in self.weight_names().items() if has_weights(self.folder / name, files)}
-        return [name for name, files in present.items() if is_in_fp8(self.folder / name, files)]
+    def quantized_parts(self) -> dict[str, str]:
+        """The method of each part that is stored quantized."""
+        methods = {}
+        for name, files in self.weight_names().items():
+            folder = self.folder / name
+            if has_weights(folder, files):
+                if declared := stored_quantization(folder):
+                    methods[name] = declared.method
+                elif is_quantized(WeightFiles(folder, files, allows_fp8=True).layout):
+                    methods[name] = "fp8"
+        return methods
 
     def with_weights(self, dtype: torch.dtype, **options: Any) -> Any:
-        """Loads the whole stock pipeline. `options` are those of `from_pretrained`, such as parts that are at hand."""
-        in_fp8 = [name for name in self.parts_in_fp8() if name not in options]
-        parts = {name: self.model(name, dtype).loaded() for name in in_fp8}
+        """Loads the whole stock pipeline. `options` are those of `from_pretrained`, such as parts that are at hand.
+
+        diffusers would drop the scales of fp8, and takes bitsandbytes only on a GPU. Such parts are dequantized.
+        """
+        stock = ("bitsandbytes",) if torch.cuda.is_available() else ()
+        ours = [name for name, method in self.quantized_parts().items() if method not in stock and name not in options]
+        parts = {name: self.model(name, dtype).loaded() for name in ours}
         load = diffusers.DiffusionPipeline.from_pretrained
         return load(self.folder, torch_dtype=dtype, variant=self.variant, **parts, **options)
 

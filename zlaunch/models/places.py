@@ -46,7 +46,9 @@ class Place(NamedTuple):
     @property
     def pinned(self) -> str:
         """As `model.parts` would name it, from any directory and at any later time."""
-        return str(PurePosixPath(f"{self.repository}@{self.model.revision}", self.inner) if self.repository else self.path)
+        return str(
+            PurePosixPath(f"{self.repository}@{self.model.revision}", self.inner) if self.repository else self.path
+        )
 
     def __str__(self) -> str:
         return str(PurePosixPath(self.repository or self.folder, self.inner))

@@ -23,7 +23,15 @@ from zlaunch.compat.versions import install_command
 from zlaunch.errors import UsageError
 from zlaunch.models.naming import Naming
 from zlaunch.models.schemes import SCHEMES, EightBit, FourBit, Mxfp4, Packed, Packing, Scheme
-from zlaunch.tensors.reader import FP8_DTYPES, TensorInfo, UnreadableWeights, WeightFiles, WeightLayout, WeightSource, is_finite
+from zlaunch.tensors.reader import (
+    FP8_DTYPES,
+    TensorInfo,
+    UnreadableWeights,
+    WeightFiles,
+    WeightLayout,
+    WeightSource,
+    is_finite,
+)
 
 Settings = dict[str, Any]
 

@@ -34,7 +34,7 @@ from zlaunch.export.result import Format, Loader, Result, SideFiles, save_result
 from zlaunch.files import write_json
 from zlaunch.models.classifier import Classifier
 from zlaunch.models.component import parameters_on_meta
-from zlaunch.models.download import fetch_side_files, fetch_weights
+from zlaunch.models.download import fetch_side_files
 from zlaunch.models.overrides import Overrides, overrides_of_adapter
 from zlaunch.models.prequantized import stored_quantization, without_quantization
 from zlaunch.models.pretrained import Pretrained, read_config

@@ -40,7 +40,7 @@ def base_loading(model: ModelSpec, base: PipelineFolder) -> list[str]:
 
 def _suits_diffusers(assembly: Assembly, base: PipelineFolder) -> bool:
     files = {name: place for name, place in assembly.places.items() if place.is_file}
-    return not base.parts_in_fp8() and all(
+    return "fp8" not in base.quantized_parts().values() and all(
         assembly.is_in_checkpoint(name)
         or (name in assembly.given and not place.repository and Conversion.of(base.folder / name).suits_diffusers)
         for name, place in files.items()
@@ -65,7 +65,10 @@ def _scheduler_lines(base: PipelineFolder) -> list[str]:
     names = ("prediction_type", "rescale_betas_zero_snr", "timestep_spacing")
     keys = ", ".join(f"{name}={scheduler.config[name]!r}" for name in names if name in scheduler.config)
     kind = type(scheduler).__name__
-    return [f"from diffusers import {kind}", f"pipeline.scheduler = {kind}.from_config(pipeline.scheduler.config, {keys})"]
+    return [
+        f"from diffusers import {kind}",
+        f"pipeline.scheduler = {kind}.from_config(pipeline.scheduler.config, {keys})",
+    ]
 
 
 def _given(options: dict[str, Any]) -> dict[str, Any]:
