@@ -10,9 +10,9 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import zlaunch
+from tests.support import diffusion_oracle as oracle
 from tests.support import hub as stand_in
 from tests.support import jobs, pipelines, single_file
-from tests.support import diffusion_oracle as oracle
 from tests.support.sweeps import sweep
 from zlaunch.errors import UsageError
 from zlaunch.generate.images import load_pipeline
@@ -254,6 +254,7 @@ def test_files_in_fp8_stay_so_and_read_as_their_values(tmp_path, pipeline_of, fo
     assert torch.equal(scheme.dequantize(read(), weight.shape, torch.float32), weight)
 
 
+@pytest.mark.sweep
 def test_a_folder_that_was_saved_with_bitsandbytes_reads_as_it_dequantizes(tmp_path, pipeline_of, monkeypatch):
     bitsandbytes = pytest.importorskip("bitsandbytes")
     quantizer = "diffusers.quantizers.bitsandbytes.BnB4BitDiffusersQuantizer"
@@ -306,6 +307,9 @@ def test_a_variant_and_parts_come_from_the_hub_and_nothing_else_does(tmp_path, p
         assert not list((tmp_path / "home").rglob("*.safetensors"))
         base = fetched("me/base", notes := Notes(), **keys)
         loaded = by_its_lines(base)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    shutil.rmtree(base.folder)
+    assert fetched("me/base", **keys).folder == base.folder
 
     downloaded = {str(file).partition(stand_in.COMMIT)[2][1:] for file in (tmp_path / "home").rglob("*.safetensors")}
     shards = {f"transformer/{file.name}" for file in (tmp_path / "base/transformer").glob("*.fp16-*")}

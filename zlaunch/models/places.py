@@ -89,9 +89,9 @@ def find_part(given: str, part: str, marker: str, side_files: Iterable[str]) -> 
         whole = Place(str(Path(given).resolve()))
     elif found := _on_the_hub(given):
         repository, revision, inner = found
-        folders = (PurePosixPath(inner, part), PurePosixPath(inner))
+        folders = (PurePosixPath(inner), PurePosixPath(inner, part))
         patterns = tuple(str(folder / name) for folder in folders for name in (marker, *side_files))
-        snapshot = fetch_side_files(ModelSpec(path=repository, revision=revision), patterns)
+        snapshot = fetch_side_files(ModelSpec(path=repository, revision=revision), (marker, *patterns))
         snapshot.mkdir(parents=True, exist_ok=True)  # A repository of single files has none of these.
         whole = Place(str(snapshot), inner, repository)
         if inner in listed_files(repository, snapshot):
