@@ -304,14 +304,14 @@ def test_a_variant_and_parts_come_from_the_hub_and_nothing_else_does(tmp_path, p
         with shapes_only() as shapes:
             planned = fetched("me/base", **keys)
             assert {planned.model(name, torch.float32).stored_precision for name in ("vae", "transformer")} == {"fp16"}
-        assert not list((tmp_path / "home").rglob("*.safetensors"))
+        assert not list((tmp_path / "home/hub").rglob("*.safetensors"))
         base = fetched("me/base", notes := Notes(), **keys)
         loaded = by_its_lines(base)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     shutil.rmtree(base.folder)
     assert fetched("me/base", **keys).folder == base.folder
 
-    downloaded = {str(file).partition(stand_in.COMMIT)[2][1:] for file in (tmp_path / "home").rglob("*.safetensors")}
+    downloaded = {str(file).partition(stand_in.COMMIT)[2][1:] for file in (tmp_path / "home/hub").rglob("*.safetensors")}
     shards = {f"transformer/{file.name}" for file in (tmp_path / "base/transformer").glob("*.fp16-*")}
     rest = {"text_encoder/model.safetensors", "diffusion_pytorch_model.safetensors", "split/t5.v1.safetensors"}
     assert len(shards) > 1
