@@ -2,6 +2,7 @@
 
 import json
 import pkgutil
+import tomllib
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,9 @@ from zlaunch.spec.document import MAX_BYTES, MAX_DEPTH, Document
 # Each takes a `Source` and returns a `Ledger`, or None if the file is not of its dialect. The first ledger counts.
 DIALECTS = (
     "zlaunch.init.from_accelerate:convert_accelerate_or_deepspeed",
+    "zlaunch.init.recipes.ai_toolkit:AI_TOOLKIT",
+    "zlaunch.init.recipes.simpletuner:SIMPLETUNER",
+    "zlaunch.init.recipes.kohya:KOHYA",
     "zlaunch.init.recipes.axolotl:AXOLOTL",
     "zlaunch.init.recipes.llamafactory:LLAMAFACTORY",
     "zlaunch.init.recipes.llamafactory_v1:LLAMAFACTORY_V1",
@@ -22,7 +26,10 @@ DIALECTS = (
     "zlaunch.init.recipes.swift:SWIFT",
     "zlaunch.init.recipes.trl:TRL",
 )
-KINDS = "a recipe of axolotl, LlamaFactory, ms-swift or TRL, an accelerate config or a DeepSpeed JSON"
+KINDS = (
+    "a recipe of axolotl, LlamaFactory, ms-swift, TRL, sd-scripts, ai-toolkit or SimpleTuner, "
+    "an accelerate config or a DeepSpeed JSON"
+)
 MERGE = "<<"
 
 
@@ -35,9 +42,11 @@ def convert(path: Path, task: str | None = None, gpus: int | None = None) -> Led
         hint = "It holds no keys."
     elif {"task", "output"} <= values.keys():
         hint = "It is a spec already: give it to `zlaunch plan`."
+    elif path.suffix.lower() == ".toml" and "datasets" in values:
+        hint = "It is a dataset config: give it after --data, or convert the training config that names it."
     else:
         hint = (
-            "A recipe has `base_model`, `model_name_or_path`, or `model` and `dataset`. "
+            "A recipe names its model, as `base_model`, `model_name_or_path` and `model_family` do. "
             "The other two have `distributed_type` and `zero_optimization`."
         )
     raise UsageError(f"{path} is not {KINDS}. {hint}")
@@ -48,10 +57,16 @@ def is_yaml(path: Path) -> bool:
 
 
 def read_values(path: Path) -> dict[str, Any]:
-    text = read_text(path)
-    is_json = path.suffix.lower() == ".json" or (not is_yaml(path) and text.lstrip().startswith("{"))
-    values = _from_json(text, path) if is_json else _merged(Document(str(path), kind="config").parse(text))
+    values = read_document(path)
     return values if isinstance(values, dict) else {}
+
+
+def read_document(path: Path) -> Any:
+    text = read_text(path)
+    if path.suffix.lower() == ".toml":
+        return _from_toml(text, path)
+    is_json = path.suffix.lower() == ".json" or (not is_yaml(path) and text.lstrip().startswith("{"))
+    return _from_json(text, path) if is_json else _merged(Document(str(path), kind="config").parse(text))
 
 
 def read_text(path: Path) -> str:
@@ -95,7 +110,6 @@ def _from_json(text: str, path: Path) -> Any:
             values[name] = value
         return values
 
-    too_deep = UsageError(f"{path}: a config nests at most {MAX_DEPTH} levels deep. Is this the right file?")
     try:
         values = hjson.loads(text, object_pairs_hook=section)
     except hjson.HjsonDecodeError as error:
@@ -105,10 +119,28 @@ def _from_json(text: str, path: Path) -> Any:
     except IndexError:
         raise UsageError(f"{path}: this is not valid JSON: it ends too early. Copy it again.") from None
     except RecursionError:
-        raise too_deep from None
+        raise _too_deep(path) from None
     if _nests_deeper(values, MAX_DEPTH):
-        raise too_deep
+        raise _too_deep(path)
     return values
+
+
+def _from_toml(text: str, path: Path) -> dict[str, Any]:
+    try:
+        values = tomllib.loads(text)
+    except ValueError as error:
+        raise UsageError(
+            f"{path}: this is not valid TOML: {error}. A Windows path goes in single quotes, or takes forward slashes."
+        ) from None
+    except RecursionError:
+        raise _too_deep(path) from None
+    if _nests_deeper(values, MAX_DEPTH):
+        raise _too_deep(path)
+    return values
+
+
+def _too_deep(path: Path) -> UsageError:
+    return UsageError(f"{path}: a config nests at most {MAX_DEPTH} levels deep. Is this the right file?")
 
 
 def _nests_deeper(value: Any, levels: int) -> bool:

@@ -22,7 +22,7 @@ LINE_WIDTH = 100
 LONGEST_SHOWN = 80
 SECRET = re.compile(
     r"(api|access|private)[-_]?key|_key$|secret|passw|credential|webhook|(?<![a-z])(auth|pass|pwd)(?![a-z])"
-    r"|(?<![a-z])(?<!eos_)(?<!bos_)(?<!pad_)(?<!unk_)(?<!per_)(?<!max_)token(?![a-z]|_id|_scal|_cap)",
+    r"|(?<![a-z])(?<!eos_)(?<!bos_)(?<!pad_)(?<!unk_)(?<!per_)(?<!max_)token(?![a-z]|_id|_scal|_cap|_drop|_warm)",
     re.IGNORECASE,
 )
 # A hub token, or a URL with a login or a signature in it.
@@ -255,6 +255,10 @@ class Ledger:
         except ValidationError:
             return False
         return True
+
+    def accepts(self, values: dict[str, Any]) -> bool:
+        """Whether the spec takes these values, and they hold no credential."""
+        return not CREDENTIAL.search(str(values)) and self.takes(values)
 
     def carry(self, setting: Setting, key: str) -> bool:
         """Carries over a setting that means just what `key` means."""

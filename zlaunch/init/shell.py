@@ -24,6 +24,9 @@ PROGRAMS = {
 }
 # Launchers start ms-swift by its file, and say how many processes there are.
 SWIFTS_FILE = re.compile(r"(?:.*/)?swift/cli/(sft|pt|rlhf)\.py")
+KOHYAS_FILE = re.compile(
+    r"(?:.*/)?((?:[a-z0-9_]+_)?train(?:_network|_db|_control\w+|_textual\w+)|fine_tune|[a-z0-9]+_train)\.py"
+)
 LAUNCH_OPTIONS = {"nproc_per_node": "NPROC_PER_NODE", "nnodes": "NNODES", "num_processes": "NUM_PROCESSES"}
 
 _SUBSTITUTION = r"\$\((?:[^()]++|\([^()]*+\))*+\)"
@@ -49,10 +52,15 @@ def read_script(text: str, path: Path, read_config: Callable[[Path], dict[str, A
     found = [call for words, env in _commands(text, path) if (call := _training(words, env))]
     if len(found) != 1:
         programs = ", ".join(f"`{program} {verbs.split()[0]}`" for program, verbs in PROGRAMS.items())
-        raise UsageError(f"{path} has {len(found)} training commands, such as {programs}. Give a script with one.")
+        raise UsageError(
+            f"{path} has {len(found)} training commands, such as {programs} or `train_network.py`. "
+            "Give a script with one."
+        )
     command, arguments, environment = found[0]
     options = _options(arguments)
     named = [*options.pop("", []), *options.pop("config", [])]
+    if KOHYAS_FILE.fullmatch(command):
+        named += [f"{name.removesuffix('.toml')}.toml" for name in options.pop("config_file", [])]
     if len(named) > 1:
         raise UsageError(f"{path}: `{command}` is given {len(named)} files or words that belong to no option.")
     values = read_config(Path(named[0])) if named else {}
@@ -151,10 +159,16 @@ def _training(words: list[str], environment: dict[str, str]) -> tuple[str, list[
         if words[place + 1 :] and words[place + 1] in PROGRAMS.get(program, "").split():
             return f"{program} {words[place + 1]}", words[place + 2 :], environment
         if file := SWIFTS_FILE.fullmatch(word):
-            launch = _options(words[:place])
-            counts = {ours: " ".join(launch[theirs]) for theirs, ours in LAUNCH_OPTIONS.items() if theirs in launch}
-            return f"swift {file[1]}", words[place + 1 :], environment | (counts or {"NUM_PROCESSES": "unknown"})
+            counts = _process_counts(words[:place]) or {"NUM_PROCESSES": "unknown"}
+            return f"swift {file[1]}", words[place + 1 :], environment | counts
+        if KOHYAS_FILE.fullmatch(word):
+            return program, words[place + 1 :], environment | _process_counts(words[:place])
     return None
+
+
+def _process_counts(launcher: list[str]) -> dict[str, str]:
+    options = _options(launcher)
+    return {ours: " ".join(options[theirs]) for theirs, ours in LAUNCH_OPTIONS.items() if theirs in options}
 
 
 def _options(arguments: list[str]) -> dict[str, list[str]]:

@@ -31,6 +31,7 @@ class Dialect:
     rules: Sequence[Callable[["Recipe"], None]]  # in order. The first sets the task.
     reasons: Sequence[Reasons]  # for what no rule took
     warms_up_constant: bool = False  # transformers' constant schedule has no warm-up.
+    reshape: Callable[[dict[str, Any]], dict[str, Any]] = dict  # to the keys as the tool itself reads them
 
     def __call__(self, source: Source) -> "Recipe | None":
         if not self.recognizes(source.values):
@@ -53,7 +54,7 @@ class Recipe(Ledger):
     def __init__(self, dialect: Dialect, source: Source) -> None:
         self.dialect = dialect
         self.source = source
-        self.config = Config(source.path, source.values)
+        self.config = Config(source.path, dialect.reshape(source.values))
         self.defaults = dict(dialect.defaults)  # A rule adds those that depend on other settings.
         self._assumed = Config(f"the defaults of {dialect.name}")
         super().__init__([self.config, self._assumed])
@@ -113,6 +114,11 @@ class Recipe(Ledger):
             for spelling in self.dialect.spellings.get(name, name).split():
                 for setting in self.config.matching(spelling):
                     setting.settle(Outcome.NEEDLESS, "It is empty." if setting.is_unset else why)
+
+    def read_as(self, name: str, value: Any) -> Setting:
+        """Lists something that the tool always does among its defaults, so that it can have an outcome."""
+        self.defaults[name] = value
+        return self[name]
 
     def include(self, config: Config) -> None:
         """Accounts for the settings of a file that the recipe names."""

@@ -285,8 +285,8 @@ def saving(recipe: Recipe) -> None:
     recipe.needless("`checkpoint.every` is set by another key.", "save_strategy", "save_steps")
     keep = recipe["save_total_limit"]
     recipe.put("checkpoint.keep", keep.count or "all", keep)
-    _trackers(recipe, recipe["report_to"])
-    _hub(recipe)
+    trackers(recipe, recipe["report_to"])
+    hub(recipe)
 
 
 def _interval(recipe: Recipe, key: str, strategy: Setting, steps: Setting) -> None:
@@ -322,7 +322,7 @@ def _best_step(recipe: Recipe) -> None:
     best.settle(Outcome.NEEDLESS, "It is off.")
 
 
-def _trackers(recipe: Recipe, setting: Setting) -> None:
+def trackers(recipe: Recipe, setting: Setting) -> None:
     names = [name.lower() for name in setting.names]
     if known := [name for name in names if name in TRACKERS]:
         recipe.put("report_to", known, setting)
@@ -331,11 +331,11 @@ def _trackers(recipe: Recipe, setting: Setting) -> None:
     setting.settle(Outcome.NEEDLESS, "It is off.")
 
 
-def _hub(recipe: Recipe) -> None:
+def hub(recipe: Recipe) -> None:
     push, repo, private = (recipe[name] for name in ("push_to_hub", "hub_model_id", "hub_private_repo"))
     if not push.is_on:
         recipe.needless("Nothing is uploaded.", "push_to_hub", "hub_model_id", "hub_private_repo")
         return
-    hub = {"repo": repo.text or Path(recipe["output_dir"].text).name, "private": private.value is not False}
+    section = {"repo": repo.text or Path(recipe["output_dir"].text).name, "private": private.value is not False}
     change = "The repository is private. `hub.private: false` makes it public." if private.is_unset else ""
-    recipe.put("hub", hub, push, repo, private, change=change)
+    recipe.put("hub", section, push, repo, private, change=change)

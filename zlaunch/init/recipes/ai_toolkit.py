@@ -1,0 +1,548 @@
+"""ai-toolkit's YAML, and the JSON of its web interface, which has the same keys."""
+
+import re
+from typing import Any, NamedTuple
+
+from zlaunch.init.ledger import Config, Outcome, Reasons, Setting, first_given
+from zlaunch.init.recipes import diffusion, families, trainer
+from zlaunch.init.recipes.diffusion import OFF, Optimizer, as_pattern, of_entry
+from zlaunch.init.recipes.families import Family
+from zlaunch.init.recipes.recipe import Dialect, Recipe
+
+
+class Arch(NamedTuple):
+    family: Family
+    shift: float | None = None  # of `timestep_type: shift`, where it does not follow the resolution
+    is_fused: bool = False  # It trains the original code, whose layers have other names.
+
+
+ARCHS = {
+    "sd1": Arch(families.SD),
+    "sd15": Arch(families.SD),
+    "sd2": Arch(families.SD),
+    "sdxl": Arch(families.SDXL),
+    "ssd": Arch(families.SDXL),
+    "vega": Arch(families.SDXL),
+    "sd3": Arch(families.SD3, 3),
+    "flux": Arch(families.FLUX),
+    "flex1": Arch(families.FLUX),
+    "chroma": Arch(families.CHROMA, is_fused=True),
+    "flux2": Arch(families.FLUX2, is_fused=True),
+    "flux2_klein_4b": Arch(families.KLEIN, is_fused=True),
+    "flux2_klein_9b": Arch(families.KLEIN, is_fused=True),
+    "qwen_image": Arch(families.QWEN_IMAGE),
+    "zimage": Arch(families.Z_IMAGE, 3),
+    "lumina2": Arch(families.LUMINA2, 6),
+    "hidream": Arch(families.HIDREAM, 3),
+    "ernie_image": Arch(families.ERNIE, 3),
+}
+# Older recipes name the architecture by a switch. The first that is on counts.
+SWITCHES = {
+    "is_v2": "sd2",
+    "is_v3": "sd3",
+    "is_xl": "sdxl",
+    "is_pixart": "pixart",
+    "is_pixart_sigma": "pixart_sigma",
+    "is_auraflow": "auraflow",
+    "is_flux": "flux",
+    "is_lumina2": "lumina2",
+    "is_vega": "vega",
+    "is_ssd": "ssd",
+}
+TRAINERS = ("sd_trainer", "diffusion_trainer", "ui_trainer")
+OPTIMIZERS = {
+    "adamw": Optimizer("adamw", epsilon=1e-6),
+    "adam": Optimizer("adamw", 0, 1e-6, is_decoupled=False),
+    "adamw8bit": Optimizer("adamw_8bit", epsilon=1e-6),
+    "adam8bit": Optimizer("adamw_8bit", 0, 1e-6, is_decoupled=False),
+    "lion": diffusion.LION,
+    "lion8bit": diffusion.LION_8BIT,
+    "prodigy": Optimizer("prodigy", 0, 1e-6),
+    "prodigy8bit": Optimizer("prodigy", 0, 1e-6, change="Its state is kept in 32 bits, not 8."),
+}
+LOWEST_PRODIGY_RATE = 0.1  # ai-toolkit takes 1 in place of a lower one.
+CHROMA_FILES = re.compile(r"lodestones/Chroma(?:/v(\d+))?")
+LAST_CHROMA = "50"
+FOR_ALL_FOLDERS = {
+    "caption_dropout_rate": "data.caption_dropout",
+    "shuffle_tokens": "data.shuffle_tags",
+    "token_dropout_rate": "data.tag_dropout",
+    "flip_x": "data.flip",
+}
+
+DEFAULTS = {
+    "model.arch": "sd1",
+    "model.qtype": "qfloat8",
+    "network.type": "lora",
+    "network.linear": 4,
+    "network.linear_alpha": 1,
+    "network.lokr_full_rank": True,
+    "network.transformer_only": True,
+    "train.steps": 1000,
+    "train.batch_size": 1,
+    "train.lr": 1e-6,
+    "train.optimizer": "adamw",
+    "train.lr_scheduler": "constant",
+    "train.max_grad_norm": 1,
+    "train.dtype": "fp32",
+    "train.noise_scheduler": "ddpm",
+    "train.timestep_type": "sigmoid",
+    "train.cfg_scale": 1,
+    "train.ema_config.ema_decay": 0.999,
+    "train.lr_scheduler_params.num_warmup_steps": 1000,
+    "save.save_every": 1000,
+    "save.max_step_saves_to_keep": 5,
+    "save.dtype": "float16",
+    "sample.sample_every": 100,
+    "sample.width": 512,
+    "sample.height": 512,
+    "sample.guidance_scale": 7,
+    "sample.sample_steps": 20,
+}
+SPELLINGS = {
+    "network.linear": "network.rank network.linear",
+    "network.linear_alpha": "network.linear_alpha network.alpha",
+    "push_to_hub": "save.push_to_hub",
+    "hub_model_id": "save.hf_repo_id",
+    "hub_private_repo": "save.hf_private",
+    "output_dir": "name",
+}
+REASONS = Reasons(
+    idle={
+        "balanced": "train.content_or_style*",
+        "mse": "train.loss_type",
+        "noise": "train.loss_target",
+        "image": "datasets.*.type",
+        "txt": "datasets.*.caption_ext",
+        ".txt": "datasets.*.caption_ext",
+        "0": "train.min_denoising_steps train.start_step",
+        "999": "train.max_denoising_steps",
+        "1000": "train.max_denoising_steps train.num_train_timesteps",
+        "1": (
+            "datasets.*.network_weight datasets.*.num_frames datasets.*.scale datasets.*.loss_multiplier "
+            "train.*_multiplier train.pred_scaler train.ema_config.param_multiplier train.reg_weight"
+        ),
+    },
+    needless={
+        trainer.SPEED: (
+            "device train.gradient_checkpointing train.xformers train.sdp train.attention_backend model.low_vram "
+            "model.layer_offloading* model.auto_memory model.compile* model.block_compile model.*_device model.*dtype "
+            "model.split_model_* network.layer_offloading datasets.*.num_workers datasets.*.prefetch_factor"
+        ),
+        diffusion.CACHES: "datasets.*.cache_* train.cache_text_embeddings",
+        trainer.LOGS: "logging.* log_dir performance_log_every sqlite_db_path meta.*",
+        trainer.RUN_FOLDER: "save.save_format network.old_lokr_format",
+        diffusion.SAMPLES: "sample.* train.skip_first_sample train.force_first_sample model.inference_lora_path",
+        "It is for videos or sound.": (
+            "datasets.*.shrink_video_to_frames datasets.*.fps datasets.*.do_i2v datasets.*.do_audio "
+            "train.switch_boundary_every network.split_multistage_loras"
+        ),
+        "It tunes a setting that is listed on its own.": (
+            "train.*_preservation_class train.*_preservation_multiplier train.inverted_mask_prior_multiplier "
+            "train.differential_guidance_scale train.guidance_loss_target train.paramiter_swapping_factor"
+        ),
+    },
+    changed={
+        diffusion.BUCKETS: "datasets.*.bucket_tolerance",
+        "zlaunch chooses which layers are rounded.": "model.quantize_kwargs.*",
+    },
+    lacking={
+        "zlaunch always runs the guidance embedder, which Flex is meant to train without.": (
+            "train.bypass_guidance_embedding"
+        ),
+        "zlaunch's loss weights all timesteps alike.": "train.linear_timesteps* train.snr_gamma train.learnable_snr*",
+        "zlaunch has no loss against the base model's prediction. `data.prior` trains on class images.": (
+            "train.diff_output_preservation train.blank_prompt_preservation train.inverted_mask_prior"
+        ),
+        "zlaunch always trains on the captions. For the trigger alone, remove the caption files.": (
+            "train.unload_text_encoder"
+        ),
+        "zlaunch takes whether a model predicts v from its scheduler. See what `zlaunch plan` says.": "model.is_v_pred",
+        "zlaunch reads captions from .txt and .caption files.": "datasets.*.caption_ext datasets.*.caption_type",
+        "zlaunch merges no LoRA into the base first. See `zlaunch export --merge`.": "model.lora_path",
+        diffusion.NO_AUGMENTATION: (
+            "datasets.*.flip_y datasets.*.random_crop datasets.*.random_scale datasets.*.augment*"
+        ),
+        diffusion.PLAIN_LOSS: "train.loss_type train.loss_target train.do_* train.t0_*",
+        diffusion.PLAIN_NOISE: "train.*noise_* train.blended_blur_noise train.force_consistent_noise",
+        diffusion.TIMESTEPS: "train.content_or_style* train.*_denoising_steps",
+        diffusion.ONE_LORA: "network.network_kwargs.* network.all_layers",
+        "zlaunch lacks it.": (
+            "train.ema_config.use_feedback train.train_turbo train.merge_network_on_save train.prompt_*_prob "
+            "model.attn_masking datasets.*.invert_mask datasets.*.random_triggers datasets.*.replacements"
+        ),
+    },
+)
+
+
+def _processes(values: dict[str, Any]) -> list[Any]:
+    config = values.get("config")
+    processes = config.get("process") if isinstance(config, dict) else None
+    return processes if isinstance(processes, list) else []
+
+
+def _first_process(values: dict[str, Any]) -> dict[str, Any]:
+    """The keys of the job and of its first process, side by side."""
+    first, *others = _processes(values)
+    job = {name: value for name, value in (values | values["config"]).items() if name not in ("config", "process")}
+    return job | (first if isinstance(first, dict) else {}) | ({"further_processes": len(others)} if others else {})
+
+
+def _task(recipe: Recipe) -> None:
+    if recipe["type"].word not in TRAINERS:
+        diffusion.no_objective(recipe, recipe["type"])
+    recipe.set_task("diffusion", recipe["type"], recipe["job"])
+    for setting in recipe.config:
+        is_control = setting.key[0] == "datasets" and setting.key[-1].startswith(("control_path", "controls"))
+        is_video = setting.key[0] == "datasets" and setting.key[-1] == "num_frames" and setting.value != 1
+        if setting.is_on and (is_control or is_video or setting.key[0] in ("adapter", "embedding", "slider")):
+            diffusion.no_objective(recipe, setting)
+
+
+def _arch(recipe: Recipe) -> Arch:
+    switches = {arch: recipe[f"model.{name}"] for name, arch in SWITCHES.items()}
+    on = [arch for arch, switch in switches.items() if switch.is_on]
+    if on and recipe.given("model.arch").is_unset:
+        name, setting = on[0], switches[on[0]]
+    else:
+        setting = recipe["model.arch"]
+        name = setting.word.partition(":")[0]
+    if name not in ARCHS:
+        diffusion.no_family(recipe, setting)
+    for one in (setting, *switches.values()):
+        one.settle(Outcome.NEEDLESS, "zlaunch tells the family from the model.")
+    return ARCHS[name]
+
+
+def _model(recipe: Recipe) -> None:
+    family = _arch(recipe).family
+    path = recipe["model.name_or_path"]
+    extras = recipe["model.extras_name_or_path"]
+    if chroma := CHROMA_FILES.fullmatch(path.text):
+        recipe.put("model.path", "lodestones/Chroma1-HD")
+        change = "" if chroma[1] else f"ai-toolkit takes the newest version there, and the spec names v{LAST_CHROMA}."
+        file = f"lodestones/Chroma/chroma-unlocked-v{chroma[1] or LAST_CHROMA}.safetensors"
+        recipe.put("model.parts.transformer", file, path, change=change)
+    elif extras.text not in ("", path.text):
+        recipe.put("model.path", extras.text, extras)
+        recipe.put(f"model.parts.{family.denoiser}", path.text, path)
+    else:
+        recipe.put("model.path", path.text, path)
+        extras.settle(Outcome.NEEDLESS, "It is the model itself.")
+    if family is families.HIDREAM:  # Its pipeline comes without the Llama.
+        recipe.defaults["model.model_kwargs.llama_model_path"] = "unsloth/Meta-Llama-3.1-8B-Instruct"
+    for name, key in {
+        "vae_path": "parts.vae",
+        "unet_path": f"parts.{family.denoiser}",
+        "model_kwargs.llama_model_path": "parts.text_encoder_4",
+        "assistant_lora_path": "training_adapter",
+    }.items():
+        if (place := recipe[f"model.{name}"]).text:
+            recipe.put(f"model.{key}", place.text, place)
+
+
+def _network(recipe: Recipe) -> None:
+    arch = _arch(recipe)
+    if not any(not setting.is_unset for setting in recipe.config.under("network")):
+        _frozen(recipe, arch)
+        return
+    kind = recipe["network.type"]
+    if kind.word not in ("lora", "locon", "lokr"):
+        kind.refuse("zlaunch trains a LoRA or a LoKr on a diffusion model.")
+    method = "lokr" if kind.word == "lokr" else "lora"
+    recipe.put("lora.method", method, kind, change=diffusion.FUSED if arch.is_fused else "")
+    if (start := recipe["network.pretrained_lora_path"]).text:
+        recipe.put("lora.init", start.text, start)
+        recipe.needless("The adapter of `lora.init` decides it.", "network.linear*", "network.conv*", "network.rank")
+    else:
+        _shape(recipe, arch.family, method)
+        _targets(recipe, arch)
+    if (dropout := recipe["network.dropout"]).is_on:
+        recipe.put("lora.dropout", dropout.value, dropout, change="zlaunch drops the LoRA's inputs, not its ranks.")
+    recipe.needless("This network does not read it.", "network.lokr_*", "network.dropout")
+
+
+def _shape(recipe: Recipe, family: Family, method: str) -> None:
+    if method == "lokr" and (factor := recipe["network.lokr_factor"]).count:
+        recipe.carry(factor, "lora.factor")
+    if method == "lokr" and (full := recipe["network.lokr_full_rank"]).is_on:
+        recipe.put("lora.rank", diffusion.FULL_RANK, full)
+        recipe.needless("The LoKr has full rank.", "network.linear", "network.linear_alpha")
+        if not family.is_flow:
+            full.alter("ai-toolkit adapts the UNet's convolutions too. For that, set `lora.conv_rank`.")
+    else:
+        recipe.carry(recipe["network.linear"], "lora.rank")
+        if family.is_flow:
+            recipe.needless(
+                "ai-toolkit gives a transformer an alpha of its rank, as zlaunch does.", "network.linear_alpha"
+            )
+        else:
+            recipe.carry(recipe["network.linear_alpha"], "lora.alpha")
+            if (rank := recipe["network.conv"]).is_on:
+                recipe.carry(rank, "lora.conv_rank")
+                recipe.carry(recipe["network.conv_alpha"], "lora.conv_alpha")
+    recipe.needless("No convolution is adapted at this rank.", "network.conv", "network.conv_alpha")
+
+
+def _targets(recipe: Recipe, arch: Arch) -> None:
+    family = arch.family
+    in_blocks = recipe["network.transformer_only"]
+    pattern = family.blocks if in_blocks.is_on or not family.is_flow else "."
+    only, ignored = _filters(recipe, arch, "network.network_kwargs")
+    if only or ignored:
+        pattern = (
+            "^"
+            + (f"(?!.*(?:{ignored}))" if ignored else "")
+            + (f"(?=.*(?:{only}))" if only else "")
+            + (f".*(?:{pattern})")
+        )
+    encoders = [as_pattern(families.CLIP_BLOCKS)] if recipe["train.train_text_encoder"].is_on and family.clips else []
+    recipe.put("lora.targets", [as_pattern(pattern), *encoders], in_blocks)
+
+
+def _frozen(recipe: Recipe, arch: Arch) -> None:
+    only, ignored = _filters(recipe, arch, "model", "train.freeze")
+    if patterns := [*([f"^(?!.*(?:{only}))"] if only else []), *([ignored] if ignored else [])]:
+        recipe.put("train.freeze", list(map(as_pattern, patterns)))
+
+
+def _filters(recipe: Recipe, arch: Arch, section: str, key: str = "lora.targets") -> tuple[str, str]:
+    """Patterns for `only_if_contains` and `ignore_if_contains`. Each is empty if it is not given."""
+
+    def pattern(setting: Setting) -> str:
+        if setting.names and (arch.is_fused or recipe["train.train_text_encoder"].is_on):
+            setting.refuse(f"These names do not carry over to this job's layers. Write them in `{key}`.")
+            return ""
+        if setting.names:
+            setting.settle(Outcome.CARRIED, key)
+        return diffusion.containing(setting.names, "transformer.")
+
+    return pattern(recipe[f"{section}.only_if_contains"]), pattern(recipe[f"{section}.ignore_if_contains"])
+
+
+def _quantization(recipe: Recipe) -> None:
+    denoiser, encoders = recipe["model.quantize"], recipe["model.quantize_te"]
+    if denoiser.is_on:
+        kind = recipe["model.qtype"]
+        name = kind.word.partition("|")[0]  # What follows names an adapter that makes up for 3 bits.
+        diffusion.quantized(recipe, "fp8" if "float8" in name else "int8" if "8" in name else "nf4", denoiser, kind)
+        if recipe.has("model.quantize") and not encoders.is_unset:
+            recipe.put("model.quantize_encoders", encoders.is_on, encoders)
+    if encoders.is_on and not recipe.has("model.quantize"):
+        encoders.alter("The text encoders are not rounded. They run before the denoiser is loaded.")
+    elif (
+        (kind := recipe["model.qtype_te"]).text
+        and recipe.has("model.quantize_encoders") is not False
+        and denoiser.is_on
+    ):
+        kind.alter("The text encoders are rounded as `model.quantize` says.")
+    recipe.needless("It rounds nothing.", "model.quantize", "model.quantize_te", "model.qtype", "model.qtype_te")
+
+
+def _data(recipe: Recipe) -> None:
+    datasets = list(recipe.config.sections("datasets").values())
+    trained = [dataset for dataset in datasets if not dataset["is_reg"].is_on]
+    diffusion.folders(recipe, [entry for dataset in trained if "path" in (entry := _entry(recipe, dataset))])
+    _class_images(recipe, [dataset for dataset in datasets if dataset not in trained])
+    if recipe["train.cache_text_embeddings"].is_on:
+        recipe.config.set_aside(
+            [dataset[name] for dataset in trained for name in ("shuffle_tokens", "token_dropout_rate")],
+            Outcome.NEEDLESS,
+            "ai-toolkit does not vary captions whose embeddings it caches.",
+        )
+        trained = [one for one in recipe.config.sections("datasets").values() if not one["is_reg"].is_on]
+    for name, key in FOR_ALL_FOLDERS.items():
+        diffusion.for_all_folders(recipe, key, [dataset[name] for dataset in trained])
+    if not recipe.has("data.shuffle_tags"):
+        diffusion.for_all_folders(recipe, "data.keep_tags", [dataset["keep_tokens"] for dataset in trained])
+    if masked := [dataset for dataset in trained if dataset["mask_path"].text or dataset["alpha_mask"].is_on]:
+        diffusion.for_all_folders(recipe, "data.unmasked_weight", [dataset["mask_min_value"] for dataset in masked])
+    squares = [dataset["buckets"] for dataset in trained if dataset["buckets"].value is False]
+    if squares and len(squares) == len(trained):
+        recipe.put("data.buckets", False, *squares)
+    elif trained:
+        recipe.read_as("buckets", True).alter(f"{diffusion.BUCKETS} Small images are enlarged to fill theirs.")
+    for dataset in trained:
+        if dataset["buckets"].is_on:
+            dataset["buckets"].settle(Outcome.CARRIED, "data.buckets")
+        dataset["mask_min_value"].settle(Outcome.NEEDLESS, "There are no masks.")
+        if dataset["keep_tokens"].is_on:
+            dataset["keep_tokens"].settle(Outcome.DROPPED, "ai-toolkit shuffles even the tags that it never drops.")
+        for name in ("keep_tokens", "is_reg", "alpha_mask"):
+            dataset[name].settle(Outcome.NEEDLESS, OFF)
+    if (trigger := recipe["trigger_word"]).text:
+        is_dropped = recipe.has("data.caption_dropout")
+        change = "A dropped caption is empty, where ai-toolkit leaves the trigger." if is_dropped else ""
+        recipe.put("data.trigger", trigger.text, trigger, change=change)
+
+
+def _entry(recipe: Recipe, dataset: Config) -> dict[str, Any]:
+    entry: dict[str, Any] = {}
+    folder = first_given(dataset["dataset_path"], dataset["folder_path"])
+    of_entry(recipe, entry, "path", folder.text, folder)
+    if folder.word.endswith(".json"):
+        folder.refuse("zlaunch does not read this file of captions. Give the folder, with a metadata.jsonl.")
+    sides = dataset["resolution"]
+    of_entry(recipe, entry, "resolution", sides.value or 512, sides)
+    if not (repeats := dataset["num_repeats"]).is_unset:
+        of_entry(recipe, entry, "repeat", repeats.value, repeats)
+    if (caption := dataset["default_caption"]).text:
+        of_entry(recipe, entry, "prompt", caption.text, caption)
+    if (alpha := dataset["alpha_mask"]).is_on:
+        of_entry(recipe, entry, "masks", "alpha", alpha)
+    elif (masks := dataset["mask_path"]).text:
+        of_entry(recipe, entry, "masks", masks.text, masks)
+    return entry
+
+
+def _class_images(recipe: Recipe, datasets: list[Config]) -> None:
+    for dataset in datasets[1:]:
+        dataset["is_reg"].refuse("`data.prior` takes one folder of class images.")
+    for dataset in datasets[:1]:
+        change = "Each image trains beside a class image, where ai-toolkit gives those every other step."
+        recipe.put(
+            "data.prior.path", dataset["folder_path"].text, dataset["folder_path"], dataset["is_reg"], change=change
+        )
+        if (caption := dataset["default_caption"]).text:
+            recipe.put("data.prior.prompt", caption.text, caption)
+        recipe.carry(recipe["train.reg_weight"], "data.prior.weight")
+    for dataset in datasets:
+        for name in ("resolution", "num_repeats", "mask_min_value", "buckets", "keep_tokens", *FOR_ALL_FOLDERS):
+            dataset[name].alter("Class images take the settings of the others.")
+
+
+def _training(recipe: Recipe) -> None:
+    """With `gradient_accumulation_steps`, ai-toolkit's steps count batches, and with `gradient_accumulation` updates."""
+    size = recipe["train.batch_size"]
+    factors, batches = trainer.sizes(recipe, "train.gradient_accumulation", "train.gradient_accumulation_steps")
+    recipe.put("train.batch_size", size.count and size.count * batches * trainer.gpu_count(recipe), size, *factors)
+    if batches > 1:
+        factors[-1].alter("The gradient is the mean of the batches' and not their sum, so it is clipped less.")
+    _in_steps(recipe, recipe["train.steps"], "train.steps")
+    diffusion.optimizer(recipe, recipe["train.optimizer"], OPTIMIZERS, "train.optimizer_params")
+    _learning_rates(recipe)
+    _schedule(recipe)
+    recipe.carry(recipe["train.max_grad_norm"], "train.max_grad_norm")
+    recipe.put("train.precision", trainer.DTYPES.get(recipe["train.dtype"].word), recipe["train.dtype"])
+    recipe.carry(recipe["training_seed"], "train.seed")
+    if (ema := recipe["train.ema_config.use_ema"]).is_on:
+        recipe.carry(recipe["train.ema_config.ema_decay"], "train.ema")
+        recipe.put("train.ema_warmup", False, ema)
+    recipe.needless(OFF, "train.ema_config.use_ema", "train.ema_config.ema_decay")
+
+
+def _in_steps(recipe: Recipe, setting: Setting, key: str) -> None:
+    batches = recipe["train.gradient_accumulation_steps"].count or 1
+    recipe.put(key, setting.count and max(setting.count // batches, 1), setting)
+
+
+def _learning_rates(recipe: Recipe) -> None:
+    def rate(name: str) -> Setting:
+        return recipe["train.lr"] if recipe[name].is_unset else recipe[name]
+
+    family = _arch(recipe).family
+    denoiser, encoders = recipe["train.train_unet"], recipe["train.train_text_encoder"]
+    rates = {family.denoiser: rate("train.unet_lr")} if denoiser.is_unset or denoiser.is_on else {}
+    if encoders.is_on:
+        rates |= dict.fromkeys(family.clips, rate("train.text_encoder_lr"))
+        if family.is_flow:
+            encoders.refuse("Name the text encoders that are to train in `train.components`.")
+    diffusion.learning_rates(recipe, rates)
+    for switch in (denoiser, encoders):
+        switch.settle(Outcome.CARRIED, "train.components")
+    if recipe.has("train.optimizer") == "prodigy" and (recipe["train.lr"].number or 0) < LOWEST_PRODIGY_RATE:
+        recipe.put("train.learning_rate", 1)
+        recipe["train.lr"].alter("The rate is 1, which ai-toolkit gives Prodigy in place of so low a one.")
+    recipe.needless("No part trains at this rate.", "train.lr", "train.*_lr")
+
+
+def _schedule(recipe: Recipe) -> None:
+    kind = recipe["train.lr_scheduler"]
+    if kind.word not in ("constant", "constant_with_warmup", "cosine"):
+        kind.refuse("zlaunch has no such schedule. Choose cosine, linear or constant as `train.schedule`.")
+        return
+    recipe.put("train.schedule", trainer.SCHEDULES[kind.word], kind)
+    if kind.word == "constant_with_warmup":
+        _in_steps(recipe, recipe["train.lr_scheduler_params.num_warmup_steps"], "train.warmup_steps")
+    floor = recipe["train.lr_scheduler_params.eta_min"]
+    if kind.word == "cosine" and floor.number is not None and (peak := recipe["train.lr"].number):
+        recipe.put("train.min_lr_ratio", round(floor.number / peak, 12), floor)
+
+
+def _objective(recipe: Recipe) -> None:
+    arch = _arch(recipe)
+    scheduler = recipe["train.noise_scheduler"]
+    if scheduler.word != ("flowmatch" if arch.family.is_flow else "ddpm"):
+        scheduler.refuse("zlaunch noises the images as the model's own scheduler does.")
+    scheduler.settle(Outcome.NEEDLESS, "zlaunch does the same.")
+    recipe.carry(recipe["train.noise_offset"], "train.noise_offset")
+    if arch.family is not families.FLUX:
+        recipe.needless("It is for FLUX.1 and Flex.", "train.bypass_guidance_embedding")
+    if not arch.family.is_flow:
+        recipe.needless(diffusion.NOT_FLOW, "train.timestep_type", "train.linear_timesteps*", "train.cfg_scale")
+        if (gamma := recipe["train.min_snr_gamma"]).is_on:
+            recipe.carry(gamma, "train.snr_gamma")
+        recipe.needless(OFF, "train.min_snr_gamma")
+        return
+    kind = recipe["train.timestep_type"]
+    if kind.word in ("sigmoid", "linear"):
+        diffusion.timesteps(recipe, "logit_normal" if kind.word == "sigmoid" else "uniform", 1, kind)
+    elif kind.word in ("shift", "flux_shift", "lumina2_shift"):
+        diffusion.timesteps(recipe, "uniform", arch.shift, kind)
+    else:
+        diffusion.timesteps(recipe, "uniform", 1)
+        kind.refuse(f"{diffusion.TIMESTEPS} Its loss weights them alike.")
+    if arch.family is families.SD3:
+        diffusion.flow_weighting(recipe, "none", scheduler)
+    diffusion.guidance(recipe, arch.family, recipe["train.cfg_scale"])
+
+
+def _results(recipe: Recipe) -> None:
+    diffusion.run_folder(recipe, recipe["training_folder"], recipe["name"])
+    _in_steps(recipe, recipe["save.save_every"], "checkpoint.every")
+    recipe.carry(recipe["save.max_step_saves_to_keep"], "checkpoint.keep")
+    recipe.put("export.dtype", trainer.DTYPES.get(recipe["save.dtype"].word), recipe["save.dtype"])
+    if (wandb := recipe["logging.use_wandb"]).is_on:
+        recipe.put("report_to", ["wandb"], wandb)
+    trainer.hub(recipe)
+
+
+def _samples(recipe: Recipe) -> None:
+    listed = recipe["sample.prompts"]
+    items = list(recipe.config.sections("sample", "samples").values())
+    texts = listed.value if isinstance(listed.value, list) and not items else []
+    items += [Config(values={"prompt": text}) for text in texts]
+    items = [item for item in items if item["prompt"].text]
+    is_off = recipe["train.disable_sampling"].is_on
+    recipe["train.disable_sampling"].settle(Outcome.CARRIED, "eval.prompts")
+    if is_off or not items:
+        return
+    used = [listed] if texts else []
+
+    def text(item: Config, name: str) -> str:
+        used.append(recipe[f"sample.{name}"] if item[name].is_unset else item[name])
+        return used[-1].text if used[-1].value is not False else ""
+
+    prompts = [
+        {
+            "prompt": text(item, "prompt"),
+            "negative": text(item, "neg"),
+            "size": f"{text(item, 'width')}x{text(item, 'height')}",
+        }
+        for item in items
+    ]
+    diffusion.samples(recipe, prompts, *(setting for setting in used if not setting.is_unset))
+    _in_steps(recipe, recipe["sample.sample_every"], "eval.every")
+    recipe.carry(recipe["sample.guidance_scale"], "eval.guidance")
+    recipe.carry(recipe["sample.sample_steps"], "eval.inference_steps")
+
+
+AI_TOOLKIT = Dialect(
+    "ai-toolkit",
+    _processes,
+    SPELLINGS,
+    DEFAULTS,
+    [_task, _model, _network, _quantization, _data, _training, _objective, _results, _samples],
+    [REASONS],
+    reshape=_first_process,
+)

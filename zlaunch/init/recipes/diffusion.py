@@ -1,0 +1,205 @@
+"""The rules that the diffusion trainers share. Each takes the settings that say a thing in one tool's recipe."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+from zlaunch.init.ledger import Outcome, Setting
+from zlaunch.init.recipes.families import Family
+from zlaunch.init.recipes.recipe import Recipe
+from zlaunch.registry import OPTIMIZERS
+from zlaunch.spec import paths
+from zlaunch.spec.document import plain_value
+from zlaunch.spec.patterns import PATTERN
+
+SAMPLES = "It only affects the samples, which zlaunch draws with the stock pipeline and `train.seed`."
+CACHES = "zlaunch caches latents and text embeddings by their content, which does not change the result."
+NOT_FLOW = "It is for flow models."
+NO_LORA = "There is no LoRA."
+OFF = "It is off."
+BUCKETS = "zlaunch's buckets have about the square's area, from 1:1 to 4:1, so an image may be cropped otherwise."
+FUSED = "The tool gives the fused q, k and v one LoRA, and zlaunch gives each its own, of that rank."
+NO_AUGMENTATION = "zlaunch's only augmentation of images is `data.flip`."
+PLAIN_LOSS = "zlaunch's diffusion loss is the mean squared error."
+PLAIN_NOISE = "zlaunch adds plain noise, or that of `train.noise_offset`."
+TIMESTEPS = "zlaunch draws from all timesteps, uniformly or logit-normally, with a shift."
+ONE_LORA = "zlaunch's LoRA has one rank and one learning rate for a model, and no dropout but `lora.dropout`."
+FULL_RANK = 10_000  # A LoKr of this rank keeps its large matrix whole.
+PRODIGY_DEFAULTS = {
+    "decouple": "true",
+    "use_bias_correction": "false",
+    "safeguard_warmup": "false",
+    "d_coef": "1",
+    "d0": "1e-06",
+    "slice_p": "1",
+}
+
+
+class Optimizer(NamedTuple):
+    """What a tool's name for an optimizer stands for, with the settings that the tool gives it."""
+
+    name: str
+    weight_decay: float = 0.01
+    epsilon: float = 1e-8
+    betas: tuple[float, float] = (0.9, 0.999)
+    change: str = ""
+    is_decoupled: bool = True  # Plain Adam adds its decay to the gradient.
+
+
+LION = Optimizer("lion", 0, betas=(0.9, 0.99))
+LION_8BIT = LION._replace(change="Its moment is kept in 32 bits, not 8.")
+
+
+def no_family(recipe: Recipe, setting: Setting) -> NoReturn:
+    recipe.stop(
+        f"`{setting}` asks for a model that zlaunch does not train, or has no conversion for. "
+        "docs/recipes.md lists the families of each tool."
+    )
+
+
+def no_objective(recipe: Recipe, setting: Setting) -> NoReturn:
+    recipe.stop(f"`{setting}` asks for a kind of training that zlaunch lacks. It trains text-to-image models.")
+
+
+def arguments(words: Iterable[Any]) -> dict[str, Any]:
+    """Arguments such as `betas=(0.9, 0.99)`, by name."""
+    pairs = (str(word).partition("=") for word in words)
+    return {name.strip(): _numbers(value) or value.strip(" '\"") for name, _, value in pairs if name.strip()}
+
+
+def _numbers(text: str) -> list[Any] | None:
+    items = [plain_value(item.strip()) for item in text.strip(" '\"()[]").split(",")]
+    return items if len(items) > 1 and all(isinstance(item, int | float) for item in items) else None
+
+
+def as_pattern(pattern: str) -> str:
+    return f"{PATTERN}{pattern}"
+
+
+def run_folder(recipe: Recipe, *parts: Setting) -> None:
+    folder = os.path.join("", *(part.text for part in parts if part.text))
+    for part in parts:
+        if paths.exists(paths.expand(folder)):
+            part.settle(Outcome.NEEDLESS, "That folder exists, so `output` is a new one.")
+        elif part.text:
+            recipe.put("output", folder, part)
+
+
+def quantized(recipe: Recipe, name: str, *sources: Setting) -> None:
+    if "lora" in recipe.values:
+        change = f"The frozen weights are rounded to zlaunch's {name}, which is not just the tool's."
+        recipe.put("model.quantize", name, *sources, change=change)
+    else:
+        for source in sources:
+            source.alter("In a full fine-tune, zlaunch rounds no weights. It takes more memory.")
+
+
+def optimizer(recipe: Recipe, kind: Setting, known: Mapping[str, Optimizer], section: str) -> None:
+    """`section` holds the optimizer's arguments, by their names in torch."""
+    if not (row := known.get(kind.word)):
+        kind.refuse(f"zlaunch's optimizers are {', '.join(OPTIMIZERS)}. Choose one as `train.optimizer`.")
+        recipe.needless("It is for an optimizer that zlaunch lacks.", f"{section}.*")
+        return
+    recipe.put("train.optimizer", row.name, kind, change=row.change)
+    ours = OPTIMIZERS[row.name]
+    recipe.defaults |= {
+        f"{section}.weight_decay": row.weight_decay,
+        f"{section}.betas": list(row.betas),
+        f"{section}.eps": row.epsilon,
+    }
+    if ours.betas:
+        recipe.carry(recipe[f"{section}.betas"], "train.betas")
+    if ours.epsilon:
+        recipe.carry(recipe[f"{section}.eps"], "train.epsilon")
+    decay = recipe[f"{section}.weight_decay"]
+    recipe.carry(decay, "train.weight_decay")
+    if decay.is_on and not row.is_decoupled:
+        decay.refuse("Adam adds its decay to the gradient, and zlaunch has AdamW's.")
+    elif decay.is_on and "lora" not in recipe.values:
+        decay.alter("zlaunch spares biases and norms.")
+    for setting in recipe.config.under(section):
+        if row.name == "prodigy" and PRODIGY_DEFAULTS.get(setting.key[-1]) == setting.word:
+            setting.settle(Outcome.NEEDLESS, "zlaunch does the same.")
+        elif not setting.is_unset:
+            setting.settle(Outcome.DROPPED, "zlaunch's optimizers take only betas, epsilon and a weight decay.")
+
+
+def learning_rates(recipe: Recipe, rates: Mapping[str, Setting]) -> None:
+    """Sets the parts that train and their rates. A part whose rate is 0 does not train."""
+    trained = {part: rate for part, rate in rates.items() if rate.number != 0}
+    for rate in rates.values():
+        if rate.number == 0:
+            rate.settle(Outcome.CARRIED, "train.components")
+    recipe.put("train.components", list(trained))
+    values = {part: rate.value for part, rate in trained.items()}
+    first = next(iter(values.values()), None)
+    is_one = all(value == first for value in values.values())
+    recipe.put("train.learning_rate", first if is_one else values, *(trained or rates).values())
+
+
+def timesteps(recipe: Recipe, sampling: str, shift: float | None, *sources: Setting) -> None:
+    """With no `shift`, that of the model's scheduler counts, which may follow the resolution."""
+    recipe.put("train.timestep_sampling", sampling, *sources)
+    if shift is not None:
+        recipe.put("train.timestep_shift", shift, *sources)
+
+
+def flow_weighting(recipe: Recipe, weighting: str, source: Setting) -> None:
+    recipe.put("train.loss_weighting", weighting, source)
+
+
+def guidance(recipe: Recipe, family: Family, value: Setting) -> None:
+    if family.embeds_guidance and "schnell" not in str(recipe.has("model.path")).lower():
+        recipe.carry(value, "train.guidance")
+    value.settle(Outcome.NEEDLESS, "This model takes no guidance value.")
+
+
+def for_all_folders(recipe: Recipe, key: str, settings: Sequence[Setting]) -> None:
+    """Carries over what the tool sets for each folder, and zlaunch for all. Only off may be left unsaid."""
+    given = [setting for setting in settings if not setting.is_unset]
+    values = [setting.value or 0 for setting in settings]
+    if any(value != values[0] for value in values):
+        for setting in given:
+            setting.refuse(f"zlaunch has one `{key}` for all folders. A dataset.toml can give each its own.")
+    elif given and given[0].is_on:
+        recipe.put(key, given[0].value, *given)
+    for setting in given:
+        setting.settle(Outcome.NEEDLESS, OFF)
+
+
+def folders(recipe: Recipe, entries: list[dict[str, Any]]) -> None:
+    """Sets `data.path`. A resolution that all its entries share becomes `data.resolution`."""
+    sides = [entry.get("resolution") for entry in entries]
+    if sides and sides[0] and all(side == sides[0] for side in sides):
+        recipe.put("data.resolution", sides[0])
+        entries = [{key: value for key, value in entry.items() if key != "resolution"} for entry in entries]
+    if entries:
+        recipe.put("data.path", [entry if len(entry) > 1 else entry["path"] for entry in entries])
+
+
+def of_entry(recipe: Recipe, entry: dict[str, Any], key: str, value: Any, *sources: Setting) -> None:
+    """Sets a key of an entry of `data.path`, if the spec takes that value."""
+    is_taken = recipe.accepts({"data": {"path": [{"path": "anywhere", key: value}]}})
+    if is_taken:
+        entry[key] = value
+    for source in sources:
+        if is_taken:
+            source.settle(Outcome.CARRIED, "data.path" if key == "path" else f"data.path: {key}")
+        else:
+            source.refuse(f"The `{key}` of an entry of `data.path` can't take this value.")
+
+
+def samples(recipe: Recipe, prompts: list[dict[str, Any]], *sources: Setting) -> None:
+    """Sets `eval.prompts`. A negative prompt or a size that they all share is said once."""
+    for key in ("negative", "size"):
+        values = [prompt.get(key) for prompt in prompts]
+        if values[0] and all(value == values[0] for value in values) and recipe.put(f"eval.{key}", values[0]):
+            prompts = [prompt | {key: None} for prompt in prompts]
+    prompts = [{key: value for key, value in prompt.items() if value} for prompt in prompts]
+    recipe.put("eval.prompts", [one["prompt"] if list(one) == ["prompt"] else one for one in prompts], *sources)
+
+
+def containing(words: Iterable[str], prefix: str) -> str:
+    """A pattern for the names that contain one of these words, once they have `prefix` before them."""
+    return "|".join(("^" if word.startswith(prefix) else "") + re.escape(word.removeprefix(prefix)) for word in words)

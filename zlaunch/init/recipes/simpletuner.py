@@ -1,0 +1,510 @@
+"""SimpleTuner's config.json or config.toml, with the LyCORIS config and the prompt library that it names."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from zlaunch.init.convert import read_values
+from zlaunch.init.ledger import Config, Outcome, Reasons
+from zlaunch.init.recipes import diffusion, families, lycoris, simpletuner_data, trainer
+from zlaunch.init.recipes.diffusion import OFF, Optimizer
+from zlaunch.init.recipes.families import ATTENTION, JOINT_ATTENTION, Family
+from zlaunch.init.recipes.recipe import Dialect, Recipe
+from zlaunch.init.recipes.simpletuner_data import named_file
+
+
+class Model(NamedTuple):
+    family: Family
+    flavours: Mapping[str, str]  # The first is the default.
+    targets: Sequence[str] = ATTENTION
+    max_length: int | None = None  # of a caption, where it is not the pipeline's
+
+
+_BFL = "black-forest-labs"
+_SANA = "Efficient-Large-Model"
+_KLEIN = {"klein-9b": f"{_BFL}/FLUX.2-klein-base-9B", "klein-4b": f"{_BFL}/FLUX.2-klein-base-4B"}
+MODELS = {
+    "sd1x": Model(
+        families.SD,
+        {
+            "dreamshaper": "Lykon/dreamshaper-8",
+            "1.5": "stable-diffusion-v1-5/stable-diffusion-v1-5",
+            "1.4": "CompVis/stable-diffusion-v1-4",
+        },
+    ),
+    "sdxl": Model(families.SDXL, {"base-1.0": "stabilityai/stable-diffusion-xl-base-1.0"}),
+    "sd3": Model(
+        families.SD3, {size: f"stabilityai/stable-diffusion-3.5-{size}" for size in ("medium", "large")}, max_length=154
+    ),
+    "flux": Model(
+        families.FLUX,
+        {"krea": f"{_BFL}/FLUX.1-Krea-dev", "dev": f"{_BFL}/FLUX.1-dev", "schnell": f"{_BFL}/FLUX.1-schnell"},
+    ),
+    "flux2": Model(families.KLEIN, _KLEIN | {"dev": f"{_BFL}/FLUX.2-dev"}, (*ATTENTION, "to_qkv_mlp_proj")),
+    "chroma": Model(
+        families.CHROMA,
+        {"base": "lodestones/Chroma1-Base", "hd": "lodestones/Chroma1-HD", "flash": "lodestones/Chroma1-Flash"},
+    ),
+    "qwen_image": Model(families.QWEN_IMAGE, {"v2.0": "Qwen/Qwen-Image-2512", "v1.0": "Qwen/Qwen-Image"}),
+    "z_image": Model(
+        families.Z_IMAGE,
+        dict.fromkeys(["turbo-ostris-v2", "turbo"], "Tongyi-MAI/Z-Image-Turbo") | {"base": "Tongyi-MAI/Z-Image"},
+    ),
+    "lumina2": Model(
+        families.LUMINA2, {"2.0": "Alpha-VLLM/Lumina-Image-2.0", "neta-lumina": "terminusresearch/neta-lumina-v1"}
+    ),
+    "hidream": Model(
+        families.HIDREAM,
+        {name: f"HiDream-ai/HiDream-I1-{name.title()}" for name in ("full", "dev", "fast")},
+        ("to_q", "to_k", "to_v"),  # Its `to_out` is no list, so SimpleTuner's `to_out.0` misses it.
+    ),
+    "sana": Model(
+        families.SANA,
+        {
+            "sana1.5-4.8b-1024": f"{_SANA}/SANA1.5_4.8B_1024px_diffusers",
+            "sana1.5-1.6b-1024": f"{_SANA}/SANA1.5_1.6B_1024px_diffusers",
+            "sana1.0-1.6b-2048": f"{_SANA}/Sana_1600M_2Kpx_BF16_diffusers",
+            "sana1.0-1.6b-1024": f"{_SANA}/Sana_1600M_1024px_BF16_diffusers",
+            "sana1.0-600m-1024": f"{_SANA}/Sana_600M_1024px_diffusers",
+            "sana1.0-600m-512": f"{_SANA}/Sana_600M_512px_diffusers",
+        },
+    ),
+    "auraflow": Model(
+        families.AURA_FLOW,
+        {
+            "v0.3": "terminusresearch/auraflow-v0.3",
+            "v0.2": "fal/AuraFlow-v0.2",
+            "v0.1": "fal/AuraFlow",
+            "pony": "purplesmartai/pony-v7-base",
+        },
+        JOINT_ATTENTION,
+        max_length=120,
+    ),
+    "ernie": Model(families.ERNIE, {"base": "baidu/ERNIE-Image", "turbo": "baidu/ERNIE-Image-Turbo"}),
+    "krea2": Model(families.KREA2, {"raw": "krea/Krea-2-Raw", "turbo": "krea/Krea-2-Turbo"}),
+}
+_Z_ADAPTER = "ostris/zimage_turbo_training_adapter/zimage_turbo_training_adapter_"
+# What SimpleTuner takes for a family, or a flavour of it, where the recipe is silent.
+FLAVOUR_DEFAULTS: dict[tuple[str, ...], dict[str, Any]] = {
+    ("sdxl",): {"pretrained_vae_model_name_or_path": "madebyollin/sdxl-vae-fp16-fix"},
+    ("hidream",): {"llama": "terminusresearch/HiDream-I1-Llama-3.1-8B-Instruct"},
+    ("flux", "schnell"): {"assistant_lora_path": "ostris/FLUX.1-schnell-training-adapter", "tokenizer_max_length": 256},
+    ("z_image", "turbo"): {"assistant_lora_path": f"{_Z_ADAPTER}v1.safetensors"},
+    ("z_image", "turbo-ostris-v2"): {"assistant_lora_path": f"{_Z_ADAPTER}v2.safetensors"},
+}
+_TEXT_ATTENTION = JOINT_ATTENTION[len(ATTENTION) :]
+_TEXT_FFS = ("ff_context.net.0.proj", "ff_context.net.2")
+_FFS = ("ff.net.0.proj", "ff.net.2", *_TEXT_FFS, "proj_mlp", "proj_out")
+FLUX_TARGETS = {
+    "mmdit": ATTENTION,
+    "all": JOINT_ATTENTION,
+    "context": _TEXT_ATTENTION,
+    "context+ffs": (*_TEXT_ATTENTION, *_TEXT_FFS),
+    "all+ffs": (*JOINT_ATTENTION, *_FFS),
+    "all+ffs+embedder": (*JOINT_ATTENTION, *_FFS, "x_embedder"),
+}
+FLUX_ONLY_TARGETS = {
+    "ai-toolkit": (*JOINT_ATTENTION, *_FFS, "norm.linear", "norm1.linear", "norm1_context.linear"),
+    "tiny": ("single_transformer_blocks.7.proj_out", "single_transformer_blocks.20.proj_out"),
+    "nano": ("single_transformer_blocks.7.proj_out",),
+}
+_ADAMW = Optimizer("adamw", epsilon=1e-6)
+_ADAMW_8BIT = _ADAMW._replace(name="adamw_8bit")
+OPTIMIZERS = {
+    "adamw_bf16": _ADAMW._replace(change="The moments and the trained weights are kept in 32 bits, not 16."),
+    "torch-adamw": Optimizer("adamw"),
+    "torch-adam": Optimizer("adamw", 0, is_decoupled=False),
+    "optimi-adamw": Optimizer("adamw", 0, 1e-6, (0.9, 0.99)),
+    "optimi-adam": Optimizer("adamw", 0, 1e-6, (0.9, 0.99), is_decoupled=False),
+    "bnb-adamw8bit": _ADAMW_8BIT,
+    "bnb-adamw8bit-paged": _ADAMW_8BIT,
+    "ao-adamw8bit": _ADAMW_8BIT._replace(change="The moments are rounded by bitsandbytes, not torchao."),
+    "optimi-lion": diffusion.LION,
+    "bnb-lion": diffusion.LION,
+    "bnb-lion8bit": diffusion.LION_8BIT,
+}
+# The share of a cosine's way down within which the rate falls by less than 1%.
+FLAT_COSINE = 0.06
+
+DEFAULTS = {
+    "model_type": "full",
+    "lora_type": "standard",
+    "lora_rank": 16,
+    "lora_dropout": 0.1,
+    "lycoris_config": "config/lycoris_config.json",
+    "flux_lora_target": "all",
+    "flux_guidance_value": 1,
+    "flow_schedule_shift": 3,
+    "per_device_train_batch_size": 4,
+    "gradient_accumulation_steps": 1,
+    "num_train_epochs": 1,
+    "learning_rate": 4e-7,
+    "optimizer": "adamw_bf16",
+    "lr_scheduler": "constant_with_warmup",
+    "lr_end": 4e-7,
+    "lr_power": 0.8,
+    "max_grad_norm": 2,
+    "grad_clip_method": "value",
+    "mixed_precision": "bf16",
+    "ema_decay": 0.995,
+    "resolution": 1024,
+    "resolution_type": "pixel_area",
+    "caption_strategy": "filename",
+    "caption_dropout_probability": 0.1,
+    "noise_offset": 0.1,
+    "noise_offset_probability": 0.25,
+    "checkpoint_step_interval": 500,
+    "checkpoints_total_limit": 5,
+    "validation_step_interval": 100,
+    "validation_guidance": 7.5,
+    "validation_num_inference_steps": 30,
+    "validation_negative_prompt": "blurry, cropped, ugly",
+    "validation_resolution": "256",
+}
+SPELLINGS = {
+    "per_device_train_batch_size": "train_batch_size",
+    "checkpoint_step_interval": "checkpoint_step_interval checkpointing_steps",
+    "validation_step_interval": "validation_step_interval validation_steps",
+    "flow_schedule_shift": "flow_schedule_shift flux_schedule_shift",
+    "flow_schedule_auto_shift": "flow_schedule_auto_shift flux_schedule_auto_shift",
+    "hub_private_repo": "model_card_private",
+}
+REASONS = Reasons(
+    idle={
+        "l2": "loss_type",
+        "latest": "resume_from_checkpoint",
+        "constant": "flux_guidance_mode",
+        "default": "lora_init_type",
+        "standard": "peft_lora_mode",
+        "auto-weighting": "data_backend_sampling",
+        "unmodified": "t5_padding",
+        "no_change": "text_encoder_?_precision",
+        "0": "assistant_lora_inference_strength",
+        "1": "flow_sigmoid_scale snr_weight ema_update_interval assistant_lora_strength lr_num_cycles",
+    },
+    needless={
+        trainer.SPEED: (
+            "gradient_checkpointing* attention_mechanism quantize_via dynamo_* ramtorch* *group_offload* musubi_* "
+            "offload_* vae_batch_size vae_enable_* vae_dtype text_encoder_batch_size *_batch_size *max_workers "
+            "torch_num_threads dataloader_* keep_vae_loaded fully_unload_text_encoder ema_device ema_cpu_only "
+            "ema_foreach_disable set_grads_to_none disable_tf32 sdnq_compile_mode base_model_default_dtype "
+            "gradient_precision accelerator_cache_clear_interval enable_multiprocessing aspect_bucket_worker_count"
+        ),
+        trainer.SPREADS: "fsdp_* find_unused_parameters context_parallel_* seed_for_each_device main_process_*",
+        diffusion.CACHES: (
+            "cache_dir* compress_disk_cache skip_file_discovery vae_cache_* text_cache_* preserve_data_backend_cache "
+            "metadata_update_interval override_dataset_config"
+        ),
+        diffusion.SAMPLES: (
+            "validation_* num_validation_images disable_benchmark ema_validation user_prompt_library evaluation_type "
+            "inference_scheduler_timestep_spacing"
+        ),
+        "There are no validation images.": "num_eval_images eval_*",
+        trainer.LOGS: "tracker_* logging_dir webhook_* print_* debug_* model_card_note model_card_safe_for_work",
+        trainer.RUN_FOLDER: "checkpointing_use_tempdir checkpoint*_rolling_* lora_format",
+        "zlaunch uploads only the result, and only with `hub`.": "push_checkpoints_to_hub push_to_hub_background",
+        "zlaunch trains on every image, and deletes none.": (
+            "disable_bucket_pruning allow_dataset_oversubscription delete_*_images"
+        ),
+        "The run has the length that the spec says.": "strict_epoch_limit ignore_final_epochs",
+        "SimpleTuner reads it only under DeepSpeed.": "adam_beta? adam_epsilon adam_weight_decay",
+        "It tunes a setting that is listed on its own.": (
+            "prodigy_steps huber_* hidream_load_balancing_loss_weight flow_beta_schedule_* flux_guidance_min "
+            "flux_guidance_max conditioning_multidataset_sampling i_know_what_i_am_doing"
+        ),
+    },
+    changed={
+        diffusion.BUCKETS: "aspect_bucket_rounding aspect_bucket_alignment",
+        diffusion.FUSED: "fuse_qkv_projections",
+        "zlaunch rounds only the weights, in its own way.": "sdnq_* quantize_activations",
+        "The text encoders are not rounded. They run before the denoiser is loaded.": "text_encoder_?_precision",
+        "zlaunch updates the EMA at every step, so it follows the weights faster.": "ema_update_interval",
+    },
+    lacking={
+        "zlaunch has no TREAD: every token passes through every block.": "tread_config*",
+        "zlaunch trains all blocks together.": "diffusion_blocks_config*",
+        "zlaunch continues only its own runs. See `lora.init`.": "resume_from_checkpoint",
+        "zlaunch trains a LoRA or a LoKr on a diffusion model.": "use_dora peft_lora_mode lora_init_type init_lokr_norm",
+        diffusion.PLAIN_LOSS: "loss_type use_soft_min_snr *_enabled hidream_use_load_balancing_loss",
+        diffusion.PLAIN_NOISE: "input_perturbation*",
+        diffusion.TIMESTEPS: "flow_* flux_fast_schedule timestep_bias_*",
+        "zlaunch lacks it.": "flux_attention_masked_training flux_guidance_mode rescale_betas_zero_snr",
+    },
+)
+
+
+def _without_dashes(values: dict[str, Any]) -> dict[str, Any]:
+    options = {name.removeprefix("--"): value for name, value in values.items()}
+    if isinstance(arguments := options.get("optimizer_config"), str) and arguments:
+        options["optimizer_config"] = diffusion.arguments(arguments.split(","))
+    return options
+
+
+def _task(recipe: Recipe) -> None:
+    recipe.set_task("diffusion")
+    for name in ("controlnet", "control", "distillation_method", "slider_lora_target", "refiner_training"):
+        if recipe[name].is_on:
+            diffusion.no_objective(recipe, recipe[name])
+        recipe.needless(OFF, name)
+
+
+def _row(recipe: Recipe) -> Model:
+    if not (row := MODELS.get(recipe["model_family"].word)):
+        diffusion.no_family(recipe, recipe["model_family"])
+    recipe.defaults["model_flavour"] = next(iter(row.flavours))
+    is_dev = row.family is families.KLEIN and recipe["model_flavour"].word == "dev"
+    return row._replace(family=families.FLUX2) if is_dev else row
+
+
+def _model(recipe: Recipe) -> None:
+    row = _row(recipe)
+    family, flavour, path = (
+        recipe[name] for name in ("model_family", "model_flavour", "pretrained_model_name_or_path")
+    )
+    if flavour.text not in row.flavours:
+        diffusion.no_family(recipe, flavour)
+    recipe.put("model.path", path.text or row.flavours[flavour.text], *([path] if path.text else [family, flavour]))
+    recipe.needless("zlaunch tells the family from the model.", "model_family", "model_flavour")
+    recipe.defaults["tokenizer_max_length"] = row.max_length
+    recipe.defaults |= FLAVOUR_DEFAULTS.get((family.word,), {}) | FLAVOUR_DEFAULTS.get((family.word, flavour.text), {})
+    if row.family.is_flow:
+        recipe.carry(recipe["tokenizer_max_length"], "data.max_length")
+    denoiser = row.family.denoiser
+    for name, key in {
+        "pretrained_vae_model_name_or_path": "parts.vae",
+        f"pretrained_{denoiser}_model_name_or_path": f"parts.{denoiser}",
+        "llama": "parts.text_encoder_4",
+        "revision": "revision",
+        "variant": "variant",
+    }.items():
+        if recipe[name].text:
+            recipe.put(f"model.{key}", recipe[name].text, recipe[name])
+    if not recipe["disable_assistant_lora"].is_on and (adapter := recipe["assistant_lora_path"]).text:
+        recipe.put("model.training_adapter", adapter.text, adapter)
+    recipe.needless("It is as `model.training_adapter` says.", "disable_assistant_lora", "assistant_lora_path")
+
+
+def _lora(recipe: Recipe) -> None:
+    kind = recipe["model_type"]
+    shape = ("lora_rank", "lora_alpha", "lora_dropout", "flux_lora_target", "peft_lora_target_modules")
+    if kind.word != "lora":
+        kind.settle(Outcome.CARRIED, "no `lora`: every weight trains")
+        recipe.needless(diffusion.NO_LORA, "lora_type", "lycoris_config", *shape)
+        return
+    recipe.put("lora", {}, kind, recipe["lora_type"])
+    if recipe["lora_type"].word == "lycoris":
+        _lycoris(recipe)
+        recipe.needless("The LyCORIS config decides it.", *shape)
+    else:
+        recipe.carry(recipe["lora_dropout"], "lora.dropout")
+        if not recipe["init_lora"].text:
+            recipe.carry(recipe["lora_rank"], "lora.rank")
+            recipe.carry(recipe["lora_alpha"], "lora.alpha")
+            _targets(recipe)
+        recipe.needless("This LoRA does not read it.", "lycoris_config", *shape)
+    if (start := recipe["init_lora"]).text:
+        recipe.put("lora.init", start.text, start)
+
+
+def _targets(recipe: Recipe) -> None:
+    row = _row(recipe)
+    encoders = families.CLIP_ATTENTION if recipe["train_text_encoder"].is_on else ()
+    if (named := recipe["peft_lora_target_modules"]).names:
+        recipe.put("lora.targets", [*named.names, *encoders], named)
+    elif row.family in (families.FLUX, families.CHROMA):
+        choice = recipe["flux_lora_target"]
+        known = FLUX_TARGETS | (FLUX_ONLY_TARGETS if row.family is families.FLUX else {})
+        if choice.word not in known:
+            choice.refuse("Name these layers in `lora.targets`.")
+        recipe.put("lora.targets", [*known.get(choice.word, ATTENTION), *encoders], choice)
+    else:
+        recipe.put("lora.targets", [*row.targets, *encoders], recipe.read_as("lora_target", "attention"))
+
+
+def _lycoris(recipe: Recipe) -> None:
+    link = recipe["lycoris_config"]
+    if not (file := named_file(recipe, link)):
+        link.refuse("That file is not here. Run `init` where you ran SimpleTuner.")
+        return
+    values = {"linear_dim": 4, "linear_alpha": 1} | read_values(file)
+    config = Config(file, values)
+    recipe.include(config)
+    link.settle(Outcome.CARRIED, "lora")
+    lycoris.shape(recipe, config, config["linear_dim"], config["linear_alpha"])
+    lycoris.preset(recipe, _row(recipe).family, config.section("apply_preset"))
+    if config["multiplier"].value == 1:
+        config["multiplier"].settle(Outcome.NEEDLESS, "zlaunch does the same.")
+
+
+def _quantization(recipe: Recipe) -> None:
+    kind = recipe["base_model_precision"]
+    if kind.word in ("", "no_change"):
+        recipe.needless("It rounds nothing.", "base_model_precision", "sdnq_*", "quantize_activations")
+        return
+    diffusion.quantized(recipe, "fp8" if "fp8" in kind.word else "int8" if "int8" in kind.word else "nf4", kind)
+    if recipe.has("model.quantize"):
+        recipe.put("model.quantize_encoders", False)
+
+
+def _training(recipe: Recipe) -> None:
+    counts, processes = trainer.sizes(recipe, "num_processes")
+    gpus = trainer.gpu_count(recipe, processes if counts else None)
+    trainer.batch(recipe, gpus, *counts)
+    if (steps := recipe["max_train_steps"]).is_on:
+        recipe.carry(steps, "train.steps")
+    else:
+        recipe.carry(recipe["num_train_epochs"], "train.epochs")
+    recipe.needless("Another key sets the length of the run.", "max_train_steps", "num_train_epochs")
+    diffusion.optimizer(recipe, recipe["optimizer"], OPTIMIZERS, "optimizer_config")
+    betas = [recipe["optimizer_beta1"], recipe["optimizer_beta2"]]
+    if recipe.has("train.betas") and not any(beta.is_unset for beta in betas):
+        recipe.put("train.betas", [beta.value for beta in betas], *betas)
+    _learning_rates(recipe)
+    _schedule(recipe)
+    _clipping(recipe)
+    precision = recipe["mixed_precision"]
+    recipe.put("train.precision", trainer.DTYPES.get(precision.word) if precision.is_on else "fp32", precision)
+    recipe.carry(recipe["seed"], "train.seed")
+    if (ema := recipe["use_ema"]).is_on:
+        recipe.put("train.ema", recipe["ema_decay"].value, ema, recipe["ema_decay"])
+    else:
+        recipe.needless("There is no EMA.", "use_ema", "ema_*")
+
+
+def _learning_rates(recipe: Recipe) -> None:
+    family = _row(recipe).family
+    rates = {family.denoiser: recipe["learning_rate"]}
+    if (encoders := recipe["train_text_encoder"]).is_on:
+        rate = recipe["text_encoder_lr"]
+        rates |= dict.fromkeys(family.clips, rate if rate.is_on else recipe["learning_rate"])
+        if not family.clips or recipe["lora_type"].word == "lycoris":
+            encoders.refuse("Name the text encoders in `train.components`, and their layers in `lora.targets`.")
+    diffusion.learning_rates(recipe, rates)
+    encoders.settle(Outcome.CARRIED, "train.components")
+    recipe.needless("No text encoder trains.", "text_encoder_lr")
+    if (scales := recipe["lr_scale"]).is_on:
+        scales.refuse("Multiply `train.learning_rate` by `train.batch_size`, or its root, yourself.")
+    recipe.needless(OFF, "lr_scale", "lr_scale_sqrt")
+
+
+def _schedule(recipe: Recipe) -> None:
+    kind, warmup = recipe["lr_scheduler"], recipe["lr_warmup_steps"]
+    steps = recipe.has("train.steps")
+    if kind.word in ("constant", "constant_with_warmup", "linear"):
+        recipe.put("train.schedule", trainer.SCHEDULES[kind.word], kind)
+        if kind.word != "constant":
+            recipe.carry(warmup, "train.warmup_steps")
+    elif kind.word == "polynomial" and recipe["lr_power"].value == 1:
+        recipe.put("train.schedule", "linear", kind, recipe["lr_power"])
+        recipe.carry(warmup, "train.warmup_steps")
+        _floor(recipe)
+    # SimpleTuner's cosine has no warm-up. It falls over `lr_warmup_steps`, and then rises again.
+    elif kind.word == "cosine" and steps and steps == warmup.count:
+        recipe.put("train.schedule", "cosine", kind, warmup)
+        _floor(recipe)
+    elif kind.word == "cosine" and steps and steps <= FLAT_COSINE * (warmup.count or 0):
+        change = "The rate is constant. SimpleTuner's cosine would fall by less than 1% within the run."
+        recipe.put("train.schedule", "constant", kind, warmup, change=change)
+    else:
+        kind.refuse("zlaunch's schedules are constant, or fall once, as a line or a cosine. Set `train.schedule`.")
+    recipe.needless("This schedule does not read it.", "lr_warmup_steps", "lr_end", "lr_power")
+
+
+def _floor(recipe: Recipe) -> None:
+    floor = recipe["lr_end"]
+    if floor.number is not None and (peak := recipe["learning_rate"].number):
+        recipe.put("train.min_lr_ratio", round(floor.number / peak, 12), floor)
+
+
+def _clipping(recipe: Recipe) -> None:
+    method, limit = recipe["grad_clip_method"], recipe["max_grad_norm"]
+    if method.word == "value" and limit.is_on:
+        recipe.put("train.max_grad_norm", 0)
+        recipe.put("train.max_grad_value", limit.value, method, limit)
+    else:
+        recipe.put("train.max_grad_norm", limit.value, method, limit)
+
+
+def _objective(recipe: Recipe) -> None:
+    family = _row(recipe).family
+    if not family.is_flow:
+        recipe.needless(diffusion.NOT_FLOW, "flow_*", "flux_*")
+        if (gamma := recipe["snr_gamma"]).is_on:
+            recipe.carry(gamma, "train.snr_gamma")
+        if (offset := recipe["offset_noise"]).is_on:
+            recipe.put("train.noise_offset", recipe["noise_offset"].value, offset, recipe["noise_offset"])
+            if (share := recipe["noise_offset_probability"]).value != 1:
+                share.refuse("zlaunch offsets the noise of every image.")
+    elif family is families.SANA:
+        diffusion.timesteps(recipe, "uniform", None, recipe.read_as("timesteps", "uniform"))
+        recipe.needless("SimpleTuner does not read it for Sana.", "flow_*", "flux_schedule_*")
+    else:
+        _timesteps(recipe, family)
+    recipe.needless("It has no effect in this recipe.", "snr_gamma", "offset_noise", "noise_offset*")
+    diffusion.guidance(recipe, family, recipe["flux_guidance_value"])
+
+
+def _timesteps(recipe: Recipe, family: Family) -> None:
+    shift, follows, is_uniform = (
+        recipe[name] for name in ("flow_schedule_shift", "flow_schedule_auto_shift", "flow_use_uniform_schedule")
+    )
+    sampling = "uniform" if is_uniform.is_on else "logit_normal"
+    if shift.is_on:
+        diffusion.timesteps(recipe, sampling, shift.value, shift, is_uniform)
+        follows.settle(Outcome.NEEDLESS, f"`{shift.name}` counts in its place.")
+    else:
+        diffusion.timesteps(recipe, sampling, None if follows.is_on else 1, shift, follows, is_uniform)
+    if family is families.CHROMA:
+        warp = recipe.read_as("chroma_timesteps", "pushed towards both ends")
+        warp.refuse(diffusion.TIMESTEPS)
+    if family is families.SD3:
+        diffusion.flow_weighting(recipe, "none", recipe.read_as("loss_weighting", "none"))
+
+
+def _results(recipe: Recipe) -> None:
+    diffusion.run_folder(recipe, recipe["output_dir"])
+    _interval(recipe, "checkpoint")
+    keep = recipe["checkpoints_total_limit"]
+    recipe.put("checkpoint.keep", keep.count or "all", keep)
+    trainer.trackers(recipe, recipe["report_to"])
+    trainer.hub(recipe)
+
+
+def _interval(recipe: Recipe, name: str) -> None:
+    key = "checkpoint.every" if name == "checkpoint" else "eval.every"
+    epochs = recipe[f"{name}_epoch_interval"]
+    if epochs.count and not recipe.given(f"{name}_step_interval").is_on:
+        recipe.put(key, trainer.in_epochs(epochs.count), epochs)
+    elif (steps := recipe[f"{name}_step_interval"]).is_on:
+        recipe.carry(steps, key)
+    recipe.needless(f"`{key}` is one interval.", f"{name}_epoch_interval", f"{name}_step_interval")
+
+
+def _samples(recipe: Recipe) -> None:
+    prompt, library = recipe["validation_prompt"], recipe["user_prompt_library"]
+    file = named_file(recipe, library)
+    texts = [
+        text for text in (prompt.text, *(read_values(file).values() if file else ())) if text and isinstance(text, str)
+    ]
+    if not texts or recipe["validation_disable"].is_on:
+        return
+    sizes, negative = recipe["validation_resolution"], recipe["validation_negative_prompt"]
+    prompts = [
+        {"prompt": text, "negative": negative.text, "size": size if "x" in size else f"{size}x{size}"}
+        for text in texts
+        for size in sizes.names[:4]
+    ]
+    diffusion.samples(recipe, prompts, prompt, sizes, negative, *([library] if file else []))
+    _interval(recipe, "validation")
+    recipe.carry(recipe["validation_guidance"], "eval.guidance")
+    recipe.carry(recipe["validation_num_inference_steps"], "eval.inference_steps")
+
+
+SIMPLETUNER = Dialect(
+    "SimpleTuner",
+    lambda values: {"model_family", "--model_family"} & values.keys(),
+    SPELLINGS,
+    DEFAULTS,
+    [_task, _model, _lora, _quantization, simpletuner_data.backends, _training, _objective, _results, _samples],
+    [REASONS, simpletuner_data.REASONS],
+    reshape=_without_dashes,
+)
