@@ -1,12 +1,18 @@
 """How many of other trainers' example recipes convert: python -m benchmarks.recipes FOLDER [--list]
 
-FOLDER holds checkouts named as in `EXAMPLES`. A recipe counts by its objective, whatever zlaunch supports: every YAML
+FOLDER holds any of the checkouts that `EXAMPLES` and `PICTURE_EXAMPLES` name.
+
+A language recipe counts by its objective, whatever zlaunch supports: every YAML
 file or script among the examples that itself holds the settings of supervised fine-tuning (next-token, with any variant
 of the loss, or classification) or of DPO. Pre-training, reinforcement learning, distillation, other preference losses,
 and reward, embedding and reranking models are left out. That is decided here from the text, and not by the converter.
 Examples that are Python programs are no recipes.
 
-A recipe converts if no setting is refused and the spec loads, in its checkout. No model or hub dataset is opened.
+A picture recipe counts if it trains a family that the installed diffusers has, whatever zlaunch supports, and is not for
+video, sound, editing, a ControlNet or another input of images. That too is decided from the text.
+
+A recipe converts if no setting is refused and the spec loads, in its checkout. No model or hub dataset is opened, and
+an empty folder stands in for an example's folder of images.
 """
 
 import re
@@ -23,6 +29,7 @@ from zlaunch.init.convert import convert
 from zlaunch.init.ledger import Outcome, Setting
 from zlaunch.init.project import start_project
 from zlaunch.init.recipes.recipe import UNKNOWN
+from zlaunch.spec.data_checks import is_there
 
 EXAMPLES = {
     "axolotl": "examples",
@@ -31,6 +38,45 @@ EXAMPLES = {
     "trl": "examples",
     "alignment-handbook": "recipes",
 }
+PICTURE_EXAMPLES = {"ai-toolkit": "config/examples/**/*.y*ml", "SimpleTuner": "simpletuner/examples/*/config.json"}
+# Each text-to-image family among the examples, by the tools' names, with the class that diffusers would have for it.
+PIPELINES = {
+    "AnimaModularPipeline": "anima",
+    "AuraFlowPipeline": "auraflow",
+    "BooguImagePipeline": "boogu_image",
+    "BriaPipeline": "bria",
+    "ChromaPipeline": "chroma",
+    "Cosmos2TextToImagePipeline": "cosmos",
+    "Cosmos3OmniPipeline": "cosmos3",
+    "ErnieImagePipeline": "ernie",
+    "Flux2Pipeline": "flux2",
+    "FluxPipeline": "flux",
+    "HiDreamImagePipeline": "hidream",
+    "IFPipeline": "deepfloyd",
+    "Ideogram4Pipeline": "ideogram",
+    "Kandinsky5T2IPipeline": "kandinsky5_image",
+    "KolorsPipeline": "kolors",
+    "Krea2Pipeline": "krea2",
+    "LongCatImagePipeline": "longcat_image",
+    "Lumina2Pipeline": "lumina2",
+    "MageFlowPipeline": "mageflow",
+    "OmniGen2Pipeline": "omnigen2",
+    "OmniGenPipeline": "omnigen",
+    "PixArtSigmaPipeline": "pixart pixart_sigma",
+    "QwenImagePipeline": "qwen_image",
+    "SanaPipeline": "sana",
+    "StableCascadePriorPipeline": "stable_cascade",
+    "StableDiffusion3Pipeline": "sd3 v3",
+    "StableDiffusionPipeline": "sd1x",
+    "StableDiffusionXLPipeline": "sdxl",
+    "ZImagePipeline": "z_image",
+    "ZlabI1Pipeline": "zlab_i1",
+}
+FAMILY = r'(?:"model_family"|arch):\s*"(\w+)"|is_(\w+):\s*true'
+NOT_FROM_TEXT = (
+    r'"controlnet":\s*true|"dataset_type":\s*"(video|audio|conditioning)"|"conditioning":'
+    r"|^\s*(control_path|controls|adapter):"
+)
 SHOWN = 12
 
 
@@ -71,6 +117,31 @@ def recipes_in(examples: Path) -> Iterator[Path]:
             yield path
 
 
+def picture_recipes(pattern: str) -> Iterator[tuple[Path, str]]:
+    """Each recipe with its family's pipeline."""
+    import diffusers
+
+    installed = {
+        name: pipeline for pipeline, names in PIPELINES.items() if pipeline in dir(diffusers) for name in names.split()
+    }
+    for path in sorted(Path().glob(pattern)):
+        text = re.sub(r"(?m)^\s*#.*", "", path.read_text())
+        if backends := re.search(r'"data_backend_config":\s*"config/examples/([^"]+)"', text):
+            file = path.parent.parent / backends[1]
+            text += file.read_text() if file.exists() else ""
+        named = re.search(FAMILY, text)
+        family = (named[1] or named[2]) if named else "sd1x"  # ai-toolkit's default
+        is_training = re.search(r'"model_family"|^\s*train:', text, re.MULTILINE)
+        if is_training and family in installed and not re.search(NOT_FROM_TEXT, text, re.MULTILINE):
+            yield path, installed[family]
+
+
+def _with_stand_in(entry: str | dict, folder: str) -> str | dict:
+    if isinstance(entry, dict):
+        return entry | {"path": _with_stand_in(entry["path"], folder)}
+    return entry if is_there(entry) else folder
+
+
 def converted(path: Path) -> Result:
     def label(setting: Setting) -> str:
         return f"unknown key: {setting.name}" if setting.why == UNKNOWN else setting.why[:110]
@@ -79,6 +150,9 @@ def converted(path: Path) -> Result:
         spec = Path(scratch, "spec.yaml")
         try:
             ledger = convert(path)
+            if ledger.values["task"] == "diffusion":
+                data = ledger.values["data"]
+                data["path"] = [_with_stand_in(entry, scratch) for entry in data["path"]]
             problems = start_project(spec, None, ledger).problems
         except UsageError as error:
             return Result(path, {f"no spec: {str(error).removeprefix(f'{path}: ')[:90]}"})
@@ -94,16 +168,10 @@ def share(name: str, results: list[Result]) -> str:
     return f"{name:20} {len(clean):4} of {len(results):4} convert ({percent:.0%}), {exact} with no listed change"
 
 
-def main(folder: Path, lists_each: bool) -> None:
-    by_tool = {}
-    for tool, examples in EXAMPLES.items():
-        with chdir(folder / tool):
-            by_tool[tool] = [converted(path) for path in recipes_in(Path(examples))]
+def report(by_tool: dict[str, list[Result]], subsets: dict[str, list[Result]], lists_each: bool) -> None:
     everything = [result for results in by_tool.values() for result in results]
-    for tool, results in by_tool.items():
-        print(share(tool, results))
-    print(share("YAML files alone", [result for result in everything if result.path.suffix != ".sh"]))
-    print(share("all", everything))
+    for name, results in (by_tool | subsets | {"all": everything}).items():
+        print(share(name, results))
     for heading, counts in (
         ("refusals", Counter(why for result in everything for why in result.refusals)),
         ("changes in those that convert", Counter(why for r in everything if not r.refusals for why in r.changes)),
@@ -116,5 +184,32 @@ def main(folder: Path, lists_each: bool) -> None:
             print(f"{tool}/{result.path}: {'; '.join(sorted(why[:40] for why in result.refusals)) or 'converts'}")
 
 
+def languages(folder: Path, lists_each: bool) -> None:
+    by_tool = {}
+    for tool, examples in EXAMPLES.items():
+        if (folder / tool).is_dir():
+            with chdir(folder / tool):
+                by_tool[tool] = [converted(path) for path in recipes_in(Path(examples))]
+    yaml_files = [result for results in by_tool.values() for result in results if result.path.suffix != ".sh"]
+    if by_tool:
+        report(by_tool, {"YAML files alone": yaml_files}, lists_each)
+
+
+def pictures(folder: Path, lists_each: bool) -> None:
+    from zlaunch.tasks.diffusion.families import FAMILIES
+
+    by_tool = {}
+    of_our_families = []
+    for tool, pattern in PICTURE_EXAMPLES.items():
+        if (folder / tool).is_dir():
+            with chdir(folder / tool):
+                results = [(converted(path), pipeline) for path, pipeline in picture_recipes(pattern)]
+            by_tool[tool] = [result for result, _ in results]
+            of_our_families += [result for result, pipeline in results if pipeline in FAMILIES]
+    if by_tool:
+        report(by_tool, {"zlaunch's families": of_our_families}, lists_each)
+
+
 if __name__ == "__main__":
-    main(Path(sys.argv[1]).resolve(), "--list" in sys.argv[2:])
+    for count in (languages, pictures):
+        count(Path(sys.argv[1]).resolve(), "--list" in sys.argv[2:])

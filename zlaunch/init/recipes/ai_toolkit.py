@@ -248,7 +248,7 @@ def _network(recipe: Recipe) -> None:
         return
     kind = recipe["network.type"]
     if kind.word not in ("lora", "locon", "lokr"):
-        kind.refuse("zlaunch trains a LoRA or a LoKr on a diffusion model.")
+        kind.refuse(diffusion.LORA_OR_LOKR)
     method = "lokr" if kind.word == "lokr" else "lora"
     recipe.put("lora.method", method, kind, change=diffusion.FUSED if arch.is_fused else "")
     if (start := recipe["network.pretrained_lora_path"]).text:
@@ -412,7 +412,7 @@ def _class_images(recipe: Recipe, datasets: list[Config]) -> None:
 
 
 def _training(recipe: Recipe) -> None:
-    """With `gradient_accumulation_steps`, ai-toolkit's steps count batches, and with `gradient_accumulation` updates."""
+    """ai-toolkit's steps count updates with `gradient_accumulation`, and batches with `..._steps`."""
     size = recipe["train.batch_size"]
     factors, batches = trainer.sizes(recipe, "train.gradient_accumulation", "train.gradient_accumulation_steps")
     recipe.put("train.batch_size", size.count and size.count * batches * trainer.gpu_count(recipe), size, *factors)

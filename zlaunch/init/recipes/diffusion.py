@@ -1,8 +1,8 @@
 """The rules that the diffusion trainers share. Each takes the settings that say a thing in one tool's recipe."""
 
-import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from zlaunch.init.ledger import Outcome, Setting
@@ -25,6 +25,7 @@ PLAIN_LOSS = "zlaunch's diffusion loss is the mean squared error."
 PLAIN_NOISE = "zlaunch adds plain noise, or that of `train.noise_offset`."
 TIMESTEPS = "zlaunch draws from all timesteps, uniformly or logit-normally, with a shift."
 ONE_LORA = "zlaunch's LoRA has one rank and one learning rate for a model, and no dropout but `lora.dropout`."
+LORA_OR_LOKR = "zlaunch trains a plain LoRA or LoKr on a diffusion model."
 FULL_RANK = 10_000  # A LoKr of this rank keeps its large matrix whole.
 PRODIGY_DEFAULTS = {
     "decouple": "true",
@@ -78,7 +79,7 @@ def as_pattern(pattern: str) -> str:
 
 
 def run_folder(recipe: Recipe, *parts: Setting) -> None:
-    folder = os.path.join("", *(part.text for part in parts if part.text))
+    folder = str(Path(*(part.text for part in parts)))
     for part in parts:
         if paths.exists(paths.expand(folder)):
             part.settle(Outcome.NEEDLESS, "That folder exists, so `output` is a new one.")

@@ -117,7 +117,7 @@ REASONS = Reasons(
     },
     lacking={
         "zlaunch cuts a caption at CLIP's 75 tokens. `zlaunch data` says whether any is longer.": "max_token_length",
-        "zlaunch takes this from the model's scheduler, or its `v_pred` and `ztsnr` keys. See what `zlaunch plan` says.": (
+        "zlaunch takes this from the model's scheduler, or its `v_pred` and `ztsnr` keys. See `zlaunch plan`.": (
             "v_parameterization zero_terminal_snr"
         ),
         "zlaunch's text encoders run as in the stock pipeline.": (
@@ -229,7 +229,7 @@ def _network(recipe: Recipe) -> None:
         recipe.put("export.comfyui", True, recipe["save_model_as"])
         return
     if module.word not in NETWORKS:
-        module.refuse("zlaunch trains a LoRA or a LoKr on a diffusion model.")
+        module.refuse(diffusion.LORA_OR_LOKR)
     family = _family(recipe)
     arguments = recipe.config.section("network_args")
     is_fused = family.is_flow and not arguments["split_qkv"].is_on

@@ -61,7 +61,7 @@ def preset(recipe: Recipe, family: Family, config: Config) -> None:
 
 
 def _pattern(family: Family, class_name: str) -> str | None:
-    """The layers in modules of a class. It is None if the family has no such modules, and empty if that is not known."""
+    """The layers in modules of a class. It is None if the family has none, and empty for an unknown class."""
     return {
         "Attention": family.attention,
         "FeedForward": family.feed_forward,

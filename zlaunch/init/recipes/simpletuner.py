@@ -223,7 +223,7 @@ REASONS = Reasons(
         "zlaunch has no TREAD: every token passes through every block.": "tread_config*",
         "zlaunch trains all blocks together.": "diffusion_blocks_config*",
         "zlaunch continues only its own runs. See `lora.init`.": "resume_from_checkpoint",
-        "zlaunch trains a LoRA or a LoKr on a diffusion model.": "use_dora peft_lora_mode lora_init_type init_lokr_norm",
+        diffusion.LORA_OR_LOKR: "use_dora peft_lora_mode lora_init_type init_lokr_norm",
         diffusion.PLAIN_LOSS: "loss_type use_soft_min_snr *_enabled hidream_use_load_balancing_loss",
         diffusion.PLAIN_NOISE: "input_perturbation*",
         diffusion.TIMESTEPS: "flow_* flux_fast_schedule timestep_bias_*",
