@@ -72,7 +72,7 @@ PIPELINES = {
     "ZImagePipeline": "z_image",
     "ZlabI1Pipeline": "zlab_i1",
 }
-FAMILY = r'(?:"model_family"|arch):\s*"(\w+)"|is_(\w+):\s*true'
+FAMILY = r'(?:"model_family"|arch):\s*.(\w+)|is_(\w+):\s*true'
 NOT_FROM_TEXT = (
     r'"controlnet":\s*true|"dataset_type":\s*"(video|audio|conditioning)"|"conditioning":'
     r"|^\s*(control_path|controls|adapter):"

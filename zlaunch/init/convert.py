@@ -15,10 +15,10 @@ from zlaunch.spec.document import MAX_BYTES, MAX_DEPTH, Document
 
 # Each takes a `Source` and returns a `Ledger`, or None if the file is not of its dialect. The first ledger counts.
 DIALECTS = (
-    "zlaunch.init.from_accelerate:convert_accelerate_or_deepspeed",
     "zlaunch.init.recipes.ai_toolkit:AI_TOOLKIT",
     "zlaunch.init.recipes.simpletuner:SIMPLETUNER",
     "zlaunch.init.recipes.kohya:KOHYA",
+    "zlaunch.init.from_accelerate:convert_accelerate_or_deepspeed",
     "zlaunch.init.recipes.axolotl:AXOLOTL",
     "zlaunch.init.recipes.llamafactory:LLAMAFACTORY",
     "zlaunch.init.recipes.llamafactory_v1:LLAMAFACTORY_V1",
