@@ -1,5 +1,6 @@
 """Starts a spec from the user's own data: its task, the roles of its columns, and the rows to hold out."""
 
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -7,12 +8,15 @@ from zlaunch.errors import UsageError, some_of
 from zlaunch.init.columns import data_files, first_rows
 from zlaunch.init.ledger import Ledger, shown
 from zlaunch.spec import paths
+from zlaunch.spec.data_checks import is_there
 
 MODELS = {
     "sft": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "dpo": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "classify": "distilbert/distilbert-base-uncased",
 }
+IMAGE_MODEL = "stable-diffusion-v1-5/stable-diffusion-v1-5"
+CHATS = ("messages", "conversations", "completion", "chosen")
 ROWS_READ = 5000
 HELD_OUT_SHARE = 0.1
 MOST_HELD_OUT = 500
@@ -21,8 +25,12 @@ METADATA = ("id", "index", "url", "source", "meta", "metadata", "timestamp")
 
 
 def from_data(place: str, task: str | None) -> Ledger:
+    if task == "diffusion" or (not task and _holds_images(place)):
+        return _from_images(place)
     if task and task not in MODELS:
-        raise UsageError(f"--data reads text. For --task {task}, leave it out, and set `data.path` in the new spec.")
+        raise UsageError(
+            f"--data reads text or images. For --task {task}, leave it out, and set `data.path` in the new spec."
+        )
     if "\0" in place or not (files := data_files(paths.expand_home(place))):
         raise UsageError(f"there is no data file at {place}. Give one that ends in {', '.join(paths.DATA_SUFFIXES)}.")
     if not (rows := first_rows(files[0], ROWS_READ)):
@@ -47,6 +55,39 @@ def from_data(place: str, task: str | None) -> Ledger:
     if task != "classify":
         ledger.put("lora.rank", 16)
     ledger.put("train.epochs", 3 if len(rows) < ROWS_READ else 1)
+    return ledger
+
+
+def _holds_images(place: str) -> bool:
+    """Whether it is kohya's dataset config, or images with nothing but their captions. Other rows may be chats."""
+    from zlaunch.data.images.decode import SUFFIXES  # These import Pillow.
+    from zlaunch.data.images.kohya import is_config
+
+    if "\0" in place:
+        return False
+    found = paths.matches(paths.expand_home(place))
+    files = (file for path in found for file in (path.rglob("*") if path.is_dir() else [path]))
+    if not any(file.suffix.lower() in SUFFIXES for file in files):
+        return any(map(is_config, found))
+    rows = (file for file in data_files(paths.expand_home(place)) if file.suffix.lower() != ".txt")
+    return all(file.stem.lower() == "metadata" and _has_captions(file) for file in rows)
+
+
+def _has_captions(table: Path) -> bool:
+    return not any(name.strip().lower() in CHATS for row in first_rows(table, 1) for name in row)
+
+
+def _from_images(place: str) -> Ledger:
+    ledger = Ledger([])
+    ledger.put("task", "diffusion")
+    ledger.put("model.path", IMAGE_MODEL)
+    ledger.notes.append("`model.path` is Stable Diffusion 1.5. Put in your own.")
+    if "\0" in place or not is_there(paths.expand_home(place)) or not ledger.put("data.path", [place]):
+        raise UsageError(f"there are no images at {place}. Give their folder, or kohya's dataset.toml.")
+    ledger.notes.append("Images with no caption need `data.prompt`. For samples during the run, set `eval.prompts`.")
+    ledger.put("lora.rank", 16)
+    ledger.put("train.steps", 1000)
+    ledger.put("train.schedule", "constant")
     return ledger
 
 

@@ -3,16 +3,21 @@
 # For a job of your own, change `model`, `data.path` and `train`. Relative paths start at the working directory.
 task: diffusion
 
-# A hub id, a diffusers folder, or a single SD or SDXL file.
-model: stable-diffusion-v1-5/stable-diffusion-v1-5
+model:
+  # A hub id, a diffusers folder, or a single file.
+  path: stable-diffusion-v1-5/stable-diffusion-v1-5
+  # quantize: fp8           # or nf4, for a LoRA of a large model on a small card
 
 data:
-  # 12 images that zlaunch drew, each with its caption in a .txt file of the same name.
+  # 12 images that zlaunch drew, each with its caption in a .txt file of the same name. `zlaunch data` shows them as
+  # they will train. kohya's dataset.toml works here too.
   path: $data
   flip: true                # mirror half of the images
-  # resolution: 512         # by default, the model's own
+  # resolution: [512, 768]  # one side or several; by default, the model's own
+  # trigger: p0ster         # begins each caption that lacks it
 
-# The run folder. The result goes to model/ in it, and the same command resumes a run that was stopped.
+# The run folder. The result goes to model/ in it, with a file for ComfyUI beside that.
+# The same command resumes a run that was stopped.
 output: $output
 
 # Leave this section out to train every weight.
@@ -30,6 +35,8 @@ eval:
   every: 100
   prompts: [$prompt]
   inference_steps: 25
+  # negative: blurry
+  # size: 512x768
 
 # zero:
 #   offload: all            # for a model that does not fit: `zlaunch plan` says whether it does

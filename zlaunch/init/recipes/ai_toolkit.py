@@ -147,9 +147,6 @@ REASONS = Reasons(
         "zlaunch chooses which layers are rounded.": "model.quantize_kwargs.*",
     },
     lacking={
-        "zlaunch always runs the guidance embedder, which Flex is meant to train without.": (
-            "train.bypass_guidance_embedding"
-        ),
         "zlaunch's loss weights all timesteps alike.": "train.linear_timesteps* train.snr_gamma train.learnable_snr*",
         "zlaunch has no loss against the base model's prediction. `data.prior` trains on class images.": (
             "train.diff_output_preservation train.blank_prompt_preservation train.inverted_mask_prior"
@@ -476,8 +473,10 @@ def _objective(recipe: Recipe) -> None:
         scheduler.refuse("zlaunch noises the images as the model's own scheduler does.")
     scheduler.settle(Outcome.NEEDLESS, "zlaunch does the same.")
     recipe.carry(recipe["train.noise_offset"], "train.noise_offset")
-    if arch.family is not families.FLUX:
-        recipe.needless("It is for FLUX.1 and Flex.", "train.bypass_guidance_embedding")
+    bypass = recipe["train.bypass_guidance_embedding"]
+    if bypass.is_on and arch.family is families.FLUX and not diffusion.is_schnell(recipe):
+        recipe.put("train.guidance", "bypass", bypass)
+    bypass.settle(Outcome.NEEDLESS, "It is off, or the model is no FLUX.1 with a guidance embedder.")
     if not arch.family.is_flow:
         recipe.needless(diffusion.NOT_FLOW, "train.timestep_type", "train.linear_timesteps*", "train.cfg_scale")
         if (gamma := recipe["train.min_snr_gamma"]).is_on:
@@ -493,8 +492,9 @@ def _objective(recipe: Recipe) -> None:
         diffusion.timesteps(recipe, "uniform", 1)
         kind.refuse(f"{diffusion.TIMESTEPS} Its loss weights them alike.")
     if arch.family is families.SD3:
-        diffusion.flow_weighting(recipe, "none", scheduler)
-    diffusion.guidance(recipe, arch.family, recipe["train.cfg_scale"])
+        recipe.put("train.loss_weighting", "none", recipe.read_as("loss_weighting", "none"))
+    if not recipe.has("train.guidance"):
+        diffusion.guidance(recipe, arch.family, recipe["train.cfg_scale"])
 
 
 def _results(recipe: Recipe) -> None:

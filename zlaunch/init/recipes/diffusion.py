@@ -146,12 +146,18 @@ def timesteps(recipe: Recipe, sampling: str, shift: float | None, *sources: Sett
         recipe.put("train.timestep_shift", shift, *sources)
 
 
-def flow_weighting(recipe: Recipe, weighting: str, source: Setting) -> None:
-    recipe.put("train.loss_weighting", weighting, source)
+def logit_std(recipe: Recipe, setting: Setting) -> None:
+    if recipe.has("train.timestep_sampling") == "logit_normal":
+        recipe.carry(setting, "train.logit_std")
+    setting.settle(Outcome.NEEDLESS, "The timesteps are not logit-normal.")
+
+
+def is_schnell(recipe: Recipe) -> bool:
+    return "schnell" in Path(recipe.has("model.path") or "").name.lower()
 
 
 def guidance(recipe: Recipe, family: Family, value: Setting) -> None:
-    if family.embeds_guidance and "schnell" not in str(recipe.has("model.path")).lower():
+    if family.embeds_guidance and not is_schnell(recipe):
         recipe.carry(value, "train.guidance")
     value.settle(Outcome.NEEDLESS, "This model takes no guidance value.")
 

@@ -31,7 +31,6 @@ GUI_KEYS = {"max_resolution", "LoRA_type", "sdxl_no_half_vae"}
 ARGUMENT_LISTS = ("network_args", "optimizer_args", "lr_scheduler_args")
 SDXL_NAME = re.compile(r"xl|pony|illustrious|noob", re.IGNORECASE)
 SDXL_TENSOR = b"conditioner.embedders.1."
-SCHNELL = "black-forest-labs/FLUX.1-schnell"
 HEADER_BYTES = 2_000_000
 PARTS = {
     families.SD3: {"clip_l": "text_encoder", "clip_g": "text_encoder_2", "t5xxl": "text_encoder_3"},
@@ -50,6 +49,10 @@ OPTIMIZERS = {
     "pagedlion8bit": diffusion.LION_8BIT,
     "prodigy": Optimizer("prodigy", 0),
 }
+OBJECTIVE = (
+    "min_snr_gamma noise_offset timestep_sampling sigmoid_scale discrete_flow_shift training_shift weighting_scheme "
+    "logit_std model_prediction_type guidance_scale"
+)
 LYCORIS_PRESETS = ("", "full", "attn-mlp", "attn-only")
 FLUX_BLOCKS = {
     "all": families.FLUX.blocks,
@@ -89,7 +92,7 @@ REASONS = Reasons(
         "75": "max_token_length",
         "1000": "max_timestep",
         "0": "logit_mean",
-        "1": "sigmoid_scale logit_std lr_scheduler_num_cycles lr_scheduler_power",
+        "1": "lr_scheduler_num_cycles lr_scheduler_power",
         "false": "dynamo_backend",
     },
     needless={
@@ -130,7 +133,7 @@ REASONS = Reasons(
         "zlaunch's schedules are cosine, linear and constant.": "lr_scheduler_type lr_scheduler_args.* lr_decay_steps",
         diffusion.PLAIN_LOSS: "loss_type debiased_estimation_loss v_pred_like_loss scale_v_pred_loss_like_noise_pred",
         diffusion.PLAIN_NOISE: "multires_noise_iterations ip_noise_gamma* adaptive_noise_scale noise_offset_random_*",
-        diffusion.TIMESTEPS: "m??_timestep sigmoid_scale logit_*",
+        diffusion.TIMESTEPS: "m??_timestep logit_mean",
         diffusion.ONE_LORA: "network_args.* block_lr",
         "zlaunch lacks it.": "pos_emb_random_crop_rate enable_scaled_pos_embed",
     },
@@ -202,9 +205,9 @@ def _model(recipe: Recipe) -> None:
     family = _family(recipe)
     path = recipe[MODEL]
     recipe.put("model.path", path.text, path)
-    is_schnell = "schnell" in Path(path.text).name.lower()
+    is_schnell = diffusion.is_schnell(recipe)
     if path.word.endswith((".safetensors", ".sft")) and family in (families.FLUX, families.CHROMA):
-        flux = SCHNELL if is_schnell else "black-forest-labs/FLUX.1-dev"
+        flux = f"black-forest-labs/FLUX.1-{'schnell' if is_schnell else 'dev'}"
         pipeline = flux if family is families.FLUX else "lodestones/Chroma1-HD"
         recipe.assume("model.config", pipeline, "the file has no configs or tokenizers.")
     for name, part in ({"vae": "vae"} | PARTS.get(family, {})).items():
@@ -377,16 +380,14 @@ def _objective(recipe: Recipe) -> None:
     else:
         _flux_timesteps(recipe)
         diffusion.guidance(recipe, family, recipe["guidance_scale"])
-    flow = ("timestep_sampling", "discrete_flow_shift", "model_prediction_type", "weighting_scheme", "guidance_scale")
-    recipe.needless(
-        "sd-scripts does not apply it in this job.", "min_snr_gamma", "noise_offset", "training_shift", *flow
-    )
+    recipe.needless("sd-scripts does not apply it in this job.", *OBJECTIVE.split())
 
 
 def _by_scheme(recipe: Recipe, shift: Setting, *sources: Setting) -> None:
     scheme = recipe["weighting_scheme"]
     sampling = "logit_normal" if scheme.word == "logit_normal" else "uniform"
     diffusion.timesteps(recipe, sampling, shift.value, shift, scheme, *sources)
+    diffusion.logit_std(recipe, recipe["logit_std"])
     if scheme.word not in ("uniform", "none", "logit_normal"):
         scheme.refuse(f"{diffusion.TIMESTEPS} Its loss weights them alike, or by sigma squared.")
 
@@ -400,13 +401,15 @@ def _flux_timesteps(recipe: Recipe) -> None:
         diffusion.timesteps(recipe, "logit_normal", shift.value, kind, shift)
     elif kind.word in ("uniform", "sigmoid"):
         diffusion.timesteps(recipe, "uniform" if kind.word == "uniform" else "logit_normal", 1, kind)
-    elif kind.word == "flux_shift" and _family(recipe) is families.FLUX and recipe.has("model.config") != SCHNELL:
+    elif kind.word == "flux_shift" and _family(recipe) is families.FLUX and not diffusion.is_schnell(recipe):
         diffusion.timesteps(recipe, "logit_normal", None, kind)
     else:
         kind.refuse(f"{diffusion.TIMESTEPS} Set `train.timestep_shift`.")
+    if kind.word != "sigma":
+        diffusion.logit_std(recipe, recipe["sigmoid_scale"])
     prediction = recipe["model_prediction_type"]
     if prediction.word == "sigma_scaled":
-        diffusion.flow_weighting(recipe, "sigma_squared", prediction)
+        recipe.put("train.loss_weighting", "sigma_squared", prediction)
         if (scheme := recipe["weighting_scheme"]).word in ("sigma_sqrt", "cosmap"):
             scheme.refuse("zlaunch's loss weights timesteps alike, or by sigma squared.")
     elif prediction.word != "raw":

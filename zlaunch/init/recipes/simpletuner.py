@@ -1,5 +1,6 @@
 """SimpleTuner's config.json or config.toml, with the LyCORIS config and the prompt library that it names."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -80,6 +81,9 @@ MODELS = {
         max_length=120,
     ),
     "ernie": Model(families.ERNIE, {"base": "baidu/ERNIE-Image", "turbo": "baidu/ERNIE-Image-Turbo"}),
+    "ideogram": Model(
+        families.IDEOGRAM, dict.fromkeys(["fp8", "nf4"], "ideogram-ai/ideogram-v4"), (*ATTENTION, "w1", "w2", "w3")
+    ),
     "krea2": Model(families.KREA2, {"raw": "krea/Krea-2-Raw", "turbo": "krea/Krea-2-Turbo"}),
 }
 _Z_ADAPTER = "ostris/zimage_turbo_training_adapter/zimage_turbo_training_adapter_"
@@ -124,6 +128,7 @@ OPTIMIZERS = {
 }
 # The share of a cosine's way down within which the rate falls by less than 1%.
 FLAT_COSINE = 0.06
+IDEOGRAMS_SIDE = 512  # at which its timesteps have the mean `ideogram_schedule_mu`
 
 DEFAULTS = {
     "model_type": "full",
@@ -134,6 +139,9 @@ DEFAULTS = {
     "flux_lora_target": "all",
     "flux_guidance_value": 1,
     "flow_schedule_shift": 3,
+    "ideogram_schedule_mu": 0,
+    "ideogram_schedule_std": 1.5,
+    "ideogram_auto_json": True,
     "per_device_train_batch_size": 4,
     "gradient_accumulation_steps": 1,
     "num_train_epochs": 1,
@@ -179,7 +187,7 @@ REASONS = Reasons(
         "unmodified": "t5_padding",
         "no_change": "text_encoder_?_precision",
         "0": "assistant_lora_inference_strength",
-        "1": "flow_sigmoid_scale snr_weight ema_update_interval assistant_lora_strength lr_num_cycles",
+        "1": "snr_weight ema_update_interval assistant_lora_strength lr_num_cycles",
     },
     needless={
         trainer.SPEED: (
@@ -196,7 +204,7 @@ REASONS = Reasons(
         ),
         diffusion.SAMPLES: (
             "validation_* num_validation_images disable_benchmark ema_validation user_prompt_library evaluation_type "
-            "inference_scheduler_timestep_spacing"
+            "inference_scheduler_timestep_spacing ideogram_validation ideogram_prompt_enhancer_head_id"
         ),
         "There are no validation images.": "num_eval_images eval_*",
         trainer.LOGS: "tracker_* logging_dir webhook_* print_* debug_* model_card_note model_card_safe_for_work",
@@ -215,7 +223,7 @@ REASONS = Reasons(
     changed={
         diffusion.BUCKETS: "aspect_bucket_rounding aspect_bucket_alignment",
         diffusion.FUSED: "fuse_qkv_projections",
-        "zlaunch rounds only the weights, in its own way.": "sdnq_* quantize_activations",
+        "zlaunch rounds only the weights, in its own way.": "sdnq_* quantize_activations ideogram_fp8_base_upcast",
         "The text encoders are not rounded. They run before the denoiser is loaded.": "text_encoder_?_precision",
         "zlaunch updates the EMA at every step, so it follows the weights faster.": "ema_update_interval",
     },
@@ -227,7 +235,9 @@ REASONS = Reasons(
         diffusion.PLAIN_LOSS: "loss_type use_soft_min_snr *_enabled hidream_use_load_balancing_loss",
         diffusion.PLAIN_NOISE: "input_perturbation*",
         diffusion.TIMESTEPS: "flow_* flux_fast_schedule timestep_bias_*",
-        "zlaunch lacks it.": "flux_attention_masked_training flux_guidance_mode rescale_betas_zero_snr",
+        "zlaunch lacks it.": (
+            "flux_attention_masked_training flux_guidance_mode rescale_betas_zero_snr ideogram_prompt_upsample"
+        ),
     },
 )
 
@@ -337,6 +347,10 @@ def _lycoris(recipe: Recipe) -> None:
 
 def _quantization(recipe: Recipe) -> None:
     kind = recipe["base_model_precision"]
+    if _row(recipe).family is families.IDEOGRAM and not recipe["pretrained_model_name_or_path"].text:
+        flavour = recipe["model_flavour"]  # It is how the base is stored.
+        diffusion.quantized(recipe, flavour.word, flavour)
+        flavour.alter(f"The model is diffusers' copy. {diffusion.FUSED}")
     if kind.word in ("", "no_change"):
         recipe.needless("It rounds nothing.", "base_model_precision", "sdnq_*", "quantize_activations")
         return
@@ -437,10 +451,31 @@ def _objective(recipe: Recipe) -> None:
     elif family is families.SANA:
         diffusion.timesteps(recipe, "uniform", None, recipe.read_as("timesteps", "uniform"))
         recipe.needless("SimpleTuner does not read it for Sana.", "flow_*", "flux_schedule_*")
+    elif family is families.IDEOGRAM:
+        _ideogram(recipe)
     else:
         _timesteps(recipe, family)
     recipe.needless("It has no effect in this recipe.", "snr_gamma", "offset_noise", "noise_offset*")
     diffusion.guidance(recipe, family, recipe["flux_guidance_value"])
+
+
+def _ideogram(recipe: Recipe) -> None:
+    """Its timesteps are logit-normal, with a mean that grows with the image's side. Its captions are JSON."""
+    mean = recipe["ideogram_schedule_mu"]
+    side = recipe.has("data.resolution")
+    if isinstance(side, int) and mean.number is not None and abs(mean.number) < 10:
+        diffusion.timesteps(recipe, "logit_normal", round(math.exp(mean.number) * side / IDEOGRAMS_SIDE, 6), mean)
+        diffusion.logit_std(recipe, recipe["ideogram_schedule_std"])
+    else:
+        mean.refuse("zlaunch has one `train.timestep_shift` for all resolutions.")
+    recipe.needless("SimpleTuner does not read it for Ideogram.", "flow_*")
+    entries = recipe.has("data.path") or []
+    if not (to_json := recipe["ideogram_auto_json"]).is_on:
+        to_json.settle(Outcome.NEEDLESS, OFF)
+    elif all(isinstance(entry, dict) and entry.get("prompt", "").startswith("{") for entry in entries):
+        to_json.alter("The prompt is JSON already. It trains as it is written, and a dropped one is empty.")
+    else:
+        to_json.refuse("zlaunch trains on captions as they are. Write them as Ideogram's JSON first.")
 
 
 def _timesteps(recipe: Recipe, family: Family) -> None:
@@ -453,11 +488,12 @@ def _timesteps(recipe: Recipe, family: Family) -> None:
         follows.settle(Outcome.NEEDLESS, f"`{shift.name}` counts in its place.")
     else:
         diffusion.timesteps(recipe, sampling, None if follows.is_on else 1, shift, follows, is_uniform)
+    diffusion.logit_std(recipe, recipe["flow_sigmoid_scale"])
     if family is families.CHROMA:
         warp = recipe.read_as("chroma_timesteps", "pushed towards both ends")
         warp.refuse(diffusion.TIMESTEPS)
     if family is families.SD3:
-        diffusion.flow_weighting(recipe, "none", recipe.read_as("loss_weighting", "none"))
+        recipe.put("train.loss_weighting", "none", recipe.read_as("loss_weighting", "none"))
 
 
 def _results(recipe: Recipe) -> None:
