@@ -2,14 +2,14 @@
 
 FOLDER holds any of the checkouts that `EXAMPLES` and `PICTURE_EXAMPLES` name.
 
-A language recipe counts by its objective, whatever zlaunch supports: every YAML
-file or script among the examples that itself holds the settings of supervised fine-tuning (next-token, with any variant
-of the loss, or classification) or of DPO. Pre-training, reinforcement learning, distillation, other preference losses,
-and reward, embedding and reranking models are left out. That is decided here from the text, and not by the converter.
-Examples that are Python programs are no recipes.
+A language recipe counts by its objective, whatever zlaunch supports: every YAML file or script among the examples that
+itself holds the settings of supervised fine-tuning (next-token, with any variant of the loss, or classification) or of
+DPO. Pre-training, reinforcement learning, distillation, other preference losses, and reward, embedding and reranking
+models are left out. That is decided here from the text, and not by the converter. Examples that are Python programs are
+no recipes.
 
-A picture recipe counts if it trains a family that the installed diffusers has, whatever zlaunch supports, and is not for
-video, sound, editing, a ControlNet or another input of images. That too is decided from the text.
+A picture recipe counts if it trains a family that the installed diffusers has, whatever zlaunch supports, and is not
+for video, sound, editing, a ControlNet or another input of images. That too is decided from the text.
 
 A recipe converts if no setting is refused and the spec loads, in its checkout. No model or hub dataset is opened, and
 an empty folder stands in for an example's folder of images.
