@@ -137,7 +137,7 @@ REASONS = Reasons(
             "datasets.*.shrink_video_to_frames datasets.*.fps datasets.*.do_i2v datasets.*.do_audio "
             "train.switch_boundary_every network.split_multistage_loras"
         ),
-        "It tunes a setting that is listed on its own.": (
+        diffusion.TUNES: (
             "train.*_preservation_class train.*_preservation_multiplier train.inverted_mask_prior_multiplier "
             "train.differential_guidance_scale train.guidance_loss_target train.paramiter_swapping_factor"
         ),

@@ -17,6 +17,7 @@ SAMPLES = "It only affects the samples, which zlaunch draws with the stock pipel
 CACHES = "zlaunch caches latents and text embeddings by their content, which does not change the result."
 NOT_FLOW = "It is for flow models."
 NO_LORA = "There is no LoRA."
+TUNES = "It only tunes a feature that another key turns on."
 OFF = "It is off."
 BUCKETS = "zlaunch's buckets have about the square's area, from 1:1 to 4:1, so an image may be cropped otherwise."
 FUSED = "The tool gives the fused q, k and v one LoRA, and zlaunch gives each its own, of that rank."

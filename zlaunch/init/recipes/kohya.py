@@ -93,7 +93,7 @@ REASONS = Reasons(
         "1000": "max_timestep",
         "0": "logit_mean",
         "1": "lr_scheduler_num_cycles lr_scheduler_power",
-        "false": "dynamo_backend",
+        "all": "network_args.train_*_block_indices",
     },
     needless={
         trainer.SPEED: (
@@ -108,7 +108,7 @@ REASONS = Reasons(
         diffusion.SAMPLES: "sample_*",
         "zlaunch tells the family from the model.": "v2 model_type",
         "It is a key of the GUI, which sd-scripts does not read.": "epoch noise_offset_type sdxl",
-        "It tunes a setting that is listed on its own.": (
+        diffusion.TUNES: (
             "huber_* multires_noise_discount mode_scale token_warmup_min validation_seed validate_every_n_* "
             "max_validation_steps base_weights_multiplier huggingface_[tp]* huggingface_repo_[tv]* async_upload"
         ),

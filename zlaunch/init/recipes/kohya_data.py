@@ -26,7 +26,7 @@ SAMPLE_SIDE = "512"
 _PROMPT_OPTION = re.compile(r" --(\w+) ")
 
 REASONS = Reasons(
-    idle={",": "caption_separator", "1": "dataset_repeats prior_loss_weight", "lanczos": "resize_interpolation"},
+    idle={",": "caption_separator", "1": "dataset_repeats", "lanczos": "resize_interpolation"},
     changed={
         "zlaunch's own buckets count. To keep these, write them into a dataset.toml.": (
             "m??_bucket_reso bucket_reso_steps bucket_no_upscale"
@@ -51,6 +51,7 @@ def images(recipe: Recipe) -> None:
         recipe.needless("The dataset config counts in its place.", "train_data_dir", "reg_data_dir", "in_json")
     else:
         _folders(recipe)
+    recipe.needless("There are no class images.", "prior_loss_weight")
     _resolution(recipe)
     buckets = recipe["enable_bucket"]
     recipe.put("data.buckets", buckets.is_on, buckets)
@@ -72,7 +73,7 @@ def images(recipe: Recipe) -> None:
 
 def _folders(recipe: Recipe) -> None:
     folder = recipe["train_data_dir"]
-    recipe.put("data.path", [folder.text], folder)
+    recipe.put("data.path", [folder.text], folder, change="Folders whose names begin with no number train too.")
     if (captions := recipe["in_json"]).text:
         captions.refuse("zlaunch takes it as the `metadata_file` of a dataset.toml. Write one.")
     if (classes := recipe["reg_data_dir"]).text:

@@ -215,7 +215,7 @@ REASONS = Reasons(
         ),
         "The run has the length that the spec says.": "strict_epoch_limit ignore_final_epochs",
         "SimpleTuner reads it only under DeepSpeed.": "adam_beta? adam_epsilon adam_weight_decay",
-        "It tunes a setting that is listed on its own.": (
+        diffusion.TUNES: (
             "prodigy_steps huber_* hidream_load_balancing_loss_weight flow_beta_schedule_* flux_guidance_min "
             "flux_guidance_max conditioning_multidataset_sampling i_know_what_i_am_doing"
         ),
