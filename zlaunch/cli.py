@@ -361,6 +361,8 @@ def sample(
     seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="For an image's noise.")] = 0,
     steps: Annotated[int | None, typer.Option(min=1, max=999, help="An image's denoising steps.")] = None,
     guidance: Annotated[float | None, typer.Option(min=0, max=100, help="An image's guidance scale.")] = None,
+    negative: Annotated[str | None, typer.Option(metavar="TEXT", help="An image's negative prompt.")] = None,
+    size: Annotated[str | None, typer.Option(metavar="WxH", help="An image's size, such as 832x1216.")] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 256,
     trust_remote_code: TrustRemoteCode = False,
     debug: Debug = False,
@@ -377,7 +379,7 @@ def sample(
             from zlaunch.generate.command import Request, run_sample
             from zlaunch.rescue import ExportOptions
 
-        request = Request(prompt, prompts, system, image, out, seed, steps, guidance, max_new_tokens)
+        request = Request(prompt, prompts, system, image, out, seed, steps, guidance, max_new_tokens, negative, size)
         run_sample(path, request, ExportOptions(base=base, trust_remote_code=trust_remote_code), stream, notes)
 
 

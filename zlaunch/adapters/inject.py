@@ -17,7 +17,8 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from zlaunch.adapters.dora import magnitudes_as_placeholders, with_magnitudes
-from zlaunch.adapters.methods import ADAPTER, method_of
+from zlaunch.adapters.lokr import make_trainable
+from zlaunch.adapters.methods import ADAPTER, adapter_layers, is_adapter_tensor, layers_pattern, method_of
 from zlaunch.adapters.selection import ends_in, guess, matched_by_patterns, names_layer, no_match, short_names
 from zlaunch.errors import UsageError, some_of
 from zlaunch.models.component import Component, make_placeholder
@@ -29,6 +30,7 @@ from zlaunch.tensors.reader import known_shapes
 
 _TARGETS = "lora.targets"
 _ALSO_TRAIN = "lora.also_train"
+_CONVOLUTION_BLOCKS = ("ResnetBlock2D", "Downsample2D", "Upsample2D")
 
 
 def add_peft_adapter(base: Pretrained, lora: LoraSpec, task_type: str | None, left_alone: list[str]) -> Component:
@@ -106,11 +108,16 @@ def add_diffusers_lora(models: Mapping[str, nn.Module], lora: LoraSpec, seed: in
             known = short_names(every)
             refusal = f"no layer that trains is named {target}. {guess(target, known)}There are {some_of(known, 40)}."
             raise UsageError(refusal, _TARGETS)
+    if lora.conv_rank and not any(set(convolution_layers(models[part])) & set(by_part[part]) for part in models):
+        raise UsageError("nothing that trains has blocks of convolutions, as a UNet does. Remove it.", "lora.conv_rank")
     for part, layers in by_part.items():
         if lora.targets == [EVERY_LINEAR_LAYER]:
             chosen = [name for name, layer in layers.items() if isinstance(layer, nn.Linear)]
         else:
             chosen = [name for name in layers if any(names_layer(target, name) for target in lora.targets)]
+        if lora.conv_rank:
+            wanted = {*chosen, *convolution_layers(models[part])}
+            chosen = [name for name in layers if name in wanted]
         if not chosen:
             choices = some_of(short_names(layers), 40)
             raise UsageError(f"none of them is a layer of the {part}. Add some of {choices}.", _TARGETS)
@@ -119,16 +126,35 @@ def add_diffusers_lora(models: Mapping[str, nn.Module], lora: LoraSpec, seed: in
 
 def adapt_layers(model: nn.Module, layers: list[str], lora: LoraSpec, seed: int, has_values: bool = True) -> None:
     """Adapts exactly these layers of a pipeline's part."""
-    if lora.method != "lora":
+    if lora.method == "dora":
         raise UsageError(
-            f"a diffusion model takes a plain LoRA: zlaunch can't write {lora.method} so that ComfyUI is sure to "
-            "compute what was trained. Remove it.",
+            f"a diffusion model takes a plain LoRA or a LoKr: zlaunch can't write {lora.method} so that ComfyUI is "
+            "sure to compute what was trained. Remove it.",
             "lora.method",
         )
     torch.manual_seed(seed)
     config = method_of(lora).config(lora, target_modules=layers)
+    if lora.conv_rank and (convolutions := [name for name in layers if is_convolution(model.get_submodule(name))]):
+        config.rank_pattern = {layers_pattern(convolutions): lora.conv_rank}
+        config.alpha_pattern = {layers_pattern(convolutions): lora.conv_alpha or lora.conv_rank}
     inject_adapter_in_model(config, model, low_cpu_mem_usage=not has_values)
     _fill_meta_with_zeros(model)
+    if lora.method == "lokr":
+        for layer in adapter_layers(model).values():
+            make_trainable(layer)
+
+
+def convolution_layers(model: nn.Module) -> list[str]:
+    """The layers that `lora.conv_rank` adds. As in kohya, all those of a UNet's residual and scaling blocks."""
+    blocks = {name: block for name, block in model.named_modules() if type(block).__name__ in _CONVOLUTION_BLOCKS}
+    inside = (item for name, block in blocks.items() for item in block.named_modules(prefix=name))
+    layers = (name for name, layer in inside if isinstance(layer, nn.Linear | nn.Conv2d))
+    return [name.removesuffix(".base_layer") for name in layers if not is_adapter_tensor(name)]
+
+
+def is_convolution(layer: nn.Module) -> bool:
+    """Whether `lora.conv_rank` is this layer's rank. A convolution of 1 x 1 is a linear layer."""
+    return isinstance(layer, nn.Conv2d) and layer.kernel_size != (1, 1)
 
 
 def _fill_meta_with_zeros(model: nn.Module) -> None:
@@ -181,7 +207,8 @@ def inherit_lora_settings(
         ("also_train", trains_the_same, some_of(whole) or "none"),
     ):
         if not agrees:
-            raise UsageError(f"the adapter of lora.init decides this, and has {decided}. Remove it.", f"lora.{key}")
+            shown = "none" if decided is None else decided
+            raise UsageError(f"the adapter of lora.init decides this, and has {shown}. Remove it.", f"lora.{key}")
     return lora.but(**shape, alpha=alpha, targets=targets, also_train=whole)
 
 

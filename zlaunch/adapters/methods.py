@@ -2,12 +2,14 @@
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from peft import LoraConfig
+from peft import LoKrConfig, LoraConfig
+from peft.tuners.lokr import LoKrLayer
 from peft.tuners.lora import LoraLayer
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
@@ -29,15 +31,29 @@ class Method:
     followed: Set[str]  # the keys of a saved config that are passed on to peft, beyond those of every method
     ignored: Set[str]  # the keys that a trained adapter does not depend on
     flag: str | None = None  # the key that marks it, where it is a variant of another row with its `peft_type`
+    alpha_key: str = "lora_alpha"  # in its config, and in its layers
+    is_for_pipelines: bool = False  # True where no other model takes it
 
     def config(self, lora: LoraSpec, **options: Any) -> Any:
         """The peft config of a new adapter."""
         return self.config_class(**self.settings(lora), **{self.dropout_key: lora.dropout}, **options)
 
+    def saved_settings(self, lora: LoraSpec, layers: Mapping[str, Any]) -> dict[str, Any]:
+        """The config that gives these adapted layers back. It has few keys, so that an older peft knows them all."""
+        ranks = {name: layer.r[ADAPTER] for name, layer in layers.items()}
+        alphas = {name: getattr(layer, self.alpha_key)[ADAPTER] for name, layer in layers.items()}
+        patterns = {"rank_pattern": patterns_for(ranks, lora.rank), "alpha_pattern": patterns_for(alphas, lora.alpha)}
+        return self.settings(lora) | {"target_modules": list(layers)} | {k: v for k, v in patterns.items() if v}
+
 
 def _lora_settings(lora: LoraSpec) -> dict[str, Any]:
     """It names no key that it does not need, so that an older peft knows them all."""
     return {"r": lora.rank, "lora_alpha": lora.alpha} | ({"use_rslora": True} if lora.rslora else {})
+
+
+def _lokr_settings(lora: LoraSpec) -> dict[str, Any]:
+    """It starts as in LyCORIS, for which recipes have their learning rates."""
+    return {"r": lora.rank, "alpha": lora.alpha, "decompose_factor": lora.factor or -1, "init_weights": "lycoris"}
 
 
 _LORA = Method(
@@ -55,7 +71,20 @@ _LORA = Method(
 METHODS = {
     "lora": _LORA,
     "dora": replace(_LORA, settings=lambda lora: _lora_settings(lora) | {"use_dora": True}, flag="use_dora"),
-}
+    "lokr": Method(
+        "LOKR",
+        LoKrConfig,
+        LoKrLayer,
+        settings=_lokr_settings,
+        dropout_key="rank_dropout",
+        followed={
+            "r", "alpha", "rank_pattern", "alpha_pattern", "decompose_factor", "decompose_both", "use_effective_conv2d",
+        },
+        ignored={"init_weights", "module_dropout", "rank_dropout_scale"},
+        alpha_key="alpha",
+        is_for_pipelines=True,
+    ),
+}  # fmt: skip
 
 # A pattern for the attributes in which an adapted layer holds the adapter's tensors, such as `lora_A`.
 TENSOR_NAMES = "|".join(
@@ -71,6 +100,22 @@ def method_of(lora: LoraSpec) -> Method:
 def scale_of(lora: LoraSpec) -> float:
     """What B @ A is multiplied by."""
     return (lora.alpha or 0) / (math.sqrt(lora.rank) if lora.rslora else lora.rank)
+
+
+def layers_pattern(names: Iterable[str]) -> str:
+    """A pattern with which peft finds exactly these layers. It would take a plain name for an ending."""
+    return f"^({'|'.join(map(re.escape, names))})"
+
+
+def patterns_for(values: Mapping[str, float], usual: float | None = None) -> dict[str, float]:
+    """peft's `rank_pattern` or `alpha_pattern`, for the layers whose value is not the usual one.
+
+    peft tries every pattern on every layer, so there is one for each value.
+    """
+    layers = defaultdict(list)
+    for name, value in values.items():
+        layers[value].append(name)
+    return {layers_pattern(names): value for value, names in layers.items() if value != usual}
 
 
 def plus_ratios(models: Iterable[nn.Module], ratio: float | None) -> dict[torch.Tensor, float]:

@@ -13,10 +13,12 @@ import torch
 from peft import LoraConfig, get_peft_model, inject_adapter_in_model, set_peft_model_state_dict
 from peft.tuners.lora import ParamWrapper
 from peft.tuners.tuners_utils import check_target_module_exists
+from safetensors.torch import save_file
 from torch import nn
 
 from zlaunch.adapters.dora import magnitudes_as_placeholders
 from zlaunch.adapters.inject import adapted_component
+from zlaunch.adapters.lora_files import DENOISERS, LOADER_ERRORS, add_lora_file
 from zlaunch.adapters.methods import (
     ADAPTER,
     adapted_layers,
@@ -27,8 +29,9 @@ from zlaunch.adapters.methods import (
 )
 from zlaunch.adapters.selection import ends_in, renamer
 from zlaunch.adapters.token_rows import SavedRows
-from zlaunch.cache import digest_of
+from zlaunch.cache import cache_folder, digest_of
 from zlaunch.errors import UsageError, in_one_line, some_of
+from zlaunch.files import atomic_write
 from zlaunch.models.component import Component, trainable
 from zlaunch.models.naming import TransformersNaming
 from zlaunch.models.pretrained import Pretrained
@@ -41,8 +44,6 @@ if TYPE_CHECKING:
 ADAPTER_FILE = "adapter_model.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
 PEFT_PREFIX = "base_model.model."
-LORA_SETTINGS = "lora_adapter_metadata"  # the key of the config in the header of a diffusers LoRA
-_DENOISERS = ("unet", "transformer")
 _ROWS_KEY = ".token_adapter.trainable_tokens_delta"
 _ROWS = "trainable_token_indices"  # `SavedAdapter.token_rows` reads it, so it is not passed on to peft.
 
@@ -221,18 +222,18 @@ def add_saved_adapter(
     return adapted_component(base, _wrapped(base.module, peft_config(settings, **changes)))
 
 
-def peft_config(settings: dict[str, Any], **changes: Any) -> Any:
+def peft_config(settings: dict[str, Any], for_pipeline: bool = False, **changes: Any) -> Any:
     """The config that the values of an adapter_config.json describe, without dropout."""
     method = saved_method(settings)
-    if (names := unsupported(settings)) or not method:
+    if (names := unsupported(settings, for_pipeline)) or not method:
         raise UsageError(f"this adapter uses {some_of(names)}, which zlaunch can't merge or train. Use peft for that.")
     followed = {name: value for name, value in settings.items() if name in _FOLLOWED or name in method.followed}
     return method.config_class(**followed | changes)
 
 
-def unsupported(settings: dict[str, Any]) -> list[str]:
+def unsupported(settings: dict[str, Any], for_pipeline: bool = False) -> list[str]:
     """The settings that make this more than a known method on the stored base. One that is not known here counts."""
-    if not (method := saved_method(settings)):
+    if not (method := saved_method(settings)) or (method.is_for_pipelines and not for_pipeline):
         return [f"peft_type {settings.get('peft_type')}"]
     known = {*_FOLLOWED, *_IGNORED, _ROWS, *method.followed, *method.ignored, method.dropout_key}
     found = [name for name, value in settings.items() if value and name not in known]
@@ -244,46 +245,51 @@ def name_in_base(key: str) -> str:
     return key.removeprefix(PEFT_PREFIX).replace(".token_adapter.base_layer.", ".").replace(".base_layer.", ".")
 
 
-def read_diffusers_lora(base: "PipelineFolder", folder: Path) -> dict[str, StoredModel]:
-    """The parts that a diffusers LoRA adapts, with it on them. The stock loaders know the community's key names.
+def read_diffusers_lora(base: "PipelineFolder", path: Path) -> dict[str, StoredModel]:
+    """The unloaded parts that a LoRA adapts, with it on them.
 
-    `folder` has a LoRA file, a peft adapter of the denoiser, or one in a subfolder for each part.
+    `path` is a LoRA file, or a folder with one, with a peft adapter of the denoiser, or with a subfolder for each part.
     """
-    names = [name for name in base.parts if name in _DENOISERS or name.startswith("text_encoder")]
+    names = [name for name in base.parts if name in DENOISERS or name.startswith("text_encoder")]
     models = {name: base.model(name, torch.float32) for name in names}
     modules = {name: model.module for name, model in models.items()}
-    apart = {name: folder / ("" if name in _DENOISERS else name) / ADAPTER_FILE for name in names}
-    files = [path for path in (folder / LORA_FILE, *apart.values()) if path.exists()]
+    main = path / LORA_FILE if path.is_dir() else path
+    apart = {name: path / ("" if name in DENOISERS else name) / ADAPTER_FILE for name in names}
+    files = [file for file in (main, *apart.values()) if file.exists()]
     try:
-        if folder / LORA_FILE in files:
-            pipeline = base.assemble(modules | {"scheduler": base.load("scheduler")})
-            pipeline.load_lora_weights(folder, weight_name=LORA_FILE, adapter_name=ADAPTER)
+        if main in files:
+            add_lora_file(base.assemble(modules | {"scheduler": base.load("scheduler")}), main)
         for name, file in apart.items():
             if file in files:
-                inject_adapter_in_model(peft_config(SavedAdapter(file.parent).settings), modules[name])
-                set_peft_model_state_dict(modules[name], dict(streamed(WeightFiles(file.parent, (file.name,)))))
-    except (ValueError, RuntimeError, KeyError, IndexError, AttributeError) as error:
+                add_peft_folder(modules[name], file.parent)
+    except LOADER_ERRORS as error:
         raise DoesNotFit(f"the LoRA does not fit this pipeline: {in_one_line(error)}") from error
 
     loaded = [value for name, value in nn.ModuleDict(modules).named_parameters() if is_adapter_tensor(name)]
-    stored = [item for path in files for item in WeightFiles(path.parent, (path.name,)).layout.items()]
+    stored = [item for file in files for item in WeightFiles(file.parent, (file.name,)).layout.items()]
     size = sum(math.prod(info.shape) for key, info in stored if not key.endswith("alpha"))
     if not loaded or any(value.is_meta for value in loaded) or sum(value.numel() for value in loaded) < size:
         raise DoesNotFit("the LoRA does not fit this pipeline: the stock loader leaves some of it out.")
+    for model in models.values():
+        layers = adapter_layers(model.module)
+        if fused := [name for name, layer in layers.items() if not model.has_tensor(layer.get_base_layer().weight)]:
+            raise DoesNotFit(f"the LoRA is on layers that this pipeline stores in pieces, such as {fused[0]}.")
     return {name: model for name, model in models.items() if adapter_layers(model.module)}
 
 
-def rank_and_alpha(models: dict[str, StoredModel]) -> tuple[int, float]:
-    """The one rank and alpha of what `read_diffusers_lora` has read."""
-    layers = [layer for model in models.values() for layer in adapter_layers(model.module).values()]
-    shapes = {(layer.r[ADAPTER], round(layer.scaling[ADAPTER] * layer.r[ADAPTER], 9)) for layer in layers}
-    if len(shapes) > 1 or any(layer.lora_variant or layer.lora_bias[ADAPTER] for layer in layers):
-        raise UsageError(
-            "its layers differ in rank or alpha, or have DoRA or biases, and a diffusion run trains one plain LoRA. "
-            "Merge it with zlaunch export --merge, and train on that pipeline."
-        )
-    ((rank, alpha),) = shapes
-    return rank, int(alpha) if alpha == int(alpha) else alpha
+def add_peft_folder(model: nn.Module, folder: Path) -> None:
+    inject_adapter_in_model(peft_config(SavedAdapter(folder).settings, for_pipeline=True), model)
+    set_peft_model_state_dict(model, dict(streamed(WeightFiles(folder, (ADAPTER_FILE,)))))
+
+
+def cached_values(values: Mapping[str, torch.Tensor]) -> dict[str, str]:
+    """Writes an adapter's tensors to the cache, for the ranks. Returns the file and the digest of its content."""
+    values = {name: value.contiguous() for name, value in values.items()}
+    digest = digest_of(sorted((name, checksum(value)) for name, value in values.items()))
+    path = cache_folder() / "adapters" / f"{digest}.safetensors"
+    with atomic_write(path) as draft:
+        save_file(values, draft)
+    return {"values": str(path), "digest": digest}
 
 
 class Merge:

@@ -77,6 +77,12 @@ def lora_loadable_parts(pipeline_class: Any) -> list[str]:
     return pipeline_class._lora_loadable_modules
 
 
+def guides_at(pipeline: Any, scale: float) -> bool:
+    """Whether a diffusers pipeline runs classifier-free guidance at this scale. It says so only during a call."""
+    pipeline._guidance_scale = scale
+    return bool(getattr(pipeline, "do_classifier_free_guidance", scale > 1))
+
+
 def configure_scheduler(scheduler: Any, **settings: Any) -> None:
     """Changes a diffusers scheduler's config. `from_config` would reset the keys that began at their defaults."""
     scheduler.register_to_config(**settings, _use_default_values=[])

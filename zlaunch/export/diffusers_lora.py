@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from zlaunch.adapters.lora_files import DENOISERS, LOADER_ERRORS, LORA_SETTINGS, add_lora_file
 from zlaunch.adapters.methods import ADAPTER, adapter_layers, is_adapter_tensor, method_of, scale_of
-from zlaunch.adapters.saved import ADAPTER_FILE, LORA_SETTINGS, PEFT_PREFIX, name_in_base
+from zlaunch.adapters.saved import ADAPTER_FILE, PEFT_PREFIX, name_in_base
 from zlaunch.compat.huggingface import lora_loadable_parts
 from zlaunch.errors import UsageError, some_of
 from zlaunch.export.peft import PeftFormat
@@ -47,6 +48,12 @@ class DiffusersLoraFormat(Format):
         save_tensors(folder / LORA_FILE, self.layout, values, math.inf, self._metadata)
 
     def loading(self, path: Path) -> list[str]:
+        if any(".lokr_" in key for key in self.layout):  # Few pipelines take one, and every denoiser does.
+            parts = [part for part in DENOISERS if any(key.startswith(f"{part}.") for key in self.layout)]
+            arguments = "{!r}, prefix={!r}, weight_name={!r}"
+            return [
+                f"pipeline.{part}.load_lora_adapter({arguments.format(str(path), part, LORA_FILE)})" for part in parts
+            ]
         return [f"pipeline.load_lora_weights({str(path)!r}, weight_name={LORA_FILE!r})"]
 
 
@@ -109,16 +116,18 @@ class PipelineLora(Format):
         self._base = base
         self._models = models
         self._base_loading = base_loading
-        layers = {part: list(adapter_layers(model.module)) for part, model in models.items()}
-        # A config has few keys, so that an older peft knows them all.
+        self._is_lokr = lora.method == "lokr"
+        layers = {part: adapter_layers(model.module) for part, model in models.items()}
         method = method_of(lora)
-        settings = {part: method.settings(lora) | {"target_modules": layers[part]} for part in models if layers[part]}
+        settings = {part: method.saved_settings(lora, layers[part]) for part in models if layers[part]}
+        self._scales = _scales({part: model.module for part, model in models.items()})
         self.layout = {
             _key(part, name): TensorInfo(tuple(parameter.shape), PRECISIONS[precision])
             for part in settings
             for name, parameter in trainable(models[part].module).items()
         }
-        self._apart = [part for part in settings if part not in lora_loadable_parts(base.pipeline_class)]
+        loadable = DENOISERS if self._is_lokr else lora_loadable_parts(base.pipeline_class)
+        self._apart = [part for part in settings if part not in loadable]
         self._files: dict[Path, Format] = {}
         if in_file := {part: config for part, config in settings.items() if part not in self._apart}:
             self._files[Path(LORA_FILE)] = DiffusersLoraFormat(self._stored_layout(in_file), in_file, {})
@@ -143,15 +152,14 @@ class PipelineLora(Format):
         scheduler = self._base.load("scheduler")
         try:
             if Path(LORA_FILE) in self._files:
-                pipeline = self._base.assemble(parts | {"scheduler": scheduler})
-                pipeline.load_lora_weights(folder, weight_name=LORA_FILE, adapter_name=ADAPTER)
+                add_lora_file(self._base.assemble(parts | {"scheduler": scheduler}), folder / LORA_FILE)
             for part in self._apart:
                 parts[part].load_adapter(str(folder / part), ADAPTER)
-        except (ValueError, RuntimeError, KeyError, IndexError) as error:
+        except LOADER_ERRORS as error:
             raise VerificationError(f"the stock loader refuses it ({str(error)[:300]})") from error
-        for name, layer in adapter_layers(nn.ModuleDict(parts)).items():
-            if layer.scaling[ADAPTER] != self.scale:
-                raise VerificationError(f"the stock loader scales {name} by {layer.scaling[ADAPTER]}")
+        for name, scale in _scales(parts).items():
+            if scale != self._scales.get(name, scale):
+                raise VerificationError(f"the stock loader scales {name} by {scale}")
         files = {file: WeightFiles(folder / file.parent, (file.name,)) for file in self._files}
         saved = {key: files[self._file_of(key)].read(self._stored_key(key)) for key in self.layout}
         _check_loaded(_adapter_tensors(parts), saved, exactly=True)
@@ -214,7 +222,11 @@ class ComfyuiLora(Format):
 
 def _key(part: str, parameter: str) -> str:
     """Files leave out the adapter's name."""
-    return f"{part}.{parameter}".replace(f".{ADAPTER}.", ".")
+    return f"{part}.{parameter}".replace(f".{ADAPTER}.", ".").removesuffix(f".{ADAPTER}")
+
+
+def _scales(parts: Mapping[str, nn.Module]) -> dict[str, float]:
+    return {name: layer.scaling[ADAPTER] for name, layer in adapter_layers(nn.ModuleDict(parts)).items()}
 
 
 def _adapter_tensors(parts: Mapping[str, nn.Module]) -> dict[str, torch.Tensor]:

@@ -1,6 +1,7 @@
 """The ways to ask a result: one prompt, a file of them, or a chat. Only answers go to stdout, so they can be piped."""
 
 import json
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -45,12 +46,16 @@ class Request:
     steps: int | None
     guidance: float | None
     max_new_tokens: int
+    negative: str | None = None
+    size: str | None = None
 
 
 class _Asked(NamedTuple):
     prompt: str
     system: str | None
     where: str = ""  # in the file of prompts
+    negative: str | None = None
+    size: str | None = None
 
 
 def run_sample(path: Path, request: Request, options: ExportOptions, out: TextIO, notes: TextIO) -> None:
@@ -65,21 +70,27 @@ def run_sample(path: Path, request: Request, options: ExportOptions, out: TextIO
 
 def _asked(request: Request) -> list[_Asked]:
     if not request.prompts:
-        return [] if request.prompt is None else [_Asked(request.prompt, request.system)]
+        return (
+            []
+            if request.prompt is None
+            else [_Asked(request.prompt, request.system, "", request.negative, request.size)]
+        )
     if not paths.exists(str(request.prompts)) or not request.prompts.is_file():
         raise UsageError(f"--prompts: there is no file {request.prompts}.")
     asked = []
     for where, row in read_file(request.prompts, _HEADER):
         cells = {folded(name): value for name, value in row.items()} if isinstance(row, dict) else {}
         try:
-            prompt, text, system = (text_of(cells.get(name), name) for name in (*_PROMPT_COLUMNS, "system"))
+            names = (*_PROMPT_COLUMNS, "system", "negative", "negative_prompt", "size")
+            prompt, text, system, negative, negative_prompt, size = (text_of(cells.get(name), name) for name in names)
         except BadRow as error:
             raise UsageError(f"{where}: {error}") from None
         if not (prompt or text).strip():
             raise UsageError(f"{where}: this row has no `prompt`. Add one.")
         if unread := [name for name in _UNREAD_COLUMNS if not is_empty(cells.get(name))]:
             raise UsageError(f"{where}: --prompts can't pass on `{unread[0]}`. Give the file to `zlaunch eval`.")
-        asked.append(_Asked(prompt or text, system or request.system, where))
+        negatives = negative or negative_prompt or request.negative
+        asked.append(_Asked(prompt or text, system or request.system, where, negatives, size or request.size))
     if not asked:
         raise UsageError(f"{request.prompts} has no prompts. Write one on each line.")
     return asked
@@ -98,18 +109,29 @@ def _draw(
         raise UsageError("--out names one image, and there are several prompts. Remove it, for sample-N.png.")
     if request.out and request.out.suffix.lower() not in _IMAGE_FORMATS:
         raise UsageError(f"--out is for an image here, so its name must end in one of {', '.join(_IMAGE_FORMATS)}.")
+    asked = [one._replace(size=_checked_size(one.size, one.where or "--size")) for one in asked]
     with _progress_on(notes) as progress:
         pipeline = images.load_pipeline(result, options, progress)
     for one in asked:
         with _progress_on(notes) as progress:
             progress.stage("Drawing")
-            image = images.generate_image(pipeline, result, one.prompt, request.seed, request.steps, request.guidance)
+            image = images.generate_image(
+                pipeline, result, one.prompt, request.seed, request.steps, request.guidance, one.negative, one.size
+            )
         file = request.out or first_free(lambda number: Path(f"sample-{number}.png"))
         with _writing(file), file.open("wb" if request.out else "xb") as opened:
             image.save(opened, _IMAGE_FORMATS[file.suffix.lower()])
         _say(str(file), out)
     if (not request.steps or request.guidance is None) and images.may_need_other_settings(pipeline, result, options):
         _say(_MAY_BE_DISTILLED, notes)
+
+
+def _checked_size(size: str | None, where: str) -> str | None:
+    if size is None:
+        return None
+    if not (found := re.fullmatch(r"\s*([1-9][0-9]{0,3})\s*[xX*\u00d7]\s*([1-9][0-9]{0,3})\s*", size)):
+        raise UsageError(f"{where}: {size[:40]} is no size. Give the width and the height, such as 832x1216.")
+    return "x".join(found.groups())
 
 
 def _answer(
@@ -119,6 +141,8 @@ def _answer(
 
     if request.steps or request.guidance is not None:
         raise UsageError(f"{result.folder} draws no images. Remove --steps and --guidance.")
+    if request.negative or request.size:
+        raise UsageError(f"{result.folder} draws no images. Remove --negative and --size.")
     if request.out and not asked:
         raise UsageError("A chat writes no file. Remove --out, or give a PROMPT or --prompts.")
     image = open_prompt_image(request.image) if request.image else None

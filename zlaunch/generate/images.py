@@ -1,4 +1,4 @@
-"""Generates an image from a pipeline or its LoRA, with the settings of its run's samples. diffusers alone loads it."""
+"""Generates an image from a pipeline or its LoRA, with the settings of its run's samples."""
 
 import inspect
 from pathlib import Path
@@ -10,6 +10,7 @@ from huggingface_hub.repocard import metadata_load
 from peft import PeftModel
 from PIL.Image import Image
 
+from zlaunch.adapters.lora_files import LOADER_ERRORS, add_lora_file
 from zlaunch.adapters.methods import is_adapter_tensor
 from zlaunch.adapters.saved import ADAPTER_FILE
 from zlaunch.errors import UsageError, in_one_line
@@ -21,9 +22,11 @@ from zlaunch.progress import Progress
 from zlaunch.rescue import ExportOptions
 from zlaunch.rescue.base import base_of, require_base
 from zlaunch.rescue.export import base_of_run
+from zlaunch.spec import Spec
 from zlaunch.spec.schema import ModelSpec
 from zlaunch.tasks.diffusion.families import FAMILIES
 from zlaunch.tasks.diffusion.family import Family
+from zlaunch.tasks.diffusion.samples import check_size, parsed_size, why_negative_is_ignored
 from zlaunch.tensors.reader import LORA_FILE
 
 
@@ -61,28 +64,54 @@ def generate_image(
     seed: int,
     steps: int | None = None,
     guidance: float | None = None,
+    negative: str | None = None,
+    size: str | None = None,
 ) -> Image:
+    """What is None is as in the samples of the result's run, or else as the model has it."""
     family = FAMILIES.get(type(pipeline).__name__)
+    known = inspect.signature(pipeline.__call__).parameters
+    spec = result.record.parsed_spec if family and result.record else None
+    sides = parsed_size(size)
     options: dict[str, Any] = {}
-    if family and result.record:
-        spec = result.record.parsed_spec
+    if family and sides:
+        base = PipelineFolder(Path(pipeline.name_or_path))
+        check_size(sides, family(base, Spec(task="diffusion", output=".")))
+    if family and spec:
+        side = spec.data.largest_resolution
+        sides = sides or parsed_size(spec.eval.size) or ((side, side) if side else None)
         options = {
-            "width": spec.data.largest_resolution,
-            "height": spec.data.largest_resolution,
             "max_sequence_length": spec.data.max_length,
             "guidance_scale": spec.train.guidance,
-        }
+        } | family.clip_skip_arguments(pipeline, spec.model.clip_skip)
     if family:
         usual_steps, usual_guidance = _sampling(pipeline, result, family)
-        steps = steps or usual_steps
         guidance = usual_guidance if guidance is None else guidance
-    guidance_argument = family.guidance_argument if family else "guidance_scale"
-    options |= {"num_inference_steps": steps, guidance_argument: guidance}
-    if guidance_argument == "true_cfg_scale":
-        options["negative_prompt"] = ""  # with none, the pipeline passes over the scale
-    known = inspect.signature(pipeline.__call__).parameters
+        options |= family.sampling_arguments(pipeline, sides, steps or usual_steps, guidance)
+    else:
+        width, height = sides or (None, None)
+        options |= {"width": width, "height": height, "num_inference_steps": steps, "guidance_scale": guidance}
+    argument = family.guidance_argument if family else "guidance_scale"
+    if guidance is None:
+        guidance = known[argument].default if argument in known else 0
+    ignored = why_negative_is_ignored(pipeline, argument, guidance or 0)
+    if negative and ignored:
+        raise UsageError(f"The negative prompt would change nothing: {ignored}. Remove it.")
+    if not ignored:
+        negative = spec.eval.negative if spec and negative is None else negative
+        options |= _negative_arguments(pipeline, negative, options.get("max_sequence_length"))
     options = {name: value for name, value in options.items() if name in known and value is not None}
     return pipeline(prompt=prompt, generator=torch.Generator().manual_seed(seed), **options).images[0]
+
+
+def _negative_arguments(pipeline: Any, negative: str | None, max_length: int | None) -> dict[str, Any]:
+    known = inspect.signature(pipeline.__call__).parameters
+    if not negative:  # Without an empty one, a pipeline passes over its `true_cfg_scale`.
+        return {"negative_prompt": ""} if "true_cfg_scale" in known else {}
+    if "negative_prompt" in known:
+        return {"negative_prompt": negative}
+    length = {"max_sequence_length": max_length} if max_length else {}
+    with torch.no_grad():
+        return {"negative_prompt_embeds": pipeline.encode_prompt(negative, **length)[0]}
 
 
 def may_need_other_settings(pipeline: Any, result: LoadableResult, options: ExportOptions) -> bool:
@@ -101,11 +130,11 @@ def may_need_other_settings(pipeline: Any, result: LoadableResult, options: Expo
     return _sampling(pipeline, result, family) == family.default_sampling(base)
 
 
-def _sampling(pipeline: Any, result: LoadableResult, family: type[Family]) -> tuple[int | None, float | None]:
+def _sampling(pipeline: Any, result: LoadableResult, family: type[Family]) -> tuple[int, float]:
     """The steps and the guidance of the result's run, or else the model's usual ones."""
     settings = result.record.parsed_spec.eval if result.record else None
     if settings and settings.inference_steps:
-        return settings.inference_steps, settings.guidance
+        return settings.inference_steps, settings.guidance or 0
     return family.default_sampling(PipelineFolder(Path(pipeline.name_or_path)))
 
 
@@ -113,12 +142,14 @@ def _add_lora(pipeline: Any, result: LoadableResult, denoiser: str) -> None:
     folder = result.folder
     file = result.tensors.origin if result.tensors else folder / LORA_FILE
     peft_folders = {path.parent.name: path.parent for path in folder.glob(f"text_encoder*/{ADAPTER_FILE}")}
+    if result.tensors and result.tensors.stands_alone:
+        peft_folders = {}
     is_peft_file = file.name.startswith("adapter_model")
     if is_peft_file:
         peft_folders[file.parent.name if file.parent.name.startswith("text_encoder") else denoiser] = file.parent
     try:
         if not is_peft_file:
-            pipeline.load_lora_weights(file.parent, weight_name=file.name)
+            add_lora_file(pipeline, file)
         for name, adapter in peft_folders.items():
             if name == denoiser:
                 PeftModel.from_pretrained(getattr(pipeline, name), adapter)
@@ -127,7 +158,7 @@ def _add_lora(pipeline: Any, result: LoadableResult, denoiser: str) -> None:
         models = [part for part in pipeline.components.values() if isinstance(part, torch.nn.Module)]
         if not any(is_adapter_tensor(name) for model in models for name, _ in model.named_parameters()):
             raise ValueError("none of its layers is in the pipeline")
-    except (ValueError, RuntimeError, KeyError, IndexError, AttributeError) as error:
+    except LOADER_ERRORS as error:
         raise UsageError(
             f"The LoRA does not fit this {type(pipeline).__name__} ({in_one_line(error)}). Give its base with --base."
         ) from error

@@ -100,7 +100,7 @@ def export_adapter(
         parts = sorted({key.partition(".")[0] for key in layout}) if tensors.lacks_alpha else []
         settings = {part: _settings_from_shapes(layout, f"{part}.", options.alpha) for part in parts}
         lora = DiffusersLoraFormat(layout, settings, tensors.metadata)
-        side_files = SideFiles([(tensors.folders[0], ["text_encoder*/adapter_*"])])
+        side_files = SideFiles([] if tensors.stands_alone else [(tensors.folders[0], ["text_encoder*/adapter_*"])])
         return save_result(lora, streamed(tensors.weights), out, side_files=side_files)
     return save_result(_RescuedAdapter(tensors, layout, options, progress, check), streamed(tensors.weights), out)
 

@@ -12,8 +12,9 @@ from typing import Any, Literal
 
 import torch
 
+from zlaunch.adapters.lora_files import LORA_SETTINGS
 from zlaunch.adapters.methods import ADAPTER_KEY, TENSOR_NAMES, adapted_layers
-from zlaunch.adapters.saved import ADAPTER_CONFIG, LORA_SETTINGS, PEFT_PREFIX
+from zlaunch.adapters.saved import ADAPTER_CONFIG, PEFT_PREFIX
 from zlaunch.errors import UsageError, some_of
 from zlaunch.tensors.checkpoint import Checkpoint
 from zlaunch.tensors.reader import LORA_FILE, TensorReader, WeightFiles, file_fault, header_of
@@ -29,12 +30,14 @@ _ADAPTER_NAME = re.compile(
     rf"(?P<tensor>\.(?:{TENSOR_NAMES}|trainable_tokens_delta))"
     r"\.(?!(?:weight|bias)$)(?P<name>[^.]+)|\.modules_to_save\.(?P<whole>[^.]+)"
 )
-_OF_A_PIPELINE = re.compile(r"(unet|text_encoder\w*|diffusion_model)\.|transformer\.(?!h\.|blocks\.)|lora_(unet|te)")
+_OF_A_PIPELINE = re.compile(
+    r"(unet|text_encoder\w*|diffusion_model)\.|transformer\.(?!h\.|blocks\.)|lora_(unet|te|transformer)|lycoris_"
+)
 _DENOISERS = {
     "unet": ("down_blocks.", "mid_block.", "up_blocks."),
     "transformer": ("transformer_blocks.", "single_transformer_blocks.", "noise_refiner.", "context_refiner."),
 }
-_PARTS = ("unet.", "transformer.", "text_encoder", "diffusion_model.", "lora_")
+_PARTS = ("unet.", "transformer.", "text_encoder", "diffusion_model.", "lora_", "lycoris_")
 _KOHYA_KEY = re.compile(r"(?<![^.])lora_(unet|te[0-9]*)_")
 _BLOCKS = tuple(start for starts in _DENOISERS.values() for start in starts)
 _AROUND_A_PART = re.compile(
@@ -77,7 +80,13 @@ class FoundTensors:
 
     @property
     def described(self) -> str:
-        return f"{KINDS[self.kind]} with {len(self.weights.layout):,} tensors"
+        method = "LoKr" if any(".lokr_" in key for key in self.weights.layout) else "LoRA"
+        return f"{KINDS[self.kind].replace('LoRA', method)} with {len(self.weights.layout):,} tensors"
+
+    @property
+    def stands_alone(self) -> bool:
+        """Whether it is a pipeline's LoRA in one file, of which the adapters in the folders beside it are no part."""
+        return self.kind == "LoRA" and self.origin.suffix == ".safetensors" and self.origin.name != LORA_FILE
 
     def folder_with(self, name: str) -> Path | None:
         """The nearest of its folders that has a file of this name, which may be a pattern."""

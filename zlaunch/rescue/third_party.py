@@ -36,7 +36,7 @@ USUAL_NAMES = (ADAPTER_FILE, "adapter_model.bin", LORA_FILE, "pytorch_lora_weigh
 _FSDP_FILE = "pytorch_model_fsdp.bin"
 _SUBFOLDERS = ("adapter_model", "unet", "transformer")
 SHARD_NAME = re.compile(r"-[0-9]{5}-of-([0-9]{5})\.")
-_STARTS_AT_ZERO = re.compile(r"lora_B\.weight$|lora[_.]up\.weight$|lora_embedding_A$")
+_STARTS_AT_ZERO = re.compile(r"lora_B\.weight$|lora[_.]up\.weight$|lora_embedding_A$|lokr_w2(_b)?$")
 _HALF_OF_A_LORA = re.compile(r"lora_(embedding_)?([AB])(?=\.weight$|$)")
 
 

@@ -27,6 +27,7 @@ Numbers = dict[str, float]
 
 UNITS = tuple(dict.fromkeys(row.unit for row in (*TASKS.values(), CUSTOM_TASK)))
 LARGEST = 1e38  # as in fp32, which is what trackers keep
+NEGATIVE_PROMPT = "negative_prompt"  # the key in a sampled image's `info`
 
 
 class MetricsReader:
@@ -66,6 +67,7 @@ class SavedSample:
 
     prompt: str
     result: str | Path
+    negative: str = ""
 
 
 def sampled_steps(run: RunFolder) -> list[int]:
@@ -79,8 +81,10 @@ def samples_at(run: RunFolder, step: int) -> Iterator[SavedSample]:
             match _parsed(text):
                 case {"prompt": str(prompt), "answer": str(answer)}:
                     yield SavedSample(prompt, answer)
-                case {"prompt": str(prompt), "picture": str(name)}:
-                    yield SavedSample(prompt, run.sample_folder(step) / Path(name).name)
+                case {"prompt": str(prompt), "picture": str(name), **others}:
+                    yield SavedSample(
+                        prompt, run.sample_folder(step) / Path(name).name, str(others.get("negative", ""))
+                    )
 
 
 def processed(metrics: Numbers, unit: str) -> float:
@@ -192,6 +196,8 @@ class RunRecords(EventLog):
                 sample.save(path)
                 shown = str(path)
                 written = {"picture": str(path.relative_to(self._run.samples))}
+                if negative := sample.info.get(NEGATIVE_PROMPT):
+                    written["negative"] = negative
             append_line(self._run.sample(step), {"step": step, "prompt": prompt} | written)
             self.emit("sample", step=step, prompt=prompt, answer=shown)
 

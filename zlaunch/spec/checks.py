@@ -6,6 +6,7 @@ from pathlib import Path
 
 from zlaunch.registry import EVERY_LINEAR_LAYER
 from zlaunch.spec import paths
+from zlaunch.spec.adapter_checks import adapter_problems
 from zlaunch.spec.chat_templates import CHAT_TEMPLATES
 from zlaunch.spec.data_checks import data_problems, is_there, keyed_entries, not_found
 from zlaunch.spec.document import Key
@@ -30,6 +31,7 @@ def problems(spec: Spec) -> Problems:
     yield from _learning_rate(spec)
     yield from optimizer_problems(spec)
     yield from _other_tasks_keys(spec)
+    yield from adapter_problems(spec)
     yield from _clashes(spec)
     yield from bad_patterns(spec)
     if spec.is_custom:

@@ -162,14 +162,15 @@ class Thumbnail:
     address: str  # of the full image, from the run folder
     data: str  # a JPEG in base64
     size: tuple[int, int]
+    full_size: tuple[int, int]
 
 
 @dataclass
 class Gallery:
     """A bounded choice of the samples, by prompt and then by step."""
 
-    # A prompt that is asked twice has two rows, told apart by the number. None stands for an image that is gone.
-    rows: dict[tuple[str, int], dict[int, str | Thumbnail | None]] = field(default_factory=dict)
+    # By the prompt, its negative, and a number for one that is asked twice. None stands for an image that is gone.
+    rows: dict[tuple[str, str, int], dict[int, str | Thumbnail | None]] = field(default_factory=dict)
     steps: int = 0
     shown_steps: int = 0
     has_more_prompts: bool = False
@@ -183,7 +184,7 @@ def _gallery(run: RunFolder) -> Gallery:
         asked: Counter[str] = Counter()
         for sample in itertools.islice(samples_at(run, step), MOST_PROMPTS + 1):
             asked[sample.prompt] += 1
-            key = (sample.prompt, asked[sample.prompt])
+            key = (sample.prompt, sample.negative, asked[sample.prompt])
             result = sample.result
             if key in found.rows or len(found.rows) < MOST_PROMPTS:
                 found.rows.setdefault(key, {})[step] = result if isinstance(result, str) else _thumbnail(run, result)
@@ -208,10 +209,10 @@ def _thumbnail(run: RunFolder, path: Path) -> Thumbnail | None:
 
 
 @lru_cache(2 * MOST_PROMPTS * MOST_STEPS)
-def _small_jpeg(path: Path, _changed_at: int) -> tuple[str, tuple[int, int]]:
+def _small_jpeg(path: Path, _changed_at: int) -> tuple[str, tuple[int, int], tuple[int, int]]:
     with Image.open(path) as image:
         small = image.convert("RGB")
     small.thumbnail((THUMBNAIL_PIXELS, THUMBNAIL_PIXELS))
     data = io.BytesIO()
     small.save(data, "JPEG", quality=85, subsampling=0)
-    return base64.b64encode(data.getvalue()).decode(), small.size
+    return base64.b64encode(data.getvalue()).decode(), small.size, image.size

@@ -57,7 +57,7 @@ def derived_lines(spec_file: SpecFile, plan: Plan, task: Task, machine: Machine)
     times = 1 + plan.timetable.times_due(spec.eval.every, 0)
     evaluations = f", with {times:,} evaluations" if task.validation else ""
     about = "about " if spec.train.batch_tokens else ""
-    kind = "DoRA" if spec.lora and spec.lora.method == "dora" else "LoRA"
+    kind = {"dora": "DoRA", "lokr": "LoKr"}.get(spec.lora.method if spec.lora else "", "LoRA")
     return {
         "Model": f"{spec.model.path or spec.task}, {format_count(sizes.parameters)} parameters",
         "Trains": f"{f'a {kind} of rank {spec.lora.rank}' if spec.lora else 'in full'}: "

@@ -17,6 +17,7 @@ from zlaunch.tasks.diffusion.cache import CAPTIONS_AT_ONCE, images_at_once
 from zlaunch.tasks.diffusion.dataset import ImageDataset, ImageExample
 from zlaunch.tasks.diffusion.family import VAE
 from zlaunch.tasks.diffusion.models import CachedOutputs, PipelineModels
+from zlaunch.tasks.diffusion.samples import sample_requests
 
 GUESS_MARGIN = 1.5  # for the norms and activation functions between the layers that are counted
 VAE_BYTES = 2500  # for each pixel: four fp32 maps of 128 channels, and some to spare
@@ -67,8 +68,9 @@ def traced_activations(
     if pipeline.spec.eval.prompts or (prior and prior.count):  # Guidance runs the denoiser on two at once.
         denoising = trace(torch.no_grad()(lambda: pipeline.loss([example], CPU)), *running)
         sampling = max(trace(decode, VAE).peak, denoising.peak + _peak(denoising))
+        asked = [request.size for request in sample_requests(pipeline.spec) if request.size]
+        sampling = sampling * max(map(math.prod, [*sizes, *asked])) // (width * height)
     once[VAE] = math.ceil(once[VAE] * growth)
-    sampling = math.ceil(sampling * growth)
     return replace(
         step,
         kept=max(step.kept, encoding),

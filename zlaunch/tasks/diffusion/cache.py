@@ -38,6 +38,7 @@ from zlaunch.tasks.diffusion.encoders import EncoderOutputs
 from zlaunch.tasks.diffusion.family import VAE, Family
 from zlaunch.tasks.diffusion.models import CachedOutputs, PipelineModels
 from zlaunch.tasks.diffusion.quantization import scheme_of
+from zlaunch.tasks.diffusion.samples import SampleRequest, sample_requests
 from zlaunch.tensors.reader import checksum
 
 # With what they import, these compute every latent and text embedding.
@@ -175,15 +176,17 @@ class Precompute:
         sizes = f"it may take {decimal(needed)}, and the disk of {cache_folder()} has {decimal(free)} free."
         return sizes if needed > free else None
 
-    def cached(self, prompt: str) -> list[CachedOutputs]:
-        """The cached text embeddings of this prompt and of the empty one, which generating an image needs."""
-        return [{name: self._caches[name].get(text) for name in self._encoders()} for text in (prompt, "")]
+    def cached(self, request: SampleRequest) -> list[CachedOutputs]:
+        """The cached text embeddings of a sample's prompt and of its negative one."""
+        captions = self._models.captions(request)
+        return [{name: self._caches[name].get(text) for name in self._encoders()} for text in captions]
 
     def _encoders(self) -> list[str]:
         return [name for name in self._caches if name != VAE]
 
     def _captions(self) -> list[str]:
-        captions = {"", *self._models.spec.eval.texts}.union(*(dataset.captions() for dataset in self._datasets))
+        of_samples = map(self._models.captions, sample_requests(self._models.spec))
+        captions = {""}.union(*of_samples, *(dataset.captions() for dataset in self._datasets))
         return sorted(captions, key=lambda caption: (len(caption), caption))
 
     def _views(self) -> dict[Any, View]:
@@ -210,9 +213,9 @@ class Precompute:
 
     def _generate_class_image(self, device: torch.device, numbered: tuple[int, ImageRecord]) -> None:
         number, image = numbered
-        (prompt,) = image.captions
+        request = SampleRequest(image.captions[0])
         seed = self._models.spec.train.seed + CLASS_SEEDS + number
-        generated = self._models.generate(prompt, self.cached(prompt), seed, device)
+        generated = self._models.generate(request, self.cached(request), seed, device)
         with atomic_write(image.file) as draft:
             generated.save(draft)
 

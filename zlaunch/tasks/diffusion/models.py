@@ -1,7 +1,6 @@
-"""A pipeline's denoiser, text encoders and VAE: what trains in them, their loss, their samples, and `lora.init`."""
+"""A pipeline's denoiser, text encoders and VAE: what trains in them, their loss and their samples."""
 
 import inspect
-import math
 from collections.abc import Callable, Iterable
 from itertools import chain
 from pathlib import Path
@@ -9,26 +8,23 @@ from typing import Any
 
 import torch
 from PIL.Image import Image
-from safetensors.torch import load_file, save_file
 
-from zlaunch.adapters.inject import adapt_layers, add_diffusers_lora, has_layer, inherit_lora_settings
-from zlaunch.adapters.methods import adapter_layers, is_adapter_tensor
-from zlaunch.adapters.saved import rank_and_alpha, read_diffusers_lora
+from zlaunch.adapters.inject import adapt_layers, add_diffusers_lora, has_layer
 from zlaunch.adapters.selection import Frozen
-from zlaunch.cache import cache_folder, digest_of
-from zlaunch.errors import UsageError, about
-from zlaunch.files import atomic_write
+from zlaunch.errors import UsageError
 from zlaunch.models.component import trains
 from zlaunch.models.side_files import files_in
 from zlaunch.models.stored import identity_of
+from zlaunch.run.metrics import NEGATIVE_PROMPT
 from zlaunch.spec import Spec
 from zlaunch.tasks.diffusion.dataset import ImageExample
 from zlaunch.tasks.diffusion.encoders import EncoderOutputs, TextEmbeddings
-from zlaunch.tasks.diffusion.family import VAE, Family, PromptArguments
-from zlaunch.tensors.reader import PRECISIONS, checksum
+from zlaunch.tasks.diffusion.family import VAE, Family, PromptArguments, SamplerSettings
+from zlaunch.tasks.diffusion.samples import SampleRequest, why_negative_is_ignored
+from zlaunch.tasks.diffusion.training_adapter import TrainingAdapter
+from zlaunch.tensors.reader import PRECISIONS
 
 CachedOutputs = dict[str, EncoderOutputs]  # what the latent cache holds for one example, by part
-InitialLora = dict[str, Any]  # the LoRA of `lora.init`, as JSON values
 
 
 class PipelineModels:
@@ -51,9 +47,11 @@ class PipelineModels:
                 adapt_layers(self.models[name], layers, spec.lora, spec.train.seed)
         elif spec.lora:
             lora = spec.lora.but(targets=spec.lora.targets or self._default_targets())
+            lora = lora.but(conv_alpha=lora.conv_alpha or lora.conv_rank)
             self.spec = spec.but(lora=lora)
             add_diffusers_lora({name: self.models[name] for name in self.trained}, lora, spec.train.seed)
         frozen.check()
+        self.training_adapter = TrainingAdapter(self.dtype)
         family.adapt_denoiser(self.models[family.denoiser])
         vae = self.models[VAE]
         vae.decode = _in_fp32(vae.decode)
@@ -86,22 +84,42 @@ class PipelineModels:
         weights = torch.tensor([example.weight for example in examples]).to(errors, non_blocking=True)
         return (errors * noised.weights * weights).sum()
 
-    def generate(self, prompt: str, cached: list[CachedOutputs], seed: int, device: torch.device) -> Image:
-        """Samples an image with the stock pipeline. `cached` has the embeddings of `prompt` and of the empty one."""
+    def generate(self, request: SampleRequest, cached: list[CachedOutputs], seed: int, device: torch.device) -> Image:
+        """Samples an image with the stock pipeline. `cached` has the embeddings of the request's `captions`."""
         family = self.family
-        live = {name: self.models[name] for name in (family.denoiser, VAE)}
-        pipeline = family.base.assemble(live | {"scheduler": family.base.load("scheduler")})
-        negatives = self._prompt_arguments([""], cached[1:], device)
+        pipeline = self._stock_pipeline()
+        prompt, negative = self.captions(request)
+        negatives = self._prompt_arguments([negative], cached[1:], device)
         known = inspect.signature(pipeline.__call__).parameters
         side = self.spec.data.largest_resolution or family.default_resolution
-        sampler = self.spec.eval
-        return pipeline(
-            **self._prompt_arguments([prompt], cached[:1], device),
-            **{f"negative_{name}": value for name, value in negatives.items() if f"negative_{name}" in known},
-            **family.sampling_arguments(pipeline, (side, side), sampler.inference_steps, sampler.guidance),
-            **family.pipeline_options(),
-            generator=torch.Generator().manual_seed(seed),
-        ).images[0]
+        steps, guidance = self._sampler()
+        with self.training_adapter.off():
+            image: Image = pipeline(
+                **self._prompt_arguments([prompt], cached[:1], device),
+                **{f"negative_{name}": value for name, value in negatives.items() if f"negative_{name}" in known},
+                **family.sampling_arguments(pipeline, request.size or (side, side), steps, guidance),
+                **family.pipeline_options(),
+                generator=torch.Generator().manual_seed(seed),
+            ).images[0]
+        if request.negative and not self.why_negative_is_ignored():
+            image.info[NEGATIVE_PROMPT] = request.negative
+        return image
+
+    def captions(self, request: SampleRequest) -> tuple[str, str]:
+        """What the text encoders read for a sample."""
+        return request.prompt, self.family.as_negative(request.negative)
+
+    def why_negative_is_ignored(self) -> str | None:
+        return why_negative_is_ignored(self._stock_pipeline(), self.family.guidance_argument, self._sampler().guidance)
+
+    def _sampler(self) -> SamplerSettings:
+        given = self.spec.eval
+        return SamplerSettings(given.inference_steps or 1, given.guidance or 0.0)
+
+    def _stock_pipeline(self) -> Any:
+        base = self.family.base
+        live = {name: self.models[name] for name in (self.family.denoiser, VAE)}
+        return base.assemble(live | {"scheduler": base.load("scheduler")})
 
     def _latents(self, examples: list[ImageExample], device: torch.device) -> torch.Tensor:
         if VAE in examples[0].cached:
@@ -146,64 +164,6 @@ def pipeline_identity(family: Family, files_of_models: Iterable[list[Path]]) -> 
     return identity_of(chain(*files_of_models, files_in(family.base.folder, ["scheduler/*.json", *tokenizers])))
 
 
-def read_initial_lora(family: Family, folder: Path) -> InitialLora:
-    """Reads `lora.init`. It returns the LoRA's shape, and a cache file of its values under the names used here."""
-    with about("lora.init"):
-        models = read_diffusers_lora(family.base, folder)
-        rank, alpha = rank_and_alpha(models)
-    layers = {
-        part: [name for name in adapter_layers(model.module) if not _is_unused(family, part, name)]
-        for part, model in models.items()
-    }
-    values = {
-        f"{part}.{layer}.{name}": value.detach().float().contiguous()
-        for part, names in layers.items()
-        for layer in names
-        for name, value in models[part].module.get_submodule(layer).named_parameters()
-        if is_adapter_tensor(name)
-    }
-    digest = digest_of(sorted((name, checksum(value)) for name, value in values.items()))
-    path = cache_folder() / "adapters" / f"{digest}.safetensors"
-    with atomic_write(path) as draft:
-        save_file(values, draft)
-    return {"values": str(path), "digest": digest, "rank": rank, "alpha": alpha, "layers": layers}
-
-
-def with_parts_of(spec: Spec, initial: InitialLora | None) -> Spec:
-    """The spec, with `train.components` set to the parts that the initial LoRA adapts."""
-    if not initial:
-        return spec
-    parts = list(initial["layers"])
-    if set(spec.train.components or parts) != set(parts):
-        raise UsageError(f"the LoRA of lora.init is for {', '.join(parts)}. Remove it.", "train.components")
-    return spec.but(train=spec.train.but(components=parts))
-
-
-def build_models(family: Family, spec: Spec, initial: InitialLora | None) -> PipelineModels:
-    """The models, with the layers and the values of the initial LoRA if there is one."""
-    if not initial or not spec.lora:
-        return PipelineModels(family, spec)
-    rank, alpha = initial["rank"], initial["alpha"]
-    if spec.lora.rslora:  # The initial alpha is that of a plain LoRA of the same scale.
-        alpha = round(alpha / math.sqrt(rank), 6)
-    pipeline = PipelineModels(family, spec.but(lora=spec.lora.but(rank=rank, alpha=alpha)), initial["layers"])
-    adapted = [name for names in initial["layers"].values() for name in names]
-    left_out = [
-        name
-        for part in pipeline.trained
-        for name, layer in pipeline.models[part].named_modules()
-        if isinstance(layer, torch.nn.Linear)
-        and not _is_unused(family, part, name)
-        and "base_layer" not in name.split(".")
-        and not is_adapter_tensor(name)
-    ]
-    pipeline.spec = spec.but(lora=inherit_lora_settings(spec.lora, rank, alpha, adapted, left_out))
-    for name, value in load_file(initial["values"]).items():
-        part, _, key = name.partition(".")
-        pipeline.models[part].get_parameter(key).data = value.clone()
-    return pipeline
-
-
 def _stacked(tensors: list[torch.Tensor], device: torch.device) -> torch.Tensor:
     return torch.stack(tensors).to(device, non_blocking=True)
 
@@ -211,8 +171,3 @@ def _stacked(tensors: list[torch.Tensor], device: torch.device) -> torch.Tensor:
 def _in_fp32(decode: Callable[..., Any]) -> Callable[..., Any]:
     """Casts the latents for the fp32 VAE. Most stock pipelines hand them over in the denoiser's type."""
     return lambda latents, **options: decode(latents.float(), **options)
-
-
-def _is_unused(family: Family, part: str, layer: str) -> bool:
-    """Whether this is a text encoder's layer whose output is never used. Other tools adapt those too."""
-    return part in family.encoders and family.encoders[part].is_unused(f"{layer}.weight")

@@ -32,8 +32,11 @@ from zlaunch.tasks.diffusion.defaults import check_sampling, with_family_default
 from zlaunch.tasks.diffusion.export import DiffusionExport
 from zlaunch.tasks.diffusion.families import family_of
 from zlaunch.tasks.diffusion.family import VAE, Family
-from zlaunch.tasks.diffusion.models import CachedOutputs, PipelineModels, build_models, read_initial_lora, with_parts_of
+from zlaunch.tasks.diffusion.initial_lora import build_models, read_initial_lora, with_parts_of
+from zlaunch.tasks.diffusion.models import CachedOutputs, PipelineModels
 from zlaunch.tasks.diffusion.quantization import quantized
+from zlaunch.tasks.diffusion.samples import check_sizes, sample_requests
+from zlaunch.tasks.diffusion.training_adapter import find_training_adapter, read_training_adapter
 from zlaunch.tasks.quantization import description
 from zlaunch.tensors.reader import TensorStream, known_shapes
 
@@ -53,13 +56,14 @@ class Diffusion(Task):
         """
         family = family_of(PipelineFolder(fetch_pipeline(spec.model, progress)), spec)
         check_sampling(spec, family, progress)
-        init = spec.lora and spec.lora.init
-        if not init:  # Otherwise that LoRA decides what trains.
+        check_sizes(spec, family)
+        if not (spec.lora and spec.lora.init):  # Otherwise that LoRA decides what trains.
             with_family_defaults(spec, family)  # It refuses before the long download.
         found = find_images(spec, progress, subsample)
         spec = found.with_resolution(spec, family)
+        training_adapter = find_training_adapter(spec, family, progress)
         _fetch_weights(spec, family, progress)
-        initial_lora = read_initial_lora(family, Path(init)) if init else None
+        initial_lora = read_initial_lora(family, spec.lora)
         spec = with_family_defaults(with_parts_of(spec, initial_lora), family)
         generates_class_images = spec.data.prior and spec.data.prior.count
         named = family.parts if generates_class_images else _cached_parts(family, spec)
@@ -70,6 +74,7 @@ class Diffusion(Task):
         return {
             "model": str(family.base.folder),
             "start": initial_lora,
+            "training_adapter": training_adapter and read_training_adapter(family, training_adapter),
             "identities": identities,
             "train": write_catalog(found.train + prior_images),
             "class_images": len(prior_images),
@@ -120,6 +125,10 @@ class Diffusion(Task):
 
         self.exporter = DiffusionExport(self._pipeline)  # first, since it goes by the stored layers
         self.components = quantized(self._pipeline, progress)
+        self._training_adapter = inputs.get("training_adapter")
+        if self._training_adapter:
+            denoiser, values = self.components[family.denoiser], Path(self._training_adapter["values"])
+            self.components[family.denoiser] = self._pipeline.training_adapter.added_to(denoiser, values)
         for name in self._caches.keys() - {VAE}:
             self.components[name].is_kept = False
         self.export_notes = {"model": inputs["model"], "lora_layers": initial and initial["layers"]}
@@ -132,6 +141,8 @@ class Diffusion(Task):
         self.described = self._description(inputs["captions"])
         if packed := description(self.components.values()):
             self.described["Quantized"] = packed
+        if self._training_adapter:
+            self.described["Adapter"] = f"{spec.model.training_adapter}, frozen; samples and results go without it"
 
     @cached_property
     def activations(self) -> Activations:
@@ -151,13 +162,17 @@ class Diffusion(Task):
         rows = self._training.identity()
         if not all(rows[0]):  # Generated class images have no digest, and depend on the sampler's settings.
             rows.append([self.spec.eval.inference_steps, float(self.spec.eval.guidance or 0)])
-        init = {"lora.init": self._initial_lora["digest"]} if self._initial_lora else {}
+        adapters = {"lora.init": self._initial_lora, "model.training_adapter": self._training_adapter}
+        init = {key: adapter["digest"] for key, adapter in adapters.items() if adapter}
         return {"model": self.exporter.base_identity(), "data": digest_of(rows)} | init
 
     def check(self) -> None:
         if self._caches and (shortfall := self._precompute.shortfall()):
             raise UsageError(f"{shortfall} Make room, or set it to false.", "data.cache")
         self.exporter.rehearse()
+        has_negative = any(request.negative for request in sample_requests(self.spec))
+        if has_negative and (cause := self._pipeline.why_negative_is_ignored()):
+            self._progress.note(f"The samples are drawn without their negative prompts: {cause}.")
         for name, stored in self._pipeline.stored.items():
             if stored.unused:
                 self._progress.note(f"The {name} stores weights that it does not use: {some_of(stored.unused, 3)}.")
@@ -179,13 +194,15 @@ class Diffusion(Task):
         return self._pipeline.loss(batch.examples, device)
 
     def sample(self, prompts: list[str], runner: Runner) -> list[Image]:
+        requests = sample_requests(self.spec)  # They have the prompts, with their settings.
+
         def load(number: int) -> tuple[int, list[CachedOutputs]]:
             """Reads the cache outside the engine, so that the ranks can still save if the cache has gone."""
-            return number, self._precompute.cached(prompts[number])
+            return number, self._precompute.cached(requests[number])
 
         def generate(loaded: tuple[int, list[CachedOutputs]]) -> Image:
             number, cached = loaded
-            return self._pipeline.generate(prompts[number], cached, self.spec.train.seed + number, runner.device)
+            return self._pipeline.generate(requests[number], cached, self.spec.train.seed + number, runner.device)
 
         return runner.map(generate, range(len(prompts)), load)
 
