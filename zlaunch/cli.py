@@ -432,6 +432,7 @@ def export(
         float | None, typer.Option(min=1e-6, max=1e6, help="The LoRA's alpha, if its config is lost.")
     ] = None,
     no_ema: Annotated[bool, typer.Option("--no-ema", help="A checkpoint's raw weights, not their EMA.")] = False,
+    comfyui: Annotated[bool, typer.Option("--comfyui", help="Also write a diffusion model as one file.")] = False,
     trust_remote_code: TrustRemoteCode = False,
     debug: Debug = False,
 ) -> None:
@@ -447,7 +448,13 @@ def export(
             from zlaunch.rescue.export import export as write
 
         options = ExportOptions(
-            merge=merge, base=base, dtype=dtype, alpha=alpha, no_ema=no_ema, trust_remote_code=trust_remote_code
+            merge=merge,
+            base=base,
+            dtype=dtype,
+            alpha=alpha,
+            no_ema=no_ema,
+            comfyui=comfyui,
+            trust_remote_code=trust_remote_code,
         )
         screen.results([asdict(result) for result in write(path, out, options, screen)])
 

@@ -235,8 +235,8 @@ def test_a_diffusion_lora_takes_rslora_lora_plus_patterns_and_freezing(tmp_path,
     for one in (pipeline, *results):
         one.fuse_lora(components=["unet"])
         one.unload_lora_weights()
-    for result in results:
-        torch.testing.assert_close(result.unet.state_dict(), pipeline.unet.state_dict(), atol=1e-5, rtol=0)
+    for result, atol in zip(results, (1e-5, 3e-4), strict=True):  # ComfyUI's file is in 16 bits.
+        torch.testing.assert_close(result.unet.state_dict(), pipeline.unet.state_dict(), atol=atol, rtol=0)
 
     onward = partial(jobs.prepared, spec, f"lora.init={job.output / 'model'}", "lora.alpha=null")
     assert onward(f"output={tmp_path / 'on'}")[1].spec.lora.alpha == 5

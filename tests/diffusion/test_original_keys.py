@@ -36,6 +36,7 @@ MODELS = [
     ("Flux2Transformer2DModel", {"num_layers": 2, "num_single_layers": 2}),
     ("Lumina2Transformer2DModel", {"num_layers": 2}),
     ("ZImageTransformer2DModel", {"n_layers": 2}),
+    ("AuraFlowTransformer2DModel", {"num_mmdit_layers": 2, "num_single_dit_layers": 2}),
     ("Krea2Transformer2DModel", {"num_layers": 2}),
     ("QwenImage21Transformer2DModel", {"num_layers": 2}),
 ]

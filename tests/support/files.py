@@ -8,7 +8,7 @@ def tensors_in(folder):
     return {
         "/".join([*file.parent.relative_to(folder).parts, key]): value.clone()  # not a mapping of the file
         for file in folder.rglob("*.safetensors")
-        if file.name != "comfyui.safetensors"
+        if file.name != "comfyui.safetensors" and "-step-" not in file.name
         for key, value in load_file(file).items()
     }
 

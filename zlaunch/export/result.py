@@ -71,6 +71,7 @@ class Exporter(Protocol):
     """Says which results a task has. It needs no data, so `zlaunch export` can build one for a checkpoint."""
 
     bytes: int  # of all that `save` writes
+    kept_bytes: int = 0  # of what `keep` writes; it is called only if that is not 0
 
     def base_identity(self) -> str:
         """A digest of the model that training began from."""
@@ -82,6 +83,9 @@ class Exporter(Protocol):
         self, trained: TensorStream, places: ResultPaths, facts: dict[str, Any], progress: Progress
     ) -> list[Result]:
         """`trained` has values named `component.parameter`. `facts` go on the model card."""
+
+    def keep(self, trained: TensorStream, places: ResultPaths, step: int) -> None:
+        """Saves what stays of a checkpoint's weights once that is pruned."""
 
 
 class Loader(NamedTuple):

@@ -19,6 +19,7 @@ from zlaunch.training.trackers import TRACKERS
 def drop_drafts(run: RunFolder, has_checkpoint: bool) -> None:
     """Deletes what a kill left half written. With no checkpoint, the draft of a result may be all that there is."""
     drafts = [*run.checkpoints.glob(f"step-*{DRAFT_SUFFIX}"), *run.samples.glob(f"step-*{DRAFT_SUFFIX}")]
+    drafts += run.loras.glob(f"*{DRAFT_SUFFIX}")
     if has_checkpoint:
         drafts += map(draft_of, run.results)
     for draft in drafts:
@@ -35,6 +36,7 @@ def rewind(run: RunFolder, stored: StoredRun | None, progress: Progress, is_rest
     line = None if keeps_metrics else _cut_metrics(run.metrics, step)
     samples = dict(_samples_from(run, step + 1 if line else step))
     adapters = [path for path, sampled_at in samples.items() if sampled_at and any(path.rglob("*.safetensors"))]
+    adapters += [path for path, kept_at in run.kept_loras().items() if kept_at > step]
     damaged = [run.checkpoint(later) for later in run.saved_steps() if later > step]
     for result in run.results:
         with suppress(OSError):

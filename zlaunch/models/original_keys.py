@@ -288,6 +288,31 @@ _KREA2 = Table(
     ],
     [(r"^transformer_blocks\..*scale_shift_table", Change.FLAT)],
 )
+_AURA_FLOW = Table(
+    [
+        (r"^time_step_proj\.linear_(\d)", lambda m: f"t_embedder.mlp.{2 * int(m[1]) - 2}"),
+        (r"^context_embedder", "cond_seq_linear"),
+        (r"^pos_embed\.pos_embed", "positional_encoding"),
+        (r"^pos_embed\.proj", "init_x_linear"),
+        (r"^norm_out\.linear", "modF.1"),
+        (r"^proj_out", "final_linear"),
+        (r"^single_transformer_blocks", "single_layers"),
+        (r"^(single_layers\.\d+\.attn)\.to_(.)(ut\.0)?", r"\1.w1\2"),
+        (r"^(single_layers\.\d+)\.ff", r"\1.mlp"),
+        (r"^(single_layers\.\d+)\.norm1\.linear", r"\1.modCX.1"),
+        (r"^joint_transformer_blocks", "double_layers"),
+        (r"\.add_(.)_proj", r".w1\1"),
+        (r"\.to_add_out", ".w1o"),
+        (r"\.to_(.)(ut\.0)?", r".w2\1"),
+        (r"\.ff\.", ".mlpX."),
+        (r"\.ff_context\.", ".mlpC."),
+        (r"\.norm1\.linear", ".modX.1"),
+        (r"\.norm1_context\.linear", ".modC.1"),
+        (r"\.linear_(\d)", r".c_fc\1"),
+        (r"\.out_projection", ".c_proj"),
+    ],
+    [_FINAL_SWAP],
+)
 
 # transformers 5 dropped the `text_model` level of a CLIP without a projection.
 _CLIP = Table([(r"^(embeddings|encoder|final_layer_norm)\.", r"text_model.\g<0>")])
@@ -319,6 +344,7 @@ _TABLES: dict[str, Table | Callable[[Collection[str]], Table]] = {
     "Lumina2Transformer2DModel": _LUMINA2,
     "ZImageTransformer2DModel": _Z_IMAGE,
     "Krea2Transformer2DModel": _KREA2,
+    "AuraFlowTransformer2DModel": _AURA_FLOW,
     "QwenImageTransformer2DModel": _SAME,
     "QwenImage21Transformer2DModel": Table([(r"img_mlp\.(gate_layer|proj)\.", "img_mlp.gate_up.")]),
     "HiDreamImageTransformer2DModel": _SAME,
@@ -328,7 +354,9 @@ _TABLES: dict[str, Table | Callable[[Collection[str]], Table]] = {
     "AutoencoderKLQwenImage": _wan_vae,
     "CLIPTextModel": _CLIP,
     "CLIPTextModelWithProjection": _CLIP,
+    "OpenCLIP": _OPEN_CLIP,  # Either of those, as OpenCLIP stores it.
     "T5EncoderModel": _SAME,
+    "UMT5EncoderModel": _SAME,
     "Gemma2Model": _DECODER,
     "LlamaForCausalLM": _DECODER,
     "Qwen3Model": _DECODER,

@@ -13,3 +13,4 @@ class ExportOptions:
     alpha: float | None = None
     trust_remote_code: bool = False
     no_ema: bool = False
+    comfyui: bool = False

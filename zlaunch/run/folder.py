@@ -11,8 +11,9 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TextIO
+from typing import TYPE_CHECKING, Any, Literal, TextIO
 
 from zlaunch.errors import UsageError, ZlaunchError, some_of, unreadable
 
@@ -26,14 +27,41 @@ CLUTTER = (
     "lost+found", ".snapshot", ".Trash*", ".nfs*", ".gitkeep", ".keep", ".gitignore", ".gitattributes", ".DS_Store",
     "._*", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints",
 )  # fmt: skip
+_LONGEST_NAME = 200  # bytes, which leaves room for the rest of a file's name
+_TEXT_ENCODERS = ("text_encoder", "text_encoder_2", "text_encoder_3", "text_encoder_4")
 
 
-class ResultPaths(NamedTuple):
-    """Where each kind of result is written."""
+def name_of(path: Path) -> str:
+    """The name of a run or a model, as the files that are named after it begin."""
+    name = (path.resolve() if path.name in ("", "..") else path).name
+    return os.fsdecode(os.fsencode(name)[:_LONGEST_NAME])
+
+
+@dataclass(frozen=True)
+class ResultPaths:
+    """Where each kind of result is written. Iterating gives those that a later step's results replace."""
 
     model: Path
     merged: Path
-    comfyui: Path
+    comfyui: Path  # the final LoRA under a fixed name; the single files are beside it
+
+    def __iter__(self) -> Iterator[Path]:
+        return iter([self.model, self.merged, self.comfyui, *map(self.single_file, ("", *_TEXT_ENCODERS))])
+
+    @property
+    def is_export(self) -> bool:
+        """Whether these are in the one folder of `zlaunch export`, and not in a run's."""
+        return self.model == self.comfyui.parent
+
+    @property
+    def loras(self) -> Path:
+        return self.model if self.is_export else self.comfyui.with_name("loras")
+
+    def single_file(self, text_encoder: str = "") -> Path:
+        """The file of a whole diffusion model, or of one of its text encoders."""
+        stem = "-".join(filter(None, [name_of(self.comfyui.parent), text_encoder]))
+        is_taken = stem.lower() == self.comfyui.stem
+        return self.comfyui.with_name(f"{stem}-model.safetensors" if is_taken else f"{stem}.safetensors")
 
 
 class RunFolder:
@@ -46,6 +74,7 @@ class RunFolder:
         self.merged = path / "merged"
         self.comfyui = path / "comfyui.safetensors"
         self.results = ResultPaths(self.model, self.merged, self.comfyui)
+        self.loras = self.results.loras
         self.checkpoints = path / "checkpoints"
         self.earlier = path / "earlier"  # what a resumed run has moved out of its way
         self.metrics = path / "metrics.jsonl"
@@ -85,6 +114,16 @@ class RunFolder:
 
     def sample_folder(self, step: int) -> Path:
         return self.samples / f"step-{step}"
+
+    @classmethod
+    def of_sample_folder(cls, folder: Path) -> tuple["RunFolder", int]:
+        """The run and the step whose `sample_folder` this is."""
+        return cls(folder.parent.parent), int(folder.name.removeprefix("step-"))
+
+    def kept_loras(self) -> dict[Path, int]:
+        """Each LoRA that is kept under its run's name and its step, with that step."""
+        names = ((path, re.fullmatch(r".*-step-([0-9]+)(\.safetensors)?", path.name)) for path in self.loras.glob("*"))
+        return {path: int(name[1]) for path, name in sorted(names) if name}
 
     def bookmark(self, tracker: str) -> Path:
         return self.path.resolve() / "trackers" / tracker / "bookmark.json"
@@ -165,7 +204,8 @@ class RunFolder:
                     "Choose a new or empty folder.",
                     "output",
                 )
-            for path in (self.checkpoints, self.samples, self.logs, *self.results, *self.checkpoints.glob("step-*")):
+            folders = (self.checkpoints, self.samples, self.loras, self.logs)
+            for path in (*folders, *self.results, *self.checkpoints.glob("step-*")):
                 if path.is_symlink() and not path.exists():
                     raise UsageError(
                         f"{path} is a link to {path.readlink()}, which is not there. "
@@ -264,11 +304,18 @@ class RunFolder:
             ) from None
 
 
+def lora_name(output: Path, step: int) -> str:
+    """The zeros make a UI's list run in the order of the steps."""
+    return f"{name_of(output)}-step-{step:06}"
+
+
 def export_command(run: RunFolder, step: int, spec: "Spec", *options: str) -> str:
     """The command that the user can type to get a checkpoint's result, in a folder beside the run's."""
     command = ["zlaunch", "export", str(run.checkpoint(step)), f"{run.path.resolve()}-step-{step}", *options]
     if spec.export.merge:
         command.append("--merge")
+    if spec.export.comfyui:
+        command.append("--comfyui")
     if spec.model.trust_remote_code:
         command.append("--trust-remote-code")
     return shlex.join(command)

@@ -18,7 +18,7 @@ from zlaunch.errors import Stopped, UsageError, ZlaunchError, some_of
 from zlaunch.export.result import Exporter
 from zlaunch.files import draft_of, fsync, publish
 from zlaunch.rescue.base import KnownBase, bases_of_run
-from zlaunch.run.folder import RunFolder, export_command
+from zlaunch.run.folder import RunFolder, export_command, refresh_listing
 from zlaunch.run.metrics import RunRecords
 from zlaunch.signals import STOP
 from zlaunch.spec import Spec
@@ -47,8 +47,11 @@ class NotSaved(ZlaunchError):
 class Checkpoints:
     """Saves, restores and prunes a run's checkpoints. Every method is collective."""
 
-    def __init__(self, engine: Engine, run: RunFolder, record: RunRecord, records: RunRecords) -> None:
+    def __init__(
+        self, engine: Engine, run: RunFolder, record: RunRecord, records: RunRecords, exporter: Exporter | None = None
+    ) -> None:
         self._engine = engine
+        self._exporter = exporter
         self._run = run
         self._record = record
         self._records = records
@@ -188,6 +191,17 @@ class Checkpoints:
         self._saved_at = time.monotonic()
         self._saved_updates = self._engine.state.updates
         self._records.emit("checkpoint", step=position.step, path=str(final))
+        if self._exporter and self._exporter.kept_bytes:
+            self._together(lambda: self._keep(final, position.step) if self._engine.rank == 0 else None)
+
+    def _keep(self, folder: Path, step: int) -> None:
+        """The checkpoint has the weights whole and `zlaunch export` can do this again, so a failure stops nothing."""
+        assert self._exporter
+        try:
+            refresh_listing(folder)
+            self._exporter.keep(Checkpoint(folder).result(), self._run.results, step)
+        except (ZlaunchError, OSError) as error:
+            self._records.note(f"The LoRA of step {step:,} is only in its checkpoint. {error}")
 
     def _together(self, work: Callable[[], Any]) -> list[Any]:
         """Runs `work` on every rank, and returns all the results. If it fails on one, it fails on all."""

@@ -22,7 +22,7 @@ from zlaunch.export.base_loading import base_lines
 from zlaunch.export.diffusers_lora import ModelLora
 from zlaunch.export.model import StateDict, TrainedModel, Untrained
 from zlaunch.export.peft import TrainedPeftAdapter, published_base
-from zlaunch.export.result import SIDE_FILE_BYTES, Card, Format, Loader, Result, SideFiles, write_result
+from zlaunch.export.result import SIDE_FILE_BYTES, Card, Exporter, Format, Loader, Result, SideFiles, write_result
 from zlaunch.models.component import trainable
 from zlaunch.models.pretrained import Pretrained
 from zlaunch.models.side_files import CODE_FILES, TOKENIZER_FILES
@@ -47,7 +47,7 @@ class _Output:
     aliases: Container[str] = ()
 
 
-class CustomExport:
+class CustomExport(Exporter):
     """The exporter of custom code. One model is saved in the result's folder itself, and several in subfolders."""
 
     def __init__(

@@ -1,50 +1,59 @@
 """The results of `diffusion`: a whole pipeline, or a LoRA for diffusers and for ComfyUI, and perhaps its merge."""
 
+import shutil
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from zlaunch.adapters.saved import read_diffusers_lora
-from zlaunch.errors import UsageError
-from zlaunch.export.diffusers_lora import ComfyuiLora, PipelineLora
+from zlaunch.errors import UsageError, about
+from zlaunch.export.comfyui import architecture_of, save_single_files, single_files
+from zlaunch.export.comfyui_lora import ComfyuiLora
+from zlaunch.export.diffusers_lora import PipelineLora
+from zlaunch.export.modelspec import lora_metadata, model_metadata
 from zlaunch.export.pipeline import PIPELINE_LOADER, MergedPipeline, TrainedPipeline
-from zlaunch.export.result import SIDE_FILE_BYTES, Card, Result, following, save_result
+from zlaunch.export.result import SIDE_FILE_BYTES, Card, Exporter, Result, following, save_result
+from zlaunch.files import atomic_write, draft_of
 from zlaunch.models.component import trainable
 from zlaunch.progress import Progress
-from zlaunch.run.folder import ResultPaths, RunFolder
+from zlaunch.run.folder import ResultPaths, RunFolder, lora_name
 from zlaunch.spec.paths import hub_commit, is_hub_id
 from zlaunch.tasks.diffusion.models import PipelineModels, pipeline_identity
 from zlaunch.tensors.reader import TensorStream, size_of
 from zlaunch.tensors.writer import VerificationError, staged
 
 
-class DiffusionExport:
-    """The exporter of a diffusion task. With a LoRA, it also saves the snapshots that go with the samples."""
+class DiffusionExport(Exporter):
+    """The exporter of a diffusion task. It keeps a LoRA also at each checkpoint, and with each step's samples."""
 
     def __init__(self, pipeline: PipelineModels) -> None:
         self._pipeline = pipeline
         self._base = pipeline.family.base
         spec = pipeline.spec
         self._format: TrainedPipeline | PipelineLora
+        self._comfyui: ComfyuiLora | None = None
+        self.bytes = self.snapshot_bytes = 0
         if not spec.lora:
             changed = {name: list(trainable(pipeline.models[name])) for name in pipeline.trained}
             self._format = TrainedPipeline(
                 self._base, pipeline.stored, changed, spec.export.dtype, spec.train.precision
             )
-            self.snapshot_bytes = 0
-            self.bytes = size_of(self._format.layout) + SIDE_FILE_BYTES
+            self._make_room_for(self._format)
             return
         precision = "fp32" if spec.export.merge or spec.export.dtype == "auto" else spec.export.dtype
         self._format = PipelineLora(self._base, pipeline.stored, spec.lora, precision, self._base_loading())
-        self._comfyui = ComfyuiLora(self._format.layout, self._format.scale, pipeline.family.comfyui_prefixes)
-        self.bytes = self.snapshot_bytes = 2 * size_of(self._format.layout)
+        if architecture := architecture_of(self._base):
+            dtype = torch.bfloat16 if spec.export.dtype == "bf16" else torch.float16
+            self._comfyui = ComfyuiLora(self._base, pipeline.stored, architecture, self._format.layout, dtype)
+        self.kept_bytes = size_of((self._comfyui or self._format).layout)
+        self.snapshot_bytes = size_of(self._format.layout) + self.kept_bytes
+        self.bytes = self.snapshot_bytes + self.kept_bytes
         if spec.export.merge:
-            self.bytes += (
-                size_of(MergedPipeline(self._base, pipeline.stored, spec.export.dtype).layout) + SIDE_FILE_BYTES
-            )
+            self._make_room_for(MergedPipeline(self._base, pipeline.stored, spec.export.dtype))
 
     def base_identity(self) -> str:
         return pipeline_identity(self._pipeline.family, (stored.files for stored in self._pipeline.stored.values()))
@@ -59,18 +68,38 @@ class DiffusionExport:
         spec = self._pipeline.spec
         metadata = {"pipeline_tag": "text-to-image", "instance_prompt": spec.data.prompt or None}
         card = Card(spec.model.path, facts, metadata, self._pipeline.family.name)
+        step = facts["outcome"].get("exported_step") or facts["outcome"]["steps"]
         if not isinstance(self._format, PipelineLora):
-            return [save_result(self._format, trained, places.model, card)]
+            whole = save_result(self._format, trained, places.model, card)
+            with following(whole):
+                return [whole, *self._save_single_files(places.model, places, step, progress)]
         values = self._format.collect(trained).items()
         results = [save_result(self._format, values, places.model, card)]
         with following(results[0]):
-            results.append(save_result(self._comfyui, values, places.comfyui))
+            if self._comfyui:
+                results.append(self._save_for_comfyui(values, places, step))
+                if not places.is_export:
+                    with staged(places.comfyui, is_folder=False) as draft:
+                        shutil.copyfile(results[-1].path, draft)
             if spec.export.merge:
                 progress.stage(f"Merging into {places.merged}")
                 models = self._pipeline.stored | read_diffusers_lora(self._base, places.model)
                 merged = MergedPipeline(self._base, models, spec.export.dtype)
                 results.append(save_result(merged, (), places.merged, card))
+                results += self._save_single_files(places.merged, places, step, progress)
         return results
+
+    def keep(self, trained: TensorStream, places: ResultPaths, step: int) -> None:
+        """Saves the LoRA under the run's name and the step. Where ComfyUI lacks the family, it is diffusers' folder."""
+        assert isinstance(self._format, PipelineLora)
+        values = self._format.collect(trained).items()
+        if self._comfyui:
+            self._save_for_comfyui(values, places, step)
+            return
+        final = places.loras / lora_name(Path(self._pipeline.spec.output), step)
+        with atomic_write(final, draft_of(final)) as draft:
+            draft.mkdir(parents=True)
+            self._format.write(draft, values)
 
     def rehearse(self) -> None:
         """Saves an untrained LoRA, so that one which the stock loader would not take costs no training."""
@@ -88,7 +117,34 @@ class DiffusionExport:
             values = self._format.collect(trained).items()
             with staged(final) as folder:
                 self._format.write(folder, values)
-                self._comfyui.write(RunFolder(folder).comfyui, values)
+            run, step = RunFolder.of_sample_folder(final)
+            if step and self._comfyui:
+                self._save_for_comfyui(values, run.results, step)
+
+    def _make_room_for(self, whole: TrainedPipeline) -> None:
+        """Counts a whole result, and its single files. Whatever ComfyUI could not load is refused."""
+        self.bytes += size_of(whole.layout) + SIDE_FILE_BYTES
+        if self._pipeline.spec.export.comfyui:
+            with about("export.comfyui"):
+                parts = {
+                    part for file in single_files(self._base, self._pipeline.trained).values() for part in file.parts
+                }
+            self.bytes += sum(info.nbytes for key, info in whole.layout.items() if key.partition(".")[0] in parts)
+
+    def _save_single_files(self, folder: Path, places: ResultPaths, step: int, progress: Progress) -> list[Result]:
+        spec = self._pipeline.spec
+        if not spec.export.comfyui:
+            return []
+        return save_single_files(folder, self._pipeline.trained, places, model_metadata(spec, step), progress)
+
+    def _save_for_comfyui(self, values: TensorStream, places: ResultPaths, step: int) -> Result:
+        assert self._comfyui
+        spec = self._pipeline.spec
+        final = places.loras / f"{lora_name(Path(spec.output), step)}.safetensors"
+        final.parent.mkdir(exist_ok=True)
+        final.unlink(missing_ok=True)  # A step may have a checkpoint, samples and the result.
+        self._comfyui.metadata = lora_metadata(spec, step)
+        return save_result(self._comfyui, values, final)
 
     def _base_loading(self) -> list[str]:
         path = self._pipeline.spec.model.path

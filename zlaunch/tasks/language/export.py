@@ -15,7 +15,17 @@ from zlaunch.errors import about
 from zlaunch.export.base_loading import base_lines
 from zlaunch.export.model import MergedModel, TrainedModel
 from zlaunch.export.peft import TrainedPeftAdapter, on_full_class, published_base
-from zlaunch.export.result import SIDE_FILE_BYTES, Card, Format, Loader, Result, SideFiles, following, save_result
+from zlaunch.export.result import (
+    SIDE_FILE_BYTES,
+    Card,
+    Exporter,
+    Format,
+    Loader,
+    Result,
+    SideFiles,
+    following,
+    save_result,
+)
 from zlaunch.export.serving import Prompting
 from zlaunch.files import write_json
 from zlaunch.models.classifier import Classifier
@@ -33,7 +43,7 @@ from zlaunch.tensors.reader import PRECISIONS, TensorStream, known_shapes, size_
 COMPONENT = "language_model"
 
 
-class LanguageExport:
+class LanguageExport(Exporter):
     """The exporter of a language task. `stop_tokens` are given where they differ from the base's."""
 
     def __init__(

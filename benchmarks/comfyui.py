@@ -1,0 +1,265 @@
+"""Whether ComfyUI's own code takes what zlaunch writes: python -m benchmarks.comfyui CHECKOUT [FAMILY ...]
+
+Each family is checked twice, with an adapter on every layer of the denoiser and the text encoders:
+
+- At the published shapes, without weights. ComfyUI must detect the model, and find a tensor of the right shape for each
+  weight of its own, and a weight for each key of a LoRA and of a LoKr.
+- In miniature, with real files. ComfyUI patches the base's single files with the adapter, by the key maps that it made
+  for the published shapes. That must give the single files of the merged model.
+
+It needs ComfyUI's requirements, apart from those for pictures and sound. It draws no picture.
+"""
+
+import argparse
+import importlib
+import json
+import logging
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import MagicMock, patch
+
+import diffusers
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from tests.support import exports, full_size, pipelines
+from zlaunch.errors import UsageError, some_of
+from zlaunch.export.comfyui import architecture_of, denoiser_of, single_files
+from zlaunch.export.comfyui_lora import ComfyuiLora
+from zlaunch.export.diffusers_lora import PipelineLora
+from zlaunch.models.pipeline import PipelineFolder
+from zlaunch.tensors.reader import WeightLayout, shapes_only
+
+Tensors = dict[str, torch.Tensor]
+
+META = torch.device("meta")
+PREFIX = "model.diffusion_model."
+UNNEEDED = (
+    "av", "torchaudio", "torchaudio.functional", "torchaudio.transforms", "torchvision", "torchvision.models",
+    "torchvision.ops", "torchvision.transforms", "torchvision.transforms.functional",
+)  # fmt: skip
+CLIP_TYPES = {
+    "sd3": "SD3", "flux": "FLUX", "flux2": "FLUX2", "flux2_dev": "FLUX2", "qwen_image": "QWEN_IMAGE",
+    "z_image": "LUMINA2", "lumina2": "LUMINA2", "chroma": "CHROMA", "hidream": "HIDREAM", "krea2": "KREA2",
+    "qwen_image21": "QWEN_IMAGE",
+}  # fmt: skip
+ADAPTERS = {
+    "LoRA": {"rank": 3, "alpha": 5, "targets": ["all-linear"]},
+    "LoKr": {"method": "lokr", "rank": 2, "alpha": 3, "targets": ["all-linear"]},
+}
+# The miniatures take these settings from the published model, since they decide what a key means.
+STRUCTURE = {
+    "UNet2DConditionModel": ("down_block_types", "up_block_types", "layers_per_block", "transformer_layers_per_block"),
+    "SD3Transformer2DModel": ("num_layers", "dual_attention_layers", "qk_norm"),
+}
+# ComfyUI builds these for any CLIP, and SD 2's last layer. It uses none of them where a checkpoint lacks them.
+UNUSED = ("logit_scale", "clip_l.transformer.text_projection", "clip_h.transformer.text_projection", ".layers.23.")
+TOLERANCE = 2e-3  # of the largest update, for an adapter in fp16
+
+
+def import_comfyui(checkout: Path) -> Any:
+    sys.path.insert(0, str(checkout))
+    for name in UNNEEDED:
+        sys.modules[name] = MagicMock()
+    importlib.import_module("comfy.cli_args").args.cpu = True
+    importlib.import_module("comfy.sd")
+    logging.disable(logging.WARNING)
+    return sys.modules["comfy"]
+
+
+def blank(layout: WeightLayout) -> Tensors:
+    return {key: torch.zeros((), dtype=info.dtype).expand(info.shape) for key, info in layout.items()}
+
+
+class Loaded:
+    """The models that ComfyUI builds for some single files, without weights."""
+
+    def __init__(self, comfy: Any, family: str, files: dict[str, Tensors]) -> None:
+        self.comfy = comfy
+        self.prefix = PREFIX if any(key.startswith(PREFIX) for key in files[""]) else ""
+        self.config = comfy.model_detection.model_config_from_unet(files[""], self.prefix)
+        if not self.config:
+            raise LookupError("ComfyUI does not detect it")
+        self.config.set_inference_dtype(torch.float32, None)
+        self.denoiser = self.config.get_model(files[""], self.prefix, device=META)
+        self.encoders = None
+        if self.prefix:
+            self.encoders = self._encoders(self.config.clip_target(files[""]))
+        elif texts := [dict(tensors) for part, tensors in files.items() if part]:
+            kind = getattr(comfy.sd.CLIPType, CLIP_TYPES.get(family, "STABLE_DIFFUSION"))
+            with patch.object(comfy.sd, "CLIP", self._encoders):  # That class would also load the tokenizers.
+                self.encoders = comfy.sd.load_text_encoder_state_dicts(texts, clip_type=kind).model
+        self.encoders = getattr(self.encoders, "model", self.encoders)
+        self.shapes = {
+            key: value.shape for key, value in self.denoiser.state_dict().items() if "diffusion_model" in key
+        }
+        self.key_map = comfy.lora.model_lora_keys_unet(self.denoiser, {})
+        if self.encoders:
+            self.shapes |= {key: value.shape for key, value in self.encoders.state_dict().items()}
+            comfy.lora.model_lora_keys_clip(self.encoders, self.key_map)
+        self._homes = {part: self._home_of(tensors) for part, tensors in files.items() if part}
+
+    def weights(self, files: dict[str, Tensors]) -> Tensors:
+        """The tensors of these files, under the keys of ComfyUI's models."""
+        whole = files[""]
+        denoiser = {key.removeprefix(self.prefix): whole[key] for key in whole if key.startswith(self.prefix)}
+        weights = {f"diffusion_model.{k}": v for k, v in self.config.process_unet_state_dict(denoiser).items()}
+        if self.prefix:
+            weights |= self.config.process_clip_state_dict(dict(whole))
+        for part, home in self._homes.items():
+            weights |= {home + key: value for key, value in files[part].items()}
+        return weights
+
+    def patched(self, weights: Tensors, adapter: Tensors) -> Tensors:
+        """The weights that the adapter changes. Where they are smaller than ComfyUI's, so are its slices of them."""
+        patches = self.comfy.lora.load_lora(self.comfy.lora_convert.convert_lora(adapter), self.key_map)
+        if lost := adapter.keys() - {key for one in patches.values() for key in one.loaded_keys}:
+            raise LookupError(f"ComfyUI loads none of {some_of(sorted(lost), 3)}")
+        changed: Tensors = {}
+        for target, one in patches.items():
+            key, rows, function = (target, None, None) if isinstance(target, str) else (*target, None)[:3]
+            if key not in self.shapes:
+                raise LookupError(f"ComfyUI maps the adapter to {key}, which its model lacks")
+            weight = changed.get(key, weights[key].float().clone())
+            rows = rows and (rows[0], *(number * len(weight) // self.shapes[key][0] for number in rows[1:]))
+            changed[key] = self.comfy.lora.calculate_weight([(1.0, one, 1.0, rows, function)], weight, key)
+        return changed
+
+    def _encoders(self, target: Any, **_: Any) -> Any:
+        return SimpleNamespace(model=target.clip(**target.params | {"device": META, "dtype": torch.float32}))
+
+    def _home_of(self, tensors: Tensors) -> str:
+        """The prefix of the text encoder whose keys and shapes are most like these."""
+        homes = {key.partition("transformer.")[0] + "transformer." for key in self.shapes if ".transformer." in key}
+        return max(homes, key=lambda home: sum(self.shapes.get(home + k) == v.shape for k, v in tensors.items()))
+
+
+def encoders_with_a_file(base: PipelineFolder) -> list[str]:
+    parts = []
+    for part in (name for name in base.weight_names() if name.startswith("text_encoder")):
+        try:
+            single_files(base, [part])
+            parts.append(part)
+        except UsageError as error:
+            print(f"  refused: {error}")
+    return parts
+
+
+def models_of(base: Path, output: Path, parts: list[str], adapter: str, **sections: Any) -> Any:
+    lora = ADAPTERS[adapter] | ({"conv_rank": 2} if parts[0] == "unet" else {})
+    return exports.models_of(base, output, parts, lora=lora, **sections)
+
+
+def check_published(comfy: Any, family: str, folder: Path) -> tuple[Loaded, list[str]]:
+    base = PipelineFolder(folder)
+    parts = [denoiser_of(base), *encoders_with_a_file(base)]
+    files = {part: blank(file.layout) for part, file in single_files(base, parts).items()}
+    loaded = Loaded(comfy, family, files)
+    weights = loaded.weights(files)
+    wanted = [key for key in loaded.shapes if key in weights or not any(part in key for part in UNUSED)]
+    if wrong := [key for key in wanted if key not in weights or weights[key].shape != loaded.shapes[key]]:
+        raise LookupError(f"ComfyUI's {some_of(wrong, 4)} is missing, or has another shape")
+    if surplus := [key for key in weights if key.startswith("diffusion_model.") and key not in loaded.shapes]:
+        raise LookupError(f"ComfyUI has no place for {some_of(surplus, 4)}")
+    if loaded.prefix:
+        vae = comfy.utils.state_dict_prefix_replace(dict(files[""]), {"first_stage_model.": ""}, filter_keys=True)
+        own = comfy.sd.VAE(sd=dict(vae)).first_stage_model.state_dict()
+        if {key: value.shape for key, value in own.items()} != {key: value.shape for key, value in vae.items()}:
+            raise LookupError("ComfyUI's VAE has other keys or shapes")
+    print(f"  published: detected as {type(loaded.config).__name__}; all {len(wanted):,} weights are found")
+    return loaded, parts
+
+
+def check_published_adapter(loaded: Loaded, folder: Path, parts: list[str], adapter: str) -> int:
+    models = models_of(folder, folder / "run", parts, adapter)
+    base = models.family.base
+    layout = PipelineLora(base, models.stored, models.spec.lora, "fp32", []).layout
+    tensors = blank(ComfyuiLora(base, models.stored, architecture_of(base), layout, torch.float16).layout)
+    patches = loaded.comfy.lora.load_lora(tensors, loaded.key_map)
+    if lost := tensors.keys() - {key for one in patches.values() for key in one.loaded_keys}:
+        raise LookupError(f"ComfyUI loads none of {some_of(sorted(lost), 6)}")
+    return len(patches)
+
+
+def save_miniature(folder: Path, family: str, published: PipelineFolder) -> Path:
+    part = denoiser_of(published)
+    kind = published.parts[part][1]
+    pipelines.save(folder, family)
+    if kind in STRUCTURE:
+        config = json.loads((folder / part / "config.json").read_text())
+        config |= {key: getattr(published.config(part), key) for key in STRUCTURE[kind]}
+        if part == "unet":
+            config["block_out_channels"] = [4, 6, 8, 8][: len(config["up_block_types"])]
+        shutil.rmtree(folder / part)
+        getattr(diffusers, kind).from_config(config).save_pretrained(folder / part)
+    return folder
+
+
+def check_miniature(loaded: Loaded, folder: Path, parts: list[str], adapter: str) -> float:
+    """Returns the largest error, as a share of the largest update."""
+    run = folder.with_name(adapter)
+    results = exports.save(models_of(folder, run, parts, adapter, export={"merge": True, "comfyui": True}))
+    before = {}
+    for part, file in single_files(PipelineFolder(folder), parts).items():
+        file.write(run / "base.safetensors", ())
+        before[part] = {key: value.clone() for key, value in load_file(run / "base.safetensors").items()}
+    names = {part: "-".join(filter(None, [adapter, part])) for part in before}
+    merged = loaded.weights({part: load_file(run / f"{name}.safetensors") for part, name in names.items()})
+    weights = loaded.weights(before)
+    patched = weights | loaded.patched(weights, load_file(results["LoRA for ComfyUI"].path))
+    update = max(float((merged[key] - weights[key]).abs().max()) for key in merged)
+    errors = {key: float((merged[key] - patched[key]).abs().max()) / update for key in merged}
+    if wrong := [key for key, error in errors.items() if error > TOLERANCE]:
+        raise LookupError(f"the patched {some_of(wrong, 4)} is not the merged one")
+    return max(errors.values())
+
+
+def check(comfy: Any, family: str, scratch: Path) -> None:
+    folder = full_size.save_pipeline(scratch / "published", family)
+    published = PipelineFolder(folder)
+    if not architecture_of(published):
+        print("  zlaunch writes no file for ComfyUI")
+        return
+    miniature = save_miniature(scratch / "miniature", family, published)
+    for tokenizer in (folder / "tokenizer", miniature / "tokenizer"):  # A file of Gemma's only has to hold it.
+        (tokenizer / "tokenizer.model").write_bytes(b"pieces")
+    with shapes_only():
+        loaded, parts = check_published(comfy, family, folder)
+    for adapter in ADAPTERS:
+        try:
+            with shapes_only():
+                layers = check_published_adapter(loaded, folder, parts, adapter)
+            error = check_miniature(loaded, miniature, parts, adapter)
+        except UsageError as refusal:
+            print(f"  {adapter} refused: {refusal}")
+        else:
+            print(f"  {adapter}: all keys load, into {layers:,} layers; in miniature, the error is {error:.1e}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("checkout", type=Path)
+    parser.add_argument("families", nargs="*", default=[*pipelines.FAMILIES, *pipelines.FURTHER])
+    arguments = parser.parse_args()
+    diffusers.utils.logging.disable_progress_bar()
+    transformers.logging.disable_progress_bar()
+    comfy = import_comfyui(arguments.checkout)
+    failed = []
+    for family in arguments.families:
+        print(family, flush=True)
+        with tempfile.TemporaryDirectory() as scratch:
+            try:
+                check(comfy, family, Path(scratch))
+            except LookupError as error:
+                print(f"  FAILED: {error!r}")
+                failed.append(family)
+    sys.exit(f"These failed: {', '.join(failed)}" if failed else 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,158 @@
+"""What ComfyUI reads of each family, and a whole pipeline as the single files that it opens."""
+
+import math
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from zlaunch.errors import UsageError
+from zlaunch.export.result import Format, Result, save_result
+from zlaunch.models.original_keys import Fused, checkpoint_keys, original_keys
+from zlaunch.models.pipeline import PipelineFolder
+from zlaunch.models.stored import StoredModel
+from zlaunch.progress import Progress
+from zlaunch.run.folder import ResultPaths
+from zlaunch.tensors.reader import TensorInfo, TensorStream, WeightLayout
+from zlaunch.tensors.writer import save_tensors
+
+_OPEN_CLIP_WIDTH = 1024  # ComfyUI knows SD 2 by it.
+_NO_LAYER = r"(?!)"
+_EVERY_LAYER = r""
+
+
+class Architecture(NamedTuple):
+    """A family as ComfyUI and other UIs know it."""
+
+    modelspec: str  # its name in the ModelSpec metadata
+    kohya: str  # and in kohya's
+    unnamed: str = _NO_LAYER  # a pattern of the denoiser's layers that ComfyUI does not know by diffusers' names
+
+
+_FLUX2 = Architecture("flux-2", "flux2", r"time_guidance_embed|\w+_stream_modulation")
+_ARCHITECTURES = {
+    "StableDiffusionPipeline": Architecture("stable-diffusion-v1", "sd_v1"),
+    "StableDiffusionXLPipeline": Architecture("stable-diffusion-xl-v1-base", "sdxl_base_v1-0"),
+    "StableDiffusion3Pipeline": Architecture("stable-diffusion-3", "sd3"),
+    "FluxPipeline": Architecture("flux-1-dev", "flux1"),
+    "Flux2Pipeline": _FLUX2,
+    "Flux2KleinPipeline": _FLUX2._replace(modelspec="flux-2-klein"),
+    "ChromaPipeline": Architecture("chroma", "chroma", r"distilled_guidance_layer"),
+    "Lumina2Pipeline": Architecture("lumina-2", "lumina2", _EVERY_LAYER),
+    "ZImagePipeline": Architecture("z-image", "z_image"),
+    "HiDreamImagePipeline": Architecture("hidream-i1", "hidream"),
+    "QwenImagePipeline": Architecture("qwen-image", "qwen_image"),
+    "QwenImage21Pipeline": Architecture("qwen-image-2.1", "qwen_image21"),
+    "Krea2Pipeline": Architecture("krea-2", "krea2"),
+    "AuraFlowPipeline": Architecture("auraflow", "auraflow"),
+    "ErnieImagePipeline": Architecture("ernie-image", "ernie_image"),
+}
+
+
+def architecture_of(base: PipelineFolder) -> Architecture | None:
+    """None if ComfyUI does not load this family."""
+    if _is_sd2(base):
+        return Architecture("stable-diffusion-v2", "sd_v2")
+    return _ARCHITECTURES.get(base.class_name)
+
+
+def denoiser_of(base: PipelineFolder) -> str:
+    return "unet" if "unet" in base.parts else "transformer"
+
+
+class SingleFile(Format):
+    """One file with the tensors of `parts` under their original keys. It has its values, and takes none.
+
+    `extras` are tensors that are no weights.
+    """
+
+    is_folder = False
+
+    def __init__(
+        self,
+        kind: str,
+        parts: Mapping[str, tuple[StoredModel, dict[str, Fused]]],
+        extras: Mapping[str, torch.Tensor],
+        metadata: Mapping[str, str],
+    ) -> None:
+        self.kind = kind
+        self.parts = parts
+        self._extras = extras
+        self._metadata = dict(metadata)
+        self.layout = {key: fused.info for _, keys in parts.values() for key, fused in keys.items()}
+        self.layout |= {key: TensorInfo.of(value) for key, value in extras.items()}
+
+    def write(self, file: Path, values: TensorStream) -> None:
+        save_tensors(file, self.layout, self._tensors(), math.inf, self._metadata)
+
+    def _tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        yield from self._extras.items()
+        for model, keys in self.parts.values():
+            yield from ((key, fused.join(model.read)) for key, fused in keys.items())
+
+
+def single_files(
+    base: PipelineFolder, trained: Collection[str], metadata: Mapping[str, str] = {}
+) -> dict[str, SingleFile]:
+    """The files for ComfyUI, by the text encoder that each holds. That of the denoiser is under the empty name.
+
+    SD and SDXL are one checkpoint. Other families have a file for the denoiser, and one for each `trained` encoder.
+    """
+    if not (architecture := architecture_of(base)):
+        raise UsageError(f"zlaunch knows no file of a {base.class_name} that ComfyUI loads. Do without it.")
+    spec = {**metadata, "modelspec.architecture": architecture.modelspec}
+    if "unet" in base.parts:
+        return {"": _checkpoint(base, spec)}
+    files = {}
+    for part in ["transformer", *(part for part in trained if part != "transformer")]:
+        model = base.model(part, torch.float32)
+        if not (keys := original_keys(base.parts[part][1], _layout_of(model))):
+            raise UsageError(f"zlaunch knows no file of the {part}, a {base.parts[part][1]}, that ComfyUI loads.")
+        if part == "transformer":
+            files[""] = SingleFile("diffusion model for ComfyUI", {part: (model, keys)}, {}, spec)
+        else:
+            files[part] = SingleFile("text encoder for ComfyUI", {part: (model, keys)}, _tokenizer_of(base, part), {})
+    return files
+
+
+def save_single_files(
+    folder: Path, trained: Collection[str], places: ResultPaths, metadata: Mapping[str, str], progress: Progress
+) -> list[Result]:
+    """Writes the pipeline in `folder` for ComfyUI, one tensor at a time."""
+    results = []
+    for part, form in single_files(PipelineFolder(folder), trained, metadata).items():
+        progress.stage(f"Writing and verifying {places.single_file(part)}")
+        results.append(save_result(form, (), places.single_file(part)))
+    return results
+
+
+def _checkpoint(base: PipelineFolder, metadata: Mapping[str, str]) -> SingleFile:
+    names = [name for name in ("unet", "vae", "text_encoder", "text_encoder_2") if name in base.parts]
+    models = {name: base.model(name, torch.float32) for name in names}
+    keys = checkpoint_keys({name: _layout_of(model) for name, model in models.items()}, _is_sd2(base))
+    # A checkpoint has no scheduler's config. By convention, empty tensors mark the unusual objectives.
+    scheduler = base.load("scheduler").config
+    marks = {"v_pred": scheduler.prediction_type == "v_prediction", "ztsnr": scheduler.get("rescale_betas_zero_snr")}
+    extras = {mark: torch.empty(0) for mark, applies in marks.items() if applies}
+    return SingleFile("checkpoint for ComfyUI", {name: (models[name], keys[name]) for name in names}, extras, metadata)
+
+
+def _layout_of(model: StoredModel) -> WeightLayout:
+    """The stored tensors by the model's names. One that is tied has its first name."""
+    keys = {name: model.key_of(name) for name in model.shapes if model.aliases_of(name)[0] == name}
+    return {name: model.source.layout[key] for name, key in keys.items() if key}
+
+
+def _tokenizer_of(base: PipelineFolder, encoder: str) -> dict[str, torch.Tensor]:
+    """ComfyUI has most tokenizers built in, and takes Gemma's from the encoder's file."""
+    if not base.parts[encoder][1].startswith("Gemma"):
+        return {}
+    file = base.folder / encoder.replace("text_encoder", "tokenizer") / "tokenizer.model"
+    if not file.is_file():
+        raise UsageError(f"ComfyUI's file of the {encoder} holds its tokenizer, and {file} is missing.")
+    return {"spiece_model": torch.frombuffer(bytearray(file.read_bytes()), dtype=torch.uint8)}
+
+
+def _is_sd2(base: PipelineFolder) -> bool:
+    return base.class_name == "StableDiffusionPipeline" and base.config("unet").cross_attention_dim == _OPEN_CLIP_WIDTH

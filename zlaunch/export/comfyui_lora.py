@@ -1,0 +1,167 @@
+"""A pipeline's LoRA or LoKr as one file for ComfyUI.
+
+ComfyUI knows most layers by diffusers' names, also where they are only some rows of one of its own. It knows all of its
+own by their original keys. So a layer that has no name there is written under those.
+"""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from zlaunch.adapters.methods import ADAPTER, adapter_layers
+from zlaunch.errors import UsageError, some_of
+from zlaunch.export.comfyui import Architecture, denoiser_of
+from zlaunch.export.result import Format
+from zlaunch.models.original_keys import Change, Fused, original_keys
+from zlaunch.models.pipeline import PipelineFolder
+from zlaunch.models.stored import StoredModel
+from zlaunch.tensors.reader import TensorInfo, TensorStream, WeightLayout
+from zlaunch.tensors.writer import save_tensors
+
+Factors = dict[str, Tensor]  # the tensors of one layer's adapter, by the ends of their keys
+
+_DOWN = "lora_A.weight"
+_UP = "lora_B.weight"
+_FACTOR = re.compile(r"(.+)\.(lora_[AB]\.weight|lokr_w[12](?:_[ab])?)")
+_SCALED = (_UP, "lokr_w1", "lokr_w1_a")  # A layer has one of these.
+_ENCODER_LAYER = re.compile(r"(?:^|\.)((?:layers|block)\.\d+\..+|text_projection)$")
+
+
+class ComfyuiLora(Format):
+    """Takes the values of `adapter`, which are named `part.layer.factor`, for the layers that `models` have adapted.
+
+    ComfyUI takes no alpha from a file's header, so each layer's scale is folded into one of its factors.
+    """
+
+    kind = "LoRA for ComfyUI"
+    is_folder = False
+
+    def __init__(
+        self,
+        base: PipelineFolder,
+        models: Mapping[str, StoredModel],
+        architecture: Architecture,
+        adapter: WeightLayout,
+        dtype: torch.dtype,
+    ) -> None:
+        self.metadata: dict[str, str] = {}
+        self._architecture = architecture
+        self._classes = {part: base.parts[part][1] for part in base.weight_names()}
+        self._scales = {
+            f"{part}.{name}": layer.scaling[ADAPTER]
+            for part, model in models.items()
+            for name, layer in adapter_layers(model.module).items()
+        }
+        _refuse([key for key in adapter if not _FACTOR.fullmatch(key)], "Leave them out of lora.targets.")
+        self._denoiser = denoiser_of(base)
+        self._originals = self._under_original_keys(models[self._denoiser], any(_UP in key for key in adapter))
+        shapes = {key: info.meta() for key, info in adapter.items()}
+        self.layout = {key: TensorInfo(tuple(value.shape), dtype) for key, value in self._converted(shapes)}
+        self.layout |= {key: TensorInfo((), torch.float32) for key in self.layout if key.endswith(".alpha")}
+
+    def write(self, file: Path, values: TensorStream) -> None:
+        metadata = self.metadata | {
+            "modelspec.architecture": f"{self._architecture.modelspec}/lora",
+            "ss_base_model_version": self._architecture.kohya,
+        }
+        save_tensors(file, self.layout, self._converted(dict(values)), math.inf, metadata)
+
+    def _under_original_keys(self, denoiser: StoredModel, is_lora: bool) -> dict[str, Fused]:
+        """The denoiser's weights whose adapters go by their original keys, with their parts named as layers are here.
+
+        Other programs read a LoRA only if it keeps to one kind of key. A LoKr can't be stacked, so it mixes them.
+        """
+        prefix = f"{self._denoiser}."
+        adapted = {layer.removeprefix(prefix) for layer in self._scales if layer.startswith(prefix)}
+        unnamed = {layer for layer in adapted if re.match(self._architecture.unnamed, layer)}
+        if not unnamed:
+            return {}
+        weights = {f"{layer}.weight" for layer in (adapted if is_lora else unnamed)}
+        layout = {name: TensorInfo(shape, torch.float32) for name, shape in denoiser.shapes.items()}
+        originals = {
+            key.removesuffix(".weight"): Fused(
+                {prefix + name.removesuffix(".weight"): info for name, info in fused.parts.items()}, fused.change
+            )
+            for key, fused in (original_keys(self._classes[self._denoiser], layout) or {}).items()
+            if weights.intersection(fused.parts)
+        }
+        if not is_lora:
+            altered = [fused for fused in originals.values() if len(fused.parts) > 1 or fused.change != Change.NONE]
+            _refuse(
+                [layer for fused in altered for layer in fused.parts if layer in self._scales],
+                "It stacks them with other layers, which a LoKr can't follow. Leave them out of lora.targets, or train "
+                "a plain LoRA.",
+            )
+        return originals
+
+    def _converted(self, values: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+        layers: dict[str, Factors] = defaultdict(dict)
+        for key, value in values.items():
+            layer, factor = _FACTOR.findall(key)[0]
+            layers[layer][factor] = value.float() * self._scales[layer] if factor in _SCALED else value
+        # A text encoder's head never runs, so an adapter on it stays zero.
+        layers = {layer: factors for layer, factors in layers.items() if not layer.endswith(".lm_head")}
+        for key, fused in self._originals.items():
+            factors = _joined(fused, {layer: layers.pop(layer) for layer in fused.parts if layer in layers})
+            yield from ((f"diffusion_model.{key}.{factor}", value) for factor, value in factors.items())
+        for layer, factors in layers.items():
+            if layer.startswith("transformer."):  # With no alpha, the scale is 1.
+                yield from ((f"{layer}.{factor}", value) for factor, value in factors.items())
+            else:
+                name = self._kohya_name(layer)
+                yield from ((f"{name}.{factor}", value) for factor, value in _as_kohya(factors).items())
+
+    def _kohya_name(self, layer: str) -> str:
+        part, _, name = layer.partition(".")
+        if part == "unet":
+            return f"lora_unet_{name.replace('.', '_')}"
+        if not (found := _ENCODER_LAYER.search(name)):
+            raise _refusal([layer], "Leave it out of lora.targets.")
+        name = found[1]
+        kind = self._classes[part]
+        is_alone = sum(other.startswith("text_encoder") for other in self._classes) == 1
+        if kind.startswith("CLIP"):
+            number = "" if is_alone else part.partition("encoder_")[2] or "1"
+            name = name if name == "text_projection" else f"text_model.encoder.{name}"
+        elif name.startswith("block."):  # T5 is the third, if there is a CLIP.
+            number = "1" if is_alone else "3"
+            name = f"encoder.{name}"
+        elif is_alone:
+            number = ""
+        else:  # HiDream's Llama has no name of kohya's.
+            return f"text_encoders.llama.transformer.model.{name}"
+        return f"lora_te{number}_{name.replace('.', '_')}"
+
+
+def _joined(fused: Fused, adapters: Mapping[str, Factors]) -> Factors:
+    """The adapter of a weight, from those of its parts. Each keeps its own columns of B, so their ranks add up."""
+    if len(fused.parts) == 1 and fused.change == Change.NONE:
+        return adapters[fused.keys[0]]
+    down = torch.cat([factors[_DOWN] for factors in adapters.values()])
+    blocks = [
+        adapters[layer][_UP] if layer in adapters else down.new_zeros(info.shape[0], 0)
+        for layer, info in fused.parts.items()
+    ]
+    up = torch.block_diag(*blocks)
+    return {_DOWN: down, _UP: torch.cat(up.chunk(2)[::-1]) if fused.change == Change.SWAPPED else up}
+
+
+def _as_kohya(factors: Factors) -> Factors:
+    if _DOWN not in factors:
+        return factors
+    down = factors[_DOWN]
+    return {"lora_down.weight": down, "lora_up.weight": factors[_UP], "alpha": torch.tensor(float(len(down)))}
+
+
+def _refuse(layers: list[str], remedy: str) -> None:
+    if layers:
+        raise _refusal(layers, remedy)
+
+
+def _refusal(layers: list[str], remedy: str) -> UsageError:
+    return UsageError(f"ComfyUI has no key for this adapter of {some_of(layers, 2)}. {remedy}", "lora")

@@ -1,0 +1,78 @@
+"""`zlaunch export --comfyui`: a whole or merged pipeline also as the single files that ComfyUI opens."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from zlaunch.adapters.saved import ADAPTER_FILE
+from zlaunch.errors import UsageError
+from zlaunch.export.modelspec import model_metadata
+from zlaunch.export.result import Result, following
+from zlaunch.progress import Progress
+from zlaunch.rescue import ExportOptions
+from zlaunch.rescue.base import usable_record_of
+from zlaunch.rescue.contents import FoundPipeline, FoundTensors, Recoverable, denoiser_of, origin_of
+from zlaunch.run.events import stored_summary
+from zlaunch.run.folder import ResultPaths, RunFolder
+from zlaunch.spec import Spec
+from zlaunch.tensors.checkpoint import Checkpoint
+
+
+def with_single_files(
+    weights: Recoverable, out: Path, options: ExportOptions, progress: Progress, export: Callable[[], list[Result]]
+) -> list[Result]:
+    """Calls `export`, which writes a pipeline to `out`, and adds its files. A sound pipeline is not copied."""
+    spec, step = _run_of(weights)
+    _check_makes_a_pipeline(weights, spec, options)
+    if isinstance(weights, FoundPipeline) and not (weights.lost or options.merge) and options.dtype == "auto":
+        return _save(weights.folder, out, spec, step, progress)
+    results = export()
+    with following(results[0]):
+        return results + _save(out, out, spec, step, progress)
+
+
+def _save(folder: Path, out: Path, spec: Spec | None, step: int | None, progress: Progress) -> list[Result]:
+    # These import diffusers, which most rescues have no use for.
+    from zlaunch.export.comfyui import save_single_files, single_files
+    from zlaunch.models.pipeline import PipelineFolder
+
+    pipeline = PipelineFolder(folder)
+    single_files(pipeline, ())  # It refuses a family before any of its parts is noted.
+    trained = list(spec.train.components or ()) if spec else []
+    for part in () if spec else pipeline.weight_names():  # Any text encoder may have trained.
+        if part.startswith("text_encoder"):
+            try:
+                single_files(pipeline, [part])
+                trained.append(part)
+            except UsageError as error:
+                progress.note(f"The {part} is left out: {error}")
+    out.mkdir(parents=True, exist_ok=True)
+    places = ResultPaths(out, out, RunFolder(out).comfyui)
+    return save_single_files(folder, trained, places, model_metadata(spec, step), progress)
+
+
+def _run_of(weights: Recoverable) -> tuple[Spec | None, int | None]:
+    """The spec and the step of the diffusion run that these weights are from, if zlaunch has a record of one."""
+    if isinstance(weights, Checkpoint):
+        return weights.run.parsed_spec, weights.step
+    folder = (weights.folder if isinstance(weights, FoundPipeline) else weights.folders[0]).resolve()
+    run = RunFolder(folder.parent)
+    if folder in (run.model, run.merged) and (record := usable_record_of(run)) and not record.parsed_spec.is_custom:
+        return record.parsed_spec, stored_summary(run).get("exported_step")
+    return None, None
+
+
+def _check_makes_a_pipeline(weights: Recoverable, spec: Spec | None, options: ExportOptions) -> None:
+    if isinstance(weights, FoundTensors):
+        is_lora = weights.kind != "model"
+        is_of_peft = (weights.folders[0] / ADAPTER_FILE).exists() and not denoiser_of(weights.weights.layout)
+        is_pipeline = is_lora and not is_of_peft
+    else:
+        is_lora = isinstance(weights, Checkpoint) and bool(spec and spec.lora)
+        is_pipeline = isinstance(weights, FoundPipeline) or bool(spec and spec.is_pipeline)
+    if not is_pipeline:
+        raise UsageError(f"--comfyui takes a diffusion pipeline or its LoRA, and {origin_of(weights)} is neither.")
+    if is_lora and not options.merge:
+        raise UsageError(
+            "--comfyui writes a whole model, so for a LoRA add --merge. Without either, a checkpoint's LoRA is also "
+            "exported for ComfyUI."
+        )
