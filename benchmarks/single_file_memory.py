@@ -95,7 +95,9 @@ if __name__ == "__main__":
             tiny, large = Path(scratch, "tiny"), Path(scratch, "large")
             write_file(tiny, "sd", is_large=False)
             sizes = [info.nbytes for info in write_file(large, family, is_large=True).values()]
-            print(f"{family}: {sum(sizes) / 2e9:.2f}B parameters in fp16; the largest tensor is {max(sizes) / 1e9:.2f} GB")
+            print(
+                f"{family}: {sum(sizes) / 2e9:.2f}B parameters in fp16; the largest tensor is {max(sizes) / 1e9:.2f} GB"
+            )
             start_up = {tool: run(tiny, COMMANDS["sd"][tool])[0] for tool in ("zlaunch", "diffusers")}
             for name, code in COMMANDS[family].items():
                 peak, seconds = run(large, code)

@@ -311,7 +311,9 @@ def test_a_variant_and_parts_come_from_the_hub_and_nothing_else_does(tmp_path, p
     shutil.rmtree(base.folder)
     assert fetched("me/base", **keys).folder == base.folder
 
-    downloaded = {str(file).partition(stand_in.COMMIT)[2][1:] for file in (tmp_path / "home/hub").rglob("*.safetensors")}
+    downloaded = {
+        str(file).partition(stand_in.COMMIT)[2][1:] for file in (tmp_path / "home/hub").rglob("*.safetensors")
+    }
     shards = {f"transformer/{file.name}" for file in (tmp_path / "base/transformer").glob("*.fp16-*")}
     rest = {"text_encoder/model.safetensors", "diffusion_pytorch_model.safetensors", "split/t5.v1.safetensors"}
     assert len(shards) > 1
