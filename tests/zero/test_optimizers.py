@@ -76,7 +76,6 @@ def test_a_new_optimizer_resumes_on_more_ranks_and_equals_the_plain_loop(
     assert_equals_plain_loop(job, oracle.train(llama, [rows[:4], rows[4:]] * 2, [RATE] * 4, 1, optimizer=factory))
 
 
-@pytest.mark.gpu
 def test_clipping_by_value_equals_the_plain_loop(tmp_path, llama, data, rows):
     limit = 1e-3
 
@@ -92,6 +91,7 @@ def test_clipping_by_value_equals_the_plain_loop(tmp_path, llama, data, rows):
     assert_equals_plain_loop(job, oracle.train(llama, [rows[:4], rows[4:]], [0.1] * 2, 1, optimizer=Clipping))
 
 
+@pytest.mark.gpu
 def test_a_dry_run_leaves_a_new_optimizers_state_alone(tmp_path, llama, data, rows):
     spec = jobs.write_spec(tmp_path, llama, data, 1, train={"learning_rate": RATE}, launch={"device": "cuda"})
     train(spec, adagrad, ("sum",), "train.steps=2", "train.precision=fp32")
