@@ -8,6 +8,7 @@ from tests.support.sweeps import each
 from tests.support.tasks import checked_task
 from zlaunch.adapters.methods import adapter_layers
 from zlaunch.models.component import trainable
+from zlaunch.run.folder import RunFolder
 
 
 def models_of(task):
@@ -26,8 +27,8 @@ def test_the_comfyui_file_starts_a_run_with_the_same_updates(tmp_path, pipeline_
     lora = {"method": method, "rank": 2, "alpha": 6}
     first, _ = checked_task(pipelines.write_spec(tmp_path, base, images, lora=lora, train={"components": parts}))
     trained = {name: value.data.normal_() for name, value in trainable(models_of(first)).items()}
-    first.save_snapshot(trained.items(), tmp_path / "saved")
-    (file,) = (path for path in (tmp_path / "saved").glob("*.safetensors") if "pytorch" not in path.name)
+    first.save_snapshot(trained.items(), RunFolder(tmp_path / "saved"), 1)
+    (file,) = (tmp_path / "saved/loras").glob("*.safetensors")
 
     second, _ = checked_task(pipelines.write_spec(tmp_path, base, images, lora={"init": str(file)}))
     torch.testing.assert_close(updates(second), updates(first), atol=0.05, rtol=0.02)  # The file may have 16 bits.

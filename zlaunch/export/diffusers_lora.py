@@ -1,9 +1,8 @@
-"""A diffusers LoRA: the file that `load_lora_weights` reads, and the same LoRA under ComfyUI's keys."""
+"""A diffusers LoRA: the file that `load_lora_weights` reads."""
 
 import json
 import math
-import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,10 +10,10 @@ import torch
 from torch import nn
 
 from zlaunch.adapters.lora_files import DENOISERS, LOADER_ERRORS, LORA_SETTINGS, add_lora_file
-from zlaunch.adapters.methods import ADAPTER, adapter_layers, is_adapter_tensor, method_of, scale_of
+from zlaunch.adapters.methods import ADAPTER, adapter_layers, is_adapter_tensor, method_of
 from zlaunch.adapters.saved import ADAPTER_FILE, PEFT_PREFIX, name_in_base
 from zlaunch.compat.huggingface import lora_loadable_parts
-from zlaunch.errors import UsageError, some_of
+from zlaunch.errors import some_of
 from zlaunch.export.peft import PeftFormat
 from zlaunch.export.result import STOCK_LOADER, Format
 from zlaunch.models.component import trainable
@@ -25,9 +24,6 @@ from zlaunch.tensors.writer import VerificationError, save_tensors
 
 if TYPE_CHECKING:
     from zlaunch.models.pipeline import PipelineFolder  # It imports diffusers.
-
-_DOWN = ".lora_A.weight"
-_UP = ".lora_B.weight"
 
 
 class DiffusersLoraFormat(Format):
@@ -112,7 +108,6 @@ class PipelineLora(Format):
         precision: str,
         base_loading: Sequence[str],
     ) -> None:
-        self.scale = scale_of(lora)
         self._base = base
         self._models = models
         self._base_loading = base_loading
@@ -182,42 +177,6 @@ class PipelineLora(Format):
 
     def _stored_layout(self, parts: Collection[str]) -> WeightLayout:
         return {self._stored_key(key): info for key, info in self.layout.items() if key.partition(".")[0] in parts}
-
-
-class ComfyuiLora(Format):
-    """A `PipelineLora` as one file for ComfyUI. `prefixes` gives each text encoder's prefix in kohya's keys.
-
-    ComfyUI takes no alpha from a file's header. So `scale` is folded into B, and alpha is the rank.
-    """
-
-    kind = "LoRA for ComfyUI"
-    is_folder = False
-
-    def __init__(self, lora: WeightLayout, scale: float, prefixes: Mapping[str, str]) -> None:
-        self._scale = scale
-        self._prefixes = {"unet": "lora_unet", **prefixes}
-        parts = {"transformer", *self._prefixes}
-        if unknown := [key for key in lora if not key.endswith((_DOWN, _UP)) or key.partition(".")[0] not in parts]:
-            raise UsageError(f"zlaunch knows no key of ComfyUI's for {some_of(unknown, 2)}.", "lora")
-        shapes = {key: info.meta() for key, info in lora.items()}
-        self.layout = {key: TensorInfo.of(value) for key, value in self._converted(shapes)}
-
-    def write(self, file: Path, values: TensorStream) -> None:
-        save_tensors(file, self.layout, self._converted(dict(values)), math.inf)
-
-    def _converted(self, values: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
-        for stem in (key.removesuffix(_DOWN) for key in values if key.endswith(_DOWN)):
-            down = values[stem + _DOWN]
-            up = values[stem + _UP] * self._scale
-            part, _, layer = stem.partition(".")
-            if part == "transformer":  # kohya's names for these are not diffusers'. With no alpha, it is the rank.
-                yield from ((stem + _DOWN, down), (stem + _UP, up))
-                continue
-            layer = re.sub(r"^encoder\.layers\.", r"text_model.\g<0>", layer)
-            layer = re.sub(r"^model\.(language_model\.)?", "", layer)
-            name = f"{self._prefixes[part]}_{layer.replace('.', '_')}"
-            yield from ((f"{name}.lora_down.weight", down), (f"{name}.lora_up.weight", up))
-            yield f"{name}.alpha", torch.tensor(float(len(down)))
 
 
 def _key(part: str, parameter: str) -> str:

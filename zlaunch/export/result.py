@@ -86,6 +86,7 @@ class Exporter(Protocol):
 
     def keep(self, trained: TensorStream, places: ResultPaths, step: int) -> None:
         """Saves what stays of a checkpoint's weights once that is pruned."""
+        return
 
 
 class Loader(NamedTuple):

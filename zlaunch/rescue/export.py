@@ -4,6 +4,7 @@ import tempfile
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from zlaunch.progress import Progress
 from zlaunch.rescue import ExportOptions
 from zlaunch.rescue.adapter import export_adapter, merged_model, merged_pipeline, saved_config_of
 from zlaunch.rescue.base import base_of, base_of_run, bases_of_run, require_base, runs_with_result
+from zlaunch.rescue.comfyui import with_single_files
 from zlaunch.rescue.contents import FoundPipeline, FoundTensors, Recoverable, denoiser_of, origin_of
 from zlaunch.rescue.examine import about_unread, examine
 from zlaunch.rescue.model import RescuedModel, rescued_pipeline
@@ -39,6 +41,11 @@ def export(path: Path, out: Path, options: ExportOptions, progress: Progress) ->
     weights = _sound_weights(path, progress)
     if options.no_ema and not isinstance(weights, Checkpoint):
         raise UsageError("--no-ema takes the raw weights from a zlaunch checkpoint. Give one: checkpoints/step-N.")
+    write = partial(_write, weights, out, options, progress)
+    return with_single_files(weights, out, options, progress, write) if options.comfyui else write()
+
+
+def _write(weights: Recoverable, out: Path, options: ExportOptions, progress: Progress) -> list[Result]:
     if options.merge:
         return [_merge(weights, out, options, progress)]
     progress.stage(f"Writing and verifying {out}")

@@ -115,11 +115,6 @@ class RunFolder:
     def sample_folder(self, step: int) -> Path:
         return self.samples / f"step-{step}"
 
-    @classmethod
-    def of_sample_folder(cls, folder: Path) -> tuple["RunFolder", int]:
-        """The run and the step whose `sample_folder` this is."""
-        return cls(folder.parent.parent), int(folder.name.removeprefix("step-"))
-
     def kept_loras(self) -> dict[Path, int]:
         """Each LoRA that is kept under its run's name and its step, with that step."""
         names = ((path, re.fullmatch(r".*-step-([0-9]+)(\.safetensors)?", path.name)) for path in self.loras.glob("*"))

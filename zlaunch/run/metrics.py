@@ -207,10 +207,12 @@ class RunRecords(EventLog):
             with self._writing():
                 write_json(self._run.answers(when), {"step": step, "rows": rows})
 
-    def snapshot(self, step: int, weights: "TensorStream", save: Callable[["TensorStream", Path], None]) -> None:
+    def snapshot(
+        self, step: int, weights: "TensorStream", save: Callable[["TensorStream", RunFolder, int], None]
+    ) -> None:
         if self.writes:
             with self._writing():
-                save(weights, self._run.sample_folder(step))
+                save(weights, self._run, step)
         deque(weights, maxlen=0)  # Gathering takes every rank.
 
     @contextmanager

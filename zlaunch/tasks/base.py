@@ -5,7 +5,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import Any, NamedTuple, Protocol, Self
 
 import torch
@@ -16,6 +15,7 @@ from zlaunch.export.result import Exporter
 from zlaunch.models.component import Component, trains
 from zlaunch.models.trace import Trace
 from zlaunch.progress import Progress
+from zlaunch.run.folder import RunFolder
 from zlaunch.spec import Spec
 from zlaunch.tensors.reader import TensorStream
 
@@ -194,7 +194,7 @@ class Task(ABC):
         """
         return []
 
-    def save_snapshot(self, trained: TensorStream, folder: Path) -> None:
+    def save_snapshot(self, trained: TensorStream, run: RunFolder, step: int) -> None:
         """Saves the trained weights beside a step's samples. It is called only if `snapshot_bytes` is not 0."""
         raise NotImplementedError
 

@@ -79,7 +79,7 @@ class Training:
         records.stage("Loading the weights into partitions")
         kept = {name: component for name, component in components.items() if component.is_kept}
         self.engine.prepare(kept, checks_calls, spec.lora.plus_ratio if spec.lora else None)
-        self.checkpoints = Checkpoints(self.engine, run, record, records)
+        self.checkpoints = Checkpoints(self.engine, run, record, records, exporter)
         self.position = Position()
 
     def advance(self, metrics: dict[str, Any]) -> None:

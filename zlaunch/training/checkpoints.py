@@ -48,7 +48,7 @@ class Checkpoints:
     """Saves, restores and prunes a run's checkpoints. Every method is collective."""
 
     def __init__(
-        self, engine: Engine, run: RunFolder, record: RunRecord, records: RunRecords, exporter: Exporter | None = None
+        self, engine: Engine, run: RunFolder, record: RunRecord, records: RunRecords, exporter: Exporter
     ) -> None:
         self._engine = engine
         self._exporter = exporter
@@ -191,12 +191,11 @@ class Checkpoints:
         self._saved_at = time.monotonic()
         self._saved_updates = self._engine.state.updates
         self._records.emit("checkpoint", step=position.step, path=str(final))
-        if self._exporter and self._exporter.kept_bytes:
+        if self._exporter.kept_bytes:
             self._together(lambda: self._keep(final, position.step) if self._engine.rank == 0 else None)
 
     def _keep(self, folder: Path, step: int) -> None:
         """The checkpoint has the weights whole and `zlaunch export` can do this again, so a failure stops nothing."""
-        assert self._exporter
         try:
             refresh_listing(folder)
             self._exporter.keep(Checkpoint(folder).result(), self._run.results, step)

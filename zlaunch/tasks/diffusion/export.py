@@ -112,12 +112,11 @@ class DiffusionExport(Exporter):
                     refusal = f"this LoRA could not be used: {error}. Name other layers."
                     raise UsageError(refusal, "lora.targets") from error
 
-    def save_snapshot(self, trained: TensorStream, final: Path) -> None:
+    def save_snapshot(self, trained: TensorStream, run: RunFolder, step: int) -> None:
         if isinstance(self._format, PipelineLora):
             values = self._format.collect(trained).items()
-            with staged(final) as folder:
+            with staged(run.sample_folder(step)) as folder:
                 self._format.write(folder, values)
-            run, step = RunFolder.of_sample_folder(final)
             if step and self._comfyui:
                 self._save_for_comfyui(values, run.results, step)
 

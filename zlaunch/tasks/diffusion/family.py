@@ -7,7 +7,7 @@ import inspect
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -51,7 +51,6 @@ class Family(ABC):
     name: ClassVar[str]
     denoiser = "transformer"  # its folder in the pipeline
     lora_targets: tuple[str, ...] = ATTENTION
-    comfyui_prefixes: Mapping[str, str] = {"text_encoder": "lora_te"}  # of each text encoder's LoRA keys
     default_length: int | None = None  # of a caption, in tokens; None where CLIP fixes it
     default_clip_skip: int | None = None  # None where the denoiser reads none of CLIP's hidden states
     takes_patches = True  # False where the denoiser is given the latents as they are, with a quarter of the channels

@@ -17,6 +17,7 @@ from zlaunch.models.download import fetch_weights
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.models.single_file import fetch_pipeline
 from zlaunch.progress import Progress
+from zlaunch.run.folder import RunFolder
 from zlaunch.spec import Spec
 from zlaunch.tasks.base import Activations, DataPreview, Inputs, Stager, Task
 from zlaunch.tasks.diffusion.activations import guessed_activations, traced_activations
@@ -206,8 +207,8 @@ class Diffusion(Task):
 
         return runner.map(generate, range(len(prompts)), load)
 
-    def save_snapshot(self, trained: TensorStream, folder: Path) -> None:
-        self.exporter.save_snapshot(trained, folder)
+    def save_snapshot(self, trained: TensorStream, run: RunFolder, step: int) -> None:
+        self.exporter.save_snapshot(trained, run, step)
 
     def _note_data(self, progress: Progress) -> None:
         for note in notes_on(self._datasets, self._pipeline.family):

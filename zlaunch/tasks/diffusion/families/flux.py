@@ -1,6 +1,5 @@
 """FLUX.1."""
 
-from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -25,7 +24,6 @@ from zlaunch.tasks.diffusion.family import (
 class Flux(Family):
     name = "FLUX.1"
     lora_targets = (*JOINT_ATTENTION, "ff.net.0.proj", "ff.net.2", "ff_context.net.0.proj", "ff_context.net.2")
-    comfyui_prefixes: Mapping[str, str] = {"text_encoder": "lora_te1", "text_encoder_2": "lora_te3"}
     default_length = 512
     can_bypass_guidance = True
 

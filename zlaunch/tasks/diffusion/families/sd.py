@@ -1,7 +1,6 @@
 """Stable Diffusion 1.5 and 2, and SDXL, which is a variant of them."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -64,7 +63,6 @@ class StableDiffusion(Family):
 
 class StableDiffusionXL(StableDiffusion):
     name = "SDXL"
-    comfyui_prefixes: Mapping[str, str] = {"text_encoder": "lora_te1", "text_encoder_2": "lora_te2"}
     default_clip_skip = 2
 
     def text_encoders(self) -> list[TextEncoder]:

@@ -1,6 +1,5 @@
 """Stable Diffusion 3 and 3.5."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -20,7 +19,6 @@ LAYERS_OF_LARGE = 38
 class StableDiffusion3(Family):
     name = "SD3"
     lora_targets = JOINT_ATTENTION
-    comfyui_prefixes: Mapping[str, str] = {CLIPS[0]: "lora_te1", CLIPS[1]: "lora_te2", OPTIONAL_T5: "lora_te3"}
     default_length = 256
     default_clip_skip = 2
     takes_patches = False
