@@ -154,7 +154,8 @@ def _small_spec(spec: Spec, task: Task, models: Iterable[Any], data: DataSpec, s
     )
     modules = [name for model in models for name, _ in model.named_modules()]
     return spec.but(
-        model=spec.model.but(path=str(scratch.model), revision=None, config=None, overrides={}),  # Its config has them.
+        # The miniature is one plain folder, whose config has the overrides.
+        model=spec.model.but(path=str(scratch.model), revision=None, config=None, variant=None, parts={}, overrides={}),
         data=data.but(split=None, subset=None, limit=None, columns={}),
         output=str(scratch.run.path),
         lora=lora and fitted_lora(lora, modules),

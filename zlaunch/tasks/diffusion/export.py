@@ -15,13 +15,13 @@ from zlaunch.export.comfyui import architecture_of, save_single_files, single_fi
 from zlaunch.export.comfyui_lora import ComfyuiLora
 from zlaunch.export.diffusers_lora import PipelineLora
 from zlaunch.export.modelspec import lora_metadata, model_metadata
-from zlaunch.export.pipeline import PIPELINE_LOADER, MergedPipeline, TrainedPipeline
+from zlaunch.export.pipeline import MergedPipeline, TrainedPipeline
 from zlaunch.export.result import SIDE_FILE_BYTES, Card, Exporter, Result, following, save_result
 from zlaunch.files import atomic_write, draft_of
 from zlaunch.models.component import trainable
 from zlaunch.progress import Progress
 from zlaunch.run.folder import ResultPaths, RunFolder, lora_name
-from zlaunch.spec.paths import hub_commit, is_hub_id
+from zlaunch.tasks.diffusion.base_lines import base_loading
 from zlaunch.tasks.diffusion.models import PipelineModels, pipeline_identity
 from zlaunch.tensors.reader import TensorStream, size_of
 from zlaunch.tensors.writer import VerificationError, staged
@@ -45,7 +45,8 @@ class DiffusionExport(Exporter):
             self._make_room_for(self._format)
             return
         precision = "fp32" if spec.export.merge or spec.export.dtype == "auto" else spec.export.dtype
-        self._format = PipelineLora(self._base, pipeline.stored, spec.lora, precision, self._base_loading())
+        lines = base_loading(spec.model, self._base)
+        self._format = PipelineLora(self._base, pipeline.stored, spec.lora, precision, lines)
         if architecture := architecture_of(self._base):
             dtype = torch.bfloat16 if spec.export.dtype == "bf16" else torch.float16
             self._comfyui = ComfyuiLora(self._base, pipeline.stored, architecture, self._format.layout, dtype)
@@ -144,27 +145,3 @@ class DiffusionExport(Exporter):
         final.unlink(missing_ok=True)  # A step may have a checkpoint, samples and the result.
         self._comfyui.metadata = lora_metadata(spec, step)
         return save_result(self._comfyui, values, final)
-
-    def _base_loading(self) -> list[str]:
-        path = self._pipeline.spec.model.path
-        if Path(path).is_file():
-            return self._single_file_loading(Path(path))
-        options = {"revision": hub_commit(path, self._base.folder)} if is_hub_id(path) else {}
-        files = " ".join(file.name for stored in self._pipeline.stored.values() for file in stored.files)
-        if variants := [variant for variant in ("fp16", "bf16") if f".{variant}" in files]:
-            options["variant"] = variants[0]
-        return PIPELINE_LOADER._replace(options=options).lines(path if is_hub_id(path) else self._base.folder)
-
-    def _single_file_loading(self, file: Path) -> list[str]:
-        """The folder that was trained on is the file's conversion, which is only in the cache."""
-        config = self._pipeline.spec.model.config
-        loader = PIPELINE_LOADER._replace(model_class=self._base.class_name, method="from_single_file")
-        lines = loader._replace(options={"config": config} if config else {}).lines(file.resolve())
-        scheduler = self._base.load("scheduler")
-        if scheduler.config.prediction_type == "v_prediction":
-            names = ("prediction_type", "rescale_betas_zero_snr", "timestep_spacing")
-            keys = ", ".join(f"{name}={scheduler.config[name]!r}" for name in names if name in scheduler.config)
-            kind = type(scheduler).__name__
-            lines.append(f"from diffusers import {kind}")
-            lines.append(f"pipeline.scheduler = {kind}.from_config(pipeline.scheduler.config, {keys})")
-        return lines

@@ -13,9 +13,8 @@ from zlaunch.api import Batch, Runner
 from zlaunch.cache import digest_of
 from zlaunch.data.images.catalog import write_catalog
 from zlaunch.errors import UsageError, some_of
-from zlaunch.models.download import fetch_weights
+from zlaunch.models.bases import fetch_parts, fetch_pipeline
 from zlaunch.models.pipeline import PipelineFolder
-from zlaunch.models.single_file import fetch_pipeline
 from zlaunch.progress import Progress
 from zlaunch.run.folder import RunFolder
 from zlaunch.spec import Spec
@@ -252,8 +251,7 @@ class Diffusion(Task):
 
 def _fetch_weights(spec: Spec, family: Family, progress: Progress) -> None:
     saves_all = not spec.lora or spec.export.merge
-    needed = {name: files for name, files in family.base.weight_names().items() if saves_all or name in family.parts}
-    fetch_weights(spec.model, family.base.folder, progress, needed)
+    fetch_parts(spec.model, family.base, progress, () if saves_all else family.parts)
 
 
 def _cached_parts(family: Family, spec: Spec) -> list[str]:
