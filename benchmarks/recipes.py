@@ -8,8 +8,9 @@ DPO. Pre-training, reinforcement learning, distillation, other preference losses
 models are left out. That is decided here from the text, and not by the converter. Examples that are Python programs are
 no recipes.
 
-A picture recipe counts if it trains a family that the installed diffusers has, whatever zlaunch supports, and is not
-for video, sound, editing, a ControlNet or another input of images. That too is decided from the text.
+A picture recipe counts if it trains on still images, and the installed diffusers has its family, whatever zlaunch
+supports. That too is decided from the text. Those for editing, a ControlNet or another input of images count only in
+the line "with image inputs".
 
 A recipe converts if no setting is refused and the spec loads, in its checkout. No model or hub dataset is opened, and
 an empty folder stands in for an example's folder of images.
@@ -39,7 +40,7 @@ EXAMPLES = {
     "alignment-handbook": "recipes",
 }
 PICTURE_EXAMPLES = {"ai-toolkit": "config/examples/**/*.y*ml", "SimpleTuner": "simpletuner/examples/*/config.json"}
-# Each text-to-image family among the examples, by the tools' names, with the class that diffusers would have for it.
+# Each family of pictures among the examples, by the tools' names, with the class that diffusers would have for it.
 PIPELINES = {
     "AnimaModularPipeline": "anima",
     "AuraFlowPipeline": "auraflow",
@@ -50,11 +51,12 @@ PIPELINES = {
     "Cosmos3OmniPipeline": "cosmos3",
     "ErnieImagePipeline": "ernie",
     "Flux2Pipeline": "flux2",
+    "FluxKontextPipeline": "flux_kontext",
     "FluxPipeline": "flux",
     "HiDreamImagePipeline": "hidream",
     "IFPipeline": "deepfloyd",
     "Ideogram4Pipeline": "ideogram",
-    "Kandinsky5T2IPipeline": "kandinsky5_image",
+    "Kandinsky5T2IPipeline": "kandinsky5_image kandinsky5-image",
     "KolorsPipeline": "kolors",
     "Krea2Pipeline": "krea2",
     "LongCatImagePipeline": "longcat_image",
@@ -63,6 +65,7 @@ PIPELINES = {
     "OmniGen2Pipeline": "omnigen2",
     "OmniGenPipeline": "omnigen",
     "PixArtSigmaPipeline": "pixart pixart_sigma",
+    "QwenImageEditPipeline": "qwen_image_edit qwen_image_edit_plus",
     "QwenImagePipeline": "qwen_image",
     "SanaPipeline": "sana",
     "StableCascadePriorPipeline": "stable_cascade",
@@ -72,10 +75,10 @@ PIPELINES = {
     "ZImagePipeline": "z_image",
     "ZlabI1Pipeline": "zlab_i1",
 }
-FAMILY = r'(?:"model_family"|arch):\s*.(\w+)|is_(\w+):\s*true'
-NOT_FROM_TEXT = (
-    r'"controlnet":\s*true|"dataset_type":\s*"(video|audio|conditioning)"|"conditioning":'
-    r"|^\s*(control_path|controls|adapter):"
+FAMILY = r'(?:"model_family"|arch):\s*.([\w-]+)|is_(\w+):\s*true'
+NOT_PICTURES = r'"dataset_type":\s*"(video|audio)"'
+TAKES_IMAGES = (
+    r'"controlnet":\s*true|"dataset_type":\s*"conditioning"|"conditioning":|^\s*(control_path|controls|adapter):'
 )
 SHOWN = 12
 
@@ -117,8 +120,8 @@ def recipes_in(examples: Path) -> Iterator[Path]:
             yield path
 
 
-def picture_recipes(pattern: str) -> Iterator[tuple[Path, str]]:
-    """Each recipe with its family's pipeline."""
+def picture_recipes(pattern: str) -> Iterator[tuple[Path, str, bool]]:
+    """Each recipe with its family's pipeline, and whether it trains from text alone."""
     import diffusers
 
     installed = {
@@ -132,8 +135,8 @@ def picture_recipes(pattern: str) -> Iterator[tuple[Path, str]]:
         named = re.search(FAMILY, text)
         family = (named[1] or named[2]) if named else "sd1x"  # ai-toolkit's default
         is_training = re.search(r'"model_family"|^\s*train:', text, re.MULTILINE)
-        if is_training and family in installed and not re.search(NOT_FROM_TEXT, text, re.MULTILINE):
-            yield path, installed[family]
+        if is_training and family in installed and not re.search(NOT_PICTURES, text):
+            yield path, installed[family], not re.search(TAKES_IMAGES, text, re.MULTILINE)
 
 
 def _with_stand_in(entry: str | dict, folder: str) -> str | dict:
@@ -200,14 +203,16 @@ def pictures(folder: Path, lists_each: bool) -> None:
 
     by_tool = {}
     of_our_families = []
+    every_kind = []
     for tool, pattern in PICTURE_EXAMPLES.items():
         if (folder / tool).is_dir():
             with chdir(folder / tool):
-                results = [(converted(path), pipeline) for path, pipeline in picture_recipes(pattern)]
-            by_tool[tool] = [result for result, _ in results]
-            of_our_families += [result for result, pipeline in results if pipeline in FAMILIES]
+                results = [(converted(path), *kind) for path, *kind in picture_recipes(pattern)]
+            by_tool[tool] = [result for result, _, is_from_text in results if is_from_text]
+            of_our_families += [result for result, name, is_from_text in results if is_from_text and name in FAMILIES]
+            every_kind += [result for result, *_ in results]
     if by_tool:
-        report(by_tool, {"zlaunch's families": of_our_families}, lists_each)
+        report(by_tool, {"zlaunch's families": of_our_families, "with image inputs": every_kind}, lists_each)
 
 
 if __name__ == "__main__":

@@ -45,7 +45,7 @@ ACCELERATE = {
     "num_processes": 2,
 }
 MACHINES = "num_machines: 3\nnum_processes: 12\nmachine_rank: 2\nmain_process_ip: head-1\nmain_process_port: 29411\n"
-IS_NOT = "is not a recipe of axolotl, LlamaFactory, ms-swift or TRL, an accelerate config or a DeepSpeed JSON"
+IS_NOT = "or SimpleTuner, an accelerate config or a DeepSpeed JSON"
 
 
 @pytest.fixture(autouse=True)
@@ -302,7 +302,7 @@ def test_files_as_people_save_them(encoding):
         (
             "a.yaml",
             "bf16: true\noptimizer: adamw\ntrain_batch_size: 1\ndeepspeed: z3.json",
-            "A recipe has `base_model`",
+            "A recipe names its model, as `base_model`",
         ),
         ("a.yaml", yaml.safe_dump(ACCELERATE), '"ds.json", is no file'),
         ("a.yaml", yaml.safe_dump(ACCELERATE).replace("ds.json", "a.yaml"), "has no `zero_optimization`"),

@@ -129,15 +129,25 @@ def short(text):
             "model: {name_or_path: org/sd}, train.noise_scheduler: ddpm, network.conv: 4, train.min_snr_gamma: 5, "
             "train.train_text_encoder: true, train.text_encoder_lr: 1.0e-7",
             "lora.alpha: 2, lora.conv_rank: 4, train.snr_gamma: 5, train.timestep_shift: null, "
-            "train.learning_rate.unet: 1.0e-6, train.learning_rate.text_encoder: 1.0e-7",
+            "train.components: [unet, text_encoder], train.learning_rate: 1.0e-6",
         ),
         (
             "ai-toolkit",
             "train.gradient_accumulation_steps: 4, train.steps: 2000, train.ema_config: {use_ema: true}",
-            "train.batch_size: 4, train.steps: 500, checkpoint.every: 250, train.ema: 0.999, train.ema_warmup: false",
+            "train.batch_size: 1, train.steps: 500, checkpoint.every: 250, train.ema: 0.999, train.ema_warmup: false",
         ),
         ("ai-toolkit", "train.gradient_accumulation: 4", "train.batch_size: 4, train.steps: 1000"),
-        ("ai-toolkit", "train.optimizer: prodigy", "train.learning_rate: 1, train.weight_decay: 0"),
+        ("ai-toolkit", "train.optimizer: prodigy, train.lr: 1", "train.learning_rate: 1, train.weight_decay: 0"),
+        (
+            "ai-toolkit",
+            "datasets.0.shuffle_tokens: true, datasets.0.cache_text_embeddings: true, train.timestep_type: shift",
+            "data.shuffle_tags: null, train.timestep_sampling: uniform, train.timestep_shift: null",
+        ),
+        (
+            "ai-toolkit",
+            "model.arch: 'zimage:turbo', sample: {prompts: [a], neg: blurry, guidance_scale: 1}",
+            "eval.guidance: 0, eval.negative: null",
+        ),
         ("ai-toolkit", "train.bypass_guidance_embedding: true", "train.guidance: bypass"),
         (
             "ai-toolkit",
@@ -147,7 +157,7 @@ def short(text):
         ),
         (
             "ai-toolkit",
-            "network: {type: lokr, linear: 8, lokr_factor: 4}, trigger_word: '007', "
+            "network: {type: lokr, linear: 8, lokr_factor: 4}, trigger_word: '007', model.arch: qwen_image, "
             "sample: {neg: blurry, samples: [{prompt: a}, {prompt: b, width: 768}]}",
             "lora.method: lokr, lora.rank: 10000, lora.factor: 4, data.trigger: '007', eval.negative: blurry, "
             "eval.prompts: [{prompt: a, size: 512x512}, {prompt: b, size: 768x512}], eval.guidance: 7",
@@ -182,6 +192,20 @@ def short(text):
         ),
         (
             "SimpleTuner",
+            "--model_family: lumina2, flow_schedule_shift: 0, flow_schedule_auto_shift: true, validation_prompt: a",
+            "train.timestep_shift: 3.1582, eval.negative: 'blurry, cropped, ugly'",
+        ),
+        (
+            "SimpleTuner",
+            "--model_family: flux2, model_flavour: dev, flux_guidance_value: 4, tokenizer_max_length: 77, "
+            "pretrained_vae_model_name_or_path: madebyollin/sdxl-vae-fp16-fix, validation_prompt: a, "
+            "num_processes: 8, num_machines: 1, context_parallel_size: 4",
+            "train.guidance: 1, data.max_length: null, model.parts.vae: null, eval.negative: null, train.batch_size: 8",
+        ),
+        ("SimpleTuner", "--model_family: sd3, tokenizer_max_length: 512", "data.max_length: 154"),
+        ("SimpleTuner", "--model_family: auraflow, model_flavour: pony", "data.max_length: 768"),
+        (
+            "SimpleTuner",
             "lr_scheduler: cosine, lr_warmup_steps: 90, max_train_steps: 90, learning_rate: 4.0e-5",
             "train.schedule: cosine, train.warmup_steps: null, train.min_lr_ratio: 0.01",
         ),
@@ -195,15 +219,21 @@ def short(text):
         (
             "kohya",
             "pretrained_model_name_or_path: org/ponyXL, clip_skip: 2, text_encoder_lr: [1.0e-5, 0], unet_lr: 1.0e-4, "
-            "network_args: [conv_dim=8], optimizer_args: ['betas=(0.9, 0.99)'], max_train_epochs: 3, max_train_steps: 9",
-            "model.clip_skip: null, train.components: [unet, text_encoder], train.learning_rate.text_encoder: 1.0e-5, "
+            "network_args: [conv_dim=8], optimizer_args: ['betas=(0.9, 0.99)'], max_train_epochs: 3, "
+            "max_train_steps: 9",
+            "model.clip_skip: null, train.learning_rate.text_encoder_2: 1.0e-5, train.learning_rate.unet: 1.0e-4, "
             "lora.conv_rank: 8, lora.conv_alpha: 1, train.betas: [0.9, 0.99], train.epochs: 3, train.steps: null",
         ),
         (
             "kohya",
-            "network_module: networks.lora_flux",
-            "train.timestep_sampling: uniform, train.timestep_shift: 3, train.loss_weighting: sigma_squared, "
-            "train.guidance: 3.5",
+            "network_module: networks.lora_flux, model_prediction_type: raw",
+            "train.timestep_sampling: uniform, train.timestep_shift: 3, train.guidance: 3.5",
+        ),
+        (
+            "kohya",
+            "network_module: networks.lora_sd3, text_encoder_lr: [1.0e-5, 0]",
+            "train.timestep_sampling: uniform, train.timestep_shift: 1, train.loss_weighting: sigma_squared, "
+            "train.components: [transformer, text_encoder]",
         ),
         (
             "kohya",
@@ -251,6 +281,14 @@ def test_a_recipe_trains_as_its_tool_would(tool, changes, expected):
             "{target_module: [Attention, FeedForward], module_algo_map: {FeedForward: {factor: 4}}}",
             "apply_preset.module_algo_map.FeedForward.factor",
         ),
+        ("SimpleTuner", "--model_family: sana", "sana_latent_scale"),
+        (
+            "SimpleTuner",
+            "--model_family: ernie, flow_schedule_shift: 0, flow_schedule_auto_shift: 1",
+            "flow_schedule_auto_shift",
+        ),
+        ("ai-toolkit", "model.name_or_path: org/schnell, train.timestep_type: shift", "train.timestep_type"),
+        ("kohya", "network_module: networks.lora_flux", "model_prediction_type"),
         ("kohya", "max_token_length: 225", "max_token_length"),
         ("kohya", "network_args: [rank_dropout=0.1]", "network_args.rank_dropout"),
         ("kohya", "lr_scheduler: cosine_with_restarts, lr_scheduler_num_cycles: 3", "lr_scheduler"),
@@ -324,8 +362,7 @@ def test_the_patterns_select_the_layers_of_the_real_classes():
     assert known.keys() <= FAMILIES.keys()
     targets = {row.family.pipeline: row.targets for row in simpletuner.MODELS.values()}
     for build in pipelines.EVERY.values():
-        with torch.device("meta"):
-            pipeline = build()
+        pipeline = build()
         if not (row := known.pop(type(pipeline).__name__, None)):
             continue
         modules = dict(getattr(pipeline, row.denoiser).named_modules())
@@ -383,16 +420,27 @@ def test_a_converted_recipe_trains(tool, family, changes, adapted):
     pipelines.load("tiny").load_lora_weights(job.output / "model")
 
 
-@pytest.mark.parametrize("place", ["foxes", "foxes/*.png", "dataset.toml"])
+@pytest.mark.parametrize("place", ["foxes", "foxes/*.png", "foxes/metadata.jsonl", "dogs", "dataset.toml"])
 def test_images_start_a_diffusion_spec(place):
     Path("foxes/metadata.jsonl").write_text('{"file_name": "00.png", "text": "a fox"}\n')
+    Path("dogs/meta_cap.json").write_text('{"00": {"caption": "a dog"}}')
     initialize(Path("spec.yaml"), None, None, place, None)
     spec = SpecFile(Path("spec.yaml")).spec
     assert (spec.task, spec.data.places) == ("diffusion", [place])
 
 
-def test_chats_about_images_stay_chats():
-    chat = [{"role": "user", "content": "<image>What is it?"}, {"role": "assistant", "content": "A fox."}]
-    Path("foxes/train.jsonl").write_text(json.dumps({"messages": chat, "images": ["00.png"]}))
+CHAT = [{"role": "user", "content": "<image>What is it?"}, {"role": "assistant", "content": "A fox."}]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": CHAT, "images": ["00.png"]},
+        {"image": "00.png", "prompt": "What is it?", "completion": "A fox."},
+        {"text": "Foxes are red."},
+    ],
+)
+def test_text_beside_images_stays_text(row):
+    Path("foxes/train.jsonl").write_text(json.dumps(row))
     initialize(Path("spec.yaml"), None, None, "foxes", None)
     assert SpecFile(Path("spec.yaml")).spec.task == "sft"

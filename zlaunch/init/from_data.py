@@ -16,7 +16,9 @@ MODELS = {
     "classify": "distilbert/distilbert-base-uncased",
 }
 IMAGE_MODEL = "stable-diffusion-v1-5/stable-diffusion-v1-5"
-CHATS = ("messages", "conversations", "completion", "chosen")
+IMAGE_COLUMNS = {"image", "file_name"}
+CAPTION_COLUMNS = {"text", "caption", "prompt"}
+ANSWER_COLUMNS = {"messages", "conversations", "completion", "chosen", "answer", "response", "output"}
 ROWS_READ = 5000
 HELD_OUT_SHARE = 0.1
 MOST_HELD_OUT = 500
@@ -67,14 +69,20 @@ def _holds_images(place: str) -> bool:
         return False
     found = paths.matches(paths.expand_home(place))
     files = (file for path in found for file in (path.rglob("*") if path.is_dir() else [path]))
-    if not any(file.suffix.lower() in SUFFIXES for file in files):
-        return any(map(is_config, found))
-    rows = (file for file in data_files(paths.expand_home(place)) if file.suffix.lower() != ".txt")
-    return all(file.stem.lower() == "metadata" and _has_captions(file) for file in rows)
+    has_images = any(file.suffix.lower() in SUFFIXES for file in files)
+    tables = [file for file in data_files(paths.expand_home(place)) if file.suffix.lower() != ".txt"]
+    if any(map(is_config, found)):
+        return True
+    if has_images:
+        return all(_has_captions(table, is_beside_images=True) for table in tables)
+    return bool(tables) and _has_captions(tables[0], is_beside_images=False)
 
 
-def _has_captions(table: Path) -> bool:
-    return not any(name.strip().lower() in CHATS for row in first_rows(table, 1) for name in row)
+def _has_captions(table: Path, is_beside_images: bool) -> bool:
+    """Whether its rows are images with captions. Beside images, so are metadata.csv and kohya's meta_cap.json."""
+    columns = {name.strip().lower() for row in first_rows(table, 1) for name in row}
+    is_metadata = is_beside_images and table.stem.lower().startswith("meta")
+    return bool(is_metadata or (columns & IMAGE_COLUMNS and columns & CAPTION_COLUMNS)) and not columns & ANSWER_COLUMNS
 
 
 def _from_images(place: str) -> Ledger:

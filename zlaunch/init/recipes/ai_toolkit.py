@@ -7,7 +7,7 @@ from zlaunch.init.ledger import Config, Outcome, Reasons, Setting, first_given
 from zlaunch.init.recipes import diffusion, families, trainer
 from zlaunch.init.recipes.diffusion import OFF, Optimizer, as_pattern, of_entry
 from zlaunch.init.recipes.families import Family
-from zlaunch.init.recipes.recipe import Dialect, Recipe
+from zlaunch.init.recipes.recipe import Dialect, Recipe, run_folder
 
 
 class Arch(NamedTuple):
@@ -60,7 +60,7 @@ OPTIMIZERS = {
     "prodigy": Optimizer("prodigy", 0, 1e-6),
     "prodigy8bit": Optimizer("prodigy", 0, 1e-6, change="Its state is kept in 32 bits, not 8."),
 }
-LOWEST_PRODIGY_RATE = 0.1  # ai-toolkit takes 1 in place of a lower one.
+SHIFTED = ("shift", "flux_shift", "lumina2_shift")  # All three mean the shift of the architecture.
 CHROMA_FILES = re.compile(r"lodestones/Chroma(?:/v(\d+))?")
 LAST_CHROMA = "50"
 FOR_ALL_FOLDERS = {
@@ -80,7 +80,7 @@ DEFAULTS = {
     "network.transformer_only": True,
     "train.steps": 1000,
     "train.batch_size": 1,
-    "train.lr": 1e-6,
+    "learning_rate": 1e-6,
     "train.optimizer": "adamw",
     "train.lr_scheduler": "constant",
     "train.max_grad_norm": 1,
@@ -106,6 +106,7 @@ SPELLINGS = {
     "hub_model_id": "save.hf_repo_id",
     "hub_private_repo": "save.hf_private",
     "output_dir": "name",
+    "learning_rate": "train.lr",
 }
 REASONS = Reasons(
     idle={
@@ -244,7 +245,7 @@ def _network(recipe: Recipe) -> None:
         _frozen(recipe, arch)
         return
     kind = recipe["network.type"]
-    if kind.word not in ("lora", "locon", "lokr"):
+    if kind.word not in ("lora", "lokr"):
         kind.refuse(diffusion.LORA_OR_LOKR)
     method = "lokr" if kind.word == "lokr" else "lora"
     recipe.put("lora.method", method, kind, change=diffusion.FUSED if arch.is_fused else "")
@@ -254,9 +255,8 @@ def _network(recipe: Recipe) -> None:
     else:
         _shape(recipe, arch.family, method)
         _targets(recipe, arch)
-    if (dropout := recipe["network.dropout"]).is_on:
-        recipe.put("lora.dropout", dropout.value, dropout, change="zlaunch drops the LoRA's inputs, not its ranks.")
-    recipe.needless("This network does not read it.", "network.lokr_*", "network.dropout")
+    diffusion.rank_dropout(recipe, recipe["network.dropout"])
+    recipe.needless("This network does not read it.", "network.lokr_*")
 
 
 def _shape(recipe: Recipe, family: Family, method: str) -> None:
@@ -307,7 +307,7 @@ def _filters(recipe: Recipe, arch: Arch, section: str, key: str = "lora.targets"
     """Patterns for `only_if_contains` and `ignore_if_contains`. Each is empty if it is not given."""
 
     def pattern(setting: Setting) -> str:
-        if setting.names and (arch.is_fused or recipe["train.train_text_encoder"].is_on):
+        if setting.names and (arch.is_fused or not arch.family.is_flow or recipe["train.train_text_encoder"].is_on):
             setting.refuse(f"These names do not carry over to this job's layers. Write them in `{key}`.")
             return ""
         if setting.names:
@@ -341,7 +341,7 @@ def _data(recipe: Recipe) -> None:
     trained = [dataset for dataset in datasets if not dataset["is_reg"].is_on]
     diffusion.folders(recipe, [entry for dataset in trained if "path" in (entry := _entry(recipe, dataset))])
     _class_images(recipe, [dataset for dataset in datasets if dataset not in trained])
-    if recipe["train.cache_text_embeddings"].is_on:
+    if any(switch.is_on for switch in recipe.config.matching("*.cache_text_embeddings")):
         recipe.config.set_aside(
             [dataset[name] for dataset in trained for name in ("shuffle_tokens", "token_dropout_rate")],
             Outcome.NEEDLESS,
@@ -389,6 +389,9 @@ def _entry(recipe: Recipe, dataset: Config) -> dict[str, Any]:
         of_entry(recipe, entry, "masks", "alpha", alpha)
     elif (masks := dataset["mask_path"]).text:
         of_entry(recipe, entry, "masks", masks.text, masks)
+    if "masks" in entry:
+        change = "ai-toolkit divides the loss by the mask's mean, so an image with a small mask counts for less here."
+        (alpha if alpha.is_on else masks).alter(change)
     return entry
 
 
@@ -409,12 +412,18 @@ def _class_images(recipe: Recipe, datasets: list[Config]) -> None:
 
 
 def _training(recipe: Recipe) -> None:
-    """ai-toolkit's steps count updates with `gradient_accumulation`, and batches with `..._steps`."""
-    size = recipe["train.batch_size"]
-    factors, batches = trainer.sizes(recipe, "train.gradient_accumulation", "train.gradient_accumulation_steps")
-    recipe.put("train.batch_size", size.count and size.count * batches * trainer.gpu_count(recipe), size, *factors)
-    if batches > 1:
-        factors[-1].alter("The gradient is the mean of the batches' and not their sum, so it is clipped less.")
+    size, batches = recipe["train.batch_size"], recipe["train.gradient_accumulation"]
+    rows = size.count and size.count * (batches.count or 1) * trainer.gpu_count(recipe)
+    recipe.put("train.batch_size", rows, size, *([batches] if batches.count else []))
+    if (batches.count or 1) > 1:
+        batches.alter("The gradient is the mean of the batches' and not their sum, so it is clipped less.")
+    if (skips := recipe["train.gradient_accumulation_steps"]).count == 1:
+        skips.settle(Outcome.NEEDLESS, OFF)
+    elif skips.count:
+        skips.alter(
+            "ai-toolkit updates once in so many steps, from the last one's gradient alone. So the spec has fewer "
+            "steps, and no larger a batch. To accumulate, multiply `train.batch_size`."
+        )
     _in_steps(recipe, recipe["train.steps"], "train.steps")
     diffusion.optimizer(recipe, recipe["train.optimizer"], OPTIMIZERS, "train.optimizer_params")
     _learning_rates(recipe)
@@ -434,23 +443,17 @@ def _in_steps(recipe: Recipe, setting: Setting, key: str) -> None:
 
 
 def _learning_rates(recipe: Recipe) -> None:
-    def rate(name: str) -> Setting:
-        return recipe["train.lr"] if recipe[name].is_unset else recipe[name]
-
     family = _arch(recipe).family
     denoiser, encoders = recipe["train.train_unet"], recipe["train.train_text_encoder"]
-    rates = {family.denoiser: rate("train.unet_lr")} if denoiser.is_unset or denoiser.is_on else {}
+    parts = [family.denoiser] if denoiser.is_unset or denoiser.is_on else []
     if encoders.is_on:
-        rates |= dict.fromkeys(family.clips, rate("train.text_encoder_lr"))
+        parts += family.clips
         if family.is_flow:
             encoders.refuse("Name the text encoders that are to train in `train.components`.")
-    diffusion.learning_rates(recipe, rates)
+    diffusion.learning_rates(recipe, dict.fromkeys(parts, recipe["learning_rate"]))
     for switch in (denoiser, encoders):
         switch.settle(Outcome.CARRIED, "train.components")
-    if recipe.has("train.optimizer") == "prodigy" and (recipe["train.lr"].number or 0) < LOWEST_PRODIGY_RATE:
-        recipe.put("train.learning_rate", 1)
-        recipe["train.lr"].alter("The rate is 1, which ai-toolkit gives Prodigy in place of so low a one.")
-    recipe.needless("No part trains at this rate.", "train.lr", "train.*_lr")
+    recipe.needless("ai-toolkit trains every part at `lr`.", "train.*_lr")
 
 
 def _schedule(recipe: Recipe) -> None:
@@ -461,9 +464,8 @@ def _schedule(recipe: Recipe) -> None:
     recipe.put("train.schedule", trainer.SCHEDULES[kind.word], kind)
     if kind.word == "constant_with_warmup":
         _in_steps(recipe, recipe["train.lr_scheduler_params.num_warmup_steps"], "train.warmup_steps")
-    floor = recipe["train.lr_scheduler_params.eta_min"]
-    if kind.word == "cosine" and floor.number is not None and (peak := recipe["train.lr"].number):
-        recipe.put("train.min_lr_ratio", round(floor.number / peak, 12), floor)
+    elif kind.word == "cosine":
+        trainer.lowest_rate(recipe, recipe["train.lr_scheduler_params.eta_min"])
 
 
 def _objective(recipe: Recipe) -> None:
@@ -479,15 +481,16 @@ def _objective(recipe: Recipe) -> None:
     bypass.settle(Outcome.NEEDLESS, "It is off, or the model is no FLUX.1 with a guidance embedder.")
     if not arch.family.is_flow:
         recipe.needless(diffusion.NOT_FLOW, "train.timestep_type", "train.linear_timesteps*", "train.cfg_scale")
-        if (gamma := recipe["train.min_snr_gamma"]).is_on:
-            recipe.carry(gamma, "train.snr_gamma")
-        recipe.needless(OFF, "train.min_snr_gamma")
+        diffusion.if_on(recipe, recipe["train.min_snr_gamma"], "train.snr_gamma")
         return
     kind = recipe["train.timestep_type"]
     if kind.word in ("sigmoid", "linear"):
         diffusion.timesteps(recipe, "logit_normal" if kind.word == "sigmoid" else "uniform", 1, kind)
-    elif kind.word in ("shift", "flux_shift", "lumina2_shift"):
+    elif kind.word in SHIFTED and arch.shift:
         diffusion.timesteps(recipe, "uniform", arch.shift, kind)
+    elif kind.word in SHIFTED:
+        side = None if arch.is_fused else recipe.has("data.resolution")  # Those count their tokens otherwise.
+        diffusion.shifted_by_resolution(recipe, arch.family, "uniform", side, kind)
     else:
         diffusion.timesteps(recipe, "uniform", 1)
         kind.refuse(f"{diffusion.TIMESTEPS} Its loss weights them alike.")
@@ -498,7 +501,7 @@ def _objective(recipe: Recipe) -> None:
 
 
 def _results(recipe: Recipe) -> None:
-    diffusion.run_folder(recipe, recipe["training_folder"], recipe["name"])
+    run_folder(recipe, recipe["training_folder"], recipe["name"])
     _in_steps(recipe, recipe["save.save_every"], "checkpoint.every")
     recipe.carry(recipe["save.max_step_saves_to_keep"], "checkpoint.keep")
     recipe.put("export.dtype", trainer.DTYPES.get(recipe["save.dtype"].word), recipe["save.dtype"])
@@ -531,10 +534,15 @@ def _samples(recipe: Recipe) -> None:
         }
         for item in items
     ]
-    diffusion.samples(recipe, prompts, *(setting for setting in used if not setting.is_unset))
-    _in_steps(recipe, recipe["sample.sample_every"], "eval.every")
-    recipe.carry(recipe["sample.guidance_scale"], "eval.guidance")
+    family = _arch(recipe).family
+    scale = recipe["sample.guidance_scale"]
+    if family is families.Z_IMAGE and scale.number is not None:  # Its pipeline counts from 0, and ai-toolkit from 1.
+        recipe.put("eval.guidance", max(scale.number - 1, 0), scale)
+    else:
+        recipe.carry(scale, "eval.guidance")
     recipe.carry(recipe["sample.sample_steps"], "eval.inference_steps")
+    diffusion.samples(recipe, family, prompts, *(setting for setting in used if not setting.is_unset))
+    _in_steps(recipe, recipe["sample.sample_every"], "eval.every")
 
 
 AI_TOOLKIT = Dialect(

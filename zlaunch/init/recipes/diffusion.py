@@ -1,15 +1,16 @@
 """The rules that the diffusion trainers share. Each takes the settings that say a thing in one tool's recipe."""
 
+import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from zlaunch.init.ledger import Outcome, Setting
+from zlaunch.init.recipes import families, trainer
 from zlaunch.init.recipes.families import Family
 from zlaunch.init.recipes.recipe import Recipe
 from zlaunch.registry import OPTIMIZERS
-from zlaunch.spec import paths
 from zlaunch.spec.document import plain_value
 from zlaunch.spec.patterns import PATTERN
 
@@ -79,15 +80,6 @@ def as_pattern(pattern: str) -> str:
     return f"{PATTERN}{pattern}"
 
 
-def run_folder(recipe: Recipe, *parts: Setting) -> None:
-    folder = str(Path(*(part.text for part in parts)))
-    for part in parts:
-        if paths.exists(paths.expand(folder)):
-            part.settle(Outcome.NEEDLESS, "That folder exists, so `output` is a new one.")
-        elif part.text:
-            recipe.put("output", folder, part)
-
-
 def quantized(recipe: Recipe, name: str, *sources: Setting) -> None:
     if "lora" in recipe.values:
         change = f"The frozen weights are rounded to zlaunch's {name}, which is not just the tool's."
@@ -140,11 +132,52 @@ def learning_rates(recipe: Recipe, rates: Mapping[str, Setting]) -> None:
     recipe.put("train.learning_rate", first if is_one else values, *(trained or rates).values())
 
 
+def length(recipe: Recipe, settings: Mapping[str, str]) -> None:
+    """Carries over the first of these settings that is on, or else the last. Each has its key of the spec."""
+    name = next((name for name in settings if recipe[name].is_on), list(settings)[-1])
+    recipe.carry(recipe[name], settings[name])
+    recipe.needless("Another key sets the length of the run.", *settings)
+
+
+def mixed_precision(recipe: Recipe) -> None:
+    precision = recipe["mixed_precision"]
+    recipe.put("train.precision", trainer.DTYPES.get(precision.word) if precision.is_on else "fp32", precision)
+
+
+def rank_dropout(recipe: Recipe, dropout: Setting) -> None:
+    """sd-scripts and ai-toolkit drop values between a LoRA's two matrices."""
+    if dropout.is_on:
+        recipe.put("lora.dropout", dropout.value, dropout, change="zlaunch drops the LoRA's inputs, not its ranks.")
+    dropout.settle(Outcome.NEEDLESS, OFF)
+
+
+def interval(recipe: Recipe, key: str, epochs: Setting, steps: Setting) -> None:
+    """Sets `key` to so many epochs, or else to so many steps."""
+    if epochs.count:
+        recipe.put(key, trainer.in_epochs(epochs.count), epochs)
+    elif steps.is_on:
+        recipe.carry(steps, key)
+    for setting in (epochs, steps):
+        setting.settle(Outcome.NEEDLESS, f"`{key}` is one interval.")
+
+
 def timesteps(recipe: Recipe, sampling: str, shift: float | None, *sources: Setting) -> None:
     """With no `shift`, that of the model's scheduler counts, which may follow the resolution."""
     recipe.put("train.timestep_sampling", sampling, *sources)
     if shift is not None:
         recipe.put("train.timestep_shift", shift, *sources)
+
+
+def shifted_by_resolution(recipe: Recipe, family: Family, sampling: str, side: Any, source: Setting) -> None:
+    """The tools apply FLUX.1's formula to any model. `side` is the resolution of all images, if they have one."""
+    if family in families.SHIFT_BY_RESOLUTION and not is_schnell(recipe):
+        timesteps(recipe, sampling, None, source)
+    elif family in families.LATENTS_LIKE_FLUX and isinstance(side, int):
+        mu = 0.5 + (1.15 - 0.5) * ((side // 16) ** 2 - 256) / (4096 - 256)
+        timesteps(recipe, sampling, round(math.exp(mu), 4), source)
+    else:
+        timesteps(recipe, sampling, None)
+        source.refuse("zlaunch shifts this model's timesteps as its own scheduler does. Set `train.timestep_shift`.")
 
 
 def logit_std(recipe: Recipe, setting: Setting) -> None:
@@ -161,6 +194,12 @@ def guidance(recipe: Recipe, family: Family, value: Setting) -> None:
     if family.embeds_guidance and not is_schnell(recipe):
         recipe.carry(value, "train.guidance")
     value.settle(Outcome.NEEDLESS, "This model takes no guidance value.")
+
+
+def if_on(recipe: Recipe, setting: Setting, key: str) -> None:
+    if setting.is_on:
+        recipe.carry(setting, key)
+    setting.settle(Outcome.NEEDLESS, OFF)
 
 
 def for_all_folders(recipe: Recipe, key: str, settings: Sequence[Setting]) -> None:
@@ -198,8 +237,11 @@ def of_entry(recipe: Recipe, entry: dict[str, Any], key: str, value: Any, *sourc
             source.refuse(f"The `{key}` of an entry of `data.path` can't take this value.")
 
 
-def samples(recipe: Recipe, prompts: list[dict[str, Any]], *sources: Setting) -> None:
-    """Sets `eval.prompts`. A negative prompt or a size that they all share is said once."""
+def samples(recipe: Recipe, family: Family, prompts: list[dict[str, Any]], *sources: Setting) -> None:
+    """Sets `eval.prompts`, after `eval.guidance`. A negative prompt or a size that they all share is said once."""
+    is_distilled_klein = family is families.KLEIN and "base" not in str(recipe.has("model.path")).lower()
+    if family in families.WITHOUT_NEGATIVE_PROMPT or is_distilled_klein or (recipe.has("eval.guidance") or 0) <= 1:
+        prompts = [prompt | {"negative": None} for prompt in prompts]  # The stock pipeline would not read it.
     for key in ("negative", "size"):
         values = [prompt.get(key) for prompt in prompts]
         if values[0] and all(value == values[0] for value in values) and recipe.put(f"eval.{key}", values[0]):

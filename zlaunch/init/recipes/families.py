@@ -6,6 +6,7 @@ ATTENTION = ("to_q", "to_k", "to_v", "to_out.0")
 JOINT_ATTENTION = (*ATTENTION, "add_q_proj", "add_k_proj", "add_v_proj", "to_add_out")
 CLIP_ATTENTION = ("q_proj", "k_proj", "v_proj", "out_proj")
 CLIP_BLOCKS = r"encoder\.layers\."
+CLIP_ATTENTION_BLOCKS = r"encoder\.layers\.\d+\.self_attn\."
 
 
 @dataclass(frozen=True)
@@ -39,3 +40,7 @@ AURA_FLOW = Family("AuraFlowPipeline", feed_forward=None)
 ERNIE = Family("ErnieImagePipeline", r"^layers\.", r"\.self_attention\.", None)
 KREA2 = Family("Krea2Pipeline", feed_forward=None)
 IDEOGRAM = Family("Ideogram4Pipeline", r"^layers\.", r"\.attention\.", None)
+
+SHIFT_BY_RESOLUTION = (FLUX, QWEN_IMAGE)  # Their schedulers do so, except schnell's.
+LATENTS_LIKE_FLUX = (FLUX, CHROMA, SD3, LUMINA2, HIDREAM, Z_IMAGE, AURA_FLOW)  # A token for each 16 x 16 pixels.
+WITHOUT_NEGATIVE_PROMPT = (FLUX, FLUX2, IDEOGRAM)

@@ -9,7 +9,7 @@ from zlaunch.init.ledger import Outcome, Reasons, Setting
 from zlaunch.init.recipes import diffusion, families, kohya_data, lycoris, trainer
 from zlaunch.init.recipes.diffusion import OFF, Optimizer, as_pattern
 from zlaunch.init.recipes.families import Family
-from zlaunch.init.recipes.recipe import Dialect, Recipe
+from zlaunch.init.recipes.recipe import Dialect, Recipe, run_folder
 from zlaunch.init.shell import COMMAND, ENVIRONMENT, KOHYAS_FILE
 from zlaunch.spec import paths
 
@@ -26,6 +26,7 @@ SCRIPTS = {
     "flux_train.py": families.FLUX,
 }
 NETWORKS = ("networks.lora", "networks.lora_flux", "networks.lora_sd3", "lycoris.kohya")
+RATE_FOR_EACH_ENCODER = ("networks.lora_flux", "networks.lora_sd3")  # The others take the first of a list for all.
 OWN_KEYS = {"dataset_config", "train_data_dir", "network_module"}
 GUI_KEYS = {"max_resolution", "LoRA_type", "sdxl_no_half_vae"}
 ARGUMENT_LISTS = ("network_args", "optimizer_args", "lr_scheduler_args")
@@ -213,7 +214,7 @@ def _model(recipe: Recipe) -> None:
     for name, part in ({"vae": "vae"} | PARTS.get(family, {})).items():
         if recipe[name].text:
             recipe.put(f"model.parts.{part}", recipe[name].text, recipe[name])
-    if family is families.SD and recipe["clip_skip"].is_on and not recipe["v2"].is_on:
+    if family is families.SD and recipe["clip_skip"].is_on:
         recipe.carry(recipe["clip_skip"], "model.clip_skip")
     recipe.needless("sd-scripts does not read it for this family.", "clip_skip", "clip_l")
     if family.is_flow:
@@ -245,22 +246,23 @@ def _network(recipe: Recipe) -> None:
     else:
         _shape(recipe, family)
         recipe.needless("No adapter is loaded.", "dim_from_weights")
-    if (dropout := recipe["network_dropout"]).is_on:
-        recipe.put("lora.dropout", dropout.value, dropout, change="zlaunch drops the LoRA's inputs, not its ranks.")
-    recipe.needless(OFF, "network_dropout")
+    diffusion.rank_dropout(recipe, recipe["network_dropout"])
     recipe.carry(arguments["loraplus_lr_ratio"], "lora.plus_ratio")
 
 
 def _shape(recipe: Recipe, family: Family) -> None:
     arguments = recipe.config.section("network_args")
     pattern = family.blocks
+    clip_pattern = families.CLIP_BLOCKS
     has_convolutions = not family.is_flow
     if recipe["network_module"].word == "lycoris.kohya":
         lycoris.shape(recipe, arguments, recipe["network_dim"], recipe["network_alpha"])
         preset = arguments["preset"]
         if preset.word not in LYCORIS_PRESETS:
             preset.refuse("Name the layers that are to train in `lora.targets`.")
-        pattern = family.attention if preset.word == "attn-only" else pattern
+        if preset.word == "attn-only":
+            pattern = family.attention
+            clip_pattern = families.CLIP_ATTENTION_BLOCKS
         has_convolutions &= preset.word in ("", "full")
         if has_convolutions:  # LyCORIS adapts them unless it is told not to.
             recipe.defaults["network_args.conv_dim"] = recipe.has("lora.rank")
@@ -281,7 +283,7 @@ def _shape(recipe: Recipe, family: Family) -> None:
     recipe.needless("No convolution is adapted.", "network_args.conv_dim", "network_args.conv_alpha")
     parts = [part for part, rate in _rates(recipe).items() if rate.number != 0]
     patterns = [pattern] if family.denoiser in parts else []
-    patterns += [families.CLIP_BLOCKS] if set(parts) & set(family.clips) else []
+    patterns += [clip_pattern] if set(parts) & set(family.clips) else []
     recipe.put("lora.targets", list(map(as_pattern, patterns)))
 
 
@@ -305,6 +307,8 @@ def _rates(recipe: Recipe) -> dict[str, Setting]:
     if not recipe["network_train_unet_only"].is_on and family.clips:
         whole = rate("text_encoder_lr")
         each = [Setting(whole.key, one) for one in whole.value] if isinstance(whole.value, list) else [whole]
+        if recipe["network_module"].word not in RATE_FOR_EACH_ENCODER:
+            del each[1:]
         rates |= {part: each[min(place, len(each) - 1)] for place, part in enumerate(family.clips)}
     return rates
 
@@ -313,11 +317,7 @@ def _training(recipe: Recipe) -> None:
     counts, processes = trainer.sizes(recipe, f"{ENVIRONMENT}.NUM_PROCESSES", f"{ENVIRONMENT}.NPROC_PER_NODE")
     gpus = trainer.gpu_count(recipe, processes if counts else None)
     trainer.batch(recipe, gpus, *counts)
-    if (epochs := recipe["max_train_epochs"]).is_on:
-        recipe.carry(epochs, "train.epochs")
-    else:
-        recipe.carry(recipe["max_train_steps"], "train.steps")
-    recipe.needless("Another key sets the length of the run.", "max_train_steps", "max_train_epochs")
+    diffusion.length(recipe, {"max_train_epochs": "train.epochs", "max_train_steps": "train.steps"})
     for switch, name in (("use_8bit_adam", "AdamW8bit"), ("use_lion_optimizer", "Lion")):
         if recipe[switch].is_on:
             recipe.defaults["optimizer_type"] = name
@@ -326,8 +326,7 @@ def _training(recipe: Recipe) -> None:
     _learning_rates(recipe)
     _schedule(recipe, gpus)
     recipe.carry(recipe["max_grad_norm"], "train.max_grad_norm")
-    precision = recipe["mixed_precision"]
-    recipe.put("train.precision", trainer.DTYPES.get(precision.word) if precision.is_on else "fp32", precision)
+    diffusion.mixed_precision(recipe)
     recipe.carry(recipe["seed"], "train.seed")
     if rounded := [setting for setting in recipe.config.matching("fp8_base*") if setting.is_on]:
         diffusion.quantized(recipe, "fp8", *rounded)
@@ -372,11 +371,11 @@ def _schedule(recipe: Recipe, gpus: int) -> None:
 def _objective(recipe: Recipe) -> None:
     family = _family(recipe)
     if not family.is_flow:
-        for name, key in (("min_snr_gamma", "train.snr_gamma"), ("noise_offset", "train.noise_offset")):
-            if recipe[name].is_on:
-                recipe.carry(recipe[name], key)
+        diffusion.if_on(recipe, recipe["min_snr_gamma"], "train.snr_gamma")
+        diffusion.if_on(recipe, recipe["noise_offset"], "train.noise_offset")
     elif family is families.SD3:
         _by_scheme(recipe, recipe["training_shift"])
+        recipe.put("train.loss_weighting", "sigma_squared", recipe.read_as("loss_weighting", "sigma squared"))
     else:
         _flux_timesteps(recipe)
         diffusion.guidance(recipe, family, recipe["guidance_scale"])
@@ -401,25 +400,23 @@ def _flux_timesteps(recipe: Recipe) -> None:
         diffusion.timesteps(recipe, "logit_normal", shift.value, kind, shift)
     elif kind.word in ("uniform", "sigmoid"):
         diffusion.timesteps(recipe, "uniform" if kind.word == "uniform" else "logit_normal", 1, kind)
-    elif kind.word == "flux_shift" and _family(recipe) is families.FLUX and not diffusion.is_schnell(recipe):
-        diffusion.timesteps(recipe, "logit_normal", None, kind)
+    elif kind.word == "flux_shift":
+        side = None if recipe["dataset_config"].text else recipe.has("data.resolution")
+        diffusion.shifted_by_resolution(recipe, _family(recipe), "logit_normal", side, kind)
     else:
         kind.refuse(f"{diffusion.TIMESTEPS} Set `train.timestep_shift`.")
     if kind.word != "sigma":
         diffusion.logit_std(recipe, recipe["sigmoid_scale"])
     prediction = recipe["model_prediction_type"]
-    if prediction.word == "sigma_scaled":
-        recipe.put("train.loss_weighting", "sigma_squared", prediction)
-        if (scheme := recipe["weighting_scheme"]).word in ("sigma_sqrt", "cosmap"):
-            scheme.refuse("zlaunch's loss weights timesteps alike, or by sigma squared.")
-    elif prediction.word != "raw":
-        prediction.refuse("A flow model predicts the velocity.")
+    if prediction.word != "raw":  # The target is the velocity, whatever this makes of the prediction.
+        prediction.refuse("The spec trains as `raw` does, which is what sd-scripts recommends.")
     prediction.settle(Outcome.NEEDLESS, "zlaunch does the same.")
 
 
 def _results(recipe: Recipe) -> None:
-    diffusion.run_folder(recipe, recipe["output_dir"], recipe["output_name"])
-    if kohya_data.interval(recipe, "save", "checkpoint.every"):
+    run_folder(recipe, recipe["output_dir"], recipe["output_name"])
+    diffusion.interval(recipe, "checkpoint.every", recipe["save_every_n_epochs"], recipe["save_every_n_steps"])
+    if recipe.has("checkpoint.every"):
         recipe.put("checkpoint.keep", "all")
     if (dtype := recipe["save_precision"]).text:
         recipe.put("export.dtype", (trainer.DTYPES | {"float": "fp32"}).get(dtype.word), dtype)

@@ -5,23 +5,18 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from zlaunch.data.images.kohya import read_config
+from zlaunch.data.images.kohya import OPTIONS, read_config
+from zlaunch.data.images.options import SPEC_OPTIONS
 from zlaunch.errors import UsageError
 from zlaunch.init.convert import read_text
 from zlaunch.init.ledger import Outcome, Reasons, Setting
-from zlaunch.init.recipes import diffusion, families, trainer
+from zlaunch.init.recipes import diffusion, families
 from zlaunch.init.recipes.diffusion import OFF
 from zlaunch.init.recipes.families import Family
 from zlaunch.init.recipes.recipe import Recipe
 
-SAME = {
-    "flip_aug": "data.flip",
-    "shuffle_caption": "data.shuffle_tags",
-    "keep_tokens": "data.keep_tags",
-    "caption_dropout_rate": "data.caption_dropout",
-    "caption_tag_dropout_rate": "data.tag_dropout",
-    "validation_split": "data.eval",
-}
+# A recipe may have any key of a dataset config. These are the ones that a spec has too.
+IN_THE_SPEC = {key: f"data.{name}" for key, name in OPTIONS.items() if name in SPEC_OPTIONS}
 SAMPLE_SIDE = "512"
 _PROMPT_OPTION = re.compile(r" --(\w+) ")
 
@@ -35,10 +30,7 @@ REASONS = Reasons(
     },
     lacking={
         diffusion.NO_AUGMENTATION: "color_aug random_crop face_crop_aug_range",
-        "zlaunch takes it from a dataset.toml. Write it there.": (
-            "caption_prefix caption_suffix caption_separator keep_tokens_separator secondary_separator "
-            "enable_wildcard caption_dropout_every_n_epochs"
-        ),
+        "zlaunch takes it from a dataset.toml. Write it there.": f"caption_prefix caption_suffix {' '.join(OPTIONS)}",
         "zlaunch lacks it.": "token_warmup_step dataset_class debug_dataset",
     },
 )
@@ -55,19 +47,20 @@ def images(recipe: Recipe) -> None:
     _resolution(recipe)
     buckets = recipe["enable_bucket"]
     recipe.put("data.buckets", buckets.is_on, buckets)
-    for name, key in SAME.items():
-        if recipe[name].is_on:
-            recipe.carry(recipe[name], key)
+    for name, key in (IN_THE_SPEC | {"validation_split": "data.eval"}).items():
+        diffusion.if_on(recipe, recipe[name], key)
     if (alpha := recipe["alpha_mask"]).is_on:
         recipe.put("data.masks", "alpha", alpha, recipe["masked_loss"])
     elif (masked := recipe["masked_loss"]).is_on:
         folder = recipe["conditioning_data_dir"]
         recipe.put("data.masks", folder.text or True, masked, folder)
-    recipe.needless(OFF, *SAME, "alpha_mask", "masked_loss")
+    recipe.needless(OFF, "alpha_mask", "masked_loss")
     extension = recipe.given("caption_extension") if link.text else recipe["caption_extension"]
     if extension.word.lstrip(".") not in ("", "txt", "caption"):
         extension.refuse("zlaunch reads captions from .txt and .caption files, unless a dataset.toml names others.")
-    elif not extension.is_unset:
+    elif link.text and not extension.is_unset:
+        extension.alter("zlaunch reads both .txt and .caption files, unless the dataset config says which.")
+    elif not link.text:
         extension.alter("zlaunch reads both .txt and .caption files, and all their lines, not just the first.")
 
 
@@ -126,17 +119,6 @@ def class_images_share_a_batch(recipe: Recipe) -> None:
     recipe["per_device_train_batch_size"].alter(change)
 
 
-def interval(recipe: Recipe, verb: str, key: str) -> bool:
-    """Converts `VERB_every_n_epochs`, or else `VERB_every_n_steps`. It returns whether there is either."""
-    epochs, steps = recipe[f"{verb}_every_n_epochs"], recipe[f"{verb}_every_n_steps"]
-    if epochs.count:
-        recipe.put(key, trainer.in_epochs(epochs.count), epochs)
-    elif steps.is_on:
-        recipe.carry(steps, key)
-    recipe.needless(f"`{key}` is one interval.", epochs.name, steps.name)
-    return bool(recipe.has(key))
-
-
 def samples(recipe: Recipe, family: Family) -> None:
     link = recipe["sample_prompts"]
     if not link.text:
@@ -156,15 +138,17 @@ def samples(recipe: Recipe, family: Family) -> None:
         }
         for one in lines
     ]
-    diffusion.samples(recipe, prompts, link)
-    interval(recipe, "sample", "eval.every")
+    diffusion.interval(recipe, "eval.every", recipe["sample_every_n_epochs"], recipe["sample_every_n_steps"])
     is_flux = family is families.FLUX
     scale = "g" if is_flux else "l"
     defaults: dict[str, Any] = {"s": 20 if is_flux else 30, scale: 3.5 if is_flux else 7.5}
     for option, key in (("s", "eval.inference_steps"), (scale, "eval.guidance")):
         values = [Setting((), one.get(option, defaults[option])).value for one in lines]
         is_one = all(value == values[0] for value in values)
-        recipe.put(key, values[0], link, change="" if is_one else "All take the first's steps and guidance.")
+        recipe.put(key, values[0])
+        if not is_one:
+            link.alter("All take the first's steps and guidance.")
+    diffusion.samples(recipe, family, prompts, link)
 
 
 def _lines(file: Path) -> list[str]:

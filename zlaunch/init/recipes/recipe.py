@@ -148,11 +148,17 @@ def model(recipe: Recipe) -> None:
 
 
 def output(recipe: Recipe) -> None:
-    folder = recipe["output_dir"]
-    if paths.exists(paths.expand(folder.text)):
-        folder.settle(Outcome.NEEDLESS, "That folder exists, so `output` is a new one.")
-    elif folder.text:
-        recipe.put("output", folder.text, folder)
+    run_folder(recipe, recipe["output_dir"])
+
+
+def run_folder(recipe: Recipe, *parts: Setting) -> None:
+    """Sets `output` to the path that these settings make together."""
+    folder = "/".join(part.text for part in parts if part.text)
+    for part in parts:
+        if paths.exists(paths.expand(folder)):
+            part.settle(Outcome.NEEDLESS, "That folder exists, so `output` is a new one.")
+        elif part.text:
+            recipe.put("output", folder, part)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from zlaunch.init.ledger import Config, Outcome, Reasons
 from zlaunch.init.recipes import diffusion, families, lycoris, simpletuner_data, trainer
 from zlaunch.init.recipes.diffusion import OFF, Optimizer
 from zlaunch.init.recipes.families import ATTENTION, JOINT_ATTENTION, Family
-from zlaunch.init.recipes.recipe import Dialect, Recipe
+from zlaunch.init.recipes.recipe import Dialect, Recipe, output
 from zlaunch.init.recipes.simpletuner_data import named_file
 
 
@@ -17,7 +17,7 @@ class Model(NamedTuple):
     family: Family
     flavours: Mapping[str, str]  # The first is the default.
     targets: Sequence[str] = ATTENTION
-    max_length: int | None = None  # of a caption, where it is not the pipeline's
+    max_length: int | None = None  # of a caption. It is the default, and the most that SimpleTuner allows.
 
 
 _BFL = "black-forest-labs"
@@ -57,6 +57,7 @@ MODELS = {
         families.HIDREAM,
         {name: f"HiDream-ai/HiDream-I1-{name.title()}" for name in ("full", "dev", "fast")},
         ("to_q", "to_k", "to_v"),  # Its `to_out` is no list, so SimpleTuner's `to_out.0` misses it.
+        max_length=128,
     ),
     "sana": Model(
         families.SANA,
@@ -90,11 +91,13 @@ _Z_ADAPTER = "ostris/zimage_turbo_training_adapter/zimage_turbo_training_adapter
 # What SimpleTuner takes for a family, or a flavour of it, where the recipe is silent.
 FLAVOUR_DEFAULTS: dict[tuple[str, ...], dict[str, Any]] = {
     ("sdxl",): {"pretrained_vae_model_name_or_path": "madebyollin/sdxl-vae-fp16-fix"},
+    ("auraflow", "pony"): {"tokenizer_max_length": 768},
     ("hidream",): {"llama": "terminusresearch/HiDream-I1-Llama-3.1-8B-Instruct"},
     ("flux", "schnell"): {"assistant_lora_path": "ostris/FLUX.1-schnell-training-adapter", "tokenizer_max_length": 256},
     ("z_image", "turbo"): {"assistant_lora_path": f"{_Z_ADAPTER}v1.safetensors"},
     ("z_image", "turbo-ostris-v2"): {"assistant_lora_path": f"{_Z_ADAPTER}v2.safetensors"},
 }
+READ_THE_LENGTH = ("sd3", "chroma", "z_image", "lumina2", "hidream", "auraflow", "ernie")
 _TEXT_ATTENTION = JOINT_ATTENTION[len(ATTENTION) :]
 _TEXT_FFS = ("ff_context.net.0.proj", "ff_context.net.2")
 _FFS = ("ff.net.0.proj", "ff.net.2", *_TEXT_FFS, "proj_mlp", "proj_out")
@@ -114,11 +117,15 @@ FLUX_ONLY_TARGETS = {
 _ADAMW = Optimizer("adamw", epsilon=1e-6)
 _ADAMW_8BIT = _ADAMW._replace(name="adamw_8bit")
 OPTIMIZERS = {
-    "adamw_bf16": _ADAMW._replace(change="The moments and the trained weights are kept in 32 bits, not 16."),
+    "adamw_bf16": _ADAMW._replace(
+        change="It keeps 32 bits, not 16, and corrects its first moment's bias, so its first 20 steps are larger."
+    ),
     "torch-adamw": Optimizer("adamw"),
     "torch-adam": Optimizer("adamw", 0, is_decoupled=False),
     "optimi-adamw": Optimizer("adamw", 0, 1e-6, (0.9, 0.99)),
     "optimi-adam": Optimizer("adamw", 0, 1e-6, (0.9, 0.99), is_decoupled=False),
+    "bnb-adamw": _ADAMW,
+    "bnb-adamw-paged": _ADAMW,
     "bnb-adamw8bit": _ADAMW_8BIT,
     "bnb-adamw8bit-paged": _ADAMW_8BIT,
     "ao-adamw8bit": _ADAMW_8BIT._replace(change="The moments are rounded by bitsandbytes, not torchao."),
@@ -197,7 +204,10 @@ REASONS = Reasons(
             "ema_foreach_disable set_grads_to_none disable_tf32 sdnq_compile_mode base_model_default_dtype "
             "gradient_precision accelerator_cache_clear_interval enable_multiprocessing aspect_bucket_worker_count"
         ),
-        trainer.SPREADS: "fsdp_* find_unused_parameters context_parallel_* seed_for_each_device main_process_*",
+        trainer.SPREADS: (
+            "fsdp_* find_unused_parameters context_parallel_comm_strategy seed_for_each_device main_process_* "
+            "num_machines machine_rank same_network"
+        ),
         diffusion.CACHES: (
             "cache_dir* compress_disk_cache skip_file_discovery vae_cache_* text_cache_* preserve_data_backend_cache "
             "metadata_update_interval override_dataset_config"
@@ -276,8 +286,10 @@ def _model(recipe: Recipe) -> None:
     recipe.needless("zlaunch tells the family from the model.", "model_family", "model_flavour")
     recipe.defaults["tokenizer_max_length"] = row.max_length
     recipe.defaults |= FLAVOUR_DEFAULTS.get((family.word,), {}) | FLAVOUR_DEFAULTS.get((family.word, flavour.text), {})
-    if row.family.is_flow:
-        recipe.carry(recipe["tokenizer_max_length"], "data.max_length")
+    _caption_length(recipe)
+    vae = recipe.given("pretrained_vae_model_name_or_path")
+    if family.word in ("sd3", "sana") or (family.word != "sdxl" and "sdxl" in vae.text):
+        recipe.config.set_aside([vae], Outcome.NEEDLESS, "SimpleTuner takes the model's own VAE in its place.")
     denoiser = row.family.denoiser
     for name, key in {
         "pretrained_vae_model_name_or_path": "parts.vae",
@@ -291,6 +303,15 @@ def _model(recipe: Recipe) -> None:
     if not recipe["disable_assistant_lora"].is_on and (adapter := recipe["assistant_lora_path"]).text:
         recipe.put("model.training_adapter", adapter.text, adapter)
     recipe.needless("It is as `model.training_adapter` says.", "disable_assistant_lora", "assistant_lora_path")
+
+
+def _caption_length(recipe: Recipe) -> None:
+    given = recipe.given("tokenizer_max_length")
+    limit = recipe.defaults["tokenizer_max_length"]
+    is_too_long = limit and (given.count or 0) > limit and not recipe["i_know_what_i_am_doing"].is_on
+    if recipe["model_family"].word not in READ_THE_LENGTH or is_too_long:
+        recipe.config.set_aside([given], Outcome.NEEDLESS, "SimpleTuner takes the family's own length in its place.")
+    recipe.carry(recipe["tokenizer_max_length"], "data.max_length")
 
 
 def _lora(recipe: Recipe) -> None:
@@ -361,13 +382,9 @@ def _quantization(recipe: Recipe) -> None:
 
 def _training(recipe: Recipe) -> None:
     counts, processes = trainer.sizes(recipe, "num_processes")
-    gpus = trainer.gpu_count(recipe, processes if counts else None)
-    trainer.batch(recipe, gpus, *counts)
-    if (steps := recipe["max_train_steps"]).is_on:
-        recipe.carry(steps, "train.steps")
-    else:
-        recipe.carry(recipe["num_train_epochs"], "train.epochs")
-    recipe.needless("Another key sets the length of the run.", "max_train_steps", "num_train_epochs")
+    sharers, sharing = trainer.sizes(recipe, "context_parallel_size")
+    trainer.batch(recipe, trainer.gpu_count(recipe, processes if counts else None, sharing), *counts, *sharers)
+    diffusion.length(recipe, {"max_train_steps": "train.steps", "num_train_epochs": "train.epochs"})
     diffusion.optimizer(recipe, recipe["optimizer"], OPTIMIZERS, "optimizer_config")
     betas = [recipe["optimizer_beta1"], recipe["optimizer_beta2"]]
     if recipe.has("train.betas") and not any(beta.is_unset for beta in betas):
@@ -375,8 +392,7 @@ def _training(recipe: Recipe) -> None:
     _learning_rates(recipe)
     _schedule(recipe)
     _clipping(recipe)
-    precision = recipe["mixed_precision"]
-    recipe.put("train.precision", trainer.DTYPES.get(precision.word) if precision.is_on else "fp32", precision)
+    diffusion.mixed_precision(recipe)
     recipe.carry(recipe["seed"], "train.seed")
     if (ema := recipe["use_ema"]).is_on:
         recipe.put("train.ema", recipe["ema_decay"].value, ema, recipe["ema_decay"])
@@ -410,23 +426,17 @@ def _schedule(recipe: Recipe) -> None:
     elif kind.word == "polynomial" and recipe["lr_power"].value == 1:
         recipe.put("train.schedule", "linear", kind, recipe["lr_power"])
         recipe.carry(warmup, "train.warmup_steps")
-        _floor(recipe)
+        trainer.lowest_rate(recipe, recipe["lr_end"])
     # SimpleTuner's cosine has no warm-up. It falls over `lr_warmup_steps`, and then rises again.
     elif kind.word == "cosine" and steps and steps == warmup.count:
         recipe.put("train.schedule", "cosine", kind, warmup)
-        _floor(recipe)
+        trainer.lowest_rate(recipe, recipe["lr_end"])
     elif kind.word == "cosine" and steps and steps <= FLAT_COSINE * (warmup.count or 0):
         change = "The rate is constant. SimpleTuner's cosine would fall by less than 1% within the run."
         recipe.put("train.schedule", "constant", kind, warmup, change=change)
     else:
         kind.refuse("zlaunch's schedules are constant, or fall once, as a line or a cosine. Set `train.schedule`.")
     recipe.needless("This schedule does not read it.", "lr_warmup_steps", "lr_end", "lr_power")
-
-
-def _floor(recipe: Recipe) -> None:
-    floor = recipe["lr_end"]
-    if floor.number is not None and (peak := recipe["learning_rate"].number):
-        recipe.put("train.min_lr_ratio", round(floor.number / peak, 12), floor)
 
 
 def _clipping(recipe: Recipe) -> None:
@@ -442,8 +452,7 @@ def _objective(recipe: Recipe) -> None:
     family = _row(recipe).family
     if not family.is_flow:
         recipe.needless(diffusion.NOT_FLOW, "flow_*", "flux_*")
-        if (gamma := recipe["snr_gamma"]).is_on:
-            recipe.carry(gamma, "train.snr_gamma")
+        diffusion.if_on(recipe, recipe["snr_gamma"], "train.snr_gamma")
         if (offset := recipe["offset_noise"]).is_on:
             recipe.put("train.noise_offset", recipe["noise_offset"].value, offset, recipe["noise_offset"])
             if (share := recipe["noise_offset_probability"]).value != 1:
@@ -451,11 +460,15 @@ def _objective(recipe: Recipe) -> None:
     elif family is families.SANA:
         diffusion.timesteps(recipe, "uniform", None, recipe.read_as("timesteps", "uniform"))
         recipe.needless("SimpleTuner does not read it for Sana.", "flow_*", "flux_schedule_*")
+        recipe.read_as("sana_latent_scale", 0.5).refuse("zlaunch trains on latents at the scale of the stock pipeline.")
     elif family is families.IDEOGRAM:
         _ideogram(recipe)
     else:
         _timesteps(recipe, family)
     recipe.needless("It has no effect in this recipe.", "snr_gamma", "offset_noise", "noise_offset*")
+    if family is families.FLUX2:
+        given = [recipe.given("flux_guidance_value"), recipe.given("flux_guidance_mode")]
+        recipe.config.set_aside(given, Outcome.NEEDLESS, "SimpleTuner trains FLUX.2 at a guidance of 1.")
     diffusion.guidance(recipe, family, recipe["flux_guidance_value"])
 
 
@@ -486,8 +499,11 @@ def _timesteps(recipe: Recipe, family: Family) -> None:
     if shift.is_on:
         diffusion.timesteps(recipe, sampling, shift.value, shift, is_uniform)
         follows.settle(Outcome.NEEDLESS, f"`{shift.name}` counts in its place.")
+    elif follows.is_on:
+        diffusion.timesteps(recipe, sampling, None, shift, is_uniform)
+        diffusion.shifted_by_resolution(recipe, family, sampling, recipe.has("data.resolution"), follows)
     else:
-        diffusion.timesteps(recipe, sampling, None if follows.is_on else 1, shift, follows, is_uniform)
+        diffusion.timesteps(recipe, sampling, 1, shift, follows, is_uniform)
     diffusion.logit_std(recipe, recipe["flow_sigmoid_scale"])
     if family is families.CHROMA:
         warp = recipe.read_as("chroma_timesteps", "pushed towards both ends")
@@ -497,22 +513,18 @@ def _timesteps(recipe: Recipe, family: Family) -> None:
 
 
 def _results(recipe: Recipe) -> None:
-    diffusion.run_folder(recipe, recipe["output_dir"])
-    _interval(recipe, "checkpoint")
+    output(recipe)
+    _interval(recipe, "checkpoint", "checkpoint.every")
     keep = recipe["checkpoints_total_limit"]
     recipe.put("checkpoint.keep", keep.count or "all", keep)
     trainer.trackers(recipe, recipe["report_to"])
     trainer.hub(recipe)
 
 
-def _interval(recipe: Recipe, name: str) -> None:
-    key = "checkpoint.every" if name == "checkpoint" else "eval.every"
-    epochs = recipe[f"{name}_epoch_interval"]
-    if epochs.count and not recipe.given(f"{name}_step_interval").is_on:
-        recipe.put(key, trainer.in_epochs(epochs.count), epochs)
-    elif (steps := recipe[f"{name}_step_interval"]).is_on:
-        recipe.carry(steps, key)
-    recipe.needless(f"`{key}` is one interval.", f"{name}_epoch_interval", f"{name}_step_interval")
+def _interval(recipe: Recipe, name: str, key: str) -> None:
+    if recipe[f"{name}_epoch_interval"].count:
+        del recipe.defaults[f"{name}_step_interval"]
+    diffusion.interval(recipe, key, recipe[f"{name}_epoch_interval"], recipe[f"{name}_step_interval"])
 
 
 def _samples(recipe: Recipe) -> None:
@@ -529,10 +541,13 @@ def _samples(recipe: Recipe) -> None:
         for text in texts
         for size in sizes.names[:4]
     ]
-    diffusion.samples(recipe, prompts, prompt, sizes, negative, *([library] if file else []))
-    _interval(recipe, "validation")
-    recipe.carry(recipe["validation_guidance"], "eval.guidance")
+    _interval(recipe, "validation", "eval.every")
+    family = _row(recipe).family
+    scale = recipe["validation_guidance"]
+    is_unguided = family is families.Z_IMAGE and scale.value == 1  # The stock pipeline would guide at 1.
+    recipe.put("eval.guidance", 0 if is_unguided else scale.value, scale)
     recipe.carry(recipe["validation_num_inference_steps"], "eval.inference_steps")
+    diffusion.samples(recipe, family, prompts, prompt, sizes, negative, *([library] if file else []))
 
 
 SIMPLETUNER = Dialect(

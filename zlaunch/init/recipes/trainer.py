@@ -207,7 +207,10 @@ def _schedule(recipe: Recipe) -> None:
         steps.settle(Outcome.NEEDLESS, "It is off.")
         recipe.carry(recipe["warmup_ratio"], "train.warmup_ratio")
     recipe.carry(recipe["lr_scheduler_kwargs.min_lr_rate"], "train.min_lr_ratio")
-    floor = recipe["lr_scheduler_kwargs.min_lr"]
+    lowest_rate(recipe, recipe["lr_scheduler_kwargs.min_lr"])
+
+
+def lowest_rate(recipe: Recipe, floor: Setting) -> None:
     if floor.number is not None and (peak := recipe["learning_rate"].number):
         recipe.put("train.min_lr_ratio", round(floor.number / peak, 12), floor)
 
