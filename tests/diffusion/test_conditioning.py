@@ -8,6 +8,7 @@ from diffusers.pipelines.flux.pipeline_flux import calculate_shift
 
 from tests.support import diffusion_oracle as oracle
 from tests.support import pipelines
+from tests.support.sweeps import each
 from zlaunch.data.images.decode import Crop
 from zlaunch.errors import UsageError
 from zlaunch.models.pipeline import PipelineFolder
@@ -16,6 +17,7 @@ from zlaunch.tasks.diffusion.encoders import TextEmbeddings
 from zlaunch.tasks.diffusion.families import family_of
 
 CAPTIONS = [" A red Fox, 'asleep' in the snow ", "a hen", ""]
+FLOWS = [name for name in pipelines.EVERY if name not in ("sd", "sd2", "sdxl", "pixart")]
 
 
 def family_for(base, **sections):
@@ -68,6 +70,37 @@ def test_a_batch_has_the_loss_and_gradients_that_the_stock_pipeline_gives_each_r
     found = losses(family, pipeline, image, CAPTIONS, draws)
     torch.testing.assert_close(found, expected, atol=0, rtol=1e-5)
     torch.testing.assert_close(gradients(found), expected_gradients, atol=2e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize("name", each(FLOWS, always=["cogview4"]))
+def test_the_denoiser_is_told_the_time_that_the_stock_pipeline_tells_it_at_that_noise(pipeline_of, name):
+    """Neither the spec's shift nor its resolution may enter into it."""
+    base = pipeline_of(name)
+    family, pipeline, fed = family_for(base, train={"timestep_shift": 7}), pipelines.load(base), []
+    (size,) = pipelines.sizes_for(base, [(16, 16) if name == "hidream" else (16, 8)])
+    sigma, stock_fed = oracle.second_step(pipeline, size)
+    noisy = oracle.Draws(1, 0, size, scale=oracle.vae_scale(pipeline)).noise
+    family.adapt_denoiser(pipeline.transformer)
+    pipeline.transformer.register_forward_pre_hook(lambda *call: fed.append(oracle.arguments(*call)), with_kwargs=True)
+    family.predict(
+        pipeline.transformer, noisy, 1000 * sigma[None], text_of(family, pipeline, ["a"]), [Crop(size, size)]
+    )
+
+    (key,) = stock_fed.keys() & {"t", "timestep", "timesteps"}
+    assert fed[0][key].item() == pytest.approx(stock_fed[key].item(), rel=2e-3)  # Some schedulers round it down.
+
+
+def test_chroma_attends_to_no_padding_but_its_first_token(pipeline_of):
+    """In training, and where the stock pipeline encodes a prompt itself."""
+    base, image, draws = pipeline_of("chroma"), pipelines.image((16, 16), 0), [oracle.Draws(1, 0, (16, 16))]
+    pipeline, tight = pipelines.load(base), {"data": {"max_length": 8}}  # "a hen" and its end are 7 tokens
+    unpadded = losses(family_for(base, **tight), pipeline, image, ["a hen"], draws)
+    family = family_for(base)
+    options = family.sampling_arguments(pipeline, (16, 16), 2, 4) | {"prompt": "a hen", "output_type": "latent"}
+    drawn = [pipeline(**options, max_sequence_length=length, generator=torch.manual_seed(0))[0] for length in (8, 99)]
+    torch.testing.assert_close(*drawn)
+    family.adapt_denoiser(pipeline.transformer)
+    torch.testing.assert_close(losses(family, pipeline, image, ["a hen"], draws), unpadded)
 
 
 @pytest.mark.parametrize("name", ["sana", "lumina2"])

@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import re
 
 import diffusers
 import pytest
@@ -160,7 +161,7 @@ def test_the_stock_pipeline_samples_what_the_live_model_did(lora_run, pipeline_o
 
 def trainable_parts(base):
     index = json.loads((base / "model_index.json").read_text())
-    return [name for name in index if name.startswith(("text_encoder", "unet", "transformer"))]
+    return [name for name in index if re.fullmatch(r"text_encoder(_\d)?|unet|transformer", name)]
 
 
 @pytest.mark.parametrize("family", each(pipelines.EVERY, always=["sd3", "z_image"]))
@@ -187,6 +188,8 @@ def test_a_lora_on_every_part_is_the_same_for_any_split_of_the_rows(tmp_path, pi
     """Ranks hold unequal rows of unequal shapes, and DeepSpeed prefetches. One row at a time needs no padding."""
     base = pipeline_of(family)
     pipelines.save_images(tmp_path / "data", pipelines.sizes_for(base, [WIDE, WIDE, WIDE, (16, 16), WIDE]))
+    for row in range(5):  # CogView4 pads to a multiple of 16 tokens, so shorter captions would have one length.
+        (tmp_path / f"data/{row:02}.txt").write_text(f"a {'red ' * 4 * row}fox")
     train = {"components": trainable_parts(base), "steps": 4, "batch_size": 5, "learning_rate": 1.0}
     spec = pipelines.write_spec(
         tmp_path, base, tmp_path / "data", 3, train=train, lora={"rank": 3}, zero={"deepspeed": {}}

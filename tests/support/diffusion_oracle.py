@@ -130,6 +130,15 @@ def _one_step(pipeline, caption, size, step, latents=None, timestep=None):
     return reached.value.args[0]
 
 
+def second_step(pipeline, size):
+    """The share of noise at the second of three steps of a flow pipeline, and what its denoiser is given there."""
+    fed, options = [], _unguided(pipeline, "a") | _sized(pipeline, size)
+    options |= {"guidance_schedule": [1] * 3} if "guidance_schedule" in options else {}
+    with pipeline.transformer.register_forward_pre_hook(lambda *call: fed.append(arguments(*call)), with_kwargs=True):
+        pipeline(num_inference_steps=3, output_type="latent", **options)
+    return pipeline.scheduler.sigmas[1], fed[1]
+
+
 class StockLoss:
     """The loss of any family, for which the stock pipeline itself encodes the caption and denoises.
 
@@ -182,7 +191,9 @@ def _noise_level(pipeline, size, index):
     if config.use_dynamic_shifting:
         patch = vae_scale(pipeline) * (1 if isinstance(pipeline, diffusers.QwenImage21Pipeline) else 2)
         mu_of = getattr(module, "calculate_shift", calculate_shift)
-        return shifted(scheduler, size[0] * size[1] // patch**2, index, mu_of)
+        timestep, kept, added = shifted(scheduler, size[0] * size[1] // patch**2, index, mu_of)
+        is_unshifted = isinstance(pipeline, diffusers.CogView4Pipeline)
+        return torch.tensor(1000.0 - index) if is_unshifted else timestep, kept, added
     shift = config.get("flow_shift") or config.shift
     if isinstance(pipeline, diffusers.Ideogram4Pipeline):
         shift = np.exp(module._resolution_aware_mu(*size, base_mu=0))
@@ -248,7 +259,13 @@ def drawn(pipeline, prompt, seed=0, steps=2, **options):
 
 
 def _sized(pipeline, size):
-    """The arguments with which a pipeline draws at this size, and not at one of its own."""
+    """The arguments with which a pipeline draws at this size, and not at one of its own. Chroma's mask is mended."""
+    if isinstance(pipeline, diffusers.ChromaPipeline):
+        pipeline._prepare_attention_mask = lambda **given: (
+            None
+            if given["attention_mask"] is None
+            else type(pipeline)._prepare_attention_mask(pipeline, **given).bool()
+        )
     if isinstance(pipeline, diffusers.HiDreamImagePipeline):
         pipeline.default_sample_size = pipelines.SIDE // pipeline.vae_scale_factor
     known = inspect.signature(pipeline.__call__).parameters

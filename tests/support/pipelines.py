@@ -234,7 +234,7 @@ def z_image():
 
 def flux2_dev():
     encoder = _mistral3(transformers.Mistral3ForConditionalGeneration, layers=31)
-    tokenizer = _processor(_bos_tokenizer(padding_side="right"), PARTS_CHAT)
+    tokenizer = _processor(_bos_tokenizer(), PARTS_CHAT)
     scheduler = _flow(use_dynamic_shifting=True)
     return diffusers.Flux2Pipeline(scheduler, _flux2_vae(), encoder, tokenizer, _flux2_transformer(True))
 

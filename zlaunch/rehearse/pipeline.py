@@ -195,4 +195,5 @@ _RULES: dict[str, Callable[[Settings, int], Settings]] = {
     "CogView4Transformer2DModel": _cogview4,
     "OvisImageTransformer2DModel": lambda real, _: _transformer(real, WIDTH),
     "PixArtTransformer2DModel": _pixart,
+    "Transformer2DModel": _pixart,  # the name under which it was published
 }

@@ -8,7 +8,7 @@ from zlaunch.spec import Spec
 from zlaunch.tasks.diffusion.dataset import check_resolution
 from zlaunch.tasks.diffusion.family import VAE, Family
 
-LONGEST_CAPTION = 1024  # tokens
+LONGEST_CAPTION = 1024  # tokens, unless the stock pipeline reads more
 
 
 def with_family_defaults(spec: Spec, family: Family) -> Spec:
@@ -16,8 +16,8 @@ def with_family_defaults(spec: Spec, family: Family) -> Spec:
     trained = _components(spec, family)
     rates = _learning_rate(spec, trained)
     train = family.objective.train.but(components=trained, learning_rate=rates, guidance=family.guidance)
-    if family.length > LONGEST_CAPTION:
-        raise UsageError(f"a caption is at most {LONGEST_CAPTION} tokens. Lower it.", "data.max_length")
+    if family.length > (longest := max(LONGEST_CAPTION, family.default_length or 0)):
+        raise UsageError(f"a caption is at most {longest} tokens. Lower it.", "data.max_length")
     data = spec.data.but(resolution=_resolution(spec, family), max_length=family.length or None)
     defaults = family.default_sampling(family.base)
     given = spec.eval

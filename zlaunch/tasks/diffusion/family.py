@@ -31,7 +31,7 @@ ATTENTION = ("to_q", "to_k", "to_v", "to_out.0")
 JOINT_ATTENTION = (*ATTENTION, "add_q_proj", "add_k_proj", "add_v_proj", "to_add_out")
 DEFAULT_GUIDANCE = 1.0  # Training has no guided target, and 1 preserves the model's distilled guidance.
 BYPASS = "bypass"  # in train.guidance
-DISTILLED_NAME = re.compile(r"turbo|lightning|schnell|distill|(?<![a-z])(lcm|hyper|dmd)(?![a-z])", re.IGNORECASE)
+DISTILLED_NAME = re.compile(r"turbo|lightning|schnell|distill|(?<![a-z])(lcm|hyper|dmd|flash)(?![a-z])", re.I)
 
 
 class SamplerSettings(NamedTuple):
@@ -56,6 +56,7 @@ class Family(ABC):
     takes_patches = True  # False where the denoiser is given the latents as they are, with a quarter of the channels
     takes_frames = False  # True where the VAE is one for video
     samples_latents = True  # False where the VAE's mean is taken
+    shifts_latents = True  # False where the pipeline passes over the VAE's `shift_factor`
     can_bypass_guidance = False
     sampler_parts: tuple[str, ...] = ()  # further models, which only samples need
     guidance_argument = "guidance_scale"  # the stock pipeline's name for `eval.guidance`
@@ -154,7 +155,7 @@ class Family(ABC):
         return prompt
 
     def make_objective(self, scheduler: Any, spec: Spec) -> "Objective":
-        return FlowMatching(scheduler, spec.train, self._default_shift(scheduler.config, spec))
+        return FlowMatching(scheduler, spec.train, self._default_shift(spec))
 
     def objective_at(self, resolution: int | None) -> "Objective":
         """The objective of the examples of one resolution, on which a flow model's default timestep shift depends."""
@@ -176,11 +177,13 @@ class Family(ABC):
 
     def normalize_latents(self, vae: Any, latents: Tensor) -> Tensor:
         """The VAE's latents, shifted and scaled as the denoiser expects them."""
-        return (latents - (vae.config.shift_factor or 0)) * vae.config.scaling_factor
+        shift = vae.config.shift_factor if self.shifts_latents else None
+        return (latents - (shift or 0)) * vae.config.scaling_factor
 
     def pipeline_options(self) -> dict[str, Any]:
-        """Further arguments for a call of the stock pipeline."""
-        return {}
+        """Further arguments for a call of the stock pipeline. A default negative prompt can clash with embeddings."""
+        known = inspect.signature(self.base.pipeline_class.__call__).parameters
+        return {"negative_prompt": None} if "negative_prompt" in known else {}
 
     @property
     def parts(self) -> list[str]:
@@ -227,18 +230,23 @@ class Family(ABC):
     def default_resolution(self) -> int:
         return 1024
 
-    def _image_tokens(self, spec: Spec) -> int:
-        """The denoiser's tokens for a square image. Every bucket has about as many."""
-        return ((spec.data.largest_resolution or self.default_resolution) // self.patch) ** 2
+    def _default_shift(self, spec: Spec) -> float:
+        """That of a square image of the spec's resolution. Every bucket has about as many tokens."""
+        return self._stock_shift(((spec.data.largest_resolution or self.default_resolution) // self.patch) ** 2)
 
-    def _default_shift(self, scheduler: Any, spec: Spec) -> float:
-        """The timestep shift that a scheduler's config gives an image of the spec's resolution."""
+    def _stock_shift(self, tokens: int) -> float:
+        """The timestep shift with which the stock pipeline draws an image of this many tokens."""
+        scheduler = self._scheduler.config
         if not scheduler.get("use_dynamic_shifting"):
             return float(scheduler.get("shift", scheduler.get("flow_shift", 1.0)))
+        return self._mu(tokens) if scheduler.get("time_shift_type") == "linear" else math.exp(self._mu(tokens))
+
+    def _mu(self, tokens: int) -> float:
+        """What the stock pipeline hands a scheduler that has `use_dynamic_shifting`."""
+        scheduler = self._scheduler.config
         fewest, most = scheduler.get("base_image_seq_len", 256), scheduler.get("max_image_seq_len", 4096)
         lowest, highest = scheduler.get("base_shift", 0.5), scheduler.get("max_shift", 1.15)
-        mu = lowest + (highest - lowest) * (self._image_tokens(spec) - fewest) / (most - fewest)
-        return mu if scheduler.get("time_shift_type") == "linear" else math.exp(mu)
+        return lowest + (highest - lowest) * (tokens - fewest) / (most - fewest)
 
     def _guidance_for(self, noisy: Tensor) -> Tensor | None:
         if self.guidance is None:

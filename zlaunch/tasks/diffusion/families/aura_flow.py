@@ -15,6 +15,7 @@ class AuraFlow(Family):
     lora_targets = JOINT_ATTENTION
     default_length = 256
     takes_patches = False
+    shifts_latents = False
 
     def text_encoders(self) -> list[TextEncoder]:
         return [T5(self.base, "text_encoder", self.length, masked=True)]
@@ -23,9 +24,6 @@ class AuraFlow(Family):
         """The denoiser takes no mask, and its padding is zeros."""
         text = batch.with_mask("text_encoder")
         return text | {"prompt_embeds": text["prompt_embeds"] * text["prompt_attention_mask"][..., None]}
-
-    def normalize_latents(self, vae: Any, latents: Tensor) -> Tensor:
-        return latents * vae.config.scaling_factor
 
     def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, text: PromptArguments, crops: list[Crop]) -> Tensor:
         return model(noisy, encoder_hidden_states=text["prompt_embeds"], timestep=timesteps / 1000).sample

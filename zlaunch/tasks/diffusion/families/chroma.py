@@ -1,4 +1,8 @@
-"""Chroma, which is FLUX.1 schnell without CLIP, retrained for true guidance."""
+"""Chroma, which is FLUX.1 schnell without CLIP, retrained for true guidance.
+
+It was trained not to attend to padding. diffusers' pipeline makes a mask of floats, which attention adds to its scores,
+so that short prompts draw badly (huggingface/diffusers#12116). Here that mask is boolean, in training and in samples.
+"""
 
 from functools import partial
 from typing import Any
@@ -8,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
 
-from zlaunch.data.images.decode import Crop
+from zlaunch.data.images.decode import Crop, Size
 from zlaunch.tasks.diffusion.encoders import T5, TextEmbeddings, TextEncoder
 from zlaunch.tasks.diffusion.families.flux import Flux
 from zlaunch.tasks.diffusion.family import Family, PromptArguments, patch_grid, patchify, positions, unpatchify
@@ -19,12 +23,17 @@ class Chroma(Family):
     lora_targets = Flux.lora_targets
     default_length = 512
 
+    @classmethod
+    def sampling_arguments(cls, pipeline: Any, size: Size | None, steps: int, guidance: float) -> dict[str, Any]:
+        pipeline.encode_prompt = partial(_with_boolean_masks, pipeline)
+        return super().sampling_arguments(pipeline, size, steps, guidance)
+
     def text_encoders(self) -> list[TextEncoder]:
         return [T5(self.base, "text_encoder", self.length, masked=True)]
 
     def prompt_arguments(self, batch: TextEmbeddings) -> PromptArguments:
-        """The mask takes in the first token of the padding. It has the states' type, as in the stock pipeline."""
-        mask = pad(batch.stacked("text_encoder", "mask")[:, :-1], (1, 0), value=1)
+        """The mask takes in the first token of the padding."""
+        mask = pad(batch.stacked("text_encoder", "mask")[:, :-1], (1, 0), value=1).bool()
         return {"prompt_embeds": batch.stacked("text_encoder"), "prompt_attention_mask": mask}
 
     def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, text: PromptArguments, crops: list[Crop]) -> Tensor:
@@ -41,6 +50,20 @@ class Chroma(Family):
             attention_mask=mask,
         ).sample
         return unpatchify(tokens, noisy)
+
+    def adapt_denoiser(self, denoiser: Any) -> None:
+        for block in (*denoiser.transformer_blocks, *denoiser.single_transformer_blocks):
+            block.attn.register_forward_pre_hook(_masking_keys_alone, with_kwargs=True)
+
+
+def _with_boolean_masks(pipeline: Any, *args: Any, **kwargs: Any) -> list[Any]:
+    encoded = type(pipeline).encode_prompt(pipeline, *args, **kwargs)
+    return [one.bool() if at in (2, 5) and one is not None else one for at, one in enumerate(encoded)]
+
+
+def _masking_keys_alone(_attention: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The blocks mask the padding's queries too, and a query with no keys is NaN in some kernels."""
+    return args, kwargs | {"attention_mask": kwargs["attention_mask"][:, :, :1]}
 
 
 def _checkpoint(single_blocks: Any, mask: Tensor, block: torch.nn.Module, *args: Any) -> Any:

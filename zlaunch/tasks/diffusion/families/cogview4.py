@@ -10,9 +10,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from zlaunch.data.images.decode import Crop
-from zlaunch.spec import Spec
 from zlaunch.tasks.diffusion.encoders import EncoderOutputs, LanguageModelEncoder, TextEmbeddings, TextEncoder
-from zlaunch.tasks.diffusion.family import Family, PromptArguments
+from zlaunch.tasks.diffusion.family import Family, PromptArguments, patch_grid
 
 TOKEN_MULTIPLE = 16
 
@@ -21,6 +20,7 @@ class CogView4(Family):
     name = "CogView4"
     default_length = 1024
     takes_patches = False
+    shifts_latents = False
 
     def text_encoders(self) -> list[TextEncoder]:
         return [_Glm(self.base, self.length, lambda _, caption: caption, (-2,))]
@@ -32,16 +32,16 @@ class CogView4(Family):
         uneven = {"attention_kwargs": {"lengths": lengths}} if len(set(lengths)) > 1 else {}
         return {"prompt_embeds": pad_sequence(rows, batch_first=True)} | uneven
 
-    def normalize_latents(self, vae: Any, latents: Tensor) -> Tensor:
-        return latents * vae.config.scaling_factor
-
     def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, text: PromptArguments, crops: list[Crop]) -> Tensor:
+        sigmas = timesteps / 1000
+        shift = self._stock_shift(math.prod(patch_grid(noisy)))
+        unshifted = sigmas / (shift - (shift - 1) * sigmas)  # Its pipeline shifts the noise, but not the timestep.
         heights_first = [[crop.original[::-1], crop.size[::-1], crop.corner[::-1]] for crop in crops]
         original, target, corner = torch.tensor(heights_first).to(noisy, non_blocking=True).unbind(1)
         return model(
             hidden_states=noisy,
             encoder_hidden_states=text["prompt_embeds"],
-            timestep=timesteps,
+            timestep=1000 * unshifted,
             original_size=original,
             target_size=target,
             crop_coords=corner,
@@ -56,12 +56,9 @@ class CogView4(Family):
     def default_resolution(self) -> int:
         return self.config.sample_size * self.vae_scale
 
-    def _default_shift(self, scheduler: Any, spec: Spec) -> float:
-        if not scheduler.use_dynamic_shifting:
-            return super()._default_shift(scheduler, spec)
-        mu = math.sqrt(self._image_tokens(spec) / scheduler.base_image_seq_len) * scheduler.max_shift
-        mu += scheduler.base_shift
-        return mu if scheduler.time_shift_type == "linear" else math.exp(mu)
+    def _mu(self, tokens: int) -> float:
+        scheduler = self._scheduler.config
+        return math.sqrt(tokens / scheduler.base_image_seq_len) * scheduler.max_shift + scheduler.base_shift
 
 
 class _Glm(LanguageModelEncoder):
@@ -71,7 +68,8 @@ class _Glm(LanguageModelEncoder):
         rows = self._tokenizer(captions, max_length=self.length, truncation=True).input_ids
         rows = [[self._tokenizer.pad_token_id] * (-len(row) % TOKEN_MULTIPLE) + row for row in rows]
         tokens = self._tokenizer.pad({"input_ids": rows}, padding_side="right", return_tensors="pt")
-        states = self._states(model, *tokens.to(device, non_blocking=True).values())
+        tokens = tokens.to(device, non_blocking=True)
+        states = self._states(model, tokens.input_ids, tokens.attention_mask)
         return [{"states": padded[: len(row)]} for padded, row in zip(states, rows, strict=True)]
 
 

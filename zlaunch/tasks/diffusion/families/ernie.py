@@ -18,7 +18,7 @@ BATCH_NORM_EPSILON = 1e-5  # the pipeline's, which is not the VAE's
 
 class ErnieImage(Family):
     name = "ERNIE-Image"
-    default_length = 1024
+    default_length = 2048
     samples_latents = False
 
     @classmethod

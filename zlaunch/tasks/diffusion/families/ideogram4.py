@@ -1,5 +1,6 @@
 """Ideogram 4. Its samples are guided by a second, unconditional transformer, which stays as it is."""
 
+import math
 from typing import Any
 
 import torch
@@ -8,7 +9,6 @@ from torch.nn.functional import pad
 
 from zlaunch.data.images.decode import Crop, Size
 from zlaunch.models.pipeline import PipelineFolder
-from zlaunch.spec import Spec
 from zlaunch.tasks.diffusion.encoders import LanguageModelEncoder, TextEmbeddings, TextEncoder
 from zlaunch.tasks.diffusion.family import Family, PromptArguments, SamplerSettings, patch_grid, positions
 
@@ -21,7 +21,7 @@ IMAGE, TEXT = 2, 3  # the values of `indicator`
 
 class Ideogram4(Family):
     name = "Ideogram 4"
-    default_length = 1024
+    default_length = 2048
     samples_latents = False
     sampler_parts = ("unconditional_transformer",)
 
@@ -55,7 +55,7 @@ class Ideogram4(Family):
         features, places, segments, indicator = _as_encoded(text["prompt"], *patch_grid(noisy), longest, noisy.device)
         tokens = model(
             hidden_states=pad(_packed(noisy), (0, 0, longest, 0)),
-            timestep=1 - timesteps / 1000,
+            timestep=(1 - timesteps / 1000).to(noisy),
             encoder_hidden_states=features,
             position_ids=places,
             segment_ids=segments,
@@ -66,8 +66,8 @@ class Ideogram4(Family):
     def pipeline_options(self) -> dict[str, Any]:
         return {"max_sequence_length": self.length}
 
-    def _default_shift(self, scheduler: Any, spec: Spec) -> float:
-        return (spec.data.largest_resolution or self.default_resolution) / UNSHIFTED_RESOLUTION
+    def _stock_shift(self, tokens: int) -> float:
+        return math.sqrt(tokens) * self.patch / UNSHIFTED_RESOLUTION
 
 
 class _Qwen3(LanguageModelEncoder):

@@ -1,6 +1,5 @@
 """Krea 2, which has Qwen-Image's VAE and reads many layers of Qwen3-VL."""
 
-import math
 from typing import Any
 
 import torch
@@ -8,7 +7,6 @@ from torch import Tensor
 
 from zlaunch.data.images.decode import Crop
 from zlaunch.models.pipeline import PipelineFolder
-from zlaunch.spec import Spec
 from zlaunch.tasks.diffusion.encoders import EncoderOutputs, LanguageModelEncoder, TextEmbeddings, TextEncoder
 from zlaunch.tasks.diffusion.families.qwen_image import QwenImage
 from zlaunch.tasks.diffusion.family import (
@@ -58,9 +56,8 @@ class Krea2(QwenImage):
     def pipeline_options(self) -> dict[str, Any]:
         return {}
 
-    def _default_shift(self, scheduler: Any, spec: Spec) -> float:
-        is_fixed = self.distilled_sampling(self.base) and scheduler.use_dynamic_shifting
-        return math.exp(DISTILLED_MU) if is_fixed else super()._default_shift(scheduler, spec)
+    def _mu(self, tokens: int) -> float:
+        return DISTILLED_MU if self.distilled_sampling(self.base) else super()._mu(tokens)
 
 
 class _Qwen3(LanguageModelEncoder):

@@ -7,20 +7,11 @@ from torch import Tensor
 
 from zlaunch.data.images.decode import Crop
 from zlaunch.tasks.diffusion.encoders import LanguageModelEncoder, TextEmbeddings, TextEncoder, as_chat
-from zlaunch.tasks.diffusion.family import (
-    JOINT_ATTENTION,
-    Family,
-    PromptArguments,
-    patch_grid,
-    patchify,
-    positions,
-    unpatchify,
-)
+from zlaunch.tasks.diffusion.family import Family, PromptArguments, patch_grid, patchify, positions, unpatchify
 
 
 class OvisImage(Family):
     name = "Ovis-Image"
-    lora_targets = JOINT_ATTENTION
     default_length = 256
 
     def text_encoders(self) -> list[TextEncoder]:
@@ -46,6 +37,3 @@ class OvisImage(Family):
             img_ids=positions(1, *patch_grid(noisy)).to(noisy, non_blocking=True),
         ).sample
         return unpatchify(tokens, noisy)
-
-    def pipeline_options(self) -> dict[str, Any]:
-        return {"negative_prompt": None}  # Its default clashes with embeddings.

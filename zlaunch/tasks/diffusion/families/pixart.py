@@ -15,6 +15,7 @@ class PixArtSigma(Family):
     name = "PixArt-Sigma"
     default_length = 300
     takes_patches = False
+    shifts_latents = False
 
     @classmethod
     def sampling_arguments(cls, pipeline: Any, size: Size | None, steps: int, guidance: float) -> dict[str, Any]:
@@ -31,9 +32,6 @@ class PixArtSigma(Family):
     def prompt_arguments(self, batch: TextEmbeddings) -> PromptArguments:
         return batch.with_mask("text_encoder")
 
-    def normalize_latents(self, vae: Any, latents: Tensor) -> Tensor:
-        return latents * vae.config.scaling_factor
-
     def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, text: PromptArguments, crops: list[Crop]) -> Tensor:
         return model(
             noisy,
@@ -42,9 +40,6 @@ class PixArtSigma(Family):
             timestep=timesteps,
             added_cond_kwargs={"resolution": None, "aspect_ratio": None},
         ).sample[:, : self.latent_channels]  # Further channels are a learnt variance, which the pipeline drops.
-
-    def pipeline_options(self) -> dict[str, Any]:
-        return {"negative_prompt": None}  # Its default clashes with embeddings.
 
     @property
     def multiple(self) -> int:

@@ -23,6 +23,7 @@ class Sana(Family):
     name = "Sana"
     default_length = 300
     takes_patches = False
+    shifts_latents = False
     samples_latents = False
 
     @classmethod
@@ -43,9 +44,6 @@ class Sana(Family):
         latents = vae.encode(pixels).latent  # Its autoencoder is not variational.
         return latents, torch.zeros_like(latents)
 
-    def normalize_latents(self, vae: Any, latents: Tensor) -> Tensor:
-        return latents * vae.config.scaling_factor
-
     def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, text: PromptArguments, crops: list[Crop]) -> Tensor:
         return model(
             noisy,
@@ -53,9 +51,6 @@ class Sana(Family):
             encoder_attention_mask=text["prompt_attention_mask"],
             timestep=timesteps * self.config.timestep_scale,
         ).sample[:, : self.latent_channels]  # Further channels are a learnt variance.
-
-    def pipeline_options(self) -> dict[str, Any]:
-        return {"negative_prompt": None}  # Its default clashes with embeddings.
 
     @property
     def vae_scale(self) -> int:

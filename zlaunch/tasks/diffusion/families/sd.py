@@ -18,6 +18,7 @@ class StableDiffusion(Family):
     denoiser = "unet"
     default_clip_skip = 1
     takes_patches = False
+    shifts_latents = False
 
     @classmethod
     def distilled_sampling(cls, base: PipelineFolder) -> SamplerSettings | None:
@@ -40,9 +41,6 @@ class StableDiffusion(Family):
 
     def prompt_arguments(self, batch: TextEmbeddings) -> PromptArguments:
         return {"prompt_embeds": batch.stacked("text_encoder")}
-
-    def normalize_latents(self, vae: Any, latents: Tensor) -> Tensor:
-        return latents * vae.config.scaling_factor
 
     def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, text: PromptArguments, crops: list[Crop]) -> Tensor:
         return model(noisy, timesteps, encoder_hidden_states=text["prompt_embeds"]).sample

@@ -33,7 +33,7 @@ class StableDiffusion3(Family):
         return [*clips, T5(self.base, OPTIONAL_T5, self.length)] if OPTIONAL_T5 in self.base.parts else clips
 
     def make_objective(self, scheduler: Any, spec: Spec) -> Objective:
-        shift = self._default_shift(scheduler.config, spec)
+        shift = self._default_shift(spec)
         return FlowMatching(scheduler, spec.train, shift, sampling="logit_normal", weighting="sigma_squared")
 
     def prompt_arguments(self, batch: TextEmbeddings) -> PromptArguments:
