@@ -1,26 +1,24 @@
-"""The RAM that converting a single file takes, beside diffusers: python -m benchmarks.single_file_memory
+"""The RAM that converting and writing a single file take: python -m benchmarks.single_file_memory [flux | sd]
 
-Each command runs on random weights of about 1B parameters, and on tiny ones. The difference of the peaks is what the
-model costs. Mapped pages of a file count too. It needs about 5 GB of RAM and 8 GB of disk.
+A file of about 1B random parameters is converted to a pipeline, which is then written for ComfyUI. A figure is the peak
+above that after the imports, and mapped pages count too. It needs about 5 GB of RAM and 11 GB of disk.
 """
 
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
 
-from benchmarks.export_memory import PEAK
 from tests.support import pipelines
+from zlaunch.cache import file_digest
 from zlaunch.models.original_keys import checkpoint_keys, original_keys
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.models.side_files import amend_config
-from zlaunch.tensors.reader import TensorInfo, WeightLayout
+from zlaunch.tensors.reader import TensorInfo, WeightFiles, WeightLayout, checksum, streamed
 from zlaunch.tensors.writer import write_tensors
 
 # FLUX.1 at its published width, with fewer blocks. SD 1.5's UNet and CLIP, with a smaller VAE.
@@ -40,33 +38,45 @@ LARGE = {
         "text_encoder": {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "vocab_size": 49408},
     },
 }  # fmt: skip
-CONVERT = """
-from zlaunch.models.bases import ModelSpec, PipelineFolder, Progress, fetch_parts, fetch_pipeline
-model = ModelSpec(path={file!r}, config="config")
-fetch_parts(model, PipelineFolder(fetch_pipeline(model, Progress())), Progress())
-"""
-STOCK = """
+MEASURED = """
+from pathlib import Path
 import diffusers, torch
-diffusers.{}.from_single_file("one.safetensors", config="config", torch_dtype=torch.float16, {}).save_pretrained("out")
+from zlaunch.models.bases import ModelSpec, PipelineFolder, Progress, fetch_parts, fetch_pipeline
+from zlaunch.rescue.export import ExportOptions, export
+
+def peak():
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+
+def convert(file):
+    model = ModelSpec(path=file, config="config")
+    base = PipelineFolder(fetch_pipeline(model, Progress()))
+    fetch_parts(model, base, Progress())
+    Path("converted").unlink(missing_ok=True)
+    Path("converted").symlink_to(base.folder)
+
+def stock(kind, **options):
+    loaded = kind.from_single_file("one.safetensors", config="config", torch_dtype=torch.float16, **options)
+    loaded.save_pretrained(Path("stock", *options.values()))
+
+start = peak()
+{}
+print(f"{{(peak() - start) / 1e9:.2f}} GB above the {{start / 1e9:.2f}} GB of the imports")
 """
 COMMANDS = {
-    "flux": {
-        "zlaunch": CONVERT.format(file="one.safetensors"),
-        "diffusers": STOCK.format("FluxTransformer2DModel", "subfolder='transformer'"),
-    },
-    "sd": {
-        "zlaunch": CONVERT.format(file="one.safetensors"),
-        "zlaunch, from .ckpt": CONVERT.format(file="one.ckpt"),
-        "diffusers": STOCK.format("StableDiffusionPipeline", ""),
-    },
+    "converting": "convert('one.safetensors')",
+    "writing": "export(Path('converted'), Path('written'), ExportOptions(comfyui=True), Progress())",
+}
+FURTHER_COMMANDS = {
+    "flux": {"from_single_file": "stock(diffusers.FluxTransformer2DModel, subfolder='transformer')"},
+    "sd": {"converting a .ckpt": "convert('one.ckpt')", "from_single_file": "stock(diffusers.StableDiffusionPipeline)"},
 }
 
 
-def write_file(folder: Path, family: str, is_large: bool) -> WeightLayout:
+def write_file(folder: Path, family: str) -> WeightLayout:
     base = PipelineFolder(pipelines.save(folder / "config", family))
     layouts = {}
     for name, sizes in LARGE[family].items():
-        amend_config(base.folder / name, **sizes if is_large else {})
+        amend_config(base.folder / name, **sizes)
         tensors = base.weightless(name).state_dict()
         layouts[name] = {key: TensorInfo(tuple(value.shape), torch.float16) for key, value in tensors.items()}
     if family == "sd":
@@ -81,25 +91,27 @@ def write_file(folder: Path, family: str, is_large: bool) -> WeightLayout:
     return layout
 
 
-def run(folder: Path, code: str) -> tuple[int, float]:
-    started = time.perf_counter()
-    variables = os.environ | {"HF_DATASETS_CACHE": str(folder / "out"), "PYTHONPATH": str(Path.cwd())}
-    subprocess.run([sys.executable, "-c", PEAK + code], cwd=folder, env=variables, check=True, capture_output=True)
-    shutil.rmtree(folder / "out")
-    return int((folder / "peak").read_text()) * 1024, time.perf_counter() - started
+def checksums(file: Path) -> dict[str, str]:
+    return {key: checksum(value) for key, value in streamed(WeightFiles(file.parent, (file.name,), exactly=True))}
+
+
+def measure(folder: Path, family: str) -> None:
+    sizes = [info.nbytes for info in write_file(folder, family).values()]
+    print(f"{family}: {sum(sizes) / 2e9:.2f}B parameters in fp16; the largest tensor is {max(sizes) / 1e9:.2f} GB")
+    variables = os.environ | {"HF_DATASETS_CACHE": str(folder / "cache"), "PYTHONPATH": str(Path.cwd())}
+    for name, code in (COMMANDS | FURTHER_COMMANDS[family]).items():
+        command = [sys.executable, "-c", MEASURED.format(code)]
+        figure = subprocess.check_output(command, cwd=folder, env=variables, text=True)
+        print(f"  {name:20}{figure}", end="", flush=True)
+    files = [file.relative_to(folder / "stock") for file in folder.glob("stock/*/*.safetensors")]
+    same = sum(file_digest(folder / "stock" / file) == file_digest(folder / "converted" / file) for file in files)
+    print(f"  {same} of {len(files)} converted files have the bytes of diffusers'")
+    written = max(folder.glob("written/*.safetensors"), key=lambda file: file.stat().st_size)
+    is_same = checksums(written) == checksums(folder / "one.safetensors")
+    print(f"  The written file has the tensors of the first: {is_same}")
 
 
 if __name__ == "__main__":
-    for family in sys.argv[1:] or LARGE:
+    for chosen in sys.argv[1:] or LARGE:
         with tempfile.TemporaryDirectory() as scratch:
-            tiny, large = Path(scratch, "tiny"), Path(scratch, "large")
-            write_file(tiny, "sd", is_large=False)
-            sizes = [info.nbytes for info in write_file(large, family, is_large=True).values()]
-            print(
-                f"{family}: {sum(sizes) / 2e9:.2f}B parameters in fp16; the largest tensor is {max(sizes) / 1e9:.2f} GB"
-            )
-            start_up = {tool: run(tiny, COMMANDS["sd"][tool])[0] for tool in ("zlaunch", "diffusers")}
-            for name, code in COMMANDS[family].items():
-                peak, seconds = run(large, code)
-                added = peak - start_up[name.partition(",")[0]]
-                print(f"  {name:22}{added / 1e9:6.2f} GB above start-up {seconds:6.0f} s", flush=True)
+            measure(Path(scratch), chosen)

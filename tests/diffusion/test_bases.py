@@ -17,15 +17,19 @@ from tests.support.sweeps import sweep
 from zlaunch.errors import UsageError
 from zlaunch.generate.images import load_pipeline
 from zlaunch.generate.result import loadable_result
+from zlaunch.job.plan import Planner
 from zlaunch.models import file_parts
 from zlaunch.models.bases import fetch_parts, fetch_pipeline
 from zlaunch.models.original_keys import original_keys
 from zlaunch.models.pipeline import PipelineFolder
-from zlaunch.models.side_files import files_in
+from zlaunch.models.side_files import amend_config, files_in
 from zlaunch.models.stored import identity_of
 from zlaunch.progress import Progress
 from zlaunch.rescue import ExportOptions
+from zlaunch.rescue.export import export
+from zlaunch.spec import SpecFile
 from zlaunch.spec.schema import ModelSpec
+from zlaunch.tasks import task_class
 from zlaunch.tasks.diffusion.base_lines import base_loading
 from zlaunch.tensors.reader import TensorInfo, shapes_only
 
@@ -198,6 +202,7 @@ def test_a_file_of_several_parts_takes_the_others_from_its_config(tmp_path, pipe
             {"img_in.weight": torch.ones(24, 16).to(FP8), "img_in.weight_scale": torch.ones(24, 2)},
             "its img_in.weight_s",
         ),
+        ({"img_in.weight": torch.ones(24, 16).to(FP8), "img_in_weight_scale": torch.ones(())}, "its img_in_weight_s"),
         ({"img_in.weight": torch.ones(24, 16).to(FP8), "img_in.pre_quant_scale": torch.ones(16)}, "its img_in.pre_q"),
     ],
 )
@@ -225,6 +230,47 @@ def test_a_wrong_place_is_refused(tmp_path, pipeline_of):
             fetched(pipeline_of("flux"), parts=parts)
     with pytest.raises(UsageError, match=r"no part has files such as model\.fp16\.safetensors"):
         fetched(pipeline_of("flux"), variant="fp16")
+
+
+def test_a_folder_that_was_made_for_another_pipeline_is_refused(tmp_path, pipeline_of):
+    """Most of these would load, and train."""
+    sd3 = pipeline_of("sd3")
+    for family, name, place, message in [
+        ("sdxl", "vae", pipeline_of("sd"), "its latents_mean is None"),
+        ("flux", "vae", pipeline_of("flux2"), "its class is AutoencoderKLFlux2"),
+        ("sd3", "text_encoder", sd3 / "text_encoder_2", "its hidden_size is 14, where this text_encoder has 10"),
+        ("sd3", "text_encoder", sd3 / "text_encoder_3", "its model_type is t5"),
+        ("sd", "unet", pipeline_of("sd2"), "its prediction_type is v_prediction"),
+        ("sd", "unet", pipeline_of("sdxl"), "its cross_attention_dim is 24"),
+    ]:
+        with pytest.raises(UsageError, match=message) as caught:
+            fetched(pipeline_of(family), parts={name: place})
+        assert caught.value.key == f"model.parts.{name}"
+    text = pipelines.load(pipeline_of("sd")).text_encoder.config.to_dict()
+    vision = {"hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1}
+    clip = transformers.CLIPModel(transformers.CLIPConfig(text_config=text, vision_config=vision))
+    clip.save_pretrained(tmp_path / "clip")
+    assert_holds(fetched(pipeline_of("sd"), parts={"text_encoder": tmp_path / "clip"}), "text_encoder", clip.text_model)
+
+
+def test_a_file_replaces_a_quantized_part_and_a_unet_may_stand_alone(tmp_path, pipeline_of):
+    folder = shutil.copytree(pipeline_of("sd"), tmp_path / "base")
+    amend_config(folder / "unet", quantization_config={"quant_method": "bitsandbytes", "load_in_8bit": True})
+    unet = other("sd").unet
+    base = fetched(saved(original(unet), tmp_path / "unet.safetensors"), config=folder)
+
+    assert_holds(base, "unet", unet)
+    assert_same(by_its_lines(base).unet, unet)
+
+
+def test_a_folder_in_plain_fp8_reads_as_its_values(tmp_path):
+    pipeline = other("flux")
+    pipeline.transformer.to(FP8)
+    pipeline.save_pretrained(tmp_path)
+    expected = pipeline.transformer.float()
+
+    assert_holds(base := fetched(tmp_path), "transformer", expected)
+    assert_same(by_its_lines(base).transformer, expected)
 
 
 @pytest.mark.parametrize("form", ["plain", "scaled", "by row"])
@@ -291,9 +337,9 @@ def test_a_variant_and_parts_come_from_the_hub_and_nothing_else_does(tmp_path, p
     (tmp_path / "base/text_encoder/model.fp16.safetensors").unlink()
     half.vae.save_pretrained(tmp_path / "vae")
     (tmp_path / "files/split").mkdir(parents=True)
-    saved(original(half.text_encoder_2), tmp_path / "files/split/t5.v1.safetensors")
+    saved(original(half.text_encoder_2), tmp_path / "files/split/t5.[v1].safetensors")
     saved(original(half.text_encoder), tmp_path / "files/split/unwanted.safetensors")
-    keys = {"variant": "fp16", "parts": {"vae": "me/vae", "text_encoder_2": "me/files/split/t5.v1.safetensors"}}
+    keys = {"variant": "fp16", "parts": {"vae": "me/vae", "text_encoder_2": "me/files/split/t5.[v1].safetensors"}}
     with stand_in.serving() as hub:
         for name in ("base", "vae", "files"):
             files = files_in(tmp_path / name, ["**/*"])
@@ -315,7 +361,7 @@ def test_a_variant_and_parts_come_from_the_hub_and_nothing_else_does(tmp_path, p
         str(file).partition(stand_in.COMMIT)[2][1:] for file in (tmp_path / "home/hub").rglob("*.safetensors")
     }
     shards = {f"transformer/{file.name}" for file in (tmp_path / "base/transformer").glob("*.fp16-*")}
-    rest = {"text_encoder/model.safetensors", "diffusion_pytorch_model.safetensors", "split/t5.v1.safetensors"}
+    rest = {"text_encoder/model.safetensors", "diffusion_pytorch_model.safetensors", "split/t5.[v1].safetensors"}
     assert len(shards) > 1
     assert downloaded == shards | rest == {name for _, name in shapes.to_download}
     for name in ("transformer", "vae", "text_encoder_2"):
@@ -340,29 +386,89 @@ def test_diffusers_alone_loads_a_variant_with_a_vae_from_a_file(tmp_path, pipeli
         assert_same(getattr(loaded, name), model)
 
 
-def test_a_run_on_an_assembled_base_is_the_run_on_its_folder(tmp_path, pipeline_of, images):
+@pytest.fixture
+def assembled(tmp_path, pipeline_of):
+    """Alice's `model`, of a transformer in scaled fp8 and a VAE, and the pipeline that it stands for."""
     (project := tmp_path / "alice").mkdir()
     pipeline = other("flux")
     stored, meant = scaled_fp8(original(pipeline.transformer))
     file = saved({PREFIX + key: value for key, value in stored.items()}, project / "flux.safetensors")
     parts = {"vae": str(saved(original(pipeline.vae), project / "ae.safetensors"))}
-    values = {"transformer": str(saved(meant, tmp_path / "meant.safetensors"))}
-    (whole := zlaunch.load_pipeline(str(pipeline_of("flux")), parts=parts | values)).save_pretrained(tmp_path / "whole")
-    keys = {"lora": {}, "export": {"merge": True}}
-    model = {"config": str(pipeline_of("flux")), "parts": parts}
-    job = jobs.forked(pipelines.write_spec(project, file, images, 3, model_keys=model, **keys))
+    values = saved(meant, tmp_path / "meant.safetensors")
+    whole = zlaunch.load_pipeline(pipeline_of("flux"), parts=parts | {"transformer": values})
+    whole.save_pretrained(tmp_path / "whole")
+    return {"path": str(file), "config": str(pipeline_of("flux")), "parts": parts}, whole
+
+
+def sampled_base(run, **options):
+    pipeline = load_pipeline(loadable_result(run), ExportOptions(**options), Progress())
+    pipeline.unload_lora_weights()
+    return oracle.weights(pipeline)
+
+
+def test_a_run_on_an_assembled_base_is_the_run_on_its_folder(tmp_path, assembled, images):
+    model, whole = assembled
+    keys = {"lora": {}, "export": {"merge": True}, "train": {"steps": 3}}
+    spec = pipelines.write_spec(tmp_path / "alice", model["path"], images, 3, model_keys=model, **keys)
+    planned = Planner(spec, (), None).forecast().task.described["Quantized"]
+    jobs.forked(spec, "train.steps=2")
+    job = jobs.forked(spec, "launch.processes=1")
     plain = jobs.forked(pipelines.write_spec(tmp_path, tmp_path / "whole", images, 1, **keys))
 
+    assert planned in job.out
+    assert job.summary["resumed_from"] == 2
     assert job.column("loss") == pytest.approx(plain.column("loss"), rel=1e-4)
     merged = oracle.weights(pipelines.load(job.output / "merged"))
     torch.testing.assert_close(merged, oracle.weights(pipelines.load(plain.output / "merged")), atol=1e-5, rtol=0)
     assert "alice" not in (job.output / "model/README.md").read_text()
-    told = pipelines.loaded_as_told(job)
+    (told := pipelines.loaded_as_told(job)).unload_lora_weights()
+    assert_same(oracle.weights(told), oracle.weights(whole))
+    assert_same(sampled_base(plain.output, base=model["path"])["transformer"], whole.transformer)
+
     shutil.rmtree(json.loads((job.output / "config/run.json").read_text())["export"]["model"])
-    run = project.rename(tmp_path / "bob") / "run"
-    for loaded in (told, load_pipeline(loadable_result(run), ExportOptions(), Progress())):
-        loaded.unload_lora_weights()
-        assert_same(oracle.weights(loaded), oracle.weights(whole))
-    saved(original(pipelines.flux().vae), tmp_path / "bob/ae.safetensors")
+    run = (tmp_path / "alice").rename(tmp_path / "bob") / "run"
+    assert_same(sampled_base(run), oracle.weights(whole))
+    export(run / "checkpoints/step-3", tmp_path / "again", ExportOptions(merge=True), Progress())
+    assert_same(oracle.weights(pipelines.load(tmp_path / "again")), merged)
+
+    (tmp_path / "bob").rename(tmp_path / "alice")
+    saved(original(pipelines.flux().vae), tmp_path / "alice/ae.safetensors")
     with pytest.raises(UsageError, match=r"model\.parts have changed"):
-        load_pipeline(loadable_result(run), ExportOptions(), Progress())
+        sampled_base(job.output)
+    with pytest.raises(UsageError, match=r"(?s)other content: .*ae\.safetensors.*another base model"):
+        jobs.prepared(spec, "train.steps=4", accept_changes=True)
+
+
+def test_a_changed_part_gets_its_own_cache(tmp_path, pipeline_of, images):
+    pipeline = other("flux")
+    files = {name: tmp_path / f"{name}.safetensors" for name in ("vae", "text_encoder")}  # converted, and linked
+    parts = {name: str(saved(original(getattr(pipeline, name)), file)) for name, file in files.items()}
+    spec = SpecFile(pipelines.write_spec(tmp_path, pipeline_of("flux"), images, 1, model_keys={"parts": parts})).spec
+
+    for name, file in files.items():
+        before = task_class(spec).prepare(spec, Progress())["identities"]
+        saved({key: value * 2 for key, value in load_file(file).items()}, file)
+        after = task_class(spec).prepare(spec, Progress())["identities"]
+        assert [part for part in before if before[part] != after[part]] == [name]
+
+
+@pytest.mark.sweep
+def test_a_full_result_of_an_assembled_base_is_that_of_its_folder(tmp_path, assembled, images):
+    model, _ = assembled
+    job = jobs.forked(pipelines.write_spec(tmp_path / "alice", model["path"], images, model_keys=model))
+    plain = jobs.forked(pipelines.write_spec(tmp_path, tmp_path / "whole", images, 1))
+
+    weights = (oracle.weights(pipelines.load(one.output / "model")) for one in (job, plain))
+    torch.testing.assert_close(*weights, atol=1e-5, rtol=0)
+
+
+@pytest.mark.gpu
+def test_a_base_in_scaled_fp8_trains_on_a_gpu(tmp_path, assembled, images):
+    model, _ = assembled
+    keys = {"lora": {}, "train": {"precision": "fp32"}}
+    spec = pipelines.write_spec(tmp_path / "alice", model["path"], images, 1, model_keys=model, **keys)
+    job = jobs.forked(spec, "launch.device=cuda")
+    plain = jobs.forked(pipelines.write_spec(tmp_path, tmp_path / "whole", images, 1, **keys), "launch.device=cuda")
+
+    assert "frozen parameters in fp8" in job.out
+    assert job.column("loss") == pytest.approx(plain.column("loss"), rel=1e-4)

@@ -198,12 +198,11 @@ def test_a_single_file_is_found_by_its_content_where_its_conversion_is_gone(tmp_
     job = jobs.forked(
         jobs.write_spec(project, project / "one.safetensors", images, 1, task="diffusion", lora={}, **keys)
     )
-    shutil.rmtree(conversion := json.loads((job.output / "config/run.json").read_text())["export"]["model"])
+    shutil.rmtree(json.loads((job.output / "config/run.json").read_text())["export"]["model"])
     run = project.rename(tmp_path / "bob") / "run"
 
     assert_hides("alice", run / "model")
     assert f"Its base model is now at {tmp_path}/bob/one.safetensors." in report_on(run)["notes"]
-    shutil.rmtree(conversion)
     save_file({key: value * 2 for key, value in tensors.items()}, tmp_path / "bob/one.safetensors")
     with pytest.raises(UsageError, match=r"one\.safetensors.*--base"):
         exported(run / "model", tmp_path / "merged", merge=True)

@@ -84,6 +84,9 @@ def changes_between(stored: RunRecord, wanted: RunRecord) -> Iterator[SpecChange
             yield from (SpecChange(key, f"{described(key)}, with other content") for key in moved)
         elif name == "data":
             yield SpecChange(keys[0], _describe_data_change(stored, wanted, shown(new, keys[0]), settings))
+        elif name == "model" and (parts := wanted.parsed_spec.model.parts):
+            places = ", ".join([wanted.parsed_spec.model.path, *parts.values()])
+            yield SpecChange(keys[0], f"`model.path` or `model.parts`: one of these has other content: {places}")
         else:
             yield SpecChange(keys[0], f"`{keys[0]}`: the content of {shown(new, keys[0])} has changed")
     if wanted.steps < stored.steps:

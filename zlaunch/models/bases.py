@@ -6,7 +6,7 @@ a single file is converted once, into a folder of its own, which all the bases t
 
 import json
 import shutil
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from diffusers.loaders.single_file_utils import DIFFUSERS_DEFAULT_PIPELINE_PATHS
 from pydantic import BaseModel
 from rich.filesize import decimal
 
-from zlaunch.cache import cache_folder, digest_of, file_digest, remembered_digest, writing_cache
+from zlaunch.cache import cache_entry, cache_folder, digest_of, file_digest, remembered_digest, writing_cache
 from zlaunch.compat.huggingface import configure_scheduler
 from zlaunch.errors import UsageError, some_of
 from zlaunch.files import atomic_write
@@ -27,6 +27,7 @@ from zlaunch.models.download import fetch_side_files, fetch_weights
 from zlaunch.models.file_parts import DENOISERS, FilePart, SingleFile, write_index
 from zlaunch.models.pipeline import CONVERSION, MODEL_INDEX, PIPELINE_SIDE_FILES, Conversion, PipelineFolder
 from zlaunch.models.places import Place, find_part
+from zlaunch.models.prequantized import drop_quantization, quantization_settings
 from zlaunch.models.side_files import TOKENIZER_FILES, copy_files, files_in
 from zlaunch.progress import Progress
 from zlaunch.spec.paths import HUB_SNAPSHOT, exists
@@ -35,6 +36,12 @@ from zlaunch.tensors.reader import has_weights, index_name, known_shapes, size_o
 
 _ASSEMBLY = "assembly.json"
 _CHECKPOINTS = ("StableDiffusionPipeline", "StableDiffusionXLPipeline")
+_SCHEDULER = "scheduler/scheduler_config.json"
+# A part that brings its own config must agree on these, since the other parts were trained for them.
+_INTERFACE = (
+    "latent_channels", "z_dim", "scaling_factor", "shift_factor", "latents_mean", "latents_std", "cross_attention_dim",
+    "joint_attention_dim", "cap_feat_dim", "caption_channels",
+)  # fmt: skip
 
 
 class Assembly(BaseModel):
@@ -45,6 +52,7 @@ class Assembly(BaseModel):
     is_checkpoint: bool = False  # whether that file is of SD or SDXL
     places: dict[str, Place] = {}  # by part
     given: list[str] = []  # the parts of `model.parts`
+    variant: str | None = None  # `model.variant`
     notes: list[str] = []
 
     @staticmethod
@@ -68,26 +76,24 @@ def fetch_pipeline(model: ModelSpec, progress: Progress) -> Path:
         file = SingleFile(Path(model.path)) if is_file else None
     settings = _settings_of(file, model) if file else Place.of(model.path, fetch_side_files(model, PIPELINE_SIDE_FILES))
     base = PipelineFolder(settings.path)
-    assembly = Assembly(settings=settings, places={name: settings._replace(inner=name) for name in base.weight_names()})
+    places = {name: settings._replace(inner=name) for name in base.weight_names()}
+    assembly = Assembly(settings=settings, places=places, variant=model.variant)
     _replace_parts(assembly, base, model.parts)
     with _blamed_on("model.path"):
         in_file = _take_from_file(assembly, base, file) if file else {}
-    _choose_variants(assembly, base, model.variant)
+    _choose_variants(assembly, base)
     for note in assembly.notes:
         progress.note(note)
 
     # The path tells a hub model's commit, as that of its snapshot does.
     snapshot = HUB_SNAPSHOT.search(settings.folder) if settings.repository and not file else None
     folder = cache_folder() / "pipelines" / (_name_of(assembly) + (snapshot[0] if snapshot else ""))
-    with writing_cache():
-        if not folder.exists():
-            with atomic_write(folder) as draft:
-                _write_side_files(draft, assembly, base)
-                if file:
-                    _adapt_to_file(draft, file, assembly, in_file)
-        if Assembly.of(folder) != assembly:  # A checkpoint that has moved has the same folder.
-            with atomic_write(folder / _ASSEMBLY) as draft:
-                draft.write_text(json.dumps(assembly.model_dump()))
+    if not folder.exists():
+        with writing_cache(), atomic_write(folder) as draft:
+            _write_side_files(draft, assembly, base)
+            _check_own_configs(PipelineFolder(draft), assembly, base)
+            if file and assembly.is_checkpoint:
+                _adapt_to_checkpoint(draft, file, assembly, in_file)
     return folder
 
 
@@ -97,8 +103,11 @@ def fetch_parts(model: ModelSpec, base: PipelineFolder, progress: Progress, name
     if not (assembly := Assembly.of(base.folder)):
         fetch_weights(model, base.folder, progress, wanted)
         return
-    for name, files in wanted.items():
-        if not has_weights(base.folder / name, files):
+    shapes = known_shapes()
+    # Local parts go first, so that a wrong one is refused before the long download.
+    for name in sorted(wanted, key=lambda name: bool(assembly.places[name].repository)):
+        files = wanted[name]
+        if not has_weights(base.folder / name, files) and not (shapes and base.folder / name in shapes.layouts):
             with _blamed_on(assembly.key_of(name)), writing_cache():
                 place = assembly.places[name]
                 place.fetch(files, progress)
@@ -110,9 +119,19 @@ def fetch_parts(model: ModelSpec, base: PipelineFolder, progress: Progress, name
             progress.note(note)
 
 
-def load_pipeline(path: str, dtype: torch.dtype = torch.float32, **keys: Any) -> Any:
-    """The stock pipeline of a base, with its weights. `keys` are those of a spec's `model`, such as `parts`."""
-    model = ModelSpec(path=path, **keys)
+def load_pipeline(
+    path: str | Path,
+    dtype: torch.dtype = torch.float32,
+    *,
+    config: str | Path | None = None,
+    revision: str | None = None,
+    variant: str | None = None,
+    parts: Mapping[str, str | Path] = {},
+) -> Any:
+    """The stock pipeline of a base, with its weights. The other arguments are the keys of a spec's `model`."""
+    places = {name: str(place) for name, place in parts.items()}
+    settings = str(config) if config else None
+    model = ModelSpec(path=str(path), config=settings, revision=revision, variant=variant, parts=places)
     base = PipelineFolder(fetch_pipeline(model, Progress()))
     fetch_parts(model, base, Progress())
     return base.with_weights(dtype)
@@ -170,7 +189,7 @@ def _replace_parts(assembly: Assembly, base: PipelineFolder, parts: dict[str, st
             if name not in known:
                 raise UsageError(f"a {base.class_name} has no {name} to replace. It has {', '.join(known)}.")
             if name not in tokenizers:
-                place = find_part(given, name, "config.json", ["*.index*.json"])
+                place = find_part(given, name, "config.json", ["*.index*.json", _SCHEDULER])
             elif (place := find_part(given, name, "tokenizer_config.json", TOKENIZER_FILES)).is_file:
                 raise UsageError(f"{given} is a file, and the {name} needs a folder. Give one in model.parts.{name}.")
         assembly.places[name] = place
@@ -204,7 +223,8 @@ def _take_from_file(assembly: Assembly, base: PipelineFolder, file: SingleFile) 
     return parts
 
 
-def _choose_variants(assembly: Assembly, base: PipelineFolder, variant: str | None) -> None:
+def _choose_variants(assembly: Assembly, base: PipelineFolder) -> None:
+    variant = assembly.variant
     names = base.weight_names()
     folders = {
         name: place.in_variant(variant, names[name])
@@ -222,21 +242,17 @@ def _choose_variants(assembly: Assembly, base: PipelineFolder, variant: str | No
 
 def _name_of(assembly: Assembly) -> str:
     """A digest of all that decides the folder's content. A commit stands for its files, and a time for a local one."""
-
-    def stamp(name: str, place: Place) -> Any:
-        if assembly.is_in_checkpoint(name) and not known_shapes():
-            return remembered_digest(place.path)
-        files = [] if place.repository else [place.path] if place.is_file else files_in(place.path, ["*"])
-        return [place, [(file.name, (status := file.stat()).st_size, status.st_ctime_ns) for file in files]]
-
-    side_files = files_in(assembly.settings.path, PIPELINE_SIDE_FILES)
-    stamps = {name: stamp(name, place) for name, place in assembly.places.items()}
-    versions = [diffusers.__version__, transformers.__version__]
-    return digest_of([_code(), file_digest(Path(__file__)), versions, list(map(remembered_digest, side_files)), stamps])
+    places = [place for place in (assembly.file, *assembly.places.values()) if place and not place.repository]
+    files = [file for place in places for file in ([place.path] if place.is_file else files_in(place.path, ["*"]))]
+    stamps = [(file.name, (status := file.stat()).st_size, status.st_ctime_ns) for file in files]
+    side_files = list(map(remembered_digest, files_in(assembly.settings.path, PIPELINE_SIDE_FILES)))
+    code = [_code(), file_digest(Path(__file__)), diffusers.__version__, transformers.__version__]
+    return digest_of([code, assembly.model_dump(), side_files, stamps])
 
 
-def _code() -> list[str]:
-    return [file_digest(Path(str(module.__file__))) for module in (file_parts, original_keys)]
+def _code() -> str:
+    """Unlike `code_digest`, it leaves out their imports, with which every release would convert each file again."""
+    return digest_of([file_digest(Path(str(module.__file__))) for module in (file_parts, original_keys)])
 
 
 def _write_side_files(folder: Path, assembly: Assembly, base: PipelineFolder) -> None:
@@ -247,12 +263,44 @@ def _write_side_files(folder: Path, assembly: Assembly, base: PipelineFolder) ->
     for name, place in own.items():
         (folder / name).mkdir()
         copy_files(place.path, folder / name, ["config.json"] if name in base.weight_names() else TOKENIZER_FILES)
+    for name, place in assembly.places.items():
+        if place.is_file and (folder / name / "config.json").exists() and quantization_settings(folder / name):
+            drop_quantization(folder / name)  # That was said of other weights.
+    (folder / _ASSEMBLY).write_text(json.dumps(assembly.model_dump()))
 
 
-def _adapt_to_file(folder: Path, file: SingleFile, assembly: Assembly, parts: dict[str, FilePart]) -> None:
+def _check_own_configs(assembled: PipelineFolder, assembly: Assembly, base: PipelineFolder) -> None:
+    """Refuses a folder that was made for another pipeline. It may well load, and train on the wrong values."""
+    for name in base.weight_names():
+        place = assembly.places.get(name)
+        if name in assembly.given and place and not place.is_file and (base.folder / name / "config.json").exists():
+            with _blamed_on(assembly.key_of(name)):
+                expected = _interface(base, name, base.folder)
+                for key, value in _interface(assembled, name, place.path.parent).items():
+                    if expected.get(key, value) != value:
+                        raise UsageError(
+                            f"{place} is made for another pipeline: its {key} is {value}, where this {name} has "
+                            f"{expected[key]}. Give one that fits, or its own pipeline as model.path."
+                        )
+
+
+def _interface(pipeline: PipelineFolder, name: str, origin: Path) -> dict[str, Any]:
+    """What the other parts rely on of this one. `origin` is the folder that it lay in."""
+    config = pipeline.config(name)
+    stored = json.loads((pipeline.folder / name / "config.json").read_bytes())
+    if isinstance(config, transformers.PreTrainedConfig):
+        # A whole CLIP may stand for its text model.
+        kind = (stored["text_config"] if stored.get("model_type") == "clip" else stored).get("model_type")
+        return {"model_type": kind or config.model_type, "hidden_size": config.get_text_config().hidden_size}
+    values = {"class": stored.get("_class_name", pipeline.parts[name][1])}
+    values |= {key: getattr(config, key, None) or None for key in _INTERFACE}
+    if name == "unet" and (origin / _SCHEDULER).is_file():
+        values["prediction_type"] = json.loads((origin / _SCHEDULER).read_bytes()).get("prediction_type", "epsilon")
+    return values
+
+
+def _adapt_to_checkpoint(folder: Path, file: SingleFile, assembly: Assembly, parts: dict[str, FilePart]) -> None:
     """Saves the side files of SD or SDXL as diffusers does after `from_single_file`, which sets some values."""
-    if not assembly.is_checkpoint:
-        return
     base = PipelineFolder(folder)
     names = [name for name in base.parts if name.startswith(("tokenizer", "scheduler")) and name not in assembly.given]
     others = {name: base.load(name, local_files_only=True) for name in names}
@@ -260,10 +308,11 @@ def _adapt_to_file(folder: Path, file: SingleFile, assembly: Assembly, parts: di
     pipeline = base.assemble(others | modules)
     scheduler = pipeline.scheduler
     # The community marks such checkpoints with an empty tensor, which diffusers passes over.
-    if "ztsnr" in file.layout and "rescale_betas_zero_snr" not in scheduler.config:  # SD 1.5's PNDM
+    marks = file.layout if "unet" in parts else {}
+    if "ztsnr" in marks and "rescale_betas_zero_snr" not in scheduler.config:  # SD 1.5's PNDM
         scheduler = diffusers.DDIMScheduler.from_config(scheduler.config, timestep_spacing="trailing")
-    if "v_pred" in file.layout:
-        configure_scheduler(scheduler, prediction_type="v_prediction", rescale_betas_zero_snr="ztsnr" in file.layout)
+    if "v_pred" in marks:
+        configure_scheduler(scheduler, prediction_type="v_prediction", rescale_betas_zero_snr="ztsnr" in marks)
     for name, part in (others | {"scheduler": scheduler}).items():
         shutil.rmtree(folder / name)
         part.save_pretrained(folder / name)
@@ -312,8 +361,8 @@ def _link_file(base: PipelineFolder, name: str, assembly: Assembly, progress: Pr
 
 def _converted(part: FilePart, progress: Progress) -> Path:
     layout = [(key, info.shape, str(info.dtype)) for key, info in part.layout.items()]
-    key = [_code(), remembered_digest(part.file.path), part.prefix, type(part.module).__name__, layout]
-    folder = cache_folder() / "parts" / digest_of(key)
+    key = [remembered_digest(part.file.path), part.prefix, type(part.module).__name__, layout]
+    folder = cache_entry(cache_folder() / "parts", _code(), key)
     if not folder.exists():
         progress.stage(f"Converting the {part.name} of {part.file.path} into {folder}")
         with atomic_write(folder) as draft:

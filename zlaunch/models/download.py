@@ -1,5 +1,6 @@
 """Downloads a model from the Hugging Face Hub: once, and only the files that will be loaded."""
 
+import glob
 import json
 import shlex
 import shutil
@@ -134,7 +135,8 @@ def fetch_weights(model: ModelSpec, folder: Path, progress: Progress, parts: Wei
                 "model.path",
             )
         progress.stage(f"Downloading {model.path} ({decimal(needed)})")
-        hub.snapshot_download(model.path, revision=commit, allow_patterns=absent, tqdm_class=Bar)
+        patterns = list(map(glob.escape, absent))
+        hub.snapshot_download(model.path, revision=commit, allow_patterns=patterns, tqdm_class=Bar)
 
 
 def _commit_of(model: ModelSpec, file: str, offline: bool) -> str | None:

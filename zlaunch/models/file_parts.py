@@ -19,7 +19,7 @@ from transformers import PreTrainedModel
 
 from zlaunch.errors import UsageError, some_of
 from zlaunch.files import atomic_write
-from zlaunch.models.float8 import SCALE, weights_and_scales
+from zlaunch.models.float8 import SCALE, is_quantized, unknown_quantization, weights_and_scales
 from zlaunch.models.naming import TransformersNaming, diffusers_naming
 from zlaunch.models.original_keys import DENOISER_PREFIX, Change, Fused, original_keys
 from zlaunch.models.pipeline import PipelineFolder
@@ -44,6 +44,7 @@ _ENCODER_PREFIXES = re.compile(
     r"(cond_stage_model|conditioner\.embedders\.\d+|text_encoders\.\w+)\.(transformer|model)\."
 )
 _NO_WEIGHTS = re.compile(r"(position_ids|logit_scale|spiece_model|tekken_model)$")
+_LIKE_A_SCALE = re.compile(r"weight[._]+scale|scale_weight")
 _HEAD = "lm_head.weight"
 _PROJECTION = "text_projection.weight"
 _SHARD_SIZE = "10GB"  # diffusers' own
@@ -147,6 +148,8 @@ class FilePart:
         self.name = name
         self.module = base.weightless(name)
         self._base = base
+        self._wanted = {name: TensorInfo.of(tensor) for name, tensor in self.module.state_dict().items()}
+        self._table = self._original_keys()
         self._reading = reading = max(self._readings(), key=lambda one: one.merit)
         self._has_one_dtype = has_one_dtype
         self.prefix = reading.prefix
@@ -171,6 +174,9 @@ class FilePart:
                 rows = layout[name].shape[:1] if math.prod(reading.stored[scale].shape) > 1 else ()
                 self.layout[name.removesuffix(".weight") + SCALE] = TensorInfo(rows, torch.float32)
         self.unused = [key for key in weights if key not in found and not _NO_WEIGHTS.search(key)]
+        # A scale that has another name must not pass for a spare weight.
+        if is_quantized(weights) and (scales := list(filter(_LIKE_A_SCALE.search, self.unused))):
+            raise unknown_quantization(path, scales[0])
         if self.name == "transformer" and (layers := [key for key in self.unused if len(weights[key].shape) > 1]):
             raise UsageError(f"{path} has {some_of(layers, 3)}, which this transformer has no place for. {self._fix}")
         if self.unused and not self.is_verbatim:  # Otherwise the model finds them itself.
@@ -186,6 +192,8 @@ class FilePart:
     @property
     def suits_diffusers(self) -> bool:
         """Whether `from_single_file` is sure to give the same. For most classes it assumes the published sizes."""
+        if isinstance(self.module, PreTrainedModel):
+            return self.prefix.startswith(("cond_stage_model.", "conditioner."))
         is_whole = not self.prefix and self._reading.stored.keys() == self.layout.keys()
         has_prefix = self.prefix == DENOISER_PREFIX or self.name == "vae"
         is_known = type(self.module).__name__ in ("AutoencoderKL", "UNet2DConditionModel")
@@ -221,7 +229,9 @@ class FilePart:
 
     @property
     def _fix(self) -> str:
-        return "Give the pipeline that it was made from in model.config, or a part that fits this pipeline."
+        if self.name in DENOISERS and not self._table:
+            return f"Give a {type(self.module).__name__} that fits this pipeline, with diffusers' keys."
+        return f"Give a {self.name} that fits this pipeline, or the pipeline that this one was made for."
 
     @property
     def _is_unprojected(self) -> bool:
@@ -229,28 +239,32 @@ class FilePart:
         is_clip_l = self._base.class_name == "StableDiffusion3Pipeline" and self.name == "text_encoder"
         return is_clip_l and (bool(self.prefix) or _PROJECTION not in self._reading.found)
 
-    def _readings(self) -> Iterator[_Reading]:
-        wanted = {name: TensorInfo.of(tensor) for name, tensor in self.module.state_dict().items()}
+    def _original_keys(self) -> dict[str, Fused]:
         kind = type(self.module).__name__
-        is_encoder = isinstance(self.module, PreTrainedModel)  # transformers knows the original keys of its models
-        table = original_keys("OpenCLIP", wanted) if kind.startswith("CLIP") else None
-        table = table if is_encoder else original_keys(kind, wanted)
+        if kind.startswith("CLIP"):
+            kind = "OpenCLIP"
+        elif isinstance(self.module, PreTrainedModel):  # transformers knows the original keys of its other models.
+            return {}
+        return original_keys(kind, self._wanted) or {}
+
+    def _readings(self) -> Iterator[_Reading]:
+        is_encoder = isinstance(self.module, PreTrainedModel)
         for prefix in [*self.file.prefixes(self.name), ""]:
             stored = self.file.under(prefix)
             naming = TransformersNaming(self.module, stored) if is_encoder else diffusers_naming(self.module, stored)
             keys = {name: next(iter(group.patterns)) for name, group in naming.groups.items() if not group.converter}
-            yield _Reading(
-                prefix, False, stored, {keys.get(name, name): Fused({name: wanted[name]}) for name in wanted}
-            )
-            if table:
-                yield _Reading(prefix, True, stored, {_as_spelt(key, stored): fused for key, fused in table.items()})
+            own = {keys.get(name, name): Fused({name: info}) for name, info in self._wanted.items()}
+            yield _Reading(prefix, False, stored, own)
+            if self._table:
+                original = {_as_spelt(key, stored): fused for key, fused in self._table.items()}
+                yield _Reading(prefix, True, stored, original)
 
     def _check_shapes(self) -> None:
         reading = self._reading
         if not self.named:
             raise UsageError(
                 f"{self.file.path} holds no {self.name} for this pipeline, which has a {type(self.module).__name__}. "
-                f"Its keys are such as {some_of(self.file.layout, 2) or 'none'}."
+                f"Its keys are such as {some_of(self.file.layout, 2) or 'none'}. {self._fix}"
             )
         for key in reading.misfits:
             raise UsageError(

@@ -34,12 +34,16 @@ def weights_and_scales(layout: WeightLayout, place: object) -> tuple[WeightLayou
         *(scale for key, scale in scales.items() if key not in weights or not _fits(layout[scale], weights[key])),
     ]
     if strange:
-        raise UsageError(
-            f"{place} is quantized in a way that zlaunch does not read, by its {strange[0]}. Give the model in 16 "
-            "bits, in plain or scaled fp8, or as a diffusers folder that was saved with bitsandbytes.",
-            "model.path",
-        )
+        raise unknown_quantization(place, strange[0])
     return weights, scales
+
+
+def unknown_quantization(place: object, key: str) -> UsageError:
+    return UsageError(
+        f"{place} is quantized in a way that zlaunch does not read, by its {key}. Give the model in 16 bits, in plain "
+        "or scaled fp8, or as a diffusers folder that was saved with bitsandbytes.",
+        "model.path",
+    )
 
 
 class Float8Files:
@@ -78,6 +82,7 @@ def _is_coded(key: str, info: TensorInfo) -> bool:
 
 
 def _fits(scale: TensorInfo, weight: TensorInfo) -> bool:
-    """Whether this is a scale for the whole weight, or for each row. Blocks may be stored in a GPU's own order."""
+    """Whether this is a scale for the whole weight, or a matrix's rows. Blocks may be stored in a GPU's own order."""
     is_plain = scale.dtype.is_floating_point and scale.dtype not in FP8_DTYPES.values()
-    return is_plain and (math.prod(scale.shape) == 1 or scale.shape in (weight.shape[:1], (*weight.shape[:1], 1)))
+    is_by_row = len(weight.shape) == 2 and scale.shape in (weight.shape[:1], (weight.shape[0], 1))
+    return is_plain and (math.prod(scale.shape) == 1 or is_by_row)

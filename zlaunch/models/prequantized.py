@@ -126,7 +126,7 @@ class StoredWeight(NamedTuple):
 class DequantizedFiles:
     """A quantized model's weight files. They list a weight in the type of the plain ones, and read it in `dtype`.
 
-    With shapes only and no files, the layout is left empty, to be taken from the config.
+    With shapes only, the layout is left empty, to be taken from the config, unless that does not declare the method.
     """
 
     def __init__(self, source: WeightSource, quantization: StoredQuantization, dtype: torch.dtype) -> None:
@@ -138,9 +138,10 @@ class DequantizedFiles:
             ".experts." in key and key.endswith((".absmax", ".SCB")) for key in source.layout
         )
         self.files = source.files
-        self.quantized = dict(_FINDERS[quantization.method](source, quantization.scheme)) if source.files else {}
+        self._is_listed = bool(source.files) or quantization is UNDECLARED_FP8
+        self.quantized = dict(_FINDERS[quantization.method](source, quantization.scheme)) if self._is_listed else {}
         used = {key for weight in self.quantized.values() for key in weight.keys}
-        listed = source.layout if source.files else {}
+        listed = source.layout if self._is_listed else {}
         plain = {key: info for key, info in listed.items() if key not in used and not _OF_ACTIVATIONS.search(key)}
         for key, info in plain.items():
             if info.dtype in FP8_DTYPES.values() or (key.endswith(".weight") and not info.dtype.is_floating_point):
@@ -172,14 +173,14 @@ class DequantizedFiles:
     def holds(self, naming: Naming, name: str) -> bool:
         """Whether the files hold this tensor of the model quantized."""
         group = naming.groups[name]
-        if self.files:
+        if self._is_listed:
             return all(key in self.quantized for key in group.patterns)
         is_linear = len(group.loads[name].shape) == 2
         return (is_linear or not self._has_plain_experts) and self._quantization.expects(name, is_linear)
 
     def packing(self, naming: Naming, name: str) -> Packing | None:
         """The stored codes and scales of a tensor that it `holds`. Experts that are stored one by one are joined."""
-        if not self.files:
+        if not self._is_listed:
             return Packing(self._quantization.scheme)
         group = naming.groups[name]
         shape = group.loads[name].shape

@@ -47,10 +47,10 @@ class KnownBase:
             return found
         original = known[-1] if self.is_assembled else self.folder
         if original in places:
-            parts = f", or its model.parts have changed or gone ({some_of(self.parts)})" if self.parts else ""
+            parts = f" Or its model.parts have changed or gone: put back {some_of(self.parts)}." if self.parts else ""
             raise UsageError(
-                f"{original} is not the model that this checkpoint was trained on: its files have changed{parts}. "
-                "Give that model with --base."
+                f"{original} is not the model that this checkpoint was trained on: its files have changed. "
+                f"Give that model with --base.{parts}"
             )
         raise UsageError(
             f"This needs the base model, and there is no {original}. Give its folder or hub id with --base."
@@ -141,7 +141,8 @@ def _model_at(record: RunRecord, place: Path) -> ModelSpec:
     model = record.parsed_spec.model
     if _is_assembled(model) and place == Path(record.export["model"]):  # It has all the parts.
         return model.but(path=str(place), config=None, variant=None, parts={})
-    return _with_parts_found(record, place).but(path=str(place), config=model.config if place.is_file() else None)
+    model = _with_parts_found(record, place)
+    return model.but(path=str(place), config=model.config if place.is_file() else None)
 
 
 def _is_assembled(model: ModelSpec) -> bool:
@@ -150,23 +151,23 @@ def _is_assembled(model: ModelSpec) -> bool:
 
 
 def _with_parts_found(record: RunRecord, near: Path) -> ModelSpec:
-    """The run's `model`, with each of its parts where it was in training, or else where it may have moved."""
+    """The run's `model`, with its parts and its config where they were in training, or where they may have moved."""
     model = record.parsed_spec.model
-    if not model.parts:
+    if not (model.parts or model.config):
         return model
     from zlaunch.models.bases import Assembly
 
     assembly = Assembly.of(Path(record.export["model"]))
 
-    def found(name: str, given: str) -> str:
-        known = [Path(given)]
-        if assembly and (place := assembly.places[name]).repository:
-            return place.pinned
-        if assembly:
-            known.insert(0, assembly.places[name].path)
+    def found(given: str) -> str:
+        known = [Path(record.directory or "", given), Path(given)]
         return next(filter(paths.exists, map(str, _likely_places(known, near.resolve()))), given)
 
-    return model.but(parts={name: found(name, given) for name, given in model.parts.items()})
+    on_the_hub = {name: one.pinned for name, one in assembly.places.items() if one.repository} if assembly else {}
+    parts = {name: on_the_hub.get(name) or found(given) for name, given in model.parts.items()}
+    if model.config and not (assembly and assembly.settings.repository):
+        model = model.but(config=found(model.config))
+    return model.but(parts=parts)
 
 
 def _likely_places(known: list[Path], near: Path) -> Iterator[Path]:
@@ -181,9 +182,7 @@ def base_of_run(record: RunRecord, near: Path, options: ExportOptions) -> ModelS
     --base stands for `model.path` alone, so the run's `model.parts` still replace those of that pipeline.
     """
     if options.base:
-        model = _with_parts_found(record, near).but(path=paths.expand_home(options.base), revision=None)
-        if paths.exists(model.path) and not any(Path(model.path).glob(f"*/*.{model.variant}[.-]*")):
-            model = model.but(variant=None)
+        model = _with_base(record, near, paths.expand_home(options.base))
     elif commit := record.hub_commit:
         model = _with_parts_found(record, near).but(revision=commit)
         if model.parts and _identity_of_pipeline(record.parsed_spec.but(model=model)) != record.identity["model"]:
@@ -191,6 +190,18 @@ def base_of_run(record: RunRecord, near: Path, options: ExportOptions) -> ModelS
     else:
         model = _model_at(record, bases_of_run(record)["model"].find(near))
     return model.but(trust_remote_code=options.trust_remote_code)
+
+
+def _with_base(record: RunRecord, near: Path, path: str) -> ModelSpec:
+    model = _with_parts_found(record, near)
+    if paths.exists(path) and Path(path).is_file() and not model.path.lower().endswith(paths.CHECKPOINT_SUFFIXES):
+        # A single file is given for its denoiser, and needs the configs of the run's pipeline.
+        parts = {name: place for name, place in model.parts.items() if name not in ("unet", "transformer")}
+        is_there = paths.exists(model.path) or record.hub_commit
+        model = model.but(config=model.config or (model.path if is_there else None), parts=parts)
+    if paths.exists(path) and not any(Path(path).glob(f"*/*.{model.variant}[.-]*")):
+        model = model.but(variant=None)
+    return model.but(path=path, revision=None)
 
 
 def base_of(tensors: FoundTensors, options: ExportOptions) -> ModelSpec | None:

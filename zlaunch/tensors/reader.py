@@ -264,7 +264,7 @@ def file_fault(path: Path) -> str | None:
         return f"{path.name} {'begins with nothing but zeros' if size else 'is empty'}: its writing never finished."
     if start.lstrip().lower().startswith((b"<!doctype", b"<html")):
         return f"{path.name} is a web page, not the weights. Download it again."
-    if path.suffix in PICKLE_SUFFIXES:
+    if path.suffix.lower() in PICKLE_SUFFIXES:
         is_cut = start.startswith(b"PK") and not zipfile.is_zipfile(path)
         return f"{path.name} is truncated, as by a kill, a full disk or a broken copy." if is_cut else None
     return _safetensors_fault(path, start, size)

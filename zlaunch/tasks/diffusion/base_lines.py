@@ -15,22 +15,19 @@ def base_loading(model: ModelSpec, base: PipelineFolder) -> list[str]:
     """They leave it in `pipeline`. They need zlaunch only where diffusers alone could fail, or load other weights."""
     assembly = Assembly.of(base.folder) or Assembly(settings=Place.of(model.path, base.folder))
     whole = assembly.settings.model
-    variants = [place.variant for name, place in assembly.places.items() if name not in assembly.given]
-    variant = next(filter(None, variants), base.variant)
     given = {name: assembly.places[name] for name in assembly.given}
     if not _suits_diffusers(assembly, base):
-        variant = variant or next((place.variant for place in given.values() if place.variant), None)
-        options = {"config": whole.path} if assembly.file else {"revision": whole.revision}
-        options |= {"variant": model.variant and variant}
-        parts = {name: place.pinned for name, place in given.items()}
-        call = f"load_pipeline({_arguments(str(assembly.file or whole.path), options | {'parts': parts})})"
-        return ["from zlaunch import load_pipeline", f"pipeline = {call}"]
+        options: dict[str, Any] = {"config": whole.path} if assembly.file else {"revision": whole.revision}
+        options |= {"variant": assembly.variant, "parts": {name: place.pinned for name, place in given.items()}}
+        return ["from zlaunch import load_pipeline", f"pipeline = {_call(str(assembly.file or whole.path), options)}"]
 
     apart = {name: place for name, place in assembly.places.items() if not assembly.is_in_checkpoint(name)}
     apart = apart if assembly.file else given
     lines = [line for name, place in apart.items() for line in _part_lines(base, name, place, whole)]
     parts = {name: Code(name) for name in apart}
     if not assembly.file:
+        variants = [place.variant for name, place in assembly.places.items() if name not in given]
+        variant = next(filter(None, variants), base.variant)
         options = _given({"revision": whole.revision, "variant": variant}) | parts
         return lines + PIPELINE_LOADER._replace(options=options).lines(whole.path)
     loader = PIPELINE_LOADER._replace(model_class=base.class_name, method="from_single_file")
@@ -41,8 +38,8 @@ def base_loading(model: ModelSpec, base: PipelineFolder) -> list[str]:
 def _suits_diffusers(assembly: Assembly, base: PipelineFolder) -> bool:
     files = {name: place for name, place in assembly.places.items() if place.is_file}
     return "fp8" not in base.quantized_parts().values() and all(
-        assembly.is_in_checkpoint(name)
-        or (name in assembly.given and not place.repository and Conversion.of(base.folder / name).suits_diffusers)
+        Conversion.of(base.folder / name).suits_diffusers
+        and (assembly.is_in_checkpoint(name) or (name in assembly.given and not place.repository))
         for name, place in files.items()
     )
 
@@ -75,5 +72,6 @@ def _given(options: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value}
 
 
-def _arguments(path: str, options: dict[str, Any]) -> str:
-    return ", ".join([repr(path), *(f"{name}={value!r}" for name, value in _given(options).items())])
+def _call(path: str, options: dict[str, Any]) -> str:
+    arguments = [repr(path), *(f"{name}={value!r}" for name, value in _given(options).items())]
+    return f"load_pipeline({', '.join(arguments)})"
