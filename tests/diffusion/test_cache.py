@@ -9,8 +9,10 @@ import diffusers
 import pytest
 import torch
 import transformers
+from PIL import Image
 from safetensors.torch import load_file, save_file
 
+from tests.support import diffusion_oracle as oracle
 from tests.support import jobs, pipelines
 from tests.support.files import flip_a_bit, tensors_in
 from tests.support.sweeps import each
@@ -19,6 +21,7 @@ from zlaunch.data.images.catalog import Catalog
 from zlaunch.errors import UsageError
 from zlaunch.models.stored import StoredModel
 from zlaunch.progress import Progress
+from zlaunch.run.folder import RunFolder
 from zlaunch.spec import SpecFile
 from zlaunch.tasks import task_class
 from zlaunch.tasks.diffusion import cache
@@ -107,6 +110,16 @@ def test_other_code_encodes_again_and_keeps_the_class_images(tmp_path, pipeline_
         assert not old.exists()
         assert class_images() == before
         assert all(b"/class-images/" in path for path in before)
+
+
+def test_class_images_are_drawn_from_their_prompt_although_no_step_takes_it_as_written(tmp_path, pipeline_of, images):
+    prompt = ", ".join("abcdefgh")
+    keys = {"prior": {"prompt": prompt, "count": 1}, "shuffle_tags": True}
+    base, train = pipeline_of("sd"), {"steps": 1, "batch_size": 1}
+    job = jobs.forked(pipelines.write_spec(tmp_path, base, images, 1, keys, train, eval={"inference_steps": 2}))
+
+    *_, drawn = Catalog(json.loads(RunFolder(job.output).job.read_bytes())["inputs"]["train"]).column("path")
+    assert oracle.difference(Image.open(drawn), oracle.drawn(pipelines.load(base), prompt, seed=2**31)) <= 1
 
 
 def losing_the_cache(run):

@@ -7,6 +7,7 @@ import pytest
 import torch
 from PIL import Image
 
+from tests.adapters.test_training_adapter import add, save_adapter
 from tests.support import diffusion_oracle as oracle
 from tests.support import full_size, jobs, pipelines
 from tests.support.quantized import round_trip
@@ -36,10 +37,18 @@ def rounded(base, scheme, parts):
     return pipeline
 
 
+def assert_merges_into_the_stored_weights(job, base, trained):
+    expected = oracle.weights(pipelines.load(base))
+    for name, layer in trained.transformer.named_modules():
+        if isinstance(layer, peft.tuners.tuners_utils.BaseTunerLayer):
+            expected["transformer"][f"{name}.weight"] += layer.get_delta_weight("default").detach()
+    torch.testing.assert_close(oracle.weights(pipelines.load(job.output / "merged")), expected, atol=1e-5, rtol=0)
+
+
 @pytest.mark.parametrize(
     ("scheme", "settings"),
     [
-        ("fp8", "launch.processes=3 train.gradient_checkpointing=true"),
+        ("fp8", "launch.processes=2 train.gradient_checkpointing=true"),
         sweep("nf4", "launch.processes=1 data.cache=false"),
         sweep("fp8", "launch.processes=1"),
         sweep("nf4", "launch.processes=3"),
@@ -63,12 +72,36 @@ def test_a_lora_equals_the_plain_loop_and_merges_into_the_stored_weights(tmp_pat
     assert job.column("loss") == pytest.approx(loop.losses, rel=1e-5)
     assert job.column("grad_norm") == pytest.approx(loop.norms, rel=1e-4)
     assert oracle.difference(Image.open(job.output / "samples/step-3/0.png"), oracle.drawn(pipeline, "a hen")) <= 1
+    assert_merges_into_the_stored_weights(job, base, pipeline)
 
-    expected = oracle.weights(pipelines.load(base))
-    for name, layer in pipeline.transformer.named_modules():
-        if isinstance(layer, peft.tuners.lora.Linear):
-            expected["transformer"][f"{name}.weight"] += layer.get_delta_weight("default").detach()
-    torch.testing.assert_close(oracle.weights(pipelines.load(job.output / "merged")), expected, atol=1e-5, rtol=0)
+
+@pytest.mark.sweep
+def test_a_lokr_with_class_images_and_a_training_adapter_resumes_on_other_ranks(tmp_path, pipeline_of):
+    base, file = pipeline_of("flux"), tmp_path / "adapter/turbo.safetensors"
+    pipeline = rounded(base, "nf4", ROUNDED)
+    updates = save_adapter(file, pipeline.transformer)
+    rows = pipelines.save_images(tmp_path / "data", [(16, 16)] * 2)
+    keys = {"prior": {"prompt": "a dog", "count": 2, "weight": 0.5}}
+    lora = {"method": "lokr", "rank": 2, "factor": 2, "targets": TARGETS}
+    sections = {"lora": lora, "eval": {"prompts": ["a hen"], "inference_steps": 2}, "export": {"merge": True}}
+    spec = pipelines.write_spec(tmp_path, base, tmp_path / "data", 3, keys, {"batch_size": 2}, **sections)
+    settings = ["model.quantize=nf4", f"model.training_adapter={file}"]
+    jobs.forked(spec, *settings, "train.steps=1")
+    job = jobs.forked(spec, *settings, "train.steps=3", "launch.processes=1")
+
+    rows += [(oracle.drawn(pipeline, "a dog", seed=2**31 + number), "a dog") for number in range(2)]
+    add(updates, 1)
+    torch.manual_seed(0)
+    config = peft.LoKrConfig(r=2, alpha=2, decompose_factor=2, init_weights="lycoris", target_modules=TARGETS)
+    peft.inject_adapter_in_model(config, pipeline.transformer)
+    loop = oracle.Loop(pipeline, oracle.flux_loss, rows, weights={2: 0.5, 3: 0.5})
+    loop.train([range(4)] * 3, {"transformer": 0.1})
+    add(updates, -1)
+    assert job.summary["resumed_from"] == 1
+    assert job.column("loss") == pytest.approx(loop.losses, rel=1e-4)
+    assert job.column("grad_norm") == pytest.approx(loop.norms, rel=1e-3)
+    assert oracle.difference(Image.open(job.output / "samples/step-3/0.png"), oracle.drawn(pipeline, "a hen")) <= 1
+    assert_merges_into_the_stored_weights(job, base, pipeline)
 
 
 def test_a_rounded_model_shares_no_embeddings_or_class_images_with_the_plain_one(tmp_path, pipeline_of, images):
@@ -102,7 +135,7 @@ def test_every_family_trains_and_samples_when_it_is_quantized(tmp_path, pipeline
 
 
 @pytest.mark.sweep
-def test_a_plan_offers_to_quantize_and_lowers_only_the_larger_resolutions(tmp_path):
+def test_a_plan_offers_the_change_that_costs_the_least(tmp_path):
     base = full_size.save_pipeline(tmp_path / "base", "flux")
     pipelines.save_images(tmp_path / "data", [(1024, 1024)])
     spec = tmp_path / "spec.yaml"
@@ -113,4 +146,6 @@ def test_a_plan_offers_to_quantize_and_lowers_only_the_larger_resolutions(tmp_pa
         return [remedy.overrides for remedy in forecast.remedies]
 
     assert ["model.quantize=fp8"] in remedies("1x24GB")
-    assert ["data.resolution=[512,768]"] in remedies("1x11GB", "model.quantize=nf4")
+    assert ["eval.size=768x768"] in remedies("1x21GB", "model.quantize=fp8", "eval.prompts=fox")
+    assert ["data.cache=true"] in remedies("1x21GB", "model.quantize=fp8", "data.cache=false")
+    assert ["data.resolution=[512,768]"] in remedies("1x12GB", "model.quantize=nf4")

@@ -4,7 +4,6 @@ import functools
 import os
 import shutil
 
-import diffusers
 import pytest
 import torch
 import transformers
@@ -34,10 +33,22 @@ MODELS = {
     "vocabulary": ("llama", DENSE | {"vocab_size": 12001, "num_hidden_layers": 3}),
     "tied": ("llama", DENSE | {"vocab_size": 12001, "num_hidden_layers": 3, "tie_word_embeddings": True}),
 }
-PIPELINES = ("sdxl", "flux", "deep_flux", "flux_t5")
+WIDE = {"attention_head_dim": 32, "axes_dims_rope": (8, 12, 12), "num_attention_heads": 2}
+DEEP = WIDE | {"num_attention_heads": 4, "num_layers": 4}  # Its weights outweigh its activations.
+DEEP_FLUX2 = DEEP | {"axes_dims_rope": (8, 8, 8, 8), "num_single_layers": 8}
+PIPELINES = {
+    "sdxl": ("sdxl", {"block_out_channels": (32, 64), "norm_num_groups": 8}),
+    "flux": ("flux", WIDE),
+    "deep_flux": ("flux", DEEP | {"num_single_layers": 6}),
+    "flux_t5": ("flux", {"joint_attention_dim": 256}),
+    "qwen_image": ("qwen_image", DEEP | {"num_layers": 8}),
+    "klein": ("flux2", DEEP_FLUX2),
+    "flux2_dev": ("flux2_dev", DEEP_FLUX2),
+}
 LORA, CHECKPOINTED, ONE_GPU = "lora.rank=4", "train.gradient_checkpointing=true", "launch.processes=1"
 PARTITIONED, T4 = "zero.resident=false", "train.precision=fp16"
 SHORT_CAPTIONS, ADAM_8BIT = "data.max_length=32", "train.optimizer=adamw_8bit"
+SMALL_CARD = f"{LORA} {CHECKPOINTED} {ONE_GPU} {SHORT_CAPTIONS} eval.prompts=fox eval.inference_steps=1"
 ATTENTION_LORA = f"{LORA} lora.targets=q_proj,v_proj"
 # The model, the tokens in a row or the side of an image, and the overrides.
 JOBS = {
@@ -55,8 +66,7 @@ JOBS = {
     "vision": ("idefics3", 0, LORA),
     "SDXL": ("sdxl", 64, LORA),
     "FLUX": ("flux", 64, f"{CHECKPOINTED} {PARTITIONED} eval.prompts=fox eval.inference_steps=1"),
-    "FLUX QLoRA": ("deep_flux", 32, f"{LORA} {CHECKPOINTED} {ONE_GPU} {SHORT_CAPTIONS} model.quantize=fp8"),
-    "large text encoder": ("flux_t5", 16, f"{LORA} {CHECKPOINTED} {ONE_GPU} {SHORT_CAPTIONS}"),
+    "FLUX QLoRA": ("deep_flux", 32, f"{SMALL_CARD} model.quantize=fp8"),
 }
 MORE_JOBS = {
     "full, checkpointed": ("dense", 30, f"{CHECKPOINTED} {PARTITIONED} train.ema=0.5"),
@@ -81,34 +91,28 @@ MORE_JOBS = {
     "SDXL, full": ("sdxl", 64, f"{CHECKPOINTED} {PARTITIONED} data.cache=false"),
     "FLUX LoRA": ("flux", 64, LORA),
     "FLUX in nf4": ("deep_flux", 32, f"{LORA} {CHECKPOINTED} {PARTITIONED} {SHORT_CAPTIONS} model.quantize=nf4"),
-    "FLUX, full, 8-bit Adam": ("deep_flux", 32, f"{CHECKPOINTED} {PARTITIONED} {SHORT_CAPTIONS} {ADAM_8BIT}"),
-    "FLUX, full, offloaded": ("deep_flux", 32, f"{CHECKPOINTED} {PARTITIONED} {SHORT_CAPTIONS} zero.offload=optimizer"),
+    "Qwen-Image in nf4": ("qwen_image", 32, f"{SMALL_CARD} model.quantize=nf4"),
+    "Qwen-Image, large samples": ("qwen_image", 32, f"{SMALL_CARD} model.quantize=nf4 eval.size=96x96"),
+    "klein in fp8": ("klein", 32, f"{SMALL_CARD} model.quantize=fp8"),
+    "FLUX.2, 8-bit Adam": ("flux2_dev", 32, f"{CHECKPOINTED} {PARTITIONED} {SHORT_CAPTIONS} {ADAM_8BIT}"),
+    "FLUX.2, offloaded": ("flux2_dev", 32, f"{CHECKPOINTED} {PARTITIONED} {SHORT_CAPTIONS} zero.offload=optimizer"),
+    "large text encoder": ("flux_t5", 16, f"{LORA} {CHECKPOINTED} {ONE_GPU} {SHORT_CAPTIONS}"),
     "large text encoder, partitioned": ("flux_t5", 16, f"{LORA} {CHECKPOINTED} {SHORT_CAPTIONS} zero.stage=2"),
-    "large text encoder in fp8": (
-        "flux_t5",
-        16,
-        f"{LORA} {CHECKPOINTED} {ONE_GPU} {SHORT_CAPTIONS} model.quantize=fp8",
-    ),
+    "large text encoder in fp8": ("flux_t5", 16, f"{SMALL_CARD} model.quantize=fp8"),
 }
 
 
-def save_pipeline(folder, family):
+def save_pipeline(folder, name):
     """With a wider denoiser than the other tests', whose tensors would be smaller than the allocator's blocks."""
     torch.manual_seed(0)
-    pipeline = pipelines.FAMILIES["flux" if "flux" in family else family]()
-    if family == "flux_t5":
+    family, wider = PIPELINES[name]
+    pipeline = pipelines.EVERY[family]()
+    if name == "flux_t5":
         sizes = {"d_model": 256, "d_ff": 640, "d_kv": 32, "num_heads": 8, "num_layers": 8}
         pipeline.text_encoder_2 = transformers.T5EncoderModel(transformers.T5Config(vocab_size=40, **sizes))
-        wider = {"joint_attention_dim": 256}
-        pipeline.transformer = diffusers.FluxTransformer2DModel.from_config({**pipeline.transformer.config, **wider})
-    elif "flux" in family:
-        wider = {"attention_head_dim": 32, "axes_dims_rope": (8, 12, 12), "num_attention_heads": 2}
-        if family == "deep_flux":  # Its weights outweigh its activations.
-            wider |= {"num_attention_heads": 4, "num_layers": 4, "num_single_layers": 6}
-        pipeline.transformer = diffusers.FluxTransformer2DModel.from_config({**pipeline.transformer.config, **wider})
-    else:
-        wider = {"block_out_channels": (32, 64), "norm_num_groups": 8}
-        pipeline.unet = diffusers.UNet2DConditionModel.from_config({**pipeline.unet.config, **wider})
+    part = "unet" if family == "sdxl" else "transformer"
+    denoiser = getattr(pipeline, part)
+    setattr(pipeline, part, type(denoiser).from_config({**denoiser.config, **wider}))
     pipeline.save_pretrained(folder)
     return folder
 

@@ -76,19 +76,32 @@ def test_a_new_optimizer_resumes_on_more_ranks_and_equals_the_plain_loop(
     assert_equals_plain_loop(job, oracle.train(llama, [rows[:4], rows[4:]] * 2, [RATE] * 4, 1, optimizer=factory))
 
 
-def test_clipping_by_value_equals_the_plain_loop(tmp_path, llama, data, rows):
+@pytest.mark.parametrize(
+    ("factory", "state", "settings"),
+    [
+        (adagrad, ("sum",), ""),
+        sweep(momentum, ("momentum_buffer",), "launch.processes=3 zero.offload=all"),
+        sweep(momentum, ("momentum_buffer",), "zero.stage=2 zero.resident=auto zero.offload=optimizer"),
+        sweep(momentum, ("momentum_buffer",), "zero.stage=1 zero.resident=auto"),
+    ],
+)
+def test_clipping_by_value_equals_the_plain_loop(tmp_path, llama, data, rows, factory, state, settings):
     limit = 1e-3
 
-    class Clipping(torch.optim.SGD):
-        def step(self):
-            parameters = self.param_groups[0]["params"]
-            assert max(parameter.grad.max() for parameter in parameters) > 10 * limit, "the limit must bind"
-            torch.nn.utils.clip_grad_value_(parameters, limit)
-            super().step()
+    def clip(optimizer, *_):
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        assert max(parameter.grad.max() for parameter in parameters) > 10 * limit, "the limit must bind"
+        torch.nn.utils.clip_grad_value_(parameters, limit)
 
-    job = jobs.forked(jobs.write_spec(tmp_path, llama, data, train={"steps": 2, "max_grad_value": limit}))
+    def clipping(groups, **_):
+        optimizer = factory(groups)
+        optimizer.register_step_pre_hook(clip)
+        return optimizer
 
-    assert_equals_plain_loop(job, oracle.train(llama, [rows[:4], rows[4:]], [0.1] * 2, 1, optimizer=Clipping))
+    spec = jobs.write_spec(tmp_path, llama, data, train={"steps": 2, "max_grad_value": limit})
+    job = train(spec, factory, state, *settings.split())
+
+    assert_equals_plain_loop(job, oracle.train(llama, [rows[:4], rows[4:]], [0.1] * 2, 1, optimizer=clipping))
 
 
 @pytest.mark.gpu

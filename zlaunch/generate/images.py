@@ -29,6 +29,8 @@ from zlaunch.tasks.diffusion.family import Family
 from zlaunch.tasks.diffusion.samples import check_size, parsed_size, why_negative_is_ignored
 from zlaunch.tensors.reader import LORA_FILE
 
+FILL = 0.8  # of a GPU's free memory, the most that a part's weights may take
+
 
 def load_pipeline(result: LoadableResult, options: ExportOptions, progress: Progress) -> Any:
     base = PipelineFolder(result.folder) if result.kind == "pipeline" else _fetched_base(result, options, progress)
@@ -52,7 +54,7 @@ def load_pipeline(result: LoadableResult, options: ExportOptions, progress: Prog
     if result.kind == "LoRA":
         _add_lora(pipeline, result, denoiser)
     if on_gpu:
-        pipeline.enable_model_cpu_offload()  # the GPU then needs room for the largest part alone
+        _offload(pipeline)
     pipeline.set_progress_bar_config(disable=True)
     return pipeline
 
@@ -101,6 +103,16 @@ def generate_image(
         options |= _negative_arguments(pipeline, negative, options.get("max_sequence_length"))
     options = {name: value for name, value in options.items() if name in known and value is not None}
     return pipeline(prompt=prompt, generator=torch.Generator().manual_seed(seed), **options).images[0]
+
+
+def _offload(pipeline: Any) -> None:
+    """The GPU holds one part at a time, or one layer if the largest part would leave too little for the activations."""
+    models = [part for part in pipeline.components.values() if isinstance(part, torch.nn.Module)]
+    largest = max(sum(weight.nbytes for weight in model.parameters()) for model in models)
+    if largest <= FILL * torch.cuda.mem_get_info()[0]:
+        pipeline.enable_model_cpu_offload()
+    else:
+        pipeline.enable_sequential_cpu_offload()
 
 
 def _negative_arguments(pipeline: Any, negative: str | None, max_length: int | None) -> dict[str, Any]:

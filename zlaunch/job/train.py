@@ -45,7 +45,7 @@ AUTO_KEYS = (
 NEGLIGIBLE_SHARE = 0.03  # of a GPU's memory
 
 _MICRO_BATCH_KEYS = {"train.micro_batch_size", "train.gradient_checkpointing", "data.max_length", "data.resolution"}
-_TRAINING_KEYS = _MICRO_BATCH_KEYS | {"zero.resident", "data.cache"}
+_TRAINING_KEYS = _MICRO_BATCH_KEYS | {"zero.resident", "train.optimizer"}
 # Changing these frees no memory in that activity.
 _USELESS_KEYS = {
     Activity.LOADING: _TRAINING_KEYS,
@@ -304,6 +304,8 @@ def _useful_changes(activity: Activity, given: Spec, plan: Plan, longest: int, m
     if plan.checkpoint_bytes / plan.ranks < NEGLIGIBLE_SHARE * machine.gpu_memory:  # as with most LoRAs
         useless.add("zero.offload=optimizer")
     changes = list(changes_for(given, spec, longest))
+    if activity is not Activity.SAMPLING:
+        changes = [change for change in changes if change.key != "eval.size"]
     if spec.is_custom:  # There, `auto` is the most, and a loss that couples examples depends on the split.
         changes = [change for change in changes if change.key not in _MICRO_BATCH_KEYS]
         if plan.micro_batch_size > 1:

@@ -25,7 +25,7 @@ from zlaunch.spec import Spec, SpecFile
 from zlaunch.tasks.base import DataPreview, Task
 from zlaunch.tensors.reader import PRECISIONS
 
-SHORTEST = {"data.max_length": 128, "data.resolution": 256}
+SHORTEST = {"data.max_length": 128, "data.resolution": 256, "eval.size": 256}
 MOST_OF_A_KIND = 3
 
 
@@ -91,14 +91,17 @@ def remedies(given: Spec, plan: Plan, longest: int, replan: Replan) -> list[Reme
     offloading = fitting((), list(filter(_offload_cost, speed)))
     if offloading:
         speed = [changes for changes in speed if _offload_cost(changes) < _offload_cost(offloading.changes)]
+    samples_count = plan.least_memory and "sampling" in plan.least_memory.rank
+    to_result = [one for one in _changes_to_result(plan.spec, longest) if one.key != "eval.size" or samples_count]
     of_results: list[Remedy] = []
-    for results in _combinations(_changes_to_result(plan.spec, longest)):
+    enough: list[set[str]] = []
+    for results in _combinations(to_result):
         keys = {change.key for change in results}
-        is_covered = any({change.key for change in one.changes if change.changes_result} <= keys for one in of_results)
-        if not results or is_covered:
+        if not results or any(fewer <= keys for fewer in enough):
             continue
         if remedy := fitting(results, speed):
             of_results.append(remedy)
+            enough.append(keys)
         if len(of_results) == MOST_OF_A_KIND:
             break
     return [offloading, *of_results] if offloading else of_results
@@ -155,28 +158,43 @@ def _changes_to_speed(given: Spec, spec: Spec) -> Iterator[Change]:
 def _changes_to_result(spec: Spec, longest: int) -> Iterator[Change]:
     if spec.launch.device == "cuda" and spec.train.precision == "fp32":
         yield Change("train.precision=auto", 1, "16-bit arithmetic", True)
-    if spec.is_pipeline and not spec.data.cache:
-        yield Change("data.cache=true", 1, "frozen encoders run once, and are freed")
-    if spec.is_pipeline and not spec.lora and spec.train.optimizer == "adamw":
-        yield Change("train.optimizer=adamw_8bit", 1, "Adam's moments in 8 bits", True)
     if not spec.lora:
         yield Change("lora.rank=16", 2, "a LoRA, not every weight", True)
     if spec.is_pipeline and not spec.model.quantize:  # Images show the rounding of 4 bits more than text does.
         yield Change("model.quantize=fp8", 2, "frozen weights in 8 bits", True)
     if (spec.is_language_model or spec.is_pipeline) and spec.model.quantize != "nf4":
         yield Change("model.quantize=nf4", 3, "frozen weights in 4 bits", True)
-    if spec.is_pipeline and not spec.model.quantize_encoders:
-        yield Change("model.quantize_encoders=true", 1, "the text encoders are quantized too", True)
     if spec.is_language_model:
         for step, length in enumerate(_lengths_below(longest)):
             yield Change(f"data.max_length={length}", 6 + step, "longer rows are split or cut", True)
     if spec.is_pipeline:
-        for step, quarters in enumerate((3, 2)):
-            most = (spec.data.largest_resolution or 0) * quarters // 256 * 64
-            if most >= SHORTEST["data.resolution"]:
-                sides = sorted({min(side, most) for side in spec.data.resolutions})
-                value = most if len(sides) == 1 else f"[{','.join(map(str, sides))}]"
-                yield Change(f"data.resolution={value}", 6 + step, "smaller images", True)
+        yield from _changes_to_a_pipeline(spec)
+
+
+def _changes_to_a_pipeline(spec: Spec) -> Iterator[Change]:
+    """Those that need the task built anew. The cache and the samples' size leave the trained weights as they are."""
+    if not spec.data.cache:
+        yield Change("data.cache=true", 1, "frozen encoders run once, and are freed")
+    if not spec.lora and spec.train.optimizer == "adamw":
+        yield Change("train.optimizer=adamw_8bit", 1, "Adam's moments in 8 bits", True)
+    if spec.model.quantize and not spec.model.quantize_encoders:
+        yield Change("model.quantize_encoders=true", 1, "the text encoders are quantized too", True)
+    side = spec.data.largest_resolution or 0
+    drawn = list(map(int, spec.eval.size.split("x"))) if spec.eval.size else [side, side]
+    for step, quarters in enumerate((3, 2)):
+        width, height = (_fraction_of(one, quarters) for one in drawn)
+        if spec.eval.prompts and min(width, height) >= SHORTEST["eval.size"]:
+            yield Change(f"eval.size={width}x{height}", 1 + step, "smaller samples")
+    for step, quarters in enumerate((3, 2)):
+        if (most := _fraction_of(side, quarters)) >= SHORTEST["data.resolution"]:
+            sides = sorted({min(one, most) for one in spec.data.resolutions})
+            value = most if len(sides) == 1 else f"[{','.join(map(str, sides))}]"
+            yield Change(f"data.resolution={value}", 6 + step, "smaller images", True)
+
+
+def _fraction_of(side: int, quarters: int) -> int:
+    """So many quarters of an image's side, as a multiple of 64, which every family takes."""
+    return side * quarters // 256 * 64
 
 
 def _combinations(changes: Iterable[Change]) -> list[tuple[Change, ...]]:

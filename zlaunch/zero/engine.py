@@ -27,7 +27,7 @@ from zlaunch.tensors.reader import PRECISIONS
 from zlaunch.zero import audit, group
 from zlaunch.zero.internals.stage import Partitioned, Replicated
 from zlaunch.zero.loading import load_models
-from zlaunch.zero.optimizers import make_optimizer, parameter_groups
+from zlaunch.zero.optimizers import clip_values, make_optimizer, parameter_groups
 from zlaunch.zero.sharded import Sharded
 from zlaunch.zero.state import Buffers, State, restoring_buffers
 
@@ -99,6 +99,8 @@ class Engine:
         stage.start(self._root, lambda: self._accelerator.prepare(self._root, optimizer)[0])
         self._deepspeed = stage.engine
         audit.check_engine(stage)
+        if limit := self._train.max_grad_value:
+            stage.optimizer.register_step_pre_hook(partial(clip_values, limit))
         if isinstance(optimizer, Sharded):
             optimizer.attach(stage, {parameter: shapes[name] for name, parameter in self._trained.items()}, self.device)
         from_files = {tensor for component in components.values() for tensor in component.origins}

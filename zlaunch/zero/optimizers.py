@@ -43,13 +43,11 @@ def make_optimizer(groups: Groups, train: TrainSpec) -> torch.optim.Optimizer:
     """Builds the optimizer of `train.optimizer`'s row. The engine sets the learning rate at each step."""
     optimizer = pkgutil.resolve_name(train.optimizer_row.code)(groups, train)
     optimizer.state.clear()  # Adagrad has made state for the whole weights, and will step only slices.
-    if limit := train.max_grad_value:
-        optimizer.register_step_pre_hook(lambda stepped, *_: _clip_values(stepped, limit))
     return optimizer
 
 
-def _clip_values(optimizer: torch.optim.Optimizer, limit: float) -> None:
-    """ZeRO has put the slices that it is stepping into the groups, with their gradients reduced and unscaled."""
+def clip_values(limit: float, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    """A hook before a step. ZeRO has put its slices into the groups, with their gradients reduced and unscaled."""
     for group in optimizer.param_groups:
         for master in group["params"]:
             if master.grad is not None:

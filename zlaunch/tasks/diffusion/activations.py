@@ -3,13 +3,13 @@
 import math
 from collections.abc import Callable, Collection
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from zlaunch.data.images.decode import Crop
+from zlaunch.data.images.decode import Crop, Size
 from zlaunch.models.component import Component
 from zlaunch.models.trace import Trace, trace_memory
 from zlaunch.tasks.base import CPU, Activations
@@ -27,6 +27,7 @@ def traced_activations(
     pipeline: PipelineModels, components: dict[str, Component], cached: Collection[str], dataset: ImageDataset
 ) -> Activations:
     """The activations for the largest bucket and the longest caption. The `cached` parts run only before step 1."""
+    spec = pipeline.spec
     sizes = [dataset.buckets[at] for at in sorted(set(dataset.bucket_of))]
     # Buckets of one resolution have nearly one area, and some models pad an image that is not square.
     width, height = size = max(sizes, key=lambda size: math.prod(size) * (1 if size[0] == size[1] else 1.1))
@@ -54,7 +55,7 @@ def traced_activations(
         with torch.no_grad():
             vae.decode(latents.unsqueeze(2) if pipeline.family.takes_frames else latents)
 
-    images = min(images_at_once(size), len(dataset.images) * (2 if pipeline.spec.data.flip else 1))
+    images = min(images_at_once(size), len(dataset.images) * (2 if spec.data.flip else 1))
     at_once = dict.fromkeys(cached, min(CAPTIONS_AT_ONCE, len(captions) + 1)) | {VAE: images}
     once = {name: _peak(trace(partial(run, name), name)) for name in {*cached, VAE}}
     noise = torch.zeros_like(outputs[VAE]["mean"])
@@ -63,21 +64,26 @@ def traced_activations(
     running = components.keys() - cached | {VAE}
     step = Activations.of(trace(lambda: pipeline.loss([example], CPU), *running), width * height)
     encoding = 0 if VAE in cached else once[VAE] // (images * width * height)  # before the denoiser holds anything
-    prior = pipeline.spec.data.prior
-    sampling = 0
-    if pipeline.spec.eval.prompts or (prior and prior.count):  # Guidance runs the denoiser on two at once.
-        denoising = trace(torch.no_grad()(lambda: pipeline.loss([example], CPU)), *running)
-        sampling = max(trace(decode, VAE).peak, denoising.peak + _peak(denoising))
-        asked = [request.size for request in sample_requests(pipeline.spec) if request.size]
-        sampling = sampling * max(map(math.prod, [*sizes, *asked])) // (width * height)
     once[VAE] = math.ceil(once[VAE] * growth)
+
+    @cache
+    def drawing() -> tuple[int, int]:
+        """The peaks of decoding and of denoising. Guidance runs the denoiser on two at once."""
+        denoising = trace(torch.no_grad()(lambda: pipeline.loss([example], CPU)), *running)
+        return trace(decode, VAE).peak, denoising.peak + _peak(denoising)
+
+    def to_draw(drawn: Size | None) -> int:
+        scale = (math.prod(drawn) if drawn else (spec.data.largest_resolution or width) ** 2) / (width * height)
+        decoding, denoising = drawing()
+        return math.ceil(max(decoding * scale, denoising * max(1, scale)))  # A smaller image has as long a prompt.
+
     return replace(
         step,
         kept=max(step.kept, encoding),
         checkpointed=max(step.checkpointed or 0, encoding),
         encoding={name: once[name] for name in cached},
-        precompute=max(sampling, once[VAE]) if prior and prior.count else 0,
-        sampling=sampling if pipeline.spec.eval.prompts else 0,
+        precompute=max(to_draw(None), once[VAE]) if spec.data.prior and spec.data.prior.count else 0,
+        sampling=max((to_draw(request.size) for request in sample_requests(spec)), default=0),
     )
 
 

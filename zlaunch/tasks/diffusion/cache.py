@@ -185,7 +185,9 @@ class Precompute:
         return [name for name in self._caches if name != VAE]
 
     def _captions(self) -> list[str]:
-        of_samples = map(self._models.captions, sample_requests(self._models.spec))
+        # A class image trains on captions that may vary, and is drawn from its prompt as it was written.
+        for_class_images = {SampleRequest(image.captions[0]) for image in self._class_images()}
+        of_samples = map(self._models.captions, [*sample_requests(self._models.spec), *for_class_images])
         captions = {""}.union(*of_samples, *(dataset.captions() for dataset in self._datasets))
         return sorted(captions, key=lambda caption: (len(caption), caption))
 

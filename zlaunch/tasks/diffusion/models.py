@@ -55,6 +55,8 @@ class PipelineModels:
         family.adapt_denoiser(self.models[family.denoiser])
         vae = self.models[VAE]
         vae.decode = _in_fp32(vae.decode)
+        if family.takes_frames:
+            vae.decoder.register_forward_pre_hook(_without_frame_cache, with_kwargs=True)
 
     def encode(self, name: str, captions: list[str], device: torch.device) -> list[EncoderOutputs]:
         with torch.set_grad_enabled(torch.is_grad_enabled() and name in self.trained):
@@ -118,7 +120,7 @@ class PipelineModels:
 
     def _stock_pipeline(self) -> Any:
         base = self.family.base
-        live = {name: self.models[name] for name in (self.family.denoiser, VAE)}
+        live = {name: model for name, model in self.models.items() if name not in self.family.encoders}
         return base.assemble(live | {"scheduler": base.load("scheduler")})
 
     def _latents(self, examples: list[ImageExample], device: torch.device) -> torch.Tensor:
@@ -166,6 +168,11 @@ def pipeline_identity(family: Family, files_of_models: Iterable[list[Path]]) -> 
 
 def _stacked(tensors: list[torch.Tensor], device: torch.device) -> torch.Tensor:
     return torch.stack(tensors).to(device, non_blocking=True)
+
+
+def _without_frame_cache(_decoder: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """A video VAE keeps each convolution's input for the next frame. An image has none, and it takes gigabytes."""
+    return args, kwargs | {"feat_cache": None}
 
 
 def _in_fp32(decode: Callable[..., Any]) -> Callable[..., Any]:

@@ -19,7 +19,7 @@ FIRST_MODULATION = re.compile(r"^transformer_blocks\.0\.(\w+_mod|norm\w*)\.")
 
 def scheme_of(spec: Spec, family: Family, part: str) -> Scheme | None:
     """What `model.quantize` asks of this part."""
-    is_covered = part == family.denoiser or (part in family.encoders and spec.model.quantize_encoders)
+    is_covered = spec.model.quantize_encoders if part in family.encoders else part != VAE
     return SCHEMES[spec.model.quantize] if spec.model.quantize and is_covered else None
 
 
