@@ -6,6 +6,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any, TextIO
 
+from PIL import Image
 from rich.console import Console
 from rich.text import Text
 
@@ -15,8 +16,8 @@ from zlaunch.data.subsample import spread
 from zlaunch.errors import UsageError
 from zlaunch.host import usable_cpus
 from zlaunch.job.data import printing_to, spec_as_trained
+from zlaunch.models.bases import fetch_pipeline
 from zlaunch.models.pipeline import PipelineFolder
-from zlaunch.models.single_file import fetch_pipeline
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec, SpecFile
 from zlaunch.tasks.diffusion.dataset import ImageDataset, Placement, find_images, notes_on
@@ -51,7 +52,8 @@ def show_images(
         def tile(at: int) -> Tile:
             one = shown[at]
             view = one.view
-            mask = view.image.open_mask(view.crop.of) if view.image.mask else None
+            weights = dataset.loss_mask(view)
+            mask = None if weights is None else Image.fromarray((weights[0] * 255).round().byte().numpy())
             name = f"{one.number + 1}. {view.image.file.name}"
             facts = [f"{view.image.width}x{view.image.height} at {view.size[0]}x{view.size[1]}", *_facts(one)]
             return tile_of(view.image.open(view.crop.of), mask, name, facts, one.captions, draws[at])
@@ -97,6 +99,7 @@ def _facts(placement: Placement) -> list[str]:
         "class image": placement.is_class,
         "masked": bool(image.mask),
         "flipped at random": placement.options.flip,
+        f"no caption {placement.options.caption_dropout * 100:g}% of the time": placement.options.caption_dropout,
     }
     return [fact for fact, holds in facts.items() if holds]
 

@@ -35,8 +35,8 @@ def tile_of(
     """Makes the thumbnail, with a veil over what the mask hides."""
     thumbnail = ImageOps.contain(crop, (TILE_SIDE, TILE_SIDE), Image.Resampling.LANCZOS)
     if mask:
-        hidden = mask.resize(thumbnail.size).point(lambda shade: round((255 - shade) * VEIL_OPACITY))
-        thumbnail.paste(VEIL, mask=hidden)
+        veil = mask.point(lambda shade: round((255 - shade) * VEIL_OPACITY))
+        thumbnail.paste(VEIL, mask=veil.resize(thumbnail.size, Image.Resampling.NEAREST))
     content = io.BytesIO()
     thumbnail.save(content, "JPEG", quality=85)
     source = f"data:image/jpeg;base64,{base64.b64encode(content.getvalue()).decode()}"

@@ -18,7 +18,7 @@ def varies(caption: str, options: ImageOptions) -> bool:
 def drawn(caption: str, options: ImageOptions, uniform: Uniform) -> str:
     """The caption for one step. The steps are kohya's, in its order, and then the trigger is added if it is missing."""
     if options.wildcards:
-        caption = _WILDCARD.sub(lambda match: _one_of(match, uniform), caption)
+        caption = _WILDCARD.sub(lambda match: _one_of(match, uniform), caption).strip()
     if _mixes_tags(options) or (options.keep_separator and options.keep_separator in caption):
         first, loose, last = _tags(caption, options)
         if options.shuffle_tags:
@@ -29,8 +29,8 @@ def drawn(caption: str, options: ImageOptions, uniform: Uniform) -> str:
     if options.secondary_separator:
         caption = caption.replace(options.secondary_separator, options.separator)
     if options.trigger and not _has_word(caption, options.trigger):
-        caption = f"{options.trigger} {caption}"
-    return caption.strip()
+        caption = f"{options.trigger} {caption}".strip()
+    return caption
 
 
 def as_written(caption: str, options: ImageOptions) -> str:

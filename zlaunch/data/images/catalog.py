@@ -27,9 +27,11 @@ from zlaunch.spec.schema import TRIGGER, DataSpec
 MAX_CAPTION_CHARACTERS = 100_000
 CAPTION_SUFFIXES = (".txt", ".caption")
 MASK_SHAPE_TOLERANCE = 0.02  # A mask of another size may differ so much in aspect ratio, from rounding.
+MOST_LABELS = 8  # A mask with no brighter shade holds class numbers, not weights.
 
 MOST_PROBLEMS_SHOWN = 20
 NO_CAPTION = "it has no caption"
+LONG_CAPTION = f"its caption has over {MAX_CAPTION_CHARACTERS:,} characters"
 OWN = "their own"
 PROMPT = "the prompt"
 
@@ -60,7 +62,7 @@ class FoundImage:
     def add_caption(self, text: str) -> None:
         """Adds a caption without its line breaks and runs of spaces, which are only how it was saved."""
         if len(text) > MAX_CAPTION_CHARACTERS:
-            self.problem = f"its caption has over {MAX_CAPTION_CHARACTERS:,} characters"
+            self.problem = LONG_CAPTION
         elif "\0" in text:
             self.problem = "its caption is not UTF-8 text"
         elif caption := " ".join(text.split()):
@@ -239,7 +241,9 @@ def _checked_mask(content: bytes, is_alpha: bool, size: Size, data: DataSpec) ->
     if abs(mask.width * size[1] / (mask.height * size[0]) - 1) > MASK_SHAPE_TOLERANCE:
         raise BadImage(f"it is {mask.width}x{mask.height}, and the image {size[0]}x{size[1]}; give them one shape")
     shades = [shade for shade, count in enumerate(mask.histogram()) if count]
-    if shades[-1] <= 1 and not data.unmasked_weight:  # A label map has only 0 and 1.
+    if 0 < shades[-1] <= MOST_LABELS:
+        raise BadImage(f"its brightest shade is {shades[-1]} of 255, as in a label map; make white what should train")
+    if not (shades[-1] or data.unmasked_weight):
         raise BadImage(f"it is all {'transparent' if is_alpha else 'black'}, so nothing of the image would train")
     return shades[0] < 255
 

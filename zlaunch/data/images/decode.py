@@ -114,9 +114,13 @@ def decode_mask(content: bytes, is_alpha: bool, resize: Resize = Image.Image.cop
         return resize(alpha if is_alpha else ImageChops.multiply(reduce(ImageChops.lighter, colours), alpha))
 
 
-def bucket_sizes(resolution: int, multiple: int, step: int | None = None) -> list[Size]:
+def bucket_step(resolution: int, multiple: int) -> int:
+    return multiple * max(1, min(BUCKET_STEP, resolution // 8) // multiple)
+
+
+def bucket_sizes(resolution: int, multiple: int) -> list[Size]:
     """The buckets from the square to 4:1 either way, of at most the square's area and divisible by `multiple`."""
-    step = math.lcm(step, multiple) if step else multiple * max(1, min(BUCKET_STEP, resolution // 8) // multiple)
+    step = bucket_step(resolution, multiple)
     shorts = range(math.ceil(resolution / 2 / step) * step, resolution, step)
     wide = [(resolution**2 // short // step * step, short) for short in shorts]
     return [(resolution, resolution), *(size for long, short in wide for size in ((long, short), (short, long)))]

@@ -106,7 +106,7 @@ class Finder:
         _, config = self._configs[known]
         if key == "data.path":
             if not config.train:
-                raise UsageError(f"{file} has no subset to train on, beside any class images. Add one.", key)
+                raise UsageError(f"{file} has only class or validation images, and no subset to train on.", key)
             return config.train
         if config.class_images and key != PRIOR:
             self._progress.note(f"The class images of {file} are not validated on.")

@@ -2,16 +2,17 @@
 
 import difflib
 import json
+import re
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
-from pydantic import Field, ValidationError
+from pydantic import BeforeValidator, Field, ValidationError
 
 from zlaunch.errors import UsageError, in_one_line
 from zlaunch.spec import paths
 from zlaunch.spec.data_checks import MOST_REPEATS
-from zlaunch.spec.schema import Count, Fraction, Section, Side, Size, Text
+from zlaunch.spec.schema import Count, Section, Side, Size, Text
 
 MAX_CONFIG_BYTES = 1_000_000
 
@@ -48,6 +49,13 @@ REFUSED: dict[str, tuple[Any, str]] = {
 }
 
 
+def _both_sides(resolution: Any) -> Any:
+    """A resolution as its width and height. kohya's manual also writes it as on the command line, "768,512"."""
+    if isinstance(resolution, str) and (sides := re.fullmatch(r"([0-9]{1,9})(?:, *([0-9]{1,9}))?", resolution)):
+        return [int(sides[1]), int(sides[2] or sides[1])]
+    return [resolution, resolution] if isinstance(resolution, int) else resolution
+
+
 class SubsetKeys(Section):
     """A subset's keys, with those of its dataset and of [general]. Where one is None, the spec decides."""
 
@@ -61,10 +69,10 @@ class SubsetKeys(Section):
     caption_prefix: str = ""
     caption_suffix: str = ""
     alpha_mask: bool = False
-    validation_split: Fraction = 0
+    validation_split: Share = 0
     validation_seed: Annotated[int, Field(ge=0, lt=2**32)] | None = None
     batch_size: Count | None = None
-    resolution: Side | Annotated[list[Side], Field(min_length=2, max_length=2)] | None = None
+    resolution: Annotated[list[Side], Field(min_length=2, max_length=2), BeforeValidator(_both_sides)] | None = None
     enable_bucket: bool | None = None
     bucket_reso_steps: Side | None = None
     min_bucket_reso: Size | None = None
@@ -85,10 +93,8 @@ class SubsetKeys(Section):
     def options(self) -> dict[str, Any]:
         """The fields of `ImageOptions` that it sets."""
         options = {name: getattr(self, key) for key, name in OPTIONS.items() if getattr(self, key) is not None}
-        if size := self.resolution:
-            options["resolutions"] = [(size, size) if isinstance(size, int) else tuple(size)]
-        if self.bucket_no_upscale:  # kohya then passes over the bounds.
-            options = {name: value for name, value in options.items() if name not in ("shortest_side", "longest_side")}
+        if self.resolution:
+            options["resolutions"] = [tuple(self.resolution)]
         return options
 
 
@@ -139,23 +145,23 @@ def read_config(file: Path) -> list[Subset]:
 
 
 def inherited_keys(file: Path) -> dict[tuple[int, int], dict[str, Any]]:
-    """Each subset's keys over its dataset's and the general ones, unchecked, by the numbers of both."""
+    """Each subset's keys over its dataset's and the general ones, unchecked, by the numbers of both.
+
+    Keys above every table are general too, and a dataset with no subsets stands for one. So no key is passed over.
+    """
     content = _content(file)
     try:
         if len(content) > MAX_CONFIG_BYTES:
             raise ValueError(f"it is larger than {MAX_CONFIG_BYTES // 10**6} MB")
         text = content.decode("utf-8-sig")
         config = json.loads(text) if file.suffix.lower() == ".json" else tomllib.loads(text)
-        subsets = {
-            (at, number): {
-                key: value for key, value in (config.get("general", {}) | dataset | subset).items() if key != "subsets"
-            }
+        general = {key: value for key, value in config.items() if key not in ("general", "datasets")}
+        general |= config.get("general", {})
+        return {
+            (at, number): general | {key: value for key, value in dataset.items() if key != "subsets"} | subset
             for at, dataset in enumerate(config.get("datasets", []), 1)
-            for number, subset in enumerate(dataset.get("subsets", []), 1)
+            for number, subset in enumerate(dataset.get("subsets", [{}]), 1)
         }
-        # A key outside [general] is most likely meant to be in it. kohya refuses it too.
-        strays = dict.fromkeys(f"{key} outside [general]" for key in config if key not in ("general", "datasets"))
-        return {place: keys | strays for place, keys in subsets.items()}
     except (TypeError, AttributeError):
         cause = "it needs a table [general], and lists of tables [[datasets]] and [[datasets.subsets]]"
     except (ValueError, RecursionError) as error:

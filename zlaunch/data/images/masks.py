@@ -39,8 +39,12 @@ class MaskFinder:
             elif masks:
                 found.mask = masks[0]
                 other = self._users.setdefault(masks[0], image)
-                if os.path.realpath(other.parent) != os.path.realpath(image.parent):
-                    found.problem = f"{masks[0]} could also be the mask of {other}; give the masks the same subfolders"
+                if os.path.realpath(masks[0]) == os.path.realpath(image):
+                    found.problem = f"it would be its own mask; keep only masks in {setting}"
+                elif (os.path.realpath(other.parent), other.stem) != (os.path.realpath(image.parent), image.stem):
+                    found.problem = (
+                        f"{masks[0]} could also be the mask of {other}; give each mask its image's name and subfolder"
+                    )
 
     def _in_folder(self, image: Path, place: str) -> list[Path]:
         """The masks of the image's name. One in a subfolder is only for an image in a folder of that name."""

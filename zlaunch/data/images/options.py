@@ -5,7 +5,7 @@ import math
 from functools import lru_cache
 from typing import NamedTuple, Self
 
-from zlaunch.data.images.decode import BUCKET_STEP, Size, bucket_sizes, nearest
+from zlaunch.data.images.decode import Size, bucket_sizes, bucket_step, nearest
 from zlaunch.spec.schema import DataSpec
 
 # These keys of the spec's `data` are options under the same name.
@@ -17,9 +17,9 @@ class ImageOptions(NamedTuple):
 
     resolutions: tuple[Size, ...] = ()
     buckets: bool = True
-    bucket_step: int | None = None
+    bucket_step: int = 0  # This and the next two are 0 where zlaunch chooses.
     shortest_side: int = 0
-    longest_side: float = math.inf
+    longest_side: int = 0
     never_enlarge: bool = False
     flip: bool = False
     caption_dropout: float = 0
@@ -36,33 +36,46 @@ class ImageOptions(NamedTuple):
     @classmethod
     def of(cls, data: DataSpec, own: str) -> Self:
         """The spec's options under an image's `own`, which are JSON."""
-        values = {name: getattr(data, name) for name in SPEC_OPTIONS} | {"resolutions": squares(data.resolutions)}
-        values |= json.loads(own or "{}")
-        return cls(**values | {"resolutions": tuple(map(tuple, values["resolutions"]))})
+        values = {name: getattr(data, name) for name in SPEC_OPTIONS} | json.loads(own or "{}")
+        sizes = values.pop("resolutions", squares(data.resolutions))
+        return cls(tuple((width, height) for width, height in sizes), **values)
 
     def without_augmentation(self) -> Self:
         return self._replace(flip=False, caption_dropout=0, captionless_epochs=0, shuffle_tags=False, tag_dropout=0)
 
-    def bucket_of(self, original: Size, resolution: Size, multiple: int) -> Size:
-        """The size at which an image trains."""
-        sizes = self.buckets_at(resolution, multiple)
-        bucket = sizes[nearest(original, sizes)]
+    def bucket_of(self, original: Size, resolution: Size, multiple: int, limit: float = math.inf) -> Size:
+        """The size at which an image trains. The model takes sides that divide by `multiple`, up to `limit`."""
         if not (self.buckets and self.never_enlarge):
-            return bucket
-        step = math.lcm(self.bucket_step or BUCKET_STEP, multiple)
-        width, height = (
-            side if has >= side else _rounded_down(has, step, multiple)
-            for has, side in zip(original, bucket, strict=True)
-        )
+            sizes = self.buckets_at(resolution, multiple, limit)
+            return sizes[nearest(original, sizes)]
+        step = self._step(resolution, multiple)
+        scale = min(1, math.sqrt(math.prod(resolution) / math.prod(original)), limit / max(original))
+        width, height = (_rounded_down(round(side * scale), step, multiple) for side in original)
         return width, height
 
     @lru_cache(maxsize=256)  # noqa: B019 (a tuple of a few numbers)
-    def buckets_at(self, resolution: Size, multiple: int) -> list[Size]:
+    def buckets_at(self, resolution: Size, multiple: int, limit: float = math.inf) -> list[Size]:
         if not self.buckets:
             return [resolution]
-        sizes = dict.fromkeys([resolution, *bucket_sizes(side_of(resolution, multiple), multiple, self.bucket_step)])
-        allowed = [size for size in sizes if self.shortest_side <= min(size) and max(size) <= self.longest_side]
-        return allowed or [resolution]
+        is_kohyas = self.bucket_step or self.shortest_side or self.longest_side or resolution[0] != resolution[1]
+        sizes = self._kohya_buckets(resolution, multiple) if is_kohyas else bucket_sizes(resolution[0], multiple)
+        return [size for size in sizes if max(size) <= limit]
+
+    def _kohya_buckets(self, resolution: Size, multiple: int) -> list[Size]:
+        """A bound on the long side makes the oblong buckets smaller. It does not remove them."""
+        step = self._step(resolution, multiple)
+        side = side_of(resolution, multiple)
+        shortest = max(1, (self.shortest_side or side // 2) // step) * step
+        longest = math.ceil(min(self.longest_side or 2 * side, math.prod(resolution) / shortest) / step) * step
+        square = min(longest, _rounded_down(side, step, multiple))
+        sizes = [(square, square)]
+        for one in range(shortest, longest + 1, step):
+            if (other := min(longest, math.prod(resolution) // one // step * step)) >= shortest:
+                sizes += [(one, other), (other, one)]
+        return list(dict.fromkeys(sizes))
+
+    def _step(self, resolution: Size, multiple: int) -> int:
+        return math.lcm(self.bucket_step or bucket_step(side_of(resolution, multiple), multiple), multiple)
 
 
 def squares(sides: int | list[int]) -> list[Size]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from zlaunch.data.batches import shuffled
-from zlaunch.data.images.catalog import CAPTION_SUFFIXES, FoundImage, find_file
+from zlaunch.data.images.catalog import CAPTION_SUFFIXES, LONG_CAPTION, MAX_CAPTION_CHARACTERS, FoundImage, find_file
 from zlaunch.data.images.decode import SUFFIXES, is_image
 from zlaunch.data.images.kohya import OPTIONS, Subset, SubsetKeys, read_config
 from zlaunch.data.images.masks import MaskFinder, MaskNames, MaskSetting, for_class_images
@@ -85,7 +85,7 @@ class ConfigImages:
         if keys.is_reg:
             self.class_images += images
             return
-        count = min(len(images) - 1, max(1, round(keys.validation_split * len(images)))) if keys.validation_split else 0
+        count = _held_out(keys.validation_split, len(images))
         held_out = set(shuffled(len(images), seed if keys.validation_seed is None else keys.validation_seed)[:count])
         for at, found in enumerate(images):
             (self.validation if at in held_out else self.train).append(found)
@@ -119,6 +119,8 @@ class ConfigImages:
 
     def _caption(self, found: FoundImage, text: str, tags: str, keys: SubsetKeys) -> None:
         separator = keys.caption_separator or ","
+        if len(text) > MAX_CAPTION_CHARACTERS:
+            found.problem = LONG_CAPTION
         lines = _lines(text)
         if len(lines) > 1 and not keys.enable_wildcard:
             self._cut[found.where] = None
@@ -137,6 +139,11 @@ def _used(subsets: list[Subset], progress: Progress) -> Iterator[Subset]:
         else:
             why = "its dataset lists it twice" if subset.keys.num_repeats else "its num_repeats is 0"
             progress.note(f"As in kohya, {subset.where} is left out, since {why}.")
+
+
+def _held_out(share: float, images: int) -> int:
+    """How many of a subset's images validate. Any share but all or none leaves an image on each side."""
+    return int(share * images) if share in (0, 1) else min(images - 1, max(1, round(share * images)))
 
 
 def _lines(text: str) -> list[str]:

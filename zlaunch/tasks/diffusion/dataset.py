@@ -222,10 +222,12 @@ class View(NamedTuple):
         values = torch.from_numpy(np.array(self.image.open(self.crop.of))).permute(2, 0, 1) / 127.5 - 1
         return values.flip(2) if self.is_flipped else values
 
-    def mask(self, vae_scale: int) -> torch.Tensor:
-        """The mean of the mask over each latent pixel, from 0 to 1."""
+    def loss_mask(self, vae_scale: int, least: float) -> torch.Tensor | None:
+        """The weight of each latent pixel: the mean of the mask over it, from `least` to 1."""
+        if not self.image.mask:
+            return None
         values = avg_pool2d(torch.from_numpy(np.array(self.image.open_mask(self.crop.of)))[None] / 255, vae_scale)
-        return values.flip(2) if self.is_flipped else values
+        return (values.flip(2) if self.is_flipped else values).clamp(min=least)
 
 
 class ImageExample(NamedTuple):
@@ -299,8 +301,8 @@ class ImageDataset:
             found = []
             for resolution in options.resolutions:
                 side = side_of(resolution, family.multiple)
-                own = options.bucket_of(original, resolution, family.multiple)
-                for size in (*options.buckets_at(resolution, family.multiple), own):
+                own = options.bucket_of(original, resolution, family.multiple, family.longest_side)
+                for size in (*options.buckets_at(resolution, family.multiple, family.longest_side), own):
                     shapes.setdefault((side, size), len(shapes))
                 found.append(shapes[side, own])
             return found
@@ -330,6 +332,9 @@ class ImageDataset:
     def identity(self) -> list[Any]:
         """What trains, for a checkpoint's digest. A column that came later counts only where it holds something."""
         later = {name: column for name in ("options", "mask_digest") if any(column := self.images.column(name))}
+        prior = self._spec.data.prior
+        if self.class_images and not (prior and (prior.path or prior.count)):  # Only kohya's config says which they are.
+            later["class_images"] = [self.class_images]
         return [self.images.column(name) for name in ("digest", "captions", "repeats")] + ([later] if later else [])
 
     def placements(self) -> Iterator[Placement]:
@@ -344,6 +349,9 @@ class ImageDataset:
             if placement.options.flip:
                 yield placement.view._replace(is_flipped=True)
 
+    def loss_mask(self, view: View) -> torch.Tensor | None:
+        return view.loss_mask(self._family.vae_scale, self._spec.data.unmasked_weight)
+
     def written_captions(self) -> Iterator[str]:
         """The images' captions, before any tag is moved or dropped."""
         for captions, options in zip(self.images.column("captions"), self._options, strict=True):
@@ -357,16 +365,19 @@ class ImageDataset:
         for number, captions in enumerate(self.images.column("captions")):
             if not self._varies[number]:
                 yield from (as_written(caption, self._options[number]) for caption in captions)
+        if (prior := self._spec.data.prior) and prior.prompt and prior.count:
+            yield prior.prompt  # The class images are drawn from it as it stands.
         yield from self.drawn_captions
 
     @cached_property
     def draws_too_many_captions(self) -> bool:
         """Whether the captions that vary are too many to list ahead. The text encoders must then run at each step."""
-        share = self._varies[self._image_of].mean()
-        if not (share and self._trains):
+        varying = self._varies[self._image_of]
+        if not (self._trains and varying.any()):
             return False
-        rows = self._timetable.examples_per_step * (2 if self.class_images else 1)
-        return bool(self._timetable.steps * rows * share > MOST_DRAWN_CAPTIONS)
+        # A step has as many class images as others, however many there are of each.
+        share = sum(kind.mean() for kind in np.split(varying, [len(self.examples)]) if len(kind))
+        return bool(self._timetable.steps * self._timetable.examples_per_step * share > MOST_DRAWN_CAPTIONS)
 
     @cached_property
     def drawn_captions(self) -> list[str]:
@@ -408,9 +419,8 @@ class ImageDataset:
         options = ImageOptions.of(data.but(resolution=data.resolution or family.default_resolution), own)
         for size in options.resolutions:
             check_resolution(size, family, "data.path")
-        # A class image stands for what the trigger word does not mean.
-        trigger = None if is_class else options.trigger
-        options = options._replace(longest_side=min(options.longest_side, family.longest_side), trigger=trigger)
+        if is_class:  # It stands for what the trigger word does not mean.
+            options = options._replace(trigger=None)
         return options if self._trains else options.without_augmentation()
 
     def _load(self, rows: list[int], step: int) -> list[ImageExample]:
@@ -452,7 +462,7 @@ class ImageDataset:
             time=time,
             latent_noise=latent_noise,
             noise=noise,
-            mask=view.mask(family.vae_scale).clamp(min=self._spec.data.unmasked_weight) if image.mask else None,
+            mask=self.loss_mask(view),
             resolution=self._resolutions[self._shape_of[row]],
         )
 
