@@ -12,6 +12,7 @@ import torch
 from tests.support import jobs, oracle, pipelines, sweeps, tiny
 from zlaunch.cache import digest_of
 from zlaunch.data import slices, sources, subsample
+from zlaunch.data.images.splits import find_images
 from zlaunch.data.mixture import Weight, repeated
 from zlaunch.data.readers import files
 from zlaunch.errors import UsageError
@@ -19,7 +20,6 @@ from zlaunch.progress import Progress
 from zlaunch.spec import Spec, SpecFile
 from zlaunch.spec.entries import slices_of
 from zlaunch.tasks import task_class
-from zlaunch.tasks.diffusion.dataset import find_images
 from zlaunch.tasks.language import data
 from zlaunch.tasks.language.base import row_format_of
 from zlaunch.tasks.language.tokenizer import Tokenization

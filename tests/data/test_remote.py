@@ -12,6 +12,7 @@ import pytest
 
 from tests.support import jobs, pipelines
 from zlaunch.cache import caching_in
+from zlaunch.data.images.splits import find_images
 from zlaunch.data.mixture import open_mixture, sources_of
 from zlaunch.data.remote import local_copy
 from zlaunch.data.sources import ANY_COLUMNS, Opener
@@ -20,7 +21,6 @@ from zlaunch.progress import Progress
 from zlaunch.spec import Spec, SpecFile
 from zlaunch.spec.schema import DataSpec
 from zlaunch.tasks import task_class
-from zlaunch.tasks.diffusion.dataset import find_images
 
 CUSTOM_TASK = """
 import torch, zlaunch

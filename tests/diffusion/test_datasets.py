@@ -82,7 +82,10 @@ def test_a_subset_inherits_from_its_dataset_and_from_general(tmp_path, name):
     [
         *((config(f"image_dir = 'a'\n{key} = 2"), f"subset 1: {key} can't be applied") for key in kohya.REFUSED),
         (config("image_dir = 'a'", general="shuffle_captions = true"), "Did you mean shuffle_caption?"),
-        ("flip_aug = true\n" + config("image_dir = 'a'"), "no key flip_aug outside [general]"),
+        (config("image_dir = 'a'") + "[[subsets]]\nimage_dir = 'b'", "no key subsets"),
+        (config("image_dir = 'a'") + "[[datasets]]\nimage_directory = 'b'", "dataset 2, subset 1: kohya's"),
+        (config("image_dir = 'a'\nresolution = '512x768'"), "resolution is '512x768'"),
+        (config("image_dir = 'a'\nvalidation_split = 1.0"), "no subset to train on"),
         (config("image_dir = 'a'", "image_dir = 'a'\nnum_repeats = 'ten'"), "subset 2: num_repeats is 'ten'"),
         (config("image_dir = 'a'\nnum_repeats = 1000000000"), "less than or equal to 10000"),
         (config("image_dir = '/workspace/a'"), "there is no folder /workspace/a"),
@@ -130,6 +133,16 @@ def test_an_image_of_two_datasets_is_held_out_of_both(tmp_path, general, keys):
     assert not train.keys() & validation.keys()
 
 
+def test_the_forms_in_kohyas_manual(tmp_path):
+    """Those are a key above every table, a resolution as text, and a subset that only validates."""
+    text = config("image_dir = 'a'", "image_dir = 'b'\nvalidation_split = 1.0", dataset="resolution = '32,16'")
+    write(tmp_path, {"a/a.png": 1, "b/b.png": 2, "b/c.png": 3, "set.toml": f"class_tokens = 'sks'\n{text}"})
+    images = found(tmp_path / "set.toml")
+
+    assert (listed(images.train), listed(images.validation)) == ([(1, "sks")], [(2, "sks"), (3, "sks")])
+    assert json.loads(images.train[0].options) == {"resolutions": [[32, 16]]}
+
+
 def test_each_entry_has_its_own_way_to_caption(tmp_path):
     write(tmp_path, {"a/a.png": 1, "b/b.png": 2, "b/b.txt": "stale", "c/red_hen.png": 3, "d/d.png": 4, "e/e.png": 5})
     (tmp_path / "e/e.txt").write_text("a [Trigger] at dusk")
@@ -150,7 +163,7 @@ def test_each_entry_has_its_own_way_to_caption(tmp_path):
         ("a;;;b, c", {"shuffle_tags": True, "secondary_separator": ";;;"}, {"a,b, c", "c, a,b"}),
         ("a, b. c", {"shuffle_tags": True, "separator": "."}, {"a, b, c", "c, a, b"}),
         ("{a|b|} fox {{c|d}}", {"wildcards": True}, {"a fox {c|d}", "b fox {c|d}", "fox {c|d}"}),
-        ("{a|b},c", {}, {"{a|b},c"}),
+        (" {a|b},c\n", {}, {" {a|b},c\n"}),
         ("cat, red", {"tag_dropout": 0.5, "trigger": "cat"}, {"cat, red", "cat", "cat red"}),
         ("a category", {"trigger": "cat"}, {"cat a category"}),
         ("赤いcatの写真", {"trigger": "cat"}, {"赤いcatの写真"}),
@@ -167,12 +180,16 @@ def test_every_way_that_a_caption_comes_out(caption, options, outcomes):
     ("original", "resolution", "options", "bucket"),
     [
         ((3000, 1000), (1024, 1024), {}, (1792, 576)),
-        ((3000, 1000), (1024, 1024), {"longest_side": 1280}, (1216, 832)),
+        ((3000, 1000), (1024, 1024), {"longest_side": 1280}, (1280, 512)),
+        ((1000, 1500), (1024, 1024), {"shortest_side": 256, "longest_side": 1024}, (704, 1024)),
+        ((4000, 500), (1024, 1024), {"shortest_side": 256, "longest_side": 2048}, (2048, 256)),
         ((3000, 1000), (1024, 1024), {"shortest_side": 768}, (1344, 768)),
         ((1060, 1000), (1024, 1024), {"bucket_step": 32}, (1056, 992)),
         ((3000, 1000), (768, 512), {"buckets": False}, (768, 512)),
         ((1500, 1000), (768, 512), {}, (768, 512)),
         ((700, 500), (1024, 1024), {"never_enlarge": True}, (640, 448)),
+        ((2400, 400), (1024, 1024), {"never_enlarge": True}, (2368, 384)),
+        ((3000, 1000), (1024, 1024), {"never_enlarge": True}, (1728, 576)),
     ],
 )
 def test_kohyas_bucket_settings(original, resolution, options, bucket):
@@ -209,7 +226,9 @@ def test_each_image_gets_its_own_mask(tmp_path, masks, files):
     [
         ({"m/z.png": grey(255)}, "no image has a mask"),
         ({"m/x/a.png": grey(255, (16, 8))}, "it is 16x8, and the image 8x8"),
-        ({"m/x/a.png": grey(1)}, "all black"),
+        ({"m/x/a.png": grey(0)}, "all black"),
+        ({"m/x/a.png": grey(3)}, "label map"),
+        ({"x/a_mask.png": 3, "x/a_mask.txt": "a mask", "m/x/a_mask.png": grey(255)}, "could also be the mask of"),
         ({"m/x/a.png": grey(255)[:40]}, "of its mask"),
         ({"m/a.png": grey(255)}, "could also be the mask of"),
         ({"m/x/a.png": grey(255), "m/x/a.bmp": grey(9)}, "keep one mask"),
@@ -218,6 +237,13 @@ def test_each_image_gets_its_own_mask(tmp_path, masks, files):
 def test_a_mask_that_may_be_the_wrong_one_is_refused(tmp_path, files, problem):
     with pytest.raises(UsageError, match=problem):
         found(write(tmp_path, {"x/a.png": 1, "y/a.png": 2} | files), prompt="sks", masks=str(tmp_path / "m"))
+
+
+def test_an_image_is_not_its_own_mask(tmp_path):
+    write(tmp_path, {"a/a.png": 1, "set.toml": config("image_dir = 'a'\nconditioning_data_dir = 'a'")})
+
+    with pytest.raises(UsageError, match="its own mask"):
+        found(tmp_path / "set.toml", prompt="sks", masks=True)
 
 
 def test_a_run_is_told_by_its_masks_and_its_config_only_where_they_apply(tmp_path, pipeline_of):
@@ -234,6 +260,18 @@ def test_a_run_is_told_by_its_masks_and_its_config_only_where_they_apply(tmp_pat
     write(folder, {"a/a-masklabel.png": grey(99), "set.toml": config("image_dir = 'a'\nflip_aug = true")})
     assert before[0] == digest() == digest_of([[digest_of((folder / "a/a.png").read_bytes())], [["a fox"]], [1]])
     assert len({*before[:2], digest(*masked), digest(*by_config)}) == 4
+
+
+def test_a_run_is_told_by_which_subsets_are_class_images(tmp_path, pipeline_of):
+    folder = write(tmp_path / "data", {"a/a.png": 1, "b/b.png": 2})
+    spec = pipelines.write_spec(tmp_path, pipeline_of("sd"), folder / "set.toml", data_keys={"cache": False})
+
+    def digest(is_reg):
+        subsets = "image_dir = 'a'", f"image_dir = 'b'\nis_reg = {is_reg}"
+        write(folder, {"set.toml": config(*subsets, general="class_tokens = 'a fox'")})
+        return task_of(spec).identity()["data"]
+
+    assert digest("true") != digest("false")
 
 
 def test_captions_that_vary_are_cached_as_drawn_or_encoded_at_each_step(tmp_path, pipeline_of, monkeypatch):
@@ -334,6 +372,43 @@ def test_a_kohya_config_with_every_option_equals_the_plain_loop(tmp_path, pipeli
     assert ("cached, then freed" in job.out) == (cache == "auto")
 
 
+@pytest.mark.sweep
+def test_a_longer_run_on_other_ranks_draws_what_an_unbroken_one_would(tmp_path, pipeline_of, mixed):
+    base, (data, rows) = pipeline_of("flux"), mixed
+    spec = mixed_spec(tmp_path, base, data, 1)
+    jobs.forked(spec, "train.steps=1")
+    job = jobs.forked(spec, "launch.processes=2")
+
+    assert json.loads((job.path / "summary.json").read_text())["resumed_from"]
+    assert_equals_mixed_loop(job, base, rows)
+
+
+@pytest.mark.gpu
+def test_a_kohya_config_on_a_gpu_equals_the_plain_loop(tmp_path, pipeline_of, mixed):
+    base, (data, rows) = pipeline_of("flux"), mixed
+    job = jobs.command(mixed_spec(tmp_path, base, data, 1), "launch.device=cuda", "train.precision=fp32")
+
+    assert_equals_mixed_loop(job, base, rows)
+
+
+@pytest.mark.sweep
+def test_captions_that_vary_are_cached_for_class_images_and_validation_too(tmp_path, pipeline_of):
+    """The class prompt has no space after its comma, so no step draws it as the class images need it."""
+    text = config("image_dir = 'a'\nvalidation_split = 0.4\nenable_wildcard = true\nclass_tokens = '{a|b|c|d}, e, f'")
+    folder = write(tmp_path / "data", {f"a/{n}.png": n for n in range(5)} | {"set.toml": text})
+    keys = {"shuffle_tags": True, "prior": {"prompt": "a,dog", "count": 2}}
+
+    def losses(cache):
+        sections = {"data_keys": keys | {"cache": cache}, "eval": {"inference_steps": 1}}
+        spec = pipelines.write_spec(tmp_path / str(cache), pipeline_of("sd"), folder / "set.toml", 1, **sections)
+        job = jobs.forked(spec)
+        return job.column("loss") + job.column("eval_loss")
+
+    cached = losses(True)
+    assert len(cached) > 3
+    assert cached == pytest.approx(losses(False), rel=1e-5)
+
+
 def test_each_image_trains_at_each_resolution_under_its_shift(tmp_path, pipeline_of):
     pipelines.save_images(tmp_path / "data", [(32, 32), (64, 16)])
     spec = pipelines.write_spec(tmp_path, pipeline_of("flux"), tmp_path / "data", data_keys={"resolution": [32, 16]})
@@ -372,7 +447,8 @@ def test_data_lists_the_examples_and_draws_their_crops_with_no_weights(tmp_path,
     assert "<b>" not in page
     tiles = [Image.open(io.BytesIO(base64.b64decode(code))) for code in re.findall(r'jpeg;base64,([^"]+)', page)]
     for tile, (crop, mask, _) in zip(tiles, rows[1:4], strict=True):
-        hidden = 0.65 * (1 - np.array(mask or Image.new("L", crop.size, 255))[..., None] / 255)
+        weights = np.array((mask or Image.new("L", crop.size, 255)).reduce(2)).repeat(2, 0).repeat(2, 1) / 255
+        hidden = 0.65 * (1 - weights.clip(0.3)[..., None])
         expected = np.array(crop) * (1 - hidden) + np.array([200, 0, 160]) * hidden
         assert np.abs(np.array(tile.resize(crop.size, Image.Resampling.NEAREST)) - expected).mean() < 6
     with pytest.raises(UsageError, match="no image 4"):

@@ -19,11 +19,11 @@ from tests.support import pipelines
 from zlaunch.data.batches import group_by_shape
 from zlaunch.data.images import decode as decoding
 from zlaunch.data.images.decode import BadImage, Crop, bucket_sizes, checked_size, decode, nearest
+from zlaunch.data.images.splits import find_images
 from zlaunch.data.text.vision import with_image_files
 from zlaunch.errors import UsageError
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
-from zlaunch.tasks.diffusion.dataset import find_images
 
 UPRIGHT = pipelines.image((6, 4), seed=0)
 GREY = np.asarray(UPRIGHT)[..., 0]
@@ -102,9 +102,9 @@ def test_an_image_that_is_cut_short_is_found_by_the_check(kind):
 
 def test_an_iphones_photo_comes_out_upright(tmp_path):
     """The file stores a 32x48 image, red above blue, and a quarter turn to the right."""
-    (photo,) = found(write(tmp_path, {"IMG_1.HEIC": (Path(__file__).parent / "turned.heic").read_bytes()}), prompt="a")[
-        0
-    ]
+    pytest.importorskip("pi_heif")
+    write(tmp_path, {"IMG_1.HEIC": (Path(__file__).parent / "turned.heic").read_bytes()})
+    (photo,) = found(tmp_path, prompt="a").train
 
     assert photo.size == photo.open().size == (48, 32)
     np.testing.assert_allclose(np.asarray(photo.open(), int)[16, [8, 40]], [(0, 0, 255), (255, 0, 0)], atol=8)
@@ -303,7 +303,7 @@ def test_every_file_is_read_or_named(tmp_path):
         ({"a.txt": "a fox", "a.png.txt": "a hen"}, "a.txt and a.png.txt give it different captions"),
         ({"a.txt": "[trigger], in red"}, "its caption has the placeholder [trigger]"),
         ({"metadata.csv": "image,text\na.png,a [Trigger]"}, "its caption has the placeholder [trigger]"),
-        ({"b.jpg": b"\0\0\0\x18ftypheic" + bytes(99)}, "b.jpg: it is a HEIC photo, damaged"),
+        ({"b.jpg": b"\0\0\0\x18ftypheic" + bytes(99)}, "b.jpg: it is a HEIC photo"),
         ({"Bb.png": 2, "bB.png": 3, "metadata.csv": "image\nbb.png"}, "(bb.png): there is no such file"),
     ],
 )

@@ -8,6 +8,7 @@ import pytest
 
 from tests.support import jobs, pipelines, tiny
 from zlaunch.data import subsample
+from zlaunch.data.images import splits
 from zlaunch.data.mixture import open_mixture
 from zlaunch.data.readers import files
 from zlaunch.data.text.cache import text_header
@@ -15,7 +16,6 @@ from zlaunch.data.text.layouts import Columns
 from zlaunch.errors import UsageError
 from zlaunch.job.plan import Planner
 from zlaunch.spec.schema import DataSpec
-from zlaunch.tasks.diffusion import dataset
 
 ROWS = tiny.rows(3001)
 ROWS[1234] = {"prompt": "long", "completion": "x" * 300}
@@ -116,7 +116,7 @@ def test_a_bad_file_gets_trains_message(tmp_path, llama, content, message):
 
 @pytest.mark.parametrize("form", ["folder", "parquet"])
 def test_only_some_images_are_opened(tmp_path, pipeline_of, monkeypatch, form):
-    monkeypatch.setattr(dataset, "SUBSAMPLE_IMAGES", 4)
+    monkeypatch.setattr(splits, "SUBSAMPLE_IMAGES", 4)
     rows = pipelines.save_images(data := tmp_path / "images", [(16, 16)] * 23)
     if form == "parquet":
         table = datasets.Dataset.from_dict({"image": [one for one, _ in rows], "text": [text for _, text in rows]})

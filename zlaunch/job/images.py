@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.text import Text
 
 from zlaunch.data.images.catalog import write_catalog
+from zlaunch.data.images.splits import find_images
 from zlaunch.data.prefetch import prefetch
 from zlaunch.data.subsample import spread
 from zlaunch.errors import UsageError
@@ -20,7 +21,7 @@ from zlaunch.models.bases import fetch_pipeline
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec, SpecFile
-from zlaunch.tasks.diffusion.dataset import ImageDataset, Placement, find_images, notes_on
+from zlaunch.tasks.diffusion.dataset import ImageDataset, Placement, notes_on, with_own_resolution
 from zlaunch.tasks.diffusion.defaults import with_family_defaults
 from zlaunch.tasks.diffusion.families import family_of
 from zlaunch.tensors.reader import shapes_only
@@ -80,7 +81,7 @@ def _dataset(spec: Spec, progress: Progress) -> ImageDataset:
     with shapes_only():
         family = family_of(PipelineFolder(fetch_pipeline(spec.model, progress)), spec)
     found = find_images(spec, progress)
-    spec = with_family_defaults(found.with_resolution(spec, family), family)
+    spec = with_family_defaults(with_own_resolution(spec, found.train, family), family)
     catalog = write_catalog(found.train + found.prior_images)
     dataset = ImageDataset(catalog, len(found.prior_images), family, spec, {}, trains=True)
     for note in notes_on([dataset], family):

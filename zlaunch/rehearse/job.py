@@ -229,7 +229,7 @@ def _gaps(asked: Spec, resolved: Spec, miniature: Miniature, stored: StoredQuant
         yield f"The values in {asked.lora.init} (lora.init). A new LoRA of its shape trained in their place."
     if asked.checkpoint.every == "never":
         yield "Checkpoints and resuming, since checkpoint.every is never."
-    if not asked.data.eval:
+    if not miniature.spec.data.eval:
         yield "The validation loss, since there is no data.eval."
     if asked.export.select == "best" or asked.eval.patience:
         yield "Choosing a step by its validation loss (export.select, eval.patience): it evaluated only the last."

@@ -61,7 +61,10 @@ def input_paths(spec: Spec) -> Iterator[tuple[Key, str]]:
     }
     yield from ((tuple(key.split(".")), value) for key, value in values.items() if value and isinstance(value, str))
     yield from ((("model", "parts", name), place) for name, place in spec.model.parts.items())
-    yield from ((key, entry.path) for key, entry in keyed_entries(spec.data))
+    for key, entry in keyed_entries(spec.data):
+        yield key, entry.path
+        if isinstance(entry.masks, str) and entry.masks != ALPHA:
+            yield (*key, "masks"), entry.masks
 
 
 def _malformed_paths(spec: Spec) -> Problems:

@@ -198,7 +198,7 @@ Datasets = Annotated[list[Place | DatasetSpec], Field(min_length=1)]
 class DataSpec(Section):
     path: Annotated[Datasets, BeforeValidator(_listed)] = []
     """A file, a pattern, a folder, a URL such as `s3://bucket/rows.jsonl` or a hub dataset, or a
-    [list of them](data.md#several-datasets). See [Data](data.md), and [Images](diffusion.md#images), which also takes
+    [list of them](data.md#several-datasets). See [Data](data.md), and [Images](images.md), which also takes
     kohya's `dataset.toml`."""
     split: Text | None = None
     """The split of a hub dataset or folder, or a slice such as `train[:5000]`. Default: train."""

@@ -189,8 +189,8 @@ def _checked(keys: dict[str, Any], where: str) -> SubsetKeys:
         checked = SubsetKeys.model_validate({key: keys[key] for key in keys.keys() & SubsetKeys.model_fields})
     except ValidationError as error:
         first = error.errors()[0]
-        key = first["loc"][0]
-        raise UsageError(f"{where}: {key} is {str(keys[str(key)])[:100]!r}. {first['msg']}.") from None
+        key = str(first["loc"][0])
+        raise UsageError(f"{where}: {key} is {str(keys[key])[:100]!r}. {first['msg']}.") from None
     if checked.image_dir is None and not checked.metadata_file:
         raise UsageError(f"{where} has neither image_dir nor metadata_file. Give it one.")
     return checked

@@ -50,6 +50,8 @@ class ImageOptions(NamedTuple):
             return sizes[nearest(original, sizes)]
         step = self._step(resolution, multiple)
         scale = min(1, math.sqrt(math.prod(resolution) / math.prod(original)), limit / max(original))
+        if scale < 1:  # Scaling the short side to a whole step leaves less of the long one to crop.
+            scale = min(scale, _rounded_down(round(min(original) * scale), step, multiple) / min(original))
         width, height = (_rounded_down(round(side * scale), step, multiple) for side in original)
         return width, height
 

@@ -12,6 +12,7 @@ from PIL.Image import Image
 from zlaunch.api import Batch, Runner
 from zlaunch.cache import digest_of
 from zlaunch.data.images.catalog import write_catalog
+from zlaunch.data.images.splits import find_images
 from zlaunch.errors import UsageError, some_of
 from zlaunch.models.bases import fetch_parts, fetch_pipeline
 from zlaunch.models.pipeline import PipelineFolder
@@ -24,9 +25,9 @@ from zlaunch.tasks.diffusion.cache import LatentCache, Precompute, encoder_ident
 from zlaunch.tasks.diffusion.dataset import (
     ImageDataset,
     class_images_to_generate,
-    find_images,
     note_on_caching,
     notes_on,
+    with_own_resolution,
 )
 from zlaunch.tasks.diffusion.defaults import check_sampling, with_family_defaults
 from zlaunch.tasks.diffusion.export import DiffusionExport
@@ -60,7 +61,7 @@ class Diffusion(Task):
         if not (spec.lora and spec.lora.init):  # Otherwise that LoRA decides what trains.
             with_family_defaults(spec, family)  # It refuses before the long download.
         found = find_images(spec, progress, subsample)
-        spec = found.with_resolution(spec, family)
+        spec = with_own_resolution(spec, found.train, family)
         training_adapter = find_training_adapter(spec, family, progress)
         _fetch_weights(spec, family, progress)
         initial_lora = read_initial_lora(family, spec.lora)
@@ -111,7 +112,7 @@ class Diffusion(Task):
             validation = ImageDataset(inputs["held_out"], 0, family, spec, self._caches, trains=False)
             self._datasets.append(validation)
             self.validation = validation.examples
-            if isinstance(spec.data.eval, int | float):
+            if not isinstance(spec.data.eval, str | list):
                 self.validation_places = list(map(os.fsdecode, validation.images.column("path")))
         if any(dataset.resolutions != {spec.data.largest_resolution} for dataset in self._datasets):
             spec = spec.but(train=spec.train.but(timestep_shift=given_shift))  # By default, each has its own.
@@ -212,7 +213,10 @@ class Diffusion(Task):
     def _note_data(self, progress: Progress) -> None:
         for note in notes_on(self._datasets, self._pipeline.family):
             progress.note(note)
-        if self.spec.data.cache and (caching := note_on_caching(self._training, bool(self._caches.keys() - {VAE}))):
+        encoders = self._pipeline.family.encoders
+        elements = sum(encoders[name].most_output_elements for name in self._caches.keys() - {VAE})
+        caching = note_on_caching(self._training, elements * self._pipeline.dtype.itemsize)
+        if self.spec.data.cache and caching:
             progress.note(caching)
 
     def _cache_pays(self, spec: Spec) -> bool:
