@@ -379,14 +379,14 @@ def test_a_longer_run_on_other_ranks_draws_what_an_unbroken_one_would(tmp_path, 
     jobs.forked(spec, "train.steps=1")
     job = jobs.forked(spec, "launch.processes=2")
 
-    assert json.loads((job.path / "summary.json").read_text())["resumed_from"]
+    assert job.summary["resumed_from"]
     assert_equals_mixed_loop(job, base, rows)
 
 
 @pytest.mark.gpu
 def test_a_kohya_config_on_a_gpu_equals_the_plain_loop(tmp_path, pipeline_of, mixed):
     base, (data, rows) = pipeline_of("flux"), mixed
-    job = jobs.command(mixed_spec(tmp_path, base, data, 1), "launch.device=cuda", "train.precision=fp32")
+    job = jobs.forked(mixed_spec(tmp_path, base, data, "auto"), "launch.device=cuda", "train.precision=fp32")
 
     assert_equals_mixed_loop(job, base, rows)
 
@@ -402,10 +402,10 @@ def test_captions_that_vary_are_cached_for_class_images_and_validation_too(tmp_p
         sections = {"data_keys": keys | {"cache": cache}, "eval": {"inference_steps": 1}}
         spec = pipelines.write_spec(tmp_path / str(cache), pipeline_of("sd"), folder / "set.toml", 1, **sections)
         job = jobs.forked(spec)
-        return job.column("loss") + job.column("eval_loss")
+        return list(filter(None, job.column("loss") + job.column("eval_loss")))
 
     cached = losses(True)
-    assert len(cached) > 3
+    assert len(cached) >= 4
     assert cached == pytest.approx(losses(False), rel=1e-5)
 
 
