@@ -116,7 +116,7 @@ def test_a_lokr_on_three_ranks_equals_the_plain_loop(lokr, tmp_path, pipeline_of
         sweep(LOKR, 2, ["zero.offload=all", "train.gradient_checkpointing=true"]),
         sweep(LOKR, 2, ["zero.resident=true", "train.micro_batch_size=1"]),
         sweep(CONVOLUTIONS, 3, []),
-        (CONVOLUTIONS, 1, []),
+        sweep(CONVOLUTIONS, 1, []),
     ],
 )
 def test_other_adapters_and_settings_equal_the_plain_loop(tmp_path, pipeline_of, images, lora, ranks, settings):
@@ -126,10 +126,19 @@ def test_other_adapters_and_settings_equal_the_plain_loop(tmp_path, pipeline_of,
     assert task.spec.lora.model_dump(include=lora.keys() - {"targets"}) | {"targets": TARGETS} == lora
 
 
-@pytest.mark.parametrize("ranks", [sweep(2)])
-def test_a_lokr_resumes_on_other_ranks(lokr, tmp_path, pipeline_of, ranks):
+@pytest.mark.gpu
+@pytest.mark.parametrize("lora", [LOKR, sweep(CONVOLUTIONS)], ids=["lokr", "lora"])
+def test_gpus_equal_the_plain_loop(tmp_path, pipeline_of, lora):
+    job = trained(tmp_path, pipeline_of("sd"), lora, "auto", "launch.device=cuda", "train.precision=fp32")
+    loop = plain_loop(tmp_path, pipeline_of("sd"), lora)
+    assert_same_weights(pipelines.load(job.output / "merged"), loop.pipeline, atol=1e-3)
+
+
+@pytest.mark.sweep
+def test_a_lokr_resumes_on_other_ranks(lokr, tmp_path, pipeline_of):
     trained(tmp_path, pipeline_of("sd"), LOKR, 1, "train.steps=1")
-    job = trained(tmp_path, pipeline_of("sd"), LOKR, ranks)
+    job = trained(tmp_path, pipeline_of("sd"), LOKR, 2)
+    assert "Resuming" in job.out
     assert_same_weights(pipelines.load(job.output / "merged"), pipelines.load(lokr.output / "merged"))
 
 
@@ -176,7 +185,8 @@ def test_another_tools_lokr_is_inspected_merged_sampled_and_trained_on(tmp_path,
         rows, columns = (side // 2 for side in weight.shape)
         low = {"lokr_w2_a": torch.randn(rows, 2), "lokr_w2_b": torch.randn(2, columns)}
         large = low["lokr_w2_a"] @ low["lokr_w2_b"]
-        own = {"lokr_w1": torch.randn(2, 2), "alpha": torch.tensor(0.5)} | ({"lokr_w2": large} if is_full else low)
+        alpha = torch.tensor(9999999999 if is_full else 0.5).half()  # The first is ai-toolkit's, and overflows.
+        own = {"lokr_w1": torch.randn(2, 2), "alpha": alpha} | ({"lokr_w2": large} if is_full else low)
         weight.data += torch.kron(own["lokr_w1"], large) * (1 if is_full else 0.25)
         stem = prefix + (name if prefix.endswith(".") else name.replace(".", "_"))
         tensors |= {f"{stem}.{key}": value for key, value in own.items()}
@@ -196,7 +206,7 @@ def test_another_tools_lokr_is_inspected_merged_sampled_and_trained_on(tmp_path,
         sampled(file, tmp_path / "sample.png", pipeline_of("sd"))
 
 
-@pytest.mark.parametrize("family", each(pipelines.EVERY, always=["z_image"]))
+@pytest.mark.parametrize("family", each(pipelines.WITH_LORA, always=["z_image"]))
 def test_a_huge_rank_gives_full_matrices_that_alpha_spares(tmp_path, pipeline_of, images, family):
     lora = {"method": "lokr", "rank": 10000, "alpha": 1, "factor": 4, "targets": ["all-linear"]}
     parts = [pipelines.denoiser_name(pipelines.load(pipeline_of(family))), "text_encoder"]
@@ -219,6 +229,11 @@ def test_a_huge_rank_gives_full_matrices_that_alpha_spares(tmp_path, pipeline_of
 def test_keys_that_would_do_nothing_are_refused(tmp_path, pipeline_of, images, lora, refusal):
     with pytest.raises(UsageError, match=refusal):
         jobs.prepared(pipelines.write_spec(tmp_path, pipeline_of("flux"), images, lora=lora))
+
+
+def test_a_grouped_convolution_is_no_target(tmp_path, pipeline_of, images):
+    with pytest.raises(UsageError, match="no layer that trains is named conv_depth"):
+        checked_task(pipelines.write_spec(tmp_path, pipeline_of("sana"), images, lora={"targets": ["conv_depth"]}))
 
 
 def test_a_language_model_refuses_a_lokr(tmp_path, llama, data):

@@ -15,38 +15,45 @@ from zlaunch.generate.runner import LocalRunner
 from zlaunch.rescue import ExportOptions
 
 
-def sampled(base, out, guidance, negative, size="32x16"):
+def sampled(base, out, guidance, negative, size):
     request = Request("a hen", None, None, None, out, 0, 2, guidance, 1, negative, size)
     run_sample(base, request, ExportOptions(), io.StringIO(), io.StringIO())
     return Image.open(out).copy()
 
 
-def drawn_in_training(folder, base, images, guidance):
+def drawn_in_training(folder, base, images, **settings):
     """With the weights loaded in this process, and no cache."""
-    settings = {"prompts": ["a hen"], "negative": "a red fox", "size": "32x16", "inference_steps": 2}
-    spec = pipelines.write_spec(folder, base, images, 1, {"cache": False}, eval=settings | {"guidance": guidance})
-    task, out = checked_task(spec)
+    settings |= {"prompts": ["a hen"], "inference_steps": 2}
+    task, _ = checked_task(pipelines.write_spec(folder, base, images, 1, {"cache": False}, eval=settings))
     for component in task.components.values():
         component.module.eval()
         for tensor, origin in component.origins.items():
             tensor.data = component.read(origin)
     (image,) = task.sample(["a hen"], LocalRunner("cpu"))
-    return image, "without their negative prompts" in out
+    return image
 
 
 @pytest.mark.parametrize("guidance", each([1.0, 4.0], always=[4.0]))
 @pytest.mark.parametrize("family", each(pipelines.EVERY, always=["flux", "flux2"]))
-def test_a_negative_prompt_changes_the_image_or_is_said_not_to(tmp_path, pipeline_of, images, family, guidance):
+def test_a_negative_prompt_changes_the_image_or_is_refused(tmp_path, pipeline_of, images, family, guidance):
+    """`sample` gives the stock pipeline the text, and a run gives it embeddings."""
     base, out = pipeline_of(family), tmp_path / "sample.png"
-    image, is_ignored = drawn_in_training(tmp_path, base, images, guidance)
+    side = pipelines.side_of(base)
+    settings = {"guidance": guidance, "size": f"{2 * side}x{side}"}
+    plain = sampled(base, out, negative=None, **settings)
+    assert plain.size == (2 * side, side)
 
-    assert image.size == (32, 16)
-    assert (oracle.difference(image, sampled(base, out, guidance, None)) <= 1) == is_ignored
-    if is_ignored:
+    if family in ("flux", "flux2_dev", "ideogram4") or (guidance == 1 and family not in ("z_image", "krea2")):
+        with pytest.raises(UsageError, match="would change nothing") as refused:
+            drawn_in_training(tmp_path, base, images, negative="a red fox", **settings)
+        assert refused.value.key == "eval.negative"
         with pytest.raises(UsageError, match="would change nothing"):
-            sampled(base, out, guidance, "a red fox")
+            sampled(base, out, negative="a red fox", **settings)
+        assert oracle.difference(drawn_in_training(tmp_path, base, images, **settings), plain) <= 1
     else:
-        assert oracle.difference(image, sampled(base, out, guidance, "a red fox")) <= 1
+        image = drawn_in_training(tmp_path, base, images, negative="a red fox", **settings)
+        assert oracle.difference(image, sampled(base, out, negative="a red fox", **settings)) <= 1
+        assert oracle.difference(image, plain) > 1
 
 
 def test_a_size_that_the_pipeline_would_round_is_refused(tmp_path, pipeline_of, images):

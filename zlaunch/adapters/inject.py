@@ -335,5 +335,6 @@ def _matching(wanted: list[str], modules: dict[str, nn.Module], key: str) -> lis
 
 
 def _adaptable(model: nn.Module) -> dict[str, nn.Module]:
+    """peft can't merge a LoRA of a grouped convolution, such as Sana has."""
     layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)}
-    return {name: layer for name, layer in layers.items() if layer.weight.requires_grad}
+    return {name: one for name, one in layers.items() if one.weight.requires_grad and getattr(one, "groups", 1) == 1}

@@ -1,6 +1,7 @@
-"""Puts a saved LoRA or LoKr on a diffusers pipeline: with the stock loaders, and by layer name where they can't.
+"""Puts a saved LoRA or LoKr on a diffusers pipeline: by the names of its layers, or else with the stock loader.
 
-`load_lora_weights` knows the community's keys. But it reaches no T5 or language model, and takes few families' LoKr.
+Each pipeline's `load_lora_weights` knows only some tools' keys, and passes over the alpha in some of those. It reaches
+no T5 or language model, and takes few families' LoKr.
 """
 
 import math
@@ -12,116 +13,179 @@ from typing import Any
 
 import torch
 from peft import LoKrConfig, LoraConfig, inject_adapter_in_model, set_peft_model_state_dict
-from torch import nn
+from torch import Tensor, nn
 
 from zlaunch.adapters.methods import ADAPTER, layers_pattern, patterns_for
 from zlaunch.compat.huggingface import lora_loadable_parts
 from zlaunch.errors import some_of
-from zlaunch.models.original_keys import Change, original_keys
+from zlaunch.models.original_keys import Change, Fused, original_keys
 from zlaunch.tensors.reader import TensorInfo, WeightFiles, header_of
 
 LORA_SETTINGS = "lora_adapter_metadata"  # the key of the config in the header of a diffusers LoRA
 DENOISERS = ("unet", "transformer")
-LOADER_ERRORS = (ValueError, RuntimeError, KeyError, IndexError, AttributeError)
+LOADER_ERRORS = (ValueError, RuntimeError, KeyError, IndexError, AttributeError, AssertionError)
+_DOWN = "lora_A.weight"
+_UP = "lora_B.weight"
 _KEY = re.compile(r"(?P<layer>.+)\.(?P<tensor>lora_(A|B|down|up)\.weight|lokr_\w+|alpha|dora_scale)")
-_PEFT_NAMES = {"lora_down.weight": "lora_A.weight", "lora_up.weight": "lora_B.weight"}
+_PEFT_NAMES = {"lora_down.weight": _DOWN, "lora_up.weight": _UP}
 # What kohya, LyCORIS, SimpleTuner, ai-toolkit and ComfyUI put before a layer's name, besides the part's.
 _PREFIXES = {
     **dict.fromkeys(DENOISERS, ("diffusion_model", "lora_unet", "lora_transformer", "lycoris")),
-    "text_encoder": ("lora_te", "lora_te1"),
-    "text_encoder_2": ("lora_te2", "lora_te3"),  # The second is FLUX's T5.
-    "text_encoder_3": ("lora_te3",),
-    "text_encoder_4": ("text_encoders.llama.transformer.model",),
+    "text_encoder": ("lora_te", "lora_te1", "text_encoders"),
+    "text_encoder_2": ("lora_te2", "lora_te3", "text_encoders"),  # The second is FLUX's T5.
+    "text_encoder_3": ("lora_te3", "text_encoders"),
+    "text_encoder_4": ("text_encoders",),
 }
+# ComfyUI's name of a text encoder. Apart from two CLIPs, a pipeline's encoders differ in the names of their layers.
+_COMFYUI_ENCODER = re.compile(r"(?<=^text_encoders\.)(?!clip)\w+\.transformer\.(model\.)?")
 
-_Layers = dict[str, dict[str, torch.Tensor]]  # each layer's tensors, as peft names them, and its alpha
+_Factors = dict[str, Tensor]  # one layer's tensors, as peft names them, and its alpha
 
 
-def add_lora_file(pipeline: Any, file: Path) -> None:
-    """Adds a LoRA or a LoKr, in any tool's keys, to a pipeline whose parts may be unloaded."""
+def add_lora_file(pipeline: Any, file: Path) -> bool:
+    """Adds a LoRA or a LoKr, in any tool's keys, to a pipeline whose parts may be unloaded.
+
+    Returns whether every key is known to have found its layer. The stock loader may leave some out.
+    """
     source = WeightFiles(file.parent, (file.name,), exactly=True)
     parts = {name: model for name in _PREFIXES if (model := getattr(pipeline, name, None)) is not None}
-    is_lokr = any(".lokr_" in key for key in source.layout)
-    has_config = file.suffix == ".safetensors" and LORA_SETTINGS in (header_of(file).get("__metadata__") or {})
-    if has_config and is_lokr:
-        for name in parts.keys() & DENOISERS:
-            parts[name].load_lora_adapter(file.parent, prefix=name, weight_name=file.name, adapter_name=ADAPTER)
-        return
-    loadable = lora_loadable_parts(type(pipeline))
-    if any(key.startswith("transformer.") for key in source.layout):  # It takes no mixture of kohya's keys and its own.
-        loadable = [name for name in loadable if any(key.startswith(f"{name}.") for key in source.layout)]
-    by_name = {name: model for name, model in parts.items() if is_lokr or name not in loadable}
-    places = {} if has_config else dict(_spellings(by_name))
-    found: dict[str, _Layers] = defaultdict(lambda: defaultdict(dict))
-    others = []
-    for key in source.layout:
-        if (split := _KEY.fullmatch(key)) and (place := places.get(split["layer"].replace(".", "_"))):
-            part, layer = place
-            found[part][layer][_PEFT_NAMES.get(split["tensor"], split["tensor"])] = source.read(key).float()
+    is_lokr = is_lokr_file(source.layout)
+    if file.suffix == ".safetensors" and LORA_SETTINGS in (header_of(file).get("__metadata__") or {}):
+        if is_lokr:
+            for name in parts.keys() & DENOISERS:
+                parts[name].load_lora_adapter(file.parent, prefix=name, weight_name=file.name, adapter_name=ADAPTER)
         else:
-            others.append(key)
-    if not found:
-        pipeline.load_lora_weights(file.parent, weight_name=file.name, adapter_name=ADAPTER)
-    elif others and is_lokr:
-        raise ValueError(f"it has no layer for {some_of(others, 2)}")
-    elif others:
-        pipeline.load_lora_weights(source.read_all(others), adapter_name=ADAPTER)
-    for part, layers in found.items():
-        (_add_lokr if is_lokr else _add_lora)(parts[part], layers)
+            pipeline.load_lora_weights(file.parent, weight_name=file.name, adapter_name=ADAPTER)
+        return False
+
+    places = dict(_spellings(parts))
+    named: dict[str, dict[str, str]] = defaultdict(dict)  # by a layer's spelling: the key of each of its tensors
+    unknown = []
+    for key in source.layout:
+        split = _KEY.fullmatch(_COMFYUI_ENCODER.sub("", key))
+        if split and (spelt := split["layer"].replace(".", "_")) in places:
+            named[spelt][_PEFT_NAMES.get(split["tensor"], split["tensor"])] = key
+        else:
+            unknown.append(key)
+    own_keys = [key for key in source.layout if key.startswith("transformer.")]
+    if unknown and (is_lokr or any(key.endswith(".alpha") for key in own_keys)):  # FLUX's loader would drop those.
+        raise ValueError(f"it has no layer for {some_of(unknown, 2)}")
+    if unknown:
+        loadable = lora_loadable_parts(type(pipeline))
+        known = [key for spelt in list(named) if places[spelt][0] in loadable for key in named.pop(spelt).values()]
+        pipeline.load_lora_weights(source.read_all([*known, *unknown]), adapter_name=ADAPTER)
+
+    layers: dict[str, dict[str, _Factors]] = defaultdict(dict)
+    folds_alpha = "transformer" in parts and not own_keys
+    for spelt, keys in named.items():
+        part, weight = places[spelt]
+        factors = {name: source.read(key) for name, key in keys.items()}
+        for layer, own in (_lokr_of(weight, factors) if is_lokr else _lora_of(weight, factors, folds_alpha)).items():
+            if layers[part].setdefault(layer, own) is not own:
+                raise ValueError(f"it has two adapters of {layer}")
+    for part, found in layers.items():
+        (_add_lokr if is_lokr else _add_lora)(parts[part], found)
+    return not unknown
 
 
-def _spellings(parts: Mapping[str, nn.Module]) -> Iterator[tuple[str, tuple[str, str]]]:
-    """Each way in which a file may name a layer, with underscores for dots, and that layer's part and name."""
+def is_lokr_file(layout: Mapping[str, TensorInfo]) -> bool:
+    return any(".lokr_" in key for key in layout)
+
+
+def unused_alphas(layout: Mapping[str, TensorInfo]) -> set[str]:
+    """The alphas of a LoKr's full matrices, which scale nothing. ai-toolkit's are too large for fp16, so infinite."""
+    layers = (key.removesuffix(".alpha") for key in layout if key.endswith(".alpha"))
+    return {f"{layer}.alpha" for layer in layers if f"{layer}.lokr_w1" in layout and f"{layer}.lokr_w2" in layout}
+
+
+def _spellings(parts: Mapping[str, nn.Module]) -> Iterator[tuple[str, tuple[str, Fused]]]:
+    """Each way in which a file may name a layer, with underscores for dots, and the part and weight that it means.
+
+    An original key, as kohya and ComfyUI use them, may stand for several layers whose weights are stacked.
+    """
     for part, model in parts.items():
-        layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)}
-        originals = _original_names(model) if part in DENOISERS else {}
-        for name in layers:
-            inner = re.sub(r"^(model\.)?(language_model\.)?", "", name)
-            for spelt in (name, inner, f"text_model.{name}", originals.get(name, name)):
-                for prefix in (part, *_PREFIXES[part]):
-                    yield f"{prefix}.{spelt}".replace(".", "_"), (part, name)
+        layout = {name: TensorInfo.of(value) for name, value in model.state_dict().items()}
+        layers = [name for name, layer in model.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
+        own = {f"{name}.weight": Fused({f"{name}.weight": layout[f"{name}.weight"]}) for name in layers}
+        originals = (original_keys(type(model).__name__, layout) or {}) if part in DENOISERS else {}
+        for key, weight in (originals | own).items():
+            if weight.parts.keys() <= own.keys() and weight.change in (Change.NONE, Change.SWAPPED):
+                name = key.removesuffix(".weight")
+                for spelt in (name, re.sub(r"^(model\.)?(language_model\.)?", "", name), f"text_model.{name}"):
+                    for prefix in (part, *_PREFIXES[part]):
+                        yield f"{prefix}.{spelt}".replace(".", "_"), (part, weight)
 
 
-def _original_names(denoiser: nn.Module) -> dict[str, str]:
-    """What kohya and ComfyUI call those layers that are whole layers there too."""
-    layout = {name: TensorInfo.of(value) for name, value in denoiser.state_dict().items()}
+def _lora_of(weight: Fused, factors: _Factors, folds_alpha: bool) -> dict[str, _Factors]:
+    """The LoRA of each layer that is a part of this weight."""
+    names = [key.removesuffix(".weight") for key in weight.parts]
+    if factors.keys() - {"alpha"} != {_DOWN, _UP}:
+        raise ValueError(f"{names[0]} has {some_of(sorted(factors))}, which is no plain LoRA")
+    down, up = factors[_DOWN], factors[_UP]
+    if (len(up), down.shape[1]) != weight.info.shape[:2]:
+        raise ValueError(f"its matrices for {names[0]} are those of a layer of another size")
+    scale = float(factors.get("alpha", len(down))) / len(down)
+    if folds_alpha and scale > 0:
+        # This is how diffusers reads kohya's keys for a transformer. A run's `lora.init` must keep those very values.
+        balance = 2 ** max(0, math.ceil(-math.log2(2 * scale) / 2))
+        down, up, scale = down * (scale * balance), up / balance, 1.0
+    if weight.change == Change.SWAPPED:
+        up = torch.cat(up.chunk(2)[::-1])
+    blocks = dict(zip(names, up.split([info.shape[0] for info in weight.parts.values()]), strict=True))
+    # Where layers were trained apart and then stacked, each has its own columns of B, and the others are zero.
+    columns = {name: block.flatten(1).any(0) for name, block in blocks.items()}
+    if len(names) == 1 or not up.any() or torch.stack(list(columns.values())).sum(0).max() > 1:
+        columns = dict.fromkeys(names, torch.ones(len(down), dtype=torch.bool))
     return {
-        fused.keys[0].removesuffix(".weight"): key.removesuffix(".weight")
-        for key, fused in (original_keys(type(denoiser).__name__, layout) or {}).items()
-        if len(fused.parts) == 1 and fused.change == Change.NONE
+        name: {_DOWN: down[used], _UP: blocks[name][:, used], "alpha": used.sum().double() * scale}
+        for name, used in columns.items()
+        if used.any()
     }
 
 
-def _add_lora(model: nn.Module, layers: _Layers) -> None:
-    for name, tensors in layers.items():
-        if tensors.keys() - {"alpha"} != set(_PEFT_NAMES.values()):
-            raise ValueError(f"{name} has {some_of(sorted(tensors))}, which is no plain LoRA")
-    ranks = {name: len(tensors["lora_A.weight"]) for name, tensors in layers.items()}
-    alphas = {name: float(tensors.pop("alpha", ranks[name])) for name, tensors in layers.items()}
+def _lokr_of(weight: Fused, factors: _Factors) -> dict[str, _Factors]:
+    name = weight.keys[0].removesuffix(".weight")
+    if len(weight.parts) > 1 or weight.change != Change.NONE:
+        raise ValueError(f"its LoKr of {name} is for a weight that diffusers stores in pieces, and can't be split")
+    return {name: factors}
+
+
+def _add_lora(model: nn.Module, layers: Mapping[str, _Factors]) -> None:
+    ranks = {name: len(factors[_DOWN]) for name, factors in layers.items()}
+    alphas = {name: float(factors.pop("alpha")) for name, factors in layers.items()}
     patterns = {"rank_pattern": patterns_for(ranks), "alpha_pattern": patterns_for(alphas)}
     inject_adapter_in_model(LoraConfig(target_modules=layers_pattern(layers), **patterns), model)
-    values = {f"{name}.{key}": value for name, tensors in layers.items() for key, value in tensors.items()}
+    values = {f"{name}.{key}": value for name, factors in layers.items() for key, value in factors.items()}
     set_peft_model_state_dict(model, values)
 
 
-def _add_lokr(model: nn.Module, layers: _Layers) -> None:
+def _add_lokr(model: nn.Module, layers: Mapping[str, _Factors]) -> None:
     """Gives each layer the stored matrices, whatever their shapes. A peft config has one factor for all layers."""
     inject_adapter_in_model(LoKrConfig(target_modules=layers_pattern(layers)), model, low_cpu_mem_usage=True)
-    for name, tensors in layers.items():
+    for name, factors in layers.items():
         layer: Any = model.get_submodule(name)
         weight = layer.get_base_layer().weight
-        alpha = tensors.pop("alpha", None)
-        if not tensors.keys() <= set(layer.adapter_layer_names):
-            raise ValueError(f"{name} has {some_of(sorted(tensors))}, which is no plain LoKr")
+        alpha = factors.pop("alpha", None)
+        if not factors.keys() <= set(layer.adapter_layer_names):
+            raise ValueError(f"{name} has {some_of(sorted(factors))}, which is no plain LoKr")
+        if _size_of_product(factors) != (len(weight), weight[0].numel()):
+            raise ValueError(f"its matrices for {name} are those of a layer of another size")
         for key in layer.adapter_layer_names:
             getattr(layer, key).clear()
-        for key, value in tensors.items():
+        for key, value in factors.items():
             getattr(layer, key)[ADAPTER] = nn.Parameter(value.to(weight.dtype).contiguous())
-        low = tensors.get("lokr_w2_b", tensors.get("lokr_w1_b"))
-        rank = max(tensors["lokr_w2"].shape) if low is None else len(low)
+        low = factors.get("lokr_w2_b", factors.get("lokr_w1_b"))
+        rank = max(factors["lokr_w2"].shape) if low is None else len(low)
         layer.r[ADAPTER] = rank
         layer.alpha[ADAPTER] = rank if low is None or alpha is None else float(alpha)  # It spares full matrices.
         layer.set_scale(ADAPTER, 1)
-        sides = [tensors.get(f"lokr_{key}", tensors.get(f"lokr_{key}_a")) for key in ("w1", "w2")]
-        if "lokr_t2" not in tensors and math.prod(len(side) for side in sides if side is not None) != len(weight):
-            raise ValueError(f"its matrices for {name} are those of a layer of another size")
+
+
+def _size_of_product(factors: _Factors) -> tuple[int, int]:
+    """The rows of a LoKr's update, and the elements of each. `lokr_t2` is the core of a Tucker decomposition."""
+    rows = columns = 1
+    for side in ("lokr_w1", "lokr_w2"):
+        first, last = (factors[side],) * 2 if side in factors else (factors[f"{side}_a"], factors[f"{side}_b"])
+        rows *= first.shape[1 if side == "lokr_w2" and "lokr_t2" in factors else 0]
+        columns *= last[0].numel()
+    return rows, columns * (factors["lokr_t2"][0, 0].numel() if "lokr_t2" in factors else 1)

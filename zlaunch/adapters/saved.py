@@ -257,11 +257,11 @@ def read_diffusers_lora(base: "PipelineFolder", path: Path) -> dict[str, StoredM
     apart = {name: path / ("" if name in DENOISERS else name) / ADAPTER_FILE for name in names}
     files = [file for file in (main, *apart.values()) if file.exists()]
     try:
-        if main in files:
-            add_lora_file(base.assemble(modules | {"scheduler": base.load("scheduler")}), main)
+        if main in files and add_lora_file(base.assemble(modules | {"scheduler": base.load("scheduler")}), main):
+            files.remove(main)  # Its size proves nothing: stacked layers are stored with zeros between them.
         for name, file in apart.items():
             if file in files:
-                add_peft_folder(modules[name], file.parent)
+                _add_peft_folder(modules[name], file.parent)
     except LOADER_ERRORS as error:
         raise DoesNotFit(f"the LoRA does not fit this pipeline: {in_one_line(error)}") from error
 
@@ -270,14 +270,10 @@ def read_diffusers_lora(base: "PipelineFolder", path: Path) -> dict[str, StoredM
     size = sum(math.prod(info.shape) for key, info in stored if not key.endswith("alpha"))
     if not loaded or any(value.is_meta for value in loaded) or sum(value.numel() for value in loaded) < size:
         raise DoesNotFit("the LoRA does not fit this pipeline: the stock loader leaves some of it out.")
-    for model in models.values():
-        layers = adapter_layers(model.module)
-        if fused := [name for name, layer in layers.items() if not model.has_tensor(layer.get_base_layer().weight)]:
-            raise DoesNotFit(f"the LoRA is on layers that this pipeline stores in pieces, such as {fused[0]}.")
     return {name: model for name, model in models.items() if adapter_layers(model.module)}
 
 
-def add_peft_folder(model: nn.Module, folder: Path) -> None:
+def _add_peft_folder(model: nn.Module, folder: Path) -> None:
     inject_adapter_in_model(peft_config(SavedAdapter(folder).settings, for_pipeline=True), model)
     set_peft_model_state_dict(model, dict(streamed(WeightFiles(folder, (ADAPTER_FILE,)))))
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from zlaunch.adapters.lora_files import DENOISERS, LOADER_ERRORS, LORA_SETTINGS, add_lora_file
+from zlaunch.adapters.lora_files import DENOISERS, LOADER_ERRORS, LORA_SETTINGS, add_lora_file, is_lokr_file, unused_alphas
 from zlaunch.adapters.methods import ADAPTER, adapter_layers, is_adapter_tensor, method_of
 from zlaunch.adapters.saved import ADAPTER_FILE, PEFT_PREFIX, name_in_base
 from zlaunch.compat.huggingface import lora_loadable_parts
@@ -41,10 +41,10 @@ class DiffusersLoraFormat(Format):
         self._metadata = metadata | {LORA_SETTINGS: json.dumps(flat)} if settings else metadata
 
     def write(self, folder: Path, values: TensorStream) -> None:
-        save_tensors(folder / LORA_FILE, self.layout, values, math.inf, self._metadata)
+        save_tensors(folder / LORA_FILE, self.layout, values, math.inf, self._metadata, verbatim=unused_alphas(self.layout))
 
     def loading(self, path: Path) -> list[str]:
-        if any(".lokr_" in key for key in self.layout):  # Few pipelines take one, and every denoiser does.
+        if is_lokr_file(self.layout):  # Few pipelines take one, and every denoiser does.
             parts = [part for part in DENOISERS if any(key.startswith(f"{part}.") for key in self.layout)]
             arguments = "{!r}, prefix={!r}, weight_name={!r}"
             return [

@@ -148,14 +148,16 @@ def _small_spec(spec: Spec, task: Task, models: Iterable[Any], data: DataSpec, s
     )
     evaluation = spec.eval.but(
         every=STEPS,
-        prompts=spec.eval.prompts[:MOST_PROMPTS],
+        prompts=[one if isinstance(one, str) else one.but(size=None) for one in spec.eval.prompts[:MOST_PROMPTS]],
+        size=None,
         max_new_tokens=min(spec.eval.max_new_tokens, MOST_NEW_TOKENS),
         inference_steps=min(spec.eval.inference_steps or MOST_INFERENCE_STEPS, MOST_INFERENCE_STEPS),
     )
     modules = [name for model in models for name, _ in model.named_modules()]
+    # The miniature is one plain folder, whose config has the overrides.
+    model = spec.model.but(path=str(scratch.model), revision=None, config=None, variant=None, parts={}, overrides={})
     return spec.but(
-        # The miniature is one plain folder, whose config has the overrides.
-        model=spec.model.but(path=str(scratch.model), revision=None, config=None, variant=None, parts={}, overrides={}),
+        model=model.but(training_adapter=None),
         data=data.but(split=None, subset=None, limit=None, columns={}),
         output=str(scratch.run.path),
         lora=lora and fitted_lora(lora, modules),

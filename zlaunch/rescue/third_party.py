@@ -12,6 +12,7 @@ from pathlib import Path
 
 import torch
 
+from zlaunch.adapters.lora_files import unused_alphas
 from zlaunch.adapters.methods import ADAPTER_KEY
 from zlaunch.adapters.saved import ADAPTER_CONFIG, ADAPTER_FILE
 from zlaunch.errors import some_of
@@ -326,9 +327,10 @@ def _tensor_faults(weights: TensorReader) -> list[str]:
         return [f"has only half of the LoRA of {len(lone):,} layers: it lacks {_other_half(lone[0])}."]
     unsound = []
     untrained = []
+    unused = unused_alphas(layout)
     for key in layout:
         value = weights.read(key)
-        if not is_finite(value) and (not may_be_infinite(key) or value.isnan().any()):
+        if not is_finite(value) and key not in unused and (not may_be_infinite(key) or value.isnan().any()):
             unsound.append(key)
         if _STARTS_AT_ZERO.search(key):
             untrained.append(not torch.count_nonzero(value))

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from zlaunch.spec.document import Key
 from zlaunch.spec.schema import Spec
 
+NOT_FOR_LOKR = ("dropout", "rslora", "plus_ratio")
+
 
 def adapter_problems(spec: Spec) -> Iterator[tuple[Key, str]]:
     if not (lora := spec.lora):
@@ -12,7 +14,7 @@ def adapter_problems(spec: Spec) -> Iterator[tuple[Key, str]]:
     if lora.method == "lokr":
         if not spec.is_pipeline:
             yield ("lora", "method"), f"`lora.method: lokr` is for `task: diffusion`, not `{spec.task}`. Remove it."
-        for key in ("dropout", "rslora", "plus_ratio"):
+        for key in NOT_FOR_LOKR:
             if getattr(lora, key):
                 yield ("lora", key), f"`lora.method: lokr` takes no `lora.{key}`. Remove it."
     if lora.init:  # The adapter brings its method and its convolutions.

@@ -17,6 +17,7 @@ from zlaunch.adapters.selection import names_layer
 from zlaunch.errors import UsageError, about
 from zlaunch.models.component import trainable
 from zlaunch.spec import Spec
+from zlaunch.spec.adapter_checks import NOT_FOR_LOKR
 from zlaunch.spec.schema import LoraSpec
 from zlaunch.tasks.diffusion.family import Family
 from zlaunch.tasks.diffusion.models import PipelineModels
@@ -59,7 +60,7 @@ def build_models(family: Family, spec: Spec, initial: InitialLora | None) -> Pip
     if not initial or not spec.lora:
         return PipelineModels(family, spec)
     rank, alpha = initial["rank"], initial["alpha"]
-    variant = dict(initial.get("variant", {}))
+    variant = dict(initial["variant"])
     if spec.lora.rslora:  # The initial alpha is that of a plain LoRA of the same scale.
         alpha = round(alpha / math.sqrt(rank), 6)
         if variant.get("conv_rank"):
@@ -97,13 +98,13 @@ def _shape_of(layers: Collection[Any], lora: LoraSpec) -> dict[str, Any]:
     if len(kinds) > 1:
         raise UsageError(f"it mixes LoRA and LoKr, and a run trains one of them. {_MERGE_IT}")
     is_lokr = kinds.pop()
-    if is_lokr and (refused := [key for key in ("dropout", "rslora", "plus_ratio") if getattr(lora, key)]):
+    if is_lokr and (refused := [key for key in NOT_FOR_LOKR if getattr(lora, key)]):
         raise UsageError("lora.init is a LoKr, which takes none. Remove it.", f"lora.{refused[0]}")
     convolutions = [layer for layer in layers if is_convolution(layer.get_base_layer())]
     others = [layer for layer in layers if not is_convolution(layer.get_base_layer())]
     given_rank = lora.rank if "rank" in lora.model_fields_set else None
     rank, alpha = _rank_and_alpha(others or convolutions, given_rank, lora.alpha)
-    variant = {
+    variant: dict[str, Any] = {
         "method": "lokr" if is_lokr else "lora",
         "factor": factor_of(layers, lora.factor) if is_lokr else None,
         "conv_rank": None,

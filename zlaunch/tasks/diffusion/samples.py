@@ -39,11 +39,21 @@ def parsed_size(text: str | None) -> Size | None:
 
 
 def check_sizes(spec: Spec, family: Family) -> None:
-    sized = [("eval.prompts", entry.size) for entry in spec.eval.prompts if not isinstance(entry, str)]
-    for key, text in [("eval.size", spec.eval.size), *sized]:
+    """Refuses a size that the stock pipeline would not draw, and a negative prompt that it would not read."""
+    given = spec.eval
+    entries = [entry for entry in given.prompts if not isinstance(entry, str)]
+    for key, text in [("eval.size", given.size), *(("eval.prompts", entry.size) for entry in entries)]:
         if size := parsed_size(text):
             with about(key):
                 check_size(size, family)
+    if given.negative or any(entry.negative for entry in entries):
+        base = family.base
+        parts = {family.denoiser: base.weightless(family.denoiser), "scheduler": base.load("scheduler")}
+        pipeline = base.assemble(parts)
+        guidance = family.default_sampling(base).guidance if given.guidance is None else given.guidance
+        if cause := why_negative_is_ignored(pipeline, family.guidance_argument, guidance):
+            key = "eval.negative" if given.negative else "eval.prompts"
+            raise UsageError(f"a negative prompt would change nothing: {cause}. Remove it.", key)
 
 
 def check_size(size: Size, family: Family) -> None:
@@ -73,5 +83,5 @@ def why_negative_is_ignored(pipeline: Any, guidance_argument: str, guidance: flo
     if guides(guidance):
         return None
     if guides(float("inf")):
-        return f"at a guidance of {guidance:g}, this model ignores a negative prompt"
-    return "this model's guidance is distilled into it, so it ignores a negative prompt"
+        return f"at a guidance of {guidance:g}, this model reads none"
+    return "this model's guidance takes none"

@@ -141,8 +141,10 @@ def _only_file(place: str, names: list[str]) -> str:
 
 
 def _note_if_distilled(spec: Spec, family: Family, progress: Progress) -> None:
-    snapshot = paths.HUB_SNAPSHOT.search(spec.model.path)
-    name = snapshot["repo"] if snapshot else Path(spec.model.path).name
+    place = spec.model.parts.get(family.denoiser) or spec.model.path
+    snapshot = paths.HUB_SNAPSHOT.search(place)
+    path = Path(place).parent if Path(place).name == family.denoiser else Path(place)
+    name = f"{snapshot['repo'] if snapshot else ''} {path.name}"
     if _NO_LONGER_DISTILLED.search(name):
         return
     if sign := "config" if family.distilled_sampling(family.base) else DISTILLED_NAME.search(name) and "name":
