@@ -53,17 +53,17 @@ def test_gpus_train_and_sample_in_16_bits(tmp_path, pipeline_of, images, family,
 
 @pytest.mark.skipif("SIMULATED_GPUS" not in os.environ, reason="it sets the size of the card")
 @pytest.mark.parametrize(("scheme", "precision"), [("fp8", "bf16"), sweeps.sweep("nf4", "fp16")])
-def test_a_card_that_is_smaller_than_the_denoiser_trains_and_samples(tmp_path, monkeypatch, images, scheme, precision):
+def test_a_card_that_is_smaller_than_the_denoiser_trains_and_samples(tmp_path, images, scheme, precision):
     pipeline, base = pipelines.flux(), tmp_path / "base"
     wider = {"attention_head_dim": 32, "axes_dims_rope": (8, 12, 12), "num_attention_heads": 4, "num_layers": 12}
     pipeline.transformer = type(pipeline.transformer).from_config({**pipeline.transformer.config, **wider})
     pipeline.save_pretrained(base)
-    card = 0.95 * pipeline.transformer.num_parameters() * torch.bfloat16.itemsize
+    card = {"SIMULATED_GPU_BYTES": str(0.95 * pipeline.transformer.num_parameters() * torch.bfloat16.itemsize)}
     train = {"batch_size": 1, "precision": precision, "gradient_checkpointing": True}
     spec = pipelines.write_spec(tmp_path, base, images, 1, {"max_length": 8}, train, lora={"rank": 1}, eval=SAMPLING)
-    monkeypatch.setenv("SIMULATED_GPU_BYTES", str(int(card)))
-    job = jobs.forked(spec, "launch.device=cuda", f"model.quantize={scheme}")
-    done = launchers.zlaunch("sample", job.output, "a hen", "--out", tmp_path / "sampled.png")
+    job = launchers.command(spec, "launch.device=cuda", f"model.quantize={scheme}", env=card)
+    assert (job.status, job.err) == (0, "")
+    done = launchers.zlaunch("sample", job.output, "a hen", "--out", tmp_path / "sampled.png", env=card)
 
     assert (done.returncode, done.stderr) == (0, "")
     in_training = np.asarray(Image.open(job.output / "samples/step-2/0.png"), float)

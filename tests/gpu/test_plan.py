@@ -41,7 +41,10 @@ PIPELINES = {
     "flux": ("flux", WIDE),
     "deep_flux": ("flux", DEEP | {"num_single_layers": 6}),
     "flux_t5": ("flux", {"joint_attention_dim": 256}),
-    "qwen_image": ("qwen_image", DEEP | {"num_layers": 8}),
+    "qwen_image": (
+        "qwen_image",
+        {"attention_head_dim": 16, "axes_dims_rope": (4, 6, 6), "num_attention_heads": 12, "num_layers": 8},
+    ),
     "klein": ("flux2", DEEP_FLUX2),
     "flux2_dev": ("flux2_dev", DEEP_FLUX2),
 }

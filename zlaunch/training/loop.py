@@ -17,7 +17,6 @@ from zlaunch.data.batches import Examples, Heaviest, HeaviestSearch, NumberedSte
 from zlaunch.data.prefetch import prefetch
 from zlaunch.data.timetable import Timetable
 from zlaunch.errors import Activity, UsageError, during
-from zlaunch.plan.hardware import peak_memory
 from zlaunch.progress import Progress
 from zlaunch.run.events import with_null_for_nan
 from zlaunch.run.folder import RunFolder
@@ -120,12 +119,12 @@ class Loop(Training):
             with engine.with_ema_weights():
                 yield from engine.trained_weights()
             # The other ranks are free from here on, so verifying and merging may take longer than any timeout.
-            peaks.append(int(engine.max(peak_memory(engine.device))))
+            peaks.append(int(engine.max(engine.peak_memory)))
             engine.close()
 
         results = self.export(trained_weights(), figures)
         self.checkpoints.drop_best_if_never(self.position.best)
-        self._records.emit("summary", results=results, peak_memory_bytes=max(*peaks, peak_memory(engine.device)))
+        self._records.emit("summary", results=results, peak_memory_bytes=max(*peaks, engine.peak_memory))
 
     def _finish(self, line: dict[str, Any]) -> dict[str, Any]:
         """Leaves the step that is to be exported in the engine. The losses and measures that it returns are of that."""

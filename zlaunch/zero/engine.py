@@ -74,6 +74,7 @@ class Engine:
         self, components: Mapping[str, Component], checks_calls: bool = False, plus_ratio: float | None = None
     ) -> None:
         """Loads all the models into partitions, under one root in one engine, and audits the outcome."""
+        self._earlier_peak = peak_memory(self.device)  # Stages 1 and 2 reset torch's count as they start.
         self._root = Root(components)
         self.check_ranks_agree(self._root)
         self._trained = {name: tensor for name, tensor in self._root.named_parameters() if tensor.requires_grad}
@@ -111,6 +112,11 @@ class Engine:
             audit.refuse_state_dicts(self._root)
         self._has_stepped = False
         self._has_updated = False
+
+    @property
+    def peak_memory(self) -> int:
+        """The most bytes that this rank has held. Reading it is no collective."""
+        return max(self._earlier_peak, peak_memory(self.device))
 
     def check_ranks_agree(self, root: Root) -> None:
         audit.check_ranks_agree(root, self._hosts)
@@ -322,7 +328,7 @@ class Engine:
         """Sums the loss over ranks. Each rank's peak memory has a slot beside it, so one all-reduce carries both."""
         slots = torch.zeros(1 + self.ranks, dtype=torch.float64, device=self.device)
         slots[0] = loss
-        slots[1 + self.rank].fill_(peak_memory(self.device))
+        slots[1 + self.rank].fill_(self.peak_memory)
         dist.all_reduce(slots)
         total, *peaks = slots.tolist()
         return StepResult(total, grad_norm, int(max(peaks)))

@@ -28,62 +28,53 @@ def traced_activations(
 ) -> Activations:
     """The activations for the largest bucket and the longest caption. The `cached` parts run only before step 1."""
     spec = pipeline.spec
+    family = pipeline.family
     sizes = [dataset.buckets[at] for at in sorted(set(dataset.bucket_of))]
-    # Buckets of one resolution have nearly one area, and some models pad an image that is not square.
-    width, height = size = max(sizes, key=lambda size: math.prod(size) * (1 if size[0] == size[1] else 1.1))
-    growth = max(map(math.prod, sizes)) / (width * height)
-    pixels = torch.zeros(3, height, width)
+    width, height = size = _costliest(sizes)
     captions = set(dataset.captions())
     caption = max(sorted(captions), key=len)
-    outputs: CachedOutputs = {}
+    running = components.keys() - cached | {VAE}
+    embeddings: CachedOutputs = {}
 
     def trace(work: Callable[[], Any], *names: str) -> Trace:
         return trace_memory(work, [components[name] for name in names], pipeline.dtype)
 
-    def run(name: str) -> None:
-        count = at_once[name]
-        with torch.no_grad():
-            if name == VAE:
-                output = pipeline.posteriors([pixels] * count, CPU)[0]
-            else:
-                output = pipeline.encode(name, [caption] * count, CPU)[0]
-        outputs[name] = {key: torch.ones(value.shape, dtype=value.dtype) for key, value in output.items()}
+    @torch.no_grad()
+    def encode(name: str) -> None:
+        outputs = pipeline.encode(name, [caption] * min(CAPTIONS_AT_ONCE, len(captions) + 1), CPU)[0]
+        embeddings[name] = {key: torch.ones(value.shape, dtype=value.dtype) for key, value in outputs.items()}
 
-    def decode() -> None:
-        vae = pipeline.models[VAE]
-        latents = outputs[VAE]["mean"][None]
-        with torch.no_grad():
-            vae.decode(latents.unsqueeze(2) if pipeline.family.takes_frames else latents)
+    def latents_of(size: Size) -> torch.Tensor:
+        return torch.ones(family.latent_channels, size[1] // family.vae_scale, size[0] // family.vae_scale)
 
-    images = min(images_at_once(size), len(dataset.images) * (2 if spec.data.flip else 1))
-    at_once = dict.fromkeys(cached, min(CAPTIONS_AT_ONCE, len(captions) + 1)) | {VAE: images}
-    once = {name: _peak(trace(partial(run, name), name)) for name in {*cached, VAE}}
-    noise = torch.zeros_like(outputs[VAE]["mean"])
-    encoded = {name: outputs[name] for name in at_once}
-    example = ImageExample(Crop(size, size), caption, encoded, None, 1, 0.5, noise, noise)
-    running = components.keys() - cached | {VAE}
-    step = Activations.of(trace(lambda: pipeline.loss([example], CPU), *running), width * height)
-    encoding = 0 if VAE in cached else once[VAE] // (images * width * height)  # before the denoiser holds anything
-    once[VAE] = math.ceil(once[VAE] * growth)
+    def loss(size: Size) -> torch.Tensor:
+        ones = latents_of(size)
+        encoded = embeddings | {VAE: {"mean": ones, "deviation": ones}}
+        return pipeline.loss([ImageExample(Crop(size, size), caption, encoded, None, 1, 0.5, ones, ones)], CPU)
 
     @cache
-    def drawing() -> tuple[int, int]:
-        """The peaks of decoding and of denoising. Guidance runs the denoiser on two at once."""
-        denoising = trace(torch.no_grad()(lambda: pipeline.loss([example], CPU)), *running)
-        return trace(decode, VAE).peak, denoising.peak + _peak(denoising)
+    @torch.no_grad()
+    def drawing(size: Size) -> int:
+        latents = latents_of(size)[None, :, None] if family.takes_frames else latents_of(size)[None]
+        decoding = trace(partial(pipeline.models[VAE].decode, latents), VAE)
+        denoising = trace(partial(loss, size), *running)
+        return max(decoding.peak, denoising.peak + _peak(denoising))  # Guidance runs the denoiser on two at once.
 
-    def to_draw(drawn: Size | None) -> int:
-        scale = (math.prod(drawn) if drawn else (spec.data.largest_resolution or width) ** 2) / (width * height)
-        decoding, denoising = drawing()
-        return math.ceil(max(decoding * scale, denoising * max(1, scale)))  # A smaller image has as long a prompt.
-
+    encoding = {name: _peak(trace(partial(encode, name), name)) for name in cached if name != VAE}
+    images = min(images_at_once(size), len(dataset.images) * (2 if spec.data.flip else 1))
+    of_images = _peak(trace(partial(pipeline.posteriors, [torch.zeros(3, height, width)] * images, CPU), VAE))
+    encoding[VAE] = math.ceil(of_images * max(map(math.prod, sizes)) / (width * height))
+    step = Activations.of(trace(partial(loss, size), *running), width * height)
+    least = 0 if VAE in cached else of_images // (images * width * height)  # before the denoiser holds anything
+    side = spec.data.largest_resolution or width
+    drawn = [request.size or (side, side) for request in sample_requests(spec)]
     return replace(
         step,
-        kept=max(step.kept, encoding),
-        checkpointed=max(step.checkpointed or 0, encoding),
-        encoding={name: once[name] for name in cached},
-        precompute=max(to_draw(None), once[VAE]) if spec.data.prior and spec.data.prior.count else 0,
-        sampling=max((to_draw(request.size) for request in sample_requests(spec)), default=0),
+        kept=max(step.kept, least),
+        checkpointed=max(step.checkpointed or 0, least),
+        encoding={name: encoding[name] for name in cached},
+        precompute=max(drawing((side, side)), encoding[VAE]) if spec.data.prior and spec.data.prior.count else 0,
+        sampling=drawing(_costliest(drawn)) if drawn else 0,
     )
 
 
@@ -97,6 +88,11 @@ def guessed_activations(pipeline: PipelineModels, components: dict[str, Componen
     kept = sum(_widths(denoiser.module)) * scale
     checkpointed = (sum(map(min, blocks)) + 2 * max(map(sum, blocks), default=0)) * scale
     return Activations(math.ceil(max(kept, VAE_BYTES)), math.ceil(max(checkpointed, VAE_BYTES)), guessed=cause)
+
+
+def _costliest(sizes: list[Size]) -> Size:
+    """Buckets of one resolution have nearly one area, and some models pad an image that is not square."""
+    return max(sizes, key=lambda size: math.prod(size) * (1 if size[0] == size[1] else 1.1))
 
 
 def _peak(trace: Trace) -> int:
