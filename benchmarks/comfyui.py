@@ -1,19 +1,21 @@
 """Whether ComfyUI's own code takes what zlaunch writes: python -m benchmarks.comfyui CHECKOUT [FAMILY ...]
 
-Each family is checked twice, with an adapter on every layer of the denoiser and the text encoders:
+CHECKOUT is one of https://github.com/Comfy-Org/ComfyUI. Its code is imported and run, so give no fork or repackaging.
+Only the modules that load models are used, which need einops and scipy. No picture is drawn.
+
+Each family that the checkout has is checked twice, with an adapter on every layer of the denoiser and the encoders:
 
 - At the published shapes, without weights. ComfyUI must detect the model, and find a tensor of the right shape for each
   weight of its own, and a weight for each key of a LoRA and of a LoKr.
 - In miniature, with real files. ComfyUI patches the base's single files with the adapter, by the key maps that it made
   for the published shapes. That must give the single files of the merged model.
-
-It needs ComfyUI's requirements, apart from those for pictures and sound. It draws no picture.
 """
 
 import argparse
 import importlib
 import json
 import logging
+import re
 import shutil
 import sys
 import tempfile
@@ -29,7 +31,7 @@ from safetensors.torch import load_file
 
 from tests.support import exports, full_size, pipelines
 from zlaunch.errors import UsageError, some_of
-from zlaunch.export.comfyui import architecture_of, denoiser_of, single_files
+from zlaunch.export.comfyui import denoiser_of, single_files
 from zlaunch.export.comfyui_lora import ComfyuiLora
 from zlaunch.export.diffusers_lora import PipelineLora
 from zlaunch.models.pipeline import PipelineFolder
@@ -40,25 +42,31 @@ Tensors = dict[str, torch.Tensor]
 META = torch.device("meta")
 PREFIX = "model.diffusion_model."
 UNNEEDED = (
-    "av", "torchaudio", "torchaudio.functional", "torchaudio.transforms", "torchvision", "torchvision.models",
-    "torchvision.ops", "torchvision.transforms", "torchvision.transforms.functional",
+    "av", "torchaudio", "torchaudio.functional", "torchaudio.transforms", "torchsde", "torchvision",
+    "torchvision.models", "torchvision.ops", "torchvision.transforms", "torchvision.transforms.functional",
 )  # fmt: skip
-CLIP_TYPES = {
-    "sd3": "SD3", "flux": "FLUX", "flux2": "FLUX2", "flux2_dev": "FLUX2", "qwen_image": "QWEN_IMAGE",
-    "z_image": "LUMINA2", "lumina2": "LUMINA2", "chroma": "CHROMA", "hidream": "HIDREAM", "krea2": "KREA2",
-    "qwen_image21": "QWEN_IMAGE",
+# ComfyUI's class for each family, and the type that its CLIP loader is given.
+FAMILIES = {
+    "sd": ("SD15", ""), "sd2": ("SD20", ""), "sdxl": ("SDXL", ""), "sd3": ("SD3", "SD3"), "flux": ("Flux", "FLUX"),
+    "chroma": ("Chroma", "CHROMA"), "qwen_image": ("QwenImage", "QWEN_IMAGE"), "lumina2": ("Lumina2", "LUMINA2"),
+    "hidream": ("HiDream", "HIDREAM"), "aura_flow": ("AuraFlow", "STABLE_DIFFUSION"),
+    "pixart": ("PixArtSigma", "PIXART"),
+    "flux2": ("Flux2", "FLUX2"), "flux2_dev": ("Flux2", "FLUX2"), "z_image": ("ZImage", "LUMINA2"),
+    "qwen_image21": ("QwenImage21", ""), "krea2": ("Krea2", ""), "ernie": ("ErnieImage", ""),
 }  # fmt: skip
 ADAPTERS = {
-    "LoRA": {"rank": 3, "alpha": 5, "targets": ["all-linear"]},
-    "LoKr": {"method": "lokr", "rank": 2, "alpha": 3, "targets": ["all-linear"]},
+    "LoRA": {"rank": 3, "alpha": 5, "targets": ["re:."]},
+    "LoKr": {"method": "lokr", "rank": 2, "alpha": 3, "targets": ["re:."]},
 }
 # The miniatures take these settings from the published model, since they decide what a key means.
 STRUCTURE = {
     "UNet2DConditionModel": ("down_block_types", "up_block_types", "layers_per_block", "transformer_layers_per_block"),
     "SD3Transformer2DModel": ("num_layers", "dual_attention_layers", "qk_norm"),
 }
-# ComfyUI builds these for any CLIP, and SD 2's last layer. It uses none of them where a checkpoint lacks them.
-UNUSED = ("logit_scale", "clip_l.transformer.text_projection", "clip_h.transformer.text_projection", ".layers.23.")
+# ComfyUI builds these, and diffusers' models lack them. They have no part in a picture.
+UNUSED = re.compile(
+    r"logit_scale|clip_[lh].transformer.text_projection|^clip_h.*layers\.23\.|y_embedding$|model.norm_final.weight"
+)
 TOLERANCE = 2e-3  # of the largest update, for an adapter in fp16
 
 
@@ -83,15 +91,15 @@ class Loaded:
         self.comfy = comfy
         self.prefix = PREFIX if any(key.startswith(PREFIX) for key in files[""]) else ""
         self.config = comfy.model_detection.model_config_from_unet(files[""], self.prefix)
-        if not self.config:
-            raise LookupError("ComfyUI does not detect it")
+        if type(self.config).__name__ != FAMILIES[family][0]:
+            raise LookupError(f"ComfyUI takes it for a {type(self.config).__name__}")
         self.config.set_inference_dtype(torch.float32, None)
         self.denoiser = self.config.get_model(files[""], self.prefix, device=META)
         self.encoders = None
         if self.prefix:
             self.encoders = self._encoders(self.config.clip_target(files[""]))
         elif texts := [dict(tensors) for part, tensors in files.items() if part]:
-            kind = getattr(comfy.sd.CLIPType, CLIP_TYPES.get(family, "STABLE_DIFFUSION"))
+            kind = getattr(comfy.sd.CLIPType, FAMILIES[family][1])
             with patch.object(comfy.sd, "CLIP", self._encoders):  # That class would also load the tokenizers.
                 self.encoders = comfy.sd.load_text_encoder_state_dicts(texts, clip_type=kind).model
         self.encoders = getattr(self.encoders, "model", self.encoders)
@@ -152,6 +160,8 @@ def encoders_with_a_file(base: PipelineFolder) -> list[str]:
 
 def models_of(base: Path, output: Path, parts: list[str], adapter: str, **sections: Any) -> Any:
     lora = ADAPTERS[adapter] | ({"conv_rank": 2} if parts[0] == "unet" else {})
+    if adapter == "LoKr" and PipelineFolder(base).class_name == "Lumina2Pipeline":
+        lora["targets"] = [r"re:^(?!.*\.to_[qkv]$)"]  # The others are refused.
     return exports.models_of(base, output, parts, lora=lora, **sections)
 
 
@@ -159,9 +169,11 @@ def check_published(comfy: Any, family: str, folder: Path) -> tuple[Loaded, list
     base = PipelineFolder(folder)
     parts = [denoiser_of(base), *encoders_with_a_file(base)]
     files = {part: blank(file.layout) for part, file in single_files(base, parts).items()}
+    if family == "pixart":  # as its loader does
+        files[""] = comfy.model_detection.convert_diffusers_mmdit({k: v.to(META) for k, v in files[""].items()})
     loaded = Loaded(comfy, family, files)
     weights = loaded.weights(files)
-    wanted = [key for key in loaded.shapes if key in weights or not any(part in key for part in UNUSED)]
+    wanted = [key for key in loaded.shapes if key in weights or not UNUSED.search(key)]
     if wrong := [key for key in wanted if key not in weights or weights[key].shape != loaded.shapes[key]]:
         raise LookupError(f"ComfyUI's {some_of(wrong, 4)} is missing, or has another shape")
     if surplus := [key for key in weights if key.startswith("diffusion_model.") and key not in loaded.shapes]:
@@ -179,7 +191,7 @@ def check_published_adapter(loaded: Loaded, folder: Path, parts: list[str], adap
     models = models_of(folder, folder / "run", parts, adapter)
     base = models.family.base
     layout = PipelineLora(base, models.stored, models.spec.lora, "fp32", []).layout
-    tensors = blank(ComfyuiLora(base, models.stored, architecture_of(base), layout, torch.float16).layout)
+    tensors = blank(ComfyuiLora(base, models.stored, layout, torch.float16).layout)
     patches = loaded.comfy.lora.load_lora(tensors, loaded.key_map)
     if lost := tensors.keys() - {key for one in patches.values() for key in one.loaded_keys}:
         raise LookupError(f"ComfyUI loads none of {some_of(sorted(lost), 6)}")
@@ -195,6 +207,8 @@ def save_miniature(folder: Path, family: str, published: PipelineFolder) -> Path
         config |= {key: getattr(published.config(part), key) for key in STRUCTURE[kind]}
         if part == "unet":
             config["block_out_channels"] = [4, 6, 8, 8][: len(config["up_block_types"])]
+        if family == "sd2":  # Its width tells it from SD 1.5.
+            config["cross_attention_dim"] = published.config(part).cross_attention_dim
         shutil.rmtree(folder / part)
         getattr(diffusers, kind).from_config(config).save_pretrained(folder / part)
     return folder
@@ -220,17 +234,17 @@ def check_miniature(loaded: Loaded, folder: Path, parts: list[str], adapter: str
 
 
 def check(comfy: Any, family: str, scratch: Path) -> None:
+    if not hasattr(comfy.supported_models, FAMILIES[family][0]):
+        print("  NOT CHECKED: this ComfyUI lacks it")
+        return
     folder = full_size.save_pipeline(scratch / "published", family)
     published = PipelineFolder(folder)
-    if not architecture_of(published):
-        print("  zlaunch writes no file for ComfyUI")
-        return
     miniature = save_miniature(scratch / "miniature", family, published)
     for tokenizer in (folder / "tokenizer", miniature / "tokenizer"):  # A file of Gemma's only has to hold it.
         (tokenizer / "tokenizer.model").write_bytes(b"pieces")
     with shapes_only():
         loaded, parts = check_published(comfy, family, folder)
-    for adapter in ADAPTERS:
+    for adapter in ADAPTERS if family in pipelines.WITH_LORA else ():
         try:
             with shapes_only():
                 layers = check_published_adapter(loaded, folder, parts, adapter)
@@ -244,7 +258,7 @@ def check(comfy: Any, family: str, scratch: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("checkout", type=Path)
-    parser.add_argument("families", nargs="*", default=[*pipelines.FAMILIES, *pipelines.FURTHER])
+    parser.add_argument("families", nargs="*", default=list(FAMILIES))
     arguments = parser.parse_args()
     diffusers.utils.logging.disable_progress_bar()
     transformers.logging.disable_progress_bar()

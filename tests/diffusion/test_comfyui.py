@@ -1,6 +1,7 @@
 """The files for ComfyUI. diffusers reads them back here, and ComfyUI's own code does in benchmarks/comfyui.py."""
 
 import json
+import re
 import shutil
 from types import SimpleNamespace
 
@@ -11,10 +12,12 @@ from safetensors.torch import load_file
 
 from tests.support import diffusion_oracle as oracle
 from tests.support import exports, jobs, pipelines, single_file
+from tests.support.sweeps import each, sweep
 from zlaunch.errors import UsageError
 from zlaunch.job.rewind import rewind
 from zlaunch.progress import Progress
 from zlaunch.rescue import ExportOptions
+from zlaunch.rescue.examine import examine
 from zlaunch.rescue.export import export
 from zlaunch.run.folder import RunFolder
 from zlaunch.tasks.diffusion.export import DiffusionExport
@@ -22,13 +25,46 @@ from zlaunch.tensors.reader import header_of
 
 EXACTLY = {"rtol": 0, "atol": 0}
 EVERY_LAYER = {"rank": 3, "alpha": 5, "targets": ["all-linear"]}
+IN_16_BITS = {"rtol": 0, "atol": 3e-4}
+BOTH = {"merge": True, "comfyui": True}
+# diffusers splits the stacked layers of the others only at their published heights, as in test_original_keys.py.
+READ_AT_ANY_WIDTH = [
+    "sd3", "flux2", "flux2_dev", "qwen_image", "qwen_image21", "z_image", "hidream", "krea2", "ernie", "aura_flow",
+]  # fmt: skip
+ENCODER_KEYS = {
+    "flux": ["lora_te1_text_model_encoder_layers_0_mlp_fc1", "lora_te3_encoder_block_1_layer_0_SelfAttention_q"],
+    "chroma": ["lora_te1_encoder_block_1_layer_0_SelfAttention_q"],
+    "aura_flow": ["text_encoders.pile_t5xl.transformer.encoder.block.1.layer.0.SelfAttention.q"],
+    "hidream": [
+        "lora_te1_text_model_encoder_layers_0_mlp_fc1",
+        "lora_te2_text_projection",
+        "lora_te3_encoder_block_1_layer_0_SelfAttention_q",
+        "text_encoders.llama.transformer.model.layers.0.mlp.up_proj",
+    ],
+    "qwen_image": ["text_encoders.qwen25_7b.transformer.model.layers.0.mlp.up_proj"],
+    "lumina2": ["text_encoders.gemma2_2b.transformer.model.layers.0.mlp.up_proj"],
+    **{family: ["lora_te_layers_0_mlp_up_proj"] for family in ("flux2", "flux2_dev", "z_image", "krea2", "ernie")},
+}
 
 
 def names_in(folder, pattern="*"):
     return sorted(path.name for path in folder.glob(pattern))
 
 
-@pytest.mark.parametrize("family", ["sd2", "sdxl"])
+def fused(pipeline, lora):
+    pipeline.load_lora_weights(lora)
+    pipeline.fuse_lora(components=[pipelines.denoiser_name(pipeline)])
+    pipeline.unload_lora_weights()
+    return pipeline
+
+
+def refusal_of(base, tmp_path, components=None, **sections):
+    with pytest.raises(UsageError) as refusal:
+        DiffusionExport(exports.models_of(base, tmp_path / "run", components, **sections)).rehearse()
+    return refusal.value
+
+
+@pytest.mark.parametrize("family", each(["sd", "sd2", "sdxl"], always=["sdxl"]))
 def test_a_checkpoint_has_the_weights_of_the_result(tmp_path, pipeline_of, family):
     run = tmp_path / "v1.5 [final]"
     results = exports.save(exports.models_of(pipeline_of(family), run, export={"comfyui": True}))
@@ -43,36 +79,88 @@ def test_a_checkpoint_has_the_weights_of_the_result(tmp_path, pipeline_of, famil
     assert tensors["first_stage_model.decoder.mid.attn_1.k.weight"].shape == (10, 10, 1, 1)
 
 
-@pytest.mark.parametrize("family", ["sd3", "flux2", "z_image"])
-def test_a_merged_transformer_and_each_trained_encoder_get_a_file(tmp_path, pipeline_of, family):
-    run, both = tmp_path / "run", {"merge": True, "comfyui": True}
-    exports.save(exports.models_of(pipeline_of(family), run, ["transformer", "text_encoder"], lora={}, export=both))
+@pytest.mark.sweep
+def test_sd2_at_its_published_width_has_open_clips_keys(tmp_path):
+    pipeline = pipelines.sd2()
+    config = pipeline.text_encoder.config
+    config.hidden_size = 1024
+    pipeline.text_encoder = type(pipeline.text_encoder)(config)
+    pipeline.unet = diffusers.UNet2DConditionModel.from_config(pipeline.unet.config, cross_attention_dim=1024)
+    pipeline.save_pretrained(tmp_path / "base")
+    (result,) = export(tmp_path / "base", tmp_path / "out", ExportOptions(comfyui=True), Progress())
 
-    assert names_in(run, "*.safetensors") == ["comfyui.safetensors", "run-text_encoder.safetensors", "run.safetensors"]
-    merged = pipelines.load(run / "merged")
-    settings = {"config": str(pipeline_of(family)), "subfolder": "transformer"}
-    read = type(merged.transformer).from_single_file(str(run / "run.safetensors"), **settings)
-    torch.testing.assert_close(read.state_dict(), merged.transformer.state_dict(), **EXACTLY)
-    prefix = "model." if family == "z_image" else ""
-    expected = {prefix + name: value.detach() for name, value in merged.text_encoder.named_parameters()}
+    assert "cond_stage_model.model.transformer.resblocks.2.attn.in_proj_weight" in load_file(result.path)
+    read = type(pipeline).from_single_file(result.path, config=str(tmp_path / "base"))
+    torch.testing.assert_close(oracle.weights(read), oracle.weights(pipeline), **EXACTLY)
+
+
+@pytest.mark.parametrize("family", each(READ_AT_ANY_WIDTH, always=["flux2"]))
+def test_a_merged_transformer_is_one_file(tmp_path, pipeline_of, family):
+    run = tmp_path / "run"
+    exports.save(exports.models_of(pipeline_of(family), run, ["transformer"], lora=EVERY_LAYER, export=BOTH))
+
+    assert names_in(run, "*.safetensors") == ["comfyui.safetensors", "run.safetensors"]
+    merged = pipelines.load(run / "merged").transformer
+    read = type(merged).from_single_file(str(run / "run.safetensors"), config=str(run / "merged/transformer"))
+    torch.testing.assert_close(read.state_dict(), merged.state_dict(), **EXACTLY)
+
+
+@pytest.mark.parametrize(
+    ("family", "prefix"), [("flux", "text_model."), sweep("z_image", "model."), sweep("chroma", "")]
+)
+def test_each_trained_encoder_gets_a_file(tmp_path, pipeline_of, family, prefix):
+    run = tmp_path / "run"
+    exports.save(exports.models_of(pipeline_of(family), run, ["text_encoder"], export={"comfyui": True}))
+
+    assert names_in(run, "*.safetensors") == ["run-text_encoder.safetensors", "run.safetensors"]
+    trained = pipelines.load(run / "model").text_encoder
+    expected = {prefix + name: value.detach() for name, value in trained.named_parameters()}
     torch.testing.assert_close(load_file(run / "run-text_encoder.safetensors"), expected, **EXACTLY)
 
 
-def test_layers_that_comfyui_knows_only_by_their_original_keys_are_not_lost(tmp_path, pipeline_of):
-    """The query and the value train without the key, with which the original stacks them."""
-    targets = ["to_q", "to_v", "linear", "linear_1"]
-    run, both = tmp_path / "run", {"merge": True, "comfyui": True}
-    base = pipeline_of("flux2")
-    exports.save(exports.models_of(base, run, ["transformer"], lora=EVERY_LAYER | {"targets": targets}, export=both))
+# diffusers splits Lumina 2's stacked layers only at their published heights.
+@pytest.mark.parametrize("family", each([one for one in pipelines.WITH_LORA if one != "lumina2"], always=["ideogram4"]))
+def test_diffusers_gets_the_merged_weights_from_the_named_lora(tmp_path, pipeline_of, family):
+    base, run = pipeline_of(family), tmp_path / "run"
+    part = pipelines.denoiser_name(pipelines.load(base))
+    lora = {"rank": 3, "alpha": 5} | ({"conv_rank": 2, "conv_alpha": 1} if part == "unet" else {})
+    exports.save(exports.models_of(base, run, [part], lora=lora, export={"merge": True}))
+
+    read = fused(pipelines.load(base), load_file(run / "loras/run-step-000007.safetensors"))
+    torch.testing.assert_close(oracle.weights(read), oracle.weights(pipelines.load(run / "merged")), **IN_16_BITS)
+    assert (run / "comfyui.safetensors").exists() == (family not in ("sana", "cogview4"))
+
+
+@pytest.mark.parametrize(
+    ("family", "targets", "layer"),
+    [
+        ("flux2", ["to_q", "to_v", "linear", "linear_1"], "single_stream_modulation.lin"),  # The key does not train.
+        sweep("flux2_dev", ["all-linear"], "guidance_in.in_layer"),
+        sweep("chroma", ["all-linear"], "distilled_guidance_layer.layers.0.in_layer"),
+        sweep("lumina2", ["all-linear"], "layers.1.attention.qkv"),
+    ],
+)
+def test_layers_that_comfyui_knows_only_by_original_keys_are_not_lost(tmp_path, pipeline_of, family, targets, layer):
+    """ComfyUI adds an adapter that is named `diffusion_model.KEY` to the weight that its single file has as KEY."""
+    base, run = pipeline_of(family), tmp_path / "run"
+    exports.save(exports.models_of(base, run, ["transformer"], lora=EVERY_LAYER | {"targets": targets}, export=BOTH))
     export(base, tmp_path / "base", ExportOptions(comfyui=True), Progress())
 
     lora, weights = load_file(run / "comfyui.safetensors"), load_file(tmp_path / "base/base.safetensors")
     layers = [key.removesuffix(".lora_A.weight") for key in lora if "lora_A" in key]
-    assert {"diffusion_model.time_in.in_layer", "diffusion_model.single_stream_modulation.lin"} <= set(layers)
-    for layer in layers:
-        update = lora[f"{layer}.lora_B.weight"].float() @ lora[f"{layer}.lora_A.weight"].float()
-        weights[f"{layer.removeprefix('diffusion_model.')}.weight"] += update
-    torch.testing.assert_close(weights, load_file(run / "run.safetensors"), atol=3e-4, rtol=0)
+    assert f"diffusion_model.{layer}" in layers
+    for name in layers:
+        update = lora[f"{name}.lora_B.weight"].float() @ lora[f"{name}.lora_A.weight"].float()
+        weights[f"{name.removeprefix('diffusion_model.')}.weight"] += update
+    torch.testing.assert_close(weights, load_file(run / "run.safetensors"), **IN_16_BITS)
+
+
+@pytest.mark.parametrize("family", each(ENCODER_KEYS, always=["hidream", "aura_flow"]))
+def test_a_text_encoders_lora_has_the_keys_of_comfyuis_maps(tmp_path, pipeline_of, family):
+    exports.save(exports.models_of(pipeline_of(family), tmp_path / "run", lora=EVERY_LAYER))
+    layers = {key.partition(".lora_")[0] for key in load_file(tmp_path / "run/comfyui.safetensors")}
+    assert set(ENCODER_KEYS[family]) <= layers
+    assert not [layer for layer in layers if "lm_head" in layer]
 
 
 def test_a_lora_says_what_it_is_and_holds_no_path(tmp_path, pipeline_of):
@@ -97,6 +185,10 @@ def test_no_result_of_a_run_named_comfyui_replaces_another(tmp_path):
     assert len({str(path).lower() for path in paths}) == len(paths)
 
 
+def test_a_long_name_is_cut_between_characters(tmp_path):
+    assert RunFolder(tmp_path / ("猫" * 80)).results.single_file().name == "猫" * 66 + ".safetensors"
+
+
 def test_each_checkpoint_leaves_a_lora_and_export_makes_the_single_file_later(tmp_path, pipeline_of, images):
     base, train = pipeline_of("sd"), {"optimizer": "adamw", "learning_rate": 0.02, "steps": 3, "ema": 0.5}
     spec = pipelines.write_spec(tmp_path, base, images, 2, train=train, lora={}, checkpoint={"every": 1, "keep": 2})
@@ -106,7 +198,8 @@ def test_each_checkpoint_leaves_a_lora_and_export_makes_the_single_file_later(tm
     assert names_in(run / "checkpoints") == ["step-2", "step-3"]
     assert names_in(run / "loras") == kept
     export(run / "checkpoints/step-2", tmp_path / "lora", ExportOptions(), Progress())
-    assert (tmp_path / "lora" / kept[1]).read_bytes() == (run / "loras" / kept[1]).read_bytes()
+    assert (tmp_path / "lora/loras" / kept[1]).read_bytes() == (run / "loras" / kept[1]).read_bytes()
+    assert examine(tmp_path / "lora").loads
     assert (run / "loras" / kept[1]).read_bytes() != (run / "loras" / kept[2]).read_bytes()
 
     with pytest.raises(UsageError, match="add --merge"):
@@ -124,13 +217,45 @@ def test_each_checkpoint_leaves_a_lora_and_export_makes_the_single_file_later(tm
     assert names_in(run / "earlier/1/loras") == kept[2:]
 
 
-def test_a_family_that_comfyui_lacks_is_refused_a_single_file(tmp_path, pipeline_of):
-    with pytest.raises(UsageError, match="no file of a SanaPipeline") as refusal:
-        DiffusionExport(exports.models_of(pipeline_of("sana"), tmp_path / "run", export={"comfyui": True}))
-    assert refusal.value.key == "export.comfyui"
+@pytest.mark.parametrize(
+    ("family", "cause"),
+    [
+        ("sana", "a SanaPipeline"),
+        sweep("cogview4", "a CogView4Pipeline"),
+        sweep("ovis", "a OvisImagePipeline"),
+        sweep("ideogram4", "a Ideogram4Pipeline"),
+        ("krea2", "text_encoder (Qwen3VLModel)"),
+        sweep("lumina2", "tokenizer.model is missing"),
+    ],
+)
+def test_a_single_file_that_nothing_is_known_to_read_is_refused(tmp_path, pipeline_of, family, cause):
+    refusal = refusal_of(pipeline_of(family), tmp_path, export={"comfyui": True})
+    assert refusal.key == "export.comfyui"
+    assert cause in str(refusal)
+
+
+def test_an_lcm_gets_a_lora_and_no_checkpoint(tmp_path):
+    """ComfyUI's UNet lacks the layer that takes the guidance."""
+    pipeline = pipelines.sd()
+    pipeline.unet = diffusers.UNet2DConditionModel.from_config(pipeline.unet.config, time_cond_proj_dim=4)
+    pipeline.save_pretrained(tmp_path / "base")
+
+    assert "cond_proj" in str(refusal_of(tmp_path / "base", tmp_path, export={"comfyui": True}))
+    exports.save(exports.models_of(tmp_path / "base", tmp_path / "run", ["unet"], lora=EVERY_LAYER))
+    assert not [key for key in load_file(tmp_path / "run/comfyui.safetensors") if "cond_proj" in key]
 
 
 def test_a_lokr_of_a_stacked_layer_that_comfyui_has_no_name_for_is_refused(tmp_path, pipeline_of):
-    models = exports.models_of(pipeline_of("lumina2"), tmp_path / "run", lora={"method": "lokr", "rank": 2})
-    with pytest.raises(UsageError, match=r"ComfyUI has no key for .*to_q"):
-        DiffusionExport(models)
+    refusal = refusal_of(pipeline_of("lumina2"), tmp_path, ["transformer"], lora={"method": "lokr", "rank": 2})
+    assert re.search(r"ComfyUI has no key for .*to_q", str(refusal))
+
+
+def test_a_layer_that_comfyui_skips_is_refused_unless_its_run_has_begun(tmp_path, pipeline_of):
+    base, parts = pipeline_of("sd3"), ["text_encoder"]
+    for sections in ({"lora": EVERY_LAYER}, {"export": {"comfyui": True}}):
+        assert "skips text_encoder.text_projection" in str(refusal_of(base, tmp_path, parts, **sections))
+
+    frozen = {"freeze": ["text_projection"]}
+    DiffusionExport(exports.models_of(base, tmp_path / "run", parts, lora=EVERY_LAYER, train=frozen)).rehearse()
+    (tmp_path / "run/checkpoints/step-1").mkdir(parents=True)
+    DiffusionExport(exports.models_of(base, tmp_path / "run", parts, lora=EVERY_LAYER)).rehearse()

@@ -1,15 +1,16 @@
 """What ComfyUI reads of each family, and a whole pipeline as the single files that it opens."""
 
 import math
+import re
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from zlaunch.errors import UsageError
+from zlaunch.errors import UsageError, some_of
 from zlaunch.export.result import Format, Result, save_result
-from zlaunch.models.original_keys import Fused, checkpoint_keys, original_keys
+from zlaunch.models.original_keys import DENOISER_PREFIX, Fused, checkpoint_keys, original_keys
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.models.stored import StoredModel
 from zlaunch.progress import Progress
@@ -18,6 +19,7 @@ from zlaunch.tensors.reader import TensorInfo, TensorStream, WeightLayout
 from zlaunch.tensors.writer import save_tensors
 
 _OPEN_CLIP_WIDTH = 1024  # ComfyUI knows SD 2 by it.
+_UNET_KEY = re.compile(rf"{DENOISER_PREFIX}(input_blocks|middle_block|output_blocks|time_embed|label_emb|out)\.")
 _NO_LAYER = r"(?!)"
 _EVERY_LAYER = r""
 
@@ -27,34 +29,49 @@ class Architecture(NamedTuple):
 
     modelspec: str  # its name in the ModelSpec metadata
     kohya: str  # and in kohya's
+    encoders: tuple[str, ...] = ("lora_te",)  # what a LoRA's keys begin with, for each text encoder in turn
     unnamed: str = _NO_LAYER  # a pattern of the denoiser's layers that ComfyUI does not know by diffusers' names
+    ignored: str = ""  # a `part.layer` that ComfyUI loads and does not run
+    has_lora: bool = True  # whether ComfyUI takes its LoRA
+    has_single_file: bool = True  # whether ComfyUI or diffusers is known to read its whole denoiser back
 
 
-_FLUX2 = Architecture("flux-2", "flux2", r"time_guidance_embed|\w+_stream_modulation")
+def _decoder(name: str) -> str:
+    return f"text_encoders.{name}.transformer.model"
+
+
+_CLIPS = ("lora_te1", "lora_te2")
+_FLUX2 = Architecture("flux-2", "flux2", unnamed=r"time_guidance_embed|\w+_stream_modulation")
+_SD2 = Architecture("stable-diffusion-v2", "sd_v2")
 _ARCHITECTURES = {
     "StableDiffusionPipeline": Architecture("stable-diffusion-v1", "sd_v1"),
-    "StableDiffusionXLPipeline": Architecture("stable-diffusion-xl-v1-base", "sdxl_base_v1-0"),
-    "StableDiffusion3Pipeline": Architecture("stable-diffusion-3", "sd3"),
-    "FluxPipeline": Architecture("flux-1-dev", "flux1"),
+    "StableDiffusionXLPipeline": Architecture("stable-diffusion-xl-v1-base", "sdxl_base_v1-0", _CLIPS),
+    "StableDiffusion3Pipeline": Architecture(
+        "stable-diffusion-3", "sd3", (*_CLIPS, "lora_te3"), ignored="text_encoder.text_projection"
+    ),
+    "FluxPipeline": Architecture("flux-1-dev", "flux1", ("lora_te1", "lora_te3")),
     "Flux2Pipeline": _FLUX2,
     "Flux2KleinPipeline": _FLUX2._replace(modelspec="flux-2-klein"),
-    "ChromaPipeline": Architecture("chroma", "chroma", r"distilled_guidance_layer"),
-    "Lumina2Pipeline": Architecture("lumina-2", "lumina2", _EVERY_LAYER),
+    "ChromaPipeline": Architecture("chroma", "chroma", ("lora_te1",), r"distilled_guidance_layer"),
+    "Lumina2Pipeline": Architecture("lumina-2", "lumina2", (_decoder("gemma2_2b"),), _EVERY_LAYER),
     "ZImagePipeline": Architecture("z-image", "z_image"),
-    "HiDreamImagePipeline": Architecture("hidream-i1", "hidream"),
-    "QwenImagePipeline": Architecture("qwen-image", "qwen_image"),
+    "HiDreamImagePipeline": Architecture("hidream-i1", "hidream", (*_CLIPS, "lora_te3", _decoder("llama"))),
+    "QwenImagePipeline": Architecture("qwen-image", "qwen_image", (_decoder("qwen25_7b"),)),
     "QwenImage21Pipeline": Architecture("qwen-image-2.1", "qwen_image21"),
     "Krea2Pipeline": Architecture("krea-2", "krea2"),
-    "AuraFlowPipeline": Architecture("auraflow", "auraflow"),
+    "AuraFlowPipeline": Architecture("auraflow", "auraflow", ("text_encoders.pile_t5xl.transformer",)),
     "ErnieImagePipeline": Architecture("ernie-image", "ernie_image"),
+    "PixArtSigmaPipeline": Architecture("pixart-sigma", "pixart_sigma", ("lora_te1",)),
+    "Ideogram4Pipeline": Architecture("ideogram-4", "ideogram4", unnamed=_EVERY_LAYER, has_single_file=False),
 }
 
 
-def architecture_of(base: PipelineFolder) -> Architecture | None:
-    """None if ComfyUI does not load this family."""
-    if _is_sd2(base):
-        return Architecture("stable-diffusion-v2", "sd_v2")
-    return _ARCHITECTURES.get(base.class_name)
+def architecture_of(base: PipelineFolder) -> Architecture:
+    """A family that has no row gets nothing for ComfyUI."""
+    if base.class_name == "StableDiffusionPipeline" and base.config("unet").cross_attention_dim == _OPEN_CLIP_WIDTH:
+        return _SD2
+    name = base.class_name.removesuffix("Pipeline").lower()
+    return _ARCHITECTURES.get(base.class_name, Architecture(name, name, has_lora=False, has_single_file=False))
 
 
 def denoiser_of(base: PipelineFolder) -> str:
@@ -99,8 +116,9 @@ def single_files(
 
     SD and SDXL are one checkpoint. Other families have a file for the denoiser, and one for each `trained` encoder.
     """
-    if not (architecture := architecture_of(base)):
-        raise UsageError(f"zlaunch knows no file of a {base.class_name} that ComfyUI loads. Do without it.")
+    architecture = architecture_of(base)
+    if not architecture.has_single_file:
+        raise _refusal(f"a {base.class_name}")
     spec = {**metadata, "modelspec.architecture": architecture.modelspec}
     if "unet" in base.parts:
         return {"": _checkpoint(base, spec)}
@@ -108,7 +126,7 @@ def single_files(
     for part in ["transformer", *(part for part in trained if part != "transformer")]:
         model = base.model(part, torch.float32)
         if not (keys := original_keys(base.parts[part][1], _layout_of(model))):
-            raise UsageError(f"zlaunch knows no file of the {part}, a {base.parts[part][1]}, that ComfyUI loads.")
+            raise _refusal(f"this {part} ({base.parts[part][1]})")
         if part == "transformer":
             files[""] = SingleFile("diffusion model for ComfyUI", {part: (model, keys)}, {}, spec)
         else:
@@ -128,20 +146,26 @@ def save_single_files(
 
 
 def _checkpoint(base: PipelineFolder, metadata: Mapping[str, str]) -> SingleFile:
+    if (vae := base.parts["vae"][1]) != "AutoencoderKL":
+        raise _refusal(f"a pipeline with this vae ({vae})")
     names = [name for name in ("unet", "vae", "text_encoder", "text_encoder_2") if name in base.parts]
     models = {name: base.model(name, torch.float32) for name in names}
-    keys = checkpoint_keys({name: _layout_of(model) for name, model in models.items()}, _is_sd2(base))
+    keys = checkpoint_keys({name: _layout_of(model) for name, model in models.items()}, architecture_of(base) is _SD2)
+    if homeless := [fused.keys[0] for key, fused in keys["unet"].items() if not _UNET_KEY.match(key)]:
+        raise _refusal(f"a unet with {some_of(homeless, 2)}")
     # A checkpoint has no scheduler's config. By convention, empty tensors mark the unusual objectives.
     scheduler = base.load("scheduler").config
-    marks = {"v_pred": scheduler.prediction_type == "v_prediction", "ztsnr": scheduler.get("rescale_betas_zero_snr")}
+    predicts_v = scheduler.get("prediction_type") == "v_prediction"
+    marks = {"v_pred": predicts_v, "ztsnr": scheduler.get("rescale_betas_zero_snr")}
     extras = {mark: torch.empty(0) for mark, applies in marks.items() if applies}
+    metadata = {**metadata, "modelspec.prediction_type": "v" if predicts_v else "epsilon"}
     return SingleFile("checkpoint for ComfyUI", {name: (models[name], keys[name]) for name in names}, extras, metadata)
 
 
 def _layout_of(model: StoredModel) -> WeightLayout:
     """The stored tensors by the model's names. One that is tied has its first name."""
     keys = {name: model.key_of(name) for name in model.shapes if model.aliases_of(name)[0] == name}
-    return {name: model.source.layout[key] for name, key in keys.items() if key}
+    return {name: TensorInfo(model.shapes[name], model.source.layout[key].dtype) for name, key in keys.items() if key}
 
 
 def _tokenizer_of(base: PipelineFolder, encoder: str) -> dict[str, torch.Tensor]:
@@ -154,5 +178,5 @@ def _tokenizer_of(base: PipelineFolder, encoder: str) -> dict[str, torch.Tensor]
     return {"spiece_model": torch.frombuffer(bytearray(file.read_bytes()), dtype=torch.uint8)}
 
 
-def _is_sd2(base: PipelineFolder) -> bool:
-    return base.class_name == "StableDiffusionPipeline" and base.config("unet").cross_attention_dim == _OPEN_CLIP_WIDTH
+def _refusal(what: str) -> UsageError:
+    return UsageError(f"zlaunch knows no single file of {what} that ComfyUI loads. Do without one.")

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from zlaunch.adapters.methods import ADAPTER, adapter_layers
 from zlaunch.errors import UsageError, some_of
-from zlaunch.export.comfyui import Architecture, denoiser_of
+from zlaunch.export.comfyui import architecture_of, denoiser_of
 from zlaunch.export.result import Format
 from zlaunch.models.original_keys import Change, Fused, original_keys
 from zlaunch.models.pipeline import PipelineFolder
@@ -29,7 +29,8 @@ _DOWN = "lora_A.weight"
 _UP = "lora_B.weight"
 _FACTOR = re.compile(r"(.+)\.(lora_[AB]\.weight|lokr_w[12](?:_[ab])?)")
 _SCALED = (_UP, "lokr_w1", "lokr_w1_a")  # A layer has one of these.
-_ENCODER_LAYER = re.compile(r"(?:^|\.)((?:layers|block)\.\d+\..+|text_projection)$")
+# Neither a text encoder's head nor an LCM's guidance layer runs in training, so an adapter on it stays zero.
+_NEVER_RUN = (".lm_head", "unet.time_embedding.cond_proj")
 
 
 class ComfyuiLora(Format):
@@ -38,26 +39,24 @@ class ComfyuiLora(Format):
     ComfyUI takes no alpha from a file's header, so each layer's scale is folded into one of its factors.
     """
 
-    kind = "LoRA for ComfyUI"
     is_folder = False
 
     def __init__(
         self,
         base: PipelineFolder,
         models: Mapping[str, StoredModel],
-        architecture: Architecture,
         adapter: WeightLayout,
         dtype: torch.dtype,
     ) -> None:
         self.metadata: dict[str, str] = {}
-        self._architecture = architecture
-        self._classes = {part: base.parts[part][1] for part in base.weight_names()}
+        self.architecture = architecture_of(base)
+        self.kind = "LoRA for ComfyUI" if self.architecture.has_lora else "LoRA in one file"
         self._scales = {
             f"{part}.{name}": layer.scaling[ADAPTER]
             for part, model in models.items()
             for name, layer in adapter_layers(model.module).items()
         }
-        _refuse([key for key in adapter if not _FACTOR.fullmatch(key)], "Leave them out of lora.targets.")
+        _refuse([key for key in adapter if not _FACTOR.fullmatch(key)], "Train a plain LoRA.")
         self._denoiser = denoiser_of(base)
         self._originals = self._under_original_keys(models[self._denoiser], any(_UP in key for key in adapter))
         shapes = {key: info.meta() for key, info in adapter.items()}
@@ -66,8 +65,8 @@ class ComfyuiLora(Format):
 
     def write(self, file: Path, values: TensorStream) -> None:
         metadata = self.metadata | {
-            "modelspec.architecture": f"{self._architecture.modelspec}/lora",
-            "ss_base_model_version": self._architecture.kohya,
+            "modelspec.architecture": f"{self.architecture.modelspec}/lora",
+            "ss_base_model_version": self.architecture.kohya,
         }
         save_tensors(file, self.layout, self._converted(dict(values)), math.inf, metadata)
 
@@ -78,7 +77,7 @@ class ComfyuiLora(Format):
         """
         prefix = f"{self._denoiser}."
         adapted = {layer.removeprefix(prefix) for layer in self._scales if layer.startswith(prefix)}
-        unnamed = {layer for layer in adapted if re.match(self._architecture.unnamed, layer)}
+        unnamed = {layer for layer in adapted if re.match(self.architecture.unnamed, layer)}
         if not unnamed:
             return {}
         weights = {f"{layer}.weight" for layer in (adapted if is_lora else unnamed)}
@@ -87,7 +86,7 @@ class ComfyuiLora(Format):
             key.removesuffix(".weight"): Fused(
                 {prefix + name.removesuffix(".weight"): info for name, info in fused.parts.items()}, fused.change
             )
-            for key, fused in (original_keys(self._classes[self._denoiser], layout) or {}).items()
+            for key, fused in (original_keys(type(denoiser.module).__name__, layout) or {}).items()
             if weights.intersection(fused.parts)
         }
         if not is_lora:
@@ -104,38 +103,26 @@ class ComfyuiLora(Format):
         for key, value in values.items():
             layer, factor = _FACTOR.findall(key)[0]
             layers[layer][factor] = value.float() * self._scales[layer] if factor in _SCALED else value
-        # A text encoder's head never runs, so an adapter on it stays zero.
-        layers = {layer: factors for layer, factors in layers.items() if not layer.endswith(".lm_head")}
+        layers = {layer: factors for layer, factors in layers.items() if not layer.endswith(_NEVER_RUN)}
         for key, fused in self._originals.items():
             factors = _joined(fused, {layer: layers.pop(layer) for layer in fused.parts if layer in layers})
             yield from ((f"diffusion_model.{key}.{factor}", value) for factor, value in factors.items())
         for layer, factors in layers.items():
-            if layer.startswith("transformer."):  # With no alpha, the scale is 1.
-                yield from ((f"{layer}.{factor}", value) for factor, value in factors.items())
-            else:
-                name = self._kohya_name(layer)
-                yield from ((f"{name}.{factor}", value) for factor, value in _as_kohya(factors).items())
+            name = self._name_of(layer)
+            if name.startswith("lora_"):
+                name, factors = name.replace(".", "_"), _as_kohya(factors)
+            yield from ((f"{name}.{factor}", value) for factor, value in factors.items())
 
-    def _kohya_name(self, layer: str) -> str:
+    def _name_of(self, layer: str) -> str:
+        """With dots also where kohya's keys have underscores."""
         part, _, name = layer.partition(".")
-        if part == "unet":
-            return f"lora_unet_{name.replace('.', '_')}"
-        if not (found := _ENCODER_LAYER.search(name)):
-            raise _refusal([layer], "Leave it out of lora.targets.")
-        name = found[1]
-        kind = self._classes[part]
-        is_alone = sum(other.startswith("text_encoder") for other in self._classes) == 1
-        if kind.startswith("CLIP"):
-            number = "" if is_alone else part.partition("encoder_")[2] or "1"
-            name = name if name == "text_projection" else f"text_model.encoder.{name}"
-        elif name.startswith("block."):  # T5 is the third, if there is a CLIP.
-            number = "1" if is_alone else "3"
-            name = f"encoder.{name}"
-        elif is_alone:
-            number = ""
-        else:  # HiDream's Llama has no name of kohya's.
-            return f"text_encoders.llama.transformer.model.{name}"
-        return f"lora_te{number}_{name.replace('.', '_')}"
+        if part == self._denoiser:
+            return f"lora_unet.{name}" if part == "unet" else layer
+        name = re.sub(r"^(text_model\.|model\.)?(language_model\.)?", "", name)
+        if name.startswith("encoder.layers."):  # transformers 5 dropped the `text_model` level of a CLIP.
+            name = f"text_model.{name}"
+        number = int(part.partition("encoder_")[2] or 1)
+        return f"{self.architecture.encoders[number - 1]}.{name}"
 
 
 def _joined(fused: Fused, adapters: Mapping[str, Factors]) -> Factors:
@@ -160,8 +147,4 @@ def _as_kohya(factors: Factors) -> Factors:
 
 def _refuse(layers: list[str], remedy: str) -> None:
     if layers:
-        raise _refusal(layers, remedy)
-
-
-def _refusal(layers: list[str], remedy: str) -> UsageError:
-    return UsageError(f"ComfyUI has no key for this adapter of {some_of(layers, 2)}. {remedy}", "lora")
+        raise UsageError(f"ComfyUI has no key for this adapter of {some_of(layers, 2)}. {remedy}", "lora")

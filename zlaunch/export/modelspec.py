@@ -15,12 +15,13 @@ def model_metadata(spec: Spec | None, step: int | None) -> dict[str, str]:
     if spec:
         name = name_of(Path(spec.output))
         side = spec.data.largest_resolution
-        trigger = spec.data.trigger
+        trigger = spec.data.trigger or spec.data.prompt
         metadata |= {
             "modelspec.title": f"{name}, step {step}" if step else name,
             "modelspec.resolution": side and f"{side}x{side}",
             "modelspec.trigger_phrase": trigger,
             "ss_output_name": name,
+            "ss_clip_skip": spec.model.clip_skip,
             "ss_sd_model_name": _public_name(spec.model.path),
             # UIs offer the most frequent tags as a LoRA's trigger words.
             "ss_tag_frequency": trigger and json.dumps({name: {trigger: 1}}),

@@ -349,6 +349,8 @@ _TABLES: dict[str, Table | Callable[[Collection[str]], Table]] = {
     "QwenImage21Transformer2DModel": Table([(r"img_mlp\.(gate_layer|proj)\.", "img_mlp.gate_up.")]),
     "HiDreamImageTransformer2DModel": _SAME,
     "ErnieImageTransformer2DModel": _SAME,
+    "PixArtTransformer2DModel": _SAME,  # ComfyUI converts these itself.
+    "Ideogram4Transformer2DModel": Table([(r"\.to_[qkv]\.", ".qkv."), (r"\.to_out\.0", ".o")]),
     "AutoencoderKL": _vae,
     "AutoencoderKLFlux2": _flux2_vae,
     "AutoencoderKLQwenImage": _wan_vae,

@@ -34,7 +34,7 @@ _TEXT_ENCODERS = ("text_encoder", "text_encoder_2", "text_encoder_3", "text_enco
 def name_of(path: Path) -> str:
     """The name of a run or a model, as the files that are named after it begin."""
     name = (path.resolve() if path.name in ("", "..") else path).name
-    return os.fsdecode(os.fsencode(name)[:_LONGEST_NAME])
+    return name.encode(errors="ignore")[:_LONGEST_NAME].decode(errors="ignore")  # A UI lists only whole characters.
 
 
 @dataclass(frozen=True)
@@ -49,13 +49,9 @@ class ResultPaths:
         return iter([self.model, self.merged, self.comfyui, *map(self.single_file, ("", *_TEXT_ENCODERS))])
 
     @property
-    def is_export(self) -> bool:
-        """Whether these are in the one folder of `zlaunch export`, and not in a run's."""
-        return self.model == self.comfyui.parent
-
-    @property
     def loras(self) -> Path:
-        return self.model if self.is_export else self.comfyui.with_name("loras")
+        """The folder of the LoRAs that are named after their run and step."""
+        return self.comfyui.with_name("loras")
 
     def single_file(self, text_encoder: str = "") -> Path:
         """The file of a whole diffusion model, or of one of its text encoders."""
@@ -117,7 +113,7 @@ class RunFolder:
 
     def kept_loras(self) -> dict[Path, int]:
         """Each LoRA that is kept under its run's name and its step, with that step."""
-        names = ((path, re.fullmatch(r".*-step-([0-9]+)(\.safetensors)?", path.name)) for path in self.loras.glob("*"))
+        names = ((path, re.fullmatch(r".*-step-([0-9]+)\.safetensors", path.name)) for path in self.loras.glob("*"))
         return {path: int(name[1]) for path, name in sorted(names) if name}
 
     def bookmark(self, tracker: str) -> Path:
@@ -299,9 +295,9 @@ class RunFolder:
             ) from None
 
 
-def lora_name(output: Path, step: int) -> str:
+def lora_file_name(output: Path, step: int) -> str:
     """The zeros make a UI's list run in the order of the steps."""
-    return f"{name_of(output)}-step-{step:06}"
+    return f"{name_of(output)}-step-{step:06}.safetensors"
 
 
 def export_command(run: RunFolder, step: int, spec: "Spec", *options: str) -> str:

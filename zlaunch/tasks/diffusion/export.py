@@ -17,10 +17,9 @@ from zlaunch.export.diffusers_lora import PipelineLora
 from zlaunch.export.modelspec import lora_metadata, model_metadata
 from zlaunch.export.pipeline import MergedPipeline, TrainedPipeline
 from zlaunch.export.result import SIDE_FILE_BYTES, Card, Exporter, Result, following, save_result
-from zlaunch.files import atomic_write, draft_of
 from zlaunch.models.component import trainable
 from zlaunch.progress import Progress
-from zlaunch.run.folder import ResultPaths, RunFolder, lora_name
+from zlaunch.run.folder import ResultPaths, RunFolder, lora_file_name
 from zlaunch.tasks.diffusion.base_lines import base_loading
 from zlaunch.tasks.diffusion.models import PipelineModels, pipeline_identity
 from zlaunch.tensors.reader import TensorStream, size_of
@@ -35,7 +34,6 @@ class DiffusionExport(Exporter):
         self._base = pipeline.family.base
         spec = pipeline.spec
         self._format: TrainedPipeline | PipelineLora
-        self._comfyui: ComfyuiLora | None = None
         self.bytes = self.snapshot_bytes = 0
         if not spec.lora:
             changed = {name: list(trainable(pipeline.models[name])) for name in pipeline.trained}
@@ -47,10 +45,9 @@ class DiffusionExport(Exporter):
         precision = "fp32" if spec.export.merge or spec.export.dtype == "auto" else spec.export.dtype
         lines = base_loading(spec.model, self._base)
         self._format = PipelineLora(self._base, pipeline.stored, spec.lora, precision, lines)
-        if architecture := architecture_of(self._base):
-            dtype = torch.bfloat16 if spec.export.dtype == "bf16" else torch.float16
-            self._comfyui = ComfyuiLora(self._base, pipeline.stored, architecture, self._format.layout, dtype)
-        self.kept_bytes = size_of((self._comfyui or self._format).layout)
+        dtype = torch.bfloat16 if spec.export.dtype == "bf16" else torch.float16
+        self._one_file = ComfyuiLora(self._base, pipeline.stored, self._format.layout, dtype)
+        self.kept_bytes = size_of(self._one_file.layout)
         self.snapshot_bytes = size_of(self._format.layout) + self.kept_bytes
         self.bytes = self.snapshot_bytes + self.kept_bytes
         if spec.export.merge:
@@ -67,7 +64,7 @@ class DiffusionExport(Exporter):
     ) -> list[Result]:
         progress.stage(f"Saving and verifying {places.model}")
         spec = self._pipeline.spec
-        metadata = {"pipeline_tag": "text-to-image", "instance_prompt": spec.data.prompt or None}
+        metadata = {"pipeline_tag": "text-to-image", "instance_prompt": spec.data.trigger or spec.data.prompt}
         card = Card(spec.model.path, facts, metadata, self._pipeline.family.name)
         step = facts["outcome"].get("exported_step") or facts["outcome"]["steps"]
         if not isinstance(self._format, PipelineLora):
@@ -77,11 +74,10 @@ class DiffusionExport(Exporter):
         values = self._format.collect(trained).items()
         results = [save_result(self._format, values, places.model, card)]
         with following(results[0]):
-            if self._comfyui:
-                results.append(self._save_for_comfyui(values, places, step))
-                if not places.is_export:
-                    with staged(places.comfyui, is_folder=False) as draft:
-                        shutil.copyfile(results[-1].path, draft)
+            results.append(self._save_named(values, places, step))
+            if self._one_file.architecture.has_lora:
+                with staged(places.comfyui, is_folder=False) as draft:
+                    shutil.copyfile(results[-1].path, draft)
             if spec.export.merge:
                 progress.stage(f"Merging into {places.merged}")
                 models = self._pipeline.stored | read_diffusers_lora(self._base, places.model)
@@ -91,19 +87,12 @@ class DiffusionExport(Exporter):
         return results
 
     def keep(self, trained: TensorStream, places: ResultPaths, step: int) -> None:
-        """Saves the LoRA under the run's name and the step. Where ComfyUI lacks the family, it is diffusers' folder."""
         assert isinstance(self._format, PipelineLora)
-        values = self._format.collect(trained).items()
-        if self._comfyui:
-            self._save_for_comfyui(values, places, step)
-            return
-        final = places.loras / lora_name(Path(self._pipeline.spec.output), step)
-        with atomic_write(final, draft_of(final)) as draft:
-            draft.mkdir(parents=True)
-            self._format.write(draft, values)
+        self._save_named(self._format.collect(trained).items(), places, step)
 
     def rehearse(self) -> None:
         """Saves an untrained LoRA, so that one which the stock loader would not take costs no training."""
+        self._check_comfyui_runs_what_trains()
         if isinstance(self._format, PipelineLora):
             with tempfile.TemporaryDirectory() as scratch:
                 try:
@@ -118,8 +107,17 @@ class DiffusionExport(Exporter):
             values = self._format.collect(trained).items()
             with staged(run.sample_folder(step)) as folder:
                 self._format.write(folder, values)
-            if step and self._comfyui:
-                self._save_for_comfyui(values, run.results, step)
+            if step:
+                self._save_named(values, run.results, step)
+
+    def _check_comfyui_runs_what_trains(self) -> None:
+        """A run that has a checkpoint goes on, since what trains in it can't change."""
+        spec = self._pipeline.spec
+        if (spec.lora or spec.export.comfyui) and not RunFolder(Path(spec.output)).saved_steps():
+            ignored = architecture_of(self._base).ignored
+            if ignored and any(name.startswith(ignored) for name in trainable(nn.ModuleDict(self._pipeline.models))):
+                remedy = f"Add {ignored.partition('.')[2]}, so that it does not train."
+                raise UsageError(f"ComfyUI skips {ignored}, and would lose what it learns. {remedy}", "train.freeze")
 
     def _make_room_for(self, whole: TrainedPipeline) -> None:
         """Counts a whole result, and its single files. Whatever ComfyUI could not load is refused."""
@@ -137,11 +135,10 @@ class DiffusionExport(Exporter):
             return []
         return save_single_files(folder, self._pipeline.trained, places, model_metadata(spec, step), progress)
 
-    def _save_for_comfyui(self, values: TensorStream, places: ResultPaths, step: int) -> Result:
-        assert self._comfyui
+    def _save_named(self, values: TensorStream, places: ResultPaths, step: int) -> Result:
         spec = self._pipeline.spec
-        final = places.loras / f"{lora_name(Path(spec.output), step)}.safetensors"
+        final = places.loras / lora_file_name(Path(spec.output), step)
         final.parent.mkdir(exist_ok=True)
         final.unlink(missing_ok=True)  # A step may have a checkpoint, samples and the result.
-        self._comfyui.metadata = lora_metadata(spec, step)
-        return save_result(self._comfyui, values, final)
+        self._one_file.metadata = lora_metadata(spec, step)
+        return save_result(self._one_file, values, final)
