@@ -15,6 +15,7 @@ from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.run.folder import RunFolder
 
 ATTENTION = "transformer.transformer_blocks.0.attn"
+T5_QUERY = "text_encoder_2.encoder.block.0.layer.0.SelfAttention.q"
 QKV = [f"{ATTENTION}.to_{letter}" for letter in "qkv"]
 
 
@@ -45,13 +46,13 @@ def save_kohyas(file, stem, shape, rank=4, alpha=0.5, **others):
         ("flux", QKV[0], QKV[:1]),  # The stock loader drops this alpha.
         ("flux", "lycoris_transformer_blocks_0_attn_to_q", QKV[:1]),
         ("flux", "lora_unet_double_blocks_0_img_attn_qkv", QKV),
-        ("flux", "lora_te3_encoder_block_0_layer_0_SelfAttention_q", ["text_encoder_2.encoder.block.0.layer.0.SelfAttention.q"]),
+        ("flux", "lora_te3_encoder_block_0_layer_0_SelfAttention_q", [T5_QUERY]),
         ("sd", "lora_unet_input_blocks_1_0_in_layers_2", ["unet.down_blocks.0.resnets.0.conv1"]),
         sweep("chroma", "diffusion_model.double_blocks.0.img_attn.qkv", QKV),
         sweep("sd3", "lora_unet_joint_blocks_0_x_block_attn_qkv", QKV),
         sweep("sd3", "lora_transformer_transformer_blocks_0_attn_to_q", QKV[:1]),
     ],
-)  # fmt: skip
+)
 def test_other_tools_keys_give_the_update_that_they_mean(tmp_path, pipeline_of, family, stem, layers):
     base, file = pipeline_of(family), tmp_path / "style.safetensors"
     parts = torch.nn.ModuleDict({part: PipelineFolder(base).weightless(part) for part in [layers[0].split(".")[0]]})
@@ -95,7 +96,10 @@ def test_a_file_that_would_be_read_in_part_is_refused(tmp_path, pipeline_of):
         ("sd", {"conv_rank": 3, "conv_alpha": 1}),
         sweep("sdxl", {"method": "lokr", "conv_rank": 1}),
         *(sweep(family, {"targets": ["all-linear"]}) for family in pipelines.WITH_LORA),
-        *(sweep(family, {"method": "lokr", "targets": ["to_out.0", "re:q(_proj)?$"]}) for family in ("flux", "z_image")),
+        *(
+            sweep(family, {"method": "lokr", "targets": ["to_out.0", "re:q(_proj)?$"]})
+            for family in ("flux", "z_image")
+        ),
     ],
 )
 def test_the_comfyui_file_starts_a_run_with_the_same_updates(tmp_path, pipeline_of, images, family, keys):

@@ -11,6 +11,7 @@ import peft
 import pytest
 import yaml
 
+from tests.adapters.test_training_adapter import save_adapter
 from tests.support import full_size, jobs, launchers, oracle, pipelines, remote_code, tiny, vision
 from tests.support.rescue import exported
 from tests.support.sweeps import sweep
@@ -151,6 +152,17 @@ def test_the_miniature_gets_the_extreme_images_and_late_targets(tmp_path):
     assert spec["lora"]["targets"] == ["single_transformer_blocks.0.proj_out"]
     assert [row["text"] for row in data["train"][:2]] == [[listed[20][1]], [listed[21][1]]]
     assert (len(data["train"]), len(data["class"])) == (12, 2)
+
+
+def test_the_miniature_goes_without_sample_sizes_and_a_training_adapter(tmp_path, pipeline_of, images):
+    base, file = pipeline_of("flux"), tmp_path / "adapter.safetensors"
+    save_adapter(file, pipelines.load(base).transformer)
+    samples = {"size": "1024x1024", "prompts": [{"prompt": "a hen", "size": "832x1216"}]}
+    model = {"training_adapter": str(file)}
+    spec, _ = miniature(pipelines.write_spec(tmp_path, base, images, eval=samples, model_keys=model))
+
+    assert (spec["eval"].get("size"), spec["eval"]["prompts"][0].get("size")) == (None, None)
+    assert not spec["model"].get("training_adapter")
 
 
 def test_the_adapter_of_lora_init_is_checked_and_gives_its_shape(tmp_path, llama, data):

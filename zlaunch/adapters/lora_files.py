@@ -71,7 +71,7 @@ def add_lora_file(pipeline: Any, file: Path) -> bool:
     if unknown and (is_lokr or any(key.endswith(".alpha") for key in own_keys)):  # FLUX's loader would drop those.
         raise ValueError(f"it has no layer for {some_of(unknown, 2)}")
     if unknown:
-        loadable = lora_loadable_parts(type(pipeline))
+        loadable = stock_parts(type(pipeline), parts)
         known = [key for spelt in list(named) if places[spelt][0] in loadable for key in named.pop(spelt).values()]
         pipeline.load_lora_weights(source.read_all([*known, *unknown]), adapter_name=ADAPTER)
 
@@ -86,6 +86,12 @@ def add_lora_file(pipeline: Any, file: Path) -> bool:
     for part, found in layers.items():
         (_add_lokr if is_lokr else _add_lora)(parts[part], found)
     return not unknown
+
+
+def stock_parts(pipeline_class: type, parts: Mapping[str, nn.Module]) -> list[str]:
+    """The parts that `load_lora_weights` reaches. It takes a text encoder for a CLIP, even Chroma's T5."""
+    listed = (name for name in lora_loadable_parts(pipeline_class) if name in parts)
+    return [name for name in listed if name in DENOISERS or type(parts[name]).__name__.startswith("CLIP")]
 
 
 def is_lokr_file(layout: Mapping[str, TensorInfo]) -> bool:

@@ -9,10 +9,17 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from zlaunch.adapters.lora_files import DENOISERS, LOADER_ERRORS, LORA_SETTINGS, add_lora_file, is_lokr_file, unused_alphas
+from zlaunch.adapters.lora_files import (
+    DENOISERS,
+    LOADER_ERRORS,
+    LORA_SETTINGS,
+    add_lora_file,
+    is_lokr_file,
+    stock_parts,
+    unused_alphas,
+)
 from zlaunch.adapters.methods import ADAPTER, adapter_layers, is_adapter_tensor, method_of
 from zlaunch.adapters.saved import ADAPTER_FILE, PEFT_PREFIX, name_in_base
-from zlaunch.compat.huggingface import lora_loadable_parts
 from zlaunch.errors import some_of
 from zlaunch.export.peft import PeftFormat
 from zlaunch.export.result import STOCK_LOADER, Format
@@ -41,7 +48,9 @@ class DiffusersLoraFormat(Format):
         self._metadata = metadata | {LORA_SETTINGS: json.dumps(flat)} if settings else metadata
 
     def write(self, folder: Path, values: TensorStream) -> None:
-        save_tensors(folder / LORA_FILE, self.layout, values, math.inf, self._metadata, verbatim=unused_alphas(self.layout))
+        save_tensors(
+            folder / LORA_FILE, self.layout, values, math.inf, self._metadata, verbatim=unused_alphas(self.layout)
+        )
 
     def loading(self, path: Path) -> list[str]:
         if is_lokr_file(self.layout):  # Few pipelines take one, and every denoiser does.
@@ -111,17 +120,17 @@ class PipelineLora(Format):
         self._base = base
         self._models = models
         self._base_loading = base_loading
-        self._is_lokr = lora.method == "lokr"
-        layers = {part: adapter_layers(model.module) for part, model in models.items()}
+        modules = {part: model.module for part, model in models.items()}
+        layers = {part: adapter_layers(module) for part, module in modules.items()}
         method = method_of(lora)
         settings = {part: method.saved_settings(lora, layers[part]) for part in models if layers[part]}
-        self._scales = _scales({part: model.module for part, model in models.items()})
+        self._scales = _scales(modules)
         self.layout = {
             _key(part, name): TensorInfo(tuple(parameter.shape), PRECISIONS[precision])
             for part in settings
             for name, parameter in trainable(models[part].module).items()
         }
-        loadable = DENOISERS if self._is_lokr else lora_loadable_parts(base.pipeline_class)
+        loadable = DENOISERS if lora.method == "lokr" else stock_parts(base.pipeline_class, modules)
         self._apart = [part for part in settings if part not in loadable]
         self._files: dict[Path, Format] = {}
         if in_file := {part: config for part, config in settings.items() if part not in self._apart}:

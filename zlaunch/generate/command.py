@@ -3,7 +3,7 @@
 import json
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -30,6 +30,8 @@ _IMAGE_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP
 _MAY_BE_DISTILLED = "This model may be a distilled one, such as a Turbo. If so, give --steps and --guidance."
 _PROMPT_COLUMNS = ("prompt", "text")  # A .txt file's lines come as `text`.
 _UNREAD_COLUMNS = ("text_pair", "image", "images")  # Without them, an answer would be to another question.
+_IMAGE_COLUMNS = ("negative", "negative_prompt", "size")
+_SIZE = re.compile(r"\s*([1-9][0-9]{0,3})\s*[xX*\u00d7]\s*([1-9][0-9]{0,3})\s*")
 _HEADER = Header(lambda names: any(folded(name) in _PROMPT_COLUMNS for name in names), "Name one `prompt`.", True)
 
 
@@ -54,8 +56,7 @@ class _Asked(NamedTuple):
     prompt: str
     system: str | None
     where: str = ""  # in the file of prompts
-    negative: str | None = None
-    size: str | None = None
+    cells: Mapping[str, Any] = {}  # all of its row
 
 
 def run_sample(path: Path, request: Request, options: ExportOptions, out: TextIO, notes: TextIO) -> None:
@@ -70,27 +71,21 @@ def run_sample(path: Path, request: Request, options: ExportOptions, out: TextIO
 
 def _asked(request: Request) -> list[_Asked]:
     if not request.prompts:
-        return (
-            []
-            if request.prompt is None
-            else [_Asked(request.prompt, request.system, "", request.negative, request.size)]
-        )
+        return [] if request.prompt is None else [_Asked(request.prompt, request.system)]
     if not paths.exists(str(request.prompts)) or not request.prompts.is_file():
         raise UsageError(f"--prompts: there is no file {request.prompts}.")
     asked = []
     for where, row in read_file(request.prompts, _HEADER):
         cells = {folded(name): value for name, value in row.items()} if isinstance(row, dict) else {}
         try:
-            names = (*_PROMPT_COLUMNS, "system", "negative", "negative_prompt", "size")
-            prompt, text, system, negative, negative_prompt, size = (text_of(cells.get(name), name) for name in names)
+            prompt, text, system = (text_of(cells.get(name), name) for name in (*_PROMPT_COLUMNS, "system"))
         except BadRow as error:
             raise UsageError(f"{where}: {error}") from None
         if not (prompt or text).strip():
             raise UsageError(f"{where}: this row has no `prompt`. Add one.")
         if unread := [name for name in _UNREAD_COLUMNS if not is_empty(cells.get(name))]:
             raise UsageError(f"{where}: --prompts can't pass on `{unread[0]}`. Give the file to `zlaunch eval`.")
-        negatives = negative or negative_prompt or request.negative
-        asked.append(_Asked(prompt or text, system or request.system, where, negatives, size or request.size))
+        asked.append(_Asked(prompt or text, system or request.system, where, cells))
     if not asked:
         raise UsageError(f"{request.prompts} has no prompts. Write one on each line.")
     return asked
@@ -109,14 +104,14 @@ def _draw(
         raise UsageError("--out names one image, and there are several prompts. Remove it, for sample-N.png.")
     if request.out and request.out.suffix.lower() not in _IMAGE_FORMATS:
         raise UsageError(f"--out is for an image here, so its name must end in one of {', '.join(_IMAGE_FORMATS)}.")
-    asked = [one._replace(size=_checked_size(one.size, one.where or "--size")) for one in asked]
+    settings = [_negative_and_size(one, request) for one in asked]
     with _progress_on(notes) as progress:
-        pipeline = images.load_pipeline(result, options, progress)
-    for one in asked:
+        pipeline = images.load_pipeline(result, options, progress, [size for _, size in settings if size])
+    for one, (negative, size) in zip(asked, settings, strict=True):
         with _progress_on(notes) as progress:
             progress.stage("Drawing")
             image = images.generate_image(
-                pipeline, result, one.prompt, request.seed, request.steps, request.guidance, one.negative, one.size
+                pipeline, result, one.prompt, request.seed, request.steps, request.guidance, negative, size
             )
         file = request.out or first_free(lambda number: Path(f"sample-{number}.png"))
         with _writing(file), file.open("wb" if request.out else "xb") as opened:
@@ -126,12 +121,18 @@ def _draw(
         _say(_MAY_BE_DISTILLED, notes)
 
 
-def _checked_size(size: str | None, where: str) -> str | None:
-    if size is None:
-        return None
-    if not (found := re.fullmatch(r"\s*([1-9][0-9]{0,3})\s*[xX*\u00d7]\s*([1-9][0-9]{0,3})\s*", size)):
+def _negative_and_size(asked: _Asked, request: Request) -> tuple[str | None, tuple[int, int] | None]:
+    """A row's own, or else the command's."""
+    try:
+        negative, negative_prompt, own_size = (text_of(asked.cells.get(name), name) for name in _IMAGE_COLUMNS)
+    except BadRow as error:
+        raise UsageError(f"{asked.where}: {error}") from None
+    size = own_size or request.size
+    found = _SIZE.fullmatch(size or "")
+    if size and not found:
+        where = asked.where if own_size else "--size"
         raise UsageError(f"{where}: {size[:40]} is no size. Give the width and the height, such as 832x1216.")
-    return "x".join(found.groups())
+    return negative or negative_prompt or request.negative, (int(found[1]), int(found[2])) if found else None
 
 
 def _answer(

@@ -1,11 +1,12 @@
 """Generates an image from a pipeline or its LoRA, with the settings of its run's samples."""
 
 import inspect
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import torch
-from diffusers import AutoModel, DiffusionPipeline
+from diffusers import AutoModel
 from huggingface_hub.repocard import metadata_load
 from peft import PeftModel
 from PIL.Image import Image
@@ -13,11 +14,11 @@ from PIL.Image import Image
 from zlaunch.adapters.lora_files import LOADER_ERRORS, add_lora_file
 from zlaunch.adapters.methods import is_adapter_tensor
 from zlaunch.adapters.saved import ADAPTER_FILE
+from zlaunch.data.images.decode import Size
 from zlaunch.errors import UsageError, in_one_line
 from zlaunch.generate.result import LoadableResult, explain_loader_errors
-from zlaunch.models.download import fetch_weights
+from zlaunch.models.bases import fetch_parts, fetch_pipeline
 from zlaunch.models.pipeline import PipelineFolder
-from zlaunch.models.single_file import fetch_pipeline
 from zlaunch.progress import Progress
 from zlaunch.rescue import ExportOptions
 from zlaunch.rescue.base import base_of, require_base
@@ -32,8 +33,15 @@ from zlaunch.tensors.reader import LORA_FILE
 FILL = 0.8  # of a GPU's free memory, the most that a part's weights may take
 
 
-def load_pipeline(result: LoadableResult, options: ExportOptions, progress: Progress) -> Any:
+def load_pipeline(
+    result: LoadableResult, options: ExportOptions, progress: Progress, sizes: Collection[Size] = ()
+) -> Any:
+    """It first refuses any of `sizes` that the pipeline would not draw."""
     base = PipelineFolder(result.folder) if result.kind == "pipeline" else _fetched_base(result, options, progress)
+    if sizes and base.class_name in FAMILIES:
+        family = FAMILIES[base.class_name](base, Spec(task="diffusion", output="."))
+        for size in sizes:
+            check_size(size, family)
     denoiser = "unet" if "unet" in base.parts else "transformer"
     on_gpu = torch.cuda.is_available()
     dtype = torch.float32
@@ -44,13 +52,7 @@ def load_pipeline(result: LoadableResult, options: ExportOptions, progress: Prog
         parts = {}
         if result.kind == "part":
             parts[denoiser] = AutoModel.from_pretrained(str(result.folder), torch_dtype=dtype)
-        pipeline = DiffusionPipeline.from_pretrained(
-            base.folder,
-            torch_dtype=dtype,
-            variant=_variant(base.folder / denoiser),
-            trust_remote_code=options.trust_remote_code,
-            **parts,
-        )
+        pipeline = base.with_weights(dtype, trust_remote_code=options.trust_remote_code, **parts)
     if result.kind == "LoRA":
         _add_lora(pipeline, result, denoiser)
     if on_gpu:
@@ -67,17 +69,14 @@ def generate_image(
     steps: int | None = None,
     guidance: float | None = None,
     negative: str | None = None,
-    size: str | None = None,
+    size: Size | None = None,
 ) -> Image:
     """What is None is as in the samples of the result's run, or else as the model has it."""
     family = FAMILIES.get(type(pipeline).__name__)
     known = inspect.signature(pipeline.__call__).parameters
     spec = result.record.parsed_spec if family and result.record else None
-    sides = parsed_size(size)
+    sides = size
     options: dict[str, Any] = {}
-    if family and sides:
-        base = PipelineFolder(Path(pipeline.name_or_path))
-        check_size(sides, family(base, Spec(task="diffusion", output=".")))
     if family and spec:
         side = spec.data.largest_resolution
         sides = sides or parsed_size(spec.eval.size) or ((side, side) if side else None)
@@ -102,7 +101,10 @@ def generate_image(
         negative = spec.eval.negative if spec and negative is None else negative
         options |= _negative_arguments(pipeline, negative, options.get("max_sequence_length"))
     options = {name: value for name, value in options.items() if name in known and value is not None}
-    return pipeline(prompt=prompt, generator=torch.Generator().manual_seed(seed), **options).images[0]
+    image = pipeline(prompt=prompt, generator=torch.Generator().manual_seed(seed), **options).images[0]
+    if size and image.size != size:  # The sizes of a pipeline that has no family are not known beforehand.
+        raise UsageError(f"{type(pipeline).__name__} draws {image.width}x{image.height} instead. Give another size.")
+    return image
 
 
 def _offload(pipeline: Any) -> None:
@@ -181,7 +183,7 @@ def _fetched_base(result: LoadableResult, options: ExportOptions, progress: Prog
     folder = fetch_pipeline(base, progress)
     if not (folder / "model_index.json").exists():
         raise UsageError(f"{base.path} has no model_index.json. Give a diffusers pipeline with --base.")
-    fetch_weights(base, folder, progress, PipelineFolder(folder).weight_names())
+    fetch_parts(base, PipelineFolder(folder), progress)
     return PipelineFolder(folder)
 
 
@@ -194,10 +196,3 @@ def _named_base(result: LoadableResult, options: ExportOptions) -> ModelSpec | N
     if isinstance(name, str) and name:
         return ModelSpec(path=name)
     return base_of(result.tensors, options) if result.tensors else None
-
-
-def _variant(folder: Path) -> str | None:
-    """The variant to load where there are no plain weights. A pipeline is often downloaded in 16 bits alone."""
-    files = [path for path in folder.glob("diffusion_pytorch_model*") if path.suffix != ".json"]
-    variants = [path.name.split(".")[1:-1] for path in files]
-    return min(variants)[0].partition("-")[0] if variants and all(variants) else None

@@ -45,7 +45,7 @@ LINE_WIDTH = 100
 _LISTED = (
     "data.resolution", "data.prior.count", "lora.targets", "lora.also_train", "train.batch_size", "train.warmup_steps",
     "train.gradient_checkpointing", "zero.resident", "eval.inference_steps", "train.batch_tokens",
-    "train.warmup_ratio", "train.freeze",
+    "train.warmup_ratio", "train.freeze", "eval.size",
 )  # fmt: skip
 
 Launch = Callable[..., None]
@@ -227,6 +227,8 @@ def _gaps(asked: Spec, resolved: Spec, miniature: Miniature, stored: StoredQuant
         yield f"{plural(int(launch.processes), 'rank')} on a machine: it ran on {RANKS}."
     if asked.lora and asked.lora.init:
         yield f"The values in {asked.lora.init} (lora.init). A new LoRA of its shape trained in their place."
+    if asked.model.training_adapter:
+        yield f"{asked.model.training_adapter} (model.training_adapter), which does not fit a miniature."
     if asked.checkpoint.every == "never":
         yield "Checkpoints and resuming, since checkpoint.every is never."
     if not miniature.spec.data.eval:

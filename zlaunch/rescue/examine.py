@@ -165,7 +165,8 @@ def _examine_pipeline(folder: Path) -> Inspection:
     try:
         index = json.loads((folder / "model_index.json").read_bytes())
         inspection.what += f" ({index['_class_name']})"
-        names = [name for name, entry in index.items() if name.isidentifier() and isinstance(entry, list) and entry[0]]
+        lists = {name: entry for name, entry in index.items() if name.isidentifier() and isinstance(entry, list)}
+        names = [name for name, entry in lists.items() if isinstance(entry[0], str)]  # A list of numbers is a setting.
     except (ValueError, KeyError, TypeError, IndexError):
         return replace(inspection, problems=["model_index.json is garbled. Copy in its base model's."])
     inspection.problems += [f"{name} is missing." for name in names if name[0] != "_" and not (folder / name).is_dir()]

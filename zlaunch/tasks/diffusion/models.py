@@ -19,8 +19,8 @@ from zlaunch.run.metrics import NEGATIVE_PROMPT
 from zlaunch.spec import Spec
 from zlaunch.tasks.diffusion.dataset import ImageExample
 from zlaunch.tasks.diffusion.encoders import EncoderOutputs, TextEmbeddings
-from zlaunch.tasks.diffusion.family import VAE, Family, PromptArguments, SamplerSettings
-from zlaunch.tasks.diffusion.samples import SampleRequest, why_negative_is_ignored
+from zlaunch.tasks.diffusion.family import VAE, Family, PromptArguments
+from zlaunch.tasks.diffusion.samples import SampleRequest
 from zlaunch.tasks.diffusion.training_adapter import TrainingAdapter
 from zlaunch.tensors.reader import PRECISIONS
 
@@ -94,7 +94,7 @@ class PipelineModels:
         negatives = self._prompt_arguments([negative], cached[1:], device)
         known = inspect.signature(pipeline.__call__).parameters
         side = self.spec.data.largest_resolution or family.default_resolution
-        steps, guidance = self._sampler()
+        steps, guidance = self.spec.eval.inference_steps or 1, self.spec.eval.guidance or 0.0
         with self.training_adapter.off():
             image: Image = pipeline(
                 **self._prompt_arguments([prompt], cached[:1], device),
@@ -103,20 +103,12 @@ class PipelineModels:
                 **family.pipeline_options(),
                 generator=torch.Generator().manual_seed(seed),
             ).images[0]
-        if request.negative and not self.why_negative_is_ignored():
-            image.info[NEGATIVE_PROMPT] = request.negative
+        image.info[NEGATIVE_PROMPT] = request.negative
         return image
 
     def captions(self, request: SampleRequest) -> tuple[str, str]:
         """What the text encoders read for a sample."""
         return request.prompt, self.family.as_negative(request.negative)
-
-    def why_negative_is_ignored(self) -> str | None:
-        return why_negative_is_ignored(self._stock_pipeline(), self.family.guidance_argument, self._sampler().guidance)
-
-    def _sampler(self) -> SamplerSettings:
-        given = self.spec.eval
-        return SamplerSettings(given.inference_steps or 1, given.guidance or 0.0)
 
     def _stock_pipeline(self) -> Any:
         base = self.family.base

@@ -38,7 +38,7 @@ def parsed_size(text: str | None) -> Size | None:
     return width, height
 
 
-def check_sizes(spec: Spec, family: Family) -> None:
+def check_samples(spec: Spec, family: Family) -> None:
     """Refuses a size that the stock pipeline would not draw, and a negative prompt that it would not read."""
     given = spec.eval
     entries = [entry for entry in given.prompts if not isinstance(entry, str)]

@@ -36,7 +36,7 @@ from zlaunch.tasks.diffusion.family import VAE, Family
 from zlaunch.tasks.diffusion.initial_lora import build_models, read_initial_lora, with_parts_of
 from zlaunch.tasks.diffusion.models import CachedOutputs, PipelineModels
 from zlaunch.tasks.diffusion.quantization import quantized
-from zlaunch.tasks.diffusion.samples import check_sizes, sample_requests
+from zlaunch.tasks.diffusion.samples import check_samples, sample_requests
 from zlaunch.tasks.diffusion.training_adapter import find_training_adapter, read_training_adapter
 from zlaunch.tasks.quantization import description
 from zlaunch.tensors.reader import TensorStream, known_shapes
@@ -57,7 +57,7 @@ class Diffusion(Task):
         """
         family = family_of(PipelineFolder(fetch_pipeline(spec.model, progress)), spec)
         check_sampling(spec, family, progress)
-        check_sizes(spec, family)
+        check_samples(spec, family)
         if not (spec.lora and spec.lora.init):  # Otherwise that LoRA decides what trains.
             with_family_defaults(spec, family)  # It refuses before the long download.
         found = find_images(spec, progress, subsample)
@@ -171,9 +171,6 @@ class Diffusion(Task):
         if self._caches and (shortfall := self._precompute.shortfall()):
             raise UsageError(f"{shortfall} Make room, or set it to false.", "data.cache")
         self.exporter.rehearse()
-        has_negative = any(request.negative for request in sample_requests(self.spec))
-        if has_negative and (cause := self._pipeline.why_negative_is_ignored()):
-            self._progress.note(f"The samples are drawn without their negative prompts: {cause}.")
         for name, stored in self._pipeline.stored.items():
             if stored.unused:
                 self._progress.note(f"The {name} stores weights that it does not use: {some_of(stored.unused, 3)}.")
