@@ -16,11 +16,10 @@ from zlaunch.job.plan import Planner
 
 MODELS = {"FLUX.1-dev": "flux", "Qwen-Image": "qwen_image", "FLUX.2 klein 9B": "flux2", "FLUX.2-dev": "flux2_dev"}
 KLEIN_9B = {"num_layers": 8, "num_single_layers": 24, "num_attention_heads": 32, "joint_attention_dim": 12288}
-QWEN3_8B = full_size.QWEN3_4B | {"hidden_size": 4096, "intermediate_size": 12288, "tie_word_embeddings": False}
 LORA, FP8, NF4 = "lora.rank=16", "model.quantize=fp8", "model.quantize=nf4"
 JOBS = [
     *(("FLUX.1-dev", "1x24GB", [LORA, *more]) for more in ([], [FP8], [NF4])),
-    *(("Qwen-Image", "1x24GB", [LORA, *more]) for more in ([FP8], [NF4])),
+    *(("Qwen-Image", "1x24GB", [LORA, *more]) for more in ([FP8], [NF4], ["zero.offload=all"])),
     *(("FLUX.2 klein 9B", "1x24GB", [LORA, *more]) for more in ([], [FP8], [NF4])),
     *(("FLUX.2-dev", "8x80GB", more) for more in ([], ["train.optimizer=adamw_8bit"], ["zero.offload=optimizer"])),
 ]
@@ -31,7 +30,7 @@ def save_configs(folder: Path, name: str) -> Path:
     if name == "FLUX.2 klein 9B":  # That was the 4B.
         config = folder / "transformer/config.json"
         config.write_text(json.dumps(json.loads(config.read_bytes()) | KLEIN_9B))
-        Qwen3Config(**QWEN3_8B).save_pretrained(folder / "text_encoder")
+        Qwen3Config(**full_size.QWEN3_8B).save_pretrained(folder / "text_encoder")
     return folder
 
 
