@@ -388,14 +388,16 @@ def test_diffusers_alone_loads_a_variant_with_a_vae_from_a_file(tmp_path, pipeli
 
 @pytest.fixture
 def assembled(tmp_path, pipeline_of):
-    """Alice's `model`, of a transformer in scaled fp8 and a VAE, and the pipeline that it stands for."""
+    """Alice's `model`, with a transformer and a T5 in scaled fp8, and the pipeline that it stands for."""
     (project := tmp_path / "alice").mkdir()
     pipeline = other("flux")
-    stored, meant = scaled_fp8(original(pipeline.transformer))
-    file = saved({PREFIX + key: value for key, value in stored.items()}, project / "flux.safetensors")
+    t5 = original(pipeline.text_encoder_2, "text_encoders.t5xxl.transformer.")
+    stored, meant = scaled_fp8(original(pipeline.transformer, PREFIX) | t5)
+    clip = original(pipeline.text_encoder, "text_encoders.clip_l.transformer.")
+    file = saved(stored | clip, project / "flux.safetensors")
     parts = {"vae": str(saved(original(pipeline.vae), project / "ae.safetensors"))}
-    values = saved(meant, tmp_path / "meant.safetensors")
-    whole = zlaunch.load_pipeline(pipeline_of("flux"), parts=parts | {"transformer": values})
+    values = saved(meant | clip, tmp_path / "meant.safetensors")
+    whole = zlaunch.load_pipeline(values, config=pipeline_of("flux"), parts=parts)
     whole.save_pretrained(tmp_path / "whole")
     return {"path": str(file), "config": str(pipeline_of("flux")), "parts": parts}, whole
 
@@ -415,7 +417,7 @@ def test_a_run_on_an_assembled_base_is_the_run_on_its_folder(tmp_path, assembled
     job = jobs.forked(spec, "launch.processes=1")
     plain = jobs.forked(pipelines.write_spec(tmp_path, tmp_path / "whole", images, 1, **keys))
 
-    assert planned in job.out
+    assert planned in " ".join(job.out.split())
     assert job.summary["resumed_from"] == 2
     assert job.column("loss") == pytest.approx(plain.column("loss"), rel=1e-4)
     merged = oracle.weights(pipelines.load(job.output / "merged"))
@@ -430,6 +432,8 @@ def test_a_run_on_an_assembled_base_is_the_run_on_its_folder(tmp_path, assembled
     assert_same(sampled_base(run), oracle.weights(whole))
     export(run / "checkpoints/step-3", tmp_path / "again", ExportOptions(merge=True), Progress())
     assert_same(oracle.weights(pipelines.load(tmp_path / "again")), merged)
+    for folder in (run / "merged", tmp_path / "again"):  # ComfyUI finds no weight of a CLIP without this level.
+        assert all(key.startswith("text_model.") for key in load_file(folder / "text_encoder/model.safetensors"))
 
     (tmp_path / "bob").rename(tmp_path / "alice")
     saved(original(pipelines.flux().vae), tmp_path / "alice/ae.safetensors")
@@ -437,6 +441,14 @@ def test_a_run_on_an_assembled_base_is_the_run_on_its_folder(tmp_path, assembled
         sampled_base(job.output)
     with pytest.raises(UsageError, match=r"(?s)other content: .*ae\.safetensors.*another base model"):
         jobs.prepared(spec, "train.steps=4", accept_changes=True)
+
+
+def test_the_denoisers_file_names_the_base(tmp_path, pipeline_of, images):
+    file = saved(original(other("sd").unet), tmp_path / "turbo.safetensors")
+    keys = {"model_keys": {"parts": {"unet": str(file)}}, "lora": {}, "eval": {"prompts": ["a hen"]}}
+    assert (
+        "may be a distilled one" in jobs.prepared(pipelines.write_spec(tmp_path, pipeline_of("sd"), images, **keys))[2]
+    )
 
 
 def test_a_changed_part_gets_its_own_cache(tmp_path, pipeline_of, images):

@@ -22,7 +22,7 @@ def model_metadata(spec: Spec | None, step: int | None) -> dict[str, str]:
             "modelspec.trigger_phrase": trigger,
             "ss_output_name": name,
             "ss_clip_skip": spec.model.clip_skip,
-            "ss_sd_model_name": _public_name(spec.model.path),
+            "ss_sd_model_name": _public_name(spec.model.denoiser_path),
             # UIs offer the most frequent tags as a LoRA's trigger words.
             "ss_tag_frequency": trigger and json.dumps({name: {trigger: 1}}),
         }

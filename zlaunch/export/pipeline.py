@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
+import torch
 from diffusers import DiffusionPipeline
 
 from zlaunch.adapters.methods import adapter_layers
@@ -11,7 +12,7 @@ from zlaunch.adapters.saved import Merge
 from zlaunch.errors import UsageError
 from zlaunch.export.model import ModelFormat, TrainedModel
 from zlaunch.export.result import STOCK_LOADER, Format, Loader
-from zlaunch.models.pipeline import PipelineFolder
+from zlaunch.models.pipeline import Conversion, PipelineFolder
 from zlaunch.models.side_files import copy_files
 from zlaunch.models.stored import StoredModel
 from zlaunch.tensors.reader import TensorStream, UnreadableWeights, WeightFiles, streamed
@@ -62,6 +63,10 @@ class TrainedPipeline(PipelineFormat):
         precision: str,
         trained_in: str | None = None,
     ) -> None:
+        # A plain copy of these parts would keep their quantization, or lack the prefix of their keys.
+        prefixed = [name for name in base.weight_names() if Conversion.of(base.folder / name).prefix]
+        others = [name for name in (*base.quantized_parts(), *prefixed) if name not in models]
+        models = {**models, **{name: base.model(name, torch.float32) for name in others}}
         parts: dict[str, Format] = {
             name: TrainedModel(model, changed.get(name, ()), precision if name in changed else "auto", trained_in)
             for name, model in models.items()

@@ -134,7 +134,7 @@ def may_need_other_settings(pipeline: Any, result: LoadableResult, options: Expo
         return False
     base = PipelineFolder(Path(pipeline.name_or_path))
     if result.record:
-        path = result.record.parsed_spec.model.path
+        path = result.record.parsed_spec.model.denoiser_path
     elif result.kind != "pipeline" and (named := _named_base(result, options)):
         path = named.path
     else:

@@ -168,10 +168,10 @@ def _merge(weights: Recoverable, out: Path, options: ExportOptions, progress: Pr
         saved_config = None
         if isinstance(weights, Checkpoint):
             base = _base_to_merge_into(weights, options)
-            card = Card(base.path, _facts_of(weights), prompting=_prompting(weights.run))
+            card = Card(base.denoiser_path, _facts_of(weights), prompting=_prompting(weights.run))
         elif isinstance(weights, FoundTensors):
             base = require_base(base_of(weights, options), "Merging")
-            card = _card_of_result(base.path, weights.folders[0].resolve())
+            card = _card_of_result(base.denoiser_path, weights.folders[0].resolve())
             saved_config = saved_config_of(weights)
             is_peft_adapter = is_peft_adapter and not denoiser_of(weights.weights.layout)
         if is_peft_adapter:

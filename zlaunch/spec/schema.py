@@ -99,8 +99,8 @@ def epochs_in(every: object) -> float | None:
 
 class ModelSpec(Section):
     path: Place = ""  # Custom code needs none.
-    """A hub id or a folder, with weights in safetensors or `pytorch_model.bin` files. For `diffusion`, also a single SD
-    or SDXL file."""
+    """A hub id or a folder, with weights in safetensors or `pytorch_model.bin` files. For `diffusion`, also
+    [a single file](bases.md#single-files)."""
     revision: Text | None = None
     """A branch, tag or commit of a hub model. Default: main."""
     trust_remote_code: bool = False
@@ -125,7 +125,7 @@ class ModelSpec(Section):
     variant: Annotated[str, Field(pattern=r"^[A-Za-z0-9_]+$")] | None = None
     """Which weight files to read, such as `fp16` for `model.fp16.safetensors`. Default: the plain ones."""
     parts: dict[Text, Place] = {}
-    """Parts that come from another file, folder or hub repository, such as `{vae: vae.safetensors}`."""
+    """[Parts](bases.md#parts) that come from another file, folder or hub repository, such as `{vae: vae.safetensors}`."""
     clip_skip: Count | None = None
     """Which of CLIP's layers conditions the denoiser, counted from the end: 2 is the last but one. Default: the
     family's."""
@@ -142,6 +142,11 @@ class ModelSpec(Section):
     """`model.quantize` also covers the text encoders. Cached ones run alone, so they often fit in 16 bits."""
     processor: dict[str, Any] = {}
     """Settings of the image processor, such as `{max_pixels: 200704}`."""
+
+    @property
+    def denoiser_path(self) -> str:
+        """Where a pipeline's denoiser comes from. That names the base, whatever gives the other parts."""
+        return self.parts.get("unet") or self.parts.get("transformer") or self.path
 
 
 class PriorSpec(Section):

@@ -34,7 +34,7 @@ def check_sampling(spec: Spec, family: Family, progress: Progress) -> None:
     With the pipeline's defaults, a distilled model gives noise or burnt images.
     """
     is_given = spec.eval.inference_steps and spec.eval.guidance is not None
-    if is_given or not family.is_sampling_unknown(family.base, spec.model.path):
+    if is_given or not family.is_sampling_unknown(family.base, spec.model.denoiser_path):
         return
     defaults = family.default_sampling(family.base)
     advice = (

@@ -65,7 +65,7 @@ class DiffusionExport(Exporter):
         progress.stage(f"Saving and verifying {places.model}")
         spec = self._pipeline.spec
         metadata = {"pipeline_tag": "text-to-image", "instance_prompt": spec.data.trigger or spec.data.prompt}
-        card = Card(spec.model.path, facts, metadata, self._pipeline.family.name)
+        card = Card(spec.model.denoiser_path, facts, metadata, self._pipeline.family.name)
         step = facts["outcome"].get("exported_step") or facts["outcome"]["steps"]
         if not isinstance(self._format, PipelineLora):
             whole = save_result(self._format, trained, places.model, card)

@@ -141,7 +141,7 @@ def _only_file(place: str, names: list[str]) -> str:
 
 
 def _note_if_distilled(spec: Spec, family: Family, progress: Progress) -> None:
-    place = spec.model.parts.get(family.denoiser) or spec.model.path
+    place = spec.model.denoiser_path
     snapshot = paths.HUB_SNAPSHOT.search(place)
     path = Path(place).parent if Path(place).name == family.denoiser else Path(place)
     name = f"{snapshot['repo'] if snapshot else ''} {path.name}"
