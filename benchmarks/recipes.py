@@ -75,7 +75,7 @@ PIPELINES = {
     "ZImagePipeline": "z_image",
     "ZlabI1Pipeline": "zlab_i1",
 }
-FAMILY = r'(?:"model_family"|arch):\s*.([\w-]+)|is_(\w+):\s*true'
+FAMILY = r'(?:"model_family"|\barch):\s*.([\w-]+)|is_(\w+):\s*true'
 NOT_PICTURES = r'"dataset_type":\s*"(video|audio)"'
 TAKES_IMAGES = (
     r'"controlnet":\s*true|"dataset_type":\s*"conditioning"|"conditioning":|^\s*(control_path|controls|adapter):'

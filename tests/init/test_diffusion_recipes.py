@@ -148,6 +148,7 @@ def short(text):
             "model.arch: 'zimage:turbo', sample: {prompts: [a], neg: blurry, guidance_scale: 1}",
             "eval.guidance: 0, eval.negative: null",
         ),
+        ("ai-toolkit", "model.quantize: true, model.qtype: uint6", "model.quantize: int8"),
         ("ai-toolkit", "train.bypass_guidance_embedding: true", "train.guidance: bypass"),
         (
             "ai-toolkit",
@@ -274,6 +275,9 @@ def test_a_recipe_trains_as_its_tool_would(tool, changes, expected):
         ),
         ("SimpleTuner", "lr_scheduler: cosine, lr_warmup_steps: 10, max_train_steps: 90", "lr_scheduler"),
         ("SimpleTuner", "loss_type: huber", "loss_type"),
+        ("SimpleTuner", "--model_type: lroa", "model_type"),
+        ("SimpleTuner", "grad_clip_method: values", "grad_clip_method"),
+        ("SimpleTuner", "base_model_precision: fp16-sdnq", "base_model_precision"),
         ("SimpleTuner", "backend.probability: 0.5", "0.probability"),
         (
             "SimpleTuner",
@@ -388,7 +392,8 @@ def test_the_patterns_select_the_layers_of_the_real_classes():
         sweep(
             "ai-toolkit",
             "flux",
-            "model.name_or_path: tiny, datasets.0.resolution: [16, 32], train.steps: 2, trigger_word: sks, "
+            "model.name_or_path: tiny, datasets.0.resolution: [16, 32], train.steps: 2, train.lr: 0.01, "
+            "trigger_word: sks, "
             "network.network_kwargs.ignore_if_contains: [transformer.single_], train.ema_config.use_ema: true, "
             "sample: {prompts: ['[trigger] runs'], width: 16, height: 32, sample_steps: 2}",
             r"transformer\.transformer_blocks\.",

@@ -322,7 +322,7 @@ def _quantization(recipe: Recipe) -> None:
     if denoiser.is_on:
         kind = recipe["model.qtype"]
         name = kind.word.partition("|")[0]  # What follows names an adapter that makes up for 3 bits.
-        diffusion.quantized(recipe, "fp8" if "float8" in name else "int8" if "8" in name else "nf4", denoiser, kind)
+        diffusion.quantized(recipe, name, denoiser, kind)
         if recipe.has("model.quantize") and not encoders.is_unset:
             recipe.put("model.quantize_encoders", encoders.is_on, encoders)
     if encoders.is_on and not recipe.has("model.quantize"):

@@ -80,8 +80,19 @@ def as_pattern(pattern: str) -> str:
     return f"{PATTERN}{pattern}"
 
 
-def quantized(recipe: Recipe, name: str, *sources: Setting) -> None:
-    if "lora" in recipe.values:
+def one_of(setting: Setting, *words: str) -> None:
+    if setting.word not in ("", *words):
+        setting.refuse(f"zlaunch converts only {', '.join(words)}.")
+
+
+def quantized(recipe: Recipe, kind: str, *sources: Setting) -> None:
+    """`kind` is the tool's name for a format, such as qfloat8 or int4-quanto. It gets one with no fewer bits."""
+    bits = re.search(r"(?<!\d)[1-8](?!\d)", kind)
+    if not bits:
+        for source in sources:
+            source.refuse("`model.quantize` takes fp8, int8 or nf4.")
+    elif "lora" in recipe.values:
+        name = "nf4" if int(bits[0]) <= 4 else "fp8" if re.search("fp|float", kind) else "int8"
         change = f"The frozen weights are rounded to zlaunch's {name}, which is not just the tool's."
         recipe.put("model.quantize", name, *sources, change=change)
     else:

@@ -317,10 +317,12 @@ def _caption_length(recipe: Recipe) -> None:
 def _lora(recipe: Recipe) -> None:
     kind = recipe["model_type"]
     shape = ("lora_rank", "lora_alpha", "lora_dropout", "flux_lora_target", "peft_lora_target_modules")
+    diffusion.one_of(kind, "lora", "full")
     if kind.word != "lora":
         kind.settle(Outcome.CARRIED, "no `lora`: every weight trains")
         recipe.needless(diffusion.NO_LORA, "lora_type", "lycoris_config", *shape)
         return
+    diffusion.one_of(recipe["lora_type"], "standard", "lycoris")
     recipe.put("lora", {}, kind, recipe["lora_type"])
     if recipe["lora_type"].word == "lycoris":
         _lycoris(recipe)
@@ -375,7 +377,7 @@ def _quantization(recipe: Recipe) -> None:
     if kind.word in ("", "no_change"):
         recipe.needless("It rounds nothing.", "base_model_precision", "sdnq_*", "quantize_activations")
         return
-    diffusion.quantized(recipe, "fp8" if "fp8" in kind.word else "int8" if "int8" in kind.word else "nf4", kind)
+    diffusion.quantized(recipe, kind.word, kind)
     if recipe.has("model.quantize"):
         recipe.put("model.quantize_encoders", False)
 
@@ -441,6 +443,7 @@ def _schedule(recipe: Recipe) -> None:
 
 def _clipping(recipe: Recipe) -> None:
     method, limit = recipe["grad_clip_method"], recipe["max_grad_norm"]
+    diffusion.one_of(method, "value", "norm")
     if method.word == "value" and limit.is_on:
         recipe.put("train.max_grad_norm", 0)
         recipe.put("train.max_grad_value", limit.value, method, limit)

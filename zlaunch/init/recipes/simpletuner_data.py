@@ -136,6 +136,7 @@ def _captions(recipe: Recipe, backend: Config, entry: dict[str, Any]) -> None:
 
 def _resolution(recipe: Recipe, backend: Config, entry: dict[str, Any]) -> None:
     size, unit = (_inherited(recipe, backend, name) for name in ("resolution", "resolution_type"))
+    diffusion.one_of(unit, "pixel_area", "pixel", "area")
     side = size.value
     if unit.word == "area" and (size.number or 0) > 0:  # in megapixels
         side = round(math.sqrt(size.value * 1e6) / ALIGNMENT) * ALIGNMENT
