@@ -139,7 +139,8 @@ class Loaded:
         return changed
 
     def _encoders(self, target: Any, **_: Any) -> Any:
-        return SimpleNamespace(model=target.clip(**target.params | {"device": META, "dtype": torch.float32}))
+        model = target.clip(**target.params | {"device": META, "dtype": torch.float32})
+        return SimpleNamespace(model=model, load_sd=lambda tensors: ([], []))
 
     def _home_of(self, tensors: Tensors) -> str:
         """The prefix of the text encoder whose keys and shapes are most like these."""
@@ -211,6 +212,9 @@ def save_miniature(folder: Path, family: str, published: PipelineFolder) -> Path
             config["cross_attention_dim"] = published.config(part).cross_attention_dim
         shutil.rmtree(folder / part)
         getattr(diffusers, kind).from_config(config).save_pretrained(folder / part)
+    for name in (name for name, (_, kind) in published.parts.items() if kind == "T5EncoderModel"):
+        gated = transformers.T5Config.from_pretrained(folder / name, is_gated_act=True)
+        transformers.T5EncoderModel(gated).save_pretrained(folder / name)
     return folder
 
 

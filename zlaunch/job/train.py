@@ -21,7 +21,7 @@ from zlaunch.launch.nodes import Nodes
 from zlaunch.launch.ranks import RANK_MODULE, Launch, Supervisor, run_ranks
 from zlaunch.plan.budget import Budget
 from zlaunch.plan.configs import write_configs
-from zlaunch.plan.forecast import Change, changes_for, check_disk, check_longest_row_fits
+from zlaunch.plan.forecast import Change, changes_for, check_disk, check_longest_row_fits, result_bytes
 from zlaunch.plan.hardware import Machine
 from zlaunch.plan.plan import Plan
 from zlaunch.plan.workload import Workload
@@ -143,7 +143,7 @@ def prepare_job(
     task.check()
     run.check_is_ours()  # Preparing may have taken hours.
     drop_drafts(run, has_checkpoint=start > 0)
-    check_disk(run, plan, task.exporter.bytes + plan.samplings_after(start) * task.snapshot_bytes, start, screen)
+    check_disk(run, plan, result_bytes(task, plan, start), start, screen)
 
     summary.update(
         ranks=plan.ranks,

@@ -282,12 +282,19 @@ class Forecast:
     def disk(self) -> Disk:
         plan = self.plan
         output = Path(plan.spec.output).absolute()
-        export = self.task.exporter.bytes + plan.samplings_after(0) * self.task.snapshot_bytes
+        export = result_bytes(self.task, plan)
         existing = next(folder for folder in (output, *output.parents) if folder.exists())
         free = shutil.disk_usage(existing).free if self.machine.host_memory else None
         saves = plan.spec.checkpoint.every != "never" or plan.spec.export.select == "best"
         checkpoint = plan.checkpoint_bytes if saves else 0
         return Disk(self.download, checkpoint, export, *disk_needed(plan, export), free)
+
+
+def result_bytes(task: Task, plan: Plan, start: int = 0) -> int:
+    """The size of the results, and of the weights that stay from each step with samples or a checkpoint."""
+    checkpoints, _ = _checkpoints_to_come(plan, start)
+    kept = plan.samplings_after(start) * task.snapshot_bytes + checkpoints * task.exporter.kept_bytes
+    return task.exporter.bytes + kept
 
 
 def check_disk(run: RunFolder, plan: Plan, results: int, start: int, progress: Progress) -> None:

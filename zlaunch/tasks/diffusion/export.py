@@ -49,7 +49,7 @@ class DiffusionExport(Exporter):
         self._one_file = ComfyuiLora(self._base, pipeline.stored, self._format.layout, dtype)
         self.kept_bytes = size_of(self._one_file.layout)
         self.snapshot_bytes = size_of(self._format.layout) + self.kept_bytes
-        self.bytes = self.snapshot_bytes + self.kept_bytes
+        self.bytes = self.snapshot_bytes + self.kept_bytes  # with the copy under a fixed name
         if spec.export.merge:
             self._make_room_for(MergedPipeline(self._base, pipeline.stored, spec.export.dtype))
 
