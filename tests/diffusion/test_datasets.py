@@ -435,6 +435,7 @@ def test_data_lists_the_examples_and_draws_their_crops_with_no_weights(tmp_path,
         return out.getvalue()
 
     assert shown([range(3, 4)], False).startswith(f"Image 3 ({data.parent}/reg/c.png, 16x16, trained at 16x16, 2 times")
+    assert "drawn as: a, dog" not in shown(None, False)
     lines = list(map(json.loads, shown(None, True).splitlines()))
     assert [(line["pieces"][0]["text"], line["size"], bool(line["mask"]), line["class_image"]) for line in lines] == [
         ("sks fox, red, a, hen", [16, 16], True, False),

@@ -57,7 +57,7 @@ def show_images(
             mask = None if weights is None else Image.fromarray((weights[0] * 255).round().byte().numpy())
             name = f"{one.number + 1}. {view.image.file.name}"
             facts = [f"{view.image.width}x{view.image.height} at {view.size[0]}x{view.size[1]}", *_facts(one)]
-            return tile_of(view.image.open(view.crop.of), mask, name, facts, one.captions, draws[at])
+            return tile_of(view.image.open(view.crop.of), mask, name, facts, one.captions, _changed(one, draws[at]))
 
         screen.stage("Drawing the contact sheet")
         tiles = list(prefetch(tile, spread(list(shown), MOST_TILES), threads=min(8, usable_cpus())))
@@ -73,7 +73,8 @@ def show_images(
                 continue
             title = ", ".join([placement.where, *_facts(placement)])
             console.print(Text(f"Image {placement.number + 1} ({printable(title)})", "bold"))
-            lines = [*placement.captions, *(f"drawn as: {caption or '(none)'}" for caption in draws[at])]
+            changed = _changed(placement, draws[at])
+            lines = [*placement.captions, *(f"drawn as: {caption or '(none)'}" for caption in changed)]
             console.print(Text(printable("\n".join(lines))), end="\n\n")
 
 
@@ -91,6 +92,11 @@ def _dataset(spec: Spec, progress: Progress) -> ImageDataset:
     if spec.data.prior and spec.data.prior.count:
         progress.note(f"Not shown: {plural(spec.data.prior.count, 'class image')} that the base model will draw.")
     return dataset
+
+
+def _changed(placement: Placement, draws: list[str]) -> list[str]:
+    """The draws that show something new. A caption with one tag is the same however it is shuffled."""
+    return [caption for caption in dict.fromkeys(draws) if caption not in placement.captions]
 
 
 def _facts(placement: Placement) -> list[str]:

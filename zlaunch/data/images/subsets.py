@@ -69,7 +69,8 @@ class ConfigImages:
         else:
             images = list(self._in_folder(files, folder or Path(), keys))
         if not images:
-            raise UsageError(f"{subset.where} has no images. Check its {'metadata_file' if metadata else 'image_dir'}.")
+            what = "metadata_file" if metadata else "image_dir, whose subfolders are not read"
+            raise UsageError(f"{subset.where} has no images. Check its {what}.")
 
         masks = for_class_images(self._masks) if keys.is_reg else self._masks
         masks = ALPHA if keys.alpha_mask else str(self._mask_folder(subset) or "") or masks
