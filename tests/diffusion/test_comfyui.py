@@ -52,6 +52,11 @@ def names_in(folder, pattern="*"):
 
 
 def fused(pipeline, lora):
+    if not hasattr(pipeline, "load_lora_weights"):
+        pipeline.transformer.load_lora_adapter(lora)
+        pipeline.transformer.fuse_lora()
+        pipeline.transformer.unload_lora()
+        return pipeline
     pipeline.load_lora_weights(lora)
     pipeline.fuse_lora(components=[pipelines.denoiser_name(pipeline)])
     pipeline.unload_lora_weights()
@@ -128,7 +133,7 @@ def test_diffusers_gets_the_merged_weights_from_the_named_lora(tmp_path, pipelin
 
     read = fused(pipelines.load(base), load_file(run / "loras/run-step-000007.safetensors"))
     torch.testing.assert_close(oracle.weights(read), oracle.weights(pipelines.load(run / "merged")), **IN_16_BITS)
-    assert (run / "comfyui.safetensors").exists() == (family not in ("sana", "cogview4"))
+    assert (run / "comfyui.safetensors").exists() == (family not in ("sana", "cogview4", "ovis", "longcat", "bria"))
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,7 @@ def test_a_batch_has_the_loss_and_gradients_that_the_stock_pipeline_gives_each_r
     family, pipeline, stock_loss = family_for(base), pipelines.load(base), oracle.stock_loss(name)
     (size,), denoiser, fed = pipelines.sizes_for(base, [(32, 8)]), pipeline.transformer, []
     image = pipelines.image(size, 0)
-    draws = [oracle.Draws(1, row, size, scale=oracle.vae_scale(pipeline)) for row in range(len(CAPTIONS))]
+    draws = [oracle.draws_for(pipeline, 1, row, size) for row in range(len(CAPTIONS))]
     denoiser.register_forward_pre_hook(lambda *call: fed.append(oracle.arguments(*call)), with_kwargs=True)
 
     def gradients(losses):
@@ -79,7 +79,7 @@ def test_the_denoiser_is_told_the_time_that_the_stock_pipeline_tells_it_at_that_
     family, pipeline, fed = family_for(base, train={"timestep_shift": 7}), pipelines.load(base), []
     (size,) = pipelines.sizes_for(base, [(16, 16) if name == "hidream" else (16, 8)])
     sigma, stock_fed = oracle.second_step(pipeline, size)
-    noisy = oracle.Draws(1, 0, size, scale=oracle.vae_scale(pipeline)).noise
+    noisy = oracle.draws_for(pipeline, 1, 0, size).noise
     family.adapt_denoiser(pipeline.transformer)
     pipeline.transformer.register_forward_pre_hook(lambda *call: fed.append(oracle.arguments(*call)), with_kwargs=True)
     family.predict(
@@ -101,6 +101,23 @@ def test_chroma_attends_to_no_padding_but_its_first_token(pipeline_of):
     torch.testing.assert_close(*drawn)
     family.adapt_denoiser(pipeline.transformer)
     torch.testing.assert_close(losses(family, pipeline, image, ["a hen"], draws), unpadded)
+
+
+@pytest.mark.parametrize("name", each([*pipelines.FURTHER], always=["krea2"]))
+def test_a_caption_is_cut_where_the_stock_pipeline_cuts_it_and_is_counted(pipeline_of, name):
+    """Those of ERNIE, Ideogram and Qwen-Image 2.1 cut none here. The cache's estimate must cover every caption."""
+    base, caption, size = pipeline_of(name), "a red fox " * 110, (pipelines.side_of(pipeline_of(name)),) * 2
+    family, pipeline = family_for(base), pipelines.load(base)
+    for part, encoder in family.encoders.items():
+        assert encoder.truncates(caption * 2)
+        for text in ("é", caption):
+            (outputs,) = encoder.encode(getattr(pipeline, part), [text], "cpu")
+            assert outputs.get("states", torch.ones(0)).numel() <= encoder.most_output_elements(text)
+    if name != "qwen_image21":
+        image, draws = pipelines.image(size, 0), oracle.draws_for(pipeline, 1, 0, size)
+        expected = oracle.stock_loss(name)(pipeline, image, caption, draws)
+        family.adapt_denoiser(pipeline.transformer)
+        torch.testing.assert_close(losses(family, pipeline, image, [caption], [draws])[0], expected, atol=0, rtol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["sana", "lumina2"])

@@ -148,7 +148,8 @@ def test_the_stock_pipeline_samples_what_the_live_model_did(lora_run, pipeline_o
 
     pipeline = pipelines.load(pipeline_of(family))
     assert_draws_as_at(0, pipeline)
-    pipeline.load_lora_weights(job.output / "samples/step-2", weight_name="pytorch_lora_weights.safetensors")
+    load = getattr(pipeline, "load_lora_weights", None) or pipeline.transformer.load_lora_adapter
+    load(job.output / "samples/step-2", weight_name="pytorch_lora_weights.safetensors")
     assert_draws_as_at(2, pipeline)
     assert_draws_as_at(3, pipelines.loaded_as_told(job))
     assert_draws_as_at(3, pipelines.load(job.output / "merged"))
@@ -175,7 +176,8 @@ def test_every_part_trains_in_full_in_bf16_beside_an_fp32_vae(tmp_path, pipeline
     job = jobs.forked(spec)
 
     before, after = oracle.weights(pipelines.load(base)), oracle.weights(pipelines.loaded_as_told(job))
-    torch.testing.assert_close(after["vae"], before.pop("vae"), atol=0, rtol=0)
+    for part in before.keys() - set(train["components"]):
+        torch.testing.assert_close(after[part], before.pop(part), atol=0, rtol=0)
     for part, tensors in before.items():
         assert max((after[part][key] - old.bfloat16()).abs().max() for key, old in tensors.items()) > 0.009, part
     assert None not in job.column("grad_norm")

@@ -20,10 +20,10 @@ from tests.support import pipelines
 class Draws:
     """An example's random numbers, by the recipe in docs/diffusion.md."""
 
-    def __init__(self, step, row, size, seed=0, scale=2):
+    def __init__(self, step, row, size, seed=0, scale=2, channels=4):
         generator = torch.Generator().manual_seed(int(np.random.SeedSequence([seed, step, row]).generate_state(1)[0]))
         self.flip, self.drop, self.choice, self.time = torch.rand(4, generator=generator).tolist()
-        shape = (4, size[1] // scale, size[0] // scale)
+        shape = (channels, size[1] // scale, size[0] // scale)
         self.latent_noise, self.noise = (torch.randn(shape, generator=generator)[None] for _ in range(2))
 
 
@@ -36,7 +36,12 @@ def posterior(pipeline, image):
 
 
 def vae_scale(pipeline):
-    return pipeline.vae_scale_factor // (2 if isinstance(pipeline, diffusers.ErnieImagePipeline) else 1)
+    counts_patches = isinstance(pipeline, diffusers.ErnieImagePipeline | diffusers.BriaPipeline)
+    return pipeline.vae_scale_factor // (2 if counts_patches else 1)
+
+
+def draws_for(pipeline, step, row, size):
+    return Draws(step, row, size, scale=vae_scale(pipeline), channels=pipeline.vae.config.get("latent_channels", 4))
 
 
 def arguments(module, args, kwargs):
@@ -96,6 +101,8 @@ def _unguided(pipeline, caption):
     if not caption and isinstance(pipeline, diffusers.SanaPipeline | diffusers.Lumina2Pipeline):
         states, mask = pipeline.encode_prompt("unused", negative_prompt="")[2:]
         text = {"prompt_embeds": states, "prompt_attention_mask": mask}
+    if not caption and isinstance(pipeline, diffusers.BriaPipeline):
+        text = {"prompt_embeds": pipeline.encode_prompt("unused", negative_prompt="")[1]}
     if isinstance(pipeline, diffusers.Ideogram4Pipeline):
         turn = {"role": "user", "content": [{"text": caption}]}
         tokens = pipeline.tokenizer.apply_chat_template([turn], add_generation_prompt=True).input_ids
@@ -218,7 +225,7 @@ class Loop:
         total = 0
         for row in batch:
             image, caption = self.rows[row]
-            draws = Draws(step, row, image.size, scale=vae_scale(self.pipeline))
+            draws = draws_for(self.pipeline, step, row, image.size)
             image = ImageOps.mirror(image) if self.flip and draws.flip < 0.5 else image
             caption = "" if draws.drop < self.caption_dropout else caption
             total = total + self.weights.get(row, 1) * self.loss(self.pipeline, image, caption, draws)
@@ -269,7 +276,8 @@ def _sized(pipeline, size):
     if isinstance(pipeline, diffusers.HiDreamImagePipeline):
         pipeline.default_sample_size = pipelines.SIDE // pipeline.vae_scale_factor
     known = inspect.signature(pipeline.__call__).parameters
-    literal = {name: False for name in ("use_resolution_binning", "clean_caption") if name in known}
+    switches = ("use_resolution_binning", "clean_caption", "enable_prompt_rewrite")
+    literal = {name: False for name in switches if name in known}
     return {"width": size[0], "height": size[1]} | literal
 
 

@@ -121,6 +121,12 @@ def _parts(family):
             "vae": VAE,
             "text_encoder": t5,
         },
+        "longcat": {
+            "transformer": {"num_layers": 10, "num_single_layers": 20},
+            "vae": WIDE_VAE,
+            "text_encoder": transformers.Qwen2_5_VLConfig(**QWEN25_VL_7B),
+        },
+        "bria": {"transformer": {"in_channels": 16, "num_layers": 8}, "vae": VAE, "text_encoder": t5},
         "krea2": {"transformer": {}, "vae": {}, "text_encoder": _qwen3_vl(QWEN3_4B)},
         "ernie": {"transformer": ERNIE, "vae": {}, "text_encoder": _mistral3(MINISTRAL_3B)},
         "aura_flow": {

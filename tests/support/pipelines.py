@@ -210,16 +210,20 @@ def flux2():
     return diffusers.Flux2KleinPipeline(_flow(use_dynamic_shifting=True), vae, **encoder, transformer=transformer)
 
 
-def qwen_image():
+def _qwen25_vl():
     rope = {"rope_type": "default", "mrope_section": [1, 1, 1], "rope_theta": 1e6}
     text = LANGUAGE_MODEL | HEADS | {"num_hidden_layers": 2, "rope_parameters": rope}
     vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 9, "num_heads": 2, "out_hidden_size": 12}
     config = transformers.Qwen2_5_VLConfig(text_config=text, vision_config=vision | {"patch_size": 2})
+    return transformers.Qwen2_5_VLForConditionalGeneration(config)
+
+
+def qwen_image():
     vae = _qwen_vae()
     transformer = diffusers.QwenImageTransformer2DModel(
         **DIT, out_channels=4, joint_attention_dim=12, axes_dims_rope=(2, 2, 4)
     )
-    encoder = transformers.Qwen2_5_VLForConditionalGeneration(config)
+    encoder = _qwen25_vl()
     return diffusers.QwenImagePipeline(_flow(use_dynamic_shifting=True), vae, encoder, _qwen_tokenizer(), transformer)
 
 
@@ -321,6 +325,7 @@ def aura_flow():
         sample_size=8, num_mmdit_layers=1, num_single_dit_layers=2, attention_head_dim=8, num_attention_heads=3,
         joint_attention_dim=13, caption_projection_dim=24, pos_embed_max_size=81,
     )  # fmt: skip
+    transformer.time_step_proj.linear_2.weight.data *= 20  # Its gates have no bias, and would all but close.
     encoder, vae = _t5("", 13, transformers.UMT5EncoderModel), diffusers.AutoencoderKL(**VAE, scaling_factor=0.7)
     return diffusers.AuraFlowPipeline(**encoder, vae=vae, transformer=transformer, scheduler=_flow())
 
@@ -362,14 +367,31 @@ def pixart():
     return diffusers.PixArtSigmaPipeline(**_t5("", 13), vae=vae, transformer=transformer, scheduler=scheduler)
 
 
+def longcat():
+    """Its pipeline draws 16 channels, whatever the VAE has."""
+    transformer = diffusers.LongCatImageTransformer2DModel(
+        **DIT | {"in_channels": 64}, num_single_layers=2, joint_attention_dim=12, axes_dims_rope=(2, 2, 4)
+    )
+    scheduler, vae = _flow(use_dynamic_shifting=True), _shifted_vae(latent_channels=16)
+    processor = _processor(_qwen_tokenizer(), PARTS_CHAT)
+    return diffusers.LongCatImagePipeline(scheduler, vae, _qwen25_vl(), _qwen_tokenizer(), processor, transformer)
+
+
+def bria():
+    transformer = diffusers.BriaTransformer2DModel(
+        **DIT, num_single_layers=2, joint_attention_dim=13, axes_dims_rope=(2, 2, 4)
+    )
+    return diffusers.BriaPipeline(transformer, _flow(use_dynamic_shifting=True), _shifted_vae(), **_t5("", 13))
+
+
 FAMILIES = {build.__name__: build for build in (sd, sd2, sdxl, sd3, flux, flux2, qwen_image, z_image)}
 FURTHER = {
     build.__name__: build
     for build in (flux2_dev, chroma, sana, lumina2, hidream, qwen_image21, krea2, ernie, aura_flow)
-} | {build.__name__: build for build in (ideogram4, cogview4, ovis, pixart)}
+} | {build.__name__: build for build in (ideogram4, cogview4, ovis, pixart, longcat, bria)}
 EVERY = FAMILIES | FURTHER
 EVERY_CASE = sweeps.each(EVERY, always=FAMILIES)  # for `parametrize`
-WITH_LORA = [name for name in EVERY if name not in ("ovis", "pixart")]
+WITH_LORA = [name for name in EVERY if name != "pixart"]
 LORA_CASES = sweeps.each(WITH_LORA, always=FAMILIES)
 
 

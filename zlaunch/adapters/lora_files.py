@@ -50,8 +50,9 @@ def add_lora_file(pipeline: Any, file: Path) -> bool:
     source = WeightFiles(file.parent, (file.name,), exactly=True)
     parts = {name: model for name in _PREFIXES if (model := getattr(pipeline, name, None)) is not None}
     is_lokr = is_lokr_file(source.layout)
+    loadable = [] if is_lokr else stock_parts(type(pipeline), parts)
     if file.suffix == ".safetensors" and LORA_SETTINGS in (header_of(file).get("__metadata__") or {}):
-        if is_lokr:
+        if not loadable:
             for name in parts.keys() & DENOISERS:
                 parts[name].load_lora_adapter(file.parent, prefix=name, weight_name=file.name, adapter_name=ADAPTER)
         else:
@@ -68,10 +69,9 @@ def add_lora_file(pipeline: Any, file: Path) -> bool:
         else:
             unknown.append(key)
     own_keys = [key for key in source.layout if key.startswith("transformer.")]
-    if unknown and (is_lokr or any(key.endswith(".alpha") for key in own_keys)):  # FLUX's loader would drop those.
+    if unknown and (not loadable or any(key.endswith(".alpha") for key in own_keys)):  # FLUX's loader would drop those.
         raise ValueError(f"it has no layer for {some_of(unknown, 2)}")
     if unknown:
-        loadable = stock_parts(type(pipeline), parts)
         known = [key for spelt in list(named) if places[spelt][0] in loadable for key in named.pop(spelt).values()]
         pipeline.load_lora_weights(source.read_all([*known, *unknown]), adapter_name=ADAPTER)
 

@@ -73,8 +73,8 @@ def renamed_on_load(model: Any, state: dict[str, Any]) -> dict[str, Any]:
 
 
 def lora_loadable_parts(pipeline_class: Any) -> list[str]:
-    """The parts of a diffusers pipeline that `load_lora_weights` adapts."""
-    return pipeline_class._lora_loadable_modules
+    """The parts of a diffusers pipeline that `load_lora_weights` adapts. Some pipelines lack that method."""
+    return pipeline_class._lora_loadable_modules if hasattr(pipeline_class, "load_lora_weights") else []
 
 
 def guides_at(pipeline: Any, scale: float) -> bool:

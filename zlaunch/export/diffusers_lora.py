@@ -54,11 +54,7 @@ class DiffusersLoraFormat(Format):
 
     def loading(self, path: Path) -> list[str]:
         if is_lokr_file(self.layout):  # Few pipelines take one, and every denoiser does.
-            parts = [part for part in DENOISERS if any(key.startswith(f"{part}.") for key in self.layout)]
-            arguments = "{!r}, prefix={!r}, weight_name={!r}"
-            return [
-                f"pipeline.{part}.load_lora_adapter({arguments.format(str(path), part, LORA_FILE)})" for part in parts
-            ]
+            return _into_denoiser(path, self.layout)
         return [f"pipeline.load_lora_weights({str(path)!r}, weight_name={LORA_FILE!r})"]
 
 
@@ -130,8 +126,8 @@ class PipelineLora(Format):
             for part in settings
             for name, parameter in trainable(models[part].module).items()
         }
-        loadable = DENOISERS if lora.method == "lokr" else stock_parts(base.pipeline_class, modules)
-        self._apart = [part for part in settings if part not in loadable]
+        self._loadable = [] if lora.method == "lokr" else stock_parts(base.pipeline_class, modules)
+        self._apart = [part for part in settings if part not in (*DENOISERS, *self._loadable)]
         self._files: dict[Path, Format] = {}
         if in_file := {part: config for part, config in settings.items() if part not in self._apart}:
             self._files[Path(LORA_FILE)] = DiffusersLoraFormat(self._stored_layout(in_file), in_file, {})
@@ -169,7 +165,8 @@ class PipelineLora(Format):
         _check_loaded(_adapter_tensors(parts), saved, exactly=True)
 
     def loading(self, path: Path) -> list[str]:
-        in_file = self._files[Path(LORA_FILE)].loading(path) if Path(LORA_FILE) in self._files else []
+        file = self._files.get(Path(LORA_FILE))
+        in_file = file.loading(path) if file and self._loadable else _into_denoiser(path, self.layout)
         apart = [f"pipeline.{part}.load_adapter({str(path / part)!r})" for part in self._apart]
         return [*self._base_loading, *in_file, *apart]
 
@@ -186,6 +183,15 @@ class PipelineLora(Format):
 
     def _stored_layout(self, parts: Collection[str]) -> WeightLayout:
         return {self._stored_key(key): info for key, info in self.layout.items() if key.partition(".")[0] in parts}
+
+
+def _into_denoiser(path: Path, keys: Collection[str]) -> list[str]:
+    """The line that loads the file without the pipeline's help, if the denoiser has any of these keys."""
+    parts = [part for part in DENOISERS if any(key.startswith(f"{part}.") for key in keys)]
+    return [
+        f"pipeline.{part}.load_lora_adapter({str(path)!r}, prefix={part!r}, weight_name={LORA_FILE!r})"
+        for part in parts
+    ]
 
 
 def _key(part: str, parameter: str) -> str:

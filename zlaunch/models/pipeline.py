@@ -181,6 +181,8 @@ class PipelineFolder:
         settings = {name: one for name, one in self._index.items() if name in arguments and not _names_a_class(one)}
         if "processor" in self.parts.keys() - parts.keys():  # A constructor may use it.
             settings["processor"] = self.load("processor")
+        if self.class_name == "BriaPipeline":  # Its constructor reads the VAE's config.
+            settings["vae"] = self.weightless("vae")
         pipeline = self.pipeline_class(**absent | settings | dict(parts))
         pipeline.set_progress_bar_config(disable=True)
         return pipeline

@@ -194,6 +194,8 @@ _RULES: dict[str, Callable[[Settings, int], Settings]] = {
     "Ideogram4Transformer2DModel": _ideogram4,
     "CogView4Transformer2DModel": _cogview4,
     "OvisImageTransformer2DModel": lambda real, _: _transformer(real, WIDTH),
+    "LongCatImageTransformer2DModel": lambda real, _: _transformer(real, WIDTH),
+    "BriaTransformer2DModel": lambda real, _: _transformer(real, T5_WIDTH),
     "PixArtTransformer2DModel": _pixart,
     "Transformer2DModel": _pixart,  # the name under which it was published
 }

@@ -168,7 +168,7 @@ class Precompute:
         needed = 0
         captions = self._captions() if self._encoders() else []
         for name in self._encoders():
-            values = len(self._caches[name].missing(captions)) * family.encoders[name].most_output_elements
+            values = sum(map(family.encoders[name].most_output_elements, self._caches[name].missing(captions)))
             needed += values * self._models.dtype.itemsize
         pixels = sum(view.size[0] * view.size[1] for view in self._missing_views())
         needed += pixels // family.vae_scale**2 * family.latent_channels * 2 * torch.float32.itemsize

@@ -12,6 +12,7 @@ from zlaunch.models.pipeline import PipelineFolder
 
 EncoderOutputs = dict[str, torch.Tensor]  # a text encoder's outputs for one caption, or the VAE's for one image
 ATTENTION = ("q_proj", "k_proj", "v_proj")
+UNWRITTEN_TOKENS = 16  # the most that are added to a text: special tokens, and padding to a multiple
 NEGATIVE = "\0"  # It begins a negative prompt, in the families that encode those without their instruction.
 
 
@@ -24,6 +25,10 @@ class TextEmbeddings(NamedTuple):
 
     def stacked(self, encoder: str, output: str = "states") -> torch.Tensor:
         return torch.stack(self.rows(encoder, output))
+
+    def zero_padded(self, encoder: str) -> torch.Tensor:
+        """The states with zeros for the padding, for a denoiser that takes no mask."""
+        return self.stacked(encoder) * self.stacked(encoder, "mask")[..., None]
 
     def with_mask(self, encoder: str) -> dict[str, torch.Tensor]:
         """The padded states and their mask, under the names that most pipelines give them."""
@@ -48,9 +53,8 @@ class TextEncoder(ABC):
     @abstractmethod
     def encode(self, model: Any, captions: list[str], device: torch.device) -> list[EncoderOutputs]: ...
 
-    @property
-    def most_output_elements(self) -> int:
-        return self.length * self._config.hidden_size  # for one caption
+    def most_output_elements(self, caption: str) -> int:
+        return self.length * self._config.hidden_size
 
     def is_unused(self, parameter: str) -> bool:
         """Whether the denoiser gets nothing from this parameter, so that it can't learn."""
@@ -165,7 +169,7 @@ class LanguageModelEncoder(TextEncoder):
         self._layers = [layer % (depth + 1) for layer in layers]
         self.least_depth = max(layers) + 1
         try:
-            self._prompt("")
+            self._template_bytes = len(self._prompt("").encode()) + UNWRITTEN_TOKENS
         except ValueError as error:
             raise UsageError(
                 f"its tokenizer can't apply the prompt template ({str(error)[:200]}).", "model.path"
@@ -180,9 +184,10 @@ class LanguageModelEncoder(TextEncoder):
         ends = tokens.attention_mask.sum(dim=1).tolist()
         return [{"states": row[self._skipped : end]} for row, end in zip(states, ends, strict=True)]
 
-    @property
-    def most_output_elements(self) -> int:
-        return super().most_output_elements * len(self._layers)
+    def most_output_elements(self, caption: str) -> int:
+        """A token has at least a byte, and counting bytes is quick."""
+        tokens = self.length if self._keeps_padding else min(self.length, self._template_bytes + len(caption.encode()))
+        return tokens * self._config.hidden_size * len(self._layers)
 
     def is_unused(self, parameter: str) -> bool:
         if re.search(r"(visual|vision_tower|multi_modal_projector|lm_head)\.", parameter):

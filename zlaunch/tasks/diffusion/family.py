@@ -58,6 +58,7 @@ class Family(ABC):
     samples_latents = True  # False where the VAE's mean is taken
     shifts_latents = True  # False where the pipeline passes over the VAE's `shift_factor`
     can_bypass_guidance = False
+    takes_lora = True  # False where diffusers can load none into the denoiser
     sampler_parts: tuple[str, ...] = ()  # further models, which only samples need
     guidance_argument = "guidance_scale"  # the stock pipeline's name for `eval.guidance`
 
@@ -82,7 +83,7 @@ class Family(ABC):
             raise UsageError(
                 f"the guidance embedder of {self.name} can't be bypassed. Give a number.", "train.guidance"
             )
-        if spec.lora and not hasattr(base.pipeline_class, "load_lora_weights"):
+        if spec.lora and not self.takes_lora:
             raise UsageError(f"diffusers loads no LoRA into {self.name}. Remove it, to fine-tune in full.", "lora")
         self.encoders = {encoder.name: encoder for encoder in self.text_encoders()}
         self._spec = spec

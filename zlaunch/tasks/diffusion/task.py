@@ -211,7 +211,8 @@ class Diffusion(Task):
         for note in notes_on(self._datasets, self._pipeline.family):
             progress.note(note)
         encoders = self._pipeline.family.encoders
-        elements = sum(encoders[name].most_output_elements for name in self._caches.keys() - {VAE})
+        longest = max(self._training.written_captions(), key=len)
+        elements = sum(encoders[name].most_output_elements(longest) for name in self._caches.keys() - {VAE})
         caching = note_on_caching(self._training, elements * self._pipeline.dtype.itemsize)
         if self.spec.data.cache and caching:
             progress.note(caching)

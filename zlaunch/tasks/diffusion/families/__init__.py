@@ -4,6 +4,7 @@ from zlaunch.errors import UsageError
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.spec import Spec
 from zlaunch.tasks.diffusion.families.aura_flow import AuraFlow
+from zlaunch.tasks.diffusion.families.bria import Bria
 from zlaunch.tasks.diffusion.families.chroma import Chroma
 from zlaunch.tasks.diffusion.families.cogview4 import CogView4
 from zlaunch.tasks.diffusion.families.ernie import ErnieImage
@@ -12,6 +13,7 @@ from zlaunch.tasks.diffusion.families.flux2 import Flux2, Flux2Klein
 from zlaunch.tasks.diffusion.families.hidream import HiDream
 from zlaunch.tasks.diffusion.families.ideogram4 import Ideogram4
 from zlaunch.tasks.diffusion.families.krea2 import Krea2
+from zlaunch.tasks.diffusion.families.longcat import LongCatImage
 from zlaunch.tasks.diffusion.families.lumina2 import Lumina2
 from zlaunch.tasks.diffusion.families.ovis import OvisImage
 from zlaunch.tasks.diffusion.families.pixart import PixArtSigma
@@ -44,6 +46,8 @@ FAMILIES: dict[str, type[Family]] = {
     "CogView4Pipeline": CogView4,
     "OvisImagePipeline": OvisImage,
     "PixArtSigmaPipeline": PixArtSigma,
+    "LongCatImagePipeline": LongCatImage,
+    "BriaPipeline": Bria,
 }
 
 

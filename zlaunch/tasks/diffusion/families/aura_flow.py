@@ -21,9 +21,7 @@ class AuraFlow(Family):
         return [T5(self.base, "text_encoder", self.length, masked=True)]
 
     def prompt_arguments(self, batch: TextEmbeddings) -> PromptArguments:
-        """The denoiser takes no mask, and its padding is zeros."""
-        text = batch.with_mask("text_encoder")
-        return text | {"prompt_embeds": text["prompt_embeds"] * text["prompt_attention_mask"][..., None]}
+        return batch.with_mask("text_encoder") | {"prompt_embeds": batch.zero_padded("text_encoder")}
 
     def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, text: PromptArguments, crops: list[Crop]) -> Tensor:
         return model(noisy, encoder_hidden_states=text["prompt_embeds"], timestep=timesteps / 1000).sample

@@ -71,6 +71,7 @@ class _Qwen3(LanguageModelEncoder):
             lambda _, caption: stock.prompt_template_encode_prefix + caption,
             stock.text_encoder_select_layers,
             stock.prompt_template_encode_start_idx,
+            keeps_padding=True,
         )
         self._suffix = stock.prompt_template_encode_suffix
 

@@ -7,11 +7,20 @@ from torch import Tensor
 
 from zlaunch.data.images.decode import Crop
 from zlaunch.tasks.diffusion.encoders import LanguageModelEncoder, TextEmbeddings, TextEncoder, as_chat
-from zlaunch.tasks.diffusion.family import Family, PromptArguments, patch_grid, patchify, positions, unpatchify
+from zlaunch.tasks.diffusion.family import (
+    JOINT_ATTENTION,
+    Family,
+    PromptArguments,
+    patch_grid,
+    patchify,
+    positions,
+    unpatchify,
+)
 
 
 class OvisImage(Family):
     name = "Ovis-Image"
+    lora_targets = JOINT_ATTENTION
     default_length = 256
 
     def text_encoders(self) -> list[TextEncoder]:
@@ -24,8 +33,7 @@ class OvisImage(Family):
         return [LanguageModelEncoder(self.base, self.length, template, (-1,), skipped, keeps_padding=True)]
 
     def prompt_arguments(self, batch: TextEmbeddings) -> PromptArguments:
-        """The denoiser takes no mask, and its padding is zeros."""
-        return {"prompt_embeds": batch.stacked("text_encoder") * batch.stacked("text_encoder", "mask")[..., None]}
+        return {"prompt_embeds": batch.zero_padded("text_encoder")}
 
     def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, text: PromptArguments, crops: list[Crop]) -> Tensor:
         diagonal = torch.arange(self.length)[:, None] * torch.tensor([0, 1, 1])

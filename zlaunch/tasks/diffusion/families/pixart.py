@@ -16,6 +16,7 @@ class PixArtSigma(Family):
     default_length = 300
     takes_patches = False
     shifts_latents = False
+    takes_lora = False
 
     @classmethod
     def sampling_arguments(cls, pipeline: Any, size: Size | None, steps: int, guidance: float) -> dict[str, Any]:

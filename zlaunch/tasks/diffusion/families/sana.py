@@ -75,7 +75,7 @@ class _Gemma(LanguageModelEncoder):
     def __init__(self, base: PipelineFolder, length: int) -> None:
         arguments = inspect.signature(base.pipeline_class.__call__).parameters
         self._instruction = "\n".join(arguments["complex_human_instruction"].default)
-        super().__init__(base, length, self._instructed, (-1,))
+        super().__init__(base, length, self._instructed, (-1,), keeps_padding=True)
         self._instruction_tokens = len(self._tokenizer.encode(self._instruction)) - 2
 
     def encode(self, model: Any, captions: list[str], device: torch.device) -> list[EncoderOutputs]:

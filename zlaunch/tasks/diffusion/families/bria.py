@@ -1,0 +1,43 @@
+"""Bria 3.2."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zlaunch.data.images.decode import Crop
+from zlaunch.tasks.diffusion.encoders import T5, TextEmbeddings, TextEncoder
+from zlaunch.tasks.diffusion.family import (
+    JOINT_ATTENTION,
+    Family,
+    PromptArguments,
+    patch_grid,
+    patchify,
+    positions,
+    unpatchify,
+)
+
+
+class Bria(Family):
+    name = "Bria"
+    lora_targets = JOINT_ATTENTION
+    default_length = 128
+
+    def text_encoders(self) -> list[TextEncoder]:
+        return [T5(self.base, "text_encoder", self.length, masked=True)]
+
+    def prompt_arguments(self, batch: TextEmbeddings) -> PromptArguments:
+        """Its padding is zeros, and so is all of an empty negative prompt."""
+        states = batch.zero_padded("text_encoder")
+        kept = torch.tensor([bool(caption) for caption in batch.captions]).to(states, non_blocking=True)
+        return {"prompt_embeds": states * kept[:, None, None]}
+
+    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, text: PromptArguments, crops: list[Crop]) -> Tensor:
+        tokens = model(
+            hidden_states=patchify(noisy),
+            timestep=timesteps,
+            encoder_hidden_states=text["prompt_embeds"],
+            txt_ids=noisy.new_zeros(self.length, 3),
+            img_ids=positions(1, *patch_grid(noisy)).to(noisy, non_blocking=True),
+        ).sample
+        return unpatchify(tokens, noisy)
