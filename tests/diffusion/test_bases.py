@@ -253,6 +253,18 @@ def test_a_folder_that_was_made_for_another_pipeline_is_refused(tmp_path, pipeli
     assert_holds(fetched(pipeline_of("sd"), parts={"text_encoder": tmp_path / "clip"}), "text_encoder", clip.text_model)
 
 
+@pytest.mark.sweep
+def test_hidream_takes_its_llama_and_that_tokenizer_from_one_folder(tmp_path, pipeline_of):
+    folder = shutil.copytree(pipeline_of("hidream"), tmp_path / "base")
+    llama = (folder / "text_encoder_4").rename(tmp_path / "llama")
+    shutil.copytree((folder / "tokenizer_4").rename(tmp_path / "tokenizer"), llama, dirs_exist_ok=True)
+    base = fetched(folder, parts={"text_encoder_4": llama})
+    whole = pipelines.load(pipeline_of("hidream"))
+
+    assert_holds(base, "text_encoder_4", whole.text_encoder_4)
+    assert by_its_lines(base).tokenizer_4("a hen") == base.load("tokenizer_4")("a hen") == whole.tokenizer_4("a hen")
+
+
 def test_a_file_replaces_a_quantized_part_and_a_unet_may_stand_alone(tmp_path, pipeline_of):
     folder = shutil.copytree(pipeline_of("sd"), tmp_path / "base")
     amend_config(folder / "unet", quantization_config={"quant_method": "bitsandbytes", "load_in_8bit": True})

@@ -125,7 +125,7 @@ class ModelSpec(Section):
     variant: Annotated[str, Field(pattern=r"^[A-Za-z0-9_]+$")] | None = None
     """Which weight files to read, such as `fp16` for `model.fp16.safetensors`. Default: the plain ones."""
     parts: dict[Text, Place] = {}
-    """[Parts](bases.md#parts) that come from another file, folder or hub repository, such as `{vae: vae.safetensors}`."""
+    """[Parts](bases.md#parts) from another file, folder or hub repository, such as `{vae: vae.safetensors}`."""
     clip_skip: Count | None = None
     """Which of CLIP's layers conditions the denoiser, counted from the end: 2 is the last but one. Default: the
     family's."""
