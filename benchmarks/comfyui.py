@@ -138,8 +138,8 @@ class Loaded:
             changed[key] = self.comfy.lora.calculate_weight([(1.0, one, 1.0, rows, function)], weight, key)
         return changed
 
-    def _encoders(self, target: Any, **_: Any) -> Any:
-        model = target.clip(**target.params | {"device": META, "dtype": torch.float32})
+    def _encoders(self, target: Any, model_options: dict[str, Any] | None = None, **_: Any) -> Any:
+        model = target.clip(**target.params, device=META, dtype=torch.float32, model_options=model_options or {})
         return SimpleNamespace(model=model, load_sd=lambda tensors: ([], []))
 
     def _home_of(self, tensors: Tensors) -> str:

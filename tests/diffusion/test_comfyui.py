@@ -52,14 +52,10 @@ def names_in(folder, pattern="*"):
 
 
 def fused(pipeline, lora):
-    if not hasattr(pipeline, "load_lora_weights"):
-        pipeline.transformer.load_lora_adapter(lora)
-        pipeline.transformer.fuse_lora()
-        pipeline.transformer.unload_lora()
-        return pipeline
-    pipeline.load_lora_weights(lora)
-    pipeline.fuse_lora(components=[pipelines.denoiser_name(pipeline)])
-    pipeline.unload_lora_weights()
+    denoiser = getattr(pipeline, pipelines.denoiser_name(pipeline))
+    getattr(pipeline, "load_lora_weights", getattr(denoiser, "load_lora_adapter", None))(lora)
+    denoiser.fuse_lora()
+    denoiser.unload_lora()
     return pipeline
 
 
