@@ -12,6 +12,7 @@ import transformers
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
+from tests.adapters.test_training_adapter import save_adapter
 from tests.support import diffusion_oracle as oracle
 from tests.support import jobs, pipelines
 from tests.support.files import flip_a_bit, tensors_in
@@ -120,6 +121,18 @@ def test_class_images_are_drawn_from_their_prompt_although_no_step_takes_it_as_w
 
     *_, drawn = Catalog(json.loads(RunFolder(job.output).job.read_bytes())["inputs"]["train"]).column("path")
     assert oracle.difference(Image.open(drawn), oracle.drawn(pipelines.load(base), prompt, seed=2**31)) <= 1
+
+
+def test_class_images_that_a_lora_helps_to_draw_are_not_taken_for_the_bases(tmp_path, pipeline_of, images):
+    base, file = pipeline_of("flux"), tmp_path / "adapter/earlier.safetensors"
+    save_adapter(file, pipelines.load(base).transformer)
+    path = pipelines.write_spec(tmp_path, base, images, 1, {"prior": {"prompt": "a dog", "count": 1}}, lora={})
+
+    def class_image(*overrides):
+        spec = SpecFile(path, overrides).spec
+        return Catalog(task_class(spec).prepare(spec, Progress())["train"]).column("path")[-1]
+
+    assert class_image() == class_image("lora.rank=2") != class_image(f"lora.init={file}")
 
 
 def losing_the_cache(run):

@@ -12,6 +12,7 @@ from tests.support import diffusion_oracle as oracle
 from tests.support import full_size, jobs, pipelines
 from tests.support.quantized import round_trip
 from tests.support.sweeps import sweep
+from tests.support.tasks import checked_task
 from zlaunch.data.images.catalog import Catalog
 from zlaunch.job.plan import Planner
 from zlaunch.progress import Progress
@@ -121,8 +122,15 @@ def test_a_rounded_model_shares_no_embeddings_or_class_images_with_the_plain_one
     assert embeddings[0] == embeddings[3]
 
 
+def test_a_model_that_only_guides_samples_is_quantized_too_or_else_not_loaded(tmp_path, pipeline_of, images):
+    spec = pipelines.write_spec(tmp_path, pipeline_of("ideogram4"), images, lora={}, model_keys={"quantize": "fp8"})
+
+    assert checked_task(spec, "eval.prompts=fox")[0].components["unconditional_transformer"].quantized
+    assert "unconditional_transformer" not in checked_task(spec)[0].components
+
+
 @pytest.mark.sweep
-@pytest.mark.parametrize("family", pipelines.EVERY)
+@pytest.mark.parametrize("family", pipelines.WITH_LORA)
 def test_every_family_trains_and_samples_when_it_is_quantized(tmp_path, pipeline_of, images, family):
     sampling = {"prompts": ["a hen"], "inference_steps": 1}
     spec = pipelines.write_spec(tmp_path, pipeline_of(family), images, 1, lora={"rank": 2}, eval=sampling)

@@ -104,6 +104,18 @@ def test_clipping_by_value_equals_the_plain_loop(tmp_path, llama, data, rows, fa
     assert_equals_plain_loop(job, oracle.train(llama, [rows[:4], rows[4:]], [0.1] * 2, 1, optimizer=clipping))
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize(("optimizer", "share"), [("adamw_8bit", 0.1), ("muon", 0.1), ("prodigy", 0.1 * 1e-6)])
+def test_clipping_by_value_reaches_the_optimizers_that_step_by_themselves(tmp_path, llama, data, optimizer, share):
+    """After one step, the first moment is a known share of the gradient."""
+    limit = 1e-5
+    train = {"steps": 1, "optimizer": optimizer, "max_grad_value": limit}
+    job = jobs.forked(jobs.write_spec(tmp_path, llama, data, train=train))
+
+    moments = Checkpoint(job.output / "checkpoints/step-1").result("exp_avg")
+    assert max(moment.abs().max().item() for _, moment in moments) == pytest.approx(share * limit, rel=0.02, abs=0)
+
+
 @pytest.mark.gpu
 def test_a_dry_run_leaves_a_new_optimizers_state_alone(tmp_path, llama, data, rows):
     spec = jobs.write_spec(tmp_path, llama, data, 1, train={"learning_rate": RATE}, launch={"device": "cuda"})

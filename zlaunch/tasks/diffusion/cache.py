@@ -39,10 +39,11 @@ from zlaunch.tasks.diffusion.family import VAE, Family
 from zlaunch.tasks.diffusion.models import CachedOutputs, PipelineModels
 from zlaunch.tasks.diffusion.quantization import scheme_of
 from zlaunch.tasks.diffusion.samples import SampleRequest, sample_requests
-from zlaunch.tensors.reader import checksum
+from zlaunch.tensors.reader import checksum, known_shapes
 
 # With what they import, these compute every latent and text embedding.
 ENCODING_CODE = (__name__, "zlaunch.tasks.diffusion.families", "zlaunch.tasks.diffusion.quantization")
+ALWAYS_WORTH_CACHING = 1000  # images
 CAPTIONS_AT_ONCE = 8
 PIXELS_AT_ONCE = 1024**2
 IMAGES_AT_ONCE = 64
@@ -104,7 +105,31 @@ class LatentCache:
 LatentCaches = dict[str, LatentCache]  # by part
 
 
-def encoder_identity(spec: Spec, family: Family, component: str) -> str:
+def part_identities(spec: Spec, family: Family, progress: Progress) -> dict[str, str]:
+    """The digests of the parts whose outputs are cached. Class images are an output of all of them."""
+    parts = family.parts if spec.data.prior and spec.data.prior.count else _cached_parts(spec, family)
+    if known_shapes():
+        return dict.fromkeys(parts, "unread")
+    if parts:
+        progress.stage("Fingerprinting the model, for the cache")
+    return {name: _identity(spec, family, name) for name in parts}
+
+
+def latent_caches(spec: Spec, family: Family, identities: Mapping[str, str]) -> LatentCaches:
+    text_settings = [spec.train.precision, *family.text_settings]
+    return {
+        name: LatentCache(identities[name], spec.launch.device, [] if name == VAE else text_settings)
+        for name in _cached_parts(spec, family)
+    }
+
+
+def _cached_parts(spec: Spec, family: Family) -> list[str]:
+    """The parts whose outputs go into the latent cache: the frozen text encoders and the VAE."""
+    frozen = [name for name in (*family.encoders, VAE) if name not in (spec.train.components or ())]
+    return frozen if spec.data.cache else []
+
+
+def _identity(spec: Spec, family: Family, component: str) -> str:
     """The digest of a pipeline component's files, its quantization, and the versions of the libraries that run it."""
     base = family.base
     files = model_files(base.folder / component, base.weight_names()[component])
@@ -161,6 +186,17 @@ class Precompute:
             progress.stage("Caching the class images' latents")
             work = partial(self._encode_views, self._models.models[VAE], runner.device)
             runner.map(work, list(_in_batches(self._missing_views())), _with_pixels, progress)
+
+    def pays(self, progress: Progress) -> bool:
+        """Whether `data.cache: auto` is on: the run will see all the images or they are few, and the disk has room."""
+        train = self._models.spec.train
+        training = self._datasets[0]
+        seen = train.steps * train.batch_size if train.steps else (train.epochs or 1) * len(training.examples)
+        if seen < len(training.images) > ALWAYS_WORTH_CACHING:
+            return False
+        if shortfall := self.shortfall():
+            progress.note(f"Nothing is cached: {shortfall}")
+        return not shortfall
 
     def shortfall(self) -> str | None:
         """Says so if the disk may lack room for what the cache is yet to take."""

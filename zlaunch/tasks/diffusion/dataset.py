@@ -217,9 +217,7 @@ class ImageDataset:
         """What trains, for a checkpoint's digest. A column that came later counts only where it holds something."""
         later = {name: column for name in ("options", "mask_digest") if any(column := self.images.column(name))}
         prior = self._spec.data.prior
-        if self.class_images and not (
-            prior and (prior.path or prior.count)
-        ):  # Then no key of the spec tells them.
+        if self.class_images and not (prior and (prior.path or prior.count)):  # Then no key of the spec tells them.
             later["class_images"] = [self.class_images]
         return [self.images.column(name) for name in ("digest", "captions", "repeats")] + ([later] if later else [])
 

@@ -21,7 +21,7 @@ from zlaunch.run.folder import RunFolder
 from zlaunch.spec import Spec
 from zlaunch.tasks.base import Activations, DataPreview, Inputs, Stager, Task
 from zlaunch.tasks.diffusion.activations import guessed_activations, traced_activations
-from zlaunch.tasks.diffusion.cache import LatentCache, Precompute, encoder_identity
+from zlaunch.tasks.diffusion.cache import Precompute, latent_caches, part_identities
 from zlaunch.tasks.diffusion.dataset import (
     ImageDataset,
     class_images_to_generate,
@@ -39,9 +39,7 @@ from zlaunch.tasks.diffusion.quantization import quantized
 from zlaunch.tasks.diffusion.samples import check_samples, sample_requests
 from zlaunch.tasks.diffusion.training_adapter import find_training_adapter, read_training_adapter
 from zlaunch.tasks.quantization import description
-from zlaunch.tensors.reader import TensorStream, known_shapes
-
-ALWAYS_WORTH_CACHING = 1000  # images
+from zlaunch.tensors.reader import TensorStream
 
 
 class Diffusion(Task):
@@ -66,11 +64,9 @@ class Diffusion(Task):
         _fetch_weights(spec, family, progress)
         initial_lora = read_initial_lora(family, spec.lora)
         spec = with_family_defaults(with_parts_of(spec, initial_lora), family)
-        generates_class_images = spec.data.prior and spec.data.prior.count
-        named = family.parts if generates_class_images else _cached_parts(family, spec)
-        if named and not known_shapes():
-            progress.stage("Fingerprinting the model, for the cache")
-        identities = {name: "unread" if known_shapes() else encoder_identity(spec, family, name) for name in named}
+        identities = part_identities(spec, family, progress)
+        if initial_lora:  # It takes part in drawing the class images.
+            identities["lora.init"] = initial_lora["digest"]
         prior_images = found.prior_images or class_images_to_generate(spec, family, identities)
         return {
             "model": str(family.base.folder),
@@ -99,11 +95,7 @@ class Diffusion(Task):
         self._pipeline = build_models(family, with_family_defaults(with_parts_of(spec, initial), family), initial)
         spec = self._pipeline.spec
 
-        text_settings = [spec.train.precision, *family.text_settings]
-        self._caches = {
-            name: LatentCache(inputs["identities"][name], spec.launch.device, [] if name == VAE else text_settings)
-            for name in _cached_parts(family, spec)
-        }
+        self._caches = latent_caches(spec, family, inputs["identities"])
         self._training = ImageDataset(inputs["train"], inputs["class_images"], family, spec, self._caches, trains=True)
         self._datasets = [self._training]
         self.examples = self._training.examples
@@ -120,7 +112,7 @@ class Diffusion(Task):
             for name in family.encoders:
                 self._caches.pop(name, None)
         self._precompute = Precompute(self._pipeline, self._caches, self._datasets)
-        if spec.data.cache == "auto" and not self._cache_pays(spec):
+        if spec.data.cache == "auto" and not self._precompute.pays(progress):
             self._caches.clear()  # The datasets and `Precompute` share this dict.
         self.spec = spec.but(data=spec.data.but(cache=bool(self._caches)))
 
@@ -132,6 +124,8 @@ class Diffusion(Task):
             self.components[family.denoiser] = self._pipeline.training_adapter.added_to(denoiser, values)
         for name in self._caches.keys() - {VAE}:
             self.components[name].is_kept = False
+        if not (spec.eval.prompts or (spec.data.prior and spec.data.prior.count)):
+            self.components = {name: one for name, one in self.components.items() if name not in family.sampler_parts}
         self.export_notes = {"model": inputs["model"], "lora_layers": initial and initial["layers"]}
         self.snapshot_bytes = self.exporter.snapshot_bytes
         self.counts = {
@@ -217,16 +211,6 @@ class Diffusion(Task):
         if self.spec.data.cache and caching:
             progress.note(caching)
 
-    def _cache_pays(self, spec: Spec) -> bool:
-        """Whether `data.cache: auto` is on: the run will see all the images or they are few, and the disk has room."""
-        train = spec.train
-        seen = train.steps * train.batch_size if train.steps else (train.epochs or 1) * len(self.examples)
-        if seen < len(self._training.images) > ALWAYS_WORTH_CACHING:
-            return False
-        if shortfall := self._precompute.shortfall():
-            self._progress.note(f"Nothing is cached: {shortfall}")
-        return not shortfall
-
     def _description(self, origins: dict[str, int]) -> dict[str, str]:
         family = self._pipeline.family
         counts = self.counts
@@ -254,9 +238,3 @@ class Diffusion(Task):
 def _fetch_weights(spec: Spec, family: Family, progress: Progress) -> None:
     saves_all = not spec.lora or spec.export.merge
     fetch_parts(spec.model, family.base, progress, () if saves_all else family.parts)
-
-
-def _cached_parts(family: Family, spec: Spec) -> list[str]:
-    """The parts whose outputs go into the latent cache: the frozen text encoders and the VAE."""
-    frozen = [name for name in (*family.encoders, VAE) if name not in (spec.train.components or ())]
-    return frozen if spec.data.cache else []
