@@ -208,13 +208,16 @@ def test_another_tools_lokr_is_inspected_merged_sampled_and_trained_on(tmp_path,
 
 @pytest.mark.parametrize("family", each(pipelines.WITH_LORA, always=["z_image"]))
 def test_a_huge_rank_gives_full_matrices_that_alpha_spares(tmp_path, pipeline_of, images, family):
-    lora = {"method": "lokr", "rank": 10000, "alpha": 1, "factor": 4, "targets": ["all-linear"]}
+    # ComfyUI could not take some layers of these three.
+    targets = ["to_out.0", "q_proj"] if family in ("sd3", "lumina2", "ideogram4") else ["all-linear"]
+    lora = {"method": "lokr", "rank": 10000, "alpha": 1, "factor": 4, "targets": targets}
     parts = [pipelines.denoiser_name(pipelines.load(pipeline_of(family))), "text_encoder"]
     spec = pipelines.write_spec(tmp_path, pipeline_of(family), images, lora=lora, train={"components": parts})
     task, _ = checked_task(spec)  # This also has the stock loaders read an untrained one.
 
     layers = [one for part in parts for one in task.components[part].module.modules() if hasattr(one, "lokr_w1")]
     assert {(len(layer.lokr_w2), layer.scaling["default"]) for layer in layers} == {(1, 1)}
+    assert not task.activations.guessed  # So the loss has run through these layers.
 
 
 @pytest.mark.parametrize(

@@ -106,7 +106,8 @@ def test_the_comfyui_file_starts_a_run_with_the_same_updates(tmp_path, pipeline_
     base = pipeline_of(family)
     parts = [path.name for path in base.iterdir() if path.name.startswith(("unet", "transformer", "text_encoder"))]
     lora = {"rank": 2, "alpha": 6, **keys}
-    first, _ = checked_task(pipelines.write_spec(tmp_path, base, images, lora=lora, train={"components": parts}))
+    train = {"components": parts, "freeze": ["text_projection"] if family == "sd3" else []}  # ComfyUI skips that.
+    first, _ = checked_task(pipelines.write_spec(tmp_path, base, images, lora=lora, train=train))
     trained = {name: value.data.normal_() for name, value in trainable(models_of(first)).items()}
     first.save_snapshot(trained.items(), RunFolder(tmp_path / "saved"), 1)
     (file,) = (tmp_path / "saved/loras").glob("*.safetensors")
