@@ -127,7 +127,7 @@ def test_other_adapters_and_settings_equal_the_plain_loop(tmp_path, pipeline_of,
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("lora", [LOKR, sweep(CONVOLUTIONS)], ids=["lokr", "lora"])
+@pytest.mark.parametrize("lora", [sweep(LOKR, id="lokr"), sweep(CONVOLUTIONS, id="lora")])
 def test_gpus_equal_the_plain_loop(tmp_path, pipeline_of, lora):
     job = trained(tmp_path, pipeline_of("sd"), lora, "auto", "launch.device=cuda", "train.precision=fp32")
     loop = plain_loop(tmp_path, pipeline_of("sd"), lora)

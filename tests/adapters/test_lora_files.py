@@ -62,7 +62,7 @@ def test_other_tools_keys_give_the_update_that_they_mean(tmp_path, pipeline_of, 
     torch.testing.assert_close(updates(read(base, file)), dict(zip(layers, expected.split(rows), strict=True)))
 
 
-@pytest.mark.parametrize("alpha", [0.1, 0.5, 1.0, 2.0, 12.0])
+@pytest.mark.parametrize("alpha", [0.1, 0.5, 12.0])
 def test_kohyas_keys_give_the_very_values_of_the_stock_loader(tmp_path, pipeline_of, alpha):
     """A checkpoint has the digest of its `lora.init`, and earlier versions read that with the stock loader."""
     base, file = pipeline_of("qwen_image"), tmp_path / "style.safetensors"

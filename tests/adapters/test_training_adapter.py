@@ -100,7 +100,7 @@ def test_it_equals_a_plain_loop_on_the_merged_base(tmp_path, pipeline_of, is_lor
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("precision", "scheme"), [sweep("bf16", "fp8"), sweep("fp16", "null"), sweep("bf16", "nf4")])
+@pytest.mark.parametrize(("precision", "scheme"), [("bf16", "fp8"), sweep("fp16", "null"), sweep("bf16", "nf4")])
 def test_gpus_train_a_lokr_beside_it_in_16_bits(tmp_path, pipeline_of, images, precision, scheme):
     """Before its first update a LoKr adds nothing, so that step's loss is the plain loop's, up to rounding."""
     base, file = pipeline_of("flux"), tmp_path / "adapter.safetensors"

@@ -130,8 +130,8 @@ class ModelSpec(Section):
     """Which of CLIP's layers conditions the denoiser, counted from the end: 2 is the last but one. Default: the
     family's."""
     training_adapter: Place | None = None
-    """A frozen LoRA that undoes a step-distilled model's distillation while it trains. Samples and results go without
-    it."""
+    """A [frozen LoRA](adapters.md#training-adapters) that undoes a model's step distillation while it trains. Samples
+    and results go without it."""
     add_tokens: Annotated[list[Text], BeforeValidator(_listed)] = []
     """[New tokens](language-models.md#new-tokens), such as `["<tool>", "</tool>"]`."""
     quantize: Quantization | None = None
@@ -294,7 +294,7 @@ def _in_long_form(entries: list[str | DatasetSpec]) -> list[DatasetSpec]:
 class LoraSpec(Section):
     method: Literal["lora", "dora", "lokr"] = "lora"
     """[`dora`](adapters.md), for all but diffusion models, also trains the length of each output's weights. `lokr`, for
-    those alone, trains a Kronecker product."""
+    those alone, trains a [Kronecker product](adapters.md#lokr)."""
     rank: Count = 16
     """The rank of each layer's update."""
     alpha: Count | Positive | None = None
@@ -302,7 +302,7 @@ class LoraSpec(Section):
     factor: Count | None = None
     """The longest side of a LoKr's small matrix. Default: about the square root of the layer's."""
     conv_rank: Count | None = None
-    """Also adapt the denoiser's convolutions, at this rank."""
+    """Also adapt a UNet's [convolutions](adapters.md#convolutions), at this rank."""
     conv_alpha: Count | Positive | None = None
     """The alpha of the convolutions. Default: `lora.conv_rank`."""
     rslora: bool = False
@@ -329,7 +329,7 @@ class LoraSpec(Section):
     init: Place | None = None
     """An adapter or checkpoint to [start from](guides/broken-checkpoint.md#train-on). It decides the rank, alpha and
     layers. Dropout is the spec's, and the optimizer starts afresh. For `diffusion` it also decides `train.components`,
-    may have kohya's keys, and needs one rank and alpha throughout."""
+    and may be [another trainer's file](adapters.md#other-trainers-files)."""
 
 
 class TrainSpec(Section):
@@ -540,7 +540,7 @@ class EvalSpec(Section):
     """Prompts to draw, or to answer greedily, at each evaluation. They go through the chat template if the data has
     chats. For `diffusion`, an entry may be `{prompt: a fox, negative: blurry, size: 832x1216}`."""
     negative: str | None = None
-    """The negative prompt of samples. Default: none."""
+    """The negative prompt of [samples](diffusion.md#samples). Default: none."""
     size: ImageSize | None = None
     """The width and height of samples, such as `832x1216`. Default: a square of the largest `data.resolution`."""
     max_new_tokens: Count = 64
