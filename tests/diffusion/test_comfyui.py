@@ -8,13 +8,15 @@ from types import SimpleNamespace
 import diffusers
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from tests.support import diffusion_oracle as oracle
-from tests.support import exports, jobs, pipelines, single_file
+from tests.support import exports, jobs, launchers, pipelines, single_file
+from tests.support.files import tensors_in
 from tests.support.sweeps import each, sweep
 from zlaunch.errors import UsageError
 from zlaunch.job.rewind import rewind
+from zlaunch.plan.forecast import result_bytes
 from zlaunch.progress import Progress
 from zlaunch.rescue import ExportOptions
 from zlaunch.rescue.examine import examine
@@ -53,7 +55,7 @@ def names_in(folder, pattern="*"):
 
 def fused(pipeline, lora):
     denoiser = getattr(pipeline, pipelines.denoiser_name(pipeline))
-    getattr(pipeline, "load_lora_weights", getattr(denoiser, "load_lora_adapter", None))(lora)
+    getattr(pipeline, "load_lora_weights", denoiser.load_lora_adapter)(lora)
     denoiser.fuse_lora()
     denoiser.unload_lora()
     return pipeline
@@ -155,6 +157,9 @@ def test_layers_that_comfyui_knows_only_by_original_keys_are_not_lost(tmp_path, 
         weights[f"{name.removeprefix('diffusion_model.')}.weight"] += update
     torch.testing.assert_close(weights, load_file(run / "run.safetensors"), **IN_16_BITS)
 
+    export(run / "comfyui.safetensors", tmp_path / "again", ExportOptions(merge=True, base=str(base)), Progress())
+    torch.testing.assert_close(tensors_in(tmp_path / "again"), tensors_in(run / "merged"), **IN_16_BITS)
+
 
 @pytest.mark.parametrize("family", each(ENCODER_KEYS, always=["hidream", "aura_flow"]))
 def test_a_text_encoders_lora_has_the_keys_of_comfyuis_maps(tmp_path, pipeline_of, family):
@@ -162,6 +167,31 @@ def test_a_text_encoders_lora_has_the_keys_of_comfyuis_maps(tmp_path, pipeline_o
     layers = {key.partition(".lora_")[0] for key in load_file(tmp_path / "run/comfyui.safetensors")}
     assert set(ENCODER_KEYS[family]) <= layers
     assert not [layer for layer in layers if "lm_head" in layer]
+
+
+@pytest.mark.sweep
+def test_a_base_that_is_stored_in_fp8_is_merged_into_a_file_of_its_values(tmp_path):
+    base, run = pipelines.save(tmp_path / "base", "flux2"), tmp_path / "run"
+    file = base / "transformer/diffusion_pytorch_model.safetensors"
+    stored = {key: value.to(torch.float8_e4m3fn, copy=True) for key, value in load_file(file).items()}
+    save_file(stored, file)
+    exports.save(exports.models_of(base, run, ["transformer"], lora={}, export=BOTH))
+
+    written = load_file(run / "run.safetensors")
+    assert written["img_in.weight"].float().equal(stored["x_embedder.weight"].float())
+    merged = pipelines.load(run / "merged").transformer
+    read = type(merged).from_single_file(written, config=str(run / "merged/transformer"))
+    torch.testing.assert_close(read.state_dict(), merged.state_dict(), **EXACTLY, check_dtype=False)
+
+
+@pytest.mark.sweep
+def test_a_rehearsal_writes_the_single_files(tmp_path, images):
+    base = pipelines.save(tmp_path / "base", "lumina2")
+    (base / "tokenizer/tokenizer.model").write_bytes(b"pieces")
+    train = {"components": ["transformer", "text_encoder"]}
+    spec = pipelines.write_spec(tmp_path, base, images, train=train, lora={}, export=BOTH)
+    done = launchers.zlaunch("rehearse", spec)
+    assert done.returncode == 0, done.stderr
 
 
 def test_a_lora_says_what_it_is_and_holds_no_path(tmp_path, pipeline_of):
@@ -184,6 +214,17 @@ def test_a_lora_says_what_it_is_and_holds_no_path(tmp_path, pipeline_of):
 def test_no_result_of_a_run_named_comfyui_replaces_another(tmp_path):
     paths = list(RunFolder(tmp_path / "ComfyUI").results)
     assert len({str(path).lower() for path in paths}) == len(paths)
+
+
+def test_the_plan_counts_the_lora_of_each_checkpoint(tmp_path, pipeline_of, images):
+    def needed(steps):
+        spec = pipelines.write_spec(tmp_path, base, images, 1, train={"steps": steps}, lora={}, checkpoint={"every": 2})
+        task, plan, _ = jobs.prepared(spec)
+        return result_bytes(task, plan)
+
+    base = pipeline_of("sd")
+    kept = exports.save(exports.models_of(base, tmp_path / "other", ["unet"], lora={}))["LoRA for ComfyUI"]
+    assert needed(9) - needed(3) == 3 * sum(value.nbytes for value in load_file(kept.path).values())
 
 
 def test_a_long_name_is_cut_between_characters(tmp_path):
@@ -221,10 +262,10 @@ def test_each_checkpoint_leaves_a_lora_and_export_makes_the_single_file_later(tm
 @pytest.mark.parametrize(
     ("family", "cause"),
     [
-        ("sana", "a SanaPipeline"),
-        sweep("cogview4", "a CogView4Pipeline"),
-        sweep("ovis", "a OvisImagePipeline"),
-        sweep("ideogram4", "a Ideogram4Pipeline"),
+        ("sana", "SanaPipeline"),
+        sweep("cogview4", "CogView4Pipeline"),
+        sweep("ovis", "OvisImagePipeline"),
+        sweep("ideogram4", "Ideogram4Pipeline"),
         ("krea2", "text_encoder (Qwen3VLModel)"),
         sweep("lumina2", "tokenizer.model is missing"),
     ],

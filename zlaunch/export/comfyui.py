@@ -118,7 +118,7 @@ def single_files(
     """
     architecture = architecture_of(base)
     if not architecture.has_single_file:
-        raise _refusal(f"a {base.class_name}")
+        raise _refusal(f"this family ({base.class_name})")
     spec = {**metadata, "modelspec.architecture": architecture.modelspec}
     if "unet" in base.parts:
         return {"": _checkpoint(base, spec)}
