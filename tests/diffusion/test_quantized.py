@@ -135,7 +135,8 @@ def test_every_family_trains_and_samples_when_it_is_quantized(tmp_path, pipeline
     sampling = {"prompts": ["a hen"], "inference_steps": 1}
     spec = pipelines.write_spec(tmp_path, pipeline_of(family), images, 1, lora={"rank": 2}, eval=sampling)
     forecast = Planner(spec, ["model.quantize=int8"]).forecast()
-    plain, job = (jobs.forked(spec, f"output={tmp_path / q}", f"model.quantize={q}") for q in ("null", "int8"))
+    plain = jobs.forked(spec, f"output={tmp_path / 'plain'}", "eval.prompts=null")
+    job = jobs.forked(spec, "model.quantize=int8", "launch.processes=2", "train.gradient_checkpointing=true")
 
     assert not forecast.task.activations.guessed
     assert [name for name, part in forecast.task.components.items() if not part.quantized] == ["vae"]
