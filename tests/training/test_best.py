@@ -13,7 +13,7 @@ from tests.support import faults, heads, jobs, launchers, oracle, pages, pipelin
 from tests.support.files import flip_a_bit, tensors_in
 from tests.support.sweeps import sweep
 from zlaunch.errors import UsageError, ZlaunchError
-from zlaunch.tensors.checkpoint import Checkpoint
+from zlaunch.tensors.checkpoint import Checkpoint, RunRecord
 from zlaunch.training.answers import rows_to_answer
 
 # By step. Step 3 is the best until step 8, and the third evaluation in a row that does not beat it is step 6's.
@@ -257,6 +257,26 @@ def test_the_best_step_outlasts_a_move_of_the_validation_rows_and_not_a_change_o
     job = run("train.steps=7", "model.overrides={rms_norm_eps: 0.1}")
     assert job.summary["exported_step"] == 6
     assert "only the steps after 5 can be best" in " ".join(job.out.split())
+
+
+@pytest.mark.parametrize(
+    ("section", "key", "value", "is_comparable"),
+    [
+        ("model", "clip_skip", 2, False),
+        ("model", "training_adapter", "adapter.safetensors", False),
+        ("train", "logit_std", 2, False),
+        ("train", "noise_offset", 0.1, False),
+        ("train", "learning_rate", 0.5, True),
+    ],
+)
+def test_a_pipelines_validation_losses_compare_only_under_one_objective(section, key, value, is_comparable):
+    spec = {"task": "diffusion", "model": {"path": "m"}, "data": {"path": "d"}, "output": "o", "lora": {}, "train": {}}
+    before, after = (
+        RunRecord(spec=spec | change, steps=1, identity={}, export={}, versions={})
+        for change in ({}, {section: spec[section] | {key: value}})
+    )
+
+    assert after.has_validation_of(before) == is_comparable
 
 
 @pytest.mark.sweep

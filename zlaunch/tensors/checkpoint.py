@@ -33,9 +33,10 @@ BUFFERS = "buffers"  # It is not among a manifest's kinds, since releases that k
 
 # With another value of these, the same weights have another validation loss.
 _loss_settings = attrgetter(
-    "model.overrides", "model.quantize", "data.resolution", "data.buckets", "train.beta", "train.reference",
-    "train.snr_gamma", "train.timestep_sampling", "train.timestep_shift", "train.guidance", "options",
-    "data.trigger", "data.unmasked_weight", "train.noise_offset",
+    "model.overrides", "model.quantize", "model.quantize_experts", "model.quantize_encoders", "model.clip_skip",
+    "model.training_adapter", "data.resolution", "data.buckets", "data.trigger", "data.unmasked_weight", "train.beta",
+    "train.reference", "train.snr_gamma", "train.noise_offset", "train.timestep_sampling", "train.logit_std",
+    "train.loss_weighting", "train.timestep_shift", "train.guidance", "options",
 )  # fmt: skip
 
 
