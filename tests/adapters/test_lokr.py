@@ -212,6 +212,7 @@ def test_a_huge_rank_gives_full_matrices_that_alpha_spares(tmp_path, pipeline_of
     targets = ["to_out.0", "q_proj"] if family in ("sd3", "lumina2", "ideogram4") else ["all-linear"]
     lora = {"method": "lokr", "rank": 10000, "alpha": 1, "factor": 4, "targets": targets}
     parts = [pipelines.denoiser_name(pipelines.load(pipeline_of(family))), "text_encoder"]
+    parts = parts[:1] if family == "qwen_image21" else parts  # Its loss can't be traced through a text encoder.
     spec = pipelines.write_spec(tmp_path, pipeline_of(family), images, lora=lora, train={"components": parts})
     task, _ = checked_task(spec)  # This also has the stock loaders read an untrained one.
 
