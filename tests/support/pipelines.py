@@ -325,7 +325,7 @@ def aura_flow():
         sample_size=8, num_mmdit_layers=1, num_single_dit_layers=2, attention_head_dim=8, num_attention_heads=3,
         joint_attention_dim=13, caption_projection_dim=24, pos_embed_max_size=81,
     )  # fmt: skip
-    transformer.time_step_proj.linear_2.weight.data *= 20  # Its gates have no bias, and would all but close.
+    transformer.time_step_proj.linear_2.weight.data *= 5  # Its gates have no bias, and would all but close.
     encoder, vae = _t5("", 13, transformers.UMT5EncoderModel), diffusers.AutoencoderKL(**VAE, scaling_factor=0.7)
     return diffusers.AuraFlowPipeline(**encoder, vae=vae, transformer=transformer, scheduler=_flow())
 
