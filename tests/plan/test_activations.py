@@ -131,6 +131,14 @@ def test_every_family_is_traced(tmp_path, pipeline_of, images, family):
     assert each.sampling > 0 < min(each.encoding.values())
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize("family", pipelines.EVERY)
+def test_every_family_is_traced_with_its_text_encoders_loaded(tmp_path, pipeline_of, images, family):
+    spec = pipelines.write_spec(tmp_path, pipeline_of(family), images, data_keys={"cache": False})
+
+    assert not Planner(spec).forecast().task.activations.guessed
+
+
 @pytest.mark.parametrize("family", ["sd", "flux"])
 def test_a_pipeline_that_cannot_be_traced_gets_a_cautious_guess(tmp_path, pipeline_of, images, monkeypatch, family):
     spec = pipelines.write_spec(tmp_path, pipeline_of(family), images, lora={})

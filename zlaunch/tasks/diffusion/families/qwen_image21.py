@@ -48,7 +48,8 @@ class QwenImage21(QwenImage):
     def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, text: PromptArguments, crops: list[Crop]) -> Tensor:
         latents = noisy.flatten(2).transpose(1, 2)
         states, mask = text["prompt_embeds"], text["prompt_embeds_mask"]
-        is_image = pad(states.new_zeros(states.shape[:2]), (0, latents.shape[1] // LATENTS_PER_SLOT), value=1).bool()
+        slots = torch.arange(states.shape[1] + latents.shape[1] // LATENTS_PER_SLOT, device=states.device)
+        is_image = (slots >= states.shape[1]).repeat(len(states), 1)
         with model.pos_embed.register_forward_hook(partial(_as_if_unpadded, mask, self.config.axes_dims_rope[0] // 2)):
             tokens = model(
                 hidden_states=latents,
