@@ -448,11 +448,13 @@ def test_a_run_on_an_assembled_base_is_the_run_on_its_folder(tmp_path, assembled
         assert all(key.startswith("text_model.") for key in load_file(folder / "text_encoder/model.safetensors"))
 
     (tmp_path / "bob").rename(tmp_path / "alice")
+    moved = (tmp_path / "alice/ae.safetensors").rename(tmp_path / "moved.safetensors")
     saved(original(pipelines.flux().vae), tmp_path / "alice/ae.safetensors")
     with pytest.raises(UsageError, match=r"model\.parts have changed"):
         sampled_base(job.output)
     with pytest.raises(UsageError, match=r"(?s)other content: .*ae\.safetensors.*another base model"):
         jobs.prepared(spec, "train.steps=4", accept_changes=True)
+    assert "from step 3" in jobs.prepared(spec, "train.steps=4", f"model.parts.vae={moved}")[2]
 
 
 def test_the_denoisers_file_names_the_base(tmp_path, pipeline_of, images):
