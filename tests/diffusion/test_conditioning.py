@@ -46,11 +46,12 @@ def losses(family, pipeline, image, captions, draws):
     return (prediction - noised.target).square().mean(dim=(1, 2, 3))
 
 
-@pytest.mark.parametrize("name", pipelines.FURTHER)
+@pytest.mark.parametrize("name", ["sd3", "flux2", "z_image", *pipelines.FURTHER])
 def test_a_batch_has_the_loss_and_gradients_that_the_stock_pipeline_gives_each_row(pipeline_of, name):
     """The captions differ in length, the denoiser is in training mode, and its blocks are checkpointed."""
     base = pipeline_of(name)
-    family, pipeline, stock_loss = family_for(base), pipelines.load(base), oracle.stock_loss(name)
+    family = family_for(base, train={"timestep_sampling": "uniform"})
+    pipeline, stock_loss = pipelines.load(base), oracle.stock_loss(name)
     (size,), denoiser, fed = pipelines.sizes_for(base, [(32, 8)]), pipeline.transformer, []
     image = pipelines.image(size, 0)
     draws = [oracle.draws_for(pipeline, 1, row, size) for row in range(len(CAPTIONS))]
@@ -60,12 +61,13 @@ def test_a_batch_has_the_loss_and_gradients_that_the_stock_pipeline_gives_each_r
         return torch.autograd.grad(losses.sum(), list(denoiser.parameters()), materialize_grads=True)
 
     expected = torch.stack([stock_loss(pipeline, image, *row) for row in zip(CAPTIONS, draws, strict=True)])
-    stock_fed, expected_gradients = fed[-len(CAPTIONS)], gradients(expected)
+    stock_fed, expected_gradients = fed[-len(CAPTIONS) :], gradients(expected)
 
     family.adapt_denoiser(denoiser.train())
     with torch.no_grad():
-        losses(family, pipeline, image, CAPTIONS[:1], draws[:1])
-    torch.testing.assert_close(fed[-1], stock_fed, atol=2e-5, rtol=1e-5)
+        for caption, own in zip(CAPTIONS, draws, strict=True):
+            losses(family, pipeline, image, [caption], [own])
+    torch.testing.assert_close(fed[-len(CAPTIONS) :], stock_fed, atol=2e-5, rtol=1e-5)
     denoiser.enable_gradient_checkpointing()
     found = losses(family, pipeline, image, CAPTIONS, draws)
     torch.testing.assert_close(found, expected, atol=0, rtol=1e-5)
@@ -143,10 +145,14 @@ def test_a_bypassed_guidance_embedder_is_as_if_the_model_had_none_and_only_in_tr
 
 @pytest.mark.parametrize(
     ("name", "train", "power"),
-    [("sd3", {"loss_weighting": "none"}, 0), ("chroma", {"loss_weighting": "sigma_squared"}, 2)],
+    [
+        ("sd3", {}, 2),
+        ("sd3", {"loss_weighting": "none"}, 0),
+        ("chroma", {"loss_weighting": "sigma_squared", "timestep_sampling": "logit_normal"}, 2),
+    ],
 )
 def test_the_spec_sets_the_loss_weighting_and_the_spread_of_the_timesteps(pipeline_of, name, train, power):
-    train = train | {"timestep_sampling": "logit_normal", "logit_std": 1.5, "timestep_shift": 1}
+    train = train | {"logit_std": 1.5, "timestep_shift": 1}
     zeros, uniform = torch.zeros(5000, 1, 1, 1), (torch.arange(5000) + 0.5) / 5000
     noised = family_for(pipeline_of(name), train=train).objective.add_noise(zeros, zeros, uniform)
     sigmas = noised.timesteps / 1000

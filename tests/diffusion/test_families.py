@@ -18,11 +18,12 @@ from zlaunch.training.loop import train_rank
 
 PROMPTS = ["a blue hen", "a fox", "7"]
 WIDE = (32, 8)
+ALWAYS = ["sdxl", "qwen_image"]  # test_conditioning.py and test_parity.py have the others
 
 
 def prompts_of(family):
     """Each rank samples one. A third, which leaves a rank idle, is the same case in every family."""
-    return PROMPTS if family == "sd3" else PROMPTS[:2]
+    return PROMPTS if family == "qwen_image" else PROMPTS[:2]
 
 
 def recording(run):
@@ -44,9 +45,10 @@ def lora_run(tmp_path_factory, pipeline_of):
     def run(family):
         folder = tmp_path_factory.mktemp("lora")
         rows = pipelines.save_images(folder / "data", pipelines.sizes_for(pipeline_of(family), [WIDE, WIDE, (16, 16)]))
+        rate = 0.1 if family == "aura_flow" else 0.02  # Its attention goes through two gates.
         spec = pipelines.write_spec(
             folder, pipeline_of(family), folder / "data", lora={"rank": 4, "alpha": 16}, export={"merge": True},
-            train={"batch_size": 2, "steps": 3, "optimizer": "adamw", "learning_rate": 0.02},
+            train={"batch_size": 2, "steps": 3, "optimizer": "adamw", "learning_rate": rate},
             eval={"prompts": prompts_of(family), "inference_steps": 2, "every": 2},
         )  # fmt: skip
         return jobs.forked(spec, work=recording), rows
@@ -104,7 +106,7 @@ def noise_level(family, pipeline, draw):
     return scheduler.timesteps[index], 1 - scheduler.sigmas[index], scheduler.sigmas[index]
 
 
-@pytest.mark.parametrize("family", pipelines.FAMILIES)
+@pytest.mark.parametrize("family", each(pipelines.FAMILIES, always=ALWAYS))
 def test_training_feeds_the_denoiser_as_the_stock_pipeline_does(lora_run, pipeline_of, family):
     """With the frozen text encoders and VAE partitioned too, the loss is the reference's."""
     (job, rows), pipeline, losses = lora_run(family), pipelines.load(pipeline_of(family)), []
@@ -136,7 +138,7 @@ def test_training_feeds_the_denoiser_as_the_stock_pipeline_does(lora_run, pipeli
     assert job.metrics[0]["loss"] == pytest.approx(sum(losses) / 2, rel=1e-4)
 
 
-@pytest.mark.parametrize("family", pipelines.LORA_CASES)
+@pytest.mark.parametrize("family", each(pipelines.WITH_LORA, always=ALWAYS))
 def test_the_stock_pipeline_samples_what_the_live_model_did(lora_run, pipeline_of, family):
     """Alpha is four times the rank, so a saved LoRA that had lost it would give another image."""
     job, _ = lora_run(family)

@@ -186,7 +186,7 @@ class StockLoss:
 
 
 def stock_loss(family):
-    return StockLoss(samples_latents=family not in ("flux2_dev", "ernie", "ideogram4"))
+    return StockLoss(samples_latents=family not in ("flux2", "z_image", "flux2_dev", "ernie", "ideogram4"))
 
 
 def _noise_level(pipeline, size, index):

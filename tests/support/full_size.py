@@ -37,7 +37,11 @@ QWEN3_2B = QWEN3_4B | {
     "num_attention_heads": 16,
     "num_hidden_layers": 28,
 }
-MINISTRAL_3B = MISTRAL_SMALL | {"hidden_size": 3072, "intermediate_size": 9216, "num_hidden_layers": 26}
+YARN = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 16384, "llama_4_scaling_beta": 0.1}
+MINISTRAL_3B = MISTRAL_SMALL | {
+    "model_type": "ministral3", "hidden_size": 3072, "intermediate_size": 9216, "num_hidden_layers": 26,
+    "rope_parameters": YARN | {"rope_theta": 1e6},
+}  # fmt: skip
 PILE_T5_XL = {"d_model": 2048, "d_kv": 64, "d_ff": 5120, "num_heads": 32, "num_layers": 24, "vocab_size": 32128}
 VAE = {
     "block_out_channels": [128, 256, 512, 512], "layers_per_block": 2,
@@ -69,6 +73,11 @@ ERNIE = {
     "ffn_hidden_size": 12288,
     "text_in_dim": 3072,
 }
+PIXART = {
+    "num_layers": 28, "attention_head_dim": 72, "cross_attention_dim": 1152, "caption_channels": 4096, "in_channels": 4,
+    "out_channels": 8, "patch_size": 2, "sample_size": 128, "norm_type": "ada_norm_single", "num_embeds_ada_norm": 1000,
+    "use_additional_conditions": False,
+}  # fmt: skip
 KLEIN_4B = {"num_layers": 5, "num_single_layers": 20, "num_attention_heads": 24, "joint_attention_dim": 7680}
 
 
@@ -116,11 +125,7 @@ def _parts(family):
         },
         "cogview4": {"transformer": {}, "vae": WIDE_VAE, "text_encoder": transformers.GlmConfig()},
         "ovis": {"transformer": {}, "vae": WIDE_VAE, "text_encoder": transformers.Qwen3Config(**QWEN3_2B)},
-        "pixart": {
-            "transformer": {"caption_channels": 4096, "use_additional_conditions": False},
-            "vae": VAE,
-            "text_encoder": t5,
-        },
+        "pixart": {"transformer": PIXART, "vae": VAE, "text_encoder": t5},
         "longcat": {
             "transformer": {"num_layers": 10, "num_single_layers": 20},
             "vae": WIDE_VAE,
@@ -140,6 +145,8 @@ def _parts(family):
 def save_pipeline(folder, family):
     pipelines.save(folder, family)
     index = json.loads((folder / "model_index.json").read_text())
+    if family == "pixart":
+        index["transformer"][1] = "Transformer2DModel"  # the older name, under which it was published
     for name, config in _parts(family).items():
         shutil.rmtree(folder / name)
         (folder / name).mkdir()
