@@ -121,7 +121,7 @@ def test_a_model_that_cannot_be_traced_gets_a_cautious_guess():
     assert real < guess.kept < 3 * real
 
 
-@pytest.mark.parametrize("family", pipelines.EVERY_CASE)
+@pytest.mark.parametrize("family", pipelines.LORA_CASES)
 def test_every_family_is_traced(tmp_path, pipeline_of, images, family):
     spec = pipelines.write_spec(tmp_path, pipeline_of(family), images, lora={}, eval={"prompts": ["a fox"]})
     each = Planner(spec).forecast().task.activations

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.recovery.test_restarts import first_time
-from tests.support import faults, jobs, oracle, tiny
+from tests.support import faults, jobs, oracle, pipelines, tiny
 from zlaunch.run.folder import RunFolder
 
 pytestmark = [
@@ -77,6 +77,17 @@ def test_weights_that_do_not_fit_are_not_loaded_again(tmp_path, llama, monkeypat
 
     assert str(error).startswith("Rank 0 ran out of GPU memory while loading the weights. No `auto` setting")
     assert "restarts" not in jobs.Job(tmp_path / "run").summary
+
+
+@pytest.mark.sweep
+def test_a_pipeline_that_does_not_load_is_told_of_the_cache_and_fp8(tmp_path, pipeline_of, images, monkeypatch):
+    monkeypatch.setenv("SIMULATED_GPU_RUNTIME_BYTES", str(80 * 10**9 - 30_000))
+    spec = pipelines.write_spec(tmp_path, pipeline_of("flux"), images, 1, {"cache": False}, lora={})
+    error = str(jobs.failure(spec, "launch.device=cuda"))
+
+    assert error.startswith("Rank 0 ran out of GPU memory while loading the weights.")
+    assert "  data.cache=true" in error
+    assert "  model.quantize=fp8" in error
 
 
 COUNTING = """

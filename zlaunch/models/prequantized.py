@@ -180,8 +180,8 @@ class DequantizedFiles:
 
     def packing(self, naming: Naming, name: str) -> Packing | None:
         """The stored codes and scales of a tensor that it `holds`. Experts that are stored one by one are joined."""
-        if not self._is_listed:
-            return Packing(self._quantization.scheme)
+        if not self._is_listed:  # A plan has no files to read, and must still know that nothing is quantized anew.
+            return Packing(self._quantization.scheme, partial(self._read_packed, name))
         group = naming.groups[name]
         shape = group.loads[name].shape
         (scheme, part), *others = {(self.quantized[key].scheme, self.quantized[key].shape) for key in group.patterns}
