@@ -25,7 +25,8 @@ from zlaunch.tensors.writer import write_tensors
 LARGE = {
     "flux": {
         "transformer": {
-            "attention_head_dim": 128, "num_attention_heads": 24, "axes_dims_rope": [16, 56, 56], "num_single_layers": 2,
+            "attention_head_dim": 128, "num_attention_heads": 24, "axes_dims_rope": [16, 56, 56],
+            "num_single_layers": 2,
         },
     },
     "sd": {
