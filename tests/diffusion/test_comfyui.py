@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import diffusers
@@ -14,6 +15,7 @@ from tests.support import diffusion_oracle as oracle
 from tests.support import exports, jobs, launchers, pipelines, single_file
 from tests.support.files import tensors_in
 from tests.support.sweeps import each, sweep
+from tests.support.tasks import checked_task
 from zlaunch.errors import UsageError
 from zlaunch.job.rewind import rewind
 from zlaunch.plan.forecast import result_bytes
@@ -80,6 +82,18 @@ def test_a_checkpoint_has_the_weights_of_the_result(tmp_path, pipeline_of, famil
     torch.testing.assert_close(oracle.weights(read), oracle.weights(trained), **EXACTLY)
     assert tensors.keys() == single_file.checkpoint(trained).keys()
     assert tensors["first_stage_model.decoder.mid.attn_1.k.weight"].shape == (10, 10, 1, 1)
+
+
+@pytest.mark.sweep
+def test_a_checkpoint_marks_zero_terminal_snr(tmp_path):
+    pipeline = pipelines.sd2()
+    pipeline.scheduler = diffusers.DDIMScheduler(prediction_type="v_prediction", rescale_betas_zero_snr=True)
+    pipeline.save_pretrained(tmp_path / "base")
+    (result,) = export(tmp_path / "base", tmp_path / "out", ExportOptions(comfyui=True), Progress())
+
+    header = header_of(Path(result.path))
+    assert {"v_pred", "ztsnr"} <= header.keys()
+    assert header["__metadata__"]["modelspec.prediction_type"] == "v"
 
 
 @pytest.mark.sweep
@@ -216,11 +230,11 @@ def test_no_result_of_a_run_named_comfyui_replaces_another(tmp_path):
     assert len({str(path).lower() for path in paths}) == len(paths)
 
 
+@pytest.mark.sweep
 def test_the_plan_counts_the_lora_of_each_checkpoint(tmp_path, pipeline_of, images):
     def needed(steps):
         spec = pipelines.write_spec(tmp_path, base, images, 1, train={"steps": steps}, lora={}, checkpoint={"every": 2})
-        task, plan, _ = jobs.prepared(spec)
-        return result_bytes(task, plan)
+        return result_bytes(checked_task(spec)[0], jobs.prepared(spec)[1])
 
     base = pipeline_of("sd")
     kept = exports.save(exports.models_of(base, tmp_path / "other", ["unet"], lora={}))["LoRA for ComfyUI"]
@@ -257,6 +271,22 @@ def test_each_checkpoint_leaves_a_lora_and_export_makes_the_single_file_later(tm
     rewind(RunFolder(run), SimpleNamespace(step=2), Progress(), is_restart=False)
     assert names_in(run / "loras") == kept[:2]
     assert names_in(run / "earlier/1/loras") == kept[2:]
+
+
+@pytest.mark.gpu
+@pytest.mark.sweep
+def test_gpus_leave_the_same_lora_at_a_checkpoint_as_with_samples(tmp_path, pipeline_of, images):
+    def trained(name, **sections):
+        sections |= {"output": str(tmp_path / name), "lora": {}, "train": {"ema": 0.5}, "launch": {"device": "cuda"}}
+        return jobs.forked(pipelines.write_spec(tmp_path, pipeline_of("flux2"), images, "auto", **sections)).output
+
+    run = trained("run", checkpoint={"every": 1}, export=BOTH)
+    drawn = trained("drawn", checkpoint={"every": "never"}, eval={"prompts": "a hen", "inference_steps": 1, "every": 1})
+
+    kept = load_file(run / "loras/run-step-000001.safetensors")
+    assert any(value.any() for key, value in kept.items() if "lora_B" in key)
+    torch.testing.assert_close(kept, load_file(drawn / "loras/drawn-step-000001.safetensors"))
+    assert "double_blocks.0.img_attn.qkv.weight" in load_file(run / "run.safetensors")
 
 
 @pytest.mark.parametrize(
