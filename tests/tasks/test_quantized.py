@@ -281,7 +281,8 @@ def test_the_config_alone_gives_the_plan_of_the_files(tmp_path, data, kind):
     tasks = [Planner(spec_for(tmp_path, base, data), [], None).forecast().task for base in (stored, bare)]
 
     with_files, without = (ModelSizes.of(task.components.values()) for task in tasks)
-    if kind == "nf4 experts":  # Only the keys show that bitsandbytes has quantized the experts.
+    # Only the files show that bitsandbytes has quantized the experts, or that a matrix has one scale for all its rows.
+    if kind in ("nf4 experts", "fp8 tensors"):
         assert without.frozen_bytes > with_files.frozen_bytes
     else:
         assert without == with_files
