@@ -39,7 +39,8 @@ def test_gpus_equal_the_plain_loop(tmp_path, pipeline_of, offload):
 )
 def test_gpus_train_and_sample_in_16_bits(tmp_path, pipeline_of, images, family, precision):
     train = {"steps": 3, "gradient_checkpointing": True}
-    spec = pipelines.write_spec(tmp_path, pipeline_of(family), images, "auto", train=train, lora={}, eval=SAMPLING)
+    lora = {} if family in pipelines.WITH_LORA else None
+    spec = pipelines.write_spec(tmp_path, pipeline_of(family), images, "auto", train=train, lora=lora, eval=SAMPLING)
     job = jobs.forked(spec, "launch.device=cuda", f"train.precision={precision}")
     done = launchers.zlaunch("sample", job.output, "a hen", "--out", tmp_path / "sampled.png")
 

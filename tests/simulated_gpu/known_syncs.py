@@ -30,6 +30,20 @@ KNOWN_SYNCS = {
     "transformers/masking_utils.py:_ignore_bidirectional_mask_sdpa",
     # Qwen-Image uploads its text's length.
     "diffusers/models/transformers/transformer_qwenimage.py:compute_text_seq_len_from_mask",
+    # These denoisers work out their positions or masks on the host. CogView4 uploads them in each block.
+    "diffusers/models/transformers/transformer_chroma.py:forward",
+    "diffusers/models/transformers/transformer_lumina2.py:forward",
+    "diffusers/models/transformers/transformer_lumina2.py:_get_freqs_cis",
+    "diffusers/models/transformers/transformer_hidream_image.py:patchify",
+    "diffusers/models/transformers/transformer_hidream_image.py:unpatchify",
+    "diffusers/models/transformers/transformer_qwenimage21.py:forward",
+    "diffusers/models/transformers/transformer_qwenimage21.py:build_token_metadata",
+    "diffusers/models/transformers/transformer_qwenimage21.py:_qwenimage21_prefix_segments",
+    "diffusers/models/embeddings.py:apply_rotary_emb",
+    # HiDream picks each expert's tokens by a mask, in both passes. Qwen-Image 2.1 places its image so.
+    "diffusers/models/transformers/transformer_hidream_image.py:forward",
+    "autograd:IndexBackward0",
+    "autograd:IndexPutBackward0",
     # Vision-language models count the images' tokens, and pick the real images out of the padding.
     "transformers/utils/import_utils.py:torch_compilable_check",
     "transformers/models/llava/modeling_llava.py:get_placeholder_mask",
