@@ -392,6 +392,7 @@ FURTHER = {
 EVERY = FAMILIES | FURTHER
 EVERY_CASE = sweeps.each(EVERY, always=FAMILIES)  # for `parametrize`
 WITH_LORA = [name for name in EVERY if name != "pixart"]
+LORA_CASES = sweeps.each(WITH_LORA, always=FAMILIES)
 
 
 def save(folder, family, dtype=torch.float32):
