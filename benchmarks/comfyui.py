@@ -31,7 +31,7 @@ from safetensors.torch import load_file
 
 from tests.support import exports, full_size, pipelines
 from zlaunch.errors import UsageError, some_of
-from zlaunch.export.comfyui import denoiser_of, single_files
+from zlaunch.export.comfyui import single_files
 from zlaunch.export.comfyui_lora import ComfyuiLora
 from zlaunch.export.diffusers_lora import PipelineLora
 from zlaunch.models.pipeline import PipelineFolder
@@ -168,7 +168,7 @@ def models_of(base: Path, output: Path, parts: list[str], adapter: str, **sectio
 
 def check_published(comfy: Any, family: str, folder: Path) -> tuple[Loaded, list[str]]:
     base = PipelineFolder(folder)
-    parts = [denoiser_of(base), *encoders_with_a_file(base)]
+    parts = [base.denoiser, *encoders_with_a_file(base)]
     files = {part: blank(file.layout) for part, file in single_files(base, parts).items()}
     if family == "pixart":  # as its loader does
         files[""] = comfy.model_detection.convert_diffusers_mmdit({k: v.to(META) for k, v in files[""].items()})
@@ -200,7 +200,7 @@ def check_published_adapter(loaded: Loaded, folder: Path, parts: list[str], adap
 
 
 def save_miniature(folder: Path, family: str, published: PipelineFolder) -> Path:
-    part = denoiser_of(published)
+    part = published.denoiser
     kind = published.parts[part][1]
     pipelines.save(folder, family)
     if kind in STRUCTURE:

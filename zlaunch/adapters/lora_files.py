@@ -19,10 +19,10 @@ from zlaunch.adapters.methods import ADAPTER, layers_pattern, patterns_for
 from zlaunch.compat.huggingface import lora_loadable_parts
 from zlaunch.errors import some_of
 from zlaunch.models.original_keys import Change, Fused, original_keys
+from zlaunch.spec.schema import DENOISERS
 from zlaunch.tensors.reader import TensorInfo, WeightFiles, header_of
 
 LORA_SETTINGS = "lora_adapter_metadata"  # the key of the config in the header of a diffusers LoRA
-DENOISERS = ("unet", "transformer")
 LOADER_ERRORS = (ValueError, RuntimeError, KeyError, IndexError, AttributeError, AssertionError)
 _DOWN = "lora_A.weight"
 _UP = "lora_B.weight"

@@ -1,6 +1,5 @@
 """The adapter methods, each as one row of a table. docs/architecture.md says how to add one."""
 
-import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Set
@@ -95,11 +94,6 @@ ADAPTER_KEY = re.compile(rf"\.({TENSOR_NAMES})(\.|$)")
 
 def method_of(lora: LoraSpec) -> Method:
     return METHODS[lora.method]
-
-
-def scale_of(lora: LoraSpec) -> float:
-    """What B @ A is multiplied by."""
-    return (lora.alpha or 0) / (math.sqrt(lora.rank) if lora.rslora else lora.rank)
 
 
 def layers_pattern(names: Iterable[str]) -> str:

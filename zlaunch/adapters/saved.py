@@ -18,7 +18,7 @@ from torch import nn
 
 from zlaunch.adapters.dora import magnitudes_as_placeholders
 from zlaunch.adapters.inject import adapted_component
-from zlaunch.adapters.lora_files import DENOISERS, LOADER_ERRORS, add_lora_file
+from zlaunch.adapters.lora_files import LOADER_ERRORS, add_lora_file
 from zlaunch.adapters.methods import (
     ADAPTER,
     adapted_layers,
@@ -36,6 +36,7 @@ from zlaunch.models.component import Component, trainable
 from zlaunch.models.naming import TransformersNaming
 from zlaunch.models.pretrained import Pretrained
 from zlaunch.models.stored import StoredModel
+from zlaunch.spec.schema import DENOISERS
 from zlaunch.tensors.reader import LORA_FILE, WeightFiles, checksum, is_finite, streamed
 
 if TYPE_CHECKING:

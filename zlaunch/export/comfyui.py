@@ -74,10 +74,6 @@ def architecture_of(base: PipelineFolder) -> Architecture:
     return _ARCHITECTURES.get(base.class_name, Architecture(name, name, has_lora=False, has_single_file=False))
 
 
-def denoiser_of(base: PipelineFolder) -> str:
-    return "unet" if "unet" in base.parts else "transformer"
-
-
 class SingleFile(Format):
     """One file with the tensors of `parts` under their original keys. It has its values, and takes none.
 

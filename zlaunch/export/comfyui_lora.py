@@ -15,7 +15,7 @@ from torch import Tensor
 
 from zlaunch.adapters.methods import ADAPTER, adapter_layers
 from zlaunch.errors import UsageError, some_of
-from zlaunch.export.comfyui import architecture_of, denoiser_of
+from zlaunch.export.comfyui import architecture_of
 from zlaunch.export.result import Format
 from zlaunch.models.original_keys import Change, Fused, original_keys
 from zlaunch.models.pipeline import PipelineFolder
@@ -57,7 +57,7 @@ class ComfyuiLora(Format):
             for name, layer in adapter_layers(model.module).items()
         }
         _refuse([key for key in adapter if not _FACTOR.fullmatch(key)], "Train a plain LoRA.")
-        self._denoiser = denoiser_of(base)
+        self._denoiser = base.denoiser
         self._originals = self._under_original_keys(models[self._denoiser], any(_UP in key for key in adapter))
         shapes = {key: info.meta() for key, info in adapter.items()}
         self.layout = {key: TensorInfo(tuple(value.shape), dtype) for key, value in self._converted(shapes)}

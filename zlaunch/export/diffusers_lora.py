@@ -10,7 +10,6 @@ import torch
 from torch import nn
 
 from zlaunch.adapters.lora_files import (
-    DENOISERS,
     LOADER_ERRORS,
     LORA_SETTINGS,
     add_lora_file,
@@ -25,7 +24,7 @@ from zlaunch.export.peft import PeftFormat
 from zlaunch.export.result import STOCK_LOADER, Format
 from zlaunch.models.component import trainable
 from zlaunch.models.stored import StoredModel
-from zlaunch.spec.schema import LoraSpec
+from zlaunch.spec.schema import DENOISERS, LoraSpec
 from zlaunch.tensors.reader import LORA_FILE, PRECISIONS, TensorInfo, TensorStream, WeightFiles, WeightLayout
 from zlaunch.tensors.writer import VerificationError, save_tensors
 

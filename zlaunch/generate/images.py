@@ -42,7 +42,6 @@ def load_pipeline(
         family = FAMILIES[base.class_name](base, Spec(task="diffusion", output="."))
         for size in sizes:
             check_size(size, family)
-    denoiser = "unet" if "unet" in base.parts else "transformer"
     on_gpu = torch.cuda.is_available()
     dtype = torch.float32
     if on_gpu:
@@ -51,10 +50,10 @@ def load_pipeline(
     with explain_loader_errors("diffusers", base.folder, AttributeError):
         parts = {}
         if result.kind == "part":
-            parts[denoiser] = AutoModel.from_pretrained(str(result.folder), torch_dtype=dtype)
+            parts[base.denoiser] = AutoModel.from_pretrained(str(result.folder), torch_dtype=dtype)
         pipeline = base.with_weights(dtype, trust_remote_code=options.trust_remote_code, **parts)
     if result.kind == "LoRA":
-        _add_lora(pipeline, result, denoiser)
+        _add_lora(pipeline, result, base.denoiser)
     if on_gpu:
         _offload(pipeline)
     pipeline.set_progress_bar_config(disable=True)

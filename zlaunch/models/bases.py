@@ -24,14 +24,14 @@ from zlaunch.errors import UsageError, some_of
 from zlaunch.files import atomic_write
 from zlaunch.models import file_parts, original_keys
 from zlaunch.models.download import fetch_side_files, fetch_weights
-from zlaunch.models.file_parts import DENOISERS, FilePart, SingleFile, write_index
+from zlaunch.models.file_parts import FilePart, SingleFile, write_index
 from zlaunch.models.pipeline import CONVERSION, MODEL_INDEX, PIPELINE_SIDE_FILES, Conversion, PipelineFolder
 from zlaunch.models.places import Place, find_part
 from zlaunch.models.prequantized import drop_quantization, quantization_settings
 from zlaunch.models.side_files import TOKENIZER_FILES, copy_files, files_in
 from zlaunch.progress import Progress
 from zlaunch.spec.paths import HUB_SNAPSHOT, exists
-from zlaunch.spec.schema import ModelSpec
+from zlaunch.spec.schema import DENOISERS, ModelSpec
 from zlaunch.tensors.reader import has_weights, index_name, known_shapes, size_of, weight_files
 
 _ASSEMBLY = "assembly.json"

@@ -24,6 +24,7 @@ from zlaunch.models.naming import TransformersNaming, diffusers_naming
 from zlaunch.models.original_keys import DENOISER_PREFIX, Change, Fused, original_keys
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.spec.paths import CHECKPOINT_SUFFIXES
+from zlaunch.spec.schema import DENOISERS
 from zlaunch.tensors.reader import (
     PICKLE_SUFFIXES,
     PRECISIONS,
@@ -37,7 +38,6 @@ from zlaunch.tensors.reader import (
 )
 from zlaunch.tensors.writer import write_tensors
 
-DENOISERS = ("unet", "transformer")
 _DENOISER_PREFIXES = re.compile(rf"{re.escape(DENOISER_PREFIX)}|diffusion_model\.")
 _VAE_PREFIXES = re.compile(r"first_stage_model\.|vae\.")
 _ENCODER_PREFIXES = re.compile(

@@ -91,6 +91,10 @@ class PipelineFolder:
     def pipeline_class(self) -> Any:
         return getattr(diffusers, self.class_name)
 
+    @property
+    def denoiser(self) -> str:
+        return "unet" if "unet" in self.parts else "transformer"
+
     def weight_names(self) -> dict[str, tuple[str, ...]]:
         """The names that the weight files may have, for each part that is a model."""
         return {

@@ -16,7 +16,7 @@ from zlaunch.rescue import ExportOptions
 from zlaunch.rescue.contents import FoundTensors
 from zlaunch.run.folder import RunFolder
 from zlaunch.spec import Spec, paths
-from zlaunch.spec.schema import ModelSpec
+from zlaunch.spec.schema import DENOISERS, ModelSpec
 from zlaunch.tensors.checkpoint import RunRecord
 from zlaunch.tensors.reader import DIFFUSERS_FILES, MODEL_FILES
 
@@ -196,7 +196,7 @@ def _with_base(record: RunRecord, near: Path, path: str) -> ModelSpec:
     model = _with_parts_found(record, near)
     if paths.exists(path) and Path(path).is_file() and not model.path.lower().endswith(paths.CHECKPOINT_SUFFIXES):
         # A single file is given for its denoiser, and needs the configs of the run's pipeline.
-        parts = {name: place for name, place in model.parts.items() if name not in ("unet", "transformer")}
+        parts = {name: place for name, place in model.parts.items() if name not in DENOISERS}
         is_there = paths.exists(model.path) or record.hub_commit
         model = model.but(config=model.config or (model.path if is_there else None), parts=parts)
     if paths.exists(path) and not any(Path(path).glob(f"*/*.{model.variant}[.-]*")):

@@ -26,6 +26,7 @@ from zlaunch.rescue.third_party import (
 )
 from zlaunch.run.folder import RunFolder, first_free
 from zlaunch.spec import paths
+from zlaunch.spec.schema import DENOISERS
 from zlaunch.tensors.checkpoint import MANIFEST, Checkpoint, Damaged
 from zlaunch.tensors.reader import PICKLE_SUFFIXES
 from zlaunch.tensors.training_state import DCP_METADATA, dcp_files, shard_files
@@ -35,7 +36,6 @@ InspectReport = dict[str, Any]  # what `inspect --json` prints
 _DEEPEST_SAVE = 3
 _DEEPEST_UNREAD = 4
 _MOST_FILES = 20_000  # A broken file may lie in a home folder.
-_DENOISERS = {"unet", "transformer"}
 _PLACEHOLDERS = {"--alpha": ["LORA_ALPHA"], "--base": ["BASE_MODEL"]}
 _SUFFIXES = (".safetensors", *PICKLE_SUFFIXES)
 _ANY_WEIGHT_SUFFIXES = {*_SUFFIXES, ".distcp", ".gguf", ".h5", ".msgpack", ".npz", ".onnx", ".nemo", ".sft"}
@@ -181,7 +181,7 @@ def _examine_pipeline(folder: Path) -> Inspection:
         elif not part.loads:
             pipeline.lost.append(name)
     inspection.loads = not inspection.problems
-    inspection.sound_weights = pipeline if is_whole and not _DENOISERS & set(pipeline.lost) else None
+    inspection.sound_weights = pipeline if is_whole and set(pipeline.lost).isdisjoint(DENOISERS) else None
     if inspection.sound_weights and pipeline.lost:
         inspection.needs["--base"] = (
             f"The {some_of(pipeline.lost)} can be had from the base pipeline. If it trained, that is lost."
@@ -191,7 +191,7 @@ def _examine_pipeline(folder: Path) -> Inspection:
 
 def _from_a_checkpoint(folder: Path, part: str, inspection: Inspection) -> FoundTensors | None:
     """A part's weights from the newest sound checkpoint. The diffusers scripts give DeepSpeed the denoiser alone."""
-    for checkpoint in numbered_checkpoints(folder) if part in _DENOISERS else ():
+    for checkpoint in numbered_checkpoints(folder) if part in DENOISERS else ():
         older = examine_saved(checkpoint)
         if isinstance(older.sound_weights, FoundTensors) and older.sound_weights.kind == "model":
             inspection.notes.append(older_checkpoint_note(checkpoint, part))

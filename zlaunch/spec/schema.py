@@ -79,6 +79,7 @@ else:
 IGNORE = "ignore"  # in data.columns
 ALPHA = "alpha"  # in data.masks
 TRIGGER = re.compile(r"\[trigger\]", re.IGNORECASE)  # where `data.trigger` goes in a caption
+DENOISERS = ("unet", "transformer")  # A pipeline has one of these parts.
 NO_TRACKER = "none"
 SCRIPT = "script"  # the task of `zlaunch run`
 
@@ -146,7 +147,7 @@ class ModelSpec(Section):
     @property
     def denoiser_path(self) -> str:
         """Where a pipeline's denoiser comes from. That names the base, whatever gives the other parts."""
-        return self.parts.get("unet") or self.parts.get("transformer") or self.path
+        return next((self.parts[name] for name in DENOISERS if name in self.parts), self.path)
 
 
 class PriorSpec(Section):

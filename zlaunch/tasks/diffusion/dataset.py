@@ -249,8 +249,6 @@ class ImageDataset:
         for number, captions in enumerate(self.images.column("captions")):
             if not self._varies[number]:
                 yield from (as_written(caption, self._options[number]) for caption in captions)
-        if (prior := self._spec.data.prior) and prior.prompt and prior.count:
-            yield prior.prompt  # The class images are drawn from it as it stands.
         yield from self.drawn_captions
 
     @cached_property

@@ -5,6 +5,7 @@ import difflib
 from zlaunch.errors import UsageError
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
+from zlaunch.spec.schema import DENOISERS
 from zlaunch.tasks.diffusion.dataset import check_resolution
 from zlaunch.tasks.diffusion.family import VAE, Family
 
@@ -56,8 +57,7 @@ def _components(spec: Spec, family: Family) -> list[str]:
     wanted = spec.train.components or [family.denoiser]
     for name in wanted:
         if name not in trainable:
-            is_a_denoiser = name in ("unet", "transformer")
-            close = [family.denoiser] if is_a_denoiser else difflib.get_close_matches(name, trainable, 1)
+            close = [family.denoiser] if name in DENOISERS else difflib.get_close_matches(name, trainable, 1)
             cause = "the VAE stays frozen" if name == VAE else f"{family.name} has no {name}"
             guess = f"Did you mean {close[0]}? " if close else ""
             raise UsageError(f"{cause}. {guess}These can train: {', '.join(trainable)}.", "train.components")
