@@ -20,12 +20,14 @@ from tests.support.sweeps import each
 from zlaunch.cache import cache_folder, caching_in, digest_of
 from zlaunch.data.images.catalog import Catalog
 from zlaunch.errors import UsageError
+from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.models.stored import StoredModel
 from zlaunch.progress import Progress
 from zlaunch.run.folder import RunFolder
-from zlaunch.spec import SpecFile
+from zlaunch.spec import Spec, SpecFile
 from zlaunch.tasks import task_class
 from zlaunch.tasks.diffusion import cache
+from zlaunch.tasks.diffusion.families import family_of
 from zlaunch.training import loop
 from zlaunch.training.loop import train_rank
 
@@ -89,6 +91,22 @@ def test_each_output_is_computed_once_and_again_when_its_source_changes(tmp_path
     uncached, _, loaded = run("uncached", moved, "data.cache=false")
     assert losses == pytest.approx(uncached, rel=1e-6)
     assert loaded[:2] == ["unet", "text_encoder beside unet"]
+
+
+def test_a_pipeline_that_reads_other_layers_of_the_same_encoder_has_its_own_cache(tmp_path, pipeline_of):
+    base = shutil.copytree(pipeline_of("krea2"), tmp_path / "base")
+    index = json.loads((base / "model_index.json").read_text())
+    spec = Spec(task="diffusion", output=".")
+
+    def text_cache(layers):
+        (base / "model_index.json").write_text(json.dumps(index | {"text_encoder_select_layers": layers}))
+        family = family_of(PipelineFolder(base), spec)
+        return cache.latent_caches(spec, family, cache.part_identities(spec, family, Progress()))["text_encoder"]
+
+    with caching_in(tmp_path / "cache"):
+        text_cache([1, 2]).put("a fox", {"states": torch.ones(2)})
+        assert text_cache([1, 2]).missing(["a fox"]) == []
+        assert text_cache([1, 3]).missing(["a fox"]) == ["a fox"]
 
 
 def test_other_code_encodes_again_and_keeps_the_class_images(tmp_path, pipeline_of, images, monkeypatch):

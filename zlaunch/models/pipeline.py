@@ -111,8 +111,10 @@ class PipelineFolder:
     def flag(self, name: str, default: bool) -> bool:
         return bool(self._index.get(name, default))
 
-    def setting(self, name: str) -> Any:
-        return self._index.get(name)
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The entries of its index that are no parts."""
+        return {name: entry for name, entry in self._index.items() if name[:1] != "_" and not _names_a_class(entry)}
 
     def config(self, name: str) -> Any:
         """A part's config, with its class's defaults for what the file leaves out."""

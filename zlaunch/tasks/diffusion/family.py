@@ -192,9 +192,9 @@ class Family(ABC):
         return [self.denoiser, *self.encoders, VAE, *self.sampler_parts]
 
     @property
-    def text_settings(self) -> list[int]:
-        """The spec's values on which the text encoders' outputs depend."""
-        return [self.length, self.clip_skip]
+    def text_settings(self) -> list[Any]:
+        """What the text encoders' outputs depend on, besides their files. Krea 2's index picks the layers."""
+        return [self.length, self.clip_skip, self.base.settings]
 
     @property
     def embeds_guidance(self) -> bool:

@@ -24,7 +24,7 @@ class QwenImage21(QwenImage):
 
     @classmethod
     def distilled_sampling(cls, base: PipelineFolder) -> SamplerSettings | None:
-        sigmas = base.setting("sample_sigmas")
+        sigmas = base.settings.get("sample_sigmas")
         return SamplerSettings(len(sigmas), 1.0) if sigmas else None
 
     @classmethod
