@@ -263,7 +263,8 @@ def test_the_best_step_outlasts_a_move_of_the_validation_rows_and_not_a_change_o
     ("section", "key", "value", "is_comparable"),
     [
         ("model", "clip_skip", 2, False),
-        ("model", "training_adapter", "adapter.safetensors", False),
+        ("train", "seed", 7, False),
+        ("data", "max_length", 9, False),
         ("train", "logit_std", 2, False),
         ("train", "noise_offset", 0.1, False),
         ("train", "learning_rate", 0.5, True),
@@ -277,6 +278,16 @@ def test_a_pipelines_validation_losses_compare_only_under_one_objective(section,
     )
 
     assert after.has_validation_of(before) == is_comparable
+
+
+def test_validation_losses_compare_by_a_training_adapters_content():
+    def record(place, digest):
+        model = {"path": "m", "training_adapter": place}
+        spec = {"task": "diffusion", "model": model, "data": {"path": "d"}, "output": "o"}
+        return RunRecord(spec=spec, steps=1, identity={"model.training_adapter": digest}, export={}, versions={})
+
+    assert record("moved", "1").has_validation_of(record("here", "1"))
+    assert not record("here", "2").has_validation_of(record("here", "1"))
 
 
 @pytest.mark.sweep

@@ -34,10 +34,12 @@ BUFFERS = "buffers"  # It is not among a manifest's kinds, since releases that k
 # With another value of these, the same weights have another validation loss.
 _loss_settings = attrgetter(
     "model.overrides", "model.quantize", "model.quantize_experts", "model.quantize_encoders", "model.clip_skip",
-    "model.training_adapter", "data.resolution", "data.buckets", "data.trigger", "data.unmasked_weight", "train.beta",
-    "train.reference", "train.snr_gamma", "train.noise_offset", "train.timestep_sampling", "train.logit_std",
-    "train.loss_weighting", "train.timestep_shift", "train.guidance", "options",
+    "data.resolution", "data.buckets", "data.trigger", "data.unmasked_weight", "train.beta", "train.reference",
+    "train.snr_gamma", "train.noise_offset", "train.timestep_sampling", "train.logit_std", "train.loss_weighting",
+    "train.timestep_shift", "train.guidance", "options",
 )  # fmt: skip
+# A pipeline's digest of its data has neither the noise nor where captions are cut.
+_pipeline_loss_settings = attrgetter("train.seed", "data.max_length")
 
 
 class Damaged(ZlaunchError):
@@ -95,8 +97,9 @@ class RunRecord(BaseModel):
         return (
             (are_files or ours.data.eval == theirs.data.eval)
             and len(digests - {None}) < 2
-            and self.identity.get("data") == other.identity.get("data")
+            and all(self.identity.get(key) == other.identity.get(key) for key in ("data", "model.training_adapter"))
             and _loss_settings(ours) == _loss_settings(theirs)
+            and (not ours.is_pipeline or _pipeline_loss_settings(ours) == _pipeline_loss_settings(theirs))
         )
 
 
