@@ -225,6 +225,13 @@ def test_a_lora_says_what_it_is_and_holds_no_path(tmp_path, pipeline_of):
     assert tmp_path.name not in str(metadata)
 
 
+def test_a_card_names_the_clip_layer_that_trained(tmp_path, pipeline_of):
+    model = {"path": str(pipeline_of("sd")), "clip_skip": 2}
+    exports.save(exports.models_of(pipeline_of("sd"), tmp_path / "run", ["unet"], model=model, lora={}))
+
+    assert "clip_skip: 2" in (tmp_path / "run/model/README.md").read_text()
+
+
 def test_no_result_of_a_run_named_comfyui_replaces_another(tmp_path):
     paths = list(RunFolder(tmp_path / "ComfyUI").results)
     assert len({str(path).lower() for path in paths}) == len(paths)
@@ -271,6 +278,23 @@ def test_each_checkpoint_leaves_a_lora_and_export_makes_the_single_file_later(tm
     rewind(RunFolder(run), SimpleNamespace(step=2), Progress(), is_restart=False)
     assert names_in(run / "loras") == kept[:2]
     assert names_in(run / "earlier/1/loras") == kept[2:]
+
+
+@pytest.mark.sweep
+def test_a_kept_lora_merges_into_the_parts_that_it_was_trained_on(tmp_path, pipeline_of, images):
+    base, unet = pipeline_of("sd"), pipelines.load(pipeline_of("sd")).unet
+    unet.conv_in.weight.data += 1
+    unet.save_pretrained(tmp_path / "unet")
+    keys = {"model_keys": {"parts": {"unet": str(tmp_path / "unet")}}, "lora": {}, "export": {"merge": True}}
+    spec = pipelines.write_spec(tmp_path, base, images, 1, eval={"prompts": "a hen", "inference_steps": 1}, **keys)
+    run = jobs.forked(spec).output
+    expected = oracle.weights(pipelines.load(run / "merged"))
+
+    kept = [("loras/run-step-000002.safetensors", None), ("comfyui.safetensors", base), ("samples/step-2", base)]
+    for number, (lora, given) in enumerate(kept):
+        out = tmp_path / f"merged-{number}"
+        export(run / lora, out, ExportOptions(merge=True, base=given and str(given)), Progress())
+        torch.testing.assert_close(oracle.weights(pipelines.load(out)), expected, **IN_16_BITS)
 
 
 @pytest.mark.gpu

@@ -156,7 +156,9 @@ def card_facts(spec: Spec, outcome: dict[str, Any]) -> dict[str, Any]:
     written.get("lora", {}).pop("init", None)
     written["task"] = Path(spec.task).name
     facts = {key: value for key, value in written.items() if key in ("task", "lora", "train")}
-    keys = {"overrides", "quantize", "quantize_experts", "quantize_encoders"} if spec.model.quantize else {"overrides"}
+    keys = {"overrides", "clip_skip"}
+    if spec.model.quantize:
+        keys |= {"quantize", "quantize_experts", "quantize_encoders"}
     if model := spec.model.model_dump(include=keys, exclude_defaults=True):
         facts["model"] = model
     return facts | {"zero": {"stage": spec.zero.stage}, "outcome": outcome}

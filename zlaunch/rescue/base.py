@@ -147,7 +147,7 @@ def _model_at(record: RunRecord, place: Path) -> ModelSpec:
 
 def _is_assembled(model: ModelSpec) -> bool:
     """Whether the folder that was trained on is only in the cache."""
-    return bool(model.parts or model.variant or model.config) or model.path.endswith(paths.CHECKPOINT_SUFFIXES)
+    return bool(model.parts or model.variant or model.config) or model.path.lower().endswith(paths.CHECKPOINT_SUFFIXES)
 
 
 def _with_parts_found(record: RunRecord, near: Path) -> ModelSpec:
@@ -209,6 +209,8 @@ def base_of(tensors: FoundTensors, options: ExportOptions) -> ModelSpec | None:
 
     It raises if zlaunch saved them, and their local base is gone or has changed.
     """
+    if tensors.kind == "LoRA" and (kept_by := _run_that_kept(tensors.origin.resolve())):
+        return base_of_run(kept_by, tensors.origin, options)
     for _, record in runs_with_result(tensors.folders[0].resolve()):
         if record.parsed_spec.lora and _is_assembled(record.parsed_spec.model):
             return base_of_run(record, tensors.folders[0], options)
@@ -226,6 +228,15 @@ def base_of(tensors: FoundTensors, options: ExportOptions) -> ModelSpec | None:
     path = next((place for place in places if paths.exists(f"{place}/config.json")), name)
     revision = settings.get("revision") if paths.is_hub_id(path) else None
     return ModelSpec(path=path, revision=revision, trust_remote_code=options.trust_remote_code)
+
+
+def _run_that_kept(file: Path) -> RunRecord | None:
+    """The record of the diffusion run that wrote this LoRA for ComfyUI, or beside a step's samples."""
+    for run in map(RunFolder, file.parents[:3]):
+        is_its_own = file == run.comfyui or file.is_relative_to(run.samples) or file in run.kept_loras()
+        if is_its_own and (record := usable_record_of(run)) and record.parsed_spec.is_pipeline:
+            return record
+    return None
 
 
 def known_base(tensors: FoundTensors) -> KnownBase | None:
