@@ -55,7 +55,7 @@ def assert_merges_into_the_stored_weights(job, base, trained):
         sweep("nf4", "launch.processes=3"),
         sweep("int8", "launch.processes=3 data.cache=false"),
         sweep("int8", "launch.processes=1 zero.offload=all"),
-        sweep("nf4", "zero.stage=2 model.quantize_encoders=false"),
+        sweep("nf4", "zero.stage=2 zero.resident=auto model.quantize_encoders=false"),
     ],
 )
 def test_a_lora_equals_the_plain_loop_and_merges_into_the_stored_weights(tmp_path, pipeline_of, scheme, settings):
@@ -103,6 +103,10 @@ def test_a_lokr_with_class_images_and_a_training_adapter_resumes_on_other_ranks(
     assert job.column("grad_norm") == pytest.approx(loop.norms, rel=1e-3)
     assert oracle.difference(Image.open(job.output / "samples/step-3/0.png"), oracle.drawn(pipeline, "a hen")) <= 1
     assert_merges_into_the_stored_weights(job, base, pipeline)
+
+    again = [f"lora.init={job.output / 'model'}", "data.prior=null", f"output={tmp_path / 'again'}", "train.steps=1"]
+    continued = jobs.forked(spec, "model.quantize=nf4", "launch.processes=1", *again)
+    assert continued.column("loss") == pytest.approx([loop.mean_loss(1, [0, 1]).item()], rel=1e-4)
 
 
 def test_a_rounded_model_shares_no_embeddings_or_class_images_with_the_plain_one(tmp_path, pipeline_of, images):
