@@ -11,7 +11,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from tests.support import diffusion_oracle as oracle
-from tests.support import jobs, launchers, pipelines, single_file
+from tests.support import exports, jobs, launchers, pipelines, single_file
 from zlaunch.errors import UsageError
 
 QUICKLY = {"optimizer": "adamw", "learning_rate": 0.02}
@@ -125,7 +125,19 @@ def test_the_printed_lines_load_a_base_that_has_only_its_16_bit_variant(tmp_path
     pipelines.sd().to(torch.float16).save_pretrained(tmp_path / "base", variant="fp16")
     job = jobs.forked(pipelines.write_spec(tmp_path, tmp_path / "base", images, ranks=1, lora={}))
 
-    assert pipelines.loaded_as_told(job).get_list_adapters()["unet"]
+    told = pipelines.loaded_as_told(job)
+    assert told.get_list_adapters()["unet"]
+    assert told.text_encoder.dtype == told.unet.dtype
+
+
+def test_the_printed_lines_draw_with_a_base_that_is_stored_in_16_bits(tmp_path):
+    base = pipelines.save(tmp_path / "base", "flux", torch.bfloat16)
+    models = exports.models_of(base, tmp_path / "run", ["transformer"], lora={}, export={"merge": True})
+    results = exports.save(models)
+
+    for kind in ("LoRA", "merged pipeline"):
+        exec(results[kind].python, names := {})
+        assert names["pipeline"]("a hen", width=16, height=16, num_inference_steps=1).images[0].size == (16, 16)
 
 
 def test_a_lora_given_as_the_base_is_refused(tmp_path, images):

@@ -10,6 +10,7 @@ from diffusers import DiffusionPipeline
 from zlaunch.adapters.methods import adapter_layers
 from zlaunch.adapters.saved import Merge
 from zlaunch.errors import UsageError
+from zlaunch.export.base_loading import Code
 from zlaunch.export.model import ModelFormat, TrainedModel
 from zlaunch.export.result import STOCK_LOADER, Format, Loader
 from zlaunch.models.pipeline import Conversion, PipelineFolder
@@ -18,7 +19,9 @@ from zlaunch.models.stored import StoredModel
 from zlaunch.tensors.reader import TensorStream, UnreadableWeights, WeightFiles, streamed
 from zlaunch.tensors.writer import VerificationError
 
-PIPELINE_LOADER = Loader("diffusers", "DiffusionPipeline", variable="pipeline")
+# Given no type, diffusers loads its models in fp32 and transformers keeps the stored one, and such a mix can't draw.
+IN_ONE_TYPE = {"dtype": Code("torch.float32")}
+PIPELINE_LOADER = Loader("diffusers", "DiffusionPipeline", variable="pipeline", options=IN_ONE_TYPE)
 
 
 class PipelineFormat(Format):
@@ -49,7 +52,7 @@ class PipelineFormat(Format):
         return {name: part.check_stock_loader(folder / name) for name, part in self._parts.items()}
 
     def loading(self, path: Path) -> list[str]:
-        return PIPELINE_LOADER.lines(path)
+        return ["import torch", *PIPELINE_LOADER.lines(path)]
 
 
 class TrainedPipeline(PipelineFormat):

@@ -213,13 +213,15 @@ def following(first: Result) -> Iterator[None]:
 
 def _with_imports_first(lines: list[str]) -> str:
     names: dict[str, dict[str, None]] = defaultdict(dict)
-    code = []
+    imports, code = [], []
     for line in lines:
         if found := re.fullmatch(r"from (\S+) import (\w+)", line):
             names[found[1]][found[2]] = None
+        elif line.startswith("import "):
+            imports.append(line)
         else:
             code.append(line)
-    imports = [f"from {module} import {', '.join(names[module])}" for module in sorted(names)]
+    imports += [f"from {module} import {', '.join(names[module])}" for module in sorted(names)]
     return "\n".join([*imports, "", *code]).strip()
 
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from zlaunch.export.base_loading import Code
-from zlaunch.export.pipeline import PIPELINE_LOADER
+from zlaunch.export.pipeline import IN_ONE_TYPE, PIPELINE_LOADER
 from zlaunch.export.result import Loader
 from zlaunch.models.bases import Assembly
 from zlaunch.models.pipeline import Conversion, PipelineFolder
@@ -23,8 +23,8 @@ def base_loading(model: ModelSpec, base: PipelineFolder) -> list[str]:
 
     apart = {name: place for name, place in assembly.places.items() if not assembly.is_in_checkpoint(name)}
     apart = apart if assembly.file else given
-    lines = [line for name, place in apart.items() for line in _part_lines(base, name, place, whole)]
-    parts = {name: Code(name) for name in apart}
+    lines = ["import torch", *(line for name, place in apart.items() for line in _part_lines(base, name, place, whole))]
+    parts = {name: Code(name) for name in apart} | IN_ONE_TYPE
     if not assembly.file:
         variants = [place.variant for name, place in assembly.places.items() if name not in given]
         variant = next(filter(None, variants), base.variant)
@@ -46,11 +46,12 @@ def _suits_diffusers(assembly: Assembly, base: PipelineFolder) -> bool:
 
 def _part_lines(base: PipelineFolder, name: str, place: Place, whole: ModelSpec) -> list[str]:
     loader = Loader(*base.parts[name], variable=name)
+    dtype = IN_ONE_TYPE if name in base.weight_names() else {}
     if place.is_file:
-        options = _given({"config": whole.path, "config_revision": whole.revision, "subfolder": name})
+        options = _given({"config": whole.path, "config_revision": whole.revision, "subfolder": name}) | dtype
         return loader._replace(method="from_single_file", options=options).lines(place.path)
     subfolder = place.inner if place.repository and place.inner != "." else None
-    options = _given({"revision": place.model.revision, "subfolder": subfolder, "variant": place.variant})
+    options = _given({"revision": place.model.revision, "subfolder": subfolder, "variant": place.variant}) | dtype
     return loader._replace(options=options).lines(place.repository or place.path)
 
 
