@@ -17,11 +17,12 @@ from tests.support.files import tensors_in
 from tests.support.sweeps import each, sweep
 from tests.support.tasks import checked_task
 from zlaunch.errors import UsageError
+from zlaunch.generate.result import loadable_result
 from zlaunch.job.rewind import rewind
 from zlaunch.plan.forecast import result_bytes
 from zlaunch.progress import Progress
 from zlaunch.rescue import ExportOptions
-from zlaunch.rescue.examine import examine
+from zlaunch.rescue.examine import examine, report_on
 from zlaunch.rescue.export import export
 from zlaunch.run.folder import RunFolder
 from zlaunch.tasks.diffusion.export import DiffusionExport
@@ -94,6 +95,7 @@ def test_a_checkpoint_marks_zero_terminal_snr(tmp_path):
     header = header_of(Path(result.path))
     assert {"v_pred", "ztsnr"} <= header.keys()
     assert header["__metadata__"]["modelspec.prediction_type"] == "v"
+    assert examine(Path(result.path)).problems == []
 
 
 @pytest.mark.sweep
@@ -267,11 +269,21 @@ def test_each_checkpoint_leaves_a_lora_and_export_makes_the_single_file_later(tm
 
     with pytest.raises(UsageError, match="add --merge"):
         export(run, tmp_path / "whole", ExportOptions(comfyui=True), Progress())
+    with pytest.raises(UsageError, match="OUT is a folder"):
+        export(run, tmp_path / "whole.safetensors", ExportOptions(comfyui=True, merge=True), Progress())
     export(run, tmp_path / "whole", ExportOptions(comfyui=True, merge=True), Progress())
     read = diffusers.StableDiffusionPipeline.from_single_file(
         str(tmp_path / "whole/whole.safetensors"), config=str(base)
     )
     torch.testing.assert_close(oracle.weights(read), oracle.weights(pipelines.load(tmp_path / "whole")), **EXACTLY)
+
+    shutil.copy(tmp_path / "whole/whole.safetensors", single := run / f"{run.name}.safetensors")
+    with pytest.raises(UsageError, match="is for ComfyUI"):
+        loadable_result(single)
+    assert report_on(run)["problems"] == []
+    for file in (single, run / "loras" / kept[0]):
+        file.write_bytes(file.read_bytes()[:-9])
+    assert [one.partition(":")[0] for one in report_on(run)["problems"]] == [single.name, f"loras/{kept[0]}"]
 
     # A run that goes back a step does not leave the later LoRA among its own.
     shutil.rmtree(run / "checkpoints/step-3")

@@ -168,14 +168,14 @@ def test_a_diffusion_run_draws_as_its_last_sample_did(tmp_path, pipeline_of, ima
     """`load_lora_weights` does not reach Qwen-Image's text encoder, whose adapter is in a folder of its own."""
     train = {"optimizer": "adamw", "learning_rate": 0.05, "components": ["transformer", "text_encoder"]}
     drawing = {"prompts": [PROMPT], "inference_steps": 2, "guidance": 3.0}
-    job = jobs.forked(
-        pipelines.write_spec(tmp_path, pipeline_of("qwen_image"), images, 1, train=train, lora={}, eval=drawing)
-    )
+    spec = pipelines.write_spec(tmp_path, pipeline_of("qwen_image"), images, 1, train=train, lora={}, eval=drawing)
+    job = jobs.forked(spec, "data.trigger=fox")
 
     options = {"width": 16, "height": 16, "num_inference_steps": 2, "true_cfg_scale": 3.0, "negative_prompt": ""}
     (expected,) = pipelines.loaded_as_told(job)(PROMPT, generator=torch.Generator().manual_seed(0), **options).images
     for path in (job.output, job.output / "samples/step-2"):
         assert_is(said(path), expected)
+    assert_is(said(job.output, PROMPT.replace("fox", "[trigger]")), expected)
     in_training = np.asarray(Image.open(job.output / "samples/step-2/0.png"), int)
     assert np.abs(in_training - np.asarray(expected)).max() <= 1
 

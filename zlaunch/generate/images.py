@@ -24,7 +24,7 @@ from zlaunch.rescue import ExportOptions
 from zlaunch.rescue.base import base_of, require_base
 from zlaunch.rescue.export import base_of_run
 from zlaunch.spec import Spec
-from zlaunch.spec.schema import ModelSpec
+from zlaunch.spec.schema import TRIGGER, ModelSpec
 from zlaunch.tasks.diffusion.families import FAMILIES
 from zlaunch.tasks.diffusion.family import Family
 from zlaunch.tasks.diffusion.samples import check_size, parsed_size, why_negative_is_ignored
@@ -77,6 +77,7 @@ def generate_image(
     sides = size
     options: dict[str, Any] = {}
     if family and spec:
+        prompt = TRIGGER.sub(lambda mark: spec.data.trigger or mark[0], prompt)
         side = spec.data.largest_resolution
         sides = sides or parsed_size(spec.eval.size) or ((side, side) if side else None)
         options = {

@@ -82,6 +82,9 @@ def _kind(path: Path, folder: Path, tensors: FoundTensors | None) -> _ResultKind
     if tensors and tensors.kind != "model":
         return "LoRA" if denoiser_of(tensors.weights.layout) or folder.name.startswith("text_encoder") else tensors.kind
     is_what_loads = path.is_dir() or path.name in USUAL_NAMES or "-of-" in path.name or path.suffix == ".json"
+    if (run := RunFolder(folder)).is_recorded and path in run.results:
+        whole = run.merged if run.merged.is_dir() else run.model
+        raise UsageError(f"{path} is for ComfyUI. Sample {whole}, which has the same weights.")
     if not is_what_loads or not (folder / "config.json").exists():
         raise UsageError(
             f"{path} holds bare weights, and nothing says which model they are for. "

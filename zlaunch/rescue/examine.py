@@ -238,6 +238,9 @@ def _files(folder: Path, depth: int) -> Iterator[Path]:
 def report_on(path: Path) -> InspectReport:
     """Examines `path`, and gives the outcome as JSON values."""
     inspection = examine(path)
+    if (run := RunFolder(path)).is_recorded:  # Nothing is exported from the files for ComfyUI, so only this reads them.
+        for file in filter(Path.is_file, [*run.results, *run.kept_loras()]):
+            inspection.problems += [f"{file.relative_to(path)}: {one}" for one in _examine_file(file).problems]
     _look_for_bases(path, inspection)
     needs_base = inspection.problems and "--base" in inspection.needs
     wants_export = inspection.sound_weights and (not inspection.loads or needs_base)

@@ -179,7 +179,7 @@ def _merge(weights: Recoverable, out: Path, options: ExportOptions, progress: Pr
         else:
             merged = merged_pipeline(adapter, base, options, progress)
             side_files = SideFiles()
-        progress.stage(f"Merging into {base.path}, and writing {out}")
+        progress.stage(f"Merging into {out}")
         return save_result(merged, (), out, card, side_files)
 
 
@@ -230,6 +230,8 @@ def _prompting(record: RunRecord) -> Prompting:
 
 
 def _checked_output(out: Path, path: Path, options: ExportOptions) -> Path:
+    if out.suffix.lower() in paths.CHECKPOINT_SUFFIXES:
+        raise UsageError(f"OUT is a folder, and the files are written into it. Give one such as {out.with_suffix('')}.")
     for read in (str(path), options.base):
         if read and paths.exists(read) and paths.is_within(str(out), read):
             raise UsageError(f"{out} is within {read}, which an export never changes. Choose a folder beside it.")

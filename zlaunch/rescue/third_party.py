@@ -38,6 +38,7 @@ _FSDP_FILE = "pytorch_model_fsdp.bin"
 _SUBFOLDERS = ("adapter_model", "unet", "transformer")
 SHARD_NAME = re.compile(r"-[0-9]{5}-of-([0-9]{5})\.")
 _STARTS_AT_ZERO = re.compile(r"lora_B\.weight$|lora[_.]up\.weight$|lora_embedding_A$|lokr_w2(_b)?$")
+_MARKS = ("v_pred", "ztsnr")  # These empty tensors tell the objective of an SD or SDXL checkpoint.
 _HALF_OF_A_LORA = re.compile(r"lora_(embedding_)?([AB])(?=\.weight$|$)")
 
 
@@ -315,7 +316,7 @@ def _tensor_faults(weights: TensorReader) -> list[str]:
     layout = weights.layout
     if not layout:
         return ["is valid, but holds no tensors. An empty state dict was saved: the weights were not gathered."]
-    if empty := [key for key, info in layout.items() if info.shape == (0,)]:
+    if empty := [key for key, info in layout.items() if info.shape == (0,) and key not in _MARKS]:
         return [
             f"has {len(empty):,} of {len(layout):,} tensors empty, with shape (0,): {some_of(empty, 2)}. "
             "They are ZeRO-3's placeholders, saved without being gathered."
