@@ -319,6 +319,15 @@ def test_another_kind_of_job_makes_no_spec(tool, changes, message):
         converted(written(tool, short(changes)))
 
 
+@pytest.mark.parametrize(("family", "outcome"), [("flux", "would not read it"), ("lumina2", "eval.negative")])
+def test_the_account_says_what_became_of_a_negative_prompt(family, outcome):
+    keys = {"--model_family": family, "validation_prompt": "a", "validation_negative_prompt": "ugly"}
+    ledger = convert(written("SimpleTuner", keys | {"validation_resolution": "512x768"}))
+    whys = {setting.name: setting.why for config in ledger.configs for setting in config.settings if setting.why}
+    assert outcome in whys["validation_negative_prompt"]
+    assert whys["validation_resolution"] == "eval.size"
+
+
 def test_a_kohya_command_wins_over_its_config():
     written("kohya", {"network_dim": 4, "lr_scheduler": "cosine", "lr_warmup_steps": 100, "train_batch_size": 3})
     Path("prompts.txt").write_text("# a comment\na fox --w 832 --h 1216 --l 6 --s 28 --n blurry, low --d 1\n")

@@ -520,11 +520,12 @@ def _samples(recipe: Recipe) -> None:
     recipe["train.disable_sampling"].settle(Outcome.CARRIED, "eval.prompts")
     if is_off or not items:
         return
-    used = [listed] if texts else []
+    used: dict[str, list[Setting]] = {"prompt": [listed] if texts else [], "neg": [], "width": [], "height": []}
 
     def text(item: Config, name: str) -> str:
-        used.append(recipe[f"sample.{name}"] if item[name].is_unset else item[name])
-        return used[-1].text if used[-1].value is not False else ""
+        setting = recipe[f"sample.{name}"] if item[name].is_unset else item[name]
+        used[name] += [] if setting.is_unset else [setting]
+        return setting.text if setting.value is not False else ""
 
     prompts = [
         {
@@ -541,7 +542,9 @@ def _samples(recipe: Recipe) -> None:
     else:
         recipe.carry(scale, "eval.guidance")
     recipe.carry(recipe["sample.sample_steps"], "eval.inference_steps")
-    diffusion.samples(recipe, family, prompts, *(setting for setting in used if not setting.is_unset))
+    diffusion.samples(
+        recipe, family, prompts, *used["prompt"], negative=used["neg"], size=used["width"] + used["height"]
+    )
     _in_steps(recipe, recipe["sample.sample_every"], "eval.every")
 
 

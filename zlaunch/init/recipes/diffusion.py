@@ -248,15 +248,25 @@ def of_entry(recipe: Recipe, entry: dict[str, Any], key: str, value: Any, *sourc
             source.refuse(f"The `{key}` of an entry of `data.path` can't take this value.")
 
 
-def samples(recipe: Recipe, family: Family, prompts: list[dict[str, Any]], *sources: Setting) -> None:
-    """Sets `eval.prompts`, after `eval.guidance`. A negative prompt or a size that they all share is said once."""
+def samples(
+    recipe: Recipe, family: Family, prompts: list[dict[str, Any]], *sources: Setting, **sources_of: list[Setting]
+) -> None:
+    """Sets `eval.prompts`, after `eval.guidance`. A negative prompt or a size that they all share is said once.
+
+    `sources_of` has the settings that give nothing but the `negative`, or the `size`.
+    """
     is_distilled_klein = family is families.KLEIN and "base" not in str(recipe.has("model.path")).lower()
     if family in families.WITHOUT_NEGATIVE_PROMPT or is_distilled_klein or (recipe.has("eval.guidance") or 0) <= 1:
-        prompts = [prompt | {"negative": None} for prompt in prompts]  # The stock pipeline would not read it.
+        prompts = [prompt | {"negative": None} for prompt in prompts]
+        for source in sources_of.get("negative", ()):
+            source.settle(Outcome.NEEDLESS, "The stock pipeline would not read it, so the samples go without.")
     for key in ("negative", "size"):
         values = [prompt.get(key) for prompt in prompts]
-        if values[0] and all(value == values[0] for value in values) and recipe.put(f"eval.{key}", values[0]):
+        own = sources_of.get(key, ())
+        if values[0] and all(value == values[0] for value in values) and recipe.put(f"eval.{key}", values[0], *own):
             prompts = [prompt | {key: None} for prompt in prompts]
+        else:
+            sources += tuple(own)
     prompts = [{key: value for key, value in prompt.items() if value} for prompt in prompts]
     recipe.put("eval.prompts", [one["prompt"] if list(one) == ["prompt"] else one for one in prompts], *sources)
 

@@ -550,7 +550,7 @@ def _samples(recipe: Recipe) -> None:
     is_unguided = family is families.Z_IMAGE and scale.value == 1  # The stock pipeline would guide at 1.
     recipe.put("eval.guidance", 0 if is_unguided else scale.value, scale)
     recipe.carry(recipe["validation_num_inference_steps"], "eval.inference_steps")
-    diffusion.samples(recipe, family, prompts, prompt, sizes, negative, *([library] if file else []))
+    diffusion.samples(recipe, family, prompts, prompt, *([library] if file else []), negative=[negative], size=[sizes])
 
 
 SIMPLETUNER = Dialect(
