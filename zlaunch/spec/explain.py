@@ -162,6 +162,7 @@ _EXPLAINED = {
     "set `lora.init`.": "resume_from_checkpoint resume auto_resume_from_checkpoints",
     "`zlaunch init` wrote it, since the spec trains something else than its recipe: see the spec's comments. "
     "To train without those settings, remove it.": "not_carried_over",
+    "Did you mean a dataset's `repeat`? Write `data: {path: [{path: FOLDER, repeat: 10}]}`.": "num_repeats repeats",
     "Remove it: every step is logged to metrics.jsonl.": "logging_steps steps_per_print",
     "Remove it: the weights are always gathered for saving.": "stage3_gather_16bit_weights_on_model_save",
     "Remove it: a spec is stored with its run. Set HF_TOKEN, or run `hf auth login`.": "token hub_token hf_token",

@@ -4,7 +4,7 @@ import difflib
 import json
 import re
 import tomllib
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import BeforeValidator, Field, ValidationError
@@ -117,6 +117,8 @@ class Subset(NamedTuple):
             if paths.exists(str(place)) and place.is_dir() == key.endswith("_dir"):
                 return place
         start = "" if path.is_absolute() else f": a relative one starts at {self.file.absolute().parent}"
+        if PureWindowsPath(written).drive:
+            start = f": that is a Windows path, so write it relative to {self.file.absolute().parent}"
         what = "folder" if key.endswith("_dir") else "file"
         raise UsageError(f"{self.where}: there is no {what} {written}. Check its {key}{start}.")
 
@@ -166,6 +168,8 @@ def inherited_keys(file: Path) -> dict[tuple[int, int], dict[str, Any]]:
         cause = "it needs a table [general], and lists of tables [[datasets]] and [[datasets.subsets]]"
     except (ValueError, RecursionError) as error:
         cause = in_one_line(error)
+        if re.match(r"Unescaped '\\'|Invalid (hex value|\\escape)", cause):
+            cause += "; in double quotes, write each \\ of a path as /"
     raise UsageError(f"{file} can't be read as kohya's dataset config ({cause}). Fix or remove it.")
 
 
