@@ -305,8 +305,9 @@ def test_a_kept_lora_merges_into_the_parts_that_it_was_trained_on(tmp_path, pipe
     kept = [("loras/run-step-000002.safetensors", None), ("comfyui.safetensors", base), ("samples/step-2", base)]
     for number, (lora, given) in enumerate(kept):
         out = tmp_path / f"merged-{number}"
-        export(run / lora, out, ExportOptions(merge=True, base=given and str(given)), Progress())
+        export(run / lora, out, ExportOptions(merge=True, comfyui=True, base=given and str(given)), Progress())
         torch.testing.assert_close(oracle.weights(pipelines.load(out)), expected, **IN_16_BITS)
+    assert header_of(tmp_path / "merged-0/merged-0.safetensors")["__metadata__"]["modelspec.title"] == "run, step 2"
 
 
 @pytest.mark.gpu

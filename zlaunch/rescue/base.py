@@ -209,8 +209,8 @@ def base_of(tensors: FoundTensors, options: ExportOptions) -> ModelSpec | None:
 
     It raises if zlaunch saved them, and their local base is gone or has changed.
     """
-    if tensors.kind == "LoRA" and (kept_by := _run_that_kept(tensors.origin.resolve())):
-        return base_of_run(kept_by, tensors.origin, options)
+    if tensors.kind == "LoRA" and (kept := kept_lora(tensors.origin)):
+        return base_of_run(kept[0], tensors.origin, options)
     for _, record in runs_with_result(tensors.folders[0].resolve()):
         if record.parsed_spec.lora and _is_assembled(record.parsed_spec.model):
             return base_of_run(record, tensors.folders[0], options)
@@ -230,12 +230,14 @@ def base_of(tensors: FoundTensors, options: ExportOptions) -> ModelSpec | None:
     return ModelSpec(path=path, revision=revision, trust_remote_code=options.trust_remote_code)
 
 
-def _run_that_kept(file: Path) -> RunRecord | None:
-    """The record of the diffusion run that wrote this LoRA for ComfyUI, or beside a step's samples."""
+def kept_lora(file: Path) -> tuple[RunRecord, int | None] | None:
+    """The record of the run that wrote this LoRA for ComfyUI or beside its samples, and the step in its name."""
+    file = file.resolve()
     for run in map(RunFolder, file.parents[:3]):
-        is_its_own = file == run.comfyui or file.is_relative_to(run.samples) or file in run.kept_loras()
+        step = run.kept_loras().get(file)
+        is_its_own = step or file == run.comfyui or file.is_relative_to(run.samples)
         if is_its_own and (record := usable_record_of(run)) and record.parsed_spec.is_pipeline:
-            return record
+            return record, step
     return None
 
 

@@ -9,7 +9,7 @@ from zlaunch.export.modelspec import model_metadata
 from zlaunch.export.result import Result, following
 from zlaunch.progress import Progress
 from zlaunch.rescue import ExportOptions
-from zlaunch.rescue.base import usable_record_of
+from zlaunch.rescue.base import kept_lora, usable_record_of
 from zlaunch.rescue.contents import FoundPipeline, FoundTensors, Recoverable, denoiser_of, origin_of
 from zlaunch.run.events import stored_summary
 from zlaunch.run.folder import ResultPaths, RunFolder
@@ -54,6 +54,8 @@ def _run_of(weights: Recoverable) -> tuple[Spec | None, int | None]:
     """The spec and the step of the diffusion run that these weights are from, if zlaunch has a record of one."""
     if isinstance(weights, Checkpoint):
         return weights.run.parsed_spec, weights.step
+    if isinstance(weights, FoundTensors) and (kept := kept_lora(weights.origin)):
+        return kept[0].parsed_spec, kept[1]
     folder = (weights.folder if isinstance(weights, FoundPipeline) else weights.folders[0]).resolve()
     run = RunFolder(folder.parent)
     if folder in (run.model, run.merged) and (record := usable_record_of(run)) and not record.parsed_spec.is_custom:
