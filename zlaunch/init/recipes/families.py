@@ -39,8 +39,10 @@ SANA = Family("SanaPipeline", feed_forward=None)
 AURA_FLOW = Family("AuraFlowPipeline", feed_forward=None)
 ERNIE = Family("ErnieImagePipeline", r"^layers\.", r"\.self_attention\.", None)
 KREA2 = Family("Krea2Pipeline", feed_forward=None)
+LONGCAT = Family("LongCatImagePipeline")
 IDEOGRAM = Family("Ideogram4Pipeline", r"^layers\.", r"\.attention\.", None)
 
 SHIFT_BY_RESOLUTION = (FLUX, QWEN_IMAGE)  # Their schedulers do so, except schnell's.
-LATENTS_LIKE_FLUX = (FLUX, CHROMA, SD3, LUMINA2, HIDREAM, Z_IMAGE, AURA_FLOW)  # A token for each 16 x 16 pixels.
+# These have a token for each 16 x 16 pixels.
+LATENTS_LIKE_FLUX = (FLUX, CHROMA, SD3, LUMINA2, HIDREAM, Z_IMAGE, AURA_FLOW, LONGCAT)
 WITHOUT_NEGATIVE_PROMPT = (FLUX, FLUX2, IDEOGRAM)

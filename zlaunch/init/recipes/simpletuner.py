@@ -86,6 +86,9 @@ MODELS = {
         families.IDEOGRAM, dict.fromkeys(["fp8", "nf4"], "ideogram-ai/ideogram-v4"), (*ATTENTION, "w1", "w2", "w3")
     ),
     "krea2": Model(families.KREA2, {"raw": "krea/Krea-2-Raw", "turbo": "krea/Krea-2-Turbo"}),
+    "longcat_image": Model(
+        families.LONGCAT, {"final": "meituan-longcat/LongCat-Image", "dev": "meituan-longcat/LongCat-Image-Dev"}
+    ),
 }
 _Z_ADAPTER = "ostris/zimage_turbo_training_adapter/zimage_turbo_training_adapter_"
 # What SimpleTuner takes for a family, or a flavour of it, where the recipe is silent.
