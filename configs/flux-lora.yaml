@@ -1,5 +1,6 @@
 # A FLUX.1 LoRA. The model is gated: accept its terms, and set HF_TOKEN. Not yet run on the published weights.
 #   zlaunch train configs/flux-lora.yaml data.path=MY_IMAGES
+# On one GPU of 24 GB, add model.quantize=fp8.
 task: diffusion
 model: black-forest-labs/FLUX.1-dev
 data:

@@ -16,6 +16,7 @@ from zlaunch.spec.explain import known_keys
 
 COMMANDS = typer.main.get_command(app).commands
 RUN_ELSEWHERE = ("doctor", "run")  # by tests/test_package.py, and by the test of examples/trainer
+COMFYUI = manual.DOCS / "comfyui.md"  # It goes on from the guide to a diffusion LoRA.
 each_page = pytest.mark.parametrize("page", manual.PAGES, ids=lambda page: str(page.relative_to(manual.REPOSITORY)))
 
 
@@ -92,6 +93,11 @@ def test_the_python_api_is_in_the_manual():
         assert [member for member in members if not re.search(rf"`(self\.)?{member}[`(]", page)] == [], name
 
 
+def test_no_message_names_another_projects_package():
+    files = (manual.REPOSITORY / "zlaunch").rglob("*.py")
+    assert [file for file in files if re.search(r"pip install\W+zlaunch", file.read_text())] == []
+
+
 @each_page
 def test_install_lines_do_not_name_another_projects_package(page):
     """The name `zlaunch` on PyPI is not ours."""
@@ -131,8 +137,10 @@ def test_the_guide_to_a_diffusion_lora(tmp_path, monkeypatch):
     follow(page, tmp_path, data={"resolution": pipelines.SIDE}, train={"steps": 2}, eval={"inference_steps": 2})
     (python,) = manual.blocks(page, "python")
     exec(python, {})
+    follow(COMFYUI, tmp_path)
 
     made = ("harbour.png", "runs/style/comfyui.safetensors", "runs/style/samples/step-2")
+    made += ("style-whole/style-whole.safetensors",)
     assert [name for name in made if not (tmp_path / name).exists()] == []
 
 
@@ -145,7 +153,8 @@ def test_the_commands_of_the_other_pages_run(tmp_path):
     for page in [manual.DOCS / "guides/out-of-memory.md", manual.DOCS / "guides/broken-checkpoint.md"]:
         follow(page, tmp_path)
     for page in manual.REFERENCE:
-        follow(page, tmp_path)
+        if page != COMFYUI:
+            follow(page, tmp_path)
 
     made = ("runs/full/model/model.safetensors", "rescued/adapter_model.safetensors")
     assert [name for name in made if not (tmp_path / name).exists()] == []

@@ -13,6 +13,8 @@ from typing import NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, ImageChops, ImageCms, ImageOps
 
+from zlaunch.compat.versions import install_command
+
 Size = tuple[int, int]  # width, height
 Resize = Callable[[Image.Image], Image.Image]
 
@@ -25,7 +27,7 @@ if find_spec("pi_heif"):
     SUFFIXES += HEIC_SUFFIXES
     HEIC_ADVICE = "damaged or in a codec that can't be read; convert to JPEG or PNG"
 else:
-    HEIC_ADVICE = "read only after pip install 'zlaunch[heic]'"
+    HEIC_ADVICE = f"read only after `{install_command('pi-heif')}`"
 _READABLE = set(Image.registered_extensions().values())  # Older Pillows have no AVIF.
 FORMATS = tuple(name for name in ("PNG", "JPEG", "WEBP", "BMP", "TIFF", "GIF", "AVIF", "HEIF") if name in _READABLE)
 MAX_PIXELS = 150_000_000
