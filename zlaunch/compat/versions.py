@@ -70,6 +70,7 @@ PRIVATE_NAMES = {
         "_fix_state_dict_keys_on_load _keep_in_fp32_modules _keys_to_ignore_on_load_unexpected "
         "_supports_gradient_checkpointing"
     ),
+    "diffusers:StableDiffusionPipeline": "_guidance_scale",
     "diffusers.loaders.lora_base:LoraBaseMixin": "_lora_loadable_modules",
     "peft.tuners.trainable_tokens:TrainableTokensLayer": (
         "get_merged_weights tied_adapter trainable_tokens_delta trainable_tokens_original"

@@ -50,7 +50,7 @@ def load_pipeline(
     with explain_loader_errors("diffusers", base.folder, AttributeError):
         parts = {}
         if result.kind == "part":
-            parts[base.denoiser] = AutoModel.from_pretrained(str(result.folder), torch_dtype=dtype)
+            parts[base.denoiser] = AutoModel.from_pretrained(str(result.folder), dtype=dtype)
         pipeline = base.with_weights(dtype, trust_remote_code=options.trust_remote_code, **parts)
     if result.kind == "LoRA":
         _add_lora(pipeline, result, base.denoiser)

@@ -171,7 +171,7 @@ class PipelineFolder:
         ours = [name for name, method in self.quantized_parts().items() if method not in stock and name not in options]
         parts = {name: self.model(name, dtype).loaded() for name in ours}
         load = diffusers.DiffusionPipeline.from_pretrained
-        return load(self.folder, torch_dtype=dtype, variant=self.variant, **parts, **options)
+        return load(self.folder, dtype=dtype, variant=self.variant, **parts, **options)
 
     def load(self, name: str, **options: Any) -> Any:
         """Loads a part that has no weights: a tokenizer or the scheduler."""
