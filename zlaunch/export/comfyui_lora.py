@@ -15,7 +15,7 @@ from torch import Tensor
 
 from zlaunch.adapters.methods import ADAPTER, adapter_layers
 from zlaunch.errors import UsageError, some_of
-from zlaunch.export.comfyui import architecture_of
+from zlaunch.export.comfyui_families import architecture_of
 from zlaunch.export.result import Format
 from zlaunch.models.original_keys import Change, Fused, original_keys
 from zlaunch.models.pipeline import PipelineFolder

@@ -11,7 +11,8 @@ from torch import nn
 
 from zlaunch.adapters.saved import read_diffusers_lora
 from zlaunch.errors import UsageError, about
-from zlaunch.export.comfyui import architecture_of, save_single_files, single_files
+from zlaunch.export.comfyui import save_single_files, single_files
+from zlaunch.export.comfyui_families import architecture_of
 from zlaunch.export.comfyui_lora import ComfyuiLora
 from zlaunch.export.diffusers_lora import PipelineLora
 from zlaunch.export.modelspec import lora_metadata, model_metadata
