@@ -9,7 +9,7 @@ import torch
 import transformers
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from tests.support import heads, jobs, tiny
+from tests.support import heads, jobs, quantized, tiny
 from tests.support.files import tensors_in
 from tests.support.rescue import exactly, exported, problems
 from tests.support.sweeps import sweep
@@ -201,6 +201,15 @@ def test_sample_cuts_a_text_where_training_did(tmp_path, encoder):
     generator = TextGenerator(loadable_result(job.output), ExportOptions(), Progress())
     assert generator.prompt("red fox").tokens == AutoTokenizer.from_pretrained(encoder)("red")["input_ids"]
     assert [generator.may_be_cut(generator.prompt(text)) for text in ("red fox", "re")] == [True, False]
+
+
+@pytest.mark.sweep
+def test_sample_refuses_a_base_whose_settings_would_quantize_the_new_head(tmp_path):
+    stored, _ = quantized.save_stored(tmp_path, "nf4")
+    job = jobs.forked(spec_of(tmp_path, stored, heads.labelled(3), lora={}))
+
+    with pytest.raises(UsageError, match="would quantize a new classification head"):
+        TextGenerator(loadable_result(job.output), ExportOptions(), Progress())
 
 
 @pytest.mark.sweep
