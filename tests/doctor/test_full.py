@@ -101,7 +101,7 @@ def _faults_in_training():
 
     read = Checkpoint.read
     step = Engine.step
-    Checkpoint.read = lambda self, kind, *rest: read(self, kind, *rest) * (0 if kind == "exp_avg" else 1)
+    Checkpoint.read = lambda self, kind, *rest, **named: read(self, kind, *rest, **named) * (kind != "exp_avg")
     Engine.step = lambda self, losses, rate: step(self, losses, 1.1 * rate)
     memory.PROCESS = 0
     jobs.CPU_SHAPE = jobs.SMALL

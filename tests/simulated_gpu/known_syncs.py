@@ -25,6 +25,9 @@ KNOWN_SYNCS = {
     # torch's grouped product reads the experts' bounds on the host, where it has no kernel for the GPU.
     "transformers/integrations/moe.py:_grouped_mm",
     "autograd:GroupedMmBackward0",
+    # So does transformers' own loop over the experts, on a GPU from before Ampere.
+    "transformers/integrations/moe.py:_grouped_mm_fallback",
+    "transformers/integrations/moe.py:_grouped_mm_fallback_bwd",
     # transformers looks whether a padded micro-batch has any padding.
     "transformers/masking_utils.py:_ignore_causal_mask_sdpa",
     "transformers/masking_utils.py:_ignore_bidirectional_mask_sdpa",
