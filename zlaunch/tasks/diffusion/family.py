@@ -353,6 +353,12 @@ def checkpoint_too(denoiser: Any, blocks: Iterable[Any]) -> None:
         block.forward = partial(run, block.forward)
 
 
+def predict_on_patches(model: Any, noisy: Tensor, **inputs: Any) -> Tensor:
+    """Calls a denoiser that takes patches and their positions as FLUX.1 does, and gives latents back."""
+    places = positions(1, *patch_grid(noisy)).to(noisy, non_blocking=True)
+    return unpatchify(model(hidden_states=patchify(noisy), img_ids=places, **inputs).sample, noisy)
+
+
 def patchify(latents: Tensor) -> Tensor:
     """Turns latents into a sequence with a token for each 2 x 2 patch."""
     return pixel_unshuffle(latents, 2).flatten(2).transpose(1, 2)

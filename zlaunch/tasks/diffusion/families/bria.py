@@ -7,15 +7,7 @@ from torch import Tensor
 
 from zlaunch.data.images.decode import Crop
 from zlaunch.tasks.diffusion.encoders import T5, TextEmbeddings, TextEncoder
-from zlaunch.tasks.diffusion.family import (
-    JOINT_ATTENTION,
-    Family,
-    PromptArguments,
-    patch_grid,
-    patchify,
-    positions,
-    unpatchify,
-)
+from zlaunch.tasks.diffusion.family import JOINT_ATTENTION, Family, PromptArguments, predict_on_patches
 
 
 class Bria(Family):
@@ -33,11 +25,10 @@ class Bria(Family):
         return {"prompt_embeds": states * kept[:, None, None]}
 
     def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, text: PromptArguments, crops: list[Crop]) -> Tensor:
-        tokens = model(
-            hidden_states=patchify(noisy),
+        return predict_on_patches(
+            model,
+            noisy,
             timestep=timesteps,
             encoder_hidden_states=text["prompt_embeds"],
             txt_ids=noisy.new_zeros(self.length, 3),
-            img_ids=positions(1, *patch_grid(noisy)).to(noisy, non_blocking=True),
-        ).sample
-        return unpatchify(tokens, noisy)
+        )

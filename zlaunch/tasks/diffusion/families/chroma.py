@@ -4,6 +4,7 @@ It was trained not to attend to padding. diffusers' pipeline makes a mask of flo
 so that short prompts draw badly (huggingface/diffusers#12116). Here that mask is boolean, in training and in samples.
 """
 
+import math
 from functools import partial
 from typing import Any
 
@@ -15,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from zlaunch.data.images.decode import Crop, Size
 from zlaunch.tasks.diffusion.encoders import T5, TextEmbeddings, TextEncoder
 from zlaunch.tasks.diffusion.families.flux import Flux
-from zlaunch.tasks.diffusion.family import Family, PromptArguments, patch_grid, patchify, positions, unpatchify
+from zlaunch.tasks.diffusion.family import Family, PromptArguments, patch_grid, predict_on_patches
 
 
 class Chroma(Family):
@@ -37,19 +38,17 @@ class Chroma(Family):
         return {"prompt_embeds": batch.stacked("text_encoder"), "prompt_attention_mask": mask}
 
     def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, text: PromptArguments, crops: list[Crop]) -> Tensor:
-        patches = patchify(noisy)
-        mask = pad(text["prompt_attention_mask"], (0, patches.shape[1]), value=1)
+        mask = pad(text["prompt_attention_mask"], (0, math.prod(patch_grid(noisy))), value=1)
         if model.gradient_checkpointing:
             model.enable_gradient_checkpointing(partial(_checkpoint, model.single_transformer_blocks, mask))
-        tokens = model(
-            hidden_states=patches,
+        return predict_on_patches(
+            model,
+            noisy,
             timestep=timesteps / 1000,
             encoder_hidden_states=text["prompt_embeds"],
             txt_ids=noisy.new_zeros(self.length, 3),
-            img_ids=positions(1, *patch_grid(noisy)).to(noisy, non_blocking=True),
             attention_mask=mask,
-        ).sample
-        return unpatchify(tokens, noisy)
+        )
 
     def adapt_denoiser(self, denoiser: Any) -> None:
         for block in (*denoiser.transformer_blocks, *denoiser.single_transformer_blocks):

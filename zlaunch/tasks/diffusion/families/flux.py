@@ -14,10 +14,7 @@ from zlaunch.tasks.diffusion.family import (
     Family,
     PromptArguments,
     SamplerSettings,
-    patch_grid,
-    patchify,
-    positions,
-    unpatchify,
+    predict_on_patches,
 )
 
 
@@ -43,16 +40,15 @@ class Flux(Family):
 
     def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, text: PromptArguments, crops: list[Crop]) -> Tensor:
         with _silenced(model.time_text_embed.guidance_embedder) if self.guidance == BYPASS else nullcontext():
-            tokens = model(
-                hidden_states=patchify(noisy),
+            return predict_on_patches(
+                model,
+                noisy,
                 timestep=timesteps / 1000,
                 guidance=self._guidance_for(noisy),
                 encoder_hidden_states=text["prompt_embeds"],
                 pooled_projections=text["pooled_prompt_embeds"],
                 txt_ids=noisy.new_zeros(self.length, 3),
-                img_ids=positions(1, *patch_grid(noisy)).to(noisy, non_blocking=True),
-            ).sample
-        return unpatchify(tokens, noisy)
+            )
 
     def adapt_denoiser(self, denoiser: Any) -> None:
         """Samples go through a bypassed embedder, so weight decay must not reach it."""

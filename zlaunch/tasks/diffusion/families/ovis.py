@@ -7,15 +7,7 @@ from torch import Tensor
 
 from zlaunch.data.images.decode import Crop
 from zlaunch.tasks.diffusion.encoders import LanguageModelEncoder, TextEmbeddings, TextEncoder, as_chat
-from zlaunch.tasks.diffusion.family import (
-    JOINT_ATTENTION,
-    Family,
-    PromptArguments,
-    patch_grid,
-    patchify,
-    positions,
-    unpatchify,
-)
+from zlaunch.tasks.diffusion.family import JOINT_ATTENTION, Family, PromptArguments, predict_on_patches
 
 
 class OvisImage(Family):
@@ -37,11 +29,10 @@ class OvisImage(Family):
 
     def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, text: PromptArguments, crops: list[Crop]) -> Tensor:
         diagonal = torch.arange(self.length)[:, None] * torch.tensor([0, 1, 1])
-        tokens = model(
-            hidden_states=patchify(noisy),
+        return predict_on_patches(
+            model,
+            noisy,
             timestep=timesteps / 1000,
             encoder_hidden_states=text["prompt_embeds"],
             txt_ids=diagonal.to(noisy, non_blocking=True),
-            img_ids=positions(1, *patch_grid(noisy)).to(noisy, non_blocking=True),
-        ).sample
-        return unpatchify(tokens, noisy)
+        )
