@@ -284,6 +284,10 @@ class DataSpec(Section):
         return max(self.resolutions, default=None)
 
     @property
+    def generates_class_images(self) -> bool:
+        return bool(self.prior and self.prior.count)
+
+    @property
     def places(self) -> list[str]:
         return [dataset.path for dataset in self.datasets]
 

@@ -66,7 +66,7 @@ def find_images(spec: Spec, progress: Progress, subsample: bool = False) -> Imag
         ]
         progress.note(f"These have no caption of their own, and get data.prompt: {some_of(prompted, 3)}.")
     prior_images: list[ImageRecord] = []
-    if listed_class_images and data.prior and data.prior.count:
+    if listed_class_images and data.generates_class_images:
         raise UsageError("kohya's config has class images, so none are drawn. Keep only its weight.", "data.prior")
     if listed_class_images:
         prior_images, _ = check(listed_class_images, data, "data.path")

@@ -73,7 +73,7 @@ def traced_activations(
         kept=max(step.kept, least),
         checkpointed=max(step.checkpointed or 0, least),
         encoding={name: encoding[name] for name in cached},
-        precompute=max(drawing((side, side)), encoding[VAE]) if spec.data.prior and spec.data.prior.count else 0,
+        precompute=max(drawing((side, side)), encoding[VAE]) if spec.data.generates_class_images else 0,
         sampling=drawing(_costliest(drawn)) if drawn else 0,
     )
 

@@ -107,7 +107,7 @@ LatentCaches = dict[str, LatentCache]  # by part
 
 def part_identities(spec: Spec, family: Family, progress: Progress) -> dict[str, str]:
     """The digests of the parts whose outputs are cached. Class images are an output of all of them."""
-    parts = family.parts if spec.data.prior and spec.data.prior.count else _cached_parts(spec, family)
+    parts = family.parts if spec.data.generates_class_images else _cached_parts(spec, family)
     if known_shapes():
         return dict.fromkeys(parts, "unread")
     if parts:

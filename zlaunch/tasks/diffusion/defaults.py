@@ -43,7 +43,7 @@ def check_sampling(spec: Spec, family: Family, progress: Progress) -> None:
         f"eval.guidance as its model card says; one that is not distilled takes {defaults.inference_steps} and "
         f"{defaults.guidance:g}."
     )
-    if spec.data.prior and spec.data.prior.count:
+    if spec.data.generates_class_images:
         raise UsageError(
             f"the class images are trained on, so they must be generated right. {advice} Or give data.prior.path.",
             "data.prior",

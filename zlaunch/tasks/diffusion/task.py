@@ -124,7 +124,7 @@ class Diffusion(Task):
             self.components[family.denoiser] = self._pipeline.training_adapter.added_to(denoiser, values)
         for name in self._caches.keys() - {VAE}:
             self.components[name].is_kept = False
-        if not (spec.eval.prompts or (spec.data.prior and spec.data.prior.count)):
+        if not (spec.eval.prompts or spec.data.generates_class_images):
             self.components = {name: one for name, one in self.components.items() if name not in family.sampler_parts}
         self.export_notes = {"model": inputs["model"], "lora_layers": initial and initial["layers"]}
         self.snapshot_bytes = self.exporter.snapshot_bytes
