@@ -13,6 +13,7 @@ from zlaunch.data.images.decode import Crop
 from zlaunch.errors import UsageError
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.spec import Spec
+from zlaunch.tasks.diffusion.conditioning import Conditioning
 from zlaunch.tasks.diffusion.encoders import TextEmbeddings
 from zlaunch.tasks.diffusion.families import family_of
 
@@ -42,7 +43,7 @@ def losses(family, pipeline, image, captions, draws):
     noised = family.objective.add_noise(family.normalize_latents(pipeline.vae, latents), noise, times)
     text = text_of(family, pipeline, captions)
     crops = [Crop(image.size, image.size)] * len(captions)
-    prediction = family.predict(pipeline.transformer, noised.noisy, noised.timesteps, text, crops)
+    prediction = family.predict(pipeline.transformer, noised.noisy, noised.timesteps, Conditioning(text, crops))
     return (prediction - noised.target).square().mean(dim=(1, 2, 3))
 
 
@@ -85,7 +86,10 @@ def test_the_denoiser_is_told_the_time_that_the_stock_pipeline_tells_it_at_that_
     family.adapt_denoiser(pipeline.transformer)
     pipeline.transformer.register_forward_pre_hook(lambda *call: fed.append(oracle.arguments(*call)), with_kwargs=True)
     family.predict(
-        pipeline.transformer, noisy, 1000 * sigma[None], text_of(family, pipeline, ["a"]), [Crop(size, size)]
+        pipeline.transformer,
+        noisy,
+        1000 * sigma[None],
+        Conditioning(text_of(family, pipeline, ["a"]), [Crop(size, size)]),
     )
 
     (key,) = stock_fed.keys() & {"t", "timestep", "timesteps"}

@@ -287,7 +287,7 @@ def test_captions_that_vary_are_cached_as_drawn_or_encoded_at_each_step(tmp_path
     live = task_of(spec)
     live.data_preview(notes := Notes())
     uncached = task_of(spec, "data.cache=false")
-    steps = [uncached.examples.load([0], step)[0].caption for step in (1, 2, 3, 4)]
+    steps = [uncached.examples.load([0], step)[0].prompt.caption for step in (1, 2, 3, 4)]
 
     assert [len(caption) for caption in steps] == [16, 16, 0, 16]
     assert sorted(cached._training.captions()) == sorted(set(steps)) == sorted(steps)
@@ -418,7 +418,7 @@ def test_each_image_trains_at_each_resolution_under_its_shift(tmp_path, pipeline
     task = task_of(spec, "data.cache=false")
 
     examples = task.examples.load(list(range(len(task.examples))), 1)
-    assert [(one.resolution, one.pixels.shape[1:]) for one in examples] == [
+    assert [(one.resolution, one.encoded[0].shape[1:]) for one in examples] == [
         (16, (16, 16)), (32, (32, 32)), (16, (8, 32)), (32, (16, 64)),
     ]  # fmt: skip
     assert (task.spec.data.resolution, task.spec.train.timestep_shift) == ([16, 32], None)

@@ -69,6 +69,9 @@ Epochs = Annotated[str, Field(pattern=r"^(epoch|(0*[1-9][0-9]{0,8}(\.[0-9]+)?|0\
 Side = Annotated[int, Field(ge=1, le=8192)]
 Resolution = Side | Annotated[list[Side], Field(min_length=1, max_length=16)]
 Masks = bool | Place
+Places = Annotated[list[Place], BeforeValidator(_listed), Field(max_length=16)]
+FrameCount = Annotated[int, Field(ge=1, le=1025)]
+Frames = FrameCount | Annotated[list[FrameCount], Field(min_length=1, max_length=64)]
 ImageSize = Annotated[str, Field(pattern=r"^[1-9][0-9]{0,3}x[1-9][0-9]{0,3}$")]
 Names = Annotated[list[Text], BeforeValidator(_comma_separated)]
 if TYPE_CHECKING:
@@ -185,6 +188,8 @@ class DatasetSpec(Section):
     """In place of `data.resolution`."""
     masks: Masks | None = None
     """In place of `data.masks`."""
+    control: Places | None = None
+    """In place of `data.control`."""
     prompt_format: Text | Annotated[list[Text], Field(min_length=2, max_length=2)] | None = None
     """Makes the prompt from a row's columns, without a chat template: `alpaca`, or text such as `Q: {question} A:`. Of
     two texts, the second is for rows that lack a value which only the first names."""
@@ -258,6 +263,13 @@ class DataSpec(Section):
     a folder of masks with the images' names."""
     unmasked_weight: Annotated[float, Field(ge=0, le=1)] = 0.0
     """The weight of the loss where a mask is black."""
+    control: Places = []
+    """What an edit or a ControlNet is given: a folder of pictures with the images' names, a column, or a list of
+    them."""
+    frames: Frames | None = None
+    """The lengths of clips, such as `[33, 81]`. A clip takes the longest that it has. Default: by the family."""
+    fps: Annotated[float, Field(gt=0, le=240)] | None = None
+    """The frame rate to which clips are resampled. Default: the model's."""
     prior: PriorSpec | None = None
     """DreamBooth's prior preservation: class images that train beside yours."""
     cache: Auto | bool = "auto"
@@ -531,6 +543,10 @@ class PromptSpec(Section):
     """In place of `eval.negative`."""
     size: ImageSize | None = None
     """In place of `eval.size`."""
+    image: Places = []
+    """The picture to edit, follow or animate, or a list of them."""
+    frames: FrameCount | None = None
+    """In place of `eval.frames`."""
 
 
 class EvalSpec(Section):
@@ -548,6 +564,8 @@ class EvalSpec(Section):
     """The negative prompt of [samples](diffusion.md#samples). Default: none."""
     size: ImageSize | None = None
     """The width and height of samples, such as `832x1216`. Default: a square of the largest `data.resolution`."""
+    frames: FrameCount | None = None
+    """The length of a video sample. Default: the longest of `data.frames`."""
     max_new_tokens: Count = 64
     """The longest answer."""
     report_rows: Annotated[int, Field(ge=0, le=16)] = 4

@@ -29,6 +29,8 @@ CAPTION_SUFFIXES = (".txt", ".caption")
 MASK_SHAPE_TOLERANCE = 0.02  # A mask of another size may differ so much in aspect ratio, from rounding.
 MOST_LABELS = 8  # A mask with no brighter shade holds class numbers, not weights.
 
+CONTROL_FIELDS = ("path", "digest", "width", "height")
+
 MOST_PROBLEMS_SHOWN = 20
 NO_CAPTION = "it has no caption"
 LONG_CAPTION = f"its caption has over {MAX_CAPTION_CHARACTERS:,} characters"
@@ -103,6 +105,7 @@ class ImageRecord(NamedTuple):
     options: str = ""  # its own values of `ImageOptions`, as JSON
     mask: bytes = b""  # the path of its mask; its own path, if that is its alpha channel
     mask_digest: str = ""
+    controls: tuple["ImageRecord", ...] = ()  # its pictures of `data.control`
 
     @property
     def has_alpha_mask(self) -> bool:
@@ -149,14 +152,20 @@ class Catalog:
         return self._table.num_rows
 
     def __getitem__(self, row: int) -> ImageRecord:
-        return ImageRecord(**self._table.slice(row, 1).to_pylist()[0])
+        values = self._table.slice(row, 1).to_pylist()[0]
+        controls = tuple(ImageRecord(**control, captions=[]) for control in values["controls"])
+        return ImageRecord(**values | {"controls": controls})
 
     def column(self, name: str) -> list[Any]:
         return self._table.column(name).to_pylist()
 
 
 def write_catalog(images: list[ImageRecord]) -> str:
-    table = pyarrow.table(dict(zip(ImageRecord._fields, map(list, zip(*images, strict=True)), strict=True)))
+    columns = dict(zip(ImageRecord._fields, map(list, zip(*images, strict=True)), strict=True))
+    columns["controls"] = [
+        [{name: getattr(control, name) for name in CONTROL_FIELDS} for control in image.controls] for image in images
+    ]
+    table = pyarrow.table(columns)
     path = cache_folder() / "catalogs" / f"{digest_of(repr(images))}.arrow"
     with writing_cache(), atomic_write(path) as draft:
         pyarrow.feather.write_feather(table, str(draft), compression="uncompressed")

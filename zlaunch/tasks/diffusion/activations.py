@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from zlaunch.data.images.decode import Crop, Size
+from zlaunch.data.images.decode import Size
 from zlaunch.models.component import Component
 from zlaunch.models.trace import Trace, trace_memory
 from zlaunch.tasks.base import CPU, Activations
-from zlaunch.tasks.diffusion.cache import CAPTIONS_AT_ONCE, images_at_once
-from zlaunch.tasks.diffusion.dataset import ImageDataset, ImageExample
+from zlaunch.tasks.diffusion.cache import CAPTIONS_AT_ONCE, views_at_once
+from zlaunch.tasks.diffusion.conditioning import Prompt, View
+from zlaunch.tasks.diffusion.dataset import ImageDataset, ImageExample, cost_of
 from zlaunch.tasks.diffusion.family import VAE
 from zlaunch.tasks.diffusion.models import CachedOutputs, PipelineModels
 from zlaunch.tasks.diffusion.samples import sample_requests
@@ -29,10 +30,10 @@ def traced_activations(
     """The activations for the largest bucket and the longest caption. The `cached` parts run only before step 1."""
     spec = pipeline.spec
     family = pipeline.family
-    sizes = [dataset.buckets[at] for at in sorted(set(dataset.bucket_of))]
-    width, height = size = _costliest(sizes)
+    view = dataset.costliest()
     captions = set(dataset.captions())
     caption = max(sorted(captions), key=len)
+    prompt = Prompt(caption, family.controls(view).seen)
     running = components.keys() - cached | {VAE}
     embeddings: CachedOutputs = {}
 
@@ -41,32 +42,40 @@ def traced_activations(
 
     @torch.no_grad()
     def encode(name: str) -> None:
-        outputs = pipeline.encode(name, [caption] * min(CAPTIONS_AT_ONCE, len(captions) + 1), CPU)[0]
+        at_once = 1 if family.encoders[name].sees_pictures else min(CAPTIONS_AT_ONCE, len(captions) + 1)
+        outputs = pipeline.encode(name, [prompt] * at_once, CPU)[0]
         embeddings[name] = {key: torch.ones(value.shape, dtype=value.dtype) for key, value in outputs.items()}
 
-    def latents_of(size: Size) -> torch.Tensor:
-        return torch.ones(family.latent_channels, size[1] // family.vae_scale, size[0] // family.vae_scale)
+    def latents_of(view: View) -> torch.Tensor:
+        return torch.ones(family.latent_shape(view))
 
-    def loss(size: Size) -> torch.Tensor:
-        ones = latents_of(size)
-        encoded = embeddings | {VAE: {"mean": ones, "deviation": ones}}
-        return pipeline.loss([ImageExample(Crop(size, size), caption, encoded, None, 1, 0.5, ones, ones)], CPU)
+    def loss(view: View) -> torch.Tensor:
+        controls = family.controls(view)
+        encoded: list[Any] = [
+            dict.fromkeys(("mean", "deviation"), latents_of(one)) for one in (view, *controls.encoded)
+        ]
+        raw = [torch.ones(3, *one.shape) for one in controls.raw]
+        ones = latents_of(view)
+        return pipeline.loss([ImageExample(view.crop, prompt, embeddings, encoded, raw, 1, 0.5, ones, ones)], CPU)
 
     @cache
     @torch.no_grad()
     def drawing(size: Size) -> int:
-        latents = latents_of(size)[None, :, None] if family.takes_frames else latents_of(size)[None]
+        drawn = replace(view, size=size)
+        latents = latents_of(drawn)[None]
+        latents = latents.unsqueeze(2) if family.has_video_vae and not family.is_video else latents
         decoding = trace(partial(pipeline.models[VAE].decode, latents), VAE)
-        denoising = trace(partial(loss, size), *running)
+        denoising = trace(partial(loss, drawn), *running)
         return max(decoding.peak, denoising.peak + _peak(denoising))  # Guidance runs the denoiser on two at once.
 
     encoding = {name: _peak(trace(partial(encode, name), name)) for name in cached if name != VAE}
-    images = min(images_at_once(size), len(dataset.images) * (2 if spec.data.flip else 1))
-    of_images = _peak(trace(partial(pipeline.posteriors, [torch.zeros(3, height, width)] * images, CPU), VAE))
-    encoding[VAE] = math.ceil(of_images * max(map(math.prod, sizes)) / (width * height))
-    step = Activations.of(trace(partial(loss, size), *running), width * height)
-    least = 0 if VAE in cached else of_images // (images * width * height)  # before the denoiser holds anything
-    side = spec.data.largest_resolution or width
+    images = min(views_at_once(view.shape), len(dataset.images) * (2 if spec.data.flip else 1))
+    of_images = _peak(trace(partial(pipeline.posteriors, [torch.zeros(3, *view.shape)] * images, CPU), VAE))
+    cost = cost_of(view, family)
+    encoding[VAE] = math.ceil(of_images * int(dataset.examples.sizes.max()) / cost)
+    step = Activations.of(trace(partial(loss, view), *running), cost)
+    least = 0 if VAE in cached else of_images // (images * cost)  # before the denoiser holds anything
+    side = spec.data.largest_resolution or view.size[0]
     drawn = [request.size or (side, side) for request in sample_requests(spec)]
     return replace(
         step,

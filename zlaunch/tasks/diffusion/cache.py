@@ -4,11 +4,13 @@ Every name in the cache is a digest of content.
 """
 
 import itertools
+import math
 import os
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +35,8 @@ from zlaunch.models.stored import model_files
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
 from zlaunch.tasks.base import Stager
-from zlaunch.tasks.diffusion.dataset import ImageDataset, View
+from zlaunch.tasks.diffusion.conditioning import Prompt, View
+from zlaunch.tasks.diffusion.dataset import ImageDataset
 from zlaunch.tasks.diffusion.encoders import EncoderOutputs
 from zlaunch.tasks.diffusion.family import VAE, Family
 from zlaunch.tasks.diffusion.models import CachedOutputs, PipelineModels
@@ -157,23 +160,25 @@ class Precompute:
         """Encodes the captions and the user's images. A part is loaded only if its cache lacks something."""
         # Every rank takes part in every map. Rank 0's list of what is missing is the one that counts.
         device = stager.device
-        captions = self._captions() if self._encoders() else []
         for name, cache in self._caches.items():
             progress.stage(f"Checking the cache of the {name}")
-            keys = list(self._views()) if name == VAE else captions
+            keys = list(self._views() if name == VAE else self._prompts(name))
             missing = set(cache.missing(keys))
             present = batches([key for key in keys if key not in missing], ENTRIES_CHECKED_AT_ONCE)
             stager.map(None, lambda _checked: None, list(present), cache.drop_damaged, progress)
         for name in self._encoders():
             progress.stage(f"Caching the captions of the {name}")
-            absent = list(batches(self._caches[name].missing(captions), CAPTIONS_AT_ONCE))
-            stager.map(components[name], partial(self._encode_captions, name, device), absent, list, progress)
+            absent = self._missing_prompts(name)
+            # Prompts with pictures differ in the calls that they make, so each rank takes one at a time.
+            at_once = 1 if self._models.family.encoders[name].sees_pictures else CAPTIONS_AT_ONCE
+            work = partial(self._encode_prompts, name, device)
+            stager.map(components[name], work, list(batches(absent, at_once)), list, progress)
         if VAE in self._caches:
             progress.stage("Caching the images' latents")
             vae = self._models.family.base.model(VAE, torch.float32)  # The engine needs the other one, for samples.
             views = _in_batches(view for view in self._missing_views() if view.image.digest)
-            work = partial(self._encode_views, vae.module, device)
-            stager.map(vae.component(), work, list(views), _with_pixels, progress)
+            encode = partial(self._encode_views, vae.module, device)
+            stager.map(vae.component(), encode, list(views), _with_pixels, progress)
 
     def generate_class_images(self, runner: Runner, progress: Progress) -> None:
         """Draws the class images that are missing, which takes the denoiser, and encodes them."""
@@ -202,30 +207,39 @@ class Precompute:
         """Says so if the disk may lack room for what the cache is yet to take."""
         family = self._models.family
         needed = 0
-        captions = self._captions() if self._encoders() else []
         for name in self._encoders():
-            values = sum(map(family.encoders[name].most_output_elements, self._caches[name].missing(captions)))
+            values = sum(family.encoders[name].most_output_elements(one.caption) for one in self._missing_prompts(name))
             needed += values * self._models.dtype.itemsize
-        pixels = sum(view.size[0] * view.size[1] for view in self._missing_views())
-        needed += pixels // family.vae_scale**2 * family.latent_channels * 2 * torch.float32.itemsize
+        needed += (
+            sum(math.prod(family.latent_shape(view)) for view in self._missing_views()) * 2 * torch.float32.itemsize
+        )
         free = shutil.disk_usage(cache_folder()).free
         sizes = f"it may take {decimal(needed)}, and the disk of {cache_folder()} has {decimal(free)} free."
         return sizes if needed > free else None
 
     def cached(self, request: SampleRequest) -> list[CachedOutputs]:
         """The cached text embeddings of a sample's prompt and of its negative one."""
-        captions = self._models.captions(request)
-        return [{name: self._caches[name].get(text) for name in self._encoders()} for text in captions]
+        encoders = self._models.family.encoders
+        return [
+            {name: self._caches[name].get(encoders[name].key(prompt)) for name in self._encoders()}
+            for prompt in self._models.prompts(request)
+        ]
 
     def _encoders(self) -> list[str]:
         return [name for name in self._caches if name != VAE]
 
-    def _captions(self) -> list[str]:
+    def _prompts(self, name: str) -> dict[Any, Prompt]:
+        """The prompts of one encoder, by their keys in its cache, with the shortest captions first."""
+        encoder = self._models.family.encoders[name]
         # A class image trains on captions that may vary, and is drawn from its prompt as it was written.
         for_class_images = {SampleRequest(image.captions[0]) for image in self._class_images()}
-        of_samples = map(self._models.captions, [*sample_requests(self._models.spec), *for_class_images])
-        captions = {""}.union(*of_samples, *(dataset.captions() for dataset in self._datasets))
-        return sorted(captions, key=lambda caption: (len(caption), caption))
+        of_samples = map(self._models.prompts, [*sample_requests(self._models.spec), *for_class_images])
+        prompts = itertools.chain(*of_samples, *(dataset.prompts(encoder.sees_pictures) for dataset in self._datasets))
+        return {encoder.key(one): one for one in sorted(prompts, key=lambda one: (len(one.caption), one.caption))}
+
+    def _missing_prompts(self, name: str) -> list[Prompt]:
+        prompts = self._prompts(name)
+        return [prompts[key] for key in self._caches[name].missing(prompts)]
 
     def _views(self) -> dict[Any, View]:
         return {view.key: view for dataset in self._datasets for view in dataset.views()}
@@ -240,9 +254,10 @@ class Precompute:
         last = (images[row] for row in range(len(images) - self._datasets[0].class_images, len(images)))
         return [image for image in last if not image.digest]
 
-    def _encode_captions(self, name: str, device: torch.device, captions: list[str]) -> None:
-        for caption, encoded in zip(captions, self._models.encode(name, captions, device), strict=True):
-            self._caches[name].put(caption, encoded)
+    def _encode_prompts(self, name: str, device: torch.device, prompts: list[Prompt]) -> None:
+        encoder = self._models.family.encoders[name]
+        for prompt, encoded in zip(prompts, self._models.encode(name, prompts, device), strict=True):
+            self._caches[name].put(encoder.key(prompt), encoded)
 
     def _encode_views(self, vae: Any, device: torch.device, loaded: tuple[list[View], list[torch.Tensor]]) -> None:
         views, pixels = loaded
@@ -258,13 +273,14 @@ class Precompute:
             generated.save(draft)
 
 
-def images_at_once(size: tuple[int, int]) -> int:
-    return min(IMAGES_AT_ONCE, max(1, PIXELS_AT_ONCE // (size[0] * size[1])))
+def views_at_once(shape: tuple[int, ...]) -> int:
+    return min(IMAGES_AT_ONCE, max(1, PIXELS_AT_ONCE // math.prod(shape)))
 
 
 def _in_batches(views: Iterable[View]) -> Iterator[list[View]]:
-    for size, of_a_size in itertools.groupby(sorted(views, key=lambda view: view.size), key=lambda view: view.size):
-        yield from batches(list(of_a_size), images_at_once(size))
+    shape_of = attrgetter("shape")
+    for shape, of_a_shape in itertools.groupby(sorted(views, key=shape_of), key=shape_of):
+        yield from batches(list(of_a_shape), views_at_once(shape))
 
 
 def _with_pixels(views: list[View]) -> tuple[list[View], list[torch.Tensor]]:

@@ -9,13 +9,13 @@ import os
 import random
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 from rich.filesize import decimal
-from torch.nn.functional import avg_pool2d
 
 from zlaunch.cache import cache_folder, digest_of, file_digest
 from zlaunch.data.batches import Examples
@@ -29,6 +29,7 @@ from zlaunch.host import usable_cpus
 from zlaunch.models.side_files import files_in
 from zlaunch.spec import Spec
 from zlaunch.spec.schema import DataSpec
+from zlaunch.tasks.diffusion.conditioning import Prompt, View
 from zlaunch.tasks.diffusion.encoders import EncoderOutputs
 from zlaunch.tasks.diffusion.family import VAE, Family
 
@@ -85,45 +86,17 @@ def class_images_to_generate(spec: Spec, family: Family, identities: dict[str, s
     return [ImageRecord(os.fsencode(folder / f"{n}.png"), "", side, side, [prior.prompt]) for n in range(prior.count)]
 
 
-class View(NamedTuple):
-    """An image as the VAE sees it."""
-
-    image: ImageRecord
-    size: Size
-    is_flipped: bool
-
-    @property
-    def crop(self) -> Crop:
-        return Crop(self.image.size, self.size)
-
-    @property
-    def key(self) -> tuple[str, Size, bool]:
-        # A generated class image's path already says all that it was made from.
-        content = self.image.digest or digest_of(self.image.path)
-        return f"{content} unwhitened" if self.image.has_alpha_mask else content, self.size, self.is_flipped
-
-    def pixels(self) -> torch.Tensor:
-        values = torch.from_numpy(np.array(self.image.open(self.crop.of))).permute(2, 0, 1) / 127.5 - 1
-        return values.flip(2) if self.is_flipped else values
-
-    def loss_mask(self, vae_scale: int, least: float) -> torch.Tensor | None:
-        """The weight of each latent pixel: the mean of the mask over it, from `least` to 1."""
-        if not self.image.mask:
-            return None
-        values = avg_pool2d(torch.from_numpy(np.array(self.image.open_mask(self.crop.of)))[None] / 255, vae_scale)
-        return (values.flip(2) if self.is_flipped else values).clamp(min=least)
-
-
 class ImageExample(NamedTuple):
     crop: Crop
-    caption: str  # empty if it was dropped
-    cached: dict[str, EncoderOutputs]  # the latents and text embeddings, by component
-    pixels: torch.Tensor | None  # None if the VAE's output is cached
+    prompt: Prompt
+    embeddings: dict[str, EncoderOutputs]  # of the encoders that are cached
+    encoded: list[EncoderOutputs | torch.Tensor]  # its view, then `Controls.encoded`: cached posteriors, or else pixels
+    raw: list[torch.Tensor]  # the pixels of `Controls.raw`
     weight: float
     time: float  # uniform in [0, 1)
     latent_noise: torch.Tensor
     noise: torch.Tensor
-    mask: torch.Tensor | None = None  # the weight of each latent pixel in the loss, as (1, y, x)
+    mask: torch.Tensor | None = None  # the weight of each latent pixel in the loss, with 1 channel
     resolution: int | None = None  # the one that its bucket belongs to
 
     @property
@@ -141,8 +114,12 @@ class Placement(NamedTuple):
 
     @property
     def where(self) -> str:
-        image, (width, height), _ = self.view
+        image, (width, height) = self.view.image, self.view.size
         return f"{image.file}, {image.width}x{image.height}, trained at {width}x{height}"
+
+    @property
+    def views(self) -> list[View]:
+        return [self.view, replace(self.view, is_flipped=True)] if self.options.flip else [self.view]
 
     @property
     def captions(self) -> list[str]:
@@ -198,15 +175,15 @@ class ImageDataset:
         # These two have an entry for each image at each of its resolutions.
         self.bucket_of = np.array([shape for found in by_image for shape in found])
         self._placed = np.repeat(np.arange(len(by_image)), list(map(len, by_image)))
+        shape_of, self._costs = self._shapes_and_costs()
 
         repeats = np.array(self.images.column("repeats"))[self._placed]
         self._placement_of = np.repeat(np.arange(len(repeats)), repeats)  # This and those below have one for each row.
         self._image_of = self._placed[self._placement_of]
-        self._shape_of = self.bucket_of[self._placement_of]
         self._is_instance = self._image_of < self._instances
-        pixels = np.prod(self.buckets, axis=1)[self._shape_of]
         companions = int((~self._is_instance).sum())
-        self.examples = Examples(self._load, pixels, self._is_instance.astype(int), self._shape_of, companions)
+        costs, shapes_of_rows = self._costs[self._placement_of], shape_of[self._placement_of]
+        self.examples = Examples(self._load, costs, self._is_instance.astype(int), shapes_of_rows, companions)
         self._timetable = Timetable(spec, self.examples)
 
     @property
@@ -216,22 +193,27 @@ class ImageDataset:
     def identity(self) -> list[Any]:
         """What trains, for a checkpoint's digest. A column that came later counts only where it holds something."""
         later = {name: column for name in ("options", "mask_digest") if any(column := self.images.column(name))}
+        if any(controls := self.images.column("controls")):
+            later["controls"] = [[control["digest"] for control in of_one] for of_one in controls]
         prior = self._spec.data.prior
         if self.class_images and not (prior and (prior.path or prior.count)):  # Then no key of the spec tells them.
             later["class_images"] = [self.class_images]
         return [self.images.column(name) for name in ("digest", "captions", "repeats")] + ([later] if later else [])
 
     def placements(self) -> Iterator[Placement]:
-        for number, bucket in zip(self._placed.tolist(), self.bucket_of, strict=True):
-            view = View(self.images[number], self.buckets[bucket], is_flipped=False)
-            yield Placement(number, view, self._options[number], number >= self._instances)
+        for at, number in enumerate(self._placed.tolist()):
+            yield Placement(number, self._view(at), self._options[number], number >= self._instances)
+
+    def costliest(self) -> View:
+        """Buckets of one resolution have nearly one area, and some models pad an image that is not square."""
+        widths, heights = np.array(self.buckets)[self.bucket_of].T
+        return self._view(int(np.argmax(self._costs * np.where(widths == heights, 1, 1.1))))
 
     def views(self) -> Iterator[View]:
-        """Every view that a run may ask for."""
+        """Every view that a run may ask the VAE for."""
         for placement in self.placements():
-            yield placement.view
-            if placement.options.flip:
-                yield placement.view._replace(is_flipped=True)
+            for view in placement.views:
+                yield from (view, *self._family.controls(view).encoded)
 
     def loss_mask(self, view: View) -> torch.Tensor | None:
         return view.loss_mask(self._family.vae_scale, self._spec.data.unmasked_weight)
@@ -251,6 +233,19 @@ class ImageDataset:
                 yield from (as_written(caption, self._options[number]) for caption in captions)
         yield from self.drawn_captions
 
+    def prompts(self, with_pictures: bool) -> Iterator[Prompt]:
+        """Every prompt that the run may ask an encoder for, and the empty one."""
+        if not with_pictures:
+            yield from map(Prompt, ["", *self.captions()])
+            return
+        for placement in self.placements():
+            options = placement.options
+            fixed = [] if self._varies[placement.number] else placement.captions
+            dropped = [""] if options.caption_dropout or options.captionless_epochs else []
+            yield from (self._prompt(caption, view) for view in placement.views for caption in fixed + dropped)
+        for row, draws in self._varying_draws():
+            yield self._prompt(draws.caption, self._view(int(self._placement_of[row]), draws.is_flipped))
+
     @cached_property
     def draws_too_many_captions(self) -> bool:
         """Whether the captions that vary are too many to list ahead. The text encoders must then run at each step."""
@@ -264,18 +259,7 @@ class ImageDataset:
     @cached_property
     def drawn_captions(self) -> list[str]:
         """What each step makes of the captions that vary. It follows from the seed, so it can be cached ahead."""
-        varying = self._varies[self._image_of]
-        if not varying.any():
-            return []
-        steps = self._timetable.rows() if self._trains else [(0, np.arange(len(varying)))]
-        captions = self.images.column("captions")
-        return sorted(
-            {
-                self._draws(row, step, captions[self._image_of[row]]).caption
-                for step, rows in steps
-                for row in rows[varying[rows]].tolist()
-            }
-        )
+        return sorted({draws.caption for _, draws in self._varying_draws()})
 
     def first_captions(self, placements: list[int], most: int) -> list[list[str]]:
         """What these placements' first few steps make of their captions, where those vary."""
@@ -289,6 +273,37 @@ class ImageDataset:
                     found[at].append(self._draws(row, step, self.images[int(self._placed[at])].captions).caption)
                     wanted -= {at} if len(found[at]) == most else set()
         return [found.get(at, []) for at in placements]
+
+    def _varying_draws(self) -> Iterator[tuple[int, _Draws]]:
+        varying = self._varies[self._image_of]
+        if varying.any():
+            captions = self.images.column("captions")
+            for step, rows in self._timetable.rows() if self._trains else [(0, np.arange(len(varying)))]:
+                for row in rows[varying[rows]].tolist():
+                    yield row, self._draws(row, step, captions[self._image_of[row]])
+
+    def _view(self, placement: int, is_flipped: bool = False) -> View:
+        image = self.images[int(self._placed[placement])]
+        size = self.buckets[self.bucket_of[placement]]
+        return View(image, size, is_flipped, self._family.frames_of(image), self._family.fps)
+
+    def _prompt(self, caption: str, view: View) -> Prompt:
+        return Prompt(caption, self._family.controls(view).seen)
+
+    def _shapes_and_costs(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each placement, a number that it shares with those that can be in its micro-batch, and its pixels."""
+        family = self._family
+        if not (family.is_video or any(self.images.column("controls"))):  # Then a million images take a moment.
+            return self.bucket_of, np.prod(self.buckets, axis=1)[self.bucket_of]
+        numbers: dict[Any, int] = {}
+        shapes, costs = [], []
+        for at, bucket in enumerate(self.bucket_of.tolist()):
+            view = self._view(at)
+            controls = family.controls(view)
+            shape = bucket, view.frames, *(tuple(one.shape for one in views) for views in controls)
+            shapes.append(numbers.setdefault(shape, len(numbers)))
+            costs.append(cost_of(view, family))
+        return np.array(shapes), np.array(costs)
 
     @cached_property
     def _varies(self) -> np.ndarray:
@@ -326,27 +341,36 @@ class ImageDataset:
         family = self._family
         image = self.images[int(self._image_of[row])]
         is_flipped, caption, time, generator = self._draws(row, step, image.captions)
-        width, height = size = self.buckets[self._shape_of[row]]
-        view = View(image, size, is_flipped)
-        cached = {name: one.get(view.key if name == VAE else caption) for name, one in self._caches.items()}
-        shape = (family.latent_channels, height // family.vae_scale, width // family.vae_scale)
+        placement = int(self._placement_of[row])
+        view = self._view(placement, is_flipped)
+        controls = family.controls(view)
+        prompt = Prompt(caption, controls.seen)
+        caches = self._caches
+        shape = family.latent_shape(view)
         latent_noise = torch.randn(shape, generator=generator)
         noise = torch.randn(shape, generator=generator)
         if offset := self._spec.train.noise_offset:
-            noise += offset * torch.randn((family.latent_channels, 1, 1), generator=generator)
+            noise += offset * torch.randn((shape[0], *[1] * len(view.shape)), generator=generator)
         prior = self._spec.data.prior
         return ImageExample(
             view.crop,
-            caption,
-            cached,
-            pixels=None if VAE in cached else view.pixels(),
+            prompt,
+            {name: caches[name].get(one.key(prompt)) for name, one in family.encoders.items() if name in caches},
+            [caches[VAE].get(one.key) if VAE in caches else one.pixels() for one in (view, *controls.encoded)],
+            [one.pixels() for one in controls.raw],
             weight=prior.weight if prior and not self._is_instance[row] else 1.0,
             time=time,
             latent_noise=latent_noise,
             noise=noise,
             mask=self.loss_mask(view),
-            resolution=self._resolutions[self._shape_of[row]],
+            resolution=self._resolutions[self.bucket_of[placement]],
         )
+
+
+def cost_of(view: View, family: Family) -> int:
+    """The pixels that the denoiser works on: those of each latent frame, and of the controls that the VAE encodes."""
+    views = view, *family.controls(view).encoded
+    return sum(math.prod(family.latent_shape(one)[1:]) for one in views) * family.vae_scale**2
 
 
 def note_on_caching(dataset: ImageDataset, caption_bytes: int) -> str | None:

@@ -53,8 +53,8 @@ def check_sampling(spec: Spec, family: Family, progress: Progress) -> None:
 
 
 def _components(spec: Spec, family: Family) -> list[str]:
-    trainable = [family.denoiser, *family.encoders]
-    wanted = spec.train.components or [family.denoiser]
+    trainable = family.trainable_parts
+    wanted = spec.train.components or family.default_trained
     for name in wanted:
         if name not in trainable:
             close = [family.denoiser] if name in DENOISERS else difflib.get_close_matches(name, trainable, 1)

@@ -9,6 +9,7 @@ import torch
 
 from zlaunch.errors import UsageError
 from zlaunch.models.pipeline import PipelineFolder
+from zlaunch.tasks.diffusion.conditioning import Prompt
 
 EncoderOutputs = dict[str, torch.Tensor]  # a text encoder's outputs for one caption, or the VAE's for one image
 ATTENTION = ("q_proj", "k_proj", "v_proj")
@@ -41,6 +42,7 @@ class TextEncoder(ABC):
     lora_targets: tuple[str, ...]
     length: int  # the most tokens that it reads
     least_depth = 0  # the fewest layers that a miniature of it needs
+    sees_pictures = False  # One that does overrides `encode_prompts`.
     tokenizer_stem = "tokenizer"  # of its tokenizer's folder
 
     def __init__(self, base: PipelineFolder, name: str) -> None:
@@ -52,6 +54,13 @@ class TextEncoder(ABC):
 
     @abstractmethod
     def encode(self, model: Any, captions: list[str], device: torch.device) -> list[EncoderOutputs]: ...
+
+    def encode_prompts(self, model: Any, prompts: list[Prompt], device: torch.device) -> list[EncoderOutputs]:
+        return self.encode(model, [prompt.caption for prompt in prompts], device)
+
+    def key(self, prompt: Prompt) -> Any:
+        """What its outputs for this prompt depend on, for the cache."""
+        return (prompt.caption, *(view.key for view in prompt.pictures)) if self.sees_pictures else prompt.caption
 
     def most_output_elements(self, caption: str) -> int:
         return self.length * self._config.hidden_size

@@ -1,4 +1,4 @@
-"""`Family`, which holds what tells one kind of pipeline from another, and the training objectives that they share.
+"""`Family`, which holds what tells one kind of pipeline from another.
 
 A family is built from configs alone, and holds no model. Each is a class in families/, and one row of `FAMILIES`.
 """
@@ -17,14 +17,14 @@ from torch import Tensor
 from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 from torch.utils.checkpoint import checkpoint
 
-from zlaunch.data.images.decode import Crop, Size
+from zlaunch.data.images.catalog import ImageRecord
+from zlaunch.data.images.decode import Size
 from zlaunch.errors import UsageError
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.spec import Spec
-from zlaunch.spec.schema import TrainSpec
+from zlaunch.tasks.diffusion.conditioning import Conditioning, Controls, PromptArguments, View
 from zlaunch.tasks.diffusion.encoders import TextEmbeddings, TextEncoder
-
-PromptArguments = dict[str, Any]  # the stock pipeline's arguments that stand in for its prompt
+from zlaunch.tasks.diffusion.objectives import FlowMatching, Objective
 
 VAE = "vae"
 ATTENTION = ("to_q", "to_k", "to_v", "to_out.0")
@@ -42,10 +42,10 @@ class SamplerSettings(NamedTuple):
 
 
 class Family(ABC):
-    """A kind of text-to-image pipeline. A subclass sets `name` and defines the three abstract methods.
+    """A kind of pipeline. A subclass sets `name` and defines the three abstract methods.
 
     The other defaults are those of a flow-matching transformer that reads latents in 2 x 2 patches. Latents have the
-    shape (batch, channel, y, x).
+    shape (batch, channel, y, x), or for video (batch, channel, frame, y, x).
     """
 
     name: ClassVar[str]
@@ -54,7 +54,9 @@ class Family(ABC):
     default_length: int | None = None  # of a caption, in tokens; None where CLIP fixes it
     default_clip_skip: int | None = None  # None where the denoiser reads none of CLIP's hidden states
     takes_patches = True  # False where the denoiser is given the latents as they are, with a quarter of the channels
-    takes_frames = False  # True where the VAE is one for video
+    has_video_vae = False  # True where the VAE wants an axis of time, which an image family then adds
+    frame_stride = 0  # A clip has a multiple of this many frames, and one more. 0 for a family of images.
+    default_fps = 0.0
     samples_latents = True  # False where the VAE's mean is taken
     shifts_latents = True  # False where the pipeline passes over the VAE's `shift_factor`
     can_bypass_guidance = False
@@ -86,15 +88,15 @@ class Family(ABC):
         if spec.lora and not self.takes_lora:
             raise UsageError(f"diffusers loads no LoRA into {self.name}. Remove it, to fine-tune in full.", "lora")
         self.encoders = {encoder.name: encoder for encoder in self.text_encoders()}
+        self.fps = spec.data.fps or self.default_fps
         self._spec = spec
         self._scheduler = base.load("scheduler")
         self.objective = self.make_objective(self._scheduler, spec)
         self._objectives: dict[int | None, Objective] = {None: self.objective}
-        channels = self.latent_channels * (4 if self.takes_patches else 1)
-        if self.config.in_channels != channels:
+        if self.config.in_channels != self.input_channels:
             raise UsageError(
-                f"its {self.denoiser} takes {self.config.in_channels} channels where an image has "
-                f"{channels}, as an inpainting model does. Give a text-to-image model.",
+                f"its {self.denoiser} takes {self.config.in_channels} channels, and that of {self.name} takes "
+                f"{self.input_channels}. Give a model whose model_index.json names its own pipeline.",
                 "model.path",
             )
 
@@ -107,7 +109,7 @@ class Family(ABC):
         """The text encoders' outputs as the stock pipeline's arguments, such as `prompt_embeds`."""
 
     @abstractmethod
-    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, text: PromptArguments, crops: list[Crop]) -> Tensor:
+    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, given: Conditioning) -> Tensor:
         """Calls the denoiser as the stock pipeline does. The prediction has the shape of `noisy`."""
 
     @classmethod
@@ -155,22 +157,35 @@ class Family(ABC):
         """The caption that is encoded as the stock pipeline encodes this negative prompt."""
         return prompt
 
-    def make_objective(self, scheduler: Any, spec: Spec) -> "Objective":
+    def make_objective(self, scheduler: Any, spec: Spec) -> Objective:
         return FlowMatching(scheduler, spec.train, self._default_shift(spec))
 
-    def objective_at(self, resolution: int | None) -> "Objective":
+    def objective_at(self, resolution: int | None) -> Objective:
         """The objective of the examples of one resolution, on which a flow model's default timestep shift depends."""
         if resolution not in self._objectives:
             spec = self._spec.but(data=self._spec.data.but(resolution=resolution))
             self._objectives[resolution] = self.make_objective(self._scheduler, spec)
         return self._objectives[resolution]
 
+    def controls(self, view: View) -> Controls:
+        """The pictures that condition the example of this view, made from `view.image.controls` or from itself."""
+        return Controls()
+
+    def frames_of(self, image: ImageRecord) -> int:
+        """How many frames a still or a clip trains with."""
+        return 1 if self.is_video else 0
+
+    def latent_shape(self, view: View) -> tuple[int, ...]:
+        width, height = view.size
+        frames = [(view.frames - 1) // self.frame_stride + 1] if view.frames else []
+        return self.latent_channels, *frames, height // self.vae_scale, width // self.vae_scale
+
     def adapt_denoiser(self, denoiser: Any) -> None:  # noqa: B027 (most need nothing)
         """Readies the denoiser for an engine, without changing what it computes."""
 
     def posterior(self, vae: Any, pixels: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and the standard deviation of the VAE's latents."""
-        if self.takes_frames:
+        if self.has_video_vae and not self.is_video:
             posterior = vae.encode(pixels.unsqueeze(2)).latent_dist
             return posterior.mean.squeeze(2), posterior.std.squeeze(2)
         posterior = vae.encode(pixels).latent_dist
@@ -189,7 +204,29 @@ class Family(ABC):
     @property
     def parts(self) -> list[str]:
         """The names of the models that training uses."""
-        return [self.denoiser, *self.encoders, VAE, *self.sampler_parts]
+        return [*self.denoisers, *self.encoders, VAE, *self.sampler_parts]
+
+    @property
+    def denoisers(self) -> list[str]:
+        """The parts that run on the noisy latents."""
+        return [self.denoiser]
+
+    @property
+    def trainable_parts(self) -> list[str]:
+        return [*self.denoisers, *self.encoders]
+
+    @property
+    def default_trained(self) -> list[str]:
+        return self.denoisers
+
+    @property
+    def is_video(self) -> bool:
+        return bool(self.frame_stride)
+
+    @property
+    def input_channels(self) -> int:
+        """The `in_channels` of the denoiser's config."""
+        return self.latent_channels * (4 if self.takes_patches else 1)
 
     @property
     def text_settings(self) -> list[Any]:
@@ -255,92 +292,6 @@ class Family(ABC):
         return torch.full((len(noisy),), 0.0 if self.guidance == BYPASS else float(self.guidance), device=noisy.device)
 
 
-class NoisyLatents(NamedTuple):
-    noisy: Tensor
-    timesteps: Tensor
-    target: Tensor
-    weights: Tensor  # of each example in the loss
-
-
-class Objective(ABC):
-    """How latents are noised, and what the denoiser must predict from them. Everything here is fp32."""
-
-    name: str
-    train: TrainSpec  # with this objective's defaults filled in
-
-    @abstractmethod
-    def add_noise(self, latents: Tensor, noise: Tensor, uniform: Tensor) -> NoisyLatents:
-        """Noises the latents. `uniform` has a random number in [0, 1) for each example, which picks its timestep."""
-
-    def _settle(self, train: TrainSpec, sampling: str) -> None:
-        self.train = train.but(timestep_sampling=train.timestep_sampling or sampling)
-        if train.logit_std and self.train.timestep_sampling != "logit_normal":
-            raise UsageError("it needs `train.timestep_sampling: logit_normal`. Set that too.", "train.logit_std")
-
-    def _timestep_indices(self, uniform: Tensor, count: int) -> Tensor:
-        if self.train.timestep_sampling == "logit_normal":
-            uniform = (torch.special.ndtri(uniform) * (self.train.logit_std or 1)).sigmoid()
-        return (uniform * count).long().clamp(max=count - 1)
-
-
-class Ddpm(Objective):
-    """DDPM: the target is the noise (epsilon) or the velocity (v-prediction), as the scheduler's config says."""
-
-    def __init__(self, scheduler: Any, train: TrainSpec) -> None:
-        self.name = scheduler.config.get("prediction_type", "epsilon")
-        if self.name not in ("epsilon", "v_prediction") or not hasattr(scheduler, "alphas_cumprod"):
-            raise UsageError(
-                f"its {type(scheduler).__name__} predicts {self.name}. Only epsilon and v_prediction, on a schedule "
-                "of betas, can be trained.",
-                "model.path",
-            )
-        if train.timestep_shift or train.loss_weighting == "sigma_squared":
-            key = "train.timestep_shift" if train.timestep_shift else "train.loss_weighting"
-            raise UsageError(f"it is for flow models, and this one predicts {self.name}.", key)
-        self._settle(train, "uniform")
-        self._alphas_cumprod = scheduler.alphas_cumprod.float()
-
-    def add_noise(self, latents: Tensor, noise: Tensor, uniform: Tensor) -> NoisyLatents:
-        timesteps = self._timestep_indices(uniform, len(self._alphas_cumprod))
-        alphas_cumprod = self._alphas_cumprod.to(latents.device, non_blocking=True)[timesteps]
-        alpha = _per_example(alphas_cumprod.sqrt())
-        sigma = _per_example((1 - alphas_cumprod).sqrt())
-        is_velocity = self.name == "v_prediction"
-        snr = alphas_cumprod / (1 - alphas_cumprod)
-        weights = torch.ones_like(snr)
-        if gamma := self.train.snr_gamma:  # Min-SNR weighting
-            weights = snr.clamp(max=gamma) / (snr + 1) if is_velocity else (gamma / snr).clamp(max=1)
-        target = alpha * noise - sigma * latents if is_velocity else noise
-        return NoisyLatents(alpha * latents + sigma * noise, timesteps, target, weights)
-
-
-class FlowMatching(Objective):
-    """Flow matching: the target is the velocity, noise - latents.
-
-    Weighted by sigma squared, the loss is that of the latents that the velocity implies.
-    """
-
-    name = "flow matching"
-
-    def __init__(
-        self, scheduler: Any, train: TrainSpec, shift: float, sampling: str = "uniform", weighting: str = "none"
-    ) -> None:
-        if train.snr_gamma:
-            raise UsageError("it is not for flow models. They have train.timestep_shift.", "train.snr_gamma")
-        shift = train.timestep_shift or shift
-        self._settle(train.but(timestep_shift=shift), sampling)
-        self._is_weighted = (train.loss_weighting or weighting) == "sigma_squared"
-        count = scheduler.config.num_train_timesteps
-        even = torch.arange(count, 0, -1) / count
-        self._sigmas = shift * even / (1 + (shift - 1) * even)
-
-    def add_noise(self, latents: Tensor, noise: Tensor, uniform: Tensor) -> NoisyLatents:
-        sigmas = self._sigmas.to(latents.device, non_blocking=True)[self._timestep_indices(uniform, len(self._sigmas))]
-        weights = sigmas**2 if self._is_weighted else torch.ones_like(sigmas)
-        noisy = (1 - _per_example(sigmas)) * latents + _per_example(sigmas) * noise
-        return NoisyLatents(noisy, sigmas * len(self._sigmas), noise - latents, weights)
-
-
 def checkpoint_too(denoiser: Any, blocks: Iterable[Any]) -> None:
     """Extends gradient checkpointing to blocks that diffusers leaves out of it. The plan counts on all of them."""
 
@@ -378,8 +329,4 @@ def positions(*extents: int) -> Tensor:
 
 
 def per_channel(values: Any, like: Tensor) -> Tensor:
-    return torch.as_tensor(values).to(like, non_blocking=True).view(1, -1, 1, 1)
-
-
-def _per_example(values: Tensor) -> Tensor:
-    return values.view(-1, 1, 1, 1)
+    return torch.as_tensor(values).to(like, non_blocking=True).view(1, -1, *[1] * (like.ndim - 2))

@@ -1,7 +1,7 @@
 """A pipeline's denoiser, text encoders and VAE: what trains in them, their loss and their samples."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -17,14 +17,15 @@ from zlaunch.models.side_files import files_in
 from zlaunch.models.stored import identity_of
 from zlaunch.run.metrics import NEGATIVE_PROMPT
 from zlaunch.spec import Spec
+from zlaunch.tasks.diffusion.conditioning import Conditioning, Prompt, PromptArguments
 from zlaunch.tasks.diffusion.dataset import ImageExample
 from zlaunch.tasks.diffusion.encoders import EncoderOutputs, TextEmbeddings
-from zlaunch.tasks.diffusion.family import VAE, Family, PromptArguments
+from zlaunch.tasks.diffusion.family import VAE, Family
 from zlaunch.tasks.diffusion.samples import SampleRequest
 from zlaunch.tasks.diffusion.training_adapter import TrainingAdapter
 from zlaunch.tensors.reader import PRECISIONS
 
-CachedOutputs = dict[str, EncoderOutputs]  # what the latent cache holds for one example, by part
+CachedOutputs = dict[str, EncoderOutputs]  # what the latent cache holds for one prompt, by encoder
 
 
 class PipelineModels:
@@ -52,19 +53,20 @@ class PipelineModels:
             add_diffusers_lora({name: self.models[name] for name in self.trained}, lora, spec.train.seed)
         frozen.check()
         self.training_adapter = TrainingAdapter(self.dtype)
-        family.adapt_denoiser(self.models[family.denoiser])
+        for name in family.denoisers:
+            family.adapt_denoiser(self.models[name])
         vae = self.models[VAE]
         vae.decode = _in_fp32(vae.decode)
-        if family.takes_frames:
+        if family.has_video_vae and not family.is_video:
             vae.decoder.register_forward_pre_hook(_without_frame_cache, with_kwargs=True)
 
-    def encode(self, name: str, captions: list[str], device: torch.device) -> list[EncoderOutputs]:
+    def encode(self, name: str, prompts: list[Prompt], device: torch.device) -> list[EncoderOutputs]:
         with torch.set_grad_enabled(torch.is_grad_enabled() and name in self.trained):
-            encoded = self.family.encoders[name].encode(self.models[name], captions, device)
+            encoded = self.family.encoders[name].encode_prompts(self.models[name], prompts, device)
         return [{key: value.to(self.dtype) for key, value in one.items()} for one in encoded]
 
     @torch.no_grad()
-    def posteriors(self, pixels: list[Any], device: torch.device, vae: Any = None) -> list[EncoderOutputs]:
+    def posteriors(self, pixels: Sequence[Any], device: torch.device, vae: Any = None) -> list[EncoderOutputs]:
         """`vae` is a copy of the pipeline's, which fills the cache before that is loaded."""
         means, deviations = self.family.posterior(vae or self.models[VAE], _stacked(pixels, device))
         return [{"mean": mean, "deviation": deviation} for mean, deviation in zip(means, deviations, strict=True)]
@@ -75,22 +77,28 @@ class PipelineModels:
         noise = _stacked([example.noise for example in examples], device)
         times = torch.tensor([example.time for example in examples]).to(device, non_blocking=True)
         objective = family.objective_at(examples[0].resolution)  # A micro-batch has one resolution.
-        noised = objective.add_noise(self._latents(examples, device), noise, times)
-        captions = [example.caption for example in examples]
-        text = self._prompt_arguments(captions, [example.cached for example in examples], device)
-        crops = [example.crop for example in examples]
+        latent_noise = _stacked([example.latent_noise for example in examples], device)
+        own, *controls = zip(*(example.encoded for example in examples), strict=True)
+        latents = self._latents(own, device, latent_noise if family.samples_latents else None)
+        noised = objective.add_noise(latents, noise, times)
+        given = Conditioning(
+            self._prompt_arguments([one.prompt for one in examples], [one.embeddings for one in examples], device),
+            [example.crop for example in examples],
+            [self._latents(control, device).to(self.dtype) for control in controls],
+            [_stacked(pixels, device).to(self.dtype) for pixels in zip(*(one.raw for one in examples), strict=True)],
+        )
         denoiser = self.models[family.denoiser]
-        prediction = family.predict(denoiser, noised.noisy.to(self.dtype), noised.timesteps, text, crops)
+        prediction = family.predict(denoiser, noised.noisy.to(self.dtype), noised.timesteps, given)
         masks = _stacked([example.loss_mask for example in examples], device)
-        errors = ((prediction.float() - noised.target).square() * masks).mean(dim=(1, 2, 3))
+        errors = ((prediction.float() - noised.target).square() * masks).flatten(1).mean(dim=1)
         weights = torch.tensor([example.weight for example in examples]).to(errors, non_blocking=True)
         return (errors * noised.weights * weights).sum()
 
     def generate(self, request: SampleRequest, cached: list[CachedOutputs], seed: int, device: torch.device) -> Image:
-        """Samples an image with the stock pipeline. `cached` has the embeddings of the request's `captions`."""
+        """Samples an image with the stock pipeline. `cached` has the embeddings of the request's `prompts`."""
         family = self.family
         pipeline = self._stock_pipeline()
-        prompt, negative = self.captions(request)
+        prompt, negative = self.prompts(request)
         negatives = self._prompt_arguments([negative], cached[1:], device)
         known = inspect.signature(pipeline.__call__).parameters
         side = self.spec.data.largest_resolution or family.default_resolution
@@ -106,36 +114,33 @@ class PipelineModels:
         image.info[NEGATIVE_PROMPT] = request.negative
         return image
 
-    def captions(self, request: SampleRequest) -> tuple[str, str]:
-        """What the text encoders read for a sample."""
-        return request.prompt, self.family.as_negative(request.negative)
+    def prompts(self, request: SampleRequest) -> tuple[Prompt, Prompt]:
+        """What the encoders are given for a sample, and for its negative prompt."""
+        return Prompt(request.prompt), Prompt(self.family.as_negative(request.negative))
 
     def _stock_pipeline(self) -> Any:
         base = self.family.base
         live = {name: model for name, model in self.models.items() if name not in self.family.encoders}
         return base.assemble(live | {"scheduler": base.load("scheduler")})
 
-    def _latents(self, examples: list[ImageExample], device: torch.device) -> torch.Tensor:
-        if VAE in examples[0].cached:
-            posteriors = [example.cached[VAE] for example in examples]
-        else:
-            posteriors = self.posteriors([example.pixels for example in examples], device)
+    def _latents(self, encoded: Sequence[Any], device: torch.device, noise: torch.Tensor | None = None) -> torch.Tensor:
+        """The normalized latents of cached posteriors, or of pixels: their mean, or with `noise` a sample."""
+        posteriors = encoded if isinstance(encoded[0], dict) else self.posteriors(encoded, device)
         latents = _stacked([one["mean"] for one in posteriors], device)
-        if self.family.samples_latents:
-            deviations = _stacked([one["deviation"] for one in posteriors], device)
-            latents = latents + deviations * _stacked([example.latent_noise for example in examples], device)
+        if noise is not None:
+            latents = latents + _stacked([one["deviation"] for one in posteriors], device) * noise
         return self.family.normalize_latents(self.models[VAE], latents)
 
     def _prompt_arguments(
-        self, captions: list[str], cached: list[CachedOutputs], device: torch.device
+        self, prompts: list[Prompt], cached: list[CachedOutputs], device: torch.device
     ) -> PromptArguments:
         def outputs(name: str) -> list[EncoderOutputs]:
             if name not in cached[0]:
-                return self.encode(name, captions, device)
+                return self.encode(name, prompts, device)
             return [{key: value.to(device, non_blocking=True) for key, value in one[name].items()} for one in cached]
 
         encoded = {name: outputs(name) for name in self.family.encoders}
-        return self.family.prompt_arguments(TextEmbeddings(captions, encoded))
+        return self.family.prompt_arguments(TextEmbeddings([prompt.caption for prompt in prompts], encoded))
 
     def _freeze(self) -> None:
         for name, model in self.models.items():
@@ -147,7 +152,7 @@ class PipelineModels:
                 raise UsageError(f"nothing in the {name} affects the images. Remove it.", "train.components")
 
     def _default_targets(self) -> list[str]:
-        owners: dict[str, Any] = {self.family.denoiser: self.family, **self.family.encoders}
+        owners: dict[str, Any] = {**dict.fromkeys(self.family.denoisers, self.family), **self.family.encoders}
         found = [t for name in self.trained for t in owners[name].lora_targets if has_layer(self.models[name], t)]
         return list(dict.fromkeys(found))
 
@@ -158,8 +163,8 @@ def pipeline_identity(family: Family, files_of_models: Iterable[list[Path]]) -> 
     return identity_of(chain(*files_of_models, files_in(family.base.folder, ["scheduler/*.json", *tokenizers])))
 
 
-def _stacked(tensors: list[torch.Tensor], device: torch.device) -> torch.Tensor:
-    return torch.stack(tensors).to(device, non_blocking=True)
+def _stacked(tensors: Sequence[torch.Tensor], device: torch.device) -> torch.Tensor:
+    return torch.stack(list(tensors)).to(device, non_blocking=True)
 
 
 def _without_frame_cache(_decoder: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

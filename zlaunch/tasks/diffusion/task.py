@@ -172,7 +172,8 @@ class Diffusion(Task):
 
     def enable_checkpointing(self) -> None:
         pipeline = self._pipeline
-        pipeline.models[pipeline.family.denoiser].enable_gradient_checkpointing()
+        for name in pipeline.family.denoisers:
+            pipeline.models[name].enable_gradient_checkpointing()
         for name in pipeline.family.encoders.keys() & pipeline.trained:
             pipeline.models[name].activation_checkpointing_enable()
 

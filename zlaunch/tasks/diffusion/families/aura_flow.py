@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from zlaunch.data.images.decode import Crop
+from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments
 from zlaunch.tasks.diffusion.encoders import T5, TextEmbeddings, TextEncoder
-from zlaunch.tasks.diffusion.family import JOINT_ATTENTION, Family, PromptArguments
+from zlaunch.tasks.diffusion.family import JOINT_ATTENTION, Family
 
 
 class AuraFlow(Family):
@@ -23,8 +23,8 @@ class AuraFlow(Family):
     def prompt_arguments(self, batch: TextEmbeddings) -> PromptArguments:
         return batch.with_mask("text_encoder") | {"prompt_embeds": batch.zero_padded("text_encoder")}
 
-    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, text: PromptArguments, crops: list[Crop]) -> Tensor:
-        return model(noisy, encoder_hidden_states=text["prompt_embeds"], timestep=timesteps / 1000).sample
+    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, given: Conditioning) -> Tensor:
+        return model(noisy, encoder_hidden_states=given.text["prompt_embeds"], timestep=timesteps / 1000).sample
 
     @property
     def longest_side(self) -> float:

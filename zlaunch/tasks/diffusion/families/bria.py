@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zlaunch.data.images.decode import Crop
+from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments
 from zlaunch.tasks.diffusion.encoders import T5, TextEmbeddings, TextEncoder
-from zlaunch.tasks.diffusion.family import JOINT_ATTENTION, Family, PromptArguments, predict_on_patches
+from zlaunch.tasks.diffusion.family import JOINT_ATTENTION, Family, predict_on_patches
 
 
 class Bria(Family):
@@ -24,11 +24,11 @@ class Bria(Family):
         kept = torch.tensor([bool(caption) for caption in batch.captions]).to(states, non_blocking=True)
         return {"prompt_embeds": states * kept[:, None, None]}
 
-    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, text: PromptArguments, crops: list[Crop]) -> Tensor:
+    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, given: Conditioning) -> Tensor:
         return predict_on_patches(
             model,
             noisy,
             timestep=timesteps,
-            encoder_hidden_states=text["prompt_embeds"],
+            encoder_hidden_states=given.text["prompt_embeds"],
             txt_ids=noisy.new_zeros(self.length, 3),
         )

@@ -13,10 +13,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
 
-from zlaunch.data.images.decode import Crop, Size
+from zlaunch.data.images.decode import Size
+from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments
 from zlaunch.tasks.diffusion.encoders import T5, TextEmbeddings, TextEncoder
 from zlaunch.tasks.diffusion.families.flux import Flux
-from zlaunch.tasks.diffusion.family import Family, PromptArguments, patch_grid, predict_on_patches
+from zlaunch.tasks.diffusion.family import Family, patch_grid, predict_on_patches
 
 
 class Chroma(Family):
@@ -37,15 +38,15 @@ class Chroma(Family):
         mask = pad(batch.stacked("text_encoder", "mask")[:, :-1], (1, 0), value=1).bool()
         return {"prompt_embeds": batch.stacked("text_encoder"), "prompt_attention_mask": mask}
 
-    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, text: PromptArguments, crops: list[Crop]) -> Tensor:
-        mask = pad(text["prompt_attention_mask"], (0, math.prod(patch_grid(noisy))), value=1)
+    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, given: Conditioning) -> Tensor:
+        mask = pad(given.text["prompt_attention_mask"], (0, math.prod(patch_grid(noisy))), value=1)
         if model.gradient_checkpointing:
             model.enable_gradient_checkpointing(partial(_checkpoint, model.single_transformer_blocks, mask))
         return predict_on_patches(
             model,
             noisy,
             timestep=timesteps / 1000,
-            encoder_hidden_states=text["prompt_embeds"],
+            encoder_hidden_states=given.text["prompt_embeds"],
             txt_ids=noisy.new_zeros(self.length, 3),
             attention_mask=mask,
         )

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from zlaunch.data.images.decode import Crop
+from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments
 from zlaunch.tasks.diffusion.encoders import EncoderOutputs, LanguageModelEncoder, TextEmbeddings, TextEncoder
-from zlaunch.tasks.diffusion.family import Family, PromptArguments, patch_grid
+from zlaunch.tasks.diffusion.family import Family, patch_grid
 
 TOKEN_MULTIPLE = 16
 
@@ -32,20 +32,20 @@ class CogView4(Family):
         uneven = {"attention_kwargs": {"lengths": lengths}} if len(set(lengths)) > 1 else {}
         return {"prompt_embeds": pad_sequence(rows, batch_first=True)} | uneven
 
-    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, text: PromptArguments, crops: list[Crop]) -> Tensor:
+    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, given: Conditioning) -> Tensor:
         sigmas = timesteps / 1000
         shift = self._stock_shift(math.prod(patch_grid(noisy)))
         unshifted = sigmas / (shift - (shift - 1) * sigmas)  # Its pipeline shifts the noise, but not the timestep.
-        heights_first = [[crop.original[::-1], crop.size[::-1], crop.corner[::-1]] for crop in crops]
+        heights_first = [[crop.original[::-1], crop.size[::-1], crop.corner[::-1]] for crop in given.crops]
         original, target, corner = torch.tensor(heights_first).to(noisy, non_blocking=True).unbind(1)
         return model(
             hidden_states=noisy,
-            encoder_hidden_states=text["prompt_embeds"],
+            encoder_hidden_states=given.text["prompt_embeds"],
             timestep=1000 * unshifted,
             original_size=original,
             target_size=target,
             crop_coords=corner,
-            attention_kwargs=text.get("attention_kwargs"),
+            attention_kwargs=given.text.get("attention_kwargs"),
         ).sample
 
     def adapt_denoiser(self, denoiser: Any) -> None:

@@ -7,11 +7,12 @@ from torch import Tensor
 from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 from torch.nn.utils.rnn import pad_sequence
 
-from zlaunch.data.images.decode import Crop, Size
+from zlaunch.data.images.decode import Size
 from zlaunch.models.pipeline import PipelineFolder
+from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments
 from zlaunch.tasks.diffusion.encoders import LanguageModelEncoder, TextEmbeddings, TextEncoder
 from zlaunch.tasks.diffusion.families.flux2 import batch_normalized
-from zlaunch.tasks.diffusion.family import Family, PromptArguments
+from zlaunch.tasks.diffusion.family import Family
 
 BATCH_NORM_EPSILON = 1e-5  # the pipeline's, which is not the VAE's
 
@@ -40,8 +41,8 @@ class ErnieImage(Family):
     def normalize_latents(self, vae: Any, latents: Tensor) -> Tensor:
         return batch_normalized(vae, latents, BATCH_NORM_EPSILON)
 
-    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, text: PromptArguments, crops: list[Crop]) -> Tensor:
-        rows = text["prompt_embeds"]
+    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, given: Conditioning) -> Tensor:
+        rows = given.text["prompt_embeds"]
         patches = model(
             hidden_states=pixel_unshuffle(noisy, 2),
             timestep=timesteps,

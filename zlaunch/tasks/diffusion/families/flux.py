@@ -5,17 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
-from zlaunch.data.images.decode import Crop
 from zlaunch.models.pipeline import PipelineFolder
+from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments
 from zlaunch.tasks.diffusion.encoders import T5, Clip, TextEmbeddings, TextEncoder
-from zlaunch.tasks.diffusion.family import (
-    BYPASS,
-    JOINT_ATTENTION,
-    Family,
-    PromptArguments,
-    SamplerSettings,
-    predict_on_patches,
-)
+from zlaunch.tasks.diffusion.family import BYPASS, JOINT_ATTENTION, Family, SamplerSettings, predict_on_patches
 
 
 class Flux(Family):
@@ -38,15 +31,15 @@ class Flux(Family):
             "pooled_prompt_embeds": batch.stacked("text_encoder", "pooled"),
         }
 
-    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, text: PromptArguments, crops: list[Crop]) -> Tensor:
+    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, given: Conditioning) -> Tensor:
         with _silenced(model.time_text_embed.guidance_embedder) if self.guidance == BYPASS else nullcontext():
             return predict_on_patches(
                 model,
                 noisy,
                 timestep=timesteps / 1000,
                 guidance=self._guidance_for(noisy),
-                encoder_hidden_states=text["prompt_embeds"],
-                pooled_projections=text["pooled_prompt_embeds"],
+                encoder_hidden_states=given.text["prompt_embeds"],
+                pooled_projections=given.text["pooled_prompt_embeds"],
                 txt_ids=noisy.new_zeros(self.length, 3),
             )
 

@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
-from zlaunch.data.images.decode import Crop
 from zlaunch.models.pipeline import PipelineFolder
+from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments
 from zlaunch.tasks.diffusion.encoders import LanguageModelEncoder, TextEmbeddings, TextEncoder, as_chat
 from zlaunch.tasks.diffusion.family import (
     ATTENTION,
     Family,
-    PromptArguments,
     SamplerSettings,
     patch_grid,
     patchify,
@@ -41,12 +40,12 @@ class Flux2(Family):
     def normalize_latents(self, vae: Any, latents: Tensor) -> Tensor:
         return batch_normalized(vae, latents, vae.config.batch_norm_eps)
 
-    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, text: PromptArguments, crops: list[Crop]) -> Tensor:
+    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, given: Conditioning) -> Tensor:
         tokens = model(
             hidden_states=patchify(noisy),
             timestep=timesteps / 1000,
             guidance=self._guidance_for(noisy),
-            encoder_hidden_states=text["prompt_embeds"],
+            encoder_hidden_states=given.text["prompt_embeds"],
             txt_ids=positions(1, 1, 1, self.length).to(noisy.device, non_blocking=True).expand(len(noisy), -1, -1),
             img_ids=positions(1, *patch_grid(noisy), 1).to(noisy.device, non_blocking=True).expand(len(noisy), -1, -1),
         ).sample

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zlaunch.data.images.decode import Crop, Size
+from zlaunch.data.images.decode import Size
 from zlaunch.errors import UsageError
 from zlaunch.models.pipeline import PipelineFolder
+from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments
 from zlaunch.tasks.diffusion.encoders import T5, Clip, LanguageModelEncoder, TextEmbeddings, TextEncoder
-from zlaunch.tasks.diffusion.family import Family, PromptArguments
+from zlaunch.tasks.diffusion.family import Family
 
 CLIPS = ("text_encoder", "text_encoder_2")
 LLAMA = "text_encoder_4"
@@ -57,13 +58,13 @@ class HiDream(Family):
             "pooled_prompt_embeds": torch.cat([batch.stacked(name, "pooled") for name in CLIPS], dim=-1),
         }
 
-    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, text: PromptArguments, crops: list[Crop]) -> Tensor:
+    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, given: Conditioning) -> Tensor:
         return -model(
             hidden_states=noisy,
             timesteps=timesteps,
-            encoder_hidden_states_t5=text["prompt_embeds_t5"],
-            encoder_hidden_states_llama3=text["prompt_embeds_llama3"],
-            pooled_embeds=text["pooled_prompt_embeds"],
+            encoder_hidden_states_t5=given.text["prompt_embeds_t5"],
+            encoder_hidden_states_llama3=given.text["prompt_embeds_llama3"],
+            pooled_embeds=given.text["pooled_prompt_embeds"],
         ).sample
 
     def adapt_denoiser(self, denoiser: Any) -> None:

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from zlaunch.data.images.decode import Crop, Size
+from zlaunch.data.images.decode import Size
 from zlaunch.models.pipeline import PipelineFolder
+from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments
 from zlaunch.tasks.diffusion.encoders import LanguageModelEncoder, TextEmbeddings, TextEncoder
-from zlaunch.tasks.diffusion.family import Family, PromptArguments, SamplerSettings, patch_grid, positions
+from zlaunch.tasks.diffusion.family import Family, SamplerSettings, patch_grid, positions
 
 TEXT_LAYERS = (*range(1, 35, 3), 36)
 UNSHIFTED_RESOLUTION = 512
@@ -50,9 +51,10 @@ class Ideogram4(Family):
         deviation = (vae.bn.running_var + vae.config.batch_norm_eps).sqrt()
         return _unpacked((_packed(latents) - vae.bn.running_mean.to(latents)) / deviation.to(latents), latents)
 
-    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, text: PromptArguments, crops: list[Crop]) -> Tensor:
-        longest = max(map(len, text["prompt"]))  # Nothing attends to the padding, of which the pipeline has far more.
-        features, places, segments, indicator = _as_encoded(text["prompt"], *patch_grid(noisy), longest, noisy.device)
+    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, given: Conditioning) -> Tensor:
+        rows = given.text["prompt"]
+        longest = max(map(len, rows))  # Nothing attends to the padding, of which the pipeline has far more.
+        features, places, segments, indicator = _as_encoded(rows, *patch_grid(noisy), longest, noisy.device)
         tokens = model(
             hidden_states=pad(_packed(noisy), (0, 0, longest, 0)),
             timestep=(1 - timesteps / 1000).to(noisy),

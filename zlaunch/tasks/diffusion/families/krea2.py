@@ -5,19 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zlaunch.data.images.decode import Crop
 from zlaunch.models.pipeline import PipelineFolder
+from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments
 from zlaunch.tasks.diffusion.encoders import EncoderOutputs, LanguageModelEncoder, TextEmbeddings, TextEncoder
 from zlaunch.tasks.diffusion.families.qwen_image import QwenImage
-from zlaunch.tasks.diffusion.family import (
-    PromptArguments,
-    SamplerSettings,
-    checkpoint_too,
-    patch_grid,
-    patchify,
-    positions,
-    unpatchify,
-)
+from zlaunch.tasks.diffusion.family import SamplerSettings, checkpoint_too, patch_grid, patchify, positions, unpatchify
 
 DISTILLED_MU = 1.15
 
@@ -39,14 +31,14 @@ class Krea2(QwenImage):
             "prompt_embeds_mask": batch.stacked("text_encoder", "mask").bool(),
         }
 
-    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, text: PromptArguments, crops: list[Crop]) -> Tensor:
-        places = torch.cat([torch.zeros(text["prompt_embeds"].shape[1], 3), positions(1, *patch_grid(noisy))])
+    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, given: Conditioning) -> Tensor:
+        places = torch.cat([torch.zeros(given.text["prompt_embeds"].shape[1], 3), positions(1, *patch_grid(noisy))])
         tokens = model(
             hidden_states=patchify(noisy),
-            encoder_hidden_states=text["prompt_embeds"],
+            encoder_hidden_states=given.text["prompt_embeds"],
             timestep=timesteps / 1000,
             position_ids=places.to(noisy.device, non_blocking=True),
-            encoder_attention_mask=text["prompt_embeds_mask"],
+            encoder_attention_mask=given.text["prompt_embeds_mask"],
         ).sample
         return unpatchify(tokens, noisy)
 

@@ -5,18 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zlaunch.data.images.decode import Crop, Size
+from zlaunch.data.images.decode import Size
 from zlaunch.models.pipeline import PipelineFolder
+from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments
 from zlaunch.tasks.diffusion.encoders import EncoderOutputs, LanguageModelEncoder, TextEmbeddings, TextEncoder
-from zlaunch.tasks.diffusion.family import (
-    JOINT_ATTENTION,
-    Family,
-    PromptArguments,
-    patch_grid,
-    patchify,
-    positions,
-    unpatchify,
-)
+from zlaunch.tasks.diffusion.family import JOINT_ATTENTION, Family, patch_grid, patchify, positions, unpatchify
 
 LENGTH = 512  # of a caption, in tokens. The image's positions begin there.
 
@@ -39,13 +32,13 @@ class LongCatImage(Family):
     def prompt_arguments(self, batch: TextEmbeddings) -> PromptArguments:
         return {"prompt_embeds": batch.stacked("text_encoder")}
 
-    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, text: PromptArguments, crops: list[Crop]) -> Tensor:
+    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, given: Conditioning) -> Tensor:
         text_places = torch.arange(LENGTH)[:, None] * torch.tensor([0.0, 1, 1])
         image_places = positions(1, *patch_grid(noisy)) + torch.tensor([1.0, LENGTH, LENGTH])
         tokens = model(
             hidden_states=patchify(noisy),
             timestep=timesteps / 1000,
-            encoder_hidden_states=text["prompt_embeds"],
+            encoder_hidden_states=given.text["prompt_embeds"],
             txt_ids=text_places.to(noisy.device, non_blocking=True),
             img_ids=image_places.to(noisy.device, non_blocking=True),
         ).sample

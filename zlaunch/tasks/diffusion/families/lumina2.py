@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zlaunch.data.images.decode import Crop
 from zlaunch.errors import UsageError
+from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments
 from zlaunch.tasks.diffusion.encoders import (
     NEGATIVE,
     LanguageModelEncoder,
@@ -14,7 +14,7 @@ from zlaunch.tasks.diffusion.encoders import (
     TextEncoder,
     is_unconditional,
 )
-from zlaunch.tasks.diffusion.family import Family, PromptArguments, checkpoint_too
+from zlaunch.tasks.diffusion.family import Family, checkpoint_too
 
 
 class Lumina2(Family):
@@ -38,9 +38,11 @@ class Lumina2(Family):
     def prompt_arguments(self, batch: TextEmbeddings) -> PromptArguments:
         return batch.with_mask("text_encoder")
 
-    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, text: PromptArguments, crops: list[Crop]) -> Tensor:
+    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, given: Conditioning) -> Tensor:
         # Its time runs from the noise to the image, so it predicts the negative of the usual velocity.
-        return -model(noisy, 1 - timesteps / 1000, text["prompt_embeds"], text["prompt_attention_mask"]).sample
+        return -model(
+            noisy, 1 - timesteps / 1000, given.text["prompt_embeds"], given.text["prompt_attention_mask"]
+        ).sample
 
     def adapt_denoiser(self, denoiser: Any) -> None:
         checkpoint_too(denoiser, [*denoiser.context_refiner, *denoiser.noise_refiner])

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zlaunch.data.images.decode import Crop
+from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments
 from zlaunch.tasks.diffusion.encoders import LanguageModelEncoder, TextEmbeddings, TextEncoder, as_chat
-from zlaunch.tasks.diffusion.family import JOINT_ATTENTION, Family, PromptArguments, predict_on_patches
+from zlaunch.tasks.diffusion.family import JOINT_ATTENTION, Family, predict_on_patches
 
 
 class OvisImage(Family):
@@ -27,12 +27,12 @@ class OvisImage(Family):
     def prompt_arguments(self, batch: TextEmbeddings) -> PromptArguments:
         return {"prompt_embeds": batch.zero_padded("text_encoder")}
 
-    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, text: PromptArguments, crops: list[Crop]) -> Tensor:
+    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, given: Conditioning) -> Tensor:
         diagonal = torch.arange(self.length)[:, None] * torch.tensor([0, 1, 1])
         return predict_on_patches(
             model,
             noisy,
             timestep=timesteps / 1000,
-            encoder_hidden_states=text["prompt_embeds"],
+            encoder_hidden_states=given.text["prompt_embeds"],
             txt_ids=diagonal.to(noisy, non_blocking=True),
         )

@@ -5,10 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
-from zlaunch.data.images.decode import Crop, Size
+from zlaunch.data.images.decode import Size
 from zlaunch.spec import Spec
+from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments
 from zlaunch.tasks.diffusion.encoders import T5, TextEmbeddings, TextEncoder
-from zlaunch.tasks.diffusion.family import Ddpm, Family, Objective, PromptArguments
+from zlaunch.tasks.diffusion.family import Family
+from zlaunch.tasks.diffusion.objectives import Ddpm, Objective
 
 
 class PixArtSigma(Family):
@@ -33,11 +35,11 @@ class PixArtSigma(Family):
     def prompt_arguments(self, batch: TextEmbeddings) -> PromptArguments:
         return batch.with_mask("text_encoder")
 
-    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, text: PromptArguments, crops: list[Crop]) -> Tensor:
+    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, given: Conditioning) -> Tensor:
         return model(
             noisy,
-            encoder_hidden_states=text["prompt_embeds"],
-            encoder_attention_mask=text["prompt_attention_mask"],
+            encoder_hidden_states=given.text["prompt_embeds"],
+            encoder_attention_mask=given.text["prompt_attention_mask"],
             timestep=timesteps,
             added_cond_kwargs={"resolution": None, "aspect_ratio": None},
         ).sample[:, : self.latent_channels]  # Further channels are a learnt variance, which the pipeline drops.

@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from zlaunch.data.images.decode import Crop
+from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments
 from zlaunch.tasks.diffusion.encoders import LanguageModelEncoder, TextEmbeddings, TextEncoder
-from zlaunch.tasks.diffusion.family import Family, PromptArguments, patch_grid, patchify, per_channel, unpatchify
+from zlaunch.tasks.diffusion.family import Family, patch_grid, patchify, per_channel, unpatchify
 
 
 class QwenImage(Family):
     name = "Qwen-Image"
     default_length = 512
-    takes_frames = True
+    has_video_vae = True
     guidance_argument = "true_cfg_scale"
 
     def text_encoders(self) -> list[TextEncoder]:
@@ -35,13 +35,13 @@ class QwenImage(Family):
     def normalize_latents(self, vae: Any, latents: Tensor) -> Tensor:
         return (latents - per_channel(vae.config.latents_mean, latents)) / per_channel(vae.config.latents_std, latents)
 
-    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, text: PromptArguments, crops: list[Crop]) -> Tensor:
+    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, given: Conditioning) -> Tensor:
         tokens = model(
             hidden_states=patchify(noisy),
             timestep=timesteps / 1000,
             guidance=self._guidance_for(noisy),
-            encoder_hidden_states=text["prompt_embeds"],
-            encoder_hidden_states_mask=text["prompt_embeds_mask"],
+            encoder_hidden_states=given.text["prompt_embeds"],
+            encoder_hidden_states_mask=given.text["prompt_embeds_mask"],
             img_shapes=[[(1, *patch_grid(noisy))]] * len(noisy),
         ).sample
         return unpatchify(tokens, noisy)

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from zlaunch.data.images.decode import Crop, Size
+from zlaunch.data.images.decode import Size
 from zlaunch.models.pipeline import PipelineFolder
+from zlaunch.tasks.diffusion.conditioning import Conditioning
 from zlaunch.tasks.diffusion.encoders import LanguageModelEncoder, TextEncoder
 from zlaunch.tasks.diffusion.families.qwen_image import QwenImage
-from zlaunch.tasks.diffusion.family import PromptArguments, SamplerSettings
+from zlaunch.tasks.diffusion.family import SamplerSettings
 
 LATENTS_PER_SLOT = 4  # `img_mask` has the text encoder's tokens, each of which stands for 2 x 2 latents.
 
@@ -45,9 +46,9 @@ class QwenImage21(QwenImage):
         opaque = pad(pixels, (0, 0, 0, 0, 0, vae.config.in_channels - 3), value=1)
         return super().posterior(vae, opaque)
 
-    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, text: PromptArguments, crops: list[Crop]) -> Tensor:
+    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, given: Conditioning) -> Tensor:
         latents = noisy.flatten(2).transpose(1, 2)
-        states, mask = text["prompt_embeds"], text["prompt_embeds_mask"]
+        states, mask = given.text["prompt_embeds"], given.text["prompt_embeds_mask"]
         slots = torch.arange(states.shape[1] + latents.shape[1] // LATENTS_PER_SLOT, device=states.device)
         is_image = (slots >= states.shape[1]).repeat(len(states), 1)
         with model.pos_embed.register_forward_hook(partial(_as_if_unpadded, mask, self.config.axes_dims_rope[0] // 2)):

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zlaunch.data.images.decode import Crop, Size
+from zlaunch.data.images.decode import Size
 from zlaunch.models.pipeline import PipelineFolder
+from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments
 from zlaunch.tasks.diffusion.encoders import (
     NEGATIVE,
     EncoderOutputs,
@@ -16,7 +17,7 @@ from zlaunch.tasks.diffusion.encoders import (
     TextEncoder,
     is_unconditional,
 )
-from zlaunch.tasks.diffusion.family import Family, PromptArguments
+from zlaunch.tasks.diffusion.family import Family
 
 
 class Sana(Family):
@@ -44,11 +45,11 @@ class Sana(Family):
         latents = vae.encode(pixels).latent  # Its autoencoder is not variational.
         return latents, torch.zeros_like(latents)
 
-    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, text: PromptArguments, crops: list[Crop]) -> Tensor:
+    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, given: Conditioning) -> Tensor:
         return model(
             noisy,
-            encoder_hidden_states=text["prompt_embeds"],
-            encoder_attention_mask=text["prompt_attention_mask"],
+            encoder_hidden_states=given.text["prompt_embeds"],
+            encoder_attention_mask=given.text["prompt_attention_mask"],
             timestep=timesteps * self.config.timestep_scale,
         ).sample[:, : self.latent_channels]  # Further channels are a learnt variance.
 

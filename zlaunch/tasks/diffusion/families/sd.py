@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zlaunch.data.images.decode import Crop
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.spec import Spec
+from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments
 from zlaunch.tasks.diffusion.encoders import Clip, TextEmbeddings, TextEncoder
-from zlaunch.tasks.diffusion.family import Ddpm, Family, Objective, PromptArguments, SamplerSettings, per_channel
+from zlaunch.tasks.diffusion.family import Family, SamplerSettings, per_channel
+from zlaunch.tasks.diffusion.objectives import Ddpm, Objective
 
 
 class StableDiffusion(Family):
@@ -42,8 +43,8 @@ class StableDiffusion(Family):
     def prompt_arguments(self, batch: TextEmbeddings) -> PromptArguments:
         return {"prompt_embeds": batch.stacked("text_encoder")}
 
-    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, text: PromptArguments, crops: list[Crop]) -> Tensor:
-        return model(noisy, timesteps, encoder_hidden_states=text["prompt_embeds"]).sample
+    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, given: Conditioning) -> Tensor:
+        return model(noisy, timesteps, encoder_hidden_states=given.text["prompt_embeds"]).sample
 
     @property
     def patch(self) -> int:
@@ -82,8 +83,10 @@ class StableDiffusionXL(StableDiffusion):
             latents = (latents - mean) / per_channel(vae.config.latents_std, latents)
         return latents * vae.config.scaling_factor
 
-    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, text: PromptArguments, crops: list[Crop]) -> Tensor:
-        heights_first = [[*crop.original[::-1], *crop.corner[::-1], *crop.size[::-1]] for crop in crops]
+    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, given: Conditioning) -> Tensor:
+        heights_first = [[*crop.original[::-1], *crop.corner[::-1], *crop.size[::-1]] for crop in given.crops]
         time_ids = torch.tensor(heights_first).to(noisy, non_blocking=True)
-        added = {"text_embeds": text["pooled_prompt_embeds"], "time_ids": time_ids}
-        return model(noisy, timesteps, encoder_hidden_states=text["prompt_embeds"], added_cond_kwargs=added).sample
+        added = {"text_embeds": given.text["pooled_prompt_embeds"], "time_ids": time_ids}
+        return model(
+            noisy, timesteps, encoder_hidden_states=given.text["prompt_embeds"], added_cond_kwargs=added
+        ).sample

@@ -5,11 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zlaunch.data.images.decode import Crop
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.spec import Spec
+from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments
 from zlaunch.tasks.diffusion.encoders import T5, Clip, TextEmbeddings, TextEncoder
-from zlaunch.tasks.diffusion.family import JOINT_ATTENTION, Family, FlowMatching, Objective, PromptArguments
+from zlaunch.tasks.diffusion.family import JOINT_ATTENTION, Family
+from zlaunch.tasks.diffusion.objectives import FlowMatching, Objective
 
 CLIPS = ("text_encoder", "text_encoder_2")
 OPTIONAL_T5 = "text_encoder_3"
@@ -48,12 +49,12 @@ class StableDiffusion3(Family):
             "pooled_prompt_embeds": torch.cat([batch.stacked(name, "pooled") for name in CLIPS], dim=-1),
         }
 
-    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, text: PromptArguments, crops: list[Crop]) -> Tensor:
+    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, given: Conditioning) -> Tensor:
         return model(
             hidden_states=noisy,
             timestep=timesteps,
-            encoder_hidden_states=text["prompt_embeds"],
-            pooled_projections=text["pooled_prompt_embeds"],
+            encoder_hidden_states=given.text["prompt_embeds"],
+            pooled_projections=given.text["pooled_prompt_embeds"],
         ).sample
 
     @property

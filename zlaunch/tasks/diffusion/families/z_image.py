@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zlaunch.data.images.decode import Crop
 from zlaunch.models.pipeline import PipelineFolder
+from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments
 from zlaunch.tasks.diffusion.encoders import LanguageModelEncoder, TextEmbeddings, TextEncoder, as_chat
-from zlaunch.tasks.diffusion.family import Family, PromptArguments
+from zlaunch.tasks.diffusion.family import Family
 
 
 class ZImage(Family):
@@ -29,10 +29,10 @@ class ZImage(Family):
     def prompt_arguments(self, batch: TextEmbeddings) -> PromptArguments:
         return {"prompt_embeds": batch.rows("text_encoder")}
 
-    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, text: PromptArguments, crops: list[Crop]) -> Tensor:
+    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, given: Conditioning) -> Tensor:
         # Its time runs from the noise to the image, so it predicts the negative of the usual velocity.
         times = (1000 - timesteps) / 1000
-        return -model(list(noisy.unsqueeze(2)), times, text["prompt_embeds"], return_dict=False)[0].squeeze(2)
+        return -model(list(noisy.unsqueeze(2)), times, given.text["prompt_embeds"], return_dict=False)[0].squeeze(2)
 
     def adapt_denoiser(self, denoiser: Any) -> None:
         """Stacks the rows of its output. ZeRO-3 acts on each tensor, so ranks with unequal rows would lose step."""

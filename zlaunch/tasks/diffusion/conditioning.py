@@ -1,0 +1,87 @@
+"""What an example shows its models: views of its pictures, its prompt, and from those the denoiser's conditioning."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch.nn.functional import avg_pool2d
+
+from zlaunch.cache import digest_of
+from zlaunch.data.images.catalog import ImageRecord
+from zlaunch.data.images.decode import Crop, Size
+
+PromptArguments = dict[str, Any]  # the stock pipeline's arguments that stand in for its prompt
+
+
+@dataclass(frozen=True)
+class View:
+    """An image or a clip as a model sees it. A subclass that changes `pixels` must change `key` too."""
+
+    image: ImageRecord
+    size: Size
+    is_flipped: bool = False
+    frames: int = 0  # 0 where the model has no axis of time. For one that has, a still is 1 frame.
+    fps: float = 0
+
+    @property
+    def crop(self) -> Crop:
+        return Crop(self.image.size, self.size)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of `pixels`, without the channels."""
+        width, height = self.size
+        return (self.frames, height, width) if self.frames else (height, width)
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        """All that `pixels` depends on, for the cache."""
+        # A generated class image's path already says all that it was made from.
+        content = self.image.digest or digest_of(self.image.path)
+        whitened = f"{content} unwhitened" if self.image.has_alpha_mask else content
+        return whitened, self.size, self.is_flipped, self.frames, self.fps
+
+    def picture(self) -> Image.Image:
+        """The image, or a clip's first frame."""
+        picture = self.image.open(self.crop.of)
+        return ImageOps.mirror(picture) if self.is_flipped else picture
+
+    def pixels(self) -> torch.Tensor:
+        """The values from -1 to 1, with the channels first."""
+        values = torch.from_numpy(np.array(self.picture())).permute(2, 0, 1) / 127.5 - 1
+        return values[:, None] if self.frames else values
+
+    def loss_mask(self, vae_scale: int, least: float) -> torch.Tensor | None:
+        """The weight of each latent pixel: the mean of the mask over it, from `least` to 1."""
+        if not self.image.mask:
+            return None
+        values = avg_pool2d(torch.from_numpy(np.array(self.image.open_mask(self.crop.of)))[None] / 255, vae_scale)
+        values = (values.flip(2) if self.is_flipped else values).clamp(min=least)
+        return values[:, None] if self.frames else values
+
+
+class Controls(NamedTuple):
+    """The pictures that condition an example, by the way in which each reaches the denoiser."""
+
+    encoded: Sequence[View] = ()  # through the VAE
+    raw: Sequence[View] = ()  # as pixels
+    seen: Sequence[View] = ()  # through an encoder that `sees_pictures`
+
+
+class Prompt(NamedTuple):
+    """What the encoders are given."""
+
+    caption: str  # empty if it was dropped
+    pictures: Sequence[View] = ()
+
+
+class Conditioning(NamedTuple):
+    """What the denoiser is given for a micro-batch, beside the noisy latents and their timesteps."""
+
+    text: PromptArguments
+    crops: list[Crop]
+    latents: Sequence[torch.Tensor] = ()  # a batch for each of `Controls.encoded`, normalized
+    pixels: Sequence[torch.Tensor] = ()  # a batch for each of `Controls.raw`
