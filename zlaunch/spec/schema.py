@@ -545,6 +545,8 @@ class PromptSpec(Section):
     """In place of `eval.size`."""
     image: Places = []
     """The picture to edit, follow or animate, or a list of them."""
+    mask: Place | None = None
+    """For inpainting: a picture that is white where `image` is to be redrawn."""
     frames: FrameCount | None = None
     """In place of `eval.frames`."""
 
@@ -563,7 +565,8 @@ class EvalSpec(Section):
     negative: str | None = None
     """The negative prompt of [samples](diffusion.md#samples). Default: none."""
     size: ImageSize | None = None
-    """The width and height of samples, such as `832x1216`. Default: a square of the largest `data.resolution`."""
+    """The width and height of samples, such as `832x1216`. Default: a square of the largest `data.resolution`, or that
+    area in the shape of the prompt's `image`."""
     frames: FrameCount | None = None
     """The length of a video sample. Default: the longest of `data.frames`."""
     max_new_tokens: Count = 64

@@ -76,7 +76,7 @@ def traced_activations(
     step = Activations.of(trace(partial(loss, view), *running), cost)
     least = 0 if VAE in cached else of_images // (images * cost)  # before the denoiser holds anything
     side = spec.data.largest_resolution or view.size[0]
-    drawn = [request.size or (side, side) for request in sample_requests(spec)]
+    drawn = [pipeline.view(request).size for request in sample_requests(spec, family)]
     return replace(
         step,
         kept=max(step.kept, least),

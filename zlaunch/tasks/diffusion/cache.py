@@ -233,7 +233,8 @@ class Precompute:
         encoder = self._models.family.encoders[name]
         # A class image trains on captions that may vary, and is drawn from its prompt as it was written.
         for_class_images = {SampleRequest(image.captions[0]) for image in self._class_images()}
-        of_samples = map(self._models.prompts, [*sample_requests(self._models.spec), *for_class_images])
+        requests = sample_requests(self._models.spec, self._models.family)
+        of_samples = map(self._models.prompts, [*requests, *for_class_images])
         prompts = itertools.chain(*of_samples, *(dataset.prompts(encoder.sees_pictures) for dataset in self._datasets))
         return {encoder.key(one): one for one in sorted(prompts, key=lambda one: (len(one.caption), one.caption))}
 

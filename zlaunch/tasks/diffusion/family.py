@@ -63,6 +63,8 @@ class Family(ABC):
     takes_lora = True  # False where diffusers can load none into the denoiser
     sampler_parts: tuple[str, ...] = ()  # further models, which only samples need
     guidance_argument = "guidance_scale"  # the stock pipeline's name for `eval.guidance`
+    sample_pictures = range(1)  # how many pictures a sample's prompt may have: range(1, 2) for exactly one
+    takes_mask = False  # True where a sample's prompt needs a `mask` too
 
     def __init__(self, base: PipelineFolder, spec: Spec) -> None:
         self.base = base
@@ -170,6 +172,13 @@ class Family(ABC):
     def controls(self, view: View) -> Controls:
         """The pictures that condition the example of this view, made from `view.image.controls` or from itself."""
         return Controls()
+
+    def input_arguments(self, view: View) -> dict[str, Any]:
+        """The stock pipeline's arguments for a sample's pictures and length. See `SampleRequest.view`."""
+        arguments: dict[str, Any] = {"num_frames": view.frames} if view.frames else {}
+        if pictures := [View(one, view.size).picture() for one in view.image.controls]:
+            arguments["image"] = pictures if len(pictures) > 1 else pictures[0]
+        return arguments
 
     def frames_of(self, image: ImageRecord) -> int:
         """How many frames a still or a clip trains with."""

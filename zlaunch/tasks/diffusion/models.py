@@ -17,7 +17,7 @@ from zlaunch.models.side_files import files_in
 from zlaunch.models.stored import identity_of
 from zlaunch.run.metrics import NEGATIVE_PROMPT
 from zlaunch.spec import Spec
-from zlaunch.tasks.diffusion.conditioning import Conditioning, Prompt, PromptArguments
+from zlaunch.tasks.diffusion.conditioning import Conditioning, Prompt, PromptArguments, View
 from zlaunch.tasks.diffusion.dataset import ImageExample
 from zlaunch.tasks.diffusion.encoders import EncoderOutputs, TextEmbeddings
 from zlaunch.tasks.diffusion.family import VAE, Family
@@ -53,6 +53,7 @@ class PipelineModels:
             add_diffusers_lora({name: self.models[name] for name in self.trained}, lora, spec.train.seed)
         frozen.check()
         self.training_adapter = TrainingAdapter(self.dtype)
+        self._views: dict[SampleRequest, View] = {}
         for name in family.denoisers:
             family.adapt_denoiser(self.models[name])
         vae = self.models[VAE]
@@ -101,22 +102,31 @@ class PipelineModels:
         prompt, negative = self.prompts(request)
         negatives = self._prompt_arguments([negative], cached[1:], device)
         known = inspect.signature(pipeline.__call__).parameters
-        side = self.spec.data.largest_resolution or family.default_resolution
+        view = self.view(request)
         steps, guidance = self.spec.eval.inference_steps or 1, self.spec.eval.guidance or 0.0
         with self.training_adapter.off():
-            image: Image = pipeline(
+            arguments = {
                 **self._prompt_arguments([prompt], cached[:1], device),
                 **{f"negative_{name}": value for name, value in negatives.items() if f"negative_{name}" in known},
-                **family.sampling_arguments(pipeline, request.size or (side, side), steps, guidance),
+                **family.sampling_arguments(pipeline, view.size, steps, guidance),
                 **family.pipeline_options(),
-                generator=torch.Generator().manual_seed(seed),
-            ).images[0]
+                **family.input_arguments(view),
+            }
+            output = pipeline(**arguments, output_type="pil", generator=torch.Generator().manual_seed(seed))
+        image: Image = output.frames[0][0] if family.is_video else output.images[0]
         image.info[NEGATIVE_PROMPT] = request.negative
         return image
 
     def prompts(self, request: SampleRequest) -> tuple[Prompt, Prompt]:
         """What the encoders are given for a sample, and for its negative prompt."""
-        return Prompt(request.prompt), Prompt(self.family.as_negative(request.negative))
+        seen = self.family.controls(self.view(request)).seen
+        return Prompt(request.prompt, seen), Prompt(self.family.as_negative(request.negative), seen)
+
+    def view(self, request: SampleRequest) -> View:
+        """Its pictures are checked once, so that every evaluation of a run is given the same."""
+        if request not in self._views:
+            self._views[request] = request.view(self.family, self.spec)
+        return self._views[request]
 
     def _stock_pipeline(self) -> Any:
         base = self.family.base

@@ -1,23 +1,48 @@
-"""The entries of `eval.prompts`, each with its negative prompt and its size."""
+"""The entries of `eval.prompts`, each with its negative prompt, its pictures, its size and its length."""
 
 import inspect
+import os
+from pathlib import Path
 from typing import Any, NamedTuple
 
+from zlaunch.cache import digest_of
 from zlaunch.compat.huggingface import guides_at
-from zlaunch.data.images.decode import Size
+from zlaunch.data.images.catalog import MASK_SHAPE_TOLERANCE, ImageRecord
+from zlaunch.data.images.decode import MAX_BYTES, BadImage, Size, checked_size
+from zlaunch.data.images.options import ImageOptions
 from zlaunch.errors import UsageError, about
-from zlaunch.spec import Spec
+from zlaunch.spec import Spec, paths
 from zlaunch.spec.schema import PromptSpec
+from zlaunch.tasks.diffusion.conditioning import View
 from zlaunch.tasks.diffusion.family import Family
 
 
 class SampleRequest(NamedTuple):
     prompt: str
     negative: str = ""
-    size: Size | None = None  # None for a square of the largest resolution
+    size: Size | None = None  # None for the largest resolution, in the first picture's shape or else square
+    frames: int = 0  # 0 for a still
+    pictures: tuple[str, ...] = ()  # their paths
+    mask: str | None = None
+
+    def view(self, family: Family, spec: Spec) -> View:
+        """The sample as an example that is yet to be drawn, for `Family.controls` and `Family.input_arguments`.
+
+        Its image is the first picture, and has no path if there is none. That image's `controls` are the mask if
+        there is one, and otherwise all the pictures.
+        """
+        side = spec.data.largest_resolution or family.default_resolution
+        pictures = tuple(map(checked_picture, self.pictures))
+        image = pictures[0] if pictures else ImageRecord(b"", "none", side, side, [])
+        size = self.size or (side, side)
+        if pictures and not self.size:
+            options = ImageOptions(buckets=spec.data.buckets)
+            size = options.bucket_of(image.size, size, family.multiple, family.longest_side)
+        image = image._replace(controls=(checked_picture(self.mask),) if self.mask else pictures)
+        return View(image, size, frames=self.frames or int(family.is_video), fps=family.fps)
 
 
-def sample_requests(spec: Spec) -> list[SampleRequest]:
+def sample_requests(spec: Spec, family: Family) -> list[SampleRequest]:
     given = spec.eval
     entries = [PromptSpec(prompt=entry) if isinstance(entry, str) else entry for entry in given.prompts]
     return [
@@ -25,9 +50,34 @@ def sample_requests(spec: Spec) -> list[SampleRequest]:
             entry.prompt,
             (given.negative or "") if entry.negative is None else entry.negative,
             parsed_size(entry.size or given.size),
+            entry.frames or default_frames(spec, family),
+            tuple(entry.image),
+            entry.mask,
         )
         for entry in entries
     ]
+
+
+def default_frames(spec: Spec, family: Family) -> int:
+    """`eval.frames`, or the longest that trains, or the stock pipeline's default."""
+    if spec.eval.frames or not family.is_video:
+        return spec.eval.frames or 0
+    if trained := spec.data.frames:
+        return trained if isinstance(trained, int) else max(trained)
+    return inspect.signature(family.base.pipeline_class.__call__).parameters["num_frames"].default
+
+
+def checked_picture(place: str) -> ImageRecord:
+    path = Path(place)
+    try:
+        if not (paths.exists(place) and path.is_file()):
+            raise BadImage("there is no such file")
+        if path.stat().st_size > MAX_BYTES:
+            raise BadImage(f"it is larger than {MAX_BYTES // 10**9} GB; scale it down")
+        content = path.read_bytes()
+        return ImageRecord(os.fsencode(path.resolve()), digest_of(content), *checked_size(content), [])
+    except (BadImage, OSError) as error:
+        raise UsageError(f"{place} can't be used as a picture: {getattr(error, 'strerror', error)}.") from None
 
 
 def parsed_size(text: str | None) -> Size | None:
@@ -39,13 +89,20 @@ def parsed_size(text: str | None) -> Size | None:
 
 
 def check_samples(spec: Spec, family: Family) -> None:
-    """Refuses a size that the stock pipeline would not draw, and a negative prompt that it would not read."""
+    """Refuses a sample that the stock pipeline would not draw, or whose settings it would ignore."""
     given = spec.eval
     entries = [entry for entry in given.prompts if not isinstance(entry, str)]
-    for key, text in [("eval.size", given.size), *(("eval.prompts", entry.size) for entry in entries)]:
-        if size := parsed_size(text):
-            with about(key):
-                check_size(size, family)
+    if size := parsed_size(given.size):
+        with about("eval.size"):
+            check_size(size, family)
+    if given.frames:
+        with about("eval.frames"):
+            check_frames(given.frames, family)
+    with about("eval.prompts"):
+        for request in sample_requests(spec, family):
+            check_request(request, family)
+    if spec.data.generates_class_images and 0 not in family.sample_pictures:
+        raise UsageError(f"{family.name} can't draw class images from text alone. Remove it.", "data.prior")
     if given.negative or any(entry.negative for entry in entries):
         base = family.base
         parts = {family.denoiser: base.weightless(family.denoiser), "scheduler": base.load("scheduler")}
@@ -54,6 +111,47 @@ def check_samples(spec: Spec, family: Family) -> None:
         if cause := why_negative_is_ignored(pipeline, family.guidance_argument, guidance):
             key = "eval.negative" if given.negative else "eval.prompts"
             raise UsageError(f"a negative prompt would change nothing: {cause}. Remove it.", key)
+
+
+def check_request(request: SampleRequest, family: Family, image: str = "`image`", mask: str = "`mask`") -> None:
+    """`image` and `mask` are what the user calls them."""
+    if request.size:
+        check_size(request.size, family)
+    if request.frames:
+        check_frames(request.frames, family)
+    prompt = f'"{request.prompt[:30]}{"..." if request.prompt[30:] else ""}"'
+    count = len(request.pictures)
+    least, most = family.sample_pictures[0], family.sample_pictures[-1]
+    if count and not most:
+        raise UsageError(f"{family.name} draws from text alone here. Remove the {image} of {prompt}.")
+    if not count and least:
+        raise UsageError(f"{family.name} draws from a picture. Give {prompt} an {image}.")
+    if not least <= count <= most:
+        wanted = f"{least} to {most} pictures" if least < most else f"{most} picture{'s' if most > 1 else ''}"
+        raise UsageError(f"{family.name} takes {wanted}, and {prompt} has {count}. Change its {image}.")
+    if request.mask and not family.takes_mask:
+        raise UsageError(f"{family.name} is no inpainting model. Remove the {mask} of {prompt}.")
+    if family.takes_mask and not request.mask:
+        raise UsageError(f"{family.name} redraws a part of a picture. Give {prompt} a {mask}, white where it should.")
+    pictures = list(map(checked_picture, request.pictures))
+    if request.mask:
+        (width, height), (mask_width, mask_height) = pictures[0].size, checked_picture(request.mask).size
+        if abs(mask_width * height / (mask_height * width) - 1) > MASK_SHAPE_TOLERANCE:
+            raise UsageError(
+                f"{request.mask} is {mask_width}x{mask_height}, and its picture {width}x{height}. Give them one shape."
+            )
+
+
+def check_frames(frames: int, family: Family) -> None:
+    """The stock pipelines would draw fewer frames, and say so only in their log."""
+    stride = family.frame_stride
+    if not stride:
+        raise UsageError(f"{family.name} draws no video. Remove the frames.")
+    if (frames - 1) % stride:
+        close = round((frames - 1) / stride) * stride + 1
+        raise UsageError(
+            f"{family.name} draws a multiple of {stride} frames, and one more. Change {frames} to {close}."
+        )
 
 
 def check_size(size: Size, family: Family) -> None:

@@ -187,7 +187,7 @@ class Diffusion(Task):
         return self._pipeline.loss(batch.examples, device)
 
     def sample(self, prompts: list[str], runner: Runner) -> list[Image]:
-        requests = sample_requests(self.spec)  # They have the prompts, with their settings.
+        requests = sample_requests(self.spec, self._pipeline.family)  # They have the prompts, with their settings.
 
         def load(number: int) -> tuple[int, list[CachedOutputs]]:
             """Reads the cache outside the engine, so that the ranks can still save if the cache has gone."""
