@@ -16,7 +16,8 @@ import pyarrow
 import pyarrow.feather
 from PIL import Image
 
-from zlaunch.cache import cache_folder, digest_of, file_digest, writing_cache
+from zlaunch.cache import cache_folder, digest_of, file_digest, remembered_digest, writing_cache
+from zlaunch.data.images.clips import read_frames
 from zlaunch.data.images.decode import FILE_BYTES, MAX_BYTES, BadImage, Resize, Size, checked_size, decode, decode_mask
 from zlaunch.data.prefetch import prefetch
 from zlaunch.errors import CacheLost, UsageError, ZlaunchError
@@ -29,9 +30,10 @@ CAPTION_SUFFIXES = (".txt", ".caption")
 MASK_SHAPE_TOLERANCE = 0.02  # A mask of another size may differ so much in aspect ratio, from rounding.
 MOST_LABELS = 8  # A mask with no brighter shade holds class numbers, not weights.
 
-CONTROL_FIELDS = ("path", "digest", "width", "height")
+CONTROL_FIELDS = ("path", "digest", "width", "height", "seconds")
 
 MOST_PROBLEMS_SHOWN = 20
+CHANGED = "it has changed since the run began"
 NO_CAPTION = "it has no caption"
 LONG_CAPTION = f"its caption has over {MAX_CAPTION_CHARACTERS:,} characters"
 OWN = "their own"
@@ -106,10 +108,15 @@ class ImageRecord(NamedTuple):
     mask: bytes = b""  # the path of its mask; its own path, if that is its alpha channel
     mask_digest: str = ""
     controls: tuple["ImageRecord", ...] = ()  # its pictures of `data.control`
+    seconds: float = 0.0  # the length of a clip; 0 for a still
 
     @property
     def has_alpha_mask(self) -> bool:
         return self.mask == self.path
+
+    @property
+    def is_clip(self) -> bool:
+        return self.seconds > 0
 
     @property
     def file(self) -> Path:
@@ -120,8 +127,19 @@ class ImageRecord(NamedTuple):
         return self.width, self.height
 
     def open(self, resize: Resize = Image.Image.copy) -> Image.Image:
+        """The image, or a clip's first frame."""
+        if self.is_clip:
+            (first,) = self.open_frames(1, 1, resize)
+            return first
         with _unchanged(self.file, self.digest) as content:
             return decode(content, resize, whitens=not self.has_alpha_mask)
+
+    def open_frames(self, count: int, fps: float, resize: Resize = Image.Image.copy) -> Iterator[Image.Image]:
+        """A clip's first frames at this frame rate. A clip is never read into memory whole."""
+        with _during_the_run(self.file):
+            yield from read_frames(self.file, count, fps, resize)
+            if remembered_digest(self.file) != self.digest:
+                raise BadImage(CHANGED)
 
     def open_mask(self, resize: Resize = Image.Image.copy) -> Image.Image:
         with _unchanged(Path(os.fsdecode(self.mask)), self.mask_digest) as content:
@@ -131,11 +149,16 @@ class ImageRecord(NamedTuple):
 @contextmanager
 def _unchanged(file: Path, digest: str) -> Iterator[bytes]:
     """The content of a file that was checked before the run."""
+    with _during_the_run(file), _read(file) as content:
+        if digest and digest_of(content) != digest:
+            raise BadImage(CHANGED)
+        yield content
+
+
+@contextmanager
+def _during_the_run(file: Path) -> Iterator[None]:
     try:
-        with _read(file) as content:
-            if digest and digest_of(content) != digest:
-                raise BadImage("it has changed since the run began")
-            yield content
+        yield
     except BadImage as error:
         if file.is_relative_to(cache_folder()):  # a class image, or one from a table
             raise CacheLost(f"{file} has gone from the cache, or can't be read.") from None

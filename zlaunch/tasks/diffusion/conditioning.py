@@ -1,6 +1,6 @@
 """What an example shows its models: views of its pictures, its prompt, and from those the denoiser's conditioning."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -49,10 +49,19 @@ class View:
         picture = self.image.open(self.crop.of)
         return ImageOps.mirror(picture) if self.is_flipped else picture
 
+    def pictures(self) -> Iterator[Image.Image]:
+        """Each of its frames. A still is repeated."""
+        if self.frames > 1 and self.image.is_clip:
+            frames = self.image.open_frames(self.frames, self.fps, self.crop.of)
+            return map(ImageOps.mirror, frames) if self.is_flipped else frames
+        return iter([self.picture()] * max(1, self.frames))
+
     def pixels(self) -> torch.Tensor:
         """The values from -1 to 1, with the channels first."""
-        values = torch.from_numpy(np.array(self.picture())).permute(2, 0, 1) / 127.5 - 1
-        return values[:, None] if self.frames else values
+        values = torch.empty(max(1, self.frames), *self.shape[-2:], 3)
+        for frame, picture in zip(values, self.pictures(), strict=True):  # A clip is too large to copy.
+            frame.copy_(torch.from_numpy(np.array(picture)) / 127.5 - 1)
+        return values.permute(3, 0, 1, 2) if self.frames else values[0].permute(2, 0, 1)
 
     def loss_mask(self, vae_scale: int, least: float) -> torch.Tensor | None:
         """The weight of each latent pixel: the mean of the mask over it, from `least` to 1."""

@@ -18,6 +18,7 @@ from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 from torch.utils.checkpoint import checkpoint
 
 from zlaunch.data.images.catalog import ImageRecord
+from zlaunch.data.images.clips import ClipLengths
 from zlaunch.data.images.decode import Size
 from zlaunch.errors import UsageError
 from zlaunch.models.pipeline import PipelineFolder
@@ -57,6 +58,7 @@ class Family(ABC):
     has_video_vae = False  # True where the VAE wants an axis of time, which an image family then adds
     frame_stride = 0  # A clip has a multiple of this many frames, and one more. 0 for a family of images.
     default_fps = 0.0
+    default_frames: tuple[int, ...] = (17, 33, 49, 65, 81)  # of `data.frames`
     samples_latents = True  # False where the VAE's mean is taken
     shifts_latents = True  # False where the pipeline passes over the VAE's `shift_factor`
     can_bypass_guidance = False
@@ -182,7 +184,9 @@ class Family(ABC):
 
     def frames_of(self, image: ImageRecord) -> int:
         """How many frames a still or a clip trains with."""
-        return 1 if self.is_video else 0
+        if not self.is_video:
+            return 0
+        return self.clip_lengths.longest_in(image.seconds) if image.is_clip else 1
 
     def latent_shape(self, view: View) -> tuple[int, ...]:
         width, height = view.size
@@ -231,6 +235,12 @@ class Family(ABC):
     @property
     def is_video(self) -> bool:
         return bool(self.frame_stride)
+
+    @property
+    def clip_lengths(self) -> ClipLengths:
+        """`data.frames` and `data.fps`, or their defaults."""
+        frames = self._spec.data.frames or self.default_frames
+        return ClipLengths((frames,) if isinstance(frames, int) else tuple(sorted(set(frames))), self.fps)
 
     @property
     def input_channels(self) -> int:
