@@ -22,6 +22,7 @@ from zlaunch.tasks.diffusion.families.qwen_image21 import QwenImage21
 from zlaunch.tasks.diffusion.families.sana import Sana
 from zlaunch.tasks.diffusion.families.sd import StableDiffusion, StableDiffusionXL
 from zlaunch.tasks.diffusion.families.sd3 import StableDiffusion3
+from zlaunch.tasks.diffusion.families.wan import Wan
 from zlaunch.tasks.diffusion.families.z_image import ZImage
 from zlaunch.tasks.diffusion.family import Family
 
@@ -48,6 +49,7 @@ FAMILIES: dict[str, type[Family]] = {
     "PixArtSigmaPipeline": PixArtSigma,
     "LongCatImagePipeline": LongCatImage,
     "BriaPipeline": Bria,
+    "WanPipeline": Wan,
 }
 
 

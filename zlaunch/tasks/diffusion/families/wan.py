@@ -1,0 +1,85 @@
+"""Wan 2.1 and 2.2, from text to video."""
+
+import math
+from typing import Any
+
+import torch
+from diffusers.pipelines.wan.pipeline_wan import prompt_clean
+from torch import Tensor
+from torch.nn.functional import pad
+
+from zlaunch.tasks.diffusion.conditioning import Conditioning, Prompt, PromptArguments
+from zlaunch.tasks.diffusion.encoders import T5, UNWRITTEN_TOKENS, EncoderOutputs, TextEmbeddings, TextEncoder
+from zlaunch.tasks.diffusion.family import ATTENTION, Family, per_channel
+
+LOW_NOISE = "transformer_2"  # Wan 2.2's second denoiser, which takes the timesteps below its boundary
+
+
+class Umt5(T5):
+    """UMT5 on a cleaned caption. It gives the caption's own tokens alone, since Wan has zeros for the padding."""
+
+    def encode(self, model: Any, captions: list[str], device: torch.device) -> list[EncoderOutputs]:
+        tokens = self._tokens(captions, torch.device("cpu"), padding="longest")
+        ends = tokens.attention_mask.sum(dim=1).tolist()
+        tokens = tokens.to(device, non_blocking=True)
+        states = model(tokens.input_ids, tokens.attention_mask).last_hidden_state
+        return [{"states": row[:end]} for row, end in zip(states, ends, strict=True)]
+
+    def key(self, prompt: Prompt) -> str:
+        """The cleaning depends on whether ftfy is installed, so the cache goes by its result."""
+        return self._prompt(prompt.caption)
+
+    def most_output_elements(self, caption: str) -> int:
+        return min(self.length, len(caption.encode()) + UNWRITTEN_TOKENS) * self._config.hidden_size
+
+    def _prompt(self, caption: str) -> str:
+        return prompt_clean(caption)
+
+
+class Wan(Family):
+    name = "Wan"
+    lora_targets = (*ATTENTION, "ffn.net.0.proj", "ffn.net.2")
+    default_length = 512
+    takes_patches = False
+    has_video_vae = True
+    frame_stride = 4
+    default_fps = 16.0
+    samples_latents = False
+
+    def text_encoders(self) -> list[TextEncoder]:
+        return [Umt5(self.base, "text_encoder", self.length)]
+
+    def prompt_arguments(self, batch: TextEmbeddings) -> PromptArguments:
+        """The denoiser takes no mask, and so attends to the zeros."""
+        rows = [pad(row, (0, 0, 0, self.length - len(row))) for row in batch.rows("text_encoder")]
+        return {"prompt_embeds": torch.stack(rows)}
+
+    def normalize_latents(self, vae: Any, latents: Tensor) -> Tensor:
+        return (latents - per_channel(vae.config.latents_mean, latents)) / per_channel(vae.config.latents_std, latents)
+
+    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, given: Conditioning) -> Tensor:
+        return model(noisy, timesteps, given.text["prompt_embeds"]).sample
+
+    @property
+    def denoisers(self) -> list[str]:
+        return [self.denoiser, LOW_NOISE] if self.base.settings.get("boundary_ratio") else [self.denoiser]
+
+    @property
+    def latent_channels(self) -> int:
+        return self.vae_config.z_dim
+
+    @property
+    def vae_scale(self) -> int:
+        return self.vae_config.scale_factor_spatial
+
+    @property
+    def multiple(self) -> int:
+        return math.lcm(self.patch, 16)
+
+    @property
+    def longest_side(self) -> float:
+        return self.config.rope_max_seq_len * self.patch
+
+    @property
+    def default_resolution(self) -> int:
+        return 640  # about the area of 832x480
