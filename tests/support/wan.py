@@ -7,7 +7,7 @@ import transformers
 from tests.support import pipelines
 
 SIDE = 32  # Wan's pipelines take multiples of 16.
-VAE = {"base_dim": 4, "z_dim": 4, "dim_mult": [1, 1, 2], "num_res_blocks": 1, "temperal_downsample": [True, True]}
+VAE = {"base_dim": 4, "z_dim": 4, "dim_mult": [1, 1, 1], "num_res_blocks": 1, "temperal_downsample": [True, True]}
 TRANSFORMER = {"num_attention_heads": 2, "attention_head_dim": 12, "text_dim": 13, "freq_dim": 8, "ffn_dim": 17}
 
 
