@@ -21,7 +21,7 @@ CONTENT_KEYS = {
     "data": (
         "data.path", "data.split", "data.subset", "data.columns", "data.eval", "data.prior.path", "model.chat_template",
         "model.template_options", "data.overflow", "data.train_on", "data.system", "data.template", "data.reasoning",
-        "data.limit", "data.masks",
+        "data.limit", "data.masks", "data.control",
         "eval.inference_steps", "eval.guidance",  # Class images are generated with these.
     ),
     "lora.init": ("lora.init",),

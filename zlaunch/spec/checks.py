@@ -10,6 +10,7 @@ from zlaunch.spec.adapter_checks import adapter_problems
 from zlaunch.spec.chat_templates import CHAT_TEMPLATES
 from zlaunch.spec.data_checks import data_problems, is_there, keyed_entries, not_found
 from zlaunch.spec.document import Key
+from zlaunch.spec.entries import is_control_folder
 from zlaunch.spec.optimizer import optimizer_problems
 from zlaunch.spec.patterns import bad_patterns
 from zlaunch.spec.schema import ALPHA, SCRIPT, ModelSpec, PriorSpec, Spec, is_jinja
@@ -61,8 +62,10 @@ def input_paths(spec: Spec) -> Iterator[tuple[Key, str]]:
     }
     yield from ((tuple(key.split(".")), value) for key, value in values.items() if value and isinstance(value, str))
     yield from ((("model", "parts", name), place) for name, place in spec.model.parts.items())
+    yield from ((("data", "control"), place) for place in filter(is_control_folder, spec.data.control))
     for key, entry in keyed_entries(spec.data):
         yield key, entry.path
+        yield from (((*key, "control"), place) for place in filter(is_control_folder, entry.control or ()))
         if isinstance(entry.masks, str) and entry.masks != ALPHA:
             yield (*key, "masks"), entry.masks
 

@@ -8,6 +8,7 @@ from zlaunch.spec.document import Key
 from zlaunch.spec.entries import (
     TRAIN_SPLIT,
     has_splits,
+    is_control_folder,
     names_a_split,
     slices_of,
     training_entries,
@@ -38,6 +39,7 @@ def data_problems(spec: Spec) -> Problems:
     if data.system and is_all_formatted(data):
         yield ("data", "system"), "a `prompt_format` is the whole prompt. Write `data.system` into it."
     yield from _masks(("data", "masks"), data.masks, data.places)
+    yield from _control(("data", "control"), data.control, data.places)
     problems = [problem for key, entry in keyed_entries(data) for problem in _entry(key, entry, spec)]
     yield from problems or _validation(spec)
 
@@ -74,6 +76,7 @@ def _entry(key: Key, entry: DatasetSpec, spec: Spec) -> Problems:
     yield from _of_another_task(key, entry, spec)
     yield from _columns((*key, "columns"), entry.columns or {}, spec)
     yield from _masks((*key, "masks"), entry.masks, [entry.path])
+    yield from _control((*key, "control"), entry.control or [], [entry.path])
     if entry.captions == "prompt" and spec.is_pipeline and not (entry.prompt or spec.data.prompt or spec.data.trigger):
         yield (*key, "captions"), "`captions: prompt` needs a `prompt`. Add one."
     if entry.split:
@@ -105,7 +108,7 @@ def _of_another_task(key: Key, entry: DatasetSpec, spec: Spec) -> Problems:
         "replace": spec.is_language_model,
         "prompt": spec.is_pipeline or (spec.is_language_model and "label" not in spec.task_row.columns),
         "prompt_format": spec.is_language_model,
-        **dict.fromkeys(("captions", "resolution", "masks"), spec.is_pipeline),
+        **dict.fromkeys(("captions", "resolution", "masks", "control"), spec.is_pipeline),
     }
     for name, does_apply in applies.items():
         if getattr(entry, name) and getattr(entry, name) != DatasetSpec.model_fields[name].default and not does_apply:
@@ -119,6 +122,18 @@ def _masks(key: Key, masks: bool | str | None, places: list[str]) -> Problems:
         yield key, f"{not_found('folder of masks', masks)} The other values are true, false and {ALPHA}."
     elif within := [place for place in places if not paths.is_hub_id(place) and paths.is_within(place, masks)]:
         yield key, f"{masks} holds {within[0]} too. Give the masks a folder of their own, or set it to true."
+
+
+def _control(key: Key, control: list[str], places: list[str]) -> Problems:
+    if len(set(control)) < len(control):
+        yield key, "`control` names a folder or a column twice. Keep one."
+    for folder in filter(is_control_folder, control):
+        if paths.is_url(folder):
+            continue
+        if not paths.exists(f"{folder}/"):
+            yield key, not_found("folder of controls", folder)
+        elif within := [place for place in places if not paths.is_hub_id(place) and paths.is_within(place, folder)]:
+            yield key, f"{folder} holds {within[0]} too. Give the controls a folder of their own."
 
 
 def _columns(key: Key, columns: Mapping[str, str], spec: Spec) -> Problems:

@@ -76,6 +76,7 @@ def training_entries(data: DataSpec) -> list[DatasetSpec]:
             subset=entry.subset or (data.subset if inherits else None),
             columns=data.columns if entry.columns is None else entry.columns,
             masks=data.masks if entry.masks is None else entry.masks,
+            control=data.control if entry.control is None else entry.control,
         )
         for entry, inherits in zip(data.datasets, with_splits, strict=True)
     ]
@@ -105,9 +106,16 @@ def names_a_split(data: DataSpec, prefers_folder: bool = False) -> bool:
     return ":" in data.eval or any(map(has_splits, data.datasets))
 
 
-def mask_folders(data: DataSpec) -> list[str]:
-    settings = [data.masks, *(entry.masks for entry in (*data.datasets, *data.eval_datasets))]
-    return [place for place in settings if isinstance(place, str) and place != ALPHA]
+def partner_folders(data: DataSpec) -> list[str]:
+    """The folders of masks and of controls. Their pictures never train as images."""
+    sections: list[DataSpec | DatasetSpec] = [data, *data.datasets, *data.eval_datasets]
+    masks = [one.masks for one in sections if isinstance(one.masks, str) and one.masks != ALPHA]
+    return masks + [place for one in sections for place in one.control or () if is_control_folder(place)]
+
+
+def is_control_folder(place: str) -> bool:
+    """Whether a value of `data.control` is a folder. Otherwise it can only be a column."""
+    return "/" in place or paths.exists(f"{place}/")
 
 
 def _with_splits(entries: list[DatasetSpec]) -> list[bool]:
@@ -126,10 +134,11 @@ def _read_alike(entry: DatasetSpec, training: list[DatasetSpec], data: DataSpec)
     return entry.but(
         columns=data.columns if entry.columns is None else entry.columns,
         masks=data.masks if entry.masks is None else entry.masks,
+        control=data.control if entry.control is None else entry.control,
     )
 
 
 def way_of_reading(entry: DatasetSpec) -> dict[str, object]:
     """The entry's settings that decide what becomes of a row."""
-    names = ("columns", "prompt", "prompt_format", "replace", "captions", "resolution", "masks")
+    names = ("columns", "prompt", "prompt_format", "replace", "captions", "resolution", "masks", "control")
     return {name: getattr(entry, name) for name in names}

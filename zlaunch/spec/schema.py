@@ -282,6 +282,11 @@ class DataSpec(Section):
         return _in_long_form(self.path)
 
     @property
+    def has_controls(self) -> bool:
+        """Whether any data is paired with pictures, by `control` or by its entry's."""
+        return bool(self.control or any(entry.control for entry in (*self.datasets, *self.eval_datasets)))
+
+    @property
     def eval_datasets(self) -> list[DatasetSpec]:
         """The entries of `eval`, in their long form, if it is a list."""
         return _in_long_form(self.eval) if isinstance(self.eval, list) else []

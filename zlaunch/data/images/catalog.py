@@ -27,7 +27,7 @@ from zlaunch.spec.schema import TRIGGER, DataSpec
 
 MAX_CAPTION_CHARACTERS = 100_000
 CAPTION_SUFFIXES = (".txt", ".caption")
-MASK_SHAPE_TOLERANCE = 0.02  # A mask of another size may differ so much in aspect ratio, from rounding.
+SHAPE_TOLERANCE = 0.02  # A mask or a control of another size may differ so much in aspect ratio, from rounding.
 MOST_LABELS = 8  # A mask with no brighter shade holds class numbers, not weights.
 
 CONTROL_FIELDS = ("path", "digest", "width", "height", "seconds")
@@ -58,6 +58,13 @@ class FoundImage:
     has_alpha_mask: bool = False
     is_class: bool = False
     stored_name: str = ""  # what a table that holds the image calls it
+    control_cells: dict[str, list["FoundImage"]] = field(default_factory=dict)  # by the column's name in `data.control`
+    controls: list["FoundImage"] = field(default_factory=list)
+
+    @property
+    def control_files(self) -> list[Path]:
+        """The files that its row names as controls."""
+        return [one.content for cell in self.control_cells.values() for one in cell if isinstance(one.content, Path)]
 
     @property
     def name(self) -> str:
@@ -196,7 +203,7 @@ def write_catalog(images: list[ImageRecord]) -> str:
 
 
 def check_images(found: Iterable[FoundImage], data: DataSpec, key: str) -> tuple[list[ImageRecord], Counter[str]]:
-    """Checks the images and their masks, and counts where their captions came from."""
+    """Checks the images, their masks and their controls, and counts where their captions came from."""
     images: list[ImageRecord] = []
     problems: list[tuple[str, str]] = []
     origins: Counter[str] = Counter()
@@ -214,7 +221,7 @@ def check_images(found: Iterable[FoundImage], data: DataSpec, key: str) -> tuple
             images.append(outcome)
             origins[_captions(one, data)[0]] += 1
     if problems:
-        raise UsageError(_problem_list(problems, len(images), key), key)
+        raise UsageError(problem_list(problems, len(images), key), key)
     if not images:
         raise UsageError("there are no images here. Give a place that has some.", key)
     return images, origins
@@ -257,6 +264,7 @@ def _checked(found: FoundImage, data: DataSpec) -> ImageRecord:
     captions = [TRIGGER.sub(lambda _: data.trigger or "", caption) for caption in captions]
     path = os.fsencode(found.content.resolve() if isinstance(found.content, Path) else cached_image(content))
     image = ImageRecord(path, digest, *size, captions, found.repeats, found.own_options)
+    image = image._replace(controls=tuple(map(_checked_control, found.controls)))
     if not found.mask:
         return image._replace(mask=path, mask_digest=digest) if is_cut_out else image
     try:
@@ -267,11 +275,30 @@ def _checked(found: FoundImage, data: DataSpec) -> ImageRecord:
         raise BadImage(f"of its mask {found.mask}: {error}") from None
 
 
+def _checked_control(found: FoundImage) -> ImageRecord:
+    try:
+        if found.problem:
+            raise BadImage(found.problem)
+        with nullcontext(found.content) if isinstance(found.content, bytes) else _read(found.content) as content:
+            size = checked_size(content)
+            file = found.content.resolve() if isinstance(found.content, Path) else cached_image(content)
+            return ImageRecord(os.fsencode(file), digest_of(content), *size, [])
+    except BadImage as error:
+        raise BadImage(f"of its control {found.where}: {error}") from None
+
+
+def shape_problem(partner: Size, image: Size) -> str | None:
+    """Says so if a mask or a control can't be laid over its image."""
+    if abs(partner[0] * image[1] / (partner[1] * image[0]) - 1) <= SHAPE_TOLERANCE:
+        return None
+    return f"it is {partner[0]}x{partner[1]}, and the image {image[0]}x{image[1]}; give them one shape"
+
+
 def _checked_mask(content: bytes, is_alpha: bool, size: Size, data: DataSpec) -> bool:
     """Checks the mask of an image of this size, and returns whether it hides anything."""
     mask = decode_mask(content, is_alpha)
-    if abs(mask.width * size[1] / (mask.height * size[0]) - 1) > MASK_SHAPE_TOLERANCE:
-        raise BadImage(f"it is {mask.width}x{mask.height}, and the image {size[0]}x{size[1]}; give them one shape")
+    if problem := shape_problem(mask.size, size):
+        raise BadImage(problem)
     shades = [shade for shade, count in enumerate(mask.histogram()) if count]
     if 0 < shades[-1] <= MOST_LABELS:
         raise BadImage(f"its brightest shade is {shades[-1]} of 255, as in a label map; make white what should train")
@@ -294,7 +321,7 @@ def _read(path: Path) -> Iterator[bytes]:
         raise BadImage(f"it can't be read ({error.strerror})") from None
 
 
-def _problem_list(problems: list[tuple[str, str]], sound: int, key: str) -> str:
+def problem_list(problems: list[tuple[str, str]], sound: int, key: str) -> str:
     lines = [f"{len(problems):,} of {len(problems) + sound:,} images can't be used. Fix or remove them:"]
     lines += [f"  {where}: {problem}." for where, problem in problems[:MOST_PROBLEMS_SHOWN]]
     if len(problems) > MOST_PROBLEMS_SHOWN:

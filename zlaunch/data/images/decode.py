@@ -151,6 +151,16 @@ class Crop(NamedTuple):
     def of(self, image: Image.Image) -> Image.Image:
         return ImageOps.fit(image, self.size, Image.Resampling.LANCZOS)
 
+    def over(self, picture: Image.Image) -> Image.Image:
+        """The same part of a picture that lies over the image, edge on edge, though their shapes differ a little."""
+        (width, height), (wide, high) = self.original, self.size
+        if picture.width * height == picture.height * width:
+            return self.of(picture)
+        left = picture.width * max(0, 1 - wide / (width * self.scale)) / 2
+        top = picture.height * max(0, 1 - high / (height * self.scale)) / 2
+        box = left, top, picture.width - left, picture.height - top
+        return picture.resize(self.size, Image.Resampling.LANCZOS, box)
+
 
 def _in_rgb(opened: Image.Image, whitens: bool) -> Image.Image:
     profile = opened.info.get("icc_profile")

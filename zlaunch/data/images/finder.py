@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 from zlaunch.cache import digest_of
 from zlaunch.data.images import kohya
 from zlaunch.data.images.catalog import CAPTION_SUFFIXES, FoundImage, find_file, normalized_name
+from zlaunch.data.images.controls import CONTROL, ControlFinder
 from zlaunch.data.images.decode import HEIC_ADVICE, HEIC_SUFFIXES, SUFFIXES, is_image
-from zlaunch.data.images.masks import MaskFinder, MaskNames, folders_between, for_class_images, mask_label_of
+from zlaunch.data.images.masks import MaskFinder, MaskNames, for_class_images, mask_label_of
 from zlaunch.data.images.options import squares
+from zlaunch.data.images.partners import folders_between
 from zlaunch.data.images.skipped import Skipped
 from zlaunch.data.images.subsets import ConfigImages
 from zlaunch.data.mixture import Mixture, Part, open_mixture
@@ -24,7 +26,7 @@ from zlaunch.data.sources import Listing, Opener, RowSource, file_source, is_rep
 from zlaunch.errors import UsageError, about, some_of
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec, paths
-from zlaunch.spec.entries import TRAIN_SPLIT, mask_folders, slices_of, validation_entries
+from zlaunch.spec.entries import TRAIN_SPLIT, partner_folders, slices_of, validation_entries
 from zlaunch.spec.schema import DatasetSpec
 
 PRIOR = "data.prior.path"
@@ -44,6 +46,7 @@ class Finder:
         self._spec = spec
         self._data = data = spec.data
         self._masks = MaskFinder()
+        self.controls = ControlFinder(opener)
         self._configs: dict[tuple[str, str], tuple[DatasetSpec, ConfigImages]] = {}
         self._progress = progress
         self._opener = opener
@@ -52,7 +55,7 @@ class Finder:
         # Validation or class images may lie inside the training folder.
         self._others = [entry.path for entry in validation if not entry.split]
         self._others += [data.prior.path] if data.prior and data.prior.path else []
-        self._others += mask_folders(data)
+        self._others += partner_folders(data)
 
     def mixture(self) -> Mixture:
         return open_mixture(self._data, self._opener, _header_of, self._sources, of_images=True)
@@ -66,7 +69,7 @@ class Finder:
         """The validation images and the class images of the kohya configs that `mixture` has read."""
         configs = [pair for (key, _), pair in self._configs.items() if key == "data.path"]
         return (
-            [_in_entry(entry, found) for entry, config in configs for found in config.validation],
+            [found for entry, config in configs for found in self._paired(config.validation, entry)],
             [_at_resolution(entry, found) for entry, config in configs for found in config.class_images],
         )
 
@@ -78,7 +81,7 @@ class Finder:
             source.subsample.total if source.subsample else sum(1 for _ in source.rows(_header_of(entry)))
             for source, entry in sources
         ]
-        tables = (self._of_entry(source, entry) for source, entry in sources)
+        tables = (self._paired(_images_in_table(source, entry), entry) for source, entry in sources)
         images = (
             itertools.islice(itertools.cycle(table), count) if source.subsample else table
             for (source, _), table, count in zip(sources, tables, counts, strict=True)
@@ -87,9 +90,9 @@ class Finder:
         of_parts = [sum(itertools.islice(remaining, len(part.sources))) for part in parts]
         return self._counted(itertools.chain.from_iterable(images), sum(counts)), of_parts
 
-    def _of_entry(self, source: RowSource, entry: DatasetSpec) -> Iterator[FoundImage]:
-        for listed in _images_in_table(source, entry.columns or {}):
-            found = _in_entry(entry, listed)
+    def _paired(self, images: Iterable[FoundImage], entry: DatasetSpec) -> Iterator[FoundImage]:
+        """The images under their entry's settings, with their masks and controls."""
+        for found in self.controls.attached((_in_entry(entry, listed) for listed in images), entry):
             if not (found.mask or found.has_alpha_mask):
                 self._masks.attach(found, entry.masks or False)
             yield found
@@ -160,7 +163,9 @@ class Finder:
             if split not in (None, TRAIN_SPLIT):
                 raise UsageError(f"{folder} has no folder {split}. Name one that it has, or give a path.", key)
             return folder
-        others = [path for path in folder.iterdir() if path != chosen and path.name.lower() not in METADATA]
+        read = {os.path.realpath(place) for place in (chosen, *partner_folders(self._data))}
+        others = [one for one in folder.iterdir() if os.path.realpath(one) not in read]
+        others = [path for path in others if path.name.lower() not in METADATA]
         unused = sorted(path.name for path in others if path.name not in self._validation_splits)
         if unused and key == "data.path":
             self._progress.note(f"Only the split {chosen} trains, and not {some_of(unused)} beside it.")
@@ -170,15 +175,14 @@ class Finder:
         self, listing: Listing, top: Path | None, above: Collection[Path], key: str, entry: DatasetSpec
     ) -> Iterator[FoundImage]:
         """The listing's images. `top` is None for a pattern. Metadata in the folders `above` may list them too."""
-        columns = entry.columns or {}
-        mask_places = mask_folders(self._data)  # A pattern may reach into them.
-        files = [path for path in listing.files if not any(paths.is_within(str(path), one) for one in mask_places)]
+        partners = partner_folders(self._data)  # A pattern may reach into them.
+        files = [path for path in listing.files if not any(paths.is_within(str(path), one) for one in partners)]
         images = [path for path in files if is_image(path)]
         tables = _metadata_files(listing.files)
         chosen = set(map(os.path.realpath, images))
         outer = _metadata_files(sorted(path for folder in above for path in folder.iterdir() if path not in tables))
-        rows = list(self._rows(tables, columns))
-        rows += (found for found in self._rows(outer, columns) if _real_path(found) in chosen)
+        rows = list(self._rows(tables, entry))
+        rows += (found for found in self._rows(outer, entry) if _real_path(found) in chosen)
         listed = set(map(_real_path, rows))
         companions = {os.path.realpath(path) for found in rows for path in found.companions} - listed
         loose = [FoundImage(str(path), path) for path in images if os.path.realpath(path) not in listed]
@@ -188,7 +192,7 @@ class Finder:
         mask_names = MaskNames(images, root)
         skipped = Skipped()
         skipped.listed(Listing(files, listing.ignored))
-        skipped.read(*tables, *subsets.files)
+        skipped.read(*tables, *subsets.files, *(file for found in rows for file in found.control_files))
         trained = set()
         repeated: dict[str | None, int] = {}
         for found in (*rows, *loose):
@@ -231,9 +235,9 @@ class Finder:
                 "For kohya's repeats, give the folder right above them; class images go in data.prior.path."
             )
 
-    def _rows(self, tables: list[Path], columns: Mapping[str, str]) -> Iterator[FoundImage]:
+    def _rows(self, tables: list[Path], entry: DatasetSpec) -> Iterator[FoundImage]:
         for table in tables:
-            rows = list(_images_in_table(file_source(table), columns))
+            rows = list(_images_in_table(file_source(table), entry))
             if not any(found.captions for found in rows):
                 self._progress.note(f"{table} has no captions in a text, caption or prompt column. See data.columns.")
             yield from rows
@@ -274,7 +278,8 @@ def _listed(name: str, images: list[FoundImage]) -> RowSource:
     return RowSource(name, lambda: digest_of([found.where for found in images]), 0, read)
 
 
-def _images_in_table(source: RowSource, renaming: Mapping[str, str]) -> Iterator[FoundImage]:
+def _images_in_table(source: RowSource, entry: DatasetSpec) -> Iterator[FoundImage]:
+    renaming = entry.columns or {}
     mapped = {folded(theirs): ours for theirs, ours in renaming.items()}
     image_columns = _image_columns(renaming)
     caption_columns = [name for name, ours in mapped.items() if ours != "image"] or CAPTION_COLUMNS
@@ -293,6 +298,18 @@ def _images_in_table(source: RowSource, renaming: Mapping[str, str]) -> Iterator
         others = [cell for name, cell in cells.items() if name != column and isinstance(cell, str)]
         if folder:
             found.companions = [_file(folder, cell) for cell in others if cell.strip().lower().endswith(SUFFIXES)]
+        for place in entry.control or ():
+            # `datasets` makes a column of images from one that has such an ending.
+            name = _first([folded(place) + ending for ending in ("", "_file_name", "_file_names")], cells)
+            if name == column:
+                raise UsageError(
+                    f"{place} is the column of the images that train. Map theirs with data.columns, as in "
+                    "{edited_image: image, edit_prompt: text}.",
+                    CONTROL,
+                )
+            if name:
+                found.control_cells[place] = _controls_in_cell(name, cells[name], folder)
+        found.companions += found.control_files
         captions = cells.get(_first(caption_columns, cells) or "")
         for caption in captions if isinstance(captions, list) else [captions]:
             if isinstance(caption, str):
@@ -320,6 +337,13 @@ def _image_in_cell(where: str, cell: Any, folder: Path | None) -> FoundImage:
     if "://" in cell:
         return FoundImage(where, b"", problem="it names a URL; download the image")
     return FoundImage(f"{where} ({cell[:200]})", _file(folder or Path(), cell))
+
+
+def _controls_in_cell(column: str, cell: Any, folder: Path | None) -> list[FoundImage]:
+    """A cell holds a picture, a list of them, or nothing."""
+    pictures = cell if isinstance(cell, list) else [cell]
+    filled = [one for one in pictures if one is not None and not (isinstance(one, str) and not one.strip())]
+    return [_image_in_cell(column, one, folder) for one in filled]
 
 
 def _file(folder: Path, cell: str) -> Path:

@@ -34,7 +34,7 @@ class Skipped:
         self._reasons[os.path.realpath(file)] = file, reason
 
     def mask(self, file: Path) -> None:
-        self.skip(file, "masks or control images, which are not applied (see data.masks)")
+        self.skip(file, "masks or control images, which are not applied (see data.masks and data.control)")
 
     def notes(self) -> Iterator[str]:
         by_reason = defaultdict(list)

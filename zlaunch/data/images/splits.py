@@ -86,6 +86,8 @@ def find_images(spec: Spec, progress: Progress, subsample: bool = False) -> Imag
     times = Counter(kept[repeated([part.weight for part in parts], part_of, spec.train.seed, progress)].tolist())
     train = [images[row]._replace(repeats=images[row].repeats * times[row]) for row in sorted(times)]
     _check_masks(train, data, progress)
+    for note in () if subsample else finder.controls.notes():
+        progress.note(note)
     return ImageSplits(train, [image._replace(repeats=1) for image in validation], prior_images, origins)
 
 

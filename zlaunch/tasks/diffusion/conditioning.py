@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -70,6 +70,38 @@ class View:
         values = avg_pool2d(torch.from_numpy(np.array(self.image.open_mask(self.crop.of)))[None] / 255, vae_scale)
         values = (values.flip(2) if self.is_flipped else values).clamp(min=least)
         return values[:, None] if self.frames else values
+
+
+@dataclass(frozen=True, kw_only=True)
+class AlignedView(View):
+    """A control that lies over its image, cropped and flipped as that is."""
+
+    original: Size  # the size of that image
+
+    @classmethod
+    def of(cls, view: View) -> list[Self]:
+        """One for each control of the view's image."""
+        return [cls(control, view.size, view.is_flipped, original=view.image.size) for control in view.image.controls]
+
+    @property
+    def crop(self) -> Crop:
+        return Crop(self.original, self.size)
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        return *super().key, self.original
+
+    def picture(self) -> Image.Image:
+        picture = self.image.open(self.crop.over)
+        return ImageOps.mirror(picture) if self.is_flipped else picture
+
+
+class ControlRule(NamedTuple):
+    """How many pictures of `data.control` a family takes for each example."""
+
+    fewest: int = 0
+    most: int = 0
+    aligned: bool = False  # True where they lie over the image, and must have its shape
 
 
 class Controls(NamedTuple):

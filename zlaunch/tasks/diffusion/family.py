@@ -23,7 +23,7 @@ from zlaunch.data.images.decode import Size
 from zlaunch.errors import UsageError
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.spec import Spec
-from zlaunch.tasks.diffusion.conditioning import Conditioning, Controls, PromptArguments, View
+from zlaunch.tasks.diffusion.conditioning import Conditioning, ControlRule, Controls, PromptArguments, View
 from zlaunch.tasks.diffusion.encoders import TextEmbeddings, TextEncoder
 from zlaunch.tasks.diffusion.objectives import FlowMatching, Objective
 
@@ -61,6 +61,7 @@ class Family(ABC):
     default_frames: tuple[int, ...] = (17, 33, 49, 65, 81)  # of `data.frames`
     samples_latents = True  # False where the VAE's mean is taken
     shifts_latents = True  # False where the pipeline passes over the VAE's `shift_factor`
+    control_rule = ControlRule()
     can_bypass_guidance = False
     takes_lora = True  # False where diffusers can load none into the denoiser
     sampler_parts: tuple[str, ...] = ()  # further models, which only samples need

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from zlaunch.cache import digest_of
 from zlaunch.compat.huggingface import guides_at
-from zlaunch.data.images.catalog import MASK_SHAPE_TOLERANCE, ImageRecord
+from zlaunch.data.images.catalog import ImageRecord, shape_problem
 from zlaunch.data.images.decode import MAX_BYTES, BadImage, Size, checked_size
 from zlaunch.data.images.options import ImageOptions
 from zlaunch.errors import UsageError, about
@@ -136,7 +136,7 @@ def check_request(request: SampleRequest, family: Family, image: str = "`image`"
     pictures = list(map(checked_picture, request.pictures))
     if request.mask:
         (width, height), (mask_width, mask_height) = pictures[0].size, checked_picture(request.mask).size
-        if abs(mask_width * height / (mask_height * width) - 1) > MASK_SHAPE_TOLERANCE:
+        if shape_problem((mask_width, mask_height), (width, height)):
             raise UsageError(
                 f"{request.mask} is {mask_width}x{mask_height}, and its picture {width}x{height}. Give them one shape."
             )

@@ -22,6 +22,7 @@ from zlaunch.spec import Spec
 from zlaunch.tasks.base import Activations, DataPreview, Inputs, Stager, Task
 from zlaunch.tasks.diffusion.activations import guessed_activations, traced_activations
 from zlaunch.tasks.diffusion.cache import Precompute, latent_caches, part_identities
+from zlaunch.tasks.diffusion.controls import check_control_keys, check_controls
 from zlaunch.tasks.diffusion.dataset import (
     ImageDataset,
     class_images_to_generate,
@@ -54,11 +55,13 @@ class Diffusion(Task):
         The last "class_images" of "train" are those of `data.prior`. The other keys are for `__init__` alone.
         """
         family = family_of(PipelineFolder(fetch_pipeline(spec.model, progress)), spec)
+        check_control_keys(spec, family)
         check_sampling(spec, family, progress)
         check_samples(spec, family)
         if not (spec.lora and spec.lora.init):  # Otherwise that LoRA decides what trains.
             with_family_defaults(spec, family)  # It refuses before the long download.
         found = find_images(spec, progress, subsample)
+        check_controls(found, family, progress)
         spec = with_own_resolution(spec, found.train, family)
         training_adapter = find_training_adapter(spec, family, progress)
         _fetch_weights(spec, family, progress)

@@ -1,0 +1,122 @@
+"""`data.control`: pairs by name and by column, as people lay them out."""
+
+import json
+import re
+
+import datasets
+import numpy as np
+import pytest
+from PIL import Image, ImageOps
+
+from tests.diffusion.test_images import Notes, found, listed, note_with, saved, write
+from tests.support import pipelines
+from zlaunch.errors import UsageError
+from zlaunch.tasks.diffusion.conditioning import AlignedView, View
+
+
+@pytest.fixture(autouse=True)
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def pairs(images):
+    """Each image and its controls, as the numbers that `write` made them from."""
+    return [tuple(number for number, *_ in listed([image, *image.controls])) for image in images]
+
+
+def lines(*rows):
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+def test_pictures_pair_by_name_whatever_their_suffix_case_and_subfolder(tmp_path):
+    bitmap = saved(pipelines.image((8, 8), 5), "BMP")
+    files = {"data/Fox.png": 0, "data/day/a.png": 1, "data/night/a.png": 2, "data/before/fox.BMP": bitmap}
+    files |= {"data/before/Day/a.png": 6, "data/before/night/a.png": 7, "data/before/lonely.png": 8}
+    files |= {"style/fox.png": 3, "style/day/a.png": 4, "style/night/a.png": 9, "style/fox.txt": "a stray caption"}
+    write(tmp_path, files)
+
+    for path in ("data", "data/**/*.png"):
+        images = found(path, notes := Notes(), control=["data/before", "style"], prompt="x")
+        assert pairs(images.train) == [(0, 5, 3), (1, 6, 4), (2, 7, 9)]
+        assert "lonely.png" in note_with(notes, "Skipped 1 as controls that no image uses")
+        assert note_with(notes, "style/fox.txt")
+
+
+@pytest.mark.parametrize(
+    ("files", "problem"),
+    [
+        ({"data/b.png": 2}, "data/b.png: before has no control of its name"),
+        ({"before/a.jpg": 2}, "before/a.jpg and before/a.png both have its name"),
+        ({"data/more/a.png": 2}, "before/a.png could also be the control of data/a.png"),
+        ({"before/a.png": b"\x89PNG"}, "data/a.png: of its control before/a.png: it is no image"),
+    ],
+)
+def test_a_missing_ambiguous_or_damaged_partner_is_refused_by_name(tmp_path, files, problem):
+    write(tmp_path, {"data/a.png": 0, "before/a.png": 1} | files)
+    with pytest.raises(UsageError, match=re.escape(problem)):
+        found("data", control="before", prompt="x")
+
+
+def test_entries_and_validation_data_have_their_own_controls(tmp_path):
+    files = {"one/a.png": 0, "two/b.png": 1, "plain/c.png": 2, "val/a.png": 3}
+    write(tmp_path, files | {"before/a.png": 4, "before/b.png": 5, "style/b.png": 6, "val/before/a.png": 7})
+    entries = ["one", {"path": "two", "control": ["style", "before"]}, {"path": "plain", "control": []}]
+
+    images = found(entries, control="before", prompt="x", eval=[{"path": "val", "control": "val/before"}])
+    assert pairs(images.train) == [(0, 4), (1, 6, 5), (2,)]
+    assert pairs(images.validation) == [(3, 7)]
+    with pytest.raises(UsageError, match=r"val/a\.png: before/a\.png could also be the control of one/a\.png"):
+        found("one", control="before", prompt="x", eval="val/a.png")
+
+
+@pytest.mark.parametrize("column", ["conditioning_image", "Conditioning_Image_file_name"])
+def test_a_metadata_file_names_the_controls_and_those_do_not_train(tmp_path, column):
+    rows = [{"file_name": f"images/{n}.png", column: f"edges\\{5 - n}.PNG", "text": "x"} for n in (0, 1)]
+    files = {"images/0.png": 0, "images/1.png": 1, "edges/5.png": 5, "edges/4.png": 4, "metadata.jsonl": lines(*rows)}
+    write(tmp_path / "data", files)
+
+    for path in ("data", "data/metadata.jsonl"):
+        assert pairs(found(path, notes := Notes(), control="conditioning_image").train) == [(0, 5), (1, 4)]
+        assert not notes
+    with pytest.raises(UsageError, match=r"edges is no column of data, .* Did you mean data/edges\?"):
+        found("data", control="edges")
+    with pytest.raises(UsageError, match="file_name is the column of the images that train"):
+        found("data", control="file_name")
+
+
+def test_a_row_may_leave_its_last_controls_empty_or_list_several(tmp_path):
+    rows = [{"first": "3.png", "second": " "}, {"first": ["3.png", "4.png"], "second": "5.png"}, {"first": None}]
+    rows = [row | {"image": f"{n}.png", "text": "x"} for n, row in enumerate(rows)]
+    write(tmp_path, {f"{n}.png": n for n in range(6)} | {"rows.jsonl": lines(*rows)})
+
+    assert pairs(found("rows.jsonl", control=["first", "second"]).train) == [(0, 3), (1, 3, 4, 5), (2,)]
+    with pytest.raises(UsageError, match=r"0\.png\): its second is empty and its first is not"):
+        found("rows.jsonl", control=["second", "first"])
+
+
+@pytest.mark.parametrize("path", ["edits/data/train-0.parquet", "edits"])
+def test_instructpix2pix_columns_pair_in_parquet_and_in_a_copy_of_a_hub_dataset(tmp_path, path):
+    photos = [pipelines.image((8, 8), seed) for seed in range(4)]
+    rows = {"input_image": photos[:2], "edit_prompt": ["add snow", "add rain"], "edited_image": photos[2:]}
+    card = "---\nconfigs:\n- config_name: default\n  data_files:\n  - split: train\n    path: data/train-*\n---\n"
+    write(tmp_path, {"edits/README.md": card, "edits/data/.keep": "", "before/a.png": 1})
+    datasets.Dataset.from_dict(rows).to_parquet("edits/data/train-0.parquet")
+    columns = {"edited_image": "image", "edit_prompt": "text"}
+
+    images = found(path, control="input_image", columns=columns).train
+    assert pairs(images) == [(2, 0), (3, 1)]
+    assert [image.captions for image in images] == [["add snow"], ["add rain"]]
+    with pytest.raises(UsageError, match="a table holds it"):
+        found(path, control="before", columns=columns)
+
+
+@pytest.mark.parametrize("control_size", [(300, 200), (150, 100), (305, 200), (300, 203)])
+def test_an_aligned_control_is_cropped_and_flipped_as_its_image(tmp_path, control_size):
+    photo = pipelines.image((15, 10), 0).resize((300, 200), Image.Resampling.BICUBIC)
+    write(tmp_path, {"data/a.png": saved(photo), "before/a.png": saved(photo.resize(control_size))})
+    (image,) = found("data", control="before", prompt="x").train
+
+    for size in ((160, 40), (40, 80)):
+        (control,) = AlignedView.of(View(image, size, is_flipped=True))
+        expected = np.asarray(ImageOps.mirror(ImageOps.fit(photo, size, Image.Resampling.LANCZOS)), int)
+        assert np.abs(np.asarray(control.picture()) - expected).mean() < 1

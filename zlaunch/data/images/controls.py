@@ -1,0 +1,76 @@
+"""Gives each image its pictures of `data.control`: from the columns of its row, or by its name from folders."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from zlaunch.data.images.catalog import FoundImage
+from zlaunch.data.images.decode import BadImage
+from zlaunch.data.images.partners import PartnerFolder
+from zlaunch.data.images.skipped import Skipped
+from zlaunch.data.sources import Opener
+from zlaunch.errors import UsageError
+from zlaunch.spec import paths
+from zlaunch.spec.entries import is_control_folder
+from zlaunch.spec.schema import DatasetSpec
+
+CONTROL = "data.control"
+
+
+class ControlFinder:
+    def __init__(self, opener: Opener) -> None:
+        self._opener = opener
+        self._folders: dict[str, PartnerFolder] = {}
+
+    def attached(self, images: Iterable[FoundImage], entry: DatasetSpec) -> Iterator[FoundImage]:
+        """Passes on the images of one source. A row may lack a column, but some row must have it."""
+        places = entry.control or []
+        folders = set(filter(is_control_folder, places))
+        unseen = set(places) - folders
+        is_empty = True
+        for found in images:
+            is_empty = False
+            unseen -= found.control_cells.keys()
+            try:
+                found.controls = _without_gaps({place: self._at(place, found, place in folders) for place in places})
+            except BadImage as error:
+                found.problem = found.problem or str(error)
+            yield found
+        if unseen and not is_empty:
+            raise UsageError(_neither(min(unseen), entry.path), CONTROL)
+
+    def notes(self) -> Iterator[str]:
+        """Names what the folders hold besides the controls that were given out."""
+        skipped = Skipped()
+        for folder in self._folders.values():
+            skipped.listed(folder.listing, "controls that no image uses")
+            skipped.read(*folder.users)
+        return skipped.notes()
+
+    def _at(self, place: str, found: FoundImage, is_folder: bool) -> list[FoundImage]:
+        if place in found.control_cells or not is_folder:
+            return found.control_cells.get(place, [])
+        if not isinstance(found.content, Path):
+            raise BadImage(f"a table holds it, so it has no name to look for in {place}; give a column as its control")
+        if place not in self._folders:
+            self._folders[place] = PartnerFolder(self._opener.local(place, CONTROL), "control")
+        if not (partner := self._folders[place].partner_of(found.content)):
+            raise BadImage(f"{place} has no control of its name")
+        return [FoundImage(str(partner), partner)]
+
+
+def _without_gaps(by_place: dict[str, list[FoundImage]]) -> list[FoundImage]:
+    """Captions speak of the first and the second picture, so a later one may not take an earlier one's place."""
+    controls: list[FoundImage] = []
+    empty = None
+    for place, pictures in by_place.items():
+        if pictures and empty:
+            raise BadImage(f"its {empty} is empty and its {place} is not; leave only the last controls empty")
+        empty = empty or (None if pictures else place)
+        controls += pictures
+    return controls
+
+
+def _neither(name: str, path: str) -> str:
+    inside = f"{path.rstrip('/')}/{name}"
+    advice = f"Did you mean {inside}?" if paths.exists(f"{inside}/") else "Check its name."
+    return f"{name} is no column of {path}, and no folder in {Path.cwd()}. {advice}"

@@ -1,0 +1,53 @@
+"""Refuses the controls that a family can't take, and says how many the examples have."""
+
+from collections import Counter
+
+from zlaunch.data.images.catalog import ImageRecord, problem_list, shape_problem
+from zlaunch.data.images.controls import CONTROL
+from zlaunch.data.images.splits import ImageSplits
+from zlaunch.errors import UsageError, some_of
+from zlaunch.progress import Progress
+from zlaunch.spec import Spec
+from zlaunch.tasks.diffusion.family import Family
+
+_NO_PRIOR = "class images have no controls, so they can't train beside these examples. Remove them."
+
+
+def check_control_keys(spec: Spec, family: Family) -> None:
+    """Refuses what the spec alone shows, before any image is read."""
+    rule = family.control_rule
+    if spec.data.has_controls and not rule.most:
+        raise UsageError(f"{family.name} takes no controls. Remove it, or give a model for editing.", CONTROL)
+    if rule.fewest and not spec.data.has_controls:
+        raise UsageError(
+            f"{family.name} trains on pairs. Give a folder of pictures with the images' names, or a column.", CONTROL
+        )
+    if spec.data.prior and spec.data.has_controls:
+        raise UsageError(_NO_PRIOR, "data.prior")
+
+
+def check_controls(found: ImageSplits, family: Family, progress: Progress) -> None:
+    if found.prior_images and any(image.controls for image in found.train):  # A kohya config may list them.
+        raise UsageError(_NO_PRIOR, "data.path")
+    images = [*found.train, *found.validation]
+    if problems := [(str(image.file), problem) for image in images if (problem := _problem(image, family))]:
+        raise UsageError(problem_list(problems, len(images) - len(problems), CONTROL), CONTROL)
+    counts = Counter(len(image.controls) for image in images)
+    if len(counts) > 1:
+        shares = ", ".join(f"{number} ({count:,})" for number, count in sorted(counts.items()))
+        bare = [str(image.file) for image in images if not image.controls]
+        rest = f" These have none: {some_of(bare, 3)}." if bare else ""
+        progress.note(f"The images differ in their number of controls: {shares}.{rest}")
+
+
+def _problem(image: ImageRecord, family: Family) -> str | None:
+    rule = family.control_rule
+    count = len(image.controls)
+    if not rule.fewest <= count <= rule.most:
+        has = {0: "no control", 1: "1 control"}.get(count, f"{count} controls")
+        takes = rule.most if rule.fewest == rule.most else f"{rule.fewest} to {rule.most}"
+        return f"it has {has}, and {family.name} takes {takes}"
+    for control in image.controls if rule.aligned else ():
+        if problem := shape_problem(control.size, image.size):
+            return f"of its control {control.file}: {problem}"
+    return None
