@@ -29,6 +29,7 @@ class Component:
     origins: dict[torch.Tensor, str]
     read: Callable[[str], torch.Tensor]
     is_kept: bool = True  # False for a frozen model that only fills a cache, in `Task.encode`
+    is_whole: bool = False  # True for a frozen model whose calls differ between ranks, so that each needs all of it
     in_eval_mode: Collection[nn.Module] = ()  # modules that stay so, though the model trains
     quantized: dict[str, int] = field(default_factory=dict)  # how many weights each scheme holds, the most first
     packed_elements: int = 0  # the codes and scales that stand for those weights

@@ -105,7 +105,7 @@ def estimate_memory(
 
 
 def for_inference(spec: Spec) -> Spec:
-    """The settings of a frozen model that runs alone: it is partitioned at any stage, and has no optimizer."""
+    """The settings of a frozen model that runs alone: it is at stage 3, and has no optimizer."""
     offload = "all" if spec.zero.offload == "all" else "none"
     return spec.but(zero=spec.zero.but(stage=3, resident=False, offload=offload))
 
@@ -148,6 +148,7 @@ def _held(spec: Spec, sizes: ModelSizes) -> tuple[Breakdown, Breakdown]:
         offloaded = {"weights": weights if zero.offload == "all" else 0, "gradients": 2 * partition}
         offloaded["optimizer"] = optimizer
         device |= {"weights": weights - offloaded["weights"], "gradients": 0, "optimizer": 0}
+    device["weights"] += sizes.whole_bytes
     device["buffers"] = sizes.buffer_bytes + sizes.tensors * ALLOCATION
     if zero.stage == 1:  # Its gradients are whole, and in bf16 have a whole fp32 sum beside them.
         device["gradients"] += sizes.trainable * _itemsize(spec)

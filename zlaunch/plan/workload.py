@@ -35,6 +35,7 @@ class ModelSizes:
     largest_block: int
     largest_tensor: int
     frozen_bytes: int = 0  # each parameter in its stored type
+    whole_bytes: int = 0  # of the frozen models that are never partitioned, which `frozen_bytes` leaves out
     largest_trained_tensor: int = 0
     largest_trained_block: int = 0  # the most that trains in one block
     shared_trained: int = 0  # what trains and has several uses, as a tied embedding does
@@ -54,7 +55,8 @@ class ModelSizes:
         parameters = {parameter for component in components for parameter in component.module.parameters()}
         trained = {parameter for parameter in parameters if parameter.requires_grad}
         uses = sum((parameter_uses(component.module) for component in components), Counter[torch.Tensor]())
-        blocks = [set(block.parameters()) for component in components for block in component.blocks()]
+        whole = {parameter for one in components if one.is_whole for parameter in one.module.parameters()}
+        blocks = [set(block.parameters()) for one in components if not one.is_whole for block in one.blocks()]
         inside = {parameter for block in blocks for parameter in block}
         buffers = {buffer for component in components for buffer in component.module.buffers()}
         quantized = sum(component.quantized_parameters for component in components)
@@ -64,15 +66,16 @@ class ModelSizes:
         return cls(
             parameters=_count(parameters) - packed + quantized,
             trainable=_count(trained),
-            largest_block=max(map(_count, blocks), default=_largest(parameters)),
+            largest_block=max(map(_count, blocks), default=_largest(parameters - whole)),
             largest_tensor=_largest(parameters),
-            frozen_bytes=_bytes(parameters - trained),
+            frozen_bytes=_bytes(parameters - trained - whole),
+            whole_bytes=_bytes(whole),
             largest_trained_tensor=_largest(trained),
             largest_trained_block=max((_count(block & trained) for block in blocks), default=0),
             shared_trained=_count(parameter for parameter in trained if uses[parameter] > 1),
-            largest_outside_blocks=_largest(parameters - inside),
+            largest_outside_blocks=_largest(parameters - inside - whole),
             largest_inside_blocks=_largest(inside),
-            quantized_itemsize=_bytes(inside) / _count(inside) if quantized else 0,
+            quantized_itemsize=_bytes(inside) / _count(inside) if quantized and inside else 0,
             buffer_bytes=_bytes(buffers),
             tensors=len(parameters) + len(buffers),
             hidden_matrices=_count(matrices),

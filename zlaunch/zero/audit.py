@@ -13,6 +13,7 @@ from torch import nn
 
 from zlaunch.compat.pytorch import autograd_nodes, is_in_backward_pass
 from zlaunch.errors import ZlaunchError, some_of
+from zlaunch.models.component import trains
 from zlaunch.zero.group import all_gather_objects, new_host_group
 from zlaunch.zero.internals import is_partitioned
 from zlaunch.zero.internals.stage import Stage
@@ -36,6 +37,15 @@ def check_ranks_agree(root: nn.Module, group: Any) -> None:
                     f"The ranks built different models: rank 0 has {expected} where rank {rank} has {found}. "
                     "Build the same models, in the same order, on every rank."
                 )
+
+
+def check_can_be_whole(name: str, module: nn.Module, root: nn.Module) -> None:
+    """A model that stays outside the engine would get no update, and would find a shared weight empty."""
+    if trains(module) or set(module.parameters()) & set(root.parameters()):
+        raise ZlaunchError(
+            f"The {name} runs unpartitioned, since its calls differ between ranks. So it can't train, or share a "
+            "weight with another model. Freeze it."
+        )
 
 
 def check_is_partitioned(stage: Stage) -> None:

@@ -26,7 +26,7 @@ from zlaunch.spec.schema import LaunchSpec, TrainSpec
 from zlaunch.tensors.reader import PRECISIONS
 from zlaunch.zero import audit, group
 from zlaunch.zero.internals.stage import Partitioned, Replicated
-from zlaunch.zero.loading import load_models
+from zlaunch.zero.loading import load_models, load_whole
 from zlaunch.zero.optimizers import clip_values, make_optimizer, parameter_groups
 from zlaunch.zero.sharded import Sharded
 from zlaunch.zero.state import Buffers, State, restoring_buffers
@@ -73,10 +73,18 @@ class Engine:
     def prepare(
         self, components: Mapping[str, Component], checks_calls: bool = False, plus_ratio: float | None = None
     ) -> None:
-        """Loads all the models into partitions, under one root in one engine, and audits the outcome."""
+        """Loads all the models into partitions, under one root in one engine, and audits the outcome.
+
+        Those that must be whole are loaded beside it.
+        """
         self._earlier_peak = peak_memory(self.device)  # Stages 1 and 2 reset torch's count as they start.
+        self.check_ranks_agree(Root(components))
+        whole = {name: component for name, component in components.items() if component.is_whole}
+        components = {name: component for name, component in components.items() if name not in whole}
         self._root = Root(components)
-        self.check_ranks_agree(self._root)
+        for name, component in whole.items():
+            audit.check_can_be_whole(name, component.module, self._root)
+            load_whole(component, self.device)
         self._trained = {name: tensor for name, tensor in self._root.named_parameters() if tensor.requires_grad}
         if not self._trained:
             raise ZlaunchError("No parameter trains. Unfreeze some, or add an adapter.")

@@ -1,6 +1,7 @@
 """Runs frozen models before the engine that trains is made: one at a time, each under ZeRO-Inference of its own.
 
-So a text encoder never shares the memory with the denoiser, and may still be larger than one GPU.
+So a text encoder never shares the memory with the denoiser, and may still be larger than one GPU. A model whose
+calls differ between ranks is loaded whole instead.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -20,7 +21,7 @@ from zlaunch.zero import audit
 from zlaunch.zero.engine import Engine, Run
 from zlaunch.zero.internals.stage import Partitioned
 from zlaunch.zero.internals.whole import unpartition
-from zlaunch.zero.loading import load_models
+from zlaunch.zero.loading import load_models, load_whole
 
 
 class Inference:
@@ -47,6 +48,26 @@ class Inference:
     def _loaded(self, model: Component) -> Iterator[Run]:
         root = Root({"model": model}).requires_grad_(False).eval()
         self._engine.check_ranks_agree(root)
+        with self._whole(model) if model.is_whole else self._partitioned(model, root) as run:
+            yield torch.no_grad()(run)
+        for parameter in root.parameters():
+            unpartition(parameter, parameter.new_empty(0))
+        for buffer in root.buffers():
+            buffer.data = buffer.new_empty(0)
+        torch.cuda.empty_cache()
+
+    @contextmanager
+    def _whole(self, model: Component) -> Iterator[Run]:
+        load_whole(model, self.device)
+
+        def run(work: Callable[[], Any]) -> Any:
+            self._engine.agree(0)  # Over hours, a faster rank could otherwise get further ahead than the timeout.
+            return work()
+
+        yield run
+
+    @contextmanager
+    def _partitioned(self, model: Component, root: Root) -> Iterator[Run]:
         config = inference_config(self._spec, ModelSizes.of([model]))
         stage = Partitioned(config)
         for block in model.blocks():
@@ -55,7 +76,6 @@ class Inference:
         stage.start(root, lambda: deepspeed.initialize(model=root, config=config)[0])
         audit.check_is_partitioned(stage)
 
-        @torch.no_grad()
         def run(work: Callable[[], Any]) -> Any:
             results = []
             stage.engine(lambda: results.append(work()))  # DeepSpeed's hooks accept only tensors back.
@@ -64,11 +84,6 @@ class Inference:
 
         yield run
         stage.engine.destroy()
-        for parameter in root.parameters():
-            unpartition(parameter, parameter.new_empty(0))
-        for buffer in root.buffers():
-            buffer.data = buffer.new_empty(0)
-        torch.cuda.empty_cache()
 
 
 def _call(work: Callable[[], Any]) -> Any:

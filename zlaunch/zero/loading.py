@@ -28,11 +28,21 @@ def load_models(
             stage.place(parameter)
             placed.add(parameter)
             group.catch_up(device)
-        # Buffers keep their own types: RoPE's frequencies must stay fp32.
-        for buffer in component.module.buffers():
-            buffer.data = _initial_value(component, buffer, device, buffer.dtype)
-            if buffer.numel():
-                dist.broadcast(buffer.view(-1).view(torch.uint8), src=0)
+        _replicate(component, component.module.buffers(), device)
+
+
+def load_whole(component: Component, device: torch.device) -> None:
+    """Gives every rank all of a frozen model. DeepSpeed never sees it, so the ranks may call it as they like."""
+    module = component.module.eval()
+    _replicate(component, (*module.parameters(), *module.buffers()), device)
+
+
+def _replicate(component: Component, tensors: Iterable[torch.Tensor], device: torch.device) -> None:
+    """The tensors keep their own types: RoPE's frequencies must stay fp32."""
+    for tensor in tensors:
+        tensor.data = _initial_value(component, tensor, device, tensor.dtype)
+        if tensor.numel():
+            dist.broadcast(tensor.data.view(-1).view(torch.uint8), src=0)
 
 
 def _initial_value(
