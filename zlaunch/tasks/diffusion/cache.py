@@ -9,6 +9,7 @@ import os
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from operator import attrgetter
 from pathlib import Path
@@ -178,7 +179,8 @@ class Precompute:
             vae = self._models.family.base.model(VAE, torch.float32)  # The engine needs the other one, for samples.
             views = _in_batches(view for view in self._missing_views() if view.image.digest)
             encode = partial(self._encode_views, vae.module, device)
-            stager.map(vae.component(), encode, list(views), _with_pixels, progress)
+            component = replace(vae.component(), is_whole=components[VAE].is_whole)
+            stager.map(component, encode, list(views), _with_pixels, progress)
 
     def generate_class_images(self, runner: Runner, progress: Progress) -> None:
         """Draws the class images that are missing, which takes the denoiser, and encodes them."""

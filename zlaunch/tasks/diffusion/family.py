@@ -234,6 +234,11 @@ class Family(ABC):
         return self.denoisers
 
     @property
+    def whole_parts(self) -> list[str]:
+        """The frozen parts that are never partitioned, since their calls depend on the frames or on the pictures."""
+        return [VAE] if self.is_video or any(self.sample_pictures) else []
+
+    @property
     def is_video(self) -> bool:
         return bool(self.frame_stride)
 

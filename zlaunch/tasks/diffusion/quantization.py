@@ -31,6 +31,7 @@ def quantized(pipeline: PipelineModels, progress: Progress) -> dict[str, Compone
         candidates = set() if part == VAE else _candidates(pipeline, part)
         asked = scheme_of(spec, pipeline.family, part)
         packed[part] = with_quantized_weights(spec, stored, stored.component(), candidates, asked, progress, part)
+        packed[part].is_whole = part in pipeline.family.whole_parts
     if spec.model.quantize and not any(component.quantized for component in packed.values()):
         raise UsageError("this model has no frozen linear layer that can be quantized. Remove it.", "model.quantize")
     return packed
