@@ -5,6 +5,7 @@ Its data is a few of the real rows: those most likely to break a step.
 
 import itertools
 import json
+import os
 import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -32,6 +33,7 @@ from zlaunch.tasks.base import Inputs, Task
 from zlaunch.tasks.language.base import LanguageTask, row_format_of
 from zlaunch.tasks.language.data import open_data
 
+CONTROL_COLUMN = "control"
 RANKS = 2
 STEPS = 3
 RESUMED_FROM = 2
@@ -113,6 +115,7 @@ def _of_a_pipeline(spec: Spec, task: Task, inputs: Inputs, scratch: Scratch) -> 
     data = data.but(path=[saved("train", catalog, range(instance_images), ROWS)], prior=prior, resolution=side)
     has_masks = any(scratch.data.glob(f"train-*{MASK_LABEL}.png"))
     data = data.but(masks=has_masks, unmasked_weight=data.unmasked_weight if has_masks else 0.0)
+    data = data.but(control=[CONTROL_COLUMN] if spec.data.has_controls else [])
     small = _small_spec(spec, task, models.values(), data, scratch)
     parameters = sum(model.num_parameters() for model in models.values())
     left_out = sorted(family.base.weight_names().keys() - models.keys())
@@ -236,7 +239,8 @@ def _save_images(catalog: Catalog, rows: list[int], file: Path) -> str:
         copy.write_bytes(image.file.read_bytes())
         if image.mask:
             image.open_mask().save(f"{copy}{MASK_LABEL}.png")
-        lines.append(json.dumps({"image": copy.name, "text": image.captions}) + "\n")
+        controls = [os.fsdecode(control.path) for control in image.controls]
+        lines.append(json.dumps({"image": copy.name, "text": image.captions, CONTROL_COLUMN: controls}) + "\n")
     file.write_text("".join(lines))
     return str(file)
 
