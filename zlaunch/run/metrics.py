@@ -12,13 +12,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from zlaunch.advice import advice
+from zlaunch.cache import digest_of
 from zlaunch.errors import ZlaunchError
-from zlaunch.files import write_json
+from zlaunch.files import atomic_write, write_json
 from zlaunch.registry import CUSTOM_TASK, TASKS
+from zlaunch.run import video
 from zlaunch.run.events import EventLog, append_line
 from zlaunch.run.folder import RunFolder
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
+
     from zlaunch.api import Answer, Sample
     from zlaunch.tensors.reader import TensorStream
 
@@ -27,7 +31,10 @@ Numbers = dict[str, float]
 
 UNITS = tuple(dict.fromkeys(row.unit for row in (*TASKS.values(), CUSTOM_TASK)))
 LARGEST = 1e38  # as in fp32, which is what trackers keep
-NEGATIVE_PROMPT = "negative_prompt"  # the key in a sampled image's `info`
+# These are keys in the `info` of a sampled image or video.
+NEGATIVE_PROMPT = "negative_prompt"
+INPUTS = "input_pictures"  # the PIL images that it was drawn from
+INPUTS_FOLDER = "inputs"  # in samples/
 
 
 class MetricsReader:
@@ -63,11 +70,16 @@ class MetricsReader:
 
 @dataclass(frozen=True)
 class SavedSample:
-    """A prompt's answer, or the file of its image."""
+    """A prompt's answer, or the file of its image or video."""
 
     prompt: str
     result: str | Path
     negative: str = ""
+    inputs: tuple[Path, ...] = ()
+
+    @property
+    def is_video(self) -> bool:
+        return isinstance(self.result, Path) and self.result.suffix == video.SUFFIX
 
 
 def sampled_steps(run: RunFolder) -> list[int]:
@@ -82,9 +94,11 @@ def samples_at(run: RunFolder, step: int) -> Iterator[SavedSample]:
                 case {"prompt": str(prompt), "answer": str(answer)}:
                     yield SavedSample(prompt, answer)
                 case {"prompt": str(prompt), "picture": str(name), **others}:
-                    yield SavedSample(
-                        prompt, run.sample_folder(step) / Path(name).name, str(others.get("negative", ""))
-                    )
+                    listed = others.get("inputs")
+                    names = [Path(str(one)).name for one in listed] if isinstance(listed, list) else []
+                    inputs = tuple(run.samples / INPUTS_FOLDER / one for one in names)
+                    negative = str(others.get("negative", ""))
+                    yield SavedSample(prompt, run.sample_folder(step) / Path(name).name, negative, inputs)
 
 
 def processed(metrics: Numbers, unit: str) -> float:
@@ -182,22 +196,24 @@ class RunRecords(EventLog):
             self.eval_loss_before = eval_loss
             self.emit("summary", eval_loss_before=eval_loss)
 
-    def sample(self, step: int, number: int, prompt: str, sample: "Sample") -> None:
+    def sample(self, step: int, number: int, prompt: str, sample: "Sample | video.Video") -> None:
         if not self.writes:
             return
         with self._writing():
             self._run.samples.mkdir(exist_ok=True)
             if isinstance(sample, str):
                 shown = sample
-                written = {"answer": sample}
+                written: dict[str, Any] = {"answer": sample}
             else:
-                path = self._run.sample_folder(step) / f"{number}.png"
+                path = self._run.sample_folder(step) / f"{number}{video.suffix_of(sample)}"
                 path.parent.mkdir(exist_ok=True)
                 sample.save(path)
                 shown = str(path)
                 written = {"picture": str(path.relative_to(self._run.samples))}
                 if negative := sample.info.get(NEGATIVE_PROMPT):
                     written["negative"] = negative
+                if inputs := sample.info.get(INPUTS):
+                    written["inputs"] = [self._kept_input(picture) for picture in inputs]
             append_line(self._run.sample(step), {"step": step, "prompt": prompt} | written)
             self.emit("sample", step=step, prompt=prompt, answer=shown)
 
@@ -214,6 +230,14 @@ class RunRecords(EventLog):
             with self._writing():
                 save(weights, self._run, step)
         deque(weights, maxlen=0)  # Gathering takes every rank.
+
+    def _kept_input(self, picture: "Image") -> str:
+        """Saves a sample's input under a digest of its pixels, so that all steps share one file."""
+        path = self._run.samples / INPUTS_FOLDER / f"{digest_of([picture.size, digest_of(picture.tobytes())])}.png"
+        if not path.exists():
+            with atomic_write(path) as draft:
+                picture.save(draft, "PNG")
+        return str(path.relative_to(self._run.samples))
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

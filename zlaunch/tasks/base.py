@@ -16,6 +16,7 @@ from zlaunch.models.component import Component, trains
 from zlaunch.models.trace import Trace
 from zlaunch.progress import Progress
 from zlaunch.run.folder import RunFolder
+from zlaunch.run.video import Video
 from zlaunch.spec import Spec
 from zlaunch.tensors.reader import TensorStream
 
@@ -184,8 +185,8 @@ class Task(ABC):
         return {"processed_tokens": int(self.examples.sizes[rows].sum())} if self.unit == "tokens" else {}
 
     @abstractmethod
-    def sample(self, prompts: list[str], runner: Runner) -> Sequence[Sample]:
-        """A text or an image for each of `eval.prompts`."""
+    def sample(self, prompts: list[str], runner: Runner) -> Sequence[Sample | Video]:
+        """A text, an image or a video for each of `eval.prompts`."""
 
     def answers(self, rows: list[int], runner: Runner, progress: Progress) -> list[Answer]:
         """The answers to these examples of `validation`, in their order. Those that ask nothing are left out.

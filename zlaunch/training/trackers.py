@@ -30,12 +30,14 @@ from zlaunch.errors import Stopped, UsageError, in_one_line
 from zlaunch.files import write_json
 from zlaunch.run.folder import RunFolder
 from zlaunch.run.metrics import MetricsReader, Numbers, RunRecords, SavedSample, samples_at
+from zlaunch.run.video import Preview
 from zlaunch.spec import Spec
 from zlaunch.spec.load import flat
 
 if TYPE_CHECKING:  # The launcher imports this module too, and must not load DeepSpeed.
     from zlaunch.zero.engine import Engine
 
+GIF_PIXELS = 320  # the longest side of a video in TensorBoard
 PROJECT = "zlaunch"
 CLOSING_SECONDS = 60
 STOPPING_SECONDS = 5
@@ -102,11 +104,21 @@ class TensorBoard(Tracker):
         for number, sample in enumerate(samples):
             tag = f"samples/{number}"
             if isinstance(sample.result, Path):
-                pixels = np.asarray(Image.open(sample.result).convert("RGB"))
-                self._tracker.log_images({tag: pixels[None]}, step=step, dataformats="NHWC")
+                if sample.is_video:
+                    self._log_gif(tag, Preview.of(sample.result, GIF_PIXELS), step)
+                else:
+                    pixels = np.asarray(Image.open(sample.result).convert("RGB"))
+                    self._tracker.log_images({tag: pixels[None]}, step=step, dataformats="NHWC")
                 self._tracker.log({f"{tag}/prompt": _verbatim(sample.prompt)}, step=step)
             else:
                 self._tracker.log({tag: _verbatim(_exchange(sample))}, step=step)
+
+    def _log_gif(self, tag: str, preview: Preview, step: int) -> None:
+        """TensorBoard plays no other video, and torch's `add_video` needs moviepy to make one."""
+        summary = importlib.import_module("tensorboard.compat.proto.summary_pb2").Summary
+        width, height = preview.frames[0].size
+        image = summary.Image(height=height, width=width, colorspace=3, encoded_image_string=preview.gif())
+        self._tracker.writer.file_writer.add_summary(summary(value=[summary.Value(tag=tag, image=image)]), step)
 
 
 class WandB(Tracker):
@@ -210,12 +222,15 @@ def check_installed(names: Iterable[str]) -> None:
 
 def _as_media(library: Any, samples: Sequence[SavedSample]) -> dict[str, Any]:
     """The samples as objects of wandb or trackio, which have the same classes."""
-    return {
-        f"samples/{number}": library.Image(str(sample.result), caption=sample.prompt)
-        if isinstance(sample.result, Path)
-        else library.Table(columns=["prompt", "answer"], data=[[sample.prompt, sample.result]])
-        for number, sample in enumerate(samples)
-    }
+
+    def media(sample: SavedSample) -> Any:
+        if isinstance(sample.result, str):
+            return library.Table(columns=["prompt", "answer"], data=[[sample.prompt, sample.result]])
+        if sample.is_video:
+            return library.Video(str(sample.result), caption=sample.prompt, format="mp4")
+        return library.Image(str(sample.result), caption=sample.prompt)
+
+    return {f"samples/{number}": media(sample) for number, sample in enumerate(samples)}
 
 
 def _exchange(sample: SavedSample) -> str:

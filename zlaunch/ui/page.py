@@ -13,7 +13,7 @@ from datetime import datetime
 from functools import lru_cache
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 import yaml
@@ -21,6 +21,7 @@ from markupsafe import Markup
 from PIL import Image
 from rich.filesize import decimal
 
+from zlaunch.run import video
 from zlaunch.run.folder import RunFolder
 from zlaunch.run.metrics import eval_measures, sampled_steps, samples_at, saved_step
 from zlaunch.ui import charts
@@ -28,7 +29,9 @@ from zlaunch.ui.text import format_duration, format_number, plural, printable, t
 
 MOST_PROMPTS = 16
 MOST_STEPS = 12
+MOST_INPUTS = 4
 THUMBNAIL_PIXELS = 256
+PREVIEW_BYTES = 60_000  # of a video
 RELOAD_SECONDS = 15
 MOST_SPEC_CHARACTERS = 50_000
 
@@ -157,20 +160,31 @@ def _figures(parts: dict[str, Any], summary: dict[str, Any], goal: int | None) -
 
 @dataclass(frozen=True)
 class Thumbnail:
-    """A small copy of a sampled image, which the page embeds."""
+    """A small copy of a sampled image or video, which the page embeds."""
 
-    address: str  # of the full image, from the run folder
-    data: str  # a JPEG in base64
+    address: str  # of the full file, from the run folder
+    data: str  # a JPEG in base64: the image, or the first frame
     size: tuple[int, int]
-    full_size: tuple[int, int]
+    full_size: tuple[int, ...]  # A video's has its frames too.
+    video: str = ""  # an mp4 in base64
+
+
+class Asked(NamedTuple):
+    """What a row of the gallery was drawn from, or answers."""
+
+    prompt: str
+    negative: str
+    inputs: tuple[Path, ...]
+    number: int  # for one that is asked twice
 
 
 @dataclass
 class Gallery:
     """A bounded choice of the samples, by prompt and then by step."""
 
-    # By the prompt, its negative, and a number for one that is asked twice. None stands for an image that is gone.
-    rows: dict[tuple[str, str, int], dict[int, str | Thumbnail | None]] = field(default_factory=dict)
+    # None stands for a file that is gone.
+    rows: dict[Asked, dict[int, str | Thumbnail | None]] = field(default_factory=dict)
+    inputs: dict[Asked, list[Thumbnail | None]] = field(default_factory=dict)
     steps: int = 0
     shown_steps: int = 0
     has_more_prompts: bool = False
@@ -184,12 +198,13 @@ def _gallery(run: RunFolder) -> Gallery:
         asked: Counter[str] = Counter()
         for sample in itertools.islice(samples_at(run, step), MOST_PROMPTS + 1):
             asked[sample.prompt] += 1
-            key = (sample.prompt, sample.negative, asked[sample.prompt])
+            key = Asked(sample.prompt, sample.negative, sample.inputs, asked[sample.prompt])
             result = sample.result
             if key in found.rows or len(found.rows) < MOST_PROMPTS:
                 found.rows.setdefault(key, {})[step] = result if isinstance(result, str) else _thumbnail(run, result)
             else:
                 found.has_more_prompts = True
+    found.inputs = {key: [_thumbnail(run, path) for path in key.inputs[:MOST_INPUTS]] for key in found.rows}
     return found
 
 
@@ -203,16 +218,25 @@ def _spread(steps: list[int]) -> list[int]:
 
 def _thumbnail(run: RunFolder, path: Path) -> Thumbnail | None:
     try:
-        return Thumbnail(path.relative_to(run.path).as_posix(), *_small_jpeg(path, path.stat().st_mtime_ns))
+        return _small_copy(path, path.relative_to(run.path).as_posix(), path.stat().st_mtime_ns)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
         return None
 
 
-@lru_cache(2 * MOST_PROMPTS * MOST_STEPS)
-def _small_jpeg(path: Path, _changed_at: int) -> tuple[str, tuple[int, int], tuple[int, int]]:
+@lru_cache(2 * MOST_PROMPTS * (MOST_STEPS + MOST_INPUTS))
+def _small_copy(path: Path, address: str, _changed_at: int) -> Thumbnail:
+    if path.suffix == video.SUFFIX:
+        preview = video.Preview.of(path, THUMBNAIL_PIXELS)
+        first = preview.frames[0]
+        mp4 = base64.b64encode(preview.mp4(PREVIEW_BYTES)).decode()
+        return Thumbnail(address, _jpeg(first), first.size, (*preview.full_size, len(preview.frames)), mp4)
     with Image.open(path) as image:
         small = image.convert("RGB")
     small.thumbnail((THUMBNAIL_PIXELS, THUMBNAIL_PIXELS))
+    return Thumbnail(address, _jpeg(small), small.size, image.size)
+
+
+def _jpeg(image: Image.Image) -> str:
     data = io.BytesIO()
-    small.save(data, "JPEG", quality=85, subsampling=0)
-    return base64.b64encode(data.getvalue()).decode(), small.size, image.size
+    image.save(data, "JPEG", quality=85, subsampling=0)
+    return base64.b64encode(data.getvalue()).decode()

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from zlaunch.data.images.decode import Size
 from zlaunch.models.component import Component
 from zlaunch.models.trace import Trace, trace_memory
 from zlaunch.tasks.base import CPU, Activations
@@ -18,9 +17,10 @@ from zlaunch.tasks.diffusion.conditioning import Prompt, View
 from zlaunch.tasks.diffusion.dataset import ImageDataset, ImageExample, cost_of
 from zlaunch.tasks.diffusion.family import VAE
 from zlaunch.tasks.diffusion.models import CachedOutputs, PipelineModels
-from zlaunch.tasks.diffusion.samples import sample_requests
+from zlaunch.tasks.diffusion.samples import SampleRequest, sample_requests
 
 GUESS_MARGIN = 1.5  # for the norms and activation functions between the layers that are counted
+DECODED_COPIES = 5  # of a video that is decoded in tiles: the overlapping tiles, their rows, the whole, and its clamp
 VAE_BYTES = 2500  # for each pixel: four fp32 maps of 128 channels, and some to spare
 
 
@@ -59,31 +59,44 @@ def traced_activations(
         return pipeline.loss([ImageExample(view.crop, prompt, embeddings, encoded, raw, 1, 0.5, ones, ones)], CPU)
 
     @cache
-    @torch.no_grad()
-    def drawing(size: Size) -> int:
-        drawn = replace(view, size=size)
+    def encoding_of(shape: tuple[int, ...], at_once: int) -> int:
+        return _peak(trace(partial(pipeline.posteriors, [torch.zeros(3, *shape)] * at_once, CPU), VAE))
+
+    def decoding(drawn: View) -> int:
+        vae = pipeline.models[VAE]
         latents = latents_of(drawn)[None]
-        latents = latents.unsqueeze(2) if family.has_video_vae and not family.is_video else latents
-        decoding = trace(partial(pipeline.models[VAE].decode, latents), VAE)
-        denoising = trace(partial(loss, drawn), *running)
-        return max(decoding.peak, denoising.peak + _peak(denoising))  # Guidance runs the denoiser on two at once.
+        if not family.is_video:
+            return trace(partial(vae.decode, latents.unsqueeze(2) if family.has_video_vae else latents), VAE).peak
+        height, width = (side // family.vae_scale for side in (vae.tile_sample_min_height, vae.tile_sample_min_width))
+        of_a_tile = trace(partial(vae.decode, latents[..., :height, :width]), VAE).peak
+        return of_a_tile + DECODED_COPIES * 3 * math.prod(drawn.shape) * torch.float32.itemsize
+
+    @torch.no_grad()
+    def drawing(requests: list[SampleRequest]) -> int:
+        views = list(map(pipeline.view, requests))
+        pictures = [one.shape for drawn in views for one in family.controls(drawn).encoded]
+        denoising = trace(partial(loss, _costliest(views, partial(cost_of, family=family))), *running)
+        return max(
+            decoding(_costliest(views, lambda drawn: math.prod(drawn.shape))),
+            encoding_of(max(pictures, key=math.prod), 1) if pictures else 0,
+            denoising.peak + _peak(denoising),  # Guidance runs the denoiser on two at once.
+        )
 
     encoding = {name: _peak(trace(partial(encode, name), name)) for name in cached if name != VAE}
     images = min(views_at_once(view.shape), len(dataset.images) * (2 if spec.data.flip else 1))
-    of_images = _peak(trace(partial(pipeline.posteriors, [torch.zeros(3, *view.shape)] * images, CPU), VAE))
+    of_images = encoding_of(view.shape, images)
     cost = cost_of(view, family)
     encoding[VAE] = math.ceil(of_images * int(dataset.examples.sizes.max()) / cost)
     step = Activations.of(trace(partial(loss, view), *running), cost)
     least = 0 if VAE in cached else of_images // (images * cost)  # before the denoiser holds anything
-    side = spec.data.largest_resolution or view.size[0]
-    drawn = [pipeline.view(request).size for request in sample_requests(spec, family)]
+    requests = sample_requests(spec, family)
     return replace(
         step,
         kept=max(step.kept, least),
         checkpointed=max(step.checkpointed or 0, least),
         encoding={name: encoding[name] for name in cached},
-        precompute=max(drawing((side, side)), encoding[VAE]) if spec.data.generates_class_images else 0,
-        sampling=drawing(_costliest(drawn)) if drawn else 0,
+        precompute=max(drawing([SampleRequest("")]), encoding[VAE]) if spec.data.generates_class_images else 0,
+        sampling=drawing(requests) if requests else 0,
     )
 
 
@@ -99,9 +112,9 @@ def guessed_activations(pipeline: PipelineModels, components: dict[str, Componen
     return Activations(math.ceil(max(kept, VAE_BYTES)), math.ceil(max(checkpointed, VAE_BYTES)), guessed=cause)
 
 
-def _costliest(sizes: list[Size]) -> Size:
+def _costliest(views: list[View], cost: Callable[[View], int]) -> View:
     """Buckets of one resolution have nearly one area, and some models pad an image that is not square."""
-    return max(sizes, key=lambda size: math.prod(size) * (1 if size[0] == size[1] else 1.1))
+    return max(views, key=lambda view: cost(view) * (1 if view.size[0] == view.size[1] else 1.1))
 
 
 def _peak(trace: Trace) -> int:

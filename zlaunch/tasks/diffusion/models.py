@@ -1,7 +1,7 @@
 """A pipeline's denoiser, text encoders and VAE: what trains in them, their loss and their samples."""
 
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -15,14 +15,15 @@ from zlaunch.errors import UsageError
 from zlaunch.models.component import trains
 from zlaunch.models.side_files import files_in
 from zlaunch.models.stored import identity_of
-from zlaunch.run.metrics import NEGATIVE_PROMPT
+from zlaunch.run.video import Video
 from zlaunch.spec import Spec
 from zlaunch.tasks.diffusion.conditioning import Conditioning, Prompt, PromptArguments, View
 from zlaunch.tasks.diffusion.dataset import ImageExample
 from zlaunch.tasks.diffusion.encoders import EncoderOutputs, TextEmbeddings
 from zlaunch.tasks.diffusion.family import VAE, Family
-from zlaunch.tasks.diffusion.samples import SampleRequest
+from zlaunch.tasks.diffusion.samples import SampleRequest, drawn_sample
 from zlaunch.tasks.diffusion.training_adapter import TrainingAdapter
+from zlaunch.tasks.diffusion.vae import ready_for_samples
 from zlaunch.tensors.reader import PRECISIONS
 
 CachedOutputs = dict[str, EncoderOutputs]  # what the latent cache holds for one prompt, by encoder
@@ -56,10 +57,7 @@ class PipelineModels:
         self._views: dict[SampleRequest, View] = {}
         for name in family.denoisers:
             family.adapt_denoiser(self.models[name])
-        vae = self.models[VAE]
-        vae.decode = _in_fp32(vae.decode)
-        if family.has_video_vae and not family.is_video:
-            vae.decoder.register_forward_pre_hook(_without_frame_cache, with_kwargs=True)
+        ready_for_samples(self.models[VAE], family)
 
     def encode(self, name: str, prompts: list[Prompt], device: torch.device) -> list[EncoderOutputs]:
         with torch.set_grad_enabled(torch.is_grad_enabled() and name in self.trained):
@@ -95,8 +93,10 @@ class PipelineModels:
         weights = torch.tensor([example.weight for example in examples]).to(errors, non_blocking=True)
         return (errors * noised.weights * weights).sum()
 
-    def generate(self, request: SampleRequest, cached: list[CachedOutputs], seed: int, device: torch.device) -> Image:
-        """Samples an image with the stock pipeline. `cached` has the embeddings of the request's `prompts`."""
+    def generate(
+        self, request: SampleRequest, cached: list[CachedOutputs], seed: int, device: torch.device
+    ) -> Image | Video:
+        """Samples with the stock pipeline. `cached` has the embeddings of the request's `prompts`."""
         family = self.family
         pipeline = self._stock_pipeline()
         prompt, negative = self.prompts(request)
@@ -113,9 +113,7 @@ class PipelineModels:
                 **family.input_arguments(view),
             }
             output = pipeline(**arguments, output_type="pil", generator=torch.Generator().manual_seed(seed))
-        image: Image = output.frames[0][0] if family.is_video else output.images[0]
-        image.info[NEGATIVE_PROMPT] = request.negative
-        return image
+        return drawn_sample(output, family)
 
     def prompts(self, request: SampleRequest) -> tuple[Prompt, Prompt]:
         """What the encoders are given for a sample, and for its negative prompt."""
@@ -175,13 +173,3 @@ def pipeline_identity(family: Family, files_of_models: Iterable[list[Path]]) -> 
 
 def _stacked(tensors: Sequence[torch.Tensor], device: torch.device) -> torch.Tensor:
     return torch.stack(list(tensors)).to(device, non_blocking=True)
-
-
-def _without_frame_cache(_decoder: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """A video VAE keeps each convolution's input for the next frame. An image has none, and it takes gigabytes."""
-    return args, kwargs | {"feat_cache": None}
-
-
-def _in_fp32(decode: Callable[..., Any]) -> Callable[..., Any]:
-    """Casts the latents for the fp32 VAE. Most stock pipelines hand them over in the denoiser's type."""
-    return lambda latents, **options: decode(latents.float(), **options)

@@ -2,15 +2,21 @@
 
 import inspect
 import os
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from PIL import ImageOps
+from PIL.Image import Image
+
 from zlaunch.cache import digest_of
 from zlaunch.compat.huggingface import guides_at
+from zlaunch.compat.versions import install_command
 from zlaunch.data.images.catalog import ImageRecord, shape_problem
 from zlaunch.data.images.decode import MAX_BYTES, BadImage, Size, checked_size
 from zlaunch.data.images.options import ImageOptions
 from zlaunch.errors import UsageError, about
+from zlaunch.run.video import Video
 from zlaunch.spec import Spec, paths
 from zlaunch.spec.schema import PromptSpec
 from zlaunch.tasks.diffusion.conditioning import View
@@ -59,12 +65,24 @@ def sample_requests(spec: Spec, family: Family) -> list[SampleRequest]:
 
 
 def default_frames(spec: Spec, family: Family) -> int:
-    """`eval.frames`, or the longest that trains, or the stock pipeline's default."""
-    if spec.eval.frames or not family.is_video:
-        return spec.eval.frames or 0
-    if trained := spec.data.frames:
-        return trained if isinstance(trained, int) else max(trained)
-    return inspect.signature(family.base.pipeline_class.__call__).parameters["num_frames"].default
+    """`eval.frames`, or the longest of `data.frames`."""
+    return spec.eval.frames or (family.clip_lengths.frames[-1] if family.is_video else 0)
+
+
+def drawn_sample(output: Any, family: Family | None) -> Image | Video:
+    """What a stock pipeline has drawn with `output_type="pil"`. A single frame is a still."""
+    if not (family and family.is_video):
+        return output.images[0]
+    frames = output.frames[0]
+    return Video.of(frames, family.fps) if len(frames) > 1 else frames[0]
+
+
+def shown_inputs(view: View) -> list[Image]:
+    """The pictures and the mask of a sample's view, for the report."""
+    given = [view.image] if view.image.path else []
+    given += [one for one in view.image.controls if one.path != view.image.path]
+    side = max(view.size)
+    return [one.open(lambda whole: ImageOps.contain(whole, (side, side))) for one in given]
 
 
 def checked_picture(place: str) -> ImageRecord:
@@ -119,6 +137,8 @@ def check_request(request: SampleRequest, family: Family, image: str = "`image`"
         check_size(request.size, family)
     if request.frames:
         check_frames(request.frames, family)
+    if request.frames > 1 and not find_spec("av"):
+        raise UsageError(f"writing a video takes PyAV. Run `{install_command('av')}`.")
     prompt = f'"{request.prompt[:30]}{"..." if request.prompt[30:] else ""}"'
     count = len(request.pictures)
     least, most = family.sample_pictures[0], family.sample_pictures[-1]

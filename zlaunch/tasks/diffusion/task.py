@@ -18,6 +18,8 @@ from zlaunch.models.bases import fetch_parts, fetch_pipeline
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.progress import Progress
 from zlaunch.run.folder import RunFolder
+from zlaunch.run.metrics import INPUTS, NEGATIVE_PROMPT
+from zlaunch.run.video import Video
 from zlaunch.spec import Spec
 from zlaunch.tasks.base import Activations, DataPreview, Inputs, Stager, Task
 from zlaunch.tasks.diffusion.activations import guessed_activations, traced_activations
@@ -37,7 +39,7 @@ from zlaunch.tasks.diffusion.family import VAE, Family
 from zlaunch.tasks.diffusion.initial_lora import build_models, read_initial_lora, with_parts_of
 from zlaunch.tasks.diffusion.models import CachedOutputs, PipelineModels
 from zlaunch.tasks.diffusion.quantization import quantized
-from zlaunch.tasks.diffusion.samples import check_samples, sample_requests
+from zlaunch.tasks.diffusion.samples import check_samples, sample_requests, shown_inputs
 from zlaunch.tasks.diffusion.training_adapter import find_training_adapter, read_training_adapter
 from zlaunch.tasks.quantization import description
 from zlaunch.tensors.reader import TensorStream
@@ -189,16 +191,20 @@ class Diffusion(Task):
     def loss(self, batch: Batch, device: torch.device) -> torch.Tensor:
         return self._pipeline.loss(batch.examples, device)
 
-    def sample(self, prompts: list[str], runner: Runner) -> list[Image]:
-        requests = sample_requests(self.spec, self._pipeline.family)  # They have the prompts, with their settings.
+    def sample(self, prompts: list[str], runner: Runner) -> list[Image | Video]:
+        pipeline = self._pipeline
+        requests = sample_requests(self.spec, pipeline.family)  # They have the prompts, with their settings.
 
-        def load(number: int) -> tuple[int, list[CachedOutputs]]:
-            """Reads the cache outside the engine, so that the ranks can still save if the cache has gone."""
-            return number, self._precompute.cached(requests[number])
+        def load(number: int) -> tuple[int, list[CachedOutputs], list[Image]]:
+            """Reads the files outside the engine, so that the ranks can still save if one has gone."""
+            return number, self._precompute.cached(requests[number]), shown_inputs(pipeline.view(requests[number]))
 
-        def generate(loaded: tuple[int, list[CachedOutputs]]) -> Image:
-            number, cached = loaded
-            return self._pipeline.generate(requests[number], cached, self.spec.train.seed + number, runner.device)
+        def generate(loaded: tuple[int, list[CachedOutputs], list[Image]]) -> Image | Video:
+            number, cached, inputs = loaded
+            sample = pipeline.generate(requests[number], cached, self.spec.train.seed + number, runner.device)
+            sample.info[NEGATIVE_PROMPT] = requests[number].negative
+            sample.info[INPUTS] = inputs
+            return sample
 
         return runner.map(generate, range(len(prompts)), load)
 
