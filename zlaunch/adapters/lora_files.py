@@ -17,10 +17,11 @@ from torch import Tensor, nn
 
 from zlaunch.adapters.methods import ADAPTER, layers_pattern, patterns_for
 from zlaunch.compat.huggingface import lora_loadable_parts
-from zlaunch.errors import some_of
-from zlaunch.models.original_keys import Change, Fused, original_keys
+from zlaunch.errors import UsageError, some_of
+from zlaunch.models.original_keys import Change, Fused, comfyui_key, original_keys
+from zlaunch.noise_levels import HIGH_NOISE, LOW_NOISE, NOISE_LEVEL_KEY, NOISE_LEVELS, denoiser_named_by, partner_of
 from zlaunch.spec.schema import DENOISERS
-from zlaunch.tensors.reader import TensorInfo, WeightFiles, header_of
+from zlaunch.tensors.reader import LORA_FILE, TensorInfo, WeightFiles, header_of
 
 LORA_SETTINGS = "lora_adapter_metadata"  # the key of the config in the header of a diffusers LoRA
 LOADER_ERRORS = (ValueError, RuntimeError, KeyError, IndexError, AttributeError, AssertionError)
@@ -49,14 +50,18 @@ def add_lora_file(pipeline: Any, file: Path) -> bool:
     """
     source = WeightFiles(file.parent, (file.name,), exactly=True)
     parts = {name: model for name in _PREFIXES if (model := getattr(pipeline, name, None)) is not None}
+    into = {}
+    if getattr(pipeline, LOW_NOISE, None) is not None and _required_denoiser(file) == LOW_NOISE:
+        parts[HIGH_NOISE] = getattr(pipeline, LOW_NOISE)  # Its keys are those of a first denoiser.
+        into = {"load_into_transformer_2": True}
     is_lokr = is_lokr_file(source.layout)
     loadable = [] if is_lokr else stock_parts(type(pipeline), parts)
-    if file.suffix == ".safetensors" and LORA_SETTINGS in (header_of(file).get("__metadata__") or {}):
+    if LORA_SETTINGS in _metadata_of(file):
         if not loadable:
             for name in parts.keys() & DENOISERS:
                 parts[name].load_lora_adapter(file.parent, prefix=name, weight_name=file.name, adapter_name=ADAPTER)
         else:
-            pipeline.load_lora_weights(file.parent, weight_name=file.name, adapter_name=ADAPTER)
+            pipeline.load_lora_weights(file.parent, weight_name=file.name, adapter_name=ADAPTER, **into)
         return False
 
     places = dict(_spellings(parts))
@@ -73,7 +78,7 @@ def add_lora_file(pipeline: Any, file: Path) -> bool:
         raise ValueError(f"it has no layer for {some_of(unknown, 2)}")
     if unknown:
         known = [key for spelt in list(named) if places[spelt][0] in loadable for key in named.pop(spelt).values()]
-        pipeline.load_lora_weights(source.read_all([*known, *unknown]), adapter_name=ADAPTER)
+        pipeline.load_lora_weights(source.read_all([*known, *unknown]), adapter_name=ADAPTER, **into)
 
     layers: dict[str, dict[str, _Factors]] = defaultdict(dict)
     folds_alpha = "transformer" in parts and not own_keys
@@ -86,6 +91,43 @@ def add_lora_file(pipeline: Any, file: Path) -> bool:
     for part, found in layers.items():
         (_add_lokr if is_lokr else _add_lora)(parts[part], found)
     return not unknown
+
+
+def lora_file_of(part: str) -> Path:
+    """Where a LoRA's folder has the file from which `load_lora_weights` fills this part."""
+    return Path(LOW_NOISE if part == LOW_NOISE else "", LORA_FILE)
+
+
+def lora_files_in(folder: Path) -> list[Path]:
+    return [folder / file for file in map(lora_file_of, NOISE_LEVELS) if (folder / file).exists()]
+
+
+def denoiser_of_file(file: Path) -> str | None:
+    """Which of Wan 2.2's denoisers a LoRA is for, if its header or its name says so.
+
+    A bare `low` may as well be that of `low_poly`, so it counts only beside a file with `high` in its place.
+    """
+    level = _metadata_of(file).get(NOISE_LEVEL_KEY)
+    marked = next((part for part in NOISE_LEVELS if NOISE_LEVELS[part] == level), None)
+    named = denoiser_named_by(file.name, in_full=not partner_of(file))
+    if marked and named and marked != named:
+        raise UsageError(
+            f"{file} is named as a {NOISE_LEVELS[named]} LoRA, and was trained as a {level} one. Rename it."
+        )
+    return marked or named
+
+
+def _required_denoiser(file: Path) -> str:
+    if not (denoiser := denoiser_of_file(file)):
+        raise UsageError(
+            "this model has two denoisers, and nothing says which of them the LoRA is for. Put high_noise or low_noise "
+            "into the name of its file. If it is for both, keep a copy under each name."
+        )
+    return denoiser
+
+
+def _metadata_of(file: Path) -> dict[str, str]:
+    return (header_of(file).get("__metadata__") or {}) if file.suffix == ".safetensors" else {}
 
 
 def stock_parts(pipeline_class: type, parts: Mapping[str, nn.Module]) -> list[str]:
@@ -109,16 +151,20 @@ def _spellings(parts: Mapping[str, nn.Module]) -> Iterator[tuple[str, tuple[str,
 
     An original key, as kohya and ComfyUI use them, may stand for several layers whose weights are stacked.
     """
+    clips = [part for part, model in parts.items() if type(model).__name__.startswith("CLIP")]
     for part, model in parts.items():
+        kind = type(model).__name__
+        prefixes = (part, *_PREFIXES[part], *(["lora_te1"] if clips == [part] else []))  # HunyuanVideo's is its second.
         layout = {name: TensorInfo.of(value) for name, value in model.state_dict().items()}
         layers = [name for name, layer in model.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
         own = {f"{name}.weight": Fused({f"{name}.weight": layout[f"{name}.weight"]}) for name in layers}
-        originals = (original_keys(type(model).__name__, layout) or {}) if part in DENOISERS else {}
+        originals = (original_keys(kind, layout) or {}) if part in DENOISERS else {}
+        originals |= {comfyui_key(kind, key): weight for key, weight in originals.items()}
         for key, weight in (originals | own).items():
             if weight.parts.keys() <= own.keys() and weight.change in (Change.NONE, Change.SWAPPED):
                 name = key.removesuffix(".weight")
                 for spelt in (name, re.sub(r"^(model\.)?(language_model\.)?", "", name), f"text_model.{name}"):
-                    for prefix in (part, *_PREFIXES[part]):
+                    for prefix in prefixes:
                         yield f"{prefix}.{spelt}".replace(".", "_"), (part, weight)
 
 

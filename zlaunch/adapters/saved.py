@@ -18,7 +18,7 @@ from torch import nn
 
 from zlaunch.adapters.dora import magnitudes_as_placeholders
 from zlaunch.adapters.inject import adapted_component
-from zlaunch.adapters.lora_files import LOADER_ERRORS, add_lora_file
+from zlaunch.adapters.lora_files import LOADER_ERRORS, add_lora_file, lora_files_in
 from zlaunch.adapters.methods import (
     ADAPTER,
     adapted_layers,
@@ -36,8 +36,9 @@ from zlaunch.models.component import Component, trainable
 from zlaunch.models.naming import TransformersNaming
 from zlaunch.models.pretrained import Pretrained
 from zlaunch.models.stored import StoredModel
+from zlaunch.noise_levels import HIGH_NOISE, LOW_NOISE
 from zlaunch.spec.schema import DENOISERS
-from zlaunch.tensors.reader import LORA_FILE, WeightFiles, checksum, is_finite, streamed
+from zlaunch.tensors.reader import WeightFiles, checksum, is_finite, streamed
 
 if TYPE_CHECKING:
     from zlaunch.models.pipeline import PipelineFolder  # It imports diffusers.
@@ -251,15 +252,20 @@ def read_diffusers_lora(base: "PipelineFolder", path: Path) -> dict[str, StoredM
 
     `path` is a LoRA file, or a folder with one, with a peft adapter of the denoiser, or with a subfolder for each part.
     """
-    names = [name for name in base.parts if name in DENOISERS or name.startswith("text_encoder")]
+    names = [name for name in base.parts if name in base.noise_levels or name.startswith("text_encoder")]
     models = {name: base.model(name, torch.float32) for name in names}
     modules = {name: model.module for name, model in models.items()}
-    main = path / LORA_FILE if path.is_dir() else path
+    mains = lora_files_in(path) if path.is_dir() else [path]
+    if len(mains) > len(base.noise_levels):
+        raise DoesNotFit("the LoRA is for the two denoisers of Wan 2.2, and this pipeline has one.")
     apart = {name: path / ("" if name in DENOISERS else name) / ADAPTER_FILE for name in names}
-    files = [file for file in (main, *apart.values()) if file.exists()]
+    files = [file for file in (*mains, *apart.values()) if file.exists()]
+    if LOW_NOISE in names and apart[HIGH_NOISE] in files:
+        raise DoesNotFit("this model has two denoisers, and a peft adapter does not say which of them it is for.")
     try:
-        if main in files and add_lora_file(base.assemble(modules | {"scheduler": base.load("scheduler")}), main):
-            files.remove(main)  # Its size proves nothing: stacked layers are stored with zeros between them.
+        for main in filter(Path.exists, mains):
+            if add_lora_file(base.assemble(modules | {"scheduler": base.load("scheduler")}), main):
+                files.remove(main)  # Its size proves nothing: stacked layers are stored with zeros between them.
         for name, file in apart.items():
             if file in files:
                 _add_peft_folder(modules[name], file.parent)

@@ -13,6 +13,7 @@ from zlaunch.export.result import Format, Result, save_result
 from zlaunch.models.original_keys import DENOISER_PREFIX, Fused, checkpoint_keys, original_keys
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.models.stored import StoredModel
+from zlaunch.noise_levels import NOISE_LEVEL_KEY
 from zlaunch.progress import Progress
 from zlaunch.run.folder import ResultPaths
 from zlaunch.tensors.reader import TensorInfo, TensorStream, WeightLayout
@@ -57,7 +58,8 @@ def single_files(
 ) -> dict[str, SingleFile]:
     """The files for ComfyUI, by the text encoder that each holds. That of the denoiser is under the empty name.
 
-    SD and SDXL are one checkpoint. Other families have a file for the denoiser, and one for each `trained` encoder.
+    Two denoisers are under their noise levels. SD and SDXL are one checkpoint. Other families have a file for each
+    denoiser, and one for each `trained` encoder.
     """
     architecture = architecture_of(base)
     if not architecture.has_single_file:
@@ -66,12 +68,15 @@ def single_files(
     if "unet" in base.parts:
         return {"": _checkpoint(base, spec)}
     files = {}
-    for part in ["transformer", *(part for part in trained if part != "transformer")]:
+    levels = base.noise_levels
+    for part in dict.fromkeys([*levels, *trained]):
         model = base.model(part, torch.float32)
         if not (keys := original_keys(base.parts[part][1], _layout_of(model))):
             raise _refusal(f"this {part} ({base.parts[part][1]})")
-        if part == "transformer":
-            files[""] = SingleFile("diffusion model for ComfyUI", {part: (model, keys)}, {}, spec)
+        if part in levels:
+            level = levels[part]
+            marked = spec | {NOISE_LEVEL_KEY: level} if level else spec
+            files[level] = SingleFile(f"{level} diffusion model for ComfyUI".strip(), {part: (model, keys)}, {}, marked)
         else:
             files[part] = SingleFile("text encoder for ComfyUI", {part: (model, keys)}, _tokenizer_of(base, part), {})
     return files
@@ -112,10 +117,12 @@ def _layout_of(model: StoredModel) -> WeightLayout:
 
 
 def _tokenizer_of(base: PipelineFolder, encoder: str) -> dict[str, torch.Tensor]:
-    """ComfyUI has most tokenizers built in, and takes Gemma's from the encoder's file."""
-    if not base.parts[encoder][1].startswith("Gemma"):
+    """ComfyUI has most tokenizers built in, and takes Gemma's and Wan's from the encoder's file."""
+    is_wan = base.class_name.startswith("Wan")
+    if not (is_wan or base.parts[encoder][1].startswith("Gemma")):
         return {}
-    file = base.folder / encoder.replace("text_encoder", "tokenizer") / "tokenizer.model"
+    folder = base.folder / encoder.replace("text_encoder", "tokenizer")
+    file = folder / ("spiece.model" if is_wan else "tokenizer.model")
     if not file.is_file():
         raise UsageError(f"ComfyUI's file of the {encoder} holds its tokenizer, and {file} is missing.")
     return {"spiece_model": torch.frombuffer(bytearray(file.read_bytes()), dtype=torch.uint8)}

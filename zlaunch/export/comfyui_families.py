@@ -17,6 +17,7 @@ class Architecture(NamedTuple):
     encoders: tuple[str, ...] = ("lora_te",)  # what a LoRA's keys begin with, for each text encoder in turn
     unnamed: str = _NO_LAYER  # a pattern of the denoiser's layers that ComfyUI does not know by diffusers' names
     ignored: str = ""  # a `part.layer` that ComfyUI loads and does not run
+    renamed: str = _NO_LAYER  # a pattern of the original keys that a LoRA must spell as ComfyUI's own model does
     has_lora: bool = True  # whether ComfyUI takes its LoRA
     has_single_file: bool = True  # whether ComfyUI or diffusers is known to read its whole denoiser back
 
@@ -27,6 +28,8 @@ def _decoder(name: str) -> str:
 
 _CLIPS = ("lora_te1", "lora_te2")
 _FLUX2 = Architecture("flux-2", "flux2", unnamed=r"time_guidance_embed|\w+_stream_modulation")
+_WAN = Architecture("wan", "wan", ("text_encoders.umt5xxl.transformer",), _EVERY_LAYER)
+_LTX = Architecture("ltx-video", "ltx_video", ("lora_te1",), _EVERY_LAYER)
 SD2 = Architecture("stable-diffusion-v2", "sd_v2")
 _ARCHITECTURES = {
     "StableDiffusionPipeline": Architecture("stable-diffusion-v1", "sd_v1"),
@@ -48,6 +51,17 @@ _ARCHITECTURES = {
     "ErnieImagePipeline": Architecture("ernie-image", "ernie_image"),
     "PixArtSigmaPipeline": Architecture("pixart-sigma", "pixart_sigma", ("lora_te1",)),
     "Ideogram4Pipeline": Architecture("ideogram-4", "ideogram4", unnamed=_EVERY_LAYER, has_single_file=False),
+    "WanPipeline": _WAN,
+    "WanImageToVideoPipeline": _WAN._replace(modelspec="wan-i2v"),
+    "HunyuanVideoPipeline": Architecture(
+        "hunyuan-video",
+        "hunyuan_video",
+        (_decoder("llama"), "lora_te1"),
+        _EVERY_LAYER,
+        renamed=r"(\w+_in|txt_in\.._embedder)\.(mlp|linear)",
+    ),
+    "LTXPipeline": _LTX,
+    "LTXConditionPipeline": _LTX,
 }
 
 

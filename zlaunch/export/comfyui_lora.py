@@ -17,9 +17,10 @@ from zlaunch.adapters.methods import ADAPTER, adapter_layers
 from zlaunch.errors import UsageError, some_of
 from zlaunch.export.comfyui_families import architecture_of
 from zlaunch.export.result import Format
-from zlaunch.models.original_keys import Change, Fused, original_keys
+from zlaunch.models.original_keys import Change, Fused, comfyui_key, original_keys
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.models.stored import StoredModel
+from zlaunch.noise_levels import NOISE_LEVEL_KEY
 from zlaunch.tensors.reader import TensorInfo, TensorStream, WeightLayout
 from zlaunch.tensors.writer import save_tensors
 
@@ -36,7 +37,8 @@ _NEVER_RUN = (".lm_head", "unet.time_embedding.cond_proj")
 class ComfyuiLora(Format):
     """Takes the values of `adapter`, which are named `part.layer.factor`, for the layers that `models` have adapted.
 
-    ComfyUI takes no alpha from a file's header, so each layer's scale is folded into one of its factors.
+    ComfyUI takes no alpha from a file's header, so each layer's scale is folded into one of its factors. A file is for
+    one denoiser, which `models` must hold.
     """
 
     is_folder = False
@@ -50,14 +52,15 @@ class ComfyuiLora(Format):
     ) -> None:
         self.metadata: dict[str, str] = {}
         self.architecture = architecture_of(base)
-        self.kind = "LoRA for ComfyUI" if self.architecture.has_lora else "LoRA in one file"
+        self._denoiser, self._level = next(one for one in base.noise_levels.items() if one[0] in models)
+        self.kind = f"{self._level} LoRA for ComfyUI".strip() if self.architecture.has_lora else "LoRA in one file"
         self._scales = {
             f"{part}.{name}": layer.scaling[ADAPTER]
             for part, model in models.items()
             for name, layer in adapter_layers(model.module).items()
         }
         _refuse([key for key in adapter if not _FACTOR.fullmatch(key)], "Train a plain LoRA.")
-        self._denoiser = base.denoiser
+        self._keys = set(adapter)
         self._originals = self._under_original_keys(models[self._denoiser], any(_UP in key for key in adapter))
         shapes = {key: info.meta() for key, info in adapter.items()}
         self.layout = {key: TensorInfo(tuple(value.shape), dtype) for key, value in self._converted(shapes)}
@@ -68,7 +71,9 @@ class ComfyuiLora(Format):
             "modelspec.architecture": f"{self.architecture.modelspec}/lora",
             "ss_base_model_version": self.architecture.kohya,
         }
-        save_tensors(file, self.layout, self._converted(dict(values)), math.inf, metadata)
+        metadata |= {NOISE_LEVEL_KEY: self._level} if self._level else {}
+        own = {key: value for key, value in values if key in self._keys}
+        save_tensors(file, self.layout, self._converted(own), math.inf, metadata)
 
     def _under_original_keys(self, denoiser: StoredModel, is_lora: bool) -> dict[str, Fused]:
         """The denoiser's weights whose adapters go by their original keys, with their parts named as layers are here.
@@ -82,11 +87,12 @@ class ComfyuiLora(Format):
             return {}
         weights = {f"{layer}.weight" for layer in (adapted if is_lora else unnamed)}
         layout = {name: TensorInfo(shape, torch.float32) for name, shape in denoiser.shapes.items()}
+        kind = type(denoiser.module).__name__
         originals = {
-            key.removesuffix(".weight"): Fused(
-                {prefix + name.removesuffix(".weight"): info for name, info in fused.parts.items()}, fused.change
-            )
-            for key, fused in (original_keys(type(denoiser.module).__name__, layout) or {}).items()
+            (comfyui_key(kind, key) if re.match(self.architecture.renamed, key) else key).removesuffix(
+                ".weight"
+            ): Fused({prefix + name.removesuffix(".weight"): info for name, info in fused.parts.items()}, fused.change)
+            for key, fused in (original_keys(kind, layout) or {}).items()
             if weights.intersection(fused.parts)
         }
         if not is_lora:
@@ -123,6 +129,21 @@ class ComfyuiLora(Format):
             name = f"text_model.{name}"
         number = int(part.partition("encoder_")[2] or 1)
         return f"{self.architecture.encoders[number - 1]}.{name}"
+
+
+def comfyui_loras(
+    base: PipelineFolder, models: Mapping[str, StoredModel], adapter: WeightLayout, dtype: torch.dtype
+) -> dict[str, ComfyuiLora]:
+    """The file of each denoiser that has an adapter, by its noise level. The first also holds the text encoders'."""
+    levels = base.noise_levels
+    adapted = [part for part in levels if any(key.startswith(f"{part}.") for key in adapter)] or [base.denoiser]
+    files = {}
+    for denoiser in adapted:
+        others = [part for part in models if part not in levels and denoiser == adapted[0]]
+        parts = {part: models[part] for part in (denoiser, *others)}
+        layout = {key: info for key, info in adapter.items() if key.partition(".")[0] in parts}
+        files[levels[denoiser]] = ComfyuiLora(base, parts, layout, dtype)
+    return files
 
 
 def _joined(fused: Fused, adapters: Mapping[str, Factors]) -> Factors:

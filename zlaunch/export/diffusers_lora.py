@@ -14,6 +14,7 @@ from zlaunch.adapters.lora_files import (
     LORA_SETTINGS,
     add_lora_file,
     is_lokr_file,
+    lora_file_of,
     stock_parts,
     unused_alphas,
 )
@@ -24,6 +25,7 @@ from zlaunch.export.peft import PeftFormat
 from zlaunch.export.result import STOCK_LOADER, Format
 from zlaunch.models.component import trainable
 from zlaunch.models.stored import StoredModel
+from zlaunch.noise_levels import HIGH_NOISE, LOW_NOISE, NOISE_LEVEL_KEY, NOISE_LEVELS
 from zlaunch.spec.schema import DENOISERS, LoraSpec
 from zlaunch.tensors.reader import LORA_FILE, PRECISIONS, TensorInfo, TensorStream, WeightFiles, WeightLayout
 from zlaunch.tensors.writer import VerificationError, save_tensors
@@ -52,9 +54,13 @@ class DiffusersLoraFormat(Format):
         )
 
     def loading(self, path: Path) -> list[str]:
+        is_low_noise = self._metadata.get(NOISE_LEVEL_KEY) == NOISE_LEVELS[LOW_NOISE]
         if is_lokr_file(self.layout):  # Few pipelines take one, and every denoiser does.
-            return _into_denoiser(path, self.layout)
-        return [f"pipeline.load_lora_weights({str(path)!r}, weight_name={LORA_FILE!r})"]
+            return _into_denoiser(path, self.layout, LOW_NOISE if is_low_noise else None)
+        # A second call would get a name of its own, under which `set_adapters` finds only half of the LoRA.
+        options = f", adapter_name={ADAPTER!r}" if NOISE_LEVEL_KEY in self._metadata else ""
+        options += ", load_into_transformer_2=True" if is_low_noise else ""
+        return [f"pipeline.load_lora_weights({str(path)!r}, weight_name={LORA_FILE!r}{options})"]
 
 
 class ModelLora(DiffusersLoraFormat):
@@ -98,7 +104,10 @@ class ModelLora(DiffusersLoraFormat):
 
 
 class PipelineLora(Format):
-    """The LoRA of a pipeline: one file for `load_lora_weights`, and a peft adapter for each part that this misses."""
+    """The LoRA of a pipeline: one file for `load_lora_weights`, and a peft adapter for each part that this misses.
+
+    That loader fills one denoiser from a file, so Wan 2.2's second has a file of its own, with the keys of a first.
+    """
 
     kind = DiffusersLoraFormat.kind
     library = "diffusers"
@@ -126,10 +135,14 @@ class PipelineLora(Format):
             for name, parameter in trainable(models[part].module).items()
         }
         self._loadable = [] if lora.method == "lokr" else stock_parts(base.pipeline_class, modules)
-        self._apart = [part for part in settings if part not in (*DENOISERS, *self._loadable)]
+        self._apart = [part for part in settings if part not in (*base.noise_levels, *self._loadable)]
         self._files: dict[Path, Format] = {}
-        if in_file := {part: config for part, config in settings.items() if part not in self._apart}:
-            self._files[Path(LORA_FILE)] = DiffusersLoraFormat(self._stored_layout(in_file), in_file, {})
+        for denoiser, level in base.noise_levels.items():
+            file = lora_file_of(denoiser)
+            if parts := [part for part in settings if self._file_of(part) == file]:
+                configs = {HIGH_NOISE if part == LOW_NOISE else part: settings[part] for part in parts}
+                mark = {NOISE_LEVEL_KEY: level} if level else {}
+                self._files[file] = DiffusersLoraFormat(self._stored_layout(parts), configs, mark)
         for part in self._apart:
             config = method.config_class(**settings[part], inference_mode=True)
             self._files[Path(part, ADAPTER_FILE)] = PeftFormat(self._stored_layout([part]), config)
@@ -150,8 +163,8 @@ class PipelineLora(Format):
         parts = {part: model.rebuilt().module for part, model in self._models.items()}
         scheduler = self._base.load("scheduler")
         try:
-            if Path(LORA_FILE) in self._files:
-                add_lora_file(self._base.assemble(parts | {"scheduler": scheduler}), folder / LORA_FILE)
+            for file in (file for file in self._files if file.name == LORA_FILE):
+                add_lora_file(self._base.assemble(parts | {"scheduler": scheduler}), folder / file)
             for part in self._apart:
                 parts[part].load_adapter(str(folder / part), ADAPTER)
         except LOADER_ERRORS as error:
@@ -164,19 +177,24 @@ class PipelineLora(Format):
         _check_loaded(_adapter_tensors(parts), saved, exactly=True)
 
     def loading(self, path: Path) -> list[str]:
-        file = self._files.get(Path(LORA_FILE))
-        in_file = file.loading(path) if file and self._loadable else _into_denoiser(path, self.layout)
+        in_file = []
+        for file, form in self._files.items():
+            if file.name == LORA_FILE:
+                is_stock = self._loadable or is_lokr_file(form.layout)
+                in_file += form.loading(path / file.parent) if is_stock else _into_denoiser(path, form.layout)
         apart = [f"pipeline.{part}.load_adapter({str(path / part)!r})" for part in self._apart]
         return [*self._base_loading, *in_file, *apart]
 
     def _file_of(self, key: str) -> Path:
         part = key.partition(".")[0]
-        return Path(part, ADAPTER_FILE) if part in self._apart else Path(LORA_FILE)
+        return Path(part, ADAPTER_FILE) if part in self._apart else lora_file_of(part)
 
     def _stored_key(self, key: str) -> str:
         part, _, name = key.partition(".")
         if part in self._apart:
             return PEFT_PREFIX + name
+        if part == LOW_NOISE:
+            return f"{HIGH_NOISE}.{name}"
         # transformers 5 dropped the `text_model` level of a CLIP. Files keep it, and diffusers reads them so.
         return f"{part}.text_model.{name}" if part.startswith("text_encoder") and name.startswith("encoder.") else key
 
@@ -184,11 +202,11 @@ class PipelineLora(Format):
         return {self._stored_key(key): info for key, info in self.layout.items() if key.partition(".")[0] in parts}
 
 
-def _into_denoiser(path: Path, keys: Collection[str]) -> list[str]:
+def _into_denoiser(path: Path, keys: Collection[str], denoiser: str | None = None) -> list[str]:
     """The line that loads the file without the pipeline's help, if the denoiser has any of these keys."""
     parts = [part for part in DENOISERS if any(key.startswith(f"{part}.") for key in keys)]
     return [
-        f"pipeline.{part}.load_lora_adapter({str(path)!r}, prefix={part!r}, weight_name={LORA_FILE!r})"
+        f"pipeline.{denoiser or part}.load_lora_adapter({str(path)!r}, prefix={part!r}, weight_name={LORA_FILE!r})"
         for part in parts
     ]
 
@@ -209,6 +227,7 @@ def _adapter_tensors(parts: Mapping[str, nn.Module]) -> dict[str, torch.Tensor]:
 
 def _check_loaded(loaded: dict[str, torch.Tensor], saved: dict[str, torch.Tensor], exactly: bool = False) -> None:
     lost = [key for key, value in saved.items() if key not in loaded or not loaded[key].float().equal(value.float())]
-    lost += [key for key in loaded if exactly and key not in saved]
+    # Wan's loader gives zeros to the layers that read the first frame, if the LoRA leaves those out.
+    lost += [key for key, value in loaded.items() if exactly and key not in saved and (value.is_meta or value.any())]
     if lost:
         raise VerificationError(f"the stock loader loses or changes {some_of(sorted(lost), 3)}")

@@ -153,7 +153,7 @@ def _verified_files(path: Path, progress: Progress) -> Files:
         for name, file in found.items()
         if not any(part.startswith((".", "__pycache__")) for part in name.parts)
     }
-    return files | ({run.comfyui.name: run.comfyui} if is_run and run.comfyui.exists() else {})
+    return files | {lora.name: lora for lora in run.results.final_loras if is_run and lora.exists()}
 
 
 def _holds_any(folder: Path, patterns: tuple[str, ...]) -> bool:

@@ -168,7 +168,13 @@ def _flux2_vae(keys: Collection[str]) -> Table:
 
 def _wan_vae(keys: Collection[str]) -> Table:
     stride = _count(keys, r"decoder\.up_blocks\.0\.resnets\.(\d+)") + 1
+    nested: Rules = [  # Wan 2.2's numbers the layers within each block.
+        (r"(down|up)_blocks\.(\d+)\.resnets", r"\1samples.\2.\1samples"),
+        (r"down_blocks\.(\d+)\.downsampler", rf"downsamples.\1.downsamples.{stride - 2}"),
+        (r"up_blocks\.(\d+)\.upsampler", rf"upsamples.\1.upsamples.{stride - 1}"),
+    ]
     return Table([
+        *(nested if any(".downsampler." in key for key in keys) else ()),
         (r"\.norm1", ".residual.0"),
         (r"\.conv1", ".residual.2"),
         (r"\.norm2", ".residual.3"),
@@ -183,6 +189,29 @@ def _wan_vae(keys: Collection[str]) -> Table:
         (r"down_blocks", "downsamples"),
         (r"up_blocks\.(\d+)\.resnets\.(\d+)", lambda m: f"upsamples.{int(m[1]) * stride + int(m[2])}"),
         (r"up_blocks\.(\d+)\.upsamplers\.0", lambda m: f"upsamples.{(int(m[1]) + 1) * stride - 1}"),
+    ])  # fmt: skip
+
+
+def _ltx_vae(keys: Collection[str]) -> Table:
+    """The original numbers in one row the groups of residual blocks, the resamplers and the changes of width."""
+
+    def numbered(half: str, blocks: str, order: tuple[str, ...], first: int) -> Rules:
+        count = _count(keys, rf"{half}\.{blocks}\.(\d+)")
+        layers = (f"{half}.{blocks}.{number}.{layer}" for number in range(count) for layer in order)
+        present = [layer for layer in layers if any(key.startswith(f"{layer}.") for key in keys)]
+        places = {layer.removesuffix(".resnets"): place for place, layer in enumerate(present, first)}
+        places[f"{half}.mid_block"] = 0 if first else len(present)
+        pattern = "|".join(map(re.escape, sorted(places, key=len, reverse=True)))
+        return [(rf"^({pattern})\.", lambda m: f"{half}.{blocks}.{places[m[1]]}.")]
+
+    return Table([
+        *numbered("encoder", "down_blocks", ("resnets", "downsamplers.0", "conv_out"), 0),
+        *numbered("decoder", "up_blocks", ("conv_in", "upsamplers.0", "resnets"), 1),
+        (r"resnets", "res_blocks"),
+        (r"conv_shortcut\.conv", "conv_shortcut"),
+        (r"norm3", "norm3.norm"),
+        (r"^decoder\.(time_embedder|scale_shift_table)", r"decoder.last_\1"),
+        (r"^latents_(mean|std)", r"per_channel_statistics.\1-of-means"),
     ])  # fmt: skip
 
 
@@ -313,6 +342,66 @@ _AURA_FLOW = Table(
     ],
     [_FINAL_SWAP],
 )
+_WAN = Table([
+    (r"^condition_embedder\.(time|text)_embedder\.linear_(\d)", lambda m: f"{m[1]}_embedding.{2 * int(m[2]) - 2}"),
+    (r"^condition_embedder\.time_proj", "time_projection.1"),
+    (r"^condition_embedder\.image_embedder", "img_emb"),
+    (r"^img_emb\.norm1", "img_emb.proj.0"),
+    (r"^img_emb\.ff\.net\.0\.proj", "img_emb.proj.1"),
+    (r"^img_emb\.ff\.net\.2", "img_emb.proj.3"),
+    (r"^img_emb\.norm2", "img_emb.proj.4"),
+    (r"^img_emb\.pos_embed", "img_emb.emb_pos"),
+    (r"^proj_out", "head.head"),
+    (r"^scale_shift_table", "head.modulation"),
+    (r"scale_shift_table", "modulation"),
+    (r"\.attn1\.", ".self_attn."),
+    (r"\.attn2\.", ".cross_attn."),
+    (r"\.to_(.)(ut\.0)?", r".\1"),
+    (r"\.add_(.)_proj", r".\1_img"),
+    (r"\.norm_added_k", ".norm_k_img"),
+    (r"\.ffn\.net\.(\d)(\.proj)?", r".ffn.\1"),
+    (r"\.norm2\.", ".norm3."),
+])  # fmt: skip
+_HUNYUAN_VIDEO = Table(
+    [
+        *_FINAL_LAYER,
+        (r"^x_embedder", "img_in"),
+        (r"^context_embedder", "txt_in"),
+        (r"^txt_in\.proj_in", "txt_in.input_embedder"),
+        (r"^txt_in\.time_text_embed\.text_embedder", "txt_in.c_embedder"),
+        (r"^time_text_embed\.text_embedder\.linear_1", "vector_in.in_layer"),
+        (r"^time_text_embed\.text_embedder\.linear_2", "vector_in.out_layer"),
+        (r"_embedder\.linear_(\d)(?<!c_embedder\.linear_\d)", lambda m: f"_embedder.mlp.{2 * int(m[1]) - 2}"),
+        (r"^txt_in\.time_text_embed\.timestep_embedder", "txt_in.t_embedder"),
+        (r"^time_text_embed\.timestep_embedder", "time_in"),
+        (r"^time_text_embed\.guidance_embedder", "guidance_in"),
+        (r"token_refiner\.refiner_blocks", "individual_token_refiner.blocks"),
+        (r"^(txt_in.*)\.attn\.", r"\1.self_attn."),
+        (r"^(txt_in.*)\.ff\.", r"\1.mlp."),
+        (r"\.norm_out\.linear", ".adaLN_modulation.1"),
+        (r"^single_transformer_blocks", "single_blocks"),
+        (r"^(single_blocks\.\d+)\.(attn\.to_[qkv]|proj_mlp)\.", r"\1.linear1."),
+        (r"^(single_blocks\.\d+)\.proj_out", r"\1.linear2"),
+        (r"^(single_blocks\.\d+)\.norm\.linear", r"\1.modulation.linear"),
+        (r"^(single_blocks\.\d+)\.attn\.norm_(.)", r"\1.\2_norm"),
+        (r"^transformer_blocks", "double_blocks"),
+        (r"\.attn\.add_[qkv]_proj", ".txt_attn_qkv"),
+        (r"\.attn\.to_add_out", ".txt_attn_proj"),
+        (r"\.attn\.norm_added_(.)", r".txt_attn_\1_norm"),
+        (r"\.attn\.", ".img_attn."),
+        (r"_attn\.to_[qkv]", "_attn_qkv"),
+        (r"_attn\.to_out\.0", "_attn_proj"),
+        (r"_attn\.norm_(.)", r"_attn_\1_norm"),
+        (r"norm1\.linear", "img_mod.linear"),
+        (r"norm1_context\.linear", "txt_mod.linear"),
+        (r"\.ff\.", ".img_mlp."),
+        (r"\.ff_context\.", ".txt_mlp."),
+        (r"mlp\.net\.0\.proj", "mlp.fc1"),
+        (r"mlp\.net\.2", "mlp.fc2"),
+    ],
+    [_FINAL_SWAP],
+)
+_LTX = Table([(r"^proj_in", "patchify_proj"), (r"^time_embed", "adaln_single"), (r"\.norm_([qk])\.", r".\1_norm.")])
 
 # transformers 5 dropped the `text_model` level of a CLIP without a projection.
 _CLIP = Table([(r"^(embeddings|encoder|final_layer_norm)\.", r"text_model.\g<0>")])
@@ -351,7 +440,13 @@ _TABLES: dict[str, Table | Callable[[Collection[str]], Table]] = {
     "ErnieImageTransformer2DModel": _SAME,
     "PixArtTransformer2DModel": _SAME,  # ComfyUI converts these itself.
     "Ideogram4Transformer2DModel": Table([(r"\.to_[qkv]\.", ".qkv."), (r"\.to_out\.0", ".o")]),
+    "WanTransformer3DModel": _WAN,
+    "HunyuanVideoTransformer3DModel": _HUNYUAN_VIDEO,
+    "LTXVideoTransformer3DModel": _LTX,
     "AutoencoderKL": _vae,
+    "AutoencoderKLHunyuanVideo": _vae,
+    "AutoencoderKLLTXVideo": _ltx_vae,
+    "AutoencoderKLWan": _wan_vae,
     "AutoencoderKLFlux2": _flux2_vae,
     "AutoencoderKLQwenImage": _wan_vae,
     "CLIPTextModel": _CLIP,
@@ -360,12 +455,24 @@ _TABLES: dict[str, Table | Callable[[Collection[str]], Table]] = {
     "T5EncoderModel": _SAME,
     "UMT5EncoderModel": _SAME,
     "Gemma2Model": _DECODER,
+    "LlamaModel": _DECODER,
     "LlamaForCausalLM": _DECODER,
     "Qwen3Model": _DECODER,
     "Qwen3ForCausalLM": _DECODER,
     "Qwen2_5_VLForConditionalGeneration": Table([(r"^model\.visual", "visual"), (r"\.language_model", "")]),
 }
 DENOISER_PREFIX = "model.diffusion_model."
+# ComfyUI builds HunyuanVideo of FLUX's blocks, and so renames the makers' keys.
+_HUNYUAN_VIDEO_IN_COMFYUI = (
+    (r"(_in|t_embedder)\.mlp\.0|(c_embedder)\.linear_1", r"\1\2.in_layer"),
+    (r"(_in|t_embedder)\.mlp\.2|(c_embedder)\.linear_2", r"\1\2.out_layer"),
+    (r"(_mod|\.modulation)\.linear", r"\1.lin"),
+    (r"_attn_", "_attn."),
+    (r"\.q_norm\.weight", ".norm.query_norm.scale"),
+    (r"\.k_norm\.weight", ".norm.key_norm.scale"),
+    (r"mlp\.fc1", "mlp.0"),
+    (r"mlp\.fc2", "mlp.2"),
+)
 
 
 def original_keys(class_name: str, layout: WeightLayout) -> dict[str, Fused] | None:
@@ -376,6 +483,13 @@ def original_keys(class_name: str, layout: WeightLayout) -> dict[str, Fused] | N
     if not (table := _TABLES.get(class_name)):
         return None
     return (table if isinstance(table, Table) else table(layout)).fused(layout)
+
+
+def comfyui_key(class_name: str, key: str) -> str:
+    """An original key as ComfyUI's own model has it, and so the files that ComfyUI saves."""
+    for pattern, replacement in _HUNYUAN_VIDEO_IN_COMFYUI if _TABLES.get(class_name) is _HUNYUAN_VIDEO else ():
+        key = re.sub(pattern, replacement, key)
+    return key
 
 
 def checkpoint_keys(layouts: Mapping[str, WeightLayout], is_open_clip: bool = False) -> dict[str, dict[str, Fused]]:

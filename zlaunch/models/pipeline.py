@@ -21,6 +21,7 @@ from zlaunch.models.prequantized import stored_quantization, without_quantizatio
 from zlaunch.models.pretrained import Pretrained
 from zlaunch.models.side_files import files_in
 from zlaunch.models.stored import PrefixedKeys, StoredModel
+from zlaunch.noise_levels import LOW_NOISE, NOISE_LEVELS
 from zlaunch.tensors.reader import DIFFUSERS_FILES, MODEL_FILES, WeightFiles, WeightSource, has_weights
 
 MODEL_INDEX = "model_index.json"
@@ -94,6 +95,11 @@ class PipelineFolder:
     @property
     def denoiser(self) -> str:
         return "unet" if "unet" in self.parts else "transformer"
+
+    @property
+    def noise_levels(self) -> dict[str, str]:
+        """Each denoiser, with the word for its files. That is empty unless there are two."""
+        return NOISE_LEVELS if LOW_NOISE in self.parts else {self.denoiser: ""}
 
     def weight_names(self) -> dict[str, tuple[str, ...]]:
         """The names that the weight files may have, for each part that is a model."""

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TextIO
 
 from zlaunch.errors import UsageError, ZlaunchError, some_of, unreadable
+from zlaunch.noise_levels import NOISE_LEVELS
 
 if TYPE_CHECKING:  # A rank imports this module in its first moment.
     from zlaunch.spec import Spec
@@ -46,17 +47,26 @@ class ResultPaths:
     comfyui: Path  # the final LoRA under a fixed name; the single files are beside it
 
     def __iter__(self) -> Iterator[Path]:
-        return iter([self.model, self.merged, self.comfyui, *map(self.single_file, ("", *_TEXT_ENCODERS))])
+        single_files = map(self.single_file, ("", *NOISE_LEVELS.values(), *_TEXT_ENCODERS))
+        return iter([self.model, self.merged, *self.final_loras, *single_files])
+
+    @property
+    def final_loras(self) -> list[Path]:
+        return [self.final_lora(level) for level in ("", *NOISE_LEVELS.values())]
+
+    def final_lora(self, level: str = "") -> Path:
+        """The LoRA for ComfyUI under its fixed name. Two denoisers have one for each noise `level`."""
+        return self.comfyui.with_stem(f"{self.comfyui.stem}-{level}") if level else self.comfyui
 
     @property
     def loras(self) -> Path:
         """The folder of the LoRAs that are named after their run and step."""
         return self.comfyui.with_name("loras")
 
-    def single_file(self, text_encoder: str = "") -> Path:
-        """The file of a whole diffusion model, or of one of its text encoders."""
-        stem = "-".join(filter(None, [name_of(self.comfyui.parent), text_encoder]))
-        is_taken = stem.lower() == self.comfyui.stem
+    def single_file(self, part: str = "") -> Path:
+        """The file of a whole diffusion model, or of the `part` that a text encoder's name or a noise level gives."""
+        stem = "-".join(filter(None, [name_of(self.comfyui.parent), part]))
+        is_taken = stem.lower() in (lora.stem for lora in self.final_loras)
         return self.comfyui.with_name(f"{stem}-model.safetensors" if is_taken else f"{stem}.safetensors")
 
 
@@ -295,9 +305,9 @@ class RunFolder:
             ) from None
 
 
-def lora_file_name(output: Path, step: int) -> str:
+def lora_file_name(output: Path, step: int, level: str = "") -> str:
     """The zeros make a UI's list run in the order of the steps."""
-    return f"{name_of(output)}-step-{step:06}.safetensors"
+    return "-".join(filter(None, [name_of(output), level, f"step-{step:06}.safetensors"]))
 
 
 def export_command(run: RunFolder, step: int, spec: "Spec", *options: str) -> str:

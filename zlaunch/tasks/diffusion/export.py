@@ -13,7 +13,7 @@ from zlaunch.adapters.saved import read_diffusers_lora
 from zlaunch.errors import UsageError, about
 from zlaunch.export.comfyui import save_single_files, single_files
 from zlaunch.export.comfyui_families import architecture_of
-from zlaunch.export.comfyui_lora import ComfyuiLora
+from zlaunch.export.comfyui_lora import comfyui_loras
 from zlaunch.export.diffusers_lora import PipelineLora
 from zlaunch.export.modelspec import lora_metadata, model_metadata
 from zlaunch.export.pipeline import MergedPipeline, TrainedPipeline
@@ -47,8 +47,8 @@ class DiffusionExport(Exporter):
         lines = base_loading(spec.model, self._base)
         self._format = PipelineLora(self._base, pipeline.stored, spec.lora, precision, lines)
         dtype = torch.bfloat16 if spec.export.dtype == "bf16" else torch.float16
-        self._one_file = ComfyuiLora(self._base, pipeline.stored, self._format.layout, dtype)
-        self.kept_bytes = size_of(self._one_file.layout)
+        self._named = comfyui_loras(self._base, pipeline.stored, self._format.layout, dtype)
+        self.kept_bytes = sum(size_of(file.layout) for file in self._named.values())
         self.snapshot_bytes = size_of(self._format.layout) + self.kept_bytes
         self.bytes = self.snapshot_bytes + self.kept_bytes  # with the copy under a fixed name
         if spec.export.merge:
@@ -75,10 +75,11 @@ class DiffusionExport(Exporter):
         values = self._format.collect(trained).items()
         results = [save_result(self._format, values, places.model, card)]
         with following(results[0]):
-            results.append(self._save_named(values, places, step))
-            if self._one_file.architecture.has_lora:
-                with staged(places.comfyui, is_folder=False) as draft:
-                    shutil.copyfile(results[-1].path, draft)
+            for level, named in self._save_named(values, places, step).items():
+                results.append(named)
+                if architecture_of(self._base).has_lora:
+                    with staged(places.final_lora(level), is_folder=False) as draft:
+                        shutil.copyfile(named.path, draft)
             if spec.export.merge:
                 progress.stage(f"Merging into {places.merged}")
                 models = self._pipeline.stored | read_diffusers_lora(self._base, places.model)
@@ -136,10 +137,14 @@ class DiffusionExport(Exporter):
             return []
         return save_single_files(folder, self._pipeline.trained, places, model_metadata(spec, step), progress)
 
-    def _save_named(self, values: TensorStream, places: ResultPaths, step: int) -> Result:
+    def _save_named(self, values: TensorStream, places: ResultPaths, step: int) -> dict[str, Result]:
+        """Saves the LoRA for ComfyUI, or that of each noise level. `values` is read once for each."""
         spec = self._pipeline.spec
-        final = places.loras / lora_file_name(Path(spec.output), step)
-        final.parent.mkdir(exist_ok=True)
-        final.unlink(missing_ok=True)  # A step may have a checkpoint, samples and the result.
-        self._one_file.metadata = lora_metadata(spec, step)
-        return save_result(self._one_file, values, final)
+        places.loras.mkdir(exist_ok=True)
+        results = {}
+        for level, form in self._named.items():
+            final = places.loras / lora_file_name(Path(spec.output), step, level)
+            final.unlink(missing_ok=True)  # A step may have a checkpoint, samples and the result.
+            form.metadata = lora_metadata(spec, step)
+            results[level] = save_result(form, values, final)
+        return results
