@@ -1,4 +1,4 @@
-"""Diffusion training in a plain PyTorch loop: one process, one image at a time, the stock pipeline's own parts."""
+"""Diffusion training in a plain PyTorch loop: one process, one example at a time, the stock pipeline's own parts."""
 
 import functools
 import inspect
@@ -12,22 +12,45 @@ import torch
 from diffusers.pipelines.flux.pipeline_flux import calculate_shift
 from diffusers.schedulers.scheduling_utils import SchedulerOutput
 from diffusers.training_utils import EMAModel, compute_snr
-from PIL import ImageOps
+from PIL import Image, ImageOps
 
 from tests.support import pipelines
+
+
+@dataclass
+class Clip:
+    """It stands where an image does, for a video pipeline. A still is a clip of one frame."""
+
+    frames: list  # of images
+
+    @classmethod
+    def of(cls, values):
+        return cls([Image.fromarray(frame) for frame in values])
+
+    @property
+    def size(self):
+        return self.frames[0].size
+
+
+def mirrored(image):
+    return Clip(list(map(ImageOps.mirror, image.frames))) if isinstance(image, Clip) else ImageOps.mirror(image)
 
 
 class Draws:
     """An example's random numbers, by the recipe in docs/diffusion.md."""
 
-    def __init__(self, step, row, size, seed=0, scale=2, channels=4):
+    def __init__(self, step, row, size, seed=0, scale=2, channels=4, shape=None):
+        self.first_frame = np.random.SeedSequence([seed, step, row]).generate_state(3)[2] / 2**32
         generator = torch.Generator().manual_seed(int(np.random.SeedSequence([seed, step, row]).generate_state(1)[0]))
         self.flip, self.drop, self.choice, self.time = torch.rand(4, generator=generator).tolist()
-        shape = (channels, size[1] // scale, size[0] // scale)
+        shape = shape or (channels, size[1] // scale, size[0] // scale)
         self.latent_noise, self.noise = (torch.randn(shape, generator=generator)[None] for _ in range(2))
 
 
 def posterior(pipeline, image):
+    if isinstance(image, Clip):
+        with torch.no_grad():
+            return pipeline.vae.encode(pipeline.video_processor.preprocess_video(image.frames)).latent_dist
     has_alpha = pipeline.vae.config.get("in_channels") == 4
     pixels = pipeline.image_processor.preprocess(image.convert("RGBA") if has_alpha else image)
     with torch.no_grad():
@@ -111,9 +134,9 @@ def _unguided(pipeline, caption):
     return text | others.get(type(pipeline), {"guidance_scale": 0})
 
 
-def _one_step(pipeline, caption, size, step, latents=None, timestep=None):
+def _one_step(pipeline, caption, size, step, latents=None, timestep=None, **more):
     """Calls the stock pipeline with gradients, and `step` in place of its scheduler's, up to `_stop_at` or the VAE."""
-    scheduler, options = pipeline.scheduler, _unguided(pipeline, caption) | _sized(pipeline, size)
+    scheduler, options = pipeline.scheduler, _unguided(pipeline, caption) | _sized(pipeline, size) | more
     set_timesteps, prepare_latents = scheduler.set_timesteps, getattr(pipeline, "prepare_latents", None)
 
     @functools.wraps(set_timesteps)
@@ -123,7 +146,7 @@ def _one_step(pipeline, caption, size, step, latents=None, timestep=None):
 
     def our_latents(*args, **kwargs):
         stock = prepare_latents(*args, **kwargs)
-        return (latents, stock[1]) if isinstance(stock, tuple) else latents
+        return (latents, *stock[1:]) if isinstance(stock, tuple) else latents
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(_Reached) as reached:
         patch.setattr(scheduler, "set_timesteps", our_timestep)
@@ -170,7 +193,7 @@ class StockLoss:
         return torch.nn.functional.mse_loss(answer, noise - clean if timestep.is_floating_point() else noise)
 
     @staticmethod
-    def _way_back(pipeline, size):
+    def _way_back(pipeline, size, **more):
         ends = []
 
         def ending_at(value):
@@ -178,11 +201,42 @@ class StockLoss:
                 ends.append(torch.full_like(latents, value, requires_grad=True))
                 return SchedulerOutput(ends[-1])
 
-            return _one_step(pipeline, "a", size, step)
+            return _one_step(pipeline, "a", size, step, **more)
 
         shift, of_ones = ending_at(0).detach(), ending_at(1)
         scale = of_ones.detach() - shift
         return lambda values: torch.autograd.grad(of_ones, ends[1], values / scale, retain_graph=True)[0], scale, shift
+
+
+class VideoLoss(StockLoss):
+    """The same for a `Clip`. A pipeline that needs a picture is given the first frame.
+
+    That frame is also given for the share `first_frame` of the clips, through the pipeline `with_picture(pipeline)`,
+    and is then no part of the loss. `noise_level(pipeline, clip, index)` stands in for `_noise_level`.
+    """
+
+    def __init__(self, samples_latents=False, first_frame=0.0, with_picture=None, noise_level=None):
+        super().__init__(samples_latents)
+        self._first_frame = first_frame
+        self._with_picture = with_picture
+        self._noise_level = noise_level or (lambda pipeline, clip, index: _noise_level(pipeline, clip.size, index))
+
+    def __call__(self, pipeline, clip, caption, draws):
+        more = {"num_frames": len(clip.frames)}
+        if "image" in inspect.signature(pipeline.__call__).parameters:
+            more["image"] = clip.frames[0]
+        latent = posterior(pipeline, clip)
+        sample = latent.mean + self._samples_latents * latent.std * draws.latent_noise
+        if sample.shape not in self._ways:
+            self._ways[sample.shape] = self._way_back(pipeline, clip.size, **more)
+        moved, scale, shift = self._ways[sample.shape]
+        clean, noise = moved((sample - shift) / scale), moved(draws.noise)
+        counted = torch.ones_like(sample)
+        if len(clip.frames) > 1 and draws.first_frame < self._first_frame:
+            pipeline, more["image"], counted[:, :, 0] = self._with_picture(pipeline), clip.frames[0], 0
+        timestep, kept, added = self._noise_level(pipeline, clip, int(draws.time * 1000))
+        answer = _one_step(pipeline, caption, clip.size, _stop_at, kept * clean + added * noise, timestep, **more)
+        return (answer - (noise - clean))[moved(counted) > 0.5].square().mean()
 
 
 def stock_loss(family):
@@ -225,8 +279,11 @@ class Loop:
         total = 0
         for row in batch:
             image, caption = self.rows[row]
-            draws = draws_for(self.pipeline, step, row, image.size)
-            image = ImageOps.mirror(image) if self.flip and draws.flip < 0.5 else image
+            if isinstance(image, Clip):
+                draws = Draws(step, row, image.size, shape=posterior(self.pipeline, image).mean.shape[1:])
+            else:
+                draws = draws_for(self.pipeline, step, row, image.size)
+            image = mirrored(image) if self.flip and draws.flip < 0.5 else image
             caption = "" if draws.drop < self.caption_dropout else caption
             total = total + self.weights.get(row, 1) * self.loss(self.pipeline, image, caption, draws)
         return total / sum(row not in self.weights for row in batch)

@@ -23,6 +23,7 @@ from zlaunch.tasks.diffusion.families.sana import Sana
 from zlaunch.tasks.diffusion.families.sd import StableDiffusion, StableDiffusionXL
 from zlaunch.tasks.diffusion.families.sd3 import StableDiffusion3
 from zlaunch.tasks.diffusion.families.wan import Wan
+from zlaunch.tasks.diffusion.families.wan_i2v import WanImageToVideo
 from zlaunch.tasks.diffusion.families.z_image import ZImage
 from zlaunch.tasks.diffusion.family import Family
 
@@ -50,6 +51,7 @@ FAMILIES: dict[str, type[Family]] = {
     "LongCatImagePipeline": LongCatImage,
     "BriaPipeline": Bria,
     "WanPipeline": Wan,
+    "WanImageToVideoPipeline": WanImageToVideo,
 }
 
 

@@ -1,18 +1,24 @@
-"""Wan 2.1 and 2.2, from text to video."""
+"""Wan 2.1 and 2.2, from text to video. TI2V-5B may also be given the first frame."""
 
 import math
 from typing import Any
 
 import torch
+from diffusers.pipelines.wan import pipeline_wan_i2v
 from diffusers.pipelines.wan.pipeline_wan import prompt_clean
 from torch import Tensor
 from torch.nn.functional import pad
 
+from zlaunch.errors import UsageError
+from zlaunch.models.pipeline import PipelineFolder
+from zlaunch.spec import Spec
 from zlaunch.tasks.diffusion.conditioning import Conditioning, Prompt, PromptArguments
 from zlaunch.tasks.diffusion.encoders import T5, UNWRITTEN_TOKENS, EncoderOutputs, TextEmbeddings, TextEncoder
 from zlaunch.tasks.diffusion.family import ATTENTION, Family, per_channel
+from zlaunch.tasks.diffusion.objectives import per_example
 
 LOW_NOISE = "transformer_2"  # Wan 2.2's second denoiser, which takes the timesteps below its boundary
+TEXT_TOKENS = 512  # The denoiser takes no mask, so the number of zeros after a caption changes what it predicts.
 
 
 class Umt5(T5):
@@ -39,26 +45,46 @@ class Umt5(T5):
 class Wan(Family):
     name = "Wan"
     lora_targets = (*ATTENTION, "ffn.net.0.proj", "ffn.net.2")
-    default_length = 512
+    default_length = TEXT_TOKENS
     takes_patches = False
     has_video_vae = True
     frame_stride = 4
     default_fps = 16.0
     samples_latents = False
 
+    def __init__(self, base: PipelineFolder, spec: Spec) -> None:
+        if (spec.data.max_length or 0) > TEXT_TOKENS:
+            raise UsageError(f"{self.name} reads at most {TEXT_TOKENS} tokens. Lower it.", "data.max_length")
+        self.takes_first_frame = base.flag("expand_timesteps", False)
+        if self.takes_first_frame:  # TI2V-5B
+            self.default_fps = 24.0
+            self.default_frames = (25, 49, 73, 97, 121)
+            self.sample_pictures = range(self.sample_pictures.start, 2)
+        super().__init__(base, spec)
+
     def text_encoders(self) -> list[TextEncoder]:
         return [Umt5(self.base, "text_encoder", self.length)]
 
     def prompt_arguments(self, batch: TextEmbeddings) -> PromptArguments:
-        """The denoiser takes no mask, and so attends to the zeros."""
-        rows = [pad(row, (0, 0, 0, self.length - len(row))) for row in batch.rows("text_encoder")]
+        rows = [pad(row, (0, 0, 0, TEXT_TOKENS - len(row))) for row in batch.rows("text_encoder")]
         return {"prompt_embeds": torch.stack(rows)}
 
     def normalize_latents(self, vae: Any, latents: Tensor) -> Tensor:
         return (latents - per_channel(vae.config.latents_mean, latents)) / per_channel(vae.config.latents_std, latents)
 
     def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, given: Conditioning) -> Tensor:
+        if self.takes_first_frame:  # Each token has its own timestep.
+            timesteps = per_example(timesteps, noisy).expand_as(noisy[:, :1, :, ::2, ::2])
+            timesteps = (timesteps if given.is_clean is None else timesteps * ~given.is_clean).flatten(1)
         return model(noisy, timesteps, given.text["prompt_embeds"]).sample
+
+    def call(self, pipeline: Any, arguments: dict[str, Any]) -> Any:
+        if "image" in arguments:
+            pipeline_wan_i2v.prompt_clean = prompt_clean  # Its own fails without ftfy, and is otherwise the same.
+            if not isinstance(pipeline, pipeline_wan_i2v.WanImageToVideoPipeline):
+                pipeline = pipeline_wan_i2v.WanImageToVideoPipeline(**pipeline.components, **self.base.settings)
+                pipeline.set_progress_bar_config(disable=True)
+        return pipeline(**arguments)
 
     @property
     def denoisers(self) -> list[str]:
@@ -82,4 +108,5 @@ class Wan(Family):
 
     @property
     def default_resolution(self) -> int:
-        return 640  # about the area of 832x480
+        """About the area of 832x480, or of 1280x704, which is TI2V-5B's only size."""
+        return int(min(960 if self.takes_first_frame else 640, self.longest_side))
