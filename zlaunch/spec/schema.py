@@ -431,6 +431,9 @@ class TrainSpec(Section):
     guidance: Amount | Literal["bypass"] | None = None
     """The guidance value that a distilled model, such as FLUX.1-dev, is given in training. 1 preserves the distilled
     guidance, so sample FLUX.1-dev at the usual 3.5. `bypass` skips the guidance embedder, as Flex needs. Default: 1."""
+    first_frame: Annotated[float, Field(ge=0, le=1)] | None = None
+    """For a video model that draws both from text and from a picture, such as Wan 2.2 TI2V-5B: the share of the clips
+    whose first frame is given, and left out of the loss. Default: 0, or 1 if its pipeline is an image-to-video one."""
     beta: Positive | None = None
     """A higher one keeps the model nearer to its reference. Default: 0.1."""
     reference: Literal["base", "init"] | None = None

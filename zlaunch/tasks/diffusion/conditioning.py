@@ -126,3 +126,4 @@ class Conditioning(NamedTuple):
     crops: list[Crop]
     latents: Sequence[torch.Tensor] = ()  # a batch for each of `Controls.encoded`, normalized
     pixels: Sequence[torch.Tensor] = ()  # a batch for each of `Controls.raw`
+    is_clean: torch.Tensor | None = None  # the latent frames that are given without noise: (batch, 1, frame, 1, 1)

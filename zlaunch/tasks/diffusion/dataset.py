@@ -98,10 +98,16 @@ class ImageExample(NamedTuple):
     noise: torch.Tensor
     mask: torch.Tensor | None = None  # the weight of each latent pixel in the loss, with 1 channel
     resolution: int | None = None  # the one that its bucket belongs to
+    gives_first_frame: bool = False
 
     @property
     def loss_mask(self) -> torch.Tensor:
-        return torch.ones_like(self.noise[:1]) if self.mask is None else self.mask
+        return torch.ones_like(self.noise[:1]) if self.mask is None else self.mask.expand_as(self.noise[:1])
+
+    @property
+    def is_clean(self) -> torch.Tensor:
+        """Whether each of a clip's latent frames is given without noise."""
+        return (torch.arange(self.noise.shape[1]) < int(self.gives_first_frame)).view(1, -1, 1, 1)
 
 
 class Placement(NamedTuple):
@@ -132,6 +138,7 @@ class _Draws(NamedTuple):
     is_flipped: bool
     caption: str
     time: float
+    gives_first_frame: bool
     generator: torch.Generator
 
 
@@ -324,7 +331,8 @@ class ImageDataset:
         return list(_DECODERS.map(partial(self._example, step=step), rows))
 
     def _draws(self, row: int, step: int, captions: list[str]) -> _Draws:
-        seed, caption_seed = np.random.SeedSequence([self._spec.train.seed, step, row]).generate_state(2).tolist()
+        seeds = np.random.SeedSequence([self._spec.train.seed, step, row])
+        seed, caption_seed, first_frame = seeds.generate_state(3).tolist()
         generator = torch.Generator().manual_seed(seed)
         flip, drop, choice, time = torch.rand(4, generator=generator).tolist()
         options = self._options[self._image_of[row]]
@@ -332,7 +340,8 @@ class ImageDataset:
         if drop >= options.caption_dropout and not self._is_captionless(step, options.captionless_epochs):
             # Python promises that `random` gives the same numbers in every version.
             caption = drawn(captions[int(choice * len(captions))], options, random.Random(caption_seed).random)
-        return _Draws(options.flip and flip < 0.5, caption, time, generator)
+        gives_first_frame = first_frame / 2**32 < (self._family.first_frame or 0)
+        return _Draws(options.flip and flip < 0.5, caption, time, gives_first_frame, generator)
 
     def _is_captionless(self, step: int, every: int) -> bool:
         return bool(every) and math.ceil(step / self._timetable.steps_per_epoch) % every == 0
@@ -340,7 +349,7 @@ class ImageDataset:
     def _example(self, row: int, step: int) -> ImageExample:
         family = self._family
         image = self.images[int(self._image_of[row])]
-        is_flipped, caption, time, generator = self._draws(row, step, image.captions)
+        is_flipped, caption, time, gives_first_frame, generator = self._draws(row, step, image.captions)
         placement = int(self._placement_of[row])
         view = self._view(placement, is_flipped)
         controls = family.controls(view)
@@ -364,6 +373,7 @@ class ImageDataset:
             noise=noise,
             mask=self.loss_mask(view),
             resolution=self._resolutions[self.bucket_of[placement]],
+            gives_first_frame=gives_first_frame and view.frames > 1,
         )
 
 

@@ -17,6 +17,7 @@ def with_family_defaults(spec: Spec, family: Family) -> Spec:
     trained = _components(spec, family)
     rates = _learning_rate(spec, trained)
     train = family.objective.train.but(components=trained, learning_rate=rates, guidance=family.guidance)
+    train = train.but(first_frame=family.first_frame)
     if family.length > (longest := max(LONGEST_CAPTION, family.default_length or 0)):
         raise UsageError(f"a caption is at most {longest} tokens. Lower it.", "data.max_length")
     data = spec.data.but(resolution=_resolution(spec, family), max_length=family.length or None)

@@ -59,6 +59,8 @@ class Family(ABC):
     frame_stride = 0  # A clip has a multiple of this many frames, and one more. 0 for a family of images.
     default_fps = 0.0
     default_frames: tuple[int, ...] = (17, 33, 49, 65, 81)  # of `data.frames`
+    takes_first_frame = False  # True where the first latent frame may be given without noise: `train.first_frame`
+    default_first_frame = 0.0
     samples_latents = True  # False where the VAE's mean is taken
     shifts_latents = True  # False where the pipeline passes over the VAE's `shift_factor`
     control_rule = ControlRule()
@@ -92,6 +94,14 @@ class Family(ABC):
             )
         if spec.lora and not self.takes_lora:
             raise UsageError(f"diffusers loads no LoRA into {self.name}. Remove it, to fine-tune in full.", "lora")
+        self.first_frame = spec.train.first_frame
+        if self.takes_first_frame:
+            self.first_frame = self.default_first_frame if self.first_frame is None else self.first_frame
+        elif self.first_frame is not None:
+            raise UsageError(
+                "it is for a video model that draws both with a first frame and without one. Remove it.",
+                "train.first_frame",
+            )
         self.encoders = {encoder.name: encoder for encoder in self.text_encoders()}
         self.fps = spec.data.fps or self.default_fps
         self._spec = spec
@@ -182,6 +192,10 @@ class Family(ABC):
         if pictures := [View(one, view.size).picture() for one in view.image.controls]:
             arguments["image"] = pictures if len(pictures) > 1 else pictures[0]
         return arguments
+
+    def call(self, pipeline: Any, arguments: dict[str, Any]) -> Any:
+        """Draws a sample with the stock pipeline, or with the sibling of it that takes these arguments."""
+        return pipeline(**arguments)
 
     def frames_of(self, image: ImageRecord) -> int:
         """How many frames a still or a clip trains with."""

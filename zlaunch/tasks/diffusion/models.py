@@ -80,15 +80,21 @@ class PipelineModels:
         own, *controls = zip(*(example.encoded for example in examples), strict=True)
         latents = self._latents(own, device, latent_noise if family.samples_latents else None)
         noised = objective.add_noise(latents, noise, times)
+        masks = _stacked([example.loss_mask for example in examples], device)
+        is_clean = None
+        if family.first_frame:  # A frame that is given has no noise, and the loss is the mean over the others.
+            is_clean = _stacked([example.is_clean for example in examples], device)
+            noised = noised._replace(noisy=torch.where(is_clean, latents, noised.noisy))
+            masks = masks * ~is_clean / (~is_clean).float().mean(dim=2, keepdim=True)
         given = Conditioning(
             self._prompt_arguments([one.prompt for one in examples], [one.embeddings for one in examples], device),
             [example.crop for example in examples],
             [self._latents(control, device).to(self.dtype) for control in controls],
             [_stacked(pixels, device).to(self.dtype) for pixels in zip(*(one.raw for one in examples), strict=True)],
+            is_clean,
         )
         denoiser = self.models[family.denoiser]
         prediction = family.predict(denoiser, noised.noisy.to(self.dtype), noised.timesteps, given)
-        masks = _stacked([example.loss_mask for example in examples], device)
         errors = ((prediction.float() - noised.target).square() * masks).flatten(1).mean(dim=1)
         weights = torch.tensor([example.weight for example in examples]).to(errors, non_blocking=True)
         return (errors * noised.weights * weights).sum()
@@ -111,8 +117,10 @@ class PipelineModels:
                 **family.sampling_arguments(pipeline, view.size, steps, guidance),
                 **family.pipeline_options(),
                 **family.input_arguments(view),
+                "output_type": "pil",
+                "generator": torch.Generator().manual_seed(seed),
             }
-            output = pipeline(**arguments, output_type="pil", generator=torch.Generator().manual_seed(seed))
+            output = family.call(pipeline, arguments)
         return drawn_sample(output, family)
 
     def prompts(self, request: SampleRequest) -> tuple[Prompt, Prompt]:
