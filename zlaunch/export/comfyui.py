@@ -71,7 +71,7 @@ def single_files(
     levels = base.noise_levels
     for part in dict.fromkeys([*levels, *trained]):
         model = base.model(part, torch.float32)
-        if not (keys := original_keys(base.parts[part][1], _layout_of(model))):
+        if not (keys := original_keys(base.parts[part][1], layout_of(model))):
             raise _refusal(f"this {part} ({base.parts[part][1]})")
         if part in levels:
             level = levels[part]
@@ -98,7 +98,7 @@ def _checkpoint(base: PipelineFolder, metadata: Mapping[str, str]) -> SingleFile
         raise _refusal(f"a pipeline with this vae ({vae})")
     names = [name for name in ("unet", "vae", "text_encoder", "text_encoder_2") if name in base.parts]
     models = {name: base.model(name, torch.float32) for name in names}
-    keys = checkpoint_keys({name: _layout_of(model) for name, model in models.items()}, architecture_of(base) is SD2)
+    keys = checkpoint_keys({name: layout_of(model) for name, model in models.items()}, architecture_of(base) is SD2)
     if homeless := [fused.keys[0] for key, fused in keys["unet"].items() if not _UNET_KEY.match(key)]:
         raise _refusal(f"a unet with {some_of(homeless, 2)}")
     # A checkpoint has no scheduler's config. By convention, empty tensors mark the unusual objectives.
@@ -110,7 +110,7 @@ def _checkpoint(base: PipelineFolder, metadata: Mapping[str, str]) -> SingleFile
     return SingleFile("checkpoint for ComfyUI", {name: (models[name], keys[name]) for name in names}, extras, metadata)
 
 
-def _layout_of(model: StoredModel) -> WeightLayout:
+def layout_of(model: StoredModel) -> WeightLayout:
     """The stored tensors by the model's names. One that is tied has its first name."""
     keys = {name: model.key_of(name) for name in model.shapes if model.aliases_of(name)[0] == name}
     return {name: TensorInfo(model.shapes[name], model.source.layout[key].dtype) for name, key in keys.items() if key}

@@ -115,7 +115,7 @@ def _count(keys: Collection[str], pattern: str) -> int:
 
 def _unet(keys: Collection[str]) -> Table:
     """The original numbers the layers of all blocks in one row, in which a resampler has a place too."""
-    stride = _count(keys, r"up_blocks\.0\.resnets\.(\d+)")
+    stride = _count(keys, r"down_blocks\.0\.resnets\.(\d+)") + 1
     place = {"resnets": 0, "attentions": 1}
 
     def upsampler(found: re.Match[str]) -> str:
@@ -140,6 +140,20 @@ def _unet(keys: Collection[str]) -> Table:
         (r"^conv_in", "input_blocks.0.0"),
         (r"^conv_norm_out", "out.0"),
         (r"^conv_out", "out.2"),
+    ])  # fmt: skip
+
+
+def _controlnet(keys: Collection[str]) -> Table:
+    """The original's hint embedding is a row of convolutions, with an activation function after each."""
+    hint = r"^controlnet_cond_embedding\."
+    last = _count(keys, rf"{hint}blocks\.(\d+)") + 1
+    return Table([
+        *_unet(keys).rules,
+        (rf"{hint}conv_in", "input_hint_block.0"),
+        (rf"{hint}blocks\.(\d+)", lambda m: f"input_hint_block.{2 * int(m[1]) + 2}"),
+        (rf"{hint}conv_out", f"input_hint_block.{2 * last}"),
+        (r"^controlnet_down_blocks\.(\d+)", r"zero_convs.\1.0"),
+        (r"^controlnet_mid_block", "middle_block_out.0"),
     ])  # fmt: skip
 
 
@@ -426,6 +440,8 @@ _SAME = Table()
 
 _TABLES: dict[str, Table | Callable[[Collection[str]], Table]] = {
     "UNet2DConditionModel": _unet,
+    "ControlNetModel": _controlnet,
+    "FluxControlNetModel": _SAME,
     "SD3Transformer2DModel": _sd3,
     "FluxTransformer2DModel": _FLUX,
     "Flux2Transformer2DModel": _FLUX,
@@ -462,6 +478,7 @@ _TABLES: dict[str, Table | Callable[[Collection[str]], Table]] = {
     "Qwen2_5_VLForConditionalGeneration": Table([(r"^model\.visual", "visual"), (r"\.language_model", "")]),
 }
 DENOISER_PREFIX = "model.diffusion_model."
+CONTROLNET_PREFIX = "control_model."
 # ComfyUI builds HunyuanVideo of FLUX's blocks, and so renames the makers' keys.
 _HUNYUAN_VIDEO_IN_COMFYUI = (
     (r"(_in|t_embedder)\.mlp\.0|(c_embedder)\.linear_1", r"\1\2.in_layer"),

@@ -48,10 +48,9 @@ class DiffusersModel(StoredModel):
     MAY_BE_FLOAT8 = True
 
     def __init__(self, folder: Path, model_class: Any, dtype: torch.dtype) -> None:
-        super().__init__(folder, dtype)
         self._class = model_class
-        with parameters_on_meta():
-            module = model_class.from_config(_unquantized(model_class.load_config(folder)))
+        super().__init__(folder, dtype)
+        module = self._on_meta()
         naming = diffusers_naming(module, self._layout_for(module, torch.float32))
         self._adopt(module, naming, diffusers_fp32_modules(module), dtype)
         self._check_shapes()
@@ -64,6 +63,13 @@ class DiffusersModel(StoredModel):
 
     def load_on_meta(self, folder: Path) -> tuple[Any, dict[str, Any]]:
         return self._class.from_pretrained(folder, device_map={"": "meta"}, output_loading_info=True)
+
+    def _settings(self) -> dict[str, Any]:
+        return _unquantized(self._class.load_config(self.folder))
+
+    def _on_meta(self) -> Any:
+        with parameters_on_meta():
+            return self._class.from_config(self._settings())
 
 
 class TextEncoder(Pretrained):
@@ -186,16 +192,17 @@ class PipelineFolder:
                 raise FileNotFoundError("its folder is missing or empty")
             return self._class_of(name).from_pretrained(self.folder / name, **options)
 
-    def assemble(self, parts: Mapping[str, Any]) -> Any:
-        """Builds the stock pipeline around these parts, with None for the others."""
-        arguments = inspect.signature(self.pipeline_class).parameters
+    def assemble(self, parts: Mapping[str, Any], pipeline_class: Any = None) -> Any:
+        """Builds the stock pipeline, or one of another class, around these parts, with None for the others."""
+        pipeline_class = pipeline_class or self.pipeline_class
+        arguments = inspect.signature(pipeline_class).parameters
         absent = {name: None for name, argument in arguments.items() if argument.default is argument.empty}
         settings = {name: one for name, one in self._index.items() if name in arguments and not _names_a_class(one)}
         if "processor" in self.parts.keys() - parts.keys():  # A constructor may use it.
             settings["processor"] = self.load("processor")
         if self.class_name == "BriaPipeline":  # Its constructor reads the VAE's config.
             settings["vae"] = self.weightless("vae")
-        pipeline = self.pipeline_class(**absent | settings | dict(parts))
+        pipeline = pipeline_class(**absent | settings | dict(parts))
         pipeline.set_progress_bar_config(disable=True)
         return pipeline
 

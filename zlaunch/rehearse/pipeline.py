@@ -85,6 +85,11 @@ def _unet(real: Settings, encoders: int) -> Settings:
     return small
 
 
+def _controlnet(real: Settings, encoders: int) -> Settings:
+    small = {key: value for key, value in _unet(real, encoders).items() if key in real}
+    return small | {"num_attention_heads": None}
+
+
 def _transformer(real: Settings, text_width: int, **more: Any) -> Settings:
     small = {"attention_head_dim": HEAD_WIDTH, "num_attention_heads": HEADS, "joint_attention_dim": text_width}
     small = {key: value for key, value in small.items() if key in real}
@@ -176,6 +181,8 @@ _RULES: dict[str, Callable[[Settings, int], Settings]] = {
     "AutoencoderKLQwenImage21": lambda _real, _: {"base_dim": 4, "decoder_base_dim": 4, "num_res_blocks": 1},
     "AutoencoderDC": _sana_vae,
     "UNet2DConditionModel": _unet,
+    "ControlNetModel": _controlnet,
+    "FluxControlNetModel": lambda real, _: _transformer(real, T5_WIDTH, pooled_projection_dim=WIDTH),
     "SD3Transformer2DModel": _sd3,
     "FluxTransformer2DModel": lambda real, _: _transformer(real, T5_WIDTH, pooled_projection_dim=WIDTH),
     "Flux2Transformer2DModel": lambda real, _: _transformer(real, len(flux2.TEXT_LAYERS) * WIDTH),

@@ -31,6 +31,11 @@ from zlaunch.spec.paths import expand_home
 from zlaunch.spec.schema import ModelSpec, Precision
 from zlaunch.tensors.reader import PRECISIONS, checksum
 
+_BUILT_IN_CONTROLNET = (
+    " For SD, SDXL or FLUX.1, `task: diffusion` with `data.control` starts a ControlNet from the denoiser, and trains "
+    "it."
+)
+
 
 @dataclass(frozen=True)
 class Origin:
@@ -225,6 +230,7 @@ class CustomModels:
                     f"{name} has no values: it was made from a loaded model's weights, which are still on disk. "
                     "Make the new or resized model beforehand, save it, and open that with `load`. "
                     "For a plain copy, load the model twice. PiSSA can't be used, nor DoRA on a diffusers model."
+                    + (_BUILT_IN_CONTROLNET if "ControlNet" in type(self.modules[name.split(".")[0]]).__name__ else "")
                 )
 
     def _add_loras(self, frozen: Frozen) -> None:
