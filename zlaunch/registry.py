@@ -136,7 +136,7 @@ TASKS = {
         unit="images",
         train_defaults={"batch_size": 4},
         lora_learning_rate=1e-4,
-        columns={"image", "text", "prompt"},
+        columns={"image", "video", "text", "prompt"},
         columns_advice="Map your columns to image and text.",
     ),
 }

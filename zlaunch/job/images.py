@@ -21,6 +21,7 @@ from zlaunch.models.bases import fetch_pipeline
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec, SpecFile
+from zlaunch.tasks.diffusion.clips import checked_clip_lengths
 from zlaunch.tasks.diffusion.controls import check_control_keys, check_controls
 from zlaunch.tasks.diffusion.dataset import ImageDataset, Placement, notes_on, with_own_resolution
 from zlaunch.tasks.diffusion.defaults import with_family_defaults
@@ -83,7 +84,7 @@ def _dataset(spec: Spec, progress: Progress) -> ImageDataset:
     with shapes_only():
         family = family_of(PipelineFolder(fetch_pipeline(spec.model, progress)), spec)
     check_control_keys(spec, family)
-    found = find_images(spec, progress)
+    found = find_images(spec, progress, clips=checked_clip_lengths(spec, family))
     check_controls(found, family, progress)
     spec = with_family_defaults(with_own_resolution(spec, found.train, family), family)
     catalog = write_catalog(found.train + found.prior_images)

@@ -17,7 +17,7 @@ import pyarrow.feather
 from PIL import Image
 
 from zlaunch.cache import cache_folder, digest_of, file_digest, remembered_digest, writing_cache
-from zlaunch.data.images.clips import read_frames
+from zlaunch.data.images.clips import ClipLengths, checked_clip, is_clip, read_frames
 from zlaunch.data.images.decode import FILE_BYTES, MAX_BYTES, BadImage, Resize, Size, checked_size, decode, decode_mask
 from zlaunch.data.prefetch import prefetch
 from zlaunch.errors import CacheLost, UsageError, ZlaunchError
@@ -30,7 +30,7 @@ CAPTION_SUFFIXES = (".txt", ".caption")
 SHAPE_TOLERANCE = 0.02  # A mask or a control of another size may differ so much in aspect ratio, from rounding.
 MOST_LABELS = 8  # A mask with no brighter shade holds class numbers, not weights.
 
-CONTROL_FIELDS = ("path", "digest", "width", "height", "seconds")
+CONTROL_FIELDS = ("path", "digest", "width", "height")
 
 MOST_PROBLEMS_SHOWN = 20
 CHANGED = "it has changed since the run began"
@@ -116,6 +116,7 @@ class ImageRecord(NamedTuple):
     mask_digest: str = ""
     controls: tuple["ImageRecord", ...] = ()  # its pictures of `data.control`
     seconds: float = 0.0  # the length of a clip; 0 for a still
+    fps: float = 0.0  # a clip's own, on average
 
     @property
     def has_alpha_mask(self) -> bool:
@@ -145,7 +146,7 @@ class ImageRecord(NamedTuple):
         """A clip's first frames at this frame rate. A clip is never read into memory whole."""
         with _during_the_run(self.file):
             yield from read_frames(self.file, count, fps, resize)
-            if remembered_digest(self.file) != self.digest:
+            if remembered_digest(self.file) != self.digest:  # It comes last, to show a change during the reading too.
                 raise BadImage(CHANGED)
 
     def open_mask(self, resize: Resize = Image.Image.copy) -> Image.Image:
@@ -202,15 +203,20 @@ def write_catalog(images: list[ImageRecord]) -> str:
     return str(path)
 
 
-def check_images(found: Iterable[FoundImage], data: DataSpec, key: str) -> tuple[list[ImageRecord], Counter[str]]:
-    """Checks the images, their masks and their controls, and counts where their captions came from."""
+def check_images(
+    found: Iterable[FoundImage], data: DataSpec, key: str, clips: ClipLengths | None = None
+) -> tuple[list[ImageRecord], Counter[str]]:
+    """Checks the images, their masks and their controls, and counts where their captions came from.
+
+    Without `clips`, every file is taken for a still.
+    """
     images: list[ImageRecord] = []
     problems: list[tuple[str, str]] = []
     origins: Counter[str] = Counter()
 
     def checked(one: FoundImage) -> tuple[FoundImage, ImageRecord | str]:
         try:
-            return one, _checked(one, data)
+            return one, _checked(one, data, clips)
         except BadImage as error:
             return one, str(error)
 
@@ -221,7 +227,7 @@ def check_images(found: Iterable[FoundImage], data: DataSpec, key: str) -> tuple
             images.append(outcome)
             origins[_captions(one, data)[0]] += 1
     if problems:
-        raise UsageError(problem_list(problems, len(images), key), key)
+        raise UsageError(problem_list(problems, len(images), key, "files" if clips else "images"), key)
     if not images:
         raise UsageError("there are no images here. Give a place that has some.", key)
     return images, origins
@@ -250,39 +256,58 @@ def _captions(found: FoundImage, data: DataSpec) -> tuple[str, list[str]]:
     raise BadImage(NO_CAPTION)
 
 
-def _checked(found: FoundImage, data: DataSpec) -> ImageRecord:
+def _checked(found: FoundImage, data: DataSpec, clips: ClipLengths | None) -> ImageRecord:
     if found.problem:
         raise BadImage(found.problem)
-    with nullcontext(found.content) if isinstance(found.content, bytes) else _read(found.content) as content:
-        size = checked_size(content)
-        digest = digest_of(content)
-        is_cut_out = found.has_alpha_mask and _checked_mask(content, True, size, data)
+    image = (clips and _checked_clip(found, clips)) or _checked_still(found, data)
     prefix, suffix = found.affixes
     captions = [" ".join(filter(None, (prefix, caption, suffix))) for caption in _captions(found, data)[1]]
     if not data.trigger and any(map(TRIGGER.search, captions)):
         raise BadImage("its caption has the placeholder [trigger]; set data.trigger to the word that goes there")
     captions = [TRIGGER.sub(lambda _: data.trigger or "", caption) for caption in captions]
-    path = os.fsencode(found.content.resolve() if isinstance(found.content, Path) else cached_image(content))
-    image = ImageRecord(path, digest, *size, captions, found.repeats, found.own_options)
-    image = image._replace(controls=tuple(map(_checked_control, found.controls)))
+    image = image._replace(captions=captions, repeats=found.repeats, options=found.own_options)
+    image = image._replace(controls=tuple(_checked_control(control, data) for control in found.controls))
     if not found.mask:
-        return image._replace(mask=path, mask_digest=digest) if is_cut_out else image
+        return image
     try:
         with _read(found.mask) as content:
-            _checked_mask(content, False, size, data)
+            _checked_mask(content, False, image.size, data)
             return image._replace(mask=os.fsencode(found.mask.resolve()), mask_digest=digest_of(content))
     except BadImage as error:
         raise BadImage(f"of its mask {found.mask}: {error}") from None
 
 
-def _checked_control(found: FoundImage) -> ImageRecord:
+def _checked_still(found: FoundImage, data: DataSpec) -> ImageRecord:
+    with nullcontext(found.content) if isinstance(found.content, bytes) else _read(found.content) as content:
+        size = checked_size(content)
+        is_cut_out = found.has_alpha_mask and _checked_mask(content, True, size, data)
+        file = found.content.resolve() if isinstance(found.content, Path) else cached_image(content)
+        image = ImageRecord(os.fsencode(file), digest_of(content), *size, [])
+    return image._replace(mask=image.path, mask_digest=image.digest) if is_cut_out else image
+
+
+def _checked_clip(found: FoundImage, lengths: ClipLengths) -> ImageRecord | None:
+    """None if the file is no clip. A clip is streamed, so it may be of any size."""
+    file = found.content if isinstance(found.content, Path) else cached_image(found.content)
+    if not (os.path.isfile(file) and is_clip(file)):  # noqa: PTH113 (Path.is_file raises on an overlong name.)
+        return None
+    if found.has_alpha_mask:
+        raise BadImage("a clip's transparency can't be its mask; give it a picture as the mask of all its frames")
+    clip = checked_clip(file, lengths)
+    if not lengths.longest_in(clip.seconds):
+        raise BadImage(
+            f"it is too short: {clip.seconds:.2f} seconds are {lengths.frames_in(clip.seconds)} frames at "
+            f"{lengths.fps:g} fps, and the shortest of data.frames is {lengths.frames[0]}"
+        )
+    path = os.fsencode(file.resolve())
+    return ImageRecord(path, remembered_digest(file), *clip.size, [], seconds=clip.seconds, fps=clip.fps)
+
+
+def _checked_control(found: FoundImage, data: DataSpec) -> ImageRecord:
     try:
         if found.problem:
             raise BadImage(found.problem)
-        with nullcontext(found.content) if isinstance(found.content, bytes) else _read(found.content) as content:
-            size = checked_size(content)
-            file = found.content.resolve() if isinstance(found.content, Path) else cached_image(content)
-            return ImageRecord(os.fsencode(file), digest_of(content), *size, [])
+        return _checked_still(found, data)
     except BadImage as error:
         raise BadImage(f"of its control {found.where}: {error}") from None
 
@@ -321,8 +346,8 @@ def _read(path: Path) -> Iterator[bytes]:
         raise BadImage(f"it can't be read ({error.strerror})") from None
 
 
-def problem_list(problems: list[tuple[str, str]], sound: int, key: str) -> str:
-    lines = [f"{len(problems):,} of {len(problems) + sound:,} images can't be used. Fix or remove them:"]
+def problem_list(problems: list[tuple[str, str]], sound: int, key: str, kind: str = "images") -> str:
+    lines = [f"{len(problems):,} of {len(problems) + sound:,} {kind} can't be used. Fix or remove them:"]
     lines += [f"  {where}: {problem}." for where, problem in problems[:MOST_PROBLEMS_SHOWN]]
     if len(problems) > MOST_PROBLEMS_SHOWN:
         lines.append(f"  ... and {len(problems) - MOST_PROBLEMS_SHOWN:,} more.")

@@ -32,6 +32,8 @@ _READABLE = set(Image.registered_extensions().values())  # Older Pillows have no
 FORMATS = tuple(name for name in ("PNG", "JPEG", "WEBP", "BMP", "TIFF", "GIF", "AVIF", "HEIF") if name in _READABLE)
 MAX_PIXELS = 150_000_000
 MAX_BYTES = 1_000_000_000
+LFS_POINTER = b"version https://git-lfs"
+LFS_ADVICE = "it is a Git LFS pointer; run git lfs pull"
 _HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1", b"ftypmsf1")
 _DECODING_ERRORS = (OSError, SyntaxError, ValueError, EOFError, RuntimeError)
 _TOO_LARGE = f"it has over {MAX_PIXELS // 10**6} megapixels; scale it down"
@@ -84,6 +86,16 @@ def is_image(path: Path) -> bool:
         except _DECODING_ERRORS:
             return False
     return path.suffix.lower() in SUFFIXES
+
+
+def animation_of(path: Path) -> str | None:
+    """The format of an animated image, "" for a still, and None for a file that is no image."""
+    try:
+        with Image.open(path, formats=FORMATS) as image:
+            is_animated = image.format in ("GIF", "PNG", "WEBP", "AVIF") and getattr(image, "is_animated", False)
+            return str(image.format) if is_animated else ""
+    except (Image.DecompressionBombError, IndexError, *_DECODING_ERRORS):  # A GIF that is cut short gives IndexError.
+        return None
 
 
 def checked_size(content: bytes) -> Size:
@@ -195,8 +207,8 @@ def _opened(content: bytes) -> Iterator[Image.Image]:
     except Image.DecompressionBombError:
         raise BadImage(_TOO_LARGE) from None
     except Image.UnidentifiedImageError:
-        if content.startswith(b"version https://git-lfs"):
-            raise BadImage("it is a Git LFS pointer; run git lfs pull") from None
+        if content.startswith(LFS_POINTER):
+            raise BadImage(LFS_ADVICE) from None
         if content[4:12] in _HEIC_BRANDS:
             raise BadImage(f"it is a HEIC photo, {HEIC_ADVICE}") from None
         raise BadImage(f"it is no image of a known format ({', '.join(FORMATS)})") from None

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 from zlaunch.cache import digest_of
 from zlaunch.data.images import kohya
 from zlaunch.data.images.catalog import CAPTION_SUFFIXES, FoundImage, find_file, normalized_name
+from zlaunch.data.images.clips import CLIP_SUFFIXES, can_train
 from zlaunch.data.images.controls import CONTROL, ControlFinder
-from zlaunch.data.images.decode import HEIC_ADVICE, HEIC_SUFFIXES, SUFFIXES, is_image
+from zlaunch.data.images.decode import HEIC_ADVICE, HEIC_SUFFIXES, SUFFIXES
 from zlaunch.data.images.masks import MaskFinder, MaskNames, for_class_images, mask_label_of
 from zlaunch.data.images.options import squares
 from zlaunch.data.images.partners import folders_between
@@ -31,6 +32,8 @@ from zlaunch.spec.schema import DatasetSpec
 
 PRIOR = "data.prior.path"
 IMAGE_COLUMNS = ("image", "file_name")
+VIDEO_COLUMNS = ("video", "video_path", "file_name", "image", "image_path")
+FILE_ROLES = ("video", "image")  # in data.columns
 CAPTION_COLUMNS = ("text", "caption", "prompt")
 _ADVICE = "Name them file_name and text, or map yours with data.columns, as in {photo: image, title: text}."
 METADATA = ("metadata.jsonl", "metadata.csv", "metadata.tsv", "metadata.json", "metadata.parquet")
@@ -42,8 +45,9 @@ _CLASS_FOLDER = re.compile(r"reg(ulari[sz]ation)?([-_ ]?(images|imgs?|data))?|cl
 class Finder:
     """Lists the training, validation and class images, and notes every file that it skips."""
 
-    def __init__(self, spec: Spec, progress: Progress, opener: Opener) -> None:
+    def __init__(self, spec: Spec, progress: Progress, opener: Opener, reads_clips: bool) -> None:
         self._spec = spec
+        self._reads_clips = reads_clips
         self._data = data = spec.data
         self._masks = MaskFinder()
         self.controls = ControlFinder(opener)
@@ -58,7 +62,7 @@ class Finder:
         self._others += partner_folders(data)
 
     def mixture(self) -> Mixture:
-        return open_mixture(self._data, self._opener, _header_of, self._sources, of_images=True)
+        return open_mixture(self._data, self._opener, self._header_of, self._sources, of_images=True)
 
     def prior(self, place: str) -> Part:
         masks = for_class_images(self._data.masks)
@@ -78,10 +82,10 @@ class Finder:
         sources = [(source, part.entry) for part in parts for source in part.sources]
         # Rows may hold their images, so they are read twice and not kept. That costs little beside decoding.
         counts = [
-            source.subsample.total if source.subsample else sum(1 for _ in source.rows(_header_of(entry)))
+            source.subsample.total if source.subsample else sum(1 for _ in source.rows(self._header_of(entry)))
             for source, entry in sources
         ]
-        tables = (self._paired(_images_in_table(source, entry), entry) for source, entry in sources)
+        tables = (self._paired(_images_in_table(source, entry, self._reads_clips), entry) for source, entry in sources)
         images = (
             itertools.islice(itertools.cycle(table), count) if source.subsample else table
             for (source, _), table, count in zip(sources, tables, counts, strict=True)
@@ -89,6 +93,12 @@ class Finder:
         remaining = iter(counts)
         of_parts = [sum(itertools.islice(remaining, len(part.sources))) for part in parts]
         return self._counted(itertools.chain.from_iterable(images), sum(counts)), of_parts
+
+    def _header_of(self, entry: DatasetSpec) -> Header:
+        return image_header(entry.columns or {}, self._reads_clips)
+
+    def _can_train(self, path: Path) -> bool:
+        return can_train(path, self._reads_clips)
 
     def _paired(self, images: Iterable[FoundImage], entry: DatasetSpec) -> Iterator[FoundImage]:
         """The images under their entry's settings, with their masks and controls."""
@@ -102,7 +112,9 @@ class Finder:
         known = key, entry.but(split=None).model_dump_json()
         if known not in self._configs:
             with about(key):
-                config = ConfigImages(file, self._spec, entry.masks or False, self._left_out(), self._progress)
+                config = ConfigImages(
+                    file, self._spec, entry.masks or False, self._left_out(), self._progress, self._reads_clips
+                )
             self._configs[known] = entry, config
             for note in config.skipped.notes():
                 self._progress.note(note)
@@ -128,7 +140,7 @@ class Finder:
             return [_listed(local.path, self._in_config(folder, entry, key))]
         if not folder.is_dir():
             matched = paths.matches(local.path)
-            if not (above := {path.parent for path in matched if is_image(path)}):
+            if not (above := {path.parent for path in matched if self._can_train(path)}):
                 return sources_at(entry, key, opener)
             if paths.is_url(entry.path):
                 raise UsageError(
@@ -139,7 +151,7 @@ class Finder:
         url = f"{entry.path.rstrip('/')}/"  # The copy of a URL holds those under it too.
         left_out += [folder / place.removeprefix(url) for place in self._others if place.startswith(url)]
         files = list_folder(folder, left_out).files
-        if any(map(is_image, files)):
+        if any(map(self._can_train, files)):
             top = self._split_of(folder, entry.split, key)
             images = self._in_files(list_folder(top, left_out), top, {folder} - {top}, key, entry)
             return [_listed(str(top), list(images))]
@@ -147,14 +159,19 @@ class Finder:
             has = f"only {some_of(path.name for path in files)}" if files else "no files"
             if any(path.suffix.lower() in HEIC_SUFFIXES for path in files):
                 raise UsageError(f"{entry.path} has only HEIC images, {HEIC_ADVICE}.", key)
-            raise UsageError(f"{entry.path} has no images (PNG, JPEG, WebP, BMP, TIFF, GIF or AVIF): {has}.", key)
+            kinds = "images (PNG, JPEG, WebP, BMP, TIFF, GIF or AVIF)"
+            if self._reads_clips:
+                kinds = f"clips (MP4, MOV, WebM, MKV or AVI) or {kinds}"
+            elif any(path.suffix.lower() in CLIP_SUFFIXES for path in files):
+                has += ". Clips need a video model as model.path"
+            raise UsageError(f"{entry.path} has no {kinds}: {has}.", key)
         return sources_at(entry, key, opener)
 
     def _counted(self, images: Iterable[FoundImage], total: int) -> Iterator[FoundImage]:
         """Passes the images on, and reports progress. They are taken as fast as they are checked."""
         for done, found in enumerate(images, 1):
             yield found
-            self._progress.advance(done, total, "images")
+            self._progress.advance(done, total, "files" if self._reads_clips else "images")
 
     def _split_of(self, folder: Path, split: str | None, key: str) -> Path:
         """The folder of a split. Beside a folder named train, the others are other splits."""
@@ -177,7 +194,7 @@ class Finder:
         """The listing's images. `top` is None for a pattern. Metadata in the folders `above` may list them too."""
         partners = partner_folders(self._data)  # A pattern may reach into them.
         files = [path for path in listing.files if not any(paths.is_within(str(path), one) for one in partners)]
-        images = [path for path in files if is_image(path)]
+        images = [path for path in files if self._can_train(path)]
         tables = _metadata_files(listing.files)
         chosen = set(map(os.path.realpath, images))
         outer = _metadata_files(sorted(path for folder in above for path in folder.iterdir() if path not in tables))
@@ -190,7 +207,7 @@ class Finder:
         root = top or Path(os.path.commonpath(above))
         subsets = _KohyaSubsets(root, listing.files)
         mask_names = MaskNames(images, root)
-        skipped = Skipped()
+        skipped = Skipped(self._reads_clips)
         skipped.listed(Listing(files, listing.ignored))
         skipped.read(*tables, *subsets.files, *(file for found in rows for file in found.control_files))
         trained = set()
@@ -237,7 +254,7 @@ class Finder:
 
     def _rows(self, tables: list[Path], entry: DatasetSpec) -> Iterator[FoundImage]:
         for table in tables:
-            rows = list(_images_in_table(file_source(table), entry))
+            rows = list(_images_in_table(file_source(table), entry, self._reads_clips))
             if not any(found.captions for found in rows):
                 self._progress.note(f"{table} has no captions in a text, caption or prompt column. See data.columns.")
             yield from rows
@@ -261,12 +278,9 @@ def _in_entry(entry: DatasetSpec, listed: FoundImage) -> FoundImage:
     return replace(found, problem="it has no file name to be its caption")
 
 
-def image_header(renaming: Mapping[str, str]) -> Header:
-    return Header(lambda names: _first(_image_columns(renaming), map(folded, names)) is not None, _ADVICE)
-
-
-def _header_of(entry: DatasetSpec) -> Header:
-    return image_header(entry.columns or {})
+def image_header(renaming: Mapping[str, str], reads_clips: bool) -> Header:
+    columns = _image_columns(renaming, reads_clips)
+    return Header(lambda names: _first(columns, map(folded, names)) is not None, _ADVICE)
 
 
 def _listed(name: str, images: list[FoundImage]) -> RowSource:
@@ -278,26 +292,29 @@ def _listed(name: str, images: list[FoundImage]) -> RowSource:
     return RowSource(name, lambda: digest_of([found.where for found in images]), 0, read)
 
 
-def _images_in_table(source: RowSource, entry: DatasetSpec) -> Iterator[FoundImage]:
+def _images_in_table(source: RowSource, entry: DatasetSpec, reads_clips: bool) -> Iterator[FoundImage]:
     renaming = entry.columns or {}
     mapped = {folded(theirs): ours for theirs, ours in renaming.items()}
-    image_columns = _image_columns(renaming)
-    caption_columns = [name for name, ours in mapped.items() if ours != "image"] or CAPTION_COLUMNS
+    image_columns = _image_columns(renaming, reads_clips)
+    suffixes = SUFFIXES + CLIP_SUFFIXES if reads_clips else SUFFIXES
+    caption_columns = [name for name, ours in mapped.items() if ours not in FILE_ROLES] or CAPTION_COLUMNS
     folder = Path(source.name).parent if Path(source.name).is_file() else None
 
-    for where, row in source.rows(image_header(renaming)):
+    for where, row in source.rows(image_header(renaming, reads_clips)):
         if isinstance(row, FoundImage):
             yield row
             continue
         cells = {folded(name): value for name, value in row.items()} if isinstance(row, dict) else {}
         if absent := mapped.keys() - cells.keys():
             raise UsageError(f"{where} has no column {min(absent)}. Check its name.", "data.columns")
-        if not (column := _first(image_columns, cells)):
+        # A table of clips and stills may have a column for each.
+        filled = [name for name, cell in cells.items() if reads_clips and cell not in (None, "")]
+        if not (column := _first(image_columns, filled) or _first(image_columns, cells)):
             raise UsageError(f"{where}: none of its columns ({some_of(cells, 10)}) is an image's. {_ADVICE}")
         found = _image_in_cell(where, cells[column], folder)
         others = [cell for name, cell in cells.items() if name != column and isinstance(cell, str)]
         if folder:
-            found.companions = [_file(folder, cell) for cell in others if cell.strip().lower().endswith(SUFFIXES)]
+            found.companions = [_file(folder, cell) for cell in others if cell.strip().lower().endswith(suffixes)]
         for place in entry.control or ():
             # `datasets` makes a column of images from one that has such an ending.
             name = _first([folded(place) + ending for ending in ("", "_file_name", "_file_names")], cells)
@@ -319,8 +336,9 @@ def _images_in_table(source: RowSource, entry: DatasetSpec) -> Iterator[FoundIma
         yield found
 
 
-def _image_columns(renaming: Mapping[str, str]) -> Iterable[str]:
-    return [folded(theirs) for theirs, ours in renaming.items() if ours == "image"] or IMAGE_COLUMNS
+def _image_columns(renaming: Mapping[str, str], reads_clips: bool) -> Sequence[str]:
+    named = [folded(theirs) for role in FILE_ROLES for theirs, ours in renaming.items() if ours == role]
+    return named or (VIDEO_COLUMNS if reads_clips else IMAGE_COLUMNS)
 
 
 def _image_in_cell(where: str, cell: Any, folder: Path | None) -> FoundImage:

@@ -11,6 +11,7 @@ import numpy as np
 
 from zlaunch.data.batches import RowIndices, validation_split
 from zlaunch.data.images.catalog import OWN, PROMPT, FoundImage, ImageRecord, check_images
+from zlaunch.data.images.clips import ClipLengths
 from zlaunch.data.images.finder import PRIOR, Finder, image_header
 from zlaunch.data.mixture import repeated
 from zlaunch.data.sources import Opener
@@ -30,18 +31,24 @@ class ImageSplits(NamedTuple):
     origins: Counter[str]  # how many training captions came from where
 
 
-def find_images(spec: Spec, progress: Progress, subsample: bool = False) -> ImageSplits:
-    """Finds and checks the spec's images. With `subsample`, only a few are opened, which is enough for a plan."""
+def find_images(
+    spec: Spec, progress: Progress, subsample: bool = False, clips: ClipLengths | None = None
+) -> ImageSplits:
+    """Finds and checks the spec's images, and its clips if `clips` has their lengths.
+
+    With `subsample`, only a few are opened, which is enough for a plan.
+    """
     data = spec.data
-    header = image_header(data.columns)
+    header = image_header(data.columns, bool(clips))
     opener = Opener(header, progress=progress)
     if subsample:
         opener = SubsampleOpener(header, SUBSAMPLE_IMAGES, progress=progress)
-    finder = Finder(spec, progress, opener)
-    check = partial(_check_subsample, progress) if subsample else check_images
-    progress.stage("Finding the images")
+    finder = Finder(spec, progress, opener, bool(clips))
+    check = partial(_check_subsample, progress, clips=clips) if subsample else partial(check_images, clips=clips)
+    kind = "clips" if clips else "images"
+    progress.stage(f"Finding the {kind}")
     parts, others = finder.mixture()
-    progress.stage("Checking the images")
+    progress.stage(f"Checking the {kind}")
     found, counts = finder.images(parts)
     images, origins = check(found, data, "data.path")
     kept: RowIndices = np.arange(len(images))
@@ -117,11 +124,11 @@ def _check_masks(images: list[ImageRecord], data: DataSpec, progress: Progress) 
 
 
 def _check_subsample(
-    progress: Progress, found: Iterable[FoundImage], data: DataSpec, key: str
+    progress: Progress, found: Iterable[FoundImage], data: DataSpec, key: str, clips: ClipLengths | None
 ) -> tuple[list[ImageRecord], Counter[str]]:
     """Checks a few of the images. Each of the others is taken to have the size of the last one that was opened."""
     listed = list(found)
-    opened, origins = check_images(spread(listed, SUBSAMPLE_IMAGES), data, key)
+    opened, origins = check_images(spread(listed, SUBSAMPLE_IMAGES), data, key, clips)
     if len(opened) == len(listed):
         return opened, origins
     progress.note(f"Only {len(opened)} of the {len(listed):,} images of {key} were opened, to stand for them all.")

@@ -7,7 +7,8 @@ from typing import Any
 
 from zlaunch.data.batches import shuffled
 from zlaunch.data.images.catalog import CAPTION_SUFFIXES, LONG_CAPTION, MAX_CAPTION_CHARACTERS, FoundImage, find_file
-from zlaunch.data.images.decode import SUFFIXES, is_image
+from zlaunch.data.images.clips import CLIP_SUFFIXES, can_train
+from zlaunch.data.images.decode import SUFFIXES
 from zlaunch.data.images.kohya import OPTIONS, Subset, SubsetKeys, read_config
 from zlaunch.data.images.masks import MaskFinder, MaskNames, MaskSetting, for_class_images
 from zlaunch.data.images.options import SPEC_OPTIONS, squares
@@ -23,12 +24,19 @@ class ConfigImages:
     """Lists them when it is made. `masks` is the entry's setting, and the `left_out` folders hold other data."""
 
     def __init__(
-        self, file: Path, spec: Spec, masks: MaskSetting, left_out: Collection[Path], progress: Progress
+        self,
+        file: Path,
+        spec: Spec,
+        masks: MaskSetting,
+        left_out: Collection[Path],
+        progress: Progress,
+        reads_clips: bool,
     ) -> None:
         self.train: list[FoundImage] = []
         self.validation: list[FoundImage] = []
         self.class_images: list[FoundImage] = []
-        self.skipped = Skipped()
+        self.skipped = Skipped(reads_clips)
+        self._reads_clips = reads_clips
         self._masks = masks
         self._mask_finder = MaskFinder()
         self._cut: dict[str, None] = {}  # the images whose captions have further lines
@@ -62,7 +70,7 @@ class ConfigImages:
         if folder:
             listing = list_folder(folder, self._left_out)
             self.skipped.listed(listing, "images that no subset lists; kohya reads no subfolders")
-            files = [file for file in listing.files if file.parent == folder and is_image(file)]
+            files = [file for file in listing.files if file.parent == folder and can_train(file, self._reads_clips)]
         if metadata := subset.place("metadata_file"):
             self.skipped.read(metadata)
             images = list(self._in_metadata(metadata, folder or metadata.parent, keys))
@@ -106,10 +114,11 @@ class ConfigImages:
                 yield found
 
     def _in_metadata(self, metadata: Path, folder: Path, keys: SubsetKeys) -> Iterator[FoundImage]:
+        suffixes = CLIP_SUFFIXES + SUFFIXES if self._reads_clips else SUFFIXES
         for name, values in _metadata_rows(metadata):
             path = folder / name.replace("\\", "/")
             # Older files name their images without the extension.
-            file = find_file(path) or find_file(*(Path(f"{path}{suffix}") for suffix in SUFFIXES))
+            file = find_file(path) or find_file(*(Path(f"{path}{suffix}") for suffix in suffixes))
             found = FoundImage(f"{metadata} ({name[:200]})", file or path)
             caption, tags = (values.get(key) or "" for key in ("caption", "tags"))
             if isinstance(caption, str) and isinstance(tags, str):

@@ -7,6 +7,7 @@ import itertools
 import math
 import os
 import random
+from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -29,6 +30,7 @@ from zlaunch.host import usable_cpus
 from zlaunch.models.side_files import files_in
 from zlaunch.spec import Spec
 from zlaunch.spec.schema import DataSpec
+from zlaunch.tasks.diffusion.clips import notes_on_clips
 from zlaunch.tasks.diffusion.conditioning import Prompt, View
 from zlaunch.tasks.diffusion.encoders import EncoderOutputs
 from zlaunch.tasks.diffusion.family import VAE, Family
@@ -202,6 +204,8 @@ class ImageDataset:
         later = {name: column for name in ("options", "mask_digest") if any(column := self.images.column(name))}
         if any(controls := self.images.column("controls")):
             later["controls"] = [[control["digest"] for control in of_one] for of_one in controls]
+        if any(self.images.column("seconds")):
+            later["frames"] = [self._family.fps, *(placement.view.frames for placement in self.placements())]
         prior = self._spec.data.prior
         if self.class_images and not (prior and (prior.path or prior.count)):  # Then no key of the spec tells them.
             later["class_images"] = [self.class_images]
@@ -210,6 +214,12 @@ class ImageDataset:
     def placements(self) -> Iterator[Placement]:
         for at, number in enumerate(self._placed.tolist()):
             yield Placement(number, self._view(at), self._options[number], number >= self._instances)
+
+    def bucket_counts(self) -> Counter[tuple[int, ...]]:
+        """How many placements have each width and height, and under a video family each number of frames."""
+        if self._family.is_video:
+            return Counter((*placement.view.size, placement.view.frames) for placement in self.placements())
+        return Counter(self.buckets[bucket] for bucket in self.bucket_of)
 
     def costliest(self) -> View:
         """Buckets of one resolution have nearly one area, and some models pad an image that is not square."""
@@ -399,7 +409,7 @@ def note_on_caching(dataset: ImageDataset, caption_bytes: int) -> str | None:
 
 
 def notes_on(datasets: list[ImageDataset], family: Family) -> Iterator[str]:
-    """Notes on the captions that are truncated and the images that are much enlarged."""
+    """Notes on the captions that are truncated, the clips that are cut, and the images that are much enlarged."""
     captions = sorted({caption for dataset in datasets for caption in dataset.written_captions()})
     longest: Any = max(family.encoders.values(), key=lambda encoder: encoder.length)
     if cut := [caption for caption in captions if longest.truncates(caption)]:
@@ -407,6 +417,7 @@ def notes_on(datasets: list[ImageDataset], family: Family) -> Iterator[str]:
         quoted = some_of((f'"{caption[:30]}..."' for caption in cut), 3)
         yield f"{len(cut):,} of {len(captions):,} captions are cut at {longest.length} tokens{fix}: {quoted}"
     views = [placement.view for dataset in datasets for placement in dataset.placements()]
+    yield from notes_on_clips((view.image for view in views), family)
     if small := dict.fromkeys(str(view.image.file) for view in views if view.crop.scale > MUCH_ENLARGED):
         yield (
             f"{len(small):,} of {len({view.image.path for view in views}):,} images are enlarged over {MUCH_ENLARGED} "

@@ -6,6 +6,7 @@ from zlaunch.errors import UsageError
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
 from zlaunch.spec.schema import DENOISERS
+from zlaunch.tasks.diffusion.clips import checked_clip_lengths
 from zlaunch.tasks.diffusion.dataset import check_resolution
 from zlaunch.tasks.diffusion.family import VAE, Family
 
@@ -21,6 +22,8 @@ def with_family_defaults(spec: Spec, family: Family) -> Spec:
     if family.length > (longest := max(LONGEST_CAPTION, family.default_length or 0)):
         raise UsageError(f"a caption is at most {longest} tokens. Lower it.", "data.max_length")
     data = spec.data.but(resolution=_resolution(spec, family), max_length=family.length or None)
+    if clips := checked_clip_lengths(spec, family):
+        data = data.but(frames=list(clips.frames), fps=clips.fps)
     defaults = family.default_sampling(family.base)
     given = spec.eval
     sampler = given.but(

@@ -203,6 +203,10 @@ class Family(ABC):
             return 0
         return self.clip_lengths.longest_in(image.seconds) if image.is_clip else 1
 
+    def nearest_frames(self, count: int) -> int:
+        """The length nearest to this one that a video family takes."""
+        return round((count - 1) / self.frame_stride) * self.frame_stride + 1
+
     def latent_shape(self, view: View) -> tuple[int, ...]:
         width, height = view.size
         frames = [(view.frames - 1) // self.frame_stride + 1] if view.frames else []

@@ -168,7 +168,7 @@ def check_frames(frames: int, family: Family) -> None:
     if not stride:
         raise UsageError(f"{family.name} draws no video. Remove the frames.")
     if (frames - 1) % stride:
-        close = round((frames - 1) / stride) * stride + 1
+        close = family.nearest_frames(frames)
         raise UsageError(
             f"{family.name} draws a multiple of {stride} frames, and one more. Change {frames} to {close}."
         )

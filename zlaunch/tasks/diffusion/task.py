@@ -1,7 +1,6 @@
 """Fine-tuning of a diffusers pipeline: its parts, its images and its cache, as one task."""
 
 import os
-from collections import Counter
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -24,6 +23,7 @@ from zlaunch.spec import Spec
 from zlaunch.tasks.base import Activations, DataPreview, Inputs, Stager, Task
 from zlaunch.tasks.diffusion.activations import guessed_activations, traced_activations
 from zlaunch.tasks.diffusion.cache import Precompute, latent_caches, part_identities
+from zlaunch.tasks.diffusion.clips import checked_clip_lengths, clips_and_stills
 from zlaunch.tasks.diffusion.controls import check_control_keys, check_controls
 from zlaunch.tasks.diffusion.dataset import (
     ImageDataset,
@@ -62,7 +62,7 @@ class Diffusion(Task):
         check_samples(spec, family)
         if not (spec.lora and spec.lora.init):  # Otherwise that LoRA decides what trains.
             with_family_defaults(spec, family)  # It refuses before the long download.
-        found = find_images(spec, progress, subsample)
+        found = find_images(spec, progress, subsample, checked_clip_lengths(spec, family))
         check_controls(found, family, progress)
         spec = with_own_resolution(spec, found.train, family)
         training_adapter = find_training_adapter(spec, family, progress)
@@ -225,6 +225,8 @@ class Diffusion(Task):
         family = self._pipeline.family
         counts = self.counts
         data = [f"{counts['train']:,} images" if counts["train"] > 1 else "1 image"]
+        if family.is_video:
+            data = [clips_and_stills(self._training.images.column("seconds")[: counts["train"]], family.fps)]
         if len(self.examples) > counts["train"]:
             resolutions = " and resolutions" if len(self._training.resolutions) > 1 else ""
             data.append(f"{len(self.examples):,} rows with their repeats{resolutions}")
@@ -232,13 +234,13 @@ class Diffusion(Task):
             data.append(f"{counts['held_out']:,} for validation")
         if counts["class"]:
             data.append(f"{counts['class']:,} class images")
-        buckets = Counter(self._training.buckets[bucket] for bucket in self._training.bucket_of).most_common()
+        buckets = self._training.bucket_counts().most_common()
         frozen = [name for name in self.components if name not in self._pipeline.trained]
         state = {name: " (cached)" if name == VAE else " (cached, then freed)" for name in self._caches}
         return {
             "Data": ", ".join(data),
             "Captions": ", ".join(f"{origin} ({count:,})" for origin, count in origins.items()),
-            "Buckets": some_of((f"{width}x{height} ({count:,})" for (width, height), count in buckets), 8),
+            "Buckets": some_of((f"{'x'.join(map(str, shape))} ({count:,})" for shape, count in buckets), 8),
             "Family": f"{family.name}, {family.objective.name}",
             "Parts": f"{', '.join(self._pipeline.trained)} to train; "
             f"frozen: {', '.join(name + state.get(name, '') for name in frozen)}",
