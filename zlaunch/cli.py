@@ -355,14 +355,19 @@ def sample(
     prompts: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A prompt on each line, or a table with a `prompt` column.")
     ] = None,
-    image: Annotated[Path | None, typer.Option(metavar="FILE", help="An image for the model to look at.")] = None,
-    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Where the image or the answer goes.")] = None,
+    image: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="A picture to look at, edit, follow or animate. Repeat it for several."),
+    ] = None,
+    mask: Annotated[Path | None, typer.Option(metavar="FILE", help="White where --image is to be redrawn.")] = None,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Where the image, video or answer goes.")] = None,
     base: Base = None,
     seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="For an image's noise.")] = 0,
     steps: Annotated[int | None, typer.Option(min=1, max=999, help="An image's denoising steps.")] = None,
     guidance: Annotated[float | None, typer.Option(min=0, max=100, help="An image's guidance scale.")] = None,
     negative: Annotated[str | None, typer.Option(metavar="TEXT", help="An image's negative prompt.")] = None,
     size: Annotated[str | None, typer.Option(metavar="WxH", help="An image's size, such as 832x1216.")] = None,
+    frames: Annotated[int | None, typer.Option(min=1, max=1025, help="A video's length.")] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 256,
     trust_remote_code: TrustRemoteCode = False,
     debug: Debug = False,
@@ -379,7 +384,9 @@ def sample(
             from zlaunch.generate.command import Request, run_sample
             from zlaunch.rescue import ExportOptions
 
-        request = Request(prompt, prompts, system, image, out, seed, steps, guidance, max_new_tokens, negative, size)
+        request = Request(
+            prompt, prompts, system, image, out, seed, steps, guidance, max_new_tokens, negative, size, mask, frames
+        )
         run_sample(path, request, ExportOptions(base=base, trust_remote_code=trust_remote_code), stream, notes)
 
 

@@ -15,7 +15,7 @@ from tests.support import hub as stand_in
 from tests.support import jobs, pipelines, single_file
 from tests.support.sweeps import sweep
 from zlaunch.errors import UsageError
-from zlaunch.generate.images import load_pipeline
+from zlaunch.generate.images import Sampler
 from zlaunch.generate.result import loadable_result
 from zlaunch.job.plan import Planner
 from zlaunch.models import file_parts
@@ -415,7 +415,7 @@ def assembled(tmp_path, pipeline_of):
 
 
 def sampled_base(run, **options):
-    pipeline = load_pipeline(loadable_result(run), ExportOptions(**options), Progress())
+    pipeline = Sampler(loadable_result(run), ExportOptions(**options), Progress()).load()
     pipeline.unload_lora_weights()
     return oracle.weights(pipeline)
 

@@ -12,10 +12,11 @@ from PIL import Image
 from tests.support import diffusion_oracle as oracle
 from tests.support import jobs, launchers, pipelines
 from zlaunch.errors import UsageError
-from zlaunch.generate.images import generate_image
+from zlaunch.generate.images import Drawing, Sampler
 from zlaunch.generate.result import loadable_result
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.progress import Progress
+from zlaunch.rescue import ExportOptions
 from zlaunch.spec import SpecFile
 from zlaunch.tasks.diffusion import defaults
 from zlaunch.tasks.diffusion.families import family_of
@@ -120,7 +121,8 @@ def test_a_distilled_model_samples_with_its_own_steps_in_a_run_and_outside_it(tm
     assert oracle.difference(expected, Image.open(job.output / "samples/step-1/0.png")) <= 1
 
     pipeline.default_sample_size = 8
-    assert oracle.difference(expected, generate_image(pipeline, loadable_result(result), "a hen", 0)) <= 1
+    sampler = Sampler(loadable_result(result), ExportOptions(), Progress())
+    assert oracle.difference(expected, sampler.draw(pipeline, Drawing("a hen"), 0)) <= 1
 
 
 def test_sample_takes_steps_and_guidance_and_says_when_it_may_need_them(tmp_path, spec_for):

@@ -19,7 +19,7 @@ from tests.support.rescue import exported, options_asked_for, problems
 from tests.support.sweeps import sweep
 from zlaunch.errors import UsageError
 from zlaunch.export.peft import published_base
-from zlaunch.generate.images import load_pipeline
+from zlaunch.generate.images import Sampler
 from zlaunch.generate.result import loadable_result
 from zlaunch.generate.text import TextGenerator
 from zlaunch.job.plan import Planner
@@ -184,7 +184,7 @@ def test_a_diffusion_lora_hides_its_paths_and_moves_with_its_base(tmp_path, requ
 
     assert_hides("alice", run / "model", run / "merged")
     assert not problems(run)
-    assert load_pipeline(loadable_result(run), ExportOptions(), Progress()).get_active_adapters()
+    assert Sampler(loadable_result(run), ExportOptions(), Progress()).load().get_active_adapters()
     again = exported(run / "model", tmp_path / "again", merge=True)
     torch.testing.assert_close(tensors_in(again), tensors_in(run / "merged"))
 

@@ -125,7 +125,7 @@ def test_a_vision_language_model_sees_the_image(tmp_path, answer, architecture):
         options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
         return stock_answer(adapted, processor.tokenizer, processor.apply_chat_template(turns, **options))
 
-    assert answer(tmp_path / "adapter", image=tmp_path / "a.png") == expected({"type": "image", "image": image})
+    assert answer(tmp_path / "adapter", image=[tmp_path / "a.png"]) == expected({"type": "image", "image": image})
     assert answer(tmp_path / "adapter") == expected()
 
 
@@ -217,8 +217,8 @@ def test_options_that_do_not_suit_the_result_are_refused_and_nothing_is_written(
     (tmp_path / "a.csv").write_text("text,text_pair\na,\nb,c\n")
     (tmp_path / "a.txt").write_text("a\n" + "long " * 1000)
     for path, options, message in [
-        (llama, {"image": image}, "no vision tower"),
-        (llama, {"image": tmp_path / "absent.png"}, r"--image: .*absent.png can't be read"),
+        (llama, {"image": [image]}, "no vision tower"),
+        (llama, {"image": [tmp_path / "absent.png"]}, r"--image: .*absent.png can't be read"),
         (llama, {"base": str(llama)}, "needs no base"),
         (llama, {"out": Path("absent/a.txt")}, "a folder that exists"),
         (llama, {"out": tmp_path}, "the name of a file"),
@@ -232,7 +232,7 @@ def test_options_that_do_not_suit_the_result_are_refused_and_nothing_is_written(
         (tmp_path / "tagger", {}, "can't answer"),
         (pipeline_of("sd"), {"prompt": None}, "can't chat"),
         (tmp_path / "absent", {}, "There is no"),
-        (pipeline_of("sd"), {"image": image}, "from text alone"),
+        (pipeline_of("sd"), {"image": [image]}, "from text alone"),
         (pipeline_of("sd"), {"out": Path("a.txt")}, "must end in one of .png"),
     ]:
         with pytest.raises(UsageError, match=message):

@@ -10,6 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TextIO
 
+from PIL.Image import Image
+
 from zlaunch.data.readers import read_file
 from zlaunch.data.readers.files import Header, folded
 from zlaunch.data.text.rows import BadRow, Turn, is_empty, text_of
@@ -17,21 +19,25 @@ from zlaunch.errors import UsageError
 from zlaunch.generate.result import LoadableResult, loadable_result
 from zlaunch.progress import Progress
 from zlaunch.rescue import ExportOptions
+from zlaunch.run import video
 from zlaunch.run.folder import first_free
 from zlaunch.spec import paths
 from zlaunch.ui.screen import Screen
 from zlaunch.ui.text import plural, printable
 
 if TYPE_CHECKING:
+    from zlaunch.generate.images import Drawing
     from zlaunch.generate.text import TextGenerator
     from zlaunch.tasks.language.generation import Prompt
 
-_IMAGE_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
+_IMAGE_FORMATS = (".png", ".jpg", ".jpeg", ".webp")
 _MAY_BE_DISTILLED = "This model may be a distilled one, such as a Turbo. If so, give --steps and --guidance."
 _PROMPT_COLUMNS = ("prompt", "text")  # A .txt file's lines come as `text`.
-_UNREAD_COLUMNS = ("text_pair", "image", "images")  # Without them, an answer would be to another question.
-_IMAGE_COLUMNS = ("negative", "negative_prompt", "size")
+_PICTURE_COLUMNS = ("image", "images")
+_IMAGE_COLUMNS = ("negative", "negative_prompt", "size", "frames", "mask")
 _SIZE = re.compile(r"\s*([1-9][0-9]{0,3})\s*[xX*\u00d7]\s*([1-9][0-9]{0,3})\s*")
+_FRAMES = re.compile(r"\s*[1-9][0-9]{0,3}\s*")
+MOST_FRAMES = 1025  # as in a spec
 _HEADER = Header(lambda names: any(folded(name) in _PROMPT_COLUMNS for name in names), "Name one `prompt`.", True)
 
 
@@ -42,7 +48,7 @@ class Request:
     prompt: str | None
     prompts: Path | None
     system: str | None
-    image: Path | None
+    images: list[Path] | None
     out: Path | None
     seed: int
     steps: int | None
@@ -50,6 +56,8 @@ class Request:
     max_new_tokens: int
     negative: str | None = None
     size: str | None = None
+    mask: Path | None = None
+    frames: int | None = None
 
 
 class _Asked(NamedTuple):
@@ -83,8 +91,6 @@ def _asked(request: Request) -> list[_Asked]:
             raise UsageError(f"{where}: {error}") from None
         if not (prompt or text).strip():
             raise UsageError(f"{where}: this row has no `prompt`. Add one.")
-        if unread := [name for name in _UNREAD_COLUMNS if not is_empty(cells.get(name))]:
-            raise UsageError(f"{where}: --prompts can't pass on `{unread[0]}`. Give the file to `zlaunch eval`.")
         asked.append(_Asked(prompt or text, system or request.system, where, cells))
     if not asked:
         raise UsageError(f"{request.prompts} has no prompts. Write one on each line.")
@@ -94,45 +100,97 @@ def _asked(request: Request) -> list[_Asked]:
 def _draw(
     result: LoadableResult, asked: list[_Asked], request: Request, options: ExportOptions, out: TextIO, notes: TextIO
 ) -> None:
-    from zlaunch.generate import images  # It imports diffusers.
+    from zlaunch.generate.images import Sampler  # It imports diffusers.
 
-    if request.image or request.system:
-        raise UsageError(f"{result.folder} draws from text alone. Remove --{'image' if request.image else 'system'}.")
+    if request.system:
+        raise UsageError(f"{result.folder} draws, and takes no system message. Remove --system.")
     if not asked:
         raise UsageError(f"{result.folder} draws images, and can't chat. Give a PROMPT or --prompts.")
     if request.out and len(asked) > 1:
         raise UsageError("--out names one image, and there are several prompts. Remove it, for sample-N.png.")
-    if request.out and request.out.suffix.lower() not in _IMAGE_FORMATS:
-        raise UsageError(f"--out is for an image here, so its name must end in one of {', '.join(_IMAGE_FORMATS)}.")
-    settings = [_negative_and_size(one, request) for one in asked]
+    _refuse_columns(asked, ["text_pair"])
+    drawings = []
     with _progress_on(notes) as progress:
-        pipeline = images.load_pipeline(result, options, progress, [size for _, size in settings if size])
-    for one, (negative, size) in zip(asked, settings, strict=True):
+        sampler = Sampler(result, options, progress)
+        for one in asked:
+            with _blaming(one):
+                drawings.append(_drawing(one, request))
+                sampler.check(drawings[-1])
+        if request.out:
+            _check_out(request.out, sampler.is_video(drawings[0]))
+        pipeline = sampler.load()
+    for drawing in drawings:
         with _progress_on(notes) as progress:
             progress.stage("Drawing")
-            image = images.generate_image(
-                pipeline, result, one.prompt, request.seed, request.steps, request.guidance, negative, size
-            )
-        file = request.out or first_free(lambda number: Path(f"sample-{number}.png"))
-        with _writing(file), file.open("wb" if request.out else "xb") as opened:
-            image.save(opened, _IMAGE_FORMATS[file.suffix.lower()])
-        _say(str(file), out)
-    if (not request.steps or request.guidance is None) and images.may_need_other_settings(pipeline, result, options):
+            sample = sampler.draw(pipeline, drawing, request.seed, request.steps, request.guidance)
+        _say(str(_saved(sample, request.out)), out)
+    if (not request.steps or request.guidance is None) and sampler.may_need_other_settings():
         _say(_MAY_BE_DISTILLED, notes)
 
 
-def _negative_and_size(asked: _Asked, request: Request) -> tuple[str | None, tuple[int, int] | None]:
-    """A row's own, or else the command's."""
-    try:
-        negative, negative_prompt, own_size = (text_of(asked.cells.get(name), name) for name in _IMAGE_COLUMNS)
-    except BadRow as error:
-        raise UsageError(f"{asked.where}: {error}") from None
+def _drawing(asked: _Asked, request: Request) -> "Drawing":
+    """A row's own settings, or else the command's."""
+    from zlaunch.generate.images import Drawing
+
+    negative, negative_prompt, own_size, frames, mask = (text_of(asked.cells.get(one), one) for one in _IMAGE_COLUMNS)
     size = own_size or request.size
     found = _SIZE.fullmatch(size or "")
     if size and not found:
-        where = asked.where if own_size else "--size"
-        raise UsageError(f"{where}: {size[:40]} is no size. Give the width and the height, such as 832x1216.")
-    return negative or negative_prompt or request.negative, (int(found[1]), int(found[2])) if found else None
+        raise UsageError(f"{size[:40]} is no size. Give the width and the height, such as 832x1216.")
+    if frames and not (_FRAMES.fullmatch(frames) and int(frames) <= MOST_FRAMES):
+        raise UsageError(f"{frames[:40]} is no number of frames. Give one from 1 to {MOST_FRAMES}.")
+    cell = next((asked.cells[name] for name in _PICTURE_COLUMNS if not is_empty(asked.cells.get(name))), [])
+    own = [_picture_path(one, request) for one in (cell if isinstance(cell, list) else [cell])]
+    return Drawing(
+        asked.prompt,
+        negative or negative_prompt or request.negative,
+        (int(found[1]), int(found[2])) if found else None,
+        int(frames) if frames else request.frames,
+        tuple(own or map(str, request.images or ())),
+        _picture_path(mask, request) if mask else (str(request.mask) if request.mask else None),
+    )
+
+
+def _picture_path(cell: object, request: Request) -> str:
+    """As in training data, it starts at the file of prompts, or else at the working directory."""
+    if not isinstance(cell, str):
+        raise UsageError("`image` holds no path. Give one, or a list of them.")
+    beside = str((request.prompts or Path()).parent / cell.strip())
+    return beside if paths.exists(beside) else cell.strip()
+
+
+def _check_out(file: Path, is_video: bool) -> None:
+    if is_video and file.suffix.lower() != video.SUFFIX:
+        raise UsageError(
+            f"--out is for a video here, so its name must end in {video.SUFFIX}. --frames 1 gives a still."
+        )
+    if not is_video and file.suffix.lower() not in _IMAGE_FORMATS:
+        raise UsageError(f"--out is for an image here, so its name must end in one of {', '.join(_IMAGE_FORMATS)}.")
+    if not file.parent.is_dir():  # A video may take an hour to draw.
+        raise UsageError(f"can't write to {file}, since there is no such folder. Name another file with --out.")
+
+
+def _saved(sample: Image | video.Video, named: Path | None) -> Path:
+    file = named or first_free(lambda number: Path(f"sample-{number}{video.suffix_of(sample)}"))
+    with _writing(file):
+        file.touch(exist_ok=bool(named))
+        sample.save(file)
+    return file
+
+
+def _refuse_columns(asked: list[_Asked], names: list[str]) -> None:
+    """Without what they hold, an answer would be to another question."""
+    for one in asked:
+        if unread := [name for name in names if not is_empty(one.cells.get(name))]:
+            raise UsageError(f"{one.where}: --prompts can't pass on `{unread[0]}`. Give the file to `zlaunch eval`.")
+
+
+@contextmanager
+def _blaming(asked: _Asked) -> Iterator[None]:
+    try:
+        yield
+    except (UsageError, BadRow) as error:
+        raise UsageError(f"{asked.where}: {error}" if asked.where else str(error)) from error
 
 
 def _answer(
@@ -144,17 +202,20 @@ def _answer(
         raise UsageError(f"{result.folder} draws no images. Remove --steps and --guidance.")
     if request.negative or request.size:
         raise UsageError(f"{result.folder} draws no images. Remove --negative and --size.")
+    if request.mask or request.frames:
+        raise UsageError(f"{result.folder} draws no images. Remove --mask and --frames.")
+    if len(request.images or ()) > 1:
+        raise UsageError(f"{result.folder} is given one image. Remove all but one --image.")
+    _refuse_columns(asked, ["text_pair", *_PICTURE_COLUMNS])
     if request.out and not asked:
         raise UsageError("A chat writes no file. Remove --out, or give a PROMPT or --prompts.")
-    image = open_prompt_image(request.image) if request.image else None
+    image = open_prompt_image(request.images[0]) if request.images else None
     with _progress_on(notes) as progress:
         generator = TextGenerator(result, options, progress)
         prompts = []
         for one in asked or [_Asked("Hi", request.system)]:  # A chat's options are tried before the weights load.
-            try:
+            with _blaming(one):
                 prompts.append(generator.prompt(one.prompt, image, one.system))
-            except UsageError as error:
-                raise UsageError(f"{one.where}: {error}" if one.where else str(error)) from error
         progress.stage(f"Loading {result.folder}")
         model = generator.load()
         progress.stage("Answering")

@@ -1,10 +1,10 @@
-"""Generates an image from a pipeline or its LoRA, with the settings of its run's samples."""
+"""Generates an image or a video from a pipeline or its LoRA, with the settings of its run's samples."""
 
 import inspect
-from collections.abc import Collection
-from pathlib import Path
-from typing import Any
+from contextlib import suppress
+from typing import Any, NamedTuple
 
+import diffusers
 import torch
 from diffusers import AutoModel
 from huggingface_hub.repocard import metadata_load
@@ -23,88 +23,172 @@ from zlaunch.progress import Progress
 from zlaunch.rescue import ExportOptions
 from zlaunch.rescue.base import base_of, require_base
 from zlaunch.rescue.export import base_of_run
+from zlaunch.run.video import Video
 from zlaunch.spec import Spec
 from zlaunch.spec.schema import TRIGGER, ModelSpec
-from zlaunch.tasks.diffusion.families import FAMILIES
-from zlaunch.tasks.diffusion.family import Family
-from zlaunch.tasks.diffusion.samples import check_size, parsed_size, why_negative_is_ignored
+from zlaunch.tasks.diffusion.families import family_of
+from zlaunch.tasks.diffusion.family import VAE, Family
+from zlaunch.tasks.diffusion.samples import (
+    SampleRequest,
+    check_request,
+    default_frames,
+    drawn_sample,
+    parsed_size,
+    why_negative_is_ignored,
+)
+from zlaunch.tasks.diffusion.vae import decode_in_tiles
 from zlaunch.tensors.reader import LORA_FILE
 
 FILL = 0.8  # of a GPU's free memory, the most that a part's weights may take
+FP32_VAES = ("AutoencoderKLWan",)  # Their model cards ask for it, and their pipelines cast for it.
 
 
-def load_pipeline(
-    result: LoadableResult, options: ExportOptions, progress: Progress, sizes: Collection[Size] = ()
-) -> Any:
-    """It first refuses any of `sizes` that the pipeline would not draw."""
-    base = PipelineFolder(result.folder) if result.kind == "pipeline" else _fetched_base(result, options, progress)
-    if sizes and base.class_name in FAMILIES:
-        family = FAMILIES[base.class_name](base, Spec(task="diffusion", output="."))
-        for size in sizes:
-            check_size(size, family)
-    on_gpu = torch.cuda.is_available()
-    dtype = torch.float32
-    if on_gpu:
-        dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(False) else torch.float16
-    progress.stage(f"Loading {base.folder}")
-    with explain_loader_errors("diffusers", base.folder, AttributeError):
-        parts = {}
-        if result.kind == "part":
-            parts[base.denoiser] = AutoModel.from_pretrained(str(result.folder), dtype=dtype)
-        pipeline = base.with_weights(dtype, trust_remote_code=options.trust_remote_code, **parts)
-    if result.kind == "LoRA":
-        _add_lora(pipeline, result, base.denoiser)
-    if on_gpu:
-        _offload(pipeline)
-    pipeline.set_progress_bar_config(disable=True)
-    return pipeline
+class Drawing(NamedTuple):
+    """What is asked for. What is None is as in the samples of the result's run, or else as the model has it."""
+
+    prompt: str
+    negative: str | None = None
+    size: Size | None = None
+    frames: int | None = None
+    pictures: tuple[str, ...] = ()
+    mask: str | None = None
 
 
-def generate_image(
-    pipeline: Any,
-    result: LoadableResult,
-    prompt: str,
-    seed: int,
-    steps: int | None = None,
-    guidance: float | None = None,
-    negative: str | None = None,
-    size: Size | None = None,
-) -> Image:
-    """What is None is as in the samples of the result's run, or else as the model has it."""
-    family = FAMILIES.get(type(pipeline).__name__)
-    known = inspect.signature(pipeline.__call__).parameters
-    spec = result.record.parsed_spec if family and result.record else None
-    sides = size
-    options: dict[str, Any] = {}
-    if family and spec:
-        prompt = TRIGGER.sub(lambda mark: spec.data.trigger or mark[0], prompt)
-        side = spec.data.largest_resolution
-        sides = sides or parsed_size(spec.eval.size) or ((side, side) if side else None)
-        options = {
-            "max_sequence_length": spec.data.max_length,
-            "guidance_scale": spec.train.guidance,
-        } | family.clip_skip_arguments(pipeline, spec.model.clip_skip)
-    if family:
-        usual_steps, usual_guidance = _sampling(pipeline, result, family)
-        guidance = usual_guidance if guidance is None else guidance
-        options |= family.sampling_arguments(pipeline, sides, steps or usual_steps, guidance)
-    else:
-        width, height = sides or (None, None)
-        options |= {"width": width, "height": height, "num_inference_steps": steps, "guidance_scale": guidance}
-    argument = family.guidance_argument if family else "guidance_scale"
-    if guidance is None:
-        guidance = known[argument].default if argument in known else 0
-    ignored = why_negative_is_ignored(pipeline, argument, guidance or 0)
-    if negative and ignored:
-        raise UsageError(f"The negative prompt would change nothing: {ignored}. Remove it.")
-    if not ignored:
-        negative = spec.eval.negative if spec and negative is None else negative
-        options |= _negative_arguments(pipeline, negative, options.get("max_sequence_length"))
-    options = {name: value for name, value in options.items() if name in known and value is not None}
-    image = pipeline(prompt=prompt, generator=torch.Generator().manual_seed(seed), **options).images[0]
-    if size and image.size != size:  # The sizes of a pipeline that has no family are not known beforehand.
-        raise UsageError(f"{type(pipeline).__name__} draws {image.width}x{image.height} instead. Give another size.")
-    return image
+class Sampler:
+    """Draws with a result's stock pipeline. It knows what that takes before any weight is loaded."""
+
+    def __init__(self, result: LoadableResult, options: ExportOptions, progress: Progress) -> None:
+        self._result = result
+        self._options = options
+        self._progress = progress
+        is_whole = result.kind == "pipeline"
+        self._base = PipelineFolder(result.folder) if is_whole else _fetched_base(result, options, progress)
+        self._run_spec = result.record.parsed_spec if result.record else None
+        # The base may be another than the run's, which the keys of its training would not suit.
+        self._spec = Spec(task="diffusion", output=".")
+        if run := self._run_spec:
+            self._spec = self._spec.but(data=run.data.but(max_length=None), eval=run.eval)
+        self._family: Family | None = None
+        with suppress(UsageError):  # A pipeline that can't be trained still draws from text.
+            self._family = family_of(self._base, self._spec)
+
+    def check(self, drawing: Drawing) -> None:
+        """Refuses what the pipeline would ignore, round or fail on."""
+        if self._family:
+            check_request(self._request(drawing, self._family), self._family, "--image", "--mask")
+            return
+        takes = inspect.signature(self._base.pipeline_class.__call__).parameters if self._is_stock else {}
+        if drawing.pictures or drawing.mask or drawing.frames or "num_frames" in takes:
+            raise UsageError(
+                f"zlaunch can't train this {self._base.class_name}, and so draws no video with it, and gives it no "
+                "picture. Call it from Python."
+            )
+
+    def with_needed_pictures(self, drawing: Drawing, picture: str) -> Drawing:
+        """The drawing with `picture` for each picture that the pipeline needs, and for its mask."""
+        if not (family := self._family):
+            return drawing
+        pictures = (picture,) * family.sample_pictures[0]
+        return drawing._replace(pictures=pictures, mask=picture if family.takes_mask else None)
+
+    def is_video(self, drawing: Drawing) -> bool:
+        return self._family is not None and self._request(drawing, self._family).frames > 1
+
+    def load(self) -> Any:
+        base, result = self._base, self._result
+        on_gpu = torch.cuda.is_available()
+        dtype = torch.float32
+        if on_gpu:
+            dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(False) else torch.float16
+        is_video = self._family is not None and self._family.is_video
+        self._progress.stage(f"Loading {base.folder}")
+        with explain_loader_errors("diffusers", base.folder, AttributeError):
+            parts = {}
+            if is_video and base.parts[VAE][1] in FP32_VAES:
+                parts[VAE] = base.model(VAE, torch.float32).loaded()
+            if result.kind == "part":  # Only its folder's name tells one of two denoisers from the other.
+                name = result.folder.resolve().name
+                part = name if name in base.parts else base.denoiser
+                parts[part] = AutoModel.from_pretrained(str(result.folder), dtype=dtype)
+            pipeline = base.with_weights(dtype, trust_remote_code=self._options.trust_remote_code, **parts)
+        if result.kind == "LoRA":
+            _add_lora(pipeline, result, base.denoiser)
+        if is_video:
+            decode_in_tiles(pipeline.vae)
+        if on_gpu:
+            _offload(pipeline)
+        pipeline.set_progress_bar_config(disable=True)
+        return pipeline
+
+    def draw(
+        self, pipeline: Any, drawing: Drawing, seed: int, steps: int | None = None, guidance: float | None = None
+    ) -> Image | Video:
+        family = self._family
+        known = inspect.signature(pipeline.__call__).parameters
+        spec = self._run_spec if family else None
+        prompt, negative, size = drawing.prompt, drawing.negative, drawing.size
+        options: dict[str, Any] = {"output_type": "pil"}
+        inputs: dict[str, Any] = {}
+        if family and spec:
+            prompt = TRIGGER.sub(lambda mark: spec.data.trigger or mark[0], prompt)
+            options |= {"max_sequence_length": spec.data.max_length, "guidance_scale": spec.train.guidance}
+            options |= family.clip_skip_arguments(pipeline, spec.model.clip_skip)
+        if family:
+            view = self._request(drawing, family).view(family, self._spec)
+            usual_steps, usual_guidance = self._sampling(family)
+            guidance = usual_guidance if guidance is None else guidance
+            sides = view.size if spec or drawing.pictures else size
+            options |= family.sampling_arguments(pipeline, sides, steps or usual_steps, guidance)
+            inputs = family.input_arguments(view)
+        else:
+            width, height = size or (None, None)
+            options |= {"width": width, "height": height, "num_inference_steps": steps, "guidance_scale": guidance}
+        argument = family.guidance_argument if family else "guidance_scale"
+        if guidance is None:
+            guidance = known[argument].default if argument in known else 0
+        ignored = why_negative_is_ignored(pipeline, argument, guidance or 0)
+        if negative and ignored:
+            raise UsageError(f"The negative prompt would change nothing: {ignored}. Remove it.")
+        if not ignored:
+            negative = spec.eval.negative if spec and negative is None else negative
+            options |= _negative_arguments(pipeline, negative, options.get("max_sequence_length"))
+        options = {name: value for name, value in options.items() if name in known and value is not None}
+        output = pipeline(prompt=prompt, generator=torch.Generator().manual_seed(seed), **options | inputs)
+        sample = drawn_sample(output, family)
+        if size and isinstance(sample, Image) and sample.size != size:  # Only a family knows its sizes beforehand.
+            drawn = f"{sample.width}x{sample.height}"
+            raise UsageError(f"{type(pipeline).__name__} draws {drawn} instead. Give another size.")
+        return sample
+
+    def may_need_other_settings(self) -> bool:
+        """Whether the model may be a distilled one, and would get the pipeline's defaults."""
+        if not (family := self._family):
+            return False
+        result = self._result
+        if self._run_spec:
+            path = self._run_spec.model.denoiser_path
+        elif result.kind != "pipeline" and (named := _named_base(result, self._options)):
+            path = named.path
+        else:
+            path = str(result.folder.resolve())
+        is_unknown = family.is_sampling_unknown(self._base, path)
+        return is_unknown and self._sampling(family) == family.default_sampling(self._base)
+
+    @property
+    def _is_stock(self) -> bool:
+        return hasattr(diffusers, self._base.class_name)
+
+    def _request(self, drawing: Drawing, family: Family) -> SampleRequest:
+        size = drawing.size or parsed_size(self._spec.eval.size)
+        frames = drawing.frames or default_frames(self._spec, family)
+        return SampleRequest(drawing.prompt, drawing.negative or "", size, frames, drawing.pictures, drawing.mask)
+
+    def _sampling(self, family: Family) -> tuple[int, float]:
+        """The steps and the guidance of the result's run, or else the model's usual ones."""
+        settings = self._spec.eval
+        if settings.inference_steps:
+            return settings.inference_steps, settings.guidance or 0
+        return family.default_sampling(self._base)
 
 
 def _offload(pipeline: Any) -> None:
@@ -126,30 +210,6 @@ def _negative_arguments(pipeline: Any, negative: str | None, max_length: int | N
     length = {"max_sequence_length": max_length} if max_length else {}
     with torch.no_grad():
         return {"negative_prompt_embeds": pipeline.encode_prompt(negative, **length)[0]}
-
-
-def may_need_other_settings(pipeline: Any, result: LoadableResult, options: ExportOptions) -> bool:
-    """Whether the model may be a distilled one, and would get the pipeline's defaults."""
-    if not (family := FAMILIES.get(type(pipeline).__name__)):
-        return False
-    base = PipelineFolder(Path(pipeline.name_or_path))
-    if result.record:
-        path = result.record.parsed_spec.model.denoiser_path
-    elif result.kind != "pipeline" and (named := _named_base(result, options)):
-        path = named.path
-    else:
-        path = str(result.folder.resolve())
-    if not family.is_sampling_unknown(base, path):
-        return False
-    return _sampling(pipeline, result, family) == family.default_sampling(base)
-
-
-def _sampling(pipeline: Any, result: LoadableResult, family: type[Family]) -> tuple[int, float]:
-    """The steps and the guidance of the result's run, or else the model's usual ones."""
-    settings = result.record.parsed_spec.eval if result.record else None
-    if settings and settings.inference_steps:
-        return settings.inference_steps, settings.guidance or 0
-    return family.default_sampling(PipelineFolder(Path(pipeline.name_or_path)))
 
 
 def _add_lora(pipeline: Any, result: LoadableResult, denoiser: str) -> None:

@@ -2,6 +2,7 @@
 
 import gc
 import shutil
+import tempfile
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -183,13 +184,15 @@ def _load_and_run(folder: Path, spec: Spec, has_images: bool) -> str:
     options = ExportOptions(trust_remote_code=spec.model.trust_remote_code)
     prompt = [*spec.eval.texts, PROMPT][0]
     if result.is_diffusion:
-        from zlaunch.generate.images import (
-            generate_image,
-            load_pipeline,  # It imports diffusers.
-        )
+        from zlaunch.generate.images import Drawing, Sampler  # It imports diffusers.
 
-        generate_image(load_pipeline(result, options, Progress()), result, prompt, spec.train.seed)
-        return "draws an image"
+        sampler = Sampler(result, options, Progress())
+        with tempfile.TemporaryDirectory() as scratch:
+            picture = str(Path(scratch, "white.png"))
+            Image.new("RGB", (64, 64), "white").save(picture)
+            drawing = sampler.with_needed_pictures(Drawing(prompt), picture)
+            sampler.draw(sampler.load(), drawing, spec.train.seed)
+        return "draws a video" if sampler.is_video(drawing) else "draws an image"
     generator = TextGenerator(result, options, Progress())
     asked = generator.prompt(prompt, Image.new("RGB", (56, 56), "white") if has_images else None)
     model = generator.load()
