@@ -21,13 +21,14 @@ from zlaunch.errors import UsageError, some_of
 from zlaunch.models.original_keys import Change, Fused, comfyui_key, original_keys
 from zlaunch.noise_levels import HIGH_NOISE, LOW_NOISE, NOISE_LEVEL_KEY, NOISE_LEVELS, denoiser_named_by, partner_of
 from zlaunch.spec.schema import DENOISERS
-from zlaunch.tensors.reader import LORA_FILE, TensorInfo, WeightFiles, header_of
+from zlaunch.tensors.reader import LORA_FILE, TensorInfo, WeightFiles, file_fault, header_of
 
 LORA_SETTINGS = "lora_adapter_metadata"  # the key of the config in the header of a diffusers LoRA
 LOADER_ERRORS = (ValueError, RuntimeError, KeyError, IndexError, AttributeError, AssertionError)
 _DOWN = "lora_A.weight"
 _UP = "lora_B.weight"
 _KEY = re.compile(r"(?P<layer>.+)\.(?P<tensor>lora_(A|B|down|up)\.weight|lokr_\w+|alpha|dora_scale)")
+_OF_WAN = re.compile(r"(diffusion_model|lora_unet|(lora_)?transformer|lycoris)[._]blocks[._]\d+[._](\w*attn[12._]|ffn)")
 _PEFT_NAMES = {"lora_down.weight": _DOWN, "lora_up.weight": _UP}
 # What kohya, LyCORIS, SimpleTuner, ai-toolkit and ComfyUI put before a layer's name, besides the part's.
 _PREFIXES = {
@@ -102,12 +103,29 @@ def lora_files_in(folder: Path) -> list[Path]:
     return [folder / file for file in map(lora_file_of, NOISE_LEVELS) if (folder / file).exists()]
 
 
+def with_partner(file: Path) -> list[Path]:
+    """The files of the LoRA that this one is part of. Those of Wan 2.2's two denoisers are used together."""
+    if not denoiser_of_file(file):
+        return [file]
+    if file.name == LORA_FILE:
+        return lora_files_in(lora_folder_of(file))
+    return [file, *filter(None, [partner_of(file)])]
+
+
+def lora_folder_of(file: Path) -> Path:
+    return file.parent.resolve().parent if file.parent.resolve().name == LOW_NOISE else file.parent
+
+
 def denoiser_of_file(file: Path) -> str | None:
     """Which of Wan 2.2's denoisers a LoRA is for, if its header or its name says so.
 
     A bare `low` may as well be that of `low_poly`, so it counts only beside a file with `high` in its place.
     """
+    if not file.is_file() or file.suffix != ".safetensors" or file_fault(file):
+        return None
     level = _metadata_of(file).get(NOISE_LEVEL_KEY)
+    if not level and not any(map(_OF_WAN.match, header_of(file))):
+        return None
     marked = next((part for part in NOISE_LEVELS if NOISE_LEVELS[part] == level), None)
     named = denoiser_named_by(file.name, in_full=not partner_of(file))
     if marked and named and marked != named:

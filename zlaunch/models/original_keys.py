@@ -435,6 +435,18 @@ _OPEN_CLIP = Table(
     ],
     [(r"^text_projection", Change.TRANSPOSED)],
 )
+_WAN_T5 = Table([
+    (r"^shared", "token_embedding"),
+    (r"^encoder\.final_layer_norm", "norm"),
+    (r"^encoder\.block", "blocks"),
+    (r"layer\.(\d)\.layer_norm", lambda m: f"norm{int(m[1]) + 1}"),
+    (r"layer\.0\.SelfAttention\.relative_attention_bias", "pos_embedding.embedding"),
+    (r"layer\.0\.SelfAttention", "attn"),
+    (r"layer\.1\.DenseReluDense", "ffn"),
+    (r"wi_0", "gate.0"),
+    (r"wi_1", "fc1"),
+    (r"\.wo\.", ".fc2."),
+])  # fmt: skip
 _DECODER = Table([(r"^(embed_tokens|layers|norm)\.", r"model.\g<0>")])
 _SAME = Table()
 
@@ -470,6 +482,7 @@ _TABLES: dict[str, Table | Callable[[Collection[str]], Table]] = {
     "OpenCLIP": _OPEN_CLIP,  # Either of those, as OpenCLIP stores it.
     "T5EncoderModel": _SAME,
     "UMT5EncoderModel": _SAME,
+    "WanT5": _WAN_T5,  # That one, as Wan's makers store it.
     "Gemma2Model": _DECODER,
     "LlamaModel": _DECODER,
     "LlamaForCausalLM": _DECODER,

@@ -13,6 +13,7 @@ import torch
 import transformers
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
+from zlaunch.adapters.lora_files import denoiser_of_file, lora_file_of, lora_folder_of
 from zlaunch.adapters.methods import adapted_layers, is_adapter_tensor
 from zlaunch.adapters.saved import (
     ADAPTER_CONFIG,
@@ -39,6 +40,7 @@ from zlaunch.models.overrides import Overrides, overrides_of_adapter
 from zlaunch.models.prequantized import stored_quantization, without_quantization
 from zlaunch.models.pretrained import Pretrained, read_config
 from zlaunch.models.side_files import CODE_FILES, PROCESSOR_FILES, TOKENIZER_FILES
+from zlaunch.noise_levels import NOISE_LEVEL_KEY, NOISE_LEVELS
 from zlaunch.progress import Progress
 from zlaunch.rescue import ExportOptions
 from zlaunch.rescue.architecture import Architecture, unwrap_adapter
@@ -100,7 +102,11 @@ def export_adapter(
         parts = sorted({key.partition(".")[0] for key in layout}) if tensors.lacks_alpha else []
         settings = {part: _settings_from_shapes(layout, f"{part}.", options.alpha) for part in parts}
         lora = DiffusersLoraFormat(layout, settings, tensors.metadata)
-        side_files = SideFiles([] if tensors.stands_alone else [(tensors.folders[0], ["text_encoder*/adapter_*"])])
+        is_for_one_of_two = denoiser_of_file(tensors.origin)
+        home = lora_folder_of(tensors.origin) if is_for_one_of_two else tensors.folders[0]
+        side_files = SideFiles([] if tensors.stands_alone else [(home, ["text_encoder*/adapter_*"])])
+        if is_for_one_of_two:
+            return save_result(_LoraOfEachDenoiser(tensors, options), (), out, side_files=side_files)
         return save_result(lora, streamed(tensors.weights), out, side_files=side_files)
     return save_result(_RescuedAdapter(tensors, layout, options, progress, check), streamed(tensors.weights), out)
 
@@ -137,6 +143,34 @@ def merged_pipeline(lora: Path, base: ModelSpec, options: ExportOptions, progres
     pipeline = PipelineFolder(fetch_pipeline(base, progress))
     fetch_parts(base, pipeline, progress)
     return MergedPipeline(pipeline, read_diffusers_lora(pipeline, lora), options.dtype)
+
+
+class _LoraOfEachDenoiser(Format):
+    """A LoRA of one or both of Wan 2.2's denoisers, laid out as a run's result. It has its values, and takes none."""
+
+    kind = DiffusersLoraFormat.kind
+    library = DiffusersLoraFormat.library
+
+    def __init__(self, tensors: FoundTensors, options: ExportOptions) -> None:
+        self.layout = {}
+        self._files: dict[Path, tuple[DiffusersLoraFormat, Rekeyed]] = {}
+        found = {denoiser_of_file(one.origin): one for one in (tensors, tensors.partner) if one}
+        if tensors.partner and found.keys() != NOISE_LEVELS.keys():
+            raise UsageError(f"{tensors.origin} and {tensors.partner.origin} are not one for each denoiser.")
+        for part, level in NOISE_LEVELS.items():
+            if one := found.get(part):
+                layout = cast_layout(one.weights.layout, PRECISIONS.get(options.dtype))
+                form = DiffusersLoraFormat(layout, {}, one.metadata | {NOISE_LEVEL_KEY: level})
+                self._files[lora_file_of(part).parent] = form, one.weights
+                self.layout |= {f"{level}.{key}": info for key, info in layout.items()}
+
+    def write(self, folder: Path, values: TensorStream) -> None:
+        for inner, (form, weights) in self._files.items():
+            (folder / inner).mkdir(exist_ok=True)
+            form.write(folder / inner, streamed(weights))
+
+    def loading(self, path: Path) -> list[str]:
+        return [line for inner, (form, _) in self._files.items() for line in form.loading(path / inner)]
 
 
 class _RescuedAdapter(PeftFormat):

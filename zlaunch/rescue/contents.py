@@ -31,8 +31,10 @@ _ADAPTER_NAME = re.compile(
     r"\.(?!(?:weight|bias)$)(?P<name>[^.]+)|\.modules_to_save\.(?P<whole>[^.]+)"
 )
 _OF_A_PIPELINE = re.compile(
-    r"(unet|text_encoder\w*|diffusion_model)\.|transformer\.(?!h\.|blocks\.)|lora_(unet|te|transformer)|lycoris_"
+    r"(unet|text_encoder\w*|diffusion_model)\.|lora_(unet|te|transformer)|lycoris_|"
+    r"transformer\.(?!h\.|blocks\.\d+\.(?!attn[12]\.|ffn\.net\.))"  # MPT and Wan both have `blocks`.
 )
+_OF_DIFFUSION_PIPE = ("diffusion_model.", "transformer.double_blocks.", "transformer.single_blocks.")
 _DENOISERS = {
     "unet": ("down_blocks.", "mid_block.", "up_blocks."),
     "transformer": ("transformer_blocks.", "single_transformer_blocks.", "noise_refiner.", "context_refiner."),
@@ -77,6 +79,7 @@ class FoundTensors:
     lacks_alpha: bool = False
     extras: Rekeyed | None = None  # what lay outside the model, such as a value head
     embeddings: Rekeyed | None = None  # frozen ones, which an adapter needs if tokens were added
+    partner: "FoundTensors | None" = None  # the LoRA of Wan 2.2's other denoiser
 
     @property
     def described(self) -> str:
@@ -142,6 +145,7 @@ def recognize(weights: TensorReader, origin: Path, folders: list[Path]) -> Found
     trained, aliases = (weights.trained, weights.aliases) if isinstance(weights, ZeroShards) else ([], {})
     is_state = not isinstance(weights, WeightFiles)  # A training state has the live model's names, and no metadata.
     is_pefts = origin.name.startswith("adapter_model") or (settings is not None and is_state)
+    is_pefts &= not any(name.startswith(_OF_DIFFUSION_PIPE) for name in names)  # It has peft's names for its files.
     if not _is_lora(names):
         if is_pefts:  # one of peft's other methods
             unchanged = Rekeyed.of(weights, {name: name for name in names})

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from zlaunch.adapters.lora_files import with_partner
 from zlaunch.adapters.saved import ADAPTER_FILE
 from zlaunch.errors import UsageError, some_of
 from zlaunch.models.pretrained import remote_code_message
@@ -62,7 +63,7 @@ def _examine_file(path: Path) -> Inspection:
         return _examine_folder(folder)
     if not path.is_file() or path.suffix.lower() not in _SUFFIXES:
         raise UsageError(f"{path} is no file of weights ({', '.join(_SUFFIXES)}). Give one, or its folder.")
-    return examine_saved(folder, path)
+    return _with_other_denoiser(examine_saved(folder, path))
 
 
 def _examine_folder(folder: Path) -> Inspection:
@@ -79,12 +80,12 @@ def _examine_folder(folder: Path) -> Inspection:
         nearest = [tag] if (tag / "config.json").exists() else []
         return examine_state(tag, nearest + config_folders_of(tag.parent))
     if holds_a_save(folder):
-        return _with_adapters_of_parts(examine_saved(folder), folder)
+        return _with_adapters_of_parts(_with_other_denoiser(examine_saved(folder)), folder)
     if parts := sorted(folder.glob(f"text_encoder*/{ADAPTER_FILE}")):
         return _examine_folder(parts[0].parent)
     files = sorted(folder.glob("*.safetensors"))
-    if len(files) == 1:
-        return examine_saved(folder, files[0])
+    if files and set(files) <= set(with_partner(files[0])):
+        return _with_other_denoiser(examine_saved(folder, files[0]))
     inner = [path.name for path in sorted(folder.glob("*/")) if _is_zlaunch_checkpoint(path) or holds_a_save(path)]
     others = [path.relative_to(folder) for path in _unread_weights(folder, ())]
     choices = [*inner, *(str(path) for path in others if not any(map(path.is_relative_to, inner)))]
@@ -200,6 +201,20 @@ def _from_a_checkpoint(folder: Path, part: str, inspection: Inspection) -> Found
     return None
 
 
+def _with_other_denoiser(inspection: Inspection) -> Inspection:
+    """Examines too the second file of a LoRA of Wan 2.2."""
+    tensors = inspection.listed
+    for file in with_partner(tensors.origin) if tensors and tensors.kind == "LoRA" else ():
+        if tensors and not file.samefile(tensors.origin):
+            other = examine_saved(file.parent, file)
+            inspection.include(other, file.parent.name if file.name == tensors.origin.name else file.name)
+            inspection.notes.append(f"{file} is for the other denoiser, and goes with it.")
+            if other.problems or not isinstance(other.sound_weights, FoundTensors):
+                return replace(inspection, sound_weights=None, loads=False)
+            tensors.partner = other.sound_weights
+    return inspection
+
+
 def _with_adapters_of_parts(inspection: Inspection, folder: Path) -> Inspection:
     """Examines too the subfolders in which zlaunch keeps text encoder LoRAs that `load_lora_weights` can't load."""
     for file in sorted(folder.glob(f"text_encoder*/{ADAPTER_FILE}")):
@@ -240,7 +255,9 @@ def report_on(path: Path) -> InspectReport:
     inspection = examine(path)
     if (run := RunFolder(path)).is_recorded:  # Nothing is exported from the files for ComfyUI, so only this reads them.
         for file in filter(Path.is_file, [*run.results, *run.kept_loras()]):
-            inspection.problems += [f"{file.relative_to(path)}: {one}" for one in _examine_file(file).problems]
+            inspection.problems += [
+                f"{file.relative_to(path)}: {one}" for one in examine_saved(file.parent, file).problems
+            ]
     _look_for_bases(path, inspection)
     needs_base = inspection.problems and "--base" in inspection.needs
     wants_export = inspection.sound_weights and (not inspection.loads or needs_base)

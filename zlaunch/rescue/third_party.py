@@ -16,6 +16,7 @@ from zlaunch.adapters.lora_files import unused_alphas
 from zlaunch.adapters.methods import ADAPTER_KEY
 from zlaunch.adapters.saved import ADAPTER_CONFIG, ADAPTER_FILE
 from zlaunch.errors import some_of
+from zlaunch.noise_levels import LOW_NOISE
 from zlaunch.rescue.architecture import Architecture, RemoteCode, UnknownArchitecture, unwrap_model
 from zlaunch.rescue.contents import KINDS, FoundTensors, Inspection, Rekeyed, adapter_settings, recognize
 from zlaunch.tensors.reader import (
@@ -35,7 +36,7 @@ from zlaunch.tensors.training_state import DcpShards, PickledState, UnknownForma
 
 USUAL_NAMES = (ADAPTER_FILE, "adapter_model.bin", LORA_FILE, "pytorch_lora_weights.bin", *MODEL_FILES, *DIFFUSERS_FILES)
 _FSDP_FILE = "pytorch_model_fsdp.bin"
-_SUBFOLDERS = ("adapter_model", "unet", "transformer")
+_SUBFOLDERS = ("adapter_model", "unet", "transformer", LOW_NOISE)
 SHARD_NAME = re.compile(r"-[0-9]{5}-of-([0-9]{5})\.")
 _STARTS_AT_ZERO = re.compile(r"lora_B\.weight$|lora[_.]up\.weight$|lora_embedding_A$|lokr_w2(_b)?$")
 _MARKS = ("v_pred", "ztsnr")  # These empty tensors tell the objective of an SD or SDXL checkpoint.
