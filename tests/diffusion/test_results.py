@@ -179,7 +179,7 @@ def test_a_setting_that_does_not_fit_the_family_is_refused(tmp_path, pipeline_of
     [
         ("model_index.json", {"_class_name": "KandinskyPipeline"}, "KandinskyPipeline.*SDXL.*Z-Image"),
         ("model_index.json", {"unet": ["my_code", "Net"]}, "only classes of diffusers and transformers"),
-        ("unet/config.json", {"in_channels": 9}, "inpainting"),
+        ("unet/config.json", {"in_channels": 8}, "takes 8 channels"),
         ("unet/config.json", {"cross_attention_dim": 11}, "is stored with shape"),
         ("scheduler/scheduler_config.json", {"prediction_type": "sample"}, "predicts sample"),
     ],

@@ -98,7 +98,8 @@ def _checkpoint(base: PipelineFolder, metadata: Mapping[str, str]) -> SingleFile
         raise _refusal(f"a pipeline with this vae ({vae})")
     names = [name for name in ("unet", "vae", "text_encoder", "text_encoder_2") if name in base.parts]
     models = {name: base.model(name, torch.float32) for name in names}
-    keys = checkpoint_keys({name: layout_of(model) for name, model in models.items()}, architecture_of(base) is SD2)
+    is_sd2 = architecture_of(base).kohya == SD2.kohya
+    keys = checkpoint_keys({name: layout_of(model) for name, model in models.items()}, is_sd2)
     if homeless := [fused.keys[0] for key, fused in keys["unet"].items() if not _UNET_KEY.match(key)]:
         raise _refusal(f"a unet with {some_of(homeless, 2)}")
     # A checkpoint has no scheduler's config. By convention, empty tensors mark the unusual objectives.

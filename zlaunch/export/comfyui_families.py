@@ -31,9 +31,15 @@ _FLUX2 = Architecture("flux-2", "flux2", unnamed=r"time_guidance_embed|\w+_strea
 _WAN = Architecture("wan", "wan", ("text_encoders.umt5xxl.transformer",), _EVERY_LAYER)
 _LTX = Architecture("ltx-video", "ltx_video", ("lora_te1",), _EVERY_LAYER)
 SD2 = Architecture("stable-diffusion-v2", "sd_v2")
+SD2_INPAINTING = SD2._replace(modelspec="stable-diffusion-v2-inpainting")
+_SD2_OF = {"StableDiffusionPipeline": SD2, "StableDiffusionInpaintPipeline": SD2_INPAINTING}
 _ARCHITECTURES = {
     "StableDiffusionPipeline": Architecture("stable-diffusion-v1", "sd_v1"),
     "StableDiffusionXLPipeline": Architecture("stable-diffusion-xl-v1-base", "sdxl_base_v1-0", _CLIPS),
+    "StableDiffusionInpaintPipeline": Architecture("stable-diffusion-v1-inpainting", "sd_v1"),
+    "StableDiffusionXLInpaintPipeline": Architecture(
+        "stable-diffusion-xl-v1-base-inpainting", "sdxl_base_v1-0", _CLIPS
+    ),
     "StableDiffusion3Pipeline": Architecture(
         "stable-diffusion-3", "sd3", (*_CLIPS, "lora_te3"), ignored="text_encoder.text_projection"
     ),
@@ -67,7 +73,7 @@ _ARCHITECTURES = {
 
 def architecture_of(base: PipelineFolder) -> Architecture:
     """A family that has no row gets nothing for ComfyUI."""
-    if base.class_name == "StableDiffusionPipeline" and base.config("unet").cross_attention_dim == _OPEN_CLIP_WIDTH:
-        return SD2
+    if base.class_name in _SD2_OF and base.config("unet").cross_attention_dim == _OPEN_CLIP_WIDTH:
+        return _SD2_OF[base.class_name]
     name = base.class_name.removesuffix("Pipeline").lower()
     return _ARCHITECTURES.get(base.class_name, Architecture(name, name, has_lora=False, has_single_file=False))

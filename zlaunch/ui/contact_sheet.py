@@ -1,8 +1,9 @@
-"""A page of the crops that will train, with their captions, buckets and masks. It is one file, with no script."""
+"""A page of the crops that will train, with their captions, controls and frames. It is one file, with no script."""
 
 import base64
 import io
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from zlaunch.ui.report import is_foreign
 
 MOST_TILES = 300
 TILE_SIDE = 320  # pixels
+FRAME_SIDE = 160
 VEIL = (200, 0, 160)  # a colour that photos seldom have
 VEIL_OPACITY = 0.65
 
@@ -27,20 +29,35 @@ class Tile(NamedTuple):
     captions: list[str]
     draws: list[str]  # what the first steps make of a caption that varies
     is_masked: bool
+    controls: tuple[str, ...] = ()  # thumbnails too
+    frames: tuple[str, ...] = ()
+
+    def with_pictures(self, controls: Iterable[Image.Image], frames: Iterable[Image.Image]) -> "Tile":
+        return self._replace(
+            controls=tuple(_source(_thumbnail(control, TILE_SIDE)) for control in controls),
+            frames=tuple(_source(_thumbnail(frame, FRAME_SIDE)) for frame in frames),
+        )
 
 
 def tile_of(
     crop: Image.Image, mask: Image.Image | None, name: str, facts: list[str], captions: list[str], draws: list[str]
 ) -> Tile:
     """Makes the thumbnail, with a veil over what the mask hides."""
-    thumbnail = ImageOps.contain(crop, (TILE_SIDE, TILE_SIDE), Image.Resampling.LANCZOS)
+    thumbnail = _thumbnail(crop, TILE_SIDE)
     if mask:
         veil = mask.point(lambda shade: round((255 - shade) * VEIL_OPACITY))
         thumbnail.paste(VEIL, mask=veil.resize(thumbnail.size, Image.Resampling.NEAREST))
+    return Tile(_source(thumbnail), name, facts, captions, draws, bool(mask))
+
+
+def _thumbnail(picture: Image.Image, side: int) -> Image.Image:
+    return ImageOps.contain(picture, (side, side), Image.Resampling.LANCZOS)
+
+
+def _source(thumbnail: Image.Image) -> str:
     content = io.BytesIO()
     thumbnail.save(content, "JPEG", quality=85)
-    source = f"data:image/jpeg;base64,{base64.b64encode(content.getvalue()).decode()}"
-    return Tile(source, name, facts, captions, draws, bool(mask))
+    return f"data:image/jpeg;base64,{base64.b64encode(content.getvalue()).decode()}"
 
 
 def check_can_write(path: Path) -> None:

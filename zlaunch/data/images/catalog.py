@@ -149,6 +149,10 @@ class ImageRecord(NamedTuple):
             if remembered_digest(self.file) != self.digest:  # It comes last, to show a change during the reading too.
                 raise BadImage(CHANGED)
 
+    def open_as_mask(self, resize: Resize = Image.Image.copy) -> Image.Image:
+        with _unchanged(self.file, self.digest) as content:
+            return decode_mask(content, False, resize)
+
     def open_mask(self, resize: Resize = Image.Image.copy) -> Image.Image:
         with _unchanged(Path(os.fsdecode(self.mask)), self.mask_digest) as content:
             return decode_mask(content, self.has_alpha_mask, resize)

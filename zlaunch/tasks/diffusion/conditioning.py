@@ -1,7 +1,7 @@
 """What an example shows its models: views of its pictures, its prompt, and from those the denoiser's conditioning."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -25,6 +25,12 @@ class View:
     is_flipped: bool = False
     frames: int = 0  # 0 where the model has no axis of time. For one that has, a still is 1 frame.
     fps: float = 0
+    seed: int = field(default=0, kw_only=True)  # for a control that is drawn at random
+
+    @property
+    def is_random(self) -> bool:
+        """Whether its pixels depend on `seed`, and so differ at each step. No cache holds such a view."""
+        return False
 
     @property
     def crop(self) -> Crop:
@@ -102,6 +108,7 @@ class ControlRule(NamedTuple):
     fewest: int = 0
     most: int = 0
     aligned: bool = False  # True where they lie over the image, and must have its shape
+    are_masks: bool = False  # True where only their black and white count
 
 
 class Controls(NamedTuple):

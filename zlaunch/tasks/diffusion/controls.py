@@ -1,15 +1,19 @@
 """Refuses the controls that a family can't take, and says how many the examples have."""
 
 from collections import Counter
+from functools import partial
 
 from zlaunch.data.images.catalog import ImageRecord, problem_list, shape_problem
 from zlaunch.data.images.controls import CONTROL
 from zlaunch.data.images.splits import ImageSplits
+from zlaunch.data.prefetch import prefetch
 from zlaunch.errors import UsageError, some_of
+from zlaunch.host import usable_cpus
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
 from zlaunch.tasks.diffusion.family import Family
 
+GREYS = slice(32, 224)
 _NO_PRIOR = "class images have no controls, so they can't train beside these examples. Remove them."
 
 
@@ -30,17 +34,24 @@ def check_controls(found: ImageSplits, family: Family, progress: Progress) -> No
     if found.prior_images and any(image.controls for image in found.train):  # A kohya config may list them.
         raise UsageError(_NO_PRIOR, "data.path")
     images = [*found.train, *found.validation]
-    if problems := [(str(image.file), problem) for image in images if (problem := _problem(image, family))]:
+    if not family.control_rule.most:
+        return
+    outcomes = prefetch(partial(_problem, family), images, threads=min(32, usable_cpus()))
+    if problems := [(str(image.file), problem) for image, problem in zip(images, outcomes, strict=True) if problem]:
         raise UsageError(problem_list(problems, len(images) - len(problems), CONTROL), CONTROL)
+    bare = [image for image in images if not image.controls]
+    if family.control_rule.are_masks and bare:
+        progress.note(
+            f"{len(bare):,} of {len(images):,} images have no mask in data.control, and get a random one each time."
+        )
     counts = Counter(len(image.controls) for image in images)
     if len(counts) > 1:
         shares = ", ".join(f"{number} ({count:,})" for number, count in sorted(counts.items()))
-        bare = [str(image.file) for image in images if not image.controls]
-        rest = f" These have none: {some_of(bare, 3)}." if bare else ""
+        rest = f" These have none: {some_of((str(image.file) for image in bare), 3)}." if bare else ""
         progress.note(f"The images differ in their number of controls: {shares}.{rest}")
 
 
-def _problem(image: ImageRecord, family: Family) -> str | None:
+def _problem(family: Family, image: ImageRecord) -> str | None:
     rule = family.control_rule
     count = len(image.controls)
     if not rule.fewest <= count <= rule.most:
@@ -48,6 +59,15 @@ def _problem(image: ImageRecord, family: Family) -> str | None:
         takes = rule.most if rule.fewest == rule.most else f"{rule.fewest} to {rule.most}"
         return f"it has {has}, and {family.name} takes {takes}"
     for control in image.controls if rule.aligned else ():
-        if problem := shape_problem(control.size, image.size):
+        if problem := shape_problem(control.size, image.size) or (rule.are_masks and _mask_problem(control)):
             return f"of its control {control.file}: {problem}"
+    return None
+
+
+def _mask_problem(mask: ImageRecord) -> str | None:
+    counts = mask.open_as_mask().histogram()
+    if not any(counts[128:]):
+        return "nothing in it is white, so nothing would be repainted"
+    if sum(counts[GREYS]) > sum(counts) / 2:
+        return "it is mostly neither black nor white, and so no mask; make white what should be repainted"
     return None

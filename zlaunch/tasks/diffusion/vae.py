@@ -14,6 +14,8 @@ def ready_for_samples(vae: Any, family: Family) -> None:
     """The VAE is in fp32, whatever the denoiser's type."""
     vae.encode = partial(_encode_in_fp32, vae.encode)
     vae.decode = partial(_decode_in_fp32, vae.decode)
+    if vae.config.get("force_upcast"):  # SDXL's inpainting would leave the VAE in the denoiser's type.
+        vae.register_to_config(force_upcast=False)
     if family.is_video:
         decode_in_tiles(vae)
     elif family.has_video_vae:
