@@ -22,7 +22,7 @@ from zlaunch.cache import cache_entry, cache_folder, digest_of, file_digest, rem
 from zlaunch.compat.huggingface import configure_scheduler
 from zlaunch.errors import UsageError, some_of
 from zlaunch.files import atomic_write
-from zlaunch.models import file_parts, original_keys
+from zlaunch.models import controlnet, file_parts, original_keys
 from zlaunch.models.download import fetch_side_files, fetch_weights
 from zlaunch.models.file_parts import FilePart, SingleFile, write_index
 from zlaunch.models.pipeline import CONVERSION, MODEL_INDEX, PIPELINE_SIDE_FILES, Conversion, PipelineFolder
@@ -31,7 +31,7 @@ from zlaunch.models.prequantized import drop_quantization, quantization_settings
 from zlaunch.models.side_files import TOKENIZER_FILES, copy_files, files_in
 from zlaunch.progress import Progress
 from zlaunch.spec.paths import HUB_SNAPSHOT, exists
-from zlaunch.spec.schema import DENOISERS, ModelSpec
+from zlaunch.spec.schema import CONTROLNET, DENOISERS, ModelSpec
 from zlaunch.tensors.reader import has_weights, index_name, known_shapes, size_of, weight_files
 
 _ASSEMBLY = "assembly.json"
@@ -76,6 +76,8 @@ def fetch_pipeline(model: ModelSpec, progress: Progress) -> Path:
         file = SingleFile(Path(model.path)) if is_file else None
     settings = _settings_of(file, model) if file else Place.of(model.path, fetch_side_files(model, PIPELINE_SIDE_FILES))
     base = PipelineFolder(settings.path)
+    if CONTROLNET in model.parts and base.class_name in controlnet.CLASSES:
+        base.parts[CONTROLNET] = "diffusers", controlnet.controlnet_class(base).__name__
     places = {name: settings._replace(inner=name) for name in base.weight_names()}
     assembly = Assembly(settings=settings, places=places, variant=model.variant)
     _replace_parts(assembly, base, model.parts)
@@ -92,6 +94,9 @@ def fetch_pipeline(model: ModelSpec, progress: Progress) -> Path:
         with writing_cache(), atomic_write(folder) as draft:
             _write_side_files(draft, assembly, base)
             _check_own_configs(PipelineFolder(draft), assembly, base)
+            if CONTROLNET in assembly.given:
+                with _blamed_on(assembly.key_of(CONTROLNET)):
+                    _add_controlnet(PipelineFolder(draft), assembly.places[CONTROLNET], progress)
             if file and assembly.is_checkpoint:
                 _adapt_to_checkpoint(draft, file, assembly, in_file)
     return folder
@@ -134,7 +139,10 @@ def load_pipeline(
     model = ModelSpec(path=str(path), config=settings, revision=revision, variant=variant, parts=places)
     base = PipelineFolder(fetch_pipeline(model, Progress()))
     fetch_parts(model, base, Progress())
-    return base.with_weights(dtype)
+    pipeline = base.with_weights(dtype)
+    if CONTROLNET in parts:
+        return controlnet.with_controlnet(pipeline, base.model(CONTROLNET, dtype).loaded())
+    return pipeline
 
 
 @contextmanager
@@ -246,7 +254,8 @@ def _name_of(assembly: Assembly) -> str:
     files = [file for place in places for file in ([place.path] if place.is_file else files_in(place.path, ["*"]))]
     stamps = [(file.name, (status := file.stat()).st_size, status.st_ctime_ns) for file in files]
     side_files = list(map(remembered_digest, files_in(assembly.settings.path, PIPELINE_SIDE_FILES)))
-    code = [_code(), file_digest(Path(__file__)), diffusers.__version__, transformers.__version__]
+    sources = [file_digest(Path(str(file))) for file in (__file__, controlnet.__file__)]
+    code = [_code(), *sources, diffusers.__version__, transformers.__version__]
     return digest_of([code, assembly.model_dump(), side_files, stamps])
 
 
@@ -297,6 +306,28 @@ def _interface(pipeline: PipelineFolder, name: str, origin: Path) -> dict[str, A
     if name == "unet" and (origin / _SCHEDULER).is_file():
         values["prediction_type"] = json.loads((origin / _SCHEDULER).read_bytes()).get("prediction_type", "epsilon")
     return values
+
+
+def _add_controlnet(assembled: PipelineFolder, place: Place, progress: Progress) -> None:
+    """Lists the ControlNet among the parts, with its own config or with one that is made for its single file."""
+    config = assembled.folder / CONTROLNET / "config.json"
+    if place.is_file:
+        keys = _keys_of(place, progress) if assembled.denoiser == "transformer" else ()
+        config.parent.mkdir()
+        config.write_text(json.dumps(controlnet.settings_of_file(assembled, place.path, keys), indent=2) + "\n")
+    controlnet.check_fits(assembled, config, place)
+    index = json.loads((assembled.folder / MODEL_INDEX).read_bytes())
+    index[CONTROLNET] = ["diffusers", controlnet.controlnet_class(assembled).__name__]
+    (assembled.folder / MODEL_INDEX).write_text(json.dumps(index, indent=2) + "\n")
+
+
+def _keys_of(file: Place, progress: Progress) -> Collection[str]:
+    file.fetch((), progress)
+    shapes = known_shapes()
+    header = shapes.layouts.get(file.path.parent) if shapes else None
+    if not (header or file.path.exists()):
+        raise UsageError(f"only its keys show the size of {file}, and they can't be fetched. Download it first.")
+    return SingleFile(file.path, None if file.path.exists() else header).layout
 
 
 def _adapt_to_checkpoint(folder: Path, file: SingleFile, assembly: Assembly, parts: dict[str, FilePart]) -> None:

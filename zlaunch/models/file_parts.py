@@ -21,10 +21,10 @@ from zlaunch.errors import UsageError, some_of
 from zlaunch.files import atomic_write
 from zlaunch.models.float8 import SCALE, is_quantized, unknown_quantization, weights_and_scales
 from zlaunch.models.naming import TransformersNaming, diffusers_naming
-from zlaunch.models.original_keys import DENOISER_PREFIX, Change, Fused, original_keys
+from zlaunch.models.original_keys import CONTROLNET_PREFIX, DENOISER_PREFIX, Change, Fused, original_keys
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.spec.paths import CHECKPOINT_SUFFIXES
-from zlaunch.spec.schema import DENOISERS
+from zlaunch.spec.schema import CONTROLNET, DENOISERS
 from zlaunch.tensors.reader import (
     PICKLE_SUFFIXES,
     PRECISIONS,
@@ -39,7 +39,7 @@ from zlaunch.tensors.reader import (
 from zlaunch.tensors.writer import write_tensors
 
 _DENOISER_PREFIXES = re.compile(rf"{re.escape(DENOISER_PREFIX)}|diffusion_model\.")
-_VAE_PREFIXES = re.compile(r"first_stage_model\.|vae\.")
+_PREFIXES = {"vae": re.compile(r"first_stage_model\.|vae\."), CONTROLNET: re.compile(re.escape(CONTROLNET_PREFIX))}
 _ENCODER_PREFIXES = re.compile(
     r"(cond_stage_model|conditioner\.embedders\.\d+|text_encoders\.\w+)\.(transformer|model)\."
 )
@@ -75,7 +75,7 @@ class SingleFile:
 
     def prefixes(self, part: str) -> list[str]:
         """Those under which the file has parts of this kind."""
-        pattern = _DENOISER_PREFIXES if part in DENOISERS else _VAE_PREFIXES if part == "vae" else _ENCODER_PREFIXES
+        pattern = _DENOISER_PREFIXES if part in DENOISERS else _PREFIXES.get(part, _ENCODER_PREFIXES)
         return sorted({found[0] for found in map(pattern.match, self.layout) if found})
 
     def _list(self) -> WeightLayout:
@@ -179,6 +179,10 @@ class FilePart:
             raise unknown_quantization(path, scales[0])
         if self.name == "transformer" and (layers := [key for key in self.unused if len(weights[key].shape) > 1]):
             raise UsageError(f"{path} has {some_of(layers, 3)}, which this transformer has no place for. {self._fix}")
+        if self.name == CONTROLNET and "difference" in self.file.layout:
+            raise UsageError(f"{path} holds differences from a UNet's weights. Give a whole ControlNet.")
+        if self.name == CONTROLNET and self.unused:
+            raise UsageError(f"{path} has {some_of(self.unused, 3)}, which a plain ControlNet lacks. {self._fix}")
         if self.unused and not self.is_verbatim:  # Otherwise the model finds them itself.
             notes.append(f"The {self.name} does not use these weights of {path}: {some_of(self.unused, 3)}.")
         return notes
@@ -229,6 +233,8 @@ class FilePart:
 
     @property
     def _fix(self) -> str:
+        if self.name == CONTROLNET:
+            return "Give one of this base that is no union, or its diffusers folder, whose config has its sizes."
         if self.name in DENOISERS and not self._table:
             return f"Give a {type(self.module).__name__} that fits this pipeline, with diffusers' keys."
         return f"Give a {self.name} that fits this pipeline, or the pipeline that this one was made for."

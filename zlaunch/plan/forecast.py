@@ -158,7 +158,7 @@ def _changes_to_speed(given: Spec, spec: Spec) -> Iterator[Change]:
 def _changes_to_result(spec: Spec, longest: int) -> Iterator[Change]:
     if spec.launch.device == "cuda" and spec.train.precision == "fp32":
         yield Change("train.precision=auto", 1, "16-bit arithmetic", True)
-    if not spec.lora:
+    if not spec.lora and not spec.trains_controlnet:
         yield Change("lora.rank=16", 2, "a LoRA, not every weight", True)
     if spec.is_pipeline and not spec.model.quantize:  # Images show the rounding of 4 bits more than text does.
         yield Change("model.quantize=fp8", 2, "frozen weights in 8 bits", True)

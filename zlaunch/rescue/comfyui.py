@@ -22,7 +22,11 @@ def with_single_files(
 ) -> list[Result]:
     """Calls `export`, which writes a pipeline to `out`, and adds its files. A sound pipeline is not copied."""
     spec, step = _run_of(weights)
-    _check_makes_a_pipeline(weights, spec, options)
+    if isinstance(weights, FoundTensors) and weights.origin.is_dir() and _is_controlnet(weights.origin):
+        if not options.merge and options.dtype == "auto":
+            return _save(weights.origin, out, spec, step, progress)
+    else:
+        _check_makes_a_pipeline(weights, spec, options)
     if isinstance(weights, FoundPipeline) and not (weights.lost or options.merge) and options.dtype == "auto":
         return _save(weights.folder, out, spec, step, progress)
     results = export()
@@ -33,8 +37,13 @@ def with_single_files(
 def _save(folder: Path, out: Path, spec: Spec | None, step: int | None, progress: Progress) -> list[Result]:
     # These import diffusers, which most rescues have no use for.
     from zlaunch.export.comfyui import save_single_files, single_files
+    from zlaunch.export.controlnet import save_controlnet_file
     from zlaunch.models.pipeline import PipelineFolder
 
+    places = ResultPaths(out, out, RunFolder(out).comfyui)
+    if _is_controlnet(folder):
+        out.mkdir(parents=True, exist_ok=True)
+        return [save_controlnet_file(folder, places, model_metadata(spec, step), progress)]
     pipeline = PipelineFolder(folder)
     single_files(pipeline, ())  # It refuses a family before any of its parts is noted.
     trained = list(spec.train.components or ()) if spec else []
@@ -46,8 +55,13 @@ def _save(folder: Path, out: Path, spec: Spec | None, step: int | None, progress
             except UsageError as error:
                 progress.note(f"The {part} is left out: {error}")
     out.mkdir(parents=True, exist_ok=True)
-    places = ResultPaths(out, out, RunFolder(out).comfyui)
     return save_single_files(folder, trained, places, model_metadata(spec, step), progress)
+
+
+def _is_controlnet(folder: Path) -> bool:
+    from zlaunch.models.controlnet import is_controlnet
+
+    return is_controlnet(folder)
 
 
 def _run_of(weights: Recoverable) -> tuple[Spec | None, int | None]:

@@ -83,6 +83,7 @@ IGNORE = "ignore"  # in data.columns
 ALPHA = "alpha"  # in data.masks
 TRIGGER = re.compile(r"\[trigger\]", re.IGNORECASE)  # where `data.trigger` goes in a caption
 DENOISERS = ("unet", "transformer")  # A pipeline has one of these parts.
+CONTROLNET = "controlnet"  # in train.components and model.parts
 NO_TRACKER = "none"
 SCRIPT = "script"  # the task of `zlaunch run`
 
@@ -119,7 +120,8 @@ class ModelSpec(Section):
     model's."""
     overrides: dict[str, Any] = {}
     """Values that replace those of the model's config.json, such as `{rope_parameters: {rope_type: yarn, factor: 4}}`.
-    [They are saved with the result](adapters.md#config-overrides)."""
+    [They are saved with the result](adapters.md#config-overrides). For `diffusion`, the
+    [size of a new ControlNet](controlnet.md#its-size)."""
     template_options: dict[str, Any] = {}
     """[Variables of the chat template](data.md#chats), such as `{enable_thinking: false}`. They become the defaults of
     the result's template. One that the template does not mention is refused, and a row's `chat_template_kwargs`
@@ -129,7 +131,8 @@ class ModelSpec(Section):
     variant: Annotated[str, Field(pattern=r"^[A-Za-z0-9_]+$")] | None = None
     """Which weight files to read, such as `fp16` for `model.fp16.safetensors`. Default: the plain ones."""
     parts: dict[Text, Place] = {}
-    """[Parts](bases.md#parts) from another file, folder or hub repository, such as `{vae: vae.safetensors}`."""
+    """[Parts](bases.md#parts) from another file, folder or hub repository, such as `{vae: vae.safetensors}`, or
+    the `controlnet` to start from."""
     clip_skip: Count | None = None
     """Which of CLIP's layers conditions the denoiser, counted from the end: 2 is the last but one. Default: the
     family's."""
@@ -357,7 +360,7 @@ class LoraSpec(Section):
 class TrainSpec(Section):
     components: Annotated[Names, Field(min_length=1)] | None = None
     """The parts that train. For `sft`, any of `language_model`, `projector` and `vision_tower`. For `diffusion`, such
-    as `[unet, text_encoder]`. Default: `language_model`, or the denoiser."""
+    as `[unet, text_encoder]`. Default: `language_model`, the denoiser, or a [`controlnet`](controlnet.md)."""
     freeze: Names = []
     """[What does not train](adapters.md#freezing): names such as `[embed_tokens]`, or patterns such as
     `'re:layers\\.[0-7]\\.'`."""
@@ -606,7 +609,7 @@ class ExportSpec(Section):
     merge: bool = False
     """Also write base + LoRA to `merged/`."""
     comfyui: bool = False
-    """Also write a full or merged result as one file that ComfyUI opens."""
+    """Also write a full or merged result, or a ControlNet, as one file that ComfyUI opens."""
     dtype: Literal["auto", Precision] = "auto"
     """`bf16`, `fp16` or `fp32`. `auto` is the base model's type, and fp32 for an adapter. With `export.merge` it
     applies to the merged model alone."""
@@ -665,6 +668,11 @@ class Spec(Section):
     def is_custom(self) -> bool:
         """Whether the user's code builds the models: a custom task, or a script."""
         return self.modality is CUSTOM
+
+    @property
+    def trains_controlnet(self) -> bool:
+        """Known once the task has filled in `train.components`."""
+        return self.is_pipeline and CONTROLNET in (self.train.components or ())
 
     @property
     def default_learning_rate(self) -> float:

@@ -24,7 +24,8 @@ def with_quantized_weights(
 ) -> Component:
     """The component with its frozen `candidates` quantized, if `asked` or stored so. Notes call the model `name`."""
     stored = base.quantization
-    if stored and (not spec.lora or spec.export.merge):
+    is_saved = trains(component.module) if spec.trains_controlnet else not spec.lora or spec.export.merge
+    if stored and is_saved:
         result = "merged model" if spec.lora else "result"
         progress.note(
             f"The {name} is stored in {stored.scheme.name}. The {result} is saved dequantized, and is larger."

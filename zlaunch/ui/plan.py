@@ -58,9 +58,10 @@ def derived_lines(spec_file: SpecFile, plan: Plan, task: Task, machine: Machine)
     evaluations = f", with {times:,} evaluations" if task.validation else ""
     about = "about " if spec.train.batch_tokens else ""
     kind = {"dora": "DoRA", "lokr": "LoKr"}.get(spec.lora.method if spec.lora else "", "LoRA")
+    whole = "a ControlNet" if spec.trains_controlnet else "in full"
     return {
         "Model": f"{spec.model.path or spec.task}, {format_count(sizes.parameters)} parameters",
-        "Trains": f"{f'a {kind} of rank {spec.lora.rank}' if spec.lora else 'in full'}: "
+        "Trains": f"{f'a {kind} of rank {spec.lora.rank}' if spec.lora else whole}: "
         f"{sizes.trainable:,} parameters ({sizes.trainable / sizes.parameters:.2%})",
         "Data": f"{plural(len(task.examples), task.example_name)} "
         f"with {int(task.examples.targets.sum()):,} trained {task.unit}{validation}",

@@ -1,4 +1,4 @@
-"""The lines of Python that load the very pipeline that a LoRA was trained on, wherever its parts came from."""
+"""The lines of Python that load the very pipeline that a LoRA or ControlNet was trained on, wherever its parts lie."""
 
 from typing import Any
 
@@ -8,13 +8,15 @@ from zlaunch.export.result import Loader
 from zlaunch.models.bases import Assembly
 from zlaunch.models.pipeline import Conversion, PipelineFolder
 from zlaunch.models.places import Place
-from zlaunch.spec.schema import ModelSpec
+from zlaunch.spec.schema import CONTROLNET, ModelSpec
 
 
 def base_loading(model: ModelSpec, base: PipelineFolder) -> list[str]:
     """They leave it in `pipeline`. They need zlaunch only where diffusers alone could fail, or load other weights."""
     assembly = Assembly.of(base.folder) or Assembly(settings=Place.of(model.path, base.folder))
     whole = assembly.settings.model
+    assembly.places.pop(CONTROLNET, None)  # The result takes its place.
+    assembly.given = [name for name in assembly.given if name != CONTROLNET]
     given = {name: assembly.places[name] for name in assembly.given}
     if not _suits_diffusers(assembly, base):
         options: dict[str, Any] = {"config": whole.path} if assembly.file else {"revision": whole.revision}
