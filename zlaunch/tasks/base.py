@@ -174,11 +174,19 @@ class Task(ABC):
 
     @abstractmethod
     def loss(self, batch: Batch, device: torch.device) -> torch.Tensor:
-        """The fp32 sum over the batch's targets. It must call the same modules whatever the batch holds."""
+        """The fp32 sum over the batch's targets. The modules that it calls may depend on the step alone."""
 
     def total_loss(self, batch: Batch, device: torch.device) -> torch.Tensor:
         """What the loop calls: `loss`, plus any auxiliary loss that a base class adds for all of its tasks."""
         return self.loss(batch, device)
+
+    def idle(self, step: int) -> frozenset[str]:
+        """The components that take turns with others, and that the losses of this step do not use."""
+        return frozenset()
+
+    def step_labels(self, step: int) -> dict[str, str]:
+        """What metrics.jsonl says of a step in words."""
+        return {}
 
     def step_counts(self, rows: RowIndices) -> dict[str, int]:
         """What metrics.jsonl counts of a step, beside its targets and rows."""

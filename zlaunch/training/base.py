@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -24,20 +24,24 @@ from zlaunch.tensors.checkpoint import Position, RunRecord
 from zlaunch.tensors.reader import TensorStream
 from zlaunch.training.checkpoints import BaseGuard, Checkpoints
 from zlaunch.training.schedule import learning_rate
-from zlaunch.zero.engine import Engine
+from zlaunch.zero.engine import Engine, Losses
 from zlaunch.zero.inference import Inference
-
-Losses = Sequence[Callable[[], torch.Tensor]]
 
 
 def take_step(
-    engine: Engine, train: TrainSpec, steps: int, step: int, losses: Losses, started: float
+    engine: Engine,
+    train: TrainSpec,
+    steps: int,
+    step: int,
+    losses: Losses,
+    started: float,
+    idle: frozenset[str] = frozenset(),
 ) -> dict[str, Any]:
     """Makes one update with the step's seed and learning rate. Returns its line of metrics."""
     entropy = np.random.SeedSequence([train.seed, step, engine.rank])
     torch.manual_seed(int(entropy.generate_state(1)[0]))  # for dropout
     rate = learning_rate(train, steps, engine.state.updates)
-    outcome = engine.step(losses, rate)
+    outcome = engine.step(losses, rate, idle)
     metrics: dict[str, Any] = {"step": step, "loss": outcome.loss, "learning_rate": rate}
     if isinstance(rate, dict):
         metrics |= {"learning_rate": next(iter(rate.values())), "learning_rates": rate}

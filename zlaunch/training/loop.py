@@ -26,11 +26,13 @@ from zlaunch.tasks import task_class
 from zlaunch.tasks.base import Task
 from zlaunch.tensors.checkpoint import Best, Checkpoint, Damaged, Position, RunRecord
 from zlaunch.training.answers import held_out_answers
-from zlaunch.training.base import Losses, Training, take_step
+from zlaunch.training.base import Training, take_step
 from zlaunch.training.checkpoints import validation_warning
 from zlaunch.training.trackers import Tracking
+from zlaunch.zero.engine import Losses
 
 PASSES_BEFORE_PREFETCH = 2  # ZeRO-3 prefetches weights only once it has recorded the order of the modules.
+STEPS_SEARCHED = 1000  # for one of each kind, where models take turns
 
 
 def train_rank(run: RunFolder) -> None:
@@ -202,10 +204,16 @@ class Loop(Training):
         self._records.baseline(self.position.eval_loss_before)
 
     def _step(self, work: _Work, started: float) -> dict[str, Any]:
-        metrics = take_step(self.engine, self._spec.train, self._steps, work.step, work.losses, started)
-        measures = {name: self.engine.sum(work.measured.get(name, 0.0)) for name in self._task.measures}
-        counts = {self._task.unit: work.targets, "rows": len(work.rows)}
-        return metrics | measures | counts | self._task.step_counts(work.rows)
+        task = self._task
+        step = work.step
+        metrics = take_step(self.engine, self._spec.train, self._steps, step, work.losses, started, task.idle(step))
+        counts = {task.unit: work.targets, "rows": len(work.rows)}
+        return metrics | task.step_labels(step) | self._summed(work.measured) | counts | task.step_counts(work.rows)
+
+    def _summed(self, measured: dict[str, Any]) -> dict[str, float]:
+        """Over all ranks. A task may take a measure only at times, and a rank may have had no row of its own."""
+        names = [name for name in self._task.measures if self.engine.agree(name in measured)]
+        return {name: self.engine.sum(measured.get(name, 0.0)) for name in names}
 
     def _prefetched_steps(self) -> Iterator[_Work]:
         with self.checkpoints.saving_on_error(self.position):
@@ -279,9 +287,7 @@ class Loop(Training):
             for name, value in work.measured.items():
                 measured[name] += float(value)
         loss = self.engine.sum(share)
-        # A task may take a measure only in training, and a rank may have had no row of its own.
-        names = [name for name in self._task.measures if self.engine.agree(name in measured)]
-        self._eval_measures = with_null_for_nan({f"eval_{name}": self.engine.sum(measured[name]) for name in names})
+        self._eval_measures = with_null_for_nan({f"eval_{name}": one for name, one in self._summed(measured).items()})
         self._records.emit("evaluation", step=step, eval_loss=loss, **self._eval_measures)
         return loss
 
@@ -321,19 +327,23 @@ class Loop(Training):
         # The next step is its own trial. As step 1, it also needs no room for the optimizer's state.
         if heaviest := self._heaviest(examples, self._timetable.rows(start + 1)):
             lightest = min(heaviest)
-            for _ in range(PASSES_BEFORE_PREFETCH if self._spec.zero.stage == 3 else 0):
-                self.engine.dry_step([self._dry_loss(examples, lightest.step, lightest.rows[-1:])])
-            self.engine.dry_step([self._dry_loss(examples, step, rows) for _, step, rows in heaviest])
+            # Each rank's rows are of a step of its own. They run as those of one step, which chooses the models.
+            coming = range(start + 1, min(self._steps, start + STEPS_SEARCHED) + 1)
+            for idle, as_step in {self._task.idle(step): step for step in coming}.items():
+                loss = partial(self._dry_loss, examples, as_step)
+                for _ in range(PASSES_BEFORE_PREFETCH if self._spec.zero.stage == 3 else 0):
+                    self.engine.dry_step([loss(lightest.step, lightest.rows[-1:])], idle)
+                self.engine.dry_step([loss(step, rows) for _, step, rows in heaviest], idle)
         if start and (validation := self._task.validation):  # A new run is about to evaluate all of them anyway.
             batches = validation_batches(validation, self._micro_batch_size * self.engine.ranks)
             with during(Activity.EVALUATION), self.engine.leaving_no_trace():
                 for _, step, rows in self._heaviest(validation, zip(itertools.repeat(0), batches)):
-                    self.engine.run(self._dry_loss(validation, step, rows))
+                    self.engine.run(self._dry_loss(validation, 0, step, rows))
 
     def _heaviest(self, examples: Examples, schedule: NumberedSteps) -> list[Heaviest]:
         search = HeaviestSearch(examples, self.engine.ranks, self._micro_batch_size, self._most_tokens)
         return search.heaviest(schedule)[self.engine.rank]
 
-    def _dry_loss(self, examples: Examples, step: int, rows: list[int]) -> Callable[[], torch.Tensor]:
+    def _dry_loss(self, examples: Examples, as_step: int, step: int, rows: list[int]) -> Callable[[], torch.Tensor]:
         loaded = examples.load(rows, step)
-        return lambda: self._task.total_loss(Batch(loaded, rows, step), self.engine.device) * 0
+        return lambda: self._task.total_loss(Batch(loaded, rows, as_step), self.engine.device) * 0

@@ -32,6 +32,7 @@ from zlaunch.zero.sharded import Sharded
 from zlaunch.zero.state import Buffers, State, restoring_buffers
 
 Value = TypeVar("Value")
+Losses = Sequence[Callable[[], torch.Tensor]]
 Run = Callable[[Callable[[], Any]], Any]  # calls a function where it can use the models
 
 MOST_OVERFLOWS_IN_A_ROW = 10
@@ -136,24 +137,34 @@ class Engine:
             ends = list(itertools.accumulate(self._bytes[parameter] for parameter in parameters))
             self._stage.keep_gathered(parameters[: bisect.bisect(ends, share * ends[-1])])
 
-    def step(self, losses: Sequence[Callable[[], torch.Tensor]], rate: float | Mapping[str, float]) -> StepResult:
+    def step(self, losses: Losses, rate: float | Mapping[str, float], idle: frozenset[str] = frozenset()) -> StepResult:
         """Makes one update, on the sum of all ranks' `losses`. Every rank must give equally many.
 
-        The learning rate is one for all, or one for each component that trains.
+        The learning rate is one for all, or one for each component that trains. No loss may use the `idle` components,
+        whose weights and optimizer state stay as they are.
         """
         for parameters in self._stage.optimizer.param_groups:
             base_rate = rate[parameters["component"]] if isinstance(rate, Mapping) else rate
             parameters["lr"] = base_rate * parameters["rate_scale"]
         had_min_loss_scale = self._stage.is_at_min_loss_scale()
-        with self._breaking_on_error(), self.state.buffers.kept_only_if(self._deepspeed.was_step_applied):
-            total = self._passes(losses)
+        # Prodigy's rate is a ratio of two sums, of which one would lose the idle weights. So it takes their zeros.
+        skipped = frozenset() if self._train.optimizer_row.finds_its_rate else idle
+        with (
+            self._breaking_on_error(),
+            self.state.buffers.kept_only_if(self._deepspeed.was_step_applied),
+            self._stage.without_updating_those_of(skipped) if skipped else nullcontext(),
+        ):
+            total = self._passes(losses, idle)
         self._has_stepped = True
         if self._deepspeed.was_step_applied():
+            if not self.state.updates:
+                self.state.optimizer.start_at_zero(skipped)
             if not self._has_updated:
                 with self._breaking_on_error():
                     self.state.optimizer.check_is_savable()
                 self._has_updated = True
             self.state.updates += 1
+            self.state.idle.update(sorted(skipped))
             self.state.overflows = 0
             if self.state.ema:
                 self.state.ema.update(self.state.updates)
@@ -164,10 +175,10 @@ class Engine:
             raise self.overflow_error()
         return self._outcome(total, None)
 
-    def dry_step(self, losses: Sequence[Callable[[], torch.Tensor]]) -> None:
+    def dry_step(self, losses: Losses, idle: frozenset[str] = frozenset()) -> None:
         """Takes the memory that `step` would, and changes nothing."""
         with self._breaking_on_error(), self._stage.without_updating(), self.leaving_no_trace():
-            self._passes(losses)
+            self._passes(losses, idle)
 
     def forking_rng(self) -> AbstractContextManager[None]:
         return torch.random.fork_rng([self.device] if self.device.type == "cuda" else [])
@@ -316,8 +327,9 @@ class Engine:
                 f"({self._failure}). Fix that error, or let it end the job."
             )
 
-    def _passes(self, losses: Sequence[Callable[[], torch.Tensor]]) -> torch.Tensor:
+    def _passes(self, losses: Losses, idle: frozenset[str]) -> torch.Tensor:
         """Runs a step's forward and backward passes, and DeepSpeed's update after the last. Returns the loss."""
+        self._stage.use_trace(idle)
         total = torch.zeros((), device=self.device)
         for number, compute in enumerate(losses, 1):
             self.stop_if_asked()

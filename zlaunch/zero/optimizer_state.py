@@ -1,7 +1,7 @@
 """The optimizer's state on one rank, as a checkpoint has it: fp32 values for each parameter, and a few scalars."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any
 
@@ -50,17 +50,13 @@ class OptimizerState:
             )
         counters = checkpoint.manifest.counters
         self.scalars.update(counters.optimizer)
-        for state, master in self._flat_states():
-            state["step"] = master.new_tensor(counters.updates, device=step_device(self._optimizer, master))
-            state.update({kind: torch.zeros_like(master) for kind in self.kinds if kind not in state})
-        for name, parameter in self._trained.items():
-            piece = self._stage.piece(parameter)
-            stored = partial(checkpoint.read, name=name, wanted=piece.elements)
-            if self._stage.masters()[piece.master] in self._taken:
-                self._optimizer.write(parameter, stored, counters.updates)
-            else:
-                for kind in self.kinds:
-                    self.values(kind, parameter).copy_(stored(kind))
+        for component in dict.fromkeys(map(_component_of, self._trained)):
+            self._write(component, checkpoint.read, counters.updates - counters.idle.get(component, 0))
+
+    def start_at_zero(self, components: Collection[str]) -> None:
+        """Makes the state of models that the first update has passed over, so that a checkpoint finds it."""
+        for component in components:
+            self._write(component, lambda _kind, name, wanted: torch.zeros(()).expand(len(wanted)), updates=0)
 
     def check_is_savable(self) -> None:
         """After an update, raises unless the optimizer keeps just what its row in the registry says, and `step`."""
@@ -84,6 +80,23 @@ class OptimizerState:
         sizes += [(master, math.ceil(len(master) * self._row.bytes_per_taken)) for master in self._taken]
         return [master.new_empty(size, dtype=torch.uint8) for master, size in sizes if master.is_cuda]
 
+    def _write(self, component: str, read: Callable[..., torch.Tensor], updates: int) -> None:
+        """Sets one model's state. `read` is like `Checkpoint.read`."""
+        trained = {name: parameter for name, parameter in self._trained.items() if _component_of(name) == component}
+        masters = {self._stage.masters()[self._stage.piece(parameter).master] for parameter in trained.values()}
+        for state, master in self._flat_states():
+            if master in masters:
+                state["step"] = master.new_tensor(updates, device=step_device(self._optimizer, master))
+                state.update({kind: torch.zeros_like(master) for kind in self.kinds if kind not in state})
+        for name, parameter in trained.items():
+            piece = self._stage.piece(parameter)
+            stored = partial(read, name=name, wanted=piece.elements)
+            if self._stage.masters()[piece.master] in self._taken:
+                self._optimizer.write(parameter, stored, updates)
+            else:
+                for kind in self.kinds:
+                    self.values(kind, parameter).copy_(stored(kind))
+
     def _flat_states(self) -> list[tuple[dict[str, Any], torch.Tensor]]:
         return [(state, master) for state, master in self._stage.optimizer_states() if master not in self._taken]
 
@@ -101,3 +114,7 @@ class OptimizerState:
             f"The optimizer {self._name} {why}, so a run could not resume. A checkpoint holds only the "
             "optimizer's `step` and its element-wise tensors. Change the optimizer, or choose another."
         )
+
+
+def _component_of(name: str) -> str:
+    return name.partition(".")[0]

@@ -1,5 +1,6 @@
 """All that training changes on one rank: its slices of the weights, optimizer state and EMA, and its buffers."""
 
+from collections import Counter
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 
@@ -34,6 +35,7 @@ class State:
         self.optimizer = OptimizerState(stage, train, trained)
         self.ema = Ema(stage, train.ema, train.ema_warmup) if train.ema else None
         self.updates = 0
+        self.idle: Counter[str] = Counter()  # the updates that have passed over each model
         self.overflows = 0  # in a row
         self._trained = trained
 
@@ -44,6 +46,7 @@ class State:
     def counters(self) -> Counters:
         return Counters(
             updates=self.updates,
+            idle=dict(self.idle),
             overflows=self.overflows,
             loss_scale=self.stage.loss_scale_state(),
             optimizer=self.optimizer.scalars,
@@ -59,6 +62,7 @@ class State:
         self.optimizer.restore(checkpoint)
         counters = checkpoint.manifest.counters
         self.updates = counters.updates
+        self.idle = Counter(counters.idle)
         self.overflows = counters.overflows
         if counters.loss_scale:  # Only a run in fp16 has one.
             self.stage.set_loss_scale_state(counters.loss_scale)

@@ -1,7 +1,8 @@
 """The training objectives: how latents are noised, and what the denoiser must predict from them."""
 
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from copy import copy
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -22,6 +23,9 @@ class Objective(ABC):
 
     name: str
     train: TrainSpec  # with this objective's defaults filled in
+    share = 1.0  # of the family's distribution of timesteps, which this objective draws from
+    _before = 0.0  # the share that lies before that
+    _indices: range | None = None  # of its timesteps, unless it has all
 
     @abstractmethod
     def add_noise(self, latents: Tensor, noise: Tensor, uniform: Tensor) -> NoisyLatents:
@@ -33,9 +37,18 @@ class Objective(ABC):
             raise UsageError("it needs `train.timestep_sampling: logit_normal`. Set that too.", "train.logit_std")
 
     def _timestep_indices(self, uniform: Tensor, count: int) -> Tensor:
+        uniform = self._before + self.share * uniform
         if self.train.timestep_sampling == "logit_normal":
-            uniform = (torch.special.ndtri(uniform) * (self.train.logit_std or 1)).sigmoid()
-        return (uniform * count).long().clamp(max=count - 1)
+            uniform = (torch.special.ndtri(uniform.clamp(max=1)) * (self.train.logit_std or 1)).sigmoid()
+        indices = self._indices or range(count)
+        return (uniform * count).long().clamp(indices[0], indices[-1])
+
+    def _share_before(self, index: int, count: int) -> float:
+        """The chance that `_timestep_indices` gives a lower index, when it draws from all."""
+        if self.train.timestep_sampling != "logit_normal":
+            return index / count
+        place = torch.tensor(index / count, dtype=torch.float64)
+        return float(torch.special.ndtr(place.logit() / (self.train.logit_std or 1)))
 
 
 class Ddpm(Objective):
@@ -94,6 +107,19 @@ class FlowMatching(Objective):
         weights = sigmas**2 if self._is_weighted else torch.ones_like(sigmas)
         noisy = (1 - per_example(sigmas, latents)) * latents + per_example(sigmas, latents) * noise
         return NoisyLatents(noisy, sigmas * len(self._sigmas), noise - latents, weights)
+
+    def between(self, lowest: float, end: float) -> Self:
+        """Draws only the timesteps from `lowest` up to `end`, which are ratios of their number, with the same odds.
+
+        They are compared as the stock pipeline compares them with its boundary.
+        """
+        count = len(self._sigmas)
+        start, stop = (int((self._sigmas * count >= ratio * count).sum()) for ratio in (end, lowest))
+        part = copy(self)
+        part._indices = range(start, stop)
+        part._before = self._share_before(start, count)
+        part.share = self._share_before(stop, count) - part._before
+        return part
 
 
 def per_example(values: Tensor, like: Tensor) -> Tensor:

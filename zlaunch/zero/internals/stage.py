@@ -5,7 +5,8 @@ The hooks at the end find the moment in a backward pass at which all of a block'
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
+from deepspeed.runtime.zero.partitioned_param_coordinator import ZeRoTraceMode
 from deepspeed.utils import set_z3_leaf_module
 from torch import nn
 from torch.utils.hooks import RemovableHandle
@@ -28,6 +30,8 @@ from zlaunch.tensors.checkpoint import span
 from zlaunch.zero.internals import SAVED_COUNTERS, is_partitioned
 
 _SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+_COORDINATOR = "_PartitionedParameterCoordinator"  # before its private names
+_TRACE = ("__trace_mode", "__submodule_order", "__param_order", "__step_id_module_fetched_for")
 
 
 class Piece(NamedTuple):
@@ -63,6 +67,9 @@ class Stage(ABC):
 
     def forward_context(self) -> AbstractContextManager[None]:
         return nullcontext()
+
+    def use_trace(self, key: Hashable) -> None:  # noqa: B027 (only stage 3 prefetches)
+        """Says which order of modules the next passes have. Passes of one key should all have the same."""
 
     @abstractmethod
     def optimized_parameters(self) -> set[nn.Parameter]: ...
@@ -113,6 +120,29 @@ class Stage(ABC):
         del self.optimizer.step
         vars(self.engine).update(counters)
         self.set_loss_scale_state(loss_scale)
+
+    @contextmanager
+    def without_updating_those_of(self, components: Collection[str]) -> Iterator[None]:
+        """Inside, torch's optimizer passes over these models, as it would over weights that have no gradient.
+
+        DeepSpeed gives it zeros for them, on which momentum and weight decay would still move them.
+        """
+        optimizer = self.optimizer
+        stock = optimizer.step
+
+        def step() -> None:
+            hidden = [(group, group["params"]) for group in optimizer.param_groups if group["component"] in components]
+            for group, _ in hidden:
+                group["params"] = []
+            stock()
+            for group, masters in hidden:
+                group["params"] = masters
+
+        vars(optimizer)["step"] = step
+        try:
+            yield
+        finally:
+            del optimizer.step
 
     def is_at_min_loss_scale(self) -> bool:
         return bool(self._scaler and self._scaler.cur_scale <= self._scaler.min_scale)
@@ -223,6 +253,8 @@ class Partitioned(Stage):
         self._config = config | {"zero_optimization": config["zero_optimization"] | {"memory_efficient_linear": False}}
         self._gathers = dist.get_world_size() > 1 or "offload_param" in config["zero_optimization"]
         self._first: Any = None
+        self._traces: dict[Hashable, dict[str, Any]] = {}
+        self._trace_key: Hashable = None
 
     def add_block(self, block: nn.Module) -> None:
         """The block becomes a ZeRO-3 leaf, so it is also gathered in one collective."""
@@ -240,6 +272,16 @@ class Partitioned(Stage):
             self._first = parameter
         else:
             self._first.convert_to_zero_parameters([parameter])
+
+    def use_trace(self, key: Hashable) -> None:
+        """DeepSpeed prefetches by one recorded order, and after any other needs two passes to record it anew."""
+        coordinator = self.engine.optimizer.parameter_offload.get_param_coordinator()
+        if self._trace_key is not None:
+            self._traces[self._trace_key] = {name: getattr(coordinator, _COORDINATOR + name) for name in _TRACE}
+            blank = dict(zip(_TRACE, (ZeRoTraceMode.INVALID, [], [], defaultdict(deque)), strict=True))
+            for name, value in self._traces.get(key, blank).items():
+                patch(coordinator, _COORDINATOR + name, value)
+        self._trace_key = key
 
     def forward_context(self) -> AbstractContextManager[None]:
         return _saving_no_weights() if self._gathers else nullcontext()
@@ -307,9 +349,8 @@ def _stay(*_: Any, **__: Any) -> None:
 def _leave_out_of_the_live_count(coordinator: Any, resident: set[Any]) -> None:
     """DeepSpeed prefetches while its count of gathered elements is under a limit. It would subtract a resident weight
     after each use, and so come to prefetch all the others at once."""
-    prefix = "_PartitionedParameterCoordinator"
     count, gather, release = (
-        prefix + name for name in ("__n_available_params", "__all_gather_params", "__release_param")
+        _COORDINATOR + name for name in ("__n_available_params", "__all_gather_params", "__release_param")
     )
     stock_gather = getattr(coordinator, gather)
     stock_release = getattr(coordinator, release)
