@@ -133,6 +133,7 @@ class Position(BaseModel):
 
 class Counters(BaseModel):
     updates: NonNegativeInt  # the steps that were not skipped: the place in the schedule, and the optimizer's step
+    idle: dict[str, NonNegativeInt] = {}  # the updates that have passed over each model, where models take turns
     overflows: NonNegativeInt  # in a row
     loss_scale: dict[str, int | float]
     optimizer: dict[str, float] = {}  # its state that is the same for all weights, such as Prodigy's `d`

@@ -4,7 +4,6 @@ The turn follows from the seed and the step alone, so all ranks call the same mo
 """
 
 import math
-from collections import Counter
 from collections.abc import Collection
 from typing import cast
 
@@ -53,14 +52,11 @@ class Turns:
         objective = self._family.objective_at(resolution)
         return cast(FlowMatching, objective).between(*self._ranges[denoiser]) if self._ranges else objective
 
-    def step_counts(self, steps: int) -> dict[str, int]:
-        counts = Counter(map(self.of_step, range(1, steps + 1)))
-        return {name: counts[name] for name in self.denoisers}
-
-    def description(self, steps: int) -> str:
+    def description(self) -> str:
         boundary = self._ranges[HIGH_NOISE][0] * self._family.base.load("scheduler").config.num_train_timesteps
         sides = {HIGH_NOISE: f"from {boundary:g} up", LOW_NOISE: f"below {boundary:g}"}
-        return "; ".join(
-            f"{name} on the timesteps {sides[name]}, in {count:,} of {steps:,} steps"
-            for name, count in self.step_counts(steps).items()
-        )
+        return "; ".join(f"{name} {sides[name]} ({share:.0%} of the steps)" for name, share in self.shares.items())
+
+    def left_out(self, steps: int) -> list[str]:
+        """The denoisers that a run of so many steps never comes to."""
+        return [name for name in self.denoisers if name not in map(self.of_step, range(1, steps + 1))]

@@ -1,0 +1,123 @@
+"""Two models that train in turns. Assertions inside `work` run on every rank."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+
+from tests.support import jobs
+from tests.support.sweeps import sweep
+from tests.zero.test_engine import begin, components
+
+TURNS = "ababbaab"
+RATE = 0.01
+DECAY = 0.1
+
+
+class Stack(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(nn.Linear(67, 67) for _ in range(3))  # large enough for 8-bit moments
+        self.out = nn.Linear(67, 3)
+
+    def forward(self, hidden):
+        for block in self.blocks:
+            hidden = block(hidden).tanh()
+        return self.out(hidden)
+
+
+def two_stacks(dtype=torch.float32):
+    torch.manual_seed(0)
+    return {name: Stack().to(dtype) for name in "ab"}
+
+
+def loss_of(model, step, rank, part):
+    values = torch.randn(2, 67, generator=torch.Generator().manual_seed(100 * step + 10 * rank + part))
+    return model(values.to(model.out.weight.dtype)).float().square().mean()
+
+
+def plain_optimizer(name, models):
+    parameters = list(nn.ModuleDict(models).parameters())
+    groups = [
+        {"params": [one for one in parameters if (one.ndim > 1) == decays], "weight_decay": DECAY * decays}
+        for decays in (True, False)
+    ]
+    if name == "prodigy":
+        return pytest.importorskip("prodigyopt").Prodigy(groups, lr=1)
+    if name == "lion":
+        return pytest.importorskip("lion_pytorch").Lion(groups, lr=RATE)
+    return torch.optim.AdamW(groups, lr=RATE, eps=1e-4) if name == "adamw" else None
+
+
+def train_in_turns(run):
+    engine, spec = begin(run)
+    name = spec.train.optimizer
+    is_exact = spec.train.precision == "fp32"
+    models, plain = two_stacks(torch.float32 if is_exact else torch.bfloat16), two_stacks()
+    optimizer = plain_optimizer(name, plain) if is_exact else None
+    engine.prepare(components(models))
+    has_prefetched = []
+
+    def loss(turn, step, part):
+        value = loss_of(models[turn], step, engine.rank, part)
+        if spec.zero.stage == 3:
+            coordinator = engine.state.stage.engine.optimizer.parameter_offload.get_param_coordinator()
+            has_prefetched.append(coordinator.is_complete_trace())
+        return value
+
+    before = {key: value.clone() for key, value in engine.trained_weights()}
+    for step, turn in enumerate(TURNS):
+        parts = range(2 if step > 4 else 1)
+        losses = [partial(loss, turn, step, part) for part in parts]
+        outcome = engine.step(losses, 1 if name == "prodigy" else RATE, frozenset(models) - {turn})
+        assert spec.zero.stage < 3 or not any(one.numel() for one in nn.ModuleDict(models).parameters())
+        for kind in engine.state.kinds:  # what a checkpoint reads
+            assert all(values.isfinite().all() for values in engine.state.slices(kind).values())
+
+        # The plain models take the engine's weights if they have no optimizer, and so still give the gradient's norm.
+        sum(loss_of(plain[turn], step, rank, part) for rank in range(engine.ranks) for part in parts).backward()
+        norm = torch.nn.utils.get_total_norm([one.grad for one in plain[turn].parameters()])
+        assert outcome.grad_norm == pytest.approx(norm.item(), rel=1e-4 if is_exact else 0.03)
+        after = {key: value.clone() for key, value in engine.trained_weights()}
+        if name == "prodigy":
+            for one in nn.ModuleDict(plain).parameters():
+                one.grad = torch.zeros_like(one) if one.grad is None else one.grad
+        else:
+            assert {key[0] for key in after if not after[key].equal(before[key])} == {turn}
+        if optimizer:
+            optimizer.step()
+            torch.testing.assert_close(after, dict(nn.ModuleDict(plain).named_parameters()), atol=1e-5, rtol=0)
+        else:
+            nn.ModuleDict(plain).load_state_dict(after)
+        nn.ModuleDict(plain).zero_grad()
+        before = after
+    # DeepSpeed records an order in its second pass.
+    assert spec.zero.stage < 3 or has_prefetched == [False] * 4 + [True] * 7
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "stage", "offload", "precision"),
+    [
+        ("adamw", 3, "none", "fp32"),
+        ("adamw", 2, "optimizer", "fp32"),
+        sweep("adamw", 3, "optimizer", "fp32"),
+        sweep("adamw", 3, "all", "bf16"),
+        sweep("adamw", 2, "none", "fp32"),
+        sweep("adamw", 1, "none", "fp32"),
+        sweep("adamw", 1, "none", "bf16"),
+        sweep("adamw", 1, "optimizer", "bf16"),
+        sweep("lion", 3, "none", "fp32"),
+        sweep("prodigy", 3, "optimizer", "fp32"),
+        sweep("prodigy", 2, "optimizer", "fp32"),
+        sweep("muon", 3, "none", "fp32"),
+        sweep("adamw_8bit", 3, "none", "fp32"),
+    ],
+)
+def test_the_idle_model_stays_as_it_is_and_both_keep_their_prefetch(
+    tmp_path, llama, data, optimizer, stage, offload, precision
+):
+    train = {"optimizer": optimizer, "precision": precision, "max_grad_norm": 0, "weight_decay": DECAY}
+    train |= {"epsilon": 1e-4} if optimizer == "adamw" else {}
+    zero = {"stage": stage, "offload": offload, "resident": stage < 3, "deepspeed": {}}
+    jobs.on_ranks(jobs.write_spec(tmp_path, llama, data, ranks=3, zero=zero, train=train), work=train_in_turns)
