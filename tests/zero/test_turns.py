@@ -92,8 +92,8 @@ def train_in_turns(run):
             nn.ModuleDict(plain).load_state_dict(after)
         nn.ModuleDict(plain).zero_grad()
         before = after
-    # DeepSpeed records an order in its second pass.
-    assert spec.zero.stage < 3 or has_prefetched == [False] * 4 + [True] * 7
+    # DeepSpeed records each model's order in its first pass.
+    assert spec.zero.stage < 3 or has_prefetched == [False] * 2 + [True] * 9
 
 
 @pytest.mark.parametrize(
