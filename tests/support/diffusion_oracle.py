@@ -32,7 +32,21 @@ class Clip:
         return self.frames[0].size
 
 
+@dataclass
+class Pair:
+    """It stands where an image does, for an edit."""
+
+    image: Image.Image
+    references: list
+
+    @property
+    def size(self):
+        return self.image.size
+
+
 def mirrored(image):
+    if isinstance(image, Pair):
+        return Pair(mirrored(image.image), list(map(mirrored, image.references)))
     return Clip(list(map(ImageOps.mirror, image.frames))) if isinstance(image, Clip) else ImageOps.mirror(image)
 
 
@@ -130,6 +144,10 @@ def _unguided(pipeline, caption):
         turn = {"role": "user", "content": [{"text": caption}]}
         tokens = pipeline.tokenizer.apply_chat_template([turn], add_generation_prompt=True).input_ids
         return text | {"guidance_schedule": [1], "max_sequence_length": len(tokens)}
+    if type(pipeline).__name__.startswith("QwenImageEdit"):
+        return text | {"true_cfg_scale": 1}
+    if isinstance(pipeline, diffusers.FluxKontextPipeline):
+        return text | {"guidance_scale": 1}
     others = {diffusers.Flux2Pipeline: {"guidance_scale": 1}, diffusers.QwenImage21Pipeline: {"use_kv_cache": False}}
     return text | others.get(type(pipeline), {"guidance_scale": 0})
 
@@ -237,6 +255,26 @@ class VideoLoss(StockLoss):
         timestep, kept, added = self._noise_level(pipeline, clip, int(draws.time * 1000))
         answer = _one_step(pipeline, caption, clip.size, _stop_at, kept * clean + added * noise, timestep, **more)
         return (answer - (noise - clean))[moved(counted) > 0.5].square().mean()
+
+
+class EditLoss(StockLoss):
+    """The same for a `Pair`. `given(pipeline, references, size)` yields the stock call's further arguments."""
+
+    def __init__(self, given, samples_latents):
+        super().__init__(samples_latents)
+        self._given = given
+
+    def __call__(self, pipeline, pair, caption, draws):
+        latent = posterior(pipeline, pair.image)
+        sample = latent.mean + self._samples_latents * latent.std * draws.latent_noise.view_as(latent.mean)
+        with self._given(pipeline, pair.references, pair.size) as more:
+            if pair.size not in self._ways:
+                self._ways[pair.size] = self._way_back(pipeline, pair.size, **more)
+            moved, scale, shift = self._ways[pair.size]
+            clean, noise = moved((sample - shift) / scale), moved(draws.noise.view_as(sample))
+            timestep, kept, added = _noise_level(pipeline, pair.size, int(draws.time * 1000))
+            answer = _one_step(pipeline, caption, pair.size, _stop_at, kept * clean + added * noise, timestep, **more)
+        return torch.nn.functional.mse_loss(answer, noise - clean)
 
 
 def stock_loss(family):

@@ -5,7 +5,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -15,6 +16,17 @@ def patch(owner: Any, name: str, value: Any) -> None:
         described = getattr(owner, "__name__", type(owner).__name__)
         raise AttributeError(f"zlaunch replaces {described}.{name}, which the installed version does not have")
     setattr(owner, name, value)
+
+
+@contextmanager
+def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Replaces an attribute of another library for a while."""
+    stock = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, stock)
 
 
 def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:

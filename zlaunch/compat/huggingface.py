@@ -1,10 +1,13 @@
 """The private names of transformers, diffusers, accelerate and datasets. It imports none of them when it loads."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from zlaunch.compat import patch, wrap
+from zlaunch.compat import patch, patched, wrap
+
+KONTEXT_KEEPS_SIZE = {"_auto_resize": False}  # Otherwise its pipeline scales a reference to a megapixel.
 
 
 def class_for(auto_class: Any, config: Any) -> Any:
@@ -81,6 +84,30 @@ def guides_at(pipeline: Any, scale: float) -> bool:
     """Whether a diffusers pipeline runs classifier-free guidance at this scale. It says so only during a call."""
     pipeline._guidance_scale = scale
     return bool(getattr(pipeline, "do_classifier_free_guidance", scale > 1))
+
+
+@contextmanager
+def keeping_picture_sizes(pipeline: Any, sizes: Sequence[tuple[int, int]]) -> Iterator[None]:
+    """Has a pipeline of FLUX.2 or Qwen-Image encode pictures of these sizes as they are. No argument does that.
+
+    FLUX.2's scale a picture down to a megapixel and refuse a small one. Qwen-Image's scale each to a megapixel.
+    """
+    kind = type(pipeline).__name__
+    with ExitStack() as stack:
+        if sizes and kind.startswith("Flux2"):
+            for name in ("check_image_input", "_resize_to_target_area"):
+                stack.enter_context(patched(pipeline.image_processor, name, lambda picture, *_: picture))
+        elif sizes and kind.startswith("QwenImage"):
+            module: Any = inspect.getmodule(pipeline)
+            stock = module.calculate_dimensions
+            by_ratio = {width / height: (width, height) for width, height in sizes}
+
+            def dimensions(area: int, ratio: float) -> Any:
+                usual = stock(area, ratio)
+                return (*by_ratio[ratio], *usual[2:]) if area == 1024**2 else usual
+
+            stack.enter_context(patched(module, "calculate_dimensions", dimensions))
+        yield
 
 
 def configure_scheduler(scheduler: Any, **settings: Any) -> None:

@@ -71,6 +71,7 @@ PRIVATE_NAMES = {
         "_supports_gradient_checkpointing"
     ),
     "diffusers:StableDiffusionPipeline": "_guidance_scale",
+    "diffusers.pipelines.flux2.image_processor:Flux2ImageProcessor": "_resize_to_target_area",
     "diffusers.loaders.lora_base:LoraBaseMixin": "_lora_loadable_modules",
     "peft.tuners.trainable_tokens:TrainableTokensLayer": (
         "get_merged_weights tied_adapter trainable_tokens_delta trainable_tokens_original"

@@ -11,7 +11,7 @@ from zlaunch.errors import UsageError, some_of
 from zlaunch.export.comfyui_families import SD2, architecture_of
 from zlaunch.export.result import Format, Result, save_result
 from zlaunch.models.original_keys import DENOISER_PREFIX, Fused, checkpoint_keys, original_keys
-from zlaunch.models.pipeline import PipelineFolder
+from zlaunch.models.pipeline import ZERO_TIME_MARK, PipelineFolder
 from zlaunch.models.stored import StoredModel
 from zlaunch.noise_levels import NOISE_LEVEL_KEY
 from zlaunch.progress import Progress
@@ -76,7 +76,9 @@ def single_files(
         if part in levels:
             level = levels[part]
             marked = spec | {NOISE_LEVEL_KEY: level} if level else spec
-            files[level] = SingleFile(f"{level} diffusion model for ComfyUI".strip(), {part: (model, keys)}, {}, marked)
+            extras = {ZERO_TIME_MARK: torch.empty(0)} if base.has_zero_time(part) else {}
+            kind = f"{level} diffusion model for ComfyUI".strip()
+            files[level] = SingleFile(kind, {part: (model, keys)}, extras, marked)
         else:
             files[part] = SingleFile("text encoder for ComfyUI", {part: (model, keys)}, _tokenizer_of(base, part), {})
     return files

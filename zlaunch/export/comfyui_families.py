@@ -27,7 +27,9 @@ def _decoder(name: str) -> str:
 
 
 _CLIPS = ("lora_te1", "lora_te2")
+_FLUX = Architecture("flux-1-dev", "flux1", ("lora_te1", "lora_te3"))
 _FLUX2 = Architecture("flux-2", "flux2", unnamed=r"time_guidance_embed|\w+_stream_modulation")
+_QWEN = Architecture("qwen-image", "qwen_image", (_decoder("qwen25_7b"),))
 _WAN = Architecture("wan", "wan", ("text_encoders.umt5xxl.transformer",), _EVERY_LAYER)
 _LTX = Architecture("ltx-video", "ltx_video", ("lora_te1",), _EVERY_LAYER)
 SD2 = Architecture("stable-diffusion-v2", "sd_v2")
@@ -43,14 +45,17 @@ _ARCHITECTURES = {
     "StableDiffusion3Pipeline": Architecture(
         "stable-diffusion-3", "sd3", (*_CLIPS, "lora_te3"), ignored="text_encoder.text_projection"
     ),
-    "FluxPipeline": Architecture("flux-1-dev", "flux1", ("lora_te1", "lora_te3")),
+    "FluxPipeline": _FLUX,
+    "FluxKontextPipeline": _FLUX,
     "Flux2Pipeline": _FLUX2,
     "Flux2KleinPipeline": _FLUX2._replace(modelspec="flux-2-klein"),
     "ChromaPipeline": Architecture("chroma", "chroma", ("lora_te1",), r"distilled_guidance_layer"),
     "Lumina2Pipeline": Architecture("lumina-2", "lumina2", (_decoder("gemma2_2b"),), _EVERY_LAYER),
     "ZImagePipeline": Architecture("z-image", "z_image"),
     "HiDreamImagePipeline": Architecture("hidream-i1", "hidream", (*_CLIPS, "lora_te3", _decoder("llama"))),
-    "QwenImagePipeline": Architecture("qwen-image", "qwen_image", (_decoder("qwen25_7b"),)),
+    "QwenImagePipeline": _QWEN,
+    "QwenImageEditPipeline": _QWEN._replace(modelspec="qwen-image-edit"),
+    "QwenImageEditPlusPipeline": _QWEN._replace(modelspec="qwen-image-edit-plus"),
     "QwenImage21Pipeline": Architecture("qwen-image-2.1", "qwen_image21"),
     "Krea2Pipeline": Architecture("krea-2", "krea2"),
     "AuraFlowPipeline": Architecture("auraflow", "auraflow", ("text_encoders.pile_t5xl.transformer",)),

@@ -13,6 +13,7 @@ import torch
 import transformers
 
 from zlaunch.compat.huggingface import diffusers_fp32_modules, from_config
+from zlaunch.compat.versions import torchvision_command
 from zlaunch.errors import UsageError, ZlaunchError, in_one_line
 from zlaunch.models.component import parameters_on_meta
 from zlaunch.models.float8 import is_quantized
@@ -27,6 +28,7 @@ from zlaunch.tensors.reader import DIFFUSERS_FILES, MODEL_FILES, WeightFiles, We
 MODEL_INDEX = "model_index.json"
 PIPELINE_SIDE_FILES = (MODEL_INDEX, "LICENSE*", "NOTICE*", "*/*.json", "*/*.txt", "*/*.model", "*/*.jinja")
 CONVERSION = "conversion"  # It has no suffix, so that no result takes it for a side file.
+ZERO_TIME_MARK = "__index_timestep_zero__"  # an empty tensor, by which a single file says `zero_cond_t`
 _LIBRARIES = {"diffusers": diffusers, "transformers": transformers}
 _NOT_MODELS = ("scheduler", "tokenizer", "feature_extractor", "processor")
 
@@ -138,6 +140,10 @@ class PipelineFolder:
             defaults = {key: argument.default for key, argument in inspect.signature(model_class).parameters.items()}
             return SimpleNamespace(**defaults | _unquantized(stored))
 
+    def has_zero_time(self, name: str) -> bool:
+        """Whether this denoiser reads its references at timestep 0, as Qwen-Image-Edit-2511's does."""
+        return bool(getattr(self.config(name), "zero_cond_t", False))
+
     def model(self, name: str, dtype: torch.dtype) -> StoredModel:
         with self._explained(name):
             model_class = self._class_of(name)
@@ -222,6 +228,10 @@ class PipelineFolder:
             raise
         except (OSError, ValueError, TypeError, KeyError, AttributeError, ImportError) as error:
             cause = in_one_line(error)
+            if "torchvision" in str(error).lower():
+                raise UsageError(
+                    f"its {name} needs torchvision. Run `{torchvision_command()}`.", "model.path"
+                ) from error
             raise UsageError(
                 f"the {name} of {self.folder} can't be loaded ({cause}). Give a complete pipeline.", "model.path"
             ) from error

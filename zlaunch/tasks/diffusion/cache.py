@@ -210,7 +210,7 @@ class Precompute:
         family = self._models.family
         needed = 0
         for name in self._encoders():
-            values = sum(family.encoders[name].most_output_elements(one.caption) for one in self._missing_prompts(name))
+            values = sum(map(family.encoders[name].most_elements_of, self._missing_prompts(name)))
             needed += values * self._models.dtype.itemsize
         needed += (
             sum(math.prod(family.latent_shape(view)) for view in self._missing_views()) * 2 * torch.float32.itemsize

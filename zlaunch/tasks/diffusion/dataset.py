@@ -278,6 +278,12 @@ class ImageDataset:
         """What each step makes of the captions that vary. It follows from the seed, so it can be cached ahead."""
         return sorted({draws.caption for _, draws in self._varying_draws()})
 
+    def count_drawn_prompts(self) -> int:
+        """How many entries the captions that vary take in a cache. One that holds pictures has each caption anew."""
+        if not any(encoder.sees_pictures for encoder in self._family.encoders.values()):
+            return len(self.drawn_captions)
+        return len({(self._placement_of[row], one.is_flipped, one.caption) for row, one in self._varying_draws()})
+
     def first_captions(self, placements: list[int], most: int) -> list[list[str]]:
         """What these placements' first few steps make of their captions, where those vary."""
         found: dict[int, list[str]] = {at: [] for at in placements if self._varies[self._placed[at]]}
@@ -400,7 +406,7 @@ def note_on_caching(dataset: ImageDataset, caption_bytes: int) -> str | None:
             f"The run draws over {MOST_DRAWN_CAPTIONS:,} captions that vary, which is too many to cache. So the text "
             "encoders stay loaded, and run at each step."
         )
-    if caption_bytes and (count := len(dataset.drawn_captions)):
+    if caption_bytes and (count := dataset.count_drawn_prompts()):
         return (
             f"The captions vary from step to step. Each of the {count:,} that this run will draw is cached, in up to "
             f"{decimal(count * caption_bytes)}. With data.cache: false, the text encoders stay loaded instead."

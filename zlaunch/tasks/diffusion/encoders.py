@@ -65,6 +65,10 @@ class TextEncoder(ABC):
     def most_output_elements(self, caption: str) -> int:
         return self.length * self._config.hidden_size
 
+    def most_elements_of(self, prompt: Prompt) -> int:
+        """The most values in its outputs for this prompt. One whose outputs grow with the pictures overrides it."""
+        return self.most_output_elements(prompt.caption)
+
     def is_unused(self, parameter: str) -> bool:
         """Whether the denoiser gets nothing from this parameter, so that it can't learn."""
         return False

@@ -7,7 +7,7 @@ import inspect
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -347,10 +347,11 @@ def checkpoint_too(denoiser: Any, blocks: Iterable[Any]) -> None:
         block.forward = partial(run, block.forward)
 
 
-def predict_on_patches(model: Any, noisy: Tensor, **inputs: Any) -> Tensor:
+def predict_on_patches(model: Any, noisy: Tensor, references: Sequence[Tensor] = (), **inputs: Any) -> Tensor:
     """Calls a denoiser that takes patches and their positions as FLUX.1 does, and gives latents back."""
-    places = positions(1, *patch_grid(noisy)).to(noisy, non_blocking=True)
-    return unpatchify(model(hidden_states=patchify(noisy), img_ids=places, **inputs).sample, noisy)
+    latents = [noisy, *references]
+    places = patch_positions(latents).to(noisy, non_blocking=True)
+    return unpatchify(model(hidden_states=patchify_all(latents), img_ids=places, **inputs).sample, noisy)
 
 
 def patchify(latents: Tensor) -> Tensor:
@@ -358,8 +359,21 @@ def patchify(latents: Tensor) -> Tensor:
     return pixel_unshuffle(latents, 2).flatten(2).transpose(1, 2)
 
 
+def patchify_all(latents: Sequence[Tensor]) -> Tensor:
+    """One sequence for an image and its references."""
+    return torch.cat(list(map(patchify, latents)), dim=1) if len(latents) > 1 else patchify(latents[0])
+
+
 def unpatchify(tokens: Tensor, like: Tensor) -> Tensor:
-    return pixel_shuffle(tokens.transpose(1, 2).unflatten(2, patch_grid(like)), 2)
+    """The latents of the first image in a sequence. The tokens of its references are dropped."""
+    grid = patch_grid(like)
+    return pixel_shuffle(tokens[:, : math.prod(grid)].transpose(1, 2).unflatten(2, grid), 2)
+
+
+def patch_positions(latents: Sequence[Tensor], spacing: int = 1) -> Tensor:
+    """The time, row and column of each token of `patchify_all`. The images lie `spacing` apart in time."""
+    grids = (positions(1, *patch_grid(one)) for one in latents)
+    return torch.cat([grid + torch.tensor([number * spacing, 0, 0]) for number, grid in enumerate(grids)])
 
 
 def patch_grid(latents: Tensor) -> tuple[int, int]:

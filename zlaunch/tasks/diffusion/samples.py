@@ -44,6 +44,8 @@ class SampleRequest(NamedTuple):
         if pictures and not self.size:
             options = ImageOptions(buckets=spec.data.buckets)
             size = options.bucket_of(image.size, size, family.multiple, family.longest_side)
+        elif family.control_rule.most and not family.control_rule.aligned:  # A reference may have another shape.
+            image = image._replace(width=size[0], height=size[1])
         image = image._replace(controls=(checked_picture(self.mask),) if self.mask else pictures)
         return View(image, size, frames=self.frames or int(family.is_video), fps=family.fps)
 

@@ -1,5 +1,6 @@
 """FLUX.1."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -32,14 +33,20 @@ class Flux(Family):
         }
 
     def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, given: Conditioning) -> Tensor:
+        return self._denoise(model, noisy, timesteps, given.text)
+
+    def _denoise(
+        self, model: Any, noisy: Tensor, timesteps: Tensor, text: PromptArguments, references: Sequence[Tensor] = ()
+    ) -> Tensor:
         with _silenced(model.time_text_embed.guidance_embedder) if self.guidance == BYPASS else nullcontext():
             return predict_on_patches(
                 model,
                 noisy,
+                references,
                 timestep=timesteps / 1000,
                 guidance=self._guidance_for(noisy),
-                encoder_hidden_states=given.text["prompt_embeds"],
-                pooled_projections=given.text["pooled_prompt_embeds"],
+                encoder_hidden_states=text["prompt_embeds"],
+                pooled_projections=text["pooled_prompt_embeds"],
                 txt_ids=noisy.new_zeros(self.length, 3),
             )
 

@@ -5,31 +5,33 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pixel_shuffle, pixel_unshuffle
+from torch.nn.functional import pad, pixel_shuffle, pixel_unshuffle
 
 from zlaunch.models.pipeline import PipelineFolder
-from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments
+from zlaunch.tasks.diffusion.conditioning import Conditioning, ControlRule, PromptArguments
 from zlaunch.tasks.diffusion.encoders import LanguageModelEncoder, TextEmbeddings, TextEncoder, as_chat
 from zlaunch.tasks.diffusion.family import (
     ATTENTION,
-    Family,
     SamplerSettings,
-    patch_grid,
-    patchify,
+    patch_positions,
+    patchify_all,
     per_channel,
     positions,
     unpatchify,
 )
+from zlaunch.tasks.diffusion.references import MOST_REFERENCES, TakesReferences
 
 TEXT_LAYERS = (10, 20, 30)
 KLEIN_TEXT_LAYERS = (9, 18, 27)  # These are the pipeline's. diffusers' training script has others.
+REFERENCE_SPACING = 10  # on the axis of time, between the image and each further reference
 
 
-class Flux2(Family):
+class Flux2(TakesReferences):
     name = "FLUX.2 dev"
     lora_targets = (*ATTENTION, "to_qkv_mlp_proj", "attn.to_out")
     default_length = 512
     samples_latents = False
+    control_rule = ControlRule(0, MOST_REFERENCES)
 
     def text_encoders(self) -> list[TextEncoder]:
         return [_Mistral(self.base, self.length, _with_system_message, TEXT_LAYERS, keeps_padding=True)]
@@ -41,13 +43,15 @@ class Flux2(Family):
         return batch_normalized(vae, latents, vae.config.batch_norm_eps)
 
     def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, given: Conditioning) -> Tensor:
+        latents = [noisy, *given.latents]
+        places = pad(patch_positions(latents, REFERENCE_SPACING), (0, 1))  # The fourth axis is the text's.
         tokens = model(
-            hidden_states=patchify(noisy),
+            hidden_states=patchify_all(latents),
             timestep=timesteps / 1000,
             guidance=self._guidance_for(noisy),
             encoder_hidden_states=given.text["prompt_embeds"],
             txt_ids=positions(1, 1, 1, self.length).to(noisy.device, non_blocking=True).expand(len(noisy), -1, -1),
-            img_ids=positions(1, *patch_grid(noisy), 1).to(noisy.device, non_blocking=True).expand(len(noisy), -1, -1),
+            img_ids=places.to(noisy.device, non_blocking=True).expand(len(noisy), -1, -1),
         ).sample
         return unpatchify(tokens, noisy)
 

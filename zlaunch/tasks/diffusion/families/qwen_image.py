@@ -8,7 +8,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments
 from zlaunch.tasks.diffusion.encoders import LanguageModelEncoder, TextEmbeddings, TextEncoder
-from zlaunch.tasks.diffusion.family import Family, patch_grid, patchify, per_channel, unpatchify
+from zlaunch.tasks.diffusion.family import Family, patch_grid, patchify_all, per_channel, unpatchify
 
 
 class QwenImage(Family):
@@ -36,13 +36,14 @@ class QwenImage(Family):
         return (latents - per_channel(vae.config.latents_mean, latents)) / per_channel(vae.config.latents_std, latents)
 
     def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, given: Conditioning) -> Tensor:
+        latents = [noisy, *given.latents]
         tokens = model(
-            hidden_states=patchify(noisy),
+            hidden_states=patchify_all(latents),
             timestep=timesteps / 1000,
             guidance=self._guidance_for(noisy),
             encoder_hidden_states=given.text["prompt_embeds"],
             encoder_hidden_states_mask=given.text["prompt_embeds_mask"],
-            img_shapes=[[(1, *patch_grid(noisy))]] * len(noisy),
+            img_shapes=[[(1, *patch_grid(one)) for one in latents]] * len(noisy),
         ).sample
         return unpatchify(tokens, noisy)
 

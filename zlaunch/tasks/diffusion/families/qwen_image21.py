@@ -1,6 +1,6 @@
 """Qwen-Image 2.1, whose tokens are single latents and whose VAE has an alpha channel."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,19 +9,23 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from zlaunch.compat import patched
 from zlaunch.data.images.decode import Size
 from zlaunch.models.pipeline import PipelineFolder
-from zlaunch.tasks.diffusion.conditioning import Conditioning
+from zlaunch.tasks.diffusion.conditioning import Conditioning, ControlRule
 from zlaunch.tasks.diffusion.encoders import LanguageModelEncoder, TextEncoder
 from zlaunch.tasks.diffusion.families.qwen_image import QwenImage
 from zlaunch.tasks.diffusion.family import SamplerSettings
+from zlaunch.tasks.diffusion.qwen_vl import PICTURE, QwenVl
+from zlaunch.tasks.diffusion.references import MOST_REFERENCES, TakesReferences, pictures_in
 
 LATENTS_PER_SLOT = 4  # `img_mask` has the text encoder's tokens, each of which stands for 2 x 2 latents.
 
 
-class QwenImage21(QwenImage):
+class QwenImage21(TakesReferences, QwenImage):
     name = "Qwen-Image 2.1"
     takes_patches = False
+    control_rule = ControlRule(0, MOST_REFERENCES)
 
     @classmethod
     def distilled_sampling(cls, base: PipelineFolder) -> SamplerSettings | None:
@@ -39,6 +43,8 @@ class QwenImage21(QwenImage):
         stock = self.base.assemble({})
         system = [{"role": "system", "content": [{"type": "text", "text": stock.sys_prompt}]}]
         (skipped,) = stock.processor.apply_chat_template(system, tokenize=True, return_dict=False)
+        if self._has_pictures:  # Without any, several captions are encoded at once.
+            return [_SeeingQwen3(self.base, self.length, stock.prompt_template_t2i, len(skipped))]
         in_prompt = stock.prompt_template_t2i.format
         return [_Qwen3(self.base, self.length, lambda _, caption: in_prompt(caption or " "), (-1,), len(skipped))]
 
@@ -47,20 +53,37 @@ class QwenImage21(QwenImage):
         return super().posterior(vae, opaque)
 
     def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, given: Conditioning) -> Tensor:
-        latents = noisy.flatten(2).transpose(1, 2)
+        latents = [*given.latents, noisy]
         states, mask = given.text["prompt_embeds"], given.text["prompt_embeds_mask"]
-        slots = torch.arange(states.shape[1] + latents.shape[1] // LATENTS_PER_SLOT, device=states.device)
-        is_image = (slots >= states.shape[1]).repeat(len(states), 1)
-        with model.pos_embed.register_forward_hook(partial(_as_if_unpadded, mask, self.config.axes_dims_rope[0] // 2)):
+        *references, target = [one.shape[2] * one.shape[3] for one in latents]
+        slots = pad(self._slots(references, states.shape[1]), (0, target // LATENTS_PER_SLOT), value=True)
+        unpadded = partial(_as_if_unpadded, mask, target, self.config.axes_dims_rope[0] // 2)
+        with model.pos_embed.register_forward_hook(unpadded):
             tokens = model(
-                hidden_states=latents,
+                hidden_states=torch.cat([one.flatten(2).transpose(1, 2) for one in latents], dim=1),
                 timestep=timesteps / 1000,
                 encoder_hidden_states=states,
                 encoder_hidden_states_mask=mask,
-                img_shapes=[[(1, *noisy.shape[2:])]] * len(noisy),
-                img_mask=is_image,
+                img_shapes=[[(1, *one.shape[2:]) for one in latents]] * len(noisy),
+                img_mask=slots.to(states.device, non_blocking=True).repeat(len(states), 1),
             ).sample
-        return tokens[:, states.shape[1] :].transpose(1, 2).reshape(noisy.shape)
+        return tokens[:, -target:].transpose(1, 2).reshape(noisy.shape)
+
+    def call(self, pipeline: Any, arguments: dict[str, Any]) -> Any:
+        """The stock call has no argument that says where the references lie in a prompt that comes encoded."""
+        references = [one.width * one.height // self.patch**2 for one in pictures_in(arguments)]
+        stock = pipeline.encode_prompt
+
+        def encode_prompt(prompt_embeds: Tensor | None, **given: Any) -> Any:
+            if prompt_embeds is not None:
+                given["image_pad_mask"] = self._slots(references, prompt_embeds.shape[1])[None].to(prompt_embeds.device)
+            return stock(prompt_embeds=prompt_embeds, **given)
+
+        with (
+            patched(pipeline, "encode_prompt", encode_prompt),
+            patched(pipeline.processor.image_processor, "do_resize", _SeeingQwen3.resizes),
+        ):
+            return super().call(pipeline, arguments)
 
     def adapt_denoiser(self, denoiser: Any) -> None:
         for block in denoiser.transformer_blocks:
@@ -77,6 +100,13 @@ class QwenImage21(QwenImage):
     def multiple(self) -> int:
         return 2 * self.vae_scale
 
+    def _slots(self, references: Sequence[int], length: int) -> Tensor:
+        """Which of a prompt's states stand for references that have these numbers of latents."""
+        if not references:
+            return torch.zeros(length, dtype=torch.bool)
+        encoder: Any = self.encoders["text_encoder"]
+        return encoder.picture_slots([latents // LATENTS_PER_SLOT for latents in references], length)
+
 
 class _Qwen3(LanguageModelEncoder):
     """The denoiser reads the last layer's output from before the final norm."""
@@ -85,7 +115,20 @@ class _Qwen3(LanguageModelEncoder):
     reads_final_norm = False
 
 
-def _as_if_unpadded(mask: Tensor | None, pairs: int, _module: Any, _args: Any, rotations: Tensor) -> Tensor:
+class _SeeingQwen3(QwenVl):
+    reads_final_norm = False
+    resizes = False  # A reference's latents take the places of its tokens, so the two must have one size.
+
+    def _marks(self, pictures: int) -> str:
+        return " ".join(f"<image{number + 1}>{PICTURE}" for number in range(pictures))
+
+    def _caption_tokens(self, caption: str) -> list[int]:
+        return super()._caption_tokens(caption or " ")
+
+
+def _as_if_unpadded(
+    mask: Tensor | None, target: int, pairs: int, _module: Any, _args: Any, rotations: Tensor
+) -> Tensor:
     """The rotary embeddings of each row, with the image at the position that follows that row's own caption.
 
     The model puts it after the padding, so an example's loss would depend on the other captions in its micro-batch.
@@ -93,7 +136,8 @@ def _as_if_unpadded(mask: Tensor | None, pairs: int, _module: Any, _args: Any, r
     if mask is None:
         return rotations
     by_row = rotations.repeat(len(mask), 1, 1)
-    by_row[:, mask.shape[1] :, :pairs] = rotations[mask.sum(dim=1), None, :pairs]
+    ends = len(rotations) - target - (mask.shape[1] - mask.sum(dim=1))
+    by_row[:, -target:, :pairs] = rotations[ends, None, :pairs]
     return by_row
 
 
