@@ -31,7 +31,9 @@ def made(tmp_path_factory):
     for kind in ("wan21", "wan22_i2v"):
         wan.save(folder / kind, kind)
     for number in range(3):
-        write_clip(folder / f"clips/{number}.mp4", random_frames(9, (32, 32), number)).with_suffix(".txt").write_text("a")
+        write_clip(folder / f"clips/{number}.mp4", random_frames(9, (32, 32), number)).with_suffix(".txt").write_text(
+            "a"
+        )
     pipelines.image((64, 16), 1).save(folder / "wide.png")
     pipelines.image((32, 32), 2).save(folder / "square.png")
     (folder / "torn.png").write_bytes((folder / "square.png").read_bytes()[:200])
@@ -68,7 +70,9 @@ def stock_frames(pipeline, prompt, seed, size, frames, picture):
 
 def assert_is_video_of(file, expected, other):
     """A value that is rounded the other way changes what H.264 keeps, so `other` gives the scale."""
-    (got, rate), (near, _), (far, _) = map(frames_in, (file.read_bytes(), *(Video.of(x, 12).content for x in (expected, other))))
+    (got, rate), (near, _), (far, _) = map(
+        frames_in, (file.read_bytes(), *(Video.of(x, 12).content for x in (expected, other)))
+    )
     assert (got.shape, rate) == (near.shape, 12)
     assert np.abs(got - near.astype(int)).mean() * 3 < np.abs(got - far.astype(int)).mean()
 
@@ -125,10 +129,16 @@ def test_ranks_draw_unlike_samples_at_once_and_sample_draws_them_again(made, spe
         ("sd", {"frames": 5}, "draws no video"),
     ],
 )
-def test_what_a_pipeline_would_ignore_or_fail_on_is_refused(made, spec_for, pipeline_of, images, tmp_path, base, settings, refusal):
+def test_what_a_pipeline_would_ignore_or_fail_on_is_refused(
+    made, spec_for, pipeline_of, images, tmp_path, base, settings, refusal
+):
     prompts = [{"prompt": "a hen"} | settings]
     folder = pipeline_of(base) if base == "sd" else made / base
-    spec = pipelines.write_spec(tmp_path, folder, images, eval={"prompts": prompts}) if base == "sd" else spec_for(base, prompts=prompts)
+    spec = (
+        pipelines.write_spec(tmp_path, folder, images, eval={"prompts": prompts})
+        if base == "sd"
+        else spec_for(base, prompts=prompts)
+    )
     with pytest.raises(UsageError, match=refusal) as refused:
         jobs.prepared(spec)
     assert refused.value.key == "eval.prompts"
