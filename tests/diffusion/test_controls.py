@@ -1,5 +1,7 @@
 """`data.control`: pairs by name and by column, as people lay them out."""
 
+import base64
+import io
 import json
 import re
 
@@ -8,9 +10,12 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
+from tests.diffusion.test_datasets import config, task_of
 from tests.diffusion.test_images import Notes, found, listed, note_with, saved, write
-from tests.support import pipelines
+from tests.support import clips, inpainting, jobs, pipelines, wan
 from zlaunch.errors import UsageError
+from zlaunch.job.images import show_images
+from zlaunch.spec import SpecFile
 from zlaunch.tasks.diffusion.conditioning import AlignedView, View
 
 
@@ -108,6 +113,31 @@ def test_instructpix2pix_columns_pair_in_parquet_and_in_a_copy_of_a_hub_dataset(
     assert [image.captions for image in images] == [["add snow"], ["add rain"]]
     with pytest.raises(UsageError, match="a table holds it"):
         found(path, control="before", columns=columns)
+    found(path, notes := Notes(), columns=columns)
+    assert note_with(notes, "unless data.control names them: input_image.")
+
+
+def test_the_image_folder_of_a_hub_dataset_pairs_as_datasets_reads_it(tmp_path):
+    rows = [{"file_name": f"{n}.png", "before_file_name": f"before/{n}.png", "text": "x"} for n in (0, 1)]
+    card = "---\nconfigs:\n- config_name: default\n  data_files:\n  - split: train\n    path: train/**\n---\n"
+    files = {"0.png": 0, "1.png": 1, "before/0.png": 2, "before/1.png": 3, "metadata.jsonl": lines(*rows)}
+    write(write(tmp_path / "hub", {"README.md": card}) / "train", files)
+
+    assert pairs(found("hub", control="before").train) == [(0, 2), (1, 3)]
+
+
+def test_kohyas_conditioning_folders_are_controls_also_in_its_validation_split(tmp_path):
+    subsets = (
+        "image_dir = 'a'\nconditioning_data_dir = 'a/edges'",
+        "image_dir = 'b'\nconditioning_data_dir = 'depth'\nvalidation_split = 1.0",
+    )
+    files = {"a/x.png": 0, "a/edges/x.png": 1, "a/edges/y.png": 4, "b/x.png": 2, "depth/x.png": 3}
+    write(tmp_path, files | {"set.toml": config(*subsets)})
+
+    images = found("set.toml", notes := Notes(), control="conditioning_data_dir", prompt="x")
+    assert (pairs(images.train), pairs(images.validation)) == ([(0, 1)], [(2, 3)])
+    assert not images.train[0].mask
+    assert "y.png" in note_with(notes, "Skipped 1 as controls that no image uses")
 
 
 @pytest.mark.parametrize("control_size", [(300, 200), (150, 100), (305, 200), (300, 203)])
@@ -120,3 +150,94 @@ def test_an_aligned_control_is_cropped_and_flipped_as_its_image(tmp_path, contro
         (control,) = AlignedView.of(View(image, size, is_flipped=True))
         expected = np.asarray(ImageOps.mirror(ImageOps.fit(photo, size, Image.Resampling.LANCZOS)), int)
         assert np.abs(np.asarray(control.picture()) - expected).mean() < 1
+
+
+@pytest.fixture(scope="module")
+def inpainter(tmp_path_factory):
+    return inpainting.save(tmp_path_factory.mktemp("inpainting"), "sd")
+
+
+def halves(size, is_left=True):
+    mask = Image.new("L", size)
+    mask.paste(255, (0, 0, size[0] // 2, size[1]))
+    return mask if is_left else ImageOps.mirror(mask)
+
+
+def masked_spec(tmp_path, base, size=(16, 16), **sections):
+    pipelines.save_images(tmp_path / "data", [size])
+    write(tmp_path, {"holes/00.png": saved(halves(size)), "more/00.png": saved(halves(size))})
+    return pipelines.write_spec(tmp_path, base, "data", 1, {"control": "holes"}, **sections)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("data.control=./nowhere", "there is no folder of controls ./nowhere"),
+        ("data.control=.", "holds data too"),
+        ("data.control=[holes, holes]", "names a folder or a column twice"),
+        ("data.control=[holes, more]", "00.png: it has 2 controls, and SD 1.5/2 inpainting takes 0 to 1"),
+        ("data.prior.path=more", "class images have no controls"),
+        ("output=holes", "`output` holds holes"),
+    ],
+)
+def test_controls_that_cannot_train_are_refused(tmp_path, inpainter, override, message):
+    with pytest.raises(UsageError, match=re.escape(message)):
+        task_of(masked_spec(tmp_path, inpainter), override)
+
+
+def test_a_family_that_takes_no_controls_refuses_those_of_an_entry(tmp_path, pipeline_of):
+    with pytest.raises(UsageError, match="takes no controls"):
+        task_of(
+            masked_spec(tmp_path, pipeline_of("sd3")), "data.control=[]", "data.path=[{path: data, control: holes}]"
+        )
+
+
+def test_a_resume_goes_by_the_content_of_the_controls_and_not_by_their_place(tmp_path, inpainter):
+    spec = masked_spec(tmp_path, inpainter, train={"steps": 1})
+    jobs.forked(spec)
+    (tmp_path / "holes").rename("moved")
+    jobs.prepared(spec, "train.steps=2", "data.control=moved")
+
+    write(tmp_path, {"moved/00.png": saved(halves((16, 16), is_left=False))})
+    with pytest.raises(UsageError, match="data"):
+        jobs.prepared(spec, "train.steps=2", "data.control=moved")
+
+
+def shown(spec, tmp_path, *overrides):
+    """What `zlaunch data` prints, as text and as JSON, and the pictures of its contact sheet."""
+    outputs = io.StringIO(), io.StringIO()
+    for as_json, out in enumerate(outputs):
+        show_images(SpecFile(spec, overrides), None, bool(as_json), tmp_path / "sheet.html", out, io.StringIO())
+    codes = re.findall(r'jpeg;base64,([^"]+)', (tmp_path / "sheet.html").read_text())
+    pictures = [Image.open(io.BytesIO(base64.b64decode(code))) for code in codes]
+    return outputs[0].getvalue(), list(map(json.loads, outputs[1].getvalue().splitlines())), pictures
+
+
+def test_data_shows_the_controls_as_the_model_is_given_them(tmp_path, inpainter):
+    spec = masked_spec(tmp_path, inpainter, (64, 32))
+    write(tmp_path, {"data/00.png": saved(Image.new("RGB", (64, 32), "blue"))})
+    text, (line,), pictures = shown(spec, tmp_path, "data.buckets=false")
+
+    assert f"control: {tmp_path}/holes/00.png, 64x32, given at 16x16" in text
+    assert line["controls"] == [{"file": f"{tmp_path}/holes/00.png", "size": [16, 16]}]
+    sides = [[picture.getpixel((x, 160)) for x in (40, 280)] for picture in pictures]
+    blue = 0, 0, 255
+    np.testing.assert_allclose(sides, [[(128,) * 3, blue], [(255,) * 3, (0,) * 3], [blue, blue]], atol=3)
+    assert "a random mask each time" in shown(spec, tmp_path, "data.control=[]")[0]
+
+
+def test_data_shows_a_clip_from_its_first_frame_to_the_last_that_trains(tmp_path):
+    """The clip has twice the model's frame rate, and goes on after what trains."""
+    frames = np.arange(0, 240, 10, dtype=np.uint8)[:, None, None, None] * np.ones((32, 32, 3), np.uint8)
+    clips.write_clip(tmp_path / "data/a.mp4", frames, fps=32)
+    write(tmp_path, {"data/b.png": 0, "data/a-masklabel.png": saved(halves((32, 32)))})
+    keys = {"resolution": 32, "frames": 9, "prompt": "x", "masks": True}
+    spec = pipelines.write_spec(tmp_path, wan.save(tmp_path / "base", "wan21"), "data", 1, keys)
+    text, (clip, still), pictures = shown(spec, tmp_path)
+
+    assert "9 frames at 16 fps, of 0.8 seconds" in text
+    assert [(line["frames"], line["fps"], line["seconds"]) for line in (clip, still)] == [
+        (9, 16, 0.75),
+        (1, None, None),
+    ]
+    assert [picture.getpixel((9, 9))[0] for picture in pictures[1:-1]] == pytest.approx([0, 40, 80, 120, 160], abs=2)

@@ -1,6 +1,7 @@
 """A whole diffusers pipeline, for `DiffusionPipeline.from_pretrained`."""
 
 import itertools
+import json
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from zlaunch.errors import UsageError
 from zlaunch.export.base_loading import Code
 from zlaunch.export.model import ModelFormat, TrainedModel
 from zlaunch.export.result import STOCK_LOADER, Format, Loader
-from zlaunch.models.pipeline import Conversion, PipelineFolder
+from zlaunch.models.pipeline import MODEL_INDEX, Conversion, PipelineFolder
 from zlaunch.models.side_files import copy_files
 from zlaunch.models.stored import StoredModel
 from zlaunch.tensors.reader import TensorStream, UnreadableWeights, WeightFiles, streamed
@@ -80,10 +81,14 @@ class TrainedPipeline(PipelineFormat):
             parts[name] = ModelFormat(base.weight_names()[name][0], source.layout, verbatim=source.layout)
         settings = [path for path in base.side_files_of(base.parts) if ".index." not in Path(path).name]
         super().__init__(parts, base.folder, settings)
+        self._base = base
 
     def write(self, folder: Path, values: TensorStream) -> None:
         copied = ((f"{name}.{key}", value) for name, part in self._bystanders.items() for key, value in streamed(part))
         super().write(folder, itertools.chain(values, copied))
+        if self._base.is_misnamed:
+            index = json.loads((folder / MODEL_INDEX).read_bytes()) | {"_class_name": self._base.class_name}
+            (folder / MODEL_INDEX).write_text(json.dumps(index, indent=2) + "\n")
 
     def check_stock_loader(self, folder: Path) -> dict[str, object]:
         models = super().check_stock_loader(folder)

@@ -31,6 +31,11 @@ CONVERSION = "conversion"  # It has no suffix, so that no result takes it for a 
 ZERO_TIME_MARK = "__index_timestep_zero__"  # an empty tensor, by which a single file says `zero_cond_t`
 _LIBRARIES = {"diffusers": diffusers, "transformers": transformers}
 _NOT_MODELS = ("scheduler", "tokenizer", "feature_extractor", "processor")
+INPAINTING = {
+    "StableDiffusionPipeline": "StableDiffusionInpaintPipeline",
+    "StableDiffusionXLPipeline": "StableDiffusionXLInpaintPipeline",
+}
+_INPAINTING_CHANNELS = 9
 
 
 class Conversion(NamedTuple):
@@ -95,6 +100,11 @@ class PipelineFolder:
             listed = {name: entry for name, entry in self._index.items() if _names_a_class(entry)}
             public = {name: entry for name, entry in listed.items() if name.isidentifier() and name[0] != "_"}
             self.parts = {name: (library, kind) for name, (library, kind) in public.items() if library}
+        # An inpainting model may be saved under the class for text alone, which can't run its UNet.
+        has_unet = self.class_name in INPAINTING and (folder / "unet/config.json").is_file()
+        self.is_misnamed = has_unet and self.config("unet").in_channels == _INPAINTING_CHANNELS
+        if self.is_misnamed:
+            self.class_name = INPAINTING[self.class_name]
 
     @property
     def pipeline_class(self) -> Any:
@@ -188,7 +198,7 @@ class PipelineFolder:
         stock = ("bitsandbytes",) if torch.cuda.is_available() else ()
         ours = [name for name, method in self.quantized_parts().items() if method not in stock and name not in options]
         parts = {name: self.model(name, dtype).loaded() for name in ours}
-        load = diffusers.DiffusionPipeline.from_pretrained
+        load = (self.pipeline_class if self.is_misnamed else diffusers.DiffusionPipeline).from_pretrained
         return load(self.folder, dtype=dtype, variant=self.variant, **parts, **options)
 
     def load(self, name: str, **options: Any) -> Any:

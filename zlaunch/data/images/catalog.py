@@ -60,6 +60,7 @@ class FoundImage:
     stored_name: str = ""  # what a table that holds the image calls it
     control_cells: dict[str, list["FoundImage"]] = field(default_factory=dict)  # by the column's name in `data.control`
     controls: list["FoundImage"] = field(default_factory=list)
+    spare_columns: list[str] = field(default_factory=list)  # Its row holds pictures there, which nothing uses.
 
     @property
     def control_files(self) -> list[Path]:

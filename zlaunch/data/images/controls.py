@@ -8,18 +8,22 @@ from zlaunch.data.images.decode import BadImage
 from zlaunch.data.images.partners import PartnerFolder
 from zlaunch.data.images.skipped import Skipped
 from zlaunch.data.sources import Opener
-from zlaunch.errors import UsageError
+from zlaunch.errors import UsageError, some_of
 from zlaunch.spec import paths
 from zlaunch.spec.entries import is_control_folder
 from zlaunch.spec.schema import DatasetSpec
 
 CONTROL = "data.control"
+UNUSED = "controls that no image uses"
 
 
 class ControlFinder:
+    """Gives images their controls. It lists each folder once."""
+
     def __init__(self, opener: Opener) -> None:
         self._opener = opener
         self._folders: dict[str, PartnerFolder] = {}
+        self._spare_columns: set[str] = set()
 
     def attached(self, images: Iterable[FoundImage], entry: DatasetSpec) -> Iterator[FoundImage]:
         """Passes on the images of one source. A row may lack a column, but some row must have it."""
@@ -29,6 +33,7 @@ class ControlFinder:
         is_empty = True
         for found in images:
             is_empty = False
+            self._spare_columns.update(found.spare_columns)
             unseen -= found.control_cells.keys()
             try:
                 found.controls = _without_gaps({place: self._at(place, found, place in folders) for place in places})
@@ -39,23 +44,29 @@ class ControlFinder:
             raise UsageError(_neither(min(unseen), entry.path), CONTROL)
 
     def notes(self) -> Iterator[str]:
-        """Names what the folders hold besides the controls that were given out."""
+        """Names the pictures of the tables and the folders that were given to no image."""
+        if columns := some_of(sorted(self._spare_columns)):
+            yield f"The pictures in these columns are not used, unless {CONTROL} names them: {columns}."
         skipped = Skipped()
         for folder in self._folders.values():
-            skipped.listed(folder.listing, "controls that no image uses")
+            skipped.listed(folder.listing, UNUSED)
             skipped.read(*folder.users)
-        return skipped.notes()
+        yield from skipped.notes()
 
     def _at(self, place: str, found: FoundImage, is_folder: bool) -> list[FoundImage]:
         if place in found.control_cells or not is_folder:
             return found.control_cells.get(place, [])
-        if not isinstance(found.content, Path):
-            raise BadImage(f"a table holds it, so it has no name to look for in {place}; give a column as its control")
         if place not in self._folders:
             self._folders[place] = PartnerFolder(self._opener.local(place, CONTROL), "control")
-        if not (partner := self._folders[place].partner_of(found.content)):
-            raise BadImage(f"{place} has no control of its name")
-        return [FoundImage(str(partner), partner)]
+        return [control_in(self._folders[place], found)]
+
+
+def control_in(folder: PartnerFolder, found: FoundImage) -> FoundImage:
+    if not isinstance(found.content, Path):
+        raise BadImage(f"a table holds it, so it has no name to look for in {folder.top}; give a column as its control")
+    if not (partner := folder.partner_of(found.content)):
+        raise BadImage(f"{folder.top} has no control of its name")
+    return FoundImage(str(partner), partner)
 
 
 def _without_gaps(by_place: dict[str, list[FoundImage]]) -> list[FoundImage]:

@@ -112,9 +112,7 @@ class Finder:
         known = key, entry.but(split=None).model_dump_json()
         if known not in self._configs:
             with about(key):
-                config = ConfigImages(
-                    file, self._spec, entry.masks or False, self._left_out(), self._progress, self._reads_clips
-                )
+                config = ConfigImages(file, self._spec, entry, self._left_out(), self._progress, self._reads_clips)
             self._configs[known] = entry, config
             for note in config.skipped.notes():
                 self._progress.note(note)
@@ -315,6 +313,7 @@ def _images_in_table(source: RowSource, entry: DatasetSpec, reads_clips: bool) -
         others = [cell for name, cell in cells.items() if name != column and isinstance(cell, str)]
         if folder:
             found.companions = [_file(folder, cell) for cell in others if cell.strip().lower().endswith(suffixes)]
+        spare = {name for name, cell in cells.items() if isinstance(cell, dict) and "bytes" in cell} - {column}
         for place in entry.control or ():
             # `datasets` makes a column of images from one that has such an ending.
             name = _first([folded(place) + ending for ending in ("", "_file_name", "_file_names")], cells)
@@ -326,6 +325,8 @@ def _images_in_table(source: RowSource, entry: DatasetSpec, reads_clips: bool) -
                 )
             if name:
                 found.control_cells[place] = _controls_in_cell(name, cells[name], folder)
+                spare.discard(name)
+        found.spare_columns = sorted(spare)
         found.companions += found.control_files
         captions = cells.get(_first(caption_columns, cells) or "")
         for caption in captions if isinstance(captions, list) else [captions]:

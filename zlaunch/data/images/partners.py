@@ -16,9 +16,9 @@ class PartnerFolder:
     """A folder of partners, listed once. `kind` is what messages call one."""
 
     def __init__(self, place: str, kind: str) -> None:
-        self._top = Path(place)
+        self.top = Path(place)
         self._kind = kind
-        self.listing = list_folder(self._top, ())
+        self.listing = list_folder(self.top, ())
         self.users: dict[Path, Path] = {}  # an image of each partner that has been given out
         self._by_name: dict[str, list[Path]] = defaultdict(list)
         for file in filter(is_image, self.listing.files):
@@ -37,7 +37,7 @@ class PartnerFolder:
         partner = named[0]
         other = self.users.setdefault(partner, image)
         if os.path.realpath(partner) == os.path.realpath(image):
-            raise BadImage(f"it would be its own {kind}; keep only {kind}s in {self._top}")
+            raise BadImage(f"it would be its own {kind}; keep only {kind}s in {self.top}")
         if (os.path.realpath(other.parent), other.stem) != (os.path.realpath(image.parent), image.stem):
             raise BadImage(
                 f"{partner} could also be the {kind} of {other}; give each {kind} its image's name and subfolder"
@@ -50,7 +50,7 @@ class PartnerFolder:
         by_depth = defaultdict(list)
         for name in dict.fromkeys(map(normalized_name, (image.stem, image.name))):
             for file in self._by_name.get(name, ()):
-                folders = list(map(normalized_name, folders_between(self._top, file)))
+                folders = list(map(normalized_name, folders_between(self.top, file)))
                 if above[len(above) - len(folders) :] == folders:
                     by_depth[len(folders), normalized_name(file.stem) == name].append(file)
         return by_depth[max(by_depth)] if by_depth else []

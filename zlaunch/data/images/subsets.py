@@ -8,26 +8,30 @@ from typing import Any
 from zlaunch.data.batches import shuffled
 from zlaunch.data.images.catalog import CAPTION_SUFFIXES, LONG_CAPTION, MAX_CAPTION_CHARACTERS, FoundImage, find_file
 from zlaunch.data.images.clips import CLIP_SUFFIXES, can_train
-from zlaunch.data.images.decode import SUFFIXES
+from zlaunch.data.images.controls import UNUSED, control_in
+from zlaunch.data.images.decode import SUFFIXES, BadImage
 from zlaunch.data.images.kohya import OPTIONS, Subset, SubsetKeys, read_config
-from zlaunch.data.images.masks import MaskFinder, MaskNames, MaskSetting, for_class_images
+from zlaunch.data.images.masks import MaskFinder, MaskNames, for_class_images
 from zlaunch.data.images.options import SPEC_OPTIONS, squares
+from zlaunch.data.images.partners import PartnerFolder
 from zlaunch.data.images.skipped import Skipped
 from zlaunch.data.sources import list_folder
 from zlaunch.errors import UsageError, in_one_line, some_of
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
-from zlaunch.spec.schema import ALPHA
+from zlaunch.spec.schema import ALPHA, DatasetSpec
+
+CONDITIONING = "conditioning_data_dir"  # `data.control` takes this key of the subsets as it takes a column.
 
 
 class ConfigImages:
-    """Lists them when it is made. `masks` is the entry's setting, and the `left_out` folders hold other data."""
+    """Lists them when it is made. The `left_out` folders hold other data."""
 
     def __init__(
         self,
         file: Path,
         spec: Spec,
-        masks: MaskSetting,
+        entry: DatasetSpec,
         left_out: Collection[Path],
         progress: Progress,
         reads_clips: bool,
@@ -37,13 +41,14 @@ class ConfigImages:
         self.class_images: list[FoundImage] = []
         self.skipped = Skipped(reads_clips)
         self._reads_clips = reads_clips
-        self._masks = masks
+        self._masks = entry.masks or False
+        self._reads_controls = CONDITIONING in (entry.control or ())
         self._mask_finder = MaskFinder()
         self._cut: dict[str, None] = {}  # the images whose captions have further lines
 
         subsets = list(_used(read_config(file), progress))
         self._left_out = [*left_out, *filter(None, (subset.place("image_dir") for subset in subsets))]
-        self._left_out += filter(None, (self._mask_folder(subset) for subset in subsets))
+        self._left_out += filter(None, (self._conditioning_folder(subset) for subset in subsets))
         self.skipped.read(file)
         for subset in subsets:
             self._add(subset, spec.train.seed)
@@ -55,13 +60,23 @@ class ConfigImages:
         for note in _notes_on_the_spec(file, [subset.keys for subset in subsets], spec):
             progress.note(note)
 
-    def _mask_folder(self, subset: Subset) -> Path | None:
-        if subset.keys.conditioning_data_dir and self._masks is not True:
+    def _conditioning_folder(self, subset: Subset) -> Path | None:
+        if subset.keys.conditioning_data_dir and not (self._masks is True or self._reads_controls):
             raise UsageError(
-                f"{subset.where}: conditioning_data_dir holds masks or a ControlNet's inputs, and only masks can be "
-                "trained with. For those, set data.masks: true, as kohya needs --masked_loss."
+                f"{subset.where}: conditioning_data_dir holds masks or a ControlNet's inputs. For masks, set "
+                f"data.masks: true, as kohya needs --masked_loss. For inputs, set data.control: {CONDITIONING}."
             )
-        return subset.place("conditioning_data_dir")
+        return subset.place(CONDITIONING)
+
+    def _add_controls(self, images: list[FoundImage], place: Path) -> None:
+        folder = PartnerFolder(str(place), "control")
+        for found in images:
+            try:
+                found.control_cells[CONDITIONING] = [control_in(folder, found)]
+            except BadImage as error:
+                found.problem = found.problem or str(error)
+        self.skipped.listed(folder.listing, UNUSED)
+        self.skipped.read(*folder.users)
 
     def _add(self, subset: Subset, seed: int) -> None:
         keys = subset.keys
@@ -81,7 +96,12 @@ class ConfigImages:
             raise UsageError(f"{subset.where} has no images. Check its {what}.")
 
         masks = for_class_images(self._masks) if keys.is_reg else self._masks
-        masks = ALPHA if keys.alpha_mask else str(self._mask_folder(subset) or "") or masks
+        conditioning = self._conditioning_folder(subset)
+        if conditioning and self._reads_controls:
+            self._add_controls(images, conditioning)
+        elif conditioning:
+            masks = str(conditioning)
+        masks = ALPHA if keys.alpha_mask else masks
         options = keys.options
         for found in images:
             found.repeats = keys.num_repeats

@@ -31,7 +31,8 @@ def base_loading(model: ModelSpec, base: PipelineFolder) -> list[str]:
         variants = [place.variant for name, place in assembly.places.items() if name not in given]
         variant = next(filter(None, variants), base.variant)
         options = _given({"revision": whole.revision, "variant": variant}) | parts
-        return lines + PIPELINE_LOADER._replace(options=options).lines(whole.path)
+        loader = PIPELINE_LOADER._replace(model_class=base.class_name) if base.is_misnamed else PIPELINE_LOADER
+        return lines + loader._replace(options=options).lines(whole.path)
     loader = PIPELINE_LOADER._replace(model_class=base.class_name, method="from_single_file")
     lines += loader._replace(options={"config": whole.path} | parts).lines(assembly.file.path)
     return lines + _scheduler_lines(base)

@@ -142,6 +142,7 @@ class _Draws(NamedTuple):
     time: float
     gives_first_frame: bool
     generator: torch.Generator
+    control_seed: int
 
 
 class ImageDataset:
@@ -227,10 +228,16 @@ class ImageDataset:
         return self._view(int(np.argmax(self._costs * np.where(widths == heights, 1, 1.1))))
 
     def views(self) -> Iterator[View]:
-        """Every view that a run may ask the VAE for."""
+        """Every view that a run may ask the VAE's cache for."""
         for placement in self.placements():
             for view in placement.views:
-                yield from (view, *self._family.controls(view).encoded)
+                yield from (one for one in (view, *self._family.controls(view).encoded) if not one.is_random)
+
+    @cached_property
+    def has_random_controls(self) -> bool:
+        """Whether the VAE runs at each step, even with a cache."""
+        views = (placement.view for placement in self.placements()) if self._family.control_rule.most else ()
+        return any(one.is_random for view in views for one in self._family.controls(view).encoded)
 
     def loss_mask(self, view: View) -> torch.Tensor | None:
         return view.loss_mask(self._family.vae_scale, self._spec.data.unmasked_weight)
@@ -323,7 +330,7 @@ class ImageDataset:
         for at, bucket in enumerate(self.bucket_of.tolist()):
             view = self._view(at)
             controls = family.controls(view)
-            shape = bucket, view.frames, *(tuple(one.shape for one in views) for views in controls)
+            shape = bucket, view.frames, *(tuple((one.shape, one.is_random) for one in views) for views in controls)
             shapes.append(numbers.setdefault(shape, len(numbers)))
             costs.append(cost_of(view, family))
         return np.array(shapes), np.array(costs)
@@ -367,7 +374,7 @@ class ImageDataset:
         image = self.images[int(self._image_of[row])]
         is_flipped, caption, time, gives_first_frame, generator = self._draws(row, step, image.captions)
         placement = int(self._placement_of[row])
-        view = self._view(placement, is_flipped)
+        view = replace(self._view(placement, is_flipped), seed=control_seed)
         controls = family.controls(view)
         prompt = Prompt(caption, controls.seen)
         caches = self._caches
@@ -381,7 +388,10 @@ class ImageDataset:
             view.crop,
             prompt,
             {name: caches[name].get(one.key(prompt)) for name, one in family.encoders.items() if name in caches},
-            [caches[VAE].get(one.key) if VAE in caches else one.pixels() for one in (view, *controls.encoded)],
+            [
+                caches[VAE].get(one.key) if VAE in caches and not one.is_random else one.pixels()
+                for one in (view, *controls.encoded)
+            ],
             [one.pixels() for one in controls.raw],
             weight=prior.weight if prior and not self._is_instance[row] else 1.0,
             time=time,
