@@ -54,7 +54,7 @@ PIPELINE = Modality(
         "data.trigger", "data.shuffle_tags", "data.keep_tags", "data.tag_dropout", "data.masks", "data.unmasked_weight",
         "lora.factor", "lora.conv_rank", "lora.conv_alpha", "eval.negative", "eval.size", "export.comfyui",
         "model.quantize_encoders", "train.noise_offset", "train.logit_std", "train.loss_weighting",
-        "data.control", "data.frames", "data.fps", "eval.frames", "train.first_frame",
+        "model.overrides", "data.control", "data.frames", "data.fps", "eval.frames", "train.first_frame",
     },
     example="image",
     size_unit="pixels",

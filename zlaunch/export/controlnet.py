@@ -57,7 +57,8 @@ def controlnet_file(model: StoredModel, metadata: Mapping[str, str] = {}) -> Sin
             "this ControlNet pools its residuals or reads BGR, which a single file can't tell ComfyUI. Do without one."
         )
     keys = original_keys(kind, layout_of(model))
-    assert keys
+    if not keys or model.unused or config.get("conditioning_embedding_channels"):
+        raise UsageError(f"zlaunch knows no single file of this kind of {kind} that ComfyUI loads. Do without one.")
     prefix = CONTROLNET_PREFIX if kind == UNET_CONTROLNET else ""
     parts = {CONTROLNET: (model, {prefix + key: fused for key, fused in keys.items()})}
     return SingleFile("ControlNet for ComfyUI", parts, {}, metadata)

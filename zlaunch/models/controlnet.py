@@ -55,9 +55,9 @@ def controlnet_pipeline_class(base: PipelineFolder) -> Any:
 
 
 def is_controlnet(folder: Path) -> bool:
-    """Whether this is the folder of a ControlNet of one of these classes."""
+    """Whether this is the folder of a ControlNet of any class."""
     try:
-        return json.loads((folder / "config.json").read_bytes())["_class_name"] in (UNET_CONTROLNET, FLUX_CONTROLNET)
+        return "ControlNet" in json.loads((folder / "config.json").read_bytes())["_class_name"]
     except (OSError, ValueError, LookupError, TypeError):
         return False
 
@@ -67,9 +67,7 @@ def with_controlnet(pipeline: Any, controlnet: Any) -> Any:
     kind = getattr(diffusers, CLASSES[type(pipeline).__name__][1])
     arguments = inspect.signature(kind).parameters
     given = {**pipeline.config, **pipeline.components, CONTROLNET: controlnet}
-    both = kind(**{name: value for name, value in given.items() if name in arguments})
-    both.register_to_config(_name_or_path=pipeline.name_or_path)
-    return both
+    return kind(**{name: value for name, value in given.items() if name in arguments})
 
 
 def new_settings(base: PipelineFolder, overrides: Mapping[str, Any]) -> Settings:
@@ -102,12 +100,14 @@ def check_fits(base: PipelineFolder, file: Path, place: object) -> None:
         stored = dict(json.loads(file.read_bytes()))
     except (ValueError, TypeError) as error:
         raise UsageError(f"the config.json of {place} is damaged. Download it again.") from error
+    if base.class_name not in CLASSES:
+        raise UsageError(f"{place} is a ControlNet, and only SD, SDXL and FLUX.1 take one here. Give one of those.")
     wanted = controlnet_class(base)
     kind = stored.get("_class_name", wanted.__name__)
     if kind == "ControlNetUnionModel" or stored.get("num_mode") or stored.get("num_control_type"):
         raise UsageError(
-            f"{place} is a union ControlNet, which must be told each control's mode, and zlaunch trains none. "
-            "Give one for a single kind of control, or remove it to start from the denoiser."
+            f"{place} is a union ControlNet, which must be told each control's mode, and zlaunch has no key for "
+            "that. Give one for a single kind of control."
         )
     if kind != wanted.__name__:
         raise UsageError(f"{place} is a {str(kind)[:100]}, and this base takes a {wanted.__name__}. Give one.")

@@ -149,7 +149,7 @@ def _clashes(spec: Spec) -> Problems:
         )
     if not spec.is_pipeline and spec.eval.prompts != spec.eval.texts:
         yield ("eval", "prompts"), f"under `task: {spec.task}`, each of `eval.prompts` is plain text."
-    if spec.model.quantize and not spec.lora:
+    if spec.model.quantize and not spec.lora and not spec.data.has_controls:  # It may train a ControlNet.
         yield (
             ("model", "quantize"),
             "quantized weights can't train, so `model.quantize` needs a `lora` section. Add one.",

@@ -7,7 +7,7 @@ import inspect
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -22,6 +22,7 @@ from zlaunch.data.images.clips import ClipLengths
 from zlaunch.data.images.decode import Size
 from zlaunch.errors import UsageError
 from zlaunch.models.pipeline import PipelineFolder
+from zlaunch.models.stored import StoredModel
 from zlaunch.spec import Spec
 from zlaunch.tasks.diffusion.conditioning import Conditioning, ControlRule, Controls, PromptArguments, View
 from zlaunch.tasks.diffusion.encoders import TextEmbeddings, TextEncoder
@@ -211,6 +212,18 @@ class Family(ABC):
         width, height = view.size
         frames = [(view.frames - 1) // self.frame_stride + 1] if view.frames else []
         return self.latent_channels, *frames, height // self.vae_scale, width // self.vae_scale
+
+    def completed(self, stored: dict[str, StoredModel], dtype: torch.dtype) -> dict[str, StoredModel]:
+        """The models of `parts`, and any that the job makes from them."""
+        return stored
+
+    def with_residuals(self, denoiser: Any, models: Mapping[str, Any], given: Conditioning) -> Any:
+        """What `predict` calls: the denoiser, with whatever another of the `models` adds to its states."""
+        return denoiser
+
+    def stock_pipeline(self, parts: Mapping[str, Any]) -> Any:
+        """The pipeline that draws the samples, around these parts."""
+        return self.base.assemble(parts)
 
     def adapt_denoiser(self, denoiser: Any) -> None:  # noqa: B027 (most need nothing)
         """Readies the denoiser for an engine, without changing what it computes."""

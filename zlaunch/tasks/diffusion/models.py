@@ -38,7 +38,8 @@ class PipelineModels:
         self.dtype = PRECISIONS[spec.train.precision]
         self.trained = spec.train.components or []
         dtypes = dict.fromkeys(family.parts, self.dtype) | {VAE: torch.float32}
-        self.stored = {name: family.base.model(name, dtype) for name, dtype in dtypes.items()}
+        parts = {name: family.base.model(name, dtype) for name, dtype in dtypes.items()}
+        self.stored = family.completed(parts, self.dtype)
         self.models: dict[str, Any] = {name: stored.module for name, stored in self.stored.items()}
         self._freeze()
         frozen = Frozen(spec.train.freeze, (self.models[name] for name in self.trained))
@@ -93,7 +94,7 @@ class PipelineModels:
             [_stacked(pixels, device).to(self.dtype) for pixels in zip(*(one.raw for one in examples), strict=True)],
             is_clean,
         )
-        denoiser = self.models[family.denoiser]
+        denoiser = family.with_residuals(self.models[family.denoiser], self.models, given)
         prediction = family.predict(denoiser, noised.noisy.to(self.dtype), noised.timesteps, given)
         errors = ((prediction.float() - noised.target).square() * masks).flatten(1).mean(dim=1)
         weights = torch.tensor([example.weight for example in examples]).to(errors, non_blocking=True)
@@ -137,7 +138,7 @@ class PipelineModels:
     def _stock_pipeline(self) -> Any:
         base = self.family.base
         live = {name: model for name, model in self.models.items() if name not in self.family.encoders}
-        return base.assemble(live | {"scheduler": base.load("scheduler")})
+        return self.family.stock_pipeline(live | {"scheduler": base.load("scheduler")})
 
     def _latents(self, encoded: Sequence[Any], device: torch.device, noise: torch.Tensor | None = None) -> torch.Tensor:
         """The normalized latents of cached posteriors, or of pixels: their mean, or with `noise` a sample."""

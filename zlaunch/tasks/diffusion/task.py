@@ -24,6 +24,7 @@ from zlaunch.tasks.base import Activations, DataPreview, Inputs, Stager, Task
 from zlaunch.tasks.diffusion.activations import guessed_activations, traced_activations
 from zlaunch.tasks.diffusion.cache import Precompute, latent_caches, part_identities
 from zlaunch.tasks.diffusion.clips import checked_clip_lengths, clips_and_stills
+from zlaunch.tasks.diffusion.controlnet_export import exporter_for
 from zlaunch.tasks.diffusion.controls import check_control_keys, check_controls
 from zlaunch.tasks.diffusion.dataset import (
     ImageDataset,
@@ -35,6 +36,7 @@ from zlaunch.tasks.diffusion.dataset import (
 from zlaunch.tasks.diffusion.defaults import check_sampling, with_family_defaults
 from zlaunch.tasks.diffusion.export import DiffusionExport
 from zlaunch.tasks.diffusion.families import family_of
+from zlaunch.tasks.diffusion.families.controlnet import ControlNet
 from zlaunch.tasks.diffusion.family import VAE, Family
 from zlaunch.tasks.diffusion.initial_lora import build_models, read_initial_lora, with_parts_of
 from zlaunch.tasks.diffusion.models import CachedOutputs, PipelineModels
@@ -89,7 +91,7 @@ class Diffusion(Task):
     def exporter_of(spec: Spec, notes: dict[str, Any], progress: Progress) -> DiffusionExport:
         family = family_of(PipelineFolder(fetch_pipeline(spec.model, progress)), spec)
         _fetch_weights(spec, family, progress)
-        return DiffusionExport(PipelineModels(family, spec, notes["lora_layers"]))
+        return exporter_for(PipelineModels(family, spec, notes["lora_layers"]))
 
     def __init__(self, spec: Spec, inputs: Inputs, progress: Progress) -> None:
         spec = spec.but(data=spec.data.but(resolution=spec.data.resolution or inputs.get("resolution")))
@@ -121,7 +123,7 @@ class Diffusion(Task):
             self._caches.clear()  # The datasets and `Precompute` share this dict.
         self.spec = spec.but(data=spec.data.but(cache=bool(self._caches)))
 
-        self.exporter = DiffusionExport(self._pipeline)  # first, since it goes by the stored layers
+        self.exporter = exporter_for(self._pipeline)  # first, since it goes by the stored layers
         self.components = quantized(self._pipeline, progress)
         self._training_adapter = inputs.get("training_adapter")
         if self._training_adapter:
@@ -177,7 +179,7 @@ class Diffusion(Task):
 
     def enable_checkpointing(self) -> None:
         pipeline = self._pipeline
-        for name in pipeline.family.denoisers:
+        for name in {*pipeline.family.denoisers, *pipeline.trained} - pipeline.family.encoders.keys():
             pipeline.models[name].enable_gradient_checkpointing()
         for name in pipeline.family.encoders.keys() & pipeline.trained:
             pipeline.models[name].activation_checkpointing_enable()
@@ -248,5 +250,5 @@ class Diffusion(Task):
 
 
 def _fetch_weights(spec: Spec, family: Family, progress: Progress) -> None:
-    saves_all = not spec.lora or spec.export.merge
+    saves_all = not (spec.lora or isinstance(family, ControlNet)) or spec.export.merge
     fetch_parts(spec.model, family.base, progress, () if saves_all else family.parts)

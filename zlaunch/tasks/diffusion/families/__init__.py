@@ -7,6 +7,7 @@ from zlaunch.tasks.diffusion.families.aura_flow import AuraFlow
 from zlaunch.tasks.diffusion.families.bria import Bria
 from zlaunch.tasks.diffusion.families.chroma import Chroma
 from zlaunch.tasks.diffusion.families.cogview4 import CogView4
+from zlaunch.tasks.diffusion.families.controlnet import CONTROLNETS, check_none_is_asked_for
 from zlaunch.tasks.diffusion.families.ernie import ErnieImage
 from zlaunch.tasks.diffusion.families.flux import Flux
 from zlaunch.tasks.diffusion.families.flux2 import Flux2, Flux2Klein
@@ -59,4 +60,8 @@ def family_of(base: PipelineFolder, spec: Spec) -> Family:
     if base.class_name not in FAMILIES:
         known = ", ".join(f"{family.name} ({name})" for name, family in FAMILIES.items())
         raise UsageError(f"it is a {base.class_name[:100]}. These families can be trained: {known}.", "model.path")
-    return FAMILIES[base.class_name](base, spec)
+    family = FAMILIES[base.class_name]
+    if spec.data.has_controls and family in CONTROLNETS:
+        return CONTROLNETS[family](base, spec)
+    check_none_is_asked_for(spec, family)
+    return family(base, spec)
