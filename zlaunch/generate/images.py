@@ -11,7 +11,7 @@ from huggingface_hub.repocard import metadata_load
 from peft import PeftModel
 from PIL.Image import Image
 
-from zlaunch.adapters.lora_files import LOADER_ERRORS, add_lora_file
+from zlaunch.adapters.lora_files import LOADER_ERRORS, add_lora_file, with_partner
 from zlaunch.adapters.methods import is_adapter_tensor
 from zlaunch.adapters.saved import ADAPTER_FILE
 from zlaunch.data.images.decode import Size
@@ -218,12 +218,13 @@ def _add_lora(pipeline: Any, result: LoadableResult, denoiser: str) -> None:
     peft_folders = {path.parent.name: path.parent for path in folder.glob(f"text_encoder*/{ADAPTER_FILE}")}
     if result.tensors and result.tensors.stands_alone:
         peft_folders = {}
-    is_peft_file = file.name.startswith("adapter_model")
+    is_peft_file = bool(result.tensors and result.tensors.kind == "adapter")
     if is_peft_file:
         peft_folders[file.parent.name if file.parent.name.startswith("text_encoder") else denoiser] = file.parent
     try:
         if not is_peft_file:
-            add_lora_file(pipeline, file)
+            for one in with_partner(file):
+                add_lora_file(pipeline, one)
         for name, adapter in peft_folders.items():
             if name == denoiser:
                 PeftModel.from_pretrained(getattr(pipeline, name), adapter)

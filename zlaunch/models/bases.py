@@ -29,9 +29,11 @@ from zlaunch.models.pipeline import CONVERSION, MODEL_INDEX, PIPELINE_SIDE_FILES
 from zlaunch.models.places import Place, find_part
 from zlaunch.models.prequantized import drop_quantization, quantization_settings
 from zlaunch.models.side_files import TOKENIZER_FILES, copy_files, files_in
+from zlaunch.models.two_denoisers import check_denoisers, denoisers_in
+from zlaunch.noise_levels import LOW_NOISE, NOISE_LEVELS, denoiser_named_by
 from zlaunch.progress import Progress
 from zlaunch.spec.paths import HUB_SNAPSHOT, exists
-from zlaunch.spec.schema import CONTROLNET, DENOISERS, ModelSpec
+from zlaunch.spec.schema import CONTROLNET, ModelSpec
 from zlaunch.tensors.reader import has_weights, index_name, known_shapes, size_of, weight_files
 
 _ASSEMBLY = "assembly.json"
@@ -83,6 +85,7 @@ def fetch_pipeline(model: ModelSpec, progress: Progress) -> Path:
     _replace_parts(assembly, base, model.parts)
     with _blamed_on("model.path"):
         in_file = _take_from_file(assembly, base, file) if file else {}
+    _check_noise_levels(assembly, base)
     _choose_variants(assembly, base)
     for note in assembly.notes:
         progress.note(note)
@@ -210,14 +213,20 @@ def _take_from_file(assembly: Assembly, base: PipelineFolder, file: SingleFile) 
     assembly.is_checkpoint = base.class_name in _CHECKPOINTS
     assembly.places.pop("safety_checker", None)  # diffusers leaves it out too.
     names = [name for name in base.weight_names() if name in assembly.places]
-    held = [name for name in names if name in DENOISERS or file.prefixes(name)]
+    denoisers = {base.denoiser: assembly.file}
+    if LOW_NOISE in names:
+        denoisers = denoisers_in(assembly.file, {name: assembly.places[name] for name in assembly.given})
+        assembly.places |= denoisers
+        assembly.notes += [f"The {NOISE_LEVELS[name]} denoiser is {place}." for name, place in denoisers.items()]
+    own = [name for name, place in denoisers.items() if place == assembly.file]
+    held = [name for name in names if name in own or (name not in base.noise_levels and file.prefixes(name))]
     parts = {name: FilePart(file, base, name, assembly.is_checkpoint) for name in held}
     taken = {part.prefix for part in parts.values() if part.fitting}
     # A text encoder that nothing fits is absent, unless the file has one that no other part takes. That is refused.
     parts = {
         name: part
         for name, part in parts.items()
-        if name in DENOISERS or (part.fitting and part.prefix) or set(file.prefixes(name)) - taken
+        if name in own or (part.fitting and part.prefix) or set(file.prefixes(name)) - taken
     }
     prefixes = tuple(part.prefix for part in parts.values())
     parts = {name: part for name, part in parts.items() if name not in assembly.given}
@@ -226,9 +235,19 @@ def _take_from_file(assembly: Assembly, base: PipelineFolder, file: SingleFile) 
         assembly.places[name] = assembly.file
     if unused := [key for key, info in file.layout.items() if len(info.shape) > 1 and not key.startswith(prefixes)]:
         assembly.notes.append(f"No part uses these weights of {file.path}: {some_of(unused, 3)}.")
-    if others := [name for name in names if name not in parts and name not in assembly.given]:
+    if others := [name for name in names if name not in (*parts, *denoisers, *assembly.given)]:
         assembly.notes.append(f"{file.path} has no {' or '.join(others)}, so {assembly.settings} gives those weights.")
     return parts
+
+
+def _check_noise_levels(assembly: Assembly, base: PipelineFolder) -> None:
+    place = assembly.places.get(base.denoiser)
+    if LOW_NOISE in base.parts:
+        check_denoisers(assembly.places)
+    elif place and base.class_name.startswith("Wan") and denoiser_named_by(place.path.name, in_full=True):
+        assembly.notes.append(
+            f"{place} is named as one of Wan 2.2's two denoisers. This pipeline has one, so it gets every timestep."
+        )
 
 
 def _choose_variants(assembly: Assembly, base: PipelineFolder) -> None:

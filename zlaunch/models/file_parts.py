@@ -21,11 +21,13 @@ from zlaunch.errors import UsageError, some_of
 from zlaunch.files import atomic_write
 from zlaunch.models.float8 import SCALE, is_quantized, unknown_quantization, weights_and_scales
 from zlaunch.models.naming import TransformersNaming, diffusers_naming
-from zlaunch.models.original_keys import CONTROLNET_PREFIX, DENOISER_PREFIX, Change, Fused, original_keys
+from zlaunch.models.original_keys import CONTROLNET_PREFIX, DENOISER_PREFIX, Change, Fused, comfyui_key, original_keys
 from zlaunch.models.pipeline import PipelineFolder
+from zlaunch.noise_levels import LOW_NOISE
 from zlaunch.spec.paths import CHECKPOINT_SUFFIXES
 from zlaunch.spec.schema import CONTROLNET, DENOISERS
 from zlaunch.tensors.reader import (
+    FP8_DTYPES,
     PICKLE_SUFFIXES,
     PRECISIONS,
     TensorInfo,
@@ -38,7 +40,8 @@ from zlaunch.tensors.reader import (
 )
 from zlaunch.tensors.writer import write_tensors
 
-_DENOISER_PREFIXES = re.compile(rf"{re.escape(DENOISER_PREFIX)}|diffusion_model\.")
+_DENOISER_PREFIXES = re.compile(rf"{re.escape(DENOISER_PREFIX)}|diffusion_model\.|model\.model\.")
+_DENOISERS = (*DENOISERS, LOW_NOISE)
 _PREFIXES = {"vae": re.compile(r"first_stage_model\.|vae\."), CONTROLNET: re.compile(re.escape(CONTROLNET_PREFIX))}
 _ENCODER_PREFIXES = re.compile(
     r"(cond_stage_model|conditioner\.embedders\.\d+|text_encoders\.\w+)\.(transformer|model)\."
@@ -75,7 +78,7 @@ class SingleFile:
 
     def prefixes(self, part: str) -> list[str]:
         """Those under which the file has parts of this kind."""
-        pattern = _DENOISER_PREFIXES if part in DENOISERS else _PREFIXES.get(part, _ENCODER_PREFIXES)
+        pattern = _DENOISER_PREFIXES if part in _DENOISERS else _PREFIXES.get(part, _ENCODER_PREFIXES)
         return sorted({found[0] for found in map(pattern.match, self.layout) if found})
 
     def _list(self) -> WeightLayout:
@@ -107,6 +110,10 @@ class SingleFile:
         stored = torch.load(self.path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(self.path))
         while "state_dict" in stored:
             stored = stored["state_dict"]
+        if isinstance(stored.get("module"), dict):  # as HunyuanVideo's makers save it
+            stored = stored["module"]
+            if any(value.dtype in FP8_DTYPES.values() for value in stored.values()):
+                raise UsageError(f"{self.path} is in fp8, with its scales in another file. Give the 16-bit one.")
         self._unpickled = {str(key): value for key, value in stored.items() if isinstance(value, torch.Tensor)}
         self._touched = 0
 
@@ -126,7 +133,9 @@ class _Reading(NamedTuple):
     @property
     def misfits(self) -> list[str]:
         def fits(shape: tuple[int, ...], fused: Fused) -> bool:
-            return shape == fused.info.shape or (fused.change is Change.CONVOLUTION and shape == fused.info.shape[:2])
+            if fused.change is Change.CONVOLUTION:  # It may be of one pixel in any number of dimensions.
+                return shape[:2] == fused.info.shape[:2] and math.prod(shape[2:]) == 1
+            return shape == fused.info.shape
 
         return [key for key, fused in self.found.items() if not fits(self.stored[key].shape, fused)]
 
@@ -177,7 +186,9 @@ class FilePart:
         # A scale that has another name must not pass for a spare weight.
         if is_quantized(weights) and (scales := list(filter(_LIKE_A_SCALE.search, self.unused))):
             raise unknown_quantization(path, scales[0])
-        if self.name == "transformer" and (layers := [key for key in self.unused if len(weights[key].shape) > 1]):
+        if self.name.startswith("transformer") and (
+            layers := [key for key in self.unused if len(weights[key].shape) > 1]
+        ):
             raise UsageError(f"{path} has {some_of(layers, 3)}, which this transformer has no place for. {self._fix}")
         if self.name == CONTROLNET and "difference" in self.file.layout:
             raise UsageError(f"{path} holds differences from a UNet's weights. Give a whole ControlNet.")
@@ -235,7 +246,7 @@ class FilePart:
     def _fix(self) -> str:
         if self.name == CONTROLNET:
             return "Give one of this base that is no union, or its diffusers folder, whose config has its sizes."
-        if self.name in DENOISERS and not self._table:
+        if self.name in _DENOISERS and not self._table:
             return f"Give a {type(self.module).__name__} that fits this pipeline, with diffusers' keys."
         return f"Give a {self.name} that fits this pipeline, or the pipeline that this one was made for."
 
@@ -249,6 +260,8 @@ class FilePart:
         kind = type(self.module).__name__
         if kind.startswith("CLIP"):
             kind = "OpenCLIP"
+        elif kind == "UMT5EncoderModel":
+            kind = "WanT5"
         elif isinstance(self.module, PreTrainedModel):  # transformers knows the original keys of its other models.
             return {}
         return original_keys(kind, self._wanted) or {}
@@ -262,8 +275,13 @@ class FilePart:
             own = {keys.get(name, name): Fused({name: info}) for name, info in self._wanted.items()}
             yield _Reading(prefix, False, stored, own)
             if self._table:
-                original = {_as_spelt(key, stored): fused for key, fused in self._table.items()}
+                original = {self._as_spelt(key, stored): fused for key, fused in self._table.items()}
                 yield _Reading(prefix, True, stored, original)
+
+    def _as_spelt(self, key: str, stored: WeightLayout) -> str:
+        """ComfyUI saves the keys of its own model, and the `scale` of a norm as its `weight`."""
+        own = comfyui_key(type(self.module).__name__, key)
+        return next((one for one in (re.sub(r"\.scale$", ".weight", own), own) if one in stored), key)
 
     def _check_shapes(self) -> None:
         reading = self._reading
@@ -299,9 +317,3 @@ def write_index(file: Path, index: Mapping[str, Any]) -> None:
     """Writes the index of the shards that stand for `file`."""
     with atomic_write(file.with_name(index_name(file.name))) as draft:
         draft.write_text(json.dumps(index, indent=2) + "\n")
-
-
-def _as_spelt(key: str, stored: WeightLayout) -> str:
-    """ComfyUI saves the `scale` of a norm as its `weight`."""
-    other = re.sub(r"\.scale$", ".weight", key)
-    return other if other in stored else key

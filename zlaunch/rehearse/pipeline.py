@@ -168,6 +168,20 @@ def _pixart(real: Settings, _encoders: int) -> Settings:
     return _transformer(real, WIDTH, cross_attention_dim=WIDTH, caption_channels=T5_WIDTH)
 
 
+def _hunyuan_video(real: Settings, _encoders: int) -> Settings:
+    return _transformer(real, WIDTH, text_embed_dim=WIDTH, pooled_projection_dim=WIDTH, num_refiner_layers=1)
+
+
+def _ltx_vae(real: Settings, _encoders: int) -> Settings:
+    """Its resamplers fold pixels into channels, so the widths keep their ratios."""
+    small: Settings = {}
+    for half in ("", "decoder_"):
+        widths = real[f"{half}block_out_channels"]
+        small[f"{half}block_out_channels"] = [width * CHANNELS // 2 // min(widths) for width in widths]
+        small[f"{half}layers_per_block"] = [1] * len(real[f"{half}layers_per_block"])
+    return small
+
+
 def _axes(real: list[int]) -> list[int]:
     """Shares a head's features out in pairs among RoPE's axes."""
     return [2 * pairs for pairs in sections(HEAD_WIDTH // 2, real)]
@@ -180,6 +194,8 @@ _RULES: dict[str, Callable[[Settings, int], Settings]] = {
     "AutoencoderKLQwenImage": lambda _real, _: {"base_dim": 4, "num_res_blocks": 1},
     "AutoencoderKLQwenImage21": lambda _real, _: {"base_dim": 4, "decoder_base_dim": 4, "num_res_blocks": 1},
     "AutoencoderDC": _sana_vae,
+    "AutoencoderKLHunyuanVideo": _vae,
+    "AutoencoderKLLTXVideo": _ltx_vae,
     "UNet2DConditionModel": _unet,
     "ControlNetModel": _controlnet,
     "FluxControlNetModel": lambda real, _: _transformer(real, T5_WIDTH, pooled_projection_dim=WIDTH),
@@ -203,6 +219,8 @@ _RULES: dict[str, Callable[[Settings, int], Settings]] = {
     "OvisImageTransformer2DModel": lambda real, _: _transformer(real, WIDTH),
     "LongCatImageTransformer2DModel": lambda real, _: _transformer(real, WIDTH),
     "BriaTransformer2DModel": lambda real, _: _transformer(real, T5_WIDTH),
+    "HunyuanVideoTransformer3DModel": _hunyuan_video,
+    "LTXVideoTransformer3DModel": _pixart,
     "PixArtTransformer2DModel": _pixart,
     "Transformer2DModel": _pixart,  # the name under which it was published
 }

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from zlaunch.adapters.saved import ADAPTER_FILE
 from zlaunch.errors import UsageError
 from zlaunch.export.modelspec import model_metadata
 from zlaunch.export.result import Result, following
@@ -80,7 +79,7 @@ def _run_of(weights: Recoverable) -> tuple[Spec | None, int | None]:
 def _check_makes_a_pipeline(weights: Recoverable, spec: Spec | None, options: ExportOptions) -> None:
     if isinstance(weights, FoundTensors):
         is_lora = weights.kind != "model"
-        is_of_peft = (weights.folders[0] / ADAPTER_FILE).exists() and not denoiser_of(weights.weights.layout)
+        is_of_peft = weights.kind == "adapter" and not denoiser_of(weights.weights.layout)
         is_pipeline = is_lora and not is_of_peft
     else:
         is_lora = isinstance(weights, Checkpoint) and bool(spec and spec.lora)

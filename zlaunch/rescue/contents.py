@@ -34,7 +34,7 @@ _OF_A_PIPELINE = re.compile(
     r"(unet|text_encoder\w*|diffusion_model)\.|lora_(unet|te|transformer)|lycoris_|"
     r"transformer\.(?!h\.|blocks\.\d+\.(?!attn[12]\.|ffn\.net\.))"  # MPT and Wan both have `blocks`.
 )
-_OF_DIFFUSION_PIPE = ("diffusion_model.", "transformer.double_blocks.", "transformer.single_blocks.")
+_OF_DIFFUSION_PIPE = re.compile(r"diffusion_model\.|transformer\.(double|single|transformer)_blocks\.")
 _DENOISERS = {
     "unet": ("down_blocks.", "mid_block.", "up_blocks."),
     "transformer": ("transformer_blocks.", "single_transformer_blocks.", "noise_refiner.", "context_refiner."),
@@ -145,7 +145,8 @@ def recognize(weights: TensorReader, origin: Path, folders: list[Path]) -> Found
     trained, aliases = (weights.trained, weights.aliases) if isinstance(weights, ZeroShards) else ([], {})
     is_state = not isinstance(weights, WeightFiles)  # A training state has the live model's names, and no metadata.
     is_pefts = origin.name.startswith("adapter_model") or (settings is not None and is_state)
-    is_pefts &= not any(name.startswith(_OF_DIFFUSION_PIPE) for name in names)  # It has peft's names for its files.
+    if any(map(_OF_DIFFUSION_PIPE.match, names)) and (not settings or settings.get("lora_alpha") == settings.get("r")):
+        is_pefts = False  # diffusion-pipe saves a pipeline's LoRA under peft's name, with an alpha of its rank.
     if not _is_lora(names):
         if is_pefts:  # one of peft's other methods
             unchanged = Rekeyed.of(weights, {name: name for name in names})

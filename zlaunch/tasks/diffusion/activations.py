@@ -68,7 +68,8 @@ def traced_activations(
         if not family.is_video:
             return trace(partial(vae.decode, latents.unsqueeze(2) if family.has_video_vae else latents), VAE).peak
         height, width = (side // family.vae_scale for side in (vae.tile_sample_min_height, vae.tile_sample_min_width))
-        of_a_tile = trace(partial(vae.decode, latents[..., :height, :width]), VAE).peak
+        timestep = [torch.zeros(1)] if vae.config.get("timestep_conditioning") else []
+        of_a_tile = trace(partial(vae.decode, latents[..., :height, :width], *timestep), VAE).peak
         return of_a_tile + DECODED_COPIES * 3 * math.prod(drawn.shape) * torch.float32.itemsize
 
     @torch.no_grad()

@@ -1,0 +1,71 @@
+"""HunyuanVideo, from text to video."""
+
+import math
+from typing import Any
+
+from diffusers.pipelines.hunyuan_video.pipeline_hunyuan_video import DEFAULT_PROMPT_TEMPLATE
+from torch import Tensor
+
+from zlaunch.errors import UsageError
+from zlaunch.models.pipeline import PipelineFolder
+from zlaunch.spec import Spec
+from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments
+from zlaunch.tasks.diffusion.encoders import Clip, LanguageModelEncoder, TextEmbeddings, TextEncoder
+from zlaunch.tasks.diffusion.families.flux import Flux
+from zlaunch.tasks.diffusion.family import Family
+
+TEMPLATE: Any = DEFAULT_PROMPT_TEMPLATE  # It also says how many tokens come before the caption.
+
+
+class HunyuanVideo(Family):
+    name = "HunyuanVideo"
+    lora_targets = Flux.lora_targets
+    default_length = 256
+    takes_patches = False
+    has_video_vae = True
+    frame_stride = 4
+    default_fps = 24.0
+    default_frames = (17, 33, 65, 97, 129)
+    shifts_latents = False
+
+    def __init__(self, base: PipelineFolder, spec: Spec) -> None:
+        if base.config(self.denoiser).image_condition_type:
+            raise UsageError("it is HunyuanVideo's image-to-video model. Give the text-to-video one.", "model.path")
+        super().__init__(base, spec)
+
+    def text_encoders(self) -> list[TextEncoder]:
+        llama = LanguageModelEncoder(
+            self.base,
+            self.length,
+            lambda _, caption: TEMPLATE["template"].format(caption),
+            layers=(-3,),
+            skipped=TEMPLATE["crop_start"],
+            keeps_padding=True,
+        )
+        return [llama, Clip(self.base, "text_encoder_2", layer=None, pooled=True, length=77)]
+
+    def prompt_arguments(self, batch: TextEmbeddings) -> PromptArguments:
+        return batch.with_mask("text_encoder") | {"pooled_prompt_embeds": batch.stacked("text_encoder_2", "pooled")}
+
+    def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, given: Conditioning) -> Tensor:
+        guidance = self._guidance_for(noisy)
+        return model(
+            hidden_states=noisy,
+            timestep=timesteps,
+            encoder_hidden_states=given.text["prompt_embeds"],
+            encoder_attention_mask=given.text["prompt_attention_mask"],
+            pooled_projections=given.text["pooled_prompt_embeds"],
+            guidance=None if guidance is None else guidance * 1000,  # FLUX.1's denoiser multiplies it itself.
+        ).sample
+
+    @property
+    def vae_scale(self) -> int:
+        return self.vae_config.spatial_compression_ratio
+
+    @property
+    def multiple(self) -> int:
+        return math.lcm(self.patch, 16)
+
+    @property
+    def default_resolution(self) -> int:
+        return 720  # about the area of 960x544, the smaller of its two sizes
