@@ -55,7 +55,7 @@ class Loop(oracle.Loop):
             image, caption = self.rows[row]
             draws = oracle.draws_for(self.pipeline, step, row, image.size)
             flipped = ImageOps.mirror if self.flip and draws.flip < 0.5 else Image.Image.copy
-            seed = int(np.random.SeedSequence([0, step, row]).generate_state(3)[2])
+            seed = int(np.random.SeedSequence([0, step, row]).generate_state(4)[3])
             mask = flipped(self.masks[row]) if row in self.masks else random_mask(image.size, seed)
             caption = "" if draws.drop < self.caption_dropout else caption
             total = total + inpainting.loss(self.pipeline, flipped(image), mask, caption, draws)

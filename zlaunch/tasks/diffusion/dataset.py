@@ -355,7 +355,7 @@ class ImageDataset:
 
     def _draws(self, row: int, step: int, captions: list[str]) -> _Draws:
         seeds = np.random.SeedSequence([self._spec.train.seed, step, row])
-        seed, caption_seed, first_frame = seeds.generate_state(3).tolist()
+        seed, caption_seed, first_frame, control_seed = seeds.generate_state(4).tolist()
         generator = torch.Generator().manual_seed(seed)
         flip, drop, choice, time = torch.rand(4, generator=generator).tolist()
         options = self._options[self._image_of[row]]
@@ -364,7 +364,7 @@ class ImageDataset:
             # Python promises that `random` gives the same numbers in every version.
             caption = drawn(captions[int(choice * len(captions))], options, random.Random(caption_seed).random)
         gives_first_frame = first_frame / 2**32 < (self._family.first_frame or 0)
-        return _Draws(options.flip and flip < 0.5, caption, time, gives_first_frame, generator)
+        return _Draws(options.flip and flip < 0.5, caption, time, gives_first_frame, generator, control_seed)
 
     def _is_captionless(self, step: int, every: int) -> bool:
         return bool(every) and math.ceil(step / self._timetable.steps_per_epoch) % every == 0
@@ -372,7 +372,7 @@ class ImageDataset:
     def _example(self, row: int, step: int) -> ImageExample:
         family = self._family
         image = self.images[int(self._image_of[row])]
-        is_flipped, caption, time, gives_first_frame, generator = self._draws(row, step, image.captions)
+        is_flipped, caption, time, gives_first_frame, generator, control_seed = self._draws(row, step, image.captions)
         placement = int(self._placement_of[row])
         view = replace(self._view(placement, is_flipped), seed=control_seed)
         controls = family.controls(view)
