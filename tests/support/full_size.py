@@ -5,7 +5,7 @@ import shutil
 
 import transformers
 
-from tests.support import pipelines, tiny
+from tests.support import pipelines, tiny, wan
 
 CLIP_L = {"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12, "num_hidden_layers": 12}
 CLIP_H = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16, "num_hidden_layers": 23}
@@ -43,6 +43,7 @@ MINISTRAL_3B = MISTRAL_SMALL | {
     "rope_parameters": YARN | {"rope_theta": 1e6},
 }  # fmt: skip
 PILE_T5_XL = {"d_model": 2048, "d_kv": 64, "d_ff": 5120, "num_heads": 32, "num_layers": 24, "vocab_size": 32128}
+UMT5_XXL = T5_XXL | {"vocab_size": 256384}  # Wan's sizes are those in its makers' repository, not recalled.
 VAE = {
     "block_out_channels": [128, 256, 512, 512], "layers_per_block": 2,
     "down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4,
@@ -102,7 +103,11 @@ def _parts(family):
     gemma = transformers.Gemma2Config(**GEMMA2_2B)
     four_encoders = {"text_encoder": _clip(CLIP_L, 248), "text_encoder_2": _clip(CLIP_G, 218), "text_encoder_3": t5}
     four_encoders["text_encoder_4"] = transformers.LlamaConfig(**LLAMA_8B)
+    wan21 = {"transformer": {}, "vae": {}, "text_encoder": transformers.UMT5Config(**UMT5_XXL)}
     return {
+        "wan21": wan21,
+        "wan22": wan21 | {"transformer_2": {}},
+        "wan22_i2v": wan21 | {name: {"in_channels": 36} for name in ("transformer", "transformer_2")},
         "sd": {"unet": {"cross_attention_dim": 768, "sample_size": 64}, "vae": VAE, "text_encoder": clip},
         "sd2": {"unet": SD2_UNET | {"sample_size": 96}, "vae": VAE, "text_encoder": _clip(CLIP_H)},
         "sdxl": {"unet": SDXL_UNET, "vae": VAE, **two_clips},
@@ -143,7 +148,7 @@ def _parts(family):
 
 
 def save_pipeline(folder, family):
-    pipelines.save(folder, family)
+    (wan if family in wan.KINDS else pipelines).save(folder, family)
     index = json.loads((folder / "model_index.json").read_text())
     if family == "pixart":
         index["transformer"][1] = "Transformer2DModel"  # the older name, under which it was published

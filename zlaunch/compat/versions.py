@@ -46,9 +46,10 @@ PRIVATE_NAMES = {
         "_post_init_method convert_to_zero_parameters ds_id ds_numel ds_shape ds_status ds_tensor partition "
         "all_gather ds_active_sub_modules"
     ),
-    "deepspeed.runtime.zero.partitioned_param_coordinator:": "ds_external_parameters",
+    "deepspeed.runtime.zero.partitioned_param_coordinator:": "ds_external_parameters ZeRoTraceMode",
     "deepspeed.runtime.zero.partitioned_param_coordinator:PartitionedParameterCoordinator": (
         "__all_gather_params __n_available_params __release_param "
+        "__trace_mode __submodule_order __param_order __step_id_module_fetched_for "
         "fetch_sub_module record_module release_and_reset_all release_sub_module reset_step trace_prologue"
     ),
     "deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3": (
