@@ -231,10 +231,12 @@ class VideoLoss(StockLoss):
 
     That frame is also given for the share `first_frame` of the clips, through the pipeline `with_picture(pipeline)`,
     and is then no part of the loss. `noise_level(pipeline, clip, index)` stands in for `_noise_level`.
+    `options` go to the pipeline.
     """
 
-    def __init__(self, samples_latents=False, first_frame=0.0, with_picture=None, noise_level=None):
+    def __init__(self, samples_latents=False, first_frame=0.0, with_picture=None, noise_level=None, **options):
         super().__init__(samples_latents)
+        self._options = options
         self._first_frame = first_frame
         self._with_picture = with_picture
         self._noise_level = noise_level or (lambda pipeline, clip, index: _noise_level(pipeline, clip.size, index))
@@ -243,6 +245,7 @@ class VideoLoss(StockLoss):
         more = {"num_frames": len(clip.frames)}
         if "image" in inspect.signature(pipeline.__call__).parameters:
             more["image"] = clip.frames[0]
+        more |= self._options
         latent = posterior(pipeline, clip)
         sample = latent.mean + self._samples_latents * latent.std * draws.latent_noise
         if sample.shape not in self._ways:
@@ -254,6 +257,8 @@ class VideoLoss(StockLoss):
             pipeline, more["image"], counted[:, :, 0] = self._with_picture(pipeline), clip.frames[0], 0
         timestep, kept, added = self._noise_level(pipeline, clip, int(draws.time * 1000))
         answer = _one_step(pipeline, caption, clip.size, _stop_at, kept * clean + added * noise, timestep, **more)
+        if isinstance(pipeline, diffusers.LTXConditionPipeline):  # Its scheduler steps each token the other way.
+            answer = -answer
         return (answer - (noise - clean))[moved(counted) > 0.5].square().mean()
 
 

@@ -9,8 +9,8 @@ from tests.support import pipelines
 HUNYUAN_VAE = {"latent_channels": 4, "block_out_channels": (4, 4, 6, 6), "layers_per_block": 1, "norm_num_groups": 2}
 HUNYUAN = {
     "in_channels": 4, "out_channels": 4, "num_attention_heads": 2, "attention_head_dim": 10, "num_layers": 2,
-    "num_single_layers": 1, "num_refiner_layers": 1, "mlp_ratio": 1.5, "text_embed_dim": 12, "pooled_projection_dim": 10,
-    "rope_axes_dim": (2, 4, 4),
+    "num_single_layers": 1, "num_refiner_layers": 1, "mlp_ratio": 1.5, "text_embed_dim": 12,
+    "pooled_projection_dim": 10, "rope_axes_dim": (2, 4, 4),
 }  # fmt: skip
 LTX = {
     "in_channels": 4, "out_channels": 4, "num_attention_heads": 2, "attention_head_dim": 10, "cross_attention_dim": 20,

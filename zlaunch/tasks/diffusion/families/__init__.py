@@ -12,9 +12,11 @@ from zlaunch.tasks.diffusion.families.ernie import ErnieImage
 from zlaunch.tasks.diffusion.families.flux import Flux
 from zlaunch.tasks.diffusion.families.flux2 import Flux2, Flux2Klein
 from zlaunch.tasks.diffusion.families.hidream import HiDream
+from zlaunch.tasks.diffusion.families.hunyuan_video import HunyuanVideo
 from zlaunch.tasks.diffusion.families.ideogram4 import Ideogram4
 from zlaunch.tasks.diffusion.families.krea2 import Krea2
 from zlaunch.tasks.diffusion.families.longcat import LongCatImage
+from zlaunch.tasks.diffusion.families.ltx import Ltx, LtxCondition
 from zlaunch.tasks.diffusion.families.lumina2 import Lumina2
 from zlaunch.tasks.diffusion.families.ovis import OvisImage
 from zlaunch.tasks.diffusion.families.pixart import PixArtSigma
@@ -53,6 +55,9 @@ FAMILIES: dict[str, type[Family]] = {
     "BriaPipeline": Bria,
     "WanPipeline": Wan,
     "WanImageToVideoPipeline": WanImageToVideo,
+    "HunyuanVideoPipeline": HunyuanVideo,
+    "LTXPipeline": Ltx,
+    "LTXConditionPipeline": LtxCondition,
 }
 
 
