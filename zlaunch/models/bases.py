@@ -25,7 +25,7 @@ from zlaunch.files import atomic_write
 from zlaunch.models import controlnet, file_parts, original_keys
 from zlaunch.models.download import fetch_side_files, fetch_weights
 from zlaunch.models.file_parts import FilePart, SingleFile, write_index
-from zlaunch.models.pipeline import CONVERSION, MODEL_INDEX, PIPELINE_SIDE_FILES, Conversion, PipelineFolder
+from zlaunch.models.pipeline import CONVERSION, INPAINTING, MODEL_INDEX, PIPELINE_SIDE_FILES, Conversion, PipelineFolder
 from zlaunch.models.places import Place, find_part
 from zlaunch.models.prequantized import drop_quantization, quantization_settings
 from zlaunch.models.side_files import TOKENIZER_FILES, copy_files, files_in
@@ -37,7 +37,7 @@ from zlaunch.spec.schema import CONTROLNET, ModelSpec
 from zlaunch.tensors.reader import has_weights, index_name, known_shapes, size_of, weight_files
 
 _ASSEMBLY = "assembly.json"
-_CHECKPOINTS = ("StableDiffusionPipeline", "StableDiffusionXLPipeline")
+_CHECKPOINTS = (*INPAINTING, *INPAINTING.values())  # SD and SDXL
 _SCHEDULER = "scheduler/scheduler_config.json"
 # A part that brings its own config must agree on these, since the other parts were trained for them.
 _INTERFACE = (
@@ -179,7 +179,7 @@ def _usual_pipeline(file: SingleFile) -> str:
             "model.path",
         )
     kind = infer_diffusers_model_type({key: info.meta() for key, info in file.layout.items()})
-    if kind not in ("v1", "xl_base"):
+    if kind not in ("v1", "xl_base", "inpainting", "inpainting_v2", "xl_inpaint"):
         raise UsageError(
             f"diffusers takes this file for the kind {kind}, whose settings can't be told from its weights. Set {fix}",
             "model.path",

@@ -89,7 +89,8 @@ def traced_activations(
     cost = cost_of(view, family)
     encoding[VAE] = math.ceil(of_images * int(dataset.examples.sizes.max()) / cost)
     step = Activations.of(trace(partial(loss, view), *running), cost)
-    least = 0 if VAE in cached else of_images // (images * cost)  # before the denoiser holds anything
+    is_all_cached = VAE in cached and not dataset.has_random_controls
+    least = 0 if is_all_cached else of_images // (images * cost)  # before the denoiser holds anything
     requests = sample_requests(spec, family)
     return replace(
         step,
