@@ -153,7 +153,8 @@ class Sampler:
             negative = spec.eval.negative if spec and negative is None else negative
             options |= _negative_arguments(pipeline, negative, options.get("max_sequence_length"))
         options = {name: value for name, value in options.items() if name in known and value is not None}
-        output = pipeline(prompt=prompt, generator=torch.Generator().manual_seed(seed), **options | inputs)
+        arguments = {"prompt": prompt, "generator": torch.Generator().manual_seed(seed)} | options | inputs
+        output = family.call(pipeline, arguments) if family else pipeline(**arguments)
         sample = drawn_sample(output, family)
         if size and isinstance(sample, Image) and sample.size != size:  # Only a family knows its sizes beforehand.
             drawn = f"{sample.width}x{sample.height}"

@@ -14,6 +14,7 @@ from zlaunch.tasks.diffusion.families.flux2 import Flux2, Flux2Klein
 from zlaunch.tasks.diffusion.families.hidream import HiDream
 from zlaunch.tasks.diffusion.families.hunyuan_video import HunyuanVideo
 from zlaunch.tasks.diffusion.families.ideogram4 import Ideogram4
+from zlaunch.tasks.diffusion.families.kontext import FluxKontext
 from zlaunch.tasks.diffusion.families.krea2 import Krea2
 from zlaunch.tasks.diffusion.families.longcat import LongCatImage
 from zlaunch.tasks.diffusion.families.ltx import Ltx, LtxCondition
@@ -22,6 +23,7 @@ from zlaunch.tasks.diffusion.families.ovis import OvisImage
 from zlaunch.tasks.diffusion.families.pixart import PixArtSigma
 from zlaunch.tasks.diffusion.families.qwen_image import QwenImage
 from zlaunch.tasks.diffusion.families.qwen_image21 import QwenImage21
+from zlaunch.tasks.diffusion.families.qwen_image_edit import QwenImageEdit, QwenImageEditPlus
 from zlaunch.tasks.diffusion.families.sana import Sana
 from zlaunch.tasks.diffusion.families.sd import StableDiffusion, StableDiffusionXL
 from zlaunch.tasks.diffusion.families.sd3 import StableDiffusion3
@@ -35,9 +37,12 @@ FAMILIES: dict[str, type[Family]] = {
     "StableDiffusionXLPipeline": StableDiffusionXL,
     "StableDiffusion3Pipeline": StableDiffusion3,
     "FluxPipeline": Flux,
+    "FluxKontextPipeline": FluxKontext,
     "Flux2Pipeline": Flux2,
     "Flux2KleinPipeline": Flux2Klein,
     "QwenImagePipeline": QwenImage,
+    "QwenImageEditPipeline": QwenImageEdit,
+    "QwenImageEditPlusPipeline": QwenImageEditPlus,
     "ZImagePipeline": ZImage,
     "AuraFlowPipeline": AuraFlow,
     "ChromaPipeline": Chroma,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from zlaunch.spec import Spec
 from zlaunch.spec.schema import CONTROLNET
 from zlaunch.tasks.diffusion.conditioning import AlignedView, Conditioning, ControlRule, Controls, View
 from zlaunch.tasks.diffusion.families.flux import Flux
+from zlaunch.tasks.diffusion.families.kontext import FOR_KONTEXT
 from zlaunch.tasks.diffusion.families.sd import StableDiffusion, StableDiffusionXL
 from zlaunch.tasks.diffusion.family import BYPASS, Family, patchify
 
@@ -104,7 +106,16 @@ class StableDiffusionXLControlNet(ControlNet, StableDiffusionXL):
 class FluxControlNet(ControlNet, Flux):
     name = "FLUX.1 ControlNet"
     picture_argument = "control_image"
-    in_place_of_lora = " For a LoRA that edits pictures, give black-forest-labs/FLUX.1-Kontext-dev as model.path."
+    in_place_of_lora = f" {FOR_KONTEXT}"
+
+    def __init__(self, base: PipelineFolder, spec: Spec) -> None:
+        if "kontext" in Path(spec.model.denoiser_path).name.lower():  # Its weights have FLUX.1-dev's keys and shapes.
+            raise UsageError(
+                f"{spec.model.denoiser_path} is named as Kontext, but its pipeline is a FluxPipeline, for which this "
+                f"trains a ControlNet. {FOR_KONTEXT} For a ControlNet, rename it.",
+                "data.control",
+            )
+        super().__init__(base, spec)
 
     def controls(self, view: View) -> Controls:
         return Controls(encoded=AlignedView.of(view))

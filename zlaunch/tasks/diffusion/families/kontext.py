@@ -10,6 +10,10 @@ from zlaunch.tasks.diffusion.conditioning import Conditioning, ControlRule, View
 from zlaunch.tasks.diffusion.families.flux import Flux
 from zlaunch.tasks.diffusion.references import TakesReferences
 
+FOR_KONTEXT = (
+    "For an edit, give black-forest-labs/FLUX.1-Kontext-dev as model.path, or as a single file's model.config."
+)
+
 
 class FluxKontext(TakesReferences, Flux):
     name = "FLUX.1 Kontext"
