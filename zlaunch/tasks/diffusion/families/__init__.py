@@ -27,6 +27,7 @@ from zlaunch.tasks.diffusion.families.qwen_image_edit import QwenImageEdit, Qwen
 from zlaunch.tasks.diffusion.families.sana import Sana
 from zlaunch.tasks.diffusion.families.sd import StableDiffusion, StableDiffusionXL
 from zlaunch.tasks.diffusion.families.sd3 import StableDiffusion3
+from zlaunch.tasks.diffusion.families.sd_inpaint import StableDiffusionInpaint, StableDiffusionXLInpaint
 from zlaunch.tasks.diffusion.families.wan import Wan
 from zlaunch.tasks.diffusion.families.wan_i2v import WanImageToVideo
 from zlaunch.tasks.diffusion.families.z_image import ZImage
@@ -35,6 +36,8 @@ from zlaunch.tasks.diffusion.family import Family
 FAMILIES: dict[str, type[Family]] = {
     "StableDiffusionPipeline": StableDiffusion,
     "StableDiffusionXLPipeline": StableDiffusionXL,
+    "StableDiffusionInpaintPipeline": StableDiffusionInpaint,
+    "StableDiffusionXLInpaintPipeline": StableDiffusionXLInpaint,
     "StableDiffusion3Pipeline": StableDiffusion3,
     "FluxPipeline": Flux,
     "FluxKontextPipeline": FluxKontext,
