@@ -4,6 +4,7 @@ import functools
 import shutil
 
 import diffusers
+import numpy as np
 import peft
 import pytest
 import torch
@@ -16,6 +17,7 @@ from tests.support.sweeps import sweep
 from zlaunch.errors import UsageError
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.models.side_files import amend_config
+from zlaunch.run.video import Preview, Video
 from zlaunch.spec import Spec
 from zlaunch.tasks.diffusion.conditioning import Prompt
 from zlaunch.tasks.diffusion.families import family_of
@@ -103,6 +105,10 @@ def test_a_run_with_its_text_encoder_and_an_ema_resumes_on_other_ranks(tmp_path,
     assert job.summary["resumed_from"]
 
 
+def frames_of(path):
+    return np.array(Preview.of(path, wan.SIDE).frames, float)
+
+
 @pytest.mark.parametrize("kind", ["wan21_i2v", sweep("wan22_5b"), sweep("wan22_i2v")])
 def test_a_sample_from_a_picture_is_the_stock_pipelines(tmp_path, base_of, kind):
     wan.save_clips(tmp_path / "data", kind, count=1)
@@ -116,11 +122,13 @@ def test_a_sample_from_a_picture_is_the_stock_pipelines(tmp_path, base_of, kind)
     def drawn(picture):
         pipeline = wan.with_picture(pipelines.loaded_as_told(job))
         options = {"num_frames": 5, "num_inference_steps": 3, "generator": torch.Generator().manual_seed(0)}
-        return pipeline(picture, "a hen", "blur", wan.SIDE, wan.SIDE, **options).frames[0]
+        frames = pipeline(picture, "a hen", "blur", wan.SIDE, wan.SIDE, output_type="pil", **options).frames[0]
+        Video.of(frames, wan.FPS).save(tmp_path / "stock.mp4")
+        return frames_of(tmp_path / "stock.mp4")
 
-    sample = wan.read_clip(job.output / "samples/step-1/0.mp4")
-    own, other = (wan.distance(sample, drawn(one)) for one in (picture, pipelines.image(picture.size, 6)))
-    assert own < 0.5 * other
+    sample = frames_of(job.output / "samples/step-1/0.mp4")
+    own, other = (np.abs(sample - drawn(one)).mean() for one in (picture, pipelines.image(picture.size, 6)))
+    assert own < 0.3 * other
 
 
 def test_a_caption_is_cleaned_cut_and_padded_as_the_stock_pipeline_does(base_of):
@@ -169,7 +177,7 @@ def test_what_wan_would_not_train_as_meant_is_refused(tmp_path, base_of, kind, s
 def test_wans_other_models_are_refused_by_name(tmp_path, base_of, name):
     base = shutil.copytree(base_of("wan21_i2v"), tmp_path / "base")
     if name == "FLF2V":
-        amend_config(base / "transformer", {"pos_embed_seq_len": 514})
+        amend_config(base / "transformer", pos_embed_seq_len=514)
     else:
         index = base / "model_index.json"
         index.write_text(index.read_text().replace("WanImageToVideoPipeline", name))
