@@ -31,7 +31,7 @@ def write_spec(scratch: Path) -> Path:
     values = {
         "task": "diffusion",
         "model": str(full_size.save_pipeline(scratch / "model", "wan22")),
-        "data": {"path": [{"path": str(scratch / "clips"), "resolution": f"{WIDTH}x{HEIGHT}"}], "frames": FRAMES},
+        "data": {"path": str(scratch / "clips"), "frames": FRAMES},
         "output": str(scratch / "run"),
         "train": {"steps": 1000},
         "eval": {"prompts": ["a fox"], "size": f"{WIDTH}x{HEIGHT}", "frames": FRAMES},
