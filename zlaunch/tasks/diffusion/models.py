@@ -23,6 +23,7 @@ from zlaunch.tasks.diffusion.encoders import EncoderOutputs, TextEmbeddings
 from zlaunch.tasks.diffusion.family import VAE, Family
 from zlaunch.tasks.diffusion.samples import SampleRequest, drawn_sample
 from zlaunch.tasks.diffusion.training_adapter import TrainingAdapter
+from zlaunch.tasks.diffusion.turns import Turns
 from zlaunch.tasks.diffusion.vae import ready_for_samples
 from zlaunch.tensors.reader import PRECISIONS
 
@@ -37,6 +38,7 @@ class PipelineModels:
         self.spec = spec
         self.dtype = PRECISIONS[spec.train.precision]
         self.trained = spec.train.components or []
+        self.turns = Turns(family, self.trained, spec.train.seed)
         dtypes = dict.fromkeys(family.parts, self.dtype) | {VAE: torch.float32}
         parts = {name: family.base.model(name, dtype) for name, dtype in dtypes.items()}
         self.stored = family.completed(parts, self.dtype)
@@ -71,12 +73,13 @@ class PipelineModels:
         means, deviations = self.family.posterior(vae or self.models[VAE], _stacked(pixels, device))
         return [{"mean": mean, "deviation": deviation} for mean, deviation in zip(means, deviations, strict=True)]
 
-    def loss(self, examples: list[ImageExample], device: torch.device) -> torch.Tensor:
-        """The weighted sum of each example's mean squared error."""
+    def loss(self, examples: list[ImageExample], device: torch.device, turn: str | None = None) -> torch.Tensor:
+        """The weighted sum of each example's mean squared error. `turn` is one of `turns.denoisers`."""
         family = self.family
+        turn = turn or self.turns.denoisers[0]
         noise = _stacked([example.noise for example in examples], device)
         times = torch.tensor([example.time for example in examples]).to(device, non_blocking=True)
-        objective = family.objective_at(examples[0].resolution)  # A micro-batch has one resolution.
+        objective = self.turns.objective(turn, examples[0].resolution)  # A micro-batch has one resolution.
         latent_noise = _stacked([example.latent_noise for example in examples], device)
         own, *controls = zip(*(example.encoded for example in examples), strict=True)
         latents = self._latents(own, device, latent_noise if family.samples_latents else None)
@@ -94,7 +97,7 @@ class PipelineModels:
             [_stacked(pixels, device).to(self.dtype) for pixels in zip(*(one.raw for one in examples), strict=True)],
             is_clean,
         )
-        denoiser = family.with_residuals(self.models[family.denoiser], self.models, given)
+        denoiser = family.with_residuals(self.models[turn], self.models, given)
         prediction = family.predict(denoiser, noised.noisy.to(self.dtype), noised.timesteps, given)
         errors = ((prediction.float() - noised.target).square() * masks).flatten(1).mean(dim=1)
         weights = torch.tensor([example.weight for example in examples]).to(errors, non_blocking=True)

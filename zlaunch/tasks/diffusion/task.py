@@ -12,6 +12,7 @@ from zlaunch.api import Batch, Runner
 from zlaunch.cache import digest_of
 from zlaunch.data.images.catalog import write_catalog
 from zlaunch.data.images.splits import find_images
+from zlaunch.data.timetable import Timetable
 from zlaunch.errors import UsageError, some_of
 from zlaunch.models.bases import fetch_parts, fetch_pipeline
 from zlaunch.models.pipeline import PipelineFolder
@@ -101,6 +102,7 @@ class Diffusion(Task):
         self._initial_lora = initial = inputs["start"]
         self._pipeline = build_models(family, with_family_defaults(with_parts_of(spec, initial), family), initial)
         spec = self._pipeline.spec
+        self._turns = turns = self._pipeline.turns
 
         self._caches = latent_caches(spec, family, inputs["identities"])
         self._training = ImageDataset(inputs["train"], inputs["class_images"], family, spec, self._caches, trains=True)
@@ -132,7 +134,8 @@ class Diffusion(Task):
         for name in self._caches.keys() - {VAE}:
             self.components[name].is_kept = False
         if not (spec.eval.prompts or spec.data.generates_class_images):
-            self.components = {name: one for name, one in self.components.items() if name not in family.sampler_parts}
+            for_samples = {*family.sampler_parts, *turns.unused}
+            self.components = {name: one for name, one in self.components.items() if name not in for_samples}
         self.export_notes = {"model": inputs["model"], "lora_layers": initial and initial["layers"]}
         self.snapshot_bytes = self.exporter.snapshot_bytes
         self.counts = {
@@ -141,6 +144,9 @@ class Diffusion(Task):
             "class": inputs["class_images"],
         }
         self.described = self._description(inputs["captions"])
+        if turns.has_two:
+            self.described["Timesteps"] = turns.description()
+            self.measures = tuple(f"{name}_loss" for name in turns.denoisers)
         if packed := description(self.components.values()):
             self.described["Quantized"] = packed
         if self._training_adapter:
@@ -191,7 +197,19 @@ class Diffusion(Task):
         self._precompute.generate_class_images(runner, progress)
 
     def loss(self, batch: Batch, device: torch.device) -> torch.Tensor:
-        return self._pipeline.loss(batch.examples, device)
+        turns = self._turns
+        # Validation has step 0. There every denoiser takes each example, and counts by its share of the timesteps.
+        shares = {turns.of_step(batch.step): 1.0} if batch.step else turns.shares
+        losses = {name: self._pipeline.loss(batch.examples, device, name) for name in shares}
+        if turns.has_two:
+            batch.measured.update({f"{name}_loss": loss.detach() for name, loss in losses.items()})
+        return torch.stack([shares[name] * loss for name, loss in losses.items()]).sum()
+
+    def idle(self, step: int) -> frozenset[str]:
+        return frozenset(self._turns.denoisers) - {self._turns.of_step(step)}
+
+    def step_labels(self, step: int) -> dict[str, str]:
+        return {"denoiser": self._turns.of_step(step)} if self._turns.has_two else {}
 
     def sample(self, prompts: list[str], runner: Runner) -> list[Image | Video]:
         pipeline = self._pipeline
@@ -216,6 +234,8 @@ class Diffusion(Task):
     def _note_data(self, progress: Progress) -> None:
         for note in notes_on(self._datasets, self._pipeline.family):
             progress.note(note)
+        for name in self._turns.left_out(Timetable(self.spec, self.examples).steps):
+            progress.note(f"The run is so short that no step trains the {name}. Raise train.steps.")
         encoders = self._pipeline.family.encoders
         longest = max(self._training.written_captions(), key=len)
         elements = sum(encoders[name].most_output_elements(longest) for name in self._caches.keys() - {VAE})

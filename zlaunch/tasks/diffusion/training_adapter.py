@@ -19,6 +19,7 @@ from zlaunch.adapters.saved import ADAPTER_FILE, cached_values, read_diffusers_l
 from zlaunch.errors import UsageError, about, in_one_line, some_of
 from zlaunch.hub import connection_error, explain_hub_error
 from zlaunch.models.component import Component, placeholder
+from zlaunch.noise_levels import LOW_NOISE
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec, paths
 from zlaunch.tasks.diffusion.family import DISTILLED_NAME, Family
@@ -77,6 +78,8 @@ def find_training_adapter(spec: Spec, family: Family, progress: Progress) -> Pat
         _note_if_distilled(spec, family, progress)
         return None
     with about(KEY):
+        if LOW_NOISE in family.denoisers:
+            raise UsageError("it fits one denoiser, and this model has two. Remove it.")
         if not paths.exists(place):
             return _downloaded(place, progress)
         path = Path(place)
