@@ -1,7 +1,6 @@
 """Samples that have pictures or frames, in a run and from `zlaunch sample`. Each family's tests have its own inputs."""
 
 import io
-import json
 
 import av
 import diffusers
@@ -92,16 +91,15 @@ def test_ranks_draw_unlike_samples_at_once_and_sample_draws_them_again(made, spe
     ]
     job = jobs.forked(spec_for("wan22_i2v", 2, prompts=prompts))
     base, trained = pipelines.load(made / "wan22_i2v"), pipelines.loaded_as_told(job)
-    seed = json.loads((job.output / "run.json").read_text())["spec"]["train"]["seed"]
 
     def both(prompt, seed, *settings):
         return [stock_frames(pipeline, prompt, seed, *settings) for pipeline in (trained, base)]
 
     wide = (64, 16), 9, made / "wide.png"
     square = (32, 32), 5, made / "square.png"
-    assert_is_video_of(job.output / "samples/step-1/0.mp4", *both("a hen", seed, *wide))
-    assert_is_video_of(job.output / "samples/step-1/1.mp4", *both("a fox", seed + 1, *square))
-    (still,) = stock_frames(trained, "a still", seed + 2, (32, 32), 1, made / "square.png")
+    assert_is_video_of(job.output / "samples/step-1/0.mp4", *both("a hen", 0, *wide))
+    assert_is_video_of(job.output / "samples/step-1/1.mp4", *both("a fox", 1, *square))
+    (still,) = stock_frames(trained, "a still", 2, (32, 32), 1, made / "square.png")
     assert oracle.difference(Image.open(job.output / "samples/step-1/2.png"), still) <= 1
     assert metadata_load(job.output / "model/README.md")["pipeline_tag"] == "image-to-video"
     first = pages.read(job.output).one(id="samples").all("article")[0]
