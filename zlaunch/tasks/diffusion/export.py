@@ -21,7 +21,9 @@ from zlaunch.export.result import SIDE_FILE_BYTES, Card, Exporter, Result, follo
 from zlaunch.models.component import trainable
 from zlaunch.progress import Progress
 from zlaunch.run.folder import ResultPaths, RunFolder, lora_file_name
+from zlaunch.spec import Spec
 from zlaunch.tasks.diffusion.base_lines import base_loading
+from zlaunch.tasks.diffusion.family import Family
 from zlaunch.tasks.diffusion.models import PipelineModels, pipeline_identity
 from zlaunch.tensors.reader import TensorStream, size_of
 from zlaunch.tensors.writer import VerificationError, staged
@@ -65,7 +67,7 @@ class DiffusionExport(Exporter):
     ) -> list[Result]:
         progress.stage(f"Saving and verifying {places.model}")
         spec = self._pipeline.spec
-        metadata = {"pipeline_tag": "text-to-image", "instance_prompt": spec.data.trigger or spec.data.prompt}
+        metadata = {"pipeline_tag": pipeline_tag(self._pipeline.family, spec), "instance_prompt": spec.data.trigger or spec.data.prompt}
         card = Card(spec.model.denoiser_path, facts, metadata, self._pipeline.family.name)
         step = facts["outcome"].get("exported_step") or facts["outcome"]["steps"]
         if not isinstance(self._format, PipelineLora):
@@ -148,3 +150,9 @@ class DiffusionExport(Exporter):
             form.metadata = lora_metadata(spec, step)
             results[level] = save_result(form, values, final)
         return results
+
+
+def pipeline_tag(family: Family, spec: Spec) -> str:
+    """The Hub's name for the task that the result was trained for."""
+    takes_pictures = 0 not in family.sample_pictures or spec.data.has_controls
+    return f"{'image' if takes_pictures else 'text'}-to-{'video' if family.is_video else 'image'}"
