@@ -39,6 +39,9 @@ MODELS = [
     ("AuraFlowTransformer2DModel", {"num_mmdit_layers": 2, "num_single_dit_layers": 2}),
     ("Krea2Transformer2DModel", {"num_layers": 2}),
     ("QwenImage21Transformer2DModel", {"num_layers": 2}),
+    ("WanTransformer3DModel", {"num_layers": 2, "image_dim": 1280, "added_kv_proj_dim": 5120}),
+    ("HunyuanVideoTransformer3DModel", {"num_layers": 2, "num_single_layers": 2}),
+    ("LTXVideoTransformer3DModel", {"num_layers": 2}),
 ]
 
 
