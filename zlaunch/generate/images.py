@@ -18,6 +18,7 @@ from zlaunch.data.images.decode import Size
 from zlaunch.errors import UsageError, in_one_line
 from zlaunch.generate.result import LoadableResult, explain_loader_errors
 from zlaunch.models.bases import fetch_parts, fetch_pipeline
+from zlaunch.models.controlnet import check_fits, is_controlnet, with_controlnet
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.progress import Progress
 from zlaunch.rescue import ExportOptions
@@ -68,6 +69,10 @@ class Sampler:
         self._spec = Spec(task="diffusion", output=".")
         if run := self._run_spec:
             self._spec = self._spec.but(data=run.data.but(max_length=None), eval=run.eval)
+        self._is_controlnet = result.kind == "part" and is_controlnet(result.folder)
+        if self._is_controlnet:  # Whatever the controls are called, they make the family that of a ControlNet.
+            check_fits(self._base, result.folder / "config.json", result.folder)
+            self._spec = self._spec.but(data=self._spec.data.but(control=["--image"]))
         self._family: Family | None = None
         with suppress(UsageError):  # A pipeline that can't be trained still draws from text.
             self._family = family_of(self._base, self._spec)
@@ -106,11 +111,13 @@ class Sampler:
             parts = {}
             if is_video and base.parts[VAE][1] in FP32_VAES:
                 parts[VAE] = base.model(VAE, torch.float32).loaded()
-            if result.kind == "part":  # Only its folder's name tells one of two denoisers from the other.
+            if result.kind == "part" and not self._is_controlnet:  # Only its folder's name tells one of two denoisers from the other.
                 name = result.folder.resolve().name
                 part = name if name in base.parts else base.denoiser
                 parts[part] = AutoModel.from_pretrained(str(result.folder), dtype=dtype)
             pipeline = base.with_weights(dtype, trust_remote_code=self._options.trust_remote_code, **parts)
+            if self._is_controlnet:
+                pipeline = with_controlnet(pipeline, AutoModel.from_pretrained(str(result.folder), dtype=dtype))
         if result.kind == "LoRA":
             _add_lora(pipeline, result, base.denoiser)
         if is_video:

@@ -14,6 +14,7 @@ from zlaunch.run.events import stored_summary
 from zlaunch.run.folder import ResultPaths, RunFolder
 from zlaunch.spec import Spec
 from zlaunch.tensors.checkpoint import Checkpoint
+from zlaunch.tensors.reader import DIFFUSERS_FILES
 
 
 def with_single_files(
@@ -21,11 +22,10 @@ def with_single_files(
 ) -> list[Result]:
     """Calls `export`, which writes a pipeline to `out`, and adds its files. A sound pipeline is not copied."""
     spec, step = _run_of(weights)
-    if isinstance(weights, FoundTensors) and weights.origin.is_dir() and _is_controlnet(weights.origin):
-        if not options.merge and options.dtype == "auto":
-            return _save(weights.origin, out, spec, step, progress)
-    else:
+    if not (controlnet := _controlnet_folder(weights)):
         _check_makes_a_pipeline(weights, spec, options)
+    elif not options.merge and options.dtype == "auto":
+        return _save(controlnet, out, spec, step, progress)
     if isinstance(weights, FoundPipeline) and not (weights.lost or options.merge) and options.dtype == "auto":
         return _save(weights.folder, out, spec, step, progress)
     results = export()
@@ -37,10 +37,11 @@ def _save(folder: Path, out: Path, spec: Spec | None, step: int | None, progress
     # These import diffusers, which most rescues have no use for.
     from zlaunch.export.comfyui import save_single_files, single_files
     from zlaunch.export.controlnet import save_controlnet_file
+    from zlaunch.models.controlnet import is_controlnet
     from zlaunch.models.pipeline import PipelineFolder
 
     places = ResultPaths(out, out, RunFolder(out).comfyui)
-    if _is_controlnet(folder):
+    if is_controlnet(folder):
         out.mkdir(parents=True, exist_ok=True)
         return [save_controlnet_file(folder, places, model_metadata(spec, step), progress)]
     pipeline = PipelineFolder(folder)
@@ -57,10 +58,13 @@ def _save(folder: Path, out: Path, spec: Spec | None, step: int | None, progress
     return save_single_files(folder, trained, places, model_metadata(spec, step), progress)
 
 
-def _is_controlnet(folder: Path) -> bool:
+def _controlnet_folder(weights: Recoverable) -> Path | None:
+    """The folder of the ControlNet whose own weights these are, if they are one's."""
+    if not isinstance(weights, FoundTensors) or not weights.origin.name.startswith(Path(DIFFUSERS_FILES[0]).stem):
+        return None
     from zlaunch.models.controlnet import is_controlnet
 
-    return is_controlnet(folder)
+    return weights.origin.parent if is_controlnet(weights.origin.parent) else None
 
 
 def _run_of(weights: Recoverable) -> tuple[Spec | None, int | None]:

@@ -13,7 +13,7 @@ from zlaunch.progress import Progress
 from zlaunch.run.folder import ResultPaths, RunFolder
 from zlaunch.spec.schema import CONTROLNET
 from zlaunch.tasks.diffusion.base_lines import base_loading
-from zlaunch.tasks.diffusion.export import DiffusionExport
+from zlaunch.tasks.diffusion.export import DiffusionExport, pipeline_tag
 from zlaunch.tasks.diffusion.models import PipelineModels
 from zlaunch.tensors.reader import TensorStream, size_of
 
@@ -40,7 +40,7 @@ class ControlNetExport(DiffusionExport):
     ) -> list[Result]:
         progress.stage(f"Saving and verifying {places.model}")
         spec = self._pipeline.spec
-        metadata = {"pipeline_tag": "text-to-image", "base_model_relation": "adapter"}
+        metadata = {"pipeline_tag": pipeline_tag(self._pipeline.family, spec), "base_model_relation": "adapter"}
         family = self._pipeline.family.name.removesuffix(f" {self._controlnet.kind}")
         values = ((name.removeprefix(f"{CONTROLNET}."), value) for name, value in trained)
         card = Card(spec.model.denoiser_path, facts, metadata, family)
