@@ -67,7 +67,10 @@ class DiffusionExport(Exporter):
     ) -> list[Result]:
         progress.stage(f"Saving and verifying {places.model}")
         spec = self._pipeline.spec
-        metadata = {"pipeline_tag": pipeline_tag(self._pipeline.family, spec), "instance_prompt": spec.data.trigger or spec.data.prompt}
+        metadata = {
+            "pipeline_tag": pipeline_tag(self._pipeline.family, spec),
+            "instance_prompt": spec.data.trigger or spec.data.prompt,
+        }
         card = Card(spec.model.denoiser_path, facts, metadata, self._pipeline.family.name)
         step = facts["outcome"].get("exported_step") or facts["outcome"]["steps"]
         if not isinstance(self._format, PipelineLora):
