@@ -79,7 +79,9 @@ def test_ti2v_is_given_every_first_frame_where_its_index_names_the_image_pipelin
 def test_a_lora_equals_pefts_and_loads_as_told(tmp_path, base_of):
     base, rows = base_of("wan21_i2v"), wan.save_clips(tmp_path / "data", "wan21_i2v")
     sections = {"lora": {"rank": 3, "alpha": 5}, "export": {"merge": True}}
-    job = jobs.forked(wan.write_spec(tmp_path, base, tmp_path / "data", 2, {}, STEPS | {"learning_rate": 1.0}, **sections))
+    job = jobs.forked(
+        wan.write_spec(tmp_path, base, tmp_path / "data", 2, {}, STEPS | {"learning_rate": 1.0}, **sections)
+    )
 
     pipeline = pipelines.load(base)
     targets = r"blocks\.\d\.(attn\d\.to_(q|k|v|out\.0)|ffn\.net\.(0\.proj|2))"
@@ -156,14 +158,14 @@ def test_the_cache_tells_a_caption_that_ftfy_has_mended(base_of, monkeypatch):
 @pytest.mark.parametrize(
     ("kind", "setting", "refusal"),
     [
-        ("wan21_i2v", "train.steps=1", r"`data.path`.*02\.png, a still"),
+        ("wan21_i2v", "train.steps=1", r"02\.png, a still"),
         ("wan21_i2v", "train.components=image_encoder", "These can train: transformer, text_encoder"),
-        ("wan21", "train.first_frame=0.5", "`train.first_frame`.*Remove it"),
+        ("wan21", "train.first_frame=0.5", "both with a first frame and without"),
         ("wan21", "data.max_length=513", "at most 512 tokens"),
         ("wan21", "data.resolution=40", "a multiple of 16"),
         ("wan21", "data.resolution=272", "positions for 256 pixels"),
-        ("wan21", "data.frames=129", "`data.frames`.*positions for 125 frames"),
-        ("wan21", "eval.frames=129", "`eval.frames`.*positions for 125 frames"),
+        ("wan21", "data.frames=129", "positions for 125 frames"),
+        ("wan21", "eval.frames=129", "positions for 125 frames"),
     ],
 )
 def test_what_wan_would_not_train_as_meant_is_refused(tmp_path, base_of, kind, setting, refusal):

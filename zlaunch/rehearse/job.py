@@ -46,7 +46,7 @@ LINE_WIDTH = 100
 _LISTED = (
     "data.resolution", "data.prior.count", "lora.targets", "lora.also_train", "train.batch_size", "train.warmup_steps",
     "train.gradient_checkpointing", "zero.resident", "eval.inference_steps", "train.batch_tokens",
-    "train.warmup_ratio", "train.freeze", "eval.size",
+    "train.warmup_ratio", "train.freeze", "eval.size", "data.frames", "eval.frames",
 )  # fmt: skip
 
 Launch = Callable[..., None]

@@ -7,6 +7,7 @@ import itertools
 import json
 import os
 import re
+import shutil
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -116,6 +117,11 @@ def _of_a_pipeline(spec: Spec, task: Task, inputs: Inputs, scratch: Scratch) -> 
     has_masks = any(scratch.data.glob(f"train-*{MASK_LABEL}.png"))
     data = data.but(masks=has_masks, unmasked_weight=data.unmasked_weight if has_masks else 0.0)
     data = data.but(control=[CONTROL_COLUMN] if spec.data.has_controls else [])
+    if family.is_video:
+        lengths = family.clip_lengths.frames
+        shortest, longest = min(lengths[0], family.frame_stride + 1), min(lengths[-1], 2 * family.frame_stride + 1)
+        data = data.but(frames=sorted({shortest, longest}))
+        spec = spec.but(eval=spec.eval.but(frames=spec.eval.frames and min(spec.eval.frames, longest)))
     small = _small_spec(spec, task, models.values(), data, scratch)
     parameters = sum(model.num_parameters() for model in models.values())
     left_out = sorted(family.base.weight_names().keys() - models.keys())
@@ -149,9 +155,10 @@ def _small_spec(spec: Spec, task: Task, models: Iterable[Any], data: DataSpec, s
         gradient_checkpointing=task.activations.checkpointed is not None if checkpointing == "auto" else checkpointing,
         components=task.spec.train.components,  # The full-size task has settled what lora.init decides.
     )
+    prompts = spec.eval.prompts[:MOST_PROMPTS]
     evaluation = spec.eval.but(
         every=STEPS,
-        prompts=[one if isinstance(one, str) else one.but(size=None) for one in spec.eval.prompts[:MOST_PROMPTS]],
+        prompts=[one if isinstance(one, str) else one.but(size=None, frames=None) for one in prompts],
         size=None,
         max_new_tokens=min(spec.eval.max_new_tokens, MOST_NEW_TOKENS),
         inference_steps=min(spec.eval.inference_steps or MOST_INFERENCE_STEPS, MOST_INFERENCE_STEPS),
@@ -220,7 +227,10 @@ def _save_rows(parts: list[Part], layouts: RowFormat, rows: list[int], stem: Pat
 
 
 def _hardest_images(catalog: Catalog, among: range, count: int) -> list[int]:
-    """Picks the widest image, the tallest, the smallest and the one with the longest caption, and then the first."""
+    """Picks the widest image, the tallest, the smallest and the one with the longest caption, and then the first.
+
+    Among clips, it also picks the shortest, which may be a still, and the longest.
+    """
     widths, heights, captions = (catalog.column(name) for name in ("width", "height", "captions"))
     extremes = [
         max(among, key=lambda row: widths[row] / heights[row]),
@@ -228,6 +238,8 @@ def _hardest_images(catalog: Catalog, among: range, count: int) -> list[int]:
         min(among, key=lambda row: widths[row] * heights[row]),
         max(among, key=lambda row: max(map(len, captions[row]))),
     ]
+    if any(seconds := catalog.column("seconds")):
+        extremes += [min(among, key=seconds.__getitem__), max(among, key=seconds.__getitem__)]
     return _first(count, [*extremes, *among[:count]])
 
 
@@ -236,7 +248,7 @@ def _save_images(catalog: Catalog, rows: list[int], file: Path) -> str:
     for image in map(catalog.__getitem__, rows):
         # It is copied, since the same file may serve for both training and validation here.
         copy = file.with_name(f"{file.stem}-{len(lines)}")
-        copy.write_bytes(image.file.read_bytes())
+        shutil.copyfile(image.file, copy)
         if image.mask:
             image.open_mask().save(f"{copy}{MASK_LABEL}.png")
         controls = [os.fsdecode(control.path) for control in image.controls]

@@ -182,6 +182,11 @@ def _ltx_vae(real: Settings, _encoders: int) -> Settings:
     return small
 
 
+def _wan(real: Settings, _encoders: int) -> Settings:
+    of_clip = {key: WIDTH for key in ("image_dim", "added_kv_proj_dim") if real[key]}
+    return _transformer(real, T5_WIDTH, text_dim=T5_WIDTH, ffn_dim=2 * WIDTH, **of_clip)
+
+
 def _axes(real: list[int]) -> list[int]:
     """Shares a head's features out in pairs among RoPE's axes."""
     return [2 * pairs for pairs in sections(HEAD_WIDTH // 2, real)]
@@ -193,6 +198,7 @@ _RULES: dict[str, Callable[[Settings, int], Settings]] = {
     "AutoencoderKLFlux2": _vae,
     "AutoencoderKLQwenImage": lambda _real, _: {"base_dim": 4, "num_res_blocks": 1},
     "AutoencoderKLQwenImage21": lambda _real, _: {"base_dim": 4, "decoder_base_dim": 4, "num_res_blocks": 1},
+    "AutoencoderKLWan": lambda _real, _: {"base_dim": 4, "decoder_base_dim": 4, "num_res_blocks": 1},
     "AutoencoderDC": _sana_vae,
     "AutoencoderKLHunyuanVideo": _vae,
     "AutoencoderKLLTXVideo": _ltx_vae,
@@ -221,6 +227,7 @@ _RULES: dict[str, Callable[[Settings, int], Settings]] = {
     "BriaTransformer2DModel": lambda real, _: _transformer(real, T5_WIDTH),
     "HunyuanVideoTransformer3DModel": _hunyuan_video,
     "LTXVideoTransformer3DModel": _pixart,
+    "WanTransformer3DModel": _wan,
     "PixArtTransformer2DModel": _pixart,
     "Transformer2DModel": _pixart,  # the name under which it was published
 }

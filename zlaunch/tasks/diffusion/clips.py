@@ -20,6 +20,8 @@ def checked_clip_lengths(spec: Spec, family: Family) -> ClipLengths | None:
         return None
     stride = family.frame_stride
     for count in family.clip_lengths.frames:
+        if count > family.most_frames:
+            raise UsageError(f"this model has positions for {family.most_frames} frames. Lower {count}.", "data.frames")
         if (count - 1) % stride:
             raise UsageError(
                 f"{family.name} needs a multiple of {stride} frames, and one more. "

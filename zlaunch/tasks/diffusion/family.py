@@ -317,6 +317,10 @@ class Family(ABC):
         return torch.inf
 
     @property
+    def most_frames(self) -> float:
+        return torch.inf
+
+    @property
     def largest_resolution(self) -> float:
         return self.longest_side
 

@@ -169,6 +169,8 @@ def check_frames(frames: int, family: Family) -> None:
     stride = family.frame_stride
     if not stride:
         raise UsageError(f"{family.name} draws no video. Remove the frames.")
+    if frames > family.most_frames:
+        raise UsageError(f"{family.name} has positions for {family.most_frames} frames here. Lower {frames}.")
     if (frames - 1) % stride:
         close = family.nearest_frames(frames)
         raise UsageError(

@@ -11,13 +11,13 @@ from torch.nn.functional import pad
 
 from zlaunch.errors import UsageError
 from zlaunch.models.pipeline import PipelineFolder
+from zlaunch.noise_levels import LOW_NOISE
 from zlaunch.spec import Spec
 from zlaunch.tasks.diffusion.conditioning import Conditioning, Prompt, PromptArguments
 from zlaunch.tasks.diffusion.encoders import T5, UNWRITTEN_TOKENS, EncoderOutputs, TextEmbeddings, TextEncoder
 from zlaunch.tasks.diffusion.family import ATTENTION, Family, per_channel
 from zlaunch.tasks.diffusion.objectives import per_example
 
-LOW_NOISE = "transformer_2"  # Wan 2.2's second denoiser, which takes the timesteps below its boundary
 TEXT_TOKENS = 512  # The denoiser takes no mask, so the number of zeros after a caption changes what it predicts.
 
 
@@ -105,6 +105,10 @@ class Wan(Family):
     @property
     def longest_side(self) -> float:
         return self.config.rope_max_seq_len * self.patch
+
+    @property
+    def most_frames(self) -> float:
+        return (self.config.rope_max_seq_len - 1) * self.frame_stride + 1
 
     @property
     def default_resolution(self) -> int:
