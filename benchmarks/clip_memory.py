@@ -21,7 +21,9 @@ PREFETCHED = 8
 def write_short(path: Path) -> Path:
     picture = np.random.default_rng(0).integers(0, 256, (90, 160, 3), dtype=np.uint8).repeat(8, 0).repeat(8, 1)
     with av.open(str(path), "w") as container:
-        stream = container.add_stream("libx264", FPS, {"preset": "veryfast"}, width=1280, height=720, bit_rate=3 * 10**6)
+        stream = container.add_stream(
+            "libx264", FPS, {"preset": "veryfast"}, width=1280, height=720, bit_rate=3 * 10**6
+        )
         for number in range(SECONDS * FPS):
             container.mux(stream.encode(av.VideoFrame.from_ndarray(np.roll(picture, 3 * number, axis=1))))
         container.mux(stream.encode())

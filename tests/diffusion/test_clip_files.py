@@ -1,7 +1,6 @@
 """Video files as cameras, editors and other programs write them."""
 
 import struct
-import sys
 from fractions import Fraction
 
 import av
@@ -201,7 +200,9 @@ def test_colours_follow_the_range_and_the_matrix(tmp_path, name, codec, weights,
     np.testing.assert_allclose(read[0, 8, 8], colour, atol=1)
 
 
-@pytest.mark.parametrize("tags", [{"color_trc": 16}, {"color_trc": 18}, {"color_primaries": 9, "colorspace": 9}])
+@pytest.mark.parametrize(
+    "tags", [{"color_trc": 16}, {"color_trc": 18}, {"color_primaries": 9}, {"color_primaries": 12}]
+)
 def test_hdr_is_refused(tmp_path, tags):
     assert "HDR" in refusal(encoded(tmp_path / "a.mp4", grey(3), pix_fmt="yuv420p10le", **tags))
 
@@ -222,6 +223,13 @@ def add_cover(container, _stream=None):
     container.mux([*cover.encode(av.VideoFrame.from_ndarray(grey(1, (64, 64))[0])), *cover.encode()])
 
 
+def add_stills(container, stream):
+    """As a phone adds them to a motion photo, in a larger size."""
+    stills = container.add_stream("mpeg4", 1, width=64, height=64)
+    stills.disposition = stream.disposition = av.stream.Disposition.default
+    container.mux([*stills.encode(av.VideoFrame.from_ndarray(grey(1, (64, 64))[0])), *stills.encode()])
+
+
 def add_sound(container, _stream=None):
     """Three seconds of it."""
     sound = container.add_stream("aac", 8000, layout="mono")
@@ -230,7 +238,9 @@ def add_sound(container, _stream=None):
     container.mux([*sound.encode(silence), *sound.encode()])
 
 
-@pytest.mark.parametrize(("name", "other"), [("a.mp4", add_cover), ("a.mp4", add_sound), ("a.mkv", add_sound)])
+@pytest.mark.parametrize(
+    ("name", "other"), [("a.mp4", add_cover), ("a.mp4", add_stills), ("a.mp4", add_sound), ("a.mkv", add_sound)]
+)
 def test_cover_art_and_longer_sound_change_nothing(tmp_path, name, other):
     path = encoded(tmp_path / name, grey(16), prepare=other)
 
@@ -310,7 +320,7 @@ def test_only_the_frames_that_are_used_are_converted(tmp_path):
 
 def test_without_pyav_the_message_says_how_to_install_it(tmp_path, monkeypatch):
     path = encoded(tmp_path / "a.mp4", grey(3))
-    monkeypatch.setitem(sys.modules, "av", None)
+    monkeypatch.setattr("zlaunch.compat.versions._version", lambda _name: None)
 
     with pytest.raises(UsageError, match=r"a\.mp4 is a clip.*pip install '?av"):
         checked_clip(path, LENGTHS)

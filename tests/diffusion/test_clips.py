@@ -104,19 +104,31 @@ def test_kohyas_folders_repeat_clips_and_some_are_held_out_or_of_the_class(tmp_p
     prior = {"path": str(tmp_path / "reg"), "prompt": "a dog"}
     train, validation, of_class, _ = found_clips(tmp_path / "data", eval=str(tmp_path / "val"), prior=prior)
 
-    assert list(map(lengths, (train, validation, of_class))) == [[("a fox", 9, 3)], [("a hen", 5, 1)], [("a dog", 6, 1)]]
+    assert list(map(lengths, (train, validation, of_class))) == [
+        [("a fox", 9, 3)],
+        [("a hen", 5, 1)],
+        [("a dog", 6, 1)],
+    ]
 
 
 def test_every_clip_that_cannot_train_is_named_at_once(tmp_path):
     good = clip(tmp_path)
-    files = {"good.mp4": good, "short.mp4": clip(tmp_path, 8, fps=32), "cut.mp4": good[:900], "a.webp": animation("WEBP")}
+    files = {
+        "good.mp4": good,
+        "short.mp4": clip(tmp_path, 8, fps=32),
+        "cut.mp4": good[:900],
+        "a.webp": animation("WEBP"),
+    }
 
     with pytest.raises(UsageError) as caught:
         found_clips(write(tmp_path / "data", files), prompt="a fox")
 
     message = str(caught.value)
     assert "3 of 4 files can't be used" in message
-    assert "short.mp4: it is too short: 0.25 seconds are 4 frames at 16 fps, and the shortest of data.frames is 5" in message
+    assert (
+        "short.mp4: it is too short: 0.25 seconds are 4 frames at 16 fps, and the shortest of data.frames is 5"
+        in message
+    )
     assert "cut.mp4: it is cut short" in message
     assert "a.webp: it is an animated WEBP" in message
 
@@ -231,7 +243,7 @@ def test_a_family_of_images_refuses_the_keys_of_clips(tmp_path, pipeline_of, key
     ],
 )
 def test_init_starts_a_video_spec_from_clips(tmp_path, files, expected):
-    values = from_data(str(write(tmp_path / "data", files)), None).spec
+    values = from_data(str(write(tmp_path / "data", files)), None).values
 
     assert (values["task"], values["model"]["path"]) == ("diffusion", expected)
     assert ("frames" in values["data"]) == (expected == VIDEO_MODEL)

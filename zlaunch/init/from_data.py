@@ -1,5 +1,6 @@
 """Starts a spec from the user's own data: its task, the roles of its columns, and the rows to hold out."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -16,10 +17,13 @@ MODELS = {
     "classify": "distilbert/distilbert-base-uncased",
 }
 IMAGE_MODEL = "stable-diffusion-v1-5/stable-diffusion-v1-5"
-IMAGE_COLUMNS = {"image", "file_name"}
+VIDEO_MODEL = "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
+VIDEO_COLUMNS = {"video", "video_path"}
+IMAGE_COLUMNS = {"image", "file_name", *VIDEO_COLUMNS}
 CAPTION_COLUMNS = {"text", "caption", "prompt"}
 ANSWER_COLUMNS = {"messages", "conversations", "completion", "chosen", "answer", "response", "output"}
 ROWS_READ = 5000
+ROWS_SEARCHED_FOR_CLIPS = 20
 HELD_OUT_SHARE = 0.1
 MOST_HELD_OUT = 500
 FEWEST_TO_SHARE = 20  # rows
@@ -31,7 +35,7 @@ def from_data(place: str, task: str | None) -> Ledger:
         return _from_images(place)
     if task and task not in MODELS:
         raise UsageError(
-            f"--data reads text or images. For --task {task}, leave it out, and set `data.path` in the new spec."
+            f"--data reads text, images or clips. For --task {task}, leave it out, and set `data.path` in the new spec."
         )
     if "\0" in place or not (files := data_files(paths.expand_home(place))):
         raise UsageError(f"there is no data file at {place}. Give one that ends in {', '.join(paths.DATA_SUFFIXES)}.")
@@ -62,20 +66,47 @@ def from_data(place: str, task: str | None) -> Ledger:
 
 def _holds_images(place: str) -> bool:
     """Whether it is kohya's dataset config, or images with nothing but their captions. Other rows may be chats."""
-    from zlaunch.data.images.decode import SUFFIXES  # These import Pillow.
-    from zlaunch.data.images.kohya import is_config
+    from zlaunch.data.images.kohya import is_config  # It imports Pillow.
 
     if "\0" in place:
         return False
     found = paths.matches(paths.expand_home(place))
-    files = (file for path in found for file in (path.rglob("*") if path.is_dir() else [path]))
-    has_images = any(file.suffix.lower() in SUFFIXES for file in files)
-    tables = [file for file in data_files(paths.expand_home(place)) if file.suffix.lower() != ".txt"]
+    tables = _tables(place)
     if any(map(is_config, found)):
         return True
-    if has_images:
+    if any(_images_and_clips(place)):
         return all(_has_captions(table, is_beside_images=True) for table in tables)
     return bool(tables) and _has_captions(tables[0], is_beside_images=False)
+
+
+def _holds_clips(place: str) -> bool:
+    """Whether it is for a video model. A few clips with no captions among photos are strays."""
+    from zlaunch.data.images.clips import CLIP_SUFFIXES
+    from zlaunch.data.images.decode import animation_of
+
+    rows = (row for table in _tables(place)[:1] for row in first_rows(table, ROWS_SEARCHED_FOR_CLIPS))
+    for name, cell in ((name.strip().lower(), cell) for row in rows for name, cell in row.items() if cell):
+        if name in VIDEO_COLUMNS or (name in IMAGE_COLUMNS and str(cell).strip().lower().endswith(CLIP_SUFFIXES)):
+            return True
+    files = list(_images_and_clips(place))
+    clips = [file for file in files if file.suffix.lower() in CLIP_SUFFIXES]
+    gifs = [file for file in files if file.suffix.lower() == ".gif" and animation_of(file)]
+    captioned = {file.with_suffix("") for file in clips if file.with_suffix(".txt").exists()}
+    captioned -= {file.with_suffix("") for file in set(files) - set(clips)}  # The caption may be a live photo's.
+    return bool(captioned) or 2 * (len(clips) + len(gifs)) > len(files)
+
+
+def _images_and_clips(place: str) -> Iterator[Path]:
+    from zlaunch.data.images.clips import CLIP_SUFFIXES
+    from zlaunch.data.images.decode import SUFFIXES
+
+    for path in paths.matches(paths.expand_home(place)):
+        files = path.rglob("*") if path.is_dir() else [path]
+        yield from (file for file in files if file.suffix.lower() in SUFFIXES + CLIP_SUFFIXES)
+
+
+def _tables(place: str) -> list[Path]:
+    return [file for file in data_files(paths.expand_home(place)) if file.suffix.lower() != ".txt"]
 
 
 def _has_captions(table: Path, is_beside_images: bool) -> bool:
@@ -88,11 +119,16 @@ def _has_captions(table: Path, is_beside_images: bool) -> bool:
 def _from_images(place: str) -> Ledger:
     ledger = Ledger([])
     ledger.put("task", "diffusion")
-    ledger.put("model.path", IMAGE_MODEL)
-    ledger.notes.append("`model.path` is Stable Diffusion 1.5. Put in your own.")
+    is_video = "\0" not in place and _holds_clips(place)
+    ledger.put("model.path", VIDEO_MODEL if is_video else IMAGE_MODEL)
+    ledger.notes.append(f"`model.path` is {'Wan 2.1 1.3B' if is_video else 'Stable Diffusion 1.5'}. Put in your own.")
     if "\0" in place or not is_there(paths.expand_home(place)) or not ledger.put("data.path", [place]):
         raise UsageError(f"there are no images at {place}. Give their folder, or kohya's dataset.toml.")
-    ledger.notes.append("Images with no caption need `data.prompt`. For samples during the run, set `eval.prompts`.")
+    if is_video:
+        ledger.put("data.frames", [17, 33, 49, 65, 81])
+        ledger.notes.append("A clip trains from its start, for the longest of `data.frames` that it has at 16 fps.")
+    kind = "Clips" if is_video else "Images"
+    ledger.notes.append(f"{kind} with no caption need `data.prompt`. For samples during the run, set `eval.prompts`.")
     ledger.put("lora.rank", 16)
     ledger.put("train.steps", 1000)
     ledger.put("train.schedule", "constant")

@@ -6,13 +6,12 @@ import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from fractions import Fraction
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from PIL import Image, ImageOps
 
-from zlaunch.compat.versions import install_command
+from zlaunch.compat.versions import has_extra, install_command
 from zlaunch.data.images.decode import LFS_ADVICE, LFS_POINTER, SUFFIXES, BadImage, Resize, Size, animation_of, is_image
 from zlaunch.errors import UsageError
 
@@ -27,7 +26,7 @@ _RGB, _UNSPECIFIED = 0, 2
 _FULL_RANGE = 2
 _MATRICES = {1: "ITU709", 4: "FCC", 5: "ITU601", 6: "ITU601", 7: "SMPTE240M"}
 _HDR_TRANSFERS = (16, 18)  # PQ and HLG
-_BT2020_PRIMARIES = 9
+_WIDE_PRIMARIES = (9, 11, 12)  # BT.2020 and P3
 _DOLBY_VISION = ("dvhe", "dvh1")  # Without its metadata, such a stream is green and purple.
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own drop the alpha of a WebM.
 
@@ -172,7 +171,8 @@ class _Video:
             found, promised = self._end, ((stream.start_time or 0) + stream.duration) * stream.time_base
         else:
             found, promised = self._end_of_file, Fraction(self._container.duration or 0, 10**6)
-        if promised - found > MOST_MISSING:
+        # An MP4's edit list may outlast its frames. One that is cut short ends in a corrupt packet.
+        if promised - found > MOST_MISSING and not self.format.startswith("mov"):
             raise BadImage(f"it is cut short, at {float(found):.1f} of {float(promised):.1f} seconds")
         start = 0 if self._has_only_dts else self._start
         return max(self._end - start, self._frame_time), self._count
@@ -186,11 +186,11 @@ class _Video:
 
     def _demuxed(self) -> Iterator[Any]:
         for packet in self._container.demux():
+            if packet.is_corrupt:
+                raise BadImage("it is damaged or cut short")
             if not packet.size:
                 continue
             is_ours = packet.stream.index == self._stream.index
-            if is_ours and packet.is_corrupt:
-                raise BadImage("it is damaged or cut short")
             stamp = packet.dts if self._has_only_dts or packet.pts is None else packet.pts
             if stamp is not None and not packet.is_discard:
                 end = stamp * packet.time_base + ((packet.duration or 0) * packet.time_base or self._frame_time)
@@ -204,7 +204,7 @@ class _Video:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[_Video]:
-    if not find_spec("av"):
+    if not has_extra("av"):
         raise UsageError(f"{path} is a clip, and reading it takes PyAV. Run `{install_command('av')}`.")
     import av
 
@@ -231,7 +231,7 @@ def _ends_as_a_gif(path: Path) -> bool:
 
 
 def _main_stream(container: Any) -> Any:
-    """The video stream that a player shows. Cover art and thumbnails are video streams too."""
+    """The video stream that a player shows. Cover art and a motion photo's stills are video streams too."""
     from av.stream import Disposition
 
     pictures = Disposition.attached_pic | Disposition.timed_thumbnails | Disposition.still_image
@@ -239,7 +239,7 @@ def _main_stream(container: Any) -> Any:
         raise BadImage("it has no video")
     if not (known := [stream for stream in streams if stream.codec_context]):
         raise BadImage("its codec can't be read; convert it to H.264")
-    return max(known, key=lambda one: (bool(one.disposition & Disposition.default), one.width * one.height))
+    return max(known, key=lambda one: (bool(one.disposition & Disposition.default), one.frames, one.width * one.height))
 
 
 def _check_stream(stream: Any) -> None:
@@ -247,8 +247,8 @@ def _check_stream(stream: Any) -> None:
     if math.prod(_shown_size(codec, stream.sample_aspect_ratio)) > MAX_FRAME_PIXELS:
         raise BadImage("its frames are larger than 8K; scale it down")
     is_dolby_vision = codec.codec_tag in _DOLBY_VISION
-    if codec.color_trc in _HDR_TRANSFERS or codec.color_primaries == _BT2020_PRIMARIES or is_dolby_vision:
-        raise BadImage("it is HDR or BT.2020, and would train washed out; export it as SDR (BT.709)")
+    if codec.color_trc in _HDR_TRANSFERS or codec.color_primaries in _WIDE_PRIMARIES or is_dolby_vision:
+        raise BadImage("it is HDR or wide-gamut, and would train washed out; export it as SDR (BT.709)")
 
 
 def _shown_size(stored: Any, pixel_aspect: Fraction | None) -> Size:

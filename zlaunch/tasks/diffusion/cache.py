@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from importlib import metadata
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ from safetensors.torch import save_file
 
 from zlaunch.api import Runner
 from zlaunch.cache import cache_entry, cache_folder, code_digest, digest_of, remembered_digest
+from zlaunch.compat.versions import has_extra
 from zlaunch.data.batches import batches
 from zlaunch.data.images.catalog import ImageRecord
 from zlaunch.errors import CacheLost, ZlaunchError
@@ -140,6 +142,8 @@ def _identity(spec: Spec, family: Family, component: str) -> str:
     if component in family.encoders:
         files += files_in(base.folder / family.encoders[component].tokenizer_name, ["*"])
     versions = [library.__version__ for library in (diffusers, transformers, torch, PIL)]
+    if family.is_video and has_extra("av"):
+        versions.append(metadata.version("av"))
     identity = digest_of([base.class_name, component, versions, [remembered_digest(file) for file in files]])
     scheme = scheme_of(spec, family, component)
     return f"{identity} {scheme.name}" if scheme else identity
