@@ -54,7 +54,8 @@ def trace_memory(work: Callable[[], Any], components: Iterable[Component], dtype
             stack.enter_context(_as_in_training(component, dtype))
         mode = _FakeWeightsMode(parameter for component in components for parameter in component.module.parameters())
         counter = _SavedTensorCounter(mode)
-        for block in {block for component in components for block in component.blocks()}:
+        # A block that repeats another is skipped. Those of a whole model may have state, as a video VAE's frame cache.
+        for block in {block for component in components if not component.is_whole for block in component.blocks()}:
             stack.enter_context(counter.watching(block))
         with torch.autograd.graph.saved_tensors_hooks(counter.keep, lambda _: _), mode:
             work()
