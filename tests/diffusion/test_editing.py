@@ -68,7 +68,11 @@ def test_the_denoiser_is_given_what_the_stock_pipeline_gives_it(tmp_path, base_o
     family, pipeline = family_with_controls(base, resolution=editing.side_of(name)), pipelines.load(base)
     image, *references = pictures = [pipelines.image(size, at) for at, size in enumerate(editing.shapes_for(name)[1])]
     draws = [oracle.draws_for(pipeline, 1, row, image.size) for row in range(2)]
-    rows, stock_loss, view = list(zip(captions, draws, strict=True)), editing.stock_loss(name), view_of(tmp_path, pictures)
+    rows, stock_loss, view = (
+        list(zip(captions, draws, strict=True)),
+        editing.stock_loss(name),
+        view_of(tmp_path, pictures),
+    )
     pipeline.transformer.register_forward_pre_hook(lambda *call: fed.append(oracle.arguments(*call)), with_kwargs=True)
 
     expected = torch.stack([stock_loss(pipeline, oracle.Pair(image, references), *row) for row in rows])
@@ -184,7 +188,9 @@ def test_a_lora_resumes_on_other_ranks_and_draws_alike_everywhere(tmp_path, base
     done = launchers.zlaunch("sample", job.output, "a hen", *images, "--out", tmp_path / "sampled.png")
     assert (done.returncode, done.stderr) == (0, "")
     stock = editing.edited(pipelines.loaded_as_told(job), "a hen", pair.references, pair.size)
-    assert oracle.difference(editing.edited(pipelines.load(base_of(name)), "a hen", pair.references, pair.size), stock) > 2
+    assert (
+        oracle.difference(editing.edited(pipelines.load(base_of(name)), "a hen", pair.references, pair.size), stock) > 2
+    )
     for file in (job.output / "samples/step-3/0.png", tmp_path / "sampled.png"):
         assert oracle.difference(Image.open(file), stock) <= 1
     assert (job.output / "comfyui.safetensors").is_file()

@@ -1,7 +1,6 @@
 """Generates an image or a video from a pipeline or its LoRA, with the settings of its run's samples."""
 
 import inspect
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import diffusers
@@ -14,6 +13,7 @@ from PIL.Image import Image
 from zlaunch.adapters.lora_files import LOADER_ERRORS, add_lora_file, with_partner
 from zlaunch.adapters.methods import is_adapter_tensor
 from zlaunch.adapters.saved import ADAPTER_FILE
+from zlaunch.compat.versions import torchvision_command
 from zlaunch.data.images.decode import Size
 from zlaunch.errors import UsageError, in_one_line
 from zlaunch.generate.result import LoadableResult, explain_loader_errors
@@ -74,8 +74,11 @@ class Sampler:
             check_fits(self._base, result.folder / "config.json", result.folder)
             self._spec = self._spec.but(data=self._spec.data.but(control=["--image"]))
         self._family: Family | None = None
-        with suppress(UsageError):  # A pipeline that can't be trained still draws from text.
+        try:
             self._family = family_of(self._base, self._spec)
+        except UsageError as error:  # A pipeline that can't be trained still draws from text, if it loads.
+            if torchvision_command() in str(error):
+                raise
 
     def check(self, drawing: Drawing) -> None:
         """Refuses what the pipeline would ignore, round or fail on."""
@@ -111,7 +114,9 @@ class Sampler:
             parts = {}
             if is_video and base.parts[VAE][1] in FP32_VAES:
                 parts[VAE] = base.model(VAE, torch.float32).loaded()
-            if result.kind == "part" and not self._is_controlnet:  # Only its folder's name tells one of two denoisers from the other.
+            if (
+                result.kind == "part" and not self._is_controlnet
+            ):  # Only its folder's name tells one of two denoisers from the other.
                 name = result.folder.resolve().name
                 part = name if name in base.parts else base.denoiser
                 parts[part] = AutoModel.from_pretrained(str(result.folder), dtype=dtype)

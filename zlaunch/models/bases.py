@@ -25,7 +25,15 @@ from zlaunch.files import atomic_write
 from zlaunch.models import controlnet, file_parts, original_keys
 from zlaunch.models.download import fetch_side_files, fetch_weights
 from zlaunch.models.file_parts import FilePart, SingleFile, write_index
-from zlaunch.models.pipeline import CONVERSION, INPAINTING, MODEL_INDEX, PIPELINE_SIDE_FILES, Conversion, PipelineFolder
+from zlaunch.models.pipeline import (
+    CONVERSION,
+    INPAINTING,
+    MODEL_INDEX,
+    PIPELINE_SIDE_FILES,
+    ZERO_TIME_MARK,
+    Conversion,
+    PipelineFolder,
+)
 from zlaunch.models.places import Place, find_part
 from zlaunch.models.prequantized import drop_quantization, quantization_settings
 from zlaunch.models.side_files import TOKENIZER_FILES, copy_files, files_in
@@ -393,6 +401,11 @@ def _link_file(base: PipelineFolder, name: str, assembly: Assembly, progress: Pr
     notes = part.check()
     if name == "unet" and "v_pred" in file.layout and base.load("scheduler").config.prediction_type != "v_prediction":
         raise UsageError(f"{place} predicts v, and this pipeline's scheduler does not. Give the file as model.path.")
+    if name == "transformer" and part.prefix + ZERO_TIME_MARK in file.layout and not base.has_zero_time(name):
+        raise UsageError(
+            f"{place} is marked as Qwen-Image-Edit-2511, and this pipeline is an earlier one, which gives the "
+            "references another timestep. Give Qwen/Qwen-Image-Edit-2511 as the pipeline."
+        )
     if shapes:
         shapes.layouts[folder] = part.layout
         for note in notes:

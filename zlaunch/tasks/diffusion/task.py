@@ -25,6 +25,7 @@ from zlaunch.tasks.base import Activations, DataPreview, Inputs, Stager, Task
 from zlaunch.tasks.diffusion.activations import guessed_activations, traced_activations
 from zlaunch.tasks.diffusion.cache import Precompute, latent_caches, part_identities
 from zlaunch.tasks.diffusion.clips import checked_clip_lengths, clips_and_stills
+from zlaunch.tasks.diffusion.conditioning import Prompt
 from zlaunch.tasks.diffusion.controlnet_export import exporter_for
 from zlaunch.tasks.diffusion.controls import check_control_keys, check_controls
 from zlaunch.tasks.diffusion.dataset import (
@@ -236,9 +237,11 @@ class Diffusion(Task):
             progress.note(note)
         for name in self._turns.left_out(Timetable(self.spec, self.examples).steps):
             progress.note(f"The run is so short that no step trains the {name}. Raise train.steps.")
-        encoders = self._pipeline.family.encoders
-        longest = max(self._training.written_captions(), key=len)
-        elements = sum(encoders[name].most_output_elements(longest) for name in self._caches.keys() - {VAE})
+        family = self._pipeline.family
+        longest = Prompt(
+            max(self._training.written_captions(), key=len), family.controls(self._training.costliest()).seen
+        )
+        elements = sum(family.encoders[name].most_elements_of(longest) for name in self._caches.keys() - {VAE})
         caching = note_on_caching(self._training, elements * self._pipeline.dtype.itemsize)
         if self.spec.data.cache and caching:
             progress.note(caching)
