@@ -5,7 +5,7 @@ import shutil
 
 import transformers
 
-from tests.support import pipelines, tiny, wan
+from tests.support import editing, pipelines, tiny, wan
 
 CLIP_L = {"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12, "num_hidden_layers": 12}
 CLIP_H = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16, "num_hidden_layers": 23}
@@ -152,19 +152,35 @@ def save_pipeline(folder, family):
     index = json.loads((folder / "model_index.json").read_text())
     if family == "pixart":
         index["transformer"][1] = "Transformer2DModel"  # the older name, under which it was published
-    for name, config in _parts(family).items():
-        shutil.rmtree(folder / name)
-        (folder / name).mkdir()
-        if isinstance(config, dict):
-            (folder / name / "config.json").write_text(json.dumps(config | {"_class_name": index[name][1]}))
-        else:
-            config.save_pretrained(folder / name)
+    _save_configs(folder, _parts(family), index)
     if family == "sd":
         index["safety_checker"] = ["stable_diffusion", "StableDiffusionSafetyChecker"]
         transformers.CLIPConfig().save_pretrained(folder / "safety_checker")
     index.pop("text_encoder_select_layers", None)  # Krea 2's default is the published one.
     (folder / "model_index.json").write_text(json.dumps(index))
     return folder
+
+
+def save_editing_pipeline(folder, family):
+    """Those of Kontext and Qwen-Image-Edit have the shapes of FLUX.1 and Qwen-Image."""
+    editing.save(folder, family)
+    parts = _parts({"kontext": "flux", "qwen_edit": "qwen_image", "qwen_2511": "qwen_image"}.get(family, family))
+    if family.startswith("qwen"):
+        parts["text_encoder"].update(editing.MARK_IDS)  # as the tiny tokenizer has them
+    if family == "qwen_2511":
+        parts["transformer"] = {"zero_cond_t": True}
+    _save_configs(folder, parts, json.loads((folder / "model_index.json").read_text()))
+    return folder
+
+
+def _save_configs(folder, parts, index):
+    for name, config in parts.items():
+        shutil.rmtree(folder / name)
+        (folder / name).mkdir()
+        if isinstance(config, dict):
+            (folder / name / "config.json").write_text(json.dumps(config | {"_class_name": index[name][1]}))
+        else:
+            config.save_pretrained(folder / name)
 
 
 def save_model(folder, architecture, **settings):
