@@ -26,7 +26,9 @@ JOBS = [
 
 def write_spec(scratch: Path) -> Path:
     for number in range(8):
-        clip = clips.write_clip(scratch / f"clips/{number}.mp4", [np.full((HEIGHT, WIDTH, 3), number, "uint8")] * FRAMES)
+        clip = clips.write_clip(
+            scratch / f"clips/{number}.mp4", [np.full((HEIGHT, WIDTH, 3), number, "uint8")] * FRAMES
+        )
         clip.with_suffix(".txt").write_text("a red fox runs through the snow")
     values = {
         "task": "diffusion",
