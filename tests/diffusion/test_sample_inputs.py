@@ -11,7 +11,7 @@ from huggingface_hub.repocard import metadata_load
 from PIL import Image
 
 from tests.support import diffusion_oracle as oracle
-from tests.support import jobs, pages, pipelines, wan
+from tests.support import jobs, launchers, pages, pipelines, wan
 from tests.support.clips import random_frames, write_clip
 from tests.support.tasks import checked_task
 from zlaunch.errors import UsageError
@@ -167,3 +167,45 @@ def test_the_plan_counts_a_samples_frames(spec_for):
     assert not (short.guessed or long.guessed)
     assert long.sampling - short.sampling >= 28 * 32 * 32 * 3 * 4  # the further frames, in fp32
     assert long.kept == short.kept
+
+
+def test_a_video_is_decoded_in_tiles_and_encoded_whole(made, spec_for):
+    task, _ = checked_task(spec_for("wan21"))
+    component = task.components["vae"]
+    for tensor, origin in component.origins.items():
+        tensor.data = component.read(origin)
+    vae, stock = component.module, pipelines.load(made / "wan21").vae
+    latents = torch.randn(1, 4, 2, 4, 80)  # wider than a tile
+    with torch.no_grad():
+        whole = stock.decode(latents).sample
+        posterior = stock.encode(whole).latent_dist.mean
+        stock.enable_tiling()
+        assert torch.equal(vae.decode(latents).sample, stock.decode(latents).sample)
+        assert not torch.equal(vae.decode(latents).sample, whole)
+        assert torch.equal(vae.encode(whole).latent_dist.mean, posterior)
+
+
+@pytest.mark.sweep
+def test_ranks_with_no_picture_one_and_two_draw_as_one_rank_does(made, tmp_path, pipeline_of, images):
+    pictures = [str(made / "wide.png"), str(made / "square.png")]
+    settings = {"prompts": [{"prompt": "a hen", "image": pictures[:count]} for count in (0, 1, 2, 0)]}
+    settings |= {"inference_steps": 2}
+    spec = pipelines.write_spec(tmp_path, pipeline_of("flux2"), images, 3, train={"steps": 1}, eval=settings)
+    three, one = (jobs.forked(spec, f"launch.ranks={ranks}", f"output={tmp_path / str(ranks)}") for ranks in (3, 1))
+    for number, size in enumerate([(16, 16), (32, 8), (32, 8), (16, 16)]):
+        drawn, expected = (Image.open(job.output / f"samples/step-1/{number}.png") for job in (three, one))
+        assert drawn.size == size
+        assert oracle.difference(drawn, expected) <= 1
+
+
+@pytest.mark.gpu
+def test_gpus_draw_a_video_in_bf16_in_a_run_and_outside_it(made, spec_for, tmp_path):
+    spec = spec_for("wan22_i2v", "auto", prompts=[{"prompt": "a hen", "image": "wide.png"}])
+    job = jobs.forked(spec, "launch.device=cuda", "train.precision=bf16")
+    done = launchers.zlaunch("sample", job.output, "a hen", "--image", made / "wide.png", "--out", tmp_path / "a.mp4")
+
+    assert (done.returncode, done.stderr) == (0, "")
+    trained = pipelines.loaded_as_told(job)
+    expected = [stock_frames(trained, "a hen", seed, (64, 16), 9, made / "wide.png") for seed in (0, 1)]
+    assert_is_video_of(job.output / "samples/step-1/0.mp4", *expected)
+    assert_is_video_of(tmp_path / "a.mp4", *expected)
