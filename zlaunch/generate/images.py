@@ -114,9 +114,8 @@ class Sampler:
             parts = {}
             if is_video and base.parts[VAE][1] in FP32_VAES:
                 parts[VAE] = base.model(VAE, torch.float32).loaded()
-            if (
-                result.kind == "part" and not self._is_controlnet
-            ):  # Only its folder's name tells one of two denoisers from the other.
+            if result.kind == "part" and not self._is_controlnet:
+                # Only its folder's name tells one of two denoisers from the other.
                 name = result.folder.resolve().name
                 part = name if name in base.parts else base.denoiser
                 parts[part] = AutoModel.from_pretrained(str(result.folder), dtype=dtype)

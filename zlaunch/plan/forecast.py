@@ -25,6 +25,7 @@ from zlaunch.spec import Spec, SpecFile
 from zlaunch.tasks.base import DataPreview, Task
 from zlaunch.tensors.reader import PRECISIONS
 
+FRAME_STEP = 8  # Every video family takes a multiple of this many frames, and one more.
 SHORTEST = {"data.max_length": 128, "data.resolution": 256, "eval.size": 256}
 MOST_OF_A_KIND = 3
 
@@ -92,7 +93,9 @@ def remedies(given: Spec, plan: Plan, longest: int, replan: Replan) -> list[Reme
     if offloading:
         speed = [changes for changes in speed if _offload_cost(changes) < _offload_cost(offloading.changes)]
     samples_count = plan.least_memory and "sampling" in plan.least_memory.rank
-    to_result = [one for one in _changes_to_result(plan.spec, longest) if one.key != "eval.size" or samples_count]
+    to_result = [
+        one for one in _changes_to_result(plan.spec, longest) if samples_count or not one.key.startswith("eval.")
+    ]
     of_results: list[Remedy] = []
     enough: list[set[str]] = []
     for results in _combinations(to_result):
@@ -185,6 +188,10 @@ def _changes_to_a_pipeline(spec: Spec) -> Iterator[Change]:
         width, height = (_fraction_of(one, quarters) for one in drawn)
         if spec.eval.prompts and min(width, height) >= SHORTEST["eval.size"]:
             yield Change(f"eval.size={width}x{height}", 1 + step, "smaller samples")
+    if spec.eval.prompts and (trained := spec.data.frames):
+        frames = spec.eval.frames or (trained if isinstance(trained, int) else max(trained))
+        if half := frames // 2 // FRAME_STEP * FRAME_STEP:
+            yield Change(f"eval.frames={half + 1}", 2, "shorter samples")
     for step, quarters in enumerate((3, 2)):
         if (most := _fraction_of(side, quarters)) >= SHORTEST["data.resolution"]:
             sides = sorted({min(one, most) for one in spec.data.resolutions})
