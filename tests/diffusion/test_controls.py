@@ -198,9 +198,9 @@ def test_a_resume_goes_by_the_content_of_the_controls_and_not_by_their_place(tmp
     (tmp_path / "holes").rename("moved")
     jobs.prepared(spec, "train.steps=2", "data.control=moved")
 
-    write(tmp_path, {"moved/00.png": saved(halves((16, 16), is_left=False))})
-    with pytest.raises(UsageError, match="data"):
-        jobs.prepared(spec, "train.steps=2", "data.control=moved")
+    write(tmp_path, {"holes/00.png": saved(halves((16, 16), is_left=False))})
+    with pytest.raises(UsageError, match="has changed, or that of its controls has"):
+        jobs.prepared(spec, "train.steps=2")
 
 
 def shown(spec, tmp_path, *overrides):

@@ -91,7 +91,7 @@ def test_given_and_random_masks_in_one_step_equal_the_plain_loop(tmp_path, base_
     assert type(pipelines.loaded_as_told(job)) is inpainting.CLASSES[family]
     inputs = {"image": Image.open(picture), "mask_image": Image.open(mask), "width": 32, "height": 8}
     stock = loop.pipeline("a hen", num_inference_steps=3, generator=torch.Generator().manual_seed(0), **inputs)
-    sample = sorted(job.output.glob("samples/*"))[-1] / "00.png"
+    sample = min(job.output.glob("samples/step-3/*.png"))
     assert oracle.difference(Image.open(sample), stock.images[0]) <= 1
 
 
@@ -159,10 +159,10 @@ def test_a_model_that_inpaints_otherwise_is_refused_and_random_masks_are_announc
 def test_a_single_file_goes_in_and_comes_out(tmp_path, base_of, monkeypatch, family):
     stock = pipelines.load(base_of(family))
     save_file(single_file.checkpoint(stock), tmp_path / "in.safetensors")
-    usual = {"pretrained_model_name_or_path": str(base_of(family, True))}
-    kind = {"sd": "inpainting", "sdxl": "xl_inpaint"}[family]
-    monkeypatch.setitem(bases.DIFFUSERS_DEFAULT_PIPELINE_PATHS, kind, usual)
-    read = load_pipeline(tmp_path / "in.safetensors")
+    config = str(base_of(family, True))
+    monkeypatch.setitem(bases.DIFFUSERS_DEFAULT_PIPELINE_PATHS, "inpainting", {"pretrained_model_name_or_path": config})
+    # diffusers knows SDXL by a block that the tiny one lacks.
+    read = load_pipeline(tmp_path / "in.safetensors", config=config if family == "sdxl" else None)
 
     assert type(read) is type(stock)
     torch.testing.assert_close(oracle.weights(read), oracle.weights(stock), atol=0, rtol=0)
@@ -208,4 +208,4 @@ def test_inpainting_trains_and_samples_on_gpus(tmp_path, base_of):
     on_cpus = jobs.forked(spec, f"output={tmp_path / 'cpu'}")
     on_gpus = jobs.forked(spec, "launch.device=cuda", "train.precision=bf16")
     assert on_gpus.column("loss") == pytest.approx(on_cpus.column("loss"), rel=0.05)
-    assert list(on_gpus.output.glob("samples/*/00.png"))
+    assert list(on_gpus.output.glob("samples/*/*.png"))

@@ -134,6 +134,8 @@ def _describe_data_change(stored: RunRecord, wanted: RunRecord, place: str, sett
             "have edited the data, that is a correction in how rows are read; CHANGELOG.md lists them"
         )
     or_else = ", or the tokenizer or its chat template has" if spec.is_language_model else ""
+    if spec.data.has_controls:
+        or_else = ", or that of its controls has"
     return f"`data.path`: the content of {place} has changed{or_else}"
 
 
