@@ -1,7 +1,7 @@
 """The RAM that reading clips takes, whatever their length: python -m benchmarks.clip_memory
 
-A 720p clip of 6 seconds, and the same one looped for an hour, are checked and then read at 832x480 and 81 frames. Last,
-a row of such clips is prefetched as a rank does for the cache. Each case has a process of its own. It needs 2 GB of disk.
+A 720p clip of 6 seconds, and the same one looped for an hour, are checked and then read at 832x480 and 81 frames.
+Last, such clips are prefetched as a rank does for the cache. Each case has its own process. It needs 2 GB of disk.
 """
 
 import multiprocessing

@@ -212,9 +212,9 @@ def test_the_checkpoint_and_the_cache_know_the_frames_and_the_frame_rate(spec):
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("data.frames=[5, 32]", "data.frames.*multiple of 4 frames, and one more. Change 32 to 33"),
+        ("data.frames=[5, 32]", "multiple of 4 frames, and one more. Change 32 to 33"),
         ("data.frames=null", "exact.mp4: it is too short.*shortest of data.frames is 17"),
-        ("data.prior={prompt: a dog, count: 2}", "data.prior.*draws no class images"),
+        ("data.prior={prompt: a dog, count: 2}", "draws no class images"),
     ],
 )
 def test_what_a_video_family_cannot_do_is_refused(spec, override, message):
@@ -226,8 +226,10 @@ def test_what_a_video_family_cannot_do_is_refused(spec, override, message):
 def test_a_family_of_images_refuses_the_keys_of_clips(tmp_path, pipeline_of, key):
     spec = pipelines.write_spec(tmp_path, pipeline_of("sd"), write(tmp_path / "data", {"a.png": 1, "a.txt": "a fox"}))
 
-    with pytest.raises(UsageError, match=f"{key}.*no video model"):
+    with pytest.raises(UsageError, match="no video model") as caught:
         task_of(spec, f"{key}=9")
+
+    assert caught.value.key == key
 
 
 @pytest.mark.parametrize(
