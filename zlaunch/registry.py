@@ -10,9 +10,9 @@ from typing import Any, Literal, get_args
 Column = Literal[
     "text", "prompt", "completion", "messages", "tools", "instruction", "input", "output", "system", "history",
     "conversations", "image", "images", "chosen", "rejected", "rejected_response", "reasoning", "chat_template_kwargs",
-    "label", "text_pair", "ignore",
+    "label", "text_pair", "video", "ignore",
 ]  # fmt: skip
-COLUMNS = frozenset(get_args(Column))
+COLUMNS = frozenset(get_args(Column)) - {"video"}  # Only diffusion reads clips.
 _OF_CLASSIFIERS = {"label", "text_pair"}
 EVERY_LINEAR_LAYER = "all-linear"
 
@@ -137,7 +137,7 @@ TASKS = {
         train_defaults={"batch_size": 4},
         lora_learning_rate=1e-4,
         columns={"image", "video", "text", "prompt"},
-        columns_advice="Map your columns to image and text.",
+        columns_advice="Map your columns to image (or video) and text.",
     ),
 }
 # The row of `task: my_task.py:MyTask`, and of a script.

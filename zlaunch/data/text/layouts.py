@@ -34,7 +34,7 @@ MAX_TURNS = 2000  # Each answer renders the turns before it.
 SIDES = ("chosen", "rejected")
 NO_PROMPT = "it has no prompt, and its two sides do not begin alike. Add a `prompt`."
 
-COLUMNS = set(get_args(Column)) - {IGNORE}
+COLUMNS = set(get_args(Column)) - {IGNORE, "video"}
 NO_VISION = "the model has no vision tower. Remove them, or give a vision-language model."
 FORMATTED = "formatted"  # in a selected row: that a `prompt_format` has made its prompt
 UNUSED = "unused"  # in a selected row: the names of the columns that its layout has no use for
