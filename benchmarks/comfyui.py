@@ -9,6 +9,8 @@ Each family that the checkout has is checked twice, with an adapter on every lay
   weight of its own, and a weight for each key of a LoRA and of a LoKr.
 - In miniature, with real files. ComfyUI patches the base's single files with the adapter, by the key maps that it made
   for the published shapes. That must give the single files of the merged model.
+
+Wan 2.2 is checked for each of its denoisers. For video, ComfyUI's VAE must also have the keys that zlaunch reads.
 """
 
 import argparse
@@ -31,11 +33,12 @@ from safetensors.torch import load_file
 
 from tests.support import exports, full_size, pipelines
 from zlaunch.errors import UsageError, some_of
-from zlaunch.export.comfyui import single_files
-from zlaunch.export.comfyui_lora import ComfyuiLora
+from zlaunch.export.comfyui import SingleFile, single_files
+from zlaunch.export.comfyui_lora import comfyui_loras
 from zlaunch.export.diffusers_lora import PipelineLora
+from zlaunch.models.original_keys import original_keys
 from zlaunch.models.pipeline import PipelineFolder
-from zlaunch.tensors.reader import WeightLayout, shapes_only
+from zlaunch.tensors.reader import TensorInfo, WeightLayout, shapes_only
 
 Tensors = dict[str, torch.Tensor]
 
@@ -54,6 +57,12 @@ FAMILIES = {
     "flux2": ("Flux2", "FLUX2"), "flux2_dev": ("Flux2", "FLUX2"), "z_image": ("ZImage", "LUMINA2"),
     "qwen_image21": ("QwenImage21", ""), "krea2": ("Krea2", ""), "ernie": ("ErnieImage", ""),
 }  # fmt: skip
+VIDEO = {
+    "wan21": ("WAN21_T2V", "WAN"), "wan21_i2v": ("WAN21_I2V", "WAN"), "wan22": ("WAN21_T2V", "WAN"),
+    "wan22_i2v": ("WAN21_T2V", "WAN"), "wan22_5b": ("WAN22_T2V", "WAN"),
+    "hunyuan_video": ("HunyuanVideo", "HUNYUAN_VIDEO"), "ltx": ("LTXV", "LTXV"), "ltx_condition": ("LTXV", "LTXV"),
+}  # fmt: skip
+FAMILIES |= VIDEO
 ADAPTERS = {
     "LoRA": {"rank": 3, "alpha": 5, "targets": ["re:."]},
     "LoKr": {"method": "lokr", "rank": 2, "alpha": 3, "targets": ["re:."]},
@@ -65,7 +74,8 @@ STRUCTURE = {
 }
 # ComfyUI builds these, and diffusers' models lack them. They have no part in a picture.
 UNUSED = re.compile(
-    r"logit_scale|clip_[lh].transformer.text_projection|^clip_h.*layers\.23\.|y_embedding$|model.norm_final.weight"
+    r"logit_scale|clip_[lh].transformer.text_projection|^clip_h.*layers\.23\.|y_embedding$|model.norm_final.weight|"
+    r"per_channel_statistics\.(channel|mean-of-stds)"
 )
 TOLERANCE = 2e-3  # of the largest update, for an adapter in fp16
 
@@ -163,13 +173,33 @@ def models_of(base: Path, output: Path, parts: list[str], adapter: str, **sectio
     lora = ADAPTERS[adapter] | ({"conv_rank": 2} if parts[0] == "unet" else {})
     if adapter == "LoKr" and PipelineFolder(base).class_name == "Lumina2Pipeline":
         lora["targets"] = [r"re:^(?!.*\.to_[qkv]$)"]  # The others are refused.
+    if adapter == "LoKr" and PipelineFolder(base).class_name == "HunyuanVideoPipeline":
+        lora["targets"] = [r"re:^(?!.*\.(to_[qkv]|add_._proj|proj_mlp)$|norm_out)"]
     return exports.models_of(base, output, parts, lora=lora, **sections)
 
 
-def check_published(comfy: Any, family: str, folder: Path) -> tuple[Loaded, list[str]]:
+def files_of(base: PipelineFolder, parts: list[str], level: str) -> dict[str, SingleFile]:
+    """The file of one denoiser, under the empty name. Those of the encoders go with the first."""
+    files = single_files(base, parts)
+    encoders = [part for part in parts if part.startswith("text_encoder") and level != "low-noise"]
+    return {"": files[level]} | {part: files[part] for part in encoders if part in files}
+
+
+def check_video_vae(comfy: Any, base: PipelineFolder) -> None:
+    layout = {key: TensorInfo.of(value) for key, value in base.weightless("vae").state_dict().items()}
+    keys = original_keys(base.parts["vae"][1], layout) or {}
+    tensors = blank({key: fused.info for key, fused in keys.items()})
+    with patch.object(torch.nn.Module, "load_state_dict", lambda *_, **__: ([], [])):
+        own = comfy.sd.VAE(sd=dict(tensors)).first_stage_model.state_dict()
+    ours, theirs = ({(key, value.numel()) for key, value in one.items()} for one in (tensors, own))
+    if wrong := [key for key, _ in ours ^ theirs if not UNUSED.search(key)]:
+        raise LookupError(f"ComfyUI's VAE differs in {some_of(sorted(wrong), 4)}")
+
+
+def check_published(comfy: Any, family: str, folder: Path, level: str) -> tuple[Loaded, list[str]]:
     base = PipelineFolder(folder)
-    parts = [base.denoiser, *encoders_with_a_file(base)]
-    files = {part: blank(file.layout) for part, file in single_files(base, parts).items()}
+    parts = [*base.noise_levels, *encoders_with_a_file(base)]
+    files = {part: blank(file.layout) for part, file in files_of(base, parts, level).items()}
     if family == "pixart":  # as its loader does
         files[""] = comfy.model_detection.convert_diffusers_mmdit({k: v.to(META) for k, v in files[""].items()})
     loaded = Loaded(comfy, family, files)
@@ -184,15 +214,17 @@ def check_published(comfy: Any, family: str, folder: Path) -> tuple[Loaded, list
         own = comfy.sd.VAE(sd=dict(vae)).first_stage_model.state_dict()
         if {key: value.shape for key, value in own.items()} != {key: value.shape for key, value in vae.items()}:
             raise LookupError("ComfyUI's VAE has other keys or shapes")
+    if family in VIDEO:
+        check_video_vae(comfy, base)
     print(f"  published: detected as {type(loaded.config).__name__}; all {len(wanted):,} weights are found")
     return loaded, parts
 
 
-def check_published_adapter(loaded: Loaded, folder: Path, parts: list[str], adapter: str) -> int:
+def check_published_adapter(loaded: Loaded, folder: Path, parts: list[str], adapter: str, level: str) -> int:
     models = models_of(folder, folder / "run", parts, adapter)
     base = models.family.base
     layout = PipelineLora(base, models.stored, models.spec.lora, "fp32", []).layout
-    tensors = blank(ComfyuiLora(base, models.stored, layout, torch.float16).layout)
+    tensors = blank(comfyui_loras(base, models.stored, layout, torch.float16)[level].layout)
     patches = loaded.comfy.lora.load_lora(tensors, loaded.key_map)
     if lost := tensors.keys() - {key for one in patches.values() for key in one.loaded_keys}:
         raise LookupError(f"ComfyUI loads none of {some_of(sorted(lost), 6)}")
@@ -202,7 +234,7 @@ def check_published_adapter(loaded: Loaded, folder: Path, parts: list[str], adap
 def save_miniature(folder: Path, family: str, published: PipelineFolder) -> Path:
     part = published.denoiser
     kind = published.parts[part][1]
-    pipelines.save(folder, family)
+    full_size.save_tiny(folder, family)
     if kind in STRUCTURE:
         config = json.loads((folder / part / "config.json").read_text())
         config |= {key: getattr(published.config(part), key) for key in STRUCTURE[kind]}
@@ -218,18 +250,18 @@ def save_miniature(folder: Path, family: str, published: PipelineFolder) -> Path
     return folder
 
 
-def check_miniature(loaded: Loaded, folder: Path, parts: list[str], adapter: str) -> float:
+def check_miniature(loaded: Loaded, folder: Path, parts: list[str], adapter: str, level: str) -> float:
     """Returns the largest error, as a share of the largest update."""
-    run = folder.with_name(adapter)
+    run = folder.with_name(level) / adapter if level else folder.with_name(adapter)
     results = exports.save(models_of(folder, run, parts, adapter, export={"merge": True, "comfyui": True}))
     before = {}
-    for part, file in single_files(PipelineFolder(folder), parts).items():
+    for part, file in files_of(PipelineFolder(folder), parts, level).items():
         file.write(run / "base.safetensors", ())
         before[part] = {key: value.clone() for key, value in load_file(run / "base.safetensors").items()}
-    names = {part: "-".join(filter(None, [adapter, part])) for part in before}
+    names = {part: "-".join(filter(None, [adapter, part or level])) for part in before}
     merged = loaded.weights({part: load_file(run / f"{name}.safetensors") for part, name in names.items()})
     weights = loaded.weights(before)
-    patched = weights | loaded.patched(weights, load_file(results["LoRA for ComfyUI"].path))
+    patched = weights | loaded.patched(weights, load_file(results[f"{level} LoRA for ComfyUI".strip()].path))
     update = max(float((merged[key] - weights[key]).abs().max()) for key in merged)
     errors = {key: float((merged[key] - patched[key]).abs().max()) / update for key in merged}
     if wrong := [key for key, error in errors.items() if error > TOLERANCE]:
@@ -244,15 +276,20 @@ def check(comfy: Any, family: str, scratch: Path) -> None:
     folder = full_size.save_pipeline(scratch / "published", family)
     published = PipelineFolder(folder)
     miniature = save_miniature(scratch / "miniature", family, published)
-    for tokenizer in (folder / "tokenizer", miniature / "tokenizer"):  # A file of Gemma's only has to hold it.
-        (tokenizer / "tokenizer.model").write_bytes(b"pieces")
+    for tokenizer in (folder / "tokenizer", miniature / "tokenizer"):  # A file of Gemma's or Wan's only has to hold it.
+        (tokenizer / ("spiece.model" if family.startswith("wan") else "tokenizer.model")).write_bytes(b"pieces")
+    for level in published.noise_levels.values():
+        check_denoiser(comfy, family, folder, miniature, level)
+
+
+def check_denoiser(comfy: Any, family: str, folder: Path, miniature: Path, level: str) -> None:
     with shapes_only():
-        loaded, parts = check_published(comfy, family, folder)
-    for adapter in ADAPTERS if family in pipelines.WITH_LORA else ():
+        loaded, parts = check_published(comfy, family, folder, level)
+    for adapter in ADAPTERS if family in (*pipelines.WITH_LORA, *VIDEO) else ():
         try:
             with shapes_only():
-                layers = check_published_adapter(loaded, folder, parts, adapter)
-            error = check_miniature(loaded, miniature, parts, adapter)
+                layers = check_published_adapter(loaded, folder, parts, adapter, level)
+            error = check_miniature(loaded, miniature, parts, adapter, level)
         except UsageError as refusal:
             print(f"  {adapter} refused: {refusal}")
         else:

@@ -108,11 +108,7 @@ def test_diffusers_reads_the_files_that_are_named_for_each_denoiser(base_of, run
             str(run / f"run-{level}-noise.safetensors"), config=str(run / "merged" / part)
         )
         torch.testing.assert_close(whole.state_dict(), expected[part], rtol=0, atol=0)
-    # diffusers passes over some of the layers outside the blocks.
-    blocks = [
-        {key: one[key] for key in one if "blocks" in key} for one in (*fused(pipeline).values(), *expected.values())
-    ]
-    torch.testing.assert_close(blocks[:2], blocks[2:], **IN_16_BITS)
+    torch.testing.assert_close(fused(pipeline), expected, **IN_16_BITS)
 
 
 @pytest.mark.parametrize(
@@ -153,7 +149,7 @@ def test_a_lora_that_leaves_out_the_layers_of_the_first_frame_comes_back_without
 # Each tool's file: its name, the base, the key of a layer, and the layers of diffusers that this stands for.
 QKV = [f"transformer.transformer_blocks.1.attn.to_{letter}" for letter in "qkv"]
 OF_OTHERS = {
-    "musubi-wan": ("a.safetensors", "wan21", "lora_unet_blocks_1_cross_attn_o", ["transformer.blocks.1.attn2.to_out.0"]),
+    "musubi-wan": ("a.safetensors", "wan21", "lora_unet_blocks_1_cross_attn_k", ["transformer.blocks.1.attn2.to_k"]),
     "musubi-hunyuan": ("a.safetensors", "hunyuan_video", "lora_unet_double_blocks_1_img_attn_qkv", QKV),
     "pipe-hunyuan": ("adapter_model.safetensors", "hunyuan_video", "transformer.double_blocks.1.img_attn_qkv", QKV),
     "pipe-wan": (
@@ -300,6 +296,23 @@ def test_hunyuans_own_pickle_is_a_base_unless_its_scales_are_elsewhere(tmp_path,
     assert_holds(fetched(base_of("hunyuan_video"), parts={"transformer": tmp_path / "states.pt"}), "transformer", model)
     with pytest.raises(UsageError, match="scales in another file"):
         fetched(base_of("hunyuan_video"), parts={"transformer": tmp_path / "fp8.pt"})
+
+
+def test_wans_own_file_of_its_text_encoder_is_a_part(tmp_path, base_of):
+    """The keys are those of the makers' T5Encoder."""
+    torch.manual_seed(7)
+    model = wan.wan21().text_encoder
+    stored = {"token_embedding": model.shared, "norm": model.encoder.final_layer_norm}
+    for number, block in enumerate(model.encoder.block):
+        attention, dense = block.layer[0].SelfAttention, block.layer[1].DenseReluDense
+        layers = {f"attn.{name}": getattr(attention, name) for name in "qkvo"}
+        layers |= {"norm1": block.layer[0].layer_norm, "norm2": block.layer[1].layer_norm}
+        layers |= {"ffn.gate.0": dense.wi_0, "ffn.fc1": dense.wi_1, "ffn.fc2": dense.wo}
+        layers["pos_embedding.embedding"] = attention.relative_attention_bias
+        stored |= {f"blocks.{number}.{name}": layer for name, layer in layers.items()}
+    torch.save({f"{name}.weight": layer.weight.data for name, layer in stored.items()}, tmp_path / "umt5.pth")
+
+    assert_holds(fetched(base_of("wan21"), parts={"text_encoder": tmp_path / "umt5.pth"}), "text_encoder", model)
 
 
 @pytest.mark.parametrize("kind", ["ltx", "ltx_condition"])

@@ -5,7 +5,7 @@ import shutil
 
 import transformers
 
-from tests.support import editing, pipelines, tiny, wan
+from tests.support import editing, pipelines, tiny, video_families, wan
 
 CLIP_L = {"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12, "num_hidden_layers": 12}
 CLIP_H = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16, "num_hidden_layers": 23}
@@ -44,6 +44,16 @@ MINISTRAL_3B = MISTRAL_SMALL | {
 }  # fmt: skip
 PILE_T5_XL = {"d_model": 2048, "d_kv": 64, "d_ff": 5120, "num_heads": 32, "num_layers": 24, "vocab_size": 32128}
 UMT5_XXL = T5_XXL | {"vocab_size": 256384}  # Wan's sizes are those in its makers' repository, not recalled.
+WAN_5B = {"in_channels": 48, "out_channels": 48, "num_attention_heads": 24, "ffn_dim": 14336, "num_layers": 30}
+WAN_5B_VAE = {
+    "base_dim": 160, "decoder_base_dim": 256, "z_dim": 48, "in_channels": 12, "out_channels": 12, "is_residual": True,
+    "patch_size": 2, "scale_factor_spatial": 16, "latents_mean": [0.0] * 48, "latents_std": [1.0] * 48,
+}  # fmt: skip
+LTX_13B = {"attention_head_dim": 128, "cross_attention_dim": 4096, "num_layers": 48}
+LTX_095_VAE = {
+    "block_out_channels": [128, 256, 512, 1024, 2048], "decoder_block_out_channels": [256, 512, 1024],
+    "layers_per_block": [4, 6, 6, 2, 2], "decoder_layers_per_block": [5, 5, 5, 5],
+}  # fmt: skip
 VAE = {
     "block_out_channels": [128, 256, 512, 512], "layers_per_block": 2,
     "down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4,
@@ -106,6 +116,16 @@ def _parts(family):
     wan21 = {"transformer": {}, "vae": {}, "text_encoder": transformers.UMT5Config(**UMT5_XXL)}
     return {
         "wan21": wan21,
+        "wan21_i2v": wan21 | {"transformer": {"in_channels": 36, "image_dim": 1280, "added_kv_proj_dim": 5120}},
+        "wan22_5b": wan21 | {"transformer": WAN_5B, "vae": WAN_5B_VAE},
+        "hunyuan_video": {
+            "transformer": {},
+            "vae": {},
+            "text_encoder": transformers.LlamaConfig(**LLAMA_8B | {"vocab_size": 128320}),
+            "text_encoder_2": clip,
+        },
+        "ltx": {"transformer": {}, "vae": {}, "text_encoder": t5},
+        "ltx_condition": {"transformer": LTX_13B, "vae": video_families.LTX_095_VAE | LTX_095_VAE, "text_encoder": t5},
         "wan22": wan21 | {"transformer_2": {}},
         "wan22_i2v": wan21 | {name: {"in_channels": 36} for name in ("transformer", "transformer_2")},
         "sd": {"unet": {"cross_attention_dim": 768, "sample_size": 64}, "vae": VAE, "text_encoder": clip},
@@ -147,8 +167,12 @@ def _parts(family):
     }[family]
 
 
+def save_tiny(folder, family):
+    return next((one for one in (wan, video_families) if family in one.KINDS), pipelines).save(folder, family)
+
+
 def save_pipeline(folder, family):
-    (wan if family in wan.KINDS else pipelines).save(folder, family)
+    save_tiny(folder, family)
     index = json.loads((folder / "model_index.json").read_text())
     if family == "pixart":
         index["transformer"][1] = "Transformer2DModel"  # the older name, under which it was published

@@ -41,9 +41,9 @@ LTX_SCHEDULE = {
 def hunyuan_video():
     llama = transformers.LlamaConfig(**pipelines.LANGUAGE_MODEL, **pipelines.HEADS, num_hidden_layers=4)
     tokenizer = pipelines._bos_tokenizer(padding_side="right")
-    # With these, the template is about as long as the real one, so that the pipeline's crop falls near the caption.
+    # With these, the template has as many tokens as in the real tokenizer, and the pipeline crops just those.
     template = diffusers.pipelines.hunyuan_video.pipeline_hunyuan_video.DEFAULT_PROMPT_TEMPLATE["template"]
-    llama.vocab_size += tokenizer.add_tokens([template.partition("{}")[0][90:], "<|eot_id|>"])
+    llama.vocab_size += tokenizer.add_tokens([template.partition("{}")[0][93:], "<|eot_id|>"])
     return diffusers.HunyuanVideoPipeline(
         text_encoder=transformers.LlamaModel(llama),
         tokenizer=tokenizer,

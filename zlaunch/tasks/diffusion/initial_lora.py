@@ -35,7 +35,10 @@ def read_initial_lora(family: Family, lora: LoraSpec | None) -> InitialLora | No
         models = read_diffusers_lora(family.base, Path(lora.init))
         adapted = {part: adapter_layers(model.module) for part, model in models.items()}
         shape = _shape_of([layer for layers in adapted.values() for layer in layers.values()], lora)
-    layers = {part: [name for name in adapted[part] if not _is_unused(family, part, name)] for part in adapted}
+    layers = {
+        part: [name for name, layer in found.items() if not (_is_unused(family, part, name) or _is_blank(layer))]
+        for part, found in adapted.items()
+    }
     values = {
         f"{part}.{name}.{key}": value
         for part, names in layers.items()
@@ -139,6 +142,11 @@ def _values_of(layer: Any) -> dict[str, torch.Tensor]:
     if is_full(layer):  # They train unscaled, and peft may have scaled them.
         values[f"lokr_w2.{ADAPTER}"] = values[f"lokr_w2.{ADAPTER}"] * layer.scaling[ADAPTER]
     return values
+
+
+def _is_blank(layer: Any) -> bool:
+    """Whether it is all zeros, and so could never learn. Wan's loader adds such layers to a LoRA that lacks them."""
+    return not any(value.any() for value in _values_of(layer).values())
 
 
 def _is_unused(family: Family, part: str, layer: str) -> bool:
