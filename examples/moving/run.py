@@ -1,4 +1,4 @@
-"""Teaches a small Wan pipeline to move a square as its caption says, and measures the motion in its videos.
+"""Teaches a small Wan pipeline to move a ball as its caption says, and measures the motion in its videos.
 
 python examples/moving/run.py [key.path=value ...]
 """
@@ -16,29 +16,31 @@ from PIL import Image
 
 FOLDER = Path("runs/moving")
 SIDE = 32
-SQUARE = 10
+BALL = 10  # its width
 FRAMES = 9
 FPS = 16
 SPEED = 2  # pixels a frame
 DIRECTIONS = {"left": (-1, 0), "right": (1, 0), "up": (0, -1), "down": (0, 1)}
 CLIPS_OF_EACH = 64
+VAE_STEPS = 400
 DRAWN_OF_EACH = 10
 ENOUGH = 0.8
 
 
 def caption(direction):
-    return f"a square moves {direction}"
+    return f"a ball moves {direction}"
 
 
-def moving_square(direction, random):
-    """A clip as (frame, y, x, RGB). The square starts anywhere from where it stays inside the picture."""
+def moving_ball(direction, random):
+    """A clip as (frame, y, x, RGB). The ball starts anywhere from where it stays inside the picture."""
     step = np.array(DIRECTIONS[direction]) * SPEED
     way = step * (FRAMES - 1)
-    start = random.integers(np.maximum(0, -way), SIDE - SQUARE - np.maximum(0, way), endpoint=True)
+    start = random.integers(np.maximum(0, -way), SIDE - BALL - np.maximum(0, way), endpoint=True)
+    is_inside = np.hypot(*np.indices((BALL, BALL)) - (BALL - 1) / 2) < BALL / 2
     frames = np.zeros((FRAMES, SIDE, SIDE, 3), np.uint8)
     for number, frame in enumerate(frames):
         x, y = start + number * step
-        frame[y : y + SQUARE, x : x + SQUARE] = 255
+        frame[y : y + BALL, x : x + BALL][is_inside] = 255
     return frames
 
 
@@ -47,7 +49,7 @@ def save_clips():
     random = np.random.default_rng(0)
     clips = []
     for number, direction in enumerate(list(DIRECTIONS) * CLIPS_OF_EACH):
-        clips.append(moving_square(direction, random))
+        clips.append(moving_ball(direction, random))
         (FOLDER / f"clips/{number}.txt").write_text(caption(direction))
         with av.open(FOLDER / f"clips/{number}.mp4", "w") as file:
             stream = file.add_stream("libx264", FPS, {"crf": "10"}, width=SIDE, height=SIDE)
@@ -60,26 +62,28 @@ def save_clips():
 def fitted_vae(clips):
     """zlaunch leaves a VAE frozen, so this one learns to compress the clips here. It sees no captions."""
     vae = diffusers.AutoencoderKLWan(
-        base_dim=8,
+        base_dim=16,
         z_dim=8,
         dim_mult=[1, 2, 2],
         num_res_blocks=1,
         temperal_downsample=[True, True],
         is_residual=True,
-        patch_size=2,
-        in_channels=12,
-        out_channels=12,
-        scale_factor_spatial=8,
+        patch_size=4,
+        in_channels=48,
+        out_channels=48,
+        scale_factor_spatial=16,
     )
     pixels = torch.from_numpy(clips).permute(0, 4, 1, 2, 3) / 127.5 - 1
-    optimizer = torch.optim.Adam(vae.parameters(), lr=4e-3)
-    for _ in range(250):
-        batch = pixels[torch.randint(len(pixels), (4,))]
+    optimizer = torch.optim.Adam(vae.parameters(), lr=2e-3, betas=(0.9, 0.95))
+    schedule = transformers.get_linear_schedule_with_warmup(optimizer, 20, VAE_STEPS)
+    for _ in range(VAE_STEPS):
+        batch = pixels[torch.randint(len(pixels), (6,))]
         latents = vae.encode(batch).latent_dist.mean
         # The decoder clamps its values, and so has no gradient at pure black or white.
-        loss = (vae.decode(latents).sample - 0.8 * batch).square().mean()
-        loss.backward()
+        errors = (vae.decode(latents).sample - 0.8 * batch).square()
+        (errors * (2 + batch)).mean().backward()  # The ball counts more, or it would be lost in the background.
         optimizer.step()
+        schedule.step()
         optimizer.zero_grad()
     with torch.no_grad():
         latents = vae.encode(pixels[:64]).latent_dist.mean.transpose(0, 1).flatten(1)
@@ -104,6 +108,8 @@ def untrained_pipeline(vae):
         ffn_dim=192,
         num_layers=2,
     )
+    for block in transformer.blocks:  # Sharper attention finds a caption's few tokens among Wan's 512 sooner.
+        torch.nn.init.constant_(block.attn2.norm_q.weight, 4)
     return diffusers.WanPipeline(
         tokenizer=transformers.T5Tokenizer(vocab=pieces, extra_ids=0),
         text_encoder=transformers.UMT5EncoderModel(text),
@@ -125,7 +131,7 @@ def draw_each_direction(folder):
 
 
 def direction_of(video):
-    """The way in which its bright pixels' centre moves, if that is by half as much as a real square's, or more."""
+    """The way in which its bright pixels' centre moves, if that is by half as much as a real ball's, or more."""
     first, last = (np.argwhere(frame.mean(axis=2) > 0.5)[:, ::-1] for frame in video[[0, -1]])
     if not (len(first) and len(last)):
         return None

@@ -16,6 +16,6 @@ train:
   ema: 0.98
 eval:
   every: 200
-  prompts: [a square moves left, a square moves up]
+  prompts: [a ball moves left, a ball moves up]
   inference_steps: 20
   guidance: 2
