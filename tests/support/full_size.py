@@ -43,6 +43,7 @@ MINISTRAL_3B = MISTRAL_SMALL | {
     "rope_parameters": YARN | {"rope_theta": 1e6},
 }  # fmt: skip
 PILE_T5_XL = {"d_model": 2048, "d_kv": 64, "d_ff": 5120, "num_heads": 32, "num_layers": 24, "vocab_size": 32128}
+VIT_H = CLIP_H | {"hidden_size": 1280, "intermediate_size": 5120, "num_hidden_layers": 32, "patch_size": 14}
 UMT5_XXL = T5_XXL | {"vocab_size": 256384}  # Wan's sizes are those in its makers' repository, not recalled.
 WAN_5B = {"in_channels": 48, "out_channels": 48, "num_attention_heads": 24, "ffn_dim": 14336, "num_layers": 30}
 WAN_5B_VAE = {
@@ -113,10 +114,11 @@ def _parts(family):
     gemma = transformers.Gemma2Config(**GEMMA2_2B)
     four_encoders = {"text_encoder": _clip(CLIP_L, 248), "text_encoder_2": _clip(CLIP_G, 218), "text_encoder_3": t5}
     four_encoders["text_encoder_4"] = transformers.LlamaConfig(**LLAMA_8B)
+    seen = {"image_encoder": transformers.CLIPVisionConfig(**VIT_H)}
     wan21 = {"transformer": {}, "vae": {}, "text_encoder": transformers.UMT5Config(**UMT5_XXL)}
     return {
         "wan21": wan21,
-        "wan21_i2v": wan21 | {"transformer": {"in_channels": 36, "image_dim": 1280, "added_kv_proj_dim": 5120}},
+        "wan21_i2v": wan21 | {"transformer": {"in_channels": 36, "image_dim": 1280, "added_kv_proj_dim": 5120}} | seen,
         "wan22_5b": wan21 | {"transformer": WAN_5B, "vae": WAN_5B_VAE},
         "hunyuan_video": {
             "transformer": {},
