@@ -46,14 +46,14 @@ def check_controls(found: ImageSplits, family: Family, progress: Progress) -> No
     if problems := [(str(image.file), problem) for image, problem in zip(images, outcomes, strict=True) if problem]:
         raise UsageError(problem_list(problems, len(images) - len(problems), CONTROL), CONTROL)
     bare = [image for image in images if not image.controls]
-    if family.control_rule.are_masks and bare:
-        progress.note(
-            f"{len(bare):,} of {len(images):,} images have no mask in data.control, and get a random one each time."
-        )
+    names = some_of((str(image.file) for image in bare), 3)
     counts = Counter(len(image.controls) for image in images)
-    if len(counts) > 1:
+    if family.control_rule.are_masks and bare:
+        share = f"{len(bare):,} of {len(images):,} images"
+        progress.note(f"{share} have no mask in data.control, and get a random one each time: {names}.")
+    elif len(counts) > 1:
         shares = ", ".join(f"{number} ({count:,})" for number, count in sorted(counts.items()))
-        rest = f" These have none: {some_of((str(image.file) for image in bare), 3)}." if bare else ""
+        rest = f" These have none: {names}." if bare else ""
         progress.note(f"The images differ in their number of controls: {shares}.{rest}")
 
 
