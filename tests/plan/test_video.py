@@ -1,0 +1,28 @@
+"""`zlaunch plan` for Wan 2.2 on its published shapes."""
+
+import io
+
+import pytest
+
+from benchmarks.video_fits import write_spec
+from zlaunch.job.plan import Planner
+from zlaunch.plan.forecast import changes_for
+from zlaunch.ui.plan import show
+
+TOKENS, WIDTH, BLOCKS = 21 * 28 * 56, 5120, 40  # of 81 frames at 896x448
+
+
+@pytest.mark.sweep
+def test_a_lora_of_81_frames_is_traced_and_its_remedies_know_frames(tmp_path):
+    forecast = Planner(write_spec(tmp_path), ["lora.rank=16", "train.batch_size=2"], "2x48GB").forecast()
+    show(forecast, [], out := io.StringIO())
+
+    # Each block keeps its input. The scores of one block's attention would be 87 GB.
+    inputs = BLOCKS * TOKENS * WIDTH * 2
+    assert inputs < forecast.memory.rank["activations"] < 2.2 * inputs
+    assert forecast.memory.rank["weights"] == pytest.approx(2 * 14.37e9 * 2 / 2 + 127e6 * 4, rel=0.01)
+    assert "for 1 clip of 896x448 and 81 frames, checkpointed" in out.getvalue()
+    assert "fp32   whole on each rank" in out.getvalue()
+    assert ["model.quantize=nf4"] in [remedy.overrides for remedy in forecast.remedies]
+    tried = {change.override for change in changes_for(forecast.spec_file.spec, forecast.plan.spec, 0)}
+    assert {"data.frames=49", "data.frames=33", "data.frames=17", "eval.frames=33"} <= tried
