@@ -1,7 +1,7 @@
 """Whether ComfyUI and diffusers agree on a ControlNet: python -m benchmarks.comfyui_controlnet CHECKOUT
 
-CHECKOUT is as for benchmarks.comfyui. Each ControlNet has random weights of the published widths. Those of SDXL and
-FLUX.1 have fewer blocks, so that it takes 6 GB of memory.
+CHECKOUT is as for benchmarks.comfyui. Each ControlNet has random weights of the published shapes, but that FLUX.1's
+has one block of each kind. It takes 7 GB of memory, and 10 GB of disk.
 """
 
 import argparse
@@ -24,7 +24,7 @@ from zlaunch.tasks.diffusion.family import patchify, positions
 CONFIGS: dict[str, dict[str, Any]] = {
     "sd": {"cross_attention_dim": 768},
     "sd2": full_size.SD2_UNET,
-    "sdxl": full_size.SDXL_UNET | {"transformer_layers_per_block": [1, 1, 1]},
+    "sdxl": full_size.SDXL_UNET,
     "flux": {"guidance_embeds": True, "num_layers": 1, "num_single_layers": 1},
 }
 TOLERANCE = 1e-3  # of a residual's largest value

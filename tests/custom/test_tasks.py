@@ -207,6 +207,7 @@ def test_ranks_that_call_different_modules_are_told_which(tmp_path, llama, data)
     [
         ("del models['body']", "", "the LlamaModel of .* was loaded and left out"),
         ("models['twin'] = copy.deepcopy(self.body)", "", r"twin\.embed_tokens\.weight has no values"),
+        ("models['net'] = type('ControlNet', (nn.Sequential,), {})(copy.deepcopy(self.body))", "", "`data.control`"),
         ("models['train'] = nn.Linear(1, 1)", "", "can't be named 'train'"),
         ("self.body.extra = nn.Linear(1, 1)", "", r"knows extra\.weight, extra\.bias otherwise"),
         ("models['other'] = AutoModel.from_pretrained(self.spec.model.path)", "", "must come from `load`"),

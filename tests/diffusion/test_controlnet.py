@@ -11,18 +11,24 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from tests.diffusion.test_quantized import ROUNDED, rounded
+from tests.models.test_download import use_hub
 from tests.rehearse.test_rehearse import rehearsed
 from tests.support import controlnets, full_size, jobs, launchers, pipelines
 from tests.support import diffusion_oracle as oracle
+from tests.support import hub as stand_in
 from tests.support.rescue import exactly, exported
 from tests.support.sweeps import each, sweep
 from zlaunch import load_pipeline
 from zlaunch.errors import UsageError
+from zlaunch.generate.images import Drawing, Sampler
+from zlaunch.generate.result import loadable_result
 from zlaunch.models.side_files import amend_config
 from zlaunch.progress import Progress
+from zlaunch.rescue import ExportOptions
 from zlaunch.rescue.examine import examine
 from zlaunch.spec import SpecFile
 from zlaunch.tasks import task_class
+from zlaunch.tensors.reader import shapes_only
 
 SQUARE, WIDE, TALL = (16, 16), (32, 8), (8, 32)
 SIZES = [SQUARE, WIDE, TALL, SQUARE, WIDE, SQUARE, TALL]
@@ -201,6 +207,41 @@ def test_the_single_file_of_a_unets_has_the_original_keys_and_can_be_started_fro
     shuffle = shutil.copy(tmp_path / "original.pth", tmp_path / "control_v11e_sd15_shuffle.pth")
     with pytest.raises(UsageError, match="pools its residuals"):
         task_of(spec, f"model.parts.controlnet={shuffle}", "export.comfyui=true")
+
+
+def test_a_folder_and_a_file_come_from_the_hub_and_a_plan_downloads_neither(tmp_path, pipeline_of, pairs, monkeypatch):
+    start = controlnets.trained(pipelines.load(base := pipeline_of("flux")), depths=(1, 2))
+    start.save_pretrained(tmp_path / "start")
+    spec = controlnets.write_spec(tmp_path, base, pairs[0])
+    files = {file.name: file.read_bytes() for file in (tmp_path / "start").iterdir()}
+    with stand_in.serving() as hub:
+        hub.repositories["me/folder"] = stand_in.Repository(False, files)
+        hub.repositories["me/files"] = stand_in.Repository(False, {"canny.safetensors": files[WEIGHTS]})
+        monkeypatch.setenv("HF_TOKEN", stand_in.READER)
+        use_hub(hub.address, tmp_path / "home", monkeypatch.setattr)
+        keys = [f"model.parts.controlnet=me/{place}" for place in ("folder", "files/canny.safetensors")]
+        for key in keys:
+            with shapes_only():
+                assert settings(task_of(spec, key).components["controlnet"].module) == settings(start)
+        assert not list((tmp_path / "home/hub").rglob("*.safetensors"))
+        for key in keys:
+            exactly(first_weights(task_of(spec, key)), start.state_dict())
+
+
+def test_one_from_elsewhere_is_sampled_with_its_base_and_gets_one_file_from_its_shards(tmp_path, pipeline_of, pairs):
+    start = controlnets.trained(pipeline := pipelines.load(base := pipeline_of("flux")))
+    start.save_pretrained(folder := tmp_path / "start", max_shard_size="100kB")
+    exactly(load_file(exported(folder, tmp_path / "one", comfyui=True) / "one.safetensors"), start.state_dict())
+
+    control = pairs[0] / "controls/00.png"
+    drawing = Drawing("a hen", size=SQUARE, pictures=(str(control),))
+    sampler = Sampler(loadable_result(folder), ExportOptions(base=str(base)), Progress())
+    expected = controlnets.drawn(controlnets.around(pipeline, start), "a hen", Image.open(control), 2)
+    assert oracle.difference(sampler.draw(sampler.load(), drawing, 0, 2, 2), expected) <= 1
+    with pytest.raises(UsageError, match="--image"):
+        sampler.check(Drawing("a hen"))
+    with pytest.raises(UsageError, match="takes a ControlNetModel"):
+        Sampler(loadable_result(folder), ExportOptions(base=str(pipeline_of("sd"))), Progress())
 
 
 def test_a_single_file_for_flux_shows_its_depth(tmp_path, pipeline_of, pairs):
