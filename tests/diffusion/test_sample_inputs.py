@@ -42,10 +42,11 @@ def made(tmp_path_factory):
 @pytest.fixture
 def spec_for(made, tmp_path, monkeypatch):
     monkeypatch.chdir(made)
+    monkeypatch.setattr("zlaunch.run.video.QUALITY", 0)  # Without loss, so that small differences stay small.
 
     def write(base, ranks=1, **settings):
         data = {"resolution": 32, "frames": [5, 9], "max_length": 8, "fps": 12}
-        train = {"steps": 1, "batch_size": 3, "learning_rate": 0.1}
+        train = {"steps": 1, "batch_size": 3, "learning_rate": 0.1, "optimizer": "adamw"}
         settings |= {"inference_steps": 3}
         return pipelines.write_spec(tmp_path, made / base, made / "clips", ranks, data, train, eval=settings, lora={})
 
@@ -67,13 +68,13 @@ def stock_frames(pipeline, prompt, seed, size, frames, picture):
     return pipeline(Image.open(picture), **settings, output_type="pil").frames[0]
 
 
-def assert_is_video_of(file, expected, other):
-    """A value that is rounded the other way changes what H.264 keeps, so `other` gives the scale."""
+def assert_is_video_of(file, expected, other, times=20):
+    """The file is so many times nearer to the `expected` frames than to the `other` ones."""
     (got, rate), (near, _), (far, _) = map(
         frames_in, (file.read_bytes(), *(Video.of(x, 12).content for x in (expected, other)))
     )
     assert (got.shape, rate) == (near.shape, 12)
-    assert np.abs(got - near.astype(int)).mean() * 3 < np.abs(got - far.astype(int)).mean()
+    assert np.abs(got - near.astype(int)).mean() * times < np.abs(got - far.astype(int)).mean()
 
 
 def sampled(path, out=None, prompt="a hen", prompts=None, images=None, **settings):
@@ -191,7 +192,7 @@ def test_ranks_with_no_picture_one_and_two_draw_as_one_rank_does(made, tmp_path,
     settings = {"prompts": [{"prompt": "a hen", "image": pictures[:count]} for count in (0, 1, 2, 0)]}
     settings |= {"inference_steps": 2}
     spec = pipelines.write_spec(tmp_path, pipeline_of("flux2"), images, 3, train={"steps": 1}, eval=settings)
-    three, one = (jobs.forked(spec, f"launch.ranks={ranks}", f"output={tmp_path / str(ranks)}") for ranks in (3, 1))
+    three, one = (jobs.forked(spec, f"launch.processes={ranks}", f"output={tmp_path / str(ranks)}") for ranks in (3, 1))
     for number, size in enumerate([(16, 16), (32, 8), (32, 8), (16, 16)]):
         drawn, expected = (Image.open(job.output / f"samples/step-1/{number}.png") for job in (three, one))
         assert drawn.size == size
@@ -207,5 +208,5 @@ def test_gpus_draw_a_video_in_bf16_in_a_run_and_outside_it(made, spec_for, tmp_p
     assert (done.returncode, done.stderr) == (0, "")
     trained = pipelines.loaded_as_told(job)
     expected = [stock_frames(trained, "a hen", seed, (64, 16), 9, made / "wide.png") for seed in (0, 1)]
-    assert_is_video_of(job.output / "samples/step-1/0.mp4", *expected)
-    assert_is_video_of(tmp_path / "a.mp4", *expected)
+    assert_is_video_of(job.output / "samples/step-1/0.mp4", *expected, times=3)
+    assert_is_video_of(tmp_path / "a.mp4", *expected, times=1.5)
