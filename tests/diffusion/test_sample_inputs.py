@@ -62,7 +62,7 @@ def frames_in(content):
 def stock_frames(pipeline, prompt, seed, size, frames, picture):
     """From the stock encoder's embeddings, since this pipeline reads no text without ftfy."""
     texts = diffusers.WanPipeline(pipeline.tokenizer, pipeline.text_encoder, pipeline.vae, pipeline.scheduler)
-    embeds, negative = texts.encode_prompt(prompt, "", max_sequence_length=8)
+    embeds, negative = texts.encode_prompt(prompt, "", max_sequence_length=512)
     settings = {"width": size[0], "height": size[1], "num_frames": frames, "num_inference_steps": 3}
     settings |= {"prompt_embeds": embeds, "negative_prompt_embeds": negative, "generator": torch.manual_seed(seed)}
     return pipeline(Image.open(picture), **settings, output_type="pil").frames[0]

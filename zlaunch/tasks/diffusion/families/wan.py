@@ -84,7 +84,8 @@ class Wan(Family):
             if not isinstance(pipeline, pipeline_wan_i2v.WanImageToVideoPipeline):
                 pipeline = pipeline_wan_i2v.WanImageToVideoPipeline(**pipeline.components, **self.base.settings)
                 pipeline.set_progress_bar_config(disable=True)
-        return pipeline(**arguments)
+        # The pipeline pads a text prompt to this length, which must be that of training whatever `data.max_length` is.
+        return pipeline(**arguments | {"max_sequence_length": TEXT_TOKENS})
 
     @property
     def denoisers(self) -> list[str]:
