@@ -102,8 +102,9 @@ def read_frames(path: Path, count: int, fps: float, resize: Resize) -> Iterator[
     step = 1 / Fraction(fps)
     done = 0
     with _opened(path) as video:
-        for (time, frame), (following, _) in itertools.pairwise(itertools.chain(video.frames(), [(None, None)])):
-            until = count * step if following is None else following - min(following - time, step) / 2
+        frames = itertools.chain(video.frames(), [((count + 1) * step, None)])  # The last frame is held to the end.
+        for (time, frame), (following, _) in itertools.pairwise(frames):
+            until = following - min(following - time, step) / 2
             if times := min(count, math.floor(until / step) + 1) - done:
                 yield from itertools.repeat(resize(video.picture(frame)), times)
                 done += times
