@@ -195,13 +195,13 @@ def test_a_lora_resumes_on_other_ranks_and_its_samples_leave_the_vae_in_fp32(tmp
     assert type(loaded) is diffusers.StableDiffusionXLInpaintPipeline
     assert loaded.get_active_adapters()
 
-    picture, mask, out = tmp_path / "data/00.png", tmp_path / "data/masks/0.png", tmp_path / "drawn"
+    picture, mask, out = tmp_path / "data/00.png", tmp_path / "data/masks/0.png", tmp_path / "drawn.png"
     done = launchers.zlaunch("sample", sampled.output, "a hen", "--image", picture, "--mask", mask, "--out", out)
     assert done.returncode == 0, done.stderr
     options = {"width": 16, "height": 16, "num_inference_steps": 1, "strength": 1.0}
     options |= {"image": Image.open(picture), "mask_image": Image.open(mask)}
     stock = loaded("a hen", generator=torch.Generator().manual_seed(0), **options).images[0]
-    assert oracle.difference(Image.open(min(out.glob("*.png"))), stock) <= 1
+    assert oracle.difference(Image.open(out), stock) <= 1
 
 
 @pytest.mark.sweep
