@@ -228,7 +228,7 @@ def _spellings(option: Schema) -> list[Schema]:
         option["additionalProperties"] = {"oneOf": _spellings(values)}
     if option["type"] == "array":
         items = option["items"]
-        if "maxItems" in option:  # A pair has no short form.
+        if "minItems" in option and "maxItems" in option:  # A pair has no short form.
             return [option | {"items": {"oneOf": _spellings(items)}}]
         return [option, items]
     if pattern := LEFT_AS_TEXT.get(option["type"]):

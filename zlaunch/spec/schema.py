@@ -267,8 +267,8 @@ class DataSpec(Section):
     unmasked_weight: Annotated[float, Field(ge=0, le=1)] = 0.0
     """The weight of the loss where a mask is black."""
     control: Places = []
-    """What an edit or a ControlNet is given: a folder of pictures with the images' names, a column, or a list of
-    them."""
+    """What an edit, an inpainting model or a ControlNet [is given](editing.md#pairs): a folder of pictures with the
+    images' names, a column, or a list of them."""
     frames: Frames | None = None
     """The lengths of clips, such as `[33, 81]`. A clip takes the longest that it has. Default: by the family."""
     fps: Annotated[float, Field(gt=0, le=240)] | None = None

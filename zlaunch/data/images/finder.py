@@ -178,7 +178,7 @@ class Finder:
             if split not in (None, TRAIN_SPLIT):
                 raise UsageError(f"{folder} has no folder {split}. Name one that it has, or give a path.", key)
             return folder
-        read = {os.path.realpath(place) for place in (chosen, *partner_folders(self._data))}
+        read = {os.path.realpath(place) for place in (str(chosen), *partner_folders(self._data))}
         others = [one for one in folder.iterdir() if os.path.realpath(one) not in read]
         others = [path for path in others if path.name.lower() not in METADATA]
         unused = sorted(path.name for path in others if path.name not in self._validation_splits)
