@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from tests.support import jobs, pipelines, tiny, vision
+from tests.support import clips, controlnets, editing, jobs, pipelines, tiny, video_families, vision, wan
 from zlaunch.cache import cache_folder
 from zlaunch.job.plan import Planner
 from zlaunch.plan import workload
@@ -36,6 +36,7 @@ MODELS = {
 WIDE = {"attention_head_dim": 32, "axes_dims_rope": (8, 12, 12), "num_attention_heads": 2}
 DEEP = WIDE | {"num_attention_heads": 4, "num_layers": 4}  # Its weights outweigh its activations.
 DEEP_FLUX2 = DEEP | {"axes_dims_rope": (8, 8, 8, 8), "num_single_layers": 8}
+WIDE_WAN = {"attention_head_dim": 32, "num_attention_heads": 4, "ffn_dim": 345, "num_layers": 6}
 PIPELINES = {
     "sdxl": ("sdxl", {"block_out_channels": (32, 64), "norm_num_groups": 8}),
     "flux": ("flux", WIDE),
@@ -47,11 +48,23 @@ PIPELINES = {
     ),
     "klein": ("flux2", DEEP_FLUX2),
     "flux2_dev": ("flux2_dev", DEEP_FLUX2),
+    "kontext": ("kontext", WIDE),
+    "qwen_edit": ("qwen_2509", {"attention_head_dim": 16, "axes_dims_rope": (4, 6, 6), "num_attention_heads": 4}),
+    "wan22": ("wan22", WIDE_WAN),
+    "wan22_i2v": ("wan22_i2v", WIDE_WAN),
+    "wan22_5b": ("wan22_5b", WIDE_WAN),
+    "wan_vae": ("wan21", {}),  # Its VAE outweighs its denoiser.
+    "hunyuan_video": ("hunyuan_video", {"num_attention_heads": 8}),
+    "ltx": ("ltx", {"num_layers": 4}),
 }
+BUILDERS = pipelines.EVERY | editing.EDITING | wan.KINDS | video_families.KINDS
+FRAMES = 17
 LORA, CHECKPOINTED, ONE_GPU = "lora.rank=4", "train.gradient_checkpointing=true", "launch.processes=1"
 PARTITIONED, T4 = "zero.resident=false", "train.precision=fp16"
 SHORT_CAPTIONS, ADAM_8BIT = "data.max_length=32", "train.optimizer=adamw_8bit"
 SMALL_CARD = f"{LORA} {CHECKPOINTED} {ONE_GPU} {SHORT_CAPTIONS} eval.prompts=fox eval.inference_steps=1"
+TIGHT, A_SAMPLE = f"{CHECKPOINTED} {PARTITIONED} {SHORT_CAPTIONS}", "eval.prompts=fox eval.inference_steps=2"
+CONTROLS = "data.control=CONTROLS"
 ATTENTION_LORA = f"{LORA} lora.targets=q_proj,v_proj"
 # The model, the tokens in a row or the side of an image, and the overrides.
 JOBS = {
@@ -70,6 +83,7 @@ JOBS = {
     "SDXL": ("sdxl", 64, LORA),
     "FLUX": ("flux", 64, f"{CHECKPOINTED} {PARTITIONED} eval.prompts=fox eval.inference_steps=1"),
     "FLUX QLoRA": ("deep_flux", 32, f"{SMALL_CARD} model.quantize=fp8"),
+    "Wan 2.2 LoRA": ("wan22", 64, f"{LORA} {TIGHT} train.batch_size=2"),
 }
 MORE_JOBS = {
     "full, checkpointed": ("dense", 30, f"{CHECKPOINTED} {PARTITIONED} train.ema=0.5"),
@@ -102,6 +116,21 @@ MORE_JOBS = {
     "large text encoder": ("flux_t5", 16, f"{LORA} {CHECKPOINTED} {ONE_GPU} {SHORT_CAPTIONS}"),
     "large text encoder, partitioned": ("flux_t5", 16, f"{LORA} {CHECKPOINTED} {SHORT_CAPTIONS} zero.stage=2"),
     "large text encoder in fp8": ("flux_t5", 16, f"{SMALL_CARD} model.quantize=fp8"),
+    "Wan 2.2, full": ("wan22", 32, f"{TIGHT} train.batch_size=2"),
+    "Wan 2.2, full, offloaded": ("wan22", 64, f"{TIGHT} train.batch_size=2 zero.offload=optimizer"),
+    "Wan 2.2 in nf4, with samples": ("wan22", 64, f"{LORA} {TIGHT} {A_SAMPLE} model.quantize=nf4"),
+    "Wan 2.2, one denoiser": ("wan22", 32, f"{TIGHT} {A_SAMPLE} train.components=transformer_2"),
+    "Wan 2.2 from an image": ("wan22_i2v", 64, f"{LORA} {TIGHT} zero.offload=all data.cache=false"),
+    "Wan 2.2 5B": ("wan22_5b", 128, f"{LORA} {TIGHT} train.first_frame=0.5"),
+    "video VAE, filling the cache": ("wan_vae", 32, f"{LORA} {TIGHT}"),
+    "video VAE, with no cache": ("wan_vae", 32, f"{LORA} {TIGHT} data.cache=false"),
+    "video VAE, sampling": ("wan_vae", 32, f"{LORA} {TIGHT} {A_SAMPLE} eval.size=64x64"),
+    "HunyuanVideo": ("hunyuan_video", 64, f"{LORA} {TIGHT}"),
+    "LTX-Video": ("ltx", 64, f"{LORA} {TIGHT}"),
+    "Kontext": ("kontext", 64, f"{LORA} {TIGHT} {CONTROLS}"),
+    "Qwen-Image-Edit": ("qwen_edit", 64, f"{LORA} {TIGHT} {CONTROLS}"),
+    "SDXL ControlNet": ("sdxl", 64, f"{CHECKPOINTED} {PARTITIONED} {CONTROLS}"),
+    "FLUX ControlNet": ("deep_flux", 64, f"{TIGHT} {CONTROLS}"),
 }
 
 
@@ -109,13 +138,15 @@ def save_pipeline(folder, name):
     """With a wider denoiser than the other tests', whose tensors would be smaller than the allocator's blocks."""
     torch.manual_seed(0)
     family, wider = PIPELINES[name]
-    pipeline = pipelines.EVERY[family]()
+    pipeline = BUILDERS[family]()
     if name == "flux_t5":
         sizes = {"d_model": 256, "d_ff": 640, "d_kv": 32, "num_heads": 8, "num_layers": 8}
         pipeline.text_encoder_2 = transformers.T5EncoderModel(transformers.T5Config(vocab_size=40, **sizes))
-    part = "unet" if family == "sdxl" else "transformer"
-    denoiser = getattr(pipeline, part)
-    setattr(pipeline, part, type(denoiser).from_config({**denoiser.config, **wider}))
+    if name == "wan_vae":
+        pipeline.vae = type(pipeline.vae).from_config({**pipeline.vae.config, "base_dim": 24, "dim_mult": [1, 2, 4]})
+    for part in ("unet", "transformer", "transformer_2"):
+        if denoiser := getattr(pipeline, part, None):
+            setattr(pipeline, part, type(denoiser).from_config({**denoiser.config, **wider}))
     pipeline.save_pretrained(folder)
     return folder
 
@@ -135,8 +166,14 @@ def model_of(tmp_path_factory):
 def write_job(folder, model_of, model, size, overrides):
     keys = {"checkpoint": {"every": "never"}, "launch": {"device": "cuda"}, "zero": {"resident": "auto"}}
     train = {"optimizer": "adamw", "learning_rate": 1e-4, "steps": 3, "gradient_checkpointing": False}
-    if model in PIPELINES:
-        pipelines.save_images(data := folder / "images", [(size, size)] * 4)
+    if model in PIPELINES and PIPELINES[model][0] in wan.KINDS | video_families.KINDS:
+        data = folder / "clips"
+        for number in range(4):
+            clips.write_clip(data / f"{number}.mp4", clips.random_frames(FRAMES, (size, size), number))
+        keys |= {"task": "diffusion", "data_keys": {"resolution": size, "frames": FRAMES, "fps": 16, "prompt": "a fox"}}
+    elif model in PIPELINES:
+        controlnets.save_pairs(folder, [(size, size)] * 4)
+        data = folder / "images"
         keys |= {"task": "diffusion", "data_keys": {"resolution": size}}
     elif model in MODELS:
         pair = {"prompt": "?", "chosen": "a" * size, "rejected": "b" * size}
@@ -146,7 +183,8 @@ def write_job(folder, model_of, model, size, overrides):
         data, _ = vision.save_rows(folder)
     validation = tiny.save_rows(folder / "validation.jsonl", [{"text": "b" * 20 * size}] * 2)
     spec = jobs.write_spec(folder, model_of(model), data, train=train, **keys)
-    return spec, ["zero.deepspeed=null", *overrides.replace("VALIDATION", str(validation)).split()]
+    overrides = overrides.replace("VALIDATION", str(validation)).replace("CONTROLS", str(folder / "controls"))
+    return spec, ["zero.deepspeed=null", *overrides.split()]
 
 
 @pytest.mark.parametrize("name", [*JOBS, *(pytest.param(name, marks=pytest.mark.sweep) for name in MORE_JOBS)])

@@ -25,4 +25,4 @@ def test_a_lora_of_81_frames_is_traced_and_its_remedies_know_frames(tmp_path):
     assert "fp32   whole on each rank" in out.getvalue()
     assert ["model.quantize=nf4"] in [remedy.overrides for remedy in forecast.remedies]
     tried = {change.override for change in changes_for(forecast.spec_file.spec, forecast.plan.spec, 0)}
-    assert {"data.frames=49", "data.frames=33", "data.frames=17", "eval.frames=33"} <= tried
+    assert {"data.frames=57", "data.frames=41", "data.frames=17", "eval.frames=41"} <= tried

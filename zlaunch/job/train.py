@@ -44,15 +44,16 @@ AUTO_KEYS = (
 )  # fmt: skip
 NEGLIGIBLE_SHARE = 0.03  # of a GPU's memory
 
-_MICRO_BATCH_KEYS = {"train.micro_batch_size", "train.gradient_checkpointing", "data.max_length", "data.resolution"}
+_SHAPE_KEYS = {"data.resolution", "data.frames"}  # The cache and the samples go by these too.
+_MICRO_BATCH_KEYS = {"train.micro_batch_size", "train.gradient_checkpointing", "data.max_length"} | _SHAPE_KEYS
 _TRAINING_KEYS = _MICRO_BATCH_KEYS | {"zero.resident", "train.optimizer"}
 # Changing these frees no memory in that activity.
 _USELESS_KEYS = {
     Activity.LOADING: _TRAINING_KEYS,
-    Activity.PRECOMPUTE: _TRAINING_KEYS - {"data.resolution"},
+    Activity.PRECOMPUTE: _TRAINING_KEYS - _SHAPE_KEYS,
     Activity.TRAINING: set(),
     Activity.EVALUATION: {"train.gradient_checkpointing"},
-    Activity.SAMPLING: _MICRO_BATCH_KEYS - {"data.resolution"},
+    Activity.SAMPLING: _MICRO_BATCH_KEYS - _SHAPE_KEYS,
     Activity.UPDATE: _MICRO_BATCH_KEYS,
     Activity.EXPORT: _MICRO_BATCH_KEYS,
 }
@@ -305,7 +306,7 @@ def _useful_changes(activity: Activity, given: Spec, plan: Plan, longest: int, m
         useless.add("zero.offload=optimizer")
     changes = list(changes_for(given, spec, longest))
     if activity is not Activity.SAMPLING:
-        changes = [change for change in changes if change.key != "eval.size"]
+        changes = [change for change in changes if not change.key.startswith("eval.")]
     if spec.is_custom:  # There, `auto` is the most, and a loss that couples examples depends on the split.
         changes = [change for change in changes if change.key not in _MICRO_BATCH_KEYS]
         if plan.micro_batch_size > 1:

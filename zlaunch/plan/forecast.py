@@ -15,6 +15,7 @@ from typing import Literal, NamedTuple
 from rich.filesize import decimal
 
 from zlaunch.errors import UsageError
+from zlaunch.noise_levels import HIGH_NOISE, LOW_NOISE
 from zlaunch.plan.hardware import Machine
 from zlaunch.plan.memory import Memory
 from zlaunch.plan.plan import FILL, Plan, plan_for
@@ -26,7 +27,7 @@ from zlaunch.tasks.base import DataPreview, Task
 from zlaunch.tensors.reader import PRECISIONS
 
 FRAME_STEP = 8  # Every video family takes a multiple of this many frames, and one more.
-SHORTEST = {"data.max_length": 128, "data.resolution": 256, "eval.size": 256}
+SHORTEST = {"data.max_length": 128, "data.resolution": 256, "eval.size": 256, "data.frames": 9, "eval.frames": 9}
 MOST_OF_A_KIND = 3
 
 
@@ -182,21 +183,38 @@ def _changes_to_a_pipeline(spec: Spec) -> Iterator[Change]:
         yield Change("train.optimizer=adamw_8bit", 1, "Adam's moments in 8 bits", True)
     if spec.model.quantize and not spec.model.quantize_encoders:
         yield Change("model.quantize_encoders=true", 1, "the text encoders are quantized too", True)
+    trained = spec.train.components or []
+    if {HIGH_NOISE, LOW_NOISE} <= set(trained) and not (spec.lora and spec.eval.prompts):  # Samples load both.
+        others = ",".join(name for name in trained if name != HIGH_NOISE)
+        yield Change(f"train.components={others}", 2, f"one denoiser, and the {HIGH_NOISE} in a run of its own", True)
     side = spec.data.largest_resolution or 0
     drawn = list(map(int, spec.eval.size.split("x"))) if spec.eval.size else [side, side]
     for step, quarters in enumerate((3, 2)):
         width, height = (_fraction_of(one, quarters) for one in drawn)
         if spec.eval.prompts and min(width, height) >= SHORTEST["eval.size"]:
             yield Change(f"eval.size={width}x{height}", 1 + step, "smaller samples")
-    if spec.eval.prompts and (trained := spec.data.frames):
-        frames = spec.eval.frames or (trained if isinstance(trained, int) else max(trained))
-        if half := frames // 2 // FRAME_STEP * FRAME_STEP:
-            yield Change(f"eval.frames={half + 1}", 2, "shorter samples")
+    if frames := spec.data.frames:
+        lengths = [frames] if isinstance(frames, int) else frames
+        for step, most in enumerate(_frames_below(spec.eval.frames or max(lengths)) if spec.eval.prompts else ()):
+            yield Change(f"eval.frames={most}", 1 + step, "shorter samples")
+        for step, most in enumerate(_frames_below(max(lengths))):
+            yield Change(f"data.frames={_capped(lengths, most)}", 5 + step, "shorter clips", True)
     for step, quarters in enumerate((3, 2)):
         if (most := _fraction_of(side, quarters)) >= SHORTEST["data.resolution"]:
-            sides = sorted({min(one, most) for one in spec.data.resolutions})
-            value = most if len(sides) == 1 else f"[{','.join(map(str, sides))}]"
-            yield Change(f"data.resolution={value}", 6 + step, "smaller images", True)
+            effect = "smaller frames" if frames else "smaller images"
+            yield Change(f"data.resolution={_capped(spec.data.resolutions, most)}", 6 + step, effect, True)
+
+
+def _capped(numbers: Iterable[int], most: int) -> str:
+    """The value of a key that takes one number or a list, with none above `most`."""
+    capped = sorted({min(one, most) for one in numbers})
+    return str(capped[0]) if len(capped) == 1 else f"[{','.join(map(str, capped))}]"
+
+
+def _frames_below(frames: int) -> list[int]:
+    """About three quarters, a half and a quarter as many."""
+    fewer = {(frames - 1) * quarters // 4 // FRAME_STEP * FRAME_STEP + 1 for quarters in (3, 2, 1)}
+    return sorted((count for count in fewer if count >= SHORTEST["data.frames"]), reverse=True)
 
 
 def _fraction_of(side: int, quarters: int) -> int:
@@ -223,6 +241,7 @@ class ComponentFacts(NamedTuple):
     trainable_parameters: int
     dtype: str  # of most of its bytes
     freed_before_step_1: bool
+    never_partitioned: bool
 
 
 class Disk(NamedTuple):
@@ -282,7 +301,8 @@ class Forecast:
                 types[self.plan.spec.train.precision if parameter.requires_grad else stored] += parameter.nbytes
             sizes = ModelSizes.of([component])
             dtype = next(iter(component.quantized), None) or max(types, key=types.__getitem__)
-            facts.append(ComponentFacts(name, sizes.parameters, sizes.trainable, dtype, not component.is_kept))
+            is_freed = not component.is_kept
+            facts.append(ComponentFacts(name, sizes.parameters, sizes.trainable, dtype, is_freed, component.is_whole))
         return facts
 
     @property

@@ -283,16 +283,17 @@ def _abridged(text: str) -> str:
 
 def _component_table(forecast: Forecast) -> str:
     rows = [["Component", "Parameters", "Trained", "Type", ""]]
-    for name, parameters, trained, dtype, is_freed in forecast.components:
+    for name, parameters, trained, dtype, is_freed, is_whole in forecast.components:
         state = "frozen" if not trained else "all" if trained == parameters else f"{trained:,}"
-        rows.append([name, f"{parameters:,}", state, dtype, "freed before step 1" if is_freed else ""])
+        remark = "freed before step 1" if is_freed else "whole on each rank" if is_whole else ""
+        rows.append([name, f"{parameters:,}", state, dtype, remark])
     return _table(rows)
 
 
 def _memory_table(forecast: Forecast) -> str:
     memory = forecast.memory
     spec = forecast.plan.spec
-    load = f"for {memory.micro_batch_tokens:,} {spec.modality.size_unit}"
+    load = f"for {forecast.task.load_in_words(memory.micro_batch_tokens)}"
     if spec.train.gradient_checkpointing:
         load += ", checkpointed"
     remarks = {

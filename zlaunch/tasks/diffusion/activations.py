@@ -105,7 +105,7 @@ def traced_activations(
 def guessed_activations(pipeline: PipelineModels, components: dict[str, Component], cause: str) -> Activations:
     """A cautious guess: that every layer of the denoiser keeps its input and output for each patch of the latents."""
     family = pipeline.family
-    denoiser = components[family.denoiser]
+    denoiser = components[pipeline.turns.denoisers[0]]
     tokens_a_pixel = 1 / family.patch**2 + family.length / (pipeline.spec.data.largest_resolution or 1) ** 2
     scale = tokens_a_pixel * pipeline.dtype.itemsize * GUESS_MARGIN
     blocks = [widths for widths in map(_widths, denoiser.blocks()) if widths]

@@ -160,6 +160,14 @@ class Diffusion(Task):
         except Exception as error:  # A model's code can fail in any way without its values, and must still train.
             return guessed_activations(self._pipeline, self.components, type(error).__name__)
 
+    def load_in_words(self, size: int) -> str:
+        view = self._training.costliest()
+        if view.frames < 2:
+            return super().load_in_words(size)
+        count = size // int(self.examples.sizes.max())
+        clips = "1 clip" if count == 1 else f"{count:,} clips"
+        return f"{clips} of {view.size[0]}x{view.size[1]} and {view.frames} frames"
+
     def data_preview(self, progress: Progress) -> DataPreview:
         self._note_data(progress)
         words = [len(caption.split()) for caption in self._training.written_captions()]
