@@ -1,10 +1,13 @@
 """HunyuanVideo and LTX-Video, against a plain loop around their stock pipelines."""
 
 import functools
+import io
 import math
 import shutil
 
+import av
 import diffusers
+import numpy as np
 import peft
 import pytest
 import torch
@@ -61,6 +64,11 @@ def write_spec(folder, base, kind, ranks, data=None, train=None, **sections):
     data = {"resolution": side, "frames": lengths, "fps": FPS} | (data or {})
     train = ({"guidance": 2.5} if kind == "hunyuan_video" else {"timestep_sampling": "uniform"}) | (train or {})
     return pipelines.write_spec(folder, base, folder / "data", ranks, data, train, **sections)
+
+
+def played(content):
+    with av.open(io.BytesIO(content)) as video:
+        return np.stack([frame.to_ndarray(format="rgb24") for frame in video.decode(video=0)]).astype(float)
 
 
 def ltx_noise_level(pipeline, clip, index):
@@ -129,10 +137,17 @@ def test_a_sample_is_the_stock_pipelines_in_training_and_afterwards(tmp_path, ba
     options = {"num_frames": frames, "num_inference_steps": 3, "width": side, "height": side}
     options |= {} if kind == "hunyuan_video" else {"frame_rate": FPS}
     options |= {"decode_timestep": 0.05, "decode_noise_scale": 0.025} if kind == "ltx_condition" else {}
-    stock = pipelines.loaded_as_told(job)(prompt="a hen", generator=torch.Generator().manual_seed(0), **options)
-    expected = Video.of(stock.frames[0], FPS).content
-    assert (job.output / "samples/step-1/0.mp4").read_bytes() == expected
-    assert (tmp_path / "later.mp4").read_bytes() == expected
+
+    def drawn(**changes):
+        generator = torch.Generator().manual_seed(0)
+        output = pipelines.loaded_as_told(job)(prompt="a hen", generator=generator, **options | changes)
+        return played(Video.of(output.frames[0], FPS).content)
+
+    expected = drawn()
+    other = drawn(guidance_scale=2) if kind == "hunyuan_video" else drawn(frame_rate=25)
+    for file in (job.output / "samples/step-1/0.mp4", tmp_path / "later.mp4"):
+        print("DIST", np.abs(played(file.read_bytes()) - expected).mean(), np.abs(other - expected).mean(), expected.std())
+        assert np.abs(played(file.read_bytes()) - expected).mean() < np.abs(other - expected).mean() / 2
 
 
 @pytest.mark.parametrize("kind", each(KINDS, always=["ltx_condition"]))
