@@ -13,9 +13,10 @@ import pytest
 import torch
 from diffusers.pipelines.ltx.pipeline_ltx import calculate_shift
 from PIL import Image
+from tokenizers import Tokenizer
 
 from tests.diffusion.test_parity import AUGMENTED, BATCHES, assert_equals_plain_loop
-from tests.support import clips, jobs, launchers, pipelines, video_families
+from tests.support import clips, exports, jobs, launchers, pipelines, video_families
 from tests.support import diffusion_oracle as oracle
 from tests.support.sweeps import each, sweep
 from tests.support.tasks import checked_task
@@ -89,8 +90,8 @@ def loss_of(kind):
     ("kind", "ranks", "settings"),
     [
         ("hunyuan_video", 1, []),
-        ("ltx", 1, UNCACHED),
         ("ltx_condition", 1, []),
+        ("ltx", 1, UNCACHED),
         sweep("hunyuan_video", 3, UNCACHED),
         sweep("ltx", 3, []),
         sweep("ltx_condition", 3, UNCACHED),
@@ -146,8 +147,7 @@ def test_a_sample_is_the_stock_pipelines_in_training_and_afterwards(tmp_path, ba
     expected = drawn()
     other = drawn(guidance_scale=2) if kind == "hunyuan_video" else drawn(frame_rate=25)
     for file in (job.output / "samples/step-1/0.mp4", tmp_path / "later.mp4"):
-        print("DIST", np.abs(played(file.read_bytes()) - expected).mean(), np.abs(other - expected).mean(), expected.std())
-        assert np.abs(played(file.read_bytes()) - expected).mean() < np.abs(other - expected).mean() / 2
+        assert np.abs(played(file.read_bytes()) - expected).mean() < np.abs(other - expected).mean() / 4
 
 
 @pytest.mark.parametrize("kind", each(KINDS, always=["ltx_condition"]))
@@ -197,6 +197,21 @@ def test_other_variants_are_refused_by_name(tmp_path, name):
     (tmp_path / "model_index.json").write_text(f'{{"_class_name": "{name}"}}')
     with pytest.raises(UsageError, match=f"it is a {name}"):
         family_of(PipelineFolder(tmp_path), Spec(task="diffusion", output="."))
+
+
+def test_hunyuans_published_tokenizer_keeps_its_spaces(tmp_path, base_of):
+    """The index names LlamaTokenizerFast, which transformers 5 builds with Llama 2's rules."""
+    base = shutil.copytree(base_of("hunyuan_video"), tmp_path / "base")
+    for file in (base / "model_index.json", base / "tokenizer/tokenizer_config.json"):
+        file.write_text(file.read_text().replace("TokenizersBackend", "LlamaTokenizerFast"))
+    expected = Tokenizer.from_file(str(base / "tokenizer/tokenizer.json")).encode("a red fox").ids
+    assert pipelines.load(base).tokenizer("a red fox").input_ids != expected
+
+    assert PipelineFolder(base).load("tokenizer")("a red fox").input_ids == expected
+    results = exports.save(exports.models_of(base, tmp_path / "run", ["transformer"], lora={}, export={"merge": True}))
+    for kind in ("LoRA", "merged pipeline"):
+        exec(results[kind].python, scope := {})
+        assert scope["pipeline"].tokenizer("a red fox").input_ids == expected
 
 
 def test_hunyuans_image_to_video_denoiser_is_refused_in_the_text_pipeline(tmp_path, base_of):

@@ -24,7 +24,7 @@ from zlaunch.rescue.export import export, with_plain_adapter
 from zlaunch.spec import Spec
 from zlaunch.tasks.diffusion.families import family_of
 from zlaunch.tasks.diffusion.initial_lora import read_initial_lora
-from zlaunch.tensors.reader import TensorInfo
+from zlaunch.tensors.reader import TensorInfo, header_of
 
 EVERY_LAYER = {"rank": 3, "alpha": 5, "targets": ["all-linear"]}
 BOTH = {"merge": True, "comfyui": True}
@@ -203,6 +203,13 @@ def test_a_lora_whose_denoiser_is_in_doubt_is_refused(tmp_path, base_of, run, na
 def test_a_lora_of_two_denoisers_is_refused_for_one(base_of, run):
     with pytest.raises(UsageError, match="this pipeline has one"):
         updates_of_init(run / "model", base_of("wan21"))
+
+
+def test_a_result_is_sound_while_one_of_its_denoisers_has_learnt(tmp_path, run):
+    model = shutil.copytree(run / "model", tmp_path / "model")
+    for file, is_sound in zip(sorted(model.rglob("*.safetensors")), (True, False), strict=True):
+        save_file({key: one * 0 for key, one in load_file(file).items()}, file, header_of(file)["__metadata__"])
+        assert examine(model).loads == is_sound
 
 
 def test_a_result_whose_second_file_is_damaged_is_not_sound(tmp_path, run):

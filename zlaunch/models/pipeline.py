@@ -105,6 +105,11 @@ class PipelineFolder:
         self.is_misnamed = has_unet and self.config("unet").in_channels == _INPAINTING_CHANNELS
         if self.is_misnamed:
             self.class_name = INPAINTING[self.class_name]
+        # transformers 5 gives this class Llama 2's rules, whatever tokenizer.json says. Llama 3's then drops all spaces.
+        is_llamas = str(self.parts.get("tokenizer", ("", ""))[1]).startswith("LlamaTokenizer")
+        self.misnames_tokenizer = self.class_name == "HunyuanVideoPipeline" and is_llamas
+        if self.misnames_tokenizer:
+            self.parts["tokenizer"] = "transformers", "PreTrainedTokenizerFast"
 
     @property
     def pipeline_class(self) -> Any:
@@ -198,6 +203,7 @@ class PipelineFolder:
         stock = ("bitsandbytes",) if torch.cuda.is_available() else ()
         ours = [name for name, method in self.quantized_parts().items() if method not in stock and name not in options]
         parts = {name: self.model(name, dtype).loaded() for name in ours}
+        parts |= {"tokenizer": self.load("tokenizer")} if self.misnames_tokenizer else {}
         load = (self.pipeline_class if self.is_misnamed else diffusers.DiffusionPipeline).from_pretrained
         return load(self.folder, dtype=dtype, variant=self.variant, **parts, **options)
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from zlaunch.adapters.lora_files import unused_alphas
+from zlaunch.adapters.lora_files import unused_alphas, with_partner
 from zlaunch.adapters.methods import ADAPTER_KEY
 from zlaunch.adapters.saved import ADAPTER_CONFIG, ADAPTER_FILE
 from zlaunch.errors import some_of
@@ -39,6 +39,7 @@ _FSDP_FILE = "pytorch_model_fsdp.bin"
 _SUBFOLDERS = ("adapter_model", "unet", "transformer", LOW_NOISE)
 SHARD_NAME = re.compile(r"-[0-9]{5}-of-([0-9]{5})\.")
 _STARTS_AT_ZERO = re.compile(r"lora_B\.weight$|lora[_.]up\.weight$|lora_embedding_A$|lokr_w2(_b)?$")
+_UNTRAINED = "has B matrices that are all zero, so the LoRA changes nothing. It was saved untrained, or never learnt."
 _MARKS = ("v_pred", "ztsnr")  # These empty tensors tell the objective of an SD or SDXL checkpoint.
 _HALF_OF_A_LORA = re.compile(r"lora_(embedding_)?([AB])(?=\.weight$|$)")
 
@@ -194,7 +195,14 @@ def _examine_files(names: list[str], folders: list[Path]) -> Inspection:
         return replace(inspection, problems=[f"{error}."], read=set())
     inspection.listed = tensors = recognize(source, folder / names[0], folders)
     inspection.what = f"a {tensors.described}" if source.layout else inspection.what
-    inspection.problems = [f"{label} {fault}" for fault in _tensor_faults(tensors.weights)]
+    faults = _tensor_faults(tensors.weights)
+    if faults == [_UNTRAINED] and _any_has_learnt(
+        [file for file in with_partner(tensors.origin) if file != tensors.origin]
+    ):
+        # Wan 2.2's denoisers take turns, and a run may end before one has had any.
+        inspection.notes.append(f"{tensors.origin} is untrained. Only the other denoiser's LoRA has learnt.")
+        faults = []
+    inspection.problems = [f"{label} {fault}" for fault in faults]
     is_what_loads = names[0] in USUAL_NAMES or len(names) > 1
     architecture = None
     if tensors.kind == "model" and not inspection.problems and (folder / "config.json").exists():
@@ -339,10 +347,13 @@ def _tensor_faults(weights: TensorReader) -> list[str]:
     if unsound:
         return [f"has NaN or infinity in {len(unsound):,} of {len(layout):,} tensors: {some_of(unsound, 2)}."]
     if untrained and all(untrained):
-        return [
-            "has B matrices that are all zero, so the LoRA changes nothing. It was saved untrained, or never learnt."
-        ]
+        return [_UNTRAINED]
     return []
+
+
+def _any_has_learnt(files: list[Path]) -> bool:
+    readable = (file for file in files if not file_fault(file))
+    return any(not _tensor_faults(WeightFiles(file.parent, (file.name,), exactly=True)) for file in readable)
 
 
 def may_be_infinite(key: str) -> bool:

@@ -52,4 +52,4 @@ def format_number(value: float | None, digits: int = 4) -> str:
 
 def format_override(key: str, value: object) -> str:
     """Writes a spec's value as it is typed on the command line."""
-    return f"{key}={','.join(value) if isinstance(value, list) else str(value).lower()}"
+    return f"{key}={','.join(map(str, value)) if isinstance(value, list) else str(value).lower()}"

@@ -39,6 +39,8 @@ def base_loading(model: ModelSpec, base: PipelineFolder) -> list[str]:
 
 
 def _suits_diffusers(assembly: Assembly, base: PipelineFolder) -> bool:
+    if base.misnames_tokenizer:
+        return False
     files = {name: place for name, place in assembly.places.items() if place.is_file}
     return "fp8" not in base.quantized_parts().values() and all(
         Conversion.of(base.folder / name).suits_diffusers
