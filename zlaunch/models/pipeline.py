@@ -105,7 +105,7 @@ class PipelineFolder:
         self.is_misnamed = has_unet and self.config("unet").in_channels == _INPAINTING_CHANNELS
         if self.is_misnamed:
             self.class_name = INPAINTING[self.class_name]
-        # transformers 5 gives this class Llama 2's rules, whatever tokenizer.json says. Llama 3's then drops all spaces.
+        # transformers 5 gives this class Llama 2's rules, under which Llama 3's vocabulary loses every space.
         is_llamas = str(self.parts.get("tokenizer", ("", ""))[1]).startswith("LlamaTokenizer")
         self.misnames_tokenizer = self.class_name == "HunyuanVideoPipeline" and is_llamas
         if self.misnames_tokenizer:
