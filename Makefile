@@ -8,13 +8,16 @@ OR_NONE_SELECTED := $(if $(ARGS),|| test $$? = 5)
 # The install compiles only what is imported, so Python must be free to keep the rest as it meets it.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo digits test test-all test-versions lint reference install
+.PHONY: demo digits moving test test-all test-versions lint reference install
 
 demo: install
 	$(BIN)/zlaunch train configs/demo.yaml --restart
 
 digits: install
 	$(BIN)/python examples/digits/run.py
+
+moving: install
+	$(BIN)/python examples/moving/run.py
 
 test: install
 	$(PYTEST) $(ARGS)

@@ -84,7 +84,7 @@ def test_a_lora_equals_pefts_and_loads_as_told(tmp_path, base_of):
     )
 
     pipeline = pipelines.load(base)
-    targets = r"blocks\.\d\.(attn\d\.to_(q|k|v|out\.0)|ffn\.net\.(0\.proj|2))"
+    targets = r"blocks\.\d\.(attn\d\.(to_(q|k|v|out\.0)|add_[kv]_proj)|ffn\.net\.(0\.proj|2))"
     torch.manual_seed(0)
     adapted = peft.get_peft_model(pipeline.transformer, peft.LoraConfig(r=3, lora_alpha=5, target_modules=targets))
     loop = oracle.Loop(pipeline, wan.loss(), rows).train(BATCHES, {"transformer": 1.0})

@@ -38,7 +38,8 @@ def test_a_full_fine_tune_in_bf16_follows_the_plain_loop(tmp_path, monkeypatch, 
         one.transformer.state_dict() for one in (*map(pipelines.load, (base, job.output / "model")), loop.pipeline)
     )
     for name in ("scale_shift_table", "blocks.0.scale_shift_table", "condition_embedder.time_embedder.linear_2.bias"):
-        assert torch.dist(ours[name], theirs[name]) < 0.2 * torch.dist(before[name], theirs[name])
+        rounding = torch.dist(before[name], before[name].bfloat16()) if "zero.offload=all" in settings else 0
+        assert torch.dist(ours[name], theirs[name]) < 0.2 * torch.dist(before[name], theirs[name]) + rounding
 
 
 @pytest.mark.parametrize(

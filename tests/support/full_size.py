@@ -179,6 +179,8 @@ def save_pipeline(folder, family):
     if family == "pixart":
         index["transformer"][1] = "Transformer2DModel"  # the older name, under which it was published
     _save_configs(folder, _parts(family), index)
+    if family == "wan21_i2v":
+        transformers.CLIPImageProcessorPil().save_pretrained(folder / "image_processor")
     if family == "sd":
         index["safety_checker"] = ["stable_diffusion", "StableDiffusionSafetyChecker"]
         transformers.CLIPConfig().save_pretrained(folder / "safety_checker")

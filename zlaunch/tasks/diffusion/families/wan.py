@@ -44,7 +44,7 @@ class Umt5(T5):
 
 class Wan(Family):
     name = "Wan"
-    lora_targets = (*ATTENTION, "ffn.net.0.proj", "ffn.net.2")
+    lora_targets = (*ATTENTION, "add_k_proj", "add_v_proj", "ffn.net.0.proj", "ffn.net.2")
     default_length = TEXT_TOKENS
     takes_patches = False
     has_video_vae = True
