@@ -46,7 +46,7 @@ def spec_for(made, tmp_path, monkeypatch):
 
     def write(base, ranks=1, **settings):
         data = {"resolution": 32, "frames": [5, 9], "max_length": 8, "fps": 12}
-        train = {"steps": 1, "batch_size": 3, "learning_rate": 0.1, "optimizer": "adamw"}
+        train = {"steps": 2, "batch_size": 3, "learning_rate": 0.1, "optimizer": "adamw"}
         settings |= {"inference_steps": 3}
         return pipelines.write_spec(tmp_path, made / base, made / "clips", ranks, data, train, eval=settings, lora={})
 
@@ -98,10 +98,10 @@ def test_ranks_draw_unlike_samples_at_once_and_sample_draws_them_again(made, spe
 
     wide = (64, 16), 9, made / "wide.png"
     square = (32, 32), 5, made / "square.png"
-    assert_is_video_of(job.output / "samples/step-1/0.mp4", *both("a hen", 0, *wide))
-    assert_is_video_of(job.output / "samples/step-1/1.mp4", *both("a fox", 1, *square))
+    assert_is_video_of(job.output / "samples/step-2/0.mp4", *both("a hen", 0, *wide))
+    assert_is_video_of(job.output / "samples/step-2/1.mp4", *both("a fox", 1, *square))
     (still,) = stock_frames(trained, "a still", 2, (32, 32), 1, made / "square.png")
-    assert oracle.difference(Image.open(job.output / "samples/step-1/2.png"), still) <= 1
+    assert oracle.difference(Image.open(job.output / "samples/step-2/2.png"), still) <= 1
     assert metadata_load(job.output / "model/README.md")["pipeline_tag"] == "image-to-video"
     first = pages.read(job.output).one(id="samples").all("article")[0]
     assert [image.size for image in pages.images(first)] == [(64, 16)]
@@ -208,5 +208,5 @@ def test_gpus_draw_a_video_in_bf16_in_a_run_and_outside_it(made, spec_for, tmp_p
     assert (done.returncode, done.stderr) == (0, "")
     trained = pipelines.loaded_as_told(job)
     expected = [stock_frames(trained, "a hen", seed, (64, 16), 9, made / "wide.png") for seed in (0, 1)]
-    assert_is_video_of(job.output / "samples/step-1/0.mp4", *expected, times=3)
+    assert_is_video_of(job.output / "samples/step-2/0.mp4", *expected, times=3)
     assert_is_video_of(tmp_path / "a.mp4", *expected, times=1.5)
