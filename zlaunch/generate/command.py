@@ -139,7 +139,7 @@ def _drawing(asked: _Asked, request: Request) -> "Drawing":
         raise UsageError(f"{size[:40]} is no size. Give the width and the height, such as 832x1216.")
     if frames and not (_FRAMES.fullmatch(frames) and int(frames) <= MOST_FRAMES):
         raise UsageError(f"{frames[:40]} is no number of frames. Give one from 1 to {MOST_FRAMES}.")
-    cell = next((asked.cells[name] for name in _PICTURE_COLUMNS if not is_empty(asked.cells.get(name))), [])
+    cell: object = next((asked.cells[name] for name in _PICTURE_COLUMNS if not is_empty(asked.cells.get(name))), [])
     own = [_picture_path(one, request) for one in (cell if isinstance(cell, list) else [cell])]
     return Drawing(
         asked.prompt,

@@ -1,5 +1,6 @@
 """A run's metrics and samples. Rank 0 writes them, and readers leave out what is torn or foreign meanwhile."""
 
+import hashlib
 import json
 import math
 import re
@@ -12,7 +13,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from zlaunch.advice import advice
-from zlaunch.cache import digest_of
 from zlaunch.errors import ZlaunchError
 from zlaunch.files import atomic_write, write_json
 from zlaunch.registry import CUSTOM_TASK, TASKS
@@ -233,7 +233,8 @@ class RunRecords(EventLog):
 
     def _kept_input(self, picture: "Image") -> str:
         """Saves a sample's input under a digest of its pixels, so that all steps share one file."""
-        path = self._run.samples / INPUTS_FOLDER / f"{digest_of([picture.size, digest_of(picture.tobytes())])}.png"
+        digest = hashlib.sha256(str(picture.size).encode() + picture.tobytes()).hexdigest()
+        path = self._run.samples / INPUTS_FOLDER / f"{digest[:16]}.png"
         if not path.exists():
             with atomic_write(path) as draft:
                 picture.save(draft, "PNG")

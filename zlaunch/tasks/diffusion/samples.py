@@ -2,7 +2,6 @@
 
 import inspect
 import os
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ from PIL.Image import Image
 
 from zlaunch.cache import digest_of
 from zlaunch.compat.huggingface import guides_at
-from zlaunch.compat.versions import install_command
+from zlaunch.compat.versions import has_extra, install_command
 from zlaunch.data.images.catalog import ImageRecord, shape_problem
 from zlaunch.data.images.decode import MAX_BYTES, BadImage, Size, checked_size
 from zlaunch.data.images.options import ImageOptions
@@ -139,7 +138,7 @@ def check_request(request: SampleRequest, family: Family, image: str = "`image`"
         check_size(request.size, family)
     if request.frames:
         check_frames(request.frames, family)
-    if request.frames > 1 and not find_spec("av"):
+    if request.frames > 1 and not has_extra("av"):
         raise UsageError(f"writing a video takes PyAV. Run `{install_command('av')}`.")
     prompt = f'"{request.prompt[:30]}{"..." if request.prompt[30:] else ""}"'
     count = len(request.pictures)
