@@ -18,6 +18,8 @@ MODELS = {
 }
 IMAGE_MODEL = "stable-diffusion-v1-5/stable-diffusion-v1-5"
 VIDEO_MODEL = "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
+EDITING_MODEL = "Qwen/Qwen-Image-Edit-2509"
+MODEL_NAMES = {IMAGE_MODEL: "Stable Diffusion 1.5", VIDEO_MODEL: "Wan 2.1 1.3B", EDITING_MODEL: "Qwen-Image-Edit 2509"}
 VIDEO_COLUMNS = {"video", "video_path"}
 IMAGE_COLUMNS = {"image", "file_name", *VIDEO_COLUMNS}
 CAPTION_COLUMNS = {"text", "caption", "prompt"}
@@ -117,14 +119,23 @@ def _has_captions(table: Path, is_beside_images: bool) -> bool:
 
 
 def _from_images(place: str) -> Ledger:
+    from zlaunch.data.images import musubi  # It imports Pillow.
+
     ledger = Ledger([])
     ledger.put("task", "diffusion")
-    is_video = "\0" not in place and _holds_clips(place)
-    ledger.put("model.path", VIDEO_MODEL if is_video else IMAGE_MODEL)
-    ledger.notes.append(f"`model.path` is {'Wan 2.1 1.3B' if is_video else 'Stable Diffusion 1.5'}. Put in your own.")
     if "\0" in place or not is_there(paths.expand_home(place)) or not ledger.put("data.path", [place]):
         raise UsageError(f"there are no images at {place}. Give their folder, or kohya's dataset.toml.")
-    if is_video:
+    file = Path(paths.expand_home(place))
+    datasets = musubi.datasets_in([str(file)])
+    is_video = any(keys.has_clips for keys in datasets) if datasets else _holds_clips(place)
+    model = VIDEO_MODEL if is_video or datasets else IMAGE_MODEL  # musubi-tuner does not train Stable Diffusion.
+    if musubi.has_controls(file):
+        model = EDITING_MODEL
+        ledger.put("data.control", musubi.CONTROL_DIRECTORY)
+    ledger.put("model.path", model)
+    ledger.notes.append(f"`model.path` is {MODEL_NAMES[model]}. Put in your own.")
+    ledger.notes += musubi.differences(file, datasets)
+    if is_video and not datasets:
         ledger.put("data.frames", [17, 33, 49, 65, 81])
         ledger.notes.append("A clip trains from its start, for the longest of `data.frames` that it has at 16 fps.")
     kind = "Clips" if is_video else "Images"

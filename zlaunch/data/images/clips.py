@@ -53,9 +53,9 @@ class ClipLengths(NamedTuple):
         """How many frames a clip has at this frame rate."""
         return max(1, math.floor(seconds * self.fps + 0.5))
 
-    def longest_in(self, seconds: float) -> int:
-        """The length that a clip takes, or 0 if it is too short for all."""
-        return max((count for count in self.frames if count <= self.frames_in(seconds)), default=0)
+    def longest_in(self, seconds: float, most: float = math.inf) -> int:
+        """The length that a clip takes, up to `most`, or 0 if it is too short for all."""
+        return max((count for count in self.frames if count <= min(most, self.frames_in(seconds))), default=0)
 
 
 class Clip(NamedTuple):

@@ -32,6 +32,7 @@ class ImageOptions(NamedTuple):
     secondary_separator: str = ""  # It joins tags that are shuffled and dropped as one.
     wildcards: bool = False
     trigger: str | None = None
+    most_frames: int = 0  # of a clip; 0 where `data.frames` alone decides
 
     @classmethod
     def of(cls, data: DataSpec, own: str) -> Self:

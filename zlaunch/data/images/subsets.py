@@ -6,19 +6,21 @@ from pathlib import Path
 from typing import Any
 
 from zlaunch.data.batches import shuffled
+from zlaunch.data.images import musubi
 from zlaunch.data.images.catalog import CAPTION_SUFFIXES, LONG_CAPTION, MAX_CAPTION_CHARACTERS, FoundImage, find_file
 from zlaunch.data.images.clips import CLIP_SUFFIXES, can_train
 from zlaunch.data.images.controls import UNUSED, control_in
-from zlaunch.data.images.decode import SUFFIXES, BadImage
-from zlaunch.data.images.kohya import OPTIONS, Subset, SubsetKeys, read_config
+from zlaunch.data.images.decode import SUFFIXES, BadImage, is_image
+from zlaunch.data.images.kohya import OPTIONS, MusubiKeys, Subset, SubsetKeys, read_config
 from zlaunch.data.images.masks import MaskFinder, MaskNames, for_class_images
+from zlaunch.data.images.musubi import CONTROL_DIRECTORY
 from zlaunch.data.images.options import SPEC_OPTIONS, squares
 from zlaunch.data.images.partners import PartnerFolder
 from zlaunch.data.images.skipped import Skipped
 from zlaunch.data.sources import list_folder
 from zlaunch.errors import UsageError, in_one_line, some_of
 from zlaunch.progress import Progress
-from zlaunch.spec import Spec
+from zlaunch.spec import Spec, paths
 from zlaunch.spec.schema import ALPHA, DatasetSpec
 
 CONDITIONING = "conditioning_data_dir"  # `data.control` takes this key of the subsets as it takes a column.
@@ -43,14 +45,16 @@ class ConfigImages:
         self._reads_clips = reads_clips
         self._masks = entry.masks or False
         self._reads_controls = CONDITIONING in (entry.control or ())
+        self._reads_numbered_controls = CONTROL_DIRECTORY in (entry.control or ())
         self._mask_finder = MaskFinder()
         self._cut: dict[str, None] = {}  # the images whose captions have further lines
 
         subsets = list(_used(read_config(file), progress))
-        self._left_out = [*left_out, *filter(None, (subset.place("image_dir") for subset in subsets))]
+        self._left_out = [*left_out, *filter(None, (subset.place(subset.keys.folder_key) for subset in subsets))]
         self._left_out += filter(None, (self._conditioning_folder(subset) for subset in subsets))
         self.skipped.read(file)
         for subset in subsets:
+            self._check_clips(subset, spec.data.frames)
             self._add(subset, spec.train.seed)
         if self._cut:
             progress.note(
@@ -59,6 +63,40 @@ class ConfigImages:
             )
         for note in _notes_on_the_spec(file, [subset.keys for subset in subsets], spec):
             progress.note(note)
+        for note in musubi.differences(file, [one.keys for one in subsets if isinstance(one.keys, MusubiKeys)]):
+            progress.note(note)
+
+    def _check_clips(self, subset: Subset, frames: int | list[int] | None) -> None:
+        keys = subset.keys
+        if not (isinstance(keys, MusubiKeys) and keys.has_clips):
+            return
+        if not self._reads_clips:
+            raise UsageError(f"{subset.where} has clips, which need a video model as model.path.")
+        if frames and min([frames] if isinstance(frames, int) else frames) > keys.lengths[-1]:
+            raise UsageError(
+                f"{subset.where} takes at most {keys.lengths[-1]} frames of a clip, which is fewer than any of "
+                "data.frames. Change its target_frames, or remove data.frames."
+            )
+
+    def _add_numbered_controls(self, images: list[FoundImage], subset: Subset) -> None:
+        if place := subset.place(CONTROL_DIRECTORY):
+            listing = list_folder(place, ())
+            by_stem = musubi.numbered_controls(images, (file for file in listing.files if file.parent == place))
+            self.skipped.listed(listing, UNUSED)
+            for found in images:
+                files = by_stem[musubi.stem_of(found)]
+                found.control_cells[CONTROL_DIRECTORY] = [FoundImage(str(file), file) for file in files]
+                if not files or found.content in files:
+                    found.problem = found.problem or f"{place} has no control of its name"
+        self.skipped.read(*(file for found in images for file in found.control_files))
+        if not self._reads_numbered_controls and any(found.control_cells for found in images):
+            raise UsageError(f"{subset.where} has controls. To train with them, set data.control: {CONTROL_DIRECTORY}.")
+
+    def _can_train(self, file: Path, keys: SubsetKeys) -> bool:
+        """A dataset of musubi-tuner takes either the clips or the stills of its folder."""
+        if isinstance(keys, MusubiKeys):
+            return file.suffix.lower() in CLIP_SUFFIXES if keys.has_clips else is_image(file)
+        return can_train(file, self._reads_clips)
 
     def _conditioning_folder(self, subset: Subset) -> Path | None:
         if subset.keys.conditioning_data_dir and not (self._masks is True or self._reads_controls):
@@ -80,21 +118,23 @@ class ConfigImages:
 
     def _add(self, subset: Subset, seed: int) -> None:
         keys = subset.keys
-        folder = subset.place("image_dir")
+        folder = subset.place(keys.folder_key)
         files = []
         if folder:
             listing = list_folder(folder, self._left_out)
             self.skipped.listed(listing, "images that no subset lists; kohya reads no subfolders")
-            files = [file for file in listing.files if file.parent == folder and can_train(file, self._reads_clips)]
-        if metadata := subset.place("metadata_file"):
+            files = [file for file in listing.files if file.parent == folder and self._can_train(file, keys)]
+        if metadata := subset.place(keys.table_key):
             self.skipped.read(metadata)
             images = list(self._in_metadata(metadata, folder or metadata.parent, keys))
         else:
             images = list(self._in_folder(files, folder or Path(), keys))
         if not images:
-            what = "metadata_file" if metadata else "image_dir, whose subfolders are not read"
+            what = keys.table_key if metadata else f"{keys.folder_key}, whose subfolders are not read"
             raise UsageError(f"{subset.where} has no images. Check its {what}.")
 
+        if isinstance(keys, MusubiKeys):
+            self._add_numbered_controls(images, subset)
         masks = for_class_images(self._masks) if keys.is_reg else self._masks
         conditioning = self._conditioning_folder(subset)
         if conditioning and self._reads_controls:
@@ -136,10 +176,12 @@ class ConfigImages:
     def _in_metadata(self, metadata: Path, folder: Path, keys: SubsetKeys) -> Iterator[FoundImage]:
         suffixes = CLIP_SUFFIXES + SUFFIXES if self._reads_clips else SUFFIXES
         for name, values in _metadata_rows(metadata):
-            path = folder / name.replace("\\", "/")
+            path = _named(name, folder, keys)
             # Older files name their images without the extension.
             file = find_file(path) or find_file(*(Path(f"{path}{suffix}") for suffix in suffixes))
             found = FoundImage(f"{metadata} ({name[:200]})", file or path)
+            if isinstance(keys, MusubiKeys) and (names := musubi.controls_of_row(values)):
+                found.control_cells[CONTROL_DIRECTORY] = [FoundImage(one, _named(one, folder, keys)) for one in names]
             caption, tags = (values.get(key) or "" for key in ("caption", "tags"))
             if isinstance(caption, str) and isinstance(tags, str):
                 self._caption(found, caption, tags, keys)
@@ -152,11 +194,19 @@ class ConfigImages:
         if len(text) > MAX_CAPTION_CHARACTERS:
             found.problem = LONG_CAPTION
         lines = _lines(text)
+        if isinstance(keys, MusubiKeys):
+            lines = [" ".join(lines)]
         if len(lines) > 1 and not keys.enable_wildcard:
             self._cut[found.where] = None
             del lines[1:]
         for line in lines or [""]:
             found.add_caption(separator.join([*filter(None, [line]), *_lines(tags)]))
+
+
+def _named(name: str, folder: Path, keys: SubsetKeys) -> Path:
+    """The file that a table names. musubi-tuner's paths start in the working directory."""
+    path = Path(name.replace("\\", "/"))
+    return path if isinstance(keys, MusubiKeys) and not paths.exists(str(folder / path)) else folder / path
 
 
 def _used(subsets: list[Subset], progress: Progress) -> Iterator[Subset]:
@@ -185,7 +235,7 @@ def _metadata_rows(file: Path) -> list[tuple[str, dict[str, Any]]]:
     try:
         text = file.read_text("utf-8-sig")
         if file.suffix.lower() == ".jsonl":
-            rows = [(row["image_path"], row) for row in map(json.loads, _lines(text))]
+            rows = [(row.get("video_path") or row["image_path"], row) for row in map(json.loads, _lines(text))]
         else:
             rows = list(json.loads(text).items())
         if all(isinstance(name, str) and isinstance(values, dict) for name, values in rows):

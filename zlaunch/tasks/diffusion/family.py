@@ -17,9 +17,11 @@ from torch import Tensor
 from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 from torch.utils.checkpoint import checkpoint
 
+from zlaunch.data.images import musubi
 from zlaunch.data.images.catalog import ImageRecord
 from zlaunch.data.images.clips import ClipLengths
 from zlaunch.data.images.decode import Size
+from zlaunch.data.images.options import ImageOptions
 from zlaunch.errors import UsageError
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.models.stored import StoredModel
@@ -105,6 +107,8 @@ class Family(ABC):
             )
         self.encoders = {encoder.name: encoder for encoder in self.text_encoders()}
         self.fps = spec.data.fps or self.default_fps
+        if self.is_video and not spec.data.frames:
+            self.default_frames = musubi.target_frames(musubi.datasets_in(spec.data.places)) or self.default_frames
         self._spec = spec
         self._scheduler = base.load("scheduler")
         self.objective = self.make_objective(self._scheduler, spec)
@@ -202,7 +206,10 @@ class Family(ABC):
         """How many frames a still or a clip trains with."""
         if not self.is_video:
             return 0
-        return self.clip_lengths.longest_in(image.seconds) if image.is_clip else 1
+        if not image.is_clip:
+            return 1
+        most = ImageOptions.of(self._spec.data, image.options).most_frames if image.options else 0
+        return self.clip_lengths.longest_in(image.seconds, most or math.inf)
 
     def nearest_frames(self, count: int) -> int:
         """The length nearest to this one that a video family takes."""
