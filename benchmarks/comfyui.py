@@ -38,7 +38,7 @@ from zlaunch.export.comfyui_lora import comfyui_loras
 from zlaunch.export.diffusers_lora import PipelineLora
 from zlaunch.models.original_keys import original_keys
 from zlaunch.models.pipeline import PipelineFolder
-from zlaunch.tensors.reader import TensorInfo, WeightLayout, shapes_only
+from zlaunch.tensors.reader import TensorInfo, WeightLayout, header_of, shapes_only
 
 Tensors = dict[str, torch.Tensor]
 
@@ -105,8 +105,9 @@ class Loaded:
             raise LookupError(f"ComfyUI takes it for a {type(self.config).__name__}")
         self.config.set_inference_dtype(torch.float32, None)
         self.denoiser = self.config.get_model(files[""], self.prefix, device=META)
+        self.is_checkpoint = any(key.startswith("first_stage_model.") for key in files[""])
         self.encoders = None
-        if self.prefix:
+        if self.is_checkpoint:
             self.encoders = self._encoders(self.config.clip_target(files[""]))
         elif texts := [dict(tensors) for part, tensors in files.items() if part]:
             kind = getattr(comfy.sd.CLIPType, FAMILIES[family][1])
@@ -127,7 +128,7 @@ class Loaded:
         whole = files[""]
         denoiser = {key.removeprefix(self.prefix): whole[key] for key in whole if key.startswith(self.prefix)}
         weights = {f"diffusion_model.{k}": v for k, v in self.config.process_unet_state_dict(denoiser).items()}
-        if self.prefix:
+        if self.is_checkpoint:
             weights |= self.config.process_clip_state_dict(dict(whole))
         for part, home in self._homes.items():
             weights |= {home + key: value for key, value in files[part].items()}
@@ -209,7 +210,7 @@ def check_published(comfy: Any, family: str, folder: Path, level: str) -> tuple[
         raise LookupError(f"ComfyUI's {some_of(wrong, 4)} is missing, or has another shape")
     if surplus := [key for key in weights if key.startswith("diffusion_model.") and key not in loaded.shapes]:
         raise LookupError(f"ComfyUI has no place for {some_of(surplus, 4)}")
-    if loaded.prefix:
+    if loaded.is_checkpoint:
         vae = comfy.utils.state_dict_prefix_replace(dict(files[""]), {"first_stage_model.": ""}, filter_keys=True)
         own = comfy.sd.VAE(sd=dict(vae)).first_stage_model.state_dict()
         if {key: value.shape for key, value in own.items()} != {key: value.shape for key, value in vae.items()}:
@@ -259,6 +260,11 @@ def check_miniature(loaded: Loaded, folder: Path, parts: list[str], adapter: str
         file.write(run / "base.safetensors", ())
         before[part] = {key: value.clone() for key, value in load_file(run / "base.safetensors").items()}
     names = {part: "-".join(filter(None, [adapter, part or level])) for part in before}
+    header = header_of(run / f"{names['']}.safetensors")["__metadata__"]
+    if "config" in header:
+        settings = loaded.comfy.model_detection.detect_unet_config(before[""], PREFIX, metadata=header)
+        if not settings.get("causal_temporal_positioning"):
+            raise LookupError("ComfyUI would place the frames otherwise than in training")
     merged = loaded.weights({part: load_file(run / f"{name}.safetensors") for part, name in names.items()})
     weights = loaded.weights(before)
     patched = weights | loaded.patched(weights, load_file(results[f"{level} LoRA for ComfyUI".strip()].path))

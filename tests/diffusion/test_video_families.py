@@ -91,7 +91,7 @@ def loss_of(kind):
     [
         ("hunyuan_video", 1, []),
         ("ltx_condition", 1, []),
-        ("ltx", 1, UNCACHED),
+        sweep("ltx", 1, UNCACHED),
         sweep("hunyuan_video", 3, UNCACHED),
         sweep("ltx", 3, []),
         sweep("ltx_condition", 3, UNCACHED),
@@ -126,7 +126,7 @@ def test_a_lora_with_an_ema_resumes_on_other_ranks_and_equals_pefts(tmp_path, ba
     assert job.summary["resumed_from"]
 
 
-@pytest.mark.parametrize("kind", each(KINDS, always=["ltx_condition"]))
+@pytest.mark.parametrize("kind", each(KINDS, always=["ltx"]))
 def test_a_sample_is_the_stock_pipelines_in_training_and_afterwards(tmp_path, base_of, kind):
     save_clips(tmp_path / "data", kind, 1)
     side, (frames, _) = shapes_of(kind)
@@ -168,7 +168,7 @@ def test_a_rehearsal_passes(tmp_path, base_of, kind):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", each(KINDS, always=[]))
+@pytest.mark.parametrize("kind", each(KINDS, always=["hunyuan_video"]))
 def test_a_lora_on_an_fp8_base_trains_and_draws_on_gpus(tmp_path, base_of, kind):
     save_clips(tmp_path / "data", kind, 3)
     sections = {"lora": {}, "launch": {"device": "cuda"}, "model_keys": {"quantize": "fp8"}}

@@ -84,7 +84,7 @@ def in_original_keys(model):
     return {key: one.join(weights.get).contiguous() for key, one in keys.items()}
 
 
-@pytest.mark.parametrize("trained", each(["both", *DENOISERS], always=["both", "transformer_2"]))
+@pytest.mark.parametrize("trained", each(["both", *DENOISERS], always=["both"]))
 def test_the_lines_of_a_result_load_each_denoisers_lora(tmp_path, base_of, trained):
     parts, run = DENOISERS if trained == "both" else [trained], tmp_path / "run"
     results = exports.save(exports.models_of(base_of("wan22"), run, parts, lora=EVERY_LAYER, export=BOTH))
@@ -123,7 +123,7 @@ def test_any_of_a_runs_files_starts_both_denoisers(base_of, run, lora):
     torch.testing.assert_close(updates, expected, **IN_16_BITS)
 
 
-@pytest.mark.parametrize("kind", each(["wan21_i2v", "hunyuan_video", "ltx"], always=["hunyuan_video"]))
+@pytest.mark.parametrize("kind", each(["wan21_i2v", "hunyuan_video", "ltx"], always=[]))
 def test_a_lora_of_every_part_comes_back_from_its_file_for_comfyui(tmp_path, base_of, kind):
     run = tmp_path / "run"
     parts = ["transformer", *(part.name for part in base_of(kind).glob("text_encoder*"))]
@@ -137,6 +137,7 @@ def test_a_lora_of_every_part_comes_back_from_its_file_for_comfyui(tmp_path, bas
         torch.testing.assert_close(getattr(ours, part).state_dict(), getattr(expected, part).state_dict(), **IN_16_BITS)
 
 
+@pytest.mark.sweep
 def test_a_lora_that_leaves_out_the_layers_of_the_first_frame_comes_back_without_them(tmp_path, base_of):
     """The stock loader adds them, as zeros."""
     lora = {"rank": 2, "targets": ["to_k"]}
@@ -333,6 +334,17 @@ def test_ltxs_checkpoint_gives_its_denoiser_and_its_vae(tmp_path, base_of, kind)
     base = fetched(tmp_path / "ltxv.safetensors", config=base_of(kind))
     assert_holds(base, "transformer", pipeline.transformer)
     assert_holds(base, "vae", pipeline.vae)
+
+
+@pytest.mark.sweep
+def test_the_file_of_a_later_ltx_tells_comfyui_how_it_places_frames(tmp_path, base_of):
+    export(base_of("ltx_condition"), tmp_path / "out", ExportOptions(comfyui=True), Progress())
+    file = tmp_path / "out/out.safetensors"
+    assert json.loads(header_of(file)["__metadata__"]["config"])["transformer"]["causal_temporal_positioning"]
+    read = diffusers.LTXVideoTransformer3DModel.from_single_file(
+        str(file), config=str(base_of("ltx_condition") / "transformer")
+    )
+    torch.testing.assert_close(read.state_dict(), denoisers_of(base_of("ltx_condition"))["transformer"])
 
 
 @pytest.mark.parametrize("settings", [{}, video_families.LTX_095_VAE], ids=["0.9.0", "0.9.5"])

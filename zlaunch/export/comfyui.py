@@ -76,6 +76,9 @@ def single_files(
         if part in levels:
             level = levels[part]
             marked = spec | {NOISE_LEVEL_KEY: level} if level else spec
+            if architecture.settings:  # Load Checkpoint reads them, and only for keys with this prefix.
+                marked = marked | {"config": architecture.settings}
+                keys = {DENOISER_PREFIX + key: fused for key, fused in keys.items()}
             extras = {ZERO_TIME_MARK: torch.empty(0)} if base.has_zero_time(part) else {}
             kind = f"{level} diffusion model for ComfyUI".strip()
             files[level] = SingleFile(kind, {part: (model, keys)}, extras, marked)

@@ -18,6 +18,7 @@ class Architecture(NamedTuple):
     unnamed: str = _NO_LAYER  # a pattern of the denoiser's layers that ComfyUI does not know by diffusers' names
     ignored: str = ""  # a `part.layer` that ComfyUI loads and does not run
     renamed: str = _NO_LAYER  # a pattern of the original keys that a LoRA must spell as ComfyUI's own model does
+    settings: str = ""  # what ComfyUI can't tell from the weights, as JSON for the header of a single file
     has_lora: bool = True  # whether ComfyUI takes its LoRA
     has_single_file: bool = True  # whether ComfyUI or diffusers is known to read its whole denoiser back
 
@@ -72,7 +73,7 @@ _ARCHITECTURES = {
         renamed=r"(\w+_in|txt_in\.._embedder)\.(mlp|linear)",
     ),
     "LTXPipeline": _LTX,
-    "LTXConditionPipeline": _LTX,
+    "LTXConditionPipeline": _LTX._replace(settings='{"transformer": {"causal_temporal_positioning": true}}'),
 }
 
 
