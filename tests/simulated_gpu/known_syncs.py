@@ -33,6 +33,25 @@ KNOWN_SYNCS = {
     "transformers/masking_utils.py:_ignore_bidirectional_mask_sdpa",
     # Qwen-Image uploads its text's length.
     "diffusers/models/transformers/transformer_qwenimage.py:compute_text_seq_len_from_mask",
+    # Qwen-Image-Edit-2511 uploads which tokens are the references'.
+    "diffusers/models/transformers/transformer_qwenimage.py:forward",
+    # Qwen-VL lays out its pictures' patches on the host. That is inside a pass only where it is not cached.
+    "transformers/vision_utils.py:get_vision_position_ids",
+    "transformers/vision_utils.py:get_vision_window_index",
+    "transformers/vision_utils.py:get_vision_interpolation_indices_and_weights",
+    "transformers/models/qwen2_5_vl/modeling_qwen2_5_vl.py:<listcomp>",
+    "transformers/models/qwen2_5_vl/modeling_qwen2_5_vl.py:get_image_features",
+    "transformers/models/qwen2_5_vl/modeling_qwen2_5_vl.py:get_placeholder_mask",
+    "transformers/models/qwen2_5_vl/modeling_qwen2_5_vl.py:get_rope_index",
+    "transformers/models/qwen2_5_vl/modeling_qwen2_5_vl.py:get_vision_position_ids",
+    "transformers/models/qwen2_5_vl/modeling_qwen2_5_vl.py:forward",
+    "transformers/models/qwen2_5_vl/modeling_qwen2_5_vl.py:permute_input_for_window_attn",
+    "transformers/models/qwen3_vl/modeling_qwen3_vl.py:<listcomp>",
+    "transformers/models/qwen3_vl/modeling_qwen3_vl.py:get_image_features",
+    "transformers/models/qwen3_vl/modeling_qwen3_vl.py:get_placeholder_mask",
+    "transformers/models/qwen3_vl/modeling_qwen3_vl.py:get_rope_index",
+    "transformers/models/qwen3_vl/modeling_qwen3_vl.py:get_vision_position_ids",
+    "transformers/models/qwen3_vl/modeling_qwen3_vl.py:_deepstack_process",
     # These denoisers work out their positions or masks on the host. CogView4 uploads them in each block.
     "diffusers/models/transformers/transformer_chroma.py:forward",
     "diffusers/models/transformers/transformer_lumina2.py:forward",
