@@ -133,7 +133,8 @@ def train(name, *overrides):
 
 
 def draw_in(masks, base, controlnet):
-    pipeline = diffusers.StableDiffusionControlNetPipeline.from_pipe(base, controlnet=controlnet)
+    parts = base.components | {"controlnet": controlnet}
+    pipeline = diffusers.StableDiffusionControlNetPipeline(**parts, requires_safety_checker=False)
     pipeline.set_progress_bar_config(disable=True)
     options = {"num_inference_steps": 10, "guidance_scale": 1.0, "generator": torch.Generator().manual_seed(0)}
     return pipeline(colours(len(masks)), list(map(outline, masks)), **options).images

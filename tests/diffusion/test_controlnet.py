@@ -17,7 +17,7 @@ from tests.support import controlnets, full_size, jobs, launchers, pipelines
 from tests.support import diffusion_oracle as oracle
 from tests.support import hub as stand_in
 from tests.support.rescue import exactly, exported
-from tests.support.sweeps import each, sweep
+from tests.support.sweeps import sweep
 from zlaunch import load_pipeline
 from zlaunch.errors import UsageError
 from zlaunch.generate.images import Drawing, Sampler
@@ -168,7 +168,8 @@ def test_on_a_quantized_base_it_resumes_on_other_ranks_and_exports_its_ema(tmp_p
         exactly(load_file(file), result)
 
 
-@pytest.mark.parametrize("family", each(["sd", "flux"], always=["sd"]))
+@pytest.mark.sweep
+@pytest.mark.parametrize("family", ["sd", "flux"])
 def test_one_that_exists_trains_on_and_keeps_what_is_frozen(tmp_path, pipeline_of, pairs, family):
     base, (data, rows) = pipeline_of(family), pairs
     start = controlnets.trained(pipeline := pipelines.load(base))
