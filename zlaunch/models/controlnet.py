@@ -114,14 +114,14 @@ def check_fits(base: PipelineFolder, file: Path, place: object) -> None:
     config = {key: argument.default for key, argument in inspect.signature(wanted).parameters.items()} | stored
     if config.get("conditioning_embedding_channels") or config.get("extra_condition_channels"):
         raise UsageError(f"{place} reads pixels or a mask, as XLabs' and Alimama's do. Give one that reads latents.")
-    fitting = new_settings(base, {}) | {"conditioning_channels": 3}
+    fitting: Settings = new_settings(base, {}) | {"conditioning_channels": 3}
     for key in (*_INTERFACE, *(_FLUX_INTERFACE if kind == FLUX_CONTROLNET else ["conditioning_channels"])):
         if key in config and _plain(config[key]) != _plain(fitting[key]):
             raise UsageError(
                 f"{place} does not fit this base: its {key} is {config[key]}, and must be {fitting[key]}. "
                 "Give a ControlNet that was made for it."
             )
-    if kind == UNET_CONTROLNET and len(config[_HINT_WIDTHS]) != len(fitting[_HINT_WIDTHS]):
+    if kind == UNET_CONTROLNET and len(config[_HINT_WIDTHS] or ()) != len(fitting[_HINT_WIDTHS]):
         raise UsageError(f"{place} is made for a VAE of another scale. Give a ControlNet that was made for this base.")
 
 
