@@ -60,7 +60,11 @@ def test_commands_flags_and_keys_exist(page):
 def test_specs_are_valid(page, tmp_path, monkeypatch):
     """A fragment is laid over the smallest spec."""
     monkeypatch.chdir(tmp_path)
-    for name in ("examples/captain.jsonl", "train.jsonl", "my-images/a.png", "output/checkpoint-28500/a"):
+    for name in (
+        "examples/captain.jsonl", "train.jsonl", "my-images/a.png", "output/checkpoint-28500/a",
+        "test/house.jpg", "test/room.jpg", "test/sofa.png", "test/relit/a.png", "test/unlit/a.png",
+        "models/diffusion_models/flux1-kontext-dev.safetensors",
+    ):  # fmt: skip
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
     for block in manual.blocks(page, "yaml"):

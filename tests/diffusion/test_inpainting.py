@@ -214,6 +214,6 @@ def test_a_rehearsal_has_the_masks_and_a_quantized_base(tmp_path, base_of):
 def test_inpainting_trains_and_samples_on_gpus(tmp_path, base_of):
     spec = lora_spec(tmp_path, base_of("sdxl"))
     on_cpus = jobs.forked(spec, f"output={tmp_path / 'cpu'}")
-    on_gpus = jobs.forked(spec, "launch.device=cuda", "train.precision=bf16")
+    on_gpus = jobs.forked(spec, "launch.device=cuda", "launch.processes=auto", "train.precision=bf16")
     assert on_gpus.column("loss") == pytest.approx(on_cpus.column("loss"), rel=0.05)
     assert list(on_gpus.output.glob("samples/*/*.png"))
