@@ -11,7 +11,7 @@ from huggingface_hub.repocard import metadata_load
 from PIL import Image
 
 from tests.support import diffusion_oracle as oracle
-from tests.support import jobs, launchers, pages, pipelines, wan
+from tests.support import jobs, launchers, pipelines, wan
 from tests.support.clips import random_frames, write_clip
 from tests.support.tasks import checked_task
 from zlaunch.errors import UsageError
@@ -21,6 +21,8 @@ from zlaunch.generate.result import loadable_result
 from zlaunch.progress import Progress
 from zlaunch.rescue import ExportOptions
 from zlaunch.run import video
+from zlaunch.run.folder import RunFolder
+from zlaunch.run.metrics import samples_at
 from zlaunch.training.loop import train_rank
 
 
@@ -110,9 +112,8 @@ def test_ranks_draw_unlike_samples_at_once_and_sample_draws_them_again(made, spe
     (still,) = stock_frames(trained, "a still", 2, (32, 32), 1, made / "square.png")
     assert oracle.difference(Image.open(job.output / "samples/step-2/2.png"), still) <= 1
     assert metadata_load(job.output / "model/README.md")["pipeline_tag"] == "image-to-video"
-    first = pages.read(job.output).one(id="samples").all("article")[0]
-    assert [image.size for image in pages.images(first)] == [(64, 16)]
-    assert len(first.all("video")) == 2
+    (shown,) = next(samples_at(RunFolder(job.output), 2)).inputs
+    assert oracle.difference(Image.open(shown), Image.open(made / "wide.png")) == 0
 
     monkeypatch.chdir(tmp_path)
     (table := made / "prompts.csv").write_text("\ufeffPrompt,Image,Frames\r\na hen,,\r\na fox,square.png,5\r\n")
