@@ -94,7 +94,7 @@ def test_both_equal_the_plain_loop_and_resume_on_other_ranks(tmp_path, base_of, 
     """The checkpoint is from before the high-noise one's first turn. On GPUs, each rank's dry run has its own rows."""
     spec, rows, validation = write_job(tmp_path, base_of(kind), kind)
     jobs.forked(spec, *settings, "train.steps=1", "launch.processes=1")
-    job = jobs.forked(spec, *settings)
+    job = jobs.forked(spec, *settings, f"launch.processes={'auto' if 'launch.device=cuda' in settings else 3}")
 
     loop, turns = plain_loop(base_of(kind), rows, BOTH)
     assert job.column("denoiser") == turns == [LOW, HIGH, LOW, LOW, HIGH]
