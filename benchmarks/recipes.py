@@ -9,11 +9,11 @@ models are left out. That is decided here from the text, and not by the converte
 no recipes.
 
 A picture recipe counts if it trains on still images, and the installed diffusers has its family, whatever zlaunch
-supports. That too is decided from the text. Those for editing, a ControlNet or another input of images count only in
-the line "with image inputs".
+supports. That too is decided from the text. Those for editing, a ControlNet or another input of images count in a
+table of their own, and so do those for video.
 
 A recipe converts if no setting is refused and the spec loads, in its checkout. No model or hub dataset is opened, and
-an empty folder stands in for an example's folder of images.
+an empty folder stands in for each of an example's folders.
 """
 
 import re
@@ -75,6 +75,16 @@ PIPELINES = {
     "ZImagePipeline": "z_image",
     "ZlabI1Pipeline": "zlab_i1",
 }
+VIDEO_PIPELINES = {
+    "Cosmos3OmniPipeline": "cosmos3",
+    "HunyuanVideo15Pipeline": "hunyuanvideo",
+    "Kandinsky5T2VPipeline": "kandinsky5_video kandinsky5-video",
+    "LTX2Pipeline": "ltxvideo2 ltx2",
+    "LTXPipeline": "ltxvideo",
+    "MiniMaxH3ModularPipeline": "minimaxh3 minimax_h3",
+    "SanaVideoPipeline": "sanavideo",
+    "WanPipeline": "wan wan21 wan21_i2v wan22_5b wan22_14b wan22_14b_i2v",
+}
 FAMILY = r'(?:"model_family"|\barch):\s*.([\w-]+)|is_(\w+):\s*true'
 NOT_PICTURES = r'"dataset_type":\s*"(video|audio)"'
 TAKES_IMAGES = (
@@ -120,28 +130,31 @@ def recipes_in(examples: Path) -> Iterator[Path]:
             yield path
 
 
-def picture_recipes(pattern: str) -> Iterator[tuple[Path, str, bool]]:
+def picture_recipes(pattern: str, of_video: bool = False) -> Iterator[tuple[Path, str, bool]]:
     """Each recipe with its family's pipeline, and whether it trains from text alone."""
     import diffusers
 
-    installed = {
-        name: pipeline for pipeline, names in PIPELINES.items() if pipeline in dir(diffusers) for name in names.split()
-    }
+    known = (VIDEO_PIPELINES if of_video else PIPELINES).items()
+    installed = {name: pipeline for pipeline, names in known if pipeline in dir(diffusers) for name in names.split()}
     for path in sorted(Path().glob(pattern)):
         text = re.sub(r"(?m)^\s*#.*", "", path.read_text())
-        if backends := re.search(r'"data_backend_config":\s*"config/examples/([^"]+)"', text):
+        if backends := re.search(r'"data_backend_config":\s*"(?:config|simpletuner)/examples/([^"]+)"', text):
             file = path.parent.parent / backends[1]
             text += file.read_text() if file.exists() else ""
         named = re.search(FAMILY, text)
         family = (named[1] or named[2]) if named else "sd1x"  # ai-toolkit's default
         is_training = re.search(r'"model_family"|^\s*train:', text, re.MULTILINE)
-        if is_training and family in installed and not re.search(NOT_PICTURES, text):
+        is_video = bool(re.search(NOT_PICTURES, text)) or not any(
+            family in names.split() for names in PIPELINES.values()
+        )
+        if is_training and family in installed and is_video == of_video:
             yield path, installed[family], not re.search(TAKES_IMAGES, text, re.MULTILINE)
 
 
 def _with_stand_in(entry: str | dict, folder: str) -> str | dict:
     if isinstance(entry, dict):
-        return entry | {"path": _with_stand_in(entry["path"], folder)}
+        controls = [tempfile.mkdtemp(dir=folder) for _ in entry.get("control", ())]
+        return entry | {"path": _with_stand_in(entry["path"], folder)} | ({"control": controls} if controls else {})
     return entry if is_there(entry) else folder
 
 
@@ -203,18 +216,36 @@ def pictures(folder: Path, lists_each: bool) -> None:
 
     by_tool = {}
     of_our_families = []
-    every_kind = []
+    with_images = []
     for tool, pattern in PICTURE_EXAMPLES.items():
         if (folder / tool).is_dir():
             with chdir(folder / tool):
                 results = [(converted(path), *kind) for path, *kind in picture_recipes(pattern)]
             by_tool[tool] = [result for result, _, is_from_text in results if is_from_text]
             of_our_families += [result for result, name, is_from_text in results if is_from_text and name in FAMILIES]
-            every_kind += [result for result, *_ in results]
+            with_images += [result for result, _, is_from_text in results if not is_from_text]
     if by_tool:
-        report(by_tool, {"zlaunch's families": of_our_families, "with image inputs": every_kind}, lists_each)
+        report(by_tool, {"zlaunch's families": of_our_families}, lists_each)
+        print("\nWith image inputs:")
+        report({"both tools": with_images}, {}, lists_each)
+
+
+def videos(folder: Path, lists_each: bool) -> None:
+    from zlaunch.tasks.diffusion.families import FAMILIES
+
+    by_tool = {}
+    of_our_families = []
+    for tool, pattern in PICTURE_EXAMPLES.items():
+        if (folder / tool).is_dir():
+            with chdir(folder / tool):
+                results = [(converted(path), name) for path, name, _ in picture_recipes(pattern, of_video=True)]
+            by_tool[tool] = [result for result, _ in results]
+            of_our_families += [result for result, name in results if name in FAMILIES]
+    if by_tool:
+        print("\nVideo:")
+        report(by_tool, {"zlaunch's families": of_our_families}, lists_each)
 
 
 if __name__ == "__main__":
-    for count in (languages, pictures):
+    for count in (languages, pictures, videos):
         count(Path(sys.argv[1]).resolve(), "--list" in sys.argv[2:])

@@ -3,7 +3,7 @@
 import json
 import re
 from copy import deepcopy
-from functools import reduce
+from functools import partial, reduce
 from pathlib import Path
 
 import pytest
@@ -14,15 +14,16 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
-from tests.support import jobs, pipelines
+from tests.support import clips, controlnets, editing, jobs, pipelines, video_families, wan
 from tests.support.sweeps import sweep
 from zlaunch.errors import UsageError
 from zlaunch.init.convert import convert
 from zlaunch.init.project import initialize
 from zlaunch.init.recipes import families, simpletuner
+from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.spec import SpecFile
 from zlaunch.spec.load import flat
-from zlaunch.tasks.diffusion.families import FAMILIES
+from zlaunch.tasks.diffusion.families import FAMILIES, family_of
 
 AI_TOOLKIT = {
     "type": "sd_trainer",
@@ -41,7 +42,14 @@ KOHYA = {
     "network_module": "networks.lora",
     "resolution": "512,512",
 }
-RECIPES = {"ai-toolkit": AI_TOOLKIT, "SimpleTuner": SIMPLETUNER, "kohya": KOHYA}
+MUSUBI = {"dit": "wan.safetensors", "dataset_config": "clips.toml", "network_module": "networks.lora_wan"}
+RECIPES = {"ai-toolkit": AI_TOOLKIT, "SimpleTuner": SIMPLETUNER, "kohya": KOHYA, "musubi": MUSUBI}
+CONDITIONING = {"dataset_type": "conditioning", "type": "local", "conditioning_type": "reference_strict"}
+LINKED = [
+    CONDITIONING | {"id": "a", "instance_data_dir": "before"},
+    CONDITIONING | {"id": "b", "instance_data_dir": "./dogs"},
+    CONDITIONING | {"id": "masks", "instance_data_dir": "dogs", "conditioning_type": "mask"},
+]
 DATASET_TOML = """[general]
 resolution = 16
 [[datasets]]
@@ -60,6 +68,12 @@ def in_a_project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     pipelines.save_images(Path("foxes"), [(16, 16), (24, 16), (16, 24)])
     pipelines.save_images(Path("dogs"), [(16, 16)], seed=5)
+    pipelines.save_images(Path("before"), [(16, 16), (24, 16), (16, 24)], seed=9)
+    Path("clips").mkdir()
+    Path("clips.toml").write_text("[[datasets]]\nvideo_directory = 'clips'\ntarget_frames = [9]\nresolution = 32")
+    pairs = "image_directory = 'foxes'\ncontrol_directory = 'before'\nresolution = 64\nbatch_size = 2"
+    Path("pairs.toml").write_text(f"[[datasets]]\n{pairs}")
+    Path("samples.txt").write_text("a fox --w 32 --h 32 --f 7 --s 2 --i dogs/00.png\na hen --w 32 --h 32 --f 5 --s 2")
     Path("config").mkdir()
     Path("dataset.toml").write_text(DATASET_TOML)
 
@@ -71,7 +85,7 @@ def with_keys(values, changes):
         inner = reduce(
             lambda outer, key: outer[int(key)] if key.isdigit() else outer.setdefault(key, {}), sections, values
         )
-        inner[name] = value
+        inner[int(name) if name.isdigit() else name] = value
     return values
 
 
@@ -80,13 +94,17 @@ def written(tool, changes):
     if tool == "ai-toolkit":
         job = {"job": "extension", "config": {"name": "fox", "process": [with_keys(AI_TOOLKIT, changes)]}}
         name, text = "recipe.yaml", yaml.safe_dump(job)
-    elif tool == "kohya":
-        lines = (f"{key} = {json.dumps(value)}" for key, value in (KOHYA | changes).items() if value is not None)
+    elif tool in ("kohya", "musubi"):
+        values = RECIPES[tool] | changes
+        lines = (f"{key} = {json.dumps(value)}" for key, value in values.items() if value is not None)
         name, text = "recipe.toml", "[any_section]\n" + "\n".join(lines)
     else:
         values = with_keys(SIMPLETUNER | {"backend": BACKEND, "lycoris": LOKR}, changes)
         cache = {"id": "text", "dataset_type": "text_embeds", "type": "local"}
-        Path("config/backends.json").write_text(json.dumps([values.pop("backend"), cache]))
+        backend = values.pop("backend")
+        links = backend.get("conditioning_data")
+        linked = [one for one in LINKED if one["id"] in (links if isinstance(links, list) else [links])]
+        Path("config/backends.json").write_text(json.dumps([backend, cache, *linked]))
         Path("config/lycoris_config.json").write_text(json.dumps(values.pop("lycoris")))
         name, text = "config/config.json", json.dumps(values, indent=1)
     Path(name).write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
@@ -253,6 +271,98 @@ def short(text):
             "network_module: null",
             "lora.rank: null, export.comfyui: true, train.components: [unet, text_encoder]",
         ),
+        (
+            "ai-toolkit",
+            "model.arch: 'wan22_14b:t2v', model.model_kwargs.train_high_noise: false, train.timestep_type: shift, "
+            "datasets.0: {folder_path: clips, num_frames: 40, resolution: 632, fps: 12}, "
+            "sample: {prompts: [a --w 832 --frames 18, b --n dark], num_frames: 17}",
+            "model.path: Wan-AI/Wan2.2-T2V-A14B-Diffusers, model.parts.transformer_2: org/flux, data.frames: 37, "
+            "data.fps: null, data.resolution: 640, train.components: [transformer_2], train.timestep_shift: 5, "
+            "eval.frames: 17, eval.prompts: [{prompt: a, size: 832x512}, {prompt: b, negative: dark, size: 512x512}]",
+        ),
+        (
+            "ai-toolkit",
+            "model.arch: wan22_5b, datasets.0: {folder_path: clips, num_frames: 9, do_i2v: true, "
+            "shrink_video_to_frames: false}",
+            "train.first_frame: 1, data.fps: 24",
+        ),
+        (
+            "ai-toolkit",
+            "model.arch: wan21, trigger_word: sks, train.unload_text_encoder: true, "
+            "datasets.0.caption_dropout_rate: 0.1",
+            "data.frames: 1, data.path: [{path: foxes, captions: prompt, prompt: sks}], data.caption_dropout: null",
+        ),
+        (
+            "ai-toolkit",
+            "model.arch: flux_kontext, datasets.0.control_path: before, sample.prompts: [a --ctrl_img x.png]",
+            "model.path: black-forest-labs/FLUX.1-Kontext-dev, model.parts.transformer: org/flux, train.guidance: 1, "
+            "data.path: [{path: foxes, control: [./before]}], eval.prompts: [{prompt: a, image: [x.png]}]",
+        ),
+        (
+            "ai-toolkit",
+            "model.arch: qwen_image_edit_plus, datasets.0.control_path_1: dogs, datasets.0.control_path_3: before, "
+            "sample.samples: [{prompt: a, ctrl_img_1: x.png, ctrl_img_2: y.png}, {prompt: b}]",
+            "data.path: [{path: foxes, control: [./dogs, ./before]}], "
+            "eval.prompts: [{prompt: a, image: [x.png, y.png]}]",
+        ),
+        (
+            "SimpleTuner",
+            "--model_family: wan, model_flavour: i2v-14b-2.2-low, flow_schedule_shift: 2, backend.dataset_type: video, "
+            "validation_prompt: a",
+            "train.components: [transformer_2], train.timestep_shift: 5, data.frames: 73, eval.prompts: null",
+        ),
+        (
+            "SimpleTuner",
+            "--model_family: ltxvideo, framerate: 30, backend.dataset_type: video, backend.video.num_frames: 48, "
+            "validation_prompt: a",
+            "data.frames: 41, data.fps: 30, data.max_length: 226, eval.frames: 121",
+        ),
+        (
+            "SimpleTuner",
+            "--model_family: flux2, backend.conditioning_data: [b, a], conditioning_multidataset_sampling: combined",
+            "data.path: [{path: foxes, captions: filename, control: [./dogs, ./before]}]",
+        ),
+        (
+            "SimpleTuner",
+            "backend.conditioning_data: masks",
+            "data.path: [{path: foxes, captions: filename, masks: dogs}]",
+        ),
+        (
+            "SimpleTuner",
+            "--model_type: full, controlnet: true, backend.conditioning_data: a, base_model_precision: int8-quanto",
+            "train.components: [controlnet], model.overrides.num_single_layers: 10, model.quantize: int8",
+        ),
+        (
+            "kohya",
+            "network_module: null, conditioning_data_dir: before, controlnet_model_name_or_path: canny.safetensors",
+            "train.components: [controlnet], data.control: ./before, model.parts.controlnet: canny.safetensors",
+        ),
+        (
+            "kohya",
+            "network_module: null, conditioning_data_dir: before, masked_loss: true",
+            "train.components: [unet, text_encoder], data.control: null, data.masks: before",
+        ),
+        (
+            "musubi",
+            "task: i2v-A14B, min_timestep: 900, timestep_sampling: shift, discrete_flow_shift: 5, fp8_base: true, "
+            "sample_prompts: samples.txt",
+            "model.path: Wan-AI/Wan2.2-I2V-A14B-Diffusers, model.parts.transformer: wan.safetensors, lora.alpha: 1, "
+            "train.components: [transformer], train.timestep_sampling: logit_normal, train.timestep_shift: 5, "
+            "model.quantize: fp8, eval.frames: 5, eval.prompts: [{prompt: a fox, image: [dogs/00.png]}]",
+        ),
+        (
+            "musubi",
+            "task: t2v-A14B, dit_high_noise: high.safetensors",
+            "model.parts.transformer: high.safetensors, model.parts.transformer_2: wan.safetensors, "
+            "train.components: [transformer, transformer_2], train.timestep_sampling: uniform, train.timestep_shift: 1",
+        ),
+        (
+            "musubi",
+            "network_module: networks.lora_qwen_image, edit_plus: true, dataset_config: pairs.toml, "
+            "timestep_sampling: qwen_shift",
+            "model.path: Qwen/Qwen-Image-Edit-2509, data.control: control_directory, train.batch_size: 2, "
+            "train.timestep_shift: null",
+        ),
     ],
 )
 def test_a_recipe_trains_as_its_tool_would(tool, changes, expected):
@@ -297,6 +407,31 @@ def test_a_recipe_trains_as_its_tool_would(tool, changes, expected):
         ("kohya", "network_args: [rank_dropout=0.1]", "network_args.rank_dropout"),
         ("kohya", "lr_scheduler: cosine_with_restarts, lr_scheduler_num_cycles: 3", "lr_scheduler"),
         ("kohya", "optimizer_type: Prodigy, learning_rate: 1, optimizer_args: [d_coef=2]", "optimizer_args.d_coef"),
+        ("ai-toolkit", "model.arch: wan21_i2v", "datasets.num_frames"),
+        ("ai-toolkit", "model.arch: flux_kontext, datasets.0.control_path: [before, dogs]", "datasets.0.control_path"),
+        (
+            "ai-toolkit",
+            "model.arch: wan22_5b, datasets: [{folder_path: clips, num_frames: 9, do_i2v: true}, "
+            "{folder_path: dogs, num_frames: 9}]",
+            "datasets.0.do_i2v",
+        ),
+        (
+            "SimpleTuner",
+            "--model_family: flux2, backend.conditioning_data: [a, b]",
+            "conditioning_multidataset_sampling",
+        ),
+        (
+            "SimpleTuner",
+            "--model_family: ltxvideo, backend.dataset_type: video, backend.video.is_i2v: true",
+            "0.video.is_i2v",
+        ),
+        (
+            "kohya",
+            "pretrained_model_name_or_path: org/sdxl, network_module: null, conditioning_data_dir: before",
+            "control_net_lr",
+        ),
+        ("musubi", "task: t2v-A14B, min_timestep: 500", "min_timestep"),
+        ("musubi", "task: t2v-A14B, dit: high_noise.safetensors, max_timestep: 875", "dit"),
     ],
 )
 def test_a_loss_that_matters_is_refused_by_name(tool, changes, refused):
@@ -306,10 +441,24 @@ def test_a_loss_that_matters_is_refused_by_name(tool, changes, refused):
 @pytest.mark.parametrize(
     ("tool", "changes", "message"),
     [
-        ("ai-toolkit", "model.arch: wan21", 'model.arch = "wan21"` asks for a model'),
-        ("ai-toolkit", "datasets.0.control_path: before", "control_path.* asks for a kind of training"),
-        ("SimpleTuner", "model_flavour: kontext", "kontext.* asks for a model"),
-        ("SimpleTuner", "backend.dataset_type: video", "video.* asks for a kind of training"),
+        ("ai-toolkit", "model.arch: ltx2", 'model.arch = "ltx2"` asks for a model'),
+        ("ai-toolkit", "datasets.0.control_path: before", "control_path.* as for a control LoRA"),
+        ("ai-toolkit", "model.arch: wan21, datasets.0.control_path: before", "takes none"),
+        ("ai-toolkit", "model.arch: qwen_image_edit", "has no `control_path`"),
+        ("ai-toolkit", "model.arch: flux2, datasets.0.controls: [depth]", "make or draw the controls"),
+        ("ai-toolkit", "datasets.0.num_frames: 9", "num_frames = 9` asks for clips"),
+        ("SimpleTuner", "--model_family: hunyuanvideo", "hunyuanvideo.* asks for a model"),  # It is version 1.5.
+        ("SimpleTuner", "--model_family: wan, model_flavour: flf2v-14b-2.1", "flf2v.* asks for a model"),
+        ("SimpleTuner", "model_flavour: kontext, backend.conditioning.type: canny", "make or draw the controls"),
+        ("SimpleTuner", "model_flavour: kontext, backend.conditioning_data: gone", "names no conditioning backend"),
+        ("SimpleTuner", "controlnet: true, backend.conditioning_data: a", "a LoRA of a ControlNet"),
+        ("SimpleTuner", "controlnet: true, --model_type: full", "has no `conditioning_data`"),
+        ("SimpleTuner", "--model_type: full, backend.conditioning_data: a", "takes none"),
+        ("SimpleTuner", "backend.dataset_type: video", "video.* asks for clips"),
+        ("kohya", "network_module: null, conditioning_data_dir: before, cond_emb_dim: 32", "cond_emb_dim.* lacks"),
+        ("musubi", "task: t2v-14B-FC", "FC.* asks for a model"),
+        ("musubi", "dataset_config: pairs.toml", "takes none"),
+        ("musubi", "network_module: networks.lora_hv_1_5", "hv_1_5.* asks for a model"),
         ("SimpleTuner", "--data_backend_config: gone.json", "gone.json.* is not here"),
         ("kohya", "max_resolution: '512,512'", "preset of kohya's GUI"),
     ],
@@ -357,7 +506,7 @@ JUNK = st.sampled_from([0, -1, 1e400, 0.5, True, "", "auto", "a b", "(", "$X", "
 @settings(max_examples=120, deadline=None, suppress_health_check=list(HealthCheck))
 @given(st.sampled_from(list(RECIPES)), st.data())
 def test_whatever_the_values_no_key_vanishes(tool, data):
-    dialect = {"ai-toolkit": "ai_toolkit", "SimpleTuner": "simpletuner", "kohya": "kohya"}[tool]
+    dialect = {"ai-toolkit": "ai_toolkit", "SimpleTuner": "simpletuner", "kohya": "kohya"}.get(tool, tool)
     source = "".join(file.read_text() for file in Path(families.__file__).parent.glob(f"{dialect}*.py"))
     names = sorted({*re.findall(r'recipe\["([\w.]+)"\]', source)})
     inner = {"ai-toolkit": "datasets.0.", "SimpleTuner": "backend."}.get(tool, "")
@@ -374,7 +523,8 @@ def test_the_patterns_select_the_layers_of_the_real_classes():
     known = {row.pipeline: row for row in vars(families).values() if isinstance(row, families.Family)}
     assert known.keys() <= FAMILIES.keys()
     targets = {row.family.pipeline: row.targets for row in simpletuner.MODELS.values()}
-    for build in pipelines.EVERY.values():
+    others = editing.kontext, editing.qwen_edit, editing.EDITING["qwen_2509"], wan.wan21, wan.wan22_i2v
+    for build in (*pipelines.EVERY.values(), *others, video_families.hunyuan_video, video_families.ltx):
         pipeline = build()
         if not (row := known.pop(type(pipeline).__name__, None)):
             continue
@@ -388,8 +538,9 @@ def test_the_patterns_select_the_layers_of_the_real_classes():
         def matched(pattern, layers=layers):
             return [name for name in layers if pattern and re.search(pattern, name)]
 
-        assert matched(row.attention) == within(lambda kind: kind.__name__.endswith("Attention")), row
-        assert matched(row.feed_forward) == within(lambda kind: kind.__name__ == FeedForward.__name__), row
+        if row is not families.HUNYUAN_VIDEO:  # No tool chooses its layers by their class.
+            assert matched(row.attention) == within(lambda kind: kind.__name__.endswith("Attention")), row
+            assert matched(row.feed_forward) == within(lambda kind: kind.__name__ == FeedForward.__name__), row
         assert set(matched(row.blocks)) & set(matched(row.attention)), row
         assert all(matched(rf"\.{target}$") for target in targets.get(row.pipeline, ())), row
     assert not known
@@ -432,6 +583,57 @@ def test_a_converted_recipe_trains(tool, family, changes, adapted):
     assert all(re.match(adapted, name) for name in weights)
     assert any(value.any() for name, value in weights.items() if "lora_B" in name)
     pipelines.load("tiny").load_lora_weights(job.output / "model")
+
+
+@pytest.mark.parametrize(
+    ("tool", "save", "changes", "family", "trained"),
+    [
+        (
+            "ai-toolkit",
+            partial(wan.save, kind="wan22_i2v"),
+            "model.arch: wan22_14b_i2v, datasets.0: {folder_path: clips, num_frames: 9, resolution: 32}, "
+            "sample: {prompts: [a --ctrl_img dogs/00.png], width: 32, height: 32, num_frames: 6}",
+            "Wan image-to-video",
+            ["transformer", "transformer_2"],
+        ),
+        sweep(
+            "SimpleTuner",
+            partial(editing.save, family="kontext"),
+            "model_flavour: kontext, resolution: 64, backend.conditioning_data: a",
+            "FLUX.1 Kontext",
+            ["transformer"],
+        ),
+        sweep(
+            "kohya",
+            partial(pipelines.save, family="sd"),
+            "network_module: null, conditioning_data_dir: before, resolution: 16",
+            "ControlNet",
+            ["controlnet"],
+        ),
+        sweep(
+            "musubi",
+            partial(video_families.save, kind="hunyuan_video"),
+            "network_module: networks.lora, dit: mp_rank_00_model_states.pt, sample_prompts: samples.txt",
+            "HunyuanVideo",
+            ["transformer"],
+        ),
+    ],
+)
+def test_a_converted_recipe_is_the_same_kind_of_job(tool, save, changes, family, trained):
+    clips.write_clip(Path("clips/a.mp4"), clips.random_frames(15, (32, 32)))
+    Path("clips/a.txt").write_text("a fox")
+    assert converted(written(tool, short(changes)))[1] == []
+    values = yaml.safe_load(Path("spec.yaml").read_text())
+    save(Path("tiny"))
+    values["model"] = {"path": "tiny"}
+    if trained == ["controlnet"]:
+        values["model"]["overrides"] = {"conditioning_embedding_out_channels": list(controlnets.WIDTHS)}
+    values["train"] |= {"steps": 2, "epochs": None, "precision": "fp32", "batch_size": 2}
+    Path("spec.yaml").write_text(yaml.safe_dump(values))
+    jobs.prepared(Path("spec.yaml").absolute(), "launch.processes=2", "launch.device=cpu")
+    spec = SpecFile(Path("spec.yaml")).spec
+    assert family in family_of(PipelineFolder(Path("tiny")), spec).name
+    assert spec.train.components == trained
 
 
 @pytest.mark.parametrize("place", ["foxes", "foxes/*.png", "foxes/metadata.jsonl", "dogs", "dataset.toml"])

@@ -17,6 +17,7 @@ from zlaunch.spec.document import MAX_BYTES, MAX_DEPTH, Document
 DIALECTS = (
     "zlaunch.init.recipes.ai_toolkit:AI_TOOLKIT",
     "zlaunch.init.recipes.simpletuner:SIMPLETUNER",
+    "zlaunch.init.recipes.musubi:MUSUBI",
     "zlaunch.init.recipes.kohya:KOHYA",
     "zlaunch.init.from_accelerate:convert_accelerate_or_deepspeed",
     "zlaunch.init.recipes.axolotl:AXOLOTL",
@@ -27,7 +28,7 @@ DIALECTS = (
     "zlaunch.init.recipes.trl:TRL",
 )
 KINDS = (
-    "a recipe of axolotl, LlamaFactory, ms-swift, TRL, sd-scripts, ai-toolkit or SimpleTuner, "
+    "a recipe of axolotl, LlamaFactory, ms-swift, TRL, sd-scripts, musubi-tuner, ai-toolkit or SimpleTuner, "
     "an accelerate config or a DeepSpeed JSON"
 )
 MERGE = "<<"

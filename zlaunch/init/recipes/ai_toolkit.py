@@ -3,17 +3,19 @@
 import re
 from typing import Any, NamedTuple
 
-from zlaunch.init.ledger import Config, Outcome, Reasons, Setting, first_given
-from zlaunch.init.recipes import diffusion, families, trainer
-from zlaunch.init.recipes.diffusion import OFF, Optimizer, as_pattern, of_entry
+from zlaunch.init.ledger import Outcome, Reasons, Setting
+from zlaunch.init.recipes import ai_toolkit_data, diffusion, families, trainer
+from zlaunch.init.recipes.diffusion import OFF, Optimizer, as_pattern
 from zlaunch.init.recipes.families import Family
 from zlaunch.init.recipes.recipe import Dialect, Recipe, run_folder
+from zlaunch.noise_levels import HIGH_NOISE, LOW_NOISE
 
 
 class Arch(NamedTuple):
     family: Family
     shift: float | None = None  # of `timestep_type: shift`, where it does not follow the resolution
     is_fused: bool = False  # It trains the original code, whose layers have other names.
+    pair: str = ""  # the published pipeline, if it has two denoisers
 
 
 ARCHS = {
@@ -35,6 +37,14 @@ ARCHS = {
     "lumina2": Arch(families.LUMINA2, 6),
     "hidream": Arch(families.HIDREAM, 3),
     "ernie_image": Arch(families.ERNIE, 3),
+    "flux_kontext": Arch(families.KONTEXT),
+    "qwen_image_edit": Arch(families.QWEN_EDIT),
+    "qwen_image_edit_plus": Arch(families.QWEN_EDIT_PLUS),
+    "wan21": Arch(families.WAN, 3),
+    "wan21_i2v": Arch(families.WAN_I2V, 3),
+    "wan22_5b": Arch(families.WAN_5B, 5),
+    "wan22_14b": Arch(families.WAN, 5, pair=families.WAN22),
+    "wan22_14b_i2v": Arch(families.WAN_I2V, 5, pair=families.WAN22_I2V),
 }
 # Older recipes name the architecture by a switch. The first that is on counts.
 SWITCHES = {
@@ -63,16 +73,13 @@ OPTIMIZERS = {
 SHIFTED = ("shift", "flux_shift", "lumina2_shift")  # All three mean the shift of the architecture.
 CHROMA_FILES = re.compile(r"lodestones/Chroma(?:/v(\d+))?")
 LAST_CHROMA = "50"
-FOR_ALL_FOLDERS = {
-    "caption_dropout_rate": "data.caption_dropout",
-    "shuffle_tokens": "data.shuffle_tags",
-    "token_dropout_rate": "data.tag_dropout",
-    "flip_x": "data.flip",
-}
 
 DEFAULTS = {
     "model.arch": "sd1",
     "model.qtype": "qfloat8",
+    "model.model_kwargs.train_high_noise": True,
+    "model.model_kwargs.train_low_noise": True,
+    "train.switch_boundary_every": 1,
     "network.type": "lora",
     "network.linear": 4,
     "network.linear_alpha": 1,
@@ -94,6 +101,7 @@ DEFAULTS = {
     "save.max_step_saves_to_keep": 5,
     "save.dtype": "float16",
     "sample.sample_every": 100,
+    "sample.num_frames": 1,
     "sample.width": 512,
     "sample.height": 512,
     "sample.guidance_scale": 7,
@@ -114,6 +122,8 @@ REASONS = Reasons(
         "mse": "train.loss_type",
         "noise": "train.loss_target",
         "image": "datasets.*.type",
+        "true": "datasets.*.full_size_control_images datasets.*.trim_auto_frame_count_tail",
+        "false": "datasets.*.auto_frame_count datasets.*.control_from_same_folder",
         "txt": "datasets.*.caption_ext",
         ".txt": "datasets.*.caption_ext",
         "0": "train.min_denoising_steps train.start_step",
@@ -134,10 +144,11 @@ REASONS = Reasons(
         trainer.LOGS: "logging.* log_dir performance_log_every sqlite_db_path meta.*",
         trainer.RUN_FOLDER: "save.save_format network.old_lokr_format",
         diffusion.SAMPLES: "sample.* train.skip_first_sample train.force_first_sample model.inference_lora_path",
-        "It is for videos or sound.": (
-            "datasets.*.shrink_video_to_frames datasets.*.fps datasets.*.do_i2v datasets.*.do_audio "
-            "train.switch_boundary_every network.split_multistage_loras"
+        "It has no effect on this model and data.": (
+            "datasets.*.shrink_video_to_frames datasets.*.fps datasets.*.do_i2v datasets.*.do_audio datasets.*.audio_* "
+            "train.switch_boundary_every model.model_kwargs.match_target_res"
         ),
+        "Each denoiser has a LoRA file of its own.": "network.split_multistage_loras",
         diffusion.TUNES: (
             "train.*_preservation_class train.*_preservation_multiplier train.inverted_mask_prior_multiplier "
             "train.differential_guidance_scale train.guidance_loss_target train.paramiter_swapping_factor"
@@ -152,9 +163,7 @@ REASONS = Reasons(
         "zlaunch has no loss against the base model's prediction. `data.prior` trains on class images.": (
             "train.diff_output_preservation train.blank_prompt_preservation train.inverted_mask_prior"
         ),
-        "zlaunch always trains on the captions. For the trigger alone, remove the caption files.": (
-            "train.unload_text_encoder"
-        ),
+        "With no `trigger_word`, every caption would be empty. The spec keeps them.": "train.unload_text_encoder",
         "zlaunch takes whether a model predicts v from its scheduler. See what `zlaunch plan` says.": "model.is_v_pred",
         "zlaunch reads captions from .txt and .caption files.": "datasets.*.caption_ext datasets.*.caption_type",
         "zlaunch merges no LoRA into the base first. See `zlaunch export --merge`.": "model.lora_path",
@@ -191,10 +200,11 @@ def _task(recipe: Recipe) -> None:
         diffusion.no_objective(recipe, recipe["type"])
     recipe.set_task("diffusion", recipe["type"], recipe["job"])
     for setting in recipe.config:
-        is_control = setting.key[0] == "datasets" and setting.key[-1].startswith(("control_path", "controls"))
-        is_video = setting.key[0] == "datasets" and setting.key[-1] == "num_frames" and setting.value != 1
-        if setting.is_on and (is_control or is_video or setting.key[0] in ("adapter", "embedding", "slider")):
+        of_dataset = setting.key[-1] if setting.key[0] == "datasets" else ""
+        if setting.is_on and (setting.key[0] in ("adapter", "embedding", "slider") or of_dataset == "inpaint_path"):
             diffusion.no_objective(recipe, setting)
+        if setting.is_on and of_dataset in ("controls", "control_from_same_folder"):
+            diffusion.makes_no_controls(recipe, setting)
 
 
 def _arch(recipe: Recipe) -> Arch:
@@ -213,7 +223,8 @@ def _arch(recipe: Recipe) -> Arch:
 
 
 def _model(recipe: Recipe) -> None:
-    family = _arch(recipe).family
+    arch = _arch(recipe)
+    family = arch.family
     path = recipe["model.name_or_path"]
     extras = recipe["model.extras_name_or_path"]
     if chroma := CHROMA_FILES.fullmatch(path.text):
@@ -221,11 +232,18 @@ def _model(recipe: Recipe) -> None:
         change = "" if chroma[1] else f"ai-toolkit takes the newest version there, and the spec names v{LAST_CHROMA}."
         file = f"lodestones/Chroma/chroma-unlocked-v{chroma[1] or LAST_CHROMA}.safetensors"
         recipe.put("model.parts.transformer", file, path, change=change)
+    elif (
+        arch.pair and path.text != arch.pair
+    ):  # ai-toolkit reads only the denoisers there, and its copies have no more.
+        recipe.assume("model.path", arch.pair, "it gives the text encoder, the VAE and the scheduler.")
+        for denoiser in (HIGH_NOISE, LOW_NOISE):
+            recipe.put(f"model.parts.{denoiser}", path.text, path)
+        extras.settle(Outcome.NEEDLESS, "ai-toolkit does not read it for this model.")
     elif extras.text not in ("", path.text):
         recipe.put("model.path", extras.text, extras)
         recipe.put(f"model.parts.{family.denoiser}", path.text, path)
     else:
-        recipe.put("model.path", path.text, path)
+        diffusion.base(recipe, family, path)
         extras.settle(Outcome.NEEDLESS, "It is the model itself.")
     if family is families.HIDREAM:  # Its pipeline comes without the Llama.
         recipe.defaults["model.model_kwargs.llama_model_path"] = "unsloth/Meta-Llama-3.1-8B-Instruct"
@@ -307,7 +325,10 @@ def _filters(recipe: Recipe, arch: Arch, section: str, key: str = "lora.targets"
     """Patterns for `only_if_contains` and `ignore_if_contains`. Each is empty if it is not given."""
 
     def pattern(setting: Setting) -> str:
-        if setting.names and (arch.is_fused or not arch.family.is_flow or recipe["train.train_text_encoder"].is_on):
+        names_a_denoiser = arch.pair and any("transformer" in name for name in setting.names)
+        if setting.names and (
+            names_a_denoiser or arch.is_fused or not arch.family.is_flow or recipe["train.train_text_encoder"].is_on
+        ):
             setting.refuse(f"These names do not carry over to this job's layers. Write them in `{key}`.")
             return ""
         if setting.names:
@@ -334,81 +355,6 @@ def _quantization(recipe: Recipe) -> None:
     ):
         kind.alter("The text encoders are rounded as `model.quantize` says.")
     recipe.needless("It rounds nothing.", "model.quantize", "model.quantize_te", "model.qtype", "model.qtype_te")
-
-
-def _data(recipe: Recipe) -> None:
-    datasets = list(recipe.config.sections("datasets").values())
-    trained = [dataset for dataset in datasets if not dataset["is_reg"].is_on]
-    diffusion.folders(recipe, [entry for dataset in trained if "path" in (entry := _entry(recipe, dataset))])
-    _class_images(recipe, [dataset for dataset in datasets if dataset not in trained])
-    if any(switch.is_on for switch in recipe.config.matching("*.cache_text_embeddings")):
-        recipe.config.set_aside(
-            [dataset[name] for dataset in trained for name in ("shuffle_tokens", "token_dropout_rate")],
-            Outcome.NEEDLESS,
-            "ai-toolkit does not vary captions whose embeddings it caches.",
-        )
-        trained = [one for one in recipe.config.sections("datasets").values() if not one["is_reg"].is_on]
-    for name, key in FOR_ALL_FOLDERS.items():
-        diffusion.for_all_folders(recipe, key, [dataset[name] for dataset in trained])
-    if not recipe.has("data.shuffle_tags"):
-        diffusion.for_all_folders(recipe, "data.keep_tags", [dataset["keep_tokens"] for dataset in trained])
-    if masked := [dataset for dataset in trained if dataset["mask_path"].text or dataset["alpha_mask"].is_on]:
-        diffusion.for_all_folders(recipe, "data.unmasked_weight", [dataset["mask_min_value"] for dataset in masked])
-    squares = [dataset["buckets"] for dataset in trained if dataset["buckets"].value is False]
-    if squares and len(squares) == len(trained):
-        recipe.put("data.buckets", False, *squares)
-    elif trained:
-        recipe.read_as("buckets", True).alter(f"{diffusion.BUCKETS} Small images are enlarged to fill theirs.")
-    for dataset in trained:
-        if dataset["buckets"].is_on:
-            dataset["buckets"].settle(Outcome.CARRIED, "data.buckets")
-        dataset["mask_min_value"].settle(Outcome.NEEDLESS, "There are no masks.")
-        if dataset["keep_tokens"].is_on:
-            dataset["keep_tokens"].settle(Outcome.DROPPED, "ai-toolkit shuffles even the tags that it never drops.")
-        for name in ("keep_tokens", "is_reg", "alpha_mask"):
-            dataset[name].settle(Outcome.NEEDLESS, OFF)
-    if (trigger := recipe["trigger_word"]).text:
-        is_dropped = recipe.has("data.caption_dropout")
-        change = "A dropped caption is empty, where ai-toolkit leaves the trigger." if is_dropped else ""
-        recipe.put("data.trigger", trigger.text, trigger, change=change)
-
-
-def _entry(recipe: Recipe, dataset: Config) -> dict[str, Any]:
-    entry: dict[str, Any] = {}
-    folder = first_given(dataset["dataset_path"], dataset["folder_path"])
-    of_entry(recipe, entry, "path", folder.text, folder)
-    if folder.word.endswith(".json"):
-        folder.refuse("zlaunch does not read this file of captions. Give the folder, with a metadata.jsonl.")
-    sides = dataset["resolution"]
-    of_entry(recipe, entry, "resolution", sides.value or 512, sides)
-    if not (repeats := dataset["num_repeats"]).is_unset:
-        of_entry(recipe, entry, "repeat", repeats.value, repeats)
-    if (caption := dataset["default_caption"]).text:
-        of_entry(recipe, entry, "prompt", caption.text, caption)
-    if (alpha := dataset["alpha_mask"]).is_on:
-        of_entry(recipe, entry, "masks", "alpha", alpha)
-    elif (masks := dataset["mask_path"]).text:
-        of_entry(recipe, entry, "masks", masks.text, masks)
-    if "masks" in entry:
-        change = "ai-toolkit divides the loss by the mask's mean, so an image with a small mask counts for less here."
-        (alpha if alpha.is_on else masks).alter(change)
-    return entry
-
-
-def _class_images(recipe: Recipe, datasets: list[Config]) -> None:
-    for dataset in datasets[1:]:
-        dataset["is_reg"].refuse("`data.prior` takes one folder of class images.")
-    for dataset in datasets[:1]:
-        change = "Each image trains beside a class image, where ai-toolkit gives those every other step."
-        recipe.put(
-            "data.prior.path", dataset["folder_path"].text, dataset["folder_path"], dataset["is_reg"], change=change
-        )
-        if (caption := dataset["default_caption"]).text:
-            recipe.put("data.prior.prompt", caption.text, caption)
-        recipe.carry(recipe["train.reg_weight"], "data.prior.weight")
-    for dataset in datasets:
-        for name in ("resolution", "num_repeats", "mask_min_value", "buckets", "keep_tokens", *FOR_ALL_FOLDERS):
-            dataset[name].alter("Class images take the settings of the others.")
 
 
 def _training(recipe: Recipe) -> None:
@@ -442,10 +388,29 @@ def _in_steps(recipe: Recipe, setting: Setting, key: str) -> None:
     recipe.put(key, setting.count and max(setting.count // batches, 1), setting)
 
 
+def _denoisers(recipe: Recipe) -> list[str]:
+    arch = _arch(recipe)
+    if not arch.pair:
+        return [arch.family.denoiser]
+    switches = {HIGH_NOISE: "model.model_kwargs.train_high_noise", LOW_NOISE: "model.model_kwargs.train_low_noise"}
+    if not (names := [name for name, switch in switches.items() if recipe[switch].is_on]):
+        recipe.stop("neither `train_high_noise` nor `train_low_noise` is on, so nothing would train.")
+    for switch in switches.values():
+        recipe[switch].settle(Outcome.CARRIED, "train.components")
+    if len(names) > 1:
+        recipe["train.switch_boundary_every"].alter(
+            "Each denoiser gets the share of the steps that its timesteps have, where ai-toolkit gives each half. "
+            "`zlaunch plan` shows the shares. For equal ones, train each in a job of its own."
+        )
+    if arch.family is families.WAN_I2V:
+        recipe.read_as("boundary", 875).alter("The denoisers meet at the model's own timestep, which is 900.")
+    return names
+
+
 def _learning_rates(recipe: Recipe) -> None:
     family = _arch(recipe).family
     denoiser, encoders = recipe["train.train_unet"], recipe["train.train_text_encoder"]
-    parts = [family.denoiser] if denoiser.is_unset or denoiser.is_on else []
+    parts = _denoisers(recipe) if denoiser.is_unset or denoiser.is_on else []
     if encoders.is_on:
         parts += family.clips
         if family.is_flow:
@@ -476,7 +441,7 @@ def _objective(recipe: Recipe) -> None:
     scheduler.settle(Outcome.NEEDLESS, "zlaunch does the same.")
     recipe.carry(recipe["train.noise_offset"], "train.noise_offset")
     bypass = recipe["train.bypass_guidance_embedding"]
-    if bypass.is_on and arch.family is families.FLUX and not diffusion.is_schnell(recipe):
+    if bypass.is_on and arch.family in families.FLUX1 and not diffusion.is_schnell(recipe):
         recipe.put("train.guidance", "bypass", bypass)
     bypass.settle(Outcome.NEEDLESS, "It is off, or the model is no FLUX.1 with a guidance embedder.")
     if not arch.family.is_flow:
@@ -488,6 +453,9 @@ def _objective(recipe: Recipe) -> None:
         diffusion.timesteps(recipe, "logit_normal" if kind.word == "sigmoid" else "uniform", 1, kind)
     elif kind.word in SHIFTED and arch.shift:
         diffusion.timesteps(recipe, "uniform", arch.shift, kind)
+    elif kind.word in SHIFTED and arch.family is families.KONTEXT:
+        diffusion.timesteps(recipe, "uniform", None)
+        kind.refuse("The spec has the model's own shift. ai-toolkit shifts Kontext as for four times the tokens.")
     elif kind.word in SHIFTED:
         side = None if arch.is_fused else recipe.has("data.resolution")  # Those count their tokens otherwise.
         diffusion.shifted_by_resolution(recipe, arch.family, "uniform", side, kind)
@@ -510,42 +478,13 @@ def _results(recipe: Recipe) -> None:
     trainer.hub(recipe)
 
 
+def _data(recipe: Recipe) -> None:
+    ai_toolkit_data.datasets(recipe, _arch(recipe).family)
+
+
 def _samples(recipe: Recipe) -> None:
-    listed = recipe["sample.prompts"]
-    items = list(recipe.config.sections("sample", "samples").values())
-    texts = listed.value if isinstance(listed.value, list) and not items else []
-    items += [Config(values={"prompt": text}) for text in texts]
-    items = [item for item in items if item["prompt"].text]
-    is_off = recipe["train.disable_sampling"].is_on
-    recipe["train.disable_sampling"].settle(Outcome.CARRIED, "eval.prompts")
-    if is_off or not items:
-        return
-    used: dict[str, list[Setting]] = {"prompt": [listed] if texts else [], "neg": [], "width": [], "height": []}
-
-    def text(item: Config, name: str) -> str:
-        setting = recipe[f"sample.{name}"] if item[name].is_unset else item[name]
-        used[name] += [] if setting.is_unset else [setting]
-        return setting.text if setting.value is not False else ""
-
-    prompts = [
-        {
-            "prompt": text(item, "prompt"),
-            "negative": text(item, "neg"),
-            "size": f"{text(item, 'width')}x{text(item, 'height')}",
-        }
-        for item in items
-    ]
-    family = _arch(recipe).family
-    scale = recipe["sample.guidance_scale"]
-    if family is families.Z_IMAGE and scale.number is not None:  # Its pipeline counts from 0, and ai-toolkit from 1.
-        recipe.put("eval.guidance", max(scale.number - 1, 0), scale)
-    else:
-        recipe.carry(scale, "eval.guidance")
-    recipe.carry(recipe["sample.sample_steps"], "eval.inference_steps")
-    diffusion.samples(
-        recipe, family, prompts, *used["prompt"], negative=used["neg"], size=used["width"] + used["height"]
-    )
-    _in_steps(recipe, recipe["sample.sample_every"], "eval.every")
+    if ai_toolkit_data.samples(recipe, _arch(recipe).family):
+        _in_steps(recipe, recipe["sample.sample_every"], "eval.every")
 
 
 AI_TOOLKIT = Dialect(

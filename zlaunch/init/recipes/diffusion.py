@@ -28,6 +28,8 @@ PLAIN_NOISE = "zlaunch adds plain noise, or that of `train.noise_offset`."
 TIMESTEPS = "zlaunch draws from all timesteps, uniformly or logit-normally, with a shift."
 ONE_LORA = "zlaunch's LoRA has one rank and one learning rate for a model, and no dropout but `lora.dropout`."
 LORA_OR_LOKR = "zlaunch trains a plain LoRA or LoKr on a diffusion model."
+ONE_LENGTH = "zlaunch has one `data.frames` for all folders."
+SHORT = "One that is too short is refused by name."
 FULL_RANK = 10_000  # A LoKr of this rank keeps its large matrix whole.
 PRODIGY_DEFAULTS = {
     "decouple": "true",
@@ -62,7 +64,82 @@ def no_family(recipe: Recipe, setting: Setting) -> NoReturn:
 
 
 def no_objective(recipe: Recipe, setting: Setting) -> NoReturn:
-    recipe.stop(f"`{setting}` asks for a kind of training that zlaunch lacks. It trains text-to-image models.")
+    recipe.stop(
+        f"`{setting}` asks for a kind of training that zlaunch lacks. docs/recipes.md lists those that convert."
+    )
+
+
+def no_controls(recipe: Recipe, setting: Setting) -> NoReturn:
+    recipe.stop(
+        f"`{setting}` gives controls to a model that takes none as it is, as for a control LoRA. zlaunch trains "
+        "edits of Kontext, Qwen-Image-Edit and FLUX.2, and whole ControlNets for SD, SDXL and FLUX.1."
+    )
+
+
+def makes_no_controls(recipe: Recipe, setting: Setting) -> NoReturn:
+    recipe.stop(
+        f"`{setting}` has the tool make or draw the controls, and zlaunch only reads them. Save them in a folder, "
+        "under their images' names, and name that in the recipe."
+    )
+
+
+def no_clips(recipe: Recipe, setting: Setting) -> NoReturn:
+    recipe.stop(f"`{setting}` asks for clips, and its model is no video model.")
+
+
+def base(recipe: Recipe, family: Family, path: Setting) -> None:
+    """Sets `model.path`. Kontext has the shapes of FLUX.1, so only its pipeline makes the job an edit."""
+    is_file = path.word.endswith((".safetensors", ".sft"))
+    if family is families.KONTEXT and (is_file or "kontext" not in path.word):
+        recipe.assume("model.path", families.KONTEXT_DEV, "on FLUX.1's pipeline, controls would train a ControlNet.")
+        recipe.put("model.parts.transformer", path.text, path)
+    else:
+        recipe.put("model.path", path.text, path)
+
+
+def controls(recipe: Recipe, family: Family, entry: dict[str, Any], folders: list[str], *sources: Setting) -> None:
+    """Gives an entry of `data.path` its folders of controls. With no slash, a name could be taken for a column."""
+    places = [folder if "/" in folder else f"./{folder}" for folder in folders]
+    of_entry(recipe, entry, "control", places, *sources)
+    if "control" not in entry:  # Without them, the spec would be another job.
+        recipe.stop(f"the `control` of an entry of `data.path` can't take `{sources[0]}`.")
+    for source in sources if len(places) not in family.references else ():
+        source.refuse(f"zlaunch gives this model at most {family.references[-1]} of them. Remove the others.")
+
+
+def resolution(recipe: Recipe, family: Family, entry: dict[str, Any], sides: Any, *sources: Setting) -> None:
+    def rounded(side: Any) -> Any:
+        return (
+            max(1, round(side / family.multiple)) * family.multiple if type(side) is int and 0 < side < 2**31 else side
+        )
+
+    fitting = list(map(rounded, sides)) if isinstance(sides, list) else rounded(sides)
+    of_entry(recipe, entry, "resolution", fitting, *sources)
+    if fitting != sides:
+        sources[0].alter(f"It is rounded to a multiple of {family.multiple}, as the model needs.")
+
+
+def whole_frames(count: int, stride: int) -> int:
+    """The tools round a length down to one that the VAE takes."""
+    return count - (count - 1) % stride
+
+
+def frames(recipe: Recipe, counts: Sequence[Setting], stride: int) -> None:
+    """Sets `data.frames` to the length that all folders of clips have."""
+    lengths = [count.count and whole_frames(count.count, stride) for count in counts]
+    recipe.put("data.frames", lengths[0] or counts[0].written, *counts)
+    for count in counts if len(set(lengths)) > 1 else ():
+        count.refuse(ONE_LENGTH)
+
+
+def stills(recipe: Recipe, family: Family, source: Setting, has_clips: bool) -> None:
+    """For a folder of a video model's data, of which the tool reads only the stills."""
+    if family is families.WAN_I2V:
+        source.refuse("An image-to-video model is given the first frame, so zlaunch refuses stills.")
+    elif has_clips:
+        source.alter("Any clips among a folder's stills train too.")
+    else:
+        recipe.put("data.frames", 1, source, change="Any clips among the stills train too, by their first frames.")
 
 
 def arguments(words: Iterable[Any]) -> dict[str, Any]:
@@ -91,7 +168,7 @@ def quantized(recipe: Recipe, kind: str, *sources: Setting) -> None:
     if not bits:
         for source in sources:
             source.refuse("`model.quantize` takes fp8, int8 or nf4.")
-    elif "lora" in recipe.values:
+    elif "lora" in recipe.values or recipe.has("train.components") == [families.CONTROLNET]:
         name = "nf4" if int(bits[0]) <= 4 else "fp8" if re.search("fp|float", kind) else "int8"
         change = f"The frozen weights are rounded to zlaunch's {name}, which is not just the tool's."
         recipe.put("model.quantize", name, *sources, change=change)
@@ -179,13 +256,16 @@ def timesteps(recipe: Recipe, sampling: str, shift: float | None, *sources: Sett
         recipe.put("train.timestep_shift", shift, *sources)
 
 
+def flux_shift(tokens: int) -> float:
+    return round(math.exp(0.5 + (1.15 - 0.5) * (tokens - 256) / (4096 - 256)), 4)
+
+
 def shifted_by_resolution(recipe: Recipe, family: Family, sampling: str, side: Any, source: Setting) -> None:
     """The tools apply FLUX.1's formula to any model. `side` is the resolution of all images, if they have one."""
     if family in families.SHIFT_BY_RESOLUTION and not is_schnell(recipe):
         timesteps(recipe, sampling, None, source)
     elif family in families.LATENTS_LIKE_FLUX and isinstance(side, int):
-        mu = 0.5 + (1.15 - 0.5) * ((side // 16) ** 2 - 256) / (4096 - 256)
-        timesteps(recipe, sampling, round(math.exp(mu), 4), source)
+        timesteps(recipe, sampling, flux_shift((side // 16) ** 2), source)
     else:
         timesteps(recipe, sampling, None)
         source.refuse("zlaunch shifts this model's timesteps as its own scheduler does. Set `train.timestep_shift`.")
@@ -251,16 +331,28 @@ def of_entry(recipe: Recipe, entry: dict[str, Any], key: str, value: Any, *sourc
 def samples(
     recipe: Recipe, family: Family, prompts: list[dict[str, Any]], *sources: Setting, **sources_of: list[Setting]
 ) -> None:
-    """Sets `eval.prompts`, after `eval.guidance`. A negative prompt or a size that they all share is said once.
+    """Sets `eval.prompts`, after `eval.guidance`. A negative prompt, size or length that all share is said once.
 
-    `sources_of` has the settings that give nothing but the `negative`, or the `size`.
+    `sources_of` has the settings that give nothing but the `negative`, the `size` or the `frames`.
     """
+    prompts = [_with_inputs(family, prompt) for prompt in prompts]
+    if any(len(prompt["image"]) not in family.pictures for prompt in prompts):
+        prompts = [prompt for prompt in prompts if len(prompt["image"]) in family.pictures]
+        for source in sources:
+            source.alter("A prompt with no picture is not drawn. Give it an `image` in `eval.prompts`.")
+    if not prompts:
+        recipe.values.pop("eval", None)
+        for setting in (setting for config in recipe.configs for setting in config.settings):
+            if setting.why.startswith("eval.") or any(setting in own for own in sources_of.values()):
+                setting.outcome, setting.why = Outcome.NEEDLESS, "No sample is drawn."
+        return
     is_distilled_klein = family is families.KLEIN and "base" not in str(recipe.has("model.path")).lower()
-    if family in families.WITHOUT_NEGATIVE_PROMPT or is_distilled_klein or (recipe.has("eval.guidance") or 0) <= 1:
+    scale = recipe.has("eval.guidance")
+    if family in families.WITHOUT_NEGATIVE_PROMPT or is_distilled_klein or (scale is not None and scale <= 1):
         prompts = [prompt | {"negative": None} for prompt in prompts]
         for source in sources_of.get("negative", ()):
             source.settle(Outcome.NEEDLESS, "The stock pipeline would not read it, so the samples go without.")
-    for key in ("negative", "size"):
+    for key in ("negative", "size", "frames"):
         values = [prompt.get(key) for prompt in prompts]
         own = sources_of.get(key, ())
         if values[0] and all(value == values[0] for value in values) and recipe.put(f"eval.{key}", values[0], *own):
@@ -269,6 +361,13 @@ def samples(
             sources += tuple(own)
     prompts = [{key: value for key, value in prompt.items() if value} for prompt in prompts]
     recipe.put("eval.prompts", [one["prompt"] if list(one) == ["prompt"] else one for one in prompts], *sources)
+
+
+def _with_inputs(family: Family, prompt: dict[str, Any]) -> dict[str, Any]:
+    """The prompt with the pictures and the length that the family takes. The tools pass over the rest too."""
+    count = Setting((), prompt.get("frames")).count
+    length = whole_frames(count, family.frame_stride) if count and family.frame_stride else None
+    return prompt | {"image": prompt.get("image", [])[: family.pictures[-1]], "frames": length}
 
 
 def containing(words: Iterable[str], prefix: str) -> str:

@@ -1,9 +1,12 @@
 """kohya's sd-scripts: a training config in TOML, which its GUI writes too, or a script with the command."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from zlaunch.data.images.kohya import inherited_keys
+from zlaunch.data.images.subsets import CONDITIONING
 from zlaunch.errors import UsageError
 from zlaunch.init.ledger import Outcome, Reasons, Setting
 from zlaunch.init.recipes import diffusion, families, kohya_data, lycoris, trainer
@@ -24,7 +27,12 @@ SCRIPTS = {
     "sd3_train.py": families.SD3,
     "flux_train_network.py": families.FLUX,
     "flux_train.py": families.FLUX,
+    "train_control_net.py": families.SD,
+    "train_controlnet.py": families.SD,
+    "sdxl_train_control_net.py": families.SDXL,
+    "flux_train_control_net.py": families.FLUX,
 }
+FLUX_CONTROLNET = {"num_layers": 2, "num_single_layers": 0}
 NETWORKS = ("networks.lora", "networks.lora_flux", "networks.lora_sd3", "lycoris.kohya")
 RATE_FOR_EACH_ENCODER = ("networks.lora_flux", "networks.lora_sd3")  # The others take the first of a list for all.
 OWN_KEYS = {"dataset_config", "train_data_dir", "network_module"}
@@ -69,6 +77,7 @@ DEFAULTS = {
     "gradient_accumulation_steps": 1,
     "max_train_steps": 1600,
     "learning_rate": 2e-6,
+    "control_net_lr": 1e-4,
     "optimizer_type": "AdamW",
     "lr_scheduler": "constant",
     "max_grad_norm": 1,
@@ -139,9 +148,10 @@ REASONS = Reasons(
         "zlaunch lacks it.": "pos_emb_random_crop_rate enable_scaled_pos_embed",
     },
 )
+LAUNCH_REASONS = Reasons(needless={trainer.SPREADS: "ddp_* ENV.CUDA_* ENV.PYTORCH_* ENV.OMP_*"})
 
 
-def _flattened(values: dict[str, Any]) -> dict[str, Any]:
+def flattened(values: dict[str, Any]) -> dict[str, Any]:
     """sd-scripts passes over a TOML's sections. Lists of `name=value` become sections here."""
     options: dict[str, Any] = {}
     for name, value in values.items():
@@ -153,7 +163,7 @@ def _flattened(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _recognizes(values: dict[str, Any]) -> bool:
-    keys = _flattened(values).keys()
+    keys = flattened(values).keys()
     return bool(KOHYAS_FILE.fullmatch(str(values.get(COMMAND))) or (MODEL in keys and keys & OWN_KEYS))
 
 
@@ -161,9 +171,9 @@ def _task(recipe: Recipe) -> None:
     if any(setting.name in GUI_KEYS for setting in recipe.config):
         recipe.stop("it is a preset of kohya's GUI. Give the TOML file that the GUI writes beside each run's results.")
     script = recipe[COMMAND]
-    if "control" in script.text or "textual" in script.text:
+    if "lllite" in script.text or "textual" in script.text:
         diffusion.no_objective(recipe, script)
-    for name in ("controlnet_model_name_or_path", "token_string"):
+    for name in ("cond_emb_dim", "token_string"):
         if recipe[name].is_on:
             diffusion.no_objective(recipe, recipe[name])
     if script.text and script.text not in SCRIPTS:
@@ -173,7 +183,30 @@ def _task(recipe: Recipe) -> None:
             diffusion.no_family(recipe, recipe[name])
     recipe.set_task("diffusion")
     if not script.text:
-        recipe.notes.append(f"The config names no script, and is taken for one of a {_family(recipe).pipeline}.")
+        job = "a ControlNet for " if _trains_a_controlnet(recipe) else ""
+        recipe.notes.append(f"The config names no script, and is taken for one of {job}a {_family(recipe).pipeline}.")
+
+
+def _trains_a_controlnet(recipe: Recipe) -> bool:
+    """In a config alone, conditioning images that mask no loss show it."""
+    if script := recipe[COMMAND].text:
+        return "control" in script
+    if recipe["network_module"].text:
+        return False
+    has_folder = bool(recipe[CONDITIONING].text)
+    if file := recipe.find(recipe["dataset_config"].text):
+        with suppress(UsageError):  # It is named where the data is converted.
+            has_folder = any(keys.get(CONDITIONING) for keys in inherited_keys(file).values())
+    has_keys = recipe["controlnet_model_name_or_path"].text or recipe.given("control_net_lr").text
+    return bool(has_keys or (has_folder and not recipe["masked_loss"].is_on))
+
+
+def _job(recipe: Recipe) -> Family:
+    """The family, or the ControlNet for it."""
+    family = _family(recipe)
+    if not _trains_a_controlnet(recipe):
+        return family
+    return families.CONTROLNETS.get(family) or diffusion.no_family(recipe, recipe[MODEL])
 
 
 def _family(recipe: Recipe) -> Family:
@@ -227,6 +260,9 @@ def _model(recipe: Recipe) -> None:
 
 def _network(recipe: Recipe) -> None:
     module = recipe["network_module"]
+    if _trains_a_controlnet(recipe):
+        _controlnet(recipe)
+        return
     if not module.text and "network" not in recipe[COMMAND].text:
         if recipe["save_model_as"].word in ("diffusers", "diffusers_safetensors"):
             return
@@ -239,15 +275,38 @@ def _network(recipe: Recipe) -> None:
     is_fused = family.is_flow and not arguments["split_qkv"].is_on
     recipe.put("lora", {}, module, change=diffusion.FUSED if is_fused else "")
     arguments["split_qkv"].settle(Outcome.NEEDLESS, "zlaunch gives q, k and v a LoRA each.")
+    if not starts_from_a_lora(recipe):
+        _shape(recipe, family)
+    diffusion.rank_dropout(recipe, recipe["network_dropout"])
+    recipe.carry(arguments["loraplus_lr_ratio"], "lora.plus_ratio")
+
+
+def starts_from_a_lora(recipe: Recipe) -> bool:
     if (start := recipe["network_weights"]).text:
         recipe.put("lora.init", start.text, start)
         shape = ("network_dim", "network_alpha", "dim_from_weights", "network_args.conv_*", "network_args.algo")
         recipe.needless("The adapter of `lora.init` decides it.", *shape)
-    else:
-        _shape(recipe, family)
-        recipe.needless("No adapter is loaded.", "dim_from_weights")
-    diffusion.rank_dropout(recipe, recipe["network_dropout"])
-    recipe.carry(arguments["loraplus_lr_ratio"], "lora.plus_ratio")
+    recipe.needless("No adapter is loaded.", "dim_from_weights")
+    return bool(start.text)
+
+
+def _controlnet(recipe: Recipe) -> None:
+    family, start = _family(recipe), recipe["controlnet_model_name_or_path"]
+    recipe.put("train.components", [_job(recipe).denoiser])
+    recipe.put("export.comfyui", True, recipe["save_model_as"])
+    if family is families.FLUX:
+        change = "It is diffusers' ControlNet, which starts from the base and reads latents. sd-scripts' is XLabs'."
+        recipe.put("model.overrides", FLUX_CONTROLNET, recipe.read_as("controlnet", "2 double blocks"), change=change)
+        if start.text:
+            start.refuse("zlaunch can't start from a ControlNet of XLabs' kind.")
+        return
+    if start.text:
+        recipe.put("model.parts.controlnet", start.text, start)
+    recipe.read_as("control_range", "-1 to 1").alter("A control's pixels go from 0 to 1, as in diffusers and ComfyUI.")
+    if family is families.SDXL:
+        if (rate := recipe["control_net_lr"]).value != recipe["learning_rate"].value:
+            rate.refuse("zlaunch trains the ControlNet's new layers at the `learning_rate` of its other ones.")
+        rate.settle(Outcome.CARRIED, "train.learning_rate")
 
 
 def _shape(recipe: Recipe, family: Family) -> None:
@@ -293,7 +352,7 @@ def _rates(recipe: Recipe) -> dict[str, Setting]:
     def rate(name: str) -> Setting:
         return recipe["learning_rate"] if recipe[name].is_unset else recipe[name]
 
-    family = _family(recipe)
+    family = _job(recipe)
     if "lora" not in recipe.values:
         is_dreambooth = family is families.SD and recipe[COMMAND].text != "fine_tune.py" and not recipe["in_json"].text
         stop = recipe["stop_text_encoder_training"]
@@ -313,7 +372,7 @@ def _rates(recipe: Recipe) -> dict[str, Setting]:
     return rates
 
 
-def _training(recipe: Recipe) -> None:
+def training(recipe: Recipe) -> None:
     counts, processes = trainer.sizes(recipe, f"{ENVIRONMENT}.NUM_PROCESSES", f"{ENVIRONMENT}.NPROC_PER_NODE")
     gpus = trainer.gpu_count(recipe, processes if counts else None)
     trainer.batch(recipe, gpus, *counts)
@@ -323,11 +382,13 @@ def _training(recipe: Recipe) -> None:
             recipe.defaults["optimizer_type"] = name
         recipe[switch].settle(Outcome.CARRIED, "train.optimizer")
     diffusion.optimizer(recipe, recipe["optimizer_type"], OPTIMIZERS, "optimizer_args")
-    _learning_rates(recipe)
     _schedule(recipe, gpus)
     recipe.carry(recipe["max_grad_norm"], "train.max_grad_norm")
     diffusion.mixed_precision(recipe)
     recipe.carry(recipe["seed"], "train.seed")
+
+
+def _quantization(recipe: Recipe) -> None:
     if rounded := [setting for setting in recipe.config.matching("fp8_base*") if setting.is_on]:
         diffusion.quantized(recipe, "fp8", *rounded)
         if recipe.has("model.quantize"):
@@ -391,7 +452,8 @@ def _by_scheme(recipe: Recipe, shift: Setting, *sources: Setting) -> None:
         scheme.refuse(f"{diffusion.TIMESTEPS} Its loss weights them alike, or by sigma squared.")
 
 
-def _flux_timesteps(recipe: Recipe) -> None:
+def fixed_timesteps(recipe: Recipe) -> None:
+    """For the kinds of `timestep_sampling` that do not follow the resolution."""
     kind = recipe["timestep_sampling"]
     if kind.word == "sigma":
         _by_scheme(recipe, recipe["discrete_flow_shift"], kind)
@@ -400,20 +462,26 @@ def _flux_timesteps(recipe: Recipe) -> None:
         diffusion.timesteps(recipe, "logit_normal", shift.value, kind, shift)
     elif kind.word in ("uniform", "sigmoid"):
         diffusion.timesteps(recipe, "uniform" if kind.word == "uniform" else "logit_normal", 1, kind)
-    elif kind.word == "flux_shift":
-        side = None if recipe["dataset_config"].text else recipe.has("data.resolution")
-        diffusion.shifted_by_resolution(recipe, _family(recipe), "logit_normal", side, kind)
     else:
         kind.refuse(f"{diffusion.TIMESTEPS} Set `train.timestep_shift`.")
     if kind.word != "sigma":
         diffusion.logit_std(recipe, recipe["sigmoid_scale"])
+
+
+def _flux_timesteps(recipe: Recipe) -> None:
+    if (kind := recipe["timestep_sampling"]).word == "flux_shift":
+        side = None if recipe["dataset_config"].text else recipe.has("data.resolution")
+        diffusion.shifted_by_resolution(recipe, _family(recipe), "logit_normal", side, kind)
+        diffusion.logit_std(recipe, recipe["sigmoid_scale"])
+    else:
+        fixed_timesteps(recipe)
     prediction = recipe["model_prediction_type"]
     if prediction.word != "raw":  # The target is the velocity, whatever this makes of the prediction.
         prediction.refuse("The spec trains as `raw` does, which is what sd-scripts recommends.")
     prediction.settle(Outcome.NEEDLESS, "zlaunch does the same.")
 
 
-def _results(recipe: Recipe) -> None:
+def results(recipe: Recipe) -> None:
     run_folder(recipe, recipe["output_dir"], recipe["output_name"])
     diffusion.interval(recipe, "checkpoint.every", recipe["save_every_n_epochs"], recipe["save_every_n_steps"])
     if recipe.has("checkpoint.every"):
@@ -421,7 +489,15 @@ def _results(recipe: Recipe) -> None:
     if (dtype := recipe["save_precision"]).text:
         recipe.put("export.dtype", (trainer.DTYPES | {"float": "fp32"}).get(dtype.word), dtype)
     trainer.trackers(recipe, recipe["log_with"])
-    kohya_data.samples(recipe, _family(recipe))
+
+
+def _images(recipe: Recipe) -> None:
+    kohya_data.images(recipe, _trains_a_controlnet(recipe))
+
+
+def _samples(recipe: Recipe) -> None:
+    family = _job(recipe)
+    kohya_data.samples(recipe, family, 512, {"s": 20, "g": 3.5} if family in families.FLUX1 else {"s": 30, "l": 7.5})
 
 
 KOHYA = Dialect(
@@ -433,12 +509,15 @@ KOHYA = Dialect(
         _task,
         _model,
         _network,
-        kohya_data.images,
-        _training,
+        _images,
+        training,
+        _learning_rates,
+        _quantization,
         kohya_data.class_images_share_a_batch,
         _objective,
-        _results,
+        results,
+        _samples,
     ],
-    [REASONS, kohya_data.REASONS, Reasons(needless={trainer.SPREADS: "ddp_* ENV.CUDA_* ENV.PYTORCH_* ENV.OMP_*"})],
-    reshape=_flattened,
+    [REASONS, kohya_data.REASONS, LAUNCH_REASONS],
+    reshape=flattened,
 )

@@ -1,4 +1,4 @@
-"""The images and the sample prompts of a recipe of kohya's sd-scripts."""
+"""The images and the sample prompts of a recipe of kohya's sd-scripts or musubi-tuner."""
 
 import re
 from collections import Counter
@@ -7,17 +7,18 @@ from typing import Any
 
 from zlaunch.data.images.kohya import OPTIONS, read_config
 from zlaunch.data.images.options import SPEC_OPTIONS
+from zlaunch.data.images.subsets import CONDITIONING
 from zlaunch.errors import UsageError
 from zlaunch.init.convert import read_text
 from zlaunch.init.ledger import Outcome, Reasons, Setting
-from zlaunch.init.recipes import diffusion, families
+from zlaunch.init.recipes import diffusion
 from zlaunch.init.recipes.diffusion import OFF
 from zlaunch.init.recipes.families import Family
 from zlaunch.init.recipes.recipe import Recipe
 
 # A recipe may have any key of a dataset config. These are the ones that a spec has too.
 IN_THE_SPEC = {key: f"data.{name}" for key, name in OPTIONS.items() if name in SPEC_OPTIONS}
-SAMPLE_SIDE = "512"
+PICTURE_OPTIONS = ("cn", "i", "ci")  # a ControlNet's picture, a first frame, and references
 _PROMPT_OPTION = re.compile(r" --(\w+) ")
 
 REASONS = Reasons(
@@ -36,13 +37,18 @@ REASONS = Reasons(
 )
 
 
-def images(recipe: Recipe) -> None:
+def images(recipe: Recipe, has_controls: bool) -> None:
     """A dataset config is used as it is. As in sd-scripts, the recipe says what that leaves unsaid."""
     if (link := recipe["dataset_config"]).text:
-        _dataset_config(recipe, link)
+        dataset_config(recipe, link)
         recipe.needless("The dataset config counts in its place.", "train_data_dir", "reg_data_dir", "in_json")
+    elif has_controls:
+        folder = recipe["train_data_dir"]
+        recipe.put("data.path", [folder.text], folder, change="Its subfolders train too.")
     else:
         _folders(recipe)
+    if has_controls:
+        _controls(recipe)
     recipe.needless("There are no class images.", "prior_loss_weight")
     _resolution(recipe)
     buckets = recipe["enable_bucket"]
@@ -64,6 +70,19 @@ def images(recipe: Recipe) -> None:
         extension.alter("zlaunch reads both .txt and .caption files, and all their lines, not just the first.")
 
 
+def _controls(recipe: Recipe) -> None:
+    folder = recipe[CONDITIONING]
+    if recipe["dataset_config"].text:
+        recipe.put("data.control", CONDITIONING)
+        folder.settle(Outcome.NEEDLESS, "The dataset config counts in its place.")
+    elif not (
+        folder.text and recipe.put("data.control", folder.text if "/" in folder.text else f"./{folder.text}", folder)
+    ):
+        recipe.stop(f"it trains a ControlNet, and names no `{CONDITIONING}` that a spec can take.")
+    if (masked := recipe["masked_loss"]).is_on:
+        recipe.config.set_aside([masked], Outcome.DROPPED, "The conditioning images can't be the masks too.")
+
+
 def _folders(recipe: Recipe) -> None:
     folder = recipe["train_data_dir"]
     recipe.put("data.path", [folder.text], folder, change="Folders whose names begin with no number train too.")
@@ -74,7 +93,7 @@ def _folders(recipe: Recipe) -> None:
         recipe.carry(recipe["prior_loss_weight"], "data.prior.weight")
 
 
-def _dataset_config(recipe: Recipe, link: Setting) -> None:
+def dataset_config(recipe: Recipe, link: Setting) -> None:
     file = recipe.find(link.text)
     recipe.put("data.path", [str(file or link.text)], link)
     if not file:
@@ -119,7 +138,8 @@ def class_images_share_a_batch(recipe: Recipe) -> None:
     recipe["per_device_train_batch_size"].alter(change)
 
 
-def samples(recipe: Recipe, family: Family) -> None:
+def samples(recipe: Recipe, family: Family, side: int, defaults: dict[str, float | None]) -> None:
+    """`defaults` has the options of a prompt that give its steps and its guidance."""
     link = recipe["sample_prompts"]
     if not link.text:
         return
@@ -132,30 +152,36 @@ def samples(recipe: Recipe, family: Family) -> None:
         return
     prompts = [
         {
-            "prompt": one[""],
-            "negative": one.get("n"),
-            "size": f"{one.get('w', SAMPLE_SIDE)}x{one.get('h', SAMPLE_SIDE)}",
+            "prompt": one[""][0],
+            "negative": _last(one, "n"),
+            "size": f"{_last(one, 'w', side)}x{_last(one, 'h', side)}",
+            "image": [picture for option in PICTURE_OPTIONS for picture in one.get(option, ())],
+            "frames": _last(one, "f", 1),
         }
         for one in lines
     ]
     diffusion.interval(recipe, "eval.every", recipe["sample_every_n_epochs"], recipe["sample_every_n_steps"])
-    is_flux = family is families.FLUX
-    scale = "g" if is_flux else "l"
-    defaults: dict[str, Any] = {"s": 20 if is_flux else 30, scale: 3.5 if is_flux else 7.5}
-    for option, key in (("s", "eval.inference_steps"), (scale, "eval.guidance")):
-        values = [Setting((), one.get(option, defaults[option])).value for one in lines]
-        is_one = all(value == values[0] for value in values)
-        recipe.put(key, values[0])
-        if not is_one:
+    for (option, default), key in zip(defaults.items(), ("eval.inference_steps", "eval.guidance"), strict=True):
+        values = [Setting((), _last(one, option, default)).value for one in lines]
+        if values[0] is not None:
+            recipe.put(key, values[0])
+        if any(value != values[0] for value in values):
             link.alter("All take the first's steps and guidance.")
     diffusion.samples(recipe, family, prompts, link)
+
+
+def _last(options: dict[str, list[str]], name: str, default: Any = None) -> Any:
+    return options.get(name, [default])[-1]
 
 
 def _lines(file: Path) -> list[str]:
     return [line.strip() for line in read_text(file).splitlines() if line.strip() and not line.startswith("#")]
 
 
-def _options(line: str) -> dict[str, str]:
-    """A prompt's options, such as `--w 832`, with its text under the empty name."""
-    text, *options = _PROMPT_OPTION.split(line)
-    return {"": text} | {name.lower(): value.strip() for name, value in zip(options[::2], options[1::2], strict=True)}
+def _options(line: str) -> dict[str, list[str]]:
+    """The values of a prompt's options, such as `--w 832`, with its text under the empty name."""
+    text, *words = _PROMPT_OPTION.split(line)
+    options = {"": [text]}
+    for name, value in zip(words[::2], words[1::2], strict=True):
+        options.setdefault(name.lower(), []).append(value.strip())
+    return options

@@ -11,6 +11,7 @@ from zlaunch.init.recipes.diffusion import OFF, Optimizer
 from zlaunch.init.recipes.families import ATTENTION, JOINT_ATTENTION, Family
 from zlaunch.init.recipes.recipe import Dialect, Recipe, output
 from zlaunch.init.recipes.simpletuner_data import named_file
+from zlaunch.noise_levels import HIGH_NOISE, LOW_NOISE
 
 
 class Model(NamedTuple):
@@ -18,11 +19,17 @@ class Model(NamedTuple):
     flavours: Mapping[str, str]  # The first is the default.
     targets: Sequence[str] = ATTENTION
     max_length: int | None = None  # of a caption. It is the default, and the most that SimpleTuner allows.
+    others: Mapping[str, Family] = {}  # the flavours of another family
 
 
 _BFL = "black-forest-labs"
 _SANA = "Efficient-Large-Model"
 _KLEIN = {"klein-9b": f"{_BFL}/FLUX.2-klein-base-9B", "klein-4b": f"{_BFL}/FLUX.2-klein-base-4B"}
+STAGES = {"i2v-14b-2.2-high": HIGH_NOISE, "i2v-14b-2.2-low": LOW_NOISE}
+_WAN_I2V = {
+    "i2v-14b-2.1": "Wan-AI/Wan2.1-I2V-14B-480P-Diffusers",
+    "i2v-14b-2.1-720p": "Wan-AI/Wan2.1-I2V-14B-720P-Diffusers",
+} | dict.fromkeys(STAGES, families.WAN22_I2V)
 MODELS = {
     "sd1x": Model(
         families.SD,
@@ -38,14 +45,31 @@ MODELS = {
     ),
     "flux": Model(
         families.FLUX,
-        {"krea": f"{_BFL}/FLUX.1-Krea-dev", "dev": f"{_BFL}/FLUX.1-dev", "schnell": f"{_BFL}/FLUX.1-schnell"},
+        {"krea": f"{_BFL}/FLUX.1-Krea-dev", "dev": f"{_BFL}/FLUX.1-dev", "schnell": f"{_BFL}/FLUX.1-schnell"}
+        | {"kontext": families.KONTEXT_DEV},
+        others={"kontext": families.KONTEXT},
     ),
-    "flux2": Model(families.KLEIN, _KLEIN | {"dev": f"{_BFL}/FLUX.2-dev"}, (*ATTENTION, "to_qkv_mlp_proj")),
+    "flux2": Model(
+        families.KLEIN,
+        _KLEIN | {"dev": f"{_BFL}/FLUX.2-dev"},
+        (*ATTENTION, "to_qkv_mlp_proj"),
+        others={"dev": families.FLUX2},
+    ),
     "chroma": Model(
         families.CHROMA,
         {"base": "lodestones/Chroma1-Base", "hd": "lodestones/Chroma1-HD", "flash": "lodestones/Chroma1-Flash"},
     ),
-    "qwen_image": Model(families.QWEN_IMAGE, {"v2.0": "Qwen/Qwen-Image-2512", "v1.0": "Qwen/Qwen-Image"}),
+    "qwen_image": Model(
+        families.QWEN_IMAGE,
+        {
+            "v2.0": "Qwen/Qwen-Image-2512",
+            "v1.0": "Qwen/Qwen-Image",
+            "edit-v1": "Qwen/Qwen-Image-Edit",
+            "edit-v2": "Qwen/Qwen-Image-Edit-2509",
+            "edit-v3": "Qwen/Qwen-Image-Edit-2511",
+        },
+        others={"edit-v1": families.QWEN_EDIT, "edit-v2": families.QWEN_EDIT_PLUS, "edit-v3": families.QWEN_EDIT_PLUS},
+    ),
     "z_image": Model(
         families.Z_IMAGE,
         dict.fromkeys(["turbo-ostris-v2", "turbo"], "Tongyi-MAI/Z-Image-Turbo") | {"base": "Tongyi-MAI/Z-Image"},
@@ -89,11 +113,29 @@ MODELS = {
     "longcat_image": Model(
         families.LONGCAT, {"final": "meituan-longcat/LongCat-Image", "dev": "meituan-longcat/LongCat-Image-Dev"}
     ),
+    "wan": Model(
+        families.WAN,
+        {
+            "t2v-480p-1.3b-2.1": "Wan-AI/Wan2.1-T2V-1.3B-Diffusers",
+            "t2v-480p-14b-2.1": "Wan-AI/Wan2.1-T2V-14B-Diffusers",
+            "ti2v-5b-2.2": "Wan-AI/Wan2.2-TI2V-5B-Diffusers",
+            **_WAN_I2V,
+        },
+        others=dict.fromkeys(_WAN_I2V, families.WAN_I2V) | {"ti2v-5b-2.2": families.WAN_5B},
+    ),
+    "ltxvideo": Model(
+        families.LTX, {"0.9.5": "Lightricks/LTX-Video-0.9.5", "0.9.0": "Lightricks/LTX-Video"}, max_length=226
+    ),
 }
+# What SimpleTuner takes for a stage of Wan 2.2, whatever the recipe says.
+FOR_A_STAGE = {"flow_schedule_shift": 5, "validation_num_inference_steps": 40, "validation_guidance": 3.5}
+FLUX_CONTROLNET = {"num_layers": 4, "num_single_layers": 10}
 _Z_ADAPTER = "ostris/zimage_turbo_training_adapter/zimage_turbo_training_adapter_"
 # What SimpleTuner takes for a family, or a flavour of it, where the recipe is silent.
 FLAVOUR_DEFAULTS: dict[tuple[str, ...], dict[str, Any]] = {
     ("sdxl",): {"pretrained_vae_model_name_or_path": "madebyollin/sdxl-vae-fp16-fix"},
+    ("wan",): {"framerate": 15, "validation_num_video_frames": 81},
+    ("ltxvideo",): {"framerate": 25, "validation_num_video_frames": 125},
     ("auraflow", "pony"): {"tokenizer_max_length": 768},
     ("hidream",): {"llama": "terminusresearch/HiDream-I1-Llama-3.1-8B-Instruct"},
     ("flux", "schnell"): {"assistant_lora_path": "ostris/FLUX.1-schnell-training-adapter", "tokenizer_max_length": 256},
@@ -167,6 +209,7 @@ DEFAULTS = {
     "resolution": 1024,
     "resolution_type": "pixel_area",
     "caption_strategy": "filename",
+    "conditioning_multidataset_sampling": "random",
     "caption_dropout_probability": 0.1,
     "noise_offset": 0.1,
     "noise_offset_probability": 0.25,
@@ -189,6 +232,7 @@ SPELLINGS = {
 REASONS = Reasons(
     idle={
         "l2": "loss_type",
+        "t2v": "ltx_train_mode",
         "latest": "resume_from_checkpoint",
         "constant": "flux_guidance_mode",
         "default": "lora_init_type",
@@ -264,7 +308,7 @@ def _without_dashes(values: dict[str, Any]) -> dict[str, Any]:
 
 def _task(recipe: Recipe) -> None:
     recipe.set_task("diffusion")
-    for name in ("controlnet", "control", "distillation_method", "slider_lora_target", "refiner_training"):
+    for name in ("control", "distillation_method", "slider_lora_target", "refiner_training"):
         if recipe[name].is_on:
             diffusion.no_objective(recipe, recipe[name])
         recipe.needless(OFF, name)
@@ -274,8 +318,26 @@ def _row(recipe: Recipe) -> Model:
     if not (row := MODELS.get(recipe["model_family"].word)):
         diffusion.no_family(recipe, recipe["model_family"])
     recipe.defaults["model_flavour"] = next(iter(row.flavours))
-    is_dev = row.family is families.KLEIN and recipe["model_flavour"].word == "dev"
-    return row._replace(family=families.FLUX2) if is_dev else row
+    family = row.others.get(recipe["model_flavour"].word, row.family)
+    if (switch := recipe["controlnet"]).is_on:
+        if family not in families.CONTROLNETS or recipe["model_type"].word != "full":
+            recipe.stop(
+                f"`{switch}` asks for a LoRA of a ControlNet, or for one of this family. zlaunch trains whole "
+                "ControlNets (`model_type: full`) for SD, SDXL and FLUX.1."
+            )
+        family = families.CONTROLNETS[family]
+    return row._replace(family=family)
+
+
+def _controlnet(recipe: Recipe) -> None:
+    switch, start = recipe["controlnet"], recipe["controlnet_model_name_or_path"]
+    if switch.is_on:
+        recipe.put("train.components", [families.CONTROLNET], switch)
+        if start.text:
+            recipe.put("model.parts.controlnet", start.text, start)
+        elif _row(recipe).family in families.FLUX1:
+            recipe.put("model.overrides", FLUX_CONTROLNET, recipe.read_as("controlnet_blocks", "4 double, 10 single"))
+    recipe.needless("No ControlNet trains.", "controlnet", "controlnet_model_name_or_path")
 
 
 def _model(recipe: Recipe) -> None:
@@ -285,7 +347,17 @@ def _model(recipe: Recipe) -> None:
     )
     if flavour.text not in row.flavours:
         diffusion.no_family(recipe, flavour)
-    recipe.put("model.path", path.text or row.flavours[flavour.text], *([path] if path.text else [family, flavour]))
+    if path.text:
+        diffusion.base(recipe, row.family, path)
+    else:
+        recipe.put("model.path", row.flavours[flavour.text], family, flavour)
+    if flavour.text in STAGES:
+        recipe.config.set_aside(list(map(recipe.given, FOR_A_STAGE)), Outcome.NEEDLESS, "The flavour decides it.")
+        recipe.defaults |= FOR_A_STAGE
+    elif "a14b" in path.word:
+        path.alter("Its high-noise denoiser trains on its own timesteps alone. For both, remove `train.components`.")
+    if (encoder := recipe["pretrained_t5_model_name_or_path"]).text == recipe.has("model.path"):
+        encoder.settle(Outcome.NEEDLESS, "It is the model itself.")
     recipe.needless("zlaunch tells the family from the model.", "model_family", "model_flavour")
     recipe.defaults["tokenizer_max_length"] = row.max_length
     recipe.defaults |= FLAVOUR_DEFAULTS.get((family.word,), {}) | FLAVOUR_DEFAULTS.get((family.word, flavour.text), {})
@@ -293,10 +365,10 @@ def _model(recipe: Recipe) -> None:
     vae = recipe.given("pretrained_vae_model_name_or_path")
     if family.word in ("sd3", "sana") or (family.word != "sdxl" and "sdxl" in vae.text):
         recipe.config.set_aside([vae], Outcome.NEEDLESS, "SimpleTuner takes the model's own VAE in its place.")
-    denoiser = row.family.denoiser
+    denoiser = STAGES.get(flavour.text, MODELS[family.word].family.denoiser)
     for name, key in {
         "pretrained_vae_model_name_or_path": "parts.vae",
-        f"pretrained_{denoiser}_model_name_or_path": f"parts.{denoiser}",
+        f"pretrained_{denoiser.removesuffix('_2')}_model_name_or_path": f"parts.{denoiser}",
         "llama": "parts.text_encoder_4",
         "revision": "revision",
         "variant": "variant",
@@ -346,9 +418,9 @@ def _targets(recipe: Recipe) -> None:
     encoders = families.CLIP_ATTENTION if recipe["train_text_encoder"].is_on else ()
     if (named := recipe["peft_lora_target_modules"]).names:
         recipe.put("lora.targets", [*named.names, *encoders], named)
-    elif row.family in (families.FLUX, families.CHROMA):
+    elif row.family in (*families.FLUX1, families.CHROMA):
         choice = recipe["flux_lora_target"]
-        known = FLUX_TARGETS | (FLUX_ONLY_TARGETS if row.family is families.FLUX else {})
+        known = FLUX_TARGETS | (FLUX_ONLY_TARGETS if row.family in families.FLUX1 else {})
         if choice.word not in known:
             choice.refuse("Name these layers in `lora.targets`.")
         recipe.put("lora.targets", [*known.get(choice.word, ATTENTION), *encoders], choice)
@@ -385,6 +457,10 @@ def _quantization(recipe: Recipe) -> None:
         recipe.put("model.quantize_encoders", False)
 
 
+def _data(recipe: Recipe) -> None:
+    simpletuner_data.backends(recipe, _row(recipe).family)
+
+
 def _training(recipe: Recipe) -> None:
     counts, processes = trainer.sizes(recipe, "num_processes")
     sharers, sharing = trainer.sizes(recipe, "context_parallel_size")
@@ -407,7 +483,13 @@ def _training(recipe: Recipe) -> None:
 
 def _learning_rates(recipe: Recipe) -> None:
     family = _row(recipe).family
-    rates = {family.denoiser: recipe["learning_rate"]}
+    flavour = recipe["model_flavour"]
+    rates = {STAGES.get(flavour.text, family.denoiser): recipe["learning_rate"]}
+    if flavour.text in STAGES:
+        flavour.alter(
+            f"The denoiser of that name, `{STAGES[flavour.text]}`, trains on its own timesteps. SimpleTuner takes the "
+            "other one's folder, and all timesteps."
+        )
     if (encoders := recipe["train_text_encoder"]).is_on:
         rate = recipe["text_encoder_lr"]
         rates |= dict.fromkeys(family.clips, rate if rate.is_on else recipe["learning_rate"])
@@ -541,19 +623,32 @@ def _samples(recipe: Recipe) -> None:
     ]
     if not texts or recipe["validation_disable"].is_on:
         return
+    family = _row(recipe).family
+    if family.pictures[0] or any("control" in entry for entry in recipe.has("data.path") or () if type(entry) is dict):
+        (prompt if prompt.text else library).alter(
+            "No samples are drawn, since SimpleTuner takes their pictures from the data. Set `eval.prompts`, with an "
+            "`image` for each."
+        )
+        return
+    if family is families.WAN_5B:
+        (prompt if prompt.text else library).alter("The samples are drawn from text alone, unless they get an `image`.")
     sizes, negative = recipe["validation_resolution"], recipe["validation_negative_prompt"]
+    frames = [recipe["validation_num_video_frames"]] if family.frame_stride else []
+    longest = recipe.defaults.get("validation_num_video_frames")  # It is the most that SimpleTuner draws, too.
+    length = min(frames[0].count or longest, longest) if frames and longest else None
     prompts = [
-        {"prompt": text, "negative": negative.text, "size": size if "x" in size else f"{size}x{size}"}
+        {"prompt": text, "negative": negative.text, "size": size if "x" in size else f"{size}x{size}", "frames": length}
         for text in texts
         for size in sizes.names[:4]
     ]
     _interval(recipe, "validation", "eval.every")
-    family = _row(recipe).family
     scale = recipe["validation_guidance"]
     is_unguided = family is families.Z_IMAGE and scale.value == 1  # The stock pipeline would guide at 1.
     recipe.put("eval.guidance", 0 if is_unguided else scale.value, scale)
     recipe.carry(recipe["validation_num_inference_steps"], "eval.inference_steps")
-    diffusion.samples(recipe, family, prompts, prompt, *([library] if file else []), negative=[negative], size=[sizes])
+    diffusion.samples(
+        recipe, family, prompts, prompt, *([library] if file else []), negative=[negative], size=[sizes], frames=frames
+    )
 
 
 SIMPLETUNER = Dialect(
@@ -561,7 +656,7 @@ SIMPLETUNER = Dialect(
     lambda values: {"model_family", "--model_family"} & values.keys(),
     SPELLINGS,
     DEFAULTS,
-    [_task, _model, _lora, _quantization, simpletuner_data.backends, _training, _objective, _results, _samples],
+    [_task, _model, _controlnet, _lora, _quantization, _data, _training, _objective, _results, _samples],
     [REASONS, simpletuner_data.REASONS],
     reshape=_without_dashes,
 )
