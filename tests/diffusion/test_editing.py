@@ -200,9 +200,9 @@ def test_a_lora_resumes_on_other_ranks_and_draws_alike_everywhere(tmp_path, base
 @pytest.mark.parametrize(
     ("name", "setting"),
     [
-        ("qwen_2511", "model.quantize=fp8"),
+        sweep("qwen_2511", "model.quantize=fp8"),
         sweep("qwen_edit", UNCACHED),
-        sweep("kontext", "model.quantize=fp8"),
+        ("kontext", "model.quantize=fp8"),
         sweep("flux2", UNCACHED),
         sweep("qwen_image21", UNCACHED),
     ],
