@@ -1,6 +1,6 @@
 """What `zlaunch plan` says of Wan 2.2 A14B: python -m benchmarks.video_fits [GPUS ...]
 
-It needs no GPU and no weights: the models are their configs. Each job trains on 81 frames of 832x480, one clip a GPU,
+It needs no GPU and no weights: the models are their configs. Each job trains on 81 frames of 480p, one clip a GPU,
 and draws a sample of that size.
 """
 
@@ -19,7 +19,7 @@ FRAMES, WIDTH, HEIGHT = 81, 832, 480
 LORA, FP8, NF4 = "lora.rank=16", "model.quantize=fp8", "model.quantize=nf4"
 ONE = "train.components=transformer_2"
 JOBS = [
-    *(("2x48GB", [LORA, *more]) for more in ([], [FP8], ["zero.offload=all"], [ONE, "eval.prompts=[]"])),
+    *(("2x48GB", [LORA, *more]) for more in ([], [FP8], [NF4], ["zero.offload=all"])),
     *(("8x80GB", more) for more in ([], ["train.optimizer=adamw_8bit"], ["zero.offload=optimizer"], [ONE])),
 ]
 

@@ -86,7 +86,9 @@ def write_job(folder, base, kind="wan22", **sections):
         ("wan22", ["zero.deepspeed=null"]),
         sweep("wan22_i2v", ["data.cache=false", "zero.offload=all", "train.gradient_checkpointing=true"]),
         sweep("wan22", ["zero.stage=2", "zero.deepspeed=null", "zero.resident=true", "train.micro_batch_size=1"]),
-        pytest.param("wan22", ["launch.device=cuda", "zero.deepspeed=null"], marks=pytest.mark.gpu),
+        pytest.param(
+            "wan22", ["launch.device=cuda", "train.precision=fp32", "zero.deepspeed=null"], marks=pytest.mark.gpu
+        ),
     ],
     ids=str,
 )

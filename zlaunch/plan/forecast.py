@@ -101,11 +101,13 @@ def remedies(given: Spec, plan: Plan, longest: int, replan: Replan) -> list[Reme
     enough: list[set[str]] = []
     for results in _combinations(to_result):
         keys = {change.key for change in results}
-        if not results or any(fewer <= keys for fewer in enough):
+        overrides = {change.override for change in results}
+        if not results or any(fewer <= keys | overrides for fewer in enough):
             continue
         if remedy := fitting(results, speed):
             of_results.append(remedy)
-            enough.append(keys)
+            # Where 8 bits need offloading, 4 may not.
+            enough.append(overrides if keys == {"model.quantize"} and _offload_cost(remedy.changes) else keys)
         if len(of_results) == MOST_OF_A_KIND:
             break
     return [offloading, *of_results] if offloading else of_results

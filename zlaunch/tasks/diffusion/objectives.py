@@ -24,8 +24,8 @@ class Objective(ABC):
     name: str
     train: TrainSpec  # with this objective's defaults filled in
     share = 1.0  # of the family's distribution of timesteps, which this objective draws from
-    _before = 0.0  # the share that lies before that
-    _indices: range | None = None  # of its timesteps, unless it has all
+    before = 0.0  # the share that lies before that
+    indices: range | None = None  # of its timesteps, unless it has all
 
     @abstractmethod
     def add_noise(self, latents: Tensor, noise: Tensor, uniform: Tensor) -> NoisyLatents:
@@ -37,10 +37,10 @@ class Objective(ABC):
             raise UsageError("it needs `train.timestep_sampling: logit_normal`. Set that too.", "train.logit_std")
 
     def _timestep_indices(self, uniform: Tensor, count: int) -> Tensor:
-        uniform = self._before + self.share * uniform
+        uniform = self.before + self.share * uniform
         if self.train.timestep_sampling == "logit_normal":
             uniform = (torch.special.ndtri(uniform.clamp(max=1)) * (self.train.logit_std or 1)).sigmoid()
-        indices = self._indices or range(count)
+        indices = self.indices or range(count)
         return (uniform * count).long().clamp(indices[0], indices[-1])
 
     def _share_before(self, index: int, count: int) -> float:
@@ -116,9 +116,9 @@ class FlowMatching(Objective):
         count = len(self._sigmas)
         start, stop = (int((self._sigmas * count >= ratio * count).sum()) for ratio in (end, lowest))
         part = copy(self)
-        part._indices = range(start, stop)
-        part._before = self._share_before(start, count)
-        part.share = self._share_before(stop, count) - part._before
+        part.indices = range(start, stop)
+        part.before = self._share_before(start, count)
+        part.share = self._share_before(stop, count) - part.before
         return part
 
 
