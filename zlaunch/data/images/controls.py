@@ -1,10 +1,12 @@
 """Gives each image its pictures of `data.control`: from the columns of its row, or by its name from folders."""
 
-from collections.abc import Iterable, Iterator
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from zlaunch.data.images.catalog import FoundImage
-from zlaunch.data.images.decode import BadImage
+from zlaunch.data.images.catalog import FoundImage, normalized_name
+from zlaunch.data.images.decode import BadImage, is_image
 from zlaunch.data.images.partners import PartnerFolder
 from zlaunch.data.images.skipped import Skipped
 from zlaunch.data.sources import Opener
@@ -15,6 +17,7 @@ from zlaunch.spec.schema import DatasetSpec
 
 CONTROL = "data.control"
 UNUSED = "controls that no image uses"
+_NUMBERED = re.compile(r"(.+)_([0-9]{1,9})")
 
 
 class ControlFinder:
@@ -67,6 +70,27 @@ def control_in(folder: PartnerFolder, found: FoundImage) -> FoundImage:
     if not (partner := folder.partner_of(found.content)):
         raise BadImage(f"{folder.top} has no control of its name")
     return FoundImage(str(partner), partner)
+
+
+def numbered_controls(images: Sequence[FoundImage], files: Iterable[Path]) -> dict[str, list[Path]]:
+    """Each image's controls by its stem: a.png, and then a_0.png, a_1.png and so on, unless an image is named so."""
+    stems = {stem_of(found) for found in images}
+    numbered = defaultdict(list)
+    for file in filter(is_image, files):
+        stem = normalized_name(file.stem)
+        if stem in stems:
+            numbered[stem].append((-1, file))
+        elif (match := _NUMBERED.fullmatch(stem)) and match[1] in stems:
+            numbered[match[1]].append((int(match[2]), file))
+    for found in images:
+        numbers = [number for number, _ in numbered[stem_of(found)]]
+        if len(set(numbers)) < len(numbers):
+            found.problem = found.problem or "two of its controls have one name and number; keep one"
+    return {stem: [file for _, file in sorted(pairs)] for stem, pairs in numbered.items()}
+
+
+def stem_of(found: FoundImage) -> str:
+    return normalized_name(Path(found.name).stem)
 
 
 def _without_gaps(by_place: dict[str, list[FoundImage]]) -> list[FoundImage]:

@@ -19,6 +19,7 @@ from zlaunch.spec.data_checks import MOST_REPEATS
 from zlaunch.spec.schema import Count, FrameCount, Section, Side, Size, Text
 
 MAX_CONFIG_BYTES = 1_000_000
+CONDITIONING = "conditioning_data_dir"  # `data.control` takes this key of the subsets as it takes a column.
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Keys = TypeVar("Keys", bound="SubsetKeys")

@@ -1,19 +1,15 @@
-"""What musubi-tuner's dataset config has beyond that of sd-scripts: lengths of clips, and numbered controls."""
+"""What musubi-tuner's dataset config has beyond that of sd-scripts: lengths of clips, and controls."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from zlaunch.data.images.catalog import FoundImage, normalized_name
-from zlaunch.data.images.decode import is_image
 from zlaunch.data.images.kohya import MUSUBI_SOURCES, MusubiKeys, Subset, is_config, mentions, read_config
 from zlaunch.errors import some_of
 
 CONTROL_DIRECTORY = "control_directory"  # `data.control` takes this key of the datasets as it takes a column.
 MOST_LENGTHS = 64  # in `data.frames`
-_NUMBERED = re.compile(r"(.+)_([0-9]{1,9})")
 _CONTROL_COLUMN = re.compile(r"control_path(?:_([0-9]{1,9}))?")
 
 
@@ -43,27 +39,6 @@ def has_controls(file: Path) -> bool:
 def target_frames(datasets: Iterable[MusubiKeys]) -> tuple[int, ...]:
     """The lengths that the datasets of clips ask for, from the shortest."""
     return tuple(sorted({count for keys in datasets for count in keys.lengths})[-MOST_LENGTHS:])
-
-
-def numbered_controls(images: Sequence[FoundImage], files: Iterable[Path]) -> dict[str, list[Path]]:
-    """Each image's controls by its stem: a.png, and then a_0.png, a_1.png and so on, unless an image is named so."""
-    stems = {stem_of(found) for found in images}
-    numbered = defaultdict(list)
-    for file in filter(is_image, files):
-        stem = normalized_name(file.stem)
-        if stem in stems:
-            numbered[stem].append((-1, file))
-        elif (match := _NUMBERED.fullmatch(stem)) and match[1] in stems:
-            numbered[match[1]].append((int(match[2]), file))
-    for found in images:
-        numbers = [number for number, _ in numbered[stem_of(found)]]
-        if len(set(numbers)) < len(numbers):
-            found.problem = found.problem or "two of its controls have one name and number; keep one"
-    return {stem: [file for _, file in sorted(pairs)] for stem, pairs in numbered.items()}
-
-
-def stem_of(found: FoundImage) -> str:
-    return normalized_name(Path(found.name).stem)
 
 
 def controls_of_row(row: dict[str, Any]) -> list[str]:

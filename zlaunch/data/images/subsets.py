@@ -9,9 +9,9 @@ from zlaunch.data.batches import shuffled
 from zlaunch.data.images import musubi
 from zlaunch.data.images.catalog import CAPTION_SUFFIXES, LONG_CAPTION, MAX_CAPTION_CHARACTERS, FoundImage, find_file
 from zlaunch.data.images.clips import CLIP_SUFFIXES, can_train
-from zlaunch.data.images.controls import UNUSED, control_in
+from zlaunch.data.images.controls import UNUSED, control_in, numbered_controls, stem_of
 from zlaunch.data.images.decode import SUFFIXES, BadImage, is_image
-from zlaunch.data.images.kohya import OPTIONS, MusubiKeys, Subset, SubsetKeys, read_config
+from zlaunch.data.images.kohya import CONDITIONING, OPTIONS, MusubiKeys, Subset, SubsetKeys, read_config
 from zlaunch.data.images.masks import MaskFinder, MaskNames, for_class_images
 from zlaunch.data.images.musubi import CONTROL_DIRECTORY
 from zlaunch.data.images.options import SPEC_OPTIONS, squares
@@ -22,8 +22,6 @@ from zlaunch.errors import UsageError, in_one_line, some_of
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec, paths
 from zlaunch.spec.schema import ALPHA, DatasetSpec
-
-CONDITIONING = "conditioning_data_dir"  # `data.control` takes this key of the subsets as it takes a column.
 
 
 class ConfigImages:
@@ -81,10 +79,10 @@ class ConfigImages:
     def _add_numbered_controls(self, images: list[FoundImage], subset: Subset) -> None:
         if place := subset.place(CONTROL_DIRECTORY):
             listing = list_folder(place, ())
-            by_stem = musubi.numbered_controls(images, (file for file in listing.files if file.parent == place))
+            by_stem = numbered_controls(images, (file for file in listing.files if file.parent == place))
             self.skipped.listed(listing, UNUSED)
             for found in images:
-                files = by_stem[musubi.stem_of(found)]
+                files = by_stem[stem_of(found)]
                 found.control_cells[CONTROL_DIRECTORY] = [FoundImage(str(file), file) for file in files]
                 if not files or found.content in files:
                     found.problem = found.problem or f"{place} has no control of its name"

@@ -5,8 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from zlaunch.data.images.kohya import inherited_keys
-from zlaunch.data.images.subsets import CONDITIONING
+from zlaunch.data.images.kohya import CONDITIONING, inherited_keys
 from zlaunch.errors import UsageError
 from zlaunch.init.ledger import Outcome, Reasons, Setting
 from zlaunch.init.recipes import diffusion, families, kohya_data, lycoris, trainer

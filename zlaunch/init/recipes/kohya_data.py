@@ -5,9 +5,8 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from zlaunch.data.images.kohya import OPTIONS, read_config
+from zlaunch.data.images.kohya import CONDITIONING, OPTIONS, read_config
 from zlaunch.data.images.options import SPEC_OPTIONS
-from zlaunch.data.images.subsets import CONDITIONING
 from zlaunch.errors import UsageError
 from zlaunch.init.convert import read_text
 from zlaunch.init.ledger import Outcome, Reasons, Setting

@@ -150,8 +150,9 @@ def _two_denoisers(recipe: Recipe, row: Model) -> None:
         high.alter("Each denoiser gets a LoRA of its own, where musubi-tuner trains one for both.")
     else:
         ends = recipe["min_timestep"], recipe["max_timestep"]
-        span = ends[0].number or 0, ends[1].number or LAST_TIMESTEP
-        by_span = {(row.boundary, LAST_TIMESTEP): HIGH_NOISE, (0, row.boundary): LOW_NOISE}.get(span)
+        span = ends[0].value or 0, ends[1].value or LAST_TIMESTEP
+        spans = {HIGH_NOISE: (row.boundary, LAST_TIMESTEP), LOW_NOISE: (0, row.boundary)}
+        by_span = next((name for name in spans if spans[name] == span), None)
         by_name = denoiser_named_by(Path(file.text).name)
         name = by_span or by_name or LOW_NOISE
         files = {name: file}

@@ -47,7 +47,8 @@ def clips_and_stills(seconds: list[float], fps: float) -> str:
 
 def notes_on_clips(images: Iterable[ImageRecord], family: Family) -> Iterator[str]:
     """Notes on what is left unused of the clips, on frames that are repeated, and on stills that may be thumbnails."""
-    files = {image.path: image for image in images}.values()
+    # A clip that trains at several lengths counts at its longest.
+    files = {image.path: image for image in sorted(images, key=family.frames_of)}.values()
     if not (clips := [image for image in files if image.is_clip]):
         return
     lengths = family.clip_lengths
