@@ -211,9 +211,14 @@ def test_a_rehearsal_has_the_masks_and_a_quantized_base(tmp_path, base_of):
 
 
 @pytest.mark.gpu
-def test_inpainting_trains_and_samples_on_gpus(tmp_path, base_of):
-    spec = lora_spec(tmp_path, base_of("sdxl"))
-    on_cpus = jobs.forked(spec, f"output={tmp_path / 'cpu'}")
-    on_gpus = jobs.forked(spec, "launch.device=cuda", "launch.processes=auto", "train.precision=bf16")
-    assert on_gpus.column("loss") == pytest.approx(on_cpus.column("loss"), rel=0.05)
-    assert list(on_gpus.output.glob("samples/*/*.png"))
+def test_inpainting_on_a_gpu_equals_the_plain_loop_and_samples_in_bf16(tmp_path, base_of):
+    rows, masks = save_masked(tmp_path / "data", SIZES, masked=[0, 1, 4, 6])
+    train = {"steps": 3, "batch_size": 5, "precision": "fp32"}
+    spec = pipelines.write_spec(tmp_path, base_of("sdxl"), tmp_path / "data", "auto", {"control": "hole"}, train)
+    job = jobs.forked(spec, "launch.device=cuda")
+
+    loop = Loop(pipelines.load(base_of("sdxl")), rows, masks).train(BATCHES, {"unet": 0.1})
+    assert job.column("loss") == pytest.approx(loop.losses, rel=1e-3)
+    spec = lora_spec(tmp_path / "lora", base_of("sdxl"), ranks="auto")
+    job = jobs.forked(spec, "launch.device=cuda", "train.precision=bf16")
+    assert np.asarray(Image.open(job.output / "samples/step-2/0.png")).std() > 0
