@@ -278,7 +278,8 @@ class Partitioned(Stage):
         coordinator = self.engine.optimizer.parameter_offload.get_param_coordinator()
         if self._trace_key is not None:
             self._traces[self._trace_key] = {name: getattr(coordinator, _COORDINATOR + name) for name in _TRACE}
-            blank = dict(zip(_TRACE, (ZeRoTraceMode.INVALID, [], [], defaultdict(deque)), strict=True))
+            unrecorded: list[Any] = [ZeRoTraceMode.INVALID, [], [], defaultdict(deque)]
+            blank = dict(zip(_TRACE, unrecorded, strict=True))
             for name, value in self._traces.get(key, blank).items():
                 patch(coordinator, _COORDINATOR + name, value)
         self._trace_key = key
