@@ -83,7 +83,7 @@ def test_a_subset_inherits_from_its_dataset_and_from_general(tmp_path, name):
         *((config(f"image_dir = 'a'\n{key} = 2"), f"subset 1: {key} can't be applied") for key in kohya.REFUSED),
         (config("image_dir = 'a'", general="shuffle_captions = true"), "Did you mean shuffle_caption?"),
         (config("image_dir = 'a'") + "[[subsets]]\nimage_dir = 'b'", "no key subsets"),
-        (config("image_dir = 'a'") + "[[datasets]]\nimage_directory = 'b'", "dataset 2, subset 1: kohya's"),
+        (config("image_dir = 'a'") + "[[datasets]]\nimage_folder = 'b'", "dataset 2, subset 1: kohya's"),
         (config("image_dir = 'a'\nresolution = '512x768'"), "resolution is '512x768'"),
         (config("image_dir = 'a'\nvalidation_split = 1.0"), "no subset to train on"),
         (config("image_dir = 'a'", "image_dir = 'a'\nnum_repeats = 'ten'"), "subset 2: num_repeats is 'ten'"),
