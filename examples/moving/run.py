@@ -1,6 +1,6 @@
-"""Teaches a small Wan pipeline to move a ball as its caption says, and measures the motion in its videos.
+"""Teaches a small Wan pipeline to move the ball in a picture as the caption says, and measures that in its videos.
 
-python examples/moving/run.py [key.path=value ...]
+make moving, or python examples/moving/run.py [key.path=value ...]
 """
 
 import subprocess
@@ -19,7 +19,7 @@ SIDE = 32
 BALL = 10  # its width
 FRAMES = 9
 FPS = 16
-SPEED = 2  # pixels a frame
+WAY = FRAMES - 1  # The ball moves by a pixel a frame.
 DIRECTIONS = {"left": (-1, 0), "right": (1, 0), "up": (0, -1), "down": (0, 1)}
 CLIPS_OF_EACH = 64
 VAE_STEPS = 400
@@ -32,10 +32,9 @@ def caption(direction):
 
 
 def moving_ball(direction, random):
-    """A clip as (frame, y, x, RGB). The ball starts anywhere from where it stays inside the picture."""
-    step = np.array(DIRECTIONS[direction]) * SPEED
-    way = step * (FRAMES - 1)
-    start = random.integers(np.maximum(0, -way), SIDE - BALL - np.maximum(0, way), endpoint=True)
+    """A clip as (frame, y, x, RGB). Where the ball starts says nothing of where it goes."""
+    step = np.array(DIRECTIONS[direction])
+    start = random.integers(WAY, SIDE - BALL - WAY, size=2, endpoint=True)
     is_inside = np.hypot(*np.indices((BALL, BALL)) - (BALL - 1) / 2) < BALL / 2
     frames = np.zeros((FRAMES, SIDE, SIDE, 3), np.uint8)
     for number, frame in enumerate(frames):
@@ -56,6 +55,7 @@ def save_clips():
             for frame in clips[-1]:
                 file.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
             file.mux(stream.encode())
+    Image.fromarray(clips[0][0]).save(FOLDER / "ball.png")
     return np.stack(clips)
 
 
@@ -101,7 +101,7 @@ def untrained_pipeline(vae):
     transformer = diffusers.WanTransformer3DModel(
         num_attention_heads=2,
         attention_head_dim=32,
-        in_channels=vae.config.z_dim,
+        in_channels=2 * vae.config.z_dim + 4,  # the noisy latents, the picture's, and its mask
         out_channels=vae.config.z_dim,
         text_dim=text.d_model,
         freq_dim=32,
@@ -109,8 +109,8 @@ def untrained_pipeline(vae):
         num_layers=2,
     )
     for block in transformer.blocks:  # Sharper attention finds a caption's few tokens among Wan's 512 sooner.
-        torch.nn.init.constant_(block.attn2.norm_q.weight, 4)
-    return diffusers.WanPipeline(
+        torch.nn.init.constant_(block.attn2.norm_q.weight, 3)
+    return diffusers.WanImageToVideoPipeline(
         tokenizer=transformers.T5Tokenizer(vocab=pieces, extra_ids=0),
         text_encoder=transformers.UMT5EncoderModel(text),
         vae=vae,
@@ -122,12 +122,21 @@ def untrained_pipeline(vae):
 
 
 def draw_each_direction(folder):
-    """The stock pipeline's videos, as (direction, video, frame, y, x, RGB) from 0 to 1."""
+    """The stock pipeline's videos, as (direction, picture, frame, y, x, RGB) from 0 to 1."""
     pipeline = diffusers.DiffusionPipeline.from_pretrained(folder)
     pipeline.set_progress_bar_config(disable=True)
-    options = {"width": SIDE, "height": SIDE, "num_frames": FRAMES, "num_inference_steps": 20, "guidance_scale": 2.0}
+    options = {"width": SIDE, "height": SIDE, "num_frames": FRAMES, "num_inference_steps": 10, "guidance_scale": 2.0}
     options["generator"] = torch.Generator().manual_seed(0)
-    return np.stack([pipeline([caption(direction)] * DRAWN_OF_EACH, **options).frames for direction in DIRECTIONS])
+    # The text-to-video pipeline reads captions in the same way, and does not need ftfy for that.
+    reader = diffusers.WanPipeline(pipeline.tokenizer, pipeline.text_encoder, pipeline.vae, pipeline.scheduler)
+    random = np.random.default_rng(1)
+    pictures = [Image.fromarray(moving_ball("up", random)[0]) for _ in range(DRAWN_OF_EACH)]
+    rows = []
+    for direction in DIRECTIONS:
+        texts = reader.encode_prompt(caption(direction), max_sequence_length=512)
+        options["prompt_embeds"], options["negative_prompt_embeds"] = texts
+        rows.append([pipeline(picture, **options).frames[0] for picture in pictures])
+    return np.array(rows)
 
 
 def direction_of(video):
@@ -137,7 +146,7 @@ def direction_of(video):
         return None
     moved = {name: (last.mean(axis=0) - first.mean(axis=0)) @ step for name, step in DIRECTIONS.items()}
     most = max(moved, key=moved.get)
-    return most if moved[most] >= SPEED * (FRAMES - 1) / 2 else None
+    return most if moved[most] >= WAY / 2 else None
 
 
 def as_told(rows):

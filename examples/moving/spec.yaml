@@ -9,13 +9,15 @@ data:
   caption_dropout: 0.1
 output: runs/moving/run
 train:
-  steps: 600
+  steps: 1000
   batch_size: 16
   learning_rate: 4e-3
   warmup_steps: 30
   ema: 0.98
 eval:
-  every: 200
-  prompts: [a ball moves left, a ball moves up]
-  inference_steps: 20
+  every: 250
+  prompts:
+    - {prompt: a ball moves left, image: runs/moving/ball.png}
+    - {prompt: a ball moves up, image: runs/moving/ball.png}
+  inference_steps: 10
   guidance: 2
