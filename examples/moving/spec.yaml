@@ -9,13 +9,13 @@ data:
   caption_dropout: 0.1
 output: runs/moving/run
 train:
-  steps: 1000
+  steps: 400
   batch_size: 16
   learning_rate: 4e-3
   warmup_steps: 30
   ema: 0.98
 eval:
-  every: 250
+  every: 200
   prompts:
     - {prompt: a ball moves left, image: runs/moving/ball.png}
     - {prompt: a ball moves up, image: runs/moving/ball.png}
