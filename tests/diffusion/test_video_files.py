@@ -157,7 +157,7 @@ OF_OTHERS = {
         "adapter_model.safetensors", "wan21", "diffusion_model.blocks.0.ffn.0", ["transformer.blocks.0.ffn.net.0.proj"]
     ),
     "pipe-ltx": (
-        "adapter_model.safetensors", "ltx", "transformer.transformer_blocks.0.attn1.to_q",
+        "adapter_model.safetensors", "ltx", "diffusion_model.transformer_blocks.0.attn1.to_q",
         ["transformer.transformer_blocks.0.attn1.to_q"],
     ),
     "toolkit-wan22": (
@@ -383,3 +383,19 @@ def test_a_run_of_two_denoisers_is_inspected_exported_sampled_and_trained_furthe
 
     further = jobs.forked(spec, f"lora.init={run}", f"output={tmp_path / 'further'}", "train.steps=1").output
     assert (further / "samples/step-0/0.mp4").read_bytes() == (run / "samples/step-4/0.mp4").read_bytes()
+
+
+@pytest.mark.sweep
+def test_a_run_in_which_one_denoiser_had_no_turn_is_sampled_and_exported(tmp_path, base_of):
+    wan.save_clips(tmp_path / "data", "wan22", count=2)
+    sections = {"lora": {"rank": 2}, "eval": {"prompts": ["a hen"], "frames": 5, "inference_steps": 4}}
+    train = {"steps": 1, "learning_rate": 5.0}
+    run = jobs.forked(wan.write_spec(tmp_path, base_of("wan22"), tmp_path / "data", 1, train=train, **sections)).output
+
+    assert report_on(run)["problems"] == []
+    done = launchers.zlaunch("sample", run, "a hen", "--out", tmp_path / "later.mp4")
+    assert done.returncode == 0, done.stderr
+    assert (tmp_path / "later.mp4").read_bytes() == (run / "samples/step-1/0.mp4").read_bytes()
+    before, after = denoisers_of(base_of("wan22")), merged(run, base_of("wan22"), tmp_path / "out")
+    key = "blocks.0.attn1.to_v.weight"
+    assert [part for part in DENOISERS if not before[part][key].equal(after[part][key])] == ["transformer_2"]

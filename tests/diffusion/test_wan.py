@@ -1,6 +1,7 @@
 """The Wan families, against a plain loop around their stock pipelines."""
 
 import functools
+import math
 import shutil
 
 import diffusers
@@ -105,6 +106,36 @@ def test_a_run_with_its_text_encoder_and_an_ema_resumes_on_other_ranks(tmp_path,
     loop = oracle.Loop(pipelines.load(base), wan.loss(first_frame=0.5), rows)
     assert_equals_plain_loop(job, loop.train(BATCHES, dict.fromkeys(train["components"], 0.1), ema=0.6))
     assert job.summary["resumed_from"]
+
+
+@pytest.mark.sweep
+def test_two_loras_with_an_ema_resume_on_other_ranks_and_merge_as_pefts(tmp_path, base_of):
+    """The EMA goes by the job's steps, also for the denoiser that is idle."""
+    base, rows = base_of("wan22_i2v"), wan.save_clips(tmp_path / "data", "wan22_i2v")
+    sections = {"lora": {"rank": 3, "alpha": 5, "targets": ["to_v", "ffn.net.2"]}, "export": {"merge": True}}
+    train = STEPS | {"ema": 0.6, "learning_rate": 1.0}
+    spec = wan.write_spec(tmp_path, base, tmp_path / "data", 1, train=train, **sections)
+    jobs.forked(spec, "train.steps=2")
+    job = jobs.forked(spec, "launch.processes=2")
+
+    pipeline, stock_loss, adapted = pipelines.load(base), wan.loss(), []
+    for denoiser in (pipeline.transformer, pipeline.transformer_2):
+        torch.manual_seed(0)
+        config = peft.LoraConfig(r=3, lora_alpha=5, target_modules=["to_v", "ffn.net.2"])
+        adapted.append(peft.get_peft_model(denoiser, config))
+    share = (diffusers.FlowMatchEulerDiscreteScheduler(shift=3).timesteps >= 900).double().mean().item()
+
+    def loss(pipeline, clip, caption, draws):
+        is_high = (len(loop.losses) + 1) * (math.sqrt(5) - 1) / 2 % 1 < share
+        draws.time = share * draws.time if is_high else share + (1 - share) * draws.time
+        return stock_loss(pipeline, clip, caption, draws)
+
+    loop = oracle.Loop(pipeline, loss, rows)
+    loop.train(BATCHES, {"transformer": 1.0, "transformer_2": 1.0}, ema=0.6)
+    for model in adapted:
+        model.merge_and_unload()
+    assert job.column("denoiser") == ["transformer_2", "transformer", "transformer_2"]
+    assert_equals_plain_loop(job, loop, "merged")
 
 
 def frames_of(path):

@@ -128,3 +128,12 @@ def test_wandb_gets_the_mp4(tmp_path, monkeypatch):
     sent(tmp_path, trackers.WandB)
     (file,) = tmp_path.glob("wandb/offline-run-*/files/media/videos/**/*.mp4")
     assert file.read_bytes() == of_colours(fps=20).content
+
+
+@pytest.mark.sweep
+def test_mlflow_gets_the_mp4(tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "mlruns").as_uri())
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    sent(tmp_path, trackers.MLflow)
+    (file,) = tmp_path.glob("mlruns/**/samples/step-7/*.mp4")
+    assert file.read_bytes() == of_colours(fps=20).content

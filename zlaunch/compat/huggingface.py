@@ -110,6 +110,15 @@ def keeping_picture_sizes(pipeline: Any, sizes: Sequence[tuple[int, int]]) -> It
         yield
 
 
+@contextmanager
+def wan_without_ftfy() -> Iterator[None]:
+    """Has Wan's image-to-video pipeline clean a prompt as its text-to-video one does, which can do without ftfy."""
+    from diffusers.pipelines.wan import pipeline_wan, pipeline_wan_i2v
+
+    with patched(pipeline_wan_i2v, "basic_clean", pipeline_wan.basic_clean):
+        yield
+
+
 def configure_scheduler(scheduler: Any, **settings: Any) -> None:
     """Changes a diffusers scheduler's config. `from_config` would reset the keys that began at their defaults."""
     scheduler.register_to_config(**settings, _use_default_values=[])

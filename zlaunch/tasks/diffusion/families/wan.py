@@ -4,11 +4,12 @@ import math
 from typing import Any
 
 import torch
-from diffusers.pipelines.wan import pipeline_wan_i2v
+from diffusers import WanImageToVideoPipeline
 from diffusers.pipelines.wan.pipeline_wan import prompt_clean
 from torch import Tensor
 from torch.nn.functional import pad
 
+from zlaunch.compat.huggingface import wan_without_ftfy
 from zlaunch.errors import UsageError
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.noise_levels import LOW_NOISE
@@ -79,13 +80,11 @@ class Wan(Family):
         return model(noisy, timesteps, given.text["prompt_embeds"]).sample
 
     def call(self, pipeline: Any, arguments: dict[str, Any]) -> Any:
-        if "image" in arguments:
-            pipeline_wan_i2v.prompt_clean = prompt_clean  # Its own fails without ftfy, and is otherwise the same.
-            if not isinstance(pipeline, pipeline_wan_i2v.WanImageToVideoPipeline):
-                pipeline = pipeline_wan_i2v.WanImageToVideoPipeline(**pipeline.components, **self.base.settings)
-                pipeline.set_progress_bar_config(disable=True)
+        if "image" in arguments and not isinstance(pipeline, WanImageToVideoPipeline):  # TI2V-5B
+            pipeline = self.base.assemble(pipeline.components, WanImageToVideoPipeline)
         # The pipeline pads a text prompt to this length, which must be that of training whatever `data.max_length` is.
-        return pipeline(**arguments | {"max_sequence_length": TEXT_TOKENS})
+        with wan_without_ftfy():
+            return pipeline(**arguments | {"max_sequence_length": TEXT_TOKENS})
 
     @property
     def denoisers(self) -> list[str]:

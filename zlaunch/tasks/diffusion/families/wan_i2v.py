@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from zlaunch.compat import patched
 from zlaunch.data.images.catalog import ImageRecord
 from zlaunch.errors import UsageError
 from zlaunch.models.pipeline import PipelineFolder
@@ -111,10 +112,10 @@ class WanImageToVideo(Wan):
 
     def call(self, pipeline: Any, arguments: dict[str, Any]) -> Any:
         """The stock pipeline needs the picture, and refuses its embeddings beside it."""
-        arguments = dict(arguments)
-        if (embeddings := arguments.pop("image_embeds", None)) is not None:
-            pipeline.encode_image = lambda *_: embeddings
-        return super().call(pipeline, arguments)
+        if "image_embeds" not in arguments:
+            return super().call(pipeline, arguments)
+        with patched(pipeline, "encode_image", lambda *_: arguments["image_embeds"]):
+            return super().call(pipeline, arguments | {"image_embeds": None})
 
     @property
     def trainable_parts(self) -> list[str]:
