@@ -86,9 +86,10 @@ class TrainedPipeline(PipelineFormat):
     def write(self, folder: Path, values: TensorStream) -> None:
         copied = ((f"{name}.{key}", value) for name, part in self._bystanders.items() for key, value in streamed(part))
         super().write(folder, itertools.chain(values, copied))
-        if self._base.is_misnamed or self._base.misnames_tokenizer:
+        renames_tokenizer = self._base.repairs.renames_tokenizer
+        if self._base.is_misnamed or renames_tokenizer:
             index = json.loads((folder / MODEL_INDEX).read_bytes()) | {"_class_name": self._base.class_name}
-            index |= {"tokenizer": self._base.parts["tokenizer"]} if self._base.misnames_tokenizer else {}
+            index |= {"tokenizer": self._base.parts["tokenizer"]} if renames_tokenizer else {}
             (folder / MODEL_INDEX).write_text(json.dumps(index, indent=2) + "\n")
 
     def check_stock_loader(self, folder: Path) -> dict[str, object]:
@@ -98,6 +99,9 @@ class TrainedPipeline(PipelineFormat):
         except (OSError, ValueError) as error:
             raise VerificationError(f"DiffusionPipeline.from_pretrained says: {error}") from error
         return models
+
+    def loading(self, path: Path) -> list[str]:
+        return [*super().loading(path), *self._base.repairs.lines]
 
 
 class MergedPipeline(TrainedPipeline):

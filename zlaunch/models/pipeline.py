@@ -20,6 +20,7 @@ from zlaunch.models.float8 import is_quantized
 from zlaunch.models.naming import diffusers_naming
 from zlaunch.models.prequantized import stored_quantization, without_quantization
 from zlaunch.models.pretrained import Pretrained
+from zlaunch.models.repairs import Repairs
 from zlaunch.models.side_files import files_in
 from zlaunch.models.stored import PrefixedKeys, StoredModel
 from zlaunch.noise_levels import LOW_NOISE, NOISE_LEVELS
@@ -105,10 +106,8 @@ class PipelineFolder:
         self.is_misnamed = has_unet and self.config("unet").in_channels == _INPAINTING_CHANNELS
         if self.is_misnamed:
             self.class_name = INPAINTING[self.class_name]
-        # transformers 5 gives this class Llama 2's rules, under which Llama 3's vocabulary loses every space.
-        is_llamas = str(self.parts.get("tokenizer", ("", ""))[1]).startswith("LlamaTokenizer")
-        self.misnames_tokenizer = self.class_name == "HunyuanVideoPipeline" and is_llamas
-        if self.misnames_tokenizer:
+        self.repairs = Repairs(folder, self.class_name, self.parts)
+        if self.repairs.renames_tokenizer:
             self.parts["tokenizer"] = "transformers", "PreTrainedTokenizerFast"
 
     @property
@@ -203,15 +202,19 @@ class PipelineFolder:
         stock = ("bitsandbytes",) if torch.cuda.is_available() else ()
         ours = [name for name, method in self.quantized_parts().items() if method not in stock and name not in options]
         parts = {name: self.model(name, dtype).loaded() for name in ours}
-        parts |= {"tokenizer": self.load("tokenizer")} if self.misnames_tokenizer else {}
+        parts |= {"tokenizer": self.load("tokenizer")} if self.repairs.renames_tokenizer else {}
         load = (self.pipeline_class if self.is_misnamed else diffusers.DiffusionPipeline).from_pretrained
-        return load(self.folder, dtype=dtype, variant=self.variant, **parts, **options)
+        pipeline = load(self.folder, dtype=dtype, variant=self.variant, **parts, **options)
+        self.repairs.apply(pipeline)
+        return pipeline
 
     def load(self, name: str, **options: Any) -> Any:
         """Loads a part that has no weights: a tokenizer or the scheduler."""
         with self._explained(name):
             if not any((self.folder / name).glob("*")):
                 raise FileNotFoundError("its folder is missing or empty")
+            if name == "tokenizer" and self.repairs.pads_left:
+                options["padding_side"] = "left"
             return self._class_of(name).from_pretrained(self.folder / name, **options)
 
     def assemble(self, parts: Mapping[str, Any], pipeline_class: Any = None) -> Any:

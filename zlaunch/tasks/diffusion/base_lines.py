@@ -32,14 +32,14 @@ def base_loading(model: ModelSpec, base: PipelineFolder) -> list[str]:
         variant = next(filter(None, variants), base.variant)
         options = _given({"revision": whole.revision, "variant": variant}) | parts
         loader = PIPELINE_LOADER._replace(model_class=base.class_name) if base.is_misnamed else PIPELINE_LOADER
-        return lines + loader._replace(options=options).lines(whole.path)
+        return lines + loader._replace(options=options).lines(whole.path) + base.repairs.lines
     loader = PIPELINE_LOADER._replace(model_class=base.class_name, method="from_single_file")
     lines += loader._replace(options={"config": whole.path} | parts).lines(assembly.file.path)
     return lines + _scheduler_lines(base)
 
 
 def _suits_diffusers(assembly: Assembly, base: PipelineFolder) -> bool:
-    if base.misnames_tokenizer:
+    if base.repairs.renames_tokenizer:
         return False
     files = {name: place for name, place in assembly.places.items() if place.is_file}
     return "fp8" not in base.quantized_parts().values() and all(

@@ -179,6 +179,8 @@ class Diffusion(Task):
         rows = self._training.identity()
         if not all(rows[0]):  # Generated class images have no digest, and depend on the sampler's settings.
             rows.append([self.spec.eval.inference_steps, float(self.spec.eval.guidance or 0)])
+        if self._pipeline.family.base.repairs.pads_left:  # A run that padded on the right had other tokens.
+            rows.append("padded on the left")
         adapters = {"lora.init": self._initial_lora, "model.training_adapter": self._training_adapter}
         init = {key: adapter["digest"] for key, adapter in adapters.items() if adapter}
         return {"model": self.exporter.base_identity(), "data": digest_of(rows)} | init

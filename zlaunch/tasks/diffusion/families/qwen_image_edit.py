@@ -1,7 +1,5 @@
 """Qwen-Image-Edit, and Edit Plus (2509 and 2511), which takes several pictures."""
 
-from typing import Any
-
 from zlaunch.data.images.decode import Size
 from zlaunch.tasks.diffusion.conditioning import ControlRule
 from zlaunch.tasks.diffusion.encoders import TextEncoder
@@ -35,19 +33,8 @@ class QwenImageEdit(TakesReferences, QwenImage):
         template = stock.prompt_template_encode.replace(PICTURE, "")
         return [self.encoder_class(self.base, self.length, template, stock.prompt_template_encode_start_idx)]
 
-    def call(self, pipeline: Any, arguments: dict[str, Any]) -> Any:
-        if pipeline.text_encoder is None:  # In a run, the prompts come encoded.
-            return super().call(pipeline, arguments)
-        with pipeline.text_encoder.register_forward_pre_hook(_with_token_types, with_kwargs=True):
-            return super().call(pipeline, arguments)
-
 
 class QwenImageEditPlus(QwenImageEdit):
     name = "Qwen-Image-Edit Plus"
     control_rule = ControlRule(1, MOST_REFERENCES)
     encoder_class = _NumberedPictures
-
-
-def _with_token_types(encoder: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """The stock pipelines drop them, and with them the pictures' positions (diffusers issue 14194)."""
-    return args, kwargs | {"mm_token_type_ids": (kwargs["input_ids"] == encoder.config.image_token_id).int()}
