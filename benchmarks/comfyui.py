@@ -37,7 +37,7 @@ from zlaunch.export.comfyui import SingleFile, single_files
 from zlaunch.export.comfyui_lora import comfyui_loras
 from zlaunch.export.diffusers_lora import PipelineLora
 from zlaunch.models.original_keys import original_keys
-from zlaunch.models.pipeline import PipelineFolder
+from zlaunch.models.pipeline import ZERO_TIME_MARK, PipelineFolder
 from zlaunch.tensors.reader import TensorInfo, WeightLayout, header_of, shapes_only
 
 Tensors = dict[str, torch.Tensor]
@@ -62,7 +62,7 @@ VIDEO = {
     "wan22_i2v": ("WAN21_T2V", "WAN"), "wan22_5b": ("WAN22_T2V", "WAN"),
     "hunyuan_video": ("HunyuanVideo", "HUNYUAN_VIDEO"), "ltx": ("LTXV", "LTXV"), "ltx_condition": ("LTXV", "LTXV"),
 }  # fmt: skip
-FAMILIES |= VIDEO
+FAMILIES |= VIDEO | {family: FAMILIES[base] for family, base in full_size.BASES.items()}
 ADAPTERS = {
     "LoRA": {"rank": 3, "alpha": 5, "targets": ["re:."]},
     "LoKr": {"method": "lokr", "rank": 2, "alpha": 3, "targets": ["re:."]},
@@ -105,6 +105,8 @@ class Loaded:
             raise LookupError(f"ComfyUI takes it for a {type(self.config).__name__}")
         self.config.set_inference_dtype(torch.float32, None)
         self.denoiser = self.config.get_model(files[""], self.prefix, device=META)
+        if family.endswith("_inpaint") and self.denoiser.concat_keys != ("mask", "masked_image"):
+            raise LookupError("ComfyUI would not give it the mask and then the masked image")
         self.is_checkpoint = any(key.startswith("first_stage_model.") for key in files[""])
         self.encoders = None
         if self.is_checkpoint:
@@ -208,7 +210,8 @@ def check_published(comfy: Any, family: str, folder: Path, level: str) -> tuple[
     wanted = [key for key in loaded.shapes if key in weights or not UNUSED.search(key)]
     if wrong := [key for key in wanted if key not in weights or weights[key].shape != loaded.shapes[key]]:
         raise LookupError(f"ComfyUI's {some_of(wrong, 4)} is missing, or has another shape")
-    if surplus := [key for key in weights if key.startswith("diffusion_model.") and key not in loaded.shapes]:
+    placed = {*loaded.shapes, f"diffusion_model.{ZERO_TIME_MARK}"}  # One from before 2511 passes over its mark.
+    if surplus := [key for key in weights if key.startswith("diffusion_model.") and key not in placed]:
         raise LookupError(f"ComfyUI has no place for {some_of(surplus, 4)}")
     if loaded.is_checkpoint:
         vae = comfy.utils.state_dict_prefix_replace(dict(files[""]), {"first_stage_model.": ""}, filter_keys=True)
@@ -241,7 +244,7 @@ def save_miniature(folder: Path, family: str, published: PipelineFolder) -> Path
         config |= {key: getattr(published.config(part), key) for key in STRUCTURE[kind]}
         if part == "unet":
             config["block_out_channels"] = [4, 6, 8, 8][: len(config["up_block_types"])]
-        if family == "sd2":  # Its width tells it from SD 1.5.
+        if family.startswith("sd2"):  # Its width tells it from SD 1.5.
             config["cross_attention_dim"] = published.config(part).cross_attention_dim
         shutil.rmtree(folder / part)
         getattr(diffusers, kind).from_config(config).save_pretrained(folder / part)
@@ -268,6 +271,7 @@ def check_miniature(loaded: Loaded, folder: Path, parts: list[str], adapter: str
     merged = loaded.weights({part: load_file(run / f"{name}.safetensors") for part, name in names.items()})
     weights = loaded.weights(before)
     patched = weights | loaded.patched(weights, load_file(results[f"{level} LoRA for ComfyUI".strip()].path))
+    merged = {key: value for key, value in merged.items() if value.numel()}  # A mark is empty.
     update = max(float((merged[key] - weights[key]).abs().max()) for key in merged)
     errors = {key: float((merged[key] - patched[key]).abs().max()) / update for key in merged}
     if wrong := [key for key, error in errors.items() if error > TOLERANCE]:
@@ -291,7 +295,7 @@ def check(comfy: Any, family: str, scratch: Path) -> None:
 def check_denoiser(comfy: Any, family: str, folder: Path, miniature: Path, level: str) -> None:
     with shapes_only():
         loaded, parts = check_published(comfy, family, folder, level)
-    for adapter in ADAPTERS if family in (*pipelines.WITH_LORA, *VIDEO) else ():
+    for adapter in ADAPTERS if family in (*pipelines.WITH_LORA, *VIDEO, *full_size.BASES) else ():
         try:
             with shapes_only():
                 layers = check_published_adapter(loaded, folder, parts, adapter, level)

@@ -32,9 +32,7 @@ JOBS = [
 
 
 def save_configs(folder: Path, name: str) -> Path:
-    if name in EDITS:
-        return full_size.save_editing_pipeline(folder, EDITS[name])
-    full_size.save_pipeline(folder, MODELS[name])
+    full_size.save_pipeline(folder, (MODELS | EDITS)[name])
     if name == "FLUX.2 klein 9B":  # That was the 4B.
         config = folder / "transformer/config.json"
         config.write_text(json.dumps(json.loads(config.read_bytes()) | KLEIN_9B))

@@ -9,7 +9,7 @@ from tests.support import editing, full_size
 @pytest.mark.sweep
 @pytest.mark.parametrize("family", ["kontext", "qwen_edit", "qwen_2511", "flux2", "qwen_image21"])
 def test_an_edit_rehearses_with_its_references(tmp_path, family):
-    base = full_size.save_editing_pipeline(tmp_path / "base", family)
+    base = full_size.save_pipeline(tmp_path / "base", family)
     editing.save_pairs(tmp_path / "data", editing.shapes_for(family))
     samples = {"prompts": [{"prompt": "a hen", "image": str(tmp_path / "data/1-1.png")}]}
     keys = {"train": ADAM, "lora": {}, "eval": samples, "checkpoint": {"every": "never"}}

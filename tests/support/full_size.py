@@ -5,8 +5,12 @@ import shutil
 
 import transformers
 
-from tests.support import editing, pipelines, tiny, video_families, wan
+from tests.support import editing, inpainting, pipelines, tiny, video_families, wan
 
+BASES = {
+    "kontext": "flux", "qwen_edit": "qwen_image", "qwen_2511": "qwen_image",
+    "sd_inpaint": "sd", "sd2_inpaint": "sd2", "sdxl_inpaint": "sdxl",
+}  # fmt: skip
 CLIP_L = {"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12, "num_hidden_layers": 12}
 CLIP_H = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16, "num_hidden_layers": 23}
 CLIP_G = {"hidden_size": 1280, "intermediate_size": 5120, "num_attention_heads": 20, "num_hidden_layers": 32}
@@ -169,7 +173,21 @@ def _parts(family):
     }[family]
 
 
+def _parts_with_inputs(family):
+    """Those of an editing or inpainting model are its base's, but for a setting."""
+    parts = _parts(BASES.get(family, family))
+    if family.endswith("_inpaint"):
+        parts["unet"] = parts["unet"] | {"in_channels": 9}
+    if family in editing.EDITING and family.startswith("qwen"):
+        parts["text_encoder"].update(editing.MARK_IDS)  # as the tiny tokenizer has them
+    return parts | ({"transformer": {"zero_cond_t": True}} if family == "qwen_2511" else {})
+
+
 def save_tiny(folder, family):
+    if family.endswith("_inpaint"):
+        return inpainting.save(folder, BASES[family])
+    if family in editing.EDITING:
+        return editing.save(folder, family)
     return next((one for one in (wan, video_families) if family in one.KINDS), pipelines).save(folder, family)
 
 
@@ -178,7 +196,7 @@ def save_pipeline(folder, family):
     index = json.loads((folder / "model_index.json").read_text())
     if family == "pixart":
         index["transformer"][1] = "Transformer2DModel"  # the older name, under which it was published
-    _save_configs(folder, _parts(family), index)
+    _save_configs(folder, _parts_with_inputs(family), index)
     if family == "wan21_i2v":
         transformers.CLIPImageProcessorPil().save_pretrained(folder / "image_processor")
     if family == "sd":
@@ -186,18 +204,6 @@ def save_pipeline(folder, family):
         transformers.CLIPConfig().save_pretrained(folder / "safety_checker")
     index.pop("text_encoder_select_layers", None)  # Krea 2's default is the published one.
     (folder / "model_index.json").write_text(json.dumps(index))
-    return folder
-
-
-def save_editing_pipeline(folder, family):
-    """Those of Kontext and Qwen-Image-Edit have the shapes of FLUX.1 and Qwen-Image."""
-    editing.save(folder, family)
-    parts = _parts({"kontext": "flux", "qwen_edit": "qwen_image", "qwen_2511": "qwen_image"}.get(family, family))
-    if family.startswith("qwen"):
-        parts["text_encoder"].update(editing.MARK_IDS)  # as the tiny tokenizer has them
-    if family == "qwen_2511":
-        parts["transformer"] = {"zero_cond_t": True}
-    _save_configs(folder, parts, json.loads((folder / "model_index.json").read_text()))
     return folder
 
 
