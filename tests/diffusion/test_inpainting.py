@@ -110,9 +110,8 @@ def test_the_unet_is_given_what_the_stock_pipeline_gives_it(tmp_path, base_of, f
     def conditioning(given):
         return given | {"sample": given["sample"][:, 4:], "timestep": 0}
 
-    torch.testing.assert_close(
-        conditioning(calls[0]), conditioning(inpainting.given_to_unet(stock, row[0], masks[0], row[1]))
-    )
+    expected = inpainting.given_to_unet(stock, row[0], masks[0], row[1], oracle.draws_for(stock, 1, 0, WIDE))
+    torch.testing.assert_close(conditioning(calls[0]), conditioning(expected))
 
 
 def test_random_masks_hide_all_a_quarter_of_the_time_and_otherwise_a_part():
@@ -180,7 +179,7 @@ def lora_spec(tmp_path, base, **sections):
 
 
 @pytest.mark.sweep
-def test_a_lora_resumes_on_other_ranks_and_its_samples_leave_the_vae_in_fp32(tmp_path, base_of):
+def test_a_lora_resumes_on_other_ranks_and_its_samples_leave_the_vae_in_fp32(tmp_path, base_of, pipeline_of):
     """SDXL's stock pipeline casts its VAE to the denoiser's type, which would change the steps after a sample."""
     train = {"precision": "bf16", "steps": 3, "micro_batch_size": 1, "ema": 0.5}
     sections = {"train": train, "checkpoint": {"every": 1, "keep": "all"}}
@@ -202,6 +201,11 @@ def test_a_lora_resumes_on_other_ranks_and_its_samples_leave_the_vae_in_fp32(tmp
     options |= {"image": Image.open(picture), "mask_image": Image.open(mask)}
     stock = loaded("a hen", generator=torch.Generator().manual_seed(0), **options).images[0]
     assert oracle.difference(Image.open(out), stock) <= 1
+    # The run has `data.control`, which on a plain base would mean a ControlNet.
+    done = launchers.zlaunch(
+        "sample", sampled.output, "a hen", "--base", pipeline_of("sdxl"), "--out", tmp_path / "a.png"
+    )
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.sweep

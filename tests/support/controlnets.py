@@ -1,11 +1,8 @@
 """ControlNets as diffusers starts them, pairs to train them on, and their loss through the stock pipelines."""
 
-from unittest.mock import patch
-
 import diffusers
 import numpy as np
 import torch
-from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 from PIL import Image
 
 from tests.support import diffusion_oracle as oracle
@@ -75,7 +72,7 @@ def drawn(pipeline, prompt, control, guidance):
 
 
 def loss(pipeline, image, caption, draws):
-    """The stock ControlNet pipeline prepares the control, and calls both models. FLUX.1's takes the VAE's mean."""
+    """The stock ControlNet pipeline prepares the control, and calls both models."""
     vae, latent, index = pipeline.vae.config, oracle.posterior(pipeline, image), int(draws.time * 1000)
     sample = latent.mean + latent.std * draws.latent_noise
     if isinstance(pipeline, diffusers.FluxControlNetPipeline):
@@ -95,6 +92,6 @@ def loss(pipeline, image, caption, draws):
         if scheduler.config.prediction_type == "v_prediction":
             target = scheduler.get_velocity(clean, draws.noise, timestep)
         given = {"image": control_of(image)}
-    with patch.object(DiagonalGaussianDistribution, "sample", lambda self, _generator: self.mean):
+    with oracle.sampling_with(draws.control_noise):
         answer = oracle._one_step(pipeline, caption, image.size, oracle._stop_at, noisy, timestep, **given)
     return torch.nn.functional.mse_loss(answer, target)

@@ -4,6 +4,7 @@ import functools
 import inspect
 from dataclasses import dataclass, field
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import diffusers
 import numpy as np
@@ -58,7 +59,9 @@ class Draws:
         generator = torch.Generator().manual_seed(int(np.random.SeedSequence([seed, step, row]).generate_state(1)[0]))
         self.flip, self.drop, self.choice, self.time = torch.rand(4, generator=generator).tolist()
         shape = shape or (channels, size[1] // scale, size[0] // scale)
-        self.latent_noise, self.noise = (torch.randn(shape, generator=generator)[None] for _ in range(2))
+        self.latent_noise, self.noise, self.control_noise = (
+            torch.randn(shape, generator=generator)[None] for _ in range(3)
+        )
 
 
 def posterior(pipeline, image):
@@ -70,6 +73,11 @@ def posterior(pipeline, image):
     with torch.no_grad():
         encoded = pipeline.vae.encode(pixels.unsqueeze(2) if "z_dim" in pipeline.vae.config else pixels)
     return encoded.get("latent_dist") or SimpleNamespace(mean=encoded.latent, std=0)
+
+
+def sampling_with(noise):
+    """While it is open, a VAE's samples have this noise."""
+    return patch("diffusers.models.autoencoders.vae.randn_tensor", lambda *_, **__: noise)
 
 
 def vae_scale(pipeline):

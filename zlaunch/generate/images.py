@@ -70,12 +70,11 @@ class Sampler:
         if run := self._run_spec:
             self._spec = self._spec.but(data=run.data.but(max_length=None), eval=run.eval)
         self._is_controlnet = result.kind == "part" and is_controlnet(result.folder)
-        if self._is_controlnet:  # Whatever the controls are called, they make the family that of a ControlNet.
+        if self._is_controlnet:
             check_fits(self._base, result.folder / "config.json", result.folder)
-            self._spec = self._spec.but(data=self._spec.data.but(control=["--image"]))
         self._family: Family | None = None
         try:
-            self._family = family_of(self._base, self._spec)
+            self._family = family_of(self._base, self._spec, self._is_controlnet)
         except UsageError as error:  # A pipeline that can't be trained still draws from text, if it loads.
             if torchvision_command() in str(error):
                 raise

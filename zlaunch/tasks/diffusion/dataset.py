@@ -101,6 +101,7 @@ class ImageExample(NamedTuple):
     mask: torch.Tensor | None = None  # the weight of each latent pixel in the loss, with 1 channel
     resolution: int | None = None  # the one that its bucket belongs to
     gives_first_frame: bool = False
+    control_noise: torch.Tensor | None = None  # for a sample of its control's latents
 
     @property
     def loss_mask(self) -> torch.Tensor:
@@ -400,6 +401,7 @@ class ImageDataset:
             mask=self.loss_mask(view),
             resolution=self._resolutions[self.bucket_of[placement]],
             gives_first_frame=gives_first_frame and view.frames > 1,
+            control_noise=torch.randn(shape, generator=generator) if family.samples_controls else None,
         )
 
 

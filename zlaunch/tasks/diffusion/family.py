@@ -65,6 +65,7 @@ class Family(ABC):
     takes_first_frame = False  # True where the first latent frame may be given without noise: `train.first_frame`
     default_first_frame = 0.0
     samples_latents = True  # False where the VAE's mean is taken
+    samples_controls = False  # True where the stock pipeline draws a sample of a control's latents
     shifts_latents = True  # False where the pipeline passes over the VAE's `shift_factor`
     control_rule = ControlRule()
     can_bypass_guidance = False

@@ -90,10 +90,12 @@ class PipelineModels:
             is_clean = _stacked([example.is_clean for example in examples], device)
             noised = noised._replace(noisy=torch.where(is_clean, latents, noised.noisy))
             masks = masks * ~is_clean / (~is_clean).float().mean(dim=2, keepdim=True)
+        drawn = [example.control_noise for example in examples if example.control_noise is not None]
+        control_noise = _stacked(drawn, device) if drawn else None
         given = Conditioning(
             self._prompt_arguments([one.prompt for one in examples], [one.embeddings for one in examples], device),
             [example.crop for example in examples],
-            [self._latents(control, device).to(self.dtype) for control in controls],
+            [self._latents(control, device, control_noise).to(self.dtype) for control in controls],
             [_stacked(pixels, device).to(self.dtype) for pixels in zip(*(one.raw for one in examples), strict=True)],
             is_clean,
         )

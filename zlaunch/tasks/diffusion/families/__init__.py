@@ -69,12 +69,13 @@ FAMILIES: dict[str, type[Family]] = {
 }
 
 
-def family_of(base: PipelineFolder, spec: Spec) -> Family:
+def family_of(base: PipelineFolder, spec: Spec, has_controlnet: bool | None = None) -> Family:
+    """Unless `has_controlnet` says, a base that takes a ControlNet has one if the data has controls."""
     if base.class_name not in FAMILIES:
         known = ", ".join(f"{family.name} ({name})" for name, family in FAMILIES.items())
         raise UsageError(f"it is a {base.class_name[:100]}. These families can be trained: {known}.", "model.path")
     family = FAMILIES[base.class_name]
-    if spec.data.has_controls and family in CONTROLNETS:
+    if family in CONTROLNETS and (spec.data.has_controls if has_controlnet is None else has_controlnet):
         return CONTROLNETS[family](base, spec)
     check_none_is_asked_for(spec, family)
     return family(base, spec)

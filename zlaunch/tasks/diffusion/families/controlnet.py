@@ -106,6 +106,7 @@ class StableDiffusionXLControlNet(ControlNet, StableDiffusionXL):
 class FluxControlNet(ControlNet, Flux):
     name = "FLUX.1 ControlNet"
     picture_argument = "control_image"
+    samples_controls = True
     in_place_of_lora = f" {FOR_KONTEXT}"
 
     def __init__(self, base: PipelineFolder, spec: Spec) -> None:

@@ -26,6 +26,7 @@ class StableDiffusionInpaint(StableDiffusion):
     control_rule = ControlRule(0, 1, aligned=True, are_masks=True)
     sample_pictures = range(1, 2)
     takes_mask = True
+    samples_controls = True
 
     def controls(self, view: View) -> Controls:
         return Controls(encoded=[MaskedView.of(view)], raw=[MaskView.of(view)])
