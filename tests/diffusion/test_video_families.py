@@ -158,15 +158,6 @@ def test_the_plan_traces_the_models(tmp_path, base_of, kind):
     assert task.activations.sampling
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize("kind", KINDS)
-def test_a_rehearsal_passes(tmp_path, base_of, kind):
-    save_clips(tmp_path / "data", kind, 3)
-    sections = {"lora": {}, "eval": {"prompts": ["a hen"]}, "export": {"merge": True, "comfyui": True}}
-    done = launchers.zlaunch("rehearse", write_spec(tmp_path, base_of(kind), kind, 1, **sections))
-    assert done.returncode == 0, done.stderr
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", each(KINDS, always=["hunyuan_video"]))
 def test_a_lora_on_an_fp8_base_trains_and_draws_on_gpus(tmp_path, base_of, kind):

@@ -1,10 +1,9 @@
-"""`zlaunch rehearse` on Wan's published configs, with no weights."""
+"""`zlaunch rehearse` on the video families' published configs, with no weights."""
 
 import pytest
 
 from tests.rehearse.test_rehearse import ADAM, miniature, rehearsed, scratch  # noqa: F401 (a fixture)
-from tests.support import clips, full_size, pipelines
-from tests.support.sweeps import sweep
+from tests.support import clips, full_size, pipelines, video_families, wan
 
 PICTURE = (48, 32)
 
@@ -25,12 +24,14 @@ def test_the_miniature_has_few_frames(tmp_path):
     assert not spec["eval"]["prompts"][0].get("frames")
 
 
-@pytest.mark.parametrize("kind", [sweep(kind) for kind in ("wan21_i2v", "wan22_5b", "wan22_i2v")])
-def test_wan_is_rehearsed_up_to_a_video_from_the_result(tmp_path, kind):
+@pytest.mark.sweep
+@pytest.mark.parametrize("kind", [*wan.KINDS, *video_families.KINDS])
+def test_a_lora_on_4_bits_with_an_ema_is_rehearsed_up_to_a_video_from_the_result(tmp_path, kind):
     pipelines.image(PICTURE, 0).save(tmp_path / "first.png")
-    samples = {"prompts": [{"prompt": "a hen", "image": str(tmp_path / "first.png")}]}
-    out = rehearsed(spec_for(tmp_path, kind, eval=samples))
+    picture = {"image": str(tmp_path / "first.png")} if kind.endswith(("i2v", "5b")) else {}
+    sections = {"eval": {"prompts": [{"prompt": "a hen"} | picture]}, "export": {"merge": True, "comfyui": True}}
+    out = rehearsed(spec_for(tmp_path, kind, **sections), "model.quantize=nf4", "train.ema=0.5")
 
     assert "with the stock loader: it draws a video" in out
-    assert "data.resolution=128" in out
+    assert "data.resolution=" in out
     assert "data.frames=" in out
