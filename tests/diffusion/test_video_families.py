@@ -128,14 +128,20 @@ def test_a_lora_with_an_ema_resumes_on_other_ranks_and_equals_pefts(tmp_path, ba
 
 @pytest.mark.parametrize("kind", each(KINDS, always=["ltx"]))
 def test_a_sample_is_the_stock_pipelines_in_training_and_afterwards(tmp_path, base_of, kind):
-    save_clips(tmp_path / "data", kind, 1)
+    """It has the size of most clips, which here is not that of most files."""
+    save_clips(tmp_path / "data", kind)
+    (tmp_path / "data/0.mp4").unlink()
+    (tmp_path / "data/4.mp4").unlink()
+    for name in ("7", "8", "9"):
+        for suffix in (".png", ".txt"):
+            shutil.copy(tmp_path / f"data/5{suffix}", tmp_path / f"data/{name}{suffix}")
     side, (frames, _) = shapes_of(kind)
     samples = {"prompts": ["a hen"], "frames": frames, "inference_steps": 3}
     job = jobs.forked(write_spec(tmp_path, base_of(kind), kind, 1, train={"steps": 1}, lora={}, eval=samples))
     done = launchers.zlaunch("sample", job.output, "a hen", "--out", tmp_path / "later.mp4")
     assert done.returncode == 0, done.stderr
 
-    options = {"num_frames": frames, "num_inference_steps": 3, "width": side, "height": side}
+    options = {"num_frames": frames, "num_inference_steps": 3, "width": 2 * side, "height": side // 2}
     options |= {} if kind == "hunyuan_video" else {"frame_rate": FPS}
     options |= {"decode_timestep": 0.05, "decode_noise_scale": 0.025} if kind == "ltx_condition" else {}
 
@@ -168,6 +174,30 @@ def test_a_lora_on_an_fp8_base_trains_and_draws_on_gpus(tmp_path, base_of, kind)
 
     assert all(0 < norm < math.inf for norm in job.column("grad_norm"))
     assert (job.output / "samples/step-2/0.mp4").stat().st_size
+
+
+def test_ltx_095_is_run_by_the_later_pipeline_though_its_index_names_the_first(tmp_path, base_of):
+    """That is how diffusers' conversion script saves it."""
+    base = shutil.copytree(base_of("ltx_condition"), tmp_path / "base")
+    index = base / "model_index.json"
+    index.write_text(index.read_text().replace("LTXConditionPipeline", "LTXPipeline"))
+    assert type(pipelines.load(base)) is diffusers.LTXPipeline
+
+    assert family_of(PipelineFolder(base), Spec(task="diffusion", output=".")).length == 256
+    results = exports.save(exports.models_of(base, tmp_path / "run", ["transformer"], lora={}, export={"merge": True}))
+    for kind in ("LoRA", "merged pipeline"):
+        exec(results[kind].python, scope := {})
+        assert type(scope["pipeline"]) is diffusers.LTXConditionPipeline
+
+
+def test_hunyuan_encodes_large_frames_in_tiles(base_of):
+    family = family_of(PipelineFolder(base_of("hunyuan_video")), Spec(task="diffusion", output="."))
+    vae, pixels = pipelines.load(base_of("hunyuan_video")).vae, torch.rand(1, 3, 5, 16, 320)
+    with torch.no_grad():
+        whole = vae.encode(pixels).latent_dist.mean
+        tiled = vae.tiled_encode(pixels)[:, :4]
+        assert torch.equal(family.posterior(vae, pixels)[0], tiled)
+    assert not torch.equal(whole, tiled)
 
 
 def test_ltx_draws_timesteps_as_its_makers_do_unless_a_shift_is_given(base_of):

@@ -144,7 +144,7 @@ class Sampler:
             options |= {"max_sequence_length": spec.data.max_length, "guidance_scale": spec.train.guidance}
             options |= family.clip_skip_arguments(pipeline, spec.model.clip_skip)
         if family:
-            view = self._request(drawing, family).view(family, self._spec)
+            view = self._request(drawing, family).view(family, self._spec, self._clip_size)
             usual_steps, usual_guidance = self._sampling(family)
             guidance = usual_guidance if guidance is None else guidance
             sides = view.size if spec or drawing.pictures else size
@@ -188,6 +188,12 @@ class Sampler:
     @property
     def _is_stock(self) -> bool:
         return hasattr(diffusers, self._base.class_name)
+
+    @property
+    def _clip_size(self) -> Size | None:
+        """The size at which most clips of the result's run trained."""
+        size = self._result.record and self._result.record.export.get("clip_size")
+        return (size[0], size[1]) if size else None
 
     def _request(self, drawing: Drawing, family: Family) -> SampleRequest:
         size = drawing.size or parsed_size(self._spec.eval.size)

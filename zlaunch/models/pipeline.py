@@ -101,11 +101,8 @@ class PipelineFolder:
             listed = {name: entry for name, entry in self._index.items() if _names_a_class(entry)}
             public = {name: entry for name, entry in listed.items() if name.isidentifier() and name[0] != "_"}
             self.parts = {name: (library, kind) for name, (library, kind) in public.items() if library}
-        # An inpainting model may be saved under the class for text alone, which can't run its UNet.
-        has_unet = self.class_name in INPAINTING and (folder / "unet/config.json").is_file()
-        self.is_misnamed = has_unet and self.config("unet").in_channels == _INPAINTING_CHANNELS
-        if self.is_misnamed:
-            self.class_name = INPAINTING[self.class_name]
+        named, self.class_name = self.class_name, self._right_class()
+        self.is_misnamed = named != self.class_name
         self.repairs = Repairs(folder, self.class_name, self.parts)
         if self.repairs.renames_tokenizer:
             self.parts["tokenizer"] = "transformers", "PreTrainedTokenizerFast"
@@ -230,6 +227,18 @@ class PipelineFolder:
         pipeline = pipeline_class(**absent | settings | dict(parts))
         pipeline.set_progress_bar_config(disable=True)
         return pipeline
+
+    def _right_class(self) -> str:
+        """Some models are published under the class of an earlier one.
+
+        That can't run an inpainting UNet. It runs LTX-Video 0.9.5, but places its frames as 0.9.0 does.
+        """
+        name = self.class_name
+        if name in INPAINTING and (self.folder / "unet/config.json").is_file():
+            return INPAINTING[name] if self.config("unet").in_channels == _INPAINTING_CHANNELS else name
+        if name == "LTXPipeline" and (self.folder / "vae/config.json").is_file():
+            return "LTXConditionPipeline" if "LTXVideo095DownBlock3D" in self.config("vae").down_block_types else name
+        return name
 
     def _class_of(self, name: str) -> Any:
         if name not in self.parts:

@@ -60,7 +60,13 @@ def traced_activations(
 
     @cache
     def encoding_of(shape: tuple[int, ...], at_once: int) -> int:
-        return _peak(trace(partial(pipeline.posteriors, [torch.zeros(3, *shape)] * at_once, CPU), VAE))
+        piece = shape
+        if family.encodes_in_tiles:  # All tiles take the same, and there may be hundreds.
+            vae = pipeline.models[VAE]
+            tile = (vae.tile_sample_min_num_frames + 1, vae.tile_sample_min_height, vae.tile_sample_min_width)
+            piece = tuple(map(min, shape, tile))
+        other_pixels = at_once * 3 * (math.prod(shape) - math.prod(piece)) * torch.float32.itemsize
+        return _peak(trace(partial(pipeline.posteriors, [torch.zeros(3, *piece)] * at_once, CPU), VAE)) + other_pixels
 
     def decoding(drawn: View) -> int:
         vae = pipeline.models[VAE]

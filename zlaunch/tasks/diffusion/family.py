@@ -59,6 +59,7 @@ class Family(ABC):
     default_clip_skip: int | None = None  # None where the denoiser reads none of CLIP's hidden states
     takes_patches = True  # False where the denoiser is given the latents as they are, with a quarter of the channels
     has_video_vae = False  # True where the VAE wants an axis of time, which an image family then adds
+    encodes_in_tiles = False  # True where the VAE would take tens of gigabytes for whole frames
     frame_stride = 0  # A clip has a multiple of this many frames, and one more. 0 for a family of images.
     default_fps = 0.0
     default_frames: tuple[int, ...] = (17, 33, 49, 65, 81)  # of `data.frames`
@@ -238,6 +239,8 @@ class Family(ABC):
 
     def posterior(self, vae: Any, pixels: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and the standard deviation of the VAE's latents."""
+        if self.encodes_in_tiles:
+            vae.enable_tiling()
         if self.has_video_vae and not self.is_video:
             posterior = vae.encode(pixels.unsqueeze(2)).latent_dist
             return posterior.mean.squeeze(2), posterior.std.squeeze(2)

@@ -11,6 +11,7 @@ from PIL.Image import Image
 
 from zlaunch.adapters.inject import adapt_layers, add_diffusers_lora, has_layer
 from zlaunch.adapters.selection import Frozen
+from zlaunch.data.images.decode import Size
 from zlaunch.errors import UsageError
 from zlaunch.models.component import trains
 from zlaunch.models.side_files import files_in
@@ -57,6 +58,7 @@ class PipelineModels:
             add_diffusers_lora({name: self.models[name] for name in self.trained}, lora, spec.train.seed)
         frozen.check()
         self.training_adapter = TrainingAdapter(self.dtype)
+        self.clip_size: Size | None = None  # of video samples, unless they have a size or a picture
         self._views: dict[SampleRequest, View] = {}
         for name in family.denoisers:
             family.adapt_denoiser(self.models[name])
@@ -137,7 +139,7 @@ class PipelineModels:
     def view(self, request: SampleRequest) -> View:
         """Its pictures are checked once, so that every evaluation of a run is given the same."""
         if request not in self._views:
-            self._views[request] = request.view(self.family, self.spec)
+            self._views[request] = request.view(self.family, self.spec, self.clip_size)
         return self._views[request]
 
     def _stock_pipeline(self) -> Any:

@@ -1,7 +1,9 @@
 """The entries of `eval.prompts`, each with its negative prompt, its pictures, its size and its length."""
 
 import inspect
+import math
 import os
+from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,12 +27,12 @@ from zlaunch.tasks.diffusion.family import Family
 class SampleRequest(NamedTuple):
     prompt: str
     negative: str = ""
-    size: Size | None = None  # None for the largest resolution, in the first picture's shape or else square
+    size: Size | None = None  # None for the first picture's shape, or else the clips' size, or else a square
     frames: int = 0  # 0 for a still
     pictures: tuple[str, ...] = ()  # their paths
     mask: str | None = None
 
-    def view(self, family: Family, spec: Spec) -> View:
+    def view(self, family: Family, spec: Spec, clip_size: Size | None = None) -> View:
         """The sample as an example that is yet to be drawn, for `Family.controls` and `Family.input_arguments`.
 
         Its image is the first picture, and has no path if there is none. That image's `controls` are the mask if
@@ -39,10 +41,10 @@ class SampleRequest(NamedTuple):
         side = spec.data.largest_resolution or family.default_resolution
         pictures = tuple(map(checked_picture, self.pictures))
         image = pictures[0] if pictures else ImageRecord(b"", "none", side, side, [])
-        size = self.size or (side, side)
+        size = self.size or clip_size or (side, side)
         if pictures and not self.size:
             options = ImageOptions(buckets=spec.data.buckets)
-            size = options.bucket_of(image.size, size, family.multiple, family.longest_side)
+            size = options.bucket_of(image.size, (side, side), family.multiple, family.longest_side)
         elif family.control_rule.most and not family.control_rule.aligned:  # A reference may have another shape.
             image = image._replace(width=size[0], height=size[1])
         image = image._replace(controls=(checked_picture(self.mask),) if self.mask else pictures)
@@ -68,6 +70,14 @@ def sample_requests(spec: Spec, family: Family) -> list[SampleRequest]:
 def default_frames(spec: Spec, family: Family) -> int:
     """`eval.frames`, or the longest of `data.frames`."""
     return spec.eval.frames or (family.clip_lengths.frames[-1] if family.is_video else 0)
+
+
+def commonest_size(buckets: Counter[tuple[int, ...]]) -> Size:
+    """Of a video family's `bucket_counts`. Stills count only where there is no clip, and a tie goes to the larger."""
+    sizes: Counter[tuple[bool, Size]] = Counter()
+    for (width, height, frames), count in buckets.items():
+        sizes[frames > 1, (width, height)] += count
+    return max(sizes, key=lambda one: (one[0], sizes[one], math.prod(one[1])))[1]
 
 
 def drawn_sample(output: Any, family: Family | None) -> Image | Video:

@@ -43,7 +43,7 @@ from zlaunch.tasks.diffusion.family import VAE, Family
 from zlaunch.tasks.diffusion.initial_lora import build_models, read_initial_lora, with_parts_of
 from zlaunch.tasks.diffusion.models import CachedOutputs, PipelineModels
 from zlaunch.tasks.diffusion.quantization import quantized
-from zlaunch.tasks.diffusion.samples import check_samples, sample_requests, shown_inputs
+from zlaunch.tasks.diffusion.samples import check_samples, commonest_size, sample_requests, shown_inputs
 from zlaunch.tasks.diffusion.training_adapter import find_training_adapter, read_training_adapter
 from zlaunch.tasks.quantization import description
 from zlaunch.tensors.reader import TensorStream
@@ -108,6 +108,8 @@ class Diffusion(Task):
         self._caches = latent_caches(spec, family, inputs["identities"])
         self._training = ImageDataset(inputs["train"], inputs["class_images"], family, spec, self._caches, trains=True)
         self._datasets = [self._training]
+        if family.is_video:
+            self._pipeline.clip_size = commonest_size(self._training.bucket_counts())
         self.examples = self._training.examples
         self.validation = None
         if inputs["held_out"]:
@@ -138,6 +140,7 @@ class Diffusion(Task):
             for_samples = {*family.sampler_parts, *turns.unused}
             self.components = {name: one for name, one in self.components.items() if name not in for_samples}
         self.export_notes = {"model": inputs["model"], "lora_layers": initial and initial["layers"]}
+        self.export_notes |= {"clip_size": self._pipeline.clip_size} if family.is_video else {}
         self.snapshot_bytes = self.exporter.snapshot_bytes
         self.counts = {
             "train": len(self._training.images) - inputs["class_images"],

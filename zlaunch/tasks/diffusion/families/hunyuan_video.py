@@ -23,6 +23,7 @@ class HunyuanVideo(Family):
     default_length = 256
     takes_patches = False
     has_video_vae = True
+    encodes_in_tiles = True
     frame_stride = 4
     default_fps = 24.0
     default_frames = (17, 33, 65, 97, 129)
