@@ -19,7 +19,7 @@ from tests.support import full_size
 from zlaunch.export.controlnet import save_controlnet_file
 from zlaunch.progress import Progress
 from zlaunch.run.folder import RunFolder
-from zlaunch.tasks.diffusion.family import patchify, positions
+from zlaunch.tasks.diffusion.latents import patchify, positions
 
 CONFIGS: dict[str, dict[str, Any]] = {
     "sd": {"cross_attention_dim": 768},

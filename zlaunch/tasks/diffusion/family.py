@@ -7,14 +7,13 @@ import inspect
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 from torch.utils.checkpoint import checkpoint
 
 from zlaunch.data.images import musubi
@@ -373,45 +372,3 @@ def checkpoint_too(denoiser: Any, blocks: Iterable[Any]) -> None:
 
     for block in blocks:
         block.forward = partial(run, block.forward)
-
-
-def predict_on_patches(model: Any, noisy: Tensor, references: Sequence[Tensor] = (), **inputs: Any) -> Tensor:
-    """Calls a denoiser that takes patches and their positions as FLUX.1 does, and gives latents back."""
-    latents = [noisy, *references]
-    places = patch_positions(latents).to(noisy, non_blocking=True)
-    return unpatchify(model(hidden_states=patchify_all(latents), img_ids=places, **inputs).sample, noisy)
-
-
-def patchify(latents: Tensor) -> Tensor:
-    """Turns latents into a sequence with a token for each 2 x 2 patch."""
-    return pixel_unshuffle(latents, 2).flatten(2).transpose(1, 2)
-
-
-def patchify_all(latents: Sequence[Tensor]) -> Tensor:
-    """One sequence for an image and its references."""
-    return torch.cat(list(map(patchify, latents)), dim=1) if len(latents) > 1 else patchify(latents[0])
-
-
-def unpatchify(tokens: Tensor, like: Tensor) -> Tensor:
-    """The latents of the first image in a sequence. The tokens of its references are dropped."""
-    grid = patch_grid(like)
-    return pixel_shuffle(tokens[:, : math.prod(grid)].transpose(1, 2).unflatten(2, grid), 2)
-
-
-def patch_positions(latents: Sequence[Tensor], spacing: int = 1) -> Tensor:
-    """The time, row and column of each token of `patchify_all`. The images lie `spacing` apart in time."""
-    grids = (positions(1, *patch_grid(one)) for one in latents)
-    return torch.cat([grid + torch.tensor([number * spacing, 0, 0]) for number, grid in enumerate(grids)])
-
-
-def patch_grid(latents: Tensor) -> tuple[int, int]:
-    return latents.shape[2] // 2, latents.shape[3] // 2
-
-
-def positions(*extents: int) -> Tensor:
-    """The coordinates of each cell of a grid, with the last axis running fastest."""
-    return torch.cartesian_prod(*map(torch.arange, extents))
-
-
-def per_channel(values: Any, like: Tensor) -> Tensor:
-    return torch.as_tensor(values).to(like, non_blocking=True).view(1, -1, *[1] * (like.ndim - 2))

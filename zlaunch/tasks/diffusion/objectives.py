@@ -9,6 +9,7 @@ from torch import Tensor
 
 from zlaunch.errors import UsageError
 from zlaunch.spec.schema import TrainSpec
+from zlaunch.tasks.diffusion.latents import per_example
 
 
 class NoisyLatents(NamedTuple):
@@ -120,7 +121,3 @@ class FlowMatching(Objective):
         part.before = self._share_before(start, count)
         part.share = self._share_before(stop, count) - part.before
         return part
-
-
-def per_example(values: Tensor, like: Tensor) -> Tensor:
-    return values.view(-1, *[1] * (like.ndim - 1))

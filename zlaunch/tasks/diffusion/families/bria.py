@@ -7,7 +7,8 @@ from torch import Tensor
 
 from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments
 from zlaunch.tasks.diffusion.encoders import T5, TextEmbeddings, TextEncoder
-from zlaunch.tasks.diffusion.family import JOINT_ATTENTION, Family, predict_on_patches
+from zlaunch.tasks.diffusion.family import JOINT_ATTENTION, Family
+from zlaunch.tasks.diffusion.latents import predict_on_patches
 
 
 class Bria(Family):

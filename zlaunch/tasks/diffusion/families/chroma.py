@@ -17,7 +17,8 @@ from zlaunch.data.images.decode import Size
 from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments
 from zlaunch.tasks.diffusion.encoders import T5, TextEmbeddings, TextEncoder
 from zlaunch.tasks.diffusion.families.flux import Flux
-from zlaunch.tasks.diffusion.family import Family, patch_grid, predict_on_patches
+from zlaunch.tasks.diffusion.family import Family
+from zlaunch.tasks.diffusion.latents import patch_grid, predict_on_patches
 
 
 class Chroma(Family):

@@ -11,7 +11,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments
 from zlaunch.tasks.diffusion.encoders import EncoderOutputs, LanguageModelEncoder, TextEmbeddings, TextEncoder
-from zlaunch.tasks.diffusion.family import Family, patch_grid
+from zlaunch.tasks.diffusion.family import Family
+from zlaunch.tasks.diffusion.latents import patch_grid
 
 TOKEN_MULTIPLE = 16
 

@@ -17,7 +17,8 @@ from zlaunch.tasks.diffusion.conditioning import AlignedView, Conditioning, Cont
 from zlaunch.tasks.diffusion.families.flux import Flux
 from zlaunch.tasks.diffusion.families.kontext import FOR_KONTEXT
 from zlaunch.tasks.diffusion.families.sd import StableDiffusion, StableDiffusionXL
-from zlaunch.tasks.diffusion.family import BYPASS, Family, patchify
+from zlaunch.tasks.diffusion.family import BYPASS, Family
+from zlaunch.tasks.diffusion.latents import patchify
 
 
 class ControlNet(Family):

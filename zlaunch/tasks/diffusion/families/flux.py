@@ -9,7 +9,8 @@ from torch import Tensor
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments
 from zlaunch.tasks.diffusion.encoders import T5, Clip, TextEmbeddings, TextEncoder
-from zlaunch.tasks.diffusion.family import BYPASS, JOINT_ATTENTION, Family, SamplerSettings, predict_on_patches
+from zlaunch.tasks.diffusion.family import BYPASS, JOINT_ATTENTION, Family, SamplerSettings
+from zlaunch.tasks.diffusion.latents import predict_on_patches
 
 
 class Flux(Family):

@@ -10,15 +10,8 @@ from torch.nn.functional import pad, pixel_shuffle, pixel_unshuffle
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.tasks.diffusion.conditioning import Conditioning, ControlRule, PromptArguments
 from zlaunch.tasks.diffusion.encoders import LanguageModelEncoder, TextEmbeddings, TextEncoder, as_chat
-from zlaunch.tasks.diffusion.family import (
-    ATTENTION,
-    SamplerSettings,
-    patch_positions,
-    patchify_all,
-    per_channel,
-    positions,
-    unpatchify,
-)
+from zlaunch.tasks.diffusion.family import ATTENTION, SamplerSettings
+from zlaunch.tasks.diffusion.latents import patch_positions, patchify_all, per_channel, positions, unpatchify
 from zlaunch.tasks.diffusion.references import MOST_REFERENCES, TakesReferences
 
 TEXT_LAYERS = (10, 20, 30)

@@ -11,7 +11,8 @@ from zlaunch.data.images.decode import Size
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments
 from zlaunch.tasks.diffusion.encoders import LanguageModelEncoder, TextEmbeddings, TextEncoder
-from zlaunch.tasks.diffusion.family import Family, SamplerSettings, patch_grid, positions
+from zlaunch.tasks.diffusion.family import Family, SamplerSettings
+from zlaunch.tasks.diffusion.latents import patch_grid, positions
 
 TEXT_LAYERS = (*range(1, 35, 3), 36)
 UNSHIFTED_RESOLUTION = 512

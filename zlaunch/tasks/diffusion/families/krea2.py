@@ -9,7 +9,8 @@ from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments
 from zlaunch.tasks.diffusion.encoders import EncoderOutputs, LanguageModelEncoder, TextEmbeddings, TextEncoder
 from zlaunch.tasks.diffusion.families.qwen_image import QwenImage
-from zlaunch.tasks.diffusion.family import SamplerSettings, checkpoint_too, patch_grid, patchify, positions, unpatchify
+from zlaunch.tasks.diffusion.family import SamplerSettings, checkpoint_too
+from zlaunch.tasks.diffusion.latents import patch_grid, patchify, positions, unpatchify
 
 DISTILLED_MU = 1.15
 

@@ -9,7 +9,8 @@ from zlaunch.data.images.decode import Size
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments
 from zlaunch.tasks.diffusion.encoders import EncoderOutputs, LanguageModelEncoder, TextEmbeddings, TextEncoder
-from zlaunch.tasks.diffusion.family import JOINT_ATTENTION, Family, patch_grid, patchify, positions, unpatchify
+from zlaunch.tasks.diffusion.family import JOINT_ATTENTION, Family
+from zlaunch.tasks.diffusion.latents import patch_grid, patchify, positions, unpatchify
 
 LENGTH = 512  # of a caption, in tokens. The image's positions begin there.
 

@@ -12,7 +12,8 @@ from zlaunch.spec import Spec
 from zlaunch.spec.schema import TrainSpec
 from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments, View
 from zlaunch.tasks.diffusion.encoders import T5, TextEmbeddings, TextEncoder
-from zlaunch.tasks.diffusion.family import Family, per_channel, positions
+from zlaunch.tasks.diffusion.family import Family
+from zlaunch.tasks.diffusion.latents import per_channel, positions
 from zlaunch.tasks.diffusion.objectives import FlowMatching, NoisyLatents, Objective
 
 DECODING = {"decode_timestep": 0.05, "decode_noise_scale": 0.025}  # the makers', for a VAE that denoises as it decodes

@@ -8,13 +8,13 @@ from torch.nn.utils.rnn import pad_sequence
 
 from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments
 from zlaunch.tasks.diffusion.encoders import LanguageModelEncoder, TextEmbeddings, TextEncoder
-from zlaunch.tasks.diffusion.family import Family, patch_grid, patchify_all, per_channel, unpatchify
+from zlaunch.tasks.diffusion.families.wan_vae import HasWanVae
+from zlaunch.tasks.diffusion.latents import patch_grid, patchify_all, unpatchify
 
 
-class QwenImage(Family):
+class QwenImage(HasWanVae):
     name = "Qwen-Image"
     default_length = 512
-    has_video_vae = True
     guidance_argument = "true_cfg_scale"
 
     def text_encoders(self) -> list[TextEncoder]:
@@ -32,9 +32,6 @@ class QwenImage(Family):
             "prompt_embeds_mask": None if is_even else pad_sequence(present, batch_first=True),
         }
 
-    def normalize_latents(self, vae: Any, latents: Tensor) -> Tensor:
-        return (latents - per_channel(vae.config.latents_mean, latents)) / per_channel(vae.config.latents_std, latents)
-
     def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, given: Conditioning) -> Tensor:
         latents = [noisy, *given.latents]
         tokens = model(
@@ -49,10 +46,6 @@ class QwenImage(Family):
 
     def pipeline_options(self) -> dict[str, Any]:
         return {"guidance_scale": self.guidance, "max_sequence_length": self.length}
-
-    @property
-    def latent_channels(self) -> int:
-        return self.vae_config.z_dim
 
     @property
     def vae_scale(self) -> int:

@@ -10,7 +10,8 @@ from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.spec import Spec
 from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments
 from zlaunch.tasks.diffusion.encoders import Clip, TextEmbeddings, TextEncoder
-from zlaunch.tasks.diffusion.family import Family, SamplerSettings, per_channel
+from zlaunch.tasks.diffusion.family import Family, SamplerSettings
+from zlaunch.tasks.diffusion.latents import per_channel
 from zlaunch.tasks.diffusion.objectives import Ddpm, Objective
 
 

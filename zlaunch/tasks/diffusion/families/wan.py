@@ -16,8 +16,9 @@ from zlaunch.noise_levels import LOW_NOISE
 from zlaunch.spec import Spec
 from zlaunch.tasks.diffusion.conditioning import Conditioning, Prompt, PromptArguments
 from zlaunch.tasks.diffusion.encoders import T5, UNWRITTEN_TOKENS, EncoderOutputs, TextEmbeddings, TextEncoder
-from zlaunch.tasks.diffusion.family import ATTENTION, Family, per_channel
-from zlaunch.tasks.diffusion.objectives import per_example
+from zlaunch.tasks.diffusion.families.wan_vae import HasWanVae
+from zlaunch.tasks.diffusion.family import ATTENTION
+from zlaunch.tasks.diffusion.latents import per_example
 
 TEXT_TOKENS = 512  # The denoiser takes no mask, so the number of zeros after a caption changes what it predicts.
 
@@ -43,12 +44,11 @@ class Umt5(T5):
         return prompt_clean(caption)
 
 
-class Wan(Family):
+class Wan(HasWanVae):
     name = "Wan"
     lora_targets = (*ATTENTION, "add_k_proj", "add_v_proj", "ffn.net.0.proj", "ffn.net.2")
     default_length = TEXT_TOKENS
     takes_patches = False
-    has_video_vae = True
     frame_stride = 4
     default_fps = 16.0
     samples_latents = False
@@ -70,9 +70,6 @@ class Wan(Family):
         rows = [pad(row, (0, 0, 0, TEXT_TOKENS - len(row))) for row in batch.rows("text_encoder")]
         return {"prompt_embeds": torch.stack(rows)}
 
-    def normalize_latents(self, vae: Any, latents: Tensor) -> Tensor:
-        return (latents - per_channel(vae.config.latents_mean, latents)) / per_channel(vae.config.latents_std, latents)
-
     def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, given: Conditioning) -> Tensor:
         if self.takes_first_frame:  # Each token has its own timestep.
             timesteps = per_example(timesteps, noisy).expand_as(noisy[:, :1, :, ::2, ::2])
@@ -89,10 +86,6 @@ class Wan(Family):
     @property
     def denoisers(self) -> list[str]:
         return [self.denoiser, LOW_NOISE] if self.base.settings.get("boundary_ratio") else [self.denoiser]
-
-    @property
-    def latent_channels(self) -> int:
-        return self.vae_config.z_dim
 
     @property
     def vae_scale(self) -> int:
