@@ -16,6 +16,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText, GenerationConf
 
 from zlaunch.errors import ZlaunchError
 from zlaunch.models.component import parameters_on_meta
+from zlaunch.models.miniature import HEAD_WIDTH, HEADS, Settings, sections
 from zlaunch.models.prequantized import without_quantization
 from zlaunch.models.side_files import CODE_FILES, MODEL_SETTINGS, TOKENIZER_FILES, copy_files
 from zlaunch.spec import Spec
@@ -26,14 +27,10 @@ from zlaunch.tasks.language.model import generate, greedy, image_inputs, logits_
 from zlaunch.tasks.language.seq2seq import Seq2SeqLosses
 from zlaunch.tasks.language.tokenizer import Tokenization, has_vision
 
-Settings = dict[str, Any]
 Trial = Callable[[Any], None]
 
 DEPTHS = (2, 3, 4, 6, 8, 12, 16, 24, 1000)
 MOST_PARAMETERS = 200_000_000
-HEADS = 2
-HEAD_WIDTH = 16
-WIDTH = HEADS * HEAD_WIDTH
 EXPERTS = 4
 
 # Architectures name the same things in many ways.
@@ -201,11 +198,6 @@ def _layer_kinds(settings: Settings) -> Iterator[tuple[str, str]]:
             yield from _layer_kinds(value)
         elif key.endswith(("layer_types", "block_type", "no_rope_layers", "attention_layers")) and value:
             yield from ((key, str(kind)) for kind in value if isinstance(kind, str) or kind in (0, 1))
-
-
-def sections(total: int, like: list[int]) -> list[int]:
-    """Splits `total` into as many nearly equal parts as `like` has."""
-    return [total // len(like) + (place < total % len(like)) for place in range(len(like))]
 
 
 def _narrowed(key: str, value: Any, head: int, keeps_heads: bool) -> Any:

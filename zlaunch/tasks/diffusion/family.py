@@ -22,6 +22,12 @@ from zlaunch.data.images.clips import ClipLengths
 from zlaunch.data.images.decode import Size
 from zlaunch.data.images.options import ImageOptions
 from zlaunch.errors import UsageError
+from zlaunch.models.miniature import (
+    CHANNELS,
+    GROUPS,
+    Settings,
+    small_transformer,
+)
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.models.stored import StoredModel
 from zlaunch.spec import Spec
@@ -255,6 +261,16 @@ class Family(ABC):
         """Further arguments for a call of the stock pipeline. A default negative prompt can clash with embeddings."""
         known = inspect.signature(self.base.pipeline_class.__call__).parameters
         return {"negative_prompt": None} if "negative_prompt" in known else {}
+
+    def small_denoiser(self, real: Settings) -> Settings:
+        """What changes in the denoiser's config for the miniature of `zlaunch rehearse`."""
+        return small_transformer(real)
+
+    def small_vae(self, real: Settings) -> Settings:
+        """What changes in the VAE's. It keeps its scale and its latent channels."""
+        channels = [CHANNELS // 2] * len(real["block_out_channels"])
+        decoder = {"decoder_block_out_channels": channels} if real.get("decoder_block_out_channels") else {}
+        return {"block_out_channels": channels, "layers_per_block": 1, "norm_num_groups": GROUPS} | decoder
 
     @property
     def parts(self) -> list[str]:

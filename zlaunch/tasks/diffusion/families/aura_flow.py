@@ -5,6 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
+from zlaunch.models.miniature import (
+    T5_WIDTH,
+    WIDTH,
+    Settings,
+    small_transformer,
+)
 from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments
 from zlaunch.tasks.diffusion.encoders import T5, TextEmbeddings, TextEncoder
 from zlaunch.tasks.diffusion.family import JOINT_ATTENTION, Family
@@ -25,6 +31,9 @@ class AuraFlow(Family):
 
     def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, given: Conditioning) -> Tensor:
         return model(noisy, encoder_hidden_states=given.text["prompt_embeds"], timestep=timesteps / 1000).sample
+
+    def small_denoiser(self, real: Settings) -> Settings:
+        return small_transformer(real, joint_attention_dim=T5_WIDTH, caption_projection_dim=WIDTH)
 
     @property
     def longest_side(self) -> float:

@@ -5,6 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from zlaunch.models.miniature import (
+    T5_WIDTH,
+    Settings,
+    small_transformer,
+)
 from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments
 from zlaunch.tasks.diffusion.encoders import T5, TextEmbeddings, TextEncoder
 from zlaunch.tasks.diffusion.family import JOINT_ATTENTION, Family
@@ -33,3 +38,6 @@ class Bria(Family):
             encoder_hidden_states=given.text["prompt_embeds"],
             txt_ids=noisy.new_zeros(self.length, 3),
         )
+
+    def small_denoiser(self, real: Settings) -> Settings:
+        return small_transformer(real, joint_attention_dim=T5_WIDTH)

@@ -14,6 +14,12 @@ from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
 
 from zlaunch.data.images.decode import Size
+from zlaunch.models.miniature import (
+    T5_WIDTH,
+    WIDTH,
+    Settings,
+    small_transformer,
+)
 from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments
 from zlaunch.tasks.diffusion.encoders import T5, TextEmbeddings, TextEncoder
 from zlaunch.tasks.diffusion.families.flux import Flux
@@ -55,6 +61,9 @@ class Chroma(Family):
     def adapt_denoiser(self, denoiser: Any) -> None:
         for block in (*denoiser.transformer_blocks, *denoiser.single_transformer_blocks):
             block.attn.register_forward_pre_hook(_masking_keys_alone, with_kwargs=True)
+
+    def small_denoiser(self, real: Settings) -> Settings:
+        return small_transformer(real, joint_attention_dim=T5_WIDTH, approximator_hidden_dim=WIDTH)
 
 
 def _with_boolean_masks(pipeline: Any, *args: Any, **kwargs: Any) -> list[Any]:

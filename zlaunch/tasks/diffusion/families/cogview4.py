@@ -9,6 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from zlaunch.models.miniature import (
+    WIDTH,
+    Settings,
+    small_transformer,
+)
 from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments
 from zlaunch.tasks.diffusion.encoders import EncoderOutputs, LanguageModelEncoder, TextEmbeddings, TextEncoder
 from zlaunch.tasks.diffusion.family import Family
@@ -52,6 +57,11 @@ class CogView4(Family):
     def adapt_denoiser(self, denoiser: Any) -> None:
         for block in denoiser.transformer_blocks:
             block.attn1.forward = partial(_attend_by_row, block.attn1.forward)
+
+    def small_denoiser(self, real: Settings) -> Settings:
+        """Its `rope_axes_dim` counts positions, not features."""
+        widths = {"text_embed_dim": WIDTH, "time_embed_dim": WIDTH, "condition_dim": 8}
+        return small_transformer(real, rope_axes_dim=real["rope_axes_dim"], **widths)
 
     @property
     def default_resolution(self) -> int:

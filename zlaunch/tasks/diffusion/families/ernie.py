@@ -8,6 +8,11 @@ from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 from torch.nn.utils.rnn import pad_sequence
 
 from zlaunch.data.images.decode import Size
+from zlaunch.models.miniature import (
+    WIDTH,
+    Settings,
+    small_transformer,
+)
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments
 from zlaunch.tasks.diffusion.encoders import LanguageModelEncoder, TextEmbeddings, TextEncoder
@@ -50,6 +55,9 @@ class ErnieImage(Family):
             text_lens=torch.tensor([len(row) for row in rows]).to(noisy.device, non_blocking=True),
         ).sample
         return pixel_shuffle(patches, 2)
+
+    def small_denoiser(self, real: Settings) -> Settings:
+        return small_transformer(real, hidden_size=WIDTH, ffn_hidden_size=2 * WIDTH, text_in_dim=WIDTH)
 
 
 def _never_empty(tokenizer: Any, caption: str) -> str:

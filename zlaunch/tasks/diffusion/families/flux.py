@@ -6,6 +6,12 @@ from typing import Any
 
 from torch import Tensor
 
+from zlaunch.models.miniature import (
+    T5_WIDTH,
+    WIDTH,
+    Settings,
+    small_transformer,
+)
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments
 from zlaunch.tasks.diffusion.encoders import T5, Clip, TextEmbeddings, TextEncoder
@@ -55,6 +61,9 @@ class Flux(Family):
         """Samples go through a bypassed embedder, so weight decay must not reach it."""
         if self.guidance == BYPASS and not self._spec.lora:
             denoiser.time_text_embed.guidance_embedder.requires_grad_(False)
+
+    def small_denoiser(self, real: Settings) -> Settings:
+        return small_transformer(real, joint_attention_dim=T5_WIDTH, pooled_projection_dim=WIDTH)
 
 
 def _silenced(module: Any) -> AbstractContextManager[Any]:

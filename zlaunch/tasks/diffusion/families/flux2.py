@@ -7,6 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, pixel_shuffle, pixel_unshuffle
 
+from zlaunch.models.miniature import (
+    WIDTH,
+    Settings,
+    small_transformer,
+)
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.tasks.diffusion.conditioning import Conditioning, ControlRule, PromptArguments
 from zlaunch.tasks.diffusion.encoders import LanguageModelEncoder, TextEmbeddings, TextEncoder, as_chat
@@ -47,6 +52,9 @@ class Flux2(TakesReferences):
             img_ids=places.to(noisy.device, non_blocking=True).expand(len(noisy), -1, -1),
         ).sample
         return unpatchify(tokens, noisy)
+
+    def small_denoiser(self, real: Settings) -> Settings:
+        return small_transformer(real, joint_attention_dim=len(TEXT_LAYERS) * WIDTH)
 
 
 class Flux2Klein(Flux2):

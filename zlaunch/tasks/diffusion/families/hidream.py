@@ -9,6 +9,12 @@ from torch import Tensor
 
 from zlaunch.data.images.decode import Size
 from zlaunch.errors import UsageError
+from zlaunch.models.miniature import (
+    T5_WIDTH,
+    WIDTH,
+    Settings,
+    small_transformer,
+)
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments
 from zlaunch.tasks.diffusion.encoders import T5, Clip, LanguageModelEncoder, TextEmbeddings, TextEncoder
@@ -17,6 +23,7 @@ from zlaunch.tasks.diffusion.family import Family
 CLIPS = ("text_encoder", "text_encoder_2")
 LLAMA = "text_encoder_4"
 MOST_CLIP_TOKENS = 218
+MINIATURE_LATENTS = 32  # on a side
 
 
 class HiDream(Family):
@@ -74,6 +81,12 @@ class HiDream(Family):
         for module in denoiser.modules():
             if hasattr(module, "moe_infer"):
                 module.moe_infer = partial(_mixture, module.experts)
+
+    def small_denoiser(self, real: Settings) -> Settings:
+        """An image that is not square is padded to `max_resolution`, so that shrinks too."""
+        small = small_transformer(real, caption_channels=[T5_WIDTH, WIDTH], text_emb_dim=2 * WIDTH)
+        small["max_resolution"] = [min(side, MINIATURE_LATENTS) for side in real["max_resolution"]]
+        return small | {"llama_layers": real["llama_layers"][: small["num_layers"] + small["num_single_layers"]]}
 
     @property
     def largest_resolution(self) -> float:

@@ -7,6 +7,11 @@ from diffusers.pipelines.hunyuan_video.pipeline_hunyuan_video import DEFAULT_PRO
 from torch import Tensor
 
 from zlaunch.errors import UsageError
+from zlaunch.models.miniature import (
+    WIDTH,
+    Settings,
+    small_transformer,
+)
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.spec import Spec
 from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments
@@ -58,6 +63,9 @@ class HunyuanVideo(Family):
             pooled_projections=given.text["pooled_prompt_embeds"],
             guidance=None if guidance is None else guidance * 1000,  # FLUX.1's denoiser multiplies it itself.
         ).sample
+
+    def small_denoiser(self, real: Settings) -> Settings:
+        return small_transformer(real, text_embed_dim=WIDTH, pooled_projection_dim=WIDTH, num_refiner_layers=1)
 
     @property
     def vae_scale(self) -> int:

@@ -8,6 +8,13 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from zlaunch.data.images.decode import Size
+from zlaunch.models.miniature import (
+    HEAD_WIDTH,
+    WIDTH,
+    Settings,
+    sections,
+    small_transformer,
+)
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments
 from zlaunch.tasks.diffusion.encoders import LanguageModelEncoder, TextEmbeddings, TextEncoder
@@ -68,6 +75,10 @@ class Ideogram4(Family):
 
     def pipeline_options(self) -> dict[str, Any]:
         return {"max_sequence_length": self.length}
+
+    def small_denoiser(self, real: Settings) -> Settings:
+        widths = {"intermediate_size": 2 * WIDTH, "adaln_dim": WIDTH, "llm_features_dim": len(TEXT_LAYERS) * WIDTH}
+        return small_transformer(real, mrope_section=sections(HEAD_WIDTH // 2, real["mrope_section"]), **widths)
 
     def _stock_shift(self, tokens: int) -> float:
         return math.sqrt(tokens) * self.patch / UNSHIFTED_RESOLUTION

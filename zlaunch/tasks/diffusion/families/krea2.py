@@ -5,6 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from zlaunch.models.miniature import (
+    HEADS,
+    WIDTH,
+    Settings,
+    small_transformer,
+)
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments
 from zlaunch.tasks.diffusion.encoders import EncoderOutputs, LanguageModelEncoder, TextEmbeddings, TextEncoder
@@ -48,6 +54,11 @@ class Krea2(QwenImage):
 
     def pipeline_options(self) -> dict[str, Any]:
         return {}
+
+    def small_denoiser(self, real: Settings) -> Settings:
+        text = {"text_hidden_dim": WIDTH, "text_num_attention_heads": HEADS, "text_num_key_value_heads": HEADS}
+        inner = dict.fromkeys(["intermediate_size", "text_intermediate_size"], 2 * WIDTH)
+        return small_transformer(real, num_key_value_heads=1, **text, **inner)
 
     def _mu(self, tokens: int) -> float:
         return DISTILLED_MU if self.distilled_sampling(self.base) else super()._mu(tokens)

@@ -8,6 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from zlaunch.models.miniature import (
+    CHANNELS,
+    T5_WIDTH,
+    WIDTH,
+    Settings,
+    small_transformer,
+)
 from zlaunch.spec import Spec
 from zlaunch.spec.schema import TrainSpec
 from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments, View
@@ -69,6 +76,18 @@ class Ltx(Family):
     def input_arguments(self, view: View) -> dict[str, Any]:
         decoding = DECODING if self.vae_config.timestep_conditioning else {}
         return super().input_arguments(view) | {"frame_rate": self.fps} | decoding
+
+    def small_denoiser(self, real: Settings) -> Settings:
+        return small_transformer(real, cross_attention_dim=WIDTH, caption_channels=T5_WIDTH)
+
+    def small_vae(self, real: Settings) -> Settings:
+        """Its resamplers fold pixels into channels, so the widths keep their ratios."""
+        small: Settings = {}
+        for half in ("", "decoder_"):
+            widths = real[f"{half}block_out_channels"]
+            small[f"{half}block_out_channels"] = [width * CHANNELS // 2 // min(widths) for width in widths]
+            small[f"{half}layers_per_block"] = [1] * len(real[f"{half}layers_per_block"])
+        return small
 
     @property
     def vae_scale(self) -> int:

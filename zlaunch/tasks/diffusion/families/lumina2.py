@@ -6,6 +6,11 @@ import torch
 from torch import Tensor
 
 from zlaunch.errors import UsageError
+from zlaunch.models.miniature import (
+    WIDTH,
+    Settings,
+    small_transformer,
+)
 from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments
 from zlaunch.tasks.diffusion.encoders import (
     NEGATIVE,
@@ -46,6 +51,10 @@ class Lumina2(Family):
 
     def adapt_denoiser(self, denoiser: Any) -> None:
         checkpoint_too(denoiser, [*denoiser.context_refiner, *denoiser.noise_refiner])
+
+    def small_denoiser(self, real: Settings) -> Settings:
+        widths = {"hidden_size": WIDTH, "cap_feat_dim": WIDTH, "num_kv_heads": 1, "multiple_of": WIDTH}
+        return small_transformer(real, num_refiner_layers=1, **widths)
 
     @property
     def longest_side(self) -> float:

@@ -6,6 +6,12 @@ from typing import Any
 from torch import Tensor
 
 from zlaunch.data.images.decode import Size
+from zlaunch.models.miniature import (
+    T5_WIDTH,
+    WIDTH,
+    Settings,
+    small_transformer,
+)
 from zlaunch.spec import Spec
 from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments
 from zlaunch.tasks.diffusion.encoders import T5, TextEmbeddings, TextEncoder
@@ -43,6 +49,9 @@ class PixArtSigma(Family):
             timestep=timesteps,
             added_cond_kwargs={"resolution": None, "aspect_ratio": None},
         ).sample[:, : self.latent_channels]  # Further channels are a learnt variance, which the pipeline drops.
+
+    def small_denoiser(self, real: Settings) -> Settings:
+        return small_transformer(real, cross_attention_dim=WIDTH, caption_channels=T5_WIDTH)
 
     @property
     def multiple(self) -> int:

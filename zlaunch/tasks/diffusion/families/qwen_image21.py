@@ -11,6 +11,11 @@ from torch.nn.functional import pad
 
 from zlaunch.compat import patched
 from zlaunch.data.images.decode import Size
+from zlaunch.models.miniature import (
+    WIDTH,
+    Settings,
+    small_transformer,
+)
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.tasks.diffusion.conditioning import Conditioning, ControlRule
 from zlaunch.tasks.diffusion.encoders import LanguageModelEncoder, TextEncoder
@@ -91,6 +96,9 @@ class QwenImage21(TakesReferences, QwenImage):
 
     def pipeline_options(self) -> dict[str, Any]:
         return {}
+
+    def small_denoiser(self, real: Settings) -> Settings:
+        return small_transformer(real, context_in_dim=WIDTH)
 
     @property
     def patch(self) -> int:

@@ -7,6 +7,14 @@ import torch
 from torch import Tensor
 
 from zlaunch.data.images.decode import Size
+from zlaunch.models.miniature import (
+    GROUPS,
+    HEAD_WIDTH,
+    HEADS,
+    WIDTH,
+    Settings,
+    small_transformer,
+)
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments
 from zlaunch.tasks.diffusion.encoders import (
@@ -52,6 +60,18 @@ class Sana(Family):
             encoder_attention_mask=given.text["prompt_attention_mask"],
             timestep=timesteps * self.config.timestep_scale,
         ).sample[:, : self.latent_channels]  # Further channels are a learnt variance.
+
+    def small_denoiser(self, real: Settings) -> Settings:
+        heads = {"num_cross_attention_heads": HEADS, "cross_attention_head_dim": HEAD_WIDTH}
+        return small_transformer(real, caption_channels=WIDTH, cross_attention_dim=WIDTH, **heads)
+
+    def small_vae(self, real: Settings) -> Settings:
+        small: Settings = {"attention_head_dim": GROUPS}
+        for half in ("encoder", "decoder"):
+            levels = len(real[f"{half}_block_out_channels"])
+            small[f"{half}_block_out_channels"] = [real["latent_channels"]] * levels
+            small[f"{half}_layers_per_block"] = [min(count, 1) for count in real[f"{half}_layers_per_block"]]
+        return small
 
     @property
     def vae_scale(self) -> int:

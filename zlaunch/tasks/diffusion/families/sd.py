@@ -6,6 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from zlaunch.models.miniature import (
+    CHANNELS,
+    GROUPS,
+    HEADS,
+    WIDTH,
+    Settings,
+)
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.spec import Spec
 from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments
@@ -46,6 +53,20 @@ class StableDiffusion(Family):
 
     def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, given: Conditioning) -> Tensor:
         return model(noisy, timesteps, encoder_hidden_states=given.text["prompt_embeds"]).sample
+
+    def small_denoiser(self, real: Settings) -> Settings:
+        """Keeps the levels. A ControlNet has most of a UNet's keys."""
+        small = {
+            "block_out_channels": [CHANNELS * min(level + 1, 2) for level in range(len(real["block_out_channels"]))],
+            "norm_num_groups": GROUPS,
+            "attention_head_dim": HEADS,  # Despite its name, it counts the heads.
+            "cross_attention_dim": len(self.encoders) * WIDTH,
+            **dict.fromkeys(["layers_per_block", "transformer_layers_per_block"], 1),
+            **dict.fromkeys(["num_attention_heads", "reverse_transformer_layers_per_block"]),
+        }
+        if real["addition_embed_type"] == "text_time":  # six numbers of the crop, and the pooled text
+            small |= {"addition_time_embed_dim": 8, "projection_class_embeddings_input_dim": 6 * 8 + WIDTH}
+        return {key: value for key, value in small.items() if key in real}
 
     @property
     def patch(self) -> int:

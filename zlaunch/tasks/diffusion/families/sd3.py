@@ -5,6 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from zlaunch.models.miniature import (
+    BLOCKS,
+    T5_WIDTH,
+    WIDTH,
+    Settings,
+    small_transformer,
+)
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.spec import Spec
 from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments
@@ -56,6 +63,17 @@ class StableDiffusion3(Family):
             encoder_hidden_states=given.text["prompt_embeds"],
             pooled_projections=given.text["pooled_prompt_embeds"],
         ).sample
+
+    def small_denoiser(self, real: Settings) -> Settings:
+        """Keeps three kinds of blocks: SD3.5's first have dual attention, and any last one gives no text states."""
+        return small_transformer(
+            real,
+            num_layers=min(real["num_layers"], BLOCKS + 1),
+            dual_attention_layers=[0] if real["dual_attention_layers"] else [],
+            joint_attention_dim=T5_WIDTH,
+            caption_projection_dim=WIDTH,
+            pooled_projection_dim=2 * WIDTH,
+        )
 
     @property
     def patch(self) -> int:

@@ -11,6 +11,12 @@ from torch.nn.functional import pad
 
 from zlaunch.compat.huggingface import wan_without_ftfy
 from zlaunch.errors import UsageError
+from zlaunch.models.miniature import (
+    T5_WIDTH,
+    WIDTH,
+    Settings,
+    small_transformer,
+)
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.noise_levels import LOW_NOISE
 from zlaunch.spec import Spec
@@ -82,6 +88,10 @@ class Wan(HasWanVae):
         # The pipeline pads a text prompt to this length, which must be that of training whatever `data.max_length` is.
         with wan_without_ftfy():
             return pipeline(**arguments | {"max_sequence_length": TEXT_TOKENS})
+
+    def small_denoiser(self, real: Settings) -> Settings:
+        of_clip = {key: WIDTH for key in ("image_dim", "added_kv_proj_dim") if real[key]}
+        return small_transformer(real, text_dim=T5_WIDTH, ffn_dim=2 * WIDTH, **of_clip)
 
     @property
     def denoisers(self) -> list[str]:

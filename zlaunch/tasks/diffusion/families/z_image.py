@@ -6,6 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from zlaunch.models.miniature import (
+    BLOCKS,
+    HEADS,
+    WIDTH,
+    Settings,
+    rope_axes,
+)
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments
 from zlaunch.tasks.diffusion.encoders import LanguageModelEncoder, TextEmbeddings, TextEncoder, as_chat
@@ -37,3 +44,7 @@ class ZImage(Family):
     def adapt_denoiser(self, denoiser: Any) -> None:
         """Stacks the rows of its output. ZeRO-3 acts on each tensor, so ranks with unequal rows would lose step."""
         denoiser.register_forward_hook(lambda _model, _args, output: (torch.stack(output[0]),))
+
+    def small_denoiser(self, real: Settings) -> Settings:
+        widths = {"dim": WIDTH, "cap_feat_dim": WIDTH, "n_heads": HEADS, "n_kv_heads": HEADS}
+        return widths | {"n_layers": BLOCKS, "n_refiner_layers": 1, "axes_dims": rope_axes(real["axes_dims"])}
