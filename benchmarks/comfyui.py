@@ -38,6 +38,7 @@ from zlaunch.export.comfyui_lora import comfyui_loras
 from zlaunch.export.diffusers_lora import PipelineLora
 from zlaunch.models.original_keys import original_keys
 from zlaunch.models.pipeline import ZERO_TIME_MARK, PipelineFolder
+from zlaunch.tasks.diffusion.families import architecture_of
 from zlaunch.tensors.reader import TensorInfo, WeightLayout, header_of, shapes_only
 
 Tensors = dict[str, torch.Tensor]
@@ -165,7 +166,7 @@ def encoders_with_a_file(base: PipelineFolder) -> list[str]:
     parts = []
     for part in (name for name in base.weight_names() if name.startswith("text_encoder")):
         try:
-            single_files(base, [part])
+            single_files(base, architecture_of(base), [part])
             parts.append(part)
         except UsageError as error:
             print(f"  refused: {error}")
@@ -183,7 +184,7 @@ def models_of(base: Path, output: Path, parts: list[str], adapter: str, **sectio
 
 def files_of(base: PipelineFolder, parts: list[str], level: str) -> dict[str, SingleFile]:
     """The file of one denoiser, under the empty name. Those of the encoders go with the first."""
-    files = single_files(base, parts)
+    files = single_files(base, architecture_of(base), parts)
     encoders = [part for part in parts if part.startswith("text_encoder") and level != "low-noise"]
     return {"": files[level]} | {part: files[part] for part in encoders if part in files}
 
@@ -228,7 +229,7 @@ def check_published_adapter(loaded: Loaded, folder: Path, parts: list[str], adap
     models = models_of(folder, folder / "run", parts, adapter)
     base = models.family.base
     layout = PipelineLora(base, models.stored, models.spec.lora, "fp32", []).layout
-    tensors = blank(comfyui_loras(base, models.stored, layout, torch.float16)[level].layout)
+    tensors = blank(comfyui_loras(base, architecture_of(base), models.stored, layout, torch.float16)[level].layout)
     patches = loaded.comfy.lora.load_lora(tensors, loaded.key_map)
     if lost := tensors.keys() - {key for one in patches.values() for key in one.loaded_keys}:
         raise LookupError(f"ComfyUI loads none of {some_of(sorted(lost), 6)}")

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from zlaunch.errors import UsageError, some_of
-from zlaunch.export.comfyui_families import SD2, architecture_of
+from zlaunch.export.architecture import Architecture
 from zlaunch.export.result import Format, Result, save_result
 from zlaunch.models.original_keys import DENOISER_PREFIX, Fused, checkpoint_keys, original_keys
 from zlaunch.models.pipeline import ZERO_TIME_MARK, PipelineFolder
@@ -54,19 +54,18 @@ class SingleFile(Format):
 
 
 def single_files(
-    base: PipelineFolder, trained: Collection[str], metadata: Mapping[str, str] = {}
+    base: PipelineFolder, architecture: Architecture, trained: Collection[str], metadata: Mapping[str, str] = {}
 ) -> dict[str, SingleFile]:
     """The files for ComfyUI, by the text encoder that each holds. That of the denoiser is under the empty name.
 
     Two denoisers are under their noise levels. SD and SDXL are one checkpoint. Other families have a file for each
     denoiser, and one for each `trained` encoder.
     """
-    architecture = architecture_of(base)
     if not architecture.has_single_file:
         raise _refusal(f"this family ({base.class_name})")
     spec = {**metadata, "modelspec.architecture": architecture.modelspec}
     if "unet" in base.parts:
-        return {"": _checkpoint(base, spec)}
+        return {"": _checkpoint(base, architecture.is_open_clip, spec)}
     files = {}
     levels = base.noise_levels
     for part in dict.fromkeys([*levels, *trained]):
@@ -83,28 +82,33 @@ def single_files(
             kind = f"{level} diffusion model for ComfyUI".strip()
             files[level] = SingleFile(kind, {part: (model, keys)}, extras, marked)
         else:
-            files[part] = SingleFile("text encoder for ComfyUI", {part: (model, keys)}, _tokenizer_of(base, part), {})
+            extras = _tokenizer_of(base, part, architecture.spiece_model) if architecture.spiece_model else {}
+            files[part] = SingleFile("text encoder for ComfyUI", {part: (model, keys)}, extras, {})
     return files
 
 
 def save_single_files(
-    folder: Path, trained: Collection[str], places: ResultPaths, metadata: Mapping[str, str], progress: Progress
+    base: PipelineFolder,
+    architecture: Architecture,
+    trained: Collection[str],
+    places: ResultPaths,
+    metadata: Mapping[str, str],
+    progress: Progress,
 ) -> list[Result]:
-    """Writes the pipeline in `folder` for ComfyUI, one tensor at a time."""
+    """Writes a pipeline for ComfyUI, one tensor at a time."""
     results = []
-    for part, form in single_files(PipelineFolder(folder), trained, metadata).items():
+    for part, form in single_files(base, architecture, trained, metadata).items():
         progress.stage(f"Writing and verifying {places.single_file(part)}")
         results.append(save_result(form, (), places.single_file(part)))
     return results
 
 
-def _checkpoint(base: PipelineFolder, metadata: Mapping[str, str]) -> SingleFile:
+def _checkpoint(base: PipelineFolder, is_open_clip: bool, metadata: Mapping[str, str]) -> SingleFile:
     if (vae := base.parts["vae"][1]) != "AutoencoderKL":
         raise _refusal(f"a pipeline with this vae ({vae})")
     names = [name for name in ("unet", "vae", "text_encoder", "text_encoder_2") if name in base.parts]
     models = {name: base.model(name, torch.float32) for name in names}
-    is_sd2 = architecture_of(base).kohya == SD2.kohya
-    keys = checkpoint_keys({name: layout_of(model) for name, model in models.items()}, is_sd2)
+    keys = checkpoint_keys({name: layout_of(model) for name, model in models.items()}, is_open_clip)
     if homeless := [fused.keys[0] for key, fused in keys["unet"].items() if not _UNET_KEY.match(key)]:
         raise _refusal(f"a unet with {some_of(homeless, 2)}")
     # A checkpoint has no scheduler's config. By convention, empty tensors mark the unusual objectives.
@@ -122,13 +126,8 @@ def layout_of(model: StoredModel) -> WeightLayout:
     return {name: TensorInfo(model.shapes[name], model.source.layout[key].dtype) for name, key in keys.items() if key}
 
 
-def _tokenizer_of(base: PipelineFolder, encoder: str) -> dict[str, torch.Tensor]:
-    """ComfyUI has most tokenizers built in, and takes Gemma's and Wan's from the encoder's file."""
-    is_wan = base.class_name.startswith("Wan")
-    if not (is_wan or base.parts[encoder][1].startswith("Gemma")):
-        return {}
-    folder = base.folder / encoder.replace("text_encoder", "tokenizer")
-    file = folder / ("spiece.model" if is_wan else "tokenizer.model")
+def _tokenizer_of(base: PipelineFolder, encoder: str, name: str) -> dict[str, torch.Tensor]:
+    file = base.folder / encoder.replace("text_encoder", "tokenizer") / name
     if not file.is_file():
         raise UsageError(f"ComfyUI's file of the {encoder} holds its tokenizer, and {file} is missing.")
     return {"spiece_model": torch.frombuffer(bytearray(file.read_bytes()), dtype=torch.uint8)}

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from zlaunch.adapters.methods import ADAPTER, adapter_layers
 from zlaunch.errors import UsageError, some_of
-from zlaunch.export.comfyui_families import architecture_of
+from zlaunch.export.architecture import Architecture
 from zlaunch.export.result import Format
 from zlaunch.models.original_keys import Change, Fused, comfyui_key, original_keys
 from zlaunch.models.pipeline import PipelineFolder
@@ -46,12 +46,13 @@ class ComfyuiLora(Format):
     def __init__(
         self,
         base: PipelineFolder,
+        architecture: Architecture,
         models: Mapping[str, StoredModel],
         adapter: WeightLayout,
         dtype: torch.dtype,
     ) -> None:
         self.metadata: dict[str, str] = {}
-        self.architecture = architecture_of(base)
+        self.architecture = architecture
         self._denoiser, self._level = next(one for one in base.noise_levels.items() if one[0] in models)
         self.kind = f"{self._level} LoRA for ComfyUI".strip() if self.architecture.has_lora else "LoRA in one file"
         self._scales = {
@@ -132,7 +133,11 @@ class ComfyuiLora(Format):
 
 
 def comfyui_loras(
-    base: PipelineFolder, models: Mapping[str, StoredModel], adapter: WeightLayout, dtype: torch.dtype
+    base: PipelineFolder,
+    architecture: Architecture,
+    models: Mapping[str, StoredModel],
+    adapter: WeightLayout,
+    dtype: torch.dtype,
 ) -> dict[str, ComfyuiLora]:
     """The file of each denoiser that has an adapter, by its noise level. The first also holds the text encoders'."""
     levels = base.noise_levels
@@ -142,7 +147,7 @@ def comfyui_loras(
         others = [part for part in models if part not in levels and denoiser == adapted[0]]
         parts = {part: models[part] for part in (denoiser, *others)}
         layout = {key: info for key, info in adapter.items() if key.partition(".")[0] in parts}
-        files[levels[denoiser]] = ComfyuiLora(base, parts, layout, dtype)
+        files[levels[denoiser]] = ComfyuiLora(base, architecture, parts, layout, dtype)
     return files
 
 

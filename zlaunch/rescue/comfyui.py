@@ -39,23 +39,25 @@ def _save(folder: Path, out: Path, spec: Spec | None, step: int | None, progress
     from zlaunch.export.controlnet import save_controlnet_file
     from zlaunch.models.controlnet import is_controlnet
     from zlaunch.models.pipeline import PipelineFolder
+    from zlaunch.tasks.diffusion.families import architecture_of
 
     places = ResultPaths(out, out, RunFolder(out).comfyui)
     if is_controlnet(folder):
         out.mkdir(parents=True, exist_ok=True)
         return [save_controlnet_file(folder, places, model_metadata(spec, step), progress)]
     pipeline = PipelineFolder(folder)
-    single_files(pipeline, ())  # It refuses a family before any of its parts is noted.
+    architecture = architecture_of(pipeline)
+    single_files(pipeline, architecture, ())  # It refuses a family before any of its parts is noted.
     trained = list(spec.train.components or ()) if spec else []
     for part in () if spec else pipeline.weight_names():  # Any text encoder may have trained.
         if part.startswith("text_encoder"):
             try:
-                single_files(pipeline, [part])
+                single_files(pipeline, architecture, [part])
                 trained.append(part)
             except UsageError as error:
                 progress.note(f"The {part} is left out: {error}")
     out.mkdir(parents=True, exist_ok=True)
-    return save_single_files(folder, trained, places, model_metadata(spec, step), progress)
+    return save_single_files(pipeline, architecture, trained, places, model_metadata(spec, step), progress)
 
 
 def _controlnet_folder(weights: Recoverable) -> Path | None:

@@ -12,13 +12,13 @@ from torch import nn
 from zlaunch.adapters.saved import read_diffusers_lora
 from zlaunch.errors import UsageError, about
 from zlaunch.export.comfyui import save_single_files, single_files
-from zlaunch.export.comfyui_families import architecture_of
 from zlaunch.export.comfyui_lora import comfyui_loras
 from zlaunch.export.diffusers_lora import PipelineLora
 from zlaunch.export.modelspec import lora_metadata, model_metadata
 from zlaunch.export.pipeline import MergedPipeline, TrainedPipeline
 from zlaunch.export.result import SIDE_FILE_BYTES, Card, Exporter, Result, following, save_result
 from zlaunch.models.component import trainable
+from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.progress import Progress
 from zlaunch.run.folder import ResultPaths, RunFolder, lora_file_name
 from zlaunch.spec import Spec
@@ -35,6 +35,7 @@ class DiffusionExport(Exporter):
     def __init__(self, pipeline: PipelineModels) -> None:
         self._pipeline = pipeline
         self._base = pipeline.family.base
+        self._architecture = pipeline.family.architecture(self._base)
         spec = pipeline.spec
         self._format: TrainedPipeline | PipelineLora
         self.bytes = self.snapshot_bytes = 0
@@ -49,7 +50,7 @@ class DiffusionExport(Exporter):
         lines = base_loading(spec.model, self._base)
         self._format = PipelineLora(self._base, pipeline.stored, spec.lora, precision, lines)
         dtype = torch.bfloat16 if spec.export.dtype == "bf16" else torch.float16
-        self._named = comfyui_loras(self._base, pipeline.stored, self._format.layout, dtype)
+        self._named = comfyui_loras(self._base, self._architecture, pipeline.stored, self._format.layout, dtype)
         self.kept_bytes = sum(size_of(file.layout) for file in self._named.values())
         self.snapshot_bytes = size_of(self._format.layout) + self.kept_bytes
         self.bytes = self.snapshot_bytes + self.kept_bytes  # with the copy under a fixed name
@@ -82,7 +83,7 @@ class DiffusionExport(Exporter):
         with following(results[0]):
             for level, named in self._save_named(values, places, step).items():
                 results.append(named)
-                if architecture_of(self._base).has_lora:
+                if self._architecture.has_lora:
                     with staged(places.final_lora(level), is_folder=False) as draft:
                         shutil.copyfile(named.path, draft)
             if spec.export.merge:
@@ -121,7 +122,7 @@ class DiffusionExport(Exporter):
         """A run that has a checkpoint goes on, since what trains in it can't change."""
         spec = self._pipeline.spec
         if (spec.lora or spec.export.comfyui) and not RunFolder(Path(spec.output)).saved_steps():
-            ignored = architecture_of(self._base).ignored
+            ignored = self._architecture.ignored
             if ignored and any(name.startswith(ignored) for name in trainable(nn.ModuleDict(self._pipeline.models))):
                 remedy = f"Add {ignored.partition('.')[2]}, so that it does not train."
                 raise UsageError(f"ComfyUI skips {ignored}, and would lose what it learns. {remedy}", "train.freeze")
@@ -131,16 +132,16 @@ class DiffusionExport(Exporter):
         self.bytes += size_of(whole.layout) + SIDE_FILE_BYTES
         if self._pipeline.spec.export.comfyui:
             with about("export.comfyui"):
-                parts = {
-                    part for file in single_files(self._base, self._pipeline.trained).values() for part in file.parts
-                }
+                files = single_files(self._base, self._architecture, self._pipeline.trained)
+            parts = {part for file in files.values() for part in file.parts}
             self.bytes += sum(info.nbytes for key, info in whole.layout.items() if key.partition(".")[0] in parts)
 
     def _save_single_files(self, folder: Path, places: ResultPaths, step: int, progress: Progress) -> list[Result]:
         spec = self._pipeline.spec
         if not spec.export.comfyui:
             return []
-        return save_single_files(folder, self._pipeline.trained, places, model_metadata(spec, step), progress)
+        whole, metadata = PipelineFolder(folder), model_metadata(spec, step)
+        return save_single_files(whole, self._architecture, self._pipeline.trained, places, metadata, progress)
 
     def _save_named(self, values: TensorStream, places: ResultPaths, step: int) -> dict[str, Result]:
         """Saves the LoRA for ComfyUI, or that of each noise level. `values` is read once for each."""

@@ -22,6 +22,7 @@ from zlaunch.data.images.clips import ClipLengths
 from zlaunch.data.images.decode import Size
 from zlaunch.data.images.options import ImageOptions
 from zlaunch.errors import UsageError
+from zlaunch.export.architecture import Architecture
 from zlaunch.models.miniature import (
     CHANNELS,
     GROUPS,
@@ -80,6 +81,7 @@ class Family(ABC):
     guidance_argument = "guidance_scale"  # the stock pipeline's name for `eval.guidance`
     sample_pictures = range(1)  # how many pictures a sample's prompt may have: range(1, 2) for exactly one
     takes_mask = False  # True where a sample's prompt needs a `mask` too
+    comfyui: Architecture | None = None  # None where no file for ComfyUI is known
 
     def __init__(self, base: PipelineFolder, spec: Spec) -> None:
         self.base = base
@@ -138,6 +140,11 @@ class Family(ABC):
     @abstractmethod
     def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, given: Conditioning) -> Tensor:
         """Calls the denoiser as the stock pipeline does. The prediction has the shape of `noisy`."""
+
+    @classmethod
+    def architecture(cls, base: PipelineFolder) -> Architecture:
+        """What ComfyUI reads of this model."""
+        return cls.comfyui or Architecture.unknown(base.class_name)
 
     @classmethod
     def distilled_sampling(cls, base: PipelineFolder) -> SamplerSettings | None:

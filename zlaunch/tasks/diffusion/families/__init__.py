@@ -1,6 +1,7 @@
 """The families, by the pipeline class that model_index.json names."""
 
 from zlaunch.errors import UsageError
+from zlaunch.export.architecture import Architecture
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.spec import Spec
 from zlaunch.tasks.diffusion.families.aura_flow import AuraFlow
@@ -79,3 +80,8 @@ def family_of(base: PipelineFolder, spec: Spec, has_controlnet: bool | None = No
         return CONTROLNETS[family](base, spec)
     check_none_is_asked_for(spec, family)
     return family(base, spec)
+
+
+def architecture_of(base: PipelineFolder) -> Architecture:
+    """What ComfyUI reads of any pipeline, also of one that can't be trained."""
+    return FAMILIES.get(base.class_name, Family).architecture(base)

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from zlaunch.export.architecture import Architecture
 from zlaunch.models.miniature import (
     T5_WIDTH,
     WIDTH,
@@ -22,6 +23,7 @@ class AuraFlow(Family):
     default_length = 256
     takes_patches = False
     shifts_latents = False
+    comfyui = Architecture("auraflow", "auraflow", ("text_encoders.pile_t5xl.transformer",))
 
     def text_encoders(self) -> list[TextEncoder]:
         return [T5(self.base, "text_encoder", self.length, masked=True)]

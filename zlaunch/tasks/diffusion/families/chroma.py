@@ -14,6 +14,7 @@ from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
 
 from zlaunch.data.images.decode import Size
+from zlaunch.export.architecture import Architecture
 from zlaunch.models.miniature import (
     T5_WIDTH,
     WIDTH,
@@ -31,6 +32,7 @@ class Chroma(Family):
     name = "Chroma"
     lora_targets = Flux.lora_targets
     default_length = 512
+    comfyui = Architecture("chroma", "chroma", ("lora_te1",), r"distilled_guidance_layer")
 
     @classmethod
     def sampling_arguments(cls, pipeline: Any, size: Size | None, steps: int, guidance: float) -> dict[str, Any]:

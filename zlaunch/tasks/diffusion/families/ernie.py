@@ -8,6 +8,7 @@ from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 from torch.nn.utils.rnn import pad_sequence
 
 from zlaunch.data.images.decode import Size
+from zlaunch.export.architecture import Architecture
 from zlaunch.models.miniature import (
     WIDTH,
     Settings,
@@ -26,6 +27,7 @@ class ErnieImage(Family):
     name = "ERNIE-Image"
     default_length = 2048
     samples_latents = False
+    comfyui = Architecture("ernie-image", "ernie_image")
 
     @classmethod
     def may_be_distilled(cls, base: PipelineFolder) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from zlaunch.export.architecture import Architecture
 from zlaunch.models.miniature import (
     T5_WIDTH,
     WIDTH,
@@ -24,6 +25,7 @@ class Flux(Family):
     lora_targets = (*JOINT_ATTENTION, "ff.net.0.proj", "ff.net.2", "ff_context.net.0.proj", "ff_context.net.2")
     default_length = 512
     can_bypass_guidance = True
+    comfyui = Architecture("flux-1-dev", "flux1", ("lora_te1", "lora_te3"))
 
     @classmethod
     def distilled_sampling(cls, base: PipelineFolder) -> SamplerSettings | None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, pixel_shuffle, pixel_unshuffle
 
+from zlaunch.export.architecture import Architecture
 from zlaunch.models.miniature import (
     WIDTH,
     Settings,
@@ -30,6 +31,7 @@ class Flux2(TakesReferences):
     default_length = 512
     samples_latents = False
     control_rule = ControlRule(0, MOST_REFERENCES)
+    comfyui = Architecture("flux-2", "flux2", unnamed=r"time_guidance_embed|\w+_stream_modulation")
 
     def text_encoders(self) -> list[TextEncoder]:
         return [_Mistral(self.base, self.length, _with_system_message, TEXT_LAYERS, keeps_padding=True)]
@@ -59,6 +61,7 @@ class Flux2(TakesReferences):
 
 class Flux2Klein(Flux2):
     name = "FLUX.2 klein"
+    comfyui = Flux2.comfyui._replace(modelspec="flux-2-klein")
 
     @classmethod
     def distilled_sampling(cls, base: PipelineFolder) -> SamplerSettings | None:

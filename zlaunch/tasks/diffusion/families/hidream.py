@@ -9,6 +9,7 @@ from torch import Tensor
 
 from zlaunch.data.images.decode import Size
 from zlaunch.errors import UsageError
+from zlaunch.export.architecture import TWO_CLIPS, Architecture, decoder_prefix
 from zlaunch.models.miniature import (
     T5_WIDTH,
     WIDTH,
@@ -31,6 +32,7 @@ class HiDream(Family):
     lora_targets = ("to_q", "to_k", "to_v", "attn1.to_out", "to_q_t", "to_k_t", "to_v_t", "to_out_t")
     default_length = 128
     takes_patches = False
+    comfyui = Architecture("hidream-i1", "hidream", (*TWO_CLIPS, "lora_te3", decoder_prefix("llama")))
 
     @classmethod
     def may_be_distilled(cls, base: PipelineFolder) -> bool:

@@ -7,6 +7,7 @@ from diffusers.pipelines.hunyuan_video.pipeline_hunyuan_video import DEFAULT_PRO
 from torch import Tensor
 
 from zlaunch.errors import UsageError
+from zlaunch.export.architecture import EVERY_LAYER, Architecture, decoder_prefix
 from zlaunch.models.miniature import (
     WIDTH,
     Settings,
@@ -33,6 +34,13 @@ class HunyuanVideo(Family):
     default_fps = 24.0
     default_frames = (17, 33, 65, 97, 129)
     shifts_latents = False
+    comfyui = Architecture(
+        "hunyuan-video",
+        "hunyuan_video",
+        (decoder_prefix("llama"), "lora_te1"),
+        EVERY_LAYER,
+        renamed=r"(\w+_in|txt_in\.._embedder)\.(mlp|linear)",
+    )
 
     def __init__(self, base: PipelineFolder, spec: Spec) -> None:
         if base.config(self.denoiser).image_condition_type:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from zlaunch.data.images.decode import Size
+from zlaunch.export.architecture import EVERY_LAYER, Architecture
 from zlaunch.models.miniature import (
     HEAD_WIDTH,
     WIDTH,
@@ -33,6 +34,7 @@ class Ideogram4(Family):
     default_length = 2048
     samples_latents = False
     sampler_parts = ("unconditional_transformer",)
+    comfyui = Architecture("ideogram-4", "ideogram4", unnamed=EVERY_LAYER, has_single_file=False)
 
     @classmethod
     def default_sampling(cls, base: PipelineFolder) -> SamplerSettings:

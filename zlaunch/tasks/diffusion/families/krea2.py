@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from zlaunch.export.architecture import Architecture
 from zlaunch.models.miniature import (
     HEADS,
     WIDTH,
@@ -24,6 +25,7 @@ DISTILLED_MU = 1.15
 class Krea2(QwenImage):
     name = "Krea 2"
     guidance_argument = "guidance_scale"
+    comfyui = Architecture("krea-2", "krea2")
 
     @classmethod
     def distilled_sampling(cls, base: PipelineFolder) -> SamplerSettings | None:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from zlaunch.export.architecture import EVERY_LAYER, Architecture
 from zlaunch.models.miniature import (
     CHANNELS,
     T5_WIDTH,
@@ -49,6 +50,7 @@ class Ltx(Family):
     default_fps = 25.0
     default_frames = (25, 49, 73, 97, 121)
     masks_padding = False  # in T5. The denoiser always does.
+    comfyui = Architecture("ltx-video", "ltx_video", ("lora_te1",), EVERY_LAYER)
 
     def text_encoders(self) -> list[TextEncoder]:
         return [T5(self.base, "text_encoder", self.length, masked=self.masks_padding)]
@@ -118,6 +120,7 @@ class LtxCondition(Ltx):
 
     default_length = 256
     masks_padding = True
+    comfyui = Ltx.comfyui._replace(settings='{"transformer": {"causal_temporal_positioning": true}}')
 
     def _places(self, noisy: Tensor) -> dict[str, Any]:
         """A latent frame stands at the first of its frames, and the first latent frame has only one."""

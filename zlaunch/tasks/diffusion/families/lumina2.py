@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from zlaunch.errors import UsageError
+from zlaunch.export.architecture import EVERY_LAYER, Architecture, decoder_prefix
 from zlaunch.models.miniature import (
     WIDTH,
     Settings,
@@ -26,6 +27,9 @@ class Lumina2(Family):
     name = "Lumina 2"
     default_length = 256
     takes_patches = False
+    comfyui = Architecture(
+        "lumina-2", "lumina2", (decoder_prefix("gemma2_2b"),), EVERY_LAYER, spiece_model="tokenizer.model"
+    )
 
     def text_encoders(self) -> list[TextEncoder]:
         if self.length >= (places := self.config.axes_lens[0]):

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from zlaunch.data.images.decode import Size
+from zlaunch.export.architecture import Architecture
 from zlaunch.models.miniature import (
     T5_WIDTH,
     WIDTH,
@@ -25,6 +26,7 @@ class PixArtSigma(Family):
     takes_patches = False
     shifts_latents = False
     takes_lora = False
+    comfyui = Architecture("pixart-sigma", "pixart_sigma", ("lora_te1",))
 
     @classmethod
     def sampling_arguments(cls, pipeline: Any, size: Size | None, steps: int, guidance: float) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from zlaunch.export.architecture import Architecture, decoder_prefix
 from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments
 from zlaunch.tasks.diffusion.encoders import LanguageModelEncoder, TextEmbeddings, TextEncoder
 from zlaunch.tasks.diffusion.families.wan_vae import HasWanVae
@@ -16,6 +17,7 @@ class QwenImage(HasWanVae):
     name = "Qwen-Image"
     default_length = 512
     guidance_argument = "true_cfg_scale"
+    comfyui = Architecture("qwen-image", "qwen_image", (decoder_prefix("qwen25_7b"),))
 
     def text_encoders(self) -> list[TextEncoder]:
         stock = self.base.assemble({})

@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 
 from zlaunch.compat import patched
 from zlaunch.data.images.decode import Size
+from zlaunch.export.architecture import Architecture
 from zlaunch.models.miniature import (
     WIDTH,
     Settings,
@@ -31,6 +32,7 @@ class QwenImage21(TakesReferences, QwenImage):
     name = "Qwen-Image 2.1"
     takes_patches = False
     control_rule = ControlRule(0, MOST_REFERENCES)
+    comfyui = Architecture("qwen-image-2.1", "qwen_image21")
 
     @classmethod
     def distilled_sampling(cls, base: PipelineFolder) -> SamplerSettings | None:

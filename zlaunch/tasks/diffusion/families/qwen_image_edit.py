@@ -27,6 +27,7 @@ class QwenImageEdit(TakesReferences, QwenImage):
     name = "Qwen-Image-Edit"
     control_rule = ControlRule(1, 1)
     encoder_class: type[QwenVl] = _OnePicture
+    comfyui = QwenImage.comfyui._replace(modelspec="qwen-image-edit")
 
     def text_encoders(self) -> list[TextEncoder]:
         stock = self.base.assemble({})
@@ -38,3 +39,4 @@ class QwenImageEditPlus(QwenImageEdit):
     name = "Qwen-Image-Edit Plus"
     control_rule = ControlRule(1, MOST_REFERENCES)
     encoder_class = _NumberedPictures
+    comfyui = QwenImage.comfyui._replace(modelspec="qwen-image-edit-plus")

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from zlaunch.export.architecture import TWO_CLIPS, Architecture
 from zlaunch.models.miniature import (
     CHANNELS,
     GROUPS,
@@ -21,6 +22,9 @@ from zlaunch.tasks.diffusion.family import Family, SamplerSettings
 from zlaunch.tasks.diffusion.latents import per_channel
 from zlaunch.tasks.diffusion.objectives import Ddpm, Objective
 
+OPEN_CLIP_WIDTH = 1024  # ComfyUI knows SD 2 by it.
+SD2 = Architecture("stable-diffusion-v2", "sd_v2", is_open_clip=True)
+
 
 class StableDiffusion(Family):
     name = "SD 1.5/2"
@@ -28,6 +32,11 @@ class StableDiffusion(Family):
     default_clip_skip = 1
     takes_patches = False
     shifts_latents = False
+    comfyui = Architecture("stable-diffusion-v1", "sd_v1")
+
+    @classmethod
+    def architecture(cls, base: PipelineFolder) -> Architecture:
+        return SD2 if base.config(cls.denoiser).cross_attention_dim == OPEN_CLIP_WIDTH else super().architecture(base)
 
     @classmethod
     def distilled_sampling(cls, base: PipelineFolder) -> SamplerSettings | None:
@@ -85,6 +94,7 @@ class StableDiffusion(Family):
 class StableDiffusionXL(StableDiffusion):
     name = "SDXL"
     default_clip_skip = 2
+    comfyui = Architecture("stable-diffusion-xl-v1-base", "sdxl_base_v1-0", TWO_CLIPS)
 
     def text_encoders(self) -> list[TextEncoder]:
         layer = -self.clip_skip

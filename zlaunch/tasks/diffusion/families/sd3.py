@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from zlaunch.export.architecture import TWO_CLIPS, Architecture
 from zlaunch.models.miniature import (
     BLOCKS,
     T5_WIDTH,
@@ -30,6 +31,9 @@ class StableDiffusion3(Family):
     default_length = 256
     default_clip_skip = 2
     takes_patches = False
+    comfyui = Architecture(
+        "stable-diffusion-3", "sd3", (*TWO_CLIPS, "lora_te3"), ignored="text_encoder.text_projection"
+    )
 
     @classmethod
     def may_be_distilled(cls, base: PipelineFolder) -> bool:

@@ -12,6 +12,7 @@ from torch.nn.functional import interpolate
 
 from zlaunch.data.images.decode import Size
 from zlaunch.errors import UsageError
+from zlaunch.export.architecture import Architecture
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.spec import Spec
 from zlaunch.tasks.diffusion.conditioning import AlignedView, Conditioning, ControlRule, Controls, View
@@ -27,6 +28,11 @@ class StableDiffusionInpaint(StableDiffusion):
     sample_pictures = range(1, 2)
     takes_mask = True
     samples_controls = True
+
+    @classmethod
+    def architecture(cls, base: PipelineFolder) -> Architecture:
+        plain = super().architecture(base)
+        return plain._replace(modelspec=f"{plain.modelspec}-inpainting")
 
     def controls(self, view: View) -> Controls:
         return Controls(encoded=[MaskedView.of(view)], raw=[MaskView.of(view)])

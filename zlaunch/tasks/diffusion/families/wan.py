@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 
 from zlaunch.compat.huggingface import wan_without_ftfy
 from zlaunch.errors import UsageError
+from zlaunch.export.architecture import EVERY_LAYER, Architecture
 from zlaunch.models.miniature import (
     T5_WIDTH,
     WIDTH,
@@ -58,6 +59,9 @@ class Wan(HasWanVae):
     frame_stride = 4
     default_fps = 16.0
     samples_latents = False
+    comfyui = Architecture(
+        "wan", "wan", ("text_encoders.umt5xxl.transformer",), EVERY_LAYER, spiece_model="spiece.model"
+    )
 
     def __init__(self, base: PipelineFolder, spec: Spec) -> None:
         if (spec.data.max_length or 0) > TEXT_TOKENS:

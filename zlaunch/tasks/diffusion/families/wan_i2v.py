@@ -68,6 +68,7 @@ class WanImageToVideo(Wan):
     name = "Wan image-to-video"
     sample_pictures = range(1, 2)
     default_first_frame = 1.0
+    comfyui = Wan.comfyui._replace(modelspec="wan-i2v")
 
     def __init__(self, base: PipelineFolder, spec: Spec) -> None:
         if base.config(self.denoiser).pos_embed_seq_len:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from zlaunch.export.architecture import Architecture
 from zlaunch.models.miniature import (
     BLOCKS,
     HEADS,
@@ -24,6 +25,7 @@ class ZImage(Family):
     default_length = 512
     takes_patches = False
     samples_latents = False
+    comfyui = Architecture("z-image", "z_image")
 
     @classmethod
     def may_be_distilled(cls, base: PipelineFolder) -> bool:
