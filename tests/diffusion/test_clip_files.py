@@ -138,6 +138,16 @@ def test_an_edit_list_hides_what_was_trimmed(tmp_path):
     assert numbers(path, 16) == list(range(10, 26))
 
 
+def test_an_edit_list_may_outlast_the_frames(tmp_path):
+    path = encoded(tmp_path / "a.mp4", grey(16), max_b_frames=0)
+    content = bytearray(path.read_bytes())
+    struct.pack_into(">I", content, content.index(b"elst") + 12, 3000)
+    struct.pack_into(">I", content, content.index(b"mdhd") + 20, 3 * 16384)
+    path.write_bytes(content)
+
+    assert checked_clip(path, LENGTHS).seconds == 1
+
+
 def with_matrix(path, a, b, c, d):
     """Writes the matrix of the track's header, by which a player takes (x, y) to (ax + cy, bx + dy)."""
     content = bytearray(path.read_bytes())
@@ -171,7 +181,7 @@ def test_pixels_are_made_square_before_the_clip_is_turned(tmp_path):
     assert checked_clip(with_matrix(path, 0, 1, -1, 0), LENGTHS).size == (16, 48)
 
 
-BT601, BT709 = (0.299, 0.114), (0.2126, 0.0722)
+BT601, BT709, BT2020 = (0.299, 0.114), (0.2126, 0.0722), (0.2627, 0.0593)
 
 
 @pytest.mark.parametrize(
@@ -181,6 +191,7 @@ BT601, BT709 = (0.299, 0.114), (0.2126, 0.0722)
         (BT709, True, 32, {"colorspace": 1, "color_range": 2}),
         (BT601, False, 1280, {"colorspace": 6, "color_range": 1}),
         (BT601, True, 32, {"colorspace": 5, "color_range": 2}),
+        (BT2020, False, 32, {"colorspace": 9, "color_range": 1}),
         (BT601, False, 32, {}),
         (BT709, False, 1280, {}),
     ],
@@ -200,11 +211,32 @@ def test_colours_follow_the_range_and_the_matrix(tmp_path, name, codec, weights,
     np.testing.assert_allclose(read[0, 8, 8], colour, atol=1)
 
 
-@pytest.mark.parametrize(
-    "tags", [{"color_trc": 16}, {"color_trc": 18}, {"color_primaries": 9}, {"color_primaries": 12}]
-)
+@pytest.mark.parametrize("tags", [{"color_trc": 16}, {"color_trc": 18}, {"color_primaries": 11}])
 def test_hdr_is_refused(tmp_path, tags):
     assert "HDR" in refusal(encoded(tmp_path / "a.mp4", grey(3), pix_fmt="yuv420p10le", **tags))
+
+
+# The x and y of red, green and blue, by FFmpeg's numbers for BT.709, BT.2020 and Display P3.
+PRIMARIES = {
+    1: [(0.64, 0.33), (0.3, 0.6), (0.15, 0.06)],
+    9: [(0.708, 0.292), (0.17, 0.797), (0.131, 0.046)],
+    12: [(0.68, 0.32), (0.265, 0.69), (0.15, 0.06)],
+}
+
+
+def to_xyz(primaries):
+    *columns, white = (np.array([x, y, 1 - x - y]) / y for x, y in (*PRIMARIES[primaries], (0.3127, 0.329)))
+    return np.transpose(columns) * np.linalg.solve(np.transpose(columns), white)
+
+
+@pytest.mark.parametrize("primaries", PRIMARIES)
+def test_wide_gamut_colours_become_those_of_srgb(tmp_path, primaries):
+    colours = np.random.default_rng(0).integers(90, 256, (16, 16, 3))
+    light = ((colours / 255 + 0.055) / 1.055) ** 2.4 @ np.linalg.solve(to_xyz(primaries), to_xyz(1)).T
+    stored = (255 * (1.055 * light ** (1 / 2.4) - 0.055)).round().astype(np.uint8)
+    path = encoded(tmp_path / "a.mp4", [stored], "libx264rgb", "rgb24", options={"qp": "0"}, color_primaries=primaries)
+
+    np.testing.assert_allclose(pixels(path)[0], colours, atol=3)
 
 
 def test_an_interlaced_clip_has_no_combing(tmp_path):
@@ -280,6 +312,15 @@ def test_a_file_that_is_cut_short_is_refused(tmp_path, name, codec, pix_fmt, mux
     path.write_bytes(path.read_bytes()[: path.stat().st_size * 6 // 10])
 
     assert "cut short" in refusal(path, ClipLengths((33,), 16))
+
+
+def test_an_mp4_that_is_cut_between_two_frames_is_refused(tmp_path):
+    path = encoded(tmp_path / "a.mp4", random_frames(40, (16, 16)), muxer={"movflags": "faststart"})
+    with av.open(str(path)) as container:
+        end = list(container.demux())[30].pos
+    path.write_bytes(path.read_bytes()[:end])
+
+    assert "cut short" in refusal(path)
 
 
 def test_damage_is_refused_where_it_would_train(tmp_path):

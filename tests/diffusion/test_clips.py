@@ -1,6 +1,7 @@
 """Clips as training data: their layouts, their lengths, and what the screen says of them."""
 
 import json
+import shutil
 from pathlib import Path
 
 import datasets
@@ -9,6 +10,7 @@ import pytest
 import torch
 from PIL import Image
 
+from tests.diffusion.test_clip_files import encoded, grey
 from tests.diffusion.test_datasets import config, task_of
 from tests.diffusion.test_images import Notes, found, note_with, saved, write
 from tests.support import pipelines, wan
@@ -118,19 +120,22 @@ def test_every_clip_that_cannot_train_is_named_at_once(tmp_path):
         "short.mp4": clip(tmp_path, 8, fps=32),
         "cut.mp4": good[:900],
         "a.webp": animation("WEBP"),
+        "phone.mp4": encoded(tmp_path / "hlg.mp4", grey(9), color_trc=18).read_bytes(),
     }
 
     with pytest.raises(UsageError) as caught:
         found_clips(write(tmp_path / "data", files), prompt="a fox")
 
     message = str(caught.value)
-    assert "3 of 4 files can't be used" in message
+    assert "4 of 5 files can't be used" in message
     assert (
         "short.mp4: it is too short: 0.25 seconds are 4 frames at 16 fps, and the shortest of data.frames is 5"
         in message
     )
     assert "cut.mp4: it is cut short" in message
     assert "a.webp: it is an animated WEBP" in message
+    assert "phone.mp4: it is HDR" in message
+    assert "ffmpeg -i" in message
 
 
 def test_a_clip_is_never_read_whole_so_the_limit_of_images_does_not_hold(tmp_path, monkeypatch):
@@ -200,6 +205,32 @@ def test_a_clip_takes_the_longest_length_that_it_has_and_the_rest_is_counted(spe
     assert "long.png" in note_with(notes, "thumbnails")
 
 
+def test_clips_of_whole_seconds_reach_the_models_lengths_by_holding_their_last_frame(tmp_path, model):
+    files = {"5s.mp4": (80, 16), "5s at 30.mp4": (150, 30), "two short.mp4": (79, 16), "whole.mp4": (81, 16)}
+    folder = write(tmp_path / "data", {name: clip(tmp_path, *made, (16, 16)) for name, made in files.items()})
+    keys = {"resolution": 16, "prompt": "a fox", "cache": False}
+    task = task_of(pipelines.write_spec(tmp_path, model, folder, data_keys=keys))
+    task.data_preview(notes := Notes())
+
+    views = {view.image.file.name: view for view in task._training.views()}
+
+    assert [views[name].frames for name in files] == [81, 81, 65, 81]
+    assert np.array_equal(list(views["5s.mp4"].pictures()), random_frames(80, (16, 16), 80)[[*range(80), 79]])
+    assert np.array_equal(list(views["5s at 30.mp4"].pictures())[-2:], random_frames(150, (16, 16), 150)[-2:])
+    assert "5s.mp4 (81 frames)" in note_with(notes, "2 of 4 clips are one frame short")
+    assert "two short.mp4 (0.9 s)" in note_with(notes, "1 of 4 clips are cut")
+
+
+def test_wide_clips_train_at_the_size_that_wan_was_trained_at(tmp_path, model):
+    files = {f"{width}.mp4": clip(tmp_path, 5, size=(width, 90)) for width in (156, 160)}
+    keys = {"resolution": 640, "frames": 5, "prompt": "a fox"}
+    settings = shutil.copytree(model, tmp_path / "base") / "transformer/config.json"
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"rope_max_seq_len": 1024}))
+    spec = pipelines.write_spec(tmp_path, tmp_path / "base", write(tmp_path / "data", files), data_keys=keys)
+
+    assert task_of(spec, "data.cache=false").described["Buckets"] == "832x480x5 (2)"
+
+
 def test_the_checkpoint_and_the_cache_know_the_frames_and_the_frame_rate(spec):
     tasks = [task_of(spec, *keys) for keys in ([], ["data.frames=[5, 9, 101]"], ["data.frames=5"], ["data.fps=17"])]
 
@@ -248,4 +279,3 @@ def test_init_starts_a_video_spec_from_clips(tmp_path, files, expected):
     values = from_data(str(write(tmp_path / "data", files)), None).values
 
     assert (values["task"], values["model"]["path"]) == ("diffusion", expected)
-    assert ("frames" in values["data"]) == (expected == VIDEO_MODEL)

@@ -14,6 +14,7 @@ from tests.diffusion.test_datasets import config, task_of
 from tests.diffusion.test_images import Notes, found, listed, note_with, saved, write
 from tests.support import clips, inpainting, jobs, pipelines, wan
 from zlaunch.errors import UsageError
+from zlaunch.init.from_data import EDITING_MODEL, IMAGE_MODEL, from_data
 from zlaunch.job.images import show_images
 from zlaunch.spec import SpecFile
 from zlaunch.tasks.diffusion.conditioning import AlignedView, View
@@ -124,6 +125,21 @@ def test_the_image_folder_of_a_hub_dataset_pairs_as_datasets_reads_it(tmp_path):
     write(write(tmp_path / "hub", {"README.md": card}) / "train", files)
 
     assert pairs(found("hub", control="before").train) == [(0, 2), (1, 3)]
+
+
+@pytest.mark.parametrize(
+    ("header", "model", "has_lora"),
+    [
+        ("file_name,conditioning_image,text", IMAGE_MODEL, False),
+        ("edited_image,input_image,edit_prompt", EDITING_MODEL, True),
+    ],
+)
+def test_init_starts_a_spec_from_diffusers_layouts_of_pairs(tmp_path, header, model, has_lora):
+    write(tmp_path / "data", {"0.png": 0, "1.png": 1, "rows.csv": f"{header}\n0.png,1.png,add snow\n"})
+    values = from_data("data/rows.csv", None).values
+
+    assert (values["model"]["path"], "lora" in values) == (model, has_lora)
+    assert pairs(found(values["data"].pop("path"), **values["data"]).train) == [(0, 1)]
 
 
 def test_kohyas_conditioning_folders_are_controls_also_in_its_validation_split(tmp_path):

@@ -6,12 +6,16 @@ from pathlib import Path
 import pytest
 
 from tests.support import clips, pipelines, wan
+from zlaunch.data.images.catalog import write_catalog
 from zlaunch.data.images.splits import find_images
 from zlaunch.errors import UsageError
 from zlaunch.init.project import initialize
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec, SpecFile
+from zlaunch.tasks.diffusion.clips import checked_clip_lengths
+from zlaunch.tasks.diffusion.dataset import ImageDataset
+from zlaunch.tasks.diffusion.defaults import with_family_defaults
 from zlaunch.tasks.diffusion.families import family_of
 
 GENERAL = "[general]\nresolution = [48, 32]\ncaption_extension = '.txt'\nenable_bucket = true\nbatch_size = 1\n"
@@ -52,9 +56,10 @@ def spec_of(*datasets, **data):
 def lengths(base, spec):
     """Each file with its frames and repeats, and what the screen says."""
     family, notes = family_of(base, spec), Notes()
-    found = find_images(spec, notes, clips=family.clip_lengths).train
+    found = find_images(spec, notes, clips=checked_clip_lengths(spec, family)).train
     assert all(image.captions == ["a fox in the snow"] for image in found)
-    return [(image.file.stem, family.frames_of(image), image.repeats) for image in found], notes.text
+    dataset = ImageDataset(write_catalog(found), 0, family, with_family_defaults(spec, family), {}, trains=True)
+    return [(view.image.file.stem, view.frames, view.image.repeats) for view in dataset.views()], notes.text
 
 
 def test_each_dataset_has_its_own_lengths(base):
@@ -85,7 +90,7 @@ def test_json_lines_name_clips_from_the_working_directory(base):
 
 
 def test_controls_come_in_the_order_of_their_numbers():
-    row = {"image_path": "after/a.png", "caption": "a", "control_path_1": "before/a.png"}
+    row = {"image_path": "after/a.png", "caption": "a", "control_path_1": "before/a.png", "control_path_2": None}
     Path("rows.jsonl").write_text(json.dumps(row | {"control_path_0": "before/a_2.png"}))
     datasets = PAIRS + "qwen_image_edit_control_resolution = [64, 64]", "image_jsonl_file = 'rows.jsonl'"
     notes = Notes()

@@ -9,7 +9,7 @@ from zlaunch.job.plan import Planner
 from zlaunch.plan.forecast import changes_for
 from zlaunch.ui.plan import show
 
-TOKENS, WIDTH, BLOCKS = 21 * 28 * 56, 5120, 40  # of 81 frames at 896x448
+TOKENS, WIDTH, BLOCKS = 21 * 30 * 52, 5120, 40  # of 81 frames at 832x480
 
 
 @pytest.mark.sweep
@@ -21,7 +21,7 @@ def test_a_lora_of_81_frames_is_traced_and_its_remedies_know_frames(tmp_path):
     inputs = BLOCKS * TOKENS * WIDTH * 2
     assert inputs < forecast.memory.rank["activations"] < 2.2 * inputs
     assert forecast.memory.rank["weights"] == pytest.approx(2 * 14.37e9 * 2 / 2 + 127e6 * 4, rel=0.01)
-    assert "for 1 clip of 896x448 and 81 frames, checkpointed" in out.getvalue()
+    assert "for 1 clip of 832x480 and 81 frames, checkpointed" in out.getvalue()
     assert "fp32   whole on each rank" in out.getvalue()
     assert ["model.quantize=nf4"] in [remedy.overrides for remedy in forecast.remedies]
     tried = {change.override for change in changes_for(forecast.spec_file.spec, forecast.plan.spec, 0)}

@@ -23,6 +23,10 @@ MODEL_NAMES = {IMAGE_MODEL: "Stable Diffusion 1.5", VIDEO_MODEL: "Wan 2.1 1.3B",
 VIDEO_COLUMNS = {"video", "video_path"}
 IMAGE_COLUMNS = {"image", "file_name", *VIDEO_COLUMNS}
 CAPTION_COLUMNS = {"text", "caption", "prompt"}
+# The columns of diffusers' two layouts of pairs: for a ControlNet, and InstructPix2Pix's.
+CONTROLNET_COLUMN = "conditioning_image"
+EDIT_COLUMN = "input_image"
+EDIT_ROLES = {"edited_image": "image", "edit_prompt": "text"}
 ANSWER_COLUMNS = {"messages", "conversations", "completion", "chosen", "answer", "response", "output"}
 ROWS_READ = 5000
 ROWS_SEARCHED_FOR_CLIPS = 20
@@ -111,15 +115,20 @@ def _tables(place: str) -> list[Path]:
     return [file for file in data_files(paths.expand_home(place)) if file.suffix.lower() != ".txt"]
 
 
+def _columns(table: Path) -> set[str]:
+    return {name.strip().lower() for row in first_rows(table, 1) for name in row}
+
+
 def _has_captions(table: Path, is_beside_images: bool) -> bool:
     """Whether its rows are images with captions. Beside images, so are metadata.csv and kohya's meta_cap.json."""
-    columns = {name.strip().lower() for row in first_rows(table, 1) for name in row}
+    columns = {EDIT_ROLES.get(name, name) for name in _columns(table)}
     is_metadata = is_beside_images and table.stem.lower().startswith("meta")
     return bool(is_metadata or (columns & IMAGE_COLUMNS and columns & CAPTION_COLUMNS)) and not columns & ANSWER_COLUMNS
 
 
 def _from_images(place: str) -> Ledger:
-    from zlaunch.data.images import musubi  # It imports Pillow.
+    from zlaunch.data.images import musubi  # They import Pillow.
+    from zlaunch.data.images.kohya import is_config
 
     ledger = Ledger([])
     ledger.put("task", "diffusion")
@@ -129,18 +138,27 @@ def _from_images(place: str) -> Ledger:
     datasets = musubi.datasets_in([str(file)])
     is_video = any(keys.has_clips for keys in datasets) if datasets else _holds_clips(place)
     model = VIDEO_MODEL if is_video or datasets else IMAGE_MODEL  # musubi-tuner does not train Stable Diffusion.
+    columns = {name for table in _tables(place)[:1] if not is_config(table) for name in _columns(table)}
+    is_controlnet = not is_video and bool(columns & {CONTROLNET_COLUMN, f"{CONTROLNET_COLUMN}_file_name"})
     if musubi.has_controls(file):
         model = EDITING_MODEL
         ledger.put("data.control", musubi.CONTROL_DIRECTORY)
+    elif columns >= {EDIT_COLUMN, *EDIT_ROLES}:
+        model = EDITING_MODEL
+        ledger.put("data.control", EDIT_COLUMN)
+        ledger.put("data.columns", EDIT_ROLES)
+    elif is_controlnet:
+        ledger.put("data.control", CONTROLNET_COLUMN)
+        ledger.notes.append(f"It trains a ControlNet, which follows the pictures of {CONTROLNET_COLUMN}.")
     ledger.put("model.path", model)
     ledger.notes.append(f"`model.path` is {MODEL_NAMES[model]}. Put in your own.")
     ledger.notes += musubi.differences(file, datasets)
     if is_video and not datasets:
-        ledger.put("data.frames", [17, 33, 49, 65, 81])
-        ledger.notes.append("A clip trains from its start, for the longest of `data.frames` that it has at 16 fps.")
+        ledger.notes.append("A clip trains from its start, for the longest of `data.frames` that it has.")
     kind = "Clips" if is_video else "Images"
     ledger.notes.append(f"{kind} with no caption need `data.prompt`. For samples during the run, set `eval.prompts`.")
-    ledger.put("lora.rank", 16)
+    if not is_controlnet:
+        ledger.put("lora.rank", 16)
     ledger.put("train.steps", 1000)
     ledger.put("train.schedule", "constant")
     return ledger

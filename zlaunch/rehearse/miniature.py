@@ -118,7 +118,7 @@ def _of_a_pipeline(spec: Spec, task: Task, inputs: Inputs, scratch: Scratch) -> 
     data = data.but(masks=has_masks, unmasked_weight=data.unmasked_weight if has_masks else 0.0)
     data = data.but(control=[CONTROL_COLUMN] if spec.data.has_controls else [])
     if family.is_video:
-        lengths = family.clip_lengths.frames
+        lengths = task.spec.data.lengths
         shortest, longest = min(lengths[0], family.frame_stride + 1), min(lengths[-1], 2 * family.frame_stride + 1)
         data = data.but(frames=sorted({shortest, longest}))
         spec = spec.but(eval=spec.eval.but(frames=spec.eval.frames and min(spec.eval.frames, longest)))

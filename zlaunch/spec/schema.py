@@ -300,6 +300,11 @@ class DataSpec(Section):
         return [self.resolution] if isinstance(self.resolution, int) else sorted(set(self.resolution or ()))
 
     @property
+    def lengths(self) -> list[int]:
+        """The values of `frames`, shortest first."""
+        return [self.frames] if isinstance(self.frames, int) else sorted(set(self.frames or ()))
+
+    @property
     def largest_resolution(self) -> int | None:
         return max(self.resolutions, default=None)
 

@@ -36,7 +36,7 @@ _loss_settings = attrgetter(
     "model.overrides", "model.quantize", "model.quantize_experts", "model.quantize_encoders", "model.clip_skip",
     "data.resolution", "data.buckets", "data.trigger", "data.unmasked_weight", "train.beta", "train.reference",
     "train.snr_gamma", "train.noise_offset", "train.timestep_sampling", "train.logit_std", "train.loss_weighting",
-    "train.timestep_shift", "train.guidance", "train.first_frame", "options",
+    "train.timestep_shift", "train.guidance", "train.first_frame", "data.frames", "data.fps", "options",
 )  # fmt: skip
 # A pipeline's digest of its data has neither the noise nor where captions are cut.
 _pipeline_loss_settings = attrgetter("train.seed", "data.max_length")

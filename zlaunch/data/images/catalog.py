@@ -17,7 +17,7 @@ import pyarrow.feather
 from PIL import Image
 
 from zlaunch.cache import cache_folder, digest_of, file_digest, remembered_digest, writing_cache
-from zlaunch.data.images.clips import ClipLengths, checked_clip, is_clip, read_frames
+from zlaunch.data.images.clips import HDR, HDR_ADVICE, ClipLengths, checked_clip, frames_in, is_clip, read_frames
 from zlaunch.data.images.decode import FILE_BYTES, MAX_BYTES, BadImage, Resize, Size, checked_size, decode, decode_mask
 from zlaunch.data.prefetch import prefetch
 from zlaunch.errors import CacheLost, UsageError, ZlaunchError
@@ -301,7 +301,7 @@ def _checked_clip(found: FoundImage, lengths: ClipLengths) -> ImageRecord | None
     clip = checked_clip(file, lengths)
     if not lengths.longest_in(clip.seconds):
         raise BadImage(
-            f"it is too short: {clip.seconds:.2f} seconds are {lengths.frames_in(clip.seconds)} frames at "
+            f"it is too short: {clip.seconds:.2f} seconds are {frames_in(clip.seconds, lengths.fps)} frames at "
             f"{lengths.fps:g} fps, and the shortest of data.frames is {lengths.frames[0]}"
         )
     path = os.fsencode(file.resolve())
@@ -362,6 +362,8 @@ def problem_list(problems: list[tuple[str, str]], sound: int, key: str, kind: st
             "A caption is a .txt file of the image's name, or the `text` of its row (see data.columns). "
             f"{prompt}, or class_tokens in kohya's config, captions all images that have none."
         )
+    if any(problem == HDR for _, problem in problems):
+        lines.append(HDR_ADVICE)
     return "\n".join(lines)
 
 

@@ -9,6 +9,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from PIL import Image, ImageOps
 
 from zlaunch.compat.versions import has_extra, install_command
@@ -20,13 +21,24 @@ CLIP_SUFFIXES = (".mp4", ".m4v", ".mov", ".webm", ".mkv", ".avi")
 ONLY_THIS_FILE = {"format_whitelist": "mov,matroska,avi,gif", "protocol_whitelist": "none"}
 MAX_FRAME_PIXELS = 8192 * 4608
 MOST_MISSING = Fraction(1, 4)  # in seconds. A file that ends earlier than its header says is cut short.
+FEWEST_TO_HOLD = 16  # frames. In a shorter clip, one that is held would be too large a share.
+HDR = "it is HDR, or has colours that can't be read"
+HDR_ADVICE = (
+    "Export HDR clips as SDR (BT.709), or convert each with FFmpeg 8 or later:\n  ffmpeg -i in.mov -crf 16 -vf "
+    "scale=out_primaries=bt709:out_transfer=bt709:out_color_matrix=bt709:intent=perceptual,format=yuv420p out.mp4"
+)
 
 # FFmpeg's numbers for a frame's colours.
 _RGB, _UNSPECIFIED = 0, 2
 _FULL_RANGE = 2
-_MATRICES = {1: "ITU709", 4: "FCC", 5: "ITU601", 6: "ITU601", 7: "SMPTE240M"}
+_MATRICES = {1: "ITU709", 4: "FCC", 5: "ITU601", 6: "ITU601", 7: "SMPTE240M", 9: "BT2020"}
 _HDR_TRANSFERS = (16, 18)  # PQ and HLG
-_WIDE_PRIMARIES = (9, 11, 12)  # BT.2020 and P3
+_CINEMA_PRIMARIES = (10, 11)  # XYZ and DCI-P3, which have another white
+# From linear BT.2020 and Display P3 to linear sRGB.
+_TO_SRGB = {
+    9: ((1.6605, -0.5876, -0.0729), (-0.1246, 1.1329, -0.0083), (-0.0182, -0.1006, 1.1188)),
+    12: ((1.2249, -0.2249, 0), (-0.0421, 1.0421, 0), (-0.0196, -0.0786, 1.0982)),
+}
 _DOLBY_VISION = ("dvhe", "dvh1")  # Without its metadata, such a stream is green and purple.
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own drop the alpha of a WebM.
 
@@ -49,19 +61,24 @@ class ClipLengths(NamedTuple):
     frames: tuple[int, ...]  # from the shortest
     fps: float
 
-    def frames_in(self, seconds: float) -> int:
-        """How many frames a clip has at this frame rate."""
-        return max(1, math.floor(seconds * self.fps + 0.5))
-
     def longest_in(self, seconds: float, most: float = math.inf) -> int:
-        """The length that a clip takes, up to `most`, or 0 if it is too short for all."""
-        return max((count for count in self.frames if count <= min(most, self.frames_in(seconds))), default=0)
+        """The length that a clip takes, up to `most`, or 0 if it is too short for all.
+
+        Clips are cut to whole seconds, which leaves them one frame short of a model's lengths. That one is made up for.
+        """
+        has = frames_in(seconds, self.fps)
+        most = min(most, has + 1 if has >= FEWEST_TO_HOLD else has)
+        return max((count for count in self.frames if count <= most), default=0)
 
 
 class Clip(NamedTuple):
     size: Size  # as it is shown
     seconds: float
     fps: float  # its own, on average
+
+
+def frames_in(seconds: float, fps: float) -> int:
+    return max(1, math.floor(seconds * fps + 0.5))
 
 
 def can_train(path: Path, reads_clips: bool) -> bool:
@@ -106,7 +123,7 @@ def read_frames(path: Path, count: int, fps: float, resize: Resize) -> Iterator[
         for (time, frame), (following, _) in itertools.pairwise(frames):
             until = following - min(following - time, step) / 2
             if times := min(count, math.floor(until / step) + 1) - done:
-                yield from itertools.repeat(resize(video.picture(frame)), times)
+                yield from itertools.repeat(_in_srgb(resize(video.picture(frame)), frame), times)
                 done += times
             if done == count:
                 return
@@ -172,8 +189,10 @@ class _Video:
             found, promised = self._end, ((stream.start_time or 0) + stream.duration) * stream.time_base
         else:
             found, promised = self._end_of_file, Fraction(self._container.duration or 0, 10**6)
-        # An MP4's edit list may outlast its frames. One that is cut short ends in a corrupt packet.
-        if promised - found > MOST_MISSING and not self.format.startswith("mov"):
+        is_cut = promised - found > MOST_MISSING
+        if self.format.startswith("mov"):  # An edit list may outlast the frames, but the index has the place of each.
+            is_cut = stream.index_entries[-1].pos >= self._container.size
+        if is_cut:
             raise BadImage(f"it is cut short, at {float(found):.1f} of {float(promised):.1f} seconds")
         start = 0 if self._has_only_dts else self._start
         return max(self._end - start, self._frame_time), self._count
@@ -248,8 +267,8 @@ def _check_stream(stream: Any) -> None:
     if math.prod(_shown_size(codec, stream.sample_aspect_ratio)) > MAX_FRAME_PIXELS:
         raise BadImage("its frames are larger than 8K; scale it down")
     is_dolby_vision = codec.codec_tag in _DOLBY_VISION
-    if codec.color_trc in _HDR_TRANSFERS or codec.color_primaries in _WIDE_PRIMARIES or is_dolby_vision:
-        raise BadImage("it is HDR or wide-gamut, and would train washed out; export it as SDR (BT.709)")
+    if codec.color_trc in _HDR_TRANSFERS or codec.color_primaries in _CINEMA_PRIMARIES or is_dolby_vision:
+        raise BadImage(HDR)
 
 
 def _shown_size(stored: Any, pixel_aspect: Fraction | None) -> Size:
@@ -273,7 +292,7 @@ def _in_rgb(frame: Any) -> Image.Image:
     if frame.colorspace in (_RGB, _UNSPECIFIED):  # Players guess by the size.
         matrix = "ITU709" if frame.width >= 1280 or frame.height > 576 else "ITU601"
     if not matrix:
-        raise BadImage("its colour matrix can't be read; export it as BT.709")
+        raise BadImage(HDR)
     has_alpha = frame.format.has_palette or any(component.is_alpha for component in frame.format.components)
     values = frame.to_ndarray(
         format="rgba" if has_alpha else "rgb24",
@@ -290,3 +309,14 @@ def _in_rgb(frame: Any) -> Image.Image:
     colours = image.convert("RGB")
     colours.paste("white", mask=ImageOps.invert(image.getchannel("A")))
     return colours
+
+
+def _in_srgb(picture: Image.Image, frame: Any) -> Image.Image:
+    """The picture of a wide-gamut frame, clipped to sRGB as a photo is. Otherwise it would train washed out."""
+    if not (matrix := _TO_SRGB.get(frame.color_primaries)):
+        return picture
+    shades = np.arange(256, dtype=np.float32) / 255
+    light = np.where(shades > 0.04045, ((shades + 0.055) / 1.055) ** 2.4, shades / 12.92)  # sRGB's curve
+    mixed = (light[np.asarray(picture)] @ np.array(matrix, np.float32).T).clip(0, 1)
+    values = np.where(mixed > 0.0031308, 1.055 * mixed ** (1 / 2.4) - 0.055, mixed * 12.92)
+    return Image.fromarray((values * 255).round().astype(np.uint8))

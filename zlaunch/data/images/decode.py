@@ -40,6 +40,7 @@ _TOO_LARGE = f"it has over {MAX_PIXELS // 10**6} megapixels; scale it down"
 _QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
 
 BUCKET_STEP = 64  # pixels between the sides of neighbouring buckets
+CLIP_BUCKET_STEP = 32  # It gives the sizes that video models were trained at, such as 832x480.
 
 
 class BadImage(Exception):
@@ -128,13 +129,13 @@ def decode_mask(content: bytes, is_alpha: bool, resize: Resize = Image.Image.cop
         return resize(alpha if is_alpha else ImageChops.multiply(reduce(ImageChops.lighter, colours), alpha))
 
 
-def bucket_step(resolution: int, multiple: int) -> int:
-    return multiple * max(1, min(BUCKET_STEP, resolution // 8) // multiple)
+def bucket_step(resolution: int, multiple: int, widest: int) -> int:
+    return multiple * max(1, min(widest, resolution // 8) // multiple)
 
 
-def bucket_sizes(resolution: int, multiple: int) -> list[Size]:
+def bucket_sizes(resolution: int, multiple: int, widest_step: int = BUCKET_STEP) -> list[Size]:
     """The buckets from the square to 4:1 either way, of at most the square's area and divisible by `multiple`."""
-    step = bucket_step(resolution, multiple)
+    step = bucket_step(resolution, multiple, widest_step)
     shorts = range(math.ceil(resolution / 2 / step) * step, resolution, step)
     wide = [(resolution**2 // short // step * step, short) for short in shorts]
     return [(resolution, resolution), *(size for long, short in wide for size in ((long, short), (short, long)))]

@@ -36,16 +36,15 @@ def has_controls(file: Path) -> bool:
     return False
 
 
-def target_frames(datasets: Iterable[MusubiKeys]) -> tuple[int, ...]:
+def target_frames(places: Iterable[str]) -> list[int]:
     """The lengths that the datasets of clips ask for, from the shortest."""
-    return tuple(sorted({count for keys in datasets for count in keys.lengths})[-MOST_LENGTHS:])
+    return sorted({count for keys in datasets_in(places) for count in keys.lengths})[-MOST_LENGTHS:]
 
 
 def controls_of_row(row: dict[str, Any]) -> list[str]:
     """A JSON line's `control_path`, or its `control_path_0` and so on."""
-    numbered = (
-        (int(match[1] or 0), str(path)) for key, path in row.items() if (match := _CONTROL_COLUMN.fullmatch(key))
-    )
+    cells = ((_CONTROL_COLUMN.fullmatch(key), str(path)) for key, path in row.items() if path)
+    numbered = ((int(match[1] or 0), path) for match, path in cells if match)
     return [path for _, path in sorted(numbered)]
 
 

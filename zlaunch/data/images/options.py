@@ -5,7 +5,7 @@ import math
 from functools import lru_cache
 from typing import NamedTuple, Self
 
-from zlaunch.data.images.decode import Size, bucket_sizes, bucket_step, nearest
+from zlaunch.data.images.decode import BUCKET_STEP, Size, bucket_sizes, bucket_step, nearest
 from zlaunch.spec.schema import DataSpec
 
 # These keys of the spec's `data` are options under the same name.
@@ -33,6 +33,7 @@ class ImageOptions(NamedTuple):
     wildcards: bool = False
     trigger: str | None = None
     most_frames: int = 0  # of a clip; 0 where `data.frames` alone decides
+    widest_step: int = BUCKET_STEP  # the family's, where zlaunch chooses the step
 
     @classmethod
     def of(cls, data: DataSpec, own: str) -> Self:
@@ -61,7 +62,10 @@ class ImageOptions(NamedTuple):
         if not self.buckets:
             return [resolution]
         is_kohyas = self.bucket_step or self.shortest_side or self.longest_side or resolution[0] != resolution[1]
-        sizes = self._kohya_buckets(resolution, multiple) if is_kohyas else bucket_sizes(resolution[0], multiple)
+        if is_kohyas:
+            sizes = self._kohya_buckets(resolution, multiple)
+        else:
+            sizes = bucket_sizes(resolution[0], multiple, self.widest_step)
         return [size for size in sizes if max(size) <= limit]
 
     def _kohya_buckets(self, resolution: Size, multiple: int) -> list[Size]:
@@ -78,7 +82,8 @@ class ImageOptions(NamedTuple):
         return list(dict.fromkeys(sizes))
 
     def _step(self, resolution: Size, multiple: int) -> int:
-        return math.lcm(self.bucket_step or bucket_step(side_of(resolution, multiple), multiple), multiple)
+        step = self.bucket_step or bucket_step(side_of(resolution, multiple), multiple, self.widest_step)
+        return math.lcm(step, multiple)
 
 
 def squares(sides: int | list[int]) -> list[Size]:

@@ -52,7 +52,7 @@ class ConfigImages:
         self._left_out += filter(None, (self._conditioning_folder(subset) for subset in subsets))
         self.skipped.read(file)
         for subset in subsets:
-            self._check_clips(subset, spec.data.frames)
+            self._check_clips(subset, spec.data.lengths)
             self._add(subset, spec.train.seed)
         if self._cut:
             progress.note(
@@ -64,13 +64,13 @@ class ConfigImages:
         for note in musubi.differences(file, [one.keys for one in subsets if isinstance(one.keys, MusubiKeys)]):
             progress.note(note)
 
-    def _check_clips(self, subset: Subset, frames: int | list[int] | None) -> None:
+    def _check_clips(self, subset: Subset, lengths: list[int]) -> None:
         keys = subset.keys
         if not (isinstance(keys, MusubiKeys) and keys.has_clips):
             return
         if not self._reads_clips:
             raise UsageError(f"{subset.where} has clips, which need a video model as model.path.")
-        if frames and min([frames] if isinstance(frames, int) else frames) > keys.lengths[-1]:
+        if lengths and lengths[0] > keys.lengths[-1]:
             raise UsageError(
                 f"{subset.where} takes at most {keys.lengths[-1]} frames of a clip, which is fewer than any of "
                 "data.frames. Change its target_frames, or remove data.frames."

@@ -22,6 +22,7 @@ from zlaunch.cache import cache_folder, digest_of, file_digest
 from zlaunch.data.batches import Examples
 from zlaunch.data.images.captions import as_written, drawn, varies
 from zlaunch.data.images.catalog import Catalog, ImageRecord
+from zlaunch.data.images.clips import ClipLengths
 from zlaunch.data.images.decode import Crop, Size
 from zlaunch.data.images.options import ImageOptions, side_of
 from zlaunch.data.timetable import Timetable
@@ -161,6 +162,7 @@ class ImageDataset:
         self._spec = spec
         self._caches = caches
         self._trains = trains
+        self._lengths = ClipLengths(tuple(spec.data.lengths), family.fps)
         self._instances = len(self.images) - class_images
         options_of = cache(self._checked_options)
         self._options = [options_of(own, at >= self._instances) for at, own in enumerate(self.images.column("options"))]
@@ -314,9 +316,12 @@ class ImageDataset:
                     yield row, self._draws(row, step, captions[self._image_of[row]])
 
     def _view(self, placement: int, is_flipped: bool = False) -> View:
-        image = self.images[int(self._placed[placement])]
-        size = self.buckets[self.bucket_of[placement]]
-        return View(image, size, is_flipped, self._family.frames_of(image), self._family.fps)
+        number = int(self._placed[placement])
+        image = self.images[number]
+        frames = int(self._family.is_video)
+        if image.is_clip:
+            frames = self._lengths.longest_in(image.seconds, self._options[number].most_frames or math.inf)
+        return View(image, self.buckets[self.bucket_of[placement]], is_flipped, frames, self._family.fps)
 
     def _prompt(self, caption: str, view: View) -> Prompt:
         return Prompt(caption, self._family.controls(view).seen)
@@ -330,6 +335,7 @@ class ImageDataset:
         shapes, costs = [], []
         for at, bucket in enumerate(self.bucket_of.tolist()):
             view = self._view(at)
+            family.check_view(view)
             controls = family.controls(view)
             shape = bucket, view.frames, *(tuple((one.shape, one.is_random) for one in views) for views in controls)
             shapes.append(numbers.setdefault(shape, len(numbers)))
@@ -345,6 +351,7 @@ class ImageDataset:
         family = self._family
         data = self._spec.data
         options = ImageOptions.of(data.but(resolution=data.resolution or family.default_resolution), own)
+        options = options._replace(widest_step=family.bucket_step)
         for size in options.resolutions:
             check_resolution(size, family, "data.path")
         if is_class:  # It stands for what the trigger word does not mean.
@@ -435,7 +442,7 @@ def notes_on(datasets: list[ImageDataset], family: Family) -> Iterator[str]:
         quoted = some_of((f'"{caption[:30]}..."' for caption in cut), 3)
         yield f"{len(cut):,} of {len(captions):,} captions are cut at {longest.length} tokens{fix}: {quoted}"
     views = [placement.view for dataset in datasets for placement in dataset.placements()]
-    yield from notes_on_clips((view.image for view in views), family)
+    yield from notes_on_clips(views)
     if small := dict.fromkeys(str(view.image.file) for view in views if view.crop.scale > MUCH_ENLARGED):
         yield (
             f"{len(small):,} of {len({view.image.path for view in views}):,} images are enlarged over {MUCH_ENLARGED} "

@@ -16,11 +16,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from zlaunch.data.images import musubi
-from zlaunch.data.images.catalog import ImageRecord
-from zlaunch.data.images.clips import ClipLengths
-from zlaunch.data.images.decode import Size
-from zlaunch.data.images.options import ImageOptions
+from zlaunch.data.images.decode import BUCKET_STEP, CLIP_BUCKET_STEP, Size
 from zlaunch.errors import UsageError
 from zlaunch.export.architecture import Architecture
 from zlaunch.models.miniature import (
@@ -116,8 +112,6 @@ class Family(ABC):
             )
         self.encoders = {encoder.name: encoder for encoder in self.text_encoders()}
         self.fps = spec.data.fps or self.default_fps
-        if self.is_video and not spec.data.frames:
-            self.default_frames = musubi.target_frames(musubi.datasets_in(spec.data.places)) or self.default_frames
         self._spec = spec
         self._scheduler = base.load("scheduler")
         self.objective = self.make_objective(self._scheduler, spec)
@@ -216,14 +210,8 @@ class Family(ABC):
         """Draws a sample with the stock pipeline, or with the sibling of it that takes these arguments."""
         return pipeline(**arguments)
 
-    def frames_of(self, image: ImageRecord) -> int:
-        """How many frames a still or a clip trains with."""
-        if not self.is_video:
-            return 0
-        if not image.is_clip:
-            return 1
-        most = ImageOptions.of(self._spec.data, image.options).most_frames if image.options else 0
-        return self.clip_lengths.longest_in(image.seconds, most or math.inf)
+    def check_view(self, view: View) -> None:  # noqa: B027 (most take any)
+        """Refuses a still or a clip that a video family can learn nothing from."""
 
     def nearest_frames(self, count: int) -> int:
         """The length nearest to this one that a video family takes."""
@@ -307,12 +295,6 @@ class Family(ABC):
         return bool(self.frame_stride)
 
     @property
-    def clip_lengths(self) -> ClipLengths:
-        """`data.frames` and `data.fps`, or their defaults."""
-        frames = self._spec.data.frames or self.default_frames
-        return ClipLengths((frames,) if isinstance(frames, int) else tuple(sorted(set(frames))), self.fps)
-
-    @property
     def input_channels(self) -> int:
         """The `in_channels` of the denoiser's config."""
         return self.latent_channels * (4 if self.takes_patches else 1)
@@ -344,6 +326,10 @@ class Family(ABC):
     def multiple(self) -> int:
         """What an image's sides must be divisible by."""
         return self.patch
+
+    @property
+    def bucket_step(self) -> int:
+        return CLIP_BUCKET_STEP if self.is_video else BUCKET_STEP
 
     @property
     def longest_side(self) -> float:

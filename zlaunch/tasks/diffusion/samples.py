@@ -43,7 +43,7 @@ class SampleRequest(NamedTuple):
         image = pictures[0] if pictures else ImageRecord(b"", "none", side, side, [])
         size = self.size or clip_size or (side, side)
         if pictures and not self.size:
-            options = ImageOptions(buckets=spec.data.buckets)
+            options = ImageOptions(buckets=spec.data.buckets, widest_step=family.bucket_step)
             size = options.bucket_of(image.size, (side, side), family.multiple, family.longest_side)
         elif family.control_rule.most and not family.control_rule.aligned:  # A reference may have another shape.
             image = image._replace(width=size[0], height=size[1])
@@ -69,7 +69,7 @@ def sample_requests(spec: Spec, family: Family) -> list[SampleRequest]:
 
 def default_frames(spec: Spec, family: Family) -> int:
     """`eval.frames`, or the longest of `data.frames`."""
-    return spec.eval.frames or (family.clip_lengths.frames[-1] if family.is_video else 0)
+    return spec.eval.frames or (max(spec.data.lengths or family.default_frames) if family.is_video else 0)
 
 
 def commonest_size(buckets: Counter[tuple[int, ...]]) -> Size:

@@ -87,6 +87,7 @@ class Diffusion(Task):
             "held_out": write_catalog(found.validation) if found.validation else None,
             "captions": found.origins,
             "resolution": spec.data.resolution,
+            "frames": spec.data.frames,
         }
 
     @staticmethod
@@ -96,7 +97,8 @@ class Diffusion(Task):
         return exporter_for(PipelineModels(family, spec, notes["lora_layers"]))
 
     def __init__(self, spec: Spec, inputs: Inputs, progress: Progress) -> None:
-        spec = spec.but(data=spec.data.but(resolution=spec.data.resolution or inputs.get("resolution")))
+        found = {name: getattr(spec.data, name) or inputs.get(name) for name in ("resolution", "frames")}
+        spec = spec.but(data=spec.data.but(**found))  # A dataset config may have decided them.
         given_shift = spec.train.timestep_shift
         family = family_of(PipelineFolder(Path(inputs["model"])), spec)
         self._progress = progress

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from zlaunch.compat import patched
-from zlaunch.data.images.catalog import ImageRecord
 from zlaunch.errors import UsageError
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.spec import Spec
@@ -93,14 +92,12 @@ class WanImageToVideo(Wan):
             seen=[replace(view, frames=0, fps=0)] if self.config.image_dim else [],
         )
 
-    def frames_of(self, image: ImageRecord) -> int:
-        frames = super().frames_of(image)
-        if frames == 1 and not self.takes_first_frame:
-            cause = f"{self.name} is given the first frame, so it would learn nothing from {image.file}"
-            if image.is_clip:
+    def check_view(self, view: View) -> None:
+        if view.frames == 1 and not self.takes_first_frame:
+            cause = f"{self.name} is given the first frame, so it would learn nothing from {view.image.file}"
+            if view.image.is_clip:
                 raise UsageError(f"{cause} at 1 frame. Remove that length.", "data.frames")
             raise UsageError(f"{cause}, a still. Remove all stills, or train a text-to-video model.", "data.path")
-        return frames
 
     def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, given: Conditioning) -> Tensor:
         if self.takes_first_frame:
