@@ -84,6 +84,8 @@ def test_a_metadata_file_names_the_controls_and_those_do_not_train(tmp_path, col
     for path in ("data", "data/metadata.jsonl"):
         assert pairs(found(path, notes := Notes(), control="conditioning_image").train) == [(0, 5), (1, 4)]
         assert not notes
+        found(path, notes := Notes())
+        assert note_with(notes, f"unless data.control names them: {column.lower()}.")
     with pytest.raises(UsageError, match=r"edges is no column of data, .* Did you mean data/edges\?"):
         found("data", control="edges")
     with pytest.raises(UsageError, match="file_name is the column of the images that train"):

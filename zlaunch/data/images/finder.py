@@ -310,10 +310,12 @@ def _images_in_table(source: RowSource, entry: DatasetSpec, reads_clips: bool) -
         if not (column := _first(image_columns, filled) or _first(image_columns, cells)):
             raise UsageError(f"{where}: none of its columns ({some_of(cells, 10)}) is an image's. {_ADVICE}")
         found = _image_in_cell(where, cells[column], folder)
-        others = [cell for name, cell in cells.items() if name != column and isinstance(cell, str)]
-        if folder:
-            found.companions = [_file(folder, cell) for cell in others if cell.strip().lower().endswith(suffixes)]
         spare = {name for name, cell in cells.items() if isinstance(cell, dict) and "bytes" in cell} - {column}
+        for other, cell in cells.items():
+            if folder and other != column and isinstance(cell, str) and cell.strip().lower().endswith(suffixes):
+                found.companions.append(file := _file(folder, cell))
+                if file != found.content and paths.exists(str(file)):
+                    spare.add(other)
         for place in entry.control or ():
             # `datasets` makes a column of images from one that has such an ending.
             name = _first([folded(place) + ending for ending in ("", "_file_name", "_file_names")], cells)
