@@ -13,10 +13,10 @@ from zlaunch.init.project import initialize
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec, SpecFile
-from zlaunch.tasks.diffusion.clips import checked_clip_lengths
 from zlaunch.tasks.diffusion.dataset import ImageDataset
 from zlaunch.tasks.diffusion.defaults import with_family_defaults
 from zlaunch.tasks.diffusion.families import family_of
+from zlaunch.tasks.diffusion.limits import checked_clip_lengths
 
 GENERAL = "[general]\nresolution = [48, 32]\ncaption_extension = '.txt'\nenable_bucket = true\nbatch_size = 1\n"
 CLIPS = "video_directory = 'clips'\ncache_directory = 'cache'\n"

@@ -25,13 +25,14 @@ from zlaunch.models.bases import fetch_pipeline
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec, SpecFile
-from zlaunch.tasks.diffusion.clips import checked_clip_lengths
 from zlaunch.tasks.diffusion.conditioning import Controls, View
 from zlaunch.tasks.diffusion.controls import check_control_keys, check_controls
-from zlaunch.tasks.diffusion.dataset import ImageDataset, Placement, notes_on, with_own_resolution
+from zlaunch.tasks.diffusion.dataset import ImageDataset, Placement
 from zlaunch.tasks.diffusion.defaults import with_family_defaults
 from zlaunch.tasks.diffusion.families import family_of
 from zlaunch.tasks.diffusion.family import Family
+from zlaunch.tasks.diffusion.limits import checked_clip_lengths, with_own_resolution
+from zlaunch.tasks.diffusion.notes import notes_on
 from zlaunch.tensors.reader import shapes_only
 from zlaunch.ui.contact_sheet import MOST_TILES, Tile, check_can_write, tile_of, write_contact_sheet
 from zlaunch.ui.plan import example_values

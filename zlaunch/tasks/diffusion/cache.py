@@ -26,7 +26,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from zlaunch.api import Runner
-from zlaunch.cache import cache_entry, cache_folder, code_digest, digest_of, remembered_digest
+from zlaunch.cache import cache_entry, cache_folder, code_digest, digest_of, file_digest, remembered_digest
 from zlaunch.compat.versions import has_extra
 from zlaunch.data.batches import batches
 from zlaunch.data.images.catalog import ImageRecord
@@ -119,6 +119,24 @@ def part_identities(spec: Spec, family: Family, progress: Progress) -> dict[str,
     if parts:
         progress.stage("Fingerprinting the model, for the cache")
     return {name: _identity(spec, family, name) for name in parts}
+
+
+def class_images_to_generate(spec: Spec, family: Family, identities: dict[str, str]) -> list[ImageRecord]:
+    """The class images that the base model will generate, in a folder named after the model and the settings.
+
+    They are training data, and a checkpoint has no digest of them. So zlaunch's source is not in their key, and they
+    are never evicted: a run that resumes under a newer zlaunch trains on the images that it began with.
+    """
+    prior = spec.data.prior
+    if not prior or not prior.prompt or not prior.count:
+        return []
+    scheduler = [file_digest(file) for file in files_in(family.base.folder, ["model_index.json", "scheduler/*"])]
+    side = spec.data.largest_resolution or 0
+    sampling = [side, spec.data.max_length, spec.eval.inference_steps, spec.eval.guidance]
+    sampling += [spec.model.clip_skip] if spec.model.clip_skip else []
+    key = [sorted(identities.items()), scheduler, prior.prompt, sampling, spec.train.seed, spec.train.precision]
+    folder = cache_folder() / "class-images" / digest_of(key)
+    return [ImageRecord(os.fsencode(folder / f"{n}.png"), "", side, side, [prior.prompt]) for n in range(prior.count)]
 
 
 def latent_caches(spec: Spec, family: Family, identities: Mapping[str, str]) -> LatentCaches:

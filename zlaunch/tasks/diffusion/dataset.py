@@ -5,7 +5,6 @@ What is random about an example comes from the seed, the step and its row alone.
 
 import itertools
 import math
-import os
 import random
 from collections import Counter
 from collections.abc import Iterator
@@ -16,77 +15,27 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
-from rich.filesize import decimal
 
-from zlaunch.cache import cache_folder, digest_of, file_digest
 from zlaunch.data.batches import Examples
 from zlaunch.data.images.captions import as_written, drawn, varies
-from zlaunch.data.images.catalog import Catalog, ImageRecord
+from zlaunch.data.images.catalog import Catalog
 from zlaunch.data.images.clips import ClipLengths
 from zlaunch.data.images.decode import Crop, Size
 from zlaunch.data.images.options import ImageOptions, side_of
 from zlaunch.data.timetable import Timetable
-from zlaunch.errors import UsageError, some_of
 from zlaunch.host import usable_cpus
-from zlaunch.models.side_files import files_in
 from zlaunch.spec import Spec
-from zlaunch.spec.schema import DataSpec
-from zlaunch.tasks.diffusion.clips import notes_on_clips
 from zlaunch.tasks.diffusion.conditioning import Prompt, View
 from zlaunch.tasks.diffusion.encoders import EncoderOutputs
 from zlaunch.tasks.diffusion.family import VAE, Family
+from zlaunch.tasks.diffusion.limits import check_resolution
 
 if TYPE_CHECKING:
     from zlaunch.tasks.diffusion.cache import LatentCaches
 
 _DECODERS = ThreadPoolExecutor(min(8, usable_cpus()))
-MUCH_ENLARGED = 1.5  # the scale above which an image is noted as blurry
 STEPS_SEARCHED = 10_000  # for a preview of the captions that vary
 MOST_DRAWN_CAPTIONS = 100_000  # Each rank lists them before step 1.
-
-
-def with_own_resolution(spec: Spec, images: list[ImageRecord], family: Family) -> Spec:
-    """The spec, with an unset resolution at the largest of the images' own, if all have one. Samples go by it."""
-    own = [ImageOptions.of(DataSpec(), options).resolutions for options in {image.options for image in images}]
-    if spec.data.resolution or not all(own):
-        return spec
-    for size in set().union(*own):
-        check_resolution(size, family, "data.path")
-    side = max(side_of(size, family.multiple) for sizes in own for size in sizes)
-    return spec.but(data=spec.data.but(resolution=side))
-
-
-def check_resolution(size: Size, family: Family, key: str) -> None:
-    multiple = family.multiple
-    for side in size:
-        if side % multiple:
-            close = max(1, round(side / multiple)) * multiple
-            raise UsageError(
-                f"{family.name} needs a multiple of {multiple}. Set it to {close}, not a resolution of {side}.", key
-            )
-    if max(size) > family.longest_side or math.prod(size) > family.largest_resolution**2:
-        raise UsageError(
-            f"this model has positions for {family.largest_resolution} pixels. Lower the resolution of {max(size)}.",
-            key,
-        )
-
-
-def class_images_to_generate(spec: Spec, family: Family, identities: dict[str, str]) -> list[ImageRecord]:
-    """The class images that the base model will generate, in a folder named after the model and the settings.
-
-    They are training data, and a checkpoint has no digest of them. So zlaunch's source is not in their key, and they
-    are never evicted: a run that resumes under a newer zlaunch trains on the images that it began with.
-    """
-    prior = spec.data.prior
-    if not prior or not prior.prompt or not prior.count:
-        return []
-    scheduler = [file_digest(file) for file in files_in(family.base.folder, ["model_index.json", "scheduler/*"])]
-    side = spec.data.largest_resolution or 0
-    sampling = [side, spec.data.max_length, spec.eval.inference_steps, spec.eval.guidance]
-    sampling += [spec.model.clip_skip] if spec.model.clip_skip else []
-    key = [sorted(identities.items()), scheduler, prior.prompt, sampling, spec.train.seed, spec.train.precision]
-    folder = cache_folder() / "class-images" / digest_of(key)
-    return [ImageRecord(os.fsencode(folder / f"{n}.png"), "", side, side, [prior.prompt]) for n in range(prior.count)]
 
 
 class ImageExample(NamedTuple):
@@ -416,35 +365,3 @@ def cost_of(view: View, family: Family) -> int:
     """The pixels that the denoiser works on: those of each latent frame, and of the controls that the VAE encodes."""
     views = view, *family.controls(view).encoded
     return sum(math.prod(family.latent_shape(one)[1:]) for one in views) * family.vae_scale**2
-
-
-def note_on_caching(dataset: ImageDataset, caption_bytes: int) -> str | None:
-    """Says what becomes of the captions that vary, which no cache may freeze. Each takes `caption_bytes` there."""
-    if dataset.draws_too_many_captions:
-        return (
-            f"The run draws over {MOST_DRAWN_CAPTIONS:,} captions that vary, which is too many to cache. So the text "
-            "encoders stay loaded, and run at each step."
-        )
-    if caption_bytes and (count := dataset.count_drawn_prompts()):
-        return (
-            f"The captions vary from step to step. Each of the {count:,} that this run will draw is cached, in up to "
-            f"{decimal(count * caption_bytes)}. With data.cache: false, the text encoders stay loaded instead."
-        )
-    return None
-
-
-def notes_on(datasets: list[ImageDataset], family: Family) -> Iterator[str]:
-    """Notes on the captions that are truncated, the clips that are cut, and the images that are much enlarged."""
-    captions = sorted({caption for dataset in datasets for caption in dataset.written_captions()})
-    longest: Any = max(family.encoders.values(), key=lambda encoder: encoder.length)
-    if cut := [caption for caption in captions if longest.truncates(caption)]:
-        fix = " (data.max_length)" if longest.length >= family.length > 0 else ""
-        quoted = some_of((f'"{caption[:30]}..."' for caption in cut), 3)
-        yield f"{len(cut):,} of {len(captions):,} captions are cut at {longest.length} tokens{fix}: {quoted}"
-    views = [placement.view for dataset in datasets for placement in dataset.placements()]
-    yield from notes_on_clips(views)
-    if small := dict.fromkeys(str(view.image.file) for view in views if view.crop.scale > MUCH_ENLARGED):
-        yield (
-            f"{len(small):,} of {len({view.image.path for view in views}):,} images are enlarged over {MUCH_ENLARGED} "
-            f"times, which teaches blur (data.resolution): {some_of(small, 3)}"
-        )

@@ -6,9 +6,8 @@ from zlaunch.errors import UsageError
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
 from zlaunch.spec.schema import DENOISERS
-from zlaunch.tasks.diffusion.clips import checked_clip_lengths
-from zlaunch.tasks.diffusion.dataset import check_resolution
 from zlaunch.tasks.diffusion.family import VAE, Family
+from zlaunch.tasks.diffusion.limits import check_resolution, checked_clip_lengths
 
 LONGEST_CAPTION = 1024  # tokens, unless the stock pipeline reads more
 

@@ -19,12 +19,7 @@ from torch.utils.checkpoint import checkpoint
 from zlaunch.data.images.decode import BUCKET_STEP, CLIP_BUCKET_STEP, Size
 from zlaunch.errors import UsageError
 from zlaunch.export.architecture import Architecture
-from zlaunch.models.miniature import (
-    CHANNELS,
-    GROUPS,
-    Settings,
-    small_transformer,
-)
+from zlaunch.models.miniature import CHANNELS, GROUPS, Settings, small_transformer
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.models.stored import StoredModel
 from zlaunch.spec import Spec
@@ -212,10 +207,6 @@ class Family(ABC):
 
     def check_view(self, view: View) -> None:  # noqa: B027 (most take any)
         """Refuses a still or a clip that a video family can learn nothing from."""
-
-    def nearest_frames(self, count: int) -> int:
-        """The length nearest to this one that a video family takes."""
-        return round((count - 1) / self.frame_stride) * self.frame_stride + 1
 
     def latent_shape(self, view: View) -> tuple[int, ...]:
         width, height = view.size

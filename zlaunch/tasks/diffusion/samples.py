@@ -22,6 +22,7 @@ from zlaunch.spec import Spec, paths
 from zlaunch.spec.schema import PromptSpec
 from zlaunch.tasks.diffusion.conditioning import View
 from zlaunch.tasks.diffusion.family import Family
+from zlaunch.tasks.diffusion.limits import check_frames, check_size
 
 
 class SampleRequest(NamedTuple):
@@ -171,34 +172,6 @@ def check_request(request: SampleRequest, family: Family, image: str = "`image`"
             raise UsageError(
                 f"{request.mask} is {mask_width}x{mask_height}, and its picture {width}x{height}. Give them one shape."
             )
-
-
-def check_frames(frames: int, family: Family) -> None:
-    """The stock pipelines would draw fewer frames, and say so only in their log."""
-    stride = family.frame_stride
-    if not stride:
-        raise UsageError(f"{family.name} draws no video. Remove the frames.")
-    if frames > family.most_frames:
-        raise UsageError(f"{family.name} has positions for {family.most_frames} frames here. Lower {frames}.")
-    if (frames - 1) % stride:
-        close = family.nearest_frames(frames)
-        raise UsageError(
-            f"{family.name} draws a multiple of {stride} frames, and one more. Change {frames} to {close}."
-        )
-
-
-def check_size(size: Size, family: Family) -> None:
-    """Most stock pipelines would draw another size, and say so only in their log."""
-    multiple = family.multiple
-    asked = "x".join(map(str, size))
-    if any(side % multiple for side in size):
-        close = "x".join(str(max(1, round(side / multiple)) * multiple) for side in size)
-        raise UsageError(f"{family.name} needs sides that are multiples of {multiple}. Change {asked} to {close}.")
-    if max(size) > family.longest_side:
-        raise UsageError(f"{family.name} has positions for {family.longest_side} pixels here. Lower {asked}.")
-    if size[0] * size[1] > family.largest_resolution**2:
-        side = family.largest_resolution
-        raise UsageError(f"{family.name} draws at most the area of {side}x{side}. Lower {asked}.")
 
 
 def why_negative_is_ignored(pipeline: Any, guidance_argument: str, guidance: float) -> str | None:

@@ -23,25 +23,20 @@ from zlaunch.run.video import Video
 from zlaunch.spec import Spec
 from zlaunch.tasks.base import Activations, DataPreview, Inputs, Stager, Task
 from zlaunch.tasks.diffusion.activations import guessed_activations, traced_activations
-from zlaunch.tasks.diffusion.cache import Precompute, latent_caches, part_identities
-from zlaunch.tasks.diffusion.clips import checked_clip_lengths, clips_and_stills
+from zlaunch.tasks.diffusion.cache import Precompute, class_images_to_generate, latent_caches, part_identities
 from zlaunch.tasks.diffusion.conditioning import Prompt
 from zlaunch.tasks.diffusion.controlnet_export import exporter_for
 from zlaunch.tasks.diffusion.controls import check_control_keys, check_controls
-from zlaunch.tasks.diffusion.dataset import (
-    ImageDataset,
-    class_images_to_generate,
-    note_on_caching,
-    notes_on,
-    with_own_resolution,
-)
+from zlaunch.tasks.diffusion.dataset import ImageDataset
 from zlaunch.tasks.diffusion.defaults import check_sampling, with_family_defaults
 from zlaunch.tasks.diffusion.export import DiffusionExport
 from zlaunch.tasks.diffusion.families import family_of
 from zlaunch.tasks.diffusion.families.controlnet import ControlNet
 from zlaunch.tasks.diffusion.family import VAE, Family
 from zlaunch.tasks.diffusion.initial_lora import build_models, read_initial_lora, with_parts_of
+from zlaunch.tasks.diffusion.limits import checked_clip_lengths, with_own_resolution
 from zlaunch.tasks.diffusion.models import CachedOutputs, PipelineModels
+from zlaunch.tasks.diffusion.notes import clips_and_stills, note_on_caching, notes_on
 from zlaunch.tasks.diffusion.quantization import quantized
 from zlaunch.tasks.diffusion.samples import check_samples, commonest_size, sample_requests, shown_inputs
 from zlaunch.tasks.diffusion.training_adapter import find_training_adapter, read_training_adapter

@@ -6,12 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from zlaunch.export.architecture import Architecture
-from zlaunch.models.miniature import (
-    T5_WIDTH,
-    WIDTH,
-    Settings,
-    small_transformer,
-)
+from zlaunch.models.miniature import T5_WIDTH, WIDTH, Settings, small_transformer
 from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments
 from zlaunch.tasks.diffusion.encoders import T5, TextEmbeddings, TextEncoder
 from zlaunch.tasks.diffusion.family import JOINT_ATTENTION, Family

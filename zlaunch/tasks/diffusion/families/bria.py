@@ -5,11 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zlaunch.models.miniature import (
-    T5_WIDTH,
-    Settings,
-    small_transformer,
-)
+from zlaunch.models.miniature import T5_WIDTH, Settings, small_transformer
 from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments
 from zlaunch.tasks.diffusion.encoders import T5, TextEmbeddings, TextEncoder
 from zlaunch.tasks.diffusion.family import JOINT_ATTENTION, Family

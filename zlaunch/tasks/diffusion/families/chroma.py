@@ -15,12 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from zlaunch.data.images.decode import Size
 from zlaunch.export.architecture import Architecture
-from zlaunch.models.miniature import (
-    T5_WIDTH,
-    WIDTH,
-    Settings,
-    small_transformer,
-)
+from zlaunch.models.miniature import T5_WIDTH, WIDTH, Settings, small_transformer
 from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments
 from zlaunch.tasks.diffusion.encoders import T5, TextEmbeddings, TextEncoder
 from zlaunch.tasks.diffusion.families.flux import Flux

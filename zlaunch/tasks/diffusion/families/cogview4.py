@@ -9,11 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from zlaunch.models.miniature import (
-    WIDTH,
-    Settings,
-    small_transformer,
-)
+from zlaunch.models.miniature import WIDTH, Settings, small_transformer
 from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments
 from zlaunch.tasks.diffusion.encoders import EncoderOutputs, LanguageModelEncoder, TextEmbeddings, TextEncoder
 from zlaunch.tasks.diffusion.family import Family

@@ -9,11 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from zlaunch.data.images.decode import Size
 from zlaunch.export.architecture import Architecture
-from zlaunch.models.miniature import (
-    WIDTH,
-    Settings,
-    small_transformer,
-)
+from zlaunch.models.miniature import WIDTH, Settings, small_transformer
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments
 from zlaunch.tasks.diffusion.encoders import LanguageModelEncoder, TextEmbeddings, TextEncoder

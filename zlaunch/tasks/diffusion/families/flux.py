@@ -7,12 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from zlaunch.export.architecture import Architecture
-from zlaunch.models.miniature import (
-    T5_WIDTH,
-    WIDTH,
-    Settings,
-    small_transformer,
-)
+from zlaunch.models.miniature import T5_WIDTH, WIDTH, Settings, small_transformer
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments
 from zlaunch.tasks.diffusion.encoders import T5, Clip, TextEmbeddings, TextEncoder

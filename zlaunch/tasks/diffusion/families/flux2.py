@@ -8,11 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad, pixel_shuffle, pixel_unshuffle
 
 from zlaunch.export.architecture import Architecture
-from zlaunch.models.miniature import (
-    WIDTH,
-    Settings,
-    small_transformer,
-)
+from zlaunch.models.miniature import WIDTH, Settings, small_transformer
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.tasks.diffusion.conditioning import Conditioning, ControlRule, PromptArguments
 from zlaunch.tasks.diffusion.encoders import LanguageModelEncoder, TextEmbeddings, TextEncoder, as_chat

@@ -10,12 +10,7 @@ from torch import Tensor
 from zlaunch.data.images.decode import Size
 from zlaunch.errors import UsageError
 from zlaunch.export.architecture import TWO_CLIPS, Architecture, decoder_prefix
-from zlaunch.models.miniature import (
-    T5_WIDTH,
-    WIDTH,
-    Settings,
-    small_transformer,
-)
+from zlaunch.models.miniature import T5_WIDTH, WIDTH, Settings, small_transformer
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments
 from zlaunch.tasks.diffusion.encoders import T5, Clip, LanguageModelEncoder, TextEmbeddings, TextEncoder

@@ -9,13 +9,7 @@ from torch.nn.functional import pad
 
 from zlaunch.data.images.decode import Size
 from zlaunch.export.architecture import EVERY_LAYER, Architecture
-from zlaunch.models.miniature import (
-    HEAD_WIDTH,
-    WIDTH,
-    Settings,
-    sections,
-    small_transformer,
-)
+from zlaunch.models.miniature import HEAD_WIDTH, WIDTH, Settings, sections, small_transformer
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments
 from zlaunch.tasks.diffusion.encoders import LanguageModelEncoder, TextEmbeddings, TextEncoder

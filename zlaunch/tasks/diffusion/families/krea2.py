@@ -6,12 +6,7 @@ import torch
 from torch import Tensor
 
 from zlaunch.export.architecture import Architecture
-from zlaunch.models.miniature import (
-    HEADS,
-    WIDTH,
-    Settings,
-    small_transformer,
-)
+from zlaunch.models.miniature import HEADS, WIDTH, Settings, small_transformer
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments
 from zlaunch.tasks.diffusion.encoders import EncoderOutputs, LanguageModelEncoder, TextEmbeddings, TextEncoder

@@ -9,13 +9,7 @@ import torch
 from torch import Tensor
 
 from zlaunch.export.architecture import EVERY_LAYER, Architecture
-from zlaunch.models.miniature import (
-    CHANNELS,
-    T5_WIDTH,
-    WIDTH,
-    Settings,
-    small_transformer,
-)
+from zlaunch.models.miniature import CHANNELS, T5_WIDTH, WIDTH, Settings, small_transformer
 from zlaunch.spec import Spec
 from zlaunch.spec.schema import TrainSpec
 from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments, View

@@ -7,11 +7,7 @@ from torch import Tensor
 
 from zlaunch.errors import UsageError
 from zlaunch.export.architecture import EVERY_LAYER, Architecture, decoder_prefix
-from zlaunch.models.miniature import (
-    WIDTH,
-    Settings,
-    small_transformer,
-)
+from zlaunch.models.miniature import WIDTH, Settings, small_transformer
 from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments
 from zlaunch.tasks.diffusion.encoders import (
     NEGATIVE,

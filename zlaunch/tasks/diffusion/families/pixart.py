@@ -7,12 +7,7 @@ from torch import Tensor
 
 from zlaunch.data.images.decode import Size
 from zlaunch.export.architecture import Architecture
-from zlaunch.models.miniature import (
-    T5_WIDTH,
-    WIDTH,
-    Settings,
-    small_transformer,
-)
+from zlaunch.models.miniature import T5_WIDTH, WIDTH, Settings, small_transformer
 from zlaunch.spec import Spec
 from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments
 from zlaunch.tasks.diffusion.encoders import T5, TextEmbeddings, TextEncoder

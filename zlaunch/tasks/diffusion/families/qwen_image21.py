@@ -12,11 +12,7 @@ from torch.nn.functional import pad
 from zlaunch.compat import patched
 from zlaunch.data.images.decode import Size
 from zlaunch.export.architecture import Architecture
-from zlaunch.models.miniature import (
-    WIDTH,
-    Settings,
-    small_transformer,
-)
+from zlaunch.models.miniature import WIDTH, Settings, small_transformer
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.tasks.diffusion.conditioning import Conditioning, ControlRule
 from zlaunch.tasks.diffusion.encoders import LanguageModelEncoder, TextEncoder

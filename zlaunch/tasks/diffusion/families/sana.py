@@ -7,14 +7,7 @@ import torch
 from torch import Tensor
 
 from zlaunch.data.images.decode import Size
-from zlaunch.models.miniature import (
-    GROUPS,
-    HEAD_WIDTH,
-    HEADS,
-    WIDTH,
-    Settings,
-    small_transformer,
-)
+from zlaunch.models.miniature import GROUPS, HEAD_WIDTH, HEADS, WIDTH, Settings, small_transformer
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments
 from zlaunch.tasks.diffusion.encoders import (

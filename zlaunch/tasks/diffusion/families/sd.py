@@ -7,13 +7,7 @@ import torch
 from torch import Tensor
 
 from zlaunch.export.architecture import TWO_CLIPS, Architecture
-from zlaunch.models.miniature import (
-    CHANNELS,
-    GROUPS,
-    HEADS,
-    WIDTH,
-    Settings,
-)
+from zlaunch.models.miniature import CHANNELS, GROUPS, HEADS, WIDTH, Settings
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.spec import Spec
 from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments

@@ -6,13 +6,7 @@ import torch
 from torch import Tensor
 
 from zlaunch.export.architecture import TWO_CLIPS, Architecture
-from zlaunch.models.miniature import (
-    BLOCKS,
-    T5_WIDTH,
-    WIDTH,
-    Settings,
-    small_transformer,
-)
+from zlaunch.models.miniature import BLOCKS, T5_WIDTH, WIDTH, Settings, small_transformer
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.spec import Spec
 from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments

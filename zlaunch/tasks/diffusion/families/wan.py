@@ -12,12 +12,7 @@ from torch.nn.functional import pad
 from zlaunch.compat.huggingface import wan_without_ftfy
 from zlaunch.errors import UsageError
 from zlaunch.export.architecture import EVERY_LAYER, Architecture
-from zlaunch.models.miniature import (
-    T5_WIDTH,
-    WIDTH,
-    Settings,
-    small_transformer,
-)
+from zlaunch.models.miniature import T5_WIDTH, WIDTH, Settings, small_transformer
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.noise_levels import LOW_NOISE
 from zlaunch.spec import Spec

@@ -4,9 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from zlaunch.models.miniature import (
-    Settings,
-)
+from zlaunch.models.miniature import Settings
 from zlaunch.tasks.diffusion.family import Family
 from zlaunch.tasks.diffusion.latents import per_channel
 

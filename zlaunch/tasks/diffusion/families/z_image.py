@@ -7,13 +7,7 @@ import torch
 from torch import Tensor
 
 from zlaunch.export.architecture import Architecture
-from zlaunch.models.miniature import (
-    BLOCKS,
-    HEADS,
-    WIDTH,
-    Settings,
-    rope_axes,
-)
+from zlaunch.models.miniature import BLOCKS, HEADS, WIDTH, Settings, rope_axes
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments
 from zlaunch.tasks.diffusion.encoders import LanguageModelEncoder, TextEmbeddings, TextEncoder, as_chat

@@ -1,41 +1,18 @@
-"""A video family's clips: the lengths that the spec may ask for, and what the screen says of them."""
+"""What the screen says of a diffusion job's data: its captions, its clips and its images."""
 
 from collections.abc import Iterable, Iterator, Sized
+from typing import Any
 
-from zlaunch.data.images import musubi
-from zlaunch.data.images.clips import ClipLengths, frames_in
-from zlaunch.errors import UsageError, some_of
-from zlaunch.spec import Spec
+from rich.filesize import decimal
+
+from zlaunch.data.images.clips import frames_in
+from zlaunch.errors import some_of
 from zlaunch.tasks.diffusion.conditioning import View
+from zlaunch.tasks.diffusion.dataset import MOST_DRAWN_CAPTIONS, ImageDataset
 from zlaunch.tasks.diffusion.family import Family
 
+MUCH_ENLARGED = 1.5  # the scale above which an image is noted as blurry
 MUCH_SLOWER = 0.95  # the share of data.fps below which a clip is noted as stuttering
-
-
-def checked_clip_lengths(spec: Spec, family: Family) -> ClipLengths | None:
-    """The lengths at which clips train, or None for a family of images, which reads no clips."""
-    if not family.is_video:
-        for key, value in {"data.frames": spec.data.frames, "data.fps": spec.data.fps}.items():
-            if value:
-                raise UsageError(f"{family.name} is no video model, and trains on stills. Remove it.", key)
-        return None
-    stride = family.frame_stride
-    lengths = spec.data.lengths or musubi.target_frames(spec.data.places) or family.default_frames
-    for count in lengths:
-        if count > family.most_frames:
-            raise UsageError(f"this model has positions for {family.most_frames} frames. Lower {count}.", "data.frames")
-        if (count - 1) % stride:
-            raise UsageError(
-                f"{family.name} needs a multiple of {stride} frames, and one more. "
-                f"Change {count} to {family.nearest_frames(count)}.",
-                "data.frames",
-            )
-    if spec.data.generates_class_images:
-        raise UsageError(
-            f"{family.name} is a video model, and draws no class images. Give stills or clips as data.prior.path.",
-            "data.prior",
-        )
-    return ClipLengths(tuple(lengths), family.fps)
 
 
 def clips_and_stills(seconds: list[float], fps: float) -> str:
@@ -47,7 +24,39 @@ def clips_and_stills(seconds: list[float], fps: float) -> str:
     return " and ".join(parts)
 
 
-def notes_on_clips(views: Iterable[View]) -> Iterator[str]:
+def note_on_caching(dataset: ImageDataset, caption_bytes: int) -> str | None:
+    """Says what becomes of the captions that vary, which no cache may freeze. Each takes `caption_bytes` there."""
+    if dataset.draws_too_many_captions:
+        return (
+            f"The run draws over {MOST_DRAWN_CAPTIONS:,} captions that vary, which is too many to cache. So the text "
+            "encoders stay loaded, and run at each step."
+        )
+    if caption_bytes and (count := dataset.count_drawn_prompts()):
+        return (
+            f"The captions vary from step to step. Each of the {count:,} that this run will draw is cached, in up to "
+            f"{decimal(count * caption_bytes)}. With data.cache: false, the text encoders stay loaded instead."
+        )
+    return None
+
+
+def notes_on(datasets: list[ImageDataset], family: Family) -> Iterator[str]:
+    """Notes on the captions that are truncated, the clips that are cut, and the images that are much enlarged."""
+    captions = sorted({caption for dataset in datasets for caption in dataset.written_captions()})
+    longest: Any = max(family.encoders.values(), key=lambda encoder: encoder.length)
+    if cut := [caption for caption in captions if longest.truncates(caption)]:
+        fix = " (data.max_length)" if longest.length >= family.length > 0 else ""
+        quoted = some_of((f'"{caption[:30]}..."' for caption in cut), 3)
+        yield f"{len(cut):,} of {len(captions):,} captions are cut at {longest.length} tokens{fix}: {quoted}"
+    views = [placement.view for dataset in datasets for placement in dataset.placements()]
+    yield from _notes_on_clips(views)
+    if small := dict.fromkeys(str(view.image.file) for view in views if view.crop.scale > MUCH_ENLARGED):
+        yield (
+            f"{len(small):,} of {len({view.image.path for view in views}):,} images are enlarged over {MUCH_ENLARGED} "
+            f"times, which teaches blur (data.resolution): {some_of(small, 3)}"
+        )
+
+
+def _notes_on_clips(views: Iterable[View]) -> Iterator[str]:
     """Notes on what is left unused of the clips, on frames that are repeated, and on stills that may be thumbnails."""
     # A clip that trains at several lengths counts at its longest.
     files = {view.image.path: view for view in sorted(views, key=lambda view: view.frames)}.values()
