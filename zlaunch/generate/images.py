@@ -96,7 +96,7 @@ class Sampler:
         if not (family := self._family):
             return drawing
         pictures = (picture,) * family.sample_pictures[0]
-        return drawing._replace(pictures=pictures, mask=picture if family.takes_mask else None)
+        return drawing._replace(pictures=pictures, mask=picture if family.control_rule.are_masks else None)
 
     def is_video(self, drawing: Drawing) -> bool:
         return self._family is not None and self._request(drawing, self._family).frames > 1
@@ -164,7 +164,7 @@ class Sampler:
             options |= _negative_arguments(pipeline, negative, options.get("max_sequence_length"))
         options = {name: value for name, value in options.items() if name in known and value is not None}
         arguments = {"prompt": prompt, "generator": torch.Generator().manual_seed(seed)} | options | inputs
-        output = family.call(pipeline, arguments) if family else pipeline(**arguments)
+        output = family.run_pipeline(pipeline, arguments) if family else pipeline(**arguments)
         sample = drawn_sample(output, family)
         if size and isinstance(sample, Image) and sample.size != size:  # Only a family knows its sizes beforehand.
             drawn = f"{sample.width}x{sample.height}"

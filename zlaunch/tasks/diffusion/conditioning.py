@@ -108,7 +108,7 @@ class ControlRule(NamedTuple):
     fewest: int = 0
     most: int = 0
     aligned: bool = False  # True where they lie over the image, and must have its shape
-    are_masks: bool = False  # True where only their black and white count
+    are_masks: bool = False  # True where they mark what to repaint. A sample's prompt then needs a `mask`.
 
 
 class Controls(NamedTuple):

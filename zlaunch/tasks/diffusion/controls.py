@@ -9,10 +9,8 @@ from zlaunch.data.images.splits import ImageSplits
 from zlaunch.data.prefetch import prefetch
 from zlaunch.errors import UsageError, some_of
 from zlaunch.host import usable_cpus
-from zlaunch.models.bases import Assembly
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
-from zlaunch.tasks.diffusion.families.kontext import FOR_KONTEXT
 from zlaunch.tasks.diffusion.family import Family
 
 GREYS = slice(32, 224)
@@ -38,10 +36,8 @@ def check_controls(found: ImageSplits, family: Family, progress: Progress) -> No
     images = [*found.train, *found.validation]
     if not family.control_rule.most:
         return
-    if family.base.class_name == "FluxPipeline" and (assembly := Assembly.of(family.base.folder)):
-        place = assembly.places[family.denoiser]
-        if place.is_file or family.denoiser in assembly.given:
-            progress.note(f"This trains a ControlNet. Nothing in {place} tells FLUX.1 from Kontext. {FOR_KONTEXT}")
+    if note := family.note_on_controls():
+        progress.note(note)
     outcomes = prefetch(partial(_problem, family), images, threads=min(32, usable_cpus()))
     if problems := [(str(image.file), problem) for image, problem in zip(images, outcomes, strict=True) if problem]:
         raise UsageError(problem_list(problems, len(images) - len(problems), CONTROL), CONTROL)

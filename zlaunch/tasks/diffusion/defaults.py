@@ -57,7 +57,7 @@ def check_sampling(spec: Spec, family: Family, progress: Progress) -> None:
 
 def _components(spec: Spec, family: Family) -> list[str]:
     trainable = family.trainable_parts
-    wanted = spec.train.components or family.default_trained
+    wanted = spec.train.components or [name for name in trainable if name not in family.encoders]
     for name in wanted:
         if name not in trainable:
             close = [family.denoiser] if name in DENOISERS else difflib.get_close_matches(name, trainable, 1)

@@ -55,7 +55,8 @@ class Family(ABC):
     default_length: int | None = None  # of a caption, in tokens; None where CLIP fixes it
     default_clip_skip: int | None = None  # None where the denoiser reads none of CLIP's hidden states
     takes_patches = True  # False where the denoiser is given the latents as they are, with a quarter of the channels
-    has_video_vae = False  # True where the VAE wants an axis of time, which an image family then adds
+    has_video_vae = False  # True where a family of images must add an axis of time for its VAE
+    stock_multiple = 1  # what the stock pipeline wants an image's sides divisible by, whatever the model's patch
     encodes_in_tiles = False  # True where the VAE would take tens of gigabytes for whole frames
     frame_stride = 0  # A clip has a multiple of this many frames, and one more. 0 for a family of images.
     default_fps = 0.0
@@ -70,8 +71,6 @@ class Family(ABC):
     takes_lora = True  # False where diffusers can load none into the denoiser
     sampler_parts: tuple[str, ...] = ()  # further models, which only samples need
     guidance_argument = "guidance_scale"  # the stock pipeline's name for `eval.guidance`
-    sample_pictures = range(1)  # how many pictures a sample's prompt may have: range(1, 2) for exactly one
-    takes_mask = False  # True where a sample's prompt needs a `mask` too
     comfyui: Architecture | None = None  # None where no file for ComfyUI is known
 
     def __init__(self, base: PipelineFolder, spec: Spec) -> None:
@@ -194,6 +193,10 @@ class Family(ABC):
         """The pictures that condition the example of this view, made from `view.image.controls` or from itself."""
         return Controls()
 
+    def note_on_controls(self) -> str | None:
+        """Says what job the controls make, where the user may have meant another."""
+        return None
+
     def input_arguments(self, view: View) -> dict[str, Any]:
         """The stock pipeline's arguments for a sample's pictures and length. See `SampleRequest.view`."""
         arguments: dict[str, Any] = {"num_frames": view.frames} if view.frames else {}
@@ -201,7 +204,7 @@ class Family(ABC):
             arguments["image"] = pictures if len(pictures) > 1 else pictures[0]
         return arguments
 
-    def call(self, pipeline: Any, arguments: dict[str, Any]) -> Any:
+    def run_pipeline(self, pipeline: Any, arguments: dict[str, Any]) -> Any:
         """Draws a sample with the stock pipeline, or with the sibling of it that takes these arguments."""
         return pipeline(**arguments)
 
@@ -213,17 +216,13 @@ class Family(ABC):
         frames = [(view.frames - 1) // self.frame_stride + 1] if view.frames else []
         return self.latent_channels, *frames, height // self.vae_scale, width // self.vae_scale
 
-    def completed(self, stored: dict[str, StoredModel], dtype: torch.dtype) -> dict[str, StoredModel]:
+    def with_new_models(self, stored: dict[str, StoredModel], dtype: torch.dtype) -> dict[str, StoredModel]:
         """The models of `parts`, and any that the job makes from them."""
         return stored
 
     def with_residuals(self, denoiser: Any, models: Mapping[str, Any], given: Conditioning) -> Any:
         """What `predict` calls: the denoiser, with whatever another of the `models` adds to its states."""
         return denoiser
-
-    def stock_pipeline(self, parts: Mapping[str, Any]) -> Any:
-        """The pipeline that draws the samples, around these parts."""
-        return self.base.assemble(parts)
 
     def adapt_denoiser(self, denoiser: Any) -> None:  # noqa: B027 (most need nothing)
         """Readies the denoiser for an engine, without changing what it computes."""
@@ -259,6 +258,11 @@ class Family(ABC):
         return {"block_out_channels": channels, "layers_per_block": 1, "norm_num_groups": GROUPS} | decoder
 
     @property
+    def pipeline_class(self) -> Any:
+        """The stock pipeline that draws a run's samples."""
+        return self.base.pipeline_class
+
+    @property
     def parts(self) -> list[str]:
         """The names of the models that training uses."""
         return [*self.denoisers, *self.encoders, VAE, *self.sampler_parts]
@@ -273,8 +277,9 @@ class Family(ABC):
         return [*self.denoisers, *self.encoders]
 
     @property
-    def default_trained(self) -> list[str]:
-        return self.denoisers
+    def sample_pictures(self) -> range:
+        """How many pictures a sample's prompt may have."""
+        return range(self.control_rule.fewest, self.control_rule.most + 1)
 
     @property
     def whole_parts(self) -> list[str]:
@@ -316,7 +321,7 @@ class Family(ABC):
     @property
     def multiple(self) -> int:
         """What an image's sides must be divisible by."""
-        return self.patch
+        return math.lcm(self.patch, self.stock_multiple)
 
     @property
     def bucket_step(self) -> int:

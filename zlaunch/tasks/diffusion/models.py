@@ -42,7 +42,7 @@ class PipelineModels:
         self.turns = Turns(family, self.trained, spec.train.seed)
         dtypes = dict.fromkeys(family.parts, self.dtype) | {VAE: torch.float32}
         parts = {name: family.base.model(name, dtype) for name, dtype in dtypes.items()}
-        self.stored = family.completed(parts, self.dtype)
+        self.stored = family.with_new_models(parts, self.dtype)
         self.models: dict[str, Any] = {name: stored.module for name, stored in self.stored.items()}
         self._freeze()
         frozen = Frozen(spec.train.freeze, (self.models[name] for name in self.trained))
@@ -128,7 +128,7 @@ class PipelineModels:
                 "output_type": "pil",
                 "generator": torch.Generator().manual_seed(seed),
             }
-            output = family.call(pipeline, arguments)
+            output = family.run_pipeline(pipeline, arguments)
         return drawn_sample(output, family)
 
     def prompts(self, request: SampleRequest) -> tuple[Prompt, Prompt]:
@@ -145,7 +145,7 @@ class PipelineModels:
     def _stock_pipeline(self) -> Any:
         base = self.family.base
         live = {name: model for name, model in self.models.items() if name not in self.family.encoders}
-        return self.family.stock_pipeline(live | {"scheduler": base.load("scheduler")})
+        return base.assemble(live | {"scheduler": base.load("scheduler")}, self.family.pipeline_class)
 
     def _latents(self, encoded: Sequence[Any], device: torch.device, noise: torch.Tensor | None = None) -> torch.Tensor:
         """The normalized latents of cached posteriors, or of pixels: their mean, or with `noise` a sample."""

@@ -23,7 +23,6 @@ class TakesReferences(Family):
         prompts = [entry for entry in spec.eval.prompts if not isinstance(entry, str)]
         self._has_pictures = spec.data.has_controls or any(entry.image for entry in prompts)
         super().__init__(base, spec)
-        self.sample_pictures = range(self.control_rule.fewest, self.control_rule.most + 1)
 
     def controls(self, view: View) -> Controls:
         references = self.references(view)
@@ -41,10 +40,10 @@ class TakesReferences(Family):
         pictures = [reference.picture() for reference in self.references(view)]
         return {"image": pictures if self.control_rule.most > 1 else pictures[0]} if pictures else {}
 
-    def call(self, pipeline: Any, arguments: dict[str, Any]) -> Any:
+    def run_pipeline(self, pipeline: Any, arguments: dict[str, Any]) -> Any:
         """The references keep the sizes that they would train at."""
         with keeping_picture_sizes(pipeline, [picture.size for picture in pictures_in(arguments)]):
-            return super().call(pipeline, arguments)
+            return super().run_pipeline(pipeline, arguments)
 
     @property
     def whole_parts(self) -> list[str]:

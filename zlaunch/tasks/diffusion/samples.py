@@ -161,9 +161,9 @@ def check_request(request: SampleRequest, family: Family, image: str = "`image`"
     if not least <= count <= most:
         wanted = f"{least} to {most} pictures" if least < most else f"{most} picture{'s' if most > 1 else ''}"
         raise UsageError(f"{family.name} takes {wanted}, and {prompt} has {count}. Change its {image}.")
-    if request.mask and not family.takes_mask:
+    if request.mask and not family.control_rule.are_masks:
         raise UsageError(f"{family.name} is no inpainting model. Remove the {mask} of {prompt}.")
-    if family.takes_mask and not request.mask:
+    if family.control_rule.are_masks and not request.mask:
         raise UsageError(f"{family.name} redraws a part of a picture. Give {prompt} a {mask}, white where it should.")
     pictures = list(map(checked_picture, request.pictures))
     if request.mask:

@@ -21,6 +21,7 @@ from zlaunch.run.folder import RunFolder
 from zlaunch.run.metrics import INPUTS, NEGATIVE_PROMPT
 from zlaunch.run.video import Video
 from zlaunch.spec import Spec
+from zlaunch.spec.schema import CONTROLNET
 from zlaunch.tasks.base import Activations, DataPreview, Inputs, Stager, Task
 from zlaunch.tasks.diffusion.activations import guessed_activations, traced_activations
 from zlaunch.tasks.diffusion.cache import Precompute, class_images_to_generate, latent_caches, part_identities
@@ -31,7 +32,6 @@ from zlaunch.tasks.diffusion.dataset import ImageDataset
 from zlaunch.tasks.diffusion.defaults import check_sampling, with_family_defaults
 from zlaunch.tasks.diffusion.export import DiffusionExport
 from zlaunch.tasks.diffusion.families import family_of
-from zlaunch.tasks.diffusion.families.controlnet import ControlNet
 from zlaunch.tasks.diffusion.family import VAE, Family
 from zlaunch.tasks.diffusion.initial_lora import build_models, read_initial_lora, with_parts_of
 from zlaunch.tasks.diffusion.limits import checked_clip_lengths, with_own_resolution
@@ -283,5 +283,5 @@ class Diffusion(Task):
 
 
 def _fetch_weights(spec: Spec, family: Family, progress: Progress) -> None:
-    saves_all = not (spec.lora or isinstance(family, ControlNet)) or spec.export.merge
+    saves_all = not (spec.lora or CONTROLNET in family.trainable_parts) or spec.export.merge
     fetch_parts(spec.model, family.base, progress, () if saves_all else family.parts)

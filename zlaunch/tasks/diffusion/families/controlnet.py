@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from zlaunch.errors import UsageError, some_of
+from zlaunch.models.bases import Assembly
 from zlaunch.models.controlnet import NewControlNet, controlnet_class, controlnet_pipeline_class, new_settings
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.models.stored import StoredModel
@@ -25,7 +26,6 @@ class ControlNet(Family):
     """Comes before a base's family among a class's bases. That family's `predict` then calls both models as one."""
 
     control_rule = ControlRule(1, 1, aligned=True)
-    sample_pictures = range(1, 2)
     picture_argument = "image"  # the stock pipeline's name for the control
     in_place_of_lora = ""  # for the user who may have meant another job
 
@@ -62,7 +62,7 @@ class ControlNet(Family):
         residuals = partial(self.residuals, models[CONTROLNET], given)
         return lambda *args, **inputs: denoiser(*args, **inputs, **residuals(*args, **inputs))
 
-    def completed(self, stored: dict[str, StoredModel], dtype: torch.dtype) -> dict[str, StoredModel]:
+    def with_new_models(self, stored: dict[str, StoredModel], dtype: torch.dtype) -> dict[str, StoredModel]:
         if self._is_new:
             kind, seed = controlnet_class(self.base), self._spec.train.seed
             stored = stored | {CONTROLNET: NewControlNet(stored[self.denoiser], kind, self._settings, dtype, seed)}
@@ -77,11 +77,12 @@ class ControlNet(Family):
     def adapt_controlnet(self, controlnet: Any) -> None:
         """Readies the ControlNet for an engine, without changing what it computes."""
 
-    def stock_pipeline(self, parts: Mapping[str, Any]) -> Any:
-        return self.base.assemble(parts, controlnet_pipeline_class(self.base))
-
     def input_arguments(self, view: View) -> dict[str, Any]:
         return {self.picture_argument: AlignedView.of(view)[0].picture()}
+
+    @property
+    def pipeline_class(self) -> Any:
+        return controlnet_pipeline_class(self.base)
 
     @property
     def parts(self) -> list[str]:
@@ -89,10 +90,6 @@ class ControlNet(Family):
 
     @property
     def trainable_parts(self) -> list[str]:
-        return [CONTROLNET]
-
-    @property
-    def default_trained(self) -> list[str]:
         return [CONTROLNET]
 
 
@@ -121,6 +118,13 @@ class FluxControlNet(ControlNet, Flux):
 
     def controls(self, view: View) -> Controls:
         return Controls(encoded=AlignedView.of(view))
+
+    def note_on_controls(self) -> str | None:
+        if assembly := Assembly.of(self.base.folder):
+            place = assembly.places[self.denoiser]
+            if place.is_file or self.denoiser in assembly.given:
+                return f"This trains a ControlNet. Nothing in {place} tells FLUX.1 from Kontext. {FOR_KONTEXT}"
+        return None
 
     def residuals(self, controlnet: Any, given: Conditioning, *args: Any, **inputs: Any) -> dict[str, Any]:
         double, single = controlnet(*args, controlnet_cond=patchify(given.latents[0]), return_dict=False, **inputs)

@@ -1,6 +1,5 @@
 """HunyuanVideo, from text to video."""
 
-import math
 from typing import Any
 
 from diffusers.pipelines.hunyuan_video.pipeline_hunyuan_video import DEFAULT_PROMPT_TEMPLATE
@@ -24,7 +23,7 @@ class HunyuanVideo(Family):
     lora_targets = Flux.lora_targets
     default_length = 256
     takes_patches = False
-    has_video_vae = True
+    stock_multiple = 16
     encodes_in_tiles = True
     frame_stride = 4
     default_fps = 24.0
@@ -74,10 +73,6 @@ class HunyuanVideo(Family):
     @property
     def vae_scale(self) -> int:
         return self.vae_config.spatial_compression_ratio
-
-    @property
-    def multiple(self) -> int:
-        return math.lcm(self.patch, 16)
 
     @property
     def default_resolution(self) -> int:

@@ -39,7 +39,7 @@ class Ltx(Family):
     name = "LTX-Video"
     default_length = 128
     takes_patches = False
-    has_video_vae = True
+    stock_multiple = 32
     frame_stride = 8
     default_fps = 25.0
     default_frames = (25, 49, 73, 97, 121)
@@ -93,10 +93,6 @@ class Ltx(Family):
     @property
     def patch(self) -> int:
         return self.vae_scale
-
-    @property
-    def multiple(self) -> int:
-        return math.lcm(self.patch, 32)
 
     @property
     def default_resolution(self) -> int:

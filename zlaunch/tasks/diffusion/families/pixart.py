@@ -1,6 +1,5 @@
 """PixArt-Sigma, a transformer that predicts the noise."""
 
-import math
 from typing import Any
 
 from torch import Tensor
@@ -19,6 +18,7 @@ class PixArtSigma(Family):
     name = "PixArt-Sigma"
     default_length = 300
     takes_patches = False
+    stock_multiple = 8
     shifts_latents = False
     takes_lora = False
     comfyui = Architecture("pixart-sigma", "pixart_sigma", ("lora_te1",))
@@ -49,10 +49,6 @@ class PixArtSigma(Family):
 
     def small_denoiser(self, real: Settings) -> Settings:
         return small_transformer(real, cross_attention_dim=WIDTH, caption_channels=T5_WIDTH)
-
-    @property
-    def multiple(self) -> int:
-        return math.lcm(8, self.patch)
 
     @property
     def default_resolution(self) -> int:

@@ -72,7 +72,7 @@ class QwenImage21(TakesReferences, QwenImage):
             ).sample
         return tokens[:, -target:].transpose(1, 2).reshape(noisy.shape)
 
-    def call(self, pipeline: Any, arguments: dict[str, Any]) -> Any:
+    def run_pipeline(self, pipeline: Any, arguments: dict[str, Any]) -> Any:
         """The stock call has no argument that says where the references lie in a prompt that comes encoded."""
         references = [one.width * one.height // self.patch**2 for one in pictures_in(arguments)]
         stock = pipeline.encode_prompt
@@ -86,7 +86,7 @@ class QwenImage21(TakesReferences, QwenImage):
             patched(pipeline, "encode_prompt", encode_prompt),
             patched(pipeline.processor.image_processor, "do_resize", _SeeingQwen3.resizes),
         ):
-            return super().call(pipeline, arguments)
+            return super().run_pipeline(pipeline, arguments)
 
     def adapt_denoiser(self, denoiser: Any) -> None:
         for block in denoiser.transformer_blocks:

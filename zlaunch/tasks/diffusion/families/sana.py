@@ -25,6 +25,7 @@ class Sana(Family):
     name = "Sana"
     default_length = 300
     takes_patches = False
+    stock_multiple = 32
     shifts_latents = False
     samples_latents = False
 
@@ -73,10 +74,6 @@ class Sana(Family):
     @property
     def patch(self) -> int:
         return self.vae_scale * self.config.patch_size
-
-    @property
-    def multiple(self) -> int:
-        return max(self.patch, 32)  # The pipeline takes no other sizes.
 
     @property
     def default_resolution(self) -> int:

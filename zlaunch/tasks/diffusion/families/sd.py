@@ -1,6 +1,5 @@
 """Stable Diffusion 1.5 and 2, and SDXL, which is a variant of them."""
 
-import math
 from typing import Any
 
 import torch
@@ -25,6 +24,7 @@ class StableDiffusion(Family):
     denoiser = "unet"
     default_clip_skip = 1
     takes_patches = False
+    stock_multiple = 8
     shifts_latents = False
     comfyui = Architecture("stable-diffusion-v1", "sd_v1")
 
@@ -74,10 +74,6 @@ class StableDiffusion(Family):
     @property
     def patch(self) -> int:
         return self.vae_scale
-
-    @property
-    def multiple(self) -> int:
-        return math.lcm(8, self.vae_scale)
 
     @property
     def default_resolution(self) -> int:

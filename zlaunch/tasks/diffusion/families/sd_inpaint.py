@@ -26,7 +26,6 @@ class StableDiffusionInpaint(StableDiffusion):
     name = "SD 1.5/2 inpainting"
     control_rule = ControlRule(0, 1, aligned=True, are_masks=True)
     sample_pictures = range(1, 2)
-    takes_mask = True
     samples_controls = True
 
     @classmethod

@@ -1,6 +1,5 @@
 """Wan 2.1 and 2.2, from text to video. TI2V-5B may also be given the first frame."""
 
-import math
 from typing import Any
 
 import torch
@@ -51,6 +50,7 @@ class Wan(HasWanVae):
     lora_targets = (*ATTENTION, "add_k_proj", "add_v_proj", "ffn.net.0.proj", "ffn.net.2")
     default_length = TEXT_TOKENS
     takes_patches = False
+    stock_multiple = 16
     frame_stride = 4
     default_fps = 16.0
     samples_latents = False
@@ -65,7 +65,6 @@ class Wan(HasWanVae):
         if self.takes_first_frame:  # TI2V-5B
             self.default_fps = 24.0
             self.default_frames = (25, 49, 73, 97, 121)
-            self.sample_pictures = range(self.sample_pictures.start, 2)
         super().__init__(base, spec)
 
     def text_encoders(self) -> list[TextEncoder]:
@@ -81,7 +80,7 @@ class Wan(HasWanVae):
             timesteps = (timesteps if given.is_clean is None else timesteps * ~given.is_clean).flatten(1)
         return model(noisy, timesteps, given.text["prompt_embeds"]).sample
 
-    def call(self, pipeline: Any, arguments: dict[str, Any]) -> Any:
+    def run_pipeline(self, pipeline: Any, arguments: dict[str, Any]) -> Any:
         if "image" in arguments and not isinstance(pipeline, WanImageToVideoPipeline):  # TI2V-5B
             pipeline = self.base.assemble(pipeline.components, WanImageToVideoPipeline)
         # The pipeline pads a text prompt to this length, which must be that of training whatever `data.max_length` is.
@@ -97,12 +96,12 @@ class Wan(HasWanVae):
         return [self.denoiser, LOW_NOISE] if self.base.settings.get("boundary_ratio") else [self.denoiser]
 
     @property
-    def vae_scale(self) -> int:
-        return self.vae_config.scale_factor_spatial
+    def sample_pictures(self) -> range:
+        return range(2 if self.takes_first_frame else 1)
 
     @property
-    def multiple(self) -> int:
-        return math.lcm(self.patch, 16)
+    def vae_scale(self) -> int:
+        return self.vae_config.scale_factor_spatial
 
     @property
     def longest_side(self) -> float:

@@ -108,12 +108,12 @@ class WanImageToVideo(Wan):
         channels = torch.cat([noisy, mask, *given.latents], dim=1)
         return model(channels, timesteps, given.text["prompt_embeds"], given.text.get("image_embeds")).sample
 
-    def call(self, pipeline: Any, arguments: dict[str, Any]) -> Any:
+    def run_pipeline(self, pipeline: Any, arguments: dict[str, Any]) -> Any:
         """The stock pipeline needs the picture, and refuses its embeddings beside it."""
         if "image_embeds" not in arguments:
-            return super().call(pipeline, arguments)
+            return super().run_pipeline(pipeline, arguments)
         with patched(pipeline, "encode_image", lambda *_: arguments["image_embeds"]):
-            return super().call(pipeline, arguments | {"image_embeds": None})
+            return super().run_pipeline(pipeline, arguments | {"image_embeds": None})
 
     @property
     def trainable_parts(self) -> list[str]:
