@@ -167,7 +167,7 @@ def test_the_spec_sets_the_loss_weighting_and_the_spread_of_the_timesteps(pipeli
 def test_each_resolution_has_the_shift_of_a_run_at_that_one_alone(pipeline_of):
     family = family_for(pipeline_of("flux"), data={"resolution": [64, 256]})
     for side in (64, 256):
-        shift = family.objective_at(side).train.timestep_shift
+        shift = family.objective_at(side).shift
         assert shift == pytest.approx(math.exp(calculate_shift((side // 4) ** 2)))
 
 

@@ -51,7 +51,8 @@ def resolved(path, *overrides):
     [("flux", {}, 256), ("flux", {}, 128), ("qwen_image", QWEN, 332), ("flux2", {"time_shift_type": "linear"}, 256)],
 )
 def test_the_shift_is_the_stock_schedulers_at_the_resolution(tmp_path, spec_for, family, changes, side):
-    shift = resolved(spec_for(family, {SCHEDULER: changes}), f"data.resolution={side}").train.timestep_shift
+    spec = resolved(spec_for(family, {SCHEDULER: changes}), f"data.resolution={side}")
+    shift = family_of(PipelineFolder(tmp_path / "base"), spec).objective.shift
 
     scheduler = PipelineFolder(tmp_path / "base").load("scheduler")
     line = [scheduler.config[key] for key in ("base_image_seq_len", "max_image_seq_len", "base_shift", "max_shift")]

@@ -23,7 +23,8 @@ class Objective(ABC):
     """How latents are noised, and what the denoiser must predict from them. Everything here is fp32."""
 
     name: str
-    train: TrainSpec  # with this objective's defaults filled in
+    train: TrainSpec  # with this objective's sampling filled in
+    shift: float | None = None  # of a flow model's timesteps, unless it differs by example
     share = 1.0  # of the family's distribution of timesteps, which this objective draws from
     before = 0.0  # the share that lies before that
     indices: range | None = None  # of its timesteps, unless it has all
@@ -96,8 +97,8 @@ class FlowMatching(Objective):
     ) -> None:
         if train.snr_gamma:
             raise UsageError("it is not for flow models. They have train.timestep_shift.", "train.snr_gamma")
-        shift = train.timestep_shift or shift
-        self._settle(train.but(timestep_shift=shift), sampling)
+        self.shift = shift = train.timestep_shift or shift
+        self._settle(train, sampling)
         self._is_weighted = (train.loss_weighting or weighting) == "sigma_squared"
         count = scheduler.config.num_train_timesteps
         even = torch.arange(count, 0, -1) / count

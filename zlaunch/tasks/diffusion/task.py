@@ -94,7 +94,6 @@ class Diffusion(Task):
     def __init__(self, spec: Spec, inputs: Inputs, progress: Progress) -> None:
         found = {name: getattr(spec.data, name) or inputs.get(name) for name in ("resolution", "frames")}
         spec = spec.but(data=spec.data.but(**found))  # A dataset config may have decided them.
-        given_shift = spec.train.timestep_shift
         family = family_of(PipelineFolder(Path(inputs["model"])), spec)
         self._progress = progress
         self._initial_lora = initial = inputs["start"]
@@ -115,8 +114,10 @@ class Diffusion(Task):
             self.validation = validation.examples
             if not isinstance(spec.data.eval, str | list):
                 self.validation_places = list(map(os.fsdecode, validation.images.column("path")))
-        if any(dataset.resolutions != {spec.data.largest_resolution} for dataset in self._datasets):
-            spec = spec.but(train=spec.train.but(timestep_shift=given_shift))  # By default, each has its own.
+        if all(dataset.resolutions == {spec.data.largest_resolution} for dataset in self._datasets):
+            spec = spec.but(
+                train=spec.train.but(timestep_shift=family.objective.shift)
+            )  # The run records its one shift.
         if self._training.draws_too_many_captions:
             for name in family.encoders:
                 self._caches.pop(name, None)

@@ -26,7 +26,7 @@ class ShiftedByTokens(FlowMatching):
 
     def __init__(self, scheduler: Any, train: TrainSpec, shift_of: Callable[[int], float]) -> None:
         super().__init__(scheduler, train, 1.0, "logit_normal")
-        self.train = self.train.but(timestep_shift=train.timestep_shift)
+        self.shift = train.timestep_shift
         self._at = cache(lambda tokens: FlowMatching(scheduler, self.train, shift_of(tokens)))
 
     def add_noise(self, latents: Tensor, noise: Tensor, uniform: Tensor) -> NoisyLatents:
