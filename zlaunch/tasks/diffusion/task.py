@@ -115,9 +115,8 @@ class Diffusion(Task):
             if not isinstance(spec.data.eval, str | list):
                 self.validation_places = list(map(os.fsdecode, validation.images.column("path")))
         if all(dataset.resolutions == {spec.data.largest_resolution} for dataset in self._datasets):
-            spec = spec.but(
-                train=spec.train.but(timestep_shift=family.objective.shift)
-            )  # The run records its one shift.
+            # The run records its shift where it has only one.
+            spec = spec.but(train=spec.train.but(timestep_shift=family.objective.shift))
         if self._training.draws_too_many_captions:
             for name in family.encoders:
                 self._caches.pop(name, None)
