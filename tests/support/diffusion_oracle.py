@@ -205,18 +205,23 @@ class StockLoss:
         self._samples_latents = samples_latents
         self._ways = {}
 
-    def __call__(self, pipeline, image, caption, draws):
+    def __call__(self, pipeline, image, caption, draws, /, **more):
+        """`more` goes to the pipeline."""
         for module in pipeline.transformer.modules():
             module.training = hasattr(module, "moe_infer")  # HiDream's experts have gradients only so.
-        latent = posterior(pipeline, image)
-        sample = latent.mean + self._samples_latents * latent.std * draws.latent_noise.view_as(latent.mean)
-        if image.size not in self._ways:
-            self._ways[image.size] = self._way_back(pipeline, image.size)
-        moved, scale, shift = self._ways[image.size]
-        clean, noise = moved((sample - shift) / scale), moved(draws.noise.view_as(sample))
+        clean, noise, _ = self._latents(pipeline, image, draws, **more)
         timestep, kept, added = _noise_level(pipeline, image.size, int(draws.time * 1000))
-        answer = _one_step(pipeline, caption, image.size, _stop_at, kept * clean + added * noise, timestep)
+        answer = _one_step(pipeline, caption, image.size, _stop_at, kept * clean + added * noise, timestep, **more)
         return torch.nn.functional.mse_loss(answer, noise - clean if timestep.is_floating_point() else noise)
+
+    def _latents(self, pipeline, picture, draws, /, **more):
+        """The clean latents and the noise as the denoiser has them, and what moves other values to their places."""
+        latent = posterior(pipeline, picture)
+        sample = latent.mean + self._samples_latents * latent.std * draws.latent_noise.view_as(latent.mean)
+        if sample.shape not in self._ways:
+            self._ways[sample.shape] = self._way_back(pipeline, picture.size, **more)
+        moved, scale, shift = self._ways[sample.shape]
+        return moved((sample - shift) / scale), moved(draws.noise.view_as(sample)), moved
 
     @staticmethod
     def _way_back(pipeline, size, **more):
@@ -254,13 +259,8 @@ class VideoLoss(StockLoss):
         if "image" in inspect.signature(pipeline.__call__).parameters:
             more["image"] = clip.frames[0]
         more |= self._options
-        latent = posterior(pipeline, clip)
-        sample = latent.mean + self._samples_latents * latent.std * draws.latent_noise
-        if sample.shape not in self._ways:
-            self._ways[sample.shape] = self._way_back(pipeline, clip.size, **more)
-        moved, scale, shift = self._ways[sample.shape]
-        clean, noise = moved((sample - shift) / scale), moved(draws.noise)
-        counted = torch.ones_like(sample)
+        clean, noise, moved = self._latents(pipeline, clip, draws, **more)
+        counted = torch.ones_like(draws.noise)
         if len(clip.frames) > 1 and draws.first_frame < self._first_frame:
             pipeline, more["image"], counted[:, :, 0] = self._with_picture(pipeline), clip.frames[0], 0
         timestep, kept, added = self._noise_level(pipeline, clip, int(draws.time * 1000))
@@ -278,16 +278,8 @@ class EditLoss(StockLoss):
         self._given = given
 
     def __call__(self, pipeline, pair, caption, draws):
-        latent = posterior(pipeline, pair.image)
-        sample = latent.mean + self._samples_latents * latent.std * draws.latent_noise.view_as(latent.mean)
         with self._given(pipeline, pair.references, pair.size) as more:
-            if pair.size not in self._ways:
-                self._ways[pair.size] = self._way_back(pipeline, pair.size, **more)
-            moved, scale, shift = self._ways[pair.size]
-            clean, noise = moved((sample - shift) / scale), moved(draws.noise.view_as(sample))
-            timestep, kept, added = _noise_level(pipeline, pair.size, int(draws.time * 1000))
-            answer = _one_step(pipeline, caption, pair.size, _stop_at, kept * clean + added * noise, timestep, **more)
-        return torch.nn.functional.mse_loss(answer, noise - clean)
+            return super().__call__(pipeline, pair.image, caption, draws, **more)
 
 
 def stock_loss(family):
