@@ -52,26 +52,32 @@ class Family(ABC):
     name: ClassVar[str]
     denoiser = "transformer"  # its folder in the pipeline
     lora_targets: tuple[str, ...] = ATTENTION
+    takes_lora = True  # False where diffusers can load none into the denoiser
+    can_bypass_guidance = False
     default_length: int | None = None  # of a caption, in tokens; None where CLIP fixes it
     default_clip_skip: int | None = None  # None where the denoiser reads none of CLIP's hidden states
+    control_rule = ControlRule()
+    comfyui: Architecture | None = None  # None where no file for ComfyUI is known
+
+    # Latents
     takes_patches = True  # False where the denoiser is given the latents as they are, with a quarter of the channels
-    has_video_vae = False  # True where a family of images must add an axis of time for its VAE
-    stock_multiple = 1  # what the stock pipeline wants an image's sides divisible by, whatever the model's patch
-    encodes_in_tiles = False  # True where the VAE would take tens of gigabytes for whole frames
-    frame_stride = 0  # A clip has a multiple of this many frames, and one more. 0 for a family of images.
-    default_fps = 0.0
-    default_frames: tuple[int, ...] = (17, 33, 49, 65, 81)  # of `data.frames`
-    takes_first_frame = False  # True where the first latent frame may be given without noise: `train.first_frame`
-    default_first_frame = 0.0
     samples_latents = True  # False where the VAE's mean is taken
     samples_controls = False  # True where the stock pipeline draws a sample of a control's latents
     shifts_latents = True  # False where the pipeline passes over the VAE's `shift_factor`
-    control_rule = ControlRule()
-    can_bypass_guidance = False
-    takes_lora = True  # False where diffusers can load none into the denoiser
+    has_video_vae = False  # True where a family of images must add an axis of time for its VAE
+
+    # Video
+    frame_stride = 0  # A clip has a multiple of this many frames, and one more. 0 for a family of images.
+    default_fps = 0.0
+    default_frames: tuple[int, ...] = (17, 33, 49, 65, 81)  # of `data.frames`
+    encodes_in_tiles = False  # True where the VAE would take tens of gigabytes for whole frames
+    takes_first_frame = False  # True where the first latent frame may be given without noise: `train.first_frame`
+    default_first_frame = 0.0
+
+    # Samples
     sampler_parts: tuple[str, ...] = ()  # further models, which only samples need
     guidance_argument = "guidance_scale"  # the stock pipeline's name for `eval.guidance`
-    comfyui: Architecture | None = None  # None where no file for ComfyUI is known
+    stock_multiple = 1  # what the stock pipeline wants an image's sides divisible by, whatever the model's patch
 
     def __init__(self, base: PipelineFolder, spec: Spec) -> None:
         self.base = base
