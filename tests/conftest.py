@@ -111,9 +111,14 @@ def data(tmp_path_factory, rows):
 @pytest.fixture(scope="session")
 def pipeline_of(tmp_path_factory):
     """The folder of a family's tiny pipeline."""
-    from tests.support import pipelines
+    from tests.support import pipelines, video_families, wan
 
-    return functools.cache(lambda family: pipelines.save(tmp_path_factory.mktemp(family), family))
+    @functools.cache
+    def pipeline_of(family):
+        maker = next((one for one in (wan, video_families) if family in one.KINDS), pipelines)
+        return maker.save(tmp_path_factory.mktemp(family), family)
+
+    return pipeline_of
 
 
 @pytest.fixture(scope="session")

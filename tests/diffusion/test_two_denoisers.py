@@ -1,6 +1,5 @@
 """Wan 2.2's two denoisers in one job. In the plain loop, the stock pipeline picks the denoiser by the timestep."""
 
-import functools
 import math
 
 import diffusers
@@ -24,11 +23,6 @@ HIGH, LOW = BOTH = ["transformer", "transformer_2"]
 BATCHES = [[0, 1, 2, 3], [4], [0, 1, 2, 3], [4], [0, 1, 2, 3]]
 ADAM = {"optimizer": "adamw", "learning_rate": 0.01, "epsilon": 1e-3, "weight_decay": 0.1, "steps": 5}
 STOCK_LOSS = wan.loss()
-
-
-@pytest.fixture(scope="module")
-def base_of(tmp_path_factory):
-    return functools.cache(lambda kind: wan.save(tmp_path_factory.mktemp(kind), kind))
 
 
 @pytest.fixture(autouse=True)
@@ -92,13 +86,13 @@ def write_job(folder, base, kind="wan22", **sections):
     ],
     ids=str,
 )
-def test_both_equal_the_plain_loop_and_resume_on_other_ranks(tmp_path, base_of, kind, settings):
+def test_both_equal_the_plain_loop_and_resume_on_other_ranks(tmp_path, pipeline_of, kind, settings):
     """The checkpoint is from before the high-noise one's first turn. On GPUs, each rank's dry run has its own rows."""
-    spec, rows, validation = write_job(tmp_path, base_of(kind), kind)
+    spec, rows, validation = write_job(tmp_path, pipeline_of(kind), kind)
     jobs.forked(spec, *settings, "train.steps=1", "launch.processes=1")
     job = jobs.forked(spec, *settings, f"launch.processes={'auto' if 'launch.device=cuda' in settings else 3}")
 
-    loop, turns = plain_loop(base_of(kind), rows, BOTH)
+    loop, turns = plain_loop(pipeline_of(kind), rows, BOTH)
     assert job.column("denoiser") == turns == [LOW, HIGH, LOW, LOW, HIGH]
     assert_equals_plain_loop(job, loop)
     for line, turn in zip(job.metrics, turns, strict=True):
@@ -112,11 +106,11 @@ def test_both_equal_the_plain_loop_and_resume_on_other_ranks(tmp_path, base_of, 
 
 
 @pytest.mark.parametrize("name", [sweep(HIGH), sweep(LOW)])
-def test_one_trains_alone_on_its_range(tmp_path, base_of, name):
-    spec, rows, validation = write_job(tmp_path, base_of("wan22"))
+def test_one_trains_alone_on_its_range(tmp_path, pipeline_of, name):
+    spec, rows, validation = write_job(tmp_path, pipeline_of("wan22"))
     job = jobs.forked(spec, f"train.components={name}", "launch.processes=2")
 
-    loop, _ = plain_loop(base_of("wan22"), rows, [name])
+    loop, _ = plain_loop(pipeline_of("wan22"), rows, [name])
     assert_equals_plain_loop(job, loop)
     expected = mean_loss(loop.pipeline, validation, 0, [0, 1], name).item()
     assert job.metrics[-1]["eval_loss"] == pytest.approx(expected, rel=1e-5)
@@ -124,8 +118,8 @@ def test_one_trains_alone_on_its_range(tmp_path, base_of, name):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("settings", [[], ["zero.offload=all"], ["zero.stage=2", "zero.resident=true"]], ids=str)
-def test_the_modules_that_wan_keeps_in_fp32_train_beside_bf16(tmp_path, base_of, settings):
-    base = base_of("wan22")
+def test_the_modules_that_wan_keeps_in_fp32_train_beside_bf16(tmp_path, pipeline_of, settings):
+    base = pipeline_of("wan22")
     spec, rows, _ = write_job(tmp_path, base)
     job = jobs.forked(spec, "train.precision=bf16", "launch.processes=2", "zero.deepspeed=null", *settings)
 
@@ -141,8 +135,8 @@ def test_the_modules_that_wan_keeps_in_fp32_train_beside_bf16(tmp_path, base_of,
             assert torch.cosine_similarity(ours, theirs, dim=0) > 0.95
 
 
-def test_the_other_denoiser_is_loaded_only_for_samples_and_a_short_run_is_told(tmp_path, base_of):
-    spec, _, _ = write_job(tmp_path, base_of("wan22"))
+def test_the_other_denoiser_is_loaded_only_for_samples_and_a_short_run_is_told(tmp_path, pipeline_of):
+    spec, _, _ = write_job(tmp_path, pipeline_of("wan22"))
     alone, sampled, short = (
         Planner(spec, settings).forecast()
         for settings in ([f"train.components={LOW}"], [f"train.components={LOW}", "eval.prompts=a"], ["train.steps=1"])
@@ -163,8 +157,8 @@ def turns_of(tmp_path, base, *settings):
 @pytest.mark.parametrize(
     "settings", [["train.timestep_shift=12"], ["train.timestep_sampling=logit_normal", "train.logit_std=1.5"]], ids=str
 )
-def test_the_turns_leave_the_distribution_of_timesteps_as_it_is(tmp_path, base_of, settings):
-    family, turns = turns_of(tmp_path, base_of("wan22"), *settings)
+def test_the_turns_leave_the_distribution_of_timesteps_as_it_is(tmp_path, pipeline_of, settings):
+    family, turns = turns_of(tmp_path, pipeline_of("wan22"), *settings)
     uniform = torch.cat([torch.arange(100_000) / 100_000, torch.tensor([1 - 2**-24])])
     zeros = torch.zeros(len(uniform))
     whole = family.objective.add_noise(zeros, zeros, uniform).timesteps
@@ -179,9 +173,9 @@ def test_the_turns_leave_the_distribution_of_timesteps_as_it_is(tmp_path, base_o
         assert above[0] == pytest.approx(share * above[1] + (1 - share) * above[2], abs=1e-4)
 
 
-def test_a_denoiser_with_no_timestep_and_a_training_adapter_are_refused(tmp_path, base_of):
+def test_a_denoiser_with_no_timestep_and_a_training_adapter_are_refused(tmp_path, pipeline_of):
     with pytest.raises(UsageError, match="no timestep is drawn on the transformer_2's side"):
-        turns_of(tmp_path, base_of("wan22"), "train.timestep_shift=10000")
-    spec, _, _ = write_job(tmp_path, base_of("wan22"))
+        turns_of(tmp_path, pipeline_of("wan22"), "train.timestep_shift=10000")
+    spec, _, _ = write_job(tmp_path, pipeline_of("wan22"))
     with pytest.raises(UsageError, match="it fits one denoiser"):
         jobs.prepared(spec, f"model.training_adapter={tmp_path}")

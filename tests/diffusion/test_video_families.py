@@ -1,6 +1,5 @@
 """HunyuanVideo and LTX-Video, against a plain loop around their stock pipelines."""
 
-import functools
 import io
 import math
 import shutil
@@ -31,11 +30,6 @@ KINDS = list(video_families.KINDS)
 FPS = 10  # not the models' own, since LTX-Video is told it
 STEPS = {"steps": 3, "batch_size": 5}
 UNCACHED = ["data.cache=false", "train.gradient_checkpointing=true"]
-
-
-@pytest.fixture(scope="module")
-def base_of(tmp_path_factory):
-    return functools.cache(lambda kind: video_families.save(tmp_path_factory.mktemp(kind), kind))
 
 
 def shapes_of(kind):
@@ -98,24 +92,24 @@ def loss_of(kind):
     ],
     ids=str,
 )
-def test_mixed_lengths_in_one_step_equal_the_plain_loop(tmp_path, base_of, kind, ranks, settings):
+def test_mixed_lengths_in_one_step_equal_the_plain_loop(tmp_path, pipeline_of, kind, ranks, settings):
     rows = save_clips(tmp_path / "data", kind)
-    job = jobs.forked(write_spec(tmp_path, base_of(kind), kind, ranks, AUGMENTED, STEPS), *settings)
+    job = jobs.forked(write_spec(tmp_path, pipeline_of(kind), kind, ranks, AUGMENTED, STEPS), *settings)
 
-    loop = oracle.Loop(pipelines.load(base_of(kind)), loss_of(kind), rows, **AUGMENTED)
+    loop = oracle.Loop(pipelines.load(pipeline_of(kind)), loss_of(kind), rows, **AUGMENTED)
     assert_equals_plain_loop(job, loop.train(BATCHES, {"transformer": 0.1}))
 
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("kind", ["hunyuan_video", "ltx_condition"])
-def test_a_lora_with_an_ema_resumes_on_other_ranks_and_equals_pefts(tmp_path, base_of, kind):
+def test_a_lora_with_an_ema_resumes_on_other_ranks_and_equals_pefts(tmp_path, pipeline_of, kind):
     rows = save_clips(tmp_path / "data", kind)
     sections = {"lora": {"rank": 3, "alpha": 5}, "export": {"merge": True}}
-    spec = write_spec(tmp_path, base_of(kind), kind, 1, {}, STEPS | {"ema": 0.6, "learning_rate": 1.0}, **sections)
+    spec = write_spec(tmp_path, pipeline_of(kind), kind, 1, {}, STEPS | {"ema": 0.6, "learning_rate": 1.0}, **sections)
     jobs.forked(spec, "train.steps=2")
     job = jobs.forked(spec, "launch.processes=2")
 
-    pipeline = pipelines.load(base_of(kind))
+    pipeline = pipelines.load(pipeline_of(kind))
     targets = r".*\.(to_(q|k|v|out\.0|add_out)|add_._proj)"
     targets += r"|.*\.ff(_context)?\.net\.(0\.proj|2)" if kind == "hunyuan_video" else ""
     torch.manual_seed(0)
@@ -127,7 +121,7 @@ def test_a_lora_with_an_ema_resumes_on_other_ranks_and_equals_pefts(tmp_path, ba
 
 
 @pytest.mark.parametrize("kind", each(KINDS, always=["ltx"]))
-def test_a_sample_is_the_stock_pipelines_in_training_and_afterwards(tmp_path, base_of, kind):
+def test_a_sample_is_the_stock_pipelines_in_training_and_afterwards(tmp_path, pipeline_of, kind):
     """It has the size of most clips, which here is not that of most files."""
     save_clips(tmp_path / "data", kind)
     (tmp_path / "data/0.mp4").unlink()
@@ -137,7 +131,7 @@ def test_a_sample_is_the_stock_pipelines_in_training_and_afterwards(tmp_path, ba
             shutil.copy(tmp_path / f"data/5{suffix}", tmp_path / f"data/{name}{suffix}")
     side, (frames, _) = shapes_of(kind)
     samples = {"prompts": ["a hen"], "frames": frames, "inference_steps": 3}
-    job = jobs.forked(write_spec(tmp_path, base_of(kind), kind, 1, train={"steps": 1}, lora={}, eval=samples))
+    job = jobs.forked(write_spec(tmp_path, pipeline_of(kind), kind, 1, train={"steps": 1}, lora={}, eval=samples))
     done = launchers.zlaunch("sample", job.output, "a hen", "--out", tmp_path / "later.mp4")
     assert done.returncode == 0, done.stderr
 
@@ -157,28 +151,28 @@ def test_a_sample_is_the_stock_pipelines_in_training_and_afterwards(tmp_path, ba
 
 
 @pytest.mark.parametrize("kind", each(KINDS, always=["ltx_condition"]))
-def test_the_plan_traces_the_models(tmp_path, base_of, kind):
+def test_the_plan_traces_the_models(tmp_path, pipeline_of, kind):
     save_clips(tmp_path / "data", kind, 2)
-    task, *_ = checked_task(write_spec(tmp_path, base_of(kind), kind, 1, eval={"prompts": ["a hen"]}))
+    task, *_ = checked_task(write_spec(tmp_path, pipeline_of(kind), kind, 1, eval={"prompts": ["a hen"]}))
     assert not task.activations.guessed
     assert task.activations.sampling
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", each(KINDS, always=["hunyuan_video"]))
-def test_a_lora_on_an_fp8_base_trains_and_draws_on_gpus(tmp_path, base_of, kind):
+def test_a_lora_on_an_fp8_base_trains_and_draws_on_gpus(tmp_path, pipeline_of, kind):
     save_clips(tmp_path / "data", kind, 3)
     sections = {"lora": {}, "launch": {"device": "cuda"}, "model_keys": {"quantize": "fp8"}}
     samples = {"prompts": ["a hen"], "inference_steps": 2, "frames": shapes_of(kind)[1][0]}
-    job = jobs.forked(write_spec(tmp_path, base_of(kind), kind, "auto", eval=samples, **sections))
+    job = jobs.forked(write_spec(tmp_path, pipeline_of(kind), kind, "auto", eval=samples, **sections))
 
     assert all(0 < norm < math.inf for norm in job.column("grad_norm"))
     assert (job.output / "samples/step-2/0.mp4").stat().st_size
 
 
-def test_ltx_095_is_run_by_the_later_pipeline_though_its_index_names_the_first(tmp_path, base_of):
+def test_ltx_095_is_run_by_the_later_pipeline_though_its_index_names_the_first(tmp_path, pipeline_of):
     """That is how diffusers' conversion script saves it."""
-    base = shutil.copytree(base_of("ltx_condition"), tmp_path / "base")
+    base = shutil.copytree(pipeline_of("ltx_condition"), tmp_path / "base")
     index = base / "model_index.json"
     index.write_text(index.read_text().replace("LTXConditionPipeline", "LTXPipeline"))
     assert type(pipelines.load(base)) is diffusers.LTXPipeline
@@ -190,9 +184,9 @@ def test_ltx_095_is_run_by_the_later_pipeline_though_its_index_names_the_first(t
         assert type(scope["pipeline"]) is diffusers.LTXConditionPipeline
 
 
-def test_hunyuan_encodes_large_frames_in_tiles(base_of):
-    family = family_of(PipelineFolder(base_of("hunyuan_video")), Spec(task="diffusion", output="."))
-    vae, pixels = pipelines.load(base_of("hunyuan_video")).vae, torch.rand(1, 3, 5, 16, 320)
+def test_hunyuan_encodes_large_frames_in_tiles(pipeline_of):
+    family = family_of(PipelineFolder(pipeline_of("hunyuan_video")), Spec(task="diffusion", output="."))
+    vae, pixels = pipelines.load(pipeline_of("hunyuan_video")).vae, torch.rand(1, 3, 5, 16, 320)
     with torch.no_grad():
         whole = vae.encode(pixels).latent_dist.mean
         tiled = vae.tiled_encode(pixels)[:, :4]
@@ -200,13 +194,13 @@ def test_hunyuan_encodes_large_frames_in_tiles(base_of):
     assert not torch.equal(whole, tiled)
 
 
-def test_ltx_draws_timesteps_as_its_makers_do_unless_a_shift_is_given(base_of):
+def test_ltx_draws_timesteps_as_its_makers_do_unless_a_shift_is_given(pipeline_of):
     """The median of their logit-normal lies at 0.95 for 1,024 tokens, and at 2.05 for 4,096."""
 
     def logit(frames, **train):
         spec = Spec.model_validate({"task": "diffusion", "output": ".", "train": train})
         latents = torch.zeros(1, 4, frames, 32, 32)
-        objective = family_of(PipelineFolder(base_of("ltx_condition")), spec).objective
+        objective = family_of(PipelineFolder(pipeline_of("ltx_condition")), spec).objective
         one_deviation = torch.special.ndtr(torch.tensor([-1.0]))
         return (objective.add_noise(latents, latents, one_deviation).timesteps / 1000).logit().item() - 1
 
@@ -220,9 +214,9 @@ def test_other_variants_are_refused_by_name(tmp_path, name):
         family_of(PipelineFolder(tmp_path), Spec(task="diffusion", output="."))
 
 
-def test_hunyuans_published_tokenizer_keeps_its_spaces(tmp_path, base_of):
+def test_hunyuans_published_tokenizer_keeps_its_spaces(tmp_path, pipeline_of):
     """The index names LlamaTokenizerFast, which transformers 5 builds with Llama 2's rules."""
-    base = shutil.copytree(base_of("hunyuan_video"), tmp_path / "base")
+    base = shutil.copytree(pipeline_of("hunyuan_video"), tmp_path / "base")
     for file in (base / "model_index.json", base / "tokenizer/tokenizer_config.json"):
         file.write_text(file.read_text().replace("TokenizersBackend", "LlamaTokenizerFast"))
     expected = Tokenizer.from_file(str(base / "tokenizer/tokenizer.json")).encode("a red fox").ids
@@ -235,8 +229,8 @@ def test_hunyuans_published_tokenizer_keeps_its_spaces(tmp_path, base_of):
         assert scope["pipeline"].tokenizer("a red fox").input_ids == expected
 
 
-def test_hunyuans_image_to_video_denoiser_is_refused_in_the_text_pipeline(tmp_path, base_of):
-    base = shutil.copytree(base_of("hunyuan_video"), tmp_path / "base")
+def test_hunyuans_image_to_video_denoiser_is_refused_in_the_text_pipeline(tmp_path, pipeline_of):
+    base = shutil.copytree(pipeline_of("hunyuan_video"), tmp_path / "base")
     amend_config(base / "transformer", image_condition_type="token_replace")
     with pytest.raises(UsageError, match="image-to-video"):
         family_of(PipelineFolder(base), Spec(task="diffusion", output="."))

@@ -1,6 +1,5 @@
 """The files of the video families: LoRAs for one or two denoisers, single files, and both as a run's start."""
 
-import functools
 import json
 import shutil
 
@@ -34,17 +33,10 @@ HIGH, LOW = "run-high-noise.safetensors", "run-low-noise.safetensors"
 
 
 @pytest.fixture(scope="module")
-def base_of(tmp_path_factory):
-    return functools.cache(
-        lambda kind: (wan if kind in wan.KINDS else video_families).save(tmp_path_factory.mktemp(kind), kind)
-    )
-
-
-@pytest.fixture(scope="module")
-def run(base_of, tmp_path_factory):
+def run(pipeline_of, tmp_path_factory):
     """The results of a LoRA on both denoisers of Wan 2.2."""
     folder = tmp_path_factory.mktemp("runs") / "run"
-    exports.save(exports.models_of(base_of("wan22"), folder, DENOISERS, lora=EVERY_LAYER, export=BOTH))
+    exports.save(exports.models_of(pipeline_of("wan22"), folder, DENOISERS, lora=EVERY_LAYER, export=BOTH))
     return folder
 
 
@@ -85,22 +77,22 @@ def in_original_keys(model):
 
 
 @pytest.mark.parametrize("trained", each(["both", *DENOISERS], always=["both"]))
-def test_the_lines_of_a_result_load_each_denoisers_lora(tmp_path, base_of, trained):
+def test_the_lines_of_a_result_load_each_denoisers_lora(tmp_path, pipeline_of, trained):
     parts, run = DENOISERS if trained == "both" else [trained], tmp_path / "run"
-    results = exports.save(exports.models_of(base_of("wan22"), run, parts, lora=EVERY_LAYER, export=BOTH))
+    results = exports.save(exports.models_of(pipeline_of("wan22"), run, parts, lora=EVERY_LAYER, export=BOTH))
 
     exec(results["LoRA"].python, scope := {})
-    before, after = denoisers_of(base_of("wan22")), denoisers_of(run / "merged")
+    before, after = denoisers_of(pipeline_of("wan22")), denoisers_of(run / "merged")
     torch.testing.assert_close(fused(scope["pipeline"]), after)
     assert [
         part for part in after if not before[part]["proj_out.weight"].equal(after[part]["proj_out.weight"])
     ] == parts
     assert len(list(run.glob("comfyui*"))) == len(parts)
-    torch.testing.assert_close(merged(run / "model", base_of("wan22"), tmp_path / "again"), after)
+    torch.testing.assert_close(merged(run / "model", pipeline_of("wan22"), tmp_path / "again"), after)
 
 
-def test_diffusers_reads_the_files_that_are_named_for_each_denoiser(base_of, run):
-    pipeline, expected = pipelines.load(base_of("wan22")), denoisers_of(run / "merged")
+def test_diffusers_reads_the_files_that_are_named_for_each_denoiser(pipeline_of, run):
+    pipeline, expected = pipelines.load(pipeline_of("wan22")), denoisers_of(run / "merged")
     for part, level in zip(DENOISERS, ("high", "low"), strict=True):
         lora = load_file(run / f"loras/run-{level}-noise-step-000007.safetensors")
         pipeline.load_lora_weights(lora, load_into_transformer_2=level == "low")
@@ -114,9 +106,9 @@ def test_diffusers_reads_the_files_that_are_named_for_each_denoiser(base_of, run
 @pytest.mark.parametrize(
     "lora", ["model", "comfyui-low-noise.safetensors", sweep("loras"), sweep("model/transformer_2")]
 )
-def test_any_of_a_runs_files_starts_both_denoisers(base_of, run, lora):
-    before, after = denoisers_of(base_of("wan22")), denoisers_of(run / "merged")
-    updates = updates_of_init(run / lora, base_of("wan22"))
+def test_any_of_a_runs_files_starts_both_denoisers(pipeline_of, run, lora):
+    before, after = denoisers_of(pipeline_of("wan22")), denoisers_of(run / "merged")
+    updates = updates_of_init(run / lora, pipeline_of("wan22"))
 
     changes = {f"{part}.{key}": after[part][key] - before[part][key] for part in after for key in after[part]}
     expected = {key.removesuffix(".weight"): change for key, change in changes.items() if change.any()}
@@ -124,12 +116,15 @@ def test_any_of_a_runs_files_starts_both_denoisers(base_of, run, lora):
 
 
 @pytest.mark.parametrize("kind", each(["wan21_i2v", "hunyuan_video", "ltx"], always=[]))
-def test_a_lora_of_every_part_comes_back_from_its_file_for_comfyui(tmp_path, base_of, kind):
+def test_a_lora_of_every_part_comes_back_from_its_file_for_comfyui(tmp_path, pipeline_of, kind):
     run = tmp_path / "run"
-    parts = ["transformer", *(part.name for part in base_of(kind).glob("text_encoder*"))]
-    exports.save(exports.models_of(base_of(kind), run, parts, lora=EVERY_LAYER, export={"merge": True}))
+    parts = ["transformer", *(part.name for part in pipeline_of(kind).glob("text_encoder*"))]
+    exports.save(exports.models_of(pipeline_of(kind), run, parts, lora=EVERY_LAYER, export={"merge": True}))
     export(
-        run / "comfyui.safetensors", tmp_path / "out", ExportOptions(merge=True, base=str(base_of(kind))), Progress()
+        run / "comfyui.safetensors",
+        tmp_path / "out",
+        ExportOptions(merge=True, base=str(pipeline_of(kind))),
+        Progress(),
     )
 
     ours, expected = (pipelines.load(folder) for folder in (tmp_path / "out", run / "merged"))
@@ -138,11 +133,11 @@ def test_a_lora_of_every_part_comes_back_from_its_file_for_comfyui(tmp_path, bas
 
 
 @pytest.mark.sweep
-def test_a_lora_that_leaves_out_the_layers_of_the_first_frame_comes_back_without_them(tmp_path, base_of):
+def test_a_lora_that_leaves_out_the_layers_of_the_first_frame_comes_back_without_them(tmp_path, pipeline_of):
     """The stock loader adds them, as zeros."""
     lora = {"rank": 2, "targets": ["to_k"]}
-    exports.save(exports.models_of(base_of("wan21_i2v"), tmp_path / "run", ["transformer"], lora=lora))
-    assert {name.rpartition(".")[2] for name in updates_of_init(tmp_path / "run/model", base_of("wan21_i2v"))} == {
+    exports.save(exports.models_of(pipeline_of("wan21_i2v"), tmp_path / "run", ["transformer"], lora=lora))
+    assert {name.rpartition(".")[2] for name in updates_of_init(tmp_path / "run/model", pipeline_of("wan21_i2v"))} == {
         "to_k"
     }
 
@@ -168,10 +163,10 @@ OF_OTHERS = {
 
 
 @pytest.mark.parametrize("tool", OF_OTHERS)
-def test_another_trainers_lora_is_a_start(tmp_path, base_of, tool):
+def test_another_trainers_lora_is_a_start(tmp_path, pipeline_of, tool):
     name, kind, key, layers = OF_OTHERS[tool]
     part, _, layer = layers[0].partition(".")
-    rows, columns = PipelineFolder(base_of(kind)).weightless(part).get_submodule(layer).weight.shape
+    rows, columns = PipelineFolder(pipeline_of(kind)).weightless(part).get_submodule(layer).weight.shape
     down, up = torch.randn(4, columns), torch.randn(rows * len(layers), 4)
     tensors, scale = {f"{key}.lora_A.weight": down, f"{key}.lora_B.weight": up}, 1
     if tool.startswith("musubi"):
@@ -182,7 +177,7 @@ def test_another_trainers_lora_is_a_start(tmp_path, base_of, tool):
     save_file(tensors, tmp_path / name)
 
     expected = dict(zip(layers, (up @ down * scale).split(rows), strict=True))
-    torch.testing.assert_close(updates_of_init(tmp_path, base_of(kind)), expected)
+    torch.testing.assert_close(updates_of_init(tmp_path, pipeline_of(kind)), expected)
 
 
 @pytest.mark.parametrize(
@@ -193,17 +188,17 @@ def test_another_trainers_lora_is_a_start(tmp_path, base_of, tool):
         ("style_low_noise", True, "trained as a high-noise one"),
     ],
 )
-def test_a_lora_whose_denoiser_is_in_doubt_is_refused(tmp_path, base_of, run, name, has_header, refusal):
+def test_a_lora_whose_denoiser_is_in_doubt_is_refused(tmp_path, pipeline_of, run, name, has_header, refusal):
     file = shutil.copy(run / "comfyui-high-noise.safetensors", tmp_path / f"{name}.safetensors")
     if not has_header:
         save_file({key: value.clone() for key, value in load_file(file).items()}, file)
     with pytest.raises(UsageError, match=refusal):
-        updates_of_init(file, base_of("wan22"))
+        updates_of_init(file, pipeline_of("wan22"))
 
 
-def test_a_lora_of_two_denoisers_is_refused_for_one(base_of, run):
+def test_a_lora_of_two_denoisers_is_refused_for_one(pipeline_of, run):
     with pytest.raises(UsageError, match="this pipeline has one"):
-        updates_of_init(run / "model", base_of("wan21"))
+        updates_of_init(run / "model", pipeline_of("wan21"))
 
 
 def test_a_result_is_sound_while_one_of_its_denoisers_has_learnt(tmp_path, run):
@@ -240,26 +235,26 @@ def test_published_names_say_which_denoiser_they_are(name, denoiser):
 
 
 @pytest.mark.parametrize("as_path", [False, True])
-def test_two_single_files_are_a_base(base_of, run, as_path):
+def test_two_single_files_are_a_base(pipeline_of, run, as_path):
     notes = Notes()
     if as_path:
-        base = fetched(run / LOW, notes, config=base_of("wan22"))
+        base = fetched(run / LOW, notes, config=pipeline_of("wan22"))
         assert f"The high-noise denoiser is {run / HIGH}" in notes.text
     else:
-        base = fetched(base_of("wan22"), parts={"transformer": run / HIGH, "transformer_2": run / LOW})
+        base = fetched(pipeline_of("wan22"), parts={"transformer": run / HIGH, "transformer_2": run / LOW})
     for part, weights in denoisers_of(run / "merged").items():
         assert_holds(base, part, weights)
 
 
-def test_one_single_file_leaves_the_other_denoiser_to_the_pipeline_and_says_so(tmp_path, base_of, run):
-    base = fetched(shutil.copy(run / LOW, tmp_path / "mine.safetensors"), notes := Notes(), config=base_of("wan22"))
-    assert_holds(base, "transformer", denoisers_of(base_of("wan22"))["transformer"])
+def test_one_single_file_leaves_the_other_denoiser_to_the_pipeline_and_says_so(tmp_path, pipeline_of, run):
+    base = fetched(shutil.copy(run / LOW, tmp_path / "mine.safetensors"), notes := Notes(), config=pipeline_of("wan22"))
+    assert_holds(base, "transformer", denoisers_of(pipeline_of("wan22"))["transformer"])
     assert_holds(base, "transformer_2", denoisers_of(run / "merged")["transformer_2"])
     assert "has no text_encoder or transformer or vae" in notes.text
 
 
-def test_swapped_or_doubled_denoisers_are_refused(tmp_path, base_of, run):
-    base = base_of("wan22")
+def test_swapped_or_doubled_denoisers_are_refused(tmp_path, pipeline_of, run):
+    base = pipeline_of("wan22")
     for name in ("plain", "wan2.2_t2v_high_noise_14B_fp16"):
         save_file(load_file(run / HIGH), tmp_path / f"{name}.safetensors")
     plain, named = sorted(tmp_path.glob("*.safetensors"))
@@ -278,8 +273,8 @@ def test_swapped_or_doubled_denoisers_are_refused(tmp_path, base_of, run):
 
 
 @pytest.mark.parametrize("kind", ["wan21_i2v", "hunyuan_video"])
-def test_comfyuis_scaled_fp8_file_is_a_base(tmp_path, base_of, kind):
-    model = pipelines.load(base_of(kind)).transformer
+def test_comfyuis_scaled_fp8_file_is_a_base(tmp_path, pipeline_of, kind):
+    model = pipelines.load(pipeline_of(kind)).transformer
     weights, stored = model.state_dict(), {"scaled_fp8": torch.zeros(2).to(torch.float8_e4m3fn)}
     for value in weights.values():
         value.copy_(value.to(torch.float8_e4m3fn).float() / 4)
@@ -292,21 +287,23 @@ def test_comfyuis_scaled_fp8_file_is_a_base(tmp_path, base_of, kind):
     prefix = "model.model." if kind == "hunyuan_video" else ""
     save_file({prefix + key: value for key, value in stored.items()}, tmp_path / "fp8.safetensors")
 
-    assert_holds(fetched(tmp_path / "fp8.safetensors", config=base_of(kind)), "transformer", weights)
+    assert_holds(fetched(tmp_path / "fp8.safetensors", config=pipeline_of(kind)), "transformer", weights)
 
 
-def test_hunyuans_own_pickle_is_a_base_unless_its_scales_are_elsewhere(tmp_path, base_of):
-    model = pipelines.load(base_of("hunyuan_video")).transformer
+def test_hunyuans_own_pickle_is_a_base_unless_its_scales_are_elsewhere(tmp_path, pipeline_of):
+    model = pipelines.load(pipeline_of("hunyuan_video")).transformer
     stored = in_original_keys(model)
     torch.save({"module": stored}, tmp_path / "states.pt")
     torch.save({"module": {key: one.to(torch.float8_e4m3fn) for key, one in stored.items()}}, tmp_path / "fp8.pt")
 
-    assert_holds(fetched(base_of("hunyuan_video"), parts={"transformer": tmp_path / "states.pt"}), "transformer", model)
+    assert_holds(
+        fetched(pipeline_of("hunyuan_video"), parts={"transformer": tmp_path / "states.pt"}), "transformer", model
+    )
     with pytest.raises(UsageError, match="scales in another file"):
-        fetched(base_of("hunyuan_video"), parts={"transformer": tmp_path / "fp8.pt"})
+        fetched(pipeline_of("hunyuan_video"), parts={"transformer": tmp_path / "fp8.pt"})
 
 
-def test_wans_own_file_of_its_text_encoder_is_a_part(tmp_path, base_of):
+def test_wans_own_file_of_its_text_encoder_is_a_part(tmp_path, pipeline_of):
     """The keys are those of the makers' T5Encoder."""
     torch.manual_seed(7)
     model = wan.wan21().text_encoder
@@ -320,31 +317,31 @@ def test_wans_own_file_of_its_text_encoder_is_a_part(tmp_path, base_of):
         stored |= {f"blocks.{number}.{name}": layer for name, layer in layers.items()}
     torch.save({f"{name}.weight": layer.weight.data for name, layer in stored.items()}, tmp_path / "umt5.pth")
 
-    assert_holds(fetched(base_of("wan21"), parts={"text_encoder": tmp_path / "umt5.pth"}), "text_encoder", model)
+    assert_holds(fetched(pipeline_of("wan21"), parts={"text_encoder": tmp_path / "umt5.pth"}), "text_encoder", model)
 
 
 @pytest.mark.parametrize("kind", ["ltx", "ltx_condition"])
-def test_ltxs_checkpoint_gives_its_denoiser_and_its_vae(tmp_path, base_of, kind):
+def test_ltxs_checkpoint_gives_its_denoiser_and_its_vae(tmp_path, pipeline_of, kind):
     torch.manual_seed(7)
     pipeline = video_families.KINDS[kind]()
     stored = {f"model.diffusion_model.{key}": one for key, one in in_original_keys(pipeline.transformer).items()}
     stored |= {f"vae.{key}": one for key, one in in_original_keys(pipeline.vae).items()}
     save_file(stored | {"vae.per_channel_statistics.channel": torch.arange(4.0)}, tmp_path / "ltxv.safetensors")
 
-    base = fetched(tmp_path / "ltxv.safetensors", config=base_of(kind))
+    base = fetched(tmp_path / "ltxv.safetensors", config=pipeline_of(kind))
     assert_holds(base, "transformer", pipeline.transformer)
     assert_holds(base, "vae", pipeline.vae)
 
 
 @pytest.mark.sweep
-def test_the_file_of_a_later_ltx_tells_comfyui_how_it_places_frames(tmp_path, base_of):
-    export(base_of("ltx_condition"), tmp_path / "out", ExportOptions(comfyui=True), Progress())
+def test_the_file_of_a_later_ltx_tells_comfyui_how_it_places_frames(tmp_path, pipeline_of):
+    export(pipeline_of("ltx_condition"), tmp_path / "out", ExportOptions(comfyui=True), Progress())
     file = tmp_path / "out/out.safetensors"
     assert json.loads(header_of(file)["__metadata__"]["config"])["transformer"]["causal_temporal_positioning"]
     read = diffusers.LTXVideoTransformer3DModel.from_single_file(
-        str(file), config=str(base_of("ltx_condition") / "transformer")
+        str(file), config=str(pipeline_of("ltx_condition") / "transformer")
     )
-    torch.testing.assert_close(read.state_dict(), denoisers_of(base_of("ltx_condition"))["transformer"])
+    torch.testing.assert_close(read.state_dict(), denoisers_of(pipeline_of("ltx_condition"))["transformer"])
 
 
 @pytest.mark.parametrize("settings", [{}, video_families.LTX_095_VAE], ids=["0.9.0", "0.9.5"])
@@ -359,8 +356,8 @@ def test_diffusers_converts_the_original_keys_of_ltxs_vae_back(settings):
 
 
 @pytest.mark.sweep
-def test_a_run_of_two_denoisers_is_inspected_exported_sampled_and_trained_further(tmp_path, base_of):
-    base = base_of("wan22")
+def test_a_run_of_two_denoisers_is_inspected_exported_sampled_and_trained_further(tmp_path, pipeline_of):
+    base = pipeline_of("wan22")
     wan.save_clips(tmp_path / "data", "wan22", count=2)
     sections = {"lora": {"rank": 2}, "checkpoint": {"every": 1}, "export": {"merge": True}}
     sections["eval"] = {"prompts": ["a hen"], "frames": 5, "inference_steps": 4, "every": 1}
@@ -386,16 +383,18 @@ def test_a_run_of_two_denoisers_is_inspected_exported_sampled_and_trained_furthe
 
 
 @pytest.mark.sweep
-def test_a_run_in_which_one_denoiser_had_no_turn_is_sampled_and_exported(tmp_path, base_of):
+def test_a_run_in_which_one_denoiser_had_no_turn_is_sampled_and_exported(tmp_path, pipeline_of):
     wan.save_clips(tmp_path / "data", "wan22", count=2)
     sections = {"lora": {"rank": 2}, "eval": {"prompts": ["a hen"], "frames": 5, "inference_steps": 4}}
     train = {"steps": 1, "learning_rate": 5.0}
-    run = jobs.forked(wan.write_spec(tmp_path, base_of("wan22"), tmp_path / "data", 1, train=train, **sections)).output
+    run = jobs.forked(
+        wan.write_spec(tmp_path, pipeline_of("wan22"), tmp_path / "data", 1, train=train, **sections)
+    ).output
 
     assert report_on(run)["problems"] == []
     done = launchers.zlaunch("sample", run, "a hen", "--out", tmp_path / "later.mp4")
     assert done.returncode == 0, done.stderr
     assert (tmp_path / "later.mp4").read_bytes() == (run / "samples/step-1/0.mp4").read_bytes()
-    before, after = denoisers_of(base_of("wan22")), merged(run, base_of("wan22"), tmp_path / "out")
+    before, after = denoisers_of(pipeline_of("wan22")), merged(run, pipeline_of("wan22"), tmp_path / "out")
     key = "blocks.0.attn1.to_v.weight"
     assert [part for part in DENOISERS if not before[part][key].equal(after[part][key])] == ["transformer_2"]

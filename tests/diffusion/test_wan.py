@@ -1,6 +1,5 @@
 """The Wan families, against a plain loop around their stock pipelines."""
 
-import functools
 import math
 import shutil
 
@@ -27,11 +26,6 @@ STEPS = {"steps": 3, "batch_size": 5}
 UNCACHED = ["data.cache=false", "train.gradient_checkpointing=true"]
 
 
-@pytest.fixture(scope="module")
-def base_of(tmp_path_factory):
-    return functools.cache(lambda kind: wan.save(tmp_path_factory.mktemp(kind), kind))
-
-
 @pytest.fixture(autouse=True)
 def without_ftfy(monkeypatch):
     wan.mend_prompt_cleaning(monkeypatch)
@@ -50,8 +44,8 @@ def without_ftfy(monkeypatch):
     ],
     ids=str,
 )
-def test_mixed_lengths_in_one_step_equal_the_plain_loop(tmp_path, base_of, kind, ranks, settings):
-    base = base_of(kind)
+def test_mixed_lengths_in_one_step_equal_the_plain_loop(tmp_path, pipeline_of, kind, ranks, settings):
+    base = pipeline_of(kind)
     rows = wan.save_clips(tmp_path / "data", kind)
     validation = wan.save_clips(tmp_path / "held", kind, count=2, seed=20)
     share = {"first_frame": 0.5} if kind == "wan22_5b" else {}
@@ -65,20 +59,20 @@ def test_mixed_lengths_in_one_step_equal_the_plain_loop(tmp_path, base_of, kind,
 
 
 @pytest.mark.sweep
-def test_ti2v_is_given_every_first_frame_where_its_index_names_the_image_pipeline(tmp_path, base_of):
-    base = shutil.copytree(base_of("wan22_5b"), tmp_path / "base")
+def test_ti2v_is_given_every_first_frame_where_its_index_names_the_image_pipeline(tmp_path, pipeline_of):
+    base = shutil.copytree(pipeline_of("wan22_5b"), tmp_path / "base")
     index = base / "model_index.json"
     index.write_text(index.read_text().replace("WanPipeline", "WanImageToVideoPipeline"))
     rows = wan.save_clips(tmp_path / "data", "wan22_5b")
     job = jobs.forked(wan.write_spec(tmp_path, base, tmp_path / "data", 1, train=STEPS))
 
-    loop = oracle.Loop(pipelines.load(base_of("wan22_5b")), wan.loss(first_frame=1), rows)
+    loop = oracle.Loop(pipelines.load(pipeline_of("wan22_5b")), wan.loss(first_frame=1), rows)
     assert_equals_plain_loop(job, loop.train(BATCHES, {"transformer": 0.1}))
 
 
 @pytest.mark.sweep
-def test_a_lora_equals_pefts_and_loads_as_told(tmp_path, base_of):
-    base, rows = base_of("wan21_i2v"), wan.save_clips(tmp_path / "data", "wan21_i2v")
+def test_a_lora_equals_pefts_and_loads_as_told(tmp_path, pipeline_of):
+    base, rows = pipeline_of("wan21_i2v"), wan.save_clips(tmp_path / "data", "wan21_i2v")
     sections = {"lora": {"rank": 3, "alpha": 5}, "export": {"merge": True}}
     job = jobs.forked(
         wan.write_spec(tmp_path, base, tmp_path / "data", 2, {}, STEPS | {"learning_rate": 1.0}, **sections)
@@ -96,8 +90,8 @@ def test_a_lora_equals_pefts_and_loads_as_told(tmp_path, base_of):
 
 
 @pytest.mark.sweep
-def test_a_run_with_its_text_encoder_and_an_ema_resumes_on_other_ranks(tmp_path, base_of):
-    base, rows = base_of("wan22_5b"), wan.save_clips(tmp_path / "data", "wan22_5b")
+def test_a_run_with_its_text_encoder_and_an_ema_resumes_on_other_ranks(tmp_path, pipeline_of):
+    base, rows = pipeline_of("wan22_5b"), wan.save_clips(tmp_path / "data", "wan22_5b")
     train = STEPS | {"first_frame": 0.5, "ema": 0.6, "components": ["transformer", "text_encoder"]}
     spec = wan.write_spec(tmp_path, base, tmp_path / "data", 1, train=train)
     jobs.forked(spec, "train.steps=2")
@@ -109,9 +103,9 @@ def test_a_run_with_its_text_encoder_and_an_ema_resumes_on_other_ranks(tmp_path,
 
 
 @pytest.mark.sweep
-def test_two_loras_with_an_ema_resume_on_other_ranks_and_merge_as_pefts(tmp_path, base_of):
+def test_two_loras_with_an_ema_resume_on_other_ranks_and_merge_as_pefts(tmp_path, pipeline_of):
     """The EMA goes by the job's steps, also for the denoiser that is idle."""
-    base, rows = base_of("wan22_i2v"), wan.save_clips(tmp_path / "data", "wan22_i2v")
+    base, rows = pipeline_of("wan22_i2v"), wan.save_clips(tmp_path / "data", "wan22_i2v")
     sections = {"lora": {"rank": 3, "alpha": 5, "targets": ["to_v", "ffn.net.2"]}, "export": {"merge": True}}
     train = STEPS | {"ema": 0.6, "learning_rate": 1.0}
     spec = wan.write_spec(tmp_path, base, tmp_path / "data", 1, train=train, **sections)
@@ -143,13 +137,13 @@ def frames_of(path):
 
 
 @pytest.mark.parametrize("kind", ["wan21_i2v", sweep("wan22_5b"), sweep("wan22_i2v")])
-def test_a_sample_from_a_picture_is_the_stock_pipelines(tmp_path, base_of, kind):
+def test_a_sample_from_a_picture_is_the_stock_pipelines(tmp_path, pipeline_of, kind):
     wan.save_clips(tmp_path / "data", kind, count=1)
     picture = pipelines.image((wan.SIDE, wan.SIDE), 5)
     picture.save(tmp_path / "first.png")
     samples = {"prompts": [{"prompt": "a hen", "image": str(tmp_path / "first.png")}], "frames": 5}
     samples |= {"negative": "blur", "inference_steps": 3}
-    spec = wan.write_spec(tmp_path, base_of(kind), tmp_path / "data", 1, train={"steps": 1}, eval=samples)
+    spec = wan.write_spec(tmp_path, pipeline_of(kind), tmp_path / "data", 1, train={"steps": 1}, eval=samples)
     job = jobs.forked(spec)
 
     def drawn(picture):
@@ -164,10 +158,10 @@ def test_a_sample_from_a_picture_is_the_stock_pipelines(tmp_path, base_of, kind)
     assert own < 0.3 * other
 
 
-def test_a_caption_is_cleaned_cut_and_padded_as_the_stock_pipeline_does(base_of):
-    pipeline = pipelines.load(base_of("wan21"))
+def test_a_caption_is_cleaned_cut_and_padded_as_the_stock_pipeline_does(pipeline_of):
+    pipeline = pipelines.load(pipeline_of("wan21"))
     captions = ["a &amp;amp; b&#99;\n\t fox ", "", "fox " * 200]
-    family = family_of(PipelineFolder(base_of("wan21")), Spec(task="diffusion", output="."))
+    family = family_of(PipelineFolder(pipeline_of("wan21")), Spec(task="diffusion", output="."))
     encoder = family.encoders["text_encoder"]
     outputs = encoder.encode(pipeline.text_encoder, captions, torch.device("cpu"))
 
@@ -176,8 +170,8 @@ def test_a_caption_is_cleaned_cut_and_padded_as_the_stock_pipeline_does(base_of)
         torch.testing.assert_close(ours["states"], theirs[theirs.any(dim=1)])
 
 
-def test_the_cache_tells_a_caption_that_ftfy_has_mended(base_of, monkeypatch):
-    family = family_of(PipelineFolder(base_of("wan21")), Spec(task="diffusion", output="."))
+def test_the_cache_tells_a_caption_that_ftfy_has_mended(pipeline_of, monkeypatch):
+    family = family_of(PipelineFolder(pipeline_of("wan21")), Spec(task="diffusion", output="."))
     key = family.encoders["text_encoder"].key
     without = key(Prompt("cafÃ©")), key(Prompt("fox"))
     monkeypatch.setattr(pipeline_wan, "basic_clean", lambda text: text.replace("cafÃ©", "mended"))
@@ -199,16 +193,16 @@ def test_the_cache_tells_a_caption_that_ftfy_has_mended(base_of, monkeypatch):
         ("wan21", "eval.frames=129", "positions for 125 frames"),
     ],
 )
-def test_what_wan_would_not_train_as_meant_is_refused(tmp_path, base_of, kind, setting, refusal):
+def test_what_wan_would_not_train_as_meant_is_refused(tmp_path, pipeline_of, kind, setting, refusal):
     wan.save_clips(tmp_path / "data", "wan21", count=3)
-    spec = wan.write_spec(tmp_path, base_of(kind), tmp_path / "data", eval={"prompts": ["a"] * (kind == "wan21")})
+    spec = wan.write_spec(tmp_path, pipeline_of(kind), tmp_path / "data", eval={"prompts": ["a"] * (kind == "wan21")})
     with pytest.raises(UsageError, match=refusal):
         jobs.prepared(spec, setting)
 
 
 @pytest.mark.parametrize("name", ["FLF2V", diffusers.WanVACEPipeline.__name__, diffusers.WanAnimatePipeline.__name__])
-def test_wans_other_models_are_refused_by_name(tmp_path, base_of, name):
-    base = shutil.copytree(base_of("wan21_i2v"), tmp_path / "base")
+def test_wans_other_models_are_refused_by_name(tmp_path, pipeline_of, name):
+    base = shutil.copytree(pipeline_of("wan21_i2v"), tmp_path / "base")
     if name == "FLF2V":
         amend_config(base / "transformer", pos_embed_seq_len=514)
     else:
