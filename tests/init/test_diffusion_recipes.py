@@ -519,6 +519,14 @@ def test_whatever_the_values_no_key_vanishes(tool, data):
     assert all(setting.outcome for config in ledger.configs[:-1] for setting in config.settings)
 
 
+def test_a_conversion_knows_each_family_as_training_does():
+    for row in (one for one in vars(families).values() if isinstance(one, families.Family)):
+        family = FAMILIES[row.pipeline]
+        rule = family.control_rule
+        assert (row.denoiser, row.frame_stride) == (family.denoiser, family.frame_stride), row
+        assert row.references == range(rule.fewest, rule.most + 1), row
+
+
 def test_the_patterns_select_the_layers_of_the_real_classes():
     known = {row.pipeline: row for row in vars(families).values() if isinstance(row, families.Family)}
     assert known.keys() <= FAMILIES.keys()
