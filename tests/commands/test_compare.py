@@ -6,7 +6,8 @@ import shutil
 import numpy as np
 import pytest
 
-from tests.support import jobs, launchers, pages, tiny
+from tests.support import jobs, launchers, pages, tiny, wan
+from zlaunch.ui.compare import Comparison
 
 RATES = {"slow": 0.01, "<b>fast": 3.0}
 
@@ -75,3 +76,20 @@ def test_it_replaces_only_its_own_page(runs, tmp_path):
 
     assert (refused.returncode, (tmp_path / "compare.html").read_text()) == (2, "mine")
     assert "No run is recorded in nowhere." in launchers.zlaunch("compare", "nowhere", cwd=tmp_path).stderr
+
+
+@pytest.mark.sweep
+def test_video_runs_are_compared_and_other_timesteps_are_noted(tmp_path):
+    wan.save_clips(tmp_path / "data", "wan22", count=2)
+    spec = wan.write_spec(tmp_path, wan.save(tmp_path / "base", "wan22"), tmp_path / "data", 1, train={"steps": 2})
+    settings = ["train.learning_rate=0.1", "train.learning_rate=0.2", "train.timestep_shift=12"]
+    both, faster, shifted, low = (
+        jobs.forked(spec, f"output={tmp_path / str(number)}", setting)
+        for number, setting in enumerate([*settings, "train.components=transformer_2"])
+    )
+
+    alike = Comparison([both.output, faster.output])
+    assert (alike.notes, [row.loss for row in alike.rows]) == ([], [one.column("loss")[-1] for one in (both, faster)])
+    for other, key in ((shifted, "train.timestep_shift"), (low, "train.components")):
+        (note,) = Comparison([both.output, other.output]).notes
+        assert note == f"The runs differ in {key}, so their losses are not of the same noise."

@@ -1,10 +1,11 @@
-"""`zlaunch plan` for Wan 2.2 on its published shapes."""
+"""`zlaunch plan` for video models on their published shapes."""
 
 import io
 
 import pytest
 
 from benchmarks.video_fits import write_spec
+from tests.support import full_size
 from zlaunch.job.plan import Planner
 from zlaunch.plan.forecast import changes_for
 from zlaunch.ui.plan import show
@@ -26,3 +27,14 @@ def test_a_lora_of_81_frames_is_traced_and_its_remedies_know_frames(tmp_path):
     assert ["model.quantize=nf4"] in [remedy.overrides for remedy in forecast.remedies]
     tried = {change.override for change in changes_for(forecast.spec_file.spec, forecast.plan.spec, 0)}
     assert {"data.frames=57", "data.frames=41", "data.frames=17", "eval.frames=41"} <= tried
+
+
+@pytest.mark.sweep
+def test_hunyuan_fills_its_cache_in_a_few_gigabytes(tmp_path):
+    """For whole frames, the mask of its VAE's attention alone would be over 6 GB."""
+    base = full_size.save_pipeline(tmp_path / "hunyuan", "hunyuan_video")
+    settings = [f"model={base}", "data.fps=16", "lora.rank=16", "train.batch_size=2"]
+    activations = Planner(write_spec(tmp_path), settings, "2x80GB").forecast().task.activations
+
+    assert not activations.guessed
+    assert 1e9 < activations.encoding["vae"] < 5e9

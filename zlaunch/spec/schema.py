@@ -582,7 +582,7 @@ class EvalSpec(Section):
     """The negative prompt of [samples](diffusion.md#samples). Default: none."""
     size: ImageSize | None = None
     """The width and height of samples, such as `832x1216`. Default: a square of the largest `data.resolution`, or that
-    area in the shape of the prompt's `image`."""
+    area in the shape of the prompt's `image`. A video from text has the size of most clips."""
     frames: FrameCount | None = None
     """The length of a video sample. Default: the longest of `data.frames`."""
     max_new_tokens: Count = 64

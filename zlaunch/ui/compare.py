@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from rich.filesize import decimal
 
 from zlaunch.errors import UsageError, some_of
 from zlaunch.files import atomic_write
+from zlaunch.noise_levels import LOW_NOISE, NOISE_LEVELS
 from zlaunch.run.events import stored_summary, with_null_for_nan
 from zlaunch.run.folder import RunFolder
 from zlaunch.spec import paths
@@ -26,6 +28,11 @@ MOST_PLOTTED = 10  # five colours, solid and dashed
 _TOKEN_KEYS = (
     "task", "data.", "model.path", "model.revision", "model.chat_template", "model.template_options",
     "model.add_tokens", "model.eos_token", "lora.init", "train.beta",
+)  # fmt: skip
+# A diffusion model's loss depends on how much noise it is given, and on what is weighted most.
+_NOISE_KEYS = (
+    "train.timestep_sampling", "train.timestep_shift", "train.logit_std", "train.loss_weighting", "train.snr_gamma",
+    "train.noise_offset", "train.first_frame",
 )  # fmt: skip
 
 
@@ -72,6 +79,12 @@ class Comparison:
             self.notes.append(f"The runs differ in {some_of(causes)}, so their losses may not be of the same tokens.")
         elif contents:
             self.notes.append(f"The runs name the same {some_of(contents)}, but its files changed between them.")
+        of_noise = [key for key in keys if key in _NOISE_KEYS]
+        trained = [values.get("train.components") or () for values in settings.values()]
+        if len({frozenset(NOISE_LEVELS.keys() & parts) for parts in trained}) > 1 and LOW_NOISE in chain(*trained):
+            of_noise.append("train.components")  # Each of Wan 2.2's denoisers has its own timesteps.
+        if of_noise:
+            self.notes.append(f"The runs differ in {some_of(of_noise)}, so their losses are not of the same noise.")
 
     def as_values(self) -> list[dict[str, Any]]:
         return [with_null_for_nan(asdict(row)) for row in self.rows]
