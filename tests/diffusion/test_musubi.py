@@ -80,7 +80,7 @@ def test_each_dataset_has_its_own_lengths(base):
 def test_a_clip_takes_the_longest_that_it_may(base, keys, data, expected):
     rows, notes = lengths(base, spec_of(CLIPS + keys, **data))
     assert [frames for _, frames, _ in rows] == expected
-    assert "clips/still.png" in notes
+    assert "the videos of one folder: clips/still.png" in notes
 
 
 def test_json_lines_name_clips_from_the_working_directory(base):

@@ -120,7 +120,10 @@ class ConfigImages:
         files = []
         if folder:
             listing = list_folder(folder, self._left_out)
-            self.skipped.listed(listing, "images that no subset lists; kohya reads no subfolders")
+            reason = "images that no subset lists; kohya reads no subfolders"
+            if isinstance(keys, MusubiKeys):
+                reason = "files that no dataset lists; each takes either the stills or the videos of one folder"
+            self.skipped.listed(listing, reason)
             files = [file for file in listing.files if file.parent == folder and self._can_train(file, keys)]
         if metadata := subset.place(keys.table_key):
             self.skipped.read(metadata)
