@@ -127,25 +127,16 @@ def test_what_is_transparent_is_white(tmp_path, name, codec, pix_fmt):
     np.testing.assert_allclose(pixels(path, 3)[:, 8, [2, 29], 0], [[255, 0]] * 3, atol=3)
 
 
-def test_an_edit_list_hides_what_was_trimmed(tmp_path):
+@pytest.mark.parametrize(("milliseconds", "end"), [(1000, 26), (2500, 40)])
+def test_an_edit_list_hides_what_was_trimmed_and_may_outlast_the_frames(tmp_path, milliseconds, end):
     """A trim without a new encoding leaves the frames in the file."""
     path = encoded(tmp_path / "a.mp4", grey(40), max_b_frames=0, muxer={"video_track_timescale": "1600"})
     content = bytearray(path.read_bytes())
-    struct.pack_into(">Ii", content, content.index(b"elst") + 12, 1000, 10 * 100)  # 1 second, from frame 10
+    struct.pack_into(">Ii", content, content.index(b"elst") + 12, milliseconds, 10 * 100)  # from frame 10
     path.write_bytes(content)
 
-    assert checked_clip(path, LENGTHS).seconds == 1
-    assert numbers(path, 16) == list(range(10, 26))
-
-
-def test_an_edit_list_may_outlast_the_frames(tmp_path):
-    path = encoded(tmp_path / "a.mp4", grey(16), max_b_frames=0)
-    content = bytearray(path.read_bytes())
-    struct.pack_into(">I", content, content.index(b"elst") + 12, 3000)
-    struct.pack_into(">I", content, content.index(b"mdhd") + 20, 3 * 16384)
-    path.write_bytes(content)
-
-    assert checked_clip(path, LENGTHS).seconds == 1
+    assert checked_clip(path, LENGTHS).seconds == (end - 10) / 16
+    assert numbers(path, end - 10) == list(range(10, end))
 
 
 def with_matrix(path, a, b, c, d):
