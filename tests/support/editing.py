@@ -135,7 +135,7 @@ def given(pipeline, references, size):
             patch.setattr(type(pipeline.processor), "__call__", typed)
             if not isinstance(pipeline, diffusers.QwenImage21Pipeline):
                 forward = pipeline.text_encoder.forward
-                with_types = lambda **inputs: forward(**inputs, mm_token_type_ids=made["mm_token_type_ids"])  # noqa: E731
+                with_types = lambda **inputs: forward(**inputs | {"mm_token_type_ids": made["mm_token_type_ids"]})  # noqa: E731
                 patch.setattr(pipeline.text_encoder, "forward", with_types)
         yield options
 
