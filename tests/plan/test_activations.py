@@ -90,6 +90,20 @@ def test_with_checkpointing_it_counts_the_inputs_and_one_block():
     assert 0.98 < trace.checkpointed / real_peak(model, work) < 1.25
 
 
+@torch.no_grad()
+def test_what_a_block_returned_counts_only_while_it_lives():
+    """No two of these blocks are alike, as in a UNet or a VAE."""
+    model = torch.nn.Module()
+    model.blocks = torch.nn.ModuleList(torch.nn.Linear(width, width + 1, bias=False) for width in range(10, 20))
+
+    def work():
+        hidden = torch.ones(LENGTH, 10)
+        for block in model.blocks:
+            hidden = block(hidden)
+
+    assert trace_memory(work, [Component(model, {}, None)], torch.float32).peak == LENGTH * (19 + 20) * 4
+
+
 @pytest.mark.parametrize("implementation", ["eager", "sdpa"])
 def test_padded_attention_beyond_the_traced_length_is_extrapolated(monkeypatch, implementation):
     model = built("llama")

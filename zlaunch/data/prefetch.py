@@ -18,9 +18,10 @@ Item = TypeVar("Item")
 Loaded = TypeVar("Loaded")
 
 POLL_SECONDS = 0.2
+THREADS = 2  # and so the items that are loaded ahead
 
 
-def prefetch(load: Callable[[Item], Loaded], items: Iterable[Item], threads: int = 2) -> Iterator[Loaded]:
+def prefetch(load: Callable[[Item], Loaded], items: Iterable[Item], threads: int = THREADS) -> Iterator[Loaded]:
     """Maps `load` over the items on threads, always at work on the next few and on no more."""
     with ThreadPoolExecutor(threads) as pool:
         loading: deque[Future[Loaded]] = deque()

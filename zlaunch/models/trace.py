@@ -114,7 +114,7 @@ class _FakeWeightsMode(TorchDispatchMode):
         result = self._result(operation, args, kwargs, given, storages)
         of_weights = storages and all(one in self.weights or one in self.of_weights.storages for one in storages)
         for tensor in _listed(result):
-            if isinstance(tensor, torch.Tensor) and tensor.untyped_storage() not in storages:
+            if isinstance(tensor, torch.Tensor) and not tensor.is_meta and tensor.untyped_storage() not in storages:
                 (self.of_weights if of_weights else self.activations).add(tensor.untyped_storage())
         if _ATTENTION_BACKWARD.search(operation.name()):
             workspace = _attention_workspace(query=args[1], key=args[2])

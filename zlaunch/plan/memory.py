@@ -8,6 +8,7 @@ import math
 from dataclasses import dataclass, field
 
 from zlaunch.compat.pytorch import has_pinned_memory_limits
+from zlaunch.data.prefetch import THREADS
 from zlaunch.plan.hardware import Machine
 from zlaunch.plan.optimizer import orthogonalizing_bytes, saving_bytes, state_bytes, working_bytes
 from zlaunch.plan.workload import ModelSizes, Workload
@@ -89,6 +90,7 @@ def estimate_memory(
     else:
         rank["runtime"] = process + min(HEAP_SLACK, tensors) + min(HEAP_HOLES, tensors / 2)
         host = rank
+    host = _sum(host, {"pixels": _loaded_pixels(spec, workload)})
     host = {part: size * int(spec.launch.processes) for part, size in host.items()}
     # The launcher stays, and on GPUs rank 0 passes whole tensors through the host.
     host = _sum(host, {"runtime": process, "export": _export(spec, workload.sizes) if on_gpus else 0})
@@ -167,6 +169,13 @@ def _pinned(spec: Spec, sizes: ModelSizes) -> Breakdown:
     first_copy = sizes.trainable * _itemsize(spec) / spec.launch.ranks if spec.zero.offload == "all" else 0
     weights = 2 * (offloaded["weights"] + first_copy)
     return {"weights": weights, "gradients": 2 * offloaded["gradients"], "optimizer": offloaded["optimizer"] + masters}
+
+
+def _loaded_pixels(spec: Spec, workload: Workload) -> int:
+    """What a rank has read ahead, for the cache or for its steps. The last item may live on as the next one loads."""
+    each = workload.activations
+    of_a_step = each.loaded_row * math.ceil(workload.rows_per_step / spec.launch.ranks)
+    return (THREADS + 2) * max(of_a_step, each.loaded_for_encoding)
 
 
 def _in_a_pass(spec: Spec, workload: Workload, tokens: int) -> Breakdown:

@@ -43,6 +43,8 @@ class Activations:
     encoding: Mapping[str, int] = field(default_factory=dict)  # the peak of each component in `Task.encode`
     precompute: int = 0  # the peak of `Task.precompute`
     sampling: int = 0  # the peak of `Task.sample`
+    loaded_row: int = 0  # the RAM of the pixels that a row brings to its step
+    loaded_for_encoding: int = 0  # the RAM of those that `Task.encode` encodes at once
     guessed: str = ""  # why the model could not be traced, if so
 
     @classmethod
@@ -191,6 +193,10 @@ class Task(ABC):
     def step_labels(self, step: int) -> dict[str, str]:
         """What metrics.jsonl says of a step in words."""
         return {}
+
+    def step_measures(self, step: int) -> tuple[str, ...]:
+        """Those of `measures` that metrics.jsonl has for a step."""
+        return self.measures
 
     def step_counts(self, rows: RowIndices) -> dict[str, int]:
         """What metrics.jsonl counts of a step, beside its targets and rows."""

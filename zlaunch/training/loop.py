@@ -207,13 +207,9 @@ class Loop(Training):
         task = self._task
         step = work.step
         metrics = take_step(self.engine, self._spec.train, self._steps, step, work.losses, started, task.idle(step))
+        measures = {name: self.engine.sum(work.measured.get(name, 0.0)) for name in task.step_measures(step)}
         counts = {task.unit: work.targets, "rows": len(work.rows)}
-        return metrics | task.step_labels(step) | self._summed(work.measured) | counts | task.step_counts(work.rows)
-
-    def _summed(self, measured: dict[str, Any]) -> dict[str, float]:
-        """Over all ranks. A task may take a measure only at times, and a rank may have had no row of its own."""
-        names = [name for name in self._task.measures if self.engine.agree(name in measured)]
-        return {name: self.engine.sum(measured.get(name, 0.0)) for name in names}
+        return metrics | task.step_labels(step) | measures | counts | task.step_counts(work.rows)
 
     def _prefetched_steps(self) -> Iterator[_Work]:
         with self.checkpoints.saving_on_error(self.position):
@@ -287,7 +283,9 @@ class Loop(Training):
             for name, value in work.measured.items():
                 measured[name] += float(value)
         loss = self.engine.sum(share)
-        self._eval_measures = with_null_for_nan({f"eval_{name}": one for name, one in self._summed(measured).items()})
+        # A task may take a measure only in training, and a rank may have had no row of its own.
+        names = [name for name in self._task.measures if self.engine.agree(name in measured)]
+        self._eval_measures = with_null_for_nan({f"eval_{name}": self.engine.sum(measured[name]) for name in names})
         self._records.emit("evaluation", step=step, eval_loss=loss, **self._eval_measures)
         return loss
 

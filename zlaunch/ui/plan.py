@@ -34,6 +34,7 @@ MEMORY_ROWS = {
     "gathered": "gathered blocks",
     "activations": "activations",
     "logits": "logits",
+    "pixels": "pixels read ahead",
     "optimizer_step": "extra for the optimizer step",
     "encoding": "extra to fill the cache",
     "warm_up": "extra before step 1",

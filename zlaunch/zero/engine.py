@@ -26,7 +26,7 @@ from zlaunch.spec.schema import LaunchSpec, TrainSpec
 from zlaunch.tensors.reader import PRECISIONS
 from zlaunch.zero import audit, group
 from zlaunch.zero.internals.stage import Partitioned, Replicated
-from zlaunch.zero.loading import load_models, load_whole
+from zlaunch.zero.loading import load_models, load_whole, unround_masters
 from zlaunch.zero.optimizers import clip_values, make_optimizer, parameter_groups
 from zlaunch.zero.sharded import Sharded
 from zlaunch.zero.state import Buffers, State, restoring_buffers
@@ -104,11 +104,12 @@ class Engine:
             for block in component.blocks(self._root):
                 stage.add_block(block)
         self._bytes = {parameter: parameter.nbytes for parameter in self._root.parameters()}
-        load_models(stage, components.values(), config, self.device, PRECISIONS[self._train.precision])
+        rounded = load_models(stage, components.values(), config, self.device, PRECISIONS[self._train.precision])
         optimizer = make_optimizer(groups, self._train)
         stage.start(self._root, lambda: self._accelerator.prepare(self._root, optimizer)[0])
         self._deepspeed = stage.engine
         audit.check_engine(stage)
+        unround_masters(stage, rounded, self.device)
         if limit := self._train.max_grad_value:
             stage.optimizer.register_step_pre_hook(partial(clip_values, limit))
         if isinstance(optimizer, Sharded):

@@ -21,6 +21,7 @@ from zlaunch.tasks.diffusion.samples import SampleRequest, sample_requests
 
 GUESS_MARGIN = 1.5  # for the norms and activation functions between the layers that are counted
 DECODED_COPIES = 5  # of a video that is decoded in tiles: the overlapping tiles, their rows, the whole, and its clamp
+FRAMES_TRACED = 17
 VAE_BYTES = 2500  # for each pixel: four fp32 maps of 128 channels, and some to spare
 
 
@@ -61,11 +62,13 @@ def traced_activations(
     @cache
     def encoding_of(shape: tuple[int, ...], at_once: int) -> int:
         piece = shape
+        vae = pipeline.models[VAE]
         if family.encodes_in_tiles:  # All tiles take the same, and there may be hundreds.
-            vae = pipeline.models[VAE]
             tile = (vae.tile_sample_min_num_frames + 1, vae.tile_sample_min_height, vae.tile_sample_min_width)
             piece = tuple(map(min, shape, tile))
-        other_pixels = at_once * 3 * (math.prod(shape) - math.prod(piece)) * torch.float32.itemsize
+        elif family.is_video and hasattr(vae, "clear_cache"):  # With a frame cache, it takes a few frames at a time.
+            piece = (min(shape[0], FRAMES_TRACED), *shape[1:])
+        other_pixels = 2 * at_once * (_pixel_bytes(shape) - _pixel_bytes(piece))  # The VAE may copy them.
         return _peak(trace(partial(pipeline.posteriors, [torch.zeros(3, *piece)] * at_once, CPU), VAE)) + other_pixels
 
     def decoding(drawn: View) -> int:
@@ -76,7 +79,7 @@ def traced_activations(
         height, width = (side // family.vae_scale for side in (vae.tile_sample_min_height, vae.tile_sample_min_width))
         timestep = [torch.zeros(1)] if vae.config.get("timestep_conditioning") else []
         of_a_tile = trace(partial(vae.decode, latents[..., :height, :width], *timestep), VAE).peak
-        return of_a_tile + DECODED_COPIES * 3 * math.prod(drawn.shape) * torch.float32.itemsize
+        return of_a_tile + DECODED_COPIES * _pixel_bytes(drawn.shape)
 
     @torch.no_grad()
     def drawing(requests: list[SampleRequest]) -> int:
@@ -98,6 +101,8 @@ def traced_activations(
     is_all_cached = VAE in cached and not dataset.has_random_controls
     least = 0 if is_all_cached else of_images // (images * cost)  # before the denoiser holds anything
     requests = sample_requests(spec, family)
+    controls = family.controls(view)
+    loaded = [*controls.raw, *(one for one in (view, *controls.encoded) if VAE not in cached or one.is_random)]
     return replace(
         step,
         kept=max(step.kept, least),
@@ -105,6 +110,8 @@ def traced_activations(
         encoding={name: encoding[name] for name in cached},
         precompute=max(drawing([SampleRequest("")]), encoding[VAE]) if spec.data.generates_class_images else 0,
         sampling=drawing(requests) if requests else 0,
+        loaded_row=sum(_pixel_bytes(one.shape) for one in loaded),
+        loaded_for_encoding=images * _pixel_bytes(view.shape) if VAE in cached else 0,
     )
 
 
@@ -123,6 +130,10 @@ def guessed_activations(pipeline: PipelineModels, components: dict[str, Componen
 def _costliest(views: list[View], cost: Callable[[View], int]) -> View:
     """Buckets of one resolution have nearly one area, and some models pad an image that is not square."""
     return max(views, key=lambda view: cost(view) * (1 if view.size[0] == view.size[1] else 1.1))
+
+
+def _pixel_bytes(shape: tuple[int, ...]) -> int:
+    return 3 * math.prod(shape) * torch.float32.itemsize
 
 
 def _peak(trace: Trace) -> int:

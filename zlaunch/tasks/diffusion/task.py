@@ -222,6 +222,9 @@ class Diffusion(Task):
     def step_labels(self, step: int) -> dict[str, str]:
         return {"denoiser": self._turns.of_step(step)} if self._turns.has_two else {}
 
+    def step_measures(self, step: int) -> tuple[str, ...]:
+        return (f"{self._turns.of_step(step)}_loss",) if self._turns.has_two else ()
+
     def sample(self, prompts: list[str], runner: Runner) -> list[Image | Video]:
         pipeline = self._pipeline
         requests = sample_requests(self.spec, pipeline.family)  # They have the prompts, with their settings.
