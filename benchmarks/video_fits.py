@@ -19,7 +19,7 @@ FRAMES, WIDTH, HEIGHT = 81, 832, 480
 LORA, FP8, NF4 = "lora.rank=16", "model.quantize=fp8", "model.quantize=nf4"
 ONE = "train.components=transformer_2"
 JOBS = [
-    *(("2x48GB", [LORA, *more]) for more in ([], [FP8], [NF4], ["zero.offload=all"])),
+    *(("2x48GB", [LORA, *more]) for more in ([], [FP8], [FP8, "zero.offload=optimizer"], [NF4], ["zero.offload=all"])),
     *(("8x80GB", more) for more in ([], ["train.optimizer=adamw_8bit"], ["zero.offload=optimizer"], [ONE])),
 ]
 
