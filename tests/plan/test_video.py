@@ -24,7 +24,9 @@ def test_a_lora_of_81_frames_is_traced_and_its_remedies_know_frames(tmp_path):
     assert forecast.memory.rank["weights"] == pytest.approx(2 * 14.37e9 * 2 / 2 + 127e6 * 4, rel=0.01)
     assert "for 1 clip of 832x480 and 81 frames, checkpointed" in out.getvalue()
     assert "fp32   whole on each rank" in out.getvalue()
-    assert ["model.quantize=nf4"] in [remedy.overrides for remedy in forecast.remedies]
+    assert forecast.memory.host["pixels"] == 2 * 4 * 81 * 832 * 480 * 3 * 4  # four clips on each rank, in fp32
+    assert "pixels read ahead" in out.getvalue()
+    assert {"model.quantize=fp8", "model.quantize=nf4"} <= {remedy.overrides[0] for remedy in forecast.remedies}
     tried = {change.override for change in changes_for(forecast.spec_file.spec, forecast.plan.spec, 0)}
     assert {"data.frames=57", "data.frames=41", "data.frames=17", "eval.frames=41"} <= tried
 
