@@ -9,7 +9,7 @@ import typer
 import yaml
 
 import zlaunch
-from tests.support import jobs, launchers, manual, pipelines, tiny
+from tests.support import clips, jobs, launchers, manual, pipelines, tiny, wan
 from zlaunch.cli import app
 from zlaunch.spec import SpecFile
 from zlaunch.spec.explain import known_keys
@@ -17,6 +17,7 @@ from zlaunch.spec.explain import known_keys
 COMMANDS = typer.main.get_command(app).commands
 RUN_ELSEWHERE = ("doctor", "run")  # by tests/test_package.py, and by the test of examples/trainer
 COMFYUI = manual.DOCS / "comfyui.md"  # It goes on from the guide to a diffusion LoRA.
+VIDEO = manual.DOCS / "video.md"
 each_page = pytest.mark.parametrize("page", manual.PAGES, ids=lambda page: str(page.relative_to(manual.REPOSITORY)))
 
 
@@ -148,6 +149,16 @@ def test_the_guide_to_a_diffusion_lora(tmp_path, monkeypatch):
     assert [name for name in made if not (tmp_path / name).exists()] == []
 
 
+def test_the_commands_of_the_video_page_run(tmp_path):
+    wan.save(tmp_path / "Wan-AI/Wan2.1-T2V-1.3B-Diffusers", "wan21")
+    clips.write_clip(tmp_path / "clips/a.mp4", clips.random_frames(17, (32, 32)))
+    (tmp_path / "clips/a.txt").write_text("a fox runs")
+
+    follow(VIDEO, tmp_path)
+
+    assert SpecFile(tmp_path / "spec.yaml").spec.model.path.endswith("Wan2.1-T2V-1.3B-Diffusers")
+
+
 def test_the_commands_of_the_other_pages_run(tmp_path):
     tiny.save_model(tmp_path / "HuggingFaceTB/SmolLM2-135M-Instruct")
     for name in ("configs", "examples"):
@@ -157,7 +168,7 @@ def test_the_commands_of_the_other_pages_run(tmp_path):
     for page in [manual.DOCS / "guides/out-of-memory.md", manual.DOCS / "guides/broken-checkpoint.md"]:
         follow(page, tmp_path)
     for page in manual.REFERENCE:
-        if page != COMFYUI:
+        if page not in (COMFYUI, VIDEO):
             follow(page, tmp_path)
 
     made = ("runs/full/model/model.safetensors", "rescued/adapter_model.safetensors")

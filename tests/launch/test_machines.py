@@ -14,9 +14,11 @@ import pytest
 import torch
 import yaml
 
-from tests.support import faults, jobs, oracle, tiny
+from tests.support import faults, jobs, oracle, pipelines, tiny, wan
 from tests.support.files import tensors_in
 from tests.support.launchers import survivors
+from zlaunch.run.folder import RunFolder
+from zlaunch.run.metrics import samples_at
 from zlaunch.tasks.language.sft import Sft
 
 ENDLESS = {"steps": 10**6, "learning_rate": 1e-4}
@@ -84,6 +86,22 @@ def test_a_diffusion_job_moves_an_unshared_cache_into_its_output(node, tmp_path,
     assert f"keeps its cache in {run}/cache" in both[0].out
     torch.testing.assert_close(tensors_in(run / "model"), tensors_in(alone / "model"), atol=1e-5, rtol=0)
     assert sorted(path.name for path in (run / "samples/step-2").glob("*.png")) == ["0.png", "1.png"]
+
+
+def test_clips_prompts_with_pictures_and_video_samples_cross_machines(node, tmp_path, pipeline_of):
+    wan.save_clips(tmp_path / "clips", "wan21_i2v")
+    pipelines.image((32, 32), 0).save(tmp_path / "first.png")
+    prompts = [{"prompt": text, "negative": f"no {text}", "image": str(tmp_path / "first.png")} for text in "ab"]
+    settings = {"lora": {"rank": 2}, "train": {"steps": 1}, "eval": {"prompts": prompts, "inference_steps": 1}}
+    spec = wan.write_spec(tmp_path, pipeline_of("wan21_i2v"), tmp_path / "clips", 1, {"cache": True}, **settings)
+    both = [node(n, spec, env=cache_in(tmp_path / f"cache-{n}"), setup=forbid_pickles) for n in (0, 1)]
+    the_same_end(both, 0)
+
+    samples = samples_at(RunFolder(tmp_path / "run"), 1)
+    assert [(one.result.name, one.negative, len(one.inputs)) for one in samples] == [
+        ("0.mp4", "no a", 1),
+        ("1.mp4", "no b", 1),
+    ]
 
 
 SCRIPT = """

@@ -12,6 +12,7 @@ from PIL import Image
 
 from zlaunch.data.images.catalog import ImageRecord
 from zlaunch.errors import ZlaunchError
+from zlaunch.tasks.diffusion.conditioning import AlignedView
 from zlaunch.zero.group import from_json, to_json
 
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary()
@@ -47,3 +48,12 @@ def test_any_other_object_is_refused_by_name():
 def test_a_record_can_only_be_a_named_tuple():
     with pytest.raises(ZlaunchError, match="named tuple Path"):
         from_json(["record", "pathlib", "Path", "a"])
+
+
+def test_a_dataclass_arrives_as_its_own_class_and_no_other_class_is_built():
+    image = ImageRecord(b"a.png", "", 3, 5, ["cat"])
+    view = AlignedView(image, (16, 32), True, original=(6, 10))
+
+    assert sent(view) == view
+    with pytest.raises(ZlaunchError, match="dataclass Path"):
+        from_json(["dataclass", "pathlib", "Path", "a"])

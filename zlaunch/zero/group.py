@@ -9,6 +9,7 @@ import io
 import json
 import os
 import sys
+from dataclasses import fields, is_dataclass
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -162,9 +163,12 @@ def to_json(value: Any) -> Any:
         case Image.Image():
             image = value.convert("RGBA") if value.palette else value
             return ["image", image.mode, to_json(image.size), to_json(image.tobytes())]
+        case _ if is_dataclass(value) and not isinstance(value, type):
+            values = (getattr(value, field.name) for field in fields(value))
+            return ["dataclass", type(value).__module__, type(value).__name__, *map(to_json, values)]
     raise ZlaunchError(
         f"A {type(value).__name__} can't go from one machine to another. Use numbers, text, bytes, paths, tensors, "
-        "arrays and images, in lists, tuples, named tuples, sets and dicts."
+        "arrays and images, in lists, tuples, named tuples, dataclasses, sets and dicts."
     )
 
 
@@ -180,6 +184,8 @@ def from_json(value: Any) -> Any:
             return base64.b64decode(*parts)
         case "record":
             return _named_tuple(*parts)
+        case "dataclass":
+            return _dataclass(*parts)
         case "range":
             return range(*parts)
         case "path":
@@ -193,9 +199,23 @@ def from_json(value: Any) -> Any:
     raise ZlaunchError(f"Another rank sent a value of the unknown kind {str(kind)[:100]}.")
 
 
-def _named_tuple(module: str, name: str, *fields: Any) -> tuple[Any, ...]:
-    """Rebuilds a named tuple. This imports nothing, and runs no code of its class."""
-    kind = vars(sys.modules[module]).get(name) if module in sys.modules else None
+def _named_tuple(module: str, name: str, *values: Any) -> tuple[Any, ...]:
+    kind = _imported(module, name)
     if not (isinstance(kind, type) and issubclass(kind, tuple) and hasattr(kind, "_fields")):
         raise ZlaunchError(f"The named tuple {name} can't go to another machine. Define it at the top of its file.")
-    return tuple.__new__(kind, fields)
+    return tuple.__new__(kind, values)
+
+
+def _dataclass(module: str, name: str, *values: Any) -> Any:
+    kind = _imported(module, name)
+    if not (isinstance(kind, type) and is_dataclass(kind)):
+        raise ZlaunchError(f"The dataclass {name} can't go to another machine. Define it at the top of its file.")
+    rebuilt = object.__new__(kind)
+    for field, value in zip(fields(kind), values, strict=True):
+        object.__setattr__(rebuilt, field.name, value)
+    return rebuilt
+
+
+def _imported(module: str, name: str) -> Any:
+    """The class that another rank names. Nothing is imported for it, and its constructor is never called."""
+    return vars(sys.modules[module]).get(name) if module in sys.modules else None

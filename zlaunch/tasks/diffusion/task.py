@@ -229,18 +229,20 @@ class Diffusion(Task):
         pipeline = self._pipeline
         requests = sample_requests(self.spec, pipeline.family)  # They have the prompts, with their settings.
 
-        def load(number: int) -> tuple[int, list[CachedOutputs], list[Image]]:
-            """Reads the files outside the engine, so that the ranks can still save if one has gone."""
-            return number, self._precompute.cached(requests[number]), shown_inputs(pipeline.view(requests[number]))
+        def load(number: int) -> tuple[int, list[CachedOutputs]]:
+            """Reads the cache outside the engine, so that the ranks can still save if it has gone."""
+            return number, self._precompute.cached(requests[number])
 
-        def generate(loaded: tuple[int, list[CachedOutputs], list[Image]]) -> Image | Video:
-            number, cached, inputs = loaded
-            sample = pipeline.generate(requests[number], cached, self.spec.train.seed + number, runner.device)
-            sample.info[NEGATIVE_PROMPT] = requests[number].negative
-            sample.info[INPUTS] = inputs
-            return sample
+        def generate(loaded: tuple[int, list[CachedOutputs]]) -> Image | Video:
+            number, cached = loaded
+            return pipeline.generate(requests[number], cached, self.spec.train.seed + number, runner.device)
 
-        return runner.map(generate, range(len(prompts)), load)
+        inputs = [shown_inputs(pipeline.view(request)) for request in requests]
+        samples = runner.map(generate, range(len(prompts)), load)
+        for sample, request, shown in zip(samples, requests, inputs, strict=True):  # Only pixels cross machines.
+            sample.info[NEGATIVE_PROMPT] = request.negative
+            sample.info[INPUTS] = shown
+        return samples
 
     def save_snapshot(self, trained: TensorStream, run: RunFolder, step: int) -> None:
         self.exporter.save_snapshot(trained, run, step)
